@@ -1,0 +1,246 @@
+package agentlink
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/agentlink/wire"
+)
+
+// keptResults is how many results of the largest size may wait for their Ack.
+const keptResults = 2
+
+var (
+	errEvicted = fault.New(fault.ResultLost,
+		"The call ran, but the node could not keep its result until the link returned. Do not repeat it unless that is safe.")
+	errAbandoned = fault.New(fault.OutcomeUnknown,
+		"The node lost its link for too long and stopped the call. It may have run: check before repeating it.")
+	errStopping = fault.New(fault.NodeOffline, "The node is shutting down. The call did not run.")
+)
+
+type executor func(ctx context.Context, call wire.Call, progress func(mcp.Raw)) (mcp.Raw, error)
+
+// callTable remembers each call from its arrival until the broker says to forget
+// it. That is what lets the broker tell "never received" from "may have run".
+type callTable struct {
+	execute   executor
+	maxResult atomic.Int64
+	running   sync.WaitGroup
+
+	mu       sync.Mutex
+	epoch    string
+	conn     *wire.Conn // nil between links
+	held     map[uint64]*heldCall
+	kept     int64 // bytes of outcomes
+	grace    *time.Timer
+	draining bool
+}
+
+type heldCall struct {
+	cancel  context.CancelFunc
+	outcome wire.Frame // of kind zero while the call runs
+}
+
+func newCallTable(execute executor) *callTable {
+	return &callTable{execute: execute, held: map[uint64]*heldCall{}}
+}
+
+// inventory is for a Hello. No link may be read while it is taken.
+func (t *callTable) inventory() (epoch string, held []uint64) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.epoch, slices.Collect(maps.Keys(t.held))
+}
+
+// attach sends the outcomes that the broker still wants, and cancels the rest.
+func (t *callTable) attach(conn *wire.Conn, welcome wire.Welcome) {
+	t.maxResult.Store(welcome.MaxResult)
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.stopGrace()
+	t.conn, t.epoch = conn, welcome.Epoch
+	slices.Sort(welcome.Wanted)
+	for id, call := range t.held {
+		if _, wanted := slices.BinarySearch(welcome.Wanted, id); !wanted {
+			t.drop(id)
+		} else if call.outcome.Kind != 0 {
+			conn.Send(call.outcome)
+		}
+	}
+}
+
+// detach gives the calls grace in which to be attached again.
+func (t *callTable) detach(grace time.Duration) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.conn = nil
+	var timer *time.Timer
+	timer = time.AfterFunc(grace, func() {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		if t.grace == timer {
+			t.abandon()
+		}
+	})
+	t.grace = timer
+}
+
+func (t *callTable) stopGrace() {
+	if t.grace != nil {
+		t.grace.Stop()
+		t.grace = nil
+	}
+}
+
+// abandon leaves tombstones, because the broker's grace may end later than ours.
+func (t *callTable) abandon() {
+	for id, call := range t.held {
+		call.cancel()
+		if call.outcome.Kind == 0 {
+			t.keep(call, wire.FailureFrame(id, errAbandoned))
+		} else if call.outcome.Kind != wire.KindFailure {
+			t.keep(call, wire.FailureFrame(id, errEvicted))
+		}
+	}
+}
+
+func (t *callTable) keep(call *heldCall, outcome wire.Frame) {
+	t.kept += int64(len(outcome.Payload) - len(call.outcome.Payload))
+	call.outcome = outcome
+}
+
+func (t *callTable) drop(id uint64) {
+	if call := t.held[id]; call != nil {
+		call.cancel()
+		t.keep(call, wire.Frame{})
+		delete(t.held, id)
+	}
+}
+
+// forget serves Ack and Cancel.
+func (t *callTable) forget(conn *wire.Conn, id uint64) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.drop(id)
+	conn.Abort(id)
+}
+
+func (t *callTable) start(conn *wire.Conn, id uint64, request wire.Call) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.held[id] != nil {
+		return
+	}
+	if t.draining {
+		conn.Send(wire.FailureFrame(id, errStopping))
+		return
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	call := &heldCall{cancel: cancel}
+	t.held[id] = call
+	var progress func(mcp.Raw)
+	if request.WantProgress {
+		progress = func(params mcp.Raw) { t.report(id, call, params) }
+	}
+	t.running.Go(func() {
+		defer cancel()
+		result, err := t.execute(ctx, request, progress)
+		t.finish(call, t.outcome(id, result, err))
+	})
+}
+
+// live reports whether the call runs and is wanted. Ids repeat across epochs.
+func (t *callTable) live(id uint64, call *heldCall) bool {
+	return t.held[id] == call && call.outcome.Kind == 0
+}
+
+func (t *callTable) report(id uint64, call *heldCall, params mcp.Raw) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.conn != nil && t.live(id, call) {
+		t.conn.Offer(wire.Frame{Kind: wire.KindProgress, ID: id, Payload: params})
+	}
+}
+
+func (t *callTable) outcome(id uint64, result mcp.Raw, err error) wire.Frame {
+	frame := wire.Frame{Kind: wire.KindResult, ID: id, Payload: result}
+	if refusal, ok := errors.AsType[*mcp.Error](err); ok {
+		frame.Kind, frame.Payload = wire.KindRPCError, refusal.JSON()
+	} else if err != nil {
+		return wire.FailureFrame(id, err)
+	}
+	if limit := t.maxResult.Load(); int64(len(frame.Payload)) > limit {
+		return wire.FailureFrame(id, wire.ResultTooLarge(limit))
+	}
+	return frame
+}
+
+func (t *callTable) finish(call *heldCall, outcome wire.Frame) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if !t.live(outcome.ID, call) {
+		return
+	}
+	t.keep(call, outcome)
+	if t.conn != nil {
+		t.conn.Send(outcome)
+	}
+	for t.kept > keptResults*t.maxResult.Load() && t.evictLargest() {
+	}
+}
+
+// evictLargest frees the most memory for the fewest lost results.
+func (t *callTable) evictLargest() bool {
+	var largest *heldCall
+	for _, call := range t.held {
+		if largest == nil || len(call.outcome.Payload) > len(largest.outcome.Payload) {
+			largest = call
+		}
+	}
+	tombstone := wire.FailureFrame(largest.outcome.ID, errEvicted)
+	if len(largest.outcome.Payload) <= len(tombstone.Payload) {
+		return false
+	}
+	t.keep(largest, tombstone)
+	return true
+}
+
+// drain refuses new calls, and waits until the others have been answered or ctx ends.
+func (t *callTable) drain(ctx context.Context) {
+	for t.refuseAndCheckBusy() {
+		select {
+		case <-time.After(10 * time.Millisecond):
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+func (t *callTable) refuseAndCheckBusy() bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.draining = true
+	for _, call := range t.held {
+		// A Goodbye would overtake a large outcome; the broker acknowledges those at once.
+		if call.outcome.Kind == 0 || call.outcome.Large() {
+			return true
+		}
+	}
+	return false
+}
+
+// close cancels every call and waits for its handler.
+func (t *callTable) close() {
+	t.mu.Lock()
+	t.stopGrace()
+	t.abandon()
+	t.mu.Unlock()
+	t.running.Wait()
+}

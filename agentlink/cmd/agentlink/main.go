@@ -1,0 +1,19 @@
+// Command agentlink connects a machine's MCP servers and folders to a Nexusd broker.
+package main
+
+import (
+	"github.com/spf13/cobra"
+
+	"github.com/nexusd/nexusd/agentlink/cmdkit"
+)
+
+func main() {
+	root := &cobra.Command{
+		Use:  "agentlink",
+		Long: "agentlink connects this machine's MCP servers and folders to a Nexusd broker.\nIt dials out and opens no port.",
+	}
+	stateDir := root.PersistentFlags().String("state-dir", cmdkit.DefaultDir("agentlink"), "folder for the identity and published files")
+	cmdkit.AddJSONFlag(root)
+	root.AddCommand(pairCommand(stateDir), runCommand(stateDir), statusCommand(stateDir))
+	cmdkit.Main(root, "AGENTLINK_", "state-dir")
+}

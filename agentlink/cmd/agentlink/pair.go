@@ -1,0 +1,45 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"io"
+
+	"github.com/spf13/cobra"
+
+	"github.com/nexusd/nexusd/agentlink"
+	"github.com/nexusd/nexusd/agentlink/cmdkit"
+)
+
+func pairCommand(stateDir *string) *cobra.Command {
+	var opts agentlink.PairOptions
+	cmd := &cobra.Command{
+		Use:   "pair --endpoint URL --code CODE",
+		Short: "Pair this machine with a broker",
+		Args:  cmdkit.Args(0, 0),
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if opts.Endpoint == "" || opts.Code == "" {
+				return errors.New(`--endpoint and --code are needed: "nexusd pair" on the broker prints the whole command`)
+			}
+			opts.StateDir = *stateDir
+			earlier, notPaired := agentlink.LoadIdentity(opts.StateDir)
+			identity, err := agentlink.Pair(cmd.Context(), opts)
+			if err != nil {
+				return err
+			}
+			paired := map[string]string{"node_id": identity.NodeID, "name": identity.Name, "endpoint": identity.Endpoint}
+			return cmdkit.Print(cmd, paired, func(w io.Writer) {
+				fmt.Fprintf(w, "Paired with %s as %q (%s).\n", identity.Endpoint, identity.Name, identity.NodeID)
+				if notPaired == nil {
+					fmt.Fprintf(w, "This replaces the pairing as %q. On %s, run: nexusd node remove %s\n", earlier.Name, earlier.Endpoint, earlier.NodeID)
+				}
+				fmt.Fprintf(w, "\nNow choose what to offer:\n%s\n", runExamples)
+			})
+		},
+	}
+	cmd.Flags().StringVar(&opts.Endpoint, "endpoint", "", "the broker's address")
+	cmd.Flags().StringVar(&opts.Code, "code", "", `a one-time code from "nexusd pair"`)
+	cmd.Flags().StringVar(&opts.Name, "name", "", "this node's name (default: the host name)")
+	cmd.Flags().StringVar(&opts.CAPin, "ca-pin", "", "fingerprint of a self-signed broker's CA")
+	return cmd
+}

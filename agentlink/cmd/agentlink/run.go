@@ -1,0 +1,70 @@
+package main
+
+import (
+	"fmt"
+	"os"
+
+	"github.com/spf13/cobra"
+
+	"github.com/nexusd/nexusd/agentlink"
+	"github.com/nexusd/nexusd/agentlink/cmdkit"
+	"github.com/nexusd/nexusd/agentlink/mcpconfig"
+	"github.com/nexusd/nexusd/agentlink/wire"
+)
+
+const runExamples = `  agentlink run --share ~/Documents
+  agentlink run --mcp-config ~/.cursor/mcp.json
+  agentlink run -- npx -y @modelcontextprotocol/server-filesystem ~/notes`
+
+// commandServer names the server that is given after "--".
+const commandServer = "default"
+
+func runCommand(stateDir *string) *cobra.Command {
+	config := agentlink.Config{Version: cmdkit.Version()}
+	var configFile string
+	var showStderr bool
+	cmd := &cobra.Command{
+		Use:     "run [flags] [-- COMMAND ARGS...]",
+		Short:   "Link to the broker and serve tools until stopped",
+		Example: runExamples,
+		RunE: func(cmd *cobra.Command, args []string) (err error) {
+			if len(args) > 0 && cmd.ArgsLenAtDash() != 0 {
+				return fmt.Errorf(`unexpected argument %q: a folder goes after --share, and a server's command after "--"`, args[0])
+			}
+			config.StateDir = *stateDir
+			if config.Log, err = cmdkit.Logger(cmd); err != nil {
+				return err
+			}
+			if configFile != "" {
+				config.Private = []string{configFile} // it holds keys
+				if config.Servers, err = mcpconfig.Load(configFile); err != nil {
+					return err
+				}
+			}
+			if len(args) > 0 {
+				config.Servers = append(config.Servers, mcpconfig.Server{Name: commandServer, Command: args[0], Args: args[1:]})
+			}
+			if showStderr {
+				config.ServerStderr = os.Stderr
+			}
+			warn(config)
+			return agentlink.Run(cmd.Context(), config)
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringArrayVar(&config.Shares, "share", nil, "offer a `folder` for listing, reading and download (repeatable)")
+	flags.StringVar(&configFile, "mcp-config", "", "attach the MCP servers in a Claude, Cursor or VS Code `file`")
+	flags.StringVar(&config.Transport, "transport", wire.TransportTCP, "tcp, or quic for lossy and roaming links")
+	flags.BoolVar(&showStderr, "server-stderr", false, "show what MCP servers write to stderr, which may include tool arguments")
+	cmdkit.AddLogFlag(cmd, "info")
+	return cmd
+}
+
+func warn(config agentlink.Config) {
+	if os.Geteuid() == 0 {
+		config.Log.Warn().Msg("running as root: every tool and shared folder has root's rights; prefer an ordinary user")
+	}
+	if len(config.Shares)+len(config.Servers) == 0 {
+		config.Log.Warn().Msg(`nothing is exposed: add --share, --mcp-config or a server's command after "--"`)
+	}
+}

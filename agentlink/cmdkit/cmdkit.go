@@ -1,0 +1,104 @@
+// Package cmdkit holds what the nexusd and agentlink commands do alike. It has
+// no stable API.
+package cmdkit
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"runtime/debug"
+	"strings"
+	"syscall"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+)
+
+// Version returns the module version that this program was built from.
+func Version() string {
+	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" && info.Main.Version != "(devel)" {
+		return info.Main.Version
+	}
+	return "dev"
+}
+
+// DefaultDir is where a program keeps its state unless told otherwise, or "" for
+// a user who has no home.
+func DefaultDir(program string) string {
+	base, err := os.UserConfigDir()
+	if err != nil {
+		return ""
+	}
+	return filepath.Join(base, program)
+}
+
+// ErrReported ends a command with status 1 after it has printed its own account.
+var ErrReported = errors.New("already reported")
+
+// Main runs root and exits. Each flag can also be set by a variable: envPrefix
+// and the flag's name in capitals. dirFlag names the flag that must not be empty.
+// The first SIGINT or SIGTERM ends the command's context; a second ends the process.
+func Main(root *cobra.Command, envPrefix, dirFlag string) {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	context.AfterFunc(ctx, stop)
+	root.Version = Version()
+	root.SilenceUsage, root.SilenceErrors = true, true
+	root.Long += fmt.Sprintf("\n\nEvery flag is also a variable: --%s is %s.", dirFlag, variableFor(envPrefix, dirFlag))
+	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
+		return fmt.Errorf("%w; see %s --help", err, cmd.CommandPath())
+	})
+	root.PersistentPreRunE = func(cmd *cobra.Command, _ []string) error {
+		if err := applyEnv(cmd.Flags(), envPrefix); err != nil {
+			return err
+		}
+		if dir := cmd.Flags().Lookup(dirFlag); dir != nil && dir.Value.String() == "" {
+			return fmt.Errorf("--%s is needed: it is empty, or this user has no home folder", dirFlag)
+		}
+		return nil
+	}
+	if err := root.ExecuteContext(ctx); err != nil {
+		if !errors.Is(err, ErrReported) {
+			fmt.Fprintf(os.Stderr, "%s: %v\n", root.Name(), err)
+		}
+		os.Exit(1)
+	}
+}
+
+func variableFor(prefix, flag string) string {
+	return prefix + strings.ToUpper(strings.ReplaceAll(flag, "-", "_"))
+}
+
+// applyEnv sets the flags that the command line left alone.
+func applyEnv(flags *pflag.FlagSet, prefix string) (err error) {
+	flags.VisitAll(func(flag *pflag.Flag) {
+		variable := variableFor(prefix, flag.Name)
+		// A variable from a file with CRLF line ends carries the CR.
+		text := strings.TrimSpace(os.Getenv(variable))
+		if text == "" || flag.Changed || flag.Name == "help" || flag.Name == "version" {
+			return
+		}
+		values := []string{text}
+		if flag.Value.Type() == "stringArray" { // paths, which may hold commas
+			values = filepath.SplitList(text)
+		}
+		for _, value := range values {
+			if setErr := flags.Set(flag.Name, value); setErr != nil {
+				err = errors.Join(err, fmt.Errorf("%s: %w", variable, setErr))
+			}
+		}
+	})
+	return err
+}
+
+// Args demands between least and most arguments, and shows the usage otherwise.
+func Args(least, most int) cobra.PositionalArgs {
+	return func(cmd *cobra.Command, args []string) error {
+		if len(args) < least || len(args) > most {
+			return fmt.Errorf("wrong number of arguments; usage: %s", cmd.UseLine())
+		}
+		return nil
+	}
+}

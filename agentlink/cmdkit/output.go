@@ -1,0 +1,79 @@
+package cmdkit
+
+import (
+	"encoding/json"
+	"fmt"
+	"io"
+	stdlog "log"
+	"os"
+	"strings"
+	"time"
+	"unicode"
+
+	"github.com/mattn/go-isatty"
+	"github.com/rs/zerolog"
+	"github.com/spf13/cobra"
+)
+
+// AddJSONFlag gives cmd and its subcommands --json, which Print obeys.
+func AddJSONFlag(cmd *cobra.Command) {
+	cmd.PersistentFlags().Bool("json", false, "print JSON")
+}
+
+// Print writes value as JSON if --json was given, and calls forPeople otherwise.
+func Print(cmd *cobra.Command, value any, forPeople func(w io.Writer)) error {
+	if asJSON, _ := cmd.Flags().GetBool("json"); !asJSON {
+		forPeople(cmd.OutOrStdout())
+		return nil
+	}
+	encoder := json.NewEncoder(cmd.OutOrStdout())
+	encoder.SetEscapeHTML(false)
+	encoder.SetIndent("", "  ")
+	return encoder.Encode(value)
+}
+
+// Printable keeps text from another machine from steering the terminal.
+func Printable(text string) string {
+	return strings.Map(func(r rune) rune {
+		if unicode.IsControl(r) && r != '\n' && r != '\t' && r != '\r' {
+			return unicode.ReplacementChar
+		}
+		return r
+	}, text)
+}
+
+// AddLogFlag gives cmd --log-level, which Logger obeys.
+func AddLogFlag(cmd *cobra.Command, standard string) {
+	cmd.Flags().String("log-level", standard, "debug, info, warn or error")
+}
+
+// Logger logs to stderr: readably on a terminal, and as JSON elsewhere. It also
+// takes over the standard library's log, which some dependencies use.
+func Logger(cmd *cobra.Command) (zerolog.Logger, error) {
+	name, _ := cmd.Flags().GetString("log-level")
+	level, err := zerolog.ParseLevel(name)
+	if err != nil || level == zerolog.NoLevel {
+		return zerolog.Nop(), fmt.Errorf("the log level %q is unknown; choose debug, info, warn or error", name)
+	}
+	var out io.Writer = os.Stderr
+	if isatty.IsTerminal(os.Stderr.Fd()) {
+		out = zerolog.ConsoleWriter{Out: os.Stderr, TimeFormat: time.TimeOnly}
+	}
+	log := zerolog.New(out).Level(level).With().Timestamp().Logger()
+	stdlog.SetFlags(0)
+	stdlog.SetOutput(LineWriter(log, zerolog.InfoLevel))
+	return log, nil
+}
+
+// LineWriter turns each write into one entry of log.
+func LineWriter(log zerolog.Logger, level zerolog.Level) io.Writer { return lineWriter{log, level} }
+
+type lineWriter struct {
+	log   zerolog.Logger
+	level zerolog.Level
+}
+
+func (w lineWriter) Write(p []byte) (int, error) {
+	w.log.WithLevel(w.level).Msg(strings.TrimSpace(string(p)))
+	return len(p), nil
+}

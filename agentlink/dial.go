@@ -1,0 +1,129 @@
+package agentlink
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"net/url"
+	"strings"
+	"time"
+
+	"github.com/rs/zerolog"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/wire"
+)
+
+const (
+	dialTimeout = 15 * time.Second
+	// Blocked UDP shows only as silence, so TCP starts after quicHeadStart.
+	quicHeadStart = 200 * time.Millisecond
+	// quicLastChance is what QUIC gets after TCP has failed.
+	quicLastChance = 700 * time.Millisecond
+	// quicRetry is how often a node that fell back to TCP tries QUIC again.
+	quicRetry = 15 * time.Second
+)
+
+// dialer opens sessions to the broker.
+type dialer struct {
+	identity    Identity
+	tls         *tls.Config
+	transport   http.RoundTripper
+	preferQUIC  bool
+	quicAddress string
+}
+
+func newDialer(identity Identity, transport string, log zerolog.Logger) (*dialer, error) {
+	endpoint, err := parseEndpoint(identity.Endpoint)
+	if err != nil {
+		return nil, err
+	}
+	d := &dialer{identity: identity, quicAddress: net.JoinHostPort(endpoint.Hostname(), cmp.Or(endpoint.Port(), "443"))}
+	if d.tls, err = identity.tlsConfig(); err != nil {
+		return nil, err
+	}
+	d.transport = newHTTPTransport(d.tls)
+	switch strings.ToLower(transport) {
+	case "", wire.TransportTCP:
+	case wire.TransportQUIC:
+		if reason := whyNotQUIC(endpoint); reason != "" {
+			log.Warn().Msg("using TCP in place of QUIC, because " + reason)
+		} else {
+			d.preferQUIC = true
+		}
+	default:
+		return nil, fmt.Errorf("the transport %q is unknown; choose tcp or quic", transport)
+	}
+	return d, nil
+}
+
+func whyNotQUIC(endpoint *url.URL) string {
+	if endpoint.Scheme != "https" {
+		return "the endpoint is plain HTTP"
+	}
+	if proxy, _ := http.ProxyFromEnvironment(&http.Request{URL: endpoint}); proxy != nil {
+		return "a proxy variable is set, and QUIC would go around it"
+	}
+	return ""
+}
+
+// newHTTPTransport speaks HTTP/1.1, which a WebSocket needs, and keeps no idle connection.
+func newHTTPTransport(tlsConfig *tls.Config) http.RoundTripper {
+	return &http.Transport{
+		Proxy: http.ProxyFromEnvironment, TLSClientConfig: tlsConfig, DisableKeepAlives: true,
+		DialContext:         (&net.Dialer{Timeout: 5 * time.Second, KeepAlive: -1}).DialContext,
+		TLSHandshakeTimeout: 10 * time.Second,
+	}
+}
+
+func (d *dialer) dialTCP(ctx context.Context) (wire.Session, error) {
+	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
+	defer cancel()
+	return wire.DialWebSocket(ctx, d.transport, d.identity.Endpoint, d.identity.Token)
+}
+
+func (d *dialer) dialQUIC(ctx context.Context) (wire.Session, error) {
+	session, err := wire.DialQUIC(ctx, d.quicAddress, d.tls)
+	if err != nil {
+		return nil, err
+	}
+	return session, nil
+}
+
+// dial returns the first transport that connects. Only the winner sends a hello.
+func (d *dialer) dial(ctx context.Context) (wire.Session, error) {
+	if !d.preferQUIC {
+		return d.dialTCP(ctx)
+	}
+	race, finish := context.WithCancel(ctx)
+	defer finish()
+	headStart, startTCP := context.WithTimeout(race, quicHeadStart)
+	defer startTCP()
+	overQUIC := make(chan wire.Session, 1)
+	go func() {
+		session, err := d.dialQUIC(race)
+		if err == nil {
+			finish()
+		}
+		startTCP()
+		overQUIC <- session
+	}()
+
+	<-headStart.Done()
+	overTCP, err := d.dialTCP(race)
+	if _, refused := errors.AsType[*fault.Error](err); err != nil && !refused {
+		sleep(race, quicLastChance)
+	}
+	finish()
+	if session := <-overQUIC; session != nil {
+		if overTCP != nil {
+			_ = overTCP.Close() // never used
+		}
+		return session, nil
+	}
+	return overTCP, err
+}

@@ -1,0 +1,86 @@
+package agentlink
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/url"
+	"os"
+	"path/filepath"
+	"runtime"
+	"strings"
+
+	"github.com/nexusd/nexusd/agentlink/wire"
+)
+
+const identityFormat = 1
+
+// ErrNotPaired reports a state directory that holds no identity.
+var ErrNotPaired = errors.New("this node is not paired")
+
+// Identity is what pairing leaves in the state directory.
+type Identity struct {
+	Format   int    `json:"format"`
+	Endpoint string `json:"endpoint"`
+	NodeID   string `json:"node_id"`
+	// Name is the node's name when it was paired.
+	Name  string `json:"name"`
+	Token string `json:"device_token"`
+	// CA is the pinned certificate, in PEM. Empty means the system's roots.
+	CA string `json:"ca,omitempty"`
+}
+
+func identityPath(stateDir string) string { return filepath.Join(stateDir, "identity.json") }
+
+// LoadIdentity reads the identity in stateDir.
+func LoadIdentity(stateDir string) (Identity, error) {
+	var identity Identity
+	path := identityPath(stateDir)
+	data, err := os.ReadFile(path)
+	if errors.Is(err, os.ErrNotExist) {
+		return identity, fmt.Errorf(`%w (no identity in %s): run "nexusd pair" on the broker, then the command that it prints`, ErrNotPaired, stateDir)
+	}
+	if err != nil {
+		return identity, err
+	}
+	// A copy may have lost its mode on the way.
+	if info, err := os.Stat(path); err == nil && runtime.GOOS != "windows" && info.Mode().Perm()&0o077 != 0 {
+		if err := os.Chmod(path, 0o600); err != nil {
+			return identity, fmt.Errorf("other users can read the device token: %w", err)
+		}
+	}
+	if err := json.Unmarshal(data, &identity); identity.Format > identityFormat {
+		return identity, fmt.Errorf("%s was written by a newer agentlink; upgrade this one", path)
+	} else if err != nil || identity.Token == "" {
+		return identity, fmt.Errorf("%s is damaged; remove it and pair again", path)
+	}
+	return identity, nil
+}
+
+// saveTo writes the identity through file, a new one in stateDir, so that a crash
+// leaves the old identity or the new.
+func (i Identity) saveTo(file *os.File, stateDir string) error {
+	encoder := json.NewEncoder(file)
+	encoder.SetIndent("", "  ")
+	if err := cmp.Or(encoder.Encode(i), file.Sync(), file.Close()); err != nil {
+		return err
+	}
+	return os.Rename(file.Name(), identityPath(stateDir))
+}
+
+// parseEndpoint refuses any address to which the token would travel in the clear.
+func parseEndpoint(endpoint string) (*url.URL, error) {
+	u, err := url.Parse(strings.TrimRight(strings.TrimSpace(endpoint), "/"))
+	switch {
+	case err != nil || u.Hostname() == "" || u.Scheme != "https" && u.Scheme != "http":
+		return nil, errors.New("the endpoint must be a URL such as https://nexus.example.com")
+	case u.User != nil || u.RawQuery != "" || u.ForceQuery || u.Fragment != "":
+		return nil, errors.New("the endpoint must have no user name, query or fragment")
+	case u.Path == "/mcp":
+		return nil, fmt.Errorf("that is the address for MCP clients; a node's endpoint is %s://%s", u.Scheme, u.Host)
+	case u.Scheme == "http" && !wire.IsLoopback(u.Hostname()):
+		return nil, fmt.Errorf("plain HTTP to %s would expose the device token; use https://, which nexusd serves with --domain or --self-signed", u.Host)
+	}
+	return u, nil
+}

@@ -1,0 +1,141 @@
+package publish
+
+import (
+	"bufio"
+	"cmp"
+	"context"
+	"crypto/rand"
+	"crypto/sha256"
+	"encoding/binary"
+	"encoding/hex"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"io"
+	"mime"
+	"os"
+	"path/filepath"
+	"time"
+)
+
+// The default and longest life of a snapshot.
+const (
+	DefaultRetention = 24 * time.Hour
+	MaxRetention     = 7 * 24 * time.Hour
+)
+
+const (
+	// Publishing needs only the right to read, so it must not fill the disk.
+	spareSpace = 256 << 20
+	checkEvery = 16 << 20
+)
+
+// Source is the content of a new snapshot.
+type Source struct {
+	Name      string
+	Archive   bool
+	Retention time.Duration // zero means DefaultRetention
+	Write     func(io.Writer) error
+}
+
+// Add takes a snapshot.
+func (s *Store) Add(ctx context.Context, source Source) (File, error) {
+	if source.Retention < 0 || source.Retention > MaxRetention {
+		return File{}, fmt.Errorf("a file can be kept for 1 to %d seconds", MaxRetention/time.Second)
+	}
+	s.mu.Lock()
+	full := len(s.snapshots) >= maxFiles
+	s.mu.Unlock()
+	if full {
+		return File{}, fmt.Errorf("this node already holds %d published files; wait for some to expire", maxFiles)
+	}
+	var random [16]byte
+	_, _ = rand.Read(random[:]) // never fails
+	snap := &snapshot{File: File{ID: hex.EncodeToString(random[:]), Name: source.Name, Archive: source.Archive}}
+	snap.MIMEType = cmp.Or(mime.TypeByExtension(filepath.Ext(source.Name)), "application/octet-stream")
+	if source.Archive {
+		snap.MIMEType = "application/gzip"
+	}
+	if err := s.write(ctx, snap, source); err != nil {
+		s.remove(snap.ID)
+		if onDisk, ok := errors.AsType[*os.PathError](err); ok && filepath.Dir(onDisk.Path) == s.dir {
+			err = fmt.Errorf("cannot store the snapshot: %w", onDisk.Err)
+		}
+		return File{}, err
+	}
+	s.mu.Lock()
+	s.snapshots[snap.ID] = snap
+	s.mu.Unlock()
+	select {
+	case s.changed <- struct{}{}:
+	default:
+	}
+	return snap.File, nil
+}
+
+func (s *Store) write(ctx context.Context, snap *snapshot, source Source) error {
+	if err := os.MkdirAll(s.dir, 0o700); err != nil {
+		return err
+	}
+	data, err := os.OpenFile(s.path(snap.ID, dataSuffix), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	if err != nil {
+		return err
+	}
+	digest, sums := sha256.New(), &blockSummer{}
+	out := bufio.NewWriterSize(io.MultiWriter(&spaceGuard{ctx: ctx, dir: s.dir}, data, digest, sums), 256<<10)
+	if err := cmp.Or(source.Write(out), out.Flush(), data.Close()); err != nil {
+		return err
+	}
+	snap.Size, snap.BlockSums, snap.SHA256 = sums.size, sums.finish(), hex.EncodeToString(digest.Sum(nil))
+	snap.ExpiresAt = time.Now().Add(cmp.Or(source.Retention, DefaultRetention) + time.Second - 1).Truncate(time.Second).UTC()
+	snap.keepUntil = snap.ExpiresAt
+	meta, err := json.Marshal(snap)
+	if err != nil {
+		return err
+	}
+	return os.WriteFile(s.path(snap.ID, metaSuffix), meta, 0o600)
+}
+
+// spaceGuard fails a snapshot that was cancelled or is filling the disk.
+type spaceGuard struct {
+	ctx       context.Context
+	dir       string
+	allowance int
+}
+
+func (g *spaceGuard) Write(p []byte) (int, error) {
+	if g.allowance -= len(p); g.allowance < 0 {
+		g.allowance = checkEvery
+		if free, err := freeSpace(g.dir); err == nil && free < spareSpace {
+			return 0, fmt.Errorf("the snapshot would leave the node's disk with less than %d MiB free", spareSpace>>20)
+		}
+	}
+	return len(p), g.ctx.Err()
+}
+
+// blockSummer takes the checksum of each block that is written to it.
+type blockSummer struct {
+	size    int64
+	current uint32
+	sums    []byte
+}
+
+func (b *blockSummer) Write(p []byte) (int, error) {
+	for rest := p; len(rest) > 0; {
+		n := min(len(rest), blockSize-int(b.size%blockSize))
+		b.current = crc32.Update(b.current, castagnoli, rest[:n])
+		b.size, rest = b.size+int64(n), rest[n:]
+		if b.size%blockSize == 0 {
+			b.sums, b.current = binary.BigEndian.AppendUint32(b.sums, b.current), 0
+		}
+	}
+	return len(p), nil
+}
+
+func (b *blockSummer) finish() []byte {
+	if b.size%blockSize == 0 {
+		return b.sums
+	}
+	return binary.BigEndian.AppendUint32(b.sums, b.current)
+}

@@ -1,0 +1,111 @@
+package share
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"path/filepath"
+	"slices"
+	"time"
+	"unicode/utf8"
+)
+
+// Entry is one row of a Listing.
+type Entry struct {
+	Name     string    `json:"name"`
+	Type     string    `json:"type"`
+	Size     int64     `json:"size_bytes"`
+	Modified time.Time `json:"modified"`
+}
+
+// Listing is a page of a folder.
+type Listing struct {
+	Path       string  `json:"path"`
+	Entries    []Entry `json:"entries"`
+	Truncated  bool    `json:"truncated"`
+	NextOffset int     `json:"next_offset,omitempty"`
+}
+
+func (it *Item) sortedNames() ([]string, error) {
+	names, err := it.file.Readdirnames(0)
+	slices.Sort(names)
+	return names, err
+}
+
+// List returns up to limit entries by name, from offset on.
+func (it *Item) List(offset, limit int) (Listing, error) {
+	if !it.Info.IsDir() {
+		return Listing{}, fmt.Errorf("%s is a file; use read_file or file_publish", it.Path)
+	}
+	names, err := it.sortedNames()
+	if err != nil {
+		return Listing{}, fmt.Errorf("cannot list %s: %w", it.Path, cause(err))
+	}
+	listing := Listing{Path: it.Path, Entries: []Entry{}}
+	if names = names[min(offset, len(names)):]; len(names) > limit {
+		names, listing.Truncated, listing.NextOffset = names[:limit], true, offset+limit
+	}
+	for _, name := range names {
+		info, err := it.root.Lstat(filepath.Join(it.name, name))
+		switch {
+		case errors.Is(err, fs.ErrNotExist): // removed since
+		case err != nil:
+			return Listing{}, fmt.Errorf("cannot list %s: %w", it.Path, cause(err))
+		case !it.hidden.has(info):
+			listing.Entries = append(listing.Entries, describe(name, info))
+		}
+	}
+	return listing, nil
+}
+
+func describe(name string, info fs.FileInfo) Entry {
+	entry := Entry{Name: name, Type: "other", Modified: info.ModTime().UTC().Truncate(time.Second)}
+	switch info.Mode().Type() {
+	case 0:
+		entry.Type, entry.Size = "file", info.Size()
+	case fs.ModeDir:
+		entry.Type = "directory"
+	case fs.ModeSymlink:
+		entry.Type = "symlink"
+	}
+	return entry
+}
+
+// Text is a part of a text file.
+type Text struct {
+	Path       string `json:"path"`
+	Content    string `json:"content"`
+	Size       int64  `json:"size_bytes"`
+	Truncated  bool   `json:"truncated"`
+	NextOffset int64  `json:"next_offset,omitempty"`
+}
+
+// ReadText returns about limit bytes from offset on, ending on a whole character.
+func (it *Item) ReadText(offset int64, limit int) (Text, error) {
+	if it.Info.IsDir() {
+		return Text{}, fmt.Errorf("%s is a folder; use list_dir or file_publish", it.Path)
+	}
+	limit = max(limit, utf8.UTFMax)
+	data, err := io.ReadAll(io.NewSectionReader(it.file, offset, int64(limit)+1))
+	if err != nil {
+		return Text{}, fmt.Errorf("cannot read %s: %w", it.Path, cause(err))
+	}
+	text := Text{Path: it.Path, Size: it.Info.Size(), Truncated: len(data) > limit}
+	if text.Truncated {
+		end := limit
+		for end > limit-(utf8.UTFMax-1) && !utf8.RuneStart(data[end]) {
+			end--
+		}
+		data, text.NextOffset = data[:end], offset+int64(end)
+	}
+	if offset > 0 && len(data) > 0 && !utf8.RuneStart(data[0]) {
+		return Text{}, fmt.Errorf("offset %d is inside a character of %s; use a next_offset from an earlier read", offset, it.Path)
+	}
+	if !utf8.Valid(data) || bytes.IndexByte(data, 0) >= 0 {
+		return Text{}, fmt.Errorf("%s is not UTF-8 text; use file_publish to download it", it.Path)
+	}
+	text.Content = string(data)
+	return text, nil
+}

@@ -1,0 +1,107 @@
+package upstream
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/nexusd/nexusd/agentlink/mcp"
+)
+
+const (
+	// probePatience is how long silence after server/discover is borne.
+	probePatience = time.Second
+	// pollEvery applies to an HTTP server that has no stream for list changes.
+	pollEvery = 30 * time.Second
+)
+
+// shakeHands learns the server's era. Without probe it starts as a legacy client.
+func (s *session) shakeHands(ctx context.Context, probe bool) error {
+	if probe {
+		quick, cancel := context.WithTimeout(ctx, probePatience)
+		err := s.discover(quick)
+		cancel()
+		if err == nil {
+			return nil
+		}
+	}
+	err := s.initialize(ctx)
+	// A modern server that was only slow to start refuses initialize.
+	if err != nil && s.ctx.Err() == nil && s.discover(ctx) == nil {
+		return nil
+	}
+	return err
+}
+
+func (s *session) discover(ctx context.Context) error {
+	raw, err := s.request(ctx, request{version: mcp.Modern, method: "server/discover"})
+	if err != nil {
+		return err
+	}
+	result := mcp.AsObject(raw)
+	if !slices.ContainsFunc(result.Array("supportedVersions"), func(v mcp.Raw) bool { return mcp.Unquote(v) == mcp.Modern }) {
+		return errors.New("it does not speak the modern revision")
+	}
+	s.adopt(mcp.Modern, result)
+	return nil
+}
+
+func (s *session) initialize(ctx context.Context) error {
+	raw, err := s.request(ctx, request{method: "initialize", params: mcp.Object{
+		{Name: "protocolVersion", Value: mcp.Quote(mcp.LatestLegacy)},
+		{Name: "capabilities", Value: mcp.Raw("{}")},
+		{Name: "clientInfo", Value: s.clientInfo()},
+	}})
+	if err != nil {
+		return err
+	}
+	result := mcp.AsObject(raw)
+	version := result.Text("protocolVersion")
+	if version == "" || version > mcp.LatestLegacy {
+		return fmt.Errorf("it answered initialize with the protocol version %q", version)
+	}
+	s.adopt(version, result)
+	if h, ok := s.transport.(*httpTransport); ok {
+		h.legacyVersion.Store(&version)
+	}
+	s.notify("notifications/initialized", nil)
+	return nil
+}
+
+func (s *session) adopt(version string, result mcp.Object) {
+	s.version = version
+	s.instructions = result.Text("instructions")
+	s.notifies = result.Object("capabilities").Object("tools").Flag("listChanged")
+}
+
+// listen holds the server's stream of list changes open. Whenever that ends the
+// tools are listed again, which also finds out whether the server is still there.
+func (s *session) listen() {
+	if !s.overHTTP && (s.version != mcp.Modern || !s.notifies) {
+		return // stdout carries whatever there is
+	}
+	for {
+		opened := time.Now()
+		var err error
+		switch {
+		case s.version != mcp.Modern:
+			err = s.transport.listen(s.ctx)
+		case s.notifies:
+			_, err = s.request(s.ctx, request{version: s.version, method: "subscriptions/listen", params: mcp.Object{
+				{Name: "notifications", Value: mcp.Raw(`{"toolsListChanged":true}`)},
+			}})
+		default:
+			err = errNoStream
+		}
+		pause := max(time.Second-time.Since(opened), 0)
+		if _, refused := errors.AsType[*mcp.Error](err); refused || errors.Is(err, errNoStream) {
+			pause = pollEvery
+		}
+		if !sleep(s.ctx, pause, nil) {
+			return
+		}
+		signal(s.changed)
+	}
+}

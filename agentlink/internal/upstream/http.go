@@ -1,0 +1,194 @@
+package upstream
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"net"
+	"net/http"
+	"net/url"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/agentlink/mcpconfig"
+	"github.com/nexusd/nexusd/agentlink/wire"
+)
+
+var (
+	errNoStream    = errors.New("it offers no stream")
+	errSessionLost = errors.New("it no longer knows our session")
+	errNoAnswer    = errors.New("it closed the response without an answer")
+)
+
+// httpTransport speaks Streamable HTTP.
+type httpTransport struct {
+	session *session
+	url     string
+	header  http.Header
+	client  *http.Client
+
+	sessionID     atomic.Pointer[string]
+	legacyVersion atomic.Pointer[string]
+}
+
+func newHTTPTransport(config mcpconfig.Server, s *session) (transport, error) {
+	pool := http.DefaultTransport.(*http.Transport).Clone()
+	pool.MaxIdleConns, pool.MaxIdleConnsPerHost = 256, 256
+	pool.DisableCompression = true
+	// Below the 5 s of Node.js and uvicorn: a call sent on a connection that the
+	// server is just closing could not be repeated.
+	pool.IdleConnTimeout = 4 * time.Second
+	t := &httpTransport{session: s, url: config.URL, client: &http.Client{Transport: pool, CheckRedirect: sameOrigin}}
+	t.header = http.Header{"Content-Type": {"application/json"}, "Accept": {"application/json, text/event-stream"}}
+	for name, value := range config.Headers {
+		t.header.Set(name, value)
+	}
+	return t, nil
+}
+
+// sameOrigin follows /mcp to /mcp/, but takes the configured headers nowhere else.
+func sameOrigin(next *http.Request, via []*http.Request) error {
+	first := via[0]
+	if len(via) > 3 || next.Method != first.Method || next.URL.Scheme != first.URL.Scheme || next.URL.Host != first.URL.Host {
+		return http.ErrUseLastResponse
+	}
+	return nil
+}
+
+// do sends one HTTP request with the session's headers added to header.
+func (t *httpTransport) do(ctx context.Context, method string, body []byte, header http.Header) (*http.Response, error) {
+	req, err := http.NewRequestWithContext(ctx, method, t.url, bytes.NewReader(body))
+	if err != nil {
+		return nil, errors.New("its URL is not valid")
+	}
+	req.Header = header
+	maps.Copy(header, t.header)
+	if id := t.sessionID.Load(); id != nil {
+		header.Set(mcp.HeaderSession, *id)
+	}
+	if version := t.legacyVersion.Load(); version != nil {
+		header.Set(mcp.HeaderVersion, *version)
+	}
+	resp, err := t.client.Do(req)
+	if withURL, ok := errors.AsType[*url.Error](err); ok {
+		err = withURL.Err // the URL may hold a key
+	}
+	if failed, ok := errors.AsType[*net.OpError](err); ok && failed.Op == "dial" && ctx.Err() == nil {
+		t.session.end(err)
+		return nil, notRunError{err}
+	}
+	return resp, err
+}
+
+func (t *httpTransport) send(ctx context.Context, message mcp.Message, header http.Header) error {
+	resp, err := t.do(ctx, http.MethodPost, message.JSON(), header)
+	if err != nil {
+		return err
+	}
+	defer resp.Body.Close()
+	if id := resp.Header.Get(mcp.HeaderSession); id != "" && message.Method == "initialize" {
+		t.sessionID.Store(&id)
+	}
+	succeeded := resp.StatusCode/100 == 2
+	switch {
+	case succeeded && !message.IsRequest():
+		return nil
+	case succeeded && isEventStream(resp):
+		return t.awaitAnswer(ctx, resp.Body, message.ID)
+	}
+	limit := t.session.lineLimit()
+	body, err := io.ReadAll(io.LimitReader(resp.Body, int64(limit)+1))
+	if err != nil {
+		return err
+	}
+	if len(body) > limit {
+		return wire.ResultTooLarge(t.session.opts.MaxResult())
+	}
+	answer, malformed := mcp.ParseMessage(body)
+	switch {
+	// A 404 under a session ends it, whatever id its body repeats.
+	case resp.StatusCode == http.StatusNotFound && t.sessionID.Load() != nil:
+	case malformed == nil && answer.Method == "" && bytes.Equal(answer.ID, message.ID):
+		t.session.receive(answer)
+		return nil
+	case succeeded:
+		return errMalformed
+	}
+	return t.refusal(resp)
+}
+
+func isEventStream(resp *http.Response) bool {
+	return strings.HasPrefix(strings.ToLower(resp.Header.Get("Content-Type")), "text/event-stream")
+}
+
+func (t *httpTransport) refusal(resp *http.Response) error {
+	// The specification says 404 for a forgotten session; many servers say 400.
+	if t.sessionID.Load() != nil && (resp.StatusCode == http.StatusNotFound || resp.StatusCode == http.StatusBadRequest) {
+		t.session.end(errSessionLost)
+		return notRunError{errSessionLost}
+	}
+	err := fmt.Errorf("it answered HTTP %d %s", resp.StatusCode, http.StatusText(resp.StatusCode))
+	if resp.StatusCode == http.StatusUnauthorized || resp.StatusCode == http.StatusForbidden {
+		err = fmt.Errorf(`%w; check its "headers"`, err)
+	}
+	if resp.StatusCode/100 == 4 {
+		return notRunError{err}
+	}
+	return err
+}
+
+// awaitAnswer reads a request's event stream, and resumes it where a legacy
+// server closes it early and says how.
+func (t *httpTransport) awaitAnswer(ctx context.Context, body io.ReadCloser, id mcp.Raw) error {
+	stream := eventStream{session: t.session, awaited: id, retry: time.Second}
+	for {
+		answered, err := stream.read(body)
+		if answered || stream.lastID == "" || t.legacyVersion.Load() == nil || !sleep(ctx, stream.retry, nil) {
+			return err
+		}
+		if body, err = t.openStream(ctx, http.Header{"Last-Event-Id": {stream.lastID}}); err != nil {
+			return errNoAnswer
+		}
+	}
+}
+
+func (t *httpTransport) openStream(ctx context.Context, header http.Header) (io.ReadCloser, error) {
+	resp, err := t.do(ctx, http.MethodGet, nil, header)
+	if err != nil {
+		return nil, err
+	}
+	if resp.StatusCode != http.StatusOK || !isEventStream(resp) {
+		return nil, errors.Join(errNoStream, resp.Body.Close())
+	}
+	return resp.Body, nil
+}
+
+func (t *httpTransport) listen(ctx context.Context) error {
+	body, err := t.openStream(ctx, http.Header{})
+	if err != nil {
+		return err
+	}
+	signal(t.session.changed) // the list may have changed before the stream began
+	_, err = (&eventStream{session: t.session}).read(body)
+	return err
+}
+
+func (t *httpTransport) startupOutput() string { return "" }
+
+func (t *httpTransport) close() {
+	defer t.client.CloseIdleConnections()
+	// After a failure there is no session to end, or calls may still run in it.
+	if t.sessionID.Load() == nil || !errors.Is(context.Cause(t.session.ctx), context.Canceled) {
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), noticeTimeout)
+	defer cancel()
+	if resp, err := t.do(ctx, http.MethodDelete, nil, http.Header{}); err == nil {
+		_ = resp.Body.Close()
+	}
+}

@@ -1,0 +1,247 @@
+// Package upstream keeps attached MCP servers running and calls their tools,
+// whichever era and transport they speak.
+package upstream
+
+import (
+	"context"
+	"errors"
+	"io"
+	"sync"
+	"time"
+
+	"github.com/rs/zerolog"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/agentlink/mcpconfig"
+	"github.com/nexusd/nexusd/agentlink/wire"
+)
+
+const (
+	// startTimeout leaves a launcher such as npx time to download the server.
+	startTimeout = 2 * time.Minute
+	// callPatience is how long a call waits for a server that is starting.
+	callPatience = 10 * time.Second
+	firstRestart = 100 * time.Millisecond
+	lastRestart  = 30 * time.Second
+	// A server that lived for steadyAfter restarts as if it had never failed.
+	steadyAfter = 10 * time.Second
+	relistAfter = 5 * time.Second
+)
+
+// Options is what all servers of a node share.
+type Options struct {
+	Log     zerolog.Logger
+	Version string
+	// Changed is called when a server's State has.
+	Changed func()
+	// MaxResult returns the largest result that the broker takes.
+	MaxResult func() int64
+	// Stderr, if set, receives all that child processes write there.
+	Stderr io.Writer
+}
+
+// Server is one attached MCP server.
+type Server struct {
+	config mcpconfig.Server
+	opts   Options
+	retry  chan struct{} // a caller is waiting: skip the backoff
+
+	mu      sync.Mutex
+	state   wire.Server
+	session *session      // nil unless ready
+	attempt chan struct{} // closed when the current or next start has an outcome
+}
+
+// New returns a server that starts when Run is called.
+func New(config mcpconfig.Server, opts Options) *Server {
+	opts.Log = opts.Log.With().Str("server", config.Name).Logger()
+	return &Server{
+		config: config, opts: opts, retry: make(chan struct{}, 1), attempt: make(chan struct{}),
+		state: wire.Server{Name: config.Name, Status: wire.ServerStarting},
+	}
+}
+
+// State describes the server. A failed one keeps the tools that it last listed.
+func (s *Server) State() wire.Server {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.state
+}
+
+// Run keeps the server running until ctx ends.
+func (s *Server) Run(ctx context.Context) {
+	delay, probe := firstRestart, true
+	for {
+		started := time.Now()
+		session, err := s.start(ctx, probe)
+		if err == nil {
+			s.follow(ctx, session)
+			err = session.close()
+		} else if errors.Is(err, errExited) {
+			// Some legacy servers exit on any first request but initialize.
+			probe = !probe
+		}
+		if ctx.Err() != nil {
+			return
+		}
+		s.failed(err, session != nil)
+		if time.Since(started) > steadyAfter {
+			delay = firstRestart
+		}
+		if !sleep(ctx, firstRestart, nil) || !sleep(ctx, delay-firstRestart, s.retry) {
+			return
+		}
+		delay = min(2*delay, lastRestart)
+	}
+}
+
+// sleep waits for a time or a signal, and reports whether ctx is still live.
+func sleep(ctx context.Context, d time.Duration, signal <-chan struct{}) bool {
+	select {
+	case <-time.After(d):
+	case <-signal:
+	case <-ctx.Done():
+	}
+	return ctx.Err() == nil
+}
+
+func signal(c chan<- struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}
+
+func (s *Server) start(ctx context.Context, probe bool) (*session, error) {
+	if s.config.Problem != nil {
+		return nil, s.config.Problem
+	}
+	session, err := newSession(s.config, s.opts)
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithTimeoutCause(ctx, startTimeout, errors.New("it did not answer the MCP handshake"))
+	defer cancel()
+	if err = session.shakeHands(ctx, probe); err == nil {
+		err = s.list(ctx, session)
+	}
+	if err != nil {
+		_ = session.close() // err says more
+		if output := session.transport.startupOutput(); output != "" && err.Error() != s.State().Error {
+			s.opts.Log.Warn().Str("stderr", output).Msg("MCP server wrote this before it failed to start")
+		}
+		return nil, err
+	}
+	s.opts.Log.Info().Int("tools", len(s.State().Tools)).Str("protocol", session.version).Msg("MCP server is ready")
+	return session, nil
+}
+
+// follow keeps the tool list current until the session or ctx ends.
+func (s *Server) follow(ctx context.Context, session *session) {
+	stop := context.AfterFunc(ctx, func() { session.end(ctx.Err()) })
+	defer stop()
+	session.workers.Go(session.listen)
+	for {
+		select {
+		case <-session.ctx.Done():
+			return
+		case <-session.changed:
+		}
+		listing, cancel := context.WithTimeout(session.ctx, startTimeout)
+		err := s.list(listing, session)
+		cancel()
+		// A busy server may be slow to list; that is no reason to kill its calls.
+		if err != nil && sleep(session.ctx, relistAfter, nil) {
+			s.opts.Log.Warn().Err(err).Msg("MCP server did not list its tools; keeping the last list")
+			signal(session.changed)
+		}
+		sleep(session.ctx, firstRestart, nil) // a burst of changes costs one more listing
+	}
+}
+
+func (s *Server) list(ctx context.Context, session *session) error {
+	tools, err := session.listTools(ctx)
+	if err != nil {
+		return err
+	}
+	s.update(session, true, func(state *wire.Server) {
+		*state = wire.Server{Name: state.Name, Description: session.instructions, Status: wire.ServerReady, Tools: tools}
+	})
+	return nil
+}
+
+func (s *Server) failed(err error, wasReady bool) {
+	if wasReady || err.Error() != s.State().Error {
+		s.opts.Log.Warn().Err(err).Msg("MCP server is down; it will be tried again")
+	}
+	s.update(nil, !wasReady, func(state *wire.Server) { state.Status, state.Error = wire.ServerFailed, err.Error() })
+}
+
+func (s *Server) update(session *session, attempted bool, change func(*wire.Server)) {
+	s.mu.Lock()
+	s.session = session
+	change(&s.state)
+	if attempted {
+		close(s.attempt)
+		s.attempt = make(chan struct{})
+	}
+	s.mu.Unlock()
+	s.opts.Changed()
+}
+
+// Call runs a tool. A JSON-RPC error of the server comes as an *mcp.Error.
+func (s *Server) Call(ctx context.Context, call wire.Call, progress func(mcp.Raw)) (mcp.Raw, error) {
+	for retried := false; ; retried = true {
+		session, err := s.ready(ctx)
+		if err != nil {
+			return nil, err
+		}
+		result, err := session.callTool(ctx, call, progress)
+		_, refused := errors.AsType[*mcp.Error](err)
+		_, coded := errors.AsType[*fault.Error](err)
+		_, notRun := errors.AsType[notRunError](err)
+		switch {
+		case err == nil || refused || coded || ctx.Err() != nil:
+			return result, err
+		case !notRun:
+			return nil, fault.New(fault.OutcomeUnknown,
+				"The MCP server %q failed during the call (%v). The call may have run: check before repeating it.", s.config.Name, err)
+		case retried:
+			return nil, s.unavailable(err.Error())
+		}
+	}
+}
+
+// ready returns a live session, waiting for one start if there is none.
+func (s *Server) ready(ctx context.Context) (*session, error) {
+	session, attempt := s.current()
+	if session != nil {
+		return session, nil
+	}
+	signal(s.retry)
+	if !sleep(ctx, callPatience, attempt) {
+		return nil, ctx.Err()
+	}
+	if session, _ = s.current(); session != nil {
+		return session, nil
+	}
+	if cause := s.State().Error; cause != "" {
+		return nil, s.unavailable(cause)
+	}
+	return nil, s.unavailable("it is still starting")
+}
+
+func (s *Server) current() (*session, <-chan struct{}) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.session == nil || s.session.ctx.Err() != nil {
+		return nil, s.attempt
+	}
+	return s.session, nil
+}
+
+func (s *Server) unavailable(cause string) error {
+	return fault.New(fault.ServerUnavailable,
+		"The MCP server %q is not available (%s). The call did not run; agentlink's log on that node has more.", s.config.Name, cause)
+}

@@ -1,0 +1,39 @@
+package agentlink
+
+import (
+	"cmp"
+	"fmt"
+	"runtime"
+	"slices"
+
+	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/agentlink/wire"
+)
+
+// manifest encodes what the node offers now. If that is too much for the link,
+// the largest servers give way, and say so.
+func (a *agent) manifest() mcp.Raw {
+	manifest := wire.Manifest{Version: a.version, OS: runtime.GOOS, Arch: runtime.GOARCH}
+	if len(a.builtin.definitions) > 0 {
+		manifest.Servers = append(manifest.Servers, a.builtin.state())
+	}
+	for _, server := range a.servers {
+		manifest.Servers = append(manifest.Servers, server.State())
+	}
+	encoded := mcp.Encode(manifest)
+	for range manifest.Servers {
+		if len(encoded) <= wire.MaxManifest {
+			break
+		}
+		largest := slices.MaxFunc(manifest.Servers, func(x, y wire.Server) int {
+			return cmp.Compare(len(mcp.Encode(x)), len(mcp.Encode(y)))
+		}).Name
+		i := slices.IndexFunc(manifest.Servers, func(s wire.Server) bool { return s.Name == largest })
+		manifest.Servers[i] = wire.Server{
+			Name: largest, Status: wire.ServerFailed, Tools: []mcp.Raw{},
+			Error: fmt.Sprintf("the node's tool definitions together are over %d MiB", wire.MaxManifest>>20),
+		}
+		encoded = mcp.Encode(manifest)
+	}
+	return encoded
+}

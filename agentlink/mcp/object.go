@@ -1,0 +1,206 @@
+// Package mcp handles MCP messages as raw JSON, so that unknown fields, member
+// order and big numbers pass through a relay unchanged.
+package mcp
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"io"
+	"slices"
+	"sync"
+
+	"github.com/go-json-experiment/json/jsontext"
+)
+
+// Raw is one encoded JSON value.
+type Raw = json.RawMessage
+
+// Member is one name and value of an Object.
+type Member struct {
+	Name  string
+	Value Raw
+}
+
+// Object is a JSON object whose values stay encoded and keep their order.
+type Object []Member
+
+// ErrNotObject reports a JSON value of another kind.
+var ErrNotObject = errors.New("not a JSON object")
+
+// Real servers emit lone surrogates and repeated names; a relay passes them on.
+var lenient = []jsontext.Options{jsontext.AllowDuplicateNames(true), jsontext.AllowInvalidUTF8(true)}
+
+// scanner reads a byte slice in place: jsontext does not copy a bytes.Buffer.
+type scanner struct {
+	jsontext.Decoder
+	source bytes.Buffer
+}
+
+var scanners = sync.Pool{New: func() any { return new(scanner) }}
+
+func scan(data []byte) *scanner {
+	s := scanners.Get().(*scanner)
+	s.source = *bytes.NewBuffer(data)
+	s.Reset(&s.source, lenient...)
+	return s
+}
+
+func (s *scanner) release() {
+	s.source = bytes.Buffer{}
+	scanners.Put(s)
+}
+
+// value returns the next value as a slice of data, which the decoder may not alter.
+func (s *scanner) value(data []byte) (Raw, error) {
+	value, err := s.ReadValue()
+	if err != nil {
+		return nil, err
+	}
+	end := int(s.InputOffset())
+	return data[end-len(value) : end : end], nil
+}
+
+// finish reads the closing bracket and demands that nothing follows it.
+func (s *scanner) finish(data []byte) error {
+	if _, err := s.ReadToken(); err != nil {
+		return err
+	}
+	if len(bytes.TrimLeft(data[s.InputOffset():], " \t\r\n")) > 0 {
+		return errors.New("text follows the JSON value")
+	}
+	return nil
+}
+
+// ParseObject validates data and splits it into members, which alias data.
+func ParseObject(data []byte) (Object, error) {
+	s := scan(data)
+	defer s.release()
+	open, err := s.ReadToken()
+	if errors.Is(err, io.EOF) || err == nil && open.Kind() != '{' {
+		return nil, ErrNotObject
+	}
+	if err != nil {
+		return nil, err
+	}
+	object := make(Object, 0, 4)
+	for s.PeekKind() == '"' {
+		name, err := s.ReadToken()
+		if err != nil {
+			return nil, err
+		}
+		member := Member{Name: name.String()}
+		if member.Value, err = s.value(data); err != nil {
+			return nil, err
+		}
+		object = append(object, member)
+	}
+	if err := s.finish(data); err != nil {
+		return nil, err
+	}
+	return object, nil
+}
+
+// ParseArray validates data and splits it into elements, which alias data.
+func ParseArray(data []byte) ([]Raw, error) {
+	if Kind(data) != '[' {
+		return nil, errors.New("not a JSON array")
+	}
+	s := scan(data)
+	defer s.release()
+	if _, err := s.ReadToken(); err != nil {
+		return nil, err
+	}
+	elements := []Raw{}
+	for s.PeekKind() != ']' {
+		element, err := s.value(data)
+		if err != nil {
+			return nil, err
+		}
+		elements = append(elements, element)
+	}
+	if err := s.finish(data); err != nil {
+		return nil, err
+	}
+	return elements, nil
+}
+
+// DeeperThan reports whether data nests more than limit levels.
+func DeeperThan(data []byte, limit int) bool {
+	if bytes.Count(data, []byte("{"))+bytes.Count(data, []byte("[")) <= limit {
+		return false
+	}
+	s := scan(data)
+	defer s.release()
+	for s.StackDepth() <= limit {
+		if _, err := s.ReadToken(); err != nil {
+			return false
+		}
+	}
+	return true
+}
+
+// Get returns a member's value, or nil. Of repeated names the last counts, as
+// it does in JavaScript, Python and Go.
+func (o Object) Get(name string) Raw {
+	for i := len(o) - 1; i >= 0; i-- {
+		if o[i].Name == name {
+			return o[i].Value
+		}
+	}
+	return nil
+}
+
+// Text returns a member's string, or "" if it holds none.
+func (o Object) Text(name string) string { return Unquote(o.Get(name)) }
+
+// Flag reports whether a member is true.
+func (o Object) Flag(name string) bool { return string(o.Get(name)) == "true" }
+
+// Object returns a member's object, or nil if it holds none.
+func (o Object) Object(name string) Object { return AsObject(o.Get(name)) }
+
+// Array returns a member's elements, or nil if it holds no array.
+func (o Object) Array(name string) []Raw {
+	elements, _ := ParseArray(o.Get(name))
+	return elements
+}
+
+// Set replaces a member's value in place, or adds the member at the end.
+func (o *Object) Set(name string, value Raw) {
+	found := false
+	for i := range *o {
+		if (*o)[i].Name == name {
+			(*o)[i].Value, found = value, true
+		}
+	}
+	if !found {
+		*o = append(*o, Member{name, value})
+	}
+}
+
+// Take removes a member and returns its value.
+func (o *Object) Take(name string) Raw {
+	value := o.Get(name)
+	if value != nil {
+		*o = slices.DeleteFunc(*o, func(m Member) bool { return m.Name == name })
+	}
+	return value
+}
+
+// JSON encodes the object.
+func (o Object) JSON() Raw {
+	size := 2
+	for _, m := range o {
+		size += len(m.Name) + len(m.Value) + 4
+	}
+	out := append(make([]byte, 0, size), '{')
+	for i, m := range o {
+		if i > 0 {
+			out = append(out, ',')
+		}
+		out = append(appendQuoted(out, m.Name), ':')
+		out = append(out, m.Value...)
+	}
+	return append(out, '}')
+}

@@ -1,0 +1,208 @@
+// Package mcpconfig reads the MCP server lists of Claude, Cursor and VS Code.
+package mcpconfig
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"net/url"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/joho/godotenv"
+	"github.com/tailscale/hujson"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
+	"github.com/nexusd/nexusd/agentlink/mcp"
+)
+
+// Server says how to reach one MCP server: by Command or by URL.
+type Server struct {
+	Name string
+
+	Command string
+	Args    []string
+	Env     map[string]string
+	Dir     string
+
+	URL     string
+	Headers map[string]string
+
+	// Problem says why the entry cannot be used. Such a server is reported as
+	// failed, and the others run.
+	Problem error
+}
+
+// entry is a server as people write it. Names match in any letter case.
+type entry struct {
+	Type      string
+	Command   string
+	Args      []scalar
+	Env       map[string]scalar
+	EnvFile   string
+	Cwd       string
+	URL       string
+	ServerURL string
+	HTTPURL   string
+	Headers   map[string]scalar
+	Disabled  bool
+	Enabled   *bool
+}
+
+// scalar is text that may have been typed without quotes, such as a port number.
+type scalar string
+
+func (s *scalar) UnmarshalJSON(value []byte) error {
+	switch mcp.Kind(value) {
+	case '{', '[':
+		return errors.New(`"args", "env" and "headers" must hold strings, not lists or objects`)
+	case '"', 'n':
+		*s = scalar(mcp.Unquote(value))
+	default:
+		*s = scalar(value)
+	}
+	return nil
+}
+
+// Load returns the enabled servers of the file at path, in the file's order.
+func Load(path string) ([]Server, error) {
+	servers, err := load(path)
+	if err != nil {
+		return nil, fmt.Errorf("MCP config %s: %w", path, err)
+	}
+	return servers, nil
+}
+
+func load(path string) ([]Server, error) {
+	text, err := readText(path)
+	if err != nil {
+		return nil, err
+	}
+	if len(bytes.TrimSpace(text)) == 0 {
+		return nil, errors.New("the file is empty")
+	}
+	// hujson wants a last line comment to be ended.
+	if text, err = hujson.Standardize(append(text, '\n')); err != nil {
+		return nil, err
+	}
+	entries := serverEntries(mcp.AsObject(text))
+	if entries == nil {
+		return nil, errors.New(`it has no "mcpServers" or "servers" object`)
+	}
+	folder, err := workspaceFolder(path)
+	if err != nil {
+		return nil, err
+	}
+	var servers []Server
+	for i, member := range entries {
+		if entries[:i].Get(member.Name) != nil {
+			return nil, fmt.Errorf("two servers are named %q; rename one", member.Name)
+		}
+		var e entry
+		server := Server{Problem: json.Unmarshal(member.Value, &e)}
+		if e.Disabled || e.Enabled != nil && !*e.Enabled {
+			continue
+		}
+		if wrong, ok := errors.AsType[*json.UnmarshalTypeError](server.Problem); ok {
+			server.Problem = fmt.Errorf("%q cannot be a JSON %s", cmp.Or(strings.ToLower(wrong.Field), member.Name), wrong.Value)
+		}
+		if server.Problem == nil {
+			server = e.resolve(folder)
+		}
+		server.Name = member.Name
+		servers = append(servers, server)
+	}
+	return servers, nil
+}
+
+func readText(path string) ([]byte, error) {
+	data, err := os.ReadFile(path)
+	if err != nil {
+		return nil, errors.Unwrap(err) // the caller names the file
+	}
+	text, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), data)
+	return text, err
+}
+
+// serverEntries also looks under "mcp", where VS Code's settings keep them.
+func serverEntries(root mcp.Object) mcp.Object {
+	var entries mcp.Object
+	for _, member := range root {
+		var found mcp.Object
+		switch strings.ToLower(member.Name) {
+		case "mcpservers", "servers":
+			found = mcp.AsObject(member.Value)
+		case "mcp":
+			found = serverEntries(mcp.AsObject(member.Value))
+		}
+		if found != nil {
+			entries = append(found[:0:0], slices.Concat(entries, found)...)
+		}
+	}
+	return entries
+}
+
+// workspaceFolder is the file's folder, or the project's if that is an editor's.
+func workspaceFolder(path string) (string, error) {
+	folder, err := filepath.Abs(filepath.Dir(path))
+	if name := filepath.Base(folder); name == ".vscode" || name == ".cursor" {
+		folder = filepath.Dir(folder)
+	}
+	return folder, err
+}
+
+func (e entry) resolve(folder string) Server {
+	vars := &expander{workspace: folder}
+	server := Server{
+		Command: vars.expand(e.Command),
+		Env:     vars.expandValues(e.Env),
+		URL:     vars.expand(cmp.Or(e.URL, e.HTTPURL, e.ServerURL)),
+		Headers: vars.expandValues(e.Headers),
+		Dir:     vars.expandPath(e.Cwd),
+	}
+	for _, arg := range e.Args {
+		server.Args = append(server.Args, vars.expand(string(arg)))
+	}
+	envFile := vars.expandPath(e.EnvFile)
+	server.Problem = cmp.Or(vars.err, server.check(strings.ToLower(e.Type)), server.addEnvFile(envFile))
+	return server
+}
+
+func (s *Server) check(transport string) error {
+	switch {
+	case transport == "sse":
+		return errors.New(`the old "sse" transport is not supported; use the server's Streamable HTTP address (usually /mcp) with "type": "http"`)
+	case (s.Command == "") == (s.URL == ""):
+		return errors.New(`it needs either a "command" or a "url"`)
+	case s.URL != "":
+		// The URL may hold a key, so the message does not repeat it.
+		if u, err := url.Parse(s.URL); err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https" {
+			return errors.New(`its "url" must start with http:// or https://`)
+		}
+	}
+	return nil
+}
+
+func (s *Server) addEnvFile(path string) error {
+	if path == "" {
+		return nil
+	}
+	text, err := readText(path)
+	if err != nil {
+		return fmt.Errorf(`its "envFile" %s: %w`, path, err)
+	}
+	env, err := godotenv.UnmarshalBytes(text)
+	if err != nil {
+		// The parser's message quotes the file, secrets included.
+		return fmt.Errorf(`its "envFile" %s has a line that is not NAME=value`, path)
+	}
+	maps.Copy(env, s.Env)
+	s.Env = env
+	return nil
+}

@@ -1,0 +1,106 @@
+package agentlink
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"crypto/rand"
+	"crypto/tls"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"os"
+	"strings"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/agentlink/wire"
+)
+
+// PairOptions holds what "nexusd pair" printed, and where to keep the outcome.
+type PairOptions struct {
+	StateDir string
+	Endpoint string
+	Code     string
+	// Name defaults to the host name.
+	Name string
+	// CAPin is needed for a broker with a self-signed certificate.
+	CAPin string
+}
+
+// Pair spends a pairing code and saves the node's identity, in place of any other.
+func Pair(ctx context.Context, opts PairOptions) (Identity, error) {
+	endpoint, err := parseEndpoint(opts.Endpoint)
+	if err != nil {
+		return Identity{}, err
+	}
+	identity := Identity{Format: identityFormat, Endpoint: endpoint.String()}
+	var tlsConfig *tls.Config
+	if opts.CAPin != "" {
+		if tlsConfig, err = pinnedTLS(opts.CAPin, endpoint.Hostname(), func(ca string) { identity.CA = ca }); err != nil {
+			return Identity{}, err
+		}
+	}
+
+	// The code works once, so make sure first that its answer can be kept.
+	if err := os.MkdirAll(opts.StateDir, 0o700); err != nil {
+		return Identity{}, fmt.Errorf("cannot create the state directory: %w", err)
+	}
+	file, err := os.CreateTemp(opts.StateDir, ".identity-*")
+	if err != nil {
+		return Identity{}, fmt.Errorf("cannot write to the state directory: %w", err)
+	}
+	defer os.Remove(file.Name())
+	defer file.Close()
+
+	hostname, _ := os.Hostname() // without one, the fallback serves
+	request := wire.PairRequest{
+		Code: strings.TrimSpace(opts.Code), DeviceID: "device_" + rand.Text(),
+		Name: cmp.Or(opts.Name, hostname, "node"), Kind: wire.NodeKind,
+	}
+	var paired wire.PairResponse
+	if err := identity.request(ctx, tlsConfig, http.MethodPost, wire.PairPath, mcp.Encode(request), &paired); err != nil {
+		return Identity{}, err
+	}
+	if paired.Node.ID == "" || paired.DeviceToken == "" {
+		return Identity{}, errors.New("the answer holds no device token; is this a Nexusd broker?")
+	}
+	identity.NodeID, identity.Name, identity.Token = paired.Node.ID, paired.Node.Name, paired.DeviceToken
+	return identity, identity.saveTo(file, opts.StateDir)
+}
+
+// Status asks the broker what it knows of this node.
+func (i Identity) Status(ctx context.Context) (wire.NodeStatus, error) {
+	var status wire.NodeStatus
+	if _, err := parseEndpoint(i.Endpoint); err != nil {
+		return status, err
+	}
+	tlsConfig, err := i.tlsConfig()
+	if err == nil {
+		err = i.request(ctx, tlsConfig, http.MethodGet, wire.StatusPath, nil, &status)
+	}
+	return status, err
+}
+
+func (i Identity) request(ctx context.Context, tlsConfig *tls.Config, method, path string, body []byte, answer any) error {
+	req, err := http.NewRequestWithContext(ctx, method, i.Endpoint+path, bytes.NewReader(body))
+	if err != nil {
+		return err
+	}
+	req.Header.Set("Content-Type", "application/json")
+	if i.Token != "" {
+		req.Header.Set("Authorization", "Bearer "+i.Token)
+	}
+	client := http.Client{Transport: newHTTPTransport(tlsConfig), CheckRedirect: wire.NoRedirects, Timeout: dialTimeout}
+	resp, err := client.Do(req)
+	if err != nil {
+		return fmt.Errorf("cannot reach %s: %w", i.Endpoint, explainTLS(errors.Unwrap(err)))
+	}
+	defer resp.Body.Close()
+	if resp.StatusCode/100 != 2 || json.NewDecoder(io.LimitReader(resp.Body, 1<<20)).Decode(answer) != nil {
+		return fault.FromResponse(resp)
+	}
+	return nil
+}

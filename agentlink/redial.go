@@ -1,0 +1,60 @@
+package agentlink
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"sync"
+	"time"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/wire"
+)
+
+const (
+	firstRedial = 100 * time.Millisecond
+	// lastRedial brings a lone node back within 3 s of its broker.
+	lastRedial = 2 * time.Second
+	// refusedRedial applies where only a person can mend the cause.
+	refusedRedial = 10 * time.Second
+)
+
+// redial decides the pause before each attempt to link.
+type redial struct {
+	mu       sync.Mutex
+	failures int
+	spread   time.Duration
+}
+
+func (r *redial) reset(spread time.Duration) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.failures, r.spread = 0, spread
+}
+
+func (r *redial) wait(ctx context.Context, cause error) { sleep(ctx, r.next(cause)) }
+
+func (r *redial) next(cause error) time.Duration {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	code := fault.Public(cause).Code
+	longest := min(firstRedial<<min(r.failures, 16), lastRedial)
+	switch {
+	case code == fault.Unauthorized, code == fault.VersionMismatch, code == fault.DuplicateIdentity:
+		longest = refusedRedial
+	case errors.Is(cause, wire.ErrProtocol):
+		longest = lastRedial
+	}
+	pause := longest/2 + jitter(longest/2)
+	// One lost link is mended at once. If the broker said it is stopping, or does
+	// not answer, the whole fleet is waiting too.
+	if r.failures > 0 || code == fault.Unavailable {
+		pause += jitter(r.spread)
+	}
+	r.failures++
+	return pause
+}
+
+func jitter(most time.Duration) time.Duration {
+	return rand.N(max(most, 1)) //nolint:gosec // not a secret
+}

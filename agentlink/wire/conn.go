@@ -1,0 +1,191 @@
+package wire
+
+import (
+	"context"
+	"errors"
+	"io"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/mcp"
+)
+
+const (
+	// Slack is what a frame may hold beyond the request or result in it.
+	Slack = 64 << 10
+	// farewell is how long a Goodbye may take to reach the peer.
+	farewell = time.Second
+)
+
+// ErrSilent ends a link whose peer has sent nothing for Timing.Silence.
+var ErrSilent = errors.New("the peer went silent")
+
+// Conn is a link's calls stream, with the heartbeat that watches the session.
+// One goroutine calls Receive until it fails, and then Wait.
+type Conn struct {
+	Session Session
+
+	in      inbox
+	out     outbox
+	born    time.Time
+	ctx     context.Context
+	cancel  context.CancelCauseFunc
+	closed  chan struct{} // closed once the session is
+	rtt     atomic.Int64
+	ponged  atomic.Uint64 // the id of the last ping that was answered
+	leaving atomic.Bool
+
+	mu       sync.Mutex
+	timing   Timing
+	lastPing time.Time
+	pulse    *time.Timer
+}
+
+// NewConn serves stream, the first of session, and accepts payloads up to limit.
+func NewConn(session Session, stream io.ReadWriter, timing Timing, limit int64) *Conn {
+	c := &Conn{Session: session, born: time.Now(), closed: make(chan struct{}), timing: timing}
+	c.ctx, c.cancel = context.WithCancelCause(context.Background())
+	c.in = inbox{stream: stream, limit: limit}
+	c.out.stream, c.out.fail = stream, c.Close
+	context.AfterFunc(c.ctx, func() {
+		_ = session.Close() // the cause is already known
+		close(c.closed)
+	})
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.lastPing = c.born
+	c.pulse = time.AfterFunc(timing.Heartbeat, c.beat)
+	return c
+}
+
+// SetLimit changes the largest payload. Only the receiving goroutine may call it.
+func (c *Conn) SetLimit(limit int64) { c.in.limit = limit }
+
+// SetTiming adopts the periods of a Welcome.
+func (c *Conn) SetTiming(timing Timing) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.timing = timing
+	c.pulse.Reset(0)
+}
+
+// beat pings and checks for silence. Each end pings by itself, because an
+// answer could wait for long behind a large payload.
+func (c *Conn) beat() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.ctx.Err() != nil || c.leaving.Load() {
+		return
+	}
+	silence := c.Session.Silence()
+	if silence >= c.timing.Silence {
+		c.Close(ErrSilent)
+		return
+	}
+	if time.Since(c.lastPing) >= c.timing.Heartbeat {
+		c.lastPing = time.Now()
+		c.Ping()
+	}
+	c.pulse.Reset(min(c.timing.Silence-silence, c.timing.Heartbeat-time.Since(c.lastPing)))
+}
+
+// Ping asks the peer for a sign of life, which also measures the round trip.
+func (c *Conn) Ping() {
+	c.out.offer(Frame{Kind: kindPing, ID: uint64(time.Since(c.born))})
+}
+
+// Answers reports whether the peer answers a ping within patience.
+func (c *Conn) Answers(patience time.Duration) bool {
+	asked := time.Since(c.born)
+	c.Ping()
+	poll := time.NewTicker(5 * time.Millisecond)
+	defer poll.Stop()
+	for c.ponged.Load() < uint64(asked) {
+		<-poll.C
+		if c.ctx.Err() != nil || time.Since(c.born) > asked+patience {
+			return false
+		}
+	}
+	return true
+}
+
+// RoundTrip is the time that the last ping took, or zero.
+func (c *Conn) RoundTrip() time.Duration { return time.Duration(c.rtt.Load()) }
+
+// Receive returns the next frame. Any error has closed the link; the peer's
+// Goodbye comes as its *fault.Error.
+func (c *Conn) Receive() (Frame, error) {
+	for c.ctx.Err() == nil {
+		frame, err := c.in.receive()
+		switch {
+		case err != nil:
+			c.Close(err)
+		case frame.Kind == KindGoodbye:
+			reason := DecodeFailure(frame)
+			c.Close(reason)
+			return Frame{}, reason
+		case frame.Kind == kindPing:
+			c.out.offer(Frame{Kind: kindPong, ID: frame.ID})
+		case frame.Kind == kindPong:
+			c.ponged.Store(frame.ID)
+			c.rtt.Store(int64(time.Since(c.born)) - int64(frame.ID))
+		case !c.leaving.Load():
+			return frame, nil
+		}
+	}
+	return Frame{}, context.Cause(c.ctx)
+}
+
+// Expect returns the next frame's JSON, and fails if it is of another kind.
+func Expect[T any](c *Conn, kind Kind) (T, error) {
+	frame, err := c.Receive()
+	if err == nil && frame.Kind != kind {
+		err = violation("frame kind %d in place of %d", frame.Kind, kind)
+	}
+	if err != nil {
+		return *new(T), err
+	}
+	return Decode[T](frame)
+}
+
+// Send queues a frame and never blocks. A payload must not change afterwards,
+// and small frames may overtake a large one.
+func (c *Conn) Send(f Frame) { c.out.send(f) }
+
+// Offer is Send for a frame that is better lost than left waiting.
+func (c *Conn) Offer(f Frame) { c.out.offer(f) }
+
+// SendLater queues a frame to leave with the next one, or with the heartbeat.
+func (c *Conn) SendLater(f Frame) { c.out.sendLater(f) }
+
+// Abort withdraws what is left of the large frame with this id, if there is one.
+func (c *Conn) Abort(id uint64) { c.out.abort(id) }
+
+// Goodbye tells the peer why this end is leaving. Receive delivers nothing more,
+// and fails when the peer has hung up, or after a second.
+func (c *Conn) Goodbye(reason *fault.Error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !c.leaving.Swap(true) {
+		c.out.send(Frame{Kind: KindGoodbye, Payload: mcp.Encode(reason)})
+		c.pulse.Stop()
+		c.pulse = time.AfterFunc(farewell, func() { c.Close(reason) })
+	}
+}
+
+// Close ends the link without a word. It never blocks, and the first cause counts.
+func (c *Conn) Close(cause error) { c.cancel(cause) }
+
+// Context ends when the link does.
+func (c *Conn) Context() context.Context { return c.ctx }
+
+// Wait returns when a closed link has no goroutine left.
+func (c *Conn) Wait() {
+	<-c.closed
+	c.mu.Lock()
+	c.pulse.Stop()
+	c.mu.Unlock()
+	c.out.close()
+}

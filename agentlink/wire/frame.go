@@ -1,0 +1,97 @@
+// Package wire is the link between a node and its broker: typed frames over a
+// yamux or QUIC session. It serves both ends, and has no stable Go API.
+//
+// The node dials and opens the calls stream. The broker opens the files stream
+// when it first needs it.
+//
+//	node → broker                      broker → node
+//	Auth (QUIC only)
+//	Hello                              Welcome, or Goodbye
+//	Manifest, when its tools change    Call
+//	Progress..., then one of           Ack, once the outcome has arrived
+//	  Result, RPCError or Failure      Cancel
+//	Ping, Pong, Goodbye                Ping, Pong, Goodbye
+//
+//	Chunk or Failure                   Read        (files stream, in order)
+package wire
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+)
+
+// Version is the link protocol's version. Both ends must have the same.
+const Version = 1
+
+// Kind is a frame's type.
+type Kind byte
+
+// The frame kinds. Their numbers are on the wire: add at the end.
+const (
+	KindAuth     Kind = iota + 1 // the device token
+	KindHello                    // Hello
+	KindWelcome                  // Welcome
+	KindGoodbye                  // fault.Error: why this end is leaving
+	KindManifest                 // Manifest
+	KindCall                     // Call
+	KindCancel                   // stop the call and forget it
+	KindAck                      // the outcome arrived; forget it
+	KindProgress                 // the params of an MCP progress notification
+	KindResult                   // an MCP tool result
+	KindRPCError                 // a JSON-RPC error object from an attached server
+	KindFailure                  // fault.Error
+	kindPing                     // the id is the sender's clock
+	kindPong                     // the id of the ping
+	kindBegin                    // the kind and size of a frame that follows in pieces
+	kindPiece                    // its next bytes
+	kindAbort                    // no more of them will come
+	kindRead                     // FileRead
+	kindChunk                    // the bytes that were asked for
+)
+
+// Frame is one message. Its ID names the call that it belongs to, if any.
+type Frame struct {
+	Kind    Kind
+	ID      uint64
+	Payload []byte
+}
+
+// Large reports whether the frame travels in pieces, so that others can overtake it.
+func (f Frame) Large() bool { return len(f.Payload) > pieceSize }
+
+const (
+	headerSize = 1 + 8 + 4
+	pieceSize  = 32 << 10
+	// maxTransfers bounds the frames that are in pieces at once, and with that
+	// the receiver's memory.
+	maxTransfers = 4
+)
+
+// ErrProtocol reports bytes that no correct peer sends.
+var ErrProtocol = errors.New("link protocol violation")
+
+func violation(format string, args ...any) error {
+	return fmt.Errorf("%w: %s", ErrProtocol, fmt.Sprintf(format, args...))
+}
+
+type header [headerSize]byte
+
+func (h *header) read(r io.Reader) error {
+	_, err := io.ReadFull(r, h[:])
+	return err
+}
+
+func (h *header) kind() Kind    { return Kind(h[0]) }
+func (h *header) id() uint64    { return binary.BigEndian.Uint64(h[1:]) }
+func (h *header) length() int64 { return int64(binary.BigEndian.Uint32(h[9:])) }
+
+func appendHeader(out []byte, kind Kind, id uint64, length int) []byte {
+	out = binary.BigEndian.AppendUint64(append(out, byte(kind)), id)
+	return binary.BigEndian.AppendUint32(out, uint32(length))
+}
+
+func appendFrame(out []byte, kind Kind, id uint64, payload []byte) []byte {
+	return append(appendHeader(out, kind, id, len(payload)), payload...)
+}

@@ -1,0 +1,192 @@
+package wire
+
+import (
+	"encoding/binary"
+	"encoding/json"
+	"time"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/mcp"
+)
+
+// The broker's routes for nodes.
+const (
+	PairPath   = "/v1/nodes/pair"
+	LinkPath   = "/v1/nodes/link"
+	StatusPath = LinkPath + "/status"
+)
+
+// NodeKind is what agentlink calls itself when it pairs.
+const NodeKind = "agentlink"
+
+const (
+	// MaxManifest bounds the encoded Manifest of a node.
+	MaxManifest = 16 << 20
+	// HandshakeTimeout bounds the time from a link's first byte to its Welcome.
+	HandshakeTimeout = 2 * time.Minute
+)
+
+// PairRequest is the body of a POST to PairPath.
+type PairRequest struct {
+	Code     string `json:"code"`
+	DeviceID string `json:"device_id"`
+	Name     string `json:"name"`
+	Kind     string `json:"kind,omitempty"`
+}
+
+// PairResponse answers a PairRequest.
+type PairResponse struct {
+	Node        NodeStatus `json:"node"`
+	DeviceToken string     `json:"device_token"`
+}
+
+// NodeStatus is what a broker tells a node about itself.
+type NodeStatus struct {
+	ID        string `json:"id"`
+	Name      string `json:"name"`
+	Enabled   bool   `json:"enabled"`
+	Online    bool   `json:"online"`
+	Transport string `json:"transport,omitempty"`
+}
+
+// Hello is the node's first frame.
+type Hello struct {
+	Version int `json:"version"`
+	// Boot names the node's process. With another, the calls of the last are gone.
+	Boot string `json:"boot"`
+	// Generation counts that process's links. The node has stopped reading all
+	// earlier ones, so Held is exact.
+	Generation uint64 `json:"generation"`
+	// Held lists the calls of Epoch that the node received and has not been told to forget.
+	Held     []uint64 `json:"held,omitempty"`
+	Epoch    string   `json:"epoch,omitempty"`
+	Manifest mcp.Raw  `json:"manifest"`
+}
+
+// Welcome accepts a Hello.
+type Welcome struct {
+	// Epoch names the broker's process. Call ids are unique within it.
+	Epoch string `json:"epoch"`
+	// Wanted lists the held calls whose caller still waits. The node cancels the rest.
+	Wanted []uint64 `json:"wanted,omitempty"`
+	Name   string   `json:"name"`
+	Timing Timing   `json:"timing"`
+	// Spread is the time over which the fleet should return after a broker restart.
+	Spread     time.Duration `json:"spread_ns"`
+	MaxRequest int64         `json:"max_request"`
+	MaxResult  int64         `json:"max_result"`
+}
+
+// Timing holds the periods that both ends follow.
+type Timing struct {
+	Heartbeat time.Duration `json:"heartbeat_ns"`
+	// Silence is how long an end waits for a byte before it gives the link up.
+	Silence time.Duration `json:"silence_ns"`
+	// Grace is how long calls outlive a lost link.
+	Grace time.Duration `json:"grace_ns"`
+}
+
+// DefaultTiming holds until a Welcome says otherwise.
+func DefaultTiming() Timing {
+	return Timing{Heartbeat: 10 * time.Second, Silence: 25 * time.Second, Grace: time.Minute}
+}
+
+// Manifest says what a node is and offers.
+type Manifest struct {
+	Version string   `json:"version"`
+	OS      string   `json:"os"`
+	Arch    string   `json:"arch"`
+	Servers []Server `json:"servers"`
+}
+
+// The states of a Server.
+const (
+	ServerStarting = "starting"
+	ServerReady    = "ready"
+	ServerFailed   = "error"
+)
+
+// BuiltinServer names the Server that holds the node's own tools.
+const BuiltinServer = "agentlink"
+
+// Server is one source of tools on a node.
+type Server struct {
+	Name        string `json:"name"`
+	Description string `json:"description,omitempty"`
+	Status      string `json:"status"`
+	Error       string `json:"error,omitempty"`
+	// Tools is nil until the server has listed them.
+	Tools []mcp.Raw `json:"tools"`
+}
+
+// Decode reads a JSON payload.
+func Decode[T any](f Frame) (T, error) {
+	var value T
+	if err := json.Unmarshal(f.Payload, &value); err != nil {
+		return value, violation("frame kind %d: %v", f.Kind, err)
+	}
+	return value, nil
+}
+
+// FailureFrame reports err as the outcome of call id.
+func FailureFrame(id uint64, err error) Frame {
+	return Frame{KindFailure, id, mcp.Encode(fault.Public(err))}
+}
+
+// DecodeFailure returns the error in a Failure or Goodbye frame.
+func DecodeFailure(f Frame) error {
+	failure, err := Decode[fault.Error](f)
+	if err != nil {
+		return err
+	}
+	return &failure
+}
+
+// Call asks a node to run a tool.
+type Call struct {
+	Server, Tool string
+	WantProgress bool
+	Arguments    mcp.Raw
+	// Extra holds the request's other params, such as _meta, or is empty.
+	Extra mcp.Raw
+}
+
+// Encode returns the payload of a Call frame.
+func (c Call) Encode() []byte {
+	out := make([]byte, 1, 32+len(c.Server)+len(c.Tool)+len(c.Extra)+len(c.Arguments))
+	if c.WantProgress {
+		out[0] = 1
+	}
+	out = appendField(appendField(appendField(out, c.Server), c.Tool), c.Extra)
+	return append(out, c.Arguments...)
+}
+
+// DecodeCall undoes Encode. The JSON fields alias payload.
+func DecodeCall(payload []byte) (Call, error) {
+	if len(payload) == 0 {
+		return Call{}, violation("an empty call")
+	}
+	var fields [3][]byte
+	rest := payload[1:]
+	for i := range fields {
+		length, n := binary.Uvarint(rest)
+		if n <= 0 || length > uint64(len(rest)-n) {
+			return Call{}, violation("a truncated call")
+		}
+		fields[i], rest = rest[n:n+int(length)], rest[n+int(length):]
+	}
+	return Call{
+		Server: string(fields[0]), Tool: string(fields[1]), Extra: fields[2],
+		WantProgress: payload[0]&1 != 0, Arguments: rest,
+	}, nil
+}
+
+func appendField[T ~string | ~[]byte](out []byte, field T) []byte {
+	return append(binary.AppendUvarint(out, uint64(len(field))), field...)
+}
+
+// ResultTooLarge is the failure of a call whose result is over limit bytes.
+func ResultTooLarge(limit int64) error {
+	return fault.New(fault.ResultTooLarge,
+		"The call ran, but its result is over the limit of %d bytes. Ask for less, or publish it as a file.", limit)
+}

@@ -1,0 +1,165 @@
+package wire
+
+import (
+	"encoding/binary"
+	"errors"
+	"io"
+	"runtime"
+	"slices"
+	"sync"
+)
+
+const (
+	// Past maxBacklog the link is given up. Calls survive that.
+	maxBacklog = 64 << 20
+	// Past congested, frames that may be lost are dropped.
+	congested = 1 << 20
+)
+
+var errBacklog = errors.New("the peer has stopped reading")
+
+// buffers lends write buffers, so that an idle link holds none.
+var buffers = sync.Pool{New: func() any { return new([]byte) }}
+
+func recycle(buffer *[]byte) {
+	if cap(*buffer) <= congested {
+		*buffer = (*buffer)[:0]
+		buffers.Put(buffer)
+	}
+}
+
+// outbox queues frames for a stream without ever blocking the sender. Frames
+// queued close together leave in one write, from a goroutine that exists only
+// while there is something to write.
+type outbox struct {
+	stream io.Writer
+	fail   func(error)
+	writer sync.WaitGroup
+
+	mu        sync.Mutex
+	small     *[]byte // encoded frames, or nil
+	transfers []*transfer
+	writing   bool
+	closed    bool
+}
+
+// transfer is a frame that leaves in pieces.
+type transfer struct {
+	Frame
+	sent int
+}
+
+// send queues a frame. A large payload must not change afterwards, and later
+// small frames may overtake it.
+func (o *outbox) send(f Frame) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.queue(f)
+	o.wake()
+}
+
+// offer queues a small frame unless the stream is congested.
+func (o *outbox) offer(f Frame) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if !f.Large() && (o.small == nil || len(*o.small) < congested) {
+		o.queue(f)
+		o.wake()
+	}
+}
+
+// sendLater queues a frame to leave with the next one.
+func (o *outbox) sendLater(f Frame) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.queue(f)
+}
+
+// abort withdraws what is left of a large frame.
+func (o *outbox) abort(id uint64) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	i := slices.IndexFunc(o.transfers, func(t *transfer) bool { return t.ID == id })
+	if i < 0 {
+		return
+	}
+	if o.transfers[i].sent > 0 {
+		o.queue(Frame{Kind: kindAbort, ID: id})
+	}
+	o.transfers = slices.Delete(o.transfers, i, i+1)
+}
+
+func (o *outbox) queue(f Frame) {
+	switch {
+	case o.closed:
+	case f.Large():
+		o.transfers = append(o.transfers, &transfer{Frame: f})
+	case len(*o.buffer()) > maxBacklog:
+		o.closed = true
+		o.fail(errBacklog)
+	default:
+		*o.small = appendFrame(*o.small, f.Kind, f.ID, f.Payload)
+	}
+}
+
+func (o *outbox) buffer() *[]byte {
+	if o.small == nil {
+		o.small = buffers.Get().(*[]byte)
+	}
+	return o.small
+}
+
+func (o *outbox) wake() {
+	if !o.writing && !o.closed {
+		o.writing = true
+		o.writer.Go(o.write)
+	}
+}
+
+func (o *outbox) write() {
+	for {
+		// Under load, letting the other senders run first saves many writes.
+		runtime.Gosched()
+		batch := o.nextBatch()
+		if batch == nil {
+			return
+		}
+		_, err := o.stream.Write(*batch)
+		recycle(batch)
+		if err != nil {
+			o.fail(err)
+			return
+		}
+	}
+}
+
+// nextBatch takes the small frames and one piece of each of the oldest large ones.
+func (o *outbox) nextBatch() *[]byte {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if o.closed || o.small == nil && len(o.transfers) == 0 {
+		o.writing = false
+		return nil
+	}
+	batch := o.buffer()
+	o.small = nil
+	for _, t := range o.transfers[:min(len(o.transfers), maxTransfers)] {
+		if t.sent == 0 {
+			announcement := binary.BigEndian.AppendUint32([]byte{byte(t.Kind)}, uint32(len(t.Payload)))
+			*batch = appendFrame(*batch, kindBegin, t.ID, announcement)
+		}
+		piece := t.Payload[t.sent:min(t.sent+pieceSize, len(t.Payload))]
+		*batch = appendFrame(*batch, kindPiece, t.ID, piece)
+		t.sent += len(piece)
+	}
+	o.transfers = slices.DeleteFunc(o.transfers, func(t *transfer) bool { return t.sent == len(t.Payload) })
+	return batch
+}
+
+// close drops what is queued and waits for the writer. The stream must have ended.
+func (o *outbox) close() {
+	o.mu.Lock()
+	o.closed, o.small, o.transfers = true, nil, nil
+	o.mu.Unlock()
+	o.writer.Wait()
+}

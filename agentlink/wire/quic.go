@@ -1,0 +1,102 @@
+package wire
+
+import (
+	"context"
+	"crypto/tls"
+	"io"
+	"sync"
+	"time"
+
+	"github.com/quic-go/quic-go"
+)
+
+// ALPN names the link in a QUIC handshake.
+const ALPN = "nexusd-link"
+
+// QUICKeepAlive is how long a node lets a QUIC link be quiet. It is short so
+// that the node learns within a second that UDP has stopped passing.
+const QUICKeepAlive = 300 * time.Millisecond
+
+// QUICConfig returns the settings that both ends share.
+func QUICConfig(timing Timing) *quic.Config {
+	return &quic.Config{
+		MaxIdleTimeout:             timing.Silence,
+		MaxIncomingStreams:         1, // each end opens one
+		MaxIncomingUniStreams:      -1,
+		MaxStreamReceiveWindow:     streamWindow,
+		MaxConnectionReceiveWindow: 2 * streamWindow,
+		InitialPacketSize:          1200, // passes VPNs with an MTU of 1280
+	}
+}
+
+// DialQUIC opens a Session to the broker at address. The caller authenticates
+// with an Auth frame.
+func DialQUIC(ctx context.Context, address string, tlsConfig *tls.Config) (*QUICSession, error) {
+	tlsConfig = tlsConfig.Clone()
+	tlsConfig.NextProtos = []string{ALPN}
+	config := QUICConfig(DefaultTiming())
+	config.KeepAlivePeriod = QUICKeepAlive
+	conn, err := quic.DialAddr(ctx, address, tlsConfig, config)
+	if err != nil {
+		return nil, err
+	}
+	return NewQUICSession(conn), nil
+}
+
+// QUICSession is a Session over QUIC.
+type QUICSession struct {
+	conn *quic.Conn
+
+	mu      sync.Mutex
+	packets uint64
+	heard   time.Time
+}
+
+// NewQUICSession wraps a connection whose handshake is complete.
+func NewQUICSession(conn *quic.Conn) *QUICSession {
+	return &QUICSession{conn: conn, heard: time.Now()}
+}
+
+// Open implements Session.
+func (s *QUICSession) Open(ctx context.Context) (io.ReadWriter, error) {
+	return prioritize(s.conn.OpenStreamSync(ctx))
+}
+
+// Accept implements Session.
+func (s *QUICSession) Accept(ctx context.Context) (io.ReadWriter, error) {
+	return prioritize(s.conn.AcceptStream(ctx))
+}
+
+// prioritize lets the calls stream, which is the first, go ahead of files.
+func prioritize(stream *quic.Stream, err error) (io.ReadWriter, error) {
+	if err != nil {
+		return nil, err
+	}
+	if stream.StreamID() == 0 {
+		stream.SetPriority(0, false)
+	}
+	return stream, nil
+}
+
+// Silence implements Session. quic-go counts packets but does not date them, so
+// the answer is as fine as the calls are frequent; its own idle timeout is exact.
+func (s *QUICSession) Silence() time.Duration {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if packets := s.conn.ConnectionStats().PacketsReceived; packets != s.packets {
+		s.packets, s.heard = packets, time.Now()
+	}
+	return time.Since(s.heard)
+}
+
+// Overdue reports whether a keep-alive and its first repeats have gone unanswered.
+func (s *QUICSession) Overdue() bool {
+	stats := s.conn.ConnectionStats()
+	return s.Silence() > 2*QUICKeepAlive+3*stats.SmoothedRTT+4*stats.MeanDeviation
+}
+
+// Transport implements Session.
+func (s *QUICSession) Transport() string { return TransportQUIC }
+
+// Close implements Session.
+func (s *QUICSession) Close() error { return s.conn.CloseWithError(0, "") }

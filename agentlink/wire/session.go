@@ -1,0 +1,30 @@
+package wire
+
+import (
+	"context"
+	"io"
+	"time"
+)
+
+// The transports.
+const (
+	TransportTCP  = "tcp"
+	TransportQUIC = "quic"
+)
+
+// streamWindow caps a stream's unread bytes. Each stream's reader drains it at
+// once, so the cap is rarely memory in use; it must only exceed what a download
+// keeps in flight.
+const streamWindow = 32 << 20
+
+// Session is one connection that carries streams. Streams are never closed one
+// by one: they end with the session.
+type Session interface {
+	Open(ctx context.Context) (io.ReadWriter, error)
+	Accept(ctx context.Context) (io.ReadWriter, error)
+	// Silence is the time since the peer's last byte.
+	Silence() time.Duration
+	// Transport is TransportTCP or TransportQUIC.
+	Transport() string
+	Close() error
+}

@@ -1,0 +1,203 @@
+package wire
+
+import (
+	"bufio"
+	"context"
+	"encoding/binary"
+	"errors"
+	"io"
+	"net"
+	"net/http"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/coder/websocket"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+)
+
+// DialWebSocket opens a Session to the broker at endpoint. The transport must
+// speak HTTP/1.1. A refusal comes as the broker's *fault.Error.
+func DialWebSocket(ctx context.Context, transport http.RoundTripper, endpoint, token string) (Session, error) {
+	upgrade := &upgradeTransport{next: transport}
+	//nolint:bodyclose // the library owns the body
+	ws, resp, err := websocket.Dial(ctx, endpoint+LinkPath, &websocket.DialOptions{
+		HTTPClient: &http.Client{Transport: upgrade, CheckRedirect: NoRedirects},
+		HTTPHeader: http.Header{"Authorization": {"Bearer " + token}},
+	})
+	if err != nil && resp != nil && resp.StatusCode != http.StatusSwitchingProtocols {
+		return nil, fault.FromResponse(resp)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return newYamuxSession(newCarrier(ws, upgrade.socket), true)
+}
+
+// NoRedirects keeps a client from taking its credential to another address.
+func NoRedirects(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }
+
+// AcceptWebSocket turns an authenticated request into a Session. If it fails,
+// the request has been answered.
+func AcceptWebSocket(w http.ResponseWriter, r *http.Request) (Session, error) {
+	upgrade := &upgradeWriter{ResponseWriter: w}
+	ws, err := websocket.Accept(upgrade, r, nil)
+	if err != nil {
+		return nil, err
+	}
+	return newYamuxSession(newCarrier(ws, upgrade.socket), false)
+}
+
+// upgradeTransport puts a socket beneath the client's WebSocket.
+type upgradeTransport struct {
+	next   http.RoundTripper
+	socket *socket
+}
+
+func (t *upgradeTransport) RoundTrip(r *http.Request) (*http.Response, error) {
+	resp, err := t.next.RoundTrip(r)
+	if err != nil {
+		return nil, err
+	}
+	if conn, upgraded := resp.Body.(io.ReadWriteCloser); upgraded {
+		t.socket = newSocket(conn)
+		resp.Body = t.socket
+	}
+	return resp, nil
+}
+
+// upgradeWriter puts a socket beneath the server's WebSocket.
+type upgradeWriter struct {
+	http.ResponseWriter
+	socket *socket
+}
+
+func (w *upgradeWriter) Hijack() (net.Conn, *bufio.ReadWriter, error) {
+	conn, buffered, err := http.NewResponseController(w.ResponseWriter).Hijack()
+	if err != nil {
+		return nil, nil, err
+	}
+	if buffered.Reader.Buffered() > 0 {
+		return nil, nil, errors.Join(violation("bytes before the upgrade was accepted"), conn.Close())
+	}
+	w.socket = newSocket(conn)
+	// The layers on both sides buffer already, and a fleet multiplies every byte here.
+	const size = 256
+	small := bufio.NewReadWriter(bufio.NewReaderSize(w.socket, size), bufio.NewWriterSize(w.socket, size))
+	return socketConn{conn, w.socket}, small, nil
+}
+
+type socketConn struct {
+	net.Conn
+	socket *socket
+}
+
+func (c socketConn) Read(p []byte) (int, error) { return c.socket.Read(p) }
+
+// socket lies between a WebSocket and its connection. It notes when bytes
+// arrive, and joins the library's many small writes into one.
+type socket struct {
+	io.ReadWriteCloser
+	born  time.Time
+	heard atomic.Int64 // wall clock, nanoseconds
+	since atomic.Int64 // monotonic clock, from born
+
+	mu   sync.Mutex
+	held *[]byte // not nil while writes are held back
+}
+
+func newSocket(conn io.ReadWriteCloser) *socket {
+	s := &socket{ReadWriteCloser: conn, born: time.Now()}
+	s.heard.Store(s.born.UnixNano())
+	return s
+}
+
+func (s *socket) Read(p []byte) (int, error) {
+	n, err := s.ReadWriteCloser.Read(p)
+	if n > 0 {
+		now := time.Now()
+		s.heard.Store(now.UnixNano())
+		s.since.Store(int64(now.Sub(s.born)))
+	}
+	return n, err
+}
+
+// silence takes the longer of two clocks: the monotonic one stands still while
+// a laptop sleeps, and the wall clock can be set back.
+func (s *socket) silence() time.Duration {
+	now := time.Now()
+	return max(now.Sub(s.born)-time.Duration(s.since.Load()), time.Duration(now.UnixNano()-s.heard.Load()))
+}
+
+func (s *socket) Write(p []byte) (int, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.held == nil {
+		return s.ReadWriteCloser.Write(p)
+	}
+	*s.held = append(*s.held, p...)
+	return len(p), nil
+}
+
+func (s *socket) hold() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.held == nil {
+		s.held = buffers.Get().(*[]byte)
+	}
+}
+
+func (s *socket) release() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	_, err := s.ReadWriteCloser.Write(*s.held)
+	recycle(s.held)
+	s.held = nil
+	return err
+}
+
+// carrier is the byte stream that yamux runs on.
+type carrier struct {
+	ws      *websocket.Conn
+	socket  *socket
+	message io.Reader // the one being read, or nil
+	inFrame bool      // a yamux header was written, and its body follows
+}
+
+func newCarrier(ws *websocket.Conn, s *socket) *carrier {
+	ws.SetReadLimit(-1) // messages are streamed, never held whole
+	return &carrier{ws: ws, socket: s}
+}
+
+func (c *carrier) Read(p []byte) (n int, err error) {
+	for n == 0 && err == nil {
+		if c.message == nil {
+			if _, c.message, err = c.ws.Reader(context.Background()); err != nil {
+				return 0, err
+			}
+		}
+		//nolint:errorlint // only a bare EOF ends a message; a wrapped one ends the connection
+		if n, err = c.message.Read(p); err == io.EOF {
+			c.message, err = nil, nil
+		}
+	}
+	return n, err
+}
+
+// Write sends a yamux frame in one write, though yamux hands over its header
+// and its body separately.
+func (c *carrier) Write(p []byte) (int, error) {
+	c.socket.hold()
+	if err := c.ws.Write(context.Background(), websocket.MessageBinary, p); err != nil {
+		return 0, err
+	}
+	const yamuxHeaderSize, yamuxData = 12, 0
+	c.inFrame = !c.inFrame && len(p) == yamuxHeaderSize && p[1] == yamuxData && binary.BigEndian.Uint32(p[8:]) > 0
+	if c.inFrame {
+		return len(p), nil
+	}
+	return len(p), c.socket.release()
+}
+
+func (c *carrier) Close() error { return c.ws.CloseNow() }

@@ -1,0 +1,78 @@
+package wire
+
+import (
+	"context"
+	"io"
+	"sync/atomic"
+	"time"
+
+	"github.com/hashicorp/yamux"
+)
+
+// yamuxSession is a Session over a WebSocket.
+type yamuxSession struct {
+	mux     *yamux.Session
+	carrier *carrier
+}
+
+func newYamuxSession(c *carrier, client bool) (Session, error) {
+	config := &yamux.Config{
+		AcceptBacklog:       2,         // a link has two streams
+		KeepAliveInterval:   time.Hour, // unused, but must be set: Conn has the heartbeat
+		MaxStreamWindowSize: streamWindow,
+		// A slow link is not a dead one. Silence decides that.
+		ConnectionWriteTimeout: time.Hour,
+		Logger:                 quiet{},
+	}
+	start := yamux.Server
+	if client {
+		start = yamux.Client
+	}
+	mux, err := start(c, config)
+	if err != nil {
+		_ = c.Close()
+		return nil, err
+	}
+	return &yamuxSession{mux, c}, nil
+}
+
+func (s *yamuxSession) Open(context.Context) (io.ReadWriter, error) {
+	stream, err := s.mux.OpenStream()
+	return &yamuxStream{Stream: stream}, err
+}
+
+func (s *yamuxSession) Accept(ctx context.Context) (io.ReadWriter, error) {
+	stream, err := s.mux.AcceptStreamWithContext(ctx)
+	return &yamuxStream{Stream: stream}, err
+}
+
+func (s *yamuxSession) Silence() time.Duration { return s.carrier.socket.silence() }
+func (s *yamuxSession) Transport() string      { return TransportTCP }
+func (s *yamuxSession) Close() error           { return s.mux.Close() }
+
+// yamuxStream gives back yamux's receive buffer, which otherwise stays as large
+// as it ever grew, a while after it was used.
+type yamuxStream struct {
+	*yamux.Stream
+	timerSet atomic.Bool
+}
+
+const shrinkAfter = 2 * time.Second
+
+func (s *yamuxStream) Read(p []byte) (int, error) {
+	n, err := s.Stream.Read(p)
+	if n > headerSize && s.timerSet.CompareAndSwap(false, true) {
+		time.AfterFunc(shrinkAfter, func() {
+			s.timerSet.Store(false)
+			s.Shrink()
+		})
+	}
+	return n, err
+}
+
+// quiet drops yamux's log: each failure also reaches us as an error.
+type quiet struct{}
+
+func (quiet) Print(...any)          {}
+func (quiet) Printf(string, ...any) {}
+func (quiet) Println(...any)        {}
