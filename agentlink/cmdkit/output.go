@@ -61,19 +61,13 @@ func Logger(cmd *cobra.Command) (zerolog.Logger, error) {
 	}
 	log := zerolog.New(out).Level(level).With().Timestamp().Logger()
 	stdlog.SetFlags(0)
-	stdlog.SetOutput(LineWriter(log, zerolog.InfoLevel))
+	stdlog.SetOutput(stdLog{log})
 	return log, nil
 }
 
-// LineWriter turns each write into one entry of log.
-func LineWriter(log zerolog.Logger, level zerolog.Level) io.Writer { return lineWriter{log, level} }
+type stdLog struct{ log zerolog.Logger }
 
-type lineWriter struct {
-	log   zerolog.Logger
-	level zerolog.Level
-}
-
-func (w lineWriter) Write(p []byte) (int, error) {
-	w.log.WithLevel(w.level).Msg(strings.TrimSpace(string(p)))
-	return len(p), nil
+func (l stdLog) Write(line []byte) (int, error) {
+	l.log.Info().Msg(strings.TrimSpace(string(line)))
+	return len(line), nil
 }

@@ -22,6 +22,8 @@ const NodeKind = "agentlink"
 const (
 	// MaxManifest bounds the encoded Manifest of a node.
 	MaxManifest = 16 << 20
+	// MaxCalls in flight keep a Welcome small, so that no frame can overtake it.
+	MaxCalls = 1_500
 	// HandshakeTimeout bounds the time from a link's first byte to its Welcome.
 	HandshakeTimeout = 2 * time.Minute
 )

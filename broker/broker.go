@@ -1,0 +1,128 @@
+// Package broker wires the parts of Nexusd into a running broker. It keeps no
+// global state, so one process can run several.
+package broker
+
+import (
+	"context"
+	"errors"
+	"net"
+	"slices"
+	"sync/atomic"
+
+	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/broker/internal/audit"
+	"github.com/nexusd/nexusd/broker/internal/catalog"
+	"github.com/nexusd/nexusd/broker/internal/download"
+	"github.com/nexusd/nexusd/broker/internal/edge"
+	"github.com/nexusd/nexusd/broker/internal/fleet"
+	"github.com/nexusd/nexusd/broker/internal/gateway"
+	"github.com/nexusd/nexusd/broker/internal/link"
+	"github.com/nexusd/nexusd/broker/internal/store"
+	"github.com/nexusd/nexusd/broker/internal/tools"
+	"github.com/nexusd/nexusd/broker/internal/web"
+)
+
+// Broker is an open broker.
+type Broker struct {
+	config Config
+	ready  atomic.Bool
+	// lifetime is the parent of every request's context.
+	lifetime context.Context
+	end      context.CancelCauseFunc
+
+	store     store.Store
+	edge      *edge.Edge
+	local     net.Listener
+	audit     *audit.Log
+	access    *access.Registry
+	nodes     link.Door
+	downloads *download.Service
+	gateway   *gateway.Gateway
+	api       *api.API
+}
+
+// New opens the data directory and binds the listeners. Run must follow: it
+// serves them, and releases everything when it returns.
+func New(config Config) (*Broker, error) {
+	if err := config.check(); err != nil {
+		return nil, err
+	}
+	b := &Broker{config: config}
+	b.lifetime, b.end = context.WithCancelCause(config.Log.WithContext(context.Background()))
+	if err := b.open(); err != nil {
+		return nil, errors.Join(err, b.close())
+	}
+	return b, nil
+}
+
+func (b *Broker) open() (err error) {
+	c := b.config
+	if b.store, err = store.Open(c.DataDir, c.Log); err != nil {
+		return err
+	}
+	if b.edge, err = edge.Open(c.Network, c.DataDir, c.Log); err != nil {
+		return err
+	}
+	if b.audit, err = audit.Open(b.store, audit.Retention{Age: c.Timing.AuditAge, Bytes: c.Limits.AuditBytes}, c.Log); err != nil {
+		return err
+	}
+	if b.access, err = access.Open(b.store, c.AuthToken); err != nil {
+		return err
+	}
+	b.nodes.Hub = link.NewHub(link.Options{
+		Timing: c.Timing.Timing, Wait: c.Timing.ReconnectWait, Log: c.Log,
+		MaxCalls: c.Limits.NodeCalls, MaxRequest: c.Limits.RequestBytes, MaxResult: c.Limits.ResultBytes,
+	})
+	b.nodes.Fleet, err = fleet.Open(fleet.Options{
+		Store: b.store, NewLink: b.nodes.Hub.NewLink, PairingTTL: c.Timing.PairingTTL, Log: c.Log,
+		Catalog: &catalog.Builder{Reserved: slices.Concat(c.ReservedTools, []string{tools.ContextTool}), MaxTools: c.Limits.NodeTools},
+	})
+	if err != nil {
+		return err
+	}
+	b.wireDoors()
+	b.local, err = edge.ListenLocal(c.DataDir)
+	return err
+}
+
+func (b *Broker) wireDoors() {
+	c, nodes := b.config, b.nodes.Fleet
+	b.downloads = download.New(download.Options{
+		Fleet: nodes, Access: b.access, Audit: b.audit, Log: c.Log, Key: b.store.Key("download links"),
+		PublicURL: b.URL(), PerNode: c.Limits.NodeDownloads, Buffer: c.Limits.DownloadBuffer,
+	})
+	calls := tools.New(tools.Options{
+		Fleet: nodes, Downloads: b.downloads, Audit: b.audit, MaxResult: c.Limits.ResultBytes, MaxDepth: c.Limits.JSONDepth,
+	})
+	limits := web.BodyLimits{Bytes: c.Limits.RequestBytes, Depth: c.Limits.JSONDepth}
+	b.gateway = gateway.New(gateway.Options{
+		Tools: calls, Limits: limits, SessionKey: b.store.Key("mcp sessions"),
+		Version: c.Version, KeepAlive: c.Timing.KeepAlive, Lifetime: b.lifetime,
+	})
+	b.api = &api.API{
+		Fleet: nodes, Access: b.access, Tools: calls, Audit: b.audit, Log: c.Log,
+		Limits: limits, PublicURL: b.URL(), CAPin: b.edge.CAPin,
+	}
+}
+
+// URL is the broker's public URL, with no trailing slash.
+func (b *Broker) URL() string { return b.edge.PublicURL() }
+
+// Addr is the address that the broker listens on.
+func (b *Broker) Addr() net.Addr { return b.edge.Listener.Addr() }
+
+// close also serves a broker that is half open.
+func (b *Broker) close() error {
+	b.end(nil)
+	if b.edge != nil {
+		b.edge.Close()
+	}
+	if b.audit != nil {
+		b.audit.Close()
+	}
+	if b.store == nil {
+		return nil
+	}
+	return b.store.Close()
+}

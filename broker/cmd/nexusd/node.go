@@ -1,0 +1,130 @@
+package main
+
+import (
+	"fmt"
+	"io"
+	"math"
+	"net/http"
+	"net/url"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/nexusd/nexusd/agentlink/cmdkit"
+	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/broker/internal/fleet"
+)
+
+func pairCommand(client *api.Client) *cobra.Command {
+	return &cobra.Command{
+		Use:   "pair",
+		Short: "Make a one-time code that pairs a machine",
+		Args:  cmdkit.Args(0, 0),
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			var pairing api.Pairing
+			if err := client.Do(cmd.Context(), http.MethodPost, "/v1/pairing-codes", nil, &pairing); err != nil {
+				return err
+			}
+			return cmdkit.Print(cmd, pairing, func(w io.Writer) {
+				fmt.Fprintf(w, "On the machine to connect, run this before %s. It works once.\n\n  %s\n",
+					pairing.ExpiresAt.Local().Format("15:04 MST"), pairing.Command)
+			})
+		},
+	}
+}
+
+func nodeCommand(client *api.Client) *cobra.Command {
+	// edit is a command that changes the node named by its first argument.
+	edit := func(use, short string, least, most int, method, done string, change func(args []string) any) *cobra.Command {
+		return &cobra.Command{
+			Use: use, Short: short, Args: cmdkit.Args(least, most),
+			RunE: func(cmd *cobra.Command, args []string) error {
+				var node fleet.Info
+				if err := client.Do(cmd.Context(), method, "/v1/nodes/"+url.PathEscape(args[0]), change(args[1:]), &node); err != nil {
+					return err
+				}
+				return cmdkit.Print(cmd, node, func(w io.Writer) { fmt.Fprintf(w, "%s %q (%s).\n", done, node.Name, node.ID) })
+			},
+		}
+	}
+	var untag bool
+	tag := edit("tag NODE TAG...", "Add tags to a node, for scopes such as --node tag:lab", 2, math.MaxInt, http.MethodPatch, "Changed the tags of",
+		func(tags []string) any {
+			if untag {
+				return fleet.Change{RemoveTags: tags}
+			}
+			return fleet.Change{AddTags: tags}
+		})
+	tag.Flags().BoolVar(&untag, "remove", false, "remove the tags instead")
+	return group("node", "List and manage nodes, by id or name",
+		nodeListCommand(client), tag,
+		edit("rename NODE NAME", "Rename a node", 2, 2, http.MethodPatch, "Renamed to",
+			func(args []string) any { return fleet.Change{Name: &args[0]} }),
+		edit("disable NODE", "Close a node's link and hide it until it is enabled", 1, 1, http.MethodPatch, "Disabled",
+			func([]string) any { return fleet.Change{Enabled: new(false)} }),
+		edit("enable NODE", "Let a disabled node link again", 1, 1, http.MethodPatch, "Enabled",
+			func([]string) any { return fleet.Change{Enabled: new(true)} }),
+		edit("remove NODE", "Close a node's link and forget it, with its device token", 1, 1, http.MethodDelete, "Removed",
+			func([]string) any { return nil }),
+	)
+}
+
+func nodeListCommand(client *api.Client) *cobra.Command {
+	return &cobra.Command{
+		Use: "list", Aliases: []string{"ls"}, Short: "List the nodes, and what is wrong with their servers and tools", Args: cmdkit.Args(0, 0),
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			var list api.NodeList
+			if err := client.Do(cmd.Context(), http.MethodGet, "/v1/nodes", nil, &list); err != nil {
+				return err
+			}
+			return cmdkit.Print(cmd, list.Nodes, func(w io.Writer) { printNodes(w, list.Nodes) })
+		},
+	}
+}
+
+func printNodes(w io.Writer, nodes []fleet.Info) {
+	if len(nodes) == 0 {
+		fmt.Fprintln(w, `No node is paired yet. "nexusd pair" adds one.`)
+		return
+	}
+	rows := [][]string{{"NAME", "ID", "STATE", "LINK", "PLATFORM", "TOOLS", "TAGS"}}
+	var problems []string
+	for _, node := range nodes {
+		state, link := "offline", ""
+		if !node.Enabled {
+			state = "disabled"
+		} else if node.Online {
+			roundTrip := time.Duration(node.RoundTripMS * float64(time.Millisecond))
+			state, link = "online", fmt.Sprintf("%s %s", node.Transport, roundTrip.Round(100*time.Microsecond))
+		}
+		platform := strings.Trim(node.OS+"/"+node.Arch, "/")
+		rows = append(rows, []string{node.Name, node.ID, state, link, platform, strconv.Itoa(len(node.Tools)), strings.Join(node.Tags, ",")})
+		problems = append(problems, nodeProblems(node)...)
+	}
+	table(w, rows)
+	if len(problems) > 0 {
+		fmt.Fprintf(w, "\n%s\n", strings.Join(problems, "\n"))
+	}
+}
+
+func nodeProblems(node fleet.Info) (problems []string) {
+	add := func(format string, args ...any) {
+		problems = append(problems, node.Name+": "+oneLine(fmt.Sprintf(format, args...)))
+	}
+	if node.Warning != "" {
+		add("%s", node.Warning)
+	}
+	for _, server := range node.Servers {
+		if server.Error != "" && node.Online {
+			add("server %q is down: %s", server.Name, server.Error)
+		}
+	}
+	for _, tool := range node.SetAside {
+		if !tool.Central {
+			add("tool %q is set aside: %s", tool.Tool, tool.Reason)
+		}
+	}
+	return problems
+}

@@ -1,0 +1,109 @@
+package main
+
+import (
+	"errors"
+	"math"
+	"strings"
+
+	"github.com/dustin/go-humanize"
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/nexusd/nexusd/agentlink/cmdkit"
+	"github.com/nexusd/nexusd/broker"
+	"github.com/nexusd/nexusd/broker/internal/edge"
+)
+
+// A shorter API token could be guessed.
+const shortestAuthToken = 20
+
+func newConfig() broker.Config {
+	config := broker.DefaultConfig()
+	config.Version, config.ReservedTools = cmdkit.Version(), centralTools
+	return config
+}
+
+func serveCommand(dataDir *string) *cobra.Command {
+	config := newConfig()
+	cmd := &cobra.Command{
+		Use:   "serve",
+		Short: "Run the broker",
+		Example: `  nexusd serve --domain nexus.example.com
+  nexusd serve --self-signed --listen :8443 --public-url https://nas.example.net:8443
+  nexusd serve --public-url https://nexus.example.com --trusted-proxies 127.0.0.1`,
+		Args: cmdkit.Args(0, 0),
+		RunE: func(cmd *cobra.Command, _ []string) (err error) {
+			config.DataDir = *dataDir
+			if config.Log, err = cmdkit.Logger(cmd); err != nil {
+				return err
+			}
+			if config.AuthToken != "" && len(config.AuthToken) < shortestAuthToken {
+				config.Log.Warn().Msg("NEXUS_AUTH_TOKEN is short enough to guess; make one with: openssl rand -hex 24")
+			}
+			b, err := broker.New(config)
+			if err != nil {
+				return err
+			}
+			return b.Run(cmd.Context())
+		},
+	}
+	cmd.Flags().SortFlags = false
+	networkFlags(cmd.Flags(), &config.Network)
+	cmd.Flags().StringVar(&config.AuthToken, "auth-token", "", "`token` that opens /v1 to the network; give it as NEXUS_AUTH_TOKEN, which ps does not show")
+	cmdkit.AddLogFlag(cmd, "info")
+	limitFlags(cmd.Flags(), &config.Limits)
+	timingFlags(cmd.Flags(), &config.Timing)
+	return cmd
+}
+
+func networkFlags(flags *pflag.FlagSet, n *broker.Network) {
+	flags.StringVar(&n.Listen, "listen", "", "`address` to listen on (default "+edge.DefaultListen+", or :443 with --domain)")
+	flags.StringVar(&n.PublicURL, "public-url", "", "`URL` by which clients and nodes reach the broker (default: from --domain or --listen)")
+	flags.StringSliceVar(&n.TrustedProxies, "trusted-proxies", nil, "`addresses` and networks whose forwarded headers count")
+	flags.StringVar(&n.Domain, "domain", "", "get and renew a certificate for this `name`, accepting the CA's terms")
+	flags.StringVar(&n.ACMEEmail, "acme-email", "", "contact `address` for the CA")
+	flags.StringVar(&n.ACMECA, "acme-ca", "", "the CA's ACME directory `URL` (default: Let's Encrypt)")
+	flags.StringVar(&n.ACMECARoot, "acme-ca-root", "", "PEM `file` with the root of a private CA's HTTPS")
+	flags.StringVar(&n.HTTPListen, "http-listen", "", "`address` for challenges and redirects with --domain (default :80)")
+	flags.StringVar(&n.TLSCert, "tls-cert", "", "certificate `file`, read again when it changes")
+	flags.StringVar(&n.TLSKey, "tls-key", "", "the certificate's key `file`")
+	flags.BoolVar(&n.SelfSigned, "self-signed", false, "serve HTTPS with the broker's own CA, tls/ca.pem in the data directory")
+}
+
+func limitFlags(flags *pflag.FlagSet, l *broker.Limits) {
+	flags.Var((*byteSize)(&l.RequestBytes), "max-request-size", "largest MCP request")
+	flags.Var((*byteSize)(&l.ResultBytes), "max-result-size", "largest tool result")
+	flags.IntVar(&l.JSONDepth, "max-json-depth", l.JSONDepth, "deepest JSON nesting")
+	flags.IntVar(&l.NodeTools, "max-node-tools", l.NodeTools, "tools of one node")
+	flags.IntVar(&l.NodeCalls, "max-node-calls", l.NodeCalls, "calls in flight on one node")
+	flags.IntVar(&l.NodeDownloads, "max-node-downloads", l.NodeDownloads, "downloads from one node at a time")
+	flags.Var((*byteSize)(&l.DownloadBuffer), "download-buffer", "memory that all downloads share")
+	flags.Var((*byteSize)(&l.AuditBytes), "audit-max-size", "size at which the oldest audit records go")
+}
+
+func timingFlags(flags *pflag.FlagSet, t *broker.Timing) {
+	flags.DurationVar(&t.AuditAge, "audit-max-age", t.AuditAge, "age at which audit records go")
+	flags.DurationVar(&t.PairingTTL, "pairing-ttl", t.PairingTTL, "life of a pairing code")
+	flags.DurationVar(&t.Heartbeat, "link-heartbeat", t.Heartbeat, "time between pings on a link")
+	flags.DurationVar(&t.Silence, "link-silence", t.Silence, "silence after which a link is given up")
+	flags.DurationVar(&t.Grace, "link-grace", t.Grace, "how long calls and downloads outlive a lost link")
+	flags.DurationVar(&t.ReconnectWait, "reconnect-wait", t.ReconnectWait, "how long a new call waits for a reconnecting node")
+	flags.DurationVar(&t.KeepAlive, "keep-alive", t.KeepAlive, "time between signs of life on a long call's response")
+	flags.DurationVar(&t.Drain, "drain-timeout", t.Drain, "how long running requests may delay a stop")
+}
+
+// byteSize is a flag that takes 1048576 or 1MiB.
+type byteSize int64
+
+func (s *byteSize) Type() string { return "size" }
+
+func (s *byteSize) String() string { return strings.ReplaceAll(humanize.IBytes(uint64(*s)), " ", "") }
+
+func (s *byteSize) Set(text string) error {
+	size, err := humanize.ParseBytes(text)
+	if err != nil || size > math.MaxInt64 {
+		return errors.New("a size is a number of bytes, or one with a unit such as 16MiB")
+	}
+	*s = byteSize(size)
+	return nil
+}

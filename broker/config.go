@@ -1,0 +1,107 @@
+package broker
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/rs/zerolog"
+
+	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/broker/internal/download"
+	"github.com/nexusd/nexusd/broker/internal/edge"
+)
+
+// Network says how the broker is reached: its listeners, TLS and proxies.
+type Network = edge.Config
+
+// Config holds a broker's settings. Start from DefaultConfig.
+type Config struct {
+	DataDir string
+	Network
+	// AuthToken opens the management API to the network. Empty means closed.
+	AuthToken string
+	// ReservedTools are names that no node's tool may take.
+	ReservedTools []string
+	Limits        Limits
+	Timing        Timing
+	Version       string
+	// Log defaults to none.
+	Log zerolog.Logger
+}
+
+// Limits bound single requests and the broker's memory and disk.
+type Limits struct {
+	RequestBytes  int64
+	ResultBytes   int64
+	JSONDepth     int
+	NodeTools     int
+	NodeCalls     int
+	NodeDownloads int
+	// DownloadBuffer is the memory that all downloads share.
+	DownloadBuffer int64
+	AuditBytes     int64
+}
+
+// Timing holds the broker's periods. Nodes learn those of the link from it.
+type Timing struct {
+	wire.Timing
+	// ReconnectWait is how long a new call waits for a node that is reconnecting.
+	ReconnectWait time.Duration
+	// KeepAlive is the time between signs of life on a long call's response.
+	KeepAlive  time.Duration
+	PairingTTL time.Duration
+	// Drain is how long running requests may delay a stop.
+	Drain    time.Duration
+	AuditAge time.Duration
+}
+
+// DefaultConfig lacks only a DataDir.
+func DefaultConfig() Config {
+	return Config{
+		Version: "dev",
+		Limits: Limits{
+			RequestBytes: 16 << 20, ResultBytes: 32 << 20, JSONDepth: 256,
+			NodeTools: 2_000, NodeCalls: 256, NodeDownloads: 16,
+			DownloadBuffer: 64 << 20, AuditBytes: 256 << 20,
+		},
+		Timing: Timing{
+			Timing: wire.DefaultTiming(), ReconnectWait: 10 * time.Second, KeepAlive: 15 * time.Second,
+			PairingTTL: 10 * time.Minute, Drain: 20 * time.Second, AuditAge: 90 * 24 * time.Hour,
+		},
+	}
+}
+
+func (c Config) check() error {
+	if c.DataDir == "" {
+		return errors.New("a data directory is needed")
+	}
+	l, t := c.Limits, c.Timing
+	const year = 365 * 24 * time.Hour
+	return errors.Join(
+		c.Check(),
+		between("--max-request-size", l.RequestBytes, 1<<10, 1<<30),
+		between("--max-result-size", l.ResultBytes, 1<<10, 1<<30),
+		between("--max-json-depth", l.JSONDepth, 8, 5_000),
+		between("--max-node-tools", l.NodeTools, 1, 100_000),
+		between("--max-node-calls", l.NodeCalls, 1, wire.MaxCalls),
+		between("--max-node-downloads", l.NodeDownloads, 1, 1_000),
+		between("--download-buffer", l.DownloadBuffer, download.MinBuffer, 1<<40),
+		between("--audit-max-size", l.AuditBytes, 1<<10, 1<<40),
+		between("--audit-max-age", t.AuditAge, time.Second, 100*year),
+		between("--pairing-ttl", t.PairingTTL, time.Millisecond, year),
+		between("--link-heartbeat", t.Heartbeat, time.Millisecond, time.Minute),
+		between("--link-silence", t.Silence, 2*t.Heartbeat, time.Hour),
+		between("--link-grace", t.Grace, 0, 24*time.Hour),
+		between("--reconnect-wait", t.ReconnectWait, 0, time.Hour),
+		between("--keep-alive", t.KeepAlive, time.Millisecond, time.Hour),
+		between("--drain-timeout", t.Drain, 0, time.Hour),
+	)
+}
+
+func between[T ~int | ~int64](flag string, value, least, most T) error {
+	if value < least || value > most {
+		return fmt.Errorf("%s is %v, but must be from %v to %v", flag, value, least, most)
+	}
+	return nil
+}

@@ -1,0 +1,83 @@
+// Package access says who is asking and what they may use.
+package access
+
+import (
+	"context"
+	"path"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+)
+
+// TagPrefix marks a node selector that names a tag.
+const TagPrefix = "tag:"
+
+// Scope narrows a credential. The zero Scope allows everything.
+type Scope struct {
+	// Nodes holds node ids and "tag:NAME", never node names: a rename widens nothing.
+	Nodes []string `json:"nodes,omitempty"`
+	// Tools holds patterns, in which * matches any characters.
+	Tools    []string `json:"tools,omitempty"`
+	ReadOnly bool     `json:"read_only"`
+}
+
+// AllowsNode reports whether the node with this id and these tags is in scope.
+func (s Scope) AllowsNode(id string, tags []string) bool {
+	return len(s.Nodes) == 0 || slices.ContainsFunc(s.Nodes, func(selector string) bool {
+		tag, isTag := strings.CutPrefix(selector, TagPrefix)
+		return selector == id || isTag && slices.Contains(tags, tag)
+	})
+}
+
+// AllowsTool reports whether a tool is in scope. readOnly is the word of the
+// node that would run it.
+func (s Scope) AllowsTool(name string, readOnly bool) bool {
+	if s.ReadOnly && !readOnly {
+		return false
+	}
+	return len(s.Tools) == 0 || slices.ContainsFunc(s.Tools, func(pattern string) bool {
+		matched, _ := path.Match(pattern, name) // checked when the scope was made
+		return matched
+	})
+}
+
+// AllowsAnyTool reports whether the scope leaves tools alone.
+func (s Scope) AllowsAnyTool() bool { return len(s.Tools) == 0 && !s.ReadOnly }
+
+func (s Scope) check() error {
+	for _, pattern := range s.Tools {
+		if _, err := path.Match(pattern, ""); err != nil || pattern == "" {
+			return fault.New(fault.InvalidArgument, "%q is not a tool name or a pattern such as read_*.", pattern)
+		}
+	}
+	return nil
+}
+
+// Principal is someone who can call tools. It never changes.
+type Principal struct {
+	ID    string
+	Name  string
+	Scope Scope
+
+	expires time.Time
+	valid   context.Context
+}
+
+var errRevoked = fault.New(fault.Unauthorized, "The token was revoked, which cancelled this request. A call may have run in part.")
+
+func (p *Principal) expired() bool { return !p.expires.IsZero() && !time.Now().Before(p.expires) }
+
+// Bind returns a context that also ends when the principal's credential is revoked.
+func (p *Principal) Bind(ctx context.Context) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	if p.valid.Err() != nil {
+		cancel(errRevoked)
+	}
+	stop := context.AfterFunc(p.valid, func() { cancel(errRevoked) })
+	return ctx, func() {
+		stop()
+		cancel(nil)
+	}
+}

@@ -1,0 +1,192 @@
+package access
+
+import (
+	"cmp"
+	"context"
+	"crypto/subtle"
+	"encoding/hex"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/broker/internal/store"
+)
+
+const (
+	tokenKeyPrefix = "token/"
+	tokenIDPrefix  = "token_"
+)
+
+// Token describes an MCP token, without its secret.
+type Token struct {
+	ID   string `json:"id"`
+	Name string `json:"name"`
+	Scope
+	CreatedAt time.Time `json:"created_at"`
+	ExpiresAt time.Time `json:"expires_at,omitzero"`
+}
+
+type tokenRecord struct {
+	Token
+	Hash Hash `json:"hash"`
+}
+
+type liveToken struct {
+	tokenRecord
+	principal *Principal
+	revoke    context.CancelFunc
+}
+
+// Registry holds the credentials of callers. Those of nodes are the fleet's.
+type Registry struct {
+	store   store.Store
+	local   *Principal
+	api     *Principal // nil if there is no API token
+	apiHash Hash
+
+	changing sync.Mutex // held across a write to the store, so that readers never wait for the disk
+	mu       sync.RWMutex
+	byID     map[string]*liveToken
+	byHash   map[Hash]*liveToken
+}
+
+// Open loads the tokens in s. An empty apiToken closes the management API.
+func Open(s store.Store, apiToken string) (*Registry, error) {
+	r := &Registry{
+		store: s, byID: map[string]*liveToken{}, byHash: map[Hash]*liveToken{},
+		local: &Principal{ID: "local", Name: "owner (local)", valid: context.Background()},
+	}
+	if apiToken != "" {
+		// With another token comes another id, which ends the old one's download links.
+		id := "api_" + hex.EncodeToString(store.Sign(s.Key("api token id"), apiToken)[:4])
+		r.api, r.apiHash = &Principal{ID: id, Name: "owner (API)", valid: context.Background()}, HashOf(apiToken)
+	}
+	return r, s.View(func(tx store.Tx) error {
+		return store.EachJSON(tx, tokenKeyPrefix, func(_ string, record tokenRecord) error {
+			r.add(record)
+			return nil
+		})
+	})
+}
+
+func (r *Registry) add(record tokenRecord) {
+	token := &liveToken{tokenRecord: record, principal: &Principal{
+		ID: record.ID, Name: record.Name, Scope: record.Scope, expires: record.ExpiresAt,
+	}}
+	token.principal.valid, token.revoke = context.WithCancel(context.Background())
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.byID[record.ID], r.byHash[record.Hash] = token, token
+}
+
+// Local is the owner, at the data directory's socket.
+func (r *Registry) Local() *Principal { return r.local }
+
+// AuthenticateAPI returns the owner if secret is the API token.
+func (r *Registry) AuthenticateAPI(secret string) (*Principal, error) {
+	if r.api == nil || subtle.ConstantTimeCompare([]byte(HashOf(secret)), []byte(r.apiHash)) != 1 {
+		return nil, fault.New(fault.Unauthorized,
+			"This route needs the broker's NEXUS_AUTH_TOKEN as a bearer token, and is closed if none is set. On the broker's host, the nexusd commands need no token.")
+	}
+	return r.api, nil
+}
+
+// AuthenticateMCP returns the principal of an MCP token.
+func (r *Registry) AuthenticateMCP(secret string) (*Principal, error) {
+	hash := HashOf(secret)
+	r.mu.RLock()
+	token := r.byHash[hash]
+	r.mu.RUnlock()
+	if token == nil {
+		return nil, fault.New(fault.Unauthorized,
+			`This route needs an MCP token, as "Authorization: Bearer TOKEN". The owner makes one with "nexusd token create NAME".`)
+	}
+	if token.principal.expired() {
+		return nil, fault.New(fault.Unauthorized, "This token has expired. Ask the owner for a new one.")
+	}
+	return token.principal, nil
+}
+
+// Lookup returns the principal with this id if its credential still holds.
+func (r *Registry) Lookup(id string) (*Principal, bool) {
+	for _, owner := range []*Principal{r.local, r.api} {
+		if owner != nil && owner.ID == id {
+			return owner, true
+		}
+	}
+	r.mu.RLock()
+	defer r.mu.RUnlock()
+	if token := r.byID[id]; token != nil && !token.principal.expired() {
+		return token.principal, true
+	}
+	return nil, false
+}
+
+// Tokens lists the MCP tokens by name.
+func (r *Registry) Tokens() []Token {
+	r.mu.RLock()
+	defer r.mu.RUnlock()
+	tokens := make([]Token, 0, len(r.byID))
+	for _, token := range r.byID {
+		tokens = append(tokens, token.Token)
+	}
+	slices.SortFunc(tokens, func(a, b Token) int { return cmp.Compare(strings.ToLower(a.Name), strings.ToLower(b.Name)) })
+	return tokens
+}
+
+func (r *Registry) find(idOrName string) *liveToken {
+	r.mu.RLock()
+	defer r.mu.RUnlock()
+	for _, token := range r.byID {
+		if token.ID == idOrName || strings.EqualFold(token.Name, idOrName) {
+			return token
+		}
+	}
+	return nil
+}
+
+// Create makes an MCP token and returns its secret, for the only time. With a
+// zero expires it lasts until it is revoked.
+func (r *Registry) Create(name string, scope Scope, expires time.Time) (Token, string, error) {
+	name, err := CleanName(name, tokenIDPrefix)
+	if err := cmp.Or(err, scope.check()); err != nil {
+		return Token{}, "", err
+	}
+	if !expires.IsZero() && !expires.After(time.Now()) {
+		return Token{}, "", fault.New(fault.InvalidArgument, "The expiry, %s, is not in the future.", expires.Format(time.RFC3339))
+	}
+	r.changing.Lock()
+	defer r.changing.Unlock()
+	if r.find(name) != nil {
+		return Token{}, "", fault.New(fault.Conflict, "A token is already named %q. Revoke it, or choose another name.", name)
+	}
+	secret, hash := NewSecret("nxm_")
+	record := tokenRecord{Token{NewID(tokenIDPrefix), name, scope, time.Now().UTC().Truncate(time.Second), expires.UTC()}, hash}
+	if err := r.store.Update(func(tx store.Tx) error { return store.SetJSON(tx, tokenKeyPrefix+record.ID, record) }); err != nil {
+		return Token{}, "", err
+	}
+	r.add(record)
+	return record.Token, secret, nil
+}
+
+// Revoke ends a token, with its open calls and its download links.
+func (r *Registry) Revoke(idOrName string) (Token, error) {
+	r.changing.Lock()
+	defer r.changing.Unlock()
+	token := r.find(idOrName)
+	if token == nil {
+		// Not repeated here: people paste the secret itself.
+		return Token{}, fault.New(fault.NotFound, `No token has that id or name. "nexusd token list" shows them.`)
+	}
+	if err := r.store.Update(func(tx store.Tx) error { return tx.Delete(tokenKeyPrefix + token.ID) }); err != nil {
+		return Token{}, err
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	delete(r.byID, token.ID)
+	delete(r.byHash, token.Hash)
+	token.revoke()
+	return token.Token, nil
+}

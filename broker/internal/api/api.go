@@ -1,0 +1,98 @@
+// Package api serves /v1: management for the owner, and pairing for nodes. It
+// also has the client that the nexusd commands use.
+package api
+
+import (
+	"bytes"
+	"encoding/json"
+	"net/http"
+	"strings"
+
+	"github.com/rs/zerolog"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/audit"
+	"github.com/nexusd/nexusd/broker/internal/fleet"
+	"github.com/nexusd/nexusd/broker/internal/tools"
+	"github.com/nexusd/nexusd/broker/internal/web"
+)
+
+// API holds the parts that the routes reach.
+type API struct {
+	Fleet     *fleet.Fleet
+	Access    *access.Registry
+	Tools     *tools.Service
+	Audit     *audit.Log
+	Log       zerolog.Logger
+	Limits    web.BodyLimits
+	PublicURL string
+	CAPin     string
+}
+
+// request is a management request of the owner.
+type request struct {
+	*http.Request
+	owner *access.Principal
+	body  []byte
+}
+
+// decode refuses unknown fields: a misspelt scope must not yield a token for everything.
+func (r request) decode(into any) error {
+	if len(bytes.TrimSpace(r.body)) == 0 {
+		return nil
+	}
+	decoder := json.NewDecoder(bytes.NewReader(r.body))
+	decoder.DisallowUnknownFields()
+	if err := decoder.Decode(into); err != nil {
+		return fault.New(fault.InvalidArgument, "The request's JSON is not what this route takes: %s.", strings.TrimPrefix(err.Error(), "json: "))
+	}
+	if decoder.More() {
+		return fault.New(fault.InvalidArgument, "The request holds more than one JSON value.")
+	}
+	return nil
+}
+
+// Management returns the owner's routes. authenticate guards every one of them.
+func (a *API) Management(authenticate func(*http.Request) (*access.Principal, error)) http.Handler {
+	mux := http.NewServeMux()
+	route := func(pattern string, status int, serve func(request) (any, error)) {
+		mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
+			req := request{Request: r}
+			var answer any
+			var err error
+			if req.owner, err = authenticate(r); err == nil {
+				req.body, err = a.Limits.Read(w, r)
+			}
+			if err == nil {
+				answer, err = serve(req)
+			}
+			if err != nil {
+				web.Error(w, r, err)
+				return
+			}
+			web.JSON(w, status, answer)
+		})
+	}
+	route("POST /v1/pairing-codes", http.StatusCreated, a.createPairingCode)
+	route("GET /v1/nodes", http.StatusOK, a.listNodes)
+	route("GET /v1/nodes/{node}", http.StatusOK, a.showNode)
+	route("PATCH /v1/nodes/{node}", http.StatusOK, a.changeNode)
+	route("DELETE /v1/nodes/{node}", http.StatusOK, a.removeNode)
+	route("GET /v1/tokens", http.StatusOK, a.listTokens)
+	route("POST /v1/tokens", http.StatusCreated, a.createToken)
+	route("DELETE /v1/tokens/{token}", http.StatusOK, a.revokeToken)
+	route("GET /v1/tools", http.StatusOK, a.listTools)
+	route("POST /v1/tools/{tool}/call", http.StatusOK, a.callTool)
+	route("GET /v1/audit", http.StatusOK, a.listAudit)
+	route("/", 0, func(r request) (any, error) {
+		return nil, fault.New(fault.NotFound, "The management API has no route %s %.200s.", r.Method, r.URL.Path)
+	})
+	return mux
+}
+
+// record audits a change before it is answered.
+func (a *API) record(r request, change audit.Record) {
+	change.Who, change.WhoID = r.owner.Name, r.owner.ID
+	a.Audit.AddNow(change)
+}

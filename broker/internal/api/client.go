@@ -1,0 +1,52 @@
+package api
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"net/http"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/broker/internal/edge"
+)
+
+// Client manages the broker that runs on a data directory.
+type Client struct{ DataDir string }
+
+// Do sends body, if it is not nil, and reads the JSON answer into answer.
+func (c Client) Do(ctx context.Context, method, path string, body, answer any) error {
+	var encoded []byte
+	if body != nil {
+		encoded = mcp.Encode(body)
+	}
+	req, err := http.NewRequestWithContext(ctx, method, "http://localhost"+path, bytes.NewReader(encoded))
+	if err != nil {
+		return err
+	}
+	transport := &http.Transport{DisableKeepAlives: true, DialContext: c.dial}
+	resp, err := transport.RoundTrip(req)
+	if err != nil {
+		return err
+	}
+	defer resp.Body.Close()
+	if resp.StatusCode/100 != 2 {
+		return fault.FromResponse(resp)
+	}
+	return json.NewDecoder(resp.Body).Decode(answer)
+}
+
+func (c Client) dial(ctx context.Context, _, _ string) (net.Conn, error) {
+	conn, err := edge.DialLocal(ctx, c.DataDir)
+	switch {
+	case errors.Is(err, fs.ErrPermission):
+		return nil, fmt.Errorf("%s belongs to another user; run this command as the user that runs the broker", c.DataDir)
+	case err != nil:
+		return nil, fmt.Errorf(`no broker is running on %s; start one with "nexusd serve", or name its --data-dir`, c.DataDir)
+	}
+	return conn, nil
+}

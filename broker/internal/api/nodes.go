@@ -1,0 +1,72 @@
+package api
+
+import (
+	"strings"
+
+	"github.com/nexusd/nexusd/broker/internal/audit"
+	"github.com/nexusd/nexusd/broker/internal/fleet"
+)
+
+// NodeList answers GET /v1/nodes.
+type NodeList struct {
+	Nodes []fleet.Info `json:"nodes"`
+}
+
+func (a *API) listNodes(request) (any, error) {
+	nodes := a.Fleet.Nodes()
+	list := NodeList{make([]fleet.Info, len(nodes))}
+	for i, node := range nodes {
+		list.Nodes[i] = node.Info()
+	}
+	return list, nil
+}
+
+func (a *API) showNode(r request) (any, error) {
+	node, err := a.Fleet.Find(r.PathValue("node"))
+	if err != nil {
+		return nil, err
+	}
+	return node.Info(), nil
+}
+
+func (a *API) changeNode(r request) (any, error) {
+	var change fleet.Change
+	if err := r.decode(&change); err != nil {
+		return nil, err
+	}
+	return a.editNode(r, "node.change", summarize(change), func(node *fleet.Node) error { return node.Apply(change) })
+}
+
+func (a *API) removeNode(r request) (any, error) {
+	return a.editNode(r, "node.remove", "", (*fleet.Node).Remove)
+}
+
+func (a *API) editNode(r request, action, subject string, edit func(*fleet.Node) error) (any, error) {
+	node, err := a.Fleet.Find(r.PathValue("node"))
+	if err != nil {
+		return nil, err
+	}
+	name := node.Record().Name
+	if err := edit(node); err != nil {
+		return nil, err
+	}
+	a.record(r, audit.Record{Action: action, Node: name, NodeID: node.ID, Subject: subject})
+	return node.Info(), nil
+}
+
+func summarize(change fleet.Change) string {
+	var parts []string
+	if change.Name != nil {
+		parts = append(parts, "rename to "+*change.Name)
+	}
+	if change.Enabled != nil {
+		parts = append(parts, map[bool]string{true: "enable", false: "disable"}[*change.Enabled])
+	}
+	for _, tag := range change.AddTags {
+		parts = append(parts, "tag "+tag)
+	}
+	for _, tag := range change.RemoveTags {
+		parts = append(parts, "untag "+tag)
+	}
+	return strings.Join(parts, ", ")
+}

@@ -1,0 +1,105 @@
+package api
+
+import (
+	"encoding/json"
+	"net/http"
+	"net/netip"
+	"strings"
+	"time"
+
+	"golang.org/x/time/rate"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/broker/internal/audit"
+	"github.com/nexusd/nexusd/broker/internal/recent"
+	"github.com/nexusd/nexusd/broker/internal/web"
+)
+
+// Pairing answers POST /v1/pairing-codes.
+type Pairing struct {
+	Code      string    `json:"code"`
+	Endpoint  string    `json:"endpoint"`
+	ExpiresAt time.Time `json:"expires_at"`
+	Command   string    `json:"command"`
+	CAPin     string    `json:"ca_pin,omitempty"`
+}
+
+func (a *API) createPairingCode(r request) (any, error) {
+	code, expires, err := a.Fleet.NewPairingCode()
+	if err != nil {
+		return nil, err
+	}
+	a.record(r, audit.Record{Action: "pairing.create"})
+	endpoint := a.PublicURL
+	if strings.Contains(endpoint, "[") {
+		endpoint = "'" + endpoint + "'" // to a shell, an IPv6 address is a pattern
+	}
+	command := "agentlink pair --endpoint " + endpoint + " --code " + code
+	if a.CAPin != "" {
+		command += " --ca-pin " + a.CAPin
+	}
+	return Pairing{code, a.PublicURL, expires, command, a.CAPin}, nil
+}
+
+const (
+	failureBurst = 10
+	failureEvery = 6 * time.Second
+	pairTimeout  = 15 * time.Second
+)
+
+var pairLimits = web.BodyLimits{Bytes: 16 << 10, Depth: 16}
+
+// Pair returns the route on which a node spends a pairing code.
+//
+// Only failures are limited, so nobody can lock the owner out; a code has too
+// many bits to be guessed at any rate.
+func (a *API) Pair() http.HandlerFunc {
+	failures := recent.NewMap[netip.Prefix, *rate.Limiter](4096)
+	return func(w http.ResponseWriter, r *http.Request) {
+		answer, err := a.pair(w, r)
+		if err == nil {
+			web.JSON(w, http.StatusCreated, answer)
+			return
+		}
+		source := sourceNetwork(r)
+		limiter, known := failures.Get(source)
+		if !known {
+			limiter = rate.NewLimiter(rate.Every(failureEvery), failureBurst)
+			failures.Set(source, limiter)
+		}
+		if limiter.Allow() {
+			a.Log.Warn().Stringer("from", source.Addr()).Str("code", string(fault.Public(err).Code)).Msg("pairing refused")
+		} else {
+			err = fault.New(fault.RateLimited, `Too many pairings from this address have failed. A new code from "nexusd pair" still works.`)
+		}
+		web.Error(w, r, err)
+	}
+}
+
+func (a *API) pair(w http.ResponseWriter, r *http.Request) (wire.PairResponse, error) {
+	_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(pairTimeout)) // Read reports a dead connection
+	body, err := pairLimits.Read(w, r)
+	if err != nil {
+		return wire.PairResponse{}, err
+	}
+	var request wire.PairRequest
+	if json.Unmarshal(body, &request) != nil {
+		return wire.PairResponse{}, fault.New(fault.InvalidArgument, `The body must be a JSON object with the strings "code", "device_id" and "name".`)
+	}
+	node, token, err := a.Fleet.Pair(request)
+	if err != nil {
+		return wire.PairResponse{}, err
+	}
+	summary := node.Summary()
+	a.Audit.AddNow(audit.Record{Who: "pairing code", Action: "node.pair", Node: summary.Name, NodeID: node.ID})
+	a.Log.Info().Str("node", summary.Name).Msg("node paired")
+	return wire.PairResponse{Node: summary, DeviceToken: token}, nil
+}
+
+// sourceNetwork counts an IPv6 /64 as one address, since one host has all of it.
+func sourceNetwork(r *http.Request) netip.Prefix {
+	address := web.Source(r)
+	network, _ := address.Prefix(min(address.BitLen(), 64))
+	return network
+}

@@ -1,0 +1,60 @@
+package api
+
+import (
+	"time"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/audit"
+)
+
+// TokenRequest is the body of POST /v1/tokens. Its Nodes may be names.
+type TokenRequest struct {
+	Name string `json:"name"`
+	access.Scope
+	ExpiresAt time.Time `json:"expires_at,omitzero"`
+}
+
+// NewToken answers a TokenRequest, with the secret's only appearance.
+type NewToken struct {
+	access.Token
+	Secret string `json:"token"`
+	MCPURL string `json:"mcp_url"`
+}
+
+// TokenList answers GET /v1/tokens.
+type TokenList struct {
+	Tokens []access.Token `json:"tokens"`
+}
+
+func (a *API) listTokens(request) (any, error) { return TokenList{a.Access.Tokens()}, nil }
+
+func (a *API) createToken(r request) (any, error) {
+	var wanted TokenRequest
+	err := r.decode(&wanted)
+	if err != nil {
+		return nil, err
+	}
+	// A script whose list came out empty does not mean "everything".
+	if wanted.Nodes != nil && len(wanted.Nodes) == 0 || wanted.Tools != nil && len(wanted.Tools) == 0 {
+		return nil, fault.New(fault.InvalidArgument, `"nodes" or "tools" is an empty list. Name some, or leave it out to allow all.`)
+	}
+	if wanted.Nodes, err = a.Fleet.Selectors(wanted.Nodes); err != nil {
+		return nil, err
+	}
+	token, secret, err := a.Access.Create(wanted.Name, wanted.Scope, wanted.ExpiresAt)
+	if err != nil {
+		return nil, err
+	}
+	a.record(r, audit.Record{Action: "token.create", Subject: token.Name + " " + token.ID})
+	return NewToken{token, secret, a.PublicURL + "/mcp"}, nil
+}
+
+func (a *API) revokeToken(r request) (any, error) {
+	token, err := a.Access.Revoke(r.PathValue("token"))
+	if err != nil {
+		return nil, err
+	}
+	a.record(r, audit.Record{Action: "token.revoke", Subject: token.Name + " " + token.ID})
+	return token, nil
+}

@@ -1,0 +1,207 @@
+// Package audit records who did what. It never holds arguments, results or secrets.
+package audit
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/go-json-experiment/json"
+	"github.com/go-json-experiment/json/jsontext"
+	"github.com/rs/zerolog"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/broker/internal/store"
+)
+
+// Outcomes other than a fault's code.
+const (
+	OK = "ok"
+	// ToolError is a call that the tool itself answered with a failure.
+	ToolError = "tool_error"
+)
+
+// Record is one entry of the log.
+type Record struct {
+	Time   time.Time `json:"time"`
+	Who    string    `json:"who"`
+	WhoID  string    `json:"who_id,omitzero"`
+	Action string    `json:"action"`
+	Tool   string    `json:"tool,omitzero"`
+	Node   string    `json:"node,omitzero"`
+	NodeID string    `json:"node_id,omitzero"`
+	// Subject is what a management change was made to, if that is not a node.
+	Subject      string  `json:"subject,omitzero"`
+	Outcome      string  `json:"outcome"`
+	DurationMS   float64 `json:"duration_ms,omitzero"`
+	RequestBytes int64   `json:"request_bytes,omitzero"`
+	ResultBytes  int64   `json:"result_bytes,omitzero"`
+}
+
+// Finish fills in the duration since r.Time, and the outcome that err stands for.
+func (r *Record) Finish(err error) {
+	r.DurationMS = float64(time.Since(r.Time).Microseconds()) / 1000
+	r.Outcome = OK
+	if err != nil {
+		r.Outcome = string(fault.Public(err).Code)
+	}
+}
+
+// Retention bounds the log. The oldest records go first.
+type Retention struct {
+	Age   time.Duration
+	Bytes int64
+}
+
+const (
+	prefix     = "audit/"
+	flushAfter = 250 * time.Millisecond
+	// At maxQueued records, Add writes them itself, which slows the callers.
+	maxQueued  = 16_384
+	pruneEvery = time.Hour
+	pruneStep  = 1_000
+
+	typicalRecord = 256 // bytes
+)
+
+// Log writes records in batches: one key holds many, a line of JSON each.
+type Log struct {
+	store     store.Store
+	log       zerolog.Logger
+	retention Retention
+
+	mu     sync.Mutex
+	queued []Record
+	timer  *time.Timer
+
+	writing sync.Mutex // guards what follows, and orders the batches
+	spare   []Record
+	lastKey int64
+	bytes   int64
+	closed  bool
+}
+
+// A batch's key holds its time and size, so retention reads no value.
+func batchKey(at int64, size int) string { return fmt.Sprintf("%s%020d/%d", prefix, at, size) }
+
+func parseKey(key string) (at, size int64) {
+	first, second, _ := strings.Cut(strings.TrimPrefix(key, prefix), "/")
+	at, _ = strconv.ParseInt(first, 10, 64)
+	size, _ = strconv.ParseInt(second, 10, 64)
+	return at, size
+}
+
+// Open returns the log that is kept in s.
+func Open(s store.Store, retention Retention, log zerolog.Logger) (*Log, error) {
+	l := &Log{store: s, log: log, retention: retention}
+	err := s.View(func(tx store.Tx) error {
+		return tx.Scan(prefix, store.Ascending, func(key string) (bool, error) {
+			at, size := parseKey(key)
+			l.lastKey, l.bytes = at, l.bytes+size
+			return true, nil
+		})
+	})
+	if err != nil {
+		return nil, err
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.timer = time.AfterFunc(flushAfter, l.flush)
+	return l, nil
+}
+
+// Add queues a record, which reaches the disk within a quarter of a second.
+func (l *Log) Add(record Record) {
+	l.mu.Lock()
+	l.queued = append(l.queued, record)
+	count := len(l.queued)
+	if count == 1 {
+		l.timer.Reset(flushAfter)
+	}
+	l.mu.Unlock()
+	if count >= maxQueued {
+		l.flush()
+	}
+}
+
+// AddNow returns once the record of a change is on disk.
+func (l *Log) AddNow(record Record) {
+	record.Time, record.Outcome = time.Now(), OK
+	l.Add(record)
+	l.flush()
+}
+
+func (l *Log) flush() {
+	l.writing.Lock()
+	defer l.writing.Unlock()
+	l.mu.Lock()
+	batch := l.queued
+	l.queued, l.spare = l.spare[:0], batch
+	if !l.closed {
+		l.timer.Reset(pruneEvery)
+	}
+	l.mu.Unlock()
+	if l.closed {
+		return
+	}
+	if err := errors.Join(l.write(batch), l.prune()); err != nil {
+		l.log.Error().Err(err).Int("records", len(batch)).Msg("cannot write the audit log")
+	}
+}
+
+func (l *Log) write(batch []Record) error {
+	if len(batch) == 0 {
+		return nil
+	}
+	lines := bytes.NewBuffer(make([]byte, 0, len(batch)*typicalRecord))
+	encoder := jsontext.NewEncoder(lines, jsontext.AllowInvalidUTF8(true), jsontext.AllowDuplicateNames(true))
+	for i := range batch {
+		batch[i].Time = batch[i].Time.UTC().Truncate(time.Millisecond)
+		if err := json.MarshalEncode(encoder, &batch[i]); err != nil {
+			return err
+		}
+	}
+	l.lastKey = max(l.lastKey+1, time.Now().UnixNano())
+	err := l.store.Update(func(tx store.Tx) error { return tx.Set(batchKey(l.lastKey, lines.Len()), lines.Bytes()) })
+	if err == nil {
+		l.bytes += int64(lines.Len())
+	}
+	return err
+}
+
+func (l *Log) prune() error {
+	for {
+		oldest := time.Now().Add(-l.retention.Age).UnixNano()
+		var freed, count int64
+		err := l.store.Update(func(tx store.Tx) error {
+			freed, count = 0, 0
+			return tx.Scan(prefix, store.Ascending, func(key string) (bool, error) {
+				at, size := parseKey(key)
+				if at >= oldest && l.bytes-freed <= l.retention.Bytes {
+					return false, nil
+				}
+				freed, count = freed+size, count+1
+				return count < pruneStep, tx.Delete(key)
+			})
+		})
+		if err != nil {
+			return err
+		}
+		if l.bytes -= freed; count < pruneStep {
+			return nil
+		}
+	}
+}
+
+// Close writes what is queued. Later records are dropped.
+func (l *Log) Close() {
+	l.flush()
+	l.writing.Lock()
+	defer l.writing.Unlock()
+	l.closed = true
+	l.timer.Stop()
+}

@@ -1,0 +1,155 @@
+package catalog
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"regexp"
+	"slices"
+
+	"github.com/google/jsonschema-go/jsonschema"
+
+	"github.com/nexusd/nexusd/agentlink/mcp"
+)
+
+const (
+	maxName            = 128
+	maxDefinitionSize  = 512 << 10
+	maxDefinitionDepth = 64
+)
+
+var toolName = regexp.MustCompile(`^[A-Za-z0-9_.-]{1,128}$`)
+
+// Definition is a tool as one server describes it, ready to be listed. Nodes
+// that send the same bytes share one.
+type Definition struct {
+	// Original is the name by which its server knows it.
+	Original string
+	ReadOnly bool
+	// NodeIDAlias is the listed name of the tool's own node_id argument, if it has one.
+	NodeIDAlias string
+
+	members mcp.Object // with a flat input schema that lacks our node_id
+}
+
+// parseDefinition refuses what would make a client reject the whole list.
+func parseDefinition(raw mcp.Raw) (*Definition, error) {
+	if len(raw) > maxDefinitionSize || mcp.DeeperThan(raw, maxDefinitionDepth) {
+		return nil, fmt.Errorf("its definition is over %d KiB or %d levels", maxDefinitionSize>>10, maxDefinitionDepth)
+	}
+	members, err := mcp.ParseObject(bytes.Clone(raw))
+	if err != nil {
+		return nil, errors.New("its definition is not an object")
+	}
+	d := &Definition{Original: members.Text("name")}
+	if !toolName.MatchString(d.Original) {
+		return nil, fmt.Errorf("its name must be 1 to %d letters, digits, '_', '.' or '-'", maxName)
+	}
+	if err := checkMembers(&members); err != nil {
+		return nil, err
+	}
+	input, err := checkedSchema(members.Get("inputSchema"))
+	if err != nil {
+		return nil, fmt.Errorf("its inputSchema %w", err)
+	}
+	input, d.NodeIDAlias = prepareInput(input)
+	members.Set("inputSchema", input.JSON())
+	if output := members.Get("outputSchema"); output != nil && !compiles(output) {
+		members.Take("outputSchema") // the tool works without it
+	}
+	d.members, d.ReadOnly = members, members.Object("annotations").Flag("readOnlyHint")
+	return d, nil
+}
+
+// kinds maps a member's name to the JSON kinds that it may have.
+type kinds map[string]string
+
+var (
+	toolKinds = kinds{
+		"title": `"`, "description": `"`, "annotations": "{", "outputSchema": "{", "_meta": "{", "execution": "{", "icons": "[",
+	}
+	annotationKinds = kinds{
+		"title": `"`, "readOnlyHint": "tf", "destructiveHint": "tf", "idempotentHint": "tf", "openWorldHint": "tf",
+	}
+	iconKinds   = kinds{"src": `"`, "mimeType": `"`, "sizes": "[", "theme": `"`}
+	schemaKinds = kinds{"properties": "{", "required": "[", "$schema": `"`}
+)
+
+// check also drops known members that are null, which strict clients refuse.
+func (k kinds) check(object *mcp.Object) error {
+	for _, member := range slices.Clone(*object) {
+		allowed, known := k[member.Name]
+		if known && mcp.Absent(member.Value) {
+			object.Take(member.Name)
+		} else if known && !slices.Contains([]byte(allowed), mcp.Kind(member.Value)) {
+			return fmt.Errorf("%q of the wrong type", member.Name)
+		}
+	}
+	return nil
+}
+
+func checkMembers(members *mcp.Object) error {
+	annotations := members.Object("annotations")
+	if err := errors.Join(toolKinds.check(members), annotationKinds.check(&annotations)); err != nil {
+		return fmt.Errorf("it has a %w", err)
+	}
+	if annotations != nil {
+		members.Set("annotations", annotations.JSON())
+	}
+	if support := members.Object("execution").Get("taskSupport"); support != nil &&
+		!slices.Contains([]string{"forbidden", "optional", "required"}, mcp.Unquote(support)) {
+		return errors.New(`it has an unknown "taskSupport"`)
+	}
+	for _, raw := range members.Array("icons") {
+		icon := mcp.AsObject(raw)
+		if size := len(icon); iconKinds.check(&icon) != nil || len(icon) != size || icon.Get("src") == nil {
+			members.Take("icons") // the tool works without them
+		}
+	}
+	return nil
+}
+
+func checkedSchema(raw mcp.Raw) (mcp.Object, error) {
+	schema := mcp.AsObject(raw)
+	if schema == nil {
+		return nil, errors.New("is missing or not an object")
+	}
+	if err := schemaKinds.check(&schema); err != nil {
+		return nil, fmt.Errorf("has a %w", err)
+	}
+	if kind := schema.Get("type"); kind != nil && !slices.Contains(types(kind), "object") {
+		return nil, errors.New(`must have the type "object"`)
+	}
+	if slices.ContainsFunc(schema.Array("required"), func(name mcp.Raw) bool { return mcp.Kind(name) != '"' }) {
+		return nil, errors.New(`has a "required" entry that is not a name`)
+	}
+	for _, property := range schema.Object("properties") {
+		if kind := mcp.Kind(property.Value); kind != '{' && kind != 't' && kind != 'f' {
+			return nil, fmt.Errorf("has a property, %.64q, that is not a schema", property.Name)
+		}
+	}
+	return schema, nil
+}
+
+// compiles reports whether clients can build a validator from an output schema,
+// which some do for every tool as they read the list. No reference is fetched.
+func compiles(raw mcp.Raw) bool {
+	var schema jsonschema.Schema
+	if json.Unmarshal(raw, &schema) != nil {
+		return false
+	}
+	sound := true
+	walkSchema(raw, func(part *mcp.Object) {
+		for _, name := range types(part.Get("type")) {
+			sound = sound && slices.Contains([]string{"object", "array", "string", "number", "integer", "boolean", "null"}, name)
+		}
+	})
+	root := mcp.AsObject(raw)
+	for _, property := range root.Object("properties") {
+		sound = sound && mcp.Kind(property.Value) == '{'
+	}
+	_, err := schema.Resolve(nil)
+	size := len(root)
+	return sound && err == nil && schemaKinds.check(&root) == nil && len(root) == size
+}

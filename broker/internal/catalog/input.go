@@ -1,0 +1,148 @@
+package catalog
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/nexusd/nexusd/agentlink/mcp"
+)
+
+// NodeID is the argument that chooses the node.
+const NodeID = "node_id"
+
+// It has no enum, because clients keep a schema for weeks.
+const nodeIDSchema = `{"type":"string","description":"The id or name of the node to run this on, from agentdock_context."}`
+
+const (
+	// maxBranches bounds the work of flattening one schema.
+	maxBranches = 64
+	// originalDef holds the schema as it was, for references into parts that moved.
+	originalDef = "original_input"
+)
+
+// prepareInput turns an input schema into one flat object with room for node_id.
+// It accepts at least what the tool accepts, which checks its arguments itself.
+func prepareInput(schema mcp.Object) (flat mcp.Object, alias string) {
+	// x-mcp-header concerns the hop to the server, where agentlink honours it.
+	original := walkSchema(schema.JSON(), func(part *mcp.Object) { part.Take("x-mcp-header") })
+	f := flattener{newResolver(original), maxBranches}
+	flat = f.flatten(original)
+	for _, keyword := range []string{"maxProperties", "propertyNames", "enum", "const"} {
+		flat.Take(keyword) // node_id would break each
+	}
+	flat.Set("type", mcp.Raw(`"object"`))
+
+	properties, required := flat.Object("properties"), distinct(names(flat.Get("required")))
+	if properties.Get(NodeID) != nil || slices.Contains(required, NodeID) {
+		for alias = "tool_" + NodeID; properties.Get(alias) != nil; {
+			alias = "tool_" + alias
+		}
+		if i := slices.Index(required, NodeID); i >= 0 {
+			required[i] = alias
+		}
+	}
+	for i, property := range properties {
+		if property.Name == NodeID {
+			properties[i].Name = alias
+		}
+		// Strict clients want an object where JSON Schema also allows a boolean.
+		if mcp.Kind(property.Value) == 'f' {
+			properties[i].Value = mcp.Raw(`{"not":{}}`)
+		} else if mcp.Kind(property.Value) != '{' {
+			properties[i].Value = mcp.Raw(`{}`)
+		}
+	}
+	flat.Set("properties", properties.JSON())
+	flat.Set("required", mcp.Encode(append([]string{}, required...)))
+	return keepReferences(flat, original), alias
+}
+
+// keepReferences points each reference whose target changed, such as that of a
+// recursive schema to its root, at a copy of the original.
+func keepReferences(flat mcp.Object, original mcp.Raw) mcp.Object {
+	before, after := newResolver(original), newResolver(flat.JSON())
+	moved := false
+	redirect := func(part *mcp.Object) {
+		ref := part.Text("$ref")
+		if was := before.resolve(ref); was != nil && (ref == "#" || !slices.Equal(was, after.resolve(ref))) {
+			part.Set("$ref", mcp.Quote("#/$defs/"+originalDef+strings.TrimPrefix(ref, "#")))
+			moved = true
+		}
+	}
+	flat = mcp.AsObject(walkSchema(flat.JSON(), redirect))
+	if moved {
+		kept := mcp.AsObject(original)
+		for _, keyword := range []string{"$schema", "$id", "$defs", "definitions"} {
+			kept.Take(keyword) // these stay at the root
+		}
+		defs := flat.Object("$defs")
+		defs.Set(originalDef, walkSchema(kept.JSON(), redirect))
+		flat.Set("$defs", defs.JSON())
+	}
+	return flat
+}
+
+// flattener folds $ref, allOf, anyOf and oneOf at a schema's root into the root.
+type flattener struct {
+	refs     *resolver
+	branches int // that may still be followed
+}
+
+func (f *flattener) flatten(raw mcp.Raw) mcp.Object {
+	if f.branches--; f.branches < 0 {
+		return nil
+	}
+	schema := mcp.AsObject(raw)
+	target := f.refs.resolve(mcp.Unquote(schema.Take("$ref")))
+	all, _ := mcp.ParseArray(schema.Take("allOf"))
+	choices := []mcp.Raw{schema.Take("anyOf"), schema.Take("oneOf")}
+
+	parts := []mcp.Object{schema}
+	for _, part := range append(all, target) {
+		if part != nil {
+			parts = append(parts, f.flatten(part))
+		}
+	}
+	for _, choice := range choices {
+		branches, _ := mcp.ParseArray(choice)
+		for i := range branches {
+			branches[i] = f.flatten(branches[i]).JSON()
+		}
+		if len(branches) > 0 {
+			parts = append(parts, mcp.AsObject(widen(branches)))
+		}
+	}
+	joined := conjoin(parts)
+	if f.branches < 0 { // properties may be missing, so the object must stay open
+		joined.Take("additionalProperties")
+		joined.Take("unevaluatedProperties")
+	}
+	return joined
+}
+
+// conjoin joins schemas that all apply. Where two speak of one thing the first
+// counts, which can only accept more.
+func conjoin(parts []mcp.Object) mcp.Object {
+	return combine(parts, func(keyword string, values []mcp.Raw) mcp.Raw {
+		switch keyword {
+		case "properties":
+			return combine(asObjects(values), func(_ string, schemas []mcp.Raw) mcp.Raw { return schemas[0] }).JSON()
+		case "required":
+			return mcp.Encode(append([]string{}, distinct(allNames(values))...))
+		}
+		return values[0]
+	})
+}
+
+// withNodeID adds the required node_id to a prepared input schema.
+func withNodeID(schema mcp.Object) mcp.Raw {
+	schema.Set("properties", append(mcp.Object{{Name: NodeID, Value: mcp.Raw(nodeIDSchema)}}, schema.Object("properties")...).JSON())
+	schema.Set("required", mcp.Encode(append([]string{NodeID}, names(schema.Get("required"))...)))
+	refs := newResolver(schema.JSON())
+	// A reference to nothing would make some clients refuse the whole list.
+	return walkSchema(schema.JSON(), func(part *mcp.Object) {
+		if ref := part.Text("$ref"); isPointer(ref) && refs.resolve(ref) == nil {
+			part.Take("$ref")
+		}
+	})
+}

@@ -1,0 +1,162 @@
+package catalog
+
+import (
+	"cmp"
+	"slices"
+	"strconv"
+
+	"github.com/go-json-experiment/json/jsontext"
+
+	"github.com/nexusd/nexusd/agentlink/mcp"
+)
+
+// merge lists one tool for all its definitions. The first one's wording counts.
+func merge(name string, definitions []*Definition) mcp.Object {
+	all := make([]mcp.Object, len(definitions))
+	for i, definition := range definitions {
+		all[i] = definition.members
+	}
+	return combine(all, func(member string, values []mcp.Raw) mcp.Raw {
+		switch member {
+		case "name":
+			return mcp.Quote(name)
+		case "inputSchema":
+			return withNodeID(mcp.AsObject(widen(values)))
+		case "title", "description", "icons":
+			return values[0]
+		}
+		if value := agreed(values, len(all)); value != nil || member != "annotations" {
+			return value
+		}
+		return cautiousAnnotations(values, len(all))
+	})
+}
+
+// agreed returns the value that all of count variants have, or nil.
+func agreed(values []mcp.Raw, count int) mcp.Raw {
+	if len(values) < count {
+		return nil
+	}
+	if spellings := distinct(values); len(spellings) > 1 {
+		for i := range spellings {
+			spellings[i] = canonical(spellings[i])
+		}
+		if len(distinct(spellings)) > 1 {
+			return nil
+		}
+	}
+	return values[0]
+}
+
+// canonical orders members, and leaves numbers as they are spelt.
+func canonical(raw mcp.Raw) mcp.Raw {
+	value := jsontext.Value(slices.Clone(raw))
+	if value.Compact(jsontext.ReorderRawObjects(true)) != nil {
+		return raw
+	}
+	return mcp.Raw(value)
+}
+
+// cautiousAnnotations promises only what every variant promises.
+func cautiousAnnotations(values []mcp.Raw, count int) mcp.Raw {
+	return combine(asObjects(values), func(hint string, values []mcp.Raw) mcp.Raw {
+		value := agreed(values, count)
+		switch {
+		case value != nil:
+			return value
+		case hint == "title":
+			return values[0]
+		case hint == "readOnlyHint", hint == "idempotentHint":
+			return mcp.Raw("false")
+		case hint == "destructiveHint", hint == "openWorldHint":
+			return mcp.Raw("true")
+		}
+		return nil
+	}).JSON()
+}
+
+// Keywords whose meaning depends on another: when that one goes or changes, so do they.
+var dependsOn = map[string][]string{
+	"items": {"prefixItems"}, "additionalItems": {"items"}, "additionalProperties": {"patternProperties"},
+	"minContains": {"contains"}, "maxContains": {"contains"}, "then": {"if"}, "else": {"if"},
+}
+
+// widen returns a schema that accepts whatever one of schemas does, as far as
+// their declared properties go. It adds no anyOf, which many clients refuse.
+func widen(schemas []mcp.Raw) mcp.Raw {
+	if schemas = distinct(schemas); len(schemas) == 1 {
+		return schemas[0]
+	}
+	variants := asObjects(schemas)
+	_, byKeyword := group(variants)
+	return combine(variants, func(keyword string, values []mcp.Raw) mcp.Raw {
+		for _, other := range dependsOn[keyword] {
+			if byKeyword[other] != nil && agreed(byKeyword[other], len(variants)) == nil {
+				return nil
+			}
+		}
+		return widenKeyword(keyword, values, len(variants))
+	}).JSON()
+}
+
+func widenKeyword(keyword string, values []mcp.Raw, count int) mcp.Raw {
+	switch keyword {
+	case "title", "description":
+		return values[0]
+	case "properties", "$defs", "definitions":
+		return combine(asObjects(values), func(_ string, schemas []mcp.Raw) mcp.Raw { return widen(schemas) }).JSON()
+	case "unevaluatedProperties", "unevaluatedItems":
+		return nil
+	}
+	if value := agreed(values, count); value != nil || len(values) < count {
+		return value
+	}
+	switch keyword {
+	case "type":
+		return typeUnion(values)
+	case "enum":
+		var options []mcp.Raw
+		for _, list := range values {
+			elements, _ := mcp.ParseArray(list)
+			options = append(options, elements...)
+		}
+		return mcp.Array(distinct(options))
+	case "required":
+		return commonNames(values)
+	case "items":
+		return widen(values)
+	case "minimum", "minLength", "minItems":
+		return slices.MinFunc(values, compareNumbers)
+	case "maximum", "maxLength", "maxItems":
+		return slices.MaxFunc(values, compareNumbers)
+	}
+	return nil
+}
+
+func typeUnion(values []mcp.Raw) mcp.Raw {
+	var all []string
+	for _, value := range values {
+		all = append(all, types(value)...)
+	}
+	if all = distinct(all); slices.Contains(all, "number") {
+		all = slices.DeleteFunc(all, func(name string) bool { return name == "integer" })
+	}
+	if len(all) == 1 {
+		return mcp.Quote(all[0])
+	}
+	return mcp.Encode(all)
+}
+
+func commonNames(lists []mcp.Raw) mcp.Raw {
+	counts := map[string]int{}
+	for _, name := range allNames(lists) {
+		counts[name]++
+	}
+	return mcp.Encode(slices.DeleteFunc(distinct(names(lists[0])), func(name string) bool { return counts[name] < len(lists) }))
+}
+
+func compareNumbers(a, b mcp.Raw) int {
+	x, _ := strconv.ParseFloat(string(a), 64)
+	y, _ := strconv.ParseFloat(string(b), 64)
+	return cmp.Compare(x, y)
+}

@@ -1,0 +1,147 @@
+package download
+
+import (
+	"context"
+	"crypto/sha256"
+	"hash"
+	"net/http"
+	"sync"
+	"time"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/broker/internal/fleet"
+	"github.com/nexusd/nexusd/broker/internal/web"
+)
+
+// transfer is one download. It keeps several chunk reads in flight, and writes
+// them to the client in order.
+type transfer struct {
+	service  *Service
+	ticket   ticket
+	node     *fleet.Node
+	response *response
+	w        http.ResponseWriter
+	started  bool // the header has gone
+	written  int64
+
+	flow    *flow
+	digest  hash.Hash // nil for a part of the file
+	next    int64     // the first byte that has not been asked for
+	queue   []*chunk
+	held    int64 // bytes of the queue's buffers
+	readers sync.WaitGroup
+}
+
+type chunk struct {
+	buffer *[]byte
+	data   []byte
+	done   chan error
+}
+
+func (t *transfer) serve(ctx context.Context, method string) error {
+	if t.response.start == 0 && t.response.end == t.ticket.size {
+		t.digest = sha256.New()
+	}
+	if method != http.MethodHead && t.response.end > t.response.start {
+		return t.stream(ctx)
+	}
+	if err := t.node.Link.ReadFile(ctx, t.ticket.at(0), nil); err != nil {
+		return err
+	}
+	if t.ticket.size == 0 {
+		return t.deliver(nil)
+	}
+	t.response.sendHeader(t.w)
+	return nil
+}
+
+func (t *transfer) stream(ctx context.Context) error {
+	pacer, err := t.service.join(t.node)
+	if err != nil {
+		return err
+	}
+	defer t.service.leave(t.node)
+	if !t.service.budget.enter() {
+		return fault.New(fault.RateLimited, "The broker is serving as many downloads as --download-buffer allows. Try again shortly.")
+	}
+	defer t.service.budget.exit()
+
+	ctx, cancel := context.WithCancel(ctx)
+	defer func() {
+		cancel()
+		t.readers.Wait()
+		for len(t.queue) > 0 {
+			t.discardHead()
+		}
+	}()
+	t.flow, t.next = newFlow(pacer), t.response.start
+	for t.askAhead(ctx); len(t.queue) > 0; t.askAhead(ctx) {
+		head := t.queue[0]
+		err := <-head.done
+		if ctx.Err() != nil {
+			return context.Cause(ctx)
+		}
+		if err == nil {
+			err = t.deliver(head.data)
+		}
+		if err != nil {
+			return err
+		}
+		t.flow.consumed(len(head.data))
+		t.discardHead()
+	}
+	return nil
+}
+
+// askAhead starts as many reads as the pacer and the budget allow, and at least one.
+func (t *transfer) askAhead(ctx context.Context) {
+	allowance, size := t.flow.allowance()
+	for t.next < t.response.end && (t.held == 0 || t.held+size/2 <= allowance) {
+		for !t.service.budget.resize(t.held, t.held+size) {
+			if size /= 2; size < wire.MinChunk {
+				return
+			}
+		}
+		c := &chunk{buffer: borrow(size), done: make(chan error, 1)}
+		offset := t.next
+		t.next = min(offset+size-offset%wire.MinChunk, t.response.end)
+		c.data = (*c.buffer)[:t.next-offset]
+		t.queue, t.held = append(t.queue, c), t.held+size
+		ahead, asked := t.flow.asked(len(c.data)), time.Now()
+		t.readers.Go(func() {
+			err := t.node.Link.ReadFile(ctx, t.ticket.at(offset), c.data)
+			t.flow.arrived(sample{len(c.data), ahead, time.Since(asked)}, err == nil)
+			c.done <- err
+		})
+	}
+}
+
+func (t *transfer) discardHead() {
+	buffer := t.queue[0].buffer
+	size := int64(len(*buffer))
+	t.service.budget.resize(t.held, t.held-size)
+	t.queue[0] = nil
+	t.queue, t.held = t.queue[1:], t.held-size
+	giveBack(buffer)
+}
+
+// deliver holds back a file's last chunk unless the whole has the right SHA-256.
+func (t *transfer) deliver(data []byte) error {
+	if t.digest != nil {
+		t.digest.Write(data)
+		last := t.written+int64(len(data)) == t.ticket.size
+		if last && [sha256.Size]byte(t.digest.Sum(nil)) != t.ticket.digest {
+			return errCorrupt
+		}
+	}
+	if !t.started {
+		t.started = true
+		t.response.sendHeader(t.w)
+	}
+	if web.Write(t.w, data) != nil {
+		return fault.New(fault.Cancelled, "The client left, or stopped reading.")
+	}
+	t.written += int64(len(data))
+	return nil
+}

@@ -1,0 +1,149 @@
+package edge
+
+import (
+	"cmp"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"strconv"
+	"syscall"
+
+	"github.com/rs/zerolog"
+)
+
+// Edge is the broker's open listeners.
+type Edge struct {
+	// Listener serves clients and nodes.
+	Listener net.Listener
+	// TLS is nil for plain HTTP.
+	TLS *tls.Config
+	// UDP has Listener's port, for QUIC. It is nil without TLS, or if the port is taken.
+	UDP net.PacketConn
+	// Redirects is the plain HTTP listener of a Domain, or nil. Redirect serves it.
+	Redirects net.Listener
+	Redirect  http.Handler
+	// CAPin is the fingerprint of a self-signed broker's CA.
+	CAPin string
+
+	settings settings
+	acme     *acme
+}
+
+// Open binds the listeners and prepares TLS. Certificates are kept in dataDir.
+func Open(config Config, dataDir string, log zerolog.Logger) (*Edge, error) {
+	s, err := config.settle()
+	if err != nil {
+		return nil, err
+	}
+	e := &Edge{settings: s}
+	if err = e.bind(log); err == nil {
+		err = e.prepareTLS(dataDir, log)
+	}
+	if err != nil {
+		e.Close()
+		return nil, err
+	}
+	return e, nil
+}
+
+func (e *Edge) bind(log zerolog.Logger) (err error) {
+	s := &e.settings
+	for attempt := 1; ; attempt++ {
+		if e.Listener, err = listen(s.Listen, "--listen"); err != nil || !s.secure() {
+			break
+		}
+		_, asked, _ := net.SplitHostPort(s.Listen)
+		address := e.Listener.Addr().(*net.TCPAddr)
+		udp, udpErr := net.ListenUDP("udp", &net.UDPAddr{IP: address.IP, Port: address.Port, Zone: address.Zone})
+		if udpErr == nil {
+			e.UDP = udp
+			break
+		}
+		if asked != "0" || attempt == 10 {
+			log.Warn().Err(udpErr).Msg("cannot serve QUIC; nodes that prefer it will use TCP")
+			break
+		}
+		_ = e.Listener.Close() // any port will do, so take one that is free for both
+	}
+	if err != nil {
+		return err
+	}
+	if s.Domain != "" {
+		if e.Redirects, err = listen(s.HTTPListen, "--http-listen"); err != nil {
+			return err
+		}
+	}
+	if s.public == nil {
+		e.derivePublicURL(log)
+	}
+	return nil
+}
+
+func listen(address, flag string) (net.Listener, error) {
+	listener, err := net.Listen("tcp", address) //nolint:noctx // binding does not block
+	switch {
+	case errors.Is(err, syscall.EADDRINUSE):
+		return nil, fmt.Errorf("another program is listening on %s; stop it, or choose another %s", address, flag)
+	case errors.Is(err, os.ErrPermission):
+		return nil, fmt.Errorf("this user may not listen on %s; allow it with: sudo setcap cap_net_bind_service=+ep $(command -v nexusd)", address)
+	case err != nil:
+		return nil, fmt.Errorf("%s: %w", flag, err)
+	}
+	return listener, nil
+}
+
+func port(listener net.Listener) int { return listener.Addr().(*net.TCPAddr).Port }
+
+func (e *Edge) derivePublicURL(log zerolog.Logger) {
+	s := &e.settings
+	host, _, _ := net.SplitHostPort(s.Listen)
+	if s.Domain == "" && e.Listener.Addr().(*net.TCPAddr).IP.IsUnspecified() {
+		host = "127.0.0.1"
+		log.Warn().Msg("without --public-url, only requests to a loopback name are answered; set it to the address that clients use")
+	}
+	scheme := "http"
+	if s.secure() {
+		scheme = "https"
+	}
+	s.public = origin(scheme, cmp.Or(s.Domain, host), strconv.Itoa(port(e.Listener)))
+}
+
+func (e *Edge) prepareTLS(dataDir string, log zerolog.Logger) (err error) {
+	s := e.settings
+	if !s.secure() {
+		return nil
+	}
+	e.TLS = &tls.Config{MinVersion: tls.VersionTLS12, NextProtos: []string{"h2", "http/1.1"}}
+	switch {
+	case s.Domain != "":
+		e.acme, err = e.startACME(dataDir, log)
+	case s.SelfSigned:
+		var own *ownCA
+		if own, err = openOwnCA(dataDir, s.public.Hostname()); err == nil {
+			e.TLS.GetCertificate, e.CAPin = own.certificate, own.pin()
+		}
+	default:
+		files := &certFiles{certPath: s.TLSCert, keyPath: s.TLSKey, log: log}
+		e.TLS.GetCertificate, err = files.certificate, files.load()
+	}
+	return err
+}
+
+// PublicURL is the broker's origin, with no trailing slash.
+func (e *Edge) PublicURL() string { return e.settings.public.String() }
+
+// Close releases whatever is still open.
+func (e *Edge) Close() {
+	if e.acme != nil {
+		e.acme.stop()
+	}
+	for _, socket := range []io.Closer{e.Listener, e.UDP, e.Redirects} {
+		if socket != nil {
+			_ = socket.Close() // its server may have closed it
+		}
+	}
+}

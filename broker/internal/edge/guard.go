@@ -1,0 +1,82 @@
+package edge
+
+import (
+	"net/http"
+	"net/netip"
+	"net/url"
+	"slices"
+	"strings"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/broker/internal/web"
+)
+
+// Guard checks where a request came from and which host it is for. Behind it,
+// RemoteAddr and Host are the client's even when a trusted proxy passed them on.
+func (e *Edge) Guard(next http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if err := e.settings.check(r); err != nil {
+			web.Error(w, r, err)
+			return
+		}
+		next.ServeHTTP(w, r)
+	})
+}
+
+func (s *settings) check(r *http.Request) error {
+	if len(s.proxies) > 0 {
+		if peer := web.Source(r); s.trusts(peer) {
+			s.believeProxy(r)
+		} else if r.TLS == nil && !peer.IsLoopback() {
+			return fault.New(fault.Forbidden, "This broker takes plain HTTP only from its --trusted-proxies, and %s is not one. Use its public URL.", peer)
+		}
+	}
+	host := strings.TrimSuffix((&url.URL{Host: r.Host}).Hostname(), ".")
+	local := wire.IsLoopback(host)
+	if !local && !strings.EqualFold(host, s.public.Hostname()) {
+		return fault.New(fault.Forbidden,
+			"This broker does not answer to the host %.100q. If it should, set --public-url; behind a proxy, pass the Host header on.", host)
+	}
+	for _, origin := range r.Header["Origin"] {
+		if !s.allowsOrigin(origin, local) {
+			return fault.New(fault.Forbidden, "Pages from %.100q may not call this broker.", origin)
+		}
+	}
+	return nil
+}
+
+// allowsOrigin takes the broker's own pages, and a local page that calls a local address.
+func (s *settings) allowsOrigin(text string, localHost bool) bool {
+	u, err := url.Parse(strings.ToLower(text))
+	return err == nil && (*origin(u.Scheme, u.Hostname(), u.Port()) == *s.public || localHost && wire.IsLoopback(u.Hostname()))
+}
+
+func (s *settings) trusts(address netip.Addr) bool {
+	return slices.ContainsFunc(s.proxies, func(network netip.Prefix) bool { return network.Contains(address) })
+}
+
+// believeProxy reads from the right, where our own proxies wrote; a client can
+// put anything on the left.
+func (s *settings) believeProxy(r *http.Request) {
+	if hosts := listed(r.Header["X-Forwarded-Host"]); len(hosts) > 0 {
+		r.Host = hosts[len(hosts)-1]
+	}
+	for _, hop := range slices.Backward(listed(r.Header["X-Forwarded-For"])) {
+		address, err := netip.ParseAddr(hop)
+		if withPort, portErr := netip.ParseAddrPort(hop); portErr == nil {
+			address, err = withPort.Addr(), nil
+		}
+		if err != nil {
+			return
+		}
+		r.RemoteAddr = netip.AddrPortFrom(address, 0).String()
+		if !s.trusts(address.Unmap()) {
+			return
+		}
+	}
+}
+
+func listed(values []string) []string {
+	return strings.FieldsFunc(strings.Join(values, ","), func(r rune) bool { return r == ',' || r == ' ' || r == '\t' })
+}

@@ -1,0 +1,126 @@
+package fleet
+
+import (
+	"errors"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/store"
+)
+
+const maxTags = 64
+
+var tagForm = regexp.MustCompile(`^[\pL\pN][\pL\pN_.-]{0,62}$`)
+
+// Change is an owner's edit of a node. A nil field stays as it is.
+type Change struct {
+	Name       *string  `json:"name,omitempty"`
+	Enabled    *bool    `json:"enabled,omitempty"`
+	AddTags    []string `json:"add_tags,omitempty"`
+	RemoveTags []string `json:"remove_tags,omitempty"`
+}
+
+// Apply makes a change. Disabling a node closes its link before it returns.
+func (n *Node) Apply(change Change) error {
+	return n.edit(func(stored *storedNode) (err error) {
+		if change.Name != nil {
+			if stored.Name, err = n.freeName(*change.Name); err != nil {
+				return err
+			}
+		}
+		if change.Enabled != nil {
+			stored.Enabled = *change.Enabled
+		}
+		stored.Tags, err = retag(stored.Tags, change)
+		return err
+	})
+}
+
+// Remove forgets the node and its token, and closes its link.
+func (n *Node) Remove() error {
+	return n.edit(func(stored *storedNode) error {
+		stored.removed, stored.Enabled = true, false
+		return nil
+	})
+}
+
+func (n *Node) edit(change func(*storedNode) error) error {
+	n.fleet.naming.Lock()
+	defer n.fleet.naming.Unlock()
+	n.changing.Lock()
+	defer n.changing.Unlock()
+	stored := *n.stored.Load()
+	if stored.removed {
+		return fault.New(fault.UnknownNode, "The node has been removed.")
+	}
+	if err := change(&stored); err != nil {
+		return err
+	}
+	if err := n.save(&stored); err != nil {
+		return err
+	}
+	n.fleet.index(n, &stored)
+	if refusal := n.Refusal(); refusal != nil {
+		n.Link.Drop(refusal)
+	}
+	return nil
+}
+
+func (n *Node) save(stored *storedNode) error {
+	return n.fleet.opts.Store.Update(func(tx store.Tx) error {
+		if stored.removed {
+			return errors.Join(tx.Delete(nodeKeyPrefix+n.ID), tx.Delete(manifestKeyPrefix+n.ID))
+		}
+		return store.SetJSON(tx, nodeKeyPrefix+n.ID, stored)
+	})
+}
+
+// SetExpected records whether the node means to come back by itself.
+func (n *Node) SetExpected(expected bool) error {
+	n.changing.Lock()
+	defer n.changing.Unlock()
+	stored := *n.stored.Load()
+	if stored.Expected == expected {
+		return nil
+	}
+	stored.Expected = expected
+	n.stored.Store(&stored)
+	return n.save(&stored)
+}
+
+func (n *Node) freeName(name string) (string, error) {
+	name, err := access.CleanName(name, nodeIDPrefix)
+	if other, _ := n.fleet.Find(name); other != nil && other != n {
+		return "", fault.New(fault.Conflict, "The node %s is already named %q. Choose another name.", other.ID, name)
+	}
+	return name, err
+}
+
+func cleanTag(tag string) (string, error) {
+	tag = strings.TrimPrefix(strings.ToLower(strings.TrimSpace(tag)), access.TagPrefix)
+	if !tagForm.MatchString(tag) {
+		return "", fault.New(fault.InvalidArgument, "The tag %.100q must be 1 to 63 letters, digits, '_', '.' or '-'.", tag)
+	}
+	return tag, nil
+}
+
+func retag(current []string, change Change) ([]string, error) {
+	tags := slices.Clone(current)
+	for i, text := range slices.Concat(change.AddTags, change.RemoveTags) {
+		tag, err := cleanTag(text)
+		if err != nil {
+			return nil, err
+		}
+		if tags = slices.DeleteFunc(tags, func(other string) bool { return other == tag }); i < len(change.AddTags) {
+			tags = append(tags, tag)
+		}
+		if len(tags) > maxTags {
+			return nil, fault.New(fault.InvalidArgument, "A node can have %d tags at most.", maxTags)
+		}
+	}
+	slices.Sort(tags)
+	return tags, nil
+}

@@ -1,0 +1,75 @@
+package fleet
+
+import (
+	"crypto/sha256"
+	"errors"
+	"slices"
+
+	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/broker/internal/catalog"
+	"github.com/nexusd/nexusd/broker/internal/store"
+)
+
+const maxLabel = 64
+
+// Announce adopts what a node says of itself, and keeps it for when the node is offline.
+func (n *Node) Announce(manifest wire.Manifest) error {
+	n.changing.Lock()
+	defer n.changing.Unlock()
+	if n.stored.Load().removed {
+		return nil
+	}
+	db, key := n.fleet.opts.Store, manifestKeyPrefix+n.ID
+	if err := db.View(func(tx store.Tx) error { return keepUnlistedTools(tx, key, manifest) }); err != nil {
+		return err
+	}
+	encoded := mcp.Encode(manifest)
+	if sha256.Sum256(encoded) == n.manifestHash {
+		return nil
+	}
+	earlier := n.Offer().SetAside
+	n.adopt(manifest)
+	n.fleet.revision.Add(1)
+	for _, tool := range n.Offer().SetAside {
+		if !tool.Central && !slices.Contains(earlier, tool) {
+			n.fleet.opts.Log.Warn().Str("node", n.Record().Name).Str("server", tool.Server).Str("tool", tool.Tool).
+				Str("reason", tool.Reason).Msg("tool set aside")
+		}
+	}
+	return db.Update(func(tx store.Tx) error { return tx.Set(key, encoded) })
+}
+
+// keepUnlistedTools gives a server that has not come up the tools that it last
+// had, so that a node's restart changes neither the list nor any tool's name.
+func keepUnlistedTools(tx store.Tx, key string, manifest wire.Manifest) error {
+	if !slices.ContainsFunc(manifest.Servers, func(s wire.Server) bool { return s.Tools == nil }) {
+		return nil
+	}
+	last, err := store.GetJSON[wire.Manifest](tx, key)
+	if err != nil && !errors.Is(err, store.ErrNotFound) {
+		return err
+	}
+	lastTools := map[string][]mcp.Raw{}
+	for _, server := range last.Servers {
+		lastTools[server.Name] = server.Tools
+	}
+	room := 2*wire.MaxManifest - len(mcp.Encode(manifest))
+	for i, server := range manifest.Servers {
+		if tools := lastTools[server.Name]; server.Tools == nil {
+			if room -= len(mcp.Array(tools)); room < 0 {
+				break
+			}
+			manifest.Servers[i].Tools = tools
+		}
+	}
+	return nil
+}
+
+func (n *Node) adopt(manifest wire.Manifest) {
+	n.manifestHash = sha256.Sum256(mcp.Encode(manifest))
+	n.offer.Store(&Offer{
+		Version: catalog.Clip(manifest.Version, maxLabel), OS: catalog.Clip(manifest.OS, maxLabel),
+		Arch: catalog.Clip(manifest.Arch, maxLabel), Set: n.fleet.opts.Catalog.Build(manifest.Servers),
+	})
+}

@@ -1,0 +1,135 @@
+// Package fleet holds the nodes: their pairing, names and tools, and the way to
+// reach each one.
+package fleet
+
+import (
+	"context"
+	"crypto/sha256"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/catalog"
+)
+
+// Link is the way to one node. It outlasts any one connection, and hides which
+// protocol the node speaks.
+type Link interface {
+	// Call runs a tool at most once. It calls progress, if that is not nil, on the
+	// caller's goroutine. An error is a *fault.Error, an *mcp.Error or ctx's cause.
+	Call(ctx context.Context, call wire.Call, progress func(mcp.Raw)) (mcp.Raw, error)
+	// ReadFile fills buffer, of at most wire.MaxChunk bytes, from a published file.
+	// An empty buffer asks only whether the file is there.
+	ReadFile(ctx context.Context, read wire.FileRead, buffer []byte) error
+	Status() Status
+	// Drop ends the node's connections, also those that are still starting, and
+	// fails its calls.
+	Drop(reason *fault.Error)
+}
+
+// Status is the state of a Link.
+type Status struct {
+	Online      bool      `json:"online"`
+	Transport   string    `json:"transport"`
+	RoundTripMS float64   `json:"round_trip_ms,omitzero"`
+	LastSeen    time.Time `json:"last_seen,omitzero"`
+	Warning     string    `json:"warning,omitempty"`
+}
+
+// Record is the durable part of a node.
+type Record struct {
+	ID       string    `json:"id"`
+	Name     string    `json:"name"`
+	Kind     string    `json:"kind"`
+	Enabled  bool      `json:"enabled"`
+	Tags     []string  `json:"tags"`
+	PairedAt time.Time `json:"paired_at"`
+}
+
+type storedNode struct {
+	Record
+	DeviceID  string      `json:"device_id"`
+	TokenHash access.Hash `json:"token_hash"`
+	// Expected is set from a node's link until its goodbye, so that a restarted
+	// broker knows for whom to wait.
+	Expected bool `json:"expected"`
+	removed  bool
+}
+
+// Offer is what a node last said of itself. It never changes.
+type Offer struct {
+	Version, OS, Arch string
+	*catalog.Set
+}
+
+// Node is one paired machine.
+type Node struct {
+	ID   string
+	Link Link
+	// Calls counts the calls that were started, so that downloads can make way.
+	Calls atomic.Uint64
+
+	fleet  *Fleet
+	stored atomic.Pointer[storedNode]
+	offer  atomic.Pointer[Offer]
+
+	changing     sync.Mutex // held across a write to the store
+	manifestHash [sha256.Size]byte
+}
+
+// Record returns the node's current record.
+func (n *Node) Record() Record { return n.stored.Load().Record }
+
+// Offer returns the node's tools. They stay while it is offline.
+func (n *Node) Offer() *Offer { return n.offer.Load() }
+
+// Expected reports whether the node's last link ended without a goodbye.
+func (n *Node) Expected() bool { return n.stored.Load().Expected }
+
+// Refusal says why the node may not link, or is nil.
+func (n *Node) Refusal() *fault.Error {
+	switch stored := n.stored.Load(); {
+	case stored.removed:
+		return errRemoved
+	case !stored.Enabled:
+		return errDisabled
+	}
+	return nil
+}
+
+var (
+	errRemoved  = fault.New(fault.Unauthorized, "The broker does not know this device token; the node may have been removed. Pair it again.")
+	errDisabled = fault.New(fault.NodeDisabled, `The owner has disabled this node. "nexusd node enable" undoes that.`)
+)
+
+// Info is all that the owner sees of a node.
+type Info struct {
+	Record
+	Status
+	Version  string             `json:"version,omitempty"`
+	OS       string             `json:"os,omitempty"`
+	Arch     string             `json:"arch,omitempty"`
+	Tools    []string           `json:"tools"`
+	Servers  []catalog.Server   `json:"servers"`
+	SetAside []catalog.SetAside `json:"set_aside"`
+}
+
+// Info describes the node.
+func (n *Node) Info() Info {
+	offer := n.Offer()
+	info := Info{n.Record(), n.Link.Status(), offer.Version, offer.OS, offer.Arch, make([]string, len(offer.Tools)), offer.Servers, offer.SetAside}
+	for i, tool := range offer.Tools {
+		info.Tools[i] = tool.Name
+	}
+	return info
+}
+
+// Summary is what the node itself may know.
+func (n *Node) Summary() wire.NodeStatus {
+	record, status := n.Record(), n.Link.Status()
+	return wire.NodeStatus{ID: n.ID, Name: record.Name, Enabled: record.Enabled, Online: status.Online, Transport: status.Transport}
+}

@@ -1,0 +1,134 @@
+package fleet
+
+import (
+	"errors"
+	"fmt"
+	"regexp"
+	"strings"
+	"time"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/store"
+)
+
+const (
+	codeKeyPrefix = "pairing/"
+	maxOpenCodes  = 1_000
+	// unnamedKind is the kind of a node that does not say: AgentDock never does.
+	unnamedKind = "agentdock"
+)
+
+var (
+	deviceIDForm = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]{7,127}$`)
+
+	errBadCode = fault.New(fault.PairingCodeInvalid, `The pairing code is unknown, expired or already used. Get a new one with "nexusd pair".`)
+)
+
+type pairingCode struct {
+	ExpiresAt time.Time `json:"expires_at"`
+}
+
+// NewPairingCode returns a code that pairs one node.
+func (f *Fleet) NewPairingCode() (code string, expires time.Time, err error) {
+	code, hash := access.NewSecret("pair_")
+	expires = time.Now().Add(f.opts.PairingTTL).UTC().Truncate(time.Millisecond)
+	return code, expires, f.opts.Store.Update(func(tx store.Tx) error {
+		open := 0
+		err := store.EachJSON(tx, codeKeyPrefix, func(key string, other pairingCode) error {
+			if time.Now().After(other.ExpiresAt) {
+				return tx.Delete(key)
+			}
+			if open++; open >= maxOpenCodes {
+				return fault.New(fault.RateLimited, "%d pairing codes are waiting to be used. Use some, or let them expire.", open)
+			}
+			return nil
+		})
+		return errors.Join(err, store.SetJSON(tx, codeKeyPrefix+string(hash), pairingCode{expires}))
+	})
+}
+
+// Pair spends a code on a new node and returns its device token. A request that
+// fails leaves the code unspent.
+func (f *Fleet) Pair(request wire.PairRequest) (*Node, string, error) {
+	code := strings.TrimSpace(request.Code)
+	stored, err := describe(code, request)
+	if err != nil {
+		return nil, "", err
+	}
+	codeKey := codeKeyPrefix + string(access.HashOf(code))
+	// Looking before locking keeps strangers from holding up the owner's changes.
+	if err := f.opts.Store.View(func(tx store.Tx) error { return checkCode(tx, codeKey) }); err != nil {
+		return nil, "", err
+	}
+	f.naming.Lock()
+	defer f.naming.Unlock()
+	if f.hasDevice(request.DeviceID) {
+		return nil, "", fault.New(fault.Conflict, "This device_id is already paired. Remove that node first.")
+	}
+	var token string
+	token, stored.TokenHash = access.NewSecret("nxd_")
+	stored.Name = f.unusedName(stored.Name)
+	err = f.opts.Store.Update(func(tx store.Tx) error {
+		if err := checkCode(tx, codeKey); err != nil {
+			return err
+		}
+		return errors.Join(tx.Delete(codeKey), store.SetJSON(tx, nodeKeyPrefix+stored.ID, stored))
+	})
+	if err != nil {
+		return nil, "", err
+	}
+	return f.add(stored, wire.Manifest{}), token, nil
+}
+
+func describe(code string, request wire.PairRequest) (*storedNode, error) {
+	name, err := access.CleanName(request.Name, nodeIDPrefix)
+	switch {
+	case code == "":
+		return nil, fault.New(fault.InvalidArgument, `The request has no "code".`)
+	case !deviceIDForm.MatchString(request.DeviceID):
+		return nil, fault.New(fault.InvalidArgument, `"device_id" must be 8 to 128 letters, digits, '.', '_' or '-'.`)
+	case err != nil:
+		return nil, err
+	case request.Kind == "":
+		request.Kind = unnamedKind
+	case request.Kind != wire.NodeKind:
+		return nil, fault.New(fault.InvalidArgument, "This broker knows no node of the kind %.40q.", request.Kind)
+	}
+	return &storedNode{DeviceID: request.DeviceID, Record: Record{
+		ID: access.NewID(nodeIDPrefix), Name: name, Kind: request.Kind, Enabled: true,
+		Tags: []string{}, PairedAt: time.Now().UTC().Truncate(time.Second),
+	}}, nil
+}
+
+func checkCode(tx store.Tx, key string) error {
+	code, err := store.GetJSON[pairingCode](tx, key)
+	if errors.Is(err, store.ErrNotFound) || err == nil && time.Now().After(code.ExpiresAt) {
+		return errBadCode
+	}
+	return err
+}
+
+func (f *Fleet) hasDevice(id string) bool {
+	f.mu.RLock()
+	defer f.mu.RUnlock()
+	for _, node := range f.byID {
+		if node.stored.Load().DeviceID == id {
+			return true
+		}
+	}
+	return false
+}
+
+// unusedName adds -2, -3 and so on to a name that is taken.
+func (f *Fleet) unusedName(wanted string) string {
+	f.mu.RLock()
+	defer f.mu.RUnlock()
+	name, letters := wanted, []rune(wanted)
+	for n := 2; f.byName[strings.ToLower(name)] != nil; n++ {
+		suffix := fmt.Sprintf("-%d", n)
+		name = string(letters[:min(len(letters), access.MaxName-len(suffix))]) + suffix
+	}
+	return name
+}

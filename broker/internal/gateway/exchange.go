@@ -1,0 +1,104 @@
+package gateway
+
+import (
+	"cmp"
+	"net/http"
+	"slices"
+
+	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/broker/internal/access"
+)
+
+var (
+	legacyVersions = []string{mcp.LatestLegacy, mcp.June2025, mcp.March2025}
+	allVersions    = append([]string{mcp.Modern}, legacyVersions...)
+)
+
+// exchange is one message from a client, with the revision that it speaks.
+type exchange struct {
+	mcp.Message
+	caller  *access.Principal
+	params  mcp.Object
+	meta    mcp.Object
+	version string
+	session string
+}
+
+func (x *exchange) modern() bool { return x.version == mcp.Modern }
+
+// status is the HTTP status of an answer. Only the modern era ties it to errors.
+func (x *exchange) status(answer mcp.Message) int {
+	switch {
+	case !x.modern() || answer.Error == nil:
+	case answer.Error.Code == mcp.CodeMethodNotFound && x.Method != "tools/call":
+		return http.StatusNotFound
+	case answer.Error.Code == mcp.CodeInvalidParams:
+		return http.StatusBadRequest
+	}
+	return http.StatusOK
+}
+
+// open parses a message and checks it by the rules of its era.
+func (g *Gateway) open(r *http.Request, caller *access.Principal, body []byte) (*exchange, *refusal) {
+	message, malformed := mcp.ParseMessage(body)
+	x := &exchange{Message: message, caller: caller, params: mcp.AsObject(message.Params)}
+	if malformed != nil {
+		return x, badRequest(malformed)
+	}
+	x.meta = x.params.Object("_meta")
+	stated, header := x.meta.Text(mcp.MetaVersion), r.Header.Get(mcp.HeaderVersion)
+	switch {
+	case x.Method == "initialize" && stated == "":
+		if x.version = x.params.Text("protocolVersion"); !slices.Contains(legacyVersions, x.version) {
+			x.version = mcp.LatestLegacy
+		}
+		return x, nil
+	case stated != "" || header == mcp.Modern:
+		x.version = mcp.Modern
+		return x, x.checkModern(r.Header, stated)
+	case header != "" && !slices.Contains(legacyVersions, header):
+		return x, unsupported(header)
+	}
+	var negotiated string
+	if x.session = r.Header.Get(mcp.HeaderSession); x.session != "" {
+		var known bool
+		if negotiated, known = g.sessions.version(caller, x.session); !known {
+			return x, errUnknownSession
+		}
+	}
+	x.version = cmp.Or(header, negotiated, mcp.March2025)
+	return x, nil
+}
+
+func unsupported(version string) *refusal {
+	err := mcp.Errorf(mcp.CodeUnsupportedVersion, "The protocol version %.40q is not supported here.", version)
+	err.Data = mcp.Encode(map[string]any{"supported": allVersions, "requested": version})
+	return badRequest(err)
+}
+
+func (x *exchange) checkModern(header http.Header, stated string) *refusal {
+	if !x.IsRequest() {
+		return nil
+	}
+	missing := func(key string) *refusal {
+		return badRequest(mcp.Errorf(mcp.CodeInvalidParams, "params._meta must hold %s.", key))
+	}
+	mismatch := func(name string) *refusal {
+		return badRequest(mcp.Errorf(mcp.CodeHeaderMismatch, "The %s header is missing, or differs from the body.", name))
+	}
+	switch {
+	case stated == "":
+		return missing(mcp.MetaVersion)
+	case header.Get(mcp.HeaderVersion) != stated:
+		return mismatch(mcp.HeaderVersion)
+	case stated != mcp.Modern:
+		return unsupported(stated)
+	case mcp.Kind(x.meta.Get(mcp.MetaCapabilities)) != '{':
+		return missing(mcp.MetaCapabilities)
+	case header.Get(mcp.HeaderMethod) != x.Method:
+		return mismatch(mcp.HeaderMethod)
+	case x.Method == "tools/call" && mcp.DecodeHeader(header.Get(mcp.HeaderName)) != x.params.Text("name"):
+		return mismatch(mcp.HeaderName)
+	}
+	return nil
+}

@@ -1,0 +1,153 @@
+// Package gateway serves MCP's Streamable HTTP to clients of both eras. It
+// translates, and leaves every rule to package tools.
+package gateway
+
+import (
+	"context"
+	"net/http"
+	"sync"
+	"time"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/tools"
+	"github.com/nexusd/nexusd/broker/internal/web"
+)
+
+const maxBatch = 64
+
+// Options are a Gateway's parts and limits.
+type Options struct {
+	Tools      *tools.Service
+	Limits     web.BodyLimits
+	SessionKey []byte
+	Version    string
+	// KeepAlive is the time between signs of life on a long call's response.
+	KeepAlive time.Duration
+	// Lifetime ends the calls that outlive their request, as legacy ones do.
+	Lifetime context.Context
+}
+
+// Gateway serves /mcp.
+type Gateway struct {
+	opts       Options
+	serverInfo mcp.Raw
+	sessions   *sessions
+}
+
+// New returns a Gateway.
+func New(opts Options) *Gateway {
+	return &Gateway{
+		opts: opts, sessions: newSessions(opts.SessionKey),
+		serverInfo: mcp.Encode(map[string]string{"name": "nexusd", "title": "Nexusd", "version": opts.Version}),
+	}
+}
+
+// Serve answers one HTTP request of an authenticated caller.
+func (g *Gateway) Serve(w http.ResponseWriter, r *http.Request, caller *access.Principal) {
+	switch {
+	case r.Method == http.MethodPost:
+		g.post(w, r, caller)
+	case r.Method == http.MethodDelete && r.Header.Get(mcp.HeaderSession) != "":
+		if _, ok := g.sessions.version(caller, r.Header.Get(mcp.HeaderSession)); !ok {
+			refuse(w, nil, errUnknownSession)
+			return
+		}
+		g.sessions.end(r.Header.Get(mcp.HeaderSession))
+		w.WriteHeader(http.StatusNoContent)
+	default:
+		w.Header().Set("Allow", http.MethodPost)
+		refuse(w, nil, &refusal{http.StatusMethodNotAllowed, mcp.Errorf(mcp.CodeInvalidRequest, "This MCP endpoint takes POST.")})
+	}
+}
+
+// refusal is a JSON-RPC error that goes with an HTTP status.
+type refusal struct {
+	status int
+	*mcp.Error
+}
+
+func badRequest(err *mcp.Error) *refusal { return &refusal{http.StatusBadRequest, err} }
+
+func refuse(w http.ResponseWriter, id mcp.Raw, why *refusal) {
+	web.JSON(w, why.status, mcp.Raw(mcp.Message{ID: id, Error: why.Error}.JSON()))
+}
+
+// rpcError carries a fault's code in the data of a JSON-RPC error.
+func rpcError(code int, failure *fault.Error) *mcp.Error {
+	return &mcp.Error{Code: code, Message: failure.Error(), Data: mcp.Encode(map[string]fault.Code{"code": failure.Code})}
+}
+
+func (g *Gateway) post(w http.ResponseWriter, r *http.Request, caller *access.Principal) {
+	body, err := g.opts.Limits.Read(w, r)
+	if err != nil {
+		failure := fault.Public(err)
+		refuse(w, nil, &refusal{web.Status(failure.Code), rpcError(mcp.CodeInvalidRequest, failure)})
+		return
+	}
+	if mcp.Kind(body) == '[' {
+		g.batch(w, r, caller, body)
+		return
+	}
+	x, why := g.open(r, caller, body)
+	if why != nil {
+		refuse(w, x.ID, why)
+		return
+	}
+	if !x.IsRequest() {
+		g.notice(x)
+		w.WriteHeader(http.StatusAccepted)
+		return
+	}
+	if x.Method == "initialize" && !x.modern() {
+		w.Header().Set(mcp.HeaderSession, g.sessions.begin(caller, x.version))
+	}
+	out := newReply(w, r, g.opts.KeepAlive)
+	answer := g.answer(r.Context(), x, out)
+	out.finish(x.status(answer), answer.JSON())
+}
+
+// batch serves the JSON-RPC batches that the revision of March 2025 requires.
+func (g *Gateway) batch(w http.ResponseWriter, r *http.Request, caller *access.Principal, body []byte) {
+	items, err := mcp.ParseArray(body)
+	if err != nil {
+		refuse(w, nil, badRequest(mcp.Errorf(mcp.CodeParse, "The batch is not valid JSON: %v.", err)))
+		return
+	}
+	if len(items) == 0 || len(items) > maxBatch {
+		refuse(w, nil, badRequest(mcp.Errorf(mcp.CodeInvalidRequest, "A batch must hold 1 to %d messages.", maxBatch)))
+		return
+	}
+	var requests, notices []*exchange
+	for _, item := range items {
+		x, why := g.open(r, caller, item)
+		if why == nil && (x.version != mcp.March2025 || x.Method == "initialize") {
+			why = badRequest(mcp.Errorf(mcp.CodeInvalidRequest, "Only the revision %s has batches, and not for initialize.", mcp.March2025))
+		}
+		switch {
+		case why != nil:
+			refuse(w, nil, why)
+			return
+		case x.IsRequest():
+			requests = append(requests, x)
+		default:
+			notices = append(notices, x)
+		}
+	}
+	for _, x := range notices {
+		g.notice(x)
+	}
+	if len(requests) == 0 {
+		w.WriteHeader(http.StatusAccepted)
+		return
+	}
+	out := newReply(w, r, g.opts.KeepAlive)
+	answers := make([]mcp.Raw, len(requests))
+	var running sync.WaitGroup
+	for i, x := range requests {
+		running.Go(func() { answers[i] = g.answer(r.Context(), x, out).JSON() })
+	}
+	running.Wait()
+	out.finish(http.StatusOK, mcp.Array(answers))
+}

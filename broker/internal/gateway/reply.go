@@ -1,0 +1,104 @@
+package gateway
+
+import (
+	"net/http"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/broker/internal/web"
+)
+
+// reply is the response to a POST. It is plain JSON if the answer comes quickly,
+// and becomes an event stream at the first progress or sign of life.
+type reply struct {
+	w      http.ResponseWriter
+	accept []string
+	every  time.Duration
+
+	mu       sync.Mutex
+	timer    *time.Timer
+	started  bool
+	finished bool
+}
+
+func newReply(w http.ResponseWriter, r *http.Request, keepAlive time.Duration) *reply {
+	out := &reply{w: w, accept: r.Header["Accept"], every: keepAlive}
+	out.mu.Lock()
+	defer out.mu.Unlock()
+	// The header goes early, because clients wait less for it than for a body.
+	out.timer = time.AfterFunc(keepAlive/5, out.keepAlive)
+	return out
+}
+
+func (o *reply) canStream() bool {
+	return slices.ContainsFunc(o.accept, func(types string) bool { return strings.Contains(types, "text/event-stream") })
+}
+
+func (o *reply) keepAlive() {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if o.finished {
+		return
+	}
+	if o.canStream() {
+		o.send([]byte(": keep-alive\n\n"))
+	} else {
+		o.send([]byte("\n")) // white space before JSON means nothing
+	}
+	o.timer.Reset(o.every)
+}
+
+// notify sends a message ahead of the answer. The client must accept streams.
+func (o *reply) notify(message []byte) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.sendEvent(message)
+}
+
+func (o *reply) sendEvent(message []byte) {
+	o.send([]byte("event: message\ndata: "), message, []byte("\n\n"))
+}
+
+// send ignores errors: a client that has left cancels by its context, or not at all.
+func (o *reply) send(parts ...[]byte) {
+	if !o.started {
+		o.started = true
+		header := o.w.Header()
+		header.Set("Content-Type", "application/json")
+		if o.canStream() {
+			header.Set("Content-Type", "text/event-stream")
+		}
+		header.Set("Cache-Control", "no-store, no-transform")
+		header.Set("X-Accel-Buffering", "no")
+	}
+	_ = web.Flush(o.w, parts...)
+}
+
+// finish sends the answer, or a batch's array of them.
+func (o *reply) finish(status int, answer []byte) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.finished = true
+	o.timer.Stop()
+	switch {
+	case !o.started:
+		header := o.w.Header()
+		header["Content-Type"] = []string{"application/json"}
+		header["Content-Length"] = []string{strconv.Itoa(len(answer))}
+		o.w.WriteHeader(status)
+		_ = web.Write(o.w, answer)
+	case !o.canStream():
+		o.send(answer)
+	case mcp.Kind(answer) == '[':
+		answers, _ := mcp.ParseArray(answer)
+		for _, one := range answers {
+			o.sendEvent(one)
+		}
+	default:
+		o.sendEvent(answer)
+	}
+}

@@ -1,0 +1,161 @@
+package link
+
+import (
+	"context"
+	"time"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/agentlink/wire"
+)
+
+// maxProgress bounds the reports that wait for a slow caller. The oldest go first.
+const maxProgress = 256
+
+// call is one tool call, from its start until its caller has the outcome.
+type call struct {
+	frame         wire.Frame // kept, in case the node never receives it
+	wantsProgress bool
+	wake          chan struct{} // never closed
+
+	// Guarded by peer.mu.
+	sent     bool
+	progress []mcp.Raw
+	done     bool
+	result   mcp.Raw
+	err      error
+}
+
+func (c *call) sendOn(link *connection) {
+	c.sent = true
+	link.Send(c.frame)
+}
+
+func (c *call) signal() {
+	select {
+	case c.wake <- struct{}{}:
+	default:
+	}
+}
+
+// Call implements fleet.Link.
+func (p *peer) Call(ctx context.Context, request wire.Call, progress func(mcp.Raw)) (mcp.Raw, error) {
+	request.WantProgress = progress != nil
+	c := &call{frame: wire.Frame{Kind: wire.KindCall, Payload: request.Encode()}, wantsProgress: progress != nil, wake: make(chan struct{}, 1)}
+	if ctx.Err() != nil {
+		return nil, context.Cause(ctx)
+	}
+	sent, err := p.begin(c)
+	if err != nil {
+		return nil, err
+	}
+	var patience <-chan time.Time
+	if !sent {
+		patience = time.After(p.hub.opts.Wait)
+	}
+	for {
+		select {
+		case <-c.wake:
+		case <-patience:
+			p.failIfUnsent(c)
+		case <-ctx.Done():
+			p.cancel(c)
+			return nil, context.Cause(ctx)
+		}
+		p.mu.Lock()
+		reports, done := c.progress, c.done
+		c.progress = nil
+		p.mu.Unlock()
+		for _, report := range reports {
+			progress(report)
+		}
+		if done {
+			return c.result, c.err
+		}
+	}
+}
+
+func (p *peer) begin(c *call) (sent bool, err error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	switch {
+	// Renaming members can make a call longer than its request, and the node would hang up.
+	case int64(len(c.frame.Payload)) > p.hub.opts.MaxRequest+wire.Slack:
+		return false, fault.New(fault.RequestTooLarge, "The call is over the limit of %d bytes. It did not run.", p.hub.opts.MaxRequest)
+	case p.current == nil && !p.reconnecting():
+		return false, p.offline()
+	case len(p.calls) >= p.hub.opts.MaxCalls:
+		return false, fault.New(fault.NodeBusy,
+			"The node %q has %d calls in flight, which is the limit. This one did not run; try again shortly.", p.node.Record().Name, len(p.calls))
+	case p.calls == nil:
+		p.calls = map[uint64]*call{}
+	}
+	p.lastID++
+	c.frame.ID, p.calls[p.lastID] = p.lastID, c
+	if p.current != nil {
+		c.sendOn(p.current)
+	}
+	return c.sent, nil
+}
+
+func (p *peer) failIfUnsent(c *call) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if !c.sent {
+		p.settle(c.frame.ID, nil, p.offline())
+	}
+}
+
+// cancel needs no memory of an outage: the next Welcome will not want the call.
+func (p *peer) cancel(c *call) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	delete(p.calls, c.frame.ID)
+	if p.current != nil && c.sent && !c.done {
+		p.current.Abort(c.frame.ID)
+		p.current.Send(wire.Frame{Kind: wire.KindCancel, ID: c.frame.ID})
+	}
+}
+
+func (p *peer) settle(id uint64, result mcp.Raw, err error) {
+	if c := p.calls[id]; c != nil {
+		delete(p.calls, id)
+		c.done, c.result, c.err = true, result, err
+		c.signal()
+	}
+}
+
+// conclude takes a call's outcome from the node, and lets the node forget it.
+func (p *peer) conclude(from *connection, frame wire.Frame) {
+	var result mcp.Raw
+	var err error
+	switch frame.Kind {
+	case wire.KindResult:
+		result = frame.Payload
+	case wire.KindRPCError:
+		err = mcp.ParseError(frame.Payload)
+	default:
+		err = wire.DecodeFailure(frame)
+	}
+	p.mu.Lock()
+	p.settle(frame.ID, result, err)
+	p.mu.Unlock()
+	// A small outcome costs the node little to keep, so its Ack waits for a lift.
+	if ack := (wire.Frame{Kind: wire.KindAck, ID: frame.ID}); frame.Large() {
+		from.Send(ack)
+	} else {
+		from.SendLater(ack)
+	}
+}
+
+func (p *peer) report(frame wire.Frame) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if c := p.calls[frame.ID]; c != nil && c.wantsProgress && !frame.Large() {
+		if len(c.progress) == maxProgress {
+			c.progress = c.progress[1:]
+		}
+		c.progress = append(c.progress, frame.Payload)
+		c.signal()
+	}
+}

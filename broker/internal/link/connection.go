@@ -1,0 +1,166 @@
+package link
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/wire"
+)
+
+const (
+	// rivalPatience is how long a node's link has to prove itself alive when
+	// another process arrives with the same identity.
+	rivalPatience = time.Second
+	// spreadPerNode stretches the fleet's return after a restart to about 500 nodes a second.
+	spreadPerNode = 2 * time.Millisecond
+)
+
+var errDuplicate = fault.New(fault.DuplicateIdentity,
+	"Two agentlink processes share this node's identity; the first keeps the link. Stop one, or pair it with its own --state-dir.")
+
+// connection is one authenticated session of a node.
+type connection struct {
+	*wire.Conn
+	peer   *peer
+	permit context.Context
+
+	openFiles  sync.Once
+	fileClient *wire.FileClient
+	fileReader sync.WaitGroup
+}
+
+// serve runs the connection to its end, and leaves no goroutine.
+func (c *connection) serve(fleetSize int) {
+	stop := context.AfterFunc(c.permit, func() { c.Goodbye(fault.Public(context.Cause(c.permit))) })
+	defer stop()
+	defer c.waitForFiles()
+	if err := c.greet(fleetSize); err != nil {
+		hangUp(c.Conn, err)
+		return
+	}
+	err := c.receive()
+	c.Close(err)
+	c.part(err)
+	c.Wait()
+}
+
+// hangUp ends a connection that was not welcomed, and gives a coded reason to the node.
+func hangUp(conn *wire.Conn, reason error) {
+	if coded, ok := errors.AsType[*fault.Error](reason); ok {
+		conn.Goodbye(coded)
+		_, _ = conn.Receive() // returns when the node has hung up
+	}
+	conn.Close(reason)
+	conn.Wait()
+}
+
+func (c *connection) greet(fleetSize int) error {
+	p, opts := c.peer, c.peer.hub.opts
+	deadline := time.AfterFunc(wire.HandshakeTimeout, func() { c.Close(context.DeadlineExceeded) })
+	defer deadline.Stop()
+	c.SetLimit(max(opts.MaxResult, wire.MaxManifest) + 16*wire.Slack)
+	hello, err := wire.Expect[wire.Hello](c.Conn, wire.KindHello)
+	if err != nil {
+		return err
+	}
+	name := p.node.Record().Name
+	if hello.Version != wire.Version {
+		mismatch := fault.New(fault.VersionMismatch,
+			"The node speaks link version %d and the broker %d. Upgrade the older of agentlink and nexusd.", hello.Version, wire.Version)
+		opts.Log.Warn().Str("node", name).Msg(mismatch.Error())
+		return mismatch
+	}
+
+	p.greeting.Lock()
+	defer p.greeting.Unlock()
+	// A restart and a copy look alike, except that a copy's original still answers.
+	if rival := p.rival(hello.Boot); rival != nil && rival.Answers(rivalPatience+2*min(rival.RoundTrip(), rivalPatience)) {
+		if p.noteDuplicate() {
+			opts.Log.Warn().Str("node", name).Msg(errDuplicate.Error())
+		}
+		return errDuplicate
+	}
+	if err := c.announce(wire.Frame{Kind: wire.KindManifest, Payload: hello.Manifest}); err != nil {
+		return err
+	}
+	c.logSaveError(p.node.SetExpected(true))
+	err = p.attach(c, hello, wire.Welcome{
+		Epoch: p.hub.epoch, Name: name, Timing: opts.Timing, Spread: time.Duration(fleetSize) * spreadPerNode,
+		MaxRequest: opts.MaxRequest, MaxResult: opts.MaxResult,
+	})
+	if err == nil {
+		opts.Log.Info().Str("node", name).Str("transport", c.Session.Transport()).Msg("node linked")
+	}
+	return err
+}
+
+func (c *connection) announce(frame wire.Frame) error {
+	if len(frame.Payload) > wire.MaxManifest {
+		return fmt.Errorf("%w: a manifest of %d bytes", wire.ErrProtocol, len(frame.Payload))
+	}
+	manifest, err := wire.Decode[wire.Manifest](frame)
+	if err == nil {
+		c.logSaveError(c.peer.node.Announce(manifest))
+	}
+	return err
+}
+
+// logSaveError lets a node work on while the disk does not.
+func (c *connection) logSaveError(err error) {
+	if err != nil {
+		c.peer.hub.opts.Log.Error().Err(err).Str("node", c.peer.node.Record().Name).Msg("cannot save the node's state")
+	}
+}
+
+func (c *connection) receive() error {
+	for {
+		frame, err := c.Receive()
+		if err != nil {
+			return err
+		}
+		switch frame.Kind {
+		case wire.KindResult, wire.KindRPCError, wire.KindFailure:
+			c.peer.conclude(c, frame)
+		case wire.KindProgress:
+			c.peer.report(frame)
+		case wire.KindManifest:
+			err = c.reannounce(frame)
+		default:
+			err = fmt.Errorf("%w: frame kind %d from the node", wire.ErrProtocol, frame.Kind)
+		}
+		if err != nil {
+			return err
+		}
+	}
+}
+
+// reannounce never overwrites the manifest of a link that has replaced this one.
+func (c *connection) reannounce(frame wire.Frame) error {
+	c.peer.greeting.Lock()
+	defer c.peer.greeting.Unlock()
+	if c.Context().Err() != nil {
+		return nil
+	}
+	return c.announce(frame)
+}
+
+func (c *connection) part(cause error) {
+	p := c.peer
+	p.greeting.Lock()
+	defer p.greeting.Unlock()
+	goodbye := fault.Is(cause, fault.NodeOffline)
+	if !p.detach(c, goodbye) {
+		return
+	}
+	log := p.hub.opts.Log.Info().Str("node", p.node.Record().Name)
+	if goodbye {
+		c.logSaveError(p.node.SetExpected(false))
+		log.Msg("node said goodbye")
+	} else {
+		log.AnErr("cause", cause).Msg("node's link was lost")
+	}
+}

@@ -1,0 +1,76 @@
+// Package link is the broker's end of the agentlink protocol.
+package link
+
+import (
+	"context"
+	"crypto/rand"
+	"sync"
+	"time"
+
+	"github.com/rs/zerolog"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/broker/internal/fleet"
+)
+
+// Options are the settings of all links.
+type Options struct {
+	Timing wire.Timing
+	// Wait is how long a new call waits for a node that is reconnecting.
+	Wait                  time.Duration
+	MaxCalls              int
+	MaxRequest, MaxResult int64
+	Log                   zerolog.Logger
+}
+
+var errStopping = fault.New(fault.Unavailable, "The broker is stopping.")
+
+// Hub owns the links of one broker process.
+type Hub struct {
+	opts  Options
+	epoch string
+	ctx   context.Context
+	stop  context.CancelCauseFunc
+
+	mu      sync.Mutex // orders spawn and Close
+	workers sync.WaitGroup
+}
+
+// NewHub starts a new epoch.
+func NewHub(opts Options) *Hub {
+	h := &Hub{opts: opts, epoch: rand.Text()}
+	h.ctx, h.stop = context.WithCancelCause(context.Background())
+	return h
+}
+
+// NewLink returns the link to a node that has not connected yet.
+func (h *Hub) NewLink(node *fleet.Node) fleet.Link {
+	p := &peer{hub: h, node: node}
+	if node.Expected() {
+		p.returnBy = time.Now().Add(h.opts.Timing.Grace)
+	}
+	return p
+}
+
+// spawn runs work in a goroutine that Close waits for, unless it is too late.
+func (h *Hub) spawn(work func()) bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.ctx.Err() != nil {
+		return false
+	}
+	h.workers.Go(work)
+	return true
+}
+
+// Close says goodbye to the nodes, fails their calls and waits for every link.
+func (h *Hub) Close(nodes []*fleet.Node) {
+	h.mu.Lock()
+	h.stop(errStopping)
+	h.mu.Unlock()
+	for _, node := range nodes {
+		node.Link.Drop(errStopping)
+	}
+	h.workers.Wait()
+}

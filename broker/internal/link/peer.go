@@ -1,0 +1,242 @@
+package link
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/broker/internal/fleet"
+)
+
+const (
+	// maxConnections bounds one node's link and its attempts at another.
+	maxConnections = 8
+	// duplicateMemory is how long a second process stays reported after its last try.
+	duplicateMemory = time.Minute
+)
+
+var (
+	errReplaced = errors.New("the node opened a newer link")
+	errStale    = errors.New("the node has already opened a newer link")
+)
+
+// peer is the fleet.Link to one agentlink node.
+type peer struct {
+	hub  *Hub
+	node *fleet.Node
+
+	greeting sync.Mutex // one hello or goodbye at a time; held across I/O
+
+	mu          sync.Mutex      // never held across I/O
+	permit      context.Context // ends when Drop does; nil until a connection needs it
+	revoke      context.CancelCauseFunc
+	connections int
+	current     *connection // nil between links
+	boot        string
+	generation  uint64
+	lastID      uint64
+	calls       map[uint64]*call
+	// Without a link, the node counts as reconnecting until returnBy.
+	returnBy    time.Time
+	grace       *time.Timer
+	changed     chan struct{} // closed when a link comes or hope ends; nil if nobody waits
+	lastSeen    time.Time
+	transport   string
+	duplicateAt time.Time
+}
+
+// admit counts a new connection, and returns the context that Drop will end.
+// Checking under the lock leaves no moment in which a disabled node slips in.
+func (p *peer) admit() (context.Context, *fault.Error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if refusal := p.node.Refusal(); refusal != nil {
+		return nil, refusal
+	}
+	if p.connections == maxConnections {
+		return nil, fault.New(fault.RateLimited, "This node has too many connections open.")
+	}
+	if p.permit == nil {
+		p.permit, p.revoke = context.WithCancelCause(p.hub.ctx)
+	}
+	p.connections++
+	return p.permit, nil
+}
+
+func (p *peer) leave() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.connections--
+}
+
+// Drop implements fleet.Link.
+func (p *peer) Drop(reason *fault.Error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.permit != nil {
+		p.revoke(reason)
+		p.permit = nil
+	}
+	p.unlink()
+	if reason == errStopping { //nolint:errorlint // identity
+		p.giveUp("the broker stopped")
+	} else {
+		p.giveUp("the owner disconnected it")
+	}
+}
+
+// rival returns the live link of another process with the same identity, if any.
+func (p *peer) rival(boot string) *connection {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.boot == boot {
+		return nil
+	}
+	return p.current
+}
+
+// noteDuplicate reports whether this is news.
+func (p *peer) noteDuplicate() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	news := time.Since(p.duplicateAt) > duplicateMemory
+	p.duplicateAt = time.Now()
+	return news
+}
+
+// attach makes c the node's link, and settles what became of each open call.
+func (p *peer) attach(c *connection, hello wire.Hello, welcome wire.Welcome) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if c.permit.Err() != nil {
+		return context.Cause(c.permit)
+	}
+	if hello.Boot == p.boot && hello.Generation <= p.generation {
+		return errStale
+	}
+	if p.current != nil {
+		p.current.Close(errReplaced)
+	}
+	p.unlink()
+	if hello.Epoch != p.hub.epoch {
+		hello.Held = nil // those ids were another broker process's
+	}
+	slices.Sort(hello.Held)
+	var unsent []*call
+	for _, id := range slices.Sorted(maps.Keys(p.calls)) {
+		call := p.calls[id]
+		_, held := slices.BinarySearch(hello.Held, id)
+		switch {
+		case call.sent && hello.Boot != p.boot:
+			p.settle(id, nil, p.outcomeUnknown("its agentlink restarted"))
+		case call.sent && held:
+			welcome.Wanted = append(welcome.Wanted, id)
+		default:
+			unsent = append(unsent, call)
+		}
+	}
+	p.current, p.boot, p.generation, p.transport = c, hello.Boot, hello.Generation, c.Session.Transport()
+	c.Send(wire.Frame{Kind: wire.KindWelcome, Payload: mcp.Encode(welcome)})
+	for _, call := range unsent {
+		call.sendOn(c)
+	}
+	c.Ping()
+	p.wakeWaiters()
+	return nil
+}
+
+// detach reports whether c was the node's link. After a goodbye nothing waits for it.
+func (p *peer) detach(c *connection, goodbye bool) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.current != c {
+		return false
+	}
+	p.unlink()
+	if goodbye {
+		p.giveUp("its agentlink was stopped")
+		return true
+	}
+	p.returnBy = time.Now().Add(p.hub.opts.Timing.Grace)
+	var timer *time.Timer
+	timer = time.AfterFunc(p.hub.opts.Timing.Grace, func() {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		if p.grace == timer {
+			p.giveUp("its link was lost and did not return in time")
+		}
+	})
+	p.grace = timer
+	return true
+}
+
+func (p *peer) unlink() {
+	if p.current != nil {
+		p.lastSeen = time.Now().Add(-p.current.Session.Silence())
+		p.current = nil
+	}
+	if p.grace != nil {
+		p.grace.Stop()
+		p.grace = nil
+	}
+}
+
+// giveUp fails every call, and makes new ones fail at once.
+func (p *peer) giveUp(why string) {
+	p.returnBy = time.Time{}
+	for id, call := range p.calls {
+		if call.sent {
+			p.settle(id, nil, p.outcomeUnknown(why))
+		} else {
+			p.settle(id, nil, p.offline())
+		}
+	}
+	p.wakeWaiters()
+}
+
+func (p *peer) wakeWaiters() {
+	if p.changed != nil {
+		close(p.changed)
+		p.changed = nil
+	}
+}
+
+func (p *peer) reconnecting() bool { return time.Now().Before(p.returnBy) }
+
+func (p *peer) offline() error {
+	return fault.New(fault.NodeOffline,
+		"The node %q is offline, so the request did not reach it. Start agentlink there, or try again later.", p.node.Record().Name)
+}
+
+func (p *peer) outcomeUnknown(why string) error {
+	return fault.New(fault.OutcomeUnknown,
+		"The call went to the node %q, but %s. It may have run: check before repeating it.", p.node.Record().Name, why)
+}
+
+// Status implements fleet.Link.
+func (p *peer) Status() fleet.Status {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	status := fleet.Status{Transport: cmp.Or(p.transport, wire.TransportTCP), LastSeen: p.lastSeen}
+	if kind := p.node.Record().Kind; kind != wire.NodeKind {
+		status.Transport = kind
+	}
+	if c := p.current; c != nil {
+		// A link that has missed a heartbeat is kept, but no longer vouched for.
+		silence := c.Session.Silence()
+		status.Online = silence < p.hub.opts.Timing.Heartbeat*5/4 && c.Context().Err() == nil
+		status.LastSeen, status.RoundTripMS = time.Now().Add(-silence), float64(c.RoundTrip().Microseconds())/1000
+	}
+	status.LastSeen = status.LastSeen.UTC().Truncate(time.Second)
+	if time.Since(p.duplicateAt) < duplicateMemory {
+		status.Warning = errDuplicate.Error()
+	}
+	return status
+}

@@ -1,0 +1,75 @@
+// Package store keeps the broker's durable state: keys and values in
+// transactions, and the secret from which its signing keys derive.
+package store
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+)
+
+// ErrNotFound reports a key that has no value.
+var ErrNotFound = errors.New("no such key")
+
+// Store is a transactional key-value store.
+type Store interface {
+	View(read func(Tx) error) error
+	// Update returns once the change is on disk. It may call change again after
+	// a conflict, so change must have no effect outside its Tx.
+	Update(change func(Tx) error) error
+	// Key returns this broker's secret key for purpose. It never changes.
+	Key(purpose string) []byte
+	Close() error
+}
+
+// Tx is one transaction.
+type Tx interface {
+	// Get returns a copy of the value, or ErrNotFound.
+	Get(key string) ([]byte, error)
+	Set(key string, value []byte) error
+	Delete(key string) error
+	// Scan visits the keys that start with prefix, in order, while visit returns true.
+	Scan(prefix string, order Order, visit func(key string) (more bool, err error)) error
+}
+
+// Order is the direction of a Scan.
+type Order bool
+
+// The orders.
+const (
+	Ascending  Order = false
+	Descending Order = true
+)
+
+// GetJSON reads a value that SetJSON wrote.
+func GetJSON[T any](tx Tx, key string) (T, error) {
+	var value T
+	data, err := tx.Get(key)
+	if err != nil {
+		return value, err
+	}
+	if err := json.Unmarshal(data, &value); err != nil {
+		return value, fmt.Errorf("the record %s is damaged: %w", key, err)
+	}
+	return value, nil
+}
+
+// SetJSON writes value as JSON.
+func SetJSON(tx Tx, key string, value any) error {
+	data, err := json.Marshal(value)
+	if err != nil {
+		return err
+	}
+	return tx.Set(key, data)
+}
+
+// EachJSON visits every value whose key starts with prefix.
+func EachJSON[T any](tx Tx, prefix string, visit func(key string, value T) error) error {
+	return tx.Scan(prefix, Ascending, func(key string) (bool, error) {
+		value, err := GetJSON[T](tx, key)
+		if err != nil {
+			return false, err
+		}
+		return true, visit(key, value)
+	})
+}

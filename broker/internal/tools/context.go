@@ -1,0 +1,192 @@
+package tools
+
+import (
+	"encoding/json"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/catalog"
+	"github.com/nexusd/nexusd/broker/internal/fleet"
+)
+
+// ContextTool describes the fleet. Every caller may use it, since no device tool
+// can be called without a node's id.
+const ContextTool = "agentdock_context"
+
+// One answer stays well within what clients let a model read. A client gets it
+// twice, as text and as data.
+const (
+	contextNodes    = 50
+	contextBytes    = 32 << 10
+	contextTools    = 100 // of one node
+	contextServers  = 20
+	contextWarnings = 10
+)
+
+// Instructions tell a model how to use the broker.
+const Instructions = "This server reaches several machines, called nodes. Call " + ContextTool +
+	" first to see them, then pass a node's id or name as node_id to each tool that asks for one."
+
+var sharedRules = []string{
+	"Pass a node's id or name as node_id. A node runs only the tools in its capabilities.",
+	"After OUTCOME_UNKNOWN or RESULT_LOST the call may have taken effect: check before repeating it.",
+	"A result with a url describes a file. Anyone who has that url can download the file until it expires.",
+}
+
+var contextDefinition = mcp.Object{
+	{Name: "name", Value: mcp.Quote(ContextTool)},
+	{Name: "title", Value: mcp.Quote("Fleet context")},
+	{Name: "description", Value: mcp.Quote(fmt.Sprintf(
+		"List the nodes (machines) that you can reach, with each one's node_id, state and tools. Call this first. "+
+			"One answer holds up to %d nodes; narrow it with filter, or page with offset.", contextNodes))},
+	{Name: "inputSchema", Value: mcp.Raw(`{"type":"object","properties":{` +
+		`"filter":{"type":"string","description":"Part of a node's name, its id, tag:NAME, or tool:NAME for nodes that have that tool."},` +
+		`"online":{"type":"boolean","description":"Only nodes that are online, or only those that are not."},` +
+		`"offset":{"type":"integer","minimum":0,"description":"The next_offset of a truncated answer."}}}`)},
+	{Name: "annotations", Value: mcp.Raw(`{"readOnlyHint":true,"destructiveHint":false,"openWorldHint":false}`)},
+}.JSON()
+
+type contextQuery struct {
+	Filter string `json:"filter"`
+	Online *bool  `json:"online"`
+	Offset uint   `json:"offset"`
+}
+
+type contextAnswer struct {
+	Nodes  []mcp.Raw `json:"nodes"`
+	Shared struct {
+		Rules []string `json:"rules"`
+	} `json:"shared"`
+	TotalNodes uint   `json:"total_nodes"`
+	Truncated  bool   `json:"truncated"`
+	NextOffset uint   `json:"next_offset,omitempty"`
+	Note       string `json:"note,omitempty"`
+}
+
+type nodeEntry struct {
+	NodeID       string       `json:"node_id"`
+	Name         string       `json:"name"`
+	Online       bool         `json:"online"`
+	Version      string       `json:"version,omitempty"`
+	OS           string       `json:"os,omitempty"`
+	Arch         string       `json:"arch,omitempty"`
+	Tags         []string     `json:"tags,omitempty"`
+	Capabilities []string     `json:"capabilities"`
+	MoreTools    int          `json:"capabilities_omitted,omitempty"`
+	Context      *nodeContext `json:"context,omitempty"`
+	Error        string       `json:"error,omitempty"`
+}
+
+// nodeContext has the shape of an AgentDock's own context.
+type nodeContext struct {
+	Skills     []string         `json:"skills"`
+	DynamicMCP []catalog.Server `json:"dynamic_mcp"`
+	Rules      []string         `json:"rules"`
+	Warnings   []warning        `json:"warnings,omitempty"`
+}
+
+type warning struct {
+	Source  string `json:"source"`
+	Message string `json:"message"`
+}
+
+// fleetContext answers from what nodes have announced, so it waits for none.
+func (s *Service) fleetContext(caller *access.Principal, arguments mcp.Object) (mcp.Raw, error) {
+	var query contextQuery
+	if json.Unmarshal(arguments.JSON(), &query) != nil {
+		return nil, fault.New(fault.InvalidArgument, "filter must be a string, online true or false, and offset a whole number from 0.")
+	}
+	answer := contextAnswer{Nodes: []mcp.Raw{}}
+	answer.Shared.Rules = sharedRules
+	size := 0
+	for _, node := range s.opts.Fleet.Nodes() {
+		if !sees(caller, node) || !query.selects(caller, node) {
+			continue
+		}
+		if answer.TotalNodes++; answer.TotalNodes <= query.Offset || answer.Truncated {
+			continue
+		}
+		entry := mcp.Encode(describe(caller, node))
+		if size += len(entry); len(answer.Nodes) == contextNodes || len(answer.Nodes) > 0 && size > contextBytes {
+			answer.Truncated, answer.NextOffset = true, answer.TotalNodes-1
+			continue
+		}
+		answer.Nodes = append(answer.Nodes, entry)
+	}
+	if answer.Truncated {
+		answer.Note = fmt.Sprintf("This shows %d of %d nodes. Call again with a filter, or with offset %d.",
+			len(answer.Nodes), answer.TotalNodes, answer.NextOffset)
+	}
+	return mcp.StructuredResult(mcp.Encode(answer)), nil
+}
+
+func (q contextQuery) selects(caller *access.Principal, node *fleet.Node) bool {
+	if q.Online != nil && node.Link.Status().Online != *q.Online {
+		return false
+	}
+	filter := strings.TrimSpace(q.Filter)
+	if tool, isTool := strings.CutPrefix(filter, "tool:"); isTool {
+		return mayUse(caller, node.Offer().Find(tool))
+	}
+	filter = strings.ToLower(filter)
+	record := node.Record()
+	if tag, isTag := strings.CutPrefix(filter, access.TagPrefix); isTag {
+		return slices.Contains(record.Tags, tag)
+	}
+	return filter == "" || filter == node.ID || strings.Contains(strings.ToLower(record.Name), filter)
+}
+
+func describe(caller *access.Principal, node *fleet.Node) nodeEntry {
+	record, offer := node.Record(), node.Offer()
+	entry := nodeEntry{
+		NodeID: node.ID, Name: record.Name, Online: node.Link.Status().Online, Tags: record.Tags,
+		Version: offer.Version, OS: offer.OS, Arch: offer.Arch, Capabilities: []string{},
+	}
+	usable := map[string]int{} // by server
+	for _, tool := range offer.Tools {
+		if !mayUse(caller, &tool) {
+			continue
+		}
+		if usable[tool.Server]++; len(entry.Capabilities) < contextTools {
+			entry.Capabilities = append(entry.Capabilities, tool.Name)
+		} else {
+			entry.MoreTools++
+		}
+	}
+	if entry.Online {
+		entry.Context = describeServers(offer.Set, usable, caller.Scope.AllowsAnyTool())
+	} else {
+		entry.Error = "node is offline"
+	}
+	return entry
+}
+
+func describeServers(set *catalog.Set, usable map[string]int, unrestricted bool) *nodeContext {
+	context := &nodeContext{Skills: []string{}, DynamicMCP: []catalog.Server{}, Rules: []string{}}
+	for _, server := range set.Servers {
+		switch {
+		case usable[server.Name] == 0 && !unrestricted:
+		case server.Name == wire.BuiltinServer:
+			if server.Description != "" {
+				context.Rules = append(context.Rules, server.Description)
+			}
+		case len(context.DynamicMCP) < contextServers:
+			// A server's own words may name tools that this caller does not see.
+			if !unrestricted {
+				server.Description, server.Error, server.ToolCount = "", "", usable[server.Name]
+			}
+			context.DynamicMCP = append(context.DynamicMCP, server)
+		}
+	}
+	for _, tool := range set.SetAside {
+		if unrestricted && !tool.Central && len(context.Warnings) < contextWarnings {
+			context.Warnings = append(context.Warnings, warning{tool.Server, fmt.Sprintf("The tool %q is set aside: %s.", tool.Tool, tool.Reason)})
+		}
+	}
+	return context
+}

@@ -1,0 +1,113 @@
+// Package web holds what the broker's HTTP doors do alike.
+package web
+
+import (
+	"bytes"
+	"errors"
+	"net/http"
+	"net/netip"
+	"strings"
+
+	"github.com/rs/zerolog"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/mcp"
+)
+
+// Status returns the HTTP status that stands for a code.
+func Status(code fault.Code) int {
+	switch code {
+	case fault.InvalidArgument:
+		return http.StatusBadRequest
+	case fault.Unauthorized, fault.PairingCodeInvalid:
+		return http.StatusUnauthorized
+	case fault.Forbidden, fault.NodeDisabled:
+		return http.StatusForbidden
+	case fault.NotFound, fault.UnknownNode, fault.UnknownTool:
+		return http.StatusNotFound
+	case fault.Conflict:
+		return http.StatusConflict
+	case fault.Expired:
+		return http.StatusGone
+	case fault.RequestTooLarge:
+		return http.StatusRequestEntityTooLarge
+	case fault.RateLimited, fault.NodeBusy:
+		return http.StatusTooManyRequests
+	case fault.NodeOffline, fault.ServerUnavailable, fault.Unavailable, fault.Cancelled:
+		return http.StatusServiceUnavailable
+	case fault.Internal:
+		return http.StatusInternalServerError
+	default: // the node failed
+		return http.StatusBadGateway
+	}
+}
+
+// JSON answers with value.
+func JSON(w http.ResponseWriter, status int, value any) {
+	w.Header().Set("Content-Type", "application/json")
+	w.Header().Set("Cache-Control", "no-store")
+	w.WriteHeader(status)
+	_, _ = w.Write(append(mcp.Encode(value), '\n')) // the client has left
+}
+
+// Error answers with what the caller may know of err, and logs a cause that it
+// may not. The log names the route, because a URL can be a credential.
+func Error(w http.ResponseWriter, r *http.Request, err error) {
+	failure := fault.Public(err)
+	status := Status(failure.Code)
+	switch status {
+	case http.StatusInternalServerError:
+		zerolog.Ctx(r.Context()).Error().Err(err).Str("route", r.Pattern).Msg("request failed")
+	case http.StatusUnauthorized:
+		w.Header().Set("WWW-Authenticate", `Bearer realm="nexusd"`)
+	case http.StatusTooManyRequests, http.StatusServiceUnavailable:
+		w.Header().Set("Retry-After", "5")
+	}
+	JSON(w, status, fault.Body{Error: failure})
+}
+
+// Bearer returns the request's bearer token, or "".
+func Bearer(r *http.Request) string {
+	scheme, token, _ := strings.Cut(r.Header.Get("Authorization"), " ")
+	if !strings.EqualFold(scheme, "Bearer") {
+		return ""
+	}
+	return strings.TrimSpace(token)
+}
+
+// Source returns the address that a request came from.
+func Source(r *http.Request) netip.Addr {
+	source, _ := netip.ParseAddrPort(r.RemoteAddr) // the zero address stands for any other
+	return source.Addr().Unmap().WithZone("")
+}
+
+// BodyLimits bound a request's JSON.
+type BodyLimits struct {
+	Bytes int64
+	Depth int
+}
+
+// Read returns the request's body, or says which limit it breaks.
+func (l BodyLimits) Read(w http.ResponseWriter, r *http.Request) ([]byte, error) {
+	tooLarge := func() error {
+		return fault.New(fault.RequestTooLarge, "The request is over the limit of %d bytes. Nothing was run.", l.Bytes)
+	}
+	if r.ContentLength > l.Bytes {
+		return nil, tooLarge()
+	}
+	// Memory follows the bytes that arrive, not the length that is claimed.
+	body := bytes.NewBuffer(make([]byte, 0, min(max(r.ContentLength, 0), 1<<20)+bytes.MinRead))
+	_, err := body.ReadFrom(http.MaxBytesReader(w, r.Body, l.Bytes))
+	if _, over := errors.AsType[*http.MaxBytesError](err); over {
+		return nil, tooLarge()
+	}
+	if err != nil {
+		return nil, fault.New(fault.InvalidArgument, "The request's body did not arrive whole. Nothing was run.")
+	}
+	// Windows tools put a byte order mark before the JSON files that they save.
+	data := bytes.TrimPrefix(body.Bytes(), []byte("\ufeff"))
+	if mcp.DeeperThan(data, l.Depth) {
+		return nil, fault.New(fault.InvalidArgument, "The request's JSON is nested deeper than the limit of %d levels. Nothing was run.", l.Depth)
+	}
+	return data, nil
+}

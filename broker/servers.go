@@ -1,0 +1,103 @@
+package broker
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	stdlog "log"
+	"net"
+	"net/http"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/rs/zerolog"
+
+	"github.com/nexusd/nexusd/broker/internal/web"
+)
+
+// servers are the broker's HTTP servers.
+type servers struct {
+	base context.Context
+	log  zerolog.Logger
+	fail func(error)
+
+	all      []*http.Server
+	serving  sync.WaitGroup
+	handlers sync.RWMutex // read-locked by each handler, so that close can wait for them
+
+	mu      sync.Mutex
+	failure error
+}
+
+func (s *servers) start(listener net.Listener, routes http.Handler, tlsConfig *tls.Config) {
+	// There is no read or write timeout, because calls and downloads have no deadline.
+	server := &http.Server{
+		Handler:           s.counted(routes),
+		TLSConfig:         tlsConfig.Clone(),
+		BaseContext:       func(net.Listener) context.Context { return s.base },
+		ReadHeaderTimeout: 10 * time.Second,
+		IdleTimeout:       2 * time.Minute,
+		MaxHeaderBytes:    64 << 10,
+		HTTP2:             &http.HTTP2Config{MaxConcurrentStreams: 1_000},
+		ErrorLog:          stdlog.New(serverLog{s.log}, "", 0),
+	}
+	s.all = append(s.all, server)
+	s.serving.Go(func() {
+		var err error
+		if tlsConfig != nil {
+			err = server.ServeTLS(listener, "", "")
+		} else {
+			err = server.Serve(listener)
+		}
+		if !errors.Is(err, http.ErrServerClosed) {
+			s.mu.Lock()
+			s.failure = errors.Join(s.failure, err)
+			s.mu.Unlock()
+			s.fail(err)
+		}
+	})
+}
+
+func (s *servers) counted(routes http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if !s.handlers.TryRLock() {
+			web.Error(w, r, errStopping)
+			return
+		}
+		defer s.handlers.RUnlock()
+		routes.ServeHTTP(w, r)
+	})
+}
+
+// drain stops accepting, and waits a while for the requests that are running.
+func (s *servers) drain(patience time.Duration) {
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	defer cancel()
+	var draining sync.WaitGroup
+	for _, server := range s.all {
+		draining.Go(func() { _ = server.Shutdown(ctx) }) // close ends whatever is left
+	}
+	draining.Wait()
+}
+
+func (s *servers) close() error {
+	for _, server := range s.all {
+		_ = server.Close() // drain has closed the listeners
+	}
+	s.serving.Wait()
+	s.handlers.Lock() // for good: a late handler must not reach the closed store
+	return s.failure
+}
+
+// serverLog takes net/http's log. Failed handshakes are the internet's noise.
+type serverLog struct{ log zerolog.Logger }
+
+func (l serverLog) Write(line []byte) (int, error) {
+	level, text := zerolog.WarnLevel, strings.TrimSpace(string(line))
+	if strings.Contains(text, "TLS handshake error") || strings.Contains(text, "reading preface") {
+		level = zerolog.DebugLevel
+	}
+	l.log.WithLevel(level).Msg(text)
+	return len(line), nil
+}
