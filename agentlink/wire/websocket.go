@@ -8,6 +8,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -159,10 +160,11 @@ func (s *socket) release() error {
 
 // carrier is the byte stream that yamux runs on.
 type carrier struct {
-	ws      *websocket.Conn
-	socket  *socket
-	message io.Reader // the one being read, or nil
-	inFrame bool      // a yamux header was written, and its body follows
+	ws         *websocket.Conn
+	socket     *socket
+	message    io.Reader // the one being read, or nil
+	sinceYield int       // bytes read
+	inFrame    bool      // a yamux header was written, and its body follows
 }
 
 func newCarrier(ws *websocket.Conn, s *socket) *carrier {
@@ -173,6 +175,7 @@ func newCarrier(ws *websocket.Conn, s *socket) *carrier {
 func (c *carrier) Read(p []byte) (n int, err error) {
 	for n == 0 && err == nil {
 		if c.message == nil {
+			c.letReaderRun()
 			if _, c.message, err = c.ws.Reader(context.Background()); err != nil {
 				return 0, err
 			}
@@ -182,7 +185,18 @@ func (c *carrier) Read(p []byte) (n int, err error) {
 			c.message, err = nil, nil
 		}
 	}
+	c.sinceYield += n
 	return n, err
+}
+
+// letReaderRun yields between large frames. yamux holds a stream's lock while it
+// reads one; with frames back to back the stream's reader would starve, and
+// megabytes would pile up in yamux's buffer.
+func (c *carrier) letReaderRun() {
+	if c.sinceYield >= 2*pieceSize {
+		c.sinceYield = 0
+		runtime.Gosched()
+	}
 }
 
 // Write sends a yamux frame in one write, though yamux hands over its header

@@ -105,7 +105,7 @@ type flow struct {
 	appetite int64
 	since    time.Time
 	taken    int64
-	span     time.Duration
+	base     time.Duration
 }
 
 func newFlow(p *pacer) *flow { return &flow{pacer: p, appetite: firstWindow, since: time.Now()} }
@@ -123,7 +123,7 @@ func (f *flow) allowance() (total, chunk int64) {
 	if p.remeasures > 1 {
 		share /= 4
 	}
-	f.span = p.base
+	f.base = p.base
 	total = min(share, f.appetite)
 	return total, min(max(int64(1)<<bits.Len64(uint64(total/16)), wire.MinChunk), wire.MaxChunk)
 }
@@ -156,10 +156,9 @@ func (f *flow) arrived(s sample, ok bool) {
 // what the client takes in a few round trips.
 func (f *flow) consumed(size int) {
 	f.taken += int64(size)
-	f.appetite = max(f.appetite, min(3*f.taken, maxWindow))
-	span := 4*f.span + 10*time.Millisecond
-	if elapsed := time.Since(f.since); elapsed >= span {
-		f.appetite = max(int64(2*float64(f.taken)*span.Seconds()/elapsed.Seconds()), f.appetite/2, guaranteed)
+	if elapsed := time.Since(f.since); elapsed >= max(f.base, 5*time.Millisecond) {
+		rate := float64(f.taken) / elapsed.Seconds()
+		f.appetite = max(int64(rate*(4*f.base+3*time.Millisecond).Seconds()), f.appetite*3/4, guaranteed)
 		f.since, f.taken = time.Now(), 0
 	}
 }

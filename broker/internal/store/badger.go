@@ -57,7 +57,7 @@ func Open(dataDir string, log zerolog.Logger) (_ Store, err error) {
 func badgerOptions(dir string, log zerolog.Logger) badger.Options {
 	return badger.DefaultOptions(dir).
 		WithSyncWrites(true).
-		WithMemTableSize(16 << 20).WithNumMemtables(2).
+		WithMemTableSize(4 << 20).WithNumMemtables(2).
 		WithCompression(options.None).WithBlockCacheSize(0).
 		WithValueLogFileSize(64 << 20).WithValueThreshold(64 << 10).
 		WithNumCompactors(2).WithNumGoroutines(1).
