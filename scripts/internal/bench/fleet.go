@@ -1,0 +1,127 @@
+//go:build linux
+
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"time"
+
+	"github.com/nexusd/nexusd/scripts/internal/bench/load"
+	"github.com/nexusd/nexusd/scripts/internal/bench/proc"
+	"github.com/nexusd/nexusd/scripts/internal/bench/stack"
+)
+
+const (
+	residentPerNode = "RSS an idle node, KiB"
+	callSlowdown    = "call p50, large ÷ small fleet"
+	listSlowdown    = "tools/list p50, large ÷ small fleet"
+	loneReturn      = "online again after, s"
+
+	smallFleet = 5
+	// outage is long enough for a node's redial pause to reach its cap.
+	outage = 3 * time.Second
+	// settleStep is one heartbeat, so that every link has been used in it.
+	settleStep   = 10 * time.Second
+	settleSteps  = 6
+	settleChange = 0.02
+	turns        = 10
+)
+
+func loneRestart(ctx context.Context, t *trial) error {
+	broker, err := t.startNexusd(ctx)
+	if err != nil {
+		return err
+	}
+	recovery, err := broker.Crash(ctx, outage)
+	t.record(loneReturn, recovery.Took.Seconds())
+	t.record("nodes back on another transport", float64(recovery.FellBack))
+	return err
+}
+
+// largeFleet runs a broker with few nodes and one with many, side by side.
+func largeFleet(ctx context.Context, t *trial) error {
+	small, err := t.startFleet(ctx, smallFleet)
+	if err != nil {
+		return err
+	}
+	large, err := t.startFleet(ctx, t.Nodes)
+	if err != nil {
+		return err
+	}
+	if err := t.compareMemory(ctx, small, large); err != nil {
+		return err
+	}
+	if err := t.compareLatency(ctx, small, large); err != nil {
+		return err
+	}
+	if err := errors.Join(small.Verify(ctx), large.Verify(ctx)); err != nil {
+		return err
+	}
+	recovery, err := large.Crash(ctx, outage)
+	t.record(fmt.Sprintf("broker killed: all %d online again after, s", t.Nodes), recovery.Took.Seconds())
+	t.record("broker killed: most links in one second", float64(recovery.PeakLinks))
+	t.record("broker killed: nodes back on another transport", float64(recovery.FellBack))
+	return err
+}
+
+func (t *trial) startFleet(ctx context.Context, nodes int) (*stack.Nexusd, error) {
+	broker, err := t.startNexusd(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return broker, broker.Grow(ctx, nodes)
+}
+
+// compareMemory divides the difference of the two brokers' resident memory by
+// the difference of their nodes. It reads /proc once the large one has changed
+// by less than 2% in a heartbeat, or after a minute. No collection is forced, so
+// the figure includes garbage and what pairing left behind, as an owner would
+// see it. The kernel's socket buffers are not in it.
+func (t *trial) compareMemory(ctx context.Context, small, large *stack.Nexusd) error {
+	many, err := large.Memory()
+	for step, settled := 0, false; err == nil && !settled && step < settleSteps; step++ {
+		before := many
+		if err = proc.Sleep(ctx, settleStep); err == nil {
+			many, err = large.Memory()
+		}
+		settled = math.Abs(many.Total-before.Total) < settleChange*before.Total
+	}
+	few, smallErr := small.Memory()
+	added := float64(t.Nodes - smallFleet)
+	t.record(residentPerNode, (many.Total-few.Total)/added)
+	t.record("RssAnon an idle node, KiB", (many.Anonymous-few.Anonymous)/added)
+	t.record(fmt.Sprintf("broker RSS at %d nodes, MiB", t.Nodes), many.Total/1024)
+	return errors.Join(err, smallErr)
+}
+
+// compareLatency gives the two brokers short turns, so that noise falls on both.
+// The node that is called has a process of its own in each fleet.
+func (t *trial) compareLatency(ctx context.Context, small, large *stack.Nexusd) error {
+	var callers [2]load.Callers
+	for i, broker := range []*stack.Nexusd{small, large} {
+		var err error
+		if callers[i], err = broker.Target().Connect(ctx, 1); err != nil {
+			return err
+		}
+		defer callers[i].Close()
+	}
+	compare := func(name, ratioLabel string, request func(*load.Caller) error) error {
+		var timings [2]load.Timings
+		for turn := range 2 * turns {
+			more, err := callers[turn%2].Saturate(t.window()/(2*turns), request)
+			if err != nil {
+				return err
+			}
+			timings[turn%2] = append(timings[turn%2], more...)
+		}
+		few, many := micros(timings[0].Percentile(50)), micros(timings[1].Percentile(50))
+		t.record(fmt.Sprintf("%s p50 at %d nodes, µs", name, smallFleet), few)
+		t.record(fmt.Sprintf("%s p50 at %d nodes, µs", name, t.Nodes), many)
+		t.record(ratioLabel, many/few)
+		return nil
+	}
+	return errors.Join(compare("call", callSlowdown, (*load.Caller).Echo), compare("tools/list", listSlowdown, (*load.Caller).ListTools))
+}

@@ -1,0 +1,98 @@
+//go:build linux
+
+package main
+
+import (
+	"context"
+	"time"
+
+	"github.com/nexusd/nexusd/scripts/internal/bench/load"
+	"github.com/nexusd/nexusd/scripts/internal/bench/proc"
+	"github.com/nexusd/nexusd/scripts/internal/bench/stack"
+)
+
+const (
+	busyP99 = "call p99 beside bulk, ms"
+	busyMBs = "bulk beside calls, MB/s"
+
+	callInterval = 10 * time.Millisecond
+	// pacedCallers keeps the pace until calls take more than a second.
+	pacedCallers = 128
+	// bulkWarmUp leaves slow start out of the figures.
+	bulkWarmUp = 2 * time.Second
+)
+
+// mixedLoad is paced calls and downloads on one stack.
+type mixedLoad struct {
+	*trial
+	callers load.Callers
+	file    *load.File
+}
+
+func (t *trial) withMixedLoad(ctx context.Context, running stack.Stack, work func(mixedLoad) error) error {
+	file, err := t.sharedFile(ctx, running)
+	if err != nil {
+		return err
+	}
+	callers, err := running.Target().Connect(ctx, pacedCallers)
+	if err != nil {
+		return err
+	}
+	defer callers.Close()
+	// All at once, so that no measured call pays for a new connection or ssh channel.
+	if _, err := callers.Saturate(callWarmUp, (*load.Caller).Echo); err != nil {
+		return err
+	}
+	return work(mixedLoad{t, callers, file})
+}
+
+// timeCalls records the percentiles of paced calls, in the named circumstance.
+func (m mixedLoad) timeCalls(ctx context.Context, circumstance string) error {
+	calls, err := m.callers.Pace(ctx, 2*m.window(), callInterval)
+	if err == nil {
+		m.record("call p99 "+circumstance+", ms", millis(calls.Percentile(99)))
+		m.record("call p50 "+circumstance+", ms", millis(calls.Percentile(50)))
+	}
+	return err
+}
+
+// timeBulk records the rate of the running downloads while work runs.
+func (m mixedLoad) timeBulk(label string, work func() error) error {
+	before, began := m.file.Received(), time.Now()
+	err := work()
+	m.record(label, megabytesPerSecond(m.file.Received()-before, time.Since(began)))
+	return err
+}
+
+func (m mixedLoad) timeBoth(ctx context.Context) error {
+	return m.timeBulk(busyMBs, func() error { return m.timeCalls(ctx, "beside bulk") })
+}
+
+func busyLink(ctx context.Context, t *trial, running stack.Stack) error {
+	return t.withMixedLoad(ctx, running, func(m mixedLoad) error {
+		return m.file.During(ctx, 4, func() error {
+			// Calls run through the warm-up too, in case a stack adapts to them.
+			if _, err := m.callers.Pace(ctx, bulkWarmUp, callInterval); err != nil {
+				return err
+			}
+			return m.timeBoth(ctx)
+		})
+	})
+}
+
+func lossyLink(ctx context.Context, t *trial, running stack.Stack) error {
+	return t.withMixedLoad(ctx, running, func(m mixedLoad) error {
+		if err := m.timeCalls(ctx, "alone"); err != nil {
+			return err
+		}
+		return m.file.During(ctx, 1, func() error {
+			if err := proc.Sleep(ctx, bulkWarmUp); err != nil {
+				return err
+			}
+			if err := m.timeBulk("download alone, MB/s", func() error { return proc.Sleep(ctx, t.window()) }); err != nil {
+				return err
+			}
+			return m.timeBoth(ctx)
+		})
+	})
+}

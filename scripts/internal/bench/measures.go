@@ -1,0 +1,75 @@
+//go:build linux
+
+package main
+
+import (
+	"context"
+	"time"
+
+	"github.com/nexusd/nexusd/scripts/internal/bench/netlab"
+	"github.com/nexusd/nexusd/scripts/internal/bench/stack"
+)
+
+const nginxPeer, proxyPeer = "nginx + ssh", "mcp-proxy"
+
+// measure is one experiment, which each stack goes through.
+type measure struct {
+	name, title string
+	// peer is empty if Nexusd is compared with nothing.
+	peer     string
+	workload stack.Workload
+	link     netlab.Link
+	// once is for a measure too slow to repeat.
+	once  bool
+	take  func(context.Context, *trial) error
+	goals map[string]goal
+}
+
+// goal bounds a figure of the default transport: its ratio to the peer's, or,
+// with no peer, the figure itself.
+type goal struct {
+	Must   float64 `json:"must"`
+	Aim    float64 `json:"aim,omitempty"`
+	AtMost bool    `json:"at_most"`
+}
+
+func atLeast(must, aim float64) goal { return goal{must, aim, false} }
+func atMost(must, aim float64) goal  { return goal{must, aim, true} }
+
+func measures() []measure {
+	const roundTrip = 50 * time.Millisecond
+	return []measure{{
+		name: "calls-library", title: "Tool in the agentlink library", peer: nginxPeer, workload: stack.Library,
+		take: onStack(callRate), goals: map[string]goal{callsPerSecond: atLeast(1.5, 2)},
+	}, {
+		name: "calls-http", title: "HTTP MCP server behind agentlink", peer: nginxPeer, workload: stack.HTTP,
+		take: onStack(callRate), goals: map[string]goal{callsPerSecond: atLeast(0.9, 1.2)},
+	}, {
+		name: "calls-stdio", title: "One stdio server", peer: proxyPeer, workload: stack.Stdio,
+		take: onStack(callRate), goals: map[string]goal{callsPerSecond: atLeast(4, 8)},
+	}, {
+		name: "download", title: "Verified download", peer: nginxPeer, workload: stack.Files,
+		take: onStack(downloadRate), goals: map[string]goal{downloadMBs: atLeast(0.9, 1.2)},
+	}, {
+		name: "download-50ms", title: "Verified download", peer: nginxPeer, workload: stack.Files,
+		link: netlab.Link{RoundTrip: roundTrip},
+		take: onStack(downloadRate), goals: map[string]goal{downloadMBs: atLeast(3, 4)},
+	}, {
+		name: "busy-link", title: "Calls beside 4 downloads", peer: nginxPeer, workload: stack.Files,
+		// The queue is the textbook one: a round trip's worth.
+		link: netlab.Link{RoundTrip: roundTrip, BitsPerSecond: 100e6, Queue: roundTrip},
+		take: onStack(busyLink), goals: map[string]goal{busyP99: atMost(0.3, 0.13), busyMBs: atLeast(0.9, 0)},
+	}, {
+		name: "lossy-link", title: "Calls and one download", peer: nginxPeer, workload: stack.Files,
+		link: netlab.Link{RoundTrip: roundTrip, Loss: 0.02},
+		take: onStack(lossyLink),
+	}, {
+		name: "restart", title: "A lone node after the broker is killed",
+		take: loneRestart, goals: map[string]goal{loneReturn: atMost(3, 0)},
+	}, {
+		name: "fleet", title: "A large fleet of idle nodes", once: true,
+		take: largeFleet, goals: map[string]goal{
+			residentPerNode: atMost(64, 40), callSlowdown: atMost(1.3, 1.1), listSlowdown: atMost(1.3, 1.1),
+		},
+	}}
+}

@@ -1,0 +1,172 @@
+//go:build linux
+
+// Package proc starts the programs of one trial, reads what they cost, and ends them.
+package proc
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"time"
+)
+
+const (
+	pollEvery = 20 * time.Millisecond
+	tailBytes = 1000
+)
+
+// Spec says what to start.
+type Spec struct {
+	Name string
+	Argv []string
+	Env  []string
+	// Enter runs the start inside a network namespace.
+	Enter func(func() error) error
+	// Files become the descriptors from 3 up.
+	Files []*os.File
+	// Watch, if set, also receives the program's output.
+	Watch io.Writer
+}
+
+// Process is a running program and its descendants.
+type Process struct {
+	name   string
+	cmd    *exec.Cmd
+	output tail
+	exited chan struct{}
+}
+
+// Group owns processes. Its zero value is ready for use, by one goroutine.
+type Group struct{ members []*Process }
+
+// Command returns a command with a bare environment, so that no proxy variable
+// or product setting of the user's shell changes what is measured.
+func Command(ctx context.Context, argv ...string) *exec.Cmd {
+	cmd := exec.CommandContext(ctx, argv[0], argv[1:]...)
+	cmd.Env = []string{"PATH=" + os.Getenv("PATH"), "HOME=" + os.Getenv("HOME")}
+	return cmd
+}
+
+// Output runs cmd to its end, and puts its complaint in the error.
+func Output(cmd *exec.Cmd) ([]byte, error) {
+	out, err := cmd.Output()
+	if failed, ok := errors.AsType[*exec.ExitError](err); ok {
+		err = fmt.Errorf("%s: %w: %s", strings.Join(cmd.Args, " "), err, failed.Stderr)
+	}
+	return out, err
+}
+
+// Start starts a program, which runs until Kill or Close.
+func (g *Group) Start(spec Spec) (*Process, error) {
+	cmd := Command(context.Background(), spec.Argv...)
+	p := &Process{name: spec.Name, cmd: cmd, exited: make(chan struct{})}
+	cmd.Env = append(cmd.Env, spec.Env...)
+	cmd.Stdout = &p.output
+	if spec.Watch != nil {
+		cmd.Stdout = io.MultiWriter(&p.output, spec.Watch)
+	}
+	cmd.Stderr, cmd.ExtraFiles, cmd.WaitDelay = cmd.Stdout, spec.Files, time.Second
+	// Its own process group keeps Ctrl-C away, so that Kill still finds the whole tree.
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGTERM}
+	// Standard input stays open until Wait closes it.
+	if _, err := cmd.StdinPipe(); err != nil {
+		return nil, err
+	}
+	if err := spec.Enter(cmd.Start); err != nil {
+		return nil, fmt.Errorf("cannot start %s: %w", spec.Name, err)
+	}
+	go func() {
+		defer close(p.exited)
+		_ = cmd.Wait() // Await reports an early exit, with the output
+	}()
+	g.members = append(g.members, p)
+	return p, nil
+}
+
+// Kill sends SIGKILL to p and its descendants, and waits for p.
+func (g *Group) Kill(p *Process) {
+	g.members = slices.DeleteFunc(g.members, func(other *Process) bool { return other == p })
+	if !p.hasExited() {
+		for _, member := range family(p.cmd.Process.Pid) {
+			_ = syscall.Kill(member.pid, syscall.SIGKILL) // it may just have ended
+		}
+	}
+	<-p.exited
+}
+
+// Close kills every process, the youngest first.
+func (g *Group) Close() {
+	for len(g.members) > 0 {
+		g.Kill(g.members[len(g.members)-1])
+	}
+}
+
+// Await repeats check until it passes, patience ends or a process exits.
+func (g *Group) Await(ctx context.Context, what string, patience time.Duration, check func() error) error {
+	deadline := time.Now().Add(patience)
+	for {
+		began := time.Now()
+		err := check()
+		if err == nil {
+			return nil
+		}
+		for _, p := range g.members {
+			if p.hasExited() {
+				return fmt.Errorf("%s exited: %s", p.name, p.output.String())
+			}
+		}
+		if began.After(deadline) {
+			return fmt.Errorf("waited %v for %s: %w", patience, what, err)
+		}
+		// A costly check is made seldom, to leave the cores to what it awaits.
+		if err := Sleep(ctx, max(pollEvery, 4*time.Since(began))); err != nil {
+			return err
+		}
+	}
+}
+
+// Sleep waits for d, unless ctx ends first.
+func Sleep(ctx context.Context, d time.Duration) error {
+	select {
+	case <-time.After(d):
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+func (p *Process) hasExited() bool {
+	select {
+	case <-p.exited:
+		return true
+	default:
+		return false
+	}
+}
+
+// tail keeps the end of a program's output.
+type tail struct {
+	mu   sync.Mutex
+	last []byte
+}
+
+func (t *tail) Write(p []byte) (int, error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.last = append(t.last, p...)
+	t.last = t.last[max(len(t.last)-tailBytes, 0):]
+	return len(p), nil
+}
+
+func (t *tail) String() string {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return strings.TrimSpace(string(t.last))
+}

@@ -1,0 +1,98 @@
+//go:build linux
+
+package proc
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// tick is the unit of CPU time in /proc, whatever the kernel's own clock.
+const tick = 10 * time.Millisecond
+
+type status struct {
+	pid, parent int
+	cpu         time.Duration
+}
+
+func readStatus(pid int) (status, bool) {
+	text, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
+	// The program's name, in brackets, may hold spaces.
+	fields := strings.Fields(string(text[bytes.LastIndexByte(text, ')')+1:]))
+	const parentField, userField, systemField = 1, 11, 12
+	if err != nil || len(fields) <= systemField {
+		return status{}, false
+	}
+	number := func(field int) int {
+		n, _ := strconv.Atoi(fields[field]) // the kernel writes digits
+		return n
+	}
+	return status{pid, number(parentField), time.Duration(number(userField)+number(systemField)) * tick}, true
+}
+
+// family returns the given processes and their descendants, parents first.
+func family(roots ...int) []status {
+	children := map[int][]status{}
+	entries, _ := os.ReadDir("/proc") // the roots are still found without it
+	for _, entry := range entries {
+		if pid, err := strconv.Atoi(entry.Name()); err == nil {
+			if s, alive := readStatus(pid); alive {
+				children[s.parent] = append(children[s.parent], s)
+			}
+		}
+	}
+	var found []status
+	for _, pid := range roots {
+		if s, alive := readStatus(pid); alive {
+			found = append(found, s)
+		}
+	}
+	for i := 0; i < len(found); i++ {
+		found = append(found, children[found[i].pid]...)
+	}
+	return found
+}
+
+// CPU is the user and system time so far of the group's processes and their descendants.
+func (g *Group) CPU() time.Duration {
+	var roots []int
+	for _, p := range g.members {
+		roots = append(roots, p.cmd.Process.Pid)
+	}
+	var total time.Duration
+	for _, member := range family(roots...) {
+		total += member.cpu
+	}
+	return total
+}
+
+// Memory is resident memory in KiB. Total adds mapped files to Anonymous.
+type Memory struct{ Anonymous, Total float64 }
+
+// Memory reads the resident memory of p alone.
+func (p *Process) Memory() (Memory, error) {
+	path := fmt.Sprintf("/proc/%d/status", p.cmd.Process.Pid)
+	var memory Memory
+	_, anonymousErr := fmt.Sscan(Field(path, "RssAnon"), &memory.Anonymous)
+	_, totalErr := fmt.Sscan(Field(path, "VmRSS"), &memory.Total)
+	if err := errors.Join(anonymousErr, totalErr); err != nil {
+		return memory, fmt.Errorf("cannot read the memory of %s: %w", p.name, err)
+	}
+	return memory, nil
+}
+
+// Field returns the first value of name in a file of "name: value" lines, or "".
+func Field(path, name string) string {
+	text, _ := os.ReadFile(path) // a missing file has no fields
+	for line := range strings.Lines(string(text)) {
+		if key, value, _ := strings.Cut(line, ":"); strings.TrimSpace(key) == name {
+			return strings.TrimSpace(value)
+		}
+	}
+	return ""
+}

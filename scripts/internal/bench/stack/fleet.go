@@ -1,0 +1,64 @@
+//go:build linux
+
+package stack
+
+import (
+	"context"
+	"fmt"
+	"strconv"
+	"time"
+
+	"github.com/nexusd/nexusd/scripts/internal/bench/proc"
+)
+
+// Grow pairs and links idle nodes, all in one process, until the broker has total. Call it once.
+func (n *Nexusd) Grow(ctx context.Context, total int) error {
+	s := n.site
+	_, err := s.Start(proc.Spec{
+		Name: "the idle nodes", Enter: s.Network.Node.Enter, Env: []string{apiTokenVariable + "=" + n.apiToken},
+		Argv: []string{s.Programs.Self, crowdRole, s.path("crowd"), n.transport, n.endpoint(), n.caFile(), strconv.Itoa(total - n.nodes)},
+	})
+	if err != nil {
+		return err
+	}
+	n.nodes = total
+	return n.awaitVerified(ctx)
+}
+
+// Memory reads the broker's resident memory.
+func (n *Nexusd) Memory() (proc.Memory, error) { return n.broker.Memory() }
+
+// Recovery is how the nodes came back to a restarted broker.
+type Recovery struct {
+	// Took runs from the start of the new process to the last node's link.
+	Took time.Duration
+	// PeakLinks is the most links made within any one second.
+	PeakLinks int
+	// FellBack counts the nodes that came back over another transport.
+	FellBack int
+}
+
+// Crash kills the broker, starts it again after outage, and waits for every node.
+func (n *Nexusd) Crash(ctx context.Context, outage time.Duration) (Recovery, error) {
+	n.site.Kill(n.broker)
+	if err := proc.Sleep(ctx, outage); err != nil {
+		return Recovery{}, err
+	}
+	started := time.Now()
+	if err := n.startBroker(); err != nil {
+		return Recovery{}, err
+	}
+	if err := n.awaitLinks(ctx); err != nil {
+		return Recovery{}, err
+	}
+	_, last := n.links.nodesLinked()
+	recovery := Recovery{Took: last.Sub(started), PeakLinks: n.links.peak(time.Second)}
+	err := n.site.Await(ctx, "the node list to agree with the log", linkPatience, func() error {
+		online, onTransport, err := n.census(ctx)
+		if recovery.FellBack = online - onTransport; err == nil && online != n.nodes {
+			err = fmt.Errorf("%d of %d nodes are online", online, n.nodes)
+		}
+		return err
+	})
+	return recovery, err
+}

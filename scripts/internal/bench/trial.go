@@ -1,0 +1,117 @@
+//go:build linux
+
+package main
+
+import (
+	"context"
+	"errors"
+	"os"
+	"time"
+
+	"github.com/nexusd/nexusd/scripts/internal/bench/netlab"
+	"github.com/nexusd/nexusd/scripts/internal/bench/stack"
+)
+
+const trialPatience = 15 * time.Minute
+
+// trial is one measure of one stack, started afresh on a network of its own.
+type trial struct {
+	*bench
+	measure measure
+	stack   string
+	network *netlab.Network
+	sites   []*stack.Site
+	figures []figure
+}
+
+// figure is one number that a trial found. Its label names the unit.
+type figure struct {
+	label string
+	value float64
+}
+
+func (f figure) String() string { return f.label + " = " + number(f.value) }
+
+func (t *trial) record(label string, value float64) {
+	t.figures = append(t.figures, figure{label, value})
+}
+
+func (t *trial) take(ctx context.Context, seed uint64) (err error) {
+	ctx, cancel := context.WithTimeout(ctx, trialPatience)
+	defer cancel()
+	if t.network, err = netlab.Open(ctx, t.measure.link, seed); err != nil {
+		return err
+	}
+	defer t.network.Close()
+	defer func() {
+		for _, site := range t.sites {
+			site.Close()
+			err = errors.Join(err, os.RemoveAll(site.Dir))
+		}
+	}()
+	return t.measure.take(ctx, t)
+}
+
+// start starts the trial's stack. It runs until the trial ends.
+func (t *trial) start(ctx context.Context) (stack.Stack, error) {
+	if t.stack != peerStack {
+		return t.startNexusd(ctx)
+	}
+	site, err := t.newSite()
+	if err != nil {
+		return nil, err
+	}
+	if t.measure.peer == proxyPeer {
+		return site.StartMCPProxy(ctx)
+	}
+	return site.StartNginx(ctx)
+}
+
+func (t *trial) startNexusd(ctx context.Context) (*stack.Nexusd, error) {
+	site, err := t.newSite()
+	if err != nil {
+		return nil, err
+	}
+	return site.StartNexusd(ctx, t.stack, t.measure.workload)
+}
+
+func (t *trial) newSite() (*stack.Site, error) {
+	dir, err := os.MkdirTemp(t.dir, "")
+	if err != nil {
+		return nil, err
+	}
+	site := &stack.Site{Programs: t.programs, Network: t.network, Dir: dir, Share: t.share()}
+	t.sites = append(t.sites, site)
+	return site, nil
+}
+
+// onStack runs take on a fresh stack. Starting verifies the stack, and so does the end.
+func onStack(take func(context.Context, *trial, stack.Stack) error) func(context.Context, *trial) error {
+	return func(ctx context.Context, t *trial) error {
+		running, err := t.start(ctx)
+		if err != nil {
+			return err
+		}
+		if err := take(ctx, t, running); err != nil {
+			return err
+		}
+		return running.Verify(ctx)
+	}
+}
+
+// cost runs work, and returns its wall time and the CPU time of the stack's
+// processes. The client and the link's relay are no part of a stack.
+func (t *trial) cost(work func() error) (wall, cpu time.Duration, err error) {
+	site := t.sites[0]
+	cpuBefore, began := site.CPU(), time.Now()
+	err = work()
+	wall = time.Since(began)
+	return wall, site.CPU() - cpuBefore, err
+}
+
+func micros(d time.Duration) float64 { return d.Seconds() * 1e6 }
+func millis(d time.Duration) float64 { return d.Seconds() * 1e3 }
+
+func megabytesPerSecond(bytes int64, d time.Duration) float64 {
+	return float64(bytes) / 1e6 / d.Seconds()
+}
