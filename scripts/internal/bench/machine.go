@@ -23,16 +23,17 @@ type machine struct {
 	Cores      int    `json:"cores"`
 	Kernel     string `json:"kernel"`
 	Congestion string `json:"tcp_congestion_control"`
+	SendBuffer string `json:"tcp_wmem"`
 }
 
 func describeMachine() machine {
 	setting := func(name string) string {
 		value, _ := os.ReadFile("/proc/sys/" + name) // shown as unknown
-		return cmp.Or(strings.TrimSpace(string(value)), "unknown")
+		return cmp.Or(strings.Join(strings.Fields(string(value)), " "), "unknown")
 	}
 	return machine{
 		CPU: cmp.Or(proc.Field("/proc/cpuinfo", "model name"), runtime.GOARCH), Cores: runtime.NumCPU(),
-		Kernel: setting("kernel/osrelease"), Congestion: setting("net/ipv4/tcp_congestion_control"),
+		Kernel: setting("kernel/osrelease"), Congestion: setting("net/ipv4/tcp_congestion_control"), SendBuffer: setting("net/ipv4/tcp_wmem"),
 	}
 }
 

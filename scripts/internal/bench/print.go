@@ -26,10 +26,10 @@ func (r *report) print(w io.Writer, asJSON bool) error {
 		page.section(s)
 	}
 	if len(r.Links) > 0 {
-		page.header("Emulated link", "Round trip, ms", "Bare TCP, MB/s", "Cores for the relay")
+		page.header("Emulated link", "Round trip, ms", "One bare TCP connection, MB/s", "Many, MB/s", "Relay's cores under many")
 	}
 	for _, link := range r.Links {
-		page.row(link.Link, number(link.RoundTripMS), number(link.MBPerSecond), number(link.RelayCores))
+		page.row(link.Link, number(link.RoundTripMS), number(link.One), number(link.Many), number(link.RelayCores))
 	}
 	for _, failure := range r.Failures {
 		fmt.Fprintf(&page, "\nFailed, and left out of the medians: %s\n", failure)
@@ -45,7 +45,8 @@ func (m *markdown) setting(r *report) {
 	for _, name := range slices.Sorted(maps.Keys(r.Versions)) {
 		versions = append(versions, name+" "+r.Versions[name])
 	}
-	fmt.Fprintf(m, "- Machine: %s, %d cores, Linux %s, TCP congestion control %s\n", r.Machine.CPU, r.Machine.Cores, r.Machine.Kernel, r.Machine.Congestion)
+	fmt.Fprintf(m, "- Machine: %s, %d cores, Linux %s, TCP congestion control %s, tcp_wmem %s\n",
+		r.Machine.CPU, r.Machine.Cores, r.Machine.Kernel, r.Machine.Congestion, r.Machine.SendBuffer)
 	fmt.Fprintf(m, "- Versions: %s\n", strings.Join(versions, ", "))
 	fmt.Fprintf(m, "- Medians of %d interleaved runs of %g s; fleet runs once. Downloads are of %d MiB, and paced calls start every %v for %g s.\n",
 		r.Options.Runs, r.Options.Seconds, fileSize>>20, callInterval, 2*r.Options.Seconds)

@@ -55,7 +55,7 @@ func (b *bench) run(ctx context.Context) (*report, error) {
 	}
 	for _, m := range chosen {
 		if m.link != (netlab.Link{}) {
-			capacity, err := netlab.Probe(ctx, m.link, b.window())
+			capacity, err := netlab.Probe(ctx, m.link, b.window()/2)
 			if err != nil {
 				return nil, fmt.Errorf("cannot emulate a link of %v: %w", m.link, err)
 			}

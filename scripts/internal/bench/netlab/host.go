@@ -27,6 +27,7 @@ type Host struct {
 	// namespace is nil for this machine's own. It has no name, so the kernel
 	// removes it with its last user, however the benchmark ends.
 	namespace *os.File
+	tun       *os.File
 }
 
 // Enter runs do inside the host: sockets and processes that it makes stay there.
@@ -82,20 +83,20 @@ func (h *Host) FreeAddress(ip string) (string, error) {
 	return listener.Addr().String(), listener.Close()
 }
 
-// isolate gives the host a namespace whose only way out is the returned TUN device.
-func (h *Host) isolate(ctx context.Context, peer *Host) (tun *os.File, err error) {
-	err = elsewhere(func() error { return unix.Unshare(unix.CLONE_NEWNET) }, func() error {
+// isolate gives the host a namespace whose only way out is a TUN device.
+func (h *Host) isolate(ctx context.Context, peer *Host) error {
+	return elsewhere(func() error { return unix.Unshare(unix.CLONE_NEWNET) }, func() (err error) {
 		if h.namespace, err = os.Open(threadNamespace); err != nil {
 			return err
 		}
-		if tun, err = openTUN(); err != nil {
+		if h.tun, err = openTUN(); err != nil {
 			return err
 		}
 		for _, argv := range [][]string{
 			{"ip", "link", "set", "lo", "up"},
 			{"ip", "address", "add", h.IP, "peer", peer.IP, "dev", device},
 			// The long device queue leaves all dropping to the relay.
-			{"ip", "link", "set", device, "mtu", fmt.Sprint(mtu), "txqueuelen", "32768", "up"},
+			{"ip", "link", "set", device, "mtu", fmt.Sprint(mtu), "txqueuelen", "30000", "up"},
 		} {
 			if _, err := proc.Output(proc.Command(ctx, argv...)); err != nil {
 				return err
@@ -103,7 +104,6 @@ func (h *Host) isolate(ctx context.Context, peer *Host) (tun *os.File, err error
 		}
 		return nil
 	})
-	return tun, err
 }
 
 func openTUN() (*os.File, error) {

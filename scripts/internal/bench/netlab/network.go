@@ -5,6 +5,7 @@
 package netlab
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -68,14 +69,7 @@ func Open(ctx context.Context, link Link, seed uint64) (*Network, error) {
 }
 
 func (n *Network) join(ctx context.Context, order relayOrder) error {
-	edgeTUN, err := n.Edge.isolate(ctx, n.Node)
-	defer edgeTUN.Close()
-	if err != nil {
-		return err
-	}
-	nodeTUN, err := n.Node.isolate(ctx, n.Edge)
-	defer nodeTUN.Close()
-	if err != nil {
+	if err := cmp.Or(n.Edge.isolate(ctx, n.Node), n.Node.isolate(ctx, n.Edge)); err != nil {
 		return err
 	}
 	self, err := os.Executable()
@@ -87,7 +81,7 @@ func (n *Network) join(ctx context.Context, order relayOrder) error {
 		return err
 	}
 	_, err = n.relay.Start(proc.Spec{
-		Name: RelayRole, Argv: []string{self, RelayRole, string(encoded)}, Enter: n.Edge.Enter, Files: []*os.File{edgeTUN, nodeTUN},
+		Name: RelayRole, Argv: []string{self, RelayRole, string(encoded)}, Enter: n.Edge.Enter, Files: []*os.File{n.Edge.tun, n.Node.tun},
 	})
 	return err
 }
@@ -95,9 +89,7 @@ func (n *Network) join(ctx context.Context, order relayOrder) error {
 // Close ends the relay and lets go of the namespaces.
 func (n *Network) Close() {
 	n.relay.Close()
-	for _, host := range []*Host{n.Edge, n.Node} {
-		if host.namespace != nil {
-			_ = host.namespace.Close() // nothing was written
-		}
+	for _, file := range []*os.File{n.Edge.tun, n.Edge.namespace, n.Node.tun, n.Node.namespace} {
+		_ = file.Close() // nil on loopback
 	}
 }

@@ -7,28 +7,34 @@ import (
 	"errors"
 	"io"
 	"net"
-	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
+
+	"github.com/nexusd/nexusd/scripts/internal/bench/proc"
 )
 
 const (
-	pings         = 11
-	rampUp        = 1500 * time.Millisecond
-	probePatience = 20 * time.Second
+	pings           = 11
+	rampUp          = time.Second
+	probePatience   = 20 * time.Second
+	manyConnections = 8
 )
 
-// Capacity is what one bare TCP connection gets from the node to the edge. A
-// stack that comes close to it is limited by the link or its emulator.
+// Capacity is what bare TCP gets from the node to the edge, in MB/s.
 type Capacity struct {
 	Link        string  `json:"link"`
 	RoundTripMS float64 `json:"round_trip_ms"`
-	MBPerSecond float64 `json:"bare_tcp_mb_per_s"`
-	RelayCores  float64 `json:"relay_cores"`
+	// One connection is often held back by the kernel's largest send buffer.
+	One float64 `json:"one_connection_mb_per_s"`
+	// Many connections together show what the emulator carries.
+	Many float64 `json:"many_connections_mb_per_s"`
+	// RelayCores is the relay's load under Many; at 1 it is the bottleneck.
+	RelayCores float64 `json:"relay_cores"`
 }
 
-// Probe measures a link's idle round trip, and then its rate for the given time.
+// Probe measures a link's idle round trip, and then each rate for the given time.
 func Probe(ctx context.Context, link Link, window time.Duration) (Capacity, error) {
 	capacity := Capacity{Link: link.String()}
 	n, err := Open(ctx, link, 0)
@@ -36,52 +42,82 @@ func Probe(ctx context.Context, link Link, window time.Duration) (Capacity, erro
 		return capacity, err
 	}
 	defer n.Close()
-	edge, node, err := n.connect(time.Now().Add(window + probePatience))
+	ctx, cancel := context.WithTimeout(ctx, 2*window+probePatience)
+	p := &probe{Network: n}
+	defer p.flows.Wait()
+	defer cancel()
+
+	roundTrip, err := p.roundTrip(ctx)
 	if err != nil {
 		return capacity, err
 	}
-	var sender sync.WaitGroup
-	defer sender.Wait()
-	hangUp := func() { _, _ = edge.Close(), node.Close() }
-	defer hangUp()
-	defer context.AfterFunc(ctx, hangUp)()
+	capacity.RoundTripMS = roundTrip.Seconds() * 1e3
+	if capacity.One, _, err = p.addFlows(ctx, 1, window); err != nil {
+		return capacity, err
+	}
+	capacity.Many, capacity.RelayCores, err = p.addFlows(ctx, manyConnections-1, window)
+	return capacity, err
+}
 
+type probe struct {
+	*Network
+	flows    sync.WaitGroup
+	received atomic.Int64
+}
+
+func (p *probe) roundTrip(ctx context.Context) (time.Duration, error) {
+	edge, node, err := p.connect(ctx)
+	if err != nil {
+		return 0, err
+	}
 	trips := make([]time.Duration, pings)
 	for i := range trips {
 		began := time.Now()
 		if err := errors.Join(passByte(edge, node), passByte(node, edge)); err != nil {
-			return capacity, err
+			return 0, err
 		}
 		trips[i] = time.Since(began)
 	}
 	slices.Sort(trips)
-	capacity.RoundTripMS = trips[pings/2].Seconds() * 1e3
-
-	sender.Go(func() { flood(node) })
-	if _, err := drain(edge, rampUp); err != nil {
-		return capacity, err
-	}
-	cpu := n.relay.CPU()
-	received, err := drain(edge, window)
-	capacity.MBPerSecond = float64(received) / 1e6 / window.Seconds()
-	capacity.RelayCores = (n.relay.CPU() - cpu).Seconds() / window.Seconds()
-	return capacity, err
+	return trips[pings/2], nil
 }
 
-func (n *Network) connect(deadline time.Time) (edge, node net.Conn, err error) {
+// addFlows starts transfers that last until ctx ends, and measures all that are running.
+func (p *probe) addFlows(ctx context.Context, count int, window time.Duration) (mbPerSecond, relayCores float64, err error) {
+	for range count {
+		edge, node, err := p.connect(ctx)
+		if err != nil {
+			return 0, 0, err
+		}
+		p.flows.Go(func() { pump(node.Write, new(atomic.Int64)) })
+		p.flows.Go(func() { pump(edge.Read, &p.received) })
+	}
+	if err := proc.Sleep(ctx, rampUp); err != nil {
+		return 0, 0, err
+	}
+	cpu, received, began := p.relay.CPU(), p.received.Load(), time.Now()
+	err = proc.Sleep(ctx, window)
+	seconds := time.Since(began).Seconds()
+	return float64(p.received.Load()-received) / 1e6 / seconds, (p.relay.CPU() - cpu).Seconds() / seconds, err
+}
+
+// connect returns both ends of a connection, which close when ctx ends.
+func (n *Network) connect(ctx context.Context) (edge, node net.Conn, err error) {
+	closeLater := func(c io.Closer) { context.AfterFunc(ctx, func() { _ = c.Close() }) }
 	listener, err := n.Edge.listen(n.Edge.IP)
 	if err != nil {
 		return nil, nil, err
 	}
-	defer listener.Close()
-	defer time.AfterFunc(time.Until(deadline), func() { _ = listener.Close() }).Stop()
+	closeLater(listener)
 	if node, err = n.Node.Dial(listener.Addr().String()); err != nil {
 		return nil, nil, err
 	}
+	closeLater(node)
 	if edge, err = listener.Accept(); err != nil {
-		return nil, nil, errors.Join(err, node.Close())
+		return nil, nil, err
 	}
-	return edge, node, errors.Join(edge.SetDeadline(deadline), node.SetDeadline(deadline))
+	closeLater(edge)
+	return edge, node, nil
 }
 
 func passByte(from, to net.Conn) error {
@@ -93,23 +129,12 @@ func passByte(from, to net.Conn) error {
 	return err
 }
 
-// flood writes until conn is closed or its deadline passes.
-func flood(conn net.Conn) {
+// pump repeats a read or a write until its connection closes.
+func pump(move func([]byte) (int, error), moved *atomic.Int64) {
 	block := make([]byte, 256<<10)
 	for err := error(nil); err == nil; {
-		_, err = conn.Write(block)
-	}
-}
-
-func drain(conn net.Conn, window time.Duration) (received int, err error) {
-	block := make([]byte, 256<<10)
-	for err = conn.SetReadDeadline(time.Now().Add(window)); err == nil; {
 		var n int
-		n, err = conn.Read(block)
-		received += n
+		n, err = move(block)
+		moved.Add(int64(n))
 	}
-	if errors.Is(err, os.ErrDeadlineExceeded) {
-		err = nil
-	}
-	return received, err
 }

@@ -36,7 +36,7 @@ func InstallMCPProxy(ctx context.Context) (string, error) {
 }
 
 // StartMCPProxy starts mcp-proxy on the stdio origin. It has an easier job than
-// Nexusd: plain HTTP, no authentication and no tunnel.
+// Nexusd: plain HTTP, no authentication, no tunnel and no store of events to replay.
 func (s *Site) StartMCPProxy(ctx context.Context) (Stack, error) {
 	address, err := s.Network.Edge.FreeAddress(netlab.Loopback)
 	if err != nil {
@@ -47,5 +47,5 @@ func (s *Site) StartMCPProxy(ctx context.Context) (Stack, error) {
 		return nil, err
 	}
 	return peer{s.target(address)}, s.serve(ctx, s.Network.Edge, address, "mcp-proxy",
-		s.Programs.MCPProxy, "--host", host, "--port", port, "--server", "stream", "--", s.Programs.Self, stdioOriginRole)
+		s.Programs.MCPProxy, "--host", host, "--port", port, "--server", "stream", "--no-eventStore", "--", s.Programs.Self, stdioOriginRole)
 }
