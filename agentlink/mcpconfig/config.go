@@ -89,7 +89,7 @@ func load(path string) ([]Server, error) {
 	}
 	// hujson wants a last line comment to be ended.
 	if text, err = hujson.Standardize(append(text, '\n')); err != nil {
-		return nil, err
+		return nil, syntaxError(err)
 	}
 	entries := serverEntries(mcp.AsObject(text))
 	if entries == nil {
@@ -119,6 +119,16 @@ func load(path string) ([]Server, error) {
 		servers = append(servers, server)
 	}
 	return servers, nil
+}
+
+// syntaxError keeps hujson's line and column, but not the value that it quotes,
+// which may be a key.
+func syntaxError(err error) error {
+	text := strings.TrimPrefix(err.Error(), "hujson: ")
+	if place, _, quotes := strings.Cut(text, "invalid literal"); quotes {
+		text = place + `invalid value; text needs double quotes, and a backslash is written \\`
+	}
+	return errors.New(text)
 }
 
 func readText(path string) ([]byte, error) {

@@ -12,6 +12,8 @@ import (
 	"syscall"
 )
 
+const longestPath = 4096
+
 // Folders is a set of shared folders.
 type Folders struct {
 	folders []folder
@@ -136,6 +138,9 @@ func (it *Item) Close() { _ = it.file.Close() }
 
 // Open opens path, which is absolute or relative to the first share.
 func (f *Folders) Open(path string) (*Item, error) {
+	if len(path) > longestPath {
+		return nil, fmt.Errorf("the path is over %d bytes long", longestPath)
+	}
 	path = filepath.Clean(expandHome(path))
 	if !filepath.IsAbs(path) {
 		path = filepath.Join(f.folders[0].given, path)
@@ -149,16 +154,15 @@ func (f *Folders) Open(path string) (*Item, error) {
 
 func (f *Folders) open(path string) (*Item, error) {
 	root, name := f.locate(path)
-	resolved, err := filepath.EvalSymlinks(path)
-	if root != nil && err == nil {
+	if root != nil {
 		// os.Root follows no absolute link, even one that stays within a share.
-		root, name = f.locate(resolved)
+		root, name = f.locate(resolve(path))
 	}
 	if root == nil {
 		return nil, fmt.Errorf("it is outside the shared folders (%s)", strings.Join(f.Paths(), ", "))
 	}
 	hidden := f.hidden()
-	if hidden.covers(path) || err == nil && hidden.covers(resolved) {
+	if hidden.covers(filepath.Join(root.Name(), name)) {
 		return nil, errPrivate
 	}
 	item, err := openIn(root, name, hidden)
@@ -166,6 +170,16 @@ func (f *Folders) open(path string) (*Item, error) {
 		item.Path = path
 	}
 	return item, err
+}
+
+// resolve follows the links in as much of path as exists, so that the answer for
+// a place outside does not tell whether something is there.
+func resolve(path string) string {
+	resolved, err := filepath.EvalSymlinks(path)
+	if parent := filepath.Dir(path); err != nil && parent != path {
+		return filepath.Join(resolve(parent), filepath.Base(path))
+	}
+	return resolved
 }
 
 func (f *Folders) locate(path string) (*os.Root, string) {

@@ -1,6 +1,7 @@
 package catalog
 
 import (
+	"bytes"
 	"cmp"
 	"slices"
 	"strconv"
@@ -21,7 +22,7 @@ func merge(name string, definitions []*Definition) mcp.Object {
 		case "name":
 			return mcp.Quote(name)
 		case "inputSchema":
-			return withNodeID(mcp.AsObject(widen(values)))
+			return withNodeID(mcp.AsObject(widenInputs(values)))
 		case "title", "description", "icons":
 			return values[0]
 		}
@@ -29,6 +30,25 @@ func merge(name string, definitions []*Definition) mcp.Object {
 			return value
 		}
 		return cautiousAnnotations(values, len(all))
+	})
+}
+
+// widenInputs widens whole input schemas. That widens what their references
+// name, which under a negation would narrow the result, so such rules go.
+func widenInputs(schemas []mcp.Raw) mcp.Raw {
+	if len(distinct(schemas)) == 1 {
+		return schemas[0]
+	}
+	return walkSchema(widen(schemas), func(part *mcp.Object) {
+		refers := func(keyword string) bool { return bytes.Contains(part.Get(keyword), []byte(`"$ref"`)) }
+		if refers("oneOf") {
+			part.Set("anyOf", part.Take("oneOf"))
+		}
+		for cause, rule := range map[string]string{"not": "not", "if": "if", "contains": "maxContains"} {
+			if refers(cause) {
+				part.Take(rule)
+			}
+		}
 	})
 }
 

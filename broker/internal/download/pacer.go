@@ -96,6 +96,13 @@ func (p *pacer) nextWindow(makeWay bool) int64 {
 	return min(max(int64(window), p.window/2, minWindow), 3*p.window, maxWindow)
 }
 
+func (p *pacer) currentWindow() int64 {
+	if p.remeasures > 1 {
+		return p.window / 4
+	}
+	return p.window
+}
+
 // flow is one download's part of a pacer.
 type flow struct {
 	pacer *pacer
@@ -119,12 +126,8 @@ func (f *flow) allowance() (total, chunk int64) {
 	if f.reads == 0 {
 		flows++
 	}
-	share := p.window / flows
-	if p.remeasures > 1 {
-		share /= 4
-	}
 	f.base = p.base
-	total = min(share, f.appetite)
+	total = min(p.currentWindow()/flows, f.appetite)
 	return total, min(max(int64(1)<<bits.Len64(uint64(total/16)), wire.MinChunk), wire.MaxChunk)
 }
 

@@ -77,8 +77,12 @@ func (c *connection) greet(fleetSize int) error {
 
 	p.greeting.Lock()
 	defer p.greeting.Unlock()
+	rival, err := p.judge(hello)
+	if err != nil {
+		return err
+	}
 	// A restart and a copy look alike, except that a copy's original still answers.
-	if rival := p.rival(hello.Boot); rival != nil && rival.Answers(rivalPatience+2*min(rival.RoundTrip(), rivalPatience)) {
+	if rival != nil && rival.Answers(rivalPatience+2*min(rival.RoundTrip(), rivalPatience)) {
 		if p.noteDuplicate() {
 			opts.Log.Warn().Str("node", name).Msg(errDuplicate.Error())
 		}

@@ -92,14 +92,18 @@ func (p *peer) Drop(reason *fault.Error) {
 	}
 }
 
-// rival returns the live link of another process with the same identity, if any.
-func (p *peer) rival(boot string) *connection {
+// judge refuses a hello that a later one of its process has overtaken. For a
+// hello from another process, it returns the link that the first may still hold.
+func (p *peer) judge(hello wire.Hello) (rival *connection, err error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.boot == boot {
-		return nil
+	switch {
+	case hello.Boot != p.boot:
+		return p.current, nil
+	case hello.Generation <= p.generation:
+		return nil, errStale
 	}
-	return p.current
+	return nil, nil
 }
 
 // noteDuplicate reports whether this is news.
@@ -117,9 +121,6 @@ func (p *peer) attach(c *connection, hello wire.Hello, welcome wire.Welcome) err
 	defer p.mu.Unlock()
 	if c.permit.Err() != nil {
 		return context.Cause(c.permit)
-	}
-	if hello.Boot == p.boot && hello.Generation <= p.generation {
-		return errStale
 	}
 	if p.current != nil {
 		p.current.Close(errReplaced)

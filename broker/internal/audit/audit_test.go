@@ -1,0 +1,63 @@
+package audit
+
+import (
+	"strconv"
+	"testing"
+	"time"
+
+	"github.com/rs/zerolog"
+
+	"github.com/nexusd/nexusd/broker/internal/store"
+)
+
+func newStore(t *testing.T) store.Store {
+	s, err := store.Open(t.TempDir(), zerolog.Nop())
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = s.Close() })
+	return s
+}
+
+// write opens the log, adds count records by add, and returns all that it then holds.
+func write(t *testing.T, s store.Store, retention Retention, count int, add func(*Log, Record)) []Record {
+	t.Helper()
+	l, err := Open(s, retention, zerolog.Nop())
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer l.Close()
+	for i := range count {
+		add(l, Record{Time: time.Now(), Tool: strconv.Itoa(i), Who: "line\nbreak \xff"})
+	}
+	records, err := l.Recent(Query{Limit: 1 << 20})
+	if err != nil {
+		t.Fatal(err)
+	}
+	return records
+}
+
+func TestABurstLosesNoRecord(t *testing.T) {
+	const count = maxQueued + 1000
+	records := write(t, newStore(t), Retention{time.Hour, 1 << 30}, count, (*Log).Add)
+	for i, record := range records {
+		if record.Tool != strconv.Itoa(i) {
+			t.Fatalf("record %d is %+v", i, record)
+		}
+	}
+	if len(records) != count {
+		t.Fatalf("%d records", len(records))
+	}
+}
+
+func TestTheOldestRecordsGoBySizeAndAge(t *testing.T) {
+	s := newStore(t)
+	write(t, s, Retention{time.Hour, 1 << 30}, 30, (*Log).AddNow)
+	records := write(t, s, Retention{time.Hour, 1000}, 3, (*Log).AddNow)
+	if len(records) < 5 || len(records) > 15 || records[len(records)-1].Tool != "2" || records[len(records)-4].Tool != "29" {
+		t.Fatalf("by size: %+v", records)
+	}
+	if records = write(t, s, Retention{time.Nanosecond, 1 << 30}, 0, nil); len(records) != 0 {
+		t.Fatalf("by age: %+v", records)
+	}
+}

@@ -1,0 +1,92 @@
+package e2e
+
+import (
+	"context"
+	"encoding/json"
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/nexusd/nexusd/agentlink"
+	"github.com/nexusd/nexusd/broker"
+)
+
+var (
+	faultCount = flag.Int("faults", 12, "how many faults TestRandomFaults causes on each transport")
+	faultSeed  = flag.Uint64("fault-seed", 1, "the seed of TestRandomFaults")
+)
+
+// TestRandomFaults cuts and freezes links under calls and downloads of all sizes.
+// Every call must return its own result and run once; every byte must be right.
+func TestRandomFaults(t *testing.T) {
+	overEachTransport(t, func(t *testing.T, w *world) {
+		const fileSize = 2 << 20
+		var runs sync.Map
+		counted := agentlink.Tool{Name: "counted", Handler: func(ctx context.Context, call *agentlink.Call) (json.RawMessage, error) {
+			args := decode[struct {
+				ID    string
+				Sleep time.Duration
+			}](string(call.Arguments))
+			if _, again := runs.LoadOrStore(args.ID, true); again {
+				t.Errorf("call %s ran twice", args.ID)
+			}
+			time.Sleep(args.Sleep)
+			return echo.Handler(ctx, call)
+		}}
+		r := w.newRelay()
+		_, data := w.nodeWithFile("n", r.url, "f", fileSize, counted, echo)
+		link := w.publish("n", "f").URL
+
+		var stop atomic.Bool
+		var workers sync.WaitGroup
+		var calls, downloads atomic.Int64
+		work := func(stream uint64, step func(random *rand.Rand)) {
+			workers.Go(func() {
+				for random := rand.New(rand.NewPCG(*faultSeed, stream)); !stop.Load() && !t.Failed(); {
+					step(random)
+					time.Sleep(time.Duration(random.IntN(5)) * time.Millisecond)
+				}
+			})
+		}
+		for caller := range uint64(8) {
+			work(caller, func(random *rand.Rand) {
+				size := []int{0, 0, 0, 100, 5_000, 150_000}[random.IntN(6)]
+				arguments := fmt.Sprintf(`"id":"%d","sleep":%d,"pad":"%s"}`, calls.Add(1), random.IntN(20e6), strings.Repeat("p", size))
+				if o := w.call("counted", `{"node_id":"n",`+arguments); !o.succeeded() || o.Result.Content[0].Text != "{"+arguments {
+					t.Errorf("a call lost its result: %v %.300s", o.err, o.body)
+				}
+			})
+		}
+		for downloader := range uint64(2) {
+			work(100+downloader, func(random *rand.Rand) {
+				first := random.IntN(2) * random.IntN(fileSize)
+				if resp := w.get(link, "Range", fmt.Sprintf("bytes=%d-", first)); resp.err != nil || resp.body != data[first:] {
+					t.Errorf("a download went wrong: status %d, %d bytes, %v", resp.status, len(resp.body), resp.err)
+				}
+				downloads.Add(1)
+			})
+		}
+
+		random := rand.New(rand.NewPCG(*faultSeed, 200))
+		for i := 0; i < *faultCount && !t.Failed(); i++ {
+			[]func(){r.cut, r.cut, r.freeze, r.muteNode}[random.IntN(4)]()
+			// Most faults hit a working link; the others hit the attempt to mend it.
+			if random.IntN(4) > 0 {
+				w.call("echo", `{"node_id":"n"}`)
+			}
+			time.Sleep(time.Duration(random.IntN(150)) * time.Millisecond)
+		}
+		stop.Store(true)
+		workers.Wait()
+		links := strings.Count(w.log.String(), "node linked")
+		t.Logf("seed %d: %d faults, %d links, %d calls, %d downloads", *faultSeed, *faultCount, links, calls.Load(), downloads.Load())
+		equal(t, "the faults broke links", links > *faultCount/3, true)
+	}, quickToNotice, func(c *broker.Config) {
+		c.Timing.Heartbeat, c.Timing.Silence = 100*time.Millisecond, 700*time.Millisecond
+	})
+}

@@ -1,0 +1,68 @@
+package e2e
+
+import (
+	"go/parser"
+	"go/token"
+	"io/fs"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"testing"
+)
+
+const module = "github.com/nexusd/nexusd/"
+
+func within(path string, trees ...string) bool {
+	for _, tree := range trees {
+		if path == tree || strings.HasPrefix(path, tree+"/") {
+			return true
+		}
+	}
+	return false
+}
+
+// forbids says which rule file would break by importing target, if any.
+func forbids(file, target string) string {
+	ours, isOurs := strings.CutPrefix(target, module)
+	isTest := strings.HasSuffix(file, "_test.go")
+	switch {
+	case isOurs && within(file, "sdk") && !within(ours, "sdk"):
+		return "sdk imports none of our other trees"
+	case isOurs && within(file, "plugins") && !within(ours, "sdk", strings.Join(strings.Split(file, "/")[:2], "/")):
+		return "a plugin imports only sdk"
+	case isOurs && within(file, "agentlink") && !within(ours, "agentlink"):
+		return "agentlink knows neither the broker nor its plugins"
+	case isOurs && within(ours, "plugins") && !within(file, "plugins", "broker/cmd/nexusd"):
+		return "only the nexusd command names plugins"
+	case within(target, "github.com/dgraph-io/badger") && !within(file, "broker/internal/store"):
+		return "only store imports badger"
+	case within(target, "github.com/caddyserver/certmagic") && !within(file, "broker/internal/edge"):
+		return "only edge imports certmagic"
+	case within(target, "github.com/modelcontextprotocol/go-sdk") && !isTest:
+		return "go-sdk is the tests' independent peer"
+	case within(file, "broker/internal/gateway") && within(ours, "broker/internal/fleet", "broker/internal/link"):
+		return "the gateway reaches nodes only through tools"
+	case target == "C":
+		return "there is no cgo"
+	}
+	return ""
+}
+
+func TestImportsRunOneWay(t *testing.T) {
+	equal(t, "the rules can fail", forbids("agentlink/a.go", module+"broker") != "", true)
+	files := 0
+	must(filepath.WalkDir(moduleRoot, func(path string, _ fs.DirEntry, err error) error {
+		if err != nil || !strings.HasSuffix(path, ".go") {
+			return err
+		}
+		files++
+		file := filepath.ToSlash(value(filepath.Rel(moduleRoot, path)))
+		for _, spec := range value(parser.ParseFile(token.NewFileSet(), path, nil, parser.ImportsOnly)).Imports {
+			if rule := forbids(file, value(strconv.Unquote(spec.Path.Value))); rule != "" {
+				t.Errorf("%s imports %s, but %s", file, spec.Path.Value, rule)
+			}
+		}
+		return nil
+	}))
+	equal(t, "the source was found", files > 50, true)
+}
