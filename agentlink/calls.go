@@ -192,7 +192,10 @@ func (t *callTable) finish(call *heldCall, outcome wire.Frame) {
 	if t.conn != nil {
 		t.conn.Send(outcome)
 	}
-	for t.kept > keptResults*t.maxResult.Load() && t.evictLargest() {
+	for t.kept > keptResults*t.maxResult.Load() {
+		if !t.evictLargest() {
+			break
+		}
 	}
 }
 

@@ -11,7 +11,6 @@ import (
 	"net/url"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 
 	"github.com/joho/godotenv"
@@ -91,8 +90,8 @@ func load(path string) ([]Server, error) {
 	if text, err = hujson.Standardize(append(text, '\n')); err != nil {
 		return nil, syntaxError(err)
 	}
-	entries := serverEntries(mcp.AsObject(text))
-	if entries == nil {
+	entries, listed := serverEntries(mcp.AsObject(text))
+	if !listed {
 		return nil, errors.New(`it has no "mcpServers" or "servers" object`)
 	}
 	folder, err := workspaceFolder(path)
@@ -141,21 +140,21 @@ func readText(path string) ([]byte, error) {
 }
 
 // serverEntries also looks under "mcp", where VS Code's settings keep them.
-func serverEntries(root mcp.Object) mcp.Object {
-	var entries mcp.Object
+func serverEntries(root mcp.Object) (entries mcp.Object, listed bool) {
 	for _, member := range root {
 		var found mcp.Object
+		var isList bool
 		switch strings.ToLower(member.Name) {
 		case "mcpservers", "servers":
-			found = mcp.AsObject(member.Value)
+			found, isList = mcp.AsObject(member.Value), mcp.Kind(member.Value) == '{'
 		case "mcp":
-			found = serverEntries(mcp.AsObject(member.Value))
+			found, isList = serverEntries(mcp.AsObject(member.Value))
 		}
-		if found != nil {
-			entries = append(found[:0:0], slices.Concat(entries, found)...)
+		if isList {
+			entries, listed = append(entries, found...), true
 		}
 	}
-	return entries
+	return entries, listed
 }
 
 // workspaceFolder is the file's folder, or the project's if that is an editor's.

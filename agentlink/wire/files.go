@@ -12,7 +12,7 @@ import (
 const (
 	// MaxChunk is the most that one FileRead may ask for.
 	MaxChunk = 256 << 10
-	// Reads that start and end on multiples of MinChunk cost the node least.
+	// MinChunk is the unit in which reads cost the node least.
 	MinChunk = 16 << 10
 )
 

@@ -2,16 +2,11 @@ package wire
 
 import (
 	"bufio"
+	"bytes"
 	"context"
-	"encoding/binary"
-	"errors"
 	"io"
 	"net"
 	"net/http"
-	"runtime"
-	"sync"
-	"sync/atomic"
-	"time"
 
 	"github.com/coder/websocket"
 
@@ -79,10 +74,11 @@ func (w *upgradeWriter) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 	if err != nil {
 		return nil, nil, err
 	}
-	if buffered.Reader.Buffered() > 0 {
-		return nil, nil, errors.Join(violation("bytes before the upgrade was accepted"), conn.Close())
-	}
 	w.socket = newSocket(conn)
+	// The 101 has gone, and a quick client's first bytes may have been read ahead.
+	if early, _ := buffered.Peek(buffered.Reader.Buffered()); len(early) > 0 {
+		w.socket.source = io.MultiReader(bytes.NewReader(bytes.Clone(early)), conn)
+	}
 	// The layers on both sides buffer already, and a fleet multiplies every byte here.
 	const size = 256
 	small := bufio.NewReadWriter(bufio.NewReaderSize(w.socket, size), bufio.NewWriterSize(w.socket, size))
@@ -95,123 +91,3 @@ type socketConn struct {
 }
 
 func (c socketConn) Read(p []byte) (int, error) { return c.socket.Read(p) }
-
-// socket lies between a WebSocket and its connection. It notes when bytes
-// arrive, and joins the library's many small writes into one.
-type socket struct {
-	io.ReadWriteCloser
-	born  time.Time
-	heard atomic.Int64 // wall clock, nanoseconds
-	since atomic.Int64 // monotonic clock, from born
-
-	mu   sync.Mutex
-	held *[]byte // not nil while writes are held back
-}
-
-func newSocket(conn io.ReadWriteCloser) *socket {
-	s := &socket{ReadWriteCloser: conn, born: time.Now()}
-	s.heard.Store(s.born.UnixNano())
-	return s
-}
-
-func (s *socket) Read(p []byte) (int, error) {
-	n, err := s.ReadWriteCloser.Read(p)
-	if n > 0 {
-		now := time.Now()
-		s.heard.Store(now.UnixNano())
-		s.since.Store(int64(now.Sub(s.born)))
-	}
-	return n, err
-}
-
-// silence takes the longer of two clocks: the monotonic one stands still while
-// a laptop sleeps, and the wall clock can be set back.
-func (s *socket) silence() time.Duration {
-	now := time.Now()
-	return max(now.Sub(s.born)-time.Duration(s.since.Load()), time.Duration(now.UnixNano()-s.heard.Load()))
-}
-
-func (s *socket) Write(p []byte) (int, error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.held == nil {
-		return s.ReadWriteCloser.Write(p)
-	}
-	*s.held = append(*s.held, p...)
-	return len(p), nil
-}
-
-func (s *socket) hold() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.held == nil {
-		s.held = buffers.Get().(*[]byte)
-	}
-}
-
-func (s *socket) release() error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	_, err := s.ReadWriteCloser.Write(*s.held)
-	recycle(s.held)
-	s.held = nil
-	return err
-}
-
-// carrier is the byte stream that yamux runs on.
-type carrier struct {
-	ws         *websocket.Conn
-	socket     *socket
-	message    io.Reader // the one being read, or nil
-	sinceYield int       // bytes read
-	inFrame    bool      // a yamux header was written, and its body follows
-}
-
-func newCarrier(ws *websocket.Conn, s *socket) *carrier {
-	ws.SetReadLimit(-1) // messages are streamed, never held whole
-	return &carrier{ws: ws, socket: s}
-}
-
-func (c *carrier) Read(p []byte) (n int, err error) {
-	for n == 0 && err == nil {
-		if c.message == nil {
-			c.letReaderRun()
-			if _, c.message, err = c.ws.Reader(context.Background()); err != nil {
-				return 0, err
-			}
-		}
-		//nolint:errorlint // only a bare EOF ends a message; a wrapped one ends the connection
-		if n, err = c.message.Read(p); err == io.EOF {
-			c.message, err = nil, nil
-		}
-	}
-	c.sinceYield += n
-	return n, err
-}
-
-// letReaderRun yields between large frames. yamux holds a stream's lock while it
-// reads one; with frames back to back the stream's reader would starve, and
-// megabytes would pile up in yamux's buffer.
-func (c *carrier) letReaderRun() {
-	if c.sinceYield >= 2*pieceSize {
-		c.sinceYield = 0
-		runtime.Gosched()
-	}
-}
-
-// Write sends a yamux frame in one write, though yamux hands over its header
-// and its body separately.
-func (c *carrier) Write(p []byte) (int, error) {
-	c.socket.hold()
-	if err := c.ws.Write(context.Background(), websocket.MessageBinary, p); err != nil {
-		return 0, err
-	}
-	const yamuxHeaderSize, yamuxData = 12, 0
-	c.inFrame = !c.inFrame && len(p) == yamuxHeaderSize && p[1] == yamuxData && binary.BigEndian.Uint32(p[8:]) > 0
-	if c.inFrame {
-		return len(p), nil
-	}
-	return len(p), c.socket.release()
-}
-
-func (c *carrier) Close() error { return c.ws.CloseNow() }

@@ -22,7 +22,7 @@ func (it *Item) SnapshotName() string {
 }
 
 func (it *Item) baseName() string {
-	return cmp.Or(strings.Trim(filepath.Base(it.Path), `/`+string(filepath.Separator)), "root")
+	return cmp.Or(strings.Trim(filepath.Base(it.Path), string(filepath.Separator)), "root")
 }
 
 // WriteSnapshot writes a file as it is, and a folder as a .tar.gz.

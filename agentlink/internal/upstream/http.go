@@ -36,7 +36,7 @@ type httpTransport struct {
 	legacyVersion atomic.Pointer[string]
 }
 
-func newHTTPTransport(config mcpconfig.Server, s *session) (transport, error) {
+func newHTTPTransport(config mcpconfig.Server, s *session) transport {
 	pool := http.DefaultTransport.(*http.Transport).Clone()
 	pool.MaxIdleConns, pool.MaxIdleConnsPerHost = 256, 256
 	pool.DisableCompression = true
@@ -48,7 +48,7 @@ func newHTTPTransport(config mcpconfig.Server, s *session) (transport, error) {
 	for name, value := range config.Headers {
 		t.header.Set(name, value)
 	}
-	return t, nil
+	return t
 }
 
 // sameOrigin follows /mcp to /mcp/, but takes the configured headers nowhere else.

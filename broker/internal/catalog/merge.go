@@ -119,12 +119,28 @@ func widen(schemas []mcp.Raw) mcp.Raw {
 	}).JSON()
 }
 
+// widenPart widens schemas below the root. Where one node takes any object, the
+// properties that another declares must not bind it.
+func widenPart(schemas []mcp.Raw) mcp.Raw {
+	freeForm := func(raw mcp.Raw) bool {
+		schema := mcp.AsObject(raw)
+		allowed := types(schema.Get("type"))
+		return schema.Get("properties") == nil && (len(allowed) == 0 || slices.Contains(allowed, "object"))
+	}
+	widened := widen(schemas)
+	if schema := mcp.AsObject(widened); slices.ContainsFunc(schemas, freeForm) && schema.Take("properties") != nil {
+		schema.Take("additionalProperties")
+		return schema.JSON()
+	}
+	return widened
+}
+
 func widenKeyword(keyword string, values []mcp.Raw, count int) mcp.Raw {
 	switch keyword {
 	case "title", "description":
 		return values[0]
 	case "properties", "$defs", "definitions":
-		return combine(asObjects(values), func(_ string, schemas []mcp.Raw) mcp.Raw { return widen(schemas) }).JSON()
+		return combine(asObjects(values), func(_ string, schemas []mcp.Raw) mcp.Raw { return widenPart(schemas) }).JSON()
 	case "unevaluatedProperties", "unevaluatedItems":
 		return nil
 	}
@@ -144,7 +160,7 @@ func widenKeyword(keyword string, values []mcp.Raw, count int) mcp.Raw {
 	case "required":
 		return commonNames(values)
 	case "items":
-		return widen(values)
+		return widenPart(values)
 	case "minimum", "minLength", "minItems":
 		return slices.MinFunc(values, compareNumbers)
 	case "maximum", "maxLength", "maxItems":

@@ -26,8 +26,8 @@ func pairBody(code, name string) string {
 func TestEachCredentialOpensOnlyItsOwnRow(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
-	n, _ := w.nodeWithFile("n", w.url, "f", 10)
-	link := w.publish("n", "f").URL
+	n, _ := w.nodeWithFile(w.url, "f", 10)
+	link := w.publish("f").URL
 	credentials := map[string]string{
 		"none": "", "invented": "nxm_0000", "mcp": w.token, "api": apiToken, "device": n.Token,
 		"code": w.newCode().Code, "link": strings.Split(link, "/")[4],
@@ -167,9 +167,9 @@ func TestMistakesNeverMakeAWiderToken(t *testing.T) {
 func TestATokenEndsByRevocationOrExpiry(t *testing.T) {
 	t.Parallel()
 	w, g := newWorld(t), newGate()
-	w.nodeWithFile("n", w.url, "f", 10, g.tool())
+	w.nodeWithFile(w.url, "f", 10, g.tool())
 	revoked := w.newToken(api.TokenRequest{Name: "revoked"})
-	link := revoked.publish("n", "f").URL
+	link := revoked.publish("f").URL
 	open := revoked.callAsync("wait", `{"node_id":"n"}`)
 	receive(t, g.started)
 	w.manage(http.MethodDelete, "/v1/tokens/revoked", nil, nil)
@@ -185,13 +185,13 @@ func TestATokenEndsByRevocationOrExpiry(t *testing.T) {
 func TestAuditHasEveryCallAndNoSecret(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
-	n, _ := w.nodeWithFile("n", w.url, "f", 10, echo, mirror)
+	n, _ := w.nodeWithFile(w.url, "f", 10, echo, mirror)
 	reader := w.newToken(api.TokenRequest{Name: "reader", Scope: access.Scope{ReadOnly: true}})
 	const arguments = `{"node_id":"n","password":"planted-argument"}`
 	reader.call("echo", arguments).text(t)
 	reader.call("mirror", arguments)
 	w.call("mirror", `{"node_id":"n","result":"{\"isError\":true}"}`)
-	link, code := reader.publish("n", "f").URL, w.newCode().Code
+	link, code := reader.publish("f").URL, w.newCode().Code
 	w.get(link)
 	eventually(t, "the download's record", func() bool { return len(w.audited("who=reader")) == 4 })
 
@@ -254,7 +254,8 @@ func TestFailedPairingsAreLimitedWithoutLockingTheOwnerOut(t *testing.T) {
 		return w.do(http.MethodPost, "/v1/nodes/pair", pairBody("pair_guess", "x"), "X-Forwarded-For", fmt.Sprintf("192.0.2.%d", forged)).status
 	}
 	tries := 1
-	for ; guess(tries) == 401 && tries < 50; tries++ {
+	for guess(tries) == 401 && tries < 50 {
+		tries++
 	}
 	equal(t, "limited despite the forged header", tries > 10 && tries < 50, true)
 	equal(t, "the owner's code", w.pair("mine", w.url).Name, "mine")

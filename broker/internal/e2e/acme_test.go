@@ -73,7 +73,7 @@ func startDNS(t *testing.T) string {
 	receive(t, started)
 	t.Cleanup(func() {
 		must(server.Shutdown())
-		receive(t, done)
+		must(receive(t, done))
 	})
 	return listener.Addr().String()
 }
@@ -133,9 +133,7 @@ func TestACertificateFromACMEServesAClientAndANode(t *testing.T) {
 	broker, _ := m.serve(p.brokerFlags)
 	c := p.client(t, m.newToken("all"))
 	eventually(t, "a certificate", func() bool { return c.get("/readyz").status == 200 })
-	resp := value(c.open(t.Context(), "GET", "/healthz", ""))
-	must(resp.Body.Close())
-	equal(t, "protocol", resp.Proto, "HTTP/2.0")
+	equal(t, "protocol", c.get("/healthz").protocol, "HTTP/2.0")
 
 	redirect := client{t: t, http: newHTTPClient(t, nil), url: p.plainURL}.get("/mcp?a=b", "Host", "elsewhere.example")
 	equal(t, "redirect", fmt.Sprint(redirect.status, " ", redirect.header.Get("Location")), "308 "+c.url+"/mcp?a=b")
@@ -143,7 +141,7 @@ func TestACertificateFromACMEServesAClientAndANode(t *testing.T) {
 	// The node finds the domain through its proxy variable, and trusts the CA as a system root.
 	m.env = append(m.env, "HTTPS_PROXY="+proxy, "SSL_CERT_FILE="+p.rootFile)
 	m.pair("n")
-	node := m.start("agentlink run --transport quic -- " + serverCommand("sdk"))
+	node := m.start("agentlink run --transport quic -- " + serverCommand())
 	c.awaitNames(sdkTools)
 	contains(t, node.output.String(), "QUIC would go around it")
 	equal(t, "connections through the proxy", tunnels.Load() >= 2, true)

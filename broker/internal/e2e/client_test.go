@@ -27,10 +27,11 @@ func (c client) as(token string) client {
 }
 
 type response struct {
-	status int
-	header http.Header
-	body   string
-	err    error
+	protocol string
+	status   int
+	header   http.Header
+	body     string
+	err      error
 }
 
 // open takes a path or a whole URL. The headers are names and values in turn.
@@ -58,7 +59,7 @@ func (c client) doContext(ctx context.Context, method, target, body string, head
 	}
 	defer resp.Body.Close()
 	data, err := io.ReadAll(resp.Body)
-	return response{resp.StatusCode, resp.Header, string(data), err}
+	return response{resp.Proto, resp.StatusCode, resp.Header, string(data), err}
 }
 
 func (c client) do(method, target, body string, headers ...string) response {

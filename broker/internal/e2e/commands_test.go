@@ -42,10 +42,10 @@ func TestANewUsersFirstHour(t *testing.T) {
 	data := randomBytes(1 << 20)
 	m.sh("mkdir files")
 	must(os.WriteFile(filepath.Join(m.stateDir, "..", "files", "a.bin"), data, 0o600))
-	config := "\ufeff// mine\r\n{\"servers\": {\"fixture\": {\"command\": \"sh\", \"args\": [\"-c\", " + encode(serverCommand("sdk")) + ",],},},}\r\n"
+	config := "\ufeff// mine\r\n{\"servers\": {\"fixture\": {\"command\": \"sh\", \"args\": [\"-c\", " + encode(serverCommand()) + ",],},},}\r\n"
 	must(os.WriteFile(filepath.Join(m.stateDir, "..", "files", "mcp.json"), []byte(config), 0o600))
 	node := m.start("agentlink run --mcp-config files/mcp.json")
-	m.awaitState("online")
+	m.awaitOnline()
 	contains(t, m.sh("agentlink status --json"), `"online": true`)
 	contains(t, m.sh("nexusd node list --json"), `"id": "node_`, `"name": "laptop"`, `"enabled": true`, `"transport": "tcp"`)
 	equal(t, "a warning for root only", strings.Contains(node.output.String(), "running as root"), os.Geteuid() == 0)
@@ -64,7 +64,7 @@ func TestANewUsersFirstHour(t *testing.T) {
 	m.sh("nexusd token revoke reader && nexusd node disable desk")
 	contains(t, m.sh("agentlink status"), "disabled")
 	m.sh("nexusd node enable desk")
-	m.awaitState("online")
+	m.awaitOnline()
 	contains(t, m.sh("nexusd audit"), "token.revoke", "rename to desk", "file_publish", "download")
 
 	equal(t, "agentlink's exit status", node.end(syscall.SIGTERM), 0)
@@ -82,7 +82,7 @@ func TestTokensAndPairingsSurviveSIGKILL(t *testing.T) {
 	broker, address := m.serve(flags)
 	spent := decode[struct{ Command string }](m.sh("nexusd pair --json")).Command
 	m.sh(spent + " --name n")
-	node := m.start("agentlink run -- " + serverCommand("sdk"))
+	node := m.start("agentlink run -- " + serverCommand())
 	kept, revoked := m.client(address, m.newToken("kept")), m.client(address, m.newToken("revoked"))
 	kept.awaitNames(sdkTools)
 	unspent := decode[struct{ Command string }](m.sh("nexusd pair --json")).Command
@@ -91,7 +91,7 @@ func TestTokensAndPairingsSurviveSIGKILL(t *testing.T) {
 	broker.end(syscall.SIGKILL)
 	m.serve(flags)
 	kept.awaitNames(sdkTools)
-	m.awaitState("online")
+	m.awaitOnline()
 	kept.call("whoami", `{"node_id":"n"}`).text(t)
 	equal(t, "revoked", revoked.call("whoami", `{"node_id":"n"}`).status, 401)
 	contains(t, m.refused(spent), "PAIRING_CODE_INVALID")
@@ -100,7 +100,7 @@ func TestTokensAndPairingsSurviveSIGKILL(t *testing.T) {
 	hanging := kept.callAsync("hang", `{"node_id":"n"}`)
 	eventually(t, "the call to start", func() bool { return kept.call("hangs", `{"node_id":"n"}`).text(t) == "1 0" })
 	node.end(syscall.SIGKILL)
-	m.start("agentlink run -- " + serverCommand("sdk"))
+	m.start("agentlink run -- " + serverCommand())
 	receive(t, hanging).fails(t, "OUTCOME_UNKNOWN", "restarted")
 	equal(t, "it was not run again", kept.call("hangs", `{"node_id":"n"}`).text(t), "0 0")
 }
@@ -162,7 +162,7 @@ func TestMistakesGetAClearMessage(t *testing.T) {
 	equal(t, "data directory's mode", value(os.Stat(m.dataDir)).Mode().Perm(), 0o700)
 
 	node := m.start("agentlink run")
-	m.awaitState("online")
+	m.awaitOnline()
 	contains(t, node.output.String(), "nothing is exposed")
 	contains(t, m.sh("nexusd call agentdock_context"), `"capabilities": []`)
 }

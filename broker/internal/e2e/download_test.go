@@ -26,11 +26,11 @@ func randomBytes(size int) []byte {
 	return data
 }
 
-// nodeWithFile returns a node that shares one file, and that file's content.
-func (w *world) nodeWithFile(node, endpoint, name string, size int, tools ...agentlink.Tool) (*node, string) {
+// nodeWithFile returns the node "n", which shares one file, and that file's content.
+func (w *world) nodeWithFile(endpoint, name string, size int, tools ...agentlink.Tool) (*node, string) {
 	dir, data := w.t.TempDir(), randomBytes(size)
 	must(os.WriteFile(filepath.Join(dir, name), data, 0o600))
-	return w.pair(node, endpoint).serve(agentlink.Config{Shares: []string{dir}, Tools: tools}), string(data)
+	return w.pair("n", endpoint).serve(agentlink.Config{Shares: []string{dir}, Tools: tools}), string(data)
 }
 
 type published struct {
@@ -39,9 +39,9 @@ type published struct {
 	SHA256 string
 }
 
-func (c client) publish(node, path string) published {
+func (c client) publish(path string) published {
 	c.t.Helper()
-	o := c.call("file_publish", `{"node_id":"`+node+`","path":`+encode(path)+`}`)
+	o := c.call("file_publish", `{"node_id":"n","path":`+encode(path)+`}`)
 	equal(c.t, "the text repeats the data", o.text(c.t), string(o.Result.StructuredContent))
 	return decode[published](o.text(c.t))
 }
@@ -55,12 +55,12 @@ func (r response) is(t *testing.T, status int, body string) {
 
 func TestDownloadsMatchTheirFile(t *testing.T) {
 	overEachTransport(t, func(t *testing.T, w *world) {
-		n, _ := w.nodeWithFile("n", w.url, "f", 0)
+		n, _ := w.nodeWithFile(w.url, "f", 0)
 		path := filepath.Join(n.config.Shares[0], "f")
 		for _, size := range []int{0, 1, 16383, 16384, 16385, 300_000, 5<<20 + 1} {
 			data := randomBytes(size)
 			must(os.WriteFile(path, data, 0o600))
-			file := w.publish("n", path)
+			file := w.publish(path)
 			must(os.WriteFile(path, []byte("changed since"), 0o600))
 
 			digest := sha256.Sum256(data)
@@ -79,8 +79,8 @@ func TestDownloadsMatchTheirFile(t *testing.T) {
 func TestRangesAndPreconditions(t *testing.T) {
 	overEachTransport(t, func(t *testing.T, w *world) {
 		const size = 700_001
-		_, data := w.nodeWithFile("n", w.url, "f", size)
-		file := w.publish("n", "f")
+		_, data := w.nodeWithFile(w.url, "f", size)
+		file := w.publish("f")
 		etag := `"` + file.SHA256 + `"`
 		random := rand.New(rand.NewPCG(1, 2))
 		for range 20 {
@@ -107,10 +107,10 @@ func TestRangesAndPreconditions(t *testing.T) {
 func TestAnyFileNameArrivesIntactAsAnAttachment(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
-	n, _ := w.nodeWithFile("n", w.url, "f", 1)
+	n, _ := w.nodeWithFile(w.url, "f", 1)
 	for _, name := range []string{"page.html", `a "b"; c=d\e.txt`, "报告 📄.pdf", "100%41 ?#&+.bin", "line\r\nSet-Cookie: x", "...", " lead", strings.Repeat("é", 120)} {
 		must(os.WriteFile(filepath.Join(n.config.Shares[0], name), []byte("<script>"), 0o600))
-		resp := w.get(w.publish("n", name).URL)
+		resp := w.get(w.publish(name).URL)
 		resp.is(t, 200, "<script>")
 		kind, params, err := mime.ParseMediaType(resp.header.Get("Content-Disposition"))
 		equal(t, "disposition", fmt.Sprint(kind, " ", params["filename"], " ", err), "attachment "+name+" <nil>")
@@ -121,8 +121,8 @@ func TestAnyFileNameArrivesIntactAsAnAttachment(t *testing.T) {
 func TestBadLinksGetTheirStatus(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
-	n, data := w.nodeWithFile("n", w.url, "file.txt", 100)
-	link := w.publish("n", "file.txt").URL
+	n, data := w.nodeWithFile(w.url, "file.txt", 100)
+	link := w.publish("file.txt").URL
 	for i := len(w.url + "/artifacts/"); i < len(link); i++ {
 		altered := []byte(link)
 		altered[i] = map[bool]byte{true: 'B', false: 'A'}[link[i] == 'A']
@@ -153,8 +153,8 @@ func TestBadLinksGetTheirStatus(t *testing.T) {
 func TestADamagedSnapshotSendsNoWrongByte(t *testing.T) {
 	overEachTransport(t, func(t *testing.T, w *world) {
 		const size, damageAt = 3 << 20, 2<<20 + 5
-		n, data := w.nodeWithFile("n", w.url, "f", size)
-		whole, part := w.publish("n", "f"), w.publish("n", "f")
+		n, data := w.nodeWithFile(w.url, "f", size)
+		whole, part := w.publish("f"), w.publish("f")
 		for _, file := range []published{whole, part} {
 			damaged := []byte(data)
 			damaged[damageAt] ^= 1
@@ -199,7 +199,7 @@ func TestBytesThatMissTheirChecksumAbortTheResponse(t *testing.T) {
 			equal(t, "resuming", w.get(link, "Range", fmt.Sprintf("bytes=%d-", size-1)).status, 502)
 		}
 		conn.Close(nil)
-		receive(t, served)
+		equal(t, "the files stream ended", receive(t, served) != nil, true)
 	})
 }
 
@@ -228,8 +228,8 @@ const stallSize = 12 << 20
 func TestStalledDownloadsHarmNothingElse(t *testing.T) {
 	overEachTransport(t, func(t *testing.T, w *world) {
 		g := newGate()
-		_, data := w.nodeWithFile("n", w.url, "f", stallSize, echo, g.tool())
-		link := w.publish("n", "f").URL
+		_, data := w.nodeWithFile(w.url, "f", stallSize, echo, g.tool())
+		link := w.publish("f").URL
 		slow := w.callAsync("wait", `{"node_id":"n"}`)
 		stalled := []*http.Response{w.stall(link), w.stall(link)} //nolint:bodyclose // stall closes them
 

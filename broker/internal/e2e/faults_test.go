@@ -39,8 +39,8 @@ func TestRandomFaults(t *testing.T) {
 			return echo.Handler(ctx, call)
 		}}
 		r := w.newRelay()
-		_, data := w.nodeWithFile("n", r.url, "f", fileSize, counted, echo)
-		link := w.publish("n", "f").URL
+		_, data := w.nodeWithFile(r.url, "f", fileSize, counted, echo)
+		link := w.publish("f").URL
 
 		var stop atomic.Bool
 		var workers sync.WaitGroup

@@ -49,7 +49,8 @@ func TestRequestLimit(t *testing.T) {
 		contains(t, over.body, "REQUEST_TOO_LARGE", "16777216")
 
 		undeclared := value(http.NewRequest(http.MethodPost, w.url+"/mcp", io.MultiReader(strings.NewReader(request(16<<20+1)))))
-		resp := value(w.RoundTrip(undeclared))
+		resp, err := w.RoundTrip(undeclared)
+		must(err)
 		defer resp.Body.Close()
 		equal(t, "without a length", resp.StatusCode, 413)
 	}, serving(sized))
@@ -60,7 +61,7 @@ func TestResultLimit(t *testing.T) {
 	config.Tools = []agentlink.Tool{sized}
 	withBystander(t, func(w *world) {
 		resp := w.post(toolCall("1", "sized", fmt.Sprintf(`{"size":%d,"node_id":"n"}`, 32<<20)))
-		equal(t, "at the limit", len(resp.body), 32<<20+len(`{"jsonrpc":"2.0","id":1,"result":}`))
+		equal(t, "at the limit", len(strings.TrimSpace(resp.body)), 32<<20+len(`{"jsonrpc":"2.0","id":1,"result":}`))
 		w.call("sized", fmt.Sprintf(`{"size":%d,"node_id":"n"}`, 32<<20+1)).fails(t, "RESULT_TOO_LARGE", "The call ran", "33554432")
 
 		w.awaitNames("agentdock_context sized t wait")
@@ -135,8 +136,8 @@ func TestCallLimit(t *testing.T) {
 func TestDownloadLimit(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
-	_, data := w.nodeWithFile("n", w.url, "f", stallSize)
-	link := w.publish("n", "f").URL
+	_, data := w.nodeWithFile(w.url, "f", stallSize)
+	link := w.publish("f").URL
 	var last *http.Response
 	for range 16 {
 		last = w.stall(link) //nolint:bodyclose // stall closes it

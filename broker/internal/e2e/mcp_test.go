@@ -65,18 +65,18 @@ func TestOfficialClientGetsProgressAndCancels(t *testing.T) {
 				_, err := session.CallTool(ctx, &sdk.CallToolParams{Name: "hang", Arguments: arguments})
 				return err
 			})
-			w.awaitHangs("n", i+1, i)
+			w.awaitHangs(i+1, i)
 			cancel()
 			contains(t, fmt.Sprint(receive(t, done)), "canceled")
-			w.awaitHangs("n", i+1, i+1)
+			w.awaitHangs(i+1, i+1)
 		}
 	})
 }
 
-func (w *world) awaitHangs(node string, started, cancelled int) {
+func (w *world) awaitHangs(started, cancelled int) {
 	w.t.Helper()
 	want := fmt.Sprint(started, cancelled)
-	eventually(w.t, "calls started and cancelled: "+want, func() bool { return w.call("hangs", `{"node_id":"`+node+`"}`).text(w.t) == want })
+	eventually(w.t, "calls started and cancelled: "+want, func() bool { return w.call("hangs", `{"node_id":"n"}`).text(w.t) == want })
 }
 
 func TestJSONArrivesUnchanged(t *testing.T) {
@@ -246,9 +246,11 @@ func TestLongCallsAreKeptAlive(t *testing.T) {
 	w, g := newWorld(t, func(c *broker.Config) { c.Timing.KeepAlive = 20 * time.Millisecond }), newGate()
 	w.newNode("n", serving(g.tool()))
 	body := toolCall("1", "wait", `{"node_id":"n"}`)
-	streamed := value(w.open(t.Context(), http.MethodPost, "/mcp", body, "Accept", "application/json, text/event-stream"))
+	streamed, err := w.open(t.Context(), http.MethodPost, "/mcp", body, "Accept", "application/json, text/event-stream")
+	must(err)
 	defer streamed.Body.Close()
-	plain := value(w.open(t.Context(), http.MethodPost, "/mcp", body, "Accept", "application/json"))
+	plain, err := w.open(t.Context(), http.MethodPost, "/mcp", body, "Accept", "application/json")
+	must(err)
 	defer plain.Body.Close()
 	equal(t, "type", streamed.Header.Get("Content-Type")+" "+plain.Header.Get("Content-Type"), "text/event-stream application/json")
 	equal(t, "buffering", streamed.Header.Get("X-Accel-Buffering"), "no")

@@ -94,7 +94,7 @@ func (m *machine) start(script string) *process {
 	must(cmd.Start())
 	exited := async(cmd.Wait)
 	p.Process, p.wait = cmd.Process, sync.OnceValue(func() int {
-		receive(m.t, exited)
+		_ = receive(m.t, exited) // the status says more
 		return cmd.ProcessState.ExitCode()
 	})
 	m.t.Cleanup(func() { p.end(syscall.SIGKILL) })
@@ -126,9 +126,9 @@ func (m *machine) pair(name string) {
 	m.sh(regexp.MustCompile(`agentlink pair .*`).FindString(m.sh("nexusd pair")) + " --name " + name)
 }
 
-func (m *machine) awaitState(state string) {
+func (m *machine) awaitOnline() {
 	m.t.Helper()
-	eventually(m.t, "a node that is "+state, func() bool { return strings.Contains(m.sh("nexusd node list"), state) })
+	eventually(m.t, "a node that is online", func() bool { return strings.Contains(m.sh("nexusd node list"), "online") })
 }
 
 func (m *machine) client(address, token string) client {
@@ -139,9 +139,9 @@ func (m *machine) newToken(arguments string) string {
 	return decode[struct{ Token string }](m.sh("nexusd token create --json " + arguments)).Token
 }
 
-// serverCommand starts one of this binary's MCP servers.
-func serverCommand(role string) string {
-	return fmt.Sprintf("env %s=%s GORACE=atexit_sleep_ms=0 %q", roleVariable, role, value(os.Executable()))
+// serverCommand starts the official SDK's server.
+func serverCommand() string {
+	return fmt.Sprintf("env %s=sdk GORACE=atexit_sleep_ms=0 %q", roleVariable, value(os.Executable()))
 }
 
 var ports struct {

@@ -181,8 +181,8 @@ func TestKeptResultsAreBounded(t *testing.T) {
 func TestADownloadContinuesOnTheNextLink(t *testing.T) {
 	overEachTransport(t, func(t *testing.T, w *world) {
 		r := w.newRelay()
-		_, data := w.nodeWithFile("n", r.url, "f", stallSize)
-		resp := w.stall(w.publish("n", "f").URL) //nolint:bodyclose // stall closes it
+		_, data := w.nodeWithFile(r.url, "f", stallSize)
+		resp := w.stall(w.publish("f").URL)
 		w.awaitLoss(r)
 		rest := async(func() string { return string(value(io.ReadAll(resp.Body))) })
 		r.restore()

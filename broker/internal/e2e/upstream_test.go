@@ -45,10 +45,10 @@ func TestServersOfEveryKindAreAttached(t *testing.T) {
 
 			ctx, cancel := context.WithCancel(t.Context())
 			done := async(func() response { return w.callModern(ctx, "hang", `{"node_id":"n"}`) })
-			w.awaitHangs("n", 1, 0)
+			w.awaitHangs(1, 0)
 			cancel()
 			receive(t, done)
-			w.awaitHangs("n", 1, 1)
+			w.awaitHangs(1, 1)
 
 			w.call("grow", `{"node_id":"n"}`).text(t)
 			w.awaitNames("agentdock_context count grow grown hang hangs whoami")

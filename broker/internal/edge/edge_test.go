@@ -2,6 +2,7 @@ package edge
 
 import (
 	"fmt"
+	"net/http"
 	"net/http/httptest"
 	"strings"
 	"testing"
@@ -35,10 +36,10 @@ func TestUnsafeOrUnclearSettingsAreRefused(t *testing.T) {
 
 func TestThePublicURLIsWrittenOneWay(t *testing.T) {
 	for given, want := range map[string]string{
-		" HTTPS://Nexus.Example.com:443/\r": "https://nexus.example.com", "https://bücher.example.:8443": "https://xn--bcher-kva.example:8443",
+		"HTTPS://Nexus.Example.com:443/": "https://nexus.example.com", "https://bücher.example.:8443": "https://xn--bcher-kva.example:8443",
 		"https://[2001:DB8::1]": "https://[2001:db8::1]", "http://localhost:80": "http://localhost",
 	} {
-		if s, err := (Config{PublicURL: given}).settle(); err != nil || s.public.String() != want {
+		if s, err := (Config{PublicURL: " " + given + "\r"}).settle(); err != nil || s.public.String() != want {
 			t.Errorf("%q: got %v, %v", given, s.public, err)
 		}
 	}
@@ -58,7 +59,7 @@ func TestPlainHTTPIsTakenOnlyFromTrustedProxies(t *testing.T) {
 		t.Fatal(err)
 	}
 	for peer, allowed := range map[string]bool{"192.0.2.9:1": true, "[::ffff:192.0.2.9]:1": true, "127.0.0.1:1": true, "198.51.100.1:1": false} {
-		r := httptest.NewRequest("GET", "http://example.com/", nil)
+		r := httptest.NewRequest(http.MethodGet, "http://example.com/", nil)
 		r.RemoteAddr, r.Header["X-Forwarded-For"] = peer, []string{"192.0.2.1"}
 		if err := s.check(r); (err == nil) != allowed {
 			t.Errorf("%s: %v", peer, err)

@@ -85,7 +85,7 @@ func (p *peer) Drop(reason *fault.Error) {
 		p.permit = nil
 	}
 	p.unlink()
-	if reason == errStopping { //nolint:errorlint // identity
+	if reason.Code == fault.Unavailable {
 		p.giveUp("the broker stopped")
 	} else {
 		p.giveUp("the owner disconnected it")

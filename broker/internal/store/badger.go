@@ -73,7 +73,10 @@ func (s *badgerStore) collect(ctx context.Context) {
 		case <-ctx.Done():
 			return
 		}
-		for ctx.Err() == nil && s.db.RunValueLogGC(0.5) == nil {
+		for ctx.Err() == nil {
+			if s.db.RunValueLogGC(0.5) != nil {
+				break // nothing is left to rewrite
+			}
 		}
 	}
 }

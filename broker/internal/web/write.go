@@ -29,7 +29,7 @@ func Flush(w http.ResponseWriter, parts ...[]byte) error { return write(w, true,
 func write(w http.ResponseWriter, flush bool, parts ...[]byte) error {
 	control := http.NewResponseController(w)
 	// Over HTTP/2 a deadline fires even when nothing is being written.
-	defer control.SetWriteDeadline(time.Time{}) //nolint:errcheck // the connection is gone
+	defer control.SetWriteDeadline(time.Time{})
 	for _, data := range parts {
 		for len(data) > 0 {
 			_ = control.SetWriteDeadline(time.Now().Add(stallTimeout)) // Write reports a dead connection

@@ -1,0 +1,33 @@
+package wire
+
+import (
+	"fmt"
+	"net"
+	"net/http"
+	"net/http/httptest"
+	"testing"
+)
+
+func TestBytesThatWereReadAheadOfTheUpgradeAreKept(t *testing.T) {
+	accepted := make(chan error, 1)
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		session, err := AcceptWebSocket(w, r)
+		if err == nil {
+			defer session.Close()
+			_, err = session.Accept(t.Context())
+		}
+		accepted <- err
+	}))
+	defer server.Close()
+	conn, err := net.Dial("tcp", server.Listener.Addr().String())
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer conn.Close()
+	const masked12Bytes, openStream1 = "\x82\x8c\x00\x00\x00\x00", "\x00\x01\x00\x01\x00\x00\x00\x01\x00\x00\x00\x00"
+	fmt.Fprint(conn, "GET / HTTP/1.1\r\nHost: a\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n"+
+		"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n"+masked12Bytes+openStream1)
+	if err := <-accepted; err != nil {
+		t.Fatal(err)
+	}
+}
