@@ -47,7 +47,8 @@ func largeFleet(ctx context.Context, t *trial) error {
 	if err != nil {
 		return err
 	}
-	large, err := t.startFleet(ctx, t.Nodes)
+	t.record("nodes in the large fleet", float64(t.fleetSize()))
+	large, err := t.startFleet(ctx, t.fleetSize())
 	if err != nil {
 		return err
 	}
@@ -61,10 +62,17 @@ func largeFleet(ctx context.Context, t *trial) error {
 		return err
 	}
 	recovery, err := large.Crash(ctx, outage)
-	t.record(fmt.Sprintf("broker killed: all %d online again after, s", t.Nodes), recovery.Took.Seconds())
+	t.record("broker killed: all online again after, s", recovery.Took.Seconds())
 	t.record("broker killed: most links in one second", float64(recovery.PeakLinks))
 	t.record("broker killed: nodes back on another transport", float64(recovery.FellBack))
 	return err
+}
+
+func (t *trial) fleetSize() int {
+	if t.stack == quicStack {
+		return min(t.Nodes, t.QUICNodes)
+	}
+	return t.Nodes
 }
 
 func (t *trial) startFleet(ctx context.Context, nodes int) (*stack.Nexusd, error) {
@@ -90,10 +98,10 @@ func (t *trial) compareMemory(ctx context.Context, small, large *stack.Nexusd) e
 		settled = math.Abs(many.Total-before.Total) < settleChange*before.Total
 	}
 	few, smallErr := small.Memory()
-	added := float64(t.Nodes - smallFleet)
+	added := float64(t.fleetSize() - smallFleet)
 	t.record(residentPerNode, (many.Total-few.Total)/added)
 	t.record("RssAnon an idle node, KiB", (many.Anonymous-few.Anonymous)/added)
-	t.record(fmt.Sprintf("broker RSS at %d nodes, MiB", t.Nodes), many.Total/1024)
+	t.record("broker RSS, large fleet, MiB", many.Total/1024)
 	return errors.Join(err, smallErr)
 }
 
@@ -118,8 +126,8 @@ func (t *trial) compareLatency(ctx context.Context, small, large *stack.Nexusd) 
 			timings[turn%2] = append(timings[turn%2], more...)
 		}
 		few, many := micros(timings[0].Percentile(50)), micros(timings[1].Percentile(50))
-		t.record(fmt.Sprintf("%s p50 at %d nodes, µs", name, smallFleet), few)
-		t.record(fmt.Sprintf("%s p50 at %d nodes, µs", name, t.Nodes), many)
+		t.record(fmt.Sprintf("%s p50, %d nodes, µs", name, smallFleet), few)
+		t.record(name+" p50, large fleet, µs", many)
 		t.record(ratioLabel, many/few)
 		return nil
 	}

@@ -25,12 +25,13 @@ const peerStack, tcpStack, quicStack = "peer", "tcp", "quic"
 var allStacks = []string{peerStack, tcpStack, quicStack}
 
 type options struct {
-	Only    []string `json:"only"`
-	Stacks  []string `json:"stacks"`
-	Runs    int      `json:"runs"`
-	Seconds float64  `json:"seconds"`
-	Nodes   int      `json:"nodes"`
-	asJSON  bool
+	Only      []string `json:"only"`
+	Stacks    []string `json:"stacks"`
+	Runs      int      `json:"runs"`
+	Seconds   float64  `json:"seconds"`
+	Nodes     int      `json:"nodes"`
+	QUICNodes int      `json:"quic_nodes"`
+	asJSON    bool
 }
 
 func (o options) window() time.Duration { return time.Duration(o.Seconds * float64(time.Second)) }
@@ -103,14 +104,15 @@ func parseOptions(args []string) (options, error) {
 	flags.IntVar(&opts.Runs, "runs", 3, "runs of each measure but fleet; the median is reported")
 	flags.Float64Var(&opts.Seconds, "seconds", 3, "length of a measurement; paced calls get twice as long")
 	flags.IntVar(&opts.Nodes, "nodes", 5000, "nodes in the large fleet")
+	flags.IntVar(&opts.QUICNodes, "quic-nodes", 1000, "upper limit of --nodes over QUIC, whose idle links cost far more CPU")
 	flags.BoolVar(&opts.asJSON, "json", false, "print JSON, with every run's figure, in place of Markdown")
 	switch err := flags.Parse(args); {
 	case err != nil:
 		return opts, err
 	case flags.NArg() > 0:
 		return opts, fmt.Errorf("unexpected argument %q; choose measures with --only", flags.Arg(0))
-	case opts.Runs < 1 || opts.Seconds < 0.1 || opts.Seconds > 60 || opts.Nodes <= smallFleet:
-		return opts, fmt.Errorf("--runs must be at least 1, --seconds from 0.1 to 60, and --nodes more than %d", smallFleet)
+	case opts.Runs < 1 || opts.Seconds < 0.1 || opts.Seconds > 60 || min(opts.Nodes, opts.QUICNodes) <= smallFleet:
+		return opts, fmt.Errorf("--runs must be at least 1, --seconds from 0.1 to 60, and counts of nodes more than %d", smallFleet)
 	}
 	return opts, nil
 }
