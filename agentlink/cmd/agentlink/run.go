@@ -35,8 +35,9 @@ func runCommand(stateDir *string) *cobra.Command {
 			if config.Log, err = cmdkit.Logger(cmd); err != nil {
 				return err
 			}
+			// All of these hold keys, and --share ~ would reach them.
+			config.Private = []string{configFile, cmdkit.DefaultDir("agentlink"), cmdkit.DefaultDir("nexusd")}
 			if configFile != "" {
-				config.Private = []string{configFile} // it holds keys
 				if config.Servers, err = mcpconfig.Load(configFile); err != nil {
 					return err
 				}

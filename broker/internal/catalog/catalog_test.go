@@ -162,7 +162,7 @@ func TestWhatWouldBreakAClientsListIsSetAsideOrLeftOut(t *testing.T) {
 		`"inputSchema":{"type":"string"}`:                          `must have the type "object"`,
 		`"inputSchema":{"properties":{"a":"x"}}`:                   "not a schema",
 		`"inputSchema":{"required":[1]}`:                           "not a name",
-		`"execution":{"taskSupport":1}`:                            "taskSupport",
+		`"execution":{"taskSupport":"required"}`:                   "taskSupport",
 		`"name":"` + strings.Repeat("n", 129) + `"`:                "its name must be",
 		`"x":` + strings.Repeat("[", 64) + strings.Repeat("]", 64): "64 levels",
 	} {

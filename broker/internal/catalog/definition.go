@@ -98,8 +98,8 @@ func checkMembers(members *mcp.Object) error {
 		members.Set("annotations", annotations.JSON())
 	}
 	if support := members.Object("execution").Get("taskSupport"); support != nil &&
-		!slices.Contains([]string{"forbidden", "optional", "required"}, mcp.Unquote(support)) {
-		return errors.New(`it has an unknown "taskSupport"`)
+		!slices.Contains([]string{"forbidden", "optional"}, mcp.Unquote(support)) {
+		return errors.New(`its "taskSupport" does not allow a plain call, and the broker relays no tasks`)
 	}
 	for _, raw := range members.Array("icons") {
 		icon := mcp.AsObject(raw)

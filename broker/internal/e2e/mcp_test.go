@@ -207,14 +207,16 @@ func TestLegacyCancelReachesOnlyItsOwnCall(t *testing.T) {
 	left := wait(dropped, w.beginSession(), "left")
 	drop()
 	receive(t, left)
-	cancelled := wait(t.Context(), mine, "mine")
+	cancelled := wait(t.Context(), append(mine, "Accept", "application/json, text/event-stream"), "mine")
 	twinA, twinB := wait(t.Context(), other, "twin a"), wait(t.Context(), other, "twin b")
 
 	stranger := w.newToken(api.TokenRequest{Name: "stranger"})
 	equal(t, "another token in the session", stranger.post(cancelFirst, mine...).status, 404)
 	equal(t, "ambiguous cancel", w.post(cancelFirst, other...).status, 202)
 	equal(t, "cancel", w.post(cancelFirst, mine...).status, 202)
-	contains(t, receive(t, cancelled).body, "CANCELLED")
+	withdrawn := receive(t, cancelled)
+	equal(t, "status", withdrawn.status, 200)
+	lacks(t, withdrawn.body, "jsonrpc") // a cancelled request gets no answer
 	receive(t, g.cancelled)
 
 	g.release()
@@ -236,7 +238,7 @@ func TestSessionsSurviveARestartAndEndOnDelete(t *testing.T) {
 	receive(t, g.started)
 	equal(t, "delete", w.do(http.MethodDelete, "/mcp", "", session...).status, 204)
 	receive(t, g.cancelled)
-	receive(t, done)
+	contains(t, receive(t, done).body, "CANCELLED")
 	equal(t, "after delete", w.post(rpc("1", "ping", "{}"), session...).status, 404)
 	equal(t, "invented session", w.post(rpc("1", "ping", "{}"), "Mcp-Session-Id", "x.y").status, 404)
 }

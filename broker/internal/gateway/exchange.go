@@ -22,6 +22,8 @@ type exchange struct {
 	meta    mcp.Object
 	version string
 	session string
+	// withdrawn is set if the client cancelled the request, and so expects no answer.
+	withdrawn bool
 }
 
 func (x *exchange) modern() bool { return x.version == mcp.Modern }

@@ -105,6 +105,10 @@ func (g *Gateway) post(w http.ResponseWriter, r *http.Request, caller *access.Pr
 	}
 	out := newReply(w, r, g.opts.KeepAlive)
 	answer := g.answer(r.Context(), x, out)
+	if x.withdrawn && out.canStream() {
+		out.finishEmpty()
+		return
+	}
 	out.finish(x.status(answer), answer.JSON())
 }
 

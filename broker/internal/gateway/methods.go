@@ -101,6 +101,7 @@ func (g *Gateway) callTool(ctx context.Context, x *exchange, out *reply) (mcp.Ob
 	if refused, ok := errors.AsType[*mcp.Error](err); ok {
 		return nil, refused
 	}
+	x.withdrawn = errors.Is(err, errWithdrawn)
 	failure := fault.Public(err)
 	if failure.Code == fault.UnknownTool {
 		return nil, rpcError(mcp.CodeInvalidParams, failure)

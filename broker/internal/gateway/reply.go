@@ -78,12 +78,23 @@ func (o *reply) send(parts ...[]byte) {
 	_ = web.Flush(o.w, parts...)
 }
 
-// finish sends the answer, or a batch's array of them.
-func (o *reply) finish(status int, answer []byte) {
+// finishEmpty ends a stream without an answer, which plain JSON cannot do.
+func (o *reply) finishEmpty() {
+	o.stop()
+	o.send()
+}
+
+// stop returns when no other goroutine will write.
+func (o *reply) stop() {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.finished = true
 	o.timer.Stop()
+}
+
+// finish sends the answer, or a batch's array of them.
+func (o *reply) finish(status int, answer []byte) {
+	o.stop()
 	switch {
 	case !o.started:
 		header := o.w.Header()

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/recent"
@@ -18,6 +19,8 @@ import (
 
 var errUnknownSession = &refusal{http.StatusNotFound, mcp.Errorf(mcp.CodeInvalidRequest, "The session is unknown or has ended. Send initialize again.")}
 
+var errWithdrawn = fault.New(fault.Cancelled, "The client cancelled the call.")
+
 // sessions serves legacy clients. A session id is a signed value, so it costs no
 // memory and survives a restart; all it does is tell whose call a cancel means.
 type sessions struct {
@@ -25,7 +28,7 @@ type sessions struct {
 	ended *recent.Map[string, bool]
 
 	mu      sync.Mutex
-	running map[callKey][]*context.CancelFunc
+	running map[callKey][]*context.CancelCauseFunc
 }
 
 type callKey struct{ caller, session, requestID string }
@@ -35,7 +38,7 @@ func (x *exchange) keyFor(requestID mcp.Raw) callKey {
 }
 
 func newSessions(key []byte) *sessions {
-	return &sessions{key: key, ended: recent.NewMap[string, bool](4096), running: map[callKey][]*context.CancelFunc{}}
+	return &sessions{key: key, ended: recent.NewMap[string, bool](4096), running: map[callKey][]*context.CancelCauseFunc{}}
 }
 
 func (s *sessions) sign(caller *access.Principal, body string) string {
@@ -61,7 +64,7 @@ func (s *sessions) end(id string) {
 	for key, calls := range s.running {
 		if key.session == id {
 			for _, cancel := range calls {
-				(*cancel)()
+				(*cancel)(errWithdrawn)
 			}
 		}
 	}
@@ -69,15 +72,15 @@ func (s *sessions) end(id string) {
 
 // track returns a context that a cancel of key ends, until done is called.
 func (s *sessions) track(parent context.Context, key callKey) (ctx context.Context, done func()) {
-	ctx, cancel := context.WithCancel(parent)
+	ctx, cancel := context.WithCancelCause(parent)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.running[key] = append(s.running[key], &cancel)
 	return ctx, func() {
-		cancel()
+		cancel(nil)
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		s.running[key] = slices.DeleteFunc(s.running[key], func(other *context.CancelFunc) bool { return other == &cancel })
+		s.running[key] = slices.DeleteFunc(s.running[key], func(other *context.CancelCauseFunc) bool { return other == &cancel })
 		if len(s.running[key]) == 0 {
 			delete(s.running, key)
 		}
@@ -90,6 +93,6 @@ func (s *sessions) cancel(key callKey) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if calls := s.running[key]; len(calls) == 1 {
-		(*calls[0])()
+		(*calls[0])(errWithdrawn)
 	}
 }
