@@ -151,9 +151,19 @@ func (t *callTable) start(conn *wire.Conn, id uint64, request wire.Call) {
 	}
 	t.running.Go(func() {
 		defer cancel()
+		growStack(0)
 		result, err := t.execute(ctx, request, progress)
 		t.finish(call, t.outcome(id, result, err))
 	})
+}
+
+// growStack pays for a call's stack at once, while there is little to copy.
+// Growing it step by step took a third of the node's time for a small call.
+//
+//go:noinline
+func growStack(i int) byte {
+	var frame [8 << 10]byte
+	return frame[i]
 }
 
 // live reports whether the call runs and is wanted. Ids repeat across epochs.

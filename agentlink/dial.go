@@ -24,8 +24,6 @@ const (
 	quicHeadStart = 200 * time.Millisecond
 	// quicLastChance is what QUIC gets after TCP has failed.
 	quicLastChance = 700 * time.Millisecond
-	// quicRetry is how often a node that fell back to TCP tries QUIC again.
-	quicRetry = 15 * time.Second
 )
 
 // dialer opens sessions to the broker.

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
@@ -15,8 +16,6 @@ import (
 
 // maxWelcome bounds the broker's frames until its Welcome states the real limit.
 const maxWelcome = 1 << 20
-
-var errHandover = errors.New("a better connection is ready")
 
 // keepLinked runs one link after another, never two at once, until ctx ends.
 func (a *agent) keepLinked(ctx context.Context) {
@@ -54,24 +53,21 @@ type link struct {
 	conn      *wire.Conn
 	helpers   sync.WaitGroup
 	welcomed  bool
+	timing    wire.Timing
+	lanes     atomic.Int32
 	successor wire.Session // the connection that takes over, if one was found
 }
 
 // run serves session and returns why it ended, with no goroutine left.
 func (l *link) run(ctx context.Context, session wire.Session) (err error) {
-	opening, cancel := context.WithTimeout(ctx, dialTimeout)
-	stream, err := session.Open(opening)
-	cancel()
-	if err != nil {
-		return errors.Join(err, session.Close())
+	if l.conn, err = openConn(ctx, session, wire.DefaultTiming()); err != nil {
+		return err
 	}
-	l.conn = wire.NewConn(session, stream, wire.DefaultTiming(), maxWelcome)
 	defer func() {
 		l.conn.Close(err)
 		l.conn.Wait()
 		l.helpers.Wait()
 	}()
-	l.helpers.Go(func() { l.seekSuccessor(ctx) })
 
 	manifest := l.manifest()
 	welcome, err := l.shakeHands(ctx, manifest)
@@ -80,11 +76,14 @@ func (l *link) run(ctx context.Context, session wire.Session) (err error) {
 	}
 	l.welcomed = true
 	l.log.Info().Str("node", welcome.Name).Str("transport", session.Transport()).Msg("linked to the broker")
-	l.redial.reset(welcome.Spread)
+	l.redial.reset()
+	l.redial.advise(welcome.Advice)
+	l.timing = welcome.Timing
 	l.conn.SetTiming(welcome.Timing)
 	l.conn.SetLimit(welcome.MaxRequest + wire.Slack)
 	l.calls.attach(l.conn, welcome)
-	l.helpers.Go(l.serveFiles)
+	l.helpers.Go(func() { l.serveFiles(l.conn) })
+	l.helpers.Go(func() { l.seekSuccessor(ctx) })
 	l.helpers.Go(func() { l.announce(ctx, manifest) })
 
 	err = l.receive()
@@ -93,6 +92,17 @@ func (l *link) run(ctx context.Context, session wire.Session) (err error) {
 	}
 	l.calls.detach(welcome.Timing.Grace)
 	return err
+}
+
+// openConn takes over session, and closes it if it fails.
+func openConn(ctx context.Context, session wire.Session, timing wire.Timing) (*wire.Conn, error) {
+	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
+	defer cancel()
+	stream, err := session.Open(ctx)
+	if err != nil {
+		return nil, errors.Join(err, session.Close())
+	}
+	return wire.NewConn(session, stream, timing, maxWelcome), nil
 }
 
 func (l *link) shakeHands(ctx context.Context, manifest mcp.Raw) (wire.Welcome, error) {
@@ -126,20 +136,17 @@ func (l *link) receive() error {
 			l.calls.start(l.conn, frame.ID, call)
 		case wire.KindAck, wire.KindCancel:
 			l.calls.forget(l.conn, frame.ID)
+		case wire.KindAdvice:
+			advice, err := wire.Decode[wire.Advice](frame)
+			if err != nil {
+				return err
+			}
+			l.redial.advise(advice)
+		case wire.KindWantLanes:
+			l.openLanes()
 		default:
 			return fmt.Errorf("%w: frame kind %d from the broker", wire.ErrProtocol, frame.Kind)
 		}
-	}
-}
-
-func (l *link) serveFiles() {
-	stream, err := l.conn.Session.Accept(l.conn.Context())
-	if err == nil {
-		err = wire.ServeFiles(stream, l.files.Read)
-	}
-	// Any other failure also ends the calls stream, where a Goodbye may still wait.
-	if errors.Is(err, wire.ErrProtocol) {
-		l.conn.Close(err)
 	}
 }
 
@@ -163,45 +170,6 @@ func (l *link) announce(ctx context.Context, known mcp.Raw) {
 			return
 		}
 	}
-}
-
-// seekSuccessor looks, on a node that prefers QUIC, for a connection that should
-// replace this one: any, when QUIC has gone quiet, and QUIC, when this is TCP.
-func (l *link) seekSuccessor(stopping context.Context) {
-	if !l.dialer.preferQUIC {
-		return
-	}
-	ctx := l.conn.Context()
-	if current, onQUIC := l.conn.Session.(*wire.QUICSession); onQUIC {
-		l.successor = l.escape(ctx, current)
-	} else {
-		for l.successor == nil && sleep(ctx, quicRetry) {
-			l.successor, _ = l.dialer.dialQUIC(ctx) // TCP serves until it works
-		}
-	}
-	if l.successor != nil && stopping.Err() == nil {
-		l.conn.Close(errHandover)
-	}
-}
-
-// escape dials only while current is overdue, and keeps current if it recovers:
-// a short blackout then costs no more than its own length.
-func (l *link) escape(ctx context.Context, current *wire.QUICSession) wire.Session {
-	for sleep(ctx, wire.QUICKeepAlive/4) {
-		if !current.Overdue() {
-			continue
-		}
-		session, err := l.dialer.dial(ctx)
-		switch {
-		case err != nil:
-			l.redial.wait(ctx, err)
-		case current.Overdue():
-			return session
-		default:
-			_ = session.Close() // never used
-		}
-	}
-	return nil
 }
 
 // sleep reports whether ctx outlasted d.

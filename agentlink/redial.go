@@ -23,13 +23,25 @@ const (
 type redial struct {
 	mu       sync.Mutex
 	failures int
-	spread   time.Duration
+	advice   wire.Advice
 }
 
-func (r *redial) reset(spread time.Duration) {
+func (r *redial) reset() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.failures, r.spread = 0, spread
+	r.failures = 0
+}
+
+func (r *redial) advise(advice wire.Advice) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.advice = advice
+}
+
+func (r *redial) advised() wire.Advice {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.advice
 }
 
 func (r *redial) wait(ctx context.Context, cause error) { sleep(ctx, r.next(cause)) }
@@ -49,7 +61,7 @@ func (r *redial) next(cause error) time.Duration {
 	// One lost link is mended at once. If the broker said it is stopping, or does
 	// not answer, the whole fleet is waiting too.
 	if r.failures > 0 || code == fault.Unavailable {
-		pause += jitter(r.spread)
+		pause += jitter(r.advice.Spread)
 	}
 	r.failures++
 	return pause

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/wire"
 )
 
 func TestALoneNodeRedialsSoonAndNeverWaitsLong(t *testing.T) {
@@ -36,7 +37,7 @@ func TestAFleetSpreadsItsReturnButOneLostLinkDoesNot(t *testing.T) {
 	} {
 		perSecond := make([]int, 12)
 		for range nodes {
-			perSecond[pause(&redial{spread: spread})/time.Second]++
+			perSecond[pause(&redial{advice: wire.Advice{Spread: spread}})/time.Second]++
 		}
 		if slices.Max(perSecond) > nodes/7 {
 			t.Errorf("%s, the nodes return by the second as %v", name, perSecond)

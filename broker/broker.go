@@ -98,7 +98,7 @@ func (b *Broker) wireDoors() {
 	limits := web.BodyLimits{Bytes: c.Limits.RequestBytes, Depth: c.Limits.JSONDepth}
 	b.gateway = gateway.New(gateway.Options{
 		Tools: calls, Limits: limits, SessionKey: b.store.Key("mcp sessions"),
-		Version: c.Version, KeepAlive: c.Timing.KeepAlive, Lifetime: b.lifetime,
+		Version: c.Version, KeepAlive: c.Timing.KeepAlive,
 	})
 	b.api = &api.API{
 		Fleet: nodes, Access: b.access, Tools: calls, Audit: b.audit, Log: c.Log,

@@ -41,6 +41,7 @@ type Conn struct {
 	timing   Timing
 	lastPing time.Time
 	pulse    *time.Timer
+	onBeat   func()
 }
 
 // NewConn serves stream, the first of session, and accepts payloads up to limit.
@@ -71,6 +72,13 @@ func (c *Conn) SetTiming(timing Timing) {
 	c.pulse.Reset(0)
 }
 
+// OnBeat has f called before each heartbeat. It may only send frames, or close the link.
+func (c *Conn) OnBeat(f func()) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.onBeat = f
+}
+
 // beat pings and checks for silence. Each end pings by itself, because an
 // answer could wait for long behind a large payload.
 func (c *Conn) beat() {
@@ -86,6 +94,9 @@ func (c *Conn) beat() {
 	}
 	if time.Since(c.lastPing) >= c.timing.Heartbeat {
 		c.lastPing = time.Now()
+		if c.onBeat != nil {
+			c.onBeat()
+		}
 		c.Ping()
 	}
 	c.pulse.Reset(min(c.timing.Silence-silence, c.timing.Heartbeat-time.Since(c.lastPing)))

@@ -138,7 +138,7 @@ func (c *FileClient) Run() {
 	for err == nil {
 		err = c.deliver()
 	}
-	c.conn.Close(err)
+	c.conn.Close(err) // first, so that a read that is repeated does not come here again
 	c.mu.Lock()
 	for _, request := range c.waiting {
 		request.done <- ErrLinkLost

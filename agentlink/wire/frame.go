@@ -2,12 +2,14 @@
 // yamux or QUIC session. It serves both ends, and has no stable Go API.
 //
 // The node dials and opens the calls stream. The broker opens the files stream
-// when it first needs it.
+// when it first needs it. A lane is a further connection whose Hello says so; it
+// carries only heartbeats and a files stream.
 //
 //	node → broker                      broker → node
 //	Auth (QUIC only)
 //	Hello                              Welcome, or Goodbye
-//	Manifest, when its tools change    Call
+//	Manifest, when its tools change    Advice, WantLanes
+//	                                   Call
 //	Progress..., then one of           Ack, once the outcome has arrived
 //	  Result, RPCError or Failure      Cancel
 //	Ping, Pong, Goodbye                Ping, Pong, Goodbye
@@ -30,25 +32,27 @@ type Kind byte
 
 // The frame kinds. Their numbers are on the wire: add at the end.
 const (
-	KindAuth     Kind = iota + 1 // the device token
-	KindHello                    // Hello
-	KindWelcome                  // Welcome
-	KindGoodbye                  // fault.Error: why this end is leaving
-	KindManifest                 // Manifest
-	KindCall                     // Call
-	KindCancel                   // stop the call and forget it
-	KindAck                      // the outcome arrived; forget it
-	KindProgress                 // the params of an MCP progress notification
-	KindResult                   // an MCP tool result
-	KindRPCError                 // a JSON-RPC error object from an attached server
-	KindFailure                  // fault.Error
-	kindPing                     // the id is the sender's clock
-	kindPong                     // the id of the ping
-	kindBegin                    // the kind and size of a frame that follows in pieces
-	kindPiece                    // its next bytes
-	kindAbort                    // no more of them will come
-	kindRead                     // FileRead
-	kindChunk                    // the bytes that were asked for
+	KindAuth      Kind = iota + 1 // the device token
+	KindHello                     // Hello
+	KindWelcome                   // Welcome
+	KindGoodbye                   // fault.Error: why this end is leaving
+	KindManifest                  // Manifest
+	KindAdvice                    // Advice
+	KindWantLanes                 // open lanes, until there are MaxLanes
+	KindCall                      // Call
+	KindCancel                    // stop the call and forget it
+	KindAck                       // the outcome arrived; forget it
+	KindProgress                  // the params of an MCP progress notification
+	KindResult                    // an MCP tool result
+	KindRPCError                  // a JSON-RPC error object from an attached server
+	KindFailure                   // fault.Error
+	kindPing                      // the id is the sender's clock
+	kindPong                      // the id of the ping
+	kindBegin                     // the kind and size of a frame that follows in pieces
+	kindPiece                     // its next bytes
+	kindAbort                     // no more of them will come
+	kindRead                      // FileRead
+	kindChunk                     // the bytes that were asked for
 )
 
 // Frame is one message. Its ID names the call that it belongs to, if any.

@@ -24,6 +24,9 @@ const (
 	MaxManifest = 16 << 20
 	// MaxCalls in flight keep a Welcome small, so that no frame can overtake it.
 	MaxCalls = 1_500
+	// MaxLanes is how many further TCP connections a link uses for large files.
+	// One connection holds only about 3 MB in flight under Linux's defaults.
+	MaxLanes = 4
 	// HandshakeTimeout bounds the time from a link's first byte to its Welcome.
 	HandshakeTimeout = 2 * time.Minute
 )
@@ -62,7 +65,9 @@ type Hello struct {
 	// Held lists the calls of Epoch that the node received and has not been told to forget.
 	Held     []uint64 `json:"held,omitempty"`
 	Epoch    string   `json:"epoch,omitempty"`
-	Manifest mcp.Raw  `json:"manifest"`
+	Manifest mcp.Raw  `json:"manifest,omitempty"`
+	// Lane joins the link of this Boot and Generation, and gets no Welcome.
+	Lane bool `json:"lane,omitempty"`
 }
 
 // Welcome accepts a Hello.
@@ -70,13 +75,20 @@ type Welcome struct {
 	// Epoch names the broker's process. Call ids are unique within it.
 	Epoch string `json:"epoch"`
 	// Wanted lists the held calls whose caller still waits. The node cancels the rest.
-	Wanted []uint64 `json:"wanted,omitempty"`
-	Name   string   `json:"name"`
-	Timing Timing   `json:"timing"`
+	Wanted     []uint64 `json:"wanted,omitempty"`
+	Name       string   `json:"name"`
+	Timing     Timing   `json:"timing"`
+	Advice     Advice   `json:"advice"`
+	MaxRequest int64    `json:"max_request"`
+	MaxResult  int64    `json:"max_result"`
+}
+
+// Advice keeps a large fleet from overwhelming its broker.
+type Advice struct {
 	// Spread is the time over which the fleet should return after a broker restart.
-	Spread     time.Duration `json:"spread_ns"`
-	MaxRequest int64         `json:"max_request"`
-	MaxResult  int64         `json:"max_result"`
+	Spread time.Duration `json:"spread_ns"`
+	// Probe is how often a node checks that UDP still passes.
+	Probe time.Duration `json:"probe_ns"`
 }
 
 // Timing holds the periods that both ends follow.

@@ -13,10 +13,6 @@ import (
 // ALPN names the link in a QUIC handshake.
 const ALPN = "nexusd-link"
 
-// QUICKeepAlive is how long a node lets a QUIC link be quiet. It is short so
-// that the node learns within a second that UDP has stopped passing.
-const QUICKeepAlive = 300 * time.Millisecond
-
 // QUICConfig returns the settings that both ends share.
 func QUICConfig(timing Timing) *quic.Config {
 	return &quic.Config{
@@ -34,9 +30,8 @@ func QUICConfig(timing Timing) *quic.Config {
 func DialQUIC(ctx context.Context, address string, tlsConfig *tls.Config) (*QUICSession, error) {
 	tlsConfig = tlsConfig.Clone()
 	tlsConfig.NextProtos = []string{ALPN}
-	config := QUICConfig(DefaultTiming())
-	config.KeepAlivePeriod = QUICKeepAlive
-	conn, err := quic.DialAddr(ctx, address, tlsConfig, config)
+	// The lower idle timeout counts, and that should be the broker's.
+	conn, err := quic.DialAddr(ctx, address, tlsConfig, QUICConfig(Timing{Silence: time.Hour}))
 	if err != nil {
 		return nil, err
 	}
@@ -83,16 +78,19 @@ func prioritize(stream *quic.Stream, err error) (io.ReadWriter, error) {
 func (s *QUICSession) Silence() time.Duration {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if packets := s.conn.ConnectionStats().PacketsReceived; packets != s.packets {
+	if packets := s.Packets(); packets != s.packets {
 		s.packets, s.heard = packets, time.Now()
 	}
 	return time.Since(s.heard)
 }
 
-// Overdue reports whether a keep-alive and its first repeats have gone unanswered.
-func (s *QUICSession) Overdue() bool {
+// Packets counts those that have arrived.
+func (s *QUICSession) Packets() uint64 { return s.conn.ConnectionStats().PacketsReceived }
+
+// Patience is how long a packet and its first repeat may take to be acknowledged.
+func (s *QUICSession) Patience() time.Duration {
 	stats := s.conn.ConnectionStats()
-	return s.Silence() > 2*QUICKeepAlive+3*stats.SmoothedRTT+4*stats.MeanDeviation
+	return 3*stats.SmoothedRTT + 4*stats.MeanDeviation
 }
 
 // Transport implements Session.

@@ -2,6 +2,7 @@ package upstream
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -17,6 +18,13 @@ import (
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/agentlink/wire"
+)
+
+const (
+	maxIdle = 256
+	// idleTimeout is below the 5 s of Node.js and uvicorn: a call sent on a
+	// connection that the server is just closing could not be repeated.
+	idleTimeout = 4 * time.Second
 )
 
 var (
@@ -38,12 +46,13 @@ type httpTransport struct {
 
 func newHTTPTransport(config mcpconfig.Server, s *session) transport {
 	pool := http.DefaultTransport.(*http.Transport).Clone()
-	pool.MaxIdleConns, pool.MaxIdleConnsPerHost = 256, 256
+	pool.MaxIdleConns, pool.MaxIdleConnsPerHost = maxIdle, maxIdle
 	pool.DisableCompression = true
-	// Below the 5 s of Node.js and uvicorn: a call sent on a connection that the
-	// server is just closing could not be repeated.
-	pool.IdleConnTimeout = 4 * time.Second
+	pool.IdleConnTimeout = idleTimeout
 	t := &httpTransport{session: s, url: config.URL, client: &http.Client{Transport: pool, CheckRedirect: sameOrigin}}
+	if u, err := url.Parse(config.URL); err == nil && canPeek && u.Scheme == "http" && wire.IsLoopback(u.Hostname()) {
+		t.client.Transport = &loopbackTransport{address: net.JoinHostPort(u.Hostname(), cmp.Or(u.Port(), "80"))}
+	}
 	t.header = http.Header{"Content-Type": {"application/json"}, "Accept": {"application/json, text/event-stream"}}
 	for name, value := range config.Headers {
 		t.header.Set(name, value)

@@ -2,7 +2,6 @@
 package audit
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"strconv"
@@ -10,46 +9,10 @@ import (
 	"sync"
 	"time"
 
-	"github.com/go-json-experiment/json"
-	"github.com/go-json-experiment/json/jsontext"
 	"github.com/rs/zerolog"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/store"
 )
-
-// Outcomes other than a fault's code.
-const (
-	OK = "ok"
-	// ToolError is a call that the tool itself answered with a failure.
-	ToolError = "tool_error"
-)
-
-// Record is one entry of the log.
-type Record struct {
-	Time   time.Time `json:"time"`
-	Who    string    `json:"who"`
-	WhoID  string    `json:"who_id,omitzero"`
-	Action string    `json:"action"`
-	Tool   string    `json:"tool,omitzero"`
-	Node   string    `json:"node,omitzero"`
-	NodeID string    `json:"node_id,omitzero"`
-	// Subject is what a management change was made to, if that is not a node.
-	Subject      string  `json:"subject,omitzero"`
-	Outcome      string  `json:"outcome"`
-	DurationMS   float64 `json:"duration_ms,omitzero"`
-	RequestBytes int64   `json:"request_bytes,omitzero"`
-	ResultBytes  int64   `json:"result_bytes,omitzero"`
-}
-
-// Finish fills in the duration since r.Time, and the outcome that err stands for.
-func (r *Record) Finish(err error) {
-	r.DurationMS = float64(time.Since(r.Time).Microseconds()) / 1000
-	r.Outcome = OK
-	if err != nil {
-		r.Outcome = string(fault.Public(err).Code)
-	}
-}
 
 // Retention bounds the log. The oldest records go first.
 type Retention struct {
@@ -157,18 +120,14 @@ func (l *Log) write(batch []Record) error {
 	if len(batch) == 0 {
 		return nil
 	}
-	lines := bytes.NewBuffer(make([]byte, 0, len(batch)*typicalRecord))
-	encoder := jsontext.NewEncoder(lines, jsontext.AllowInvalidUTF8(true), jsontext.AllowDuplicateNames(true))
+	lines := make([]byte, 0, len(batch)*typicalRecord)
 	for i := range batch {
-		batch[i].Time = batch[i].Time.UTC().Truncate(time.Millisecond)
-		if err := json.MarshalEncode(encoder, &batch[i]); err != nil {
-			return err
-		}
+		lines = batch[i].appendLine(lines)
 	}
 	l.lastKey = max(l.lastKey+1, time.Now().UnixNano())
-	err := l.store.Update(func(tx store.Tx) error { return tx.Set(batchKey(l.lastKey, lines.Len()), lines.Bytes()) })
+	err := l.store.Update(func(tx store.Tx) error { return tx.Set(batchKey(l.lastKey, len(lines)), lines) })
 	if err == nil {
-		l.bytes += int64(lines.Len())
+		l.bytes += int64(len(lines))
 	}
 	return err
 }

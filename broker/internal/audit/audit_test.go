@@ -37,6 +37,14 @@ func write(t *testing.T, s store.Store, retention Retention, count int, add func
 	return records
 }
 
+func TestEveryFieldIsStored(t *testing.T) {
+	want := Record{time.Unix(1e9, 5e6).UTC(), `a"`, "b", "c", "d\n", "é", "f", "g", "h", 12.345, 6, 7}
+	got := write(t, newStore(t), Retention{time.Hour, 1 << 30}, 1, func(l *Log, _ Record) { l.Add(want) })
+	if got[0] != want {
+		t.Fatalf("got %+v", got[0])
+	}
+}
+
 func TestABurstLosesNoRecord(t *testing.T) {
 	const count = maxQueued + 1000
 	records := write(t, newStore(t), Retention{time.Hour, 1 << 30}, count, (*Log).Add)

@@ -3,7 +3,6 @@
 package gateway
 
 import (
-	"context"
 	"net/http"
 	"sync"
 	"time"
@@ -25,8 +24,6 @@ type Options struct {
 	Version    string
 	// KeepAlive is the time between signs of life on a long call's response.
 	KeepAlive time.Duration
-	// Lifetime ends the calls that outlive their request, as legacy ones do.
-	Lifetime context.Context
 }
 
 // Gateway serves /mcp.

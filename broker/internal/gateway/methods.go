@@ -90,7 +90,7 @@ func (g *Gateway) callTool(ctx context.Context, x *exchange, out *reply) (mcp.Ob
 	if !x.modern() {
 		// A legacy client cancels by a notification; a dropped connection is no cancel.
 		var done func()
-		ctx, done = g.sessions.track(g.opts.Lifetime, x.keyFor(x.ID))
+		ctx, done = g.sessions.track(x.keyFor(x.ID))
 		defer done()
 	}
 

@@ -26,6 +26,8 @@ var errWithdrawn = fault.New(fault.Cancelled, "The client cancelled the call.")
 type sessions struct {
 	key   []byte
 	ended *recent.Map[string, bool]
+	// owners spares each request a signature check.
+	owners *recent.Map[string, *access.Principal]
 
 	mu      sync.Mutex
 	running map[callKey][]*context.CancelCauseFunc
@@ -38,7 +40,10 @@ func (x *exchange) keyFor(requestID mcp.Raw) callKey {
 }
 
 func newSessions(key []byte) *sessions {
-	return &sessions{key: key, ended: recent.NewMap[string, bool](4096), running: map[callKey][]*context.CancelCauseFunc{}}
+	return &sessions{
+		key: key, running: map[callKey][]*context.CancelCauseFunc{},
+		ended: recent.NewMap[string, bool](4096), owners: recent.NewMap[string, *access.Principal](1024),
+	}
 }
 
 func (s *sessions) sign(caller *access.Principal, body string) string {
@@ -53,8 +58,14 @@ func (s *sessions) begin(caller *access.Principal, version string) string {
 func (s *sessions) version(caller *access.Principal, id string) (string, bool) {
 	_, body, _ := strings.Cut(id, ".")
 	version, _, _ := strings.Cut(body, ".")
+	if owner, _ := s.owners.Get(id); owner != caller {
+		if !hmac.Equal([]byte(id), []byte(s.sign(caller, body))) {
+			return "", false
+		}
+		s.owners.Set(id, caller)
+	}
 	ended, _ := s.ended.Get(id)
-	return version, !ended && hmac.Equal([]byte(id), []byte(s.sign(caller, body)))
+	return version, !ended
 }
 
 func (s *sessions) end(id string) {
@@ -71,8 +82,8 @@ func (s *sessions) end(id string) {
 }
 
 // track returns a context that a cancel of key ends, until done is called.
-func (s *sessions) track(parent context.Context, key callKey) (ctx context.Context, done func()) {
-	ctx, cancel := context.WithCancelCause(parent)
+func (s *sessions) track(key callKey) (ctx context.Context, done func()) {
+	ctx, cancel := context.WithCancelCause(context.Background())
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.running[key] = append(s.running[key], &cancel)

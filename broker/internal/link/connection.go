@@ -5,9 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/wire"
 )
 
@@ -15,8 +17,6 @@ const (
 	// rivalPatience is how long a node's link has to prove itself alive when
 	// another process arrives with the same identity.
 	rivalPatience = time.Second
-	// spreadPerNode stretches the fleet's return after a restart to about 500 nodes a second.
-	spreadPerNode = 2 * time.Millisecond
 )
 
 var errDuplicate = fault.New(fault.DuplicateIdentity,
@@ -31,19 +31,28 @@ type connection struct {
 	openFiles  sync.Once
 	fileClient *wire.FileClient
 	fileReader sync.WaitGroup
+	reading    atomic.Int64 // bytes asked for
+	lanes      lanes
 }
 
 // serve runs the connection to its end, and leaves no goroutine.
-func (c *connection) serve(fleetSize int) {
+func (c *connection) serve() {
 	stop := context.AfterFunc(c.permit, func() { c.Goodbye(fault.Public(context.Cause(c.permit))) })
 	defer stop()
 	defer c.waitForFiles()
-	if err := c.greet(fleetSize); err != nil {
+	hello, err := c.readHello()
+	if err == nil && hello.Lane {
+		err = c.serveLane(hello)
+	} else if err == nil {
+		err = c.greet(hello)
+	}
+	if err != nil {
 		hangUp(c.Conn, err)
 		return
 	}
-	err := c.receive()
+	err = c.receive()
 	c.Close(err)
+	c.lanes.close()
 	c.part(err)
 	c.Wait()
 }
@@ -58,23 +67,23 @@ func hangUp(conn *wire.Conn, reason error) {
 	conn.Wait()
 }
 
-func (c *connection) greet(fleetSize int) error {
-	p, opts := c.peer, c.peer.hub.opts
+func (c *connection) readHello() (wire.Hello, error) {
+	opts := c.peer.hub.opts
 	deadline := time.AfterFunc(wire.HandshakeTimeout, func() { c.Close(context.DeadlineExceeded) })
 	defer deadline.Stop()
 	c.SetLimit(max(opts.MaxResult, wire.MaxManifest) + 16*wire.Slack)
 	hello, err := wire.Expect[wire.Hello](c.Conn, wire.KindHello)
-	if err != nil {
-		return err
-	}
-	name := p.node.Record().Name
-	if hello.Version != wire.Version {
-		mismatch := fault.New(fault.VersionMismatch,
+	if err == nil && hello.Version != wire.Version {
+		err = fault.New(fault.VersionMismatch,
 			"The node speaks link version %d and the broker %d. Upgrade the older of agentlink and nexusd.", hello.Version, wire.Version)
-		opts.Log.Warn().Str("node", name).Msg(mismatch.Error())
-		return mismatch
+		opts.Log.Warn().Str("node", c.peer.node.Record().Name).Msg(err.Error())
 	}
+	return hello, err
+}
 
+func (c *connection) greet(hello wire.Hello) error {
+	p, opts := c.peer, c.peer.hub.opts
+	name := p.node.Record().Name
 	p.greeting.Lock()
 	defer p.greeting.Unlock()
 	rival, err := p.judge(hello)
@@ -92,14 +101,22 @@ func (c *connection) greet(fleetSize int) error {
 		return err
 	}
 	c.logSaveError(p.node.SetExpected(true))
+	advice := p.hub.advice()
 	err = p.attach(c, hello, wire.Welcome{
-		Epoch: p.hub.epoch, Name: name, Timing: opts.Timing, Spread: time.Duration(fleetSize) * spreadPerNode,
+		Epoch: p.hub.epoch, Name: name, Timing: opts.Timing, Advice: advice,
 		MaxRequest: opts.MaxRequest, MaxResult: opts.MaxResult,
 	})
-	if err == nil {
-		opts.Log.Info().Str("node", name).Str("transport", c.Session.Transport()).Msg("node linked")
+	if err != nil {
+		return err
 	}
-	return err
+	c.OnBeat(func() {
+		if latest := p.hub.advice(); latest != advice {
+			advice = latest
+			c.SendLater(wire.Frame{Kind: wire.KindAdvice, Payload: mcp.Encode(advice)})
+		}
+	})
+	opts.Log.Info().Str("node", name).Str("transport", c.Session.Transport()).Msg("node linked")
+	return nil
 }
 
 func (c *connection) announce(frame wire.Frame) error {

@@ -18,12 +18,13 @@ func (p *peer) ReadFile(ctx context.Context, read wire.FileRead, buffer []byte) 
 		if err != nil {
 			return err
 		}
-		if files := c.files(); files != nil {
-			if err := files.Read(ctx, read, buffer); !errors.Is(err, wire.ErrLinkLost) {
-				return err
-			}
+		via := c.lanes.choose(c, read.Size, len(buffer))
+		if err := via.readFile(ctx, read, buffer); !errors.Is(err, wire.ErrLinkLost) {
+			return err
 		}
-		patience, lost = p.hub.opts.Timing.Grace, c
+		if patience = p.hub.opts.Timing.Grace; via == c {
+			lost = c
+		}
 	}
 }
 
@@ -54,6 +55,14 @@ func (p *peer) await(ctx context.Context, patience time.Duration, lost *connecti
 			return nil, context.Cause(ctx)
 		}
 	}
+}
+
+func (c *connection) readFile(ctx context.Context, read wire.FileRead, buffer []byte) error {
+	defer c.reading.Add(-int64(len(buffer)))
+	if files := c.files(); files != nil {
+		return files.Read(ctx, read, buffer)
+	}
+	return wire.ErrLinkLost
 }
 
 // files opens the files stream on first use. It is nil if the link has ended.

@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/rand"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/rs/zerolog"
@@ -32,6 +33,8 @@ type Hub struct {
 	epoch string
 	ctx   context.Context
 	stop  context.CancelCauseFunc
+	// nodes counts those that were paired at the start or since.
+	nodes, quicLinks atomic.Int64
 
 	mu      sync.Mutex // orders spawn and Close
 	workers sync.WaitGroup
@@ -46,11 +49,23 @@ func NewHub(opts Options) *Hub {
 
 // NewLink returns the link to a node that has not connected yet.
 func (h *Hub) NewLink(node *fleet.Node) fleet.Link {
+	h.nodes.Add(1)
 	p := &peer{hub: h, node: node}
 	if node.Expected() {
 		p.returnBy = time.Now().Add(h.opts.Timing.Grace)
 	}
 	return p
+}
+
+// advice has the fleet return at about 500 nodes a second, and probe UDP a
+// thousand times a second at most. A node that probes every 300 ms moves to TCP
+// within a second.
+func (h *Hub) advice() wire.Advice {
+	const step = 100 * time.Millisecond // so that it seldom changes
+	return wire.Advice{
+		Spread: (time.Duration(h.nodes.Load()) * 2 * time.Millisecond).Round(step),
+		Probe:  max((time.Duration(h.quicLinks.Load()) * time.Millisecond).Round(step), 3*step),
+	}
 }
 
 // spawn runs work in a goroutine that Close waits for, unless it is too late.

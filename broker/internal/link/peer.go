@@ -16,8 +16,8 @@ import (
 )
 
 const (
-	// maxConnections bounds one node's link and its attempts at another.
-	maxConnections = 8
+	// maxConnections bounds one node's link, its lanes and its attempts at another.
+	maxConnections = 8 + 2*wire.MaxLanes
 	// duplicateMemory is how long a second process stays reported after its last try.
 	duplicateMemory = time.Minute
 )
@@ -104,6 +104,16 @@ func (p *peer) judge(hello wire.Hello) (rival *connection, err error) {
 		return nil, errStale
 	}
 	return nil, nil
+}
+
+// linkOf returns the link that a lane belongs to, if it is still the current one.
+func (p *peer) linkOf(lane wire.Hello) *connection {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if lane.Boot != p.boot || lane.Generation != p.generation {
+		return nil
+	}
+	return p.current
 }
 
 // noteDuplicate reports whether this is news.

@@ -60,7 +60,9 @@ func (d Door) serveQUIC(session wire.Session, strangers <-chan struct{}) {
 	<-strangers
 	if c != nil {
 		defer c.peer.leave()
-		c.serve(d.Fleet.Len())
+		d.Hub.quicLinks.Add(1)
+		defer d.Hub.quicLinks.Add(-1)
+		c.serve()
 	}
 }
 

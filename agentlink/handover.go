@@ -1,0 +1,57 @@
+package agentlink
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/nexusd/nexusd/agentlink/wire"
+)
+
+// quicRetry is how often a node that fell back to TCP tries QUIC again.
+const quicRetry = 15 * time.Second
+
+var errHandover = errors.New("a better connection is ready")
+
+// seekSuccessor looks, on a node that prefers QUIC, for a connection that should
+// replace this one: any, when QUIC has gone quiet, and QUIC, when this is TCP.
+func (l *link) seekSuccessor(stopping context.Context) {
+	if !l.dialer.preferQUIC {
+		return
+	}
+	ctx := l.conn.Context()
+	if current, onQUIC := l.conn.Session.(*wire.QUICSession); onQUIC {
+		l.successor = l.escape(ctx, current)
+	} else {
+		for l.successor == nil && sleep(ctx, quicRetry) {
+			l.successor, _ = l.dialer.dialQUIC(ctx) // TCP serves until it works
+		}
+	}
+	if l.successor != nil && stopping.Err() == nil {
+		l.conn.Close(errHandover)
+	}
+}
+
+// escape dials when a ping brings no packet, and keeps current if that recovers
+// first: a short blackout then costs no more than its own length.
+func (l *link) escape(ctx context.Context, current *wire.QUICSession) wire.Session {
+	for {
+		before := current.Packets()
+		l.conn.Ping()
+		if !sleep(ctx, max(l.redial.advised().Probe, current.Patience())) {
+			return nil
+		}
+		if current.Packets() != before {
+			continue
+		}
+		session, err := l.dialer.dial(ctx)
+		switch {
+		case err != nil:
+			l.redial.wait(ctx, err)
+		case current.Packets() == before:
+			return session
+		default:
+			_ = session.Close() // never used
+		}
+	}
+}

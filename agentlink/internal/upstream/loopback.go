@@ -1,0 +1,144 @@
+package upstream
+
+import (
+	"bufio"
+	"cmp"
+	"context"
+	"errors"
+	"io"
+	"net"
+	"net/http"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+// loopbackTransport is HTTP/1.1 to a server on this machine. It writes and reads
+// on the caller's goroutine, where net/http's transport passes each request
+// through two more; that was half of the node's cost for a call.
+type loopbackTransport struct {
+	address string
+
+	mu      sync.Mutex
+	idle    []*loopbackConn // the last used is last
+	sweeper *time.Timer     // set while there are idle connections
+}
+
+type loopbackConn struct {
+	*net.TCPConn
+	in        *bufio.Reader
+	out       *bufio.Writer
+	idleSince time.Time
+}
+
+func (t *loopbackTransport) RoundTrip(req *http.Request) (*http.Response, error) {
+	conn, err := t.connect(req.Context())
+	if err != nil {
+		return nil, err
+	}
+	body := &loopbackBody{transport: t, conn: conn}
+	body.unwatch = context.AfterFunc(req.Context(), func() { _ = conn.Close() })
+	// A server may refuse a large request, and hang up, before it has read it all.
+	writeErr := cmp.Or(req.Write(conn.out), conn.out.Flush())
+	resp, err := http.ReadResponse(conn.in, req)
+	for hints := 0; err == nil && resp.StatusCode < http.StatusOK && hints < 5; hints++ {
+		resp, err = http.ReadResponse(conn.in, req)
+	}
+	if err != nil {
+		return nil, errors.Join(cmp.Or(context.Cause(req.Context()), writeErr, err), body.Close())
+	}
+	body.source, body.reusable, resp.Body = resp.Body, writeErr == nil && !resp.Close, body
+	if resp.ContentLength == 0 {
+		body.release(true)
+	}
+	return resp, nil
+}
+
+func (t *loopbackTransport) connect(ctx context.Context) (*loopbackConn, error) {
+	for conn := t.takeIdle(); conn != nil; conn = t.takeIdle() {
+		if time.Since(conn.idleSince) < idleTimeout && conn.in.Buffered() == 0 && stillOpen(conn.TCPConn) {
+			return conn, nil
+		}
+		_ = conn.Close()
+	}
+	conn, err := (&net.Dialer{Timeout: 30 * time.Second}).DialContext(ctx, "tcp", t.address)
+	if err != nil {
+		return nil, err
+	}
+	return &loopbackConn{TCPConn: conn.(*net.TCPConn), in: bufio.NewReader(conn), out: bufio.NewWriter(conn)}, nil
+}
+
+func (t *loopbackTransport) takeIdle() *loopbackConn {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if len(t.idle) == 0 {
+		return nil
+	}
+	conn := t.idle[len(t.idle)-1]
+	t.idle = t.idle[:len(t.idle)-1]
+	return conn
+}
+
+func (t *loopbackTransport) keep(conn *loopbackConn) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if len(t.idle) == maxIdle {
+		return false
+	}
+	conn.idleSince = time.Now()
+	t.idle = append(t.idle, conn)
+	if t.sweeper == nil {
+		t.sweeper = time.AfterFunc(idleTimeout, func() { t.closeIdle(idleTimeout) })
+	}
+	return true
+}
+
+// CloseIdleConnections is called by http.Client's method of that name.
+func (t *loopbackTransport) CloseIdleConnections() { t.closeIdle(0) }
+
+func (t *loopbackTransport) closeIdle(age time.Duration) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for len(t.idle) > 0 && time.Since(t.idle[0].idleSince) >= age {
+		_ = t.idle[0].Close()
+		t.idle = t.idle[1:]
+	}
+	if len(t.idle) > 0 {
+		t.sweeper.Reset(idleTimeout)
+	} else {
+		t.idle, t.sweeper = nil, nil
+	}
+}
+
+// loopbackBody gives its connection back at its end, and closes it if left unread.
+// Close may be called during a Read.
+type loopbackBody struct {
+	transport *loopbackTransport
+	conn      *loopbackConn
+	source    io.Reader
+	reusable  bool
+	unwatch   func() bool
+	released  atomic.Bool
+}
+
+func (b *loopbackBody) Read(p []byte) (int, error) {
+	n, err := b.source.Read(p)
+	if errors.Is(err, io.EOF) {
+		b.release(true)
+	}
+	return n, err
+}
+
+func (b *loopbackBody) Close() error {
+	b.release(false)
+	return nil
+}
+
+func (b *loopbackBody) release(ended bool) {
+	if b.released.Swap(true) {
+		return
+	}
+	if kept := b.unwatch() && ended && b.reusable && b.transport.keep(b.conn); !kept {
+		_ = b.conn.Close()
+	}
+}

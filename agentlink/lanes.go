@@ -1,0 +1,53 @@
+package agentlink
+
+import (
+	"context"
+	"errors"
+
+	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/agentlink/wire"
+)
+
+// serveFiles answers the files stream of the link, or of one of its lanes.
+func (l *link) serveFiles(conn *wire.Conn) {
+	stream, err := conn.Session.Accept(conn.Context())
+	if err == nil {
+		err = wire.ServeFiles(stream, l.files.Read)
+	}
+	// Any other failure also ends the calls stream, where a Goodbye may still wait.
+	if errors.Is(err, wire.ErrProtocol) {
+		conn.Close(err)
+	}
+}
+
+func (l *link) openLanes() {
+	for range wire.MaxLanes - l.lanes.Load() {
+		l.lanes.Add(1)
+		l.helpers.Go(func() {
+			defer l.lanes.Add(-1)
+			// Without lanes, files still travel over the link itself.
+			l.log.Debug().Err(l.serveLane(l.conn.Context())).Msg("a lane for files ended")
+		})
+	}
+}
+
+// serveLane runs a further connection until the broker closes it, or ctx ends.
+func (l *link) serveLane(ctx context.Context) error {
+	session, err := l.dialer.dialTCP(ctx)
+	if err != nil {
+		return err
+	}
+	lane, err := openConn(ctx, session, l.timing)
+	if err != nil {
+		return err
+	}
+	defer lane.Wait()
+	stop := context.AfterFunc(ctx, func() { lane.Close(context.Cause(ctx)) })
+	defer stop()
+	hello := wire.Hello{Version: wire.Version, Boot: l.boot, Generation: l.attempts, Lane: true}
+	lane.Send(wire.Frame{Kind: wire.KindHello, Payload: mcp.Encode(hello)})
+	l.helpers.Go(func() { l.serveFiles(lane) })
+	_, err = lane.Receive()
+	lane.Close(err)
+	return err
+}

@@ -1,0 +1,72 @@
+package audit
+
+import (
+	"strconv"
+	"time"
+
+	"github.com/go-json-experiment/json/jsontext"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+)
+
+// Outcomes other than a fault's code.
+const (
+	OK = "ok"
+	// ToolError is a call that the tool itself answered with a failure.
+	ToolError = "tool_error"
+)
+
+// Record is one entry of the log.
+type Record struct {
+	Time   time.Time `json:"time"`
+	Who    string    `json:"who"`
+	WhoID  string    `json:"who_id,omitzero"`
+	Action string    `json:"action"`
+	Tool   string    `json:"tool,omitzero"`
+	Node   string    `json:"node,omitzero"`
+	NodeID string    `json:"node_id,omitzero"`
+	// Subject is what a management change was made to, if that is not a node.
+	Subject      string  `json:"subject,omitzero"`
+	Outcome      string  `json:"outcome"`
+	DurationMS   float64 `json:"duration_ms,omitzero"`
+	RequestBytes int64   `json:"request_bytes,omitzero"`
+	ResultBytes  int64   `json:"result_bytes,omitzero"`
+}
+
+// Finish fills in the duration since r.Time, and the outcome that err stands for.
+func (r *Record) Finish(err error) {
+	r.DurationMS = float64(time.Since(r.Time).Microseconds()) / 1000
+	r.Outcome = OK
+	if err != nil {
+		r.Outcome = string(fault.Public(err).Code)
+	}
+}
+
+// appendLine writes the record as a line of JSON. It runs for every call, where
+// reflection shows in the call rate.
+func (r *Record) appendLine(out []byte) []byte {
+	text := func(name, value string) {
+		if value != "" {
+			out, _ = jsontext.AppendQuote(append(out, name...), value) // bad UTF-8 becomes U+FFFD
+		}
+	}
+	number := func(name string, value int64, exponent string) {
+		if value != 0 {
+			out = append(strconv.AppendInt(append(out, name...), value, 10), exponent...)
+		}
+	}
+	out = r.Time.UTC().Truncate(time.Millisecond).AppendFormat(append(out, `{"time":"`...), time.RFC3339Nano)
+	out = append(out, '"')
+	text(`,"who":`, r.Who)
+	text(`,"who_id":`, r.WhoID)
+	text(`,"action":`, r.Action)
+	text(`,"tool":`, r.Tool)
+	text(`,"node":`, r.Node)
+	text(`,"node_id":`, r.NodeID)
+	text(`,"subject":`, r.Subject)
+	text(`,"outcome":`, r.Outcome)
+	number(`,"duration_ms":`, int64(r.DurationMS*1000+0.5), "e-3")
+	number(`,"request_bytes":`, r.RequestBytes, "")
+	number(`,"result_bytes":`, r.ResultBytes, "")
+	return append(out, "}\n"...)
+}
