@@ -73,8 +73,14 @@ func whyNotQUIC(endpoint *url.URL) string {
 func newHTTPTransport(tlsConfig *tls.Config) http.RoundTripper {
 	return &http.Transport{
 		Proxy: http.ProxyFromEnvironment, TLSClientConfig: tlsConfig, DisableKeepAlives: true,
-		DialContext:         (&net.Dialer{Timeout: 5 * time.Second, KeepAlive: -1}).DialContext,
 		TLSHandshakeTimeout: 10 * time.Second,
+		DialContext: func(ctx context.Context, network, address string) (net.Conn, error) {
+			conn, err := (&net.Dialer{Timeout: 5 * time.Second, KeepAlive: -1}).DialContext(ctx, network, address)
+			if err != nil {
+				return nil, err
+			}
+			return wire.NewRecordConn(conn), nil
+		},
 	}
 }
 

@@ -36,6 +36,7 @@ func (s *servers) start(listener net.Listener, routes http.Handler, tlsConfig *t
 		Handler:           s.counted(routes),
 		TLSConfig:         tlsConfig.Clone(),
 		BaseContext:       func(net.Listener) context.Context { return s.base },
+		ConnContext:       web.WithConn,
 		ReadHeaderTimeout: 10 * time.Second,
 		IdleTimeout:       2 * time.Minute,
 		MaxHeaderBytes:    64 << 10,
@@ -46,7 +47,7 @@ func (s *servers) start(listener net.Listener, routes http.Handler, tlsConfig *t
 	s.serving.Go(func() {
 		var err error
 		if tlsConfig != nil {
-			err = server.ServeTLS(listener, "", "")
+			err = server.ServeTLS(web.RecordListener{Listener: listener}, "", "")
 		} else {
 			err = server.Serve(listener)
 		}

@@ -5,7 +5,6 @@ import (
 	"encoding/binary"
 	"io"
 	"runtime"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -15,18 +14,17 @@ import (
 // socket lies between a WebSocket and its connection. It notes when bytes
 // arrive, and joins the library's many small writes into one.
 type socket struct {
-	io.WriteCloser
-	source io.Reader
-	born   time.Time
-	heard  atomic.Int64 // wall clock, nanoseconds
-	since  atomic.Int64 // monotonic clock, from born
-
-	mu   sync.Mutex
-	held *[]byte // not nil while writes are held back
+	io.Closer
+	gatherer
+	records *RecordConn // or nil
+	source  io.Reader
+	born    time.Time
+	heard   atomic.Int64 // wall clock, nanoseconds
+	since   atomic.Int64 // monotonic clock, from born
 }
 
-func newSocket(conn io.ReadWriteCloser) *socket {
-	s := &socket{WriteCloser: conn, source: conn, born: time.Now()}
+func newSocket(conn io.ReadWriteCloser, records *RecordConn) *socket {
+	s := &socket{Closer: conn, gatherer: gatherer{to: conn}, records: records, source: conn, born: time.Now()}
 	s.heard.Store(s.born.UnixNano())
 	return s
 }
@@ -46,33 +44,6 @@ func (s *socket) Read(p []byte) (int, error) {
 func (s *socket) silence() time.Duration {
 	now := time.Now()
 	return max(now.Sub(s.born)-time.Duration(s.since.Load()), time.Duration(now.UnixNano()-s.heard.Load()))
-}
-
-func (s *socket) Write(p []byte) (int, error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.held == nil {
-		return s.WriteCloser.Write(p)
-	}
-	*s.held = append(*s.held, p...)
-	return len(p), nil
-}
-
-func (s *socket) hold() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.held == nil {
-		s.held = buffers.Get().(*[]byte)
-	}
-}
-
-func (s *socket) release() error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	_, err := s.WriteCloser.Write(*s.held)
-	recycle(s.held)
-	s.held = nil
-	return err
 }
 
 // carrier is the byte stream that yamux runs on.
@@ -128,7 +99,7 @@ func (c *carrier) Write(p []byte) (int, error) {
 	if c.inFrame {
 		return len(p), nil
 	}
-	return len(p), c.socket.release()
+	return len(p), c.socket.release(c.socket.records.WriteThrough)
 }
 
 func (c *carrier) Close() error { return c.ws.CloseNow() }

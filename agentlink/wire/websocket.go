@@ -7,6 +7,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"net/http/httptrace"
 
 	"github.com/coder/websocket"
 
@@ -52,12 +53,14 @@ type upgradeTransport struct {
 }
 
 func (t *upgradeTransport) RoundTrip(r *http.Request) (*http.Response, error) {
-	resp, err := t.next.RoundTrip(r)
+	var records *RecordConn
+	trace := &httptrace.ClientTrace{GotConn: func(got httptrace.GotConnInfo) { records = RecordsOf(got.Conn) }}
+	resp, err := t.next.RoundTrip(r.WithContext(httptrace.WithClientTrace(r.Context(), trace)))
 	if err != nil {
 		return nil, err
 	}
 	if conn, upgraded := resp.Body.(io.ReadWriteCloser); upgraded {
-		t.socket = newSocket(conn)
+		t.socket = newSocket(conn, records)
 		resp.Body = t.socket
 	}
 	return resp, nil
@@ -74,7 +77,7 @@ func (w *upgradeWriter) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 	if err != nil {
 		return nil, nil, err
 	}
-	w.socket = newSocket(conn)
+	w.socket = newSocket(conn, RecordsOf(conn))
 	// The 101 has gone, and a quick client's first bytes may have been read ahead.
 	if early, _ := buffered.Peek(buffered.Reader.Buffered()); len(early) > 0 {
 		w.socket.source = io.MultiReader(bytes.NewReader(bytes.Clone(early)), conn)

@@ -66,8 +66,8 @@ func (s *Service) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	record := audit.Record{Time: time.Now(), Who: holder.Name, WhoID: holder.ID, Action: "download", Node: node.Record().Name, NodeID: node.ID}
 	ctx, release := holder.Bind(r.Context())
 	defer release()
-	d := &transfer{service: s, ticket: t, node: node, response: planResponse(r, t), w: w}
-	err = d.serve(ctx, r.Method)
+	d := &transfer{service: s, ticket: t, node: node, response: planResponse(r, t), w: w, r: r}
+	err = d.serve(ctx)
 	record.ResultBytes = d.written
 	record.Finish(err)
 	s.opts.Audit.Add(record)

@@ -22,6 +22,7 @@ type transfer struct {
 	node     *fleet.Node
 	response *response
 	w        http.ResponseWriter
+	r        *http.Request
 	started  bool // the header has gone
 	written  int64
 
@@ -39,11 +40,11 @@ type chunk struct {
 	done   chan error
 }
 
-func (t *transfer) serve(ctx context.Context, method string) error {
+func (t *transfer) serve(ctx context.Context) error {
 	if t.response.start == 0 && t.response.end == t.ticket.size {
 		t.digest = sha256.New()
 	}
-	if method != http.MethodHead && t.response.end > t.response.start {
+	if t.r.Method != http.MethodHead && t.response.end > t.response.start {
 		return t.stream(ctx)
 	}
 	if err := t.node.Link.ReadFile(ctx, t.ticket.at(0), nil); err != nil {
@@ -139,7 +140,7 @@ func (t *transfer) deliver(data []byte) error {
 		t.started = true
 		t.response.sendHeader(t.w)
 	}
-	if web.Write(t.w, data) != nil {
+	if web.Write(t.w, t.r, data) != nil {
 		return fault.New(fault.Cancelled, "The client left, or stopped reading.")
 	}
 	t.written += int64(len(data))

@@ -15,9 +15,9 @@ import (
 // reply is the response to a POST. It is plain JSON if the answer comes quickly,
 // and becomes an event stream at the first progress or sign of life.
 type reply struct {
-	w      http.ResponseWriter
-	accept []string
-	every  time.Duration
+	w     http.ResponseWriter
+	r     *http.Request
+	every time.Duration
 
 	mu       sync.Mutex
 	timer    *time.Timer
@@ -26,7 +26,7 @@ type reply struct {
 }
 
 func newReply(w http.ResponseWriter, r *http.Request, keepAlive time.Duration) *reply {
-	out := &reply{w: w, accept: r.Header["Accept"], every: keepAlive}
+	out := &reply{w: w, r: r, every: keepAlive}
 	out.mu.Lock()
 	defer out.mu.Unlock()
 	// The header goes early, because clients wait less for it than for a body.
@@ -35,7 +35,7 @@ func newReply(w http.ResponseWriter, r *http.Request, keepAlive time.Duration) *
 }
 
 func (o *reply) canStream() bool {
-	return slices.ContainsFunc(o.accept, func(types string) bool { return strings.Contains(types, "text/event-stream") })
+	return slices.ContainsFunc(o.r.Header["Accept"], func(types string) bool { return strings.Contains(types, "text/event-stream") })
 }
 
 func (o *reply) keepAlive() {
@@ -75,7 +75,7 @@ func (o *reply) send(parts ...[]byte) {
 		header.Set("Cache-Control", "no-store, no-transform")
 		header.Set("X-Accel-Buffering", "no")
 	}
-	_ = web.Flush(o.w, parts...)
+	_ = web.Flush(o.w, o.r, parts...)
 }
 
 // finishEmpty ends a stream without an answer, which plain JSON cannot do.
@@ -101,7 +101,7 @@ func (o *reply) finish(status int, answer []byte) {
 		header["Content-Type"] = []string{"application/json"}
 		header["Content-Length"] = []string{strconv.Itoa(len(answer))}
 		o.w.WriteHeader(status)
-		_ = web.Write(o.w, answer)
+		_ = web.Write(o.w, o.r, answer)
 	case !o.canStream():
 		o.send(answer)
 	case mcp.Kind(answer) == '[':

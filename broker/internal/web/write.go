@@ -1,39 +1,68 @@
 package web
 
 import (
+	"context"
+	"net"
 	"net/http"
 	"time"
+
+	"github.com/nexusd/nexusd/agentlink/wire"
 )
 
 // A client must take each step of a response within stallTimeout. There is no
 // limit on the whole.
 const (
 	stallTimeout = time.Minute
-	step         = 256 << 10
+	step         = 64 << 10
 	// The server buffers this much itself, so such a write never waits.
 	buffered = 1 << 10
 )
 
+// RecordListener goes beneath TLS, so that Write needs fewer system calls.
+type RecordListener struct{ net.Listener }
+
+// Accept implements net.Listener.
+func (l RecordListener) Accept() (net.Conn, error) {
+	conn, err := l.Listener.Accept()
+	if err != nil {
+		return nil, err
+	}
+	return wire.NewRecordConn(conn), nil
+}
+
+type connKey struct{}
+
+// WithConn is the ConnContext of a server that has a RecordListener.
+func WithConn(ctx context.Context, conn net.Conn) context.Context {
+	return context.WithValue(ctx, connKey{}, wire.RecordsOf(conn))
+}
+
 // Write writes data however slowly the client reads, as long as it does.
-func Write(w http.ResponseWriter, data []byte) error {
+func Write(w http.ResponseWriter, r *http.Request, data []byte) error {
 	if len(data) <= buffered {
 		_, err := w.Write(data)
 		return err
 	}
-	return write(w, false, data)
+	return write(w, r, false, data)
 }
 
 // Flush writes parts, as Write does, and sends them at once.
-func Flush(w http.ResponseWriter, parts ...[]byte) error { return write(w, true, parts...) }
+func Flush(w http.ResponseWriter, r *http.Request, parts ...[]byte) error {
+	return write(w, r, true, parts...)
+}
 
-func write(w http.ResponseWriter, flush bool, parts ...[]byte) error {
+func write(w http.ResponseWriter, r *http.Request, flush bool, parts ...[]byte) error {
+	var records *wire.RecordConn
+	if r.ProtoMajor == 1 { // HTTP/2 shares its connection
+		records, _ = r.Context().Value(connKey{}).(*wire.RecordConn)
+	}
 	control := http.NewResponseController(w)
 	// Over HTTP/2 a deadline fires even when nothing is being written.
 	defer control.SetWriteDeadline(time.Time{})
 	for _, data := range parts {
 		for len(data) > 0 {
 			_ = control.SetWriteDeadline(time.Now().Add(stallTimeout)) // Write reports a dead connection
-			n, err := w.Write(data[:min(len(data), step)])
+			n, err := records.WriteThrough(w, data[:min(len(data), step)])
 			if err != nil {
 				return err
 			}

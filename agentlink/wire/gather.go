@@ -1,0 +1,79 @@
+package wire
+
+import (
+	"crypto/tls"
+	"io"
+	"net"
+	"sync"
+)
+
+// gatherer joins the writes between hold and release into one.
+type gatherer struct {
+	to io.Writer
+
+	mu   sync.Mutex
+	held *[]byte // not nil while writes are held back
+}
+
+func (g *gatherer) Write(p []byte) (int, error) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.held == nil {
+		return g.to.Write(p)
+	}
+	*g.held = append(*g.held, p...)
+	return len(p), nil
+}
+
+func (g *gatherer) hold() {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.held == nil {
+		g.held = buffers.Get().(*[]byte)
+	}
+}
+
+func (g *gatherer) release(write func(io.Writer, []byte) (int, error)) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	_, err := write(g.to, *g.held)
+	recycle(g.held)
+	g.held = nil
+	return err
+}
+
+// RecordConn lies beneath TLS, which makes a system call for each record of
+// 16 KiB, and can send many records in one.
+type RecordConn struct {
+	net.Conn
+	out gatherer
+}
+
+// NewRecordConn wraps a connection that TLS is about to run on.
+func NewRecordConn(conn net.Conn) *RecordConn { return &RecordConn{conn, gatherer{to: conn}} }
+
+// RecordsOf returns the RecordConn beneath conn, or nil.
+func RecordsOf(conn net.Conn) *RecordConn {
+	if secure, ok := conn.(*tls.Conn); ok {
+		records, _ := secure.NetConn().(*RecordConn)
+		return records
+	}
+	return nil
+}
+
+func (c *RecordConn) Write(p []byte) (int, error) { return c.out.Write(p) }
+
+// WriteThrough writes p to w, which must be c's only writer and end in c. On a nil
+// c it is a plain write.
+func (c *RecordConn) WriteThrough(w io.Writer, p []byte) (int, error) {
+	const recordSize = 16 << 10
+	if c == nil || len(p) <= recordSize {
+		return w.Write(p)
+	}
+	c.out.hold()
+	n, err := w.Write(p)
+	if sendErr := c.out.release(io.Writer.Write); err == nil {
+		err = sendErr
+	}
+	return n, err
+}
