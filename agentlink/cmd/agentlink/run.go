@@ -49,6 +49,7 @@ func runCommand(stateDir *string) *cobra.Command {
 				config.ServerStderr = os.Stderr
 			}
 			warn(config)
+			defer cmdkit.TuneGC(12 << 20)()
 			return agentlink.Run(cmd.Context(), config)
 		},
 	}

@@ -15,13 +15,16 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/net/http/httpguts"
+
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/agentlink/wire"
 )
 
 const (
-	maxIdle = 256
+	maxIdle      = 256
+	maxRedirects = 3
 	// idleTimeout is below the 5 s of Node.js and uvicorn: a call sent on a
 	// connection that the server is just closing could not be repeated.
 	idleTimeout = 4 * time.Second
@@ -36,46 +39,69 @@ var (
 // httpTransport speaks Streamable HTTP.
 type httpTransport struct {
 	session *session
-	url     string
+	url     atomic.Pointer[url.URL]
 	header  http.Header
-	client  *http.Client
+	pool    interface {
+		http.RoundTripper
+		CloseIdleConnections()
+	}
 
 	sessionID     atomic.Pointer[string]
 	legacyVersion atomic.Pointer[string]
 }
 
-func newHTTPTransport(config mcpconfig.Server, s *session) transport {
+func newHTTPTransport(config mcpconfig.Server, s *session) (transport, error) {
+	u, err := url.Parse(config.URL)
+	if err != nil {
+		return nil, errors.New("its URL is not valid") // it may hold a key, so it is not repeated
+	}
 	pool := http.DefaultTransport.(*http.Transport).Clone()
 	pool.MaxIdleConns, pool.MaxIdleConnsPerHost = maxIdle, maxIdle
 	pool.DisableCompression = true
 	pool.IdleConnTimeout = idleTimeout
-	t := &httpTransport{session: s, url: config.URL, client: &http.Client{Transport: pool, CheckRedirect: sameOrigin}}
-	if u, err := url.Parse(config.URL); err == nil && canPeek && u.Scheme == "http" && wire.IsLoopback(u.Hostname()) {
-		t.client.Transport = &loopbackTransport{address: net.JoinHostPort(u.Hostname(), cmp.Or(u.Port(), "80"))}
+	t := &httpTransport{session: s, pool: pool}
+	t.url.Store(u)
+	if canPeek && u.Scheme == "http" && wire.IsLoopback(u.Hostname()) {
+		t.pool = &loopbackTransport{address: net.JoinHostPort(u.Hostname(), cmp.Or(u.Port(), "80"))}
 	}
 	t.header = http.Header{"Content-Type": {"application/json"}, "Accept": {"application/json, text/event-stream"}}
+	if u.User != nil {
+		password, _ := u.User.Password()
+		(&http.Request{Header: t.header}).SetBasicAuth(u.User.Username(), password)
+	}
 	for name, value := range config.Headers {
+		if !httpguts.ValidHeaderFieldName(name) || !httpguts.ValidHeaderFieldValue(value) {
+			return nil, fmt.Errorf("its header %q has a character that HTTP does not allow", name)
+		}
 		t.header.Set(name, value)
 	}
-	return t
+	return t, nil
 }
 
-// sameOrigin follows /mcp to /mcp/, but takes the configured headers nowhere else.
-func sameOrigin(next *http.Request, via []*http.Request) error {
-	first := via[0]
-	if len(via) > 3 || next.Method != first.Method || next.URL.Scheme != first.URL.Scheme || next.URL.Host != first.URL.Host {
-		return http.ErrUseLastResponse
+// follow goes from /mcp to /mcp/ if told to, and stays there, but takes the
+// configured headers to no other origin.
+func (t *httpTransport) follow(ctx context.Context, method string, body []byte, header http.Header) (*http.Response, error) {
+	for hops := 0; ; hops++ {
+		req := &http.Request{Method: method, URL: t.url.Load(), Header: header, ContentLength: int64(len(body))}
+		if len(body) > 0 {
+			req.GetBody = func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(body)), nil }
+			req.Body, _ = req.GetBody()
+		}
+		resp, err := t.pool.RoundTrip(req.WithContext(ctx))
+		if err != nil || hops == maxRedirects || resp.StatusCode != http.StatusTemporaryRedirect && resp.StatusCode != http.StatusPermanentRedirect {
+			return resp, err
+		}
+		next, err := req.URL.Parse(resp.Header.Get("Location"))
+		if err != nil || next.Scheme != req.URL.Scheme || next.Host != req.URL.Host {
+			return resp, nil
+		}
+		_ = resp.Body.Close()
+		t.url.Store(next)
 	}
-	return nil
 }
 
 // do sends one HTTP request with the session's headers added to header.
 func (t *httpTransport) do(ctx context.Context, method string, body []byte, header http.Header) (*http.Response, error) {
-	req, err := http.NewRequestWithContext(ctx, method, t.url, bytes.NewReader(body))
-	if err != nil {
-		return nil, errors.New("its URL is not valid")
-	}
-	req.Header = header
 	maps.Copy(header, t.header)
 	if id := t.sessionID.Load(); id != nil {
 		header.Set(mcp.HeaderSession, *id)
@@ -83,10 +109,7 @@ func (t *httpTransport) do(ctx context.Context, method string, body []byte, head
 	if version := t.legacyVersion.Load(); version != nil {
 		header.Set(mcp.HeaderVersion, *version)
 	}
-	resp, err := t.client.Do(req)
-	if withURL, ok := errors.AsType[*url.Error](err); ok {
-		err = withURL.Err // the URL may hold a key
-	}
+	resp, err := t.follow(ctx, method, body, header)
 	if failed, ok := errors.AsType[*net.OpError](err); ok && failed.Op == "dial" && ctx.Err() == nil {
 		t.session.end(err)
 		return nil, notRunError{err}
@@ -145,7 +168,7 @@ func (t *httpTransport) refusal(resp *http.Response) error {
 	if resp.StatusCode == http.StatusUnauthorized || resp.StatusCode == http.StatusForbidden {
 		err = fmt.Errorf(`%w; check its "headers"`, err)
 	}
-	if resp.StatusCode/100 == 4 {
+	if resp.StatusCode < http.StatusInternalServerError {
 		return notRunError{err}
 	}
 	return err
@@ -190,7 +213,7 @@ func (t *httpTransport) listen(ctx context.Context) error {
 func (t *httpTransport) startupOutput() string { return "" }
 
 func (t *httpTransport) close() {
-	defer t.client.CloseIdleConnections()
+	defer t.pool.CloseIdleConnections()
 	// After a failure there is no session to end, or calls may still run in it.
 	if t.sessionID.Load() == nil || !errors.Is(context.Cause(t.session.ctx), context.Canceled) {
 		return

@@ -93,7 +93,6 @@ func (t *loopbackTransport) keep(conn *loopbackConn) bool {
 	return true
 }
 
-// CloseIdleConnections is called by http.Client's method of that name.
 func (t *loopbackTransport) CloseIdleConnections() { t.closeIdle(0) }
 
 func (t *loopbackTransport) closeIdle(age time.Duration) {

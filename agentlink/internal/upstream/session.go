@@ -69,7 +69,7 @@ func newSession(config mcpconfig.Server, opts Options) (*session, error) {
 	s.ctx, s.end = context.WithCancelCause(context.Background())
 	var err error
 	if s.overHTTP {
-		s.transport = newHTTPTransport(config, s)
+		s.transport, err = newHTTPTransport(config, s)
 	} else {
 		s.transport, err = startProcess(config, s)
 	}

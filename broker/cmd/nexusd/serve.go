@@ -44,6 +44,7 @@ func serveCommand(dataDir *string) *cobra.Command {
 			if err != nil {
 				return err
 			}
+			defer cmdkit.TuneGC(24 << 20)()
 			return b.Run(cmd.Context())
 		},
 	}

@@ -1,0 +1,63 @@
+package cmdkit
+
+import (
+	"context"
+	"os"
+	"runtime/debug"
+	"runtime/metrics"
+	"time"
+)
+
+const (
+	tuneEvery = time.Second
+	// A busy program collects about once in garbageTime, if its heap may grow that far.
+	garbageTime = 4 * time.Second
+)
+
+// TuneGC sizes the room for garbage by how fast it is made, until stop is called.
+// Go's fixed rule, as much again as is live, has a busy program with a small heap
+// collect dozens of times a second, and doubles the memory of a large idle fleet.
+// Up to busyRoom bytes are allowed however little is live. A GOGC variable wins.
+func TuneGC(busyRoom uint64) (stop func()) {
+	if os.Getenv("GOGC") != "" {
+		return func() {}
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		tune(ctx, busyRoom)
+	}()
+	return func() {
+		cancel()
+		<-done
+	}
+}
+
+func tune(ctx context.Context, busyRoom uint64) {
+	samples := []metrics.Sample{{Name: "/gc/heap/live:bytes"}, {Name: "/gc/scan/stack:bytes"}, {Name: "/gc/heap/allocs:bytes"}}
+	ticker := time.NewTicker(tuneEvery)
+	defer ticker.Stop()
+	for current, allocated := 100, uint64(0); ; {
+		select {
+		case <-ticker.C:
+		case <-ctx.Done():
+			return
+		}
+		metrics.Read(samples)
+		live, total := samples[0].Value.Uint64()+samples[1].Value.Uint64(), samples[2].Value.Uint64()
+		percent := gcPercent(live, (total-allocated)*uint64(garbageTime/tuneEvery), busyRoom)
+		// Setting it stops the world, so small changes are not worth it.
+		if allocated = total; 4*percent < 3*current || 3*percent > 4*current {
+			current = percent
+			debug.SetGCPercent(percent)
+		}
+	}
+}
+
+func gcPercent(live, wanted, busyRoom uint64) int {
+	const smallHeap = 4 << 20 // the runtime treats a smaller heap as this large
+	live = max(live, smallHeap)
+	room := min(max(wanted, live/10, smallHeap), max(live, busyRoom))
+	return int(100 * room / live)
+}
