@@ -151,7 +151,7 @@ func (t *callTable) start(conn *wire.Conn, id uint64, request wire.Call) {
 	}
 	t.running.Go(func() {
 		defer cancel()
-		growStack(0)
+		growStack(-1)
 		result, err := t.execute(ctx, request, progress)
 		t.finish(call, t.outcome(id, result, err))
 	})
@@ -162,6 +162,9 @@ func (t *callTable) start(conn *wire.Conn, id uint64, request wire.Call) {
 //
 //go:noinline
 func growStack(i int) byte {
+	if i < 0 {
+		return 0 // the frame is reserved by now, and need not be touched
+	}
 	var frame [8 << 10]byte
 	return frame[i]
 }

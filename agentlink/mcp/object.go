@@ -85,11 +85,11 @@ func ParseObject(data []byte) (Object, error) {
 	}
 	object := make(Object, 0, 4)
 	for s.PeekKind() == '"' {
-		name, err := s.ReadToken()
+		name, err := s.ReadValue()
 		if err != nil {
 			return nil, err
 		}
-		member := Member{Name: name.String()}
+		member := Member{Name: memberName(name)}
 		if member.Value, err = s.value(data); err != nil {
 			return nil, err
 		}
@@ -99,6 +99,16 @@ func ParseObject(data []byte) (Object, error) {
 		return nil, err
 	}
 	return object, nil
+}
+
+// memberName allocates nothing for the names that every call has.
+func memberName(quoted []byte) string {
+	for _, name := range [...]string{"id", "jsonrpc", "method", "params", "name", "arguments", "node_id", "result", "content"} {
+		if name == string(quoted[1:len(quoted)-1]) {
+			return name
+		}
+	}
+	return Unquote(quoted)
 }
 
 // ParseArray validates data and splits it into elements, which alias data.

@@ -13,7 +13,8 @@ const (
 	// Past maxBacklog the link is given up. Calls survive that.
 	maxBacklog = 64 << 20
 	// Past congested, frames that may be lost are dropped.
-	congested = 1 << 20
+	congested   = 1 << 20
+	batchFrames = 16
 )
 
 var errBacklog = errors.New("the peer has stopped reading")
@@ -39,6 +40,7 @@ type outbox struct {
 	mu        sync.Mutex
 	small     *[]byte // encoded frames, or nil
 	transfers []*transfer
+	frames    int // queued since the last batch
 	writing   bool
 	closed    bool
 }
@@ -109,21 +111,28 @@ func (o *outbox) buffer() *[]byte {
 	return o.small
 }
 
+// wake starts a writer that first lets other senders run, which saves many writes
+// under load. Once a batch is worth sending, one that does not wait overtakes it:
+// if all calls moved as one batch, each end would idle while the other worked.
 func (o *outbox) wake() {
-	if !o.writing && !o.closed {
-		o.writing = true
+	o.frames++
+	switch {
+	case o.closed || o.writing:
+	case o.frames == 1:
+		o.writer.Go(o.yieldAndWrite)
+	case o.frames == batchFrames:
 		o.writer.Go(o.write)
 	}
 }
 
+func (o *outbox) yieldAndWrite() {
+	runtime.Gosched()
+	o.write()
+}
+
+// write empties the queue, unless another goroutine is doing so.
 func (o *outbox) write() {
-	for {
-		// Under load, letting the other senders run first saves many writes.
-		runtime.Gosched()
-		batch := o.nextBatch()
-		if batch == nil {
-			return
-		}
+	for batch := o.nextBatch(false); batch != nil; batch = o.nextBatch(true) {
 		_, err := o.stream.Write(*batch)
 		recycle(batch)
 		if err != nil {
@@ -134,11 +143,14 @@ func (o *outbox) write() {
 }
 
 // nextBatch takes the small frames and one piece of each of the oldest large ones.
-func (o *outbox) nextBatch() *[]byte {
+func (o *outbox) nextBatch(isWriter bool) *[]byte {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if o.closed || o.small == nil && len(o.transfers) == 0 {
-		o.writing = false
+	if o.writing && !isWriter {
+		return nil
+	}
+	o.frames = 0
+	if o.writing = !o.closed && (o.small != nil || len(o.transfers) > 0); !o.writing {
 		return nil
 	}
 	batch := o.buffer()

@@ -133,13 +133,12 @@ func (t *httpTransport) send(ctx context.Context, message mcp.Message, header ht
 	case succeeded && isEventStream(resp):
 		return t.awaitAnswer(ctx, resp.Body, message.ID)
 	}
-	limit := t.session.lineLimit()
-	body, err := io.ReadAll(io.LimitReader(resp.Body, int64(limit)+1))
+	body, err := mcp.ReadBody(resp.Body, resp.ContentLength, int64(t.session.lineLimit()))
+	if errors.Is(err, mcp.ErrTooLarge) {
+		return wire.ResultTooLarge(t.session.opts.MaxResult())
+	}
 	if err != nil {
 		return err
-	}
-	if len(body) > limit {
-		return wire.ResultTooLarge(t.session.opts.MaxResult())
 	}
 	answer, malformed := mcp.ParseMessage(body)
 	switch {

@@ -8,6 +8,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"strconv"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -39,7 +40,7 @@ func (t *loopbackTransport) RoundTrip(req *http.Request) (*http.Response, error)
 	body := &loopbackBody{transport: t, conn: conn}
 	body.unwatch = context.AfterFunc(req.Context(), func() { _ = conn.Close() })
 	// A server may refuse a large request, and hang up, before it has read it all.
-	writeErr := cmp.Or(req.Write(conn.out), conn.out.Flush())
+	writeErr := conn.write(req)
 	resp, err := http.ReadResponse(conn.in, req)
 	for hints := 0; err == nil && resp.StatusCode < http.StatusOK && hints < 5; hints++ {
 		resp, err = http.ReadResponse(conn.in, req)
@@ -54,9 +55,28 @@ func (t *loopbackTransport) RoundTrip(req *http.Request) (*http.Response, error)
 	return resp, nil
 }
 
+// write sends a request whose body, if any, has a known length. Flush reports
+// every failure of the buffer.
+func (c *loopbackConn) write(req *http.Request) error {
+	head := append(c.out.AvailableBuffer(), req.Method...)
+	head = append(append(append(head, ' '), req.URL.RequestURI()...), " HTTP/1.1\r\nHost: "...)
+	head = append(append(head, req.URL.Host...), "\r\nContent-Length: "...)
+	_, _ = c.out.Write(append(strconv.AppendInt(head, req.ContentLength, 10), "\r\n"...))
+	_ = req.Header.WriteSubset(c.out, ownHeaders)
+	_, _ = c.out.WriteString("\r\n")
+	if req.Body != nil {
+		_, _ = io.Copy(c.out, req.Body)
+	}
+	return c.out.Flush()
+}
+
+var ownHeaders = map[string]bool{"Host": true, "Content-Length": true, "Transfer-Encoding": true}
+
 func (t *loopbackTransport) connect(ctx context.Context) (*loopbackConn, error) {
 	for conn := t.takeIdle(); conn != nil; conn = t.takeIdle() {
-		if time.Since(conn.idleSince) < idleTimeout && conn.in.Buffered() == 0 && stillOpen(conn.TCPConn) {
+		// A look takes a system call, and cannot rule out a close in the next moment either.
+		idle := time.Since(conn.idleSince)
+		if idle < idleTimeout && conn.in.Buffered() == 0 && (idle < time.Millisecond || stillOpen(conn.TCPConn)) {
 			return conn, nil
 		}
 		_ = conn.Close()

@@ -62,7 +62,7 @@ func (a *API) Management(authenticate func(*http.Request) (*access.Principal, er
 			var answer any
 			var err error
 			if req.owner, err = authenticate(r); err == nil {
-				req.body, err = a.Limits.Read(w, r)
+				req.body, err = a.Limits.Read(r)
 			}
 			if err == nil {
 				answer, err = serve(req)

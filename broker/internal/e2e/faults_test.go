@@ -25,7 +25,7 @@ var (
 // Every call must return its own result and run once; every byte must be right.
 func TestRandomFaults(t *testing.T) {
 	overEachTransport(t, func(t *testing.T, w *world) {
-		const fileSize = 2 << 20
+		const fileSize = 4 << 20 // large enough for lanes
 		var runs sync.Map
 		counted := agentlink.Tool{Name: "counted", Handler: func(ctx context.Context, call *agentlink.Call) (json.RawMessage, error) {
 			args := decode[struct {

@@ -93,6 +93,16 @@ func (r *relay) cut() {
 // freeze makes the open paths die silently. New ones work.
 func (r *relay) freeze() { r.each(func(p *path) { p.dead.Store(true) }) }
 
+// live returns the paths that still pass data, oldest first.
+func (r *relay) live() (paths []*path) {
+	r.each(func(p *path) {
+		if !p.dead.Load() {
+			paths = append(paths, p)
+		}
+	})
+	return paths
+}
+
 // muteNode loses what the node sends on the open paths.
 func (r *relay) muteNode() { r.each(func(p *path) { p.mute.Store(true) }) }
 

@@ -190,6 +190,28 @@ func TestADownloadContinuesOnTheNextLink(t *testing.T) {
 	}, quickToNotice)
 }
 
+func TestALargeFileUsesLanesAndOutlivesThem(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, quickToNotice, func(c *broker.Config) { c.Timing.Silence = 5 * time.Second })
+	r := w.newRelay()
+	n, data := w.nodeWithFile(r.url, "f", stallSize)
+	link := w.publish("f").URL
+	w.get(link).is(t, 200, data)
+	eventually(t, "the lanes", func() bool { return len(r.live()) == 1+wire.MaxLanes })
+	lanes := r.live()[1:]
+	lanes[0].close()
+	lanes[1].dead.Store(true)
+	w.get(link).is(t, 200, data)
+	equal(t, "links", strings.Count(w.log.String(), "node linked"), 1)
+
+	stray := value(w.dial(n.Token))
+	stray.Send(wire.Frame{Kind: wire.KindHello, Payload: []byte(`{"version":1,"boot":"another","generation":1,"lane":true}`)})
+	_, err := stray.Receive()
+	equal(t, "a lane of another process is closed", err != nil, true)
+	n.stop()
+	eventually(t, "the lanes to close with their link", func() bool { return len(r.live()) == 0 })
+}
+
 func TestABrokerRestartCancelsOrphansAndTheNodeReturns(t *testing.T) {
 	overEachTransport(t, func(t *testing.T, w *world) {
 		_, _, g := w.behindRelay()

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"strconv"
@@ -106,6 +107,34 @@ func TestAnHTTPServerThatRestartedIsGreetedAgain(t *testing.T) {
 	contains(t, w.call("whoami", `{"node_id":"n"}`).text(t), "me+ ")
 	n.log.await(t, "HTTP 401 Unauthorized; check its")
 	lacks(t, n.log.String()+encode(w.info("n")), "in-the-url", "the-servers-own")
+}
+
+func TestAnHTTPServerThatWentAwayIsFoundAgain(t *testing.T) {
+	t.Parallel()
+	w, address := newWorld(t), fmt.Sprint("127.0.0.1:", freePort())
+	start := func(who string) *httptest.Server {
+		mcpServer := newSDKServer(who)
+		server := &httptest.Server{Listener: value(net.Listen("tcp", address)), Config: &http.Server{
+			Handler: sdk.NewStreamableHTTPHandler(func(*http.Request) *sdk.Server { return mcpServer }, &sdk.StreamableHTTPOptions{Stateless: true}),
+		}}
+		server.Start()
+		t.Cleanup(func() {
+			server.CloseClientConnections()
+			server.Close()
+		})
+		return server
+	}
+	first := start("first")
+	w.newNode("n", attaching(mcpconfig.Server{Name: "s", URL: "http://" + address}))
+	w.awaitNames(sdkTools)
+	contains(t, w.call("whoami", `{"node_id":"n"}`).text(t), "first")
+
+	must(first.Listener.Close())
+	first.CloseClientConnections()
+	eventually(t, "the node to notice", func() bool { return w.info("n").Servers[0].Status == "error" })
+	w.call("whoami", `{"node_id":"n"}`).fails(t, "SERVER_UNAVAILABLE", "connection refused", "did not run")
+	start("second")
+	contains(t, w.call("whoami", `{"node_id":"n"}`).text(t), "second")
 }
 
 func TestALegacyStreamThatClosesEarlyIsResumed(t *testing.T) {

@@ -77,7 +77,7 @@ func rpcError(code int, failure *fault.Error) *mcp.Error {
 }
 
 func (g *Gateway) post(w http.ResponseWriter, r *http.Request, caller *access.Principal) {
-	body, err := g.opts.Limits.Read(w, r)
+	body, err := g.opts.Limits.Read(r)
 	if err != nil {
 		failure := fault.Public(err)
 		refuse(w, nil, &refusal{web.Status(failure.Code), rpcError(mcp.CodeInvalidRequest, failure)})

@@ -12,6 +12,8 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/web"
 )
 
+var jsonType = []string{"application/json"}
+
 // reply is the response to a POST. It is plain JSON if the answer comes quickly,
 // and becomes an event stream at the first progress or sign of life.
 type reply struct {
@@ -98,8 +100,10 @@ func (o *reply) finish(status int, answer []byte) {
 	switch {
 	case !o.started:
 		header := o.w.Header()
-		header["Content-Type"] = []string{"application/json"}
-		header["Content-Length"] = []string{strconv.Itoa(len(answer))}
+		header["Content-Type"] = jsonType
+		if len(answer) > web.Buffered { // net/http knows the length of less
+			header.Set("Content-Length", strconv.Itoa(len(answer)))
+		}
 		o.w.WriteHeader(status)
 		_ = web.Write(o.w, o.r, answer)
 	case !o.canStream():

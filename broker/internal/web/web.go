@@ -88,24 +88,16 @@ type BodyLimits struct {
 }
 
 // Read returns the request's body, or says which limit it breaks.
-func (l BodyLimits) Read(w http.ResponseWriter, r *http.Request) ([]byte, error) {
-	tooLarge := func() error {
-		return fault.New(fault.RequestTooLarge, "The request is over the limit of %d bytes. Nothing was run.", l.Bytes)
-	}
-	if r.ContentLength > l.Bytes {
-		return nil, tooLarge()
-	}
-	// Memory follows the bytes that arrive, not the length that is claimed.
-	body := bytes.NewBuffer(make([]byte, 0, min(max(r.ContentLength, 0), 1<<20)+bytes.MinRead))
-	_, err := body.ReadFrom(http.MaxBytesReader(w, r.Body, l.Bytes))
-	if _, over := errors.AsType[*http.MaxBytesError](err); over {
-		return nil, tooLarge()
+func (l BodyLimits) Read(r *http.Request) ([]byte, error) {
+	body, err := mcp.ReadBody(r.Body, r.ContentLength, l.Bytes)
+	if errors.Is(err, mcp.ErrTooLarge) {
+		return nil, fault.New(fault.RequestTooLarge, "The request is over the limit of %d bytes. Nothing was run.", l.Bytes)
 	}
 	if err != nil {
 		return nil, fault.New(fault.InvalidArgument, "The request's body did not arrive whole. Nothing was run.")
 	}
 	// Windows tools put a byte order mark before the JSON files that they save.
-	data := bytes.TrimPrefix(body.Bytes(), []byte("\ufeff"))
+	data := bytes.TrimPrefix(body, []byte("\ufeff"))
 	if mcp.DeeperThan(data, l.Depth) {
 		return nil, fault.New(fault.InvalidArgument, "The request's JSON is nested deeper than the limit of %d levels. Nothing was run.", l.Depth)
 	}

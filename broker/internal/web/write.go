@@ -14,9 +14,10 @@ import (
 const (
 	stallTimeout = time.Minute
 	step         = 64 << 10
-	// The server buffers this much itself, so such a write never waits.
-	buffered = 1 << 10
 )
+
+// Buffered is what the server holds by itself, so that such a write never waits.
+const Buffered = 1 << 10
 
 // RecordListener goes beneath TLS, so that Write needs fewer system calls.
 type RecordListener struct{ net.Listener }
@@ -39,7 +40,7 @@ func WithConn(ctx context.Context, conn net.Conn) context.Context {
 
 // Write writes data however slowly the client reads, as long as it does.
 func Write(w http.ResponseWriter, r *http.Request, data []byte) error {
-	if len(data) <= buffered {
+	if len(data) <= Buffered {
 		_, err := w.Write(data)
 		return err
 	}

@@ -1,0 +1,28 @@
+package mcp
+
+import (
+	"errors"
+	"io"
+)
+
+// ErrTooLarge reports a body that is over its limit.
+var ErrTooLarge = errors.New("the body is too large")
+
+// ReadBody reads an HTTP body of at most limit bytes. A negative length is unknown.
+func ReadBody(body io.Reader, length, limit int64) ([]byte, error) {
+	// Past this, memory follows the bytes that arrive, not the length that is claimed.
+	const trusted = 1 << 20
+	switch {
+	case length > limit:
+		return nil, ErrTooLarge
+	case length >= 0 && length <= trusted:
+		data := make([]byte, length)
+		_, err := io.ReadFull(body, data)
+		return data, err
+	}
+	data, err := io.ReadAll(io.LimitReader(body, limit+1))
+	if int64(len(data)) > limit {
+		return nil, ErrTooLarge
+	}
+	return data, err
+}
