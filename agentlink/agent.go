@@ -161,6 +161,9 @@ func (a *agent) awaitServers(ctx context.Context) {
 }
 
 func (a *agent) execute(ctx context.Context, call wire.Call, progress func(mcp.Raw)) (mcp.Raw, error) {
+	if call.Server == wire.RuntimeServer {
+		return a.serveRuntime(call.Tool)
+	}
 	if call.Server == wire.BuiltinServer {
 		return a.builtin.call(ctx, call, progress)
 	}

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"net/http"
 	"slices"
 	"sync/atomic"
 
@@ -18,6 +19,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/fleet"
 	"github.com/nexusd/nexusd/broker/internal/gateway"
 	"github.com/nexusd/nexusd/broker/internal/link"
+	"github.com/nexusd/nexusd/broker/internal/pluginhost"
 	"github.com/nexusd/nexusd/broker/internal/store"
 	"github.com/nexusd/nexusd/broker/internal/tools"
 	"github.com/nexusd/nexusd/broker/internal/web"
@@ -40,6 +42,7 @@ type Broker struct {
 	downloads *download.Service
 	gateway   *gateway.Gateway
 	api       *api.API
+	plugins   *pluginhost.Host
 }
 
 // New opens the data directory and binds the listeners. Run must follow: it
@@ -76,17 +79,19 @@ func (b *Broker) open() (err error) {
 	})
 	b.nodes.Fleet, err = fleet.Open(fleet.Options{
 		Store: b.store, NewLink: b.nodes.Hub.NewLink, PairingTTL: c.Timing.PairingTTL, Log: c.Log,
-		Catalog: &catalog.Builder{Reserved: slices.Concat(c.ReservedTools, []string{tools.ContextTool}), MaxTools: c.Limits.NodeTools},
+		Catalog: &catalog.Builder{Reserved: b.reservedTools(), MaxTools: c.Limits.NodeTools},
 	})
 	if err != nil {
 		return err
 	}
-	b.wireDoors()
+	if err := b.wireDoors(); err != nil {
+		return err
+	}
 	b.local, err = edge.ListenLocal(c.DataDir)
 	return err
 }
 
-func (b *Broker) wireDoors() {
+func (b *Broker) wireDoors() (err error) {
 	c, nodes := b.config, b.nodes.Fleet
 	b.downloads = download.New(download.Options{
 		Fleet: nodes, Access: b.access, Audit: b.audit, Log: c.Log, Key: b.store.Key("download links"),
@@ -100,10 +105,23 @@ func (b *Broker) wireDoors() {
 		Tools: calls, Limits: limits, SessionKey: b.store.Key("mcp sessions"),
 		Version: c.Version, KeepAlive: c.Timing.KeepAlive,
 	})
+	b.plugins, err = pluginhost.Open(pluginhost.Options{
+		DataDir: c.DataDir, PublicURL: b.URL(), Store: b.store, Access: b.access, Fleet: nodes, Tools: calls, Audit: b.audit, Log: c.Log,
+		ReservedTools: b.reservedTools(), ReservedPlaces: reservedPlaces(), Quota: c.Limits.PluginBytes, Patience: c.Timing.PluginPatience,
+		MaxRequest: c.Limits.RequestBytes, MaxResult: c.Limits.ResultBytes,
+		ServeMCP: func(w http.ResponseWriter, r *http.Request, caller *access.Principal, endpoint string) {
+			b.gateway.At(endpoint).Serve(w, r, caller)
+		},
+	})
 	b.api = &api.API{
-		Fleet: nodes, Access: b.access, Tools: calls, Audit: b.audit, Log: c.Log,
+		Plugins: b.plugins, Fleet: nodes, Access: b.access, Tools: calls, Audit: b.audit, Log: c.Log,
 		Limits: limits, PublicURL: b.URL(), CAPin: b.edge.CAPin,
 	}
+	return err
+}
+
+func (b *Broker) reservedTools() []string {
+	return slices.Concat(b.config.ReservedTools, []string{tools.ContextTool})
 }
 
 // URL is the broker's public URL, with no trailing slash.
@@ -115,6 +133,9 @@ func (b *Broker) Addr() net.Addr { return b.edge.Listener.Addr() }
 // close also serves a broker that is half open.
 func (b *Broker) close() error {
 	b.end(nil)
+	if b.plugins != nil {
+		b.plugins.Close()
+	}
 	if b.edge != nil {
 		b.edge.Close()
 	}

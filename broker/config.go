@@ -21,7 +21,7 @@ type Config struct {
 	Network
 	// AuthToken opens the management API to the network. Empty means closed.
 	AuthToken string
-	// ReservedTools are names that no node's tool may take.
+	// ReservedTools are names that no node's or installed plugin's tool may take.
 	ReservedTools []string
 	Limits        Limits
 	Timing        Timing
@@ -41,6 +41,8 @@ type Limits struct {
 	// DownloadBuffer is the memory that all downloads share.
 	DownloadBuffer int64
 	AuditBytes     int64
+	// PluginBytes is each plugin's storage quota.
+	PluginBytes int64
 }
 
 // Timing holds the broker's periods. Nodes learn those of the link from it.
@@ -54,6 +56,8 @@ type Timing struct {
 	// Drain is how long running requests may delay a stop.
 	Drain    time.Duration
 	AuditAge time.Duration
+	// PluginPatience is how long a plugin may take to start or to answer a health check.
+	PluginPatience time.Duration
 }
 
 // DefaultConfig lacks only a DataDir.
@@ -63,11 +67,12 @@ func DefaultConfig() Config {
 		Limits: Limits{
 			RequestBytes: 16 << 20, ResultBytes: 32 << 20, JSONDepth: 256,
 			NodeTools: 2_000, NodeCalls: 256, NodeDownloads: 16,
-			DownloadBuffer: 64 << 20, AuditBytes: 256 << 20,
+			DownloadBuffer: 64 << 20, AuditBytes: 256 << 20, PluginBytes: 1 << 30,
 		},
 		Timing: Timing{
 			Timing: wire.DefaultTiming(), ReconnectWait: 10 * time.Second, KeepAlive: 15 * time.Second,
 			PairingTTL: 10 * time.Minute, Drain: 20 * time.Second, AuditAge: 90 * 24 * time.Hour,
+			PluginPatience: 10 * time.Second,
 		},
 	}
 }
@@ -88,6 +93,8 @@ func (c Config) check() error {
 		between("--max-node-downloads", l.NodeDownloads, 1, 1_000),
 		between("--download-buffer", l.DownloadBuffer, download.MinBuffer, 1<<40),
 		between("--audit-max-size", l.AuditBytes, 1<<10, 1<<40),
+		between("--plugin-quota", l.PluginBytes, 1<<10, 1<<50),
+		between("--plugin-timeout", t.PluginPatience, 10*time.Millisecond, time.Hour),
 		between("--audit-max-age", t.AuditAge, time.Second, 100*year),
 		between("--pairing-ttl", t.PairingTTL, time.Millisecond, year),
 		between("--link-heartbeat", t.Heartbeat, time.Millisecond, time.Minute),

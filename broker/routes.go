@@ -7,9 +7,15 @@ import (
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/api"
 	"github.com/nexusd/nexusd/broker/internal/download"
 	"github.com/nexusd/nexusd/broker/internal/web"
 )
+
+// reservedPlaces are where the broker has routes, or keeps room for them.
+func reservedPlaces() []string {
+	return append(api.Places(), "/mcp", "/artifacts", "/health", "/healthz", "/readyz", "/nodes", "/metrics", "/console", "/oauth", "/.well-known")
+}
 
 // publicRoutes lists every route by the one credential that opens it.
 func (b *Broker) publicRoutes() http.Handler {
@@ -20,9 +26,8 @@ func (b *Broker) publicRoutes() http.Handler {
 	mux.HandleFunc("/mcp/{$}", b.serveMCP)
 
 	// The API token.
-	mux.Handle("/v1/", b.api.Management(func(r *http.Request) (*access.Principal, error) {
-		return b.access.AuthenticateAPI(web.Bearer(r))
-	}))
+	owner := func(r *http.Request) (*access.Principal, error) { return b.access.AuthenticateAPI(web.Bearer(r)) }
+	mux.Handle("/v1/", b.api.Management(owner))
 
 	// A pairing code.
 	mux.Handle("POST "+wire.PairPath, b.api.Pair())
@@ -44,12 +49,15 @@ func (b *Broker) publicRoutes() http.Handler {
 	mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
 		web.Error(w, r, fault.New(fault.NotFound, "There is nothing here. The MCP endpoint is %s/mcp.", b.URL()))
 	})
-	return b.edge.Guard(mux)
+
+	// Whichever each route of a plugin names.
+	return b.edge.Guard(b.plugins.Routes(owner, mux))
 }
 
 // localRoutes are for whoever can open the socket in the data directory.
 func (b *Broker) localRoutes() http.Handler {
-	return b.api.Management(func(*http.Request) (*access.Principal, error) { return b.access.Local(), nil })
+	owner := func(*http.Request) (*access.Principal, error) { return b.access.Local(), nil }
+	return b.plugins.Routes(owner, b.api.Management(owner))
 }
 
 func (b *Broker) serveMCP(w http.ResponseWriter, r *http.Request) {

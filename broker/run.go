@@ -27,6 +27,7 @@ func (b *Broker) Run(ctx context.Context) error {
 			return errors.Join(err, b.local.Close(), b.close())
 		}
 	}
+	b.plugins.Start()
 	b.ready.Store(true)
 	doors.start(b.local, b.localRoutes(), nil)
 	doors.start(b.edge.Listener, b.publicRoutes(), b.edge.TLS)
@@ -39,8 +40,10 @@ func (b *Broker) Run(ctx context.Context) error {
 	<-ctx.Done()
 	b.ready.Store(false)
 	b.config.Log.Info().Msg("stopping; running requests may finish first")
+	b.plugins.EndLongRequests()
 	doors.drain(b.config.Timing.Drain)
 	b.nodes.Hub.Close(b.nodes.Fleet.Nodes())
+	b.plugins.Close()
 	doors.drain(lastWords)
 	b.end(errStopping)
 	err := doors.close()

@@ -34,6 +34,7 @@ const (
 	OutcomeUnknown     Code = "OUTCOME_UNKNOWN"
 	ResultLost         Code = "RESULT_LOST"
 	ServerUnavailable  Code = "SERVER_UNAVAILABLE"
+	PluginUnavailable  Code = "PLUGIN_UNAVAILABLE"
 	FileCorrupt        Code = "FILE_CORRUPT"
 	PairingCodeInvalid Code = "PAIRING_CODE_INVALID"
 	DuplicateIdentity  Code = "DUPLICATE_IDENTITY"

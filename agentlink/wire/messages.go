@@ -123,6 +123,9 @@ const (
 // BuiltinServer names the Server that holds the node's own tools.
 const BuiltinServer = "agentlink"
 
+// RuntimeServer takes the node's runtime requests, as calls whose Tool is "METHOD TARGET".
+const RuntimeServer = ""
+
 // Server is one source of tools on a node.
 type Server struct {
 	Name        string `json:"name"`

@@ -40,11 +40,15 @@ func auditCommand(client *api.Client) *cobra.Command {
 func printAudit(w io.Writer, records []audit.Record) {
 	rows := [][]string{{"TIME", "WHO", "ACTION", "WHAT", "NODE", "OUTCOME", "TOOK", "SIZE"}}
 	for _, r := range records {
+		who := r.Who
+		if r.Via != "" {
+			who += " via " + r.Via
+		}
 		var took, size string
 		if r.DurationMS > 0 {
 			took, size = fmt.Sprintf("%.1fms", r.DurationMS), humanize.IBytes(uint64(r.ResultBytes))
 		}
-		rows = append(rows, []string{r.Time.Local().Format(time.DateTime), r.Who, r.Action, cmp.Or(r.Tool, r.Subject), r.Node, r.Outcome, took, size})
+		rows = append(rows, []string{r.Time.Local().Format(time.DateTime), who, r.Action, cmp.Or(r.Tool, r.Subject), r.Node, r.Outcome, took, size})
 	}
 	table(w, rows)
 }

@@ -48,7 +48,7 @@ func readArguments(stdin io.Reader, args []string) (arguments mcp.Raw, err error
 	case len(args) == 0:
 		return mcp.Raw("{}"), nil
 	case args[0] == "-":
-		arguments, err = io.ReadAll(transform.NewReader(stdin, unicode.BOMOverride(transform.Nop)))
+		arguments, err = readText(stdin)
 	default:
 		arguments = mcp.Raw(args[0])
 	}
@@ -59,6 +59,10 @@ func readArguments(stdin io.Reader, args []string) (arguments mcp.Raw, err error
 		return nil, fmt.Errorf(`the arguments must be a JSON object such as '{"node_id": "laptop"}': %w`, err)
 	}
 	return arguments, nil
+}
+
+func readText(stdin io.Reader) ([]byte, error) {
+	return io.ReadAll(transform.NewReader(stdin, unicode.BOMOverride(transform.Nop)))
 }
 
 func printResult(w io.Writer, result mcp.Object) {

@@ -29,7 +29,7 @@ func main() {
 	cmdkit.AddJSONFlag(root)
 	root.AddCommand(
 		serveCommand(&client.DataDir), demoCommand(), pairCommand(client), nodeCommand(client),
-		tokenCommand(client), callCommand(client), auditCommand(client),
+		tokenCommand(client), callCommand(client), auditCommand(client), pluginCommand(client),
 	)
 	cmdkit.Main(root, "NEXUS_", "data-dir")
 }

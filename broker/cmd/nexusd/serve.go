@@ -79,6 +79,7 @@ func limitFlags(flags *pflag.FlagSet, l *broker.Limits) {
 	flags.IntVar(&l.NodeCalls, "max-node-calls", l.NodeCalls, "calls in flight on one node")
 	flags.IntVar(&l.NodeDownloads, "max-node-downloads", l.NodeDownloads, "downloads from one node at a time")
 	flags.Var((*byteSize)(&l.DownloadBuffer), "download-buffer", "memory that all downloads share")
+	flags.Var((*byteSize)(&l.PluginBytes), "plugin-quota", "storage of each plugin")
 	flags.Var((*byteSize)(&l.AuditBytes), "audit-max-size", "size at which the oldest audit records go")
 }
 
@@ -90,6 +91,7 @@ func timingFlags(flags *pflag.FlagSet, t *broker.Timing) {
 	flags.DurationVar(&t.Grace, "link-grace", t.Grace, "how long calls and downloads outlive a lost link")
 	flags.DurationVar(&t.ReconnectWait, "reconnect-wait", t.ReconnectWait, "how long a new call waits for a reconnecting node")
 	flags.DurationVar(&t.KeepAlive, "keep-alive", t.KeepAlive, "time between signs of life on a long call's response")
+	flags.DurationVar(&t.PluginPatience, "plugin-timeout", t.PluginPatience, "how long a plugin may take to start or to answer a health check")
 	flags.DurationVar(&t.Drain, "drain-timeout", t.Drain, "how long running requests may delay a stop")
 }
 

@@ -53,6 +53,7 @@ func tokenCreateCommand(client *api.Client) *cobra.Command {
 	cmd.Flags().StringSliceVar(&request.Nodes, "node", nil, "allow only this `node`: an id, a name or tag:NAME (repeatable)")
 	cmd.Flags().StringSliceVar(&request.Tools, "tool", nil, "allow only this tool, or a `pattern` such as 'read_*' (repeatable)")
 	cmd.Flags().BoolVar(&request.ReadOnly, "read-only", false, "allow only tools that their node marks as read-only")
+	cmd.Flags().StringSliceVar(&request.Permissions, "permission", nil, "grant a plugin's permission, as `PLUGIN.NAME` (repeatable)")
 	cmd.Flags().StringVar(&expires, "expires", "", "`when` it ends: after 12h or 30d, or at a date such as 2030-01-31")
 	return cmd
 }
@@ -124,6 +125,9 @@ func printTokens(w io.Writer, tokens []access.Token, nodeNames map[string]string
 		tools := cmp.Or(strings.Join(token.Tools, ","), "all")
 		if token.ReadOnly {
 			tools += " (read-only)"
+		}
+		for _, permission := range token.Permissions {
+			tools += " +" + permission
 		}
 		expires := token.ExpiresAt.Local().Format(time.DateTime)
 		if token.ExpiresAt.IsZero() {

@@ -14,13 +14,15 @@ import (
 // TagPrefix marks a node selector that names a tag.
 const TagPrefix = "tag:"
 
-// Scope narrows a credential. The zero Scope allows everything.
+// Scope narrows a credential. The zero Scope allows every node and tool.
 type Scope struct {
 	// Nodes holds node ids and "tag:NAME", never node names: a rename widens nothing.
 	Nodes []string `json:"nodes,omitempty"`
 	// Tools holds patterns, in which * matches any characters.
 	Tools    []string `json:"tools,omitempty"`
 	ReadOnly bool     `json:"read_only"`
+	// Permissions holds what plugins declare, as PLUGIN.NAME. Only the owner has them unasked.
+	Permissions []string `json:"permissions,omitempty"`
 }
 
 // AllowsNode reports whether the node with this id and these tags is in scope.
@@ -55,17 +57,34 @@ func (s Scope) check() error {
 	return nil
 }
 
+// Kind says by what a principal is known.
+type Kind string
+
+// The kinds that a Registry knows. Plugins add more.
+const (
+	Owner    Kind = "owner"
+	MCPToken Kind = "token"
+)
+
 // Principal is someone who can call tools. It never changes.
 type Principal struct {
+	Kind  Kind
 	ID    string
 	Name  string
 	Scope Scope
+	// Issuer is the plugin that made its credential, if one did, and CredentialKind that credential's kind.
+	Issuer, CredentialKind string
 
 	expires time.Time
 	valid   context.Context
 }
 
-var errRevoked = fault.New(fault.Unauthorized, "The token was revoked, which cancelled this request. A call may have run in part.")
+// NewPrincipal returns a principal whose credential holds until valid ends.
+func NewPrincipal(valid context.Context, kind Kind, id, name string, scope Scope) *Principal {
+	return &Principal{Kind: kind, ID: id, Name: name, Scope: scope, valid: valid}
+}
+
+var errRevoked = fault.New(fault.Unauthorized, "The credential was revoked, which cancelled this request. A call may have run in part.")
 
 func (p *Principal) expired() bool { return !p.expires.IsZero() && !time.Now().Before(p.expires) }
 

@@ -50,18 +50,19 @@ type Registry struct {
 	mu       sync.RWMutex
 	byID     map[string]*liveToken
 	byHash   map[Hash]*liveToken
+	adopted  sync.Map // from id to *Principal
 }
 
 // Open loads the tokens in s. An empty apiToken closes the management API.
 func Open(s store.Store, apiToken string) (*Registry, error) {
 	r := &Registry{
 		store: s, byID: map[string]*liveToken{}, byHash: map[Hash]*liveToken{},
-		local: &Principal{ID: "local", Name: "owner (local)", valid: context.Background()},
+		local: NewPrincipal(context.Background(), Owner, "local", "owner (local)", Scope{}),
 	}
 	if apiToken != "" {
 		// With another token comes another id, which ends the old one's download links.
 		id := "api_" + hex.EncodeToString(store.Sign(s.Key("api token id"), apiToken)[:4])
-		r.api, r.apiHash = &Principal{ID: id, Name: "owner (API)", valid: context.Background()}, HashOf(apiToken)
+		r.api, r.apiHash = NewPrincipal(context.Background(), Owner, id, "owner (API)", Scope{}), HashOf(apiToken)
 	}
 	return r, s.View(func(tx store.Tx) error {
 		return store.EachJSON(tx, tokenKeyPrefix, func(_ string, record tokenRecord) error {
@@ -73,7 +74,7 @@ func Open(s store.Store, apiToken string) (*Registry, error) {
 
 func (r *Registry) add(record tokenRecord) {
 	token := &liveToken{tokenRecord: record, principal: &Principal{
-		ID: record.ID, Name: record.Name, Scope: record.Scope, expires: record.ExpiresAt,
+		Kind: MCPToken, ID: record.ID, Name: record.Name, Scope: record.Scope, expires: record.ExpiresAt,
 	}}
 	token.principal.valid, token.revoke = context.WithCancel(context.Background())
 	r.mu.Lock()
@@ -109,11 +110,18 @@ func (r *Registry) AuthenticateMCP(secret string) (*Principal, error) {
 	return token.principal, nil
 }
 
+// Adopt lets Lookup find a principal that has no token, such as a plugin's own.
+func (r *Registry) Adopt(p *Principal) {
+	r.adopted.Store(p.ID, p)
+}
+
 // Lookup returns the principal with this id if its credential still holds.
 func (r *Registry) Lookup(id string) (*Principal, bool) {
-	for _, owner := range []*Principal{r.local, r.api} {
-		if owner != nil && owner.ID == id {
-			return owner, true
+	found, _ := r.adopted.Load(id)
+	adopted, _ := found.(*Principal)
+	for _, p := range []*Principal{r.local, r.api, adopted} {
+		if p != nil && p.ID == id && p.valid.Err() == nil {
+			return p, true
 		}
 	}
 	r.mu.RLock()

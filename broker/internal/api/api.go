@@ -14,6 +14,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/audit"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
+	"github.com/nexusd/nexusd/broker/internal/pluginhost"
 	"github.com/nexusd/nexusd/broker/internal/tools"
 	"github.com/nexusd/nexusd/broker/internal/web"
 )
@@ -23,6 +24,7 @@ type API struct {
 	Fleet     *fleet.Fleet
 	Access    *access.Registry
 	Tools     *tools.Service
+	Plugins   *pluginhost.Host
 	Audit     *audit.Log
 	Log       zerolog.Logger
 	Limits    web.BodyLimits
@@ -53,6 +55,11 @@ func (r request) decode(into any) error {
 	return nil
 }
 
+// Places are where the routes of Management lie. No plugin may have them.
+func Places() []string {
+	return []string{"/v1/pairing-codes", "/v1/nodes", "/v1/tokens", "/v1/tools", "/v1/audit", "/v1/plugins"}
+}
+
 // Management returns the owner's routes. authenticate guards every one of them.
 func (a *API) Management(authenticate func(*http.Request) (*access.Principal, error)) http.Handler {
 	mux := http.NewServeMux()
@@ -61,7 +68,7 @@ func (a *API) Management(authenticate func(*http.Request) (*access.Principal, er
 			req := request{Request: r}
 			var answer any
 			var err error
-			if req.owner, err = authenticate(r); err == nil {
+			if req.owner, err = authenticate(r); err == nil && pattern != installPattern {
 				req.body, err = a.Limits.Read(r)
 			}
 			if err == nil {
@@ -85,6 +92,13 @@ func (a *API) Management(authenticate func(*http.Request) (*access.Principal, er
 	route("GET /v1/tools", http.StatusOK, a.listTools)
 	route("POST /v1/tools/{tool}/call", http.StatusOK, a.callTool)
 	route("GET /v1/audit", http.StatusOK, a.listAudit)
+	route("GET /v1/plugins", http.StatusOK, a.listPlugins)
+	route(installPattern, http.StatusCreated, a.installPlugin)
+	route("GET /v1/plugins/{plugin}", http.StatusOK, a.showPlugin)
+	route("DELETE /v1/plugins/{plugin}", http.StatusOK, a.removePlugin)
+	route("POST /v1/plugins/{plugin}/{action}", http.StatusOK, a.controlPlugin)
+	route("GET /v1/plugins/{plugin}/settings", http.StatusOK, a.showSettings)
+	route("PATCH /v1/plugins/{plugin}/settings", http.StatusOK, a.changeSettings)
 	route("/", 0, func(r request) (any, error) {
 		return nil, fault.New(fault.NotFound, "The management API has no route %s %.200s.", r.Method, r.URL.Path)
 	})
@@ -94,5 +108,5 @@ func (a *API) Management(authenticate func(*http.Request) (*access.Principal, er
 // record audits a change before it is answered.
 func (a *API) record(r request, change audit.Record) {
 	change.Who, change.WhoID = r.owner.Name, r.owner.ID
-	a.Audit.AddNow(change)
+	_ = a.Audit.AddNow(change) // the change is made, and the log has the cause
 }

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"net"
 	"net/http"
@@ -18,13 +19,13 @@ import (
 // Client manages the broker that runs on a data directory.
 type Client struct{ DataDir string }
 
-// Do sends body, if it is not nil, and reads the JSON answer into answer.
+// Do sends body, as JSON unless it is nil or a reader, and reads the JSON answer into answer.
 func (c Client) Do(ctx context.Context, method, path string, body, answer any) error {
-	var encoded []byte
-	if body != nil {
-		encoded = mcp.Encode(body)
+	content, isReader := body.(io.Reader)
+	if body != nil && !isReader {
+		content = bytes.NewReader(mcp.Encode(body))
 	}
-	req, err := http.NewRequestWithContext(ctx, method, "http://localhost"+path, bytes.NewReader(encoded))
+	req, err := http.NewRequestWithContext(ctx, method, "http://localhost"+path, content)
 	if err != nil {
 		return err
 	}

@@ -92,7 +92,7 @@ func (a *API) pair(w http.ResponseWriter, r *http.Request) (wire.PairResponse, e
 		return wire.PairResponse{}, err
 	}
 	summary := node.Summary()
-	a.Audit.AddNow(audit.Record{Who: "pairing code", Action: "node.pair", Node: summary.Name, NodeID: node.ID})
+	_ = a.Audit.AddNow(audit.Record{Who: "pairing code", Action: "node.pair", Node: summary.Name, NodeID: node.ID})
 	a.Log.Info().Str("node", summary.Name).Msg("node paired")
 	return wire.PairResponse{Node: summary, DeviceToken: token}, nil
 }

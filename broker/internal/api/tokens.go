@@ -42,6 +42,9 @@ func (a *API) createToken(r request) (any, error) {
 	if wanted.Nodes, err = a.Fleet.Selectors(wanted.Nodes); err != nil {
 		return nil, err
 	}
+	if err := a.Plugins.CheckPermissions(wanted.Permissions); err != nil {
+		return nil, err
+	}
 	token, secret, err := a.Access.Create(wanted.Name, wanted.Scope, wanted.ExpiresAt)
 	if err != nil {
 		return nil, err

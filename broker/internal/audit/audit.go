@@ -62,7 +62,7 @@ func parseKey(key string) (at, size int64) {
 func Open(s store.Store, retention Retention, log zerolog.Logger) (*Log, error) {
 	l := &Log{store: s, log: log, retention: retention}
 	err := s.View(func(tx store.Tx) error {
-		return tx.Scan(prefix, store.Ascending, func(key string) (bool, error) {
+		return tx.Scan(prefix, "", store.Ascending, func(key string) (bool, error) {
 			at, size := parseKey(key)
 			l.lastKey, l.bytes = at, l.bytes+size
 			return true, nil
@@ -92,16 +92,19 @@ func (l *Log) Add(record Record) {
 }
 
 // AddNow returns once the record of a change is on disk.
-func (l *Log) AddNow(record Record) {
+// A failure is also logged, for callers whose change is already made.
+func (l *Log) AddNow(record Record) error {
 	record.Time, record.Outcome = time.Now(), OK
-	l.Add(record)
-	l.flush()
+	return l.flushWith(record)
 }
 
-func (l *Log) flush() {
+func (l *Log) flush() { _ = l.flushWith() }
+
+func (l *Log) flushWith(records ...Record) error {
 	l.writing.Lock()
 	defer l.writing.Unlock()
 	l.mu.Lock()
+	l.queued = append(l.queued, records...)
 	batch := l.queued
 	l.queued, l.spare = l.spare[:0], batch
 	if !l.closed {
@@ -109,11 +112,13 @@ func (l *Log) flush() {
 	}
 	l.mu.Unlock()
 	if l.closed {
-		return
+		return errors.New("the audit log is closed")
 	}
-	if err := errors.Join(l.write(batch), l.prune()); err != nil {
+	err := errors.Join(l.write(batch), l.prune())
+	if err != nil {
 		l.log.Error().Err(err).Int("records", len(batch)).Msg("cannot write the audit log")
 	}
+	return err
 }
 
 func (l *Log) write(batch []Record) error {
@@ -138,7 +143,7 @@ func (l *Log) prune() error {
 		var freed, count int64
 		err := l.store.Update(func(tx store.Tx) error {
 			freed, count = 0, 0
-			return tx.Scan(prefix, store.Ascending, func(key string) (bool, error) {
+			return tx.Scan(prefix, "", store.Ascending, func(key string) (bool, error) {
 				at, size := parseKey(key)
 				if at >= oldest && l.bytes-freed <= l.retention.Bytes {
 					return false, nil

@@ -37,8 +37,14 @@ func write(t *testing.T, s store.Store, retention Retention, count int, add func
 	return records
 }
 
+func addNow(l *Log, record Record) {
+	if err := l.AddNow(record); err != nil {
+		panic(err)
+	}
+}
+
 func TestEveryFieldIsStored(t *testing.T) {
-	want := Record{time.Unix(1e9, 5e6).UTC(), `a"`, "b", "c", "d\n", "é", "f", "g", "h", 12.345, 6, 7}
+	want := Record{time.Unix(1e9, 5e6).UTC(), `a"`, "b", "c", "d\n", "é", "f", "g", "via", "h", 12.345, 6, 7}
 	got := write(t, newStore(t), Retention{time.Hour, 1 << 30}, 1, func(l *Log, _ Record) { l.Add(want) })
 	if got[0] != want {
 		t.Fatalf("got %+v", got[0])
@@ -60,8 +66,8 @@ func TestABurstLosesNoRecord(t *testing.T) {
 
 func TestTheOldestRecordsGoBySizeAndAge(t *testing.T) {
 	s := newStore(t)
-	write(t, s, Retention{time.Hour, 1 << 30}, 30, (*Log).AddNow)
-	records := write(t, s, Retention{time.Hour, 1000}, 3, (*Log).AddNow)
+	write(t, s, Retention{time.Hour, 1 << 30}, 30, addNow)
+	records := write(t, s, Retention{time.Hour, 1000}, 3, addNow)
 	if len(records) < 5 || len(records) > 15 || records[len(records)-1].Tool != "2" || records[len(records)-4].Tool != "29" {
 		t.Fatalf("by size: %+v", records)
 	}

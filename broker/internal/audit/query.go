@@ -27,7 +27,7 @@ func (l *Log) Recent(q Query) ([]Record, error) {
 	l.flush()
 	found := []Record{}
 	err := l.store.View(func(tx store.Tx) error {
-		return tx.Scan(prefix, store.Descending, func(key string) (bool, error) {
+		return tx.Scan(prefix, "", store.Descending, func(key string) (bool, error) {
 			batch, err := tx.Get(key)
 			if err != nil {
 				return false, err

@@ -26,7 +26,9 @@ type Record struct {
 	Node   string    `json:"node,omitzero"`
 	NodeID string    `json:"node_id,omitzero"`
 	// Subject is what a management change was made to, if that is not a node.
-	Subject      string  `json:"subject,omitzero"`
+	Subject string `json:"subject,omitzero"`
+	// Via is the plugin that made a call on the caller's behalf.
+	Via          string  `json:"via,omitzero"`
 	Outcome      string  `json:"outcome"`
 	DurationMS   float64 `json:"duration_ms,omitzero"`
 	RequestBytes int64   `json:"request_bytes,omitzero"`
@@ -64,6 +66,7 @@ func (r *Record) appendLine(out []byte) []byte {
 	text(`,"node":`, r.Node)
 	text(`,"node_id":`, r.NodeID)
 	text(`,"subject":`, r.Subject)
+	text(`,"via":`, r.Via)
 	text(`,"outcome":`, r.Outcome)
 	number(`,"duration_ms":`, int64(r.DurationMS*1000+0.5), "e-3")
 	number(`,"request_bytes":`, r.RequestBytes, "")

@@ -62,6 +62,23 @@ func parseDefinition(raw mcp.Raw) (*Definition, error) {
 	return d, nil
 }
 
+// Central checks the definition of a central tool, which is listed as it is.
+func Central(raw mcp.Raw, name string, readOnly bool) (mcp.Object, error) {
+	named := append(mcp.Object{{Name: "name"}}, mcp.AsObject(raw)...)
+	named.Set("name", mcp.Quote(name))
+	d, err := parseDefinition(named.JSON())
+	if err != nil {
+		return nil, err
+	}
+	if input, _ := checkedSchema(named.Get("inputSchema")); d.NodeIDAlias != "" {
+		d.members.Set("inputSchema", input.JSON()) // here node_id is the tool's own
+	}
+	annotations := d.members.Object("annotations")
+	annotations.Set("readOnlyHint", mcp.Encode(readOnly))
+	d.members.Set("annotations", annotations.JSON())
+	return d.members, nil
+}
+
 // kinds maps a member's name to the JSON kinds that it may have.
 type kinds map[string]string
 

@@ -21,7 +21,7 @@ var binDir string
 
 // built compiles the real commands, once.
 var built = sync.OnceFunc(func() {
-	commands := []string{"./broker/cmd/nexusd", "./agentlink/cmd/agentlink"}
+	commands := []string{"./broker/cmd/nexusd", "./agentlink/cmd/agentlink", "./broker/internal/e2e/fixture/fixture-plugin"}
 	// Reading their source makes go test's cache notice a change to it.
 	for _, dir := range append(commands, "./agentlink/cmdkit") {
 		for _, file := range value(filepath.Glob(filepath.Join(moduleRoot, dir, "*.go"))) {

@@ -25,6 +25,8 @@ type Link interface {
 	// ReadFile fills buffer, of at most wire.MaxChunk bytes, from a published file.
 	// An empty buffer asks only whether the file is there.
 	ReadFile(ctx context.Context, read wire.FileRead, buffer []byte) error
+	// Request sends a request to the node's runtime API, at most once.
+	Request(ctx context.Context, method, target string, body mcp.Raw) (mcp.Raw, error)
 	Status() Status
 	// Drop ends the node's connections, also those that are still starting, and
 	// fails its calls.

@@ -26,8 +26,9 @@ type Options struct {
 	KeepAlive time.Duration
 }
 
-// Gateway serves /mcp.
+// Gateway serves /mcp, or a plugin's own endpoint.
 type Gateway struct {
+	endpoint   string
 	opts       Options
 	serverInfo mcp.Raw
 	sessions   *sessions
@@ -39,6 +40,13 @@ func New(opts Options) *Gateway {
 		opts: opts, sessions: newSessions(opts.SessionKey),
 		serverInfo: mcp.Encode(map[string]string{"name": "nexusd", "title": "Nexusd", "version": opts.Version}),
 	}
+}
+
+// At returns the Gateway of a plugin's endpoint.
+func (g *Gateway) At(endpoint string) *Gateway {
+	at := *g
+	at.endpoint = endpoint
+	return &at
 }
 
 // Serve answers one HTTP request of an authenticated caller.

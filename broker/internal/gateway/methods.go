@@ -42,21 +42,21 @@ func (g *Gateway) dispatch(ctx context.Context, x *exchange, out *reply) (mcp.Ob
 	case x.Method == "tools/list":
 		return g.listTools(x)
 	case x.Method == "server/discover" && x.modern():
-		return uncached(introduction("supportedVersions", mcp.Encode(allVersions))), nil
+		return uncached(g.introduction("supportedVersions", mcp.Encode(allVersions))), nil
 	case x.Method == "initialize" && !x.modern():
-		return append(introduction("protocolVersion", mcp.Quote(x.version)), mcp.Member{Name: "serverInfo", Value: g.serverInfo}), nil
+		return append(g.introduction("protocolVersion", mcp.Quote(x.version)), mcp.Member{Name: "serverInfo", Value: g.serverInfo}), nil
 	case x.Method == "ping" && !x.modern():
 		return nil, nil
 	}
 	return nil, mcp.Errorf(mcp.CodeMethodNotFound, "This endpoint has no method %.100q. It serves tools only.", x.Method)
 }
 
-func introduction(versionField string, version mcp.Raw) mcp.Object {
-	return mcp.Object{
-		{Name: versionField, Value: version},
-		{Name: "capabilities", Value: capabilities},
-		{Name: "instructions", Value: mcp.Quote(tools.Instructions)},
+func (g *Gateway) introduction(versionField string, version mcp.Raw) mcp.Object {
+	result := mcp.Object{{Name: versionField, Value: version}, {Name: "capabilities", Value: capabilities}}
+	if g.endpoint == "" {
+		result.Set("instructions", mcp.Quote(tools.Instructions))
 	}
+	return result
 }
 
 // uncached marks a modern result as the caller's own, and as one that can change
@@ -71,7 +71,7 @@ func (g *Gateway) listTools(x *exchange) (mcp.Object, *mcp.Error) {
 	if cursor := x.params.Get("cursor"); !mcp.Absent(cursor) && string(cursor) != `""` {
 		return nil, mcp.Errorf(mcp.CodeInvalidParams, "The tool list has one page, so no cursor is valid.")
 	}
-	view := g.opts.Tools.View(x.caller)
+	view := g.opts.Tools.View(x.caller, g.endpoint)
 	if x.modern() {
 		return uncached(mcp.Object{{Name: "tools", Value: view.Tools}}), nil
 	}
@@ -79,7 +79,7 @@ func (g *Gateway) listTools(x *exchange) (mcp.Object, *mcp.Error) {
 }
 
 func (g *Gateway) callTool(ctx context.Context, x *exchange, out *reply) (mcp.Object, *mcp.Error) {
-	request := tools.Request{Tool: mcp.Unquote(x.params.Take("name")), Arguments: x.params.Take("arguments")}
+	request := tools.Request{Endpoint: g.endpoint, Tool: mcp.Unquote(x.params.Take("name")), Arguments: x.params.Take("arguments")}
 	if request.Tool == "" {
 		return nil, mcp.Errorf(mcp.CodeInvalidParams, `tools/call needs the "name" of a tool.`)
 	}

@@ -75,6 +75,11 @@ func (p *peer) Call(ctx context.Context, request wire.Call, progress func(mcp.Ra
 	}
 }
 
+// Request implements fleet.Link.
+func (p *peer) Request(ctx context.Context, method, target string, body mcp.Raw) (mcp.Raw, error) {
+	return p.Call(ctx, wire.Call{Server: wire.RuntimeServer, Tool: method + " " + target, Arguments: body}, nil)
+}
+
 func (p *peer) begin(c *call) (sent bool, err error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()

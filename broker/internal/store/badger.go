@@ -53,13 +53,15 @@ func Open(dataDir string, log zerolog.Logger) (_ Store, err error) {
 	return s, nil
 }
 
-// badgerOptions trades throughput that a broker does not need for memory.
+// badgerOptions trades throughput that a broker does not need for memory. A
+// transaction holds 15% of a memtable, counting only values below the threshold:
+// enough for a plugin's largest batch twice over, as a migration needs.
 func badgerOptions(dir string, log zerolog.Logger) badger.Options {
 	return badger.DefaultOptions(dir).
 		WithSyncWrites(true).
-		WithMemTableSize(4 << 20).WithNumMemtables(2).
+		WithMemTableSize(8 << 20).WithNumMemtables(2).
 		WithCompression(options.None).WithBlockCacheSize(0).
-		WithValueLogFileSize(64 << 20).WithValueThreshold(64 << 10).
+		WithValueLogFileSize(64 << 20).WithValueThreshold(1 << 10).
 		WithNumCompactors(2).WithNumGoroutines(1).
 		WithMetricsEnabled(false).
 		WithLogger(badgerLog{log})
@@ -120,15 +122,22 @@ func (tx badgerTx) Set(key string, value []byte) error { return tx.txn.Set([]byt
 
 func (tx badgerTx) Delete(key string) error { return tx.txn.Delete([]byte(key)) }
 
-func (tx badgerTx) Scan(prefix string, order Order, visit func(string) (bool, error)) error {
+func (tx badgerTx) Scan(prefix, after string, order Order, visit func(string) (bool, error)) error {
 	it := tx.txn.NewIterator(badger.IteratorOptions{Prefix: []byte(prefix), Reverse: order == Descending})
 	defer it.Close()
 	start := prefix
 	if order == Descending {
 		start += "\xff" // no UTF-8 key sorts after this
 	}
+	if after != "" && after < start == (order == Descending) {
+		start = after
+	}
 	for it.Seek([]byte(start)); it.Valid(); it.Next() {
-		if more, err := visit(string(it.Item().Key())); err != nil || !more {
+		key := string(it.Item().Key())
+		if key == after {
+			continue
+		}
+		if more, err := visit(key); err != nil || !more {
 			return err
 		}
 	}

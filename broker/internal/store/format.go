@@ -80,7 +80,12 @@ func WriteFile(path string, data []byte, mode os.FileMode) error {
 	if err := cmp.Or(err, file.Chmod(mode), file.Sync(), file.Close()); err != nil {
 		return err
 	}
-	if err := os.Rename(file.Name(), path); err != nil {
+	return Rename(file.Name(), path)
+}
+
+// Rename returns when the new name is on disk.
+func Rename(from, path string) error {
+	if err := os.Rename(from, path); err != nil {
 		return err
 	}
 	dir, err := os.Open(filepath.Dir(path))

@@ -29,7 +29,8 @@ type Tx interface {
 	Set(key string, value []byte) error
 	Delete(key string) error
 	// Scan visits the keys that start with prefix, in order, while visit returns true.
-	Scan(prefix string, order Order, visit func(key string) (more bool, err error)) error
+	// It starts past after, unless that is empty.
+	Scan(prefix, after string, order Order, visit func(key string) (more bool, err error)) error
 }
 
 // Order is the direction of a Scan.
@@ -65,7 +66,7 @@ func SetJSON(tx Tx, key string, value any) error {
 
 // EachJSON visits every value whose key starts with prefix.
 func EachJSON[T any](tx Tx, prefix string, visit func(key string, value T) error) error {
-	return tx.Scan(prefix, Ascending, func(key string) (bool, error) {
+	return tx.Scan(prefix, "", Ascending, func(key string) (bool, error) {
 		value, err := GetJSON[T](tx, key)
 		if err != nil {
 			return false, err

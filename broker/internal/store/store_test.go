@@ -68,7 +68,7 @@ func TestScansKeepToTheirPrefixInBothOrders(t *testing.T) {
 	for order, want := range map[Order]string{Ascending: "[a/1 a/é]", Descending: "[a/é a/1]"} {
 		var keys []string
 		check(t, s.View(func(tx Tx) error {
-			return tx.Scan("a/", order, func(key string) (bool, error) {
+			return tx.Scan("a/", "", order, func(key string) (bool, error) {
 				keys = append(keys, key)
 				return true, nil
 			})

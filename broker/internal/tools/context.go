@@ -1,6 +1,7 @@
 package tools
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
 	"slices"
@@ -49,7 +50,7 @@ var contextDefinition = mcp.Object{
 		`"online":{"type":"boolean","description":"Only nodes that are online, or only those that are not."},` +
 		`"offset":{"type":"integer","minimum":0,"description":"The next_offset of a truncated answer."}}}`)},
 	{Name: "annotations", Value: mcp.Raw(`{"readOnlyHint":true,"destructiveHint":false,"openWorldHint":false}`)},
-}.JSON()
+}
 
 type contextQuery struct {
 	Filter string `json:"filter"`
@@ -58,14 +59,12 @@ type contextQuery struct {
 }
 
 type contextAnswer struct {
-	Nodes  []mcp.Raw `json:"nodes"`
-	Shared struct {
-		Rules []string `json:"rules"`
-	} `json:"shared"`
-	TotalNodes uint   `json:"total_nodes"`
-	Truncated  bool   `json:"truncated"`
-	NextOffset uint   `json:"next_offset,omitempty"`
-	Note       string `json:"note,omitempty"`
+	Nodes      []mcp.Raw `json:"nodes"`
+	Shared     mcp.Raw   `json:"shared"`
+	TotalNodes uint      `json:"total_nodes"`
+	Truncated  bool      `json:"truncated"`
+	NextOffset uint      `json:"next_offset,omitempty"`
+	Note       string    `json:"note,omitempty"`
 }
 
 type nodeEntry struct {
@@ -95,23 +94,23 @@ type warning struct {
 	Message string `json:"message"`
 }
 
-// fleetContext answers from what nodes have announced, so it waits for none.
-func (s *Service) fleetContext(caller *access.Principal, arguments mcp.Object) (mcp.Raw, error) {
+// fleetContext answers from what nodes have announced, so it waits for none of them.
+func (s *Service) fleetContext(ctx context.Context, caller *access.Principal, arguments mcp.Object) (mcp.Raw, error) {
 	var query contextQuery
 	if json.Unmarshal(arguments.JSON(), &query) != nil {
 		return nil, fault.New(fault.InvalidArgument, "filter must be a string, online true or false, and offset a whole number from 0.")
 	}
-	answer := contextAnswer{Nodes: []mcp.Raw{}}
-	answer.Shared.Rules = sharedRules
+	central := s.central.Load()
+	answer := contextAnswer{Nodes: []mcp.Raw{}, Shared: central.shared(ctx, caller)}
 	size := 0
 	for _, node := range s.opts.Fleet.Nodes() {
-		if !sees(caller, node) || !query.selects(caller, node) {
+		if !sees(caller, node) || !query.selects(central, caller, node) {
 			continue
 		}
 		if answer.TotalNodes++; answer.TotalNodes <= query.Offset || answer.Truncated {
 			continue
 		}
-		entry := mcp.Encode(describe(caller, node))
+		entry := mcp.Encode(describe(central, caller, node))
 		if size += len(entry); len(answer.Nodes) == contextNodes || len(answer.Nodes) > 0 && size > contextBytes {
 			answer.Truncated, answer.NextOffset = true, answer.TotalNodes-1
 			continue
@@ -125,13 +124,13 @@ func (s *Service) fleetContext(caller *access.Principal, arguments mcp.Object) (
 	return mcp.StructuredResult(mcp.Encode(answer)), nil
 }
 
-func (q contextQuery) selects(caller *access.Principal, node *fleet.Node) bool {
+func (q contextQuery) selects(central *central, caller *access.Principal, node *fleet.Node) bool {
 	if q.Online != nil && node.Link.Status().Online != *q.Online {
 		return false
 	}
 	filter := strings.TrimSpace(q.Filter)
 	if tool, isTool := strings.CutPrefix(filter, "tool:"); isTool {
-		return mayUse(caller, node.Offer().Find(tool))
+		return central.mayUse(caller, node.Offer().Find(tool))
 	}
 	filter = strings.ToLower(filter)
 	record := node.Record()
@@ -141,7 +140,7 @@ func (q contextQuery) selects(caller *access.Principal, node *fleet.Node) bool {
 	return filter == "" || filter == node.ID || strings.Contains(strings.ToLower(record.Name), filter)
 }
 
-func describe(caller *access.Principal, node *fleet.Node) nodeEntry {
+func describe(central *central, caller *access.Principal, node *fleet.Node) nodeEntry {
 	record, offer := node.Record(), node.Offer()
 	entry := nodeEntry{
 		NodeID: node.ID, Name: record.Name, Online: node.Link.Status().Online, Tags: record.Tags,
@@ -149,7 +148,7 @@ func describe(caller *access.Principal, node *fleet.Node) nodeEntry {
 	}
 	usable := map[string]int{} // by server
 	for _, tool := range offer.Tools {
-		if !mayUse(caller, &tool) {
+		if !central.mayUse(caller, &tool) {
 			continue
 		}
 		if usable[tool.Server]++; len(entry.Capabilities) < contextTools {
@@ -167,26 +166,26 @@ func describe(caller *access.Principal, node *fleet.Node) nodeEntry {
 }
 
 func describeServers(set *catalog.Set, usable map[string]int, unrestricted bool) *nodeContext {
-	context := &nodeContext{Skills: []string{}, DynamicMCP: []catalog.Server{}, Rules: []string{}}
+	local := &nodeContext{Skills: []string{}, DynamicMCP: []catalog.Server{}, Rules: []string{}}
 	for _, server := range set.Servers {
 		switch {
 		case usable[server.Name] == 0 && !unrestricted:
 		case server.Name == wire.BuiltinServer:
 			if server.Description != "" {
-				context.Rules = append(context.Rules, server.Description)
+				local.Rules = append(local.Rules, server.Description)
 			}
-		case len(context.DynamicMCP) < contextServers:
+		case len(local.DynamicMCP) < contextServers:
 			// A server's own words may name tools that this caller does not see.
 			if !unrestricted {
 				server.Description, server.Error, server.ToolCount = "", "", usable[server.Name]
 			}
-			context.DynamicMCP = append(context.DynamicMCP, server)
+			local.DynamicMCP = append(local.DynamicMCP, server)
 		}
 	}
 	for _, tool := range set.SetAside {
-		if unrestricted && !tool.Central && len(context.Warnings) < contextWarnings {
-			context.Warnings = append(context.Warnings, warning{tool.Server, fmt.Sprintf("The tool %q is set aside: %s.", tool.Tool, tool.Reason)})
+		if unrestricted && !tool.Central && len(local.Warnings) < contextWarnings {
+			local.Warnings = append(local.Warnings, warning{tool.Server, fmt.Sprintf("The tool %q is set aside: %s.", tool.Tool, tool.Reason)})
 		}
 	}
-	return context
+	return local
 }

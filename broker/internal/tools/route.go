@@ -21,8 +21,12 @@ func sees(caller *access.Principal, node *fleet.Node) bool {
 	return record.Enabled && caller.Scope.AllowsNode(record.ID, record.Tags)
 }
 
-func mayUse(caller *access.Principal, tool *catalog.Tool) bool {
-	return tool != nil && caller.Scope.AllowsTool(tool.Name, tool.ReadOnly)
+func (c *central) mayUse(caller *access.Principal, tool *catalog.Tool) bool {
+	return tool != nil && caller.Scope.AllowsTool(tool.Name, tool.ReadOnly) && !c.takes(tool.Name)
+}
+
+func errUnknownTool(name string) error {
+	return fault.New(fault.UnknownTool, "There is no tool named %.128q. List the tools again.", name)
 }
 
 // route finds where a call goes. With an error it still returns the node that
@@ -32,15 +36,15 @@ func (s *Service) route(caller *access.Principal, name string, nodeID mcp.Raw) (
 	node, _ := s.opts.Fleet.Find(wanted)
 	visible := node != nil && sees(caller, node)
 	if visible {
-		if tool := node.Offer().Find(name); mayUse(caller, tool) {
+		if tool := node.Offer().Find(name); s.central.Load().mayUse(caller, tool) {
 			return node, tool, nil
 		}
 	}
 
-	providers := s.View(caller).providers[name]
+	providers := s.View(caller, "").providers[name]
 	switch {
 	case providers == nil:
-		return node, nil, fault.New(fault.UnknownTool, "There is no tool named %.128q. List the tools again.", name)
+		return node, nil, errUnknownTool(name)
 	case wanted == "":
 		return node, nil, fault.New(fault.InvalidArgument, "%s needs a node_id, as a string. %s", name, providers)
 	case !visible:
@@ -52,7 +56,7 @@ func (s *Service) route(caller *access.Principal, name string, nodeID mcp.Raw) (
 
 // suggestOthers adds to a failure where else the tool could run.
 func (s *Service) suggestOthers(caller *access.Principal, name string, failure *fault.Error) error {
-	if providers := s.View(caller).providers[name]; providers != nil && providers.count > 1 {
+	if providers := s.View(caller, "").providers[name]; providers != nil && providers.count > 1 {
 		return fault.New(failure.Code, "%s %s", failure.Message, providers)
 	}
 	return failure

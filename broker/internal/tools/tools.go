@@ -5,6 +5,7 @@ package tools
 import (
 	"context"
 	"errors"
+	"sync/atomic"
 	"time"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
@@ -29,17 +30,24 @@ type Options struct {
 
 // Service lists and calls tools.
 type Service struct {
-	opts  Options
-	views *recent.Map[string, *View] // by principal
+	opts    Options
+	views   *recent.Map[string, *View] // by principal
+	central atomic.Pointer[central]
 }
 
 // New returns a Service.
 func New(opts Options) *Service {
-	return &Service{opts: opts, views: recent.NewMap[string, *View](64)}
+	s := &Service{opts: opts, views: recent.NewMap[string, *View](64)}
+	s.SetCentral(nil, nil)
+	return s
 }
 
 // Request is one call of a tool.
 type Request struct {
+	// Endpoint is the path of a plugin's own MCP endpoint, or empty for /mcp.
+	Endpoint string
+	// Via names the plugin that makes the call on the caller's behalf, if one does.
+	Via       string
 	Tool      string
 	Arguments mcp.Raw
 	// Extra holds further params for the tool's server, such as _meta.
@@ -52,7 +60,7 @@ type Request struct {
 // tool's own server; for any other error, fault.Public says what happened.
 func (s *Service) Call(ctx context.Context, caller *access.Principal, request Request) (mcp.Object, error) {
 	record := audit.Record{
-		Time: time.Now(), Who: caller.Name, WhoID: caller.ID, Action: "call",
+		Time: time.Now(), Who: caller.Name, WhoID: caller.ID, Action: "call", Via: request.Via,
 		Tool: catalog.Clip(request.Tool, 128), RequestBytes: int64(len(request.Arguments)),
 	}
 	ctx, release := caller.Bind(ctx)
@@ -71,10 +79,11 @@ func (s *Service) call(ctx context.Context, caller *access.Principal, request Re
 	if arguments == nil && !mcp.Absent(request.Arguments) {
 		return nil, fault.New(fault.InvalidArgument, "The arguments must be a JSON object.")
 	}
-	if request.Tool == ContextTool {
-		raw, err := s.fleetContext(caller, arguments)
+	if raw, isCentral, err := s.callCentral(ctx, caller, request, arguments); err != nil {
+		return nil, err
+	} else if isCentral {
 		record.ResultBytes = int64(len(raw))
-		return mcp.AsObject(raw), err
+		return s.checkResult(raw)
 	}
 
 	node, tool, err := s.route(caller, request.Tool, arguments.Take(catalog.NodeID))

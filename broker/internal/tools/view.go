@@ -20,16 +20,23 @@ type View struct {
 	LegacyTools mcp.Raw
 
 	revision  uint64
+	central   *central
 	build     sync.Once
 	providers map[string]*providers
 }
 
-// View returns the caller's view, which is kept until the fleet changes.
-func (s *Service) View(caller *access.Principal) *View {
-	revision := s.opts.Fleet.Revision()
+// View returns the caller's view of an endpoint. That of /mcp, whose endpoint is
+// empty, is kept until the fleet or the plugins change.
+func (s *Service) View(caller *access.Principal, endpoint string) *View {
+	revision, central := s.opts.Fleet.Revision(), s.central.Load()
+	if endpoint != "" {
+		view := &View{}
+		view.encode(central.listed(caller, endpoint))
+		return view
+	}
 	view, ok := s.views.Get(caller.ID)
-	if !ok || view.revision < revision {
-		view = &View{revision: revision}
+	if !ok || view.revision < revision || view.central != central {
+		view = &View{revision: revision, central: central}
 		s.views.Set(caller.ID, view)
 	}
 	view.build.Do(func() { view.fill(caller, s.opts.Fleet.Nodes()) })
@@ -44,7 +51,7 @@ func (v *View) fill(caller *access.Principal, nodes []*fleet.Node) {
 			continue
 		}
 		for _, tool := range node.Offer().Tools {
-			if !mayUse(caller, &tool) {
+			if !v.central.mayUse(caller, &tool) {
 				continue
 			}
 			lister.Add(tool)
@@ -54,9 +61,13 @@ func (v *View) fill(caller *access.Principal, nodes []*fleet.Node) {
 			v.providers[tool.Name].add(node)
 		}
 	}
+	v.encode(slices.Concat([]mcp.Object{contextDefinition}, v.central.listed(caller, ""), lister.Tools()))
+}
 
-	modern, legacy := []mcp.Raw{contextDefinition}, []mcp.Raw{contextDefinition}
-	for _, tool := range lister.Tools() {
+func (v *View) encode(tools []mcp.Object) {
+	var modern, legacy []mcp.Raw
+	for _, tool := range tools {
+		tool = slices.Clone(tool)
 		modern = append(modern, tool.JSON())
 		if tool.Object("outputSchema").Text("type") != "object" {
 			tool.Take("outputSchema")

@@ -33,7 +33,7 @@ func Status(code fault.Code) int {
 		return http.StatusRequestEntityTooLarge
 	case fault.RateLimited, fault.NodeBusy:
 		return http.StatusTooManyRequests
-	case fault.NodeOffline, fault.ServerUnavailable, fault.Unavailable, fault.Cancelled:
+	case fault.NodeOffline, fault.ServerUnavailable, fault.PluginUnavailable, fault.Unavailable, fault.Cancelled:
 		return http.StatusServiceUnavailable
 	case fault.Internal:
 		return http.StatusInternalServerError

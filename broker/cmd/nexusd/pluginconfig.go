@@ -1,0 +1,91 @@
+package main
+
+import (
+	"encoding/json"
+	"fmt"
+	"io"
+	"maps"
+	"math"
+	"net/http"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/nexusd/nexusd/agentlink/cmdkit"
+	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/sdk/hostcore"
+)
+
+func pluginConfigCommand(client *api.Client) *cobra.Command {
+	var unset []string
+	cmd := &cobra.Command{
+		Use: "config PLUGIN [NAME=VALUE...]", Short: "Show or change a plugin's settings; a VALUE of - is read from standard input",
+		Example: "  nexusd plugin config changes\n  nexusd plugin config changes keep=20\n  nexusd plugin config my-plugin api_key=- < key.txt",
+		Args:    cmdkit.Args(1, math.MaxInt),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			path := pluginPath(args[0]) + "/settings"
+			var settings hostcore.Settings
+			if err := client.Do(cmd.Context(), http.MethodGet, path, nil, &settings); err != nil {
+				return err
+			}
+			properties := mcp.AsObject(settings.Schema).Object("properties")
+			changes, err := parseSettings(cmd.InOrStdin(), properties, args[1:])
+			for _, name := range unset {
+				changes[name] = mcp.Raw("null")
+			}
+			if err == nil && len(changes) > 0 {
+				settings = hostcore.Settings{}
+				err = client.Do(cmd.Context(), http.MethodPatch, path, changes, &settings)
+			}
+			if err != nil {
+				return err
+			}
+			return cmdkit.Print(cmd, settings, func(w io.Writer) { printSettings(w, settings, properties) })
+		},
+	}
+	cmd.Flags().StringSliceVar(&unset, "unset", nil, "return this `setting` to its default (repeatable)")
+	return cmd
+}
+
+// parseSettings takes a value as text if its setting is a string, and as JSON otherwise.
+func parseSettings(stdin io.Reader, properties mcp.Object, args []string) (map[string]mcp.Raw, error) {
+	changes := map[string]mcp.Raw{}
+	for i, arg := range args {
+		name, text, ok := strings.Cut(arg, "=")
+		if !ok {
+			return changes, fmt.Errorf("setting %d is not NAME=VALUE", i+1) // it may be a secret, so it is not repeated
+		}
+		if text == "-" {
+			data, err := readText(stdin)
+			if err != nil {
+				return changes, err
+			}
+			text = strings.TrimRight(string(data), "\r\n")
+		}
+		if changes[name] = mcp.Raw(text); strings.Contains(string(properties.Object(name).Get("type")), `"string"`) || !json.Valid([]byte(text)) {
+			changes[name] = mcp.Quote(text)
+		}
+	}
+	return changes, nil
+}
+
+func printSettings(w io.Writer, settings hostcore.Settings, properties mcp.Object) {
+	shown := map[string]string{}
+	for name, value := range settings.Values {
+		shown[name] = string(value)
+	}
+	for name, set := range settings.Secrets {
+		shown[name] = map[bool]string{true: "(secret, set)", false: "(secret, not set)"}[set]
+	}
+	if len(shown) == 0 {
+		fmt.Fprintln(w, "This plugin has no settings.")
+		return
+	}
+	rows := [][]string{{"SETTING", "VALUE", "MEANING"}}
+	for _, name := range slices.Sorted(maps.Keys(shown)) {
+		rows = append(rows, []string{name, shown[name], properties.Object(name).Text("description")})
+	}
+	table(w, rows)
+}

@@ -1,0 +1,170 @@
+package pluginhost
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"runtime"
+	"strconv"
+	"strings"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/nexusd/nexusd/sdk/protocol"
+)
+
+const hostSocket = "host.sock"
+
+// inherited is all that a plugin gets of the broker's environment.
+var inherited = []string{"PATH", "TZ", "LANG", "SSL_CERT_FILE", "SSL_CERT_DIR"}
+
+var handshakeLine = regexp.MustCompile(`^\d+\|(\d+)\|`)
+
+// child runs a plugin's program for go-plugin, which gets to see only its
+// handshake line. So nothing else that a plugin prints can block or crash the library.
+type child struct {
+	ctx    context.Context
+	path   string
+	dir    string // private, and removed with the process
+	env    []string
+	output *output
+	exited func(error)
+
+	handshake *io.PipeReader
+	cmd       *exec.Cmd
+	reaper    sync.WaitGroup
+
+	mu      sync.Mutex
+	running bool
+}
+
+func (c *child) Start(context.Context) error {
+	var toLibrary *io.PipeWriter
+	c.handshake, toLibrary = io.Pipe()
+	started := make(chan error)
+	c.reaper.Go(func() {
+		// The parent-death signal follows the thread that started the child.
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+		defer toLibrary.Close()
+		stdout, stderr := c.output.newLines(c.handshakeFinder(toLibrary)), c.output.newLines(nil)
+		err := c.start(stdout, stderr)
+		if started <- err; err != nil {
+			return
+		}
+		stop := context.AfterFunc(c.ctx, func() { _ = toLibrary.Close() })
+		defer stop()
+		_ = c.cmd.Wait() // ProcessState says how it went
+		c.kill()         // whatever it started
+		c.mu.Lock()
+		c.running = false
+		c.mu.Unlock()
+		stdout.flush()
+		stderr.flush()
+		c.exited(fmt.Errorf("its process ended: %s", c.cmd.ProcessState))
+	})
+	return <-started
+}
+
+func (c *child) start(stdout, stderr io.Writer) (err error) {
+	env := append([]string{"HOME=" + c.dir, "TMPDIR=" + c.dir, protocol.HostSocketVariable + "=" + filepath.Join(c.dir, hostSocket)}, c.env...)
+	for _, name := range inherited {
+		if value, ok := os.LookupEnv(name); ok {
+			env = append(env, name+"="+value)
+		}
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	// A file that was just written stays busy while another new child still has it open.
+	for attempt := range 50 {
+		c.cmd = &exec.Cmd{Path: c.path, Dir: c.dir, Env: env, Stdout: stdout, Stderr: stderr, WaitDelay: 200 * time.Millisecond, SysProcAttr: childAttributes()}
+		// The pipe is never written. It closes when the broker dies, which tells the plugin.
+		if _, err = c.cmd.StdinPipe(); err == nil {
+			err = c.cmd.Start()
+		}
+		if !errors.Is(err, syscall.ETXTBSY) {
+			break
+		}
+		time.Sleep(time.Duration(attempt) * time.Millisecond)
+	}
+	c.running = err == nil
+	if pathErr, ok := errors.AsType[*os.PathError](err); ok {
+		return fmt.Errorf("it is not a program that runs on this %s/%s machine: %w", runtime.GOOS, runtime.GOARCH, pathErr.Err)
+	}
+	return err
+}
+
+// handshakeFinder returns a filter that takes the first handshake line out of stdout.
+func (c *child) handshakeFinder(toLibrary *io.PipeWriter) func(string) bool {
+	found := false
+	return func(line string) bool {
+		match := handshakeLine.FindStringSubmatch(line)
+		if found || match == nil {
+			return false
+		}
+		if found = true; match[1] == strconv.Itoa(protocol.Version) {
+			_, _ = io.WriteString(toLibrary, line+"\n") // the start has been given up
+		} else {
+			c.exited(fmt.Errorf("it was built for version %.10s of the plugin contract, and this broker speaks version %d; "+
+				"get a build for that, or upgrade the older of the two", match[1], protocol.Version))
+		}
+		return true
+	}
+}
+
+// kill ends the whole process group.
+func (c *child) kill() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.running {
+		_ = syscall.Kill(-c.cmd.Process.Pid, syscall.SIGKILL) // it may be gone
+	}
+}
+
+func (c *child) wait() {
+	c.reaper.Wait()
+	_ = os.RemoveAll(c.dir) // the next start sweeps what is left
+}
+
+func (c *child) pid() int {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.cmd == nil || c.cmd.Process == nil {
+		return 0
+	}
+	return c.cmd.Process.Pid
+}
+
+func (c *child) Kill(context.Context) error {
+	c.kill()
+	return nil
+}
+
+func (c *child) Wait(context.Context) error {
+	c.reaper.Wait()
+	return nil
+}
+
+func (c *child) Stdout() io.ReadCloser           { return c.handshake }
+func (c *child) Stderr() io.ReadCloser           { return io.NopCloser(strings.NewReader("")) }
+func (c *child) Name() string                    { return c.path }
+func (c *child) ID() string                      { return strconv.Itoa(c.pid()) }
+func (c *child) Diagnose(context.Context) string { return "" }
+
+// PluginToHost takes only a Unix socket: any local user could reach a TCP port.
+func (c *child) PluginToHost(network, address string) (string, string, error) {
+	if network != "unix" {
+		return "", "", errors.New("a plugin must listen on a Unix socket, in PLUGIN_UNIX_SOCKET_DIR")
+	}
+	return network, address, nil
+}
+
+func (c *child) HostToPlugin(network, address string) (string, string, error) {
+	return network, address, nil
+}

@@ -1,0 +1,116 @@
+package pluginhost
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/broker/internal/store"
+)
+
+const maxProgram = 1 << 30
+
+// A program is kept under its SHA-256.
+func (h *Host) programDir() string { return filepath.Join(h.opts.DataDir, "plugins") }
+
+// storeFile copies a program into the data directory, and returns its SHA-256.
+func (h *Host) storeFile(program io.Reader) (string, error) {
+	if err := os.MkdirAll(h.programDir(), 0o700); err != nil {
+		return "", err
+	}
+	file, err := os.CreateTemp(h.programDir(), ".new-*")
+	if err != nil {
+		return "", err
+	}
+	defer os.Remove(file.Name())
+	digest := sha256.New()
+	size, err := io.Copy(io.MultiWriter(file, digest), io.LimitReader(program, maxProgram+1))
+	if err := cmp.Or(err, file.Chmod(0o500), file.Sync(), file.Close()); err != nil {
+		return "", err
+	}
+	if size > maxProgram {
+		return "", fault.New(fault.RequestTooLarge, "A plugin may be %d GiB at most.", maxProgram>>30)
+	}
+	sum := hex.EncodeToString(digest.Sum(nil))
+	return sum, store.Rename(file.Name(), filepath.Join(h.programDir(), sum))
+}
+
+// verifiedFile returns the path of a program, if it is still what was installed.
+func (h *Host) verifiedFile(sum string) (string, error) {
+	path := filepath.Join(h.programDir(), sum)
+	file, err := os.Open(path)
+	if err != nil {
+		return "", errors.New("its file is missing from the data directory; install it again")
+	}
+	defer file.Close()
+	digest := sha256.New()
+	if _, err := io.Copy(digest, file); err != nil || hex.EncodeToString(digest.Sum(nil)) != sum {
+		return "", errors.New("its file no longer has the SHA-256 that it was installed with; install it again")
+	}
+	return path, nil
+}
+
+// sweepFiles removes the programs that no plugin has, or still runs.
+func (h *Host) sweepFiles() {
+	var used []string
+	for _, p := range h.sorted() {
+		used = append(used, p.version.Load().sha256)
+		for _, old := range p.retiring {
+			used = append(used, filepath.Base(old.child.path))
+		}
+	}
+	entries, _ := os.ReadDir(h.programDir()) // there may be none
+	for _, entry := range entries {
+		if !slices.Contains(used, entry.Name()) {
+			_ = os.Remove(filepath.Join(h.programDir(), entry.Name())) // the next sweep tries again
+		}
+	}
+}
+
+// socketFolder holds the private folders of plugin processes. A socket's path
+// must be short, so it is in /tmp, and a link in the data directory remembers it
+// for the start after a crash.
+type socketFolder struct {
+	link string
+
+	mu  sync.Mutex
+	dir string
+}
+
+const socketFolderPrefix = "/tmp/nexusd-plugins-"
+
+func openSocketFolder(dataDir string) *socketFolder {
+	f := &socketFolder{link: filepath.Join(dataDir, "run", "plugins")}
+	f.remove()
+	return f
+}
+
+func (f *socketFolder) path() (dir string, err error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	// Cleaners of /tmp remove old folders, and then anyone could make one of that name.
+	if info, err := os.Lstat(f.dir); err == nil && info.IsDir() && int(info.Sys().(*syscall.Stat_t).Uid) == os.Geteuid() {
+		return f.dir, nil
+	}
+	if f.dir, err = os.MkdirTemp(filepath.Split(socketFolderPrefix)); err != nil {
+		return "", err
+	}
+	_ = os.Remove(f.link) // there may be none
+	return f.dir, os.Symlink(f.dir, f.link)
+}
+
+func (f *socketFolder) remove() {
+	if dir, err := os.Readlink(f.link); err == nil && strings.HasPrefix(filepath.Clean(dir), socketFolderPrefix) {
+		_ = os.RemoveAll(dir) // it is only untidy
+	}
+	_ = os.Remove(f.link)
+}

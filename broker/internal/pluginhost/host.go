@@ -1,0 +1,178 @@
+// Package pluginhost starts and supervises plugin processes, and connects them
+// to the rest of the broker. What a plugin may do is in sdk/hostcore.
+package pluginhost
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net/http"
+	"path/filepath"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/rs/zerolog"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/audit"
+	"github.com/nexusd/nexusd/broker/internal/fleet"
+	"github.com/nexusd/nexusd/broker/internal/store"
+	"github.com/nexusd/nexusd/broker/internal/tools"
+	"github.com/nexusd/nexusd/sdk/hostcore"
+	pb "github.com/nexusd/nexusd/sdk/pluginv1"
+	"github.com/nexusd/nexusd/sdk/protocol"
+)
+
+const recordKeyPrefix = "plugin/"
+
+// Options are a Host's parts and limits.
+type Options struct {
+	DataDir, PublicURL string
+	Store              store.Store
+	Access             *access.Registry
+	Fleet              *fleet.Fleet
+	Tools              *tools.Service
+	Audit              *audit.Log
+	Log                zerolog.Logger
+	// ServeMCP serves a plugin's own MCP endpoint.
+	ServeMCP func(w http.ResponseWriter, r *http.Request, caller *access.Principal, endpoint string)
+
+	ReservedTools, ReservedPlaces []string
+	Quota, MaxRequest, MaxResult  int64
+	// Patience is how long a plugin may take to start, or to answer a health check.
+	Patience time.Duration
+}
+
+// Host is all installed plugins.
+type Host struct {
+	opts    Options
+	ctx     context.Context // ends at Close
+	stop    context.CancelFunc
+	sockets *socketFolder
+	// longRequests ends when the broker begins to stop.
+	longRequests    context.Context
+	endLongRequests context.CancelFunc
+	// managing has room for one change of the owner's at a time.
+	managing  chan struct{}
+	processes sync.WaitGroup
+
+	plugins atomic.Pointer[map[string]*plugin] // by name; replaced, never changed
+	places  atomic.Pointer[map[string]*plugin]
+}
+
+// record is the durable part of an installed plugin.
+type record struct {
+	SHA256  string `json:"sha256"`
+	Enabled bool   `json:"enabled"`
+	// Manifest lets the plugin keep its tools and routes while it is not running.
+	Manifest []byte `json:"manifest"`
+}
+
+// Open loads the installed plugins. Start runs them.
+func Open(opts Options) (*Host, error) {
+	var err error
+	if opts.DataDir, err = filepath.Abs(opts.DataDir); err != nil {
+		return nil, err
+	}
+	h := &Host{opts: opts, managing: make(chan struct{}, 1), sockets: openSocketFolder(opts.DataDir)}
+	h.ctx, h.stop = context.WithCancel(context.Background())
+	h.longRequests, h.endLongRequests = context.WithCancel(h.ctx)
+	var records []record
+	err = opts.Store.View(func(tx store.Tx) error {
+		return store.EachJSON(tx, recordKeyPrefix, func(_ string, r record) error {
+			records = append(records, r)
+			return nil
+		})
+	})
+	plugins := map[string]*plugin{}
+	for _, r := range records {
+		p, loadErr := h.load(r)
+		if err = errors.Join(err, loadErr); loadErr == nil {
+			plugins[p.name] = p
+		}
+	}
+	if err != nil {
+		h.stop()
+		return nil, fmt.Errorf("cannot load the installed plugins: %w", err)
+	}
+	h.publish(plugins)
+	h.sweepFiles()
+	return h, nil
+}
+
+func (h *Host) load(r record) (*plugin, error) {
+	manifest := &pb.Manifest{}
+	if err := proto.Unmarshal(r.Manifest, manifest); err != nil {
+		return nil, err
+	}
+	declaration, err := hostcore.Declare(manifest)
+	if err != nil {
+		return nil, err
+	}
+	p, err := h.newPlugin(manifest.GetName())
+	if err == nil {
+		p.version.Store(&version{declaration, r.SHA256, r.Enabled})
+	}
+	return p, err
+}
+
+func (h *Host) newPlugin(name string) (p *plugin, err error) {
+	p = &plugin{host: h, name: name, log: h.opts.Log.With().Str("plugin", name).Logger(), changed: make(chan struct{}), stopSupervising: func() {}}
+	var installed context.Context
+	installed, p.uninstall = context.WithCancel(h.ctx)
+	self := access.NewPrincipal(installed, protocol.Plugin, "plugin_"+name, name, access.Scope{})
+	h.opts.Access.Adopt(self)
+	p.site, err = hostcore.OpenSite(hostcore.SiteOptions{
+		Name: name, KV: h.storageOf(name), World: world{h, name}, Key: h.opts.Store.Key("plugin " + name),
+		Quota: h.opts.Quota, Self: callerOf(self), CacheDir: h.cacheDir(name), PublicURL: h.opts.PublicURL,
+	})
+	return p, err
+}
+
+func (h *Host) cacheDir(name string) string { return filepath.Join(h.opts.DataDir, "cache", name) }
+
+// Start runs the enabled plugins, and does not wait for them: their calls do.
+func (h *Host) Start() {
+	for _, p := range h.sorted() {
+		if p.version.Load().enabled {
+			p.supervise()
+		}
+	}
+}
+
+// EndLongRequests gives requests to plugins' routes a moment more, so that a
+// long-poll does not use up a stopping broker's patience.
+func (h *Host) EndLongRequests() { h.endLongRequests() }
+
+// Close stops every plugin, and waits for its process.
+func (h *Host) Close() {
+	h.stop()
+	h.managing <- struct{}{}
+	defer func() { <-h.managing }()
+	for _, p := range h.sorted() {
+		p.stopSupervising()
+	}
+	h.processes.Wait()
+	h.sockets.remove()
+}
+
+func (h *Host) sorted() []*plugin {
+	plugins := *h.plugins.Load()
+	sorted := make([]*plugin, 0, len(plugins))
+	for _, name := range slices.Sorted(maps.Keys(plugins)) {
+		sorted = append(sorted, plugins[name])
+	}
+	return sorted
+}
+
+func (h *Host) find(name string) (*plugin, error) {
+	if p := (*h.plugins.Load())[name]; p != nil {
+		return p, nil
+	}
+	return nil, fault.New(fault.NotFound, `No plugin is named %.64q. "nexusd plugin list" shows them.`, name)
+}

@@ -1,0 +1,87 @@
+package pluginhost
+
+import (
+	"time"
+
+	pb "github.com/nexusd/nexusd/sdk/pluginv1"
+)
+
+// Info is what the owner sees of a plugin.
+type Info struct {
+	Name        string `json:"name"`
+	Version     string `json:"version"`
+	Description string `json:"description"`
+	// State is starting, running, migrating, restarting, crash_loop or disabled.
+	State string `json:"state"`
+	// PID is zero unless a process takes calls.
+	PID       int    `json:"pid"`
+	SHA256    string `json:"sha256"`
+	Restarts  int    `json:"restarts"`
+	LastError string `json:"last_error,omitempty"`
+	// Log holds the last lines of the running process, or else of the one that failed.
+	Log         []string         `json:"log"`
+	StoredBytes int64            `json:"stored_bytes"`
+	Tools       []string         `json:"tools"`
+	Routes      []*pb.Route      `json:"routes"`
+	Endpoints   []*pb.Endpoint   `json:"endpoints"`
+	Pages       []*pb.Page       `json:"pages"`
+	Permissions []*pb.Permission `json:"permissions"`
+	Uses        *pb.Uses         `json:"uses"`
+}
+
+// List describes the plugins, by name.
+func (h *Host) List() []Info {
+	list := []Info{}
+	for _, p := range h.sorted() {
+		list = append(list, p.info())
+	}
+	return list
+}
+
+// Info describes one plugin.
+func (h *Host) Info(name string) (Info, error) {
+	p, err := h.find(name)
+	if err != nil {
+		return Info{}, err
+	}
+	return p.info(), nil
+}
+
+func orEmpty[T any](list []T) []T { return append([]T{}, list...) }
+
+func (p *plugin) info() Info {
+	v := p.version.Load()
+	info := Info{
+		Name: p.name, Version: v.GetVersion(), Description: v.GetDescription(), SHA256: v.sha256, Tools: []string{}, Uses: v.GetUses(),
+		Routes: orEmpty(v.GetRoutes()), Endpoints: orEmpty(v.GetEndpoints()), Pages: orEmpty(v.GetPages()), Permissions: orEmpty(v.GetPermissions()),
+	}
+	for _, tool := range v.GetTools() {
+		info.Tools = append(info.Tools, tool.GetName())
+	}
+	info.StoredBytes, _ = p.site.Used() // a list is no place to fail
+
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	info.Restarts, info.LastError, info.Log = p.restarts, p.lastError, orEmpty(p.lastLines)
+	running := p.current != nil && p.current.ctx.Err() == nil
+	// One that keeps failing soon after its start is in a loop even while it runs.
+	looping := p.failures >= crashLoop && (!running || time.Since(p.current.born) < steadyAfter)
+	if running {
+		info.PID = p.current.pid()
+	}
+	switch {
+	case p.holding:
+		info.State = "migrating"
+	case !v.enabled:
+		info.State = "disabled"
+	case looping:
+		info.State = "crash_loop"
+	case running:
+		info.State, info.Log = "running", orEmpty(p.current.output.lastLines())
+	case p.failures > 0 || p.current != nil:
+		info.State = "restarting"
+	default:
+		info.State = "starting"
+	}
+	return info
+}

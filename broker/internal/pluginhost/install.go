@@ -1,0 +1,189 @@
+package pluginhost
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"strings"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/broker/internal/store"
+)
+
+// maxRetiring bounds the old processes of one plugin that are still finishing calls.
+const maxRetiring = 8
+
+// manage runs one change of the owner's, alone. It is cancelled with ctx, or when the host closes.
+func (h *Host) manage(ctx context.Context, change func(context.Context) error) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(h.ctx, cancel)()
+	select {
+	case h.managing <- struct{}{}:
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	defer func() { <-h.managing }()
+	if h.ctx.Err() != nil {
+		return h.ctx.Err()
+	}
+	defer h.sweepFiles()
+	return toFault(change(ctx))
+}
+
+// Install copies a program and starts it. It replaces a plugin of the same name
+// without failing a call, or fails and leaves that one running.
+func (h *Host) Install(ctx context.Context, program io.Reader) (info Info, err error) {
+	err = h.manage(ctx, func(ctx context.Context) error {
+		sum, err := h.storeFile(program)
+		if err != nil {
+			return err
+		}
+		p, err := h.deploy(ctx, sum, "")
+		if err == nil {
+			info = p.info()
+		}
+		return err
+	})
+	return info, err
+}
+
+// deploy starts the stored program sum, and makes it its plugin's enabled version.
+// If name is set, that is the plugin which it must turn out to be.
+func (h *Host) deploy(ctx context.Context, sum, name string) (*plugin, error) {
+	process, declaration, err := h.launch(ctx, sum, h.opts.Log)
+	if err != nil {
+		return nil, notStarted(process, err)
+	}
+	p, known := (*h.plugins.Load())[declaration.GetName()]
+	if err = h.checkFit(declaration); name != "" && name != declaration.GetName() {
+		err = fault.New(fault.Conflict, "The program of %s now calls itself %s. Install it again.", name, declaration.GetName())
+	}
+	if err == nil && !known {
+		p, err = h.newPlugin(declaration.GetName())
+	}
+	if err == nil {
+		process.output.setLog(p.log)
+		err = p.swap(ctx, process, &version{declaration, sum, true})
+	}
+	if err != nil {
+		process.stopAndWait()
+		if p != nil && !known {
+			p.uninstall()
+		}
+		return nil, err
+	}
+	return p, nil
+}
+
+func notStarted(process *process, cause error) error {
+	var lastWords string
+	if process != nil {
+		if lines := process.output.lastLines(); len(lines) > 0 {
+			lastWords = " Its last output:\n" + strings.Join(lines[max(len(lines)-12, 0):], "\n")
+		}
+	}
+	return fault.New(fault.PluginUnavailable, "The plugin did not start, and nothing was changed: %s.%s", strings.TrimSuffix(cause.Error(), "."), lastWords)
+}
+
+// swap starts next beside the current process, unless it has data to migrate:
+// then calls wait, and the two never run at once.
+func (p *plugin) swap(ctx context.Context, next *process, v *version) error {
+	p.retiring = slices.DeleteFunc(p.retiring, func(old *process) bool { return old.ctx.Err() != nil })
+	migrating, err := p.site.NeedsMigration(v.GetStorageFormat())
+	if err != nil {
+		return err
+	}
+	if len(p.retiring) >= maxRetiring {
+		return p.stillBusy()
+	}
+	defer func() {
+		p.stopSupervising()
+		if current := p.version.Load(); current != nil && current.enabled {
+			p.supervise()
+		}
+	}()
+	if migrating {
+		p.stopSupervising()
+		p.update(func() { p.holding = true })
+		defer p.update(func() { p.holding = false })
+		if err := p.quiesce(ctx); err != nil {
+			return err
+		}
+	}
+	if err := next.start(ctx, p.site, v.Declaration); err != nil {
+		return notStarted(next, err)
+	}
+	if err := p.save(v); err != nil {
+		return err
+	}
+
+	p.stopSupervising()
+	old := p.running()
+	p.update(func() { p.current, p.failures, p.lastError, p.lastLines = next, 0, "", nil })
+	p.adopt(v)
+	if old != nil {
+		p.retiring = append(p.retiring, old)
+		old.retire()
+	}
+	p.log.Info().Int("pid", next.pid()).Str("version", v.GetVersion()).Msg("plugin is running")
+	return nil
+}
+
+func (p *plugin) stillBusy() error {
+	return fault.New(fault.Conflict, `Earlier calls of %s are still running, so nothing was changed. Try again, or end them with "nexusd plugin disable".`, p.name)
+}
+
+// quiesce stops the plugin's processes once their calls have ended. If that
+// takes too long it leaves them alone.
+func (p *plugin) quiesce(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, 3*p.host.opts.Patience)
+	defer cancel()
+	if slices.ContainsFunc(p.processes(), func(old *process) bool { return !old.idle(ctx, callUse) }) {
+		return p.stillBusy()
+	}
+	for _, old := range p.processes() {
+		old.finishRequests()
+	}
+	p.stopProcesses()
+	return nil
+}
+
+func (p *plugin) processes() []*process {
+	if current := p.running(); current != nil {
+		return append(slices.Clone(p.retiring), current)
+	}
+	return p.retiring
+}
+
+// stopProcesses needs the supervisor to have stopped.
+func (p *plugin) stopProcesses() {
+	all := p.processes()
+	p.update(func() { p.current = nil })
+	for _, old := range all {
+		old.stopAndWait()
+	}
+	p.retiring = nil
+}
+
+func (p *plugin) save(v *version) error {
+	manifest, err := proto.Marshal(v.Manifest)
+	if err != nil {
+		return fmt.Errorf("encoding the manifest: %w", err)
+	}
+	return p.host.opts.Store.Update(func(tx store.Tx) error {
+		return store.SetJSON(tx, recordKeyPrefix+p.name, record{v.sha256, v.enabled, manifest})
+	})
+}
+
+// adopt makes v the version whose tools and routes the broker offers.
+func (p *plugin) adopt(v *version) {
+	p.update(func() { p.version.Store(v) })
+	plugins := maps.Clone(*p.host.plugins.Load())
+	plugins[p.name] = p
+	p.host.publish(plugins)
+}

@@ -1,0 +1,136 @@
+package pluginhost
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"maps"
+	"os"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/broker/internal/store"
+	"github.com/nexusd/nexusd/sdk/hostcore"
+)
+
+func (h *Host) manageOne(ctx context.Context, name string, change func(context.Context, *plugin, *version) error) error {
+	return h.manage(ctx, func(ctx context.Context) error {
+		p, err := h.find(name)
+		if err != nil {
+			return err
+		}
+		return change(ctx, p, p.version.Load())
+	})
+}
+
+// Restart swaps in a new process of the same program.
+func (h *Host) Restart(ctx context.Context, name string) error {
+	return h.manageOne(ctx, name, func(ctx context.Context, _ *plugin, v *version) error {
+		if !v.enabled {
+			return fault.New(fault.Conflict, `The plugin %s is disabled. "nexusd plugin enable" starts it.`, name)
+		}
+		_, err := h.deploy(ctx, v.sha256, name)
+		return err
+	})
+}
+
+// Enable starts a disabled plugin. If that fails it stays disabled.
+func (h *Host) Enable(ctx context.Context, name string) error {
+	return h.manageOne(ctx, name, func(ctx context.Context, _ *plugin, v *version) (err error) {
+		if !v.enabled {
+			_, err = h.deploy(ctx, v.sha256, name)
+		}
+		return err
+	})
+}
+
+// Disable stops a plugin at once, with its open calls. It keeps its names and data.
+func (h *Host) Disable(ctx context.Context, name string) error {
+	return h.manageOne(ctx, name, func(_ context.Context, p *plugin, v *version) error {
+		disabled := &version{v.Declaration, v.sha256, false}
+		if err := p.save(disabled); err != nil {
+			return err
+		}
+		p.shutDown(disabled)
+		return nil
+	})
+}
+
+func (p *plugin) shutDown(disabled *version) {
+	p.adopt(disabled)
+	p.stopSupervising()
+	p.stopProcesses()
+}
+
+// Remove uninstalls a plugin. Its storage, settings and credentials wait for the
+// next of that name, unless purge is set; that also serves one already removed.
+func (h *Host) Remove(ctx context.Context, name string, purge bool) error {
+	return h.manage(ctx, func(context.Context) error {
+		p, err := h.find(name)
+		if err == nil {
+			err = p.remove()
+		} else if purge && h.hasData(name) {
+			err = nil
+		}
+		if err != nil || !purge {
+			return err
+		}
+		return hostcore.Purge(h.storageOf(name))
+	})
+}
+
+func (p *plugin) remove() error {
+	h, v := p.host, p.version.Load()
+	if err := h.opts.Store.Update(func(tx store.Tx) error { return tx.Delete(recordKeyPrefix + p.name) }); err != nil {
+		return err
+	}
+	p.shutDown(&version{v.Declaration, v.sha256, false})
+	p.uninstall()
+	plugins := maps.Clone(*h.plugins.Load())
+	delete(plugins, p.name)
+	h.publish(plugins)
+	return os.RemoveAll(h.cacheDir(p.name))
+}
+
+func (h *Host) hasData(name string) (found bool) {
+	return hostcore.ValidName(name) && h.storageOf(name).View(func(tx hostcore.Tx) error {
+		return tx.Scan("", "", false, func(string) (bool, error) {
+			found = true
+			return false, nil
+		})
+	}) == nil && found
+}
+
+// Settings returns a plugin's settings, without the values of secrets.
+func (h *Host) Settings(name string) (hostcore.Settings, error) {
+	p, err := h.find(name)
+	if err != nil {
+		return hostcore.Settings{}, err
+	}
+	return p.site.Settings(p.version.Load().Declaration)
+}
+
+// Configure changes settings. A running plugin applies or refuses them first; one
+// that is not running gets them at its next start.
+func (h *Host) Configure(ctx context.Context, name string, changes map[string]json.RawMessage) error {
+	return h.manageOne(ctx, name, func(ctx context.Context, p *plugin, v *version) error {
+		p.configuring.Lock()
+		defer p.configuring.Unlock()
+		process, applied := p.running(), false
+		err := p.site.Configure(v.Declaration, changes, func(settings []byte) error {
+			if process == nil {
+				return nil
+			}
+			ctx, cancel := context.WithTimeoutCause(context.WithoutCancel(ctx), h.opts.Patience, errSlowSettings)
+			defer cancel()
+			err := process.instance.Configure(ctx, settings)
+			applied = err == nil || errors.Is(err, errSlowSettings)
+			return err
+		})
+		if err != nil && applied { // it may hold settings that were not stored
+			process.end(errors.New("it was restarted to return to the stored settings"))
+		}
+		return err
+	})
+}
+
+var errSlowSettings = fault.New(fault.PluginUnavailable, "The plugin did not take the settings in time, so nothing was changed.")

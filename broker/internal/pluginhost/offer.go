@@ -1,0 +1,124 @@
+package pluginhost
+
+import (
+	"context"
+	"slices"
+	"strings"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/catalog"
+	"github.com/nexusd/nexusd/broker/internal/tools"
+	"github.com/nexusd/nexusd/sdk/hostcore"
+	pb "github.com/nexusd/nexusd/sdk/pluginv1"
+)
+
+// publish makes plugins the installed ones, and hands their tools and routes to
+// the broker. A disabled plugin keeps its names, but offers nothing.
+func (h *Host) publish(plugins map[string]*plugin) {
+	h.plugins.Store(&plugins)
+	places := map[string]*plugin{}
+	var all []*tools.CentralTool
+	var sharers []tools.Sharer
+	for _, p := range h.sorted() {
+		v := p.version.Load()
+		for _, place := range v.Claims {
+			places[place] = p
+		}
+		sharer := tools.Sharer{Name: p.name, Part: p.sharedContext}
+		for _, declared := range v.GetTools() {
+			tool := p.centralTool(v, declared)
+			if all = append(all, tool); tool.Endpoint == "" {
+				sharer.Tools = append(sharer.Tools, tool)
+			}
+		}
+		if v.enabled && v.GetSharesContext() {
+			sharers = append(sharers, sharer)
+		}
+	}
+	h.places.Store(&places)
+	h.opts.Tools.SetCentral(all, sharers)
+}
+
+func definitionOf(tool *pb.Tool) (mcp.Object, error) {
+	return catalog.Central(tool.GetDefinitionJson(), tool.GetName(), tool.GetAccess() == pb.Access_ACCESS_READS)
+}
+
+func (p *plugin) centralTool(v *version, declared *pb.Tool) *tools.CentralTool {
+	definition, malformed := definitionOf(declared) // checkFit has refused those
+	return &tools.CentralTool{
+		Name: declared.GetName(), Endpoint: declared.GetEndpoint(), Definition: definition,
+		Allows: func(caller *access.Principal) bool {
+			return v.enabled && malformed == nil && v.Allows(callerOf(caller), declared)
+		},
+		Call: func(ctx context.Context, caller *access.Principal, arguments mcp.Raw, progress func(mcp.Raw)) (mcp.Raw, error) {
+			var report func([]byte)
+			if progress != nil {
+				report = func(params []byte) { progress(params) }
+			}
+			return p.call(ctx, func(in *hostcore.Instance) ([]byte, error) {
+				return in.CallTool(ctx, callerOf(caller), declared.GetName(), arguments, report)
+			})
+		},
+	}
+}
+
+func (p *plugin) sharedContext(ctx context.Context, caller *access.Principal) (mcp.Raw, error) {
+	return p.call(ctx, func(in *hostcore.Instance) ([]byte, error) { return in.SharedContext(ctx, callerOf(caller)) })
+}
+
+// checkFit refuses a plugin that wants what is the broker's, or another plugin's.
+func (h *Host) checkFit(d *hostcore.Declaration) error {
+	const broker = "the broker"
+	owners := map[string]string{}
+	for _, name := range h.opts.ReservedTools {
+		owners["the tool name "+strings.ToLower(name)] = broker
+	}
+	for _, place := range h.opts.ReservedPlaces {
+		owners["the route "+place] = broker
+	}
+	for _, other := range h.sorted() {
+		for _, claim := range claimsOf(other.version.Load().Declaration) {
+			if other.name != d.GetName() {
+				owners[claim] = "the plugin " + other.name
+			}
+		}
+	}
+	for _, claim := range claimsOf(d) {
+		if owner := owners[claim]; owner != "" {
+			return fault.New(fault.Conflict, "The plugin %s wants %s, which %s already has.", d.GetName(), claim, owner)
+		}
+		owners[claim] = "the plugin itself"
+	}
+	for _, tool := range d.GetTools() {
+		if _, err := definitionOf(tool); err != nil {
+			return fault.New(fault.InvalidArgument, "The plugin's tool %s cannot be listed: %v.", tool.GetName(), err)
+		}
+	}
+	return nil
+}
+
+func claimsOf(d *hostcore.Declaration) (claims []string) {
+	for _, tool := range d.GetTools() {
+		if tool.GetEndpoint() == "" {
+			claims = append(claims, "the tool name "+strings.ToLower(tool.GetName()))
+		}
+	}
+	for _, place := range d.Claims {
+		claims = append(claims, "the route "+place)
+	}
+	return claims
+}
+
+// CheckPermissions refuses a name that no installed plugin declares.
+func (h *Host) CheckPermissions(names []string) error {
+	for _, name := range names {
+		pluginName, permission, _ := strings.Cut(name, ".")
+		p, _ := h.find(pluginName)
+		if p == nil || !slices.ContainsFunc(p.version.Load().GetPermissions(), func(d *pb.Permission) bool { return d.GetName() == permission }) {
+			return fault.New(fault.InvalidArgument, `No plugin has the permission %.100q. "nexusd plugin list --json" shows them.`, name)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,192 @@
+package pluginhost
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/rs/zerolog"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/sdk/hostcore"
+)
+
+const (
+	firstRestart = 100 * time.Millisecond
+	lastRestart  = 30 * time.Second
+	// A process that lived for steadyAfter restarts as if it had never failed.
+	steadyAfter = 30 * time.Second
+	// After crashLoop failures in a row, calls no longer wait for the next start.
+	crashLoop = 5
+)
+
+// version is what is installed under a plugin's name. It never changes.
+type version struct {
+	*hostcore.Declaration
+	sha256  string
+	enabled bool
+}
+
+// plugin is one installed plugin, through all its processes and versions.
+type plugin struct {
+	host      *Host
+	name      string
+	log       zerolog.Logger
+	site      *hostcore.Site
+	uninstall context.CancelFunc
+	version   atomic.Pointer[version]
+	// configuring keeps a start and a change of settings apart.
+	configuring sync.Mutex
+
+	// Guarded by Host.managing.
+	stopSupervising func()
+	retiring        []*process
+
+	mu        sync.Mutex
+	current   *process // the one that takes calls, or nil
+	holding   bool     // calls wait, for a migration
+	changed   chan struct{}
+	failures  int // in a row
+	restarts  int
+	lastError string
+	lastLines []string
+}
+
+// update changes the plugin's state, and wakes the calls that wait.
+func (p *plugin) update(change func()) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	change()
+	close(p.changed)
+	p.changed = make(chan struct{})
+}
+
+func (p *plugin) running() *process {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.current
+}
+
+// supervise keeps a process running, until stopSupervising. That leaves the process alone.
+func (p *plugin) supervise() {
+	ctx, cancel := context.WithCancel(p.host.ctx)
+	var supervisor sync.WaitGroup
+	p.stopSupervising = func() {
+		cancel()
+		supervisor.Wait()
+	}
+	supervisor.Go(func() {
+		for {
+			process, err := p.running(), error(nil)
+			if process == nil {
+				process, err = p.startInstalled(ctx)
+			}
+			if err == nil {
+				err = process.watch(ctx)
+			}
+			if ctx.Err() != nil || !sleep(ctx, p.failed(process, err)) {
+				return
+			}
+		}
+	})
+}
+
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}
+
+// startInstalled returns the process even if it failed, for its last words.
+func (p *plugin) startInstalled(ctx context.Context) (*process, error) {
+	v := p.version.Load()
+	process, declaration, err := p.host.launch(ctx, v.sha256, p.log)
+	if err == nil && !v.SameAs(declaration) {
+		process.stopAndWait()
+		err = errors.New("it describes itself otherwise than when it was installed; install it again")
+	}
+	if err != nil {
+		return process, err
+	}
+	p.configuring.Lock()
+	defer p.configuring.Unlock()
+	if err := process.start(ctx, p.site, declaration); err != nil {
+		return process, err
+	}
+	p.update(func() { p.current = process })
+	p.log.Info().Int("pid", process.pid()).Msg("plugin is running")
+	return process, nil
+}
+
+// failed records a failure, and returns the pause before the next start.
+func (p *plugin) failed(process *process, cause error) (pause time.Duration) {
+	p.update(func() {
+		p.current, p.lastError, p.lastLines = nil, cause.Error(), nil
+		if process != nil {
+			p.lastLines = process.output.lastLines()
+		}
+		if process != nil && time.Since(process.born) > steadyAfter {
+			p.failures = 0
+		}
+		pause = min(firstRestart<<min(p.failures, 16), lastRestart)
+		p.failures++
+		p.restarts++
+	})
+	p.log.Error().Err(cause).Stringer("again_in", pause).Msg("plugin failed")
+	return pause
+}
+
+// acquire returns the process that takes calls, counted as in use. It waits for
+// one that is starting, and as long as a migration takes.
+func (p *plugin) acquire(ctx context.Context, kind use) (*process, error) {
+	var patience <-chan time.Time
+	for {
+		p.mu.Lock()
+		process, holding, looping, changed := p.current, p.holding, p.failures >= crashLoop, p.changed
+		if process != nil && !holding && process.ctx.Err() == nil {
+			defer p.mu.Unlock()
+			if !process.enter(kind) {
+				return nil, fault.New(fault.RateLimited, "The plugin %s has %d requests open, which is the limit. Nothing was run.", p.name, maxUses)
+			}
+			return process, nil
+		}
+		p.mu.Unlock()
+		switch {
+		case holding:
+			patience = nil
+		case looping || !p.version.Load().enabled || p.host.ctx.Err() != nil:
+			return nil, p.unavailable()
+		case patience == nil:
+			patience = time.After(p.host.opts.Patience)
+		}
+		select {
+		case <-changed:
+		case <-patience:
+			return nil, p.unavailable()
+		case <-p.host.ctx.Done():
+			return nil, p.unavailable()
+		case <-ctx.Done():
+			return nil, context.Cause(ctx)
+		}
+	}
+}
+
+func (p *plugin) unavailable() error {
+	return fault.New(fault.PluginUnavailable, `The plugin %s is not running, so nothing was run. The owner sees why in "nexusd plugin list".`, p.name)
+}
+
+// call runs one call on the current process, and never again on another.
+func (p *plugin) call(ctx context.Context, call func(*hostcore.Instance) ([]byte, error)) ([]byte, error) {
+	process, err := p.acquire(ctx, callUse)
+	if err != nil {
+		return nil, err
+	}
+	defer process.leave(callUse)
+	answer, err := call(process.instance)
+	return answer, toFault(err)
+}

@@ -1,0 +1,265 @@
+package pluginhost
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+	goplugin "github.com/hashicorp/go-plugin"
+	"github.com/hashicorp/go-plugin/runner"
+	"github.com/rs/zerolog"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/health/grpc_health_v1"
+
+	"github.com/nexusd/nexusd/sdk/hostcore"
+	"github.com/nexusd/nexusd/sdk/protocol"
+)
+
+const (
+	maxUses = 4096
+	// migrationPatience bounds a Start that migrates; health checks go on meanwhile.
+	migrationPatience = time.Hour
+	// exitPatience is how long a process has to end when asked.
+	exitPatience = 2 * time.Second
+	// requestPatience is how long a request to a route may outlast its plugin's
+	// turn. Unlike a call it may be a long-poll, which would never end by itself.
+	requestPatience = 5 * time.Second
+)
+
+// use is a kind of work that a process has open.
+type use int
+
+const (
+	callUse use = iota
+	requestUse
+)
+
+var errStopped = errors.New("it was stopped")
+
+// process is one life of a plugin's program.
+type process struct {
+	host   *Host
+	born   time.Time
+	output *output
+	child  *child
+	client *goplugin.Client
+	conn   *grpc.ClientConn
+	// instance is set by start, before the process takes calls.
+	instance *hostcore.Instance
+
+	ctx         context.Context // ends when the process has to, with the reason
+	end         context.CancelCauseFunc
+	requests    context.Context // ends the requests to its routes
+	cutRequests context.CancelFunc
+	workers     sync.WaitGroup
+	gone        chan struct{} // closed when nothing of it is left
+	uses        [2]atomic.Int32
+}
+
+// launch starts an installed file and asks what it is. A process that comes with
+// an error is gone.
+func (h *Host) launch(ctx context.Context, sum string, log zerolog.Logger) (*process, *hostcore.Declaration, error) {
+	path, err := h.verifiedFile(sum)
+	if err != nil {
+		return nil, nil, err
+	}
+	sockets, err := h.sockets.path()
+	if err != nil {
+		return nil, nil, err
+	}
+	pr := &process{host: h, born: time.Now(), output: newOutput(log), gone: make(chan struct{})}
+	pr.ctx, pr.end = context.WithCancelCause(h.ctx)
+	pr.requests, pr.cutRequests = context.WithCancel(context.Background())
+	pr.child = &child{ctx: pr.ctx, path: path, output: pr.output, exited: pr.end}
+	pr.client = goplugin.NewClient(&goplugin.ClientConfig{
+		HandshakeConfig:  protocol.Handshake(),
+		Plugins:          goplugin.PluginSet{protocol.Name: &protocol.GoPlugin{}},
+		AllowedProtocols: []goplugin.Protocol{goplugin.ProtocolGRPC},
+		RunnerFunc: func(_ hclog.Logger, cmd *exec.Cmd, dir string) (runner.Runner, error) {
+			pr.child.dir, pr.child.env = dir, cmd.Env
+			return pr.child, nil
+		},
+		SkipHostEnv:      true,
+		StartTimeout:     h.opts.Patience,
+		UnixSocketConfig: &goplugin.UnixSocketConfig{TempDir: sockets},
+		GRPCDialOptions:  protocol.DialOptions(int(h.opts.MaxResult) + 1<<20),
+		SyncStdout:       pr.output.newLines(nil),
+		SyncStderr:       pr.output.newLines(nil),
+		// At any other level go-plugin parses log lines, and one can make it panic.
+		Logger: hclog.New(&hclog.LoggerOptions{Level: hclog.Off}),
+	})
+
+	ctx, cancel := context.WithTimeoutCause(ctx, h.opts.Patience, fmt.Errorf("it was not ready within %v", h.opts.Patience))
+	defer cancel()
+	stop := context.AfterFunc(ctx, func() { pr.end(context.Cause(ctx)) })
+	defer stop()
+	declaration, err := pr.connect()
+	h.processes.Go(pr.reap)
+	if err != nil {
+		return pr, nil, pr.fail(err)
+	}
+	pr.workers.Go(pr.checkHealth)
+	return pr, declaration, nil
+}
+
+func (pr *process) connect() (*hostcore.Declaration, error) {
+	session, err := pr.client.Client()
+	if err != nil {
+		return nil, err
+	}
+	pr.conn = session.(*goplugin.GRPCClient).Conn
+	return hostcore.Describe(pr.ctx, pr.conn)
+}
+
+// fail ends the process, and returns the best account of why. A lost connection
+// says less than the exit that follows it.
+func (pr *process) fail(err error) error {
+	if coded, ok := errors.AsType[*protocol.Error](err); ok && coded.Code == protocol.OutcomeUnknown {
+		sleep(pr.ctx, exitPatience)
+	}
+	pr.end(err)
+	<-pr.gone
+	return context.Cause(pr.ctx)
+}
+
+// start binds the process to its plugin's site and has it get ready.
+func (pr *process) start(ctx context.Context, site *hostcore.Site, d *hostcore.Declaration) error {
+	migrating, err := site.NeedsMigration(d.GetStorageFormat())
+	if err := cmp.Or(err, os.MkdirAll(site.CacheDir, 0o700)); err != nil {
+		return pr.fail(err)
+	}
+	listener, err := net.Listen("unix", filepath.Join(pr.child.dir, hostSocket))
+	if err != nil {
+		return pr.fail(err)
+	}
+	pr.instance = hostcore.NewInstance(site, d, pr.conn)
+	server := pr.instance.NewHostServer(pr.host.opts.MaxRequest, func(err error) {
+		pr.host.opts.Log.Error().Err(err).Str("plugin", site.Name).Msg("a plugin's request failed")
+	})
+	pr.host.processes.Go(func() { _ = server.Serve(listener) }) // it ends with Stop
+	pr.host.processes.Go(func() {
+		<-pr.gone
+		server.Stop()
+	})
+
+	patience := 3 * pr.host.opts.Patience
+	if migrating {
+		patience = migrationPatience
+	}
+	ctx, cancel := context.WithTimeoutCause(ctx, patience, fmt.Errorf("its Start did not return within %v", patience))
+	defer cancel()
+	if err := pr.instance.Start(ctx); err != nil {
+		return pr.fail(err)
+	}
+	return nil
+}
+
+// watch runs the plugin's background work, until ctx ends or the process is gone.
+func (pr *process) watch(ctx context.Context) error {
+	if err := pr.instance.Run(ctx); err != nil && ctx.Err() == nil {
+		return pr.fail(fmt.Errorf("its background work failed: %w", err))
+	}
+	select {
+	case <-pr.gone:
+		return context.Cause(pr.ctx)
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+func (pr *process) checkHealth() {
+	patience := pr.host.opts.Patience
+	for health := grpc_health_v1.NewHealthClient(pr.conn); sleep(pr.ctx, patience/5); {
+		ctx, cancel := context.WithTimeout(pr.ctx, patience)
+		_, err := health.Check(ctx, &grpc_health_v1.HealthCheckRequest{Service: goplugin.GRPCServiceName}, grpc.WaitForReady(true))
+		cancel()
+		if err != nil && sleep(pr.ctx, patience/5) {
+			pr.end(fmt.Errorf("it answered no health check for %v, and was killed", patience))
+		}
+	}
+}
+
+// reap waits for the process's end to be decided, and brings it about.
+func (pr *process) reap() {
+	defer close(pr.gone)
+	defer pr.cutRequests()
+	if !sleepUntil(pr.ctx, pr.host.longRequests) && sleep(pr.ctx, requestPatience) {
+		pr.cutRequests()
+	}
+	<-pr.ctx.Done()
+	// go-plugin's Kill asks first, and would wait for ever for a frozen process.
+	patience := exitPatience
+	if cause := context.Cause(pr.ctx); !errors.Is(cause, errStopped) && !errors.Is(cause, context.Canceled) {
+		patience = 0
+	}
+	timer := time.AfterFunc(patience, pr.child.kill)
+	defer timer.Stop()
+	pr.client.Kill()
+	pr.child.wait()
+	pr.workers.Wait()
+}
+
+// sleepUntil waits for either context, and reports whether it was the first.
+func sleepUntil(first, second context.Context) bool {
+	select {
+	case <-first.Done():
+		return true
+	case <-second.Done():
+		return false
+	}
+}
+
+func (pr *process) stopAndWait() {
+	pr.end(errStopped)
+	<-pr.gone
+}
+
+func (pr *process) pid() int { return pr.child.pid() }
+
+func (pr *process) enter(kind use) bool {
+	if pr.uses[kind].Add(1) > maxUses {
+		pr.leave(kind)
+		return false
+	}
+	return true
+}
+
+func (pr *process) leave(kind use) { pr.uses[kind].Add(-1) }
+
+func (pr *process) releaser(kind use) func() { return sync.OnceFunc(func() { pr.leave(kind) }) }
+
+// idle waits until the process has no work of this kind open, and reports whether it came to that.
+func (pr *process) idle(ctx context.Context, kind use) bool {
+	for pr.uses[kind].Load() > 0 && pr.ctx.Err() == nil {
+		if !sleep(ctx, 5*time.Millisecond) {
+			return false
+		}
+	}
+	return true
+}
+
+// finishRequests gives the requests to its routes a while, and then ends them.
+func (pr *process) finishRequests() {
+	ctx, cancel := context.WithTimeout(pr.ctx, requestPatience)
+	defer cancel()
+	pr.idle(ctx, requestUse)
+	pr.cutRequests()
+}
+
+// retire lets a process that takes no more calls finish those that it has.
+func (pr *process) retire() {
+	pr.host.processes.Go(func() {
+		pr.finishRequests()
+		pr.idle(pr.ctx, callUse)
+		pr.stopAndWait()
+	})
+}

@@ -1,0 +1,94 @@
+package pluginhost
+
+import (
+	"context"
+	"net/http"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/web"
+	"github.com/nexusd/nexusd/sdk/hostcore"
+	"github.com/nexusd/nexusd/sdk/protocol"
+)
+
+// Routes serves the places that plugins have, and leaves all others to next.
+// owner recognises the owner's requests.
+func (h *Host) Routes(owner func(*http.Request) (*access.Principal, error), next http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		var p *plugin
+		if places := *h.places.Load(); len(places) > 0 {
+			p = places[hostcore.Claim(r.URL.Path)]
+		}
+		if p == nil {
+			next.ServeHTTP(w, r)
+		} else if err := p.serveHTTP(w, r, owner); err != nil {
+			web.Error(w, r, toFault(err))
+		}
+	})
+}
+
+func (p *plugin) serveHTTP(w http.ResponseWriter, r *http.Request, owner func(*http.Request) (*access.Principal, error)) error {
+	// A door is judged by the version that will serve it, so that has to be known first.
+	process, unavailable := p.acquire(r.Context(), requestUse)
+	declaration := p.version.Load().Declaration
+	release := func() {}
+	if unavailable == nil {
+		declaration, release = process.instance.Declaration, process.releaser(requestUse)
+		defer release()
+	}
+	door, otherwise := declaration.Door(r)
+	if door == nil {
+		otherwise.ServeHTTP(w, r)
+		return nil
+	}
+	caller, err := p.admit(r, door, owner)
+	switch {
+	case err != nil:
+		return err
+	case door.Endpoint != "":
+		release() // each of its calls finds a process for itself
+		p.host.opts.ServeMCP(w, r, caller, door.Endpoint)
+		return nil
+	case unavailable != nil:
+		return unavailable
+	}
+
+	ctx, unbind := caller.Bind(r.Context())
+	defer unbind()
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer context.AfterFunc(process.requests, func() { cancel(errRequestCut) })()
+	r = r.WithContext(ctx)
+	r.Body = http.MaxBytesReader(w, r.Body, p.host.opts.MaxRequest)
+	return process.instance.Relay(w, r, callerOf(caller), func(part []byte) error { return web.Flush(w, r, part) })
+}
+
+var errRequestCut = fault.New(fault.PluginUnavailable, "The plugin was stopped or replaced during the request, which may have taken effect.")
+
+func (p *plugin) admit(r *http.Request, door *hostcore.Door, owner func(*http.Request) (*access.Principal, error)) (*access.Principal, error) {
+	secret := web.Bearer(r)
+	caller, valid, err := p.site.Admit(door, secret, func(audience string) (hostcore.Caller, bool) {
+		switch audience {
+		case protocol.Owner:
+			if principal, err := owner(r); err == nil {
+				return callerOf(principal), true
+			}
+		case protocol.Node: // agentlink makes no call-backs, so its token opens none
+			if node, err := p.host.opts.Fleet.Authenticate(secret); err == nil && node.Refusal() == nil && node.Record().Kind != wire.NodeKind {
+				return hostcore.Caller{Kind: protocol.Node, ID: node.ID, Name: node.Record().Name}, true
+			}
+		}
+		return hostcore.Caller{}, false
+	})
+	if err != nil {
+		return nil, err
+	}
+	if caller.Principal != nil {
+		return principalOf(caller), nil
+	}
+	// No node has this id, so even a slip elsewhere would open none.
+	principal := access.NewPrincipal(valid, access.Kind(caller.Kind), caller.ID, caller.Name, access.Scope{Nodes: []string{"none"}})
+	principal.Issuer, principal.CredentialKind = caller.Issuer, caller.CredentialKind
+	return principal, nil
+}

@@ -1,0 +1,136 @@
+package tools
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/broker/internal/access"
+)
+
+// sharedPatience is how long one plugin may delay agentdock_context.
+const sharedPatience = 2 * time.Second
+
+// CentralTool is a tool that runs beside the broker, and takes no node_id.
+type CentralTool struct {
+	Name string
+	// Endpoint is empty for /mcp.
+	Endpoint   string
+	Definition mcp.Object
+	// Allows judges all of a caller's scope but its tool patterns.
+	Allows func(*access.Principal) bool
+	Call   func(ctx context.Context, caller *access.Principal, arguments mcp.Raw, progress func(mcp.Raw)) (mcp.Raw, error)
+}
+
+// UsableBy reports whether caller may see and call the tool.
+func (t *CentralTool) UsableBy(caller *access.Principal) bool {
+	return caller.Scope.AllowsTool(t.Name, true) && t.Allows(caller)
+}
+
+// Sharer has a part in agentdock_context's "shared".
+type Sharer struct {
+	Name string
+	// Tools are those of its own on /mcp. A caller who may use none gets no part.
+	Tools []*CentralTool
+	// Part returns a JSON object.
+	Part func(context.Context, *access.Principal) (mcp.Raw, error)
+}
+
+// central is what plugins offer at one time. It never changes.
+type central struct {
+	tools   []*CentralTool // by name
+	byName  map[centralKey]*CentralTool
+	sharers []Sharer
+}
+
+type centralKey struct{ endpoint, lowerName string }
+
+// SetCentral replaces the central tools. Each takes its name from the nodes' tools,
+// also one that allows nobody.
+func (s *Service) SetCentral(tools []*CentralTool, sharers []Sharer) {
+	c := &central{tools: slices.Clone(tools), byName: map[centralKey]*CentralTool{}, sharers: sharers}
+	slices.SortFunc(c.tools, func(a, b *CentralTool) int { return cmp.Compare(a.Name, b.Name) })
+	for _, tool := range tools {
+		c.byName[centralKey{tool.Endpoint, strings.ToLower(tool.Name)}] = tool
+	}
+	s.central.Store(c)
+}
+
+func (c *central) find(endpoint, name string) *CentralTool {
+	if len(c.byName) == 0 {
+		return nil
+	}
+	return c.byName[centralKey{endpoint, strings.ToLower(name)}]
+}
+
+func (c *central) takes(name string) bool { return c.find("", name) != nil }
+
+func (c *central) listed(caller *access.Principal, endpoint string) (definitions []mcp.Object) {
+	for _, tool := range c.tools {
+		if tool.Endpoint == endpoint && tool.UsableBy(caller) {
+			definitions = append(definitions, tool.Definition)
+		}
+	}
+	return definitions
+}
+
+// callCentral runs the request, unless it is for a node.
+func (s *Service) callCentral(ctx context.Context, caller *access.Principal, request Request, arguments mcp.Object) (result mcp.Raw, isCentral bool, err error) {
+	switch tool := s.central.Load().find(request.Endpoint, request.Tool); {
+	case request.Tool == ContextTool && request.Endpoint == "":
+		result, err = s.fleetContext(ctx, caller, arguments)
+	case tool != nil && tool.Name == request.Tool && tool.UsableBy(caller):
+		result, err = tool.Call(ctx, caller, arguments.JSON(), request.Progress)
+	case tool != nil || request.Endpoint != "":
+		err = errUnknownTool(request.Tool)
+	default:
+		return nil, false, nil
+	}
+	return result, true, err
+}
+
+func (sh Sharer) sharesWith(caller *access.Principal) bool {
+	if len(sh.Tools) == 0 {
+		return len(caller.Scope.Tools) == 0
+	}
+	return slices.ContainsFunc(sh.Tools, func(tool *CentralTool) bool { return tool.UsableBy(caller) })
+}
+
+// shared asks all plugins at once. Their rules and warnings add up; of any other
+// member, the first plugin's counts.
+func (c *central) shared(ctx context.Context, caller *access.Principal) mcp.Raw {
+	ctx, cancel := context.WithTimeoutCause(ctx, sharedPatience, fault.New(fault.PluginUnavailable, "The plugin did not answer in time."))
+	defer cancel()
+	parts := make([]mcp.Raw, len(c.sharers))
+	var asking sync.WaitGroup
+	for i, sharer := range c.sharers {
+		if !sharer.sharesWith(caller) {
+			continue
+		}
+		asking.Go(func() {
+			var err error
+			if parts[i], err = sharer.Part(ctx, caller); err != nil {
+				parts[i] = mcp.Encode(map[string][]warning{"warnings": {{sharer.Name, fault.Public(err).Error()}}})
+			}
+		})
+	}
+	asking.Wait()
+
+	shared := mcp.Object{{Name: "rules", Value: mcp.Encode(sharedRules)}}
+	for _, part := range parts {
+		members := mcp.AsObject(part)
+		for _, member := range members {
+			if member.Name == "rules" || member.Name == "warnings" {
+				shared.Set(member.Name, mcp.Array(append(shared.Array(member.Name), members.Array(member.Name)...)))
+			} else if shared.Get(member.Name) == nil {
+				shared.Set(member.Name, member.Value)
+			}
+		}
+	}
+	return shared.JSON()
+}

@@ -1,0 +1,60 @@
+package tools
+
+import (
+	"context"
+	"time"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/audit"
+	"github.com/nexusd/nexusd/broker/internal/catalog"
+	"github.com/nexusd/nexusd/broker/internal/fleet"
+)
+
+// EachNode visits the nodes that a caller sees, with the tools that it may use there.
+func (s *Service) EachNode(caller *access.Principal, visit func(node *fleet.Node, tools []string)) {
+	central := s.central.Load()
+	for _, node := range s.opts.Fleet.Nodes() {
+		if !sees(caller, node) {
+			continue
+		}
+		var names []string
+		for _, tool := range node.Offer().Tools {
+			if central.mayUse(caller, &tool) {
+				names = append(names, tool.Name)
+			}
+		}
+		visit(node, names)
+	}
+}
+
+// NodeRequest is a request to a node's runtime API.
+type NodeRequest struct {
+	Via, Node, Method, Target string
+	Body                      mcp.Raw
+}
+
+// RequestNode serves only a caller whose tools are not narrowed, since the
+// runtime API describes and changes all of them.
+func (s *Service) RequestNode(ctx context.Context, caller *access.Principal, request NodeRequest) (answer mcp.Raw, err error) {
+	record := audit.Record{Time: time.Now(), Who: caller.Name, WhoID: caller.ID, Via: request.Via, Action: "node.request", Subject: catalog.Clip(request.Method, 16)}
+	defer func() {
+		record.Finish(err)
+		s.opts.Audit.Add(record)
+	}()
+	node, _ := s.opts.Fleet.Find(request.Node)
+	switch {
+	case !caller.Scope.AllowsAnyTool():
+		return nil, fault.New(fault.Forbidden, "A token that is narrowed to some tools, or to reading, makes no node requests.")
+	case node == nil || !sees(caller, node):
+		return nil, fault.New(fault.UnknownNode, "There is no node %.100q.", request.Node)
+	}
+	record.Node, record.NodeID = node.Record().Name, node.ID
+	ctx, release := caller.Bind(ctx)
+	defer release()
+	if answer, err = node.Link.Request(ctx, request.Method, request.Target, request.Body); err == nil {
+		_, err = s.checkResult(answer)
+	}
+	return answer, err
+}

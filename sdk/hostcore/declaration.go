@@ -1,0 +1,215 @@
+package hostcore
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"net/http"
+	"path"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/google/jsonschema-go/jsonschema"
+	"google.golang.org/protobuf/proto"
+
+	pb "github.com/nexusd/nexusd/sdk/pluginv1"
+	"github.com/nexusd/nexusd/sdk/protocol"
+)
+
+const (
+	maxManifest = 1 << 20
+	maxDeclared = 256 // tools, or routes
+)
+
+var (
+	nameForm = regexp.MustCompile(`^[a-z][a-z0-9-]{0,31}$`)
+	toolForm = regexp.MustCompile(`^[A-Za-z0-9_.-]{1,64}$`)
+	// Below these, it is the second segment of a path that has an owner.
+	sharedRoots = []string{"v1", "api", "internal", "plugins"}
+)
+
+// ValidName reports whether name can be a plugin's.
+func ValidName(name string) bool { return nameForm.MatchString(name) }
+
+// Declaration is a manifest that has been checked.
+type Declaration struct {
+	*pb.Manifest
+	// Claims are the places, such as /v1/recall, at and below which all its routes lie.
+	Claims []string
+
+	tools    map[string]*pb.Tool
+	routes   *http.ServeMux
+	settings *jsonschema.Resolved
+}
+
+// Door is a route or an MCP endpoint of a plugin.
+type Door struct {
+	http.Handler // never called: a ServeMux only finds the Door
+
+	Callers []string
+	// Endpoint is the path of an MCP endpoint, or empty.
+	Endpoint string
+}
+
+// Declare checks a manifest by itself. Whether it fits beside other plugins is the host's to say.
+func Declare(manifest *pb.Manifest) (*Declaration, error) {
+	d := &Declaration{Manifest: manifest, tools: map[string]*pb.Tool{}, routes: http.NewServeMux()}
+	err := d.checkNames()
+	if err == nil {
+		err = errors.Join(d.checkDoors(), d.checkTools(), d.checkSettings())
+	}
+	if err != nil {
+		return nil, protocol.Errorf(protocol.InvalidArgument, "The plugin describes itself wrongly: %s.", strings.ReplaceAll(err.Error(), "\n", "; "))
+	}
+	return d, nil
+}
+
+// SameAs reports whether other declares the very same.
+func (d *Declaration) SameAs(other *Declaration) bool { return proto.Equal(d.Manifest, other.Manifest) }
+
+func (d *Declaration) checkNames() error {
+	if proto.Size(d.Manifest) > maxManifest || len(d.Tools) > maxDeclared || len(d.Routes)+len(d.Endpoints) > maxDeclared {
+		return fmt.Errorf("it may have %d tools and %d routes, in a manifest of %d MiB", maxDeclared, maxDeclared, maxManifest>>20)
+	}
+	names := slices.Concat([]string{d.GetName()}, d.GetCredentialKinds(), d.GetUses().GetPlugins(), d.permissionNames())
+	for _, name := range names {
+		if !ValidName(name) {
+			return fmt.Errorf("the name %.64q must be a small letter and up to 31 more, digits or hyphens", name)
+		}
+	}
+	for _, pattern := range d.GetUses().GetTools() {
+		if _, err := path.Match(pattern, ""); err != nil {
+			return fmt.Errorf("%.64q is not a tool name or pattern", pattern)
+		}
+	}
+	return nil
+}
+
+func (d *Declaration) permissionNames() (names []string) {
+	for _, permission := range d.GetPermissions() {
+		names = append(names, permission.GetName())
+	}
+	return names
+}
+
+func (d *Declaration) checkTools() error {
+	for _, tool := range d.GetTools() {
+		name, endpoint := tool.GetName(), tool.GetEndpoint()
+		var definition struct{ InputSchema struct{ Type string } }
+		switch {
+		case !toolForm.MatchString(name) || d.tools[name] != nil:
+			return fmt.Errorf("the tool %.64q needs a name of its own, of up to 64 letters, digits, '_', '.' or '-'", name)
+		case json.Unmarshal(tool.GetDefinitionJson(), &definition) != nil || definition.InputSchema.Type != "object":
+			return fmt.Errorf("the input of the tool %s must be an object (in Go, a struct)", name)
+		case tool.GetPermission() != "" && !slices.Contains(d.permissionNames(), tool.GetPermission()):
+			return fmt.Errorf("the tool %s needs a permission that is not declared", name)
+		case endpoint != "" && !slices.ContainsFunc(d.GetEndpoints(), func(e *pb.Endpoint) bool { return e.GetPath() == endpoint }):
+			return fmt.Errorf("the tool %s is on an endpoint that is not declared", name)
+		}
+		d.tools[name] = tool
+	}
+	return nil
+}
+
+func (d *Declaration) checkSettings() error {
+	var schema jsonschema.Schema
+	err := json.Unmarshal([]byte(cmp.Or(string(d.GetSettingsSchemaJson()), "{}")), &schema)
+	schema.Required = nil // settings are changed one by one
+	if err == nil && slices.Contains(slices.Collect(maps.Values(schema.Properties)), nil) {
+		err = errors.New("a property is null")
+	}
+	if err == nil {
+		d.settings, err = schema.Resolve(nil)
+	}
+	if err != nil {
+		return fmt.Errorf("the schema of its settings: %w", err)
+	}
+	return nil
+}
+
+func (d *Declaration) checkDoors() (err error) {
+	for _, route := range d.GetRoutes() {
+		err = errors.Join(err, d.addDoor(route.GetPattern(), &Door{Callers: route.GetCallers()}))
+	}
+	for _, endpoint := range d.GetEndpoints() {
+		err = errors.Join(err, d.addDoor(endpoint.GetPath(), &Door{Callers: endpoint.GetCallers(), Endpoint: endpoint.GetPath()}))
+	}
+	return err
+}
+
+func (d *Declaration) addDoor(pattern string, door *Door) (err error) {
+	fields := strings.Fields(pattern)
+	var claim string
+	if len(fields) > 0 {
+		claim = Claim(fields[len(fields)-1])
+	}
+	if claim == "" || strings.ContainsAny(claim, "{%") {
+		return fmt.Errorf("the route %.100q must start with a fixed place of its own, such as /%s or /v1/%[2]s", pattern, d.GetName())
+	}
+	if len(door.Callers) == 0 || slices.ContainsFunc(door.Callers, d.unknownAudience) {
+		return fmt.Errorf("the route %.100q must name who may call it: owner, node, public, or a declared credential", pattern)
+	}
+	defer func() { // it is how ServeMux reports a bad or conflicting pattern
+		if recover() != nil {
+			err = fmt.Errorf("the route %.100q is malformed, or conflicts with another", pattern)
+		}
+	}()
+	d.routes.Handle(pattern, door)
+	if !slices.Contains(d.Claims, claim) {
+		d.Claims = append(d.Claims, claim)
+	}
+	return nil
+}
+
+func (d *Declaration) unknownAudience(audience string) bool {
+	if kind, isCredential := strings.CutPrefix(audience, protocol.Credential+":"); isCredential {
+		return !slices.Contains(d.GetCredentialKinds(), kind)
+	}
+	return audience != protocol.Owner && audience != protocol.Node && audience != protocol.Public
+}
+
+// Claim returns the place that a path lies in, or "" if it names none.
+func Claim(urlPath string) string {
+	segments := append(strings.SplitN(urlPath, "/", 4), "", "")
+	switch {
+	case segments[0] != "" || segments[1] == "":
+		return ""
+	case !slices.Contains(sharedRoots, segments[1]):
+		return "/" + segments[1]
+	case segments[2] == "":
+		return ""
+	}
+	return "/" + segments[1] + "/" + segments[2]
+}
+
+// Door returns the door that serves r. If there is none, it returns the handler
+// that says so.
+func (d *Declaration) Door(r *http.Request) (*Door, http.Handler) {
+	handler, _ := d.routes.Handler(r)
+	door, _ := handler.(*Door)
+	return door, handler
+}
+
+// Allows reports whether caller sees a tool, as far as the plugin's word decides.
+func (d *Declaration) Allows(caller Caller, tool *pb.Tool) bool {
+	mayRead := tool.GetAccess() == pb.Access_ACCESS_READS || tool.GetAccess() == pb.Access_ACCESS_PER_CALL
+	return (mayRead || !caller.ReadOnly) && (tool.GetPermission() == "" || d.granted(caller, tool.GetPermission()))
+}
+
+func (d *Declaration) isSelf(caller Caller) bool {
+	return caller.Kind == protocol.Plugin && caller.Name == d.GetName()
+}
+
+func (d *Declaration) granted(caller Caller, permission string) bool {
+	return caller.Kind == protocol.Owner || d.isSelf(caller) || slices.Contains(caller.Permissions, d.GetName()+"."+permission)
+}
+
+func (d *Declaration) usesTool(name string) bool {
+	return slices.ContainsFunc(d.GetUses().GetTools(), func(pattern string) bool {
+		matched, _ := path.Match(pattern, name) // checked by Declare
+		return matched
+	})
+}

@@ -1,0 +1,157 @@
+package hostcore
+
+import (
+	"context"
+	"errors"
+	"io"
+	"net/http"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"google.golang.org/grpc"
+
+	pb "github.com/nexusd/nexusd/sdk/pluginv1"
+	"github.com/nexusd/nexusd/sdk/protocol"
+)
+
+// Admit returns who presents secret at a door, and a context that ends when their
+// credential does. other judges the audiences that the host knows by itself.
+func (s *Site) Admit(door *Door, secret string, other func(audience string) (Caller, bool)) (Caller, context.Context, error) {
+	for _, audience := range door.Callers {
+		if kind, ours := strings.CutPrefix(audience, protocol.Credential+":"); ours {
+			if caller, valid, err := s.Authenticate(kind, secret); err == nil {
+				return caller, valid, nil
+			}
+		} else if caller, ok := other(audience); ok {
+			return caller, context.Background(), nil
+		}
+	}
+	if slices.Contains(door.Callers, protocol.Public) {
+		return Caller{Kind: protocol.Public, Name: protocol.Public}, context.Background(), nil
+	}
+	return Caller{}, nil, protocol.Errorf(protocol.Unauthorized, "This route needs a bearer token of: %s.", strings.Join(door.Callers, ", "))
+}
+
+// Headers that carry a credential, or that belong to one hop.
+var (
+	hopHeaders      = []string{"Connection", "Keep-Alive", "Te", "Trailer", "Transfer-Encoding", "Upgrade"}
+	withheldHeaders = append([]string{"Authorization", "Proxy-Authorization", "Cookie", "Forwarded", "X-Forwarded-For", "X-Forwarded-Host"}, hopHeaders...)
+)
+
+func without(headers []*pb.Header, names []string) []*pb.Header {
+	return slices.DeleteFunc(headers, func(h *pb.Header) bool { return slices.Contains(names, http.CanonicalHeaderKey(h.GetName())) })
+}
+
+type httpStream = grpc.BidiStreamingClient[pb.HttpRequest, pb.HttpResponse]
+
+// Relay passes a request to the plugin, and each part of its answer to send,
+// which must write and flush. An error comes only while the request can still be
+// answered; a later failure aborts the response.
+func (in *Instance) Relay(w http.ResponseWriter, r *http.Request, caller Caller, send func([]byte) error) error {
+	ctx, fail := context.WithCancelCause(r.Context())
+	defer fail(nil)
+	started := false
+	err := in.as(ctx, caller, func(ctx context.Context, told *pb.Caller) error {
+		ctx, hangUp := context.WithCancel(ctx)
+		defer hangUp()
+		stream, err := in.client.ServeHttp(ctx)
+		if err != nil {
+			return err
+		}
+		// If a Send fails, Recv says why.
+		_ = stream.Send(&pb.HttpRequest{Head: &pb.HttpRequest_Head{
+			Caller: told, Method: r.Method, Target: []byte(r.URL.RequestURI()), RemoteAddress: r.RemoteAddr,
+			Headers: without(protocol.Headers(r.Header), withheldHeaders), ContentLength: r.ContentLength,
+		}})
+		stopBody := sendBody(w, r, stream, fail)
+		defer func() {
+			hangUp() // first, in case the body waits for the plugin to read it
+			stopBody()
+		}()
+		for {
+			part, err := stream.Recv()
+			if errors.Is(err, io.EOF) && started {
+				return nil
+			}
+			if err != nil {
+				return err
+			}
+			if !started {
+				if err := writeHead(w, part); err != nil {
+					return err
+				}
+				started = true
+			}
+			if err := send(part.GetBody()); err != nil && !errors.Is(err, http.ErrBodyNotAllowed) {
+				return err
+			}
+		}
+	})
+	if err != nil && started {
+		panic(http.ErrAbortHandler) // so that a cut body cannot pass for a whole one
+	}
+	return err
+}
+
+func writeHead(w http.ResponseWriter, first *pb.HttpResponse) error {
+	if first.GetStatus() < http.StatusOK || first.GetStatus() > 599 {
+		return protocol.Errorf(protocol.InvalidResult, "The plugin answered with the status %d.", first.GetStatus())
+	}
+	protocol.AddHeaders(w.Header(), without(first.GetHeaders(), hopHeaders))
+	w.Header().Set("X-Content-Type-Options", "nosniff")
+	w.Header().Set("X-Accel-Buffering", "no")
+	if w.Header().Get("Content-Type") == "" { // guessing could turn a user's text into a page
+		w.Header().Set("Content-Type", "text/plain; charset=utf-8")
+	}
+	w.WriteHeader(int(first.GetStatus()))
+	return nil
+}
+
+// sendBody streams the request's body beside the answer, until stop is called.
+func sendBody(w http.ResponseWriter, r *http.Request, stream httpStream, fail context.CancelCauseFunc) (stop func()) {
+	if r.ContentLength == 0 {
+		_ = stream.CloseSend()
+		return func() {}
+	}
+	control := http.NewResponseController(w)
+	_ = control.EnableFullDuplex() // HTTP/2 always is
+	read, done := make(chan struct{}), make(chan struct{})
+	go func() {
+		defer close(done)
+		err := copyBody(r.Body, stream, read)
+		if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
+			fail(protocol.Errorf(protocol.RequestTooLarge, "The request's body is over the broker's limit."))
+		} else if err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
+			fail(protocol.Errorf(protocol.InvalidArgument, "The request's body did not arrive whole."))
+		}
+	}()
+	return func() {
+		select {
+		case <-read:
+		default:
+			_ = control.SetReadDeadline(time.Now())
+		}
+		<-done
+	}
+}
+
+// copyBody closes read once it needs nothing more from the client.
+func copyBody(body io.Reader, stream httpStream, read chan<- struct{}) error {
+	for {
+		part := make([]byte, protocol.BodyPart) // gRPC may keep it
+		n, err := body.Read(part)
+		if err != nil {
+			close(read)
+		}
+		switch {
+		case err != nil && !errors.Is(err, io.EOF):
+			return err
+		case stream.Send(&pb.HttpRequest{Body: part[:n]}) != nil:
+			return nil // the plugin has answered
+		case err != nil:
+			return stream.CloseSend()
+		}
+	}
+}

@@ -1,0 +1,187 @@
+package hostcore
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"io"
+	"math/rand/v2"
+	"slices"
+	"sync"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	pb "github.com/nexusd/nexusd/sdk/pluginv1"
+	"github.com/nexusd/nexusd/sdk/protocol"
+)
+
+const (
+	// maxDepth stops plugins that call each other, or themselves, in a circle.
+	maxDepth = 8
+	// MaxShared bounds one plugin's part of the shared context.
+	MaxShared = 16 << 10
+)
+
+// Instance is one running process of a plugin. A call to it is never repeated.
+type Instance struct {
+	*Declaration
+	site   *Site
+	client pb.PluginClient
+
+	mu     sync.RWMutex
+	grants map[uint64]*grant // by handle
+}
+
+// grant is what a handle stands for.
+type grant struct {
+	Caller
+	ctx   context.Context // ends with the call that brought the handle
+	depth int
+}
+
+type depthKey struct{}
+
+// Describe asks the plugin on conn what it is.
+func Describe(ctx context.Context, conn grpc.ClientConnInterface) (*Declaration, error) {
+	manifest, err := pb.NewPluginClient(conn).Describe(ctx, &pb.Empty{})
+	if err != nil {
+		return nil, protocol.Decode(ctx, err)
+	}
+	return Declare(manifest)
+}
+
+// NewInstance binds the plugin on conn to its site. Serve its Host before Start.
+func NewInstance(site *Site, d *Declaration, conn grpc.ClientConnInterface) *Instance {
+	return &Instance{Declaration: d, site: site, client: pb.NewPluginClient(conn), grants: map[uint64]*grant{}}
+}
+
+// as runs call with a handle for caller, which is void when it returns.
+func (in *Instance) as(ctx context.Context, caller Caller, call func(context.Context, *pb.Caller) error) error {
+	depth, _ := ctx.Value(depthKey{}).(int)
+	if depth > maxDepth {
+		return protocol.Errorf(protocol.Forbidden, "Plugins have called each other %d deep, which is the limit.", maxDepth)
+	}
+	told := &pb.Caller{Handle: rand.Uint64(), Kind: caller.Kind, Id: caller.ID, Name: caller.Name, ReadOnly: caller.ReadOnly} //nolint:gosec // it only must not repeat
+	if caller.Issuer == in.GetName() {
+		told.CredentialKind = caller.CredentialKind
+	}
+	told.Permissions = slices.DeleteFunc(in.permissionNames(), func(name string) bool { return !in.granted(caller, name) })
+
+	granted, end := context.WithCancel(ctx)
+	in.mu.Lock()
+	in.grants[told.GetHandle()] = &grant{caller, granted, depth}
+	in.mu.Unlock()
+	defer func() {
+		end()
+		in.mu.Lock()
+		defer in.mu.Unlock()
+		delete(in.grants, told.GetHandle())
+	}()
+	return protocol.Decode(ctx, call(granted, told))
+}
+
+// Start has the plugin migrate its data, if need be, and get ready.
+func (in *Instance) Start(ctx context.Context) error {
+	stored, err := in.site.storedSettings()
+	if err != nil {
+		return err
+	}
+	settings, err := json.Marshal(stored.Values)
+	if err != nil {
+		return err
+	}
+	return in.site.migrate(in.GetStorageFormat(), func(format uint32) error {
+		return in.as(ctx, in.site.Self, func(ctx context.Context, self *pb.Caller) error {
+			_, err := in.client.Start(ctx, &pb.StartRequest{
+				Caller: self, SettingsJson: settings, CacheDir: in.site.CacheDir, PublicUrl: in.site.PublicURL, StoredFormat: format,
+			})
+			return optional(err)
+		})
+	})
+}
+
+// Run lets the plugin do its background work until ctx ends.
+func (in *Instance) Run(ctx context.Context) error {
+	return in.as(ctx, in.site.Self, func(ctx context.Context, self *pb.Caller) error {
+		_, err := in.client.Run(ctx, self)
+		return optional(err)
+	})
+}
+
+// Configure gives the plugin new settings, which it may refuse.
+func (in *Instance) Configure(ctx context.Context, settings []byte) error {
+	_, err := in.client.Configure(ctx, &pb.Json{ValueJson: settings})
+	return protocol.Decode(ctx, err)
+}
+
+// CallTool returns an MCP result. It calls progress, unless that is nil, on the caller's goroutine.
+func (in *Instance) CallTool(ctx context.Context, caller Caller, name string, arguments []byte, progress func([]byte)) (result []byte, err error) {
+	tool := in.tools[name]
+	if tool == nil || !in.Allows(caller, tool) {
+		return nil, protocol.Errorf(protocol.UnknownTool, "There is no tool named %.128q. List the tools again.", name)
+	}
+	request := &pb.ToolCall{Tool: name, ArgumentsJson: arguments, WantsProgress: progress != nil}
+	if caller.ReadOnly && tool.GetAccess() == pb.Access_ACCESS_PER_CALL {
+		if inspection, err := in.client.Inspect(ctx, request); err != nil {
+			return nil, protocol.Decode(ctx, err)
+		} else if !inspection.GetOnlyReads() {
+			return nil, protocol.Errorf(protocol.Forbidden, "This call of %s would change something, and the token is read-only. It did not run.", name)
+		}
+	}
+	err = in.as(ctx, caller, func(ctx context.Context, told *pb.Caller) error {
+		request.Caller = told
+		events, err := in.client.CallTool(ctx, request)
+		for err == nil {
+			var event *pb.ToolEvent
+			if event, err = events.Recv(); event.GetResultJson() != nil {
+				result = event.GetResultJson()
+			} else if err == nil && progress != nil && len(event.GetProgressJson()) <= protocol.BodyPart {
+				progress(event.GetProgressJson())
+			}
+		}
+		switch {
+		case result != nil: // whatever became of the plugin afterwards
+			return nil
+		case errors.Is(err, io.EOF):
+			return protocol.Errorf(protocol.InvalidResult, "The call ran, but the plugin %s sent no result.", in.GetName())
+		}
+		return err
+	})
+	return result, err
+}
+
+// SharedContext returns the plugin's part of the shared context, a JSON object.
+func (in *Instance) SharedContext(ctx context.Context, caller Caller) (part []byte, err error) {
+	err = in.as(ctx, caller, func(ctx context.Context, told *pb.Caller) error {
+		answer, err := in.client.SharedContext(ctx, told)
+		part = answer.GetValueJson()
+		return err
+	})
+	if err == nil && (len(part) > MaxShared || json.Unmarshal(part, new(map[string]json.RawMessage)) != nil) {
+		return nil, protocol.Errorf(protocol.InvalidResult, "A plugin's shared context must be an object of at most %d KiB.", MaxShared>>10)
+	}
+	return part, err
+}
+
+// Invoke calls one of the plugin's methods.
+func (in *Instance) Invoke(ctx context.Context, caller Caller, method string, input []byte) (output []byte, err error) {
+	if !slices.Contains(in.GetMethods(), method) {
+		return nil, protocol.Errorf(protocol.NotFound, "The plugin %s has no method %.64q.", in.GetName(), method)
+	}
+	err = in.as(ctx, caller, func(ctx context.Context, told *pb.Caller) error {
+		answer, err := in.client.Invoke(ctx, &pb.Invocation{Caller: told, Method: method, InputJson: input})
+		output = answer.GetValueJson()
+		return err
+	})
+	return output, err
+}
+
+// optional lets a plugin leave a method out.
+func optional(err error) error {
+	if status.Code(err) == codes.Unimplemented {
+		return nil
+	}
+	return err
+}

@@ -1,0 +1,89 @@
+package hostcore
+
+import (
+	"errors"
+	"strings"
+
+	"github.com/nexusd/nexusd/sdk/protocol"
+)
+
+// NeedsMigration reports whether a plugin of this format must migrate what is
+// stored. No other process of the plugin may run while it does.
+func (s *Site) NeedsMigration(format uint32) (bool, error) {
+	st, err := s.state()
+	if err == nil && st.Used > 0 && st.Format > format {
+		err = protocol.Errorf(protocol.Conflict,
+			"The stored data of %s has format %d, but this version knows only up to %d. Install a newer one, or remove the plugin with --purge.",
+			s.Name, st.Format, format)
+	}
+	return st.Format != format, err
+}
+
+// migrate runs start, which is given the stored format, as one transaction
+// however many batches it takes: each batch first saves what it replaces.
+func (s *Site) migrate(format uint32, start func(stored uint32) error) error {
+	if needed, err := s.NeedsMigration(format); err != nil {
+		return err
+	} else if !needed {
+		return start(format)
+	}
+	var stored uint32
+	err := s.alone(func(_ Tx, st *state) error {
+		if stored, st.UsedBefore = st.Format, new(st.Used); st.Used == 0 {
+			stored = format // there is nothing to migrate
+		}
+		return nil
+	})
+	if err == nil {
+		err = start(stored)
+	}
+	if err == nil {
+		err = s.alone(func(_ Tx, st *state) error {
+			st.Format, st.UsedBefore = format, nil
+			return nil
+		})
+	}
+	return errors.Join(err, s.settleMigration())
+}
+
+func (s *Site) alone(change func(Tx, *state) error) error {
+	s.writing.Lock()
+	defer s.writing.Unlock()
+	return s.changeState(change)
+}
+
+// remember keeps what a key held before the migration, behind a byte that lets it be empty.
+func remember(tx Tx, key string, old []byte) error {
+	if saved, err := tx.Get(undoPrefix + key); err != nil || saved != nil {
+		return err
+	}
+	return tx.Set(undoPrefix+key, append([]byte{0}, old...))
+}
+
+// settleMigration undoes one that did not finish, and tidies up after one that
+// did. It can be cut short and repeated.
+func (s *Site) settleMigration() error {
+	s.writing.Lock()
+	defer s.writing.Unlock()
+	st, err := s.state()
+	if err != nil {
+		return err
+	}
+	if st.UsedBefore == nil {
+		return drain(s.KV, undoPrefix, func(Tx, string) error { return nil })
+	}
+	err = drain(s.KV, undoPrefix, func(tx Tx, key string) error {
+		saved, err := tx.Get(key)
+		if err != nil {
+			return err
+		}
+		return put(tx, dataPrefix+strings.TrimPrefix(key, undoPrefix), saved[1:])
+	})
+	if err != nil {
+		return err
+	}
+	return s.changeState(func(_ Tx, st *state) error {
+		st.Used, st.UsedBefore = *st.UsedBefore, nil
+		return nil
+	})
+}

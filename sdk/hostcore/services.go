@@ -1,0 +1,209 @@
+package hostcore
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+
+	"google.golang.org/grpc"
+
+	pb "github.com/nexusd/nexusd/sdk/pluginv1"
+	"github.com/nexusd/nexusd/sdk/protocol"
+)
+
+const maxAuditText = 512
+
+// services is the Host of one Instance.
+type services struct {
+	pb.UnimplementedHostServer
+	in *Instance
+}
+
+// NewHostServer returns a server for this instance alone. A failure that has no
+// code goes to report, and not to the plugin, which would show it to its caller.
+func (in *Instance) NewHostServer(maxRequest int64, report func(error)) *grpc.Server {
+	withhold := func(ctx context.Context, request any, _ *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
+		answer, err := handler(ctx, request)
+		if coded, ok := errors.AsType[*protocol.Error](err); ok {
+			return nil, coded
+		}
+		if errors.Is(err, context.Canceled) {
+			return nil, errVoidHandle
+		}
+		if err != nil {
+			report(err)
+			return nil, protocol.Errorf(protocol.Internal, "Something failed unexpectedly in the broker. Its log has the cause.")
+		}
+		return answer, nil
+	}
+	const slack, maxStreams = 1 << 20, 4096
+	server := grpc.NewServer(append(protocol.ServerOptions(int(max(maxRequest, protocol.MaxBatch))+slack),
+		grpc.UnaryInterceptor(withhold), grpc.MaxConcurrentStreams(maxStreams))...)
+	pb.RegisterHostServer(server, services{in: in})
+	return server
+}
+
+var errVoidHandle = protocol.Errorf(protocol.Forbidden, "The call that this context belongs to has ended. Work that outlasts a call belongs in Run.")
+
+func (s services) grant(handle uint64) (*grant, error) {
+	s.in.mu.RLock()
+	defer s.in.mu.RUnlock()
+	if g := s.in.grants[handle]; g != nil && g.ctx.Err() == nil {
+		return g, nil
+	}
+	return nil, errVoidHandle
+}
+
+func (s services) Get(_ context.Context, request *pb.GetRequest) (*pb.Entry, error) {
+	_, err := s.grant(request.GetHandle())
+	if err := cmp.Or(err, protocol.CheckKeys(request.GetKey())); err != nil {
+		return nil, err
+	}
+	return s.in.site.get(request.GetKey())
+}
+
+func (s services) Scan(_ context.Context, request *pb.ScanRequest) (*pb.ScanResponse, error) {
+	_, err := s.grant(request.GetHandle())
+	if err := cmp.Or(err, protocol.CheckKeys(request.GetPrefix(), request.GetAfter())); err != nil {
+		return nil, err
+	}
+	return s.in.site.scan(request)
+}
+
+func (s services) Apply(_ context.Context, batch *pb.Batch) (*pb.Applied, error) {
+	return s.in.site.apply(batch, func() error {
+		g, err := s.grant(batch.GetHandle())
+		if err == nil && g.ReadOnly {
+			return protocol.Errorf(protocol.Forbidden, "The token is read-only, so nothing was written.")
+		}
+		return err
+	})
+}
+
+func (s services) Audit(_ context.Context, request *pb.AuditRequest) (*pb.Empty, error) {
+	g, err := s.grant(request.GetHandle())
+	if err != nil {
+		return nil, err
+	}
+	if !toolForm.MatchString(request.GetAction()) || len(request.GetSubject()) > maxAuditText {
+		return nil, protocol.Errorf(protocol.InvalidArgument, "An audited action needs a name such as note.read, and a subject of at most %d bytes.", maxAuditText)
+	}
+	return &pb.Empty{}, s.in.site.World.Audit(g.Caller, request.GetAction(), request.GetSubject())
+}
+
+// reachesFleet tells the callers that have a scope from those whose credential opens only plugins' routes.
+func (g *grant) reachesFleet() bool {
+	return g.Kind == protocol.Owner || g.Kind == protocol.Token || g.Kind == protocol.Plugin
+}
+
+func (s services) ListNodes(_ context.Context, request *pb.Handle) (*pb.NodeList, error) {
+	g, err := s.grant(request.GetHandle())
+	if err != nil {
+		return nil, err
+	}
+	if uses := s.in.GetUses(); len(uses.GetTools()) == 0 && !uses.GetNodeRequests() {
+		return nil, s.undeclared("any tool or node request")
+	}
+	list := &pb.NodeList{}
+	if g.reachesFleet() {
+		list.Nodes = s.in.site.World.Nodes(g.Caller)
+	}
+	for _, node := range list.GetNodes() {
+		node.Tools = slices.DeleteFunc(slices.Clone(node.GetTools()), func(name string) bool { return !s.in.usesTool(name) })
+	}
+	return list, nil
+}
+
+func (s services) undeclared(what string) error {
+	return protocol.Errorf(protocol.Forbidden, "The plugin %s does not declare in its Uses that it uses %.128s.", s.in.GetName(), what)
+}
+
+// onward makes a call beyond the plugin, which ends when the handle's call does.
+func (s services) onward(ctx context.Context, handle uint64, toFleet bool, call func(context.Context, Caller) ([]byte, error)) (*pb.Json, error) {
+	g, err := s.grant(handle)
+	if err != nil {
+		return nil, err
+	}
+	if toFleet && !g.reachesFleet() {
+		return nil, protocol.Errorf(protocol.Forbidden, "This caller's credential opens no tool or node.")
+	}
+	ctx, cancel := context.WithCancel(context.WithValue(ctx, depthKey{}, g.depth+1))
+	defer cancel()
+	defer context.AfterFunc(g.ctx, cancel)()
+	answer, err := call(ctx, g.Caller)
+	return &pb.Json{ValueJson: answer}, err
+}
+
+func (s services) CallTool(ctx context.Context, request *pb.HostToolCall) (*pb.Json, error) {
+	if !s.in.usesTool(request.GetTool()) {
+		return nil, s.undeclared("the tool " + request.GetTool())
+	}
+	return s.onward(ctx, request.GetHandle(), true, func(ctx context.Context, caller Caller) ([]byte, error) {
+		return s.in.site.World.CallTool(ctx, caller, request.GetTool(), request.GetArgumentsJson())
+	})
+}
+
+func (s services) RequestNode(ctx context.Context, request *pb.NodeRequest) (*pb.Json, error) {
+	if !s.in.GetUses().GetNodeRequests() {
+		return nil, s.undeclared("node requests")
+	}
+	return s.onward(ctx, request.GetHandle(), true, func(ctx context.Context, caller Caller) ([]byte, error) {
+		return s.in.site.World.RequestNode(ctx, caller, request)
+	})
+}
+
+func (s services) Invoke(ctx context.Context, request *pb.HostInvocation) (*pb.Json, error) {
+	if !slices.Contains(s.in.GetUses().GetPlugins(), request.GetPlugin()) {
+		return nil, s.undeclared("the plugin " + request.GetPlugin())
+	}
+	return s.onward(ctx, request.GetHandle(), false, func(ctx context.Context, caller Caller) ([]byte, error) {
+		return s.in.site.World.Invoke(ctx, caller, request.GetPlugin(), request.GetMethod(), request.GetInputJson())
+	})
+}
+
+func (s services) credentialGrant(request *pb.CredentialRequest) (*grant, error) {
+	if !slices.Contains(s.in.GetCredentialKinds(), request.GetKind()) {
+		return nil, protocol.Errorf(protocol.Forbidden, "The plugin %s declares no credential of the kind %.64q.", s.in.GetName(), request.GetKind())
+	}
+	return s.grant(request.GetHandle())
+}
+
+// changeCredential serves the owner and the plugin itself, and is audited.
+func (s services) changeCredential(request *pb.CredentialRequest, action string, change func() (*pb.Credential, error)) (*pb.Credential, error) {
+	g, err := s.credentialGrant(request)
+	if err != nil {
+		return nil, err
+	}
+	if g.Kind != protocol.Owner && !s.in.isSelf(g.Caller) {
+		return nil, protocol.Errorf(protocol.Forbidden, "Only the owner can issue and revoke credentials.")
+	}
+	changed, err := change()
+	if err != nil {
+		return nil, err
+	}
+	return changed, s.in.site.World.Audit(g.Caller, action, changed.GetName()+" "+changed.GetId())
+}
+
+func (s services) IssueCredential(_ context.Context, request *pb.CredentialRequest) (*pb.Credential, error) {
+	return s.changeCredential(request, "credential.issue", func() (*pb.Credential, error) { return s.in.site.issue(request.GetKind(), request.GetName()) })
+}
+
+func (s services) RevokeCredential(_ context.Context, request *pb.CredentialRequest) (*pb.Credential, error) {
+	return s.changeCredential(request, "credential.revoke", func() (*pb.Credential, error) { return s.in.site.revoke(request.GetKind(), request.GetId()) })
+}
+
+func (s services) CheckCredential(_ context.Context, request *pb.CredentialRequest) (*pb.Credential, error) {
+	if _, err := s.credentialGrant(request); err != nil {
+		return nil, err
+	}
+	holder, _, err := s.in.site.Authenticate(request.GetKind(), request.GetSecret())
+	return &pb.Credential{Id: holder.ID, Kind: holder.CredentialKind, Name: holder.Name}, err
+}
+
+func (s services) ListCredentials(_ context.Context, request *pb.CredentialRequest) (*pb.CredentialList, error) {
+	if _, err := s.credentialGrant(request); err != nil {
+		return nil, err
+	}
+	return s.in.site.listCredentials(request.GetKind()), nil
+}

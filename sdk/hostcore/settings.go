@@ -1,0 +1,111 @@
+package hostcore
+
+import (
+	"cmp"
+	"encoding/json"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/nexusd/nexusd/sdk/protocol"
+)
+
+const maxSettings = 256 << 10
+
+// Settings is what the owner may see of a plugin's settings.
+type Settings struct {
+	// Values has each setting that is not secret, or its default.
+	Values map[string]json.RawMessage `json:"values"`
+	// Secrets says of each secret setting whether it is set.
+	Secrets map[string]bool `json:"secrets"`
+	Schema  json.RawMessage `json:"schema,omitempty"`
+}
+
+// storedSettings holds only what the owner has set.
+type storedSettings struct {
+	Values map[string]json.RawMessage `json:"values"`
+	// Secret remembers what was written as a secret, whatever a later version calls it.
+	Secret map[string]bool `json:"secret"`
+}
+
+func (s *Site) storedSettings() (storedSettings, error) {
+	stored := storedSettings{map[string]json.RawMessage{}, map[string]bool{}}
+	return stored, s.KV.View(func(tx Tx) error {
+		sealed, err := tx.Get(settingsKey)
+		if err != nil || sealed == nil {
+			return err
+		}
+		data, err := s.unseal(settingsKey, sealed)
+		return cmp.Or(err, json.Unmarshal(data, &stored))
+	})
+}
+
+// Settings shows the settings of a plugin with this declaration.
+func (s *Site) Settings(d *Declaration) (Settings, error) {
+	stored, err := s.storedSettings()
+	shown := Settings{map[string]json.RawMessage{}, map[string]bool{}, d.GetSettingsSchemaJson()}
+	for name, property := range d.settings.Schema().Properties {
+		value, set := stored.Values[name]
+		switch {
+		case property.WriteOnly || stored.Secret[name]:
+			shown.Secrets[name] = set
+		case set:
+			shown.Values[name] = value
+		default:
+			shown.Values[name] = property.Default
+		}
+	}
+	return shown, err
+}
+
+// Configure changes some settings; null resets one. apply is given all that are
+// set, and can refuse them. Only one Configure may run at a time.
+func (s *Site) Configure(d *Declaration, changes map[string]json.RawMessage, apply func(settings []byte) error) error {
+	stored, err := s.storedSettings()
+	if err != nil {
+		return err
+	}
+	for name, value := range changes {
+		if _, set := stored.Values[name]; set && string(value) == "null" {
+			delete(stored.Values, name)
+			delete(stored.Secret, name)
+		} else if err := d.checkSetting(name, value); err != nil {
+			return err
+		} else if string(value) != "null" {
+			stored.Values[name], stored.Secret[name] = value, d.settings.Schema().Properties[name].WriteOnly
+		}
+	}
+	values, valuesErr := json.Marshal(stored.Values)
+	whole, err := json.Marshal(stored)
+	if len(values) > maxSettings {
+		err = protocol.Errorf(protocol.RequestTooLarge, "A plugin's settings may be %d KiB in all.", maxSettings>>10)
+	}
+	if err := cmp.Or(valuesErr, err); err != nil {
+		return err
+	}
+	if err := apply(values); err != nil {
+		return err
+	}
+	return s.KV.Update(func(tx Tx) error { return tx.Set(settingsKey, s.seal(settingsKey, whole)) })
+}
+
+func (d *Declaration) checkSetting(name string, raw json.RawMessage) error {
+	properties := d.settings.Schema().Properties
+	if properties[name] == nil {
+		return protocol.Errorf(protocol.InvalidArgument, "The plugin %s has no setting %.64q. It has: %s.",
+			d.GetName(), name, cmp.Or(strings.Join(slices.Sorted(maps.Keys(properties)), ", "), "none"))
+	}
+	var value any
+	err := json.Unmarshal(raw, &value)
+	if err == nil && value != nil {
+		err = d.settings.Validate(map[string]any{name: value})
+	}
+	switch {
+	case err == nil:
+		return nil
+	case properties[name].WriteOnly: // the validator's message quotes the value
+		return protocol.Errorf(protocol.InvalidArgument, "The value does not fit the setting %s.", name)
+	default:
+		return protocol.Errorf(protocol.InvalidArgument, "The value does not fit the setting %s: %s.", name, strings.TrimPrefix(err.Error(), "validating root: "))
+	}
+}

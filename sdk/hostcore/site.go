@@ -1,0 +1,156 @@
+// Package hostcore is the host's side of the plugin contract, without the
+// processes: what a plugin may do, and for whom. The broker and sdktest both
+// build on it, so that they cannot disagree. It has no stable API.
+package hostcore
+
+import (
+	"context"
+	"crypto/aes"
+	"crypto/cipher"
+	"encoding/json"
+	"errors"
+	"sync"
+
+	pb "github.com/nexusd/nexusd/sdk/pluginv1"
+)
+
+// Caller is who a plugin is working for.
+type Caller struct {
+	Kind, ID, Name string
+	ReadOnly       bool
+	// Permissions holds PLUGIN.NAME. The owner has them all without.
+	Permissions []string
+	// Issuer and CredentialKind are set for the holder of a plugin's credential.
+	Issuer, CredentialKind string
+	// Principal is the host's own notion of the caller.
+	Principal any
+}
+
+// World is the rest of the broker. It holds each caller to its scope; a
+// plugin's declaration has been checked by then. Its errors are *protocol.Error.
+type World interface {
+	Nodes(caller Caller) []*pb.Node
+	CallTool(ctx context.Context, caller Caller, tool string, arguments []byte) ([]byte, error)
+	RequestNode(ctx context.Context, caller Caller, request *pb.NodeRequest) ([]byte, error)
+	Invoke(ctx context.Context, caller Caller, plugin, method string, input []byte) ([]byte, error)
+	Audit(caller Caller, action, subject string) error
+}
+
+// KV is one plugin's part of a transactional store.
+type KV interface {
+	View(func(Tx) error) error
+	Update(func(Tx) error) error
+}
+
+// Tx is a transaction of a KV.
+type Tx interface {
+	// Get returns nil for a missing key. No stored value is empty.
+	Get(key string) ([]byte, error)
+	Set(key string, value []byte) error
+	Delete(key string) error
+	// Scan visits the keys with prefix in order, past after unless that is empty.
+	Scan(prefix, after string, reverse bool, visit func(key string) (more bool, err error)) error
+}
+
+// The keys of a KV.
+const (
+	stateKey         = "state"
+	settingsKey      = "settings"
+	dataPrefix       = "data/"
+	undoPrefix       = "undo/"
+	credentialPrefix = "credential/"
+)
+
+// SiteOptions are a Site's parts.
+type SiteOptions struct {
+	Name  string
+	KV    KV
+	World World
+	// Key is 32 secret bytes, for this plugin alone.
+	Key   []byte
+	Quota int64
+	// Self is the principal of the plugin's background work.
+	Self                Caller
+	CacheDir, PublicURL string
+}
+
+// Site is what a plugin keeps across its processes and versions: its storage,
+// settings and credentials.
+type Site struct {
+	SiteOptions
+	sealer cipher.AEAD
+
+	writing sync.Mutex // one change at a time, so that none conflicts
+
+	mu          sync.RWMutex
+	credentials map[string]*credential // by hash
+}
+
+// OpenSite also undoes a migration that a crash cut short.
+func OpenSite(opts SiteOptions) (*Site, error) {
+	block, err := aes.NewCipher(opts.Key)
+	if err != nil {
+		return nil, err
+	}
+	s := &Site{SiteOptions: opts, credentials: map[string]*credential{}}
+	if s.sealer, err = cipher.NewGCMWithRandomNonce(block); err != nil {
+		return nil, err
+	}
+	return s, errors.Join(s.settleMigration(), s.loadCredentials())
+}
+
+// A sealed value is bound to its key, so that it cannot be moved to another.
+func (s *Site) seal(key string, value []byte) []byte {
+	return s.sealer.Seal(nil, nil, value, []byte(key))
+}
+
+func (s *Site) unseal(key string, sealed []byte) ([]byte, error) {
+	return s.sealer.Open(nil, nil, sealed, []byte(key))
+}
+
+// getJSON leaves into as it is if the key is missing.
+func getJSON(tx Tx, key string, into any) error {
+	data, err := tx.Get(key)
+	if err != nil || data == nil {
+		return err
+	}
+	return json.Unmarshal(data, into)
+}
+
+func setJSON(tx Tx, key string, value any) error {
+	data, err := json.Marshal(value)
+	if err != nil {
+		return err
+	}
+	return tx.Set(key, data)
+}
+
+// drain calls each for every key with prefix and deletes the key, in transactions
+// of a size that any store takes.
+func drain(kv KV, prefix string, each func(tx Tx, key string) error) error {
+	const keysAtOnce = 64
+	for after, more := "", true; more; {
+		var keys []string
+		err := kv.Update(func(tx Tx) error {
+			keys = nil
+			err := tx.Scan(prefix, after, false, func(key string) (bool, error) {
+				keys = append(keys, key)
+				return len(keys) < keysAtOnce, nil
+			})
+			for _, key := range keys {
+				err = errors.Join(err, each(tx, key), tx.Delete(key))
+			}
+			return err
+		})
+		if err != nil {
+			return err
+		}
+		if more = len(keys) == keysAtOnce; more {
+			after = keys[len(keys)-1]
+		}
+	}
+	return nil
+}
+
+// Purge deletes all that a plugin has stored. No Site may be in use on kv.
+func Purge(kv KV) error { return drain(kv, "", func(Tx, string) error { return nil }) }

@@ -1,0 +1,170 @@
+package hostcore
+
+import (
+	"cmp"
+	"encoding/binary"
+	"errors"
+	"strings"
+
+	pb "github.com/nexusd/nexusd/sdk/pluginv1"
+	"github.com/nexusd/nexusd/sdk/protocol"
+)
+
+const (
+	// A stored entry is its version, whether it is sealed, and its value.
+	entryHeader = 8 + 1
+	// entryCost is what a key counts against the quota beyond its bytes.
+	entryCost = 64
+
+	pageEntries = 1024
+	pageBytes   = 1 << 20
+)
+
+// state is a plugin's storage as a whole.
+type state struct {
+	// Version is that of the last batch.
+	Version uint64 `json:"version"`
+	Used    int64  `json:"used"`
+	Format  uint32 `json:"format"`
+	// UsedBefore is set during a migration, whose writes can then be undone.
+	UsedBefore *int64 `json:"used_before,omitempty"`
+}
+
+func (s *Site) state() (st state, err error) {
+	return st, s.KV.View(func(tx Tx) error { return getJSON(tx, stateKey, &st) })
+}
+
+func (s *Site) changeState(change func(Tx, *state) error) error {
+	return s.KV.Update(func(tx Tx) error {
+		var st state
+		if err := getJSON(tx, stateKey, &st); err != nil {
+			return err
+		}
+		if err := change(tx, &st); err != nil {
+			return err
+		}
+		return setJSON(tx, stateKey, st)
+	})
+}
+
+// Used returns the bytes that count against the quota.
+func (s *Site) Used() (int64, error) {
+	st, err := s.state()
+	return st.Used, err
+}
+
+func versionOf(stored []byte) uint64 {
+	if stored == nil {
+		return 0
+	}
+	return binary.BigEndian.Uint64(stored)
+}
+
+func costOf(key string, stored []byte) int64 {
+	if stored == nil {
+		return 0
+	}
+	return int64(len(key) + len(stored) + entryCost)
+}
+
+func (s *Site) read(tx Tx, key string) (*pb.Entry, error) {
+	stored, err := tx.Get(dataPrefix + key)
+	if err != nil || stored == nil {
+		return nil, cmp.Or(err, protocol.Errorf(protocol.NotFound, "Nothing is stored under that key."))
+	}
+	entry := &pb.Entry{Key: key, Version: versionOf(stored), Value: stored[entryHeader:]}
+	if stored[entryHeader-1] == 1 {
+		entry.Value, err = s.unseal(dataPrefix+key, entry.GetValue())
+	}
+	return entry, err
+}
+
+func (s *Site) get(key string) (entry *pb.Entry, err error) {
+	err = s.KV.View(func(tx Tx) error {
+		entry, err = s.read(tx, key)
+		return err
+	})
+	return entry, err
+}
+
+func (s *Site) scan(request *pb.ScanRequest) (*pb.ScanResponse, error) {
+	limit, size := int(min(cmp.Or(request.GetLimit(), pageEntries), pageEntries)), 0
+	after := request.GetAfter()
+	if after != "" {
+		after = dataPrefix + after
+	}
+	page := &pb.ScanResponse{}
+	return page, s.KV.View(func(tx Tx) error {
+		return tx.Scan(dataPrefix+request.GetPrefix(), after, request.GetReverse(), func(key string) (more bool, err error) {
+			if page.More = len(page.Entries) == limit || size > pageBytes; page.More {
+				return false, nil
+			}
+			entry := &pb.Entry{Key: strings.TrimPrefix(key, dataPrefix)}
+			if !request.GetKeysOnly() {
+				entry, err = s.read(tx, entry.GetKey())
+			}
+			page.Entries, size = append(page.Entries, entry), size+len(entry.GetValue())
+			return true, err
+		})
+	})
+}
+
+// apply asks allowed under the lock, so that no batch of a failed migration lands after its undoing.
+func (s *Site) apply(batch *pb.Batch, allowed func() error) (*pb.Applied, error) {
+	if err := protocol.CheckBatch(batch); err != nil {
+		return nil, err
+	}
+	s.writing.Lock()
+	defer s.writing.Unlock()
+	if err := allowed(); err != nil {
+		return nil, err
+	}
+	applied := &pb.Applied{}
+	return applied, s.changeState(func(tx Tx, st *state) error {
+		before := st.Used
+		st.Version++
+		applied.Version = st.Version
+		for _, op := range batch.GetOperations() {
+			if err := s.applyOne(tx, st, op); err != nil {
+				return err
+			}
+		}
+		if st.Used > s.Quota && st.Used > before {
+			return protocol.Errorf(protocol.QuotaExceeded,
+				"The plugin %s would store more than its quota of %d bytes. Nothing was written. Delete some, or raise --plugin-quota.", s.Name, s.Quota)
+		}
+		return nil
+	})
+}
+
+func (s *Site) applyOne(tx Tx, st *state, op *pb.Operation) error {
+	key := dataPrefix + op.GetKey()
+	old, err := tx.Get(key)
+	if err != nil {
+		return err
+	}
+	if op.IfVersion != nil && op.GetIfVersion() != versionOf(old) {
+		return protocol.Errorf(protocol.Conflict, "The key %q has changed since it was read. Nothing was written.", op.GetKey())
+	}
+	var stored []byte
+	switch version := binary.BigEndian.AppendUint64(nil, st.Version); op.GetKind() {
+	case pb.Operation_KIND_CHECK:
+		return nil
+	case pb.Operation_KIND_PUT:
+		stored = append(append(version, 0), op.GetValue()...)
+	case pb.Operation_KIND_PUT_SEALED:
+		stored = append(append(version, 1), s.seal(key, op.GetValue())...)
+	}
+	st.Used += costOf(op.GetKey(), stored) - costOf(op.GetKey(), old)
+	if st.UsedBefore != nil {
+		err = remember(tx, op.GetKey(), old)
+	}
+	return errors.Join(err, put(tx, key, stored))
+}
+
+func put(tx Tx, key string, stored []byte) error {
+	if len(stored) == 0 {
+		return tx.Delete(key)
+	}
+	return tx.Set(key, stored)
+}

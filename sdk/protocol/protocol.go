@@ -1,0 +1,94 @@
+// Package protocol holds what both ends of the plugin contract need beyond its
+// generated code. Plugin authors use package sdk instead.
+package protocol
+
+import (
+	"context"
+	"net/http"
+
+	"github.com/hashicorp/go-plugin"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+
+	pb "github.com/nexusd/nexusd/sdk/pluginv1"
+)
+
+const (
+	// Version is the contract's major version.
+	Version = 1
+	// Name is the one go-plugin plugin that a process serves.
+	Name = "nexusd"
+	// HostSocketVariable holds the path of the Unix socket that serves Host.
+	HostSocketVariable = "NEXUS_HOST_SOCKET"
+	// BodyPart is the most that one message carries of an HTTP body.
+	BodyPart = 32 << 10
+)
+
+// Handshake returns go-plugin's handshake. The cookie is no secret.
+func Handshake() plugin.HandshakeConfig {
+	return plugin.HandshakeConfig{ProtocolVersion: Version, MagicCookieKey: "NEXUS_PLUGIN", MagicCookieValue: "nexusd"}
+}
+
+// The kinds of Caller.
+const (
+	Owner      = "owner"
+	Token      = "token"
+	Node       = "node"
+	Credential = "credential"
+	Public     = "public"
+	Plugin     = "plugin"
+)
+
+// GoPlugin is the contract in go-plugin's terms. Only a plugin sets Service; the
+// host gets the connection.
+type GoPlugin struct {
+	plugin.NetRPCUnsupportedPlugin
+	Service pb.PluginServer
+}
+
+// GRPCServer implements plugin.GRPCPlugin.
+func (p *GoPlugin) GRPCServer(_ *plugin.GRPCBroker, server *grpc.Server) error {
+	pb.RegisterPluginServer(server, p.Service)
+	return nil
+}
+
+// GRPCClient implements plugin.GRPCPlugin.
+func (*GoPlugin) GRPCClient(_ context.Context, _ *plugin.GRPCBroker, conn *grpc.ClientConn) (any, error) {
+	return conn, nil
+}
+
+// Headers turns HTTP headers into messages.
+func Headers(header http.Header) (headers []*pb.Header) {
+	for name, values := range header {
+		for _, value := range values {
+			headers = append(headers, &pb.Header{Name: name, Value: []byte(value)})
+		}
+	}
+	return headers
+}
+
+// AddHeaders undoes Headers.
+func AddHeaders(into http.Header, headers []*pb.Header) {
+	for _, header := range headers {
+		into.Add(header.GetName(), string(header.GetValue()))
+	}
+}
+
+// Both ends are on one machine, so a fixed window serves, and spares each call
+// the pings by which gRPC would measure the path.
+const window = 1 << 20
+
+// ServerOptions are those of both ends' gRPC servers.
+func ServerOptions(maxMessage int) []grpc.ServerOption {
+	return []grpc.ServerOption{
+		grpc.MaxRecvMsgSize(maxMessage), grpc.StaticStreamWindowSize(window / 8), grpc.StaticConnWindowSize(window), grpc.WaitForHandlers(true),
+	}
+}
+
+// DialOptions are those of both ends' gRPC clients.
+func DialOptions(maxMessage int) []grpc.DialOption {
+	return []grpc.DialOption{
+		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxMessage)), grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithStaticStreamWindowSize(window / 8), grpc.WithStaticConnWindowSize(window),
+	}
+}

@@ -1,0 +1,169 @@
+package sdktest
+
+import (
+	"context"
+	"encoding/json"
+	"maps"
+	"net/http"
+	"slices"
+	"strings"
+
+	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/hostcore"
+	pb "github.com/nexusd/nexusd/sdk/pluginv1"
+	"github.com/nexusd/nexusd/sdk/protocol"
+)
+
+// OwnerToken is the bearer token that opens the owner's routes at Host.URL.
+const OwnerToken = "sdktest-owner" //nolint:gosec // for tests
+
+// Caller is who makes a call.
+type Caller struct {
+	// Token is the name of an MCP token. Empty means the owner.
+	Token    string
+	ReadOnly bool
+	// Permissions holds PLUGIN.NAME.
+	Permissions []string
+	// Progress, if set, receives a tool's progress.
+	Progress func(done, total float64, message string)
+}
+
+// Owner may do everything.
+var Owner = Caller{}
+
+func (c Caller) known() hostcore.Caller {
+	if c.Token == "" {
+		return hostcore.Caller{Kind: protocol.Owner, ID: "local", Name: "owner"}
+	}
+	return hostcore.Caller{Kind: protocol.Token, ID: "token_" + c.Token, Name: c.Token, ReadOnly: c.ReadOnly, Permissions: c.Permissions}
+}
+
+// Call calls a tool of any plugin and endpoint. sdk.Code gives an error's code.
+func (h *Host) Call(caller Caller, tool string, arguments any) (sdk.Result, error) {
+	return h.CallContext(h.t.Context(), caller, tool, arguments)
+}
+
+// CallContext is Call with a context that can cancel it.
+func (h *Host) CallContext(ctx context.Context, caller Caller, tool string, arguments any) (result sdk.Result, err error) {
+	encoded, err := json.Marshal(arguments)
+	if err != nil {
+		return result, err
+	}
+	var progress func([]byte)
+	if caller.Progress != nil {
+		progress = func(params []byte) {
+			var report struct {
+				Progress, Total float64
+				Message         string
+			}
+			if json.Unmarshal(params, &report) == nil {
+				caller.Progress(report.Progress, report.Total, report.Message)
+			}
+		}
+	}
+	raw, err := h.callPlugin(ctx, caller.known(), func(t *pb.Tool) bool { return t.GetName() == tool }, encoded, progress)
+	if err != nil {
+		return result, err
+	}
+	err = json.Unmarshal(raw, &result)
+	return result, err
+}
+
+var errUnknownTool = protocol.Errorf(protocol.UnknownTool, "There is no tool of that name.")
+
+func (h *Host) callPlugin(ctx context.Context, caller hostcore.Caller, wanted func(*pb.Tool) bool, arguments []byte, progress func([]byte)) ([]byte, error) {
+	if string(arguments) == "null" {
+		arguments = []byte("{}")
+	}
+	for _, p := range h.all() {
+		if i := slices.IndexFunc(p.GetTools(), wanted); i >= 0 {
+			return p.CallTool(ctx, caller, p.GetTools()[i].GetName(), arguments, progress)
+		}
+	}
+	return nil, errUnknownTool
+}
+
+func (h *Host) must(plugin string) *installed {
+	h.t.Helper()
+	p := h.find(plugin)
+	if p == nil {
+		h.t.Fatalf("no plugin named %q is installed", plugin)
+	}
+	return p
+}
+
+// SharedContext returns a plugin's part of agentdock_context's "shared".
+func (h *Host) SharedContext(caller Caller, plugin string) (json.RawMessage, error) {
+	return h.must(plugin).SharedContext(h.t.Context(), caller.known())
+}
+
+// Configure changes settings as the owner would; nil resets one. It returns what
+// the owner then sees, in which a secret shows only whether it is set.
+func (h *Host) Configure(plugin string, changes map[string]any) (map[string]json.RawMessage, error) {
+	p, encoded := h.must(plugin), map[string]json.RawMessage{}
+	for name, value := range changes {
+		var err error
+		if encoded[name], err = json.Marshal(value); err != nil {
+			return nil, err
+		}
+	}
+	if err := p.site.Configure(p.Declaration, encoded, func(all []byte) error { return p.Configure(h.t.Context(), all) }); err != nil {
+		return nil, err
+	}
+	settings, err := p.site.Settings(p.Declaration)
+	shown := maps.Clone(settings.Values)
+	for name, set := range settings.Secrets {
+		shown[name], _ = json.Marshal(set) // a bool always encodes
+	}
+	return shown, err
+}
+
+// Audited returns what plugins have audited, each as "PLUGIN.ACTION SUBJECT".
+func (h *Host) Audited() []string {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return slices.Clone(h.audit)
+}
+
+func (h *Host) serveHTTP(w http.ResponseWriter, r *http.Request) {
+	plugins := h.all()
+	i := slices.IndexFunc(plugins, func(p *installed) bool { return slices.Contains(p.Claims, hostcore.Claim(r.URL.Path)) })
+	if i < 0 {
+		http.NotFound(w, r)
+		return
+	}
+	p := plugins[i]
+	door, otherwise := p.Door(r)
+	if door == nil {
+		otherwise.ServeHTTP(w, r)
+		return
+	}
+	secret := strings.TrimPrefix(r.Header.Get("Authorization"), "Bearer ")
+	caller, valid, err := p.site.Admit(door, secret, func(audience string) (hostcore.Caller, bool) {
+		return Owner.known(), audience == protocol.Owner && secret == OwnerToken
+	})
+	if err != nil {
+		http.Error(w, err.Error(), http.StatusUnauthorized)
+		return
+	}
+	if door.Endpoint != "" {
+		http.Error(w, "sdktest speaks no MCP; use Host.Call.", http.StatusNotImplemented)
+		return
+	}
+	ctx, cancel := context.WithCancel(r.Context())
+	defer cancel()
+	defer context.AfterFunc(valid, cancel)()
+	r = r.WithContext(ctx)
+	r.Body = http.MaxBytesReader(w, r.Body, maxRequest)
+	err = p.Relay(w, r, caller, func(part []byte) error {
+		if _, err := w.Write(part); err != nil {
+			return err
+		}
+		return http.NewResponseController(w).Flush()
+	})
+	if sdk.Code(err) == protocol.RequestTooLarge {
+		http.Error(w, err.Error(), http.StatusRequestEntityTooLarge)
+	} else if err != nil {
+		http.Error(w, err.Error(), http.StatusInternalServerError)
+	}
+}

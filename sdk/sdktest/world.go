@@ -1,0 +1,129 @@
+package sdktest
+
+import (
+	"context"
+	"encoding/json"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/hostcore"
+	pb "github.com/nexusd/nexusd/sdk/pluginv1"
+	"github.com/nexusd/nexusd/sdk/protocol"
+)
+
+// Node stands in for a machine. Its id is "node_" and its name.
+type Node struct {
+	Name    string
+	Offline bool
+	Tools   map[string]NodeTool
+	// Runtime answers sdk.RequestNode, if it is set.
+	Runtime func(method, target string, body json.RawMessage) (any, error)
+}
+
+// NodeTool stands in for a tool of a node.
+type NodeTool struct {
+	ReadOnly bool
+	// Run gets the arguments without node_id.
+	Run func(ctx context.Context, arguments json.RawMessage) sdk.Result
+}
+
+// AddNode adds a node to the fleet.
+func (h *Host) AddNode(node Node) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.nodes = append(slices.Clone(h.nodes), node)
+	slices.SortFunc(h.nodes, func(a, b Node) int { return strings.Compare(a.Name, b.Name) })
+}
+
+// world is the host as one plugin reaches it.
+type world struct {
+	host   *Host
+	plugin string
+}
+
+func (w world) fleet() []Node {
+	w.host.mu.Lock()
+	defer w.host.mu.Unlock()
+	return w.host.nodes
+}
+
+func (n Node) usable(caller hostcore.Caller) []string {
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(n.Tools)), func(name string) bool { return caller.ReadOnly && !n.Tools[name].ReadOnly })
+}
+
+func (w world) Nodes(caller hostcore.Caller) (nodes []*pb.Node) {
+	for _, n := range w.fleet() {
+		nodes = append(nodes, &pb.Node{Id: "node_" + n.Name, Name: n.Name, Online: !n.Offline, Tools: n.usable(caller)})
+	}
+	return nodes
+}
+
+func (w world) reach(idOrName string) (Node, error) {
+	for _, n := range w.fleet() {
+		switch {
+		case idOrName != "node_"+n.Name && !strings.EqualFold(idOrName, n.Name):
+		case n.Offline:
+			return n, protocol.Errorf("NODE_OFFLINE", "The node %q is offline.", n.Name)
+		default:
+			return n, nil
+		}
+	}
+	return Node{}, protocol.Errorf("UNKNOWN_NODE", "There is no node %q.", idOrName)
+}
+
+func (w world) CallTool(ctx context.Context, caller hostcore.Caller, tool string, arguments []byte) ([]byte, error) {
+	if !slices.ContainsFunc(w.fleet(), func(n Node) bool { return slices.Contains(n.usable(caller), tool) }) {
+		return w.host.callPlugin(ctx, caller, func(t *pb.Tool) bool { return t.GetName() == tool && t.GetEndpoint() == "" }, arguments, nil)
+	}
+	var members map[string]json.RawMessage
+	var nodeID string
+	if json.Unmarshal(arguments, &members) != nil || json.Unmarshal(members["node_id"], &nodeID) != nil {
+		return nil, protocol.Errorf(protocol.InvalidArgument, "%s needs a node_id, as a string.", tool)
+	}
+	node, err := w.reach(nodeID)
+	if err != nil {
+		return nil, err
+	}
+	if !slices.Contains(node.usable(caller), tool) {
+		return nil, protocol.Errorf(protocol.NotFound, "The node %q does not have %s.", node.Name, tool)
+	}
+	delete(members, "node_id")
+	if arguments, err = json.Marshal(members); err != nil {
+		return nil, err
+	}
+	return json.Marshal(node.Tools[tool].Run(ctx, arguments))
+}
+
+func (w world) RequestNode(_ context.Context, caller hostcore.Caller, request *pb.NodeRequest) ([]byte, error) {
+	if caller.ReadOnly {
+		return nil, protocol.Errorf(protocol.Forbidden, "A token that is narrowed to reading makes no node requests.")
+	}
+	node, err := w.reach(request.GetNode())
+	if err != nil {
+		return nil, err
+	}
+	if node.Runtime == nil {
+		return nil, protocol.Errorf(protocol.NotFound, "The node has no such route.")
+	}
+	answer, err := node.Runtime(request.GetMethod(), request.GetTarget(), request.GetBodyJson())
+	if err != nil {
+		return nil, err
+	}
+	return json.Marshal(answer)
+}
+
+func (w world) Invoke(ctx context.Context, caller hostcore.Caller, plugin, method string, input []byte) ([]byte, error) {
+	if p := w.host.find(plugin); p != nil {
+		return p.Invoke(ctx, caller, method, input)
+	}
+	return nil, protocol.Errorf(protocol.Unavailable, "The plugin %s is not installed.", plugin)
+}
+
+func (w world) Audit(_ hostcore.Caller, action, subject string) error {
+	w.host.mu.Lock()
+	defer w.host.mu.Unlock()
+	w.host.audit = append(w.host.audit, w.plugin+"."+action+" "+subject)
+	return nil
+}

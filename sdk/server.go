@@ -1,0 +1,157 @@
+package sdk
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"net/http"
+	"runtime/debug"
+	"sync"
+	"sync/atomic"
+
+	"google.golang.org/grpc"
+	"google.golang.org/protobuf/proto"
+
+	pb "github.com/nexusd/nexusd/sdk/pluginv1"
+	"github.com/nexusd/nexusd/sdk/protocol"
+)
+
+// server turns the contract's calls into calls of a Plugin's handlers.
+type server struct {
+	pb.UnimplementedPluginServer
+	plugin  *Plugin
+	host    pb.HostClient
+	log     *slog.Logger
+	started atomic.Pointer[pb.StartRequest]
+}
+
+// Service returns the plugin as a gRPC service. It is for hosts such as sdktest;
+// a plugin calls Serve.
+func (p *Plugin) Service(host grpc.ClientConnInterface, log *slog.Logger) pb.PluginServer {
+	return &server{plugin: p, host: pb.NewHostClient(host), log: log}
+}
+
+// serve runs a handler for c. A panic fails only this call.
+func (s *server) serve(ctx context.Context, c call, handler func(context.Context) error) (err error) {
+	defer func() {
+		value := recover()
+		// The panic's value may quote arguments, unless the runtime made it.
+		what := fmt.Sprintf("%T", value)
+		if fault, ok := value.(interface{ RuntimeError() }); ok {
+			what = fmt.Sprint(fault)
+		}
+		if value != nil && value != http.ErrAbortHandler { //nolint:errorlint // a panic's value, compared as net/http does
+			s.log.Error("a handler panicked", "panic", what, "stack", string(debug.Stack()))
+		}
+		if value != nil {
+			err = Errorf(protocol.Internal, "The plugin %s failed unexpectedly, and may have done part of its work. The broker's log has more.", s.plugin.manifest.GetName())
+		}
+	}()
+	c.server = s
+	if err := handler(context.WithValue(ctx, callKey{}, &c)); err != nil {
+		return coded(err)
+	}
+	return nil
+}
+
+func (s *server) serveJSON(ctx context.Context, caller *pb.Caller, handler func(context.Context) (any, error)) (*pb.Json, error) {
+	answer := &pb.Json{}
+	return answer, s.serve(ctx, call{caller: caller}, func(ctx context.Context) error {
+		value, err := handler(ctx)
+		if err == nil {
+			answer.ValueJson, err = marshal(value)
+		}
+		return err
+	})
+}
+
+func (s *server) Describe(context.Context, *pb.Empty) (*pb.Manifest, error) {
+	p, manifest := s.plugin, proto.CloneOf(s.plugin.manifest)
+	manifest.Version, manifest.Description = p.Version, p.Description
+	manifest.SharesContext, manifest.StorageFormat = p.SharedContext != nil, uint32(len(p.Migrations))
+	manifest.Uses = &pb.Uses{Tools: p.Uses.Tools, Plugins: p.Uses.Plugins, NodeRequests: p.Uses.NodeRequests}
+	return manifest, nil
+}
+
+func (s *server) Start(ctx context.Context, request *pb.StartRequest) (*pb.Empty, error) {
+	s.started.Store(request)
+	if _, err := s.Configure(ctx, &pb.Json{ValueJson: request.GetSettingsJson()}); err != nil {
+		return nil, err
+	}
+	return &pb.Empty{}, s.serve(ctx, call{caller: request.GetCaller()}, func(ctx context.Context) error {
+		for _, migrate := range s.plugin.Migrations[request.GetStoredFormat():] {
+			if err := migrate(ctx); err != nil {
+				return err
+			}
+		}
+		if s.plugin.Start == nil {
+			return nil
+		}
+		return s.plugin.Start(ctx)
+	})
+}
+
+func (s *server) Run(ctx context.Context, caller *pb.Caller) (*pb.Empty, error) {
+	if s.plugin.Run == nil {
+		return &pb.Empty{}, nil
+	}
+	return &pb.Empty{}, s.serve(ctx, call{caller: caller}, s.plugin.Run)
+}
+
+func (s *server) Configure(ctx context.Context, settings *pb.Json) (*pb.Empty, error) {
+	if s.plugin.configure == nil {
+		return &pb.Empty{}, nil
+	}
+	return &pb.Empty{}, s.serve(ctx, call{}, func(context.Context) error { return s.plugin.configure(settings.GetValueJson()) })
+}
+
+func (s *server) CallTool(request *pb.ToolCall, stream grpc.ServerStreamingServer[pb.ToolEvent]) error {
+	var mu sync.Mutex // a handler may report progress from several goroutines, and after it has returned
+	open := true
+	send := func(event *pb.ToolEvent, last bool) error {
+		mu.Lock()
+		defer mu.Unlock()
+		wasOpen := open
+		if open = open && !last; !wasOpen || event == nil {
+			return nil
+		}
+		return stream.Send(event)
+	}
+	defer send(nil, true)
+
+	c := call{caller: request.GetCaller()}
+	if request.GetWantsProgress() {
+		c.progress = func(params []byte) {
+			_ = send(&pb.ToolEvent{Event: &pb.ToolEvent_ProgressJson{ProgressJson: params}}, false) // the context ends too
+		}
+	}
+	return s.serve(stream.Context(), c, func(ctx context.Context) error {
+		result, err := s.plugin.tools[request.GetTool()].run(ctx, request.GetArgumentsJson())
+		if err != nil {
+			return err
+		}
+		encoded, err := marshal(result)
+		if err != nil {
+			return err
+		}
+		return send(&pb.ToolEvent{Event: &pb.ToolEvent_ResultJson{ResultJson: encoded}}, true)
+	})
+}
+
+func (s *server) Inspect(ctx context.Context, request *pb.ToolCall) (*pb.Inspection, error) {
+	inspection := &pb.Inspection{}
+	return inspection, s.serve(ctx, call{}, func(context.Context) (err error) {
+		inspection.OnlyReads, err = s.plugin.tools[request.GetTool()].onlyReads(request.GetArgumentsJson())
+		return err
+	})
+}
+
+func (s *server) SharedContext(ctx context.Context, caller *pb.Caller) (*pb.Json, error) {
+	return s.serveJSON(ctx, caller, s.plugin.SharedContext)
+}
+
+func (s *server) Invoke(ctx context.Context, request *pb.Invocation) (*pb.Json, error) {
+	return s.serveJSON(ctx, request.GetCaller(), func(ctx context.Context) (any, error) {
+		return s.plugin.methods[request.GetMethod()](ctx, request.GetInputJson())
+	})
+}

@@ -1,0 +1,69 @@
+package sdk
+
+import (
+	"cmp"
+	"encoding/json"
+	"reflect"
+	"strings"
+	"sync/atomic"
+
+	"github.com/google/jsonschema-go/jsonschema"
+)
+
+// Settings holds a plugin's current settings. The owner changes them with
+// "nexusd plugin config", and they apply without a restart.
+type Settings[T any] struct {
+	// Apply, if set, sees the settings before they count, at the start too. Its
+	// error refuses them and is shown to the owner.
+	Apply func(T) error
+
+	current atomic.Pointer[T]
+}
+
+// Get returns the current settings.
+func (s *Settings[T]) Get() T { return *s.current.Load() }
+
+// AddSettings gives the plugin settings. T is a struct, described as a tool's
+// input is. A field tagged secret:"true" can be written but is never shown.
+func AddSettings[T any](p *Plugin, defaults T) *Settings[T] {
+	schema, err := jsonschema.For[T](nil)
+	mustNot(err, "the settings")
+	encodedDefaults, err := marshal(defaults)
+	mustNot(err, "the settings")
+	var byName map[string]json.RawMessage
+	mustNot(json.Unmarshal(encodedDefaults, &byName), "the settings")
+
+	schema.Required = nil // each has its default
+	for _, field := range reflect.VisibleFields(reflect.TypeFor[T]()) {
+		name, _, _ := strings.Cut(field.Tag.Get("json"), ",")
+		name = cmp.Or(name, field.Name)
+		if property := schema.Properties[name]; property != nil {
+			if _, property.WriteOnly = field.Tag.Lookup("secret"); !property.WriteOnly {
+				property.Default = byName[name]
+			}
+		}
+	}
+	p.manifest.SettingsSchemaJson, err = marshal(schema)
+	mustNot(err, "the settings")
+
+	settings := &Settings[T]{}
+	settings.current.Store(&defaults)
+	p.configure = func(changed []byte) error {
+		// Member by member, so that a map that is set replaces the default one.
+		var merged map[string]json.RawMessage
+		var next T
+		err := cmp.Or(json.Unmarshal(encodedDefaults, &merged), json.Unmarshal(changed, &merged))
+		encoded, encodeErr := marshal(merged)
+		if err := cmp.Or(err, encodeErr, json.Unmarshal(encoded, &next)); err != nil {
+			return Errorf(InvalidArgument, "The settings do not fit this plugin: %v.", err)
+		}
+		if settings.Apply != nil {
+			if err := settings.Apply(next); err != nil {
+				return err
+			}
+		}
+		settings.current.Store(&next)
+		return nil
+	}
+	return settings
+}

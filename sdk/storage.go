@@ -1,0 +1,113 @@
+package sdk
+
+import (
+	"context"
+	"iter"
+
+	pb "github.com/nexusd/nexusd/sdk/pluginv1"
+	"github.com/nexusd/nexusd/sdk/protocol"
+)
+
+// Entry is a stored value.
+type Entry struct {
+	Key   string
+	Value []byte
+	// Version rises with each write and is never used again. Zero means absent.
+	Version uint64
+}
+
+func entryOf(e *pb.Entry) Entry { return Entry{e.GetKey(), e.GetValue(), e.GetVersion()} }
+
+// Get reads a key of the plugin's storage. A missing key is a NotFound error, and
+// an Entry whose Version suits IfVersion.
+func Get(ctx context.Context, key string) (Entry, error) {
+	host, handle := hostOf(ctx)
+	if err := protocol.CheckKeys(key); err != nil {
+		return Entry{}, err
+	}
+	entry, err := host.Get(ctx, &pb.GetRequest{Handle: handle, Key: key})
+	return entryOf(entry), protocol.Decode(ctx, err)
+}
+
+// Range selects keys for Scan.
+type Range struct {
+	Prefix string
+	// After starts the scan past this key.
+	After    string
+	Reverse  bool
+	KeysOnly bool
+}
+
+// Scan yields entries in the byte order of their keys. It reads a page at a
+// time, so it is no snapshot, and the loop may write.
+func Scan(ctx context.Context, r Range) iter.Seq2[Entry, error] {
+	host, handle := hostOf(ctx)
+	return func(yield func(Entry, error) bool) {
+		if err := protocol.CheckKeys(r.Prefix, r.After); err != nil {
+			yield(Entry{}, err)
+			return
+		}
+		request := &pb.ScanRequest{Handle: handle, Prefix: r.Prefix, After: r.After, Reverse: r.Reverse, KeysOnly: r.KeysOnly}
+		// Pages start small, since many loops want only the first few.
+		for request.Limit = 16; ; request.Limit = min(4*request.Limit, 1024) {
+			page, err := host.Scan(ctx, request)
+			if err != nil {
+				yield(Entry{}, protocol.Decode(ctx, err))
+				return
+			}
+			for _, entry := range page.GetEntries() {
+				if request.After = entry.GetKey(); !yield(entryOf(entry), nil) {
+					return
+				}
+			}
+			if !page.GetMore() {
+				return
+			}
+		}
+	}
+}
+
+// Op is one step of an Apply.
+type Op struct {
+	kind      pb.Operation_Kind
+	key       string
+	value     []byte
+	ifVersion *uint64
+}
+
+// Put stores a value.
+func Put(key string, value []byte) Op { return Op{kind: pb.Operation_KIND_PUT, key: key, value: value} }
+
+// PutSealed stores a secret, which is encrypted on disk; its key is not. Get and
+// Scan return it as it was given.
+func PutSealed(key string, value []byte) Op {
+	return Op{kind: pb.Operation_KIND_PUT_SEALED, key: key, value: value}
+}
+
+// Delete removes a key, if it is there.
+func Delete(key string) Op { return Op{kind: pb.Operation_KIND_DELETE, key: key} }
+
+// Check changes nothing, but demands that a key has this version.
+func Check(key string, version uint64) Op { return Op{key: key}.IfVersion(version) }
+
+// IfVersion demands that the key had this version before the Apply. Zero means absent.
+func (op Op) IfVersion(version uint64) Op {
+	op.ifVersion = &version
+	return op
+}
+
+// Apply makes all of the changes, on disk, or none. If a condition does not hold
+// it fails with Conflict. It returns the version of the keys that it put.
+func Apply(ctx context.Context, ops ...Op) (version uint64, err error) {
+	host, handle := hostOf(ctx)
+	batch := &pb.Batch{Handle: handle}
+	for _, op := range ops {
+		batch.Operations = append(batch.Operations, &pb.Operation{Kind: op.kind, Key: op.key, Value: op.value, IfVersion: op.ifVersion})
+	}
+	// The host checks too, but gRPC would refuse some of these first, and less clearly.
+	if err := protocol.CheckBatch(batch); err != nil {
+		return 0, err
+	}
+	applied, err := host.Apply(ctx, batch)
+	return applied.GetVersion(), protocol.Decode(ctx, err)
+}
