@@ -71,6 +71,9 @@ func ParseMessage(data []byte) (Message, *Error) {
 	if errors.Is(err, ErrNotObject) && Kind(data) != 0 {
 		return Message{}, Errorf(CodeInvalidRequest, "A JSON-RPC message must be an object.")
 	}
+	if errors.Is(err, ErrTooMany) {
+		return Message{}, Errorf(CodeInvalidRequest, "The message has %v.", err)
+	}
 	if err != nil {
 		return Message{}, Errorf(CodeParse, "The message is not valid JSON: %v.", err)
 	}

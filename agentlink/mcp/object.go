@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io"
 	"slices"
 	"sync"
@@ -25,8 +26,16 @@ type Member struct {
 // Object is a JSON object whose values stay encoded and keep their order.
 type Object []Member
 
-// ErrNotObject reports a JSON value of another kind.
-var ErrNotObject = errors.New("not a JSON object")
+// MaxMembers bounds an object that is split, each of whose members costs far more
+// memory than its few bytes of JSON. Objects within values are not split.
+const MaxMembers = 50_000
+
+var (
+	// ErrNotObject reports a JSON value of another kind.
+	ErrNotObject = errors.New("not a JSON object")
+	// ErrTooMany reports an object or array that is too long to be split.
+	ErrTooMany = fmt.Errorf("more than %d members at its top level", MaxMembers)
+)
 
 // Real servers emit lone surrogates and repeated names; a relay passes them on.
 var lenient = []jsontext.Options{jsontext.AllowDuplicateNames(true), jsontext.AllowInvalidUTF8(true)}
@@ -85,6 +94,9 @@ func ParseObject(data []byte) (Object, error) {
 	}
 	object := make(Object, 0, 4)
 	for s.PeekKind() == '"' {
+		if len(object) == MaxMembers {
+			return nil, ErrTooMany
+		}
 		name, err := s.ReadValue()
 		if err != nil {
 			return nil, err
@@ -112,7 +124,10 @@ func memberName(quoted []byte) string {
 }
 
 // ParseArray validates data and splits it into elements, which alias data.
-func ParseArray(data []byte) ([]Raw, error) {
+func ParseArray(data []byte) ([]Raw, error) { return ParseArrayUpTo(data, len(data)) }
+
+// ParseArrayUpTo is ParseArray for at most limit elements.
+func ParseArrayUpTo(data []byte, limit int) ([]Raw, error) {
 	if Kind(data) != '[' {
 		return nil, errors.New("not a JSON array")
 	}
@@ -123,6 +138,9 @@ func ParseArray(data []byte) ([]Raw, error) {
 	}
 	elements := []Raw{}
 	for s.PeekKind() != ']' {
+		if len(elements) == limit {
+			return nil, ErrTooMany
+		}
 		element, err := s.value(data)
 		if err != nil {
 			return nil, err

@@ -12,7 +12,7 @@ import (
 func Kind(value []byte) byte { return byte(jsontext.Value(value).Kind()) }
 
 // Absent reports whether a value is missing or null.
-func Absent(value Raw) bool { return len(value) == 0 || Kind(value) == 'n' }
+func Absent(value Raw) bool { return len(value) == 0 || string(value) == "null" }
 
 // AsObject returns the members of value, or nil if it is not an object.
 func AsObject(value Raw) Object {

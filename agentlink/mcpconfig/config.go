@@ -21,6 +21,9 @@ import (
 	"github.com/nexusd/nexusd/agentlink/mcp"
 )
 
+// ErrOldSSE is the problem of a server that speaks only the deprecated transport.
+var ErrOldSSE = errors.New(`the old "sse" transport is not supported; use the server's Streamable HTTP address (usually /mcp) with "type": "http"`)
+
 // Server says how to reach one MCP server: by Command or by URL.
 type Server struct {
 	Name string
@@ -29,6 +32,8 @@ type Server struct {
 	Args    []string
 	Env     map[string]string
 	Dir     string
+	// EnvFile is where part of Env came from. No shared folder reaches it.
+	EnvFile string
 
 	URL     string
 	Headers map[string]string
@@ -94,7 +99,7 @@ func load(path string) ([]Server, error) {
 	if !listed {
 		return nil, errors.New(`it has no "mcpServers" or "servers" object`)
 	}
-	folder, err := workspaceFolder(path)
+	folder, isProject, err := workspaceFolder(path)
 	if err != nil {
 		return nil, err
 	}
@@ -113,6 +118,9 @@ func load(path string) ([]Server, error) {
 		}
 		if server.Problem == nil {
 			server = e.resolve(folder)
+		}
+		if isProject && server.Dir == "" { // as the editor would start it
+			server.Dir = folder
 		}
 		server.Name = member.Name
 		servers = append(servers, server)
@@ -158,35 +166,35 @@ func serverEntries(root mcp.Object) (entries mcp.Object, listed bool) {
 }
 
 // workspaceFolder is the file's folder, or the project's if that is an editor's.
-func workspaceFolder(path string) (string, error) {
-	folder, err := filepath.Abs(filepath.Dir(path))
+func workspaceFolder(path string) (folder string, isProject bool, err error) {
+	folder, err = filepath.Abs(filepath.Dir(path))
 	if name := filepath.Base(folder); name == ".vscode" || name == ".cursor" {
-		folder = filepath.Dir(folder)
+		return filepath.Dir(folder), true, err
 	}
-	return folder, err
+	return folder, false, err
 }
 
 func (e entry) resolve(folder string) Server {
 	vars := &expander{workspace: folder}
 	server := Server{
-		Command: vars.expand(e.Command),
+		Command: vars.expand(withHome(e.Command)),
 		Env:     vars.expandValues(e.Env),
 		URL:     vars.expand(cmp.Or(e.URL, e.HTTPURL, e.ServerURL)),
 		Headers: vars.expandValues(e.Headers),
 		Dir:     vars.expandPath(e.Cwd),
+		EnvFile: vars.expandPath(e.EnvFile),
 	}
 	for _, arg := range e.Args {
 		server.Args = append(server.Args, vars.expand(string(arg)))
 	}
-	envFile := vars.expandPath(e.EnvFile)
-	server.Problem = cmp.Or(vars.err, server.check(strings.ToLower(e.Type)), server.addEnvFile(envFile))
+	server.Problem = cmp.Or(vars.err, server.check(strings.ToLower(e.Type)), server.addEnvFile(server.EnvFile))
 	return server
 }
 
 func (s *Server) check(transport string) error {
 	switch {
 	case transport == "sse":
-		return errors.New(`the old "sse" transport is not supported; use the server's Streamable HTTP address (usually /mcp) with "type": "http"`)
+		return ErrOldSSE
 	case (s.Command == "") == (s.URL == ""):
 		return errors.New(`it needs either a "command" or a "url"`)
 	case s.URL != "":

@@ -91,10 +91,11 @@ func TestABrokenEntrySpoilsOnlyItself(t *testing.T) {
 
 func TestVariablesAreFilledIn(t *testing.T) {
 	t.Setenv("GREETING", "hi ${NOT_AGAIN}")
+	t.Setenv("HOME", "/home/me")
 	project := t.TempDir()
 	path := filepath.Join(project, ".vscode", "mcp.json")
 	config := `{"servers": {"a": {"command": "x", "cwd": "sub", "envFile": "${workspaceFolder}/.env", "env": {"B": "own"},
-		"args": ["${GREETING}", "${env:GREETING}", "${NEVER_SET_4711:-else}", "$HOME ${a[0]}"]}}}`
+		"args": ["${GREETING}", "${env:GREETING}", "${NEVER_SET_4711:-else}", "$HOME ${a[0]}"]}, "b": {"command": "~/x"}}}`
 	for _, err := range []error{
 		os.Mkdir(filepath.Dir(path), 0o700), os.WriteFile(path, []byte(config), 0o600),
 		os.WriteFile(filepath.Join(project, ".env"), []byte("\ufeffA=1\r\n\r\n# note\r\nB=2\r\n"), 0o600),
@@ -104,9 +105,9 @@ func TestVariablesAreFilledIn(t *testing.T) {
 		}
 	}
 	want := []Server{{
-		Name: "a", Command: "x", Dir: filepath.Join(project, "sub"), Env: map[string]string{"A": "1", "B": "own"}, Headers: map[string]string{},
+		Name: "a", Command: "x", Dir: filepath.Join(project, "sub"), EnvFile: filepath.Join(project, ".env"), Env: map[string]string{"A": "1", "B": "own"}, Headers: map[string]string{},
 		Args: []string{"hi ${NOT_AGAIN}", "hi ${NOT_AGAIN}", "else", "$HOME ${a[0]}"},
-	}}
+	}, {Name: "b", Command: "/home/me/x", Dir: project, Env: map[string]string{}, Headers: map[string]string{}}}
 	if got, err := Load(path); err != nil || !reflect.DeepEqual(got, want) {
 		t.Fatalf("%+v, %v", got, err)
 	}

@@ -58,9 +58,17 @@ func (x *expander) expandValues(values map[string]scalar) map[string]string {
 	return expanded
 }
 
+// withHome spells a leading ~ as the variable that it stands for.
+func withHome(path string) string {
+	if path == "~" || strings.HasPrefix(path, "~/") {
+		return "${userHome}" + path[1:]
+	}
+	return path
+}
+
 // expandPath also makes a relative path start from the workspace.
 func (x *expander) expandPath(path string) string {
-	if path = x.expand(path); path == "" || filepath.IsAbs(path) {
+	if path = x.expand(withHome(path)); path == "" || filepath.IsAbs(path) {
 		return path
 	}
 	return filepath.Join(x.workspace, path)

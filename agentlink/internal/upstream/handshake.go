@@ -1,6 +1,7 @@
 package upstream
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -8,6 +9,7 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/agentlink/wire"
 )
 
 const (
@@ -72,6 +74,7 @@ func (s *session) initialize(ctx context.Context) error {
 
 func (s *session) adopt(version string, result mcp.Object) {
 	s.version = version
+	s.brokerID = cmp.Or(result.Object("serverInfo").Text(wire.BrokerIDField), result.Object("_meta").Object(mcp.MetaServerInfo).Text(wire.BrokerIDField))
 	s.instructions = result.Text("instructions")
 	s.notifies = result.Object("capabilities").Object("tools").Flag("listChanged")
 }

@@ -11,12 +11,14 @@ import (
 	"net"
 	"net/http"
 	"net/url"
+	"path"
 	"strings"
 	"sync/atomic"
 	"time"
 
 	"golang.org/x/net/http/httpguts"
 
+	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/agentlink/wire"
@@ -163,9 +165,15 @@ func (t *httpTransport) refusal(resp *http.Response) error {
 		t.session.end(errSessionLost)
 		return notRunError{errSessionLost}
 	}
+	if resp.StatusCode == http.StatusRequestEntityTooLarge {
+		return fault.New(fault.RequestTooLarge, "The request is too large for the tool's MCP server. The call did not run.")
+	}
 	err := fmt.Errorf("it answered HTTP %d %s", resp.StatusCode, http.StatusText(resp.StatusCode))
 	if resp.StatusCode == http.StatusUnauthorized || resp.StatusCode == http.StatusForbidden {
 		err = fmt.Errorf(`%w; check its "headers"`, err)
+	}
+	if path.Base(t.url.Load().Path) == "sse" {
+		err = fmt.Errorf("%w; %w", err, mcpconfig.ErrOldSSE)
 	}
 	if resp.StatusCode < http.StatusInternalServerError {
 		return notRunError{err}

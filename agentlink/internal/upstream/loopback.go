@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"math"
 	"net"
 	"net/http"
 	"strconv"
@@ -13,6 +14,9 @@ import (
 	"sync/atomic"
 	"time"
 )
+
+// maxHead bounds a response's header, together with any 1xx responses before it.
+const maxHead = 1 << 20
 
 // loopbackTransport is HTTP/1.1 to a server on this machine. It writes and reads
 // on the caller's goroutine, where net/http's transport passes each request
@@ -27,6 +31,7 @@ type loopbackTransport struct {
 
 type loopbackConn struct {
 	*net.TCPConn
+	source    *io.LimitedReader
 	in        *bufio.Reader
 	out       *bufio.Writer
 	idleSince time.Time
@@ -41,10 +46,12 @@ func (t *loopbackTransport) RoundTrip(req *http.Request) (*http.Response, error)
 	body.unwatch = context.AfterFunc(req.Context(), func() { _ = conn.Close() })
 	// A server may refuse a large request, and hang up, before it has read it all.
 	writeErr := conn.write(req)
+	conn.source.N = maxHead
 	resp, err := http.ReadResponse(conn.in, req)
-	for hints := 0; err == nil && resp.StatusCode < http.StatusOK && hints < 5; hints++ {
+	for err == nil && resp.StatusCode < http.StatusOK {
 		resp, err = http.ReadResponse(conn.in, req)
 	}
+	conn.source.N = math.MaxInt64
 	if err != nil {
 		return nil, errors.Join(cmp.Or(context.Cause(req.Context()), writeErr, err), body.Close())
 	}
@@ -85,7 +92,8 @@ func (t *loopbackTransport) connect(ctx context.Context) (*loopbackConn, error) 
 	if err != nil {
 		return nil, err
 	}
-	return &loopbackConn{TCPConn: conn.(*net.TCPConn), in: bufio.NewReader(conn), out: bufio.NewWriter(conn)}, nil
+	source := &io.LimitedReader{R: conn}
+	return &loopbackConn{TCPConn: conn.(*net.TCPConn), source: source, in: bufio.NewReader(source), out: bufio.NewWriter(conn)}, nil
 }
 
 func (t *loopbackTransport) takeIdle() *loopbackConn {

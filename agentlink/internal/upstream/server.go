@@ -29,10 +29,16 @@ const (
 	relistAfter = 5 * time.Second
 )
 
+// An editor's config often lists the broker too. Attached, it would lend its
+// token to anyone who may use this node, and list its own tools again for ever.
+var errOwnBroker = errors.New("it is this node's own broker, so it is left out")
+
 // Options is what all servers of a node share.
 type Options struct {
 	Log     zerolog.Logger
 	Version string
+	// BrokerID is that of the node's own broker, which is never attached.
+	BrokerID string
 	// Changed is called when a server's State has.
 	Changed func()
 	// MaxResult returns the largest result that the broker takes.
@@ -123,7 +129,9 @@ func (s *Server) start(ctx context.Context, probe bool) (*session, error) {
 	}
 	ctx, cancel := context.WithTimeoutCause(ctx, startTimeout, errors.New("it did not answer the MCP handshake"))
 	defer cancel()
-	if err = session.shakeHands(ctx, probe); err == nil {
+	if err = session.shakeHands(ctx, probe); err == nil && session.brokerID != "" && session.brokerID == s.opts.BrokerID {
+		err = errOwnBroker
+	} else if err == nil {
 		err = s.list(ctx, session)
 	}
 	if err != nil {
@@ -207,7 +215,7 @@ func (s *Server) Call(ctx context.Context, call wire.Call, progress func(mcp.Raw
 		case !notRun:
 			return nil, fault.New(fault.OutcomeUnknown,
 				"The MCP server %q failed during the call (%v). The call may have run: check before repeating it.", s.config.Name, err)
-		case retried:
+		case retried || session.ctx.Err() == nil: // only a new session could answer otherwise
 			return nil, s.unavailable(err.Error())
 		}
 	}

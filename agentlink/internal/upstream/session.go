@@ -3,6 +3,7 @@ package upstream
 import (
 	"context"
 	"net/http"
+	"slices"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -14,6 +15,13 @@ import (
 
 // noticeTimeout bounds the sending of a message that nobody waits for.
 const noticeTimeout = 2 * time.Second
+
+var (
+	// A request with one of these methods is our own, printed by a server that logs its input.
+	ownMethods = []string{"initialize", "server/discover", "subscriptions/listen", "tools/list", "tools/call"}
+
+	errNotRelayed = mcp.Errorf(mcp.CodeMethodNotFound, "agentlink relays no requests to the client.")
+)
 
 // transport carries messages to a server, and hands those that come back to
 // its session's receive.
@@ -49,6 +57,7 @@ type session struct {
 	version      string
 	instructions string
 	notifies     bool
+	brokerID     string
 
 	mu      sync.Mutex
 	pending map[string]*pending
@@ -198,8 +207,8 @@ func (s *session) receive(message mcp.Message) {
 		s.settle(string(message.ID), outcome{result: message.Result})
 	case message.IsRequest() && message.Method == "ping":
 		s.sendNotice(mcp.Message{ID: message.ID, Result: mcp.Raw("{}")})
-	case message.IsRequest():
-		s.sendNotice(mcp.Message{ID: message.ID, Error: mcp.Errorf(mcp.CodeMethodNotFound, "agentlink does not relay %s.", message.Method)})
+	case message.IsRequest() && !slices.Contains(ownMethods, message.Method):
+		s.sendNotice(mcp.Message{ID: message.ID, Error: errNotRelayed})
 	case message.Method == "notifications/progress":
 		params := mcp.AsObject(message.Params)
 		s.mu.Lock()

@@ -3,6 +3,7 @@ package upstream
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -10,9 +11,9 @@ import (
 	"net/http"
 	"os"
 	"os/exec"
-	"slices"
-	"strings"
+	"regexp"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
@@ -36,12 +37,18 @@ type process struct {
 	lines   chan []byte   // for stdin; never closed
 	drained chan struct{} // closed when stdout has ended
 	exited  chan struct{}
-	workers sync.WaitGroup
+	// lastAnswer is what we last answered to a request of the server's.
+	lastAnswer atomic.Pointer[[]byte]
+	workers    sync.WaitGroup
 }
 
 func startProcess(config mcpconfig.Server, s *session) (transport, error) {
+	cmd, err := command(config)
+	if err != nil {
+		return nil, err
+	}
 	p := &process{
-		session: s, cmd: exec.Command(config.Command, config.Args...), //nolint:gosec,noctx // the owner's command; close stops it
+		session: s, cmd: cmd,
 		stderr: &startupLog{env: config.Env, copyTo: s.opts.Stderr},
 		lines:  make(chan []byte, 256), drained: make(chan struct{}), exited: make(chan struct{}),
 	}
@@ -52,7 +59,6 @@ func startProcess(config mcpconfig.Server, s *session) (transport, error) {
 	}
 	defer childStdout.Close()
 	p.stdout = stdout
-	p.cmd.Dir, p.cmd.Env = config.Dir, childEnv(config.Env)
 	p.cmd.Stdout, p.cmd.Stderr, p.cmd.WaitDelay = childStdout, p.stderr, exitPatience
 	ownGroup(p.cmd)
 	if p.stdin, err = p.cmd.StdinPipe(); err == nil {
@@ -67,21 +73,12 @@ func startProcess(config mcpconfig.Server, s *session) (transport, error) {
 	return p, nil
 }
 
-// childEnv is our environment, less the variables of agentlink and nexusd.
-func childEnv(extra map[string]string) []string {
-	env := slices.DeleteFunc(os.Environ(), func(variable string) bool {
-		variable = strings.ToUpper(variable)
-		return strings.HasPrefix(variable, "AGENTLINK_") || strings.HasPrefix(variable, "NEXUS_")
-	})
-	for name, value := range extra {
-		env = append(env, name+"="+value)
-	}
-	return env
-}
-
 func (p *process) send(ctx context.Context, message mcp.Message, _ http.Header) error {
-	if message.Method == "tools/call" {
+	switch message.Method {
+	case "tools/call":
 		p.stderr.stop()
+	case "":
+		p.lastAnswer.Store(new(message.JSON()))
 	}
 	select {
 	case <-p.drained:
@@ -130,24 +127,44 @@ func (p *process) read() {
 	}
 }
 
-// handle skips what is not a message, such as a banner or a debug print.
+// handle skips what is not a message, such as a banner or a debug print. A print
+// without a line break puts its text before the next message.
 func (p *process) handle(line []byte, cut bool) {
-	start := bytes.IndexByte(line, '{')
-	if start < 0 {
-		return
-	}
-	line = line[start:]
-	if cut {
-		p.session.settle(responseID(line), outcome{err: wire.ResultTooLarge(p.session.opts.MaxResult())})
-		return
-	}
-	message, malformed := mcp.ParseMessage(line)
-	if malformed == nil {
+	if message, malformed := mcp.ParseMessage(line); malformed == nil && !cut {
 		p.session.receive(message)
-	} else if malformed.Code == mcp.CodeParse {
-		p.session.settle(responseID(line), outcome{err: errMalformed})
+		return
+	}
+	var brokenID string
+	for rest, tries := line, 0; tries < maxStarts; rest, tries = rest[1:], tries+1 {
+		start := objectStart.FindIndex(rest)
+		if start == nil {
+			break
+		}
+		rest = rest[start[0]:]
+		if !cut {
+			if message, malformed := mcp.ParseMessage(rest); malformed == nil {
+				if own := p.lastAnswer.Load(); own == nil || !bytes.Equal(*own, message.JSON()) { // unless it prints what we sent
+					p.session.receive(message)
+				}
+				return
+			}
+		}
+		// After other text, a broken answer may be only a log of it.
+		if cut || len(rest) == len(line) {
+			brokenID = cmp.Or(brokenID, responseID(rest))
+		}
+	}
+	if cut {
+		p.session.settle(brokenID, outcome{err: wire.ResultTooLarge(p.session.opts.MaxResult())})
+	} else {
+		p.session.settle(brokenID, outcome{err: errMalformed})
 	}
 }
+
+// maxStarts bounds the places in one line at which a message is looked for.
+const maxStarts = 16
+
+var objectStart = regexp.MustCompile(`\{\s*"(?:jsonrpc|id|result|error|method|params)"`)
 
 var errMalformed = fault.New(fault.InvalidResult, "The call ran, but the MCP server's answer is not valid JSON-RPC.")
 
