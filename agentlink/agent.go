@@ -79,6 +79,9 @@ func Run(ctx context.Context, config Config) error {
 	}
 	if len(config.Shares) > 0 {
 		private := append([]string{config.StateDir, identityPath(config.StateDir)}, config.Private...)
+		for _, server := range config.Servers {
+			private = append(private, server.EnvFile)
+		}
 		folders, err := share.Open(config.Shares, private)
 		if err != nil {
 			return err
@@ -127,7 +130,7 @@ func newAgent(config Config) (*agent, error) {
 
 func (a *agent) attach(config Config) error {
 	opts := upstream.Options{
-		Log: a.log, Version: a.version, Stderr: config.ServerStderr,
+		Log: a.log, Version: a.version, BrokerID: a.dialer.identity.BrokerID, Stderr: config.ServerStderr,
 		MaxResult: a.calls.maxResult.Load, Changed: a.noteChange,
 	}
 	for _, server := range config.Servers {

@@ -14,7 +14,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink/wire"
 )
 
-// keptResults is how many results of the largest size may wait for their Ack.
+// keptResults is how many results of the largest size may wait for a link.
 const keptResults = 2
 
 var (
@@ -81,6 +81,7 @@ func (t *callTable) detach(grace time.Duration) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.conn = nil
+	t.trim()
 	var timer *time.Timer
 	timer = time.AfterFunc(grace, func() {
 		t.mu.Lock()
@@ -204,7 +205,14 @@ func (t *callTable) finish(call *heldCall, outcome wire.Frame) {
 	t.keep(call, outcome)
 	if t.conn != nil {
 		t.conn.Send(outcome)
+	} else {
+		t.trim()
 	}
+}
+
+// trim bounds what waits for a link. While there is one, an outcome is on its way
+// and evicting it would free nothing.
+func (t *callTable) trim() {
 	for t.kept > keptResults*t.maxResult.Load() {
 		if !t.evictLargest() {
 			break

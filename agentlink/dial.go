@@ -10,6 +10,7 @@ import (
 	"net/http"
 	"net/url"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/rs/zerolog"
@@ -33,6 +34,30 @@ type dialer struct {
 	transport   http.RoundTripper
 	preferQUIC  bool
 	quicAddress string
+
+	mu        sync.Mutex
+	judged    *wire.QUICSession
+	diedYoung int // QUIC sessions, in a row
+}
+
+// judge notes how a QUIC session has fared. Some firewalls pass a handshake and
+// little more, and there QUIC would win every race and serve none.
+func (d *dialer) judge(session *wire.QUICSession) {
+	const provenPackets = 32
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if session.Packets() >= provenPackets {
+		d.diedYoung = 0
+	} else if d.judged != session {
+		d.diedYoung++
+	}
+	d.judged = session
+}
+
+func (d *dialer) strikes() int {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.diedYoung
 }
 
 func newDialer(identity Identity, transport string, log zerolog.Logger) (*dialer, error) {
@@ -102,6 +127,11 @@ func (d *dialer) dialQUIC(ctx context.Context) (wire.Session, error) {
 func (d *dialer) dial(ctx context.Context) (wire.Session, error) {
 	if !d.preferQUIC {
 		return d.dialTCP(ctx)
+	}
+	if d.strikes() >= 2 { // one may be chance
+		if session, err := d.dialTCP(ctx); err == nil {
+			return session, nil
+		}
 	}
 	race, finish := context.WithCancel(ctx)
 	defer finish()

@@ -8,7 +8,8 @@ import (
 	"github.com/nexusd/nexusd/agentlink/wire"
 )
 
-// quicRetry is how often a node that fell back to TCP tries QUIC again.
+// quicRetry is how often a node that fell back to TCP tries QUIC again. It doubles
+// for each connection in a row that died young.
 const quicRetry = 15 * time.Second
 
 var errHandover = errors.New("a better connection is ready")
@@ -21,9 +22,10 @@ func (l *link) seekSuccessor(stopping context.Context) {
 	}
 	ctx := l.conn.Context()
 	if current, onQUIC := l.conn.Session.(*wire.QUICSession); onQUIC {
+		defer l.dialer.judge(current)
 		l.successor = l.escape(ctx, current)
 	} else {
-		for l.successor == nil && sleep(ctx, quicRetry) {
+		for l.successor == nil && sleep(ctx, quicRetry<<min(l.dialer.strikes(), 5)) {
 			l.successor, _ = l.dialer.dialQUIC(ctx) // TCP serves until it works
 		}
 	}
@@ -38,12 +40,13 @@ func (l *link) escape(ctx context.Context, current *wire.QUICSession) wire.Sessi
 	for {
 		before := current.Packets()
 		l.conn.Ping()
-		if !sleep(ctx, max(l.redial.advised().Probe, current.Patience())) {
+		if !sleep(ctx, max(wire.ShortestProbe, l.redial.advised().Probe, current.Patience())) {
 			return nil
 		}
 		if current.Packets() != before {
 			continue
 		}
+		l.dialer.judge(current)
 		session, err := l.dialer.dial(ctx)
 		switch {
 		case err != nil:

@@ -23,6 +23,7 @@ var ErrNotPaired = errors.New("this node is not paired")
 type Identity struct {
 	Format   int    `json:"format"`
 	Endpoint string `json:"endpoint"`
+	BrokerID string `json:"broker_id"`
 	NodeID   string `json:"node_id"`
 	// Name is the node's name when it was paired.
 	Name  string `json:"name"`

@@ -68,6 +68,7 @@ func (l *link) run(ctx context.Context, session wire.Session) (err error) {
 		l.conn.Wait()
 		l.helpers.Wait()
 	}()
+	l.helpers.Go(func() { l.seekSuccessor(ctx) })
 
 	manifest := l.manifest()
 	welcome, err := l.shakeHands(ctx, manifest)
@@ -83,7 +84,6 @@ func (l *link) run(ctx context.Context, session wire.Session) (err error) {
 	l.conn.SetLimit(welcome.MaxRequest + wire.Slack)
 	l.calls.attach(l.conn, welcome)
 	l.helpers.Go(func() { l.serveFiles(l.conn) })
-	l.helpers.Go(func() { l.seekSuccessor(ctx) })
 	l.helpers.Go(func() { l.announce(ctx, manifest) })
 
 	err = l.receive()

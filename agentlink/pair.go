@@ -68,6 +68,7 @@ func Pair(ctx context.Context, opts PairOptions) (Identity, error) {
 		return Identity{}, errors.New("the answer holds no device token; is this a Nexusd broker?")
 	}
 	identity.NodeID, identity.Name, identity.Token = paired.Node.ID, paired.Node.Name, paired.DeviceToken
+	identity.BrokerID = paired.BrokerID
 	return identity, identity.saveTo(file, opts.StateDir)
 }
 

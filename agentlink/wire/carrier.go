@@ -52,7 +52,11 @@ type carrier struct {
 	socket     *socket
 	message    io.Reader // the one being read, or nil
 	sinceYield int       // bytes read
-	inFrame    bool      // a yamux header was written, and its body follows
+	header     [yamuxHeaderSize]byte
+	headerRead int
+	bodyLeft   uint32
+
+	inFrame bool // a yamux header was written, and its body follows
 }
 
 func newCarrier(ws *websocket.Conn, s *socket) *carrier {
@@ -74,7 +78,40 @@ func (c *carrier) Read(p []byte) (n int, err error) {
 		}
 	}
 	c.sinceYield += n
+	if c.holdsPing(p[:n]) {
+		return 0, violation("a yamux ping")
+	}
 	return n, err
+}
+
+// The parts of a yamux header that matter here.
+const (
+	yamuxHeaderSize      = 12
+	yamuxData, yamuxPing = 0, 2
+)
+
+func yamuxBodySize(header []byte) uint32 {
+	if header[1] != yamuxData {
+		return 0
+	}
+	return binary.BigEndian.Uint32(header[8:])
+}
+
+// holdsPing follows yamux's frames through the bytes that arrive. Neither end sends
+// its pings, and it would start a goroutine for each that a peer did send.
+func (c *carrier) holdsPing(p []byte) bool {
+	for len(p) > 0 {
+		skip := min(uint32(len(p)), c.bodyLeft)
+		c.bodyLeft, p = c.bodyLeft-skip, p[skip:]
+		n := copy(c.header[c.headerRead:], p)
+		if c.headerRead, p = c.headerRead+n, p[n:]; c.headerRead == yamuxHeaderSize {
+			if c.header[1] == yamuxPing {
+				return true
+			}
+			c.headerRead, c.bodyLeft = 0, yamuxBodySize(c.header[:])
+		}
+	}
+	return false
 }
 
 // letReaderRun yields between large frames. yamux holds a stream's lock while it
@@ -94,12 +131,17 @@ func (c *carrier) Write(p []byte) (int, error) {
 	if err := c.ws.Write(context.Background(), websocket.MessageBinary, p); err != nil {
 		return 0, err
 	}
-	const yamuxHeaderSize, yamuxData = 12, 0
-	c.inFrame = !c.inFrame && len(p) == yamuxHeaderSize && p[1] == yamuxData && binary.BigEndian.Uint32(p[8:]) > 0
+	c.inFrame = !c.inFrame && len(p) == yamuxHeaderSize && yamuxBodySize(p) > 0
 	if c.inFrame {
 		return len(p), nil
 	}
 	return len(p), c.socket.release(c.socket.records.WriteThrough)
 }
 
-func (c *carrier) Close() error { return c.ws.CloseNow() }
+func (c *carrier) Close() error {
+	// TLS would wait 5 s to say goodbye through a full buffer, and delay the redial.
+	if c.socket.records != nil {
+		_ = c.socket.records.Close() // CloseNow reports the same
+	}
+	return c.ws.CloseNow()
+}

@@ -138,6 +138,7 @@ func (c *Conn) Receive() (Frame, error) {
 			c.Close(reason)
 			return Frame{}, reason
 		case frame.Kind == kindPing:
+			c.Session.Silence() // QUIC dates the peer's last packet only when asked
 			c.out.offer(Frame{Kind: kindPong, ID: frame.ID})
 		case frame.Kind == kindPong:
 			c.ponged.Store(frame.ID)

@@ -16,6 +16,9 @@ const (
 	StatusPath = LinkPath + "/status"
 )
 
+// BrokerIDField is the member of a broker's serverInfo that holds its PairResponse.BrokerID.
+const BrokerIDField = "nexusd/id"
+
 // NodeKind is what agentlink calls itself when it pairs.
 const NodeKind = "agentlink"
 
@@ -27,6 +30,8 @@ const (
 	// MaxLanes is how many further TCP connections a link uses for large files.
 	// One connection holds only about 3 MB in flight under Linux's defaults.
 	MaxLanes = 4
+	// ShortestProbe lets a node move from QUIC to TCP within a second.
+	ShortestProbe = 300 * time.Millisecond
 	// HandshakeTimeout bounds the time from a link's first byte to its Welcome.
 	HandshakeTimeout = 2 * time.Minute
 )
@@ -43,6 +48,7 @@ type PairRequest struct {
 type PairResponse struct {
 	Node        NodeStatus `json:"node"`
 	DeviceToken string     `json:"device_token"`
+	BrokerID    string     `json:"broker_id"`
 }
 
 // NodeStatus is what a broker tells a node about itself.

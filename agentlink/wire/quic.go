@@ -74,7 +74,7 @@ func prioritize(stream *quic.Stream, err error) (io.ReadWriter, error) {
 }
 
 // Silence implements Session. quic-go counts packets but does not date them, so
-// the answer is as fine as the calls are frequent; its own idle timeout is exact.
+// the answer is as fine as the calls are frequent. Conn asks at each ping.
 func (s *QUICSession) Silence() time.Duration {
 	s.mu.Lock()
 	defer s.mu.Unlock()

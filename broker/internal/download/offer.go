@@ -41,7 +41,7 @@ func (s *Service) AddLink(ctx context.Context, holder *access.Principal, node *f
 	}
 	// An attached server can describe a file of its own, which agentlink does not
 	// have. If the node cannot be asked just now, a link is better than none.
-	if err := node.Link.ReadFile(ctx, t.at(0), nil); err != nil && !fault.Is(err, fault.NodeOffline) {
+	if err := node.Link.ReadFile(ctx, t.at(0), nil, false); err != nil && !fault.Is(err, fault.NodeOffline) {
 		return
 	}
 	t.nodeID, t.holderID = node.ID, holder.ID

@@ -47,7 +47,7 @@ func (t *transfer) serve(ctx context.Context) error {
 	if t.r.Method != http.MethodHead && t.response.end > t.response.start {
 		return t.stream(ctx)
 	}
-	if err := t.node.Link.ReadFile(ctx, t.ticket.at(0), nil); err != nil {
+	if err := t.node.Link.ReadFile(ctx, t.ticket.at(0), nil, false); err != nil {
 		return err
 	}
 	if t.ticket.size == 0 {
@@ -109,9 +109,9 @@ func (t *transfer) askAhead(ctx context.Context) {
 		t.next = min(offset+size-offset%wire.MinChunk, t.response.end)
 		c.data = (*c.buffer)[:t.next-offset]
 		t.queue, t.held = append(t.queue, c), t.held+size
-		ahead, asked := t.flow.asked(len(c.data)), time.Now()
+		ahead, asked, underWay := t.flow.asked(len(c.data)), time.Now(), t.started
 		t.readers.Go(func() {
-			err := t.node.Link.ReadFile(ctx, t.ticket.at(offset), c.data)
+			err := t.node.Link.ReadFile(ctx, t.ticket.at(offset), c.data, underWay)
 			t.flow.arrived(sample{len(c.data), ahead, time.Since(asked)}, err == nil)
 			c.done <- err
 		})

@@ -19,18 +19,27 @@ import (
 // Link is the way to one node. It outlasts any one connection, and hides which
 // protocol the node speaks.
 type Link interface {
-	// Call runs a tool at most once. It calls progress, if that is not nil, on the
-	// caller's goroutine. An error is a *fault.Error, an *mcp.Error or ctx's cause.
-	Call(ctx context.Context, call wire.Call, progress func(mcp.Raw)) (mcp.Raw, error)
+	// Call runs a tool at most once. An error is a *fault.Error, an *mcp.Error or ctx's cause.
+	Call(ctx context.Context, call wire.Call, caller Caller) (mcp.Raw, error)
 	// ReadFile fills buffer, of at most wire.MaxChunk bytes, from a published file.
-	// An empty buffer asks only whether the file is there.
-	ReadFile(ctx context.Context, read wire.FileRead, buffer []byte) error
+	// An empty buffer asks only whether the file is there. A download that is
+	// underWay waits for a lost link as long as a running call does.
+	ReadFile(ctx context.Context, read wire.FileRead, buffer []byte, underWay bool) error
 	// Request sends a request to the node's runtime API, at most once.
 	Request(ctx context.Context, method, target string, body mcp.Raw) (mcp.Raw, error)
 	Status() Status
 	// Drop ends the node's connections, also those that are still starting, and
 	// fails its calls.
 	Drop(reason *fault.Error)
+}
+
+// Caller is the side that waits for a call. Its fields are optional.
+type Caller struct {
+	// Progress is called on the caller's goroutine.
+	Progress func(params mcp.Raw)
+	// Connection is for a call that runs on when its client has gone. Once this has
+	// ended, the call gives up its place if a new one needs it.
+	Connection context.Context
 }
 
 // Status is the state of a Link.

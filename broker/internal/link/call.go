@@ -7,6 +7,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/broker/internal/fleet"
 )
 
 // maxProgress bounds the reports that wait for a slow caller. The oldest go first.
@@ -14,9 +15,9 @@ const maxProgress = 256
 
 // call is one tool call, from its start until its caller has the outcome.
 type call struct {
-	frame         wire.Frame // kept, in case the node never receives it
-	wantsProgress bool
-	wake          chan struct{} // never closed
+	frame  wire.Frame // kept, in case the node never receives it
+	caller fleet.Caller
+	wake   chan struct{} // never closed
 
 	// Guarded by peer.mu.
 	sent     bool
@@ -39,9 +40,9 @@ func (c *call) signal() {
 }
 
 // Call implements fleet.Link.
-func (p *peer) Call(ctx context.Context, request wire.Call, progress func(mcp.Raw)) (mcp.Raw, error) {
-	request.WantProgress = progress != nil
-	c := &call{frame: wire.Frame{Kind: wire.KindCall, Payload: request.Encode()}, wantsProgress: progress != nil, wake: make(chan struct{}, 1)}
+func (p *peer) Call(ctx context.Context, request wire.Call, caller fleet.Caller) (mcp.Raw, error) {
+	request.WantProgress = caller.Progress != nil
+	c := &call{frame: wire.Frame{Kind: wire.KindCall, Payload: request.Encode()}, caller: caller, wake: make(chan struct{}, 1)}
 	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	}
@@ -67,7 +68,7 @@ func (p *peer) Call(ctx context.Context, request wire.Call, progress func(mcp.Ra
 		c.progress = nil
 		p.mu.Unlock()
 		for _, report := range reports {
-			progress(report)
+			caller.Progress(report)
 		}
 		if done {
 			return c.result, c.err
@@ -77,7 +78,7 @@ func (p *peer) Call(ctx context.Context, request wire.Call, progress func(mcp.Ra
 
 // Request implements fleet.Link.
 func (p *peer) Request(ctx context.Context, method, target string, body mcp.Raw) (mcp.Raw, error) {
-	return p.Call(ctx, wire.Call{Server: wire.RuntimeServer, Tool: method + " " + target, Arguments: body}, nil)
+	return p.Call(ctx, wire.Call{Server: wire.RuntimeServer, Tool: method + " " + target, Arguments: body}, fleet.Caller{})
 }
 
 func (p *peer) begin(c *call) (sent bool, err error) {
@@ -89,7 +90,7 @@ func (p *peer) begin(c *call) (sent bool, err error) {
 		return false, fault.New(fault.RequestTooLarge, "The call is over the limit of %d bytes. It did not run.", p.hub.opts.MaxRequest)
 	case p.current == nil && !p.reconnecting():
 		return false, p.offline()
-	case len(p.calls) >= p.hub.opts.MaxCalls:
+	case len(p.calls) >= p.hub.opts.MaxCalls && !p.evictOrphan():
 		return false, fault.New(fault.NodeBusy,
 			"The node %q has %d calls in flight, which is the limit. This one did not run; try again shortly.", p.node.Record().Name, len(p.calls))
 	case p.calls == nil:
@@ -115,7 +116,27 @@ func (p *peer) failIfUnsent(c *call) {
 func (p *peer) cancel(c *call) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	delete(p.calls, c.frame.ID)
+	p.withdraw(c, nil)
+}
+
+var errEvicted = fault.New(fault.Cancelled, "The client had gone, and a new call needed this one's place.")
+
+// evictOrphan cancels the oldest call whose result nobody can receive any more.
+func (p *peer) evictOrphan() bool {
+	var oldest *call
+	for id, c := range p.calls {
+		if c.caller.Connection != nil && c.caller.Connection.Err() != nil && (oldest == nil || id < oldest.frame.ID) {
+			oldest = c
+		}
+	}
+	if oldest != nil {
+		p.withdraw(oldest, errEvicted)
+	}
+	return oldest != nil
+}
+
+func (p *peer) withdraw(c *call, reason error) {
+	defer p.settle(c.frame.ID, nil, reason)
 	if p.current != nil && c.sent && !c.done {
 		p.current.Abort(c.frame.ID)
 		p.current.Send(wire.Frame{Kind: wire.KindCancel, ID: c.frame.ID})
@@ -156,7 +177,7 @@ func (p *peer) conclude(from *connection, frame wire.Frame) {
 func (p *peer) report(frame wire.Frame) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if c := p.calls[frame.ID]; c != nil && c.wantsProgress && !frame.Large() {
+	if c := p.calls[frame.ID]; c != nil && c.caller.Progress != nil && !frame.Large() {
 		if len(c.progress) == maxProgress {
 			c.progress = c.progress[1:]
 		}

@@ -10,8 +10,11 @@ import (
 
 // ReadFile implements fleet.Link. Reads change nothing, so one that a lost link
 // cuts short is simply sent again on the next.
-func (p *peer) ReadFile(ctx context.Context, read wire.FileRead, buffer []byte) error {
+func (p *peer) ReadFile(ctx context.Context, read wire.FileRead, buffer []byte, underWay bool) error {
 	patience := p.hub.opts.Wait
+	if underWay {
+		patience = p.hub.opts.Timing.Grace
+	}
 	var lost *connection
 	for {
 		c, err := p.await(ctx, patience, lost)

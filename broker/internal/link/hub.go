@@ -58,13 +58,12 @@ func (h *Hub) NewLink(node *fleet.Node) fleet.Link {
 }
 
 // advice has the fleet return at about 500 nodes a second, and probe UDP a
-// thousand times a second at most. A node that probes every 300 ms moves to TCP
-// within a second.
+// thousand times a second at most.
 func (h *Hub) advice() wire.Advice {
 	const step = 100 * time.Millisecond // so that it seldom changes
 	return wire.Advice{
 		Spread: (time.Duration(h.nodes.Load()) * 2 * time.Millisecond).Round(step),
-		Probe:  max((time.Duration(h.quicLinks.Load()) * time.Millisecond).Round(step), 3*step),
+		Probe:  max((time.Duration(h.quicLinks.Load()) * time.Millisecond).Round(step), wire.ShortestProbe),
 	}
 }
 
