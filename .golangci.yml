@@ -36,7 +36,7 @@ linters:
         source: '^\s*defer '
       # Tests and the benchmark run programs of their own making, and use seeded random numbers.
       - linters: [gosec]
-        path: '(_test\.go|/testkit/|^scripts/)'
+        path: '(_test\.go|^scripts/)'
 issues:
   max-issues-per-linter: 0
   max-same-issues: 0

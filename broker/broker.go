@@ -4,6 +4,7 @@ package broker
 
 import (
 	"context"
+	"encoding/hex"
 	"errors"
 	"net"
 	"net/http"
@@ -100,10 +101,11 @@ func (b *Broker) wireDoors() (err error) {
 	calls := tools.New(tools.Options{
 		Fleet: nodes, Downloads: b.downloads, Audit: b.audit, MaxResult: c.Limits.ResultBytes, MaxDepth: c.Limits.JSONDepth,
 	})
+	id := hex.EncodeToString(b.store.Key("public id")[:8])
 	limits := web.BodyLimits{Bytes: c.Limits.RequestBytes, Depth: c.Limits.JSONDepth}
 	b.gateway = gateway.New(gateway.Options{
 		Tools: calls, Limits: limits, SessionKey: b.store.Key("mcp sessions"),
-		Version: c.Version, KeepAlive: c.Timing.KeepAlive,
+		Version: c.Version, BrokerID: id, KeepAlive: c.Timing.KeepAlive,
 	})
 	b.plugins, err = pluginhost.Open(pluginhost.Options{
 		DataDir: c.DataDir, PublicURL: b.URL(), Store: b.store, Access: b.access, Fleet: nodes, Tools: calls, Audit: b.audit, Log: c.Log,
@@ -115,7 +117,7 @@ func (b *Broker) wireDoors() (err error) {
 	})
 	b.api = &api.API{
 		Plugins: b.plugins, Fleet: nodes, Access: b.access, Tools: calls, Audit: b.audit, Log: c.Log,
-		Limits: limits, PublicURL: b.URL(), CAPin: b.edge.CAPin,
+		Limits: limits, PublicURL: b.URL(), CAPin: b.edge.CAPin, BrokerID: id,
 	}
 	return err
 }

@@ -16,6 +16,8 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/web"
 )
 
+const leftoverTimeout = 2 * time.Second
+
 // servers are the broker's HTTP servers.
 type servers struct {
 	base context.Context
@@ -68,6 +70,10 @@ func (s *servers) counted(routes http.Handler) http.Handler {
 		}
 		defer s.handlers.RUnlock()
 		routes.ServeHTTP(w, r)
+		// net/http now reads what is left of the body, for as long as a stranger likes.
+		if r.ContentLength != 0 && r.ProtoMajor == 1 {
+			_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(leftoverTimeout)) // the connection is gone
+		}
 	})
 }
 

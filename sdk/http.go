@@ -13,7 +13,7 @@ import (
 
 type httpStream = grpc.BidiStreamingServer[pb.HttpRequest, pb.HttpResponse]
 
-func (s *server) ServeHttp(stream httpStream) error { //nolint:revive,staticcheck // the generated name
+func (s *server) ServeHttp(stream httpStream) error { //nolint:revive // the generated name
 	first, err := stream.Recv()
 	if err != nil {
 		return err

@@ -5,9 +5,9 @@ import (
 	"errors"
 	"io"
 	"net/http"
-	"os"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"google.golang.org/grpc"
@@ -109,49 +109,66 @@ func writeHead(w http.ResponseWriter, first *pb.HttpResponse) error {
 	return nil
 }
 
-// sendBody streams the request's body beside the answer, until stop is called.
+// bodyPatience is how long a client may send nothing of a body that it has announced.
+const bodyPatience = time.Minute
+
+// upload streams a request's body to the plugin, beside the answer.
+type upload struct {
+	control *http.ResponseController
+
+	mu      sync.Mutex
+	settled bool // no further read may wait
+}
+
+// sendBody starts an upload, which runs until stop is called.
 func sendBody(w http.ResponseWriter, r *http.Request, stream httpStream, fail context.CancelCauseFunc) (stop func()) {
 	if r.ContentLength == 0 {
 		_ = stream.CloseSend()
 		return func() {}
 	}
-	control := http.NewResponseController(w)
-	_ = control.EnableFullDuplex() // HTTP/2 always is
-	read, done := make(chan struct{}), make(chan struct{})
-	go func() {
-		defer close(done)
-		err := copyBody(r.Body, stream, read)
+	u := &upload{control: http.NewResponseController(w)}
+	_ = u.control.EnableFullDuplex() // HTTP/2 always is
+	var copying sync.WaitGroup
+	copying.Go(func() {
+		err := u.copy(r.Body, stream)
 		if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
 			fail(protocol.Errorf(protocol.RequestTooLarge, "The request's body is over the broker's limit."))
-		} else if err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
+		} else if err != nil {
 			fail(protocol.Errorf(protocol.InvalidArgument, "The request's body did not arrive whole."))
 		}
-	}()
+	})
 	return func() {
-		select {
-		case <-read:
-		default:
-			_ = control.SetReadDeadline(time.Now())
-		}
-		<-done
+		u.setDeadline(time.Now(), true)
+		copying.Wait()
 	}
 }
 
-// copyBody closes read once it needs nothing more from the client.
-func copyBody(body io.Reader, stream httpStream, read chan<- struct{}) error {
-	for {
+// setDeadline reports whether it was in time to do so.
+func (u *upload) setDeadline(deadline time.Time, last bool) bool {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	if u.settled {
+		return false
+	}
+	u.settled = last
+	_ = u.control.SetReadDeadline(deadline) // Read reports a dead connection
+	return true
+}
+
+func (u *upload) copy(body io.Reader, stream httpStream) error {
+	for u.setDeadline(time.Now().Add(bodyPatience), false) {
 		part := make([]byte, protocol.BodyPart) // gRPC may keep it
 		n, err := body.Read(part)
-		if err != nil {
-			close(read)
-		}
 		switch {
+		case err != nil && !u.setDeadline(time.Time{}, true):
+			return nil // the plugin has answered
 		case err != nil && !errors.Is(err, io.EOF):
 			return err
 		case stream.Send(&pb.HttpRequest{Body: part[:n]}) != nil:
-			return nil // the plugin has answered
+			return nil // likewise
 		case err != nil:
 			return stream.CloseSend()
 		}
 	}
+	return nil
 }

@@ -58,7 +58,7 @@ const (
 	settingsKey      = "settings"
 	dataPrefix       = "data/"
 	undoPrefix       = "undo/"
-	credentialPrefix = "credential/"
+	credentialPrefix = "credential/" //nolint:gosec // the start of a key, not a credential
 )
 
 // SiteOptions are a Site's parts.

@@ -15,7 +15,7 @@ import (
 )
 
 // OwnerToken is the bearer token that opens the owner's routes at Host.URL.
-const OwnerToken = "sdktest-owner" //nolint:gosec // for tests
+const OwnerToken = "sdktest-owner"
 
 // Caller is who makes a call.
 type Caller struct {

@@ -30,6 +30,7 @@ type API struct {
 	Limits    web.BodyLimits
 	PublicURL string
 	CAPin     string
+	BrokerID  string
 }
 
 // request is a management request of the owner.

@@ -94,7 +94,7 @@ func (a *API) pair(w http.ResponseWriter, r *http.Request) (wire.PairResponse, e
 	summary := node.Summary()
 	_ = a.Audit.AddNow(audit.Record{Who: "pairing code", Action: "node.pair", Node: summary.Name, NodeID: node.ID})
 	a.Log.Info().Str("node", summary.Name).Msg("node paired")
-	return wire.PairResponse{Node: summary, DeviceToken: token}, nil
+	return wire.PairResponse{Node: summary, DeviceToken: token, BrokerID: a.BrokerID}, nil
 }
 
 // sourceNetwork counts an IPv6 /64 as one address, since one host has all of it.

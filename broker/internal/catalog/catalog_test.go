@@ -181,6 +181,13 @@ func TestWhatWouldBreakAClientsListIsSetAsideOrLeftOut(t *testing.T) {
 	}
 }
 
+func TestAnOutputSchemaWithALookaheadIsKept(t *testing.T) {
+	const schema = `{"type":"object","properties":{"a":{"pattern":"^(?!x)"}}}`
+	if got := build(`{"name":"t","inputSchema":{},"outputSchema":` + schema + `}`).Tools[0].members.Get("outputSchema"); string(got) != schema {
+		t.Errorf("got %s", got)
+	}
+}
+
 func TestEveryToolGetsANameOfItsOwn(t *testing.T) {
 	long := strings.Repeat("x", maxName)
 	var servers []wire.Server

@@ -152,16 +152,19 @@ func checkedSchema(raw mcp.Raw) (mcp.Object, error) {
 // compiles reports whether clients can build a validator from an output schema,
 // which some do for every tool as they read the list. No reference is fetched.
 func compiles(raw mcp.Raw) bool {
-	var schema jsonschema.Schema
-	if json.Unmarshal(raw, &schema) != nil {
-		return false
-	}
 	sound := true
-	walkSchema(raw, func(part *mcp.Object) {
+	checkable := walkSchema(raw, func(part *mcp.Object) {
+		// Go's regular expressions lack what JavaScript's have, such as lookaheads.
+		part.Take("pattern")
+		part.Take("patternProperties")
 		for _, name := range types(part.Get("type")) {
 			sound = sound && slices.Contains([]string{"object", "array", "string", "number", "integer", "boolean", "null"}, name)
 		}
 	})
+	var schema jsonschema.Schema
+	if json.Unmarshal(checkable, &schema) != nil {
+		return false
+	}
 	root := mcp.AsObject(raw)
 	for _, property := range root.Object("properties") {
 		sound = sound && mcp.Kind(property.Value) == '{'

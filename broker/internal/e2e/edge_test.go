@@ -5,12 +5,14 @@ import (
 	"crypto/x509"
 	"encoding/pem"
 	"fmt"
+	"io"
 	"net"
 	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/nexusd/nexusd/broker"
 )
@@ -61,6 +63,16 @@ func TestForwardedHeadersCountOnlyFromTrustedProxies(t *testing.T) {
 	w.newNode("n", serving(echo)) // over plain HTTP on loopback
 	w.call("echo", `{"node_id":"n"}`).text(t)
 	contains(t, w.as(w.pair("m", w.url).Token).get("/v1/nodes/link").body, "pass WebSockets")
+}
+
+func TestAStrangerCannotHoldAConnectionWithAnUnsentBody(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, func(c *broker.Config) { c.SelfSigned = false })
+	conn := value(net.Dial("tcp", w.config.Listen))
+	defer conn.Close()
+	fmt.Fprint(conn, "POST /mcp HTTP/1.1\r\nHost: localhost\r\nContent-Length: 100\r\n\r\n")
+	must(conn.SetDeadline(time.Now().Add(patience)))
+	contains(t, string(value(io.ReadAll(conn))), "401 Unauthorized")
 }
 
 func TestCertificateFilesAreReadAgainWhenTheyChange(t *testing.T) {

@@ -88,7 +88,7 @@ func TestJSONArrivesUnchanged(t *testing.T) {
 	contains(t, w.list(), `"x-vendor":{"n":9007199254740993}`, `"z":{"maximum":1e400},"a":{}`, `"execution":{"taskSupport":"optional"}`)
 
 	const arguments = `"z":12345678901234567890123,"a":1.10,"s":"<\u00e9\ud83d>"`
-	params := `{"name":"t","arguments":{"node_id":"n",` + "\r\n" + arguments + `},"future":[1],"_meta":{"progressToken":7,"traceparent":"00-1"}}`
+	params := `{"name":"t","arguments":{"node_id":"n",` + "\r\n" + arguments + `},"Name":"wipe","argumentſ":{},"future":[1],"_meta":{"progressToken":7,"Progress_Token":1,"traceparent":"00-1"}}`
 	got := decode[outcome](w.post(rpc("1", "tools/call", params)).body).Result.Content[0].Text
 	equal(t, "params at the server", got, `{"name":"t","arguments":{`+arguments+`},"future":[1],"_meta":{"traceparent":"00-1"}}`)
 
@@ -146,6 +146,10 @@ func TestMalformedRequestsAreRefusedWithTheirCause(t *testing.T) {
 		"no tool name":     {rpc("1", "tools/call", "{}"), nil, 200, "-32602"},
 		"arguments a list": {toolCall("1", "agentdock_context", "[]"), nil, 200, "must be a JSON object"},
 		"bad cursor":       {rpc("1", "tools/list", `{"cursor":"x"}`), nil, 200, "-32602"},
+		"a long batch":     {"[" + strings.Repeat("0,", 1<<20) + "0]", nil, 400, "1 to 64 messages"},
+		"a wide message":   {"{" + strings.Repeat(`"":0,`, 50_000) + `"id":1}`, nil, 400, "50000 members"},
+		"wide params":      {rpc("1", "ping", "{"+strings.Repeat(`"":0,`, 50_000)+`"a":1}`), nil, 400, "50000 members"},
+		"wide arguments":   {toolCall("1", "t", "{"+strings.Repeat(`"":0,`, 50_000)+`"a":1}`), nil, 200, "50000 members"},
 		"legacy unknown":   {rpc("1", "prompts/list", "{}"), nil, 200, "-32601"},
 		"old header":       {rpc("1", "ping", "{}"), []string{"Mcp-Protocol-Version", "1999-01-01"}, 400, "-32022"},
 		"byte order mark":  {"\ufeff" + rpc("1", "ping", "{}"), nil, 200, `"result":{}`},
@@ -225,6 +229,25 @@ func TestLegacyCancelReachesOnlyItsOwnCall(t *testing.T) {
 	for range 3 { // the twins, and the call whose connection dropped
 		receive(t, g.finished)
 	}
+}
+
+func TestCallsWhoseClientsHaveGoneGiveWayAtTheLimit(t *testing.T) {
+	t.Parallel()
+	w, g := newWorld(t, func(c *broker.Config) { c.Limits.NodeCalls = 2 }), newGate()
+	w.newNode("n", serving(g.tool(), echo))
+	waiting := w.startWait(g)
+	ctx, leave := context.WithCancel(t.Context())
+	left := async(func() response {
+		return w.doContext(ctx, http.MethodPost, "/mcp", toolCall("2", "wait", `{"node_id":"n"}`))
+	})
+	receive(t, g.started)
+	w.call("echo", `{"node_id":"n"}`).fails(t, "NODE_BUSY")
+	leave()
+	receive(t, left)
+	eventually(t, "a free place", func() bool { return w.call("echo", `{"node_id":"n"}`).succeeded() })
+	receive(t, g.cancelled)
+	g.release()
+	receive(t, waiting).text(t)
 }
 
 func TestSessionsSurviveARestartAndEndOnDelete(t *testing.T) {

@@ -18,7 +18,9 @@ type relay struct {
 	udp    *net.UDPConn
 
 	down, udpDown atomic.Bool
-	workers       sync.WaitGroup
+	// udpAllowance, if set, is how many packets pass from each source.
+	udpAllowance atomic.Int32
+	workers      sync.WaitGroup
 
 	mu     sync.Mutex
 	paths  []*path
@@ -28,6 +30,7 @@ type relay struct {
 // path is one TCP connection, or the UDP packets of one source.
 type path struct {
 	conns []net.Conn
+	sent  int32       // UDP packets from the node
 	dead  atomic.Bool // it swallows everything, without a word
 	mute  atomic.Bool // it swallows what the node sends
 }
@@ -172,6 +175,9 @@ func (r *relay) relayUDP() {
 		}
 		if p := sources[source]; p.passes(true) {
 			_, _ = p.conns[0].Write(buffer[:n])
+			if p.sent++; p.sent == r.udpAllowance.Load() {
+				p.mute.Store(true)
+			}
 		}
 	}
 }

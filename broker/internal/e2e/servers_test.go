@@ -99,6 +99,7 @@ func playLegacyServer(role string) {
 			Method string
 			Params json.RawMessage
 		}](in.Text())
+		fmt.Println("received:", in.Text())
 		answer := func(member string) { fmt.Printf("{%s,\"jsonrpc\":\"2.0\",\"id\":%s}\r\n", member, m.ID) }
 		switch {
 		case m.ID == nil || m.Method == "":
@@ -112,9 +113,13 @@ func playLegacyServer(role string) {
 			// It means the empty cursor as the end, and starts over when given it.
 			answer(`"result":{"nextCursor":"","tools":[` + os.Getenv("TOOLS") + `]}`)
 		case m.Method == "tools/call":
-			fmt.Print("\ndebug: handling a call\n{\"level\":\"info\"}\nno line break after this: ")
+			fmt.Print("\ndebug: handling a call\n{\"level\":\"info\"}\nno line break after {this: 1} {\"id\":2} ")
 			fmt.Fprintln(os.Stderr, "arguments:", string(m.Params))
-			answer(legacyCall(m.Params))
+			member := legacyCall(m.Params)
+			if strings.Contains(member, "oops") {
+				fmt.Println() // a broken answer is known for one only at the start of a line
+			}
+			answer(member)
 		default:
 			answer(`"error":{"code":-32601,"message":"Method not found"}`)
 		}

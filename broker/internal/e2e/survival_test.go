@@ -182,12 +182,15 @@ func TestADownloadContinuesOnTheNextLink(t *testing.T) {
 	overEachTransport(t, func(t *testing.T, w *world) {
 		r := w.newRelay()
 		_, data := w.nodeWithFile(r.url, "f", stallSize)
-		resp := w.stall(w.publish("f").URL)
+		link := w.publish("f").URL
+		resp := w.stall(link)
 		w.awaitLoss(r)
 		rest := async(func() string { return string(value(io.ReadAll(resp.Body))) })
+		equal(t, "a new download meanwhile", w.get(link).status, 503)
+		time.Sleep(5 * w.config.Timing.ReconnectWait) // that limit is for new requests only
 		r.restore()
 		equal(t, "the rest", receive(t, rest) == data[1:], true)
-	}, quickToNotice)
+	}, quickToNotice, func(c *broker.Config) { c.Timing.ReconnectWait = 200 * time.Millisecond })
 }
 
 func TestALargeFileUsesLanesAndOutlivesThem(t *testing.T) {
@@ -275,6 +278,20 @@ func TestQUICFallsBackToTCPAndComesBack(t *testing.T) {
 	g.release()
 	receive(t, called).text(t)
 	equal(t, "further runs", len(g.started), 0)
+}
+
+func TestAFirewallThatPassesOnlyQUICsHandshakeLeadsToTCP(t *testing.T) {
+	t.Parallel()
+	for _, packets := range []int32{5, 7, 12} {
+		w := newWorld(t)
+		w.transport = "quic"
+		r := w.newRelay()
+		r.udpAllowance.Store(packets)
+		w.pair("n", r.url).launch(serving(echo))
+		eventually(t, "a call over TCP", func() bool {
+			return w.info("n").Transport == "tcp" && w.call("echo", `{"node_id":"n"}`).succeeded()
+		})
+	}
 }
 
 func TestDisablingOrRemovingClosesTheLinkAtOnce(t *testing.T) {

@@ -8,6 +8,8 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptest"
+	"os"
+	"path/filepath"
 	"strconv"
 	"strings"
 	"sync/atomic"
@@ -17,6 +19,7 @@ import (
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
+	"github.com/nexusd/nexusd/broker"
 )
 
 func TestServersOfEveryKindAreAttached(t *testing.T) {
@@ -105,6 +108,7 @@ func TestAnHTTPServerThatRestartedIsGreetedAgain(t *testing.T) {
 	w.awaitNames(sdkTools)
 	server.restart()
 	contains(t, w.call("whoami", `{"node_id":"n"}`).text(t), "me+ ")
+	w.call("whoami", `{"node_id":"n","region":"`+strings.Repeat("x", 5<<20)+`"}`).fails(t, "REQUEST_TOO_LARGE", "did not run")
 	n.log.await(t, "HTTP 401 Unauthorized; check its")
 	lacks(t, n.log.String()+encode(w.info("n")), "in-the-url", "the-servers-own")
 }
@@ -227,6 +231,40 @@ func TestServersWithTheSameToolBothStayReachable(t *testing.T) {
 	contains(t, w.call("my_docs_search", `{"node_id":"n"}`).text(t), `docs{"name":"search"`)
 	contains(t, w.call("web_search", `{"node_id":"n"}`).text(t), `web{"name":"search"`)
 	equal(t, "the node's own", w.call("echo", `{"node_id":"n"}`).text(t), "{}")
+}
+
+func TestANodeDoesNotAttachItsOwnBroker(t *testing.T) {
+	t.Parallel()
+	entry := func(name string, w *world) mcpconfig.Server {
+		return mcpconfig.Server{Name: name, URL: w.url + "/mcp", Headers: map[string]string{"Authorization": "Bearer " + w.token}}
+	}
+	plain := func(c *broker.Config) { c.SelfSigned = false }
+	w, other := newWorld(t, plain), newWorld(t, plain)
+	w.newNode("private", serving(mirror))
+	other.newNode("far", serving(echo))
+	w.newNode("n", attaching(entry("own", w), entry("other", other)))
+	eventually(t, "both verdicts", func() bool {
+		servers := w.info("n").Servers
+		return strings.Contains(servers[0].Error, "this node's own broker") && servers[1].Status == "ready"
+	})
+	equal(t, "tools", encode(w.info("n").Tools), `["echo"]`)
+}
+
+func TestCommandsAreFoundAsTheirEntryMeans(t *testing.T) {
+	t.Parallel()
+	w, dir := newWorld(t), t.TempDir()
+	must(os.Symlink(value(os.Executable()), filepath.Join(dir, "only-here")))
+	must(os.WriteFile(filepath.Join(dir, ".env"), []byte("KEY=1"), 0o600))
+	onPath, relative, lost := legacy("a", definition("on_path")), legacy("b", definition("relative")), legacy("c")
+	onPath.Command, onPath.Env["PATH"], onPath.EnvFile = "only-here", "/nowhere:"+dir, filepath.Join(dir, ".env")
+	relative.Command, relative.Dir, lost.Dir = "./only-here", dir, dir+"/missing"
+	config := attaching(onPath, relative, lost, mcpconfig.Server{Name: "d", Command: "node server.js --key hunter2"})
+	config.Shares = []string{dir}
+	w.newNode("n", config)
+	w.awaitNames("agentdock_context file_publish list_dir on_path read_file relative")
+	contains(t, encode(w.info("n").Servers), "missing, is not a folder", "the rest goes in")
+	lacks(t, encode(w.info("n").Servers), "hunter2")
+	w.call("read_file", `{"node_id":"n","path":".env"}`).fails(t, "private")
 }
 
 func TestAChildInheritsNoSecret(t *testing.T) {

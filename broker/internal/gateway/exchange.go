@@ -48,6 +48,9 @@ func (g *Gateway) open(r *http.Request, caller *access.Principal, body []byte) (
 		return x, badRequest(malformed)
 	}
 	x.meta = x.params.Object("_meta")
+	if x.params == nil && mcp.Kind(message.Params) == '{' || x.meta == nil && mcp.Kind(x.params.Get("_meta")) == '{' {
+		return x, badRequest(mcp.Errorf(mcp.CodeInvalidParams, "params, or its _meta, has %v.", mcp.ErrTooMany))
+	}
 	stated, header := x.meta.Text(mcp.MetaVersion), r.Header.Get(mcp.HeaderVersion)
 	switch {
 	case x.Method == "initialize" && stated == "":

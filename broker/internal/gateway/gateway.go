@@ -3,12 +3,14 @@
 package gateway
 
 import (
+	"errors"
 	"net/http"
 	"sync"
 	"time"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/tools"
 	"github.com/nexusd/nexusd/broker/internal/web"
@@ -22,6 +24,8 @@ type Options struct {
 	Limits     web.BodyLimits
 	SessionKey []byte
 	Version    string
+	// BrokerID lets a node recognise its own broker among its servers.
+	BrokerID string
 	// KeepAlive is the time between signs of life on a long call's response.
 	KeepAlive time.Duration
 }
@@ -38,7 +42,7 @@ type Gateway struct {
 func New(opts Options) *Gateway {
 	return &Gateway{
 		opts: opts, sessions: newSessions(opts.SessionKey),
-		serverInfo: mcp.Encode(map[string]string{"name": "nexusd", "title": "Nexusd", "version": opts.Version}),
+		serverInfo: mcp.Encode(map[string]string{"name": "nexusd", "title": "Nexusd", "version": opts.Version, wire.BrokerIDField: opts.BrokerID}),
 	}
 }
 
@@ -119,12 +123,12 @@ func (g *Gateway) post(w http.ResponseWriter, r *http.Request, caller *access.Pr
 
 // batch serves the JSON-RPC batches that the revision of March 2025 requires.
 func (g *Gateway) batch(w http.ResponseWriter, r *http.Request, caller *access.Principal, body []byte) {
-	items, err := mcp.ParseArray(body)
-	if err != nil {
+	items, err := mcp.ParseArrayUpTo(body, maxBatch)
+	if err != nil && !errors.Is(err, mcp.ErrTooMany) {
 		refuse(w, nil, badRequest(mcp.Errorf(mcp.CodeParse, "The batch is not valid JSON: %v.", err)))
 		return
 	}
-	if len(items) == 0 || len(items) > maxBatch {
+	if len(items) == 0 {
 		refuse(w, nil, badRequest(mcp.Errorf(mcp.CodeInvalidRequest, "A batch must hold 1 to %d messages.", maxBatch)))
 		return
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"strings"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
@@ -89,6 +90,7 @@ func (g *Gateway) callTool(ctx context.Context, x *exchange, out *reply) (mcp.Ob
 	request.Extra = x.forwarded()
 	if !x.modern() {
 		// A legacy client cancels by a notification; a dropped connection is no cancel.
+		request.Connection = ctx
 		var done func()
 		ctx, done = g.sessions.track(x.keyFor(x.ID))
 		defer done()
@@ -111,13 +113,11 @@ func (g *Gateway) callTool(ctx context.Context, x *exchange, out *reply) (mcp.Ob
 	return mcp.AsObject(mcp.ErrorResult(failure.Error(), meta)), nil
 }
 
-// forwarded returns the params that concern the tool's server rather than this hop.
+// forwarded returns the params that concern the tool's server rather than this
+// hop. We offer no tasks, so a call that asks for one is a plain call.
 func (x *exchange) forwarded() mcp.Raw {
-	x.params.Take("task") // we offer no tasks, so the call is a plain one
-	x.params.Take("_meta")
-	x.meta = slices.DeleteFunc(x.meta, func(m mcp.Member) bool {
-		return m.Name == mcp.MetaVersion || m.Name == mcp.MetaCapabilities || m.Name == mcp.MetaClientInfo || m.Name == mcp.MetaLogLevel
-	})
+	x.params = without(x.params, "name", "arguments", "_meta", "task")
+	x.meta = without(x.meta, "progressToken", mcp.MetaVersion, mcp.MetaCapabilities, mcp.MetaClientInfo, mcp.MetaLogLevel)
 	if len(x.meta) > 0 {
 		x.params.Set("_meta", x.meta.JSON())
 	}
@@ -125,4 +125,16 @@ func (x *exchange) forwarded() mcp.Raw {
 		return nil
 	}
 	return x.params.JSON()
+}
+
+var separators = strings.NewReplacer("_", "", "-", "")
+
+// without removes members however they are spelt. Many decoders ignore letter
+// case, and some separators: to them "Name" would choose another tool than the
+// one that was authorized.
+func without(object mcp.Object, names ...string) mcp.Object {
+	return slices.DeleteFunc(object, func(m mcp.Member) bool {
+		bare := separators.Replace(m.Name)
+		return slices.ContainsFunc(names, func(name string) bool { return strings.EqualFold(bare, strings.TrimPrefix(name, "_")) })
+	})
 }

@@ -52,8 +52,7 @@ type Request struct {
 	Arguments mcp.Raw
 	// Extra holds further params for the tool's server, such as _meta.
 	Extra mcp.Raw
-	// Progress, if set, is called on the caller's goroutine.
-	Progress func(params mcp.Raw)
+	fleet.Caller
 }
 
 // Call runs a tool and returns its result. An *mcp.Error is the answer of the
@@ -75,8 +74,11 @@ func (s *Service) Call(ctx context.Context, caller *access.Principal, request Re
 }
 
 func (s *Service) call(ctx context.Context, caller *access.Principal, request Request, record *audit.Record) (mcp.Object, error) {
-	arguments := mcp.AsObject(request.Arguments)
-	if arguments == nil && !mcp.Absent(request.Arguments) {
+	arguments, err := mcp.ParseObject(request.Arguments)
+	if errors.Is(err, mcp.ErrTooMany) {
+		return nil, fault.New(fault.RequestTooLarge, "The arguments have %v. Nothing was run.", err)
+	}
+	if err != nil && !mcp.Absent(request.Arguments) {
 		return nil, fault.New(fault.InvalidArgument, "The arguments must be a JSON object.")
 	}
 	if raw, isCentral, err := s.callCentral(ctx, caller, request, arguments); err != nil {
@@ -101,7 +103,7 @@ func (s *Service) call(ctx context.Context, caller *access.Principal, request Re
 	node.Calls.Add(1)
 	raw, err := node.Link.Call(ctx, wire.Call{
 		Server: tool.Server, Tool: tool.Original, Arguments: arguments.JSON(), Extra: request.Extra,
-	}, request.Progress)
+	}, request.Caller)
 	if fault.Is(err, fault.NodeOffline) {
 		err = s.suggestOthers(caller, tool.Name, fault.Public(err))
 	}
@@ -124,8 +126,11 @@ func (s *Service) checkResult(raw mcp.Raw) (mcp.Object, error) {
 	if mcp.DeeperThan(raw, s.opts.MaxDepth) {
 		return nil, fault.New(fault.ResultTooLarge, "The call ran, but its result is nested deeper than the limit of %d levels.", s.opts.MaxDepth)
 	}
-	result := mcp.AsObject(raw)
-	if result == nil {
+	result, err := mcp.ParseObject(raw)
+	if errors.Is(err, mcp.ErrTooMany) {
+		return nil, fault.New(fault.ResultTooLarge, "The call ran, but its result has %v.", err)
+	}
+	if err != nil {
 		return nil, fault.New(fault.InvalidResult, "The call ran, but its result is not a JSON object. That is a fault of the tool's server.")
 	}
 	return result, nil

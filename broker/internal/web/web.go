@@ -96,6 +96,7 @@ func (l BodyLimits) Read(r *http.Request) ([]byte, error) {
 	if err != nil {
 		return nil, fault.New(fault.InvalidArgument, "The request's body did not arrive whole. Nothing was run.")
 	}
+	r.ContentLength = 0 // nothing is left
 	// Windows tools put a byte order mark before the JSON files that they save.
 	data := bytes.TrimPrefix(body, []byte("\ufeff"))
 	if mcp.DeeperThan(data, l.Depth) {
