@@ -27,7 +27,6 @@ const (
 	settleStep   = 10 * time.Second
 	settleSteps  = 6
 	settleChange = 0.02
-	turns        = 10
 )
 
 func loneRestart(ctx context.Context, t *trial) error {
@@ -105,8 +104,7 @@ func (t *trial) compareMemory(ctx context.Context, small, large *stack.Nexusd) e
 	return errors.Join(err, smallErr)
 }
 
-// compareLatency gives the two brokers short turns, so that noise falls on both.
-// The node that is called has a process of its own in each fleet.
+// compareLatency calls a node that has a process of its own in each fleet.
 func (t *trial) compareLatency(ctx context.Context, small, large *stack.Nexusd) error {
 	var callers [2]load.Callers
 	for i, broker := range []*stack.Nexusd{small, large} {
@@ -117,15 +115,10 @@ func (t *trial) compareLatency(ctx context.Context, small, large *stack.Nexusd) 
 		defer callers[i].Close()
 	}
 	compare := func(name, ratioLabel string, request func(*load.Caller) error) error {
-		var timings [2]load.Timings
-		for turn := range 2 * turns {
-			more, err := callers[turn%2].Saturate(t.window()/(2*turns), request)
-			if err != nil {
-				return err
-			}
-			timings[turn%2] = append(timings[turn%2], more...)
+		few, many, err := t.takeTurns(turn{callers[0], request}, turn{callers[1], request})
+		if err != nil {
+			return err
 		}
-		few, many := micros(timings[0].Percentile(50)), micros(timings[1].Percentile(50))
 		t.record(fmt.Sprintf("%s p50, %d nodes, µs", name, smallFleet), few)
 		t.record(name+" p50, large fleet, µs", many)
 		t.record(ratioLabel, many/few)

@@ -57,7 +57,9 @@ func (b *bench) findPrograms(ctx context.Context, chosen []measure) (map[string]
 		return nil, err
 	}
 	bin := filepath.Dir(self)
-	b.programs = stack.Programs{Self: self, Nexusd: filepath.Join(bin, "nexusd"), Agentlink: filepath.Join(bin, "agentlink")}
+	b.programs = stack.Programs{
+		Self: self, Nexusd: filepath.Join(bin, "nexusd"), Agentlink: filepath.Join(bin, "agentlink"), HelloPlugin: filepath.Join(bin, "hello-plugin"),
+	}
 	// Debian keeps nginx and sshd off an ordinary user's path.
 	if err := os.Setenv("PATH", os.Getenv("PATH")+":/usr/sbin:/sbin"); err != nil {
 		return nil, err

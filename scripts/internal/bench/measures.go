@@ -64,6 +64,9 @@ func measures() []measure {
 		link: netlab.Link{RoundTrip: roundTrip, Loss: 0.02},
 		take: onStack(lossyLink),
 	}, {
+		name: "plugin", title: "A plugin's tool, against a ping that the broker answers itself",
+		take: pluginCall, goals: map[string]goal{pluginAdds: atMost(300, 0)},
+	}, {
 		name: "restart", title: "A lone node after the broker is killed",
 		take: loneRestart, goals: map[string]goal{loneReturn: atMost(3, 0)},
 	}, {

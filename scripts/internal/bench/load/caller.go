@@ -113,6 +113,14 @@ func (c *Caller) ListTools() error {
 	return c.ask("tools/list", "{}", `"name":"`+origin.Tool+`"`)
 }
 
+// Ping asks what the broker answers by itself.
+func (c *Caller) Ping() error { return c.ask("ping", "{}", `"result":{}`) }
+
+// Hello calls the example plugin's tool.
+func (c *Caller) Hello() error {
+	return c.ask("tools/call", `{"name":"hello","arguments":{"name":"Ada"}}`, `"greeting":"Hello, Ada!"`)
+}
+
 // Publish returns the download URL of a shared file.
 func (c *Caller) Publish(path string) (string, error) {
 	const field = `"url":`

@@ -119,6 +119,11 @@ func (n *Nexusd) startNode(ctx context.Context, workload Workload) error {
 	return s.run(s.Network.Node, "the node", argv...)
 }
 
+// InstallHello installs the example plugin.
+func (n *Nexusd) InstallHello(ctx context.Context) error {
+	return n.manage(ctx, new(json.RawMessage), "plugin", "install", n.site.Programs.HelloPlugin)
+}
+
 // Target implements Stack.
 func (n *Nexusd) Target() load.Target { return n.target }
 

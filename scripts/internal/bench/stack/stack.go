@@ -42,7 +42,7 @@ const (
 )
 
 // Programs are the paths of what the stacks run.
-type Programs struct{ Self, Nexusd, Agentlink, MCPProxy string }
+type Programs struct{ Self, Nexusd, Agentlink, HelloPlugin, MCPProxy string }
 
 // Site is where one stack runs. Closing its Group ends the stack.
 type Site struct {

@@ -1,0 +1,57 @@
+//go:build linux
+
+package main
+
+import (
+	"context"
+
+	"github.com/nexusd/nexusd/scripts/internal/bench/load"
+)
+
+const (
+	pluginAdds = "a plugin call adds, p50, µs"
+	// Where the kernel puts two processes changes a round trip by half, and lasts for
+	// a turn. So there are many.
+	turns = 100
+)
+
+// turn is one side of a comparison of latencies.
+type turn struct {
+	callers load.Callers
+	request func(*load.Caller) error
+}
+
+// takeTurns gives two sides short turns, so that noise falls on both, and returns
+// their medians in microseconds.
+func (t *trial) takeTurns(a, b turn) (medianA, medianB float64, err error) {
+	var timings [2]load.Timings
+	for i := range 2 * turns {
+		side := [2]turn{a, b}[i%2]
+		more, err := side.callers.Saturate(t.window()/turns, side.request)
+		if err != nil {
+			return 0, 0, err
+		}
+		timings[i%2] = append(timings[i%2], more...)
+	}
+	return micros(timings[0].Percentile(50)), micros(timings[1].Percentile(50)), nil
+}
+
+func pluginCall(ctx context.Context, t *trial) error {
+	broker, err := t.startNexusd(ctx)
+	if err != nil {
+		return err
+	}
+	if err := broker.InstallHello(ctx); err != nil {
+		return err
+	}
+	callers, err := broker.Target().Connect(ctx, 1)
+	if err != nil {
+		return err
+	}
+	defer callers.Close()
+	ping, hello, err := t.takeTurns(turn{callers, (*load.Caller).Ping}, turn{callers, (*load.Caller).Hello})
+	t.record("ping p50, µs", ping)
+	t.record("plugin call p50, µs", hello)
+	t.record(pluginAdds, hello-ping)
+	return err
+}
