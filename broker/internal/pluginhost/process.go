@@ -89,7 +89,7 @@ func (h *Host) launch(ctx context.Context, sum string, log zerolog.Logger) (*pro
 			return pr.child, nil
 		},
 		SkipHostEnv:      true,
-		StartTimeout:     h.opts.Patience,
+		StartTimeout:     2 * h.opts.Patience, // our own deadline comes first, and says more
 		UnixSocketConfig: &goplugin.UnixSocketConfig{TempDir: sockets},
 		GRPCDialOptions:  protocol.DialOptions(int(h.opts.MaxResult) + 1<<20),
 		SyncStdout:       pr.output.newLines(nil),
