@@ -30,12 +30,12 @@ type Plugin struct {
 	Uses Uses
 	// Migrations[n] turns stored data of format n into format n+1; only append to
 	// it. They run with nothing else of the plugin running, and if one fails, or
-	// Start does, all their writes are undone.
+	// Start does, all their writes are undone. Empty storage needs none.
 	Migrations []func(context.Context) error
 	// Start gets the plugin ready. Its context ends when it returns.
 	Start func(context.Context) error
 	// Run does background work, as the plugin's own principal, until its context
-	// ends. An error restarts the plugin.
+	// ends, and the host's services with it. An error restarts the plugin.
 	Run func(context.Context) error
 	// SharedContext returns an object whose members join agentdock_context's
 	// "shared". A list of strings under "rules" is added to the rules there.

@@ -6,15 +6,14 @@ import (
 	"reflect"
 	"strings"
 	"sync/atomic"
-
-	"github.com/google/jsonschema-go/jsonschema"
 )
 
 // Settings holds a plugin's current settings. The owner changes them with
 // "nexusd plugin config", and they apply without a restart.
 type Settings[T any] struct {
 	// Apply, if set, sees the settings before they count, at the start too. Its
-	// error refuses them and is shown to the owner.
+	// error refuses them and is shown to the owner. It must accept the defaults,
+	// since settings can be changed only once the plugin is installed.
 	Apply func(T) error
 
 	current atomic.Pointer[T]
@@ -24,21 +23,22 @@ type Settings[T any] struct {
 func (s *Settings[T]) Get() T { return *s.current.Load() }
 
 // AddSettings gives the plugin settings. T is a struct, described as a tool's
-// input is. A field tagged secret:"true" can be written but is never shown.
+// input is. A field tagged secret:"true", and any setting that holds one, can be
+// written but is never shown.
 func AddSettings[T any](p *Plugin, defaults T) *Settings[T] {
-	schema, err := jsonschema.For[T](nil)
+	schema, err := schemaOf[T](forInput)
 	mustNot(err, "the settings")
-	encodedDefaults, err := marshal(defaults)
+	encodedDefaults, err := marshal(&defaults)
 	mustNot(err, "the settings")
 	var byName map[string]json.RawMessage
 	mustNot(json.Unmarshal(encodedDefaults, &byName), "the settings")
 
 	schema.Required = nil // each has its default
-	for _, field := range reflect.VisibleFields(reflect.TypeFor[T]()) {
+	for _, field := range partsOf(reflect.TypeFor[T]()) {
 		name, _, _ := strings.Cut(field.Tag.Get("json"), ",")
 		name = cmp.Or(name, field.Name)
 		if property := schema.Properties[name]; property != nil {
-			if _, property.WriteOnly = field.Tag.Lookup("secret"); !property.WriteOnly {
+			if property.WriteOnly = holdsSecret(field); !property.WriteOnly {
 				property.Default = byName[name]
 			}
 		}

@@ -115,7 +115,7 @@ func AddTool[In, Out any](p *Plugin, t Tool, handler func(context.Context, In) (
 }
 
 func inputOf[In any](t Tool) (*jsonschema.Schema, func([]byte) (In, error)) {
-	schema, err := jsonschema.For[In](nil)
+	schema, err := schemaOf[In](forInput)
 	mustNot(err, "the input of tool "+t.Name)
 	if schema.Properties == nil {
 		schema.Properties = map[string]*jsonschema.Schema{} // some clients demand it
@@ -142,42 +142,24 @@ func inputOf[In any](t Tool) (*jsonschema.Schema, func([]byte) (In, error)) {
 
 // outputOf describes only structs, whose encoding is always an object.
 func outputOf[Out any](t Tool) *jsonschema.Schema {
-	if out := reflect.TypeFor[Out](); out.Kind() != reflect.Struct || out == reflect.TypeFor[Result]() {
+	if out := reflect.TypeFor[Out](); out.Kind() != reflect.Struct || out == reflect.TypeFor[Result]() || forOutput.ownSchema(out) != nil {
 		return nil
 	}
-	schema, err := jsonschema.For[Out](&jsonschema.ForOptions{TypeSchemas: map[reflect.Type]*jsonschema.Schema{
-		reflect.TypeFor[json.RawMessage](): {Description: "Any JSON value."},
-		reflect.TypeFor[[]byte]():          {Types: []string{"string", "null"}},
-	}})
+	schema, err := schemaOf[Out](forOutput)
 	mustNot(err, "the output of tool "+t.Name)
 	allowNilMaps(schema)
 	return schema
 }
 
-// allowNilMaps keeps a client from refusing a result in which a map is nil.
-func allowNilMaps(schema *jsonschema.Schema) {
-	if schema == nil {
-		return
-	}
-	for _, property := range schema.Properties {
-		allowNilMaps(property)
-	}
-	allowNilMaps(schema.Items)
-	if values := schema.AdditionalProperties; schema.Type == "object" && values != nil && values.Not == nil {
-		schema.Type, schema.Types = "", []string{"object", "null"}
-		allowNilMaps(values)
-	}
-}
-
-func resultOf(out any) (Result, error) {
-	switch out := out.(type) {
+func resultOf[Out any](out Out) (Result, error) {
+	switch out := any(out).(type) {
 	case string:
 		return TextResult(out), nil
 	case Result:
 		out.Content = append([]json.RawMessage{}, out.Content...) // never null
 		return out, nil
 	}
-	encoded, err := marshal(out)
+	encoded, err := marshal(&out) // or methods on a pointer would not count
 	result := TextResult(string(encoded))
 	if len(encoded) > 0 && encoded[0] == '{' {
 		result.Structured = encoded

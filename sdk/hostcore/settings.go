@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/google/jsonschema-go/jsonschema"
+
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
@@ -40,6 +42,15 @@ func (s *Site) storedSettings() (storedSettings, error) {
 	})
 }
 
+// isSecret reports whether a setting, or any part of it, is write-only.
+func isSecret(setting *jsonschema.Schema) bool {
+	if setting == nil {
+		return false
+	}
+	parts := slices.Concat(slices.Collect(maps.Values(setting.Properties)), setting.PrefixItems, setting.AllOf, setting.AnyOf, setting.OneOf)
+	return setting.WriteOnly || slices.ContainsFunc(append(parts, setting.Items, setting.AdditionalProperties), isSecret)
+}
+
 // Settings shows the settings of a plugin with this declaration.
 func (s *Site) Settings(d *Declaration) (Settings, error) {
 	stored, err := s.storedSettings()
@@ -47,7 +58,7 @@ func (s *Site) Settings(d *Declaration) (Settings, error) {
 	for name, property := range d.settings.Schema().Properties {
 		value, set := stored.Values[name]
 		switch {
-		case property.WriteOnly || stored.Secret[name]:
+		case isSecret(property) || stored.Secret[name]:
 			shown.Secrets[name] = set
 		case set:
 			shown.Values[name] = value
@@ -72,7 +83,7 @@ func (s *Site) Configure(d *Declaration, changes map[string]json.RawMessage, app
 		} else if err := d.checkSetting(name, value); err != nil {
 			return err
 		} else if string(value) != "null" {
-			stored.Values[name], stored.Secret[name] = value, d.settings.Schema().Properties[name].WriteOnly
+			stored.Values[name], stored.Secret[name] = value, isSecret(d.settings.Schema().Properties[name])
 		}
 	}
 	values, valuesErr := json.Marshal(stored.Values)
@@ -103,7 +114,7 @@ func (d *Declaration) checkSetting(name string, raw json.RawMessage) error {
 	switch {
 	case err == nil:
 		return nil
-	case properties[name].WriteOnly: // the validator's message quotes the value
+	case isSecret(properties[name]): // the validator's message quotes the value
 		return protocol.Errorf(protocol.InvalidArgument, "The value does not fit the setting %s.", name)
 	default:
 		return protocol.Errorf(protocol.InvalidArgument, "The value does not fit the setting %s: %s.", name, strings.TrimPrefix(err.Error(), "validating root: "))
