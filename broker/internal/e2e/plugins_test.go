@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"strconv"
 	"strings"
 	"sync"
@@ -191,6 +192,36 @@ func TestASwapUnderLoadFailsNoCall(t *testing.T) {
 	})
 }
 
+func TestASlowStartHoldsUpNoOtherPlugin(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, func(c *broker.Config) { c.Timing.PluginPatience = time.Minute })
+	w.mustInstall(alpha, fixture.Options{Name: "beta"})
+	slow := async(func() string {
+		return w.install(fixture.Options{Name: "alpha", Version: "2", Start: "hang", Tool: "wanted"})
+	})
+	w.log.await(t, "hanging in Start")
+
+	w.manage(http.MethodPost, "/v1/plugins/beta/disable", nil, nil)
+	equal(t, "files", len(value(os.ReadDir(filepath.Join(w.config.DataDir, "plugins")))), 3)
+	contains(t, w.install(fixture.Options{Name: "gamma", Tool: "wanted"}), "which the plugin alpha already has")
+	contains(t, w.install(alpha), "is starting")
+	contains(t, w.as(apiToken).do(http.MethodDelete, "/v1/plugins/alpha", "").body, "is starting")
+
+	must(syscall.Kill(decode[int](regexp.MustCompile(`"pid":(\d+)[^\n]*hanging in Start`).FindStringSubmatch(w.log.String())[1]), syscall.SIGKILL))
+	contains(t, receive(t, slow), "nothing was changed")
+	equal(t, "the old version, and how often its Run began", w.ask("version").text(t)+" "+w.ask("runs").text(t), "1 1")
+}
+
+func TestAPluginIsAskedToExitThroughItsInput(t *testing.T) {
+	t.Parallel()
+	w, said := newWorld(t), filepath.Join(t.TempDir(), "said")
+	// The script outlives the fixture, and knows nothing of go-plugin.
+	script := strings.Replace(fixtureScript(alpha, ""), "exec ", "", 1) + "\ncat; touch " + said
+	equal(t, "install", w.installProgram(script), "")
+	w.manage(http.MethodPost, "/v1/plugins/alpha/disable", nil, nil)
+	value(os.Stat(said))
+}
+
 func TestAnOldProcessFinishesItsCalls(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
@@ -224,6 +255,7 @@ func TestWhatCannotBeInstalledSaysWhy(t *testing.T) {
 		"#!/bin/sh\necho usage: ls; exit 2": "exit status 2. Its last output:\nusage: ls",
 		"#!/bin/sh\necho '1|2|unix|/none|grpc|'; sleep 100":   "built for version 2 of the plugin contract, and this broker speaks version 1",
 		"#!/bin/sh\necho '1|1|tcp|127.0.0.1:1|grpc'; sleep 9": "must listen on a Unix socket",
+		"#!/bin/sh\necho '1|1|unix|/none|grpc|MIIB'; sleep 9": "more than five fields",
 		fixtureScript(fixture.Options{Name: "Beta"}, ""):      "must be a small letter",
 
 		beta("ALPHA_sum", ""):         "the tool name alpha_sum, which the plugin alpha already has",

@@ -24,7 +24,7 @@ const hostSocket = "host.sock"
 // inherited is all that a plugin gets of the broker's environment.
 var inherited = []string{"PATH", "TZ", "LANG", "SSL_CERT_FILE", "SSL_CERT_DIR"}
 
-var handshakeLine = regexp.MustCompile(`^\d+\|(\d+)\|`)
+var handshakeLine = regexp.MustCompile(`^\d+\|(\d+)(?:\|[^|]*){1,3}`)
 
 // child runs a plugin's program for go-plugin, which gets to see only its
 // handshake line. So nothing else that a plugin prints can block or crash the library.
@@ -42,6 +42,7 @@ type child struct {
 
 	mu      sync.Mutex
 	running bool
+	stdin   io.Closer
 }
 
 func (c *child) Start(context.Context) error {
@@ -85,7 +86,7 @@ func (c *child) start(stdout, stderr io.Writer) (err error) {
 	for attempt := range 50 {
 		c.cmd = &exec.Cmd{Path: c.path, Dir: c.dir, Env: env, Stdout: stdout, Stderr: stderr, WaitDelay: 200 * time.Millisecond, SysProcAttr: childAttributes()}
 		// The pipe is never written. It closes when the broker dies, which tells the plugin.
-		if _, err = c.cmd.StdinPipe(); err == nil {
+		if c.stdin, err = c.cmd.StdinPipe(); err == nil {
 			err = c.cmd.Start()
 		}
 		if !errors.Is(err, syscall.ETXTBSY) {
@@ -108,13 +109,25 @@ func (c *child) handshakeFinder(toLibrary *io.PipeWriter) func(string) bool {
 		if found || match == nil {
 			return false
 		}
-		if found = true; match[1] == strconv.Itoa(protocol.Version) {
-			_, _ = io.WriteString(toLibrary, line+"\n") // the start has been given up
-		} else {
+		found = true
+		switch {
+		case match[1] != strconv.Itoa(protocol.Version):
 			c.exited(fmt.Errorf("it was built for version %.10s of the plugin contract, and this broker speaks version %d; "+
 				"get a build for that, or upgrade the older of the two", match[1], protocol.Version))
+		case strings.Trim(line[len(match[0]):], "|\r ") != "": // go-plugin panics on a certificate that it did not ask for
+			c.exited(errors.New("its handshake line has more than five fields; this broker uses neither TLS nor multiplexing with a plugin"))
+		default:
+			_, _ = io.WriteString(toLibrary, match[0]+"\n") // the start has been given up
 		}
 		return true
+	}
+}
+
+func (c *child) askToExit() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.running {
+		_ = c.stdin.Close() // it may be gone
 	}
 }
 

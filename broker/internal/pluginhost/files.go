@@ -62,8 +62,10 @@ func (h *Host) verifiedFile(sum string) (string, error) {
 // sweepFiles removes the programs that no plugin has, or still runs.
 func (h *Host) sweepFiles() {
 	var used []string
+	for _, v := range h.versions() {
+		used = append(used, v.sha256)
+	}
 	for _, p := range h.sorted() {
-		used = append(used, p.version.Load().sha256)
 		for _, old := range p.retiring {
 			used = append(used, filepath.Base(old.child.path))
 		}

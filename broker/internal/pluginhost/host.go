@@ -58,7 +58,11 @@ type Host struct {
 	longRequests    context.Context
 	endLongRequests context.CancelFunc
 	// managing has room for one change of the owner's at a time.
-	managing  chan struct{}
+	managing chan struct{}
+	// changes is read-locked for the whole of each change, so that Close can wait for all.
+	changes sync.RWMutex
+	// deploying has the versions that are on their way in, by name. Guarded by managing.
+	deploying map[string]*version
 	processes sync.WaitGroup
 
 	plugins atomic.Pointer[map[string]*plugin] // by name; replaced, never changed
@@ -79,7 +83,7 @@ func Open(opts Options) (*Host, error) {
 	if opts.DataDir, err = filepath.Abs(opts.DataDir); err != nil {
 		return nil, err
 	}
-	h := &Host{opts: opts, managing: make(chan struct{}, 1), sockets: openSocketFolder(opts.DataDir)}
+	h := &Host{opts: opts, managing: make(chan struct{}, 1), deploying: map[string]*version{}, sockets: openSocketFolder(opts.DataDir)}
 	h.ctx, h.stop = context.WithCancel(context.Background())
 	h.longRequests, h.endLongRequests = context.WithCancel(h.ctx)
 	var records []record
@@ -122,7 +126,7 @@ func (h *Host) load(r record) (*plugin, error) {
 }
 
 func (h *Host) newPlugin(name string) (p *plugin, err error) {
-	p = &plugin{host: h, name: name, log: h.opts.Log.With().Str("plugin", name).Logger(), changed: make(chan struct{}), stopSupervising: func() {}}
+	p = &plugin{host: h, name: name, log: h.opts.Log.With().Str("plugin", name).Logger(), changed: make(chan struct{})}
 	var installed context.Context
 	installed, p.uninstall = context.WithCancel(h.ctx)
 	self := access.NewPrincipal(installed, protocol.Plugin, "plugin_"+name, name, access.Scope{})
@@ -152,8 +156,8 @@ func (h *Host) EndLongRequests() { h.endLongRequests() }
 // Close stops every plugin, and waits for its process.
 func (h *Host) Close() {
 	h.stop()
-	h.managing <- struct{}{}
-	defer func() { <-h.managing }()
+	h.changes.Lock()
+	defer h.changes.Unlock()
 	for _, p := range h.sorted() {
 		p.stopSupervising()
 	}
@@ -168,6 +172,15 @@ func (h *Host) sorted() []*plugin {
 		sorted = append(sorted, plugins[name])
 	}
 	return sorted
+}
+
+// versions lists what is installed, and what is on its way in.
+func (h *Host) versions() []*version {
+	all := slices.Collect(maps.Values(h.deploying))
+	for _, p := range h.sorted() {
+		all = append(all, p.version.Load())
+	}
+	return all
 }
 
 func (h *Host) find(name string) (*plugin, error) {

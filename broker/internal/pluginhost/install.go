@@ -1,6 +1,7 @@
 package pluginhost
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -22,6 +23,8 @@ func (h *Host) manage(ctx context.Context, change func(context.Context) error) e
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer context.AfterFunc(h.ctx, cancel)()
+	h.changes.RLock()
+	defer h.changes.RUnlock()
 	select {
 	case h.managing <- struct{}{}:
 	case <-ctx.Done():
@@ -33,6 +36,21 @@ func (h *Host) manage(ctx context.Context, change func(context.Context) error) e
 	}
 	defer h.sweepFiles()
 	return toFault(change(ctx))
+}
+
+// aside lets other plugins be managed during a long wait. Host.deploying keeps
+// them from this one's name, claims and file.
+func (h *Host) aside(wait func() error) error {
+	<-h.managing
+	defer func() { h.managing <- struct{}{} }()
+	return wait()
+}
+
+func (h *Host) checkSettled(name string) error {
+	if h.deploying[name] != nil {
+		return fault.New(fault.Conflict, "A new process of %s is starting, so nothing was changed. Try again when that command has ended.", name)
+	}
+	return nil
 }
 
 // Install copies a program and starts it. It replaces a plugin of the same name
@@ -60,7 +78,7 @@ func (h *Host) deploy(ctx context.Context, sum, name string) (*plugin, error) {
 		return nil, notStarted(process, err)
 	}
 	p, known := (*h.plugins.Load())[declaration.GetName()]
-	if err = h.checkFit(declaration); name != "" && name != declaration.GetName() {
+	if err = cmp.Or(h.checkSettled(declaration.GetName()), h.checkFit(declaration)); name != "" && name != declaration.GetName() {
 		err = fault.New(fault.Conflict, "The program of %s now calls itself %s. Install it again.", name, declaration.GetName())
 	}
 	if err == nil && !known {
@@ -68,7 +86,9 @@ func (h *Host) deploy(ctx context.Context, sum, name string) (*plugin, error) {
 	}
 	if err == nil {
 		process.output.setLog(p.log)
-		err = p.swap(ctx, process, &version{declaration, sum, true})
+		h.deploying[p.name] = &version{declaration, sum, true}
+		defer delete(h.deploying, p.name)
+		err = p.swap(ctx, process, h.deploying[p.name])
 	}
 	if err != nil {
 		process.stopAndWait()
@@ -102,20 +122,18 @@ func (p *plugin) swap(ctx context.Context, next *process, v *version) error {
 		return p.stillBusy()
 	}
 	defer func() {
-		p.stopSupervising()
 		if current := p.version.Load(); current != nil && current.enabled {
 			p.supervise()
 		}
 	}()
 	if migrating {
-		p.stopSupervising()
 		p.update(func() { p.holding = true })
 		defer p.update(func() { p.holding = false })
 		if err := p.quiesce(ctx); err != nil {
 			return err
 		}
 	}
-	if err := next.start(ctx, p.site, v.Declaration); err != nil {
+	if err := p.host.aside(func() error { return next.start(ctx, p.site, v.Declaration) }); err != nil {
 		return notStarted(next, err)
 	}
 	if err := p.save(v); err != nil {
@@ -143,14 +161,20 @@ func (p *plugin) stillBusy() error {
 func (p *plugin) quiesce(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, 3*p.host.opts.Patience)
 	defer cancel()
-	if slices.ContainsFunc(p.processes(), func(old *process) bool { return !old.idle(ctx, callUse) }) {
-		return p.stillBusy()
+	err := p.host.aside(func() error {
+		if slices.ContainsFunc(p.processes(), func(old *process) bool { return !old.idle(ctx, callUse) }) {
+			return p.stillBusy()
+		}
+		for _, old := range p.processes() {
+			old.finishRequests()
+		}
+		return nil
+	})
+	if err == nil {
+		p.stopSupervising()
+		p.stopProcesses()
 	}
-	for _, old := range p.processes() {
-		old.finishRequests()
-	}
-	p.stopProcesses()
-	return nil
+	return err
 }
 
 func (p *plugin) processes() []*process {

@@ -1,6 +1,7 @@
 package pluginhost
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -15,7 +16,7 @@ import (
 func (h *Host) manageOne(ctx context.Context, name string, change func(context.Context, *plugin, *version) error) error {
 	return h.manage(ctx, func(ctx context.Context) error {
 		p, err := h.find(name)
-		if err != nil {
+		if err := cmp.Or(h.checkSettled(name), err); err != nil {
 			return err
 		}
 		return change(ctx, p, p.version.Load())
@@ -65,6 +66,9 @@ func (p *plugin) shutDown(disabled *version) {
 // next of that name, unless purge is set; that also serves one already removed.
 func (h *Host) Remove(ctx context.Context, name string, purge bool) error {
 	return h.manage(ctx, func(context.Context) error {
+		if err := h.checkSettled(name); err != nil {
+			return err
+		}
 		p, err := h.find(name)
 		if err == nil {
 			err = p.remove()

@@ -78,10 +78,10 @@ func (h *Host) checkFit(d *hostcore.Declaration) error {
 	for _, place := range h.opts.ReservedPlaces {
 		owners["the route "+place] = broker
 	}
-	for _, other := range h.sorted() {
-		for _, claim := range claimsOf(other.version.Load().Declaration) {
-			if other.name != d.GetName() {
-				owners[claim] = "the plugin " + other.name
+	for _, other := range h.versions() {
+		for _, claim := range claimsOf(other.Declaration) {
+			if other.GetName() != d.GetName() {
+				owners[claim] = "the plugin " + other.GetName()
 			}
 		}
 	}

@@ -41,8 +41,8 @@ type plugin struct {
 	configuring sync.Mutex
 
 	// Guarded by Host.managing.
-	stopSupervising func()
-	retiring        []*process
+	endSupervisor func() // nil while there is none
+	retiring      []*process
 
 	mu        sync.Mutex
 	current   *process // the one that takes calls, or nil
@@ -71,9 +71,12 @@ func (p *plugin) running() *process {
 
 // supervise keeps a process running, until stopSupervising. That leaves the process alone.
 func (p *plugin) supervise() {
+	if p.endSupervisor != nil {
+		return
+	}
 	ctx, cancel := context.WithCancel(p.host.ctx)
 	var supervisor sync.WaitGroup
-	p.stopSupervising = func() {
+	p.endSupervisor = func() {
 		cancel()
 		supervisor.Wait()
 	}
@@ -91,6 +94,13 @@ func (p *plugin) supervise() {
 			}
 		}
 	})
+}
+
+func (p *plugin) stopSupervising() {
+	if p.endSupervisor != nil {
+		p.endSupervisor()
+		p.endSupervisor = nil
+	}
 }
 
 func sleep(ctx context.Context, d time.Duration) bool {

@@ -203,6 +203,7 @@ func (pr *process) reap() {
 	}
 	timer := time.AfterFunc(patience, pr.child.kill)
 	defer timer.Stop()
+	pr.child.askToExit()
 	pr.client.Kill()
 	pr.child.wait()
 	pr.workers.Wait()
