@@ -56,7 +56,7 @@ func runCommand(stateDir *string) *cobra.Command {
 	flags := cmd.Flags()
 	flags.StringArrayVar(&config.Shares, "share", nil, "offer a `folder` for listing, reading and download (repeatable)")
 	flags.StringVar(&configFile, "mcp-config", "", "attach the MCP servers in a Claude, Cursor or VS Code `file`")
-	flags.StringVar(&config.Transport, "transport", wire.TransportTCP, "tcp, or quic for lossy and roaming links")
+	flags.StringVar(&config.Transport, "transport", wire.TransportTCP, "tcp, or quic for calls over links that roam or drop out")
 	flags.BoolVar(&showStderr, "server-stderr", false, "show what MCP servers write to stderr, which may include tool arguments")
 	cmdkit.AddLogFlag(cmd, "info")
 	return cmd
