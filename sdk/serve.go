@@ -25,7 +25,7 @@ func (p *Plugin) Serve() {
 	host, err := grpc.NewClient("unix:"+socket, protocol.DialOptions(math.MaxInt32)...)
 	mustNot(err, "the host's socket")
 
-	// The broker holds stdin open for as long as it lives.
+	// The broker holds stdin open until it stops the plugin, or dies.
 	go func() {
 		_, _ = io.Copy(io.Discard, os.Stdin)
 		os.Exit(0)

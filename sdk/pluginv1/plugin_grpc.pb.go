@@ -45,7 +45,7 @@ type PluginClient interface {
 	Describe(ctx context.Context, in *Empty, opts ...grpc.CallOption) (*Manifest, error)
 	// Start migrates stored data, if need be, and gets ready.
 	Start(ctx context.Context, in *StartRequest, opts ...grpc.CallOption) (*Empty, error)
-	// Run does background work until it is cancelled. Only one process of a plugin is in Run at a time.
+	// Run does background work until it is cancelled. At an upgrade, the old process loses its handle before the new one is called.
 	Run(ctx context.Context, in *Caller, opts ...grpc.CallOption) (*Empty, error)
 	// Configure applies new settings, or refuses them.
 	Configure(ctx context.Context, in *Json, opts ...grpc.CallOption) (*Empty, error)
@@ -180,7 +180,7 @@ type PluginServer interface {
 	Describe(context.Context, *Empty) (*Manifest, error)
 	// Start migrates stored data, if need be, and gets ready.
 	Start(context.Context, *StartRequest) (*Empty, error)
-	// Run does background work until it is cancelled. Only one process of a plugin is in Run at a time.
+	// Run does background work until it is cancelled. At an upgrade, the old process loses its handle before the new one is called.
 	Run(context.Context, *Caller) (*Empty, error)
 	// Configure applies new settings, or refuses them.
 	Configure(context.Context, *Json) (*Empty, error)
