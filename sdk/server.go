@@ -35,17 +35,18 @@ func (p *Plugin) Service(host grpc.ClientConnInterface, log *slog.Logger) pb.Plu
 func (s *server) serve(ctx context.Context, c call, handler func(context.Context) error) (err error) {
 	defer func() {
 		value := recover()
+		if value == nil {
+			return
+		}
 		// The panic's value may quote arguments, unless the runtime made it.
 		what := fmt.Sprintf("%T", value)
 		if fault, ok := value.(interface{ RuntimeError() }); ok {
 			what = fmt.Sprint(fault)
 		}
-		if value != nil && value != http.ErrAbortHandler { //nolint:errorlint // a panic's value, compared as net/http does
+		if value != http.ErrAbortHandler { //nolint:errorlint // a panic's value, compared as net/http does
 			s.log.Error("a handler panicked", "panic", what, "stack", string(debug.Stack()))
 		}
-		if value != nil {
-			err = Errorf(protocol.Internal, "The plugin %s failed unexpectedly, and may have done part of its work. The broker's log has more.", s.plugin.manifest.GetName())
-		}
+		err = Errorf(protocol.Internal, "The plugin %s failed unexpectedly, and may have done part of its work. The broker's log has more.", s.plugin.manifest.GetName())
 	}()
 	c.server = s
 	if err := handler(context.WithValue(ctx, callKey{}, &c)); err != nil {

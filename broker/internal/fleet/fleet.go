@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"crypto/sha256"
 	"errors"
 	"maps"
 	"slices"
@@ -12,6 +13,7 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/catalog"
@@ -64,7 +66,7 @@ func Open(opts Options) (*Fleet, error) {
 func (f *Fleet) add(stored *storedNode, manifest wire.Manifest) *Node {
 	node := &Node{ID: stored.ID, fleet: f}
 	node.stored.Store(stored)
-	node.adopt(manifest)
+	node.adopt(manifest, sha256.Sum256(mcp.Encode(manifest)))
 	node.Link = f.opts.NewLink(node)
 	f.index(node, stored)
 	return node

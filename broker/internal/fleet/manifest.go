@@ -25,11 +25,12 @@ func (n *Node) Announce(manifest wire.Manifest) error {
 		return err
 	}
 	encoded := mcp.Encode(manifest)
-	if sha256.Sum256(encoded) == n.manifestHash {
+	hash := sha256.Sum256(encoded)
+	if hash == n.manifestHash {
 		return nil
 	}
 	earlier := n.Offer().SetAside
-	n.adopt(manifest)
+	n.adopt(manifest, hash)
 	n.fleet.revision.Add(1)
 	for _, tool := range n.Offer().SetAside {
 		if !tool.Central && !slices.Contains(earlier, tool) {
@@ -66,8 +67,8 @@ func keepUnlistedTools(tx store.Tx, key string, manifest wire.Manifest) error {
 	return nil
 }
 
-func (n *Node) adopt(manifest wire.Manifest) {
-	n.manifestHash = sha256.Sum256(mcp.Encode(manifest))
+func (n *Node) adopt(manifest wire.Manifest, hash [sha256.Size]byte) {
+	n.manifestHash = hash
 	n.offer.Store(&Offer{
 		Version: catalog.Clip(manifest.Version, maxLabel), OS: catalog.Clip(manifest.OS, maxLabel),
 		Arch: catalog.Clip(manifest.Arch, maxLabel), Set: n.fleet.opts.Catalog.Build(manifest.Servers),

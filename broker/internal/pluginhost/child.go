@@ -85,7 +85,7 @@ func (c *child) start(stdout, stderr io.Writer) (err error) {
 	// A file that was just written stays busy while another new child still has it open.
 	for attempt := range 50 {
 		c.cmd = &exec.Cmd{Path: c.path, Dir: c.dir, Env: env, Stdout: stdout, Stderr: stderr, WaitDelay: 200 * time.Millisecond, SysProcAttr: childAttributes()}
-		// The pipe is never written. It closes when the broker dies, which tells the plugin.
+		// The pipe is never written. It closes at a stop, or when the broker dies, which tells the plugin.
 		if c.stdin, err = c.cmd.StdinPipe(); err == nil {
 			err = c.cmd.Start()
 		}
@@ -105,8 +105,11 @@ func (c *child) start(stdout, stderr io.Writer) (err error) {
 func (c *child) handshakeFinder(toLibrary *io.PipeWriter) func(string) bool {
 	found := false
 	return func(line string) bool {
+		if found {
+			return false
+		}
 		match := handshakeLine.FindStringSubmatch(line)
-		if found || match == nil {
+		if match == nil {
 			return false
 		}
 		found = true
