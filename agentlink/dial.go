@@ -15,6 +15,7 @@ import (
 
 	"github.com/rs/zerolog"
 
+	"github.com/nexusd/nexusd/agentlink/clock"
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/wire"
 )
@@ -150,7 +151,7 @@ func (d *dialer) dial(ctx context.Context) (wire.Session, error) {
 	<-headStart.Done()
 	overTCP, err := d.dialTCP(race)
 	if _, refused := errors.AsType[*fault.Error](err); err != nil && !refused {
-		sleep(race, quicLastChance)
+		clock.Sleep(race, quicLastChance)
 	}
 	finish()
 	if session := <-overQUIC; session != nil {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"time"
 
+	"github.com/nexusd/nexusd/agentlink/clock"
 	"github.com/nexusd/nexusd/agentlink/wire"
 )
 
@@ -25,7 +26,7 @@ func (l *link) seekSuccessor(stopping context.Context) {
 		defer l.dialer.judge(current)
 		l.successor = l.escape(ctx, current)
 	} else {
-		for l.successor == nil && sleep(ctx, quicRetry<<min(l.dialer.strikes(), 5)) {
+		for l.successor == nil && clock.Sleep(ctx, quicRetry<<min(l.dialer.strikes(), 5)) {
 			l.successor, _ = l.dialer.dialQUIC(ctx) // TCP serves until it works
 		}
 	}
@@ -40,7 +41,7 @@ func (l *link) escape(ctx context.Context, current *wire.QUICSession) wire.Sessi
 	for {
 		before := current.Packets()
 		l.conn.Ping()
-		if !sleep(ctx, max(wire.ShortestProbe, l.redial.advised().Probe, current.Patience())) {
+		if !clock.Sleep(ctx, max(wire.ShortestProbe, l.redial.advised().Probe, current.Patience())) {
 			return nil
 		}
 		if current.Packets() != before {

@@ -7,6 +7,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/nexusd/nexusd/agentlink/clock"
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/wire"
 )
@@ -44,7 +45,7 @@ func (r *redial) advised() wire.Advice {
 	return r.advice
 }
 
-func (r *redial) wait(ctx context.Context, cause error) { sleep(ctx, r.next(cause)) }
+func (r *redial) wait(ctx context.Context, cause error) { clock.Sleep(ctx, r.next(cause)) }
 
 func (r *redial) next(cause error) time.Duration {
 	r.mu.Lock()

@@ -9,6 +9,7 @@ import (
 
 	"github.com/rs/zerolog"
 
+	"github.com/nexusd/nexusd/agentlink/clock"
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/sdk/hostcore"
 )
@@ -89,7 +90,7 @@ func (p *plugin) supervise() {
 			if err == nil {
 				err = process.watch(ctx)
 			}
-			if ctx.Err() != nil || !sleep(ctx, p.failed(process, err)) {
+			if ctx.Err() != nil || !clock.Sleep(ctx, p.failed(process, err)) {
 				return
 			}
 		}
@@ -100,15 +101,6 @@ func (p *plugin) stopSupervising() {
 	if p.endSupervisor != nil {
 		p.endSupervisor()
 		p.endSupervisor = nil
-	}
-}
-
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return true
-	case <-ctx.Done():
-		return false
 	}
 }
 

@@ -20,6 +20,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/health/grpc_health_v1"
 
+	"github.com/nexusd/nexusd/agentlink/clock"
 	"github.com/nexusd/nexusd/sdk/hostcore"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
@@ -124,7 +125,7 @@ func (pr *process) connect() (*hostcore.Declaration, error) {
 // says less than the exit that follows it.
 func (pr *process) fail(err error) error {
 	if coded, ok := errors.AsType[*protocol.Error](err); ok && coded.Code == protocol.OutcomeUnknown {
-		sleep(pr.ctx, exitPatience)
+		clock.Sleep(pr.ctx, exitPatience)
 	}
 	pr.end(err)
 	<-pr.gone
@@ -178,11 +179,11 @@ func (pr *process) watch(ctx context.Context) error {
 
 func (pr *process) checkHealth() {
 	patience := pr.host.opts.Patience
-	for health := grpc_health_v1.NewHealthClient(pr.conn); sleep(pr.ctx, patience/5); {
+	for health := grpc_health_v1.NewHealthClient(pr.conn); clock.Sleep(pr.ctx, patience/5); {
 		ctx, cancel := context.WithTimeout(pr.ctx, patience)
 		_, err := health.Check(ctx, &grpc_health_v1.HealthCheckRequest{Service: goplugin.GRPCServiceName}, grpc.WaitForReady(true))
 		cancel()
-		if err != nil && sleep(pr.ctx, patience/5) {
+		if err != nil && clock.Sleep(pr.ctx, patience/5) {
 			pr.end(fmt.Errorf("it answered no health check for %v, and was killed", patience))
 		}
 	}
@@ -192,7 +193,7 @@ func (pr *process) checkHealth() {
 func (pr *process) reap() {
 	defer close(pr.gone)
 	defer pr.cutRequests()
-	if !sleepUntil(pr.ctx, pr.host.longRequests) && sleep(pr.ctx, requestPatience) {
+	if !sleepUntil(pr.ctx, pr.host.longRequests) && clock.Sleep(pr.ctx, requestPatience) {
 		pr.cutRequests()
 	}
 	<-pr.ctx.Done()
@@ -241,7 +242,7 @@ func (pr *process) releaser(kind use) func() { return sync.OnceFunc(func() { pr.
 // idle waits until the process has no work of this kind open, and reports whether it came to that.
 func (pr *process) idle(ctx context.Context, kind use) bool {
 	for pr.uses[kind].Load() > 0 && pr.ctx.Err() == nil {
-		if !sleep(ctx, 5*time.Millisecond) {
+		if !clock.Sleep(ctx, 5*time.Millisecond) {
 			return false
 		}
 	}
