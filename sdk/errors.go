@@ -15,6 +15,7 @@ const (
 	NotFound        = protocol.NotFound
 	Conflict        = protocol.Conflict
 	QuotaExceeded   = protocol.QuotaExceeded
+	TooLarge        = protocol.RequestTooLarge
 	// Unavailable is another plugin that is not running.
 	Unavailable = protocol.Unavailable
 	// Failed is the code of an error that has none.
@@ -32,6 +33,9 @@ func Code(err error) string {
 	}
 	return coded(err).Code
 }
+
+// Message returns the sentence of err, without its code.
+func Message(err error) string { return coded(err).Message }
 
 func coded(err error) *protocol.Error {
 	if failure, ok := errors.AsType[*protocol.Error](err); ok {

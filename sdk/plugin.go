@@ -72,6 +72,12 @@ func (p *Plugin) AddPermission(name, description string) {
 	p.manifest.Permissions = append(p.manifest.Permissions, &pb.Permission{Name: name, Description: description})
 }
 
+// AddStandardPermission declares a permission that a new token gets unasked if it
+// is not narrowed at all, or names in full a tool that needs it.
+func (p *Plugin) AddStandardPermission(name, description string) {
+	p.manifest.Permissions = append(p.manifest.Permissions, &pb.Permission{Name: name, Description: description, Standard: true})
+}
+
 // Audience is who may call a route or an endpoint.
 type Audience string
 

@@ -67,11 +67,16 @@ func (s *server) serveJSON(ctx context.Context, caller *pb.Caller, handler func(
 }
 
 func (s *server) Describe(context.Context, *pb.Empty) (*pb.Manifest, error) {
-	p, manifest := s.plugin, proto.CloneOf(s.plugin.manifest)
+	return s.plugin.Manifest(), nil
+}
+
+// Manifest returns what the plugin tells a host of itself.
+func (p *Plugin) Manifest() *pb.Manifest {
+	manifest := proto.CloneOf(p.manifest)
 	manifest.Version, manifest.Description = p.Version, p.Description
 	manifest.SharesContext, manifest.StorageFormat = p.SharedContext != nil, uint32(len(p.Migrations))
 	manifest.Uses = &pb.Uses{Tools: p.Uses.Tools, Plugins: p.Uses.Plugins, NodeRequests: p.Uses.NodeRequests}
-	return manifest, nil
+	return manifest
 }
 
 func (s *server) Start(ctx context.Context, request *pb.StartRequest) (*pb.Empty, error) {

@@ -8,6 +8,8 @@ import (
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
+const largestPage = 1024
+
 // Entry is a stored value.
 type Entry struct {
 	Key   string
@@ -27,6 +29,31 @@ func Get(ctx context.Context, key string) (Entry, error) {
 	}
 	entry, err := host.Get(ctx, &pb.GetRequest{Handle: handle, Key: key})
 	return entryOf(entry), protocol.Decode(ctx, err)
+}
+
+// GetMany yields an Entry for each key, in their order, in fewer round trips than
+// Get. That of a missing key has Version zero. It is no snapshot.
+func GetMany(ctx context.Context, keys ...string) iter.Seq2[Entry, error] {
+	host, handle := hostOf(ctx)
+	return func(yield func(Entry, error) bool) {
+		if err := protocol.CheckKeys(keys...); err != nil {
+			yield(Entry{}, err)
+			return
+		}
+		for rest := keys; len(rest) > 0; {
+			page, err := host.GetMany(ctx, &pb.GetManyRequest{Handle: handle, Keys: rest[:min(len(rest), largestPage)]})
+			if err != nil {
+				yield(Entry{}, protocol.Decode(ctx, err))
+				return
+			}
+			for _, entry := range page.GetEntries() {
+				if !yield(entryOf(entry), nil) {
+					return
+				}
+			}
+			rest = rest[len(page.GetEntries()):]
+		}
+	}
 }
 
 // Range selects keys for Scan.
@@ -49,7 +76,7 @@ func Scan(ctx context.Context, r Range) iter.Seq2[Entry, error] {
 		}
 		request := &pb.ScanRequest{Handle: handle, Prefix: r.Prefix, After: r.After, Reverse: r.Reverse, KeysOnly: r.KeysOnly}
 		// Pages start small, since many loops want only the first few.
-		for request.Limit = 16; ; request.Limit = min(4*request.Limit, 1024) {
+		for request.Limit = 16; ; request.Limit = min(4*request.Limit, largestPage) {
 			page, err := host.Scan(ctx, request)
 			if err != nil {
 				yield(Entry{}, protocol.Decode(ctx, err))

@@ -3,6 +3,7 @@ package sdk
 import (
 	"context"
 	"encoding/json"
+	"fmt"
 	"reflect"
 	"strings"
 
@@ -21,13 +22,21 @@ type Tool struct {
 	ReadOnly bool
 	// Harmless promises that a call only adds, and destroys nothing.
 	Harmless bool
+	// Local promises that a call reaches nothing outside the broker's own data.
+	Local bool
 	// Permission names one of the plugin's permissions that a caller needs.
 	Permission string
 	// Endpoint is the path of an AddEndpoint. Empty means /mcp.
 	Endpoint string
 	// Meta is the definition's _meta.
 	Meta map[string]any
-	// EditInput may add to the input's schema what a struct cannot say, such as an enum.
+	// Choices lists the values that a string argument may have, by its name.
+	Choices map[string][]string
+	// Lenient takes arguments as models tend to write them: null or a blank choice
+	// for one that is left out, and a choice in any letter case. Unknown ones are
+	// ignored, which the result then says.
+	Lenient bool
+	// EditInput may add to the input's schema what a struct cannot say.
 	EditInput func(*jsonschema.Schema)
 }
 
@@ -75,12 +84,16 @@ type perCall interface{ OnlyReads() bool }
 // omitzero, and its jsonschema tag describes it. Arguments that do not fit never
 // reach the handler. Out is a struct or map, a string, or a Result.
 func AddTool[In, Out any](p *Plugin, t Tool, handler func(context.Context, In) (Out, error)) {
-	input, parse := inputOf[In](t)
+	input := inputOf[In](t)
 	declared := &pb.Tool{Name: t.Name, Permission: t.Permission, Endpoint: t.Endpoint}
 	if t.ReadOnly {
 		declared.Access = pb.Access_ACCESS_READS
 	} else if _, varies := any(new(In)).(perCall); varies {
 		declared.Access = pb.Access_ACCESS_PER_CALL
+	}
+	hints := map[string]bool{"destructiveHint": !t.ReadOnly && !t.Harmless}
+	if t.Local {
+		hints["openWorldHint"] = false
 	}
 	var err error
 	declared.DefinitionJson, err = marshal(struct {
@@ -90,13 +103,13 @@ func AddTool[In, Out any](p *Plugin, t Tool, handler func(context.Context, In) (
 		Output      *jsonschema.Schema `json:"outputSchema,omitempty"`
 		Annotations map[string]bool    `json:"annotations"`
 		Meta        map[string]any     `json:"_meta,omitempty"`
-	}{t.Title, t.Description, input, outputOf[Out](t), map[string]bool{"destructiveHint": !t.ReadOnly && !t.Harmless}, t.Meta})
+	}{t.Title, t.Description, input.schema, outputOf[Out](t), hints, t.Meta})
 	mustNot(err, "tool "+t.Name)
 
 	p.manifest.Tools = append(p.manifest.Tools, declared)
 	p.tools[t.Name] = &tool{
 		run: func(ctx context.Context, arguments []byte) (Result, error) {
-			in, err := parse(arguments)
+			in, ignored, err := input.parse(arguments)
 			if err != nil {
 				return Result{}, err
 			}
@@ -104,39 +117,18 @@ func AddTool[In, Out any](p *Plugin, t Tool, handler func(context.Context, In) (
 			if err != nil {
 				return Result{}, err
 			}
-			return resultOf(out)
+			result, err := resultOf(out)
+			if len(ignored) > 0 {
+				note := fmt.Sprintf("These arguments are unknown, and were ignored: %.500s.", strings.Join(ignored, ", "))
+				result.Content = append(result.Content, TextResult(note).Content...)
+			}
+			return result, err
 		},
 		onlyReads: func(arguments []byte) (bool, error) {
-			in, err := parse(arguments)
+			in, _, err := input.parse(arguments)
 			classified, varies := any(&in).(perCall)
 			return err == nil && varies && classified.OnlyReads(), err
 		},
-	}
-}
-
-func inputOf[In any](t Tool) (*jsonschema.Schema, func([]byte) (In, error)) {
-	schema, err := schemaOf[In](forInput)
-	mustNot(err, "the input of tool "+t.Name)
-	if schema.Properties == nil {
-		schema.Properties = map[string]*jsonschema.Schema{} // some clients demand it
-	}
-	if t.EditInput != nil {
-		t.EditInput(schema)
-	}
-	resolved, err := schema.Resolve(nil)
-	mustNot(err, "the input of tool "+t.Name)
-	return schema, func(arguments []byte) (in In, err error) {
-		var generic any
-		if err = json.Unmarshal(arguments, &generic); err == nil {
-			err = resolved.Validate(generic)
-		}
-		if err == nil {
-			err = json.Unmarshal(arguments, &in)
-		}
-		if err != nil {
-			err = Errorf(InvalidArgument, "The arguments do not fit the schema of %s: %s.", t.Name, strings.TrimPrefix(err.Error(), "validating root: "))
-		}
-		return in, err
 	}
 }
 

@@ -63,6 +63,14 @@ func (s services) Get(_ context.Context, request *pb.GetRequest) (*pb.Entry, err
 	return s.in.site.get(request.GetKey())
 }
 
+func (s services) GetMany(_ context.Context, request *pb.GetManyRequest) (*pb.ScanResponse, error) {
+	_, err := s.grant(request.GetHandle())
+	if err := cmp.Or(err, protocol.CheckKeys(request.GetKeys()...)); err != nil {
+		return nil, err
+	}
+	return s.in.site.getMany(request.GetKeys())
+}
+
 func (s services) Scan(_ context.Context, request *pb.ScanRequest) (*pb.ScanResponse, error) {
 	_, err := s.grant(request.GetHandle())
 	if err := cmp.Or(err, protocol.CheckKeys(request.GetPrefix(), request.GetAfter())); err != nil {

@@ -67,10 +67,12 @@ func costOf(key string, stored []byte) int64 {
 	return int64(len(key) + len(stored) + entryCost)
 }
 
+var errNoEntry = protocol.Errorf(protocol.NotFound, "Nothing is stored under that key.")
+
 func (s *Site) read(tx Tx, key string) (*pb.Entry, error) {
 	stored, err := tx.Get(dataPrefix + key)
 	if err != nil || stored == nil {
-		return nil, cmp.Or(err, protocol.Errorf(protocol.NotFound, "Nothing is stored under that key."))
+		return nil, cmp.Or(err, errNoEntry)
 	}
 	entry := &pb.Entry{Key: key, Version: versionOf(stored), Value: stored[entryHeader:]}
 	if stored[entryHeader-1] == 1 {
@@ -85,6 +87,25 @@ func (s *Site) get(key string) (entry *pb.Entry, err error) {
 		return err
 	})
 	return entry, err
+}
+
+func (s *Site) getMany(keys []string) (*pb.ScanResponse, error) {
+	page, size := &pb.ScanResponse{}, 0
+	return page, s.KV.View(func(tx Tx) error {
+		for _, key := range keys {
+			if page.More = len(page.Entries) == pageEntries || size > pageBytes; page.More {
+				break
+			}
+			entry, err := s.read(tx, key)
+			if errors.Is(err, errNoEntry) {
+				entry = &pb.Entry{Key: key}
+			} else if err != nil {
+				return err
+			}
+			page.Entries, size = append(page.Entries, entry), size+len(entry.GetValue())
+		}
+		return nil
+	})
 }
 
 func (s *Site) scan(request *pb.ScanRequest) (*pb.ScanResponse, error) {

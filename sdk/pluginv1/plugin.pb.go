@@ -126,7 +126,7 @@ func (x Operation_Kind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Operation_Kind.Descriptor instead.
 func (Operation_Kind) EnumDescriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{25, 0}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{26, 0}
 }
 
 type Empty struct {
@@ -723,9 +723,11 @@ func (x *Page) GetSectionOf() string {
 }
 
 type Permission struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	Description   string                 `protobuf:"bytes,2,opt,name=description,proto3" json:"description,omitempty"`
+	state       protoimpl.MessageState `protogen:"open.v1"`
+	Name        string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Description string                 `protobuf:"bytes,2,opt,name=description,proto3" json:"description,omitempty"`
+	// A new token gets it unasked if it is not narrowed at all, or names in full a tool that needs it.
+	Standard      bool `protobuf:"varint,3,opt,name=standard,proto3" json:"standard,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -772,6 +774,13 @@ func (x *Permission) GetDescription() string {
 		return x.Description
 	}
 	return ""
+}
+
+func (x *Permission) GetStandard() bool {
+	if x != nil {
+		return x.Standard
+	}
+	return false
 }
 
 // Caller says who is asking.
@@ -1529,6 +1538,58 @@ func (x *Entry) GetVersion() uint64 {
 	return 0
 }
 
+type GetManyRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Handle        uint64                 `protobuf:"fixed64,1,opt,name=handle,proto3" json:"handle,omitempty"`
+	Keys          []string               `protobuf:"bytes,2,rep,name=keys,proto3" json:"keys,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetManyRequest) Reset() {
+	*x = GetManyRequest{}
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[22]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetManyRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetManyRequest) ProtoMessage() {}
+
+func (x *GetManyRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[22]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetManyRequest.ProtoReflect.Descriptor instead.
+func (*GetManyRequest) Descriptor() ([]byte, []int) {
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{22}
+}
+
+func (x *GetManyRequest) GetHandle() uint64 {
+	if x != nil {
+		return x.Handle
+	}
+	return 0
+}
+
+func (x *GetManyRequest) GetKeys() []string {
+	if x != nil {
+		return x.Keys
+	}
+	return nil
+}
+
 type ScanRequest struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Handle uint64                 `protobuf:"fixed64,1,opt,name=handle,proto3" json:"handle,omitempty"`
@@ -1545,7 +1606,7 @@ type ScanRequest struct {
 
 func (x *ScanRequest) Reset() {
 	*x = ScanRequest{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[22]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1557,7 +1618,7 @@ func (x *ScanRequest) String() string {
 func (*ScanRequest) ProtoMessage() {}
 
 func (x *ScanRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[22]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1570,7 +1631,7 @@ func (x *ScanRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ScanRequest.ProtoReflect.Descriptor instead.
 func (*ScanRequest) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{22}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *ScanRequest) GetHandle() uint64 {
@@ -1625,7 +1686,7 @@ type ScanResponse struct {
 
 func (x *ScanResponse) Reset() {
 	*x = ScanResponse{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[23]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1637,7 +1698,7 @@ func (x *ScanResponse) String() string {
 func (*ScanResponse) ProtoMessage() {}
 
 func (x *ScanResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[23]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1650,7 +1711,7 @@ func (x *ScanResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ScanResponse.ProtoReflect.Descriptor instead.
 func (*ScanResponse) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{23}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *ScanResponse) GetEntries() []*Entry {
@@ -1677,7 +1738,7 @@ type Batch struct {
 
 func (x *Batch) Reset() {
 	*x = Batch{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[24]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1689,7 +1750,7 @@ func (x *Batch) String() string {
 func (*Batch) ProtoMessage() {}
 
 func (x *Batch) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[24]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1702,7 +1763,7 @@ func (x *Batch) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Batch.ProtoReflect.Descriptor instead.
 func (*Batch) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{24}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *Batch) GetHandle() uint64 {
@@ -1732,7 +1793,7 @@ type Operation struct {
 
 func (x *Operation) Reset() {
 	*x = Operation{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[25]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1744,7 +1805,7 @@ func (x *Operation) String() string {
 func (*Operation) ProtoMessage() {}
 
 func (x *Operation) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[25]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1757,7 +1818,7 @@ func (x *Operation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Operation.ProtoReflect.Descriptor instead.
 func (*Operation) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{25}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *Operation) GetKind() Operation_Kind {
@@ -1798,7 +1859,7 @@ type Applied struct {
 
 func (x *Applied) Reset() {
 	*x = Applied{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[26]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1810,7 +1871,7 @@ func (x *Applied) String() string {
 func (*Applied) ProtoMessage() {}
 
 func (x *Applied) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[26]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1823,7 +1884,7 @@ func (x *Applied) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Applied.ProtoReflect.Descriptor instead.
 func (*Applied) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{26}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *Applied) GetVersion() uint64 {
@@ -1844,7 +1905,7 @@ type AuditRequest struct {
 
 func (x *AuditRequest) Reset() {
 	*x = AuditRequest{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[27]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1856,7 +1917,7 @@ func (x *AuditRequest) String() string {
 func (*AuditRequest) ProtoMessage() {}
 
 func (x *AuditRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[27]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1869,7 +1930,7 @@ func (x *AuditRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AuditRequest.ProtoReflect.Descriptor instead.
 func (*AuditRequest) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{27}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *AuditRequest) GetHandle() uint64 {
@@ -1909,7 +1970,7 @@ type Node struct {
 
 func (x *Node) Reset() {
 	*x = Node{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[28]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1921,7 +1982,7 @@ func (x *Node) String() string {
 func (*Node) ProtoMessage() {}
 
 func (x *Node) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[28]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1934,7 +1995,7 @@ func (x *Node) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Node.ProtoReflect.Descriptor instead.
 func (*Node) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{28}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *Node) GetId() string {
@@ -1995,7 +2056,7 @@ type NodeList struct {
 
 func (x *NodeList) Reset() {
 	*x = NodeList{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[29]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2007,7 +2068,7 @@ func (x *NodeList) String() string {
 func (*NodeList) ProtoMessage() {}
 
 func (x *NodeList) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[29]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2020,7 +2081,7 @@ func (x *NodeList) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NodeList.ProtoReflect.Descriptor instead.
 func (*NodeList) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{29}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *NodeList) GetNodes() []*Node {
@@ -2042,7 +2103,7 @@ type HostToolCall struct {
 
 func (x *HostToolCall) Reset() {
 	*x = HostToolCall{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[30]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2054,7 +2115,7 @@ func (x *HostToolCall) String() string {
 func (*HostToolCall) ProtoMessage() {}
 
 func (x *HostToolCall) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[30]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2067,7 +2128,7 @@ func (x *HostToolCall) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HostToolCall.ProtoReflect.Descriptor instead.
 func (*HostToolCall) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{30}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *HostToolCall) GetHandle() uint64 {
@@ -2105,7 +2166,7 @@ type NodeRequest struct {
 
 func (x *NodeRequest) Reset() {
 	*x = NodeRequest{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[31]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2117,7 +2178,7 @@ func (x *NodeRequest) String() string {
 func (*NodeRequest) ProtoMessage() {}
 
 func (x *NodeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[31]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2130,7 +2191,7 @@ func (x *NodeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NodeRequest.ProtoReflect.Descriptor instead.
 func (*NodeRequest) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{31}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *NodeRequest) GetHandle() uint64 {
@@ -2180,7 +2241,7 @@ type HostInvocation struct {
 
 func (x *HostInvocation) Reset() {
 	*x = HostInvocation{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[32]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2192,7 +2253,7 @@ func (x *HostInvocation) String() string {
 func (*HostInvocation) ProtoMessage() {}
 
 func (x *HostInvocation) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[32]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2205,7 +2266,7 @@ func (x *HostInvocation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HostInvocation.ProtoReflect.Descriptor instead.
 func (*HostInvocation) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{32}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *HostInvocation) GetHandle() uint64 {
@@ -2252,7 +2313,7 @@ type CredentialRequest struct {
 
 func (x *CredentialRequest) Reset() {
 	*x = CredentialRequest{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[33]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2264,7 +2325,7 @@ func (x *CredentialRequest) String() string {
 func (*CredentialRequest) ProtoMessage() {}
 
 func (x *CredentialRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[33]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2277,7 +2338,7 @@ func (x *CredentialRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CredentialRequest.ProtoReflect.Descriptor instead.
 func (*CredentialRequest) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{33}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *CredentialRequest) GetHandle() uint64 {
@@ -2328,7 +2389,7 @@ type Credential struct {
 
 func (x *Credential) Reset() {
 	*x = Credential{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[34]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2340,7 +2401,7 @@ func (x *Credential) String() string {
 func (*Credential) ProtoMessage() {}
 
 func (x *Credential) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[34]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2353,7 +2414,7 @@ func (x *Credential) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Credential.ProtoReflect.Descriptor instead.
 func (*Credential) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{34}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *Credential) GetId() string {
@@ -2393,7 +2454,7 @@ type CredentialList struct {
 
 func (x *CredentialList) Reset() {
 	*x = CredentialList{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[35]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2405,7 +2466,7 @@ func (x *CredentialList) String() string {
 func (*CredentialList) ProtoMessage() {}
 
 func (x *CredentialList) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[35]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2418,7 +2479,7 @@ func (x *CredentialList) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CredentialList.ProtoReflect.Descriptor instead.
 func (*CredentialList) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{35}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *CredentialList) GetCredentials() []*Credential {
@@ -2445,7 +2506,7 @@ type HttpRequest_Head struct {
 
 func (x *HttpRequest_Head) Reset() {
 	*x = HttpRequest_Head{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[36]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2457,7 +2518,7 @@ func (x *HttpRequest_Head) String() string {
 func (*HttpRequest_Head) ProtoMessage() {}
 
 func (x *HttpRequest_Head) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[36]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2565,11 +2626,12 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"\x04path\x18\x01 \x01(\tR\x04path\x12\x14\n" +
 	"\x05title\x18\x02 \x01(\tR\x05title\x12\x1d\n" +
 	"\n" +
-	"section_of\x18\x03 \x01(\tR\tsectionOf\"B\n" +
+	"section_of\x18\x03 \x01(\tR\tsectionOf\"^\n" +
 	"\n" +
 	"Permission\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12 \n" +
-	"\vdescription\x18\x02 \x01(\tR\vdescription\"\xc0\x01\n" +
+	"\vdescription\x18\x02 \x01(\tR\vdescription\x12\x1a\n" +
+	"\bstandard\x18\x03 \x01(\bR\bstandard\"\xc0\x01\n" +
 	"\x06Caller\x12\x16\n" +
 	"\x06handle\x18\x01 \x01(\x06R\x06handle\x12\x12\n" +
 	"\x04kind\x18\x02 \x01(\tR\x04kind\x12\x0e\n" +
@@ -2631,7 +2693,10 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"\x05Entry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\fR\x05value\x12\x18\n" +
-	"\aversion\x18\x03 \x01(\x04R\aversion\"\xa0\x01\n" +
+	"\aversion\x18\x03 \x01(\x04R\aversion\"<\n" +
+	"\x0eGetManyRequest\x12\x16\n" +
+	"\x06handle\x18\x01 \x01(\x06R\x06handle\x12\x12\n" +
+	"\x04keys\x18\x02 \x03(\tR\x04keys\"\xa0\x01\n" +
 	"\vScanRequest\x12\x16\n" +
 	"\x06handle\x18\x01 \x01(\x06R\x06handle\x12\x16\n" +
 	"\x06prefix\x18\x02 \x01(\tR\x06prefix\x12\x14\n" +
@@ -2719,9 +2784,10 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"\aInspect\x12\x1a.nexusd.plugin.v1.ToolCall\x1a\x1c.nexusd.plugin.v1.Inspection\x12A\n" +
 	"\rSharedContext\x12\x18.nexusd.plugin.v1.Caller\x1a\x16.nexusd.plugin.v1.Json\x12>\n" +
 	"\x06Invoke\x12\x1c.nexusd.plugin.v1.Invocation\x1a\x16.nexusd.plugin.v1.Json\x12N\n" +
-	"\tServeHttp\x12\x1d.nexusd.plugin.v1.HttpRequest\x1a\x1e.nexusd.plugin.v1.HttpResponse(\x010\x012\xf8\x06\n" +
+	"\tServeHttp\x12\x1d.nexusd.plugin.v1.HttpRequest\x1a\x1e.nexusd.plugin.v1.HttpResponse(\x010\x012\xc5\a\n" +
 	"\x04Host\x12<\n" +
-	"\x03Get\x12\x1c.nexusd.plugin.v1.GetRequest\x1a\x17.nexusd.plugin.v1.Entry\x12E\n" +
+	"\x03Get\x12\x1c.nexusd.plugin.v1.GetRequest\x1a\x17.nexusd.plugin.v1.Entry\x12K\n" +
+	"\aGetMany\x12 .nexusd.plugin.v1.GetManyRequest\x1a\x1e.nexusd.plugin.v1.ScanResponse\x12E\n" +
 	"\x04Scan\x12\x1d.nexusd.plugin.v1.ScanRequest\x1a\x1e.nexusd.plugin.v1.ScanResponse\x12;\n" +
 	"\x05Apply\x12\x17.nexusd.plugin.v1.Batch\x1a\x19.nexusd.plugin.v1.Applied\x12@\n" +
 	"\x05Audit\x12\x1e.nexusd.plugin.v1.AuditRequest\x1a\x17.nexusd.plugin.v1.Empty\x12A\n" +
@@ -2747,7 +2813,7 @@ func file_sdk_pluginv1_plugin_proto_rawDescGZIP() []byte {
 }
 
 var file_sdk_pluginv1_plugin_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_sdk_pluginv1_plugin_proto_msgTypes = make([]protoimpl.MessageInfo, 37)
+var file_sdk_pluginv1_plugin_proto_msgTypes = make([]protoimpl.MessageInfo, 38)
 var file_sdk_pluginv1_plugin_proto_goTypes = []any{
 	(Access)(0),               // 0: nexusd.plugin.v1.Access
 	(Operation_Kind)(0),       // 1: nexusd.plugin.v1.Operation.Kind
@@ -2773,21 +2839,22 @@ var file_sdk_pluginv1_plugin_proto_goTypes = []any{
 	(*Handle)(nil),            // 21: nexusd.plugin.v1.Handle
 	(*GetRequest)(nil),        // 22: nexusd.plugin.v1.GetRequest
 	(*Entry)(nil),             // 23: nexusd.plugin.v1.Entry
-	(*ScanRequest)(nil),       // 24: nexusd.plugin.v1.ScanRequest
-	(*ScanResponse)(nil),      // 25: nexusd.plugin.v1.ScanResponse
-	(*Batch)(nil),             // 26: nexusd.plugin.v1.Batch
-	(*Operation)(nil),         // 27: nexusd.plugin.v1.Operation
-	(*Applied)(nil),           // 28: nexusd.plugin.v1.Applied
-	(*AuditRequest)(nil),      // 29: nexusd.plugin.v1.AuditRequest
-	(*Node)(nil),              // 30: nexusd.plugin.v1.Node
-	(*NodeList)(nil),          // 31: nexusd.plugin.v1.NodeList
-	(*HostToolCall)(nil),      // 32: nexusd.plugin.v1.HostToolCall
-	(*NodeRequest)(nil),       // 33: nexusd.plugin.v1.NodeRequest
-	(*HostInvocation)(nil),    // 34: nexusd.plugin.v1.HostInvocation
-	(*CredentialRequest)(nil), // 35: nexusd.plugin.v1.CredentialRequest
-	(*Credential)(nil),        // 36: nexusd.plugin.v1.Credential
-	(*CredentialList)(nil),    // 37: nexusd.plugin.v1.CredentialList
-	(*HttpRequest_Head)(nil),  // 38: nexusd.plugin.v1.HttpRequest.Head
+	(*GetManyRequest)(nil),    // 24: nexusd.plugin.v1.GetManyRequest
+	(*ScanRequest)(nil),       // 25: nexusd.plugin.v1.ScanRequest
+	(*ScanResponse)(nil),      // 26: nexusd.plugin.v1.ScanResponse
+	(*Batch)(nil),             // 27: nexusd.plugin.v1.Batch
+	(*Operation)(nil),         // 28: nexusd.plugin.v1.Operation
+	(*Applied)(nil),           // 29: nexusd.plugin.v1.Applied
+	(*AuditRequest)(nil),      // 30: nexusd.plugin.v1.AuditRequest
+	(*Node)(nil),              // 31: nexusd.plugin.v1.Node
+	(*NodeList)(nil),          // 32: nexusd.plugin.v1.NodeList
+	(*HostToolCall)(nil),      // 33: nexusd.plugin.v1.HostToolCall
+	(*NodeRequest)(nil),       // 34: nexusd.plugin.v1.NodeRequest
+	(*HostInvocation)(nil),    // 35: nexusd.plugin.v1.HostInvocation
+	(*CredentialRequest)(nil), // 36: nexusd.plugin.v1.CredentialRequest
+	(*Credential)(nil),        // 37: nexusd.plugin.v1.Credential
+	(*CredentialList)(nil),    // 38: nexusd.plugin.v1.CredentialList
+	(*HttpRequest_Head)(nil),  // 39: nexusd.plugin.v1.HttpRequest.Head
 }
 var file_sdk_pluginv1_plugin_proto_depIdxs = []int32{
 	7,  // 0: nexusd.plugin.v1.Manifest.tools:type_name -> nexusd.plugin.v1.Tool
@@ -2800,13 +2867,13 @@ var file_sdk_pluginv1_plugin_proto_depIdxs = []int32{
 	12, // 7: nexusd.plugin.v1.StartRequest.caller:type_name -> nexusd.plugin.v1.Caller
 	12, // 8: nexusd.plugin.v1.ToolCall.caller:type_name -> nexusd.plugin.v1.Caller
 	12, // 9: nexusd.plugin.v1.Invocation.caller:type_name -> nexusd.plugin.v1.Caller
-	38, // 10: nexusd.plugin.v1.HttpRequest.head:type_name -> nexusd.plugin.v1.HttpRequest.Head
+	39, // 10: nexusd.plugin.v1.HttpRequest.head:type_name -> nexusd.plugin.v1.HttpRequest.Head
 	18, // 11: nexusd.plugin.v1.HttpResponse.headers:type_name -> nexusd.plugin.v1.Header
 	23, // 12: nexusd.plugin.v1.ScanResponse.entries:type_name -> nexusd.plugin.v1.Entry
-	27, // 13: nexusd.plugin.v1.Batch.operations:type_name -> nexusd.plugin.v1.Operation
+	28, // 13: nexusd.plugin.v1.Batch.operations:type_name -> nexusd.plugin.v1.Operation
 	1,  // 14: nexusd.plugin.v1.Operation.kind:type_name -> nexusd.plugin.v1.Operation.Kind
-	30, // 15: nexusd.plugin.v1.NodeList.nodes:type_name -> nexusd.plugin.v1.Node
-	36, // 16: nexusd.plugin.v1.CredentialList.credentials:type_name -> nexusd.plugin.v1.Credential
+	31, // 15: nexusd.plugin.v1.NodeList.nodes:type_name -> nexusd.plugin.v1.Node
+	37, // 16: nexusd.plugin.v1.CredentialList.credentials:type_name -> nexusd.plugin.v1.Credential
 	12, // 17: nexusd.plugin.v1.HttpRequest.Head.caller:type_name -> nexusd.plugin.v1.Caller
 	18, // 18: nexusd.plugin.v1.HttpRequest.Head.headers:type_name -> nexusd.plugin.v1.Header
 	2,  // 19: nexusd.plugin.v1.Plugin.Describe:input_type -> nexusd.plugin.v1.Empty
@@ -2819,40 +2886,42 @@ var file_sdk_pluginv1_plugin_proto_depIdxs = []int32{
 	17, // 26: nexusd.plugin.v1.Plugin.Invoke:input_type -> nexusd.plugin.v1.Invocation
 	19, // 27: nexusd.plugin.v1.Plugin.ServeHttp:input_type -> nexusd.plugin.v1.HttpRequest
 	22, // 28: nexusd.plugin.v1.Host.Get:input_type -> nexusd.plugin.v1.GetRequest
-	24, // 29: nexusd.plugin.v1.Host.Scan:input_type -> nexusd.plugin.v1.ScanRequest
-	26, // 30: nexusd.plugin.v1.Host.Apply:input_type -> nexusd.plugin.v1.Batch
-	29, // 31: nexusd.plugin.v1.Host.Audit:input_type -> nexusd.plugin.v1.AuditRequest
-	21, // 32: nexusd.plugin.v1.Host.ListNodes:input_type -> nexusd.plugin.v1.Handle
-	32, // 33: nexusd.plugin.v1.Host.CallTool:input_type -> nexusd.plugin.v1.HostToolCall
-	33, // 34: nexusd.plugin.v1.Host.RequestNode:input_type -> nexusd.plugin.v1.NodeRequest
-	34, // 35: nexusd.plugin.v1.Host.Invoke:input_type -> nexusd.plugin.v1.HostInvocation
-	35, // 36: nexusd.plugin.v1.Host.IssueCredential:input_type -> nexusd.plugin.v1.CredentialRequest
-	35, // 37: nexusd.plugin.v1.Host.CheckCredential:input_type -> nexusd.plugin.v1.CredentialRequest
-	35, // 38: nexusd.plugin.v1.Host.RevokeCredential:input_type -> nexusd.plugin.v1.CredentialRequest
-	35, // 39: nexusd.plugin.v1.Host.ListCredentials:input_type -> nexusd.plugin.v1.CredentialRequest
-	5,  // 40: nexusd.plugin.v1.Plugin.Describe:output_type -> nexusd.plugin.v1.Manifest
-	2,  // 41: nexusd.plugin.v1.Plugin.Start:output_type -> nexusd.plugin.v1.Empty
-	2,  // 42: nexusd.plugin.v1.Plugin.Run:output_type -> nexusd.plugin.v1.Empty
-	2,  // 43: nexusd.plugin.v1.Plugin.Configure:output_type -> nexusd.plugin.v1.Empty
-	15, // 44: nexusd.plugin.v1.Plugin.CallTool:output_type -> nexusd.plugin.v1.ToolEvent
-	16, // 45: nexusd.plugin.v1.Plugin.Inspect:output_type -> nexusd.plugin.v1.Inspection
-	3,  // 46: nexusd.plugin.v1.Plugin.SharedContext:output_type -> nexusd.plugin.v1.Json
-	3,  // 47: nexusd.plugin.v1.Plugin.Invoke:output_type -> nexusd.plugin.v1.Json
-	20, // 48: nexusd.plugin.v1.Plugin.ServeHttp:output_type -> nexusd.plugin.v1.HttpResponse
-	23, // 49: nexusd.plugin.v1.Host.Get:output_type -> nexusd.plugin.v1.Entry
-	25, // 50: nexusd.plugin.v1.Host.Scan:output_type -> nexusd.plugin.v1.ScanResponse
-	28, // 51: nexusd.plugin.v1.Host.Apply:output_type -> nexusd.plugin.v1.Applied
-	2,  // 52: nexusd.plugin.v1.Host.Audit:output_type -> nexusd.plugin.v1.Empty
-	31, // 53: nexusd.plugin.v1.Host.ListNodes:output_type -> nexusd.plugin.v1.NodeList
-	3,  // 54: nexusd.plugin.v1.Host.CallTool:output_type -> nexusd.plugin.v1.Json
-	3,  // 55: nexusd.plugin.v1.Host.RequestNode:output_type -> nexusd.plugin.v1.Json
-	3,  // 56: nexusd.plugin.v1.Host.Invoke:output_type -> nexusd.plugin.v1.Json
-	36, // 57: nexusd.plugin.v1.Host.IssueCredential:output_type -> nexusd.plugin.v1.Credential
-	36, // 58: nexusd.plugin.v1.Host.CheckCredential:output_type -> nexusd.plugin.v1.Credential
-	36, // 59: nexusd.plugin.v1.Host.RevokeCredential:output_type -> nexusd.plugin.v1.Credential
-	37, // 60: nexusd.plugin.v1.Host.ListCredentials:output_type -> nexusd.plugin.v1.CredentialList
-	40, // [40:61] is the sub-list for method output_type
-	19, // [19:40] is the sub-list for method input_type
+	24, // 29: nexusd.plugin.v1.Host.GetMany:input_type -> nexusd.plugin.v1.GetManyRequest
+	25, // 30: nexusd.plugin.v1.Host.Scan:input_type -> nexusd.plugin.v1.ScanRequest
+	27, // 31: nexusd.plugin.v1.Host.Apply:input_type -> nexusd.plugin.v1.Batch
+	30, // 32: nexusd.plugin.v1.Host.Audit:input_type -> nexusd.plugin.v1.AuditRequest
+	21, // 33: nexusd.plugin.v1.Host.ListNodes:input_type -> nexusd.plugin.v1.Handle
+	33, // 34: nexusd.plugin.v1.Host.CallTool:input_type -> nexusd.plugin.v1.HostToolCall
+	34, // 35: nexusd.plugin.v1.Host.RequestNode:input_type -> nexusd.plugin.v1.NodeRequest
+	35, // 36: nexusd.plugin.v1.Host.Invoke:input_type -> nexusd.plugin.v1.HostInvocation
+	36, // 37: nexusd.plugin.v1.Host.IssueCredential:input_type -> nexusd.plugin.v1.CredentialRequest
+	36, // 38: nexusd.plugin.v1.Host.CheckCredential:input_type -> nexusd.plugin.v1.CredentialRequest
+	36, // 39: nexusd.plugin.v1.Host.RevokeCredential:input_type -> nexusd.plugin.v1.CredentialRequest
+	36, // 40: nexusd.plugin.v1.Host.ListCredentials:input_type -> nexusd.plugin.v1.CredentialRequest
+	5,  // 41: nexusd.plugin.v1.Plugin.Describe:output_type -> nexusd.plugin.v1.Manifest
+	2,  // 42: nexusd.plugin.v1.Plugin.Start:output_type -> nexusd.plugin.v1.Empty
+	2,  // 43: nexusd.plugin.v1.Plugin.Run:output_type -> nexusd.plugin.v1.Empty
+	2,  // 44: nexusd.plugin.v1.Plugin.Configure:output_type -> nexusd.plugin.v1.Empty
+	15, // 45: nexusd.plugin.v1.Plugin.CallTool:output_type -> nexusd.plugin.v1.ToolEvent
+	16, // 46: nexusd.plugin.v1.Plugin.Inspect:output_type -> nexusd.plugin.v1.Inspection
+	3,  // 47: nexusd.plugin.v1.Plugin.SharedContext:output_type -> nexusd.plugin.v1.Json
+	3,  // 48: nexusd.plugin.v1.Plugin.Invoke:output_type -> nexusd.plugin.v1.Json
+	20, // 49: nexusd.plugin.v1.Plugin.ServeHttp:output_type -> nexusd.plugin.v1.HttpResponse
+	23, // 50: nexusd.plugin.v1.Host.Get:output_type -> nexusd.plugin.v1.Entry
+	26, // 51: nexusd.plugin.v1.Host.GetMany:output_type -> nexusd.plugin.v1.ScanResponse
+	26, // 52: nexusd.plugin.v1.Host.Scan:output_type -> nexusd.plugin.v1.ScanResponse
+	29, // 53: nexusd.plugin.v1.Host.Apply:output_type -> nexusd.plugin.v1.Applied
+	2,  // 54: nexusd.plugin.v1.Host.Audit:output_type -> nexusd.plugin.v1.Empty
+	32, // 55: nexusd.plugin.v1.Host.ListNodes:output_type -> nexusd.plugin.v1.NodeList
+	3,  // 56: nexusd.plugin.v1.Host.CallTool:output_type -> nexusd.plugin.v1.Json
+	3,  // 57: nexusd.plugin.v1.Host.RequestNode:output_type -> nexusd.plugin.v1.Json
+	3,  // 58: nexusd.plugin.v1.Host.Invoke:output_type -> nexusd.plugin.v1.Json
+	37, // 59: nexusd.plugin.v1.Host.IssueCredential:output_type -> nexusd.plugin.v1.Credential
+	37, // 60: nexusd.plugin.v1.Host.CheckCredential:output_type -> nexusd.plugin.v1.Credential
+	37, // 61: nexusd.plugin.v1.Host.RevokeCredential:output_type -> nexusd.plugin.v1.Credential
+	38, // 62: nexusd.plugin.v1.Host.ListCredentials:output_type -> nexusd.plugin.v1.CredentialList
+	41, // [41:63] is the sub-list for method output_type
+	19, // [19:41] is the sub-list for method input_type
 	19, // [19:19] is the sub-list for extension type_name
 	19, // [19:19] is the sub-list for extension extendee
 	0,  // [0:19] is the sub-list for field type_name
@@ -2867,14 +2936,14 @@ func file_sdk_pluginv1_plugin_proto_init() {
 		(*ToolEvent_ProgressJson)(nil),
 		(*ToolEvent_ResultJson)(nil),
 	}
-	file_sdk_pluginv1_plugin_proto_msgTypes[25].OneofWrappers = []any{}
+	file_sdk_pluginv1_plugin_proto_msgTypes[26].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sdk_pluginv1_plugin_proto_rawDesc), len(file_sdk_pluginv1_plugin_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   37,
+			NumMessages:   38,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

@@ -450,6 +450,7 @@ var Plugin_ServiceDesc = grpc.ServiceDesc{
 
 const (
 	Host_Get_FullMethodName              = "/nexusd.plugin.v1.Host/Get"
+	Host_GetMany_FullMethodName          = "/nexusd.plugin.v1.Host/GetMany"
 	Host_Scan_FullMethodName             = "/nexusd.plugin.v1.Host/Scan"
 	Host_Apply_FullMethodName            = "/nexusd.plugin.v1.Host/Apply"
 	Host_Audit_FullMethodName            = "/nexusd.plugin.v1.Host/Audit"
@@ -470,6 +471,8 @@ const (
 // Host is served by the broker. Each request carries the handle of the Caller that it is made for.
 type HostClient interface {
 	Get(ctx context.Context, in *GetRequest, opts ...grpc.CallOption) (*Entry, error)
+	// GetMany answers for the keys in their order, with version 0 for one that is absent. If "more" is set, ask again for the rest.
+	GetMany(ctx context.Context, in *GetManyRequest, opts ...grpc.CallOption) (*ScanResponse, error)
 	Scan(ctx context.Context, in *ScanRequest, opts ...grpc.CallOption) (*ScanResponse, error)
 	// Apply makes all of its changes, durably, or none.
 	Apply(ctx context.Context, in *Batch, opts ...grpc.CallOption) (*Applied, error)
@@ -498,6 +501,16 @@ func (c *hostClient) Get(ctx context.Context, in *GetRequest, opts ...grpc.CallO
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(Entry)
 	err := c.cc.Invoke(ctx, Host_Get_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *hostClient) GetMany(ctx context.Context, in *GetManyRequest, opts ...grpc.CallOption) (*ScanResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ScanResponse)
+	err := c.cc.Invoke(ctx, Host_GetMany_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -621,6 +634,8 @@ func (c *hostClient) ListCredentials(ctx context.Context, in *CredentialRequest,
 // Host is served by the broker. Each request carries the handle of the Caller that it is made for.
 type HostServer interface {
 	Get(context.Context, *GetRequest) (*Entry, error)
+	// GetMany answers for the keys in their order, with version 0 for one that is absent. If "more" is set, ask again for the rest.
+	GetMany(context.Context, *GetManyRequest) (*ScanResponse, error)
 	Scan(context.Context, *ScanRequest) (*ScanResponse, error)
 	// Apply makes all of its changes, durably, or none.
 	Apply(context.Context, *Batch) (*Applied, error)
@@ -647,6 +662,9 @@ type UnimplementedHostServer struct{}
 
 func (UnimplementedHostServer) Get(context.Context, *GetRequest) (*Entry, error) {
 	return nil, status.Error(codes.Unimplemented, "method Get not implemented")
+}
+func (UnimplementedHostServer) GetMany(context.Context, *GetManyRequest) (*ScanResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetMany not implemented")
 }
 func (UnimplementedHostServer) Scan(context.Context, *ScanRequest) (*ScanResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Scan not implemented")
@@ -716,6 +734,24 @@ func _Host_Get_Handler(srv interface{}, ctx context.Context, dec func(interface{
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(HostServer).Get(ctx, req.(*GetRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Host_GetMany_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetManyRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(HostServer).GetMany(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Host_GetMany_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(HostServer).GetMany(ctx, req.(*GetManyRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -928,6 +964,10 @@ var Host_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Get",
 			Handler:    _Host_Get_Handler,
+		},
+		{
+			MethodName: "GetMany",
+			Handler:    _Host_GetMany_Handler,
 		},
 		{
 			MethodName: "Scan",

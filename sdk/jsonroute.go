@@ -1,0 +1,57 @@
+package sdk
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"io"
+	"net/http"
+	"strings"
+
+	"github.com/nexusd/nexusd/sdk/protocol"
+)
+
+// JSON returns a route's handler that reads In from the body, if there is one, and
+// answers with Out, or as WriteError does.
+func JSON[In, Out any](handler func(context.Context, In) (Out, error)) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		var in In
+		if err := json.NewDecoder(r.Body).Decode(&in); err != nil && !errors.Is(err, io.EOF) {
+			WriteError(w, Errorf(InvalidArgument, "The request's JSON is not what this route takes: %s.", strings.TrimPrefix(err.Error(), "json: ")))
+		} else if out, err := handler(r.Context(), in); err != nil {
+			WriteError(w, err)
+		} else {
+			writeJSON(w, http.StatusOK, &out)
+		}
+	})
+}
+
+var statuses = map[string]int{
+	Forbidden: http.StatusForbidden, NotFound: http.StatusNotFound, Conflict: http.StatusConflict,
+	TooLarge: http.StatusRequestEntityTooLarge, QuotaExceeded: http.StatusInsufficientStorage,
+	Unavailable: http.StatusServiceUnavailable, protocol.Cancelled: http.StatusServiceUnavailable,
+	Failed: http.StatusInternalServerError, protocol.Internal: http.StatusInternalServerError,
+}
+
+// WriteError answers in the form of the broker's own failures. A code of the
+// plugin's own gets the status 400.
+func WriteError(w http.ResponseWriter, err error) {
+	failure := coded(err)
+	status, common := statuses[failure.Code]
+	if !common {
+		status = http.StatusBadRequest
+	}
+	writeJSON(w, status, map[string]any{"ok": false, "error": map[string]string{"code": failure.Code, "message": failure.Message}})
+}
+
+func writeJSON(w http.ResponseWriter, status int, value any) {
+	body, err := marshal(value)
+	if err != nil {
+		WriteError(w, err)
+		return
+	}
+	w.Header().Set("Content-Type", "application/json")
+	w.Header().Set("Cache-Control", "no-store")
+	w.WriteHeader(status)
+	_, _ = w.Write(append(body, '\n')) // the client has left
+}

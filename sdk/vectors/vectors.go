@@ -1,0 +1,126 @@
+// Package vectors is the contract between the vector plugin and its sources, the
+// plugins whose texts it embeds. The vector plugin asks each source for its
+// changes, so a source's writes never wait for it.
+package vectors
+
+import (
+	"context"
+
+	"github.com/nexusd/nexusd/sdk"
+)
+
+// Plugin is the name that a source lists in its Uses.
+const Plugin = "vector"
+
+// The names of the methods.
+const (
+	ChangesMethod = "changes" // of a source
+	SearchMethod  = "search"
+	StatusMethod  = "status"
+	RebuildMethod = "rebuild"
+)
+
+// Item is the latest state of one text.
+type Item struct {
+	// ID has up to 400 bytes.
+	ID string `json:"id"`
+	// Sequence rises with each change in a source, from 1.
+	Sequence uint64 `json:"sequence"`
+	Title    string `json:"title,omitempty"`
+	// Text is Markdown of up to 1 MiB, and may be empty.
+	Text    string `json:"text,omitempty"`
+	Deleted bool   `json:"deleted,omitempty"`
+}
+
+// Cursor is the Sequence of the last Item that was seen, or zero.
+type Cursor struct {
+	After uint64 `json:"after"`
+}
+
+// Changes is one page of the items that changed after a Cursor, by Sequence. An
+// item that changes again moves to the end. No items means that there are no more.
+type Changes struct {
+	Items []Item `json:"items"`
+	// Total counts the source's items that are not deleted.
+	Total int `json:"total"`
+}
+
+// Offer makes a plugin a source. Only a plugin's background work may ask.
+func Offer(p *sdk.Plugin, changes func(ctx context.Context, after uint64) (Changes, error)) {
+	p.Uses.Plugins = append(p.Uses.Plugins, Plugin)
+	sdk.AddMethod(p, ChangesMethod, func(ctx context.Context, cursor Cursor) (Changes, error) {
+		if sdk.CallerOf(ctx).Kind != sdk.PluginCaller {
+			return Changes{}, sdk.Errorf(sdk.Forbidden, "Only a plugin's background work may read the changes.")
+		}
+		return changes(ctx, cursor.After)
+	})
+}
+
+// State says how far a source's vectors can be used.
+type State string
+
+// The states.
+const (
+	NotConfigured State = "not_configured"
+	// Building has vectors for only some of the source's changes. They are searched.
+	Building State = "building"
+	Ready    State = "ready"
+	// Unavailable is an endpoint, or a vector plugin, that does not answer.
+	Unavailable State = "unavailable"
+)
+
+// Status describes one source's vectors.
+type Status struct {
+	State State `json:"state"`
+	// Reason is a sentence for any state but Ready. It holds no key and no text of an item.
+	Reason    string `json:"reason,omitempty"`
+	Model     string `json:"model,omitempty"`
+	Dimension int    `json:"dimension,omitempty"`
+	// Items counts those that have been embedded, of Total.
+	Items int `json:"items"`
+	Total int `json:"total"`
+	// UpdatedAt is in RFC 3339, or empty.
+	UpdatedAt string `json:"updated_at,omitempty"`
+}
+
+// StatusRequest is the input of StatusMethod.
+type StatusRequest struct {
+	Source string `json:"source"`
+	// Probe makes one call to the endpoint first. If that fails, the state is Unavailable.
+	Probe bool `json:"probe,omitempty"`
+}
+
+// RebuildRequest is the input of RebuildMethod, which answers with a Status as soon
+// as the rebuild is on record. It fails with EMBEDDING_DISABLED if there is no endpoint.
+type RebuildRequest struct {
+	Source string `json:"source"`
+	// Prefix is the start of the IDs that are embedded again.
+	Prefix string `json:"prefix,omitempty"`
+}
+
+// Query is the input of SearchMethod.
+type Query struct {
+	Source string `json:"source"`
+	Text   string `json:"text"`
+	// Prefix and ExcludePrefix choose among IDs.
+	Prefix        string `json:"prefix,omitempty"`
+	ExcludePrefix string `json:"exclude_prefix,omitempty"`
+	Limit         int    `json:"limit"`
+}
+
+// Hit is an item, by its section that is nearest to the query. The item may have
+// changed or gone since.
+type Hit struct {
+	ID     string  `json:"id"`
+	Cosine float64 `json:"cosine"`
+	// Offset is the byte at which the section starts, in the Text that had this Sequence.
+	Offset   int    `json:"offset"`
+	Sequence uint64 `json:"sequence"`
+}
+
+// Answer is the output of SearchMethod. A state other than Ready is no error.
+type Answer struct {
+	Status
+	// Hits are the nearest first.
+	Hits []Hit `json:"hits"`
+}
