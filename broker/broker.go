@@ -8,7 +8,6 @@ import (
 	"errors"
 	"net"
 	"net/http"
-	"slices"
 	"sync/atomic"
 
 	"github.com/nexusd/nexusd/broker/internal/access"
@@ -109,7 +108,7 @@ func (b *Broker) wireDoors() (err error) {
 	})
 	b.plugins, err = pluginhost.Open(pluginhost.Options{
 		DataDir: c.DataDir, PublicURL: b.URL(), Store: b.store, Access: b.access, Fleet: nodes, Tools: calls, Audit: b.audit, Log: c.Log,
-		ReservedTools: b.reservedTools(), ReservedPlaces: reservedPlaces(), Quota: c.Limits.PluginBytes, Patience: c.Timing.PluginPatience,
+		Bundled: c.Bundled, ReservedTools: tools.Own(), ReservedPlaces: reservedPlaces(), Quota: c.Limits.PluginBytes, Patience: c.Timing.PluginPatience,
 		MaxRequest: c.Limits.RequestBytes, MaxResult: c.Limits.ResultBytes,
 		ServeMCP: func(w http.ResponseWriter, r *http.Request, caller *access.Principal, endpoint string) {
 			b.gateway.At(endpoint).Serve(w, r, caller)
@@ -122,8 +121,13 @@ func (b *Broker) wireDoors() (err error) {
 	return err
 }
 
+// reservedTools are served once for the whole fleet. An AgentDock lists copies of them, which are hidden.
 func (b *Broker) reservedTools() []string {
-	return slices.Concat(b.config.ReservedTools, []string{tools.ContextTool})
+	names := tools.Own()
+	for _, plugin := range b.config.Bundled {
+		names = append(names, plugin.ToolNames()...)
+	}
+	return names
 }
 
 // URL is the broker's public URL, with no trailing slash.

@@ -10,10 +10,14 @@ import (
 	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/download"
 	"github.com/nexusd/nexusd/broker/internal/edge"
+	"github.com/nexusd/nexusd/broker/internal/pluginhost"
 )
 
 // Network says how the broker is reached: its listeners, TLS and proxies.
 type Network = edge.Config
+
+// Bundled is a plugin that needs no installing.
+type Bundled = pluginhost.Bundled
 
 // Config holds a broker's settings. Start from DefaultConfig.
 type Config struct {
@@ -21,11 +25,11 @@ type Config struct {
 	Network
 	// AuthToken opens the management API to the network. Empty means closed.
 	AuthToken string
-	// ReservedTools are names that no node's or installed plugin's tool may take.
-	ReservedTools []string
-	Limits        Limits
-	Timing        Timing
-	Version       string
+	// Bundled are the plugins that come with the program.
+	Bundled []Bundled
+	Limits  Limits
+	Timing  Timing
+	Version string
 	// Log defaults to none.
 	Log zerolog.Logger
 }

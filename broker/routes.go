@@ -74,7 +74,7 @@ func serveHealth(w http.ResponseWriter, _ *http.Request) {
 }
 
 func (b *Broker) serveReadiness(w http.ResponseWriter, r *http.Request) {
-	if !b.ready.Load() {
+	if !b.ready.Load() || !b.plugins.BundledStarted() {
 		web.Error(w, r, fault.New(fault.Unavailable, "The broker is starting or stopping."))
 		return
 	}

@@ -37,7 +37,7 @@ func demoCommand() *cobra.Command {
 			}
 			defer os.RemoveAll(dir)
 			config.DataDir = filepath.Join(dir, "broker")
-			b, err := broker.New(config)
+			b, err := newBroker(config)
 			if err != nil {
 				return err
 			}

@@ -13,13 +13,8 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/api"
 )
 
-// centralTools are served once for the whole fleet. An AgentDock lists copies of
-// them, which are hidden.
-var centralTools = []string{
-	"recall_search", "recall_read", "recall_write", "recall_maintain", "workflow_template_manage", "private_note_manage",
-}
-
 func main() {
+	serveBundledIfAsked()
 	root := &cobra.Command{
 		Use:  "nexusd",
 		Long: "Nexusd gives MCP clients one URL for the tools and files of all your machines.\nTry it with: nexusd demo",

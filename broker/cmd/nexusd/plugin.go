@@ -99,10 +99,6 @@ func pluginListCommand(client *api.Client) *cobra.Command {
 }
 
 func printPlugins(w io.Writer, plugins []pluginhost.Info) {
-	if len(plugins) == 0 {
-		fmt.Fprintln(w, `No plugin is installed. "nexusd plugin install FILE" adds one.`)
-		return
-	}
 	rows := [][]string{{"NAME", "VERSION", "STATE", "PID", "RESTARTS", "STORED", "TOOLS"}}
 	for _, p := range plugins {
 		pid := map[bool]string{true: strconv.Itoa(p.PID)}[p.PID > 0]

@@ -19,7 +19,7 @@ const shortestAuthToken = 20
 
 func newConfig() broker.Config {
 	config := broker.DefaultConfig()
-	config.Version, config.ReservedTools = cmdkit.Version(), centralTools
+	config.Version = cmdkit.Version()
 	return config
 }
 
@@ -40,7 +40,7 @@ func serveCommand(dataDir *string) *cobra.Command {
 			if config.AuthToken != "" && len(config.AuthToken) < shortestAuthToken {
 				config.Log.Warn().Msg("NEXUS_AUTH_TOKEN is short enough to guess; make one with: openssl rand -hex 24")
 			}
-			b, err := broker.New(config)
+			b, err := newBroker(config)
 			if err != nil {
 				return err
 			}

@@ -31,7 +31,7 @@ func tokenCreateCommand(client *api.Client) *cobra.Command {
 		Example: "  nexusd token create claude\n  nexusd token create reader --node laptop --read-only --expires 30d",
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
 			// An unset shell variable must not turn into a token for everything.
-			for flag, empty := range map[string]bool{"node": len(request.Nodes) == 0, "tool": len(request.Tools) == 0, "expires": expires == ""} {
+			for flag, empty := range map[string]bool{"node": len(request.Nodes) == 0, "tool": len(request.Tools) == 0, "without": len(request.Without) == 0, "expires": expires == ""} {
 				if empty && cmd.Flags().Changed(flag) {
 					return fmt.Errorf("--%s is empty; give it a value, or leave it out for no limit", flag)
 				}
@@ -54,6 +54,7 @@ func tokenCreateCommand(client *api.Client) *cobra.Command {
 	cmd.Flags().StringSliceVar(&request.Tools, "tool", nil, "allow only this tool, or a `pattern` such as 'read_*' (repeatable)")
 	cmd.Flags().BoolVar(&request.ReadOnly, "read-only", false, "allow only tools that their node marks as read-only")
 	cmd.Flags().StringSliceVar(&request.Permissions, "permission", nil, "grant a plugin's permission, as `PLUGIN.NAME` (repeatable)")
+	cmd.Flags().StringSliceVar(&request.Without, "without", nil, "withhold a `permission` that the token would get unasked, such as notes.private (repeatable)")
 	cmd.Flags().StringVar(&expires, "expires", "", "`when` it ends: after 12h or 30d, or at a date such as 2030-01-31")
 	return cmd
 }

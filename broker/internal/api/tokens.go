@@ -12,6 +12,8 @@ import (
 type TokenRequest struct {
 	Name string `json:"name"`
 	access.Scope
+	// Without names standard permissions that the token is not to get.
+	Without   []string  `json:"without,omitempty"`
 	ExpiresAt time.Time `json:"expires_at,omitzero"`
 }
 
@@ -42,7 +44,7 @@ func (a *API) createToken(r request) (any, error) {
 	if wanted.Nodes, err = a.Fleet.Selectors(wanted.Nodes); err != nil {
 		return nil, err
 	}
-	if err := a.Plugins.CheckPermissions(wanted.Permissions); err != nil {
+	if wanted.Permissions, err = a.Plugins.PermissionsFor(wanted.Scope, wanted.Without); err != nil {
 		return nil, err
 	}
 	token, secret, err := a.Access.Create(wanted.Name, wanted.Scope, wanted.ExpiresAt)

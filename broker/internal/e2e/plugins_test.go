@@ -260,7 +260,7 @@ func TestWhatCannotBeInstalledSaysWhy(t *testing.T) {
 
 		beta("ALPHA_sum", ""):         "the tool name alpha_sum, which the plugin alpha already has",
 		beta("agentdock_context", ""): "which the broker already has",
-		beta("recall_search", ""):     "which the broker already has",
+		beta("agentdock_context", ""): "which the broker already has",
 		beta("beta_do", ""):           "a name of its own",
 		beta("", "/alpha/more"):       "the route /alpha, which the plugin alpha already has",
 		beta("", "POST /mcp"):         "the route /mcp, which the broker",

@@ -23,7 +23,7 @@ var binDir string
 var built = sync.OnceFunc(func() {
 	commands := []string{"./broker/cmd/nexusd", "./agentlink/cmd/agentlink", "./broker/internal/e2e/fixture/fixture-plugin"}
 	// Reading their source makes go test's cache notice a change to it.
-	for _, dir := range append(commands, "./agentlink/cmdkit") {
+	for _, dir := range append(commands, "./agentlink/cmdkit", "./plugins/*", "./plugins/*/internal/*", "./sdk/vectors") {
 		for _, file := range value(filepath.Glob(filepath.Join(moduleRoot, dir, "*.go"))) {
 			value(os.ReadFile(file))
 		}

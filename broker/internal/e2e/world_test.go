@@ -39,7 +39,7 @@ func newWorld(t *testing.T, changes ...func(*broker.Config)) *world {
 	t.Helper()
 	w := &world{client: client{t: t}, config: broker.DefaultConfig(), log: newTranscript(t, "broker")}
 	w.config.DataDir, w.config.Listen, w.config.SelfSigned = t.TempDir(), "127.0.0.1:0", true
-	w.config.AuthToken, w.config.ReservedTools = apiToken, []string{"recall_search"}
+	w.config.AuthToken = apiToken
 	w.config.Log, w.config.Timing.Drain = zerolog.New(w.log), time.Second
 	for _, change := range changes {
 		change(&w.config)

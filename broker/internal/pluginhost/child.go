@@ -31,6 +31,7 @@ var handshakeLine = regexp.MustCompile(`^\d+\|(\d+)(?:\|[^|]*){1,3}`)
 type child struct {
 	ctx    context.Context
 	path   string
+	args   []string
 	dir    string // private, and removed with the process
 	env    []string
 	output *output
@@ -84,7 +85,7 @@ func (c *child) start(stdout, stderr io.Writer) (err error) {
 	defer c.mu.Unlock()
 	// A file that was just written stays busy while another new child still has it open.
 	for attempt := range 50 {
-		c.cmd = &exec.Cmd{Path: c.path, Dir: c.dir, Env: env, Stdout: stdout, Stderr: stderr, WaitDelay: 200 * time.Millisecond, SysProcAttr: childAttributes()}
+		c.cmd = &exec.Cmd{Path: c.path, Args: c.args, Dir: c.dir, Env: env, Stdout: stdout, Stderr: stderr, WaitDelay: 200 * time.Millisecond, SysProcAttr: childAttributes()}
 		// The pipe is never written. It closes at a stop, or when the broker dies, which tells the plugin.
 		if c.stdin, err = c.cmd.StdinPipe(); err == nil {
 			err = c.cmd.Start()

@@ -10,6 +10,7 @@ import (
 	"net/http"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -42,6 +43,7 @@ type Options struct {
 	// ServeMCP serves a plugin's own MCP endpoint.
 	ServeMCP func(w http.ResponseWriter, r *http.Request, caller *access.Principal, endpoint string)
 
+	Bundled                       []Bundled
 	ReservedTools, ReservedPlaces []string
 	Quota, MaxRequest, MaxResult  int64
 	// Patience is how long a plugin may take to start, or to answer a health check.
@@ -71,6 +73,7 @@ type Host struct {
 
 // record is the durable part of an installed plugin.
 type record struct {
+	// SHA256 is empty for a bundled plugin, which has a record only once the owner has changed it.
 	SHA256  string `json:"sha256"`
 	Enabled bool   `json:"enabled"`
 	// Manifest lets the plugin keep its tools and routes while it is not running.
@@ -86,13 +89,14 @@ func Open(opts Options) (*Host, error) {
 	h := &Host{opts: opts, managing: make(chan struct{}, 1), deploying: map[string]*version{}, sockets: openSocketFolder(opts.DataDir)}
 	h.ctx, h.stop = context.WithCancel(context.Background())
 	h.longRequests, h.endLongRequests = context.WithCancel(h.ctx)
-	var records []record
+	records := map[string]record{}
 	err = opts.Store.View(func(tx store.Tx) error {
-		return store.EachJSON(tx, recordKeyPrefix, func(_ string, r record) error {
-			records = append(records, r)
+		return store.EachJSON(tx, recordKeyPrefix, func(key string, r record) error {
+			records[strings.TrimPrefix(key, recordKeyPrefix)] = r
 			return nil
 		})
 	})
+	err = errors.Join(err, h.addBundled(records))
 	plugins := map[string]*plugin{}
 	for _, r := range records {
 		p, loadErr := h.load(r)
@@ -120,7 +124,7 @@ func (h *Host) load(r record) (*plugin, error) {
 	}
 	p, err := h.newPlugin(manifest.GetName())
 	if err == nil {
-		p.version.Store(&version{declaration, r.SHA256, r.Enabled})
+		p.version.Store(&version{declaration, h.programOf(p.name, r.SHA256), r.Enabled})
 	}
 	return p, err
 }

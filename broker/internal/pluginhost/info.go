@@ -15,7 +15,8 @@ type Info struct {
 	State string `json:"state"`
 	// PID is zero unless a process takes calls.
 	PID       int    `json:"pid"`
-	SHA256    string `json:"sha256"`
+	Bundled   bool   `json:"bundled"`
+	SHA256    string `json:"sha256,omitempty"`
 	Restarts  int    `json:"restarts"`
 	LastError string `json:"last_error,omitempty"`
 	// Log holds the last lines of the running process, or else of the one that failed.
@@ -52,7 +53,7 @@ func orEmpty[T any](list []T) []T { return append([]T{}, list...) }
 func (p *plugin) info() Info {
 	v := p.version.Load()
 	info := Info{
-		Name: p.name, Version: v.GetVersion(), Description: v.GetDescription(), SHA256: v.sha256, Tools: []string{}, Uses: v.GetUses(),
+		Name: p.name, Version: v.GetVersion(), Description: v.GetDescription(), Bundled: v.bundled != nil, SHA256: v.sha256, Tools: []string{}, Uses: v.GetUses(),
 		Routes: orEmpty(v.GetRoutes()), Endpoints: orEmpty(v.GetEndpoints()), Pages: orEmpty(v.GetPages()), Permissions: orEmpty(v.GetPermissions()),
 	}
 	for _, tool := range v.GetTools() {

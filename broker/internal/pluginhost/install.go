@@ -55,13 +55,13 @@ func (h *Host) checkSettled(name string) error {
 
 // Install copies a program and starts it. It replaces a plugin of the same name
 // without failing a call, or fails and leaves that one running.
-func (h *Host) Install(ctx context.Context, program io.Reader) (info Info, err error) {
+func (h *Host) Install(ctx context.Context, file io.Reader) (info Info, err error) {
 	err = h.manage(ctx, func(ctx context.Context) error {
-		sum, err := h.storeFile(program)
+		sum, err := h.storeFile(file)
 		if err != nil {
 			return err
 		}
-		p, err := h.deploy(ctx, sum, "")
+		p, err := h.deploy(ctx, program{sha256: sum}, "")
 		if err == nil {
 			info = p.info()
 		}
@@ -70,10 +70,10 @@ func (h *Host) Install(ctx context.Context, program io.Reader) (info Info, err e
 	return info, err
 }
 
-// deploy starts the stored program sum, and makes it its plugin's enabled version.
+// deploy starts a program, and makes it its plugin's enabled version.
 // If name is set, that is the plugin which it must turn out to be.
-func (h *Host) deploy(ctx context.Context, sum, name string) (*plugin, error) {
-	process, declaration, err := h.launch(ctx, sum, h.opts.Log)
+func (h *Host) deploy(ctx context.Context, next program, name string) (*plugin, error) {
+	process, declaration, err := h.launch(ctx, next, h.opts.Log)
 	if err != nil {
 		return nil, notStarted(process, err)
 	}
@@ -81,12 +81,15 @@ func (h *Host) deploy(ctx context.Context, sum, name string) (*plugin, error) {
 	if err = cmp.Or(h.checkSettled(declaration.GetName()), h.checkFit(declaration)); name != "" && name != declaration.GetName() {
 		err = fault.New(fault.Conflict, "The program of %s now calls itself %s. Install it again.", name, declaration.GetName())
 	}
+	if known && next.bundled == nil {
+		err = cmp.Or(p.checkNotBundled("replaced"), err)
+	}
 	if err == nil && !known {
 		p, err = h.newPlugin(declaration.GetName())
 	}
 	if err == nil {
 		process.output.setLog(p.log)
-		h.deploying[p.name] = &version{declaration, sum, true}
+		h.deploying[p.name] = &version{declaration, next, true}
 		defer delete(h.deploying, p.name)
 		err = p.swap(ctx, process, h.deploying[p.name])
 	}

@@ -29,7 +29,7 @@ func (h *Host) Restart(ctx context.Context, name string) error {
 		if !v.enabled {
 			return fault.New(fault.Conflict, `The plugin %s is disabled. "nexusd plugin enable" starts it.`, name)
 		}
-		_, err := h.deploy(ctx, v.sha256, name)
+		_, err := h.deploy(ctx, v.program, name)
 		return err
 	})
 }
@@ -38,7 +38,7 @@ func (h *Host) Restart(ctx context.Context, name string) error {
 func (h *Host) Enable(ctx context.Context, name string) error {
 	return h.manageOne(ctx, name, func(ctx context.Context, _ *plugin, v *version) (err error) {
 		if !v.enabled {
-			_, err = h.deploy(ctx, v.sha256, name)
+			_, err = h.deploy(ctx, v.program, name)
 		}
 		return err
 	})
@@ -47,7 +47,7 @@ func (h *Host) Enable(ctx context.Context, name string) error {
 // Disable stops a plugin at once, with its open calls. It keeps its names and data.
 func (h *Host) Disable(ctx context.Context, name string) error {
 	return h.manageOne(ctx, name, func(_ context.Context, p *plugin, v *version) error {
-		disabled := &version{v.Declaration, v.sha256, false}
+		disabled := &version{v.Declaration, v.program, false}
 		if err := p.save(disabled); err != nil {
 			return err
 		}
@@ -84,10 +84,13 @@ func (h *Host) Remove(ctx context.Context, name string, purge bool) error {
 
 func (p *plugin) remove() error {
 	h, v := p.host, p.version.Load()
+	if err := p.checkNotBundled("removed"); err != nil {
+		return err
+	}
 	if err := h.opts.Store.Update(func(tx store.Tx) error { return tx.Delete(recordKeyPrefix + p.name) }); err != nil {
 		return err
 	}
-	p.shutDown(&version{v.Declaration, v.sha256, false})
+	p.shutDown(&version{v.Declaration, v.program, false})
 	p.uninstall()
 	plugins := maps.Clone(*h.plugins.Load())
 	delete(plugins, p.name)

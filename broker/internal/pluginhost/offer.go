@@ -2,7 +2,6 @@ package pluginhost
 
 import (
 	"context"
-	"slices"
 	"strings"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
@@ -109,16 +108,4 @@ func claimsOf(d *hostcore.Declaration) (claims []string) {
 		claims = append(claims, "the route "+place)
 	}
 	return claims
-}
-
-// CheckPermissions refuses a name that no installed plugin declares.
-func (h *Host) CheckPermissions(names []string) error {
-	for _, name := range names {
-		pluginName, permission, _ := strings.Cut(name, ".")
-		p, _ := h.find(pluginName)
-		if p == nil || !slices.ContainsFunc(p.version.Load().GetPermissions(), func(d *pb.Permission) bool { return d.GetName() == permission }) {
-			return fault.New(fault.InvalidArgument, `No plugin has the permission %.100q. "nexusd plugin list --json" shows them.`, name)
-		}
-	}
-	return nil
 }

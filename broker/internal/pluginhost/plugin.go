@@ -26,7 +26,7 @@ const (
 // version is what is installed under a plugin's name. It never changes.
 type version struct {
 	*hostcore.Declaration
-	sha256  string
+	program
 	enabled bool
 }
 
@@ -38,6 +38,8 @@ type plugin struct {
 	site      *hostcore.Site
 	uninstall context.CancelFunc
 	version   atomic.Pointer[version]
+	// started is set once a process has got ready.
+	started atomic.Bool
 	// configuring keeps a start and a change of settings apart.
 	configuring sync.Mutex
 
@@ -59,7 +61,9 @@ type plugin struct {
 func (p *plugin) update(change func()) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	change()
+	if change(); p.current != nil {
+		p.started.Store(true)
+	}
 	close(p.changed)
 	p.changed = make(chan struct{})
 }
@@ -107,7 +111,7 @@ func (p *plugin) stopSupervising() {
 // startInstalled returns the process even if it failed, for its last words.
 func (p *plugin) startInstalled(ctx context.Context) (*process, error) {
 	v := p.version.Load()
-	process, declaration, err := p.host.launch(ctx, v.sha256, p.log)
+	process, declaration, err := p.host.launch(ctx, v.program, p.log)
 	if err == nil && !v.SameAs(declaration) {
 		process.stopAndWait()
 		err = errors.New("it describes itself otherwise than when it was installed; install it again")

@@ -66,10 +66,10 @@ type process struct {
 	uses        [2]atomic.Int32
 }
 
-// launch starts an installed file and asks what it is. A process that comes with
+// launch starts a program and asks what it is. A process that comes with
 // an error is gone.
-func (h *Host) launch(ctx context.Context, sum string, log zerolog.Logger) (*process, *hostcore.Declaration, error) {
-	path, err := h.verifiedFile(sum)
+func (h *Host) launch(ctx context.Context, what program, log zerolog.Logger) (*process, *hostcore.Declaration, error) {
+	path, args, err := h.commandOf(what)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -80,7 +80,7 @@ func (h *Host) launch(ctx context.Context, sum string, log zerolog.Logger) (*pro
 	pr := &process{host: h, born: time.Now(), output: newOutput(log), gone: make(chan struct{})}
 	pr.ctx, pr.end = context.WithCancelCause(h.ctx)
 	pr.requests, pr.cutRequests = context.WithCancel(context.Background())
-	pr.child = &child{ctx: pr.ctx, path: path, output: pr.output, exited: pr.end}
+	pr.child = &child{ctx: pr.ctx, path: path, args: args, output: pr.output, exited: pr.end}
 	pr.client = goplugin.NewClient(&goplugin.ClientConfig{
 		HandshakeConfig:  protocol.Handshake(),
 		Plugins:          goplugin.PluginSet{protocol.Name: &protocol.GoPlugin{}},

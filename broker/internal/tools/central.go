@@ -16,6 +16,9 @@ import (
 // sharedPatience is how long one plugin may delay agentdock_context.
 const sharedPatience = 2 * time.Second
 
+// Own names the tools that the broker serves itself.
+func Own() []string { return []string{ContextTool} }
+
 // CentralTool is a tool that runs beside the broker, and takes no node_id.
 type CentralTool struct {
 	Name string

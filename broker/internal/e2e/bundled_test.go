@@ -1,0 +1,67 @@
+package e2e
+
+import (
+	"bytes"
+	"io/fs"
+	"net/http"
+	"os"
+	"path/filepath"
+	"slices"
+	"syscall"
+	"testing"
+
+	"github.com/nexusd/nexusd/broker/internal/pluginhost"
+)
+
+// hub is the real nexusd on a fresh data directory, with its bundled plugins, and a token for everything.
+type hub struct {
+	*machine
+	client
+	t      *testing.T
+	broker *process
+}
+
+func newHub(t *testing.T) *hub {
+	h := &hub{machine: newMachine(t), t: t}
+	h.startBroker()
+	h.token = h.newToken("everything")
+	return h
+}
+
+func (h *hub) startBroker() {
+	var address string
+	h.broker, address = h.serve("--self-signed --listen 127.0.0.1:0")
+	h.client = h.machine.client(address, h.token)
+	eventually(h.t, "readiness", func() bool { return h.get("/readyz").status == http.StatusOK })
+}
+
+// crashBroker kills the broker, and starts it again.
+func (h *hub) crashBroker() {
+	h.broker.end(syscall.SIGKILL)
+	h.startBroker()
+}
+
+func (h *hub) plugin(name string) pluginhost.Info {
+	plugins := decode[[]pluginhost.Info](h.sh("nexusd plugin list --json"))
+	return plugins[slices.IndexFunc(plugins, func(p pluginhost.Info) bool { return p.Name == name })]
+}
+
+// crashPlugin kills a plugin's process, and waits for the next.
+func (h *hub) crashPlugin(name string) {
+	h.t.Helper()
+	old := h.plugin(name).PID
+	equal(h.t, name+" is running", old > 0, true)
+	must(syscall.Kill(old, syscall.SIGKILL))
+	eventually(h.t, "a new process of "+name, func() bool { return !slices.Contains([]int{0, old}, h.plugin(name).PID) })
+}
+
+// onDisk lists the files of the data directory that hold text.
+func (h *hub) onDisk(text string) (files []string) {
+	must(filepath.WalkDir(h.dataDir, func(path string, entry fs.DirEntry, err error) error {
+		if err == nil && entry.Type().IsRegular() && bytes.Contains(value(os.ReadFile(path)), []byte(text)) {
+			files = append(files, path)
+		}
+		return err
+	}))
+	return files
+}

@@ -1,0 +1,89 @@
+package pluginhost
+
+import (
+	"fmt"
+	"slices"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	pb "github.com/nexusd/nexusd/sdk/pluginv1"
+)
+
+// Bundled is a plugin that comes with the broker. It runs like any other, but
+// cannot be replaced or removed.
+type Bundled struct {
+	// Manifest is known beforehand, so its tools are listed from the first request on.
+	Manifest *pb.Manifest
+	// Path and Args are those of an exec.Cmd.
+	Path string
+	Args []string
+}
+
+// ToolNames lists its tools on /mcp.
+func (b Bundled) ToolNames() (names []string) {
+	for _, tool := range b.Manifest.GetTools() {
+		if tool.GetEndpoint() == "" {
+			names = append(names, tool.GetName())
+		}
+	}
+	return names
+}
+
+// program is an installed file, or else a bundled plugin.
+type program struct {
+	sha256  string
+	bundled *Bundled
+}
+
+func (h *Host) programOf(name, sha256 string) program {
+	if at := slices.IndexFunc(h.opts.Bundled, func(b Bundled) bool { return b.Manifest.GetName() == name }); at >= 0 {
+		return program{bundled: &h.opts.Bundled[at]}
+	}
+	return program{sha256: sha256}
+}
+
+func (h *Host) commandOf(what program) (path string, args []string, err error) {
+	if what.bundled != nil {
+		return what.bundled.Path, what.bundled.Args, nil
+	}
+	path, err = h.verifiedFile(what.sha256)
+	return path, nil, err
+}
+
+// addBundled gives records this program's bundled plugins, in place of those of the last start.
+func (h *Host) addBundled(records map[string]record) error {
+	for name, r := range records {
+		if r.SHA256 == "" && h.programOf(name, "").bundled == nil {
+			delete(records, name)
+		}
+	}
+	for _, b := range h.opts.Bundled {
+		name := b.Manifest.GetName()
+		stored, known := records[name]
+		if stored.SHA256 != "" { // its data is not the bundled one's
+			return fmt.Errorf(`the installed plugin %s has the name of a bundled one; with the nexusd that installed it, run "nexusd plugin remove --purge %[1]s"`, name)
+		}
+		manifest, err := proto.Marshal(b.Manifest)
+		if err != nil {
+			return err
+		}
+		records[name] = record{Enabled: stored.Enabled || !known, Manifest: manifest}
+	}
+	return nil
+}
+
+func (p *plugin) checkNotBundled(done string) error {
+	if p.version.Load().bundled == nil {
+		return nil
+	}
+	return fault.New(fault.Conflict, `The plugin %s is part of nexusd, and cannot be %s. "nexusd plugin disable %[1]s" stops it.`, p.name, done)
+}
+
+// BundledStarted reports whether each bundled plugin that is enabled has got ready, at least once.
+func (h *Host) BundledStarted() bool {
+	return !slices.ContainsFunc(h.sorted(), func(p *plugin) bool {
+		v := p.version.Load()
+		return v.bundled != nil && v.enabled && !p.started.Load()
+	})
+}

@@ -1,0 +1,34 @@
+package pluginhost
+
+import (
+	"slices"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/broker/internal/access"
+	pb "github.com/nexusd/nexusd/sdk/pluginv1"
+)
+
+// PermissionsFor returns those of a new credential: the ones that its scope asks
+// for, and the standard ones that come with such a scope, less without.
+func (h *Host) PermissionsFor(scope access.Scope, without []string) ([]string, error) {
+	var declared, granted []string
+	for _, p := range h.sorted() {
+		v := p.version.Load()
+		for _, permission := range v.GetPermissions() {
+			name := p.name + "." + permission.GetName()
+			namesTool := slices.ContainsFunc(v.GetTools(), func(tool *pb.Tool) bool {
+				return tool.GetPermission() == permission.GetName() && slices.Contains(scope.Tools, tool.GetName())
+			})
+			standard := permission.GetStandard() && (namesTool || scope.AllowsAnyTool() && len(scope.Nodes) == 0)
+			if declared = append(declared, name); (standard || slices.Contains(scope.Permissions, name)) && !slices.Contains(without, name) {
+				granted = append(granted, name)
+			}
+		}
+	}
+	for _, name := range slices.Concat(scope.Permissions, without) {
+		if !slices.Contains(declared, name) {
+			return nil, fault.New(fault.InvalidArgument, `No plugin has the permission %.100q. "nexusd plugin list --json" shows them.`, name)
+		}
+	}
+	return granted, nil
+}
