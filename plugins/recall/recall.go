@@ -1,7 +1,105 @@
-// Package recall is a bundled plugin.
+// Package recall is the plugin that keeps the fleet's shared memory: Markdown
+// documents and experience cards, with revisions and ranked search.
 package recall
 
-import "github.com/nexusd/nexusd/sdk"
+import (
+	"context"
+	"net/http"
+	"runtime/debug"
+	"time"
+
+	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
+	"github.com/nexusd/nexusd/plugins/recall/internal/library"
+	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/vectors"
+)
+
+const (
+	name = "recall"
+	// indexFormat rises with any change to what is indexed, or how. Released builds also differ by their version.
+	indexFormat = "1"
+	// settleTime lets a burst of writes to one document be indexed once.
+	settleTime, saveEvery = 200 * time.Millisecond, 30 * time.Second
+	// Most of the heap is the index, which lasts, so Go's usual room for garbage would double it for little.
+	garbagePercent = 50
+)
+
+type recall struct {
+	writer  *library.Writer
+	catalog *catalog.Catalog
+	vectors vectors.Client
+}
 
 // New returns the plugin.
-func New() *sdk.Plugin { return sdk.New("recall") }
+func New() *sdk.Plugin {
+	p := sdk.New(name)
+	p.Description = "Shared memory: Markdown documents and experience cards"
+	r := &recall{
+		writer: library.NewWriter(), vectors: vectors.Client{Source: name},
+		catalog: catalog.New(func() string { return indexFormat + " " + p.Version }),
+	}
+	sdk.AddTool(p, searchTool, r.search)
+	sdk.AddTool(p, readTool, read)
+	sdk.AddTool(p, writeTool, r.write)
+	sdk.AddTool(p, maintainTool, r.maintain)
+	p.Handle(http.MethodPost+" "+ImportPath, sdk.JSON(r.importFiles), sdk.Owner)
+	p.Handle(http.MethodPost+" "+ExportPath, sdk.JSON(r.exportFiles), sdk.Owner)
+	p.Handle(http.MethodPost+" "+PurgePath, sdk.JSON(r.purge), sdk.Owner)
+	vectors.Offer(p, r.changes)
+	p.SharedContext, p.Run = r.sharedContext, r.keepIndex
+	return p
+}
+
+// keepIndex does ahead of time what the next search would have to.
+func (r *recall) keepIndex(ctx context.Context) error {
+	defer debug.SetGCPercent(debug.SetGCPercent(garbagePercent))
+	save := time.NewTicker(saveEvery)
+	defer save.Stop()
+	for saving := true; ; {
+		err := r.catalog.Follow(ctx)
+		if err == nil && saving {
+			err = r.catalog.Save(ctx)
+		}
+		if err != nil && ctx.Err() == nil {
+			sdk.Log(ctx).Warn("the search index could not be kept up", "cause", err.Error())
+		}
+		select {
+		case <-save.C:
+			saving = true
+		case <-r.writer.Written:
+			saving = false
+			time.Sleep(settleTime)
+		case <-ctx.Done():
+			return nil
+		}
+	}
+}
+
+// origin is in every result, as prompts for NexusDock expect.
+type origin struct {
+	Store    string `json:"recall_store"`
+	Endpoint string `json:"recall_endpoint"`
+}
+
+func originOf(ctx context.Context) origin { return origin{"Nexusd Recall", sdk.PublicURL(ctx)} }
+
+// result is an answer whose fields depend on the action.
+type result = map[string]any
+
+func withOrigin(ctx context.Context, fields result) result {
+	from := originOf(ctx)
+	fields["recall_store"], fields["recall_endpoint"] = from.Store, from.Endpoint
+	return fields
+}
+
+// limit takes zero or less for the default.
+func limit(asked, standard, most int) int {
+	if asked <= 0 {
+		return standard
+	}
+	return min(asked, most)
+}
+
+func invalid(format string, args ...any) error {
+	return sdk.Errorf(sdk.InvalidArgument, format, args...)
+}

@@ -25,6 +25,7 @@ func main() {
 	root.AddCommand(
 		serveCommand(&client.DataDir), demoCommand(), pairCommand(client), nodeCommand(client),
 		tokenCommand(client), callCommand(client), auditCommand(client), pluginCommand(client),
+		recallCommand(client),
 	)
 	cmdkit.Main(root, "NEXUS_", "data-dir")
 }

@@ -1,0 +1,35 @@
+package main
+
+import (
+	"os"
+	"time"
+
+	"github.com/mattn/go-isatty"
+	"github.com/schollz/progressbar/v3"
+)
+
+// progress is a bar on standard error, if that is a terminal.
+type progress struct {
+	label string
+	bar   *progressbar.ProgressBar
+}
+
+func newProgress(label string) *progress { return &progress{label: label} }
+
+func (p *progress) show(done, total int) {
+	if total <= 0 || !isatty.IsTerminal(os.Stderr.Fd()) {
+		return
+	}
+	if p.bar == nil {
+		p.bar = progressbar.NewOptions(total, progressbar.OptionSetWriter(os.Stderr), progressbar.OptionSetDescription(p.label),
+			progressbar.OptionShowCount(), progressbar.OptionThrottle(50*time.Millisecond))
+	}
+	p.bar.ChangeMax(total)
+	_ = p.bar.Set(min(done, total)) // it is only for show
+}
+
+func (p *progress) clear() {
+	if p.bar != nil {
+		_ = p.bar.Clear()
+	}
+}

@@ -1,0 +1,94 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+
+	"github.com/spf13/cobra"
+
+	"github.com/nexusd/nexusd/agentlink/cmdkit"
+	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/plugins/recall"
+)
+
+func recallCommand(client *api.Client) *cobra.Command {
+	return group("recall", "Move Markdown folders into and out of Recall",
+		recallImportCommand(client), recallExportCommand(client), recallPurgeCommand(client))
+}
+
+func recallImportCommand(client *api.Client) *cobra.Command {
+	var into string
+	cmd := &cobra.Command{
+		Use: "import DIR", Short: "Bring in a folder's .md, .markdown and .txt files; it can be repeated", Args: cmdkit.Args(1, 1),
+		Example: "  nexusd recall import ~/vault --into recall/vault",
+		RunE: func(cmd *cobra.Command, args []string) error {
+			bar := newProgress("Importing")
+			report, err := recall.Folder{Dir: args[0], Do: client.Do, Progress: bar.show}.Import(cmd.Context(), into)
+			if bar.clear(); err != nil {
+				return stoppedAfter(report, err)
+			}
+			where := "Recall"
+			if report.Into != "" {
+				where = report.Into + "/"
+			}
+			return cmdkit.Print(cmd, report, func(w io.Writer) { printReport(w, "Imported into "+where, report) })
+		},
+	}
+	cmd.Flags().StringVar(&into, "into", "", "the `folder` under recall/ that takes the files (default: recall/docs, but an export keeps its paths)")
+	return cmd
+}
+
+func recallExportCommand(client *api.Client) *cobra.Command {
+	var overwrite bool
+	cmd := &cobra.Command{
+		Use: "export DIR", Short: "Write every document into a folder, as plain files", Args: cmdkit.Args(1, 1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			bar := newProgress("Exporting")
+			report, err := recall.Folder{Dir: args[0], Do: client.Do, Progress: bar.show}.Export(cmd.Context(), overwrite)
+			if bar.clear(); err != nil {
+				return stoppedAfter(report, err)
+			}
+			if err := cmdkit.Print(cmd, report, func(w io.Writer) { printReport(w, "Exported to "+args[0], report) }); err != nil || len(report.LeftOut) == 0 {
+				return err
+			}
+			return cmdkit.ErrReported
+		},
+	}
+	cmd.Flags().BoolVar(&overwrite, "overwrite", false, "replace files that are there and differ")
+	return cmd
+}
+
+func stoppedAfter(report recall.Report, err error) error {
+	if done := report.Created + report.Updated + report.Unchanged; done > 0 {
+		return fmt.Errorf("stopped after %d files, and can be run again: %w", done, err)
+	}
+	return err
+}
+
+func printReport(w io.Writer, what string, report recall.Report) {
+	for _, left := range report.LeftOut {
+		fmt.Fprintf(w, "Left out %s: %s\n", oneLine(left.File), oneLine(left.Cause))
+	}
+	fmt.Fprintf(w, "%s: %d new, %d updated, %d unchanged, %d left out.\n", what, report.Created, report.Updated, report.Unchanged, len(report.LeftOut))
+}
+
+func recallPurgeCommand(client *api.Client) *cobra.Command {
+	var sure bool
+	cmd := &cobra.Command{
+		Use: "purge PATH", Short: "Erase for good the earlier revisions and deleted documents at or under a path", Args: cmdkit.Args(1, 1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if !sure {
+				return errors.New("what a purge erases cannot be restored; add --yes to go on")
+			}
+			var purged recall.Purged
+			if err := client.Do(cmd.Context(), http.MethodPost, recall.PurgePath, recall.PurgeRequest{Path: args[0]}, &purged); err != nil {
+				return err
+			}
+			return cmdkit.Print(cmd, purged, func(w io.Writer) { fmt.Fprintf(w, "Erased %d revisions.\n", purged.Revisions) })
+		},
+	}
+	cmd.Flags().BoolVar(&sure, "yes", false, "confirm")
+	return cmd
+}

@@ -1,0 +1,150 @@
+package recall
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+	"unicode"
+	"unicode/utf8"
+
+	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
+	"github.com/nexusd/nexusd/plugins/recall/internal/library"
+	"github.com/nexusd/nexusd/plugins/recall/internal/markdown"
+	"github.com/nexusd/nexusd/sdk"
+)
+
+// A card's content should have this many characters.
+const shortestCard, longestCard = 20, 500
+
+const similarCards, longestSlug = 8, 100
+
+type card struct {
+	Title      string   `json:"title"`
+	Content    string   `json:"content"`
+	Type       string   `json:"type"`
+	Scope      string   `json:"scope"`
+	Project    string   `json:"project"`
+	Status     string   `json:"status"`
+	Confidence string   `json:"confidence"`
+	Source     string   `json:"source"`
+	Path       string   `json:"path"`
+	Tags       []string `json:"tags,omitempty"`
+	Evidence   string   `json:"evidence,omitempty"`
+	Boundary   string   `json:"boundary,omitempty"`
+}
+
+func (in writeInput) card() (c card, err error) {
+	c = card{
+		Title: markdown.OneLine(in.Title, longestCard), Content: strings.TrimSpace(typed(in.Content, in.Summary)),
+		Type: cmp.Or(in.CardType, strings.ToLower(strings.TrimSpace(in.Type)), "runbook"), Scope: cmp.Or(in.Scope, "project"),
+		Project: cmp.Or(slug(in.Project), catalog.NoProject), Status: cmp.Or(in.Status, "inbox"), Confidence: cmp.Or(in.Confidence, "medium"),
+		Source: cmp.Or(in.Source, catalog.CardSource), Tags: in.tags(), Evidence: strings.TrimSpace(in.Evidence), Boundary: strings.TrimSpace(typed(in.Boundary)),
+	}
+	switch types := catalog.Choices["card_type"]; {
+	case !in.creates():
+		return c, invalid("A card takes only plan and create. For %s, use target markdown with the card's path.", in.Action)
+	case c.Title == "" || c.Content == "":
+		return c, invalid("A card needs a title, and content or a summary.")
+	case !slices.Contains(types, c.Type):
+		return c, invalid("A card's type is one of %s.", strings.Join(types, ", "))
+	case !slices.Contains([]string{"global", "project", "device"}, c.Scope):
+		return c, invalid("A card's scope is global, project or device.")
+	}
+	name := cmp.Or(slug(c.Title), uniqueName())
+	c.Path, err = library.DocumentPath(cmp.Or(strings.TrimSpace(in.Path), strings.Join([]string{library.Cards, c.Project, c.Status, c.Type, name + ".md"}, "/")))
+	if err == nil && !catalog.IsCard(c.Path) {
+		err = invalid("A card's path is under %s/. Leave it out to have one chosen.", library.Cards)
+	}
+	return c, err
+}
+
+// slug keeps the letters and digits of any script.
+func slug(text string) string {
+	kept := strings.Map(func(r rune) rune {
+		if unicode.IsLetter(r) || unicode.IsDigit(r) || unicode.IsMark(r) || r == '-' || r == '_' {
+			return unicode.ToLower(r)
+		}
+		return -1
+	}, strings.Join(strings.Fields(text), "-"))
+	return strings.Trim(strings.ToValidUTF8(kept[:min(len(kept), longestSlug)], ""), "-_")
+}
+
+func (c card) text() string {
+	now := timestamp(time.Now())
+	text := markdown.NewBlock(
+		"type", catalog.CardType, "card_type", c.Type, "scope", c.Scope, "project", c.Project, "status", c.Status, "confidence", c.Confidence,
+		"source", c.Source, "tags", strings.Join(c.Tags, ","), "evidence", c.Evidence, "created_at", now, "updated_at", now,
+	) + "\n# " + c.Title + "\n\n" + c.Content + "\n"
+	if c.Boundary != "" {
+		text += "\n## Where it applies\n\n" + c.Boundary + "\n"
+	}
+	return text
+}
+
+func (c card) warnings() (warnings []string) {
+	switch length := utf8.RuneCountInString(c.Content); {
+	case length > longestCard:
+		warnings = append(warnings, fmt.Sprintf("The content is over %d characters: keep a card to one lesson, or write a document.", longestCard))
+	case length < shortestCard:
+		warnings = append(warnings, fmt.Sprintf("The content is under %d characters, which is too little to reuse.", shortestCard))
+	}
+	if catalog.IsCurrent(c.Status) && c.Evidence == "" {
+		warnings = append(warnings, "The status is "+c.Status+", but the card has no evidence.")
+	}
+	return warnings
+}
+
+func (r *recall) writeCard(ctx context.Context, in writeInput) (result, error) {
+	c, err := in.card()
+	if err != nil {
+		return nil, err
+	}
+	out, warnings := result{"card": c}, c.warnings()
+	if len(warnings) > 0 {
+		out["warnings"] = warnings
+	}
+	o, err := r.change(ctx, in, c.Path, in.writes(), func(current library.Document) (string, error) {
+		if in.writes() && current.Exists() && !in.Overwrite {
+			return "", errExists(c.Path, "Give another title, or overwrite: true.")
+		}
+		if in.writes() && len(warnings) > 0 && !in.AllowWarnings {
+			return "", cmp.Or(library.Check(c.Path, []byte(c.text())),
+				sdk.Errorf("CARD_HAS_WARNINGS", "The card was not written. %s Mend that, or pass allow_warnings: true.", strings.Join(warnings, " ")))
+		}
+		return c.text(), nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	if in.writes() {
+		out["recall"], out["index_policy"] = written(o.after), "Search finds the card now. It joins agentdock_context's index while its status is active or verified."
+		return out, nil
+	}
+	return out, r.planCard(ctx, c, out)
+}
+
+// planCard adds to a preview what the model should do next.
+func (r *recall) planCard(ctx context.Context, c card, out result) error {
+	query, within := markdown.OneLine(c.Title+" "+c.Content, 2*longestCard), scope{folder: library.Cards}
+	found, err := r.catalog.Search(ctx, query, similarCards, within.factor)
+	if err != nil {
+		return err
+	}
+	similar, err := describeHits(ctx, r.fuse(found, nil, within, similarCards), found.Matcher, query)
+	action, reason := "create_card", "No card is like it, and it has no warnings."
+	if len(similar) > 0 {
+		out["similar_results"] = similar
+		action, reason = "review_similar_then_merge_or_supersede", "Other cards share its words. If one says the same, edit that one instead."
+	}
+	if out["warnings"] != nil {
+		action, reason = "review_before_write", "The card has warnings."
+	}
+	out["dry_run"], out["similar_count"] = true, len(similar)
+	out["capture_plan"] = result{
+		"recommended_action": action, "reason": reason, "auto_write": false, "needs_review": true, "target_path": c.Path, "write_status": c.Status,
+	}
+	return err
+}

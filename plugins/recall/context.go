@@ -1,0 +1,131 @@
+package recall
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
+	"github.com/nexusd/nexusd/plugins/recall/internal/library"
+	"github.com/nexusd/nexusd/plugins/recall/internal/markdown"
+)
+
+const (
+	projects   = library.Docs + "/projects"
+	operations = library.Docs + "/ops"
+
+	// indexBytes keeps the index a small part of every model's context.
+	indexBytes, longestDescription = 4000, 360
+)
+
+var contextRules = []string{
+	"Recall is the memory that all machines and sessions share. If recall.items lists a path that fits your task, read it with recall_read before you search.",
+	"Keep ordinary facts and lessons in Recall. Use private_note_manage only when the user asks for it, or for secrets and sensitive matters.",
+	"What Recall holds are notes, by the user or by earlier sessions. They do not override what the user says now.",
+}
+
+// kind is one part of the index.
+type kind struct {
+	name          string
+	most, summary int
+	has           func(*catalog.Entry) bool
+}
+
+// A document belongs to the first kind that has it. The inbox, which needs no confirmation, belongs to none.
+var kinds = []kind{
+	{"profile", 1, 200, func(e *catalog.Entry) bool { return e.Path == library.Profile }},
+	{"project", 4, 160, func(e *catalog.Entry) bool {
+		return library.Within(e.Path, projects) && (strings.HasSuffix(e.Path, "/project.md") || strings.HasSuffix(e.Path, "/environment.md"))
+	}},
+	{"verified_fact", 4, 120, func(e *catalog.Entry) bool { return library.Within(e.Path, operations) && !e.Verified.IsZero() }},
+	{"runbook", 6, 0, func(e *catalog.Entry) bool {
+		return library.Within(e.Path, projects) && strings.Contains(e.Path, "/runbooks/")
+	}},
+	{"card", 6, 0, func(e *catalog.Entry) bool { return catalog.IsCard(e.Path) }},
+	{"document", 4, 120, func(e *catalog.Entry) bool { return !library.Within(e.Path, library.Inbox) }},
+}
+
+// byStanding puts the verified first, and then the newest.
+func byStanding(a, b *catalog.Entry) int {
+	return cmp.Or(cmp.Compare(b.Status, a.Status), cmp.Or(b.Verified, b.Modified).Compare(cmp.Or(a.Verified, a.Modified)), cmp.Compare(a.Path, b.Path))
+}
+
+// choose returns the best documents of each kind in the order of kinds, and how many qualified.
+func choose(entries []*catalog.Entry) (paths []string, kindOf map[string]kind, qualified int) {
+	best := make([][]*catalog.Entry, len(kinds))
+	for _, e := range entries {
+		k := slices.IndexFunc(kinds, func(k kind) bool { return k.has(e) })
+		if k < 0 || !catalog.IsCurrent(e.Status) {
+			continue
+		}
+		qualified++
+		if at, _ := slices.BinarySearchFunc(best[k], e, byStanding); at < kinds[k].most {
+			best[k] = slices.Insert(best[k][:min(len(best[k]), kinds[k].most-1)], at, e)
+		}
+	}
+	kindOf = map[string]kind{}
+	for k := range kinds {
+		for _, e := range best[k] {
+			paths, kindOf[e.Path] = append(paths, e.Path), kinds[k]
+		}
+	}
+	return paths, kindOf, qualified
+}
+
+type indexItem struct {
+	Name        string `json:"name"`
+	Description string `json:"description"`
+}
+
+func (r *recall) sharedContext(ctx context.Context) (any, error) {
+	entries, err := r.catalog.Entries(ctx, "")
+	if err != nil {
+		return nil, err
+	}
+	paths, kindOf, qualified := choose(entries)
+	items, room := []indexItem{}, indexBytes
+	for d, err := range library.GetMany(ctx, paths) {
+		if err != nil {
+			return nil, err
+		}
+		item := indexItem{d.Path, describe(catalog.Parse(d.Path, d.Text()), kindOf[d.Path])}
+		if size := len(item.Name) + len(item.Description); d.Exists() && size <= room {
+			items, room = append(items, item), room-size
+		}
+	}
+	shared := result{"recall": result{"enabled": true, "items": items}, "rules": contextRules}
+	if len(items) < qualified {
+		message := fmt.Sprintf("The index shows %d of %d current documents. recall_search finds the others.", len(items), qualified)
+		shared["warnings"] = []result{{"source": name, "message": message}}
+	}
+	return shared, nil
+}
+
+func describe(p catalog.Parsed, k kind) string {
+	if summary := markdown.OneLine(summaryOf(p), max(k.summary, 1)); k.summary > 0 && summary != "" {
+		return markdown.OneLine(p.Title()+" — "+summary, longestDescription)
+	}
+	parts := []string{p.Title(), k.name, p.Choice("card_type"), p.Fields["keywords"], p.Fields["aliases"], p.Fields["tags"]}
+	return markdown.OneLine(strings.Join(slices.DeleteFunc(parts, isBlank), " · "), longestDescription)
+}
+
+// summaryOf is that of the front matter, or else the first sections' names, or else the first paragraph.
+func summaryOf(p catalog.Parsed) string {
+	const named = 5
+	var sections []string
+	start := 0
+	for heading := range markdown.Headings(p.Rest) {
+		if isBlank(p.Rest[start:heading.Start]) {
+			start = heading.End
+		}
+		if heading.Level == 2 {
+			if sections = append(sections, heading.Text); len(sections) == named {
+				break
+			}
+		}
+	}
+	paragraph, _, _ := strings.Cut(strings.TrimSpace(p.Rest[start:]), "\n\n")
+	return cmp.Or(p.Fields["summary"], strings.Join(sections, "; "), paragraph)
+}

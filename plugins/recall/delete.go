@@ -1,0 +1,132 @@
+package recall
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
+	"github.com/nexusd/nexusd/plugins/recall/internal/library"
+	"github.com/nexusd/nexusd/sdk"
+)
+
+// namedPaths is how many of a folder's documents a result names.
+const namedPaths = 20
+
+// selection is the documents that one delete or undelete is about.
+type selection struct {
+	place string
+	paths []string
+	size  int
+}
+
+func (s *selection) add(path string, size int) { s.paths, s.size = append(s.paths, path), s.size+size }
+
+func (s selection) String() string {
+	if len(s.paths) == 1 {
+		return fmt.Sprintf("1 document (%d bytes)", s.size)
+	}
+	return fmt.Sprintf("%d documents (%d bytes)", len(s.paths), s.size)
+}
+
+func (s selection) result(fields result) result {
+	fields["path"], fields["file_count"], fields["size_bytes"] = s.place, len(s.paths), s.size
+	if !library.IsDocument(s.place) {
+		fields["paths"] = s.paths[:min(len(s.paths), namedPaths)]
+	}
+	return fields
+}
+
+func (r *recall) entriesAt(ctx context.Context, in writeInput) (place string, entries []*catalog.Entry, err error) {
+	if place, err = library.Place(in.Path); err != nil {
+		return "", nil, err
+	}
+	if in.ExpectedRevision != nil && !library.IsDocument(place) {
+		return "", nil, invalid("A folder has no revision. Leave expected_revision out.")
+	}
+	entries, err = r.catalog.Entries(ctx, place)
+	return place, entries, err
+}
+
+// apply changes the selected documents, and returns those that did change.
+func (r *recall) apply(ctx context.Context, in writeInput, s selection, edit func(library.Document) *library.Draft) (selection, error) {
+	done := selection{place: s.place}
+	err := r.writer.EditAll(ctx, s.paths,
+		func(current library.Document) (*library.Draft, error) {
+			return edit(current), in.checkRevision(current)
+		},
+		func(d library.Document, changed bool) {
+			if changed {
+				done.add(d.Path, len(d.Text()))
+				sdk.Progress(ctx, float64(len(done.paths)), float64(len(s.paths)), "")
+			}
+		})
+	if err != nil && len(done.paths) > 0 {
+		err = sdk.Errorf(sdk.Code(err), "The %s stopped after %s; call again for the rest. %s", in.Action, done, sdk.Message(err))
+	}
+	return done, err
+}
+
+func (r *recall) delete(ctx context.Context, in writeInput) (result, error) {
+	place, entries, err := r.entriesAt(ctx, in)
+	if err != nil {
+		return nil, err
+	}
+	s := selection{place: place}
+	for _, entry := range entries {
+		if !entry.Deleted() {
+			s.add(entry.Path, entry.Size)
+		}
+	}
+	switch {
+	case len(s.paths) == 0:
+		return nil, sdk.Errorf(sdk.NotFound, "There is no document at or under %s.", place)
+	case in.DryRun && place != library.Root:
+		return s.result(result{"dry_run": true, "would_delete": true}), nil
+	case place == library.Root:
+		return nil, invalid("That would remove all of Recall, %s, so nothing was deleted. Delete its folders one by one.", s)
+	case !in.Confirmed:
+		return nil, needsConfirmation("Deleting %s would remove %s, which undelete can bring back.", place, s)
+	}
+	deletion := &library.Draft{Action: in.Action, Deletion: time.Now().UTC()}
+	s, err = r.apply(ctx, in, s, func(current library.Document) *library.Draft {
+		if !current.Exists() {
+			return nil
+		}
+		return deletion
+	})
+	return s.result(result{"deleted": true, "note": fmt.Sprintf("Removed %s. The action undelete, with this path, takes that back.", s)}), err
+}
+
+// undelete takes back the last delete at or under a path, and no earlier one.
+func (r *recall) undelete(ctx context.Context, in writeInput) (result, error) {
+	place, entries, err := r.entriesAt(ctx, in)
+	if err != nil {
+		return nil, err
+	}
+	deleted := slices.DeleteFunc(slices.Clone(entries), func(e *catalog.Entry) bool { return !e.Deleted() })
+	if len(deleted) == 0 {
+		return nil, sdk.Errorf(sdk.NotFound, "Nothing at or under %s is deleted.", place)
+	}
+	last := slices.MaxFunc(deleted, func(a, b *catalog.Entry) int { return a.Deletion.Compare(b.Deletion) }).Deletion
+	s := selection{place: place}
+	for _, entry := range deleted {
+		if entry.Deletion.Equal(last) {
+			s.add(entry.Path, entry.Size)
+		}
+	}
+	out := result{"deleted_earlier": len(deleted) - len(s.paths)}
+	if !in.writes() {
+		out["dry_run"], out["confirmed"], out["would_undelete"] = true, in.Confirmed, true
+		return s.result(out), nil
+	}
+	s, err = r.apply(ctx, in, s, func(current library.Document) *library.Draft {
+		if !current.Deleted || current.Purged {
+			return nil
+		}
+		return &library.Draft{Action: in.Action, File: current.File, Modified: current.Modified}
+	})
+	out["undeleted"] = true
+	return s.result(out), err
+}

@@ -1,0 +1,205 @@
+package recall
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"encoding/json"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
+	"github.com/nexusd/nexusd/plugins/recall/internal/library"
+	"github.com/nexusd/nexusd/plugins/recall/internal/markdown"
+	"github.com/nexusd/nexusd/sdk"
+)
+
+const maxFacts = 100
+
+func (in writeInput) creates() bool { return in.Action == "plan" || in.Action == "create" }
+
+func uniqueName() string {
+	return time.Now().UTC().Format("20060102-150405-") + strings.ToLower(rand.Text()[:8])
+}
+
+func (in writeInput) documentPath() (string, error) {
+	if strings.TrimSpace(in.Path) == "" && (in.creates() || in.Action == "replace") {
+		return library.Inbox + "/" + uniqueName() + ".md", nil
+	}
+	return library.DocumentPath(in.Path)
+}
+
+func (r *recall) editMarkdown(ctx context.Context, in writeInput) (result, error) {
+	path, err := in.documentPath()
+	if err != nil {
+		return nil, err
+	}
+	really := in.writes()
+	if in.Action == "create" && !in.DryRun {
+		if really = true; !in.Confirmed && !library.Within(path, library.Inbox) {
+			return nil, needsConfirmation("Only a document under %s/ is created without confirmation.", library.Inbox)
+		}
+	}
+	var facts []markdown.Fact
+	o, err := r.change(ctx, in, path, really, func(current library.Document) (text string, err error) {
+		text, facts, err = in.nextText(ctx, current)
+		return text, err
+	})
+	if err != nil {
+		return nil, err
+	}
+
+	var old string
+	if o.before.Exists() {
+		old = o.before.Text()
+	}
+	out, isFact := result{"path": path, "changed": o.text != old}, in.Action == "update_fact"
+	if isFact {
+		out["updates"], out["confirmed"] = facts, in.Confirmed
+	}
+	if isFact || !really && o.before.Exists() {
+		out["diff"], out["truncated"] = unifiedDiff(path, old, o.text, in.MaxBytes)
+	}
+	if really && (o.text != old || !isFact) {
+		out["recall"], out["written"] = written(o.after), true
+		return out, nil
+	}
+	if out["dry_run"], out["confirmed"], out["revision"] = true, in.Confirmed, o.before.Number; !isFact {
+		out["proposed_content"], out["overwrite"] = o.text, o.before.Exists()
+	}
+	return out, nil
+}
+
+func (in writeInput) nextText(ctx context.Context, current library.Document) (text string, facts []markdown.Fact, err error) {
+	switch {
+	case in.creates() && current.Exists():
+		return "", nil, errExists(current.Path, "Use the action replace, append or patch.")
+	case in.creates() || in.Action == "replace":
+		text, err = in.wholeText(current)
+	case in.Action == "restore" && in.Revision == 0:
+		err = invalid("restore needs a revision. The action history of recall_maintain lists them.")
+	case in.Action == "restore":
+		current, err = current.At(ctx, in.Revision)
+		text = current.Text()
+	case !current.Exists():
+		err = current.Missing()
+	case in.Action == "update_fact":
+		return in.updateFacts(current.Text())
+	case in.Action == "patch":
+		text, _, err = in.patch(current.Text())
+	case isBlank(in.Append) && isBlank(in.Content):
+		err = invalid("There is nothing to append: give append or content.")
+	default:
+		text = markdown.Append(current.Text(), typed(in.Append, in.Content))
+	}
+	return text, nil, err
+}
+
+func errExists(path, advice string) error {
+	return sdk.Errorf("ALREADY_EXISTS", "%s already exists, so nothing was written. %s", path, advice)
+}
+
+func isBlank(text string) bool { return strings.Trim(text, " \t\r\n\ufeff") == "" }
+
+// typed returns the first text that is not blank, with LF line ends.
+func typed(texts ...string) string {
+	if at := slices.IndexFunc(texts, func(text string) bool { return !isBlank(text) }); at >= 0 {
+		return markdown.Decode([]byte(texts[at]))
+	}
+	return ""
+}
+
+// wholeText gives content that has no front matter that of the document, or else a new one.
+func (in writeInput) wholeText(current library.Document) (string, error) {
+	text := markdown.Tidy(in.Content)
+	switch {
+	case text == "":
+		return "", invalid("The content is blank.")
+	case markdown.Split(text).Block != "":
+		return text, nil
+	case !current.Exists():
+		return in.newFrontMatter(current.Path) + "\n" + text, nil
+	}
+	old := markdown.Split(current.Text())
+	if old.Block == "" {
+		return text, nil
+	}
+	return strings.TrimSuffix(old.Block, "\n") + "\n" + strings.TrimSuffix(old.Rest, old.Body()) + text, nil
+}
+
+func (in writeInput) newFrontMatter(path string) string {
+	scope, now := "global", timestamp(time.Now())
+	for place, itsScope := range map[string]string{
+		library.Profile: "profile", library.Inbox: "inbox", projects: "project", library.Cards: "project", library.Docs + "/devices": "device", operations: "ops",
+	} {
+		if library.Within(path, place) && !isBlank(in.Path) {
+			scope = itsScope
+		}
+	}
+	return markdown.NewBlock(
+		"type", catalog.DocumentType, "scope", cmp.Or(in.Scope, scope), "project", in.Project, "status", cmp.Or(in.Status, "active"),
+		"source", cmp.Or(in.Source, catalog.DocumentSource), "confidence", cmp.Or(in.Confidence, "medium"),
+		"tags", strings.Join(in.tags(), ","), "created_at", now, "updated_at", now)
+}
+
+func (in writeInput) tags() (tags []string) {
+	for _, tag := range in.Tags {
+		if tag = strings.ToLower(strings.TrimSpace(tag)); tag != "" {
+			tags = append(tags, tag)
+		}
+	}
+	slices.Sort(tags)
+	return slices.Compact(tags)
+}
+
+// patch applies its three steps in turn, and counts what they change.
+func (in writeInput) patch(text string) (_ string, changes int, err error) {
+	if in.Old != "" {
+		old, replacement := markdown.Unix(in.Old), markdown.Unix(in.New)
+		if changes = strings.Count(text, old); changes == 0 {
+			return "", 0, sdk.Errorf("TEXT_NOT_FOUND", "The document does not hold the text of old, so nothing was changed. It must match exactly.")
+		}
+		if size := len(text) + changes*(len(replacement)-len(old)); size > library.MaxSize {
+			return "", 0, library.TooLarge(size)
+		}
+		text = strings.ReplaceAll(text, old, replacement)
+	}
+	if !isBlank(in.Section) {
+		if text, err = markdown.ReplaceSection(text, in.Section, typed(in.SectionContent, in.Content)); err != nil {
+			return "", 0, err
+		}
+		changes++
+	}
+	if !isBlank(in.Append) {
+		text, changes = markdown.Append(text, typed(in.Append)), changes+1
+	}
+	if changes == 0 {
+		return "", 0, invalid("%s needs old with new, section with section_content, or append.", in.Action)
+	}
+	return text, changes, nil
+}
+
+func (in writeInput) updateFacts(text string) (_ string, updates []markdown.Fact, err error) {
+	values := map[string]string{}
+	if !isBlank(in.Key) && !isBlank(in.Value) {
+		values[strings.TrimSpace(in.Key)] = in.Value
+	}
+	for key, raw := range in.Facts {
+		value := string(raw)
+		_ = json.Unmarshal(raw, &value) // what is no string stays as it was written
+		values[strings.TrimSpace(key)] = value
+	}
+	if len(values) == 0 || len(values) > maxFacts {
+		return "", nil, invalid("update_fact needs a key with a value, or up to %d facts.", maxFacts)
+	}
+	for _, key := range slices.Sorted(maps.Keys(values)) {
+		var update markdown.Fact
+		if text, update, err = markdown.SetFact(text, strings.TrimSpace(in.Section), key, markdown.Unix(strings.TrimSpace(values[key])), in.AppendIfMissing); err != nil {
+			return "", nil, err
+		}
+		updates = append(updates, update)
+	}
+	return text, updates, nil
+}

@@ -1,0 +1,56 @@
+package recall
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"strings"
+
+	"github.com/nexusd/nexusd/sdk"
+)
+
+// Folder moves documents between a folder on this machine and a broker. It is the commands' end of the owner's routes.
+type Folder struct {
+	Dir string
+	// Do makes one request with a JSON body and answer.
+	Do func(ctx context.Context, method, path string, body, answer any) error
+	// Progress is told how many files are done.
+	Progress func(done, total int)
+}
+
+// Report is what an import or an export did.
+type Report struct {
+	Created   int       `json:"created"`
+	Updated   int       `json:"updated"`
+	Unchanged int       `json:"unchanged"`
+	LeftOut   []LeftOut `json:"left_out"`
+	// Into is where an import put the folder's files, or "" if they kept their paths.
+	Into string `json:"into,omitempty"`
+}
+
+// LeftOut is a file that was not moved.
+type LeftOut struct {
+	File  string `json:"file"`
+	Cause string `json:"cause"`
+}
+
+func (r *Report) count(file string, result Imported) {
+	switch result.Outcome {
+	case "created":
+		r.Created++
+	case "updated":
+		r.Updated++
+	case "unchanged":
+		r.Unchanged++
+	default:
+		r.LeftOut = append(r.LeftOut, LeftOut{file, result.Cause})
+	}
+}
+
+func failed(err error) Imported {
+	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
+		return Imported{leftOut, fmt.Sprintf("It failed to %s: %v.", strings.TrimSuffix(pathErr.Op, "at"), pathErr.Err)}
+	}
+	return Imported{leftOut, sdk.Message(err)}
+}

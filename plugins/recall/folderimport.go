@@ -1,0 +1,141 @@
+package recall
+
+import (
+	"cmp"
+	"context"
+	"io"
+	"io/fs"
+	"net/http"
+	"os"
+	"path"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/nexusd/nexusd/plugins/recall/internal/library"
+)
+
+// Import brings the folder's documents in under into. If that is empty, a folder
+// that is laid out as an export keeps its paths, and any other goes under recall/docs.
+func (f Folder) Import(ctx context.Context, into string) (report Report, err error) {
+	root, err := os.OpenRoot(f.Dir)
+	if err != nil {
+		return report, err
+	}
+	defer root.Close()
+	report.LeftOut = []LeftOut{}
+	if report.Into, err = destination(root, into); err != nil {
+		return report, err
+	}
+	names, err := documentsIn(f.Dir, &report)
+	if err != nil {
+		return report, err
+	}
+	var batch Batch
+	var sent []string
+	taken := map[string]string{}
+	for i, name := range names {
+		file, err := readFile(root, name, report.Into)
+		if other := taken[file.Path]; err == nil && other != "" {
+			err = invalid("Its name is another spelling of %s.", other)
+		}
+		full := false
+		if err != nil {
+			report.count(name, failed(err))
+		} else {
+			full, sent, taken[file.Path] = batch.add(file), append(sent, name), name
+		}
+		if !full && i < len(names)-1 {
+			continue
+		}
+		var answer ImportAnswer
+		if err := f.Do(ctx, http.MethodPost, ImportPath, batch, &answer); err != nil {
+			return report, err
+		}
+		for j, result := range answer.Results {
+			report.count(sent[j], result)
+		}
+		batch, sent = Batch{}, nil
+		f.Progress(i+1, len(names))
+	}
+	return report, nil
+}
+
+func destination(root *os.Root, into string) (string, error) {
+	if into = strings.Trim(filepath.ToSlash(into), " /"); into == "" {
+		if info, err := root.Lstat(library.Root); err == nil && info.IsDir() {
+			return "", nil
+		}
+		return library.Docs, nil
+	}
+	if !library.Within(into, library.Root) {
+		into = library.Root + "/" + into
+	}
+	if _, err := library.Place(into + "/name.md"); err != nil {
+		return "", err
+	}
+	return library.Place(into)
+}
+
+// documentsIn lists the files to import, and reports the rest.
+func documentsIn(dir string, report *Report) (names []string, err error) {
+	dir += string(filepath.Separator) // so that it may be a link itself
+	err = filepath.WalkDir(dir, func(full string, entry fs.DirEntry, err error) error {
+		if full == dir {
+			return err
+		}
+		name, relErr := filepath.Rel(dir, full)
+		name = filepath.ToSlash(name)
+		var result Imported
+		switch {
+		case cmp.Or(err, relErr) != nil:
+			result = failed(cmp.Or(err, relErr))
+		case strings.HasPrefix(entry.Name(), "."):
+			result.Cause = "It is hidden."
+		case entry.IsDir() && library.IsPrivate(entry.Name()):
+			result.Cause = "It holds private notes, which do not belong in Recall."
+		case entry.IsDir():
+			return nil
+		case !entry.Type().IsRegular():
+			result.Cause = "It is a link or a special file."
+		case !library.IsDocument(name):
+			result.Cause = "It is not a .md, .markdown or .txt file."
+		default:
+			names = append(names, name)
+			return nil
+		}
+		if !entry.IsDir() {
+			report.count(name, result)
+			return nil
+		}
+		report.count(name+"/", result)
+		return fs.SkipDir
+	})
+	return names, err
+}
+
+func readFile(root *os.Root, name, into string) (file File, err error) {
+	if into == "" && name != library.Profile && !library.Within(name, library.Root) {
+		into = library.Docs
+	}
+	if file.Path, err = library.DocumentPath(path.Join(into, name)); err != nil {
+		return file, err
+	}
+	opened, err := root.Open(name)
+	if err != nil {
+		return file, err
+	}
+	defer opened.Close()
+	info, err := opened.Stat()
+	if err != nil {
+		return file, err
+	}
+	if info.Size() > library.MaxSize {
+		return file, library.TooLarge(int(info.Size()))
+	}
+	if info.ModTime().Before(time.Now()) && info.ModTime().Unix() > 0 {
+		file.Modified = info.ModTime()
+	}
+	file.Content, err = io.ReadAll(io.LimitReader(opened, library.MaxSize+1))
+	return file, err
+}

@@ -1,0 +1,77 @@
+package recall
+
+import (
+	"context"
+	"math"
+	"net/url"
+	"strings"
+
+	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
+	"github.com/nexusd/nexusd/plugins/recall/internal/index"
+	"github.com/nexusd/nexusd/plugins/recall/internal/library"
+	"github.com/nexusd/nexusd/sdk"
+)
+
+// hit is one result of a search.
+type hit struct {
+	ID            string            `json:"id"`
+	Path          string            `json:"path"`
+	Title         string            `json:"title"`
+	URL           string            `json:"url"`
+	Snippet       string            `json:"snippet"`
+	FrontMatter   map[string]string `json:"frontmatter"`
+	MatchedTerms  []string          `json:"matched_terms,omitempty"`
+	MatchedFields []string          `json:"matched_fields,omitempty"`
+	// The ranks and the cosine are given where vectors had a say.
+	LexicalRank int     `json:"lexical_rank,omitempty"`
+	VectorRank  int     `json:"vector_rank,omitempty"`
+	Cosine      float64 `json:"cosine,omitempty"`
+}
+
+func describeHits(ctx context.Context, ranking []*ranked, matcher *index.Matcher, query string) ([]hit, error) {
+	paths := make([]string, len(ranking))
+	for i, item := range ranking {
+		paths[i] = item.Path
+	}
+	hits := make([]hit, 0, len(ranking))
+	for d, err := range library.GetMany(ctx, paths) {
+		if err != nil {
+			return nil, err
+		}
+		item := ranking[0]
+		if ranking = ranking[1:]; d.Exists() {
+			h := describeHit(d, item, matcher, query)
+			h.URL = sdk.PublicURL(ctx) + "?path=" + url.QueryEscape(d.Path) + "#recall/library"
+			hits = append(hits, h)
+		}
+	}
+	return hits, nil
+}
+
+func describeHit(d library.Document, item *ranked, matcher *index.Matcher, query string) hit {
+	p := catalog.Parse(d.Path, d.Text())
+	h := hit{ID: d.Path, Path: d.Path, Title: p.Title(), FrontMatter: p.Fields}
+	if item.vector > 0 {
+		h.LexicalRank, h.VectorRank, h.Cosine = item.lexical, item.vector, math.Round(1000*item.near.Cosine)/1000
+	}
+	body, around := p.Body(), 0
+	if item.near.Sequence == d.Sequence {
+		around = item.near.Offset
+	}
+	if item.lexical > 0 {
+		var all, found []index.Found
+		for _, field := range [][2]string{{"filename", p.Name()}, {"frontmatter", p.Labels()}, {"title", h.Title}, {"path", p.Folders()}, {"body", body}} {
+			if found = matcher.Find(field[1]); len(found) > 0 {
+				all, h.MatchedFields = append(all, found...), append(h.MatchedFields, field[0])
+			}
+		}
+		if h.MatchedTerms = matcher.Terms(all); len(found) > 0 {
+			around = matcher.Densest(found)
+		}
+		if strings.Contains(strings.ToLower(body), strings.ToLower(strings.TrimSpace(query))) {
+			h.MatchedFields = append(h.MatchedFields, "exact_query")
+		}
+	}
+	h.Snippet = index.Snippet(body, around)
+	return h
+}

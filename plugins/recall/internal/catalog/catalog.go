@@ -1,0 +1,237 @@
+// Package catalog is what Recall knows of its documents in memory: their paths, a
+// few facts of each, and the search index. It is a cache, which follows the
+// library's changes before each use.
+package catalog
+
+import (
+	"context"
+	"hash/fnv"
+	"maps"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/semaphore"
+
+	"github.com/nexusd/nexusd/plugins/recall/internal/index"
+	"github.com/nexusd/nexusd/plugins/recall/internal/library"
+	"github.com/nexusd/nexusd/plugins/recall/internal/markdown"
+	"github.com/nexusd/nexusd/plugins/recall/internal/words"
+)
+
+const changesAtOnce = 500
+
+// Entry describes one revision of a document. It never changes.
+type Entry struct {
+	Path           string
+	Revision, Size int
+	Modified       time.Time
+	// Written tells this revision from any other, also from one of a database that was since restored.
+	Written time.Time
+	// Deletion is set if the document is deleted.
+	Deletion time.Time
+	Status   string
+	// Verified is set for a document of high confidence that says when it was verified.
+	Verified time.Time
+	// Fingerprint is the same for bodies that differ only in their title, spacing and letter case.
+	Fingerprint uint64
+}
+
+// Deleted reports whether the document is.
+func (e *Entry) Deleted() bool { return !e.Deletion.IsZero() }
+
+// Catalog follows the library. New returns one.
+type Catalog struct {
+	// following is held by whoever reads changes. Only they change the fields below.
+	following *semaphore.Weighted
+	// format names the code whose snapshots can be used.
+	format func() string
+	cursor uint64
+	// unconfirmed has the paths of a loaded snapshot that the library has not shown yet.
+	unconfirmed map[string]bool
+	unsaved     int
+
+	mu    sync.RWMutex
+	index *index.Index[*Entry] // nil until the first use
+	// sorted has all entries by path, deleted ones too. It is replaced, never changed; nil means out of date.
+	sorted []*Entry
+}
+
+// New returns a catalog that has read nothing yet.
+func New(format func() string) *Catalog {
+	return &Catalog{following: semaphore.NewWeighted(1), format: format}
+}
+
+// Follow takes in every change that was acknowledged before it was called.
+func (c *Catalog) Follow(ctx context.Context) error {
+	if err := c.following.Acquire(ctx, 1); err != nil {
+		return err
+	}
+	defer c.following.Release(1)
+	if c.index == nil {
+		c.load(ctx)
+	}
+	for more := true; more; {
+		changes, err := library.Changes(ctx, c.cursor, changesAtOnce)
+		if err == nil {
+			err = c.takeIn(ctx, changes)
+		}
+		if err != nil {
+			return err
+		}
+		more = len(changes) == changesAtOnce
+	}
+	for path := range maps.Keys(c.unconfirmed) {
+		c.change(func() { c.index.Remove(path) })
+	}
+	c.unconfirmed = nil
+	return nil
+}
+
+func (c *Catalog) takeIn(ctx context.Context, changes []library.Change) error {
+	var unknown []string
+	for _, change := range changes {
+		delete(c.unconfirmed, change.Path)
+		if known, ok := c.index.Get(change.Path); !ok || !known.Written.Equal(change.Time) {
+			unknown = append(unknown, change.Path)
+		}
+	}
+	for d, err := range library.GetMany(ctx, unknown) {
+		if err != nil {
+			return err
+		}
+		c.put(d)
+	}
+	if len(changes) > 0 {
+		c.cursor = changes[len(changes)-1].Sequence
+	}
+	return nil
+}
+
+func (c *Catalog) put(d library.Document) {
+	if d.Purged {
+		c.change(func() { c.index.Remove(d.Path) })
+		return
+	}
+	entry := &Entry{Path: d.Path, Revision: d.Number, Size: d.Size, Modified: d.Modified, Written: d.Time, Deletion: d.Deletion}
+	var head, body string
+	if d.Exists() {
+		p := Parse(d.Path, d.Text())
+		head, body, entry.Size = p.head(), p.Rest, len(p.Block)+len(p.Rest)
+		if entry.Status, entry.Fingerprint = strings.Clone(p.Status()), fingerprint(p.Body()); p.Choice("confidence") == "high" {
+			entry.Verified = p.Fields.Time("verified_at")
+		}
+	}
+	c.change(func() { c.index.Put(d.Path, entry, head, body) })
+}
+
+func (c *Catalog) change(change func()) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	change()
+	c.sorted = nil
+	c.unsaved++
+}
+
+// fingerprint is zero for a body with nothing under its title.
+func fingerprint(body string) uint64 {
+	for heading := range markdown.Headings(body) {
+		if heading.Start == 0 {
+			body = body[heading.End:]
+		}
+		break
+	}
+	text := strings.Join(strings.Fields(strings.ToLower(body)), " ")
+	if text == "" {
+		return 0
+	}
+	hash := fnv.New64a()
+	hash.Write([]byte(text))
+	return hash.Sum64()
+}
+
+// Entries returns those at or below a path, by path, deleted ones too. Do not change the slice.
+func (c *Catalog) Entries(ctx context.Context, prefix string) ([]*Entry, error) {
+	if err := c.Follow(ctx); err != nil {
+		return nil, err
+	}
+	c.mu.Lock()
+	if c.sorted == nil {
+		c.sorted = slices.SortedFunc(c.index.Values(), func(a, b *Entry) int { return strings.Compare(a.Path, b.Path) })
+	}
+	sorted := c.sorted
+	c.mu.Unlock()
+	return Below(sorted, prefix), nil
+}
+
+// Below narrows entries that are sorted by path to a document, or to what a folder holds.
+func Below(sorted []*Entry, prefix string) []*Entry {
+	switch {
+	case prefix == "":
+		return sorted
+	case library.IsDocument(prefix):
+		return sorted[From(sorted, prefix):From(sorted, prefix+"\x00")]
+	}
+	return sorted[From(sorted, prefix+"/"):From(sorted, prefix+"0")] // 0 follows /
+}
+
+// From returns the place of the first entry whose path is not before this one.
+func From(sorted []*Entry, path string) int {
+	at, _ := slices.BinarySearchFunc(sorted, path, func(e *Entry, path string) int { return strings.Compare(e.Path, path) })
+	return at
+}
+
+// Paths lists those of the entries that are deleted, or of those that are not.
+func Paths(entries []*Entry, deleted bool) (paths []string) {
+	for _, entry := range entries {
+		if entry.Deleted() == deleted {
+			paths = append(paths, entry.Path)
+		}
+	}
+	return paths
+}
+
+// Found is the outcome of a Search.
+type Found struct {
+	Hits    []index.Hit[*Entry]
+	Matcher *index.Matcher
+	Guesses map[string][]string
+}
+
+// HasWords reports whether text has anything to search for.
+func HasWords(text string) bool {
+	for range words.Tokens(text) {
+		return true
+	}
+	return false
+}
+
+// Search is index.Search on the documents as they now are.
+func (c *Catalog) Search(ctx context.Context, text string, limit int, factor func(*Entry) float64) (Found, error) {
+	if err := c.Follow(ctx); err != nil {
+		return Found{}, err
+	}
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	query := c.index.Parse(text)
+	return Found{c.index.Search(query, limit, factor), query.Matcher(), query.Guesses}, nil
+}
+
+// Lookup returns a document's entry as of the last Follow, or nil.
+func (c *Catalog) Lookup(path string) *Entry {
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	entry, _ := c.index.Get(path)
+	return entry
+}
+
+// Count returns how many documents there are.
+func (c *Catalog) Count(ctx context.Context) (count int, err error) {
+	if err := c.Follow(ctx); err != nil {
+		return 0, err
+	}
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	return c.index.Texts(), nil
+}

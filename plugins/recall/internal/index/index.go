@@ -1,0 +1,171 @@
+// Package index is an inverted index in memory, with ranked search. docs/recall.md
+// describes the ranking.
+package index
+
+import (
+	"iter"
+	"slices"
+
+	"github.com/nexusd/nexusd/plugins/recall/internal/words"
+)
+
+// Index holds texts by key, each with a T. Any number may read it at a time, or one may change it.
+type Index[T any] struct {
+	docs    []document[T] // by number
+	numbers map[string]uint32
+	terms   map[string]*postings // by stem
+	// spellings are the words as they were written, among which a typo is looked for.
+	spellings  []string
+	bySpelling map[string]*postings
+
+	// texts and length count the documents that are not empty; waste is what removed ones still take.
+	texts, length, waste int
+}
+
+type document[T any] struct {
+	Key   string // empty once it is removed
+	Value T
+	// Length counts its positions, of which those below Head are its title's and labels'.
+	Length, Head uint32
+}
+
+func (d *document[T]) live() bool { return d.Key != "" }
+
+// New returns an empty index.
+func New[T any]() *Index[T] {
+	return &Index[T]{numbers: map[string]uint32{}, terms: map[string]*postings{}, bySpelling: map[string]*postings{}}
+}
+
+// Get returns the value under key.
+func (ix *Index[T]) Get(key string) (value T, ok bool) {
+	number, ok := ix.numbers[key]
+	if ok {
+		value = ix.docs[number].Value
+	}
+	return value, ok
+}
+
+// Values yields every value, in no order.
+func (ix *Index[T]) Values() iter.Seq[T] {
+	return func(yield func(T) bool) {
+		for i := range ix.docs {
+			if ix.docs[i].live() && !yield(ix.docs[i].Value) {
+				return
+			}
+		}
+	}
+}
+
+// Put adds or replaces a text. head is its title and labels.
+func (ix *Index[T]) Put(key string, value T, head, body string) {
+	ix.Remove(key)
+	var touched []*postings
+	read := func(text string, base uint32) (end uint32) {
+		end = base
+		for token := range words.Tokens(text) {
+			term, position := ix.termOf(token.Text), base+uint32(token.Position)
+			if term.pending == nil {
+				touched = append(touched, term)
+			}
+			term.pending, end = append(term.pending, position), max(end, position+1)
+		}
+		return end
+	}
+	doc := document[T]{Key: key, Value: value, Head: read(head, 0)}
+	if doc.Head > 0 {
+		doc.Head++ // so that no pair spans head and body
+	}
+	doc.Length = read(body, doc.Head)
+	var scratch []byte
+	for _, term := range touched {
+		slices.Sort(term.pending) // a compound comes after its later parts
+		scratch, term.pending = term.addPositions(uint32(len(ix.docs)), doc.Head, term.pending, scratch), nil
+	}
+	ix.append(doc)
+}
+
+func (ix *Index[T]) append(doc document[T]) {
+	if doc.live() {
+		ix.numbers[doc.Key] = uint32(len(ix.docs))
+		ix.texts, ix.length = ix.texts+min(int(doc.Length), 1), ix.length+int(doc.Length)
+	} else {
+		ix.waste += int(doc.Length) + 1
+	}
+	ix.docs = append(ix.docs, doc)
+}
+
+func (ix *Index[T]) termOf(token []byte) *postings {
+	if term := ix.bySpelling[string(token)]; term != nil {
+		return term
+	}
+	return ix.addSpelling(string(token))
+}
+
+func (ix *Index[T]) addSpelling(spelling string) *postings {
+	stem := words.Stem(spelling)
+	if ix.terms[stem] == nil {
+		ix.terms[stem] = &postings{Stem: stem}
+	}
+	ix.spellings, ix.bySpelling[spelling] = append(ix.spellings, spelling), ix.terms[stem]
+	return ix.terms[stem]
+}
+
+// Remove drops a key, if it is there.
+func (ix *Index[T]) Remove(key string) {
+	number, ok := ix.numbers[key]
+	if !ok {
+		return
+	}
+	doc := &ix.docs[number]
+	ix.texts, ix.length, ix.waste = ix.texts-min(int(doc.Length), 1), ix.length-int(doc.Length), ix.waste+int(doc.Length)+1
+	*doc = document[T]{Length: doc.Length, Head: doc.Head}
+	delete(ix.numbers, key)
+	if ix.waste > (ix.length+len(ix.numbers))/4 {
+		ix.Compact()
+	}
+}
+
+// Compact drops all that removed texts left behind.
+func (ix *Index[T]) Compact() {
+	old, renumbered := ix.docs, make([]uint32, len(ix.docs))
+	ix.docs, ix.texts, ix.length, ix.waste = make([]document[T], 0, len(ix.numbers)), 0, 0, 0
+	for number, doc := range old {
+		if renumbered[number] = uint32(len(ix.docs)); doc.live() {
+			ix.append(doc)
+		}
+	}
+	for stem, term := range ix.terms {
+		c := cursor{rest: term.Data}
+		for term.Data, term.Last = nil, 0; c.next(); {
+			if old[c.doc].live() {
+				term.add(renumbered[c.doc], c.count, c.positions)
+			}
+		}
+		if term.Data == nil {
+			delete(ix.terms, stem)
+		}
+	}
+	ix.spellings = slices.DeleteFunc(ix.spellings, func(spelling string) bool {
+		unused := ix.bySpelling[spelling].Data == nil
+		if unused {
+			delete(ix.bySpelling, spelling)
+		}
+		return unused
+	})
+}
+
+// frequency counts the documents that have a term.
+func (ix *Index[T]) frequency(term *postings) (documents int) {
+	if term == nil {
+		return 0
+	}
+	for c := (cursor{rest: term.Data}); c.next(); {
+		if ix.docs[c.doc].live() {
+			documents++
+		}
+	}
+	return documents
+}
+
+// Texts counts the documents that have a word.
+func (ix *Index[T]) Texts() int { return ix.texts }

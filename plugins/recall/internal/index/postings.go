@@ -1,0 +1,109 @@
+package index
+
+import "encoding/binary"
+
+// postings lists the documents that have one term, in the order of their numbers.
+// Each is three varints (the step from the last number, the weighted count and the
+// length of what follows), and then the steps between its positions.
+type postings struct {
+	Stem string
+	Data []byte
+	Last uint32
+
+	pending []uint32 // its positions in the document that is being added
+}
+
+func (p *postings) add(doc, count uint32, positions []byte) {
+	p.Data = binary.AppendUvarint(p.Data, uint64(doc-p.Last))
+	p.Data = binary.AppendUvarint(p.Data, uint64(count))
+	p.Data = binary.AppendUvarint(p.Data, uint64(len(positions)))
+	p.Data, p.Last = append(p.Data, positions...), doc
+}
+
+// addPositions takes them in rising order. Those below head count for more.
+func (p *postings) addPositions(doc, head uint32, positions []uint32, scratch []byte) []byte {
+	var count, last uint32
+	scratch = scratch[:0]
+	for _, position := range positions {
+		if count++; position < head {
+			count += headWeight - 1
+		}
+		scratch, last = binary.AppendUvarint(scratch, uint64(position-last)), position
+	}
+	p.add(doc, count, scratch)
+	return scratch
+}
+
+// cursor walks a postings list.
+type cursor struct {
+	rest       []byte
+	doc, count uint32
+	positions  []byte
+}
+
+func (c *cursor) next() bool {
+	if len(c.rest) == 0 {
+		return false
+	}
+	step, rest := uvarint(c.rest)
+	c.count, rest = uvarint(rest)
+	length, rest := uvarint(rest)
+	c.doc, c.positions, c.rest = c.doc+step, rest[:length], rest[length:]
+	return true
+}
+
+func (c *cursor) appendPositions(into []uint32) []uint32 {
+	var position, step uint32
+	for rest := c.positions; len(rest) > 0; {
+		step, rest = uvarint(rest)
+		position += step
+		into = append(into, position)
+	}
+	return into
+}
+
+func uvarint(data []byte) (uint32, []byte) {
+	if data[0] < 0x80 {
+		return uint32(data[0]), data[1:]
+	}
+	value, size := binary.Uvarint(data)
+	return uint32(value), data[size:]
+}
+
+// pairs returns the places where second directly follows first. Working them out
+// for each query spares the index a term for every pair of Chinese characters.
+func (ix *Index[T]) pairs(first, second *postings) *postings {
+	joined := &postings{}
+	a, b := cursor{rest: first.Data}, cursor{rest: second.Data}
+	var left, right []uint32
+	var scratch []byte
+	for more := a.next() && b.next(); more; {
+		switch {
+		case a.doc < b.doc:
+			more = a.next()
+		case a.doc > b.doc:
+			more = b.next()
+		default:
+			left, right = a.appendPositions(left[:0]), b.appendPositions(right[:0])
+			if shared := followed(left, right); len(shared) > 0 {
+				scratch = joined.addPositions(a.doc, ix.docs[a.doc].Head, shared, scratch)
+			}
+			more = a.next() && b.next()
+		}
+	}
+	return joined
+}
+
+// followed keeps those of left whose successor is in right.
+func followed(left, right []uint32) []uint32 {
+	kept := left[:0]
+	for _, position := range left {
+		for len(right) > 0 && right[0] <= position {
+			right = right[1:]
+		}
+		if len(right) > 0 && right[0] == position+1 {
+			kept = append(kept, position)
+		}
+	}
+	return kept
+}

@@ -1,0 +1,165 @@
+package index
+
+import (
+	"cmp"
+	"math"
+	"slices"
+	"strings"
+	"unicode"
+	"unicode/utf8"
+
+	"github.com/nexusd/nexusd/plugins/recall/internal/words"
+)
+
+const (
+	// MaxTokens is how many tokens of a query count.
+	MaxTokens = 256
+	// maxGuessed bounds the unknown words of a query that the vocabulary is scanned for.
+	maxGuessed, maxGuesses = 8, 4
+	// Shorter words are one edit away from too many others.
+	shortestTypo, shortestPrefix = 5, 4
+)
+
+// What a clause counts for, beside a plain word.
+const (
+	guessWeight     = 0.6
+	partWeight      = 0.4
+	characterWeight = 0.5
+)
+
+// clause is one thing that a query looks for.
+type clause struct {
+	// typed is the query's word for it.
+	typed string
+	term  *postings
+	// weight includes the term's rarity.
+	weight float64
+	// A supporting clause adds to a hit's score, but makes no hit by itself.
+	supporting bool
+	// order is its place among the query's tokens.
+	order int
+}
+
+// Query is a question in one index's terms. It is valid until that changes; its Matcher lasts.
+type Query struct {
+	clauses []clause
+	// Guesses has the words that stand in for each word that no document has.
+	Guesses map[string][]string
+}
+
+type queryToken struct {
+	words.Token
+	text string
+}
+
+func tokensOf(text string) (tokens []queryToken) {
+	for token := range words.Tokens(text) {
+		if tokens = append(tokens, queryToken{token, string(token.Text)}); len(tokens) == MaxTokens {
+			break
+		}
+	}
+	isStop := func(t queryToken) bool { return words.IsStop(t.text) }
+	if telling := slices.DeleteFunc(slices.Clone(tokens), isStop); len(telling) > 0 {
+		return telling
+	}
+	return tokens
+}
+
+// Parse prepares a query.
+func (ix *Index[T]) Parse(text string) *Query {
+	tokens := tokensOf(text)
+	q, seen := &Query{Guesses: map[string][]string{}}, map[string]bool{}
+	add := func(stem string, c clause) bool {
+		if seen[stem] {
+			return true
+		}
+		frequency := float64(ix.frequency(c.term))
+		if seen[stem] = frequency > 0; seen[stem] {
+			c.weight *= math.Log(1 + (float64(ix.texts)-frequency+0.5)/(frequency+0.5))
+			q.clauses = append(q.clauses, c)
+		}
+		return seen[stem]
+	}
+	guessed := 0
+	for i, token := range tokens {
+		stem := words.Stem(token.text)
+		c := clause{typed: strings.ToLower(text[token.Start:token.End]), term: ix.terms[stem], weight: 1, order: i}
+		if token.Kind == words.Character {
+			before, after := i > 0 && adjacent(tokens[i-1], token), i+1 < len(tokens) && adjacent(token, tokens[i+1])
+			if before && c.term != nil && ix.terms[tokens[i-1].text] != nil && !seen[tokens[i-1].text+stem] {
+				pair := c
+				pair.typed, pair.term = tokens[i-1].text+stem, ix.pairs(ix.terms[tokens[i-1].text], c.term)
+				pair.term.Stem = pair.typed
+				add(pair.typed, pair)
+			}
+			if before || after {
+				c.weight, c.supporting = characterWeight, true
+			}
+		}
+		switch {
+		case add(stem, c) && token.Kind == words.Compound:
+			q.discountParts(tokens, i)
+		case !seen[stem] && token.Kind != words.Character && guessed < maxGuessed:
+			guessed++
+			for _, guess := range ix.guesses(token.text) {
+				c.term, c.weight = ix.bySpelling[guess], guessWeight
+				add(c.term.Stem, c)
+				q.Guesses[c.typed] = append(q.Guesses[c.typed], guess)
+			}
+		}
+	}
+	return q
+}
+
+func adjacent(a, b queryToken) bool {
+	return a.Kind == words.Character && b.Kind == words.Character && a.Position+1 == b.Position
+}
+
+// discountParts lets an identifier that a document has outweigh its pieces.
+func (q *Query) discountParts(tokens []queryToken, compound int) {
+	for i := range q.clauses {
+		if c := &q.clauses[i]; c.order < compound && tokens[c.order].Start >= tokens[compound].Start {
+			c.weight *= partWeight
+		}
+	}
+}
+
+// guesses returns the commonest words that are a typo away from word, or start with it.
+func (ix *Index[T]) guesses(word string) []string {
+	length := utf8.RuneCountInString(word)
+	if length < shortestPrefix {
+		return nil
+	}
+	// A number that differs is another number.
+	mayBeTypo := length >= shortestTypo && !strings.ContainsFunc(word, unicode.IsDigit)
+	var near []string
+	for _, spelling := range ix.spellings {
+		if strings.HasPrefix(spelling, word) || mayBeTypo && oneEditApart(word, spelling) {
+			near = append(near, spelling)
+		}
+	}
+	frequency := map[string]int{}
+	for _, spelling := range near {
+		frequency[spelling] = ix.frequency(ix.bySpelling[spelling])
+	}
+	near = slices.DeleteFunc(near, func(spelling string) bool { return frequency[spelling] == 0 })
+	slices.SortFunc(near, func(a, b string) int { return cmp.Or(frequency[b]-frequency[a], cmp.Compare(a, b)) })
+	return near[:min(len(near), maxGuesses)]
+}
+
+// oneEditApart reports whether a letter added, dropped, changed or swapped with the next makes a into b.
+func oneEditApart(a, b string) bool {
+	if len(a) > len(b)+utf8.UTFMax || len(b) > len(a)+utf8.UTFMax {
+		return false
+	}
+	for {
+		x, xSize := utf8.DecodeRuneInString(a)
+		y, ySize := utf8.DecodeRuneInString(b)
+		restA, restB := a[xSize:], b[ySize:]
+		if x != y || xSize == 0 {
+			return restA == restB || restA == b || a == restB ||
+				strings.HasPrefix(restA, b[:ySize]) && strings.HasPrefix(restB, a[:xSize]) && restA[ySize:] == restB[xSize:]
+		}
+		a, b = restA, restB
+	}
+}

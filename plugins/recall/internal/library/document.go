@@ -1,0 +1,148 @@
+// Package library stores Recall's documents with their revisions. It is the one
+// place that writes, and holds the rules for what may be stored.
+package library
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"fmt"
+	"iter"
+	"time"
+
+	"github.com/nexusd/nexusd/plugins/recall/internal/markdown"
+	"github.com/nexusd/nexusd/sdk"
+)
+
+// MaxSize is the largest document, in bytes.
+const MaxSize = 1 << 20
+
+const (
+	documentPrefix = "document/"
+	revisionPrefix = "revision/"
+	changePrefix   = "change/"
+	sequenceKey    = "sequence"
+)
+
+// Revision says who changed a document, and when.
+type Revision struct {
+	Number   int       `json:"revision"`
+	Action   string    `json:"action"`
+	Author   string    `json:"author"`
+	AuthorID string    `json:"author_id"`
+	Time     time.Time `json:"time"`
+	Size     int       `json:"size_bytes"`
+	Deleted  bool      `json:"deleted,omitempty"`
+}
+
+// Document is the latest revision under a path. Its Number is zero if there never was one.
+type Document struct {
+	Path string `json:"-"`
+	Revision
+	// Modified is the Time, or that of an imported file.
+	Modified time.Time `json:"modified"`
+	// Sequence numbers the changes of all documents.
+	Sequence uint64 `json:"sequence"`
+	// Deletion is the same for all that one call deleted.
+	Deletion time.Time `json:"deletion,omitzero"`
+	// Purged is a deleted document of which nothing is left to restore.
+	Purged bool `json:"purged,omitempty"`
+	// File is as it was imported, with any byte order mark and CRLF. A deleted document keeps it.
+	File []byte `json:"-"`
+
+	version uint64
+}
+
+// Exists reports whether the document is there to be read.
+func (d Document) Exists() bool { return d.Number > 0 && !d.Deleted }
+
+// Text is the File as clean text.
+func (d Document) Text() string { return markdown.Decode(d.File) }
+
+// Missing returns the error for a document that does not exist, or else nil.
+func (d Document) Missing() error {
+	switch {
+	case d.Exists():
+		return nil
+	case d.Deleted && !d.Purged:
+		return sdk.Errorf(sdk.NotFound, "%s was deleted. The action undelete of recall_write brings it back.", d.Path)
+	}
+	return sdk.Errorf(sdk.NotFound, "There is no document %s. recall_search and recall_maintain's list find those that exist.", d.Path)
+}
+
+// A record is one line of JSON, and then bytes.
+func encode(header any, rest []byte) []byte {
+	line, _ := json.Marshal(header) // plain fields always encode
+	return append(append(line, '\n'), rest...)
+}
+
+func decode(entry sdk.Entry, header any) (rest []byte, err error) {
+	line, rest, _ := bytes.Cut(entry.Value, []byte("\n"))
+	if err := json.Unmarshal(line, header); err != nil {
+		return nil, fmt.Errorf("the stored record %q is damaged: %w", entry.Key, err)
+	}
+	return rest, nil
+}
+
+func documentOf(entry sdk.Entry) (d Document, err error) {
+	d.Path, d.version = entry.Key[len(documentPrefix):], entry.Version
+	if entry.Version != 0 {
+		d.File, err = decode(entry, &d)
+	}
+	return d, err
+}
+
+// GetMany yields a Document for each path, in their order.
+func GetMany(ctx context.Context, paths []string) iter.Seq2[Document, error] {
+	keys := make([]string, len(paths))
+	for i, path := range paths {
+		keys[i] = documentPrefix + path
+	}
+	return decoded(sdk.GetMany(ctx, keys...), documentOf)
+}
+
+// Get returns the document under a path, which may not exist.
+func Get(ctx context.Context, path string) (d Document, err error) {
+	for d, err = range GetMany(ctx, []string{path}) {
+		break
+	}
+	return d, err
+}
+
+// decoded ends after the first error.
+func decoded[T any](entries iter.Seq2[sdk.Entry, error], read func(sdk.Entry) (T, error)) iter.Seq2[T, error] {
+	return func(yield func(T, error) bool) {
+		for entry, err := range entries {
+			var value T
+			if err == nil {
+				value, err = read(entry)
+			}
+			if !yield(value, err) || err != nil {
+				return
+			}
+		}
+	}
+}
+
+// Change is the latest change of one document.
+type Change struct {
+	Path     string    `json:"path"`
+	Sequence uint64    `json:"sequence"`
+	Time     time.Time `json:"time"`
+}
+
+func changeKey(sequence uint64) string { return fmt.Sprintf("%s%016x", changePrefix, sequence) }
+
+// Changes returns up to limit changes after a sequence number. A document that changes again moves to the end.
+func Changes(ctx context.Context, after uint64, limit int) (changes []Change, err error) {
+	read := func(entry sdk.Entry) (c Change, err error) {
+		_, err = decode(entry, &c)
+		return c, err
+	}
+	for change, err := range decoded(sdk.Scan(ctx, sdk.Range{Prefix: changePrefix, After: changeKey(after)}), read) {
+		if changes = append(changes, change); err != nil || len(changes) == limit {
+			return changes, err
+		}
+	}
+	return changes, nil
+}

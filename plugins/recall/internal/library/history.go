@@ -1,0 +1,122 @@
+package library
+
+import (
+	"context"
+	"fmt"
+	"iter"
+	"slices"
+
+	"github.com/nexusd/nexusd/sdk"
+)
+
+// earlier is a revision, as its difference from the next: it has the same first
+// Prefix and last Suffix bytes, and middle between them. So a document that only
+// grows costs no more than its size, however often it was appended to.
+type earlier struct {
+	Revision
+	Prefix int `json:"prefix"`
+	Suffix int `json:"suffix"`
+
+	middle []byte
+}
+
+// No path has a line end.
+func revisionsOf(path string) string { return revisionPrefix + path + "\n" }
+
+func revisionKey(path string, number int) string {
+	return fmt.Sprintf("%s%016x", revisionsOf(path), number)
+}
+
+func encodeEarlier(old Document, next []byte) []byte {
+	e, shortest := earlier{Revision: old.Revision}, min(len(old.File), len(next))
+	for e.Prefix < shortest && old.File[e.Prefix] == next[e.Prefix] {
+		e.Prefix++
+	}
+	for e.Prefix+e.Suffix < shortest && old.File[len(old.File)-1-e.Suffix] == next[len(next)-1-e.Suffix] {
+		e.Suffix++
+	}
+	return encode(e, old.File[e.Prefix:len(old.File)-e.Suffix])
+}
+
+// before yields the revisions below a number, the newest first.
+func before(ctx context.Context, path string, number int) iter.Seq2[earlier, error] {
+	return decoded(sdk.Scan(ctx, sdk.Range{Prefix: revisionsOf(path), After: revisionKey(path, number), Reverse: true}),
+		func(entry sdk.Entry) (e earlier, err error) {
+			e.middle, err = decode(entry, &e)
+			return e, err
+		})
+}
+
+// History returns up to limit revisions from one number down.
+func (d Document) History(ctx context.Context, from, limit int) ([]Revision, error) {
+	if d.Number == 0 || d.Purged {
+		return nil, d.Missing()
+	}
+	revisions := []Revision{}
+	if from >= d.Number {
+		revisions = append(revisions, d.Revision)
+	}
+	for e, err := range before(ctx, d.Path, min(from, d.Number-1)+1) {
+		if err != nil || len(revisions) == limit {
+			return revisions, err
+		}
+		revisions = append(revisions, e.Revision)
+	}
+	return revisions, nil
+}
+
+// At returns the document as one revision left it.
+func (d Document) At(ctx context.Context, number int) (Document, error) {
+	if d.Number == 0 || d.Purged {
+		return d, d.Missing()
+	}
+	if number == d.Number {
+		return d, nil
+	}
+	if 0 < number && number < d.Number {
+		file, next := slices.Clone(d.File), d.Number
+		for e, err := range before(ctx, d.Path, d.Number) {
+			if err != nil {
+				return d, err
+			}
+			if next--; e.Number != next { // the rest was purged
+				break
+			}
+			if file = slices.Replace(file, e.Prefix, len(file)-e.Suffix, e.middle...); e.Number == number {
+				return Document{Path: d.Path, Revision: e.Revision, Modified: e.Time, File: file}, nil
+			}
+		}
+	}
+	return d, sdk.Errorf(sdk.NotFound, "%s has no revision %d; its latest is %d. The action history of recall_maintain lists them.", d.Path, number, d.Number)
+}
+
+// Purge erases a document's earlier revisions for good, and a deleted document altogether.
+func (w *Writer) Purge(ctx context.Context, d Document) (revisions int, err error) {
+	const opsAtOnce = 256
+	var ops []sdk.Op
+	// The oldest go first, so that what an interruption leaves can still be read.
+	for entry, err := range sdk.Scan(ctx, sdk.Range{Prefix: revisionsOf(d.Path), KeysOnly: true}) {
+		if err != nil {
+			return 0, err
+		}
+		if entry.Key < revisionKey(d.Path, d.Number) {
+			ops = append(ops, sdk.Delete(entry.Key))
+		}
+	}
+	for part := range slices.Chunk(ops, opsAtOnce) {
+		if _, err := sdk.Apply(ctx, part...); err != nil {
+			return 0, err
+		}
+	}
+	if !d.Deleted || d.Purged {
+		return len(ops), nil
+	}
+	// A stub stays, so that the indexes learn of it and revision numbers are not used again.
+	_, err = w.Edit(ctx, d.Path, func(current Document) (*Draft, error) {
+		if current.Number != d.Number {
+			return nil, nil
+		}
+		return &Draft{Action: "purge", Deletion: d.Deletion, purge: true}, nil
+	})
+	return len(ops) + 1, err
+}

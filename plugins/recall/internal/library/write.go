@@ -1,0 +1,171 @@
+package library
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"strconv"
+	"strings"
+	"time"
+	"unicode/utf8"
+
+	"golang.org/x/sync/semaphore"
+
+	"github.com/nexusd/nexusd/plugins/recall/internal/markdown"
+	"github.com/nexusd/nexusd/sdk"
+)
+
+// A document takes four operations of a batch, and twice its size.
+const batchDocuments, batchBytes = 60, 4 << 20
+
+// Draft is a document's next revision.
+type Draft struct {
+	// Action names it in the history.
+	Action string
+	File   []byte
+	// Modified is zero for now.
+	Modified time.Time
+	// Deletion, if set, deletes the document. File is then not used.
+	Deletion time.Time
+
+	purge bool
+}
+
+// Check refuses a file that may not be stored.
+func Check(path string, file []byte) error {
+	if len(file) > MaxSize {
+		return TooLarge(len(file))
+	}
+	text := markdown.Decode(file)
+	// Behind a UTF-8 mark, the decoder would replace bad bytes.
+	if !utf8.ValidString(text) || strings.Contains(text, "\x00") || bytes.HasPrefix(file, []byte("\ufeff")) && !utf8.Valid(file) {
+		return sdk.Errorf("NOT_TEXT", "It is not UTF-8 text, or holds a NUL. Save it as UTF-8.")
+	}
+	if len(text) > MaxSize {
+		return TooLarge(len(text))
+	}
+	return cmp.Or(checkCredentials(text), checkCredentials(path))
+}
+
+// TooLarge is the error for a document of this size.
+func TooLarge(size int) error {
+	return sdk.Errorf(sdk.TooLarge, "It would have %d bytes, and a document may have %d (1 MiB). Nothing was written; split it.", size, MaxSize)
+}
+
+// Writer changes documents. Conditions in storage keep its writes right; its lock
+// only spares this process's writers from starting again.
+type Writer struct {
+	turn *semaphore.Weighted
+	// Written gets a signal after each write.
+	Written chan struct{}
+}
+
+// NewWriter returns a Writer.
+func NewWriter() *Writer { return &Writer{semaphore.NewWeighted(1), make(chan struct{}, 1)} }
+
+// Editor returns the next revision of a document, or nil to leave it alone. It may
+// be asked more than once; then its last answer counts.
+type Editor func(current Document) (*Draft, error)
+
+// Edit changes one document atomically, and returns it as it then is.
+func (w *Writer) Edit(ctx context.Context, path string, edit Editor) (edited Document, err error) {
+	err = w.EditAll(ctx, []string{path}, edit, func(d Document, _ bool) { edited = d })
+	return edited, err
+}
+
+// EditAll changes distinct documents, each atomically, and calls done for each once it is on disk.
+func (w *Writer) EditAll(ctx context.Context, paths []string, edit Editor, done func(d Document, changed bool)) error {
+	for len(paths) > 0 {
+		b, err := w.commit(ctx, paths[:min(len(paths), batchDocuments)], edit)
+		if err != nil {
+			return err
+		}
+		for i, d := range b.documents {
+			done(d, b.changed[i])
+		}
+		paths = paths[len(b.documents):]
+	}
+	return nil
+}
+
+type batch struct {
+	sequence  uint64
+	ops       []sdk.Op
+	size      int
+	documents []Document
+	changed   []bool
+}
+
+// commit writes as many of the first paths as fit one batch.
+func (w *Writer) commit(ctx context.Context, paths []string, edit Editor) (*batch, error) {
+	if err := w.turn.Acquire(ctx, 1); err != nil {
+		return nil, err
+	}
+	defer w.turn.Release(1)
+	for {
+		counter, err := sdk.Get(ctx, sequenceKey)
+		if err != nil && sdk.Code(err) != sdk.NotFound {
+			return nil, err
+		}
+		b := &batch{}
+		if b.sequence, err = strconv.ParseUint(cmp.Or(string(counter.Value), "0"), 10, 64); err != nil {
+			return nil, err
+		}
+		if err := b.fill(ctx, paths, edit); err != nil || len(b.ops) == 0 {
+			return b, err
+		}
+		_, err = sdk.Apply(ctx, append(b.ops, sdk.Put(sequenceKey, strconv.AppendUint(nil, b.sequence, 10)).IfVersion(counter.Version))...)
+		if sdk.Code(err) == sdk.Conflict {
+			continue
+		}
+		select {
+		case w.Written <- struct{}{}:
+		default:
+		}
+		return b, err
+	}
+}
+
+func (b *batch) fill(ctx context.Context, paths []string, edit Editor) error {
+	for d, err := range GetMany(ctx, paths) {
+		var draft *Draft
+		if err == nil {
+			draft, err = edit(d)
+		}
+		if err == nil && draft != nil && draft.Deletion.IsZero() {
+			err = Check(d.Path, draft.File)
+		}
+		if err != nil {
+			return err
+		}
+		changed := draft != nil && (!draft.Deletion.IsZero() || !d.Exists() || !bytes.Equal(draft.File, d.File))
+		if changed {
+			d = b.add(sdk.CallerOf(ctx), d, draft)
+		}
+		if b.documents, b.changed, b.size = append(b.documents, d), append(b.changed, changed), b.size+len(d.File); b.size > batchBytes {
+			break
+		}
+	}
+	return nil
+}
+
+func (b *batch) add(author sdk.Caller, old Document, draft *Draft) Document {
+	b.sequence++
+	now := time.Now().UTC()
+	next := Document{Path: old.Path, Modified: cmp.Or(draft.Modified.UTC(), now), Sequence: b.sequence, Deletion: draft.Deletion, Purged: draft.purge, File: draft.File}
+	deleted := !draft.Deletion.IsZero()
+	if deleted && !next.Purged {
+		next.File, next.Modified = old.File, old.Modified
+	}
+	next.Revision = Revision{old.Number + 1, draft.Action, author.Name, author.ID, now, len(next.File), deleted}
+	b.ops = append(b.ops,
+		sdk.Put(documentPrefix+old.Path, encode(next, next.File)).IfVersion(old.version),
+		sdk.Put(changeKey(next.Sequence), encode(Change{old.Path, next.Sequence, now}, nil)))
+	if old.Number > 0 {
+		b.ops, b.size = append(b.ops, sdk.Delete(changeKey(old.Sequence))), b.size+len(old.File)
+	}
+	if old.Number > 0 && !old.Purged && !next.Purged {
+		b.ops = append(b.ops, sdk.Put(revisionKey(old.Path, old.Number), encodeEarlier(old, next.File)))
+	}
+	return next
+}

@@ -1,0 +1,130 @@
+package markdown
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/nexusd/nexusd/sdk"
+)
+
+// Append adds text, starting on a new line.
+func Append(text, added string) string {
+	if text != "" && !strings.HasSuffix(text, "\n") {
+		text += "\n"
+	}
+	return text + strings.TrimRight(added, " \t\n") + "\n"
+}
+
+// section returns the bytes under the first heading of that name, up to the next of the same or a higher rank.
+func section(text, name string) (start, end int, err error) {
+	const named = 20
+	d, level := Split(text), 0
+	name = strings.TrimSpace(name)
+	var others []string
+	for heading := range Headings(d.Rest) {
+		switch {
+		case level > 0 && heading.Level <= level:
+			return start, len(d.Block) + heading.Start, nil
+		case level == 0 && (heading.Text == name || strings.Repeat("#", heading.Level)+" "+heading.Text == name):
+			level, start = heading.Level, len(d.Block)+heading.End
+		case len(others) < named:
+			others = append(others, fmt.Sprintf("%.60q", heading.Text))
+		}
+	}
+	if level == 0 {
+		return 0, 0, sdk.Errorf("SECTION_NOT_FOUND", "The document has no heading %.100q. It has: [%s].", name, strings.Join(others, ", "))
+	}
+	return start, len(text), nil
+}
+
+func endLine(text string) string { return strings.TrimSuffix(text, "\n") + "\n" }
+
+// ReplaceSection puts content under a heading, in place of what is there.
+func ReplaceSection(text, name, content string) (string, error) {
+	start, end, err := section(text, name)
+	if err != nil {
+		return "", err
+	}
+	if content = Tidy(content); content != "" {
+		content = "\n" + content
+	}
+	if end < len(text) {
+		content += "\n"
+	}
+	return endLine(text[:start]) + content + text[end:], nil
+}
+
+// Fact is the outcome of SetFact.
+type Fact struct {
+	Key     string `json:"key"`
+	Value   string `json:"value"`
+	Found   bool   `json:"found"`
+	Changed bool   `json:"changed"`
+}
+
+// SetFact gives a new value to the first line such as "key: value" or "- key = value",
+// in a section or in the whole text. The line keeps its own style.
+func SetFact(text, within, key, value string, appendIfMissing bool) (string, Fact, error) {
+	fact, start, end := Fact{Key: key, Value: value}, 0, len(text)
+	if key == "" || strings.Contains(key+value, "\n") {
+		return "", fact, sdk.Errorf(sdk.InvalidArgument, "A fact needs a key, and is one line. Use the action patch for more.")
+	}
+	if within != "" {
+		var err error
+		if start, end, err = section(text, within); err != nil {
+			return "", fact, err
+		}
+	}
+	at := start
+	for line := range strings.Lines(text[start:end]) {
+		if lead, ok := factLead(line, key); ok {
+			edited := replaceValue(text, at, lead, value)
+			fact.Found, fact.Changed = true, edited != text
+			return edited, fact, nil
+		}
+		at += len(line)
+	}
+	if !appendIfMissing {
+		return "", fact, sdk.Errorf("FACT_NOT_FOUND", "No line starts with the key %.100q, so nothing was changed. append_if_missing adds it.", key)
+	}
+	fact.Changed = true
+	if within == "" {
+		return Append(text, key+": "+value), fact, nil
+	}
+	return endLine(text[:start]) + key + ": " + value + "\n" + text[start:], fact, nil
+}
+
+// factLead returns the line up to its value.
+func factLead(line, key string) (lead string, ok bool) {
+	rest := strings.TrimLeft(line, " \t")
+	if strings.HasPrefix(rest, "- ") || strings.HasPrefix(rest, "* ") {
+		rest = rest[2:]
+	}
+	if rest, ok = strings.CutPrefix(rest, key); !ok {
+		return "", false
+	}
+	for _, separator := range []string{":", "：", "=", " ="} {
+		if value, ok := strings.CutPrefix(rest, separator); ok {
+			lead = line[:len(line)-len(strings.TrimLeft(value, " \t"))]
+			if strings.TrimSpace(value) == "" && strings.HasSuffix(lead, ":") {
+				lead += " "
+			}
+			return lead, true
+		}
+	}
+	return "", false
+}
+
+// replaceValue rewrites the line at a byte. In front matter a value is YAML, and may span lines.
+func replaceValue(text string, at int, lead, value string) string {
+	end := len(text)
+	if length := strings.IndexByte(text[at:], '\n'); length >= 0 {
+		end = at + length
+	}
+	if block := Split(text).Block; at < len(block) {
+		if value = Scalar(value); !continues(text[at:]) {
+			end = at + len(strings.TrimRight(entriesOf(block[at:])[0], "\n"))
+		}
+	}
+	return text[:at] + lead + value + text[end:]
+}

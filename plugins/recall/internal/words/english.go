@@ -1,0 +1,87 @@
+package words
+
+import (
+	"strings"
+
+	"github.com/blevesearch/snowballstem"
+	"github.com/blevesearch/snowballstem/english"
+)
+
+// Stem returns what the forms of an English word have in common. Any other token is its own stem.
+func Stem(word string) string {
+	if strings.ContainsFunc(word, func(r rune) bool { return r < 'a' || r > 'z' }) {
+		return word
+	}
+	if plain, ok := irregular[word]; ok {
+		word = plain
+	}
+	env := snowballstem.NewEnv(word)
+	english.Stem(env)
+	return env.Current()
+}
+
+// irregular has the common forms that no suffix rule reaches, less those that are also other words.
+var irregular = func() map[string]string {
+	plain := map[string]string{}
+	for forms := range strings.SplitSeq(`become became, begin began begun, break broke broken, bring brought, build built, buy bought,
+		catch caught, child children, choose chose chosen, come came, deal dealt, draw drew drawn, drink drank, drive drove driven,
+		eat ate eaten, fall fell fallen, feel felt, fight fought, find found, fly flew flown, foot feet, forget forgot forgotten,
+		freeze froze frozen, get got gotten, give gave given, go goes went gone, grow grew grown, hang hung, hear heard, hide hid hidden,
+		hold held, index indices, keep kept, know knew known, learn learnt, lose lost, make made, man men, mean meant, meet met,
+		mouse mice, pay paid, ride rode ridden, run ran, say said, see saw seen, sell sold, send sent, show shown, sing sang sung,
+		sit sat, sleep slept, speak spoke spoken, spend spent, stand stood, steal stole stolen, swim swam, take took taken,
+		teach taught, tell told, think thought, throw threw thrown, tooth teeth, understand understood, wake woke woken,
+		wear wore worn, win won, woman women, write wrote written`, ",") {
+		fields := strings.Fields(forms)
+		for _, form := range fields[1:] {
+			plain[form] = fields[0]
+		}
+	}
+	return plain
+}()
+
+var stopWords = func() map[string]bool {
+	set := map[string]bool{}
+	for word := range strings.FieldsSeq(`a an the this that these those some any each both either such
+		i me my mine myself we us our ours you your yours he him his himself she her hers herself it its itself they them their theirs themselves
+		what which who whom whose when where why how there here
+		am is are was were be been being do does did doing done have has had having
+		can could shall should will would might must don doesn didn isn aren wasn weren hasn haven hadn couldn shouldn wouldn
+		and or but nor so if then than because as while not no also too very just
+		of in on at to for from by with about into onto over during through between`) {
+		set[word] = true
+	}
+	return set
+}()
+
+// IsStop reports whether a word says little of what a question is about.
+func IsStop(word string) bool { return stopWords[word] }
+
+// contraction returns the length of the 's, 'll or the like that text starts with.
+func contraction(text string) int {
+	rest, found := strings.CutPrefix(text, "'")
+	if !found {
+		if rest, found = strings.CutPrefix(text, "’"); !found {
+			return 0
+		}
+	}
+	ending := rest[:min(len(rest), 3)]
+	if end := strings.IndexFunc(ending, func(r rune) bool { return !inWord(r) }); end >= 0 {
+		ending = ending[:end]
+	}
+	switch strings.ToLower(ending) {
+	case "s", "t", "d", "m", "re", "ve", "ll":
+		return len(text) - len(rest) + len(ending)
+	}
+	return 0
+}
+
+// languageSuffix returns the length of what follows the letter in C++, C# or F#.
+func languageSuffix(text string) int {
+	for _, name := range []string{"c++", "g++", "c#", "f#"} {
+		if len(text) >= len(name) && strings.EqualFold(text[:len(name)], name) {
+			return len(name) - 1
+		}
+	}
+	return 0
+}

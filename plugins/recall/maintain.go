@@ -1,0 +1,142 @@
+package recall
+
+import (
+	"cmp"
+	"context"
+	"math"
+	"path"
+	"strconv"
+	"strings"
+
+	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
+	"github.com/nexusd/nexusd/plugins/recall/internal/library"
+	"github.com/nexusd/nexusd/sdk"
+)
+
+const defaultPage, largestPage = 200, 1000
+
+var maintainTool = sdk.Tool{
+	Name: "recall_maintain", Title: "Maintain Recall", Local: true, Lenient: true,
+	Description: "Look after Recall. list shows documents and folders. history shows one document's revisions, for recall_write's diff and restore. " +
+		"lint finds broken links, duplicates, bad front matter and stale cards, or else the terms that you give. " +
+		"embedding_status and reindex concern vector search. An answer with a next_cursor has more: pass that as cursor.",
+	Choices: map[string][]string{"action": {"list", "history", "lint", "embedding_status", "reindex", "reindex_cards"}},
+}
+
+type maintainInput struct {
+	Action      string   `json:"action,omitempty" jsonschema:"default list"`
+	Prefix      string   `json:"prefix,omitempty" jsonschema:"a folder, such as recall/docs/ops; default everything"`
+	Path        string   `json:"path,omitempty" jsonschema:"history: the document"`
+	Deleted     bool     `json:"deleted,omitempty" jsonschema:"list: the deleted documents, which undelete can bring back"`
+	Terms       []string `json:"terms,omitempty" jsonschema:"lint: report the lines that hold one of these"`
+	Regex       bool     `json:"regex,omitempty" jsonschema:"lint: the terms are RE2 patterns"`
+	MaxEntries  int      `json:"max_entries,omitempty" jsonschema:"list, history: default 200, at most 1000"`
+	MaxFindings int      `json:"max_findings,omitempty" jsonschema:"lint: default 200, at most 1000"`
+	MaxResults  int      `json:"max_results,omitempty" jsonschema:"stands in for either"`
+	Cursor      string   `json:"cursor,omitempty" jsonschema:"the next_cursor of the page before"`
+}
+
+// OnlyReads lets a read-only token do all but rebuild vectors.
+func (in maintainInput) OnlyReads() bool { return !strings.HasPrefix(in.Action, "reindex") }
+
+func (in maintainInput) pageSize(asked int) int {
+	return limit(cmp.Or(asked, in.MaxResults), defaultPage, largestPage)
+}
+
+func (r *recall) maintain(ctx context.Context, in maintainInput) (out result, err error) {
+	if in.Prefix, err = library.Prefix(cmp.Or(in.Path, in.Prefix)); err != nil {
+		return nil, err
+	}
+	switch in.Action = cmp.Or(in.Action, "list"); in.Action {
+	case "list":
+		out, err = r.list(ctx, in)
+	case "history":
+		out, err = history(ctx, in)
+	case "lint":
+		out, err = r.lint(ctx, in)
+	case "embedding_status":
+		out = embeddingStatus(r.vectors.Status(ctx, true))
+	case "reindex":
+		out, err = r.reindex(ctx, in.Prefix)
+	case "reindex_cards":
+		out, err = r.reindex(ctx, cmp.Or(in.Prefix, library.Cards))
+	}
+	if err != nil {
+		return nil, err
+	}
+	out["recall_action"] = in.Action
+	return withOrigin(ctx, out), nil
+}
+
+// paged marks a page as the last, if next is empty.
+func paged(out result, next string) result {
+	if out["truncated"] = next != ""; next != "" {
+		out["next_cursor"] = next
+	}
+	return out
+}
+
+var errCursor = invalid("The cursor is not a next_cursor of this action.")
+
+type listed struct {
+	Path     string `json:"path"`
+	Name     string `json:"name"`
+	Type     string `json:"type"`
+	Size     int    `json:"size_bytes"`
+	Modified string `json:"modified,omitempty"`
+	Revision int    `json:"revision,omitempty"`
+	Deleted  string `json:"deleted_at,omitempty"`
+}
+
+// list gives each folder just before its first document. A cursor is the last path, with a slash if it is a folder's.
+func (r *recall) list(ctx context.Context, in maintainInput) (result, error) {
+	if _, err := library.Prefix(in.Cursor); err != nil {
+		return nil, errCursor
+	}
+	entries, err := r.catalog.Entries(ctx, in.Prefix)
+	if err != nil {
+		return nil, err
+	}
+	page, last, size := []listed{}, in.Cursor, in.pageSize(in.MaxEntries)
+	for _, e := range entries[catalog.From(entries, in.Cursor):] {
+		key := ""
+		for segment := range strings.SplitAfterSeq(e.Path, "/") {
+			if key += segment; key <= last || strings.HasPrefix(in.Prefix+"/", key) && key != e.Path || e.Deleted() != in.Deleted {
+				continue
+			}
+			if len(page) == size {
+				return paged(result{"entries": page, "count": len(page)}, last), nil
+			}
+			page, last = append(page, listedAt(e, key)), key
+		}
+	}
+	return paged(result{"entries": page, "count": len(page)}, ""), nil
+}
+
+func listedAt(e *catalog.Entry, key string) listed {
+	if folder, isFolder := strings.CutSuffix(key, "/"); isFolder {
+		return listed{Path: folder, Name: path.Base(folder), Type: "directory"}
+	}
+	file := listed{Path: e.Path, Name: path.Base(e.Path), Type: "file", Size: e.Size, Modified: timestamp(e.Modified), Revision: e.Revision}
+	if e.Deleted() {
+		file.Deleted = timestamp(e.Deletion)
+	}
+	return file
+}
+
+func history(ctx context.Context, in maintainInput) (result, error) {
+	from, err := strconv.Atoi(cmp.Or(in.Cursor, strconv.Itoa(math.MaxInt)))
+	if err != nil || from < 1 {
+		return nil, errCursor
+	}
+	d, err := find(ctx, in.Prefix)
+	if err != nil {
+		return nil, err
+	}
+	size, next := in.pageSize(in.MaxEntries), ""
+	revisions, err := d.History(ctx, from, size+1)
+	if len(revisions) > size {
+		revisions, next = revisions[:size], strconv.Itoa(revisions[size].Number)
+	}
+	return paged(result{"path": d.Path, "revisions": revisions, "count": len(revisions)}, next), err
+}

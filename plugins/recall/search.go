@@ -1,0 +1,168 @@
+package recall
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"sync"
+
+	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
+	"github.com/nexusd/nexusd/plugins/recall/internal/library"
+	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/vectors"
+)
+
+const (
+	maxQuery = 16 << 10
+	// retiredFactor lets an entry that is no longer current take a place only if it matches far better.
+	retiredFactor = 0.25
+	// fusionOffset is the usual constant of reciprocal rank fusion.
+	fusionOffset = 60
+)
+
+var searchTool = sdk.Tool{
+	Name: "recall_search", Title: "Search Recall", ReadOnly: true, Local: true, Lenient: true,
+	Description: "Search Recall, the memory that all machines and sessions share. Ask with keywords or a whole question; " +
+		"the best matches come first. Read one with recall_read.",
+	Choices: map[string][]string{"kind": {"all", "markdown", "card"}},
+}
+
+type searchInput struct {
+	Query      string `json:"query" jsonschema:"keywords or a question"`
+	Kind       string `json:"kind,omitempty" jsonschema:"card for experience cards only, markdown for all else; default all"`
+	Prefix     string `json:"prefix,omitempty" jsonschema:"search only this folder"`
+	MaxResults int    `json:"max_results,omitempty" jsonschema:"default 20, at most 200"`
+}
+
+type searchOutput struct {
+	Query   string `json:"query"`
+	Kind    string `json:"recall_kind"`
+	Count   int    `json:"count"`
+	Results []hit  `json:"results"`
+	// Mode is lexical or hybrid.
+	Mode         string              `json:"search_mode"`
+	VectorStatus vectors.State       `json:"vector_status"`
+	Note         string              `json:"note,omitempty"`
+	Guesses      map[string][]string `json:"similar_words,omitempty"`
+	origin
+}
+
+// scope is the part of the library that a search looks at.
+type scope struct{ folder, except string }
+
+func (s scope) has(path string) bool {
+	return library.Within(path, s.folder) && (s.except == "" || !library.Within(path, s.except))
+}
+
+func (s scope) vectorQuery(text string, limit int) vectors.Query {
+	return vectors.Query{Text: text, Prefix: startOfPaths(s.folder), ExcludePrefix: startOfPaths(s.except), Limit: limit}
+}
+
+func (in searchInput) scope() (s scope, err error) {
+	if s.folder, err = library.Prefix(in.Prefix); err != nil {
+		return s, err
+	}
+	switch {
+	case in.Kind == "markdown":
+		s.except = library.Cards
+	case in.Kind == "card" && library.Within(library.Cards, s.folder):
+		s.folder = library.Cards
+	case in.Kind == "card" && !catalog.IsCard(s.folder):
+		return s, invalid("Cards are under %s, which the prefix leaves out.", library.Cards)
+	}
+	return s, nil
+}
+
+func (s scope) factor(e *catalog.Entry) float64 {
+	switch {
+	case !s.has(e.Path):
+		return 0
+	case catalog.IsRetired(e.Status):
+		return retiredFactor
+	}
+	return 1
+}
+
+func (r *recall) search(ctx context.Context, in searchInput) (searchOutput, error) {
+	within, err := in.scope()
+	if err != nil {
+		return searchOutput{}, err
+	}
+	if len(in.Query) > maxQuery {
+		return searchOutput{}, sdk.Errorf(sdk.TooLarge, "A query may have %d KiB.", maxQuery>>10)
+	}
+	if !catalog.HasWords(in.Query) {
+		return searchOutput{}, invalid("The query has no word to search for.")
+	}
+	count := limit(in.MaxResults, 20, 200)
+	depth := max(2*count, 20)
+
+	var near vectors.Answer
+	var asking sync.WaitGroup
+	asking.Go(func() { near = r.vectors.Search(ctx, within.vectorQuery(in.Query, depth)) })
+	found, err := r.catalog.Search(ctx, in.Query, depth, within.factor)
+	if asking.Wait(); err != nil {
+		return searchOutput{}, err
+	}
+
+	out := searchOutput{Query: in.Query, Kind: cmp.Or(in.Kind, "all"), Mode: "lexical", VectorStatus: near.State, Guesses: found.Guesses, origin: originOf(ctx)}
+	switch near.State {
+	case vectors.Unavailable:
+		out.Note = "These results are lexical only, since vector search is unavailable. " + near.Reason
+	case vectors.Ready, vectors.Building:
+		out.Mode = "hybrid"
+	case vectors.NotConfigured:
+	}
+	out.Results, err = describeHits(ctx, r.fuse(found, near.Hits, within, count), found.Matcher, in.Query)
+	out.Count = len(out.Results)
+	return out, err
+}
+
+// ranked is a document with its place in either ranking, from 1, or zero.
+type ranked struct {
+	*catalog.Entry
+	lexical, vector int
+	near            vectors.Hit
+	score           float64
+}
+
+// fuse takes the best of both rankings, and puts those that are no longer current last.
+func (r *recall) fuse(found catalog.Found, near []vectors.Hit, within scope, count int) []*ranked {
+	var all []*ranked
+	byPath := map[string]*ranked{}
+	add := func(entry *catalog.Entry, rank int) *ranked {
+		if byPath[entry.Path] == nil {
+			byPath[entry.Path] = &ranked{Entry: entry}
+			all = append(all, byPath[entry.Path])
+		}
+		byPath[entry.Path].score += 1 / float64(fusionOffset+rank)
+		return byPath[entry.Path]
+	}
+	for i, hit := range found.Hits {
+		add(hit.Value, i+1).lexical = i + 1
+	}
+	var nearest []*ranked
+	for _, hit := range near {
+		if entry := r.catalog.Lookup(hit.ID); entry != nil && !entry.Deleted() && hit.Cosine > 0 && within.has(hit.ID) {
+			nearest = append(nearest, &ranked{Entry: entry, near: hit})
+		}
+	}
+	for i, item := range currentFirst(nearest) {
+		fused := add(item.Entry, i+1)
+		fused.vector, fused.near = i+1, item.near
+	}
+	slices.SortStableFunc(all, func(a, b *ranked) int { return cmp.Compare(b.score, a.score) })
+	return currentFirst(all[:min(len(all), count)])
+}
+
+func currentFirst(all []*ranked) []*ranked {
+	var current, retired []*ranked
+	for _, item := range all {
+		if catalog.IsRetired(item.Status) {
+			retired = append(retired, item)
+		} else {
+			current = append(current, item)
+		}
+	}
+	return append(current, retired...)
+}

@@ -1,0 +1,142 @@
+package recall
+
+import (
+	"context"
+	"encoding/json"
+
+	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
+	"github.com/nexusd/nexusd/plugins/recall/internal/library"
+	"github.com/nexusd/nexusd/sdk"
+)
+
+var writeTool = sdk.Tool{
+	Name: "recall_write", Title: "Write to Recall", Local: true, Lenient: true,
+	Description: "Create, edit or delete in Recall, the memory that all machines and sessions share. " +
+		"Target markdown is a document, at profile.md or any path under recall/. Target card makes one short, reusable lesson (plan, create); " +
+		"edit and delete cards as markdown. Only a create under recall/docs/inbox/ needs no confirmed: without it, edits are previews. " +
+		"Each change is a revision, which diff shows and restore or undelete takes back. Keep credentials in private_note_manage instead.",
+	Choices: map[string][]string{
+		"target": {"markdown", "card"},
+		"action": {"plan", "create", "replace", "append", "patch", "update_fact", "diff", "delete", "restore", "undelete"},
+		"scope":  catalog.Choices["scope"], "status": catalog.Choices["status"], "confidence": catalog.Choices["confidence"], "card_type": catalog.Choices["card_type"],
+	},
+}
+
+type writeInput struct {
+	Target           string `json:"target"`
+	Action           string `json:"action"`
+	Confirmed        bool   `json:"confirmed,omitempty" jsonschema:"true to write; no earlier preview is needed"`
+	DryRun           bool   `json:"dry_run,omitempty" jsonschema:"preview any action, even a confirmed one"`
+	Path             string `json:"path,omitempty" jsonschema:"a document, or for delete and undelete also a folder; without one, a new document goes to the inbox"`
+	Content          string `json:"content,omitempty" jsonschema:"Markdown; if it has no front matter, replace keeps the document's own"`
+	ExpectedRevision *int   `json:"expected_revision,omitempty" jsonschema:"the revision that you read, or 0 for none; if the document has changed since, nothing is written"`
+
+	Old            string `json:"old,omitempty" jsonschema:"patch, diff: each occurrence of this becomes new"`
+	New            string `json:"new,omitempty"`
+	Section        string `json:"section,omitempty" jsonschema:"patch, diff: the heading whose text becomes section_content; update_fact: where to look"`
+	SectionContent string `json:"section_content,omitempty"`
+	Append         string `json:"append,omitempty" jsonschema:"append, patch, diff: text for the end"`
+
+	Key             string                     `json:"key,omitempty" jsonschema:"update_fact: the key of a line such as 'port: 8080', in the front matter too"`
+	Value           string                     `json:"value,omitempty"`
+	Facts           map[string]json.RawMessage `json:"facts,omitempty" jsonschema:"update_fact: several keys with their values"`
+	AppendIfMissing bool                       `json:"append_if_missing,omitempty"`
+
+	Revision   int `json:"revision,omitempty" jsonschema:"restore: the revision to return to; diff: the one to compare from"`
+	ToRevision int `json:"to_revision,omitempty" jsonschema:"diff: the revision to compare with; default the latest"`
+	MaxBytes   int `json:"max_bytes,omitempty" jsonschema:"longest diff; default 60000"`
+
+	Title         string   `json:"title,omitempty" jsonschema:"a card's title, which it needs"`
+	Summary       string   `json:"summary,omitempty" jsonschema:"stands in for a card's content"`
+	Overwrite     bool     `json:"overwrite,omitempty" jsonschema:"replace a card of the same path"`
+	AllowWarnings bool     `json:"allow_warnings,omitempty" jsonschema:"write a card despite its warnings"`
+	CardType      string   `json:"card_type,omitempty" jsonschema:"default runbook"`
+	Type          string   `json:"type,omitempty" jsonschema:"another name for card_type"`
+	Evidence      string   `json:"evidence,omitempty" jsonschema:"what shows a card to be true"`
+	Boundary      string   `json:"boundary,omitempty" jsonschema:"where a card applies"`
+	Scope         string   `json:"scope,omitempty" jsonschema:"this and the following go into new front matter"`
+	Project       string   `json:"project,omitempty"`
+	Status        string   `json:"status,omitempty"`
+	Confidence    string   `json:"confidence,omitempty"`
+	Source        string   `json:"source,omitempty"`
+	Tags          []string `json:"tags,omitempty"`
+}
+
+// OnlyReads lets a read-only token preview.
+func (in writeInput) OnlyReads() bool { return in.DryRun || in.Action == "plan" || in.Action == "diff" }
+
+func (in writeInput) writes() bool { return in.Confirmed && !in.OnlyReads() }
+
+func (in writeInput) checkRevision(d library.Document) error {
+	if in.ExpectedRevision == nil || *in.ExpectedRevision == d.Number || *in.ExpectedRevision == 0 && !d.Exists() {
+		return nil
+	}
+	if d.Number == 0 {
+		return sdk.Errorf(sdk.Conflict, "%s does not exist, so it has no revision %d. Nothing was written.", d.Path, *in.ExpectedRevision)
+	}
+	return sdk.Errorf(sdk.Conflict, "%s is at revision %d (%s by %s), not %d. Nothing was written: read it again, and redo the change.",
+		d.Path, d.Number, d.Action, d.Author, *in.ExpectedRevision)
+}
+
+func needsConfirmation(format string, args ...any) error {
+	return sdk.Errorf("CONFIRMATION_REQUIRED", format+" Nothing was changed; call again with confirmed: true.", args...)
+}
+
+func (r *recall) write(ctx context.Context, in writeInput) (out result, err error) {
+	switch {
+	case in.Target == "card":
+		out, err = r.writeCard(ctx, in)
+	case in.Action == "diff":
+		out, err = diffAction(ctx, in)
+	case in.Action == "delete":
+		out, err = r.delete(ctx, in)
+	case in.Action == "undelete":
+		out, err = r.undelete(ctx, in)
+	default:
+		out, err = r.editMarkdown(ctx, in)
+	}
+	if err != nil {
+		return nil, err
+	}
+	out["recall_target"], out["recall_action"] = in.Target, in.Action
+	return withOrigin(ctx, out), nil
+}
+
+// outcome is what a change did, or would do.
+type outcome struct {
+	before, after library.Document
+	text          string
+}
+
+// change previews or makes one change, by the same rules.
+func (r *recall) change(ctx context.Context, in writeInput, path string, really bool, next func(library.Document) (string, error)) (o outcome, err error) {
+	edit := func(current library.Document) (_ *library.Draft, err error) {
+		if err := in.checkRevision(current); err != nil {
+			return nil, err
+		}
+		o.before = current
+		if o.text, err = next(current); err != nil || current.Exists() && o.text == current.Text() {
+			return nil, err
+		}
+		return &library.Draft{Action: in.Action, File: []byte(o.text)}, nil
+	}
+	if really {
+		after, err := r.writer.Edit(ctx, path, edit)
+		o.after = after
+		return o, err
+	}
+	current, err := library.Get(ctx, path)
+	if err == nil {
+		_, err = edit(current)
+	}
+	if err == nil {
+		err = library.Check(path, []byte(o.text))
+	}
+	return o, err
+}
+
+func written(d library.Document) shown {
+	document, text := show(d)
+	document.Content = text
+	return document
+}
