@@ -19,6 +19,8 @@ type measure struct {
 	peer     string
 	workload stack.Workload
 	link     netlab.Link
+	// linkless is for a measure that no node's transport has a part in.
+	linkless bool
 	// once is for a measure too slow to repeat.
 	once  bool
 	take  func(context.Context, *trial) error
@@ -66,6 +68,12 @@ func measures() []measure {
 	}, {
 		name: "plugin", title: "A plugin's tool, against a ping that the broker answers itself",
 		take: pluginCall, goals: map[string]goal{pluginAdds: atMost(300, 0)},
+	}, {
+		name: "recall", title: "Recall with 10,000 notes of 2 KB", linkless: true,
+		take: recallSearch(10_000), goals: map[string]goal{searchP50: atMost(5, 0), recallPeak: atMost(150, 0)},
+	}, {
+		name: "recall-large", title: "Recall with 100,000 notes of 2 KB", linkless: true, once: true,
+		take: recallSearch(100_000),
 	}, {
 		name: "restart", title: "A lone node after the broker is killed",
 		take: loneRestart, goals: map[string]goal{loneReturn: atMost(3, 0)},

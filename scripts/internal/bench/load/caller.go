@@ -121,6 +121,11 @@ func (c *Caller) Hello() error {
 	return c.ask("tools/call", `{"name":"hello","arguments":{"name":"Ada"}}`, `"greeting":"Hello, Ada!"`)
 }
 
+// Search asks Recall a question of plain words, and checks that something is found.
+func (c *Caller) Search(question string) error {
+	return c.ask("tools/call", fmt.Sprintf(`{"name":"recall_search","arguments":{"query":%q}}`, question), `"matched_terms":[`)
+}
+
 // Publish returns the download URL of a shared file.
 func (c *Caller) Publish(path string) (string, error) {
 	const field = `"url":`

@@ -86,6 +86,14 @@ func (p *Process) Memory() (Memory, error) {
 	return memory, nil
 }
 
+// PeakMemory returns the most that a process has had resident, in KiB.
+func PeakMemory(pid int) (peak float64, err error) {
+	if _, err := fmt.Sscan(Field(fmt.Sprintf("/proc/%d/status", pid), "VmHWM"), &peak); err != nil {
+		return 0, fmt.Errorf("cannot read the memory of process %d: %w", pid, err)
+	}
+	return peak, nil
+}
+
 // Field returns the first value of name in a file of "name: value" lines, or "".
 func Field(path, name string) string {
 	text, _ := os.ReadFile(path) // a missing file has no fields

@@ -75,7 +75,11 @@ func (n *Nexusd) startBroker() (err error) {
 
 // manage runs a nexusd command and decodes what it prints.
 func (n *Nexusd) manage(ctx context.Context, into any, args ...string) error {
-	ctx, cancel := context.WithTimeout(ctx, startPatience)
+	return n.manageWithin(ctx, startPatience, into, args...)
+}
+
+func (n *Nexusd) manageWithin(ctx context.Context, patience time.Duration, into any, args ...string) error {
+	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	argv := append([]string{n.site.Programs.Nexusd, "--json", "--data-dir", n.dataDir()}, args...)
 	out, err := proc.Output(proc.Command(ctx, argv...))
@@ -117,11 +121,6 @@ func (n *Nexusd) startNode(ctx context.Context, workload Workload) error {
 		argv = append(argv, "--mcp-config", s.path("mcp.json"))
 	}
 	return s.run(s.Network.Node, "the node", argv...)
-}
-
-// InstallHello installs the example plugin.
-func (n *Nexusd) InstallHello(ctx context.Context) error {
-	return n.manage(ctx, new(json.RawMessage), "plugin", "install", n.site.Programs.HelloPlugin)
 }
 
 // Target implements Stack.

@@ -1,0 +1,71 @@
+//go:build linux
+
+package main
+
+import (
+	"context"
+	"os"
+	"time"
+
+	"github.com/nexusd/nexusd/scripts/internal/bench/corpus"
+	"github.com/nexusd/nexusd/scripts/internal/bench/load"
+	"github.com/nexusd/nexusd/scripts/internal/bench/proc"
+)
+
+const searchP50, recallPeak = "search p50, ms", "plugin's peak memory, MiB"
+
+// recallSearch imports notes, and asks for the default 20 results of each question.
+func recallSearch(notes int) func(context.Context, *trial) error {
+	return func(ctx context.Context, t *trial) error {
+		broker, err := t.startNexusd(ctx)
+		if err != nil {
+			return err
+		}
+		dir, err := os.MkdirTemp(t.sites[0].Dir, "notes")
+		if err != nil {
+			return err
+		}
+		if err := corpus.Write(dir, notes); err != nil {
+			return err
+		}
+		callers, err := broker.Target().Connect(ctx, 1)
+		if err != nil {
+			return err
+		}
+		defer callers.Close()
+		questions, asked := corpus.Questions(notes), 0
+		search := func(c *load.Caller) error {
+			asked++
+			return c.Search(questions[asked%len(questions)])
+		}
+		untilSearched := func(label string, work func() error) error {
+			began := time.Now()
+			if err := work(); err != nil {
+				return err
+			}
+			err := search(callers[0])
+			t.record(label, time.Since(began).Seconds())
+			return err
+		}
+
+		if err := untilSearched("import and first search, s", func() error { return broker.Import(ctx, dir, notes) }); err != nil {
+			return err
+		}
+		timings, err := callers.Saturate(t.window(), search)
+		if err != nil {
+			return err
+		}
+		t.record(searchP50, millis(timings.Percentile(50)))
+		t.record("search p99, ms", millis(timings.Percentile(99)))
+		pid, err := broker.PluginPID(ctx, "recall")
+		if err != nil {
+			return err
+		}
+		peak, err := proc.PeakMemory(pid)
+		if err != nil {
+			return err
+		}
+		t.record(recallPeak, peak/1024)
+		return untilSearched("restart with no saved index, s", func() error { return broker.RestartWithoutCache(ctx, "recall") })
+	}
+}
