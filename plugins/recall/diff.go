@@ -27,7 +27,8 @@ func diffAction(ctx context.Context, in writeInput) (result, error) {
 	if err != nil {
 		return nil, err
 	}
-	old, next, changes := from.Text(), "", 0
+	var next string
+	old, changes := from.Text(), 0
 	switch {
 	case !isBlank(in.Content) && isBlank(in.Section):
 		next, err = in.wholeText(from)

@@ -11,12 +11,10 @@ import (
 
 // Index holds texts by key, each with a T. Any number may read it at a time, or one may change it.
 type Index[T any] struct {
-	docs    []document[T] // by number
-	numbers map[string]uint32
-	terms   map[string]*postings // by stem
-	// spellings are the words as they were written, among which a typo is looked for.
-	spellings  []string
-	bySpelling map[string]*postings
+	docs       []document[T] // by number
+	numbers    map[string]uint32
+	vocabulary vocabulary
+	terms      []postings // by the number of their stem
 
 	// texts and length count the documents that are not empty; waste is what removed ones still take.
 	texts, length, waste int
@@ -33,7 +31,7 @@ func (d *document[T]) live() bool { return d.Key != "" }
 
 // New returns an empty index.
 func New[T any]() *Index[T] {
-	return &Index[T]{numbers: map[string]uint32{}, terms: map[string]*postings{}, bySpelling: map[string]*postings{}}
+	return &Index[T]{numbers: map[string]uint32{}, vocabulary: newVocabulary()}
 }
 
 // Get returns the value under key.
@@ -59,15 +57,12 @@ func (ix *Index[T]) Values() iter.Seq[T] {
 // Put adds or replaces a text. head is its title and labels.
 func (ix *Index[T]) Put(key string, value T, head, body string) {
 	ix.Remove(key)
-	var touched []*postings
+	var places []uint64 // a term's number, above a position
 	read := func(text string, base uint32) (end uint32) {
 		end = base
 		for token := range words.Tokens(text) {
-			term, position := ix.termOf(token.Text), base+uint32(token.Position)
-			if term.pending == nil {
-				touched = append(touched, term)
-			}
-			term.pending, end = append(term.pending, position), max(end, position+1)
+			position := base + uint32(token.Position)
+			places, end = append(places, uint64(ix.termOf(token.Text))<<32|uint64(position)), max(end, position+1)
 		}
 		return end
 	}
@@ -76,10 +71,13 @@ func (ix *Index[T]) Put(key string, value T, head, body string) {
 		doc.Head++ // so that no pair spans head and body
 	}
 	doc.Length = read(body, doc.Head)
+	slices.Sort(places)
+	var positions []uint32
 	var scratch []byte
-	for _, term := range touched {
-		slices.Sort(term.pending) // a compound comes after its later parts
-		scratch, term.pending = term.addPositions(uint32(len(ix.docs)), doc.Head, term.pending, scratch), nil
+	for i, place := range places {
+		if positions = append(positions, uint32(place)); i+1 == len(places) || places[i+1]>>32 != place>>32 {
+			scratch, positions = ix.terms[place>>32].addPositions(uint32(len(ix.docs)), doc.Head, positions, scratch), positions[:0]
+		}
 	}
 	ix.append(doc)
 }
@@ -94,20 +92,20 @@ func (ix *Index[T]) append(doc document[T]) {
 	ix.docs = append(ix.docs, doc)
 }
 
-func (ix *Index[T]) termOf(token []byte) *postings {
-	if term := ix.bySpelling[string(token)]; term != nil {
-		return term
+func (ix *Index[T]) termOf(spelling []byte) uint32 {
+	number := ix.vocabulary.add(spelling)
+	if int(number) == len(ix.terms) {
+		ix.terms = append(ix.terms, postings{})
 	}
-	return ix.addSpelling(string(token))
+	return number
 }
 
-func (ix *Index[T]) addSpelling(spelling string) *postings {
-	stem := words.Stem(spelling)
-	if ix.terms[stem] == nil {
-		ix.terms[stem] = &postings{Stem: stem}
+// term returns nil for a stem that is unknown.
+func (ix *Index[T]) term(stem string) *postings {
+	if number, known := ix.vocabulary.find(stem); known {
+		return &ix.terms[number]
 	}
-	ix.spellings, ix.bySpelling[spelling] = append(ix.spellings, spelling), ix.terms[stem]
-	return ix.terms[stem]
+	return nil
 }
 
 // Remove drops a key, if it is there.
@@ -134,24 +132,22 @@ func (ix *Index[T]) Compact() {
 			ix.append(doc)
 		}
 	}
-	for stem, term := range ix.terms {
-		c := cursor{rest: term.Data}
-		for term.Data, term.Last = nil, 0; c.next(); {
+	terms, vocabulary := ix.terms, ix.vocabulary
+	for i := range terms {
+		c := cursor{rest: terms[i].Data}
+		for terms[i] = (postings{}); c.next(); {
 			if old[c.doc].live() {
-				term.add(renumbered[c.doc], c.count, c.positions)
+				terms[i].add(renumbered[c.doc], c.count, c.positions)
 			}
 		}
-		if term.Data == nil {
-			delete(ix.terms, stem)
+	}
+	ix.terms, ix.vocabulary = nil, newVocabulary()
+	for spelling := range eachSpelling(vocabulary.spellings) {
+		if term := terms[vocabulary.numberOf(spelling)]; term.Data != nil {
+			number := ix.termOf(spelling)
+			ix.terms[number] = term
 		}
 	}
-	ix.spellings = slices.DeleteFunc(ix.spellings, func(spelling string) bool {
-		unused := ix.bySpelling[spelling].Data == nil
-		if unused {
-			delete(ix.bySpelling, spelling)
-		}
-		return unused
-	})
 }
 
 // frequency counts the documents that have a term.

@@ -17,6 +17,7 @@ type Matcher struct {
 	typed   []string
 	weights []float64
 	byStem  map[string]int
+	starts  []uint16
 	// bySpelling saves stemming a word twice. It holds -1 for one that does not match.
 	bySpelling map[string]int
 }
@@ -29,7 +30,8 @@ func (q *Query) Matcher() *Matcher {
 	m := &Matcher{byStem: map[string]int{}, bySpelling: map[string]int{}}
 	for _, c := range q.clauses {
 		if !c.supporting {
-			m.byStem[c.term.Stem], m.typed, m.weights = len(m.typed), append(m.typed, c.typed), append(m.weights, c.weight)
+			m.byStem[c.stem], m.typed, m.weights = len(m.typed), append(m.typed, c.typed), append(m.weights, c.weight)
+			m.starts = append(m.starts, words.Start([]byte(c.stem)))
 		}
 	}
 	return m
@@ -44,7 +46,7 @@ func (m *Matcher) Find(text string) (found []Found) {
 				found = append(found, Found{previous.Start, token.End, clause})
 			}
 		}
-		if previous = token; len(m.typed) > 0 {
+		if previous = token; slices.Contains(m.starts, words.Start(token.Text)) {
 			if clause := m.clauseOf(token.Text); clause >= 0 {
 				found = append(found, Found{token.Start, token.End, clause})
 			}

@@ -6,11 +6,8 @@ import "encoding/binary"
 // Each is three varints (the step from the last number, the weighted count and the
 // length of what follows), and then the steps between its positions.
 type postings struct {
-	Stem string
 	Data []byte
 	Last uint32
-
-	pending []uint32 // its positions in the document that is being added
 }
 
 func (p *postings) add(doc, count uint32, positions []byte) {

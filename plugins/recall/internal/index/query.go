@@ -1,6 +1,7 @@
 package index
 
 import (
+	"bytes"
 	"cmp"
 	"math"
 	"slices"
@@ -31,6 +32,7 @@ const (
 type clause struct {
 	// typed is the query's word for it.
 	typed string
+	stem  string
 	term  *postings
 	// weight includes the term's rarity.
 	weight float64
@@ -70,6 +72,7 @@ func (ix *Index[T]) Parse(text string) *Query {
 	tokens := tokensOf(text)
 	q, seen := &Query{Guesses: map[string][]string{}}, map[string]bool{}
 	add := func(stem string, c clause) bool {
+		c.stem = stem
 		if seen[stem] {
 			return true
 		}
@@ -83,13 +86,12 @@ func (ix *Index[T]) Parse(text string) *Query {
 	guessed := 0
 	for i, token := range tokens {
 		stem := words.Stem(token.text)
-		c := clause{typed: strings.ToLower(text[token.Start:token.End]), term: ix.terms[stem], weight: 1, order: i}
+		c := clause{typed: strings.ToLower(text[token.Start:token.End]), term: ix.term(stem), weight: 1, order: i}
 		if token.Kind == words.Character {
 			before, after := i > 0 && adjacent(tokens[i-1], token), i+1 < len(tokens) && adjacent(token, tokens[i+1])
-			if before && c.term != nil && ix.terms[tokens[i-1].text] != nil && !seen[tokens[i-1].text+stem] {
+			if before && c.term != nil && ix.term(tokens[i-1].text) != nil && !seen[tokens[i-1].text+stem] {
 				pair := c
-				pair.typed, pair.term = tokens[i-1].text+stem, ix.pairs(ix.terms[tokens[i-1].text], c.term)
-				pair.term.Stem = pair.typed
+				pair.typed, pair.term = tokens[i-1].text+stem, ix.pairs(ix.term(tokens[i-1].text), c.term)
 				add(pair.typed, pair)
 			}
 			if before || after {
@@ -102,8 +104,8 @@ func (ix *Index[T]) Parse(text string) *Query {
 		case !seen[stem] && token.Kind != words.Character && guessed < maxGuessed:
 			guessed++
 			for _, guess := range ix.guesses(token.text) {
-				c.term, c.weight = ix.bySpelling[guess], guessWeight
-				add(c.term.Stem, c)
+				c.term, c.weight = ix.term(words.Stem(guess)), guessWeight
+				add(words.Stem(guess), c)
 				q.Guesses[c.typed] = append(q.Guesses[c.typed], guess)
 			}
 		}
@@ -133,32 +135,32 @@ func (ix *Index[T]) guesses(word string) []string {
 	// A number that differs is another number.
 	mayBeTypo := length >= shortestTypo && !strings.ContainsFunc(word, unicode.IsDigit)
 	var near []string
-	for _, spelling := range ix.spellings {
-		if strings.HasPrefix(spelling, word) || mayBeTypo && oneEditApart(word, spelling) {
-			near = append(near, spelling)
+	frequency, typed := map[string]int{}, []byte(word)
+	bare := words.TrimEnding(typed)
+	bareCounts := utf8.RuneCount(bare) >= shortestTypo
+	for spelling := range eachSpelling(ix.vocabulary.spellings) {
+		if bytes.HasPrefix(spelling, typed) || mayBeTypo && (oneEditApart(typed, spelling) || bareCounts && oneEditApart(bare, words.TrimEnding(spelling))) {
+			if documents := ix.frequency(&ix.terms[ix.vocabulary.numberOf(spelling)]); documents > 0 {
+				near, frequency[string(spelling)] = append(near, string(spelling)), documents
+			}
 		}
 	}
-	frequency := map[string]int{}
-	for _, spelling := range near {
-		frequency[spelling] = ix.frequency(ix.bySpelling[spelling])
-	}
-	near = slices.DeleteFunc(near, func(spelling string) bool { return frequency[spelling] == 0 })
 	slices.SortFunc(near, func(a, b string) int { return cmp.Or(frequency[b]-frequency[a], cmp.Compare(a, b)) })
 	return near[:min(len(near), maxGuesses)]
 }
 
 // oneEditApart reports whether a letter added, dropped, changed or swapped with the next makes a into b.
-func oneEditApart(a, b string) bool {
+func oneEditApart(a, b []byte) bool {
 	if len(a) > len(b)+utf8.UTFMax || len(b) > len(a)+utf8.UTFMax {
 		return false
 	}
 	for {
-		x, xSize := utf8.DecodeRuneInString(a)
-		y, ySize := utf8.DecodeRuneInString(b)
+		x, xSize := utf8.DecodeRune(a)
+		y, ySize := utf8.DecodeRune(b)
 		restA, restB := a[xSize:], b[ySize:]
 		if x != y || xSize == 0 {
-			return restA == restB || restA == b || a == restB ||
-				strings.HasPrefix(restA, b[:ySize]) && strings.HasPrefix(restB, a[:xSize]) && restA[ySize:] == restB[xSize:]
+			return bytes.Equal(restA, restB) || bytes.Equal(restA, b) || bytes.Equal(a, restB) ||
+				bytes.HasPrefix(restA, b[:ySize]) && bytes.HasPrefix(restB, a[:xSize]) && bytes.Equal(restA[ySize:], restB[xSize:])
 		}
 		a, b = restA, restB
 	}

@@ -8,11 +8,12 @@ import (
 	"io"
 )
 
-// snapshotHead comes first. Documents, terms and spellings follow one by one, so
+// snapshotHead comes first. Documents and terms follow one by one, so
 // that neither end holds a second copy of the index.
 type snapshotHead struct {
-	Format                 string
-	Docs, Terms, Spellings int
+	Format    string
+	Docs      int
+	Spellings []byte
 }
 
 // Save writes the index. format names the version of the code, whose rules it follows.
@@ -28,15 +29,12 @@ func (ix *Index[T]) Save(w io.Writer, format string) error {
 			err = encoder.Encode(value)
 		}
 	}
-	write(snapshotHead{format, len(ix.docs), len(ix.terms), len(ix.spellings)})
+	write(snapshotHead{format, len(ix.docs), ix.vocabulary.spellings})
 	for i := range ix.docs {
 		write(&ix.docs[i])
 	}
 	for _, term := range ix.terms {
 		write(term)
-	}
-	for _, spelling := range ix.spellings {
-		write(spelling)
 	}
 	return cmp.Or(err, checked.Close())
 }
@@ -57,21 +55,18 @@ func Load[T any](r io.Reader, format string) (*Index[T], error) {
 		err = decoder.Decode(&doc)
 		ix.append(doc)
 	}
-	for n := 0; err == nil && n < head.Terms; n++ {
-		term := &postings{}
-		err = decoder.Decode(term)
-		ix.terms[term.Stem] = term
+	for spelling := range eachSpelling(head.Spellings) {
+		ix.termOf(spelling)
 	}
-	for err == nil && len(ix.spellings) < head.Spellings {
-		var spelling string
-		err = decoder.Decode(&spelling)
-		ix.addSpelling(spelling)
-	}
-	if err == nil {
-		_, err = io.Copy(io.Discard, checked)
+	for i := 0; err == nil && i < len(ix.terms); i++ {
+		err = decoder.Decode(&ix.terms[i])
 	}
 	if err != nil {
 		return nil, err
+	}
+	// gzip compares its checksum at the end.
+	if _, err := io.ReadFull(checked, make([]byte, 1)); !errors.Is(err, io.EOF) {
+		return nil, cmp.Or(err, errors.New("it goes on past its end"))
 	}
 	return ix, nil
 }

@@ -12,7 +12,7 @@ var credentialShapes = []struct {
 	what  string
 	shape *regexp.Regexp
 }{
-	{"a private key", regexp.MustCompile(`-----BEGIN [A-Z0-9 ]*PRIVATE KEY(?: BLOCK)?-----(?:[\s>]|\\[rn])*([\w+/=]{16,}|Proc-Type:|Version:|Comment:|[\w+/=]+\s+-----END)`)},
+	{"a private key", regexp.MustCompile(`-----BEGIN [A-Z0-9 ]*PRIVATE KEY(?: BLOCK)?-----(?:[\s>]|\\+[rn])*([\w+/=]{16,}|Proc-Type:|Version:|Comment:|[\w+/=]+\s+-----END)`)},
 	{"a private key", regexp.MustCompile(`PuTTY-User-Key-File-\d: (\S+)\s+Encryption:`)},
 	{"an age key", regexp.MustCompile(`AGE-SECRET-KEY-(?:PQ-)?1([A-Z0-9]{50,})`)},
 	{"a GitHub token", regexp.MustCompile(`gh[pousr]_([A-Za-z0-9]{30,})`)},

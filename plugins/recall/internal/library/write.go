@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"errors"
 	"strconv"
 	"strings"
 	"time"
@@ -111,7 +112,9 @@ func (w *Writer) commit(ctx context.Context, paths []string, edit Editor) (*batc
 		if b.sequence, err = strconv.ParseUint(cmp.Or(string(counter.Value), "0"), 10, 64); err != nil {
 			return nil, err
 		}
-		if err := b.fill(ctx, paths, edit); err != nil || len(b.ops) == 0 {
+		if err := b.fill(ctx, paths, edit); errors.Is(err, errOvertaken) {
+			continue
+		} else if err != nil || len(b.ops) == 0 {
 			return b, err
 		}
 		_, err = sdk.Apply(ctx, append(b.ops, sdk.Put(sequenceKey, strconv.AppendUint(nil, b.sequence, 10)).IfVersion(counter.Version))...)
@@ -126,8 +129,14 @@ func (w *Writer) commit(ctx context.Context, paths []string, edit Editor) (*batc
 	}
 }
 
+var errOvertaken = errors.New("another process has written since the counter was read")
+
 func (b *batch) fill(ctx context.Context, paths []string, edit Editor) error {
+	counted := b.sequence
 	for d, err := range GetMany(ctx, paths) {
+		if d.Sequence > counted {
+			return errOvertaken
+		}
 		var draft *Draft
 		if err == nil {
 			draft, err = edit(d)

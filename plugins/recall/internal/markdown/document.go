@@ -2,7 +2,6 @@
 package markdown
 
 import (
-	"iter"
 	"strings"
 
 	"golang.org/x/text/encoding/unicode"
@@ -73,48 +72,6 @@ func Tidy(text string) string {
 		return ""
 	}
 	return text + "\n"
-}
-
-// Heading is a line that starts with up to six #.
-type Heading struct {
-	Level int
-	Text  string
-	// Start and End are the bytes of its line, with the line end.
-	Start, End int
-}
-
-// Headings yields those that are outside fenced code. It takes linear time on any
-// text, which a full parser does not promise, and runs for every document indexed.
-func Headings(text string) iter.Seq[Heading] {
-	return func(yield func(Heading) bool) {
-		fence, end := "", 0
-		for line := range strings.Lines(text) {
-			end += len(line)
-			content := strings.TrimLeft(line, " ")
-			if content == "" || !strings.Contains("#`~", content[:1]) {
-				continue
-			}
-			after := strings.TrimLeft(content, content[:1])
-			marks, title := content[:len(content)-len(after)], strings.TrimSpace(after)
-			switch {
-			case fence != "":
-				if strings.HasPrefix(marks, fence) && title == "" {
-					fence = ""
-				}
-			case marks[0] != '#':
-				if len(marks) >= 3 && !strings.Contains(after, "`") {
-					fence = marks
-				}
-			case len(marks) <= 6 && len(line)-len(content) < 4 && title != "" && (after[0] == ' ' || after[0] == '\t'):
-				if bare := strings.TrimRight(title, "#"); strings.HasSuffix(bare, " ") {
-					title = strings.TrimSpace(bare)
-				}
-				if !yield(Heading{len(marks), title, end - len(line), end}) {
-					return
-				}
-			}
-		}
-	}
 }
 
 // OneLine joins the words of text by spaces, and cuts it to that many characters.

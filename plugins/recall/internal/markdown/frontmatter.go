@@ -42,7 +42,7 @@ func (d Document) Fields() (Fields, error) {
 	return fields, errors.Join(problems...)
 }
 
-func continues(line string) bool { return strings.Contains(" \t\n-#]}", line[:1]) && !isFence(line) }
+func continues(line string) bool { return strings.ContainsAny(line[:1], " \t\n-#]}") && !isFence(line) }
 
 // entriesOf cuts a block before each line that starts a key.
 func entriesOf(block string) (entries []string) {
@@ -76,7 +76,7 @@ func readEntry(entry string) (key, value string, err error) {
 
 // isPlain reports whether YAML reads value as the very text that it is.
 func isPlain(value string) bool {
-	return value != "" && value != "null" && value == strings.TrimSpace(value) && !strings.Contains("\"'[]{}|>&*!%@`#-?:,~", value[:1]) &&
+	return value != "" && value != "null" && value == strings.TrimSpace(value) && !strings.ContainsAny(value[:1], "\"'[]{}|>&*!%@`#-?:,~") &&
 		!strings.HasSuffix(value, ":") && !strings.Contains(value, ": ") && !strings.Contains(value, " #") &&
 		!strings.ContainsFunc(value, func(r rune) bool { return !strconv.IsPrint(r) })
 }

@@ -1,13 +1,9 @@
 package markdown
 
 import (
-	"bytes"
+	"cmp"
+	"regexp"
 	"strings"
-
-	"github.com/yuin/goldmark/ast"
-	"github.com/yuin/goldmark/parser"
-	"github.com/yuin/goldmark/text"
-	"github.com/yuin/goldmark/util"
 )
 
 // Link is a link outside code.
@@ -19,54 +15,23 @@ type Link struct {
 	Line int
 }
 
-const wikiMark = "wiki"
-
-// wikiLinks parses [[name]], [[name#heading]] and [[name|label]].
-type wikiLinks struct{}
-
-func (wikiLinks) Trigger() []byte { return []byte("[!") }
-
-func (wikiLinks) Parse(_ ast.Node, reader text.Reader, _ parser.Context) ast.Node {
-	const longest = 500
-	line, _ := reader.PeekLine()
-	inside, opens := bytes.CutPrefix(bytes.TrimPrefix(line[:min(len(line), longest)], []byte("!")), []byte("[["))
-	if !opens {
-		return nil
-	}
-	name, after, closes := bytes.Cut(inside, []byte("]]"))
-	if !closes || bytes.ContainsAny(name, "[]") {
-		return nil
-	}
-	reader.Advance(min(len(line), longest) - len(after))
-	if end := bytes.IndexAny(name, `|#^\`); end >= 0 {
-		name = name[:end]
-	}
-	link := ast.NewLink()
-	link.Destination = bytes.TrimSpace(name)
-	link.SetAttributeString(wikiMark, true)
-	return link
-}
+var (
+	codeSpan = regexp.MustCompile("``[^`]+``|`[^`]+`")
+	// The groups are the name of [[name#heading|label]], and the target of [label](target) or of "[label]: target".
+	link = regexp.MustCompile(`\[\[([^\[\]|#^\\]*)[^\[\]]*\]\]|\]\( *(<[^<>]*>|(?:[^ ()]|\([^ ()]*\))+)|^ {0,3}\[[^^\]][^\]]*\]: *(<[^<>]*>|\S+)`)
+)
 
 // Links lists the document's links.
 func (d Document) Links() (links []Link) {
-	if !strings.Contains(d.Rest, "]") {
-		return nil
-	}
-	// Only code spans and links: emphasis has no say in what is a link.
-	root := parser.NewParser(
-		parser.WithBlockParsers(parser.DefaultBlockParsers()...),
-		parser.WithInlineParsers(util.Prioritized(parser.NewCodeSpanParser(), 1), util.Prioritized(wikiLinks{}, 2), util.Prioritized(parser.NewLinkParser(), 3)),
-		parser.WithParagraphTransformers(parser.DefaultParagraphTransformers()...),
-	).Parse(text.NewReader([]byte(d.Rest)))
-	line, counted := 1+strings.Count(d.Block, "\n"), 0
-	_ = ast.Walk(root, func(node ast.Node, entering bool) (ast.WalkStatus, error) { // the walker returns no error
-		if link, ok := node.(*ast.Link); ok && entering {
-			at := max(link.Pos(), counted)
-			line, counted = line+strings.Count(d.Rest[counted:at], "\n"), at
-			_, wiki := link.AttributeString(wikiMark)
-			links = append(links, Link{string(util.UnescapePunctuations(link.Destination)), wiki, line})
+	front := strings.Count(d.Block, "\n")
+	for line := range prose(d.Rest) {
+		if !strings.Contains(line.text, "]") {
+			continue
 		}
-		return ast.WalkContinue, nil
-	})
+		for _, match := range link.FindAllStringSubmatch(codeSpan.ReplaceAllString(line.text, " "), -1) {
+			target := strings.Trim(cmp.Or(match[1], match[2], match[3]), "<> \n")
+			links = append(links, Link{target, match[1] != "", front + line.number})
+		}
+	}
 	return links
 }

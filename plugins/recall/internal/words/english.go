@@ -20,11 +20,32 @@ func Stem(word string) string {
 	return env.Current()
 }
 
+// Start returns the first two bytes of a token's stem, far sooner than Stem would.
+func Start(token []byte) uint16 {
+	var start [2]byte
+	if plain, ok := irregular[string(token)]; ok {
+		copy(start[:], plain)
+	} else {
+		copy(start[:], token)
+	}
+	return uint16(start[0])<<8 | uint16(start[1])
+}
+
+// TrimEnding drops the commonest endings. Unlike Stem, it treats a misspelt word as it does the right one.
+func TrimEnding(word []byte) []byte {
+	for _, ending := range [...]string{"ing", "es", "ed", "s", "e"} {
+		if rest := len(word) - len(ending); rest > 0 && string(word[rest:]) == ending {
+			return word[:rest]
+		}
+	}
+	return word
+}
+
 // irregular has the common forms that no suffix rule reaches, less those that are also other words.
 var irregular = func() map[string]string {
 	plain := map[string]string{}
 	for forms := range strings.SplitSeq(`become became, begin began begun, break broke broken, bring brought, build built, buy bought,
-		catch caught, child children, choose chose chosen, come came, deal dealt, draw drew drawn, drink drank, drive drove driven,
+		catch caught, child children, choose chose chosen, come came, deal dealt, die dying, lie lying, tie tying, draw drew drawn, drink drank, drive drove driven,
 		eat ate eaten, fall fell fallen, feel felt, fight fought, find found, fly flew flown, foot feet, forget forgot forgotten,
 		freeze froze frozen, get got gotten, give gave given, go goes went gone, grow grew grown, hang hung, hear heard, hide hid hidden,
 		hold held, index indices, keep kept, know knew known, learn learnt, lose lost, make made, man men, mean meant, meet met,

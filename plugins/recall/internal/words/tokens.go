@@ -123,6 +123,9 @@ func (s *scanner) identifier() {
 func (s *scanner) word() (more bool) {
 	start := s.at
 	for previous := rune(0); ; {
+		for ; s.at < len(s.text) && s.text[s.at]-'a' < 26; s.at++ { // most of any English text
+			previous = 'a'
+		}
 		r, size := s.peek(0)
 		if more = unicode.IsUpper(r) && unicode.IsLower(previous) && inWord(r); more || !inWord(r) {
 			break
@@ -169,7 +172,7 @@ func foldUnicode(into []byte, text string) []byte {
 		switch r = unicode.ToLower(unicode.ToUpper(r)); {
 		case r == 'ß':
 			into = append(into, "ss"...)
-		case r != '-' && (r < 0x300 || r > 0x36f): // those are the accents
+		case r != '-' && r != ' ' && (r < 0x300 || r > 0x36f): // those are the accents
 			into = utf8.AppendRune(into, r)
 		}
 	}

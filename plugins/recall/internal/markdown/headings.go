@@ -1,0 +1,72 @@
+package markdown
+
+import (
+	"iter"
+	"strings"
+)
+
+type line struct {
+	text string
+	// number counts from 1, and end is the byte after its line end.
+	number, end int
+}
+
+// marks splits the run of #, ` or ~ off the start of a line.
+func (l line) marks() (run, after string) {
+	content := strings.TrimLeft(l.text, " \t")
+	if content == "" || !strings.ContainsAny(content[:1], "#`~") {
+		return "", content
+	}
+	after = strings.TrimLeft(content, content[:1])
+	return content[:len(content)-len(after)], after
+}
+
+// prose yields the lines outside fenced code. Unlike a full Markdown parser it
+// takes linear time on any text, and every document that is written passes here.
+func prose(text string) iter.Seq[line] {
+	return func(yield func(line) bool) {
+		var l line
+		fence := ""
+		for l.text = range strings.Lines(text) {
+			l.number, l.end = l.number+1, l.end+len(l.text)
+			switch run, after := l.marks(); {
+			case fence != "":
+				if strings.HasPrefix(run, fence) && strings.TrimSpace(after) == "" {
+					fence = ""
+				}
+			case len(run) >= 3 && run[0] != '#' && !strings.Contains(after, "`"):
+				fence = run
+			case !yield(l):
+				return
+			}
+		}
+	}
+}
+
+// Heading is a line that starts with up to six #.
+type Heading struct {
+	Level int
+	Text  string
+	// Start and End are the bytes of its line, with the line end.
+	Start, End int
+}
+
+// Headings yields those that are outside code.
+func Headings(text string) iter.Seq[Heading] {
+	return func(yield func(Heading) bool) {
+		for l := range prose(text) {
+			run, after := l.marks()
+			title := strings.TrimSpace(after)
+			indented := strings.HasPrefix(l.text, "    ") || l.text[0] == '\t'
+			if run == "" || run[0] != '#' || len(run) > 6 || indented || title == "" || after[0] != ' ' && after[0] != '\t' {
+				continue
+			}
+			if bare := strings.TrimRight(title, "#"); strings.HasSuffix(bare, " ") {
+				title = strings.TrimSpace(bare)
+			}
+			if !yield(Heading{len(run), title, l.end - len(l.text), l.end}) {
+				return
+			}
+		}
+	}
+}
