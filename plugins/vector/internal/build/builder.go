@@ -1,0 +1,149 @@
+// Package build keeps a source's vectors up with its changes, in storage and in memory.
+package build
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/nexusd/nexusd/plugins/vector/internal/endpoint"
+	"github.com/nexusd/nexusd/plugins/vector/internal/flat"
+	"github.com/nexusd/nexusd/sdk"
+)
+
+const pollInterval = 500 * time.Millisecond
+
+// Builder follows one source, with one endpoint.
+type Builder struct {
+	// Index has the items that are embedded so far.
+	Index flat.Index
+
+	source       string
+	client       *endpoint.Client
+	maxBatchSize int
+	board        board
+
+	// The rest belongs to Run.
+	store     store
+	queue     []change // those after the cursor that have been read
+	total     int
+	batchSize int
+	strikes   int
+	unsaved   map[string][]float32
+	scouted   uint64 // how far makeRoom has read
+	logged    string
+}
+
+// New does nothing until Run.
+func New(source string, client *endpoint.Client, batchSize int) *Builder {
+	b := &Builder{source: source, client: client, maxBatchSize: batchSize, batchSize: batchSize, unsaved: map[string][]float32{}}
+	b.store = store{keys: layout(source), space: digest(client.Space()...), index: &b.Index}
+	b.board.open()
+	return b
+}
+
+// Run works until ctx ends. No failure stops it: Progress tells of each, and it tries again.
+func (b *Builder) Run(ctx context.Context) {
+	defer b.board.announce(reasonStopped)
+	pauses := endpoint.NewBackoff()
+	for ctx.Err() == nil {
+		idle, err := b.step(ctx)
+		switch {
+		case idle:
+			wait(ctx, pollInterval, b.board.wake)
+		case err != nil:
+			wait(ctx, pauses.After(err), nil)
+		}
+		if err == nil {
+			pauses.Reset()
+		} else {
+			b.queue = nil // the item that failed may have changed by now
+		}
+	}
+}
+
+func wait(ctx context.Context, pause time.Duration, wake <-chan struct{}) {
+	select {
+	case <-ctx.Done():
+	case <-wake:
+	case <-time.After(pause):
+	}
+}
+
+// step looks for work and does one batch of it, so that a rebuild never waits long.
+func (b *Builder) step(ctx context.Context) (idle bool, err error) {
+	checked := b.board.beginCheck()
+	err = b.survey(ctx)
+	idle = err == nil && len(b.queue) == 0 || sdk.Code(err) == codeSourceSilent
+	if idle || err != nil {
+		b.report(ctx, idle, err)
+		close(checked)
+		return idle, err
+	}
+	b.reportWork()
+	close(checked)
+	err = b.advance(ctx)
+	b.report(ctx, false, err)
+	return false, err
+}
+
+// survey makes sure that what is in memory still counts, and reads what has changed.
+func (b *Builder) survey(ctx context.Context) error {
+	if !b.store.loaded {
+		b.queue = nil
+		if err := b.store.load(ctx); err != nil {
+			return err
+		}
+		b.total = len(b.store.records) // until the source says
+	}
+	if b.client.Outdates(b.store.generation.Dimension) {
+		b.startOver(sdk.Message(errDimensionChanged))
+		if err := b.store.startGeneration(ctx); err != nil {
+			return err
+		}
+	}
+	if err := b.takeRebuilds(ctx); err != nil {
+		return err
+	}
+	if err := b.fill(ctx); err != nil {
+		return err
+	}
+	return b.store.sweep(ctx, b.queue)
+}
+
+func (b *Builder) startOver(reason string) {
+	b.board.announce(reason)
+	b.queue, b.scouted = nil, 0
+	clear(b.unsaved)
+}
+
+func (b *Builder) advance(ctx context.Context) error {
+	err := b.commitFinished(ctx) // deletions need no endpoint
+	if err == nil {
+		err = b.embedBatch(ctx)
+	}
+	if err == nil {
+		err = b.commitFinished(ctx)
+	}
+	if sdk.Code(err) == sdk.QuotaExceeded {
+		if err := b.makeRoom(ctx); err != nil {
+			return err
+		}
+	}
+	return err
+}
+
+func (b *Builder) commitFinished(ctx context.Context) error {
+	count, _ := fitting(b.queue)
+	if waiting := slices.IndexFunc(b.queue[:count], func(c change) bool { return !b.store.complete(c.record) }); waiting >= 0 {
+		count = waiting
+	}
+	if count == 0 {
+		return nil
+	}
+	if err := b.store.commit(ctx, b.queue[:count]); err != nil {
+		return err
+	}
+	b.queue = slices.Delete(b.queue, 0, count)
+	return nil
+}

@@ -1,0 +1,144 @@
+package build
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/vectors"
+)
+
+const (
+	maxRefusedShown = 20
+	reasonWorking   = "Changes are being embedded."
+	reasonStopped   = "The vector plugin is restarting."
+)
+
+// Progress is a source's status, and what only the owner is told.
+type Progress struct {
+	vectors.Status
+	// Stalled is set while waiting is of no use: the source is stopped, or storage is full.
+	Stalled bool `json:"stalled,omitempty"`
+	// Refused counts the items with a section that the endpoint would not take. Items leaves them out.
+	Refused    int      `json:"refused"`
+	RefusedIDs []string `json:"refused_ids,omitempty"`
+}
+
+func (p Progress) building(reason string) Progress {
+	p.State, p.Reason = vectors.Building, reason
+	return p
+}
+
+// board is where Run posts its progress, and others ask it to look at the source.
+// They cannot look themselves, as only background work may read the changes.
+type board struct {
+	wake chan struct{}
+
+	mu       sync.Mutex
+	progress Progress
+	idle     bool
+	checked  chan struct{} // closed when the next check to begin has been posted
+}
+
+func (b *board) open() {
+	b.wake, b.checked = make(chan struct{}, 1), make(chan struct{})
+	b.announce("The stored vectors are being loaded.")
+}
+
+func (b *board) beginCheck() chan<- struct{} {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	checked := b.checked
+	b.checked = make(chan struct{})
+	return checked
+}
+
+func (b *board) announce(reason string) {
+	progress, _, _ := b.read()
+	b.post(progress.building(reason), false)
+}
+
+func (b *board) post(progress Progress, idle bool) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.progress, b.idle = progress, idle
+}
+
+func (b *board) read() (progress Progress, idle bool, checked <-chan struct{}) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.progress, b.idle, b.checked
+}
+
+// Check has an idle builder look at its source now. The function that it returns
+// waits for that, so Ready means that no change from before the Check is left.
+func (b *Builder) Check(ctx context.Context) func(patience time.Duration) Progress {
+	_, idle, checked := b.board.read()
+	if idle {
+		select {
+		case b.board.wake <- struct{}{}:
+		default:
+		}
+	}
+	return func(patience time.Duration) Progress {
+		if idle {
+			wait(ctx, patience, checked)
+		}
+		confirmed := false
+		select {
+		case <-checked:
+			confirmed = true
+		default:
+		}
+		progress, _, _ := b.board.read()
+		if progress.State == vectors.Ready && !confirmed {
+			progress = progress.building("The plugin " + b.source + " has yet to say whether anything has changed.")
+		}
+		return b.withEndpoint(progress)
+	}
+}
+
+// withEndpoint adds what calls to the endpoint have shown since Run last posted.
+func (b *Builder) withEndpoint(progress Progress) Progress {
+	progress.Model = b.client.Model
+	if err := b.client.Outage(); err != nil {
+		progress.State, progress.Reason = vectors.Unavailable, err.Error()
+	} else if b.client.Outdates(progress.Dimension) {
+		progress = progress.building(sdk.Message(errDimensionChanged))
+	}
+	return progress
+}
+
+func (b *Builder) counts() Progress {
+	refused := slices.Sorted(maps.Keys(b.store.refused))
+	return Progress{Refused: len(refused), RefusedIDs: refused[:min(len(refused), maxRefusedShown)], Status: vectors.Status{
+		State: vectors.Ready, Dimension: b.store.generation.Dimension, UpdatedAt: b.store.generation.UpdatedAt,
+		Items: min(len(b.store.records)-len(refused), b.total), Total: b.total,
+	}}
+}
+
+func (b *Builder) reportWork() { b.board.post(b.counts().building(reasonWorking), false) }
+
+// report posts how a step ended, and logs a failure unless it is the last one again.
+func (b *Builder) report(ctx context.Context, idle bool, err error) {
+	if ctx.Err() != nil {
+		b.board.announce(reasonStopped)
+		return
+	}
+	progress, reason := b.counts(), ""
+	if err != nil {
+		reason = sdk.Message(err)
+		progress = progress.building(reason)
+		progress.Stalled = sdk.Code(err) == codeSourceSilent || sdk.Code(err) == sdk.QuotaExceeded
+	} else if !idle {
+		progress = progress.building(reasonWorking)
+	}
+	if reason != "" && reason != b.logged {
+		sdk.Log(ctx).Warn("embedding is held up, and will be tried again", "source", b.source, "cause", reason)
+	}
+	b.logged = reason
+	b.board.post(progress, idle)
+}

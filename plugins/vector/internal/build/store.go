@@ -1,0 +1,174 @@
+package build
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/nexusd/nexusd/plugins/vector/internal/flat"
+	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/protocol"
+)
+
+// store is a source's storage and its copy in memory. One goroutine uses it, and
+// the host lets only one Run write at a time, so its writes need no conditions.
+type store struct {
+	keys  layout
+	space string
+	index *flat.Index
+
+	// loaded is false while memory may differ from storage.
+	loaded     bool
+	generation generation
+	records    map[string]record
+	// vectors holds an empty one for a section that the endpoint refused.
+	vectors map[string][]float32
+	// loose are the vectors that no record names.
+	loose map[string]bool
+	// refused are the items with a refused section.
+	refused map[string]bool
+}
+
+// apply sees a write through, lest it land after the next builder has loaded.
+func (s *store) apply(ctx context.Context, ops ...sdk.Op) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	_, err := sdk.Apply(context.WithoutCancel(ctx), ops...)
+	if err != nil && sdk.Code(err) != sdk.QuotaExceeded {
+		s.loaded = false
+	}
+	return err
+}
+
+// applyWith writes ops and the generation together.
+func (s *store) applyWith(ctx context.Context, next generation, ops ...sdk.Op) error {
+	err := s.apply(ctx, append(ops, putJSON(s.keys.generation(), next))...)
+	if err == nil {
+		s.generation = next
+	}
+	return err
+}
+
+// applyEach takes any number of operations, and is not atomic.
+func (s *store) applyEach(ctx context.Context, ops []sdk.Op) error {
+	for batch := range slices.Chunk(ops, protocol.MaxOperations) {
+		if err := s.apply(ctx, batch...); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s *store) has(digest string) bool {
+	_, stored := s.vectors[digest]
+	return stored
+}
+
+// saveVectors keeps vectors of one dimension, for records that are yet to come.
+func (s *store) saveVectors(ctx context.Context, embedded map[string][]float32) error {
+	next, ops := s.generation, []sdk.Op{}
+	for digest, vector := range embedded {
+		if next.Dimension == 0 {
+			next.Dimension = len(vector)
+		}
+		if len(vector) != 0 && len(vector) != next.Dimension {
+			return errDimensionChanged
+		}
+		ops = append(ops, sdk.Put(s.keys.vectors()+digest, encodeVector(vector)))
+	}
+	if err := s.applyWith(ctx, next, ops...); err != nil {
+		return err
+	}
+	for digest, vector := range embedded {
+		s.vectors[digest], s.loose[digest] = vector, true
+	}
+	return nil
+}
+
+// commit stores changes whose vectors are saved, and moves the cursor past them.
+func (s *store) commit(ctx context.Context, changes []change) error {
+	next, latest := s.generation, map[string]change{}
+	for _, c := range changes {
+		next.Cursor, latest[c.ID] = c.Sequence, c
+	}
+	next.UpdatedAt = time.Now().UTC().Format(time.RFC3339)
+	var ops []sdk.Op
+	for id, c := range latest {
+		if c.deleted {
+			ops = append(ops, sdk.Delete(s.keys.item(id)))
+		} else {
+			ops = append(ops, putJSON(s.keys.item(id), c.record))
+		}
+	}
+	if err := s.applyWith(ctx, next, ops...); err != nil {
+		return err
+	}
+	for id, c := range latest {
+		if c.deleted {
+			s.forget(id)
+		} else {
+			s.remember(c.record)
+		}
+	}
+	return nil
+}
+
+// remove deletes items, and leaves the cursor where it is.
+func (s *store) remove(ctx context.Context, ids []string) error {
+	var ops []sdk.Op
+	for _, id := range ids {
+		if _, known := s.records[id]; known {
+			ops = append(ops, sdk.Delete(s.keys.item(id)))
+			s.forget(id)
+		}
+	}
+	return s.applyEach(ctx, ops)
+}
+
+// sweep deletes the loose vectors that none of these changes needs.
+func (s *store) sweep(ctx context.Context, coming []change) error {
+	unused := maps.Clone(s.loose)
+	for _, c := range coming {
+		for _, p := range c.Parts {
+			delete(unused, p.Digest)
+		}
+	}
+	var ops []sdk.Op
+	for digest := range unused {
+		ops = append(ops, sdk.Delete(s.keys.vectors()+digest))
+		delete(s.vectors, digest)
+		delete(s.loose, digest)
+	}
+	return s.applyEach(ctx, ops)
+}
+
+func (s *store) remember(r record) {
+	s.release(r.ID)
+	item := flat.Item{ID: r.ID, Sequence: r.Sequence}
+	for _, p := range r.Parts {
+		delete(s.loose, p.Digest)
+		if vector := s.vectors[p.Digest]; len(vector) > 0 {
+			item.Sections = append(item.Sections, flat.Section{Offset: p.Offset, Vector: vector})
+		} else {
+			s.refused[r.ID] = true
+		}
+	}
+	s.records[r.ID] = r
+	s.index.Put(item)
+}
+
+func (s *store) forget(id string) {
+	s.release(id)
+	s.index.Delete(id)
+}
+
+// release needs no count of uses, since a section's digest covers its item's ID.
+func (s *store) release(id string) {
+	for _, p := range s.records[id].Parts {
+		s.loose[p.Digest] = true
+	}
+	delete(s.records, id)
+	delete(s.refused, id)
+}

@@ -1,0 +1,71 @@
+package vector
+
+import (
+	"strings"
+	"time"
+	"unicode"
+
+	"github.com/nexusd/nexusd/plugins/vector/internal/endpoint"
+	"github.com/nexusd/nexusd/sdk"
+)
+
+const (
+	maxTimeoutSeconds = 300
+	maxBatchSize      = 128
+	maxNameOrPrefix   = 512
+	maxKey            = 64 << 10
+)
+
+type settings struct {
+	Enabled        bool   `json:"enabled" jsonschema:"false stops all calls to the endpoint, and keeps the vectors"`
+	Endpoint       string `json:"endpoint" jsonschema:"the URL of an OpenAI-compatible embeddings API; empty is off"`
+	Model          string `json:"model" jsonschema:"the name of the embedding model"`
+	APIKey         string `json:"api_key" secret:"true" jsonschema:"sent as a bearer token, if set"`
+	TimeoutSeconds int    `json:"timeout_seconds" jsonschema:"how long a batch may take, from 1 to 300"`
+	BatchSize      int    `json:"batch_size" jsonschema:"the most texts in one call, from 1 to 128"`
+	QueryPrefix    string `json:"query_prefix" jsonschema:"put before each query, for models that want it"`
+	DocumentPrefix string `json:"document_prefix" jsonschema:"put before each section, for models that want it"`
+}
+
+var defaults = settings{Enabled: true, TimeoutSeconds: 30, BatchSize: 32}
+
+func invalid(format string, args ...any) error {
+	return sdk.Errorf(sdk.InvalidArgument, format, args...)
+}
+
+// config checks the settings, whether or not they turn the plugin on.
+func (s settings) config() (config endpoint.Config, err error) {
+	config = endpoint.Config{
+		Model: strings.TrimSpace(s.Model), Key: strings.TrimSpace(s.APIKey), Timeout: time.Duration(s.TimeoutSeconds) * time.Second,
+		QueryPrefix: s.QueryPrefix, DocumentPrefix: s.DocumentPrefix,
+	}
+	switch {
+	case s.TimeoutSeconds < 1 || s.TimeoutSeconds > maxTimeoutSeconds:
+		return config, invalid("timeout_seconds must be from 1 to %d.", maxTimeoutSeconds)
+	case s.BatchSize < 1 || s.BatchSize > maxBatchSize:
+		return config, invalid("batch_size must be from 1 to %d.", maxBatchSize)
+	case max(len(s.Model), len(s.QueryPrefix), len(s.DocumentPrefix)) > maxNameOrPrefix:
+		return config, invalid("model, query_prefix and document_prefix may have %d bytes each.", maxNameOrPrefix)
+	case len(config.Key) > maxKey || strings.ContainsFunc(config.Key, unicode.IsControl):
+		return config, invalid("api_key must be one line of at most %d KiB.", maxKey>>10)
+	}
+	if address := strings.TrimSpace(s.Endpoint); address != "" {
+		if config.URL, err = endpoint.Resolve(address); err != nil {
+			return config, invalid("The endpoint is wrong: %v.", err)
+		}
+	}
+	return config, nil
+}
+
+// whyOff is empty if there is an endpoint to use.
+func whyOff(enabled bool, config endpoint.Config) string {
+	switch {
+	case config.URL == "":
+		return `No embeddings endpoint is set. The owner can run "nexusd plugin config vector endpoint=URL model=NAME".`
+	case config.Model == "":
+		return `No embedding model is set. The owner can run "nexusd plugin config vector model=NAME".`
+	case !enabled:
+		return `Embeddings are turned off. The owner can run "nexusd plugin config vector enabled=true".`
+	}
+	return ""
+}
