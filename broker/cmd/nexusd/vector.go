@@ -1,0 +1,147 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/mattn/go-isatty"
+	"github.com/schollz/progressbar/v3"
+	"github.com/spf13/cobra"
+
+	"github.com/nexusd/nexusd/agentlink/cmdkit"
+	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/plugins/vector"
+	"github.com/nexusd/nexusd/sdk/vectors"
+)
+
+const (
+	vectorPollInterval = 200 * time.Millisecond
+	// vectorOutagePatience lets a rebuild's watcher sit out a hiccup of the endpoint.
+	vectorOutagePatience = 10 * time.Second
+)
+
+func vectorCommand(client *api.Client) *cobra.Command {
+	return group("vector", `Check and rebuild semantic search; set it up with "nexusd plugin config vector"`,
+		vectorStatusCommand(client), vectorTestCommand(client), vectorRebuildCommand(client))
+}
+
+func vectorStatusCommand(client *api.Client) *cobra.Command {
+	return &cobra.Command{
+		Use: "status", Short: "Show how much of each source is embedded", Args: cmdkit.Args(0, 0),
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			var overview vector.Overview
+			if err := client.Do(cmd.Context(), http.MethodGet, vector.StatusPath, nil, &overview); err != nil {
+				return err
+			}
+			return cmdkit.Print(cmd, overview, func(w io.Writer) { printVectorOverview(w, overview) })
+		},
+	}
+}
+
+func printVectorOverview(w io.Writer, overview vector.Overview) {
+	rows := [][]string{{"SOURCE", "STATE", "EMBEDDED", "MODEL", "DIMENSION", "UPDATED"}}
+	var notes []string
+	for _, s := range overview.Sources {
+		dimension := map[bool]string{true: strconv.Itoa(s.Dimension)}[s.Dimension > 0]
+		rows = append(rows, []string{s.Source, string(s.State), fmt.Sprintf("%d of %d", s.Items, s.Total), s.Model, dimension, s.UpdatedAt})
+		if s.Reason != "" && !slices.Contains(notes, s.Reason) {
+			notes = append(notes, s.Reason)
+		}
+		if s.Refused > 0 {
+			notes = append(notes, fmt.Sprintf("The endpoint refused sections in %d of the items of %s, such as: %s", s.Refused, s.Source, strings.Join(s.RefusedIDs, ", ")))
+		}
+	}
+	table(w, rows)
+	for _, note := range notes {
+		fmt.Fprintf(w, "\n%s\n", oneLine(note))
+	}
+}
+
+func vectorTestCommand(client *api.Client) *cobra.Command {
+	return &cobra.Command{
+		Use: "test", Short: "Make one tiny call to the embeddings endpoint", Args: cmdkit.Args(0, 0),
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			var result vector.TestResult
+			if err := client.Do(cmd.Context(), http.MethodPost, vector.TestPath, nil, &result); err != nil {
+				return err
+			}
+			err := cmdkit.Print(cmd, result, func(w io.Writer) {
+				if result.OK {
+					fmt.Fprintf(w, "%s %s gave %d dimensions in %d ms.\n", result.Message, oneLine(result.Model), result.Dimension, result.LatencyMS)
+				}
+			})
+			if !result.OK {
+				return errors.New(result.Message)
+			}
+			return err
+		},
+	}
+}
+
+func vectorRebuildCommand(client *api.Client) *cobra.Command {
+	var request vectors.RebuildRequest
+	var noWait bool
+	cmd := &cobra.Command{
+		Use: "rebuild", Short: "Embed everything again; the broker goes on with it if you leave", Args: cmdkit.Args(0, 0),
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			var overview vector.Overview
+			err := client.Do(cmd.Context(), http.MethodPost, vector.RebuildPath, request, &overview)
+			if err == nil && !noWait {
+				asJSON, _ := cmd.Flags().GetBool("json")
+				bar := progressbar.NewOptions(1, progressbar.OptionSetWriter(cmd.ErrOrStderr()), progressbar.OptionSetDescription("Embedding"),
+					progressbar.OptionShowCount(), progressbar.OptionSetVisibility(!asJSON && isatty.IsTerminal(os.Stderr.Fd())))
+				overview, err = awaitVectors(cmd.Context(), client, request.Source, bar)
+				_ = bar.Clear() // only the terminal can fail
+			}
+			if err != nil {
+				return err
+			}
+			return cmdkit.Print(cmd, overview, func(w io.Writer) { printVectorOverview(w, overview) })
+		},
+	}
+	cmd.Flags().StringVar(&request.Source, "source", "", "only this source: recall or workflow")
+	cmd.Flags().StringVar(&request.Prefix, "prefix", "", "only the items whose path or ID starts with this")
+	cmd.Flags().BoolVar(&noWait, "no-wait", false, "return as soon as the rebuild is on record")
+	return cmd
+}
+
+// awaitVectors returns when the source is ready, or all are if it is empty.
+func awaitVectors(ctx context.Context, client *api.Client, source string, bar *progressbar.ProgressBar) (vector.Overview, error) {
+	for lastAvailable := time.Now(); ; {
+		var overview vector.Overview
+		if err := client.Do(ctx, http.MethodGet, vector.StatusPath, nil, &overview); err != nil {
+			return overview, err
+		}
+		overview.Sources = slices.DeleteFunc(overview.Sources, func(s vector.SourceStatus) bool { return source != "" && s.Source != source })
+		if !slices.ContainsFunc(overview.Sources, func(s vector.SourceStatus) bool { return s.State == vectors.Unavailable }) {
+			lastAvailable = time.Now()
+		}
+		items, total, ready := 0, 0, true
+		for _, s := range overview.Sources {
+			if s.Stalled || s.State == vectors.NotConfigured || time.Since(lastAvailable) > vectorOutagePatience {
+				return overview, fmt.Errorf("the rebuild of %s is held up, and goes on by itself once this is put right: %s", s.Source, s.Reason)
+			}
+			items, total, ready = items+s.Items, total+s.Total, ready && s.State == vectors.Ready
+		}
+		if ready {
+			return overview, nil
+		}
+		if items < total { // a bar that was once full draws no more
+			bar.ChangeMax(total)
+			_ = bar.Set(items) // only the terminal can fail
+		}
+		select {
+		case <-ctx.Done():
+			return overview, ctx.Err()
+		case <-time.After(vectorPollInterval):
+		}
+	}
+}

@@ -1,0 +1,100 @@
+package flat
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"runtime"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/nexusd/nexusd/sdk/vectors"
+)
+
+// exactVector has sixteenths, whose products add up without rounding, and often tie.
+func exactVector(random *rand.Rand) []float32 {
+	vector := make([]float32, 19)
+	for i := range vector {
+		vector[i] = float32(random.IntN(5)-2) / 16
+	}
+	return vector
+}
+
+func naive(items map[string]Item, vector []float32, query vectors.Query) (hits []vectors.Hit) {
+	for id, item := range items {
+		best := vectors.Hit{ID: id, Cosine: math.Inf(-1), Sequence: item.Sequence}
+		for _, section := range item.Sections {
+			sum := 0.0
+			for i := range vector {
+				sum += float64(vector[i] * section.Vector[i])
+			}
+			if sum > best.Cosine {
+				best.Cosine, best.Offset = sum, section.Offset
+			}
+		}
+		if len(item.Sections) > 0 && strings.HasPrefix(id, query.Prefix) && !strings.HasPrefix(id, query.ExcludePrefix) {
+			hits = append(hits, best)
+		}
+	}
+	slices.SortFunc(hits, func(a, b vectors.Hit) int { return cmp.Or(cmp.Compare(b.Cosine, a.Cosine), cmp.Compare(a.ID, b.ID)) })
+	return hits[:min(len(hits), query.Limit)]
+}
+
+func TestNearestEqualsANaiveScan(t *testing.T) {
+	random := rand.New(rand.NewPCG(3, 4))
+	index, items := &Index{}, map[string]Item{}
+	for step := range 3000 {
+		item := Item{ID: fmt.Sprint(random.IntN(150)), Sequence: uint64(step)}
+		for offset := range random.IntN(4) {
+			item.Sections = append(item.Sections, Section{offset, exactVector(random)})
+		}
+		if random.IntN(3) == 0 {
+			index.Delete(item.ID)
+			delete(items, item.ID)
+		} else {
+			index.Put(item)
+			items[item.ID] = item
+		}
+		vector := exactVector(random)
+		query := vectors.Query{Prefix: "1"[:random.IntN(2)], ExcludePrefix: fmt.Sprint(random.IntN(20)), Limit: random.IntN(30)}
+		if got, want := index.Nearest(vector, query), naive(items, vector, query); !slices.Equal(got, want) {
+			t.Fatalf("step %d: got %v, want %v", step, got, want)
+		}
+	}
+	if hits := index.Nearest([]float32{1}, vectors.Query{Limit: 10}); len(hits) > 0 {
+		t.Fatalf("another dimension matches %v", hits)
+	}
+}
+
+func BenchmarkNearest(b *testing.B) {
+	const count, dimension = 100_000, 768
+	random := rand.New(rand.NewPCG(5, 6))
+	randomVector := func() []float32 {
+		vector := make([]float32, dimension)
+		for i := range vector {
+			vector[i] = float32(random.NormFloat64() / math.Sqrt(dimension))
+		}
+		return vector
+	}
+	var items []Item
+	for i := range count {
+		items = append(items, Item{ID: fmt.Sprintf("recall/notes/%d.md", i), Sections: []Section{{Vector: randomVector()}}})
+	}
+	// After a restart, the order of the items is not that of their vectors in memory.
+	random.Shuffle(count, func(i, j int) { items[i], items[j] = items[j], items[i] })
+	index, vector := &Index{}, randomVector()
+	for _, item := range items {
+		index.Put(item)
+	}
+	runtime.GC()
+	var memory runtime.MemStats
+	runtime.ReadMemStats(&memory)
+	for b.Loop() {
+		if hits := index.Nearest(vector, vectors.Query{Limit: 50}); len(hits) != 50 {
+			b.Fatalf("%d hits", len(hits))
+		}
+	}
+	b.ReportMetric(float64(memory.HeapAlloc)/(1<<20), "MiB")
+}
