@@ -50,11 +50,13 @@ func TestVectorUsesItsKeyAndNeverShowsIt(t *testing.T) {
 	shown += h.sh("echo " + vectorKey + " | nexusd plugin config vector --json api_key=-")
 	contains(t, h.sh("nexusd vector test"), "tiny gave 3 dimensions")
 	h.crashPlugin("vector")
+	firstBroker := h.broker
+	h.crashBroker()
 	contains(t, h.sh("nexusd vector test --json"), `"ok": true`, `"model": "tiny"`, `"dimension": 3`, `"latency_ms"`, `"message"`)
 
 	shown += h.sh("nexusd vector status --json") + h.sh("nexusd plugin list --json") + h.sh("nexusd audit --json")
 	h.broker.end(syscall.SIGTERM)
-	lacks(t, shown+h.broker.output.String(), vectorKey)
+	lacks(t, shown+firstBroker.output.String()+h.broker.output.String(), vectorKey)
 	equal(t, "files with the key", fmt.Sprint(h.onDisk(vectorKey)), "[]")
 }
 

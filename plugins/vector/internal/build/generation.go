@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/nexusd/nexusd/plugins/vector/internal/flat"
 	"github.com/nexusd/nexusd/sdk"
 )
 
@@ -13,7 +14,7 @@ var errDimensionChanged = sdk.Errorf(sdk.Conflict, "The endpoint's vectors have 
 
 func (s *store) clear() {
 	s.loaded, s.generation = false, generation{Space: s.space}
-	s.records, s.vectors = map[string]record{}, map[string][]float32{}
+	s.records, s.vectors = map[string]record{}, map[string]flat.Row{}
 	s.loose, s.refused = map[string]bool{}, map[string]bool{}
 	s.index.Clear()
 }
@@ -44,8 +45,7 @@ func (s *store) loadVectors(ctx context.Context) error {
 			return err
 		}
 		if size := len(entry.Value); size == 0 || size == floatSize*s.generation.Dimension {
-			digest := strings.TrimPrefix(entry.Key, s.keys.vectors())
-			s.vectors[digest], s.loose[digest] = decodeVector(entry.Value), true
+			s.holdVector(strings.TrimPrefix(entry.Key, s.keys.vectors()), decodeVector(entry.Value))
 		}
 	}
 	return nil

@@ -11,6 +11,9 @@ import (
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
+// noRow stands for the empty vector of a section that the endpoint refused.
+const noRow flat.Row = -1
+
 // store is a source's storage and its copy in memory. One goroutine uses it, and
 // the host lets only one Run write at a time, so its writes need no conditions.
 type store struct {
@@ -22,8 +25,8 @@ type store struct {
 	loaded     bool
 	generation generation
 	records    map[string]record
-	// vectors holds an empty one for a section that the endpoint refused.
-	vectors map[string][]float32
+	// vectors has the stored ones, by the digest of their section.
+	vectors map[string]flat.Row
 	// loose are the vectors that no record names.
 	loose map[string]bool
 	// refused are the items with a refused section.
@@ -82,9 +85,16 @@ func (s *store) saveVectors(ctx context.Context, embedded map[string][]float32) 
 		return err
 	}
 	for digest, vector := range embedded {
-		s.vectors[digest], s.loose[digest] = vector, true
+		s.holdVector(digest, vector)
 	}
 	return nil
+}
+
+func (s *store) holdVector(digest string, vector []float32) {
+	s.vectors[digest], s.loose[digest] = noRow, true
+	if len(vector) > 0 {
+		s.vectors[digest] = s.index.AddVector(vector)
+	}
 }
 
 // commit stores changes whose vectors are saved, and moves the cursor past them.
@@ -138,6 +148,9 @@ func (s *store) sweep(ctx context.Context, coming []change) error {
 	var ops []sdk.Op
 	for digest := range unused {
 		ops = append(ops, sdk.Delete(s.keys.vectors()+digest))
+		if row := s.vectors[digest]; row != noRow {
+			s.index.DropVector(row)
+		}
 		delete(s.vectors, digest)
 		delete(s.loose, digest)
 	}
@@ -149,8 +162,8 @@ func (s *store) remember(r record) {
 	item := flat.Item{ID: r.ID, Sequence: r.Sequence}
 	for _, p := range r.Parts {
 		delete(s.loose, p.Digest)
-		if vector := s.vectors[p.Digest]; len(vector) > 0 {
-			item.Sections = append(item.Sections, flat.Section{Offset: p.Offset, Vector: vector})
+		if row := s.vectors[p.Digest]; row != noRow {
+			item.Sections = append(item.Sections, flat.Section{Offset: p.Offset, Row: row})
 		} else {
 			s.refused[r.ID] = true
 		}

@@ -59,13 +59,15 @@ func Is(err error, kind Kind) bool {
 
 func connectionFailure(err error) *Failure {
 	cause := "the connection broke, or does not speak HTTP"
-	if errno, ok := errors.AsType[syscall.Errno](err); ok {
+	var errno syscall.Errno
+	switch {
+	case errors.As(err, &errno):
 		cause = errno.Error()
-	} else if errors.As(err, new(*net.DNSError)) {
+	case errors.As(err, new(*net.DNSError)):
 		cause = "its host name was not found"
-	} else if errors.As(err, new(*tls.CertificateVerificationError)) {
+	case errors.As(err, new(*tls.CertificateVerificationError)):
 		cause = "its TLS certificate is not trusted, or not for this name"
-	} else if errors.Is(err, http.ErrSchemeMismatch) {
+	case errors.Is(err, http.ErrSchemeMismatch):
 		cause = "it speaks http, not https"
 	}
 	return failure(Down, "The endpoint cannot be reached: %s.", cause)

@@ -7,15 +7,13 @@ import (
 	"strings"
 	"sync"
 
-	"gonum.org/v1/gonum/blas/gonum"
-
 	"github.com/nexusd/nexusd/sdk/vectors"
 )
 
-// Section is an embedded part of an item. Its Vector has length one.
+// Section is an embedded part of an item.
 type Section struct {
 	Offset int
-	Vector []float32
+	Row    Row
 }
 
 // Item is one text.
@@ -28,8 +26,24 @@ type Item struct {
 // Index is safe for concurrent use. The zero value is empty.
 type Index struct {
 	mu     sync.RWMutex
-	items  []Item // a slice, so that a scan follows the order of allocation
+	matrix matrix
+	items  []Item
 	places map[string]int
+}
+
+// AddVector copies a vector of length one, for a Section to name. Until Clear, all
+// must have the dimension of the first.
+func (x *Index) AddVector(vector []float32) Row {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	return x.matrix.add(vector)
+}
+
+// DropVector frees a row that no item names.
+func (x *Index) DropVector(row Row) {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	x.matrix.free = append(x.matrix.free, row)
 }
 
 // Put adds or replaces an item.
@@ -61,11 +75,11 @@ func (x *Index) Delete(id string) {
 	delete(x.places, id)
 }
 
-// Clear removes every item.
+// Clear removes every item and vector.
 func (x *Index) Clear() {
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	x.items, x.places = nil, nil
+	x.matrix, x.items, x.places = matrix{}, nil, nil
 }
 
 // Empty reports whether there are no items.
@@ -76,29 +90,29 @@ func (x *Index) Empty() bool {
 }
 
 // Nearest returns the best items for a vector of length one, within the query's
-// prefixes and its limit. Vectors of another dimension match nothing.
+// prefixes and its limit. One of another dimension matches nothing.
 func (x *Index) Nearest(vector []float32, query vectors.Query) []vectors.Hit {
 	x.mu.RLock()
 	defer x.mu.RUnlock()
 	hits := []vectors.Hit{}
+	if len(vector) != x.matrix.dimension {
+		return hits
+	}
+	cosines := x.matrix.cosines(vector)
 	for _, item := range x.items {
 		if !strings.HasPrefix(item.ID, query.Prefix) || query.ExcludePrefix != "" && strings.HasPrefix(item.ID, query.ExcludePrefix) {
 			continue
 		}
-		if hit, found := item.nearest(vector); found {
+		if hit, found := item.nearest(cosines); found {
 			hits = keepBest(hits, hit, query.Limit)
 		}
 	}
 	return hits
 }
 
-func (item Item) nearest(vector []float32) (hit vectors.Hit, found bool) {
+func (item Item) nearest(cosines []float32) (hit vectors.Hit, found bool) {
 	for _, section := range item.Sections {
-		if len(section.Vector) != len(vector) {
-			continue
-		}
-		cosine := float64(gonum.Implementation{}.Sdot(len(vector), vector, 1, section.Vector, 1))
-		if cosine = max(-1, min(cosine, 1)); !found || cosine > hit.Cosine {
+		if cosine := float64(cosines[section.Row]); !found || cosine > hit.Cosine {
 			hit, found = vectors.Hit{ID: item.ID, Cosine: cosine, Offset: section.Offset, Sequence: item.Sequence}, true
 		}
 	}

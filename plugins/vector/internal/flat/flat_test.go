@@ -22,13 +22,13 @@ func exactVector(random *rand.Rand) []float32 {
 	return vector
 }
 
-func naive(items map[string]Item, vector []float32, query vectors.Query) (hits []vectors.Hit) {
+func naive(items map[string]Item, rows map[Row][]float32, vector []float32, query vectors.Query) (hits []vectors.Hit) {
 	for id, item := range items {
 		best := vectors.Hit{ID: id, Cosine: math.Inf(-1), Sequence: item.Sequence}
 		for _, section := range item.Sections {
 			sum := 0.0
 			for i := range vector {
-				sum += float64(vector[i] * section.Vector[i])
+				sum += float64(vector[i] * rows[section.Row][i])
 			}
 			if sum > best.Cosine {
 				best.Cosine, best.Offset = sum, section.Offset
@@ -44,22 +44,32 @@ func naive(items map[string]Item, vector []float32, query vectors.Query) (hits [
 
 func TestNearestEqualsANaiveScan(t *testing.T) {
 	random := rand.New(rand.NewPCG(3, 4))
-	index, items := &Index{}, map[string]Item{}
+	index, items, rows := &Index{}, map[string]Item{}, map[Row][]float32{}
 	for step := range 3000 {
 		item := Item{ID: fmt.Sprint(random.IntN(150)), Sequence: uint64(step)}
-		for offset := range random.IntN(4) {
-			item.Sections = append(item.Sections, Section{offset, exactVector(random)})
-		}
+		old := items[item.ID]
 		if random.IntN(3) == 0 {
 			index.Delete(item.ID)
 			delete(items, item.ID)
 		} else {
+			for offset := range random.IntN(7) {
+				vector := exactVector(random)
+				row := index.AddVector(vector)
+				if rows[row] != nil {
+					t.Fatalf("step %d: row %d is in use", step, row)
+				}
+				rows[row], item.Sections = vector, append(item.Sections, Section{offset, row})
+			}
 			index.Put(item)
 			items[item.ID] = item
 		}
+		for _, section := range old.Sections {
+			index.DropVector(section.Row)
+			delete(rows, section.Row)
+		}
 		vector := exactVector(random)
 		query := vectors.Query{Prefix: "1"[:random.IntN(2)], ExcludePrefix: fmt.Sprint(random.IntN(20)), Limit: random.IntN(30)}
-		if got, want := index.Nearest(vector, query), naive(items, vector, query); !slices.Equal(got, want) {
+		if got, want := index.Nearest(vector, query), naive(items, rows, vector, query); !slices.Equal(got, want) {
 			t.Fatalf("step %d: got %v, want %v", step, got, want)
 		}
 	}
@@ -78,13 +88,13 @@ func BenchmarkNearest(b *testing.B) {
 		}
 		return vector
 	}
+	index, vector := &Index{}, randomVector()
 	var items []Item
 	for i := range count {
-		items = append(items, Item{ID: fmt.Sprintf("recall/notes/%d.md", i), Sections: []Section{{Vector: randomVector()}}})
+		items = append(items, Item{ID: fmt.Sprintf("recall/notes/%d.md", i), Sections: []Section{{Row: index.AddVector(randomVector())}}})
 	}
 	// After a restart, the order of the items is not that of their vectors in memory.
 	random.Shuffle(count, func(i, j int) { items[i], items[j] = items[j], items[i] })
-	index, vector := &Index{}, randomVector()
 	for _, item := range items {
 		index.Put(item)
 	}
