@@ -17,7 +17,8 @@ type progress struct {
 func newProgress(label string) *progress { return &progress{label: label} }
 
 func (p *progress) show(done, total int) {
-	if total <= 0 || !isatty.IsTerminal(os.Stderr.Fd()) {
+	// A bar that was once full draws no more, and the total may still grow.
+	if done >= total || !isatty.IsTerminal(os.Stderr.Fd()) {
 		return
 	}
 	if p.bar == nil {
@@ -25,7 +26,7 @@ func (p *progress) show(done, total int) {
 			progressbar.OptionShowCount(), progressbar.OptionThrottle(50*time.Millisecond))
 	}
 	p.bar.ChangeMax(total)
-	_ = p.bar.Set(min(done, total)) // it is only for show
+	_ = p.bar.Set(done) // it is only for show
 }
 
 func (p *progress) clear() {

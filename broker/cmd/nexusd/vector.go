@@ -6,14 +6,11 @@ import (
 	"fmt"
 	"io"
 	"net/http"
-	"os"
 	"slices"
 	"strconv"
 	"strings"
 	"time"
 
-	"github.com/mattn/go-isatty"
-	"github.com/schollz/progressbar/v3"
 	"github.com/spf13/cobra"
 
 	"github.com/nexusd/nexusd/agentlink/cmdkit"
@@ -95,11 +92,9 @@ func vectorRebuildCommand(client *api.Client) *cobra.Command {
 			var overview vector.Overview
 			err := client.Do(cmd.Context(), http.MethodPost, vector.RebuildPath, request, &overview)
 			if err == nil && !noWait {
-				asJSON, _ := cmd.Flags().GetBool("json")
-				bar := progressbar.NewOptions(1, progressbar.OptionSetWriter(cmd.ErrOrStderr()), progressbar.OptionSetDescription("Embedding"),
-					progressbar.OptionShowCount(), progressbar.OptionSetVisibility(!asJSON && isatty.IsTerminal(os.Stderr.Fd())))
+				bar := newProgress("Embedding")
 				overview, err = awaitVectors(cmd.Context(), client, request.Source, bar)
-				_ = bar.Clear() // only the terminal can fail
+				bar.clear()
 			}
 			if err != nil {
 				return err
@@ -114,7 +109,7 @@ func vectorRebuildCommand(client *api.Client) *cobra.Command {
 }
 
 // awaitVectors returns when the source is ready, or all are if it is empty.
-func awaitVectors(ctx context.Context, client *api.Client, source string, bar *progressbar.ProgressBar) (vector.Overview, error) {
+func awaitVectors(ctx context.Context, client *api.Client, source string, bar *progress) (vector.Overview, error) {
 	for lastAvailable := time.Now(); ; {
 		var overview vector.Overview
 		if err := client.Do(ctx, http.MethodGet, vector.StatusPath, nil, &overview); err != nil {
@@ -134,10 +129,7 @@ func awaitVectors(ctx context.Context, client *api.Client, source string, bar *p
 		if ready {
 			return overview, nil
 		}
-		if items < total { // a bar that was once full draws no more
-			bar.ChangeMax(total)
-			_ = bar.Set(items) // only the terminal can fail
-		}
+		bar.show(items, total)
 		select {
 		case <-ctx.Done():
 			return overview, ctx.Err()
