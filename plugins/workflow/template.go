@@ -1,0 +1,100 @@
+package workflow
+
+import (
+	"crypto/sha256"
+	"encoding/json"
+	"fmt"
+	"time"
+)
+
+const (
+	active  = "active"
+	retired = "retired"
+)
+
+// template is one version. The hash depends on the order of these fields.
+type template struct {
+	ID                string     `json:"id"`
+	Version           string     `json:"version"`
+	Title             string     `json:"title"`
+	Description       string     `json:"description,omitempty"`
+	SourceEvolutionID string     `json:"source_evolution_id,omitempty"`
+	Status            string     `json:"status"`
+	Match             matchRules `json:"match"`
+	Conditions        []string   `json:"completion_conditions"`
+	Steps             []step     `json:"steps"`
+	Contract          *contract  `json:"contract,omitempty"`
+	AllowLong         bool       `json:"allow_long_template,omitempty"`
+	LongReason        string     `json:"long_template_reason,omitempty"`
+	Hash              string     `json:"hash,omitempty"`
+	PublishedAt       time.Time  `json:"published_at,omitzero"`
+	RetiredAt         time.Time  `json:"retired_at,omitzero"`
+}
+
+type matchRules struct {
+	Keywords []string `json:"keywords,omitempty"`
+	Devices  []string `json:"devices,omitempty"`
+	Type     string   `json:"type,omitempty"`
+}
+
+type step struct {
+	ID    string `json:"id"`
+	Title string `json:"title"`
+	Phase string `json:"phase"`
+}
+
+type contract struct {
+	Inputs           []string `json:"inputs"`
+	Outputs          []string `json:"outputs"`
+	Authority        []string `json:"authority"`
+	ForbiddenChanges []string `json:"forbidden_changes"`
+	Validation       []string `json:"validation"`
+	NextSkill        string   `json:"next_skill,omitempty"`
+}
+
+// entering returns t as it is once it has entered status, now.
+func (t template) entering(status string) template {
+	now := time.Now().UTC().Truncate(time.Second)
+	if t.Status = status; status == active {
+		t.PublishedAt = now
+	} else {
+		t.RetiredAt = now
+	}
+	hashed := t
+	hashed.Hash, hashed.PublishedAt, hashed.RetiredAt = "", time.Time{}, time.Time{}
+	t.Hash = fmt.Sprintf("sha256:%x", sha256.Sum256(encode(hashed)))
+	return t
+}
+
+type summary struct {
+	ID          string    `json:"id"`
+	Version     string    `json:"version"`
+	Title       string    `json:"title"`
+	Description string    `json:"description,omitempty"`
+	Status      string    `json:"status"`
+	SizeBytes   int       `json:"size_bytes"`
+	UpdatedAt   time.Time `json:"updated_at"`
+	StepCount   int       `json:"step_count"`
+	Keywords    []string  `json:"keywords,omitempty"`
+	// Only a list with one entry to an id has the counts.
+	VersionCount int `json:"version_count,omitempty"`
+	ActiveCount  int `json:"active_count,omitempty"`
+	RetiredCount int `json:"retired_count,omitempty"`
+}
+
+func (t template) summary() summary {
+	updated := t.PublishedAt
+	if t.Status == retired {
+		updated = t.RetiredAt
+	}
+	return summary{
+		ID: t.ID, Version: t.Version, Title: t.Title, Description: t.Description, Status: t.Status,
+		SizeBytes: len(encode(t)), UpdatedAt: updated, StepCount: len(t.Steps), Keywords: t.Match.Keywords,
+	}
+}
+
+// encode is for this package's own types, which always encode. It escapes <, > and &, as the hash needs.
+func encode(value any) []byte {
+	encoded, _ := json.Marshal(value)
+	return encoded
+}
