@@ -1,0 +1,131 @@
+package notes
+
+import (
+	"context"
+
+	"github.com/nexusd/nexusd/sdk"
+)
+
+const (
+	maxNotes         = 20_000
+	defaultReadBytes = 256_000
+)
+
+// reference names a note in a result.
+type reference struct {
+	ID   string `json:"id"`
+	Path string `json:"path"`
+	// EncryptedPath is the storage key of its age file.
+	EncryptedPath string `json:"encrypted_path"`
+}
+
+func (n *note) reference() reference { return reference{n.id, n.Path, documentKey(n.id)} }
+
+type reading struct {
+	reference
+	Content        string `json:"content"`
+	Truncated      bool   `json:"truncated"`
+	SizeBytes      int    `json:"size_bytes"`
+	ContainsSecret bool   `json:"contains_secret"`
+}
+
+// read returns nothing that the audit log has not recorded.
+func (v *vault) read(ctx context.Context, path string, maxBytes int) (reading, error) {
+	path, err := cleanPath(path)
+	if err != nil {
+		return reading{}, err
+	}
+	n, document, err := v.fetch(ctx, path)
+	if err != nil {
+		return reading{}, err
+	}
+	if err := sdk.Audit(ctx, "read", n.id); err != nil {
+		return reading{}, err
+	}
+	switch {
+	case maxBytes <= 0 || maxBytes > maxBody:
+		maxBytes = defaultReadBytes
+	case maxBytes == maxBody: // or front matter would push the end of the largest note out of reach
+		maxBytes = len(document)
+	}
+	content := truncate(string(document), maxBytes)
+	return reading{n.reference(), content, len(content) < len(document), len(document), n.ContainsSecret}, nil
+}
+
+type writing struct {
+	reference
+	Written   bool   `json:"written"`
+	Encrypted bool   `json:"encrypted"`
+	Algorithm string `json:"algorithm"`
+}
+
+func unconfirmed(action string) error {
+	return sdk.Errorf(codeUnconfirmed, "To %s a private note, pass confirmed: true, once the user has asked for it. Nothing was changed.", action)
+}
+
+// write, like delete, audits first: a crash may leave a record without its change, but never the reverse.
+func (v *vault) write(ctx context.Context, d draft, overwrite, confirmed bool) (w writing, err error) {
+	if !confirmed {
+		return w, unconfirmed("write")
+	}
+	s, err := d.read()
+	if err != nil {
+		return w, err
+	}
+	err = v.update(ctx, func(x *index) (c change, err error) {
+		id, previous, err := claim(ctx, x, s.path, overwrite)
+		if err != nil {
+			return c, err
+		}
+		m, document, err := s.compose(previous)
+		if err != nil {
+			return c, err
+		}
+		k, err := x.writingKey(&c)
+		if err != nil {
+			return c, err
+		}
+		n := newNote(id, k, m)
+		ops, err := n.seal(document)
+		if err != nil {
+			return c, err
+		}
+		c.ops, c.written = append(c.ops, ops...), []*note{n}
+		w = writing{n.reference(), true, true, k.algorithm}
+		return c, sdk.Audit(ctx, "write", id)
+	})
+	return w, err
+}
+
+// claim returns the id for a note at path, and the document that it would replace.
+func claim(ctx context.Context, x *index, path string, overwrite bool) (id string, previous []byte, err error) {
+	switch old := x.byPath[path]; {
+	case old == nil && len(x.byPath) >= maxNotes:
+		return "", nil, sdk.Errorf(sdk.QuotaExceeded, "There are %d private notes, which is the limit. Delete some first.", maxNotes)
+	case old == nil:
+		return newID(), nil, nil
+	case !overwrite:
+		return "", nil, sdk.Errorf(codeExists, "That path already has a note, %s. Pass overwrite: true to replace it, or choose another path or title.", old.id)
+	default:
+		previous, err = old.document(ctx)
+		return old.id, previous, err
+	}
+}
+
+func (v *vault) delete(ctx context.Context, path string, confirmed bool) (deleted reference, err error) {
+	if !confirmed {
+		return deleted, unconfirmed("delete")
+	}
+	if path, err = cleanPath(path); err != nil {
+		return deleted, err
+	}
+	err = v.update(ctx, func(x *index) (change, error) {
+		n, err := x.find(path)
+		if err != nil {
+			return change{}, err
+		}
+		deleted = n.reference()
+		return change{ops: []sdk.Op{sdk.Delete(metadataKey(n.id)), sdk.Delete(documentKey(n.id))}, deleted: n}, sdk.Audit(ctx, "delete", n.id)
+	})
+	return deleted, err
+}

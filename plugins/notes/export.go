@@ -1,0 +1,138 @@
+package notes
+
+import (
+	"archive/tar"
+	"context"
+	"fmt"
+	"io"
+	"strings"
+
+	"filippo.io/age"
+
+	"github.com/nexusd/nexusd/sdk"
+)
+
+const maxRecipients = 32
+
+// export is one that has been checked and audited, and can be written.
+type export struct {
+	vault      *vault
+	notes      []*note
+	recipients []age.Recipient
+}
+
+// prepareExport encrypts to the notes' own key if publicKeys is empty.
+func (v *vault) prepareExport(ctx context.Context, publicKeys []string) (export, error) {
+	recipients, err := parseRecipients(publicKeys)
+	if err != nil {
+		return export{}, err
+	}
+	if len(recipients) == 0 {
+		k, _, err := v.ensureKey(ctx)
+		if err != nil {
+			return export{}, err
+		}
+		recipients, publicKeys = []age.Recipient{k.recipient}, []string{k.public}
+	}
+	x, err := v.open(ctx)
+	if err != nil {
+		return export{}, err
+	}
+	notes := x.sorted()
+	// Once the answer has begun, it can no longer say what is wrong.
+	missing, err := missingDocuments(ctx, notes)
+	if err != nil {
+		return export{}, err
+	}
+	if len(missing) > 0 {
+		return export{}, sdk.Errorf(codeBodyMissing, "Some notes have lost their text, and the action status names them. Restore a backup, or delete them.")
+	}
+	for _, public := range publicKeys {
+		if err := sdk.Audit(ctx, "export", fmt.Sprintf("%d notes to %.*s", len(notes), labelLength, oneLine(public))); err != nil {
+			return export{}, err
+		}
+	}
+	return export{v, notes, recipients}, nil
+}
+
+// parseRecipients quotes none of them, since one may be a secret key given by mistake.
+func parseRecipients(publicKeys []string) (recipients []age.Recipient, err error) {
+	if len(publicKeys) > maxRecipients {
+		return nil, sdk.Errorf(codeRecipientInvalid, "An export may have %d recipients.", maxRecipients)
+	}
+	for i, public := range publicKeys {
+		parsed, err := age.ParseRecipients(strings.NewReader(oneLine(public)))
+		if err != nil {
+			return nil, sdk.Errorf(codeRecipientInvalid, `Recipient %d is not an age public key. That starts with age1, and "age-keygen -y" prints it.`, i+1)
+		}
+		recipients = append(recipients, parsed...)
+	}
+	if len(recipients) > 1 {
+		// age refuses some mixtures, and that must be known before the answer begins.
+		if _, err := age.Encrypt(io.Discard, recipients...); err != nil {
+			return nil, sdk.Errorf(codeRecipientInvalid, "These recipients cannot share one file: %v.", err)
+		}
+	}
+	return recipients, nil
+}
+
+// writeTo streams an age-encrypted tar, one note at a time. After an error the
+// file has no end, so age refuses it.
+func (e export) writeTo(ctx context.Context, w io.Writer) error {
+	encrypted, err := age.Encrypt(w, e.recipients...)
+	if err != nil {
+		return err
+	}
+	archive := tar.NewWriter(encrypted)
+	for _, n := range e.notes {
+		document, err := n.document(ctx)
+		if sdk.Code(err) == sdk.Conflict {
+			n, document, err = e.vault.fetch(ctx, n.Path)
+		}
+		if sdk.Code(err) == codeNotFound { // deleted meanwhile
+			continue
+		}
+		if err != nil {
+			return err
+		}
+		header := &tar.Header{Typeflag: tar.TypeReg, Name: n.Path, Size: int64(len(document)), Mode: 0o600, ModTime: n.UpdatedAt, Format: tar.FormatPAX}
+		if archive.WriteHeader(header) != nil { // its error may quote the path
+			return sdk.Errorf(codeFailed, "%s could not be added to the archive.", n.id)
+		}
+		if _, err := archive.Write(document); err != nil {
+			return err
+		}
+	}
+	if err := archive.Close(); err != nil {
+		return err
+	}
+	return encrypted.Close()
+}
+
+type identity struct {
+	Identity  string `json:"identity"`
+	Recipient string `json:"recipient"`
+}
+
+// revealIdentity hands out only the plugin's own key. Otherwise the API token,
+// which can also set identity_file, could fetch any age key of the host.
+func (v *vault) revealIdentity(ctx context.Context) (identity, error) {
+	outside := sdk.Errorf(sdk.Conflict, "The notes' key is in the file that the setting identity_file names. Read it there.")
+	if *v.identityFile.Load() != "" {
+		return identity{}, outside
+	}
+	if _, _, err := v.ensureKey(ctx); err != nil {
+		return identity{}, err
+	}
+	k, secret, err := loadStoredKey(ctx)
+	if err != nil {
+		return identity{}, err
+	}
+	if k == nil { // the setting has just changed
+		return identity{}, outside
+	}
+	if err := sdk.Audit(ctx, "key.reveal", k.label()); err != nil {
+		return identity{}, err
+	}
+	return identity{secret, k.public}, nil
+}

@@ -1,0 +1,108 @@
+package notes
+
+import (
+	"cmp"
+	"strings"
+	"unicode"
+	"unicode/utf8"
+
+	"golang.org/x/text/unicode/norm"
+
+	"github.com/nexusd/nexusd/sdk"
+)
+
+const (
+	pathRoot        = "notes/"
+	pathExtension   = ".md"
+	defaultCategory = "services"
+	// In bytes. An export must unpack on common file systems.
+	maxPath    = 512
+	maxSegment = 255
+)
+
+// cleanPath returns the one spelling of a path, under notes/.
+func cleanPath(given string) (string, error) {
+	path := norm.NFC.String(strings.TrimSpace(cleanText(given)))
+	if path == "" {
+		return "", sdk.Errorf(codeMissingPath, "path is required.")
+	}
+	path = strings.TrimPrefix(strings.TrimPrefix(path, "./"), pathRoot)
+	if problem := pathProblem(path); problem != "" {
+		return "", sdk.Errorf(codeInvalidPath, "A note's path %s. An example is notes/services/router.md.", problem)
+	}
+	return pathRoot + path, nil
+}
+
+func pathProblem(path string) string {
+	switch {
+	case strings.HasPrefix(path, "/"):
+		return "must be relative"
+	case !hasExtension(path):
+		return "must end in " + pathExtension
+	case len(pathRoot+path) > maxPath:
+		return "may have 512 bytes at most"
+	case strings.ContainsFunc(path, func(r rune) bool { return r == '\\' || unicode.IsControl(r) }):
+		return "may hold no backslash or control character"
+	}
+	segments := strings.Split(path, "/")
+	for i, segment := range segments {
+		switch {
+		case segment == "" || segment[0] == '.':
+			return "may have no part that is empty or starts with a dot"
+		case len(segment) > maxSegment:
+			return "may have no part longer than 255 bytes"
+		case i < len(segments)-1 && hasExtension(segment): // it could clash with a note in an export
+			return "may have no folder that ends in " + pathExtension
+		}
+	}
+	return ""
+}
+
+func hasExtension(name string) bool { return strings.HasSuffix(strings.ToLower(name), pathExtension) }
+
+// derivePath names a note that was given no path.
+func derivePath(category, title string) (string, error) {
+	name := slug(title)
+	if name == "" {
+		return "", sdk.Errorf(codeMissingPath, "A note needs a path, or a title with a letter or digit in it.")
+	}
+	return cleanPath(pathRoot + cmp.Or(slug(category), defaultCategory) + "/" + name + pathExtension)
+}
+
+func slug(text string) string {
+	spaced := strings.Map(func(r rune) rune {
+		switch {
+		case unicode.In(r, unicode.Letter, unicode.Digit, unicode.Mark):
+			return unicode.ToLower(r)
+		case unicode.IsSpace(r) || strings.ContainsRune("-_/", r):
+			return ' '
+		}
+		return -1
+	}, norm.NFC.String(text))
+	const room = maxPath/2 - len(pathRoot+"/"+pathExtension)
+	return strings.TrimSuffix(truncate(strings.Join(strings.Fields(spaced), "-"), room), "-")
+}
+
+// categoryOf returns the first folder, if there is one.
+func categoryOf(path string) string {
+	if folder, _, nested := strings.Cut(strings.TrimPrefix(path, pathRoot), "/"); nested {
+		return folder
+	}
+	return ""
+}
+
+// truncate returns up to limit bytes, and no part of a character.
+func truncate(text string, limit int) string {
+	if len(text) <= limit {
+		return text
+	}
+	for limit > 0 && !utf8.RuneStart(text[limit]) {
+		limit--
+	}
+	return text[:limit]
+}
+
+// cleanText removes a BOM, and the CR of each CRLF.
+func cleanText(text string) string {
+	return strings.ReplaceAll(strings.TrimPrefix(text, "\ufeff"), "\r\n", "\n")
+}

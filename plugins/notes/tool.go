@@ -1,0 +1,113 @@
+package notes
+
+import (
+	"context"
+
+	"github.com/nexusd/nexusd/sdk"
+)
+
+const toolName = "private_note_manage"
+
+const toolDescription = "Encrypted private notes, for passwords, keys and other sensitive text. Use them only when the user asks for them or the " +
+	"content is sensitive; ordinary memory belongs in Recall. search looks at titles, summaries, tags and paths, never at the text, so keep " +
+	"secrets out of those. read returns one note, and is audited. write and delete need confirmed: true. " +
+	"status checks or lists the notes. maintain is optional: the key is made on first use."
+
+type input struct {
+	Action            string   `json:"action" jsonschema:"What to do."`
+	Query             string   `json:"query,omitempty" jsonschema:"For search: words of a title, summary, tag or path, or a note's id."`
+	MaxResults        int      `json:"max_results,omitempty" jsonschema:"For search: 1 to 100. The default is 8."`
+	Path              string   `json:"path,omitempty" jsonschema:"For read, write and delete, such as notes/services/router.md. Without it, write makes one of category and title."`
+	MaxBytes          int      `json:"max_bytes,omitempty" jsonschema:"For read: 1 to 1048576, which returns any note whole. The default is 256000."`
+	Content           string   `json:"content,omitempty" jsonschema:"For write: the whole text, as Markdown of up to 1 MiB."`
+	Title             string   `json:"title,omitempty" jsonschema:"For write. Search sees it."`
+	Category          string   `json:"category,omitempty" jsonschema:"For write without a path: the folder. The default is services."`
+	Summary           string   `json:"summary,omitempty" jsonschema:"For write: what the note is about, without its secrets. Search sees it."`
+	Tags              []string `json:"tags,omitempty" jsonschema:"For write. Search sees them."`
+	Overwrite         bool     `json:"overwrite,omitempty" jsonschema:"For write: replace an existing note's text. Metadata that is not sent again is kept."`
+	Confirmed         bool     `json:"confirmed,omitempty" jsonschema:"Must be true for write and delete. Set it only if the user asked for the change."`
+	StatusAction      string   `json:"status_action,omitempty" jsonschema:"For status: check (the default) or list."`
+	Offset            int      `json:"offset,omitempty" jsonschema:"For list: the next_offset of the previous page."`
+	MaintenanceAction string   `json:"maintenance_action,omitempty" jsonschema:"For maintain: init or init-encryption makes the key if there is none; sync-encrypted (the default) or encrypt-all finishes a change of key."`
+}
+
+// OnlyReads lets a read-only token use these actions.
+func (in input) OnlyReads() bool {
+	return in.Action == "search" || in.Action == "read" || in.Action == "status"
+}
+
+func addTool(p *sdk.Plugin, v *vault) {
+	sdk.AddTool(p, sdk.Tool{
+		Name: toolName, Title: "Private notes", Description: toolDescription, Permission: permission, Local: true, Lenient: true,
+		// The vault checks status_action and maintenance_action, which have error codes of their own.
+		Choices: map[string][]string{"action": {"search", "read", "write", "delete", "status", "maintain"}},
+	}, func(ctx context.Context, in input) (any, error) { return runAction(ctx, v, in) })
+}
+
+// envelope starts every result.
+type envelope struct {
+	Action   string `json:"action"`
+	Store    string `json:"private_note_store"`
+	Endpoint string `json:"recall_endpoint"`
+}
+
+type searchResult struct {
+	envelope
+	findings
+}
+
+type readResult struct {
+	envelope
+	reading
+}
+
+type writeResult struct {
+	envelope
+	writing
+}
+
+// NexusDock keeps two copies of a note, in a Git repository. Prompts written for it
+// check the flags of these two results, which here hold by construction.
+type deleteResult struct {
+	envelope
+	reference
+	NoPlaintextLeft bool `json:"deleted_plaintext"`
+	Deleted         bool `json:"deleted_encrypted"`
+}
+
+type statusResult struct {
+	envelope
+	report
+	NoPlaintextInGit bool `json:"plaintext_git_ignored"`
+	NoKeysInGit      bool `json:"keys_git_ignored"`
+}
+
+type maintainResult struct {
+	envelope
+	maintenance
+}
+
+func runAction(ctx context.Context, v *vault, in input) (any, error) {
+	e := envelope{in.Action, "Nexusd Private Notes", sdk.PublicURL(ctx)}
+	switch in.Action {
+	case "search":
+		found, err := v.search(ctx, in.Query, in.MaxResults)
+		return searchResult{e, found}, err
+	case "read":
+		r, err := v.read(ctx, in.Path, in.MaxBytes)
+		return readResult{e, r}, err
+	case "write":
+		d := draft{path: in.Path, category: in.Category, title: in.Title, summary: in.Summary, tags: in.Tags, content: in.Content}
+		w, err := v.write(ctx, d, in.Overwrite, in.Confirmed)
+		return writeResult{e, w}, err
+	case "delete":
+		deleted, err := v.delete(ctx, in.Path, in.Confirmed)
+		return deleteResult{e, deleted, true, true}, err
+	case "status":
+		r, err := v.status(ctx, in.StatusAction, in.Offset)
+		return statusResult{e, r, true, true}, err
+	default: // the schema leaves only maintain
+		m, err := v.maintain(ctx, in.MaintenanceAction)
+		return maintainResult{e, m}, err
+	}
+}

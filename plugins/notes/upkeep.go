@@ -1,0 +1,125 @@
+package notes
+
+import (
+	"context"
+	"strings"
+
+	"github.com/nexusd/nexusd/sdk"
+)
+
+const pageSize = 200
+
+type report struct {
+	NotesCount int `json:"notes_count"`
+	// Sound says that every note has its text, and that no change of key is under way.
+	Sound   bool     `json:"encrypted_backup_ok"`
+	Missing []string `json:"missing_encrypted,omitempty"`
+	// KeySource is "none" before the first use, "stored" or "identity_file".
+	KeySource    string `json:"key_source"`
+	UnderOldKeys int    `json:"notes_under_old_key,omitempty"`
+	*page
+}
+
+type page struct {
+	Notes      []summary `json:"notes"`
+	Count      int       `json:"count"`
+	NextOffset int       `json:"next_offset,omitempty"`
+}
+
+// status decrypts no document.
+func (v *vault) status(ctx context.Context, action string, offset int) (report, error) {
+	action = strings.ToLower(oneLine(action))
+	if action != "" && action != "check" && action != "list" {
+		return report{}, sdk.Errorf(codeInvalidStatus, "status_action must be check or list.")
+	}
+	x, err := v.open(ctx)
+	if err != nil {
+		return report{}, err
+	}
+	notes := x.sorted()
+	r := report{NotesCount: len(notes), KeySource: x.keySource(), UnderOldKeys: len(x.underOldKeys())}
+	if r.Missing, err = missingDocuments(ctx, notes); err != nil {
+		return report{}, err
+	}
+	r.Sound = len(r.Missing) == 0 && r.UnderOldKeys == 0 && !x.holdsSpareKey()
+	if action == "list" {
+		r.page = pageOf(notes, offset)
+	}
+	return r, nil
+}
+
+func (x *index) keySource() string {
+	switch {
+	case len(x.outside) > 0:
+		return "identity_file"
+	case x.stored != nil:
+		return "stored"
+	}
+	return "none"
+}
+
+// missingDocuments returns the paths of up to a page of notes that have lost their text.
+func missingDocuments(ctx context.Context, notes []*note) (paths []string, err error) {
+	present := make(map[string]bool, len(notes))
+	for entry, err := range sdk.Scan(ctx, sdk.Range{Prefix: documentPrefix, KeysOnly: true}) {
+		if err != nil {
+			return nil, err
+		}
+		present[entry.Key] = true
+	}
+	for _, n := range notes {
+		if present[documentKey(n.id)] || len(paths) == pageSize {
+			continue
+		}
+		// It may just have been deleted.
+		current, err := getOptional(ctx, metadataKey(n.id))
+		if err != nil {
+			return nil, err
+		}
+		if current.Version == n.version {
+			paths = append(paths, n.Path)
+		}
+	}
+	return paths, nil
+}
+
+func pageOf(notes []*note, offset int) *page {
+	start := min(max(offset, 0), len(notes))
+	end := min(start+pageSize, len(notes))
+	p := &page{Notes: []summary{}, Count: end - start}
+	for _, n := range notes[start:end] {
+		p.Notes = append(p.Notes, n.summarize(0))
+	}
+	if end < len(notes) {
+		p.NextOffset = end
+	}
+	return p
+}
+
+type maintenance struct {
+	Algorithm       string `json:"algorithm"`
+	Recipient       string `json:"recipient"`
+	IdentityCreated bool   `json:"identity_created,omitempty"`
+	EncryptedCount  int    `json:"encrypted_count,omitempty"`
+}
+
+// maintain does now what would otherwise happen by itself: make the key, and finish a change of key.
+func (v *vault) maintain(ctx context.Context, action string) (m maintenance, err error) {
+	switch strings.ToLower(oneLine(action)) {
+	case "init", "init-encryption":
+	case "", "sync-encrypted", "encrypt-all":
+		if _, err := v.rekey(ctx); err != nil {
+			return m, err
+		}
+		x, err := v.open(ctx)
+		if err != nil {
+			return m, err
+		}
+		m.EncryptedCount = len(x.byPath)
+	default:
+		return m, sdk.Errorf(codeInvalidMaintenance, "maintenance_action must be init, init-encryption, sync-encrypted or encrypt-all.")
+	}
+	k, created, err := v.ensureKey(ctx)
+	m.Algorithm, m.Recipient, m.IdentityCreated = k.algorithm, k.public, created
+	return m, err
+}

@@ -1,0 +1,191 @@
+package notes
+
+import (
+	"context"
+	"path/filepath"
+	"sync"
+	"sync/atomic"
+
+	"filippo.io/age"
+
+	"github.com/nexusd/nexusd/sdk"
+)
+
+// vault holds the rules. The tool and the routes only translate.
+type vault struct {
+	identityFile atomic.Pointer[string]
+	started      atomic.Bool
+	// keyChanged wakes followKey.
+	keyChanged chan struct{}
+
+	// mu is held to replace the index, and through a change. Other processes are held off by the head.
+	mu     sync.Mutex
+	cached atomic.Pointer[index]
+}
+
+func newVault() *vault {
+	v := &vault{keyChanged: make(chan struct{}, 1)}
+	v.identityFile.Store(new(""))
+	return v
+}
+
+// configure refuses a file that cannot be used, except at the start: a plugin that
+// did not start could not say what is wrong, nor be given a better setting.
+func (v *vault) configure(s settings) error {
+	if s.IdentityFile != "" && v.started.Load() {
+		if !filepath.IsAbs(s.IdentityFile) {
+			return sdk.Errorf(sdk.InvalidArgument, "identity_file must be an absolute path on the broker's host.")
+		}
+		if _, err := readIdentityFile(s.IdentityFile); err != nil {
+			return err
+		}
+	}
+	v.identityFile.Store(&s.IdentityFile)
+	v.wake()
+	return nil
+}
+
+func (v *vault) wake() {
+	select {
+	case v.keyChanged <- struct{}{}:
+	default:
+	}
+}
+
+// outsideKeys reads the file each time, so that taking it away locks the notes at once.
+func (v *vault) outsideKeys() ([]key, error) {
+	path := *v.identityFile.Load()
+	if path == "" {
+		return nil, nil
+	}
+	keys, err := readIdentityFile(path)
+	if err != nil {
+		v.cached.Store(nil)
+	}
+	return keys, err
+}
+
+// open returns the current index, if every note can be decrypted. It writes nothing.
+func (v *vault) open(ctx context.Context) (*index, error) {
+	head, err := getOptional(ctx, headKey)
+	if err != nil {
+		return nil, err
+	}
+	outside, err := v.outsideKeys()
+	if err != nil {
+		return nil, err
+	}
+	if x := v.cached.Load(); x.isCurrent(head.Version, outside) && x.missingKey == "" {
+		return x, nil
+	}
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	return v.refresh(ctx)
+}
+
+// refresh is open for one who holds mu. A scan is no snapshot, so it loads until the head stands still.
+func (v *vault) refresh(ctx context.Context) (*index, error) {
+	outside, err := v.outsideKeys()
+	if err != nil {
+		return nil, err
+	}
+	for {
+		head, err := getOptional(ctx, headKey)
+		if err != nil {
+			return nil, err
+		}
+		x := v.cached.Load()
+		if x.isCurrent(head.Version, outside) {
+			if x.missingKey != "" {
+				return nil, sdk.Errorf(codeIdentityInvalid, "Notes are encrypted to the key whose public half starts with %.*s, which the broker does not have. "+
+					"No note was changed. The owner must set the notes plugin's identity_file to a file that holds it.", labelLength, x.missingKey)
+			}
+			return x, nil
+		}
+		if x, err = loadIndex(ctx, head.Version, outside, x); err != nil {
+			return nil, err
+		}
+		v.cached.Store(x)
+		if len(outside) > 0 {
+			v.wake() // the file may have come back, or got a new first key
+		}
+	}
+}
+
+// change is one atomic step. One without operations does nothing.
+type change struct {
+	ops     []sdk.Op
+	written []*note
+	deleted *note
+	// altersKey says that ops make or remove the stored key.
+	altersKey bool
+}
+
+// update applies what decide returns. If another process has written meanwhile, it decides again.
+func (v *vault) update(ctx context.Context, decide func(*index) (change, error)) error {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	for {
+		if err := v.tryUpdate(ctx, decide); sdk.Code(err) != sdk.Conflict {
+			return err
+		}
+	}
+}
+
+func (v *vault) tryUpdate(ctx context.Context, decide func(*index) (change, error)) error {
+	x, err := v.refresh(ctx)
+	if err != nil {
+		return err
+	}
+	c, err := decide(x)
+	if err != nil || len(c.ops) == 0 {
+		return err
+	}
+	version, err := sdk.Apply(ctx, append(c.ops, sdk.Put(headKey, nil).IfVersion(x.headVersion))...)
+	if err == nil && !c.altersKey { // otherwise the next use loads the index again
+		v.cached.Store(x.after(c, version))
+	}
+	return err
+}
+
+// writingKey returns the key for new writes. If there is none it makes one, which c
+// then stores. That is safe, since an index without keys exists only without notes.
+func (x *index) writingKey(c *change) (key, error) {
+	if keys := x.keys(); len(keys) > 0 {
+		return keys[0], nil
+	}
+	identity, err := age.GenerateX25519Identity()
+	if err != nil {
+		return key{}, err
+	}
+	c.ops, c.altersKey = append(c.ops, sdk.PutSealed(identityKey, []byte(identity.String())).IfVersion(0)), true
+	keys, _ := parseKeys(identity.String()) // age reads what it wrote
+	return keys[0], nil
+}
+
+// ensureKey returns the key for new writes, and whether it had to make it.
+func (v *vault) ensureKey(ctx context.Context) (k key, created bool, err error) {
+	err = v.update(ctx, func(x *index) (c change, err error) {
+		k, err = x.writingKey(&c)
+		created = c.altersKey
+		return c, err
+	})
+	return k, created, err
+}
+
+// fetch returns the note at path with its document. The caller audits that.
+func (v *vault) fetch(ctx context.Context, path string) (*note, []byte, error) {
+	for {
+		x, err := v.open(ctx)
+		if err != nil {
+			return nil, nil, err
+		}
+		n, err := x.find(path)
+		if err != nil {
+			return nil, nil, err
+		}
+		if document, err := n.document(ctx); sdk.Code(err) != sdk.Conflict {
+			return n, document, err
+		}
+	}
+}
