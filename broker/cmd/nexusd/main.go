@@ -25,7 +25,7 @@ func main() {
 	root.AddCommand(
 		serveCommand(&client.DataDir), demoCommand(), pairCommand(client), nodeCommand(client),
 		tokenCommand(client), callCommand(client), auditCommand(client), pluginCommand(client),
-		recallCommand(client), vectorCommand(client),
+		recallCommand(client), vectorCommand(client), notesCommand(client),
 	)
 	cmdkit.Main(root, "NEXUS_", "data-dir")
 }

@@ -1,13 +1,11 @@
 package main
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"io/fs"
-	"net"
 	"net/http"
 	"os"
 
@@ -15,10 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/nexusd/nexusd/agentlink/cmdkit"
-	"github.com/nexusd/nexusd/agentlink/fault"
-	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/api"
-	"github.com/nexusd/nexusd/broker/internal/edge"
 )
 
 func notesCommand(client *api.Client) *cobra.Command {
@@ -73,38 +68,15 @@ func exportNotes(ctx context.Context, client *api.Client, path string, recipient
 	if err != nil {
 		return 0, err
 	}
-	size, err = downloadNotes(ctx, client, file, recipients)
+	export, err := client.Open(ctx, http.MethodPost, "/v1/notes/export", map[string][]string{"recipients": recipients})
+	if err == nil {
+		defer export.Close()
+		if size, err = io.Copy(file, export); err != nil {
+			err = fmt.Errorf("the export was cut short, and the broker's log may say why: %w", err)
+		}
+	}
 	if err = errors.Join(err, file.Sync(), file.Close()); err != nil {
 		return 0, errors.Join(err, os.Remove(path))
-	}
-	return size, nil
-}
-
-// downloadNotes streams, which api.Client does not.
-func downloadNotes(ctx context.Context, client *api.Client, to io.Writer, recipients []string) (int64, error) {
-	body := bytes.NewReader(mcp.Encode(map[string][]string{"recipients": recipients}))
-	request, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://localhost/v1/notes/export", body)
-	if err != nil {
-		return 0, err
-	}
-	transport := &http.Transport{DisableKeepAlives: true, DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
-		conn, err := edge.DialLocal(ctx, client.DataDir)
-		if err != nil {
-			return nil, fmt.Errorf("no broker of this user answers on %s: %w", client.DataDir, err)
-		}
-		return conn, nil
-	}}
-	response, err := transport.RoundTrip(request)
-	if err != nil {
-		return 0, err
-	}
-	defer response.Body.Close()
-	if response.StatusCode != http.StatusOK {
-		return 0, fault.FromResponse(response)
-	}
-	size, err := io.Copy(to, response.Body)
-	if err != nil {
-		return 0, fmt.Errorf("the export was cut short, and the broker's log may say why: %w", err)
 	}
 	return size, nil
 }

@@ -19,26 +19,35 @@ import (
 // Client manages the broker that runs on a data directory.
 type Client struct{ DataDir string }
 
-// Do sends body, as JSON unless it is nil or a reader, and reads the JSON answer into answer.
+// Do is Open for an answer in JSON.
 func (c Client) Do(ctx context.Context, method, path string, body, answer any) error {
+	content, err := c.Open(ctx, method, path, body)
+	if err != nil {
+		return err
+	}
+	defer content.Close()
+	return json.NewDecoder(content).Decode(answer)
+}
+
+// Open sends body, as JSON unless it is nil or a reader, and returns that of a successful answer.
+func (c Client) Open(ctx context.Context, method, path string, body any) (io.ReadCloser, error) {
 	content, isReader := body.(io.Reader)
 	if body != nil && !isReader {
 		content = bytes.NewReader(mcp.Encode(body))
 	}
 	req, err := http.NewRequestWithContext(ctx, method, "http://localhost"+path, content)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	transport := &http.Transport{DisableKeepAlives: true, DialContext: c.dial}
-	resp, err := transport.RoundTrip(req)
+	resp, err := (&http.Transport{DisableKeepAlives: true, DialContext: c.dial}).RoundTrip(req)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	defer resp.Body.Close()
 	if resp.StatusCode/100 != 2 {
-		return fault.FromResponse(resp)
+		defer resp.Body.Close()
+		return nil, fault.FromResponse(resp)
 	}
-	return json.NewDecoder(resp.Body).Decode(answer)
+	return resp.Body, nil
 }
 
 func (c Client) dial(ctx context.Context, _, _ string) (net.Conn, error) {
