@@ -142,7 +142,7 @@ func TestACertificateFromACMEServesAClientAndANode(t *testing.T) {
 	m.env = append(m.env, "HTTPS_PROXY="+proxy, "SSL_CERT_FILE="+p.rootFile)
 	m.pair("n")
 	node := m.start("agentlink run --transport quic -- " + serverCommand())
-	c.awaitNames(sdkTools)
+	c.awaitNames(besideBundled(sdkTools))
 	contains(t, node.output.String(), "QUIC would go around it")
 	equal(t, "connections through the proxy", tunnels.Load() >= 2, true)
 	session := c.sdkSession("2026-07-28", nil)

@@ -7,11 +7,18 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"syscall"
 	"testing"
 
 	"github.com/nexusd/nexusd/broker/internal/pluginhost"
 )
+
+// besideBundled adds to a list of names those that the real nexusd has for a token that is not narrowed.
+func besideBundled(names string) string {
+	return strings.Replace(names, "agentdock_context",
+		"agentdock_context private_note_manage recall_maintain recall_read recall_search recall_write workflow_template_manage", 1)
+}
 
 // hub is the real nexusd on a fresh data directory, with its bundled plugins, and a token for everything.
 type hub struct {

@@ -65,15 +65,15 @@ func TestBadToolsAreSetAsideWithTheirReason(t *testing.T) {
 	w := newWorld(t)
 	w.newNode("n", attaching(legacy("dock",
 		`7`, definition("bad name"), `{"name":"no_schema"}`, definition("good"),
-		definition("agentdock_context"), definition("Recall_Search"))))
+		definition("agentdock_context"), definition("AgentDock_Context"))))
 	w.awaitNames("agentdock_context good")
 	w.sdkSession("2025-11-25", nil)
 	reasons := encode(w.info("n").SetAside)
 	contains(t, reasons, "not an object", `"tool":"bad name","reason":"its name must be`, `"tool":"no_schema","reason":"its inputSchema is missing`,
-		`"tool":"Recall_Search","reason":"its name belongs to a central tool"`)
+		`"tool":"AgentDock_Context","reason":"its name belongs to a central tool"`)
 	fleetContext := w.call("agentdock_context", `{"node_id":"n"}`).text(t)
 	contains(t, fleetContext, `"capabilities":["good"]`, `no_schema\" is set aside`)
-	equal(t, "a hidden copy", w.call("Recall_Search", `{"node_id":"n"}`).Error.Code, -32602)
+	equal(t, "a hidden copy", w.call("AgentDock_Context", `{"node_id":"n"}`).Error.Code, -32602)
 }
 
 func TestContextStaysReadableOnALargeFleet(t *testing.T) {

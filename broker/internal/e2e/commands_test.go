@@ -49,7 +49,7 @@ func TestANewUsersFirstHour(t *testing.T) {
 	contains(t, m.sh("agentlink status --json"), `"online": true`)
 	contains(t, m.sh("nexusd node list --json"), `"id": "node_`, `"name": "laptop"`, `"enabled": true`, `"transport": "tcp"`)
 	equal(t, "a warning for root only", strings.Contains(node.output.String(), "running as root"), os.Geteuid() == 0)
-	m.client(address, m.newToken("all")).awaitNames("agentdock_context count file_publish grow hang hangs list_dir read_file whoami")
+	m.client(address, m.newToken("all")).awaitNames(besideBundled("agentdock_context count file_publish grow hang hangs list_dir read_file whoami"))
 
 	contains(t, m.sh(`echo '{"node_id":"laptop"}' | nexusd call list_dir -`), `"name": "a.bin"`)
 	contains(t, m.refused(`nexusd call read_file '{"node_id":"laptop","path":"mcp.json"}'`), "private to agentlink")
@@ -84,13 +84,13 @@ func TestTokensAndPairingsSurviveSIGKILL(t *testing.T) {
 	m.sh(spent + " --name n")
 	node := m.start("agentlink run -- " + serverCommand())
 	kept, revoked := m.client(address, m.newToken("kept")), m.client(address, m.newToken("revoked"))
-	kept.awaitNames(sdkTools)
+	kept.awaitNames(besideBundled(sdkTools))
 	unspent := decode[struct{ Command string }](m.sh("nexusd pair --json")).Command
 	m.sh("nexusd token revoke revoked")
 
 	broker.end(syscall.SIGKILL)
 	m.serve(flags)
-	kept.awaitNames(sdkTools)
+	kept.awaitNames(besideBundled(sdkTools))
 	m.awaitOnline()
 	kept.call("whoami", `{"node_id":"n"}`).text(t)
 	equal(t, "revoked", revoked.call("whoami", `{"node_id":"n"}`).status, 401)

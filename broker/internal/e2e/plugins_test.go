@@ -430,6 +430,7 @@ func TestTheHelloExampleBuildsAsAModuleOfItsOwn(t *testing.T) {
 	must(os.Remove(dir + "/hello"))
 	contains(t, m.sh(`nexusd plugin restart hello && nexusd call hello '{"name":"Ada"}'`), "Hello, Ada!")
 	contains(t, m.refused(`nexusd call hello '{}'`), "INVALID_ARGUMENT", "name")
-	contains(t, m.sh("nexusd plugin remove hello && nexusd plugin list"), "data is kept", "No plugin is installed")
+	contains(t, m.sh("nexusd plugin remove hello"), "data is kept")
+	lacks(t, m.sh("nexusd plugin list"), "hello")
 	equal(t, "exit status", broker.end(syscall.SIGTERM), 0)
 }
