@@ -1,8 +1,10 @@
 package sdk
 
 import (
+	"bytes"
 	"encoding/json"
 	"maps"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -66,6 +68,8 @@ func (i input[In]) parse(arguments []byte) (in In, ignored []string, err error) 
 	return in, ignored, err
 }
 
+var wholeNumber = regexp.MustCompile(`^-?\d+\.0+$`)
+
 func (i input[In]) tidy(arguments []byte) (tidied []byte, ignored []string, err error) {
 	var members map[string]json.RawMessage
 	if err := json.Unmarshal(arguments, &members); err != nil {
@@ -79,6 +83,8 @@ func (i input[In]) tidy(arguments []byte) (tidied []byte, ignored []string, err 
 			delete(members, name)
 		case string(members[name]) == "null":
 			delete(members, name)
+		case i.schema.Properties[name].Type == "integer" && wholeNumber.Match(members[name]):
+			members[name], _, _ = bytes.Cut(members[name], []byte("."))
 		case choices == nil || json.Unmarshal(members[name], &text) != nil:
 		case strings.TrimSpace(text) == "":
 			delete(members, name)

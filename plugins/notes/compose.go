@@ -76,8 +76,10 @@ func (s submission) compose(previous []byte) (metadata, []byte, error) {
 	kept, _ := splitDocument(string(previous))
 	now := time.Now().UTC().Truncate(time.Second)
 	timestamp := bare(now.Format(time.RFC3339))
-	fields := frontMatter{"type": bare("private-note"), "created_at": timestamp}
-	maps.Copy(fields, kept)
+	fields := frontMatter{"type": bare(noteType), "created_at": timestamp}
+	if !s.fields.isWhole() {
+		maps.Copy(fields, kept)
+	}
 	maps.Copy(fields, s.fields)
 	if created := kept["created_at"]; created != nil {
 		fields["created_at"] = created

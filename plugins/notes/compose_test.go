@@ -26,11 +26,23 @@ func TestBOMAndCRLFChangeNothing(t *testing.T) {
 
 func TestWhatIsNotPlainFrontMatterStaysInTheText(t *testing.T) {
 	for _, header := range []string{
+		"kind: Secret\ntype: Opaque",
 		"a rule above and below", "password: abc #123", "# Heading\nuser: me", "key: one\nkey: two", "b: &x 1\na: *x", "key: [open", "a: 1\n...\nb: 2", "",
 	} {
 		text := "---\n" + header + "\n---\nrest"
 		_, body := splitDocument(composed(t, draft{content: text}))
 		equal(t, body, text)
+	}
+}
+
+func TestAFieldTakenOutOfWhatWasReadIsGone(t *testing.T) {
+	stored := composed(t, draft{content: "---\ntitle: Bank\npassword: old\n---\ntext"})
+	for content, kept := range map[string]bool{"new text": true, strings.Replace(stored, "password: old\n", "", 1): false} {
+		s, err := draft{path: "bank.md", content: content}.read()
+		_, document, composeErr := s.compose([]byte(stored))
+		if err != nil || composeErr != nil || strings.Contains(string(document), "password: old") != kept {
+			t.Errorf("%s, %v, %v", document, err, composeErr)
+		}
 	}
 }
 

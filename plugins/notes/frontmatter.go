@@ -15,6 +15,7 @@ import (
 const (
 	fence          = "---\n"
 	maxFrontMatter = 64 << 10
+	noteType       = "private-note"
 )
 
 // frontMatter keeps values as nodes, so that 0012 or 1e3 stays as it was written.
@@ -28,12 +29,20 @@ func splitDocument(text string) (frontMatter, string) {
 	rest, opened := strings.CutPrefix(text, fence)
 	header, body, closed := strings.Cut(rest, "\n"+fence)
 	if opened && closed {
-		if fields := parseFrontMatter(header + "\n"); fields != nil {
+		if fields := parseFrontMatter(header + "\n"); fields.describesNote() {
 			return fields, strings.TrimPrefix(body, "\n")
 		}
 	}
 	return frontMatter{}, text
 }
+
+// describesNote tells a note's front matter from YAML that is the note's text, such as a Kubernetes Secret.
+func (f frontMatter) describesNote() bool {
+	return f.isWhole() || f["title"] != nil || f["summary"] != nil || f["tags"] != nil || f["contains_secret"] != nil
+}
+
+// isWhole reports whether it is as a read gave it, so that a field that is missing was removed.
+func (f frontMatter) isWhole() bool { return f["type"] != nil && f["type"].Value == noteType }
 
 func parseFrontMatter(header string) frontMatter {
 	var root yaml.Node

@@ -77,7 +77,7 @@ func TestSizes(t *testing.T) {
 	f.refuses(writingOf("more.md", " \r\n", nil), codeMissingContent)
 	f.refuses(writingOf("more.md", "x", args{"title": strings.Repeat("x", maxTitle+1)}), codeMetadataTooLarge)
 	f.refuses(writingOf("more.md", "x", args{"tags": []string{strings.Repeat("x", maxTag+1)}}), codeMetadataTooLarge)
-	f.refuses(writingOf("more.md", "---\na: "+strings.Repeat("x", maxFrontMatter)+"\n---\nx", nil), codeMetadataTooLarge)
+	f.refuses(writingOf("more.md", "---\ntitle: Big\na: "+strings.Repeat("x", maxFrontMatter)+"\n---\nx", nil), codeMetadataTooLarge)
 	f.refuses(writingOf("more.md", "---\ntitle: [a]\n---\nx", nil), codeMetadataInvalid)
 	equal(t, f.do(args{"action": "status"}).NotesCount, 1)
 }

@@ -19,7 +19,10 @@ import (
 // A card's content should have this many characters.
 const shortestCard, longestCard = 20, 500
 
-const similarCards, longestSlug = 8, 100
+// A similar card has at least one in sharedPart of the new one's words.
+const similarCards, sharedPart = 8, 5
+
+const longestSlug = 100
 
 type card struct {
 	Title      string   `json:"title"`
@@ -134,6 +137,7 @@ func (r *recall) planCard(ctx context.Context, c card, out result) error {
 		return err
 	}
 	similar, err := describeHits(ctx, r.fuse(found, nil, within, similarCards), found.Matcher, query)
+	similar = slices.DeleteFunc(similar, func(h hit) bool { return sharedPart*len(h.MatchedTerms) < catalog.CountWords(query) })
 	action, reason := "create_card", "No card is like it, and it has no warnings."
 	if len(similar) > 0 {
 		out["similar_results"] = similar

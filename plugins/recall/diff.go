@@ -47,5 +47,7 @@ func diffAction(ctx context.Context, in writeInput) (result, error) {
 		return nil, err
 	}
 	diff, truncated := unifiedDiff(from.Path, old, next, in.MaxBytes)
-	return result{"path": from.Path, "revision": from.Number, "changed": old != next, "diff": diff, "truncated": truncated, "change_count": changes}, nil
+	return result{
+		"path": from.Path, "revision": from.Number, "deleted": latest.Deleted, "changed": old != next, "diff": diff, "truncated": truncated, "change_count": changes,
+	}, nil
 }

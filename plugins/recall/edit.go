@@ -118,15 +118,22 @@ func (in writeInput) wholeText(current library.Document) (string, error) {
 	case text == "":
 		return "", invalid("The content is blank.")
 	case markdown.Split(text).Block != "":
-		return text, nil
 	case !current.Exists():
-		return in.newFrontMatter(current.Path) + "\n" + text, nil
+		text = in.newFrontMatter(current.Path) + "\n" + text
+	default:
+		if old := markdown.Split(current.Text()); old.Block != "" {
+			text = strings.TrimSuffix(old.Block, "\n") + "\n" + strings.TrimSuffix(old.Rest, old.Body()) + text
+		}
 	}
-	old := markdown.Split(current.Text())
-	if old.Block == "" {
-		return text, nil
+	d := markdown.Split(text)
+	for _, field := range [][2]string{
+		{"scope", in.Scope}, {"project", in.Project}, {"status", in.Status}, {"source", in.Source}, {"confidence", in.Confidence}, {"tags", strings.Join(in.tags(), ",")},
+	} {
+		if field[1] != "" {
+			d = d.With(field[0], field[1])
+		}
 	}
-	return strings.TrimSuffix(old.Block, "\n") + "\n" + strings.TrimSuffix(old.Rest, old.Body()) + text, nil
+	return d.Text(), nil
 }
 
 func (in writeInput) newFrontMatter(path string) string {
@@ -139,9 +146,7 @@ func (in writeInput) newFrontMatter(path string) string {
 		}
 	}
 	return markdown.NewBlock(
-		"type", catalog.DocumentType, "scope", cmp.Or(in.Scope, scope), "project", in.Project, "status", cmp.Or(in.Status, "active"),
-		"source", cmp.Or(in.Source, catalog.DocumentSource), "confidence", cmp.Or(in.Confidence, "medium"),
-		"tags", strings.Join(in.tags(), ","), "created_at", now, "updated_at", now)
+		"type", catalog.DocumentType, "scope", scope, "status", "active", "source", catalog.DocumentSource, "confidence", "medium", "created_at", now, "updated_at", now)
 }
 
 func (in writeInput) tags() (tags []string) {
@@ -156,8 +161,12 @@ func (in writeInput) tags() (tags []string) {
 
 // patch applies its three steps in turn, and counts what they change.
 func (in writeInput) patch(text string) (_ string, changes int, err error) {
+	// A replacement that is merely missing must not erase anything.
+	if in.Old != "" && in.New == nil || !isBlank(in.Section) && in.SectionContent == nil && isBlank(in.Content) {
+		return "", 0, invalid(`old needs new, and section needs section_content, so nothing was changed. Give "" to erase. append by itself adds to the end.`)
+	}
 	if in.Old != "" {
-		old, replacement := markdown.Unix(in.Old), markdown.Unix(in.New)
+		old, replacement := markdown.Unix(in.Old), markdown.Unix(*in.New)
 		if changes = strings.Count(text, old); changes == 0 {
 			return "", 0, sdk.Errorf("TEXT_NOT_FOUND", "The document does not hold the text of old, so nothing was changed. It must match exactly.")
 		}
@@ -167,7 +176,7 @@ func (in writeInput) patch(text string) (_ string, changes int, err error) {
 		text = strings.ReplaceAll(text, old, replacement)
 	}
 	if !isBlank(in.Section) {
-		if text, err = markdown.ReplaceSection(text, in.Section, typed(in.SectionContent, in.Content)); err != nil {
+		if text, err = markdown.ReplaceSection(text, in.Section, typed(*cmp.Or(in.SectionContent, new("")), in.Content)); err != nil {
 			return "", 0, err
 		}
 		changes++
@@ -196,10 +205,30 @@ func (in writeInput) updateFacts(text string) (_ string, updates []markdown.Fact
 	}
 	for _, key := range slices.Sorted(maps.Keys(values)) {
 		var update markdown.Fact
-		if text, update, err = markdown.SetFact(text, strings.TrimSpace(in.Section), key, markdown.Unix(strings.TrimSpace(values[key])), in.AppendIfMissing); err != nil {
+		if text, update, err = in.setFact(text, key, markdown.Unix(strings.TrimSpace(values[key]))); err != nil {
 			return "", nil, err
 		}
 		updates = append(updates, update)
 	}
 	return text, updates, nil
+}
+
+// setFact knows the keys that mean something only in front matter, and the values that they may have there.
+func (in writeInput) setFact(text, key, value string) (string, markdown.Fact, error) {
+	section, choices := strings.TrimSpace(in.Section), catalog.Choices[key]
+	switch d := markdown.Split(text); {
+	case section != "" || choices == nil && key != "verified_at":
+	case choices != nil && !slices.Contains(choices, strings.ToLower(value)):
+		rest, fact, err := markdown.SetFact(d.Rest, "", key, value, in.AppendIfMissing)
+		if sdk.Code(err) == markdown.FactNotFound {
+			err = invalid("In front matter, %s is one of %s, and the body has no such line. Nothing was changed.", key, strings.Join(choices, ", "))
+		}
+		return d.Block + rest, fact, err
+	case in.AppendIfMissing:
+		if _, fact, _ := markdown.SetFact(text, "", key, value, false); !fact.Found && !strings.Contains(value, "\n") {
+			fact.Changed = true
+			return d.With(key, value).Text(), fact, nil
+		}
+	}
+	return markdown.SetFact(text, section, key, value, in.AppendIfMissing)
 }

@@ -112,8 +112,9 @@ func TestWhatAnImportLeavesOutIsNamed(t *testing.T) {
 	report, err := m.folder(dir).Import(t.Context(), "vault/")
 	equal(t, "report", fmt.Sprint(report.Created, len(report.LeftOut), err), "2 9 <nil>")
 	contains(t, fmt.Sprint(report.LeftOut), "{.obsidian/ It is hidden", "{photo.png It is not a .md", "{big.md It would have 1048577 bytes", "{latin.md It is not UTF-8",
-		"{key.md Line 1 holds", "{private-notes/ It holds private", "another spelling", "{link.md It is a link", "backslash")
+		"{key.md The document would hold what looks like a GitHub token", "{private-notes/ It holds private", "another spelling", "{link.md It is a link", "backslash")
 	equal(t, "its time", m.call("recall_read", args{"path": "recall/vault/profile.md"}).text("recall.modified"), "2020-01-02T03:04:05Z")
+	equal(t, "a vault with a folder named recall", m.importFiles(map[string]string{"profile.md": "x", "a.md": "x", "recall/n.md": "x"}).Into, "recall/docs")
 	m.refused("recall_read", args{"path": "profile.md"}, sdk.NotFound)
 }
 

@@ -9,6 +9,7 @@ import (
 	"os"
 	"path"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
@@ -24,10 +25,10 @@ func (f Folder) Import(ctx context.Context, into string) (report Report, err err
 	}
 	defer root.Close()
 	report.LeftOut = []LeftOut{}
-	if report.Into, err = destination(root, into); err != nil {
-		return report, err
-	}
 	names, err := documentsIn(f.Dir, &report)
+	if err == nil {
+		report.Into, err = destination(names, into)
+	}
 	if err != nil {
 		return report, err
 	}
@@ -61,9 +62,9 @@ func (f Folder) Import(ctx context.Context, into string) (report Report, err err
 	return report, nil
 }
 
-func destination(root *os.Root, into string) (string, error) {
+func destination(names []string, into string) (string, error) {
 	if into = strings.Trim(filepath.ToSlash(into), " /"); into == "" {
-		if info, err := root.Lstat(library.Root); err == nil && info.IsDir() {
+		if isExport(names) {
 			return "", nil
 		}
 		return library.Docs, nil
@@ -75,6 +76,18 @@ func destination(root *os.Root, into string) (string, error) {
 		return "", err
 	}
 	return library.Place(into)
+}
+
+// isExport tells an export, or NexusDock's folder, from a vault that happens to have a folder named recall.
+func isExport(names []string) bool {
+	return !slices.ContainsFunc(names, func(name string) bool { return !keepsPath(name) }) ||
+		slices.ContainsFunc(names, func(name string) bool {
+			return library.Within(name, library.Docs) || library.Within(name, library.Cards)
+		})
+}
+
+func keepsPath(name string) bool {
+	return name == library.Profile || library.Within(name, library.Root)
 }
 
 // documentsIn lists the files to import, and reports the rest.
@@ -115,7 +128,7 @@ func documentsIn(dir string, report *Report) (names []string, err error) {
 }
 
 func readFile(root *os.Root, name, into string) (file File, err error) {
-	if into == "" && name != library.Profile && !library.Within(name, library.Root) {
+	if into == "" && !keepsPath(name) {
 		into = library.Docs
 	}
 	if file.Path, err = library.DocumentPath(path.Join(into, name)); err != nil {

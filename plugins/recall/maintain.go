@@ -129,6 +129,9 @@ func history(ctx context.Context, in maintainInput) (result, error) {
 	if err != nil || from < 1 {
 		return nil, errCursor
 	}
+	if in.Prefix == "" {
+		return nil, invalid("history needs the path of a document.")
+	}
 	d, err := find(ctx, in.Prefix)
 	if err != nil {
 		return nil, err

@@ -56,7 +56,8 @@ func TestLint(t *testing.T) {
 		"recall/v/My Note.md", "---\ntags:\n  - a\n---\n# One\n\nThe same text.",
 		"recall/v/copy.md", "# Two\n\nthe same\ntext.",
 		"recall/v/links.md", "---\n---\n[ok](My%20Note.md#one) [ok](<./My Note.md>) [ok](recall/v/copy.md) [[my note|ok]] ![[photo.png]] [web](https://example.com/a.md)\n"+
-			"`[[code]]`\n\n```\n[code](no.md)\n```\n[gone](../gone.md)\n[[Nowhere#h]] [ref][r]\n\n[r]: lost.md",
+			"`[[code]]` [[ -f x ]] <!-- [a](no.md) -->\n\n```\n[code](no.md)\n```\n[gone](../gone.md)\n[[Nowhere#h]] [ref][r]\n\n[r]: lost.md",
+		"recall/v/sub/a.md", "A\n===\n\nOS: Debian", "recall/v/sub/b.md", "# B\n\nOS: Debian", "recall/v/sub/c.md", "[shortest](copy.md)",
 		"recall/v/yaml.md", "---\ntitle: a: b\nstatus: fine\nverified_at: soon\n---\nyaml",
 		"recall/managed/cards/p/active/runbook/old.md", "---\nupdated_at: 2001-01-01\n---\nold",
 		"recall/managed/cards/p/active/runbook/new.md", "new",
@@ -68,6 +69,7 @@ func TestLint(t *testing.T) {
 				"recall/v/links.md:broken_link:9\nrecall/v/links.md:broken_link:10\nrecall/v/links.md:broken_link:12\n"+
 				"recall/v/open.md:bad_front_matter:1\n"+strings.TrimSpace(strings.Repeat("recall/v/yaml.md:bad_front_matter:1\n", 3)))
 	}
+	equal(t, "an underlined title", m.call("recall_read", args{"path": "recall/v/sub/a.md"}).text("recall.title"), "A")
 	equal(t, "terms", m.pages(args{"action": "lint", "terms": []string{"The s", "[[code"}}, "findings", "term", "line"), "[The s:7 [[code:4]")
 	equal(t, "patterns", m.pages(args{"action": "lint", "terms": []string{"^old$"}, "regex": true, "prefix": "recall/managed"}, "findings", "text"), "[old]")
 	m.refused("recall_maintain", args{"action": "lint", "terms": []string{"("}, "regex": true}, sdk.InvalidArgument, "RE2")

@@ -17,7 +17,8 @@ const (
 	// retiredFactor lets an entry that is no longer current take a place only if it matches far better.
 	retiredFactor = 0.25
 	// fusionOffset is the usual constant of reciprocal rank fusion.
-	fusionOffset = 60
+	fusionOffset             = 60
+	nearestAlone, nearEnough = 10, 0.8
 )
 
 var searchTool = sdk.Tool{
@@ -110,7 +111,9 @@ func (r *recall) search(ctx context.Context, in searchInput) (searchOutput, erro
 	case vectors.Unavailable:
 		out.Note = "These results are lexical only, since vector search is unavailable. " + near.Reason
 	case vectors.Ready, vectors.Building:
-		out.Mode = "hybrid"
+		if out.Mode = "hybrid"; len(near.Hits) == 0 && near.State == vectors.Building {
+			out.Mode, out.Note = "lexical", "These results are lexical only, since no vectors are ready yet. "+near.Reason
+		}
 	case vectors.NotConfigured:
 	}
 	out.Results, err = describeHits(ctx, r.fuse(found, near.Hits, within, count), found.Matcher, in.Query)
@@ -143,7 +146,12 @@ func (r *recall) fuse(found catalog.Found, near []vectors.Hit, within scope, cou
 	}
 	var nearest []*ranked
 	for _, hit := range near {
-		if entry := r.catalog.Lookup(hit.ID); entry != nil && !entry.Deleted() && hit.Cosine > 0 && within.has(hit.ID) {
+		entry := r.catalog.Lookup(hit.ID)
+		if entry == nil || entry.Deleted() || hit.Cosine <= 0 || !within.has(hit.ID) {
+			continue
+		}
+		// Something is always nearest, so a document that shares no word must be nearly as near as the best.
+		if byPath[hit.ID] != nil || len(nearest) == 0 || len(nearest) < nearestAlone && hit.Cosine >= nearEnough*nearest[0].near.Cosine {
 			nearest = append(nearest, &ranked{Entry: entry, near: hit})
 		}
 	}

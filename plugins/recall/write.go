@@ -31,11 +31,11 @@ type writeInput struct {
 	Content          string `json:"content,omitempty" jsonschema:"Markdown; if it has no front matter, replace keeps the document's own"`
 	ExpectedRevision *int   `json:"expected_revision,omitempty" jsonschema:"the revision that you read, or 0 for none; if the document has changed since, nothing is written"`
 
-	Old            string `json:"old,omitempty" jsonschema:"patch, diff: each occurrence of this becomes new"`
-	New            string `json:"new,omitempty"`
-	Section        string `json:"section,omitempty" jsonschema:"patch, diff: the heading whose text becomes section_content; update_fact: where to look"`
-	SectionContent string `json:"section_content,omitempty"`
-	Append         string `json:"append,omitempty" jsonschema:"append, patch, diff: text for the end"`
+	Old            string  `json:"old,omitempty" jsonschema:"patch, diff: each occurrence of this becomes new"`
+	New            *string `json:"new,omitempty"`
+	Section        string  `json:"section,omitempty" jsonschema:"patch, diff: the heading whose text becomes section_content; update_fact: where to look"`
+	SectionContent *string `json:"section_content,omitempty"`
+	Append         string  `json:"append,omitempty" jsonschema:"append, patch, diff: text for the end"`
 
 	Key             string                     `json:"key,omitempty" jsonschema:"update_fact: the key of a line such as 'port: 8080', in the front matter too"`
 	Value           string                     `json:"value,omitempty"`
@@ -54,7 +54,7 @@ type writeInput struct {
 	Type          string   `json:"type,omitempty" jsonschema:"another name for card_type"`
 	Evidence      string   `json:"evidence,omitempty" jsonschema:"what shows a card to be true"`
 	Boundary      string   `json:"boundary,omitempty" jsonschema:"where a card applies"`
-	Scope         string   `json:"scope,omitempty" jsonschema:"this and the following go into new front matter"`
+	Scope         string   `json:"scope,omitempty" jsonschema:"create, replace: this and the following go into the front matter"`
 	Project       string   `json:"project,omitempty"`
 	Status        string   `json:"status,omitempty"`
 	Confidence    string   `json:"confidence,omitempty"`
@@ -63,7 +63,10 @@ type writeInput struct {
 }
 
 // OnlyReads lets a read-only token preview.
-func (in writeInput) OnlyReads() bool { return in.DryRun || in.Action == "plan" || in.Action == "diff" }
+func (in writeInput) OnlyReads() bool {
+	writesUnconfirmed := in.Action == "create" && in.Target == "markdown"
+	return in.DryRun || in.Action == "plan" || in.Action == "diff" || !in.Confirmed && !writesUnconfirmed
+}
 
 func (in writeInput) writes() bool { return in.Confirmed && !in.OnlyReads() }
 

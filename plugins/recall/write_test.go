@@ -60,11 +60,14 @@ func TestEdits(t *testing.T) {
 		"last section":        {"patch", []any{"section", "## B", "content", "new"}, change("port = 2\n名字：旧\n", "new\n")},
 		"fact":                {"update_fact", []any{"key", "port", "value", "9"}, change("- port: 1", "- port: 9")},
 		"fact in a section":   {"update_fact", []any{"section", "B", "facts", args{"port": 9, "名字": "新"}}, change("port = 2\n名字：旧", "port = 9\n名字：新")},
-		"fact in YAML":        {"update_fact", []any{"key", "status", "value", "a: #b"}, change("active", `"a: #b"`)},
+		"fact in YAML":        {"update_fact", []any{"key", "tags", "value", "a: #b"}, change("\n  - a\n  - b", ` "a: #b"`)},
 		"fact over a list":    {"update_fact", []any{"key", "tags", "value", "c"}, change("tags:\n  - a\n  - b", "tags: c")},
 		"missing fact":        {"update_fact", []any{"key", "k", "value", "v", "append_if_missing", true}, front + body + "k: v\n"},
 		"missing, in section": {"update_fact", []any{"section", "B", "key", "k", "value", "v", "append_if_missing", true}, change("## B\n", "## B\nk: v\n")},
 		"replace the body":    {"replace", []any{"content", "\ufeffnew\r\n\r\n"}, front + "new\n"},
+		"erase":               {"patch", []any{"old", "port = 2\n", "new", ""}, change("port = 2\n", "")},
+		"new field":           {"update_fact", []any{"key", "confidence", "value", "high", "append_if_missing", true}, change("  - b\n", "  - b\nconfidence: high\n")},
+		"replace with fields": {"replace", []any{"content", "new", "status", "deprecated", "tags", []string{"c"}}, "---\nstatus: deprecated\ntags: c\n---\nnew\n"},
 		"replace all":         {" REPLACE ", []any{"content", "---\na: b\n---\nnew"}, "---\na: b\n---\nnew\n"},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -81,7 +84,7 @@ func TestABadEditChangesNothing(t *testing.T) {
 	m.put(page, "# T\n\n```\n# Code\n```\na: 1\n"+strings.Repeat("z", 5000))
 	before := m.raw(page)
 	for code, arguments := range map[string][]args{
-		"TEXT_NOT_FOUND":    {edit("patch", page, "old", "absent", "append", "x")},
+		"TEXT_NOT_FOUND":    {edit("patch", page, "old", "absent", "new", "", "append", "x")},
 		"SECTION_NOT_FOUND": {edit("patch", page, "old", "a: 1", "new", "b", "section", "Code", "content", "x")},
 		"FACT_NOT_FOUND":    {edit("update_fact", page, "facts", args{"a": 2, "b": 3})},
 		sdk.Conflict:        {edit("replace", page, "content", "x", "expected_revision", 2), edit("delete", page, "expected_revision", 0)},
@@ -91,6 +94,7 @@ func TestABadEditChangesNothing(t *testing.T) {
 		},
 		sdk.InvalidArgument: {
 			edit("replace", page, "content", " \n"), edit("patch", page), edit("update_fact", page, "key", "a", "value", "1\nb: 2"), edit("rename", page),
+			edit("patch", page, "section", "T", "append", "x"), edit("patch", page, "old", "a: 1", "content", "x"), edit("update_fact", page, "key", "status", "value", "stopped"),
 			edit("append", page, "append", 5), edit("append", page, "target", "card"), edit("delete", "recall"),
 		},
 		"NOT_TEXT": {edit("append", page, "append", "a\x00b")},
@@ -119,10 +123,10 @@ func TestCredentialsAreRefusedAndProseIsNot(t *testing.T) {
 	m := newMemory(t)
 	random := strings.Repeat("A1b2C3d4", 8)
 	m.put(page, "Rotate the password and the private key; a token looks like ghp_"+strings.Repeat("x", 36)+
-		", a key starts with -----BEGIN RSA PRIVATE KEY----- and task-"+random+" is done with sk-learn.")
+		", a key starts with -----BEGIN RSA PRIVATE KEY----- and task-"+random+" is done with sk-learn or sk-ant-api03-your-key-goes-here-please.")
 	for _, secret := range []string{
 		"-----BEGIN OPENSSH PRIVATE KEY-----\r\n" + random, `"-----BEGIN PRIVATE KEY-----\n` + random, "ghp_" + random[:36], "AKIA" + strings.ToUpper(random[:16]),
-		"key=sk-proj-" + random, "sk-" + random[:48], "xoxb-12345-" + random, "nxm_" + strings.Repeat("ab12", 12), "eyJ" + random + ".eyJ" + random + "." + random,
+		"key=sk-proj-" + random, `log\nghp_` + random[:36], "a%3Dghp_" + random[:36], "sk-" + random[:48], "xoxb-12345-" + random, "nxm_" + strings.Repeat("ab12", 12), "eyJ" + random + ".eyJ" + random + "." + random,
 	} {
 		for _, a := range []args{
 			edit("append", page, "append", secret), edit("plan", "", "content", secret), edit("patch", page, "old", "Rotate", "new", secret),
@@ -234,7 +238,7 @@ func TestAReadOnlyTokenPreviewsAndNeverWrites(t *testing.T) {
 	m, reader := newMemory(t), sdktest.Caller{Token: "reader", ReadOnly: true}
 	m.put(page, "text")
 	for want, calls := range map[string]map[string]args{
-		"":            {"recall_write": edit("DIFF", page, "content", "x"), "recall_maintain": {"action": "lint"}, "recall_search": {"query": "text"}},
+		"":            {"recall_write": edit("APPEND", page, "content", "x", "confirmed", false), "recall_maintain": {"action": "lint"}, "recall_search": {"query": "text"}},
 		sdk.Forbidden: {"recall_write": edit("create", "", "content", "x", "confirmed", false), "recall_maintain": {"action": " Reindex"}},
 	} {
 		for tool, arguments := range calls {

@@ -19,6 +19,8 @@ func TestKeywordsMatchWholeWords(t *testing.T) {
 	}{
 		{"go", "peel a mango", false}, {"go", "upgrade Go.", true}, {"log", "fix the login", false},
 		{"log", "rotate logs", true}, {"deploying", "Deployed it", true}, {"policy", "all policies", true}, {"vm", "stop the VMs", true},
+		{"production", "a product page", false}, {"organization", "an organ", false}, {"note", "do not", false}, {"note", "noted", true}, {"gpu", "two GPUs", true},
+		{"use", "using", true}, {"status", "statuses", true}, {"copy", "copied", true}, {"plan", "planned", true}, {"plan", "a plane", false}, {"fix", "fixes", true},
 		{"rotate logs", "rotating the log", true}, {"rotate logs", "logs rotate", false}, {"rotate logs", "rotate keys and logs", false},
 		{"blue-green", "a blue green switch", true}, {"nginx", "edit nginx.conf", true}, {"node.js", "update Node.js", true},
 		{"c++", "build the C++17 code", true}, {"c++", "build the C code", false}, {"c", "build c++", false},

@@ -5,8 +5,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/blevesearch/snowballstem"
-	"github.com/blevesearch/snowballstem/english"
 	"golang.org/x/text/cases"
 	"golang.org/x/text/unicode/norm"
 )
@@ -33,17 +31,36 @@ func wordsOf(text string) []string {
 	return words
 }
 
+// shortSyllable is a word whose e counts: note is not not, and noted is note.
+var shortSyllable = regexp.MustCompile(`^[^aeiou]*[aeiou][^aeiouwxy]$`)
+
+// stem drops inflections only. A search engine's stemmer would also make product of production.
 func stem(word string) string {
 	if strings.ContainsFunc(word, func(r rune) bool { return r < 'a' || r > 'z' }) {
 		return word
 	}
-	// The stemmer leaves the plurals of abbreviations, such as VMs.
-	if len(word) > 2 && !strings.ContainsAny(word, "aeiouy") && !strings.HasSuffix(word, "ss") {
-		return strings.TrimSuffix(word, "s")
+	if len(word) > 2 && !strings.HasSuffix(word, "ss") {
+		word = strings.TrimSuffix(word, "s")
 	}
-	env := snowballstem.NewEnv(word)
-	english.Stem(env)
-	return env.Current()
+	for _, ending := range []string{"ing", "ed"} {
+		if rest, ok := strings.CutSuffix(word, ending); ok && len(rest) > 1 && strings.ContainsAny(rest, "aeiouy") && !strings.HasSuffix(word, "eed") {
+			if word = rest; shortSyllable.MatchString(rest) {
+				word += "e"
+			}
+			break
+		}
+	}
+	// What an ending leaves behind: logg(ed), rotat(e), copi(es), status(es).
+	if n := len(word); n > 3 && word[n-1] == 'e' && !shortSyllable.MatchString(word[:n-1]) {
+		word = word[:n-1]
+	}
+	if n := len(word); n > 3 && (word[n-1] == word[n-2] || word[n-1] == 's') {
+		word = strings.TrimSuffix(word[:n-1], "s")
+	}
+	if rest, ok := strings.CutSuffix(word, "y"); ok && len(rest) > 1 {
+		word = rest + "i"
+	}
+	return word
 }
 
 // passage is a text in which phrases are looked for.

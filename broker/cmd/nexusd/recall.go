@@ -29,7 +29,7 @@ func recallImportCommand(client *api.Client) *cobra.Command {
 			if bar.clear(); err != nil {
 				return stoppedAfter(report, err)
 			}
-			where := "Recall"
+			where := "Recall, under their own paths"
 			if report.Into != "" {
 				where = report.Into + "/"
 			}

@@ -134,16 +134,17 @@ func (c *Catalog) change(change func()) {
 	c.unsaved++
 }
 
-// fingerprint is zero for a body with nothing under its title.
+// fingerprint is zero for a body with no word. A short text is another's duplicate only under the same title.
 func fingerprint(body string) uint64 {
+	const telling = 14
 	for heading := range markdown.Headings(body) {
-		if heading.Start == 0 {
+		if heading.Start == 0 && len(strings.TrimSpace(body[heading.End:])) >= telling {
 			body = body[heading.End:]
 		}
 		break
 	}
 	text := strings.Join(strings.Fields(strings.ToLower(body)), " ")
-	if text == "" {
+	if !HasWords(text) {
 		return 0
 	}
 	hash := fnv.New64a()
@@ -205,6 +206,17 @@ func HasWords(text string) bool {
 		return true
 	}
 	return false
+}
+
+// CountWords counts the different words of text, less its stop words.
+func CountWords(text string) int {
+	stems := map[string]bool{}
+	for token := range words.Tokens(text) {
+		if word := string(token.Text); !words.IsStop(word) {
+			stems[words.Stem(word)] = true
+		}
+	}
+	return len(stems)
 }
 
 // Search is index.Search on the documents as they now are.

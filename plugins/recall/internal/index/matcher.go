@@ -17,7 +17,8 @@ type Matcher struct {
 	typed   []string
 	weights []float64
 	byStem  map[string]int
-	starts  []uint16
+	// beginnings are those of the words that can match, by their first byte.
+	beginnings [256][]string
 	// bySpelling saves stemming a word twice. It holds -1 for one that does not match.
 	bySpelling map[string]int
 }
@@ -31,7 +32,9 @@ func (q *Query) Matcher() *Matcher {
 	for _, c := range q.clauses {
 		if !c.supporting {
 			m.byStem[c.stem], m.typed, m.weights = len(m.typed), append(m.typed, c.typed), append(m.weights, c.weight)
-			m.starts = append(m.starts, words.Start([]byte(c.stem)))
+			for _, beginning := range words.Beginnings(c.stem) {
+				m.beginnings[beginning[0]] = append(m.beginnings[beginning[0]], beginning)
+			}
 		}
 	}
 	return m
@@ -46,13 +49,22 @@ func (m *Matcher) Find(text string) (found []Found) {
 				found = append(found, Found{previous.Start, token.End, clause})
 			}
 		}
-		if previous = token; slices.Contains(m.starts, words.Start(token.Text)) {
+		if previous = token; m.mayMatch(token.Text) {
 			if clause := m.clauseOf(token.Text); clause >= 0 {
 				found = append(found, Found{token.Start, token.End, clause})
 			}
 		}
 	}
 	return found
+}
+
+func (m *Matcher) mayMatch(token []byte) bool {
+	for _, beginning := range m.beginnings[token[0]] {
+		if len(token) >= len(beginning) && string(token[:len(beginning)]) == beginning {
+			return true
+		}
+	}
+	return false
 }
 
 func (m *Matcher) clauseOf(token []byte) int {

@@ -60,7 +60,12 @@ func tokensOf(text string) (tokens []queryToken) {
 			break
 		}
 	}
-	isStop := func(t queryToken) bool { return words.IsStop(t.text) }
+	// IT and US are no stop words, unless all is in capitals. Characters stay, for their pairs.
+	shouted := text == strings.ToUpper(text)
+	isStop := func(t queryToken) bool {
+		typed := text[t.Start:t.End]
+		return t.Kind != words.Character && words.IsStop(t.text) && (shouted || len(typed) == 1 || typed != strings.ToUpper(typed))
+	}
 	if telling := slices.DeleteFunc(slices.Clone(tokens), isStop); len(telling) > 0 {
 		return telling
 	}
@@ -110,7 +115,27 @@ func (ix *Index[T]) Parse(text string) *Query {
 			}
 		}
 	}
+	q.freeCharacters(tokens)
 	return q
+}
+
+// freeCharacters lets a character make a hit by itself where it seems to be a word: in a
+// longer run, with no neighbour that forms a pair with it in any document.
+func (q *Query) freeCharacters(tokens []queryToken) {
+	paired := map[int]bool{}
+	for _, c := range q.clauses {
+		if token := tokens[c.order]; token.Kind == words.Character && c.stem != token.text && !words.IsStop(token.text) && !words.IsStop(tokens[c.order-1].text) {
+			paired[c.order-1], paired[c.order] = true, true
+		}
+	}
+	joined := func(i int) bool { return i >= 0 && i+1 < len(tokens) && adjacent(tokens[i], tokens[i+1]) }
+	for i, c := range q.clauses {
+		at := c.order
+		inLongerRun := joined(at-2) && joined(at-1) || joined(at-1) && joined(at) || joined(at) && joined(at+1)
+		if c.supporting && inLongerRun && !paired[at] && !words.IsStop(c.stem) {
+			q.clauses[i].supporting = false
+		}
+	}
 }
 
 func adjacent(a, b queryToken) bool {
@@ -128,6 +153,9 @@ func (q *Query) discountParts(tokens []queryToken, compound int) {
 
 // guesses returns the commonest words that are a typo away from word, or start with it.
 func (ix *Index[T]) guesses(word string) []string {
+	if singular, plural := strings.CutSuffix(word, "s"); plural && len(singular) > 1 && ix.frequency(ix.term(singular)) > 0 { // such as gpus
+		return []string{singular}
+	}
 	length := utf8.RuneCountInString(word)
 	if length < shortestPrefix {
 		return nil

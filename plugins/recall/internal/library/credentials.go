@@ -21,9 +21,10 @@ var credentialShapes = []struct {
 	{"an AWS access key", regexp.MustCompile(`A[KS]IA([A-Z0-9]{16})\b`)},
 	{"a Google API key", regexp.MustCompile(`AIza([\w-]{35})`)},
 	{"a Slack token", regexp.MustCompile(`xox[abeprs]-(\d[A-Za-z0-9-]{15,})`)},
+	{"a Slack webhook", regexp.MustCompile(`hooks\.slack\.com/services/T\w+/B\w+/([A-Za-z0-9]{20,})`)},
 	{"a Stripe key", regexp.MustCompile(`sk_live_([A-Za-z0-9]{20,})`)},
 	{"a Stripe key", regexp.MustCompile(`rk_live_([A-Za-z0-9]{20,})`)},
-	{"a model service's key", regexp.MustCompile(`sk-(?:proj|ant|svcacct|admin|or-v1)-([\w-]{20,})`)},
+	{"a model service's key", regexp.MustCompile(`sk-(?:proj|ant|svcacct|admin|or-v1)-([\w-]{0,100}[A-Za-z0-9]{14})`)},
 	{"a model service's key", regexp.MustCompile(`sk-([A-Za-z0-9]{24,})`)},
 	{"an npm token", regexp.MustCompile(`npm_([A-Za-z0-9]{36})`)},
 	{"a PyPI token", regexp.MustCompile(`pypi-AgE([\w-]{50,})`)},
@@ -39,13 +40,14 @@ func checkCredentials(text string) error {
 		for _, at := range kind.shape.FindAllStringSubmatchIndex(text, -1) {
 			// A row of x stands in for the real thing; and "task-..." is no "sk-...".
 			placeholder := strings.Trim(text[at[2]:at[3]], "xX_-") == ""
-			if !placeholder && (text[at[0]] == '-' || at[0] == 0 || !isLetterOrDigit(text[at[0]-1])) {
-				return sdk.Errorf("CREDENTIAL_REFUSED", "Line %d holds what looks like %s, so nothing was written: every model can read Recall. "+
-					"Keep it in a private note with private_note_manage, and name that note here.", 1+strings.Count(text[:at[0]], "\n"), kind.what)
+			if !placeholder && (text[at[0]] == '-' || startsWord.MatchString(text[max(at[0]-3, 0):at[0]])) {
+				return sdk.Errorf("CREDENTIAL_REFUSED", "The document would hold what looks like %s, starting %q in its line %d, so nothing was written: every model can read Recall. "+
+					"Keep it in a private note with private_note_manage, and name that note here.", kind.what, text[at[0]:at[0]+3], 1+strings.Count(text[:at[0]], "\n"))
 			}
 		}
 	}
 	return nil
 }
 
-func isLetterOrDigit(c byte) bool { return 'a' <= c|0x20 && c|0x20 <= 'z' || '0' <= c && c <= '9' }
+// startsWord matches what may come just before a credential: no letter or digit, but for an escape such as \n or %3D.
+var startsWord = regexp.MustCompile(`(^|[^A-Za-z0-9]|\\[nrt]|%[[:xdigit:]]{2})$`)

@@ -50,7 +50,8 @@ func (t targets) broken(from string, link markdown.Link) bool {
 	target = norm.NFC.String(target)
 	beside := path.Join(path.Dir(from), target)
 	if !link.Wiki {
-		return !t.paths[beside] && !t.paths[path.Join(".", target)]
+		// Obsidian also writes the shortest path that names a file.
+		return !t.paths[beside] && !t.endings[wikiName(target)]
 	}
 	return target != "" && !t.endings[wikiName(target)] && !t.endings[wikiName(beside)] && (library.IsDocument(target) || !attachment.MatchString(target))
 }

@@ -34,7 +34,7 @@ func isFence(line string) bool { return strings.TrimRight(line, " \t\n") == "---
 
 // Split finds the front matter: a block between two lines of --- that starts with a key, or is empty.
 func Split(text string) Document {
-	var opened, hasKey, hasComment bool
+	var opened, hasKey, hasComment, afterBlank bool
 	end := 0
 	for line := range strings.Lines(text) {
 		end += len(line)
@@ -43,11 +43,14 @@ func Split(text string) Document {
 			opened = true
 		case isFence(line) && (hasKey || !hasComment):
 			return Document{text[:end], text[end:]}
-		case content == "" || hasKey:
+		case content == "":
+			afterBlank = true
+		case hasKey && (!afterBlank || continues(line) || keyLine.MatchString(line)): // a paragraph would show it to be text between two rules
+			afterBlank = false
 		case opened && content[0] == '#': // or a heading, under a rule
 			hasComment = true
 		case opened && keyLine.MatchString(line):
-			hasKey = true
+			hasKey, afterBlank = true, false
 		default:
 			return Document{Rest: text}
 		}
@@ -90,5 +93,6 @@ func OneLine(text string, characters int) string {
 
 // Unclosed reports whether the text starts like front matter that never ends.
 func (d Document) Unclosed() bool {
-	return d.Block == "" && Split(d.Rest+"\n---\n").Block != "" && strings.TrimSpace(d.Rest) != "---"
+	first, rest, _ := strings.Cut(d.Body(), "\n")
+	return d.Block == "" && isFence(first) && keyLine.MatchString(rest) && !strings.Contains(rest, "\n---")
 }

@@ -54,6 +54,9 @@ func ReplaceSection(text, name, content string) (string, error) {
 	return endLine(text[:start]) + content + text[end:], nil
 }
 
+// FactNotFound is the code of a key that no line has.
+const FactNotFound = "FACT_NOT_FOUND"
+
 // Fact is the outcome of SetFact.
 type Fact struct {
 	Key     string `json:"key"`
@@ -85,7 +88,7 @@ func SetFact(text, within, key, value string, appendIfMissing bool) (string, Fac
 		at += len(line)
 	}
 	if !appendIfMissing {
-		return "", fact, sdk.Errorf("FACT_NOT_FOUND", "No line starts with the key %.100q, so nothing was changed. append_if_missing adds it.", key)
+		return "", fact, sdk.Errorf(FactNotFound, "No line starts with the key %.100q, so nothing was changed. append_if_missing adds it.", key)
 	}
 	fact.Changed = true
 	if within == "" {

@@ -115,6 +115,21 @@ func NewBlock(pairs ...string) string {
 	return "---\n" + block.String() + "---\n"
 }
 
+// With returns the document with one field set, and all else as it was.
+func (d Document) With(key, value string) Document {
+	line := key + ": " + Scalar(value) + "\n"
+	if d.Block == "" {
+		return Document{"---\n" + line + "---\n", "\n" + d.Rest}
+	}
+	for _, entry := range entriesOf(d.Block) {
+		if name, _, _ := readEntry(entry); name == key {
+			return Document{strings.Replace(d.Block, "\n"+entry, "\n"+line, 1), d.Rest}
+		}
+	}
+	end := strings.LastIndex(d.Block, "---")
+	return Document{d.Block[:end] + line + d.Block[end:], d.Rest}
+}
+
 // Time reads a date, with or without a time of day. It is zero if there is none.
 func (f Fields) Time(key string) time.Time {
 	for _, layout := range []string{time.RFC3339, time.DateOnly, time.DateTime, "2006-01-02T15:04:05", "2006-01-02T15:04", "2006-01-02 15:04"} {

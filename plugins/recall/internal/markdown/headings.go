@@ -43,7 +43,7 @@ func prose(text string) iter.Seq[line] {
 	}
 }
 
-// Heading is a line that starts with up to six #.
+// Heading is a line that starts with up to six #, or one underlined with = or -.
 type Heading struct {
 	Level int
 	Text  string
@@ -51,10 +51,25 @@ type Heading struct {
 	Start, End int
 }
 
+// underlined takes only a paragraph of one line for a heading.
+func underlined(before, title, l line) (Heading, bool) {
+	rule, text := strings.TrimSpace(l.text), strings.TrimSpace(title.text)
+	if len(rule) < 3 || text == "" || strings.TrimSpace(before.text) != "" || title.number+1 != l.number || strings.ContainsAny(title.text[:1], "#-*>| \t") {
+		return Heading{}, false
+	}
+	level := strings.IndexByte("=-", rule[0]) + 1
+	return Heading{level, text, title.end - len(title.text), l.end}, level > 0 && strings.Trim(rule, rule[:1]) == ""
+}
+
 // Headings yields those that are outside code.
 func Headings(text string) iter.Seq[Heading] {
 	return func(yield func(Heading) bool) {
+		var last, beforeLast line
 		for l := range prose(text) {
+			heading, isUnderline := underlined(beforeLast, last, l)
+			if beforeLast, last = last, l; isUnderline && !yield(heading) {
+				return
+			}
 			run, after := l.marks()
 			title := strings.TrimSpace(after)
 			indented := strings.HasPrefix(l.text, "    ") || l.text[0] == '\t'

@@ -16,9 +16,9 @@ type Link struct {
 }
 
 var (
-	codeSpan = regexp.MustCompile("``[^`]+``|`[^`]+`")
+	unseen = regexp.MustCompile("``[^`]+``|`[^`]+`|<!--.*?-->")
 	// The groups are the name of [[name#heading|label]], and the target of [label](target) or of "[label]: target".
-	link = regexp.MustCompile(`\[\[([^\[\]|#^\\]*)[^\[\]]*\]\]|\]\( *(<[^<>]*>|(?:[^ ()]|\([^ ()]*\))+)|^ {0,3}\[[^^\]][^\]]*\]: *(<[^<>]*>|\S+)`)
+	link = regexp.MustCompile(`\[\[([^\s\[\]|#^\\][^\[\]|#^\\]*)[^\[\]]*\]\]|\]\( *(<[^<>]*>|(?:[^ ()]|\([^ ()]*\))+)|^ {0,3}\[[^^\]][^\]]*\]: *(<[^<>]*>|\S+)`)
 )
 
 // Links lists the document's links.
@@ -28,7 +28,7 @@ func (d Document) Links() (links []Link) {
 		if !strings.Contains(line.text, "]") {
 			continue
 		}
-		for _, match := range link.FindAllStringSubmatch(codeSpan.ReplaceAllString(line.text, " "), -1) {
+		for _, match := range link.FindAllStringSubmatch(unseen.ReplaceAllString(line.text, " "), -1) {
 			target := strings.Trim(cmp.Or(match[1], match[2], match[3]), "<> \n")
 			links = append(links, Link{target, match[1] != "", front + line.number})
 		}

@@ -20,15 +20,26 @@ func Stem(word string) string {
 	return env.Current()
 }
 
-// Start returns the first two bytes of a token's stem, far sooner than Stem would.
-func Start(token []byte) uint16 {
-	var start [2]byte
-	if plain, ok := irregular[string(token)]; ok {
-		copy(start[:], plain)
-	} else {
-		copy(start[:], token)
+// Beginnings returns what each word that has this stem starts with. Trying those is far quicker than Stem.
+func Beginnings(stem string) []string {
+	// The stemmer rewrites at most the last two letters that it leaves.
+	return append([]string{stem[:max(len(stem)-2, min(len(stem), 2))]}, irregularForms[stem]...)
+}
+
+var irregularForms = func() map[string][]string {
+	forms := map[string][]string{}
+	for form := range irregular {
+		forms[Stem(form)] = append(forms[Stem(form)], form)
 	}
-	return uint16(start[0])<<8 | uint16(start[1])
+	return forms
+}()
+
+// singular drops the s of an abbreviation's plural, such as GPUs, which the stemmer would leave.
+func singular(word string) string {
+	if letters, plural := strings.CutSuffix(word, "s"); plural && len(letters) > 1 && letters[len(letters)-1] <= 'Z' && strings.Trim(letters, "ABCDEFGHIJKLMNOPQRSTUVWXYZ") == "" {
+		return letters
+	}
+	return word
 }
 
 // TrimEnding drops the commonest endings. Unlike Stem, it treats a misspelt word as it does the right one.
@@ -69,7 +80,8 @@ var stopWords = func() map[string]bool {
 		am is are was were be been being do does did doing done have has had having
 		can could shall should will would might must don doesn didn isn aren wasn weren hasn haven hadn couldn shouldn wouldn
 		and or but nor so if then than because as while not no also too very just
-		of in on at to for from by with about into onto over during through between`) {
+		of in on at to for from by with about into onto over during through between
+		的 了 是 在 我 你 他 她 它 们 这 那 哪 什 么 怎 吗 呢 吧 啊 和 与 有 个 不 也 都 就 把 被 里 谁`) {
 		set[word] = true
 	}
 	return set

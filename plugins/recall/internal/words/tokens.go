@@ -127,7 +127,7 @@ func (s *scanner) word() (more bool) {
 			previous = 'a'
 		}
 		r, size := s.peek(0)
-		if more = unicode.IsUpper(r) && unicode.IsLower(previous) && inWord(r); more || !inWord(r) {
+		if more = unicode.IsUpper(r) && inWord(r) && (unicode.IsLower(previous) || unicode.IsUpper(previous) && s.startsWord(size)); more || !inWord(r) {
 			break
 		}
 		s.at, previous = s.at+size, r
@@ -140,11 +140,18 @@ func (s *scanner) word() (more bool) {
 	return more
 }
 
+// startsWord tells the S of HTTPServer from the U of GPUs, by the two small letters after it.
+func (s *scanner) startsWord(size int) bool {
+	second, secondSize := s.peek(size)
+	third, _ := s.peek(size + secondSize)
+	return unicode.IsLower(second) && unicode.IsLower(third)
+}
+
 func (s *scanner) emit(kind Kind, start, position int) {
 	if s.at-start > longest || s.stopped {
 		return
 	}
-	if s.folded = fold(s.folded[:0], s.text[start:s.at], kind); len(s.folded) > 0 {
+	if s.folded = fold(s.folded[:0], singular(s.text[start:s.at]), kind); len(s.folded) > 0 {
 		s.stopped = !s.yield(Token{s.folded, kind, start, s.at, position})
 	}
 }
