@@ -163,15 +163,15 @@ func (a *agent) awaitServers(ctx context.Context) {
 	}
 }
 
-func (a *agent) execute(ctx context.Context, call wire.Call, progress func(mcp.Raw)) (mcp.Raw, error) {
+func (a *agent) execute(ctx context.Context, call wire.Call, notify wire.Notify) (mcp.Raw, error) {
 	if call.Server == wire.RuntimeServer {
 		return a.serveRuntime(call.Tool)
 	}
 	if call.Server == wire.BuiltinServer {
-		return a.builtin.call(ctx, call, progress)
+		return a.builtin.call(ctx, call, notify)
 	}
 	if server := a.byName[call.Server]; server != nil {
-		return server.Call(ctx, call, progress)
+		return server.Call(ctx, call, notify)
 	}
 	return nil, fault.New(fault.UnknownTool, "The node no longer has the server %q. List the tools again.", call.Server)
 }

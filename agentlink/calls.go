@@ -25,7 +25,7 @@ var (
 	errStopping = fault.New(fault.NodeOffline, "The node is shutting down. The call did not run.")
 )
 
-type executor func(ctx context.Context, call wire.Call, progress func(mcp.Raw)) (mcp.Raw, error)
+type executor func(ctx context.Context, call wire.Call, notify wire.Notify) (mcp.Raw, error)
 
 // callTable remembers each call from its arrival until the broker says to forget
 // it. That is what lets the broker tell "never received" from "may have run".
@@ -45,6 +45,7 @@ type callTable struct {
 
 type heldCall struct {
 	cancel  context.CancelFunc
+	endless bool
 	outcome wire.Frame // of kind zero while the call runs
 }
 
@@ -144,16 +145,16 @@ func (t *callTable) start(conn *wire.Conn, id uint64, request wire.Call) {
 		return
 	}
 	ctx, cancel := context.WithCancel(context.Background())
-	call := &heldCall{cancel: cancel}
+	call := &heldCall{cancel: cancel, endless: request.Method == mcp.Listen}
 	t.held[id] = call
-	var progress func(mcp.Raw)
-	if request.WantProgress {
-		progress = func(params mcp.Raw) { t.report(id, call, params) }
+	var notify wire.Notify
+	if request.WantProgress || request.LogLevel != "" || call.endless {
+		notify = func(method string, params mcp.Raw) { t.report(call, method, wire.NoticeFrame(id, method, params)) }
 	}
 	t.running.Go(func() {
 		defer cancel()
 		growStack(-1)
-		result, err := t.execute(ctx, request, progress)
+		result, err := t.execute(ctx, request, notify)
 		t.finish(call, t.outcome(id, result, err))
 	})
 }
@@ -175,11 +176,15 @@ func (t *callTable) live(id uint64, call *heldCall) bool {
 	return t.held[id] == call && call.outcome.Kind == 0
 }
 
-func (t *callTable) report(id uint64, call *heldCall, params mcp.Raw) {
+func (t *callTable) report(call *heldCall, method string, notice wire.Frame) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.conn != nil && t.live(id, call) {
-		t.conn.Offer(wire.Frame{Kind: wire.KindProgress, ID: id, Payload: params})
+	switch {
+	case t.conn == nil || !t.live(notice.ID, call) || notice.Large():
+	case method == mcp.Acknowledged: // it comes once, and is waited for
+		t.conn.Send(notice)
+	default:
+		t.conn.Offer(notice)
 	}
 }
 
@@ -253,7 +258,7 @@ func (t *callTable) refuseAndCheckBusy() bool {
 	t.draining = true
 	for _, call := range t.held {
 		// A Goodbye would overtake a large outcome; the broker acknowledges those at once.
-		if call.outcome.Kind == 0 || call.outcome.Large() {
+		if call.outcome.Kind == 0 && !call.endless || call.outcome.Large() {
 			return true
 		}
 	}

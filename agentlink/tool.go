@@ -46,15 +46,15 @@ type Call struct {
 	// Arguments is a JSON object.
 	Arguments json.RawMessage
 
-	progress func(mcp.Raw)
-	files    *publish.Store
+	notify wire.Notify
+	files  *publish.Store
 }
 
 // Progress tells a caller who asked for it how far the call has come. done must
 // rise each time; a total of zero means unknown.
 func (c *Call) Progress(done, total float64, message string) {
-	if c.progress != nil {
-		c.progress(mcp.Encode(struct {
+	if c.notify != nil {
+		c.notify(mcp.Progress, mcp.Encode(struct {
 			Progress float64 `json:"progress"`
 			Total    float64 `json:"total,omitempty"`
 			Message  string  `json:"message,omitempty"`
@@ -119,7 +119,13 @@ func (b *builtinServer) state() wire.Server {
 	return wire.Server{Name: wire.BuiltinServer, Description: b.description, Status: wire.ServerReady, Tools: b.definitions}
 }
 
-func (b *builtinServer) call(ctx context.Context, call wire.Call, progress func(mcp.Raw)) (result mcp.Raw, err error) {
+func (b *builtinServer) call(ctx context.Context, call wire.Call, notify wire.Notify) (result mcp.Raw, err error) {
+	if call.Method != "" {
+		return nil, mcp.Errorf(mcp.CodeMethodNotFound, "The node's own server has tools only.")
+	}
+	if !call.WantProgress {
+		notify = nil
+	}
 	handler := b.handlers[call.Tool]
 	if handler == nil {
 		return nil, fault.New(fault.UnknownTool, "The node no longer has the tool %q. List the tools again.", call.Tool)
@@ -131,7 +137,7 @@ func (b *builtinServer) call(ctx context.Context, call wire.Call, progress func(
 			err = fault.New(fault.Internal, "The tool %q crashed, and may have done part of its work. The node's log has more.", call.Tool)
 		}
 	}()
-	result, err = handler(ctx, &Call{Arguments: call.Arguments, progress: progress, files: b.files})
+	result, err = handler(ctx, &Call{Arguments: call.Arguments, notify: notify, files: b.files})
 	if err != nil {
 		return mcp.ErrorResult(err.Error()), nil
 	}

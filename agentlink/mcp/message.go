@@ -13,6 +13,8 @@ const (
 	CodeMethodNotFound     = -32601
 	CodeInvalidParams      = -32602
 	CodeInternal           = -32603
+	CodeResourceNotFound   = -32002
+	CodeMissingCapability  = -32021
 	CodeHeaderMismatch     = -32020
 	CodeUnsupportedVersion = -32022
 )

@@ -10,7 +10,7 @@
 //	Hello                              Welcome, or Goodbye
 //	Manifest, when its tools change    Advice, WantLanes
 //	                                   Call
-//	Progress..., then one of           Ack, once the outcome has arrived
+//	Notice..., then one of             Ack, once the outcome has arrived
 //	  Result, RPCError or Failure      Cancel
 //	Ping, Pong, Goodbye                Ping, Pong, Goodbye
 //
@@ -42,8 +42,8 @@ const (
 	KindCall                      // Call
 	KindCancel                    // stop the call and forget it
 	KindAck                       // the outcome arrived; forget it
-	KindProgress                  // the params of an MCP progress notification
-	KindResult                    // an MCP tool result
+	KindNotice                    // an MCP notification: its method, a space and its params
+	KindResult                    // an MCP result
 	KindRPCError                  // a JSON-RPC error object from an attached server
 	KindFailure                   // fault.Error
 	kindPing                      // the id is the sender's clock

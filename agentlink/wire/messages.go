@@ -1,7 +1,6 @@
 package wire
 
 import (
-	"encoding/binary"
 	"encoding/json"
 	"time"
 
@@ -138,6 +137,9 @@ type Server struct {
 	Description string `json:"description,omitempty"`
 	Status      string `json:"status"`
 	Error       string `json:"error,omitempty"`
+	// Capabilities and Info are what an attached server says of itself.
+	Capabilities mcp.Raw `json:"capabilities,omitempty"`
+	Info         mcp.Raw `json:"info,omitempty"`
 	// Tools is nil until the server has listed them.
 	Tools []mcp.Raw `json:"tools"`
 }
@@ -163,49 +165,6 @@ func DecodeFailure(f Frame) error {
 		return err
 	}
 	return &failure
-}
-
-// Call asks a node to run a tool.
-type Call struct {
-	Server, Tool string
-	WantProgress bool
-	Arguments    mcp.Raw
-	// Extra holds the request's other params, such as _meta, or is empty.
-	Extra mcp.Raw
-}
-
-// Encode returns the payload of a Call frame.
-func (c Call) Encode() []byte {
-	out := make([]byte, 1, 32+len(c.Server)+len(c.Tool)+len(c.Extra)+len(c.Arguments))
-	if c.WantProgress {
-		out[0] = 1
-	}
-	out = appendField(appendField(appendField(out, c.Server), c.Tool), c.Extra)
-	return append(out, c.Arguments...)
-}
-
-// DecodeCall undoes Encode. The JSON fields alias payload.
-func DecodeCall(payload []byte) (Call, error) {
-	if len(payload) == 0 {
-		return Call{}, violation("an empty call")
-	}
-	var fields [3][]byte
-	rest := payload[1:]
-	for i := range fields {
-		length, n := binary.Uvarint(rest)
-		if n <= 0 || length > uint64(len(rest)-n) {
-			return Call{}, violation("a truncated call")
-		}
-		fields[i], rest = rest[n:n+int(length)], rest[n+int(length):]
-	}
-	return Call{
-		Server: string(fields[0]), Tool: string(fields[1]), Extra: fields[2],
-		WantProgress: payload[0]&1 != 0, Arguments: rest,
-	}, nil
-}
-
-func appendField[T ~string | ~[]byte](out []byte, field T) []byte {
-	return append(binary.AppendUvarint(out, uint64(len(field))), field...)
 }
 
 // ResultTooLarge is the failure of a call whose result is over limit bytes.

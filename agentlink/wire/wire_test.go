@@ -140,7 +140,7 @@ func TestAPeerThatStopsReadingCostsBoundedMemory(t *testing.T) {
 	out.mu.Lock()
 	out.writing, out.fail = true, func(err error) { failure = err } // as if stuck in a write
 	out.mu.Unlock()
-	frame := Frame{KindProgress, 1, make([]byte, pieceSize)}
+	frame := Frame{KindNotice, 1, make([]byte, pieceSize)}
 	for range 1000 {
 		out.offer(frame)
 	}

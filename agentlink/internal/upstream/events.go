@@ -79,6 +79,6 @@ func (e *eventStream) dispatch(data []byte) (answered bool, err error) {
 	if malformed != nil {
 		return e.awaited != nil && responseID(data) == string(e.awaited), errMalformed
 	}
-	e.session.receive(message)
+	e.session.receive(message, e.awaited)
 	return e.awaited != nil && message.Method == "" && bytes.Equal(message.ID, e.awaited), nil
 }

@@ -1,7 +1,6 @@
 package upstream
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -15,6 +14,7 @@ import (
 const (
 	// probePatience is how long silence after server/discover is borne.
 	probePatience = time.Second
+	relistenAfter = time.Second
 	// pollEvery applies to an HTTP server that has no stream for list changes.
 	pollEvery = 30 * time.Second
 )
@@ -53,7 +53,7 @@ func (s *session) discover(ctx context.Context) error {
 func (s *session) initialize(ctx context.Context) error {
 	raw, err := s.request(ctx, request{method: "initialize", params: mcp.Object{
 		{Name: "protocolVersion", Value: mcp.Quote(mcp.LatestLegacy)},
-		{Name: "capabilities", Value: mcp.Raw("{}")},
+		{Name: "capabilities", Value: mcp.Raw(`{"elicitation":{"form":{},"url":{}},"sampling":{}}`)},
 		{Name: "clientInfo", Value: s.clientInfo()},
 	}})
 	if err != nil {
@@ -74,15 +74,23 @@ func (s *session) initialize(ctx context.Context) error {
 
 func (s *session) adopt(version string, result mcp.Object) {
 	s.version = version
-	s.brokerID = cmp.Or(result.Object("serverInfo").Text(wire.BrokerIDField), result.Object("_meta").Object(mcp.MetaServerInfo).Text(wire.BrokerIDField))
-	s.instructions = result.Text("instructions")
-	s.notifies = result.Object("capabilities").Object("tools").Flag("listChanged")
+	s.instructions, s.capabilities = result.Text("instructions"), result.Object("capabilities")
+	if s.info = result.Get("serverInfo"); s.info == nil {
+		s.info = result.Object("_meta").Get(mcp.MetaServerInfo)
+	}
+	s.brokerID = mcp.AsObject(s.info).Text(wire.BrokerIDField)
 }
 
 // listen holds the server's stream of list changes open. Whenever that ends the
 // tools are listed again, which also finds out whether the server is still there.
 func (s *session) listen() {
-	if !s.overHTTP && (s.version != mcp.Modern || !s.notifies) {
+	var wanted mcp.Object
+	for _, list := range []string{"tools", "prompts", "resources"} {
+		if s.capabilities.Object(list).Flag("listChanged") {
+			wanted.Set(list+"ListChanged", mcp.Raw("true"))
+		}
+	}
+	if !s.overHTTP && (s.version != mcp.Modern || wanted == nil) {
 		return // stdout carries whatever there is
 	}
 	for {
@@ -91,15 +99,13 @@ func (s *session) listen() {
 		switch {
 		case s.version != mcp.Modern:
 			err = s.transport.listen(s.ctx)
-		case s.notifies:
-			_, err = s.request(s.ctx, request{version: s.version, method: "subscriptions/listen", params: mcp.Object{
-				{Name: "notifications", Value: mcp.Raw(`{"toolsListChanged":true}`)},
-			}})
+		case wanted != nil:
+			_, err = s.request(s.ctx, request{version: s.version, method: mcp.Listen, params: mcp.Object{{Name: "notifications", Value: wanted.JSON()}}})
 		default:
 			err = errNoStream
 		}
-		pause := max(time.Second-time.Since(opened), 0)
-		if _, refused := errors.AsType[*mcp.Error](err); refused || errors.Is(err, errNoStream) {
+		pause := max(relistenAfter-time.Since(opened), 0)
+		if isRefusal(err) || errors.Is(err, errNoStream) {
 			pause = pollEvery
 		}
 		if !sleep(s.ctx, pause, nil) {

@@ -147,7 +147,7 @@ func (t *httpTransport) send(ctx context.Context, message mcp.Message, header ht
 	// A 404 under a session ends it, whatever id its body repeats.
 	case resp.StatusCode == http.StatusNotFound && t.sessionID.Load() != nil:
 	case malformed == nil && answer.Method == "" && bytes.Equal(answer.ID, message.ID):
-		t.session.receive(answer)
+		t.session.receive(answer, message.ID)
 		return nil
 	case succeeded:
 		return errMalformed

@@ -1,8 +1,9 @@
-// Package upstream keeps attached MCP servers running and calls their tools,
+// Package upstream keeps attached MCP servers running and relays requests to them,
 // whichever era and transport they speak.
 package upstream
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"io"
@@ -169,12 +170,20 @@ func (s *Server) follow(ctx context.Context, session *session) {
 }
 
 func (s *Server) list(ctx context.Context, session *session) error {
+	told := session.toldOfTools.Swap(false)
 	tools, err := session.listTools(ctx)
 	if err != nil {
 		return err
 	}
+	// Of a list that differs, the broker tells its clients once it has it.
+	if told && bytes.Equal(mcp.Array(tools), mcp.Array(s.State().Tools)) {
+		session.broadcast(mcp.ToolsChanged, nil)
+	}
 	s.update(session, true, func(state *wire.Server) {
-		*state = wire.Server{Name: state.Name, Description: session.instructions, Status: wire.ServerReady, Tools: tools}
+		*state = wire.Server{
+			Name: state.Name, Description: session.instructions, Status: wire.ServerReady, Tools: tools,
+			Capabilities: session.capabilities.JSON(), Info: session.info,
+		}
 	})
 	return nil
 }
@@ -198,19 +207,18 @@ func (s *Server) update(session *session, attempted bool, change func(*wire.Serv
 	s.opts.Changed()
 }
 
-// Call runs a tool. A JSON-RPC error of the server comes as an *mcp.Error.
-func (s *Server) Call(ctx context.Context, call wire.Call, progress func(mcp.Raw)) (mcp.Raw, error) {
+// Call runs a tool, or another request. A JSON-RPC error of the server comes as an *mcp.Error.
+func (s *Server) Call(ctx context.Context, call wire.Call, notify wire.Notify) (mcp.Raw, error) {
 	for retried := false; ; retried = true {
 		session, err := s.ready(ctx)
 		if err != nil {
 			return nil, err
 		}
-		result, err := session.callTool(ctx, call, progress)
-		_, refused := errors.AsType[*mcp.Error](err)
+		result, err := session.relay(ctx, call, notify)
 		_, coded := errors.AsType[*fault.Error](err)
 		_, notRun := errors.AsType[notRunError](err)
 		switch {
-		case err == nil || refused || coded || ctx.Err() != nil:
+		case err == nil || isRefusal(err) || coded || ctx.Err() != nil:
 			return result, err
 		case !notRun:
 			return nil, fault.New(fault.OutcomeUnknown,

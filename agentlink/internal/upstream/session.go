@@ -1,9 +1,10 @@
 package upstream
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"net/http"
-	"slices"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -15,13 +16,6 @@ import (
 
 // noticeTimeout bounds the sending of a message that nobody waits for.
 const noticeTimeout = 2 * time.Second
-
-var (
-	// A request with one of these methods is our own, printed by a server that logs its input.
-	ownMethods = []string{"initialize", "server/discover", "subscriptions/listen", "tools/list", "tools/call"}
-
-	errNotRelayed = mcp.Errorf(mcp.CodeMethodNotFound, "agentlink relays no requests to the client.")
-)
 
 // transport carries messages to a server, and hands those that come back to
 // its session's receive.
@@ -51,21 +45,33 @@ type session struct {
 	changed   chan struct{} // the tool list may be out of date
 	workers   sync.WaitGroup
 	lastID    atomic.Int64
-	headers   atomic.Pointer[map[string][]paramHeader] // by tool
+	headers   atomic.Pointer[map[string][]mcp.ParamHeader] // by tool
+	// toldOfTools is set when the server says that its tools have changed.
+	toldOfTools atomic.Bool
+
+	leveling sync.Mutex
+	logLevel string
 
 	// Set by the handshake.
 	version      string
 	instructions string
-	notifies     bool
+	capabilities mcp.Object
+	info         mcp.Raw
 	brokerID     string
 
-	mu      sync.Mutex
-	pending map[string]*pending
+	mu            sync.Mutex
+	pending       map[string]*pending
+	parked        map[string]*conversation // by requestState
+	subscriptions map[string]*subscription // by URI
+	watchers      []*watcher               // replaced, never changed in place
+	cancelledAt   time.Time
+	cancelledBy   string // a client's Session
 }
 
 type pending struct {
-	outcome  chan outcome
-	progress func(mcp.Raw)
+	outcome      chan outcome
+	client       *client
+	acknowledged func()
 }
 
 type outcome struct {
@@ -74,7 +80,10 @@ type outcome struct {
 }
 
 func newSession(config mcpconfig.Server, opts Options) (*session, error) {
-	s := &session{opts: opts, overHTTP: config.URL != "", changed: make(chan struct{}, 1), pending: map[string]*pending{}}
+	s := &session{
+		opts: opts, overHTTP: config.URL != "", changed: make(chan struct{}, 1),
+		pending: map[string]*pending{}, parked: map[string]*conversation{}, subscriptions: map[string]*subscription{},
+	}
 	s.ctx, s.end = context.WithCancelCause(context.Background())
 	var err error
 	if s.overHTTP {
@@ -89,23 +98,31 @@ func newSession(config mcpconfig.Server, opts Options) (*session, error) {
 func (s *session) close() error {
 	s.end(context.Canceled)
 	s.transport.close()
+	s.mu.Lock() // after this nothing is spawned
+	for _, c := range s.parked {
+		c.expiry.Stop()
+	}
+	s.mu.Unlock()
 	s.workers.Wait()
 	return context.Cause(s.ctx)
 }
 
 // request is an outgoing JSON-RPC request.
 type request struct {
-	version  string // the revision to speak; empty in initialize
-	method   string
-	params   mcp.Object
-	header   http.Header
-	progress func(mcp.Raw)
+	version string // the revision to speak; empty in initialize
+	method  string
+	params  mcp.Object
+	header  http.Header
+	// client is nil for a request of our own.
+	client *client
+	// acknowledged is called when the server has taken a subscriptions/listen.
+	acknowledged func()
 }
 
 // request sends r under a fresh id, which is also its progress token.
 func (s *session) request(ctx context.Context, r request) (mcp.Raw, error) {
 	id := strconv.FormatInt(s.lastID.Add(1), 10)
-	p := &pending{make(chan outcome, 1), r.progress}
+	p := &pending{make(chan outcome, 1), r.client, r.acknowledged}
 	s.mu.Lock()
 	s.pending[id] = p
 	s.mu.Unlock()
@@ -130,25 +147,35 @@ func (s *session) request(ctx context.Context, r request) (mcp.Raw, error) {
 	if ctx.Err() == nil {
 		return nil, err
 	}
+	if r.client != nil && r.client.mayAsk {
+		s.noteCancel(r.client)
+	}
 	// Over modern HTTP, closing the response was the cancel.
-	if r.method == "tools/call" && (!s.overHTTP || r.version != mcp.Modern) {
-		s.notify("notifications/cancelled", mcp.Object{{Name: "requestId", Value: message.ID}}.JSON())
+	if (r.client != nil || r.acknowledged != nil && s.ctx.Err() == nil) && (!s.overHTTP || r.version != mcp.Modern) {
+		s.notify(mcp.Cancelled, mcp.Object{{Name: "requestId", Value: message.ID}}.JSON())
 	}
 	return nil, context.Cause(ctx)
 }
 
 func (s *session) withMeta(r request, id string) mcp.Object {
-	if r.version != mcp.Modern && r.progress == nil {
+	var c client
+	if r.client != nil {
+		c = *r.client
+	}
+	if r.version != mcp.Modern && !c.wantsProgress {
 		return r.params
 	}
 	meta := r.params.Object("_meta")
-	if r.progress != nil {
+	if c.wantsProgress {
 		meta.Set("progressToken", mcp.Raw(id))
 	}
 	if r.version == mcp.Modern {
 		meta.Set(mcp.MetaVersion, mcp.Quote(r.version))
-		meta.Set(mcp.MetaCapabilities, mcp.Raw("{}"))
+		meta.Set(mcp.MetaCapabilities, mcp.Raw(cmp.Or(string(c.Capabilities), "{}")))
 		meta.Set(mcp.MetaClientInfo, s.clientInfo())
+		if c.LogLevel != "" {
+			meta.Set(mcp.MetaLogLevel, mcp.Quote(c.LogLevel))
+		}
 	}
 	r.params.Set("_meta", meta.JSON())
 	return r.params
@@ -198,27 +225,18 @@ func (s *session) settle(id string, got outcome) {
 	}
 }
 
-// receive takes each message that the server sends.
-func (s *session) receive(message mcp.Message) {
-	switch {
-	case message.Error != nil:
-		s.settle(string(message.ID), outcome{err: message.Error})
-	case message.Method == "":
-		s.settle(string(message.ID), outcome{result: message.Result})
-	case message.IsRequest() && message.Method == "ping":
-		s.sendNotice(mcp.Message{ID: message.ID, Result: mcp.Raw("{}")})
-	case message.IsRequest() && !slices.Contains(ownMethods, message.Method):
-		s.sendNotice(mcp.Message{ID: message.ID, Error: errNotRelayed})
-	case message.Method == "notifications/progress":
-		params := mcp.AsObject(message.Params)
-		s.mu.Lock()
-		p := s.pending[string(params.Take("progressToken"))]
-		s.mu.Unlock()
-		if p != nil && p.progress != nil {
-			p.progress(params.JSON())
-		}
-	// The list may have changed before the subscription began.
-	case message.Method == "notifications/tools/list_changed", message.Method == "notifications/subscriptions/acknowledged":
-		signal(s.changed)
+// spawn runs work in a goroutine that close waits for, unless it is too late.
+func (s *session) spawn(work func()) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.ctx.Err() != nil {
+		return false
 	}
+	s.workers.Go(work)
+	return true
+}
+
+func isRefusal(err error) bool {
+	_, refused := errors.AsType[*mcp.Error](err)
+	return refused
 }

@@ -74,10 +74,10 @@ func startProcess(config mcpconfig.Server, s *session) (transport, error) {
 }
 
 func (p *process) send(ctx context.Context, message mcp.Message, _ http.Header) error {
-	switch message.Method {
-	case "tools/call":
+	switch {
+	case message.Method == mcp.CallTool || mcp.IsRelayed(message.Method):
 		p.stderr.stop()
-	case "":
+	case message.Method == "":
 		p.lastAnswer.Store(new(message.JSON()))
 	}
 	select {
@@ -131,7 +131,7 @@ func (p *process) read() {
 // without a line break puts its text before the next message.
 func (p *process) handle(line []byte, cut bool) {
 	if message, malformed := mcp.ParseMessage(line); malformed == nil && !cut {
-		p.session.receive(message)
+		p.session.receive(message, nil)
 		return
 	}
 	var brokenID string
@@ -144,7 +144,7 @@ func (p *process) handle(line []byte, cut bool) {
 		if !cut {
 			if message, malformed := mcp.ParseMessage(rest); malformed == nil {
 				if own := p.lastAnswer.Load(); own == nil || !bytes.Equal(*own, message.JSON()) { // unless it prints what we sent
-					p.session.receive(message)
+					p.session.receive(message, nil)
 				}
 				return
 			}

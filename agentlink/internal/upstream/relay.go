@@ -1,0 +1,109 @@
+package upstream
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net/http"
+	"strings"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/agentlink/wire"
+)
+
+// relay makes one round of a client's request, and returns a result that belongs to no revision.
+func (s *session) relay(ctx context.Context, call wire.Call, notify wire.Notify) (mcp.Raw, error) {
+	r := request{version: s.version, method: cmp.Or(call.Method, mcp.CallTool), params: mcp.AsObject(call.Extra)}
+	if call.Method == "" {
+		r.params = append(mcp.Object{{Name: "name", Value: mcp.Quote(call.Tool)}, {Name: "arguments", Value: call.Arguments}}, r.params...)
+	}
+	r.client = &client{Client: call.Client, wantsProgress: call.WantProgress, notify: notify, mayAsk: mcp.NameParam(r.method) != ""}
+	state := r.params.Text("requestState")
+	switch {
+	case r.method == wire.Abandon:
+		if c := s.unpark(state); c != nil {
+			c.end()
+		}
+		return mcp.Raw("{}"), nil
+	case r.method == mcp.Listen:
+		return nil, s.watch(ctx, r.params.Array("uris"), notify)
+	case strings.HasPrefix(state, parkedPrefix):
+		return s.resume(ctx, state, r.params.Object("inputResponses"), notify)
+	case s.version == mcp.Modern:
+		return s.relayModern(ctx, r)
+	}
+	r.params.Take("requestState")
+	r.params.Take("inputResponses")
+	s.lowerLogLevel(ctx, call.LogLevel)
+	if r.client.mayAsk && len(call.Capabilities) > len("{}") {
+		return s.converse(ctx, r)
+	}
+	return s.request(ctx, r)
+}
+
+func (s *session) relayModern(ctx context.Context, r request) (mcp.Raw, error) {
+	for _, response := range r.params.Object("inputResponses") {
+		if refusal := mcp.AsObject(response.Value).Get(wire.Refusal); refusal != nil { // this era cannot tell the server
+			return nil, fault.New(fault.Cancelled, "The client did not answer the server's question: %.300s", mcp.ParseError(refusal).Message)
+		}
+	}
+	r.header = s.nameHeaders(r)
+	raw, err := s.request(ctx, r)
+	if refusal, ok := errors.AsType[*mcp.Error](err); ok && r.method == mcp.ReadResource &&
+		refusal.Code == mcp.CodeInvalidParams && mcp.AsObject(refusal.Data).Get("uri") != nil {
+		return nil, &mcp.Error{Code: mcp.CodeResourceNotFound, Message: refusal.Message, Data: refusal.Data}
+	}
+	result := mcp.AsObject(raw)
+	if result == nil {
+		return raw, err // the broker names what is wrong with a result
+	}
+	if result.Text("resultType") != mcp.InputRequired {
+		result.Take("resultType")
+	}
+	return withoutMeta(result, mcp.MetaServerInfo).JSON(), nil
+}
+
+func withoutMeta(object mcp.Object, key string) mcp.Object {
+	meta := object.Object("_meta")
+	if meta.Take(key) == nil {
+		return object
+	}
+	if object.Set("_meta", meta.JSON()); len(meta) == 0 {
+		object.Take("_meta")
+	}
+	return object
+}
+
+func (s *session) nameHeaders(r request) http.Header {
+	if !s.overHTTP || !r.client.mayAsk {
+		return nil
+	}
+	header, name := make(http.Header, 8), r.params.Text(mcp.NameParam(r.method))
+	header.Set(mcp.HeaderName, mcp.EncodeHeader(name))
+	for _, param := range (*s.headers.Load())[name] {
+		if text, ok := param.Value(r.params.Get("arguments")); ok {
+			header.Set(param.Name, mcp.EncodeHeader(text))
+		}
+	}
+	return header
+}
+
+// lowerLogLevel has a legacy server, whose one level serves all clients, say as much as any has asked for.
+func (s *session) lowerLogLevel(ctx context.Context, level string) {
+	if level == "" || s.capabilities.Get("logging") == nil {
+		return
+	}
+	s.leveling.Lock()
+	defer s.leveling.Unlock()
+	if s.logLevel != "" && mcp.Severity(s.logLevel) <= mcp.Severity(level) {
+		return
+	}
+	limited, cancel := context.WithTimeout(ctx, noticeTimeout)
+	defer cancel()
+	// A server that refuses, or does not answer, is not asked again; its call goes on.
+	_, _ = s.request(limited, request{version: s.version, method: "logging/setLevel", params: mcp.Object{{Name: "level", Value: mcp.Quote(level)}}})
+	if ctx.Err() == nil {
+		s.logLevel = level
+	}
+}
