@@ -40,6 +40,7 @@ type Broker struct {
 	access    *access.Registry
 	nodes     link.Door
 	downloads *download.Service
+	tools     *tools.Service
 	gateway   *gateway.Gateway
 	api       *api.API
 	plugins   *pluginhost.Host
@@ -97,17 +98,21 @@ func (b *Broker) wireDoors() (err error) {
 		Fleet: nodes, Access: b.access, Audit: b.audit, Log: c.Log, Key: b.store.Key("download links"),
 		PublicURL: b.URL(), PerNode: c.Limits.NodeDownloads, Buffer: c.Limits.DownloadBuffer,
 	})
-	calls := tools.New(tools.Options{
+	b.tools = tools.New(tools.Options{
 		Fleet: nodes, Downloads: b.downloads, Audit: b.audit, MaxResult: c.Limits.ResultBytes, MaxDepth: c.Limits.JSONDepth,
+		MaxListed: c.Limits.ListedTools, Sealer: store.NewSealer(b.store.Key("request states")), StateLife: c.Timing.RequestState,
 	})
 	id := hex.EncodeToString(b.store.Key("public id")[:8])
 	limits := web.BodyLimits{Bytes: c.Limits.RequestBytes, Depth: c.Limits.JSONDepth}
-	b.gateway = gateway.New(gateway.Options{
-		Tools: calls, Limits: limits, SessionKey: b.store.Key("mcp sessions"),
+	b.gateway, err = gateway.Open(gateway.Options{
+		Tools: b.tools, Limits: limits, Store: b.store,
 		Version: c.Version, BrokerID: id, KeepAlive: c.Timing.KeepAlive,
 	})
+	if err != nil {
+		return err
+	}
 	b.plugins, err = pluginhost.Open(pluginhost.Options{
-		DataDir: c.DataDir, PublicURL: b.URL(), Store: b.store, Access: b.access, Fleet: nodes, Tools: calls, Audit: b.audit, Log: c.Log,
+		DataDir: c.DataDir, PublicURL: b.URL(), Store: b.store, Access: b.access, Fleet: nodes, Tools: b.tools, Audit: b.audit, Log: c.Log,
 		Bundled: c.Bundled, ReservedTools: tools.Own(), ReservedPlaces: reservedPlaces(), Quota: c.Limits.PluginBytes, Patience: c.Timing.PluginPatience,
 		MaxRequest: c.Limits.RequestBytes, MaxResult: c.Limits.ResultBytes,
 		ServeMCP: func(w http.ResponseWriter, r *http.Request, caller *access.Principal, endpoint string) {
@@ -115,7 +120,7 @@ func (b *Broker) wireDoors() (err error) {
 		},
 	})
 	b.api = &api.API{
-		Plugins: b.plugins, Fleet: nodes, Access: b.access, Tools: calls, Audit: b.audit, Log: c.Log,
+		Plugins: b.plugins, Fleet: nodes, Access: b.access, Tools: b.tools, Audit: b.audit, Log: c.Log,
 		Limits: limits, PublicURL: b.URL(), CAPin: b.edge.CAPin, BrokerID: id,
 	}
 	return err
@@ -139,6 +144,9 @@ func (b *Broker) Addr() net.Addr { return b.edge.Listener.Addr() }
 // close also serves a broker that is half open.
 func (b *Broker) close() error {
 	b.end(nil)
+	if b.tools != nil {
+		b.tools.Close()
+	}
 	if b.plugins != nil {
 		b.plugins.Close()
 	}

@@ -40,6 +40,7 @@ type Limits struct {
 	ResultBytes   int64
 	JSONDepth     int
 	NodeTools     int
+	ListedTools   int
 	NodeCalls     int
 	NodeDownloads int
 	// DownloadBuffer is the memory that all downloads share.
@@ -57,6 +58,8 @@ type Timing struct {
 	// KeepAlive is the time between signs of life on a long call's response.
 	KeepAlive  time.Duration
 	PairingTTL time.Duration
+	// RequestState is the life of the state that a client gets with a question.
+	RequestState time.Duration
 	// Drain is how long running requests may delay a stop.
 	Drain    time.Duration
 	AuditAge time.Duration
@@ -70,13 +73,13 @@ func DefaultConfig() Config {
 		Version: "dev",
 		Limits: Limits{
 			RequestBytes: 16 << 20, ResultBytes: 32 << 20, JSONDepth: 256,
-			NodeTools: 2_000, NodeCalls: 256, NodeDownloads: 16,
+			NodeTools: 2_000, ListedTools: 100, NodeCalls: 256, NodeDownloads: 16,
 			DownloadBuffer: 64 << 20, AuditBytes: 256 << 20, PluginBytes: 1 << 30,
 		},
 		Timing: Timing{
 			Timing: wire.DefaultTiming(), ReconnectWait: 10 * time.Second, KeepAlive: 15 * time.Second,
 			PairingTTL: 10 * time.Minute, Drain: 20 * time.Second, AuditAge: 90 * 24 * time.Hour,
-			PluginPatience: 10 * time.Second,
+			PluginPatience: 10 * time.Second, RequestState: wire.QuestionPatience,
 		},
 	}
 }
@@ -93,6 +96,7 @@ func (c Config) check() error {
 		between("--max-result-size", l.ResultBytes, 1<<10, 1<<30),
 		between("--max-json-depth", l.JSONDepth, 8, 5_000),
 		between("--max-node-tools", l.NodeTools, 1, 100_000),
+		between("--max-listed-tools", l.ListedTools, 1, 100_000),
 		between("--max-node-calls", l.NodeCalls, 1, wire.MaxCalls),
 		between("--max-node-downloads", l.NodeDownloads, 1, 1_000),
 		between("--download-buffer", l.DownloadBuffer, download.MinBuffer, 1<<40),
@@ -101,6 +105,7 @@ func (c Config) check() error {
 		between("--plugin-timeout", t.PluginPatience, 10*time.Millisecond, time.Hour),
 		between("--audit-max-age", t.AuditAge, time.Second, 100*year),
 		between("--pairing-ttl", t.PairingTTL, time.Millisecond, year),
+		between("--request-state-ttl", t.RequestState, time.Millisecond, 24*time.Hour),
 		between("--link-heartbeat", t.Heartbeat, time.Millisecond, time.Minute),
 		between("--link-silence", t.Silence, 2*t.Heartbeat, time.Hour),
 		between("--link-grace", t.Grace, 0, 24*time.Hour),

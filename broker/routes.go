@@ -22,8 +22,10 @@ func (b *Broker) publicRoutes() http.Handler {
 	mux := http.NewServeMux()
 
 	// An MCP token.
-	mux.HandleFunc("/mcp", b.serveMCP)
-	mux.HandleFunc("/mcp/{$}", b.serveMCP)
+	for _, end := range []string{"", "/{$}"} {
+		mux.HandleFunc("/mcp"+end, b.serveMCP)
+		mux.HandleFunc("/nodes/{node}/{server}/mcp"+end, b.serveMCP)
+	}
 
 	// The API token.
 	owner := func(r *http.Request) (*access.Principal, error) { return b.access.AuthenticateAPI(web.Bearer(r)) }
@@ -62,11 +64,14 @@ func (b *Broker) localRoutes() http.Handler {
 
 func (b *Broker) serveMCP(w http.ResponseWriter, r *http.Request) {
 	caller, err := b.access.AuthenticateMCP(web.Bearer(r))
-	if err != nil {
+	switch node := r.PathValue("node"); {
+	case err != nil:
 		web.Error(w, r, err)
-		return
+	case node != "":
+		b.gateway.ServeServer(w, r, caller, node, r.PathValue("server"))
+	default:
+		b.gateway.Serve(w, r, caller)
 	}
-	b.gateway.Serve(w, r, caller)
 }
 
 func serveHealth(w http.ResponseWriter, _ *http.Request) {

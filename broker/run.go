@@ -41,6 +41,7 @@ func (b *Broker) Run(ctx context.Context) error {
 	b.ready.Store(false)
 	b.config.Log.Info().Msg("stopping; running requests may finish first")
 	b.plugins.EndLongRequests()
+	b.gateway.EndStreams()
 	doors.drain(b.config.Timing.Drain)
 	b.nodes.Hub.Close(b.nodes.Fleet.Nodes())
 	b.plugins.Close()

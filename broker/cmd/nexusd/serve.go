@@ -76,6 +76,7 @@ func limitFlags(flags *pflag.FlagSet, l *broker.Limits) {
 	flags.Var((*byteSize)(&l.ResultBytes), "max-result-size", "largest tool result")
 	flags.IntVar(&l.JSONDepth, "max-json-depth", l.JSONDepth, "deepest JSON nesting")
 	flags.IntVar(&l.NodeTools, "max-node-tools", l.NodeTools, "tools of one node")
+	flags.IntVar(&l.ListedTools, "max-listed-tools", l.ListedTools, "tools that /mcp lists; fleet_tools finds the rest")
 	flags.IntVar(&l.NodeCalls, "max-node-calls", l.NodeCalls, "calls in flight on one node")
 	flags.IntVar(&l.NodeDownloads, "max-node-downloads", l.NodeDownloads, "downloads from one node at a time")
 	flags.Var((*byteSize)(&l.DownloadBuffer), "download-buffer", "memory that all downloads share")
@@ -86,6 +87,7 @@ func limitFlags(flags *pflag.FlagSet, l *broker.Limits) {
 func timingFlags(flags *pflag.FlagSet, t *broker.Timing) {
 	flags.DurationVar(&t.AuditAge, "audit-max-age", t.AuditAge, "age at which audit records go")
 	flags.DurationVar(&t.PairingTTL, "pairing-ttl", t.PairingTTL, "life of a pairing code")
+	flags.DurationVar(&t.RequestState, "request-state-ttl", t.RequestState, "life of the state that a client gets with a server's question")
 	flags.DurationVar(&t.Heartbeat, "link-heartbeat", t.Heartbeat, "time between pings on a link")
 	flags.DurationVar(&t.Silence, "link-silence", t.Silence, "silence after which a link is given up")
 	flags.DurationVar(&t.Grace, "link-grace", t.Grace, "how long calls and downloads outlive a lost link")

@@ -88,6 +88,19 @@ var errRevoked = fault.New(fault.Unauthorized, "The credential was revoked, whic
 
 func (p *Principal) expired() bool { return !p.expires.IsZero() && !time.Now().Before(p.expires) }
 
+// BindUntilExpiry is Bind for a stream, which has no end of its own.
+func (p *Principal) BindUntilExpiry(ctx context.Context) (context.Context, context.CancelFunc) {
+	ctx, release := p.Bind(ctx)
+	if p.expires.IsZero() {
+		return ctx, release
+	}
+	ctx, cancel := context.WithDeadline(ctx, p.expires)
+	return ctx, func() {
+		cancel()
+		release()
+	}
+}
+
 // Bind returns a context that also ends when the principal's credential is revoked.
 func (p *Principal) Bind(ctx context.Context) (context.Context, context.CancelFunc) {
 	ctx, cancel := context.WithCancelCause(ctx)

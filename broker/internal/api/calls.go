@@ -15,7 +15,7 @@ import (
 const maxAuditRecords = 10_000
 
 func (a *API) listTools(r request) (any, error) {
-	return map[string]mcp.Raw{"tools": a.Tools.View(r.owner, "").Tools}, nil
+	return map[string]mcp.Raw{"tools": a.Tools.View(r.owner, tools.Place{}).Tools}, nil
 }
 
 // callTool takes the arguments as its body, and answers with the MCP result.

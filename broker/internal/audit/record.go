@@ -14,6 +14,8 @@ const (
 	OK = "ok"
 	// ToolError is a call that the tool itself answered with a failure.
 	ToolError = "tool_error"
+	// Asked is a call that ended with a question to its client.
+	Asked = "input_required"
 )
 
 // Record is one entry of the log.
@@ -25,9 +27,9 @@ type Record struct {
 	Tool   string    `json:"tool,omitzero"`
 	Node   string    `json:"node,omitzero"`
 	NodeID string    `json:"node_id,omitzero"`
-	// Subject is what a management change was made to, if that is not a node.
+	// Subject is what a management change was made to, if that is not a node, or the server whose endpoint was used.
 	Subject string `json:"subject,omitzero"`
-	// Via is the plugin that made a call on the caller's behalf.
+	// Via is the plugin or fleet tool that made a call on the caller's behalf.
 	Via          string  `json:"via,omitzero"`
 	Outcome      string  `json:"outcome"`
 	DurationMS   float64 `json:"duration_ms,omitzero"`

@@ -32,8 +32,9 @@ func listed(t *testing.T, schemas ...string) mcp.Raw {
 		}
 		lister.Add(set.Tools[0])
 	}
-	input := lister.Tools()[0].Object("inputSchema")
-	for _, keyword := range []string{"$ref", "allOf", "anyOf", "oneOf"} {
+	tools, _ := lister.Tools(1)
+	input := tools[0].Object("inputSchema")
+	for _, keyword := range []string{"$ref", "allOf", "anyOf", "oneOf", "not", "enum"} {
 		if input.Get(keyword) != nil || input.Text("type") != "object" {
 			t.Fatalf("not a flat object: %s", input.JSON())
 		}
@@ -66,7 +67,8 @@ func TestNodeIDFitsIntoAwkwardSchemas(t *testing.T) {
 		{`{"properties":{"a":true,"b":false},"maxProperties":1,"propertyNames":{"maxLength":1}}`, `"a":1`, `"b":1`},
 		{`{"type":"object","properties":{"child":{"$ref":"#"},"a":{"type":"integer"}}}`, `"child":{"child":{"a":1}}`, `"child":{"child":{"a":"x"}}`},
 		{`{"properties":{"node_id":{"type":"integer"},"to":{"$ref":"#/properties/node_id"}}}`, `"tool_node_id":1,"to":2`, `"to":"x"`},
-		{`{"properties":{"node_id":{"type":"integer"},"tool_node_id":{"type":"string"}}}`, `"tool_tool_node_id":1`, `"tool_node_id":1`},
+		{`{"properties":{"node_id":{"type":"integer"},"tool_node_id":{"type":"string"}}}`, `"tool_node_id":"x"`, `"tool_node_id":1`},
+		{`{"not":{"required":["b"]},"properties":{"$top[0]":{"type":"integer"}},"required":["$top[0]"]}`, `"_top_0_":1`, `"$top[0]":1`},
 		{`{"$ref":"#","allOf":[{"$ref":"#"},{"$ref":"#"}],"properties":{"a":{"type":"integer"}}}`, `"a":1`, `"a":"x"`},
 		{`{"properties":{"a":{"$ref":"#/nowhere","type":"integer"}},"required":null}`, `"a":1`, `"a":"x"`},
 	} {
@@ -200,11 +202,35 @@ func TestEveryToolGetsANameOfItsOwn(t *testing.T) {
 	}
 	set := (&Builder{MaxTools: 100, Reserved: []string{"agentdock_context"}}).Build(servers)
 	for i, tool := range set.Tools {
-		if set.Find(tool.Name) != &set.Tools[i] || !toolName.MatchString(tool.Name) || tool.Name == "agentdock_context" {
+		if set.Find(tool.Name) != &set.Tools[i] || len(tool.Name) > 40 || unfitForName.MatchString(tool.Name) || tool.Name == "agentdock_context" {
 			t.Errorf("%s of %s is named %s", tool.Original, tool.Server, tool.Name)
 		}
 	}
 	if len(set.Tools) != 25 {
 		t.Errorf("%d tools are left", len(set.Tools))
+	}
+}
+
+func TestSchemasThatClientsRefuseAreRepaired(t *testing.T) {
+	for broken, want := range map[string]string{
+		`{"type":"array"}`:                                             `{"type":"array","items":{}}`,
+		`{"type":["array","null"],"items":true}`:                       `{"type":["array","null"],"items":{}}`,
+		`{"type":"array","items":[{"type":"string"}]}`:                 `{"type":"array","items":{}}`,
+		`{"anyOf":[{"type":"array","items":{"type":"array"}}]}`:        `{"anyOf":[{"type":"array","items":{"type":"array","items":{}}}]}`,
+		`{"type":"int","required":true,"description":null,"oneOf":[]}`: `{}`,
+		`{"type":"number","minimum":0,"exclusiveMinimum":true}`:        `{"type":"number","minimum":0}`,
+		`{"type":"object","default":{"type":"array"}}`:                 `{"type":"object","default":{"type":"array"}}`,
+	} {
+		schema := `{"properties":{"a":` + broken + `}}`
+		own := build(`{"name":"t","inputSchema":` + schema + `}`).Tools[0].AsItIs().Get("inputSchema")
+		for _, repaired := range []mcp.Raw{listed(t, schema), own} {
+			if got := mcp.AsObject(repaired).Object("properties").Get("a"); string(got) != want {
+				t.Errorf("%s became %s", broken, got)
+			}
+		}
+	}
+	merged := listed(t, `{"properties":{"a":{"type":"array","items":{}}}}`, `{"properties":{"a":{"type":"string"}}}`)
+	if got := mcp.AsObject(merged).Object("properties").Get("a"); string(got) != `{"type":["array","string"],"items":{}}` {
+		t.Errorf("merged: %s", got)
 	}
 }

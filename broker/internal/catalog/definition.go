@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"regexp"
 	"slices"
 
@@ -27,10 +28,25 @@ type Definition struct {
 	// Original is the name by which its server knows it.
 	Original string
 	ReadOnly bool
-	// NodeIDAlias is the listed name of the tool's own node_id argument, if it has one.
-	NodeIDAlias string
+	// Aliases has the tool's own name for each argument that is listed under another, such as its node_id.
+	Aliases map[string]string
+	// Headers are those that its own schema asks for.
+	Headers []mcp.ParamHeader
 
-	members mcp.Object // with a flat input schema that lacks our node_id
+	members  mcp.Object // with a flat input schema that lacks our node_id
+	ownInput mcp.Raw
+}
+
+// AsItIs returns the definition with its own name and input schema, repaired only where clients would refuse it.
+func (d *Definition) AsItIs() mcp.Object {
+	members := slices.Clone(d.members)
+	members.Set("inputSchema", d.ownInput)
+	return members
+}
+
+// HasNodeID reports whether the tool has a node_id of its own.
+func (d *Definition) HasNodeID() bool {
+	return slices.Contains(slices.Collect(maps.Values(d.Aliases)), NodeID)
 }
 
 // parseDefinition refuses what would make a client reject the whole list.
@@ -53,7 +69,8 @@ func parseDefinition(raw mcp.Raw) (*Definition, error) {
 	if err != nil {
 		return nil, fmt.Errorf("its inputSchema %w", err)
 	}
-	input, d.NodeIDAlias = prepareInput(input)
+	d.ownInput, d.Headers = asObjectSchema(input), mcp.ParamHeaders(input)
+	input, d.Aliases = prepareInput(input)
 	members.Set("inputSchema", input.JSON())
 	if output := members.Get("outputSchema"); output != nil && !compiles(output) {
 		members.Take("outputSchema") // the tool works without it
@@ -70,8 +87,8 @@ func Central(raw mcp.Raw, name string, readOnly bool) (mcp.Object, error) {
 	if err != nil {
 		return nil, err
 	}
-	if input, _ := checkedSchema(named.Get("inputSchema")); d.NodeIDAlias != "" {
-		d.members.Set("inputSchema", input.JSON()) // here node_id is the tool's own
+	if d.members.Set("inputSchema", repair(d.members.Get("inputSchema"))); d.Aliases != nil {
+		d.members = d.AsItIs() // its arguments reach it under the names that are listed
 	}
 	annotations := d.members.Object("annotations")
 	annotations.Set("readOnlyHint", mcp.Encode(readOnly))
@@ -158,7 +175,7 @@ func compiles(raw mcp.Raw) bool {
 		part.Take("pattern")
 		part.Take("patternProperties")
 		for _, name := range types(part.Get("type")) {
-			sound = sound && slices.Contains([]string{"object", "array", "string", "number", "integer", "boolean", "null"}, name)
+			sound = sound && slices.Contains(jsonTypes, name)
 		}
 	})
 	var schema jsonschema.Schema

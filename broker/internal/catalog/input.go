@@ -22,39 +22,21 @@ const (
 
 // prepareInput turns an input schema into one flat object with room for node_id.
 // It accepts at least what the tool accepts, which checks its arguments itself.
-func prepareInput(schema mcp.Object) (flat mcp.Object, alias string) {
+func prepareInput(schema mcp.Object) (flat mcp.Object, aliases map[string]string) {
 	// x-mcp-header concerns the hop to the server, where agentlink honours it.
 	original := walkSchema(schema.JSON(), func(part *mcp.Object) { part.Take("x-mcp-header") })
 	f := flattener{newResolver(original), maxBranches}
 	flat = f.flatten(original)
-	for _, keyword := range []string{"maxProperties", "propertyNames", "enum", "const"} {
-		flat.Take(keyword) // node_id would break each
+	for _, keyword := range []string{"maxProperties", "propertyNames", "enum", "const", "not"} {
+		flat.Take(keyword) // node_id would break it, or a model service refuses it here
 	}
 	flat.Set("type", mcp.Raw(`"object"`))
 
 	properties, required := flat.Object("properties"), distinct(names(flat.Get("required")))
-	if properties.Get(NodeID) != nil || slices.Contains(required, NodeID) {
-		for alias = "tool_" + NodeID; properties.Get(alias) != nil; {
-			alias = "tool_" + alias
-		}
-		if i := slices.Index(required, NodeID); i >= 0 {
-			required[i] = alias
-		}
-	}
-	for i, property := range properties {
-		if property.Name == NodeID {
-			properties[i].Name = alias
-		}
-		// Strict clients want an object where JSON Schema also allows a boolean.
-		if mcp.Kind(property.Value) == 'f' {
-			properties[i].Value = mcp.Raw(`{"not":{}}`)
-		} else if mcp.Kind(property.Value) != '{' {
-			properties[i].Value = mcp.Raw(`{}`)
-		}
-	}
+	aliases = renameArguments(withObjectSchemas(properties), required)
 	flat.Set("properties", properties.JSON())
 	flat.Set("required", mcp.Encode(append([]string{}, required...)))
-	return keepReferences(flat, original), alias
+	return keepReferences(flat, original), aliases
 }
 
 // keepReferences points each reference whose target changed, such as that of a
@@ -138,11 +120,5 @@ func conjoin(parts []mcp.Object) mcp.Object {
 func withNodeID(schema mcp.Object) mcp.Raw {
 	schema.Set("properties", append(mcp.Object{{Name: NodeID, Value: mcp.Raw(nodeIDSchema)}}, schema.Object("properties")...).JSON())
 	schema.Set("required", mcp.Encode(append([]string{NodeID}, names(schema.Get("required"))...)))
-	refs := newResolver(schema.JSON())
-	// A reference to nothing would make some clients refuse the whole list.
-	return walkSchema(schema.JSON(), func(part *mcp.Object) {
-		if ref := part.Text("$ref"); isPointer(ref) && refs.resolve(ref) == nil {
-			part.Take("$ref")
-		}
-	})
+	return repair(schema.JSON())
 }

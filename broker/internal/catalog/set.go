@@ -7,7 +7,6 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
-	"regexp"
 	"runtime"
 	"slices"
 	"strings"
@@ -20,16 +19,17 @@ import (
 
 const (
 	// maxSetAside bounds the reasons that are kept for one node.
-	maxSetAside = 50
-	maxServers  = 256
-	maxText     = 1_000
+	maxSetAside                  = 50
+	maxServers                   = 256
+	maxText                      = 1_000
+	maxInstructions, maxGreeting = 64 << 10, 16 << 10
 )
 
 // Tool is one tool of one node.
 type Tool struct {
-	// Name is its listed name.
-	Name   string
-	Server string
+	// Name is its listed name. Full is the same before it was made to fit clients, and can be called too.
+	Name, Full string
+	Server     string
 	*Definition
 }
 
@@ -51,6 +51,10 @@ type Server struct {
 	Status      string `json:"status"`
 	Error       string `json:"error,omitempty"`
 	ToolCount   int    `json:"tool_count"`
+	// These are for its own endpoint. Capabilities and Info are JSON.
+	Instructions string `json:"-"`
+	Capabilities string `json:"-"`
+	Info         string `json:"-"`
 }
 
 // Set is what one node offers. It never changes.
@@ -58,11 +62,16 @@ type Set struct {
 	Servers  []Server
 	Tools    []Tool // by name
 	SetAside []SetAside
+	// Shadowed have the names of central tools, and so no listed name.
+	Shadowed []Tool
 }
 
-// Find returns the tool with this listed name, or nil.
+// Find returns the tool with this listed or full name, or nil.
 func (s *Set) Find(name string) *Tool {
 	if i, found := slices.BinarySearchFunc(s.Tools, name, func(t Tool, name string) int { return cmp.Compare(t.Name, name) }); found {
+		return &s.Tools[i]
+	}
+	if i := slices.IndexFunc(s.Tools, func(t Tool) bool { return t.Full == name }); i >= 0 {
 		return &s.Tools[i]
 	}
 	return nil
@@ -106,12 +115,16 @@ func (b *Builder) Build(servers []wire.Server) *Set {
 		described := Server{
 			Name: Clip(server.Name, maxName), Description: Clip(server.Description, maxText),
 			Status: Clip(server.Status, maxName), Error: Clip(server.Error, maxText),
+			Instructions: Clip(server.Description, maxInstructions), Capabilities: Clip(string(server.Capabilities), maxGreeting), Info: Clip(string(server.Info), maxGreeting),
 		}
 		seen := map[string]bool{}
 		for _, raw := range server.Tools {
 			definition, err := b.admit(raw, len(set.Tools), seen)
+			if errors.Is(err, errCentral) {
+				set.Shadowed = append(set.Shadowed, Tool{Server: server.Name, Definition: definition})
+			}
 			if err == nil {
-				set.Tools = append(set.Tools, Tool{definition.Original, server.Name, definition})
+				set.Tools = append(set.Tools, Tool{Name: definition.Original, Server: server.Name, Definition: definition})
 				described.ToolCount++
 			} else if refused++; refused <= maxSetAside {
 				set.SetAside = append(set.SetAside, SetAside{
@@ -127,7 +140,7 @@ func (b *Builder) Build(servers []wire.Server) *Set {
 	if len(servers) > maxServers {
 		set.SetAside = append(set.SetAside, SetAside{Tool: "...", Reason: fmt.Sprintf("the node has more than %d servers", maxServers)})
 	}
-	b.separate(set.Tools)
+	b.name(set.Tools)
 	slices.SortFunc(set.Tools, func(x, y Tool) int { return cmp.Compare(x.Name, y.Name) })
 	return set
 }
@@ -140,36 +153,13 @@ func (b *Builder) admit(raw mcp.Raw, admitted int, seen map[string]bool) (*Defin
 	switch {
 	case err != nil:
 		return nil, err
-	case b.reserved(definition.Original):
-		return nil, errCentral
 	case seen[definition.Original]:
 		return nil, fmt.Errorf("its server lists the name %s twice", definition.Original)
 	}
-	seen[definition.Original] = true
+	if seen[definition.Original] = true; b.reserved(definition.Original) {
+		return definition, errCentral
+	}
 	return definition, nil
-}
-
-var unfitForName = regexp.MustCompile(`[^A-Za-z0-9_-]+`)
-
-// separate puts the server's name before each name that several servers use.
-// None keeps the bare name, so a call can never drift from one server to another;
-// only the node's own tools do, which are there from its start.
-func (b *Builder) separate(tools []Tool) {
-	users := make(map[string]int, len(tools))
-	for _, tool := range tools {
-		users[tool.Name]++
-	}
-	for i, tool := range tools {
-		if users[tool.Name] == 1 || tool.Server == wire.BuiltinServer {
-			continue
-		}
-		base := unfitForName.ReplaceAllString(tool.Server, "_") + "_" + tool.Name
-		name := base[:min(len(base), maxName)]
-		for n := 2; users[name] > 0 || b.reserved(name); n++ {
-			name = fmt.Sprintf("%.*s_%d", maxName-8, base, n)
-		}
-		tools[i].Name, users[name] = name, 1
-	}
 }
 
 // Clip bounds text that a peer chose to about limit bytes.

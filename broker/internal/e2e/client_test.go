@@ -21,6 +21,12 @@ type client struct {
 	token string
 }
 
+// at returns a client whose /mcp is that of one server.
+func (c client) at(node, server string) client {
+	c.url += "/nodes/" + node + "/" + server
+	return c
+}
+
 func (c client) as(token string) client {
 	c.token = token
 	return c
@@ -155,8 +161,13 @@ func (c client) definitions() map[string]json.RawMessage {
 	return definitions
 }
 
-// names returns the listed tools in their order, joined by spaces.
+// names is allNames without the fleet tools, which every list on /mcp has.
 func (c client) names() string {
+	return strings.Replace(c.allNames(), " fleet_call fleet_result fleet_tools", "", 1)
+}
+
+// allNames returns the listed tools in their order, joined by spaces.
+func (c client) allNames() string {
 	var names []string
 	for _, tool := range decode[struct {
 		Result struct{ Tools []struct{ Name string } }

@@ -27,8 +27,8 @@ func TestOfficialClientOfEachEraCallsTwoNodes(t *testing.T) {
 		for _, revision := range revisions {
 			session := w.sdkSession(revision, nil)
 			listed := value(session.ListTools(t.Context(), nil))
-			equal(t, "tools", len(listed.Tools), 6)
-			contains(t, encode(listed.Tools[5]), `"name":"whoami"`, `"required":["node_id"]`)
+			equal(t, "tools", len(listed.Tools), 9)
+			contains(t, encode(listed.Tools[8]), `"name":"whoami"`, `"required":["node_id"]`)
 
 			whoami := func(node string) string {
 				return sdkText(t, session, &sdk.CallToolParams{Name: "whoami", Arguments: map[string]any{"node_id": node, "region": "north"}})

@@ -186,7 +186,7 @@ func TestBundledPluginsAreProcessesThatStayInPlace(t *testing.T) {
 	h.broker.end(syscall.SIGTERM)
 	h.startBroker()
 	equal(t, "after a restart", h.plugin("recall").State, "disabled")
-	h.machine.pair("dock")
+	h.pair("dock")
 	h.env = append(h.env, "TOOLS="+definition("Recall_Search")+","+definition("good"))
 	h.start("agentlink run -- " + strings.Replace(serverCommand(), "=sdk", "=legacy", 1))
 	h.awaitNames("agentdock_context private_note_manage workflow_template_manage good")

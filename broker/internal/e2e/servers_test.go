@@ -38,6 +38,8 @@ func playServer(role string) {
 	switch role {
 	case "sdk":
 		_ = newSDKServer(os.Getenv("WHO")).Run(context.Background(), &sdk.StdioTransport{})
+	case "rich", "rich-legacy":
+		_ = newRichServer(role == "rich-legacy").Run(context.Background(), &sdk.StdioTransport{})
 	case "broken":
 		fmt.Fprintln(os.Stderr, "cannot log in with", os.Getenv("API_KEY"))
 		os.Exit(3)

@@ -16,6 +16,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/beacon"
 	"github.com/nexusd/nexusd/broker/internal/catalog"
 	"github.com/nexusd/nexusd/broker/internal/store"
 )
@@ -37,6 +38,9 @@ type Options struct {
 
 // Fleet is all paired nodes.
 type Fleet struct {
+	// Changed flashes when the Revision rises.
+	Changed beacon.Beacon
+
 	opts     Options
 	revision atomic.Uint64
 
@@ -84,7 +88,12 @@ func (f *Fleet) index(node *Node, stored *storedNode) {
 		f.byID[node.ID], f.byName[strings.ToLower(stored.Name)], f.byToken[stored.TokenHash] = node, node, node
 	}
 	f.sorted = nil
+	f.revise()
+}
+
+func (f *Fleet) revise() {
 	f.revision.Add(1)
+	f.Changed.Flash()
 }
 
 // Revision rises with each change to a node's record or tools, but not as nodes

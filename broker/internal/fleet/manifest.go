@@ -31,7 +31,7 @@ func (n *Node) Announce(manifest wire.Manifest) error {
 	}
 	earlier := n.Offer().SetAside
 	n.adopt(manifest, hash)
-	n.fleet.revision.Add(1)
+	n.fleet.revise()
 	for _, tool := range n.Offer().SetAside {
 		if !tool.Central && !slices.Contains(earlier, tool) {
 			n.fleet.opts.Log.Warn().Str("node", n.Record().Name).Str("server", tool.Server).Str("tool", tool.Tool).
@@ -41,8 +41,8 @@ func (n *Node) Announce(manifest wire.Manifest) error {
 	return db.Update(func(tx store.Tx) error { return tx.Set(key, encoded) })
 }
 
-// keepUnlistedTools gives a server that has not come up the tools that it last
-// had, so that a node's restart changes neither the list nor any tool's name.
+// keepUnlistedTools gives a server that has not come up all that it last
+// said, so that a node's restart changes neither the list nor any tool's name.
 func keepUnlistedTools(tx store.Tx, key string, manifest wire.Manifest) error {
 	if !slices.ContainsFunc(manifest.Servers, func(s wire.Server) bool { return s.Tools == nil }) {
 		return nil
@@ -51,17 +51,18 @@ func keepUnlistedTools(tx store.Tx, key string, manifest wire.Manifest) error {
 	if err != nil && !errors.Is(err, store.ErrNotFound) {
 		return err
 	}
-	lastTools := map[string][]mcp.Raw{}
+	earlier := map[string]wire.Server{}
 	for _, server := range last.Servers {
-		lastTools[server.Name] = server.Tools
+		earlier[server.Name] = server
 	}
 	room := 2*wire.MaxManifest - len(mcp.Encode(manifest))
 	for i, server := range manifest.Servers {
-		if tools := lastTools[server.Name]; server.Tools == nil {
-			if room -= len(mcp.Array(tools)); room < 0 {
+		if was, known := earlier[server.Name]; known && server.Tools == nil {
+			if room -= len(mcp.Encode(was)); room < 0 {
 				break
 			}
-			manifest.Servers[i].Tools = tools
+			was.Status, was.Error = server.Status, server.Error
+			manifest.Servers[i] = was
 		}
 	}
 	return nil

@@ -19,7 +19,7 @@ import (
 // Link is the way to one node. It outlasts any one connection, and hides which
 // protocol the node speaks.
 type Link interface {
-	// Call runs a tool at most once. An error is a *fault.Error, an *mcp.Error or ctx's cause.
+	// Call runs a tool, or another request, at most once. An error is a *fault.Error, an *mcp.Error or ctx's cause.
 	Call(ctx context.Context, call wire.Call, caller Caller) (mcp.Raw, error)
 	// ReadFile fills buffer, of at most wire.MaxChunk bytes, from a published file.
 	// An empty buffer asks only whether the file is there. A download that is
@@ -35,8 +35,8 @@ type Link interface {
 
 // Caller is the side that waits for a call. Its fields are optional.
 type Caller struct {
-	// Progress is called on the caller's goroutine.
-	Progress func(params mcp.Raw)
+	// Notify is called on the caller's goroutine. It gets whatever the node sends, so it must choose.
+	Notify wire.Notify
 	// Connection is for a call that runs on when its client has gone. Once this has
 	// ended, the call gives up its place if a new one needs it.
 	Connection context.Context

@@ -21,7 +21,7 @@ type exchange struct {
 	params  mcp.Object
 	meta    mcp.Object
 	version string
-	session string
+	session *session
 	// withdrawn is set if the client cancelled the request, and so expects no answer.
 	withdrawn bool
 }
@@ -32,9 +32,9 @@ func (x *exchange) modern() bool { return x.version == mcp.Modern }
 func (x *exchange) status(answer mcp.Message) int {
 	switch {
 	case !x.modern() || answer.Error == nil:
-	case answer.Error.Code == mcp.CodeMethodNotFound && x.Method != "tools/call":
+	case answer.Error.Code == mcp.CodeMethodNotFound && x.Method != mcp.CallTool:
 		return http.StatusNotFound
-	case answer.Error.Code == mcp.CodeInvalidParams:
+	case slices.Contains([]int{mcp.CodeInvalidParams, mcp.CodeHeaderMismatch, mcp.CodeMissingCapability}, answer.Error.Code):
 		return http.StatusBadRequest
 	}
 	return http.StatusOK
@@ -43,7 +43,7 @@ func (x *exchange) status(answer mcp.Message) int {
 // open parses a message and checks it by the rules of its era.
 func (g *Gateway) open(r *http.Request, caller *access.Principal, body []byte) (*exchange, *refusal) {
 	message, malformed := mcp.ParseMessage(body)
-	x := &exchange{Message: message, caller: caller, params: mcp.AsObject(message.Params)}
+	x := &exchange{Message: message, caller: caller, session: noSession, params: mcp.AsObject(message.Params)}
 	if malformed != nil {
 		return x, badRequest(malformed)
 	}
@@ -64,14 +64,12 @@ func (g *Gateway) open(r *http.Request, caller *access.Principal, body []byte) (
 	case header != "" && !slices.Contains(legacyVersions, header):
 		return x, unsupported(header)
 	}
-	var negotiated string
-	if x.session = r.Header.Get(mcp.HeaderSession); x.session != "" {
-		var known bool
-		if negotiated, known = g.sessions.version(caller, x.session); !known {
+	if id := r.Header.Get(mcp.HeaderSession); id != "" {
+		if x.session = g.sessions.find(caller, id); x.session == nil {
 			return x, errUnknownSession
 		}
 	}
-	x.version = cmp.Or(header, negotiated, mcp.March2025)
+	x.version = cmp.Or(header, x.session.version, mcp.March2025)
 	return x, nil
 }
 
@@ -81,6 +79,10 @@ func unsupported(version string) *refusal {
 	return badRequest(err)
 }
 
+func headerMismatch(name string) *mcp.Error {
+	return mcp.Errorf(mcp.CodeHeaderMismatch, "The %s header is missing, or differs from the body.", name)
+}
+
 func (x *exchange) checkModern(header http.Header, stated string) *refusal {
 	if !x.IsRequest() {
 		return nil
@@ -88,10 +90,8 @@ func (x *exchange) checkModern(header http.Header, stated string) *refusal {
 	missing := func(key string) *refusal {
 		return badRequest(mcp.Errorf(mcp.CodeInvalidParams, "params._meta must hold %s.", key))
 	}
-	mismatch := func(name string) *refusal {
-		return badRequest(mcp.Errorf(mcp.CodeHeaderMismatch, "The %s header is missing, or differs from the body.", name))
-	}
-	switch {
+	mismatch := func(name string) *refusal { return badRequest(headerMismatch(name)) }
+	switch about := mcp.NameParam(x.Method); {
 	case stated == "":
 		return missing(mcp.MetaVersion)
 	case header.Get(mcp.HeaderVersion) != stated:
@@ -102,7 +102,7 @@ func (x *exchange) checkModern(header http.Header, stated string) *refusal {
 		return missing(mcp.MetaCapabilities)
 	case header.Get(mcp.HeaderMethod) != x.Method:
 		return mismatch(mcp.HeaderMethod)
-	case x.Method == "tools/call" && mcp.DecodeHeader(header.Get(mcp.HeaderName)) != x.params.Text("name"):
+	case about != "" && mcp.DecodeHeader(header.Get(mcp.HeaderName)) != x.params.Text(about):
 		return mismatch(mcp.HeaderName)
 	}
 	return nil

@@ -12,6 +12,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/store"
 	"github.com/nexusd/nexusd/broker/internal/tools"
 	"github.com/nexusd/nexusd/broker/internal/web"
 )
@@ -20,54 +21,76 @@ const maxBatch = 64
 
 // Options are a Gateway's parts and limits.
 type Options struct {
-	Tools      *tools.Service
-	Limits     web.BodyLimits
-	SessionKey []byte
-	Version    string
+	Tools   *tools.Service
+	Limits  web.BodyLimits
+	Store   store.Store
+	Version string
 	// BrokerID lets a node recognise its own broker among its servers.
 	BrokerID string
 	// KeepAlive is the time between signs of life on a long call's response.
 	KeepAlive time.Duration
 }
 
-// Gateway serves /mcp, or a plugin's own endpoint.
+// Gateway serves one endpoint: /mcp, a plugin's own, or a single server's.
 type Gateway struct {
-	endpoint   string
-	opts       Options
-	serverInfo mcp.Raw
-	sessions   *sessions
+	place       tools.Place
+	opts        Options
+	serverInfo  mcp.Raw
+	sessions    *sessions
+	running     *running
+	streams     *streams
+	preferences *preferences
 }
 
-// New returns a Gateway.
-func New(opts Options) *Gateway {
-	return &Gateway{
-		opts: opts, sessions: newSessions(opts.SessionKey),
+// Open returns the Gateway of /mcp.
+func Open(opts Options) (g *Gateway, err error) {
+	g = &Gateway{
+		opts: opts, sessions: newSessions(opts.Store.Key("mcp sessions")), running: newRunning(), streams: newStreams(),
 		serverInfo: mcp.Encode(map[string]string{"name": "nexusd", "title": "Nexusd", "version": opts.Version, wire.BrokerIDField: opts.BrokerID}),
 	}
+	g.preferences, err = openPreferences(opts.Store)
+	return g, err
 }
 
 // At returns the Gateway of a plugin's endpoint.
 func (g *Gateway) At(endpoint string) *Gateway {
 	at := *g
-	at.endpoint = endpoint
+	at.place.Endpoint = endpoint
 	return &at
+}
+
+// ServeServer is Serve at the endpoint of one server of one node.
+func (g *Gateway) ServeServer(w http.ResponseWriter, r *http.Request, caller *access.Principal, node, server string) {
+	place, err := g.opts.Tools.FindServer(caller, node, server)
+	if err != nil {
+		refuseWith(w, err)
+		return
+	}
+	at := *g
+	at.place, at.serverInfo = place, g.presenting(g.opts.Tools.Greeting(caller, place).Info)
+	at.Serve(w, r, caller)
 }
 
 // Serve answers one HTTP request of an authenticated caller.
 func (g *Gateway) Serve(w http.ResponseWriter, r *http.Request, caller *access.Principal) {
-	switch {
-	case r.Method == http.MethodPost:
+	if r.Method == http.MethodPost {
 		g.post(w, r, caller)
-	case r.Method == http.MethodDelete && r.Header.Get(mcp.HeaderSession) != "":
-		if _, ok := g.sessions.version(caller, r.Header.Get(mcp.HeaderSession)); !ok {
-			refuse(w, nil, errUnknownSession)
-			return
-		}
-		g.sessions.end(r.Header.Get(mcp.HeaderSession))
-		w.WriteHeader(http.StatusNoContent)
-	default:
+		return
+	}
+	id := r.Header.Get(mcp.HeaderSession)
+	if id == "" || r.Header.Get(mcp.HeaderVersion) == mcp.Modern || r.Method != http.MethodDelete && (r.Method != http.MethodGet || !acceptsStream(r)) {
 		w.Header().Set("Allow", http.MethodPost)
-		refuse(w, nil, &refusal{http.StatusMethodNotAllowed, mcp.Errorf(mcp.CodeInvalidRequest, "This MCP endpoint takes POST.")})
+		refuse(w, nil, &refusal{http.StatusMethodNotAllowed, mcp.Errorf(mcp.CodeInvalidRequest, "This MCP endpoint takes POST, and within a session also GET and DELETE.")})
+		return
+	}
+	if s := g.sessions.find(caller, id); s == nil {
+		refuse(w, nil, errUnknownSession)
+	} else if r.Method == http.MethodGet {
+		g.serveStream(w, r, caller, s)
+	} else if err := g.endSession(s); err != nil {
+		refuseWith(w, err)
+	} else {
+		w.WriteHeader(http.StatusNoContent)
 	}
 }
 
@@ -83,6 +106,11 @@ func refuse(w http.ResponseWriter, id mcp.Raw, why *refusal) {
 	web.JSON(w, why.status, mcp.Raw(mcp.Message{ID: id, Error: why.Error}.JSON()))
 }
 
+func refuseWith(w http.ResponseWriter, err error) {
+	failure := fault.Public(err)
+	refuse(w, nil, &refusal{web.Status(failure.Code), rpcError(mcp.CodeInvalidRequest, failure)})
+}
+
 // rpcError carries a fault's code in the data of a JSON-RPC error.
 func rpcError(code int, failure *fault.Error) *mcp.Error {
 	return &mcp.Error{Code: code, Message: failure.Error(), Data: mcp.Encode(map[string]fault.Code{"code": failure.Code})}
@@ -91,8 +119,7 @@ func rpcError(code int, failure *fault.Error) *mcp.Error {
 func (g *Gateway) post(w http.ResponseWriter, r *http.Request, caller *access.Principal) {
 	body, err := g.opts.Limits.Read(r)
 	if err != nil {
-		failure := fault.Public(err)
-		refuse(w, nil, &refusal{web.Status(failure.Code), rpcError(mcp.CodeInvalidRequest, failure)})
+		refuseWith(w, err)
 		return
 	}
 	if mcp.Kind(body) == '[' {
@@ -105,12 +132,14 @@ func (g *Gateway) post(w http.ResponseWriter, r *http.Request, caller *access.Pr
 		return
 	}
 	if !x.IsRequest() {
-		g.notice(x)
+		g.running.notice(x)
 		w.WriteHeader(http.StatusAccepted)
 		return
 	}
 	if x.Method == "initialize" && !x.modern() {
-		w.Header().Set(mcp.HeaderSession, g.sessions.begin(caller, x.version))
+		begun := g.sessions.begin(caller, x.version, x.params.Object("capabilities"))
+		begun.listed.Store(g.opts.Tools.View(caller, g.place).Digest)
+		w.Header().Set(mcp.HeaderSession, begun.id)
 	}
 	out := newReply(w, r, g.opts.KeepAlive)
 	answer := g.answer(r.Context(), x, out)
@@ -149,7 +178,7 @@ func (g *Gateway) batch(w http.ResponseWriter, r *http.Request, caller *access.P
 		}
 	}
 	for _, x := range notices {
-		g.notice(x)
+		g.running.notice(x)
 	}
 	if len(requests) == 0 {
 		w.WriteHeader(http.StatusAccepted)

@@ -14,7 +14,7 @@ import (
 
 var jsonType = []string{"application/json"}
 
-// reply is the response to a POST. It is plain JSON if the answer comes quickly,
+// reply is the response to a POST, or a GET. It is plain JSON if the answer comes quickly,
 // and becomes an event stream at the first progress or sign of life.
 type reply struct {
 	w     http.ResponseWriter
@@ -36,8 +36,10 @@ func newReply(w http.ResponseWriter, r *http.Request, keepAlive time.Duration) *
 	return out
 }
 
-func (o *reply) canStream() bool {
-	return slices.ContainsFunc(o.r.Header["Accept"], func(types string) bool { return strings.Contains(types, "text/event-stream") })
+func (o *reply) canStream() bool { return acceptsStream(o.r) }
+
+func acceptsStream(r *http.Request) bool {
+	return slices.ContainsFunc(r.Header["Accept"], func(types string) bool { return strings.Contains(types, "text/event-stream") })
 }
 
 func (o *reply) keepAlive() {

@@ -1,109 +1,82 @@
 package gateway
 
 import (
-	"context"
 	"crypto/hmac"
 	"crypto/rand"
 	"encoding/base64"
 	"net/http"
 	"slices"
 	"strings"
-	"sync"
+	"sync/atomic"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/recent"
 	"github.com/nexusd/nexusd/broker/internal/store"
 )
 
+// maxCapability bounds what a session id carries of one of its client's capabilities.
+const maxCapability = 256
+
 var errUnknownSession = &refusal{http.StatusNotFound, mcp.Errorf(mcp.CodeInvalidRequest, "The session is unknown or has ended. Send initialize again.")}
 
-var errWithdrawn = fault.New(fault.Cancelled, "The client cancelled the call.")
+// session is what a legacy client said when it began. Its id is that, signed, so it
+// costs no memory and survives a restart. The zero session is that of a client without one.
+type session struct {
+	id, version string
+	// tag tells it from other sessions, and cannot be used in its place.
+	tag          string
+	caller       *access.Principal
+	capabilities mcp.Raw
+	// listed is the Digest of the tools that the client last heard of, or zero if that is not known.
+	listed atomic.Uint64
+}
 
-// sessions serves legacy clients. A session id is a signed value, so it costs no
-// memory and survives a restart; all it does is tell whose call a cancel means.
+var noSession = &session{}
+
 type sessions struct {
 	key   []byte
 	ended *recent.Map[string, bool]
-	// owners spares each request a signature check.
-	owners *recent.Map[string, *access.Principal]
-
-	mu      sync.Mutex
-	running map[callKey][]*context.CancelCauseFunc
-}
-
-type callKey struct{ caller, session, requestID string }
-
-func (x *exchange) keyFor(requestID mcp.Raw) callKey {
-	return callKey{x.caller.ID, x.session, string(requestID)}
+	// known spares each request a signature check.
+	known *recent.Map[string, *session]
 }
 
 func newSessions(key []byte) *sessions {
-	return &sessions{
-		key: key, running: map[callKey][]*context.CancelCauseFunc{},
-		ended: recent.NewMap[string, bool](4096), owners: recent.NewMap[string, *access.Principal](1024),
-	}
+	return &sessions{key, recent.NewMap[string, bool](4096), recent.NewMap[string, *session](1024)}
 }
 
 func (s *sessions) sign(caller *access.Principal, body string) string {
 	return base64.RawURLEncoding.EncodeToString(store.Sign(s.key, caller.ID+" "+body)[:18]) + "." + body
 }
 
-func (s *sessions) begin(caller *access.Principal, version string) string {
-	return s.sign(caller, version+"."+rand.Text())
+func (s *sessions) begin(caller *access.Principal, version string, capabilities mcp.Object) *session {
+	capabilities = slices.DeleteFunc(relayable(capabilities), func(m mcp.Member) bool {
+		return len(m.Value) > maxCapability || !slices.Contains([]string{"elicitation", "sampling", "roots", "extensions"}, m.Name)
+	})
+	var distinct mcp.Object
+	for _, capability := range capabilities {
+		distinct.Set(capability.Name, capability.Value)
+	}
+	return s.find(caller, s.sign(caller, version+"."+rand.Text()+"."+base64.RawURLEncoding.EncodeToString(distinct.JSON())))
 }
 
-// version returns the revision that a session agreed on, if it is the caller's and has not ended.
-func (s *sessions) version(caller *access.Principal, id string) (string, bool) {
+// find returns nil unless the session is the caller's and has not ended.
+func (s *sessions) find(caller *access.Principal, id string) *session {
+	if ended, _ := s.ended.Get(id); ended {
+		return nil
+	}
+	if known, _ := s.known.Get(id); known != nil && known.caller == caller {
+		return known
+	}
 	_, body, _ := strings.Cut(id, ".")
-	version, _, _ := strings.Cut(body, ".")
-	if owner, _ := s.owners.Get(id); owner != caller {
-		if !hmac.Equal([]byte(id), []byte(s.sign(caller, body))) {
-			return "", false
-		}
-		s.owners.Set(id, caller)
+	parts := strings.Split(body, ".")
+	if len(parts) != 3 || !hmac.Equal([]byte(id), []byte(s.sign(caller, body))) {
+		return nil
 	}
-	ended, _ := s.ended.Get(id)
-	return version, !ended
-}
-
-func (s *sessions) end(id string) {
-	s.ended.Set(id, true)
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for key, calls := range s.running {
-		if key.session == id {
-			for _, cancel := range calls {
-				(*cancel)(errWithdrawn)
-			}
-		}
+	found := &session{id: id, version: parts[0], tag: parts[1], caller: caller}
+	if capabilities, _ := base64.RawURLEncoding.DecodeString(parts[2]); len(capabilities) > len("{}") { // it is our own encoding
+		found.capabilities = capabilities
 	}
-}
-
-// track returns a context that a cancel of key ends, until done is called.
-func (s *sessions) track(key callKey) (ctx context.Context, done func()) {
-	ctx, cancel := context.WithCancelCause(context.Background())
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.running[key] = append(s.running[key], &cancel)
-	return ctx, func() {
-		cancel(nil)
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		s.running[key] = slices.DeleteFunc(s.running[key], func(other *context.CancelCauseFunc) bool { return other == &cancel })
-		if len(s.running[key]) == 0 {
-			delete(s.running, key)
-		}
-	}
-}
-
-// cancel does nothing if a client has several calls under one id, as some do:
-// stopping the wrong one is worse than stopping none.
-func (s *sessions) cancel(key callKey) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if calls := s.running[key]; len(calls) == 1 {
-		(*calls[0])(errWithdrawn)
-	}
+	s.known.Set(id, found)
+	return found
 }

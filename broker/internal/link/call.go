@@ -10,21 +10,26 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/fleet"
 )
 
-// maxProgress bounds the reports that wait for a slow caller. The oldest go first.
-const maxProgress = 256
+const (
+	// maxNotices bounds those that wait for a slow caller. The oldest go first.
+	maxNotices = 256
+	// maxListeners bounds the endless calls, which take no place from the others.
+	maxListeners = 256
+)
 
 // call is one tool call, from its start until its caller has the outcome.
 type call struct {
-	frame  wire.Frame // kept, in case the node never receives it
-	caller fleet.Caller
-	wake   chan struct{} // never closed
+	frame   wire.Frame // kept, in case the node never receives it
+	caller  fleet.Caller
+	endless bool
+	wake    chan struct{} // never closed
 
 	// Guarded by peer.mu.
-	sent     bool
-	progress []mcp.Raw
-	done     bool
-	result   mcp.Raw
-	err      error
+	sent    bool
+	notices [][]byte
+	done    bool
+	result  mcp.Raw
+	err     error
 }
 
 func (c *call) sendOn(link *connection) {
@@ -41,8 +46,7 @@ func (c *call) signal() {
 
 // Call implements fleet.Link.
 func (p *peer) Call(ctx context.Context, request wire.Call, caller fleet.Caller) (mcp.Raw, error) {
-	request.WantProgress = caller.Progress != nil
-	c := &call{frame: wire.Frame{Kind: wire.KindCall, Payload: request.Encode()}, caller: caller, wake: make(chan struct{}, 1)}
+	c := &call{frame: wire.Frame{Kind: wire.KindCall, Payload: request.Encode()}, caller: caller, endless: request.Method == mcp.Listen, wake: make(chan struct{}, 1)}
 	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	}
@@ -64,11 +68,11 @@ func (p *peer) Call(ctx context.Context, request wire.Call, caller fleet.Caller)
 			return nil, context.Cause(ctx)
 		}
 		p.mu.Lock()
-		reports, done := c.progress, c.done
-		c.progress = nil
+		notices, done := c.notices, c.done
+		c.notices = nil
 		p.mu.Unlock()
-		for _, report := range reports {
-			caller.Progress(report)
+		for _, notice := range notices {
+			caller.Notify(wire.DecodeNotice(notice))
 		}
 		if done {
 			return c.result, c.err
@@ -90,13 +94,15 @@ func (p *peer) begin(c *call) (sent bool, err error) {
 		return false, fault.New(fault.RequestTooLarge, "The call is over the limit of %d bytes. It did not run.", p.hub.opts.MaxRequest)
 	case p.current == nil && !p.reconnecting():
 		return false, p.offline()
-	case len(p.calls) >= p.hub.opts.MaxCalls && !p.evictOrphan():
+	case c.endless && p.listeners >= maxListeners, !c.endless && len(p.calls)-p.listeners >= p.hub.opts.MaxCalls && !p.evictOrphan():
 		return false, fault.New(fault.NodeBusy,
-			"The node %q has %d calls in flight, which is the limit. This one did not run; try again shortly.", p.node.Record().Name, len(p.calls))
+			"The node %q has %d calls in flight, which is the limit. This one did not run; try again shortly.", p.node.Record().Name, len(p.calls)-p.listeners)
 	case p.calls == nil:
 		p.calls = map[uint64]*call{}
 	}
-	p.lastID++
+	if p.lastID++; c.endless {
+		p.listeners++
+	}
 	c.frame.ID, p.calls[p.lastID] = p.lastID, c
 	if p.current != nil {
 		c.sendOn(p.current)
@@ -145,7 +151,9 @@ func (p *peer) withdraw(c *call, reason error) {
 
 func (p *peer) settle(id uint64, result mcp.Raw, err error) {
 	if c := p.calls[id]; c != nil {
-		delete(p.calls, id)
+		if delete(p.calls, id); c.endless {
+			p.listeners--
+		}
 		c.done, c.result, c.err = true, result, err
 		c.signal()
 	}
@@ -177,11 +185,11 @@ func (p *peer) conclude(from *connection, frame wire.Frame) {
 func (p *peer) report(frame wire.Frame) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if c := p.calls[frame.ID]; c != nil && c.caller.Progress != nil && !frame.Large() {
-		if len(c.progress) == maxProgress {
-			c.progress = c.progress[1:]
+	if c := p.calls[frame.ID]; c != nil && c.caller.Notify != nil && !frame.Large() {
+		if len(c.notices) == maxNotices {
+			c.notices = c.notices[1:]
 		}
-		c.progress = append(c.progress, frame.Payload)
+		c.notices = append(c.notices, frame.Payload)
 		c.signal()
 	}
 }

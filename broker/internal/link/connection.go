@@ -146,7 +146,7 @@ func (c *connection) receive() error {
 		switch frame.Kind {
 		case wire.KindResult, wire.KindRPCError, wire.KindFailure:
 			c.peer.conclude(c, frame)
-		case wire.KindProgress:
+		case wire.KindNotice:
 			c.peer.report(frame)
 		case wire.KindManifest:
 			err = c.reannounce(frame)

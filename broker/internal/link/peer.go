@@ -43,6 +43,7 @@ type peer struct {
 	generation  uint64
 	lastID      uint64
 	calls       map[uint64]*call
+	listeners   int // the endless ones among them
 	// Without a link, the node counts as reconnecting until returnBy.
 	returnBy    time.Time
 	grace       *time.Timer
@@ -192,6 +193,11 @@ func (p *peer) unlink() {
 	if p.current != nil {
 		p.lastSeen = time.Now().Add(-p.current.Session.Silence())
 		p.current = nil
+	}
+	for id, call := range p.calls {
+		if call.endless && call.sent { // its caller must learn that notices may be missing
+			p.settle(id, nil, p.offline())
+		}
 	}
 	if p.grace != nil {
 		p.grace.Stop()

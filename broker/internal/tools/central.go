@@ -16,9 +16,6 @@ import (
 // sharedPatience is how long one plugin may delay agentdock_context.
 const sharedPatience = 2 * time.Second
 
-// Own names the tools that the broker serves itself.
-func Own() []string { return []string{ContextTool} }
-
 // CentralTool is a tool that runs beside the broker, and takes no node_id.
 type CentralTool struct {
 	Name string
@@ -62,6 +59,7 @@ func (s *Service) SetCentral(tools []*CentralTool, sharers []Sharer) {
 		c.byName[centralKey{tool.Endpoint, strings.ToLower(tool.Name)}] = tool
 	}
 	s.central.Store(c)
+	s.centralChanged.Flash()
 }
 
 func (c *central) find(endpoint, name string) *CentralTool {
@@ -85,10 +83,10 @@ func (c *central) listed(caller *access.Principal, endpoint string) (definitions
 // callCentral runs the request, unless it is for a node.
 func (s *Service) callCentral(ctx context.Context, caller *access.Principal, request Request, arguments mcp.Object) (result mcp.Raw, isCentral bool, err error) {
 	switch tool := s.central.Load().find(request.Endpoint, request.Tool); {
-	case request.Tool == ContextTool && request.Endpoint == "":
-		result, err = s.fleetContext(ctx, caller, arguments)
+	case request.Endpoint == "" && s.ownTool(request.Tool) != nil:
+		result, err = s.ownTool(request.Tool)(ctx, caller, request, arguments)
 	case tool != nil && tool.Name == request.Tool && tool.UsableBy(caller):
-		result, err = tool.Call(ctx, caller, arguments.JSON(), request.Progress)
+		result, err = tool.Call(ctx, caller, arguments.JSON(), request.progress())
 	case tool != nil || request.Endpoint != "":
 		err = errUnknownTool(request.Tool)
 	default:

@@ -2,22 +2,16 @@ package tools
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"slices"
 	"strings"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/catalog"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
 )
-
-// ContextTool describes the fleet. Every caller may use it, since no device tool
-// can be called without a node's id.
-const ContextTool = "agentdock_context"
 
 // One answer stays well within what clients let a model read. A client gets it
 // twice, as text and as data.
@@ -29,27 +23,11 @@ const (
 	contextWarnings = 10
 )
 
-// Instructions tell a model how to use the broker.
-const Instructions = "This server reaches several machines, called nodes. Call " + ContextTool +
-	" first to see them, then pass a node's id or name as node_id to each tool that asks for one."
-
 var sharedRules = []string{
 	"Pass a node's id or name as node_id. A node runs only the tools in its capabilities.",
+	"If a tool is not in your list, find it with " + searchTool + " and run it with " + fanOutTool + ".",
 	"After OUTCOME_UNKNOWN or RESULT_LOST the call may have taken effect: check before repeating it.",
 	"A result with a url describes a file. Anyone who has that url can download the file until it expires.",
-}
-
-var contextDefinition = mcp.Object{
-	{Name: "name", Value: mcp.Quote(ContextTool)},
-	{Name: "title", Value: mcp.Quote("Fleet context")},
-	{Name: "description", Value: mcp.Quote(fmt.Sprintf(
-		"List the nodes (machines) that you can reach, with each one's node_id, state and tools. Call this first. "+
-			"One answer holds up to %d nodes; narrow it with filter, or page with offset.", contextNodes))},
-	{Name: "inputSchema", Value: mcp.Raw(`{"type":"object","properties":{` +
-		`"filter":{"type":"string","description":"Part of a node's name, its id, tag:NAME, or tool:NAME for nodes that have that tool."},` +
-		`"online":{"type":"boolean","description":"Only nodes that are online, or only those that are not."},` +
-		`"offset":{"type":"integer","minimum":0,"description":"The next_offset of a truncated answer."}}}`)},
-	{Name: "annotations", Value: mcp.Raw(`{"readOnlyHint":true,"destructiveHint":false,"openWorldHint":false}`)},
 }
 
 type contextQuery struct {
@@ -95,10 +73,10 @@ type warning struct {
 }
 
 // fleetContext answers from what nodes have announced, so it waits for none of them.
-func (s *Service) fleetContext(ctx context.Context, caller *access.Principal, arguments mcp.Object) (mcp.Raw, error) {
-	var query contextQuery
-	if json.Unmarshal(arguments.JSON(), &query) != nil {
-		return nil, fault.New(fault.InvalidArgument, "filter must be a string, online true or false, and offset a whole number from 0.")
+func (s *Service) fleetContext(ctx context.Context, caller *access.Principal, _ Request, arguments mcp.Object) (mcp.Raw, error) {
+	query, err := readOwn[contextQuery](ContextTool, arguments)
+	if err != nil {
+		return nil, err
 	}
 	central := s.central.Load()
 	answer := contextAnswer{Nodes: []mcp.Raw{}, Shared: central.shared(ctx, caller)}

@@ -6,6 +6,7 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/catalog"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
@@ -22,17 +23,51 @@ func sees(caller *access.Principal, node *fleet.Node) bool {
 }
 
 func (c *central) mayUse(caller *access.Principal, tool *catalog.Tool) bool {
-	return tool != nil && caller.Scope.AllowsTool(tool.Name, tool.ReadOnly) && !c.takes(tool.Name)
+	return tool != nil && inScope(caller, tool) && !c.takes(tool.Name)
+}
+
+func inScope(caller *access.Principal, tool *catalog.Tool) bool {
+	return caller.Scope.AllowsTool(tool.Name, tool.ReadOnly) || tool.Full != tool.Name && caller.Scope.AllowsTool(tool.Full, tool.ReadOnly)
 }
 
 func errUnknownTool(name string) error {
 	return fault.New(fault.UnknownTool, "There is no tool named %.128q. List the tools again.", name)
 }
 
-// route finds where a call goes. With an error it still returns the node that
-// was asked for, which is for the audit log only.
-func (s *Service) route(caller *access.Principal, name string, nodeID mcp.Raw) (*fleet.Node, *catalog.Tool, error) {
-	wanted := mcp.Unquote(nodeID)
+// address finds where a request goes, and gives a tool its own name and arguments. With
+// an error it still returns the node that was asked for, which is for the audit log only.
+func (s *Service) address(caller *access.Principal, request Request, arguments mcp.Object) (node *fleet.Node, call wire.Call, err error) {
+	var tool *catalog.Tool
+	switch node = request.Node; {
+	case request.Method != "":
+		if refusal := s.CheckBeyondTools(caller, request.Place, request.Method); refusal != nil {
+			return node, call, refusal
+		}
+		return node, wire.Call{Server: request.Server, Method: request.Method}, nil
+	case node != nil:
+		if tool = s.toolAt(caller, request.Place, request.Tool); tool == nil {
+			err = errUnknownTool(request.Tool)
+		}
+	case request.on != nil:
+		// A model may copy ours from the list.
+		if node, tool, err = s.route(caller, request.Tool, request.on.ID); err == nil && !tool.HasNodeID() {
+			arguments.Take(catalog.NodeID)
+		}
+	default:
+		node, tool, err = s.route(caller, request.Tool, mcp.Unquote(arguments.Take(catalog.NodeID)))
+	}
+	if err != nil {
+		return node, call, err
+	}
+	for i := range arguments {
+		if own, renamed := tool.Aliases[arguments[i].Name]; renamed && request.Node == nil {
+			arguments[i].Name = own
+		}
+	}
+	return node, wire.Call{Server: tool.Server, Tool: tool.Original, Arguments: arguments.JSON()}, nil
+}
+
+func (s *Service) route(caller *access.Principal, name, wanted string) (*fleet.Node, *catalog.Tool, error) {
 	node, _ := s.opts.Fleet.Find(wanted)
 	visible := node != nil && sees(caller, node)
 	if visible {
@@ -41,7 +76,7 @@ func (s *Service) route(caller *access.Principal, name string, nodeID mcp.Raw) (
 		}
 	}
 
-	providers := s.View(caller, "").providers[name]
+	providers := s.View(caller, Place{}).providers[name]
 	switch {
 	case providers == nil:
 		return node, nil, errUnknownTool(name)
@@ -56,7 +91,7 @@ func (s *Service) route(caller *access.Principal, name string, nodeID mcp.Raw) (
 
 // suggestOthers adds to a failure where else the tool could run.
 func (s *Service) suggestOthers(caller *access.Principal, name string, failure *fault.Error) error {
-	if providers := s.View(caller, "").providers[name]; providers != nil && providers.count > 1 {
+	if providers := s.View(caller, Place{}).providers[name]; providers != nil && providers.count > 1 {
 		return fault.New(failure.Code, "%s %s", failure.Message, providers)
 	}
 	return failure

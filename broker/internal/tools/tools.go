@@ -3,6 +3,7 @@
 package tools
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"sync/atomic"
@@ -13,10 +14,12 @@ import (
 	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/audit"
+	"github.com/nexusd/nexusd/broker/internal/beacon"
 	"github.com/nexusd/nexusd/broker/internal/catalog"
 	"github.com/nexusd/nexusd/broker/internal/download"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
 	"github.com/nexusd/nexusd/broker/internal/recent"
+	"github.com/nexusd/nexusd/broker/internal/store"
 )
 
 // Options are a Service's parts and limits.
@@ -26,41 +29,64 @@ type Options struct {
 	Audit     *audit.Log
 	MaxResult int64
 	MaxDepth  int
+	// MaxListed is how many tools /mcp lists, unless the central ones are more.
+	MaxListed int
+	// Sealer seals the state that a client gets with a question, for StateLife.
+	Sealer    store.Sealer
+	StateLife time.Duration
 }
 
 // Service lists and calls tools.
 type Service struct {
-	opts    Options
-	views   *recent.Map[string, *View] // by principal
-	central atomic.Pointer[central]
+	opts           Options
+	views          *recent.Map[string, *View] // by principal
+	central        atomic.Pointer[central]
+	centralChanged beacon.Beacon
+	jobs           *jobs
 }
 
 // New returns a Service.
 func New(opts Options) *Service {
-	s := &Service{opts: opts, views: recent.NewMap[string, *View](64)}
+	s := &Service{opts: opts, views: recent.NewMap[string, *View](64), jobs: newJobs(opts.MaxResult)}
 	s.SetCentral(nil, nil)
 	return s
 }
 
-// Request is one call of a tool.
+// Close cancels the fleet calls that still run, and waits for them.
+func (s *Service) Close() { s.jobs.close() }
+
+// Request is one call of a tool, or another request for a single server.
 type Request struct {
-	// Endpoint is the path of a plugin's own MCP endpoint, or empty for /mcp.
-	Endpoint string
-	// Via names the plugin that makes the call on the caller's behalf, if one does.
-	Via       string
-	Tool      string
-	Arguments mcp.Raw
-	// Extra holds further params for the tool's server, such as _meta.
-	Extra mcp.Raw
+	Place
+	// Via names the plugin or fleet tool that makes the call on the caller's behalf, if one does.
+	Via string
+	// Method is empty for a tool.
+	Method, Tool string
+	Arguments    mcp.Raw
+	// Extra holds further params for the server, such as _meta.
+	Extra        mcp.Raw
+	WantProgress bool
+	Client       wire.Client
+	Dialogue
 	fleet.Caller
+
+	// on stands in for the argument node_id.
+	on *fleet.Node
 }
 
-// Call runs a tool and returns its result. An *mcp.Error is the answer of the
-// tool's own server; for any other error, fault.Public says what happened.
+func (r Request) progress() func(mcp.Raw) {
+	if !r.WantProgress {
+		return nil
+	}
+	return func(params mcp.Raw) { r.Notify(mcp.Progress, params) }
+}
+
+// Call runs a request and returns its result. An *mcp.Error is for the client as
+// it is; for any other error, fault.Public says what happened.
 func (s *Service) Call(ctx context.Context, caller *access.Principal, request Request) (mcp.Object, error) {
 	record := audit.Record{
-		Time: time.Now(), Who: caller.Name, WhoID: caller.ID, Action: "call", Via: request.Via,
-		Tool: catalog.Clip(request.Tool, 128), RequestBytes: int64(len(request.Arguments)),
+		Time: time.Now(), Who: caller.Name, WhoID: caller.ID, Action: cmp.Or(request.Method, "call"), Via: request.Via,
+		Tool: catalog.Clip(request.Tool, 128), Subject: request.Server, RequestBytes: int64(len(request.Arguments)),
 	}
 	ctx, release := caller.Bind(ctx)
 	defer release()
@@ -68,6 +94,8 @@ func (s *Service) Call(ctx context.Context, caller *access.Principal, request Re
 	record.Finish(err)
 	if _, refused := errors.AsType[*mcp.Error](err); refused || result.Flag("isError") {
 		record.Outcome = audit.ToolError
+	} else if asksForInput(result) {
+		record.Outcome = audit.Asked
 	}
 	s.opts.Audit.Add(record)
 	return result, err
@@ -81,38 +109,28 @@ func (s *Service) call(ctx context.Context, caller *access.Principal, request Re
 	if err != nil && !mcp.Absent(request.Arguments) {
 		return nil, fault.New(fault.InvalidArgument, "The arguments must be a JSON object.")
 	}
-	if raw, isCentral, err := s.callCentral(ctx, caller, request, arguments); err != nil {
-		return nil, err
-	} else if isCentral {
-		record.ResultBytes = int64(len(raw))
-		return s.checkResult(raw)
+	if request.Node == nil && request.Method == "" {
+		if raw, isCentral, err := s.callCentral(ctx, caller, request, arguments); err != nil {
+			return nil, err
+		} else if isCentral {
+			record.ResultBytes = int64(len(raw))
+			return s.checkResult(raw)
+		}
 	}
 
-	node, tool, err := s.route(caller, request.Tool, arguments.Take(catalog.NodeID))
+	node, call, err := s.address(caller, request, arguments)
 	if node != nil {
 		record.Node, record.NodeID = node.Record().Name, node.ID
 	}
 	if err != nil {
 		return nil, err
 	}
-	for i := range arguments {
-		if tool.NodeIDAlias != "" && arguments[i].Name == tool.NodeIDAlias {
-			arguments[i].Name = catalog.NodeID
-		}
+	call.Extra, call.WantProgress, call.Client = request.Extra, request.WantProgress, request.Client
+	result, err := s.converse(ctx, caller, node, call, request, record)
+	if fault.Is(err, fault.NodeOffline) && request.Node == nil && request.on == nil {
+		err = s.suggestOthers(caller, request.Tool, fault.Public(err))
 	}
-	node.Calls.Add(1)
-	raw, err := node.Link.Call(ctx, wire.Call{
-		Server: tool.Server, Tool: tool.Original, Arguments: arguments.JSON(), Extra: request.Extra,
-	}, request.Caller)
-	if fault.Is(err, fault.NodeOffline) {
-		err = s.suggestOthers(caller, tool.Name, fault.Public(err))
-	}
-	if err != nil {
-		return nil, err
-	}
-	record.ResultBytes = int64(len(raw))
-	result, err := s.checkResult(raw)
-	if err == nil {
+	if err == nil && request.Method == "" {
 		s.opts.Downloads.AddLink(ctx, caller, node, &result)
 	}
 	return result, err

@@ -1,7 +1,9 @@
 package tools
 
 import (
+	"hash/maphash"
 	"slices"
+	"strings"
 	"sync"
 
 	"github.com/nexusd/nexusd/agentlink/mcp"
@@ -9,6 +11,8 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/catalog"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
 )
+
+var digestSeed = maphash.MakeSeed()
 
 // View is the catalogue as one caller sees it. It is merged from the nodes and
 // tools in that caller's scope alone, so no schema betrays another.
@@ -18,6 +22,8 @@ type View struct {
 	// LegacyTools is the same without the output schemas that are not objects,
 	// which only the modern era allows.
 	LegacyTools mcp.Raw
+	// Digest differs when Tools do, and is never zero.
+	Digest uint64
 
 	revision  uint64
 	central   *central
@@ -25,13 +31,12 @@ type View struct {
 	providers map[string]*providers
 }
 
-// View returns the caller's view of an endpoint. That of /mcp, whose endpoint is
-// empty, is kept until the fleet or the plugins change.
-func (s *Service) View(caller *access.Principal, endpoint string) *View {
+// View returns the caller's view of a place. That of /mcp is kept until the fleet or the plugins change.
+func (s *Service) View(caller *access.Principal, place Place) *View {
 	revision, central := s.opts.Fleet.Revision(), s.central.Load()
-	if endpoint != "" {
+	if place != (Place{}) {
 		view := &View{}
-		view.encode(central.listed(caller, endpoint))
+		view.encode(s.listedAt(caller, place))
 		return view
 	}
 	view, ok := s.views.Get(caller.ID)
@@ -39,11 +44,25 @@ func (s *Service) View(caller *access.Principal, endpoint string) *View {
 		view = &View{revision: revision, central: central}
 		s.views.Set(caller.ID, view)
 	}
-	view.build.Do(func() { view.fill(caller, s.opts.Fleet.Nodes()) })
+	view.build.Do(func() { view.fill(caller, s.opts.Fleet.Nodes(), s.opts.MaxListed) })
 	return view
 }
 
-func (v *View) fill(caller *access.Principal, nodes []*fleet.Node) {
+func (s *Service) listedAt(caller *access.Principal, place Place) (definitions []mcp.Object) {
+	if place.Node == nil {
+		return s.central.Load().listed(caller, place.Endpoint)
+	}
+	tools := s.toolsAt(caller, place)
+	slices.SortFunc(tools, func(a, b *catalog.Tool) int { return strings.Compare(a.Original, b.Original) })
+	for _, tool := range tools {
+		if sees(caller, place.Node) {
+			definitions = append(definitions, tool.AsItIs())
+		}
+	}
+	return definitions
+}
+
+func (v *View) fill(caller *access.Principal, nodes []*fleet.Node, maxListed int) {
 	var lister catalog.Lister
 	v.providers = map[string]*providers{}
 	for _, node := range nodes {
@@ -58,10 +77,14 @@ func (v *View) fill(caller *access.Principal, nodes []*fleet.Node) {
 			if v.providers[tool.Name] == nil {
 				v.providers[tool.Name] = &providers{}
 			}
-			v.providers[tool.Name].add(node)
+			if v.providers[tool.Name].add(node); tool.Full != tool.Name && v.providers[tool.Full] == nil {
+				v.providers[tool.Full] = v.providers[tool.Name]
+			}
 		}
 	}
-	v.encode(slices.Concat([]mcp.Object{contextDefinition}, v.central.listed(caller, ""), lister.Tools()))
+	central := v.central.listed(caller, "")
+	ofNodes, unlisted := lister.Tools(maxListed - len(Own()) - len(central))
+	v.encode(slices.Concat(ownDefinitions(caller, unlisted), central, ofNodes))
 }
 
 func (v *View) encode(tools []mcp.Object) {
@@ -75,6 +98,7 @@ func (v *View) encode(tools []mcp.Object) {
 		legacy = append(legacy, tool.JSON())
 	}
 	v.Tools, v.LegacyTools = mcp.Array(modern), mcp.Array(legacy)
+	v.Digest = maphash.Bytes(digestSeed, v.Tools) | 1
 	if slices.Equal(v.Tools, v.LegacyTools) {
 		v.LegacyTools = v.Tools
 	}

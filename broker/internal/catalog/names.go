@@ -1,0 +1,85 @@
+package catalog
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"fmt"
+	"regexp"
+	"slices"
+
+	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/agentlink/wire"
+)
+
+// Model services take 64 characters for either, and clients put their own prefix before a tool's name.
+const longestListedName, longestArgumentName = 40, 64
+
+var (
+	unfitForName     = regexp.MustCompile(`[^A-Za-z0-9_-]+`)
+	unfitForArgument = regexp.MustCompile(`[^A-Za-z0-9_.-]+`)
+)
+
+// fit returns a name of the allowed characters and length that is not taken. The
+// same name gives the same result on every node, since its ending is a hash.
+func fit(name string, unfit *regexp.Regexp, longest int, taken func(string) bool) string {
+	fitted := unfit.ReplaceAllString(name, "_")
+	for sum := sha256.Sum256([]byte(name)); fitted == "" || len(fitted) > longest || taken(fitted); sum = sha256.Sum256(sum[:]) {
+		fitted = fmt.Sprintf("%.*s_%x", longest-7, unfit.ReplaceAllString(name, "_"), sum[:3])
+	}
+	return fitted
+}
+
+// name gives a node's tools their listed names. A name that several servers use gets the server's
+// before it. None keeps the bare name, so a call can never drift from one server to
+// another; only the node's own tools do, which are there from its start.
+func (b *Builder) name(tools []Tool) {
+	users := make(map[string]int, len(tools))
+	for _, tool := range tools {
+		users[tool.Original]++
+	}
+	taken := func(name string) bool { return users[name] > 0 || b.reserved(name) }
+	for i, tool := range tools {
+		if tools[i].Full = tool.Original; users[tool.Original] > 1 && tool.Server != wire.BuiltinServer {
+			tools[i].Full = unfitForName.ReplaceAllString(tool.Server, "_") + "_" + tool.Original
+		} else if len(tool.Original) <= longestListedName && !unfitForName.MatchString(tool.Original) {
+			continue
+		}
+		tools[i].Name = fit(tools[i].Full, unfitForName, longestListedName, taken)
+		if users[tools[i].Name] = 1; tools[i].Full != tool.Original && users[tools[i].Full] > 0 {
+			tools[i].Full = tools[i].Name
+		}
+	}
+}
+
+// renameArguments makes room for node_id, and gives a name that model services take to each
+// argument that lacks one. It returns the tool's own names by the new ones.
+func renameArguments(properties mcp.Object, required []string) (aliases map[string]string) {
+	names := slices.Clone(required)
+	for _, property := range properties {
+		names = append(names, property.Name)
+	}
+	taken, renamed := map[string]bool{NodeID: true}, map[string]string{}
+	for _, name := range names {
+		taken[name] = true
+	}
+	for _, name := range distinct(names) {
+		wanted := name
+		if name == NodeID {
+			wanted = "tool_" + NodeID
+		} else if name != "" && len(name) <= longestArgumentName && !unfitForArgument.MatchString(name) {
+			continue
+		}
+		if aliases == nil {
+			aliases = map[string]string{}
+		}
+		alias := fit(wanted, unfitForArgument, longestArgumentName, func(name string) bool { return taken[name] })
+		taken[alias], aliases[alias], renamed[name] = true, name, alias
+	}
+	for i, name := range required {
+		required[i] = cmp.Or(renamed[name], name)
+	}
+	for i, property := range properties {
+		properties[i].Name = cmp.Or(renamed[property.Name], property.Name)
+	}
+	return aliases
+}

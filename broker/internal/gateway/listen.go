@@ -1,0 +1,149 @@
+package gateway
+
+import (
+	"context"
+	"encoding/json"
+	"net/http"
+	"slices"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/tools"
+)
+
+// interest is the notifications that a client gets, in the modern era's form.
+type interest struct {
+	Tools     bool     `json:"toolsListChanged,omitempty"`
+	Prompts   bool     `json:"promptsListChanged,omitempty"`
+	Resources bool     `json:"resourcesListChanged,omitempty"`
+	URIs      []string `json:"resourceSubscriptions,omitempty"`
+}
+
+// within drops what the endpoint does not offer this caller.
+func (i interest) within(capabilities mcp.Object) interest {
+	i.Prompts, i.Resources = i.Prompts && capabilities.Get("prompts") != nil, i.Resources && capabilities.Get("resources") != nil
+	if !capabilities.Object("resources").Flag("subscribe") {
+		i.URIs = nil
+	}
+	return i
+}
+
+func (i interest) has(method string) bool {
+	return method == mcp.ToolsChanged && i.Tools || method == mcp.PromptsChanged && i.Prompts ||
+		method == mcp.ResourcesChanged && i.Resources || method == mcp.ResourceUpdated && len(i.URIs) > 0
+}
+
+// listen serves the modern era's subscriptions/listen, and answers it only when it ends.
+func (g *Gateway) listen(ctx context.Context, x *exchange, out *reply) (mcp.Object, *mcp.Error) {
+	var wanted interest
+	if json.Unmarshal(x.params.Get("notifications"), &wanted) != nil || !out.canStream() {
+		return nil, mcp.Errorf(mcp.CodeInvalidParams, `%s needs an object in "notifications", and a client that accepts text/event-stream.`, mcp.Listen)
+	}
+	if err := checkURIs(wanted.URIs); err != nil {
+		return nil, rpcError(mcp.CodeInvalidParams, fault.Public(err))
+	}
+	wanted = wanted.within(g.opts.Tools.Greeting(x.caller, g.place).Capabilities)
+	tagged := func(params mcp.Object) mcp.Object {
+		meta := params.Object("_meta")
+		meta.Set(mcp.MetaSubscription, x.ID)
+		params.Set("_meta", meta.JSON())
+		return params
+	}
+	acknowledged, listed := make(chan struct{}), g.opts.Tools.View(x.caller, g.place).Digest
+	watch, closeIt, err := g.streams.open(ctx, x.caller.ID, "", func(ctx context.Context) *tools.Watch {
+		return g.opts.Tools.Watch(ctx, x.caller, g.place, listed, func(method string, params mcp.Raw) {
+			if <-acknowledged; wanted.has(method) {
+				out.notify(mcp.Message{Method: method, Params: tagged(mcp.AsObject(params)).JSON()}.JSON())
+			}
+		})
+	})
+	if err != nil {
+		return nil, rpcError(mcp.CodeInternal, fault.Public(err))
+	}
+	defer closeIt()
+	accepted := wanted
+	accepted.URIs = watch.Subscribe(func() []string { return wanted.URIs })
+	out.notify(mcp.Message{Method: mcp.Acknowledged, Params: tagged(mcp.Object{{Name: "notifications", Value: mcp.Encode(accepted)}}).JSON()}.JSON())
+	close(acknowledged)
+	<-watch.Context.Done()
+	return tagged(nil), nil
+}
+
+// serveStream answers a legacy session's GET.
+func (g *Gateway) serveStream(w http.ResponseWriter, r *http.Request, caller *access.Principal, s *session) {
+	key := g.keyOf(s)
+	wanted := interest{Tools: true, Prompts: true, Resources: true}.within(g.opts.Tools.Greeting(caller, g.place).Capabilities)
+	out := newReply(w, r, g.opts.KeepAlive)
+	defer out.stop()
+	watch, closeIt, err := g.streams.open(r.Context(), caller.ID, key, func(ctx context.Context) *tools.Watch {
+		return g.opts.Tools.Watch(ctx, caller, g.place, s.listed.Load(), func(method string, raw mcp.Raw) {
+			params, asked := mcp.AsObject(raw), g.preferences.get(key)
+			if method == mcp.ToolsChanged {
+				s.listed.Store(g.opts.Tools.View(caller, g.place).Digest)
+			}
+			if wanted.has(method) || method == mcp.ResourceUpdated && len(asked.URIs) > 0 || method == mcp.LogMessage && isAtLevel(params, asked.LogLevel) {
+				out.notify(mcp.Message{Method: method, Params: params.JSON()}.JSON())
+			}
+		})
+	})
+	if err != nil {
+		out.stop()
+		refuseWith(w, err)
+		return
+	}
+	defer closeIt()
+	watch.Subscribe(func() []string { return g.preferences.get(key).URIs })
+	out.keepAlive()
+	<-watch.Context.Done()
+}
+
+// prefer serves the requests by which a legacy session sets its state.
+func (g *Gateway) prefer(x *exchange) *mcp.Error {
+	if refusal := g.opts.Tools.CheckBeyondTools(x.caller, g.place, x.Method); refusal != nil {
+		return refusal
+	}
+	offered, key := g.opts.Tools.Greeting(x.caller, g.place).Capabilities, g.keyOf(x.session)
+	level, uri, isLevel := x.params.Text("level"), x.params.Text("uri"), x.Method == "logging/setLevel"
+	switch {
+	case isLevel && offered.Get("logging") == nil, !isLevel && !offered.Object("resources").Flag("subscribe"):
+		return mcp.Errorf(mcp.CodeMethodNotFound, "This server has no method %q.", x.Method)
+	case x.session == noSession:
+		return mcp.Errorf(mcp.CodeInvalidRequest, "%s needs the %s header that initialize gave.", x.Method, mcp.HeaderSession)
+	case isLevel && mcp.Severity(level) == 0, !isLevel && uri == "":
+		return mcp.Errorf(mcp.CodeInvalidParams, `%s needs a "uri", or a known "level".`, x.Method)
+	}
+	without := func(p *preference) {
+		p.URIs = slices.DeleteFunc(p.URIs, func(other string) bool { return other == uri })
+	}
+	subscribes := x.Method == "resources/subscribe"
+	err := g.preferences.change(key, func(p *preference) {
+		if isLevel {
+			p.LogLevel = level
+		} else if without(p); subscribes {
+			p.URIs = append(p.URIs, uri)
+		}
+	})
+	if open := g.streams.find(key); err == nil && !isLevel && open != nil {
+		accepted := open.Subscribe(func() []string { return g.preferences.get(key).URIs })
+		if subscribes && !slices.Contains(accepted, uri) && open.Context.Err() == nil {
+			if err = g.preferences.change(key, without); err == nil {
+				return mcp.Errorf(mcp.CodeResourceNotFound, "The server did not take the subscription to that resource.")
+			}
+		}
+	}
+	if err != nil {
+		return rpcError(mcp.CodeInternal, fault.Public(err))
+	}
+	return nil
+}
+
+// endSession serves a legacy session's DELETE.
+func (g *Gateway) endSession(s *session) error {
+	g.sessions.ended.Set(s.id, true)
+	g.running.endSession(s.id)
+	if open := g.streams.find(g.keyOf(s)); open != nil {
+		open.end()
+	}
+	return g.preferences.change(g.keyOf(s), func(p *preference) { p.LogLevel, p.URIs = "", nil })
+}

@@ -1,0 +1,161 @@
+package tools
+
+import (
+	"context"
+	"encoding/json"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/fleet"
+)
+
+const (
+	everyNode = "*"
+	// standardWait is under the minute after which many clients give up.
+	standardWait, longestWait = 45 * time.Second, time.Hour
+	maxSelectors              = 10_000
+)
+
+// selectors also takes one string for a list, as models write it.
+type selectors []string
+
+func (s *selectors) UnmarshalJSON(raw []byte) error {
+	if mcp.Kind(raw) == '"' {
+		raw = mcp.Array([]mcp.Raw{raw})
+	}
+	return json.Unmarshal(raw, (*[]string)(s))
+}
+
+type waiting struct {
+	WaitSeconds *float64 `json:"wait_seconds"`
+}
+
+func (w waiting) patience() time.Duration {
+	if w.WaitSeconds == nil {
+		return standardWait
+	}
+	return time.Duration(min(max(*w.WaitSeconds, 0), longestWait.Seconds()) * float64(time.Second))
+}
+
+type fanOutInput struct {
+	Tool      string    `json:"tool"`
+	Arguments mcp.Raw   `json:"arguments"`
+	Nodes     selectors `json:"nodes"`
+	waiting
+}
+
+func errUnknownNode(name string) error {
+	return fault.New(fault.UnknownNode, "There is no node %.100q. %s lists them.", name, ContextTool)
+}
+
+func isGroup(selector string) bool {
+	return selector == everyNode || strings.HasPrefix(selector, access.TagPrefix)
+}
+
+// selectNodes returns the nodes that the caller sees among those asked for, by name, and the names that are none's.
+func (s *Service) selectNodes(caller *access.Principal, asked []string) (nodes []*fleet.Node, unknown []string) {
+	wanted := map[string]bool{}
+	for _, text := range asked {
+		selector := strings.ToLower(strings.TrimSpace(text))
+		if node, _ := s.opts.Fleet.Find(selector); !isGroup(selector) && node != nil && sees(caller, node) {
+			selector = node.ID
+		} else if !isGroup(selector) && !wanted[selector] {
+			unknown = append(unknown, text)
+		}
+		wanted[selector] = true
+	}
+	for _, node := range s.opts.Fleet.Nodes() {
+		tagged := slices.ContainsFunc(node.Record().Tags, func(tag string) bool { return wanted[access.TagPrefix+tag] })
+		if (wanted[everyNode] || wanted[node.ID] || tagged) && sees(caller, node) {
+			nodes = append(nodes, node)
+		}
+	}
+	return nodes, unknown
+}
+
+// rowsFor has a row for each node that was named, and for each in a group that has the tool.
+func (s *Service) rowsFor(caller *access.Principal, in fanOutInput) (rows []*row, err error) {
+	central := s.central.Load()
+	switch tool := central.find("", in.Tool); {
+	case in.Tool == "" || s.ownTool(in.Tool) != nil:
+		return nil, fault.New(fault.InvalidArgument, "tool must name a tool that %s finds.", searchTool)
+	case !mcp.Absent(in.Arguments) && mcp.Kind(in.Arguments) != '{' || len(in.Nodes) > maxSelectors:
+		return nil, fault.New(fault.InvalidArgument, "arguments must be a JSON object, and nodes a list of up to %d.", maxSelectors)
+	case tool != nil && tool.UsableBy(caller):
+		return []*row{{}}, nil // it runs once, on no node
+	case s.View(caller, Place{}).providers[in.Tool] == nil:
+		return nil, fault.New(fault.NotFound, "There is no tool named %.128q. %s finds those that exist.", in.Tool, searchTool)
+	}
+	nodes, unknown := s.selectNodes(caller, in.Nodes)
+	named, _ := s.selectNodes(caller, slices.DeleteFunc(slices.Clone(in.Nodes), func(text string) bool { return isGroup(strings.ToLower(strings.TrimSpace(text))) }))
+	for _, node := range nodes {
+		isNamed := len(named) > 0 && named[0] == node // both are in the same order
+		if isNamed {
+			named = named[1:]
+		}
+		if isNamed || central.mayUse(caller, node.Offer().Find(in.Tool)) {
+			rows = append(rows, &row{NodeID: node.ID, Name: node.Record().Name, node: node})
+		}
+	}
+	for _, name := range unknown {
+		rows = append(rows, &row{NodeID: name, Status: failed, Error: fault.Public(errUnknownNode(name))})
+	}
+	if len(rows) == 0 {
+		return nil, fault.New(fault.InvalidArgument, `nodes selects no node that has %s; give ids, names, tag:NAME or "*". %s`, in.Tool, s.View(caller, Place{}).providers[in.Tool])
+	}
+	return rows, nil
+}
+
+func (s *Service) fanOut(ctx context.Context, caller *access.Principal, request Request, arguments mcp.Object) (mcp.Raw, error) {
+	in, err := readOwn[fanOutInput](fanOutTool, arguments)
+	if err != nil {
+		return nil, err
+	}
+	rows, err := s.rowsFor(caller, in)
+	if err != nil {
+		return nil, err
+	}
+	j, err := s.jobs.start(caller, in.Tool, len(in.Arguments), rows, func(ctx context.Context, r *row) (mcp.Object, error) {
+		return s.Call(ctx, caller, Request{Via: fanOutTool, Tool: in.Tool, Arguments: in.Arguments, on: r.node})
+	})
+	if err != nil {
+		return nil, err
+	}
+	j.wait(ctx, in.patience(), request.progress())
+	if ctx.Err() != nil { // nobody has its handle
+		s.jobs.drop(j)
+		return nil, context.Cause(ctx)
+	}
+	answer, done := j.report(false)
+	if done {
+		s.jobs.drop(j)
+	}
+	return answer, nil
+}
+
+func (s *Service) awaitFanOut(ctx context.Context, caller *access.Principal, request Request, arguments mcp.Object) (mcp.Raw, error) {
+	in, err := readOwn[struct {
+		Handle string `json:"handle"`
+		Cancel bool   `json:"cancel"`
+		waiting
+	}](resultTool, arguments)
+	if err != nil {
+		return nil, err
+	}
+	j := s.jobs.find(caller, in.Handle)
+	if j == nil {
+		return nil, fault.New(fault.NotFound,
+			"There is no such handle. Results are kept for %v after their last call has ended, and not across a restart of the broker; the calls may have run.", jobMemory)
+	}
+	if in.Cancel {
+		j.cancel(errJobCancelled)
+		in.WaitSeconds = nil
+	}
+	j.wait(ctx, in.patience(), request.progress())
+	answer, _ := j.report(true)
+	return answer, nil
+}

@@ -1,0 +1,232 @@
+package tools
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/beacon"
+	"github.com/nexusd/nexusd/broker/internal/catalog"
+	"github.com/nexusd/nexusd/broker/internal/fleet"
+)
+
+const (
+	// sideBySide is how many of a job's calls run at once.
+	sideBySide                   = 64
+	callerJobs, allJobs          = 32, 256
+	jobMemory                    = time.Hour
+	longestRowError              = 500
+	succeeded, failed, isRunning = "ok", "error", "running"
+)
+
+var errJobCancelled = fault.New(fault.Cancelled, "The call was cancelled by its handle. It may have run in part.")
+
+// row is the call on one node.
+type row struct {
+	NodeID string       `json:"node_id,omitempty"`
+	Name   string       `json:"name,omitempty"`
+	Status string       `json:"status"`
+	Result mcp.Raw      `json:"result,omitempty"`
+	Error  *fault.Error `json:"error,omitempty"`
+
+	node *fleet.Node
+}
+
+// job is one fleet_call.
+type job struct {
+	table               *jobs
+	handle, owner, tool string
+	cancel              context.CancelCauseFunc
+	changed             beacon.Beacon
+
+	// Guarded by table.mu.
+	rows    []*row
+	left    int
+	size    int64 // of its arguments and results
+	results int64
+	ended   time.Time
+}
+
+// jobs holds the fleet calls that run, and those whose results wait for their handle.
+type jobs struct {
+	// maxResults bounds the results of one job, and maxSize all that is held.
+	maxResults, maxSize int64
+	ctx                 context.Context
+	stop                context.CancelCauseFunc
+	workers             sync.WaitGroup
+
+	mu   sync.Mutex
+	all  []*job // the oldest first
+	size int64
+}
+
+func newJobs(maxResult int64) *jobs {
+	// An answer holds each result twice, once as escaped text.
+	t := &jobs{maxResults: maxResult / 4, maxSize: 8 * maxResult}
+	t.ctx, t.stop = context.WithCancelCause(context.Background())
+	return t
+}
+
+func (t *jobs) close() {
+	t.mu.Lock()
+	t.stop(fault.New(fault.Unavailable, "The broker is stopping. The call may have run."))
+	t.mu.Unlock()
+	t.workers.Wait()
+}
+
+// makeRoom forgets ended jobs: those that are too old, and then the oldest until this much fits.
+func (t *jobs) makeRoom(count int, size int64) bool {
+	held := len(t.all)
+	fits := func() bool { return held+count <= allJobs && t.size+size <= t.maxSize }
+	t.all = slices.DeleteFunc(t.all, func(j *job) bool {
+		forget := j.left == 0 && (time.Since(j.ended) > jobMemory || !fits())
+		if forget {
+			held, t.size = held-1, t.size-j.size
+		}
+		return forget
+	})
+	return fits()
+}
+
+func (t *jobs) start(caller *access.Principal, tool string, size int, rows []*row, run func(context.Context, *row) (mcp.Object, error)) (*job, error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	running := 0
+	for _, other := range t.all {
+		if other.owner == caller.ID && other.left > 0 {
+			running++
+		}
+	}
+	if t.ctx.Err() != nil {
+		return nil, context.Cause(t.ctx)
+	}
+	if running >= callerJobs || !t.makeRoom(1, int64(size)) {
+		return nil, fault.New(fault.RateLimited, "Too many fleet calls are running; one caller may have %d. Nothing was run. Wait for one, or cancel it with %s.", callerJobs, resultTool)
+	}
+	ctx, cancel := context.WithCancelCause(t.ctx)
+	j := &job{table: t, handle: access.NewID("job_"), owner: caller.ID, tool: tool, cancel: cancel, rows: rows, size: int64(size)}
+	// Nodes that are away go last, since each may hold its place until its call gives up.
+	var here, away []*row
+	for _, r := range rows {
+		switch {
+		case r.Status == failed:
+			continue
+		case r.node == nil || r.node.Link.Status().Online:
+			here = append(here, r)
+		default:
+			away = append(away, r)
+		}
+		r.Status = isRunning
+	}
+	j.left, j.ended, t.all, t.size = len(here)+len(away), time.Now(), append(t.all, j), t.size+j.size
+	t.workers.Go(func() {
+		defer cancel(nil)
+		var calls errgroup.Group
+		calls.SetLimit(sideBySide)
+		for _, r := range append(here, away...) {
+			if ctx.Err() != nil {
+				j.finish(r, nil, fault.New(fault.Cancelled, "The call was cancelled before its turn. It did not run."))
+				continue
+			}
+			calls.Go(func() error {
+				result, err := run(ctx, r)
+				j.finish(r, result, err)
+				return nil
+			})
+		}
+		_ = calls.Wait() // each failure is in its row
+	})
+	return j, nil
+}
+
+func (j *job) finish(r *row, result mcp.Object, err error) {
+	var raw mcp.Raw
+	if refused, isRefusal := errors.AsType[*mcp.Error](err); isRefusal {
+		err = fault.New("FAILED", "%s", refused.Error())
+	} else if err == nil {
+		raw = result.JSON()
+	}
+	t, size := j.table, int64(len(raw))
+	defer j.changed.Flash()
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if err == nil && (j.results+size > t.maxResults || !t.makeRoom(0, size)) {
+		err = fault.New(fault.ResultTooLarge, "The call ran, but its result does not fit: those of one fleet call may have %d bytes together. Call the tool by itself.", t.maxResults)
+	}
+	if r.Status = failed; err != nil {
+		failure := fault.Public(err)
+		r.Error = &fault.Error{Code: fault.Code(catalog.Clip(string(failure.Code), longestRowError)), Message: catalog.Clip(failure.Message, longestRowError)}
+	} else if r.Result, j.results, j.size, t.size = raw, j.results+size, j.size+size, t.size+size; !result.Flag("isError") {
+		r.Status = succeeded
+	}
+	j.left, j.ended = j.left-1, time.Now()
+}
+
+// wait returns when the job has ended, or after patience.
+func (j *job) wait(ctx context.Context, patience time.Duration, progress func(mcp.Raw)) {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	for ctx.Err() == nil {
+		changed := j.changed.Next()
+		j.table.mu.Lock()
+		left := j.left
+		j.table.mu.Unlock()
+		if left == 0 {
+			return
+		}
+		if progress != nil {
+			progress(mcp.Encode(map[string]int{"progress": len(j.rows) - left, "total": len(j.rows)}))
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+		}
+	}
+}
+
+// report returns the tool's result. It has a handle if calls still run, or if one was given before.
+func (j *job) report(handedOut bool) (result mcp.Raw, done bool) {
+	j.table.mu.Lock()
+	rows, counts := make([]row, len(j.rows)), map[string]int{succeeded: 0, failed: 0, isRunning: 0}
+	for i, r := range j.rows {
+		rows[i] = *r
+		counts[r.Status]++
+	}
+	j.table.mu.Unlock()
+	answer := map[string]any{"tool": j.tool, "results": rows, "counts": counts, "done": counts[isRunning] == 0}
+	if done = counts[isRunning] == 0; handedOut || !done {
+		answer["handle"] = j.handle
+	}
+	if !done {
+		answer["note"] = "Some calls are still running. Pass the handle to " + resultTool + " to wait for them, or to cancel them."
+	}
+	return mcp.StructuredResult(mcp.Encode(answer)), done
+}
+
+// find returns nil for another caller's job too.
+func (t *jobs) find(caller *access.Principal, handle string) *job {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.makeRoom(0, 0)
+	if at := slices.IndexFunc(t.all, func(j *job) bool { return j.handle == handle && j.owner == caller.ID }); at >= 0 {
+		return t.all[at]
+	}
+	return nil
+}
+
+// drop cancels a job whose handle nobody has, and forgets it once its calls have ended.
+func (t *jobs) drop(j *job) {
+	j.cancel(errJobCancelled)
+	j.wait(context.Background(), longestWait, nil)
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	j.ended = time.Time{}
+	t.makeRoom(0, 0)
+}

@@ -1,0 +1,152 @@
+package tools
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"encoding/base64"
+	"encoding/binary"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/go-json-experiment/json/jsontext"
+
+	"github.com/nexusd/nexusd/agentlink/clock"
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/audit"
+	"github.com/nexusd/nexusd/broker/internal/fleet"
+)
+
+const (
+	maxRounds, maxQuestions = 64, 64
+	// idlePause is for a round that asks nothing, and only wants to be called again.
+	idlePause       = 50 * time.Millisecond
+	abandonPatience = 2 * time.Second
+)
+
+// Dialogue says how a server's questions reach the client. The zero value refuses them.
+type Dialogue struct {
+	// Rounds is set for a client that takes input_required results. Its next
+	// call then brings their sealed State, and its Responses.
+	Rounds           bool
+	State, Responses mcp.Raw
+	// Ask puts one question to any other client, and waits for the answer.
+	Ask func(ctx context.Context, method string, params mcp.Raw) (mcp.Raw, *mcp.Error)
+}
+
+func asksForInput(result mcp.Object) bool {
+	kind := result.Get("resultType")
+	return kind != nil && mcp.Unquote(kind) == mcp.InputRequired
+}
+
+// converse sends a call to a node, as often as its server's questions make necessary.
+func (s *Service) converse(ctx context.Context, caller *access.Principal, node *fleet.Node, call wire.Call, request Request, record *audit.Record) (mcp.Object, error) {
+	first, responses := call, request.Responses
+	state, err := s.openState(caller, node, first, request.State)
+	if err != nil {
+		return nil, err
+	}
+	for range maxRounds {
+		call.Extra = withInput(first.Extra, state, responses)
+		node.Calls.Add(1)
+		raw, err := node.Link.Call(ctx, call, request.Caller)
+		if err != nil {
+			return nil, err
+		}
+		record.ResultBytes += int64(len(raw))
+		result, err := s.checkResult(raw)
+		if err != nil || !asksForInput(result) {
+			return result, err
+		}
+		questions := result.Object("inputRequests")
+		if state = result.Get("requestState"); len(questions) > maxQuestions || len(questions) == 0 && state == nil || mcp.NameParam(cmp.Or(call.Method, mcp.CallTool)) == "" {
+			return nil, fault.New(fault.InvalidResult, "The server asked for input in a way that MCP does not allow.")
+		}
+		if request.Rounds {
+			if state != nil {
+				result.Set("requestState", s.sealState(caller, node, first, state))
+			}
+			return result, nil
+		}
+		if responses = request.answer(ctx, questions); ctx.Err() != nil {
+			abandon(ctx, node, call.Server, state)
+			return nil, context.Cause(ctx)
+		}
+	}
+	abandon(ctx, node, call.Server, state)
+	return nil, fault.New(fault.InvalidResult, "The server asked for input %d times in one call, which is the limit. The call may have run in part.", maxRounds)
+}
+
+func withInput(extra, state, responses mcp.Raw) mcp.Raw {
+	if state == nil && responses == nil {
+		return extra
+	}
+	params := append(mcp.AsObject(extra), mcp.Member{Name: "requestState", Value: state}, mcp.Member{Name: "inputResponses", Value: responses})
+	return slices.DeleteFunc(params, func(m mcp.Member) bool { return m.Value == nil }).JSON()
+}
+
+// answer asks the questions one by one.
+func (r Request) answer(ctx context.Context, questions mcp.Object) mcp.Raw {
+	if len(questions) == 0 {
+		clock.Sleep(ctx, idlePause)
+		return nil
+	}
+	var responses mcp.Object
+	for _, question := range questions {
+		asked := mcp.AsObject(question.Value)
+		method, params := asked.Text("method"), asked.Object("params")
+		var response mcp.Raw
+		refusal := mcp.Errorf(mcp.CodeInvalidRequest, "The client does not support %.100s.", method)
+		if r.Ask != nil && mcp.CanAnswer(r.Client.Capabilities, method, params) && ctx.Err() == nil {
+			response, refusal = r.Ask(ctx, method, params.JSON())
+		}
+		if refusal != nil {
+			response = mcp.Object{{Name: wire.Refusal, Value: refusal.JSON()}}.JSON()
+		}
+		responses = append(responses, mcp.Member{Name: question.Name, Value: response})
+	}
+	return responses.JSON()
+}
+
+// abandon spares a server the wait for an answer that will not come.
+func abandon(ctx context.Context, node *fleet.Node, server string, state mcp.Raw) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), abandonPatience)
+	defer cancel()
+	// If this does not arrive, the question expires.
+	_, _ = node.Link.Call(ctx, wire.Call{Server: server, Method: wire.Abandon, Extra: withInput(nil, state, nil)}, fleet.Caller{})
+}
+
+// bindingOf ties a state to one caller and one request, however the client spells its JSON the next time.
+func bindingOf(caller *access.Principal, node *fleet.Node, call wire.Call) string {
+	params := mcp.AsObject(call.Extra)
+	arguments := jsontext.Value(slices.Concat(call.Arguments, params.Get("arguments")))
+	_ = arguments.Canonicalize() // what is not quite JSON counts as it is
+	about := call.Tool + params.Text(mcp.NameParam(call.Method))
+	return fmt.Sprintf("%q %q %q %q %q %x", caller.ID, node.ID, call.Server, call.Method, about, sha256.Sum256(arguments))
+}
+
+func (s *Service) sealState(caller *access.Principal, node *fleet.Node, call wire.Call, state mcp.Raw) mcp.Raw {
+	expiry := binary.BigEndian.AppendUint64(nil, uint64(time.Now().Add(s.opts.StateLife).UnixMilli()))
+	return mcp.Quote(base64.RawURLEncoding.EncodeToString(s.opts.Sealer.Seal(append(expiry, state...), bindingOf(caller, node, call))))
+}
+
+func (s *Service) openState(caller *access.Principal, node *fleet.Node, call wire.Call, sealed mcp.Raw) (mcp.Raw, error) {
+	if mcp.Absent(sealed) {
+		return nil, nil
+	}
+	opened, err := base64.RawURLEncoding.Strict().DecodeString(mcp.Unquote(sealed))
+	if err == nil {
+		opened, err = s.opts.Sealer.Open(opened, bindingOf(caller, node, call))
+	}
+	if err != nil {
+		return nil, mcp.Errorf(mcp.CodeInvalidParams, "The requestState was altered, or is that of another caller or request. Nothing was run.")
+	}
+	if time.Now().UnixMilli() > int64(binary.BigEndian.Uint64(opened)) {
+		return nil, mcp.Errorf(mcp.CodeInvalidParams, "The requestState has expired. The call may have run in part; start it again without the state.")
+	}
+	return opened[8:], nil
+}

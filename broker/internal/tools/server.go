@@ -1,0 +1,129 @@
+package tools
+
+import (
+	"slices"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/catalog"
+	"github.com/nexusd/nexusd/broker/internal/fleet"
+)
+
+// Place is an MCP endpoint. The zero Place is /mcp.
+type Place struct {
+	// Endpoint is the path of a plugin's own.
+	Endpoint string
+	// Node and Server are set for one that presents a single server as it is.
+	Node   *fleet.Node
+	Server string
+}
+
+// ID is the same for the same endpoint, also after a node is renamed.
+func (p Place) ID() string {
+	if p.Node == nil {
+		return p.Endpoint
+	}
+	return p.Node.ID + "/" + p.Server
+}
+
+// FindServer returns the endpoint of a server. One of which the caller may use nothing is not found.
+func (s *Service) FindServer(caller *access.Principal, nodeName, server string) (Place, error) {
+	node, _ := s.opts.Fleet.Find(nodeName)
+	if place := (Place{Node: node, Server: server}); node != nil && s.serverAt(caller, place) != nil {
+		return place, nil
+	}
+	return Place{}, fault.New(fault.NotFound, `There is no server %.100q on a node %.100q. %s on /mcp names them, under dynamic_mcp.`, server, nodeName, ContextTool)
+}
+
+func (s *Service) serverAt(caller *access.Principal, place Place) *catalog.Server {
+	offer := place.Node.Offer()
+	at := slices.IndexFunc(offer.Servers, func(server catalog.Server) bool { return server.Name == place.Server })
+	if at < 0 || !sees(caller, place.Node) || !caller.Scope.AllowsAnyTool() && len(s.toolsAt(caller, place)) == 0 {
+		return nil
+	}
+	return &offer.Servers[at]
+}
+
+// toolsAt lists the tools of a server that the caller may use there. Those that central
+// tools hide on /mcp are among them, unless a pattern would have to judge their names.
+func (s *Service) toolsAt(caller *access.Principal, place Place) (usable []*catalog.Tool) {
+	offer, central := place.Node.Offer(), s.central.Load()
+	for _, tools := range [][]catalog.Tool{offer.Tools, offer.Shadowed} {
+		for i := range tools {
+			tool := &tools[i]
+			hidden := tool.Name == "" || central.takes(tool.Name)
+			if tool.Server == place.Server && inScope(caller, tool) && (!hidden || len(caller.Scope.Tools) == 0) {
+				usable = append(usable, tool)
+			}
+		}
+	}
+	return usable
+}
+
+func (s *Service) toolAt(caller *access.Principal, place Place, original string) *catalog.Tool {
+	for _, tool := range s.toolsAt(caller, place) {
+		if tool.Original == original && sees(caller, place.Node) {
+			return tool
+		}
+	}
+	return nil
+}
+
+// ParamHeaders lists the headers that a modern call of a tool must have at a place.
+func (s *Service) ParamHeaders(caller *access.Principal, place Place, name string) []mcp.ParamHeader {
+	if place.Node != nil {
+		if tool := s.toolAt(caller, place, name); tool != nil {
+			return tool.Headers
+		}
+	}
+	return nil
+}
+
+// Greeting is what an endpoint says of itself.
+type Greeting struct {
+	Capabilities mcp.Object
+	Instructions string
+	// Info is the server's own serverInfo, or nil for the broker's.
+	Info mcp.Object
+}
+
+var changesList = mcp.Raw(`{"listChanged":true}`)
+
+// Greeting advertises only what is relayed. A narrowed caller gets tools alone, and none of the
+// server's own words, which may name others.
+func (s *Service) Greeting(caller *access.Principal, place Place) Greeting {
+	greeting := Greeting{Capabilities: mcp.Object{{Name: "tools", Value: changesList}}}
+	if place == (Place{}) {
+		greeting.Instructions = instructions
+	}
+	if place.Node == nil || !caller.Scope.AllowsAnyTool() {
+		return greeting
+	}
+	server := s.serverAt(caller, place)
+	if server == nil {
+		return greeting
+	}
+	greeting.Instructions, greeting.Info = server.Instructions, mcp.AsObject(mcp.Raw(server.Info))
+	own := mcp.AsObject(mcp.Raw(server.Capabilities))
+	resources := mcp.Encode(map[string]bool{"listChanged": true, "subscribe": own.Object("resources").Flag("subscribe")})
+	for _, relayed := range []mcp.Member{
+		{Name: "prompts", Value: changesList}, {Name: "resources", Value: resources}, {Name: "completions", Value: mcp.Raw("{}")}, {Name: "logging", Value: mcp.Raw("{}")},
+	} {
+		if own.Object(relayed.Name) != nil {
+			greeting.Capabilities = append(greeting.Capabilities, relayed)
+		}
+	}
+	return greeting
+}
+
+// CheckBeyondTools refuses prompts, resources and the like where a caller has tools only.
+func (s *Service) CheckBeyondTools(caller *access.Principal, place Place, method string) *mcp.Error {
+	switch {
+	case place.Node == nil:
+		return mcp.Errorf(mcp.CodeMethodNotFound, "This endpoint has no method %.100q. It serves tools only; /nodes/NODE/SERVER/mcp has the rest of a server.", method)
+	case !caller.Scope.AllowsAnyTool() || s.serverAt(caller, place) == nil:
+		return mcp.Errorf(mcp.CodeMethodNotFound, "This endpoint has no method %.100q for a credential that is narrowed to some tools, or to reading.", method)
+	}
+	return nil
+}

@@ -1,0 +1,127 @@
+package tools
+
+import (
+	"context"
+	"encoding/json"
+	"sync"
+	"time"
+
+	"github.com/nexusd/nexusd/agentlink/clock"
+	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/fleet"
+)
+
+const (
+	// changePause makes a burst of changes, as when a fleet returns, cost few notifications.
+	changePause = 200 * time.Millisecond
+	retryPause  = time.Second
+)
+
+// Watch tells one client of changes at a place.
+type Watch struct {
+	// Context ends when the credential does, or the place is no longer the caller's.
+	Context context.Context
+
+	service *Service
+	caller  *access.Principal
+	place   Place
+	notify  wire.Notify
+	end     context.CancelFunc
+
+	mu           sync.Mutex // held while subscribing
+	workers      sync.WaitGroup
+	stopListener context.CancelFunc
+}
+
+// Watch calls notify, from several goroutines, until Close. listed is the Digest of the
+// tools that the client knows. A server's own notifications begin with Subscribe.
+func (s *Service) Watch(ctx context.Context, caller *access.Principal, place Place, listed uint64, notify wire.Notify) *Watch {
+	w := &Watch{service: s, caller: caller, place: place, notify: notify, stopListener: func() {}}
+	w.Context, w.end = caller.BindUntilExpiry(ctx)
+	w.workers.Go(func() { w.followTools(listed) })
+	return w
+}
+
+// Close returns when notify will not be called again.
+func (w *Watch) Close() {
+	w.end()
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.workers.Wait()
+}
+
+func (w *Watch) followTools(listed uint64) {
+	defer w.end()
+	for s := w.service; ; {
+		nodes, plugins := s.opts.Fleet.Changed.Next(), s.centralChanged.Next()
+		if digest := s.View(w.caller, w.place).Digest; digest != listed {
+			listed = digest
+			w.notify(mcp.ToolsChanged, nil)
+		}
+		if w.place.Node != nil && s.serverAt(w.caller, w.place) == nil || !clock.Sleep(w.Context, changePause) {
+			return
+		}
+		select {
+		case <-nodes:
+		case <-plugins:
+		case <-w.Context.Done():
+			return
+		}
+	}
+}
+
+// Subscribe passes on the server's notifications, with updates of the resources that uris returns.
+// It returns those that the server took, or all of them if it cannot be asked just now.
+func (w *Watch) Subscribe(uris func() []string) (accepted []string) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.Context.Err() != nil || len(w.service.Greeting(w.caller, w.place).Capabilities) == 1 { // tools only
+		return nil
+	}
+	// The last listener goes on until this one has begun.
+	defer w.stopListener()
+	ctx, stop := context.WithCancel(w.Context)
+	w.stopListener = stop
+	wanted, begun := uris(), make(chan []string, 1)
+	w.workers.Go(func() { w.listen(ctx, wanted, begun) })
+	return <-begun
+}
+
+func (w *Watch) listen(ctx context.Context, uris []string, begun chan<- []string) {
+	call := wire.Call{Server: w.place.Server, Method: mcp.Listen, Extra: mcp.Encode(map[string][]string{"uris": uris})}
+	begin := func(accepted []string) {
+		if begun != nil {
+			begun <- accepted
+		}
+		begun = nil
+	}
+	for more := true; more; more = clock.Sleep(ctx, retryPause) {
+		acknowledged := false
+		_, _ = w.place.Node.Link.Call(ctx, call, fleet.Caller{Notify: func(method string, params mcp.Raw) { // it ends only by failing
+			var taken struct{ URIs []string }
+			switch {
+			case acknowledged:
+				w.notify(method, params)
+			case method != mcp.Acknowledged || json.Unmarshal(params, &taken) != nil:
+			case begun != nil:
+				acknowledged = true
+				begin(taken.URIs)
+			default:
+				acknowledged = true
+				w.afterGap(uris)
+			}
+		}})
+		begin(uris)
+	}
+}
+
+// afterGap reports all that may have changed while the server could not be heard.
+func (w *Watch) afterGap(uris []string) {
+	w.notify(mcp.PromptsChanged, nil)
+	w.notify(mcp.ResourcesChanged, nil)
+	for _, uri := range uris {
+		w.notify(mcp.ResourceUpdated, mcp.Encode(map[string]string{"uri": uri}))
+	}
+}
