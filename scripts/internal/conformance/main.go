@@ -1,0 +1,98 @@
+// Conformance runs the official MCP suite through a broker and a tunnel, for each era of client
+// against each era of server. Run it through scripts/conformance, which puts the programs next to it.
+package main
+
+import (
+	"context"
+	_ "embed"
+	"errors"
+	"flag"
+	"fmt"
+	"os"
+	"os/exec"
+	"os/signal"
+	"regexp"
+	"slices"
+	"strings"
+	"syscall"
+
+	"go.yaml.in/yaml/v3"
+)
+
+const modern, legacy = "2026-07-28", "2025-11-25"
+
+// expectedFailures is by the client's era, for a server of the other: each scenario, with its reason.
+//
+//go:embed expected-failures.yaml
+var expectedFailures []byte
+
+var summaryLine = regexp.MustCompile(`(?m)^([✓✗]) (\S+): (\d+) passed, \d+ failed`)
+
+func main() {
+	keep := flag.String("output", "", "`folder` for the suite's own report of each check")
+	flag.Parse()
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	err := run(ctx, *keep)
+	if stop(); err != nil {
+		fmt.Fprintln(os.Stderr, "conformance:", err)
+		os.Exit(1)
+	}
+}
+
+func run(ctx context.Context, keep string) (failures error) {
+	var expected map[string]map[string]string
+	if err := yaml.Unmarshal(expectedFailures, &expected); err != nil {
+		return err
+	}
+	s := &stack{dir: beside("")}
+	defer s.stop()
+	if err := s.start(ctx); err != nil {
+		return err
+	}
+	for _, pairing := range [][2]string{{modern, modern}, {legacy, legacy}, {modern, legacy}, {legacy, modern}} {
+		client, server := pairing[0], pairing[1]
+		args := []string{beside("node_modules/.bin/conformance"), "server", "--requirements", client, "--url", s.proxy.URL + "/nodes/" + nodeName + "/" + server + "/mcp"}
+		if keep != "" {
+			args = append(args, "--output-dir", keep+"/"+client+"-to-"+server)
+		}
+		output, _ := exec.CommandContext(ctx, "node", args...).CombinedOutput() // judge reads how it went
+		var allowed map[string]string
+		if client != server {
+			allowed = expected[client]
+		}
+		failures = errors.Join(failures, judge(client, server, string(output), allowed))
+	}
+	return failures
+}
+
+// judge demands that each scenario that the revision requires has passed, or has failed if it is expected to.
+func judge(client, server, output string, expected map[string]string) (failures error) {
+	var required struct{ Server []string }
+	text, err := os.ReadFile(beside("node_modules/@modelcontextprotocol/conformance/requirements/" + client + ".yaml"))
+	if err := errors.Join(err, yaml.Unmarshal(text, &required)); err != nil || len(required.Server) == 0 {
+		return errors.Join(errors.New("cannot read the suite's required scenarios"), err)
+	}
+	passed := map[string]bool{}
+	for _, line := range summaryLine.FindAllStringSubmatch(output, -1) {
+		passed[line[2]] = line[1] == "✓" && line[3] != "0"
+	}
+	var failed []string
+	for _, scenario := range required.Server {
+		if !passed[scenario] {
+			failed = append(failed, scenario)
+		}
+		if _, ran := passed[scenario]; !ran || !passed[scenario] && expected[scenario] == "" {
+			failures = errors.Join(failures, fmt.Errorf("%s did not pass for a client of %s and a server of %s; --output keeps the details", scenario, client, server))
+		}
+	}
+	for scenario := range expected {
+		if !slices.Contains(failed, scenario) {
+			failures = errors.Join(failures, fmt.Errorf("%s is expected to fail for a client of %s, but did not", scenario, client))
+		}
+	}
+	fmt.Printf("client %s, server %s: %d of %d\n", client, server, len(required.Server)-len(failed), len(required.Server))
+	for _, scenario := range failed {
+		fmt.Printf("  %s: %s\n", scenario, strings.TrimSpace(expected[scenario]))
+	}
+	return failures
+}
