@@ -12,13 +12,17 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/broker/internal/approval"
 	"github.com/nexusd/nexusd/broker/internal/audit"
 	"github.com/nexusd/nexusd/broker/internal/catalog"
+	"github.com/nexusd/nexusd/broker/internal/console"
 	"github.com/nexusd/nexusd/broker/internal/download"
 	"github.com/nexusd/nexusd/broker/internal/edge"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
 	"github.com/nexusd/nexusd/broker/internal/gateway"
 	"github.com/nexusd/nexusd/broker/internal/link"
+	"github.com/nexusd/nexusd/broker/internal/oauth"
+	"github.com/nexusd/nexusd/broker/internal/owner"
 	"github.com/nexusd/nexusd/broker/internal/pluginhost"
 	"github.com/nexusd/nexusd/broker/internal/store"
 	"github.com/nexusd/nexusd/broker/internal/tools"
@@ -44,6 +48,10 @@ type Broker struct {
 	gateway   *gateway.Gateway
 	api       *api.API
 	plugins   *pluginhost.Host
+	owner     *owner.Account
+	approvals *approval.Queue
+	oauth     *oauth.Server
+	console   *console.Console
 }
 
 // New opens the data directory and binds the listeners. Run must follow: it
@@ -85,28 +93,36 @@ func (b *Broker) open() (err error) {
 	if err != nil {
 		return err
 	}
-	if err := b.wireDoors(); err != nil {
-		return err
+	for _, wire := range []func() error{b.wireCalls, b.wireOwner} {
+		if err := wire(); err != nil {
+			return err
+		}
 	}
 	b.local, err = edge.ListenLocal(c.DataDir)
 	return err
 }
 
-func (b *Broker) wireDoors() (err error) {
+func (b *Broker) id() string { return hex.EncodeToString(b.store.Key("public id")[:8]) }
+
+func (b *Broker) bodyLimits() web.BodyLimits {
+	return web.BodyLimits{Bytes: b.config.Limits.RequestBytes, Depth: b.config.Limits.JSONDepth}
+}
+
+// wireCalls makes the parts that a call goes through.
+func (b *Broker) wireCalls() (err error) {
 	c, nodes := b.config, b.nodes.Fleet
+	b.approvals = &approval.Queue{Audit: b.audit, Patience: c.Timing.Approval}
 	b.downloads = download.New(download.Options{
 		Fleet: nodes, Access: b.access, Audit: b.audit, Log: c.Log, Key: b.store.Key("download links"),
 		PublicURL: b.URL(), PerNode: c.Limits.NodeDownloads, Buffer: c.Limits.DownloadBuffer,
 	})
 	b.tools = tools.New(tools.Options{
-		Fleet: nodes, Downloads: b.downloads, Audit: b.audit, MaxResult: c.Limits.ResultBytes, MaxDepth: c.Limits.JSONDepth,
+		Fleet: nodes, Downloads: b.downloads, Audit: b.audit, Approvals: b.approvals, MaxResult: c.Limits.ResultBytes, MaxDepth: c.Limits.JSONDepth,
 		MaxListed: c.Limits.ListedTools, Sealer: store.NewSealer(b.store.Key("request states")), StateLife: c.Timing.RequestState,
 	})
-	id := hex.EncodeToString(b.store.Key("public id")[:8])
-	limits := web.BodyLimits{Bytes: c.Limits.RequestBytes, Depth: c.Limits.JSONDepth}
 	b.gateway, err = gateway.Open(gateway.Options{
-		Tools: b.tools, Limits: limits, Store: b.store,
-		Version: c.Version, BrokerID: id, KeepAlive: c.Timing.KeepAlive,
+		Tools: b.tools, Limits: b.bodyLimits(), Store: b.store,
+		Version: c.Version, BrokerID: b.id(), KeepAlive: c.Timing.KeepAlive,
 	})
 	if err != nil {
 		return err
@@ -119,9 +135,24 @@ func (b *Broker) wireDoors() (err error) {
 			b.gateway.At(endpoint).Serve(w, r, caller)
 		},
 	})
+	return err
+}
+
+// wireOwner makes the doors at which the owner decides.
+func (b *Broker) wireOwner() (err error) {
+	c, nodes := b.config, b.nodes.Fleet
+	b.owner, err = owner.Open(owner.Options{Store: b.store, Access: b.access, Audit: b.audit, PublicURL: b.URL(), LinkLife: c.Timing.SetUpLinkTTL})
+	if err != nil {
+		return err
+	}
+	b.oauth, err = oauth.Open(oauth.Options{
+		Store: b.store, Access: b.access, Fleet: nodes, Audit: b.audit, PublicURL: b.URL(), Documents: c.ClientDocuments,
+		Lives: access.Lives{Access: c.Timing.AccessTokenTTL, Grace: c.Timing.RefreshGrace},
+	})
+	b.console = console.New(console.Options{Owner: b.owner, OAuth: b.oauth, Fleet: nodes, Plugins: b.plugins})
 	b.api = &api.API{
-		Plugins: b.plugins, Fleet: nodes, Access: b.access, Tools: b.tools, Audit: b.audit, Log: c.Log,
-		Limits: limits, PublicURL: b.URL(), CAPin: b.edge.CAPin, BrokerID: id,
+		Plugins: b.plugins, Fleet: nodes, Access: b.access, Tools: b.tools, Owner: b.owner, Approvals: b.approvals, Audit: b.audit, Log: c.Log,
+		Limits: b.bodyLimits(), PublicURL: b.URL(), CAPin: b.edge.CAPin, BrokerID: b.id(),
 	}
 	return err
 }

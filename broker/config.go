@@ -10,7 +10,14 @@ import (
 	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/download"
 	"github.com/nexusd/nexusd/broker/internal/edge"
+	"github.com/nexusd/nexusd/broker/internal/oauth"
+	"github.com/nexusd/nexusd/broker/internal/owner"
 	"github.com/nexusd/nexusd/broker/internal/pluginhost"
+)
+
+const (
+	year            = 365 * 24 * time.Hour
+	longestAuditAge = 100 * year
 )
 
 // Network says how the broker is reached: its listeners, TLS and proxies.
@@ -19,12 +26,21 @@ type Network = edge.Config
 // Bundled is a plugin that needs no installing.
 type Bundled = pluginhost.Bundled
 
+// ClientDocuments says how the metadata documents of OAuth clients are had.
+type ClientDocuments = oauth.Documents
+
+// SetUpLink opens the page on which the owner chooses a password.
+type SetUpLink = owner.Link
+
 // Config holds a broker's settings. Start from DefaultConfig.
 type Config struct {
 	DataDir string
 	Network
 	// AuthToken opens the management API to the network. Empty means closed.
 	AuthToken string
+	// ShowSetUpLink gets a new link at each start, until the broker has its owner. The link is a credential, so it is not logged.
+	ShowSetUpLink   func(SetUpLink)
+	ClientDocuments ClientDocuments
 	// Bundled are the plugins that come with the program.
 	Bundled []Bundled
 	Limits  Limits
@@ -56,8 +72,13 @@ type Timing struct {
 	// ReconnectWait is how long a new call waits for a node that is reconnecting.
 	ReconnectWait time.Duration
 	// KeepAlive is the time between signs of life on a long call's response.
-	KeepAlive  time.Duration
-	PairingTTL time.Duration
+	KeepAlive    time.Duration
+	PairingTTL   time.Duration
+	SetUpLinkTTL time.Duration
+	// AccessTokenTTL is the life of an OAuth access token, and RefreshGrace that of a refresh token that has been replaced.
+	AccessTokenTTL, RefreshGrace time.Duration
+	// Approval is how long a call waits for the owner.
+	Approval time.Duration
 	// RequestState is the life of the state that a client gets with a question.
 	RequestState time.Duration
 	// Drain is how long running requests may delay a stop.
@@ -80,6 +101,7 @@ func DefaultConfig() Config {
 			Timing: wire.DefaultTiming(), ReconnectWait: 10 * time.Second, KeepAlive: 15 * time.Second,
 			PairingTTL: 10 * time.Minute, Drain: 20 * time.Second, AuditAge: 90 * 24 * time.Hour,
 			PluginPatience: 10 * time.Second, RequestState: wire.QuestionPatience,
+			SetUpLinkTTL: time.Hour, AccessTokenTTL: time.Hour, RefreshGrace: 5 * time.Minute, Approval: 5 * time.Minute,
 		},
 	}
 }
@@ -89,7 +111,6 @@ func (c Config) check() error {
 		return errors.New("a data directory is needed")
 	}
 	l, t := c.Limits, c.Timing
-	const year = 365 * 24 * time.Hour
 	return errors.Join(
 		c.Check(),
 		between("--max-request-size", l.RequestBytes, 1<<10, 1<<30),
@@ -103,8 +124,12 @@ func (c Config) check() error {
 		between("--audit-max-size", l.AuditBytes, 1<<10, 1<<40),
 		between("--plugin-quota", l.PluginBytes, 1<<10, 1<<50),
 		between("--plugin-timeout", t.PluginPatience, 10*time.Millisecond, time.Hour),
-		between("--audit-max-age", t.AuditAge, time.Second, 100*year),
+		between("--audit-max-age", t.AuditAge, time.Second, longestAuditAge),
 		between("--pairing-ttl", t.PairingTTL, time.Millisecond, year),
+		between("--setup-link-ttl", t.SetUpLinkTTL, time.Millisecond, year),
+		between("--oauth-token-ttl", t.AccessTokenTTL, time.Second, 30*24*time.Hour),
+		between("--oauth-refresh-grace", t.RefreshGrace, 0, 24*time.Hour),
+		between("--approval-timeout", t.Approval, time.Millisecond, 24*time.Hour),
 		between("--request-state-ttl", t.RequestState, time.Millisecond, 24*time.Hour),
 		between("--link-heartbeat", t.Heartbeat, time.Millisecond, time.Minute),
 		between("--link-silence", t.Silence, 2*t.Heartbeat, time.Hour),

@@ -1,6 +1,7 @@
 package broker
 
 import (
+	"errors"
 	"fmt"
 	"net/http"
 
@@ -9,6 +10,8 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/api"
 	"github.com/nexusd/nexusd/broker/internal/download"
+	"github.com/nexusd/nexusd/broker/internal/oauth"
+	"github.com/nexusd/nexusd/broker/internal/owner"
 	"github.com/nexusd/nexusd/broker/internal/web"
 )
 
@@ -17,56 +20,74 @@ func reservedPlaces() []string {
 	return append(api.Places(), "/mcp", "/artifacts", "/health", "/healthz", "/readyz", "/nodes", "/metrics", "/console", "/oauth", "/.well-known")
 }
 
-// publicRoutes lists every route by the one credential that opens it.
-func (b *Broker) publicRoutes() http.Handler {
-	mux := http.NewServeMux()
+// Routes returns the patterns of the broker's own public routes.
+func (b *Broker) Routes() []string { return b.ownRoutes().Patterns }
 
-	// An MCP token.
+// ownRoutes lists every route by the credential that opens it.
+func (b *Broker) ownRoutes() *web.Mux {
+	mux := &web.Mux{}
+
+	// An MCP token, or a grant's access token.
 	for _, end := range []string{"", "/{$}"} {
-		mux.HandleFunc("/mcp"+end, b.serveMCP)
-		mux.HandleFunc("/nodes/{node}/{server}/mcp"+end, b.serveMCP)
+		mux.Handle("/mcp"+end, b.serveMCP)
+		mux.Handle("/nodes/{node}/{server}/mcp"+end, b.serveMCP)
 	}
 
-	// The API token.
-	owner := func(r *http.Request) (*access.Principal, error) { return b.access.AuthenticateAPI(web.Bearer(r)) }
-	mux.Handle("/v1/", b.api.Management(owner))
+	// The API token, or the owner's sign-in.
+	b.api.Register(mux, b.authenticateOwner)
+
+	// The owner's sign-in, but for the pages that lead to one.
+	b.console.Register(mux)
 
 	// A pairing code.
 	mux.Handle("POST "+wire.PairPath, b.api.Pair())
 
 	// A device token.
-	mux.HandleFunc("GET "+wire.LinkPath, b.nodes.ServeLink)
-	mux.HandleFunc("GET "+wire.StatusPath, b.nodes.ServeStatus)
+	mux.Handle("GET "+wire.LinkPath, b.nodes.ServeLink)
+	mux.Handle("GET "+wire.StatusPath, b.nodes.ServeStatus)
 
 	// The link's signature.
-	mux.Handle(download.Pattern, b.downloads)
+	mux.Handle(download.Pattern, b.downloads.ServeHTTP)
 
 	// None.
-	mux.HandleFunc("GET /health", serveHealth)
-	mux.HandleFunc("GET /healthz", serveHealth)
-	mux.HandleFunc("GET /readyz", b.serveReadiness)
-	mux.HandleFunc("GET /{$}", func(w http.ResponseWriter, _ *http.Request) {
-		fmt.Fprintf(w, "This is a Nexusd broker. Its MCP endpoint is %s/mcp\n", b.URL())
+	b.oauth.Register(mux)
+	mux.Handle("GET /health", serveHealth)
+	mux.Handle("GET /healthz", serveHealth)
+	mux.Handle("GET /readyz", b.serveReadiness)
+	mux.Handle("GET /{$}", func(w http.ResponseWriter, _ *http.Request) {
+		fmt.Fprintf(w, "This is a Nexusd broker. Its MCP endpoint is %[1]s/mcp\nIts owner signs in at %[1]s/console\n", b.URL())
 	})
-	mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
+	mux.Handle("/", func(w http.ResponseWriter, r *http.Request) {
 		web.Error(w, r, fault.New(fault.NotFound, "There is nothing here. The MCP endpoint is %s/mcp.", b.URL()))
 	})
+	return mux
+}
 
-	// Whichever each route of a plugin names.
-	return b.edge.Guard(b.plugins.Routes(owner, mux))
+// publicRoutes adds those of plugins, each of which names its own credential.
+func (b *Broker) publicRoutes() http.Handler {
+	return b.edge.Guard(oauth.AllowsAnyOrigin, b.plugins.Routes(b.authenticateOwner, b.ownRoutes()))
 }
 
 // localRoutes are for whoever can open the socket in the data directory.
 func (b *Broker) localRoutes() http.Handler {
-	owner := func(*http.Request) (*access.Principal, error) { return b.access.Local(), nil }
-	return b.plugins.Routes(owner, b.api.Management(owner))
+	mux, local := &web.Mux{}, func(*http.Request) (*access.Principal, error) { return b.access.Local(), nil }
+	b.api.Register(mux, local)
+	return b.plugins.Routes(local, mux)
+}
+
+func (b *Broker) authenticateOwner(r *http.Request) (*access.Principal, error) {
+	switch signIn, err := b.owner.Recognise(r); {
+	case err == nil:
+		return signIn.Principal, nil
+	case !errors.Is(err, owner.ErrSignedOut) && web.Bearer(r) == "":
+		return nil, err
+	}
+	return b.access.AuthenticateAPI(web.Bearer(r))
 }
 
 func (b *Broker) serveMCP(w http.ResponseWriter, r *http.Request) {
-	caller, err := b.access.AuthenticateMCP(web.Bearer(r))
-	switch node := r.PathValue("node"); {
-	case err != nil:
-		web.Error(w, r, err)
+	switch caller, node := b.oauth.Authenticate(w, r), r.PathValue("node"); {
+	case caller == nil:
 	case node != "":
 		b.gateway.ServeServer(w, r, caller, node, r.PathValue("server"))
 	default:

@@ -34,6 +34,7 @@ func (b *Broker) Run(ctx context.Context) error {
 	if b.edge.Redirects != nil {
 		doors.start(b.edge.Redirects, b.edge.Redirect, nil)
 	}
+	b.offerSetUp(ctx)
 	b.config.Log.Info().Str("mcp", b.URL()+"/mcp").Stringer("listen", b.Addr()).Str("data_dir", b.config.DataDir).
 		Int("nodes", b.nodes.Fleet.Len()).Msg("broker is ready")
 
@@ -42,6 +43,7 @@ func (b *Broker) Run(ctx context.Context) error {
 	b.config.Log.Info().Msg("stopping; running requests may finish first")
 	b.plugins.EndLongRequests()
 	b.gateway.EndStreams()
+	b.approvals.Close()
 	doors.drain(b.config.Timing.Drain)
 	b.nodes.Hub.Close(b.nodes.Fleet.Nodes())
 	b.plugins.Close()

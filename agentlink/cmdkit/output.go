@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	stdlog "log"
+	"log/slog"
 	"os"
 	"strings"
 	"time"
@@ -62,6 +63,7 @@ func Logger(cmd *cobra.Command) (zerolog.Logger, error) {
 	log := zerolog.New(out).Level(level).With().Timestamp().Logger()
 	stdlog.SetFlags(0)
 	stdlog.SetOutput(stdLog{log})
+	slog.SetLogLoggerLevel(slog.LevelError) // below that, a dependency repeats what strangers have sent
 	return log, nil
 }
 

@@ -16,6 +16,7 @@ const (
 	InvalidArgument    Code = "INVALID_ARGUMENT"
 	Unauthorized       Code = "UNAUTHORIZED"
 	Forbidden          Code = "FORBIDDEN"
+	NotApproved        Code = "NOT_APPROVED"
 	NotFound           Code = "NOT_FOUND"
 	Conflict           Code = "CONFLICT"
 	Expired            Code = "EXPIRED"

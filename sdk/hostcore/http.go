@@ -37,7 +37,7 @@ func (s *Site) Admit(door *Door, secret string, other func(audience string) (Cal
 // Headers that carry a credential, or that belong to one hop.
 var (
 	hopHeaders      = []string{"Connection", "Keep-Alive", "Te", "Trailer", "Transfer-Encoding", "Upgrade"}
-	withheldHeaders = append([]string{"Authorization", "Proxy-Authorization", "Cookie", "Forwarded", "X-Forwarded-For", "X-Forwarded-Host"}, hopHeaders...)
+	withheldHeaders = append([]string{"Authorization", "Proxy-Authorization", "Cookie", "X-Csrf-Token", "Forwarded", "X-Forwarded-For", "X-Forwarded-Host"}, hopHeaders...)
 )
 
 func without(headers []*pb.Header, names []string) []*pb.Header {
@@ -100,6 +100,10 @@ func writeHead(w http.ResponseWriter, first *pb.HttpResponse) error {
 		return protocol.Errorf(protocol.InvalidResult, "The plugin answered with the status %d.", first.GetStatus())
 	}
 	protocol.AddHeaders(w.Header(), without(first.GetHeaders(), hopHeaders))
+	// The owner's sign-in counts on this origin.
+	if w.Header().Del("Set-Cookie"); w.Header().Get("Content-Security-Policy") == "" {
+		w.Header().Set("Content-Security-Policy", "sandbox")
+	}
 	w.Header().Set("X-Content-Type-Options", "nosniff")
 	w.Header().Set("X-Accel-Buffering", "no")
 	if w.Header().Get("Content-Type") == "" { // guessing could turn a user's text into a page

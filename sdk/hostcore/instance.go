@@ -116,6 +116,12 @@ func (in *Instance) Configure(ctx context.Context, settings []byte) error {
 	return protocol.Decode(ctx, err)
 }
 
+// OnlyReads asks whether one call, of a tool whose access is per call, would change nothing.
+func (in *Instance) OnlyReads(ctx context.Context, name string, arguments []byte) (bool, error) {
+	inspection, err := in.client.Inspect(ctx, &pb.ToolCall{Tool: name, ArgumentsJson: arguments})
+	return inspection.GetOnlyReads(), protocol.Decode(ctx, err)
+}
+
 // CallTool returns an MCP result. It calls progress, unless that is nil, on the caller's goroutine.
 func (in *Instance) CallTool(ctx context.Context, caller Caller, name string, arguments []byte, progress func([]byte)) (result []byte, err error) {
 	tool := in.tools[name]
@@ -124,9 +130,9 @@ func (in *Instance) CallTool(ctx context.Context, caller Caller, name string, ar
 	}
 	request := &pb.ToolCall{Tool: name, ArgumentsJson: arguments, WantsProgress: progress != nil}
 	if caller.ReadOnly && tool.GetAccess() == pb.Access_ACCESS_PER_CALL {
-		if inspection, err := in.client.Inspect(ctx, request); err != nil {
-			return nil, protocol.Decode(ctx, err)
-		} else if !inspection.GetOnlyReads() {
+		if onlyReads, err := in.OnlyReads(ctx, name, arguments); err != nil {
+			return nil, err
+		} else if !onlyReads {
 			return nil, protocol.Errorf(protocol.Forbidden, "This call of %s would change something, and the token is read-only. It did not run.", name)
 		}
 	}

@@ -2,10 +2,11 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"strings"
-	"text/tabwriter"
+	"unicode/utf8"
 
 	"github.com/spf13/cobra"
 
@@ -25,6 +26,7 @@ func main() {
 	root.AddCommand(
 		serveCommand(&client.DataDir), demoCommand(), pairCommand(client), nodeCommand(client),
 		tokenCommand(client), callCommand(client), auditCommand(client), pluginCommand(client),
+		adminCommand(client), grantCommand(client), approvalCommand(client),
 		recallCommand(client), vectorCommand(client), notesCommand(client),
 	)
 	cmdkit.Main(root, "NEXUS_", "data-dir")
@@ -38,17 +40,27 @@ func group(use, short string, commands ...*cobra.Command) *cobra.Command {
 }
 
 // table prints aligned columns. An empty cell shows as a dash.
-func table(w io.Writer, rows [][]string) {
-	out := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
+func table(w io.Writer, rows [][]string) { new(columns).print(w, rows) }
+
+// columns are the widths of a table that is printed in parts. They only grow.
+type columns []int
+
+func (c *columns) print(w io.Writer, rows [][]string) {
 	for _, row := range rows {
 		for i, cell := range row {
-			if row[i] = oneLine(cell); row[i] == "" {
-				row[i] = "-"
+			if row[i] = cmp.Or(oneLine(cell), "-"); i == len(*c) {
+				*c = append(*c, 0)
 			}
+			(*c)[i] = max((*c)[i], utf8.RuneCountInString(row[i]))
 		}
-		fmt.Fprintln(out, strings.Join(row, "\t"))
 	}
-	_ = out.Flush() // stdout is closed
+	for _, row := range rows {
+		var line string
+		for i, cell := range row {
+			line += fmt.Sprintf("%-*s  ", (*c)[i], cell)
+		}
+		fmt.Fprintln(w, strings.TrimSpace(line))
+	}
 }
 
 func oneLine(text string) string { return strings.Join(strings.Fields(cmdkit.Printable(text)), " ") }

@@ -40,6 +40,7 @@ func serveCommand(dataDir *string) *cobra.Command {
 			if config.AuthToken != "" && len(config.AuthToken) < shortestAuthToken {
 				config.Log.Warn().Msg("NEXUS_AUTH_TOKEN is short enough to guess; make one with: openssl rand -hex 24")
 			}
+			config.ShowSetUpLink = announceSetUpLink
 			b, err := newBroker(config)
 			if err != nil {
 				return err
@@ -51,6 +52,8 @@ func serveCommand(dataDir *string) *cobra.Command {
 	cmd.Flags().SortFlags = false
 	networkFlags(cmd.Flags(), &config.Network)
 	cmd.Flags().StringVar(&config.AuthToken, "auth-token", "", "`token` that opens /v1 to the network; give it as NEXUS_AUTH_TOKEN, which ps does not show")
+	cmd.Flags().BoolVar(&config.ClientDocuments.NoFetch, "oauth-no-client-documents", false, "fetch no OAuth client's metadata document, so that clients register instead")
+	cmd.Flags().StringArrayVar(&config.ClientDocuments.Pinned, "oauth-client-document", nil, "`file` that stands in for a client's metadata document (repeatable)")
 	cmdkit.AddLogFlag(cmd, "info")
 	limitFlags(cmd.Flags(), &config.Limits)
 	timingFlags(cmd.Flags(), &config.Timing)
@@ -87,6 +90,10 @@ func limitFlags(flags *pflag.FlagSet, l *broker.Limits) {
 func timingFlags(flags *pflag.FlagSet, t *broker.Timing) {
 	flags.DurationVar(&t.AuditAge, "audit-max-age", t.AuditAge, "age at which audit records go")
 	flags.DurationVar(&t.PairingTTL, "pairing-ttl", t.PairingTTL, "life of a pairing code")
+	flags.DurationVar(&t.SetUpLinkTTL, "setup-link-ttl", t.SetUpLinkTTL, "life of a link on which the owner chooses a password")
+	flags.DurationVar(&t.AccessTokenTTL, "oauth-token-ttl", t.AccessTokenTTL, "life of an OAuth access token")
+	flags.DurationVar(&t.RefreshGrace, "oauth-refresh-grace", t.RefreshGrace, "how long a replaced refresh token still works")
+	flags.DurationVar(&t.Approval, "approval-timeout", t.Approval, "how long a call waits for the owner's approval")
 	flags.DurationVar(&t.RequestState, "request-state-ttl", t.RequestState, "life of the state that a client gets with a server's question")
 	flags.DurationVar(&t.Heartbeat, "link-heartbeat", t.Heartbeat, "time between pings on a link")
 	flags.DurationVar(&t.Silence, "link-silence", t.Silence, "silence after which a link is given up")

@@ -2,12 +2,11 @@ package main
 
 import (
 	"cmp"
-	"errors"
+	"context"
 	"fmt"
 	"io"
 	"net/http"
 	"net/url"
-	"strconv"
 	"strings"
 	"time"
 
@@ -37,7 +36,7 @@ func tokenCreateCommand(client *api.Client) *cobra.Command {
 				}
 			}
 			request.Name = args[0]
-			if request.ExpiresAt, err = parseExpiry(expires, time.Now()); err != nil {
+			if request.ExpiresAt, err = parseTime("--expires", expires, ahead); err != nil {
 				return err
 			}
 			var token api.NewToken
@@ -53,6 +52,7 @@ func tokenCreateCommand(client *api.Client) *cobra.Command {
 	cmd.Flags().StringSliceVar(&request.Nodes, "node", nil, "allow only this `node`: an id, a name or tag:NAME (repeatable)")
 	cmd.Flags().StringSliceVar(&request.Tools, "tool", nil, "allow only this tool, or a `pattern` such as 'read_*' (repeatable)")
 	cmd.Flags().BoolVar(&request.ReadOnly, "read-only", false, "allow only tools that their node marks as read-only")
+	cmd.Flags().BoolVar(&request.Approve, "approve", false, `hold each destructive call until "nexusd approval allow"`)
 	cmd.Flags().StringSliceVar(&request.Permissions, "permission", nil, "grant a plugin's permission, as `PLUGIN.NAME` (repeatable)")
 	cmd.Flags().StringSliceVar(&request.Without, "without", nil, "withhold a `permission` that the token would get unasked, such as notes.private (repeatable)")
 	cmd.Flags().StringVar(&expires, "expires", "", "`when` it ends: after 12h or 30d, or at a date such as 2030-01-31")
@@ -71,45 +71,29 @@ func clientSnippet(token api.NewToken) string {
   }`, token.MCPURL, token.Secret)
 }
 
-func parseExpiry(text string, now time.Time) (time.Time, error) {
-	if text == "" {
-		return time.Time{}, nil
-	}
-	if life, err := time.ParseDuration(strings.ToLower(text)); err == nil {
-		return now.Add(life), nil
-	}
-	if count, inDays := strings.CutSuffix(strings.ToLower(text), "d"); inDays {
-		if days, err := strconv.ParseUint(count, 10, 16); err == nil {
-			return now.AddDate(0, 0, int(days)), nil
-		}
-	}
-	for _, layout := range []string{time.RFC3339, time.DateOnly} {
-		if at, err := time.ParseInLocation(layout, text, now.Location()); err == nil && !at.IsZero() {
-			return at, nil
-		}
-	}
-	return time.Time{}, errors.New("--expires takes a time such as 90m, 12h or 30d, or a date such as 2030-01-31")
-}
-
 func tokenListCommand(client *api.Client) *cobra.Command {
 	return &cobra.Command{
 		Use: "list", Aliases: []string{"ls"}, Short: "List the tokens, without their secrets", Args: cmdkit.Args(0, 0),
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			var list api.TokenList
-			var nodes api.NodeList
-			err := cmp.Or(
-				client.Do(cmd.Context(), http.MethodGet, "/v1/tokens", nil, &list),
-				client.Do(cmd.Context(), http.MethodGet, "/v1/nodes", nil, &nodes))
-			if err != nil {
+			names, err := nodeNames(cmd.Context(), client)
+			if err := cmp.Or(err, client.Do(cmd.Context(), http.MethodGet, "/v1/tokens", nil, &list)); err != nil {
 				return err
-			}
-			names := map[string]string{}
-			for _, node := range nodes.Nodes {
-				names[node.ID] = node.Name
 			}
 			return cmdkit.Print(cmd, list.Tokens, func(w io.Writer) { printTokens(w, list.Tokens, names) })
 		},
 	}
+}
+
+// nodeNames is by id.
+func nodeNames(ctx context.Context, client *api.Client) (map[string]string, error) {
+	var list api.NodeList
+	err := client.Do(ctx, http.MethodGet, "/v1/nodes", nil, &list)
+	names := map[string]string{}
+	for _, node := range list.Nodes {
+		names[node.ID] = node.Name
+	}
+	return names, err
 }
 
 func printTokens(w io.Writer, tokens []access.Token, nodeNames map[string]string) {
@@ -117,28 +101,37 @@ func printTokens(w io.Writer, tokens []access.Token, nodeNames map[string]string
 		fmt.Fprintln(w, `There is no token yet. "nexusd token create NAME" makes one.`)
 		return
 	}
-	rows := [][]string{{"NAME", "ID", "NODES", "TOOLS", "EXPIRES"}}
+	rows := [][]string{tokenColumns()}
 	for _, token := range tokens {
-		var nodes []string
-		for _, selector := range token.Nodes {
-			nodes = append(nodes, cmp.Or(nodeNames[selector], selector))
-		}
-		tools := cmp.Or(strings.Join(token.Tools, ","), "all")
-		if token.ReadOnly {
-			tools += " (read-only)"
-		}
-		for _, permission := range token.Permissions {
-			tools += " +" + permission
-		}
-		expires := token.ExpiresAt.Local().Format(time.DateTime)
-		if token.ExpiresAt.IsZero() {
-			expires = "never"
-		} else if token.ExpiresAt.Before(time.Now()) {
-			expires += " (expired)"
-		}
-		rows = append(rows, []string{token.Name, token.ID, cmp.Or(strings.Join(nodes, ","), "all"), tools, expires})
+		rows = append(rows, tokenRow(token, nodeNames))
 	}
 	table(w, rows)
+}
+
+func tokenColumns() []string { return []string{"NAME", "ID", "NODES", "TOOLS", "EXPIRES"} }
+
+func tokenRow(token access.Token, nodeNames map[string]string) []string {
+	var nodes []string
+	for _, selector := range token.Nodes {
+		nodes = append(nodes, cmp.Or(nodeNames[selector], selector))
+	}
+	tools := cmp.Or(strings.Join(token.Tools, ","), "all")
+	if token.ReadOnly {
+		tools += " (read-only)"
+	}
+	if token.Approve {
+		tools += " (with approval)"
+	}
+	for _, permission := range token.Permissions {
+		tools += " +" + permission
+	}
+	expires := token.ExpiresAt.Local().Format(time.DateTime)
+	if token.ExpiresAt.IsZero() {
+		expires = "never"
+	} else if token.ExpiresAt.Before(time.Now()) {
+		expires += " (expired)"
+	}
+	return []string{token.Name, token.ID, cmp.Or(strings.Join(nodes, ","), "all"), tools, expires}
 }
 
 func tokenRevokeCommand(client *api.Client) *cobra.Command {

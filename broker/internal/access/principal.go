@@ -21,6 +21,8 @@ type Scope struct {
 	// Tools holds patterns, in which * matches any characters.
 	Tools    []string `json:"tools,omitempty"`
 	ReadOnly bool     `json:"read_only"`
+	// Approve holds each destructive call until the owner allows it.
+	Approve bool `json:"approve"`
 	// Permissions holds what plugins declare, as PLUGIN.NAME. Only the owner has them unasked.
 	Permissions []string `json:"permissions,omitempty"`
 }
@@ -48,7 +50,8 @@ func (s Scope) AllowsTool(name string, readOnly bool) bool {
 // AllowsAnyTool reports whether the scope leaves tools alone.
 func (s Scope) AllowsAnyTool() bool { return len(s.Tools) == 0 && !s.ReadOnly }
 
-func (s Scope) check() error {
+// Check refuses a pattern that is malformed.
+func (s Scope) Check() error {
 	for _, pattern := range s.Tools {
 		if _, err := path.Match(pattern, ""); err != nil || pattern == "" {
 			return fault.New(fault.InvalidArgument, "%q is not a tool name or a pattern such as read_*.", pattern)
@@ -74,6 +77,8 @@ type Principal struct {
 	Scope Scope
 	// Issuer is the plugin that made its credential, if one did, and CredentialKind that credential's kind.
 	Issuer, CredentialKind string
+	// Resource is the only endpoint that an OAuth grant opens. It is empty for any other credential.
+	Resource string
 
 	expires time.Time
 	valid   context.Context

@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/subtle"
 	"encoding/hex"
+	"errors"
 	"slices"
 	"strings"
 	"sync"
@@ -45,18 +46,24 @@ type Registry struct {
 	local   *Principal
 	api     *Principal // nil if there is no API token
 	apiHash Hash
+	// refreshKey derives each refresh token from the one before.
+	refreshKey []byte
 
 	changing sync.Mutex // held across a write to the store, so that readers never wait for the disk
 	mu       sync.RWMutex
 	byID     map[string]*liveToken
 	byHash   map[Hash]*liveToken
-	adopted  sync.Map // from id to *Principal
+	// grantsByHash finds a grant by its refresh family or by any of its access tokens.
+	grants       map[string]*liveGrant
+	grantsByHash map[Hash]*liveGrant
+	adopted      sync.Map // from id to *Principal
 }
 
-// Open loads the tokens in s. An empty apiToken closes the management API.
+// Open loads the tokens and grants in s. An empty apiToken closes the management API.
 func Open(s store.Store, apiToken string) (*Registry, error) {
 	r := &Registry{
 		store: s, byID: map[string]*liveToken{}, byHash: map[Hash]*liveToken{},
+		grants: map[string]*liveGrant{}, grantsByHash: map[Hash]*liveGrant{}, refreshKey: s.Key("refresh tokens"),
 		local: NewPrincipal(context.Background(), Owner, "local", "owner (local)", Scope{}),
 	}
 	if apiToken != "" {
@@ -65,10 +72,15 @@ func Open(s store.Store, apiToken string) (*Registry, error) {
 		r.api, r.apiHash = NewPrincipal(context.Background(), Owner, id, "owner (API)", Scope{}), HashOf(apiToken)
 	}
 	return r, s.View(func(tx store.Tx) error {
-		return store.EachJSON(tx, tokenKeyPrefix, func(_ string, record tokenRecord) error {
-			r.add(record)
-			return nil
-		})
+		return errors.Join(
+			store.EachJSON(tx, tokenKeyPrefix, func(_ string, record tokenRecord) error {
+				r.add(record)
+				return nil
+			}),
+			store.EachJSON(tx, grantKeyPrefix, func(_ string, record grantRecord) error {
+				r.indexGrant(newLiveGrant(record), record)
+				return nil
+			}))
 	})
 }
 
@@ -94,15 +106,18 @@ func (r *Registry) AuthenticateAPI(secret string) (*Principal, error) {
 	return r.api, nil
 }
 
-// AuthenticateMCP returns the principal of an MCP token.
+// AuthenticateMCP returns the principal of an MCP token, or of a grant's access token.
 func (r *Registry) AuthenticateMCP(secret string) (*Principal, error) {
 	hash := HashOf(secret)
 	r.mu.RLock()
 	token := r.byHash[hash]
 	r.mu.RUnlock()
 	if token == nil {
+		if granted := r.authenticateGrant(hash); granted != nil {
+			return granted, nil
+		}
 		return nil, fault.New(fault.Unauthorized,
-			`This route needs an MCP token, as "Authorization: Bearer TOKEN". The owner makes one with "nexusd token create NAME".`)
+			`This route needs a sign-in through OAuth, or an MCP token as "Authorization: Bearer TOKEN". The owner makes one with "nexusd token create NAME".`)
 	}
 	if token.principal.expired() {
 		return nil, fault.New(fault.Unauthorized, "This token has expired. Ask the owner for a new one.")
@@ -112,6 +127,12 @@ func (r *Registry) AuthenticateMCP(secret string) (*Principal, error) {
 
 // Adopt lets Lookup find a principal that has no token, such as a plugin's own.
 func (r *Registry) Adopt(p *Principal) {
+	r.adopted.Range(func(id, other any) bool {
+		if other.(*Principal).valid.Err() != nil {
+			r.adopted.CompareAndDelete(id, other)
+		}
+		return true
+	})
 	r.adopted.Store(p.ID, p)
 }
 
@@ -128,6 +149,9 @@ func (r *Registry) Lookup(id string) (*Principal, bool) {
 	defer r.mu.RUnlock()
 	if token := r.byID[id]; token != nil && !token.principal.expired() {
 		return token.principal, true
+	}
+	if g := r.grants[id]; g != nil && !g.ended() {
+		return g.principal, true
 	}
 	return nil, false
 }
@@ -159,7 +183,7 @@ func (r *Registry) find(idOrName string) *liveToken {
 // zero expires it lasts until it is revoked.
 func (r *Registry) Create(name string, scope Scope, expires time.Time) (Token, string, error) {
 	name, err := CleanName(name, tokenIDPrefix)
-	if err := cmp.Or(err, scope.check()); err != nil {
+	if err := cmp.Or(err, scope.Check()); err != nil {
 		return Token{}, "", err
 	}
 	if !expires.IsZero() && !expires.After(time.Now()) {

@@ -12,8 +12,10 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/approval"
 	"github.com/nexusd/nexusd/broker/internal/audit"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
+	"github.com/nexusd/nexusd/broker/internal/owner"
 	"github.com/nexusd/nexusd/broker/internal/pluginhost"
 	"github.com/nexusd/nexusd/broker/internal/tools"
 	"github.com/nexusd/nexusd/broker/internal/web"
@@ -25,6 +27,8 @@ type API struct {
 	Access    *access.Registry
 	Tools     *tools.Service
 	Plugins   *pluginhost.Host
+	Owner     *owner.Account
+	Approvals *approval.Queue
 	Audit     *audit.Log
 	Log       zerolog.Logger
 	Limits    web.BodyLimits
@@ -56,16 +60,15 @@ func (r request) decode(into any) error {
 	return nil
 }
 
-// Places are where the routes of Management lie. No plugin may have them.
+// Places are where the routes of Register lie. No plugin may have them.
 func Places() []string {
-	return []string{"/v1/pairing-codes", "/v1/nodes", "/v1/tokens", "/v1/tools", "/v1/audit", "/v1/plugins"}
+	return []string{"/v1/pairing-codes", "/v1/nodes", "/v1/tokens", "/v1/tools", "/v1/audit", "/v1/plugins", "/v1/owner", "/v1/grants", "/v1/approvals"}
 }
 
-// Management returns the owner's routes. authenticate guards every one of them.
-func (a *API) Management(authenticate func(*http.Request) (*access.Principal, error)) http.Handler {
-	mux := http.NewServeMux()
+// Register adds the owner's routes. authenticate guards every one of them.
+func (a *API) Register(mux *web.Mux, authenticate func(*http.Request) (*access.Principal, error)) {
 	route := func(pattern string, status int, serve func(request) (any, error)) {
-		mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
+		mux.Handle(pattern, func(w http.ResponseWriter, r *http.Request) {
 			req := request{Request: r}
 			var answer any
 			var err error
@@ -90,6 +93,14 @@ func (a *API) Management(authenticate func(*http.Request) (*access.Principal, er
 	route("GET /v1/tokens", http.StatusOK, a.listTokens)
 	route("POST /v1/tokens", http.StatusCreated, a.createToken)
 	route("DELETE /v1/tokens/{token}", http.StatusOK, a.revokeToken)
+	route("GET /v1/grants", http.StatusOK, a.listGrants)
+	route("DELETE /v1/grants/{grant}", http.StatusOK, a.revokeGrant)
+	route("GET /v1/approvals", http.StatusOK, a.listApprovals)
+	route("POST /v1/approvals/{call}/allow", http.StatusOK, a.decide(true))
+	route("POST /v1/approvals/{call}/deny", http.StatusOK, a.decide(false))
+	route("GET /v1/owner", http.StatusOK, a.showOwner)
+	route("PUT /v1/owner", http.StatusOK, a.resetOwner)
+	route("DELETE /v1/owner/sign-ins/{id}", http.StatusOK, a.endSignIn)
 	route("GET /v1/tools", http.StatusOK, a.listTools)
 	route("POST /v1/tools/{tool}/call", http.StatusOK, a.callTool)
 	route("GET /v1/audit", http.StatusOK, a.listAudit)
@@ -100,10 +111,9 @@ func (a *API) Management(authenticate func(*http.Request) (*access.Principal, er
 	route("POST /v1/plugins/{plugin}/{action}", http.StatusOK, a.controlPlugin)
 	route("GET /v1/plugins/{plugin}/settings", http.StatusOK, a.showSettings)
 	route("PATCH /v1/plugins/{plugin}/settings", http.StatusOK, a.changeSettings)
-	route("/", 0, func(r request) (any, error) {
+	route("/v1/", 0, func(r request) (any, error) {
 		return nil, fault.New(fault.NotFound, "The management API has no route %s %.200s.", r.Method, r.URL.Path)
 	})
-	return mux
 }
 
 // record audits a change before it is answered.

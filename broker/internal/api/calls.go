@@ -2,17 +2,12 @@ package api
 
 import (
 	"bytes"
-	"cmp"
 	"errors"
-	"strconv"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
-	"github.com/nexusd/nexusd/broker/internal/audit"
+	"github.com/nexusd/nexusd/broker/internal/approval"
 	"github.com/nexusd/nexusd/broker/internal/tools"
 )
-
-const maxAuditRecords = 10_000
 
 func (a *API) listTools(r request) (any, error) {
 	return map[string]mcp.Raw{"tools": a.Tools.View(r.owner, tools.Place{}).Tools}, nil
@@ -27,17 +22,13 @@ func (a *API) callTool(r request) (any, error) {
 	return result.JSON(), err
 }
 
-// AuditList answers GET /v1/audit.
-type AuditList struct {
-	Records []audit.Record `json:"records"`
+// ApprovalList answers GET /v1/approvals.
+type ApprovalList struct {
+	Approvals []approval.Call `json:"approvals"`
 }
 
-func (a *API) listAudit(r request) (any, error) {
-	query := r.URL.Query()
-	limit, err := strconv.Atoi(cmp.Or(query.Get("limit"), "100"))
-	if err != nil || limit < 1 || limit > maxAuditRecords {
-		return nil, fault.New(fault.InvalidArgument, "The limit must be a number from 1 to %d.", maxAuditRecords)
-	}
-	records, err := a.Audit.Recent(audit.Query{Who: query.Get("who"), Node: query.Get("node"), Tool: query.Get("tool"), Limit: limit})
-	return AuditList{records}, err
+func (a *API) listApprovals(request) (any, error) { return ApprovalList{a.Approvals.List()}, nil }
+
+func (a *API) decide(allow bool) func(request) (any, error) {
+	return func(r request) (any, error) { return a.Approvals.Decide(r.owner, r.PathValue("call"), allow) }
 }

@@ -16,6 +16,9 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/edge"
 )
 
+// ErrNoBroker is a data directory on which none runs.
+var ErrNoBroker = errors.New("no broker is running")
+
 // Client manages the broker that runs on a data directory.
 type Client struct{ DataDir string }
 
@@ -56,7 +59,7 @@ func (c Client) dial(ctx context.Context, _, _ string) (net.Conn, error) {
 	case errors.Is(err, fs.ErrPermission):
 		return nil, fmt.Errorf("%s belongs to another user; run this command as the user that runs the broker", c.DataDir)
 	case err != nil:
-		return nil, fmt.Errorf(`no broker is running on %s; start one with "nexusd serve", or name its --data-dir`, c.DataDir)
+		return nil, fmt.Errorf(`%w on %s; start one with "nexusd serve", or name its --data-dir`, ErrNoBroker, c.DataDir)
 	}
 	return conn, nil
 }

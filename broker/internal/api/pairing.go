@@ -3,16 +3,13 @@ package api
 import (
 	"encoding/json"
 	"net/http"
-	"net/netip"
 	"strings"
 	"time"
-
-	"golang.org/x/time/rate"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/audit"
-	"github.com/nexusd/nexusd/broker/internal/recent"
+	"github.com/nexusd/nexusd/broker/internal/throttle"
 	"github.com/nexusd/nexusd/broker/internal/web"
 )
 
@@ -55,21 +52,15 @@ var pairLimits = web.BodyLimits{Bytes: 16 << 10, Depth: 16}
 // Only failures are limited, so nobody can lock the owner out; a code has too
 // many bits to be guessed at any rate.
 func (a *API) Pair() http.HandlerFunc {
-	failures := recent.NewMap[netip.Prefix, *rate.Limiter](4096)
+	failures := throttle.New(failureBurst, failureEvery)
 	return func(w http.ResponseWriter, r *http.Request) {
 		answer, err := a.pair(w, r)
 		if err == nil {
 			web.JSON(w, http.StatusCreated, answer)
 			return
 		}
-		source := sourceNetwork(r)
-		limiter, known := failures.Get(source)
-		if !known {
-			limiter = rate.NewLimiter(rate.Every(failureEvery), failureBurst)
-			failures.Set(source, limiter)
-		}
-		if limiter.Allow() {
-			a.Log.Warn().Stringer("from", source.Addr()).Str("code", string(fault.Public(err).Code)).Msg("pairing refused")
+		if source := throttle.Source(r); failures.Allow(source) {
+			a.Log.Warn().Str("from", source).Str("code", string(fault.Public(err).Code)).Msg("pairing refused")
 		} else {
 			err = fault.New(fault.RateLimited, `Too many pairings from this address have failed. A new code from "nexusd pair" still works.`)
 		}
@@ -95,11 +86,4 @@ func (a *API) pair(w http.ResponseWriter, r *http.Request) (wire.PairResponse, e
 	_ = a.Audit.AddNow(audit.Record{Who: "pairing code", Action: "node.pair", Node: summary.Name, NodeID: node.ID})
 	a.Log.Info().Str("node", summary.Name).Msg("node paired")
 	return wire.PairResponse{Node: summary, DeviceToken: token, BrokerID: a.BrokerID}, nil
-}
-
-// sourceNetwork counts an IPv6 /64 as one address, since one host has all of it.
-func sourceNetwork(r *http.Request) netip.Prefix {
-	address := web.Source(r)
-	network, _ := address.Prefix(min(address.BitLen(), 64))
-	return network
 }

@@ -63,3 +63,19 @@ func (a *API) revokeToken(r request) (any, error) {
 	a.record(r, audit.Record{Action: "token.revoke", Subject: token.Name + " " + token.ID})
 	return token, nil
 }
+
+// GrantList answers GET /v1/grants.
+type GrantList struct {
+	Grants []access.Grant `json:"grants"`
+}
+
+func (a *API) listGrants(request) (any, error) { return GrantList{a.Access.Grants()}, nil }
+
+func (a *API) revokeGrant(r request) (any, error) {
+	grant, err := a.Access.RevokeGrant(r.PathValue("grant"))
+	if err != nil {
+		return nil, err
+	}
+	a.record(r, audit.Record{Action: "grant.revoke", Subject: grant.Name + " " + grant.ID})
+	return grant, nil
+}

@@ -34,7 +34,7 @@ func write(t *testing.T, s store.Store, retention Retention, count int, add func
 	if err != nil {
 		t.Fatal(err)
 	}
-	return records
+	return records.Records
 }
 
 func addNow(l *Log, record Record) {

@@ -28,6 +28,8 @@ type Definition struct {
 	// Original is the name by which its server knows it.
 	Original string
 	ReadOnly bool
+	// Destructive is what MCP assumes of a tool that does not say otherwise.
+	Destructive bool
 	// Aliases has the tool's own name for each argument that is listed under another, such as its node_id.
 	Aliases map[string]string
 	// Headers are those that its own schema asks for.
@@ -75,8 +77,14 @@ func parseDefinition(raw mcp.Raw) (*Definition, error) {
 	if output := members.Get("outputSchema"); output != nil && !compiles(output) {
 		members.Take("outputSchema") // the tool works without it
 	}
-	d.members, d.ReadOnly = members, members.Object("annotations").Flag("readOnlyHint")
+	d.members, d.ReadOnly, d.Destructive = members, members.Object("annotations").Flag("readOnlyHint"), IsDestructive(members)
 	return d, nil
+}
+
+// IsDestructive reads a definition's annotations.
+func IsDestructive(definition mcp.Object) bool {
+	annotations := definition.Object("annotations")
+	return !annotations.Flag("readOnlyHint") && string(annotations.Get("destructiveHint")) != "false"
 }
 
 // Central checks the definition of a central tool, which is listed as it is.

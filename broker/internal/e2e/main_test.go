@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
+	"log/slog"
 	"os"
 	"strings"
 	"sync"
@@ -32,6 +33,7 @@ func run(m *testing.M) int {
 	} {
 		must(os.Setenv(name, value))
 	}
+	slog.SetLogLoggerLevel(slog.LevelError) // as the commands do
 	binDir = value(os.MkdirTemp("", "nexusd-bin-"))
 	defer os.RemoveAll(binDir)
 	if code := m.Run(); code != 0 {

@@ -61,7 +61,7 @@ func TestPlainHTTPIsTakenOnlyFromTrustedProxies(t *testing.T) {
 	for peer, allowed := range map[string]bool{"192.0.2.9:1": true, "[::ffff:192.0.2.9]:1": true, "127.0.0.1:1": true, "198.51.100.1:1": false} {
 		r := httptest.NewRequest(http.MethodGet, "http://example.com/", nil)
 		r.RemoteAddr, r.Header["X-Forwarded-For"] = peer, []string{"192.0.2.1"}
-		if err := s.check(r); (err == nil) != allowed {
+		if err := s.check(r, func(string) bool { return false }); (err == nil) != allowed {
 			t.Errorf("%s: %v", peer, err)
 		}
 	}

@@ -14,9 +14,10 @@ import (
 
 // Guard checks where a request came from and which host it is for. Behind it,
 // RemoteAddr and Host are the client's even when a trusted proxy passed them on.
-func (e *Edge) Guard(next http.Handler) http.Handler {
+// Pages of any site may call the paths that anyOrigin names.
+func (e *Edge) Guard(anyOrigin func(path string) bool, next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if err := e.settings.check(r); err != nil {
+		if err := e.settings.check(r, anyOrigin); err != nil {
 			web.Error(w, r, err)
 			return
 		}
@@ -24,7 +25,7 @@ func (e *Edge) Guard(next http.Handler) http.Handler {
 	})
 }
 
-func (s *settings) check(r *http.Request) error {
+func (s *settings) check(r *http.Request, anyOrigin func(path string) bool) error {
 	if len(s.proxies) > 0 {
 		if peer := web.Source(r); s.trusts(peer) {
 			s.believeProxy(r)
@@ -39,7 +40,7 @@ func (s *settings) check(r *http.Request) error {
 			"This broker does not answer to the host %.100q. If it should, set --public-url; behind a proxy, pass the Host header on.", host)
 	}
 	for _, origin := range r.Header["Origin"] {
-		if !s.allowsOrigin(origin, local) {
+		if !s.allowsOrigin(origin, local) && !anyOrigin(r.URL.Path) {
 			return fault.New(fault.Forbidden, "Pages from %.100q may not call this broker.", origin)
 		}
 	}

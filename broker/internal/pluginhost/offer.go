@@ -51,6 +51,17 @@ func (p *plugin) centralTool(v *version, declared *pb.Tool) *tools.CentralTool {
 		Allows: func(caller *access.Principal) bool {
 			return v.enabled && malformed == nil && v.Allows(callerOf(caller), declared)
 		},
+		Destroys: func(ctx context.Context, arguments mcp.Raw) (bool, error) {
+			if destructive := catalog.IsDestructive(definition); !destructive || declared.GetAccess() != pb.Access_ACCESS_PER_CALL {
+				return destructive, nil
+			}
+			var onlyReads bool
+			_, err := p.call(ctx, func(in *hostcore.Instance) (_ []byte, err error) {
+				onlyReads, err = in.OnlyReads(ctx, declared.GetName(), arguments)
+				return nil, err
+			})
+			return !onlyReads, err
+		},
 		Call: func(ctx context.Context, caller *access.Principal, arguments mcp.Raw, progress func(mcp.Raw)) (mcp.Raw, error) {
 			var report func([]byte)
 			if progress != nil {

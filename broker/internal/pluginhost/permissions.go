@@ -8,6 +8,22 @@ import (
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 )
 
+// Permission is one that a plugin declares.
+type Permission struct {
+	// Name is PLUGIN.NAME.
+	Name, Description string
+}
+
+// Permissions lists those of all plugins.
+func (h *Host) Permissions() (all []Permission) {
+	for _, p := range h.sorted() {
+		for _, permission := range p.version.Load().GetPermissions() {
+			all = append(all, Permission{p.name + "." + permission.GetName(), permission.GetDescription()})
+		}
+	}
+	return all
+}
+
 // PermissionsFor returns those of a new credential: the ones that its scope asks
 // for, and the standard ones that come with such a scope, less without.
 func (h *Host) PermissionsFor(scope access.Scope, without []string) ([]string, error) {

@@ -16,6 +16,9 @@ import (
 	"github.com/rs/zerolog"
 )
 
+// LockFile is in every data directory that has been opened.
+const LockFile = "lock"
+
 const (
 	conflictRetries = 16
 	collectEvery    = 10 * time.Minute
@@ -35,7 +38,7 @@ func Open(dataDir string, log zerolog.Logger) (_ Store, err error) {
 	if err := os.MkdirAll(dbDir, 0o700); err != nil {
 		return nil, fmt.Errorf("cannot create the data directory: %w", err)
 	}
-	s := &badgerStore{lock: flock.New(filepath.Join(dataDir, "lock"))}
+	s := &badgerStore{lock: flock.New(filepath.Join(dataDir, LockFile))}
 	if locked, err := s.lock.TryLock(); err != nil {
 		return nil, fmt.Errorf("cannot lock the data directory: %w", err)
 	} else if !locked {

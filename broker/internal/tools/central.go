@@ -24,7 +24,9 @@ type CentralTool struct {
 	Definition mcp.Object
 	// Allows judges all of a caller's scope but its tool patterns.
 	Allows func(*access.Principal) bool
-	Call   func(ctx context.Context, caller *access.Principal, arguments mcp.Raw, progress func(mcp.Raw)) (mcp.Raw, error)
+	// Destroys judges one call.
+	Destroys func(ctx context.Context, arguments mcp.Raw) (bool, error)
+	Call     func(ctx context.Context, caller *access.Principal, arguments mcp.Raw, progress func(mcp.Raw)) (mcp.Raw, error)
 }
 
 // UsableBy reports whether caller may see and call the tool.
@@ -86,7 +88,9 @@ func (s *Service) callCentral(ctx context.Context, caller *access.Principal, req
 	case request.Endpoint == "" && s.ownTool(request.Tool) != nil:
 		result, err = s.ownTool(request.Tool)(ctx, caller, request, arguments)
 	case tool != nil && tool.Name == request.Tool && tool.UsableBy(caller):
-		result, err = tool.Call(ctx, caller, arguments.JSON(), request.progress())
+		if err = s.approveCentral(ctx, caller, request, tool, arguments.JSON()); err == nil {
+			result, err = tool.Call(ctx, caller, arguments.JSON(), request.progress())
+		}
 	case tool != nil || request.Endpoint != "":
 		err = errUnknownTool(request.Tool)
 	default:

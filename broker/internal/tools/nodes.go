@@ -2,10 +2,12 @@ package tools
 
 import (
 	"context"
+	"net/http"
 	"time"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/audit"
 	"github.com/nexusd/nexusd/broker/internal/catalog"
@@ -53,6 +55,11 @@ func (s *Service) RequestNode(ctx context.Context, caller *access.Principal, req
 	record.Node, record.NodeID = node.Record().Name, node.ID
 	ctx, release := caller.Bind(ctx)
 	defer release()
+	if caller.Scope.Approve && request.Method != http.MethodGet {
+		if err := s.awaitApproval(ctx, caller, Request{Via: request.Via}, node, wire.Call{Tool: request.Method, Arguments: mcp.Encode(map[string]any{"target": request.Target, "body": request.Body})}); err != nil {
+			return nil, err
+		}
+	}
 	if answer, err = node.Link.Request(ctx, request.Method, request.Target, request.Body); err == nil {
 		_, err = s.checkResult(answer)
 	}

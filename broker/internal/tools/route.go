@@ -36,14 +36,14 @@ func errUnknownTool(name string) error {
 
 // address finds where a request goes, and gives a tool its own name and arguments. With
 // an error it still returns the node that was asked for, which is for the audit log only.
-func (s *Service) address(caller *access.Principal, request Request, arguments mcp.Object) (node *fleet.Node, call wire.Call, err error) {
+func (s *Service) address(caller *access.Principal, request Request, arguments mcp.Object) (node *fleet.Node, call wire.Call, destructive bool, err error) {
 	var tool *catalog.Tool
 	switch node = request.Node; {
 	case request.Method != "":
 		if refusal := s.CheckBeyondTools(caller, request.Place, request.Method); refusal != nil {
-			return node, call, refusal
+			return node, call, false, refusal
 		}
-		return node, wire.Call{Server: request.Server, Method: request.Method}, nil
+		return node, wire.Call{Server: request.Server, Method: request.Method}, false, nil
 	case node != nil:
 		if tool = s.toolAt(caller, request.Place, request.Tool); tool == nil {
 			err = errUnknownTool(request.Tool)
@@ -57,14 +57,14 @@ func (s *Service) address(caller *access.Principal, request Request, arguments m
 		node, tool, err = s.route(caller, request.Tool, mcp.Unquote(arguments.Take(catalog.NodeID)))
 	}
 	if err != nil {
-		return node, call, err
+		return node, call, false, err
 	}
 	for i := range arguments {
 		if own, renamed := tool.Aliases[arguments[i].Name]; renamed && request.Node == nil {
 			arguments[i].Name = own
 		}
 	}
-	return node, wire.Call{Server: tool.Server, Tool: tool.Original, Arguments: arguments.JSON()}, nil
+	return node, wire.Call{Server: tool.Server, Tool: tool.Original, Arguments: arguments.JSON()}, tool.Destructive, nil
 }
 
 func (s *Service) route(caller *access.Principal, name, wanted string) (*fleet.Node, *catalog.Tool, error) {

@@ -1,5 +1,5 @@
-// Package tools is the one path of every call: it authorizes, routes, signs
-// download links and audits. Every door goes through it.
+// Package tools is the one path of every call: it authorizes, awaits approval,
+// routes, signs download links and audits. Every door goes through it.
 package tools
 
 import (
@@ -13,6 +13,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/approval"
 	"github.com/nexusd/nexusd/broker/internal/audit"
 	"github.com/nexusd/nexusd/broker/internal/beacon"
 	"github.com/nexusd/nexusd/broker/internal/catalog"
@@ -27,6 +28,7 @@ type Options struct {
 	Fleet     *fleet.Fleet
 	Downloads *download.Service
 	Audit     *audit.Log
+	Approvals *approval.Queue
 	MaxResult int64
 	MaxDepth  int
 	// MaxListed is how many tools /mcp lists, unless the central ones are more.
@@ -118,9 +120,12 @@ func (s *Service) call(ctx context.Context, caller *access.Principal, request Re
 		}
 	}
 
-	node, call, err := s.address(caller, request, arguments)
+	node, call, destructive, err := s.address(caller, request, arguments)
 	if node != nil {
 		record.Node, record.NodeID = node.Record().Name, node.ID
+	}
+	if err == nil && destructive && caller.Scope.Approve {
+		err = s.awaitApproval(ctx, caller, request, node, call)
 	}
 	if err != nil {
 		return nil, err

@@ -3,6 +3,7 @@ package web
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"net/http"
 	"net/netip"
@@ -21,7 +22,7 @@ func Status(code fault.Code) int {
 		return http.StatusBadRequest
 	case fault.Unauthorized, fault.PairingCodeInvalid:
 		return http.StatusUnauthorized
-	case fault.Forbidden, fault.NodeDisabled:
+	case fault.Forbidden, fault.NotApproved, fault.NodeDisabled:
 		return http.StatusForbidden
 	case fault.NotFound, fault.UnknownNode, fault.UnknownTool:
 		return http.StatusNotFound
@@ -50,20 +51,26 @@ func JSON(w http.ResponseWriter, status int, value any) {
 	_, _ = w.Write(append(mcp.Encode(value), '\n')) // the client has left
 }
 
-// Error answers with what the caller may know of err, and logs a cause that it
-// may not. The log names the route, because a URL can be a credential.
+// Error answers with what the caller may know of err.
 func Error(w http.ResponseWriter, r *http.Request, err error) {
-	failure := fault.Public(err)
-	status := Status(failure.Code)
+	status, failure := Explain(w, r, err)
+	JSON(w, status, fault.Body{Error: failure})
+}
+
+// Explain sets the headers that go with err, and logs a cause that the caller
+// may not know. The log names the route, because a URL can be a credential.
+func Explain(w http.ResponseWriter, r *http.Request, err error) (status int, failure *fault.Error) {
+	failure = fault.Public(err)
+	status = Status(failure.Code)
 	switch status {
 	case http.StatusInternalServerError:
 		zerolog.Ctx(r.Context()).Error().Err(err).Str("route", r.Pattern).Msg("request failed")
 	case http.StatusUnauthorized:
-		w.Header().Set("WWW-Authenticate", `Bearer realm="nexusd"`)
+		w.Header().Set("WWW-Authenticate", cmp.Or(w.Header().Get("WWW-Authenticate"), `Bearer realm="nexusd"`))
 	case http.StatusTooManyRequests, http.StatusServiceUnavailable:
 		w.Header().Set("Retry-After", "5")
 	}
-	JSON(w, status, fault.Body{Error: failure})
+	return status, failure
 }
 
 // Bearer returns the request's bearer token, or "".

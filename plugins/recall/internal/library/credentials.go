@@ -31,7 +31,7 @@ var credentialShapes = []struct {
 	{"a Hugging Face token", regexp.MustCompile(`hf_([A-Za-z0-9]{34,})`)},
 	{"a Tailscale key", regexp.MustCompile(`tskey-[a-z]+-([A-Za-z0-9]{8,}-[A-Za-z0-9]{20,})`)},
 	{"a signed token (JWT)", regexp.MustCompile(`eyJ[\w-]{10,}\.eyJ[\w-]{10,}\.([\w-]{20,})`)},
-	{"a Nexusd token", regexp.MustCompile(`nx[mdp]_([a-z0-9]{40,})`)},
+	{"a Nexusd token", regexp.MustCompile(`nx[acdkmoprs]_([a-z0-9]{40,})`)},
 }
 
 // checkCredentials refuses text that holds a credential, and does not repeat it.

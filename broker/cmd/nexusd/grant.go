@@ -1,0 +1,53 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/nexusd/nexusd/agentlink/cmdkit"
+	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/api"
+)
+
+func grantCommand(client *api.Client) *cobra.Command {
+	list := &cobra.Command{
+		Use: "list", Aliases: []string{"ls"}, Short: "List the grants, with their last use", Args: cmdkit.Args(0, 0),
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			var list api.GrantList
+			names, err := nodeNames(cmd.Context(), client)
+			if err := cmp.Or(err, client.Do(cmd.Context(), http.MethodGet, "/v1/grants", nil, &list)); err != nil {
+				return err
+			}
+			return cmdkit.Print(cmd, list.Grants, func(w io.Writer) { printGrants(w, list.Grants, names) })
+		},
+	}
+	revoke := &cobra.Command{
+		Use: "revoke ID", Short: "End a grant, with its open calls and download links", Args: cmdkit.Args(1, 1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			var grant access.Grant
+			if err := client.Do(cmd.Context(), http.MethodDelete, "/v1/grants/"+url.PathEscape(args[0]), nil, &grant); err != nil {
+				return err
+			}
+			return cmdkit.Print(cmd, grant, func(w io.Writer) { fmt.Fprintf(w, "Revoked the grant of %q (%s).\n", grant.Name, grant.ID) })
+		},
+	}
+	return group("grant", "List and revoke what you have allowed OAuth clients", list, revoke)
+}
+
+func printGrants(w io.Writer, grants []access.Grant, nodeNames map[string]string) {
+	if len(grants) == 0 {
+		fmt.Fprintln(w, "There is no grant. A client gets one when you allow it on the consent page.")
+		return
+	}
+	rows := [][]string{append(tokenColumns(), "LAST USED", "REDIRECT")}
+	for _, grant := range grants {
+		rows = append(rows, append(tokenRow(grant.Token, nodeNames), grant.LastUsed.Local().Format(time.DateTime), grant.RedirectURI))
+	}
+	table(w, rows)
+}

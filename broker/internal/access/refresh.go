@@ -1,0 +1,118 @@
+package access
+
+import (
+	"encoding/hex"
+	"errors"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/nexusd/nexusd/broker/internal/store"
+)
+
+// kept bounds a grant's access tokens, and its refresh tokens that are within their grace.
+const kept = 32
+
+// Why a refresh token is refused. After ErrReused its grant is revoked.
+var (
+	ErrNoGrant = errors.New("the refresh token is unknown, or its grant has ended")
+	ErrReused  = errors.New("the refresh token was used before, so its grant is revoked")
+)
+
+// Lives are those of a grant's tokens.
+type Lives struct {
+	Access time.Duration
+	// Grace is how long a refresh token still works once it has been replaced, for processes that share it.
+	Grace time.Duration
+}
+
+// Issued is a grant with its newest tokens.
+type Issued struct {
+	Grant
+	AccessToken, RefreshToken string
+}
+
+// CreateGrant gives grant its id and its first tokens.
+func (r *Registry) CreateGrant(grant Grant, lives Lives) (Issued, error) {
+	r.changing.Lock()
+	defer r.changing.Unlock()
+	for _, old := range slices.Collect(maps.Values(r.grants)) {
+		if old.ended() {
+			if _, err := r.dropGrant(old); err != nil {
+				return Issued{}, err
+			}
+		}
+	}
+	grant.ID, grant.CreatedAt = NewID(grantIDPrefix), time.Now().UTC().Truncate(time.Second)
+	family, familyHash := NewSecret("nxr_")
+	first, _ := NewSecret("")
+	record := grantRecord{Grant: grant, Family: familyHash}
+	return r.issue(newLiveGrant(record), record, family+"."+first, lives)
+}
+
+func (r *Registry) issue(g *liveGrant, next grantRecord, refresh string, lives Lives) (Issued, error) {
+	secret, hash := NewSecret("nxa_")
+	now := time.Now()
+	next.Refresh, next.Access = HashOf(refresh), append(newest(next.Access, now), datedHash{hash, now.Add(lives.Access)})
+	g.used.Store(now.Unix())
+	return Issued{next.Grant, secret, refresh}, r.saveGrant(g, next)
+}
+
+// newest returns a copy of those after a time, with room for one more.
+func newest(all []datedHash, after time.Time) []datedHash {
+	return slices.DeleteFunc(slices.Clone(all[max(len(all)-kept+1, 0):]), func(h datedHash) bool { return !h.Time.After(after) })
+}
+
+// successor is computed, so that it can be given again although only hashes are stored.
+func (r *Registry) successor(refresh string) string {
+	family, _, _ := strings.Cut(refresh, ".")
+	return family + "." + hex.EncodeToString(store.Sign(r.refreshKey, refresh)[:24])
+}
+
+// grantOf needs Registry.changing. It takes either kind of token.
+func (r *Registry) grantOf(clientID, token string) *liveGrant {
+	family, _, _ := strings.Cut(token, ".")
+	if g := r.grantsByHash[HashOf(family)]; g != nil && g.record.ClientID == clientID {
+		return g
+	}
+	return nil
+}
+
+// Refresh replaces a refresh token, and issues an access token. check may refuse first.
+// With ErrReused it also returns the grant.
+func (r *Registry) Refresh(clientID, refresh string, lives Lives, check func(Grant) error) (Issued, error) {
+	r.changing.Lock()
+	defer r.changing.Unlock()
+	g := r.grantOf(clientID, refresh)
+	if g == nil || g.ended() || !strings.HasPrefix(refresh, "nxr_") {
+		return Issued{}, ErrNoGrant
+	}
+	if err := check(g.record.Grant); err != nil {
+		return Issued{}, err
+	}
+	next, hash, since := g.record, HashOf(refresh), time.Now().Add(-lives.Grace)
+	if hash == next.Refresh {
+		next.Replaced = append(newest(next.Replaced, since), datedHash{hash, time.Now()})
+		return r.issue(g, next, r.successor(refresh), lives)
+	}
+	if at := slices.IndexFunc(next.Replaced, func(h datedHash) bool { return h.Hash == hash && h.Time.After(since) }); at >= 0 {
+		for range next.Replaced[at:] {
+			refresh = r.successor(refresh)
+		}
+		return r.issue(g, next, refresh, lives)
+	}
+	grant, err := r.dropGrant(g)
+	return Issued{Grant: grant}, errors.Join(ErrReused, err)
+}
+
+// Surrender revokes the grant of a client's token, if there is one.
+func (r *Registry) Surrender(clientID, token string) (grant Grant, found bool, err error) {
+	r.changing.Lock()
+	defer r.changing.Unlock()
+	g := r.grantOf(clientID, token)
+	if g != nil {
+		grant, err = r.dropGrant(g)
+	}
+	return grant, g != nil, err
+}

@@ -1,0 +1,140 @@
+// Package approval holds calls until the owner allows or denies them. Their arguments stay in memory.
+package approval
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/audit"
+)
+
+const callerCalls, allCalls, allBytes = 64, 256, 64 << 20
+
+// Call is one that waits.
+type Call struct {
+	ID     string `json:"id"`
+	Who    string `json:"who"`
+	WhoID  string `json:"who_id"`
+	Via    string `json:"via,omitempty"`
+	Tool   string `json:"tool"`
+	Node   string `json:"node,omitempty"`
+	NodeID string `json:"node_id,omitempty"`
+	Server string `json:"server,omitempty"`
+	// Arguments are those that the tool would get, and Extra the request's other params.
+	Arguments mcp.Raw   `json:"arguments"`
+	Extra     mcp.Raw   `json:"extra,omitempty"`
+	ExpiresAt time.Time `json:"expires_at"`
+}
+
+type held struct {
+	Call
+	verdict chan error
+}
+
+// Queue is the calls that wait.
+type Queue struct {
+	Audit    *audit.Log
+	Patience time.Duration
+
+	mu     sync.Mutex
+	calls  []*held // the oldest first
+	closed bool
+}
+
+// Hold returns nil only if the owner has allowed the call.
+func (q *Queue) Hold(ctx context.Context, call Call) error {
+	call.ID, call.ExpiresAt = access.NewID("call_"), time.Now().Add(q.Patience).UTC()
+	h := &held{call, make(chan error, 1)}
+	if err := q.add(h); err != nil {
+		return err
+	}
+	select {
+	case verdict := <-h.verdict:
+		return verdict
+	case <-time.After(q.Patience):
+	case <-ctx.Done():
+	}
+	switch {
+	case q.take(h.ID) == nil && ctx.Err() == nil: // the owner was just in time
+		return <-h.verdict
+	case ctx.Err() != nil:
+		return context.Cause(ctx)
+	}
+	return fault.New(fault.NotApproved, "This credential's calls need the owner's approval, which did not come within %v. The call did not run.", q.Patience)
+}
+
+func (q *Queue) add(h *held) error {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	own, size := 0, 0
+	for _, other := range q.calls {
+		if size += len(other.Arguments) + len(other.Extra); other.WhoID == h.WhoID {
+			own++
+		}
+	}
+	switch {
+	case q.closed:
+		return errClosed
+	case own >= callerCalls || len(q.calls) >= allCalls || size >= allBytes:
+		return fault.New(fault.RateLimited, "Too many calls are waiting for the owner's approval. This one did not run.")
+	}
+	q.calls = append(q.calls, h)
+	return nil
+}
+
+var errClosed = fault.New(fault.NotApproved, "The broker is stopping, so the owner cannot approve this call. It did not run.")
+
+// Close fails the calls that wait, and all later ones.
+func (q *Queue) Close() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	for _, h := range q.calls {
+		h.verdict <- errClosed
+	}
+	q.calls, q.closed = nil, true
+}
+
+func (q *Queue) take(id string) (h *held) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if at := slices.IndexFunc(q.calls, func(h *held) bool { return h.ID == id }); at >= 0 {
+		h = q.calls[at]
+		q.calls = slices.Delete(q.calls, at, at+1)
+	}
+	return h
+}
+
+// List returns the calls that wait, the oldest first.
+func (q *Queue) List() []Call {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	calls := make([]Call, len(q.calls))
+	for i, h := range q.calls {
+		calls[i] = h.Call
+	}
+	return calls
+}
+
+// Decide lets a call run, or fails it. The decision is on disk first.
+func (q *Queue) Decide(by *access.Principal, id string, allow bool) (Call, error) {
+	h := q.take(id)
+	if h == nil {
+		return Call{}, fault.New(fault.NotFound, `No call with that id is waiting: it may have expired, or its client has left. "nexusd approval list" shows those that are.`)
+	}
+	record := audit.Record{Who: by.Name, WhoID: by.ID, Action: "approval.deny", Tool: h.Tool, Node: h.Node, NodeID: h.NodeID, Subject: h.Who + " " + h.WhoID}
+	if allow {
+		record.Action = "approval.allow"
+	}
+	err := q.Audit.AddNow(record)
+	if allow && err == nil {
+		h.verdict <- nil
+	} else {
+		h.verdict <- fault.New(fault.NotApproved, "The owner denied this call, so it did not run. Do not repeat it unless they ask you to.")
+	}
+	return h.Call, err
+}

@@ -1,0 +1,89 @@
+package owner
+
+import (
+	"cmp"
+	"crypto/hmac"
+	"crypto/rand"
+	"encoding/hex"
+	"net/http"
+	"strings"
+	"time"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/broker/internal/store"
+)
+
+// CSRFHeader and CSRFField carry a sign-in's CSRFToken: in a script's request, and in a form.
+const CSRFHeader, CSRFField = "X-Csrf-Token", "csrf_token"
+
+const (
+	signInCookie, browserCookie = "nexusd_sign_in", "nexusd_browser"
+	browserLife                 = 365 * 24 * time.Hour
+)
+
+var (
+	// ErrSignedOut is a request that has no sign-in.
+	ErrSignedOut = fault.New(fault.Unauthorized, "You are not signed in.")
+	errForged    = fault.New(fault.Forbidden, "The request did not come from this broker's own page, so nothing was changed. Load the page again.")
+)
+
+func (a *Account) sign(text string) string { return hex.EncodeToString(store.Sign(a.key, text)[:24]) }
+
+// cookie has, over HTTPS, the prefix that keeps other hosts of the domain from setting it.
+func (a *Account) cookie(name, value string, life time.Duration) *http.Cookie {
+	secure := strings.HasPrefix(a.opts.PublicURL, "https:")
+	if secure {
+		name = "__Host-" + name
+	}
+	// Lax, since an OAuth client sends the browser here from its own site.
+	return &http.Cookie{Name: name, Value: value, Path: "/", MaxAge: int(life.Seconds()), Secure: secure, HttpOnly: true, SameSite: http.SameSiteLaxMode} //nolint:gosec // plain HTTP is for loopback
+}
+
+func (a *Account) valueOf(r *http.Request, name string) string {
+	if sent, err := r.Cookie(a.cookie(name, "", 0).Name); err == nil {
+		return sent.Value
+	}
+	return ""
+}
+
+func (a *Account) setCookies(w http.ResponseWriter, r *http.Request, secret string) {
+	browser, known := a.browserOf(r)
+	if !known {
+		browser = rand.Text()
+	}
+	http.SetCookie(w, a.cookie(signInCookie, secret, signInLife))
+	http.SetCookie(w, a.cookie(browserCookie, browser+"."+a.sign("browser "+browser), browserLife))
+}
+
+// browserOf recognises a browser that has once signed in. That opens nothing.
+func (a *Account) browserOf(r *http.Request) (id string, known bool) {
+	id, signature, _ := strings.Cut(a.valueOf(r, browserCookie), ".")
+	return id, hmac.Equal([]byte(signature), []byte(a.sign("browser "+id)))
+}
+
+// SignOut ends the browser's own sign-in.
+func (a *Account) SignOut(w http.ResponseWriter, s *SignIn) error {
+	http.SetCookie(w, a.cookie(signInCookie, "", -time.Second))
+	return a.End(s.Principal, s.ID)
+}
+
+// CheckOrigin refuses a change that a browser says another site asked for. It is for forms that come before a sign-in.
+func CheckOrigin(r *http.Request) error {
+	if new(http.CrossOriginProtection).Check(r) != nil {
+		return errForged
+	}
+	return nil
+}
+
+// Recognise returns a request's sign-in. A form must have been parsed already.
+func (a *Account) Recognise(r *http.Request) (*SignIn, error) {
+	s := a.find(a.valueOf(r, signInCookie))
+	switch token := cmp.Or(r.Header.Get(CSRFHeader), r.PostForm.Get(CSRFField)); {
+	case s == nil:
+		return nil, ErrSignedOut
+	case r.Method == http.MethodGet || r.Method == http.MethodHead:
+	case CheckOrigin(r) != nil || !hmac.Equal([]byte(token), []byte(s.CSRFToken)):
+		return nil, errForged
+	}
+	return s, nil
+}

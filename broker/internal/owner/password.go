@@ -1,0 +1,72 @@
+package owner
+
+import (
+	"context"
+	"crypto/rand"
+	"crypto/subtle"
+	"unicode/utf8"
+
+	"golang.org/x/crypto/argon2"
+	"golang.org/x/text/unicode/norm"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+)
+
+// ShortestPassword is in characters.
+const ShortestPassword = 10
+
+const (
+	longestPassword = 1024
+	// Each hash takes 64 MiB, so few run at once, and few wait.
+	hashing, waiting = 2, 16
+)
+
+// passwordHash is Argon2id, with its costs, so that they can rise later.
+type passwordHash struct {
+	Salt    []byte `json:"salt"`
+	Sum     []byte `json:"sum"`
+	Time    uint32 `json:"time"`
+	KiB     uint32 `json:"kib"`
+	Threads uint8  `json:"threads"`
+}
+
+// hasher bounds the memory that passwords take.
+type hasher struct{ admitted, running chan struct{} }
+
+func newHasher() hasher {
+	return hasher{make(chan struct{}, hashing+waiting), make(chan struct{}, hashing)}
+}
+
+// sum lets a browser that is known wait in any case, or a flood would lock the owner out.
+func (h hasher) sum(ctx context.Context, password string, like passwordHash, known bool) ([]byte, error) {
+	select {
+	case h.admitted <- struct{}{}:
+		defer func() { <-h.admitted }()
+	default:
+		if !known {
+			return nil, fault.New(fault.RateLimited, "Too many sign-ins are being checked. Try again in a moment.")
+		}
+	}
+	select {
+	case h.running <- struct{}{}:
+		defer func() { <-h.running }()
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+	// Keyboards differ in how they spell the same letters.
+	return argon2.IDKey([]byte(norm.NFKC.String(password)), like.Salt, like.Time, like.KiB, like.Threads, 32), nil
+}
+
+func (h hasher) hash(ctx context.Context, password string) (hash passwordHash, err error) {
+	if length := utf8.RuneCountInString(password); length < ShortestPassword || length > longestPassword {
+		return hash, fault.New(fault.InvalidArgument, "A password must have %d to %d characters.", ShortestPassword, longestPassword)
+	}
+	hash = passwordHash{Salt: []byte(rand.Text()), Time: 3, KiB: 64 << 10, Threads: 2}
+	hash.Sum, err = h.sum(ctx, password, hash, true)
+	return hash, err
+}
+
+func (h hasher) matches(ctx context.Context, password string, hash passwordHash, known bool) (bool, error) {
+	sum, err := h.sum(ctx, password, hash, known)
+	return err == nil && subtle.ConstantTimeCompare(sum, hash.Sum) == 1, err
+}

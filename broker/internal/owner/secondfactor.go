@@ -1,0 +1,58 @@
+package owner
+
+import (
+	"context"
+	"net/url"
+	"strings"
+	"time"
+
+	"github.com/pquerna/otp"
+	"github.com/pquerna/otp/hotp"
+	"github.com/pquerna/otp/totp"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+)
+
+const stepSeconds = 30
+
+// NewSecondFactor returns a TOTP key to show. It counts once EnableSecondFactor has had a code of it.
+func (a *Account) NewSecondFactor() (*otp.Key, error) {
+	r := a.current()
+	public, err := url.Parse(r.PublicURL)
+	if err != nil {
+		return nil, err
+	}
+	return totp.Generate(totp.GenerateOpts{Issuer: "Nexusd", AccountName: r.User + "@" + public.Hostname()})
+}
+
+// spendCode takes a code of this time step or the one on either side, and each only once.
+func (r *record) spendCode(secret, code string) bool {
+	now := time.Now().Unix() / stepSeconds
+	for step := max(now-1, r.LastStep+1); step <= now+1; step++ {
+		if hotp.Validate(strings.ReplaceAll(code, " ", ""), uint64(step), secret) {
+			r.LastStep = step
+			return true
+		}
+	}
+	return false
+}
+
+// EnableSecondFactor demands a code at every later sign-in.
+func (a *Account) EnableSecondFactor(ctx context.Context, s *SignIn, password, secret, code string) error {
+	return a.reauthorized(ctx, s, password, "owner.second_factor.on", func(r *record) error {
+		const shortestSecret = 32
+		if r.LastStep = 0; len(secret) < shortestSecret || !r.spendCode(secret, code) {
+			return fault.New(fault.InvalidArgument, "That is not the app's present code, so nothing was changed. Check the clock of both machines.")
+		}
+		r.SecondFactor = a.sealer.Seal([]byte(secret), recordKey)
+		return nil
+	})
+}
+
+// DisableSecondFactor undoes EnableSecondFactor.
+func (a *Account) DisableSecondFactor(ctx context.Context, s *SignIn, password string) error {
+	return a.reauthorized(ctx, s, password, "owner.second_factor.off", func(r *record) error {
+		r.SecondFactor = nil
+		return nil
+	})
+}
