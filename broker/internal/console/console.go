@@ -61,9 +61,8 @@ func New(opts Options) *Console {
 
 // Register adds the pages.
 func (c *Console) Register(mux *web.Mux) {
-	mux.Handle("GET /console/static/{file}", func(w http.ResponseWriter, r *http.Request) {
-		http.ServeFileFS(w, r, files, "static/"+r.PathValue("file"))
-	})
+	static, _ := fs.Sub(files, "static") // the name is sound
+	mux.Handle("GET /console/static/{file}", http.StripPrefix("/console/static", http.FileServerFS(static)).ServeHTTP)
 	for pattern, serve := range map[string]func(*visit) error{
 		"GET " + owner.SetUpPath: c.showSetUp, "POST " + owner.SetUpPath: c.setUp,
 		"GET " + signInPath: c.showSignIn, "POST " + signInPath: c.signIn,

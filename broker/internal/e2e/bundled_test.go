@@ -63,8 +63,10 @@ func (h *hub) crashPlugin(name string) {
 }
 
 // onDisk lists the files of the data directory that hold text.
-func (h *hub) onDisk(text string) (files []string) {
-	must(filepath.WalkDir(h.dataDir, func(path string, entry fs.DirEntry, err error) error {
+func (h *hub) onDisk(text string) []string { return filesWith(h.dataDir, text) }
+
+func filesWith(dir, text string) (files []string) {
+	must(filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
 		if err == nil && entry.Type().IsRegular() && bytes.Contains(value(os.ReadFile(path)), []byte(text)) {
 			files = append(files, path)
 		}

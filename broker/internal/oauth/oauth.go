@@ -72,7 +72,8 @@ func (s *Server) Register(mux *web.Mux) {
 			w.Header().Set("Access-Control-Allow-Origin", "*")
 			w.Header().Set("Cache-Control", "no-store")
 			_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(bodyTimeout)) // Read reports a dead connection
-			r.Body = http.MaxBytesReader(w, r.Body, maxBody)
+			// The library would take a secret from the query, which proxies log.
+			r.Body, r.URL.RawQuery = http.MaxBytesReader(w, r.Body, maxBody), ""
 			serve(w, r)
 		})
 		mux.Handle(http.MethodOptions+" "+path, func(w http.ResponseWriter, _ *http.Request) {

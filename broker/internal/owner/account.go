@@ -244,7 +244,7 @@ func (a *Account) reauthorized(ctx context.Context, s *SignIn, password, action 
 	}
 	checked := a.current().Password
 	if right, err := a.hasher.matches(ctx, password, checked, true); !right {
-		return cmp.Or[error](err, fault.New(fault.Forbidden, "The current password is wrong, so nothing was changed."))
+		return cmp.Or[error](err, fault.New(fault.InvalidArgument, "The current password is wrong, so nothing was changed."))
 	}
 	a.guesses.Forgive(s.ID)
 	err := a.change(func(r *record) error {

@@ -14,7 +14,10 @@ import (
 )
 
 // CSRFHeader and CSRFField carry a sign-in's CSRFToken: in a script's request, and in a form.
-const CSRFHeader, CSRFField = "X-Csrf-Token", "csrf_token"
+const (
+	CSRFHeader = "X-Csrf-Token"
+	CSRFField  = "csrf_token"
+)
 
 const (
 	signInCookie, browserCookie = "nexusd_sign_in", "nexusd_browser"

@@ -1,0 +1,116 @@
+//go:build browser
+
+package e2e
+
+import (
+	"cmp"
+	"context"
+	"flag"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/chromedp/cdproto/emulation"
+	"github.com/chromedp/cdproto/log"
+	"github.com/chromedp/chromedp"
+)
+
+var screenshots = flag.String("screenshots", "", "`folder` that gets a picture of each page that the browser tests check")
+
+// npmDir has the JavaScript tools, and the tests' own scripts.
+var npmDir = sync.OnceValue(func() string {
+	dir := filepath.Join(binDir, "npm")
+	must(os.CopyFS(dir, os.DirFS("testdata")))
+	if output, err := exec.Command(filepath.Join(moduleRoot, "scripts/internal/npm/install"), dir).CombinedOutput(); err != nil {
+		panic(fmt.Sprintf("%v: %s", err, output))
+	}
+	return dir
+})
+
+// tab is a new profile of Chromium, as wide as a phone, that can reach loopback only.
+type tab struct {
+	t   *testing.T
+	ctx context.Context
+}
+
+func newTab(t *testing.T) tab {
+	ctx, stopBrowser := chromedp.NewExecAllocator(context.Background(), append(chromedp.DefaultExecAllocatorOptions[:],
+		chromedp.ExecPath(value(exec.LookPath(cmp.Or(os.Getenv("CHROMIUM"), "chromium")))), chromedp.WSURLReadTimeout(patience),
+		chromedp.IgnoreCertErrors, chromedp.DisableGPU, chromedp.Flag("no-sandbox", os.Geteuid() == 0),
+		chromedp.Flag("disable-component-update", true), chromedp.Flag("disable-quic", true), chromedp.Flag("no-proxy-server", true),
+		chromedp.Flag("host-resolver-rules", "MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"),
+	)...)
+	complaints := &transcript{}
+	ctx, closeTab := chromedp.NewContext(ctx, chromedp.WithListener(func(event any) {
+		// A refused form is a failed load to the browser.
+		if added, ok := event.(*log.EventEntryAdded); ok && added.Entry.Level == log.EntryLevelError && added.Entry.Source != log.EntrySourceNetwork {
+			fmt.Fprintln(complaints, added.Entry.Text)
+		}
+	}))
+	t.Cleanup(func() {
+		closeTab()
+		stopBrowser()
+		equal(t, "the browser's complaints", complaints.String(), "")
+	})
+	must(chromedp.Do(ctx, chromedp.EmulateViewport(390, 800)))
+	return tab{t, ctx}
+}
+
+func inTab[T any](b tab, action chromedp.Action[T]) T {
+	b.t.Helper()
+	ctx, cancel := context.WithTimeout(b.ctx, patience)
+	defer cancel()
+	result, err := chromedp.Run(ctx, action)
+	if err != nil {
+		b.t.Fatalf("in the browser: %v", err)
+	}
+	return result
+}
+
+func (b tab) open(url string) { inTab(b, chromedp.Navigate(url)) }
+
+// fill types into fields: selectors and texts in turn.
+func (b tab) fill(fields ...string) {
+	b.t.Helper()
+	for i := 0; i < len(fields); i += 2 {
+		inTab(b, chromedp.SendKeys(chromedp.CSS(fields[i]), fields[i+1]))
+	}
+}
+
+func (b tab) tick(label string) {
+	b.t.Helper()
+	inTab(b, chromedp.Click(fmt.Sprintf(`//label[starts-with(normalize-space(), %q)]`, label)))
+}
+
+// press waits for the page that a button or link leads to.
+func (b tab) press(label string) {
+	b.t.Helper()
+	inTab(b, chromedp.Func(func(ctx context.Context, _ *chromedp.Target) error {
+		_, err := chromedp.RunResponse(ctx, chromedp.Click(fmt.Sprintf(`//*[self::button or self::a][normalize-space()=%q]`, label)))
+		return err
+	}))
+}
+
+func (b tab) text(selector chromedp.CSS) string {
+	b.t.Helper()
+	return inTab(b, chromedp.Text(selector))
+}
+
+// shows demands a page with these words that fits its window.
+func (b tab) shows(words ...string) {
+	b.t.Helper()
+	contains(b.t, b.text("body"), words...)
+	equal(b.t, "the page fits", inTab(b, chromedp.Evaluate[bool](`document.documentElement.scrollWidth <= innerWidth`)), true)
+	if *screenshots == "" {
+		return
+	}
+	for _, theme := range []string{"dark", "light"} {
+		value(chromedp.Call(b.ctx, emulation.SetEmulatedMedia, emulation.SetEmulatedMediaParams{Features: []*emulation.MediaFeature{{Name: "prefers-color-scheme", Value: theme}}}))
+		name := strings.Join(append(strings.Fields(words[0]), theme), "-") + ".png"
+		must(os.WriteFile(filepath.Join(*screenshots, name), inTab(b, chromedp.FullScreenshot(100)), 0o600))
+	}
+}

@@ -1,0 +1,169 @@
+package e2e
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"net/http"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/broker"
+	"github.com/nexusd/nexusd/broker/internal/owner"
+	"github.com/nexusd/nexusd/broker/internal/pluginhost"
+)
+
+// routeRules has, for the credentials that open them, every route of the broker.
+var routeRules = map[string][]string{
+	"token access-token": {"/mcp", "/mcp/{$}"},
+	"token":              {"/nodes/{node}/{server}/mcp", "/nodes/{node}/{server}/mcp/{$}"}, // the access token is one for /mcp
+	"api cookie": {
+		"/v1/", "POST /v1/pairing-codes", "GET /v1/nodes", "GET /v1/nodes/{node}", "PATCH /v1/nodes/{node}", "DELETE /v1/nodes/{node}",
+		"GET /v1/tokens", "POST /v1/tokens", "DELETE /v1/tokens/{token}", "GET /v1/grants", "DELETE /v1/grants/{grant}",
+		"GET /v1/approvals", "POST /v1/approvals/{call}/allow", "POST /v1/approvals/{call}/deny", "GET /v1/owner", "DELETE /v1/owner/sign-ins/{id}",
+		"GET /v1/tools", "POST /v1/tools/{tool}/call", "GET /v1/audit", "GET /v1/plugins", "GET /v1/plugins/{plugin}", "DELETE /v1/plugins/{plugin}",
+		"POST /v1/plugins/{plugin}/{action}", "GET /v1/plugins/{plugin}/settings", "PATCH /v1/plugins/{plugin}/settings",
+	},
+	"": {"PUT /v1/owner", "POST /v1/plugins"}, // only the local socket
+	"cookie": {
+		"GET /console", "GET /console/{$}", "GET /console/account", "POST /console/account/password", "POST /console/account/sign-ins/{id}/end",
+		"GET /console/account/second-factor", "POST /console/account/second-factor", "POST /console/account/second-factor/off",
+		"GET /oauth/authorize", "POST /oauth/authorize", "POST /console/sign-out",
+	},
+	"device":        {"GET /v1/nodes/link", "GET /v1/nodes/link/status"},
+	"pairing-code":  {"POST /v1/nodes/pair"},
+	"download-link": {"GET /artifacts/{ticket}/{name}"},
+	"setup-link":    {"GET /console/setup", "POST /console/setup"},
+	"password":      {"POST /console/sign-in"},
+	"refresh-token": {"POST /oauth/token"},
+	"anyone": {
+		"/", "GET /{$}", "GET /health", "GET /healthz", "GET /readyz", "GET /console/sign-in", "GET /console/static/{file}",
+		"POST /oauth/register", "POST /oauth/revoke", "OPTIONS /oauth/register", "OPTIONS /oauth/revoke", "OPTIONS /oauth/token",
+		"GET /.well-known/oauth-protected-resource", "GET /.well-known/oauth-protected-resource/{path...}", "GET /mcp/.well-known/oauth-protected-resource",
+		"GET /.well-known/oauth-authorization-server", "GET /.well-known/oauth-authorization-server/{path...}", "GET /mcp/.well-known/oauth-authorization-server",
+		"OPTIONS /.well-known/oauth-protected-resource", "OPTIONS /.well-known/oauth-protected-resource/{path...}", "OPTIONS /mcp/.well-known/oauth-protected-resource",
+		"OPTIONS /.well-known/oauth-authorization-server", "OPTIONS /.well-known/oauth-authorization-server/{path...}", "OPTIONS /mcp/.well-known/oauth-authorization-server",
+	},
+}
+
+func registeredRoutes(t *testing.T) []string {
+	config := broker.DefaultConfig()
+	config.DataDir, config.Listen = t.TempDir(), "127.0.0.1:0"
+	b := value(broker.New(config))
+	defer runUntilStopped(t, b.Run)()
+	return b.Routes()
+}
+
+// offers sends a secret in every place where the route, or any other, looks for one.
+func (a app) offers(pattern, secret, csrf, browser string) (opened bool) {
+	method, path, found := strings.Cut(pattern, " ")
+	if !found {
+		method, path = http.MethodPost, pattern
+	}
+	path = regexp.MustCompile(`\{.*?\}`).ReplaceAllString(strings.NewReplacer("{$}", "", "{ticket}", cmp.Or(secret, "x"), "{name}", "f").Replace(path), "x")
+	body, contentType := "", "application/x-www-form-urlencoded"
+	switch path {
+	case "/v1/nodes/pair":
+		body, contentType = pairBody(secret, "paired"), "application/json"
+	case "/oauth/token":
+		body = form("client_id", a.ID, "grant_type", "refresh_token", "refresh_token", secret).Encode()
+	case "/oauth/revoke":
+		body = form("client_id", a.ID, "token", "x"+secret).Encode()
+	case "/console/sign-in":
+		body = form("user", "admin", "password", secret).Encode()
+	}
+	resp := a.as(secret).do(method, path+"?"+form("token", secret, "access_token", secret).Encode(), body,
+		"Cookie", "__Host-nexusd_sign_in="+secret+"; __Host-nexusd_browser="+browser, owner.CSRFHeader, csrf, "Content-Type", contentType)
+	must(resp.err)
+	switch {
+	case pattern == "POST /oauth/token" || strings.HasPrefix(path, "/artifacts/"):
+		return resp.status == http.StatusOK
+	case path == "/console/sign-out":
+		return resp.header.Get("Set-Cookie") != ""
+	case resp.status == http.StatusTooManyRequests && path != "/v1/nodes/pair":
+		a.t.Fatalf("%s was throttled, so nothing is known", pattern)
+	}
+	return !slices.Contains([]int{401, 403, 429}, resp.status) && !strings.HasPrefix(resp.header.Get("Location"), "/console/sign-in")
+}
+
+func TestEachCredentialOpensOnlyItsOwnRoutes(t *testing.T) {
+	t.Parallel()
+	openers := map[string][]string{}
+	for kinds, patterns := range routeRules {
+		for _, pattern := range patterns {
+			openers[pattern] = strings.Fields(kinds)
+		}
+	}
+	for _, pattern := range registeredRoutes(t) {
+		if _, ruled := openers[pattern]; !ruled {
+			t.Errorf("the route %q has no rule", pattern)
+		}
+	}
+	equal(t, "rules and routes", len(openers), len(registeredRoutes(t)))
+
+	w := newWorld(t)
+	n, _ := w.nodeWithFile(w.url, "f", 10)
+	v, a := w.newOwner(), w.newApp("app")
+	granted := v.grant(a)
+	var recovery owner.Link
+	w.manage(http.MethodPut, "/v1/owner", owner.Reset{Recover: true}, &recovery)
+	cookie := func(name string) string {
+		return regexp.MustCompile(name + `=([^;]+)`).FindStringSubmatch(v.cookies())[1]
+	}
+	credentials := map[string]string{
+		"none": "", "invented": "nxm_0000", "token": w.token, "api": apiToken, "device": n.Token, "pairing-code": w.newCode().Code,
+		"download-link": strings.Split(w.publish("f").URL, "/")[4], "access-token": granted.Access, "refresh-token": granted.Refresh, "code": v.allow(a.request()),
+		"cookie": cookie("sign_in"), "browser-cookie": cookie("browser"), "password": ownerPassword, "setup-link": strings.Split(recovery.URL, "=")[1],
+	}
+	const last = "POST /console/sign-out"
+	for _, pattern := range append(slices.DeleteFunc(slices.Sorted(maps.Keys(openers)), func(p string) bool { return p == last }), last) {
+		allowed := openers[pattern]
+		for kind, secret := range credentials {
+			// A right password gives the browser its tries back.
+			if pattern == "POST /console/sign-in" {
+				a.offers(pattern, ownerPassword, v.csrf, cookie("browser"))
+			}
+			opened := a.offers(pattern, secret, v.csrf, cookie("browser"))
+			equal(t, kind+" opens "+pattern, opened, slices.Contains(allowed, kind) || slices.Contains(allowed, "anyone"))
+		}
+	}
+	for kind, secret := range credentials {
+		equal(t, kind+" in the query", w.as("").do(http.MethodPost, "/mcp?access_token="+secret, "").status, 401)
+		for _, w.transport = range []string{"tcp", "quic"} {
+			if kind != "device" && kind != "none" {
+				_, err := w.link(secret, 1)
+				equal(t, fmt.Sprintf("%s on a %s link (%v)", kind, w.transport, err), fault.Is(err, fault.Unauthorized), true)
+			}
+		}
+	}
+}
+
+func TestTheBundledPluginsRoutesAreTheOwnersAlone(t *testing.T) {
+	t.Parallel()
+	h := newHub(t)
+	h.sh("echo " + ownerPassword + " | nexusd admin init --password-stdin")
+	v := h.newVisitor()
+	v.signIn(ownerPassword)
+	granted, routes := v.grant(h.newApp("app")), 0
+	for _, plugin := range decode[[]pluginhost.Info](h.sh("nexusd plugin list --json")) {
+		for _, route := range plugin.Routes {
+			routes++
+			equal(t, route.GetPattern(), fmt.Sprint(route.GetCallers()), "[owner]")
+			method, path, _ := strings.Cut(regexp.MustCompile(`\{.*?\}`).ReplaceAllString(route.GetPattern(), "x"), " ")
+			for _, secret := range []string{"", h.token, granted.Access} {
+				equal(t, route.GetPattern(), h.as(secret).do(method, path, "").status, 401)
+			}
+			resp := v.do(method, path, "", owner.CSRFHeader, v.csrf)
+			equal(t, route.GetPattern()+" for the owner", resp.status != 401 && resp.status != 403, true)
+			equal(t, "its answer is no page of ours", resp.header.Get("Content-Security-Policy"), "sandbox")
+		}
+	}
+	equal(t, "there are routes", routes > 0, true)
+
+	// Private notes are the owner's to tick.
+	lacks(t, h.as(granted.Access).names(), "private_note_manage")
+	contains(t, h.as(v.grant(h.newApp("app"), "permission", "notes.private").Access).names(), "private_note_manage")
+}
