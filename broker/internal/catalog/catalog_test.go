@@ -183,10 +183,25 @@ func TestWhatWouldBreakAClientsListIsSetAsideOrLeftOut(t *testing.T) {
 	}
 }
 
-func TestAnOutputSchemaWithALookaheadIsKept(t *testing.T) {
-	const schema = `{"type":"object","properties":{"a":{"pattern":"^(?!x)"}}}`
-	if got := build(`{"name":"t","inputSchema":{},"outputSchema":` + schema + `}`).Tools[0].members.Get("outputSchema"); string(got) != schema {
-		t.Errorf("got %s", got)
+func TestAnOutputSchemaLosesWhatAClientMayNotCompileAndNeverGetsStricter(t *testing.T) {
+	for property, want := range map[string]string{
+		`{"type":"string","pattern":"(?P<n>a)\\-"}`:                                 `{"type":"string"}`,
+		`{"nullable":true}`:                                                         `{}`,
+		`{"type":"null","nullable":false}`:                                          `{"type":"null"}`,
+		`{"type":"string","nullable":true}`:                                         `{"type":"string","nullable":true}`,
+		`{"properties":{"pattern":{}},"additionalProperties":false}`:                `{"properties":{"pattern":{}},"additionalProperties":false}`,
+		`{"patternProperties":{"^x":{}},"additionalProperties":false}`:              `{}`,
+		`{"allOf":[{"patternProperties":{"^x":{}}}],"unevaluatedProperties":false}`: "",
+		`{"oneOf":[{"pattern":"a"},{"pattern":"b"}]}`:                               "",
+		`{"not":{"pattern":"a"}}`:                                                   "",
+	} {
+		const around = `{"type":"object","properties":{"a":`
+		if want != "" {
+			want = around + want + "}}"
+		}
+		if got := build(`{"name":"t","inputSchema":{},"outputSchema":` + around + property + `}}}`).Tools[0].members.Get("outputSchema"); string(got) != want {
+			t.Errorf("%s: got %s, want %s", property, got, want)
+		}
 	}
 }
 

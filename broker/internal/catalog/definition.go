@@ -2,14 +2,10 @@ package catalog
 
 import (
 	"bytes"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"maps"
 	"regexp"
 	"slices"
-
-	"github.com/google/jsonschema-go/jsonschema"
 
 	"github.com/nexusd/nexusd/agentlink/mcp"
 )
@@ -46,9 +42,14 @@ func (d *Definition) AsItIs() mcp.Object {
 	return members
 }
 
-// HasNodeID reports whether the tool has a node_id of its own.
-func (d *Definition) HasNodeID() bool {
-	return slices.Contains(slices.Collect(maps.Values(d.Aliases)), NodeID)
+// NodeIDAlias is the listed name of the tool's own node_id, or empty if it has none.
+func (d *Definition) NodeIDAlias() string {
+	for alias, own := range d.Aliases {
+		if own == NodeID {
+			return alias
+		}
+	}
+	return ""
 }
 
 // parseDefinition refuses what would make a client reject the whole list.
@@ -74,7 +75,9 @@ func parseDefinition(raw mcp.Raw) (*Definition, error) {
 	d.ownInput, d.Headers = asObjectSchema(input), mcp.ParamHeaders(input)
 	input, d.Aliases = prepareInput(input)
 	members.Set("inputSchema", input.JSON())
-	if output := members.Get("outputSchema"); output != nil && !compiles(output) {
+	if output := safeOutput(members.Get("outputSchema")); output != nil {
+		members.Set("outputSchema", output)
+	} else {
 		members.Take("outputSchema") // the tool works without it
 	}
 	d.members, d.ReadOnly, d.Destructive = members, members.Object("annotations").Flag("readOnlyHint"), IsDestructive(members)
@@ -172,29 +175,4 @@ func checkedSchema(raw mcp.Raw) (mcp.Object, error) {
 		}
 	}
 	return schema, nil
-}
-
-// compiles reports whether clients can build a validator from an output schema,
-// which some do for every tool as they read the list. No reference is fetched.
-func compiles(raw mcp.Raw) bool {
-	sound := true
-	checkable := walkSchema(raw, func(part *mcp.Object) {
-		// Go's regular expressions lack what JavaScript's have, such as lookaheads.
-		part.Take("pattern")
-		part.Take("patternProperties")
-		for _, name := range types(part.Get("type")) {
-			sound = sound && slices.Contains(jsonTypes, name)
-		}
-	})
-	var schema jsonschema.Schema
-	if json.Unmarshal(checkable, &schema) != nil {
-		return false
-	}
-	root := mcp.AsObject(raw)
-	for _, property := range root.Object("properties") {
-		sound = sound && mcp.Kind(property.Value) == '{'
-	}
-	_, err := schema.Resolve(nil)
-	size := len(root)
-	return sound && err == nil && schemaKinds.check(&root) == nil && len(root) == size
 }

@@ -1,7 +1,10 @@
 package catalog
 
 import (
+	"math"
 	"slices"
+	"strconv"
+	"strings"
 
 	"github.com/nexusd/nexusd/agentlink/mcp"
 )
@@ -13,20 +16,32 @@ var keywordKinds = kinds{
 	"type": `"[`, "properties": "{", "required": "[", "enum": "[", "examples": "[", "title": `"`, "description": `"`, "pattern": `"`, "format": `"`, "$ref": `"`,
 	"items": "{tf", "prefixItems": "[", "additionalProperties": "{tf", "allOf": "[", "anyOf": "[", "oneOf": "[", "uniqueItems": "tf",
 	"minimum": "0", "maximum": "0", "exclusiveMinimum": "0", "exclusiveMaximum": "0", "multipleOf": "0",
-	"minLength": "0", "maxLength": "0", "minItems": "0", "maxItems": "0",
+	"minLength": "0", "maxLength": "0", "minItems": "0", "maxItems": "0", "minProperties": "0", "maxProperties": "0",
+}
+
+// outOfRange reports a number that its keyword does not allow.
+func outOfRange(m mcp.Member) bool {
+	number, _ := strconv.ParseFloat(string(m.Value), 64)
+	isCount := slices.Contains([]string{"minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"}, m.Name)
+	return isCount && (number < 0 || number != math.Trunc(number)) || m.Name == "multipleOf" && number <= 0
 }
 
 // repair mends what would make a client reject the whole list. It only ever makes a schema accept more.
 func repair(schema mcp.Raw) mcp.Raw {
-	refs := newResolver(schema)
+	refs, documents := newResolver(schema), map[string]bool{"": true}
+	walkSchema(schema, func(part *mcp.Object) { documents[part.Text("$id")] = true })
 	return walkSchema(schema, func(part *mcp.Object) {
 		*part = slices.DeleteFunc(*part, func(m mcp.Member) bool {
 			allowed, known := keywordKinds[m.Name]
 			emptyChoice := slices.Contains([]string{"allOf", "anyOf", "oneOf", "prefixItems"}, m.Name) && len(names(m.Value)) == 0
-			return known && !slices.Contains([]byte(allowed), mcp.Kind(m.Value)) || emptyChoice
+			return known && !slices.Contains([]byte(allowed), mcp.Kind(m.Value)) || emptyChoice || outOfRange(m)
 		})
-		if ref := part.Text("$ref"); isPointer(ref) && refs.resolve(ref) == nil {
+		ref := part.Text("$ref")
+		if document, _, _ := strings.Cut(ref, "#"); !documents[document] || isPointer(ref) && refs.resolve(ref) == nil {
 			part.Take("$ref")
+		}
+		if required := part.Array("required"); len(required) > 0 {
+			part.Set("required", mcp.Array(distinct(slices.DeleteFunc(required, func(name mcp.Raw) bool { return mcp.Kind(name) != '"' }))))
 		}
 		allowed := types(part.Get("type"))
 		if slices.ContainsFunc(allowed, func(name string) bool { return !slices.Contains(jsonTypes, name) }) || len(allowed) == 0 {

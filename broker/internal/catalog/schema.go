@@ -11,7 +11,7 @@ import (
 
 // The keywords under which a schema holds other schemas.
 var (
-	schemaMaps = []string{"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
+	schemaMaps = []string{"properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions"}
 	subschemas = []string{
 		"items", "prefixItems", "additionalItems", "contains", "additionalProperties", "propertyNames",
 		"unevaluatedItems", "unevaluatedProperties", "allOf", "anyOf", "oneOf", "not", "if", "then", "else",

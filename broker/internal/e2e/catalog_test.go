@@ -106,3 +106,14 @@ func TestContextStaysReadableOnALargeFleet(t *testing.T) {
 	g.release()
 	receive(t, busy).text(t)
 }
+
+func TestSchemasThatWouldSpoilAListAreRepairedOnBothEndpoints(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	w.newNode("n", attaching(legacy("s", `{"name":"t","inputSchema":{"properties":{"r":{"required":["a","a",1]},"p":{"minLength":-1},"u":{"$ref":"https://example.invalid/x"}}},`+
+		`"outputSchema":{"type":"object","properties":{"a":{"type":"string","pattern":"(?P<n>a)"},"b":{"nullable":true}}}}`)))
+	w.awaitNames("agentdock_context t")
+	for _, list := range []string{w.list(), w.at("n", "s").list()} {
+		contains(t, list, `"r":{"required":["a"]},"p":{},"u":{}`, `"a":{"type":"string"},"b":{}`)
+	}
+}

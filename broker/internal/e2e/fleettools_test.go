@@ -56,7 +56,7 @@ func TestOneCallRunsOnManyNodesAndADeadOneSpoilsOnlyItsRow(t *testing.T) {
 	for nodes, want := range map[string]string{
 		`["*"]`:                             `a ok {"x":1}; b ok {"x":1}; dead error NODE_OFFLINE`,
 		`"TAG:Lab"`:                         `b ok {"x":1}`,
-		`["A","` + a.NodeID + `","tag:no"]`: `a ok {"x":1}`,
+		`["A","` + a.NodeID + `","tag:no"]`: `a ok {"x":1}; tag:no error NOT_FOUND`,
 		`["other","absent","b"]`:            `b ok {"x":1}; other error NOT_FOUND; absent error UNKNOWN_NODE`,
 	} {
 		answer := w.fleet("fleet_call", `{"tool":"echo","arguments":{"x":1,"node_id":"a"},"nodes":`+nodes+`}`)
@@ -68,6 +68,7 @@ func TestOneCallRunsOnManyNodesAndADeadOneSpoilsOnlyItsRow(t *testing.T) {
 	for arguments, cause := range map[string]string{
 		`{"tool":"echo"}`: "selects no node", `{"tool":"absent","nodes":["*"]}`: "no tool named", `{"tool":"fleet_call","nodes":["*"]}`: "must name a tool",
 		`{"tool":"echo","nodes":[1]}`: "does not fit", `{"tool":"echo","nodes":["a"],"arguments":"x"}`: "JSON object",
+		`{"tool":"echo","nodes":["a"],"args":{}}`: `no "args"`,
 	} {
 		w.call("fleet_call", arguments).fails(t, cause)
 	}
@@ -86,6 +87,8 @@ func TestFleetToolsKeepToTheCallersScope(t *testing.T) {
 	equal(t, "its list", reader.allNames(), "agentdock_context fleet_call fleet_result fleet_tools echo")
 	equal(t, "all", reader.fleet("fleet_call", `{"tool":"echo","nodes":["*"]}`).String(), "a ok {}")
 	equal(t, "by name", reader.fleet("fleet_call", `{"tool":"echo","nodes":["b","hidden","absent"]}`).String(), "b error NOT_FOUND; hidden error UNKNOWN_NODE; absent error UNKNOWN_NODE")
+	w.change("hidden", fleet.Change{AddTags: []string{"far"}})
+	equal(t, "by tag", reader.fleet("fleet_call", `{"tool":"echo","nodes":["a","tag:far","tag:no"]}`).String(), "a ok {}; tag:far error NOT_FOUND; tag:no error NOT_FOUND")
 	reader.call("fleet_call", `{"tool":"mirror","nodes":["a"]}`).fails(t, "no tool named")
 	lacks(t, reader.call("fleet_tools", "{}").text(t), "mirror", "hidden", `"name":"b"`)
 	reader.call("fleet_tools", `{"node_id":"hidden"}`).fails(t, "UNKNOWN_NODE")
@@ -168,6 +171,7 @@ func TestALongListIsCutByAStableRuleAndTheRestIsFound(t *testing.T) {
 	first := search("{}")
 	equal(t, "pages", fmt.Sprint(first.Total, len(first.Tools)+len(search(fmt.Sprintf(`{"offset":%d}`, first.NextOffset)).Tools)), "34 34")
 	contains(t, w.fleet("fleet_call", `{"tool":"zz_fetch","nodes":["n"],"arguments":{"node_id":7}}`).String(), `"arguments":{"node_id":7}`)
+	contains(t, w.fleet("fleet_call", `{"tool":"zz_fetch","nodes":["n"],"arguments":{"node_id":"n","tool_node_id":7}}`).String(), `"arguments":{"node_id":7}`)
 	contains(t, w.call("big29", `{"node_id":"n"}`).text(t), "big29")
 }
 
@@ -179,4 +183,17 @@ func TestFleetToolsReachCentralToolsToo(t *testing.T) {
 	reader := h.as(h.newToken("reader --read-only"))
 	equal(t, "a write by a reader", reader.fleet("fleet_call", `{"tool":"recall_maintain","arguments":{"action":"reindex"}}`).String(), "error FORBIDDEN")
 	reader.call("fleet_call", `{"tool":"private_note_manage"}`).fails(t, "no tool named")
+}
+
+func TestANodeThatHasTheToolUnderOtherNamesGetsARow(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	w.newNode("one", serving(echo))
+	w.newNode("two", attaching(legacy("b", definition("echo")), legacy("e", definition("echo"))))
+	w.awaitNames("agentdock_context b_echo e_echo echo")
+	const everywhere = `{"tool":"echo","nodes":["*"]}`
+	equal(t, "rows", w.fleet("fleet_call", everywhere).String(), "one ok {}; two error NOT_FOUND")
+	contains(t, w.call("fleet_call", everywhere).text(t), `The node \"two\" has echo as b_echo, e_echo`)
+	narrowed := w.newToken(api.TokenRequest{Name: "narrowed", Scope: access.Scope{Tools: []string{"echo"}}})
+	equal(t, "outside the scope", narrowed.fleet("fleet_call", everywhere).String(), "one ok {}")
 }

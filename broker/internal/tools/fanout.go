@@ -52,6 +52,8 @@ func errUnknownNode(name string) error {
 	return fault.New(fault.UnknownNode, "There is no node %.100q. %s lists them.", name, ContextTool)
 }
 
+func plain(selector string) string { return strings.ToLower(strings.TrimSpace(selector)) }
+
 func isGroup(selector string) bool {
 	return selector == everyNode || strings.HasPrefix(selector, access.TagPrefix)
 }
@@ -60,7 +62,7 @@ func isGroup(selector string) bool {
 func (s *Service) selectNodes(caller *access.Principal, asked []string) (nodes []*fleet.Node, unknown []string) {
 	wanted := map[string]bool{}
 	for _, text := range asked {
-		selector := strings.ToLower(strings.TrimSpace(text))
+		selector := plain(text)
 		if node, _ := s.opts.Fleet.Find(selector); !isGroup(selector) && node != nil && sees(caller, node) {
 			selector = node.ID
 		} else if !isGroup(selector) && !wanted[selector] {
@@ -77,7 +79,8 @@ func (s *Service) selectNodes(caller *access.Principal, asked []string) (nodes [
 	return nodes, unknown
 }
 
-// rowsFor has a row for each node that was named, and for each in a group that has the tool.
+// rowsFor has a row for each node that was named, for each in a group that has the tool
+// under any name, and for each group that has no such node.
 func (s *Service) rowsFor(caller *access.Principal, in fanOutInput) (rows []*row, err error) {
 	central := s.central.Load()
 	switch tool := central.find("", in.Tool); {
@@ -91,14 +94,19 @@ func (s *Service) rowsFor(caller *access.Principal, in fanOutInput) (rows []*row
 		return nil, fault.New(fault.NotFound, "There is no tool named %.128q. %s finds those that exist.", in.Tool, searchTool)
 	}
 	nodes, unknown := s.selectNodes(caller, in.Nodes)
-	named, _ := s.selectNodes(caller, slices.DeleteFunc(slices.Clone(in.Nodes), func(text string) bool { return isGroup(strings.ToLower(strings.TrimSpace(text))) }))
+	named, _ := s.selectNodes(caller, slices.DeleteFunc(slices.Clone(in.Nodes), func(text string) bool { return isGroup(plain(text)) }))
+	served := map[string]bool{} // by selector
 	for _, node := range nodes {
 		isNamed := len(named) > 0 && named[0] == node // both are in the same order
 		if isNamed {
 			named = named[1:]
 		}
-		if isNamed || central.mayUse(caller, node.Offer().Find(in.Tool)) {
+		hasTool := central.mayUse(caller, node.Offer().Find(in.Tool)) || len(s.listedAs(caller, node, in.Tool)) > 0
+		if isNamed || hasTool {
 			rows = append(rows, &row{NodeID: node.ID, Name: node.Record().Name, node: node})
+		}
+		for _, tag := range node.Record().Tags {
+			served[access.TagPrefix+tag] = served[access.TagPrefix+tag] || hasTool
 		}
 	}
 	for _, name := range unknown {
@@ -107,10 +115,22 @@ func (s *Service) rowsFor(caller *access.Principal, in fanOutInput) (rows []*row
 	if len(rows) == 0 {
 		return nil, fault.New(fault.InvalidArgument, `nodes selects no node that has %s; give ids, names, tag:NAME or "*". %s`, in.Tool, s.View(caller, Place{}).providers[in.Tool])
 	}
+	for _, text := range in.Nodes {
+		if tag := plain(text); strings.HasPrefix(tag, access.TagPrefix) && !served[tag] {
+			served[tag] = true
+			rows = append(rows, &row{NodeID: text, Status: failed, Error: fault.New(fault.NotFound, "%.100q selects no node that has %s.", text, in.Tool)})
+		}
+	}
 	return rows, nil
 }
 
 func (s *Service) fanOut(ctx context.Context, caller *access.Principal, request Request, arguments mcp.Object) (mcp.Raw, error) {
+	for _, member := range arguments {
+		// With "arguments" misspelt, the tool would run everywhere without any.
+		if !slices.Contains([]string{"tool", "arguments", "nodes", "wait_seconds"}, member.Name) {
+			return nil, fault.New(fault.InvalidArgument, "%s takes tool, arguments, nodes and wait_seconds, and no %.64q. Nothing was run.", fanOutTool, member.Name)
+		}
+	}
 	in, err := readOwn[fanOutInput](fanOutTool, arguments)
 	if err != nil {
 		return nil, err

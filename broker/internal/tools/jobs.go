@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/nexusd/nexusd/agentlink/clock"
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/access"
@@ -61,6 +62,7 @@ type jobs struct {
 	ctx                 context.Context
 	stop                context.CancelCauseFunc
 	workers             sync.WaitGroup
+	sweeping            sync.Once
 
 	mu   sync.Mutex
 	all  []*job // the oldest first
@@ -79,6 +81,15 @@ func (t *jobs) close() {
 	t.stop(fault.New(fault.Unavailable, "The broker is stopping. The call may have run."))
 	t.mu.Unlock()
 	t.workers.Wait()
+}
+
+// sweep frees old results also when no further fleet call comes.
+func (t *jobs) sweep() {
+	for clock.Sleep(t.ctx, time.Minute) {
+		t.mu.Lock()
+		t.makeRoom(0, 0)
+		t.mu.Unlock()
+	}
 }
 
 // makeRoom forgets ended jobs: those that are too old, and then the oldest until this much fits.
@@ -110,6 +121,7 @@ func (t *jobs) start(caller *access.Principal, tool string, size int, rows []*ro
 	if running >= callerJobs || !t.makeRoom(1, int64(size)) {
 		return nil, fault.New(fault.RateLimited, "Too many fleet calls are running; one caller may have %d. Nothing was run. Wait for one, or cancel it with %s.", callerJobs, resultTool)
 	}
+	t.sweeping.Do(func() { t.workers.Go(t.sweep) })
 	ctx, cancel := context.WithCancelCause(t.ctx)
 	j := &job{table: t, handle: access.NewID("job_"), owner: caller.ID, tool: tool, cancel: cancel, rows: rows, size: int64(size)}
 	// Nodes that are away go last, since each may hold its place until its call gives up.

@@ -49,8 +49,9 @@ func (s *Service) address(caller *access.Principal, request Request, arguments m
 			err = errUnknownTool(request.Tool)
 		}
 	case request.on != nil:
-		// A model may copy ours from the list.
-		if node, tool, err = s.route(caller, request.Tool, request.on.ID); err == nil && !tool.HasNodeID() {
+		// A model may copy ours from the list, where the tool's own has another name.
+		node, tool, err = s.route(caller, request.Tool, request.on.ID)
+		if err == nil && (tool.NodeIDAlias() == "" || arguments.Get(tool.NodeIDAlias()) != nil) {
 			arguments.Take(catalog.NodeID)
 		}
 	default:
@@ -84,9 +85,21 @@ func (s *Service) route(caller *access.Principal, name, wanted string) (*fleet.N
 		return node, nil, fault.New(fault.InvalidArgument, "%s needs a node_id, as a string. %s", name, providers)
 	case !visible:
 		return node, nil, fault.New(fault.UnknownNode, "There is no node %.100q. %s", wanted, providers)
-	default:
-		return node, nil, fault.New(fault.NotFound, "The node %.100q does not have %s. %s", wanted, name, providers)
 	}
+	if listed := s.listedAs(caller, node, name); len(listed) > 0 {
+		return node, nil, fault.New(fault.NotFound, "The node %q has %s as %s. Call one of those.", node.Record().Name, name, strings.Join(listed, ", "))
+	}
+	return node, nil, fault.New(fault.NotFound, "The node %q does not have %s. %s", node.Record().Name, name, providers)
+}
+
+// listedAs returns the names under which the caller may use a node's tools that their servers call original.
+func (s *Service) listedAs(caller *access.Principal, node *fleet.Node, original string) (names []string) {
+	for _, tool := range node.Offer().Tools {
+		if tool.Original == original && s.central.Load().mayUse(caller, &tool) {
+			names = append(names, tool.Name)
+		}
+	}
+	return names
 }
 
 // suggestOthers adds to a failure where else the tool could run.

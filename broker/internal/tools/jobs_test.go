@@ -1,0 +1,22 @@
+package tools
+
+import (
+	"context"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/broker/internal/access"
+)
+
+func TestOldResultsAreFreedWithoutAnotherCall(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		table := newJobs(1 << 20)
+		_, err := table.start(&access.Principal{}, "t", 1, []*row{{}}, func(context.Context, *row) (mcp.Object, error) { return nil, nil })
+		time.Sleep(jobMemory + 2*time.Minute)
+		if table.close(); err != nil || len(table.all) > 0 || table.size > 0 {
+			t.Errorf("%d jobs of %d bytes are kept: %v", len(table.all), table.size, err)
+		}
+	})
+}
