@@ -53,6 +53,9 @@ type Config struct {
 	// ServerStderr, if set, receives all that attached processes write to stderr.
 	// It must be safe for concurrent use.
 	ServerStderr io.Writer
+	// QuestionTurn is how long an unanswered question may keep a legacy stdio
+	// server from asking other clients. It defaults to a minute.
+	QuestionTurn time.Duration
 }
 
 type agent struct {
@@ -130,7 +133,7 @@ func newAgent(config Config) (*agent, error) {
 
 func (a *agent) attach(config Config) error {
 	opts := upstream.Options{
-		Log: a.log, Version: a.version, BrokerID: a.dialer.identity.BrokerID, Stderr: config.ServerStderr,
+		Log: a.log, Version: a.version, BrokerID: a.dialer.identity.BrokerID, Stderr: config.ServerStderr, QuestionTurn: config.QuestionTurn,
 		MaxResult: a.calls.maxResult.Load, Changed: a.noteChange,
 	}
 	for _, server := range config.Servers {

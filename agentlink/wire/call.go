@@ -15,8 +15,12 @@ const (
 	QuestionPatience = 10 * time.Minute
 	// Refusal is the one member of an input response that is a JSON-RPC error.
 	Refusal = "nexusd/refusal"
-	// Abandon is the Method of a call that says that no answer to its requestState will come.
+	// Abandon is the Method of a call that says that no answer to its requestState will come,
+	// or without a requestState, to any question for its Credential.
 	Abandon = "nexusd/abandon"
+	// ParkedPrefix begins the requestState of a call that stays open on the node. A call of
+	// mcp.Listen with that state does end: when its questions are no longer what the server asks.
+	ParkedPrefix = "agentlink-parked-"
 )
 
 // Call asks a node to run a tool, or to send one of its servers another request.
@@ -41,15 +45,17 @@ type Client struct {
 	LogLevel string
 	// Session is the same for the calls of one client, or empty if that cannot be known.
 	Session string
+	// Credential is the id of the caller's. It stays on the node.
+	Credential string
 }
 
 // Encode returns the payload of a Call frame.
 func (c Call) Encode() []byte {
-	out := make([]byte, 1, 96+len(c.Server)+len(c.Tool)+len(c.Capabilities)+len(c.Extra)+len(c.Arguments))
+	out := make([]byte, 1, 128+len(c.Server)+len(c.Tool)+len(c.Capabilities)+len(c.Extra)+len(c.Arguments))
 	if c.WantProgress {
 		out[0] = 1
 	}
-	for _, text := range [...]string{c.Server, c.Method, c.Tool, c.LogLevel, c.Session} {
+	for _, text := range [...]string{c.Server, c.Method, c.Tool, c.LogLevel, c.Session, c.Credential} {
 		out = appendField(out, text)
 	}
 	return append(appendField(appendField(out, c.Capabilities), c.Extra), c.Arguments...)
@@ -60,7 +66,7 @@ func DecodeCall(payload []byte) (Call, error) {
 	if len(payload) == 0 {
 		return Call{}, violation("an empty call")
 	}
-	var fields [7][]byte
+	var fields [8][]byte
 	rest := payload[1:]
 	for i := range fields {
 		length, n := binary.Uvarint(rest)
@@ -70,8 +76,8 @@ func DecodeCall(payload []byte) (Call, error) {
 		fields[i], rest = rest[n:n+int(length)], rest[n+int(length):]
 	}
 	return Call{
-		Server: string(fields[0]), Method: string(fields[1]), Tool: string(fields[2]), WantProgress: payload[0]&1 != 0, Arguments: rest, Extra: fields[6],
-		Client: Client{LogLevel: string(fields[3]), Session: string(fields[4]), Capabilities: fields[5]},
+		Server: string(fields[0]), Method: string(fields[1]), Tool: string(fields[2]), WantProgress: payload[0]&1 != 0, Arguments: rest, Extra: fields[7],
+		Client: Client{LogLevel: string(fields[3]), Session: string(fields[4]), Credential: string(fields[5]), Capabilities: fields[6]},
 	}, nil
 }
 

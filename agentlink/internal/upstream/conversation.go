@@ -1,8 +1,8 @@
 package upstream
 
 import (
+	"bytes"
 	"context"
-	"crypto/rand"
 	"slices"
 	"strconv"
 	"sync"
@@ -14,8 +14,9 @@ import (
 )
 
 const (
-	parkedPrefix            = "agentlink-parked-"
-	maxParked, maxQuestions = 256, 16
+	maxQuestions = 16
+	// refusalGrace is how long a call has to end by itself after its questions were refused.
+	refusalGrace = time.Second
 )
 
 var (
@@ -28,30 +29,37 @@ var (
 // then stays open here, parked, while the question travels as an input_required result.
 type conversation struct {
 	session *session
+	client  *client
 	cancel  context.CancelFunc
 	wake    chan struct{}
-	expiry  *time.Timer // guarded by session.mu
+	done    chan struct{} // closed when the request has returned
 
-	mu        sync.Mutex
+	mu        sync.Mutex  // taken after session.mu
 	notify    wire.Notify // that of the round that is running, or nil
 	questions []question
 	asked     int
+	outdate   func() // marks the questions that were last handed out
 	outcome   *outcome
 	ended     bool
 }
 
 type question struct {
-	key string
 	mcp.Message
+	key string
+	// lastCause is the id of the newest request that may have caused it, or zero if its cause is certain.
+	lastCause int64
 }
 
 func (s *session) converse(ctx context.Context, r request) (mcp.Raw, error) {
 	running, cancel := context.WithCancel(context.WithoutCancel(ctx))
-	c := &conversation{session: s, cancel: cancel, wake: make(chan struct{}, 1), notify: r.client.notify}
-	r.client.notify, r.client.ask = c.forward, c.ask
+	c := &conversation{
+		session: s, client: r.client, cancel: cancel, wake: make(chan struct{}, 1), done: make(chan struct{}), notify: r.client.notify, outdate: func() {},
+	}
+	r.client.notify, r.client.conversation = c.forward, c
 	if !s.spawn(func() {
+		defer close(c.done)
 		result, err := s.request(running, r)
-		c.change(func() { c.outcome = &outcome{result, err} })
+		c.release(func() { c.outcome = &outcome{result, err} })
 	}) {
 		cancel()
 		return nil, notRunError{context.Cause(s.ctx)}
@@ -74,28 +82,65 @@ func (c *conversation) forward(method string, params mcp.Raw) {
 	}
 }
 
-func (c *conversation) ask(request mcp.Message) (taken bool) {
+// waits reports whether there is a conversation, and it has a question open.
+func (c *conversation) waits() bool {
+	if c == nil {
+		return false
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return len(c.questions) > 0
+}
+
+func (c *conversation) finished() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.outcome != nil
+}
+
+func (c *conversation) ask(q question) (taken bool) {
 	c.change(func() {
 		if taken = !c.ended && len(c.questions) < maxQuestions; taken {
 			c.asked++
-			c.questions = append(c.questions, question{"question_" + strconv.Itoa(c.asked), request})
+			q.key = "question_" + strconv.Itoa(c.asked)
+			c.questions = append(c.questions, q)
 		}
 	})
 	return taken
+}
+
+// withdraw drops the question that the server has cancelled.
+func (s *session) withdraw(id mcp.Raw) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if _, ours := s.shadows.cancelled[string(id)]; ours {
+		return // printed by a server that logs its input
+	}
+	for _, p := range s.pending {
+		if p.client == nil || p.client.conversation == nil {
+			continue
+		}
+		c := p.client.conversation
+		c.change(func() {
+			if at := slices.IndexFunc(c.questions, func(q question) bool { return bytes.Equal(q.ID, id) }); at >= 0 {
+				c.questions = slices.Delete(c.questions, at, at+1)
+				c.outdate()
+			}
+		})
+	}
 }
 
 // await returns the call's outcome, or parks it and returns its open questions.
 func (c *conversation) await(ctx context.Context) (mcp.Raw, error) {
 	for {
 		c.mu.Lock()
-		questions, got := slices.Clone(c.questions), c.outcome
+		questions, got, outdated := slices.Clone(c.questions), c.outcome, make(chan struct{})
 		if len(questions) > 0 {
-			c.notify = nil
+			c.notify, c.outdate = nil, sync.OnceFunc(func() { close(outdated) })
 		}
 		c.mu.Unlock()
-		// A question comes first even so: it may be that of another call of the same client.
 		if len(questions) > 0 {
-			return c.park(questions)
+			return c.park(questions, outdated)
 		}
 		if got != nil {
 			c.end()
@@ -108,43 +153,6 @@ func (c *conversation) await(ctx context.Context) (mcp.Raw, error) {
 			return nil, context.Cause(ctx)
 		}
 	}
-}
-
-func (c *conversation) park(questions []question) (mcp.Raw, error) {
-	s, state := c.session, parkedPrefix+rand.Text()
-	s.mu.Lock()
-	full := len(s.parked) >= maxParked
-	if !full {
-		s.parked[state] = c
-		c.expiry = time.AfterFunc(wire.QuestionPatience, func() {
-			if s.unpark(state) != nil {
-				c.end()
-			}
-		})
-	}
-	s.mu.Unlock()
-	if full {
-		c.end()
-		return nil, fault.New(fault.OutcomeUnknown, "%d calls of this server already wait for answers, so this one was cancelled. It may have run in part.", maxParked)
-	}
-	var requests mcp.Object
-	for _, q := range questions {
-		requests.Set(q.key, mcp.Object{{Name: "method", Value: mcp.Quote(q.Method)}, {Name: "params", Value: mcp.AsObject(q.Params).JSON()}}.JSON())
-	}
-	return mcp.Object{
-		{Name: "resultType", Value: mcp.Quote(mcp.InputRequired)}, {Name: "inputRequests", Value: requests.JSON()}, {Name: "requestState", Value: mcp.Quote(state)},
-	}.JSON(), nil
-}
-
-// unpark hands a conversation out once.
-func (s *session) unpark(state string) *conversation {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	c := s.parked[state]
-	if delete(s.parked, state); c != nil {
-		c.expiry.Stop()
-	}
-	return c
 }
 
 // resume gives the server the answers. Questions that have none are asked again.
@@ -175,12 +183,40 @@ func (s *session) resume(ctx context.Context, state string, responses mcp.Object
 	return c.await(ctx)
 }
 
-// end cancels the call, if it still runs, and refuses its open questions.
+// end cancels the call, if it still runs. Many servers never answer a cancelled call, which
+// then casts a long shadow, so one whose question is refused first gets a moment to fail.
 func (c *conversation) end() {
-	var unanswered []question
-	c.change(func() { unanswered, c.questions, c.notify, c.ended = c.questions, nil, nil, true })
-	c.cancel()
-	for _, q := range unanswered {
-		c.session.sendNotice(mcp.Message{ID: q.ID, Error: errUnanswered})
+	refused := c.release(func() { c.notify = nil })
+	if s := c.session; !refused || s.overHTTP || !s.spawn(func() {
+		sleep(s.ctx, refusalGrace, c.done)
+		c.cancel()
+	}) {
+		c.cancel()
 	}
+}
+
+// release takes no more questions. An open one goes to another call of the same client
+// that may have caused it, or else is refused.
+func (c *conversation) release(also func()) (refused bool) {
+	var open []question
+	c.change(func() {
+		open, c.questions, c.ended = c.questions, nil, true
+		also()
+		c.outdate()
+	})
+	for _, q := range open {
+		if !c.session.handOver(q, c.client) {
+			refused = true
+			c.session.sendNotice(mcp.Message{ID: q.ID, Error: errUnanswered})
+		}
+	}
+	return refused
+}
+
+func (s *session) handOver(q question, from *client) (taken bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.ContainsFunc(s.running(), func(to *client) bool {
+		return to.conversation != nil && to.request <= q.lastCause && sameClient(to.Client, from.Client) && to.conversation.ask(q)
+	})
 }

@@ -2,14 +2,10 @@ package upstream
 
 import (
 	"slices"
-	"time"
 
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/wire"
 )
-
-// cancelShadow is how long a cancelled call may still be the cause of what its server sends.
-const cancelShadow = 2 * time.Second
 
 // client is on whose behalf a request is made.
 type client struct {
@@ -19,8 +15,9 @@ type client struct {
 	mayAsk bool
 	// notify is nil for a client that wants no notifications.
 	notify wire.Notify
-	// ask is nil for a client that cannot be asked.
-	ask func(mcp.Message) bool
+	// conversation is nil for a client that cannot be asked.
+	conversation *conversation
+	request      int64 // its id; guarded by session.mu
 }
 
 // isOwn reports whether a request is ours, printed by a server that logs its input.
@@ -49,56 +46,24 @@ func (s *session) receive(message mcp.Message, during mcp.Raw) {
 	}
 }
 
-func (s *session) passOn(question mcp.Message, during mcp.Raw) *mcp.Error {
-	switch c, busy := s.causeOf(during); {
+func (s *session) passOn(message mcp.Message, during mcp.Raw) *mcp.Error {
+	q := question{Message: message}
+	if during == nil {
+		q.lastCause = s.lastID.Load()
+	}
+	switch c, busy := s.causeOf(during, true); {
 	// All clients share this session, and some servers take roots as the folders that they may reach.
-	case question.Method == "roots/list":
+	case q.Method == "roots/list":
 		return mcp.Errorf(mcp.CodeInvalidRequest, "This client has no roots.")
 	case c == nil && busy:
-		return mcp.Errorf(mcp.CodeInternal, "Several clients have calls running on this server, so it is unknown whom to ask. Try again when they have ended.")
-	case c == nil || c.ask == nil || !mcp.CanAnswer(c.Capabilities, question.Method, mcp.AsObject(question.Params)):
-		return mcp.Errorf(mcp.CodeInvalidRequest, "The client does not support %.100s.", question.Method)
-	case !c.ask(question):
+		return mcp.Errorf(mcp.CodeInternal,
+			"Several calls may have caused this question, and they may be different clients', so it is unknown whom to ask. Try again when the others have ended.")
+	case c == nil || c.conversation == nil || !mcp.CanAnswer(c.Capabilities, q.Method, mcp.AsObject(q.Params)):
+		return mcp.Errorf(mcp.CodeInvalidRequest, "The client does not support %.100s.", q.Method)
+	case !c.conversation.ask(q):
 		return mcp.Errorf(mcp.CodeInternal, "The call has ended, or has too many questions open.")
 	}
 	return nil
-}
-
-// causeOf returns the client whose call made the server speak. A shared stream does
-// not say, so there it is known only if no other client has a call running.
-func (s *session) causeOf(during mcp.Raw) (cause *client, busy bool) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if during != nil {
-		if p := s.pending[string(during)]; p != nil {
-			cause = p.client
-		}
-		return cause, true
-	}
-	for _, p := range s.pending {
-		switch {
-		case p.client == nil || !p.client.mayAsk:
-		case cause != nil && (cause.Session == "" || cause.Session != p.client.Session):
-			return nil, true
-		default:
-			cause = p.client
-		}
-	}
-	if time.Since(s.cancelledAt) < cancelShadow && (cause == nil || cause.Session == "" || cause.Session != s.cancelledBy) {
-		return nil, true
-	}
-	return cause, cause != nil
-}
-
-func (s *session) noteCancel(by *client) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if others := time.Since(s.cancelledAt) < cancelShadow && s.cancelledBy != by.Session; others {
-		s.cancelledBy = ""
-	} else {
-		s.cancelledBy = by.Session
-	}
-	s.cancelledAt = time.Now()
 }
 
 func (s *session) find(id mcp.Raw) *pending {
@@ -116,11 +81,13 @@ func (s *session) receiveNotice(method string, params mcp.Object, during mcp.Raw
 			p.client.notify(method, params.JSON())
 		}
 	case mcp.LogMessage:
-		if c, busy := s.causeOf(during); c != nil && c.LogLevel != "" {
+		if c, busy := s.causeOf(during, false); c != nil && c.LogLevel != "" {
 			c.notify(method, params.JSON())
 		} else if !busy {
 			s.broadcast(method, params)
 		}
+	case mcp.Cancelled:
+		s.withdraw(params.Get("requestId"))
 	case mcp.Acknowledged:
 		if p := s.find(subscription); p != nil && p.acknowledged != nil {
 			p.acknowledged()

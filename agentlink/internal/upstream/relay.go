@@ -1,6 +1,7 @@
 package upstream
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -20,34 +21,54 @@ func (s *session) relay(ctx context.Context, call wire.Call, notify wire.Notify)
 	}
 	r.client = &client{Client: call.Client, wantsProgress: call.WantProgress, notify: notify, mayAsk: mcp.NameParam(r.method) != ""}
 	state := r.params.Text("requestState")
-	switch {
-	case r.method == wire.Abandon:
-		if c := s.unpark(state); c != nil {
-			c.end()
-		}
+	switch isParked := strings.HasPrefix(state, wire.ParkedPrefix); {
+	case r.method == wire.Abandon && r.params.Get("requestState") == nil:
+		s.abandonAll(func(p *parked) bool { return p.client.Credential == call.Credential })
 		return mcp.Raw("{}"), nil
+	case r.method == wire.Abandon:
+		s.abandon(state)
+		return mcp.Raw("{}"), nil
+	case r.method == mcp.Listen && isParked:
+		return mcp.Raw("{}"), s.awaitOutdated(ctx, state)
 	case r.method == mcp.Listen:
-		return nil, s.watch(ctx, r.params.Array("uris"), notify)
-	case strings.HasPrefix(state, parkedPrefix):
-		return s.resume(ctx, state, r.params.Object("inputResponses"), notify)
-	case s.version == mcp.Modern:
-		return s.relayModern(ctx, r)
+		s.lowerLogLevel(ctx, call.LogLevel)
+		return nil, s.watch(ctx, call.Client, r.params.Array("uris"), notify)
+	case isParked:
+		return asRound(s.resume(ctx, state, r.params.Object("inputResponses"), notify))
 	}
-	r.params.Take("requestState")
-	r.params.Take("inputResponses")
-	s.lowerLogLevel(ctx, call.LogLevel)
-	if r.client.mayAsk && len(call.Capabilities) > len("{}") {
-		return s.converse(ctx, r)
-	}
-	return s.request(ctx, r)
-}
-
-func (s *session) relayModern(ctx context.Context, r request) (mcp.Raw, error) {
 	for _, response := range r.params.Object("inputResponses") {
-		if refusal := mcp.AsObject(response.Value).Get(wire.Refusal); refusal != nil { // this era cannot tell the server
+		if refusal := mcp.AsObject(response.Value).Get(wire.Refusal); refusal != nil { // a question in a result cannot be refused
 			return nil, fault.New(fault.Cancelled, "The client did not answer the server's question: %.300s", mcp.ParseError(refusal).Message)
 		}
 	}
+	if s.version == mcp.Modern {
+		return s.relayModern(ctx, r)
+	}
+	s.lowerLogLevel(ctx, call.LogLevel)
+	canAnswer := r.client.mayAsk && len(call.Capabilities) > len("{}")
+	if s.makeWay(ctx, r.client, canAnswer); ctx.Err() != nil {
+		return nil, context.Cause(ctx)
+	}
+	if canAnswer {
+		return asRound(s.converse(ctx, r))
+	}
+	return asRound(s.request(ctx, r))
+}
+
+// asRound marks a legacy result that holds questions, as a server written for both eras may give.
+func asRound(raw mcp.Raw, err error) (mcp.Raw, error) {
+	if !bytes.Contains(raw, []byte(`"inputRequests"`)) {
+		return raw, err
+	}
+	result := mcp.AsObject(raw)
+	if len(result.Object("inputRequests")) == 0 {
+		return raw, err
+	}
+	result.Set("resultType", mcp.Quote(mcp.InputRequired))
+	return result.JSON(), err
+}
+
+func (s *session) relayModern(ctx context.Context, r request) (mcp.Raw, error) {
 	r.header = s.nameHeaders(r)
 	raw, err := s.request(ctx, r)
 	if refusal, ok := errors.AsType[*mcp.Error](err); ok && r.method == mcp.ReadResource &&
@@ -91,7 +112,7 @@ func (s *session) nameHeaders(r request) http.Header {
 
 // lowerLogLevel has a legacy server, whose one level serves all clients, say as much as any has asked for.
 func (s *session) lowerLogLevel(ctx context.Context, level string) {
-	if level == "" || s.capabilities.Get("logging") == nil {
+	if level == "" || s.version == mcp.Modern || s.capabilities.Get("logging") == nil {
 		return
 	}
 	s.leveling.Lock()

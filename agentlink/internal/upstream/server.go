@@ -46,6 +46,8 @@ type Options struct {
 	MaxResult func() int64
 	// Stderr, if set, receives all that child processes write there.
 	Stderr io.Writer
+	// QuestionTurn is how long an open question may keep a stdio server from other clients.
+	QuestionTurn time.Duration
 }
 
 // Server is one attached MCP server.

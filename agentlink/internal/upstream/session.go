@@ -61,11 +61,10 @@ type session struct {
 
 	mu            sync.Mutex
 	pending       map[string]*pending
-	parked        map[string]*conversation // by requestState
+	parked        map[string]*parked       // by requestState
 	subscriptions map[string]*subscription // by URI
 	watchers      []*watcher               // replaced, never changed in place
-	cancelledAt   time.Time
-	cancelledBy   string // a client's Session
+	shadows       shadows
 }
 
 type pending struct {
@@ -82,7 +81,8 @@ type outcome struct {
 func newSession(config mcpconfig.Server, opts Options) (*session, error) {
 	s := &session{
 		opts: opts, overHTTP: config.URL != "", changed: make(chan struct{}, 1),
-		pending: map[string]*pending{}, parked: map[string]*conversation{}, subscriptions: map[string]*subscription{},
+		pending: map[string]*pending{}, parked: map[string]*parked{}, subscriptions: map[string]*subscription{},
+		shadows: shadows{cancelled: map[string]trace{}},
 	}
 	s.ctx, s.end = context.WithCancelCause(context.Background())
 	var err error
@@ -121,12 +121,15 @@ type request struct {
 
 // request sends r under a fresh id, which is also its progress token.
 func (s *session) request(ctx context.Context, r request) (mcp.Raw, error) {
-	id := strconv.FormatInt(s.lastID.Add(1), 10)
+	number := s.lastID.Add(1)
+	id := strconv.FormatInt(number, 10)
 	p := &pending{make(chan outcome, 1), r.client, r.acknowledged}
 	s.mu.Lock()
-	s.pending[id] = p
+	if s.pending[id] = p; r.client != nil {
+		r.client.request = number
+	}
 	s.mu.Unlock()
-	defer s.claim(id)
+	defer s.claim(id, false)
 
 	message := mcp.Message{ID: mcp.Raw(id), Method: r.method, Params: s.withMeta(r, id).JSON()}
 	err := s.transport.send(ctx, message, s.header(r))
@@ -147,9 +150,7 @@ func (s *session) request(ctx context.Context, r request) (mcp.Raw, error) {
 	if ctx.Err() == nil {
 		return nil, err
 	}
-	if r.client != nil && r.client.mayAsk {
-		s.noteCancel(r.client)
-	}
+	s.claim(id, true)
 	// Over modern HTTP, closing the response was the cancel.
 	if (r.client != nil || r.acknowledged != nil && s.ctx.Err() == nil) && (!s.overHTTP || r.version != mcp.Modern) {
 		s.notify(mcp.Cancelled, mcp.Object{{Name: "requestId", Value: message.ID}}.JSON())
@@ -211,17 +212,31 @@ func (s *session) sendNotice(message mcp.Message) {
 	}
 }
 
-func (s *session) claim(id string) *pending {
+// claim takes a request out of those that run, and leaves its shadow.
+func (s *session) claim(id string, cancelled bool) *pending {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	p := s.pending[id]
-	delete(s.pending, id)
+	switch delete(s.pending, id); {
+	case p == nil || p.client == nil:
+	case cancelled:
+		s.shadows.cancel(id, p.client.Client)
+	default:
+		s.shadows.end(p.client.Client)
+	}
 	return p
 }
 
 func (s *session) settle(id string, got outcome) {
-	if p := s.claim(id); p != nil {
+	if p := s.claim(id, false); p != nil {
 		p.outcome <- got
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if late, ok := s.shadows.cancelled[id]; ok {
+		delete(s.shadows.cancelled, id)
+		s.shadows.end(late.Client)
 	}
 }
 

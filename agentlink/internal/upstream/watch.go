@@ -15,6 +15,7 @@ const maxSubscriptions = 1024
 
 // watcher is a client that waits for a server's notifications.
 type watcher struct {
+	client wire.Client
 	uris   []string
 	notify wire.Notify
 }
@@ -29,8 +30,8 @@ type subscription struct {
 }
 
 // watch passes on the server's notifications until ctx or the session ends.
-func (s *session) watch(ctx context.Context, uris []mcp.Raw, notify wire.Notify) error {
-	w, accepted := &watcher{notify: notify}, []mcp.Raw{}
+func (s *session) watch(ctx context.Context, client wire.Client, uris []mcp.Raw, notify wire.Notify) error {
+	w, accepted := &watcher{client: client, notify: notify}, []mcp.Raw{}
 	var subscriptions []*subscription
 	for _, uri := range uris {
 		if sub := s.subscribe(mcp.Unquote(uri)); sub != nil {
@@ -75,7 +76,7 @@ func (s *session) broadcast(method string, params mcp.Object) {
 		return ok && (rest == "" || strings.HasSuffix(uri, "/") || strings.ContainsAny(rest[:1], "/#?"))
 	}
 	for _, w := range watchers {
-		if method != mcp.ResourceUpdated || slices.ContainsFunc(w.uris, covers) {
+		if (method != mcp.ResourceUpdated || slices.ContainsFunc(w.uris, covers)) && (method != mcp.LogMessage || s.mayOverhear(w.client)) {
 			w.notify(method, params.JSON())
 		}
 	}

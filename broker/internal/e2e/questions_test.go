@@ -58,7 +58,7 @@ func TestClientsThatCallAtOnceNeverGetEachOthersQuestions(t *testing.T) {
 				for range 10 {
 					result, err := session.CallTool(t.Context(), &sdk.CallToolParams{Name: "ask", Arguments: map[string]any{"node_id": "n", "from": name}})
 					// Only a legacy server on stdio cannot say whose question it is.
-					refused := strings.Contains(fmt.Sprint(err, encode(result)), "Several clients") && strings.HasSuffix(t.Name(), "rich-legacy")
+					refused := strings.Contains(fmt.Sprint(err, encode(result)), unknownCause) && strings.HasSuffix(t.Name(), "rich-legacy")
 					if !refused && !strings.Contains(encode(result), "Hello, "+name) {
 						return fmt.Sprint(err, encode(result))
 					}
@@ -168,7 +168,7 @@ func TestAQuestionIsAnsweredOnlyByItsSessionAndEndsWithItsCall(t *testing.T) {
 	}
 	held := w.stream(http.MethodPost, toolCall("1", "hold", `{"node_id":"n","ask":true}`), session...)
 	questionOn(held)
-	contains(t, w.post(toolCall("2", "ask", `{"node_id":"n"}`), other...).body, "Several clients")
+	contains(t, w.post(toolCall("2", "ask", `{"node_id":"n"}`), other...).body, unknownCause)
 	w.post(`{"jsonrpc":"2.0","method":"notifications/cancelled","params":{"requestId":1}}`, session...)
 	receive(t, held.ended)
 	contains(t, held.String(), "notifications/cancelled")

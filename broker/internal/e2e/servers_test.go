@@ -40,6 +40,8 @@ func playServer(role string) {
 		_ = newSDKServer(os.Getenv("WHO")).Run(context.Background(), &sdk.StdioTransport{})
 	case "rich", "rich-legacy":
 		_ = newRichServer(role == "rich-legacy").Run(context.Background(), &sdk.StdioTransport{})
+	case "puppet":
+		playPuppet()
 	case "broken":
 		fmt.Fprintln(os.Stderr, "cannot log in with", os.Getenv("API_KEY"))
 		os.Exit(3)

@@ -61,7 +61,7 @@ func (g *Gateway) At(endpoint string) *Gateway {
 
 // ServeServer is Serve at the endpoint of one server of one node.
 func (g *Gateway) ServeServer(w http.ResponseWriter, r *http.Request, caller *access.Principal, node, server string) {
-	place, err := g.opts.Tools.FindServer(caller, node, server)
+	place, err := g.opts.Tools.FindServer(r.Context(), caller, node, server)
 	if err != nil {
 		refuseWith(w, err)
 		return

@@ -1,6 +1,7 @@
 package gateway
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"net/http"
@@ -63,7 +64,11 @@ func (g *Gateway) listen(ctx context.Context, x *exchange, out *reply) (mcp.Obje
 	}
 	defer closeIt()
 	accepted := wanted
-	accepted.URIs = watch.Subscribe(func() []string { return wanted.URIs })
+	if accepted.URIs, err = watch.Subscribe(func() tools.Wishes { return tools.Wishes{URIs: wanted.URIs} }); err != nil {
+		wanted = interest{}
+		close(acknowledged)
+		return nil, rpcError(mcp.CodeInternal, fault.Public(err))
+	}
 	out.notify(mcp.Message{Method: mcp.Acknowledged, Params: tagged(mcp.Object{{Name: "notifications", Value: mcp.Encode(accepted)}}).JSON()}.JSON())
 	close(acknowledged)
 	<-watch.Context.Done()
@@ -75,7 +80,6 @@ func (g *Gateway) serveStream(w http.ResponseWriter, r *http.Request, caller *ac
 	key := g.keyOf(s)
 	wanted := interest{Tools: true, Prompts: true, Resources: true}.within(g.opts.Tools.Greeting(caller, g.place).Capabilities)
 	out := newReply(w, r, g.opts.KeepAlive)
-	defer out.stop()
 	watch, closeIt, err := g.streams.open(r.Context(), caller.ID, key, func(ctx context.Context) *tools.Watch {
 		return g.opts.Tools.Watch(ctx, caller, g.place, s.listed.Load(), func(method string, raw mcp.Raw) {
 			params, asked := mcp.AsObject(raw), g.preferences.get(key)
@@ -87,15 +91,23 @@ func (g *Gateway) serveStream(w http.ResponseWriter, r *http.Request, caller *ac
 			}
 		})
 	})
-	if err != nil {
-		out.stop()
-		refuseWith(w, err)
-		return
+	if err == nil {
+		if _, err = watch.Subscribe(g.wishesOf(s)); err == nil {
+			out.keepAlive()
+			<-watch.Context.Done()
+		}
+		closeIt()
 	}
-	defer closeIt()
-	watch.Subscribe(func() []string { return g.preferences.get(key).URIs })
-	out.keepAlive()
-	<-watch.Context.Done()
+	if out.stop(); err != nil && !out.started {
+		refuseWith(w, err)
+	}
+}
+
+func (g *Gateway) wishesOf(s *session) func() tools.Wishes {
+	return func() tools.Wishes {
+		asked := g.preferences.get(g.keyOf(s))
+		return tools.Wishes{URIs: asked.URIs, LogLevel: asked.LogLevel, Session: s.tag}
+	}
 }
 
 // prefer serves the requests by which a legacy session sets its state.
@@ -124,10 +136,11 @@ func (g *Gateway) prefer(x *exchange) *mcp.Error {
 			p.URIs = append(p.URIs, uri)
 		}
 	})
-	if open := g.streams.find(key); err == nil && !isLevel && open != nil {
-		accepted := open.Subscribe(func() []string { return g.preferences.get(key).URIs })
+	if open := g.streams.find(key); err == nil && open != nil {
+		var accepted []string
+		accepted, err = open.Subscribe(g.wishesOf(x.session))
 		if subscribes && !slices.Contains(accepted, uri) && open.Context.Err() == nil {
-			if err = g.preferences.change(key, without); err == nil {
+			if err = cmp.Or(g.preferences.change(key, without), err); err == nil {
 				return mcp.Errorf(mcp.CodeResourceNotFound, "The server did not take the subscription to that resource.")
 			}
 		}

@@ -94,7 +94,9 @@ func (p *peer) begin(c *call) (sent bool, err error) {
 		return false, fault.New(fault.RequestTooLarge, "The call is over the limit of %d bytes. It did not run.", p.hub.opts.MaxRequest)
 	case p.current == nil && !p.reconnecting():
 		return false, p.offline()
-	case c.endless && p.listeners >= maxListeners, !c.endless && len(p.calls)-p.listeners >= p.hub.opts.MaxCalls && !p.evictOrphan():
+	case c.endless && p.listeners >= maxListeners:
+		return false, fault.New(fault.NodeBusy, "The servers of the node %q have %d streams open, which is the limit.", p.node.Record().Name, maxListeners)
+	case !c.endless && len(p.calls)-p.listeners >= p.hub.opts.MaxCalls && !p.evictOrphan():
 		return false, fault.New(fault.NodeBusy,
 			"The node %q has %d calls in flight, which is the limit. This one did not run; try again shortly.", p.node.Record().Name, len(p.calls)-p.listeners)
 	case p.calls == nil:

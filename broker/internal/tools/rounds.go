@@ -8,6 +8,8 @@ import (
 	"encoding/binary"
 	"fmt"
 	"slices"
+	"strings"
+	"sync"
 	"time"
 
 	"github.com/go-json-experiment/json/jsontext"
@@ -24,8 +26,7 @@ import (
 const (
 	maxRounds, maxQuestions = 64, 64
 	// idlePause is for a round that asks nothing, and only wants to be called again.
-	idlePause       = 50 * time.Millisecond
-	abandonPatience = 2 * time.Second
+	idlePause = 50 * time.Millisecond
 )
 
 // Dialogue says how a server's questions reach the client. The zero value refuses them.
@@ -67,17 +68,22 @@ func (s *Service) converse(ctx context.Context, caller *access.Principal, node *
 			return nil, fault.New(fault.InvalidResult, "The server asked for input in a way that MCP does not allow.")
 		}
 		if request.Rounds {
+			if isParked(state) {
+				s.asked.note(caller, node, call.Server)
+			}
 			if state != nil {
 				result.Set("requestState", s.sealState(caller, node, first, state))
 			}
 			return result, nil
 		}
-		if responses = request.answer(ctx, questions); ctx.Err() != nil {
-			abandon(ctx, node, call.Server, state)
+		asking, done := whileAsked(ctx, node, call.Server, state)
+		responses = request.answer(asking, questions)
+		if done(); ctx.Err() != nil {
+			abandon(ctx, caller, node, call.Server, state)
 			return nil, context.Cause(ctx)
 		}
 	}
-	abandon(ctx, node, call.Server, state)
+	abandon(ctx, caller, node, call.Server, state)
 	return nil, fault.New(fault.InvalidResult, "The server asked for input %d times in one call, which is the limit. The call may have run in part.", maxRounds)
 }
 
@@ -89,7 +95,29 @@ func withInput(extra, state, responses mcp.Raw) mcp.Raw {
 	return slices.DeleteFunc(params, func(m mcp.Member) bool { return m.Value == nil }).JSON()
 }
 
-// answer asks the questions one by one.
+func isParked(state mcp.Raw) bool { return strings.HasPrefix(mcp.Unquote(state), wire.ParkedPrefix) }
+
+// whileAsked returns a context that ends when the server takes one of a state's questions back.
+func whileAsked(ctx context.Context, node *fleet.Node, server string, state mcp.Raw) (_ context.Context, done func()) {
+	ctx, cancel := context.WithCancel(ctx)
+	var watcher sync.WaitGroup
+	if isParked(state) {
+		watcher.Go(func() {
+			call := wire.Call{Server: server, Method: mcp.Listen, Extra: withInput(nil, state, nil)}
+			for more := true; more; more = clock.Sleep(ctx, retryPause) {
+				if _, err := node.Link.Call(ctx, call, fleet.Caller{}); err == nil {
+					cancel()
+				}
+			}
+		})
+	}
+	return ctx, func() {
+		cancel()
+		watcher.Wait()
+	}
+}
+
+// answer asks the questions one by one, until ctx ends.
 func (r Request) answer(ctx context.Context, questions mcp.Object) mcp.Raw {
 	if len(questions) == 0 {
 		clock.Sleep(ctx, idlePause)
@@ -104,20 +132,15 @@ func (r Request) answer(ctx context.Context, questions mcp.Object) mcp.Raw {
 		if r.Ask != nil && mcp.CanAnswer(r.Client.Capabilities, method, params) && ctx.Err() == nil {
 			response, refusal = r.Ask(ctx, method, params.JSON())
 		}
+		if refusal != nil && ctx.Err() != nil {
+			break // those that are still open come again
+		}
 		if refusal != nil {
 			response = mcp.Object{{Name: wire.Refusal, Value: refusal.JSON()}}.JSON()
 		}
 		responses = append(responses, mcp.Member{Name: question.Name, Value: response})
 	}
 	return responses.JSON()
-}
-
-// abandon spares a server the wait for an answer that will not come.
-func abandon(ctx context.Context, node *fleet.Node, server string, state mcp.Raw) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), abandonPatience)
-	defer cancel()
-	// If this does not arrive, the question expires.
-	_, _ = node.Link.Call(ctx, wire.Call{Server: server, Method: wire.Abandon, Extra: withInput(nil, state, nil)}, fleet.Caller{})
 }
 
 // bindingOf ties a state to one caller and one request, however the client spells its JSON the next time.

@@ -1,14 +1,20 @@
 package tools
 
 import (
+	"context"
 	"slices"
+	"time"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/catalog"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
 )
+
+// startPatience is how long a request waits for a server's first start.
+const startPatience = 10 * time.Second
 
 // Place is an MCP endpoint. The zero Place is /mcp.
 type Place struct {
@@ -28,12 +34,33 @@ func (p Place) ID() string {
 }
 
 // FindServer returns the endpoint of a server. One of which the caller may use nothing is not found.
-func (s *Service) FindServer(caller *access.Principal, nodeName, server string) (Place, error) {
+// One that has never come up is unavailable, since a client keeps the capabilities that it is first told.
+func (s *Service) FindServer(ctx context.Context, caller *access.Principal, nodeName, name string) (Place, error) {
 	node, _ := s.opts.Fleet.Find(nodeName)
-	if place := (Place{Node: node, Server: server}); node != nil && s.serverAt(caller, place) != nil {
-		return place, nil
+	var patience <-chan time.Time
+	for place := (Place{Node: node, Server: name}); node != nil; {
+		changed, server := s.opts.Fleet.Changed.Next(), s.serverAt(caller, place)
+		if server == nil {
+			break
+		}
+		if server.Status == wire.ServerReady || server.Capabilities != "" || server.ToolCount > 0 {
+			return place, nil
+		}
+		if server.Status != wire.ServerStarting || !node.Link.Status().Online {
+			return Place{}, fault.New(fault.ServerUnavailable, "The server %.100q has never come up. %s on /mcp says more.", name, ContextTool)
+		}
+		if patience == nil {
+			patience = time.After(startPatience)
+		}
+		select {
+		case <-changed:
+			continue
+		case <-patience:
+		case <-ctx.Done():
+		}
+		return Place{}, fault.New(fault.ServerUnavailable, "The server %.100q is still starting. Try again shortly.", name)
 	}
-	return Place{}, fault.New(fault.NotFound, `There is no server %.100q on a node %.100q. %s on /mcp names them, under dynamic_mcp.`, server, nodeName, ContextTool)
+	return Place{}, fault.New(fault.NotFound, `There is no server %.100q on a node %.100q. %s on /mcp names them, under dynamic_mcp.`, name, nodeName, ContextTool)
 }
 
 func (s *Service) serverAt(caller *access.Principal, place Place) *catalog.Server {

@@ -45,17 +45,21 @@ type Service struct {
 	central        atomic.Pointer[central]
 	centralChanged beacon.Beacon
 	jobs           *jobs
+	asked          *asked
 }
 
 // New returns a Service.
 func New(opts Options) *Service {
-	s := &Service{opts: opts, views: recent.NewMap[string, *View](64), jobs: newJobs(opts.MaxResult)}
+	s := &Service{opts: opts, views: recent.NewMap[string, *View](64), jobs: newJobs(opts.MaxResult), asked: newAsked()}
 	s.SetCentral(nil, nil)
 	return s
 }
 
 // Close cancels the fleet calls that still run, and waits for them.
-func (s *Service) Close() { s.jobs.close() }
+func (s *Service) Close() {
+	s.jobs.close()
+	s.asked.close()
+}
 
 // Request is one call of a tool, or another request for a single server.
 type Request struct {
@@ -131,6 +135,7 @@ func (s *Service) call(ctx context.Context, caller *access.Principal, request Re
 		return nil, err
 	}
 	call.Extra, call.WantProgress, call.Client = request.Extra, request.WantProgress, request.Client
+	call.Credential = caller.ID
 	result, err := s.converse(ctx, caller, node, call, request, record)
 	if fault.Is(err, fault.NodeOffline) && request.Node == nil && request.on == nil {
 		err = s.suggestOthers(caller, request.Tool, fault.Public(err))

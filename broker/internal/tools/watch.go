@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/agentlink/clock"
+	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/access"
@@ -72,34 +73,55 @@ func (w *Watch) followTools(listed uint64) {
 	}
 }
 
-// Subscribe passes on the server's notifications, with updates of the resources that uris returns.
-// It returns those that the server took, or all of them if it cannot be asked just now.
-func (w *Watch) Subscribe(uris func() []string) (accepted []string) {
+// Wishes are what a client wants of a server besides list changes.
+type Wishes struct {
+	URIs     []string
+	LogLevel string
+	// Session is that of the client's calls.
+	Session string
+}
+
+// beginning is how a listener's first try went.
+type beginning struct {
+	accepted []string
+	err      error
+}
+
+// Subscribe passes on the server's notifications. It returns the resources that the server took,
+// or all of them if it cannot be asked just now. After an error the last wishes still hold.
+func (w *Watch) Subscribe(wishes func() Wishes) (accepted []string, err error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.Context.Err() != nil || len(w.service.Greeting(w.caller, w.place).Capabilities) == 1 { // tools only
-		return nil
+		return nil, nil
 	}
-	// The last listener goes on until this one has begun.
-	defer w.stopListener()
 	ctx, stop := context.WithCancel(w.Context)
-	w.stopListener = stop
-	wanted, begun := uris(), make(chan []string, 1)
+	wanted, begun := wishes(), make(chan beginning, 1)
 	w.workers.Go(func() { w.listen(ctx, wanted, begun) })
-	return <-begun
+	// The last listener goes on until this one has begun.
+	first := <-begun
+	if first.err == nil {
+		stop, w.stopListener = w.stopListener, stop
+	}
+	stop()
+	return first.accepted, first.err
 }
 
-func (w *Watch) listen(ctx context.Context, uris []string, begun chan<- []string) {
-	call := wire.Call{Server: w.place.Server, Method: mcp.Listen, Extra: mcp.Encode(map[string][]string{"uris": uris})}
-	begin := func(accepted []string) {
+func (w *Watch) listen(ctx context.Context, wanted Wishes, begun chan<- beginning) {
+	uris := wanted.URIs
+	call := wire.Call{
+		Server: w.place.Server, Method: mcp.Listen, Extra: mcp.Encode(map[string][]string{"uris": uris}),
+		Client: wire.Client{LogLevel: wanted.LogLevel, Session: wanted.Session, Credential: w.caller.ID},
+	}
+	begin := func(accepted []string, err error) {
 		if begun != nil {
-			begun <- accepted
+			begun <- beginning{accepted, err}
 		}
 		begun = nil
 	}
 	for more := true; more; more = clock.Sleep(ctx, retryPause) {
 		acknowledged := false
-		_, _ = w.place.Node.Link.Call(ctx, call, fleet.Caller{Notify: func(method string, params mcp.Raw) { // it ends only by failing
+		_, err := w.place.Node.Link.Call(ctx, call, fleet.Caller{Notify: func(method string, params mcp.Raw) { // it ends only by failing
 			var taken struct{ URIs []string }
 			switch {
 			case acknowledged:
@@ -107,13 +129,16 @@ func (w *Watch) listen(ctx context.Context, uris []string, begun chan<- []string
 			case method != mcp.Acknowledged || json.Unmarshal(params, &taken) != nil:
 			case begun != nil:
 				acknowledged = true
-				begin(taken.URIs)
+				begin(taken.URIs, nil)
 			default:
 				acknowledged = true
 				w.afterGap(uris)
 			}
 		}})
-		begin(uris)
+		if fault.Is(err, fault.NodeBusy) {
+			begin(nil, err)
+		}
+		begin(uris, nil)
 	}
 }
 
