@@ -1,19 +1,20 @@
-# What cannot be bridged when client and server are of different eras, by the client's.
+# The checks that fail when client and server are of different eras, by the client's, as scenario:check.
 "2026-07-28":
-  server-stateless: >-
+  # The protocol cannot bridge these.
+  server-stateless:sep-2575-server-rejects-undeclared-capability: &capabilities >-
     A legacy server learns capabilities once, for a session that all clients share, so it cannot
     refuse one call for a capability that its client lacks.
-  input-required-result-basic-elicitation: >-
+  server-stateless:sep-2575-missing-capability-http-400: *capabilities
+  input-required-result-basic-elicitation:sep-2322-elicitation-incomplete: >-
     The scenario wants the key "user_name", and a legacy server's question has no key.
-  input-required-result-basic-list-roots: >-
-    A legacy server's roots belong to its session, which all clients share, so it is given none.
-  input-required-result-multiple-input-requests: >-
-    One of the three questions is for roots, as above.
-  input-required-result-multi-round: >-
-    In a legacy session the fixture asks only once, and then ends the call with a result that holds its second question as data.
+  # These are our policy.
+  input-required-result-basic-list-roots:sep-2322-list-roots-incomplete: &roots >-
+    We refuse a legacy server's request for roots: it may keep one client's as the folders that it may reach for all.
+  input-required-result-multiple-input-requests:sep-2322-multiple-inputs-incomplete: *roots
 "2025-11-25":
-  tools-call-sampling: &sends >-
+  # These are limits of the fixture.
+  tools-call-sampling:tools-call-sampling: &sends >-
     The fixture's tool sends a request of its own, which the modern era does not have, so it fails before anything reaches us.
-  tools-call-elicitation: *sends
-  elicitation-sep1034-defaults: *sends
-  elicitation-sep1330-enums: *sends
+  tools-call-elicitation:tools-call-elicitation: *sends
+  elicitation-sep1034-defaults:elicitation-sep1034-general: *sends
+  elicitation-sep1330-enums:elicitation-sep1330-general: *sends

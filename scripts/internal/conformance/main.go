@@ -3,14 +3,18 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	_ "embed"
+	"encoding/json"
 	"errors"
 	"flag"
 	"fmt"
+	"maps"
 	"os"
 	"os/exec"
 	"os/signal"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -21,7 +25,7 @@ import (
 
 const modern, legacy = "2026-07-28", "2025-11-25"
 
-// expectedFailures is by the client's era, for a server of the other: each scenario, with its reason.
+// expectedFailures is by the client's era, for a server of the other: each scenario:check, with its reason.
 //
 //go:embed expected-failures.yaml
 var expectedFailures []byte
@@ -51,22 +55,20 @@ func run(ctx context.Context, keep string) (failures error) {
 	}
 	for _, pairing := range [][2]string{{modern, modern}, {legacy, legacy}, {modern, legacy}, {legacy, modern}} {
 		client, server := pairing[0], pairing[1]
-		args := []string{beside("node_modules/.bin/conformance"), "server", "--requirements", client, "--url", s.proxy.URL + "/nodes/" + nodeName + "/" + server + "/mcp"}
-		if keep != "" {
-			args = append(args, "--output-dir", keep+"/"+client+"-to-"+server)
-		}
+		url, reports := s.proxy.URL+"/nodes/"+nodeName+"/"+server+"/mcp", filepath.Join(cmp.Or(keep, beside("reports")), client+"-to-"+server)
+		args := []string{beside("node_modules/.bin/conformance"), "server", "--requirements", client, "--url", url, "--output-dir", reports}
 		output, _ := exec.CommandContext(ctx, "node", args...).CombinedOutput() // judge reads how it went
 		var allowed map[string]string
 		if client != server {
 			allowed = expected[client]
 		}
-		failures = errors.Join(failures, judge(client, server, string(output), allowed))
+		failures = errors.Join(failures, judge(client, server, string(output), reports, allowed))
 	}
 	return failures
 }
 
-// judge demands that each scenario that the revision requires has passed, or has failed if it is expected to.
-func judge(client, server, output string, expected map[string]string) (failures error) {
+// judge demands that each scenario that the revision requires has passed, but for exactly the checks that are expected to fail.
+func judge(client, server, output, reports string, expected map[string]string) (failures error) {
 	var required struct{ Server []string }
 	text, err := os.ReadFile(beside("node_modules/@modelcontextprotocol/conformance/requirements/" + client + ".yaml"))
 	if err := errors.Join(err, yaml.Unmarshal(text, &required)); err != nil || len(required.Server) == 0 {
@@ -76,23 +78,45 @@ func judge(client, server, output string, expected map[string]string) (failures 
 	for _, line := range summaryLine.FindAllStringSubmatch(output, -1) {
 		passed[line[2]] = line[1] == "✓" && line[3] != "0"
 	}
-	var failed []string
+	failed, score := map[string]bool{}, len(required.Server)
 	for _, scenario := range required.Server {
 		if !passed[scenario] {
-			failed = append(failed, scenario)
-		}
-		if _, ran := passed[scenario]; !ran || !passed[scenario] && expected[scenario] == "" {
-			failures = errors.Join(failures, fmt.Errorf("%s did not pass for a client of %s and a server of %s; --output keeps the details", scenario, client, server))
-		}
-	}
-	for scenario := range expected {
-		if !slices.Contains(failed, scenario) {
-			failures = errors.Join(failures, fmt.Errorf("%s is expected to fail for a client of %s, but did not", scenario, client))
+			score--
+			for _, check := range failedChecks(reports, scenario) {
+				failed[scenario+":"+check] = true
+			}
 		}
 	}
-	fmt.Printf("client %s, server %s: %d of %d\n", client, server, len(required.Server)-len(failed), len(required.Server))
-	for _, scenario := range failed {
-		fmt.Printf("  %s: %s\n", scenario, strings.TrimSpace(expected[scenario]))
+	fmt.Printf("client %s, server %s: %d of %d\n", client, server, score, len(required.Server))
+	for _, check := range slices.Sorted(maps.Keys(failed)) {
+		if fmt.Printf("  %s: %s\n", check, strings.TrimSpace(expected[check])); expected[check] == "" {
+			failures = errors.Join(failures, fmt.Errorf("%s did not pass for a client of %s and a server of %s; --output keeps the details", check, client, server))
+		}
+	}
+	for check := range expected {
+		if !failed[check] {
+			failures = errors.Join(failures, fmt.Errorf("%s is expected to fail for a client of %s, but did not", check, client))
+		}
 	}
 	return failures
+}
+
+// failedChecks reads the last report of a scenario that did not pass. It names at least one.
+func failedChecks(reports, scenario string) (ids []string) {
+	var checks []struct{ ID, Status string }
+	if runs, _ := filepath.Glob(filepath.Join(reports, "server-"+scenario+"-????-??-??T*", "checks.json")); len(runs) > 0 {
+		text, err := os.ReadFile(runs[len(runs)-1])
+		if errors.Join(err, json.Unmarshal(text, &checks)) != nil {
+			return []string{"(an unreadable report)"}
+		}
+	}
+	for _, check := range checks {
+		if check.Status == "FAILURE" {
+			ids = append(ids, check.ID)
+		}
+	}
+	if len(ids) == 0 {
+		return []string{"(no check ran)"}
+	}
+	return ids
 }

@@ -1,9 +1,11 @@
 package main
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"fmt"
+	"io"
 	"net"
 	"net/http"
 	"net/http/httptest"
@@ -124,6 +126,10 @@ func (s *stack) startProxy(ctx context.Context, endpoint string) error {
 		Rewrite: func(r *httputil.ProxyRequest) {
 			r.SetURL(broker)
 			r.Out.Host = r.In.Host
+			// The start of a response closes the request's body, which would cut a stream that overtakes its last read.
+			if body, err := io.ReadAll(r.In.Body); err == nil && len(body) > 0 {
+				r.Out.Body = io.NopCloser(bytes.NewReader(body))
+			}
 			r.Out.Header.Set("Authorization", "Bearer "+created.Token)
 		},
 		ErrorHandler: func(w http.ResponseWriter, _ *http.Request, _ error) { w.WriteHeader(http.StatusBadGateway) },
