@@ -24,6 +24,7 @@ func New() *sdk.Plugin {
 	p.Description = "Versioned workflow templates, matched to a goal."
 	r := &registry{vectors: vectors.Client{Source: pluginName}}
 	addTool(p, r)
+	addImportRoute(p, r)
 	vectors.Offer(p, r.changes)
 	p.SharedContext = r.sharedContext
 	return p

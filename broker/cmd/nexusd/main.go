@@ -27,7 +27,7 @@ func main() {
 		serveCommand(&client.DataDir), demoCommand(), pairCommand(client), nodeCommand(client),
 		tokenCommand(client), callCommand(client), auditCommand(client), pluginCommand(client),
 		adminCommand(client), grantCommand(client), approvalCommand(client),
-		recallCommand(client), vectorCommand(client), notesCommand(client),
+		recallCommand(client), vectorCommand(client), notesCommand(client), evolutionCommand(client), importCommand(client),
 	)
 	cmdkit.Main(root, "NEXUS_", "data-dir")
 }

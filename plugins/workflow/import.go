@@ -1,0 +1,5 @@
+package workflow
+
+import "github.com/nexusd/nexusd/sdk"
+
+func addImportRoute(*sdk.Plugin, *registry) {}
