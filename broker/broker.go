@@ -10,7 +10,9 @@ import (
 	"net/http"
 	"sync/atomic"
 
+	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/agentdock"
 	"github.com/nexusd/nexusd/broker/internal/api"
 	"github.com/nexusd/nexusd/broker/internal/approval"
 	"github.com/nexusd/nexusd/broker/internal/audit"
@@ -43,6 +45,7 @@ type Broker struct {
 	audit     *audit.Log
 	access    *access.Registry
 	nodes     link.Door
+	docks     *agentdock.Hub
 	downloads *download.Service
 	tools     *tools.Service
 	gateway   *gateway.Gateway
@@ -86,20 +89,30 @@ func (b *Broker) open() (err error) {
 		Timing: c.Timing.Timing, Wait: c.Timing.ReconnectWait, Log: c.Log,
 		MaxCalls: c.Limits.NodeCalls, MaxRequest: c.Limits.RequestBytes, MaxResult: c.Limits.ResultBytes,
 	})
+	b.docks = &agentdock.Hub{Options: agentdock.Options{
+		Timing: c.Timing.Timing, MaxCalls: c.Limits.NodeCalls, MaxResult: c.Limits.ResultBytes, PublicURL: b.URL(), Log: c.Log,
+	}}
 	b.nodes.Fleet, err = fleet.Open(fleet.Options{
-		Store: b.store, NewLink: b.nodes.Hub.NewLink, PairingTTL: c.Timing.PairingTTL, Log: c.Log,
+		Store: b.store, NewLink: b.newLink, PairingTTL: c.Timing.PairingTTL, Log: c.Log,
 		Catalog: &catalog.Builder{Reserved: b.reservedTools(), MaxTools: c.Limits.NodeTools},
 	})
 	if err != nil {
 		return err
 	}
-	for _, wire := range []func() error{b.wireCalls, b.wireOwner} {
-		if err := wire(); err != nil {
+	for _, step := range []func() error{b.wireCalls, b.wireOwner} {
+		if err := step(); err != nil {
 			return err
 		}
 	}
 	b.local, err = edge.ListenLocal(c.DataDir)
 	return err
+}
+
+func (b *Broker) newLink(node *fleet.Node) fleet.Link {
+	if node.Record().Kind == wire.NodeKind {
+		return b.nodes.Hub.NewLink(node)
+	}
+	return b.docks.NewLink(node)
 }
 
 func (b *Broker) id() string { return hex.EncodeToString(b.store.Key("public id")[:8]) }

@@ -8,6 +8,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/agentdock"
 	"github.com/nexusd/nexusd/broker/internal/api"
 	"github.com/nexusd/nexusd/broker/internal/download"
 	"github.com/nexusd/nexusd/broker/internal/oauth"
@@ -45,12 +46,14 @@ func (b *Broker) ownRoutes() *web.Mux {
 	// A device token.
 	mux.Handle("GET "+wire.LinkPath, b.nodes.ServeLink)
 	mux.Handle("GET "+wire.StatusPath, b.nodes.ServeStatus)
+	mux.Handle("GET "+agentdock.ConnectPath, b.docks.Door(b.nodes.Fleet))
 
 	// The link's signature.
 	mux.Handle(download.Pattern, b.downloads.ServeHTTP)
 
 	// None.
 	b.oauth.Register(mux)
+	mux.Handle(agentdock.CallbackPattern, agentdock.Callback(b.nodes.Fleet, b.tools))
 	mux.Handle("GET /health", serveHealth)
 	mux.Handle("GET /healthz", serveHealth)
 	mux.Handle("GET /readyz", b.serveReadiness)

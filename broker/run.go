@@ -46,6 +46,7 @@ func (b *Broker) Run(ctx context.Context) error {
 	b.approvals.Close()
 	doors.drain(b.config.Timing.Drain)
 	b.nodes.Hub.Close(b.nodes.Fleet.Nodes())
+	b.docks.Close(b.nodes.Fleet.Nodes())
 	b.plugins.Close()
 	doors.drain(lastWords)
 	b.end(errStopping)

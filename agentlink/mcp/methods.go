@@ -4,10 +4,12 @@ import "slices"
 
 // The methods that more than one hop knows.
 const (
-	CallTool     = "tools/call"
-	ReadResource = "resources/read"
-	GetPrompt    = "prompts/get"
-	Listen       = "subscriptions/listen"
+	CallTool      = "tools/call"
+	ReadResource  = "resources/read"
+	ListResources = "resources/list"
+	ListTemplates = "resources/templates/list"
+	GetPrompt     = "prompts/get"
+	Listen        = "subscriptions/listen"
 
 	Acknowledged     = "notifications/subscriptions/acknowledged"
 	Cancelled        = "notifications/cancelled"
@@ -24,7 +26,7 @@ const InputRequired = "input_required"
 
 // IsRelayed reports whether a method, other than CallTool, goes from a client to a server as it is.
 func IsRelayed(method string) bool {
-	return slices.Contains([]string{"prompts/list", GetPrompt, "resources/list", "resources/templates/list", ReadResource, "completion/complete"}, method)
+	return slices.Contains([]string{"prompts/list", GetPrompt, ListResources, ListTemplates, ReadResource, "completion/complete"}, method)
 }
 
 // NameParam returns the member of params that says what a request is about, or "".

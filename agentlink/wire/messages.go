@@ -142,6 +142,13 @@ type Server struct {
 	Info         mcp.Raw `json:"info,omitempty"`
 	// Tools is nil until the server has listed them.
 	Tools []mcp.Raw `json:"tools"`
+	Views []View    `json:"views,omitempty"`
+}
+
+// View is a ui:// resource: a page in which a client shows a tool's results.
+type View struct {
+	URI      string `json:"uri"`
+	MIMEType string `json:"mime_type"`
 }
 
 // Decode reads a JSON payload.

@@ -26,6 +26,8 @@ type Definition struct {
 	ReadOnly bool
 	// Destructive is what MCP assumes of a tool that does not say otherwise.
 	Destructive bool
+	// View is the URI of the page that shows its results, or empty.
+	View string
 	// Aliases has the tool's own name for each argument that is listed under another, such as its node_id.
 	Aliases map[string]string
 	// Headers are those that its own schema asks for.
@@ -80,6 +82,7 @@ func parseDefinition(raw mcp.Raw) (*Definition, error) {
 	} else {
 		members.Take("outputSchema") // the tool works without it
 	}
+	d.View = members.Object("_meta").Object("ui").Text("resourceUri")
 	d.members, d.ReadOnly, d.Destructive = members, members.Object("annotations").Flag("readOnlyHint"), IsDestructive(members)
 	return d, nil
 }

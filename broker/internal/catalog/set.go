@@ -25,6 +25,9 @@ const (
 	maxInstructions, maxGreeting = 64 << 10, 16 << 10
 )
 
+// MaxViews bounds those of one node.
+const MaxViews = 64
+
 // Tool is one tool of one node.
 type Tool struct {
 	// Name is its listed name. Full is the same before it was made to fit clients, and can be called too.
@@ -64,6 +67,7 @@ type Set struct {
 	SetAside []SetAside
 	// Shadowed have the names of central tools, and so no listed name.
 	Shadowed []Tool
+	Views    []wire.View
 }
 
 // Find returns the tool with this listed or full name, or nil.
@@ -133,6 +137,7 @@ func (b *Builder) Build(servers []wire.Server) *Set {
 			}
 		}
 		set.Servers = append(set.Servers, described)
+		set.Views = append(set.Views, server.Views[:min(len(server.Views), MaxViews-len(set.Views))]...)
 	}
 	if refused > maxSetAside {
 		set.SetAside = append(set.SetAside, SetAside{Tool: "...", Reason: fmt.Sprintf("%d more tools were set aside", refused-maxSetAside)})

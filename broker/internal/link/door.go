@@ -28,7 +28,7 @@ func (d Door) admit(token string) (*connection, error) {
 		return nil, err
 	}
 	p, ours := node.Link.(*peer)
-	if !ours || node.Record().Kind != wire.NodeKind {
+	if !ours {
 		return nil, fault.New(fault.Unauthorized, "This device token was not paired by agentlink.")
 	}
 	permit, refusal := p.admit()

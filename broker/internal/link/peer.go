@@ -242,9 +242,6 @@ func (p *peer) Status() fleet.Status {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	status := fleet.Status{Transport: cmp.Or(p.transport, wire.TransportTCP), LastSeen: p.lastSeen}
-	if kind := p.node.Record().Kind; kind != wire.NodeKind {
-		status.Transport = kind
-	}
 	if c := p.current; c != nil {
 		// A link that has missed a heartbeat is kept, but no longer vouched for.
 		silence := c.Session.Silence()

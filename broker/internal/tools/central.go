@@ -13,7 +13,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/access"
 )
 
-// sharedPatience is how long one plugin may delay agentdock_context.
+// sharedPatience is how long one plugin or node may delay agentdock_context.
 const sharedPatience = 2 * time.Second
 
 // CentralTool is a tool that runs beside the broker, and takes no node_id.

@@ -5,7 +5,9 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync"
 
+	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/access"
@@ -46,17 +48,17 @@ type contextAnswer struct {
 }
 
 type nodeEntry struct {
-	NodeID       string       `json:"node_id"`
-	Name         string       `json:"name"`
-	Online       bool         `json:"online"`
-	Version      string       `json:"version,omitempty"`
-	OS           string       `json:"os,omitempty"`
-	Arch         string       `json:"arch,omitempty"`
-	Tags         []string     `json:"tags,omitempty"`
-	Capabilities []string     `json:"capabilities"`
-	MoreTools    int          `json:"capabilities_omitted,omitempty"`
-	Context      *nodeContext `json:"context,omitempty"`
-	Error        string       `json:"error,omitempty"`
+	NodeID       string   `json:"node_id"`
+	Name         string   `json:"name"`
+	Online       bool     `json:"online"`
+	Version      string   `json:"version,omitempty"`
+	OS           string   `json:"os,omitempty"`
+	Arch         string   `json:"arch,omitempty"`
+	Tags         []string `json:"tags,omitempty"`
+	Capabilities []string `json:"capabilities"`
+	MoreTools    int      `json:"capabilities_omitted,omitempty"`
+	Context      any      `json:"context,omitempty"`
+	Error        string   `json:"error,omitempty"`
 }
 
 // nodeContext has the shape of an AgentDock's own context.
@@ -72,34 +74,56 @@ type warning struct {
 	Message string `json:"message"`
 }
 
-// fleetContext answers from what nodes have announced, so it waits for none of them.
+// fleetContext asks plugins, and nodes that describe themselves, all at once. It waits for none beyond sharedPatience.
 func (s *Service) fleetContext(ctx context.Context, caller *access.Principal, _ Request, arguments mcp.Object) (mcp.Raw, error) {
 	query, err := readOwn[contextQuery](ContextTool, arguments)
 	if err != nil {
 		return nil, err
 	}
 	central := s.central.Load()
-	answer := contextAnswer{Nodes: []mcp.Raw{}, Shared: central.shared(ctx, caller)}
-	size := 0
+	answer := contextAnswer{Nodes: []mcp.Raw{}}
+	var entries []*nodeEntry
+	var asking sync.WaitGroup
 	for _, node := range s.opts.Fleet.Nodes() {
 		if !sees(caller, node) || !query.selects(central, caller, node) {
 			continue
 		}
-		if answer.TotalNodes++; answer.TotalNodes <= query.Offset || answer.Truncated {
+		if answer.TotalNodes++; answer.TotalNodes <= query.Offset || len(entries) == contextNodes {
 			continue
 		}
-		entry := mcp.Encode(describe(central, caller, node))
-		if size += len(entry); len(answer.Nodes) == contextNodes || len(answer.Nodes) > 0 && size > contextBytes {
-			answer.Truncated, answer.NextOffset = true, answer.TotalNodes-1
-			continue
+		entry := describe(central, caller, node)
+		entries = append(entries, &entry)
+		// A node's own words may name tools that a narrowed caller does not see.
+		if link, describes := node.Link.(fleet.SelfDescribing); describes && entry.Online && caller.Scope.AllowsAnyTool() {
+			asking.Go(func() { entry.ask(ctx, link) })
 		}
-		answer.Nodes = append(answer.Nodes, entry)
 	}
-	if answer.Truncated {
+	answer.Shared = central.shared(ctx, caller)
+	asking.Wait()
+	size := 0
+	for _, entry := range entries {
+		encoded := mcp.Encode(entry)
+		if size += len(encoded); len(answer.Nodes) > 0 && size > contextBytes {
+			break
+		}
+		answer.Nodes = append(answer.Nodes, encoded)
+	}
+	if next := query.Offset + uint(len(answer.Nodes)); next < answer.TotalNodes {
+		answer.Truncated, answer.NextOffset = true, next
 		answer.Note = fmt.Sprintf("This shows %d of %d nodes. Call again with a filter, or with offset %d.",
 			len(answer.Nodes), answer.TotalNodes, answer.NextOffset)
 	}
 	return mcp.StructuredResult(mcp.Encode(answer)), nil
+}
+
+func (e *nodeEntry) ask(ctx context.Context, link fleet.SelfDescribing) {
+	ctx, cancel := context.WithTimeout(ctx, sharedPatience)
+	defer cancel()
+	if local, err := link.LocalContext(ctx); err != nil {
+		e.Context, e.Error = nil, fault.Public(err).Message
+	} else {
+		e.Context = local
+	}
 }
 
 func (q contextQuery) selects(central *central, caller *access.Principal, node *fleet.Node) bool {

@@ -122,7 +122,9 @@ var changesList = mcp.Raw(`{"listChanged":true}`)
 func (s *Service) Greeting(caller *access.Principal, place Place) Greeting {
 	greeting := Greeting{Capabilities: mcp.Object{{Name: "tools", Value: changesList}}}
 	if place == (Place{}) {
-		greeting.Instructions = instructions
+		if greeting.Instructions = instructions; s.hasApps(caller) {
+			greeting.Capabilities.Set("resources", mcp.Raw("{}"))
+		}
 	}
 	if place.Node == nil || !caller.Scope.AllowsAnyTool() {
 		return greeting

@@ -124,6 +124,10 @@ func (s *Service) call(ctx context.Context, caller *access.Principal, request Re
 		}
 	}
 
+	if request.Method != "" && s.isForApps(caller, request) {
+		return s.serveApps(ctx, caller, request, record)
+	}
+
 	node, call, destructive, err := s.address(caller, request, arguments)
 	if node != nil {
 		record.Node, record.NodeID = node.Record().Name, node.ID

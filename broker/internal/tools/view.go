@@ -29,6 +29,7 @@ type View struct {
 	central   *central
 	build     sync.Once
 	providers map[string]*providers
+	apps      apps
 }
 
 // View returns the caller's view of a place. That of /mcp is kept until the fleet or the plugins change.
@@ -64,11 +65,12 @@ func (s *Service) listedAt(caller *access.Principal, place Place) (definitions [
 
 func (v *View) fill(caller *access.Principal, nodes []*fleet.Node, maxListed int) {
 	var lister catalog.Lister
-	v.providers = map[string]*providers{}
+	v.providers, v.apps.places = map[string]*providers{}, map[string][]Place{}
 	for _, node := range nodes {
 		if !sees(caller, node) {
 			continue
 		}
+		v.apps.add(v.central, caller, node)
 		for _, tool := range node.Offer().Tools {
 			if !v.central.mayUse(caller, &tool) {
 				continue

@@ -92,7 +92,7 @@ type beginning struct {
 func (w *Watch) Subscribe(wishes func() Wishes) (accepted []string, err error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.Context.Err() != nil || len(w.service.Greeting(w.caller, w.place).Capabilities) == 1 { // tools only
+	if w.Context.Err() != nil || w.place.Node == nil || len(w.service.Greeting(w.caller, w.place).Capabilities) == 1 { // tools only
 		return nil, nil
 	}
 	ctx, stop := context.WithCancel(w.Context)

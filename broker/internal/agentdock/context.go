@@ -1,0 +1,106 @@
+package agentdock
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"sync"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/mcp"
+)
+
+// maxContext leaves room for the rest of a node's entry in what a model may read at once.
+const maxContext = 28 << 10
+
+// localContext is a node's last answer to readContext.
+type localContext struct {
+	mu     sync.Mutex
+	asking chan struct{} // closed with the answer; nil if none is awaited
+	last   mcp.Raw
+	err    error
+}
+
+// LocalContext implements fleet.SelfDescribing. All callers share one request, which outlasts them.
+func (p *peer) LocalContext(ctx context.Context) (mcp.Raw, error) {
+	l := &p.local
+	select {
+	case <-p.askForContext():
+	case <-ctx.Done():
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.asking != nil && l.last == nil {
+		return nil, fault.New(fault.Unavailable, "The node has not yet described itself. Its tools may still be called.")
+	}
+	return l.last, l.err
+}
+
+func (p *peer) askForContext() <-chan struct{} {
+	l := &p.local
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.asking != nil {
+		return l.asking
+	}
+	answered := make(chan struct{})
+	l.asking = answered
+	if !p.hub.spawn(func() {
+		defer close(answered)
+		described, err := p.fetchContext()
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		l.asking, l.last, l.err = nil, described, err
+	}) {
+		close(answered)
+	}
+	return answered
+}
+
+func (p *peer) fetchContext() (mcp.Raw, error) {
+	raw, err := p.invoke(context.Background(), &request{operation: readContext, arguments: mcp.Raw("{}"), patience: readPatience})
+	if fault.Is(err, fault.OutcomeUnknown) {
+		err = fault.New(fault.Unavailable, "The node did not describe itself in time.")
+	}
+	if err != nil {
+		return nil, err
+	}
+	const deepest = 32
+	result := mcp.AsObject(raw)
+	local := result.Object("structuredContent")
+	if local == nil || result.Flag("isError") || mcp.DeeperThan(result.Get("structuredContent"), deepest) {
+		return nil, fault.New(fault.InvalidResult, "The node could not describe itself.")
+	}
+	local.Take("workflow_templates") // both are the fleet's to tell
+	local.Take("recall")
+	for _, name := range []string{"skills", "dynamic_mcp", "rules"} {
+		local.Set(name, mcp.Array(local.Array(name)))
+	}
+	described := local.JSON()
+	if len(described) <= maxContext {
+		return described, nil
+	}
+	const maxCuts = 64
+	for cuts := 0; len(described) > maxContext; cuts++ {
+		if described = shorten(described); cuts == maxCuts {
+			return nil, fault.New(fault.ResultTooLarge, "The node's description of itself is too long.")
+		}
+	}
+	local = mcp.AsObject(described)
+	local.Set("truncated", mcp.Raw("true"))
+	return local.JSON(), nil
+}
+
+// shorten cuts a quarter off the longest list in a value.
+func shorten(value mcp.Raw) mcp.Raw {
+	if items, _ := mcp.ParseArrayUpTo(value, len(value)); mcp.Kind(value) == '[' {
+		return mcp.Array(items[:len(items)*3/4])
+	}
+	members := mcp.AsObject(value)
+	if len(members) == 0 {
+		return mcp.Raw("null")
+	}
+	longest := slices.MaxFunc(members, func(a, b mcp.Member) int { return cmp.Compare(len(a.Value), len(b.Value)) })
+	members.Set(longest.Name, shorten(longest.Value))
+	return members.JSON()
+}

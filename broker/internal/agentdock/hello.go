@@ -1,0 +1,100 @@
+package agentdock
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"mime"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/broker/internal/catalog"
+)
+
+const (
+	protocolVersion = "2"
+	helloTimeout    = 15 * time.Second
+	// listsFeatures marks a node that names all that it can do. An older one names only readArtifact.
+	listsFeatures = "bridge.capabilities.v1"
+
+	longestViewURI = 512
+)
+
+type hello struct {
+	DeviceID        string      `json:"device_id"`
+	Version         string      `json:"version"`
+	OS              string      `json:"os"`
+	Arch            string      `json:"arch"`
+	ProtocolVersion string      `json:"protocol_version"`
+	Features        []string    `json:"bridge_capabilities"`
+	Tools           []mcp.Raw   `json:"tools"`
+	Views           []wire.View `json:"ui_resources"`
+}
+
+func (h hello) serves(operation string) bool {
+	return operation == callTool || slices.Contains(h.Features, "bridge."+operation+".v1") || operation != readArtifact && !slices.Contains(h.Features, listsFeatures)
+}
+
+// manifest leaves out a malformed view, which is no reason to lose the node's tools.
+func (h hello) manifest() wire.Manifest {
+	server := wire.Server{Name: Transport, Status: wire.ServerReady, Tools: append([]mcp.Raw{}, h.Tools...), Capabilities: mcp.Raw(`{"tools":{}}`)}
+	for _, view := range h.Views[:min(len(h.Views), catalog.MaxViews)] {
+		_, _, malformed := mime.ParseMediaType(view.MIMEType)
+		repeated := slices.ContainsFunc(server.Views, func(other wire.View) bool { return other.URI == view.URI })
+		if h.serves(readResource) && strings.HasPrefix(view.URI, "ui://") && len(view.URI)+len(view.MIMEType) <= longestViewURI && malformed == nil && !repeated {
+			server.Views, server.Capabilities = append(server.Views, view), mcp.Raw(`{"tools":{},"resources":{}}`)
+		}
+	}
+	return wire.Manifest{Version: h.Version, OS: h.OS, Arch: h.Arch, Servers: []wire.Server{server}}
+}
+
+func (c *connection) readHello() (hello, error) {
+	ctx, cancel := context.WithTimeout(c.ctx, helloTimeout)
+	defer cancel()
+	c.socket.SetReadLimit(wire.MaxManifest)
+	defer c.socket.SetReadLimit(-1) // receive has its own, which costs only one call
+	var first struct {
+		Type    string `json:"type"`
+		Version string `json:"protocol_version"`
+		Hello   hello  `json:"hello"`
+	}
+	switch _, data, err := c.socket.Read(ctx); {
+	case err != nil:
+		return hello{}, err
+	case json.Unmarshal(data, &first) != nil || first.Type != "node.hello":
+		return hello{}, errors.New("its first message is not a node.hello")
+	case first.Version != protocolVersion || first.Hello.ProtocolVersion != protocolVersion:
+		return hello{}, errors.New("it speaks another version of the protocol than " + protocolVersion)
+	case first.Hello.DeviceID != c.peer.node.DeviceID():
+		return hello{}, errors.New("its device_id is not the one that was paired")
+	}
+	return first.Hello, nil
+}
+
+// greet makes c the node's link. Its first message has to be node.ready.
+func (c *connection) greet() error {
+	said, err := c.readHello()
+	if err != nil {
+		return err
+	}
+	p := c.peer
+	p.greeted.Lock()
+	defer p.greeted.Unlock()
+	if err := p.node.Announce(said.manifest()); err != nil {
+		return err
+	}
+	for _, operation := range []string{callTool, readContext, requestRuntime, readResource, readArtifact} {
+		c.serves[operation] = said.serves(operation)
+	}
+	ready := map[string]any{"type": "node.ready", "protocol_version": protocolVersion, "heartbeat_ms": p.hub.Timing.Heartbeat.Milliseconds()}
+	if strings.HasPrefix(p.hub.PublicURL, "https:") { // it takes no other
+		ready["public_url"] = p.hub.PublicURL
+	}
+	// Attaching first leaves no moment in which the node is ready but offline. Nothing is sent before serve's writer runs.
+	c.hear()
+	p.attach(c)
+	return c.write(mcp.Encode(ready))
+}

@@ -1,0 +1,95 @@
+// Package agentdock is the broker's end of AgentDock's WebSocket protocol, version 2.
+package agentdock
+
+import (
+	"net/http"
+	"sync"
+
+	"github.com/coder/websocket"
+	"github.com/rs/zerolog"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/broker/internal/fleet"
+	"github.com/nexusd/nexusd/broker/internal/web"
+)
+
+// ConnectPath is where an AgentDock dials.
+const ConnectPath = "/v1/nodes/connect"
+
+// Options are the settings of all links.
+type Options struct {
+	Timing    wire.Timing
+	MaxCalls  int
+	MaxResult int64
+	PublicURL string
+	Log       zerolog.Logger
+}
+
+var errStopping = fault.New(fault.Unavailable, "The broker is stopping.")
+
+// Hub owns the links to AgentDocks.
+type Hub struct {
+	Options
+
+	mu      sync.Mutex // orders spawn and Close
+	closed  bool
+	workers sync.WaitGroup
+}
+
+// NewLink returns the link to a node that has not connected yet.
+func (h *Hub) NewLink(node *fleet.Node) fleet.Link { return &peer{hub: h, node: node} }
+
+// spawn runs work in a goroutine that Close waits for, unless it is too late.
+func (h *Hub) spawn(work func()) bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if !h.closed {
+		h.workers.Go(work)
+	}
+	return !h.closed
+}
+
+// Close fails the nodes' calls, and waits for every link.
+func (h *Hub) Close(nodes []*fleet.Node) {
+	h.mu.Lock()
+	h.closed = true
+	h.mu.Unlock()
+	for _, node := range nodes {
+		if p, ours := node.Link.(*peer); ours {
+			p.Drop(errStopping)
+		}
+	}
+	h.workers.Wait()
+}
+
+// Door serves ConnectPath.
+func (h *Hub) Door(nodes *fleet.Fleet) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		c, err := admit(nodes, web.Bearer(r))
+		if err != nil {
+			web.Error(w, r, err)
+			return
+		}
+		if c.socket, err = websocket.Accept(w, r, nil); err != nil { // it has answered
+			c.peer.forget(c)
+			return
+		}
+		if !h.spawn(c.serve) {
+			c.peer.forget(c)
+			_ = c.socket.CloseNow() // never used
+		}
+	}
+}
+
+func admit(nodes *fleet.Fleet, token string) (*connection, error) {
+	node, err := nodes.Authenticate(token)
+	if err != nil {
+		return nil, err
+	}
+	p, ours := node.Link.(*peer)
+	if !ours {
+		return nil, fault.New(fault.Unauthorized, "This device token was not paired by an AgentDock.")
+	}
+	return p.admit()
+}

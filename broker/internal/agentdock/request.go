@@ -1,0 +1,168 @@
+package agentdock
+
+import (
+	"context"
+	"regexp"
+	"strconv"
+	"time"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/broker/internal/catalog"
+)
+
+// The operations.
+const (
+	callTool       = "tool.call"
+	readContext    = "context.local"
+	requestRuntime = "runtime.request"
+	readResource   = "resource.read"
+	readArtifact   = "artifact.read"
+)
+
+const (
+	// maxMessage is the node's limit. Past it the node hangs up, which would fail every other call.
+	maxMessage = 8 << 20
+	// nodeFailure is the node's own code for a failure that has none.
+	nodeFailure fault.Code = "NODE_OPERATION_FAILED"
+)
+
+var codeForm = regexp.MustCompile(`^[A-Z][A-Z0-9_]{0,63}$`)
+
+// request is one tool.invoke. It is sent once at most, since the node keeps nothing across links.
+type request struct {
+	operation string
+	arguments mcp.Raw
+	// trace holds the members of a W3C trace context.
+	trace mcp.Object
+	// patience is zero for no limit.
+	patience time.Duration
+	// client is fleet.Caller's Connection.
+	client context.Context
+
+	outcome chan outcome
+}
+
+type outcome struct {
+	result mcp.Raw
+	err    error
+}
+
+// counts leaves out the reads of downloads, which their own budget bounds.
+func (r *request) counts() bool { return r.operation != readArtifact }
+
+func failureOf(reported mcp.Object) error {
+	code := fault.Code(reported.Text("code"))
+	switch category := reported.Text("category"); {
+	case category == "not_found":
+		code = fault.NotFound
+	case category == "validation":
+		code = fault.InvalidArgument
+	case !codeForm.MatchString(string(code)) || code == fault.Unauthorized || code == fault.Internal: // those would pass for the broker's own
+		code = nodeFailure
+	}
+	return fault.New(code, "The node says: %s (%.64s)", catalog.Clip(reported.Text("message"), 2000), reported.Text("code"))
+}
+
+func (p *peer) invoke(ctx context.Context, r *request) (mcp.Raw, error) {
+	c, err := p.link()
+	if err != nil {
+		return nil, err
+	}
+	if !c.serves[r.operation] {
+		return nil, fault.New(fault.NotFound, "The AgentDock on the node %q does not offer %s.", p.node.Record().Name, r.operation)
+	}
+	id, err := c.enter(r)
+	if err != nil {
+		return nil, err
+	}
+	defer c.settle(id, nil, nil)
+	message := append(mcp.Object{
+		{Name: "type", Value: mcp.Quote("tool.invoke")}, {Name: "request_id", Value: mcp.Quote(id)},
+		{Name: "operation", Value: mcp.Quote(r.operation)}, {Name: "arguments", Value: r.arguments},
+	}, r.trace...).JSON()
+	if len(message) > maxMessage {
+		return nil, fault.New(fault.RequestTooLarge, "The call is over the %d MiB that an AgentDock takes. It did not run.", maxMessage>>20)
+	}
+	if r.patience > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeoutCause(ctx, r.patience, p.outcomeUnknown("no answer came within "+r.patience.String()))
+		defer cancel()
+	}
+	select {
+	case c.outbox <- message:
+		return c.await(ctx, id, r)
+	case <-c.ctx.Done():
+		return nil, p.offline()
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
+	}
+}
+
+func (c *connection) await(ctx context.Context, id string, r *request) (mcp.Raw, error) {
+	select {
+	case o := <-r.outcome:
+		return o.result, o.err
+	case <-ctx.Done():
+		c.cancel(id)
+		return nil, context.Cause(ctx)
+	case <-c.ctx.Done():
+	}
+	select {
+	case o := <-r.outcome: // it came just before the end
+		return o.result, o.err
+	default:
+		return nil, c.peer.outcomeUnknown("its link ended, and an AgentDock cannot resume a call")
+	}
+}
+
+func (c *connection) cancel(id string) {
+	select {
+	case c.cancels <- id:
+	default: // the node reads nothing, so its link is about to end, which cancels all
+	}
+}
+
+func (c *connection) enter(r *request) (id string, err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if limit := c.peer.hub.MaxCalls; r.counts() && c.calls >= limit && !c.evictOrphan() {
+		return "", fault.New(fault.NodeBusy, "The node %q is running %d calls, which is the limit. This one did not run; try again shortly.", c.peer.node.Record().Name, limit)
+	}
+	if c.lastID++; r.counts() {
+		c.calls++
+	}
+	id, r.outcome = "req_"+strconv.FormatUint(c.lastID, 10), make(chan outcome, 1)
+	c.waiting[id] = r
+	return id, nil
+}
+
+// evictOrphan gives up a call whose client has gone.
+func (c *connection) evictOrphan() bool {
+	for id, r := range c.waiting {
+		if r.client != nil && r.client.Err() != nil {
+			c.cancel(id)
+			c.finish(id, outcome{err: context.Canceled})
+			return true
+		}
+	}
+	return false
+}
+
+// settle drops the answer to a request that nobody waits for.
+func (c *connection) settle(id string, result mcp.Raw, err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.finish(id, outcome{result, err})
+}
+
+func (c *connection) finish(id string, o outcome) {
+	r := c.waiting[id]
+	if r == nil {
+		return
+	}
+	if delete(c.waiting, id); r.counts() {
+		c.calls--
+	}
+	r.outcome <- o
+}

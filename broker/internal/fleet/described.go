@@ -1,0 +1,16 @@
+package fleet
+
+import (
+	"context"
+
+	"github.com/nexusd/nexusd/agentlink/mcp"
+)
+
+// SelfDescribing is a Link whose node has more to tell a model than its manifest holds.
+type SelfDescribing interface {
+	// LocalContext returns a JSON object of bounded size. If ctx ends first, it is the last one.
+	LocalContext(ctx context.Context) (mcp.Raw, error)
+}
+
+// DeviceID is what the node called itself when it paired.
+func (n *Node) DeviceID() string { return n.stored.Load().DeviceID }

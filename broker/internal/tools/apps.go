@@ -1,0 +1,68 @@
+package tools
+
+import (
+	"context"
+	"slices"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/audit"
+	"github.com/nexusd/nexusd/broker/internal/catalog"
+	"github.com/nexusd/nexusd/broker/internal/fleet"
+)
+
+// maxApps bounds the fleet's list, and appTries the nodes that one read asks.
+const maxApps, appTries = 1_000, 3
+
+// apps are the pages in which a client shows tools' results. They are the resources of /mcp.
+type apps struct {
+	listed []wire.View
+	places map[string][]Place // by URI
+}
+
+// add takes those of a node's pages that belong to a tool which the caller may use there.
+func (a *apps) add(central *central, caller *access.Principal, node *fleet.Node) {
+	offer := node.Offer()
+	for _, view := range offer.Views {
+		at := slices.IndexFunc(offer.Tools, func(tool catalog.Tool) bool { return tool.View == view.URI && central.mayUse(caller, &tool) })
+		if at < 0 || a.places[view.URI] == nil && len(a.listed) == maxApps {
+			continue
+		}
+		if a.places[view.URI] == nil {
+			a.listed = append(a.listed, view)
+		}
+		a.places[view.URI] = append(a.places[view.URI], Place{Node: node, Server: offer.Tools[at].Server})
+	}
+}
+
+func (s *Service) hasApps(caller *access.Principal) bool {
+	return len(s.View(caller, Place{}).apps.listed) > 0
+}
+
+func (s *Service) isForApps(caller *access.Principal, request Request) bool {
+	return slices.Contains([]string{mcp.ListResources, mcp.ListTemplates, mcp.ReadResource}, request.Method) && request.Place == Place{} && s.hasApps(caller)
+}
+
+func (s *Service) serveApps(ctx context.Context, caller *access.Principal, request Request, record *audit.Record) (result mcp.Object, err error) {
+	offered, uri := s.View(caller, Place{}).apps, mcp.AsObject(request.Extra).Text("uri")
+	if request.Method != mcp.ReadResource {
+		return mcp.AsObject(catalog.ListViews(request.Method, offered.listed)), nil
+	}
+	if offered.places[uri] == nil {
+		return nil, catalog.ErrNoView(uri)
+	}
+	// A node cannot change when it was paired, so a newcomer cannot put its page in the place of another's.
+	places := slices.DeleteFunc(slices.Clone(offered.places[uri]), func(place Place) bool { return !place.Node.Link.Status().Online })
+	slices.SortStableFunc(places, func(a, b Place) int { return a.Node.Record().PairedAt.Compare(b.Node.Record().PairedAt) })
+	err = fault.New(fault.NodeOffline, "Every node that has this page is offline.")
+	for _, place := range places[:min(len(places), appTries)] {
+		record.Node, record.NodeID = place.Node.Record().Name, place.Node.ID
+		call := wire.Call{Server: place.Server, Method: request.Method, Extra: request.Extra}
+		if result, err = s.converse(ctx, caller, place.Node, call, Request{}, record); err == nil || ctx.Err() != nil {
+			break
+		}
+	}
+	return result, err
+}
