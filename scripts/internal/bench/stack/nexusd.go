@@ -95,6 +95,9 @@ func (n *Nexusd) startNode(ctx context.Context, workload Workload) error {
 	if err := n.manage(ctx, &ticket, "pair"); err != nil {
 		return err
 	}
+	if n.transport == DockTransport {
+		return s.run(s.Network.Node, "the node", s.Programs.Self, dockRole, ticket.Endpoint, n.caFile(), ticket.Code, filepath.Join(s.Share, FileName))
+	}
 	pair := proc.Command(ctx, s.Programs.Agentlink, "pair", "--state-dir", stateDir, "--name", nodeName,
 		"--endpoint", ticket.Endpoint, "--code", ticket.Code, "--ca-pin", ticket.CAPin)
 	if err := s.Network.Node.Enter(func() error { _, err := proc.Output(pair); return err }); err != nil {

@@ -22,6 +22,7 @@ const (
 	stdioOriginRole = "stdio-origin"
 	libraryNodeRole = "library-node"
 	crowdRole       = "idle-nodes"
+	dockRole        = "agentdock-node"
 )
 
 // Role returns what this program must run when it was started again with name
@@ -33,6 +34,7 @@ func Role(name string) func(args []string) error {
 		stdioOriginRole:  func([]string) error { return origin.ServeLines(os.Stdin, os.Stdout) },
 		libraryNodeRole:  func(args []string) error { return runNode(context.Background(), args[0], args[1]) },
 		crowdRole:        runCrowd,
+		dockRole:         runDock,
 	}[name]
 }
 
