@@ -33,7 +33,15 @@ func approvalCommand(client *api.Client) *cobra.Command {
 }
 
 func describeCall(call approval.Call) string {
-	return fmt.Sprintf("%s on %s, for %q (%s)", oneLine(call.Tool), cmp.Or(call.Node, "the broker"), call.Who, call.WhoID)
+	text := call.Tool
+	if call.Server != "" {
+		text += fmt.Sprintf(" of the server %q", call.Server)
+	}
+	text += fmt.Sprintf(" on %s, for %q (%s)", cmp.Or(call.Node, "the broker"), call.Who, call.WhoID)
+	if call.Via != "" {
+		text += " via " + call.Via
+	}
+	return oneLine(text)
 }
 
 func printApprovals(w io.Writer, calls []approval.Call) {

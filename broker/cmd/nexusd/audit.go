@@ -15,6 +15,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink/clock"
 	"github.com/nexusd/nexusd/agentlink/cmdkit"
 	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/api"
 	"github.com/nexusd/nexusd/broker/internal/audit"
 )
@@ -43,7 +44,13 @@ func auditCommand(client *api.Client) *cobra.Command {
 			if err := client.Do(cmd.Context(), http.MethodGet, "/v1/audit?"+query.Encode(), nil, &list); err != nil {
 				return err
 			}
-			return cmdkit.Print(cmd, list.Records, func(w io.Writer) { table(w, auditRows(list.Records)) })
+			return cmdkit.Print(cmd, list.Records, func(w io.Writer) {
+				if len(list.Records) == 0 {
+					fmt.Fprintln(w, "No record matches.")
+				} else {
+					table(w, auditRows(list.Records))
+				}
+			})
 		},
 	}
 	cmd.Flags().StringVar(&q.Who, "who", "", "only this `credential`, by name or id")
@@ -86,6 +93,9 @@ func auditRows(records []audit.Record) [][]string {
 	rows := [][]string{{"TIME", "WHO", "ACTION", "WHAT", "NODE", "OUTCOME", "TOOK", "SIZE"}}
 	for _, r := range records {
 		who := r.Who
+		if access.IsGrantID(r.WhoID) { // it has chosen its own name
+			who = fmt.Sprintf("%s %q", r.WhoID, who)
+		}
 		if r.Via != "" {
 			who += " via " + r.Via
 		}

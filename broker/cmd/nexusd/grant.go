@@ -45,9 +45,9 @@ func printGrants(w io.Writer, grants []access.Grant, nodeNames map[string]string
 		fmt.Fprintln(w, "There is no grant. A client gets one when you allow it on the consent page.")
 		return
 	}
-	rows := [][]string{append(tokenColumns(), "LAST USED", "REDIRECT")}
+	rows := [][]string{append(tokenColumns(), "LAST USED", "ENDPOINT", "REDIRECT")}
 	for _, grant := range grants {
-		rows = append(rows, append(tokenRow(grant.Token, nodeNames), grant.LastUsed.Local().Format(time.DateTime), grant.RedirectURI))
+		rows = append(rows, append(tokenRow(grant.Token, nodeNames), grant.LastUsed.Local().Format(time.DateTime), grant.Resource, grant.RedirectURI))
 	}
 	table(w, rows)
 }

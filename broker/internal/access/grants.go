@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -28,6 +29,9 @@ type Grant struct {
 	Resource string    `json:"resource"`
 	LastUsed time.Time `json:"last_used"`
 }
+
+// IsGrantID tells a grant's id from that of any other credential.
+func IsGrantID(id string) bool { return strings.HasPrefix(id, grantIDPrefix) }
 
 type datedHash struct {
 	Hash Hash      `json:"hash"`

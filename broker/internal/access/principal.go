@@ -89,6 +89,9 @@ func NewPrincipal(valid context.Context, kind Kind, id, name string, scope Scope
 	return &Principal{Kind: kind, ID: id, Name: name, Scope: scope, valid: valid}
 }
 
+// ForOneServer reports whether it is a grant for a single server's endpoint.
+func (p *Principal) ForOneServer() bool { return strings.HasPrefix(p.Resource, "/nodes/") }
+
 var errRevoked = fault.New(fault.Unauthorized, "The credential was revoked, which cancelled this request. A call may have run in part.")
 
 func (p *Principal) expired() bool { return !p.expires.IsZero() && !time.Now().Before(p.expires) }

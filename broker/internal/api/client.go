@@ -48,6 +48,9 @@ func (c Client) Open(ctx context.Context, method, path string, body any) (io.Rea
 	}
 	if resp.StatusCode/100 != 2 {
 		defer resp.Body.Close()
+		if resp.StatusCode/100 == 3 { // the mux has cleaned the path
+			return nil, fault.New(fault.InvalidArgument, "An empty text, or dots, are no name or id.")
+		}
 		return nil, fault.FromResponse(resp)
 	}
 	return resp.Body, nil

@@ -4,8 +4,10 @@ package approval
 import (
 	"context"
 	"slices"
+	"strings"
 	"sync"
 	"time"
+	"unicode/utf8"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
@@ -13,7 +15,10 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/audit"
 )
 
-const callerCalls, allCalls, allBytes = 64, 256, 64 << 20
+const (
+	callerCalls, allCalls = 64, 256
+	callerBytes, allBytes = 32 << 20, 128 << 20
+)
 
 // Call is one that waits.
 type Call struct {
@@ -30,6 +35,8 @@ type Call struct {
 	Extra     mcp.Raw   `json:"extra,omitempty"`
 	ExpiresAt time.Time `json:"expires_at"`
 }
+
+func (c Call) size() int { return len(c.Arguments) + len(c.Extra) }
 
 type held struct {
 	Call
@@ -48,6 +55,9 @@ type Queue struct {
 
 // Hold returns nil only if the owner has allowed the call.
 func (q *Queue) Hold(ctx context.Context, call Call) error {
+	if !utf8.Valid(call.Arguments) || !utf8.Valid(call.Extra) {
+		return fault.New(fault.InvalidArgument, "The arguments are not UTF-8, so the owner cannot be shown them. The call did not run.")
+	}
 	call.ID, call.ExpiresAt = access.NewID("call_"), time.Now().Add(q.Patience).UTC()
 	h := &held{call, make(chan error, 1)}
 	if err := q.add(h); err != nil {
@@ -71,17 +81,17 @@ func (q *Queue) Hold(ctx context.Context, call Call) error {
 func (q *Queue) add(h *held) error {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	own, size := 0, 0
+	own, ownSize, size := 0, h.size(), h.size()
 	for _, other := range q.calls {
-		if size += len(other.Arguments) + len(other.Extra); other.WhoID == h.WhoID {
-			own++
+		if size += other.size(); other.WhoID == h.WhoID {
+			own, ownSize = own+1, ownSize+other.size()
 		}
 	}
 	switch {
 	case q.closed:
 		return errClosed
-	case own >= callerCalls || len(q.calls) >= allCalls || size >= allBytes:
-		return fault.New(fault.RateLimited, "Too many calls are waiting for the owner's approval. This one did not run.")
+	case own >= callerCalls || len(q.calls) >= allCalls || ownSize > callerBytes || size > allBytes:
+		return fault.New(fault.RateLimited, "Too many calls, or too large ones, are waiting for the owner's approval. This one did not run.")
 	}
 	q.calls = append(q.calls, h)
 	return nil
@@ -126,7 +136,7 @@ func (q *Queue) Decide(by *access.Principal, id string, allow bool) (Call, error
 	if h == nil {
 		return Call{}, fault.New(fault.NotFound, `No call with that id is waiting: it may have expired, or its client has left. "nexusd approval list" shows those that are.`)
 	}
-	record := audit.Record{Who: by.Name, WhoID: by.ID, Action: "approval.deny", Tool: h.Tool, Node: h.Node, NodeID: h.NodeID, Subject: h.Who + " " + h.WhoID}
+	record := audit.Record{Who: by.Name, WhoID: by.ID, Action: "approval.deny", Tool: h.Tool, Node: h.Node, NodeID: h.NodeID, Subject: strings.TrimSpace(h.Server + " for " + h.WhoID)}
 	if allow {
 		record.Action = "approval.allow"
 	}

@@ -4,6 +4,7 @@ package audit
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/rs/zerolog"
 
+	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/store"
 )
 
@@ -21,10 +23,13 @@ type Retention struct {
 }
 
 const (
-	prefix     = "audit/"
-	flushAfter = 250 * time.Millisecond
+	prefix = "audit/"
+	// runningAfter spares quick calls a second record.
+	runningAfter = time.Second
+	flushAfter   = 250 * time.Millisecond
 	// At maxQueued records, Add writes them itself, which slows the callers.
 	maxQueued  = 16_384
+	retryAfter = 10 * time.Second
 	pruneEvery = time.Hour
 	pruneStep  = 1_000
 
@@ -91,8 +96,15 @@ func (l *Log) Add(record Record) {
 	}
 }
 
+// Begin records work that is still running a second later, so that a crash cannot hide it. Call ended when it ends.
+func (l *Log) Begin(record *Record) (ended func() bool) {
+	running := *record
+	running.Outcome = Running
+	return time.AfterFunc(runningAfter, func() { l.Add(running) }).Stop
+}
+
 // AddNow returns once the record of a change is on disk.
-// A failure is also logged, for callers whose change is already made.
+// After a failure, which is logged, it stays queued.
 func (l *Log) AddNow(record Record) error {
 	record.Time, record.Outcome = time.Now(), OK
 	return l.flushWith(record)
@@ -114,11 +126,23 @@ func (l *Log) flushWith(records ...Record) error {
 	if l.closed {
 		return errors.New("the audit log is closed")
 	}
-	err := errors.Join(l.write(batch), l.prune())
-	if err != nil {
+	unwritten := l.write(batch)
+	if err := errors.Join(unwritten, l.prune()); err != nil {
 		l.log.Error().Err(err).Int("records", len(batch)).Msg("cannot write the audit log")
 	}
-	return err
+	if unwritten != nil {
+		l.requeue(batch)
+		return fault.New(fault.Unavailable, "The audit log cannot be written, so this request is not confirmed. A change may have been made; the broker's log has the cause.")
+	}
+	return nil
+}
+
+// requeue keeps the newest records for another try, and leaves room for callers.
+func (l *Log) requeue(batch []Record) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.queued = slices.Concat(batch[max(len(batch)-maxQueued/2, 0):], l.queued)
+	l.timer.Reset(retryAfter)
 }
 
 func (l *Log) write(batch []Record) error {

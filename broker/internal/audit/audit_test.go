@@ -2,6 +2,7 @@ package audit
 
 import (
 	"strconv"
+	"syscall"
 	"testing"
 	"time"
 
@@ -73,5 +74,32 @@ func TestTheOldestRecordsGoBySizeAndAge(t *testing.T) {
 	}
 	if records = write(t, s, Retention{time.Nanosecond, 1 << 30}, 0, nil); len(records) != 0 {
 		t.Fatalf("by age: %+v", records)
+	}
+}
+
+type fullDisk struct {
+	store.Store
+	full bool
+}
+
+func (d *fullDisk) Update(change func(store.Tx) error) error {
+	if d.full {
+		return syscall.ENOSPC
+	}
+	return d.Store.Update(change)
+}
+
+func TestRecordsOutlastAFailedWrite(t *testing.T) {
+	disk := &fullDisk{Store: newStore(t)}
+	records := write(t, disk, Retention{time.Hour, 1 << 30}, 3, func(l *Log, record Record) {
+		l.writing.Lock()
+		disk.full = record.Tool != "2"
+		l.writing.Unlock()
+		if err := l.AddNow(record); (err != nil) != disk.full {
+			t.Fatalf("record %s: %v", record.Tool, err)
+		}
+	})
+	if len(records) != 3 || records[0].Tool != "0" {
+		t.Fatalf("%+v", records)
 	}
 }

@@ -16,6 +16,8 @@ const (
 	ToolError = "tool_error"
 	// Asked is a call that ended with a question to its client.
 	Asked = "input_required"
+	// Running is a call or a download that has not ended yet. Another record follows when it does.
+	Running = "running"
 )
 
 // Record is one entry of the log.

@@ -33,7 +33,7 @@ func (c *Console) changed(v *visit, notice string, err error) error {
 func (c *Console) changePassword(v *visit) error {
 	password, err := v.newPassword()
 	if err == nil {
-		err = c.Owner.ChangePassword(v.Context(), v.SignIn, v.PostFormValue("password"), password)
+		err = c.Owner.ChangePassword(v.w, v.Request, v.SignIn, v.PostFormValue("password"), password)
 	}
 	return c.changed(v, "password", err)
 }

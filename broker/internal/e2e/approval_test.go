@@ -87,8 +87,13 @@ func TestNoAnswerMeansNo(t *testing.T) {
 	receive(t, call).fails(t, "UNAUTHORIZED")
 	w.awaitHeld(0)
 
+	careful.call("wait", "{\"node_id\":\"n\",\"a\":\"\xff\"}").fails(t, "not UTF-8")
+	greedy, large := w.careful("greedy"), `{"node_id":"n","pad":"`+strings.Repeat("x", 11<<20)+`"}`
+	greedy.callAsync("wait", large)
+	greedy.callAsync("wait", large)
 	call = careful.callAsync("wait", `{"node_id":"n"}`)
-	w.awaitHeld(1)
+	w.awaitHeld(3)
+	greedy.call("wait", large).fails(t, "RATE_LIMITED")
 	w.stop()
 	receive(t, call).fails(t, "NOT_APPROVED", "stopping")
 	w.config.Timing.Approval = time.Millisecond
@@ -96,6 +101,24 @@ func TestNoAnswerMeansNo(t *testing.T) {
 	w.awaitOnline("n", true)
 	careful.call("wait", `{"node_id":"n"}`).fails(t, "NOT_APPROVED", "did not come")
 	equal(t, "runs", len(g.started), 0)
+}
+
+func TestACallThatRunsAtACrashIsInTheAuditLog(t *testing.T) {
+	t.Parallel()
+	h := newHub(t)
+	h.pair("n")
+	h.start("agentlink run -- " + serverCommand())
+	h.awaitNames(besideBundled(sdkTools))
+	call := h.as(h.newToken("careful --approve")).callAsync("hang", `{"node_id":"n"}`)
+	eventually(t, "a call that waits", func() bool {
+		return strings.Contains(h.sh("nexusd approval list"), `hang of the server "default" on n`)
+	})
+	h.sh("nexusd approval allow " + strings.Fields(h.sh("nexusd approval list"))[0])
+	eventually(t, "its record", func() bool { return strings.Contains(h.sh("nexusd audit --outcome running"), "hang") })
+	h.crashBroker()
+	receive(t, call)
+	contains(t, h.sh("nexusd audit --who careful"), "hang", "running")
+	contains(t, h.refused("nexusd approval allow ''"), "no name or id")
 }
 
 func TestTheOwnerApprovesACentralToolsWritesByCommand(t *testing.T) {
@@ -117,7 +140,7 @@ func TestTheOwnerApprovesACentralToolsWritesByCommand(t *testing.T) {
 	contains(t, h.refused("nexusd approval allow call_0 "+regexp.MustCompile(`call_\w+`).FindString(listed)), "Allowed private_note_manage", "call_0: NOT_FOUND")
 	receive(t, call).text(t)
 	following.find(t, `(private_note_manage +- +ok)`)
-	equal(t, "each record once", strings.Count(following.output.String(), "workflow_template_manage"), 1)
+	equal(t, "each record once", len(regexp.MustCompile(`workflow_template_manage +- +ok`).FindAllString(following.output.String(), -1)), 1)
 	equal(t, "on disk", fmt.Sprint(h.onDisk("planted")), "[]")
 	equal(t, "later than now", h.sh("nexusd audit --json --since 2100-01-01"), "[]\n")
 }

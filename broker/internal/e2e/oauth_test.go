@@ -103,6 +103,9 @@ func TestAFaultyRequestGetsNoCode(t *testing.T) {
 	w := newWorld(t)
 	v, a := w.newOwner(), w.newApp("<script>alert(1)</script>\u202e")
 	lacks(t, v.get(a.request()).body, "<script>", "\u202e")
+	disguised := w.register(`{"redirect_uris":["https.app://claude.ai/callback"]}`).request("redirect_uri", "https.app://claude.ai/callback")
+	contains(t, v.get(disguised).body, `"destination">https.app:<`)
+	contains(t, v.get(a.request("client_id", "https://cl\u0430ude.example/client.json")).body, "not registered")
 	contains(t, w.as("").get(a.request("response_type", "token")).header.Get("Location"), "/console/sign-in?next=")
 
 	for _, request := range []string{
@@ -138,16 +141,16 @@ func TestAGrantHasTheScopeAndTheEndpointThatTheOwnerChose(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
 	home := serving(echo, renamed(echo, "wipe", false))
-	home.Servers = append(home.Servers, legacy("shell", definition("run")), legacy("git", definition("log")))
+	home.Servers = append(home.Servers, legacy("shell", definition("run")), legacy("git", definition("log"), definition("echo")))
 	n := w.newNode("home", home)
 	w.newNode("vault", agentlink.Config{Tools: []agentlink.Tool{renamed(echo, "launch", true)}, Servers: home.Servers[:1]})
 	w.change("vault", fleet.Change{AddTags: []string{"safe"}})
-	w.awaitNames("agentdock_context echo launch log run wipe")
+	w.awaitNames("agentdock_context echo git_echo launch log run wipe")
 	eventually(t, "the vault's server", func() bool { return w.at("vault", "shell").names() == "run" })
 	v, a := w.newOwner(), w.newApp("app")
 	contains(t, v.get(a.request()).body, n.NodeID, "tag:safe")
 	for want, choices := range map[string][]string{
-		"echo launch log run wipe": nil, "echo launch": {"level", "read"}, "echo log run wipe": {"node", n.NodeID}, "launch run": {"reach", "some", "more_nodes", " TAG:safe ,"},
+		"echo git_echo launch log run wipe": nil, "echo launch": {"level", "read"}, "echo git_echo log run wipe": {"node", n.NodeID}, "launch run": {"reach", "some", "more_nodes", " TAG:safe ,"},
 		"launch log wipe": {"tools", "l*, wipe"},
 	} {
 		equal(t, fmt.Sprint(choices), w.as(v.grant(a, choices...).Access).names(), "agentdock_context "+want)
@@ -169,6 +172,9 @@ func TestAGrantHasTheScopeAndTheEndpointThatTheOwnerChose(t *testing.T) {
 	}
 	equal(t, "for one server", reach(one.Access), "false true false false")
 	equal(t, "for /mcp", reach(all.Access), "true false false false")
+	equal(t, "a server that is not there", v.get(a.request("resource", w.url+"/nodes/home/harmless/mcp")).answer().Get("error"), "invalid_target")
+	twin := a.exchange(v.allow(a.request("resource", w.url+"/nodes/home/git/mcp"), "tools", "echo"))
+	equal(t, "by the server's own names", w.as(twin.Access).at("home", "git").names(), "echo")
 	equal(t, "widened by a refresh", a.refresh(one.Refresh, "resource", w.url+"/mcp").Error, "invalid_target")
 	w.change("home", fleet.Change{Name: new("old")})
 	w.change("vault", fleet.Change{Name: new("home")})

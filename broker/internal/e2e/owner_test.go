@@ -155,11 +155,19 @@ func TestASecondFactorTakesEachCodeOnce(t *testing.T) {
 	}{{ownerPassword, "", 401}, {ownerPassword, first, 401}, {"wrong", next, 401}, {ownerPassword, next[:3] + " " + next[3:], 303}, {ownerPassword, next, 401}} {
 		equal(t, fmt.Sprint("try ", i), w.newVisitor().signIn(try.password, "code", try.code).status, try.status)
 	}
+	equal(t, "audited apart from a wrong password", len(w.audited("outcome=WRONG_CODE")), 3)
 	w.stop()
+	lacks(t, w.log.String(), secret)
 	equal(t, "the key on disk", fmt.Sprint(filesWith(w.config.DataDir, secret)), "[]")
 	w.start()
 	w.manage(http.MethodPut, "/v1/owner", owner.Reset{Password: ownerPassword, Recover: true}, nil)
-	equal(t, "after a recovery", w.newVisitor().signIn(ownerPassword).status, 303)
+	equal(t, "after a recovery", v.signIn(ownerPassword).status, 303)
+
+	equal(t, "on again", enable(ownerPassword, code(0)).status, 303)
+	for range 5 {
+		w.newVisitor().signIn(ownerPassword, "code", code(time.Hour))
+	}
+	equal(t, "a right code after five wrong ones", v.signIn(ownerPassword, "code", code(30*time.Second)).status, 401)
 }
 
 func TestGuessingIsThrottledWithoutLockingTheOwnerOut(t *testing.T) {

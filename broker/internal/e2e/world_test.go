@@ -10,6 +10,7 @@ import (
 	"net/url"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 	"testing"
 	"time"
@@ -137,10 +138,11 @@ func (w *world) awaitOnline(node string, online bool) {
 	eventually(w.t, node+" online: "+encode(online), func() bool { return w.info(node).Online == online })
 }
 
+// audited leaves out the records that a slow machine adds.
 func (w *world) audited(query string) []audit.Record {
 	var list api.AuditList
 	w.manage(http.MethodGet, "/v1/audit?"+query, nil, &list)
-	return list.Records
+	return slices.DeleteFunc(list.Records, func(r audit.Record) bool { return r.Outcome == audit.Running })
 }
 
 // node is an agentlink in this process.

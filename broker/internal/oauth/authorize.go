@@ -4,7 +4,7 @@ import (
 	"context"
 	"net/url"
 	"regexp"
-	"strings"
+	"slices"
 	"time"
 
 	"github.com/zitadel/oidc/v3/pkg/oidc"
@@ -14,6 +14,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/audit"
+	"github.com/nexusd/nexusd/broker/internal/catalog"
 )
 
 var challengeForm = regexp.MustCompile(`^[A-Za-z0-9_-]{43}$`)
@@ -53,7 +54,7 @@ func (s *Server) Read(ctx context.Context, query url.Values) (*Request, error) {
 		return nil, fault.New(fault.InvalidArgument, "The client asked to be answered at an address that it has not registered, so it gets no answer.")
 	}
 	redirect, _ := url.Parse(r.RedirectURI) // it is safe, so it parses
-	if r.Destination, r.Local = redirect.Hostname(), wire.IsLoopback(redirect.Hostname()); !strings.HasPrefix(redirect.Scheme, "http") {
+	if r.Destination, r.Local = redirect.Hostname(), wire.IsLoopback(redirect.Hostname()); redirect.Scheme != "http" && redirect.Scheme != "https" {
 		r.Destination, r.Local = redirect.Scheme+":", true
 	}
 	if document, err := url.Parse(c.ID); err == nil {
@@ -65,10 +66,15 @@ func (s *Server) Read(ctx context.Context, query url.Values) (*Request, error) {
 		r.Refusal = r.refuse(&oidc.Error{ErrorType: "unsupported_response_type", Description: "Only the response_type code is supported."})
 	case query.Get("code_challenge_method") != string(oidc.CodeChallengeMethodS256) || !challengeForm.MatchString(r.challenge):
 		r.Refusal = r.refuse(oidc.ErrInvalidRequest().WithDescription("PKCE with the code_challenge_method S256 is required."))
-	case r.Resource == "":
+	case r.Resource == "" || r.NodeID != "" && !s.hasServer(r.NodeID, r.Server):
 		r.Refusal = r.refuse(errTarget())
 	}
 	return r, nil
+}
+
+func (s *Server) hasServer(nodeID, name string) bool {
+	node, _ := s.opts.Fleet.Find(nodeID)
+	return node != nil && slices.ContainsFunc(node.Offer().Servers, func(server catalog.Server) bool { return server.Name == name })
 }
 
 func errTarget() *oidc.Error {

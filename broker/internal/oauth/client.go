@@ -44,9 +44,15 @@ type metadata struct {
 	AuthMethod oidc.AuthMethod `json:"token_endpoint_auth_method"`
 }
 
-func isSafeRedirect(text string) bool {
+// parsePlain refuses a URL that could mislead the owner about its host.
+func parsePlain(text string) (u *url.URL, ok bool) {
 	u, err := url.Parse(text)
-	if err != nil || len(text) > longestURI || strings.Contains(text, "#") || u.User != nil || strings.ContainsFunc(u.Host, func(r rune) bool { return r > unicode.MaxASCII }) {
+	return u, err == nil && len(text) <= longestURI && !strings.Contains(text, "#") && u.User == nil && !strings.ContainsFunc(u.Host, func(r rune) bool { return r > unicode.MaxASCII })
+}
+
+func isSafeRedirect(text string) bool {
+	u, ok := parsePlain(text)
+	if !ok {
 		return false
 	}
 	return u.Scheme == "https" && u.Hostname() != "" || u.Scheme == "http" && wire.IsLoopback(u.Hostname()) ||

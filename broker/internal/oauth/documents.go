@@ -12,7 +12,6 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
-	"net/url"
 	"os"
 	"strings"
 	"time"
@@ -66,9 +65,8 @@ func newDocuments(opts Documents) (*documents, error) {
 func (d *documents) supported() bool { return !d.NoFetch }
 
 func isDocumentURL(id string) bool {
-	u, err := url.Parse(id)
-	return err == nil && len(id) <= longestURI && u.Scheme == "https" && u.Hostname() != "" && len(u.Path) > 1 && u.User == nil &&
-		!strings.Contains(id, "#") && !strings.Contains(u.Path+"/", "/../") && !strings.Contains(u.Path+"/", "/./")
+	u, ok := parsePlain(id)
+	return ok && u.Scheme == "https" && u.Hostname() != "" && len(u.Path) > 1 && !strings.Contains(u.Path+"/", "/../") && !strings.Contains(u.Path+"/", "/./")
 }
 
 func readDocument(text []byte) (client, error) {

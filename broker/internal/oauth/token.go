@@ -64,7 +64,7 @@ func (s *Server) CodeExchange(_ context.Context, r *op.ClientRequest[oidc.Access
 	}
 	if c.grant.ID != "" {
 		if grant, err := s.opts.Access.RevokeGrant(c.grant.ID); err == nil {
-			s.note(grant, "grant.revoke", "its code was used twice")
+			s.noteRevoked(grant, "its code was used twice")
 		}
 		return nil, oidc.ErrInvalidGrant().WithDescription("The code was used before, so its grant is revoked.")
 	}
@@ -74,7 +74,7 @@ func (s *Server) CodeExchange(_ context.Context, r *op.ClientRequest[oidc.Access
 	issued, err := s.opts.Access.CreateGrant(c.grant, s.opts.Lives)
 	if err == nil {
 		c.grant = issued.Grant
-		s.note(issued.Grant, "grant.create", issued.Resource)
+		err = s.opts.Audit.AddNow(audit.Record{Who: issued.Name, WhoID: issued.ID, Action: "grant.create", Subject: issued.Resource})
 	}
 	return s.respond(issued, err)
 }
@@ -93,7 +93,7 @@ func (s *Server) RefreshToken(_ context.Context, r *op.ClientRequest[oidc.Refres
 	})
 	switch {
 	case errors.Is(err, access.ErrReused):
-		s.note(issued.Grant, "grant.revoke", "an old refresh token was used")
+		s.noteRevoked(issued.Grant, "an old refresh token was used")
 		return nil, oidc.ErrInvalidGrant().WithDescription("The refresh token was used before, so its grant is revoked.")
 	case errors.Is(err, access.ErrNoGrant):
 		return nil, oidc.ErrInvalidGrant().WithDescription("The refresh token is unknown, or its grant has ended.")
@@ -126,11 +126,11 @@ func (s *Server) Revocation(_ context.Context, r *op.ClientRequest[oidc.Revocati
 		return nil, withheld(err)
 	}
 	if found {
-		s.note(grant, "grant.revoke", "by its client")
+		s.noteRevoked(grant, "by its client")
 	}
 	return op.NewResponse(struct{}{}), nil
 }
 
-func (s *Server) note(grant access.Grant, action, subject string) {
-	_ = s.opts.Audit.AddNow(audit.Record{Who: grant.Name, WhoID: grant.ID, Action: action, Subject: subject}) // the change is made, and the log has the cause
+func (s *Server) noteRevoked(grant access.Grant, why string) {
+	_ = s.opts.Audit.AddNow(audit.Record{Who: grant.Name, WhoID: grant.ID, Action: "grant.revoke", Subject: why}) // it is revoked in any case
 }

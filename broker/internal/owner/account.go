@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"net/http"
 	"net/url"
 	"slices"
 	"sync"
@@ -64,6 +65,7 @@ type Account struct {
 	guesses, strangers *throttle.Throttle
 
 	changing sync.Mutex // held across a write
+	codes    codeGuard  // guarded by changing
 	mu       sync.RWMutex
 	record   record
 	live     map[access.Hash]*SignIn
@@ -228,7 +230,7 @@ func (a *Account) replace(ctx context.Context, by *access.Principal, user, passw
 		if r.User != "" {
 			action = "owner.recover"
 		}
-		*r = record{User: user, Password: hash, PublicURL: r.PublicURL}
+		*r, a.codes = record{User: user, Password: hash, PublicURL: r.PublicURL}, codeGuard{}
 		return nil
 	})
 	if err != nil {
@@ -244,6 +246,7 @@ func (a *Account) reauthorized(ctx context.Context, s *SignIn, password, action 
 	}
 	checked := a.current().Password
 	if right, err := a.hasher.matches(ctx, password, checked, true); !right {
+		a.opts.Audit.Add(audit.Record{Time: time.Now(), Who: s.Name, WhoID: s.ID, Action: action, Outcome: string(fault.Unauthorized)})
 		return cmp.Or[error](err, fault.New(fault.InvalidArgument, "The current password is wrong, so nothing was changed."))
 	}
 	a.guesses.Forgive(s.ID)
@@ -260,9 +263,12 @@ func (a *Account) reauthorized(ctx context.Context, s *SignIn, password, action 
 }
 
 // ChangePassword also ends every other sign-in, and every link.
-func (a *Account) ChangePassword(ctx context.Context, s *SignIn, old, password string) error {
+func (a *Account) ChangePassword(w http.ResponseWriter, request *http.Request, s *SignIn, old, password string) error {
+	ctx := request.Context()
+	defer a.rememberBrowser(w, request)
 	return a.reauthorized(ctx, s, old, "owner.password", func(r *record) (err error) {
 		r.SignIns, r.Links = slices.DeleteFunc(r.SignIns, func(other signInRecord) bool { return other.ID != s.ID }), nil
+		a.codes = codeGuard{}
 		r.Password, err = a.hasher.hash(ctx, password)
 		return err
 	})

@@ -49,19 +49,23 @@ func (a *Account) valueOf(r *http.Request, name string) string {
 	return ""
 }
 
-func (a *Account) setCookies(w http.ResponseWriter, r *http.Request, secret string) {
+// signBrowser holds until the password changes, so whoever knew the old one loses their tries.
+func (a *Account) signBrowser(id string) string {
+	return a.sign("browser " + id + " " + string(a.current().Password.Salt))
+}
+
+func (a *Account) rememberBrowser(w http.ResponseWriter, r *http.Request) {
 	browser, known := a.browserOf(r)
 	if !known {
 		browser = rand.Text()
 	}
-	http.SetCookie(w, a.cookie(signInCookie, secret, signInLife))
-	http.SetCookie(w, a.cookie(browserCookie, browser+"."+a.sign("browser "+browser), browserLife))
+	http.SetCookie(w, a.cookie(browserCookie, browser+"."+a.signBrowser(browser), browserLife))
 }
 
 // browserOf recognises a browser that has once signed in. That opens nothing.
 func (a *Account) browserOf(r *http.Request) (id string, known bool) {
 	id, signature, _ := strings.Cut(a.valueOf(r, browserCookie), ".")
-	return id, hmac.Equal([]byte(signature), []byte(a.sign("browser "+id)))
+	return id, hmac.Equal([]byte(signature), []byte(a.signBrowser(id)))
 }
 
 // SignOut ends the browser's own sign-in.

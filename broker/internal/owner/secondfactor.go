@@ -13,7 +13,34 @@ import (
 	"github.com/nexusd/nexusd/agentlink/fault"
 )
 
-const stepSeconds = 30
+const (
+	stepSeconds = 30
+	// wrongCode is the outcome of a sign-in that had the right password.
+	wrongCode = "WRONG_CODE"
+	freeCodes = 5
+)
+
+// codeGuard doubles a pause with each wrong code past the first few, from wherever it comes.
+// A code has only six digits, and whoever gets this far has the password.
+type codeGuard struct {
+	wrong int
+	until time.Time
+}
+
+func (g *codeGuard) try(right func() bool) bool {
+	if time.Now().Before(g.until) {
+		return false
+	}
+	if right() {
+		g.wrong = 0
+		return true
+	}
+	if g.wrong++; g.wrong >= freeCodes {
+		const longestPause = 11 // doublings: 17 hours
+		g.until = time.Now().Add(stepSeconds * time.Second << min(g.wrong-freeCodes, longestPause))
+	}
+	return false
+}
 
 // NewSecondFactor returns a TOTP key to show. It counts once EnableSecondFactor has had a code of it.
 func (a *Account) NewSecondFactor() (*otp.Key, error) {

@@ -25,7 +25,7 @@ const (
 )
 
 var (
-	errWrong     = fault.New(fault.Unauthorized, "The name, the password or the code is wrong.")
+	errWrong     = fault.New(fault.Unauthorized, "The name, the password or the code is wrong. After several wrong codes, even a right one counts only after a pause.")
 	errThrottled = fault.New(fault.RateLimited, "There were too many wrong tries. Wait a few seconds, and try again.")
 )
 
@@ -90,6 +90,7 @@ func (a *Account) SignIn(w http.ResponseWriter, r *http.Request, user, password,
 	if err != nil {
 		return err
 	}
+	outcome := string(errWrong.Code)
 	err = a.begin(w, r, func(now *record) error {
 		if !right || !strings.EqualFold(strings.TrimSpace(user), now.User) || !slices.Equal(now.Password.Sum, checked.Password.Sum) {
 			return errWrong
@@ -98,13 +99,14 @@ func (a *Account) SignIn(w http.ResponseWriter, r *http.Request, user, password,
 			return nil
 		}
 		secret, err := a.sealer.Open(now.SecondFactor, recordKey)
-		if err == nil && !now.spendCode(string(secret), code) {
+		if err == nil && !a.codes.try(func() bool { return now.spendCode(string(secret), code) }) {
+			outcome = wrongCode
 			return errWrong
 		}
 		return err
 	})
 	if errors.Is(err, errWrong) { // what was typed stays out: it may be the password
-		record := audit.Record{Time: time.Now(), Who: "stranger", Action: "owner.sign_in", Subject: web.Source(r).String(), Outcome: string(errWrong.Code)}
+		record := audit.Record{Time: time.Now(), Who: "stranger", Action: "owner.sign_in", Subject: web.Source(r).String(), Outcome: outcome}
 		a.opts.Audit.Add(record)
 	} else if err == nil {
 		a.guesses.Forgive(key)
@@ -129,7 +131,8 @@ func (a *Account) begin(w http.ResponseWriter, r *http.Request, check func(*reco
 		err = a.note(by, "owner.sign_in", web.Source(r).String())
 	}
 	if err == nil {
-		a.setCookies(w, r, secret)
+		http.SetCookie(w, a.cookie(signInCookie, secret, signInLife))
+		a.rememberBrowser(w, r)
 	}
 	return err
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/audit"
 )
 
 // sharedPatience is how long one plugin or node may delay agentdock_context.
@@ -83,12 +84,13 @@ func (c *central) listed(caller *access.Principal, endpoint string) (definitions
 }
 
 // callCentral runs the request, unless it is for a node.
-func (s *Service) callCentral(ctx context.Context, caller *access.Principal, request Request, arguments mcp.Object) (result mcp.Raw, isCentral bool, err error) {
+func (s *Service) callCentral(ctx context.Context, caller *access.Principal, request Request, arguments mcp.Object, record *audit.Record) (result mcp.Raw, isCentral bool, err error) {
 	switch tool := s.central.Load().find(request.Endpoint, request.Tool); {
 	case request.Endpoint == "" && s.ownTool(request.Tool) != nil:
 		result, err = s.ownTool(request.Tool)(ctx, caller, request, arguments)
 	case tool != nil && tool.Name == request.Tool && tool.UsableBy(caller):
 		if err = s.approveCentral(ctx, caller, request, tool, arguments.JSON()); err == nil {
+			defer s.opts.Audit.Begin(record)()
 			result, err = tool.Call(ctx, caller, arguments.JSON(), request.progress())
 		}
 	case tool != nil || request.Endpoint != "":

@@ -27,6 +27,9 @@ func (c *central) mayUse(caller *access.Principal, tool *catalog.Tool) bool {
 }
 
 func inScope(caller *access.Principal, tool *catalog.Tool) bool {
+	if caller.ForOneServer() { // it knows the tool by no other name
+		return caller.Scope.AllowsTool(tool.Original, tool.ReadOnly)
+	}
 	return caller.Scope.AllowsTool(tool.Name, tool.ReadOnly) || tool.Full != tool.Name && caller.Scope.AllowsTool(tool.Full, tool.ReadOnly)
 }
 

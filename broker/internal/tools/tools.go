@@ -116,7 +116,7 @@ func (s *Service) call(ctx context.Context, caller *access.Principal, request Re
 		return nil, fault.New(fault.InvalidArgument, "The arguments must be a JSON object.")
 	}
 	if request.Node == nil && request.Method == "" {
-		if raw, isCentral, err := s.callCentral(ctx, caller, request, arguments); err != nil {
+		if raw, isCentral, err := s.callCentral(ctx, caller, request, arguments, record); err != nil {
 			return nil, err
 		} else if isCentral {
 			record.ResultBytes = int64(len(raw))
@@ -140,6 +140,7 @@ func (s *Service) call(ctx context.Context, caller *access.Principal, request Re
 	}
 	call.Extra, call.WantProgress, call.Client = request.Extra, request.WantProgress, request.Client
 	call.Credential = caller.ID
+	defer s.opts.Audit.Begin(record)()
 	result, err := s.converse(ctx, caller, node, call, request, record)
 	if fault.Is(err, fault.NodeOffline) && request.Node == nil && request.on == nil {
 		err = s.suggestOthers(caller, request.Tool, fault.Public(err))
