@@ -16,6 +16,9 @@ const (
 	slowestHashing = 5 << 20
 )
 
+// QueueShare implements fleet.Queueing. Each chunk is a whole message, which the node encodes first and sends by itself.
+func (*peer) QueueShare() float64 { return 0.5 }
+
 // ReadFile implements fleet.Link. Reads change nothing, so one of a download that is under way is sent again on the next link.
 func (p *peer) ReadFile(ctx context.Context, read wire.FileRead, buffer []byte, underWay bool) error {
 	arguments := mcp.Encode(map[string]any{"artifact_id": read.ID, "offset": read.Offset, "max_bytes": len(buffer)})

@@ -26,6 +26,8 @@ const (
 type pacer struct {
 	downloads int // guarded by Service.mu
 	calls     *atomic.Uint64
+	// queueShare is the part of a round trip by which a call may be delayed.
+	queueShare float64
 
 	mu        sync.Mutex
 	window    int64
@@ -44,7 +46,7 @@ type pacer struct {
 }
 
 func newPacer(calls *atomic.Uint64) *pacer {
-	return &pacer{calls: calls, seenCalls: calls.Load(), window: firstWindow, baseAt: time.Now()}
+	return &pacer{calls: calls, queueShare: 0.1, seenCalls: calls.Load(), window: firstWindow, baseAt: time.Now()}
 }
 
 // sample is one read's measure of the path.
@@ -87,7 +89,7 @@ func (p *pacer) observe(s sample, now time.Time) {
 func (p *pacer) nextWindow(makeWay bool) int64 {
 	queue := 2*p.base + 4*time.Millisecond
 	if makeWay {
-		queue = p.base/10 + 2*time.Millisecond
+		queue = time.Duration(float64(p.base)*p.queueShare) + 2*time.Millisecond
 	}
 	window := p.bestRate * (p.base + queue).Seconds()
 	if makeWay && p.shortest-p.base < queue/3 {

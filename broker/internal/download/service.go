@@ -112,6 +112,9 @@ func (s *Service) join(node *fleet.Node) (*pacer, error) {
 	p := s.pacers[node]
 	if p == nil {
 		p = newPacer(&node.Calls)
+		if link, queues := node.Link.(fleet.Queueing); queues {
+			p.queueShare = link.QueueShare()
+		}
 		s.pacers[node] = p
 	}
 	if p.downloads >= s.opts.PerNode {
