@@ -9,7 +9,6 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
-	"fmt"
 	"io"
 	"path/filepath"
 	"sync"
@@ -17,8 +16,8 @@ import (
 
 	"github.com/rs/zerolog"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/internal/publish"
+	"github.com/nexusd/nexusd/agentlink/internal/roster"
 	"github.com/nexusd/nexusd/agentlink/internal/share"
 	"github.com/nexusd/nexusd/agentlink/internal/upstream"
 	"github.com/nexusd/nexusd/agentlink/mcp"
@@ -26,20 +25,19 @@ import (
 	"github.com/nexusd/nexusd/agentlink/wire"
 )
 
-const (
-	// startPatience is how long attached servers may delay the first link, so
-	// that a node usually appears together with its tools.
-	startPatience = 3 * time.Second
-	// drainPatience is how long running calls may delay a stop.
-	drainPatience = 5 * time.Second
-)
+// drainPatience is how long running calls may delay a stop.
+const drainPatience = 5 * time.Second
 
 // Config says what a node serves. With no Tools, Servers or Shares it exposes nothing.
 type Config struct {
-	// StateDir holds the identity that Pair wrote, and published files.
+	// StateDir holds the identity that Pair wrote, published files, and what the
+	// broker has changed about servers.
 	StateDir string
 	Tools    []Tool
 	Servers  []mcpconfig.Server
+	// AllowRemoteManage lets the broker add servers and set their variables, which
+	// is to run any program as this user. Without it, neither takes effect.
+	AllowRemoteManage bool
 	// Shares are folders for list_dir, read_file and file_publish.
 	Shares []string
 	// Private are files and folders that Shares never reach, besides StateDir.
@@ -65,8 +63,7 @@ type agent struct {
 	dialer   *dialer
 	files    *publish.Store
 	builtin  *builtinServer
-	servers  []*upstream.Server
-	byName   map[string]*upstream.Server
+	servers  *roster.Roster
 	calls    *callTable
 	changed  chan struct{} // a server's state has
 	redial   redial
@@ -96,17 +93,15 @@ func Run(ctx context.Context, config Config) error {
 		}
 	}
 
-	// Servers outlast ctx, so that running calls can finish.
+	// Files and servers outlast ctx, so that running calls can finish.
 	background, stop := context.WithCancel(context.WithoutCancel(ctx))
 	var workers sync.WaitGroup
 	workers.Go(func() { a.files.Run(background) })
-	for _, server := range a.servers {
-		workers.Go(func() { server.Run(background) })
-	}
-	a.awaitServers(ctx)
+	a.servers.Start(ctx)
 	a.keepLinked(ctx)
 	a.calls.close()
 	stop()
+	a.servers.Close()
 	workers.Wait()
 	return nil
 }
@@ -118,7 +113,7 @@ func newAgent(config Config) (*agent, error) {
 	}
 	a := &agent{
 		log: config.Log, version: cmp.Or(config.Version, "unknown"), boot: rand.Text(),
-		byName: map[string]*upstream.Server{}, changed: make(chan struct{}, 1),
+		changed: make(chan struct{}, 1),
 	}
 	a.calls = newCallTable(a.execute)
 	if a.dialer, err = newDialer(identity, config.Transport, a.log); err != nil {
@@ -131,19 +126,15 @@ func newAgent(config Config) (*agent, error) {
 	return a, errors.Join(a.builtin.add(config.Tools), a.attach(config))
 }
 
-func (a *agent) attach(config Config) error {
-	opts := upstream.Options{
-		Log: a.log, Version: a.version, BrokerID: a.dialer.identity.BrokerID, Stderr: config.ServerStderr, QuestionTurn: config.QuestionTurn,
-		MaxResult: a.calls.maxResult.Load, Changed: a.noteChange,
-	}
-	for _, server := range config.Servers {
-		if server.Name == "" || server.Name == wire.BuiltinServer || a.byName[server.Name] != nil {
-			return fmt.Errorf("the MCP server name %q is empty or taken; choose another", server.Name)
-		}
-		a.byName[server.Name] = upstream.New(server, opts)
-		a.servers = append(a.servers, a.byName[server.Name])
-	}
-	return nil
+func (a *agent) attach(config Config) (err error) {
+	a.servers, err = roster.Open(roster.Options{
+		Dir: filepath.Join(config.StateDir, "servers"), Local: config.Servers, AllowManage: config.AllowRemoteManage, Interrupt: a.calls.interrupt,
+		Upstream: upstream.Options{
+			Log: a.log, Version: a.version, BrokerID: a.dialer.identity.BrokerID, Stderr: config.ServerStderr, QuestionTurn: config.QuestionTurn,
+			MaxResult: a.calls.maxResult.Load, Changed: a.noteChange,
+		},
+	})
+	return err
 }
 
 func (a *agent) noteChange() {
@@ -153,28 +144,12 @@ func (a *agent) noteChange() {
 	}
 }
 
-func (a *agent) awaitServers(ctx context.Context) {
-	ctx, cancel := context.WithTimeout(ctx, startPatience)
-	defer cancel()
-	for _, server := range a.servers {
-		for ctx.Err() == nil && server.State().Status == wire.ServerStarting {
-			select {
-			case <-a.changed:
-			case <-ctx.Done():
-			}
-		}
-	}
-}
-
 func (a *agent) execute(ctx context.Context, call wire.Call, notify wire.Notify) (mcp.Raw, error) {
 	if call.Server == wire.RuntimeServer {
-		return a.serveRuntime(call.Tool)
+		return a.serveRuntime(ctx, call.Tool, call.Arguments)
 	}
 	if call.Server == wire.BuiltinServer {
 		return a.builtin.call(ctx, call, notify)
 	}
-	if server := a.byName[call.Server]; server != nil {
-		return server.Call(ctx, call, notify)
-	}
-	return nil, fault.New(fault.UnknownTool, "The node no longer has the server %q. List the tools again.", call.Server)
+	return a.servers.Call(ctx, call, notify)
 }

@@ -45,6 +45,7 @@ type callTable struct {
 
 type heldCall struct {
 	cancel  context.CancelFunc
+	server  string
 	endless bool
 	outcome wire.Frame // of kind zero while the call runs
 }
@@ -134,6 +135,17 @@ func (t *callTable) forget(conn *wire.Conn, id uint64) {
 	conn.Abort(id)
 }
 
+// interrupt cancels the calls to one server. Each still reports its own outcome.
+func (t *callTable) interrupt(server string) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, call := range t.held {
+		if call.server == server {
+			call.cancel()
+		}
+	}
+}
+
 func (t *callTable) start(conn *wire.Conn, id uint64, request wire.Call) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -145,7 +157,7 @@ func (t *callTable) start(conn *wire.Conn, id uint64, request wire.Call) {
 		return
 	}
 	ctx, cancel := context.WithCancel(context.Background())
-	call := &heldCall{cancel: cancel, endless: request.Method == mcp.Listen}
+	call := &heldCall{cancel: cancel, server: request.Server, endless: request.Method == mcp.Listen}
 	t.held[id] = call
 	var notify wire.Notify
 	if request.WantProgress || request.LogLevel != "" || call.endless {

@@ -17,9 +17,7 @@ func (a *agent) manifest() mcp.Raw {
 	if len(a.builtin.definitions) > 0 {
 		manifest.Servers = append(manifest.Servers, a.builtin.state())
 	}
-	for _, server := range a.servers {
-		manifest.Servers = append(manifest.Servers, server.State())
-	}
+	manifest.Servers = append(manifest.Servers, a.servers.Offered()...)
 	encoded := mcp.Encode(manifest)
 	for range manifest.Servers {
 		if len(encoded) <= wire.MaxManifest {

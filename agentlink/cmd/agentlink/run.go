@@ -57,6 +57,7 @@ func runCommand(stateDir *string) *cobra.Command {
 	flags.StringArrayVar(&config.Shares, "share", nil, "offer a `folder` for listing, reading and download (repeatable)")
 	flags.StringVar(&configFile, "mcp-config", "", "attach the MCP servers in a Claude, Cursor or VS Code `file`")
 	flags.StringVar(&config.Transport, "transport", wire.TransportTCP, "tcp, or quic for calls over links that roam or drop out")
+	flags.BoolVar(&config.AllowRemoteManage, "allow-remote-manage", false, "let the broker add MCP servers and set their variables, and so run any program as this user")
 	flags.BoolVar(&showStderr, "server-stderr", false, "show what MCP servers write to stderr, which may include tool arguments")
 	cmdkit.AddLogFlag(cmd, "info")
 	return cmd
@@ -66,7 +67,9 @@ func warn(config agentlink.Config) {
 	if os.Geteuid() == 0 {
 		config.Log.Warn().Msg("running as root: every tool and shared folder has root's rights; prefer an ordinary user")
 	}
-	if len(config.Shares)+len(config.Servers) == 0 {
+	if config.AllowRemoteManage {
+		config.Log.Warn().Msg("--allow-remote-manage: whoever controls the broker can run any program as this user")
+	} else if len(config.Shares)+len(config.Servers) == 0 {
 		config.Log.Warn().Msg(`nothing is exposed: add --share, --mcp-config or a server's command after "--"`)
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"io"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/rs/zerolog"
@@ -55,6 +56,8 @@ type Server struct {
 	config mcpconfig.Server
 	opts   Options
 	retry  chan struct{} // a caller is waiting: skip the backoff
+	// retired is set when the server is stopped for good while its node runs on.
+	retired atomic.Bool
 
 	mu      sync.Mutex
 	state   wire.Server
@@ -220,7 +223,11 @@ func (s *Server) Call(ctx context.Context, call wire.Call, notify wire.Notify) (
 		_, coded := errors.AsType[*fault.Error](err)
 		_, notRun := errors.AsType[notRunError](err)
 		switch {
-		case err == nil || isRefusal(err) || coded || ctx.Err() != nil:
+		case err == nil || isRefusal(err) || coded:
+			return result, err
+		case s.retired.Load():
+			return nil, s.stopped(!notRun)
+		case ctx.Err() != nil:
 			return result, err
 		case !notRun:
 			return nil, fault.New(fault.OutcomeUnknown,
@@ -233,12 +240,17 @@ func (s *Server) Call(ctx context.Context, call wire.Call, notify wire.Notify) (
 
 // ready returns a live session, waiting for one start if there is none.
 func (s *Server) ready(ctx context.Context) (*session, error) {
+	if s.retired.Load() {
+		return nil, s.stopped(false)
+	}
 	session, attempt := s.current()
 	if session != nil {
 		return session, nil
 	}
 	signal(s.retry)
-	if !sleep(ctx, callPatience, attempt) {
+	if live := sleep(ctx, callPatience, attempt); s.retired.Load() {
+		return nil, s.stopped(false)
+	} else if !live {
 		return nil, ctx.Err()
 	}
 	if session, _ = s.current(); session != nil {

@@ -1,0 +1,114 @@
+package roster
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"strings"
+
+	"github.com/nexusd/nexusd/agentlink/mcpconfig"
+)
+
+const (
+	recordFormat = 1
+	draftPrefix  = ".draft-"
+)
+
+// record is all that the broker has said about one server. It is one file, so
+// that a change is one rename, and no server's file holds another's variables.
+type record struct {
+	Format int    `json:"format"`
+	Name   string `json:"name"`
+	// Added is nil for a server of the node's user.
+	Added     *mcpconfig.Dynamic `json:"added,omitempty"`
+	Disabled  bool               `json:"disabled,omitempty"`
+	Variables map[string]string  `json:"variables,omitempty"`
+}
+
+// file is hashed, because a user's own names may hold any character, or differ only in case.
+func (rec record) file() string {
+	origin, hash := "added", sha256.Sum256([]byte(rec.Name))
+	if rec.Added == nil {
+		origin = "local"
+	}
+	return fmt.Sprintf("%s-%x.json", origin, hash[:12])
+}
+
+func readRecords(dir string) ([]record, error) {
+	entries, err := os.ReadDir(dir)
+	if err != nil && !errors.Is(err, os.ErrNotExist) {
+		return nil, err
+	}
+	var records []record
+	for _, entry := range entries {
+		switch path := filepath.Join(dir, entry.Name()); {
+		case strings.HasPrefix(entry.Name(), draftPrefix):
+			_ = os.Remove(path) // a crash left it; the next start tries again
+		case filepath.Ext(path) == ".json":
+			rec, err := readRecord(path)
+			if err != nil {
+				return nil, err
+			}
+			records = append(records, rec)
+		}
+	}
+	slices.SortFunc(records, func(a, b record) int { return cmp.Compare(a.Name, b.Name) })
+	return records, nil
+}
+
+func readRecord(path string) (rec record, err error) {
+	data, err := os.ReadFile(path)
+	if err != nil {
+		return rec, err
+	}
+	// A copy may have lost its mode on the way.
+	if info, err := os.Stat(path); err == nil && runtime.GOOS != "windows" && info.Mode().Perm()&0o077 != 0 {
+		if err := os.Chmod(path, 0o600); err != nil {
+			return rec, fmt.Errorf("other users can read a server's variables: %w", err)
+		}
+	}
+	if err := json.Unmarshal(data, &rec); rec.Format > recordFormat {
+		return rec, fmt.Errorf("%s was written by a newer agentlink; upgrade this one", path)
+	} else if err != nil || rec.file() != filepath.Base(path) || rec.Added != nil && rec.Added.Name != rec.Name {
+		return rec, fmt.Errorf("%s is damaged; remove it, and set that MCP server up again", path)
+	}
+	return rec, nil
+}
+
+func (rec record) save(dir string) error {
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return err
+	}
+	draft, err := os.CreateTemp(dir, draftPrefix+"*") // owner-only
+	if err != nil {
+		return err
+	}
+	defer os.Remove(draft.Name())
+	rec.Format = recordFormat
+	if err := cmp.Or(json.NewEncoder(draft).Encode(rec), draft.Sync(), draft.Close()); err != nil {
+		return err
+	}
+	defer syncDir(dir)
+	return os.Rename(draft.Name(), filepath.Join(dir, rec.file()))
+}
+
+func (rec record) erase(dir string) error {
+	defer syncDir(dir)
+	if err := os.Remove(filepath.Join(dir, rec.file())); !errors.Is(err, os.ErrNotExist) {
+		return err
+	}
+	return nil
+}
+
+// syncDir makes a rename outlast a power cut, where the system can.
+func syncDir(dir string) {
+	if folder, err := os.Open(dir); err == nil {
+		_ = cmp.Or(folder.Sync(), folder.Close())
+	}
+}
