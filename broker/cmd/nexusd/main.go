@@ -26,6 +26,7 @@ func main() {
 	root.AddCommand(
 		serveCommand(&client.DataDir), demoCommand(), pairCommand(client), nodeCommand(client),
 		tokenCommand(client), callCommand(client), auditCommand(client), pluginCommand(client),
+		taskCommand(client), skillCommand(client), mcpCommand(client),
 		adminCommand(client), grantCommand(client), approvalCommand(client),
 		recallCommand(client), vectorCommand(client), notesCommand(client), evolutionCommand(client), importCommand(client),
 	)

@@ -35,14 +35,23 @@ func (s *Service) EachNode(caller *access.Principal, visit func(node *fleet.Node
 type NodeRequest struct {
 	Via, Node, Method, Target string
 	Body                      mcp.Raw
+	// Change and Subject, if set, are what the audit log calls the request. A
+	// change that was made is on disk before RequestNode returns.
+	Change, Subject string
 }
 
 // RequestNode serves only a caller whose tools are not narrowed, since the
 // runtime API describes and changes all of them.
 func (s *Service) RequestNode(ctx context.Context, caller *access.Principal, request NodeRequest) (answer mcp.Raw, err error) {
 	record := audit.Record{Time: time.Now(), Who: caller.Name, WhoID: caller.ID, Via: request.Via, Action: "node.request", Subject: catalog.Clip(request.Method, 16)}
+	if request.Change != "" {
+		record.Action, record.Subject = request.Change, request.Subject
+	}
 	defer func() {
-		record.Finish(err)
+		if record.Finish(err); err == nil && request.Change != "" {
+			_ = s.opts.Audit.AddNow(record) // the change is made, and the log has the cause
+			return
+		}
 		s.opts.Audit.Add(record)
 	}()
 	node, _ := s.opts.Fleet.Find(request.Node)

@@ -1,0 +1,76 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"os"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/term"
+
+	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/agentlink/mcpconfig"
+	"github.com/nexusd/nexusd/broker/internal/api"
+)
+
+// maxValueInput is more than the broker takes, so that it refuses what is cut here.
+const maxValueInput = 1 << 20
+
+func mcpEnvCommand(client *api.Client) *cobra.Command {
+	set := &cobra.Command{
+		Use: "set NODE SERVER NAME", Short: "Set a variable to what standard input holds",
+		Example: "  nexusd mcp env set laptop wiki WIKI_AUTH < key.txt",
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if len(args) != 3 || strings.Contains(args[2], "=") {
+				return fmt.Errorf("the value comes from standard input, never from the command line; usage: %s", cmd.UseLine())
+			}
+			if err := mcpconfig.CheckVariable(args[2]); err != nil {
+				return err
+			}
+			value, err := readValue(cmd)
+			if err != nil {
+				return err
+			}
+			return runtimeRequest{
+				method: http.MethodPut, path: []string{"mcp", args[1], "env", args[2]}, body: api.Variable{Value: &value},
+				print: saying("Set %s for %q.", args[2], args[1]),
+			}.run(cmd, client, args[0])
+		},
+	}
+	return group("env", "Set, unset and list a server's variables; no value is ever read back", set,
+		runtimeCommand(client, "list NODE SERVER", "List the names of a server's variables", func(args []string) runtimeRequest {
+			return runtimeRequest{method: http.MethodGet, path: []string{"mcp", args[0], "env"}, list: "items", print: printVariables}
+		}),
+		runtimeCommand(client, "unset NODE SERVER NAME", "Remove a variable", func(args []string) runtimeRequest {
+			return runtimeRequest{method: http.MethodDelete, path: []string{"mcp", args[0], "env", args[1]}, print: func(w io.Writer, answer mcp.Object) {
+				fmt.Fprintf(w, map[bool]string{true: "Unset %s for %q.\n", false: "%s was not set for %q.\n"}[answer.Flag("removed")], args[1], args[0])
+			}}
+		}),
+	)
+}
+
+func readValue(cmd *cobra.Command) (string, error) {
+	var data []byte
+	var err error
+	if fd := int(os.Stdin.Fd()); term.IsTerminal(fd) {
+		fmt.Fprint(cmd.ErrOrStderr(), "Value: ")
+		data, err = term.ReadPassword(fd)
+		fmt.Fprintln(cmd.ErrOrStderr())
+	} else {
+		data, err = readText(io.LimitReader(cmd.InOrStdin(), maxValueInput))
+	}
+	// More often than a wish for an empty value, this is a pipe whose first command failed.
+	if err == nil && len(data) == 0 {
+		err = errors.New("standard input holds no value; for an empty one, pipe in an empty line")
+	}
+	return strings.TrimSuffix(strings.TrimSuffix(string(data), "\n"), "\r"), err
+}
+
+func printVariables(w io.Writer, answer mcp.Object) {
+	printRows(w, answer.Array("items"), "The server has no variables.", []string{"NAME", "STATE"}, func(item mcp.Object) []string {
+		return []string{item.Text("key"), map[bool]string{true: "set", false: "not set"}[item.Flag("configured")]}
+	})
+}
