@@ -65,7 +65,8 @@ type agent struct {
 	builtin  *builtinServer
 	servers  *roster.Roster
 	calls    *callTable
-	changed  chan struct{} // a server's state has
+	changed  chan struct{}      // a server's state has
+	flush    chan chan struct{} // asks the link to send the manifest, and then to close the channel
 	redial   redial
 	attempts uint64 // the link generation
 }
@@ -113,7 +114,7 @@ func newAgent(config Config) (*agent, error) {
 	}
 	a := &agent{
 		log: config.Log, version: cmp.Or(config.Version, "unknown"), boot: rand.Text(),
-		changed: make(chan struct{}, 1),
+		changed: make(chan struct{}, 1), flush: make(chan chan struct{}),
 	}
 	a.calls = newCallTable(a.execute)
 	if a.dialer, err = newDialer(identity, config.Transport, a.log); err != nil {

@@ -151,14 +151,20 @@ func (l *link) receive() error {
 
 // announce tells the broker of changed tools, and of the node's end.
 func (l *link) announce(ctx context.Context, known mcp.Raw) {
+	send := func() {
+		if manifest := l.manifest(); !bytes.Equal(manifest, known) {
+			known = manifest
+			l.conn.Abort(0) // an older one must not arrive after this
+			l.conn.Send(wire.Frame{Kind: wire.KindManifest, Payload: manifest})
+		}
+	}
 	for {
 		select {
 		case <-l.changed:
-			if manifest := l.manifest(); !bytes.Equal(manifest, known) {
-				known = manifest
-				l.conn.Abort(0) // an older one must not arrive after this
-				l.conn.Send(wire.Frame{Kind: wire.KindManifest, Payload: manifest})
-			}
+			send()
+		case sent := <-l.flush:
+			send()
+			close(sent)
 		case <-ctx.Done():
 			draining, cancel := context.WithTimeout(l.conn.Context(), drainPatience)
 			defer cancel()

@@ -5,10 +5,24 @@ import (
 	"fmt"
 	"runtime"
 	"slices"
+	"time"
 
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/wire"
 )
+
+// flushPatience ends the wait for a link that is away. Its hello will carry the manifest.
+const flushPatience = time.Second
+
+// flushManifest puts the tools on the link ahead of the answer to the request that changed them.
+func (a *agent) flushManifest() {
+	sent := make(chan struct{})
+	select {
+	case a.flush <- sent:
+		<-sent
+	case <-time.After(flushPatience):
+	}
+}
 
 // manifest encodes what the node offers now. If that is too much for the link,
 // the largest servers give way, and say so.

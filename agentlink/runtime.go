@@ -50,6 +50,7 @@ func (a *agent) routeRuntime(ctx context.Context, request string, body mcp.Raw) 
 		}
 		result, err := a.manageServer(ctx, change)
 		if err == nil {
+			a.flushManifest()
 			result["action"], result["name"] = change.Action, change.Name
 		}
 		return result, err

@@ -53,9 +53,9 @@ func (r runtimeRequest) run(cmd *cobra.Command, client *api.Client, node string)
 	if err := client.Do(cmd.Context(), r.method, target+"?"+r.query.Encode(), r.body, &raw); err != nil {
 		return errors.New(oneLine(err.Error())) // the words may be the node's
 	}
-	answer := mcp.AsObject(mcp.Raw(raw))
+	answer := mcp.AsObject(raw)
 	if r.list != "" {
-		raw = json.RawMessage(mcp.Array(answer.Array(r.list)))
+		raw = mcp.Array(answer.Array(r.list))
 	}
 	return cmdkit.Print(cmd, escapeControls(raw), func(w io.Writer) { r.print(w, answer) })
 }

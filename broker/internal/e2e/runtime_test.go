@@ -104,7 +104,7 @@ func TestRuntimeAddedServersKeepTheirOwnVariables(t *testing.T) {
 	lacks(t, records+w.log.String()+n.log.String()+w.onNode("GET mcp", nil)+w.onNode("GET mcp/a", nil)+w.onNode("GET mcp/a/env", nil), "hunter")
 
 	w.onNode("POST mcp/b/disable", nil)
-	w.awaitNames("agentdock_context a")
+	equal(t, "the tools at once", w.names(), "agentdock_context a")
 	n.restartWith(agentlink.Config{})
 	w.awaitNames("agentdock_context")
 	contains(t, w.onNode("GET mcp/a", nil), "--allow-remote-manage")
@@ -122,7 +122,7 @@ func TestRuntimeAddedServersKeepTheirOwnVariables(t *testing.T) {
 	contains(t, w.onNode("DELETE mcp/a", nil), `"removed":true`)
 	equal(t, "the removed process has gone", processHasGone(pid), true)
 	equal(t, "values on disk", holders(), 0)
-	w.awaitNames("agentdock_context")
+	equal(t, "the tools at once", w.names(), "agentdock_context")
 }
 
 func TestRuntimeLeavesTheUsersOwnServersToTheUser(t *testing.T) {
