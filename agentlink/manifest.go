@@ -5,10 +5,24 @@ import (
 	"fmt"
 	"runtime"
 	"slices"
+	"time"
 
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/wire"
 )
+
+// flushPatience ends the wait for a link that is away. Its hello will carry the manifest.
+const flushPatience = time.Second
+
+// flushManifest puts the tools on the link ahead of the answer to the request that changed them.
+func (a *agent) flushManifest() {
+	sent := make(chan struct{})
+	select {
+	case a.flush <- sent:
+		<-sent
+	case <-time.After(flushPatience):
+	}
+}
 
 // manifest encodes what the node offers now. If that is too much for the link,
 // the largest servers give way, and say so.
@@ -17,9 +31,7 @@ func (a *agent) manifest() mcp.Raw {
 	if len(a.builtin.definitions) > 0 {
 		manifest.Servers = append(manifest.Servers, a.builtin.state())
 	}
-	for _, server := range a.servers {
-		manifest.Servers = append(manifest.Servers, server.State())
-	}
+	manifest.Servers = append(manifest.Servers, a.servers.Offered()...)
 	encoded := mcp.Encode(manifest)
 	for range manifest.Servers {
 		if len(encoded) <= wire.MaxManifest {
