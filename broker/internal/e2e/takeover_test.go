@@ -59,7 +59,7 @@ func TestTheCommandsReadAndChangeAnAgentDocksRuntime(t *testing.T) {
 		{"skill file mac 部署 'a b/100%.md'", "GET /skills/部署/files/a b/100%.md map[] ", "hi"},
 		{"mcp list mac", "GET /mcp map[] ", "auth_required"},
 		{"mcp authorize mac wiki", `POST /mcp map[] {"action":"authorize","name":"wiki"}`, "https://provider.example/a"},
-		{"mcp env set mac wiki K <<END\nplanted\nEND", `POST /mcp map[] {"action":"env_set","name":"wiki","key":"K","value":"planted"}`, "Set K"},
+		{"mcp env set mac wiki K <<END\nplanted\nEND", `POST /mcp map[] {"value":"planted","key":"K","action":"env_set","name":"wiki"}`, "Set K"},
 	} {
 		output := h.sh("nexusd " + step[0])
 		contains(t, output, step[2])
