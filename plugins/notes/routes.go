@@ -14,6 +14,7 @@ func addRoutes(p *sdk.Plugin, v *vault) {
 	p.Handle("POST /v1/notes/identity", sdk.JSON(func(ctx context.Context, _ struct{}) (identity, error) {
 		return v.revealIdentity(ctx)
 	}), sdk.Owner)
+	p.Handle("POST /v1/notes/import", sdk.JSON(v.importNote), sdk.Owner)
 	p.Handle("POST /v1/notes/export", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { serveExport(w, r, v) }), sdk.Owner)
 }
 

@@ -25,6 +25,8 @@ type Report struct {
 	Updated   int       `json:"updated"`
 	Unchanged int       `json:"unchanged"`
 	LeftOut   []LeftOut `json:"left_out"`
+	// Kept are the files of a migration that gave way to what is here.
+	Kept []LeftOut `json:"kept,omitempty"`
 	// Into is where an import put the folder's files, or "" if they kept their paths.
 	Into string `json:"into,omitempty"`
 }
@@ -43,6 +45,8 @@ func (r *Report) count(file string, result Imported) {
 		r.Updated++
 	case "unchanged":
 		r.Unchanged++
+	case kept:
+		r.Kept = append(r.Kept, LeftOut{file, result.Cause})
 	default:
 		r.LeftOut = append(r.LeftOut, LeftOut{file, result.Cause})
 	}

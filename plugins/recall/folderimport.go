@@ -19,20 +19,39 @@ import (
 // Import brings the folder's documents in under into. If that is empty, a folder
 // that is laid out as an export keeps its paths, and any other goes under recall/docs.
 func (f Folder) Import(ctx context.Context, into string) (report Report, err error) {
-	root, err := os.OpenRoot(f.Dir)
-	if err != nil {
-		return report, err
-	}
-	defer root.Close()
-	report.LeftOut = []LeftOut{}
-	names, err := documentsIn(f.Dir, &report)
+	names, err := documentsIn(f.Dir, func(string) bool { return false }, &report)
 	if err == nil {
 		report.Into, err = destination(names, into)
 	}
 	if err != nil {
 		return report, err
 	}
-	var batch Batch
+	err = f.send(ctx, names, Batch{}, &report)
+	return report, err
+}
+
+// Migrate brings in NexusDock's folder, and keeps whatever was changed or deleted here.
+// It passes in silence over the files and folders that the caller takes elsewhere.
+func (f Folder) Migrate(ctx context.Context, elsewhere func(name string) bool, dryRun bool) (report Report, err error) {
+	names, err := documentsIn(f.Dir, elsewhere, &report)
+	if err != nil {
+		return report, err
+	}
+	// A stray file is moved under recall/docs, where it must not take another's path.
+	strays := slices.DeleteFunc(slices.Clone(names), keepsPath)
+	names = append(slices.DeleteFunc(names, func(name string) bool { return !keepsPath(name) }), strays...)
+	err = f.send(ctx, names, Batch{Migrate: true, DryRun: dryRun}, &report)
+	return report, err
+}
+
+// send starts each batch as a copy of empty.
+func (f Folder) send(ctx context.Context, names []string, empty Batch, report *Report) error {
+	root, err := os.OpenRoot(f.Dir)
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	batch := empty
 	var sent []string
 	taken := map[string]string{}
 	for i, name := range names {
@@ -51,15 +70,15 @@ func (f Folder) Import(ctx context.Context, into string) (report Report, err err
 		}
 		var answer ImportAnswer
 		if err := f.Do(ctx, http.MethodPost, ImportPath, batch, &answer); err != nil {
-			return report, err
+			return err
 		}
 		for j, result := range answer.Results {
 			report.count(sent[j], result)
 		}
-		batch, sent = Batch{}, nil
+		batch, sent = empty, nil
 		f.Progress(i+1, len(names))
 	}
-	return report, nil
+	return nil
 }
 
 func destination(names []string, into string) (string, error) {
@@ -91,7 +110,8 @@ func keepsPath(name string) bool {
 }
 
 // documentsIn lists the files to import, and reports the rest.
-func documentsIn(dir string, report *Report) (names []string, err error) {
+func documentsIn(dir string, skip func(name string) bool, report *Report) (names []string, err error) {
+	report.LeftOut = []LeftOut{}
 	dir += string(filepath.Separator) // so that it may be a link itself
 	err = filepath.WalkDir(dir, func(full string, entry fs.DirEntry, err error) error {
 		if full == dir {
@@ -101,6 +121,10 @@ func documentsIn(dir string, report *Report) (names []string, err error) {
 		name = filepath.ToSlash(name)
 		var result Imported
 		switch {
+		case skip(name) && entry.IsDir():
+			return fs.SkipDir
+		case skip(name):
+			return nil
 		case cmp.Or(err, relErr) != nil:
 			result = failed(cmp.Or(err, relErr))
 		case strings.HasPrefix(entry.Name(), "."):

@@ -1,11 +1,14 @@
 package recall
 
 import (
+	"bytes"
 	"context"
+	"strings"
 	"time"
 
 	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
 	"github.com/nexusd/nexusd/plugins/recall/internal/library"
+	"github.com/nexusd/nexusd/plugins/recall/internal/markdown"
 	"github.com/nexusd/nexusd/sdk"
 )
 
@@ -31,6 +34,9 @@ type Batch struct {
 	Files []File `json:"files"`
 	// Total counts all documents of an export. A page with no files is its last.
 	Total int `json:"total,omitempty"`
+	// Migrate makes an import replace only what an earlier migration wrote.
+	Migrate bool `json:"migrate,omitempty"`
+	DryRun  bool `json:"dry_run,omitempty"`
 
 	size int
 }
@@ -42,7 +48,7 @@ func (b *Batch) add(file File) (full bool) {
 
 // Imported says what became of one file.
 type Imported struct {
-	// Outcome is created, updated, unchanged or left_out.
+	// Outcome is created, updated, unchanged, kept or left_out.
 	Outcome string `json:"outcome"`
 	Cause   string `json:"cause,omitempty"`
 }
@@ -52,7 +58,33 @@ type ImportAnswer struct {
 	Results []Imported `json:"results"`
 }
 
-const leftOut = "left_out"
+const leftOut, kept = "left_out", "kept"
+
+// migrateAction marks the revisions that nobody has made here.
+const migrateAction = "migrate"
+
+// isPrivateNote knows one that was copied out of its folder by its front matter.
+func isPrivateNote(file []byte) bool {
+	fields, _ := markdown.Split(markdown.Decode(file)).Fields() // it reads on past a bad entry
+	return strings.EqualFold(fields["type"], "private-note")
+}
+
+// outcome says what importing file over current comes to.
+func (b *Batch) outcome(current library.Document, file []byte) Imported {
+	switch {
+	case current.Exists() && bytes.Equal(current.File, file):
+		return Imported{Outcome: "unchanged"}
+	case b.Migrate && current.Deleted:
+		return Imported{kept, "It was deleted here."}
+	case !current.Exists():
+		return Imported{Outcome: "created"}
+	case b.Migrate && current.Text() == markdown.Decode(file):
+		return Imported{Outcome: "unchanged"}
+	case b.Migrate && current.Action != migrateAction:
+		return Imported{kept, "It was written or changed here."}
+	}
+	return Imported{Outcome: "updated"}
+}
 
 func (r *recall) importFiles(ctx context.Context, in Batch) (ImportAnswer, error) {
 	results, at := make([]Imported, len(in.Files)), map[string]int{}
@@ -61,6 +93,9 @@ func (r *recall) importFiles(ctx context.Context, in Batch) (ImportAnswer, error
 		path, err := library.DocumentPath(file.Path)
 		if _, repeated := at[path]; err == nil && repeated {
 			err = invalid("Another file has the same path.")
+		}
+		if err == nil && isPrivateNote(file.Content) {
+			err = invalid("It is a private note, which does not belong in Recall.")
 		}
 		if err == nil {
 			err = library.Check(path, file.Content)
@@ -71,17 +106,18 @@ func (r *recall) importFiles(ctx context.Context, in Batch) (ImportAnswer, error
 		}
 		paths, at[path] = append(paths, path), i
 	}
+	action := "import"
+	if in.Migrate {
+		action = migrateAction
+	}
 	err := r.writer.EditAll(ctx, paths, func(current library.Document) (*library.Draft, error) {
 		i := at[current.Path]
-		if results[i].Outcome = "created"; current.Exists() {
-			results[i].Outcome = "updated"
+		results[i] = in.outcome(current, in.Files[i].Content)
+		if in.DryRun || results[i].Outcome == kept || results[i].Outcome == "unchanged" {
+			return nil, nil
 		}
-		return &library.Draft{Action: "import", File: in.Files[i].Content, Modified: in.Files[i].Modified}, nil
-	}, func(d library.Document, changed bool) {
-		if !changed {
-			results[at[d.Path]].Outcome = "unchanged"
-		}
-	})
+		return &library.Draft{Action: action, File: in.Files[i].Content, Modified: in.Files[i].Modified}, nil
+	}, func(library.Document, bool) {})
 	return ImportAnswer{results}, err
 }
 

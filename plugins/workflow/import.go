@@ -1,5 +1,192 @@
 package workflow
 
-import "github.com/nexusd/nexusd/sdk"
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"fmt"
+	"strings"
+	"time"
 
-func addImportRoute(*sdk.Plugin, *registry) {}
+	"github.com/nexusd/nexusd/sdk"
+)
+
+// importedKey is there for each version that was not published here.
+func importedKey(id, version string) string { return "imported/" + id + "/" + version }
+
+type importRequest struct {
+	// Template is one version as it was stored elsewhere, with its status and times.
+	Template map[string]json.RawMessage `json:"template"`
+	// Modified stands in for a missing time.
+	Modified time.Time `json:"modified"`
+	// Latest says that it was its id's last publish, whatever the times say.
+	Latest bool `json:"latest"`
+	DryRun bool `json:"dry_run"`
+}
+
+type importAnswer struct {
+	// Outcome is imported, updated, unchanged or kept.
+	Outcome string `json:"outcome"`
+	// Cause says why it was kept, or how it differs from what was sent.
+	Cause string `json:"cause,omitempty"`
+}
+
+func addImportRoute(p *sdk.Plugin, r *registry) {
+	p.Handle("POST /v1/workflow/import", sdk.JSON(r.importVersion), sdk.Owner)
+}
+
+func (in importRequest) read() (t template, ignored []string, err error) {
+	if t, ignored, err = (draft{members: in.Template}).read(); err != nil {
+		return t, nil, err
+	}
+	var state struct {
+		Status      string    `json:"status"`
+		PublishedAt time.Time `json:"published_at"`
+		RetiredAt   time.Time `json:"retired_at"`
+	}
+	err = json.Unmarshal(encode(in.Template), &state)
+	status := strings.ToLower(clean(state.Status))
+	if err != nil || status != active && status != retired {
+		return t, nil, sdk.Errorf(codeInvalid, "status must be active or retired, and published_at and retired_at times such as 2026-09-01T08:00:00Z.")
+	}
+	fallback := cmp.Or(in.Modified.UTC(), time.Now().UTC()).Truncate(time.Second)
+	t = t.entering(active)
+	if t.PublishedAt = cmp.Or(state.PublishedAt.UTC(), fallback); status == retired {
+		t = t.retiredOn(cmp.Or(state.RetiredAt.UTC(), fallback))
+	}
+	return t, ignored, nil
+}
+
+func (t template) retiredOn(when time.Time) template {
+	t = t.entering(retired)
+	t.RetiredAt = when
+	return t
+}
+
+// content is what never changes of a version.
+func (t template) content() []byte {
+	t.Status, t.Hash, t.PublishedAt, t.RetiredAt = "", "", time.Time{}, time.Time{}
+	return encode(t)
+}
+
+func (r *registry) importVersion(ctx context.Context, in importRequest) (importAnswer, error) {
+	t, ignored, err := in.read()
+	if err != nil {
+		return importAnswer{}, err
+	}
+	r.writing.Lock()
+	defer r.writing.Unlock()
+	for {
+		a := arrival{template: t, latest: in.Latest}
+		err := a.decide(ctx)
+		if err == nil && len(a.changed) > 0 && !in.DryRun {
+			err = a.store(ctx)
+		}
+		if a.Outcome == "imported" && len(ignored) > 0 {
+			a.Cause = strings.TrimSpace(a.Cause + " Unknown fields were dropped: " + strings.Join(ignored, ", ") + ".")
+		}
+		if sdk.Code(err) != sdk.Conflict {
+			return a.importAnswer, err
+		}
+	}
+}
+
+// arrival is one attempt to import a version. It cannot use change, which counts only versions that start active.
+type arrival struct {
+	template template
+	latest   bool
+
+	head        head
+	headVersion uint64
+	family      family
+	changed     []template
+	importAnswer
+}
+
+func (a *arrival) decide(ctx context.Context) (err error) {
+	t := a.template
+	if a.head, a.headVersion, err = load[head](ctx, headKey); err != nil {
+		return err
+	}
+	if a.family, _, err = load[family](ctx, familyKey(t.ID)); err != nil {
+		return err
+	}
+	here, err := getVersion(ctx, t.ID, t.Version)
+	switch {
+	case sdk.Code(err) == codeNotFound:
+		return a.join(ctx)
+	case err != nil:
+		return err
+	case !bytes.Equal(here.content(), t.content()):
+		a.importAnswer = importAnswer{"kept", "A different template has this id and version here."}
+	case here.Status == t.Status:
+		a.Outcome = "unchanged"
+	case here.Status == retired:
+		a.importAnswer = importAnswer{"kept", "It is retired here."}
+	default:
+		imported, err := wasImported(ctx, here)
+		if a.importAnswer = (importAnswer{"kept", "It was published here, and stays active."}); imported {
+			a.importAnswer, a.changed = importAnswer{Outcome: "updated"}, []template{here.retiredOn(t.RetiredAt)}
+		}
+		return err
+	}
+	return nil
+}
+
+// join adds a new version. Of two that are active, one published here stays so, or else the later.
+func (a *arrival) join(ctx context.Context) error {
+	t, f := a.template, a.family
+	if f.Versions >= maxVersions || f.Versions == 0 && a.head.Families >= maxFamilies {
+		return sdk.Errorf(sdk.QuotaExceeded, "There may be %d template ids, with %d versions each.", maxFamilies, maxVersions)
+	}
+	a.Outcome, a.changed = "imported", []template{t}
+	if t.Status == retired || f.Active == nil {
+		return nil
+	}
+	rival, err := getVersion(ctx, t.ID, f.Active.Version)
+	if err != nil {
+		return err
+	}
+	imported, err := wasImported(ctx, rival)
+	if imported && (a.latest || cmp.Or(t.PublishedAt.Compare(rival.PublishedAt), compareVersions(t.Version, rival.Version)) > 0) {
+		a.changed = append(a.changed, rival.retiredOn(t.PublishedAt))
+		a.Cause = fmt.Sprintf("It retires version %s, which was active too.", rival.Version)
+		return err
+	}
+	when := rival.PublishedAt
+	if when.Before(t.PublishedAt) {
+		when = t.PublishedAt
+	}
+	a.changed[0], a.Cause = t.retiredOn(when), fmt.Sprintf("It comes in retired, because version %s is active.", rival.Version)
+	return err
+}
+
+func wasImported(ctx context.Context, t template) (bool, error) {
+	imported, _, err := load[bool](ctx, importedKey(t.ID, t.Version))
+	return imported, err
+}
+
+// store fails with Conflict if anything was written since decide.
+func (a *arrival) store(ctx context.Context) error {
+	h, f, id := a.head, a.family, a.template.ID
+	ops := []sdk.Op{sdk.Put(importedKey(id, a.template.Version), encode(true))}
+	versions := f.Versions
+	if a.Outcome == "imported" {
+		if versions++; versions == 1 {
+			h.Families++
+		}
+	}
+	for _, t := range a.changed {
+		before := f
+		// Another version's retirement leaves the active one alone.
+		if f.note(t); t.Status == retired && before.Active != nil && before.Active.Version != t.Version {
+			f.Active, f.Match = before.Active, before.Match
+		}
+		ops = append(ops, sdk.Put(versionKey(id, t.Version), encode(t)))
+	}
+	h.Sequence++
+	f.Sequence, f.Versions = h.Sequence, versions
+	_, err := sdk.Apply(ctx, append(ops, sdk.Put(familyKey(id), encode(f)), sdk.Put(headKey, encode(h)).IfVersion(a.headVersion))...)
+	return err
+}

@@ -1,0 +1,125 @@
+// Package nexusdock reads NexusDock's folders, and hands what is in them to the
+// plugins' import routes. It only reads, and writes no file. docs/migration.md is its manual.
+package nexusdock
+
+import (
+	"context"
+	"errors"
+	"net/http"
+	"slices"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/plugins/recall"
+	"github.com/nexusd/nexusd/sdk"
+)
+
+// Import is one run. Either folder may be missing, and so may the identity.
+type Import struct {
+	RecallDir, DataDir, IdentityFile string
+	DryRun                           bool
+	// Do makes one request with a JSON body and answer.
+	Do func(ctx context.Context, method, path string, body, answer any) error
+	// Progress is told how many files are done.
+	Progress func(done, total int)
+}
+
+// item is a file that goes to a plugin by itself.
+type item struct {
+	from  *folder
+	name  string
+	route string
+	tally *Tally
+	// request makes the route's body of the file.
+	request func(file) (map[string]any, error)
+}
+
+// Run reports what it has done even if it fails. What is wrong with one file is no failure.
+func (m Import) Run(ctx context.Context) (*Report, error) {
+	report := &Report{DryRun: m.DryRun, LeftOut: []Remark{}, Kept: []Remark{}, Adjusted: []Remark{}}
+	keys, err := readIdentityFile(m.IdentityFile)
+	if err != nil {
+		return report, err
+	}
+	var items []item
+	var documents *folder
+	if m.RecallDir != "" {
+		if documents, err = openRecallDir(m.RecallDir, report); err != nil {
+			return report, err
+		}
+		defer documents.Close()
+		items = append(records(documents), privateNotes(documents, keys)...)
+	}
+	if m.DataDir != "" {
+		data, err := openDataDir(m.DataDir, report)
+		if err != nil {
+			return report, err
+		}
+		defer data.Close()
+		items = append(items, templates(data)...)
+	}
+	done := 0
+	if documents != nil {
+		err := m.sendDocuments(ctx, documents, func(sent, total int) {
+			done = sent
+			m.Progress(sent, total+len(items))
+		})
+		if err != nil {
+			return report, err
+		}
+	}
+	for i, it := range items {
+		if err := m.send(ctx, it); err != nil {
+			return report, err
+		}
+		m.Progress(done+i+1, done+len(items))
+	}
+	return report, nil
+}
+
+func (m Import) sendDocuments(ctx context.Context, from *folder, progress func(done, total int)) error {
+	sent, err := recall.Folder{Dir: from.Name(), Do: m.Do, Progress: progress}.Migrate(ctx, isNoDocument, m.DryRun)
+	from.report.Recall = Tally{sent.Created, sent.Updated, sent.Unchanged, len(sent.Kept)}
+	for _, kept := range sent.Kept {
+		from.report.Kept = append(from.report.Kept, from.remark(kept.File, kept.Cause))
+	}
+	for _, left := range sent.LeftOut {
+		from.leaveOut(left.File, explain(left.File, left.Cause))
+	}
+	return from.refused(".", "Its documents are not all imported. ", err)
+}
+
+func (m Import) send(ctx context.Context, it item) error {
+	var body map[string]any
+	f, err := it.from.read(it.name)
+	if err == nil {
+		body, err = it.request(f)
+	}
+	if err != nil {
+		it.from.leaveOut(it.name, causeOf(err))
+		return nil
+	}
+	body["dry_run"] = m.DryRun
+	var answer struct{ Outcome, Cause string }
+	if err := m.Do(ctx, http.MethodPost, it.route, body, &answer); err != nil {
+		return it.from.refused(it.name, "", err)
+	}
+	it.from.report.count(it.tally, answer.Outcome, it.from.remark(it.name, answer.Cause))
+	return nil
+}
+
+// brokerTroubles are refusals that are not the file's fault.
+var brokerTroubles = []fault.Code{
+	fault.PluginUnavailable, fault.Unavailable, fault.NotFound, fault.Internal, fault.Cancelled, sdk.Failed, sdk.QuotaExceeded,
+	"PRIVATE_NOTES_AGE_IDENTITY_INVALID",
+}
+
+// refused reports the broker's refusal of name. It returns any other error, after which nothing would get through.
+func (f *folder) refused(name, preface string, err error) error {
+	refusal, ok := errors.AsType[*fault.Error](err)
+	if !ok {
+		return err
+	}
+	f.leaveOut(name, preface+refusal.Message)
+	f.report.Incomplete = f.report.Incomplete || slices.Contains(brokerTroubles, refusal.Code)
+	return nil
+}

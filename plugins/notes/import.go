@@ -1,0 +1,154 @@
+package notes
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"crypto/hmac"
+	"crypto/sha256"
+	"encoding/hex"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+	"unicode/utf8"
+
+	"github.com/nexusd/nexusd/sdk"
+)
+
+// A receipt outlives its note, so that a later import can tell what was changed or deleted here.
+// Its key is a digest of the path, and its value one of the document that was offered.
+const receiptPrefix = "imported/"
+
+type importRequest struct {
+	Path string `json:"path"`
+	// Content is the whole file, with its front matter.
+	Content []byte `json:"content"`
+	// Modified stands in for a missing updated_at.
+	Modified time.Time `json:"modified"`
+	DryRun   bool      `json:"dry_run"`
+}
+
+type importAnswer struct {
+	// Outcome is imported, updated, unchanged or kept.
+	Outcome string `json:"outcome"`
+	Cause   string `json:"cause,omitempty"`
+}
+
+// read leaves the document as it was written, with its times.
+func (in importRequest) read() (m metadata, document []byte, err error) {
+	if !utf8.Valid(in.Content) {
+		return m, nil, sdk.Errorf(sdk.InvalidArgument, "It is not UTF-8 text. Save it as UTF-8.")
+	}
+	if _, err := cleanPath(in.Path); err != nil { // a draft would derive one
+		return m, nil, err
+	}
+	s, err := draft{path: in.Path, content: string(in.Content)}.read()
+	if err != nil {
+		return m, nil, err
+	}
+	text := cleanText(string(in.Content))
+	if len(s.fields) == 0 {
+		s.fields = salvage(text)
+	}
+	if m, err = describe(s.fields); err != nil {
+		return m, nil, err
+	}
+	stamp, _ := textOf("updated_at", s.fields["updated_at"])
+	updated, _ := time.Parse(time.RFC3339, stamp) // zero, if it is no time
+	m.Path, m.ContainsSecret = s.path, s.showsSecret()
+	m.UpdatedAt = cmp.Or(updated.UTC(), in.Modified.UTC(), time.Now().UTC()).Truncate(time.Second)
+	return m, []byte(text), nil
+}
+
+// salvage reads a note's front matter line by line, since NexusDock's need not be YAML as a whole.
+func salvage(text string) frontMatter {
+	fields := frontMatter{}
+	rest, opened := strings.CutPrefix(text, fence)
+	if header, _, closed := strings.Cut(rest, "\n"+fence); opened && closed && len(header) <= maxFrontMatter {
+		for line := range strings.Lines(header) {
+			if name, _, _ := strings.Cut(line, ":"); slices.Contains(leadingFields, name) {
+				maps.Copy(fields, parseFrontMatter(line))
+			}
+		}
+	}
+	if !fields.isWhole() {
+		return frontMatter{}
+	}
+	return fields
+}
+
+func (v *vault) importNote(ctx context.Context, in importRequest) (answer importAnswer, err error) {
+	m, document, err := in.read()
+	if err != nil {
+		return answer, err
+	}
+	err = v.update(ctx, func(x *index) (c change, err error) {
+		id, previous, err := claim(ctx, x, m.Path, true)
+		if err != nil {
+			return c, err
+		}
+		offered, untouched, err := findReceipt(ctx, x, m.Path, previous)
+		if err != nil {
+			return c, err
+		}
+		writes := false
+		switch old := x.byPath[m.Path]; {
+		case old == nil && offered:
+			answer = importAnswer{"kept", "It was deleted here."}
+		case old == nil:
+			answer, writes = importAnswer{Outcome: "imported"}, true
+		case bytes.Equal(previous, document):
+			answer = importAnswer{Outcome: "unchanged"}
+		case !untouched:
+			answer = importAnswer{"kept", "It was written or changed here."}
+		case m.UpdatedAt.Before(old.UpdatedAt): // notes have no history to go back to
+			answer = importAnswer{"kept", "A newer copy was imported before."}
+		default:
+			answer, writes = importAnswer{Outcome: "updated"}, true
+		}
+		if in.DryRun || offered && !writes {
+			return c, nil
+		}
+		k, err := x.writingKey(&c)
+		if err != nil {
+			return c, err
+		}
+		c.ops = append(c.ops, sdk.Put(k.receiptKey(m.Path), k.digest("document", document)))
+		if !writes {
+			return c, nil
+		}
+		n := newNote(id, k, m)
+		ops, err := n.seal(document)
+		if err != nil {
+			return c, err
+		}
+		c.ops, c.written = append(c.ops, ops...), []*note{n}
+		return c, sdk.Audit(ctx, "import", id)
+	})
+	return answer, err
+}
+
+// findReceipt says whether an import has offered path before, and whether current is what it offered.
+func findReceipt(ctx context.Context, x *index, path string, current []byte) (offered, untouched bool, err error) {
+	for _, k := range x.keys() {
+		receipt, err := getOptional(ctx, k.receiptKey(path))
+		if err != nil || receipt.Version != 0 {
+			return true, hmac.Equal(receipt.Value, k.digest("document", current)), err
+		}
+	}
+	return false, false, nil
+}
+
+func (k key) receiptKey(path string) string {
+	return receiptPrefix + hex.EncodeToString(k.digest("path", []byte(path)))
+}
+
+// digest needs the secret key, or storage would confirm a guessed path or password.
+func (k key) digest(purpose string, data []byte) []byte {
+	mac := hmac.New(sha256.New, []byte(k.identity.(fmt.Stringer).String()))
+	mac.Write([]byte("nexusd import receipt " + purpose + "\n"))
+	mac.Write(data)
+	return mac.Sum(nil)
+}

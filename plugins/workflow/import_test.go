@@ -1,0 +1,90 @@
+package workflow
+
+import (
+	"bytes"
+	"io"
+	"maps"
+	"net/http"
+	"testing"
+	"time"
+
+	"github.com/nexusd/nexusd/sdk/sdktest"
+)
+
+func monthly(month int) time.Time { return time.Date(2026, time.Month(month), 1, 0, 0, 0, 0, time.UTC) }
+
+// bringing imports a version of "a" that was published in a month, and retired in another unless that is zero.
+func bringing(version string, published, retiredIn int, more args) args {
+	fields := args{"status": active, "published_at": monthly(published)}
+	if retiredIn != 0 {
+		fields["status"], fields["retired_at"] = "Retired", monthly(retiredIn)
+	}
+	maps.Copy(fields, more)
+	return args{"template": publishing("a", version, fields)["template"]}
+}
+
+func (f fixture) bring(request args) string {
+	f.t.Helper()
+	post, err := http.NewRequestWithContext(f.t.Context(), http.MethodPost, f.URL+"/v1/workflow/import", bytes.NewReader(encode(request)))
+	equal(f.t, err, nil)
+	post.Header.Set("Authorization", "Bearer "+sdktest.OwnerToken)
+	response, err := http.DefaultClient.Do(post)
+	equal(f.t, err, nil)
+	defer response.Body.Close()
+	body, err := io.ReadAll(response.Body)
+	equal(f.t, err, nil)
+	return string(body)
+}
+
+func (f fixture) versionOfA(version string) template {
+	return f.do(args{"action": "get", "template_id": "a", "template_version": version}).Template
+}
+
+func TestImportDoesNotDependOnOrder(t *testing.T) {
+	// 3 was rolled back to 2, and that publish was cut short before it retired 3.
+	files := []args{bringing("1", 1, 2, nil), bringing("3", 2, 0, nil), bringing("2", 3, 0, args{"match": args{"keywords": []string{"logs"}}})}
+	for _, order := range [][]int{{0, 1, 2}, {0, 2, 1}, {1, 0, 2}, {1, 2, 0}, {2, 0, 1}, {2, 1, 0}} {
+		f := newFixture(t)
+		for _, i := range order {
+			contains(t, f.bring(files[i]), `"imported"`)
+		}
+		for _, i := range order {
+			equal(t, parse[importAnswer]([]byte(f.bring(files[i]))).Outcome, []string{"unchanged", "kept", "unchanged"}[i])
+		}
+		equal(t, f.do(args{"action": "list", "template_status": retired}).listed(), "a@1 retired, a@3 retired")
+		equal(t, parse[summary](f.do(args{"action": "list"}).Templates[0]).VersionCount, 3)
+		equal(t, f.do(args{"action": "match", "goal": "logs"}).Candidates[0].Version, "2")
+		equal(t, []time.Time{f.versionOfA("1").PublishedAt, f.versionOfA("1").RetiredAt, f.versionOfA("3").RetiredAt}, []time.Time{monthly(1), monthly(2), monthly(3)})
+	}
+}
+
+func TestImportGivesWayToWhatHappenedHere(t *testing.T) {
+	f := newFixture(t)
+	f.bring(bringing("1", 1, 0, nil))
+	contains(t, f.bring(bringing("1", 1, 0, args{"title": "Other"})), `"kept"`, "different")
+	contains(t, f.bring(bringing("1", 1, 2, nil)), `"updated"`)
+	contains(t, f.bring(bringing("2", 2, 0, args{"colour": "red"})), `"imported"`, "colour")
+	f.do(retiring("a", "2"))
+	contains(t, f.bring(bringing("2", 2, 0, nil)), `"kept"`, "retired here")
+	f.do(publishing("a", "3", nil))
+	contains(t, f.bring(bringing("3", 3, 4, nil)), `"kept"`, "published here")
+	contains(t, f.bring(bringing("4", 12000, 0, nil)), `"imported"`, "version 3 is active")
+	equal(t, f.versionOfA("").Version, "3")
+}
+
+func TestImportOptionsAndRefusals(t *testing.T) {
+	f := newFixture(t)
+	dry := bringing("1", 1, 0, nil)
+	dry["dry_run"] = true
+	contains(t, f.bring(dry), `"imported"`)
+	contains(t, f.bring(bringing("1", 1, 0, args{"status": "draft"})), codeInvalid, "active or retired")
+	contains(t, f.bring(bringing("1", 1, 0, args{"published_at": "May"})), codeInvalid, "published_at")
+	contains(t, f.bring(bringing("1", 1, 0, args{"steps": nil})), codeInvalid, "steps")
+	equal(t, f.do(args{"action": "list"}).Total, 0)
+
+	f.bring(bringing("2", 1, 0, nil))
+	latest := bringing("1", 1, 0, nil)
+	latest["latest"] = true
+	contains(t, f.bring(latest), "retires version 2")
+	equal(t, f.versionOfA("").Version, "1")
+}
