@@ -31,7 +31,7 @@ const (
 )
 
 // knownCauses are for what stays behind by design.
-var knownCauses = map[string]string{
+var knownCauses = map[string]string{ //nolint:gosec // the names of files, and advice
 	".git":    "Git history does not come over: each document starts at its present text.",
 	".recall": rebuilt,
 
