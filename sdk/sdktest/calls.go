@@ -17,6 +17,12 @@ import (
 // OwnerToken is the bearer token that opens the owner's routes at Host.URL.
 const OwnerToken = "sdktest-owner"
 
+// NodeToken returns the bearer token of an AgentDock node of this name, which opens
+// the routes of sdk.AgentDockNodes.
+func NodeToken(name string) string { return nodeTokenPrefix + name }
+
+const nodeTokenPrefix = "sdktest-node-"
+
 // Caller is who makes a call.
 type Caller struct {
 	// Token is the name of an MCP token. Empty means the owner.
@@ -140,6 +146,9 @@ func (h *Host) serveHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	secret := strings.TrimPrefix(r.Header.Get("Authorization"), "Bearer ")
 	caller, valid, err := p.site.Admit(door, secret, func(audience string) (hostcore.Caller, bool) {
+		if name, ok := strings.CutPrefix(secret, nodeTokenPrefix); ok {
+			return hostcore.Caller{Kind: protocol.Node, ID: "node_" + name, Name: name}, audience == protocol.Node
+		}
 		return Owner.known(), audience == protocol.Owner && secret == OwnerToken
 	})
 	if err != nil {

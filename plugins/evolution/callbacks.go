@@ -1,0 +1,55 @@
+package evolution
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"net/http"
+	"strings"
+
+	"github.com/nexusd/nexusd/plugins/evolution/internal/lifecycle"
+	"github.com/nexusd/nexusd/sdk"
+)
+
+const maxCallback = 2 << 20
+
+var callbackStatuses = map[string]int{
+	lifecycle.RevisionConflict: http.StatusConflict, lifecycle.PolicyConflict: http.StatusConflict, lifecycle.OperationConflict: http.StatusConflict,
+	lifecycle.TransitionFailed: http.StatusBadRequest, sdk.InvalidArgument: http.StatusBadRequest, sdk.Forbidden: http.StatusForbidden,
+	sdk.TooLarge: http.StatusRequestEntityTooLarge, sdk.QuotaExceeded: http.StatusInsufficientStorage, codeRateLimited: http.StatusTooManyRequests,
+}
+
+func addCallbacks(p *sdk.Plugin) {
+	g := &gates{byNode: map[string]*gate{}}
+	p.Handle("POST /internal/recall/lifecycle/query", callback(g, lifecycle.Find), sdk.AgentDockNodes, sdk.Owner)
+	p.Handle("POST /internal/recall/lifecycle/transition", callback(g, lifecycle.Transition), sdk.AgentDockNodes, sdk.Owner)
+}
+
+// callback is sdk.JSON with flat errors: older nodes see a code only at the top level.
+func callback[In, Out any](g *gates, handler func(context.Context, In) (Out, error)) http.Handler {
+	serve := func(w http.ResponseWriter, r *http.Request) (any, error) {
+		leave, err := g.enter(r.Context())
+		if err != nil {
+			return nil, err
+		}
+		defer leave()
+		var in In
+		err = json.NewDecoder(http.MaxBytesReader(w, r.Body, maxCallback)).Decode(&in)
+		if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
+			return nil, sdk.Errorf(sdk.TooLarge, "A request may take %d MiB.", maxCallback>>20)
+		} else if err != nil {
+			return nil, sdk.Errorf(sdk.InvalidArgument, "The request's JSON is not what this route takes: %.200s.", strings.TrimPrefix(err.Error(), "json: "))
+		}
+		return handler(r.Context(), in)
+	}
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		answer, err := serve(w, r)
+		w.Header().Set("Content-Type", "application/json")
+		if err != nil {
+			w.WriteHeader(cmp.Or(callbackStatuses[sdk.Code(err)], http.StatusInternalServerError))
+			answer = map[string]string{"code": sdk.Code(err), "error": sdk.Message(err)}
+		}
+		_ = json.NewEncoder(w).Encode(answer) // the node has left
+	})
+}

@@ -1,0 +1,126 @@
+package lifecycle
+
+import (
+	"context"
+	"encoding/json"
+	"iter"
+
+	"github.com/nexusd/nexusd/sdk"
+)
+
+const (
+	recordPrefix = "record/"
+	indexPrefix  = "index/"
+	maxRecord    = 512 << 10
+)
+
+// entry is what a scan needs of a record, which is mostly evidence and operations.
+type entry struct {
+	Head Record `json:"head"`
+	// Charged is how many bytes each node has added to the record.
+	Charged map[string]int `json:"charged,omitempty"`
+	// ImportedRevision is the revision at which it came from NexusDock, if it did.
+	ImportedRevision int64 `json:"imported_revision,omitempty"`
+}
+
+// slot is what is stored under one id, which may be nothing.
+type slot struct {
+	Record
+	entry
+	size    int
+	version uint64
+}
+
+func (s slot) exists() bool { return s.version != 0 }
+
+func decode(stored sdk.Entry, into any) error {
+	if err := json.Unmarshal(stored.Value, into); err != nil {
+		return sdk.Errorf(sdk.Failed, `The stored value %s is damaged. The owner can remove it with "nexusd evolution remove".`, stored.Key)
+	}
+	return nil
+}
+
+func load(ctx context.Context, id string) (s slot, err error) {
+	if err := checkID(id); err != nil {
+		return s, err
+	}
+	// The record comes first, so that save notices a write between the two reads.
+	for stored, err := range sdk.GetMany(ctx, recordPrefix+id, indexPrefix+id) {
+		switch {
+		case err != nil || stored.Version == 0:
+		case stored.Key == indexPrefix+id:
+			err = decode(stored, &s.entry)
+		default:
+			s.size, s.version, err = len(stored.Value), stored.Version, decode(stored, &s.Record)
+		}
+		if err != nil {
+			return s, err
+		}
+	}
+	return s, nil
+}
+
+func encode(r Record) ([]byte, error) {
+	value, err := json.Marshal(r)
+	if len(value) > maxRecord {
+		return nil, sdk.Errorf(sdk.TooLarge, "A record may take %d KiB, and this one takes %d bytes.", maxRecord>>10, len(value))
+	}
+	return value, err
+}
+
+// save replaces what s was loaded from, or fails with sdk.Conflict if that has changed.
+func (s slot) save(ctx context.Context, r Record) error {
+	value, err := encode(r)
+	if err != nil {
+		return err
+	}
+	if err := s.charge(ctx, len(value)); err != nil {
+		return err
+	}
+	s.Head = r
+	s.Head.Evidence, s.Head.Operations = nil, nil
+	index, err := json.Marshal(s.entry)
+	if err == nil {
+		_, err = sdk.Apply(ctx, sdk.Put(recordPrefix+r.ID, value).IfVersion(s.version), sdk.Put(indexPrefix+r.ID, index))
+	}
+	return err
+}
+
+// entries leaves out what is damaged, so that one record cannot hide the rest.
+func entries(ctx context.Context) iter.Seq2[entry, error] {
+	return func(yield func(entry, error) bool) {
+		for stored, err := range sdk.Scan(ctx, sdk.Range{Prefix: indexPrefix}) {
+			var e entry
+			if err == nil && decode(stored, &e) != nil {
+				sdk.Log(ctx).Warn("skipped a damaged value", "key", stored.Key)
+			} else if !yield(e, err) {
+				return
+			}
+		}
+	}
+}
+
+func notFound(id string) error { return sdk.Errorf(sdk.NotFound, "There is no record %s.", id) }
+
+// Get returns a record.
+func Get(ctx context.Context, id string) (Record, error) {
+	s, err := load(ctx, id)
+	if err == nil && !s.exists() {
+		err = notFound(id)
+	}
+	return s.Record, err
+}
+
+// Remove deletes a record, damaged or not, which frees what nodes were charged for it.
+func Remove(ctx context.Context, id string) error {
+	if err := checkID(id); err != nil {
+		return err
+	}
+	if _, err := sdk.Get(ctx, recordPrefix+id); sdk.Code(err) == sdk.NotFound {
+		return notFound(id)
+	}
+	if _, err := sdk.Apply(ctx, sdk.Delete(recordPrefix+id), sdk.Delete(indexPrefix+id)); err != nil {
+		return err
+	}
+	return sdk.Audit(ctx, "record.remove", id)
+}

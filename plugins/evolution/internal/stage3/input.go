@@ -1,0 +1,114 @@
+package stage3
+
+import (
+	"context"
+	"encoding/json"
+	"slices"
+	"strings"
+
+	"github.com/nexusd/nexusd/plugins/evolution/internal/lifecycle"
+	"github.com/nexusd/nexusd/sdk"
+)
+
+const (
+	templateTool = "workflow_template_manage"
+
+	maxRecords, maxTemplates, maxTags = 50, 30, 32
+	// Each part has its own room, so that none can crowd out the tasks.
+	maxInput, recordRoom, templateRoom = 96 << 10, 32 << 10, 16 << 10
+)
+
+// privateLabels, as a record's scope or one of its tags, keep it from the model.
+var privateLabels = []string{"local_only", "sensitive", "private", "secret"}
+
+// input is all that the model sees.
+type input struct {
+	Records   []record   `json:"lifecycle"`
+	Tasks     []task     `json:"tasks"`
+	Templates []template `json:"workflows"`
+}
+
+type record struct {
+	ID              string   `json:"evolution_id"`
+	Type            string   `json:"type"`
+	Statement       string   `json:"statement"`
+	Scope           string   `json:"scope"`
+	Project         string   `json:"project"`
+	Device          string   `json:"device,omitempty"`
+	Status          string   `json:"status"`
+	SupportCount    int      `json:"support_count"`
+	ContradictCount int      `json:"contradict_count"`
+	Tags            []string `json:"tags,omitempty"`
+}
+
+type template struct {
+	ID          string   `json:"id"`
+	Version     string   `json:"version"`
+	Title       string   `json:"title"`
+	Description string   `json:"description,omitempty"`
+	Keywords    []string `json:"keywords,omitempty"`
+}
+
+// gather goes on without a node or the templates, and warns of that.
+func gather(ctx context.Context, nodes []sdk.Node) (in input, warnings []string, err error) {
+	records, err := shareableRecords(ctx)
+	if err != nil {
+		return in, nil, err
+	}
+	tasks, warnings := fleetTasks(ctx, nodes)
+	templates, err := activeTemplates(ctx)
+	if err != nil {
+		warnings = append(warnings, "Workflow templates were left out: "+brief(sdk.Message(err)))
+	}
+	in = input{pack(records, recordRoom), []task{}, pack(templates, templateRoom)}
+	in.Tasks = pack(tasks, maxInput-len(encode(in)))
+	return in, warnings, nil
+}
+
+func encode(value any) string {
+	encoded, _ := json.Marshal(value) // strings and integers always encode
+	return string(encoded)
+}
+
+// pack takes, in order, each item that still fits.
+func pack[T any](items []T, room int) []T {
+	packed := []T{}
+	for _, item := range items {
+		if size := len(encode(item)) + len(","); size <= room {
+			packed, room = append(packed, item), room-size
+		}
+	}
+	return packed
+}
+
+func isPrivate(label string) bool {
+	return slices.Contains(privateLabels, strings.ToLower(strings.TrimSpace(label)))
+}
+
+func shareableRecords(ctx context.Context) (records []record, err error) {
+	heads, err := lifecycle.Heads(ctx, lifecycle.Query{})
+	heads = slices.DeleteFunc(heads, func(r lifecycle.Record) bool { return isPrivate(r.Scope) || slices.ContainsFunc(r.Tags, isPrivate) })
+	for _, r := range heads[:min(len(heads), maxRecords)] {
+		cleanEach(&r.Type, &r.Statement, &r.Scope, &r.Project, &r.Device)
+		records = append(records, record{r.ID, r.Type, r.Statement, r.Scope, r.Project, r.Device, r.Status, r.SupportCount, r.ContradictCount, cleanList(r.Tags, maxTags, maxText)})
+	}
+	return records, err
+}
+
+func activeTemplates(ctx context.Context) ([]template, error) {
+	result, err := sdk.CallTool(ctx, templateTool, map[string]string{"action": "list", "template_status": "active"})
+	if err != nil {
+		return nil, err
+	}
+	var listing struct{ Templates []template }
+	if result.IsError || json.Unmarshal([]byte(result.Text()), &listing) != nil {
+		return nil, sdk.Errorf(sdk.Failed, "%s gave no list.", templateTool)
+	}
+	templates := listing.Templates[:min(len(listing.Templates), maxTemplates)]
+	for i := range templates {
+		t := &templates[i]
+		cleanEach(&t.ID, &t.Version, &t.Title, &t.Description)
+		t.Keywords = cleanList(t.Keywords, maxTags, maxText)
+	}
+	return templates, nil
+}

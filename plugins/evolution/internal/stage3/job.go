@@ -1,0 +1,157 @@
+package stage3
+
+import (
+	"cmp"
+	"context"
+	"sync/atomic"
+	"time"
+
+	"github.com/nexusd/nexusd/sdk"
+)
+
+// Job owns the schedule, and makes one run at a time.
+type Job struct {
+	settings     atomic.Pointer[Settings]
+	running      atomic.Bool
+	reconfigured chan struct{}
+	requests     chan chan<- result
+}
+
+type result struct {
+	run Run
+	err error
+}
+
+// NewJob returns a job that needs Configure before anything else.
+func NewJob() *Job {
+	return &Job{reconfigured: make(chan struct{}, 1), requests: make(chan chan<- result)}
+}
+
+// Configure takes new settings, or refuses them. A run under way keeps the old ones.
+func (j *Job) Configure(next Settings) error {
+	next, err := next.resolved()
+	if err != nil {
+		return err
+	}
+	j.settings.Store(&next)
+	select {
+	case j.reconfigured <- struct{}{}:
+	default:
+	}
+	return nil
+}
+
+// dueAt follows from the history alone, so a restart neither adds a run nor delays one.
+func (s Settings) dueAt(last Run) time.Time {
+	return cmp.Or(last.FinishedAt, last.StartedAt).Add(time.Duration(s.IntervalMinutes) * time.Minute)
+}
+
+// Serve works until ctx ends.
+func (j *Job) Serve(ctx context.Context) error {
+	ticker := time.NewTicker(time.Minute)
+	defer ticker.Stop()
+	for err := closeInterrupted(ctx); ctx.Err() == nil; err = nil {
+		if err := cmp.Or(err, j.runIfDue(ctx)); err != nil && ctx.Err() == nil {
+			// Restarting the plugin for this would take the store from the nodes.
+			sdk.Log(ctx).Error("Stage 3 cannot keep its schedule", "error", err)
+		}
+		select {
+		case <-ctx.Done():
+		case <-ticker.C:
+		case <-j.reconfigured:
+		case reply := <-j.requests:
+			reply <- j.run(ctx, *j.settings.Load(), "owner")
+		}
+	}
+	return nil
+}
+
+func (j *Job) runIfDue(ctx context.Context) error {
+	s := *j.settings.Load()
+	if !s.Enabled {
+		return nil
+	}
+	last, err := lastRun(ctx)
+	if err != nil || time.Now().Before(s.dueAt(last)) {
+		return err
+	}
+	// Just after a restart no node is back yet, and that should not cost a whole interval.
+	if _, takers, err := onlineNodes(ctx); err != nil || len(takers) == 0 {
+		return err
+	}
+	return j.run(ctx, s, "schedule").err
+}
+
+func (j *Job) run(ctx context.Context, s Settings, trigger string) (r result) {
+	if !s.configured() {
+		return result{err: errNotConfigured}
+	}
+	j.running.Store(true)
+	defer j.running.Store(false)
+	r.run, r.err = perform(ctx, s, trigger)
+	return r
+}
+
+// RunNow waits for a run, which goes on if the caller leaves.
+func (j *Job) RunNow(ctx context.Context, _ struct{}) (Run, error) {
+	if j.running.Load() {
+		return Run{}, sdk.Errorf(sdk.Conflict, `Stage 3 is running already. "nexusd evolution history" shows how it ends.`)
+	}
+	reply := make(chan result, 1)
+	for requests := j.requests; ; {
+		select {
+		case requests <- reply:
+			requests = nil
+		case r := <-reply:
+			return r.run, r.err
+		case <-ctx.Done():
+			return Run{}, ctx.Err()
+		}
+	}
+}
+
+// History is the state of the schedule, and the runs that are kept, newest first.
+type History struct {
+	Enabled   bool      `json:"enabled"`
+	NextRunAt time.Time `json:"next_run_at,omitzero"`
+	Runs      []Run     `json:"runs"`
+}
+
+// History gives the present as the time of a run that is overdue.
+func (j *Job) History(ctx context.Context, _ struct{}) (History, error) {
+	s := *j.settings.Load()
+	runs, err := latestRuns(ctx, runsKept)
+	h := History{Enabled: s.Enabled, Runs: runs}
+	if s.Enabled {
+		if h.NextRunAt = time.Now().UTC(); len(runs) > 0 && s.dueAt(runs[0]).After(h.NextRunAt) {
+			h.NextRunAt = s.dueAt(runs[0])
+		}
+	}
+	return h, err
+}
+
+// TestResult tells of one tiny call to the model.
+type TestResult struct {
+	OK        bool   `json:"ok"`
+	Model     string `json:"model"`
+	LatencyMS int64  `json:"latency_ms"`
+	Message   string `json:"message"`
+}
+
+// Test asks as a run does, with none of the fleet's data.
+func (j *Job) Test(ctx context.Context, _ struct{}) (TestResult, error) {
+	s := *j.settings.Load()
+	if !s.configured() {
+		return TestResult{Message: sdk.Message(errNotConfigured)}, nil
+	}
+	started := time.Now()
+	reply, err := s.ask(ctx, `Answer with the JSON object {"candidates": []}.`, "This is a connection test.")
+	if err == nil {
+		_, err = candidatesOf(reply)
+	}
+	tested := TestResult{err == nil, s.Model, time.Since(started).Milliseconds(), "The endpoint works."}
+	if err != nil {
+		tested.Message = sdk.Message(err)
+	}
+	return tested, nil
+}

@@ -1,0 +1,103 @@
+package stage3
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/nexusd/nexusd/sdk"
+)
+
+const maxWarnings = 32
+
+// The outcomes of a run.
+const (
+	Running     = "running"
+	Completed   = "completed"
+	Skipped     = "skipped"
+	Failed      = "failed"
+	Interrupted = "interrupted"
+)
+
+// Run is one attempt. It holds neither the input nor the candidates' text.
+type Run struct {
+	Number int `json:"number"`
+	// Trigger is schedule or owner.
+	Trigger    string     `json:"trigger"`
+	StartedAt  time.Time  `json:"started_at"`
+	FinishedAt time.Time  `json:"finished_at,omitzero"`
+	Outcome    string     `json:"outcome"`
+	Message    string     `json:"message,omitempty"`
+	Model      string     `json:"model"`
+	Sent       Sent       `json:"sent"`
+	Candidates []Delivery `json:"candidates,omitempty"`
+	Warnings   []string   `json:"warnings,omitempty"`
+}
+
+// Sent counts what the model was given.
+type Sent struct {
+	Records   int `json:"records"`
+	Tasks     int `json:"tasks"`
+	Templates int `json:"templates"`
+	Bytes     int `json:"bytes"`
+}
+
+// perform records the run before it begins, so that a crash does not pay for it twice.
+func perform(ctx context.Context, s Settings, trigger string) (Run, error) {
+	last, err := lastRun(ctx)
+	if err != nil {
+		return Run{}, err
+	}
+	run := Run{Number: last.Number + 1, Trigger: trigger, StartedAt: time.Now().UTC(), Outcome: Running, Model: s.Model}
+	if err := run.save(ctx); err != nil {
+		return run, err
+	}
+	if run.Outcome, err = run.work(ctx, s); err != nil {
+		run.Message = sdk.Message(err)
+	}
+	run.FinishedAt, run.Warnings = time.Now().UTC(), run.Warnings[:min(len(run.Warnings), maxWarnings)]
+	sdk.Log(ctx).Info("Stage 3 ran", "number", run.Number, "outcome", run.Outcome, "code", sdk.Code(err), "candidates", len(run.Candidates))
+	return run, run.save(ctx)
+}
+
+func (r *Run) work(ctx context.Context, s Settings) (outcome string, err error) {
+	online, takers, err := onlineNodes(ctx)
+	if err != nil {
+		return Failed, err
+	}
+	if len(takers) == 0 {
+		r.Message = "No online node has the tool evolve, so the model was not asked."
+		return Skipped, nil
+	}
+	var in input
+	if in, r.Warnings, err = gather(ctx, online); err != nil {
+		return Failed, err
+	}
+	if len(in.Records)+len(in.Tasks)+len(in.Templates) == 0 {
+		r.Message = "There is nothing to learn from yet, so the model was not asked."
+		return Skipped, nil
+	}
+	text := encode(in)
+	r.Sent = Sent{len(in.Records), len(in.Tasks), len(in.Templates), len(text)}
+	reply, err := s.ask(ctx, instructions, text)
+	if err != nil {
+		return Failed, err
+	}
+	candidates, err := candidatesOf(reply)
+	if err != nil {
+		return Failed, err
+	}
+	if len(candidates) > maxCandidates {
+		r.Message = fmt.Sprintf("The model gave %d candidates, of which the first %d count.", len(candidates), maxCandidates)
+		candidates = candidates[:maxCandidates]
+	}
+	refs := citable(in.Tasks)
+	for _, raw := range candidates {
+		if p, err := proposalOf(raw, refs); err != nil {
+			r.Candidates = append(r.Candidates, Delivery{Outcome: "rejected", Reason: sdk.Message(err)})
+		} else {
+			r.Candidates = append(r.Candidates, deliver(ctx, p, takers, refs))
+		}
+	}
+	return Completed, nil
+}

@@ -1,0 +1,74 @@
+// Package stage3 asks an outside model for the lessons that the fleet has missed,
+// and hands them to a node as proposals. It changes no record itself.
+package stage3
+
+import (
+	"net/url"
+	"strings"
+	"unicode"
+
+	"github.com/nexusd/nexusd/sdk"
+)
+
+const (
+	maxTimeoutSeconds        = 300
+	minInterval, maxInterval = 60, 7 * 24 * 60
+	maxModel, maxKey         = 512, 64 << 10
+)
+
+// Settings are the owner's.
+type Settings struct {
+	Enabled         bool   `json:"enabled" jsonschema:"true runs Stage 3 on its schedule"`
+	Endpoint        string `json:"endpoint" jsonschema:"the URL of an OpenAI-compatible chat API; empty is off"`
+	Model           string `json:"model" jsonschema:"the name of the chat model"`
+	APIKey          string `json:"api_key" secret:"true" jsonschema:"sent as a bearer token, if set"`
+	TimeoutSeconds  int    `json:"timeout_seconds" jsonschema:"how long the model may take, from 1 to 300"`
+	IntervalMinutes int    `json:"interval_minutes" jsonschema:"the pause after a run, from 60 to 10080"`
+}
+
+// Defaults leave Stage 3 off.
+var Defaults = Settings{TimeoutSeconds: 60, IntervalMinutes: 360}
+
+var errNotConfigured = sdk.Errorf("STAGE3_NOT_CONFIGURED", `Stage 3 has no model. Run "nexusd plugin config evolution endpoint=URL model=NAME".`)
+
+func (s Settings) configured() bool { return s.Endpoint != "" && s.Model != "" }
+
+func invalid(format string, args ...any) error {
+	return sdk.Errorf(sdk.InvalidArgument, format, args...)
+}
+
+// resolved checks the settings, and completes the endpoint.
+func (s Settings) resolved() (_ Settings, err error) {
+	s.Endpoint, s.Model, s.APIKey = strings.TrimSpace(s.Endpoint), strings.TrimSpace(s.Model), strings.TrimSpace(s.APIKey)
+	switch {
+	case s.TimeoutSeconds < 1 || s.TimeoutSeconds > maxTimeoutSeconds:
+		err = invalid("timeout_seconds must be from 1 to %d.", maxTimeoutSeconds)
+	case s.IntervalMinutes < minInterval || s.IntervalMinutes > maxInterval:
+		err = invalid("interval_minutes must be from %d to %d.", minInterval, maxInterval)
+	case len(s.Model) > maxModel:
+		err = invalid("model may have %d bytes.", maxModel)
+	case len(s.APIKey) > maxKey || strings.ContainsFunc(s.APIKey, unicode.IsControl):
+		err = invalid("api_key must be one line of at most %d KiB.", maxKey>>10)
+	case s.Enabled && !s.configured():
+		err = invalid("enabled=true needs an endpoint and a model.")
+	case s.Endpoint != "":
+		s.Endpoint, err = chatURL(s.Endpoint)
+	}
+	return s, err
+}
+
+// chatURL's errors do not repeat the address, which may hold a password.
+func chatURL(address string) (string, error) {
+	u, err := url.Parse(address)
+	switch {
+	case err != nil || u.Scheme != "http" && u.Scheme != "https" || u.Hostname() == "":
+		return "", invalid("endpoint must be an http or https URL, such as http://127.0.0.1:11434.")
+	case u.User != nil:
+		return "", invalid("endpoint may not hold a user name or a password; set api_key instead.")
+	}
+	if u.Path = strings.TrimRight(u.Path, "/"); u.Path == "" {
+		u.Path = "/v1"
+	}
+	u.Path = strings.TrimSuffix(u.Path, "/chat/completions") + "/chat/completions"
+	return u.String(), nil
+}

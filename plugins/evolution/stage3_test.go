@@ -1,0 +1,164 @@
+package evolution
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/sdktest"
+)
+
+// model sets up a chat API that gives one reply, and returns the inputs that it gets.
+func (c client) model(reply string) <-chan string {
+	inputs := make(chan string, 16)
+	c.endpoint(func(w http.ResponseWriter, r *http.Request) {
+		var request struct{ Messages []struct{ Content string } }
+		equal(c.t, "decoding", json.NewDecoder(r.Body).Decode(&request), nil)
+		equal(c.t, "the request", r.URL.Path+" "+r.Header.Get("Authorization"), "/v1/chat/completions Bearer the-key")
+		inputs <- request.Messages[1].Content
+		content, _ := json.Marshal(reply)
+		fmt.Fprintf(w, `{"choices":[{"message":{"content":%s}}]}`, content)
+	})
+	return inputs
+}
+
+func (c client) endpoint(handler http.HandlerFunc) {
+	server := httptest.NewServer(handler)
+	c.t.Cleanup(server.Close)
+	c.configure(map[string]any{"endpoint": server.URL, "model": "m", "api_key": "the-key"})
+}
+
+func (c client) configure(changes map[string]any) {
+	_, err := c.Configure("evolution", changes)
+	equal(c.t, "configuring", err, nil)
+}
+
+// dock adds a node with reviewed tasks, and returns the proposals that it gets.
+func (c client) dock(name string, tasks int, fact string) <-chan string {
+	proposals := make(chan string, 16)
+	c.AddNode(sdktest.Node{Name: name, Tools: map[string]sdktest.NodeTool{"evolve": {}}, Runtime: func(_, target string, body json.RawMessage) (any, error) {
+		switch target {
+		case "/internal/runtime/tasks?limit=32":
+			list := []map[string]string{{"id": "unreviewed", "review_status": "not_started"}}
+			for i := range tasks {
+				list = append(list, map[string]string{[]string{"id", "task_id"}[i%2]: fmt.Sprint(name, i), "review_status": "pass", "goal": fact})
+			}
+			return map[string]any{"tasks": list}, nil
+		case "/internal/runtime/evolve":
+			if strings.Contains(string(body), "Refuse") {
+				return nil, sdk.Errorf("BAD_SCOPE", "No.")
+			}
+			proposals <- string(body)
+			return map[string]any{"changed": true, "evolution_id": idOf(7)}, nil
+		}
+		return map[string]any{"task": map[string]any{"final_review": map[string]any{"review_revision": "r1", "open_risks": []string{fact, fact, fact}}}}, nil
+	}})
+	return proposals
+}
+
+func (c client) run() Run { return ask[Run](c, "POST", RunsPath, nil) }
+
+func TestStage3IsOffUntilConfigured(t *testing.T) {
+	c := newClient(t)
+	contains(t, c.do("POST", RunsPath, nil).body, "STAGE3_NOT_CONFIGURED")
+	for name, value := range map[string]any{"enabled": true, "endpoint": "http://me:pw@127.0.0.1", "interval_minutes": 59, "timeout_seconds": 0} {
+		_, err := c.Configure("evolution", map[string]any{name: value})
+		contains(t, fmt.Sprint(err), name)
+	}
+	inputs := c.model(`{"candidates": []}`)
+	contains(t, c.run().Message, "No online node")
+	c.dock("a", 0, "")
+	contains(t, c.run().Message, "nothing to learn")
+	equal(t, "calls", len(inputs), 0)
+	equal(t, "the test", ask[TestResult](c, "POST", TestPath, nil).OK, true)
+}
+
+func TestARunSendsNoSecretAndSurvivesBadCandidates(t *testing.T) {
+	c, workflow := newClient(t), sdk.New("workflow")
+	sdk.AddTool(workflow, sdk.Tool{Name: "workflow_template_manage", Lenient: true}, func(context.Context, struct{}) (any, error) {
+		return json.RawMessage(`{"templates": [{"id": "deploy", "description": "token=hunter2"}]}`), nil
+	})
+	equal(t, "installing", c.Install(workflow), nil)
+	private := change(1, 0, "hunter2")
+	private.Record.Tags = []string{"Private"}
+	c.apply(private)
+	c.apply(change(2, 0, "Known, with secret: hunter2"))
+	c.AddNode(sdktest.Node{Name: "a-link"})
+	c.AddNode(sdktest.Node{Name: "a-off", Offline: true, Tools: map[string]sdktest.NodeTool{"evolve": {}}})
+	c.AddNode(sdktest.Node{Name: "a-old", Tools: map[string]sdktest.NodeTool{"evolve": {}}})
+	first, second := c.dock("b", 10, "password=hunter2"), c.dock("c", 1, "Disk is low.")
+	inputs := c.model("```json\n" + `{"candidates": [7, {"type": "gossip", "statement": "x"}, {"type": "skill", "statement": "x", "tags": "y"},
+		{"type": "skill", "statement": "Refuse this."},
+		{"type": "runbook", "statement": "Use token=hunter2", "status": "verified", "device": "node_a-off"},
+		{"type": "runbook", "statement": "Free disk.", "evidence_refs": ["task:c0:review:r1:risk:2", "task:c0:review:r1:risk:3"]}]}` + "\n```")
+
+	run, input := c.run(), <-inputs
+	contains(t, input, "Known", `"deploy"`, `"b7"`, "Disk is low.")
+	equal(t, "a secret in the input", strings.Contains(input, "hunter2"), false)
+	equal(t, "the run", fmt.Sprint(run.Outcome, run.Sent.Records, run.Sent.Tasks, run.Sent.Templates, run.Warnings), "completed1 9 1 []")
+	outcomes := ""
+	for _, d := range run.Candidates {
+		outcomes += d.Outcome + ":" + d.Node + " "
+	}
+	equal(t, "outcomes", outcomes, "rejected: rejected: rejected: failed:b proposed:b proposed:c ")
+	equal(t, "to b", <-first, `{"intent":"propose","candidate":{"type":"runbook","statement":"Use token=[REDACTED]","device":"node_a-off"}}`)
+	contains(t, <-second, `"evidence_refs":["task:c0:review:r1:risk:2"]`)
+}
+
+func TestAWordyNodeDoesNotCrowdOutAnother(t *testing.T) {
+	c := newClient(t)
+	for _, name := range []string{"a", "b", "c"} {
+		c.dock(name, 8, strings.Repeat("word ", 600))
+	}
+	c.dock("z", 1, "Brief.")
+	inputs := c.model(`{"candidates": []}`)
+	contains(t, strings.Join(c.run().Warnings, ""), "Workflow templates were left out")
+	input := <-inputs
+	contains(t, input, "Brief.")
+	equal(t, "the input is full, and within its limit", len(input) > 80<<10 && len(input) <= 96<<10, true)
+}
+
+func TestAFailingEndpointIsExplained(t *testing.T) {
+	c := newClient(t)
+	c.dock("a", 1, "Fact.")
+	for want, reply := range map[string]answer{
+		"Bad key [REDACTED]": {401, `{"error": {"message": "Bad key the-key"}}`}, "redirect": {307, ""}, "not a chat completion": {200, "<html>"},
+		"larger than 4 MiB": {200, strings.Repeat(" ", 5<<20)}, "candidates": {200, `{"choices": [{"message": {"content": "Hello"}}]}`},
+	} {
+		c.endpoint(func(w http.ResponseWriter, _ *http.Request) {
+			w.Header().Set("Location", "/elsewhere")
+			w.WriteHeader(reply.status)
+			fmt.Fprint(w, reply.body)
+		})
+		run := c.run()
+		contains(t, run.Outcome+run.Message, RunFailed, want)
+		contains(t, ask[TestResult](c, "POST", TestPath, nil).Message, want)
+	}
+}
+
+func TestTheScheduleSurvivesARestartInMidRun(t *testing.T) {
+	c, asked := newClient(t), make(chan struct{}, 4)
+	c.dock("a", 1, "Fact.")
+	c.endpoint(func(_ http.ResponseWriter, r *http.Request) {
+		var body any
+		equal(t, "decoding", json.NewDecoder(r.Body).Decode(&body), nil)
+		asked <- struct{}{}
+		<-r.Context().Done()
+	})
+	c.configure(map[string]any{"enabled": true})
+	<-asked
+	equal(t, "a second run at once", c.do("POST", RunsPath, nil).status, 409)
+
+	equal(t, "restarting", c.Install(New()), nil)
+	c.model(`{"candidates": []}`)
+	equal(t, "the next run, after the schedule has had its turn", c.run().Number, 2)
+	h := ask[History](c, "GET", RunsPath, nil)
+	equal(t, "the first run", h.Runs[1].Trigger+" "+h.Runs[1].Outcome, "schedule interrupted")
+	equal(t, "the pause", h.NextRunAt.Sub(h.Runs[0].FinishedAt), 6*time.Hour)
+}
