@@ -17,6 +17,11 @@ const (
 	migrating   = "nexusd import nexusdock --recall-dir old/recall --nexus-data old/data"
 	oldCard     = "recall/managed/cards/global/active/runbook/reload.md"
 	oldNote     = "---\ntitle: 'Wombattitle'\nsummary: 'numbatsummary'\ntype: private-note\ntags: [dingotag]\nupdated_at: 2026-03-04T05:06:07Z\n---\n\nplatypustext\n"
+	oldRecordID = "evo_0123456789abcdef"
+	oldRecordAt = "recall/recall/managed/lifecycle/" + oldRecordID + ".json"
+	oldRecord   = `{"evolution_id":"` + oldRecordID + `","type":"preference","statement":"Answer briefly.","scope":"global","project":"global",` +
+		`"status":"active","policy_version":"v1","revision":7,"created_at":"2026-01-01T00:00:00Z","updated_at":"2026-02-01T00:00:00Z",` +
+		`"applied_operations":[{"id":"op_12345678","digest":"9f86d081884c7d659a2feaa0c55ad015a3bf4f1b2b0b822cd15d6c15b0f00a08"}]}`
 	oldTemplate = `{"id":"rotate-logs","version":%q,"title":"Rotate logs","status":%q,"match":{"keywords":["logs"],"type":"ops"},` +
 		`"completion_conditions":["Disk use < 80%%"],"steps":[{"id":"run","title":"Rotate","phase":"execute"}],"published_at":%q%s}`
 )
@@ -46,6 +51,7 @@ func newOldBroker(t *testing.T) oldBroker {
 		"recall/" + journal: asOnWindows("# Journal\n"),
 		"recall/" + oldCard: "---\ntype: recall-card\nstatus: active\n---\n\n# Reload\n\nReload the proxy.\n",
 		"recall/stray.TXT":  "By hand.",
+		oldRecordAt:         asOnWindows(oldRecord + "\n"),
 
 		"recall/private-notes/notes/quokkafolder/plain.md":          asOnWindows(oldNote),
 		"recall/private-notes/encrypted/quokkafolder/plain.md.age":  o.encrypted("stale"),
@@ -112,6 +118,7 @@ func TestMigrationBringsEverythingAndNamesTheRest(t *testing.T) {
 		{"recall/recall/docs/copied.md", oldNote, "private note"},
 		{"recall/recall/docs/key.txt", o.key.String(), "an age key"},
 		{"recall/recall/managed/lifecycle/evo_00000000000000aa.json", `{"evolution_id":`, "damaged"},
+		{"recall/recall/managed/lifecycle/evo_bad.json", strings.Replace(oldRecord, oldRecordID, "evo_bad", 1), "evolution_id"},
 		{"recall/private-notes/RULES.md", "Rules", "generates"},
 		{"recall/private-notes/notes/huge.md", strings.Repeat("x", 3<<20), "too large"},
 		{"recall/private-notes/encrypted/cut.md.age", o.encrypted(oldNote)[:250], "damaged"},
@@ -133,6 +140,7 @@ func TestMigrationBringsEverythingAndNamesTheRest(t *testing.T) {
 	o.call("recall_read", `{"path":"profile.md"}`).fails(t, "NOT_FOUND")
 	o.note("plain.md").fails(t, "NOT_FOUND")
 	o.call("workflow_template_manage", `{"action":"get","template_id":"rotate-logs"}`).fails(t, "NOT_FOUND")
+	o.refused("nexusd evolution show " + oldRecordID)
 	report := decode[migration](o.sh("TMPDIR=~/tmp " + migrating + " --json"))
 	equal(t, "the dry run", encode(dry), encode(report))
 	equal(t, "counts", [3]migrated{report.Recall, report.Workflow, report.Notes}, [3]migrated{{Imported: 4}, {Imported: 2}, {Imported: 2}})
@@ -141,6 +149,8 @@ func TestMigrationBringsEverythingAndNamesTheRest(t *testing.T) {
 	}
 	equal(t, "left out", len(report.LeftOut), len(leftOut))
 
+	equal(t, "records", report.Evolution, migrated{Imported: 1})
+	contains(t, encode(decode[any](o.sh("nexusd evolution show --json "+oldRecordID))), `"revision":7`, "op_12345678", "9f86d081", "2026-02-01T00:00:00Z")
 	contains(t, o.recallSearch("proxy"), oldCard)
 	contains(t, o.recallRead("recall/docs/stray.TXT"), "By hand.")
 	for _, name := range []string{"plain.md", "sealed.md"} {
@@ -153,6 +163,7 @@ func TestMigrationBringsEverythingAndNamesTheRest(t *testing.T) {
 
 	again := o.migrate("")
 	equal(t, "a repeat", [3]migrated{again.Recall, again.Workflow, again.Notes}, [3]migrated{{Unchanged: 4}, {Unchanged: 2}, {Unchanged: 2}})
+	equal(t, "repeated records", again.Evolution, migrated{Unchanged: 1})
 	printed := o.sh(migrating)
 	contains(t, printed, "Left out old/data/nexus.db: Settings", "Private notes", "pair again")
 	lacks(t, printed, "platypustext", o.key.String())
@@ -175,11 +186,13 @@ func TestMigrationKeepsWhatHappenedHere(t *testing.T) {
 	o.call("workflow_template_manage", `{"action":"retire","template_id":"rotate-logs","template_version":"1.0.0"}`).text(t)
 	o.put("recall/profile.md", "Likes coffee.")
 	o.put("recall/"+journal, "Theirs")
+	o.put(oldRecordAt, strings.Replace(oldRecord, `"revision":7`, `"revision":6`, 1))
 
 	report := o.migrate("")
 	equal(t, "counts", [3]migrated{report.Recall, report.Workflow, report.Notes},
 		[3]migrated{{Updated: 1, Unchanged: 1, Kept: 2}, {Unchanged: 1, Kept: 1}, {Unchanged: 1, Kept: 1}})
 	contains(t, report.causeOf("recall/"+oldCard), "deleted here")
+	contains(t, report.causeOf(oldRecordAt), "different")
 	contains(t, o.recallRead("profile.md"), "coffee")
 	contains(t, o.recallRead(journal), "Mine")
 	o.note("sealed.md").fails(t, "NOT_FOUND")
