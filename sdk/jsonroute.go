@@ -1,6 +1,7 @@
 package sdk
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -15,15 +16,21 @@ import (
 // answers with Out, or as WriteError does.
 func JSON[In, Out any](handler func(context.Context, In) (Out, error)) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		var in In
-		if err := json.NewDecoder(r.Body).Decode(&in); err != nil && !errors.Is(err, io.EOF) {
-			WriteError(w, Errorf(InvalidArgument, "The request's JSON is not what this route takes: %s.", strings.TrimPrefix(err.Error(), "json: ")))
+		if in, err := readJSON[In](r); err != nil {
+			WriteError(w, err)
 		} else if out, err := handler(r.Context(), in); err != nil {
 			WriteError(w, err)
 		} else {
 			writeJSON(w, http.StatusOK, &out)
 		}
 	})
+}
+
+func readJSON[In any](r *http.Request) (in In, err error) {
+	if err := json.NewDecoder(r.Body).Decode(&in); err != nil && !errors.Is(err, io.EOF) {
+		return in, Errorf(InvalidArgument, "The request's JSON is not what this route takes: %s.", strings.TrimPrefix(err.Error(), "json: "))
+	}
+	return in, nil
 }
 
 var statuses = map[string]int{
@@ -35,12 +42,11 @@ var statuses = map[string]int{
 
 // WriteError answers in the form of the broker's own failures. A code of the
 // plugin's own gets the status 400.
-func WriteError(w http.ResponseWriter, err error) {
+func WriteError(w http.ResponseWriter, err error) { writeError(w, err, nil) }
+
+func writeError(w http.ResponseWriter, err error, own map[string]int) {
 	failure := coded(err)
-	status, common := statuses[failure.Code]
-	if !common {
-		status = http.StatusBadRequest
-	}
+	status := cmp.Or(own[failure.Code], statuses[failure.Code], http.StatusBadRequest)
 	writeJSON(w, status, map[string]any{"ok": false, "error": map[string]string{"code": failure.Code, "message": failure.Message}})
 }
 

@@ -78,6 +78,18 @@ func (p *Plugin) AddStandardPermission(name, description string) {
 	p.manifest.Permissions = append(p.manifest.Permissions, &pb.Permission{Name: name, Description: description, Standard: true})
 }
 
+// AddNodePermission declares a permission that the owner grants to an AgentDock node,
+// with "nexusd node allow". Tokens cannot have it, unless it was declared for them first.
+func (p *Plugin) AddNodePermission(name, description string) {
+	for _, declared := range p.manifest.Permissions {
+		if declared.Name == name && declared.Holders == nil {
+			declared.Holders = []string{protocol.Token, protocol.Node}
+			return
+		}
+	}
+	p.manifest.Permissions = append(p.manifest.Permissions, &pb.Permission{Name: name, Description: description, Holders: []string{protocol.Node}})
+}
+
 // Audience is who may call a route or an endpoint.
 type Audience string
 

@@ -11,7 +11,7 @@ import (
 	"github.com/nexusd/nexusd/sdk"
 )
 
-const permission = "private"
+const permission, permissionDescription = "private", "Search, read, write and delete private notes."
 
 const (
 	codeUnconfirmed        = "CONFIRMATION_REQUIRED"
@@ -42,13 +42,15 @@ func New() *sdk.Plugin { return pluginOf(newVault()) }
 func pluginOf(v *vault) *sdk.Plugin {
 	p := sdk.New("notes")
 	p.Description = "Private notes, encrypted with age."
-	p.AddStandardPermission(permission, "Search, read, write and delete private notes.")
+	p.AddStandardPermission(permission, permissionDescription)
+	p.AddNodePermission(permission, permissionDescription)
 	sdk.AddSettings(p, settings{}).Apply = v.configure
 	p.Start = func(context.Context) error {
 		v.started.Store(true)
 		return nil
 	}
 	p.Run = v.followKey
+	addCallbacks(p, v)
 	addTool(p, v)
 	addRoutes(p, v)
 	return p

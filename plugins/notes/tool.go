@@ -49,6 +49,7 @@ type envelope struct {
 	Action   string `json:"action"`
 	Store    string `json:"private_note_store"`
 	Endpoint string `json:"recall_endpoint"`
+	Root     string `json:"root"`
 }
 
 type searchResult struct {
@@ -88,7 +89,7 @@ type maintainResult struct {
 }
 
 func runAction(ctx context.Context, v *vault, in input) (any, error) {
-	e := envelope{in.Action, "Nexusd Private Notes", sdk.PublicURL(ctx)}
+	e := envelope{in.Action, "Nexusd Private Notes", sdk.PublicURL(ctx), "private-notes"}
 	switch in.Action {
 	case "search":
 		found, err := v.search(ctx, in.Query, in.MaxResults)

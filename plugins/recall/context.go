@@ -79,21 +79,35 @@ type indexItem struct {
 	Description string `json:"description"`
 }
 
-func (r *recall) sharedContext(ctx context.Context) (any, error) {
+// eachChosen visits the documents of the index in its order, and returns how many qualified.
+func (r *recall) eachChosen(ctx context.Context, visit func(catalog.Parsed, kind)) (int, error) {
 	entries, err := r.catalog.Entries(ctx, "")
 	if err != nil {
-		return nil, err
+		return 0, err
 	}
 	paths, kindOf, qualified := choose(entries)
-	items, room := []indexItem{}, indexBytes
 	for d, err := range library.GetMany(ctx, paths) {
 		if err != nil {
-			return nil, err
+			return 0, err
 		}
-		item := indexItem{d.Path, describe(catalog.Parse(d.Path, d.Text()), kindOf[d.Path])}
-		if size := len(item.Name) + len(item.Description); d.Exists() && size <= room {
+		// It may have changed since it was chosen.
+		if p := catalog.Parse(d.Path, d.Text()); d.Exists() && catalog.IsCurrent(p.Status()) {
+			visit(p, kindOf[d.Path])
+		}
+	}
+	return qualified, nil
+}
+
+func (r *recall) sharedContext(ctx context.Context) (any, error) {
+	items, room := []indexItem{}, indexBytes
+	qualified, err := r.eachChosen(ctx, func(p catalog.Parsed, k kind) {
+		item := indexItem{p.Path, describe(p, k)}
+		if size := len(item.Name) + len(item.Description); size <= room {
 			items, room = append(items, item), room-size
 		}
+	})
+	if err != nil {
+		return nil, err
 	}
 	shared := result{"recall": result{"enabled": true, "items": items}, "rules": contextRules}
 	if len(items) < qualified {

@@ -1,6 +1,7 @@
 package recall
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -54,7 +55,7 @@ func (r *recall) apply(ctx context.Context, in writeInput, s selection, edit fun
 	done := selection{place: s.place}
 	err := r.writer.EditAll(ctx, s.paths,
 		func(current library.Document) (*library.Draft, error) {
-			return edit(current), in.checkRevision(current)
+			return edit(current), cmp.Or(mayChange(ctx, current, current), in.checkRevision(current))
 		},
 		func(d library.Document, changed bool) {
 			if changed {
@@ -75,9 +76,14 @@ func (r *recall) delete(ctx context.Context, in writeInput) (result, error) {
 	}
 	s := selection{place: place}
 	for _, entry := range entries {
-		if !entry.Deleted() {
-			s.add(entry.Path, entry.Size)
+		if entry.Deleted() {
+			continue
 		}
+		// Asked here too, so that a refusal cannot come when half of a folder is gone.
+		if err := mayWrite(ctx, entry.Path, entry.Status); err != nil {
+			return nil, err
+		}
+		s.add(entry.Path, entry.Size)
 	}
 	switch {
 	case len(s.paths) == 0:

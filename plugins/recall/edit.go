@@ -31,6 +31,13 @@ func (in writeInput) documentPath() (string, error) {
 	return library.DocumentPath(in.Path)
 }
 
+func (in writeInput) checkConfirmed(path string) error {
+	if in.Confirmed || library.Within(path, library.Inbox) {
+		return nil
+	}
+	return needsConfirmation("Only a document under %s/ is created without confirmation.", library.Inbox)
+}
+
 func (r *recall) editMarkdown(ctx context.Context, in writeInput) (result, error) {
 	path, err := in.documentPath()
 	if err != nil {
@@ -38,9 +45,10 @@ func (r *recall) editMarkdown(ctx context.Context, in writeInput) (result, error
 	}
 	really := in.writes()
 	if in.Action == "create" && !in.DryRun {
-		if really = true; !in.Confirmed && !library.Within(path, library.Inbox) {
-			return nil, needsConfirmation("Only a document under %s/ is created without confirmation.", library.Inbox)
+		if err := in.checkConfirmed(path); err != nil {
+			return nil, err
 		}
+		really = true
 	}
 	var facts []markdown.Fact
 	o, err := r.change(ctx, in, path, really, func(current library.Document) (text string, err error) {
@@ -146,7 +154,8 @@ func (in writeInput) newFrontMatter(path string) string {
 		}
 	}
 	return markdown.NewBlock(
-		"type", catalog.DocumentType, "scope", scope, "status", "active", "source", catalog.DocumentSource, "confidence", "medium", "created_at", now, "updated_at", now)
+		"type", cmp.Or(in.documentType, catalog.DocumentType), "scope", scope, "status", catalog.Parse(path, "").Status(),
+		"source", catalog.DocumentSource, "confidence", "medium", "created_at", now, "updated_at", now)
 }
 
 func (in writeInput) tags() (tags []string) {

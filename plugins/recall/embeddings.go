@@ -71,6 +71,9 @@ func embeddingStatus(status vectors.Status) result {
 
 // reindex waits for the rebuild, but no longer than a client would.
 func (r *recall) reindex(ctx context.Context, prefix string) (result, error) {
+	if err := sdk.RequireOfNode(ctx, reindexPermission, "rebuild Recall's vectors"); err != nil {
+		return nil, err
+	}
 	status, err := r.vectors.Rebuild(ctx, startOfPaths(prefix))
 	if err != nil {
 		return nil, err

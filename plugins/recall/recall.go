@@ -45,6 +45,7 @@ func New() *sdk.Plugin {
 	p.Handle(http.MethodPost+" "+ImportPath, sdk.JSON(r.importFiles), sdk.Owner)
 	p.Handle(http.MethodPost+" "+ExportPath, sdk.JSON(r.exportFiles), sdk.Owner)
 	p.Handle(http.MethodPost+" "+PurgePath, sdk.JSON(r.purge), sdk.Owner)
+	addCallbacks(p, r)
 	vectors.Offer(p, r.changes)
 	p.SharedContext, p.Run = r.sharedContext, r.keepIndex
 	return p

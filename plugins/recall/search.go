@@ -89,6 +89,10 @@ func (r *recall) search(ctx context.Context, in searchInput) (searchOutput, erro
 	if err != nil {
 		return searchOutput{}, err
 	}
+	return r.searchWithin(ctx, in, within)
+}
+
+func (r *recall) searchWithin(ctx context.Context, in searchInput, within scope) (searchOutput, error) {
 	if len(in.Query) > maxQuery {
 		return searchOutput{}, sdk.Errorf(sdk.TooLarge, "A query may have %d KiB.", maxQuery>>10)
 	}

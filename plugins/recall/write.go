@@ -60,6 +60,9 @@ type writeInput struct {
 	Confidence    string   `json:"confidence,omitempty"`
 	Source        string   `json:"source,omitempty"`
 	Tags          []string `json:"tags,omitempty"`
+
+	// documentType goes into generated front matter. Only a call-back sets it.
+	documentType string
 }
 
 // OnlyReads lets a read-only token preview.
@@ -118,7 +121,10 @@ func (r *recall) change(ctx context.Context, in writeInput, path string, really 
 			return nil, err
 		}
 		o.before = current
-		if o.text, err = next(current); err != nil || current.Exists() && o.text == current.Text() {
+		if o.text, err = next(current); err == nil && really {
+			err = mayChange(ctx, current, library.Document{Path: path, File: []byte(o.text)})
+		}
+		if err != nil || current.Exists() && o.text == current.Text() {
 			return nil, err
 		}
 		return &library.Draft{Action: in.Action, File: []byte(o.text)}, nil

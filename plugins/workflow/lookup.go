@@ -100,6 +100,10 @@ type listing struct {
 
 // list returns a page of the versions that have status, or of one entry to an id if that is empty.
 func (r *registry) list(ctx context.Context, status string, offset int) (listing, error) {
+	return r.listUpTo(ctx, status, offset, pageSize)
+}
+
+func (r *registry) listUpTo(ctx context.Context, status string, offset, size int) (listing, error) {
 	c, err := r.catalog(ctx)
 	if err != nil {
 		return listing{}, err
@@ -116,7 +120,7 @@ func (r *registry) list(ctx context.Context, status string, offset int) (listing
 		case status == active:
 			entries[0] = *f.Active
 		}
-		skip, room := max(offset-l.Total, 0), pageSize-len(l.Templates)
+		skip, room := max(offset-l.Total, 0), size-len(l.Templates)
 		if l.Total += count; skip >= count || room == 0 {
 			continue
 		}

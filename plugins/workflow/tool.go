@@ -68,6 +68,8 @@ type changeResult struct {
 	Summary  summary  `json:"template_summary"`
 	Replaced string   `json:"retired_version,omitempty"`
 	Ignored  []string `json:"ignored_fields,omitempty"`
+	// template is for a call-back.
+	template template
 }
 
 type getResult struct {
@@ -107,10 +109,10 @@ func runAction(ctx context.Context, r *registry, in input) (any, error) {
 			return nil, sdk.Errorf(codeInvalid, "publish needs a template.")
 		}
 		p, err := r.publish(ctx, draft{in.Template, in.AllowLong, in.LongReason})
-		return changeResult{e, p.template.ID, p.template.summary(), p.replaced, p.ignored}, err
+		return changeResult{e, p.template.ID, p.template.summary(), p.replaced, p.ignored, p.template}, err
 	case "retire":
 		t, err := r.retire(ctx, clean(in.ID), clean(in.Version))
-		return changeResult{envelope: e, ID: t.ID, Summary: t.summary()}, err
+		return changeResult{envelope: e, ID: t.ID, Summary: t.summary(), template: t}, err
 	case "get":
 		t, err := get(ctx, clean(in.ID), clean(in.Version))
 		return getResult{e, t, t.summary()}, err

@@ -23,6 +23,7 @@ func New() *sdk.Plugin {
 	p := sdk.New(pluginName)
 	p.Description = "Versioned workflow templates, matched to a goal."
 	r := &registry{vectors: vectors.Client{Source: pluginName}}
+	addCallbacks(p, r)
 	addTool(p, r)
 	addImportRoute(p, r)
 	vectors.Offer(p, r.changes)

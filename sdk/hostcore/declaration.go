@@ -59,7 +59,7 @@ func Declare(manifest *pb.Manifest) (*Declaration, error) {
 	d := &Declaration{Manifest: manifest, tools: map[string]*pb.Tool{}, routes: http.NewServeMux()}
 	err := d.checkNames()
 	if err == nil {
-		err = errors.Join(d.checkDoors(), d.checkTools(), d.checkSettings())
+		err = errors.Join(d.checkPermissions(), d.checkDoors(), d.checkTools(), d.checkSettings())
 	}
 	if err != nil {
 		return nil, protocol.Errorf(protocol.InvalidArgument, "The plugin describes itself wrongly: %s.", strings.ReplaceAll(err.Error(), "\n", "; "))
@@ -93,6 +93,20 @@ func (d *Declaration) permissionNames() (names []string) {
 		names = append(names, permission.GetName())
 	}
 	return names
+}
+
+// CanHold reports whether a permission can be granted to protocol.Token, or to protocol.Node.
+func CanHold(holder string, permission *pb.Permission) bool {
+	return slices.Contains(permission.GetHolders(), holder) || len(permission.GetHolders()) == 0 && holder == protocol.Token
+}
+
+func (d *Declaration) checkPermissions() error {
+	for _, permission := range d.GetPermissions() {
+		if slices.ContainsFunc(permission.GetHolders(), func(holder string) bool { return holder != protocol.Token && holder != protocol.Node }) {
+			return fmt.Errorf("the holders of the permission %s must be token, node or both", permission.GetName())
+		}
+	}
+	return nil
 }
 
 func (d *Declaration) checkTools() error {
@@ -204,7 +218,16 @@ func (d *Declaration) isSelf(caller Caller) bool {
 }
 
 func (d *Declaration) granted(caller Caller, permission string) bool {
-	return caller.Kind == protocol.Owner || d.isSelf(caller) || slices.Contains(caller.Permissions, d.GetName()+"."+permission)
+	if caller.Kind == protocol.Owner || d.isSelf(caller) {
+		return true
+	}
+	holder := protocol.Token
+	if caller.Kind == protocol.Node {
+		holder = protocol.Node
+	}
+	// A grant can outlive the version that offered it to such a caller.
+	return slices.Contains(caller.Permissions, d.GetName()+"."+permission) &&
+		slices.ContainsFunc(d.GetPermissions(), func(p *pb.Permission) bool { return p.GetName() == permission && CanHold(holder, p) })
 }
 
 func (d *Declaration) usesTool(name string) bool {

@@ -727,7 +727,9 @@ type Permission struct {
 	Name        string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	Description string                 `protobuf:"bytes,2,opt,name=description,proto3" json:"description,omitempty"`
 	// A new token gets it unasked if it is not narrowed at all, or names in full a tool that needs it.
-	Standard      bool `protobuf:"varint,3,opt,name=standard,proto3" json:"standard,omitempty"`
+	Standard bool `protobuf:"varint,3,opt,name=standard,proto3" json:"standard,omitempty"`
+	// Who can be granted it: "token", "node" or both. Empty means "token".
+	Holders       []string `protobuf:"bytes,4,rep,name=holders,proto3" json:"holders,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -781,6 +783,13 @@ func (x *Permission) GetStandard() bool {
 		return x.Standard
 	}
 	return false
+}
+
+func (x *Permission) GetHolders() []string {
+	if x != nil {
+		return x.Holders
+	}
+	return nil
 }
 
 // Caller says who is asking.
@@ -2626,12 +2635,13 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"\x04path\x18\x01 \x01(\tR\x04path\x12\x14\n" +
 	"\x05title\x18\x02 \x01(\tR\x05title\x12\x1d\n" +
 	"\n" +
-	"section_of\x18\x03 \x01(\tR\tsectionOf\"^\n" +
+	"section_of\x18\x03 \x01(\tR\tsectionOf\"x\n" +
 	"\n" +
 	"Permission\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12 \n" +
 	"\vdescription\x18\x02 \x01(\tR\vdescription\x12\x1a\n" +
-	"\bstandard\x18\x03 \x01(\bR\bstandard\"\xc0\x01\n" +
+	"\bstandard\x18\x03 \x01(\bR\bstandard\x12\x18\n" +
+	"\aholders\x18\x04 \x03(\tR\aholders\"\xc0\x01\n" +
 	"\x06Caller\x12\x16\n" +
 	"\x06handle\x18\x01 \x01(\x06R\x06handle\x12\x12\n" +
 	"\x04kind\x18\x02 \x01(\tR\x04kind\x12\x0e\n" +

@@ -140,6 +140,9 @@ func (h *Host) serveHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	secret := strings.TrimPrefix(r.Header.Get("Authorization"), "Bearer ")
 	caller, valid, err := p.site.Admit(door, secret, func(audience string) (hostcore.Caller, bool) {
+		if audience == protocol.Node {
+			return nodeOf(secret)
+		}
 		return Owner.known(), audience == protocol.Owner && secret == OwnerToken
 	})
 	if err != nil {

@@ -1,6 +1,8 @@
 package main
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
 	"io"
 	"math"
@@ -18,21 +20,57 @@ import (
 )
 
 func pairCommand(client *api.Client) *cobra.Command {
-	return &cobra.Command{
+	var request api.PairingRequest
+	pair := &cobra.Command{
 		Use:   "pair",
 		Short: "Make a one-time code that pairs a machine",
 		Args:  cmdkit.Args(0, 0),
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			var pairing api.Pairing
-			if err := client.Do(cmd.Context(), http.MethodPost, "/v1/pairing-codes", nil, &pairing); err != nil {
+			if err := client.Do(cmd.Context(), http.MethodPost, "/v1/pairing-codes", request, &pairing); err != nil {
 				return err
 			}
 			return cmdkit.Print(cmd, pairing, func(w io.Writer) {
 				fmt.Fprintf(w, "On the machine to connect, run this before %s. It works once.\n\n  %s\n",
 					pairing.ExpiresAt.Local().Format("15:04 MST"), pairing.Command)
+				fmt.Fprintf(w, "\nOr, if it runs AgentDock:\n\n  %s\n", pairing.AgentDockCommand)
+				if pairing.CAPin != "" {
+					fmt.Fprintln(w, "\nAgentDock takes no pin, so that machine must first trust tls/ca.pem of the broker's data directory.")
+				}
+				if len(pairing.Permissions) > 0 {
+					fmt.Fprintf(w, "\nAn AgentDock node that uses this code gets: %s.\n", strings.Join(pairing.Permissions, ", "))
+				}
 			})
 		},
 	}
+	pair.Flags().BoolVar(&request.Trust, "trust", false, "let an AgentDock node rewrite shared data and use private notes, as \"node allow --all\" does")
+	return pair
+}
+
+func nodeAllowCommand(client *api.Client) *cobra.Command {
+	var all, remove bool
+	allow := &cobra.Command{
+		Use: "allow NODE [PERMISSION...]", Short: "Grant permissions, such as recall.write, to an AgentDock node", Args: cmdkit.Args(1, math.MaxInt),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if all == (len(args) > 1) {
+				return errors.New(`give either permissions or --all; "nexusd plugin list --json" shows the permissions`)
+			}
+			change := fleet.Change{Allow: args[1:], AllowAll: all}
+			if remove {
+				change = fleet.Change{Disallow: args[1:], DisallowAll: all}
+			}
+			var node fleet.Info
+			if err := client.Do(cmd.Context(), http.MethodPatch, "/v1/nodes/"+url.PathEscape(args[0]), change, &node); err != nil {
+				return err
+			}
+			return cmdkit.Print(cmd, node, func(w io.Writer) {
+				fmt.Fprintf(w, "The permissions of %q (%s): %s.\n", node.Name, node.ID, cmp.Or(strings.Join(node.Permissions, ", "), "none"))
+			})
+		},
+	}
+	allow.Flags().BoolVar(&all, "all", false, "every permission that plugins now offer to nodes")
+	allow.Flags().BoolVar(&remove, "remove", false, "take the permissions back instead")
+	return allow
 }
 
 func nodeCommand(client *api.Client) *cobra.Command {
@@ -59,7 +97,7 @@ func nodeCommand(client *api.Client) *cobra.Command {
 		})
 	tag.Flags().BoolVar(&untag, "remove", false, "remove the tags instead")
 	return group("node", "List and manage nodes, by id or name",
-		nodeListCommand(client), tag,
+		nodeListCommand(client), nodeAllowCommand(client), tag,
 		edit("rename NODE NAME", "Rename a node", 2, 2, http.MethodPatch, "Renamed to",
 			func(args []string) any { return fleet.Change{Name: &args[0]} }),
 		edit("disable NODE", "Close a node's link and hide it until it is enabled", 1, 1, http.MethodPatch, "Disabled",
@@ -89,7 +127,7 @@ func printNodes(w io.Writer, nodes []fleet.Info) {
 		fmt.Fprintln(w, `No node is paired yet. "nexusd pair" adds one.`)
 		return
 	}
-	rows := [][]string{{"NAME", "ID", "STATE", "LINK", "PLATFORM", "TOOLS", "TAGS"}}
+	rows := [][]string{{"NAME", "ID", "STATE", "LINK", "PLATFORM", "TOOLS", "TAGS", "ALLOWED"}}
 	var problems []string
 	for _, node := range nodes {
 		state, link := "offline", ""
@@ -100,7 +138,7 @@ func printNodes(w io.Writer, nodes []fleet.Info) {
 			state, link = "online", fmt.Sprintf("%s %s", node.Transport, roundTrip.Round(100*time.Microsecond))
 		}
 		platform := strings.Trim(node.OS+"/"+node.Arch, "/")
-		rows = append(rows, []string{node.Name, node.ID, state, link, platform, strconv.Itoa(len(node.Tools)), strings.Join(node.Tags, ",")})
+		rows = append(rows, []string{node.Name, node.ID, state, link, platform, strconv.Itoa(len(node.Tools)), strings.Join(node.Tags, ","), strings.Join(node.Permissions, ",")})
 		problems = append(problems, nodeProblems(node)...)
 	}
 	table(w, rows)

@@ -1,8 +1,11 @@
 package api
 
 import (
+	"cmp"
+	"slices"
 	"strings"
 
+	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/audit"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
 )
@@ -34,7 +37,26 @@ func (a *API) changeNode(r request) (any, error) {
 	if err := r.decode(&change); err != nil {
 		return nil, err
 	}
-	return a.editNode(r, "node.change", summarize(change), func(node *fleet.Node) error { return node.Apply(change) })
+	offered := a.Plugins.NodePermissions()
+	if change.AllowAll {
+		change.Allow = append(change.Allow, offered...)
+	}
+	return a.editNode(r, "node.change", summarize(change), func(node *fleet.Node) error {
+		// What a removed plugin offered can still be taken back.
+		if err := cmp.Or(checkPermissions(change.Allow, offered), checkPermissions(change.Disallow, offered, node.Record().Permissions...)); err != nil {
+			return err
+		}
+		return node.Apply(change)
+	})
+}
+
+func checkPermissions(names, offered []string, held ...string) error {
+	for _, name := range names {
+		if !slices.Contains(offered, name) && !slices.Contains(held, name) {
+			return fault.New(fault.InvalidArgument, "No plugin offers nodes the permission %.100q. They offer: %s.", name, cmp.Or(strings.Join(offered, ", "), "none"))
+		}
+	}
+	return nil
 }
 
 func (a *API) removeNode(r request) (any, error) {
@@ -67,6 +89,15 @@ func summarize(change fleet.Change) string {
 	}
 	for _, tag := range change.RemoveTags {
 		parts = append(parts, "untag "+tag)
+	}
+	if change.DisallowAll {
+		parts = append(parts, "disallow all")
+	}
+	for _, permission := range change.Allow {
+		parts = append(parts, "allow "+permission)
+	}
+	for _, permission := range change.Disallow {
+		parts = append(parts, "disallow "+permission)
 	}
 	return strings.Join(parts, ", ")
 }

@@ -9,9 +9,16 @@ import (
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/audit"
+	"github.com/nexusd/nexusd/broker/internal/fleet"
 	"github.com/nexusd/nexusd/broker/internal/throttle"
 	"github.com/nexusd/nexusd/broker/internal/web"
 )
+
+// PairingRequest is the body of POST /v1/pairing-codes, if it has one.
+type PairingRequest struct {
+	// Trust gives an AgentDock node all the permissions that plugins now offer to nodes.
+	Trust bool `json:"trust,omitempty"`
+}
 
 // Pairing answers POST /v1/pairing-codes.
 type Pairing struct {
@@ -20,24 +27,38 @@ type Pairing struct {
 	ExpiresAt time.Time `json:"expires_at"`
 	Command   string    `json:"command"`
 	CAPin     string    `json:"ca_pin,omitempty"`
+	// AgentDockCommand is Command for AgentDock, which gets the Permissions.
+	AgentDockCommand string   `json:"agentdock_command"`
+	Permissions      []string `json:"permissions,omitempty"`
 }
 
 func (a *API) createPairingCode(r request) (any, error) {
-	code, expires, err := a.Fleet.NewPairingCode()
+	var wanted PairingRequest
+	if err := r.decode(&wanted); err != nil {
+		return nil, err
+	}
+	var permissions []string
+	if wanted.Trust {
+		permissions = a.Plugins.NodePermissions()
+	}
+	code, expires, err := a.Fleet.NewPairingCode(permissions...)
 	if err != nil {
 		return nil, err
 	}
-	a.record(r, audit.Record{Action: "pairing.create"})
+	a.record(r, audit.Record{Action: "pairing.create", Subject: allowing(permissions)})
 	endpoint := a.PublicURL
 	if strings.Contains(endpoint, "[") {
 		endpoint = "'" + endpoint + "'" // to a shell, an IPv6 address is a pattern
 	}
-	command := "agentlink pair --endpoint " + endpoint + " --code " + code
+	arguments := " pair --endpoint " + endpoint + " --code " + code
+	command := "agentlink" + arguments
 	if a.CAPin != "" {
 		command += " --ca-pin " + a.CAPin
 	}
-	return Pairing{code, a.PublicURL, expires, command, a.CAPin}, nil
+	return Pairing{code, a.PublicURL, expires, command, a.CAPin, "agentdock nexus" + arguments, permissions}, nil
 }
+
+func allowing(permissions []string) string { return summarize(fleet.Change{Allow: permissions}) }
 
 const (
 	failureBurst = 10
@@ -83,7 +104,7 @@ func (a *API) pair(w http.ResponseWriter, r *http.Request) (wire.PairResponse, e
 		return wire.PairResponse{}, err
 	}
 	summary := node.Summary()
-	_ = a.Audit.AddNow(audit.Record{Who: "pairing code", Action: "node.pair", Node: summary.Name, NodeID: node.ID})
+	_ = a.Audit.AddNow(audit.Record{Who: "pairing code", Action: "node.pair", Node: summary.Name, NodeID: node.ID, Subject: allowing(node.Record().Permissions)})
 	a.Log.Info().Str("node", summary.Name).Msg("node paired")
 	return wire.PairResponse{Node: summary, DeviceToken: token, BrokerID: a.BrokerID}, nil
 }

@@ -21,6 +21,12 @@ type Change struct {
 	Enabled    *bool    `json:"enabled,omitempty"`
 	AddTags    []string `json:"add_tags,omitempty"`
 	RemoveTags []string `json:"remove_tags,omitempty"`
+	// Allow grants permissions, which the caller has checked. Disallow takes some back, and wins.
+	Allow    []string `json:"allow,omitempty"`
+	Disallow []string `json:"disallow,omitempty"`
+	// AllowAll adds to Allow all that plugins offer now; the caller does that. DisallowAll first takes back all.
+	AllowAll    bool `json:"allow_all,omitempty"`
+	DisallowAll bool `json:"disallow_all,omitempty"`
 }
 
 // Apply makes a change. Disabling a node closes its link before it returns.
@@ -33,6 +39,9 @@ func (n *Node) Apply(change Change) error {
 		}
 		if change.Enabled != nil {
 			stored.Enabled = *change.Enabled
+		}
+		if stored.Permissions, err = regrant(stored.Record, change); err != nil {
+			return err
 		}
 		stored.Tags, err = retag(stored.Tags, change)
 		return err
@@ -56,6 +65,7 @@ func (n *Node) edit(change func(*storedNode) error) error {
 	if stored.removed {
 		return fault.New(fault.UnknownNode, "The node has been removed.")
 	}
+	had := stored.Permissions
 	if err := change(&stored); err != nil {
 		return err
 	}
@@ -63,6 +73,11 @@ func (n *Node) edit(change func(*storedNode) error) error {
 		return err
 	}
 	n.fleet.index(n, &stored)
+	lost := slices.ContainsFunc(had, func(name string) bool { return !slices.Contains(stored.Permissions, name) })
+	if n.standing != nil && (lost || !stored.Enabled) {
+		n.endStanding()
+		n.standing = nil
+	}
 	if refusal := n.Refusal(); refusal != nil {
 		n.Link.Drop(refusal)
 	}
@@ -123,4 +138,16 @@ func retag(current []string, change Change) ([]string, error) {
 	}
 	slices.Sort(tags)
 	return tags, nil
+}
+
+func regrant(record Record, change Change) ([]string, error) {
+	if len(change.Allow) > 0 && !record.CallsBack() {
+		return nil, fault.New(fault.InvalidArgument, "%q runs agentlink, which makes no call-backs. Only an AgentDock node takes permissions.", record.Name)
+	}
+	if change.DisallowAll {
+		record.Permissions = nil
+	}
+	permissions := slices.Concat(record.Permissions, change.Allow)
+	slices.Sort(permissions)
+	return slices.DeleteFunc(slices.Compact(permissions), func(name string) bool { return slices.Contains(change.Disallow, name) }), nil
 }

@@ -59,7 +59,12 @@ type Record struct {
 	Enabled  bool      `json:"enabled"`
 	Tags     []string  `json:"tags"`
 	PairedAt time.Time `json:"paired_at"`
+	// Permissions holds what the owner has granted to the node's call-backs, as PLUGIN.NAME.
+	Permissions []string `json:"permissions,omitempty"`
 }
+
+// CallsBack reports whether the node's kind uses the plugins' routes. agentlink does not.
+func (r Record) CallsBack() bool { return r.Kind != wire.NodeKind }
 
 type storedNode struct {
 	Record
@@ -90,10 +95,23 @@ type Node struct {
 
 	changing     sync.Mutex // held across a write to the store
 	manifestHash [sha256.Size]byte
+	standing     context.Context // nil until it is asked for
+	endStanding  context.CancelFunc
 }
 
 // Record returns the node's current record.
 func (n *Node) Record() Record { return n.stored.Load().Record }
+
+// Standing returns the current record, and a context that ends when the node is
+// disabled or removed, or loses one of that record's permissions.
+func (n *Node) Standing() (Record, context.Context) {
+	n.changing.Lock()
+	defer n.changing.Unlock()
+	if n.standing == nil {
+		n.standing, n.endStanding = context.WithCancel(context.Background())
+	}
+	return n.Record(), n.standing
+}
 
 // Offer returns the node's tools. They stay while it is offline.
 func (n *Node) Offer() *Offer { return n.offer.Load() }

@@ -27,11 +27,12 @@ var (
 )
 
 type pairingCode struct {
-	ExpiresAt time.Time `json:"expires_at"`
+	ExpiresAt   time.Time `json:"expires_at"`
+	Permissions []string  `json:"permissions,omitempty"`
 }
 
-// NewPairingCode returns a code that pairs one node.
-func (f *Fleet) NewPairingCode() (code string, expires time.Time, err error) {
+// NewPairingCode returns a code that pairs one node. If that node calls back, it gets the permissions.
+func (f *Fleet) NewPairingCode(permissions ...string) (code string, expires time.Time, err error) {
 	code, hash := access.NewSecret("pair_")
 	expires = time.Now().Add(f.opts.PairingTTL).UTC().Truncate(time.Millisecond)
 	return code, expires, f.opts.Store.Update(func(tx store.Tx) error {
@@ -45,7 +46,7 @@ func (f *Fleet) NewPairingCode() (code string, expires time.Time, err error) {
 			}
 			return nil
 		})
-		return errors.Join(err, store.SetJSON(tx, codeKeyPrefix+string(hash), pairingCode{expires}))
+		return errors.Join(err, store.SetJSON(tx, codeKeyPrefix+string(hash), pairingCode{expires, permissions}))
 	})
 }
 
@@ -59,7 +60,10 @@ func (f *Fleet) Pair(request wire.PairRequest) (*Node, string, error) {
 	}
 	codeKey := codeKeyPrefix + string(access.HashOf(code))
 	// Looking before locking keeps strangers from holding up the owner's changes.
-	if err := f.opts.Store.View(func(tx store.Tx) error { return checkCode(tx, codeKey) }); err != nil {
+	if err := f.opts.Store.View(func(tx store.Tx) error {
+		_, err := openCode(tx, codeKey)
+		return err
+	}); err != nil {
 		return nil, "", err
 	}
 	f.naming.Lock()
@@ -71,8 +75,12 @@ func (f *Fleet) Pair(request wire.PairRequest) (*Node, string, error) {
 	token, stored.TokenHash = access.NewSecret("nxd_")
 	stored.Name = f.unusedName(stored.Name)
 	err = f.opts.Store.Update(func(tx store.Tx) error {
-		if err := checkCode(tx, codeKey); err != nil {
+		spent, err := openCode(tx, codeKey)
+		if err != nil {
 			return err
+		}
+		if stored.CallsBack() {
+			stored.Permissions = spent.Permissions
 		}
 		return errors.Join(tx.Delete(codeKey), store.SetJSON(tx, nodeKeyPrefix+stored.ID, stored))
 	})
@@ -102,12 +110,12 @@ func describe(code string, request wire.PairRequest) (*storedNode, error) {
 	}}, nil
 }
 
-func checkCode(tx store.Tx, key string) error {
+func openCode(tx store.Tx, key string) (pairingCode, error) {
 	code, err := store.GetJSON[pairingCode](tx, key)
 	if errors.Is(err, store.ErrNotFound) || err == nil && time.Now().After(code.ExpiresAt) {
-		return errBadCode
+		return code, errBadCode
 	}
-	return err
+	return code, err
 }
 
 func (f *Fleet) hasDevice(id string) bool {

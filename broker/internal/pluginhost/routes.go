@@ -5,7 +5,6 @@ import (
 	"net/http"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
-	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/web"
 	"github.com/nexusd/nexusd/sdk/hostcore"
@@ -39,6 +38,9 @@ func (p *plugin) serveHTTP(w http.ResponseWriter, r *http.Request, owner func(*h
 	}
 	door, otherwise := declaration.Door(r)
 	if door == nil {
+		if p.host.nodePrincipal(web.Bearer(r)) != nil {
+			return errNoCallback
+		}
 		otherwise.ServeHTTP(w, r)
 		return nil
 	}
@@ -64,6 +66,9 @@ func (p *plugin) serveHTTP(w http.ResponseWriter, r *http.Request, owner func(*h
 	return process.instance.Relay(w, r, callerOf(caller), func(part []byte) error { return web.Flush(w, r, part) })
 }
 
+// A node follows no redirect and reads only JSON, so a ServeMux's own answers would tell it nothing.
+var errNoCallback = fault.New(fault.NotFound, `No route has this method and path. No part of a path may be empty, "." or "..".`)
+
 var errRequestCut = fault.New(fault.PluginUnavailable, "The plugin was stopped or replaced during the request, which may have taken effect.")
 
 func (p *plugin) admit(r *http.Request, door *hostcore.Door, owner func(*http.Request) (*access.Principal, error)) (*access.Principal, error) {
@@ -74,9 +79,9 @@ func (p *plugin) admit(r *http.Request, door *hostcore.Door, owner func(*http.Re
 			if principal, err := owner(r); err == nil {
 				return callerOf(principal), true
 			}
-		case protocol.Node: // agentlink makes no call-backs, so its token opens none
-			if node, err := p.host.opts.Fleet.Authenticate(secret); err == nil && node.Refusal() == nil && node.Record().Kind != wire.NodeKind {
-				return hostcore.Caller{Kind: protocol.Node, ID: node.ID, Name: node.Record().Name}, true
+		case protocol.Node:
+			if principal := p.host.nodePrincipal(secret); principal != nil {
+				return callerOf(principal), true
 			}
 		}
 		return hostcore.Caller{}, false
@@ -87,8 +92,25 @@ func (p *plugin) admit(r *http.Request, door *hostcore.Door, owner func(*http.Re
 	if caller.Principal != nil {
 		return principalOf(caller), nil
 	}
-	// No node has this id, so even a slip elsewhere would open none.
-	principal := access.NewPrincipal(valid, access.Kind(caller.Kind), caller.ID, caller.Name, access.Scope{Nodes: []string{"none"}})
+	principal := access.NewPrincipal(valid, access.Kind(caller.Kind), caller.ID, caller.Name, noNodes(nil))
 	principal.Issuer, principal.CredentialKind = caller.Issuer, caller.CredentialKind
 	return principal, nil
+}
+
+// noNodes names an id that no node has, so even a slip elsewhere would open none.
+func noNodes(permissions []string) access.Scope {
+	return access.Scope{Nodes: []string{"none"}, Permissions: permissions}
+}
+
+// nodePrincipal returns the node that may call back with this device token, or nil.
+func (h *Host) nodePrincipal(secret string) *access.Principal {
+	node, err := h.opts.Fleet.Authenticate(secret)
+	if err != nil {
+		return nil
+	}
+	record, valid := node.Standing()
+	if !record.Enabled || !record.CallsBack() {
+		return nil
+	}
+	return access.NewPrincipal(valid, protocol.Node, record.ID, record.Name, noNodes(record.Permissions))
 }

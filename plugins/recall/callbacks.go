@@ -1,0 +1,187 @@
+package recall
+
+import (
+	"cmp"
+	"net/http"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
+	"github.com/nexusd/nexusd/plugins/recall/internal/library"
+	"github.com/nexusd/nexusd/plugins/recall/internal/markdown"
+	"github.com/nexusd/nexusd/sdk"
+)
+
+const nodeResults = 8
+
+var callbackStatuses = map[string]int{
+	"ALREADY_EXISTS": http.StatusConflict, "EMBEDDING_DISABLED": http.StatusServiceUnavailable, "EMBEDDING_UNAVAILABLE": http.StatusServiceUnavailable,
+}
+
+// callbacks translates the requests of AgentDock nodes. docs/callbacks.md lists them.
+type callbacks struct {
+	recall   *recall
+	readings readings
+}
+
+func handle[In any](p *sdk.Plugin, pattern string, handler func(*http.Request, In) (any, error)) {
+	p.Handle(pattern, sdk.Callback(callbackStatuses, handler), sdk.AgentDockNodes)
+}
+
+func addCallbacks(p *sdk.Plugin, r *recall) {
+	p.AddNodePermission(writePermission, "Write and delete anywhere in Recall, and so in every model's context.")
+	p.AddNodePermission(reindexPermission, "Have Recall embedded again.")
+	c := &callbacks{r, readings{recent: map[readingKey]reading{}}}
+	// A document is never the path of a POST, so those routes hide none.
+	handle(p, "GET /v1/recall", c.list)
+	handle(p, "GET /v1/recall/{path...}", c.read)
+	handle(p, "DELETE /v1/recall/{path...}", c.delete)
+	handle(p, "POST /v1/recall", c.write)
+	handle(p, "POST /v1/recall/preview", c.preview)
+	handle(p, "POST /v1/recall/search", c.search)
+	handle(p, "POST /v1/recall/context-index", c.contextIndex)
+	handle(p, "GET /v1/embeddings/status", func(req *http.Request, _ struct{}) (any, error) {
+		return r.maintain(req.Context(), maintainInput{Action: "embedding_status"})
+	})
+	handle(p, "POST /v1/embeddings/reindex", func(req *http.Request, in struct{ Prefix string }) (any, error) {
+		return r.maintain(req.Context(), maintainInput{Action: "reindex", Prefix: in.Prefix})
+	})
+}
+
+func (c *callbacks) list(req *http.Request, _ struct{}) (any, error) {
+	query := req.URL.Query()
+	most, err := strconv.Atoi(cmp.Or(query.Get("max_entries"), "0"))
+	if err != nil {
+		return nil, invalid("max_entries must be a whole number.")
+	}
+	return c.recall.maintain(req.Context(), maintainInput{Prefix: query.Get("prefix"), MaxEntries: most, Cursor: query.Get("cursor")})
+}
+
+type nodeSearch struct {
+	searchInput
+	ExcludePrefix string `json:"exclude_prefix"`
+}
+
+func (c *callbacks) search(req *http.Request, in nodeSearch) (any, error) {
+	folder, err := library.Prefix(in.Prefix)
+	if err != nil {
+		return nil, err
+	}
+	except, err := library.Prefix(in.ExcludePrefix)
+	if err != nil {
+		return nil, err
+	}
+	if in.MaxResults <= 0 {
+		in.MaxResults = nodeResults
+	}
+	out, err := c.recall.searchWithin(req.Context(), in.searchInput, scope{folder, except})
+	if err != nil {
+		return nil, err
+	}
+	return sdk.CutForNode(out.Count, func(n int) any {
+		cut := out
+		cut.Results, cut.Count = out.Results[:n], n
+		return cut
+	}), nil
+}
+
+func readingOf(req *http.Request, path string) readingKey {
+	return readingKey{sdk.CallerOf(req.Context()).ID, path}
+}
+
+// read never cuts the content, since the node may write it back. The body only repeats it.
+func (c *callbacks) read(req *http.Request, _ struct{}) (any, error) {
+	d, err := find(req.Context(), req.PathValue("path"))
+	if err != nil {
+		return nil, err
+	}
+	if err := d.Missing(); err != nil {
+		c.readings.forget(readingOf(req, d.Path))
+		return nil, err
+	}
+	c.readings.note(readingOf(req, d.Path), d.Number)
+	document := written(d)
+	if !sdk.FitsNode(result{"recall": document}) {
+		document.Body = ""
+	}
+	return result{"recall": document}, nil
+}
+
+type nodeWrite struct {
+	Path, Content, Type, Scope, Project, Source, Confidence string
+	Tags                                                    []string
+	Confirmed, Overwrite                                    bool
+}
+
+// input uses the other fields only for content that has no front matter of its own.
+func (w nodeWrite) input() (writeInput, error) {
+	in := writeInput{Target: "markdown", Action: "create", Path: w.Path, Content: w.Content, Confirmed: w.Confirmed}
+	if w.Overwrite && !isBlank(w.Path) {
+		in.Action = "replace"
+	}
+	if markdown.Split(markdown.Tidy(w.Content)).Block != "" {
+		return in, nil
+	}
+	in.documentType, in.Project, in.Source, in.Tags = strings.TrimSpace(w.Type), w.Project, w.Source, w.Tags
+	in.Scope, in.Confidence = strings.ToLower(strings.TrimSpace(w.Scope)), strings.ToLower(strings.TrimSpace(w.Confidence))
+	for key, value := range map[string]string{"scope": in.Scope, "confidence": in.Confidence} {
+		if value != "" && !slices.Contains(catalog.Choices[key], value) {
+			return in, invalid("%s is one of %s.", key, strings.Join(catalog.Choices[key], ", "))
+		}
+	}
+	return in, nil
+}
+
+func (c *callbacks) preview(req *http.Request, w nodeWrite) (any, error) {
+	in, err := w.input()
+	if err != nil {
+		return nil, err
+	}
+	in.DryRun = true
+	return c.recall.editMarkdown(req.Context(), in)
+}
+
+func (c *callbacks) write(req *http.Request, w nodeWrite) (any, error) {
+	in, err := w.input()
+	if err != nil {
+		return nil, err
+	}
+	if in.Action == "replace" {
+		path, err := in.documentPath()
+		if err == nil {
+			err = in.checkConfirmed(path) // the tool would preview, which a node would take for a write
+		}
+		if err != nil {
+			return nil, err
+		}
+		in.Confirmed, in.ExpectedRevision = true, c.readings.revision(readingOf(req, path))
+	}
+	out, err := c.recall.editMarkdown(req.Context(), in)
+	if err != nil {
+		return nil, err
+	}
+	document := out["recall"].(shown)
+	c.changed(req, "write", document.Path)
+	// It is stored, so the answer must not fail for its size.
+	for _, spare := range []*string{&document.Body, &document.Content} {
+		if !sdk.FitsNode(out) {
+			*spare = ""
+			out["recall"] = document
+		}
+	}
+	return out, nil
+}
+
+func (c *callbacks) delete(req *http.Request, _ struct{}) (any, error) {
+	out, err := c.recall.delete(req.Context(), writeInput{Action: "delete", Path: req.PathValue("path"), Confirmed: req.URL.Query().Get("confirmed") == "true"})
+	if err == nil {
+		c.changed(req, "delete", out["path"].(string))
+	}
+	return out, err
+}
+
+func (c *callbacks) changed(req *http.Request, action, path string) {
+	c.readings.forget(readingOf(req, path))
+	_ = sdk.Audit(req.Context(), action, "") // the change is made, and its revision names the node
+}
