@@ -12,6 +12,7 @@ import (
 
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/e2e/fixture"
+	"github.com/nexusd/nexusd/broker/internal/fleet"
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/sdktest"
 )
@@ -257,6 +258,30 @@ func TestContractReach(t *testing.T) {
 		c.gives(c.do("invoke", "beta", "nothing"), "NOT_FOUND:")
 		c.gives(c.do("invoke", "absent", "whoami"), "PLUGIN_UNAVAILABLE:")
 		c.gives(c.call("beta_do", `{"do":"invoke","args":["alpha","whoami"]}`), "FORBIDDEN:")
+	})
+}
+
+func TestContractNodePermissions(t *testing.T) {
+	onBothHosts(t, func(t *testing.T, c contract) {
+		c.gives(c.install(fixture.Options{Name: "beta", NodePermissions: []string{"secrets", "docked"}}), "")
+		var callBack func(path string) string
+		switch host := c.pluginHost.(type) {
+		case memoryHost:
+			callBack = func(path string) string {
+				_, answer := host.CallBack("GET "+path, "", "beta.secrets", "beta.docked")
+				return answer
+			}
+		case *realHost:
+			dock := pairDock(host.client, host.newCode().Code, "dock")
+			host.change("dock", fleet.Change{AllowAll: true})
+			callBack = func(path string) string { return dock.get(path).body }
+		}
+		contains(t, callBack("/v1/beta"), "node:dock:false:[secrets docked]:")
+		contains(t, callBack("/v1/alpha"), "node:dock:false:[]:")
+
+		// A grant counts only while the plugin offers it to that kind of caller.
+		c.gives(c.install(fixture.Options{Name: "beta", Version: "2"}), "")
+		contains(t, callBack("/v1/beta"), "node:dock:false:[]:")
 	})
 }
 

@@ -141,24 +141,51 @@ func TestEachCredentialOpensOnlyItsOwnRoutes(t *testing.T) {
 	}
 }
 
-func TestTheBundledPluginsRoutesAreTheOwnersAlone(t *testing.T) {
+// bundledRules say who may call the bundled plugins' routes. The first that matches a pattern counts.
+var bundledRules = []struct{ pattern, callers string }{
+	{`POST /v1/recall/(import|export|purge)`, "owner"},
+	{`[A-Z]+ /v1/(vector|notes|workflow/import|evolution)(/.*)?`, "owner"},
+	{`(GET|POST) /v1/recall|(GET|DELETE) /v1/recall/\{path\.\.\.\}|POST /v1/recall/(search|preview|context-index)`, "node"},
+	{`GET /v1/embeddings/status|POST /v1/embeddings/reindex`, "node"},
+	{`GET /v1/workflow-templates(/vector-index|/\{id\}/\{version\})?|POST /v1/workflow-templates/(publish|match|\{id\}/\{version\}/retire)`, "node"},
+	{`POST /v1/private-notes/(search|read|write|delete|status|maintenance)`, "node"},
+	{`POST /internal/recall/lifecycle/(query|transition)`, "node owner"},
+}
+
+func bundledRule(pattern string) string {
+	for _, rule := range bundledRules {
+		if regexp.MustCompile("^(" + rule.pattern + ")$").MatchString(pattern) {
+			return rule.callers
+		}
+	}
+	return "a stated rule"
+}
+
+func TestEachBundledRouteOpensOnlyByItsRule(t *testing.T) {
 	t.Parallel()
 	h := newHub(t)
 	h.sh("echo " + ownerPassword + " | nexusd admin init --password-stdin")
 	v := h.newVisitor()
 	v.signIn(ownerPassword)
 	granted, routes := v.grant(h.newApp("app")), 0
+	dock, agentlink := h.newDock("dock", "--trust"), h.newAgentlinkDevice("link")
 	for _, plugin := range decode[[]pluginhost.Info](h.sh("nexusd plugin list --json")) {
 		for _, route := range plugin.Routes {
 			routes++
-			equal(t, route.GetPattern(), fmt.Sprint(route.GetCallers()), "[owner]")
-			method, path, _ := strings.Cut(regexp.MustCompile(`\{.*?\}`).ReplaceAllString(route.GetPattern(), "x"), " ")
-			for _, secret := range []string{"", h.token, granted.Access} {
-				equal(t, route.GetPattern(), h.as(secret).do(method, path, "").status, 401)
+			pattern, rule := route.GetPattern(), bundledRule(route.GetPattern())
+			equal(t, pattern, strings.Join(slices.Sorted(slices.Values(route.GetCallers())), " "), rule)
+			method, path, _ := strings.Cut(regexp.MustCompile(`\{.*?\}`).ReplaceAllString(pattern, "x"), " ")
+			for _, secret := range []string{"", h.token, granted.Access, agentlink.token} {
+				equal(t, pattern, h.as(secret).do(method, path, "").status, 401)
 			}
-			resp := v.do(method, path, "", owner.CSRFHeader, v.csrf)
-			equal(t, route.GetPattern()+" for the owner", resp.status != 401 && resp.status != 403, true)
-			equal(t, "its answer is no page of ours", resp.header.Get("Content-Security-Policy"), "sandbox")
+			for caller, resp := range map[string]response{"owner": v.do(method, path, "", owner.CSRFHeader, v.csrf), "node": dock.do(method, path, "")} {
+				if !strings.Contains(rule, caller) {
+					equal(t, pattern+" for the "+caller, resp.status, 401)
+					continue
+				}
+				equal(t, pattern+" opens for the "+caller, resp.status != 401 && resp.status != 403, true)
+				equal(t, "its answer is no page of ours", resp.header.Get("Content-Security-Policy"), "sandbox")
+			}
 		}
 	}
 	equal(t, "there are routes", routes > 0, true)
@@ -166,4 +193,7 @@ func TestTheBundledPluginsRoutesAreTheOwnersAlone(t *testing.T) {
 	// Private notes are the owner's to tick.
 	lacks(t, h.as(granted.Access).names(), "private_note_manage")
 	contains(t, h.as(v.grant(h.newApp("app"), "permission", "notes.private").Access).names(), "private_note_manage")
+	consent := v.do(http.MethodGet, h.newApp("app").request(), "").body
+	contains(t, consent, "notes.private")
+	lacks(t, consent, "recall.write", "recall.reindex", "workflow.write")
 }
