@@ -81,6 +81,8 @@ func (a app) offers(pattern, secret, csrf, browser string) (opened bool) {
 	switch {
 	case pattern == "POST /oauth/token" || strings.HasPrefix(path, "/artifacts/"):
 		return resp.status == http.StatusOK
+	case pattern == "POST /v1/nodes/pair": // without a code it is 400 or 429, by what came before
+		return resp.status == http.StatusCreated
 	case path == "/console/sign-out":
 		return resp.header.Get("Set-Cookie") != ""
 	case resp.status == http.StatusTooManyRequests && path != "/v1/nodes/pair":
