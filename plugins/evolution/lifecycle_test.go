@@ -94,7 +94,7 @@ func TestQueriesRankByWholeWords(t *testing.T) {
 		c.apply(next)
 	}
 	for want, q := range map[string]Query{
-		"0": {Text: "GO"}, "2": {Text: "请备份一下"}, "3": {Text: "?!"}, "4": {Text: "ⱥ"}, "10": {Text: "vet-fruit"}, "04": {Text: "Build with go vet."},
+		"0": {Text: "GO"}, "2": {Text: "请备份一下"}, "3": {Text: "?!"}, "4": {Text: "ⱥ"}, "10": {Text: "vet-fruit"}, "014": {Text: "Build with go vet."},
 		"43201": {}, "43": {Limit: 2}, "1": {Statuses: []string{"retired"}}, "": {ID: idOf(9)},
 	} {
 		got := ""

@@ -101,7 +101,7 @@ func activeTemplates(ctx context.Context) ([]template, error) {
 		return nil, err
 	}
 	var listing struct{ Templates []template }
-	if result.IsError || json.Unmarshal([]byte(result.Text()), &listing) != nil {
+	if result.IsError || json.Unmarshal(result.Structured, &listing) != nil {
 		return nil, sdk.Errorf(sdk.Failed, "%s gave no list.", templateTool)
 	}
 	templates := listing.Templates[:min(len(listing.Templates), maxTemplates)]
