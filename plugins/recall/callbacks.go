@@ -21,8 +21,9 @@ var callbackStatuses = map[string]int{
 
 // callbacks translates the requests of AgentDock nodes. docs/callbacks.md lists them.
 type callbacks struct {
-	recall   *recall
-	readings readings
+	recall     *recall
+	readings   readings
+	allowances allowances
 }
 
 func handle[In any](p *sdk.Plugin, pattern string, handler func(*http.Request, In) (any, error)) {
@@ -32,7 +33,7 @@ func handle[In any](p *sdk.Plugin, pattern string, handler func(*http.Request, I
 func addCallbacks(p *sdk.Plugin, r *recall) {
 	p.AddNodePermission(writePermission, "Write and delete anywhere in Recall, and so in every model's context.")
 	p.AddNodePermission(reindexPermission, "Have Recall embedded again.")
-	c := &callbacks{r, readings{recent: map[readingKey]reading{}}}
+	c := &callbacks{recall: r, readings: readings{recent: map[readingKey]reading{}}}
 	// A document is never the path of a POST, so those routes hide none.
 	handle(p, "GET /v1/recall", c.list)
 	handle(p, "GET /v1/recall/{path...}", c.read)
@@ -145,6 +146,9 @@ func (c *callbacks) preview(req *http.Request, w nodeWrite) (any, error) {
 func (c *callbacks) write(req *http.Request, w nodeWrite) (any, error) {
 	in, err := w.input()
 	if err != nil {
+		return nil, err
+	}
+	if err := c.allowances.spend(req.Context(), len(w.Content)); err != nil {
 		return nil, err
 	}
 	if in.Action == "replace" {

@@ -91,3 +91,13 @@ func TestAnswersFitWhatANodeReads(t *testing.T) {
 	equal(t, "hits", m.back(200, "POST /v1/recall/search", args{"query": "needle", "max_results": 40}).text("count"), 34)
 	equal(t, "hits by default", m.back(200, "POST /v1/recall/search", args{"query": "needle"}).text("count"), 8)
 }
+
+func TestANodeCannotFillRecallThroughTheInbox(t *testing.T) {
+	m := newMemory(t)
+	large := whole("recall/docs/inbox/a.md", strings.Repeat("a line\n", 140_000))
+	for range 8 {
+		m.back(200, "POST /v1/recall", large)
+	}
+	contains(t, m.back(403, "POST /v1/recall", large).text("error.message"), "8 MiB a day")
+	m.back(200, "POST /v1/recall", large, "recall.write")
+}

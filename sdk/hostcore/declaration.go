@@ -49,6 +49,7 @@ type Declaration struct {
 type Door struct {
 	http.Handler // never called: a ServeMux only finds the Door
 
+	Pattern string
 	Callers []string
 	// Endpoint is the path of an MCP endpoint, or empty.
 	Endpoint string
@@ -146,7 +147,7 @@ func (d *Declaration) checkSettings() error {
 
 func (d *Declaration) checkDoors() (err error) {
 	for _, route := range d.GetRoutes() {
-		err = errors.Join(err, d.addDoor(route.GetPattern(), &Door{Callers: route.GetCallers()}))
+		err = errors.Join(err, d.addDoor(route.GetPattern(), &Door{Pattern: route.GetPattern(), Callers: route.GetCallers()}))
 	}
 	for _, endpoint := range d.GetEndpoints() {
 		err = errors.Join(err, d.addDoor(endpoint.GetPath(), &Door{Callers: endpoint.GetCallers(), Endpoint: endpoint.GetPath()}))

@@ -39,7 +39,7 @@ func Callback(nodes *fleet.Fleet, calls *tools.Service) http.HandlerFunc {
 			return fault.New(fault.InvalidArgument, "This address takes an OAuth provider's answer: a state, and a code or an error, within %d KiB.", maxCallback>>10)
 		case !tries.Allow(throttle.Source(r)):
 			return fault.New(fault.RateLimited, "Too many sign-ins have come from this address. Load this page again in a few seconds.")
-		case node == nil || node.ID != r.PathValue("node") || node.Link.Status().Transport != Transport:
+		case node == nil || node.ID != r.PathValue("node") || !node.Record().CallsBack():
 			return errNotTaken
 		}
 		stranger := access.NewPrincipal(r.Context(), "public", "", "OAuth callback", access.Scope{Nodes: []string{node.ID}})

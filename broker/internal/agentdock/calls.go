@@ -79,6 +79,9 @@ func (p *peer) Request(ctx context.Context, method, target string, body mcp.Raw)
 	if err != nil {
 		return nil, fault.New(fault.InvalidArgument, "A node request needs a path, with an optional query.")
 	}
+	if mcp.Absent(body) {
+		body = nil
+	}
 	r := &request{operation: requestRuntime, patience: changePatience, arguments: mcp.Encode(struct {
 		Method string     `json:"method"`
 		Path   string     `json:"path"`

@@ -4,6 +4,7 @@ package api
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"net/http"
 	"strings"
@@ -42,6 +43,8 @@ type request struct {
 	*http.Request
 	owner *access.Principal
 	body  []byte
+	// unrecorded is why a change did not reach the audit log. It takes the place of the answer, which may hold a secret.
+	unrecorded *error
 }
 
 // decode refuses unknown fields: a misspelt scope must not yield a token for everything.
@@ -69,7 +72,7 @@ func Places() []string {
 func (a *API) Register(mux *web.Mux, authenticate func(*http.Request) (*access.Principal, error)) {
 	route := func(pattern string, status int, serve func(request) (any, error)) {
 		mux.Handle(pattern, func(w http.ResponseWriter, r *http.Request) {
-			req := request{Request: r}
+			req := request{Request: r, unrecorded: new(error)}
 			var answer any
 			var err error
 			if req.owner, err = authenticate(r); err == nil && pattern != installPattern {
@@ -78,7 +81,7 @@ func (a *API) Register(mux *web.Mux, authenticate func(*http.Request) (*access.P
 			if err == nil {
 				answer, err = serve(req)
 			}
-			if err != nil {
+			if err := cmp.Or(err, *req.unrecorded); err != nil {
 				web.Error(w, r, err)
 				return
 			}
@@ -137,5 +140,5 @@ func (a *API) Register(mux *web.Mux, authenticate func(*http.Request) (*access.P
 // record audits a change before it is answered.
 func (a *API) record(r request, change audit.Record) {
 	change.Who, change.WhoID = r.owner.Name, r.owner.ID
-	_ = a.Audit.AddNow(change) // the change is made, and the log has the cause
+	*r.unrecorded = a.Audit.AddNow(change)
 }

@@ -104,7 +104,10 @@ func (a *API) pair(w http.ResponseWriter, r *http.Request) (wire.PairResponse, e
 		return wire.PairResponse{}, err
 	}
 	summary := node.Summary()
-	_ = a.Audit.AddNow(audit.Record{Who: "pairing code", Action: "node.pair", Node: summary.Name, NodeID: node.ID, Subject: allowing(node.Record().Permissions)})
+	err = a.Audit.AddNow(audit.Record{Who: "pairing code", Action: "node.pair", Node: summary.Name, NodeID: node.ID, Subject: allowing(node.Record().Permissions)})
+	if err != nil {
+		return wire.PairResponse{}, err
+	}
 	a.Log.Info().Str("node", summary.Name).Msg("node paired")
 	return wire.PairResponse{Node: summary, DeviceToken: token, BrokerID: a.BrokerID}, nil
 }

@@ -2,6 +2,7 @@
 package audit
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -106,7 +107,7 @@ func (l *Log) Begin(record *Record) (ended func() bool) {
 // AddNow returns once the record of a change is on disk.
 // After a failure, which is logged, it stays queued.
 func (l *Log) AddNow(record Record) error {
-	record.Time, record.Outcome = time.Now(), OK
+	record.Time, record.Outcome = time.Now(), cmp.Or(record.Outcome, OK)
 	return l.flushWith(record)
 }
 

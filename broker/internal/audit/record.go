@@ -18,6 +18,8 @@ const (
 	Asked = "input_required"
 	// Running is a call or a download that has not ended yet. Another record follows when it does.
 	Running = "running"
+	// Received is a request to a plugin's route, which is recorded before the plugin gets it.
+	Received = "received"
 )
 
 // Record is one entry of the log.

@@ -12,15 +12,6 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/api"
 )
 
-// pairDock pairs as AgentDock does, and returns a client with its device token.
-func pairDock(c client, code, name string) client {
-	return c.as(decode[wire.PairResponse](c.as("").do(http.MethodPost, "/v1/nodes/pair", pairBody(code, name)).body).DeviceToken)
-}
-
-func (h *hub) newDock(name, flags string) client {
-	return pairDock(h.client, decode[api.Pairing](h.sh("nexusd pair --json "+flags)).Code, name)
-}
-
 // newAgentlinkDevice returns a client with the device token of an agentlink that was paired with trust.
 func (h *hub) newAgentlinkDevice(name string) client {
 	request := wire.PairRequest{Code: decode[api.Pairing](h.sh("nexusd pair --json --trust")).Code, DeviceID: "device_" + name, Name: name, Kind: wire.NodeKind}
@@ -44,7 +35,7 @@ func (h *hub) callBack(dock client, request, body string, status int, parts ...s
 func TestCallbacksOfRecall(t *testing.T) {
 	t.Parallel()
 	h := newHub(t)
-	dock := h.newDock("dock", "--trust")
+	dock := h.newDock("dock", "--trust").client
 	const (
 		path, escaped = "recall/docs/ops/tls 100% é?.md", "/v1/recall/recall/docs/ops/tls%20100%25%20%C3%A9%3F.md"
 		write         = `{"path":"` + path + `","content":"# TLS\n\nRenew the certificate.","type":"fact","scope":"ops","tags":["tls","acme"]`
@@ -88,7 +79,7 @@ const dockTemplate = `{"template":{"id":"logs","version":"1.0.0","title":"Rotate
 func TestCallbacksOfWorkflowAndNotes(t *testing.T) {
 	t.Parallel()
 	h := newHub(t)
-	dock := h.newDock("dock", "--trust")
+	dock := h.newDock("dock", "--trust").client
 	const templates, notes = " /v1/workflow-templates", "POST /v1/private-notes"
 	h.callBack(dock, "POST"+templates+"/publish", `{"template":{"id":"logs"}}`, 400, "INVALID_WORKFLOW_TEMPLATE")
 	h.callBack(dock, "POST"+templates+"/publish", dockTemplate, 200, `"template":{`, `"template_summary":{`)
@@ -121,7 +112,7 @@ func TestCallbacksFollowEachNodesGrants(t *testing.T) {
 	pairing := decode[api.Pairing](h.sh("nexusd pair --json"))
 	equal(t, "the command", pairing.AgentDockCommand, "agentdock nexus pair --endpoint "+pairing.Endpoint+" --code "+pairing.Code)
 	contains(t, h.sh("nexusd pair --trust"), "agentdock nexus pair --endpoint", "notes.private, recall.write")
-	dock, other := pairDock(h.client, pairing.Code, "dock"), h.newDock("other", "")
+	dock, other := h.pairDock(pairing.Code, "dock").client, h.newDock("other", "").client
 	h.callBack(dock, "POST /v1/recall", `{"content":"An idea."}`, 200)
 	h.callBack(dock, "GET /v1/workflow-templates", "", 200)
 
@@ -166,7 +157,7 @@ func TestCallbacksUnderWayEndWithTheirGrant(t *testing.T) {
 	t.Parallel()
 	h := newHub(t)
 	for name, command := range map[string]string{"a": "allow a recall.write --remove", "b": "disable b", "c": "remove c"} {
-		dock := h.newDock(name, "--trust")
+		dock := h.newDock(name, "--trust").client
 		body, rest := io.Pipe()
 		request := value(http.NewRequestWithContext(t.Context(), http.MethodPost, dock.url+"/v1/recall", body))
 		request.Header.Set("Authorization", "Bearer "+dock.token)
@@ -185,5 +176,5 @@ func TestCallbacksUnderWayEndWithTheirGrant(t *testing.T) {
 		must(rest.Close())
 		equal(t, command+" ends the write", receive(t, status) != http.StatusOK, true)
 	}
-	h.callBack(h.newDock("reader", ""), "GET /v1/recall/profile.md", "", 404)
+	h.callBack(h.newDock("reader", "").client, "GET /v1/recall/profile.md", "", 404)
 }

@@ -272,7 +272,7 @@ func TestContractNodePermissions(t *testing.T) {
 				return answer
 			}
 		case *realHost:
-			dock := pairDock(host.client, host.newCode().Code, "dock")
+			dock := host.pairDock(host.newCode().Code, "dock").client
 			host.change("dock", fleet.Change{AllowAll: true})
 			callBack = func(path string) string { return dock.get(path).body }
 		}

@@ -18,14 +18,20 @@ import (
 
 // routeRules has, for the credentials that open them, every route of the broker.
 var routeRules = map[string][]string{
-	"token access-token": {"/mcp", "/mcp/{$}"},
-	"token":              {"/nodes/{node}/{server}/mcp", "/nodes/{node}/{server}/mcp/{$}"}, // the access token is one for /mcp
+	"token access-token":        {"/mcp", "/mcp/{$}"},
+	"token server-access-token": {"/nodes/{node}/{server}/mcp", "/nodes/{node}/{server}/mcp/{$}"},
 	"api cookie": {
 		"/v1/", "POST /v1/pairing-codes", "GET /v1/nodes", "GET /v1/nodes/{node}", "PATCH /v1/nodes/{node}", "DELETE /v1/nodes/{node}",
 		"GET /v1/tokens", "POST /v1/tokens", "DELETE /v1/tokens/{token}", "GET /v1/grants", "DELETE /v1/grants/{grant}",
 		"GET /v1/approvals", "POST /v1/approvals/{call}/allow", "POST /v1/approvals/{call}/deny", "GET /v1/owner", "DELETE /v1/owner/sign-ins/{id}",
 		"GET /v1/tools", "POST /v1/tools/{tool}/call", "GET /v1/audit", "GET /v1/plugins", "GET /v1/plugins/{plugin}", "DELETE /v1/plugins/{plugin}",
 		"POST /v1/plugins/{plugin}/{action}", "GET /v1/plugins/{plugin}/settings", "PATCH /v1/plugins/{plugin}/settings",
+		"GET /v1/nodes/{node}/tasks", "GET /v1/nodes/{node}/tasks/{task}", "DELETE /v1/nodes/{node}/tasks/{task}",
+		"GET /v1/nodes/{node}/skills", "GET /v1/nodes/{node}/skills/{skill}", "GET /v1/nodes/{node}/skills/{skill}/files",
+		"GET /v1/nodes/{node}/skills/{skill}/files/{path...}", "GET /v1/nodes/{node}/mcp", "POST /v1/nodes/{node}/mcp",
+		"GET /v1/nodes/{node}/mcp/{server}", "DELETE /v1/nodes/{node}/mcp/{server}", "POST /v1/nodes/{node}/mcp/{server}/enable",
+		"POST /v1/nodes/{node}/mcp/{server}/disable", "POST /v1/nodes/{node}/mcp/{server}/refresh", "POST /v1/nodes/{node}/mcp/{server}/authorize",
+		"GET /v1/nodes/{node}/mcp/{server}/env", "PUT /v1/nodes/{node}/mcp/{server}/env/{key}", "DELETE /v1/nodes/{node}/mcp/{server}/env/{key}",
 	},
 	"": {"PUT /v1/owner", "POST /v1/plugins"}, // only the local socket
 	"cookie": {
@@ -33,14 +39,16 @@ var routeRules = map[string][]string{
 		"GET /console/account/second-factor", "POST /console/account/second-factor", "POST /console/account/second-factor/off",
 		"GET /oauth/authorize", "POST /oauth/authorize", "POST /console/sign-out",
 	},
-	"device":        {"GET /v1/nodes/link", "GET /v1/nodes/link/status"},
+	"device":        {"GET /v1/nodes/link"},
+	"dock":          {"GET /v1/nodes/connect"},
+	"device dock":   {"GET /v1/nodes/link/status"},
 	"pairing-code":  {"POST /v1/nodes/pair"},
 	"download-link": {"GET /artifacts/{ticket}/{name}"},
 	"setup-link":    {"GET /console/setup", "POST /console/setup"},
 	"password":      {"POST /console/sign-in"},
 	"refresh-token": {"POST /oauth/token"},
 	"anyone": {
-		"/", "GET /{$}", "GET /health", "GET /healthz", "GET /readyz", "GET /console/sign-in", "GET /console/static/{file}",
+		"/", "GET /{$}", "GET /health", "GET /healthz", "GET /readyz", "GET /console/sign-in", "GET /console/static/{file}", "GET /oauth/mcp/nodes/{node}/callback",
 		"POST /oauth/register", "POST /oauth/revoke", "OPTIONS /oauth/register", "OPTIONS /oauth/revoke", "OPTIONS /oauth/token",
 		"GET /.well-known/oauth-protected-resource", "GET /.well-known/oauth-protected-resource/{path...}", "GET /mcp/.well-known/oauth-protected-resource",
 		"GET /.well-known/oauth-authorization-server", "GET /.well-known/oauth-authorization-server/{path...}", "GET /mcp/.well-known/oauth-authorization-server",
@@ -63,15 +71,15 @@ func (a app) offers(pattern, secret, csrf, browser string) (opened bool) {
 	if !found {
 		method, path = http.MethodPost, pattern
 	}
-	path = regexp.MustCompile(`\{.*?\}`).ReplaceAllString(strings.NewReplacer("{$}", "", "{ticket}", cmp.Or(secret, "x"), "{name}", "f").Replace(path), "x")
+	path = regexp.MustCompile(`\{.*?\}`).ReplaceAllString(strings.NewReplacer("{$}", "", "{ticket}", cmp.Or(secret, "x"), "{name}", "f", "/nodes/{node}/{server}", "/nodes/dock/agentdock").Replace(path), "x")
 	body, contentType := "", "application/x-www-form-urlencoded"
 	switch path {
 	case "/v1/nodes/pair":
 		body, contentType = pairBody(secret, "paired"), "application/json"
 	case "/oauth/token":
 		body = form("client_id", a.ID, "grant_type", "refresh_token", "refresh_token", secret).Encode()
-	case "/oauth/revoke":
-		body = form("client_id", a.ID, "token", "x"+secret).Encode()
+	case "/oauth/revoke": // it answers all alike; another client's tokens must go on working
+		body = form("client_id", "https://other.example/client.json", "token", secret).Encode()
 	case "/console/sign-in":
 		body = form("user", "admin", "password", secret).Encode()
 	}
@@ -106,7 +114,10 @@ func TestEachCredentialOpensOnlyItsOwnRoutes(t *testing.T) {
 	}
 	equal(t, "rules and routes", len(openers), len(registeredRoutes(t)))
 
-	w := newWorld(t)
+	w := &realHost{world: newWorld(t)}
+	w.mustInstall(alpha)
+	dock := w.newDock("dock")
+	dock.connect()
 	n, _ := w.nodeWithFile(w.url, "f", 10)
 	v, a := w.newOwner(), w.newApp("app")
 	granted := v.grant(a)
@@ -118,7 +129,10 @@ func TestEachCredentialOpensOnlyItsOwnRoutes(t *testing.T) {
 	credentials := map[string]string{
 		"none": "", "invented": "nxm_0000", "token": w.token, "api": apiToken, "device": n.Token, "pairing-code": w.newCode().Code,
 		"download-link": strings.Split(w.publish("f").URL, "/")[4], "access-token": granted.Access, "refresh-token": granted.Refresh, "code": v.allow(a.request()),
-		"cookie": cookie("sign_in"), "browser-cookie": cookie("browser"), "password": ownerPassword, "setup-link": strings.Split(recovery.URL, "=")[1],
+		"dock": dock.token, "plugin": strings.Fields(contract{pluginHost: w, t: t}.do("issue", "agent", "bot"))[1],
+		"server-access-token": a.exchange(v.allow(a.request("resource", w.url+"/nodes/dock/agentdock/mcp"))).Access,
+		"client-secret":       w.register(`{"redirect_uris":["` + redirectURI + `"],"token_endpoint_auth_method":"client_secret_post"}`).Secret,
+		"cookie":              cookie("sign_in"), "browser-cookie": cookie("browser"), "password": ownerPassword, "setup-link": strings.Split(recovery.URL, "=")[1],
 	}
 	const last = "POST /console/sign-out"
 	for _, pattern := range append(slices.DeleteFunc(slices.Sorted(maps.Keys(openers)), func(p string) bool { return p == last }), last) {
@@ -170,7 +184,7 @@ func TestEachBundledRouteOpensOnlyByItsRule(t *testing.T) {
 	v := h.newVisitor()
 	v.signIn(ownerPassword)
 	granted, routes := v.grant(h.newApp("app")), 0
-	dock, agentlink := h.newDock("dock", "--trust"), h.newAgentlinkDevice("link")
+	dock, agentlink := h.newDock("dock", "--trust").client, h.newAgentlinkDevice("link")
 	for _, plugin := range decode[[]pluginhost.Info](h.sh("nexusd plugin list --json")) {
 		for _, route := range plugin.Routes {
 			routes++
@@ -191,6 +205,7 @@ func TestEachBundledRouteOpensOnlyByItsRule(t *testing.T) {
 		}
 	}
 	equal(t, "there are routes", routes > 0, true)
+	contains(t, h.sh("nexusd audit --action route --limit 1000"), "POST /v1/recall/import", "POST /v1/recall/export", "GET /v1/recall/{path...}")
 
 	// Private notes are the owner's to tick.
 	lacks(t, h.as(granted.Access).names(), "private_note_manage")

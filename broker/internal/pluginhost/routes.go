@@ -3,9 +3,11 @@ package pluginhost
 import (
 	"context"
 	"net/http"
+	"time"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/audit"
 	"github.com/nexusd/nexusd/broker/internal/web"
 	"github.com/nexusd/nexusd/sdk/hostcore"
 	"github.com/nexusd/nexusd/sdk/protocol"
@@ -56,6 +58,9 @@ func (p *plugin) serveHTTP(w http.ResponseWriter, r *http.Request, owner func(*h
 		return unavailable
 	}
 
+	if err := p.audit(r, door, caller); err != nil {
+		return err
+	}
 	ctx, unbind := caller.Bind(r.Context())
 	defer unbind()
 	ctx, cancel := context.WithCancelCause(ctx)
@@ -64,6 +69,18 @@ func (p *plugin) serveHTTP(w http.ResponseWriter, r *http.Request, owner func(*h
 	r = r.WithContext(ctx)
 	r.Body = http.MaxBytesReader(w, r.Body, p.host.opts.MaxRequest)
 	return process.instance.Relay(w, r, callerOf(caller), func(part []byte) error { return web.Flush(w, r, part) })
+}
+
+// audit records a node's request, and durably any change that the owner asks for, so that no plugin can forget to.
+func (p *plugin) audit(r *http.Request, door *hostcore.Door, caller *access.Principal) error {
+	record := audit.Record{Time: time.Now(), Who: caller.Name, WhoID: caller.ID, Action: "route." + p.name, Subject: door.Pattern, Outcome: audit.Received}
+	switch {
+	case caller.Kind == protocol.Node:
+		p.host.opts.Audit.Add(record)
+	case caller.Kind == access.Owner && r.Method != http.MethodGet && r.Method != http.MethodHead:
+		return p.host.opts.Audit.AddNow(record)
+	}
+	return nil
 }
 
 // A node follows no redirect and reads only JSON, so a ServeMux's own answers would tell it nothing.
