@@ -93,9 +93,10 @@ func TestARunSendsNoSecretAndSurvivesBadCandidates(t *testing.T) {
 	c.AddNode(sdktest.Node{Name: "a-off", Offline: true, Tools: map[string]sdktest.NodeTool{"evolve": {}}})
 	c.AddNode(sdktest.Node{Name: "a-old", Tools: map[string]sdktest.NodeTool{"evolve": {}}})
 	first, second := c.dock("b", 10, "password=hunter2"), c.dock("c", 1, "Disk is low.")
-	inputs := c.model("```json\n" + `{"candidates": [7, {"type": "gossip", "statement": "x"}, {"type": "skill", "statement": "x", "tags": "y"},
+	inputs := c.model("<think>maybe {a}</think>```json\n" + `{"candidates": [7, {"type": "gossip", "statement": "x"}, {"type": "skill", "statement": "x", "tags": "y"},
 		{"type": "skill", "statement": "Refuse this."},
-		{"type": "runbook", "statement": "Use token=hunter2", "status": "verified", "device": "node_a-off"},
+		{"type": "runbook", "statement": "Use token=hunter2"},
+		{"type": "runbook", "statement": "Use a token.", "tags": ["token=hunter2"], "status": "verified", "device": "node_a-off"},
 		{"type": "runbook", "statement": "Free disk.", "evidence_refs": ["task:c0:review:r1:risk:2", "task:c0:review:r1:risk:3"]}]}` + "\n```")
 
 	run, input := c.run(), <-inputs
@@ -106,8 +107,11 @@ func TestARunSendsNoSecretAndSurvivesBadCandidates(t *testing.T) {
 	for _, d := range run.Candidates {
 		outcomes += d.Outcome + ":" + d.Node + " "
 	}
-	equal(t, "outcomes", outcomes, "rejected: rejected: rejected: failed:b proposed:b proposed:c ")
-	equal(t, "to b", <-first, `{"intent":"propose","candidate":{"type":"runbook","statement":"Use token=[REDACTED]","device":"node_a-off"}}`)
+	equal(t, "outcomes", outcomes, "rejected: rejected: rejected: failed:b rejected: proposed:b proposed:c ")
+	if len(first) == 0 || len(second) == 0 {
+		t.Fatal("a node got no proposal")
+	}
+	equal(t, "to b", <-first, `{"intent":"propose","candidate":{"type":"runbook","statement":"Use a token.","device":"node_a-off","tags":["token=[REDACTED]"]}}`)
 	contains(t, <-second, `"evidence_refs":["task:c0:review:r1:risk:2"]`)
 }
 

@@ -27,7 +27,9 @@ type importRequest struct {
 	Content []byte `json:"content"`
 	// Modified stands in for a missing updated_at.
 	Modified time.Time `json:"modified"`
-	DryRun   bool      `json:"dry_run"`
+	// Backup marks a copy that may lag behind the note without its time showing it.
+	Backup bool `json:"backup"`
+	DryRun bool `json:"dry_run"`
 }
 
 type importAnswer struct {
@@ -36,7 +38,7 @@ type importAnswer struct {
 	Cause   string `json:"cause,omitempty"`
 }
 
-// read leaves the document as it was written, with its times.
+// read leaves the document as it was written, with its times, but for a BOM and CRLF.
 func (in importRequest) read() (m metadata, document []byte, err error) {
 	if !utf8.Valid(in.Content) {
 		return m, nil, sdk.Errorf(sdk.InvalidArgument, "It is not UTF-8 text. Save it as UTF-8.")
@@ -105,8 +107,10 @@ func (v *vault) importNote(ctx context.Context, in importRequest) (answer import
 			answer = importAnswer{"kept", "It was written or changed here."}
 		case m.UpdatedAt.Before(old.UpdatedAt): // notes have no history to go back to
 			answer = importAnswer{"kept", "A newer copy was imported before."}
+		case in.Backup && m.UpdatedAt.Equal(old.UpdatedAt):
+			answer = importAnswer{"kept", "This encrypted copy differs from the one that was imported before, and is no newer."}
 		default:
-			answer, writes = importAnswer{Outcome: "updated"}, true
+			answer, writes = importAnswer{"updated", "It replaces the copy that was imported before."}, true
 		}
 		if in.DryRun || offered && !writes {
 			return c, nil

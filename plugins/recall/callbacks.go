@@ -116,39 +116,36 @@ type nodeWrite struct {
 }
 
 // input uses the other fields only for content that has no front matter of its own.
-func (w nodeWrite) input() (writeInput, error) {
+func (w nodeWrite) input(node string) writeInput {
 	in := writeInput{Target: "markdown", Action: "create", Path: w.Path, Content: w.Content, Confirmed: w.Confirmed}
 	if w.Overwrite && !isBlank(w.Path) {
 		in.Action = "replace"
 	}
 	if markdown.Split(markdown.Tidy(w.Content)).Block != "" {
-		return in, nil
+		return in
 	}
-	in.documentType, in.Project, in.Source, in.Tags = strings.TrimSpace(w.Type), w.Project, w.Source, w.Tags
-	in.Scope, in.Confidence = strings.ToLower(strings.TrimSpace(w.Scope)), strings.ToLower(strings.TrimSpace(w.Confidence))
-	for key, value := range map[string]string{"scope": in.Scope, "confidence": in.Confidence} {
-		if value != "" && !slices.Contains(catalog.Choices[key], value) {
-			return in, invalid("%s is one of %s.", key, strings.Join(catalog.Choices[key], ", "))
-		}
+	in.documentType, in.Project, in.Source, in.Tags = strings.TrimSpace(w.Type), w.Project, cmp.Or(w.Source, "node "+node), w.Tags
+	in.Scope, in.Confidence = listedChoice("scope", w.Scope), listedChoice("confidence", w.Confidence)
+	return in
+}
+
+// listedChoice leaves a value that is not ours to the default, since nodes are not bound to our lists.
+func listedChoice(key, value string) string {
+	if value = strings.ToLower(strings.TrimSpace(value)); slices.Contains(catalog.Choices[key], value) {
+		return value
 	}
-	return in, nil
+	return ""
 }
 
 func (c *callbacks) preview(req *http.Request, w nodeWrite) (any, error) {
-	in, err := w.input()
-	if err != nil {
-		return nil, err
-	}
+	in := w.input(sdk.CallerOf(req.Context()).Name)
 	in.DryRun = true
 	return c.recall.editMarkdown(req.Context(), in)
 }
 
 func (c *callbacks) write(req *http.Request, w nodeWrite) (any, error) {
-	in, err := w.input()
-	if err != nil {
-		return nil, err
-	}
-	if err := c.allowances.spend(req.Context(), len(w.Content)); err != nil {
+	in := w.input(sdk.CallerOf(req.Context()).Name)
+	if err := c.allowances.check(req.Context()); err != nil {
 		return nil, err
 	}
 	if in.Action == "replace" {
@@ -166,6 +163,7 @@ func (c *callbacks) write(req *http.Request, w nodeWrite) (any, error) {
 		return nil, err
 	}
 	document := out["recall"].(shown)
+	c.allowances.spend(req.Context(), len(w.Content))
 	c.changed(req, "write", document.Path)
 	// It is stored, so the answer must not fail for its size.
 	for _, spare := range []*string{&document.Body, &document.Content} {
@@ -178,6 +176,11 @@ func (c *callbacks) write(req *http.Request, w nodeWrite) (any, error) {
 }
 
 func (c *callbacks) delete(req *http.Request, _ struct{}) (any, error) {
+	if !library.IsDocument(req.PathValue("path")) {
+		if err := sdk.RequireOfNode(req.Context(), writePermission, "delete a folder"); err != nil {
+			return nil, err
+		}
+	}
 	out, err := c.recall.delete(req.Context(), writeInput{Action: "delete", Path: req.PathValue("path"), Confirmed: req.URL.Query().Get("confirmed") == "true"})
 	if err == nil {
 		c.changed(req, "delete", out["path"].(string))

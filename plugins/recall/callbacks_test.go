@@ -49,7 +49,7 @@ func TestANodeWritesOnlyToTheInboxUnlessGranted(t *testing.T) {
 	m.back(200, "POST /v1/recall", whole("recall/docs/inbox/a.md", current))
 	m.back(200, "POST /v1/recall", whole(inboxCard, "Injected, with no front matter"))
 	m.back(200, "POST /v1/recall", whole(inboxCard, waiting))
-	for _, place := range []string{"profile.md", promoted, "recall/managed/cards/p/inbox", "recall"} {
+	for _, place := range []string{"profile.md", promoted, "recall/managed/cards/p/inbox", "recall/docs/inbox", "recall"} {
 		m.back(403, "DELETE /v1/recall/"+place+"?confirmed=true", nil)
 	}
 	equal(t, "what models see", shared(), before)
@@ -95,9 +95,17 @@ func TestAnswersFitWhatANodeReads(t *testing.T) {
 func TestANodeCannotFillRecallThroughTheInbox(t *testing.T) {
 	m := newMemory(t)
 	large := whole("recall/docs/inbox/a.md", strings.Repeat("a line\n", 140_000))
-	for range 8 {
+	for range 9 {
+		m.back(403, "POST /v1/recall", whole("profile.md", large["content"].(string)))
 		m.back(200, "POST /v1/recall", large)
 	}
 	contains(t, m.back(403, "POST /v1/recall", large).text("error.message"), "8 MiB a day")
 	m.back(200, "POST /v1/recall", large, "recall.write")
+}
+
+func TestANodesWriteIsNotLabelledAsTheUsers(t *testing.T) {
+	m := newMemory(t)
+	m.back(200, "POST /v1/recall", args{"content": "# Idea\n\nzebra", "scope": "shared"})
+	hits := m.back(200, "POST /v1/recall/search", args{"query": "zebra"}).text("results")
+	equal(t, "its author and its source in "+hits, strings.Count(hits, "dock") >= 2 && !strings.Contains(hits, "user-confirmed"), true)
 }

@@ -27,6 +27,8 @@ type Report struct {
 	LeftOut   []LeftOut `json:"left_out"`
 	// Kept are the files of a migration that gave way to what is here.
 	Kept []LeftOut `json:"kept,omitempty"`
+	// Moved are those that it gave another path.
+	Moved []LeftOut `json:"moved,omitempty"`
 	// Into is where an import put the folder's files, or "" if they kept their paths.
 	Into string `json:"into,omitempty"`
 }

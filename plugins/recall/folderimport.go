@@ -73,7 +73,9 @@ func (f Folder) send(ctx context.Context, names []string, empty Batch, report *R
 			return err
 		}
 		for j, result := range answer.Results {
-			report.count(sent[j], result)
+			if report.count(sent[j], result); empty.Migrate && result.Outcome == "created" && !keepsPath(sent[j]) {
+				report.Moved = append(report.Moved, LeftOut{sent[j], "It is now " + batch.Files[j].Path + "."})
+			}
 		}
 		batch, sent = empty, nil
 		f.Progress(i+1, len(names))
@@ -129,7 +131,7 @@ func documentsIn(dir string, skip func(name string) bool, report *Report) (names
 			result = failed(cmp.Or(err, relErr))
 		case strings.HasPrefix(entry.Name(), "."):
 			result.Cause = "It is hidden."
-		case entry.IsDir() && library.IsPrivate(entry.Name()):
+		case entry.IsDir() && library.NamesPrivateNotes(entry.Name()):
 			result.Cause = "It holds private notes, which do not belong in Recall."
 		case entry.IsDir():
 			return nil

@@ -18,6 +18,7 @@ type hit struct {
 	Path          string            `json:"path"`
 	Title         string            `json:"title"`
 	URL           string            `json:"url"`
+	Author        string            `json:"author,omitempty"`
 	Snippet       string            `json:"snippet"`
 	FrontMatter   map[string]string `json:"frontmatter"`
 	MatchedTerms  []string          `json:"matched_terms,omitempty"`
@@ -50,7 +51,7 @@ func describeHits(ctx context.Context, ranking []*ranked, matcher *index.Matcher
 
 func describeHit(d library.Document, item *ranked, matcher *index.Matcher, query string) hit {
 	p := catalog.Parse(d.Path, d.Text())
-	h := hit{ID: d.Path, Path: d.Path, Title: p.Title(), FrontMatter: p.Fields}
+	h := hit{ID: d.Path, Path: d.Path, Title: p.Title(), Author: d.Author, FrontMatter: p.Fields}
 	if item.vector > 0 {
 		h.LexicalRank, h.VectorRank, h.Cosine = item.lexical, item.vector, math.Round(1000*item.near.Cosine)/1000
 	}

@@ -151,7 +151,7 @@ func (a *arrival) join(ctx context.Context) error {
 	imported, err := wasImported(ctx, rival)
 	if imported && (a.latest || cmp.Or(t.PublishedAt.Compare(rival.PublishedAt), compareVersions(t.Version, rival.Version)) > 0) {
 		a.changed = append(a.changed, rival.retiredOn(t.PublishedAt))
-		a.Cause = fmt.Sprintf("It retires version %s, which was active too.", rival.Version)
+		a.Cause = fmt.Sprintf("It retires version %s, which was active here.", rival.Version)
 		return err
 	}
 	when := rival.PublishedAt

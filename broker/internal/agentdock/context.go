@@ -1,17 +1,15 @@
 package agentdock
 
 import (
-	"cmp"
 	"context"
-	"slices"
 	"sync"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
 )
 
-// maxContext leaves room for the rest of a node's entry in what a model may read at once.
-const maxContext = 28 << 10
+// maxContext bounds the node's answer, which holds the context twice.
+const maxContext = 1 << 20
 
 // localContext is a node's last answer to readContext.
 type localContext struct {
@@ -65,6 +63,9 @@ func (p *peer) fetchContext() (mcp.Raw, error) {
 	if err != nil {
 		return nil, err
 	}
+	if len(raw) > maxContext {
+		return nil, fault.New(fault.ResultTooLarge, "The node's description of itself is too long.")
+	}
 	const deepest = 32
 	result := mcp.AsObject(raw)
 	local := result.Object("structuredContent")
@@ -76,31 +77,5 @@ func (p *peer) fetchContext() (mcp.Raw, error) {
 	for _, name := range []string{"skills", "dynamic_mcp", "rules"} {
 		local.Set(name, mcp.Array(local.Array(name)))
 	}
-	described := local.JSON()
-	if len(described) <= maxContext {
-		return described, nil
-	}
-	const maxCuts = 64
-	for cuts := 0; len(described) > maxContext; cuts++ {
-		if described = shorten(described); cuts == maxCuts {
-			return nil, fault.New(fault.ResultTooLarge, "The node's description of itself is too long.")
-		}
-	}
-	local = mcp.AsObject(described)
-	local.Set("truncated", mcp.Raw("true"))
 	return local.JSON(), nil
-}
-
-// shorten cuts a quarter off the longest list in a value.
-func shorten(value mcp.Raw) mcp.Raw {
-	if items, _ := mcp.ParseArrayUpTo(value, len(value)); mcp.Kind(value) == '[' {
-		return mcp.Array(items[:len(items)*3/4])
-	}
-	members := mcp.AsObject(value)
-	if len(members) == 0 {
-		return mcp.Raw("null")
-	}
-	longest := slices.MaxFunc(members, func(a, b mcp.Member) int { return cmp.Compare(len(a.Value), len(b.Value)) })
-	members.Set(longest.Name, shorten(longest.Value))
-	return members.JSON()
 }

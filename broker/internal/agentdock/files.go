@@ -24,7 +24,7 @@ func (p *peer) ReadFile(ctx context.Context, read wire.FileRead, buffer []byte, 
 	arguments := mcp.Encode(map[string]any{"artifact_id": read.ID, "offset": read.Offset, "max_bytes": len(buffer)})
 	patience := chunkPatience
 	if read.Offset == 0 && len(buffer) > 0 {
-		patience += min(time.Duration(read.Size/slowestHashing), 3600) * time.Second
+		patience += time.Duration(min(read.Size/slowestHashing, 3600)) * time.Second
 	}
 	for {
 		used, _ := p.link()

@@ -181,7 +181,8 @@ func TestAnAgentDocksFileArrivesWholeInRangesAndAcrossLinks(t *testing.T) {
 
 	file := w.publish("3000000")
 	holding.Store(true)
-	resp := value(w.open(t.Context(), http.MethodGet, file.URL, ""))
+	resp, err := w.open(t.Context(), http.MethodGet, file.URL, "")
+	must(err)
 	defer resp.Body.Close()
 	for range 3 { // several reads are in flight, and a call passes them
 		receive(t, g.started)
@@ -209,14 +210,16 @@ func TestASlowOrWordyAgentDockSpoilsNoContext(t *testing.T) {
 		return dockResult(json.RawMessage(`{"rules":["kept"],"common_skills":{"items":[` + strings.Repeat(`{"name":"a skill of some length"},`, 9000) + `{}]}}`))
 	}
 	broken.operations["context.local"] = func(context.Context, string) any { return map[string]any{"isError": true} }
-	for _, d := range []*dock{slow, wordy, broken} {
+	another := w.newDock("another")
+	another.operations["context.local"] = wordy.operations["context.local"]
+	for _, d := range []*dock{slow, wordy, broken, another} {
 		d.connect()
 	}
 	contains(t, w.call("agentdock_context", `{}`).text(t), "could not describe itself", "not yet described itself")
 	g.release()
-	eventually(t, "all three", func() bool {
+	eventually(t, "all on one page", func() bool {
 		text := w.call("agentdock_context", `{}`).text(t)
-		return strings.Contains(text, "be brief") && strings.Contains(text, `"rules":["kept"]`) && strings.Contains(text, `"truncated":true}`) && len(text) < 34<<10
+		return strings.Contains(text, "be brief") && strings.Count(text, `"rules":["kept"]`) == 2 && strings.Contains(text, `"total_nodes":4,"truncated":false`) && len(text) < 34<<10
 	})
 }
 

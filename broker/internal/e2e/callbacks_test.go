@@ -50,7 +50,7 @@ func TestCallbacksOfRecall(t *testing.T) {
 	h.callBack(dock, "POST /v1/recall", write+`,"confirmed":true,"overwrite":true}`, 200)
 	h.callBack(dock, "GET "+escaped, "", 200, `"content":"---`, `"body":"# TLS`, `"scope":"ops"`, `"size_bytes"`, `"author":"dock"`)
 	h.callBack(dock, "POST /v1/recall", `{"content":"An idea."}`, 200, `"path":"recall/docs/inbox/`)
-	h.callBack(dock, "POST /v1/recall", `{"content":"x","scope":"galaxy"}`, 400, "scope is one of")
+	h.callBack(dock, "POST /v1/recall", `{"content":"x","scope":"galaxy"}`, 200, `"scope":"global"`)
 	h.callBack(dock, "POST /v1/recall", `{"path":"`+card+`","type":"recall-card","confirmed":true,"content":"---\ncard_type: runbook\n---\n# Renew\nRenew early."}`, 200)
 
 	lacks(t, h.callBack(dock, "POST /v1/recall/search", `{"query":"renew","max_results":8,"prefix":"recall/managed/cards"}`, 200, card, `"title":"Renew"`, `"count":1`), path)

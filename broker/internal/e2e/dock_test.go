@@ -150,7 +150,7 @@ func (d *dock) readFile(_ context.Context, arguments string) any {
 type dockLink struct {
 	*websocket.Conn
 	ready   dockMessage
-	ended   <-chan error
+	ended   <-chan string // with the cause
 	writing sync.Mutex
 	// mute stops its heartbeats and its pongs.
 	mute atomic.Bool
@@ -204,7 +204,7 @@ func (d *dock) connect() *dockLink {
 		}
 		return pong(data)
 	})
-	l.ended = async(func() error { return d.serve(l) })
+	l.ended = async(func() string { return d.serve(l).Error() })
 	return l
 }
 

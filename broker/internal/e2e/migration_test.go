@@ -115,6 +115,8 @@ func TestMigrationBringsEverythingAndNamesTheRest(t *testing.T) {
 	for _, c := range [][3]string{
 		{"recall/.git/", "", "history"},
 		{"recall/recall/docs/huge.md", strings.Repeat("x", 1<<20+1), "1 MiB"},
+		{"recall/Private Notes copy/", "By hand, with no front matter.", "private notes"},
+		{"recall/private-notes/notes/quokkafolder/sealed.md", "", "empty"},
 		{"recall/recall/docs/copied.md", oldNote, "private note"},
 		{"recall/recall/docs/key.txt", o.key.String(), "an age key"},
 		{"recall/recall/managed/lifecycle/evo_00000000000000aa.json", `{"evolution_id":`, "damaged"},
@@ -196,6 +198,15 @@ func TestMigrationKeepsWhatHappenedHere(t *testing.T) {
 	contains(t, o.recallRead("profile.md"), "coffee")
 	contains(t, o.recallRead(journal), "Mine")
 	o.note("sealed.md").fails(t, "NOT_FOUND")
+
+	// The encrypted copy of a note that was edited by hand is older, but has the same time.
+	o.put("recall/private-notes/encrypted/quokkafolder/plain.md.age", o.encrypted(strings.Replace(oldNote, "platypustext", "older", 1)))
+	o.sh("rm old/recall/private-notes/notes/quokkafolder/plain.md")
+	o.put(oldRecordAt, strings.Replace(oldRecord, `"revision":7`, `"revision":8,"of_tomorrow":1`, 1))
+	o.put("recall/another.md", "By hand.")
+	contains(t, o.sh(migrating), "is no newer", `unknown field "of_tomorrow"`, "recall/docs/another.md")
+	contains(t, o.note("plain.md").text(t), "platypustext")
+	contains(t, o.sh("nexusd evolution show --json "+oldRecordID), `"revision": 8`)
 }
 
 func TestMigrationSaysWhatIsMissing(t *testing.T) {

@@ -7,7 +7,6 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/access"
@@ -59,6 +58,8 @@ type nodeEntry struct {
 	MoreTools    int      `json:"capabilities_omitted,omitempty"`
 	Context      any      `json:"context,omitempty"`
 	Error        string   `json:"error,omitempty"`
+
+	local mcp.Raw // its own context, before it is fitted
 }
 
 // nodeContext has the shape of an AgentDock's own context.
@@ -100,6 +101,7 @@ func (s *Service) fleetContext(ctx context.Context, caller *access.Principal, _ 
 	}
 	answer.Shared = central.shared(ctx, caller)
 	asking.Wait()
+	shareRoom(entries)
 	size := 0
 	for _, entry := range entries {
 		encoded := mcp.Encode(entry)
@@ -114,16 +116,6 @@ func (s *Service) fleetContext(ctx context.Context, caller *access.Principal, _ 
 			len(answer.Nodes), answer.TotalNodes, answer.NextOffset)
 	}
 	return mcp.StructuredResult(mcp.Encode(answer)), nil
-}
-
-func (e *nodeEntry) ask(ctx context.Context, link fleet.SelfDescribing) {
-	ctx, cancel := context.WithTimeout(ctx, sharedPatience)
-	defer cancel()
-	if local, err := link.LocalContext(ctx); err != nil {
-		e.Context, e.Error = nil, fault.Public(err).Message
-	} else {
-		e.Context = local
-	}
 }
 
 func (q contextQuery) selects(central *central, caller *access.Principal, node *fleet.Node) bool {

@@ -2,7 +2,11 @@ package lifecycle
 
 import (
 	"bytes"
+	"cmp"
 	"context"
+	"encoding/json"
+	"fmt"
+	"strings"
 	"time"
 
 	"github.com/nexusd/nexusd/sdk"
@@ -13,14 +17,15 @@ const maxImportedRevision = 1 << 52
 
 // ImportRequest brings in a record as NexusDock stored it.
 type ImportRequest struct {
-	Record Record `json:"record"`
-	DryRun bool   `json:"dry_run"`
+	Record json.RawMessage `json:"record"`
+	DryRun bool            `json:"dry_run"`
 }
 
 // Imported says what an import did, or would do.
 type Imported struct {
-	// Outcome is imported, unchanged, or kept if another record has the id.
+	// Outcome is imported, updated, unchanged, or kept if the record here is not an earlier import's.
 	Outcome string `json:"outcome"`
+	Cause   string `json:"cause,omitempty"`
 }
 
 func (r Record) checkHistory() error {
@@ -35,13 +40,22 @@ func (r Record) checkHistory() error {
 	return nil
 }
 
-// Import stores a record with its history, and never replaces one.
-func Import(ctx context.Context, request ImportRequest) (Imported, error) {
-	r := request.Record
-	if err := r.check(); err != nil {
-		return Imported{}, err
+func (request ImportRequest) read() (r Record, dropped string, err error) {
+	if err := json.Unmarshal(request.Record, &r); err != nil {
+		return r, "", invalid("It is not a record: %s.", strings.TrimPrefix(err.Error(), "json: "))
 	}
-	if err := r.checkHistory(); err != nil {
+	strict := json.NewDecoder(bytes.NewReader(request.Record))
+	strict.DisallowUnknownFields()
+	if err := strict.Decode(new(Record)); err != nil {
+		dropped = fmt.Sprintf("The %.200s was dropped, and so was any other.", strings.TrimPrefix(err.Error(), "json: "))
+	}
+	return r, dropped, cmp.Or(r.check(), r.checkHistory())
+}
+
+// Import stores a record with its history. It replaces only an older revision that was imported and has not changed since.
+func Import(ctx context.Context, request ImportRequest) (Imported, error) {
+	r, dropped, err := request.read()
+	if err != nil {
 		return Imported{}, err
 	}
 	offered, err := encode(r)
@@ -53,19 +67,23 @@ func Import(ctx context.Context, request ImportRequest) (Imported, error) {
 		if err != nil {
 			return Imported{}, err
 		}
+		answer := Imported{"imported", dropped}
 		if s.exists() {
 			stored, err := encode(s.Record)
 			if bytes.Equal(stored, offered) {
-				return Imported{"unchanged"}, nil
+				return Imported{Outcome: "unchanged"}, nil
 			}
-			return Imported{"kept"}, err
+			if answer.Outcome = "updated"; s.Revision != s.ImportedRevision || r.Revision <= s.Revision {
+				const differs = `A different record has its id here, at revision %d against its %d. To take it, run "nexusd evolution remove %s" first.`
+				return Imported{"kept", fmt.Sprintf(differs, s.Revision, r.Revision, r.ID)}, err
+			}
 		}
 		if !request.DryRun {
 			s.ImportedRevision = r.Revision
 			err = s.save(ctx, r)
 		}
 		if sdk.Code(err) != sdk.Conflict {
-			return Imported{"imported"}, err
+			return answer, err
 		}
 	}
 }

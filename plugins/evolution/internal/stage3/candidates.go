@@ -53,7 +53,10 @@ type proposal struct {
 
 // candidatesOf leaves each candidate unread, so that a bad one fails alone.
 func candidatesOf(reply string) ([]json.RawMessage, error) {
-	// Some models wrap the object in a code fence, whatever they are asked.
+	// Some models think aloud first, or wrap the object in a code fence, whatever they are asked.
+	if _, rest, thought := strings.Cut(reply, "</think>"); thought && !strings.HasPrefix(strings.TrimSpace(reply), "{") {
+		reply = rest
+	}
 	start, end := strings.Index(reply, "{"), strings.LastIndex(reply, "}")
 	var answer struct{ Candidates []json.RawMessage }
 	if start < 0 || end < start || json.Unmarshal([]byte(reply[start:end+1]), &answer) != nil || answer.Candidates == nil {
@@ -74,6 +77,7 @@ func proposalOf(raw json.RawMessage, citable map[string]string) (proposal, error
 		return proposal{}, invalid("It is not a JSON object.")
 	}
 	tooLong := len(c.Statement) > maxText || utf8.RuneCountInString(c.Statement) > lifecycle.MaxStatement
+	said := strings.TrimSpace(c.Statement)
 	cleanEach(&c.Type, &c.Statement, &c.Scope, &c.Project, &c.Device, &c.CanonicalKey, &c.Rationale)
 	switch {
 	case !slices.Contains(candidateTypes, c.Type):
@@ -82,6 +86,8 @@ func proposalOf(raw json.RawMessage, citable map[string]string) (proposal, error
 		return proposal{}, invalid("It has no statement.")
 	case tooLong: // a lesson cut short may say something else
 		return proposal{}, invalid("Its statement has more than %d characters or %d bytes.", lifecycle.MaxStatement, maxText)
+	case c.Statement != said: // so may one with words taken out, and a statement can never be mended
+		return proposal{}, invalid("Its statement seems to hold a secret.")
 	}
 	c.Tags = cleanList(c.Tags, maxTags, maxText)
 	p := proposal{"propose", c.candidate, grounds{Rationale: c.Rationale}}

@@ -13,18 +13,28 @@ const (
 	maxScanned = 8 * maxText
 )
 
+const (
+	secretWord = `(?:(?:api|private|access|secret)[ _-]?key|token|password|passwd|passphrase|secret)`
+	// assigned also takes Markdown's and JSON's marks around the operator.
+	assigned = "[\"'*`\\\\]*" + `\s*[:=：][=>]?\**\s*`
+	anyValue = `(?:"(?:\\.|[^"\\])*"|'[^']*'|\\"[^"]*"|\S+)`
+)
+
 // The order matters: "token: Bearer x" must lose x before it loses "Bearer".
 var secrets = []struct {
 	form        *regexp.Regexp
 	replacement string
 }{
 	{regexp.MustCompile(`(?s)-----BEGIN [A-Z0-9 ]*PRIVATE KEY[A-Z ]*-----.*?(?:-----END [A-Z0-9 ]*-----|$)`), "[REDACTED_PRIVATE_KEY]"},
-	{regexp.MustCompile(`(?i)(\bbearer\s+|authorization["']?\s*[:=]\s*["']?basic\s+)[^\s"']+`), "${1}" + redacted},
-	{regexp.MustCompile(`(?i)(cookie["']?\s*[:=]\s*)[^\r\n]+`), "${1}" + redacted},
-	{regexp.MustCompile(`(?i)((?:(?:api|private|access|secret)[ _-]?key|token|password|passwd|passphrase|secret)["']?\s*[:=：]\s*)(?:"(?:\\.|[^"\\])*"|'[^']*'|\S+)`), "${1}" + redacted},
-	{regexp.MustCompile(`(://[^\s/:@]*:)[^\s/]+@`), "${1}" + redacted + "@"},
+	{regexp.MustCompile(`(?i)(authorization` + assigned + `["']?(?:basic|bearer|token)\s+)[^\s"']+`), "${1}" + redacted},
+	// Prose has "bearer tokens", so here the value must look like one.
+	{regexp.MustCompile(`(?i)(\bbearer\s+)(?:[\w.~+/-]*\d[\w.~+/=-]*|[\w.~+/=-]{16,})`), "${1}" + redacted},
+	{regexp.MustCompile(`(?i)(cookie` + assigned + `)[^\r\n]+`), "${1}" + redacted},
+	{regexp.MustCompile(`(?i)((?:` + secretWord + `(?:s|_\w+)?|_(?:pass|pwd)|密码|口令|密钥|令牌|私钥)` + assigned + `|--[\w-]*` + secretWord + `\s+)` + anyValue), "${1}" + redacted},
+	{regexp.MustCompile(`(\s(?:-u|--user)\s+["']?[^\s:]+:)\S+`), "${1}" + redacted},
+	{regexp.MustCompile(`(://[^\s/:@]*:)\S+@`), "${1}" + redacted + "@"},
 	{regexp.MustCompile(`\beyJ[\w-]+\.[\w-]+\.[\w-]*`), "[REDACTED_JWT]"},
-	{regexp.MustCompile(`\b(?:(?:sk|gh[pousr]|github_pat|glpat|xox[baprs])[-_][\w-]{12,}|AKIA[A-Z0-9]{16}|AGE-SECRET-KEY-\w+)`), "[REDACTED_TOKEN]"},
+	{regexp.MustCompile(`\b(?:(?:sk|gh[pousr]|github_pat|glpat|xox[baprs])[-_][\w-]{12,}|(?:nx[a-z]?_|pair_|hf_|npm_|AIza)[\w.-]{30,}|AKIA[A-Z0-9]{16}|AGE-SECRET-KEY-\w+)`), "[REDACTED_TOKEN]"},
 }
 
 func cut(text string, size int) string { return strings.ToValidUTF8(text[:min(len(text), size)], "") }

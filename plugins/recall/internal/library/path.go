@@ -41,6 +41,11 @@ func IsDocument(name string) bool {
 // IsPrivate reports whether a path is that of one of NexusDock's private notes.
 func IsPrivate(path string) bool { return Within(strings.ToLower(path), privateNotes) }
 
+// NamesPrivateNotes reports whether a folder's name is that of NexusDock's private notes, or of a copy of them.
+func NamesPrivateNotes(name string) bool {
+	return strings.Contains(strings.NewReplacer("_", "-", " ", "-").Replace(strings.ToLower(name)), privateNotes)
+}
+
 func badPath(path, why string) error {
 	return sdk.Errorf("INVALID_PATH", "The path %.200q %s.", path, why)
 }

@@ -58,10 +58,10 @@ func explain(name, otherwise string) string { return cmp.Or(knownCause(name), ot
 
 func isNoDocument(name string) bool { return within(name, recordsDir) || within(name, privateDir) }
 
-// isJSONIn passes over hidden files, such as those that macOS adds to a copy.
+// isJSONIn passes over the files that macOS adds to a copy.
 func isJSONIn(dir, name string) bool {
 	name = strings.ToLower(name)
-	return path.Dir(name) == dir && path.Ext(name) == ".json" && path.Base(name)[0] != '.'
+	return path.Dir(name) == dir && path.Ext(name) == ".json" && !strings.HasPrefix(path.Base(name), "._")
 }
 
 // open refuses a folder that has visible entries, but none of signs.

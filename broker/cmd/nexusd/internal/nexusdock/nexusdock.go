@@ -82,6 +82,9 @@ func (m Import) sendDocuments(ctx context.Context, from *folder, progress func(d
 	for _, kept := range sent.Kept {
 		from.report.Kept = append(from.report.Kept, from.remark(kept.File, kept.Cause))
 	}
+	for _, moved := range sent.Moved {
+		from.report.Adjusted = append(from.report.Adjusted, from.remark(moved.File, moved.Cause))
+	}
 	for _, left := range sent.LeftOut {
 		from.leaveOut(left.File, explain(left.File, left.Cause))
 	}

@@ -29,7 +29,7 @@ func TestRecordsGoVerbatimUntilTheBrokerIsLost(t *testing.T) {
 		t.Fatal(err)
 	}
 	lost := errors.New("lost")
-	replies := []any{"imported", fault.New(fault.InvalidArgument, "Refused."), "kept", lost}
+	replies := []any{`{"outcome":"imported"}`, fault.New(fault.InvalidArgument, "Refused."), `{"outcome":"kept","cause":"A different one."}`, lost}
 	var progress string
 	report, err := Import{
 		RecallDir: dir, DryRun: true,
@@ -43,7 +43,7 @@ func TestRecordsGoVerbatimUntilTheBrokerIsLost(t *testing.T) {
 			if err, failed := reply.(error); failed {
 				return err
 			}
-			return json.Unmarshal(fmt.Appendf(nil, `{"outcome":%q}`, reply), answer)
+			return json.Unmarshal([]byte(reply.(string)), answer)
 		},
 	}.Run(t.Context())
 	if !errors.Is(err, lost) || report.Evolution != (Tally{Imported: 1, Kept: 1}) || report.Incomplete || progress != "1/6 2/6 3/6 4/6 " {

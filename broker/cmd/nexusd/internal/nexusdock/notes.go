@@ -30,7 +30,7 @@ func privateNotes(from *folder, keys []age.Identity) (items []item) {
 		return true
 	})
 	taken := map[string]string{}
-	add := func(name, notePath string, open func(file) (file, error)) {
+	add := func(name, notePath string, backup bool, open func(file) (file, error)) {
 		taken[notePath] = name
 		items = append(items, item{from, name, "/v1/notes/import", &from.report.Notes, func(f file) (map[string]any, error) {
 			f, err := open(f)
@@ -38,7 +38,7 @@ func privateNotes(from *folder, keys []age.Identity) (items []item) {
 				return nil, err
 			}
 			text, err := f.text()
-			return map[string]any{"path": notePath, "content": text, "modified": f.modified}, err
+			return map[string]any{"path": notePath, "content": text, "modified": f.modified, "backup": backup}, err
 		}})
 	}
 	for _, name := range plain {
@@ -46,11 +46,15 @@ func privateNotes(from *folder, keys []age.Identity) (items []item) {
 			from.leaveOut(name, "Its name is another spelling of "+other+".")
 			continue
 		}
-		add(name, notePath(name), func(f file) (file, error) { return f, nil })
+		if info, err := from.Stat(name); err == nil && info.Size() == 0 {
+			from.leaveOut(name, "It is empty. If there is an encrypted copy, that is taken instead.")
+			continue
+		}
+		add(name, notePath(name), false, func(f file) (file, error) { return f, nil })
 	}
 	for _, name := range encrypted {
 		if p := notePath(strings.TrimSuffix(name, path.Ext(name))); taken[p] == "" {
-			add(name, p, func(f file) (file, error) { return decrypt(f, keys) })
+			add(name, p, true, func(f file) (file, error) { return decrypt(f, keys) })
 		}
 	}
 	return items

@@ -1,7 +1,5 @@
 package nexusdock
 
-import "cmp"
-
 // Report is what an import did, or in a dry run would do.
 type Report struct {
 	DryRun    bool  `json:"dry_run"`
@@ -41,7 +39,7 @@ func (r *Report) count(tally *Tally, outcome string, remark Remark) {
 		tally.Unchanged++
 	default:
 		tally.Kept++
-		r.Kept = append(r.Kept, Remark{remark.File, cmp.Or(remark.Cause, "A different one with its id is here.")})
+		r.Kept = append(r.Kept, remark)
 		return
 	}
 	if remark.Cause != "" {
