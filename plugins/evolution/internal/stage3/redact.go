@@ -14,7 +14,7 @@ const (
 )
 
 const (
-	secretWord = `(?:(?:api|private|access|secret)[ _-]?key|token|password|passwd|passphrase|secret)`
+	label = `(?:(?:api|private|access|secret)[ _-]?key|token|password|passwd|passphrase|secret)`
 	// assigned also takes Markdown's and JSON's marks around the operator.
 	assigned = "[\"'*`\\\\]*" + `\s*[:=：][=>]?\**\s*`
 	anyValue = `(?:"(?:\\.|[^"\\])*"|'[^']*'|\\"[^"]*"|\S+)`
@@ -30,7 +30,7 @@ var secrets = []struct {
 	// Prose has "bearer tokens", so here the value must look like one.
 	{regexp.MustCompile(`(?i)(\bbearer\s+)(?:[\w.~+/-]*\d[\w.~+/=-]*|[\w.~+/=-]{16,})`), "${1}" + redacted},
 	{regexp.MustCompile(`(?i)(cookie` + assigned + `)[^\r\n]+`), "${1}" + redacted},
-	{regexp.MustCompile(`(?i)((?:` + secretWord + `(?:s|_\w+)?|_(?:pass|pwd)|密码|口令|密钥|令牌|私钥)` + assigned + `|--[\w-]*` + secretWord + `\s+)` + anyValue), "${1}" + redacted},
+	{regexp.MustCompile(`(?i)((?:` + label + `(?:s|_\w+)?|_(?:pass|pwd)|密码|口令|密钥|令牌|私钥)` + assigned + `|--[\w-]*` + label + `\s+)` + anyValue), "${1}" + redacted},
 	{regexp.MustCompile(`(\s(?:-u|--user)\s+["']?[^\s:]+:)\S+`), "${1}" + redacted},
 	{regexp.MustCompile(`(://[^\s/:@]*:)\S+@`), "${1}" + redacted + "@"},
 	{regexp.MustCompile(`\beyJ[\w-]+\.[\w-]+\.[\w-]*`), "[REDACTED_JWT]"},
