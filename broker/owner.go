@@ -12,6 +12,7 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/api"
 	"github.com/nexusd/nexusd/broker/internal/audit"
 	"github.com/nexusd/nexusd/broker/internal/edge"
 	"github.com/nexusd/nexusd/broker/internal/owner"
@@ -35,7 +36,7 @@ func ResetOwner(ctx context.Context, dataDir string, reset owner.Reset) (link Se
 	case err != nil && reset.Recover:
 		return link, fmt.Errorf("no broker has used %s; name its --data-dir", dataDir)
 	case err == nil && int(lock.Sys().(*syscall.Stat_t).Uid) != os.Geteuid(): // root would leave files that the broker cannot open
-		return link, fmt.Errorf("%s belongs to another user; run this command as the user that runs the broker", dataDir)
+		return link, api.ErrOtherUser(dataDir)
 	}
 	db, err := store.Open(dataDir, zerolog.Nop())
 	if err != nil {

@@ -92,24 +92,12 @@ func evolutionRemoveCommand(client *api.Client) *cobra.Command {
 }
 
 func evolutionTestCommand(client *api.Client) *cobra.Command {
-	return &cobra.Command{
-		Use: "test", Short: "Make one tiny call to Stage 3's model", Args: cmdkit.Args(0, 0),
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			var result evolution.TestResult
-			if err := client.Do(cmd.Context(), http.MethodPost, evolution.TestPath, nil, &result); err != nil {
-				return err
-			}
-			err := cmdkit.Print(cmd, result, func(w io.Writer) {
-				if result.OK {
-					fmt.Fprintf(w, "%s %s answered in %d ms.\n", result.Message, oneLine(result.Model), result.LatencyMS)
-				}
-			})
-			if !result.OK {
-				return errors.New(oneLine(result.Message))
-			}
-			return err
-		},
-	}
+	return endpointTestCommand(client, "Make one tiny call to Stage 3's model", evolution.TestPath, func(r evolution.TestResult) (bool, string) {
+		if !r.OK {
+			return false, oneLine(r.Message)
+		}
+		return true, fmt.Sprintf("%s %s answered in %d ms.", r.Message, oneLine(r.Model), r.LatencyMS)
+	})
 }
 
 func evolutionRunCommand(client *api.Client) *cobra.Command {

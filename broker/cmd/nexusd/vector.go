@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -63,24 +62,12 @@ func printVectorOverview(w io.Writer, overview vector.Overview) {
 }
 
 func vectorTestCommand(client *api.Client) *cobra.Command {
-	return &cobra.Command{
-		Use: "test", Short: "Make one tiny call to the embeddings endpoint", Args: cmdkit.Args(0, 0),
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			var result vector.TestResult
-			if err := client.Do(cmd.Context(), http.MethodPost, vector.TestPath, nil, &result); err != nil {
-				return err
-			}
-			err := cmdkit.Print(cmd, result, func(w io.Writer) {
-				if result.OK {
-					fmt.Fprintf(w, "%s %s gave %d dimensions in %d ms.\n", result.Message, oneLine(result.Model), result.Dimension, result.LatencyMS)
-				}
-			})
-			if !result.OK {
-				return errors.New(result.Message)
-			}
-			return err
-		},
-	}
+	return endpointTestCommand(client, "Make one tiny call to the embeddings endpoint", vector.TestPath, func(r vector.TestResult) (bool, string) {
+		if !r.OK {
+			return false, r.Message
+		}
+		return true, fmt.Sprintf("%s %s gave %d dimensions in %d ms.", r.Message, oneLine(r.Model), r.Dimension, r.LatencyMS)
+	})
 }
 
 func vectorRebuildCommand(client *api.Client) *cobra.Command {

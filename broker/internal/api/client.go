@@ -19,6 +19,11 @@ import (
 // ErrNoBroker is a data directory on which none runs.
 var ErrNoBroker = errors.New("no broker is running")
 
+// ErrOtherUser refuses a command on another user's data directory.
+func ErrOtherUser(dataDir string) error {
+	return fmt.Errorf("%s belongs to another user; run this command as the user that runs the broker", dataDir)
+}
+
 // Client manages the broker that runs on a data directory.
 type Client struct{ DataDir string }
 
@@ -60,7 +65,7 @@ func (c Client) dial(ctx context.Context, _, _ string) (net.Conn, error) {
 	conn, err := edge.DialLocal(ctx, c.DataDir)
 	switch {
 	case errors.Is(err, fs.ErrPermission):
-		return nil, fmt.Errorf("%s belongs to another user; run this command as the user that runs the broker", c.DataDir)
+		return nil, ErrOtherUser(c.DataDir)
 	case err != nil:
 		return nil, fmt.Errorf(`%w on %s; start one with "nexusd serve", or name its --data-dir`, ErrNoBroker, c.DataDir)
 	}
