@@ -52,6 +52,9 @@ type Log struct {
 	lastKey int64
 	bytes   int64
 	closed  bool
+	// observers have seen the first observed of the queued records, which a failed write put back.
+	observers []func(*Record)
+	observed  int
 }
 
 // A batch's key holds its time and size, so retention reads no value.
@@ -81,6 +84,14 @@ func Open(s store.Store, retention Retention, log zerolog.Logger) (*Log, error) 
 	defer l.mu.Unlock()
 	l.timer = time.AfterFunc(flushAfter, l.flush)
 	return l, nil
+}
+
+// Observe has each record shown to observer once, when it is due to be written, which keeps
+// counting off the path of a call. observer must be quick, and must not keep the record.
+func (l *Log) Observe(observer func(*Record)) {
+	l.writing.Lock()
+	defer l.writing.Unlock()
+	l.observers = append(l.observers, observer)
 }
 
 // Add queues a record, which reaches the disk within a quarter of a second.
@@ -127,6 +138,12 @@ func (l *Log) flushWith(records ...Record) error {
 	if l.closed {
 		return errors.New("the audit log is closed")
 	}
+	for _, observer := range l.observers {
+		for i := l.observed; i < len(batch); i++ {
+			observer(&batch[i])
+		}
+	}
+	l.observed = 0
 	unwritten := l.write(batch)
 	if err := errors.Join(unwritten, l.prune()); err != nil {
 		l.log.Error().Err(err).Int("records", len(batch)).Msg("cannot write the audit log")
@@ -142,7 +159,8 @@ func (l *Log) flushWith(records ...Record) error {
 func (l *Log) requeue(batch []Record) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.queued = slices.Concat(batch[max(len(batch)-maxQueued/2, 0):], l.queued)
+	l.observed = min(len(batch), maxQueued/2)
+	l.queued = slices.Concat(batch[len(batch)-l.observed:], l.queued)
 	l.timer.Reset(retryAfter)
 }
 
