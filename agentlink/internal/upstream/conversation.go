@@ -15,7 +15,9 @@ import (
 
 const (
 	maxQuestions = 16
-	// refusalGrace is how long a call has to end by itself after its questions were refused.
+	// gathering is how long a question waits for others that the server asks with it.
+	gathering = 100 * time.Millisecond
+	// refusalGrace is how long a call has to end by itself after a question was refused.
 	refusalGrace = time.Second
 )
 
@@ -38,6 +40,7 @@ type conversation struct {
 	notify    wire.Notify // that of the round that is running, or nil
 	questions []question
 	asked     int
+	heldUntil time.Time // no question is handed out before
 	outdate   func() // marks the questions that were last handed out
 	outcome   *outcome
 	ended     bool
@@ -101,12 +104,29 @@ func (c *conversation) finished() bool {
 func (c *conversation) ask(q question) (taken bool) {
 	c.change(func() {
 		if taken = !c.ended && len(c.questions) < maxQuestions; taken {
+			if len(c.questions) == 0 {
+				c.hold(gathering)
+			}
 			c.asked++
 			q.key = "question_" + strconv.Itoa(c.asked)
 			c.questions = append(c.questions, q)
 		}
 	})
 	return taken
+}
+
+// hold needs c.mu.
+func (c *conversation) hold(period time.Duration) {
+	if until := time.Now().Add(period); until.After(c.heldUntil) {
+		c.heldUntil = until
+	}
+}
+
+// refused keeps the call's other questions back: most servers now give up, and the client would answer in vain.
+func (c *conversation) refused() {
+	if c != nil {
+		c.change(func() { c.hold(refusalGrace) })
+	}
 }
 
 // withdraw drops the question that the server has cancelled.
@@ -135,7 +155,10 @@ func (c *conversation) await(ctx context.Context) (mcp.Raw, error) {
 	for {
 		c.mu.Lock()
 		questions, got, outdated := slices.Clone(c.questions), c.outcome, make(chan struct{})
-		if len(questions) > 0 {
+		var due <-chan time.Time
+		if held := time.Until(c.heldUntil); len(questions) > 0 && held > 0 {
+			questions, due = nil, time.After(held)
+		} else if len(questions) > 0 {
 			c.notify, c.outdate = nil, sync.OnceFunc(func() { close(outdated) })
 		}
 		c.mu.Unlock()
@@ -148,6 +171,7 @@ func (c *conversation) await(ctx context.Context) (mcp.Raw, error) {
 		}
 		select {
 		case <-c.wake:
+		case <-due:
 		case <-ctx.Done():
 			c.end()
 			return nil, context.Cause(ctx)

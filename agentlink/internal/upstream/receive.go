@@ -46,12 +46,18 @@ func (s *session) receive(message mcp.Message, during mcp.Raw) {
 	}
 }
 
-func (s *session) passOn(message mcp.Message, during mcp.Raw) *mcp.Error {
+func (s *session) passOn(message mcp.Message, during mcp.Raw) (refusal *mcp.Error) {
 	q := question{Message: message}
 	if during == nil {
 		q.lastCause = s.lastID.Load()
 	}
-	switch c, busy := s.causeOf(during, true); {
+	c, busy := s.causeOf(during, true)
+	defer func() {
+		if refusal != nil && c != nil {
+			c.conversation.refused()
+		}
+	}()
+	switch {
 	// All clients share this session, and some servers take roots as the folders that they may reach.
 	case q.Method == "roots/list":
 		return mcp.Errorf(mcp.CodeInvalidRequest, "This client has no roots.")

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/http"
+	"net/http/httptest"
 	"regexp"
 	"strings"
 	"testing"
@@ -12,6 +13,7 @@ import (
 
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 
+	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/api"
 )
@@ -181,4 +183,29 @@ func TestAQuestionIsAnsweredOnlyByItsSessionAndEndsWithItsCall(t *testing.T) {
 	w.post(answer(id, "Eve"), other...)
 	w.post(answer(id, "Ada"), session...)
 	call.await(t, "Hello, Ada")
+}
+
+//nolint:staticcheck // sampling is deprecated, and still valid MCP
+func TestAClientIsSparedAQuestionWhoseTwinItCannotAnswer(t *testing.T) {
+	t.Parallel()
+	server := sdk.NewServer(&sdk.Implementation{Name: "twins", Version: "1"}, nil)
+	server.AddTool(&sdk.Tool{Name: "both", InputSchema: json.RawMessage(`{"type":"object"}`)}, func(ctx context.Context, r *sdk.CallToolRequest) (*sdk.CallToolResult, error) {
+		_, refusal := r.Session.CreateMessage(ctx, &sdk.CreateMessageParams{Messages: []*sdk.SamplingMessage{{Role: "user", Content: &sdk.TextContent{Text: "?"}}}, MaxTokens: 1})
+		// A twin that was on its way when the refusal came.
+		brief, withdraw := context.WithTimeout(ctx, 20*time.Millisecond)
+		defer withdraw()
+		_, _ = r.Session.Elicit(brief, nameQuestion)
+		return sdkResult(fmt.Sprint("gave up: ", refusal)), nil
+	})
+	listener := httptest.NewServer(sdk.NewStreamableHTTPHandler(func(*http.Request) *sdk.Server { return server }, nil))
+	t.Cleanup(func() {
+		for session := range server.Sessions() {
+			_ = session.Close()
+		}
+		listener.Close()
+	})
+	w := newWorld(t)
+	w.newNode("n", attaching(mcpconfig.Server{Name: "s", URL: listener.URL}))
+	w.awaitNames("agentdock_context both")
+	contains(t, w.round("both", `{"node_id":"n"}`, "").body, "gave up", "does not support sampling/createMessage")
 }

@@ -5,6 +5,9 @@
     A legacy server learns capabilities once, for a session that all clients share, so it cannot
     refuse one call for a capability that its client lacks.
   server-stateless:sep-2575-missing-capability-http-400: *capabilities
+  input-required-result-capability-check:sep-2322-respect-client-capabilities: >-
+    Told once that both exist, the legacy server asks for sampling and elicitation together. It gives up
+    when the one that this client lacks is refused, so there is no question left to hand over.
   input-required-result-basic-elicitation:sep-2322-elicitation-incomplete: >-
     The scenario wants the key "user_name", and a legacy server's question has no key.
   # These are our policy.
