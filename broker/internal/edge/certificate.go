@@ -1,0 +1,39 @@
+package edge
+
+import "crypto/x509"
+
+// CertificateSource says how a broker gets its certificate.
+type CertificateSource string
+
+// The sources.
+const (
+	// NoTLS is a broker that serves plain HTTP, on loopback or behind a proxy.
+	NoTLS     CertificateSource = "none"
+	FromACME  CertificateSource = "acme"
+	FromFiles CertificateSource = "files"
+	FromOwnCA CertificateSource = "self-signed"
+)
+
+// Certificate returns the one that is being served. It is nil without TLS, and until ACME has brought one.
+func (e *Edge) Certificate() (leaf *x509.Certificate, source CertificateSource) {
+	switch s := e.settings; {
+	case !s.secure():
+		return nil, NoTLS
+	case s.Domain != "":
+		// The cache is read directly, because certmagic's GetCertificate needs a real handshake.
+		for _, cached := range e.acme.cache.AllMatchingCertificates(s.Domain) {
+			if leaf == nil || cached.Leaf.NotAfter.After(leaf.NotAfter) {
+				leaf = cached.Leaf
+			}
+		}
+		return leaf, FromACME
+	case s.SelfSigned:
+		source = FromOwnCA
+	default:
+		source = FromFiles
+	}
+	if served, err := e.TLS.GetCertificate(nil); err == nil {
+		leaf = served.Leaf
+	}
+	return leaf, source
+}

@@ -1,0 +1,32 @@
+package edge
+
+import (
+	"path/filepath"
+	"testing"
+
+	"github.com/rs/zerolog"
+)
+
+func TestTheServedCertificateAndItsSourceAreTold(t *testing.T) {
+	dir := t.TempDir()
+	// The self-signed broker leaves the files that the next one serves.
+	for _, c := range []struct {
+		config       Config
+		source       CertificateSource
+		served, isCA bool
+	}{
+		{Config{}, NoTLS, false, false},
+		{Config{SelfSigned: true}, FromOwnCA, true, false},
+		{Config{TLSCert: filepath.Join(dir, "tls", "ca.pem"), TLSKey: filepath.Join(dir, "tls", "ca.key")}, FromFiles, true, true},
+	} {
+		c.config.Listen = "127.0.0.1:0"
+		e, err := Open(c.config, dir, zerolog.Nop())
+		if err != nil {
+			t.Fatal(err)
+		}
+		if leaf, source := e.Certificate(); source != c.source || (leaf != nil) != c.served || c.served && leaf.IsCA != c.isCA {
+			t.Errorf("%+v: got %v from %s", c.config, leaf, source)
+		}
+		e.Close()
+	}
+}
