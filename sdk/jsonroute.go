@@ -40,14 +40,15 @@ var statuses = map[string]int{
 	Failed: http.StatusInternalServerError, protocol.Internal: http.StatusInternalServerError,
 }
 
-// WriteError answers in the form of the broker's own failures. A code of the
-// plugin's own gets the status 400.
+// Status returns the HTTP status that stands for err. A code of the plugin's own gets 400.
+func Status(err error) int { return cmp.Or(statuses[Code(err)], http.StatusBadRequest) }
+
+// WriteError answers in the form of the broker's own failures.
 func WriteError(w http.ResponseWriter, err error) { writeError(w, err, nil) }
 
 func writeError(w http.ResponseWriter, err error, own map[string]int) {
 	failure := coded(err)
-	status := cmp.Or(own[failure.Code], statuses[failure.Code], http.StatusBadRequest)
-	writeJSON(w, status, map[string]any{"ok": false, "error": map[string]string{"code": failure.Code, "message": failure.Message}})
+	writeJSON(w, cmp.Or(own[failure.Code], Status(err)), map[string]any{"ok": false, "error": map[string]string{"code": failure.Code, "message": failure.Message}})
 }
 
 func writeJSON(w http.ResponseWriter, status int, value any) {

@@ -134,12 +134,13 @@ func (p *Plugin) AddEndpoint(path string, audience Audience, more ...Audience) {
 type Page struct {
 	Path  string
 	Title string
-	// SectionOf names the page that this is a part of, if any.
+	// SectionOf is the title of the page that this is a tab of, if any; that page need not
+	// exist. A title that starts with "Settings: " is listed under the console's settings.
 	SectionOf string
 }
 
-// AddPage serves a page, and the paths below it, to the owner. The handler
-// answers with an HTML fragment.
+// AddPage serves a page, and the paths below it, to the owner's browser. The handler
+// answers with an HTML fragment or a redirect; the package page helps with both.
 func (p *Plugin) AddPage(page Page, handler http.Handler) {
 	p.Handle(page.Path, handler, Owner)
 	p.Handle(page.Path+"/", handler, Owner)

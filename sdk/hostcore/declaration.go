@@ -27,6 +27,7 @@ const (
 var (
 	nameForm = regexp.MustCompile(`^[a-z][a-z0-9-]{0,31}$`)
 	toolForm = regexp.MustCompile(`^[A-Za-z0-9_.-]{1,64}$`)
+	pageForm = regexp.MustCompile(`^(/[A-Za-z0-9_-]+)+$`)
 	// Below these, it is the second segment of a path that has an owner.
 	sharedRoots = []string{"v1", "api", "internal", "plugins"}
 )
@@ -152,6 +153,12 @@ func (d *Declaration) checkDoors() (err error) {
 	for _, endpoint := range d.GetEndpoints() {
 		err = errors.Join(err, d.addDoor(endpoint.GetPath(), &Door{Callers: endpoint.GetCallers(), Endpoint: endpoint.GetPath()}))
 	}
+	for _, page := range d.GetPages() {
+		isItsRoute := func(route *pb.Route) bool { return route.GetPattern() == page.GetPath() }
+		if page.GetTitle() == "" || !pageForm.MatchString(page.GetPath()) || !slices.ContainsFunc(d.GetRoutes(), isItsRoute) {
+			err = errors.Join(err, fmt.Errorf("the page %.100q needs a title, and a plain path that is one of its routes", page.GetPath()))
+		}
+	}
 	return err
 }
 
@@ -206,6 +213,17 @@ func (d *Declaration) Door(r *http.Request) (*Door, http.Handler) {
 	handler, _ := d.routes.Handler(r)
 	door, _ := handler.(*Door)
 	return door, handler
+}
+
+// PageOf returns the page that r asks for, or nil.
+func (d *Declaration) PageOf(r *http.Request) *pb.Page {
+	door, _ := d.Door(r)
+	for _, page := range d.GetPages() {
+		if door != nil && strings.TrimSuffix(door.Pattern, "/") == page.GetPath() {
+			return page
+		}
+	}
+	return nil
 }
 
 // Allows reports whether caller sees a tool, as far as the plugin's word decides.

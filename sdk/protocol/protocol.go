@@ -22,6 +22,8 @@ const (
 	HostSocketVariable = "NEXUS_HOST_SOCKET"
 	// BodyPart is the most that one message carries of an HTTP body.
 	BodyPart = 32 << 10
+	// NoticeHeader, on a page's redirect, holds URL-escaped words that the next page shows once.
+	NoticeHeader = "Nexus-Notice"
 )
 
 // Handshake returns go-plugin's handshake. The cookie is no secret.

@@ -1,0 +1,157 @@
+package page
+
+import (
+	"bytes"
+	"cmp"
+	"html/template"
+	"net/url"
+	"strings"
+
+	"github.com/yuin/goldmark"
+	"github.com/yuin/goldmark/ast"
+	"github.com/yuin/goldmark/extension"
+	extended "github.com/yuin/goldmark/extension/ast"
+	"github.com/yuin/goldmark/parser"
+	"github.com/yuin/goldmark/renderer/html"
+	"github.com/yuin/goldmark/text"
+	"github.com/yuin/goldmark/util"
+)
+
+// Markdown renders text that anyone may have written. HTML in it stays text, and an image becomes a link.
+type Markdown struct {
+	// Resolve turns the target of a relative link into a URL. Without it, or if it returns "", the link is text.
+	Resolve func(target string) string
+	// KeepLines makes each line break one on the page, as in a chat.
+	KeepLines bool
+}
+
+// Render returns an element of the class "prose".
+func (m Markdown) Render(source string) template.HTML {
+	var rendered bytes.Buffer
+	if tangled(source) || m.converter().Convert([]byte(source), &rendered) != nil {
+		return trusted(`<div class="prose"><pre><code>%s</code></pre></div>`, source)
+	}
+	return template.HTML(`<div class="prose">` + rendered.String() + `</div>`) //nolint:gosec // the converter knows no HTML
+}
+
+// converter has goldmark's parsers but for the two that read HTML.
+func (m Markdown) converter() goldmark.Markdown {
+	converter := goldmark.New(goldmark.WithParser(parser.NewParser(
+		parser.WithBlockParsers(
+			util.Prioritized(parser.NewSetextHeadingParser(), 100), util.Prioritized(parser.NewThematicBreakParser(), 200),
+			util.Prioritized(parser.NewListParser(), 300), util.Prioritized(parser.NewListItemParser(), 400),
+			util.Prioritized(parser.NewCodeBlockParser(), 500), util.Prioritized(parser.NewATXHeadingParser(), 600),
+			util.Prioritized(parser.NewFencedCodeBlockParser(), 700), util.Prioritized(parser.NewBlockquoteParser(), 800),
+			util.Prioritized(parser.NewParagraphParser(), 1000)),
+		parser.WithInlineParsers(
+			util.Prioritized(parser.NewCodeSpanParser(), 100), util.Prioritized(parser.NewLinkParser(), 200),
+			util.Prioritized(parser.NewAutoLinkParser(), 300), util.Prioritized(parser.NewEmphasisParser(), 500)),
+		parser.WithParagraphTransformers(parser.DefaultParagraphTransformers()...),
+		parser.WithASTTransformers(util.Prioritized(taming(m), 1000)),
+	)), goldmark.WithExtensions(
+		// The default is a style attribute, which the console's policy forbids.
+		extension.NewTable(extension.WithTableCellAlignMethod(extension.TableCellAlignAttribute)),
+		extension.Strikethrough, extension.Linkify, extension.TaskList,
+	))
+	if m.KeepLines {
+		converter.Renderer().AddOptions(html.WithHardWraps())
+	}
+	return converter
+}
+
+const typicalTarget = 100 // bytes
+
+// taming fits a document into a page of the console.
+type taming Markdown
+
+func (t taming) Transform(document *ast.Document, reader text.Reader, _ parser.Context) {
+	var nodes []ast.Node // gathered first, since some are replaced
+	_ = ast.Walk(document, func(node ast.Node, entering bool) (ast.WalkStatus, error) {
+		if !entering {
+			nodes = append(nodes, node)
+		}
+		return ast.WalkContinue, nil
+	})
+	room := 2 * len(reader.Source()) // for targets: references can repeat a long one without end
+	affordable := func(destination []byte) []byte {
+		if room -= max(len(destination)-typicalTarget, 0); room < 0 {
+			return nil
+		}
+		return destination
+	}
+	for _, node := range nodes {
+		switch node := node.(type) {
+		case *ast.Heading: // the page has the first two levels
+			node.Level = min(node.Level+2, 6)
+		case *extended.TaskCheckBox:
+			replace(node, ast.NewString([]byte(map[bool]string{false: "☐ ", true: "☑ "}[node.IsChecked])))
+		case *ast.Link:
+			t.relink(node, affordable(node.Destination), "")
+		case *ast.Image:
+			t.relink(node, affordable(node.Destination), "Image: ")
+		case *ast.AutoLink:
+			if node.AutoLinkType == ast.AutoLinkURL && t.target(string(node.URL(reader.Source()))) == "" {
+				replace(node, ast.NewString(node.Label(reader.Source())))
+			}
+		}
+	}
+}
+
+func replace(old, with ast.Node) { old.Parent().ReplaceChild(old.Parent(), old, with) }
+
+// relink leaves a link if its target is a safe one, and otherwise its words.
+func (t taming) relink(old ast.Node, destination []byte, prefix string) {
+	link := ast.NewLink()
+	link.Destination = []byte(t.target(string(util.ResolveEntityNames(util.ResolveNumericReferences(util.UnescapePunctuations(destination))))))
+	if !old.HasChildren() {
+		prefix += cmp.Or(string(destination), "link")
+	}
+	link.AppendChild(link, ast.NewString([]byte(prefix)))
+	for old.HasChildren() {
+		link.AppendChild(link, old.FirstChild())
+	}
+	parent := old.Parent()
+	if replace(old, link); len(link.Destination) > 0 && parent.Kind() != ast.KindLink {
+		return
+	}
+	for link.HasChildren() {
+		parent.InsertBefore(parent, link, link.FirstChild())
+	}
+	parent.RemoveChild(parent, link)
+}
+
+func (t taming) target(written string) string {
+	switch address, err := url.Parse(written); {
+	case err != nil || written == "":
+		return ""
+	case address.Scheme == "https" || address.Scheme == "http" || address.Scheme == "mailto":
+		return written
+	case address.Scheme != "" || address.Host != "" || t.Resolve == nil:
+		return ""
+	}
+	return t.Resolve(written)
+}
+
+// tangled reports text on which goldmark's time would grow with the square of the size: very deep
+// nesting, or paragraphs and tables with thousands of marks.
+func tangled(source string) bool {
+	const deepest, mostWork, cellWork = 100, 200_000_000, 500
+	var work, marks, bytes, columns int64
+	for line := range strings.Lines(source) {
+		if strings.Trim(line, " \t\r\n") == "" {
+			work, marks, bytes, columns = work+marks*bytes, 0, 0, 0
+			continue
+		}
+		columns = max(columns, int64(strings.Count(line, "|"))) // a short row is filled up
+		work += columns * cellWork
+		indent := line[:len(line)-len(strings.TrimLeft(line, " \t>-+*.)0123456789"))]
+		if strings.Count(indent, ">")+strings.Count(indent, " ")/2+strings.Count(indent, "\t") > deepest {
+			return true
+		}
+		bytes += int64(len(line))
+		for _, mark := range "[]*_`<~" {
+			marks += int64(strings.Count(line, string(mark)))
+		}
+	}
+	return work+marks*bytes > mostWork
+}

@@ -1,0 +1,68 @@
+// Package page helps to write the handlers of Plugin.AddPage. A handler answers with a
+// fragment of HTML, and the console puts its frame, stylesheet and script around it.
+// docs/pages.md lists the classes and attributes that those offer.
+package page
+
+import (
+	"bytes"
+	"html/template"
+	"io/fs"
+	"net/http"
+	"net/url"
+	"strings"
+
+	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/protocol"
+)
+
+// Handler serves a page. The console shows its error in the page's place.
+type Handler func(http.ResponseWriter, *http.Request) error
+
+func (h Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	if err := h(w, r); err != nil {
+		sdk.WriteError(w, err)
+	}
+}
+
+// Templates are a plugin's fragments, by their files' names.
+type Templates struct{ set *template.Template }
+
+// Parse reads the templates that match pattern, which may use Funcs and own. A mistake in one panics.
+func Parse(files fs.FS, pattern string, own template.FuncMap) Templates {
+	return Templates{template.Must(template.New("").Funcs(Funcs()).Funcs(own).ParseFS(files, pattern))}
+}
+
+// Show answers with a template.
+func (t Templates) Show(w http.ResponseWriter, name string, data any) error {
+	return t.ShowProblem(w, name, data, nil)
+}
+
+// ShowProblem is Show with what went wrong above it, so that a refused form keeps what was typed.
+func (t Templates) ShowProblem(w http.ResponseWriter, name string, data any, problem error) error {
+	var html bytes.Buffer
+	status := http.StatusOK
+	if problem != nil {
+		status = sdk.Status(problem)
+		html.WriteString(`<p class="problem" role="alert">` + template.HTMLEscapeString(sdk.Message(problem)) + "</p>\n")
+	}
+	if err := t.set.ExecuteTemplate(&html, name, data); err != nil {
+		return err
+	}
+	w.Header().Set("Content-Type", "text/html; charset=utf-8")
+	w.WriteHeader(status)
+	_, _ = w.Write(html.Bytes()) // the browser has left
+	return nil
+}
+
+// Done answers a form by sending the browser to a page, which shows notice once, unless that is empty.
+func Done(w http.ResponseWriter, to, notice string) error {
+	w.Header().Set(protocol.NoticeHeader, url.QueryEscape(notice))
+	w.Header().Set("Location", to)
+	w.WriteHeader(http.StatusSeeOther)
+	return nil
+}
+
+// Text returns a form's field as it was typed: a browser sends each line break as CRLF.
+func Text(r *http.Request, name string) string {
+	return strings.ReplaceAll(r.PostFormValue(name), "\r\n", "\n")
+}

@@ -1,0 +1,107 @@
+package page_test
+
+import (
+	"errors"
+	"html/template"
+	"io"
+	"math/rand/v2"
+	"net/http"
+	"net/http/httptest"
+	"slices"
+	"strings"
+	"testing"
+	"testing/fstest"
+
+	"golang.org/x/net/html"
+
+	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/page"
+)
+
+func TestMarkdownKeepsWordsAndLoadsNothing(t *testing.T) {
+	markdown := page.Markdown{Resolve: func(target string) string { return page.Link("/docs", "path", target) }}
+	for source, want := range map[string]string{
+		"# Title":                           "<h3>Title</h3>",
+		"<script>a()</script>":              "<p>&lt;script&gt;a()&lt;/script&gt;</p>",
+		"![cat](https://a.example/c.png)":   `<p><a href="https://a.example/c.png">Image: cat</a></p>`,
+		"[![b](https://a.example/b)](x.md)": `<p><a href="/docs?path=x.md">Image: b</a></p>`,
+		"[a *b*](javascript:a())":           "<p>a <em>b</em></p>",
+		"[a](java&#115;cript:a())":          "<p>a</p>",
+		"<javascript:a()>":                  "<p>javascript:a()</p>",
+		"[a](//a.example)":                  "<p>a</p>",
+		"see https://a.example/?a=1&b=2":    `<p>see <a href="https://a.example/?a=1&amp;b=2">https://a.example/?a=1&amp;b=2</a></p>`,
+		"- [x] done":                        "<ul>\n<li>☑ done</li>\n</ul>",
+		strings.Repeat(">", 500):            "<pre><code>" + strings.Repeat("&gt;", 500) + "</code></pre>",
+	} {
+		got := strings.TrimSuffix(strings.TrimPrefix(string(markdown.Render(source)), `<div class="prose">`), "</div>")
+		if strings.TrimSpace(got) != want {
+			t.Errorf("%.40q became %.200q, want %.200q", source, got, want)
+		}
+	}
+}
+
+func TestAnyMarkdownYieldsOnlyHarmlessElements(t *testing.T) {
+	pieces := strings.Split("[|]|(|)|![|<|>|\n|\n\n|`|```|*|\"|'|\\|&#x6a;|javascript:x|data:text/html,x|https://a.example|<img src=x onerror=y>|<form>|- [ ] |: | ", "|")
+	pieces = append(pieces, "|", "|a|b|\n|:-|-:|\n")
+	elements := strings.Fields("div p a em strong del code pre ul ol li blockquote hr br h3 h4 h5 h6 table thead tbody tr th td")
+	random := rand.New(rand.NewPCG(9, 9))
+	for range 3000 {
+		var source strings.Builder
+		for range random.IntN(16) {
+			source.WriteString(pieces[random.IntN(len(pieces))])
+		}
+		for tokens := html.NewTokenizer(strings.NewReader(string(page.Markdown{}.Render(source.String())))); tokens.Next() != html.ErrorToken; {
+			token := tokens.Token()
+			harmful := slices.ContainsFunc(token.Attr, func(a html.Attribute) bool {
+				return a.Key != "class" && a.Key != "align" && (a.Key != "href" || !strings.HasPrefix(a.Val, "https:"))
+			})
+			if token.Type != html.TextToken && (harmful || !slices.Contains(elements, token.Data)) {
+				t.Fatalf("%q yields %s", source.String(), token)
+			}
+		}
+	}
+}
+
+func TestAPageShowsItsProblemAndItsPartOfAList(t *testing.T) {
+	templates := page.Parse(fstest.MapFS{"list.html": {Data: []byte(`{{count .Total "item"}} {{.Start}}:{{.End}} {{.Links}}`)}}, "*.html", template.FuncMap{})
+	server := httptest.NewServer(page.Handler(func(w http.ResponseWriter, r *http.Request) error {
+		if r.URL.Path == "/fail" {
+			return errors.New("it broke")
+		}
+		return templates.ShowProblem(w, "list.html", page.Paginate(r, 1250, 50), sdk.Errorf(sdk.Conflict, "<taken>"))
+	}))
+	defer server.Close()
+	for target, wants := range map[string][]string{
+		"/?page=2&q=%22": {"409", "&lt;taken&gt;", "1,250 items 50:100", "51–100 of 1,250", `href="?page=1&amp;q=%22"`, `href="?page=3&amp;q=%22"`},
+		"/?page=99":      {"1200:1250"}, "/?page=-1": {" 0:50"}, "/fail": {"500", "it broke"},
+	} {
+		resp, err := server.Client().Get(server.URL + target)
+		if err != nil {
+			t.Fatal(err)
+		}
+		body, _ := io.ReadAll(resp.Body)
+		_ = resp.Body.Close()
+		for _, want := range wants {
+			if !strings.Contains(resp.Status+string(body), want) {
+				t.Errorf("%s lacks %q: %s", target, want, body)
+			}
+		}
+	}
+}
+
+func BenchmarkMarkdownAtItsWorst(b *testing.B) {
+	for name, piece := range map[string]string{
+		"prose": "Some *plain* words, and [a link](https://a.example).\n\n", "brackets": "[a](", "emphasis": "*a_ ", "code": "`a``", "cells": "a|b\n-|-\n",
+		"references": "[a]: b\n", "lines": "a\n", "words": "a@b.www ", "entities": "&a",
+	} {
+		for size, source := range map[string]string{
+			"one": strings.Repeat(piece, 1<<20/len(piece)), "many": strings.Repeat(strings.Repeat(piece, 380/len(piece))+"\n\n", 2700), "small": strings.Repeat(piece, 19000/len(piece)),
+		} {
+			b.Run(name+"/"+size, func(b *testing.B) {
+				for b.Loop() {
+					page.Markdown{}.Render(source)
+				}
+			})
+		}
+	}
+}
