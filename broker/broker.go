@@ -28,6 +28,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/pluginhost"
 	"github.com/nexusd/nexusd/broker/internal/store"
 	"github.com/nexusd/nexusd/broker/internal/tools"
+	"github.com/nexusd/nexusd/broker/internal/trend"
 	"github.com/nexusd/nexusd/broker/internal/web"
 )
 
@@ -162,11 +163,13 @@ func (b *Broker) wireOwner() (err error) {
 		Store: b.store, Access: b.access, Fleet: nodes, Audit: b.audit, PublicURL: b.URL(), Documents: c.ClientDocuments,
 		Lives: access.Lives{Access: c.Timing.AccessTokenTTL, Grace: c.Timing.RefreshGrace},
 	})
-	b.console = console.New(console.Options{Owner: b.owner, OAuth: b.oauth, Fleet: nodes, Plugins: b.plugins})
 	b.api = &api.API{
 		Plugins: b.plugins, Fleet: nodes, Access: b.access, Tools: b.tools, Owner: b.owner, Approvals: b.approvals, Audit: b.audit, Log: c.Log,
 		Limits: b.bodyLimits(), PublicURL: b.URL(), CAPin: b.edge.CAPin, BrokerID: b.id(),
 	}
+	calls := trend.New()
+	b.audit.Observe(calls.Count)
+	b.console = console.New(console.Options{API: b.api, OAuth: b.oauth, Edge: b.edge, Trend: calls, Version: c.Version})
 	return err
 }
 

@@ -30,6 +30,9 @@ func (b *Broker) offerSetUp(ctx context.Context) {
 	}
 }
 
+// SignInLink returns a link that signs a browser in, once, while this broker runs. It is for a demonstration.
+func (b *Broker) SignInLink() string { return b.owner.Invite() }
+
 // ResetOwner sets up or recovers the owner's account of a broker that is stopped.
 func ResetOwner(ctx context.Context, dataDir string, reset owner.Reset) (link SetUpLink, err error) {
 	switch lock, err := os.Stat(filepath.Join(dataDir, store.LockFile)); {

@@ -2,7 +2,6 @@ package broker
 
 import (
 	"errors"
-	"fmt"
 	"net/http"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
@@ -57,9 +56,6 @@ func (b *Broker) ownRoutes() *web.Mux {
 	mux.Handle("GET /health", serveHealth)
 	mux.Handle("GET /healthz", serveHealth)
 	mux.Handle("GET /readyz", b.serveReadiness)
-	mux.Handle("GET /{$}", func(w http.ResponseWriter, _ *http.Request) {
-		fmt.Fprintf(w, "This is a Nexusd broker. Its MCP endpoint is %[1]s/mcp\nIts owner signs in at %[1]s/console\n", b.URL())
-	})
 	mux.Handle("/", func(w http.ResponseWriter, r *http.Request) {
 		web.Error(w, r, fault.New(fault.NotFound, "There is nothing here. The MCP endpoint is %s/mcp.", b.URL()))
 	})
@@ -68,14 +64,14 @@ func (b *Broker) ownRoutes() *web.Mux {
 
 // publicRoutes adds those of plugins, each of which names its own credential.
 func (b *Broker) publicRoutes() http.Handler {
-	return b.edge.Guard(oauth.AllowsAnyOrigin, b.plugins.Routes(b.authenticateOwner, b.ownRoutes()))
+	return b.edge.Guard(oauth.AllowsAnyOrigin, b.plugins.Routes(b.authenticateOwner, b.console.ServePluginPage, b.ownRoutes()))
 }
 
 // localRoutes are for whoever can open the socket in the data directory.
 func (b *Broker) localRoutes() http.Handler {
 	mux, local := &web.Mux{}, func(*http.Request) (*access.Principal, error) { return b.access.Local(), nil }
 	b.api.Register(mux, local)
-	return b.plugins.Routes(local, mux)
+	return b.plugins.Routes(local, nil, mux)
 }
 
 func (b *Broker) authenticateOwner(r *http.Request) (*access.Principal, error) {

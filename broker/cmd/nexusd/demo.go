@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
@@ -19,6 +20,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/api"
 	"github.com/nexusd/nexusd/broker/internal/edge"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
+	"github.com/nexusd/nexusd/broker/internal/owner"
 )
 
 const demoNode = "demo"
@@ -47,7 +49,7 @@ func demoCommand() *cobra.Command {
 			running.Go(func() error { return b.Run(brokerCtx) })
 			running.Go(func() error {
 				defer stopBroker()
-				return runDemoNode(ctx, cmd, config, dir)
+				return runDemoNode(ctx, cmd, config, dir, b.SignInLink())
 			})
 			if err := running.Wait(); !errors.Is(err, context.Canceled) {
 				return err
@@ -60,16 +62,18 @@ func demoCommand() *cobra.Command {
 	return cmd
 }
 
-func runDemoNode(ctx context.Context, cmd *cobra.Command, config broker.Config, dir string) error {
+func runDemoNode(ctx context.Context, cmd *cobra.Command, config broker.Config, dir, signInLink string) error {
 	client := api.Client{DataDir: config.DataDir}
 	shared, state := filepath.Join(dir, "shared"), filepath.Join(dir, "node")
 	var pairing api.Pairing
 	var token api.NewToken
+	account := owner.Reset{User: "admin", Password: rand.Text()}
 	err := errors.Join(
 		os.Mkdir(shared, 0o700),
 		os.WriteFile(filepath.Join(shared, "hello.txt"), []byte("Hello from the other end of the tunnel.\n"), 0o600),
 		client.Do(ctx, http.MethodPost, "/v1/pairing-codes", nil, &pairing),
 		client.Do(ctx, http.MethodPost, "/v1/tokens", api.TokenRequest{Name: "demo"}, &token),
+		client.Do(ctx, http.MethodPut, "/v1/owner", account, &owner.Link{}),
 	)
 	if err != nil {
 		return err
@@ -87,21 +91,26 @@ func runDemoNode(ctx context.Context, cmd *cobra.Command, config broker.Config, 
 				return err
 			}
 		}
-		return printDemo(cmd, token, config.DataDir, shared)
+		return printDemo(cmd, token, account, signInLink, config.DataDir, shared)
 	})
 	return running.Wait()
 }
 
-func printDemo(cmd *cobra.Command, token api.NewToken, dataDir, shared string) error {
+func printDemo(cmd *cobra.Command, token api.NewToken, account owner.Reset, signInLink, dataDir, shared string) error {
 	curl := fmt.Sprintf(`curl -s '%s' -H 'Authorization: Bearer %s' -H 'Content-Type: application/json' `+
 		`-d '{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"read_file","arguments":{"node_id":"%s","path":"hello.txt"}}}'`,
 		token.MCPURL, token.Secret, demoNode)
-	facts := map[string]string{"mcp_url": token.MCPURL, "token": token.Secret, "curl": curl, "data_dir": dataDir, "shared_dir": shared}
+	facts := map[string]string{
+		"mcp_url": token.MCPURL, "token": token.Secret, "curl": curl, "data_dir": dataDir, "shared_dir": shared,
+		"console_url": signInLink, "user": account.User, "password": account.Password,
+	}
 	return cmdkit.Print(cmd, facts, func(w io.Writer) {
 		fmt.Fprintf(w, `A broker is running. The node %q is linked to it through the tunnel, and shares %s.
 
   MCP URL  %s
   Token    %s
+  Console  %s
+           That link signs you in once. After that, use %s and %s.
 
 Read a file on the node:
 
@@ -115,6 +124,6 @@ For an MCP client's configuration:
 
 The other nexusd commands reach this broker with --data-dir %s
 Ctrl-C stops the demo and removes its folder.
-`, demoNode, shared, token.MCPURL, token.Secret, curl, clientSnippet(token), dataDir)
+`, demoNode, shared, token.MCPURL, token.Secret, signInLink, account.User, account.Password, curl, clientSnippet(token), dataDir)
 	})
 }

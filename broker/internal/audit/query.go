@@ -28,7 +28,7 @@ func (q Query) matches(r Record) bool {
 	}
 	family, _, _ := strings.Cut(r.Action, ".")
 	return is(q.Who, r.Who, r.WhoID) && is(q.Node, r.Node, r.NodeID) && is(q.Tool, r.Tool) && is(q.Action, r.Action, family) &&
-		(is(q.Outcome, r.Outcome) || is(q.Outcome, Failed) && !slices.Contains([]string{OK, Asked, Running, Received}, r.Outcome)) && !r.Time.Before(q.Since)
+		(is(q.Outcome, r.Outcome) || is(q.Outcome, Failed) && r.Failed()) && !r.Time.Before(q.Since)
 }
 
 // Page holds records in the order in which they were written.

@@ -41,6 +41,11 @@ type Record struct {
 	ResultBytes  int64   `json:"result_bytes,omitzero"`
 }
 
+// Failed reports whether the outcome is a failure.
+func (r *Record) Failed() bool {
+	return r.Outcome != OK && r.Outcome != Asked && r.Outcome != Running && r.Outcome != Received
+}
+
 // Finish fills in the duration since r.Time, and the outcome that err stands for.
 func (r *Record) Finish(err error) {
 	r.DurationMS = float64(time.Since(r.Time).Microseconds()) / 1000

@@ -7,50 +7,30 @@ import (
 	"image/png"
 
 	"github.com/pquerna/otp"
-
-	"github.com/nexusd/nexusd/agentlink/fault"
 )
 
-// notices are fixed, so that no link can put words on the page.
-var notices = map[string]string{
-	"password": "Your password is changed, and every other browser is signed out.",
-	"ended":    "That browser is signed out.",
-	"code-on":  "The second factor is on.",
-	"code-off": "The second factor is off.",
-}
-
-func (c *Console) showAccount(v *visit, problem error) error {
-	return v.show("account.html", map[string]any{"Account": c.Owner.Summary(), "Notice": notices[v.URL.Query().Get("done")]}, problem)
-}
-
-func (c *Console) changed(v *visit, notice string, err error) error {
-	if err != nil {
-		return c.showAccount(v, err)
-	}
-	return v.redirect(accountPath + "?done=" + notice)
-}
+func (c *Console) showAccount(v *visit) error { return v.show("account.html", c.Owner.Summary()) }
 
 func (c *Console) changePassword(v *visit) error {
 	password, err := v.newPassword()
 	if err == nil {
 		err = c.Owner.ChangePassword(v.w, v.Request, v.SignIn, v.PostFormValue("password"), password)
 	}
-	return c.changed(v, "password", err)
+	return v.again(err, "Your password is changed, and every other browser is signed out.")
 }
 
 func (c *Console) endSignIn(v *visit) error {
-	return c.changed(v, "ended", c.Owner.End(v.SignIn.Principal, v.PathValue("id")))
+	return v.again(c.Owner.End(v.SignIn.Principal, v.PostFormValue("id")), "That browser is signed out.")
 }
 
 func (c *Console) showSecondFactor(v *visit) error {
 	key, err := c.Owner.NewSecondFactor()
-	if err != nil {
-		return err
+	if v.PostForm.Has("key") { // the app already has that one
+		key, err = otp.NewKeyFromURL(v.PostFormValue("key"))
 	}
-	return showKey(v, key, nil)
-}
-
-func showKey(v *visit, key *otp.Key, problem error) error {
+	if err != nil {
+		return errDamaged
+	}
 	const pixels = 400
 	var picture bytes.Buffer
 	code, err := key.Image(pixels, pixels)
@@ -61,20 +41,18 @@ func showKey(v *visit, key *otp.Key, problem error) error {
 		return err
 	}
 	source := template.URL("data:image/png;base64," + base64.StdEncoding.EncodeToString(picture.Bytes())) //nolint:gosec // it is base64
-	return v.show("secondfactor.html", map[string]any{"Key": key, "Picture": source}, problem)
+	return v.show("secondfactor.html", map[string]any{"Key": key, "Picture": source})
 }
 
 func (c *Console) enableSecondFactor(v *visit) error {
 	key, err := otp.NewKeyFromURL(v.PostFormValue("key"))
 	if err != nil {
-		return fault.New(fault.InvalidArgument, "The form is damaged. Load the page again.")
+		return errDamaged
 	}
-	if err := c.Owner.EnableSecondFactor(v.Context(), v.SignIn, v.PostFormValue("password"), key.Secret(), v.PostFormValue("code")); err != nil {
-		return showKey(v, key, err) // the same key, which the app already has
-	}
-	return c.changed(v, "code-on", nil)
+	err = c.Owner.EnableSecondFactor(v.Context(), v.SignIn, v.PostFormValue("password"), key.Secret(), v.PostFormValue("code"))
+	return v.done(err, accountPath, "The second factor is on.")
 }
 
 func (c *Console) disableSecondFactor(v *visit) error {
-	return c.changed(v, "code-off", c.Owner.DisableSecondFactor(v.Context(), v.SignIn, v.PostFormValue("password")))
+	return v.again(c.Owner.DisableSecondFactor(v.Context(), v.SignIn, v.PostFormValue("password")), "The second factor is off.")
 }

@@ -1,31 +1,35 @@
-// Package console serves the owner's pages. It translates forms, and holds no rules.
+// Package console serves the owner's pages, and frames those of plugins. It translates
+// forms, and holds no rules: a change goes through the management API.
 package console
 
 import (
-	"bytes"
 	"embed"
-	"errors"
-	"html/template"
+	"fmt"
 	"io/fs"
 	"net/http"
-	"net/url"
 	"strings"
-	"time"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
-	"github.com/nexusd/nexusd/broker/internal/fleet"
+	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/broker/internal/edge"
 	"github.com/nexusd/nexusd/broker/internal/oauth"
 	"github.com/nexusd/nexusd/broker/internal/owner"
-	"github.com/nexusd/nexusd/broker/internal/pluginhost"
+	"github.com/nexusd/nexusd/broker/internal/recent"
+	"github.com/nexusd/nexusd/broker/internal/trend"
 	"github.com/nexusd/nexusd/broker/internal/web"
 )
 
 const (
-	homePath, signInPath, accountPath = "/console", "/console/sign-in", "/console/account"
-
-	maxForm, formTimeout = 64 << 10, 15 * time.Second
-	// policy has no form-action, with which Chromium would block the redirect to an OAuth client.
-	policy = "default-src 'none'; style-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'"
+	homePath     = "/console"
+	signInPath   = homePath + "/sign-in"
+	accountPath  = homePath + "/account"
+	accessPath   = homePath + "/access"
+	activityPath = homePath + "/activity"
+	toolsPath    = homePath + "/tools"
+	nodesPath    = homePath + "/nodes"
+	pairPath     = homePath + "/pair"
+	pluginsPath  = homePath + "/plugins"
 )
 
 //go:embed pages static
@@ -33,136 +37,90 @@ var files embed.FS
 
 // Options are the parts that the pages reach.
 type Options struct {
-	Owner   *owner.Account
+	*api.API
 	OAuth   *oauth.Server
-	Fleet   *fleet.Fleet
-	Plugins *pluginhost.Host
+	Edge    *edge.Edge
+	Trend   *trend.Trend
+	Version string
 }
 
 // Console is the pages.
 type Console struct {
 	Options
-	pages map[string]*template.Template
+	management web.Mux
+	notices    *recent.Map[string, string] // by sign-in, until its next page
 }
 
-// New parses the pages.
+// New returns the console.
 func New(opts Options) *Console {
-	c := &Console{opts, map[string]*template.Template{}}
-	names, _ := fs.Glob(files, "pages/*.html") // the pattern is sound
-	for _, name := range names {
-		page := template.New("frame.html").Funcs(template.FuncMap{
-			"when":             func(t time.Time) string { return t.UTC().Format("2 Jan 2006, 15:04 UTC") },
-			"shortestPassword": func() int { return owner.ShortestPassword },
-		})
-		c.pages[strings.TrimPrefix(name, "pages/")] = template.Must(page.ParseFS(files, "pages/frame.html", name))
-	}
+	c := &Console{Options: opts, notices: recent.NewMap[string, string](64)}
+	opts.API.Register(&c.management, func(r *http.Request) (*access.Principal, error) {
+		return r.Context().Value(askerKey{}).(*access.Principal), nil
+	})
 	return c
 }
+
+type serve func(*visit) error
+
+// actions take a page's forms, by their field "do". If one fails, the page shows why.
+type actions map[string]serve
 
 // Register adds the pages.
 func (c *Console) Register(mux *web.Mux) {
 	static, _ := fs.Sub(files, "static") // the name is sound
 	mux.Handle("GET /console/static/{file}", http.StripPrefix("/console/static", http.FileServerFS(static)).ServeHTTP)
-	for pattern, serve := range map[string]func(*visit) error{
+	for pattern, serve := range map[string]serve{
+		"GET /{$}": c.showEntrance, "GET " + owner.InvitationPath: c.enter,
 		"GET " + owner.SetUpPath: c.showSetUp, "POST " + owner.SetUpPath: c.setUp,
 		"GET " + signInPath: c.showSignIn, "POST " + signInPath: c.signIn,
 	} {
-		mux.Handle(pattern, c.open(serve))
+		mux.Handle(pattern, c.open(signedOut(serve)))
 	}
-	home := func(v *visit) error { return v.redirect(accountPath) }
-	for pattern, serve := range map[string]func(*visit) error{
-		"GET " + homePath: home, "GET " + homePath + "/{$}": home, "POST /console/sign-out": c.signOut,
+	for pattern, serve := range map[string]serve{
+		"GET " + homePath + "/": c.showNothing, "POST /console/sign-out": c.signOut,
 		"GET " + oauth.AuthorizePath: c.showConsent, "POST " + oauth.AuthorizePath: c.consent,
-		"GET " + accountPath:                         func(v *visit) error { return c.showAccount(v, nil) },
-		"POST " + accountPath + "/password":          c.changePassword,
-		"POST " + accountPath + "/sign-ins/{id}/end": c.endSignIn,
-		"GET " + accountPath + "/second-factor":      c.showSecondFactor,
-		"POST " + accountPath + "/second-factor":     c.enableSecondFactor,
-		"POST " + accountPath + "/second-factor/off": c.disableSecondFactor,
 	} {
-		mux.Handle(pattern, c.open(c.signedIn(serve)))
+		mux.Handle(pattern, c.open(signedIn(serve)))
 	}
-}
-
-// visit is one request for a page.
-type visit struct {
-	*http.Request
-	w       http.ResponseWriter
-	console *Console
-	// SignIn is nil on the pages that lead to one.
-	SignIn *owner.SignIn
-}
-
-// open shows the error of serve as a page.
-func (c *Console) open(serve func(*visit) error) http.HandlerFunc {
-	return func(w http.ResponseWriter, r *http.Request) {
-		for name, value := range map[string]string{
-			"Content-Security-Policy": policy, "Cache-Control": "no-store", "X-Content-Type-Options": "nosniff",
-			"Referrer-Policy": "same-origin", // with no-referrer a form's Origin is null
-		} {
-			w.Header().Set(name, value)
-		}
-		v := &visit{Request: r, w: w, console: c}
-		err := v.readForm()
-		if err == nil {
-			err = serve(v)
-		}
-		if err != nil {
-			_ = v.show("problem.html", nil, err) // it has no data that could fail it
+	page := func(path string, show serve, forms actions) {
+		mux.Handle("GET "+path, c.open(signedIn(show)))
+		if forms != nil {
+			mux.Handle("POST "+path, c.open(signedIn(func(v *visit) error { return v.act(forms, show) })))
 		}
 	}
+	approvals := actions{"allow": c.decide, "deny": c.decide}
+	page(homePath, c.showOverview, approvals)
+	page(activityPath, c.showActivity, approvals)
+	page(activityPath+"/waiting", func(v *visit) error { return v.show("waiting.html", nil) }, nil)
+	page(toolsPath, c.showTools, nil)
+	page(toolsPath+"/{tool}", c.showTool, actions{"call": c.callTool})
+	page(accountPath, c.showAccount, actions{"password": c.changePassword, "end": c.endSignIn, "second-factor-off": c.disableSecondFactor})
+	page(accountPath+"/second-factor", c.showSecondFactor, actions{"enable": c.enableSecondFactor})
+	page(accessPath, c.showAccess, actions{"revoke": c.revoke})
+	page(accessPath+"/token", c.showTokenForm, actions{"create": c.createToken})
+	page(nodesPath, c.showNodes, nil)
+	page(nodesPath+"/{node}", c.showNode, actions{"save": c.saveNode, "enable": c.switchNode, "disable": c.switchNode, "remove": c.removeNode})
+	page(pairPath, c.showPairing, actions{"create": c.createPairing})
+	page(pairPath+"/arrivals", c.showArrivals, nil)
+	page(pluginsPath, c.showPlugins, nil)
+	page(pluginsPath+"/{plugin}", c.showPlugin, actions{
+		"restart": c.controlPlugin, "enable": c.controlPlugin, "disable": c.controlPlugin, "remove": c.removePlugin,
+		saveSettings: func(v *visit) error { return c.saveSettings(v, v.PathValue("plugin")) },
+	})
 }
 
-func (v *visit) readForm() error {
-	if v.Method != http.MethodPost {
-		return nil
+// showEntrance leaves it to the script where to go, since only a browser sees the part of a link after "#".
+func (c *Console) showEntrance(v *visit) error {
+	if strings.Contains(v.Header.Get("Accept"), "text/html") {
+		return v.show("entrance.html", c.PublicURL)
 	}
-	control := http.NewResponseController(v.w)
-	_ = control.SetReadDeadline(time.Now().Add(formTimeout)) // ParseForm reports a dead connection
-	defer control.SetReadDeadline(time.Time{})
-	if v.Body = http.MaxBytesReader(v.w, v.Body, maxForm); v.ParseForm() != nil {
-		return fault.New(fault.InvalidArgument, "The form did not arrive whole, or is over %d KiB.", maxForm>>10)
-	}
-	return owner.CheckOrigin(v.Request)
-}
-
-func (c *Console) signedIn(serve func(*visit) error) func(*visit) error {
-	return func(v *visit) (err error) {
-		switch v.SignIn, err = c.Owner.Recognise(v.Request); {
-		case err == nil:
-			return serve(v)
-		case !errors.Is(err, owner.ErrSignedOut):
-			return err
-		case v.Method == http.MethodPost && v.URL.Path != oauth.AuthorizePath:
-			return v.redirect(signInPath)
-		}
-		return v.redirect(signInPath + "?" + url.Values{"next": {v.URL.RequestURI()}}.Encode())
-	}
-}
-
-func (v *visit) redirect(to string) error {
-	v.w.Header().Set("Location", to)
-	v.w.WriteHeader(http.StatusSeeOther)
+	fmt.Fprintf(v.w, "This is a Nexusd broker. Its MCP endpoint is %[1]s/mcp\nIts owner signs in at %[1]s/console\n", c.PublicURL)
 	return nil
 }
 
-// show renders a page, with what went wrong above it.
-func (v *visit) show(page string, data any, problem error) error {
-	view := struct {
-		*visit
-		Data    any
-		Problem *fault.Error
-	}{visit: v, Data: data}
-	status := http.StatusOK
-	if problem != nil {
-		status, view.Problem = web.Explain(v.w, v.Request, problem)
+func (c *Console) showNothing(v *visit) error {
+	if v.URL.Path == homePath+"/" {
+		return v.redirect(homePath)
 	}
-	var html bytes.Buffer
-	if err := v.console.pages[page].Execute(&html, view); err != nil {
-		return err
-	}
-	v.w.Header().Set("Content-Type", "text/html; charset=utf-8")
-	v.w.WriteHeader(status)
-	_ = web.Write(v.w, v.Request, html.Bytes()) // the browser has left
-	return nil
+	return fault.New(fault.NotFound, "The console has no such page.")
 }

@@ -22,7 +22,7 @@ func (c *Console) showSetUp(v *visit) error {
 	if err != nil {
 		return err
 	}
-	return v.show("setup.html", user, nil)
+	return v.show("setup.html", user)
 }
 
 func (c *Console) setUp(v *visit) error {
@@ -35,10 +35,19 @@ func (c *Console) setUp(v *visit) error {
 		err = c.Owner.SetUp(v.Context(), token, user, password)
 	}
 	if err != nil {
-		return v.show("setup.html", user, err)
+		return v.refused(err).show("setup.html", user)
 	}
 	if err := c.Owner.Begin(v.w, v.Request); err != nil {
 		return err
+	}
+	return v.redirect(homePath)
+}
+
+func (c *Console) enter(v *visit) error {
+	if _, err := c.Owner.Recognise(v.Request); err != nil {
+		if err := c.Owner.Enter(v.w, v.Request, v.Asked("token")); err != nil {
+			return err
+		}
 	}
 	return v.redirect(homePath)
 }
@@ -49,7 +58,7 @@ func (v *visit) next() string {
 	if err != nil {
 		return homePath
 	}
-	if page := path.Clean(asked.Path); page == oauth.AuthorizePath || strings.HasPrefix(page, homePath+"/") && page != signInPath {
+	if page := path.Clean(asked.Path); page == oauth.AuthorizePath || v.console.menu(page).Tab != nil && page != signInPath {
 		return (&url.URL{Path: page, RawQuery: asked.RawQuery}).String()
 	}
 	return homePath
@@ -59,19 +68,19 @@ func (c *Console) showSignIn(v *visit) error {
 	if _, err := c.Owner.Recognise(v.Request); err == nil {
 		return v.redirect(v.next())
 	}
-	return c.askToSignIn(v, nil)
+	return c.askToSignIn(v)
 }
 
-func (c *Console) askToSignIn(v *visit, problem error) error {
+func (c *Console) askToSignIn(v *visit) error {
 	account := c.Owner.Summary()
 	return v.show("signin.html", map[string]bool{
 		"HasOwner": account.User != "", "SecondFactor": account.SecondFactor, "ForClient": strings.HasPrefix(v.next(), oauth.AuthorizePath),
-	}, problem)
+	})
 }
 
 func (c *Console) signIn(v *visit) error {
 	if err := c.Owner.SignIn(v.w, v.Request, v.PostFormValue("user"), v.PostFormValue("password"), v.PostFormValue("code")); err != nil {
-		return c.askToSignIn(v, err)
+		return c.askToSignIn(v.refused(err))
 	}
 	return v.redirect(v.next())
 }

@@ -10,12 +10,11 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"strings"
 	"sync"
 	"testing"
 
-	"github.com/chromedp/cdproto/emulation"
 	"github.com/chromedp/cdproto/log"
+	"github.com/chromedp/cdproto/runtime"
 	"github.com/chromedp/chromedp"
 )
 
@@ -30,6 +29,9 @@ var npmDir = sync.OnceValue(func() string {
 	}
 	return dir
 })
+
+// Widths of the window.
+const phone, desktop = 390, 1280
 
 // tab is a new profile of Chromium, as wide as a phone, that can reach loopback only.
 type tab struct {
@@ -50,13 +52,16 @@ func newTab(t *testing.T) tab {
 		if added, ok := event.(*log.EventEntryAdded); ok && added.Entry.Level == log.EntryLevelError && added.Entry.Source != log.EntrySourceNetwork {
 			fmt.Fprintln(complaints, added.Entry.Text)
 		}
+		if thrown, ok := event.(*runtime.EventExceptionThrown); ok {
+			fmt.Fprintln(complaints, encode(thrown.ExceptionDetails))
+		}
 	}))
 	t.Cleanup(func() {
 		closeTab()
 		stopBrowser()
 		equal(t, "the browser's complaints", complaints.String(), "")
 	})
-	must(chromedp.Do(ctx, chromedp.EmulateViewport(390, 800)))
+	must(chromedp.Do(ctx, chromedp.EmulateViewport(phone, 800)))
 	return tab{t, ctx}
 }
 
@@ -86,31 +91,54 @@ func (b tab) tick(label string) {
 	inTab(b, chromedp.Click(fmt.Sprintf(`//label[starts-with(normalize-space(), %q)]`, label)))
 }
 
+// set replaces what fields hold: selectors and values in turn.
+func (b tab) set(fields ...string) {
+	b.t.Helper()
+	for i := 0; i < len(fields); i += 2 {
+		inTab(b, chromedp.Evaluate[string](fmt.Sprintf(`document.querySelector(%s).value = %s`, encode(fields[i]), encode(fields[i+1]))))
+	}
+}
+
+func control(within, label string) string {
+	return fmt.Sprintf(`(%s//*[self::button or self::a or self::summary][normalize-space(text())=%q or normalize-space()=%[2]q])[1]`, within, label)
+}
+
+// click is for a control that leads to no other page.
+func (b tab) click(label string) {
+	b.t.Helper()
+	inTab(b, chromedp.Click(control("//main", label)))
+}
+
+func (b tab) navigate(control string) {
+	b.t.Helper()
+	inTab(b, chromedp.Func(func(ctx context.Context, _ *chromedp.Target) error {
+		_, err := chromedp.RunResponse(ctx, chromedp.Click(control))
+		return err
+	}))
+}
+
 // press waits for the page that a button or link leads to.
 func (b tab) press(label string) {
 	b.t.Helper()
-	inTab(b, chromedp.Func(func(ctx context.Context, _ *chromedp.Target) error {
-		_, err := chromedp.RunResponse(ctx, chromedp.Click(fmt.Sprintf(`//*[self::button or self::a][normalize-space()=%q]`, label)))
-		return err
-	}))
+	b.navigate(control("//main", label))
+}
+
+// confirm is press for a button that asks a question with these words first.
+func (b tab) confirm(label string, words ...string) {
+	b.t.Helper()
+	b.click(label)
+	contains(b.t, b.text("#question"), words...)
+	b.navigate(control("//dialog", label))
+}
+
+// menu is press for an entry of the menu.
+func (b tab) menu(label string) {
+	b.t.Helper()
+	inTab(b, chromedp.Click(control("//header", "Menu")))
+	b.navigate(control("//header", label))
 }
 
 func (b tab) text(selector chromedp.CSS) string {
 	b.t.Helper()
 	return inTab(b, chromedp.Text(selector))
-}
-
-// shows demands a page with these words that fits its window.
-func (b tab) shows(words ...string) {
-	b.t.Helper()
-	contains(b.t, b.text("body"), words...)
-	equal(b.t, "the page fits", inTab(b, chromedp.Evaluate[bool](`document.documentElement.scrollWidth <= innerWidth`)), true)
-	if *screenshots == "" {
-		return
-	}
-	for _, theme := range []string{"dark", "light"} {
-		value(chromedp.Call(b.ctx, emulation.SetEmulatedMedia, emulation.SetEmulatedMediaParams{Features: []*emulation.MediaFeature{{Name: "prefers-color-scheme", Value: theme}}}))
-		name := strings.Join(append(strings.Fields(words[0]), theme), "-") + ".png"
-		must(os.WriteFile(filepath.Join(*screenshots, name), inTab(b, chromedp.FullScreenshot(100)), 0o600))
-	}
 }

@@ -22,6 +22,9 @@ func TestDemoPrintsACurlLineThatWorks(t *testing.T) {
 	link := decode[published](string(decode[outcome](m.sh(strings.Replace(curl, "read_file", "file_publish", 1))).Result.StructuredContent)).URL
 	equal(t, "download", m.sh("curl -sO "+link+" && cat hello.txt"), "Hello from the other end of the tunnel.\n")
 	contains(t, m.sh("nexusd node list --data-dir "+dataDir), "demo", "online")
+	enter := "curl -sL -b no-cookies-yet '" + demo.find(t, `Console  (\S+)`) + "'"
+	contains(t, m.sh(enter), "<h1>Overview</h1>", "1 of 1")
+	contains(t, m.sh(enter), "unknown or used")
 
 	equal(t, "exit status", demo.end(syscall.SIGINT), 0)
 	_, err := os.Stat(filepath.Dir(dataDir))

@@ -291,9 +291,8 @@ func TestContractRoutes(t *testing.T) {
 		resp := owner.get("/alpha/owner/a%2Fb/c?q=%C3%A9", "X-Sent", "mine", "Cookie", "session=1")
 		resp.is(t, 202, "owner::false:[secrets]: a/b/c é ")
 		equal(t, "headers that reached it", resp.header.Get("X-Seen"), "mine")
-		owner.get("/plugins/alpha/below").is(t, 202, "owner::false:[secrets]:   ")
 		nobody.get("/alpha/public").is(t, 202, "public:public:false:[]:   FORBIDDEN")
-		for path, status := range map[string]int{"/alpha/owner/x": 401, "/plugins/alpha": 401, "/alpha/none": 404, "/alpha/copy": 405, "/alpha/public/../owner/x": 307} {
+		for path, status := range map[string]int{"/alpha/owner/x": 401, "/alpha/none": 404, "/alpha/copy": 405, "/alpha/public/../owner/x": 307} {
 			equal(t, path, nobody.get(path).status, status)
 		}
 

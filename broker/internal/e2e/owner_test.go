@@ -90,7 +90,7 @@ func TestAPasswordChangeEndsTheOtherSignIns(t *testing.T) {
 	})
 	receive(t, g.started)
 	change := func(old string) response {
-		return here.submit("/console/account/password", "password", old, "new_password", "a new password", "repeated", "a new password")
+		return here.submit("/console/account", "do", "password", "password", old, "new_password", "a new password", "repeated", "a new password")
 	}
 	contains(t, change("wrong").body, "current password is wrong")
 	equal(t, "listed", len(decode[owner.Summary](here.get("/v1/owner").body).SignIns), 2)
@@ -141,7 +141,7 @@ func TestASecondFactorTakesEachCodeOnce(t *testing.T) {
 	secret := value(url.Parse(key)).Query().Get("secret")
 	code := func(ahead time.Duration) string { return value(totp.GenerateCode(secret, time.Now().Add(ahead))) }
 	enable := func(password, code string) response {
-		return v.submit("/console/account/second-factor", "key", key, "password", password, "code", code)
+		return v.submit("/console/account/second-factor", "do", "enable", "key", key, "password", password, "code", code)
 	}
 	contains(t, enable(ownerPassword, code(time.Hour)).body, "present code", secret)
 	equal(t, "without the password", enable("wrong", code(0)).status, 400)

@@ -14,6 +14,7 @@ import (
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/owner"
 	"github.com/nexusd/nexusd/broker/internal/pluginhost"
+	"github.com/nexusd/nexusd/sdk/pluginv1"
 )
 
 // routeRules has, for the credentials that open them, every route of the broker.
@@ -34,11 +35,12 @@ var routeRules = map[string][]string{
 		"GET /v1/nodes/{node}/mcp/{server}/env", "PUT /v1/nodes/{node}/mcp/{server}/env/{key}", "DELETE /v1/nodes/{node}/mcp/{server}/env/{key}",
 	},
 	"": {"PUT /v1/owner", "POST /v1/plugins"}, // only the local socket
-	"cookie": {
-		"GET /console", "GET /console/{$}", "GET /console/account", "POST /console/account/password", "POST /console/account/sign-ins/{id}/end",
-		"GET /console/account/second-factor", "POST /console/account/second-factor", "POST /console/account/second-factor/off",
-		"GET /oauth/authorize", "POST /oauth/authorize", "POST /console/sign-out",
-	},
+	"cookie": append([]string{
+		"GET /console/", "GET /console/enter", "GET /console/activity/waiting", "GET /console/tools", "GET /console/nodes", "GET /console/pair/arrivals", "GET /console/plugins", "POST /console/sign-out",
+	}, withForms(
+		"/oauth/authorize", "/console", "/console/activity", "/console/tools/{tool}", "/console/account", "/console/account/second-factor",
+		"/console/access", "/console/access/token", "/console/nodes/{node}", "/console/pair", "/console/plugins/{plugin}",
+	)...),
 	"device":        {"GET /v1/nodes/link"},
 	"dock":          {"GET /v1/nodes/connect"},
 	"device dock":   {"GET /v1/nodes/link/status"},
@@ -55,6 +57,13 @@ var routeRules = map[string][]string{
 		"OPTIONS /.well-known/oauth-protected-resource", "OPTIONS /.well-known/oauth-protected-resource/{path...}", "OPTIONS /mcp/.well-known/oauth-protected-resource",
 		"OPTIONS /.well-known/oauth-authorization-server", "OPTIONS /.well-known/oauth-authorization-server/{path...}", "OPTIONS /mcp/.well-known/oauth-authorization-server",
 	},
+}
+
+func withForms(pages ...string) (patterns []string) {
+	for _, page := range pages {
+		patterns = append(patterns, "GET "+page, "POST "+page)
+	}
+	return patterns
 }
 
 func registeredRoutes(t *testing.T) []string {
@@ -187,6 +196,13 @@ func TestEachBundledRouteOpensOnlyByItsRule(t *testing.T) {
 	dock, agentlink := h.newDock("dock", "--trust").client, h.newAgentlinkDevice("link")
 	for _, plugin := range decode[[]pluginhost.Info](h.sh("nexusd plugin list --json")) {
 		for _, route := range plugin.Routes {
+			if slices.ContainsFunc(plugin.Pages, func(p *pluginv1.Page) bool { return strings.TrimSuffix(route.GetPattern(), "/") == p.GetPath() }) {
+				for _, secret := range []string{"", h.token, granted.Access, agentlink.token, dock.token} {
+					contains(t, h.as(secret).get(route.GetPattern()).header.Get("Location"), "/console/sign-in")
+				}
+				equal(t, "a form without its token", v.postForm(route.GetPattern(), nil).status, 403)
+				continue
+			}
 			routes++
 			pattern, rule := route.GetPattern(), bundledRule(route.GetPattern())
 			equal(t, pattern, strings.Join(slices.Sorted(slices.Values(route.GetCallers())), " "), rule)

@@ -9,6 +9,7 @@ import (
 	"net/url"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
@@ -69,6 +70,8 @@ type Account struct {
 	mu       sync.RWMutex
 	record   record
 	live     map[access.Hash]*SignIn
+
+	invitation atomic.Pointer[access.Hash]
 }
 
 // Open loads the account, which may not be set up yet.

@@ -19,6 +19,9 @@ type Permission struct {
 // Permissions lists those of all plugins that a token or an OAuth grant can have.
 func (h *Host) Permissions() []Permission { return h.permissionsOf(protocol.Token) }
 
+// PermissionsOfNodes lists those of all plugins that a node can have.
+func (h *Host) PermissionsOfNodes() []Permission { return h.permissionsOf(protocol.Node) }
+
 func (h *Host) permissionsOf(holder string) (all []Permission) {
 	for _, p := range h.sorted() {
 		for _, permission := range p.version.Load().GetPermissions() {
@@ -30,9 +33,9 @@ func (h *Host) permissionsOf(holder string) (all []Permission) {
 	return all
 }
 
-// NodePermissions names those of all plugins that a node can have.
+// NodePermissions names the PermissionsOfNodes.
 func (h *Host) NodePermissions() (names []string) {
-	for _, permission := range h.permissionsOf(protocol.Node) {
+	for _, permission := range h.PermissionsOfNodes() {
 		names = append(names, permission.Name)
 	}
 	return names

@@ -14,8 +14,8 @@ import (
 )
 
 // Routes serves the places that plugins have, and leaves all others to next.
-// owner recognises the owner's requests.
-func (h *Host) Routes(owner func(*http.Request) (*access.Principal, error), next http.Handler) http.Handler {
+// owner recognises the owner's requests. frame, unless it is nil, takes those for pages, and calls ServePage.
+func (h *Host) Routes(owner func(*http.Request) (*access.Principal, error), frame func(http.ResponseWriter, *http.Request, Page), next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		var p *plugin
 		if places := *h.places.Load(); len(places) > 0 {
@@ -23,6 +23,8 @@ func (h *Host) Routes(owner func(*http.Request) (*access.Principal, error), next
 		}
 		if p == nil {
 			next.ServeHTTP(w, r)
+		} else if page := p.version.Load().PageOf(r); page != nil && frame != nil {
+			frame(w, r, Page{page, p.name})
 		} else if err := p.serveHTTP(w, r, owner); err != nil {
 			web.Error(w, r, toFault(err))
 		}

@@ -1,0 +1,62 @@
+package console
+
+import (
+	"net/http"
+	"strings"
+
+	"github.com/nexusd/nexusd/agentlink/mcp"
+)
+
+// saveSettings is the "do" of a plugin's settings, which on the plugin's own page is kept from it.
+const saveSettings = "nexus-settings"
+
+var acronyms = strings.NewReplacer(" api ", " API ", " url ", " URL ", " id ", " ID ")
+
+// storedFields has a plugin's settings as they are, but for secrets.
+func (c *Console) storedFields(plugin string) ([]field, error) {
+	settings, err := c.Plugins.Settings(plugin)
+	fields := fieldsOf(mcp.AsObject(settings.Schema))
+	for i := range fields {
+		f := &fields[i]
+		f.Label = strings.TrimSuffix(sentence(acronyms.Replace(" "+strings.ReplaceAll(f.Name, "_", " ")+" ")), ".")
+		f.IsSet, f.Secret = settings.Secrets[f.Name]
+		f.Value, f.Required = f.shown(settings.Values[f.Name]), false
+	}
+	return fields, err
+}
+
+// settingsFields keeps what a refused form had.
+func (c *Console) settingsFields(v *visit, plugin string) ([]field, error) {
+	fields, err := c.storedFields(plugin)
+	for i, f := range fields {
+		if !f.Secret && v.PostForm.Has(f.Input()) {
+			fields[i].Value = f.typed(v.PostForm)
+		}
+	}
+	return fields, err
+}
+
+// saveSettings sends only what differs, so that the rest goes on following its default. An emptied field returns to that.
+func (c *Console) saveSettings(v *visit, plugin string) error {
+	fields, err := c.storedFields(plugin)
+	if err != nil {
+		return err
+	}
+	var changes mcp.Object
+	for _, f := range fields {
+		value, err := f.read(v.PostForm)
+		switch {
+		case err != nil:
+			return err
+		case f.typed(v.PostForm) == f.Value && !v.Ticked("forget", f.Name) || !v.PostForm.Has(f.Input()):
+		case value == nil:
+			changes.Set(f.Name, mcp.Raw("null"))
+		default:
+			changes.Set(f.Name, value)
+		}
+	}
+	if len(changes) == 0 {
+		return v.again(nil, "Nothing was different.")
+	}
+	return v.again(v.change(http.MethodPatch, route("plugins", plugin, "settings"), changes.JSON()), "The settings are saved, and in effect.")
+}

@@ -1,0 +1,302 @@
+// What data attributes add to a page. docs/pages.md describes them; without this script, links and forms still work.
+
+/** Seconds until a region that could not be loaded is tried again. */
+const retry = 3;
+/** Over HTTP/1.1 a browser has six connections, and slow regions must leave some for the next page. */
+const slowAtOnce = 3;
+
+/** @param {string} id */
+const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
+
+/**
+ * @param {ParentNode} root
+ * @param {string} selector
+ */
+const all = (root, selector) => /** @type {HTMLElement[]} */ ([...root.querySelectorAll(selector)]);
+
+/** @param {number} seconds */
+const sleep = (seconds) => new Promise((resolve) => setTimeout(resolve, seconds * 1000));
+
+/**
+ * @param {EventTarget} target
+ * @param {string} type
+ */
+const next = (target, type) => new Promise((resolve) => target.addEventListener(type, resolve, { once: true }));
+
+const dialog = /** @type {HTMLDialogElement} */ (byId("confirm"));
+
+/** @param {ParentNode} root */
+function showLocalTimes(root) {
+  for (const time of all(root, "time[data-local]")) {
+    const timeStyle = time.dataset.local === "seconds" ? "medium" : "short";
+    time.textContent = new Date(time.getAttribute("datetime") ?? "").toLocaleString(undefined, { dateStyle: "medium", timeStyle });
+  }
+}
+
+// Live regions
+
+/** @param {Node} node */
+const keyOf = (node) => node.nodeName + "#" + (node instanceof Element ? (node.getAttribute("id") ?? "") : "");
+
+/**
+ * Makes old like fresh, in place, so that focus, scrolling, open details and typed text stay.
+ * @param {Element} old
+ * @param {Element} fresh
+ */
+function morph(old, fresh) {
+  for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
+    const value = fresh.getAttribute(name);
+    if (name === "open" || value === old.getAttribute(name)) continue;
+    if (value === null) old.removeAttribute(name);
+    else old.setAttribute(name, value);
+  }
+  const wanted = new Set([...fresh.childNodes].map(keyOf));
+  let place = old.firstChild;
+  for (const child of Array.from(fresh.childNodes)) {
+    const key = keyOf(child);
+    while (place && !wanted.has(keyOf(place))) place = removeAndStep(place);
+    // Only an id is worth looking ahead for.
+    let twin = place;
+    while (twin && keyOf(twin) !== key) twin = key.endsWith("#") ? null : twin.nextSibling;
+    if (!twin) {
+      old.insertBefore(child, place);
+      continue;
+    }
+    // Moving an element would take its focus, so what lies between goes instead, where it can.
+    while (place && place !== twin && (keyOf(place).endsWith("#") || !wanted.has(keyOf(place)))) place = removeAndStep(place);
+    if (twin === place) place = twin.nextSibling;
+    else old.insertBefore(twin, place);
+    if (!(twin instanceof Element && child instanceof Element)) {
+      if (twin.nodeValue !== child.nodeValue) twin.nodeValue = child.nodeValue;
+    } else if (!child.hasAttribute("data-from")) {
+      morph(twin, child);
+    }
+  }
+  while (place) place = removeAndStep(place);
+}
+
+/** @param {ChildNode} node */
+function removeAndStep(node) {
+  const following = node.nextSibling;
+  node.remove();
+  return following;
+}
+
+/**
+ * @param {string} url
+ * @param {RequestInit} request
+ * @returns {Promise<{ok: boolean, page: Document, signedOut: boolean}>}
+ */
+async function load(url, request) {
+  const response = await fetch(url, { ...request, headers: { "X-Console-Part": "1" } });
+  const page = new DOMParser().parseFromString(await response.text(), "text/html");
+  if (!page.getElementById("confirm")) throw new Error("something other than the console answered");
+  showLocalTimes(page);
+  return { ok: response.ok, page, signedOut: new URL(response.url).pathname === "/console/sign-in" };
+}
+
+/**
+ * @param {Element} place
+ * @param {string} message
+ */
+function complain(place, message) {
+  const problem = place.querySelector(":scope > [data-complaint]") ?? document.createElement("p");
+  if (problem.textContent === message) return;
+  Object.assign(problem, { className: "problem", role: "alert", textContent: message });
+  problem.setAttribute("data-complaint", "");
+  place.prepend(problem);
+}
+
+/** @param {Document} page */
+const problemOf = (page) => page.querySelector("main .problem:not([hidden]), [data-reason]")?.textContent ?? "That could not be loaded.";
+
+/** Whether the user is in the middle of something that a change would disturb. @param {Element} region */
+function inUse(region) {
+  const selection = getSelection();
+  return dialog.open || Boolean(selection && !selection.isCollapsed && selection.containsNode(region, true));
+}
+
+/**
+ * Loads a region once, and reports whether that worked.
+ * @param {HTMLElement} region
+ */
+async function refresh(region) {
+  const here = location.pathname + location.search;
+  const { from = here } = region.dataset;
+  const stop = new AbortController();
+  document.addEventListener("visibilitychange", () => stop.abort(), { signal: stop.signal });
+  try {
+    const { ok, page, signedOut } = await load(from, { signal: stop.signal });
+    byId("unreachable").hidden = true;
+    while (inUse(region)) await sleep(0.3);
+    const fresh = page.getElementById(region.id);
+    if (fresh) {
+      morph(region, fresh);
+      followRegions();
+    } else if ((signedOut || (ok && from === here)) && edited.size === 0) {
+      location.replace(here);
+    } else if (!signedOut) {
+      complain(region, problemOf(page));
+    }
+    return Boolean(fresh);
+  } catch {
+    byId("unreachable").hidden = stop.signal.aborted || leaving;
+    return stop.signal.aborted;
+  } finally {
+    stop.abort();
+  }
+}
+
+let slowNow = 0;
+
+/** @param {HTMLElement} region */
+async function follow(region) {
+  while (region.isConnected && region.dataset.live !== undefined) {
+    const pause = Number(region.dataset.live);
+    const slow = pause === 0 ? 1 : 0;
+    await sleep(pause);
+    while (document.hidden) await next(document, "visibilitychange");
+    while (slow && slowNow >= slowAtOnce) await sleep(0.1); // oxlint-disable-line no-unmodified-loop-condition -- other regions lower it
+    slowNow += slow;
+    const worked = !region.isConnected || (await refresh(region));
+    slowNow -= slow;
+    if (!worked) await sleep(retry);
+  }
+  followed.delete(region);
+}
+
+/** @type {WeakSet<HTMLElement>} */
+const followed = new WeakSet();
+
+function followRegions() {
+  for (const region of all(document, "[data-live]")) {
+    if (followed.has(region)) continue;
+    followed.add(region);
+    void follow(region);
+  }
+}
+
+// Forms
+
+/** @type {Set<HTMLFormElement>} Those with data-guard that hold something unsaved. */
+const edited = new Set();
+let leaving = false;
+let confirmed = false;
+
+/**
+ * @param {HTMLFormElement} form
+ * @param {HTMLElement} button
+ */
+async function askFirst(form, button) {
+  byId("question").textContent = button.dataset.confirm ?? "";
+  Object.assign(byId("confirmed"), { textContent: button.textContent, className: button.classList.contains("danger") ? "danger" : "" });
+  dialog.returnValue = "";
+  dialog.showModal();
+  await next(dialog, "close");
+  confirmed = dialog.returnValue === "yes";
+  if (confirmed) form.requestSubmit(button);
+  confirmed = false;
+}
+
+/**
+ * Sends a form without leaving the page. It is emptied at once, so that the next thing can be typed.
+ * @param {HTMLFormElement} form
+ * @param {HTMLElement | null} button
+ */
+async function sendInPlace(form, button) {
+  if (form.ariaBusy) return;
+  const fields = new URLSearchParams([...new FormData(form, button)].map(([name, value]) => [name, String(value)]));
+  const typed = [...form.querySelectorAll("textarea")].map((field) => ({ field, text: field.value }));
+  form.ariaBusy = "true";
+  form.querySelector(":scope > [data-complaint]")?.remove();
+  form.reset();
+  let problem = "The broker did not answer, so this may not have arrived.";
+  try {
+    const { ok, page, signedOut } = await load(form.getAttribute("action") ?? location.href, { method: "POST", body: fields });
+    problem = signedOut ? "You are signed out. Load the page again." : ok ? "" : problemOf(page);
+    for (const id of problem ? [] : (form.dataset.into ?? "").split(" ")) {
+      const fresh = page.getElementById(id);
+      if (fresh) morph(byId(id), fresh);
+    }
+    followRegions();
+  } catch {
+    // The problem above stands.
+  }
+  form.ariaBusy = null;
+  if (!problem) return;
+  for (const { field, text } of typed) field.value = text + field.value;
+  complain(form, problem);
+}
+
+document.addEventListener("submit", (event) => {
+  const form = /** @type {HTMLFormElement} */ (event.target);
+  const button = event.submitter;
+  if (button?.dataset.confirm && !confirmed) {
+    event.preventDefault();
+    void askFirst(form, button);
+  } else if (form.dataset.into !== undefined) {
+    event.preventDefault();
+    void sendInPlace(form, button);
+  } else {
+    edited.delete(form);
+  }
+});
+
+document.addEventListener("input", ({ target }) => {
+  const form = /** @type {Element} */ (target).closest("form[data-guard]");
+  if (form instanceof HTMLFormElement) edited.add(form);
+});
+
+addEventListener("beforeunload", (event) => {
+  if (edited.size > 0) event.preventDefault();
+  leaving = true;
+  void sleep(retry).then(() => (leaving = false)); // it may have been a download
+});
+
+document.addEventListener("keydown", (event) => {
+  const { target } = event;
+  if (target instanceof HTMLTextAreaElement && "enter" in target.dataset && event.key === "Enter" && !event.shiftKey && !event.isComposing) {
+    event.preventDefault();
+    target.form?.requestSubmit();
+  }
+});
+
+// Small comforts
+
+/** @param {HTMLElement} button */
+async function copy(button) {
+  const text = /** @type {Element} */ (button.previousElementSibling);
+  try {
+    await navigator.clipboard.writeText(text.textContent ?? "");
+    button.textContent = "Copied";
+  } catch {
+    getSelection()?.selectAllChildren(text);
+    button.textContent = "Selected";
+  }
+  await sleep(2);
+  button.textContent = "Copy";
+}
+
+document.addEventListener("click", ({ target }) => {
+  if (target instanceof HTMLElement && "copy" in target.dataset) void copy(target);
+});
+
+/** It counts from the page's arrival, since this clock may differ from the broker's. @param {HTMLElement} timer */
+async function countDown(timer) {
+  const end = Date.now() + Number(timer.dataset.countdown) * 1000;
+  for (let left = 1; left > 0; await sleep(0.25)) {
+    left = Math.max(Math.ceil((end - Date.now()) / 1000), 0);
+    timer.textContent = `${Math.floor(left / 60)}:${String(left % 60).padStart(2, "0")}`;
+  }
+  timer.parentElement?.replaceChildren("Expired");
+}
+
+// A link such as /?path=a.md#recall/library names its page after the "#".
+if (byId("entrance")) {
+  const page = /^#([a-z][a-z0-9-]*(?:\/[a-z0-9-]+)*)$/.exec(location.hash);
+  location.replace(page ? `/${page[1]}${location.search}` : "/console");
+}
+
+showLocalTimes(document);
+for (const timer of all(document, "[data-countdown]")) void countDown(timer);
+followRegions();
