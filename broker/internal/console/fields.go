@@ -20,8 +20,8 @@ type field struct {
 	Required, Secret bool
 	// Value is what the field holds, and Hint what an empty one stands for.
 	Value, Hint string
-	// IsSet says that a secret has a value.
-	IsSet bool
+	// IsSet says that a secret has a value, and OneLine that a text is not expected to break.
+	IsSet, OneLine bool
 }
 
 // Input names the field in its form, apart from the form's own fields.

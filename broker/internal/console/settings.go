@@ -21,6 +21,7 @@ func (c *Console) storedFields(plugin string) ([]field, error) {
 		f.Label = strings.TrimSuffix(sentence(acronyms.Replace(" "+strings.ReplaceAll(f.Name, "_", " ")+" ")), ".")
 		f.IsSet, f.Secret = settings.Secrets[f.Name]
 		f.Value, f.Required = f.shown(settings.Values[f.Name]), false
+		f.OneLine = f.Kind == "text" && !strings.ContainsAny(f.Value+f.Hint, "\r\n")
 	}
 	return fields, err
 }

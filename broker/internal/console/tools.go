@@ -25,7 +25,7 @@ type tool struct {
 func describeTool(entry tools.Entry) tool {
 	definition := entry.Definition()
 	hints, description := definition.Object("annotations"), definition.Text("description")
-	summary, _, _ := strings.Cut(description, "\n")
+	summary, _, _ := strings.Cut(strings.Replace(description, ". ", ".\n", 1), "\n")
 	readOnly := hints.Flag("readOnlyHint")
 	return tool{entry, description, catalog.Clip(summary, 160), readOnly, !readOnly && string(hints.Get("destructiveHint")) != "false", definition}
 }

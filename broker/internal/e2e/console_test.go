@@ -67,7 +67,7 @@ func TestTheSettingsFormKeepsSecretsAndWhatWasTyped(t *testing.T) {
 		}
 		lacks(t, v.follow(save("<red>", `{"a": 1}`, "planted-key")), "planted-key", "<red>")
 		refused := save("brown", `{"a": 2}`, "planted-too").body
-		contains(t, html.UnescapeString(refused), "brown</textarea>", `{"a": 2}`, `class="problem" role="alert"`)
+		contains(t, html.UnescapeString(refused), `value="brown"`, `{"a": 2}`, `class="problem" role="alert"`)
 		lacks(t, refused, "planted-too")
 		contains(t, save("green", "{", "").body, "Limits must be JSON")
 		v.follow(save("green", `{"a":1}`, ""))
