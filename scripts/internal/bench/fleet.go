@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/scripts/internal/bench/load"
+	"github.com/nexusd/nexusd/scripts/internal/bench/origin"
 	"github.com/nexusd/nexusd/scripts/internal/bench/proc"
 	"github.com/nexusd/nexusd/scripts/internal/bench/stack"
 )
@@ -60,6 +61,11 @@ func largeFleet(ctx context.Context, t *trial) error {
 	if err := errors.Join(small.Verify(ctx), large.Verify(ctx)); err != nil {
 		return err
 	}
+	slowest, err := large.SlowestPage(ctx, "/console", "/console/nodes?q=99", "/console/tools", "/console/tools/"+origin.Tool, "/console/activity", "/console/access/token")
+	if err != nil {
+		return err
+	}
+	t.record("console, slowest page's p50, ms", millis(slowest))
 	recovery, err := large.Crash(ctx, outage)
 	t.record("broker killed: all online again after, s", recovery.Took.Seconds())
 	t.record("broker killed: most links in one second", float64(recovery.PeakLinks))
