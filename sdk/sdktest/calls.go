@@ -20,8 +20,10 @@ const OwnerToken = "sdktest-owner"
 // Caller is who makes a call.
 type Caller struct {
 	// Token is the name of an MCP token. Empty means the owner.
-	Token    string
-	ReadOnly bool
+	Token string
+	// Credential is instead the secret of one that the tool's plugin has issued.
+	Credential string
+	ReadOnly   bool
 	// Permissions holds PLUGIN.NAME.
 	Permissions []string
 	// Progress, if set, receives a tool's progress.
@@ -61,12 +63,29 @@ func (h *Host) CallContext(ctx context.Context, caller Caller, tool string, argu
 			}
 		}
 	}
-	raw, err := h.callPlugin(ctx, caller.known(), func(t *pb.Tool) bool { return t.GetName() == tool }, encoded, progress)
+	known := caller.known()
+	if caller.Credential != "" {
+		if known, err = h.holderOf(caller.Credential); err != nil {
+			return result, err
+		}
+	}
+	raw, err := h.callPlugin(ctx, known, func(t *pb.Tool) bool { return t.GetName() == tool }, encoded, progress)
 	if err != nil {
 		return result, err
 	}
 	err = json.Unmarshal(raw, &result)
 	return result, err
+}
+
+func (h *Host) holderOf(secret string) (hostcore.Caller, error) {
+	for _, p := range h.all() {
+		for _, kind := range p.GetCredentialKinds() {
+			if holder, _, err := p.site.Authenticate(kind, secret); err == nil {
+				return holder, nil
+			}
+		}
+	}
+	return hostcore.Caller{}, protocol.Errorf(protocol.Unauthorized, "No plugin has issued this credential.")
 }
 
 var errUnknownTool = protocol.Errorf(protocol.UnknownTool, "There is no tool of that name.")
@@ -124,6 +143,9 @@ func (h *Host) Audited() []string {
 	defer h.mu.Unlock()
 	return slices.Clone(h.audit)
 }
+
+// StorageUses counts the reads and writes that have reached a plugin's storage.
+func (h *Host) StorageUses(plugin string) int64 { return h.must(plugin).site.KV.(*memory).uses.Load() }
 
 func (h *Host) serveHTTP(w http.ResponseWriter, r *http.Request) {
 	plugins := h.all()

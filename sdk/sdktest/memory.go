@@ -1,10 +1,10 @@
 package sdktest
 
 import (
-	"maps"
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"github.com/nexusd/nexusd/sdk/hostcore"
 )
@@ -13,6 +13,7 @@ import (
 type memory struct {
 	mu     sync.RWMutex
 	values map[string][]byte
+	uses   atomic.Int64
 }
 
 // transaction sees its own changes, in which nil is a deletion.
@@ -21,12 +22,14 @@ type transaction struct {
 }
 
 func (m *memory) View(read func(hostcore.Tx) error) error {
+	m.uses.Add(1)
 	m.mu.RLock()
 	defer m.mu.RUnlock()
 	return read(transaction{values: m.values})
 }
 
 func (m *memory) Update(change func(hostcore.Tx) error) error {
+	m.uses.Add(1)
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	tx := transaction{m.values, map[string][]byte{}}
@@ -58,12 +61,17 @@ func (tx transaction) Delete(key string) error { return tx.Set(key, nil) }
 
 // Scan is never used after a change in the same transaction.
 func (tx transaction) Scan(prefix, after string, reverse bool, visit func(string) (bool, error)) error {
-	keys := slices.Sorted(maps.Keys(tx.values))
-	if reverse {
+	var keys []string
+	for key := range tx.values {
+		if strings.HasPrefix(key, prefix) {
+			keys = append(keys, key)
+		}
+	}
+	if slices.Sort(keys); reverse {
 		slices.Reverse(keys)
 	}
 	for _, key := range keys {
-		if !strings.HasPrefix(key, prefix) || after != "" && (key == after || key < after != reverse) {
+		if after != "" && (key == after || key < after != reverse) {
 			continue
 		}
 		if more, err := visit(key); err != nil || !more {
