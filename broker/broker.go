@@ -144,7 +144,7 @@ func (b *Broker) wireCalls() (err error) {
 	b.plugins, err = pluginhost.Open(pluginhost.Options{
 		DataDir: c.DataDir, PublicURL: b.URL(), Store: b.store, Access: b.access, Fleet: nodes, Tools: b.tools, Audit: b.audit, Log: c.Log,
 		Bundled: c.Bundled, ReservedTools: tools.Own(), ReservedPlaces: reservedPlaces(), Quota: c.Limits.PluginBytes, Patience: c.Timing.PluginPatience,
-		MaxRequest: c.Limits.RequestBytes, MaxResult: c.Limits.ResultBytes,
+		MaxRequest: c.Limits.RequestBytes, MaxResult: c.Limits.ResultBytes, OwnCA: b.edge.OwnCA,
 		ServeMCP: func(w http.ResponseWriter, r *http.Request, caller *access.Principal, endpoint string) {
 			b.gateway.At(endpoint).Serve(w, r, caller)
 		},

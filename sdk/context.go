@@ -93,3 +93,7 @@ func CacheDir(ctx context.Context) string { return callOf(ctx).server.started.Lo
 
 // PublicURL is the broker's address, with no trailing slash.
 func PublicURL(ctx context.Context) string { return callOf(ctx).server.started.Load().GetPublicUrl() }
+
+// OwnCA is the certificate, as PEM, that a client must trust to reach a
+// self-signed broker at its PublicURL. For any other broker it is empty.
+func OwnCA(ctx context.Context) string { return callOf(ctx).server.started.Load().GetOwnCaPem() }

@@ -96,6 +96,7 @@ func (in *Instance) Start(ctx context.Context) error {
 		return in.as(ctx, in.site.Self, func(ctx context.Context, self *pb.Caller) error {
 			_, err := in.client.Start(ctx, &pb.StartRequest{
 				Caller: self, SettingsJson: settings, CacheDir: in.site.CacheDir, PublicUrl: in.site.PublicURL, StoredFormat: format,
+				OwnCaPem: in.site.OwnCA,
 			})
 			return optional(err)
 		})

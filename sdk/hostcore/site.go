@@ -72,6 +72,8 @@ type SiteOptions struct {
 	// Self is the principal of the plugin's background work.
 	Self                Caller
 	CacheDir, PublicURL string
+	// OwnCA is a self-signed broker's, as PEM.
+	OwnCA string
 }
 
 // Site is what a plugin keeps across its processes and versions: its storage,

@@ -897,7 +897,9 @@ type StartRequest struct {
 	PublicUrl    string  `protobuf:"bytes,4,opt,name=public_url,json=publicUrl,proto3" json:"public_url,omitempty"`
 	// If this is below the manifest's storage_format, Start must migrate. No other
 	// process of the plugin runs meanwhile, and if Start fails, its writes are undone.
-	StoredFormat  uint32 `protobuf:"varint,5,opt,name=stored_format,json=storedFormat,proto3" json:"stored_format,omitempty"`
+	StoredFormat uint32 `protobuf:"varint,5,opt,name=stored_format,json=storedFormat,proto3" json:"stored_format,omitempty"`
+	// The CA of a self-signed broker, which a client of public_url must trust. Otherwise empty.
+	OwnCaPem      string `protobuf:"bytes,6,opt,name=own_ca_pem,json=ownCaPem,proto3" json:"own_ca_pem,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -965,6 +967,13 @@ func (x *StartRequest) GetStoredFormat() uint32 {
 		return x.StoredFormat
 	}
 	return 0
+}
+
+func (x *StartRequest) GetOwnCaPem() string {
+	if x != nil {
+		return x.OwnCaPem
+	}
+	return ""
 }
 
 type ToolCall struct {
@@ -2649,14 +2658,16 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"\x04name\x18\x04 \x01(\tR\x04name\x12\x1b\n" +
 	"\tread_only\x18\x05 \x01(\bR\breadOnly\x12 \n" +
 	"\vpermissions\x18\x06 \x03(\tR\vpermissions\x12'\n" +
-	"\x0fcredential_kind\x18\a \x01(\tR\x0ecredentialKind\"\xc6\x01\n" +
+	"\x0fcredential_kind\x18\a \x01(\tR\x0ecredentialKind\"\xe4\x01\n" +
 	"\fStartRequest\x120\n" +
 	"\x06caller\x18\x01 \x01(\v2\x18.nexusd.plugin.v1.CallerR\x06caller\x12#\n" +
 	"\rsettings_json\x18\x02 \x01(\fR\fsettingsJson\x12\x1b\n" +
 	"\tcache_dir\x18\x03 \x01(\tR\bcacheDir\x12\x1d\n" +
 	"\n" +
 	"public_url\x18\x04 \x01(\tR\tpublicUrl\x12#\n" +
-	"\rstored_format\x18\x05 \x01(\rR\fstoredFormat\"\x9e\x01\n" +
+	"\rstored_format\x18\x05 \x01(\rR\fstoredFormat\x12\x1c\n" +
+	"\n" +
+	"own_ca_pem\x18\x06 \x01(\tR\bownCaPem\"\x9e\x01\n" +
 	"\bToolCall\x120\n" +
 	"\x06caller\x18\x01 \x01(\v2\x18.nexusd.plugin.v1.CallerR\x06caller\x12\x12\n" +
 	"\x04tool\x18\x02 \x01(\tR\x04tool\x12%\n" +

@@ -26,8 +26,8 @@ type Edge struct {
 	// Redirects is the plain HTTP listener of a Domain, or nil. Redirect serves it.
 	Redirects net.Listener
 	Redirect  http.Handler
-	// CAPin is the fingerprint of a self-signed broker's CA.
-	CAPin string
+	// OwnCA is a self-signed broker's CA, as PEM, and CAPin its fingerprint.
+	OwnCA, CAPin string
 
 	settings settings
 	acme     *acme
@@ -124,7 +124,7 @@ func (e *Edge) prepareTLS(dataDir string, log zerolog.Logger) (err error) {
 	case s.SelfSigned:
 		var own *ownCA
 		if own, err = openOwnCA(dataDir, s.public.Hostname()); err == nil {
-			e.TLS.GetCertificate, e.CAPin = own.certificate, own.pin()
+			e.TLS.GetCertificate, e.OwnCA, e.CAPin = own.certificate, string(encodeCertificate(own.ca.Leaf)), own.pin()
 		}
 	default:
 		files := &certFiles{certPath: s.TLSCert, keyPath: s.TLSKey, log: log}

@@ -72,7 +72,11 @@ func createCA(certPath, keyPath string) error {
 	if err := store.WriteFile(keyPath, pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key}), 0o600); err != nil {
 		return err
 	}
-	return store.WriteFile(certPath, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: ca.Leaf.Raw}), 0o644)
+	return store.WriteFile(certPath, encodeCertificate(ca.Leaf), 0o644)
+}
+
+func encodeCertificate(certificate *x509.Certificate) []byte {
+	return pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: certificate.Raw})
 }
 
 // issue signs template for a new key. With no issuer, that key signs.

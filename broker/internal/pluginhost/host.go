@@ -34,6 +34,7 @@ const recordKeyPrefix = "plugin/"
 // Options are a Host's parts and limits.
 type Options struct {
 	DataDir, PublicURL string
+	OwnCA              string
 	Store              store.Store
 	Access             *access.Registry
 	Fleet              *fleet.Fleet
@@ -137,7 +138,7 @@ func (h *Host) newPlugin(name string) (p *plugin, err error) {
 	h.opts.Access.Adopt(self)
 	p.site, err = hostcore.OpenSite(hostcore.SiteOptions{
 		Name: name, KV: h.storageOf(name), World: world{h, name}, Key: h.opts.Store.Key("plugin " + name),
-		Quota: h.opts.Quota, Self: callerOf(self), CacheDir: h.cacheDir(name), PublicURL: h.opts.PublicURL,
+		Quota: h.opts.Quota, Self: callerOf(self), CacheDir: h.cacheDir(name), PublicURL: h.opts.PublicURL, OwnCA: h.opts.OwnCA,
 	})
 	return p, err
 }
