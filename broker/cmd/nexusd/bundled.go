@@ -7,6 +7,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink/cmdkit"
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/plugins/evolution"
+	"github.com/nexusd/nexusd/plugins/live"
 	"github.com/nexusd/nexusd/plugins/notes"
 	"github.com/nexusd/nexusd/plugins/recall"
 	"github.com/nexusd/nexusd/plugins/vector"
@@ -18,7 +19,7 @@ import (
 const bundledCommand = "bundled-plugin"
 
 func bundledPlugins() []*sdk.Plugin {
-	plugins := []*sdk.Plugin{recall.New(), vector.New(), workflow.New(), notes.New(), evolution.New()}
+	plugins := []*sdk.Plugin{recall.New(), vector.New(), workflow.New(), notes.New(), evolution.New(), live.New()}
 	for _, p := range plugins {
 		p.Version = cmdkit.Version()
 	}

@@ -29,6 +29,7 @@ func main() {
 		taskCommand(client), skillCommand(client), mcpCommand(client),
 		adminCommand(client), grantCommand(client), approvalCommand(client),
 		recallCommand(client), vectorCommand(client), notesCommand(client), evolutionCommand(client), importCommand(client),
+		agentCommand(client), chatCommand(client), vaultCommand(client),
 	)
 	cmdkit.Main(root, "NEXUS_", "data-dir")
 }

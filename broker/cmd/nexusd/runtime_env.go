@@ -52,6 +52,8 @@ func mcpEnvCommand(client *api.Client) *cobra.Command {
 	)
 }
 
+var errNoValue = errors.New("standard input holds no value; for an empty one, pipe in an empty line")
+
 func readValue(cmd *cobra.Command) (string, error) {
 	var data []byte
 	var err error
@@ -64,7 +66,7 @@ func readValue(cmd *cobra.Command) (string, error) {
 	}
 	// More often than a wish for an empty value, this is a pipe whose first command failed.
 	if err == nil && len(data) == 0 {
-		err = errors.New("standard input holds no value; for an empty one, pipe in an empty line")
+		err = errNoValue
 	}
 	return strings.TrimSuffix(strings.TrimSuffix(string(data), "\n"), "\r"), err
 }

@@ -1,0 +1,112 @@
+// Package chat has the rules of live agents: their keys and presence, threads,
+// messages and the vault. Storage is the only truth; memory holds just who is waiting.
+package chat
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/nexusd/nexusd/sdk"
+)
+
+// Codes beyond the SDK's.
+const (
+	// LoopHalted refuses an agent's message to a thread that waits for the owner.
+	LoopHalted = "LOOP_HALTED"
+	// SecretInMessage refuses a message with a vault value or an agent key.
+	SecretInMessage = "SECRET_IN_MESSAGE" //nolint:gosec // a code, not a secret
+)
+
+// MaxWait is the longest that a poll is held.
+const MaxWait = time.Minute
+
+const (
+	keyKind    = "agent-key"
+	wakeMethod = "wake"
+)
+
+type settings struct {
+	LoopCap      int `json:"loop_cap" jsonschema:"how many messages agents may send each other in a thread before the owner has to speak"`
+	KeepDays     int `json:"keep_days" jsonschema:"how many days a message is kept"`
+	KeepMessages int `json:"keep_messages" jsonschema:"how many messages are kept, in all threads together"`
+	KeepMiB      int `json:"keep_mib" jsonschema:"how many MiB of messages are kept"`
+}
+
+// Service is the chat as one process sees it. A method that takes no
+// Member is for the owner alone: whoever routes to it must see to that.
+type Service struct {
+	// KeyHolders are the agents, as the audience of routes.
+	KeyHolders sdk.Audience
+
+	plugin   string
+	now      func() time.Time
+	settings *sdk.Settings[settings]
+	board    *board
+	trimDue  chan struct{}
+	// replaced is closed when this process's turn ends, and nothing wakes its polls any more.
+	replaced chan struct{}
+	// writing spares the changes of one process each other's conflicts.
+	writing sync.Mutex
+}
+
+// Attach gives p the chat's credentials, settings and background work.
+func Attach(p *sdk.Plugin, now func() time.Time) *Service {
+	s := &Service{
+		KeyHolders: p.AddCredentialKind(keyKind), plugin: p.Manifest().GetName(), now: now,
+		settings: sdk.AddSettings(p, settings{LoopCap: 20, KeepDays: 90, KeepMessages: 100_000, KeepMiB: 256}),
+		board:    newBoard(), trimDue: make(chan struct{}, 1), replaced: make(chan struct{}),
+	}
+	s.settings.Apply = checkSettings
+	p.Uses.Plugins = append(p.Uses.Plugins, s.plugin)
+	sdk.AddMethod(p, wakeMethod, func(_ context.Context, agents []string) (struct{}, error) {
+		s.board.wake(agents)
+		return struct{}{}, nil
+	})
+	p.Run = func(ctx context.Context) error {
+		defer close(s.replaced)
+		s.keepTrimmed(ctx)
+		return nil
+	}
+	return s
+}
+
+func checkSettings(set settings) error {
+	const most = 1_000_000 // which also keeps the products from overflowing
+	if min(set.LoopCap, set.KeepDays, set.KeepMessages, set.KeepMiB) < 1 || max(set.LoopCap, set.KeepDays, set.KeepMessages, set.KeepMiB) > most {
+		return sdk.Errorf(sdk.InvalidArgument, "loop_cap, keep_days, keep_messages and keep_mib must each be from 1 to %d.", most)
+	}
+	return nil
+}
+
+// announce wakes these agents' polls, and all who wait for any change. It goes through
+// the broker, because during a restart the polls are in another process than the write.
+func (s *Service) announce(ctx context.Context, agents ...string) {
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
+	defer cancel()
+	if sdk.Invoke(ctx, s.plugin, wakeMethod, agents, nil) != nil { // as when the caller has left
+		s.board.wake(agents)
+	}
+}
+
+// AwaitChange returns a version of all that the owner sees, once it differs from
+// since, or else after wait. Ask for a version first and read then, and no change is missed.
+func (s *Service) AwaitChange(ctx context.Context, since string, wait time.Duration) (version string, err error) {
+	version, changed := s.board.version()
+	if version == since {
+		_, err = s.await(ctx, changed, time.After(min(wait, MaxWait)))
+		version, _ = s.board.version()
+	}
+	return version, err
+}
+
+func (s *Service) await(ctx context.Context, signal <-chan struct{}, timeout <-chan time.Time) (signalled bool, err error) {
+	select {
+	case <-signal:
+		return true, nil
+	case <-timeout:
+	case <-s.replaced:
+	case <-ctx.Done():
+	}
+	return false, ctx.Err()
+}

@@ -1,0 +1,71 @@
+package chat
+
+import (
+	"cmp"
+	"context"
+	"encoding/base64"
+	"encoding/hex"
+	"fmt"
+	"net/url"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/nexusd/nexusd/sdk"
+)
+
+// A value shorter than distinctive turns up inside other words by chance.
+const distinctive = 8
+
+// The broker keeps only hashes of its credentials, so keys are known by their form, revoked ones too.
+var keyForm = regexp.MustCompile(`(?i)nxp_[a-z2-7]{40}`)
+
+// checkForSecrets refuses, and audits, a text that holds an agent key or a vault value.
+func checkForSecrets(ctx context.Context, from Member, text string) error {
+	refuse := func(subject, what string) error {
+		return cmp.Or(sdk.Audit(ctx, "message.refuse", subject), sdk.Errorf(SecretInMessage,
+			"The message contains %s, so it was neither sent nor stored. Take that out, and send it again.", what))
+	}
+	squeezed := squeeze(text)
+	if keyForm.MatchString(squeezed) {
+		return refuse("an agent key", "an agent key")
+	}
+	for record, err := range decoded[secretRecord](sdk.Scan(ctx, sdk.Range{Prefix: vaultPrefix})) {
+		switch {
+		case err != nil:
+			return err
+		case !holds(text, squeezed, strings.TrimSpace(record.Value)):
+		case record.allows(from):
+			return refuse(record.Name, fmt.Sprintf("the value of the vault key %q", record.Name))
+		default:
+			return refuse(record.Name, "the value of a vault key")
+		}
+	}
+	return nil
+}
+
+// squeeze removes white space, which wrapping and indenting put into a value.
+func squeeze(text string) string { return strings.Join(strings.Fields(text), "") }
+
+func holds(text, squeezed, value string) bool {
+	if len(squeeze(value)) < distinctive {
+		return strings.Contains(text, value) && regexp.MustCompile(`(^|[^\pL\pN])`+regexp.QuoteMeta(value)+`($|[^\pL\pN])`).MatchString(text)
+	}
+	return slices.ContainsFunc(spellings(value), func(spelling string) bool { return strings.Contains(squeezed, squeeze(spelling)) })
+}
+
+// spellings are the forms in which programs print a value.
+func spellings(value string) []string {
+	unquoted := func(quoted string) string { return quoted[1 : len(quoted)-1] }
+	forms := []string{
+		value, unquoted(strconv.Quote(value)), unquoted(string(encode(value))), url.QueryEscape(value), url.PathEscape(value), hex.EncodeToString([]byte(value)),
+	}
+	// Inside a longer text, as in Basic authentication, Base64 depends on where the value starts.
+	for skip := range 3 {
+		whole := []byte(value[skip : skip+(len(value)-skip)/3*3])
+		forms = append(forms, base64.StdEncoding.EncodeToString(whole), base64.URLEncoding.EncodeToString(whole))
+	}
+	slices.Sort(forms)
+	return slices.Compact(forms)
+}

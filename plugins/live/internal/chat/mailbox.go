@@ -1,0 +1,167 @@
+package chat
+
+import (
+	"context"
+	"time"
+
+	"github.com/nexusd/nexusd/sdk"
+)
+
+// An answer should fit in what a model is shown of a command's output.
+const (
+	batchEvents = 100
+	batchBytes  = 16 << 10
+)
+
+// mailbox is how far an agent has come. Each number is a message's id.
+type mailbox struct {
+	// Presence is the id of the listener that registered last.
+	Presence string `json:"presence,omitempty"`
+	// Given is the last that went into an answer, and Done the last that the agent has confirmed.
+	Given uint64 `json:"given"`
+	Done  uint64 `json:"done"`
+	// Dropped is the last that was deleted before it was confirmed.
+	Dropped uint64 `json:"dropped,omitempty"`
+}
+
+// changeMailbox is apart from transact, so that polls never wait for senders.
+func changeMailbox(ctx context.Context, agent Member, edit func(*mailbox) error) error {
+	for {
+		before, version, err := load[mailbox](ctx, mailboxKey(agent.ID))
+		if err != nil {
+			return err
+		}
+		if version == 0 {
+			return errNoAgent
+		}
+		after := before
+		if err := edit(&after); err != nil || after == before {
+			return err
+		}
+		if err := apply(ctx, sdk.Put(mailboxKey(agent.ID), encode(after)).IfVersion(version)); sdk.Code(err) != sdk.Conflict {
+			return err
+		}
+	}
+}
+
+// Registration is what a listener starts from.
+type Registration struct {
+	PresenceID string `json:"presence_id"`
+	// Cursor is the furthest that the agent has confirmed.
+	Cursor uint64 `json:"cursor"`
+}
+
+// Register makes a listener the agent's only one, and confirms the messages up to cursor.
+// A cursor that was never given, as after a restore or a slip, confirms none.
+func (s *Service) Register(ctx context.Context, agent Member, cursor uint64) (r Registration, err error) {
+	r.PresenceID = newID("presence")
+	err = changeMailbox(ctx, agent, func(box *mailbox) error {
+		if cursor <= box.Given {
+			box.Done = max(box.Done, cursor)
+		}
+		box.Presence, r.Cursor = r.PresenceID, box.Done
+		return nil
+	})
+	if err == nil {
+		s.announce(ctx, agent.ID)
+	}
+	return r, err
+}
+
+// Poll asks for an agent's messages.
+type Poll struct {
+	// Cursor asks for those after it. Nil asks for those that were never given.
+	Cursor *uint64
+	// PresenceID, if set, ends the poll when another listener registers.
+	PresenceID string
+	Wait       time.Duration
+}
+
+// Batch answers a poll.
+type Batch struct {
+	Cursor uint64  `json:"cursor"`
+	Events []Event `json:"events"`
+	// Redelivered counts the first events, which an earlier answer held too.
+	Redelivered int `json:"redelivered,omitempty"`
+	// Missed means that messages after the poll's cursor were deleted unread.
+	Missed bool `json:"missed,omitempty"`
+}
+
+// Event is a message for an agent.
+type Event struct {
+	Message
+	// Group is the thread's name, if it is one.
+	Group string `json:"group,omitempty"`
+	// Members are the thread's agents, if it has more than one.
+	Members []string `json:"members,omitempty"`
+}
+
+// Events returns an agent's next messages, waiting for one if need be.
+func (s *Service) Events(ctx context.Context, agent Member, poll Poll) (Batch, error) {
+	mail, closePoll := s.board.openPoll(agent.ID)
+	defer closePoll()
+	for timeout := time.After(min(poll.Wait, MaxWait)); ; {
+		arrived := mail() // before looking, so that nothing slips between
+		var batch Batch
+		err := changeMailbox(ctx, agent, func(box *mailbox) (err error) {
+			batch, err = box.take(ctx, agent, poll)
+			return err
+		})
+		if err != nil || len(batch.Events) > 0 {
+			return batch, err
+		}
+		if woken, err := s.await(ctx, arrived, timeout); !woken {
+			return batch, err
+		}
+	}
+}
+
+func (box *mailbox) take(ctx context.Context, agent Member, poll Poll) (Batch, error) {
+	after := box.Given
+	if poll.Cursor != nil {
+		after = *poll.Cursor
+	}
+	switch {
+	case poll.PresenceID != "" && poll.PresenceID != box.Presence:
+		return Batch{}, sdk.Errorf(sdk.Conflict, "A newer listener of %s has taken over, and gets the messages. Do not start this one again.", agent.Name)
+	case after > box.Given:
+		return Batch{}, sdk.Errorf(sdk.InvalidArgument, "The cursor %d was never given to %s. Register again for the one to go on from.", after, agent.Name)
+	}
+	records, _, err := readIndexed(ctx, sdk.Range{Prefix: inboxPrefix(agent.ID), After: numbered(inboxPrefix(agent.ID), after)}, batchEvents, batchBytes)
+	if err != nil {
+		return Batch{}, err
+	}
+	batch := Batch{Cursor: after, Missed: box.Dropped > after && len(records) > 0}
+	for _, m := range records {
+		if batch.Cursor = m.ID; m.ID <= box.Given {
+			batch.Redelivered++
+		}
+	}
+	if box.Given, box.Done = max(box.Given, batch.Cursor), max(box.Done, after); poll.Cursor == nil {
+		box.Done = box.Given
+	}
+	batch.Events, err = eventsOf(ctx, records)
+	return batch, err
+}
+
+func eventsOf(ctx context.Context, records []messageRecord) ([]Event, error) {
+	events := []Event{}
+	var t threadRecord
+	for _, m := range records {
+		if t.ID != m.Thread {
+			var err error
+			if t, _, err = load[threadRecord](ctx, threadKey(m.Thread)); err != nil {
+				return nil, err
+			}
+		}
+		event := Event{Message: m.message()}
+		if t.Kind == Group {
+			event.Group = t.Name
+		}
+		if len(t.Members) > 1 {
+			event.Members = namesOf(t.Members)
+		}
+		events = append(events, event)
+	}
+	return events, nil
+}

@@ -1,0 +1,146 @@
+package chat
+
+import (
+	"cmp"
+	"context"
+	"time"
+
+	"github.com/nexusd/nexusd/sdk"
+)
+
+const (
+	trimEvery = time.Hour
+	// maxOperations is the most that one sdk.Apply takes.
+	maxOperations = 256
+)
+
+func (s *Service) overBounds(h head) bool {
+	keep := s.settings.Get()
+	return h.Messages > keep.KeepMessages || h.Bytes > int64(keep.KeepMiB)<<20
+}
+
+func (s *Service) keepTrimmed(ctx context.Context) {
+	for ctx.Err() == nil {
+		if err := s.trim(ctx); err != nil && ctx.Err() == nil {
+			sdk.Log(ctx).Error("cannot delete old messages", "error", err)
+		}
+		select {
+		case <-s.trimDue:
+		case <-time.After(trimEvery):
+		case <-ctx.Done():
+		}
+	}
+}
+
+// trim deletes the oldest messages until the rest are within the settings.
+func (s *Service) trim(ctx context.Context) (err error) {
+	oldest := s.now().AddDate(0, 0, -s.settings.Get().KeepDays)
+	for more := true; more && err == nil; {
+		err = s.transact(ctx, func(c *change) error {
+			e := newEraser(c)
+			for m, err := range decoded[messageRecord](sdk.Scan(ctx, sdk.Range{Prefix: messagePrefix})) {
+				if err != nil || e.full() || !s.overBounds(c.head) && m.At.After(oldest) {
+					more = e.full()
+					return err
+				}
+				if err := e.erase(ctx, m); err != nil {
+					return err
+				}
+			}
+			more = false
+			return nil
+		})
+	}
+	return err
+}
+
+// DeleteThread deletes a thread with its messages, also those that no agent has got yet.
+func (s *Service) DeleteThread(ctx context.Context, idOrName string) (Thread, error) {
+	t, err := findThread(ctx, Owner(), idOrName)
+	for more := true; more && err == nil; {
+		err = s.transact(ctx, func(c *change) error {
+			records, _, err := readIndexed(ctx, sdk.Range{Prefix: postPrefix(t.ID)}, largestPage, pageBytes)
+			if more = len(records) > 0; err == nil && !more {
+				return c.removeGroup(ctx, t.ID)
+			}
+			for e := newEraser(c); err == nil && len(records) > 0 && !e.full(); records = records[1:] {
+				err = e.erase(ctx, records[0])
+			}
+			return err
+		})
+	}
+	return s.shown(ctx, t, err)
+}
+
+// removeGroup ends the one kind of thread that outlasts its messages.
+func (c *change) removeGroup(ctx context.Context, id string) error {
+	_, version, err := load[threadRecord](ctx, threadKey(id))
+	if version != 0 {
+		c.Groups--
+		c.remove(threadKey(id))
+	}
+	return err
+}
+
+// eraser deletes messages in one change, the oldest of a thread first.
+type eraser struct {
+	*change
+	threads   map[string]threadRecord
+	mailboxes map[string]storedMailbox
+}
+
+type storedMailbox struct {
+	mailbox
+	version uint64
+}
+
+func newEraser(c *change) eraser {
+	return eraser{c, map[string]threadRecord{}, map[string]storedMailbox{}}
+}
+
+// full leaves room for the head, and for one more message with its indexes, thread and mailboxes.
+func (e eraser) full() bool { return len(e.ops) > maxOperations-5-2*maxMembers }
+
+func (e eraser) erase(ctx context.Context, m messageRecord) (err error) {
+	values, size := m.entries()
+	for key := range values {
+		e.remove(key)
+	}
+	e.Messages, e.Bytes = e.Messages-1, e.Bytes-size
+	for _, agent := range m.Recipients {
+		err = cmp.Or(err, e.noteDropped(ctx, agent, m.ID))
+	}
+	return cmp.Or(err, e.updateThread(ctx, m))
+}
+
+func (e eraser) noteDropped(ctx context.Context, agent string, id uint64) (err error) {
+	box, known := e.mailboxes[agent]
+	if !known {
+		box.mailbox, box.version, err = load[mailbox](ctx, mailboxKey(agent))
+	}
+	if box.version != 0 && id > max(box.Done, box.Dropped) {
+		box.Dropped = id
+		e.ops[mailboxKey(agent)] = sdk.Put(mailboxKey(agent), encode(box.mailbox)).IfVersion(box.version)
+	}
+	e.mailboxes[agent] = box
+	return err
+}
+
+func (e eraser) updateThread(ctx context.Context, m messageRecord) (err error) {
+	t, known := e.threads[m.Thread]
+	if !known {
+		t, _, err = load[threadRecord](ctx, threadKey(m.Thread))
+	}
+	if m.From != Owner() && m.ID > t.ReadThrough {
+		t.Unread--
+	}
+	if t.Last != nil && t.Last.ID == m.ID {
+		t.Last = nil
+	}
+	if e.threads[m.Thread] = t; t.Last == nil && t.Kind != Group {
+		e.remove(threadKey(m.Thread))
+	} else {
+		e.put(threadKey(m.Thread), t)
+	}
+	return err
+}

@@ -1,0 +1,177 @@
+package chat
+
+import (
+	"context"
+	"slices"
+	"strings"
+	"time"
+	"unicode/utf8"
+
+	"github.com/nexusd/nexusd/sdk"
+)
+
+// MaxText is the size of the largest message.
+const MaxText = 256 << 10
+
+// Draft is a message to send. It needs To, Thread or both.
+type Draft struct {
+	To             string `json:"to,omitempty" jsonschema:"owner, or an agent's name; for a reply, the message's from"`
+	Text           string `json:"text" jsonschema:"the message, in Markdown; never a key or another secret"`
+	Thread         string `json:"thread,omitempty" jsonschema:"for a reply, the message's thread, all of whose members get it; without one, your own thread with the recipient"`
+	IdempotencyKey string `json:"idempotency_key,omitempty" jsonschema:"any text; no second message of yours with the same key is sent, so repeating a call is safe"`
+}
+
+// Receipt says that a message is on disk.
+type Receipt struct {
+	ID     uint64 `json:"id"`
+	Thread string `json:"thread"`
+	// Duplicate means that an earlier call with this idempotency key has sent it.
+	Duplicate bool `json:"duplicate,omitempty"`
+}
+
+type messageRecord struct {
+	ID     uint64    `json:"id"`
+	Thread string    `json:"thread"`
+	From   Member    `json:"from"`
+	Text   string    `json:"text"`
+	At     time.Time `json:"at"`
+	// Recipients are the ids of the agents that get it.
+	Recipients []string `json:"recipients,omitempty"`
+	// Receipt is the storage key that its idempotency key has taken.
+	Receipt string `json:"receipt,omitempty"`
+}
+
+// entries returns all that is stored for a message, and what that counts against retention.
+func (m messageRecord) entries() (values map[string][]byte, size int64) {
+	values = map[string][]byte{numbered(messagePrefix, m.ID): encode(m), numbered(postPrefix(m.Thread), m.ID): encode(m.From.ID)}
+	for _, agent := range m.Recipients {
+		values[numbered(inboxPrefix(agent), m.ID)] = nil
+	}
+	if m.Receipt != "" {
+		values[m.Receipt] = encode(m.ID)
+	}
+	const overhead = 80 // the host's, for each key
+	for key, value := range values {
+		size += int64(len(key) + len(value) + overhead)
+	}
+	return values, size
+}
+
+func (m messageRecord) preview() *Preview {
+	const length = 120
+	start := []rune(strings.Join(strings.Fields(m.Text), " "))
+	if len(start) > length {
+		start = append(start[:length], '…')
+	}
+	return &Preview{m.ID, m.From.Name, string(start)}
+}
+
+func (d Draft) check() error {
+	switch {
+	case len(d.Text) > MaxText:
+		return sdk.Errorf(sdk.TooLarge, "The text is over the limit of %d KiB, and was not sent. Send it in parts.", MaxText>>10)
+	case strings.TrimSpace(d.Text) == "" || !utf8.ValidString(d.Text):
+		return sdk.Errorf(sdk.InvalidArgument, "A message needs a text, in UTF-8.")
+	case d.To == "" && d.Thread == "":
+		return sdk.Errorf(sdk.InvalidArgument, `A message needs "to" (owner, or an agent's name), or a "thread".`)
+	}
+	return nil
+}
+
+// Send stores a message, and wakes its recipients.
+func (s *Service) Send(ctx context.Context, from Member, d Draft) (receipt Receipt, err error) {
+	d.To, d.Thread = strings.TrimSpace(d.To), strings.TrimSpace(d.Thread)
+	if err := d.check(); err != nil {
+		return receipt, err
+	}
+	// A repeat of what was sent is answered as such, even if it would be refused by now.
+	leak := checkForSecrets(ctx, from, d.Text)
+	err = s.transact(ctx, func(c *change) error {
+		t, err := threadFor(ctx, from, d)
+		if err != nil {
+			return err
+		}
+		m := messageRecord{ID: c.LastID + 1, Thread: t.ID, From: from, Text: d.Text, At: s.now().UTC()}
+		if d.IdempotencyKey != "" {
+			m.Receipt = receiptKey(from.ID, d.IdempotencyKey)
+			if receipt, err = earlierReceipt(ctx, m); err != nil || receipt.Duplicate {
+				return err
+			}
+		}
+		if leak != nil {
+			return leak
+		}
+		receipt = Receipt{ID: m.ID, Thread: t.ID}
+		return s.post(ctx, c, t, m)
+	})
+	return receipt, err
+}
+
+func threadFor(ctx context.Context, from Member, d Draft) (threadRecord, error) {
+	to := Owner()
+	if d.To != "" && !strings.EqualFold(d.To, owner) {
+		agent, err := findAgent(ctx, d.To)
+		if err != nil {
+			return threadRecord{}, err
+		}
+		to = agent.Member
+	}
+	if d.Thread != "" {
+		t, err := findThread(ctx, from, d.Thread)
+		if err == nil && !t.admits(to) {
+			err = sdk.Errorf(sdk.InvalidArgument, "%s is not in this thread. Leave the thread out to write to them.", to.Name)
+		}
+		return t, err
+	}
+	if to == from {
+		return threadRecord{}, sdk.Errorf(sdk.InvalidArgument, "You are %s. Name another recipient.", from.Name)
+	}
+	return threadOf(ctx, slices.DeleteFunc([]Member{from, to}, func(m Member) bool { return m == Owner() })...)
+}
+
+func earlierReceipt(ctx context.Context, m messageRecord) (Receipt, error) {
+	id, version, err := load[uint64](ctx, m.Receipt)
+	if err != nil || version == 0 {
+		return Receipt{}, err
+	}
+	earlier, _, err := load[messageRecord](ctx, numbered(messagePrefix, id))
+	if err == nil && (earlier.Thread != m.Thread || earlier.Text != m.Text) {
+		err = sdk.Errorf(sdk.Conflict, "You have already sent message %d with this idempotency key, so this different one was not sent. "+
+			"If it is more than the same thing said again, use another key.", id)
+	}
+	return Receipt{id, earlier.Thread, true}, err
+}
+
+func (s *Service) post(ctx context.Context, c *change, t threadRecord, m messageRecord) error {
+	members, err := remaining(ctx, t.Members)
+	if err != nil {
+		return err
+	}
+	for _, member := range members {
+		if member != m.From {
+			m.Recipients = append(m.Recipients, member.ID)
+		}
+	}
+	switch {
+	case m.From == Owner() && len(members) == 0:
+		return sdk.Errorf(sdk.Conflict, "No agent is left in this thread, so nothing was sent.")
+	case m.From == Owner():
+		t.Streak = 0
+	case s.halted(t):
+		return sdk.Errorf(LoopHalted, "Agents have sent %d messages in this thread since the owner spoke, so it is halted until they write in it. "+
+			"Nothing was sent. Do not try again; if the matter cannot wait, write to owner, with no thread.", t.Streak)
+	case len(m.Recipients) > 0:
+		t.Streak++
+	}
+	if m.From != Owner() {
+		t.Unread++
+	}
+	t.Last, t.ActiveAt = m.preview(), m.At
+	c.put(threadKey(t.ID), t)
+	values, size := m.entries()
+	for key, value := range values {
+		c.ops[key] = sdk.Put(key, value)
+	}
+	c.LastID, c.Messages, c.Bytes, c.wake = m.ID, c.Messages+1, c.Bytes+size, m.Recipients
+	return nil
+}

@@ -1,0 +1,153 @@
+package chat
+
+import (
+	"context"
+	"crypto/rand"
+	"crypto/sha256"
+	"encoding/json"
+	"fmt"
+	"iter"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/nexusd/nexusd/sdk"
+)
+
+const (
+	headKey       = "head"
+	agentPrefix   = "agent/"
+	threadPrefix  = "thread/"
+	messagePrefix = "message/"
+	vaultPrefix   = "vault/"
+)
+
+func agentKey(name string) string          { return agentPrefix + strings.ToLower(name) }
+func mailboxKey(agent string) string       { return "mailbox/" + agent }
+func threadKey(id string) string           { return threadPrefix + id }
+func vaultKey(name string) string          { return vaultPrefix + digest(strings.ToLower(name)) }
+func inboxPrefix(agent string) string      { return "inbox/" + agent + "/" }
+func postPrefix(thread string) string      { return "post/" + thread + "/" }
+func receiptKey(sender, key string) string { return "receipt/" + sender + "/" + digest(key) }
+
+// numbered is a key that sorts by a message's id.
+func numbered(prefix string, id uint64) string { return fmt.Sprintf("%s%020d", prefix, id) }
+
+func numberOf(key string) uint64 {
+	id, _ := strconv.ParseUint(key[strings.LastIndexByte(key, '/')+1:], 10, 64) // numbered wrote it
+	return id
+}
+
+func digest(text string) string { return fmt.Sprintf("%.16x", sha256.Sum256([]byte(text))) }
+
+func newID(kind string) string { return kind + "_" + strings.ToLower(rand.Text()[:16]) }
+
+// load returns the version zero for a missing key.
+func load[T any](ctx context.Context, key string) (value T, version uint64, err error) {
+	entry, err := sdk.Get(ctx, key)
+	if sdk.Code(err) == sdk.NotFound {
+		return value, 0, nil
+	}
+	if err == nil {
+		err = json.Unmarshal(entry.Value, &value)
+	}
+	return value, entry.Version, err
+}
+
+// decoded passes over missing keys.
+func decoded[T any](entries iter.Seq2[sdk.Entry, error]) iter.Seq2[T, error] {
+	return func(yield func(T, error) bool) {
+		for entry, err := range entries {
+			var value T
+			if err == nil && entry.Version == 0 {
+				continue
+			}
+			if err == nil {
+				err = json.Unmarshal(entry.Value, &value)
+			}
+			if !yield(value, err) {
+				return
+			}
+		}
+	}
+}
+
+func loadAll[T any](ctx context.Context, prefix string) (values []T, err error) {
+	for value, err := range decoded[T](sdk.Scan(ctx, sdk.Range{Prefix: prefix})) {
+		if err != nil {
+			return nil, err
+		}
+		values = append(values, value)
+	}
+	return values, nil
+}
+
+func encode(value any) []byte {
+	data, _ := json.Marshal(value) // our records always encode
+	return data
+}
+
+// head is written by every change, on condition that no other came between. So
+// messages get their ids in the order in which they reach the disk.
+type head struct {
+	LastID   uint64 `json:"last_id"`
+	Messages int    `json:"messages"`
+	Bytes    int64  `json:"bytes"`
+	Agents   int    `json:"agents"`
+	Groups   int    `json:"groups"`
+	Secrets  int    `json:"secrets"`
+}
+
+// change is a transaction in the making.
+type change struct {
+	head
+	ops map[string]sdk.Op
+	// wake has the agents whose polls should look again.
+	wake []string
+}
+
+func (c *change) put(key string, value any) { c.ops[key] = sdk.Put(key, encode(value)) }
+
+func (c *change) remove(key string) { c.ops[key] = sdk.Delete(key) }
+
+// transact applies what build has gathered, and starts again if another process wrote first.
+func (s *Service) transact(ctx context.Context, build func(*change) error) error {
+	c, err := s.commit(ctx, build)
+	if err != nil || len(c.ops) == 0 {
+		return err
+	}
+	s.announce(ctx, c.wake...)
+	if s.overBounds(c.head) {
+		select {
+		case s.trimDue <- struct{}{}:
+		default:
+		}
+	}
+	return nil
+}
+
+func (s *Service) commit(ctx context.Context, build func(*change) error) (*change, error) {
+	s.writing.Lock()
+	defer s.writing.Unlock()
+	for {
+		before, version, err := load[head](ctx, headKey)
+		if err != nil {
+			return nil, err
+		}
+		c := &change{head: before, ops: map[string]sdk.Op{}}
+		if err := build(c); err != nil || len(c.ops) == 0 {
+			return c, err
+		}
+		c.ops[headKey] = sdk.Put(headKey, encode(c.head)).IfVersion(version)
+		if err := apply(ctx, slices.Collect(maps.Values(c.ops))...); sdk.Code(err) != sdk.Conflict {
+			return c, err
+		}
+	}
+}
+
+// apply waits for the outcome even if the caller leaves, or a write could land unannounced.
+func apply(ctx context.Context, ops ...sdk.Op) error {
+	_, err := sdk.Apply(context.WithoutCancel(ctx), ops...)
+	return err
+}

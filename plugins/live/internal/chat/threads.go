@@ -1,0 +1,214 @@
+package chat
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"strings"
+	"time"
+	"unicode"
+	"unicode/utf8"
+
+	"github.com/nexusd/nexusd/sdk"
+)
+
+const (
+	maxGroups  = 1000
+	maxMembers = 32
+	maxLabel   = 128
+)
+
+// Kind says who is in a thread, beside the owner.
+type Kind string
+
+// The kinds of thread. Only a group has to be made; the others begin with a message.
+const (
+	// Direct has one agent.
+	Direct Kind = "direct"
+	// Pair is two agents' own.
+	Pair Kind = "pair"
+	// Group has the agents that the owner chose.
+	Group Kind = "group"
+)
+
+// Thread is a conversation.
+type Thread struct {
+	ID   string `json:"id"`
+	Kind Kind   `json:"kind"`
+	// Name is the agent's, the two of a pair joined by "+", or the group's.
+	Name    string  `json:"name"`
+	Members []Agent `json:"members"`
+	// Halted means that its agents cannot write until the owner has.
+	Halted bool `json:"halted"`
+	// Unread counts the agents' messages that the owner has not marked as read.
+	Unread   int       `json:"unread"`
+	ActiveAt time.Time `json:"active_at"`
+	Last     *Preview  `json:"last,omitempty"`
+}
+
+// Preview is the start of a message.
+type Preview struct {
+	ID   uint64 `json:"id"`
+	From string `json:"from"`
+	Text string `json:"text"`
+}
+
+type threadRecord struct {
+	ID       string    `json:"id"`
+	Kind     Kind      `json:"kind"`
+	Name     string    `json:"name"`
+	Members  []Member  `json:"members"`
+	ActiveAt time.Time `json:"active_at"`
+	Last     *Preview  `json:"last,omitempty"`
+	// Streak counts what agents have sent each other since the owner spoke.
+	Streak      int    `json:"streak"`
+	Unread      int    `json:"unread"`
+	ReadThrough uint64 `json:"read_through"`
+}
+
+// threadID follows from what makes a thread unique, so none needs an index.
+func threadID(identity string) string { return "thread_" + digest(identity)[:16] }
+
+func groupID(name string) string { return threadID("group " + strings.ToLower(name)) }
+
+func (t threadRecord) admits(member Member) bool {
+	return member == Owner() || slices.Contains(t.Members, member)
+}
+
+func (s *Service) halted(t threadRecord) bool { return t.Streak >= s.settings.Get().LoopCap }
+
+func (s *Service) show(t threadRecord, agents roster) Thread {
+	shown := Thread{ID: t.ID, Kind: t.Kind, Name: t.Name, Halted: s.halted(t), Unread: t.Unread, ActiveAt: t.ActiveAt, Last: t.Last}
+	for _, member := range t.Members {
+		shown.Members = append(shown.Members, cmp.Or(agents[member.ID], Agent{Member: member, Presence: Revoked}))
+	}
+	return shown
+}
+
+// threadOf returns the thread of one agent or of two, which need not have begun.
+func threadOf(ctx context.Context, agents ...Member) (threadRecord, error) {
+	slices.SortFunc(agents, func(a, b Member) int { return cmp.Compare(agentKey(a.Name), agentKey(b.Name)) })
+	fresh := threadRecord{ID: threadID(agents[0].ID), Kind: Direct, Name: strings.Join(namesOf(agents), "+"), Members: agents}
+	if len(agents) == 2 {
+		fresh.ID, fresh.Kind = threadID(agents[0].ID+agents[1].ID), Pair
+	}
+	stored, version, err := load[threadRecord](ctx, threadKey(fresh.ID))
+	if version == 0 {
+		return fresh, err
+	}
+	return stored, err
+}
+
+// findThread takes a thread's id or name. Others' threads do not exist for an agent.
+func findThread(ctx context.Context, reader Member, idOrName string) (threadRecord, error) {
+	t, err := anyThread(ctx, strings.TrimSpace(idOrName))
+	if sdk.Code(err) == sdk.NotFound || err == nil && !t.admits(reader) {
+		return threadRecord{}, sdk.Errorf(sdk.NotFound, "You have no thread with the id or name %.64q.", idOrName)
+	}
+	return t, err
+}
+
+func anyThread(ctx context.Context, idOrName string) (threadRecord, error) {
+	if isLabel(idOrName) {
+		if t, version, err := load[threadRecord](ctx, threadKey(idOrName)); err != nil || version != 0 {
+			return t, err
+		}
+	}
+	agents, notAgents := findAgents(ctx, strings.SplitN(idOrName, "+", 2))
+	if notAgents == nil {
+		return threadOf(ctx, agents...)
+	}
+	if sdk.Code(notAgents) == sdk.NotFound {
+		if t, version, err := load[threadRecord](ctx, threadKey(groupID(idOrName))); err != nil || version != 0 {
+			return t, err
+		}
+	}
+	return threadRecord{}, notAgents
+}
+
+// isLabel reports whether text can name a group or a vault entry, which also go into URLs.
+func isLabel(text string) bool {
+	return strings.Trim(text, "./") != "" && len(text) <= maxLabel && utf8.ValidString(text) && !strings.ContainsFunc(text, unicode.IsControl)
+}
+
+func errLabel(what string) error {
+	return sdk.Errorf(sdk.InvalidArgument, "The name of %s is one line of up to %d bytes, and more than dots and slashes.", what, maxLabel)
+}
+
+// Threads lists those that reader is in, the latest activity first.
+func (s *Service) Threads(ctx context.Context, reader Member) ([]Thread, error) {
+	agents, err := s.roster(ctx)
+	records, scanErr := loadAll[threadRecord](ctx, threadPrefix)
+	threads := []Thread{}
+	for _, t := range records {
+		if t.admits(reader) {
+			threads = append(threads, s.show(t, agents))
+		}
+	}
+	slices.SortStableFunc(threads, func(a, b Thread) int { return b.ActiveAt.Compare(a.ActiveAt) })
+	return threads, cmp.Or(err, scanErr)
+}
+
+// Thread returns one by id or name. That of an agent is found before its first message too, by name.
+func (s *Service) Thread(ctx context.Context, idOrName string) (Thread, error) {
+	t, err := findThread(ctx, Owner(), idOrName)
+	return s.shown(ctx, t, err)
+}
+
+func (s *Service) shown(ctx context.Context, t threadRecord, err error) (Thread, error) {
+	if err != nil {
+		return Thread{}, err
+	}
+	agents, err := s.roster(ctx)
+	return s.show(t, agents), err
+}
+
+// CreateGroup makes a thread in which the owner and these agents all see each other.
+func (s *Service) CreateGroup(ctx context.Context, name string, agents []string) (Thread, error) {
+	if name = strings.TrimSpace(name); !isLabel(name) {
+		return Thread{}, errLabel("a group")
+	}
+	t := threadRecord{ID: groupID(name), Kind: Group, Name: name, ActiveAt: s.now().UTC()}
+	err := s.transact(ctx, func(c *change) (err error) {
+		if t.Members, err = findAgents(ctx, agents); err != nil {
+			return err
+		}
+		switch _, err := anyThread(ctx, name); {
+		case len(t.Members) < 2 || len(t.Members) > maxMembers:
+			return sdk.Errorf(sdk.InvalidArgument, "A group has 2 to %d agents.", maxMembers)
+		case err == nil:
+			return sdk.Errorf(sdk.Conflict, "A group or an agent has the name %q already.", name)
+		case sdk.Code(err) != sdk.NotFound:
+			return err
+		case c.Groups >= maxGroups:
+			return sdk.Errorf(sdk.QuotaExceeded, "There are %d groups, which is the limit. Delete one first.", maxGroups)
+		}
+		c.Groups++
+		c.put(threadKey(t.ID), t)
+		return nil
+	})
+	return s.shown(ctx, t, err)
+}
+
+// MarkRead records that the owner has read a thread up to and with this message.
+func (s *Service) MarkRead(ctx context.Context, idOrName string, through uint64) (Thread, error) {
+	var t threadRecord
+	err := s.transact(ctx, func(c *change) (err error) {
+		// With nothing to mark nothing is written, so a page that marks what it shows does not wake itself.
+		if t, err = findThread(ctx, Owner(), idOrName); err != nil || t.Unread == 0 || through <= t.ReadThrough {
+			return err
+		}
+		t.ReadThrough, t.Unread = min(through, t.Last.ID), 0
+		for sender, err := range decoded[string](sdk.Scan(ctx, sdk.Range{Prefix: postPrefix(t.ID), After: numbered(postPrefix(t.ID), t.ReadThrough)})) {
+			if err != nil {
+				return err
+			}
+			if sender != owner {
+				t.Unread++
+			}
+		}
+		c.put(threadKey(t.ID), t)
+		return nil
+	})
+	return s.shown(ctx, t, err)
+}

@@ -1,0 +1,201 @@
+package chat
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"strings"
+	"time"
+	"unicode/utf8"
+
+	"github.com/nexusd/nexusd/sdk"
+)
+
+// Every message is searched for every value.
+const (
+	maxSecrets = 256
+	maxValue   = 32 << 10
+)
+
+// VaultEntry is all that is shown of a stored key.
+type VaultEntry struct {
+	Name string `json:"name"`
+	// AllAgents includes those made later. Otherwise only Agents may use it.
+	AllAgents bool      `json:"all_agents"`
+	Agents    []string  `json:"agents"`
+	CreatedAt time.Time `json:"created_at"`
+	UpdatedAt time.Time `json:"updated_at"`
+}
+
+// VaultChange stores or changes a key. What it leaves out stays as it is, and a new key is for all agents.
+type VaultChange struct {
+	Value *string `json:"value,omitempty"`
+	// Agents, unless nil, become the only ones who may use it. AddAgents join those who may.
+	Agents    []string `json:"agents,omitzero"`
+	AddAgents []string `json:"add_agents,omitempty"`
+	AllAgents *bool    `json:"all_agents,omitempty"`
+}
+
+type secretRecord struct {
+	Name      string    `json:"name"`
+	Value     string    `json:"value"`
+	AllAgents bool      `json:"all_agents"`
+	Agents    []Member  `json:"agents,omitempty"`
+	CreatedAt time.Time `json:"created_at"`
+	UpdatedAt time.Time `json:"updated_at"`
+}
+
+func (r secretRecord) allows(member Member) bool {
+	return r.AllAgents || member == Owner() || slices.Contains(r.Agents, member)
+}
+
+func (r secretRecord) entry(ctx context.Context) (VaultEntry, error) {
+	agents, err := remaining(ctx, r.Agents)
+	return VaultEntry{r.Name, r.AllAgents, namesOf(agents), r.CreatedAt, r.UpdatedAt}, err
+}
+
+func loadSecret(ctx context.Context, name string) (record secretRecord, found bool, err error) {
+	record, version, err := load[secretRecord](ctx, vaultKey(strings.TrimSpace(name)))
+	return record, version != 0, err
+}
+
+func errNoSecret(name string) error {
+	return sdk.Errorf(sdk.NotFound, "The vault has no key named %.128q.", name)
+}
+
+func (v VaultChange) check() error {
+	switch {
+	case v.Agents != nil && v.AllAgents != nil && *v.AllAgents:
+		return sdk.Errorf(sdk.InvalidArgument, "A key is for all agents or for chosen ones. Say only one of the two.")
+	case v.Value == nil:
+	case len(*v.Value) > maxValue:
+		return sdk.Errorf(sdk.TooLarge, "A vault value may be %d KiB.", maxValue>>10)
+	case strings.TrimSpace(*v.Value) == "" || !utf8.ValidString(*v.Value) || strings.ContainsRune(*v.Value, 0):
+		return sdk.Errorf(sdk.InvalidArgument, "A vault value is text that is not blank. Store binary data as Base64.")
+	}
+	return nil
+}
+
+// SetSecret stores a key, replaces its value, or changes who may use it.
+func (s *Service) SetSecret(ctx context.Context, name string, v VaultChange) (VaultEntry, error) {
+	if name = strings.TrimSpace(name); !isLabel(name) {
+		return VaultEntry{}, errLabel("a key")
+	}
+	if err := v.check(); err != nil {
+		return VaultEntry{}, err
+	}
+	var record secretRecord
+	err := s.transact(ctx, func(c *change) (err error) {
+		var found bool
+		switch record, found, err = loadSecret(ctx, name); {
+		case err != nil:
+			return err
+		case found:
+		case v.Value == nil:
+			return errNoSecret(name)
+		case c.Secrets >= maxSecrets:
+			return sdk.Errorf(sdk.QuotaExceeded, "The vault has %d keys, which is the limit. Remove one first.", maxSecrets)
+		default:
+			c.Secrets++
+			record = secretRecord{Name: name, AllAgents: len(v.AddAgents) == 0, CreatedAt: s.now().UTC()}
+		}
+		if record.UpdatedAt = s.now().UTC(); v.Value != nil {
+			record.Value = *v.Value
+		}
+		if err := record.grant(ctx, v); err != nil {
+			return err
+		}
+		c.ops[vaultKey(name)] = sdk.PutSealed(vaultKey(name), encode(record))
+		return sdk.Audit(ctx, "vault.set", record.Name)
+	})
+	if err != nil {
+		return VaultEntry{}, err
+	}
+	return record.entry(ctx)
+}
+
+func (r *secretRecord) grant(ctx context.Context, v VaultChange) error {
+	names := v.Agents
+	if r.AllAgents = r.AllAgents && names == nil; names == nil {
+		kept, err := remaining(ctx, r.Agents)
+		if err != nil {
+			return err
+		}
+		names = namesOf(kept)
+	}
+	agents, err := findAgents(ctx, slices.Concat(names, v.AddAgents))
+	if v.AllAgents != nil {
+		r.AllAgents = *v.AllAgents
+	}
+	if r.Agents = agents; r.AllAgents {
+		r.Agents = nil
+	}
+	return err
+}
+
+// RemoveSecret deletes a key.
+func (s *Service) RemoveSecret(ctx context.Context, name string) (entry VaultEntry, err error) {
+	err = s.transact(ctx, func(c *change) error {
+		record, found, err := loadSecret(ctx, name)
+		if err != nil || !found {
+			return cmp.Or(err, errNoSecret(name))
+		}
+		if entry, err = record.entry(ctx); err != nil {
+			return err
+		}
+		c.Secrets--
+		c.remove(vaultKey(record.Name))
+		return sdk.Audit(ctx, "vault.remove", record.Name)
+	})
+	return entry, err
+}
+
+func secretsFor(ctx context.Context, member Member) ([]secretRecord, error) {
+	records, err := loadAll[secretRecord](ctx, vaultPrefix)
+	slices.SortFunc(records, func(a, b secretRecord) int { return cmp.Compare(strings.ToLower(a.Name), strings.ToLower(b.Name)) })
+	return slices.DeleteFunc(records, func(r secretRecord) bool { return !r.allows(member) }), err
+}
+
+// Vault lists the stored keys by name, without their values.
+func (s *Service) Vault(ctx context.Context) (entries []VaultEntry, err error) {
+	records, err := secretsFor(ctx, Owner())
+	entries = make([]VaultEntry, len(records))
+	for i := 0; i < len(records) && err == nil; i++ {
+		entries[i], err = records[i].entry(ctx)
+	}
+	return entries, err
+}
+
+// SecretNames lists the keys that an agent may use.
+func (s *Service) SecretNames(ctx context.Context, agent Member) ([]string, error) {
+	records, err := secretsFor(ctx, agent)
+	names := []string{}
+	for _, record := range records {
+		names = append(names, record.Name)
+	}
+	return names, err
+}
+
+// Pull returns a value to an agent, once the audit log has that on disk. A key
+// that it may not use is one that does not exist.
+func (s *Service) Pull(ctx context.Context, agent Member, name string) (string, error) {
+	if name = strings.TrimSpace(name); !isLabel(name) {
+		return "", errLabel("a key")
+	}
+	record, found, err := loadSecret(ctx, name)
+	if err != nil {
+		return "", err
+	}
+	if agent == Owner() || !record.allows(agent) {
+		subject := record.Name
+		if !found {
+			subject = "(no such key)" // what was asked for could be anything, a value too
+		}
+		return "", cmp.Or(sdk.Audit(ctx, "vault.refuse", subject), sdk.Errorf(sdk.NotFound,
+			"The vault has no key named %q for you. To ask the owner for it, send them this on a line of its own: %s", name, Marker(name)))
+	}
+	if err := sdk.Audit(ctx, "vault.pull", record.Name); err != nil {
+		return "", err
+	}
+	return record.Value, nil
+}

@@ -1,0 +1,70 @@
+// Package live is the bundled plugin through which the owner talks to running
+// agents, and lends them keys. docs/live.md is its manual.
+package live
+
+import (
+	"context"
+	"time"
+
+	"github.com/nexusd/nexusd/plugins/live/internal/chat"
+	"github.com/nexusd/nexusd/plugins/live/internal/prompt"
+	"github.com/nexusd/nexusd/sdk"
+)
+
+// What the owner's routes take and answer.
+type (
+	// Agent is an agent and its presence.
+	Agent = chat.Agent
+	// Thread is a conversation.
+	Thread = chat.Thread
+	// Draft is a message to send.
+	Draft = chat.Draft
+	// Receipt says that it was sent.
+	Receipt = chat.Receipt
+	// Message is one of a thread.
+	Message = chat.Message
+	// Page is a part of a thread.
+	Page = chat.Page
+	// VaultEntry is a stored key, without its value.
+	VaultEntry = chat.VaultEntry
+	// VaultChange stores or changes one.
+	VaultChange = chat.VaultChange
+)
+
+// The states of a key that an agent has asked for, and cannot use yet.
+const (
+	KeyMissing  = chat.Missing
+	KeyWithheld = chat.Withheld
+)
+
+// Invitation is an agent with its key and connect prompt, which are shown only this once.
+type Invitation struct {
+	chat.Enrolment
+	Prompt string `json:"prompt"`
+}
+
+// doors translate between the outside and the chat, and hold no rules.
+type doors struct{ chat *chat.Service }
+
+// New returns the plugin.
+func New() *sdk.Plugin { return newPlugin(time.Now) }
+
+func newPlugin(now func() time.Time) *sdk.Plugin {
+	p := sdk.New("live")
+	p.Description = "A chat with your running agents, and a vault of keys to lend them."
+	d := doors{chat.Attach(p, now)}
+	d.addOwnerRoutes(p)
+	d.addAgentRoutes(p)
+	d.addTools(p)
+	return p
+}
+
+// invite adds the prompt to what enrol makes, which is chat.CreateAgent or chat.Rekey.
+func invite(ctx context.Context, enrol func(context.Context, string) (chat.Enrolment, error), name string) (Invitation, error) {
+	made, err := enrol(ctx, name)
+	if err != nil {
+		return Invitation{}, err
+	}
+	text, err := prompt.Write(prompt.Fields{Name: made.Name, Key: made.Key, URL: sdk.PublicURL(ctx), CA: sdk.OwnCA(ctx), Marker: chat.Marker("NAME")})
+	return Invitation{made, text}, err
+}
