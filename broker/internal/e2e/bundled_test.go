@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"bytes"
+	"cmp"
 	"io/fs"
 	"net/http"
 	"os"
@@ -26,6 +27,8 @@ type hub struct {
 	client
 	t      *testing.T
 	broker *process
+	// address is where it listens. Empty means any port.
+	address string
 }
 
 func newHub(t *testing.T) *hub {
@@ -37,7 +40,7 @@ func newHub(t *testing.T) *hub {
 
 func (h *hub) startBroker() {
 	var address string
-	h.broker, address = h.serve("--self-signed --listen 127.0.0.1:0")
+	h.broker, address = h.serve("--self-signed --listen " + cmp.Or(h.address, "127.0.0.1:0"))
 	h.client = h.machine.client(address, h.token)
 	eventually(h.t, "readiness", func() bool { return h.get("/readyz").status == http.StatusOK })
 }

@@ -24,7 +24,7 @@ var built = sync.OnceFunc(func() {
 	commands := []string{"./broker/cmd/nexusd", "./agentlink/cmd/agentlink", "./broker/internal/e2e/fixture/fixture-plugin"}
 	// Reading their source makes go test's cache notice a change to it.
 	for _, dir := range append(commands, "./agentlink/cmdkit", "./plugins/*", "./plugins/*/internal/*", "./sdk/vectors") {
-		for _, file := range value(filepath.Glob(filepath.Join(moduleRoot, dir, "*.go"))) {
+		for _, file := range value(filepath.Glob(filepath.Join(moduleRoot, dir, "*.*"))) {
 			value(os.ReadFile(file))
 		}
 	}
@@ -87,8 +87,9 @@ type process struct {
 	wait   func() int
 }
 
-func (m *machine) start(script string) *process {
-	cmd := m.command("exec " + script)
+func (m *machine) start(script string) *process { return m.launch(m.command("exec "+script), script) }
+
+func (m *machine) launch(cmd *exec.Cmd, script string) *process {
 	p := &process{output: newTranscript(m.t, script)}
 	cmd.Stdout, cmd.Stderr = p.output, p.output
 	must(cmd.Start())

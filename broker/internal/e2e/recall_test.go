@@ -173,7 +173,7 @@ func TestBundledPluginsAreProcessesThatStayInPlace(t *testing.T) {
 	t.Parallel()
 	h := newHub(t)
 	pids := map[int]bool{h.broker.Pid: true}
-	for _, name := range []string{"recall", "vector", "workflow", "notes", "evolution"} {
+	for _, name := range []string{"recall", "vector", "workflow", "notes", "evolution", "live"} {
 		p := h.plugin(name)
 		equal(t, name, p.State == "running" && p.Bundled && !pids[p.PID], true)
 		pids[p.PID] = true

@@ -175,6 +175,8 @@ var bundledRules = []struct{ pattern, callers string }{
 	{`GET /v1/workflow-templates(/vector-index|/\{id\}/\{version\})?|POST /v1/workflow-templates/(publish|match|\{id\}/\{version\}/retire)`, "node"},
 	{`POST /v1/private-notes/(search|read|write|delete|status|maintenance)`, "node"},
 	{`POST /internal/recall/lifecycle/(query|transition)`, "node owner"},
+	{`[A-Z]+ /v1/(agents|chat|vault)(/.*)?`, "owner"},
+	{`GET /api/agents/(me|events|vault|vault/pull/\{name\.\.\.\})|POST /api/agents/presence`, "credential:agent-key"},
 }
 
 func bundledRule(pattern string) string {
@@ -194,6 +196,7 @@ func TestEachBundledRouteOpensOnlyByItsRule(t *testing.T) {
 	v.signIn(ownerPassword)
 	granted, routes := v.grant(h.newApp("app")), 0
 	dock, agentlink := h.newDock("dock", "--trust").client, h.newAgentlinkDevice("link")
+	agent := h.as(h.invite("create bot").Key)
 	for _, plugin := range decode[[]pluginhost.Info](h.sh("nexusd plugin list --json")) {
 		for _, route := range plugin.Routes {
 			if slices.ContainsFunc(plugin.Pages, func(p *pluginv1.Page) bool { return strings.TrimSuffix(route.GetPattern(), "/") == p.GetPath() }) {
@@ -206,11 +209,11 @@ func TestEachBundledRouteOpensOnlyByItsRule(t *testing.T) {
 			routes++
 			pattern, rule := route.GetPattern(), bundledRule(route.GetPattern())
 			equal(t, pattern, strings.Join(slices.Sorted(slices.Values(route.GetCallers())), " "), rule)
-			method, path, _ := strings.Cut(regexp.MustCompile(`\{.*?\}`).ReplaceAllString(pattern, "x"), " ")
+			method, path, _ := strings.Cut(regexp.MustCompile(`\{.*?\}`).ReplaceAllString(pattern, "x")+"?wait=0", " ")
 			for _, secret := range []string{"", h.token, granted.Access, agentlink.token} {
 				equal(t, pattern, h.as(secret).do(method, path, "").status, 401)
 			}
-			for caller, resp := range map[string]response{"owner": v.do(method, path, "", owner.CSRFHeader, v.csrf), "node": dock.do(method, path, "")} {
+			for caller, resp := range map[string]response{"owner": v.do(method, path, "", owner.CSRFHeader, v.csrf), "node": dock.do(method, path, ""), "agent-key": agent.do(method, path, "")} {
 				if !strings.Contains(rule, caller) {
 					equal(t, pattern+" for the "+caller, resp.status, 401)
 					continue

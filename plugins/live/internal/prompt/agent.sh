@@ -41,7 +41,7 @@ tool() { # NAME ARGUMENTS
 patience=5
 case $1:$# in
 listen:[12]) # Only the cursor that you pass confirms messages, so none is lost to a kill.
-  case $2 in '') ;; *[!0-9]*) fail "A cursor is a number." ;; *) put cursor "$2" ;; esac
+  case $2 in '') ;; *[!0-9]* | ????????????????*) fail "That is no cursor." ;; *) put cursor "$2" ;; esac
   put pid $$; patience=endless
   ask "/api/agents/presence?cursor=$(get cursor)" -X POST
   cursor=$(member cursor) presence=$(member presence_id)

@@ -1,0 +1,35 @@
+package chat
+
+import (
+	"testing"
+	"testing/synctest"
+	"time"
+)
+
+func TestWatchersHearOfEachChangeOfPresenceButNotOfARenewedPoll(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b := newBoard()
+		step := func(what string, act func(), wantTold bool, want Presence) {
+			t.Helper()
+			before, _ := b.version()
+			act()
+			synctest.Wait()
+			after, _ := b.version()
+			if got, _ := b.presenceOf("ada"); got != want || (after != before) != wantTold {
+				t.Fatalf("%s: %s, and watchers told: %v", what, got, after != before)
+			}
+		}
+		var closePoll func()
+		poll := func() {
+			b.heardFrom("ada")
+			_, closePoll = b.openPoll("ada")
+		}
+		step("at first", func() {}, false, Offline)
+		step("a sign of life", func() { b.heardFrom("ada") }, true, Connecting)
+		step("another, in time", func() { time.Sleep(50 * time.Second); b.heardFrom("ada"); time.Sleep(50 * time.Second) }, false, Connecting)
+		step("a poll", poll, true, Online)
+		step("its renewal", func() { closePoll(); time.Sleep(renewal / 2); poll(); time.Sleep(time.Hour) }, false, Online)
+		step("its end", func() { closePoll(); time.Sleep(renewal) }, true, Connecting)
+		step("silence", func() { time.Sleep(connectingFor) }, true, Offline)
+	})
+}
