@@ -91,7 +91,7 @@ func TestAMessageWithASecretIsRefused(t *testing.T) {
 	audited := strings.Join(o.host.Audited(), "\n")
 	mentions(t, audited, "live.message.refuse provider", true)
 	mentions(t, audited, "9f8e", false)
-	ada.tell("owner", "commit a4711f used the key provider, which starts with sk/ and no nxp_ at all")
+	ada.tell("owner", "commit a4711f used the key provider, which starts with sk/ and nxp_ is only the start that all keys of agents have in common")
 }
 
 func TestAMarkerAsksForAKeyUntilItIsLent(t *testing.T) {

@@ -115,6 +115,8 @@ func TestAPastedPromptUsesTheVaultAndKeepsTextAsText(t *testing.T) {
 	t.Parallel()
 	h := newSteadyHub(t)
 	s, owner := paste(t, h.invite("create ada")), commandOwner{h}
+	s.refused(`env HOME=/dev/null sh <<'END'` + "\n" + s.block("sh", "END_OF_STATE") + "\nEND")
+	equal(t, "copies of the key after a set-up that failed", len(filesWith(s.home, s.Key)), 1)
 	owner.say("ada", "Deploy it")
 	got := s.listen().mail("Deploy it")
 	const name, secret = `the "deploy" key/é $(id)`, `planted "value" \n $HOME 200`

@@ -28,7 +28,9 @@ func checkForSecrets(ctx context.Context, from Member, text string) error {
 			"The message contains %s, so it was neither sent nor stored. Take that out, and send it again.", what))
 	}
 	squeezed := squeeze(text)
-	if keyForm.MatchString(squeezed) {
+	if found, err := holdsKey(ctx, text, squeezed); err != nil {
+		return err
+	} else if found {
 		return refuse("an agent key", "an agent key")
 	}
 	for record, err := range decoded[secretRecord](sdk.Scan(ctx, sdk.Range{Prefix: vaultPrefix})) {
@@ -43,6 +45,20 @@ func checkForSecrets(ctx context.Context, from Member, text string) error {
 		}
 	}
 	return nil
+}
+
+func holdsKey(ctx context.Context, text, squeezed string) (bool, error) {
+	if keyForm.MatchString(text) {
+		return true, nil
+	}
+	// Without its spaces, prose about keys has their form too, so the broker must know these.
+	const mostAsked = 16
+	for _, candidate := range keyForm.FindAllString(squeezed, mostAsked) {
+		if _, err := sdk.CheckCredential(ctx, keyKind, strings.ToLower(candidate)); sdk.Code(err) != sdk.NotFound {
+			return err == nil, err
+		}
+	}
+	return false, nil
 }
 
 // squeeze removes white space, which wrapping and indenting put into a value.

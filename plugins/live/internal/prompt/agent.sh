@@ -3,8 +3,8 @@ base=$HOME/.nexusd/agents/{{.Name}}
 fail() { printf '%s\n' "$1" >&2; exit 1; }
 get() { sed -n "s/^ *\"$1\": \"\(.*\)\".*/\1/p" "$base.json"; }
 put() { # The file is replaced whole, so a kill cannot leave half of it.
-  (umask 077; sed "s/\"$1\": \".*\"/\"$1\": \"$2\"/" "$base.json" >"$base.$$.new") &&
-    mv -f "$base.$$.new" "$base.json" || fail "Cannot write $base.json."
+  (umask 077; sed "s/\"$1\": \".*\"/\"$1\": \"$2\"/" "$base.json" >"$base.$$.tmp") &&
+    mv -f "$base.$$.tmp" "$base.json" || fail "Cannot write $base.json."
 }
 member() { printf '%s\n' "$body" | LC_ALL=C sed -n "s/.*\"$1\":\"*\([0-9a-z_]*\).*/\1/p"; }
 hex() { od -An -v -tx1 "$@" | tr -d ' \n'; }
@@ -32,9 +32,9 @@ ask() { # A call that is tried again while the broker is away.
   done
 }
 tool() { # NAME ARGUMENTS
-  trap 'rm -f "$base.$$.call"' EXIT
-  (umask 077; printf '{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"%s","arguments":%s}}' "$1" "$2" >"$base.$$.call")
-  ask /api/mcp -H 'Content-Type: application/json' --data-binary "@$base.$$.call"
+  trap 'rm -f "$base.$$.tmp"' EXIT
+  (umask 077; printf '{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"%s","arguments":%s}}' "$1" "$2" >"$base.$$.tmp")
+  ask /api/mcp -H 'Content-Type: application/json' --data-binary "@$base.$$.tmp"
   case $body in *'"isError":true'* | *'"error":{"code"'*) fail "$body" ;; esac
   printf '%s\n' "$body"
 }
@@ -42,6 +42,7 @@ patience=5
 case $1:$# in
 listen:[12]) # Only the cursor that you pass confirms messages, so none is lost to a kill.
   case $2 in '') ;; *[!0-9]* | ????????????????*) fail "That is no cursor." ;; *) put cursor "$2" ;; esac
+  find "$base".*.tmp -mtime +0 -exec rm -f {} + 2>/dev/null # what kills have left
   put pid $$; patience=endless
   ask "/api/agents/presence?cursor=$(get cursor)" -X POST
   cursor=$(member cursor) presence=$(member presence_id)
@@ -65,5 +66,5 @@ with:[4-9] | with:??*) # The value goes into one command's environment, and nowh
   case $3 in '' | [0-9]* | *[!A-Za-z0-9_]*) fail "Name an environment variable after the key." ;; esac
   ask "/api/agents/vault/pull/$(printf %s "$2" | hex | sed 's/../%&/g')" -H 'Accept: text/plain'
   export "$3=$body"; shift 3; exec "$@" ;;
-*) fail "Usage: listen [CURSOR] | check | send TO [THREAD [KEY]] <TEXT | tool NAME JSON | me | keys | with NAME VARIABLE COMMAND..." ;;
+*) fail "Usage: listen [CURSOR] | check | send TO [THREAD [re-ID]] <TEXT | tool NAME JSON | me | keys | with NAME VARIABLE COMMAND..." ;;
 esac
