@@ -64,5 +64,5 @@ func (d doors) pull(w http.ResponseWriter, r *http.Request) {
 	}
 	w.Header().Set("Content-Type", "text/plain; charset=utf-8")
 	w.Header().Set("Cache-Control", "no-store")
-	_, _ = io.WriteString(w, value) // the client has left
+	_, _ = io.WriteString(w, value) //nolint:gosec // it is plain text, and an error means that the client has left
 }

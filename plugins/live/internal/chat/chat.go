@@ -15,7 +15,7 @@ const (
 	// LoopHalted refuses an agent's message to a thread that waits for the owner.
 	LoopHalted = "LOOP_HALTED"
 	// SecretInMessage refuses a message with a vault value or an agent key.
-	SecretInMessage = "SECRET_IN_MESSAGE" //nolint:gosec // a code, not a secret
+	SecretInMessage = "SECRET_IN_MESSAGE"
 )
 
 // MaxWait is the longest that a poll is held.
