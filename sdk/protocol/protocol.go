@@ -22,7 +22,7 @@ const (
 	HostSocketVariable = "NEXUS_HOST_SOCKET"
 	// BodyPart is the most that one message carries of an HTTP body.
 	BodyPart = 32 << 10
-	// NoticeHeader, on a page's redirect, holds URL-escaped words that the next page shows once.
+	// NoticeHeader holds, on a redirect, URL-escaped words that the next page shows once.
 	NoticeHeader = "Nexus-Notice"
 )
 
