@@ -94,6 +94,8 @@ func Run(ctx context.Context, config Config) error {
 		}
 	}
 
+	defer a.markRunning(config.StateDir)()
+
 	// Files and servers outlast ctx, so that running calls can finish.
 	background, stop := context.WithCancel(context.WithoutCancel(ctx))
 	var workers sync.WaitGroup

@@ -61,7 +61,7 @@ func Pair(ctx context.Context, opts PairOptions) (Identity, error) {
 		Name: cmp.Or(opts.Name, hostname, "node"), Kind: wire.NodeKind,
 	}
 	var paired wire.PairResponse
-	if err := identity.request(ctx, tlsConfig, http.MethodPost, wire.PairPath, mcp.Encode(request), &paired); err != nil {
+	if err := identity.request(ctx, newHTTPTransport(tlsConfig), http.MethodPost, wire.PairPath, mcp.Encode(request), &paired); err != nil {
 		return Identity{}, err
 	}
 	if paired.Node.ID == "" || paired.DeviceToken == "" {
@@ -72,20 +72,7 @@ func Pair(ctx context.Context, opts PairOptions) (Identity, error) {
 	return identity, identity.saveTo(file, opts.StateDir)
 }
 
-// Status asks the broker what it knows of this node.
-func (i Identity) Status(ctx context.Context) (wire.NodeStatus, error) {
-	var status wire.NodeStatus
-	if _, err := parseEndpoint(i.Endpoint); err != nil {
-		return status, err
-	}
-	tlsConfig, err := i.tlsConfig()
-	if err == nil {
-		err = i.request(ctx, tlsConfig, http.MethodGet, wire.StatusPath, nil, &status)
-	}
-	return status, err
-}
-
-func (i Identity) request(ctx context.Context, tlsConfig *tls.Config, method, path string, body []byte, answer any) error {
+func (i Identity) request(ctx context.Context, transport http.RoundTripper, method, path string, body []byte, answer any) error {
 	req, err := http.NewRequestWithContext(ctx, method, i.Endpoint+path, bytes.NewReader(body))
 	if err != nil {
 		return err
@@ -94,7 +81,7 @@ func (i Identity) request(ctx context.Context, tlsConfig *tls.Config, method, pa
 	if i.Token != "" {
 		req.Header.Set("Authorization", "Bearer "+i.Token)
 	}
-	client := http.Client{Transport: newHTTPTransport(tlsConfig), CheckRedirect: wire.NoRedirects, Timeout: dialTimeout}
+	client := http.Client{Transport: transport, CheckRedirect: wire.NoRedirects, Timeout: dialTimeout}
 	resp, err := client.Do(req)
 	if err != nil {
 		return fmt.Errorf("cannot reach %s: %w", i.Endpoint, explainTLS(errors.Unwrap(err)))

@@ -7,6 +7,7 @@ import (
 	"net/url"
 	"runtime"
 	"strings"
+	"time"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
@@ -35,7 +36,7 @@ func (a *agent) routeRuntime(ctx context.Context, request string, body mcp.Raw) 
 	case area == "tasks" || area == "skills":
 		return nil, fault.New(fault.NotFound, "This node runs agentlink, which has no tasks or Skills. Only an AgentDock node has them.")
 	case route == "GET status" && !hasName:
-		return answer{"service": "agentlink", "version": a.version, "os": runtime.GOOS, "arch": runtime.GOARCH}, nil
+		return answer{"service": "agentlink", "version": a.version, "os": runtime.GOOS, "arch": runtime.GOARCH, "time": time.Now().UTC()}, nil
 	case route == "GET mcp" && !hasName:
 		servers := a.servers.List()
 		return answer{"servers": servers, "count": len(servers)}, nil

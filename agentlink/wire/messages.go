@@ -57,6 +57,9 @@ type NodeStatus struct {
 	Enabled   bool   `json:"enabled"`
 	Online    bool   `json:"online"`
 	Transport string `json:"transport,omitempty"`
+	// Time is the broker's clock, and QUIC whether it serves that. Both come only from StatusPath.
+	Time time.Time `json:"time,omitzero"`
+	QUIC bool      `json:"quic,omitempty"`
 }
 
 // Hello is the node's first frame.

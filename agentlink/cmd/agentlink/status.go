@@ -1,9 +1,7 @@
 package main
 
 import (
-	"cmp"
 	"fmt"
-	"io"
 
 	"github.com/spf13/cobra"
 
@@ -11,45 +9,23 @@ import (
 	"github.com/nexusd/nexusd/agentlink/cmdkit"
 )
 
-type status struct {
-	NodeID    string `json:"node_id"`
-	Name      string `json:"name"`
-	Endpoint  string `json:"endpoint"`
-	Online    bool   `json:"online"`
-	Transport string `json:"transport,omitempty"`
-	Problem   string `json:"problem,omitempty"`
-}
-
 func statusCommand(stateDir *string) *cobra.Command {
-	return &cobra.Command{
+	cmd := &cobra.Command{
 		Use:   "status",
-		Short: "Show this node's pairing, and whether the broker sees it online",
+		Short: "Check the way to the broker, and say how to mend what is wrong",
 		Args:  cmdkit.Args(0, 0),
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			identity, err := agentlink.LoadIdentity(*stateDir)
-			if err != nil {
-				return err
-			}
-			seen, err := identity.Status(cmd.Context())
-			s := status{
-				NodeID: identity.NodeID, Name: cmp.Or(seen.Name, identity.Name), Endpoint: identity.Endpoint,
-				Online: seen.Online, Transport: seen.Transport,
-			}
-			switch {
-			case err != nil:
-				s.Problem = err.Error()
-			case !seen.Enabled:
-				s.Problem = `the owner has disabled this node; "nexusd node enable" undoes that`
-			case !seen.Online:
-				s.Problem = `the broker answers, but this node has no link; start "agentlink run"`
-			}
-			return cmdkit.Print(cmd, s, func(w io.Writer) {
-				state := "online over " + s.Transport
-				if !s.Online {
-					state = "offline: " + s.Problem
-				}
-				fmt.Fprint(w, cmdkit.Printable(fmt.Sprintf("Node    %s (%s)\nBroker  %s\nState   %s\n", s.Name, s.NodeID, s.Endpoint, state)))
-			})
-		},
 	}
+	wait := cmdkit.AddWaitFlag(cmd, "an answer over UDP")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		d := agentlink.Diagnose(cmd.Context(), agentlink.DiagnoseOptions{StateDir: *stateDir, Wait: *wait})
+		state, heading := "offline", ""
+		if d.Online {
+			state = "online over " + d.Transport
+		}
+		if d.NodeID != "" {
+			heading = fmt.Sprintf("Node    %s (%s)\nBroker  %s\nState   %s\n\n", d.Name, d.NodeID, d.Endpoint, state)
+		}
+		return cmdkit.PrintReport(cmd, d, heading, d.Report)
+	}
+	return cmd
 }

@@ -40,7 +40,7 @@ func TestANewUsersFirstHour(t *testing.T) {
 	equal(t, "an empty list", m.sh("nexusd node list --json"), "[]\n")
 	contains(t, m.sh("nexusd pair --json"), `"code"`, `"endpoint"`, `"expires_at"`, `"command"`, `"ca_pin"`)
 	m.pair("laptop")
-	contains(t, m.sh("agentlink status"), "offline", "agentlink run")
+	contains(t, m.refused("agentlink status"), "offline", "agentlink run")
 
 	data := randomBytes(1 << 20)
 	m.sh("mkdir files")
@@ -65,7 +65,7 @@ func TestANewUsersFirstHour(t *testing.T) {
 	equal(t, "scope", reader.names(), "agentdock_context read_file")
 	contains(t, m.sh("nexusd token list"), "reader", "tag:home", "read_*,count (read-only)")
 	m.sh("nexusd token revoke reader && nexusd node disable desk")
-	contains(t, m.sh("agentlink status"), "disabled")
+	contains(t, m.refused("agentlink status"), "disabled")
 	m.sh("nexusd node enable desk")
 	m.awaitOnline()
 	contains(t, m.sh("nexusd audit"), "token.revoke", "rename to desk", "file_publish", "download")

@@ -19,6 +19,8 @@ const streamTimeout = 10 * time.Second
 type Door struct {
 	Hub   *Hub
 	Fleet *fleet.Fleet
+	// QUIC is whether the broker has its UDP port.
+	QUIC bool
 }
 
 // admit authenticates a node. The caller must leave the peer afterwards.
@@ -90,5 +92,7 @@ func (d Door) ServeStatus(w http.ResponseWriter, r *http.Request) {
 		web.Error(w, r, err)
 		return
 	}
-	web.JSON(w, http.StatusOK, node.Summary())
+	status := node.Summary()
+	status.Time, status.QUIC = time.Now().UTC(), d.QUIC
+	web.JSON(w, http.StatusOK, status)
 }

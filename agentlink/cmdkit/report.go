@@ -1,0 +1,60 @@
+package cmdkit
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/nexusd/nexusd/agentlink/checkup"
+)
+
+// AddWaitFlag gives a command that checks things --wait. what is that for which it waits.
+func AddWaitFlag(cmd *cobra.Command, what string) *time.Duration {
+	wait := cmd.Flags().Duration("wait", checkup.DefaultWait, "how long to wait for "+what)
+	cmd.PreRunE = func(*cobra.Command, []string) error {
+		if *wait < time.Millisecond || *wait > checkup.LongestWait {
+			return fmt.Errorf("--wait is %v, but must be from 1ms to %v", *wait, checkup.LongestWait)
+		}
+		return nil
+	}
+	return wait
+}
+
+// PrintReport is Print for a value that holds report. It fails the command if a check has failed.
+func PrintReport(cmd *cobra.Command, value any, heading string, report checkup.Report) error {
+	if cmd.Context().Err() != nil { // the findings would blame the network
+		return errors.New("interrupted")
+	}
+	err := Print(cmd, value, func(w io.Writer) {
+		fmt.Fprint(w, Printable(heading))
+		printFindings(w, report.Findings)
+	})
+	if err == nil && !report.OK {
+		return ErrReported
+	}
+	return err
+}
+
+func printFindings(w io.Writer, findings []checkup.Finding) {
+	labels := map[checkup.Level]string{checkup.OK: "ok", checkup.Skipped: "-", checkup.Warn: "WARN", checkup.Fail: "FAIL"}
+	counts := map[checkup.Level]int{}
+	for _, f := range findings {
+		counts[f.Level]++
+		fmt.Fprintf(w, "%-4s  %-11s  %s\n", labels[f.Level], f.Check, OneLine(f.Summary))
+		if f.Fix != "" {
+			fmt.Fprintf(w, "%19sFix: %s\n", "", OneLine(f.Fix))
+		}
+	}
+	if counts[checkup.Fail]+counts[checkup.Warn] == 0 {
+		fmt.Fprintln(w, "\nNothing is wrong.")
+	} else {
+		fmt.Fprintf(w, "\nFailures: %d. Warnings: %d.\n", counts[checkup.Fail], counts[checkup.Warn])
+	}
+}
+
+// OneLine is Printable for text that must also keep to its line.
+func OneLine(text string) string { return strings.Join(strings.Fields(Printable(text)), " ") }

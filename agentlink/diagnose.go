@@ -1,0 +1,195 @@
+package agentlink
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"net/http"
+	"os"
+	"time"
+
+	"github.com/nexusd/nexusd/agentlink/checkup"
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/wire"
+)
+
+const (
+	pairingCheck checkup.Check = "pairing"
+	tokenCheck   checkup.Check = "token"
+	processCheck checkup.Check = "process"
+
+	pairAgain = `Run "nexusd pair" on the broker, and here the command that it prints.`
+	asItsUser = "Run this command as the user that runs agentlink."
+	askDoctor = `Run "nexusd doctor" on the broker.`
+)
+
+// DiagnoseOptions says which node to examine.
+type DiagnoseOptions struct {
+	StateDir string
+	// Wait is how long an answer over UDP may take. It defaults to 3 s.
+	Wait time.Duration
+	// Resolver defaults to the system's.
+	Resolver checkup.Resolver
+}
+
+// Diagnosis is a node's state, and what stands between it and its broker.
+type Diagnosis struct {
+	NodeID   string `json:"node_id"`
+	Name     string `json:"name"`
+	Endpoint string `json:"endpoint"`
+	// Running is whether a process uses the state directory, and Online whether the broker has the node's link.
+	Running   bool   `json:"running"`
+	Online    bool   `json:"online"`
+	Transport string `json:"transport,omitempty"`
+	checkup.Report
+}
+
+// Diagnose takes each step that a link takes, but says no hello, so a link that is up stays as it is.
+func Diagnose(ctx context.Context, opts DiagnoseOptions) Diagnosis {
+	e, err := newExamination(opts)
+	if err != nil {
+		return Diagnosis{Report: checkup.NewReport([]checkup.Finding{judgeIdentity(opts.StateDir, err)})}
+	}
+	way := e.checkWay(ctx)
+	running, err := isRunning(opts.StateDir)
+	d := Diagnosis{
+		NodeID: e.identity.NodeID, Name: cmp.Or(e.seen.Name, e.identity.Name), Endpoint: e.identity.Endpoint,
+		Running: running, Online: e.seen.Online, Report: checkup.NewReport(way, []checkup.Finding{e.judgeProcess(running, err)}),
+	}
+	if d.Online {
+		d.Transport = e.seen.Transport
+	}
+	return d
+}
+
+func judgeIdentity(stateDir string, err error) checkup.Finding {
+	switch {
+	case errors.Is(err, ErrNotPaired):
+		return pairingCheck.Failed(pairAgain+" If it was paired as another user, or as a service, name that --state-dir.", "This node is not paired: %s holds no identity.", stateDir)
+	case errors.Is(err, os.ErrPermission):
+		return pairingCheck.Failed(asItsUser, "The identity cannot be read: %v.", err)
+	}
+	return pairingCheck.Failed(pairAgain, "The identity cannot be used: %v.", err)
+}
+
+type examination struct {
+	identity Identity
+	trust    *tls.Config
+	route    checkup.Route
+	// seen and skew are the broker's answer, if it has given one.
+	seen wire.NodeStatus
+	skew time.Duration
+}
+
+func newExamination(opts DiagnoseOptions) (e *examination, err error) {
+	e = &examination{route: checkup.Route{Resolver: opts.Resolver, Wait: cmp.Or(opts.Wait, checkup.DefaultWait)}}
+	if e.identity, err = LoadIdentity(opts.StateDir); err != nil {
+		return nil, err
+	}
+	if e.route.URL, err = parseEndpoint(e.identity.Endpoint); err != nil {
+		return nil, err
+	}
+	if e.trust, err = e.identity.tlsConfig(); err != nil {
+		return nil, err
+	}
+	e.route.Proxy, err = http.ProxyFromEnvironment(&http.Request{URL: e.route.URL})
+	return e, err
+}
+
+func (e *examination) checkWay(ctx context.Context) (findings []checkup.Finding) {
+	order := []checkup.Check{checkup.DNS, checkup.Port, checkup.TLS, tokenCheck, checkup.WebSocket, checkup.UDP, checkup.Clock}
+	// Each of these needs the one before it.
+	for _, step := range []func(context.Context) checkup.Finding{e.route.Resolve, e.connect, e.handshake, e.showToken} {
+		finding := step(ctx)
+		if findings = append(findings, finding); finding.Level == checkup.Fail {
+			return append(findings, checkup.Blocked(order[len(findings):]...)...)
+		}
+	}
+	return append(findings, e.upgrade(ctx), e.tryUDP(ctx), e.judgeClock())
+}
+
+func (e *examination) connect(ctx context.Context) checkup.Finding {
+	return e.route.Connect(ctx, "Start the broker, and open that port in each firewall on the way. "+askDoctor)
+}
+
+func (e *examination) handshake(ctx context.Context) checkup.Finding {
+	_, finding := e.route.Handshake(ctx, e.trust, `Renew it on the broker, where "nexusd doctor" says how.`, func(issuer string) checkup.Finding {
+		if e.identity.CA != "" {
+			return checkup.TLS.Failed("If the broker has a new CA or certificate, pair again. If not, another server or a TLS-inspecting proxy answers at its address.",
+				"The certificate is from %.200q, not from the CA that was pinned at pairing.", issuer)
+		}
+		return checkup.TLS.Failed("Have the broker serve its whole chain, and update this machine's CA certificates. For a private CA, pair again with --ca-pin.",
+			"The certificate is from %.200q, which this machine does not trust.", issuer)
+	})
+	return finding
+}
+
+func (e *examination) showToken(ctx context.Context) checkup.Finding {
+	asked := time.Now()
+	err := e.identity.request(ctx, e.route.Client(e.trust).Transport, http.MethodGet, wire.StatusPath, nil, &e.seen)
+	e.skew = checkup.Skew(e.seen.Time, asked, time.Now())
+	switch {
+	case fault.Is(err, fault.Unauthorized):
+		return tokenCheck.Failed(pairAgain+` If "nexusd node list" still has this node, a proxy drops the Authorization header.`,
+			"The broker does not know this node's token. The node was removed, or this is another broker.")
+	case err == nil && e.seen.ID != e.identity.NodeID:
+		err = errors.New("the answer is not about this node")
+	case err == nil && !e.seen.Enabled:
+		return tokenCheck.Failed("On the broker, run: nexusd node enable "+e.identity.NodeID, "The owner has disabled this node.")
+	}
+	if err != nil {
+		e.seen = wire.NodeStatus{}
+		return tokenCheck.Failed(askDoctor, "The broker could not be asked about this node: %s.", checkup.Cause(err))
+	}
+	return tokenCheck.Passed("The broker accepts this node's token.")
+}
+
+func (e *examination) upgrade(ctx context.Context) checkup.Finding {
+	ctx, cancel := context.WithTimeout(ctx, checkup.Patience(e.route.Wait))
+	defer cancel()
+	session, err := wire.DialWebSocket(ctx, e.route.Client(e.trust).Transport, e.identity.Endpoint, e.identity.Token)
+	if fault.Is(err, fault.RateLimited) {
+		return checkup.WebSocket.Failed("Stop the other processes that use this node's identity.", "The broker takes no further connection from this node.")
+	}
+	if err != nil {
+		return checkup.WebSocket.Failed(checkup.PassUpgrades, "The link's WebSocket does not open: %s.", checkup.Cause(err))
+	}
+	_ = session.Close() // never used
+	return checkup.WebSocket.Passed("The link's WebSocket opens.")
+}
+
+func (e *examination) tryUDP(ctx context.Context) checkup.Finding {
+	if reason := whyNotQUIC(e.route.URL); reason != "" {
+		return checkup.UDP.Skipped("QUIC is not used, because %s.", reason)
+	}
+	if !e.seen.QUIC {
+		return checkup.UDP.Skipped("The broker does not serve QUIC.")
+	}
+	return e.route.QUIC(ctx, e.trust)
+}
+
+func (e *examination) judgeClock() checkup.Finding {
+	if e.skew.Abs() > checkup.ClockTolerance {
+		return checkup.Clock.Warned("On the machine whose clock is wrong, "+checkup.SetClock+".",
+			"The broker's clock is %s this machine's, so download links end too early or too late.", checkup.Offset(e.skew))
+	}
+	return checkup.Clock.Passed("This machine's clock agrees with the broker's.")
+}
+
+func (e *examination) judgeProcess(running bool, unknown error) checkup.Finding {
+	switch {
+	case unknown != nil:
+		return processCheck.Warned(asItsUser, "Cannot tell whether agentlink runs: %v.", unknown)
+	case running && e.seen.Online:
+		return processCheck.Passed("agentlink runs, and is linked.")
+	case running && e.seen.ID == "":
+		return processCheck.Passed("agentlink runs.")
+	case running:
+		return processCheck.Failed("Mend any failure above; it dials again by itself. Otherwise its log says why.", "agentlink runs, but has no link.")
+	case e.seen.Online:
+		return processCheck.Warned("If it has only just ended, look again. Otherwise a copy of this state directory is in use: pair each machine by itself.",
+			"No agentlink runs on this state directory, yet the broker has the node's link.")
+	}
+	return processCheck.Failed(`Start "agentlink run", or its service.`, "No agentlink runs on this state directory.")
+}
