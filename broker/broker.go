@@ -56,6 +56,7 @@ type Broker struct {
 	approvals *approval.Queue
 	oauth     *oauth.Server
 	console   *console.Console
+	metrics   http.Handler
 }
 
 // New opens the data directory and binds the listeners. Run must follow: it
@@ -86,6 +87,7 @@ func (b *Broker) open() (err error) {
 	if b.access, err = access.Open(b.store, c.AuthToken); err != nil {
 		return err
 	}
+	b.nodes.QUIC = b.edge.UDP != nil
 	b.nodes.Hub = link.NewHub(link.Options{
 		Timing: c.Timing.Timing, Wait: c.Timing.ReconnectWait, Log: c.Log,
 		MaxCalls: c.Limits.NodeCalls, MaxRequest: c.Limits.RequestBytes, MaxResult: c.Limits.ResultBytes,
@@ -100,7 +102,7 @@ func (b *Broker) open() (err error) {
 	if err != nil {
 		return err
 	}
-	for _, step := range []func() error{b.wireCalls, b.wireOwner} {
+	for _, step := range []func() error{b.wireCalls, b.wireOwner, b.wireOperations} {
 		if err := step(); err != nil {
 			return err
 		}

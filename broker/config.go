@@ -7,6 +7,7 @@ import (
 
 	"github.com/rs/zerolog"
 
+	"github.com/nexusd/nexusd/agentlink/checkup"
 	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/download"
 	"github.com/nexusd/nexusd/broker/internal/edge"
@@ -41,11 +42,15 @@ type Config struct {
 	// ShowSetUpLink gets a new link at each start, until the broker has its owner. The link is a credential, so it is not logged.
 	ShowSetUpLink   func(SetUpLink)
 	ClientDocuments ClientDocuments
+	// BundledOperations describes the bundled plugins' routes.
+	BundledOperations Operations
 	// Bundled are the plugins that come with the program.
 	Bundled []Bundled
 	Limits  Limits
 	Timing  Timing
 	Version string
+	// Resolver is the doctor's. It defaults to the system's.
+	Resolver checkup.Resolver
 	// Log defaults to none.
 	Log zerolog.Logger
 }

@@ -17,7 +17,7 @@ import (
 
 // reservedPlaces are where the broker has routes, or keeps room for them.
 func reservedPlaces() []string {
-	return append(api.Places(), "/mcp", "/artifacts", "/health", "/healthz", "/readyz", "/nodes", "/metrics", "/console", "/oauth", "/.well-known")
+	return append(api.Places(), "/mcp", "/artifacts", "/health", "/healthz", "/readyz", "/nodes", "/metrics", "/v1/doctor", "/v1/openapi.json", "/console", "/oauth", "/.well-known")
 }
 
 // Routes returns the patterns of the broker's own public routes.
@@ -35,6 +35,7 @@ func (b *Broker) ownRoutes() *web.Mux {
 
 	// The API token, or the owner's sign-in.
 	b.api.Register(mux, b.authenticateOwner)
+	b.registerMetrics(mux, b.authenticateOwner)
 
 	// The owner's sign-in, but for the pages that lead to one.
 	b.console.Register(mux)
@@ -49,6 +50,9 @@ func (b *Broker) ownRoutes() *web.Mux {
 
 	// The link's signature.
 	mux.Handle(download.Pattern, b.downloads.ServeHTTP)
+
+	// The secret of a doctor that is at work.
+	b.api.Doctor.Register(mux)
 
 	// None.
 	b.oauth.Register(mux)
@@ -71,6 +75,7 @@ func (b *Broker) publicRoutes() http.Handler {
 func (b *Broker) localRoutes() http.Handler {
 	mux, local := &web.Mux{}, func(*http.Request) (*access.Principal, error) { return b.access.Local(), nil }
 	b.api.Register(mux, local)
+	b.registerMetrics(mux, local)
 	return b.plugins.Routes(local, nil, mux)
 }
 

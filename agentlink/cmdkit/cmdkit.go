@@ -17,8 +17,11 @@ import (
 	"github.com/spf13/pflag"
 )
 
-// Version returns the module version that this program was built from.
-func Version() string {
+// Version returns the one that the linker has set, or else that of the module which this program was built from.
+func Version(linked string) string {
+	if linked != "" {
+		return linked
+	}
 	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" && info.Main.Version != "(devel)" {
 		return info.Main.Version
 	}
@@ -44,7 +47,6 @@ var ErrReported = errors.New("already reported")
 func Main(root *cobra.Command, envPrefix, dirFlag string) {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	context.AfterFunc(ctx, stop)
-	root.Version = Version()
 	root.SilenceUsage, root.SilenceErrors = true, true
 	root.Long += fmt.Sprintf("\n\nEvery flag is also a variable: --%s is %s.", dirFlag, variableFor(envPrefix, dirFlag))
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
@@ -54,7 +56,9 @@ func Main(root *cobra.Command, envPrefix, dirFlag string) {
 		if err := applyEnv(cmd.Flags(), envPrefix); err != nil {
 			return err
 		}
-		if dir := cmd.Flags().Lookup(dirFlag); dir != nil && dir.Value.String() == "" {
+		// A package's build prints the completion scripts, as a user who may have no home.
+		completes := cmd.Name() == cobra.ShellCompRequestCmd || cmd.HasParent() && cmd.Parent().Name() == "completion"
+		if dir := cmd.Flags().Lookup(dirFlag); !completes && dir != nil && dir.Value.String() == "" {
 			return fmt.Errorf("--%s is needed: it is empty, or this user has no home folder", dirFlag)
 		}
 		return nil

@@ -43,6 +43,9 @@ func Printable(text string) string {
 	}, text)
 }
 
+// LogLevels completes --log-level.
+var LogLevels = OneOf("debug", "info", "warn", "error")
+
 // AddLogFlag gives cmd --log-level, which Logger obeys.
 func AddLogFlag(cmd *cobra.Command, standard string) {
 	cmd.Flags().String("log-level", standard, "debug, info, warn or error")

@@ -30,6 +30,10 @@ type (
 	Record = lifecycle.Record
 	// Query selects records.
 	Query = lifecycle.Query
+	// ImportRequest offers one record.
+	ImportRequest = lifecycle.ImportRequest
+	// Imported says what became of it.
+	Imported = lifecycle.Imported
 	// TestResult tells of one tiny call to the model.
 	TestResult = stage3.TestResult
 	// Run is one attempt of Stage 3.

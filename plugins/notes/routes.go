@@ -10,6 +10,20 @@ import (
 	"github.com/nexusd/nexusd/sdk"
 )
 
+// The bodies of the owner's routes.
+type (
+	// Identity is the notes' own key.
+	Identity = identity
+	// ImportRequest offers one note.
+	ImportRequest = importRequest
+	// ImportAnswer says what became of it.
+	ImportAnswer = importAnswer
+	// ExportRequest names the keys that are to open an export.
+	ExportRequest struct {
+		Recipients []string `json:"recipients"`
+	}
+)
+
 func addRoutes(p *sdk.Plugin, v *vault) {
 	p.Handle("POST /v1/notes/identity", sdk.JSON(func(ctx context.Context, _ struct{}) (identity, error) {
 		return v.revealIdentity(ctx)
@@ -19,9 +33,7 @@ func addRoutes(p *sdk.Plugin, v *vault) {
 }
 
 func serveExport(w http.ResponseWriter, r *http.Request, v *vault) {
-	var request struct {
-		Recipients []string `json:"recipients"`
-	}
+	var request ExportRequest
 	// A misspelt field must not pass for a wish for the notes' own key.
 	decoder := json.NewDecoder(r.Body)
 	decoder.DisallowUnknownFields()

@@ -32,6 +32,14 @@ type importAnswer struct {
 	Cause string `json:"cause,omitempty"`
 }
 
+// The bodies of the owner's route.
+type (
+	// ImportRequest offers one version.
+	ImportRequest = importRequest
+	// ImportAnswer says what became of it.
+	ImportAnswer = importAnswer
+)
+
 func addImportRoute(p *sdk.Plugin, r *registry) {
 	p.Handle("POST /v1/workflow/import", sdk.JSON(r.importVersion), sdk.Owner)
 }

@@ -5,7 +5,11 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/nexusd/nexusd/agentlink/cmdkit"
+	"github.com/nexusd/nexusd/agentlink/wire"
 )
+
+// version is set for a release, by -ldflags "-X main.version=...".
+var version string
 
 func main() {
 	root := &cobra.Command{
@@ -15,5 +19,7 @@ func main() {
 	stateDir := root.PersistentFlags().String("state-dir", cmdkit.DefaultDir("agentlink"), "folder for the identity and published files")
 	cmdkit.AddJSONFlag(root)
 	root.AddCommand(pairCommand(stateDir), runCommand(stateDir), statusCommand(stateDir))
+	root.Version = cmdkit.Version(version)
+	cmdkit.Complete(root, map[string]cmdkit.Names{"--transport": cmdkit.OneOf(wire.TransportTCP, wire.TransportQUIC), "--log-level": cmdkit.LogLevels})
 	cmdkit.Main(root, "AGENTLINK_", "state-dir")
 }

@@ -20,7 +20,7 @@ const runExamples = `  agentlink run --share ~/Documents
 const commandServer = "default"
 
 func runCommand(stateDir *string) *cobra.Command {
-	config := agentlink.Config{Version: cmdkit.Version()}
+	config := agentlink.Config{Version: cmdkit.Version(version)}
 	var configFile string
 	var showStderr bool
 	cmd := &cobra.Command{

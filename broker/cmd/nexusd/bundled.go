@@ -21,7 +21,7 @@ const bundledCommand = "bundled-plugin"
 func bundledPlugins() []*sdk.Plugin {
 	plugins := []*sdk.Plugin{recall.New(), vector.New(), workflow.New(), notes.New(), evolution.New(), live.New()}
 	for _, p := range plugins {
-		p.Version = cmdkit.Version()
+		p.Version = cmdkit.Version(version)
 	}
 	return plugins
 }
@@ -51,5 +51,6 @@ func newBroker(config broker.Config) (*broker.Broker, error) {
 		manifest := p.Manifest()
 		config.Bundled = append(config.Bundled, broker.Bundled{Manifest: manifest, Path: path, Args: []string{self, bundledCommand, manifest.GetName()}})
 	}
+	config.BundledOperations = bundledOperations()
 	return broker.New(config)
 }

@@ -14,6 +14,9 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/api"
 )
 
+// version is set for a release, by -ldflags "-X main.version=...".
+var version string
+
 func main() {
 	serveBundledIfAsked()
 	root := &cobra.Command{
@@ -28,9 +31,12 @@ func main() {
 		tokenCommand(client), callCommand(client), auditCommand(client), pluginCommand(client),
 		taskCommand(client), skillCommand(client), mcpCommand(client),
 		adminCommand(client), grantCommand(client), approvalCommand(client),
+		doctorCommand(client), openAPICommand(),
 		recallCommand(client), vectorCommand(client), notesCommand(client), evolutionCommand(client), importCommand(client),
 		agentCommand(client), chatCommand(client), vaultCommand(client),
 	)
+	root.Version = cmdkit.Version(version)
+	cmdkit.Complete(root, completions(client))
 	cmdkit.Main(root, "NEXUS_", "data-dir")
 }
 
@@ -65,4 +71,4 @@ func (c *columns) print(w io.Writer, rows [][]string) {
 	}
 }
 
-func oneLine(text string) string { return strings.Join(strings.Fields(cmdkit.Printable(text)), " ") }
+func oneLine(text string) string { return cmdkit.OneLine(text) }

@@ -19,7 +19,7 @@ const shortestAuthToken = 20
 
 func newConfig() broker.Config {
 	config := broker.DefaultConfig()
-	config.Version = cmdkit.Version()
+	config.Version = cmdkit.Version(version)
 	return config
 }
 

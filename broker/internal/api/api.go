@@ -15,6 +15,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/approval"
 	"github.com/nexusd/nexusd/broker/internal/audit"
+	"github.com/nexusd/nexusd/broker/internal/doctor"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
 	"github.com/nexusd/nexusd/broker/internal/owner"
 	"github.com/nexusd/nexusd/broker/internal/pluginhost"
@@ -30,12 +31,14 @@ type API struct {
 	Plugins   *pluginhost.Host
 	Owner     *owner.Account
 	Approvals *approval.Queue
+	Doctor    *doctor.Doctor
 	Audit     *audit.Log
 	Log       zerolog.Logger
 	Limits    web.BodyLimits
 	PublicURL string
 	CAPin     string
 	BrokerID  string
+	OpenAPI   func() []byte
 }
 
 // request is a management request of the owner.
@@ -125,6 +128,8 @@ func (a *API) Register(mux *web.Mux, authenticate func(*http.Request) (*access.P
 	route("GET /v1/tools", http.StatusOK, a.listTools)
 	route("POST /v1/tools/{tool}/call", http.StatusOK, a.callTool)
 	route("GET /v1/audit", http.StatusOK, a.listAudit)
+	route("POST /v1/doctor", http.StatusOK, a.runDoctor)
+	route("GET /v1/openapi.json", http.StatusOK, func(request) (any, error) { return json.RawMessage(a.OpenAPI()), nil })
 	route("GET /v1/plugins", http.StatusOK, a.listPlugins)
 	route(installPattern, http.StatusCreated, a.installPlugin)
 	route("GET /v1/plugins/{plugin}", http.StatusOK, a.showPlugin)

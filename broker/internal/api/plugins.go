@@ -51,13 +51,19 @@ func (a *API) controlPlugin(r request) (any, error) {
 	return a.Plugins.Info(name)
 }
 
+// RemovedPlugin answers DELETE /v1/plugins/{plugin}.
+type RemovedPlugin struct {
+	Name   string `json:"name"`
+	Purged bool   `json:"purged"`
+}
+
 func (a *API) removePlugin(r request) (any, error) {
 	name, purge := r.PathValue("plugin"), r.URL.Query().Get("purge") == "true"
 	if err := a.Plugins.Remove(r.Context(), name, purge); err != nil {
 		return nil, err
 	}
 	a.record(r, audit.Record{Action: map[bool]string{false: "plugin.remove", true: "plugin.purge"}[purge], Subject: name})
-	return map[string]any{"name": name, "purged": purge}, nil
+	return RemovedPlugin{name, purge}, nil
 }
 
 func (a *API) showSettings(r request) (any, error) { return a.Plugins.Settings(r.PathValue("plugin")) }

@@ -4,6 +4,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/nexusd/nexusd/agentlink/checkup"
 	"github.com/nexusd/nexusd/broker/internal/edge"
 	"github.com/nexusd/nexusd/broker/internal/pluginhost"
 )
@@ -24,7 +25,7 @@ func (c *Console) certificate() certificate {
 		return certificate{State: "Not there yet", Tone: "warn", Source: "The broker's log says why"}
 	case time.Now().After(leaf.NotAfter):
 		return certificate{"Expired", "bad", words, leaf.NotAfter}
-	case time.Until(leaf.NotAfter) < leaf.NotAfter.Sub(leaf.NotBefore)/6:
+	case checkup.EndsSoon(leaf):
 		return certificate{"Expires soon", "warn", words, leaf.NotAfter}
 	}
 	return certificate{"Valid", "good", words, leaf.NotAfter}

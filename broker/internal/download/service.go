@@ -105,6 +105,16 @@ func (s *Service) redeem(r *http.Request) (t ticket, holder *access.Principal, n
 	return t, holder, node, nil
 }
 
+// Active counts the downloads that are under way.
+func (s *Service) Active() (count int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, p := range s.pacers {
+		count += p.downloads
+	}
+	return count
+}
+
 // join counts a download from node, and returns the pacer that they all share.
 func (s *Service) join(node *fleet.Node) (*pacer, error) {
 	s.mu.Lock()

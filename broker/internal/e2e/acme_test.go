@@ -135,6 +135,9 @@ func TestACertificateFromACMEServesAClientAndANode(t *testing.T) {
 	eventually(t, "a certificate", func() bool { return c.get("/readyz").status == 200 })
 	equal(t, "protocol", c.get("/healthz").protocol, "HTTP/2.0")
 
+	scraped := m.sh(`cd "$NEXUS_DATA_DIR/run" && curl -sSf --unix-socket nexusd.sock http://localhost/metrics`)
+	contains(t, scraped, `nexusd_certificate_expiry_timestamp_seconds{source="acme"}`)
+
 	redirect := client{t: t, http: newHTTPClient(t, nil), url: p.plainURL}.get("/mcp?a=b", "Host", "elsewhere.example")
 	equal(t, "redirect", fmt.Sprint(redirect.status, " ", redirect.header.Get("Location")), "308 "+c.url+"/mcp?a=b")
 

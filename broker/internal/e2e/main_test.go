@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"log/slog"
@@ -29,6 +30,7 @@ func run(m *testing.M) int {
 		"QUIC_GO_DISABLE_RECEIVE_BUFFER_WARNING": "true",
 		"PEBBLE_VA_NOSLEEP":                      "1",
 		"PEBBLE_WFE_NONCEREJECT":                 "0",
+		"NO_PROXY":                               cmp.Or(os.Getenv("NO_PROXY"), os.Getenv("no_proxy")) + ",.test",
 		"AGENTLINK_CODE":                         "a secret of agentlink's",
 	} {
 		must(os.Setenv(name, value))

@@ -27,6 +27,7 @@ var routeRules = map[string][]string{
 		"GET /v1/approvals", "POST /v1/approvals/{call}/allow", "POST /v1/approvals/{call}/deny", "GET /v1/owner", "DELETE /v1/owner/sign-ins/{id}",
 		"GET /v1/tools", "POST /v1/tools/{tool}/call", "GET /v1/audit", "GET /v1/plugins", "GET /v1/plugins/{plugin}", "DELETE /v1/plugins/{plugin}",
 		"POST /v1/plugins/{plugin}/{action}", "GET /v1/plugins/{plugin}/settings", "PATCH /v1/plugins/{plugin}/settings",
+		"POST /v1/doctor", "GET /v1/openapi.json", "GET /metrics",
 		"GET /v1/nodes/{node}/tasks", "GET /v1/nodes/{node}/tasks/{task}", "DELETE /v1/nodes/{node}/tasks/{task}",
 		"GET /v1/nodes/{node}/skills", "GET /v1/nodes/{node}/skills/{skill}", "GET /v1/nodes/{node}/skills/{skill}/files",
 		"GET /v1/nodes/{node}/skills/{skill}/files/{path...}", "GET /v1/nodes/{node}/mcp", "POST /v1/nodes/{node}/mcp",
@@ -49,6 +50,7 @@ var routeRules = map[string][]string{
 	"setup-link":    {"GET /console/setup", "POST /console/setup"},
 	"password":      {"POST /console/sign-in"},
 	"refresh-token": {"POST /oauth/token"},
+	"probe":         {"POST /mcp/probe/{probe}", "GET /v1/nodes/link/probe/{probe}"}, // only a doctor at work has its secret
 	"anyone": {
 		"/", "GET /{$}", "GET /health", "GET /healthz", "GET /readyz", "GET /console/sign-in", "GET /console/static/{file}", "GET /oauth/mcp/nodes/{node}/callback",
 		"POST /oauth/register", "POST /oauth/revoke", "OPTIONS /oauth/register", "OPTIONS /oauth/revoke", "OPTIONS /oauth/token",
@@ -89,6 +91,8 @@ func (a app) offers(pattern, secret, csrf, browser string) (opened bool) {
 		body = form("client_id", a.ID, "grant_type", "refresh_token", "refresh_token", secret).Encode()
 	case "/oauth/revoke": // it answers all alike; another client's tokens must go on working
 		body = form("client_id", "https://other.example/client.json", "token", secret).Encode()
+	case "/v1/doctor": // refused once it is open, which spares a run
+		body = `{"wait_ms": -1}`
 	case "/console/sign-in":
 		body = form("user", "admin", "password", secret).Encode()
 	}

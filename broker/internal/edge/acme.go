@@ -52,6 +52,13 @@ func (e *Edge) startACME(dataDir string, log zerolog.Logger) (*acme, error) {
 	config = certmagic.New(a.cache, certmagic.Config{
 		Storage: &certmagic.FileStorage{Path: filepath.Join(dataDir, "acme")}, Logger: logger,
 		DefaultServerName: s.Domain, FallbackServerName: s.Domain,
+		OnEvent: func(_ context.Context, event string, data map[string]any) error {
+			if event == "cert_failed" || event == "cert_obtained" {
+				problem, _ := data["error"].(error)
+				e.renewal.Store(&problem)
+			}
+			return nil
+		},
 	})
 	issuer := certmagic.NewACMEIssuer(config, template)
 	config.Issuers = []certmagic.Issuer{issuer}

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"sync"
+	"sync/atomic"
 
 	"github.com/rs/zerolog"
 )
@@ -13,6 +14,7 @@ import (
 type certFiles struct {
 	certPath, keyPath string
 	log               zerolog.Logger
+	problem           *atomic.Pointer[error]
 
 	mu      sync.Mutex
 	current *tls.Certificate
@@ -31,7 +33,7 @@ func (c *certFiles) load() error {
 		return nil
 	}
 	pair, err := tls.LoadX509KeyPair(c.certPath, c.keyPath)
-	if err != nil {
+	if c.problem.Store(&err); err != nil {
 		return fmt.Errorf("cannot use --tls-cert and --tls-key, which must be a matching pair in PEM: %w", err)
 	}
 	c.current = &pair

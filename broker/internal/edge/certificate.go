@@ -37,3 +37,11 @@ func (e *Edge) Certificate() (leaf *x509.Certificate, source CertificateSource) 
 	}
 	return leaf, source
 }
+
+// RenewalProblem is why the last attempt at a new certificate failed, or nil if it did not.
+func (e *Edge) RenewalProblem() error {
+	if problem := e.renewal.Load(); problem != nil {
+		return *problem
+	}
+	return nil
+}

@@ -10,6 +10,7 @@ import (
 	"net/http"
 	"os"
 	"strconv"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/rs/zerolog"
@@ -31,6 +32,7 @@ type Edge struct {
 
 	settings settings
 	acme     *acme
+	renewal  atomic.Pointer[error]
 }
 
 // Open binds the listeners and prepares TLS. Certificates are kept in dataDir.
@@ -127,7 +129,7 @@ func (e *Edge) prepareTLS(dataDir string, log zerolog.Logger) (err error) {
 			e.TLS.GetCertificate, e.OwnCA, e.CAPin = own.certificate, string(encodeCertificate(own.ca.Leaf)), own.pin()
 		}
 	default:
-		files := &certFiles{certPath: s.TLSCert, keyPath: s.TLSKey, log: log}
+		files := &certFiles{certPath: s.TLSCert, keyPath: s.TLSKey, log: log, problem: &e.renewal}
 		e.TLS.GetCertificate, err = files.certificate, files.load()
 	}
 	return err

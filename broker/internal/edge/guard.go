@@ -64,18 +64,42 @@ func (s *settings) believeProxy(r *http.Request) {
 		r.Host = hosts[len(hosts)-1]
 	}
 	for _, hop := range slices.Backward(listed(r.Header["X-Forwarded-For"])) {
-		address, err := netip.ParseAddr(hop)
-		if withPort, portErr := netip.ParseAddrPort(hop); portErr == nil {
-			address, err = withPort.Addr(), nil
-		}
-		if err != nil {
+		address := parseHop(hop)
+		if !address.IsValid() {
 			return
 		}
 		r.RemoteAddr = netip.AddrPortFrom(address, 0).String()
-		if !s.trusts(address.Unmap()) {
+		if !s.trusts(address) {
 			return
 		}
 	}
+}
+
+// parseHop returns the zero address for a text that is none.
+func parseHop(hop string) netip.Addr {
+	address, _ := netip.ParseAddr(hop)
+	if withPort, err := netip.ParseAddrPort(hop); err == nil {
+		address = withPort.Addr()
+	}
+	return address.Unmap()
+}
+
+// Hops are the addresses in a request's X-Forwarded-For, the client's first. Anyone can write them.
+func Hops(r *http.Request) (hops []netip.Addr) {
+	for _, hop := range listed(r.Header["X-Forwarded-For"]) {
+		if address := parseHop(hop); address.IsValid() {
+			hops = append(hops, address)
+		}
+	}
+	return hops
+}
+
+// Forwarded reports whether Guard took RemoteAddr from a trusted proxy. No connection comes from port 0.
+func Forwarded(r *http.Request) bool { return strings.HasSuffix(r.RemoteAddr, ":0") }
+
+// TrustsEveryone reports whether any client could pass for a proxy.
+func (e *Edge) TrustsEveryone() bool {
+	return slices.ContainsFunc(e.settings.proxies, func(network netip.Prefix) bool { return network.Bits() == 0 })
 }
 
 func listed(values []string) []string {

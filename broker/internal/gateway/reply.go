@@ -71,13 +71,11 @@ func (o *reply) sendEvent(message []byte) {
 func (o *reply) send(parts ...[]byte) {
 	if !o.started {
 		o.started = true
-		header := o.w.Header()
-		header.Set("Content-Type", "application/json")
+		contentType := "application/json"
 		if o.canStream() {
-			header.Set("Content-Type", "text/event-stream")
+			contentType = "text/event-stream"
 		}
-		header.Set("Cache-Control", "no-store, no-transform")
-		header.Set("X-Accel-Buffering", "no")
+		web.StartStream(o.w, contentType)
 	}
 	_ = web.Flush(o.w, o.r, parts...)
 }

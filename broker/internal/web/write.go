@@ -47,6 +47,14 @@ func Write(w http.ResponseWriter, r *http.Request, data []byte) error {
 	return write(w, r, false, data)
 }
 
+// StartStream sets the headers of a response whose parts no proxy should hold back.
+func StartStream(w http.ResponseWriter, contentType string) {
+	header := w.Header()
+	header.Set("Content-Type", contentType)
+	header.Set("Cache-Control", "no-store, no-transform")
+	header.Set("X-Accel-Buffering", "no")
+}
+
 // Flush writes parts, as Write does, and sends them at once.
 func Flush(w http.ResponseWriter, r *http.Request, parts ...[]byte) error {
 	return write(w, r, true, parts...)

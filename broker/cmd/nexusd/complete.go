@@ -1,0 +1,38 @@
+package main
+
+import (
+	"context"
+	"net/http"
+	"net/url"
+
+	"github.com/nexusd/nexusd/agentlink/cmdkit"
+	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/broker/internal/api"
+)
+
+// completions asks the running broker for names. With none running, nothing is offered.
+func completions(client *api.Client) map[string]cmdkit.Names {
+	list := func(ctx context.Context, path, member string) (names []string) {
+		var answer mcp.Raw
+		_ = client.Do(ctx, http.MethodGet, path, nil, &answer) // a prompt is no place for an error
+		for _, raw := range mcp.AsObject(answer).Array(member) {
+			item := mcp.AsObject(raw)
+			if name := item.Text("name"); cmdkit.PlainWord.MatchString(name) {
+				names = append(names, name)
+			} else {
+				names = append(names, item.Text("id"))
+			}
+		}
+		return names
+	}
+	all := func(things string) cmdkit.Names {
+		return func(ctx context.Context, _ []string) []string { return list(ctx, "/v1/"+things, things) }
+	}
+	return map[string]cmdkit.Names{
+		"NODE": all("nodes"), "TOKEN": all("tokens"), "PLUGIN": all("plugins"), "TOOL": all("tools"),
+		"SERVER": func(ctx context.Context, args []string) []string {
+			return list(ctx, "/v1/nodes/"+url.PathEscape(args[0]), "servers")
+		},
+		"--node": all("nodes"), "--tool": all("tools"), "--who": all("tokens"), "--log-level": cmdkit.LogLevels,
+	}
+}

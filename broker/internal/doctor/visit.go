@@ -1,0 +1,136 @@
+package doctor
+
+import (
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"net/url"
+	"slices"
+	"time"
+
+	"github.com/nexusd/nexusd/agentlink/checkup"
+)
+
+// visit comes to the broker by its public URL, as a client or a node would.
+type visit struct {
+	*Doctor
+	probe *probe
+	route checkup.Route
+	// client accepts the certificate that was found at the URL, whatever is wrong with it.
+	client *http.Client
+}
+
+func (d *Doctor) newVisit(p *probe, wait time.Duration) *visit {
+	return &visit{Doctor: d, probe: p, route: checkup.Route{URL: publicURL(d.Edge), Resolver: d.Resolver, Wait: wait}}
+}
+
+func (v *visit) check(ctx context.Context) findings {
+	found := v.walk(ctx)
+	order := []checkup.Check{checkup.DNS, checkup.Port, checkup.TLS, urlCheck, proxyCheck, oauthCheck, checkup.WebSocket, streamCheck, uploadCheck, checkup.UDP}
+	found = append(found, checkup.Blocked(order[len(found):]...)...)
+	if resolved := found[0].Level == checkup.OK; resolved && v.Edge.Redirects != nil {
+		found = slices.Insert(found, 1, checkChallengePort(ctx, v.route, "80"))
+	}
+	return found
+}
+
+// walk stops where there is no way on.
+func (v *visit) walk(ctx context.Context) (found findings) {
+	passes := func(finding checkup.Finding) bool {
+		found = append(found, finding)
+		return finding.Level != checkup.Fail
+	}
+	if !passes(v.route.Resolve(ctx)) || !passes(v.connect(ctx)) {
+		return found
+	}
+	leaf, secured := v.handshake(ctx)
+	if !passes(secured) && leaf == nil {
+		return found
+	}
+	v.client = v.route.Client(trustOnly(leaf))
+	arrival, reached := v.arrive(ctx)
+	if found = append(found, reached); arrival == nil {
+		return found
+	}
+	return append(found,
+		v.checkProxy(ctx, arrival, v.isOwn(leaf)), v.checkOAuth(ctx), v.checkWebSocket(ctx), v.checkStream(ctx), v.checkUpload(ctx), v.checkUDP(ctx))
+}
+
+func (v *visit) connect(ctx context.Context) checkup.Finding {
+	return v.route.Connect(ctx, fmt.Sprintf("Open that port in each firewall, and have a proxy or the router forward it to %s, where the broker listens. "+
+		"If other machines do get through, the router only fails to loop back: give the name this server's own address in /etc/hosts.", v.Edge.Listener.Addr()))
+}
+
+func (v *visit) isOwn(leaf *x509.Certificate) bool {
+	own, _ := v.Edge.Certificate()
+	return own != nil && own.Equal(leaf)
+}
+
+func (v *visit) handshake(ctx context.Context) (*x509.Certificate, checkup.Finding) {
+	roots, err := x509.SystemCertPool()
+	if err != nil {
+		roots = x509.NewCertPool()
+	}
+	roots.AppendCertsFromPEM([]byte(v.Edge.OwnCA))
+	trust := &tls.Config{MinVersion: tls.VersionTLS12, RootCAs: roots}
+	trusted := true
+	leaf, finding := v.route.Handshake(ctx, trust, "Renew it in the proxy or CDN that serves it.", func(issuer string) checkup.Finding {
+		trusted = false
+		return checkup.TLS.Warned("Serve the whole chain (fullchain.pem, not cert.pem). With a private CA, each client must trust it, and nodes pair with --ca-pin.",
+			"The certificate is from %.200q, which this machine does not trust.", issuer)
+	})
+	// The dates of the broker's own are the certificate check's to judge.
+	if v.isOwn(leaf) && trusted && leaf.VerifyHostname(v.route.URL.Hostname()) == nil {
+		return leaf, checkup.TLS.Passed("The public URL shows the broker's own certificate.")
+	}
+	return leaf, finding
+}
+
+// trustOnly lets the later checks go on past a bad certificate. They send no credential.
+func trustOnly(leaf *x509.Certificate) *tls.Config {
+	return &tls.Config{
+		MinVersion:         tls.VersionTLS12,
+		InsecureSkipVerify: true, //nolint:gosec // the handshake check has judged this very certificate
+		VerifyConnection: func(state tls.ConnectionState) error {
+			if !state.PeerCertificates[0].Equal(leaf) {
+				return errors.New("another certificate is shown than a moment ago")
+			}
+			return nil
+		},
+	}
+}
+
+func (v *visit) checkUDP(ctx context.Context) checkup.Finding {
+	own, _ := v.Edge.Certificate()
+	switch {
+	case v.Edge.TLS == nil:
+		return checkup.UDP.Skipped("QUIC needs a broker that serves TLS itself. Nodes use TCP.")
+	case v.Edge.UDP == nil:
+		return checkup.UDP.Warned("Stop the program that holds that port, and restart the broker. Nodes use TCP meanwhile.",
+			"The broker could not listen on UDP %s, so it serves no QUIC.", v.Edge.Listener.Addr())
+	}
+	return v.route.QUIC(ctx, trustOnly(own))
+}
+
+// checkChallengePort only warns, since the CA can also validate on port 443.
+func checkChallengePort(ctx context.Context, route checkup.Route, port string) checkup.Finding {
+	const fix = "Open that port, and forward it to --http-listen. Without it, certificates depend on the CA's reaching port 443, and http:// links lead nowhere."
+	public := route.URL.String()
+	route.URL = &url.URL{Scheme: "http", Host: net.JoinHostPort(route.URL.Hostname(), port)}
+	if connected := route.Connect(ctx, fix); connected.Level == checkup.Fail {
+		return challengeCheck.Warned(fix, "%s", connected.Summary)
+	}
+	resp, err := send(ctx, route.Client(nil), http.MethodGet, route.URL.String(), nil)
+	if err != nil {
+		return challengeCheck.Warned(fix, "Port %s does not answer HTTP: %s.", port, checkup.Cause(err))
+	}
+	defer resp.Body.Close()
+	if resp.StatusCode != http.StatusPermanentRedirect || resp.Header.Get("Location") != public+"/" {
+		return challengeCheck.Warned(fix, "Another server answers on port %s.", port)
+	}
+	return challengeCheck.Passed("Port %s takes the CA's challenges, and redirects the rest.", port)
+}

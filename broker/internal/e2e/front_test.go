@@ -1,0 +1,166 @@
+package e2e
+
+import (
+	"cmp"
+	"context"
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	"crypto/rand"
+	"crypto/tls"
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/pem"
+	"io"
+	"log"
+	"net"
+	"net/http"
+	"net/http/httptest"
+	"net/http/httputil"
+	"net/netip"
+	"net/url"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/nexusd/nexusd/agentlink/checkup"
+	"github.com/nexusd/nexusd/broker"
+)
+
+// zone is a resolver that knows only its own names.
+type zone map[string][]string
+
+func (z zone) LookupNetIP(_ context.Context, _, host string) (addresses []netip.Addr, err error) {
+	for _, text := range z[host] {
+		addresses = append(addresses, netip.MustParseAddr(text))
+	}
+	if addresses == nil {
+		err = &net.DNSError{Name: host, Err: "no such host", IsNotFound: true}
+	}
+	return addresses, err
+}
+
+var onLoopback = zone{domain: {"127.0.0.1"}}
+
+const day = 24 * time.Hour
+
+// certificateFor is valid between two times from now. With no issuer it signs itself.
+func certificateFor(host string, from, until time.Duration, issuer *tls.Certificate) *tls.Certificate {
+	key := value(ecdsa.GenerateKey(elliptic.P256(), rand.Reader))
+	template := &x509.Certificate{Subject: pkix.Name{CommonName: host}, DNSNames: []string{host}, NotBefore: time.Now().Add(from), NotAfter: time.Now().Add(until)}
+	issuer = cmp.Or(issuer, &tls.Certificate{Leaf: template, PrivateKey: key})
+	der := value(x509.CreateCertificate(rand.Reader, template, issuer.Leaf, key.Public(), issuer.PrivateKey))
+	return &tls.Certificate{Certificate: [][]byte{der}, PrivateKey: key}
+}
+
+func saveCertificate(dir string, pair *tls.Certificate) (certFile, keyFile string) {
+	certFile, keyFile = filepath.Join(dir, "cert.pem"), filepath.Join(dir, "key.pem")
+	for path, block := range map[string]*pem.Block{
+		certFile: {Type: "CERTIFICATE", Bytes: pair.Certificate[0]}, keyFile: {Type: "PRIVATE KEY", Bytes: value(x509.MarshalPKCS8PrivateKey(pair.PrivateKey))},
+	} {
+		must(os.WriteFile(path+".new", pem.EncodeToMemory(block), 0o600))
+		must(os.Rename(path+".new", path))
+	}
+	return certFile, keyFile
+}
+
+// front is a reverse proxy that ends TLS at a broker's public URL, and whose faults a test chooses.
+type front struct {
+	*world
+	publicURL string
+	ca        tls.Certificate
+	flaw      atomic.Pointer[flaw]
+}
+
+// flaw is what is wrong with a front. The zero value is a sound one.
+type flaw struct {
+	certificate *tls.Certificate
+	// request changes what is passed on.
+	request func(*httputil.ProxyRequest)
+	// answer may answer in the broker's place.
+	answer func(w http.ResponseWriter, r *http.Request, broker http.Handler)
+}
+
+func newFront(t *testing.T, trusted ...string) *front {
+	f, server := &front{}, httptest.NewUnstartedServer(nil)
+	f.publicURL = "https://" + strings.Replace(server.Listener.Addr().String(), "127.0.0.1", domain, 1)
+	f.world = newWorld(t, func(c *broker.Config) { c.PublicURL, c.TrustedProxies, c.Resolver = f.publicURL, trusted, onLoopback })
+	f.ca = value(tls.LoadX509KeyPair(filepath.Join(f.config.DataDir, "tls", "ca.pem"), filepath.Join(f.config.DataDir, "tls", "ca.key")))
+	f.flaw.Store(&flaw{})
+	sound, quiet := certificateFor(domain, -day, 89*day, &f.ca), log.New(io.Discard, "", 0)
+	behind := &tls.Config{RootCAs: f.http.Transport.(*http.Transport).TLSClientConfig.RootCAs}
+	proxy := &httputil.ReverseProxy{ErrorLog: quiet, Transport: &http.Transport{TLSClientConfig: behind, DisableKeepAlives: true}, Rewrite: func(r *httputil.ProxyRequest) {
+		r.SetURL(value(url.Parse(f.url)))
+		r.SetXForwarded()
+		if r.Out.Host = r.In.Host; f.flaw.Load().request != nil {
+			f.flaw.Load().request(r)
+		}
+	}}
+	server.Config.ErrorLog, server.Config.Handler = quiet, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if answer := f.flaw.Load().answer; answer != nil {
+			answer(w, r, proxy)
+		} else {
+			proxy.ServeHTTP(w, r)
+		}
+	})
+	server.TLS = &tls.Config{GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) {
+		return cmp.Or(f.flaw.Load().certificate, sound), nil
+	}}
+	server.StartTLS()
+	t.Cleanup(server.Close)
+	return f
+}
+
+func dropping(headers ...string) flaw {
+	return flaw{request: func(r *httputil.ProxyRequest) {
+		for _, header := range headers {
+			r.Out.Header.Del(header)
+		}
+	}}
+}
+
+// refusing answers with status where it applies.
+func refusing(status int, applies func(*http.Request) bool) flaw {
+	return flaw{answer: func(w http.ResponseWriter, r *http.Request, broker http.Handler) {
+		if applies(r) {
+			w.WriteHeader(status)
+		} else {
+			broker.ServeHTTP(w, r)
+		}
+	}}
+}
+
+func always(*http.Request) bool { return true }
+
+// unflushed holds a response back until its end.
+type unflushed struct{ http.ResponseWriter }
+
+// troubles lists a report's warnings and failures, as "level check".
+func troubles(t *testing.T, report checkup.Report, ignored ...checkup.Check) string {
+	t.Helper()
+	var found []string
+	failed := false
+	for _, f := range report.Findings {
+		troubled := f.Level == checkup.Warn || f.Level == checkup.Fail
+		equal(t, "a fix for: "+f.Summary, f.Fix != "", troubled)
+		lacks(t, f.Summary+f.Fix, "%!", "/probe/")
+		if failed = failed || f.Level == checkup.Fail; troubled && !slices.Contains(ignored, f.Check) {
+			found = append(found, string(f.Level)+" "+string(f.Check))
+		}
+	}
+	equal(t, "ok", report.OK, !failed)
+	return strings.Join(found, ", ")
+}
+
+// reported is all that a report has from one check.
+func reported(report checkup.Report, check checkup.Check) (text string) {
+	for _, f := range report.Findings {
+		if f.Check == check {
+			text += string(f.Level) + ": " + f.Summary + " " + f.Fix + "\n"
+		}
+	}
+	return text
+}
