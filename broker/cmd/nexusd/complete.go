@@ -29,7 +29,7 @@ func completions(client *api.Client) map[string]cmdkit.Names {
 		return func(ctx context.Context, _ []string) []string { return list(ctx, "/v1/"+things, things) }
 	}
 	return map[string]cmdkit.Names{
-		"NODE": all("nodes"), "TOKEN": all("tokens"), "PLUGIN": all("plugins"), "TOOL": all("tools"),
+		"NODE": all("nodes"), "TOKEN": all("tokens"), "PLUGIN": all("plugins"), "TOOL": all("tools"), "AGENT": all("agents"),
 		"SERVER": func(ctx context.Context, args []string) []string {
 			return list(ctx, "/v1/nodes/"+url.PathEscape(args[0]), "servers")
 		},

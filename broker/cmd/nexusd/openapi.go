@@ -1,12 +1,15 @@
 package main
 
 import (
+	"reflect"
+
 	"github.com/spf13/cobra"
 
 	"github.com/nexusd/nexusd/agentlink/cmdkit"
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/openapi"
 	"github.com/nexusd/nexusd/plugins/evolution"
+	"github.com/nexusd/nexusd/plugins/live"
 	"github.com/nexusd/nexusd/plugins/notes"
 	"github.com/nexusd/nexusd/plugins/recall"
 	"github.com/nexusd/nexusd/plugins/vector"
@@ -27,6 +30,7 @@ func openAPICommand() *cobra.Command {
 // bundledOperations describes the owner's routes of the bundled plugins. A test holds it to them.
 func bundledOperations() broker.Operations {
 	return broker.Operations{
+		"live": liveOperations(),
 		"recall": {
 			{Route: "POST " + recall.ImportPath, ID: "importDocuments", Summary: "Write a batch of files", Body: recall.Batch{}, Answer: recall.ImportAnswer{}},
 			{Route: "POST " + recall.ExportPath, ID: "exportDocuments", Summary: "Read a page of all documents", Body: recall.ExportRequest{}, Answer: recall.Batch{}},
@@ -54,5 +58,36 @@ func bundledOperations() broker.Operations {
 			{Route: "POST " + evolution.RunsPath, ID: "runEvolution", Summary: "Run Stage 3 now", Answer: evolution.Run{}},
 			{Route: "GET " + evolution.RunsPath, ID: "listEvolutionRuns", Summary: "Show the schedule and the latest runs", Answer: evolution.History{}},
 		},
+	}
+}
+
+// member is an object that holds value under name.
+func member(name string, value any) any {
+	field := reflect.StructField{Name: "Value", Type: reflect.TypeOf(value), Tag: reflect.StructTag(`json:"` + name + `"`)}
+	return reflect.Zero(reflect.StructOf([]reflect.StructField{field})).Interface()
+}
+
+func liveOperations() []openapi.Operation {
+	const agent, secret, thread = live.AgentsPath + "/{agent}", live.VaultPath + "/{name...}", live.ThreadsPath + "/{thread}"
+	return []openapi.Operation{
+		{Route: "GET " + live.AgentsPath, ID: "listAgents", Summary: "List the agents", Answer: member("agents", []live.Agent{})},
+		{Route: "POST " + live.AgentsPath, ID: "createAgent", Summary: "Make an agent, whose key is shown only now", Body: member("name", ""), Required: []string{"name"}, Answer: live.Invitation{}},
+		{Route: "POST " + agent + "/key", ID: "rekeyAgent", Summary: "Replace an agent's key", Answer: live.Invitation{}},
+		{Route: "DELETE " + agent, ID: "revokeAgent", Summary: "End an agent, by name or id", Answer: live.Agent{}},
+		{Route: "GET " + live.VaultPath, ID: "listVault", Summary: "List the vault's entries, without their values", Answer: member("entries", []live.VaultEntry{})},
+		{Route: "PUT " + secret, ID: "setVaultEntry", Summary: "Set an entry's value, or who may use it", Body: live.VaultChange{}, Answer: live.VaultEntry{}},
+		{Route: "DELETE " + secret, ID: "removeVaultEntry", Summary: "Delete an entry", Answer: live.VaultEntry{}},
+		{Route: "GET " + live.ThreadsPath, ID: "listThreads", Summary: "List the threads", Answer: member("threads", []live.Thread{})},
+		{Route: "POST " + live.ThreadsPath, ID: "createGroup", Summary: "Make a group", Body: live.NewGroup{}, Required: []string{"name", "agents"}, Answer: live.Thread{}},
+		{Route: "GET " + thread, ID: "getThread", Summary: "Show a thread", Answer: live.Thread{}},
+		{Route: "DELETE " + thread, ID: "deleteThread", Summary: "Delete a thread", Answer: live.Thread{}},
+		{Route: "GET " + thread + "/messages", ID: "listMessages", Summary: "Read a page of messages, oldest first", Answer: live.Page{}, Params: []openapi.Param{
+			{Name: "before", Type: "integer"}, {Name: "after", Type: "integer"}, {Name: "limit", Type: "integer", Description: "Up to 200; the default is 50."},
+		}},
+		{Route: "POST " + thread + "/read", ID: "markRead", Summary: "Mark a thread as read, through a message's id", Body: member("through", 0), Answer: live.Thread{}},
+		{Route: "POST " + live.MessagesPath, ID: "sendMessage", Summary: "Send a message as the owner", Body: live.Draft{}, Required: []string{"text"}, Answer: live.Receipt{}},
+		{Route: "GET " + live.ChangesPath, ID: "awaitChatChange", Summary: "Wait for anything to change", Answer: member("version", ""), Params: []openapi.Param{
+			{Name: "version", Description: "That of an earlier answer."}, {Name: "wait", Type: "number", Description: "Seconds."},
+		}},
 	}
 }

@@ -119,6 +119,9 @@ func TestTheAPIDescriptionIsTrue(t *testing.T) {
 		`POST /v1/recall/import < {"files":[{"path":"recall/a.md","content":"IyBB"}]}`, `POST /v1/recall/export < {"after":""}`,
 		`POST /v1/recall/purge < {"path":"recall/a.md"}`, `POST /v1/notes/import < {"path":"notes/a.md","content":"IyBB"}`,
 		`POST /v1/notes/identity`, `POST /v1/notes/export`, `POST /v1/evolution/test`,
+		`POST /v1/agents < {"name":"bot"}`, `POST /v1/agents < {"name":"peer"}`,
+		`PUT /v1/vault/{name} < {"value":"v"}`, `POST /v1/chat/threads < {"name":"x","agents":["bot","peer"]}`,
+		`POST /v1/chat/messages < {"thread":"x","text":"hello"}`, `POST /v1/chat/threads/{thread}/read < {"through":1}`,
 	)
 	read := 0
 	for route := range operations {
