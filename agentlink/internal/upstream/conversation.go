@@ -41,7 +41,7 @@ type conversation struct {
 	questions []question
 	asked     int
 	heldUntil time.Time // no question is handed out before
-	outdate   func() // marks the questions that were last handed out
+	outdate   func()    // marks the questions that were last handed out
 	outcome   *outcome
 	ended     bool
 }
