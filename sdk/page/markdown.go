@@ -21,6 +21,8 @@ import (
 type Markdown struct {
 	// Resolve turns the target of a relative link into a URL. Without it, or if it returns "", the link is text.
 	Resolve func(target string) string
+	// Wiki does the same for the name in a [[wiki link]], which otherwise stays as it was written.
+	Wiki func(name string) string
 	// KeepLines makes each line break one on the page, as in a chat.
 	KeepLines bool
 }
@@ -44,7 +46,7 @@ func (m Markdown) converter() goldmark.Markdown {
 			util.Prioritized(parser.NewFencedCodeBlockParser(), 700), util.Prioritized(parser.NewBlockquoteParser(), 800),
 			util.Prioritized(parser.NewParagraphParser(), 1000)),
 		parser.WithInlineParsers(
-			util.Prioritized(parser.NewCodeSpanParser(), 100), util.Prioritized(parser.NewLinkParser(), 200),
+			util.Prioritized(parser.NewCodeSpanParser(), 100), util.Prioritized(wikiParser(m.Wiki), 150), util.Prioritized(parser.NewLinkParser(), 200),
 			util.Prioritized(parser.NewAutoLinkParser(), 300), util.Prioritized(parser.NewEmphasisParser(), 500)),
 		parser.WithParagraphTransformers(parser.DefaultParagraphTransformers()...),
 		parser.WithASTTransformers(util.Prioritized(taming(m), 1000)),
@@ -86,7 +88,9 @@ func (t taming) Transform(document *ast.Document, reader text.Reader, _ parser.C
 		case *extended.TaskCheckBox:
 			replace(node, ast.NewString([]byte(map[bool]string{false: "☐ ", true: "☑ "}[node.IsChecked])))
 		case *ast.Link:
-			t.relink(node, affordable(node.Destination), "")
+			if _, isWiki := node.AttributeString(resolved); !isWiki {
+				t.relink(node, affordable(node.Destination), "")
+			}
 		case *ast.Image:
 			t.relink(node, affordable(node.Destination), "Image: ")
 		case *ast.AutoLink:

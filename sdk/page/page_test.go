@@ -40,6 +40,23 @@ func TestMarkdownKeepsWordsAndLoadsNothing(t *testing.T) {
 	}
 }
 
+func TestWikiLinksOpenWhatTheyName(t *testing.T) {
+	markdown := page.Markdown{Wiki: func(name string) string { return map[string]string{"a b": "/docs?path=a&n=1"}[name] }}
+	const link = `<a href="/docs?path=a&amp;n=1">`
+	for source, want := range map[string]string{
+		"[[a b]]":                       link + "a b</a>",
+		"![[ a b#Top]]":                 link + "a b#Top</a>",
+		"[[a b^1|<i>]]":                 link + "&lt;i&gt;</a>",
+		"|x|\n|-|\n|[[a b\\|c]]|":       "<td>" + link + "c</a></td>",
+		"[[other]] `[[a b]]` \\[[a b]]": "<p>[[other]] <code>[[a b]]</code> [[a b]]</p>",
+		"[[a b]](https://a.example)":    `<a href="https://a.example">[a b]</a>`,
+	} {
+		if got := string(markdown.Render(source)); !strings.Contains(got, want) {
+			t.Errorf("%q became %q, which lacks %q", source, got, want)
+		}
+	}
+}
+
 func TestAnyMarkdownYieldsOnlyHarmlessElements(t *testing.T) {
 	pieces := strings.Split("[|]|(|)|![|<|>|\n|\n\n|`|```|*|\"|'|\\|&#x6a;|javascript:x|data:text/html,x|https://a.example|<img src=x onerror=y>|<form>|- [ ] |: | ", "|")
 	pieces = append(pieces, "|", "|a|b|\n|:-|-:|\n")
@@ -92,7 +109,7 @@ func TestAPageShowsItsProblemAndItsPartOfAList(t *testing.T) {
 func BenchmarkMarkdownAtItsWorst(b *testing.B) {
 	for name, piece := range map[string]string{
 		"prose": "Some *plain* words, and [a link](https://a.example).\n\n", "brackets": "[a](", "emphasis": "*a_ ", "code": "`a``", "cells": "a|b\n-|-\n",
-		"references": "[a]: b\n", "lines": "a\n", "words": "a@b.www ", "entities": "&a",
+		"references": "[a]: b\n", "lines": "a\n", "words": "a@b.www ", "entities": "&a", "wiki": "[[a#b|",
 	} {
 		for size, source := range map[string]string{
 			"one": strings.Repeat(piece, 1<<20/len(piece)), "many": strings.Repeat(strings.Repeat(piece, 380/len(piece))+"\n\n", 2700), "small": strings.Repeat(piece, 19000/len(piece)),
