@@ -179,7 +179,7 @@ function followRegions() {
 // Forms
 
 /** @type {Set<HTMLFormElement>} Those with data-guard that hold something unsaved. */
-const edited = new Set();
+const edited = new Set([...document.forms].filter((form) => form.dataset.guard === "unsaved"));
 let leaving = false;
 let confirmed = false;
 
