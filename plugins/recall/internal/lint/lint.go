@@ -10,6 +10,7 @@ import (
 
 	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
 	"github.com/nexusd/nexusd/plugins/recall/internal/library"
+	"github.com/nexusd/nexusd/plugins/recall/internal/links"
 	"github.com/nexusd/nexusd/plugins/recall/internal/markdown"
 )
 
@@ -57,10 +58,9 @@ func Terms(terms []Term) Rule {
 
 // Standard has all other rules. all is every entry, by path.
 func Standard(all []*catalog.Entry) Rule {
-	targets, firstWith, fingerprints := newTargets(), map[uint64]string{}, map[string]uint64{}
+	targets, firstWith, fingerprints := links.All(all), map[uint64]string{}, map[string]uint64{}
 	for _, e := range all {
 		if !e.Deleted() {
-			targets.add(e.Path)
 			firstWith[e.Fingerprint], fingerprints[e.Path] = cmp.Or(firstWith[e.Fingerprint], e.Path), e.Fingerprint
 		}
 	}
@@ -79,7 +79,7 @@ func Standard(all []*catalog.Entry) Rule {
 			report("stale_card", 1, "The card is stale: %s.", why)
 		}
 		for _, link := range p.Links() {
-			if targets.broken(d.Path, link) {
+			if _, broken := targets.Follow(d.Path, link); broken {
 				report("broken_link", link.Line, "The link to %s is broken: there is no such document.", link.Target)
 			}
 		}
