@@ -111,7 +111,7 @@ func (r *recall) writeCard(ctx context.Context, in writeInput) (result, error) {
 	}
 	o, err := r.change(ctx, in, c.Path, in.writes(), func(current library.Document) (string, error) {
 		if in.writes() && current.Exists() && !in.Overwrite {
-			return "", errExists(c.Path, "Give another title, or overwrite: true.")
+			return "", library.Taken(c.Path, "Give another title, or overwrite: true.")
 		}
 		if in.writes() && len(warnings) > 0 && !in.AllowWarnings {
 			return "", cmp.Or(library.Check(c.Path, []byte(c.text())),

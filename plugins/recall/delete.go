@@ -39,6 +39,10 @@ func (s selection) result(fields result) result {
 	return fields
 }
 
+func errNothingAt(place string) error {
+	return sdk.Errorf(sdk.NotFound, "There is no document at or under %s.", place)
+}
+
 func (r *recall) entriesAt(ctx context.Context, in writeInput) (place string, entries []*catalog.Entry, err error) {
 	if place, err = library.Place(in.Path); err != nil {
 		return "", nil, err
@@ -87,7 +91,7 @@ func (r *recall) delete(ctx context.Context, in writeInput) (result, error) {
 	}
 	switch {
 	case len(s.paths) == 0:
-		return nil, sdk.Errorf(sdk.NotFound, "There is no document at or under %s.", place)
+		return nil, errNothingAt(place)
 	case in.DryRun && place != library.Root:
 		return s.result(result{"dry_run": true, "would_delete": true}), nil
 	case place == library.Root:
@@ -105,6 +109,18 @@ func (r *recall) delete(ctx context.Context, in writeInput) (result, error) {
 	return s.result(result{"deleted": true, "note": fmt.Sprintf("Removed %s. The action undelete, with this path, takes that back.", s)}), err
 }
 
+// lastDeleted selects those that the last delete took, of one or more.
+func lastDeleted(place string, deleted []*catalog.Entry) selection {
+	last := slices.MaxFunc(deleted, func(a, b *catalog.Entry) int { return a.Deletion.Compare(b.Deletion) }).Deletion
+	s := selection{place: place}
+	for _, entry := range deleted {
+		if entry.Deletion.Equal(last) {
+			s.add(entry.Path, entry.Size)
+		}
+	}
+	return s
+}
+
 // undelete takes back the last delete at or under a path, and no earlier one.
 func (r *recall) undelete(ctx context.Context, in writeInput) (result, error) {
 	place, entries, err := r.entriesAt(ctx, in)
@@ -115,13 +131,7 @@ func (r *recall) undelete(ctx context.Context, in writeInput) (result, error) {
 	if len(deleted) == 0 {
 		return nil, sdk.Errorf(sdk.NotFound, "Nothing at or under %s is deleted.", place)
 	}
-	last := slices.MaxFunc(deleted, func(a, b *catalog.Entry) int { return a.Deletion.Compare(b.Deletion) }).Deletion
-	s := selection{place: place}
-	for _, entry := range deleted {
-		if entry.Deletion.Equal(last) {
-			s.add(entry.Path, entry.Size)
-		}
-	}
+	s := lastDeleted(place, deleted)
 	out := result{"deleted_earlier": len(deleted) - len(s.paths)}
 	if !in.writes() {
 		out["dry_run"], out["confirmed"], out["would_undelete"] = true, in.Confirmed, true

@@ -83,7 +83,7 @@ func (r *recall) editMarkdown(ctx context.Context, in writeInput) (result, error
 func (in writeInput) nextText(ctx context.Context, current library.Document) (text string, facts []markdown.Fact, err error) {
 	switch {
 	case in.creates() && current.Exists():
-		return "", nil, errExists(current.Path, "Use the action replace, append or patch.")
+		return "", nil, library.Taken(current.Path, "Use the action replace, append or patch.")
 	case in.creates() || in.Action == "replace":
 		text, err = in.wholeText(current)
 	case in.Action == "restore" && in.Revision == 0:
@@ -103,10 +103,6 @@ func (in writeInput) nextText(ctx context.Context, current library.Document) (te
 		text = markdown.Append(current.Text(), typed(in.Append, in.Content))
 	}
 	return text, nil, err
-}
-
-func errExists(path, advice string) error {
-	return sdk.Errorf("ALREADY_EXISTS", "%s already exists, so nothing was written. %s", path, advice)
 }
 
 func isBlank(text string) bool { return strings.Trim(text, " \t\r\n\ufeff") == "" }

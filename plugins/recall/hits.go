@@ -9,6 +9,7 @@ import (
 	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
 	"github.com/nexusd/nexusd/plugins/recall/internal/index"
 	"github.com/nexusd/nexusd/plugins/recall/internal/library"
+	"github.com/nexusd/nexusd/plugins/recall/internal/markdown"
 	"github.com/nexusd/nexusd/sdk"
 )
 
@@ -27,6 +28,10 @@ type hit struct {
 	LexicalRank int     `json:"lexical_rank,omitempty"`
 	VectorRank  int     `json:"vector_rank,omitempty"`
 	Cosine      float64 `json:"cosine,omitempty"`
+
+	ranked *ranked
+	// section is the heading over the part that is nearest in meaning, and sectionStart that part's first words.
+	section, sectionStart string
 }
 
 func describeHits(ctx context.Context, ranking []*ranked, matcher *index.Matcher, query string) ([]hit, error) {
@@ -51,13 +56,14 @@ func describeHits(ctx context.Context, ranking []*ranked, matcher *index.Matcher
 
 func describeHit(d library.Document, item *ranked, matcher *index.Matcher, query string) hit {
 	p := catalog.Parse(d.Path, d.Text())
-	h := hit{ID: d.Path, Path: d.Path, Title: p.Title(), Author: d.Author, FrontMatter: p.Fields}
+	h := hit{ID: d.Path, Path: d.Path, Title: p.Title(), Author: d.Author, FrontMatter: p.Fields, ranked: item}
 	if item.vector > 0 {
 		h.LexicalRank, h.VectorRank, h.Cosine = item.lexical, item.vector, math.Round(1000*item.near.Cosine)/1000
 	}
 	body, around := p.Body(), 0
 	if item.near.Sequence == d.Sequence {
 		around = item.near.Offset
+		h.section, h.sectionStart = sectionAt(body, around)
 	}
 	if item.lexical > 0 {
 		var all, found []index.Found
@@ -75,4 +81,17 @@ func describeHit(d library.Document, item *ranked, matcher *index.Matcher, query
 	}
 	h.Snippet = index.Snippet(body, around)
 	return h
+}
+
+// sectionAt returns the last heading that starts at or before a byte, and the words after both.
+func sectionAt(body string, offset int) (heading, start string) {
+	const longestHeading, longestStart = 120, 200
+	end := 0
+	for h := range markdown.Headings(body) {
+		if h.Start > offset {
+			break
+		}
+		heading, end = h.Text, h.End
+	}
+	return markdown.OneLine(heading, longestHeading), markdown.OneLine(body[min(max(offset, end), len(body)):], longestStart)
 }

@@ -46,6 +46,7 @@ func New() *sdk.Plugin {
 	p.Handle(http.MethodPost+" "+ExportPath, sdk.JSON(r.exportFiles), sdk.Owner)
 	p.Handle(http.MethodPost+" "+PurgePath, sdk.JSON(r.purge), sdk.Owner)
 	addCallbacks(p, r)
+	addPages(p, r)
 	vectors.Offer(p, r.changes)
 	p.SharedContext, p.Run = r.sharedContext, r.keepIndex
 	return p

@@ -7,13 +7,15 @@ import (
 	"sync"
 
 	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
+	"github.com/nexusd/nexusd/plugins/recall/internal/index"
 	"github.com/nexusd/nexusd/plugins/recall/internal/library"
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/vectors"
 )
 
 const (
-	maxQuery = 16 << 10
+	maxQuery                  = 16 << 10
+	usualResults, mostResults = 20, 200
 	// retiredFactor lets an entry that is no longer current take a place only if it matches far better.
 	retiredFactor = 0.25
 	// fusionOffset is the usual constant of reciprocal rank fusion.
@@ -46,6 +48,9 @@ type searchOutput struct {
 	Note         string              `json:"note,omitempty"`
 	Guesses      map[string][]string `json:"similar_words,omitempty"`
 	origin
+
+	matcher *index.Matcher
+	vectors vectors.Status
 }
 
 // scope is the part of the library that a search looks at.
@@ -99,7 +104,7 @@ func (r *recall) searchWithin(ctx context.Context, in searchInput, within scope)
 	if !catalog.HasWords(in.Query) {
 		return searchOutput{}, invalid("The query has no word to search for.")
 	}
-	count := limit(in.MaxResults, 20, 200)
+	count := limit(in.MaxResults, usualResults, mostResults)
 	depth := max(2*count, 20)
 
 	var near vectors.Answer
@@ -111,6 +116,7 @@ func (r *recall) searchWithin(ctx context.Context, in searchInput, within scope)
 	}
 
 	out := searchOutput{Query: in.Query, Kind: cmp.Or(in.Kind, "all"), Mode: "lexical", VectorStatus: near.State, Guesses: found.Guesses, origin: originOf(ctx)}
+	out.matcher, out.vectors = found.Matcher, near.Status
 	switch near.State {
 	case vectors.Unavailable:
 		out.Note = "These results are lexical only, since vector search is unavailable. " + near.Reason
@@ -133,6 +139,9 @@ type ranked struct {
 	score           float64
 }
 
+// share is what a place in one ranking adds to the score.
+func share(rank int) float64 { return 1 / float64(fusionOffset+rank) }
+
 // fuse takes the best of both rankings, and puts those that are no longer current last.
 func (r *recall) fuse(found catalog.Found, near []vectors.Hit, within scope, count int) []*ranked {
 	var all []*ranked
@@ -142,7 +151,7 @@ func (r *recall) fuse(found catalog.Found, near []vectors.Hit, within scope, cou
 			byPath[entry.Path] = &ranked{Entry: entry}
 			all = append(all, byPath[entry.Path])
 		}
-		byPath[entry.Path].score += 1 / float64(fusionOffset+rank)
+		byPath[entry.Path].score += share(rank)
 		return byPath[entry.Path]
 	}
 	for i, hit := range found.Hits {

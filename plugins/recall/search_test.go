@@ -61,7 +61,7 @@ func TestSearch(t *testing.T) {
 func TestSnippetsLieAroundTheMatch(t *testing.T) {
 	m := newMemory(t)
 	filler := strings.Repeat("Ⱥ filler words, 填充 ", 300)
-	m.put(page, "One needle. "+filler+"The golden needles are here. "+filler)
+	m.put(opsPage, "One needle. "+filler+"The golden needles are here. "+filler)
 	snippet := m.call("recall_search", args{"query": "golden needle"}).text("results.0.snippet")
 	contains(t, snippet, "The golden needles are here.")
 	equal(t, "cut at both ends", strings.HasPrefix(snippet, "…") && strings.HasSuffix(snippet, "…") && len(snippet) < 600, true)

@@ -13,35 +13,35 @@ import (
 	"github.com/nexusd/nexusd/sdk/sdktest"
 )
 
-const page = "recall/docs/ops/page.md"
+const opsPage = "recall/docs/ops/page.md"
 
 func TestConfirmationRules(t *testing.T) {
 	m := newMemory(t)
-	m.refused("recall_write", edit("create", page, "content", "x", "confirmed", false), "CONFIRMATION_REQUIRED")
-	plan := m.write("plan", page, "content", "planned")
+	m.refused("recall_write", edit("create", opsPage, "content", "x", "confirmed", false), "CONFIRMATION_REQUIRED")
+	plan := m.write("plan", opsPage, "content", "planned")
 	equal(t, "a plan", plan.text("dry_run"), true)
 	contains(t, plan.text("proposed_content"), "scope: ops\n", "\n---\n\nplanned\n")
-	m.write("create", page, "content", "x", "dry_run", true)
-	m.refused("recall_read", args{"path": page}, sdk.NotFound)
+	m.write("create", opsPage, "content", "x", "dry_run", true)
+	m.refused("recall_read", args{"path": opsPage}, sdk.NotFound)
 
 	first, second := m.write("create", "", "content", "one", "confirmed", false), m.write("create", "", "content", "two", "confirmed", false)
 	contains(t, first.text("recall.path"), "recall/docs/inbox/")
 	equal(t, "two creates in one second", first.text("recall.path") == second.text("recall.path"), false)
 
-	m.write("create", page, "content", "port: 1")
-	before := m.raw(page)
-	m.refused("recall_write", edit("create", page, "content", "y", "overwrite", true), "ALREADY_EXISTS")
-	m.refused("recall_write", edit("plan", page, "content", "y"), "ALREADY_EXISTS")
-	m.refused("recall_write", edit("delete", page, "confirmed", false), "CONFIRMATION_REQUIRED", "1 document")
+	m.write("create", opsPage, "content", "port: 1")
+	before := m.raw(opsPage)
+	m.refused("recall_write", edit("create", opsPage, "content", "y", "overwrite", true), "ALREADY_EXISTS")
+	m.refused("recall_write", edit("plan", opsPage, "content", "y"), "ALREADY_EXISTS")
+	m.refused("recall_write", edit("delete", opsPage, "confirmed", false), "CONFIRMATION_REQUIRED", "1 document")
 	for _, action := range []string{"replace", "append", "patch", "update_fact"} {
 		for _, preview := range [][]any{{"confirmed", false}, {"dry_run", true}} {
-			out := m.write(action, page, append(preview, "content", "port: 2", "old", "1", "new", "2", "key", "port", "value", "2")...)
+			out := m.write(action, opsPage, append(preview, "content", "port: 2", "old", "1", "new", "2", "key", "port", "value", "2")...)
 			equal(t, action+" previews", out.text("dry_run"), true)
-			contains(t, out.text("diff"), "--- "+page, "+port: 2")
+			contains(t, out.text("diff"), "--- "+opsPage, "+port: 2")
 		}
 	}
-	equal(t, "would delete", m.write("delete", page, "dry_run", true).text("would_delete"), true)
-	equal(t, "after all previews", m.raw(page), before)
+	equal(t, "would delete", m.write("delete", opsPage, "dry_run", true).text("would_delete"), true)
+	equal(t, "after all previews", m.raw(opsPage), before)
 }
 
 func TestEdits(t *testing.T) {
@@ -72,38 +72,38 @@ func TestEdits(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			m := newMemory(t)
-			m.put(page, front+body)
-			equal(t, "the result", m.write(c.action, page, c.with...).text("recall.content"), c.want)
-			equal(t, "what is stored", m.raw(page), c.want)
+			m.put(opsPage, front+body)
+			equal(t, "the result", m.write(c.action, opsPage, c.with...).text("recall.content"), c.want)
+			equal(t, "what is stored", m.raw(opsPage), c.want)
 		})
 	}
 }
 
 func TestABadEditChangesNothing(t *testing.T) {
 	m := newMemory(t)
-	m.put(page, "# T\n\n```\n# Code\n```\na: 1\n"+strings.Repeat("z", 5000))
-	before := m.raw(page)
+	m.put(opsPage, "# T\n\n```\n# Code\n```\na: 1\n"+strings.Repeat("z", 5000))
+	before := m.raw(opsPage)
 	for code, arguments := range map[string][]args{
-		"TEXT_NOT_FOUND":    {edit("patch", page, "old", "absent", "new", "", "append", "x")},
-		"SECTION_NOT_FOUND": {edit("patch", page, "old", "a: 1", "new", "b", "section", "Code", "content", "x")},
-		"FACT_NOT_FOUND":    {edit("update_fact", page, "facts", args{"a": 2, "b": 3})},
-		sdk.Conflict:        {edit("replace", page, "content", "x", "expected_revision", 2), edit("delete", page, "expected_revision", 0)},
-		sdk.NotFound:        {edit("append", "recall/absent.md", "append", "x"), edit("restore", page, "revision", 7), edit("undelete", page)},
+		"TEXT_NOT_FOUND":    {edit("patch", opsPage, "old", "absent", "new", "", "append", "x")},
+		"SECTION_NOT_FOUND": {edit("patch", opsPage, "old", "a: 1", "new", "b", "section", "Code", "content", "x")},
+		"FACT_NOT_FOUND":    {edit("update_fact", opsPage, "facts", args{"a": 2, "b": 3})},
+		sdk.Conflict:        {edit("replace", opsPage, "content", "x", "expected_revision", 2), edit("delete", opsPage, "expected_revision", 0)},
+		sdk.NotFound:        {edit("append", "recall/absent.md", "append", "x"), edit("restore", opsPage, "revision", 7), edit("undelete", opsPage)},
 		sdk.TooLarge: {
-			edit("append", page, "append", strings.Repeat("y", library.MaxSize-100)), edit("patch", page, "old", "z", "new", strings.Repeat("y", library.MaxSize)),
+			edit("append", opsPage, "append", strings.Repeat("y", library.MaxSize-100)), edit("patch", opsPage, "old", "z", "new", strings.Repeat("y", library.MaxSize)),
 		},
 		sdk.InvalidArgument: {
-			edit("replace", page, "content", " \n"), edit("patch", page), edit("update_fact", page, "key", "a", "value", "1\nb: 2"), edit("rename", page),
-			edit("patch", page, "section", "T", "append", "x"), edit("patch", page, "old", "a: 1", "content", "x"), edit("update_fact", page, "key", "status", "value", "stopped"),
-			edit("append", page, "append", 5), edit("append", page, "target", "card"), edit("delete", "recall"),
+			edit("replace", opsPage, "content", " \n"), edit("patch", opsPage), edit("update_fact", opsPage, "key", "a", "value", "1\nb: 2"), edit("rename", opsPage),
+			edit("patch", opsPage, "section", "T", "append", "x"), edit("patch", opsPage, "old", "a: 1", "content", "x"), edit("update_fact", opsPage, "key", "status", "value", "stopped"),
+			edit("append", opsPage, "append", 5), edit("append", opsPage, "target", "card"), edit("delete", "recall"),
 		},
-		"NOT_TEXT": {edit("append", page, "append", "a\x00b")},
+		"NOT_TEXT": {edit("append", opsPage, "append", "a\x00b")},
 	} {
 		for _, a := range arguments {
 			m.refused("recall_write", a, code)
 		}
 	}
-	equal(t, "the document", m.raw(page), before)
+	equal(t, "the document", m.raw(opsPage), before)
 }
 
 func TestPaths(t *testing.T) {
@@ -122,14 +122,14 @@ func TestPaths(t *testing.T) {
 func TestCredentialsAreRefusedAndProseIsNot(t *testing.T) {
 	m := newMemory(t)
 	random := strings.Repeat("A1b2C3d4", 8)
-	m.put(page, "Rotate the password and the private key; a token looks like ghp_"+strings.Repeat("x", 36)+
+	m.put(opsPage, "Rotate the password and the private key; a token looks like ghp_"+strings.Repeat("x", 36)+
 		", a key starts with -----BEGIN RSA PRIVATE KEY----- and task-"+random+" is done with sk-learn or sk-ant-api03-your-key-goes-here-please.")
 	for _, secret := range []string{
 		"-----BEGIN OPENSSH PRIVATE KEY-----\r\n" + random, `"-----BEGIN PRIVATE KEY-----\n` + random, "ghp_" + random[:36], "AKIA" + strings.ToUpper(random[:16]),
 		"key=sk-proj-" + random, `log\nghp_` + random[:36], "a%3Dghp_" + random[:36], "sk-" + random[:48], "xoxb-12345-" + random, "nxm_" + strings.Repeat("ab12", 12), "eyJ" + random + ".eyJ" + random + "." + random,
 	} {
 		for _, a := range []args{
-			edit("append", page, "append", secret), edit("plan", "", "content", secret), edit("patch", page, "old", "Rotate", "new", secret),
+			edit("append", opsPage, "append", secret), edit("plan", "", "content", secret), edit("patch", opsPage, "old", "Rotate", "new", secret),
 			{"target": "card", "action": "create", "confirmed": true, "title": "T", "content": "short", "evidence": secret},
 		} {
 			m.refused("recall_write", a, "CREDENTIAL_REFUSED", "private_note_manage")
@@ -227,18 +227,18 @@ func TestAppendsCostOnlyWhatTheyAdd(t *testing.T) {
 	m := memory{sdktest.New(t), t}
 	m.Quota = 300_000
 	equal(t, "install", m.Install(New()), nil)
-	m.put(page, strings.Repeat("word ", 40_000))
+	m.put(opsPage, strings.Repeat("word ", 40_000))
 	for i := range 50 {
-		m.write("append", page, "append", fmt.Sprint("line ", i))
+		m.write("append", opsPage, "append", fmt.Sprint("line ", i))
 	}
-	m.refused("recall_write", edit("replace", page, "content", strings.Repeat("other", 40_000)), sdk.QuotaExceeded)
+	m.refused("recall_write", edit("replace", opsPage, "content", strings.Repeat("other", 40_000)), sdk.QuotaExceeded)
 }
 
 func TestAReadOnlyTokenPreviewsAndNeverWrites(t *testing.T) {
 	m, reader := newMemory(t), sdktest.Caller{Token: "reader", ReadOnly: true}
-	m.put(page, "text")
+	m.put(opsPage, "text")
 	for want, calls := range map[string]map[string]args{
-		"":            {"recall_write": edit("APPEND", page, "content", "x", "confirmed", false), "recall_maintain": {"action": "lint"}, "recall_search": {"query": "text"}},
+		"":            {"recall_write": edit("APPEND", opsPage, "content", "x", "confirmed", false), "recall_maintain": {"action": "lint"}, "recall_search": {"query": "text"}},
 		sdk.Forbidden: {"recall_write": edit("create", "", "content", "x", "confirmed", false), "recall_maintain": {"action": " Reindex"}},
 	} {
 		for tool, arguments := range calls {

@@ -33,6 +33,9 @@ type Revision struct {
 	Time     time.Time `json:"time"`
 	Size     int       `json:"size_bytes"`
 	Deleted  bool      `json:"deleted,omitempty"`
+	// A move is a deletion that has MovedTo, and a revision at that path that has MovedFrom.
+	MovedTo   string `json:"moved_to,omitempty"`
+	MovedFrom string `json:"moved_from,omitempty"`
 }
 
 // Document is the latest revision under a path. Its Number is zero if there never was one.
@@ -64,6 +67,8 @@ func (d Document) Missing() error {
 	switch {
 	case d.Exists():
 		return nil
+	case d.MovedTo != "":
+		return sdk.Errorf(sdk.NotFound, "%s was moved to %s.", d.Path, d.MovedTo)
 	case d.Deleted && !d.Purged:
 		return sdk.Errorf(sdk.NotFound, "%s was deleted. The action undelete of recall_write brings it back.", d.Path)
 	}

@@ -29,7 +29,8 @@ type Draft struct {
 	// Deletion, if set, deletes the document. File is then not used.
 	Deletion time.Time
 
-	purge bool
+	purge              bool
+	movedTo, movedFrom string
 }
 
 // Check refuses a file that may not be stored.
@@ -76,8 +77,13 @@ func (w *Writer) Edit(ctx context.Context, path string, edit Editor) (edited Doc
 
 // EditAll changes distinct documents, each atomically, and calls done for each once it is on disk.
 func (w *Writer) EditAll(ctx context.Context, paths []string, edit Editor, done func(d Document, changed bool)) error {
+	return w.editInGroups(ctx, paths, 1, edit, done)
+}
+
+// editInGroups changes each run of so many paths atomically. group must divide batchDocuments.
+func (w *Writer) editInGroups(ctx context.Context, paths []string, group int, edit Editor, done func(d Document, changed bool)) error {
 	for len(paths) > 0 {
-		b, err := w.commit(ctx, paths[:min(len(paths), batchDocuments)], edit)
+		b, err := w.commit(ctx, paths[:min(len(paths), batchDocuments)], group, edit)
 		if err != nil {
 			return err
 		}
@@ -98,7 +104,7 @@ type batch struct {
 }
 
 // commit writes as many of the first paths as fit one batch.
-func (w *Writer) commit(ctx context.Context, paths []string, edit Editor) (*batch, error) {
+func (w *Writer) commit(ctx context.Context, paths []string, group int, edit Editor) (*batch, error) {
 	if err := w.turn.Acquire(ctx, 1); err != nil {
 		return nil, err
 	}
@@ -112,7 +118,7 @@ func (w *Writer) commit(ctx context.Context, paths []string, edit Editor) (*batc
 		if b.sequence, err = strconv.ParseUint(cmp.Or(string(counter.Value), "0"), 10, 64); err != nil {
 			return nil, err
 		}
-		if err := b.fill(ctx, paths, edit); errors.Is(err, errOvertaken) {
+		if err := b.fill(ctx, paths, group, edit); errors.Is(err, errOvertaken) {
 			continue
 		} else if err != nil || len(b.ops) == 0 {
 			return b, err
@@ -131,7 +137,7 @@ func (w *Writer) commit(ctx context.Context, paths []string, edit Editor) (*batc
 
 var errOvertaken = errors.New("another process has written since the counter was read")
 
-func (b *batch) fill(ctx context.Context, paths []string, edit Editor) error {
+func (b *batch) fill(ctx context.Context, paths []string, group int, edit Editor) error {
 	counted := b.sequence
 	for d, err := range GetMany(ctx, paths) {
 		if d.Sequence > counted {
@@ -151,7 +157,7 @@ func (b *batch) fill(ctx context.Context, paths []string, edit Editor) error {
 		if changed {
 			d = b.add(sdk.CallerOf(ctx), d, draft)
 		}
-		if b.documents, b.changed, b.size = append(b.documents, d), append(b.changed, changed), b.size+len(d.File); b.size > batchBytes {
+		if b.documents, b.changed, b.size = append(b.documents, d), append(b.changed, changed), b.size+len(d.File); b.size > batchBytes && len(b.documents)%group == 0 {
 			break
 		}
 	}
@@ -166,7 +172,7 @@ func (b *batch) add(author sdk.Caller, old Document, draft *Draft) Document {
 	if deleted && !next.Purged {
 		next.File, next.Modified = old.File, old.Modified
 	}
-	next.Revision = Revision{old.Number + 1, draft.Action, author.Name, author.ID, now, len(next.File), deleted}
+	next.Revision = Revision{old.Number + 1, draft.Action, author.Name, author.ID, now, len(next.File), deleted, draft.movedTo, draft.movedFrom}
 	b.ops = append(b.ops,
 		sdk.Put(documentPrefix+old.Path, encode(next, next.File)).IfVersion(old.version),
 		sdk.Put(changeKey(next.Sequence), encode(Change{old.Path, next.Sequence, now}, nil)))

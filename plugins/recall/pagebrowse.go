@@ -1,0 +1,158 @@
+package recall
+
+import (
+	"context"
+	"html/template"
+	"maps"
+	"net/http"
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
+	"github.com/nexusd/nexusd/plugins/recall/internal/library"
+	"github.com/nexusd/nexusd/plugins/recall/internal/links"
+	"github.com/nexusd/nexusd/plugins/recall/internal/markdown"
+	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/page"
+)
+
+// linkBytes bounds the URLs of one text, since a short link can name a long path.
+const linkBytes = 4 << 20
+
+// rendered is a document as it is read.
+type rendered struct {
+	Title, Status string
+	Facts         []fact
+	Body          template.HTML
+	// Plain stands in for the Body of a text file.
+	Plain string
+}
+
+type fact struct{ Name, Value string }
+
+// render leaves out a first heading that is the title.
+func render(p catalog.Parsed, targets links.Targets) rendered {
+	shown, body := rendered{Title: p.Title(), Status: p.Status()}, p.Body()
+	for _, key := range slices.Sorted(maps.Keys(p.Fields)) {
+		if value := p.Fields[key]; value != "" && (key != "title" || value != shown.Title) {
+			shown.Facts = append(shown.Facts, fact{key, value})
+		}
+	}
+	if strings.EqualFold(path.Ext(p.Path), ".txt") {
+		shown.Plain = body
+		return shown
+	}
+	for heading := range markdown.Headings(body) {
+		if heading.Start == 0 && heading.Text == shown.Title {
+			body = body[heading.End:]
+		}
+		break
+	}
+	room := linkBytes
+	urlOf := func(wiki bool) func(string) string {
+		return func(target string) string {
+			to, _ := targets.Follow(p.Path, markdown.Link{Target: target, Wiki: wiki})
+			if _, err := library.DocumentPath(to); err != nil || room < 0 {
+				return ""
+			}
+			url := pageOf(to)
+			room -= len(url)
+			return url
+		}
+	}
+	shown.Body = page.Markdown{Resolve: urlOf(false), Wiki: urlOf(true)}.Render(body)
+	return shown
+}
+
+func (r *recall) render(ctx context.Context, path, text string) (*rendered, error) {
+	all, err := r.catalog.Entries(ctx, "")
+	p := catalog.Parse(path, text)
+	return new(render(p, links.For(all, p.Links()))), err
+}
+
+// placeView is what the pages of a document and of a folder share.
+type placeView struct {
+	// Folder is the Path, or the one that has the document.
+	Path, Folder string
+	Tree         *branch
+}
+
+func (r *recall) showPlace(w http.ResponseWriter, req *http.Request) error {
+	place, err := library.Prefix(req.FormValue("path"))
+	if err != nil {
+		return err
+	}
+	all, err := r.catalog.Entries(req.Context(), "")
+	if err != nil {
+		return err
+	}
+	view := placeView{place, place, treeTo(all, "", place)}
+	if !library.IsDocument(place) {
+		return showFolder(w, req, view, folderAt(all, place))
+	}
+	view.Folder, _ = splitPath(place)
+	return r.showDocument(req.Context(), w, view)
+}
+
+func (r *recall) showDocument(ctx context.Context, w http.ResponseWriter, place placeView) (err error) {
+	view := struct {
+		placeView
+		Latest library.Document
+		Shown  *rendered
+	}{placeView: place}
+	if view.Latest, err = library.Get(ctx, place.Path); err != nil {
+		return err
+	}
+	switch d := view.Latest; {
+	case d.Exists():
+		if view.Shown, err = r.render(ctx, d.Path, d.Text()); err != nil {
+			return err
+		}
+	case d.Number == 0 || d.Purged:
+		return templates.ShowProblem(w, "document.html", view, sdk.Errorf(sdk.NotFound, "There is no document %s.", d.Path))
+	}
+	return templates.Show(w, "document.html", view)
+}
+
+// row is a document in a list.
+type row struct {
+	library.Document
+	Title, Status string
+}
+
+func rowsOf(ctx context.Context, paths []string) (rows []row, err error) {
+	for d, err := range library.GetMany(ctx, paths) {
+		if err != nil {
+			return nil, err
+		}
+		p := catalog.Parse(d.Path, d.Text())
+		d.File = nil
+		rows = append(rows, row{d, p.Title(), p.Status()})
+	}
+	return rows, nil
+}
+
+func showFolder(w http.ResponseWriter, req *http.Request, place placeView, f folder) (err error) {
+	view := struct {
+		placeView
+		Holds   folder
+		Folders []child
+		Rows    []row
+		Pager   page.Pager
+		// Movable is false for the places that hold all else.
+		Movable bool
+	}{placeView: place, Holds: f, Pager: page.Paginate(req, len(f.children), rowsOfAPage), Movable: f.Documents > 0 && place.Path != "" && place.Path != library.Root}
+	var paths []string
+	for _, c := range f.children[view.Pager.Start:view.Pager.End] {
+		if c.Documents > 0 {
+			view.Folders = append(view.Folders, c)
+		} else {
+			paths = append(paths, c.Path)
+		}
+	}
+	if view.Rows, err = rowsOf(req.Context(), paths); err != nil {
+		return err
+	}
+	return templates.Show(w, "folder.html", view)
+}

@@ -1,0 +1,103 @@
+package recall
+
+import (
+	"cmp"
+	"net/http"
+	"slices"
+	"strings"
+
+	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
+	"github.com/nexusd/nexusd/plugins/recall/internal/library"
+	"github.com/nexusd/nexusd/plugins/recall/internal/links"
+	"github.com/nexusd/nexusd/plugins/recall/internal/markdown"
+	"github.com/nexusd/nexusd/sdk/page"
+)
+
+const cardsOfAPage, cardBytes = 12, 4 << 10
+
+// shelf is the cards of some statuses.
+type shelf struct {
+	Name, Title string
+	Count       int
+	has         func(status string) bool
+}
+
+func shelves() []shelf {
+	return []shelf{
+		{Title: "To review", has: func(status string) bool { return !catalog.IsCurrent(status) && !catalog.IsRetired(status) }},
+		{Name: "current", Title: "In use", has: catalog.IsCurrent},
+		{Name: "retired", Title: "Retired", has: catalog.IsRetired},
+	}
+}
+
+type shownCard struct {
+	rendered
+	Latest library.Document
+	Fields markdown.Fields
+	// Cut is set if the page has only the card's start.
+	Cut bool
+
+	start catalog.Parsed
+}
+
+func (r *recall) showCards(w http.ResponseWriter, req *http.Request) error {
+	return r.showShelf(w, req, nil)
+}
+
+// showShelf lists the newest first.
+func (r *recall) showShelf(w http.ResponseWriter, req *http.Request, problem error) error {
+	all, err := r.catalog.Entries(req.Context(), "")
+	if err != nil {
+		return err
+	}
+	view := struct {
+		Shelves []shelf
+		Shelf   string
+		Cards   []shownCard
+		Pager   page.Pager
+		// Refused is the path of the card whose form had this Evidence.
+		Refused, Evidence string
+	}{Shelves: shelves(), Refused: req.PostFormValue("path"), Evidence: req.PostFormValue("evidence")}
+	chosen := max(slices.IndexFunc(view.Shelves, func(s shelf) bool { return s.Name == req.FormValue("show") }), 0)
+	var entries []*catalog.Entry
+	for _, e := range catalog.Below(all, library.Cards) {
+		if at := slices.IndexFunc(view.Shelves, func(s shelf) bool { return s.has(e.Status) }); !e.Deleted() {
+			if view.Shelves[at].Count++; at == chosen {
+				entries = append(entries, e)
+			}
+		}
+	}
+	slices.SortFunc(entries, func(a, b *catalog.Entry) int {
+		return cmp.Or(b.Modified.Compare(a.Modified), cmp.Compare(a.Path, b.Path))
+	})
+	view.Shelf, view.Pager = view.Shelves[chosen].Name, page.Paginate(req, len(entries), cardsOfAPage)
+
+	var linked []markdown.Link
+	for d, err := range library.GetMany(req.Context(), catalog.Paths(entries[view.Pager.Start:view.Pager.End], false)) {
+		if err != nil {
+			return err
+		}
+		p := catalog.Parse(d.Path, d.Text())
+		cut := len(p.Rest) > cardBytes
+		p.Rest = strings.ToValidUTF8(p.Rest[:min(len(p.Rest), cardBytes)], "")
+		view.Cards, linked = append(view.Cards, shownCard{Latest: d, Fields: p.Fields, Cut: cut, start: p}), append(linked, p.Links()...)
+	}
+	targets := links.For(all, linked)
+	for i, c := range view.Cards {
+		view.Cards[i].rendered = render(c.start, targets)
+	}
+	return templates.ShowProblem(w, "cards.html", view, problem)
+}
+
+func (r *recall) submitReview(w http.ResponseWriter, req *http.Request) error {
+	in := confirmed(req, reviewAction)
+	in.Status, in.Evidence = req.PostFormValue("status"), req.PostFormValue("evidence")
+	if err := r.review(req.Context(), in); err != nil {
+		return r.showShelf(w, req, forOwner(err))
+	}
+	notice := "The card is now " + in.Status + "."
+	if in.Status == "inbox" {
+		notice = "The card waits for a review again."
+	}
+	return page.Done(w, req.URL.RequestURI(), notice)
+}

@@ -1,0 +1,177 @@
+package recall
+
+import (
+	"cmp"
+	"context"
+	"net/http"
+	"strings"
+
+	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
+	"github.com/nexusd/nexusd/plugins/recall/internal/library"
+	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/page"
+)
+
+// folderAndName is a path as it is typed.
+type folderAndName struct{ Folder, Name string }
+
+func splitPath(place string) (folder, name string) {
+	at := strings.LastIndexByte(place, '/')
+	return place[:max(at, 0)], place[at+1:]
+}
+
+func pathIn(req *http.Request) folderAndName {
+	return folderAndName{strings.TrimSpace(req.PostFormValue("folder")), strings.TrimSpace(req.PostFormValue("name"))}
+}
+
+func (d folderAndName) path() string {
+	return strings.TrimPrefix(strings.Trim(d.Folder, "/")+"/"+d.Name, "/")
+}
+
+// document is path, with an extension if the name has none.
+func (d folderAndName) document() string {
+	if library.IsDocument(d.Name) {
+		return d.path()
+	}
+	return d.path() + ".md"
+}
+
+// editor is the form of a document, which is new if it has no Path.
+type editor struct {
+	Path string
+	folderAndName
+	Text string
+	// Seen is the revision that the text started from.
+	Seen     int
+	Unsaved  bool
+	Preview  *rendered
+	Conflict *conflict
+	Merged   bool
+}
+
+// conflict is what happened to a document while it was being edited.
+type conflict struct {
+	Latest library.Document
+	// Theirs is the change since, and Yours what saving would do to that.
+	Theirs, Yours *difference
+	Mergeable     bool
+	merged        string
+}
+
+// typedText fails for a form that net/http would take for an empty one.
+func typedText(req *http.Request) (string, error) {
+	if req.ParseForm() != nil {
+		return "", sdk.Errorf(sdk.TooLarge, "The form is far over the 1 MiB that a document may have, or is damaged. Go back for your text.")
+	}
+	return page.Text(req, "text"), nil
+}
+
+func showNew(w http.ResponseWriter, req *http.Request) error {
+	place, err := library.Prefix(req.FormValue("path"))
+	if err != nil {
+		return err
+	}
+	form := editor{folderAndName: folderAndName{Folder: cmp.Or(place, library.Inbox)}}
+	if library.IsDocument(place) {
+		form.Folder, form.Name = splitPath(place)
+	}
+	return templates.Show(w, "editor.html", form)
+}
+
+func (r *recall) submitNew(w http.ResponseWriter, req *http.Request) error {
+	text, err := typedText(req)
+	if err != nil {
+		return err
+	}
+	form, in := editor{folderAndName: pathIn(req), Text: text, Unsaved: true}, confirmed(req, "create")
+	named := form.folderAndName
+	named.Name = cmp.Or(named.Name, slug(catalog.Parse(".md", text).Title()), uniqueName())
+	in.Content = text
+	switch in.Path, err = library.DocumentPath(named.document()); {
+	case err != nil:
+	case req.PostForm.Has("preview"):
+		form.Preview, err = r.render(req.Context(), in.Path, text)
+	default:
+		if _, err = r.write(req.Context(), in); err == nil {
+			return page.Done(w, pageOf(in.Path), "The document is created.")
+		} else if sdk.Code(err) == library.AlreadyExists {
+			err = library.Taken(in.Path, "Choose another name.")
+		}
+	}
+	return templates.ShowProblem(w, "editor.html", form, err)
+}
+
+func showEditor(w http.ResponseWriter, req *http.Request) error {
+	d, err := find(req.Context(), req.FormValue("path"))
+	if err != nil {
+		return err
+	}
+	if !d.Exists() {
+		return page.Done(w, pageOf(d.Path), "")
+	}
+	return templates.Show(w, "editor.html", editor{Path: d.Path, Text: d.Text(), Seen: d.Number})
+}
+
+// submitEdit takes the buttons preview, merge and overwrite, or else saves. The
+// last two name the revision that a conflict showed, so a later one is a new conflict.
+func (r *recall) submitEdit(w http.ResponseWriter, req *http.Request) error {
+	text, err := typedText(req)
+	if err != nil {
+		return err
+	}
+	path, err := library.DocumentPath(req.FormValue("path"))
+	if err != nil {
+		return err
+	}
+	ctx, form := req.Context(), editor{Path: path, Text: text, Seen: number(req, "seen"), Unsaved: true}
+	var problem error
+	switch {
+	case req.PostForm.Has("preview"):
+		form.Preview, problem = r.render(ctx, path, text)
+	case !req.PostForm.Has("merge"):
+		var notice string
+		if notice, problem = r.save(ctx, path, text, cmp.Or(number(req, "overwrite"), form.Seen)); problem == nil {
+			return page.Done(w, pageOf(path), notice)
+		}
+	}
+	form.Conflict, err = form.conflict(ctx)
+	if c := form.Conflict; c != nil && c.Mergeable && c.Latest.Number == number(req, "merge") {
+		form.Text, form.Seen, form.Conflict, form.Merged = c.merged, c.Latest.Number, nil, true
+	} else if c != nil && (problem == nil || sdk.Code(problem) == sdk.Conflict) {
+		problem = sdk.Errorf(sdk.Conflict, "The document has changed since you opened it. Your text is below, and is not saved yet.")
+	}
+	return templates.ShowProblem(w, "editor.html", form, cmp.Or(err, problem))
+}
+
+// save takes text as the whole document, since the editor shows the front matter too.
+func (r *recall) save(ctx context.Context, path, text string, seen int) (notice string, err error) {
+	if isBlank(text) {
+		return "", invalid("The text is blank. To remove the document, use Delete on its page.")
+	}
+	o, err := r.change(ctx, writeInput{Action: "replace", ExpectedRevision: &seen}, path, true, func(library.Document) (string, error) { return typed(text), nil })
+	if o.after.Number == o.before.Number {
+		return "Nothing was changed.", err
+	}
+	return "The document is saved.", err
+}
+
+// conflict is nil while the document is at the revision that the editor has seen.
+func (e editor) conflict(ctx context.Context) (*conflict, error) {
+	latest, err := library.Get(ctx, e.Path)
+	if err != nil || latest.Number == e.Seen {
+		return nil, err
+	}
+	c := &conflict{Latest: latest}
+	if !latest.Exists() || len(e.Text) > library.MaxSize {
+		return c, nil
+	}
+	c.Yours = compare(latest.Text(), e.Text)
+	seen, err := latest.At(ctx, e.Seen)
+	if sdk.Code(err) == sdk.NotFound { // purged
+		return c, nil
+	} else if err == nil {
+		c.Theirs = compare(seen.Text(), latest.Text())
+		c.merged, c.Mergeable = merge(seen.Text(), latest.Text(), e.Text)
+	}
+	return c, err
+}

@@ -1,0 +1,114 @@
+package recall
+
+import (
+	"embed"
+	"html/template"
+	"net/http"
+	"path"
+	"strconv"
+	"strings"
+
+	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
+	"github.com/nexusd/nexusd/plugins/recall/internal/library"
+	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/page"
+)
+
+// A search hit's link, /?path=PATH#recall/library, arrives at libraryPage.
+const libraryPage, cardsPage, vectorPage = "/recall/library", "/recall/cards", "/recall/vector"
+
+const rowsOfAPage = 50
+
+//go:embed pages
+var pageFiles embed.FS
+
+var templates = page.Parse(pageFiles, "pages/*.html", template.FuncMap{
+	"open": pageOf, "base": path.Base, "trail": trail, "tone": tone, "did": did,
+	"words": func(name string) string { return strings.ReplaceAll(name, "_", " ") },
+})
+
+func addPages(p *sdk.Plugin, r *recall) {
+	routes := http.NewServeMux()
+	for pattern, serve := range map[string]page.Handler{
+		"GET " + libraryPage: r.showPlace, "GET " + libraryPage + "/{$}": r.showPlace, "GET " + libraryPage + "/search": r.showSearch,
+		"GET " + libraryPage + "/new": showNew, "POST " + libraryPage + "/new": r.submitNew,
+		"GET " + libraryPage + "/edit": showEditor, "POST " + libraryPage + "/edit": r.submitEdit,
+		"GET " + libraryPage + "/move": showMove, "POST " + libraryPage + "/move": r.submitMove,
+		"GET " + libraryPage + "/history": r.showHistory, "POST " + libraryPage + "/history": r.submitRestore,
+		"GET " + libraryPage + "/deleted": r.showDeleted, "POST " + libraryPage + "/delete": r.submitDelete, "POST " + libraryPage + "/undelete": r.submitUndelete,
+		"GET " + cardsPage: r.showCards, "POST " + cardsPage: r.submitReview,
+		"GET " + vectorPage: r.showRanking,
+		"/": func(http.ResponseWriter, *http.Request) error {
+			return sdk.Errorf(sdk.NotFound, "Recall has no such page.")
+		},
+	} {
+		routes.Handle(pattern, serve)
+	}
+	p.AddPage(sdk.Page{Path: libraryPage, Title: "Recall"}, routes)
+	p.AddPage(sdk.Page{Path: cardsPage, Title: "Experience cards", SectionOf: "Recall"}, routes)
+	p.AddPage(sdk.Page{Path: vectorPage, Title: "Vector recall", SectionOf: "Recall"}, routes)
+}
+
+// pageOf is the URL of a document or a folder.
+func pageOf(place string) string { return page.Link(libraryPage, "path", place) }
+
+// trail lists the folders above a place, from the top, which is "".
+func trail(place string) (folders []string) {
+	if place != "" {
+		folders = append(folders, "")
+	}
+	for at := range len(place) {
+		if place[at] == '/' {
+			folders = append(folders, place[:at])
+		}
+	}
+	return folders
+}
+
+// tone is the class of a status's badge.
+func tone(status string) string {
+	switch {
+	case catalog.IsCurrent(status):
+		return "good"
+	case catalog.IsRetired(status):
+		return ""
+	}
+	return "warn"
+}
+
+// did words the action of a revision.
+func did(r library.Revision) string {
+	if words, known := map[string]string{
+		"create": "Created", "append": "Appended to", "restore": "Restored", "delete": "Deleted", "undelete": "Undeleted", "move": "Moved",
+		"import": "Imported", migrateAction: "Imported", reviewAction: "Reviewed", "purge": "Purged",
+	}[r.Action]; known {
+		return words
+	}
+	if r.Number == 1 {
+		return "Created"
+	}
+	return "Edited"
+}
+
+// number is a field of the form or the query, or else zero.
+func number(r *http.Request, name string) int {
+	n, _ := strconv.Atoi(r.FormValue(name))
+	return max(n, 0)
+}
+
+// confirmed is the owner's change of the request's path. It is refused if the document has left the revision that the form names.
+func confirmed(r *http.Request, action string) writeInput {
+	in := writeInput{Target: "markdown", Action: action, Path: r.FormValue("path"), Confirmed: true}
+	if r.PostForm.Has("seen") {
+		in.ExpectedRevision = new(number(r, "seen"))
+	}
+	return in
+}
+
+// forOwner rewords a conflict, whose own advice is for a model.
+func forOwner(err error) error {
+	if sdk.Code(err) == sdk.Conflict {
+		return sdk.Errorf(sdk.Conflict, "It has changed since you opened the page, so nothing was done. Look at it again.")
+	}
+	return err
+}

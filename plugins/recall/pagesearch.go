@@ -1,0 +1,116 @@
+package recall
+
+import (
+	"cmp"
+	"context"
+	"net/http"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
+	"github.com/nexusd/nexusd/plugins/recall/internal/index"
+	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/vectors"
+)
+
+// statusPatience keeps a frozen vector plugin from holding up a page.
+const statusPatience = 3 * time.Second
+
+// piece is a part of a text, which is Marked if it matches the query.
+type piece struct {
+	Text   string
+	Marked bool
+}
+
+// highlight joins matches that overlap, as a word and its parts do.
+func highlight(matcher *index.Matcher, text string) (pieces []piece) {
+	found, done := matcher.Find(text), 0
+	slices.SortFunc(found, func(a, b index.Found) int { return cmp.Compare(a.Start, b.Start) })
+	for len(found) > 0 {
+		start, end := found[0].Start, found[0].End
+		for ; len(found) > 0 && found[0].Start <= end; found = found[1:] {
+			end = max(end, found[0].End)
+		}
+		pieces, done = append(pieces, piece{text[done:start], false}, piece{text[start:end], true}), end
+	}
+	return append(pieces, piece{text[done:], false})
+}
+
+// shownHit is a result, with why it has its place. A rank is zero if that ranking does not have it.
+type shownHit struct {
+	Path, Status           string
+	Title, Snippet         []piece
+	Words, Fields          string
+	WordRank, VectorRank   int
+	Cosine                 float64
+	Section, SectionStart  string
+	WordShare, VectorShare float64
+	Score                  float64
+	Retired                bool
+}
+
+var fieldNames = strings.NewReplacer("filename", "file name", "frontmatter", "front matter", "path", "folders", "exact_query", "as a phrase")
+
+var headingLine, inlineLink = regexp.MustCompile(`(?m)^#{1,6} +(.*)\n+`), regexp.MustCompile(`\[([^\[\]]+)\]\([^()\s]*\)`)
+
+// plainSnippet leaves out the title, and the marks of Markdown that disturb most.
+func plainSnippet(h hit) string {
+	snippet := strings.TrimPrefix(h.Snippet, "# "+h.Title+"\n")
+	return inlineLink.ReplaceAllString(headingLine.ReplaceAllString(snippet, "$1 · "), "$1")
+}
+
+func showHit(h hit, matcher *index.Matcher) shownHit {
+	return shownHit{
+		Path: h.Path, Status: h.ranked.Status, Title: highlight(matcher, h.Title), Snippet: highlight(matcher, plainSnippet(h)),
+		Words: strings.Join(h.MatchedTerms, ", "), Fields: fieldNames.Replace(strings.Join(h.MatchedFields, ", ")),
+		WordRank: h.ranked.lexical, VectorRank: h.ranked.vector, Cosine: h.Cosine, Section: h.section, SectionStart: h.sectionStart,
+		WordShare: share(h.ranked.lexical), VectorShare: share(h.ranked.vector), Score: h.ranked.score, Retired: catalog.IsRetired(h.ranked.Status),
+	}
+}
+
+type searchView struct {
+	searchInput
+	// Searched is false without a query, and after a refusal.
+	Searched bool
+	Hits     []shownHit
+	// Full is a list that was cut at its usual length.
+	Full    bool
+	Guesses map[string][]string
+	Note    string
+	Vectors vectors.Status
+}
+
+// FusionOffset is for the page's explanation of a score.
+func (searchView) FusionOffset() int { return fusionOffset }
+
+// searchFor asks as recall_search would be asked.
+func (r *recall) searchFor(req *http.Request) (searchView, error) {
+	view := searchView{searchInput: searchInput{Query: req.FormValue("q"), Kind: req.FormValue("kind"), Prefix: req.FormValue("path"), MaxResults: number(req, "most")}}
+	if isBlank(view.Query) {
+		return view, nil
+	}
+	out, err := r.search(req.Context(), view.searchInput)
+	for _, h := range out.Results {
+		view.Hits = append(view.Hits, showHit(h, out.matcher))
+	}
+	view.Searched, view.Full = err == nil, view.MaxResults == 0 && out.Count == usualResults
+	view.Guesses, view.Note, view.Vectors = out.Guesses, out.Note, out.vectors
+	return view, err
+}
+
+func (r *recall) showSearch(w http.ResponseWriter, req *http.Request) error {
+	view, err := r.searchFor(req)
+	return templates.ShowProblem(w, "search.html", view, err)
+}
+
+func (r *recall) showRanking(w http.ResponseWriter, req *http.Request) error {
+	view, err := r.searchFor(req)
+	if !view.Searched {
+		ctx, cancel := context.WithTimeoutCause(req.Context(), statusPatience, sdk.Errorf(sdk.Unavailable, "The vector plugin does not answer."))
+		defer cancel()
+		view.Vectors = r.vectors.Status(ctx, false)
+	}
+	return templates.ShowProblem(w, "ranking.html", view, err)
+}
