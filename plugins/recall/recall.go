@@ -70,7 +70,11 @@ func (r *recall) keepIndex(ctx context.Context) error {
 			saving = true
 		case <-r.writer.Written:
 			saving = false
-			time.Sleep(settleTime)
+			select {
+			case <-time.After(settleTime):
+			case <-ctx.Done():
+				return nil
+			}
 		case <-ctx.Done():
 			return nil
 		}

@@ -58,6 +58,7 @@ func New(t testing.TB, plugins ...*sdk.Plugin) *Host {
 	h := &Host{t: t, plugins: map[string]*installed{}}
 	server := httptest.NewServer(http.HandlerFunc(h.serveHTTP))
 	h.URL = server.URL
+	t.TempDir() // the first call sets when all are removed, which must be after the plugins have stopped
 	t.Cleanup(func() {
 		for _, p := range h.all() {
 			p.stop()
@@ -88,7 +89,7 @@ func pipe(maxMessage int) (*grpc.ClientConn, net.Listener) {
 func (h *Host) Install(plugin *sdk.Plugin) (err error) {
 	toPlugin, pluginEnd := pipe(maxResult)
 	toHost, hostEnd := pipe(math.MaxInt32)
-	server := grpc.NewServer(protocol.ServerOptions(math.MaxInt32)...)
+	server := grpc.NewServer(append(protocol.ServerOptions(math.MaxInt32), grpc.WaitForHandlers(true))...)
 	pb.RegisterPluginServer(server, plugin.Service(toHost, slog.New(slog.NewTextHandler(h.t.Output(), nil))))
 	ctx, cancel := context.WithCancel(context.Background())
 	servers := []*grpc.Server{server}
