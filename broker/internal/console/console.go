@@ -54,7 +54,7 @@ type Console struct {
 // New returns the console.
 func New(opts Options) *Console {
 	c := &Console{Options: opts, notices: recent.NewMap[string, string](64)}
-	opts.API.Register(&c.management, func(r *http.Request) (*access.Principal, error) {
+	opts.Register(&c.management, func(r *http.Request) (*access.Principal, error) {
 		return r.Context().Value(askerKey{}).(*access.Principal), nil
 	})
 	return c

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"slices"
 	"strings"
+
+	"github.com/nexusd/nexusd/broker/internal/pluginhost"
 )
 
 // settingsPrefix starts the title of a page that is listed under the settings.
@@ -48,6 +50,7 @@ func (c *Console) menu(path string) *menu {
 		settings,
 	}}
 	pages := c.Plugins.Pages()
+	slices.SortStableFunc(pages, func(a, b pluginhost.Page) int { return cmp.Compare(a.GetTitle(), b.GetTitle()) })
 	for _, sections := range []bool{false, true} { // a page comes before its sections
 		for _, page := range pages {
 			title, isSetting := strings.CutPrefix(cmp.Or(page.GetSectionOf(), page.GetTitle()), settingsPrefix)

@@ -3,11 +3,14 @@
 package e2e
 
 import (
+	"net/http"
 	"strings"
 	"syscall"
 	"testing"
 
 	"github.com/chromedp/chromedp"
+
+	"github.com/nexusd/nexusd/broker/internal/owner"
 )
 
 // newOwnersTab follows the set-up link of a new broker.
@@ -53,6 +56,8 @@ func TestInABrowserANewOwnersFirstHour(t *testing.T) {
 	b.fill(`[name="field.path"]`, "f")
 	b.press("Call")
 	b.shows("Result", "Succeeded", "<b>from afar</b>")
+
+	b.createEditAndRestoreADocument()
 
 	b.menu("Activity")
 	held := editor.callAsync("recall_write", `{"target":"markdown","action":"delete","path":"recall/none.md","confirmed":true}`)
@@ -107,6 +112,11 @@ func TestInABrowserTheOwnerManagesNodesAndPlugins(t *testing.T) {
 	b.shows("bundled", "recall", "Running")
 	b.press("vector")
 	b.fill(`[name="field.api_key"]`, "planted-key", `[name="field.model"]`, "a-model")
+	h.sh("nexusd admin sign-out " + decode[[]owner.SignInInfo](h.sh("nexusd admin sign-ins --json"))[0].ID)
+	b.click("Save settings")
+	b.await("You are signed out")
+	equal(t, "signing in beside the page", inTab(b, chromedp.Evaluate[int](`{ const r = new XMLHttpRequest(); r.open("POST", "/console/sign-in", false);
+		r.send(new URLSearchParams({user: "admin", password: "`+ownerPassword+`"})); r.status }`)), http.StatusOK)
 	b.press("Save settings")
 	b.shows("The settings are saved", "Remove the stored API key")
 	equal(t, "the page holds the key", strings.Contains(inTab(b, chromedp.Evaluate[string](`document.body.outerHTML`)), "planted-key"), false)

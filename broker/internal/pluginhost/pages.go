@@ -13,7 +13,7 @@ type Page struct {
 	Plugin string
 }
 
-// Pages lists those of all plugins, running or not: by plugin, and then as declared.
+// Pages lists those of all plugins, running or not.
 func (h *Host) Pages() (pages []Page) {
 	for _, p := range h.sorted() {
 		for _, page := range p.version.Load().GetPages() {

@@ -53,7 +53,7 @@ type Trend struct {
 // New begins to count.
 func New() *Trend { return &Trend{Began: time.Now()} }
 
-func slot(minute time.Time) int { return int(uint64(minute.Unix()/60) % minutes) } //nolint:gosec // any slot will do before 1970
+func slot(minute time.Time) int { return int(uint64(minute.Unix()/60) % minutes) }
 
 // Count takes a call that has ended, in the minute of its end, and ignores any other record.
 func (t *Trend) Count(record *audit.Record) {

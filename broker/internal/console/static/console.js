@@ -193,8 +193,16 @@ async function askFirst(form, button) {
   dialog.returnValue = "";
   dialog.showModal();
   await next(dialog, "close");
-  confirmed = dialog.returnValue === "yes";
-  if (confirmed) form.requestSubmit(button);
+  if (dialog.returnValue === "yes") resubmit(form, button);
+}
+
+/**
+ * @param {HTMLFormElement} form
+ * @param {HTMLElement | null} button
+ */
+function resubmit(form, button) {
+  confirmed = true;
+  form.requestSubmit(button);
   confirmed = false;
 }
 
@@ -228,6 +236,24 @@ async function sendInPlace(form, button) {
   complain(form, problem);
 }
 
+/**
+ * Makes sure that a form would be taken, since the page that refused it could not give its text back.
+ * @param {HTMLFormElement} form
+ * @param {HTMLElement | null} button
+ */
+async function sendIfSignedIn(form, button) {
+  const { page, signedOut } = await load("/console/activity/waiting", {}).catch(() => ({ page: null, signedOut: false }));
+  if (!page || signedOut) {
+    complain(form, signedOut ? "You are signed out. Sign in in another tab, and then try again here." : "The broker does not answer. Try again shortly.");
+    form.scrollIntoView();
+    return;
+  }
+  const token = "[name=csrf_token]"; // a new sign-in has another
+  form.querySelector(token)?.setAttribute("value", page.querySelector(token)?.getAttribute("value") ?? "");
+  edited.delete(form);
+  resubmit(form, button);
+}
+
 document.addEventListener("submit", (event) => {
   const form = /** @type {HTMLFormElement} */ (event.target);
   const button = event.submitter;
@@ -237,8 +263,9 @@ document.addEventListener("submit", (event) => {
   } else if (form.dataset.into !== undefined) {
     event.preventDefault();
     void sendInPlace(form, button);
-  } else {
-    edited.delete(form);
+  } else if (edited.has(form)) {
+    event.preventDefault();
+    void sendIfSignedIn(form, button);
   }
 });
 
