@@ -59,10 +59,10 @@ func resetCommand(client *api.Client, name, short string, replace bool) *cobra.C
 }
 
 func readPassword(in io.Reader) (string, error) {
-	text, err := io.ReadAll(io.LimitReader(in, 64<<10))
-	password := strings.Trim(strings.TrimPrefix(string(text), "\ufeff"), "\r\n")
+	text, err := readText(io.LimitReader(in, 64<<10))
+	password := strings.Trim(string(text), "\r\n")
 	if err == nil && (password == "" || strings.ContainsAny(password, "\r\n\x00")) {
-		err = errors.New("--password-stdin takes one line of UTF-8, which is the password")
+		err = errors.New("--password-stdin takes one line of text, which is the password")
 	}
 	return password, err
 }

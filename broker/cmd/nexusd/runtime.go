@@ -1,20 +1,19 @@
 package main
 
 import (
-	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"net/url"
 	"strings"
-	"unicode"
 
 	"github.com/spf13/cobra"
 
 	"github.com/nexusd/nexusd/agentlink/cmdkit"
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/broker/internal/approval"
 )
 
 // runtimeRequest asks about a node's live runtime, and says how to show the answer.
@@ -57,20 +56,7 @@ func (r runtimeRequest) run(cmd *cobra.Command, client *api.Client, node string)
 	if r.list != "" {
 		raw = mcp.Array(answer.Array(r.list))
 	}
-	return cmdkit.Print(cmd, escapeControls(raw), func(w io.Writer) { r.print(w, answer) })
-}
-
-// escapeControls escapes the control characters that JSON allows in a string.
-func escapeControls(raw json.RawMessage) json.RawMessage {
-	var out bytes.Buffer
-	for _, r := range string(raw) {
-		if r > '~' && unicode.IsControl(r) {
-			fmt.Fprintf(&out, `\u%04x`, r)
-		} else {
-			out.WriteRune(r)
-		}
-	}
-	return out.Bytes()
+	return cmdkit.Print(cmd, mcp.Raw(approval.Legible(raw)), func(w io.Writer) { r.print(w, answer) })
 }
 
 // field returns a member as text, whatever its type.

@@ -76,6 +76,8 @@ func TestAdminCommandsWorkWithAndWithoutARunningBroker(t *testing.T) {
 	other := m.client(address, "").newVisitor()
 	equal(t, "recovery", other.setUp(link, ownerPassword).status, 303)
 	equal(t, "who is signed in", fmt.Sprint(v.signedIn(), other.signedIn()), "false true")
+	m.sh(`printf '\377\376f\0r\0o\0m\0 \0P\0o\0w\0e\0r\0S\0h\0e\0l\0l\0\r\0\n\0' | nexusd admin recover --password-stdin`)
+	equal(t, "a password that was saved as UTF-16", other.signIn("from PowerShell").status, 303)
 	contains(t, m.sh("nexusd audit --action owner"), "owner.init", "owner.sign_in", "owner.sign_out", "owner.recover")
 }
 

@@ -250,9 +250,9 @@ func TestRuntimeByTheCommands(t *testing.T) {
 	contains(t, m.refused("nexusd skill file n s ../../mcp"), "A name or id")
 	contains(t, m.refused("nexusd mcp add n s"), "either --url")
 
-	m.sh(`nexusd mcp add n s --description "$(printf 'a\033[2Jb\302\233c')" -- ` + serverCommand())
+	m.sh(`nexusd mcp add n s --description "$(printf 'a\033[2Jb\302\233c\342\200\256d')" -- ` + serverCommand())
 	shown := m.sh("nexusd mcp inspect n s") + m.sh("nexusd mcp inspect n s --json")
-	contains(t, shown, "a\uFFFD[2Jb\uFFFDc", `\u009bc`, "stdio")
+	contains(t, shown, "a\uFFFD[2Jb\uFFFDc", `\u009bc\u202ed`, "stdio")
 	lacks(t, shown, "\x1b", "\u009b")
 	refusal := m.refused("nexusd mcp env set n s WHO=hunter2")
 	contains(t, refusal, "standard input")
