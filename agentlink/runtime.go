@@ -39,11 +39,11 @@ func (a *agent) routeRuntime(ctx context.Context, request string, body mcp.Raw) 
 		return answer{"service": "agentlink", "version": a.version, "os": runtime.GOOS, "arch": runtime.GOARCH, "time": time.Now().UTC()}, nil
 	case route == "GET mcp" && !hasName:
 		servers := a.servers.List()
-		return answer{"servers": servers, "count": len(servers)}, nil
+		return answer{"servers": servers, "count": len(servers), "allow_remote_manage": a.servers.AllowsManage()}, nil
 	case route == "GET mcp":
 		name, _ := url.PathUnescape(escaped) // no server has the empty name
 		server, config, err := a.servers.Inspect(name)
-		return answer{"server": server, "config": config}, err
+		return answer{"server": server, "config": config, "allow_remote_manage": a.servers.AllowsManage()}, err
 	case route == "POST mcp" && !hasName:
 		change, err := parseServerRequest(body)
 		if err != nil {

@@ -29,6 +29,9 @@ type Variable struct {
 	Configured bool   `json:"configured"`
 }
 
+// AllowsManage reports whether the broker may add servers and set variables.
+func (r *Roster) AllowsManage() bool { return r.opts.AllowManage }
+
 // List describes every server, also those that do not run.
 func (r *Roster) List() []Summary {
 	list := []Summary{}
