@@ -2,6 +2,7 @@ package api
 
 import (
 	"cmp"
+	"errors"
 	"net/http"
 	"strings"
 
@@ -62,7 +63,21 @@ func (a *API) setVariable(r request) (any, error) {
 	if r.decode(&variable) != nil || variable.Value == nil {
 		return nil, fault.New(fault.InvalidArgument, `The request's JSON must be {"value": "..."}.`)
 	}
-	return a.changeVariable(r, "env_set", mcp.Object{{Name: "value", Value: mcp.Quote(*variable.Value)}})
+	answer, err := a.changeVariable(r, "env_set", mcp.Object{{Name: "value", Value: mcp.Quote(*variable.Value)}})
+	return answer, withoutValue(err, *variable.Value)
+}
+
+// withoutValue ends a node's refusal where it starts to quote the value, whose rest it may have escaped or cut.
+func withoutValue(err error, value string) error {
+	const telling = 6 // bytes; fewer occur in any sentence
+	refusal, coded := errors.AsType[*fault.Error](err)
+	if value = strings.TrimSpace(value); !coded || len(value) < telling {
+		return err
+	}
+	if before, _, quoted := strings.Cut(refusal.Message, value[:telling]); quoted {
+		return fault.New(refusal.Code, "%s... (the rest would show the value)", before)
+	}
+	return err
 }
 
 func (a *API) unsetVariable(r request) (any, error) { return a.changeVariable(r, "env_unset", nil) }
