@@ -171,7 +171,7 @@ func (b *Broker) wireOwner() (err error) {
 	}
 	calls := trend.New()
 	b.audit.Observe(calls.Count)
-	b.console = console.New(console.Options{API: b.api, OAuth: b.oauth, Edge: b.edge, Trend: calls, Version: c.Version})
+	b.console = console.New(console.Options{API: b.api, OAuth: b.oauth, Edge: b.edge, Trend: calls, Version: c.Version, Patience: c.Timing.PagePatience})
 	return err
 }
 

@@ -91,6 +91,8 @@ type Timing struct {
 	AuditAge time.Duration
 	// PluginPatience is how long a plugin may take to start or to answer a health check.
 	PluginPatience time.Duration
+	// PagePatience is how long a page of the console waits to read from a node.
+	PagePatience time.Duration
 }
 
 // DefaultConfig lacks only a DataDir.
@@ -105,7 +107,7 @@ func DefaultConfig() Config {
 		Timing: Timing{
 			Timing: wire.DefaultTiming(), ReconnectWait: 10 * time.Second, KeepAlive: 15 * time.Second,
 			PairingTTL: 10 * time.Minute, Drain: 20 * time.Second, AuditAge: 90 * 24 * time.Hour,
-			PluginPatience: 10 * time.Second, RequestState: wire.QuestionPatience,
+			PluginPatience: 10 * time.Second, RequestState: wire.QuestionPatience, PagePatience: 8 * time.Second,
 			SetUpLinkTTL: time.Hour, AccessTokenTTL: time.Hour, RefreshGrace: 5 * time.Minute, Approval: 5 * time.Minute,
 		},
 	}

@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"net/http"
 	"strings"
+	"time"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/access"
@@ -42,6 +43,8 @@ type Options struct {
 	Edge    *edge.Edge
 	Trend   *trend.Trend
 	Version string
+	// Patience is how long a page waits to read from a node.
+	Patience time.Duration
 }
 
 // Console is the pages.
@@ -49,11 +52,12 @@ type Console struct {
 	Options
 	management web.Mux
 	notices    *recent.Map[string, string] // by sign-in, until its next page
+	glances    glances
 }
 
 // New returns the console.
 func New(opts Options) *Console {
-	c := &Console{Options: opts, notices: recent.NewMap[string, string](64)}
+	c := &Console{Options: opts, notices: recent.NewMap[string, string](64), glances: newGlances()}
 	opts.Register(&c.management, func(r *http.Request) (*access.Principal, error) {
 		return r.Context().Value(askerKey{}).(*access.Principal), nil
 	})
@@ -94,6 +98,7 @@ func (c *Console) Register(mux *web.Mux) {
 	page(activityPath+"/waiting", func(v *visit) error { return v.show("waiting.html", nil) }, nil)
 	page(toolsPath, c.showTools, nil)
 	page(toolsPath+"/{tool}", c.showTool, actions{"call": c.callTool})
+	c.registerNodePages(page)
 	page(accountPath, c.showAccount, actions{"password": c.changePassword, "end": c.endSignIn, "second-factor-off": c.disableSecondFactor})
 	page(accountPath+"/second-factor", c.showSecondFactor, actions{"enable": c.enableSecondFactor})
 	page(accessPath, c.showAccess, actions{"revoke": c.revoke})

@@ -47,6 +47,7 @@ func (c *Console) menu(path string) *menu {
 	m := &menu{Waiting: len(c.Approvals.List()), Groups: []*group{
 		{"", []*entry{single("Overview", homePath), single("Tools", toolsPath), single("Activity", activityPath)}},
 		shared,
+		{"On a node", []*entry{single("Tasks", tasksPath), single("Skills", skillsPath), single("MCP servers", serversPath)}},
 		settings,
 	}}
 	pages := c.Plugins.Pages()

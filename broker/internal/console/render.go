@@ -17,6 +17,7 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/approval"
+	"github.com/nexusd/nexusd/broker/internal/catalog"
 	"github.com/nexusd/nexusd/broker/internal/oauth"
 	"github.com/nexusd/nexusd/broker/internal/owner"
 	"github.com/nexusd/nexusd/broker/internal/web"
@@ -30,7 +31,7 @@ const policy = "default-src 'none'; script-src 'nonce-%s'; connect-src 'self'; s
 var templates = sync.OnceValue(func() map[string]*template.Template {
 	shared := template.Must(template.New("frame.html").Funcs(page.Funcs()).Funcs(template.FuncMap{
 		"shortestPassword": func() int { return owner.ShortestPassword },
-		"legible":          approval.Legible, "join": strings.Join, "milliseconds": milliseconds, "segment": url.PathEscape,
+		"legible":          approval.Legible, "join": strings.Join, "milliseconds": milliseconds, "segment": url.PathEscape, "clip": catalog.Clip,
 	}).ParseFS(files, "pages/parts/*.html"))
 	pages := map[string]*template.Template{}
 	names, _ := fs.Glob(files, "pages/*.html") // the pattern is sound

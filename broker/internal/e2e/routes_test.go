@@ -38,7 +38,10 @@ var routeRules = map[string][]string{
 	"": {"PUT /v1/owner", "POST /v1/plugins"}, // only the local socket
 	"cookie": append([]string{
 		"GET /console/", "GET /console/enter", "GET /console/activity/waiting", "GET /console/tools", "GET /console/nodes", "GET /console/pair/arrivals", "GET /console/plugins", "POST /console/sign-out",
+		"GET /console/tasks", "GET /console/skills", "GET /console/skills/skill", "GET /console/mcp", "GET /console/nodes/{node}/glance",
+		"GET /console/tasks/choose", "GET /console/skills/choose", "GET /console/mcp/choose",
 	}, withForms(
+		"/console/tasks/task", "/console/mcp/server", "/console/mcp/add",
 		"/oauth/authorize", "/console", "/console/activity", "/console/tools/{tool}", "/console/account", "/console/account/second-factor",
 		"/console/access", "/console/access/token", "/console/nodes/{node}", "/console/pair", "/console/plugins/{plugin}",
 	)...),

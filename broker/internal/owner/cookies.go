@@ -21,6 +21,7 @@ const (
 
 const (
 	signInCookie, browserCookie = "nexusd_sign_in", "nexusd_browser"
+	preferencePrefix            = "nexusd_chosen_"
 	browserLife                 = 365 * 24 * time.Hour
 )
 
@@ -47,6 +48,16 @@ func (a *Account) valueOf(r *http.Request, name string) string {
 		return sent.Value
 	}
 	return ""
+}
+
+// SetPreference has the browser keep a choice, which opens nothing.
+func (a *Account) SetPreference(w http.ResponseWriter, name, value string) {
+	http.SetCookie(w, a.cookie(preferencePrefix+name, value, browserLife))
+}
+
+// Preference is what SetPreference left in the browser, or "".
+func (a *Account) Preference(r *http.Request, name string) string {
+	return a.valueOf(r, preferencePrefix+name)
 }
 
 // signBrowser holds until the password changes, so whoever knew the old one loses their tries.

@@ -61,7 +61,7 @@ func largeFleet(ctx context.Context, t *trial) error {
 	if err := errors.Join(small.Verify(ctx), large.Verify(ctx)); err != nil {
 		return err
 	}
-	slowest, err := large.SlowestPage(ctx, "/console", "/console/nodes?q=99", "/console/tools", "/console/tools/"+origin.Tool, "/console/activity", "/console/access/token")
+	slowest, err := large.SlowestPage(ctx, "/console", "/console/nodes?q=99", "/console/mcp/choose", "/console/tools", "/console/tools/"+origin.Tool, "/console/activity", "/console/access/token")
 	if err != nil {
 		return err
 	}

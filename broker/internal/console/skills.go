@@ -1,0 +1,100 @@
+package console
+
+import (
+	"context"
+	"html/template"
+	"net/url"
+	"path"
+	"regexp"
+	"strings"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/sdk/page"
+)
+
+// skillDocument is the file that a Skill's "document" holds.
+const skillDocument = "SKILL.md"
+
+// SkillLink leads to a Skill of the list. Its reference tells it from others of the same name.
+func (n onNode) SkillLink(skill answer) string {
+	return n.Link(skillPath, "name", skill.Text("skill", "name"), "ref", skill.Text("skill_ref"))
+}
+
+// FileLink leads to a file of this page's Skill.
+func (n onNode) FileLink(file string) string {
+	return n.Link(skillPath, "name", n.Asked("name"), "ref", n.Asked("ref"), "file", file, "page", n.Asked("page"))
+}
+
+func showSkills(n onNode) error {
+	return n.read("skills.html", func(ctx context.Context) (map[string]any, error) {
+		got, err := n.get(ctx, []string{"skills"})
+		skills, pager := n.paged(n.matching(got.List("skills"), "skill", "name", "description", "plugin_name"), 50)
+		return map[string]any{"Skills": skills, "Pager": pager}, err
+	})
+}
+
+func (n onNode) skill(ctx context.Context, below ...string) (answer, error) {
+	return n.get(ctx, append([]string{"skills", n.Asked("name")}, below...), "skill_ref", n.Asked("ref"))
+}
+
+func showSkill(n onNode) error {
+	return n.read("skill.html", func(ctx context.Context) (map[string]any, error) {
+		skill, err := n.skill(ctx)
+		if err != nil {
+			return nil, err
+		}
+		found, files := map[string]any{"Skill": skill}, skill.List("files")
+		if files == nil {
+			listed, err := n.skill(ctx, "files")
+			if files = listed.List("files"); err != nil {
+				found["NoFiles"] = fault.Public(err)
+			}
+		}
+		found["Files"], found["Pager"] = n.paged(files, 100)
+		found["File"] = n.skillFile(ctx, skill, files)
+		return found, nil
+	})
+}
+
+// skillFile is the text that a Skill's page shows. Rendered is set for Markdown.
+type skillFile struct {
+	Path, Text, FrontMatter string
+	Rendered                template.HTML
+	Truncated               bool
+	Failure                 *fault.Error
+}
+
+var frontMatter = regexp.MustCompile(`(?s)\A---[ \t]*\r?\n(.*?)\r?\n---[ \t]*(?:\r?\n|\z)`)
+
+func (n onNode) skillFile(ctx context.Context, skill answer, files []answer) skillFile {
+	file := skillFile{Path: n.Asked("file")}
+	if file.Path == "" {
+		file.Path, file.Text = skillDocument, skill.Text("document")
+	}
+	if file.Text == "" {
+		got, err := n.skill(ctx, strings.Split("files/"+file.Path, "/")...)
+		if err != nil {
+			return skillFile{Failure: fault.Public(err)}
+		}
+		file.Text, file.Truncated = got.Part("file").Text("content"), got.Part("file").Text("truncated") == "true"
+	}
+	if kind := strings.ToLower(path.Ext(file.Path)); kind != ".md" && kind != ".markdown" {
+		return file
+	}
+	body := strings.TrimPrefix(file.Text, "\ufeff")
+	if found := frontMatter.FindStringSubmatch(body); found != nil {
+		file.FrontMatter, body = found[1], body[len(found[0]):]
+	}
+	links := map[string]string{}
+	for _, other := range files {
+		links[other.Text("path")] = n.FileLink(other.Text("path"))
+	}
+	file.Rendered = page.Markdown{Resolve: func(target string) string {
+		address, err := url.Parse(target)
+		if err != nil {
+			return ""
+		}
+		return links[path.Join(path.Dir(file.Path), address.Path)]
+	}}.Render(body)
+	return file
+}
