@@ -66,6 +66,8 @@ func TestInABrowserANewOwnersFirstHour(t *testing.T) {
 	lacks(t, receive(t, held).body, "NOT_APPROVED")
 	b.shows("approval.allow", "The call is allowed", "read_file")
 
+	b.managesAnMCPServer()
+
 	b.menu("Overview")
 	b.shows("Latency", "1 of 1", "laptop", "TCP", "median")
 	lacks(t, b.text("main"), "From here")
