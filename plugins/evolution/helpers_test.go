@@ -10,6 +10,7 @@ import (
 	"os"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/nexusd/nexusd/plugins/evolution/internal/lifecycle"
 	"github.com/nexusd/nexusd/sdk/sdktest"
@@ -18,6 +19,8 @@ import (
 const (
 	nodeQuery      = "/internal/recall/lifecycle/query"
 	nodeTransition = "/internal/recall/lifecycle/transition"
+	// patience only turns a hang into a failure.
+	patience = time.Minute
 )
 
 func TestMain(m *testing.M) {
@@ -41,6 +44,25 @@ func contains(t testing.TB, text string, parts ...string) {
 	}
 }
 
+func receive[T any](t testing.TB, what string, from <-chan T) (value T) {
+	t.Helper()
+	select {
+	case value = <-from:
+	case <-time.After(patience):
+		t.Fatalf("still waiting for %s", what)
+	}
+	return value
+}
+
+// send fails where it would block, since a handler that waits keeps its server from closing.
+func send[T any](t testing.TB, to chan<- T, value T) {
+	select {
+	case to <- value:
+	default:
+		t.Errorf("over %d calls arrived, the last with %.200v", cap(to), value)
+	}
+}
+
 type client struct {
 	*sdktest.Host
 	t     *testing.T
@@ -60,7 +82,7 @@ func (c client) do(method, path string, in any) answer {
 	body, _ := json.Marshal(in)
 	request, _ := http.NewRequestWithContext(c.t.Context(), method, c.URL+path, bytes.NewReader(body))
 	request.Header.Set("Authorization", "Bearer "+c.token)
-	response, err := http.DefaultClient.Do(request)
+	response, err := (&http.Client{Timeout: patience}).Do(request)
 	if err != nil {
 		return answer{0, err.Error()}
 	}

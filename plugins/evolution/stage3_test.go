@@ -21,7 +21,7 @@ func (c client) model(reply string) <-chan string {
 		var request struct{ Messages []struct{ Content string } }
 		equal(c.t, "decoding", json.NewDecoder(r.Body).Decode(&request), nil)
 		equal(c.t, "the request", r.URL.Path+" "+r.Header.Get("Authorization"), "/v1/chat/completions Bearer the-key")
-		inputs <- request.Messages[1].Content
+		send(c.t, inputs, request.Messages[1].Content)
 		content, _ := json.Marshal(reply)
 		fmt.Fprintf(w, `{"choices":[{"message":{"content":%s}}]}`, content)
 	})
@@ -54,7 +54,7 @@ func (c client) dock(name string, tasks int, fact string) <-chan string {
 			if strings.Contains(string(body), "Refuse") {
 				return nil, sdk.Errorf("BAD_SCOPE", "No.")
 			}
-			proposals <- string(body)
+			send(c.t, proposals, string(body))
 			return map[string]any{"changed": true, "evolution_id": idOf(7)}, nil
 		}
 		return map[string]any{"task": map[string]any{"final_review": map[string]any{"review_revision": "r1", "open_risks": []string{fact, fact, fact}}}}, nil
@@ -99,7 +99,7 @@ func TestARunSendsNoSecretAndSurvivesBadCandidates(t *testing.T) {
 		{"type": "runbook", "statement": "Use a token.", "tags": ["token=hunter2"], "status": "verified", "device": "node_a-off"},
 		{"type": "runbook", "statement": "Free disk.", "evidence_refs": ["task:c0:review:r1:risk:2", "task:c0:review:r1:risk:3"]}]}` + "\n```")
 
-	run, input := c.run(), <-inputs
+	run, input := c.run(), receive(t, "the model's input", inputs)
 	contains(t, input, "Known", `"deploy"`, `"b7"`, "Disk is low.")
 	equal(t, "a secret in the input", strings.Contains(input, "hunter2"), false)
 	equal(t, "the run", fmt.Sprint(run.Outcome, run.Sent.Records, run.Sent.Tasks, run.Sent.Templates, run.Warnings), "completed1 9 1 []")
@@ -108,11 +108,8 @@ func TestARunSendsNoSecretAndSurvivesBadCandidates(t *testing.T) {
 		outcomes += d.Outcome + ":" + d.Node + " "
 	}
 	equal(t, "outcomes", outcomes, "rejected: rejected: rejected: failed:b rejected: proposed:b proposed:c ")
-	if len(first) == 0 || len(second) == 0 {
-		t.Fatal("a node got no proposal")
-	}
-	equal(t, "to b", <-first, `{"intent":"propose","candidate":{"type":"runbook","statement":"Use a token.","device":"node_a-off","tags":["token=[REDACTED]"]}}`)
-	contains(t, <-second, `"evidence_refs":["task:c0:review:r1:risk:2"]`)
+	equal(t, "to b", receive(t, "a proposal to b", first), `{"intent":"propose","candidate":{"type":"runbook","statement":"Use a token.","device":"node_a-off","tags":["token=[REDACTED]"]}}`)
+	contains(t, receive(t, "a proposal to c", second), `"evidence_refs":["task:c0:review:r1:risk:2"]`)
 }
 
 func TestAWordyNodeDoesNotCrowdOutAnother(t *testing.T) {
@@ -123,7 +120,7 @@ func TestAWordyNodeDoesNotCrowdOutAnother(t *testing.T) {
 	c.dock("z", 1, "Brief.")
 	inputs := c.model(`{"candidates": []}`)
 	contains(t, strings.Join(c.run().Warnings, ""), "Workflow templates were left out")
-	input := <-inputs
+	input := receive(t, "the model's input", inputs)
 	contains(t, input, "Brief.")
 	equal(t, "the input is full, and within its limit", len(input) > 80<<10 && len(input) <= 96<<10, true)
 }
@@ -152,11 +149,14 @@ func TestTheScheduleSurvivesARestartInMidRun(t *testing.T) {
 	c.endpoint(func(_ http.ResponseWriter, r *http.Request) {
 		var body any
 		equal(t, "decoding", json.NewDecoder(r.Body).Decode(&body), nil)
-		asked <- struct{}{}
-		<-r.Context().Done()
+		send(t, asked, struct{}{})
+		select {
+		case <-r.Context().Done():
+		case <-t.Context().Done():
+		}
 	})
 	c.configure(map[string]any{"enabled": true})
-	<-asked
+	receive(t, "the scheduled run", asked)
 	equal(t, "a second run at once", c.do("POST", RunsPath, nil).status, 409)
 
 	equal(t, "restarting", c.Install(New()), nil)
