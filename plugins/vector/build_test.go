@@ -2,6 +2,7 @@ package vector_test
 
 import (
 	"fmt"
+	"net/http"
 	"slices"
 	"strings"
 	"testing"
@@ -140,7 +141,7 @@ func TestAnotherSpaceStartsANewGeneration(t *testing.T) {
 			w.recall.write(notes(3)...)
 			w.turnOn(nil)
 			w.awaitReady()
-			w.server.setFault(hanging(always))
+			w.server.setFault(hanging(func(c call) bool { return !c.isProbe() }))
 			value := "second "
 			if setting == "endpoint" {
 				value = w.server.url + "/v1?tenant=second"
@@ -154,6 +155,42 @@ func TestAnotherSpaceStartsANewGeneration(t *testing.T) {
 			w.restart()
 			w.awaitReady()
 			equal(t, "the nearest", w.best("word1").ID, "note/1")
+		})
+	}
+}
+
+func TestAMistypedModelCostsNoVector(t *testing.T) {
+	mistyped := func(c call) bool { return c.Model == "frist" }
+	for name, refusal := range map[string]fault{
+		"404":        failing(http.StatusNotFound, "", mistyped),
+		"400":        failing(http.StatusBadRequest, "", mistyped),
+		"no vectors": failing(http.StatusOK, "", mistyped),
+	} {
+		t.Run(name, func(t *testing.T) {
+			w := newWorld(t)
+			w.recall.write(notes(3)...)
+			w.turnOn(nil)
+			w.awaitReady()
+			before := fmt.Sprint(w.stored("recall/"))
+			w.server.takeTexts()
+			w.server.setFault(refusal)
+			w.configure(values{"model": "frist"})
+			w.await(vectors.Unavailable, "earlier settings are kept")
+			w.recall.write(vectors.Item{ID: "note/0", Deleted: true}) // which needs no endpoint
+			w.restart()
+			w.await(vectors.Unavailable, "earlier settings are kept")
+			equal(t, "hits among the other model's vectors", len(w.search("word1").Hits), 0)
+			equal(t, "keys", fmt.Sprint(w.stored("recall/")), before)
+
+			w.configure(values{"model": "first"})
+			equal(t, "items", w.awaitReady().Items, 2)
+			equal(t, "embedded again", len(w.server.takeTexts()), 0)
+
+			w.configure(values{"model": "frist"})
+			w.await(vectors.Unavailable, "earlier settings are kept")
+			w.server.setFault(nil)
+			status := w.awaitReady()
+			equal(t, "once it answers", fmt.Sprint(status.Reason, len(w.server.takeTexts()), len(w.stored("recall/vector/"))), "2 2")
 		})
 	}
 }

@@ -3,7 +3,9 @@ package build
 
 import (
 	"context"
+	"errors"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/nexusd/nexusd/plugins/vector/internal/endpoint"
@@ -22,6 +24,8 @@ type Builder struct {
 	client       *endpoint.Client
 	maxBatchSize int
 	board        board
+	// keeping is set while storage holds the vectors of other settings.
+	keeping atomic.Bool
 
 	// The rest belongs to Run.
 	store     store
@@ -91,7 +95,7 @@ func (b *Builder) step(ctx context.Context) (idle bool, err error) {
 func (b *Builder) survey(ctx context.Context) error {
 	if !b.store.loaded {
 		b.queue = nil
-		if err := b.store.load(ctx); err != nil {
+		if err := b.load(ctx); err != nil {
 			return err
 		}
 		b.total = len(b.store.records) // until the source says
@@ -109,6 +113,21 @@ func (b *Builder) survey(ctx context.Context) error {
 		return err
 	}
 	return b.store.sweep(ctx, b.queue)
+}
+
+// load gives up the vectors of other settings only once these have brought one, so a typing mistake costs nothing.
+func (b *Builder) load(ctx context.Context) error {
+	if err := b.store.load(ctx); !errors.Is(err, errOtherSpace) {
+		return err
+	}
+	b.keeping.Store(true)
+	b.board.announce("The model has yet to answer.")
+	if _, err := b.client.Probe(ctx); err != nil {
+		return err
+	}
+	b.keeping.Store(false)
+	b.board.announce("The settings have changed, so everything is embedded again.")
+	return b.store.startGeneration(ctx)
 }
 
 func (b *Builder) startOver(reason string) {

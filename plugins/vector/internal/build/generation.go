@@ -3,6 +3,7 @@ package build
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"slices"
 	"strings"
 
@@ -12,6 +13,8 @@ import (
 
 var errDimensionChanged = sdk.Errorf(sdk.Conflict, "The endpoint's vectors have a new dimension, so everything is embedded again.")
 
+var errOtherSpace = errors.New("the stored vectors are of other settings")
+
 func (s *store) clear() {
 	s.loaded, s.generation = false, generation{Space: s.space}
 	s.records, s.vectors = map[string]record{}, map[string]flat.Row{}
@@ -19,7 +22,7 @@ func (s *store) clear() {
 	s.index.Clear()
 }
 
-// load reads the stored generation, or starts a new one if that is of another space.
+// load reads the stored generation, or starts the first. It leaves one of another space alone.
 func (s *store) load(ctx context.Context) error {
 	s.clear()
 	entry, err := sdk.Get(ctx, s.keys.generation())
@@ -27,8 +30,11 @@ func (s *store) load(ctx context.Context) error {
 		return err
 	}
 	var stored generation
-	if json.Unmarshal(entry.Value, &stored) != nil || stored.Space != s.space {
+	if json.Unmarshal(entry.Value, &stored) != nil {
 		return s.startGeneration(ctx)
+	}
+	if stored.Space != s.space {
+		return errOtherSpace
 	}
 	s.generation = stored
 	if err := s.loadVectors(ctx); err != nil {

@@ -109,6 +109,9 @@ func (b *Builder) withEndpoint(progress Progress) Progress {
 	} else if b.client.Outdates(progress.Dimension) {
 		progress = progress.building(sdk.Message(errDimensionChanged))
 	}
+	if b.keeping.Load() {
+		progress.Reason += " The vectors of the earlier settings are kept until these work."
+	}
 	return progress
 }
 
