@@ -83,43 +83,31 @@ func (r *registry) importVersion(ctx context.Context, in importRequest) (importA
 	if err != nil {
 		return importAnswer{}, err
 	}
-	r.writing.Lock()
-	defer r.writing.Unlock()
-	for {
-		a := arrival{template: t, latest: in.Latest}
+	var a arrival
+	err = r.change(ctx, t.ID, func(f family) (edit, error) {
+		a = arrival{template: t, latest: in.Latest, family: f}
 		err := a.decide(ctx)
-		if err == nil && len(a.changed) > 0 && !in.DryRun {
-			err = a.store(ctx)
-		}
-		if a.Outcome == "imported" && len(ignored) > 0 {
-			a.Cause = strings.TrimSpace(a.Cause + " Unknown fields were dropped: " + strings.Join(ignored, ", ") + ".")
-		}
-		if sdk.Code(err) != sdk.Conflict {
-			return a.importAnswer, err
-		}
+		mark := sdk.Put(importedKey(t.ID, t.Version), encode(true))
+		return edit{versions: a.changed, adds: a.Outcome == "imported", also: []sdk.Op{mark}, dryRun: in.DryRun}, err
+	})
+	if a.Outcome == "imported" && len(ignored) > 0 {
+		a.Cause = strings.TrimSpace(a.Cause + " Unknown fields were dropped: " + strings.Join(ignored, ", ") + ".")
 	}
+	return a.importAnswer, err
 }
 
-// arrival is one attempt to import a version. It cannot use change, which counts only versions that start active.
+// arrival is one attempt to import a version.
 type arrival struct {
 	template template
 	latest   bool
+	family   family
 
-	head        head
-	headVersion uint64
-	family      family
-	changed     []template
+	changed []template
 	importAnswer
 }
 
-func (a *arrival) decide(ctx context.Context) (err error) {
+func (a *arrival) decide(ctx context.Context) error {
 	t := a.template
-	if a.head, a.headVersion, err = load[head](ctx, headKey); err != nil {
-		return err
-	}
-	if a.family, _, err = load[family](ctx, familyKey(t.ID)); err != nil {
-		return err
-	}
 	here, err := getVersion(ctx, t.ID, t.Version)
 	switch {
 	case sdk.Code(err) == codeNotFound:
@@ -145,9 +133,6 @@ func (a *arrival) decide(ctx context.Context) (err error) {
 // join adds a new version. Of two that are active, one published here stays so, or else the later.
 func (a *arrival) join(ctx context.Context) error {
 	t, f := a.template, a.family
-	if f.Versions >= maxVersions || f.Versions == 0 && a.head.Families >= maxFamilies {
-		return sdk.Errorf(sdk.QuotaExceeded, "There may be %d template ids, with %d versions each.", maxFamilies, maxVersions)
-	}
 	a.Outcome, a.changed = "imported", []template{t}
 	if t.Status == retired || f.Active == nil {
 		return nil
@@ -173,28 +158,4 @@ func (a *arrival) join(ctx context.Context) error {
 func wasImported(ctx context.Context, t template) (bool, error) {
 	imported, _, err := load[bool](ctx, importedKey(t.ID, t.Version))
 	return imported, err
-}
-
-// store fails with Conflict if anything was written since decide.
-func (a *arrival) store(ctx context.Context) error {
-	h, f, id := a.head, a.family, a.template.ID
-	ops := []sdk.Op{sdk.Put(importedKey(id, a.template.Version), encode(true))}
-	versions := f.Versions
-	if a.Outcome == "imported" {
-		if versions++; versions == 1 {
-			h.Families++
-		}
-	}
-	for _, t := range a.changed {
-		before := f
-		// Another version's retirement leaves the active one alone.
-		if f.note(t); t.Status == retired && before.Active != nil && before.Active.Version != t.Version {
-			f.Active, f.Match = before.Active, before.Match
-		}
-		ops = append(ops, sdk.Put(versionKey(id, t.Version), encode(t)))
-	}
-	h.Sequence++
-	f.Sequence, f.Versions = h.Sequence, versions
-	_, err := sdk.Apply(ctx, append(ops, sdk.Put(familyKey(id), encode(f)), sdk.Put(headKey, encode(h)).IfVersion(a.headVersion))...)
-	return err
 }

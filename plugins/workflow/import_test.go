@@ -2,12 +2,17 @@ package workflow
 
 import (
 	"bytes"
+	"context"
+	"fmt"
 	"io"
 	"maps"
+	"math/rand/v2"
 	"net/http"
+	"strings"
 	"testing"
 	"time"
 
+	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/sdktest"
 )
 
@@ -87,4 +92,49 @@ func TestImportOptionsAndRefusals(t *testing.T) {
 	latest["latest"] = true
 	contains(t, f.bring(latest), "retires version 2")
 	equal(t, f.versionOfA("").Version, "1")
+}
+
+func TestPublishAndImportMeetTheSameLimits(t *testing.T) {
+	p := New()
+	p.Start = func(ctx context.Context) error {
+		_, err := sdk.Apply(ctx, sdk.Put(headKey, encode(head{Families: maxFamilies - 1})), sdk.Put(familyKey("full"), encode(family{Versions: maxVersions})))
+		return err
+	}
+	f := fixture{sdktest.New(t, p), t}
+	contains(t, f.bring(bringing("1", 1, 2, nil)), `"imported"`) // the last id, which counts although it is retired
+	for id, cause := range map[string]string{"other": "5000 template ids", "full": "1000 versions"} {
+		f.refuses(publishing(id, "1", nil), sdk.QuotaExceeded, cause)
+		for _, dry := range []bool{true, false} {
+			request := bringing("1", 1, 0, args{"id": id})
+			request["dry_run"] = dry
+			contains(t, f.bring(request), sdk.QuotaExceeded, cause)
+		}
+	}
+	f.do(publishing("a", "2", nil))
+}
+
+func TestAListAgreesWithTheVersionsHoweverTheyCame(t *testing.T) {
+	random := rand.New(rand.NewPCG(9, 4))
+	for range 8 {
+		f := newFixture(t)
+		f.do(publishing("a", "0", nil))
+		for range 12 {
+			version := fmt.Sprint(random.IntN(6))
+			if kind := random.IntN(4); kind < 2 {
+				f.bring(bringing(version, 1+random.IntN(6), 7*kind, nil))
+			} else {
+				_, _ = f.Call(sdktest.Owner, toolName, []args{publishing("a", version, nil), retiring("a", version)}[kind-2]) // a refusal must change nothing
+			}
+			stored, actives := 0, []string{}
+			for version := range 6 {
+				if result, err := f.Call(sdktest.Owner, toolName, args{"action": "get", "template_id": "a", "template_version": fmt.Sprint(version)}); err == nil {
+					if stored++; parse[answer](result.Structured).Template.Status == active {
+						actives = append(actives, fmt.Sprintf("a@%d active", version))
+					}
+				}
+			}
+			equal(t, parse[summary](f.do(args{"action": "list"}).Templates[0]).VersionCount, stored)
+			equal(t, f.do(args{"action": "list", "template_status": active}).listed(), strings.Join(actives, ", "))
+		}
+	}
 }

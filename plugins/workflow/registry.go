@@ -35,17 +35,17 @@ func (r *registry) publish(ctx context.Context, d draft) (p publication, err err
 	if err != nil {
 		return p, err
 	}
-	err = r.change(ctx, t.ID, func(f family) ([]template, error) {
+	err = r.change(ctx, t.ID, func(f family) (edit, error) {
 		if err := admit(ctx, f, t); err != nil {
-			return nil, err
+			return edit{}, err
 		}
 		p = publication{template: t.entering(active), ignored: ignored}
 		if f.Active == nil {
-			return []template{p.template}, nil
+			return edit{adds: true, versions: []template{p.template}}, nil
 		}
 		previous, err := getVersion(ctx, t.ID, f.Active.Version)
 		p.replaced = previous.Version
-		return []template{previous.entering(retired), p.template}, err
+		return edit{adds: true, versions: []template{previous.entering(retired), p.template}}, err
 	})
 	return p, err
 }
@@ -59,8 +59,6 @@ func admit(ctx context.Context, f family, t template) error {
 		return err
 	case f.Active != nil && compareVersions(t.Version, f.Active.Version) < 0:
 		return sdk.Errorf(codeLower, "%s %s is active, and %s is lower. Publish a higher version, or retire %[2]s first.", t.ID, f.Active.Version, t.Version)
-	case f.Versions >= maxVersions:
-		return sdk.Errorf(sdk.QuotaExceeded, "%s has %d versions, which is the limit. Publish under a new id.", t.ID, maxVersions)
 	}
 	return nil
 }
@@ -69,22 +67,32 @@ func (r *registry) retire(ctx context.Context, id, version string) (t template, 
 	if err := checkNames(id, version); err != nil {
 		return t, err
 	}
-	err = r.change(ctx, id, func(family) ([]template, error) {
+	err = r.change(ctx, id, func(family) (edit, error) {
 		if t, err = getVersion(ctx, id, version); err != nil {
-			return nil, err
+			return edit{}, err
 		}
 		if t.Status != active {
-			return nil, sdk.Errorf(codeNotActive, "%s %s is already retired.", id, version)
+			return edit{}, sdk.Errorf(codeNotActive, "%s %s is already retired.", id, version)
 		}
 		t = t.entering(retired)
-		return []template{t}, nil
+		return edit{versions: []template{t}}, nil
 	})
 	return t, err
 }
 
-// change stores the versions that decide returns, all or none. If another
+// edit is what one change writes to a family. Without versions it does nothing.
+type edit struct {
+	versions []template
+	// adds says that one of them is new.
+	adds bool
+	also []sdk.Op
+	// dryRun only checks the limits.
+	dryRun bool
+}
+
+// change stores the edit that decide returns, all or nothing. If another
 // process has written meanwhile, it decides again.
-func (r *registry) change(ctx context.Context, id string, decide func(family) ([]template, error)) error {
+func (r *registry) change(ctx context.Context, id string, decide func(family) (edit, error)) error {
 	r.writing.Lock()
 	defer r.writing.Unlock()
 	for {
@@ -96,19 +104,17 @@ func (r *registry) change(ctx context.Context, id string, decide func(family) ([
 		if err != nil {
 			return err
 		}
-		changed, err := decide(f)
-		if err != nil {
-			return err
+		e, err := decide(f)
+		if err == nil && e.adds {
+			err = countVersion(&h, &f, id)
 		}
-		if f.Versions == 0 {
-			if h.Families++; h.Families > maxFamilies {
-				return sdk.Errorf(sdk.QuotaExceeded, "There are %d template ids, which is the limit. Publish a new version of one of them.", maxFamilies)
-			}
+		if err != nil || len(e.versions) == 0 || e.dryRun {
+			return err
 		}
 		h.Sequence++
 		f.Sequence = h.Sequence
-		ops := []sdk.Op{sdk.Put(headKey, encode(h)).IfVersion(headVersion)}
-		for _, t := range changed {
+		ops := append([]sdk.Op{sdk.Put(headKey, encode(h)).IfVersion(headVersion)}, e.also...)
+		for _, t := range e.versions {
 			f.note(t)
 			ops = append(ops, sdk.Put(versionKey(id, t.Version), encode(t)))
 		}
@@ -116,4 +122,17 @@ func (r *registry) change(ctx context.Context, id string, decide func(family) ([
 			return err
 		}
 	}
+}
+
+// countVersion counts a new one, if the limits have room for it.
+func countVersion(h *head, f *family, id string) error {
+	if f.Versions++; f.Versions > maxVersions {
+		return sdk.Errorf(sdk.QuotaExceeded, "%s has %d versions, which is the limit. Publish under a new id.", id, maxVersions)
+	}
+	if f.Versions == 1 {
+		if h.Families++; h.Families > maxFamilies {
+			return sdk.Errorf(sdk.QuotaExceeded, "There are %d template ids, which is the limit. Publish a new version of one of them.", maxFamilies)
+		}
+	}
+	return nil
 }

@@ -35,12 +35,13 @@ type family struct {
 	Highest summary    `json:"highest"`
 }
 
-// note takes in a version that has just been published or retired.
+// note takes in a version that has just been added or retired.
 func (f *family) note(t template) {
 	s := t.summary()
-	if f.Active, f.Match = nil, (matchRules{}); t.Status == active {
+	if t.Status == active {
 		f.Active, f.Match = &s, t.Match
-		f.Versions++
+	} else if f.Active != nil && f.Active.Version == t.Version {
+		f.Active, f.Match = nil, matchRules{}
 	}
 	if f.Highest.ID == "" || compareVersions(t.Version, f.Highest.Version) >= 0 {
 		f.Highest = s
