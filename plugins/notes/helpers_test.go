@@ -30,6 +30,7 @@ type answer struct {
 	NotesCount   int       `json:"notes_count"`
 	Sound        bool      `json:"encrypted_backup_ok"`
 	Missing      []string  `json:"missing_encrypted"`
+	Damaged      []string  `json:"damaged_metadata"`
 	KeySource    string    `json:"key_source"`
 	UnderOldKeys int       `json:"notes_under_old_key"`
 }

@@ -1,6 +1,7 @@
 package notes
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"slices"
@@ -28,10 +29,7 @@ func loadIndex(ctx context.Context, headVersion uint64, outside []key, old *inde
 	if x.stored, _, err = loadStoredKey(ctx); err != nil {
 		return nil, err
 	}
-	keys := map[string]key{}
-	for _, k := range x.keys() {
-		keys[k.label()] = k
-	}
+	keys := x.keys()
 	known := map[string]*note{}
 	if old != nil {
 		for _, n := range old.byPath {
@@ -42,23 +40,49 @@ func loadIndex(ctx context.Context, headVersion uint64, outside []key, old *inde
 		if err != nil {
 			return nil, err
 		}
+		id := strings.TrimPrefix(entry.Key, metadataPrefix)
 		label, sealed := splitRecord(entry.Value)
-		k, atHand := keys[label]
-		if !atHand {
-			x.missingKey = label
+		if label != "" && label == x.missingKey {
 			continue
 		}
-		id := strings.TrimPrefix(entry.Key, metadataPrefix)
+		k, err := keyOf(ctx, id, label, keys)
+		if err != nil {
+			return nil, err
+		}
+		if k == nil {
+			x.missingKey = cmp.Or(label, "age1") // an emptied record must lock too, or a new key would be made
+			continue
+		}
 		n := known[id]
 		if n == nil || n.version != entry.Version {
-			if n, err = unsealNote(id, k, sealed); err != nil {
-				return nil, err
+			if n = unsealNote(id, *k, sealed); n.damaged {
+				sdk.Log(ctx).Warn("a note's metadata is damaged, so it is listed in the folder "+damagedFolder, "id", id)
 			}
 			n.version = entry.Version
 		}
 		x.byPath[n.Path] = n
 	}
 	return x, nil
+}
+
+// keyOf returns nil if a note's key is not at hand. That locks all notes, so a damaged label must not pass for it.
+func keyOf(ctx context.Context, id, label string, keys []key) (*key, error) {
+	if at := slices.IndexFunc(keys, func(k key) bool { return k.label() == label }); at >= 0 {
+		return &keys[at], nil
+	}
+	document, err := getOptional(ctx, documentKey(id))
+	if err != nil {
+		return nil, err
+	}
+	for _, k := range keys {
+		if _, err := k.decrypt(document.Value); err == nil {
+			return &k, nil
+		}
+	}
+	if len(keys) == 0 || labelForm.MatchString(label) {
+		return nil, nil
+	}
+	return &keys[len(keys)-1], nil // nothing of it can be read, but it can be deleted
 }
 
 // loadStoredKey returns nil if the plugin has no key of its own.

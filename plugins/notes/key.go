@@ -6,6 +6,7 @@ import (
 	"io"
 	"io/fs"
 	"os"
+	"regexp"
 	"strings"
 
 	"filippo.io/age"
@@ -18,6 +19,8 @@ const (
 	// labelLength is how much of a public key names it. A post-quantum one has 2,000 characters.
 	labelLength = 32
 )
+
+var labelForm = regexp.MustCompile(`^age1[a-z0-9]{28}$`)
 
 // key is an age identity, with its public half.
 type key struct {

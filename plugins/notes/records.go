@@ -19,6 +19,8 @@ const (
 	identityKey    = "identity"
 	metadataPrefix = "metadata/"
 	documentPrefix = "encrypted/"
+
+	damagedFolder = pathRoot + "damaged/"
 )
 
 func metadataKey(id string) string { return metadataPrefix + id }
@@ -47,6 +49,8 @@ type note struct {
 	// version is that of both its records, which are always written together.
 	version    uint64
 	searchable searchable
+	// damaged says that its metadata is made up, since its own cannot be read.
+	damaged bool
 }
 
 func newNote(id string, k key, m metadata) *note {
@@ -76,12 +80,15 @@ func splitRecord(record []byte) (label string, sealed []byte) {
 	return string(first), sealed
 }
 
-func unsealNote(id string, k key, sealed []byte) (*note, error) {
+// unsealNote gives a note with damaged metadata a path, at which its text can still be read, exported or deleted.
+func unsealNote(id string, k key, sealed []byte) *note {
 	var m metadata
-	if encoded, err := k.decrypt(sealed); err != nil || json.Unmarshal(encoded, &m) != nil {
-		return nil, sdk.Errorf(codeFailed, "The metadata of %s is damaged. Restore the broker's data from a backup.", id)
+	if encoded, err := k.decrypt(sealed); err == nil && json.Unmarshal(encoded, &m) == nil {
+		return newNote(id, k, m)
 	}
-	return newNote(id, k, m), nil
+	n := newNote(id, k, metadata{Path: damagedFolder + id + pathExtension, Title: "Damaged note", ContainsSecret: true})
+	n.damaged = true
+	return n
 }
 
 // document fails with Conflict if the note has changed since it was indexed.
@@ -98,6 +105,8 @@ func (n *note) document(ctx context.Context) ([]byte, error) {
 		if current.Version != n.version {
 			return nil, sdk.Errorf(sdk.Conflict, "%s has just changed.", n.id)
 		}
+	}
+	if entry.Version == 0 {
 		return nil, sdk.Errorf(codeBodyMissing, "The text of %s is missing. Restore the broker's data from a backup, or delete the note.", n.id)
 	}
 	document, err := n.key.decrypt(entry.Value)
@@ -105,6 +114,11 @@ func (n *note) document(ctx context.Context) ([]byte, error) {
 		return nil, sdk.Errorf(codeFailed, "The text of %s is damaged. Restore the broker's data from a backup, or delete the note.", n.id)
 	}
 	return document, nil
+}
+
+// isLostText reports whether err, from document, concerns that note alone.
+func isLostText(err error) bool {
+	return sdk.Code(err) == codeBodyMissing || sdk.Code(err) == codeFailed
 }
 
 // getOptional returns an entry of version zero for a missing key.

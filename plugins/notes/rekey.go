@@ -55,11 +55,17 @@ func (v *vault) rekey(ctx context.Context) (moved int, err error) {
 	}
 }
 
-// reencrypt takes as many of notes as fit one batch.
+// reencrypt takes as many of notes as fit one batch. It fails for a lost text only when no other
+// note is left, and so the old key stays until the owner has dealt with that.
 func reencrypt(ctx context.Context, notes []*note, to key) (c change, err error) {
+	var lost error
 	size := 0
-	for _, old := range notes[:min(len(notes), rekeyNotes)] {
+	for _, old := range notes {
 		document, err := old.document(ctx)
+		if isLostText(err) {
+			lost = err
+			continue
+		}
 		if err != nil {
 			return c, err
 		}
@@ -69,9 +75,12 @@ func reencrypt(ctx context.Context, notes []*note, to key) (c change, err error)
 			return c, err
 		}
 		c.ops, c.written = append(c.ops, ops...), append(c.written, n)
-		if size += len(document); size >= rekeyBytes {
+		if size += len(document); size >= rekeyBytes || len(c.written) == rekeyNotes {
 			break
 		}
+	}
+	if len(c.written) == 0 {
+		return c, lost
 	}
 	return c, nil
 }

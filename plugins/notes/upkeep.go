@@ -11,9 +11,10 @@ const pageSize = 200
 
 type report struct {
 	NotesCount int `json:"notes_count"`
-	// Sound says that every note has its text, and that no change of key is under way.
+	// Sound says that every note has its text and its metadata, and that no change of key is under way.
 	Sound   bool     `json:"encrypted_backup_ok"`
 	Missing []string `json:"missing_encrypted,omitempty"`
+	Damaged []string `json:"damaged_metadata,omitempty"`
 	// KeySource is "none" before the first use, "stored" or "identity_file".
 	KeySource    string `json:"key_source"`
 	UnderOldKeys int    `json:"notes_under_old_key,omitempty"`
@@ -41,7 +42,12 @@ func (v *vault) status(ctx context.Context, action string, offset int) (report, 
 	if r.Missing, err = missingDocuments(ctx, notes); err != nil {
 		return report{}, err
 	}
-	r.Sound = len(r.Missing) == 0 && r.UnderOldKeys == 0 && !x.holdsSpareKey()
+	for _, n := range notes {
+		if n.damaged && len(r.Damaged) < pageSize {
+			r.Damaged = append(r.Damaged, n.Path)
+		}
+	}
+	r.Sound = len(r.Missing)+len(r.Damaged) == 0 && r.UnderOldKeys == 0 && !x.holdsSpareKey()
 	if action == "list" {
 		r.page = pageOf(notes, offset)
 	}
