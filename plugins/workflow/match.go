@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"strings"
 
 	"github.com/nexusd/nexusd/sdk"
 )
@@ -26,6 +25,7 @@ type candidate struct {
 	Score   int    `json:"score"`
 	Reason  string `json:"reason"`
 	related bool
+	signals []signal
 }
 
 type matching struct {
@@ -74,7 +74,7 @@ func rank(families []*knownFamily, q question, near neighbours) []candidate {
 		if v.score == 0 {
 			continue
 		}
-		c := candidate{f.Active.ID, f.Active.Version, f.Active.Title, v.score, strings.Join(v.reasons, ", "), v.related}
+		c := candidate{f.Active.ID, f.Active.Version, f.Active.Title, v.score, v.reason(), v.related, v.signals}
 		if v.strong {
 			strong = append(strong, c)
 		} else {

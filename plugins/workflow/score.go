@@ -3,6 +3,7 @@ package workflow
 import (
 	"fmt"
 	"slices"
+	"strings"
 )
 
 const (
@@ -68,17 +69,31 @@ func newMatcher(rules matchRules) matcher {
 	return m
 }
 
+// signal is one thing that speaks for a template.
+type signal struct {
+	Kind, Value string
+	Points      int
+}
+
 type verdict struct {
 	score   int
-	reasons []string
+	signals []signal
 	// strong is false if there were only hints.
 	strong bool
 	// related says that the goal itself speaks for the template.
 	related bool
 }
 
-func (v *verdict) add(points int, reason string) {
-	v.score, v.reasons, v.strong = v.score+points, append(v.reasons, reason), v.strong || points > hintPoints
+func (v *verdict) add(points int, kind, value string) {
+	v.score, v.signals, v.strong = v.score+points, append(v.signals, signal{kind, value, points}), v.strong || points > hintPoints
+}
+
+func (v *verdict) reason() string {
+	reasons := make([]string, len(v.signals))
+	for i, s := range v.signals {
+		reasons[i] = s.Kind + ":" + s.Value
+	}
+	return strings.Join(reasons, ", ")
 }
 
 // judge takes a cosine of zero where there is none.
@@ -87,27 +102,27 @@ func (m matcher) judge(q question, cosine float64) (v verdict) {
 	for _, k := range m.keywords {
 		circumstantial := q.circumstances[0].count(k.words)+q.circumstances[1].count(k.words) > 0
 		if q.goal.count(k.words) > k.repeats {
-			v.add(keywordPoints, "keyword:"+k.text)
+			v.add(keywordPoints, "keyword", k.text)
 			v.related = v.related || !circumstantial
 		} else if circumstantial && hint == "" && k.repeats == 0 {
 			hint = k.text
 		}
 	}
 	if m.taskType != "" && m.taskType == q.taskType {
-		v.add(typePoints, "type:"+m.rules.Type)
+		v.add(typePoints, "type", m.rules.Type)
 	}
 	for _, band := range cosineBands {
 		if cosine >= band.from {
-			v.add(band.points, fmt.Sprintf("vector:%.2f", cosine))
+			v.add(band.points, "vector", fmt.Sprintf("%.2f", cosine))
 			v.related = v.related || cosine >= relatedCosine
 			break
 		}
 	}
 	if at := slices.Index(m.devices, q.device); at >= 0 {
-		v.add(hintPoints, "device:"+m.rules.Devices[at])
+		v.add(hintPoints, "device", m.rules.Devices[at])
 	}
 	if hint != "" {
-		v.add(hintPoints, "keyword_in_type_or_device:"+hint)
+		v.add(hintPoints, "keyword_in_type_or_device", hint)
 	}
 	if !v.related {
 		v.score = min(v.score, useFrom-1)

@@ -26,6 +26,7 @@ func New() *sdk.Plugin {
 	addCallbacks(p, r)
 	addTool(p, r)
 	addImportRoute(p, r)
+	addPages(p, r)
 	vectors.Offer(p, r.changes)
 	p.SharedContext = r.sharedContext
 	return p

@@ -1,0 +1,122 @@
+package workflow
+
+import (
+	"context"
+	"embed"
+	htmltemplate "html/template"
+	"net/http"
+	"slices"
+	"strings"
+
+	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/page"
+)
+
+const (
+	listPage, templatePage = "/workflow", "/workflow/template"
+
+	rowsOfAPage, versionsOfAPage = 50, 10
+)
+
+//go:embed pages
+var pageFiles embed.FS
+
+var fragments = page.Parse(pageFiles, "pages/*.html", htmltemplate.FuncMap{
+	"open": pageOf, "join": strings.Join, "ordinal": func(index int) int { return index + 1 },
+})
+
+func addPages(p *sdk.Plugin, r *registry) {
+	routes := http.NewServeMux()
+	routes.Handle("GET "+listPage, page.Handler(r.showList))
+	routes.Handle("GET "+templatePage, page.Handler(func(w http.ResponseWriter, req *http.Request) error { return showTemplate(w, req, nil) }))
+	routes.Handle("POST "+templatePage, page.Handler(r.submitRetirement))
+	p.AddPage(sdk.Page{Path: listPage, Title: "Workflow"}, routes)
+}
+
+// pageOf has the names in its query, since ".." is one.
+func pageOf(id, version string) string { return page.Link(templatePage, "id", id, "version", version) }
+
+func (r *registry) showList(w http.ResponseWriter, req *http.Request) error {
+	ctx, status, totals := req.Context(), active, map[string]int{}
+	if req.FormValue("show") == retired {
+		status = retired
+	}
+	for _, each := range []string{active, retired} {
+		counted, err := r.listUpTo(ctx, each, 0, 0)
+		if err != nil {
+			return err
+		}
+		totals[each] = counted.Total
+	}
+	pager := page.Paginate(req, totals[status], rowsOfAPage)
+	l, err := r.listUpTo(ctx, status, pager.Start, rowsOfAPage)
+	if err != nil {
+		return err
+	}
+	t := trial{Goal: req.FormValue("goal"), Type: req.FormValue("type"), Device: req.FormValue("device")}
+	var problem error
+	if req.Form.Has("goal") {
+		problem = t.run(ctx, r)
+	}
+	return fragments.ShowProblem(w, "list.html", map[string]any{"Status": status, "Totals": totals, "Templates": l.Templates, "Pager": pager, "Trial": t}, problem)
+}
+
+// trial is a goal that the owner tries, and how it matched.
+type trial struct {
+	Goal, Type, Device    string
+	Match                 *matching
+	UseFrom, ConsiderFrom int
+}
+
+func (t *trial) run(ctx context.Context, r *registry) error {
+	m, err := r.match(ctx, t.Goal, t.Type, t.Device)
+	if err == nil {
+		t.Match, t.UseFrom, t.ConsiderFrom = &m, useFrom, considerFrom
+	}
+	return err
+}
+
+// Signals are for the page.
+func (c candidate) Signals() []signal { return c.signals }
+
+// Points can be more than the score, which stops short if the goal itself does not speak for the template.
+func (c candidate) Points() (sum int) {
+	for _, s := range c.signals {
+		sum += s.Points
+	}
+	return sum
+}
+
+func showTemplate(w http.ResponseWriter, req *http.Request, problem error) error {
+	ctx := req.Context()
+	t, err := get(ctx, req.FormValue("id"), req.FormValue("version"))
+	if sdk.Code(err) == codeNotFound {
+		return sdk.Errorf(sdk.NotFound, "There is no such template, or no such version of it.")
+	}
+	if err != nil {
+		return err
+	}
+	f, _, err := load[family](ctx, familyKey(t.ID))
+	if err != nil {
+		return err
+	}
+	versions, err := retiredVersions(ctx, t.ID)
+	if err != nil {
+		return err
+	}
+	if f.Active != nil {
+		versions = append(versions, *f.Active)
+	}
+	slices.Reverse(versions)
+	pager := page.Paginate(req, len(versions), versionsOfAPage)
+	return fragments.ShowProblem(w, "template.html", map[string]any{"Template": t, "Active": f.Active, "Versions": versions[pager.Start:pager.End], "Pager": pager}, problem)
+}
+
+func (r *registry) submitRetirement(w http.ResponseWriter, req *http.Request) error {
+	t, err := r.retire(req.Context(), req.FormValue("id"), req.PostFormValue("retire"))
+	if err != nil {
+		return showTemplate(w, req, err)
+	}
+	_ = sdk.Audit(req.Context(), "retire", t.ID+" "+t.Version) // the change is made either way
+	return page.Done(w, pageOf(t.ID, t.Version), "The version is retired, and no goal matches it any more.")
+}
