@@ -27,6 +27,7 @@ type reading struct {
 	Truncated      bool   `json:"truncated"`
 	SizeBytes      int    `json:"size_bytes"`
 	ContainsSecret bool   `json:"contains_secret"`
+	version        uint64
 }
 
 // read returns nothing that the audit log has not recorded.
@@ -49,7 +50,7 @@ func (v *vault) read(ctx context.Context, path string, maxBytes int) (reading, e
 		maxBytes = len(document)
 	}
 	content := truncate(string(document), maxBytes)
-	return reading{n.reference(), content, len(content) < len(document), len(document), n.ContainsSecret}, nil
+	return reading{n.reference(), content, len(content) < len(document), len(document), n.ContainsSecret, n.version}, nil
 }
 
 type writing struct {
@@ -73,6 +74,9 @@ func (v *vault) write(ctx context.Context, d draft, overwrite, confirmed bool) (
 		return w, err
 	}
 	err = v.update(ctx, func(x *index) (c change, err error) {
+		if old := x.byPath[s.path]; d.seen != 0 && (old == nil || old.version != d.seen) {
+			return c, sdk.Errorf(codeChanged, "The note has changed since you opened it, so nothing was saved.")
+		}
 		id, previous, err := claim(ctx, x, s.path, overwrite)
 		if err != nil {
 			return c, err

@@ -28,6 +28,8 @@ type draft struct {
 	path, category, title, summary string
 	tags                           []string
 	content                        string
+	// seen, unless zero, is the version that it was made from, which must still be the note's.
+	seen uint64
 }
 
 // submission is a draft that has been checked.

@@ -114,6 +114,11 @@ func (f frontMatter) isTrue(name string) bool {
 }
 
 func joinDocument(fields frontMatter, body string) ([]byte, error) {
+	header, err := writeFrontMatter(fields)
+	return []byte(fence + string(header) + fence + "\n" + body), err
+}
+
+func writeFrontMatter(fields frontMatter) ([]byte, error) {
 	others := slices.DeleteFunc(slices.Sorted(maps.Keys(fields)), func(name string) bool { return slices.Contains(leadingFields, name) })
 	mapping := &yaml.Node{Kind: yaml.MappingNode}
 	for _, name := range slices.Concat(leadingFields, others) {
@@ -128,5 +133,5 @@ func joinDocument(fields frontMatter, body string) ([]byte, error) {
 	if len(header) > maxFrontMatter {
 		return nil, sdk.Errorf(codeMetadataTooLarge, "The front matter may be %d KiB. Move some of it into the text.", maxFrontMatter>>10)
 	}
-	return []byte(fence + string(header) + fence + "\n" + body), nil
+	return header, nil
 }

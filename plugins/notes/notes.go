@@ -1,7 +1,7 @@
 // Package notes is the bundled plugin for private notes, which it stores only in
 // encrypted form. docs/notes.md is its manual.
 //
-// No error, log line, audit record or storage key of this package may hold a
+// No error, log line, audit record, link or storage key of this package may hold a
 // note's path or text. They name a note by its random id.
 package notes
 
@@ -23,6 +23,7 @@ const (
 	codeInvalidStatus      = "INVALID_PRIVATE_NOTE_STATUS_ACTION"
 	codeInvalidMaintenance = "INVALID_PRIVATE_NOTE_MAINTENANCE_ACTION"
 	codeExists             = "PRIVATE_NOTE_EXISTS"
+	codeChanged            = "PRIVATE_NOTE_CHANGED"
 	codeNotFound           = "PRIVATE_NOTE_NOT_FOUND"
 	codeBodyMissing        = "PRIVATE_NOTE_ENCRYPTED_MISSING"
 	codeMetadataInvalid    = "PRIVATE_NOTE_METADATA_INVALID"
@@ -53,5 +54,6 @@ func pluginOf(v *vault) *sdk.Plugin {
 	addCallbacks(p, v)
 	addTool(p, v)
 	addRoutes(p, v)
+	addPages(p, v)
 	return p
 }
