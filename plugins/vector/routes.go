@@ -2,6 +2,7 @@ package vector
 
 import (
 	"context"
+	"sync"
 	"time"
 
 	"github.com/nexusd/nexusd/plugins/vector/internal/build"
@@ -50,9 +51,12 @@ func (e *engine) overviewOf(ctx context.Context, names []string) (overview Overv
 	if e.off == "" {
 		overview.Endpoint = e.client.URL
 	}
-	for _, source := range names {
-		overview.Sources = append(overview.Sources, SourceStatus{source, e.progress(ctx, source)})
+	overview.Sources = make([]SourceStatus, len(names))
+	var asking sync.WaitGroup
+	for i, source := range names {
+		asking.Go(func() { overview.Sources[i] = SourceStatus{source, e.progress(ctx, source)} })
 	}
+	asking.Wait()
 	return overview
 }
 

@@ -17,14 +17,14 @@ const (
 )
 
 type settings struct {
-	Enabled        bool   `json:"enabled" jsonschema:"false stops all calls to the endpoint, and keeps the vectors"`
-	Endpoint       string `json:"endpoint" jsonschema:"the URL of an OpenAI-compatible embeddings API; empty is off"`
-	Model          string `json:"model" jsonschema:"the name of the embedding model"`
-	APIKey         string `json:"api_key" secret:"true" jsonschema:"sent as a bearer token, if set"`
-	TimeoutSeconds int    `json:"timeout_seconds" jsonschema:"how long a batch may take, from 1 to 300"`
-	BatchSize      int    `json:"batch_size" jsonschema:"the most texts in one call, from 1 to 128"`
-	QueryPrefix    string `json:"query_prefix" jsonschema:"put before each query, for models that want it"`
-	DocumentPrefix string `json:"document_prefix" jsonschema:"put before each section, for models that want it"`
+	Enabled        bool   `json:"enabled" jsonschema:"Whether the endpoint is used. Turning it off keeps the stored vectors."`
+	Endpoint       string `json:"endpoint" jsonschema:"The URL of an OpenAI-compatible embeddings API, such as http://127.0.0.1:11434 for Ollama."`
+	Model          string `json:"model" jsonschema:"The embedding model, such as nomic-embed-text. Changing it, the endpoint or a prefix embeds everything again."`
+	APIKey         string `json:"api_key" secret:"true" jsonschema:"Sent to the endpoint as a bearer token. A local server may need none."`
+	TimeoutSeconds int    `json:"timeout_seconds" jsonschema:"How long one call may take, from 1 to 300 seconds."`
+	BatchSize      int    `json:"batch_size" jsonschema:"The most texts in one call, from 1 to 128."`
+	QueryPrefix    string `json:"query_prefix" jsonschema:"Put before each search, if the model's documentation asks for one. Spaces count."`
+	DocumentPrefix string `json:"document_prefix" jsonschema:"Put before each stored text, if the model's documentation asks for one. Spaces count."`
 }
 
 var defaults = settings{Enabled: true, TimeoutSeconds: 30, BatchSize: 32}

@@ -34,6 +34,7 @@ func New() *sdk.Plugin {
 	p.Handle("GET "+StatusPath, sdk.JSON(current(s, (*engine).overview)), sdk.Owner)
 	p.Handle("POST "+TestPath, sdk.JSON(current(s, (*engine).test)), sdk.Owner)
 	p.Handle("POST "+RebuildPath, sdk.JSON(current(s, (*engine).rebuildForOwner)), sdk.Owner)
+	addPage(p, s)
 	return p
 }
 
