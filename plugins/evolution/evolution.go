@@ -69,6 +69,7 @@ func New() *sdk.Plugin {
 	p.Handle("POST "+TestPath, sdk.JSON(job.Test), sdk.Owner)
 	p.Handle("POST "+RunsPath, sdk.JSON(job.RunNow), sdk.Owner)
 	p.Handle("GET "+RunsPath, sdk.JSON(job.History), sdk.Owner)
+	addPages(p, job)
 	return p
 }
 

@@ -72,7 +72,7 @@ func Heads(ctx context.Context, q Query) ([]Record, error) {
 		}
 		if score := text.score(e.Head); score > 0 {
 			updated, _ := time.Parse(time.RFC3339, e.Head.UpdatedAt) // checked when it was stored
-			hits = append(hits, hit{e.Head, score, slices.Index(statuses, e.Head.Status), updated})
+			hits = append(hits, hit{e.Head, score, slices.Index(Statuses, e.Head.Status), updated})
 		}
 	}
 	slices.SortStableFunc(hits, func(a, b hit) int { return cmp.Or(b.score-a.score, a.status-b.status, b.updated.Compare(a.updated)) })

@@ -19,8 +19,8 @@ const (
 	maxOperations = 256
 )
 
-// statuses are in the order in which a query prefers them.
-var statuses = []string{"verified", "active", "provisional", "quarantine", "retired"}
+// Statuses are in the order in which a query prefers them.
+var Statuses = []string{"verified", "active", "provisional", "quarantine", "retired"}
 
 var idForm = regexp.MustCompile(`^evo_[0-9a-f]{16,64}$`)
 
@@ -82,8 +82,8 @@ func checkID(id string) error {
 }
 
 func checkStatus(status string) error {
-	if !slices.Contains(statuses, status) {
-		return invalid("%.40q is not a status. Use one of: %s.", status, strings.Join(statuses, ", "))
+	if !slices.Contains(Statuses, status) {
+		return invalid("%.40q is not a status. Use one of: %s.", status, strings.Join(Statuses, ", "))
 	}
 	return nil
 }

@@ -12,7 +12,7 @@ import (
 // Job owns the schedule, and makes one run at a time.
 type Job struct {
 	settings     atomic.Pointer[Settings]
-	running      atomic.Bool
+	running      atomic.Bool // whoever sets it may make a run, which clears it
 	reconfigured chan struct{}
 	requests     chan chan<- result
 }
@@ -79,35 +79,71 @@ func (j *Job) runIfDue(ctx context.Context) error {
 	if _, takers, err := onlineNodes(ctx); err != nil || len(takers) == 0 {
 		return err
 	}
+	if !j.running.CompareAndSwap(false, true) {
+		return nil // the owner's run is about to begin
+	}
 	return j.run(ctx, s, "schedule").err
 }
 
 func (j *Job) run(ctx context.Context, s Settings, trigger string) (r result) {
+	defer j.running.Store(false)
 	if !s.configured() {
 		return result{err: errNotConfigured}
 	}
-	j.running.Store(true)
-	defer j.running.Store(false)
 	r.run, r.err = perform(ctx, s, trigger)
 	return r
 }
 
-// RunNow waits for a run, which goes on if the caller leaves.
-func (j *Job) RunNow(ctx context.Context, _ struct{}) (Run, error) {
-	if j.running.Load() {
-		return Run{}, sdk.Errorf(sdk.Conflict, `Stage 3 is running already. "nexusd evolution history" shows how it ends.`)
+func (j *Job) request(ctx context.Context) (<-chan result, error) {
+	if !j.running.CompareAndSwap(false, true) {
+		return nil, sdk.Errorf(sdk.Conflict, "Stage 3 is running already. Its history shows how that run ends.")
 	}
 	reply := make(chan result, 1)
-	for requests := j.requests; ; {
-		select {
-		case requests <- reply:
-			requests = nil
-		case r := <-reply:
-			return r.run, r.err
-		case <-ctx.Done():
-			return Run{}, ctx.Err()
-		}
+	select {
+	case j.requests <- reply:
+		return reply, nil
+	case <-ctx.Done():
+		j.running.Store(false)
+		return nil, ctx.Err()
 	}
+}
+
+// Start begins a run, and does not wait for it.
+func (j *Job) Start(ctx context.Context) error {
+	if !j.settings.Load().configured() {
+		return errNotConfigured
+	}
+	_, err := j.request(ctx)
+	return err
+}
+
+// RunNow waits for a run, which goes on if the caller leaves.
+func (j *Job) RunNow(ctx context.Context, _ struct{}) (Run, error) {
+	reply, err := j.request(ctx)
+	if err != nil {
+		return Run{}, err
+	}
+	select {
+	case r := <-reply:
+		return r.run, r.err
+	case <-ctx.Done():
+		return Run{}, ctx.Err()
+	}
+}
+
+// State is the job at this moment. Model is empty until it is set up.
+type State struct {
+	Model   string
+	Running bool
+}
+
+// State needs no storage.
+func (j *Job) State() State {
+	state := State{Running: j.running.Load()}
+	if s := j.settings.Load(); s.configured() {
+		state.Model = s.Model
+	}
+	return state
 }
 
 // History is the state of the schedule, and the runs that are kept, newest first.

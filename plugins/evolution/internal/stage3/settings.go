@@ -18,12 +18,12 @@ const (
 
 // Settings are the owner's.
 type Settings struct {
-	Enabled         bool   `json:"enabled" jsonschema:"true runs Stage 3 on its schedule"`
-	Endpoint        string `json:"endpoint" jsonschema:"the URL of an OpenAI-compatible chat API; empty is off"`
-	Model           string `json:"model" jsonschema:"the name of the chat model"`
-	APIKey          string `json:"api_key" secret:"true" jsonschema:"sent as a bearer token, if set"`
-	TimeoutSeconds  int    `json:"timeout_seconds" jsonschema:"how long the model may take, from 1 to 300"`
-	IntervalMinutes int    `json:"interval_minutes" jsonschema:"the pause after a run, from 60 to 10080"`
+	Enabled         bool   `json:"enabled" jsonschema:"Whether Stage 3 runs on its schedule. You can start a run yourself either way."`
+	Endpoint        string `json:"endpoint" jsonschema:"The URL of an OpenAI-compatible chat API, such as http://127.0.0.1:11434 for Ollama."`
+	Model           string `json:"model" jsonschema:"The chat model, as the endpoint names it."`
+	APIKey          string `json:"api_key" secret:"true" jsonschema:"Sent to the endpoint as a bearer token. A local server may need none."`
+	TimeoutSeconds  int    `json:"timeout_seconds" jsonschema:"How long the model may take to answer, from 1 to 300 seconds."`
+	IntervalMinutes int    `json:"interval_minutes" jsonschema:"The pause after each run, from 60 minutes to 10080, which is a week."`
 }
 
 // Defaults leave Stage 3 off.
@@ -50,7 +50,7 @@ func (s Settings) resolved() (_ Settings, err error) {
 	case len(s.APIKey) > maxKey || strings.ContainsFunc(s.APIKey, unicode.IsControl):
 		err = invalid("api_key must be one line of at most %d KiB.", maxKey>>10)
 	case s.Enabled && !s.configured():
-		err = invalid("enabled=true needs an endpoint and a model.")
+		err = invalid("Stage 3 cannot be enabled without an endpoint and a model.")
 	case s.Endpoint != "":
 		s.Endpoint, err = chatURL(s.Endpoint)
 	}

@@ -1,0 +1,53 @@
+package evolution
+
+import (
+	"fmt"
+	"net/http"
+	"time"
+
+	"github.com/nexusd/nexusd/plugins/evolution/internal/stage3"
+	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/page"
+)
+
+const runsOfAPage = 10
+
+type stage3Pages struct{ job *stage3.Job }
+
+func (s stage3Pages) show(w http.ResponseWriter, r *http.Request) error {
+	return s.showProblem(w, r, nil)
+}
+
+func (s stage3Pages) showProblem(w http.ResponseWriter, r *http.Request, problem error) error {
+	state := s.job.State() // first, so that a run which is over by it is over in the history too
+	history, err := s.job.History(r.Context(), struct{}{})
+	if problem == nil {
+		problem = err // the settings are still of use
+	}
+	pager := page.Paginate(r, len(history.Runs), runsOfAPage)
+	return templates.ShowProblem(w, "stage3.html", map[string]any{
+		"State": state, "History": history, "Due": history.Enabled && !history.NextRunAt.After(time.Now()), "Runs": history.Runs[pager.Start:pager.End], "Pager": pager,
+	}, problem)
+}
+
+func (s stage3Pages) submit(w http.ResponseWriter, r *http.Request) error {
+	notice, err := s.act(r)
+	if err != nil {
+		return s.showProblem(w, r, err)
+	}
+	return page.Done(w, stage3Page, notice)
+}
+
+func (s stage3Pages) act(r *http.Request) (notice string, err error) {
+	switch r.PostFormValue("do") {
+	case "run":
+		return "The run has begun. It goes on if you leave this page.", s.job.Start(r.Context())
+	case "test":
+		tested, err := s.job.Test(r.Context(), struct{}{})
+		if err == nil && !tested.OK {
+			err = sdk.Errorf(sdk.Unavailable, "The test failed. %s", tested.Message)
+		}
+		return fmt.Sprintf("%s The model %s answered in %d ms.", tested.Message, tested.Model, tested.LatencyMS), err
+	}
+	return "", sdk.Errorf(sdk.InvalidArgument, "The form is damaged. Load the page again.")
+}
