@@ -65,7 +65,7 @@ func (in *Instance) Relay(w http.ResponseWriter, r *http.Request, caller Caller,
 			Caller: told, Method: r.Method, Target: []byte(r.URL.RequestURI()), RemoteAddress: r.RemoteAddr,
 			Headers: without(protocol.Headers(r.Header), withheldHeaders), ContentLength: r.ContentLength,
 		}})
-		stopBody := sendBody(w, r, stream, fail)
+		answering, stopBody := sendBody(w, r, stream, fail)
 		defer func() {
 			hangUp() // first, in case the body waits for the plugin to read it
 			stopBody()
@@ -79,6 +79,7 @@ func (in *Instance) Relay(w http.ResponseWriter, r *http.Request, caller Caller,
 				return err
 			}
 			if !started {
+				answering()
 				if err := writeHead(w, part); err != nil {
 					return err
 				}
@@ -124,11 +125,11 @@ type upload struct {
 	settled bool // no further read may wait
 }
 
-// sendBody starts an upload, which runs until stop is called.
-func sendBody(w http.ResponseWriter, r *http.Request, stream httpStream, fail context.CancelCauseFunc) (stop func()) {
+// sendBody starts an upload, which runs until stop is called. answering comes before the answer's head.
+func sendBody(w http.ResponseWriter, r *http.Request, stream httpStream, fail context.CancelCauseFunc) (answering, stop func()) {
 	if r.ContentLength == 0 {
 		_ = stream.CloseSend()
-		return func() {}
+		return func() {}, func() {}
 	}
 	u := &upload{control: http.NewResponseController(w)}
 	_ = u.control.EnableFullDuplex() // HTTP/2 always is
@@ -141,7 +142,16 @@ func sendBody(w http.ResponseWriter, r *http.Request, stream httpStream, fail co
 			fail(protocol.Errorf(protocol.InvalidArgument, "The request's body did not arrive whole."))
 		}
 	})
-	return func() {
+	// Cutting an upload off leaves an HTTP/1 connection unfit for another request.
+	answering = func() {
+		u.mu.Lock()
+		defer u.mu.Unlock()
+		if !u.settled && r.ProtoMajor == 1 {
+			w.Header().Set("Connection", "close")
+		}
+	}
+	return answering, func() {
+		answering() // for an error, which is yet to be answered
 		u.setDeadline(time.Now(), true)
 		copying.Wait()
 	}
