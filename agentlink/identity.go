@@ -8,9 +8,9 @@ import (
 	"net/url"
 	"os"
 	"path/filepath"
-	"runtime"
 	"strings"
 
+	"github.com/nexusd/nexusd/agentlink/internal/private"
 	"github.com/nexusd/nexusd/agentlink/wire"
 )
 
@@ -38,18 +38,12 @@ func identityPath(stateDir string) string { return filepath.Join(stateDir, "iden
 func LoadIdentity(stateDir string) (Identity, error) {
 	var identity Identity
 	path := identityPath(stateDir)
-	data, err := os.ReadFile(path)
+	data, err := private.ReadFile(path)
 	if errors.Is(err, os.ErrNotExist) {
 		return identity, fmt.Errorf(`%w (no identity in %s): run "nexusd pair" on the broker, then the command that it prints`, ErrNotPaired, stateDir)
 	}
 	if err != nil {
 		return identity, err
-	}
-	// A copy may have lost its mode on the way.
-	if info, err := os.Stat(path); err == nil && runtime.GOOS != "windows" && info.Mode().Perm()&0o077 != 0 {
-		if err := os.Chmod(path, 0o600); err != nil {
-			return identity, fmt.Errorf("other users can read the device token: %w", err)
-		}
 	}
 	if err := json.Unmarshal(data, &identity); identity.Format > identityFormat {
 		return identity, fmt.Errorf("%s was written by a newer agentlink; upgrade this one", path)

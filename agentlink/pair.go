@@ -15,6 +15,7 @@ import (
 	"strings"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/internal/private"
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/wire"
 )
@@ -45,10 +46,10 @@ func Pair(ctx context.Context, opts PairOptions) (Identity, error) {
 	}
 
 	// The code works once, so make sure first that its answer can be kept.
-	if err := os.MkdirAll(opts.StateDir, 0o700); err != nil {
+	if err := private.MkdirAll(opts.StateDir); err != nil {
 		return Identity{}, fmt.Errorf("cannot create the state directory: %w", err)
 	}
-	file, err := os.CreateTemp(opts.StateDir, ".identity-*")
+	file, err := private.CreateTemp(opts.StateDir, ".identity-*")
 	if err != nil {
 		return Identity{}, fmt.Errorf("cannot write to the state directory: %w", err)
 	}

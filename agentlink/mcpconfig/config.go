@@ -38,6 +38,8 @@ type Server struct {
 	URL     string
 	Headers map[string]string
 
+	// Uses names the variables of the environment that the entry was filled in from.
+	Uses []string
 	// Problem says why the entry cannot be used. Such a server is reported as
 	// failed, and the others run.
 	Problem error
@@ -187,6 +189,7 @@ func (e entry) resolve(folder string) Server {
 	for _, arg := range e.Args {
 		server.Args = append(server.Args, vars.expand(string(arg)))
 	}
+	server.Uses = vars.used
 	server.Problem = cmp.Or(vars.err, server.check(strings.ToLower(e.Type)), server.addEnvFile(server.EnvFile))
 	return server
 }

@@ -106,7 +106,7 @@ func TestVariablesAreFilledIn(t *testing.T) {
 	}
 	want := []Server{{
 		Name: "a", Command: "x", Dir: filepath.Join(project, "sub"), EnvFile: filepath.Join(project, ".env"), Env: map[string]string{"A": "1", "B": "own"}, Headers: map[string]string{},
-		Args: []string{"hi ${NOT_AGAIN}", "hi ${NOT_AGAIN}", "else", "$HOME ${a[0]}"},
+		Args: []string{"hi ${NOT_AGAIN}", "hi ${NOT_AGAIN}", "else", "$HOME ${a[0]}"}, Uses: []string{"GREETING", "GREETING", "NEVER_SET_4711"},
 	}, {Name: "b", Command: "/home/me/x", Dir: project, Env: map[string]string{}, Headers: map[string]string{}}}
 	if got, err := Load(path); err != nil || !reflect.DeepEqual(got, want) {
 		t.Fatalf("%+v, %v", got, err)

@@ -7,6 +7,8 @@ import (
 	"path/filepath"
 	"regexp"
 	"strings"
+
+	"github.com/nexusd/nexusd/agentlink/internal/home"
 )
 
 // Anything else in braces, such as a script's ${a[0]}, is left as it is.
@@ -15,6 +17,7 @@ var variable = regexp.MustCompile(`\$\{(?:(env|input):)?([A-Za-z_/][\w.-]*)(:-[^
 // expander fills in the ${...} variables of the editors, and keeps the first failure.
 type expander struct {
 	workspace string
+	used      []string // the environment's variables
 	err       error
 }
 
@@ -43,6 +46,7 @@ func (x *expander) lookup(source, name string) (string, error) {
 	case ":pathSeparator", ":/":
 		return string(filepath.Separator), nil
 	}
+	x.used = append(x.used, name)
 	value, ok := os.LookupEnv(name)
 	if !ok {
 		return "", fmt.Errorf("it uses the variable %s, which is not set", name)
@@ -60,8 +64,8 @@ func (x *expander) expandValues(values map[string]scalar) map[string]string {
 
 // withHome spells a leading ~ as the variable that it stands for.
 func withHome(path string) string {
-	if path == "~" || strings.HasPrefix(path, "~/") {
-		return "${userHome}" + path[1:]
+	if rest, found := home.Cut(path); found {
+		return "${userHome}" + rest
 	}
 	return path
 }

@@ -17,6 +17,8 @@ import (
 	"os"
 	"path/filepath"
 	"time"
+
+	"github.com/nexusd/nexusd/agentlink/internal/private"
 )
 
 // The default and longest life of a snapshot.
@@ -75,7 +77,7 @@ func (s *Store) Add(ctx context.Context, source Source) (File, error) {
 }
 
 func (s *Store) write(ctx context.Context, snap *snapshot, source Source) error {
-	if err := os.MkdirAll(s.dir, 0o700); err != nil {
+	if err := private.MkdirAll(s.dir); err != nil {
 		return err
 	}
 	data, err := os.OpenFile(s.path(snap.ID, dataSuffix), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)

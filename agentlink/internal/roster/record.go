@@ -8,10 +8,10 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"runtime"
 	"slices"
 	"strings"
 
+	"github.com/nexusd/nexusd/agentlink/internal/private"
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 )
 
@@ -63,15 +63,9 @@ func readRecords(dir string) ([]record, error) {
 }
 
 func readRecord(path string) (rec record, err error) {
-	data, err := os.ReadFile(path)
+	data, err := private.ReadFile(path)
 	if err != nil {
 		return rec, err
-	}
-	// A copy may have lost its mode on the way.
-	if info, err := os.Stat(path); err == nil && runtime.GOOS != "windows" && info.Mode().Perm()&0o077 != 0 {
-		if err := os.Chmod(path, 0o600); err != nil {
-			return rec, fmt.Errorf("other users can read a server's variables: %w", err)
-		}
 	}
 	if err := json.Unmarshal(data, &rec); rec.Format > recordFormat {
 		return rec, fmt.Errorf("%s was written by a newer agentlink; upgrade this one", path)
@@ -82,10 +76,10 @@ func readRecord(path string) (rec record, err error) {
 }
 
 func (rec record) save(dir string) error {
-	if err := os.MkdirAll(dir, 0o700); err != nil {
+	if err := private.MkdirAll(dir); err != nil {
 		return err
 	}
-	draft, err := os.CreateTemp(dir, draftPrefix+"*") // owner-only
+	draft, err := private.CreateTemp(dir, draftPrefix+"*")
 	if err != nil {
 		return err
 	}

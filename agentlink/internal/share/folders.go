@@ -10,6 +10,8 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+
+	"github.com/nexusd/nexusd/agentlink/internal/home"
 )
 
 const longestPath = 4096
@@ -41,7 +43,7 @@ func Open(dirs, private []string) (*Folders, error) {
 }
 
 func (f *Folders) add(dir string) error {
-	given, err := filepath.Abs(expandHome(dir))
+	given, err := filepath.Abs(home.Expand(dir))
 	if err != nil {
 		return err
 	}
@@ -57,14 +59,6 @@ func (f *Folders) add(dir string) error {
 		f.folders = append(f.folders, folder{given, resolved, root})
 	}
 	return err
-}
-
-// expandHome serves --share=~/x and service files, which no shell expands.
-func expandHome(path string) string {
-	if home, err := os.UserHomeDir(); err == nil && (path == "~" || strings.HasPrefix(filepath.ToSlash(path), "~/")) {
-		return filepath.Join(home, path[1:])
-	}
-	return path
 }
 
 // Paths lists the shared folders.
@@ -141,7 +135,7 @@ func (f *Folders) Open(path string) (*Item, error) {
 	if len(path) > longestPath {
 		return nil, fmt.Errorf("the path is over %d bytes long", longestPath)
 	}
-	path = filepath.Clean(expandHome(path))
+	path = filepath.Clean(home.Expand(path))
 	if !filepath.IsAbs(path) {
 		path = filepath.Join(f.folders[0].given, path)
 	}

@@ -75,7 +75,7 @@ func (it *Item) archiveChild(archive *tar.Writer, name, child string) error {
 		if err != nil {
 			return err
 		}
-		return writeHeader(archive, name, info, target)
+		return writeHeader(archive, name, info, filepath.ToSlash(target))
 	}
 	item, err := openIn(it.root, inRoot, it.hidden)
 	if errors.Is(err, errPrivate) || errors.Is(err, errSpecial) || errors.Is(err, fs.ErrNotExist) {

@@ -5,11 +5,24 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 )
+
+// Check says why a server could not be started, as far as that shows without trying.
+func Check(config mcpconfig.Server) error {
+	if config.Problem != nil || config.Command == "" {
+		return config.Problem
+	}
+	cmd, err := command(config)
+	if err == nil {
+		_, err = exec.LookPath(cmd.Path)
+	}
+	return err
+}
 
 // command finds the server's program as its own environment would.
 func command(config mcpconfig.Server) (*exec.Cmd, error) {
@@ -18,7 +31,7 @@ func command(config mcpconfig.Server) (*exec.Cmd, error) {
 	}
 	program := config.Command
 	if filepath.Base(program) == program {
-		for _, dir := range filepath.SplitList(config.Env["PATH"]) {
+		for _, dir := range filepath.SplitList(ownPath(config.Env)) {
 			if found, err := exec.LookPath(filepath.Join(dir, config.Command)); err == nil && filepath.IsAbs(found) {
 				program = found
 				break
@@ -34,6 +47,16 @@ func command(config mcpconfig.Server) (*exec.Cmd, error) {
 	cmd := exec.Command(program, config.Args...) //nolint:gosec // the owner's command
 	cmd.Dir, cmd.Env = config.Dir, childEnv(config.Env)
 	return cmd, nil
+}
+
+// ownPath is the server's PATH, if it has one. Windows spells it Path.
+func ownPath(env map[string]string) string {
+	for name, value := range env {
+		if name == "PATH" || runtime.GOOS == "windows" && strings.EqualFold(name, "PATH") {
+			return value
+		}
+	}
+	return ""
 }
 
 // childEnv is our environment, less the variables of agentlink and nexusd.

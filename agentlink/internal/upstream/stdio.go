@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/internal/child"
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/agentlink/wire"
@@ -31,6 +32,7 @@ var errExited = errors.New("its process ended")
 type process struct {
 	session *session
 	cmd     *exec.Cmd
+	group   *child.Group
 	stdin   io.WriteCloser
 	stdout  *os.File
 	stderr  *startupLog
@@ -60,9 +62,8 @@ func startProcess(config mcpconfig.Server, s *session) (transport, error) {
 	defer childStdout.Close()
 	p.stdout = stdout
 	p.cmd.Stdout, p.cmd.Stderr, p.cmd.WaitDelay = childStdout, p.stderr, exitPatience
-	ownGroup(p.cmd)
 	if p.stdin, err = p.cmd.StdinPipe(); err == nil {
-		err = p.cmd.Start()
+		p.group, err = child.Start(p.cmd)
 	}
 	if err != nil {
 		return nil, errors.Join(err, stdout.Close())
@@ -177,7 +178,7 @@ func (p *process) endUnlessExiting(reason string) {
 
 func (p *process) wait() {
 	_ = p.cmd.Wait() // ProcessState says how it went
-	signalGroup(p.cmd, true)
+	p.group.Kill()
 	close(p.exited)
 	within(p.drained, exitPatience)
 	_ = p.stdout.Close()
@@ -199,9 +200,9 @@ func (p *process) startupOutput() string { return p.stderr.text() }
 
 func (p *process) close() {
 	_ = p.stdin.Close()
-	for _, force := range []bool{false, true} {
+	for _, stop := range []func(){p.group.Interrupt, p.group.Kill} {
 		if !within(p.exited, exitPatience) {
-			signalGroup(p.cmd, force)
+			stop()
 		}
 	}
 	p.workers.Wait()
