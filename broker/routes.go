@@ -76,6 +76,7 @@ func (b *Broker) localRoutes() http.Handler {
 	mux, local := &web.Mux{}, func(*http.Request) (*access.Principal, error) { return b.access.Local(), nil }
 	b.api.Register(mux, local)
 	b.registerMetrics(mux, local)
+	mux.Handle("GET /readyz", b.serveReadiness)
 	return b.plugins.Routes(local, nil, mux)
 }
 

@@ -3,6 +3,7 @@ package edge
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io/fs"
 	"net"
 	"os"
@@ -15,6 +16,11 @@ const (
 	// longestSocketPath is what macOS allows; Linux allows a little more.
 	longestSocketPath = 100
 )
+
+// ErrNoRoomForSockets reports a data directory whose sockets need /tmp, and cannot have it.
+func ErrNoRoomForSockets(dataDir string) error {
+	return fmt.Errorf("the path of %s is too long for sockets, and /tmp cannot be written; choose a shorter --data-dir", dataDir)
+}
 
 // ListenLocal opens the owner's socket. The caller must hold the data directory's
 // lock, so that a socket found there is a dead broker's.
@@ -59,7 +65,7 @@ func withSocketPath(dataDir string, use func(path string) error) error {
 	}
 	temp, err := os.MkdirTemp("/tmp", "nexusd")
 	if err != nil {
-		return err
+		return ErrNoRoomForSockets(dataDir)
 	}
 	defer os.RemoveAll(temp)
 	if err := os.Symlink(dir, filepath.Join(temp, socketDir)); err != nil {

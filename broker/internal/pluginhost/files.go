@@ -9,9 +9,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
-	"sync"
-	"syscall"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/store"
@@ -76,43 +73,4 @@ func (h *Host) sweepFiles() {
 			_ = os.Remove(filepath.Join(h.programDir(), entry.Name())) // the next sweep tries again
 		}
 	}
-}
-
-// socketFolder holds the private folders of plugin processes. A socket's path
-// must be short, so it is in /tmp, and a link in the data directory remembers it
-// for the start after a crash.
-type socketFolder struct {
-	link string
-
-	mu  sync.Mutex
-	dir string
-}
-
-const socketFolderPrefix = "/tmp/nexusd-plugins-"
-
-func openSocketFolder(dataDir string) *socketFolder {
-	f := &socketFolder{link: filepath.Join(dataDir, "run", "plugins")}
-	f.remove()
-	return f
-}
-
-func (f *socketFolder) path() (dir string, err error) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	// Cleaners of /tmp remove old folders, and then anyone could make one of that name.
-	if info, err := os.Lstat(f.dir); err == nil && info.IsDir() && int(info.Sys().(*syscall.Stat_t).Uid) == os.Geteuid() {
-		return f.dir, nil
-	}
-	if f.dir, err = os.MkdirTemp(filepath.Split(socketFolderPrefix)); err != nil {
-		return "", err
-	}
-	_ = os.Remove(f.link) // there may be none
-	return f.dir, os.Symlink(f.dir, f.link)
-}
-
-func (f *socketFolder) remove() {
-	if dir, err := os.Readlink(f.link); err == nil && strings.HasPrefix(filepath.Clean(dir), socketFolderPrefix) {
-		_ = os.RemoveAll(dir) // it is only untidy
-	}
-	_ = os.Remove(f.link)
 }
