@@ -79,11 +79,7 @@ func Run(ctx context.Context, config Config) error {
 		return err
 	}
 	if len(config.Shares) > 0 {
-		private := append([]string{config.StateDir, identityPath(config.StateDir)}, config.Private...)
-		for _, server := range config.Servers {
-			private = append(private, server.EnvFile)
-		}
-		folders, err := share.Open(config.Shares, private)
+		folders, err := config.openShares()
 		if err != nil {
 			return err
 		}
@@ -107,6 +103,30 @@ func Run(ctx context.Context, config Config) error {
 	a.servers.Close()
 	workers.Wait()
 	return nil
+}
+
+// Check says why Run would not start, and changes nothing.
+func (c Config) Check() error {
+	identity, err := LoadIdentity(c.StateDir)
+	if err != nil {
+		return err
+	}
+	if _, err := newDialer(identity, c.Transport, c.Log); err != nil {
+		return err
+	}
+	folders, err := c.openShares()
+	if err == nil {
+		folders.Close()
+	}
+	return err
+}
+
+func (c Config) openShares() (*share.Folders, error) {
+	private := append([]string{c.StateDir, identityPath(c.StateDir)}, c.Private...)
+	for _, server := range c.Servers {
+		private = append(private, server.EnvFile)
+	}
+	return share.Open(c.Shares, private)
 }
 
 func newAgent(config Config) (*agent, error) {

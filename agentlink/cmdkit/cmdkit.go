@@ -28,16 +28,6 @@ func Version(linked string) string {
 	return "dev"
 }
 
-// DefaultDir is where a program keeps its state unless told otherwise, or "" for
-// a user who has no home.
-func DefaultDir(program string) string {
-	base, err := os.UserConfigDir()
-	if err != nil {
-		return ""
-	}
-	return filepath.Join(base, program)
-}
-
 // ErrReported ends a command with status 1 after it has printed its own account.
 var ErrReported = errors.New("already reported")
 
@@ -61,7 +51,7 @@ func Main(root *cobra.Command, envPrefix, dirFlag string) {
 		if dir := cmd.Flags().Lookup(dirFlag); !completes && dir != nil && dir.Value.String() == "" {
 			return fmt.Errorf("--%s is needed: it is empty, or this user has no home folder", dirFlag)
 		}
-		return nil
+		return expandHome(cmd.Flags().Lookup(dirFlag))
 	}
 	if err := root.ExecuteContext(ctx); err != nil {
 		if !errors.Is(err, ErrReported) {
@@ -105,4 +95,11 @@ func Args(least, most int) cobra.PositionalArgs {
 		}
 		return nil
 	}
+}
+
+// Group is a command that only holds others, and fails on a misspelt one.
+func Group(use, short string, commands ...*cobra.Command) *cobra.Command {
+	cmd := &cobra.Command{Use: use, Short: short, Args: cobra.NoArgs, RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() }}
+	cmd.AddCommand(commands...)
+	return cmd
 }

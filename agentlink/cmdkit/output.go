@@ -59,8 +59,8 @@ func Logger(cmd *cobra.Command) (zerolog.Logger, error) {
 	if err != nil || level == zerolog.NoLevel {
 		return zerolog.Nop(), fmt.Errorf("the log level %q is unknown; choose debug, info, warn or error", name)
 	}
-	var out io.Writer = os.Stderr
-	if isatty.IsTerminal(os.Stderr.Fd()) {
+	out := cmd.ErrOrStderr()
+	if out == os.Stderr && isatty.IsTerminal(os.Stderr.Fd()) {
 		out = zerolog.ConsoleWriter{Out: os.Stderr, TimeFormat: time.TimeOnly}
 	}
 	log := zerolog.New(out).Level(level).With().Timestamp().Logger()

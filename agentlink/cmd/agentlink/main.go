@@ -18,7 +18,7 @@ func main() {
 	}
 	stateDir := root.PersistentFlags().String("state-dir", cmdkit.DefaultDir("agentlink"), "folder for the identity and published files")
 	cmdkit.AddJSONFlag(root)
-	root.AddCommand(pairCommand(stateDir), runCommand(stateDir), statusCommand(stateDir))
+	root.AddCommand(pairCommand(stateDir), runCommand(stateDir), statusCommand(stateDir), serviceCommand(stateDir))
 	root.Version = cmdkit.Version(version)
 	cmdkit.Complete(root, map[string]cmdkit.Names{"--transport": cmdkit.OneOf(wire.TransportTCP, wire.TransportQUIC), "--log-level": cmdkit.LogLevels})
 	cmdkit.Main(root, "AGENTLINK_", "state-dir")

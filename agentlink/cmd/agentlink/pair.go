@@ -9,6 +9,7 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/agentlink/cmdkit"
+	"github.com/nexusd/nexusd/agentlink/sysdir"
 )
 
 func pairCommand(stateDir *string) *cobra.Command {
@@ -22,6 +23,10 @@ func pairCommand(stateDir *string) *cobra.Command {
 				return errors.New(`--endpoint and --code are needed: "nexusd pair" on the broker prints the whole command`)
 			}
 			opts.StateDir = *stateDir
+			packaged := sysdir.Of("agentlink")
+			if err := packaged.Enter(opts.StateDir); err != nil {
+				return err
+			}
 			earlier, notPaired := agentlink.LoadIdentity(opts.StateDir)
 			identity, err := agentlink.Pair(cmd.Context(), opts)
 			if err != nil {
@@ -33,7 +38,12 @@ func pairCommand(stateDir *string) *cobra.Command {
 				if notPaired == nil {
 					fmt.Fprintf(w, "This replaces the pairing as %q. On %s, run: nexusd node remove %s\n", earlier.Name, earlier.Endpoint, earlier.NodeID)
 				}
+				if packaged.Has(opts.StateDir) {
+					fmt.Fprintf(w, "\nNow choose what the system service offers. %s\n", packaged.HowToConfigure())
+					return
+				}
 				fmt.Fprintf(w, "\nNow choose what to offer:\n%s\n", runExamples)
+				fmt.Fprintln(w, "\nTo keep it running, write \"service install\" in place of \"run\".")
 			})
 		},
 	}

@@ -3,12 +3,15 @@ package main
 import (
 	"fmt"
 	"os"
+	"slices"
 
 	"github.com/spf13/cobra"
 
 	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/agentlink/cmdkit"
+	"github.com/nexusd/nexusd/agentlink/internal/home"
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
+	"github.com/nexusd/nexusd/agentlink/sysdir"
 	"github.com/nexusd/nexusd/agentlink/wire"
 )
 
@@ -20,39 +23,32 @@ const runExamples = `  agentlink run --share ~/Documents
 const commandServer = "default"
 
 func runCommand(stateDir *string) *cobra.Command {
-	config := agentlink.Config{Version: cmdkit.Version(version)}
-	var configFile string
-	var showStderr bool
 	cmd := &cobra.Command{
 		Use:     "run [flags] [-- COMMAND ARGS...]",
 		Short:   "Link to the broker and serve tools until stopped",
 		Example: runExamples,
-		RunE: func(cmd *cobra.Command, args []string) (err error) {
-			if len(args) > 0 && cmd.ArgsLenAtDash() != 0 {
-				return fmt.Errorf(`unexpected argument %q: a folder goes after --share, and a server's command after "--"`, args[0])
-			}
-			config.StateDir = *stateDir
-			if config.Log, err = cmdkit.Logger(cmd); err != nil {
-				return err
-			}
-			// All of these hold keys, and --share ~ would reach them.
-			config.Private = []string{configFile, cmdkit.DefaultDir("agentlink"), cmdkit.DefaultDir("nexusd")}
-			if configFile != "" {
-				if config.Servers, err = mcpconfig.Load(configFile); err != nil {
-					return err
-				}
-			}
-			if len(args) > 0 {
-				config.Servers = append(config.Servers, mcpconfig.Server{Name: commandServer, Command: args[0], Args: args[1:]})
-			}
-			if showStderr {
-				config.ServerStderr = os.Stderr
-			}
-			warn(config)
-			defer cmdkit.TuneGC(12 << 20)()
-			return agentlink.Run(cmd.Context(), config)
-		},
 	}
+	configure := addRunFlags(cmd, stateDir)
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if err := sysdir.Of("agentlink").RefuseToStandIn(*stateDir, "--state-dir"); err != nil {
+			return err
+		}
+		config, err := configure(args)
+		if err != nil {
+			return err
+		}
+		warn(config)
+		defer cmdkit.TuneGC(12 << 20)()
+		return agentlink.Run(cmd.Context(), config)
+	}
+	return cmd
+}
+
+// addRunFlags returns the function that reads them.
+func addRunFlags(cmd *cobra.Command, stateDir *string) func(args []string) (agentlink.Config, error) {
+	config := agentlink.Config{Version: cmdkit.Version(version)}
+	var configFile string
+	var showStderr bool
 	flags := cmd.Flags()
 	flags.StringArrayVar(&config.Shares, "share", nil, "offer a `folder` for listing, reading and download (repeatable)")
 	flags.StringVar(&configFile, "mcp-config", "", "attach the MCP servers in a Claude, Cursor or VS Code `file`")
@@ -60,7 +56,29 @@ func runCommand(stateDir *string) *cobra.Command {
 	flags.BoolVar(&config.AllowRemoteManage, "allow-remote-manage", false, "let the broker add MCP servers and set their variables, and so run any program as this user")
 	flags.BoolVar(&showStderr, "server-stderr", false, "show what MCP servers write to stderr, which may include tool arguments")
 	cmdkit.AddLogFlag(cmd, "info")
-	return cmd
+	return func(args []string) (_ agentlink.Config, err error) {
+		if len(args) > 0 && cmd.ArgsLenAtDash() != 0 {
+			return config, fmt.Errorf(`unexpected argument %q: a folder goes after --share, and a server's command after "--"`, args[0])
+		}
+		config.StateDir, configFile = *stateDir, home.Expand(configFile)
+		if config.Log, err = cmdkit.Logger(cmd); err != nil {
+			return config, err
+		}
+		// All of these hold keys, and --share ~ would reach them.
+		config.Private = slices.Concat([]string{configFile}, cmdkit.UsualDirs("agentlink"), cmdkit.UsualDirs("nexusd"))
+		if configFile != "" {
+			if config.Servers, err = mcpconfig.Load(configFile); err != nil {
+				return config, err
+			}
+		}
+		if len(args) > 0 {
+			config.Servers = append(config.Servers, mcpconfig.Server{Name: commandServer, Command: args[0], Args: args[1:]})
+		}
+		if showStderr {
+			config.ServerStderr = cmd.ErrOrStderr()
+		}
+		return config, nil
+	}
 }
 
 func warn(config agentlink.Config) {

@@ -15,6 +15,7 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink/cmdkit"
 	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/agentlink/sysdir"
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/api"
 	"github.com/nexusd/nexusd/broker/internal/owner"
@@ -37,6 +38,9 @@ func resetCommand(client *api.Client, name, short string, replace bool) *cobra.C
 				if reset.Password, err = readPassword(cmd.InOrStdin()); err != nil {
 					return err
 				}
+			}
+			if err := sysdir.Of("nexusd").Enter(client.DataDir); err != nil {
+				return err
 			}
 			var link owner.Link
 			if err = client.Do(cmd.Context(), http.MethodPut, "/v1/owner", reset, &link); errors.Is(err, api.ErrNoBroker) {

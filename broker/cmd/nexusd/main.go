@@ -29,7 +29,7 @@ func main() {
 	root.AddCommand(
 		serveCommand(&client.DataDir), demoCommand(), pairCommand(client), nodeCommand(client),
 		tokenCommand(client), callCommand(client), auditCommand(client), pluginCommand(client),
-		taskCommand(client), skillCommand(client), mcpCommand(client),
+		taskCommand(client), skillCommand(client), mcpCommand(client), healthCommand(client),
 		adminCommand(client), grantCommand(client), approvalCommand(client),
 		doctorCommand(client), openAPICommand(),
 		recallCommand(client), vectorCommand(client), notesCommand(client), evolutionCommand(client), importCommand(client),
@@ -40,12 +40,7 @@ func main() {
 	cmdkit.Main(root, "NEXUS_", "data-dir")
 }
 
-// group is a command that only holds others, and fails on a misspelt one.
-func group(use, short string, commands ...*cobra.Command) *cobra.Command {
-	cmd := &cobra.Command{Use: use, Short: short, Args: cobra.NoArgs, RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() }}
-	cmd.AddCommand(commands...)
-	return cmd
-}
+var group = cmdkit.Group
 
 // table prints aligned columns. An empty cell shows as a dash.
 func table(w io.Writer, rows [][]string) { new(columns).print(w, rows) }

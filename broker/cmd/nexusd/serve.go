@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/nexusd/nexusd/agentlink/cmdkit"
+	"github.com/nexusd/nexusd/agentlink/sysdir"
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/edge"
 )
@@ -34,6 +35,9 @@ func serveCommand(dataDir *string) *cobra.Command {
 		Args: cmdkit.Args(0, 0),
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
 			config.DataDir = *dataDir
+			if err := sysdir.Of("nexusd").RefuseToStandIn(config.DataDir, "--data-dir"); err != nil {
+				return err
+			}
 			if config.Log, err = cmdkit.Logger(cmd); err != nil {
 				return err
 			}

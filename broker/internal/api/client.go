@@ -13,6 +13,7 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/agentlink/sysdir"
 	"github.com/nexusd/nexusd/broker/internal/edge"
 )
 
@@ -67,7 +68,19 @@ func (c Client) dial(ctx context.Context, _, _ string) (net.Conn, error) {
 	case errors.Is(err, fs.ErrPermission):
 		return nil, ErrOtherUser(c.DataDir)
 	case err != nil:
-		return nil, fmt.Errorf(`%w on %s; start one with "nexusd serve", or name its --data-dir`, ErrNoBroker, c.DataDir)
+		return nil, fmt.Errorf("%w on %s; %s", ErrNoBroker, c.DataDir, c.howToFindOne())
 	}
 	return conn, nil
+}
+
+func (c Client) howToFindOne() string {
+	switch service := sysdir.Of("nexusd"); {
+	case service.Dir == "":
+		return `start one with "nexusd serve", or name its --data-dir`
+	case service.Has(c.DataDir):
+		return `start it with "sudo systemctl start nexusd"; "sudo journalctl --unit nexusd" has its log`
+	case service.Reachable():
+		return "for the system service's, add --data-dir " + service.Dir
+	}
+	return "for the system service's, repeat this command with sudo"
 }

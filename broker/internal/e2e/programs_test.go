@@ -21,9 +21,9 @@ var binDir string
 
 // built compiles the real commands, once.
 var built = sync.OnceFunc(func() {
-	commands := []string{"./broker/cmd/nexusd", "./agentlink/cmd/agentlink", "./broker/internal/e2e/fixture/fixture-plugin"}
+	commands := []string{"./broker/cmd/nexusd", "./agentlink/cmd/agentlink", "./broker/internal/e2e/fixture/fixture-plugin", "./examples/embedded-node"}
 	// Reading their source makes go test's cache notice a change to it.
-	for _, dir := range append(commands, "./agentlink/cmdkit", "./plugins/*", "./plugins/*/internal/*", "./sdk/vectors") {
+	for _, dir := range append(commands, "./agentlink/cmdkit", "./agentlink/internal/service", "./plugins/*", "./plugins/*/internal/*", "./sdk/vectors") {
 		for _, file := range value(filepath.Glob(filepath.Join(moduleRoot, dir, "*.*"))) {
 			value(os.ReadFile(file))
 		}
@@ -40,6 +40,7 @@ type machine struct {
 	t                 *testing.T
 	dataDir, stateDir string
 	env               []string
+	credential        *syscall.Credential // of another user than ours
 }
 
 func newMachine(t *testing.T, env ...string) *machine {
@@ -56,6 +57,7 @@ func newMachine(t *testing.T, env ...string) *machine {
 func (m *machine) command(script string) *exec.Cmd {
 	cmd := exec.Command("sh", "-c", script)
 	cmd.Env, cmd.Dir = m.env, filepath.Dir(m.stateDir)
+	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: m.credential}
 	return cmd
 }
 

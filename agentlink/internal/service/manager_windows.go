@@ -1,0 +1,150 @@
+package service
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/windows"
+	"golang.org/x/sys/windows/registry"
+	"golang.org/x/sys/windows/svc"
+	"golang.org/x/sys/windows/svc/eventlog"
+	"golang.org/x/sys/windows/svc/mgr"
+
+	"github.com/nexusd/nexusd/agentlink/clock"
+)
+
+// ForSystem reports whether this process installs a service of the system's. Windows has no other kind.
+func ForSystem() bool { return true }
+
+// NewManager returns the manager of this machine.
+func NewManager() (Manager, error) { return controlManager{}, nil }
+
+type controlManager struct{}
+
+func connect() (*mgr.Mgr, error) {
+	manager, err := mgr.Connect()
+	if errors.Is(err, windows.ERROR_ACCESS_DENIED) {
+		err = errors.New(`only an administrator may change services; open the terminal with "Run as administrator"`)
+	}
+	return manager, err
+}
+
+func (controlManager) Install(ctx context.Context, spec Spec) (done Installed, err error) {
+	done = Installed{Definition: "the service " + name, Logs: "Event Viewer, Application log, source " + name}
+	config := mgr.Config{
+		ServiceType: windows.SERVICE_WIN32_OWN_PROCESS, StartType: mgr.StartAutomatic, ErrorControl: mgr.ErrorNormal,
+		DisplayName: name, Description: description, BinaryPathName: windows.ComposeCommandLine(spec.Command),
+	}
+	if expanded, err := registry.ExpandString(config.BinaryPathName); err != nil || expanded != config.BinaryPathName {
+		return done, errors.New("an argument holds a %VARIABLE%, which Windows would fill in; put that server in an --mcp-config file")
+	}
+	manager, err := connect()
+	if err != nil {
+		return done, err
+	}
+	defer manager.Disconnect()
+	if config.ServiceStartName, config.Password, err = logOnAs(spec); err != nil {
+		return done, err
+	}
+	if err := spec.saveSettings(); err != nil {
+		return done, err
+	}
+	service, err := manager.OpenService(name)
+	if errors.Is(err, windows.ERROR_SERVICE_DOES_NOT_EXIST) {
+		service, err = manager.CreateService(name, spec.Command[0], config, spec.Command[1:]...)
+	}
+	if err != nil {
+		return done, err
+	}
+	defer service.Close()
+	_ = eventlog.InstallAsEventCreate(name, eventlog.Error|eventlog.Warning|eventlog.Info) // an earlier install has
+	restart := []mgr.RecoveryAction{{Type: mgr.ServiceRestart, Delay: 5 * time.Second}}
+	if err := cmp.Or(stop(ctx, service), service.UpdateConfig(config),
+		service.SetRecoveryActions(restart, 60), service.SetRecoveryActionsOnNonCrashFailures(true)); err != nil {
+		return done, err
+	}
+	if err = service.Start(); errors.Is(err, windows.ERROR_SERVICE_LOGON_FAILED) {
+		err = fmt.Errorf("the service could not log on as %s; repeat this with the account's password, which is not its PIN", spec.User.Username)
+	}
+	return done, err
+}
+
+// logOnAs lets the account run a service, and returns its name and password.
+func logOnAs(spec Spec) (account, password string, err error) {
+	sid, err := windows.StringToSid(spec.User.Uid)
+	if err != nil {
+		return "", "", err
+	}
+	if sid.IsWellKnown(windows.WinLocalSystemSid) {
+		return "LocalSystem", "", nil
+	}
+	if password, err = spec.Password(); err != nil {
+		return "", "", err
+	}
+	if err := allowServiceLogon(sid); err != nil {
+		return "", "", fmt.Errorf(`cannot give %s the right "Log on as a service": %w`, spec.User.Username, err)
+	}
+	return spec.User.Username, password, nil
+}
+
+//nolint:gosec // x/sys has no wrappers for these calls
+func allowServiceLogon(sid *windows.SID) error {
+	const createAccountAndLookUpNames = 0x10 | 0x800
+	api := windows.NewLazySystemDLL("advapi32.dll")
+	right, err := windows.NewNTUnicodeString("SeServiceLogonRight")
+	if err != nil {
+		return err
+	}
+	var policy windows.Handle
+	status, _, _ := api.NewProc("LsaOpenPolicy").Call(0,
+		uintptr(unsafe.Pointer(new(windows.OBJECT_ATTRIBUTES))), createAccountAndLookUpNames, uintptr(unsafe.Pointer(&policy)))
+	if windows.NTStatus(status) == windows.STATUS_SUCCESS {
+		defer api.NewProc("LsaClose").Call(uintptr(policy))
+		status, _, _ = api.NewProc("LsaAddAccountRights").Call(uintptr(policy), uintptr(unsafe.Pointer(sid)), uintptr(unsafe.Pointer(right)), 1)
+	}
+	if windows.NTStatus(status) != windows.STATUS_SUCCESS {
+		return windows.NTStatus(status)
+	}
+	return nil
+}
+
+func (controlManager) Uninstall(ctx context.Context) error {
+	manager, err := connect()
+	if err != nil {
+		return err
+	}
+	defer manager.Disconnect()
+	service, err := manager.OpenService(name)
+	if errors.Is(err, windows.ERROR_SERVICE_DOES_NOT_EXIST) {
+		return errors.New("there is no service named " + name)
+	} else if err != nil {
+		return err
+	}
+	defer service.Close()
+	if err := stop(ctx, service); err != nil {
+		return err
+	}
+	_ = eventlog.Remove(name) // it is only untidy
+	return service.Delete()
+}
+
+func stop(ctx context.Context, service *mgr.Service) error {
+	ctx, cancel := context.WithTimeout(ctx, stopPatience)
+	defer cancel()
+	for {
+		status, err := service.Query()
+		if err != nil || status.State == svc.Stopped {
+			return err
+		}
+		if status.State == svc.Running {
+			_, _ = service.Control(svc.Stop) // the next look tells
+		}
+		if !clock.Sleep(ctx, 100*time.Millisecond) {
+			return errNotStopped
+		}
+	}
+}
