@@ -117,6 +117,10 @@ func serviceAccount(name string) (*user.User, error) {
 	default:
 		name = sudoer
 	}
+	// Windows puts a domain before the name, and cannot look up every account that can log on.
+	if self, err := user.Current(); err == nil && runtime.GOOS == "windows" && strings.HasSuffix(strings.ToLower(`\`+self.Username), strings.ToLower(`\`+name)) {
+		return self, nil
+	}
 	account, err := user.Lookup(name)
 	if err != nil {
 		return nil, fmt.Errorf("cannot find the account %q: %w", name, err)

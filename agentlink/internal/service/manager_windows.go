@@ -53,24 +53,41 @@ func (controlManager) Install(ctx context.Context, spec Spec) (done Installed, e
 	if err := spec.saveSettings(); err != nil {
 		return done, err
 	}
-	service, err := manager.OpenService(name)
-	if errors.Is(err, windows.ERROR_SERVICE_DOES_NOT_EXIST) {
-		service, err = manager.CreateService(name, spec.Command[0], config, spec.Command[1:]...)
-	}
+	service, err := createOrChange(ctx, manager, config, spec.Command)
 	if err != nil {
 		return done, err
 	}
 	defer service.Close()
 	_ = eventlog.InstallAsEventCreate(name, eventlog.Error|eventlog.Warning|eventlog.Info) // an earlier install has
 	restart := []mgr.RecoveryAction{{Type: mgr.ServiceRestart, Delay: 5 * time.Second}}
-	if err := cmp.Or(stop(ctx, service), service.UpdateConfig(config),
-		service.SetRecoveryActions(restart, 60), service.SetRecoveryActionsOnNonCrashFailures(true)); err != nil {
-		return done, err
+	if err := cmp.Or(service.SetRecoveryActions(restart, 60), service.SetRecoveryActionsOnNonCrashFailures(true)); err != nil {
+		done.Note = "Windows will not restart it after a failure: " + err.Error()
 	}
 	if err = service.Start(); errors.Is(err, windows.ERROR_SERVICE_LOGON_FAILED) {
 		err = fmt.Errorf("the service could not log on as %s; repeat this with the account's password, which is not its PIN", spec.User.Username)
 	}
 	return done, err
+}
+
+// createOrChange leaves a stopped service. An earlier one is not deleted, because
+// its name stays taken for as long as any program has it open.
+func createOrChange(ctx context.Context, manager *mgr.Mgr, config mgr.Config, command []string) (*mgr.Service, error) {
+	service, err := manager.OpenService(name)
+	if errors.Is(err, windows.ERROR_SERVICE_DOES_NOT_EXIST) {
+		return manager.CreateService(name, command[0], config, command[1:]...)
+	} else if err != nil {
+		return nil, err
+	}
+	line, lineErr := windows.UTF16PtrFromString(config.BinaryPathName)
+	account, accountErr := windows.UTF16PtrFromString(config.ServiceStartName)
+	password, passwordErr := windows.UTF16PtrFromString(config.Password)
+	if err = cmp.Or(lineErr, accountErr, passwordErr, stop(ctx, service)); err == nil {
+		err = windows.ChangeServiceConfig(service.Handle, config.ServiceType, config.StartType, config.ErrorControl, line, nil, nil, nil, account, password, nil)
+	}
+	if err != nil {
+		return nil, errors.Join(err, service.Close())
+	}
+	return service, nil
 }
 
 // logOnAs lets the account run a service, and returns its name and password.
