@@ -22,6 +22,9 @@ var ErrNoBroker = errors.New("no broker is running")
 
 // ErrOtherUser refuses a command on another user's data directory.
 func ErrOtherUser(dataDir string) error {
+	if sysdir.Of("nexusd").Has(dataDir) {
+		return fmt.Errorf(`%s belongs to the nexusd service; repeat this command after "sudo -u nexusd"`, dataDir)
+	}
 	return fmt.Errorf("%s belongs to another user; run this command as the user that runs the broker", dataDir)
 }
 
