@@ -18,11 +18,12 @@ func runtimeArgs(line string) (args []string) {
 		switch {
 		case rest[0] == '"':
 			word, begun = word+line[:slashes/2], true
-			if slashes%2 == 1 {
+			switch {
+			case slashes%2 == 1:
 				word += `"`
-			} else if quoted && rest[1] == '"' {
+			case quoted && rest[1] == '"':
 				word, rest = word+`"`, rest[1:]
-			} else {
+			default:
 				quoted = !quoted
 			}
 		case (rest[0] == ' ' || rest[0] == '\t') && !quoted:

@@ -39,14 +39,14 @@ func TestABrokerNeedsOnlyItsDataDirectory(t *testing.T) {
 	equal(t, "after the stop", len(value(filepath.Glob(dir+"/run/*"))), 0)
 }
 
-// desktop is an ordinary user's home, with fakes of systemd's commands. Root plays nobody.
-type desktop struct {
+// userHome is an ordinary user's home, with fakes of systemd's commands. Root plays nobody.
+type userHome struct {
 	*machine
 	home string
 }
 
-func newDesktop(t *testing.T) desktop {
-	d := desktop{newMachine(t), shortDir(t)}
+func newUserHome(t *testing.T) userHome {
+	d := userHome{newMachine(t), shortDir(t)}
 	d.stateDir = filepath.Join(d.home, "state")
 	d.sh(`mkdir bin 'my 100% files' && echo hello > 'my 100% files/a.txt' && cp "$(command -v agentlink)" bin/ &&
 		printf '#!/bin/sh\necho "$*" >> ~/calls\n' > bin/systemctl && printf '#!/bin/sh\nexit 1\n' > bin/loginctl && chmod 755 bin/*`)
@@ -65,7 +65,7 @@ func TestAUsersServiceDoesWhatRunWould(t *testing.T) {
 		t.Skip("it installs a systemd unit")
 	}
 	t.Parallel()
-	w, d := newWorld(t, func(c *broker.Config) { c.SelfSigned = false }), newDesktop(t)
+	w, d := newWorld(t, func(c *broker.Config) { c.SelfSigned = false }), newUserHome(t)
 	contains(t, d.refused("agentlink service install"), "not paired")
 	contains(t, d.sh(w.newCode().Command+" --name n"), "service install")
 	for arguments, cause := range map[string]string{
@@ -88,7 +88,7 @@ func TestAUsersServiceDoesWhatRunWould(t *testing.T) {
 
 	// As systemd would start it: elsewhere, and with none of the shell's variables.
 	command := "env -i -C / HOME=" + d.home
-	for _, word := range regexp.MustCompile(`"(?:[^"\\]|\\.)*"`).FindAllString(unit[strings.Index(unit, "ExecStart="):], -1) {
+	for _, word := range regexp.MustCompile(`"(?:[^"\\]|\\.)*"`).FindAllString(strings.Split(unit, "ExecStart=")[1], -1) {
 		command += fmt.Sprintf(" '%s'", strings.ReplaceAll(value(strconv.Unquote(word)), "%%", "%"))
 	}
 	node := d.start(command)

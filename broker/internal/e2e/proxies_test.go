@@ -117,7 +117,7 @@ func behind(t *testing.T, program string, configure func(proxySite) (config, arg
 	file := w.publish("f")
 	w.as("").get(file.URL).is(t, http.StatusOK, data)
 	w.as("").get(file.URL, "Range", "bytes=5000000-").is(t, http.StatusPartialContent, data[5_000_000:])
-	partial := value(w.open(t.Context(), http.MethodGet, file.URL, ""))
+	partial := value(w.open(t.Context(), http.MethodGet, file.URL, "")) //nolint:bodyclose // it is, below
 	value(io.CopyN(io.Discard, partial.Body, 1))
 	must(partial.Body.Close())
 
