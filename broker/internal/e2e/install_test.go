@@ -99,7 +99,7 @@ func TestAUsersServiceDoesWhatRunWould(t *testing.T) {
 	equal(t, "exit status", node.end(syscall.SIGTERM), 0)
 
 	contains(t, d.sh("agentlink service uninstall && cat calls"), "--user disable --now agentlink.service")
-	equal(t, "what is left", d.sh("ls .config/agentlink; ls .config/systemd/user"), "identity.json\n")
+	equal(t, "what is left", d.sh("ls .config/agentlink; ls .config/systemd/user"), "identity.json\nrunning.lock\n")
 	contains(t, d.refused("agentlink service uninstall"), "there is no")
 }
 
