@@ -27,6 +27,7 @@ func (b tab) signIn(password string) {
 }
 
 func TestInABrowserTheOwnerSetsUpAndSecuresTheAccount(t *testing.T) {
+	t.Parallel()
 	h, b := newHub(t), newTab(t)
 	b.open(h.url + "/console")
 	b.shows("no owner yet")
@@ -89,6 +90,7 @@ func (b tab) consent(url, client string, ticks ...string) {
 }
 
 func TestInABrowserTheGoSDKSignsInAndRefreshes(t *testing.T) {
+	t.Parallel()
 	m, c := withOAuthBroker(t)
 	b, answers, consents := newTab(t), make(chan url.Values, 9), 0
 	callback := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -122,6 +124,7 @@ func TestInABrowserTheGoSDKSignsInAndRefreshes(t *testing.T) {
 }
 
 func TestInABrowserTheTypeScriptSDKSignsInAndRefreshes(t *testing.T) {
+	t.Parallel()
 	m, c := withOAuthBroker(t)
 	for endpoint, params := range map[string]string{
 		"/mcp":                `{"name":"read_file","arguments":{"node_id":"laptop","path":"f"}}`,
@@ -135,6 +138,7 @@ func TestInABrowserTheTypeScriptSDKSignsInAndRefreshes(t *testing.T) {
 }
 
 func TestInABrowserTheConformanceSuitesAuthorizationScenariosPass(t *testing.T) {
+	t.Parallel()
 	m, c := withOAuthBroker(t)
 	a, results := c.register(`{"client_name":"Conformance","redirect_uris":["http://127.0.0.1/callback"]}`), t.TempDir()
 	suite := m.start(fmt.Sprintf("%q authorization --url %s --resource %[2]s/mcp --client-id %s --port %d --output-dir %q",

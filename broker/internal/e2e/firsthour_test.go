@@ -23,6 +23,7 @@ func (h *hub) newOwnersTab() tab {
 }
 
 func TestInABrowserANewOwnersFirstHour(t *testing.T) {
+	t.Parallel()
 	h := &hub{machine: newMachine(t), t: t}
 	h.startBroker()
 	b := h.newOwnersTab()
@@ -78,6 +79,7 @@ func TestInABrowserANewOwnersFirstHour(t *testing.T) {
 }
 
 func TestInABrowserTheOwnerManagesNodesAndPlugins(t *testing.T) {
+	t.Parallel()
 	h := newHub(t)
 	h.pair("laptop")
 	node := h.start("agentlink run --share .")

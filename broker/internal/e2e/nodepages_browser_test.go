@@ -36,6 +36,7 @@ func (b tab) managesAnMCPServer() {
 }
 
 func TestInABrowserTheOwnerLooksIntoAnAgentDock(t *testing.T) {
+	t.Parallel()
 	h := newHub(t)
 	newDock := func(name string) *dockRuntime {
 		return h.newWorkingDock(decode[api.Pairing](h.sh("nexusd pair --json")).Code, name)

@@ -23,10 +23,8 @@ var binDir string
 var built = sync.OnceFunc(func() {
 	commands := []string{"./broker/cmd/nexusd", "./agentlink/cmd/agentlink", "./broker/internal/e2e/fixture/fixture-plugin", "./examples/embedded-node"}
 	// Reading their source makes go test's cache notice a change to it.
-	for _, dir := range append(commands, "./agentlink/cmdkit", "./agentlink/internal/service", "./plugins/*", "./plugins/*/internal/*", "./sdk/vectors") {
-		for _, file := range value(filepath.Glob(filepath.Join(moduleRoot, dir, "*.*"))) {
-			value(os.ReadFile(file))
-		}
+	for _, tree := range append(commands, "agentlink", "plugins", "sdk") {
+		filesWith(filepath.Join(moduleRoot, tree), "")
 	}
 	build := exec.Command("go", append([]string{"build", "-o", binDir}, commands...)...)
 	build.Dir, build.Env = moduleRoot, append(os.Environ(), "CGO_ENABLED=0")

@@ -60,6 +60,7 @@ The certificate of the [[proxy]] renews itself 30 days before it ends. If that f
 `
 
 func TestInABrowserTheOwnerKeepsRecall(t *testing.T) {
+	t.Parallel()
 	h := newHub(t)
 	const path = "recall/docs/ops/tls & café.md"
 	for path, text := range map[string]string{

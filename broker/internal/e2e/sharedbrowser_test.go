@@ -22,6 +22,7 @@ const lesson = `{"operation_id":"op_00000001","expected_revision":0,"policy_vers
 	{"ref":"task:t57:review:r2:risk:1","relation":"contradict","task_id":"t57","rationale":"With automount it was not needed.","recorded_at":"2026-09-03T08:00:00Z"}]}}`
 
 func TestInABrowserTheOwnerUsesWhatTheFleetShares(t *testing.T) {
+	t.Parallel()
 	h := newHub(t)
 	for _, version := range []string{"1.0.0", "1.1.0"} {
 		h.call("workflow_template_manage", fmt.Sprintf(logRotation, version)).text(t)
