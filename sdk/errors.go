@@ -16,6 +16,8 @@ const (
 	Conflict        = protocol.Conflict
 	QuotaExceeded   = protocol.QuotaExceeded
 	TooLarge        = protocol.RequestTooLarge
+	// DiskFull is a batch that adds data while the broker's disk is nearly full. Nothing was written.
+	DiskFull = protocol.DiskFull
 	// Unavailable is another plugin that is not running.
 	Unavailable = protocol.Unavailable
 	// Failed is the code of an error that has none.

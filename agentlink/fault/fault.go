@@ -26,6 +26,7 @@ const (
 	InvalidResult      Code = "INVALID_RESULT"
 	Cancelled          Code = "CANCELLED"
 	Unavailable        Code = "UNAVAILABLE"
+	DiskFull           Code = "DISK_FULL"
 	Internal           Code = "INTERNAL"
 	UnknownTool        Code = "UNKNOWN_TOOL"
 	UnknownNode        Code = "UNKNOWN_NODE"

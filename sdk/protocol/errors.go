@@ -21,6 +21,7 @@ const (
 	NotFound        = "NOT_FOUND"
 	Conflict        = "CONFLICT"
 	QuotaExceeded   = "QUOTA_EXCEEDED"
+	DiskFull        = "DISK_FULL"
 	RequestTooLarge = "REQUEST_TOO_LARGE"
 	ResultTooLarge  = "RESULT_TOO_LARGE"
 	InvalidResult   = "INVALID_RESULT"

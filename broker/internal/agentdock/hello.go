@@ -83,8 +83,8 @@ func (c *connection) greet() error {
 	p := c.peer
 	p.greeted.Lock()
 	defer p.greeted.Unlock()
-	if err := p.node.Announce(said.manifest()); err != nil {
-		return err
+	if err := p.node.Announce(said.manifest()); err != nil { // a node works on while the disk does not
+		p.hub.Log.Error().Err(err).Str("node", p.node.Record().Name).Msg("cannot save the node's state")
 	}
 	for _, operation := range []string{callTool, readContext, requestRuntime, readResource, readArtifact} {
 		c.serves[operation] = said.serves(operation)

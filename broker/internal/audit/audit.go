@@ -119,12 +119,12 @@ func (l *Log) Begin(record *Record) (ended func() bool) {
 // After a failure, which is logged, it stays queued.
 func (l *Log) AddNow(record Record) error {
 	record.Time, record.Outcome = time.Now(), cmp.Or(record.Outcome, OK)
-	return l.flushWith(record)
+	return l.flushWith(store.Vital, record)
 }
 
-func (l *Log) flush() { _ = l.flushWith() }
+func (l *Log) flush() { _ = l.flushWith(store.Routine) }
 
-func (l *Log) flushWith(records ...Record) error {
+func (l *Log) flushWith(priority store.Priority, records ...Record) error {
 	l.writing.Lock()
 	defer l.writing.Unlock()
 	l.mu.Lock()
@@ -144,12 +144,15 @@ func (l *Log) flushWith(records ...Record) error {
 		}
 	}
 	l.observed = 0
-	unwritten := l.write(batch)
+	unwritten := l.write(batch, priority)
 	if err := errors.Join(unwritten, l.prune()); err != nil {
 		l.log.Error().Err(err).Int("records", len(batch)).Msg("cannot write the audit log")
 	}
 	if unwritten != nil {
 		l.requeue(batch)
+		if fault.Is(unwritten, fault.DiskFull) {
+			return fault.New(fault.DiskFull, "The broker's disk is too full for the audit log, so this request is not confirmed. A change may have been made. Free some space there.")
+		}
 		return fault.New(fault.Unavailable, "The audit log cannot be written, so this request is not confirmed. A change may have been made; the broker's log has the cause.")
 	}
 	return nil
@@ -164,7 +167,7 @@ func (l *Log) requeue(batch []Record) {
 	l.timer.Reset(retryAfter)
 }
 
-func (l *Log) write(batch []Record) error {
+func (l *Log) write(batch []Record, priority store.Priority) error {
 	if len(batch) == 0 {
 		return nil
 	}
@@ -173,7 +176,10 @@ func (l *Log) write(batch []Record) error {
 		lines = batch[i].appendLine(lines)
 	}
 	l.lastKey = max(l.lastKey+1, time.Now().UnixNano())
-	err := l.store.Update(func(tx store.Tx) error { return tx.Set(batchKey(l.lastKey, len(lines)), lines) })
+	err := l.store.Update(func(tx store.Tx) error {
+		tx.Raise(priority)
+		return tx.Set(batchKey(l.lastKey, len(lines)), lines)
+	})
 	if err == nil {
 		l.bytes += int64(len(lines))
 	}

@@ -38,7 +38,11 @@ func (n *Node) Announce(manifest wire.Manifest) error {
 				Str("reason", tool.Reason).Msg("tool set aside")
 		}
 	}
-	return db.Update(func(tx store.Tx) error { return tx.Set(key, encoded) })
+	err := db.Update(func(tx store.Tx) error { return tx.Set(key, encoded) })
+	if err != nil {
+		n.manifestHash = [sha256.Size]byte{} // so that the next link tries again
+	}
+	return err
 }
 
 // keepUnlistedTools gives a server that has not come up all that it last

@@ -12,6 +12,7 @@ import (
 	"github.com/zitadel/oidc/v3/pkg/oidc"
 	"github.com/zitadel/oidc/v3/pkg/op"
 
+	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/audit"
 )
@@ -115,6 +116,9 @@ func (s *Server) respond(issued access.Issued, err error) (*op.Response, error) 
 func withheld(err error) error {
 	if _, coded := errors.AsType[*oidc.Error](err); coded {
 		return err
+	}
+	if fault.Is(err, fault.DiskFull) {
+		return oidc.ErrServerError().WithDescription("%s", fault.Public(err).Message)
 	}
 	return oidc.ErrServerError().WithParent(err)
 }

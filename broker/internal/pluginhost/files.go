@@ -24,13 +24,13 @@ func (h *Host) storeFile(program io.Reader) (string, error) {
 	if err := os.MkdirAll(h.programDir(), 0o700); err != nil {
 		return "", err
 	}
-	file, err := os.CreateTemp(h.programDir(), ".new-*")
+	file, err := os.CreateTemp(h.programDir(), store.UnfinishedFiles)
 	if err != nil {
 		return "", err
 	}
 	defer os.Remove(file.Name())
 	digest := sha256.New()
-	size, err := io.Copy(io.MultiWriter(file, digest), io.LimitReader(program, maxProgram+1))
+	size, err := io.Copy(io.MultiWriter(store.Sparing(file, h.opts.DataDir), digest), io.LimitReader(program, maxProgram+1))
 	if err := cmp.Or(err, file.Chmod(0o500), file.Sync(), file.Close()); err != nil {
 		return "", err
 	}

@@ -203,6 +203,7 @@ func (p *plugin) save(v *version) error {
 		return fmt.Errorf("encoding the manifest: %w", err)
 	}
 	return p.host.opts.Store.Update(func(tx store.Tx) error {
+		tx.Raise(store.Vital) // a bundled plugin gets its first record when it is disabled
 		return store.SetJSON(tx, recordKeyPrefix+p.name, record{v.sha256, v.enabled, manifest})
 	})
 }

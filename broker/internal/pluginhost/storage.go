@@ -24,7 +24,7 @@ func (s storage) View(read func(hostcore.Tx) error) error {
 }
 
 func (s storage) Update(change func(hostcore.Tx) error) error {
-	return s.store.Update(func(tx store.Tx) error { return change(storageTx{tx, s.prefix}) })
+	return toProtocol(s.store.Update(func(tx store.Tx) error { return change(storageTx{tx, s.prefix}) }))
 }
 
 type storageTx struct {

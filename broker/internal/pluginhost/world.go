@@ -80,5 +80,5 @@ func (w world) Invoke(ctx context.Context, caller hostcore.Caller, plugin, metho
 }
 
 func (w world) Audit(caller hostcore.Caller, action, subject string) error {
-	return w.host.opts.Audit.AddNow(audit.Record{Who: caller.Name, WhoID: caller.ID, Via: w.plugin, Action: w.plugin + "." + action, Subject: subject})
+	return toProtocol(w.host.opts.Audit.AddNow(audit.Record{Who: caller.Name, WhoID: caller.ID, Via: w.plugin, Action: w.plugin + "." + action, Subject: subject}))
 }

@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -8,7 +9,7 @@ import (
 	"path/filepath"
 	"strings"
 	"sync"
-	"time"
+	"sync/atomic"
 
 	"github.com/dgraph-io/badger/v4"
 	"github.com/dgraph-io/badger/v4/options"
@@ -16,44 +17,94 @@ import (
 	"github.com/rs/zerolog"
 )
 
-// LockFile is in every data directory that has been opened.
-const LockFile = "lock"
+// These are in every data directory that has been opened.
+const (
+	LockFile       = "lock"
+	DatabaseFolder = "db"
+)
 
 const (
-	conflictRetries = 16
-	collectEvery    = 10 * time.Minute
+	conflictRetries            = 16
+	memTableSize, valueLogSize = 8 << 20, 64 << 20
+	// A value of largeValue bytes goes to a value log, which holds valueLogEntries at most.
+	largeValue, valueLogEntries = 1 << 10, 4096
 )
 
 type badgerStore struct {
-	db        *badger.DB
-	lock      *flock.Flock
-	secret    []byte
-	stop      context.CancelFunc
-	collector sync.WaitGroup
+	db      *badger.DB
+	dataDir string
+	log     zerolog.Logger
+	lock    *flock.Flock
+	secret  []byte
+	stop    context.CancelFunc
+	tending sync.WaitGroup
+
+	writing sync.RWMutex // read-locked by each Update
+	// unwritten counts the bytes of commits under way, and stale those replaced since the last collection.
+	unwritten, stale atomic.Int64
+	dumps            atomic.Int32
 }
 
-// Open opens the store in dataDir, or creates it. One process can have it open.
+// Open opens the store in dataDir, or creates it. One process can have it open. Migrate must follow.
 func Open(dataDir string, log zerolog.Logger) (_ Store, err error) {
-	dbDir := filepath.Join(dataDir, "db")
-	if err := os.MkdirAll(dbDir, 0o700); err != nil {
-		return nil, fmt.Errorf("cannot create the data directory: %w", err)
+	s := &badgerStore{dataDir: dataDir, log: log}
+	if s.lock, err = lockDir(dataDir); err != nil {
+		return nil, err
 	}
-	s := &badgerStore{lock: flock.New(filepath.Join(dataDir, LockFile))}
-	if locked, err := s.lock.TryLock(); err != nil {
-		return nil, fmt.Errorf("cannot lock the data directory: %w", err)
-	} else if !locked {
-		return nil, fmt.Errorf("another nexusd is already running on %s; stop it, or give this one another --data-dir", dataDir)
+	if _, err = os.Stat(filepath.Join(dataDir, loadingFile)); err == nil {
+		err = fmt.Errorf("a restore into %s did not finish; empty the directory, and restore again", dataDir)
+	} else {
+		s.db, err = openBadger(dataDir, log)
 	}
-	if s.db, err = badger.Open(badgerOptions(dbDir, log)); err != nil {
-		return nil, errors.Join(fmt.Errorf("cannot open the database in %s: %w", dbDir, err), s.lock.Unlock())
+	if err != nil {
+		return nil, errors.Join(err, s.lock.Unlock())
 	}
 	var ctx context.Context
 	ctx, s.stop = context.WithCancel(context.Background())
 	if s.secret, err = checkFormat(s, dataDir); err != nil {
 		return nil, errors.Join(err, s.Close())
 	}
-	s.collector.Go(func() { s.collect(ctx) })
+	s.tending.Go(func() { s.tend(ctx) })
 	return s, nil
+}
+
+func lockDir(dataDir string) (*flock.Flock, error) {
+	if err := os.MkdirAll(dataDir, 0o700); err != nil {
+		return nil, fmt.Errorf("cannot create the data directory: %w", err)
+	}
+	lock := flock.New(filepath.Join(dataDir, LockFile))
+	if locked, err := lock.TryLock(); err != nil {
+		return nil, fmt.Errorf("cannot lock the data directory: %w", err)
+	} else if !locked {
+		return nil, fmt.Errorf("another nexusd is already running on %s; stop it, or give this one another --data-dir", dataDir)
+	}
+	return lock, nil
+}
+
+func openBadger(dataDir string, log zerolog.Logger) (db *badger.DB, err error) {
+	dir := filepath.Join(dataDir, DatabaseFolder)
+	if err = checkRoom(dataDir, 0, Vital); err == nil {
+		err = cmp.Or(os.MkdirAll(dir, 0o700), removeEmptyLogs(dir))
+	}
+	if err == nil {
+		db, err = badger.Open(badgerOptions(dir, log))
+	}
+	if err != nil {
+		return nil, fmt.Errorf("cannot open the database in %s: %w", dir, err)
+	}
+	return db, nil
+}
+
+// removeEmptyLogs mends a crash while badger made or removed a log. That leaves an empty file, on which it does not open.
+func removeEmptyLogs(dir string) error {
+	entries, err := os.ReadDir(dir)
+	for _, entry := range entries {
+		kind := filepath.Ext(entry.Name())
+		if info, _ := entry.Info(); info != nil && info.Size() == 0 && (kind == ".mem" || kind == ".vlog") {
+			err = errors.Join(err, os.Remove(filepath.Join(dir, entry.Name())))
+		}
+	}
+	return err
 }
 
 // badgerOptions trades throughput that a broker does not need for memory. A
@@ -62,70 +113,127 @@ func Open(dataDir string, log zerolog.Logger) (_ Store, err error) {
 func badgerOptions(dir string, log zerolog.Logger) badger.Options {
 	return badger.DefaultOptions(dir).
 		WithSyncWrites(true).
-		WithMemTableSize(8 << 20).WithNumMemtables(2).
+		WithMemTableSize(memTableSize).WithNumMemtables(2).
 		WithCompression(options.None).WithBlockCacheSize(0).
-		WithValueLogFileSize(64 << 20).WithValueThreshold(1 << 10).
+		WithValueLogFileSize(valueLogSize).WithValueLogMaxEntries(valueLogEntries).WithValueThreshold(largeValue).
+		WithVerifyValueChecksum(true).
 		WithNumCompactors(2).WithNumGoroutines(1).
 		WithMetricsEnabled(false).
 		WithLogger(badgerLog{log})
 }
 
-// collect reclaims the space of large deleted values, which badger never does unasked.
-func (s *badgerStore) collect(ctx context.Context) {
-	for {
-		select {
-		case <-time.After(collectEvery):
-		case <-ctx.Done():
-			return
-		}
-		for ctx.Err() == nil {
-			if s.db.RunValueLogGC(0.5) != nil {
-				break // nothing is left to rewrite
-			}
-		}
-	}
-}
-
 func (s *badgerStore) View(read func(Tx) error) error {
-	return s.db.View(func(txn *badger.Txn) error { return read(badgerTx{txn}) })
+	return s.db.View(func(txn *badger.Txn) error { return read(&badgerTx{txn: txn}) })
 }
 
 func (s *badgerStore) Update(change func(Tx) error) (err error) {
 	for range conflictRetries {
-		err = s.db.Update(func(txn *badger.Txn) error { return change(badgerTx{txn}) })
-		if !errors.Is(err, badger.ErrConflict) {
+		if err = s.tryUpdate(change); !errors.Is(err, badger.ErrConflict) {
 			break
 		}
 	}
 	return err
 }
 
+func (s *badgerStore) tryUpdate(change func(Tx) error) error {
+	s.writing.RLock() // first, since a transaction that waited would keep old values from the compaction
+	defer s.writing.RUnlock()
+	tx := &badgerTx{txn: s.db.NewTransaction(true)}
+	defer tx.txn.Discard()
+	if err := change(tx); err != nil || tx.written == 0 {
+		return err
+	}
+	defer s.unwritten.Add(-tx.written)
+	err := checkRoom(s.dataDir, s.unwritten.Add(tx.written), tx.priority())
+	if err == nil {
+		err = tx.txn.Commit()
+	}
+	if err == nil {
+		s.stale.Add(tx.replaced)
+	}
+	return err
+}
+
+func (s *badgerStore) Dump(fixed func() error, visit func(key string, value []byte) error) error {
+	s.dumps.Add(1)
+	defer s.dumps.Add(-1)
+	return s.View(func(tx Tx) error {
+		if err := fixed(); err != nil {
+			return err
+		}
+		return tx.Scan("", "", Ascending, func(key string) (bool, error) {
+			value, err := tx.Get(key)
+			if err == nil && !strings.HasPrefix(key, scratch) {
+				err = visit(key, value)
+			}
+			return true, err
+		})
+	})
+}
+
 func (s *badgerStore) Key(purpose string) []byte { return Sign(s.secret, purpose) }
+
+func (s *badgerStore) SealingKey() string { return string(s.secret) }
 
 func (s *badgerStore) Close() error {
 	s.stop()
-	s.collector.Wait()
+	s.tending.Wait()
+	if checkRoom(s.dataDir, 0, Vital) != nil { // closing writes a table
+		s.log.Warn().Msg("the disk is too full to close the database; nothing is lost, and the next start needs room")
+		return s.lock.Unlock()
+	}
 	return errors.Join(s.db.Close(), s.lock.Unlock())
 }
 
-type badgerTx struct{ txn *badger.Txn }
-
-func (tx badgerTx) Get(key string) ([]byte, error) {
-	item, err := tx.txn.Get([]byte(key))
-	if errors.Is(err, badger.ErrKeyNotFound) {
-		return nil, ErrNotFound
-	}
-	if err != nil {
-		return nil, err
-	}
-	return item.ValueCopy(nil)
+type badgerTx struct {
+	txn *badger.Txn
+	cost
 }
 
-func (tx badgerTx) Set(key string, value []byte) error { return tx.txn.Set([]byte(key), value) }
+func (tx *badgerTx) Get(key string) ([]byte, error) {
+	// Badger gives a value that it cannot read as an empty one. If a collection has just moved it, a second look finds it.
+	for range 2 {
+		item, err := tx.txn.Get([]byte(key))
+		if errors.Is(err, badger.ErrKeyNotFound) {
+			return nil, ErrNotFound
+		}
+		if err != nil {
+			return nil, err
+		}
+		if value, err := item.ValueCopy(nil); err != nil || len(value) > 0 || item.ValueSize() == 0 {
+			return value, err
+		}
+	}
+	return nil, fmt.Errorf("the record %q is damaged on disk; restore a backup", key)
+}
 
-func (tx badgerTx) Delete(key string) error { return tx.txn.Delete([]byte(key)) }
+func (tx *badgerTx) Set(key string, value []byte) error {
+	if !tx.replace(key, len(value)) {
+		tx.added++
+	}
+	return tx.txn.Set([]byte(key), value)
+}
 
-func (tx badgerTx) Scan(prefix, after string, order Order, visit func(string) (bool, error)) error {
+func (tx *badgerTx) Delete(key string) error {
+	if tx.replace(key, 0) {
+		tx.deleted++
+	}
+	return tx.txn.Delete([]byte(key))
+}
+
+// replace counts a write, and reports whether the key had a value.
+func (tx *badgerTx) replace(key string, size int) bool {
+	tx.written += int64(len(key) + size)
+	old, err := tx.txn.Get([]byte(key))
+	if err == nil {
+		tx.replaced += old.EstimatedSize()
+	}
+	return err == nil
+}
+
+func (tx *badgerTx) Raise(priority Priority) { tx.raised = priority }
+
+func (tx *badgerTx) Scan(prefix, after string, order Order, visit func(string) (bool, error)) error {
 	it := tx.txn.NewIterator(badger.IteratorOptions{Prefix: []byte(prefix), Reverse: order == Descending})
 	defer it.Close()
 	start := prefix

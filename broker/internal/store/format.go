@@ -2,10 +2,10 @@ package store
 
 import (
 	"bytes"
-	"cmp"
 	"crypto/hmac"
 	"crypto/rand"
 	"crypto/sha256"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
@@ -13,52 +13,82 @@ import (
 )
 
 const (
-	// format rises with each change that an older broker would misread.
-	format     = 1
-	formatKey  = "format"
-	secretFile = "sealing.key"
+	// FormatKey holds the record that says what the others are.
+	FormatKey = "format"
+	// SecretFile holds the sealing key.
+	SecretFile = "sealing.key"
 )
 
 type formatRecord struct {
+	// Version rises before a migration begins, so that an older broker refuses what is half done.
 	Version int `json:"version"`
+	// Reached is set during a migration, to the last format that the data wholly had.
+	Reached int `json:"reached,omitempty"`
 	// KeyCheck recognises the sealing key that belongs to this database.
 	KeyCheck []byte `json:"key_check"`
 }
 
+func readFormat(s Store) (record formatRecord, err error) {
+	err = s.View(func(tx Tx) error {
+		record, err = GetJSON[formatRecord](tx, FormatKey)
+		return err
+	})
+	return record, err
+}
+
+func keyCheck(secret []byte) []byte { return Sign(secret, "key check") }
+
+func (r formatRecord) checkVersion(holder string) error {
+	if r.Version > Format() {
+		return fmt.Errorf("%s has data format %d, but this nexusd knows only up to %d; run the newer nexusd that wrote it, "+
+			"or restore a backup from before the upgrade", holder, r.Version, Format())
+	}
+	return nil
+}
+
+// CheckDump says why a dump with this value of FormatKey and this sealing key would not open.
+func CheckDump(format, secret []byte) error {
+	var record formatRecord
+	if json.Unmarshal(format, &record) != nil || !hmac.Equal(keyCheck(cleanSecret(secret)), record.KeyCheck) {
+		return errors.New("it lacks a database, or that database's sealing key")
+	}
+	return record.checkVersion("it")
+}
+
+// cleanSecret undoes what an editor does to a key that was put back by hand.
+func cleanSecret(file []byte) []byte {
+	return bytes.TrimSpace(bytes.TrimPrefix(file, []byte("\ufeff")))
+}
+
 // checkFormat returns the sealing key, and makes one only for a new database.
 func checkFormat(s Store, dataDir string) (secret []byte, err error) {
-	path := filepath.Join(dataDir, secretFile)
-	err = s.Update(func(tx Tx) error {
-		record, err := GetJSON[formatRecord](tx, formatKey)
-		isNew := errors.Is(err, ErrNotFound)
-		if err != nil && !isNew {
-			return err
-		}
-		if record.Version > format {
-			return fmt.Errorf("%s has data format %d, but this nexusd knows only up to %d; run the newer nexusd that wrote it",
-				dataDir, record.Version, format)
-		}
-		secret, err = os.ReadFile(path)
-		if isNew && errors.Is(err, os.ErrNotExist) {
-			secret = []byte(rand.Text() + rand.Text() + "\n")
-			err = WriteFile(path, secret, 0o600)
-		}
-		if err != nil {
-			return fmt.Errorf("the database needs its sealing key; restore the file from a backup: %w", err)
-		}
-		if secret = bytes.TrimSpace(secret); len(secret) < 32 {
-			return fmt.Errorf("%s is too short to be a sealing key; restore it from a backup", path)
-		}
-		check := Sign(secret, "key check")
-		if isNew {
-			return SetJSON(tx, formatKey, formatRecord{format, check})
-		}
-		if !hmac.Equal(check, record.KeyCheck) {
-			return fmt.Errorf("%s is not this database's sealing key; restore the right one from a backup", path)
-		}
-		return nil
-	})
-	return secret, err
+	record, err := readFormat(s)
+	isNew := errors.Is(err, ErrNotFound)
+	if err != nil && !isNew {
+		return nil, err
+	}
+	if err := record.checkVersion(dataDir); err != nil {
+		return nil, err
+	}
+	path := filepath.Join(dataDir, SecretFile)
+	secret, err = os.ReadFile(path)
+	if isNew && errors.Is(err, os.ErrNotExist) {
+		secret = []byte(rand.Text() + rand.Text() + "\n")
+		err = WriteFile(path, secret, 0o600)
+	}
+	switch secret = cleanSecret(secret); {
+	case err != nil:
+		return nil, fmt.Errorf("the database needs its sealing key; restore the file from a backup: %w", err)
+	case len(secret) < 32:
+		return nil, fmt.Errorf("%s is too short to be a sealing key; restore it from a backup", path)
+	case isNew:
+		return secret, s.Update(func(tx Tx) error {
+			return SetJSON(tx, FormatKey, formatRecord{Version: Format(), KeyCheck: keyCheck(secret)})
+		})
+	case !hmac.Equal(keyCheck(secret), record.KeyCheck):
+		return nil, fmt.Errorf("%s is not this database's sealing key; restore the right one from a backup", path)
+	}
+	return secret, nil
 }
 
 // Sign returns the HMAC-SHA256 of text under key.
@@ -66,31 +96,4 @@ func Sign(key []byte, text string) []byte {
 	mac := hmac.New(sha256.New, key)
 	mac.Write([]byte(text))
 	return mac.Sum(nil)
-}
-
-// WriteFile writes one of the data directory's plain files, so that a crash
-// leaves it whole or absent.
-func WriteFile(path string, data []byte, mode os.FileMode) error {
-	file, err := os.CreateTemp(filepath.Dir(path), ".new-*")
-	if err != nil {
-		return err
-	}
-	defer os.Remove(file.Name())
-	_, err = file.Write(data)
-	if err := cmp.Or(err, file.Chmod(mode), file.Sync(), file.Close()); err != nil {
-		return err
-	}
-	return Rename(file.Name(), path)
-}
-
-// Rename returns when the new name is on disk.
-func Rename(from, path string) error {
-	if err := os.Rename(from, path); err != nil {
-		return err
-	}
-	dir, err := os.Open(filepath.Dir(path))
-	if err != nil {
-		return err
-	}
-	return cmp.Or(dir.Sync(), dir.Close())
 }

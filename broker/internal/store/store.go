@@ -15,10 +15,15 @@ var ErrNotFound = errors.New("no such key")
 type Store interface {
 	View(read func(Tx) error) error
 	// Update returns once the change is on disk. It may call change again after
-	// a conflict, so change must have no effect outside its Tx.
+	// a conflict, so change must have no effect outside its Tx, nor call Update. On a nearly full
+	// disk it fails with fault.DiskFull, unless it only deletes or amends.
 	Update(change func(Tx) error) error
+	// Dump visits every record as it was at one moment, while writes go on. It calls fixed once that moment has passed.
+	Dump(fixed func() error, visit func(key string, value []byte) error) error
 	// Key returns this broker's secret key for purpose. It never changes.
 	Key(purpose string) []byte
+	// SealingKey returns what every Key derives from. Only a backup needs it.
+	SealingKey() string
 	Close() error
 }
 
@@ -28,6 +33,8 @@ type Tx interface {
 	Get(key string) ([]byte, error)
 	Set(key string, value []byte) error
 	Delete(key string) error
+	// Raise lets the transaction add data to a nearly full disk.
+	Raise(Priority)
 	// Scan visits the keys that start with prefix, in order, while visit returns true.
 	// It starts past after, unless that is empty.
 	Scan(prefix, after string, order Order, visit func(key string) (more bool, err error)) error

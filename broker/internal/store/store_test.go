@@ -36,13 +36,13 @@ func refuses(t *testing.T, dir, want string) {
 func TestANewerFormatIsRefused(t *testing.T) {
 	dir := t.TempDir()
 	s := open(t, dir)
-	check(t, s.Update(func(tx Tx) error { return SetJSON(tx, formatKey, formatRecord{Version: format + 1}) }), s.Close())
+	check(t, s.Update(func(tx Tx) error { return SetJSON(tx, FormatKey, formatRecord{Version: Format() + 1}) }), s.Close())
 	refuses(t, dir, "run the newer nexusd")
 }
 
 func TestTheSealingKeyIsNeverReplaced(t *testing.T) {
 	dir := t.TempDir()
-	path := filepath.Join(dir, secretFile)
+	path := filepath.Join(dir, SecretFile)
 	s := open(t, dir)
 	key := string(s.Key("purpose"))
 	original, err := os.ReadFile(path)
@@ -51,7 +51,7 @@ func TestTheSealingKeyIsNeverReplaced(t *testing.T) {
 	check(t, os.WriteFile(path, []byte(strings.Repeat("x", 52)), 0o600))
 	refuses(t, dir, "not this database's sealing key")
 
-	check(t, os.WriteFile(path, append(original, "\r\n"...), 0o600))
+	check(t, os.WriteFile(path, []byte("\ufeff"+string(original)+"\r\n"), 0o600))
 	s = open(t, dir)
 	defer s.Close()
 	if string(s.Key("purpose")) != key || string(s.Key("another")) == key {

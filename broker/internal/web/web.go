@@ -36,6 +36,8 @@ func Status(code fault.Code) int {
 		return http.StatusTooManyRequests
 	case fault.NodeOffline, fault.ServerUnavailable, fault.PluginUnavailable, fault.Unavailable, fault.Cancelled:
 		return http.StatusServiceUnavailable
+	case fault.DiskFull:
+		return http.StatusInsufficientStorage
 	case fault.Internal:
 		return http.StatusInternalServerError
 	default: // the node failed

@@ -46,7 +46,7 @@ func (b *Builder) embedBatch(ctx context.Context) error {
 		return nil
 	}
 	err := b.store.saveVectors(ctx, b.unsaved)
-	if sdk.Code(err) != sdk.QuotaExceeded { // else they are kept, so as to be paid for once
+	if !lacksRoom(err) { // else they are kept, so as to be paid for once
 		clear(b.unsaved)
 	}
 	return err

@@ -135,7 +135,7 @@ func (b *Builder) report(ctx context.Context, idle bool, err error) {
 	if err != nil {
 		reason = sdk.Message(err)
 		progress = progress.building(reason)
-		progress.Stalled = sdk.Code(err) == codeSourceSilent || sdk.Code(err) == sdk.QuotaExceeded
+		progress.Stalled = sdk.Code(err) == codeSourceSilent || lacksRoom(err)
 	} else if !idle {
 		progress = progress.building(reasonWorking)
 	}

@@ -33,13 +33,17 @@ type store struct {
 	refused map[string]bool
 }
 
+func lacksRoom(err error) bool {
+	return sdk.Code(err) == sdk.QuotaExceeded || sdk.Code(err) == sdk.DiskFull
+}
+
 // apply sees a write through, lest it land after the next builder has loaded.
 func (s *store) apply(ctx context.Context, ops ...sdk.Op) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
 	_, err := sdk.Apply(context.WithoutCancel(ctx), ops...)
-	if err != nil && sdk.Code(err) != sdk.QuotaExceeded {
+	if err != nil && !lacksRoom(err) {
 		s.loaded = false
 	}
 	return err

@@ -113,7 +113,7 @@ func (m Import) send(ctx context.Context, it item) error {
 // brokerTroubles are refusals that are not the file's fault.
 var brokerTroubles = []fault.Code{
 	fault.PluginUnavailable, fault.Unavailable, fault.NotFound, fault.Internal, fault.Cancelled, sdk.Failed, sdk.QuotaExceeded,
-	"PRIVATE_NOTES_AGE_IDENTITY_INVALID",
+	fault.DiskFull, "PRIVATE_NOTES_AGE_IDENTITY_INVALID",
 }
 
 // refused reports the broker's refusal of name. It returns any other error, after which nothing would get through.

@@ -1,0 +1,263 @@
+package store
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/rs/zerolog"
+)
+
+func set(s Store, key string, value []byte) error {
+	return s.Update(func(tx Tx) error { return tx.Set(key, value) })
+}
+
+func get(s Store, key string) (value []byte, err error) {
+	err = s.View(func(tx Tx) error {
+		value, err = tx.Get(key)
+		return err
+	})
+	return value, err
+}
+
+func sizeOf(dir string) int64 {
+	total, _ := diskUse(dir, ".vlog", ".sst", ".mem")
+	return total
+}
+
+// Too few keys are written for badger to compact by itself, as on any small broker.
+func TestTheSpaceOfDeletedValuesComesBackUnasked(t *testing.T) {
+	t.Parallel()
+	const count, kept = muchStale>>20 + 4, 2
+	dir := t.TempDir()
+	s := open(t, dir)
+	valueOf := func(i int) []byte { return bytes.Repeat([]byte{byte(i)}, 1<<20) }
+	for i := range count {
+		check(t, set(s, fmt.Sprint(i), valueOf(i)))
+	}
+	check(t, s.Close()) // only a value log that has been closed is collected
+	s = open(t, dir)
+	defer s.Close()
+	before := sizeOf(dir)
+	for i := kept; i < count; i++ {
+		check(t, s.Update(func(tx Tx) error { return tx.Delete(fmt.Sprint(i)) }))
+	}
+	for deadline := time.Now().Add(time.Minute); sizeOf(dir) > (kept+2)<<20; time.Sleep(50 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatalf("the database took %d bytes, and still takes %d", before, sizeOf(dir))
+		}
+	}
+	for i := range kept {
+		if value, err := get(s, fmt.Sprint(i)); !bytes.Equal(value, valueOf(i)) || before < count<<20 {
+			t.Fatalf("value %d has %d bytes, of %d at first: %v", i, len(value), before, err)
+		}
+	}
+}
+
+func TestAThoroughCollectionAlsoTakesTheLogThatIsBeingWritten(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	s := open(t, dir)
+	defer s.Close()
+	check(t, set(s, "k", make([]byte, 8<<20)), set(s, "k", make([]byte, 4<<10)), s.(*badgerStore).collect(t.Context(), true))
+	if value, err := get(s, "k"); len(value) != 4<<10 || sizeOf(dir) > 4<<20 {
+		t.Fatalf("the value has %d bytes, and the database %d: %v", len(value), sizeOf(dir), err)
+	}
+}
+
+func TestALargeLogThatIsMostlyLiveDoesNotKeepSmallStaleOnes(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	s := open(t, dir)
+	check(t, set(s, "live", make([]byte, 3<<20)), set(s, "k", make([]byte, 2<<20)))
+	for _, size := range []int{3 << 19, 3 << 19, 3 << 19, 0} {
+		check(t, s.Close())
+		s = open(t, dir)
+		check(t, set(s, "k", make([]byte, size)))
+	}
+	defer s.Close()
+	check(t, s.(*badgerStore).collect(t.Context(), false))
+	if logs, _ := diskUse(dir, ".vlog"); logs > 5<<20 {
+		t.Fatalf("the logs have %d bytes, for 3 MiB of data", logs)
+	}
+}
+
+func TestWhatAReaderHeldDuringOneCollectionGoesInTheNext(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	s := open(t, dir)
+	check(t, set(s, "k", make([]byte, 2<<20)), s.Close())
+	s = open(t, dir)
+	defer s.Close()
+	collect := func() error { return s.(*badgerStore).collect(t.Context(), false) }
+	check(t, s.View(func(Tx) error { return errors.Join(set(s, "k", nil), collect()) }), collect())
+	if logs, _ := diskUse(dir, ".vlog"); logs > 1<<20 {
+		t.Fatalf("the logs still have %d bytes", logs)
+	}
+}
+
+func TestADumpIsOneMomentWhileWritesAndCollectionsGoOn(t *testing.T) {
+	t.Parallel()
+	s := open(t, t.TempDir())
+	defer s.Close()
+	const keys = 8
+	writeAll := func(round int) error {
+		return s.Update(func(tx Tx) (err error) {
+			for i := range keys { // some go to the value log
+				err = errors.Join(err, tx.Set(fmt.Sprint("k", i), bytes.Repeat([]byte{byte(round)}, 1+i*400)))
+			}
+			return err
+		})
+	}
+	check(t, writeAll(0))
+	round, seen := 0, 0
+	moveOn := func() error {
+		var collection error
+		var collecting sync.WaitGroup
+		round++
+		collecting.Go(func() { collection = s.(*badgerStore).collect(t.Context(), round == 1) })
+		err := writeAll(round)
+		collecting.Wait()
+		return errors.Join(err, collection)
+	}
+	check(t, s.Dump(moveOn, func(key string, value []byte) error {
+		if key == FormatKey {
+			return nil
+		}
+		if seen++; !bytes.Equal(value, make([]byte, 1+(seen-1)*400)) {
+			return fmt.Errorf("%s has %d bytes, of round %v", key, len(value), value[:1])
+		}
+		return moveOn()
+	}))
+	if value, err := get(s, "k7"); seen != keys || value[0] != keys+1 {
+		t.Fatalf("%d keys were dumped, and the last write is %d: %v", seen, value[0], err)
+	}
+}
+
+func TestADamagedValueIsAnErrorAndNeverAnEmptyOne(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	s := open(t, dir)
+	check(t, set(s, "large", bytes.Repeat([]byte("x"), 4<<10)), set(s, "empty", nil), s.Close())
+	check(t, open(t, dir).Close()) // the newest log would be cut at the damage instead
+	log := filepath.Join(dir, DatabaseFolder, "000001.vlog")
+	data, err := os.ReadFile(log)
+	check(t, err, os.WriteFile(log, bytes.Replace(data, []byte("xx"), []byte("xy"), 1), 0o600))
+	s = open(t, dir)
+	defer s.Close()
+	_, err = get(s, "empty")
+	check(t, err)
+	if err := s.Dump(func() error { return nil }, func(string, []byte) error { return nil }); !strings.Contains(fmt.Sprint(err), `"large" is damaged`) {
+		t.Fatalf("the dump ended with %v", err)
+	}
+}
+
+func TestTheEmptyLogsOfACrashDoNotStopTheStart(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	s := open(t, dir)
+	check(t, set(s, "k", []byte("v")), s.Close())
+	for _, name := range []string{"00009.mem", "000009.vlog"} {
+		check(t, os.WriteFile(filepath.Join(dir, DatabaseFolder, name), nil, 0o600))
+	}
+	s = open(t, dir)
+	_, err := get(s, "k")
+	check(t, err, s.Close())
+}
+
+func TestOnlyWhatDeletesOrAmendsMayUseTheReserve(t *testing.T) {
+	for name, c := range map[string]struct {
+		cost
+		want Priority
+	}{
+		"a new record":                        {cost{written: 100, added: 1}, Ordinary},
+		"a new record that was raised":        {cost{written: 100, added: 1, raised: Routine}, Routine},
+		"a delete":                            {cost{written: 20, replaced: 100, deleted: 1}, Vital},
+		"a small change":                      {cost{written: 300, replaced: 100}, Vital},
+		"a record that grows much":            {cost{written: 5000, replaced: 100}, Ordinary},
+		"deletes that each leave a trace":     {cost{written: 30_000, replaced: 10_000, added: 120, deleted: 60}, Vital},
+		"much new data beside a delete":       {cost{written: 30_000, replaced: 100, added: 1, deleted: 1}, Ordinary},
+		"a small change to a large record":    {cost{written: 1 << 20, replaced: 1 << 20}, Routine},
+		"a large record that becomes smaller": {cost{written: 1 << 19, replaced: 1 << 20}, Vital},
+	} {
+		if got := c.priority(); got != c.want {
+			t.Errorf("%s: got %d, want %d", name, got, c.want)
+		}
+	}
+}
+
+func TestALoadThatFailsOrIsCutShortLeavesNothingThatOpens(t *testing.T) {
+	t.Parallel()
+	dir, crashed, failure := t.TempDir(), t.TempDir(), errors.New("no more")
+	check(t, os.Mkdir(filepath.Join(dir, "lost+found"), 0o700))
+	err := Load(dir, func(put func(string, []byte) error) error {
+		refuses(t, dir, "already running")
+		check(t, put("k", nil), WriteFile(filepath.Join(dir, SecretFile), nil, 0o600), os.Link(filepath.Join(dir, loadingFile), filepath.Join(crashed, loadingFile)))
+		return failure
+	})
+	if !errors.Is(err, failure) {
+		t.Fatal(err)
+	}
+	check(t, CheckEmpty(dir))
+	refuses(t, crashed, "did not finish")
+}
+
+func TestRenameNewReplacesNothing(t *testing.T) {
+	dir := t.TempDir()
+	a, b := filepath.Join(dir, "a"), filepath.Join(dir, "b")
+	check(t, WriteFile(a, []byte("first"), 0o600), RenameNew(a, b), WriteFile(a, []byte("second"), 0o600))
+	err := RenameNew(a, b)
+	if text, _ := os.ReadFile(b); !errors.Is(err, fs.ErrExist) || string(text) != "first" {
+		t.Fatalf("%v, and it holds %q", err, text)
+	}
+}
+
+// It changes migrations, so it runs before the parallel tests.
+func TestAMigrationTakesOneBackupFirstAndResumes(t *testing.T) {
+	dir, present := t.TempDir(), migrations
+	defer func() { migrations = present }()
+	check(t, open(t, dir).Close())
+	var events []string
+	failing := "backup"
+	event := func(name string) error {
+		if events = append(events, name); name == failing {
+			return errors.New(name + " fails")
+		}
+		return nil
+	}
+	later := slices.Concat(present, []func(Store) error{func(Store) error { return event("a") }, func(Store) error { return event("b") }})
+	start := func(known []func(Store) error, want string) {
+		t.Helper()
+		migrations, events = known, nil
+		s, err := Open(dir, zerolog.Nop())
+		got := "refused"
+		if err == nil {
+			err = Migrate(s, func() error { return event("backup") })
+			reached, readErr := StoredFormat(s)
+			check(t, readErr, s.Close())
+			got = fmt.Sprint(events, " +", reached-len(present)-1, " ", err == nil)
+		}
+		if got != want {
+			t.Fatalf("got %s (%v), want %s", got, err, want)
+		}
+	}
+	start(later, "[backup] +0 false")
+	start(present, "[] +0 true")
+	failing = "b"
+	start(later, "[backup a b] +1 false")
+	start(present, "refused")
+	start(later[:len(later)-1], "refused")
+	failing = ""
+	start(later, "[b] +2 true")
+	start(later, "[] +2 true")
+	dir = t.TempDir()
+	start(later, "[] +2 true")
+}

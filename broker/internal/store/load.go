@@ -1,0 +1,98 @@
+package store
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/dgraph-io/badger/v4"
+	"github.com/rs/zerolog"
+)
+
+// loadingFile marks a data directory that Load has not finished.
+const loadingFile = "restore-unfinished"
+
+// CheckEmpty refuses a directory that holds anything. It need not exist.
+func CheckEmpty(dataDir string) error {
+	entries, err := contents(dataDir)
+	if len(entries) > 0 {
+		return fmt.Errorf("%s is not empty: it holds %s; stop its broker and move its contents away, or name a new --data-dir", dataDir, entries[0].Name())
+	}
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return err
+}
+
+// contents leaves out what a new volume has, and the lock.
+func contents(dataDir string) ([]fs.DirEntry, error) {
+	entries, err := os.ReadDir(dataDir)
+	return slices.DeleteFunc(entries, func(e fs.DirEntry) bool { return e.Name() == "lost+found" || e.Name() == LockFile }), err
+}
+
+// Load makes a data directory of an empty one. fill gives it the records of a Dump, and writes its plain
+// files. A failure leaves the directory empty, and a crash leaves one that does not open.
+func Load(dataDir string, fill func(put func(key string, value []byte) error) error) (err error) {
+	if err := CheckEmpty(dataDir); err != nil {
+		return err
+	}
+	lock, err := lockDir(dataDir)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, lock.Unlock()) }()
+	if err := cmp.Or(CheckEmpty(dataDir), checkRoom(dataDir, 0, Ordinary)); err != nil {
+		return err
+	}
+	marker := filepath.Join(dataDir, loadingFile)
+	if err := WriteFile(marker, nil, 0o600); err != nil {
+		return err
+	}
+	if err = loadRecords(dataDir, fill); err != nil {
+		entries, _ := contents(dataDir)
+		for _, entry := range entries {
+			if entry.Name() != loadingFile {
+				err = errors.Join(err, os.RemoveAll(filepath.Join(dataDir, entry.Name())))
+			}
+		}
+	}
+	return errors.Join(err, os.Remove(marker), syncDir(dataDir))
+}
+
+func loadRecords(dataDir string, fill func(put func(key string, value []byte) error) error) error {
+	db, err := openBadger(dataDir, zerolog.Nop())
+	if err != nil {
+		return err
+	}
+	// Badger's own WriteBatch counts no large value, and would hold gigabytes.
+	const batchBytes, batchKeys = 512 << 10, 1_000
+	var batch []*badger.Entry
+	var size int
+	commit := func() error {
+		if err := checkRoom(dataDir, int64(size), Ordinary); err != nil {
+			return err
+		}
+		return db.Update(func(txn *badger.Txn) (err error) {
+			for _, entry := range batch {
+				err = cmp.Or(err, txn.SetEntry(entry))
+			}
+			batch, size = nil, 0
+			return err
+		})
+	}
+	err = fill(func(key string, value []byte) error {
+		batch, size = append(batch, badger.NewEntry([]byte(key), value)), size+len(key)+len(value)
+		if size < batchBytes && len(batch) < batchKeys {
+			return nil
+		}
+		return commit()
+	})
+	if err == nil {
+		err = commit()
+	}
+	return errors.Join(err, db.Close())
+}

@@ -1,0 +1,140 @@
+package store
+
+import (
+	"fmt"
+	"io"
+	"math"
+	"os"
+	"path/filepath"
+	"slices"
+	"syscall"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+)
+
+// Badger writes through memory maps, so a full disk gives it no error: it kills the process.
+// These margins keep it from getting there.
+const (
+	// flushRoom takes a memtable's log, and the table that it becomes.
+	flushRoom = 2 * memTableSize
+	// largestCompaction caps the room for tables that are written before those that they replace are removed.
+	largestCompaction = 112 << 20
+	// reserve lies between the refusal of new data and that of every write.
+	reserve = 64 << 20
+
+	// smallChange is what a record may grow by, and smallWrite what may be written, at no cost worth refusing.
+	smallChange, smallWrite = 1 << 10, 64 << 10
+)
+
+// Space is the state of the disk under a data directory, in bytes.
+type Space struct {
+	Free int64 `json:"free"`
+	// Threshold is the free space below which new data is refused.
+	Threshold int64 `json:"threshold"`
+	// Least is what the database needs for itself. Below it nothing is written, and the store does not open.
+	Least int64 `json:"least"`
+
+	tables int64
+}
+
+// NearlyFull reports whether new data is refused.
+func (s Space) NearlyFull() bool { return s.Free < s.Threshold }
+
+// Room measures the disk under dataDir, on which a broker may be running.
+func Room(dataDir string) (Space, error) {
+	free, err := freeSpace(dataDir)
+	space := Space{Free: free}
+	space.tables, _ = diskUse(dataDir, ".sst", ".mem")
+	space.Least = flushRoom + min(space.tables, largestCompaction)
+	space.Threshold = space.Least + reserve
+	return space, err
+}
+
+// diskUse measures the database's files of these kinds, without the holes of sparse ones.
+func diskUse(dataDir string, kinds ...string) (total, largest int64) {
+	entries, _ := os.ReadDir(filepath.Join(dataDir, DatabaseFolder)) // there may be no database yet
+	for _, entry := range entries {
+		if !slices.Contains(kinds, filepath.Ext(entry.Name())) {
+			continue
+		}
+		if info, err := entry.Info(); err == nil { // else a compaction has just removed it
+			size := info.Sys().(*syscall.Stat_t).Blocks * 512
+			total, largest = total+size, max(largest, size)
+		}
+	}
+	return total, largest
+}
+
+func freeSpace(dir string) (int64, error) {
+	var stat syscall.Statfs_t
+	if err := syscall.Statfs(dir, &stat); err != nil {
+		return 0, fmt.Errorf("cannot measure the free space of %s: %w", dir, err)
+	}
+	if stat.Blocks == 0 { // the file system states no size
+		return math.MaxInt64, nil
+	}
+	return int64(min(stat.Bavail, math.MaxInt64/uint64(stat.Bsize))) * int64(stat.Bsize), nil //nolint:unconvert // the types differ by system
+}
+
+// Priority says how much of a nearly full disk's reserve a transaction may use.
+type Priority int
+
+const (
+	// Ordinary writes use none.
+	Ordinary Priority = iota
+	// Routine writes keep the broker at work, and may use half.
+	Routine
+	// Vital writes let the owner shut someone out or free space, and may use all.
+	Vital
+)
+
+// checkRoom refuses to write size bytes if the disk cannot spare them.
+func checkRoom(dataDir string, size int64, priority Priority) error {
+	if free, err := freeSpace(dataDir); err != nil || free-size >= flushRoom+largestCompaction+reserve {
+		return err
+	}
+	space, err := Room(dataDir)
+	needed := space.Threshold - int64(priority)*reserve/int64(Vital) + size
+	if err != nil || space.Free >= needed {
+		return err
+	}
+	return fault.New(fault.DiskFull, "The broker's disk is nearly full: %s is free, and this needs %s. It was not written. Free some space there, and try again.",
+		humanize.IBytes(uint64(space.Free)), humanize.IBytes(uint64(needed)))
+}
+
+// Sparing returns a writer for a file on dataDir's disk, which fails before it would bring that below its Threshold.
+func Sparing(file io.Writer, dataDir string) io.Writer { return sparing{file, dataDir} }
+
+type sparing struct {
+	file    io.Writer
+	dataDir string
+}
+
+func (s sparing) Write(data []byte) (int, error) {
+	if err := checkRoom(s.dataDir, int64(len(data)), Ordinary); err != nil {
+		return 0, err
+	}
+	return s.file.Write(data)
+}
+
+// cost is what a transaction does to the disk.
+type cost struct {
+	// written and replaced are bytes; added and deleted are keys.
+	written, replaced int64
+	added, deleted    int64
+	raised            Priority
+}
+
+// priority favours a transaction that only amends what exists. Each key that it deletes may leave a small trace.
+func (c *cost) priority() Priority {
+	growth := c.written - c.replaced
+	switch {
+	case c.added > 0 && c.deleted == 0, growth > smallChange*max(c.deleted, 1):
+		return c.raised
+	case c.written > smallWrite && growth > -smallWrite:
+		return max(c.raised, Routine)
+	}
+	return Vital
+}
