@@ -41,8 +41,9 @@ type datedHash struct {
 type grantRecord struct {
 	Grant
 	// Family is the part that all its refresh tokens share, by which an old one is recognised.
-	Family  Hash `json:"family"`
-	Refresh Hash `json:"refresh"`
+	Family Hash `json:"family"`
+	// Generation is the number of its newest refresh token.
+	Generation uint64 `json:"generation"`
 	// Replaced has recent refresh tokens, with when; Access has access tokens, with their expiry.
 	Replaced []datedHash `json:"replaced,omitempty"`
 	Access   []datedHash `json:"access"`

@@ -1,10 +1,12 @@
 package access
 
 import (
+	"crypto/hmac"
 	"encoding/hex"
 	"errors"
 	"maps"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -46,17 +48,17 @@ func (r *Registry) CreateGrant(grant Grant, lives Lives) (Issued, error) {
 	}
 	grant.ID, grant.CreatedAt = NewID(grantIDPrefix), time.Now().UTC().Truncate(time.Second)
 	family, familyHash := NewSecret("nxr_")
-	first, _ := NewSecret("")
 	record := grantRecord{Grant: grant, Family: familyHash}
-	return r.issue(newLiveGrant(record), record, family+"."+first, lives)
+	return r.issue(newLiveGrant(record), record, family, lives)
 }
 
-func (r *Registry) issue(g *liveGrant, next grantRecord, refresh string, lives Lives) (Issued, error) {
+// issue gives out the refresh token of next's generation.
+func (r *Registry) issue(g *liveGrant, next grantRecord, family string, lives Lives) (Issued, error) {
 	secret, hash := NewSecret("nxa_")
 	now := time.Now()
-	next.Refresh, next.Access = HashOf(refresh), append(newest(next.Access, now), datedHash{hash, now.Add(lives.Access)})
+	next.Access = append(newest(next.Access, now), datedHash{hash, now.Add(lives.Access)})
 	g.used.Store(now.Unix())
-	return Issued{next.Grant, secret, refresh}, r.saveGrant(g, next)
+	return Issued{next.Grant, secret, r.refreshToken(family, next.Generation)}, r.saveGrant(g, next)
 }
 
 // newest returns a copy of those after a time, with room for one more.
@@ -64,10 +66,19 @@ func newest(all []datedHash, after time.Time) []datedHash {
 	return slices.DeleteFunc(slices.Clone(all[max(len(all)-kept+1, 0):]), func(h datedHash) bool { return !h.Time.After(after) })
 }
 
-// successor is computed, so that it can be given again although only hashes are stored.
-func (r *Registry) successor(refresh string) string {
-	family, _, _ := strings.Cut(refresh, ".")
-	return family + "." + hex.EncodeToString(store.Sign(r.refreshKey, refresh)[:24])
+// refreshToken is computed, so that it can be given again although none is stored, and
+// so that a broker restored from a backup recognises those that it issued later.
+func (r *Registry) refreshToken(family string, generation uint64) string {
+	numbered := family + "." + strconv.FormatUint(generation, 10) + "_"
+	return numbered + hex.EncodeToString(store.Sign(r.refreshKey, numbered)[:24])
+}
+
+// parseRefresh reports whether this broker issued refresh.
+func (r *Registry) parseRefresh(refresh string) (family string, generation uint64, ours bool) {
+	family, rest, _ := strings.Cut(refresh, ".")
+	number, _, _ := strings.Cut(rest, "_")
+	generation, _ = strconv.ParseUint(number, 10, 64) // a bad one fails the comparison
+	return family, generation, hmac.Equal([]byte(refresh), []byte(r.refreshToken(family, generation)))
 }
 
 // grantOf needs Registry.changing. It takes either kind of token.
@@ -92,15 +103,13 @@ func (r *Registry) Refresh(clientID, refresh string, lives Lives, check func(Gra
 		return Issued{}, err
 	}
 	next, hash, since := g.record, HashOf(refresh), time.Now().Add(-lives.Grace)
-	if hash == next.Refresh {
-		next.Replaced = append(newest(next.Replaced, since), datedHash{hash, time.Now()})
-		return r.issue(g, next, r.successor(refresh), lives)
+	family, generation, ours := r.parseRefresh(refresh)
+	if ours && generation >= next.Generation {
+		next.Generation, next.Replaced = generation+1, append(newest(next.Replaced, since), datedHash{hash, time.Now()})
+		return r.issue(g, next, family, lives)
 	}
-	if at := slices.IndexFunc(next.Replaced, func(h datedHash) bool { return h.Hash == hash && h.Time.After(since) }); at >= 0 {
-		for range next.Replaced[at:] {
-			refresh = r.successor(refresh)
-		}
-		return r.issue(g, next, refresh, lives)
+	if slices.ContainsFunc(next.Replaced, func(h datedHash) bool { return h.Hash == hash && h.Time.After(since) }) {
+		return r.issue(g, next, family, lives)
 	}
 	grant, err := r.dropGrant(g)
 	return Issued{Grant: grant}, errors.Join(ErrReused, err)

@@ -46,7 +46,7 @@ type Registry struct {
 	local   *Principal
 	api     *Principal // nil if there is no API token
 	apiHash Hash
-	// refreshKey derives each refresh token from the one before.
+	// refreshKey signs refresh tokens.
 	refreshKey []byte
 
 	changing sync.Mutex // held across a write to the store, so that readers never wait for the disk
