@@ -185,6 +185,8 @@ func (e *examination) judgeProcess(running bool, unknown error) checkup.Finding 
 		return processCheck.Passed("agentlink runs, and is linked.")
 	case running && e.seen.ID == "":
 		return processCheck.Passed("agentlink runs.")
+	case running && e.seen.Warning != "":
+		return processCheck.Failed("It dials again by itself once that is mended.", "agentlink runs, but the broker refuses its link. %s", e.seen.Warning)
 	case running:
 		return processCheck.Failed("Mend any failure above; it dials again by itself. Otherwise its log says why.", "agentlink runs, but has no link.")
 	case e.seen.Online:

@@ -60,6 +60,8 @@ type NodeStatus struct {
 	// Time is the broker's clock, and QUIC whether it serves that. Both come only from StatusPath.
 	Time time.Time `json:"time,omitzero"`
 	QUIC bool      `json:"quic,omitempty"`
+	// Warning is what the owner is told is wrong with its link.
+	Warning string `json:"warning,omitempty"`
 }
 
 // Hello is the node's first frame.

@@ -9,6 +9,9 @@ import (
 	"strings"
 	"time"
 
+	"github.com/coder/websocket"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/catalog"
@@ -22,6 +25,9 @@ const (
 
 	longestViewURI = 512
 )
+
+// errVersion is short enough for a WebSocket's close frame.
+var errVersion = fault.New(fault.VersionMismatch, "The node's protocol version is not the broker's, %s. Upgrade the older of AgentDock and nexusd.", protocolVersion)
 
 type hello struct {
 	DeviceID        string      `json:"device_id"`
@@ -64,10 +70,12 @@ func (c *connection) readHello() (hello, error) {
 	switch _, data, err := c.socket.Read(ctx); {
 	case err != nil:
 		return hello{}, err
-	case json.Unmarshal(data, &first) != nil || first.Type != "node.hello":
+	case json.Unmarshal(data, &first) != nil && first.Version == protocolVersion || first.Type != "node.hello":
 		return hello{}, errors.New("its first message is not a node.hello")
 	case first.Version != protocolVersion || first.Hello.ProtocolVersion != protocolVersion:
-		return hello{}, errors.New("it speaks another version of the protocol than " + protocolVersion)
+		c.peer.mismatched.Store(true)
+		_ = c.socket.Close(websocket.StatusPolicyViolation, errVersion.Error()) // it is refused in any case
+		return hello{}, errVersion
 	case first.Hello.DeviceID != c.peer.node.DeviceID():
 		return hello{}, errors.New("its device_id is not the one that was paired")
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
@@ -30,6 +31,8 @@ type peer struct {
 	linked  beacon.Beacon
 	local   localContext
 	greeted sync.Mutex // one hello at a time, so that the tools are those of the link that wins
+	// mismatched is set from a hello of another version until one is taken.
+	mismatched atomic.Bool
 
 	mu          sync.Mutex
 	connections []*connection
@@ -65,6 +68,7 @@ func (p *peer) attach(c *connection) {
 		p.evictions, p.evictedAt = p.evictions+1, time.Now()
 	}
 	p.current = c
+	p.mismatched.Store(false)
 	p.linked.Flash()
 }
 
@@ -136,6 +140,8 @@ func (p *peer) Status() fleet.Status {
 	status.LastSeen = status.LastSeen.UTC().Truncate(time.Second)
 	if p.evictions >= suspiciousEvictions && time.Since(p.evictedAt) < evictionMemory {
 		status.Warning = "Its links keep replacing each other. If two AgentDocks share one device.json, pair one of them again."
+	} else if p.mismatched.Load() && p.current == nil {
+		status.Warning = errVersion.Error()
 	}
 	return status
 }

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/agentlink/checkup"
+	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/catalog"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
 )
@@ -55,6 +56,7 @@ type round struct {
 	paired                         int
 	byState                        [unasked + 1]group
 	doubled, serversDown, setAside group
+	mismatched                     group
 	slowest                        time.Duration
 	skews                          []skew
 }
@@ -67,7 +69,9 @@ func summarize(nodes []*fleet.Node, replies []reply) *round {
 		if reply.skew != nil {
 			r.skews = append(r.skews, skew{name, *reply.skew})
 		}
-		if node.Link.Status().Warning != "" {
+		if warning := node.Link.Status().Warning; strings.HasPrefix(warning, string(fault.VersionMismatch)) {
+			r.mismatched.add(name, warning)
+		} else if warning != "" {
 			r.doubled.add(name, "")
 		}
 		if reply.state == answered {
@@ -114,6 +118,7 @@ func (r *round) findings() (found findings) {
 		{&r.byState[stopped], offline, "Offline", `Start agentlink or AgentDock there; "nexusd node remove NODE" forgets one that is gone for good. ` + lookThere},
 		{&r.byState[declined], nodeCheck.Warned, "Linked, but not taking this call", "If it is busy, try later or raise --max-node-calls. If it lacks the request, upgrade it."},
 		{&r.byState[unasked], nodeCheck.Warned, "Not called, for lack of time", "Mend the nodes that do not answer, or try a longer --wait."},
+		{&r.mismatched, nodeCheck.Failed, "Refused for the version of the link", `Upgrade the older end; "nexusd node list" names it for each.`},
 		{&r.doubled, nodeCheck.Warned, "Two processes share the identity of", "Stop one of them, or pair it anew as a node of its own."},
 		{&r.serversDown, nodeCheck.Warned, "With an MCP server that is down", `"nexusd mcp list NODE" gives each cause, and "nexusd mcp refresh NODE SERVER" tries again.`},
 		{&r.setAside, nodeCheck.Warned, "With tools that are set aside", `"nexusd node list" gives each reason. Mend the tool's definition in its server.`},

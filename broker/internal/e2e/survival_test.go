@@ -330,7 +330,7 @@ func TestDisablingClosesALinkDuringItsHandshake(t *testing.T) {
 func TestBadHellosAreRefused(t *testing.T) {
 	overEachTransport(t, func(t *testing.T, w *world) {
 		token := w.pair("n", w.url).Token
-		contains(t, fmt.Sprint(hello(value(w.dial(token)), wire.Version+1, 1)), "VERSION_MISMATCH", "Upgrade")
+		contains(t, fmt.Sprint(hello(value(w.dial(token)), wire.Version+1, 1)), "VERSION_MISMATCH", "Upgrade nexusd")
 		w.log.await(t, "VERSION_MISMATCH")
 
 		current := value(w.link(token, 2, "t"))

@@ -160,5 +160,5 @@ func (n *Node) Info() Info {
 // Summary is what the node itself may know.
 func (n *Node) Summary() wire.NodeStatus {
 	record, status := n.Record(), n.Link.Status()
-	return wire.NodeStatus{ID: n.ID, Name: record.Name, Enabled: record.Enabled, Online: status.Online, Transport: status.Transport}
+	return wire.NodeStatus{ID: n.ID, Name: record.Name, Enabled: record.Enabled, Online: status.Online, Transport: status.Transport, Warning: status.Warning}
 }

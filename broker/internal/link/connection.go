@@ -72,13 +72,32 @@ func (c *connection) readHello() (wire.Hello, error) {
 	deadline := time.AfterFunc(wire.HandshakeTimeout, func() { c.Close(context.DeadlineExceeded) })
 	defer deadline.Stop()
 	c.SetLimit(max(opts.MaxResult, wire.MaxManifest) + 16*wire.Slack)
-	hello, err := wire.Expect[wire.Hello](c.Conn, wire.KindHello)
-	if err == nil && hello.Version != wire.Version {
-		err = fault.New(fault.VersionMismatch,
-			"The node speaks link version %d and the broker %d. Upgrade the older of agentlink and nexusd.", hello.Version, wire.Version)
-		opts.Log.Warn().Str("node", c.peer.node.Record().Name).Msg(err.Error())
+	raw, err := wire.Expect[mcp.Raw](c.Conn, wire.KindHello)
+	if err != nil {
+		return wire.Hello{}, err
 	}
-	return hello, err
+	// Of another version's hello, only this member has a known form.
+	frame := wire.Frame{Kind: wire.KindHello, Payload: raw}
+	said, err := wire.Decode[struct{ Version int }](frame)
+	if err != nil {
+		return wire.Hello{}, err
+	}
+	if said.Version != wire.Version {
+		mismatch := errVersion(said.Version)
+		if c.peer.noteMismatch(mismatch) {
+			opts.Log.Warn().Str("node", c.peer.node.Record().Name).Msg(mismatch.Error())
+		}
+		return wire.Hello{}, mismatch
+	}
+	return wire.Decode[wire.Hello](frame)
+}
+
+func errVersion(nodes int) *fault.Error {
+	older := "agentlink on the node"
+	if nodes > wire.Version {
+		older = "nexusd"
+	}
+	return fault.New(fault.VersionMismatch, "The node speaks link version %d and the broker %d. Upgrade %s.", nodes, wire.Version, older)
 }
 
 func (c *connection) greet(hello wire.Hello) error {

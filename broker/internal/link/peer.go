@@ -7,6 +7,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
@@ -33,6 +34,8 @@ type peer struct {
 	node *fleet.Node
 
 	greeting sync.Mutex // one hello or goodbye at a time; held across I/O
+	// mismatch is why its last hello was refused, until one is taken.
+	mismatch atomic.Pointer[fault.Error]
 
 	mu          sync.Mutex      // never held across I/O
 	permit      context.Context // ends when Drop does; nil until a connection needs it
@@ -126,6 +129,17 @@ func (p *peer) noteDuplicate() bool {
 	return news
 }
 
+// noteMismatch reports whether this is news. No call should wait for a node that cannot link.
+func (p *peer) noteMismatch(mismatch *fault.Error) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	last := p.mismatch.Swap(mismatch)
+	if p.current == nil {
+		p.giveUp("its agentlink came back with another link version")
+	}
+	return last == nil || *last != *mismatch
+}
+
 // attach makes c the node's link, and settles what became of each open call.
 func (p *peer) attach(c *connection, hello wire.Hello, welcome wire.Welcome) error {
 	p.mu.Lock()
@@ -137,6 +151,7 @@ func (p *peer) attach(c *connection, hello wire.Hello, welcome wire.Welcome) err
 		p.current.Close(errReplaced)
 	}
 	p.unlink()
+	p.mismatch.Store(nil)
 	if hello.Epoch != p.hub.epoch {
 		hello.Held = nil // those ids were another broker process's
 	}
@@ -228,6 +243,9 @@ func (p *peer) wakeWaiters() {
 func (p *peer) reconnecting() bool { return time.Now().Before(p.returnBy) }
 
 func (p *peer) offline() error {
+	if mismatch := p.mismatch.Load(); mismatch != nil {
+		return fault.New(fault.NodeOffline, "The node %q cannot link, so the request did not reach it. %s", p.node.Record().Name, mismatch.Message)
+	}
 	return fault.New(fault.NodeOffline,
 		"The node %q is offline, so the request did not reach it. Start agentlink there, or try again later.", p.node.Record().Name)
 }
@@ -251,6 +269,8 @@ func (p *peer) Status() fleet.Status {
 	status.LastSeen = status.LastSeen.UTC().Truncate(time.Second)
 	if time.Since(p.duplicateAt) < duplicateMemory {
 		status.Warning = errDuplicate.Error()
+	} else if mismatch := p.mismatch.Load(); mismatch != nil && p.current == nil {
+		status.Warning = mismatch.Error()
 	}
 	return status
 }
