@@ -78,6 +78,9 @@ func (b *Broker) open() (err error) {
 	if b.store, err = store.Open(c.DataDir, c.Log); err != nil {
 		return err
 	}
+	if err := upgrade(b.backupSource(), c.Bundled, c.Log); err != nil {
+		return err
+	}
 	if b.edge, err = edge.Open(c.Network, c.DataDir, c.Log); err != nil {
 		return err
 	}
@@ -147,6 +150,7 @@ func (b *Broker) wireCalls() (err error) {
 		DataDir: c.DataDir, PublicURL: b.URL(), Store: b.store, Access: b.access, Fleet: nodes, Tools: b.tools, Audit: b.audit, Log: c.Log,
 		Bundled: c.Bundled, ReservedTools: tools.Own(), ReservedPlaces: reservedPlaces(), Quota: c.Limits.PluginBytes, Patience: c.Timing.PluginPatience,
 		MaxRequest: c.Limits.RequestBytes, MaxResult: c.Limits.ResultBytes, OwnCA: b.edge.OwnCA,
+		BackUp: func(outdated string) error { return backUpFirst(b.backupSource(), store.Format(), outdated, c.Log) },
 		ServeMCP: func(w http.ResponseWriter, r *http.Request, caller *access.Principal, endpoint string) {
 			b.gateway.At(endpoint).Serve(w, r, caller)
 		},

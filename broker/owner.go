@@ -2,18 +2,12 @@ package broker
 
 import (
 	"context"
-	"errors"
-	"fmt"
-	"math"
-	"os"
-	"path/filepath"
-	"syscall"
 
 	"github.com/rs/zerolog"
 
 	"github.com/nexusd/nexusd/broker/internal/access"
-	"github.com/nexusd/nexusd/broker/internal/api"
 	"github.com/nexusd/nexusd/broker/internal/audit"
+	"github.com/nexusd/nexusd/broker/internal/backup"
 	"github.com/nexusd/nexusd/broker/internal/edge"
 	"github.com/nexusd/nexusd/broker/internal/owner"
 	"github.com/nexusd/nexusd/broker/internal/store"
@@ -35,32 +29,19 @@ func (b *Broker) SignInLink() string { return b.owner.Invite() }
 
 // ResetOwner sets up or recovers the owner's account of a broker that is stopped.
 func ResetOwner(ctx context.Context, dataDir string, reset owner.Reset) (link SetUpLink, err error) {
-	switch lock, err := os.Stat(filepath.Join(dataDir, store.LockFile)); {
-	case err != nil && reset.Recover:
-		return link, fmt.Errorf("no broker has used %s; name its --data-dir", dataDir)
-	case err == nil && int(lock.Sys().(*syscall.Stat_t).Uid) != os.Geteuid(): // root would leave files that the broker cannot open
-		return link, api.ErrOtherUser(dataDir)
-	}
-	db, err := store.Open(dataDir, zerolog.Nop())
-	if err != nil {
-		return link, err
-	}
-	defer func() { err = errors.Join(err, db.Close()) }()
-	// The broker's own retention is not known here, so nothing is pruned.
-	log, err := audit.Open(db, audit.Retention{Age: longestAuditAge, Bytes: math.MaxInt64}, zerolog.Nop())
-	if err != nil {
-		return link, err
-	}
-	defer log.Close()
-	credentials, err := access.Open(db, "")
-	if err != nil {
-		return link, err
-	}
-	account, err := owner.Open(owner.Options{Store: db, Access: credentials, Audit: log, LinkLife: DefaultConfig().Timing.SetUpLinkTTL})
-	if err != nil {
-		return link, err
-	}
-	if link, err = account.Reset(ctx, credentials.Local(), reset); link.URL != "" && link.URL[0] == '/' { // it has never run
+	err = withStopped(dataDir, reset.Recover, func(db store.Store) error {
+		if err := upgrade(backup.Source{Store: db, DataDir: dataDir}, nil, zerolog.Nop()); err != nil {
+			return err
+		}
+		return withRecords(db, func(log *audit.Log, credentials *access.Registry) error {
+			account, err := owner.Open(owner.Options{Store: db, Access: credentials, Audit: log, LinkLife: DefaultConfig().Timing.SetUpLinkTTL})
+			if err == nil {
+				link, err = account.Reset(ctx, credentials.Local(), reset)
+			}
+			return err
+		})
+	})
+	if link.URL != "" && link.URL[0] == '/' { // it has never run
 		link.URL = "http://" + edge.DefaultListen + link.URL
 	}
 	return link, err

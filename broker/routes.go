@@ -17,7 +17,7 @@ import (
 
 // reservedPlaces are where the broker has routes, or keeps room for them.
 func reservedPlaces() []string {
-	return append(api.Places(), "/mcp", "/artifacts", "/health", "/healthz", "/readyz", "/nodes", "/metrics", "/v1/doctor", "/v1/openapi.json", "/console", "/oauth", "/.well-known")
+	return append(api.Places(), BackupPath, "/mcp", "/artifacts", "/health", "/healthz", "/readyz", "/nodes", "/metrics", "/v1/doctor", "/v1/openapi.json", "/console", "/oauth", "/.well-known")
 }
 
 // Routes returns the patterns of the broker's own public routes.
@@ -77,6 +77,7 @@ func (b *Broker) localRoutes() http.Handler {
 	b.api.Register(mux, local)
 	b.registerMetrics(mux, local)
 	mux.Handle("GET /readyz", b.serveReadiness)
+	mux.Handle("POST "+BackupPath, b.serveBackup)
 	return b.plugins.Routes(local, nil, mux)
 }
 

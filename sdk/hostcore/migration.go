@@ -19,6 +19,13 @@ func (s *Site) NeedsMigration(format uint32) (bool, error) {
 	return st.Format != format, err
 }
 
+// StoredFormat returns the format of a plugin's data, and whether it has any.
+func StoredFormat(kv KV) (format uint32, hasData bool, err error) {
+	var st state
+	err = kv.View(func(tx Tx) error { return getJSON(tx, stateKey, &st) })
+	return st.Format, st.Used > 0 || st.UsedBefore != nil && *st.UsedBefore > 0, err
+}
+
 // migrate runs start, which is given the stored format, as one transaction
 // however many batches it takes: each batch first saves what it replaces.
 func (s *Site) migrate(format uint32, start func(stored uint32) error) error {

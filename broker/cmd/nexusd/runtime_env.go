@@ -57,10 +57,8 @@ var errNoValue = errors.New("standard input holds no value; for an empty one, pi
 func readValue(cmd *cobra.Command) (string, error) {
 	var data []byte
 	var err error
-	if fd := int(os.Stdin.Fd()); term.IsTerminal(fd) {
-		fmt.Fprint(cmd.ErrOrStderr(), "Value: ")
-		data, err = term.ReadPassword(fd)
-		fmt.Fprintln(cmd.ErrOrStderr())
+	if term.IsTerminal(int(os.Stdin.Fd())) {
+		data, err = askHidden(cmd, "Value: ")
 	} else {
 		data, err = readText(io.LimitReader(cmd.InOrStdin(), maxValueInput))
 	}

@@ -43,6 +43,8 @@ type Options struct {
 	Log                zerolog.Logger
 	// ServeMCP serves a plugin's own MCP endpoint.
 	ServeMCP func(w http.ResponseWriter, r *http.Request, caller *access.Principal, endpoint string)
+	// BackUp comes before a migration that the owner's change sets off. It gets a text such as Outdated's.
+	BackUp func(outdated string) error
 
 	Bundled                       []Bundled
 	ReservedTools, ReservedPlaces []string
@@ -137,7 +139,7 @@ func (h *Host) newPlugin(name string) (p *plugin, err error) {
 	self := access.NewPrincipal(installed, protocol.Plugin, "plugin_"+name, name, access.Scope{})
 	h.opts.Access.Adopt(self)
 	p.site, err = hostcore.OpenSite(hostcore.SiteOptions{
-		Name: name, KV: h.storageOf(name), World: world{h, name}, Key: h.opts.Store.Key("plugin " + name),
+		Name: name, KV: storageOf(h.opts.Store, name), World: world{h, name}, Key: h.opts.Store.Key("plugin " + name),
 		Quota: h.opts.Quota, Self: callerOf(self), CacheDir: h.cacheDir(name), PublicURL: h.opts.PublicURL, OwnCA: h.opts.OwnCA,
 	})
 	return p, err

@@ -135,6 +135,9 @@ func (p *plugin) swap(ctx context.Context, next *process, v *version) error {
 		if err := p.quiesce(ctx); err != nil {
 			return err
 		}
+		if err := p.backUpFirst(v); err != nil {
+			return err
+		}
 	}
 	if err := p.host.aside(func() error { return next.start(ctx, p.site, v.Declaration) }); err != nil {
 		return notStarted(next, err)

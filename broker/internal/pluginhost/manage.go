@@ -78,7 +78,7 @@ func (h *Host) Remove(ctx context.Context, name string, purge bool) error {
 		if err != nil || !purge {
 			return err
 		}
-		return hostcore.Purge(h.storageOf(name))
+		return hostcore.Purge(storageOf(h.opts.Store, name))
 	})
 }
 
@@ -99,7 +99,7 @@ func (p *plugin) remove() error {
 }
 
 func (h *Host) hasData(name string) (found bool) {
-	return hostcore.ValidName(name) && h.storageOf(name).View(func(tx hostcore.Tx) error {
+	return hostcore.ValidName(name) && storageOf(h.opts.Store, name).View(func(tx hostcore.Tx) error {
 		return tx.Scan("", "", false, func(string) (bool, error) {
 			found = true
 			return false, nil

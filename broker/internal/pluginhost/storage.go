@@ -15,8 +15,8 @@ type storage struct {
 	prefix string
 }
 
-func (h *Host) storageOf(name string) hostcore.KV {
-	return storage{h.opts.Store, "plugin-data/" + name + "/"}
+func storageOf(db store.Store, name string) hostcore.KV {
+	return storage{db, "plugin-data/" + name + "/"}
 }
 
 func (s storage) View(read func(hostcore.Tx) error) error {

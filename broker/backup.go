@@ -1,0 +1,117 @@
+package broker
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"os"
+	"sync"
+	"syscall"
+
+	"github.com/rs/zerolog"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/broker/internal/audit"
+	"github.com/nexusd/nexusd/broker/internal/backup"
+	"github.com/nexusd/nexusd/broker/internal/store"
+	"github.com/nexusd/nexusd/broker/internal/web"
+)
+
+// BackupPath streams a backup before its encryption. It exists on the local socket only.
+const BackupPath = "/v1/backup"
+
+func (b *Broker) backupSource() backup.Source {
+	return backup.Source{Store: b.store, DataDir: b.config.DataDir, Version: b.config.Version}
+}
+
+func (b *Broker) serveBackup(w http.ResponseWriter, r *http.Request) {
+	if err := recordBackup(b.audit, b.access, "backup.create", ""); err != nil {
+		web.Error(w, r, err)
+		return
+	}
+	release, err := b.plugins.HoldFiles(r.Context())
+	if err != nil {
+		web.Error(w, r, err)
+		return
+	}
+	release, begun := sync.OnceFunc(release), false
+	defer release()
+	w.Header().Set("Content-Type", "application/gzip")
+	err = b.backupSource().Write(pacedWriter{w, r}, func() {
+		begun = true
+		release()
+	})
+	if err != nil && !begun { // whoever has the socket may know the paths
+		web.Error(w, r, fault.New(fault.Unavailable, "%v", err))
+	} else if err != nil {
+		b.config.Log.Error().Err(err).Msg("a backup was cut short")
+		panic(http.ErrAbortHandler)
+	}
+}
+
+// pacedWriter gives up on a client that has stopped reading, whose snapshot would keep space from being reclaimed.
+type pacedWriter struct {
+	w http.ResponseWriter
+	r *http.Request
+}
+
+func (p pacedWriter) Write(data []byte) (int, error) {
+	return len(data), web.Write(p.w, p.r, data)
+}
+
+// recordBackup lets a full disk pass, since that is when a backup is wanted most. The record then waits for room.
+func recordBackup(log *audit.Log, credentials *access.Registry, action, subject string) error {
+	owner := credentials.Local()
+	if err := log.AddNow(audit.Record{Who: owner.Name, WhoID: owner.ID, Action: action, Subject: subject}); !fault.Is(err, fault.DiskFull) {
+		return err
+	}
+	return nil
+}
+
+// recordStopped audits a backup or a restore with no broker running. Data that awaits a migration is not written to.
+func recordStopped(db store.Store, action, subject string) error {
+	if format, err := store.StoredFormat(db); err != nil || format < store.Format() {
+		return err
+	}
+	return withRecords(db, func(log *audit.Log, credentials *access.Registry) error {
+		return recordBackup(log, credentials, action, subject)
+	})
+}
+
+// ArchiveStopped streams what BackupPath would, from a broker that is stopped. It migrates nothing.
+func ArchiveStopped(dataDir, version string, w io.Writer) error {
+	return withStopped(dataDir, true, func(db store.Store) error {
+		if err := recordStopped(db, "backup.create", ""); err != nil {
+			return err
+		}
+		return backup.Source{Store: db, DataDir: dataDir, Version: version}.Archive(w)
+	})
+}
+
+// CheckRestorable refuses a directory that Restore would.
+func CheckRestorable(dataDir string) error {
+	// Root would leave files that the broker cannot open.
+	if dir, err := os.Stat(dataDir); err == nil && os.Geteuid() == 0 && dir.Sys().(*syscall.Stat_t).Uid != 0 {
+		return api.ErrOtherUser(dataDir)
+	}
+	return store.CheckEmpty(dataDir)
+}
+
+// Restore fills an empty data directory, and opens it once.
+func Restore(ctx context.Context, file *backup.File, dataDir string) error {
+	if err := CheckRestorable(dataDir); err != nil {
+		return err
+	}
+	if err := file.Restore(ctx, dataDir); err != nil {
+		return fmt.Errorf("nothing was restored: %w", err)
+	}
+	db, err := store.Open(dataDir, zerolog.Nop())
+	if err != nil {
+		return err
+	}
+	return errors.Join(recordStopped(db, "backup.restore", "of "+file.CreatedAt.Format("2006-01-02 15:04:05 MST")), db.Close())
+}

@@ -1,0 +1,141 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"os"
+	"time"
+
+	"github.com/mattn/go-isatty"
+	"github.com/spf13/cobra"
+
+	"github.com/nexusd/nexusd/agentlink/cmdkit"
+	"github.com/nexusd/nexusd/broker"
+	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/broker/internal/backup"
+)
+
+type backupReport struct {
+	File string `json:"file"`
+	backup.Summary
+}
+
+func (r backupReport) contents() string {
+	return fmt.Sprintf("%d records and %d files, as of %s", r.Records, r.Files, r.CreatedAt.Local().Format(time.DateTime))
+}
+
+func backupCommand(client *api.Client) *cobra.Command {
+	var source passphraseSource
+	cmd := &cobra.Command{
+		Use: "backup FILE", Short: "Write the broker's data, keys and plugins to a new, encrypted file", Args: cmdkit.Args(1, 1),
+		Long:    "Write the broker's data, keys and plugins to a new, encrypted file, or with - to standard output.\nThe broker may be running. " + passphraseHelp,
+		Example: "  nexusd backup nexusd-$(date +%F).backup",
+		RunE: func(cmd *cobra.Command, args []string) (err error) {
+			report, piped := backupReport{File: args[0]}, args[0] == "-"
+			if !piped {
+				err = backup.CheckNew(report.File)
+			} else if isatty.IsTerminal(os.Stdout.Fd()) {
+				err = errors.New("standard output is a terminal; redirect it, or name a file")
+			}
+			if err != nil {
+				return err
+			}
+			passphrase, err := source.choose(cmd)
+			if err != nil {
+				return err
+			}
+			if archive := archiver(cmd.Context(), client); piped {
+				report.Summary, err = backup.Encrypt(os.Stdout, passphrase, archive)
+				cmd.SetOut(os.Stderr)
+			} else {
+				report.Summary, err = backup.Save(report.File, client.DataDir, passphrase, archive)
+			}
+			if err != nil {
+				return fmt.Errorf("no backup was made: %w", cmp.Or(context.Cause(cmd.Context()), err))
+			}
+			return cmdkit.Print(cmd, report, func(w io.Writer) {
+				fmt.Fprintf(w, "Backed up %s.\nKeep the file and its passphrase away from this machine; nothing opens it without that.\n", report.contents())
+			})
+		},
+	}
+	source.addFlag(cmd)
+	return cmd
+}
+
+func archiver(ctx context.Context, client *api.Client) backup.Archiver {
+	return func(w io.Writer) error {
+		w = stoppable{ctx, w}
+		archive, err := client.Open(ctx, http.MethodPost, broker.BackupPath, nil)
+		if errors.Is(err, api.ErrNoBroker) {
+			return broker.ArchiveStopped(client.DataDir, cmdkit.Version(version), w)
+		} else if err != nil {
+			return err
+		}
+		defer archive.Close()
+		if _, err = io.Copy(w, archive); errors.Is(err, io.ErrUnexpectedEOF) {
+			return errors.New("the broker broke it off; its log has the cause")
+		}
+		return err
+	}
+}
+
+// stoppable fails once the command has been interrupted.
+type stoppable struct {
+	ctx context.Context
+	w   io.Writer
+}
+
+func (s stoppable) Write(data []byte) (int, error) {
+	if err := s.ctx.Err(); err != nil {
+		return 0, err
+	}
+	return s.w.Write(data)
+}
+
+func restoreCommand(dataDir *string) *cobra.Command {
+	var source passphraseSource
+	var dryRun bool
+	cmd := &cobra.Command{
+		Use: "restore FILE", Short: "Verify a backup, and unpack it into an empty data directory", Args: cmdkit.Args(1, 1),
+		Long: "Verify a backup, and unpack it into an empty data directory.\n" + passphraseHelp,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if err := broker.CheckRestorable(*dataDir); err != nil && !dryRun {
+				return err
+			}
+			if info, err := os.Stat(args[0]); args[0] == "-" || err == nil && !info.Mode().IsRegular() {
+				return fmt.Errorf("%s is not a regular file; a backup is read twice, to verify it and to unpack it", args[0])
+			}
+			content, err := os.Open(args[0])
+			if err != nil {
+				return err
+			}
+			defer content.Close()
+			passphrase, err := source.read(cmd)
+			if err != nil {
+				return err
+			}
+			file, err := backup.Verify(cmd.Context(), content, passphrase)
+			if err != nil {
+				return fmt.Errorf("%s cannot be restored, and nothing was written: %w", args[0], err)
+			}
+			report := backupReport{args[0], file.Summary}
+			if dryRun {
+				return cmdkit.Print(cmd, report, func(w io.Writer) { fmt.Fprintf(w, "The backup is whole: %s.\n", report.contents()) })
+			}
+			if err := broker.Restore(cmd.Context(), file, *dataDir); err != nil {
+				return err
+			}
+			return cmdkit.Print(cmd, report, func(w io.Writer) {
+				fmt.Fprintf(w, "Restored %s, into %s.\nStart \"nexusd serve\" on it with the flags that it had. What was revoked since then works again: revoke it anew.\n",
+					report.contents(), *dataDir)
+			})
+		},
+	}
+	source.addFlag(cmd)
+	cmd.Flags().BoolVar(&dryRun, "dry-run", false, "only verify the backup")
+	return cmd
+}

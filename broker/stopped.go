@@ -1,0 +1,48 @@
+package broker
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"os"
+	"path/filepath"
+	"syscall"
+
+	"github.com/rs/zerolog"
+
+	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/broker/internal/audit"
+	"github.com/nexusd/nexusd/broker/internal/store"
+)
+
+// withStopped opens the store of a broker that is not running, as it is.
+func withStopped(dataDir string, mustExist bool, use func(store.Store) error) error {
+	_, missing := os.Stat(filepath.Join(dataDir, store.DatabaseFolder))
+	switch lock, err := os.Stat(filepath.Join(dataDir, store.LockFile)); {
+	case missing != nil && mustExist:
+		return fmt.Errorf("no broker has used %s; name its --data-dir", dataDir)
+	case err == nil && int(lock.Sys().(*syscall.Stat_t).Uid) != os.Geteuid(): // root would leave files that the broker cannot open
+		return api.ErrOtherUser(dataDir)
+	}
+	db, err := store.Open(dataDir, zerolog.Nop())
+	if err != nil {
+		return err
+	}
+	return errors.Join(use(db), db.Close())
+}
+
+// withRecords opens a stopped broker's audit log and credentials.
+func withRecords(db store.Store, use func(*audit.Log, *access.Registry) error) error {
+	// The broker's own retention is not known here, so nothing is pruned.
+	log, err := audit.Open(db, audit.Retention{Age: longestAuditAge, Bytes: math.MaxInt64}, zerolog.Nop())
+	if err != nil {
+		return err
+	}
+	defer log.Close()
+	credentials, err := access.Open(db, "")
+	if err != nil {
+		return err
+	}
+	return use(log, credentials)
+}

@@ -1,0 +1,37 @@
+package broker
+
+import (
+	"fmt"
+
+	"github.com/rs/zerolog"
+
+	"github.com/nexusd/nexusd/broker/internal/backup"
+	"github.com/nexusd/nexusd/broker/internal/pluginhost"
+	"github.com/nexusd/nexusd/broker/internal/store"
+)
+
+// upgrade migrates the store. One backup comes before that, and before the migrations that bundled plugins will run when they start.
+func upgrade(source backup.Source, bundled []Bundled, log zerolog.Logger) error {
+	format, err := store.StoredFormat(source.Store)
+	if err != nil {
+		return err
+	}
+	if format < store.Format() {
+		log.Info().Int("from", format).Int("to", store.Format()).Msg("migrating the data")
+		return store.Migrate(source.Store, func() error { return backUpFirst(source, format, "", log) })
+	}
+	outdated, err := pluginhost.Outdated(source.Store, bundled)
+	if err != nil || outdated == "" {
+		return err
+	}
+	return backUpFirst(source, format, outdated, log)
+}
+
+// backUpFirst names the backup after the formats that are about to be left.
+func backUpFirst(source backup.Source, format int, plugins string, log zerolog.Logger) error {
+	path, err := source.BeforeUpgrade(fmt.Sprintf("format-%d%s", format, plugins))
+	if err == nil {
+		log.Info().Str("file", path).Msg("took a backup before migrating; its passphrase is the sealing key")
+	}
+	return err
+}
