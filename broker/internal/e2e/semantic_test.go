@@ -3,6 +3,7 @@ package e2e
 import (
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"strings"
@@ -19,8 +20,12 @@ type thesaurus struct {
 }
 
 func newThesaurus(t *testing.T) *thesaurus {
+	return serveThesaurus(t, value(net.Listen("tcp", "127.0.0.1:0")))
+}
+
+func serveThesaurus(t *testing.T, listener net.Listener) *thesaurus {
 	th := &thesaurus{}
-	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+	server := &httptest.Server{Listener: listener, Config: &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if th.down.Load() {
 			w.WriteHeader(http.StatusServiceUnavailable)
 			return
@@ -32,7 +37,8 @@ func newThesaurus(t *testing.T) *thesaurus {
 			data = append(data, fmt.Sprintf(`{"index":%d,"embedding":[%d,%d,1]}`, i, count("automobile", "vehicle"), count("feline", "kitten")))
 		}
 		fmt.Fprintf(w, `{"data":[%s]}`, strings.Join(data, ","))
-	}))
+	})}}
+	server.Start()
 	t.Cleanup(server.Close)
 	th.url = server.URL
 	return th
