@@ -5,27 +5,14 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nexusd/nexusd/agentlink/checkup"
+	"github.com/nexusd/nexusd/broker/internal/store"
 )
 
 // diskMargin is how far above the threshold a warning starts.
 const diskMargin = 1 << 30
 
-// Space is the state of the disk under a data directory, in bytes.
-type Space struct {
-	Free int64
-	// Threshold is the least that the broker needs free to take new data.
-	Threshold int64
-}
-
-// Room measures the disk under dataDir.
-func Room(dataDir string) (Space, error) {
-	var stat unix.Statfs_t
-	err := unix.Statfs(dataDir, &stat)
-	return Space{int64(stat.Bavail) * int64(stat.Bsize), 128 << 20}, err //nolint:unconvert // the types differ by system
-}
-
 func checkDisk(dataDir string) checkup.Finding {
-	space, err := Room(dataDir)
+	space, err := store.Room(dataDir)
 	if err == nil {
 		err = unix.Access(dataDir, unix.W_OK)
 	}

@@ -96,7 +96,7 @@ func TestALargeFleetIsCalledInBoundsAndToldInBrief(t *testing.T) {
 
 func TestTheDiskIsJudgedByItsFreeSpace(t *testing.T) {
 	dir := t.TempDir()
-	if space, err := Room(dir); err != nil || space.Free <= 0 {
+	if space, err := store.Room(dir); err != nil || space.Free <= 0 {
 		t.Errorf("got %+v, %v", space, err)
 	}
 	expect(t, checkDisk(filepath.Join(dir, "gone")), checkup.Fail, "cannot be written")

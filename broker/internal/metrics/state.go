@@ -5,7 +5,7 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/agentdock"
-	"github.com/nexusd/nexusd/broker/internal/doctor"
+	"github.com/nexusd/nexusd/broker/internal/store"
 )
 
 // state reads the broker's parts at each scrape, so they keep no count for it.
@@ -23,7 +23,7 @@ func (s state) Collect(out chan<- prometheus.Metric) {
 		scrape(out).gauge("nexusd_certificate_expiry_timestamp_seconds", "When the served certificate expires.",
 			float64(leaf.NotAfter.Unix()), prometheus.Labels{"source": string(source)})
 	}
-	if space, err := doctor.Room(s.DataDir); err == nil {
+	if space, err := store.Room(s.DataDir); err == nil {
 		scrape(out).gauge("nexusd_disk_free_bytes", "Free space under the data directory.", float64(space.Free), nil)
 	}
 	s.collectNodes(out)
