@@ -74,6 +74,7 @@ var keptRecords = []struct {
 		k.callBack(dock, "POST /internal/recall/lifecycle/transition", keptLesson, 200, `"idempotent":true`)
 		contains(k.t, k.sh("nexusd evolution history --json"), `"trigger": "owner"`, `"model": "wise"`)
 	}},
+	{"live agents", makeLive, useLive},
 	{"an installed plugin", makePlugin, usePlugin}, // last, since it leaves the broker in a migration
 }
 
@@ -192,6 +193,30 @@ func useVectors(k *kept) {
 			strings.Contains(k.call("workflow_template_manage", `{"action":"match","goal":"automobile"}`).text(k.t), "vector:")
 	})
 	lacks(k.t, k.models.texts.String(), "Wash the vehicle", "Reload the proxy") // they were not embedded again
+}
+
+func (k *kept) sendAsAgent() string {
+	sent := k.as(k.notes["agent key"]).do(http.MethodPost, "/api/mcp", toolCall("1", "send_message", `{"to":"owner","text":"It is done.","idempotency_key":"once"}`))
+	return sent.body
+}
+
+func makeLive(k *kept) {
+	k.notes["agent key"] = decode[struct{ Key string }](k.sh("nexusd agent create ada --json")).Key
+	k.sh("nexusd plugin config live keep_days=36500 && nexusd agent create bob && nexusd chat group crew ada bob && echo planted-value | nexusd vault set KEY --agent ada")
+	k.sh("nexusd chat send ada 'Already given.'")
+	contains(k.t, k.as(k.notes["agent key"]).get("/api/agents/events?wait=0").body, "Already given.")
+	k.sh("nexusd chat send crew 'Still waiting.'")
+	contains(k.t, k.sendAsAgent(), `"thread"`)
+}
+
+func useLive(k *kept) {
+	ada := k.as(k.notes["agent key"])
+	events := ada.get("/api/agents/events?wait=0").body
+	contains(k.t, events, "Still waiting.", "crew")
+	lacks(k.t, events, "Already given.")
+	contains(k.t, ada.get("/api/agents/vault/pull/KEY").body, "planted-value")
+	contains(k.t, k.sendAsAgent(), `"duplicate":true`)
+	contains(k.t, k.sh("nexusd chat read ada"), "Already given.", "It is done.")
 }
 
 func makePlugin(k *kept) {
