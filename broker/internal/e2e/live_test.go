@@ -222,3 +222,13 @@ func TestARestartOfLiveStrandsNoPoll(t *testing.T) {
 		return true
 	})
 }
+
+func TestAStoppingBrokerAnswersOpenPolls(t *testing.T) {
+	t.Parallel()
+	h := newHub(t)
+	agent := h.as(h.invite("create ada").Key)
+	poll := async(func() response { return agent.get("/api/agents/events?wait=55") })
+	commandOwner{h}.awaitPresence("ada", "online")
+	equal(t, "the exit status", h.broker.end(syscall.SIGTERM), 0)
+	receive(t, poll).says(t, http.StatusOK, `"events":[]`) // one that the broker waits for is cut off in the end
+}

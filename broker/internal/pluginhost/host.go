@@ -156,8 +156,8 @@ func (h *Host) Start() {
 	}
 }
 
-// EndLongRequests gives requests to plugins' routes a moment more, so that a
-// long-poll does not use up a stopping broker's patience.
+// EndLongRequests ends plugins' background work, and gives requests to their routes
+// a moment more, so that a long-poll does not use up a stopping broker's patience.
 func (h *Host) EndLongRequests() { h.endLongRequests() }
 
 // Close stops every plugin, and waits for its process.

@@ -164,9 +164,13 @@ func (pr *process) start(ctx context.Context, site *hostcore.Site, d *hostcore.D
 	return nil
 }
 
-// watch runs the plugin's background work, until ctx ends or the process is gone.
+// watch runs the plugin's background work, until ctx ends or the process is gone. That work
+// ends as soon as the broker begins to stop, which tells the plugin to answer its long-polls.
 func (pr *process) watch(ctx context.Context) error {
-	if err := pr.instance.Run(ctx); err != nil && ctx.Err() == nil {
+	running, stop := context.WithCancel(ctx)
+	defer stop()
+	defer context.AfterFunc(pr.host.longRequests, stop)()
+	if err := pr.instance.Run(running); err != nil && running.Err() == nil {
 		return pr.fail(fmt.Errorf("its background work failed: %w", err))
 	}
 	select {
