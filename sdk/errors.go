@@ -18,6 +18,8 @@ const (
 	TooLarge        = protocol.RequestTooLarge
 	// DiskFull is a batch that adds data while the broker's disk is nearly full. Nothing was written.
 	DiskFull = protocol.DiskFull
+	// RateLimited refuses a caller who asks too much, and may try again shortly.
+	RateLimited = "RATE_LIMITED"
 	// Unavailable is another plugin that is not running.
 	Unavailable = protocol.Unavailable
 	// Failed is the code of an error that has none.

@@ -36,6 +36,7 @@ func readJSON[In any](r *http.Request) (in In, err error) {
 var statuses = map[string]int{
 	Forbidden: http.StatusForbidden, NotFound: http.StatusNotFound, Conflict: http.StatusConflict,
 	TooLarge: http.StatusRequestEntityTooLarge, QuotaExceeded: http.StatusInsufficientStorage, DiskFull: http.StatusInsufficientStorage,
+	RateLimited: http.StatusTooManyRequests,
 	Unavailable: http.StatusServiceUnavailable, protocol.Cancelled: http.StatusServiceUnavailable,
 	Failed: http.StatusInternalServerError, protocol.Internal: http.StatusInternalServerError,
 }

@@ -17,7 +17,7 @@ const maxCallback = 2 << 20
 var callbackStatuses = map[string]int{
 	lifecycle.RevisionConflict: http.StatusConflict, lifecycle.PolicyConflict: http.StatusConflict, lifecycle.OperationConflict: http.StatusConflict,
 	lifecycle.TransitionFailed: http.StatusBadRequest, sdk.InvalidArgument: http.StatusBadRequest, sdk.Forbidden: http.StatusForbidden,
-	sdk.TooLarge: http.StatusRequestEntityTooLarge, sdk.QuotaExceeded: http.StatusInsufficientStorage, codeRateLimited: http.StatusTooManyRequests,
+	sdk.TooLarge: http.StatusRequestEntityTooLarge, sdk.QuotaExceeded: http.StatusInsufficientStorage, sdk.RateLimited: http.StatusTooManyRequests,
 	sdk.DiskFull: http.StatusInsufficientStorage,
 }
 

@@ -10,7 +10,6 @@ import (
 )
 
 const (
-	codeRateLimited   = "RATE_LIMITED"
 	perSecond, burst  = 10, 200
 	maxOpenForOneNode = 32
 )
@@ -36,7 +35,7 @@ func (g *gates) of(node string) *gate {
 	return g.byNode[node]
 }
 
-var errBusy = sdk.Errorf(codeRateLimited, "A node may make %d Evolution requests a second, and have %d open. Try again shortly.", perSecond, maxOpenForOneNode)
+var errBusy = sdk.Errorf(sdk.RateLimited, "A node may make %d Evolution requests a second, and have %d open. Try again shortly.", perSecond, maxOpenForOneNode)
 
 // enter waits until the caller's earlier requests have ended.
 func (g *gates) enter(ctx context.Context) (leave func(), err error) {

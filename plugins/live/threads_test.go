@@ -3,11 +3,13 @@ package live
 import (
 	"fmt"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/nexusd/nexusd/plugins/live/internal/chat"
 	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/sdktest"
 )
 
 func TestAnAgentSeesOnlyItsOwnThreads(t *testing.T) {
@@ -122,11 +124,11 @@ func TestHistoryComesInPages(t *testing.T) {
 	equal(t, "unread after looking", o.thread("ada").Unread, 5)
 }
 
-func TestRetentionDeletesTheOldestAndSaysSo(t *testing.T) {
+func TestRetentionTrimsTheLargestThreadAndSaysSo(t *testing.T) {
 	o := newOwner(t)
 	ada, bob := o.agent("ada"), o.agent("bob")
 	o.group("team", "ada", "bob")
-	o.configure(object{"keep_messages": 3})
+	o.configure(object{"keep_messages": 4})
 	first := Draft{To: "owner", Text: "1", IdempotencyKey: "k"}
 	bob.send(first)
 	ada.send(Draft{Thread: "team", Text: "2"})
@@ -134,23 +136,47 @@ func TestRetentionDeletesTheOldestAndSaysSo(t *testing.T) {
 		ada.send(Draft{Thread: "team", Text: text})
 	}
 	eventually(t, "the count", func() bool { return o.history("team", "") == "3 4 5" })
-	equal(t, "threads", len(o.threads()), 1)
+	equal(t, "the quiet thread, though it is older", o.history("bob", ""), "1")
 	equal(t, "unread", o.thread("team").Unread, 3)
 	batch := bob.poll(0)
 	equal(t, "what bob gets", fmt.Sprint(texts(batch), " ", batch.Missed), "3 4 5 true")
 	o.tell("bob", "6")
 	equal(t, "missed again", bob.poll(batch.Cursor).Missed, false)
-	equal(t, "a key goes with its message", bob.send(first).ID, 7)
+	eventually(t, "the next trim", func() bool { return o.history("team", "") == "4 5" })
 
 	o.configure(object{"keep_messages": nil, "keep_mib": 1})
 	for range 4 {
 		o.tell("ada", strings.Repeat("x", chat.MaxText))
 	}
 	eventually(t, "the size", func() bool { return len(o.page("ada", "").Messages) == 3 })
+	equal(t, "the small threads", o.history("bob", "")+" "+o.history("team", ""), "1 6 4 5")
 
 	o.restart(newPlugin(func() time.Time { return time.Now().AddDate(0, 0, 91) }))
 	eventually(t, "the age", func() bool { return len(o.threads()) == 1 && o.history("team", "") == "" })
-	equal(t, "ids go on", o.tell("ada", "new").ID, 12)
+	equal(t, "ids go on, and a key has gone with its message", bob.send(first).ID, 11)
+}
+
+func TestAnAgentIsHeldToItsPace(t *testing.T) {
+	t.Parallel()
+	var seconds atomic.Int64
+	o := ownerOf(t, sdktest.New(t, newPlugin(func() time.Time { return time.Unix(1e9+seconds.Load(), 0) })))
+	ada, bob := o.agent("ada"), o.agent("bob")
+	ada.tell("owner", "before the setting")
+	o.configure(object{"per_minute": 3})
+	ada.tell("owner", "one")
+	ada.cannotSend(Draft{To: "owner", Text: ada.key}, chat.SecretInMessage)
+	equal(t, "a refused pull", ada.pull("k"), "404")
+	audited := len(o.host.Audited())
+	ada.cannotSend(Draft{To: "owner", Text: ada.key}, sdk.RateLimited)
+	equal(t, "a fourth request", ada.pull("k"), "429")
+	equal(t, "audit records past the limit", len(o.host.Audited()), audited)
+	bob.tell("owner", "another agent")
+	for range 4 {
+		o.tell("ada", "the owner")
+	}
+	seconds.Add(21)
+	ada.tell("owner", "later")
+	ada.cannotSend(Draft{To: "owner", Text: "too soon"}, sdk.RateLimited)
 }
 
 func TestTheLargestGroupIsTrimmedAndDeletedInSeveralBatches(t *testing.T) {

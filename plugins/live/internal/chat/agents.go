@@ -193,6 +193,7 @@ func (s *Service) Revoke(ctx context.Context, nameOrID string) (Agent, error) {
 	})
 	if err == nil {
 		s.board.forget(record.ID)
+		s.paces.Delete(record.ID)
 	}
 	return Agent{Member: record.Member, Presence: Revoked, CreatedAt: record.CreatedAt}, err
 }

@@ -1,9 +1,10 @@
 // Package chat has the rules of live agents: their keys and presence, threads,
-// messages and the vault. Storage is the only truth; memory holds just who is waiting.
+// messages and the vault. Storage is the only truth; memory holds just who is waiting, and each agent's pace.
 package chat
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"time"
 
@@ -28,6 +29,7 @@ const (
 
 type settings struct {
 	LoopCap      int `json:"loop_cap" jsonschema:"how many messages agents may send each other in a thread before the owner has to speak"`
+	PerMinute    int `json:"per_minute" jsonschema:"how many messages and vault pulls one agent may make in a minute"`
 	KeepDays     int `json:"keep_days" jsonschema:"how many days a message is kept"`
 	KeepMessages int `json:"keep_messages" jsonschema:"how many messages are kept, in all threads together"`
 	KeepMiB      int `json:"keep_mib" jsonschema:"how many MiB of messages are kept"`
@@ -43,7 +45,9 @@ type Service struct {
 	now      func() time.Time
 	settings *sdk.Settings[settings]
 	board    *board
-	trimDue  chan struct{}
+	// paces has a *rate.Limiter for each agent, by id.
+	paces   sync.Map
+	trimDue chan struct{}
 	// replaced is closed when this process's turn ends, and nothing wakes its polls any more.
 	replaced chan struct{}
 	// writing spares the changes of one process each other's conflicts.
@@ -54,7 +58,7 @@ type Service struct {
 func Attach(p *sdk.Plugin, now func() time.Time) *Service {
 	s := &Service{
 		KeyHolders: p.AddCredentialKind(keyKind), plugin: p.Manifest().GetName(), now: now,
-		settings: sdk.AddSettings(p, settings{LoopCap: 20, KeepDays: 90, KeepMessages: 100_000, KeepMiB: 256}),
+		settings: sdk.AddSettings(p, settings{LoopCap: 20, PerMinute: 600, KeepDays: 90, KeepMessages: 100_000, KeepMiB: 256}),
 		board:    newBoard(), trimDue: make(chan struct{}, 1), replaced: make(chan struct{}),
 	}
 	s.settings.Apply = checkSettings
@@ -73,8 +77,8 @@ func Attach(p *sdk.Plugin, now func() time.Time) *Service {
 
 func checkSettings(set settings) error {
 	const most = 1_000_000 // which also keeps the products from overflowing
-	if min(set.LoopCap, set.KeepDays, set.KeepMessages, set.KeepMiB) < 1 || max(set.LoopCap, set.KeepDays, set.KeepMessages, set.KeepMiB) > most {
-		return sdk.Errorf(sdk.InvalidArgument, "loop_cap, keep_days, keep_messages and keep_mib must each be from 1 to %d.", most)
+	if all := []int{set.LoopCap, set.PerMinute, set.KeepDays, set.KeepMessages, set.KeepMiB}; slices.Min(all) < 1 || slices.Max(all) > most {
+		return sdk.Errorf(sdk.InvalidArgument, "loop_cap, per_minute, keep_days, keep_messages and keep_mib must each be from 1 to %d.", most)
 	}
 	return nil
 }

@@ -98,7 +98,10 @@ type Event struct {
 
 // Events returns an agent's next messages, waiting for one if need be.
 func (s *Service) Events(ctx context.Context, agent Member, poll Poll) (Batch, error) {
-	mail, closePoll := s.board.openPoll(agent.ID)
+	mail, closePoll, err := s.board.openPoll(agent.ID)
+	if err != nil {
+		return Batch{}, err
+	}
 	defer closePoll()
 	for timeout := time.After(min(poll.Wait, MaxWait)); ; {
 		arrived := mail() // before looking, so that nothing slips between

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"sync"
 	"time"
+
+	"github.com/nexusd/nexusd/sdk"
 )
 
 // Presence says whether an agent would get a message now.
@@ -24,6 +26,8 @@ const (
 	connectingFor = time.Minute
 	// renewal is how long a listener has to open its next poll before watchers are told.
 	renewal = time.Second
+	// maxPolls is an agent's share of the requests that the broker lets a plugin have open.
+	maxPolls = 1024
 )
 
 // board knows who is present in this process, and wakes those who wait.
@@ -118,10 +122,13 @@ func (b *board) heardFrom(agent string) {
 }
 
 // openPoll returns a source of signals, each closed by the agent's next mail.
-func (b *board) openPoll(agent string) (mail func() <-chan struct{}, closePoll func()) {
+func (b *board) openPoll(agent string) (mail func() <-chan struct{}, closePoll func(), err error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	s := b.seen(agent)
+	if s.polls == maxPolls {
+		return nil, nil, sdk.Errorf(sdk.RateLimited, "This agent has %d polls open, which is the limit. One is enough.", maxPolls)
+	}
 	s.polls++
 	b.settle(s)
 	mail = func() <-chan struct{} {
@@ -134,7 +141,7 @@ func (b *board) openPoll(agent string) (mail func() <-chan struct{}, closePoll f
 		defer b.mu.Unlock()
 		s.polls, s.seen = s.polls-1, time.Now()
 		s.review.Reset(renewal)
-	}
+	}, nil
 }
 
 func (b *board) presenceOf(agent string) (presence Presence, seen time.Time) {

@@ -22,7 +22,7 @@ func TestWatchersHearOfEachChangeOfPresenceButNotOfARenewedPoll(t *testing.T) {
 		var closePoll func()
 		poll := func() {
 			b.heardFrom("ada")
-			_, closePoll = b.openPoll("ada")
+			_, closePoll, _ = b.openPoll("ada")
 		}
 		step("at first", func() {}, false, Offline)
 		step("a sign of life", func() { b.heardFrom("ada") }, true, Connecting)
@@ -32,4 +32,22 @@ func TestWatchersHearOfEachChangeOfPresenceButNotOfARenewedPoll(t *testing.T) {
 		step("its end", func() { closePoll(); time.Sleep(renewal) }, true, Connecting)
 		step("silence", func() { time.Sleep(connectingFor) }, true, Offline)
 	})
+}
+
+func TestOneAgentCannotHoldEveryOpenRequest(t *testing.T) {
+	b := newBoard()
+	opens := func(agent string) bool {
+		_, _, err := b.openPoll(agent)
+		return err == nil
+	}
+	_, closeFirst, _ := b.openPoll("ada")
+	for range maxPolls - 1 {
+		opens("ada")
+	}
+	if opens("ada") || !opens("bob") {
+		t.Fatal("the limit is not one agent's")
+	}
+	if closeFirst(); !opens("ada") {
+		t.Fatal("a closed poll still counts")
+	}
 }

@@ -32,26 +32,66 @@ func (s *Service) keepTrimmed(ctx context.Context) {
 	}
 }
 
-// trim deletes the oldest messages until the rest are within the settings.
+// trim deletes messages until the rest are within the settings.
 func (s *Service) trim(ctx context.Context) (err error) {
-	oldest := s.now().AddDate(0, 0, -s.settings.Get().KeepDays)
-	for more := true; more && err == nil; {
-		err = s.transact(ctx, func(c *change) error {
-			e := newEraser(c)
-			for m, err := range decoded[messageRecord](sdk.Scan(ctx, sdk.Range{Prefix: messagePrefix})) {
-				if err != nil || e.full() || !s.overBounds(c.head) && m.At.After(oldest) {
-					more = e.full()
-					return err
-				}
-				if err := e.erase(ctx, m); err != nil {
-					return err
-				}
-			}
-			more = false
-			return nil
-		})
+	for _, step := range []func(context.Context, eraser) error{s.eraseExpired, s.eraseExcess} {
+		for more := true; more && err == nil; {
+			err = s.transact(ctx, func(c *change) error {
+				e := newEraser(c)
+				err := step(ctx, e)
+				more = e.full()
+				return err
+			})
+		}
 	}
 	return err
+}
+
+func (s *Service) eraseExpired(ctx context.Context, e eraser) error {
+	oldest := s.now().AddDate(0, 0, -s.settings.Get().KeepDays)
+	for m, err := range decoded[messageRecord](sdk.Scan(ctx, sdk.Range{Prefix: messagePrefix})) {
+		if err != nil || e.full() || m.At.After(oldest) {
+			return err
+		}
+		if err := e.erase(ctx, m); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// eraseExcess takes the oldest messages of whichever thread is the largest, so a flood displaces only itself.
+func (s *Service) eraseExcess(ctx context.Context, e eraser) error {
+	if !s.overBounds(e.head) {
+		return nil
+	}
+	threads, err := loadAll[threadRecord](ctx, threadPrefix)
+	for erasedThrough := map[string]uint64{}; err == nil && s.overBounds(e.head) && !e.full(); {
+		largest := s.largest(threads, e.head)
+		posts := postPrefix(largest.ID)
+		var oldest []messageRecord
+		if oldest, _, err = readIndexed(ctx, sdk.Range{Prefix: posts, After: numbered(posts, erasedThrough[largest.ID])}, 1, 0); len(oldest) == 0 {
+			break // another process has written, so this change will not hold
+		}
+		err = e.erase(ctx, oldest[0])
+		*largest, erasedThrough[largest.ID] = e.threads[largest.ID], oldest[0].ID
+	}
+	return err
+}
+
+// largest goes by the bound that is passed. Of equal threads, it is the one that has been quiet longest.
+func (s *Service) largest(threads []threadRecord, h head) *threadRecord {
+	size := func(t *threadRecord) int64 { return t.Bytes }
+	if h.Messages > s.settings.Get().KeepMessages {
+		size = func(t *threadRecord) int64 { return int64(t.Messages) }
+	}
+	largest := &threadRecord{}
+	for i := range threads {
+		if t := &threads[i]; cmp.Or(cmp.Compare(size(t), size(largest)), largest.ActiveAt.Compare(t.ActiveAt)) > 0 {
+			largest = t
+		}
+	}
+	return largest
 }
 
 // DeleteThread deletes a thread with its messages, also those that no agent has got yet.
@@ -110,7 +150,7 @@ func (e eraser) erase(ctx context.Context, m messageRecord) (err error) {
 	for _, agent := range m.Recipients {
 		err = cmp.Or(err, e.noteDropped(ctx, agent, m.ID))
 	}
-	return cmp.Or(err, e.updateThread(ctx, m))
+	return cmp.Or(err, e.updateThread(ctx, m, size))
 }
 
 func (e eraser) noteDropped(ctx context.Context, agent string, id uint64) (err error) {
@@ -126,11 +166,12 @@ func (e eraser) noteDropped(ctx context.Context, agent string, id uint64) (err e
 	return err
 }
 
-func (e eraser) updateThread(ctx context.Context, m messageRecord) (err error) {
+func (e eraser) updateThread(ctx context.Context, m messageRecord, size int64) (err error) {
 	t, known := e.threads[m.Thread]
 	if !known {
 		t, _, err = load[threadRecord](ctx, threadKey(m.Thread))
 	}
+	t.Messages, t.Bytes = t.Messages-1, t.Bytes-size
 	if m.From != Owner() && m.ID > t.ReadThrough {
 		t.Unread--
 	}

@@ -1,6 +1,7 @@
 package chat
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"strings"
@@ -81,7 +82,7 @@ func (d Draft) check() error {
 // Send stores a message, and wakes its recipients.
 func (s *Service) Send(ctx context.Context, from Member, d Draft) (receipt Receipt, err error) {
 	d.To, d.Thread = strings.TrimSpace(d.To), strings.TrimSpace(d.Thread)
-	if err := d.check(); err != nil {
+	if err := cmp.Or(d.check(), s.pace(from)); err != nil {
 		return receipt, err
 	}
 	// A repeat of what was sent is answered as such, even if it would be refused by now.
@@ -167,8 +168,9 @@ func (s *Service) post(ctx context.Context, c *change, t threadRecord, m message
 		t.Unread++
 	}
 	t.Last, t.ActiveAt = m.preview(), m.At
-	c.put(threadKey(t.ID), t)
 	values, size := m.entries()
+	t.Messages, t.Bytes = t.Messages+1, t.Bytes+size
+	c.put(threadKey(t.ID), t)
 	for key, value := range values {
 		c.ops[key] = sdk.Put(key, value)
 	}

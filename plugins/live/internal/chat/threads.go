@@ -64,6 +64,9 @@ type threadRecord struct {
 	Streak      int    `json:"streak"`
 	Unread      int    `json:"unread"`
 	ReadThrough uint64 `json:"read_through"`
+	// Messages and Bytes are its share of the head's.
+	Messages int   `json:"messages"`
+	Bytes    int64 `json:"bytes"`
 }
 
 // threadID follows from what makes a thread unique, so none needs an index.

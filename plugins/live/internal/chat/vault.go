@@ -182,6 +182,9 @@ func (s *Service) Pull(ctx context.Context, agent Member, name string) (string, 
 	if name = strings.TrimSpace(name); !isLabel(name) {
 		return "", errLabel("a key")
 	}
+	if err := s.pace(agent); err != nil {
+		return "", err
+	}
 	record, found, err := loadSecret(ctx, name)
 	if err != nil {
 		return "", err
