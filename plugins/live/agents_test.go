@@ -36,6 +36,7 @@ func TestANewKeyEndsTheOldAndKeepsWhatWasNotConfirmed(t *testing.T) {
 
 	ada := old
 	ada.key = parsed[Invitation](t, o.do("POST", AgentsPath+"/ADA/key", nil)).Key
+	equal(t, "its presence before the new key is used", o.agents()[0].Presence, chat.Offline)
 	equal(t, "the old key", old.pull("k"), "401")
 	equal(t, "the new key", ada.pull("k"), "for-ada-only")
 	equal(t, "its mail", texts(ada.poll(ada.register("").Cursor)), "in-hand")

@@ -65,6 +65,7 @@ func TestWrongMessagesAndGroupsAreRefused(t *testing.T) {
 	for _, taken := range []string{"Team", "ada", "bob+ada"} {
 		o.refused("POST", ThreadsPath, NewGroup{taken, []string{"ada", "bob"}}, 409, "already")
 	}
+	o.refused("POST", AgentsPath, object{"name": "TEAM"}, 409, "A group has the name")
 	_, err := o.host.Configure("live", object{"keep_messages": 0})
 	equal(t, "keeping nothing", sdk.Code(err), sdk.InvalidArgument)
 }
@@ -92,6 +93,28 @@ func TestALoopHaltsUntilTheOwnerSpeaksInIt(t *testing.T) {
 	for range 4 {
 		ada.tell("owner", "reports to the owner are no loop")
 	}
+}
+
+func TestEveryMemberOfALargeGroupCanAnswerTheOwner(t *testing.T) {
+	o := newOwner(t)
+	members := []party{o.agent("ada"), o.agent("bob"), o.agent("cy")}
+	o.group("team", "ada", "bob", "cy")
+	o.configure(object{"loop_cap": 2})
+	for _, member := range members {
+		member.send(Draft{Thread: "team", Text: "here"})
+	}
+	members[0].cannotSend(Draft{Thread: "team", Text: "again"}, chat.LoopHalted)
+}
+
+func TestAnAgentsOwnThreadKeepsItsIDWithoutMessages(t *testing.T) {
+	o := newOwner(t)
+	ada, bob := o.agent("ada"), o.agent("bob")
+	id := o.thread("ada").ID
+	o.send(Draft{Thread: id, Text: "a question"})
+	parsed[Thread](t, o.do("DELETE", threadPath(id), nil))
+	bob.cannotSend(Draft{Thread: id, Text: "not its own"}, sdk.NotFound)
+	ada.send(Draft{To: "owner", Thread: id, Text: "the answer"})
+	equal(t, "the thread", o.history("ada", ""), "the answer")
 }
 
 func TestAnIdempotencyKeySendsOnce(t *testing.T) {

@@ -101,6 +101,7 @@ func TestAMarkerAsksForAKeyUntilItIsLent(t *testing.T) {
 	names, rest := chat.SplitMarkers(text)
 	equal(t, "the split", fmt.Sprintf("%q %q", names, rest), `["Stripe key"] "I lack one.\r\n\n\nNot [[need-key: inline]] here.\n[[need-key: ..]]"`)
 	ada.tell("owner", text)
+	mentions(t, o.thread("ada").Last.Text, "Needs Stripe key. I lack one.", true)
 	o.tell("ada", text)
 	state := func() chat.NeedState { return o.page("ada", "").Messages[0].Needs[0].State }
 	equal(t, "at first", state(), chat.Missing)

@@ -1,6 +1,7 @@
 package chat
 
 import (
+	"cmp"
 	"context"
 	"regexp"
 	"slices"
@@ -127,10 +128,13 @@ func (s *Service) CreateAgent(ctx context.Context, name string) (Enrolment, erro
 			`An agent's name has up to 64 letters, digits, '_', '.' and '-', starts with a letter or digit, and is not "owner". Try one like claude-laptop.`)
 	}
 	return s.enrol(ctx, func(c *change) (agentRecord, error) {
-		record, version, err := load[agentRecord](ctx, agentKey(name))
-		switch {
+		record, version, errAgent := load[agentRecord](ctx, agentKey(name))
+		_, group, errGroup := load[threadRecord](ctx, threadKey(groupID(name)))
+		switch err := cmp.Or(errAgent, errGroup); {
 		case err != nil:
 			return record, err
+		case group != 0:
+			return record, sdk.Errorf(sdk.Conflict, "A group has the name %q already. Choose another.", name)
 		case version != 0:
 			return record, sdk.Errorf(sdk.Conflict, `There is an agent named %s already. "nexusd agent rekey %[1]s" gives it a new key and prompt.`, record.Name)
 		case c.Agents >= maxAgents:
@@ -165,6 +169,7 @@ func (s *Service) enrol(ctx context.Context, find func(*change) (agentRecord, er
 		_ = revokeKey(ctx, key.ID) // nobody has seen it, and it opens nothing
 		return Enrolment{}, err
 	}
+	s.board.forget(record.ID) // whoever was heard from had the earlier key
 	return Enrolment{s.describe(record), key.Secret}, revokeKey(ctx, earlier)
 }
 

@@ -161,5 +161,6 @@ func (b *board) forget(agent string) {
 	if s := b.seats[agent]; s != nil {
 		s.review.Stop()
 		delete(b.seats, agent)
+		b.tell()
 	}
 }

@@ -60,7 +60,11 @@ func (m messageRecord) entries() (values map[string][]byte, size int64) {
 
 func (m messageRecord) preview() *Preview {
 	const length = 120
-	start := []rune(strings.Join(strings.Fields(m.Text), " "))
+	text := m.Text
+	if needed, rest := SplitMarkers(text); len(needed) > 0 && m.From != Owner() {
+		text = "Needs " + strings.Join(needed, ", ") + ". " + rest
+	}
+	start := []rune(strings.Join(strings.Fields(text), " "))
 	if len(start) > length {
 		start = append(start[:length], '…')
 	}

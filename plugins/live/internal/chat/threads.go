@@ -69,8 +69,10 @@ type threadRecord struct {
 	Bytes    int64 `json:"bytes"`
 }
 
+const threadIDPrefix = "thread_"
+
 // threadID follows from what makes a thread unique, so none needs an index.
-func threadID(identity string) string { return "thread_" + digest(identity)[:16] }
+func threadID(identity string) string { return threadIDPrefix + digest(identity)[:16] }
 
 func groupID(name string) string { return threadID("group " + strings.ToLower(name)) }
 
@@ -78,7 +80,10 @@ func (t threadRecord) admits(member Member) bool {
 	return member == Owner() || slices.Contains(t.Members, member)
 }
 
-func (s *Service) halted(t threadRecord) bool { return t.Streak >= s.settings.Get().LoopCap }
+// halted leaves room for each member of a large group to answer the owner.
+func (s *Service) halted(t threadRecord) bool {
+	return t.Streak >= max(s.settings.Get().LoopCap, len(t.Members))
+}
 
 func (s *Service) show(t threadRecord, agents roster) Thread {
 	shown := Thread{ID: t.ID, Kind: t.Kind, Name: t.Name, Halted: s.halted(t), Unread: t.Unread, ActiveAt: t.ActiveAt, Last: t.Last}
@@ -88,13 +93,19 @@ func (s *Service) show(t threadRecord, agents roster) Thread {
 	return shown
 }
 
-// threadOf returns the thread of one agent or of two, which need not have begun.
-func threadOf(ctx context.Context, agents ...Member) (threadRecord, error) {
+// unbegun is the thread of one agent or of two, before its first message.
+func unbegun(agents ...Member) threadRecord {
 	slices.SortFunc(agents, func(a, b Member) int { return cmp.Compare(agentKey(a.Name), agentKey(b.Name)) })
 	fresh := threadRecord{ID: threadID(agents[0].ID), Kind: Direct, Name: strings.Join(namesOf(agents), "+"), Members: agents}
 	if len(agents) == 2 {
 		fresh.ID, fresh.Kind = threadID(agents[0].ID+agents[1].ID), Pair
 	}
+	return fresh
+}
+
+// threadOf returns the thread of one agent or of two, which need not have begun.
+func threadOf(ctx context.Context, agents ...Member) (threadRecord, error) {
+	fresh := unbegun(agents...)
 	stored, version, err := load[threadRecord](ctx, threadKey(fresh.ID))
 	if version == 0 {
 		return fresh, err
@@ -126,6 +137,13 @@ func anyThread(ctx context.Context, idOrName string) (threadRecord, error) {
 			return t, err
 		}
 	}
+	if strings.HasPrefix(idOrName, threadIDPrefix) { // an agent's own thread lasts as long as it does
+		for agent, err := range decoded[agentRecord](sdk.Scan(ctx, sdk.Range{Prefix: agentPrefix})) {
+			if t := unbegun(agent.Member); err != nil || t.ID == idOrName {
+				return t, err
+			}
+		}
+	}
 	return threadRecord{}, notAgents
 }
 
@@ -152,7 +170,7 @@ func (s *Service) Threads(ctx context.Context, reader Member) ([]Thread, error) 
 	return threads, cmp.Or(err, scanErr)
 }
 
-// Thread returns one by id or name. That of an agent is found before its first message too, by name.
+// Thread returns one by id or name. That of an agent is found before its first message too.
 func (s *Service) Thread(ctx context.Context, idOrName string) (Thread, error) {
 	t, err := findThread(ctx, Owner(), idOrName)
 	return s.shown(ctx, t, err)
