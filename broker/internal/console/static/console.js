@@ -4,6 +4,8 @@
 const retry = 3;
 /** Over HTTP/1.1 a browser has six connections, and slow regions must leave some for the next page. */
 const slowAtOnce = 3;
+/** Pixels from a transcript's end within which it follows what is added. */
+const nearEnd = 24;
 
 /** @param {string} id */
 const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
@@ -82,6 +84,31 @@ function removeAndStep(node) {
   return following;
 }
 
+const transcript = () => document.querySelector(".transcript");
+/** A transcript scrolls from its end, where it stays by itself. */
+const scrolledBack = () => (transcript()?.scrollTop ?? 0) < -nearEnd;
+const behind = all(document, "[data-behind]").at(0);
+
+/**
+ * Morphs, and leaves a reader who has scrolled back in a transcript at the same message. Safari would not.
+ * @param {Element} old
+ * @param {Element} fresh
+ */
+function update(old, fresh) {
+  const pane = transcript();
+  if (!pane || !scrolledBack()) return morph(old, fresh);
+  const messages = all(pane, ".message");
+  const mark = messages.find((message) => message.getBoundingClientRect().bottom > pane.getBoundingClientRect().top) ?? pane;
+  const offset = () => mark.getBoundingClientRect().top - pane.getBoundingClientRect().top;
+  const before = offset();
+  morph(old, fresh);
+  if (mark.isConnected && offset() !== before) pane.scrollTop += offset() - before;
+  if (behind && scrolledBack() && all(pane, ".message").at(-1) !== messages.at(-1)) behind.hidden = false;
+}
+
+behind?.addEventListener("click", () => transcript()?.scrollTo({ top: 0 }));
+document.addEventListener("scroll", () => behind && !scrolledBack() && (behind.hidden = true), { capture: true });
+
 /**
  * @param {string} url
  * @param {RequestInit} request
@@ -131,7 +158,7 @@ async function refresh(region) {
     while (inUse(region)) await sleep(0.3);
     const fresh = page.getElementById(region.id);
     if (fresh) {
-      morph(region, fresh);
+      update(region, fresh);
       followRegions();
     } else if ((signedOut || (ok && from === here)) && edited.size === 0) {
       location.replace(here);
@@ -147,10 +174,17 @@ async function refresh(region) {
   }
 }
 
+/** @param {Element} element */
+const inSight = (element) =>
+  new Promise((resolve) => {
+    new IntersectionObserver((changes, observer) => changes.some((change) => change.isIntersecting) && resolve(observer.disconnect())).observe(element);
+  });
+
 let slowNow = 0;
 
 /** @param {HTMLElement} region */
 async function follow(region) {
+  if ("lazy" in region.dataset) await inSight(region);
   while (region.isConnected && region.dataset.live !== undefined) {
     const pause = Number(region.dataset.live);
     const slow = pause === 0 ? 1 : 0;
@@ -214,26 +248,35 @@ function resubmit(form, button) {
 async function sendInPlace(form, button) {
   if (form.ariaBusy) return;
   const fields = new URLSearchParams([...new FormData(form, button)].map(([name, value]) => [name, String(value)]));
-  const typed = [...form.querySelectorAll("textarea")].map((field) => ({ field, text: field.value }));
+  const typed = [...form.querySelectorAll("textarea")].filter((field) => !field.matches(".secret")).map((field) => ({ field, text: field.value }));
   form.ariaBusy = "true";
   form.querySelector(":scope > [data-complaint]")?.remove();
   form.reset();
+  if (form.matches(".composer")) transcript()?.scrollTo({ top: 0 });
   let problem = "The broker did not answer, so this may not have arrived.";
   try {
     const { ok, page, signedOut } = await load(form.getAttribute("action") ?? location.href, { method: "POST", body: fields });
     problem = signedOut ? "You are signed out. Load the page again." : ok ? "" : problemOf(page);
     for (const id of problem ? [] : (form.dataset.into ?? "").split(" ")) {
       const fresh = page.getElementById(id);
-      if (fresh) morph(byId(id), fresh);
+      if (fresh) update(byId(id), fresh);
     }
     followRegions();
   } catch {
     // The problem above stands.
   }
   form.ariaBusy = null;
-  if (!problem) return;
-  for (const { field, text } of typed) field.value = text + field.value;
-  complain(form, problem);
+  if (problem) {
+    for (const { field, text } of typed) field.value = text + field.value;
+    complain(form, problem);
+  }
+  if (form.dataset.guard !== undefined) guard(form);
+}
+
+/** One that is sent in place holds something only while a text area does. @param {HTMLFormElement} form */
+function guard(form) {
+  if (form.dataset.into === undefined || [...form.querySelectorAll("textarea")].some((field) => field.value)) edited.add(form);
+  else edited.delete(form);
 }
 
 /**
@@ -271,7 +314,7 @@ document.addEventListener("submit", (event) => {
 
 document.addEventListener("input", ({ target }) => {
   const form = /** @type {Element} */ (target).closest("form[data-guard]");
-  if (form instanceof HTMLFormElement) edited.add(form);
+  if (form instanceof HTMLFormElement) guard(form);
 });
 
 addEventListener("beforeunload", (event) => {
