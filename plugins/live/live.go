@@ -56,6 +56,7 @@ func newPlugin(now func() time.Time) *sdk.Plugin {
 	d.addOwnerRoutes(p)
 	d.addAgentRoutes(p)
 	d.addTools(p)
+	d.addPages(p)
 	return p
 }
 

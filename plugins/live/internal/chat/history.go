@@ -9,9 +9,11 @@ import (
 	"github.com/nexusd/nexusd/sdk"
 )
 
+// LargestPage is the most messages that History returns.
+const LargestPage = 200
+
 const (
 	standardPage = 50
-	largestPage  = 200
 	pageBytes    = 1 << 20
 )
 
@@ -62,7 +64,7 @@ func (s *Service) History(ctx context.Context, reader Member, idOrName string, s
 	} else if span.Before != 0 {
 		index.After = numbered(index.Prefix, span.Before)
 	}
-	records, more, err := readIndexed(ctx, index, min(cmp.Or(span.Limit, standardPage), largestPage), pageBytes)
+	records, more, err := readIndexed(ctx, index, min(cmp.Or(span.Limit, standardPage), LargestPage), pageBytes)
 	if err != nil {
 		return Page{}, err
 	}

@@ -99,7 +99,7 @@ func (s *Service) DeleteThread(ctx context.Context, idOrName string) (Thread, er
 	t, err := findThread(ctx, Owner(), idOrName)
 	for more := true; more && err == nil; {
 		err = s.transact(ctx, func(c *change) error {
-			records, _, err := readIndexed(ctx, sdk.Range{Prefix: postPrefix(t.ID)}, largestPage, pageBytes)
+			records, _, err := readIndexed(ctx, sdk.Range{Prefix: postPrefix(t.ID)}, LargestPage, pageBytes)
 			if more = len(records) > 0; err == nil && !more {
 				return c.removeGroup(ctx, t.ID)
 			}

@@ -166,9 +166,29 @@ func (s *Service) Threads(ctx context.Context, reader Member) ([]Thread, error) 
 			threads = append(threads, s.show(t, agents))
 		}
 	}
-	slices.SortStableFunc(threads, func(a, b Thread) int { return b.ActiveAt.Compare(a.ActiveAt) })
+	slices.SortStableFunc(threads, latestFirst)
 	return threads, cmp.Or(err, scanErr)
 }
+
+// Conversations lists the owner's threads, and among them those of the agents that have none yet, by when they were made.
+func (s *Service) Conversations(ctx context.Context) ([]Thread, error) {
+	threads, err := s.Threads(ctx, Owner())
+	agents, errAgents := s.Agents(ctx)
+	begun := map[string]bool{}
+	for _, t := range threads {
+		begun[t.ID] = true
+	}
+	for _, agent := range agents {
+		if t := unbegun(agent.Member); !begun[t.ID] {
+			t.ActiveAt = agent.CreatedAt
+			threads = append(threads, s.show(t, roster{agent.ID: agent}))
+		}
+	}
+	slices.SortStableFunc(threads, latestFirst)
+	return threads, cmp.Or(err, errAgents)
+}
+
+func latestFirst(a, b Thread) int { return b.ActiveAt.Compare(a.ActiveAt) }
 
 // Thread returns one by id or name. That of an agent is found before its first message too.
 func (s *Service) Thread(ctx context.Context, idOrName string) (Thread, error) {

@@ -34,6 +34,8 @@ type VaultChange struct {
 	Agents    []string `json:"agents,omitzero"`
 	AddAgents []string `json:"add_agents,omitempty"`
 	AllAgents *bool    `json:"all_agents,omitempty"`
+	// OnlyNew refuses a name that is taken, since a replaced value cannot be had back.
+	OnlyNew bool `json:"only_new,omitempty"`
 }
 
 type secretRecord struct {
@@ -90,6 +92,8 @@ func (s *Service) SetSecret(ctx context.Context, name string, v VaultChange) (Va
 		switch record, found, err = loadSecret(ctx, name); {
 		case err != nil:
 			return err
+		case found && v.OnlyNew:
+			return sdk.Errorf(sdk.Conflict, "The vault has a key named %q already. Change that one, or choose another name.", record.Name)
 		case found:
 		case v.Value == nil:
 			return errNoSecret(name)
@@ -136,16 +140,12 @@ func (r *secretRecord) grant(ctx context.Context, v VaultChange) error {
 // RemoveSecret deletes a key.
 func (s *Service) RemoveSecret(ctx context.Context, name string) (entry VaultEntry, err error) {
 	err = s.transact(ctx, func(c *change) error {
-		record, found, err := loadSecret(ctx, name)
-		if err != nil || !found {
-			return cmp.Or(err, errNoSecret(name))
-		}
-		if entry, err = record.entry(ctx); err != nil {
+		if entry, err = s.VaultEntry(ctx, name); err != nil {
 			return err
 		}
 		c.Secrets--
-		c.remove(vaultKey(record.Name))
-		return sdk.Audit(ctx, "vault.remove", record.Name)
+		c.remove(vaultKey(entry.Name))
+		return sdk.Audit(ctx, "vault.remove", entry.Name)
 	})
 	return entry, err
 }
@@ -164,6 +164,15 @@ func (s *Service) Vault(ctx context.Context) (entries []VaultEntry, err error) {
 		entries[i], err = records[i].entry(ctx)
 	}
 	return entries, err
+}
+
+// VaultEntry returns one of them.
+func (s *Service) VaultEntry(ctx context.Context, name string) (VaultEntry, error) {
+	record, found, err := loadSecret(ctx, name)
+	if err != nil || !found {
+		return VaultEntry{}, cmp.Or(err, errNoSecret(name))
+	}
+	return record.entry(ctx)
 }
 
 // SecretNames lists the keys that an agent may use.

@@ -1,0 +1,138 @@
+package live
+
+import (
+	"crypto/rand"
+	"fmt"
+	"net/http"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/nexusd/nexusd/plugins/live/internal/chat"
+	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/page"
+)
+
+type chatView struct {
+	listing[Thread]
+	// Open is nil on the list's own page, and when the thread is Gone.
+	Open *transcript
+	Gone bool
+	// UnreadElsewhere is for a phone, which has no room for the list.
+	UnreadElsewhere int
+	// Next is the address that answers when this page is out of date.
+	Next string
+	// Typed is a refused message, and SendKey makes it safe to send one again.
+	Typed, SendKey string
+}
+
+func (d doors) showChat(w http.ResponseWriter, r *http.Request, problem error) error {
+	version, err := d.awaitNews(r)
+	if err != nil {
+		return err
+	}
+	view := chatView{Typed: page.Text(r, "text"), SendKey: rand.Text()}
+	path, query := chatPage, []any{"version", version, "page", r.URL.Query().Get("page")}
+	if name := r.PathValue("thread"); name != "" {
+		switch view.Open, err = d.readTranscript(r, name); {
+		case sdk.Code(err) == sdk.NotFound:
+			view.Gone, path = true, threadPage(name)
+		case err != nil:
+			return err
+		default:
+			path, query = threadPage(view.Open.ID), append(query, "after", view.Open.after, "new", view.Open.FirstNew)
+		}
+	}
+	threads, err := d.chat.Conversations(r.Context())
+	if err != nil {
+		return err
+	}
+	for _, t := range threads {
+		view.UnreadElsewhere += t.Unread
+	}
+	view.listing, view.Next = paginate(r, threads), page.Link(path, query...)
+	return templates.ShowProblem(w, "chat.html", view, problem)
+}
+
+func (d doors) sendTyped(w http.ResponseWriter, r *http.Request) error {
+	draft := Draft{Thread: r.PathValue("thread"), Text: page.Text(r, "text")}
+	// The form keeps its key until it hears that a message has arrived, and by then it may hold another text.
+	if key := r.PostFormValue("send_key"); key != "" {
+		draft.IdempotencyKey = key + draft.Text
+	}
+	sent, err := d.chat.Send(r.Context(), chat.Owner(), draft)
+	if err != nil {
+		return err
+	}
+	return page.Done(w, threadPage(sent.Thread), "")
+}
+
+var oneWord = regexp.MustCompile(`^[\w.-]+$`)
+
+// lendKey answers a marker's card, and tells the agent, which would otherwise wait for ever.
+func (d doors) lendKey(w http.ResponseWriter, r *http.Request) error {
+	agent, err := d.chat.Agent(r.Context(), r.PostFormValue("agent"))
+	if err != nil {
+		return err
+	}
+	change := VaultChange{AddAgents: []string{agent.ID}}
+	if r.PostFormValue("do") == "add-key" {
+		change.Value, change.OnlyNew = new(typedValue(r)), true
+	}
+	entry, err := d.chat.SetSecret(r.Context(), r.PostFormValue("name"), change)
+	if err != nil {
+		return err
+	}
+	news := Draft{Thread: r.PathValue("thread"), Text: agent.Name + ", you may now use the vault key that you asked for."}
+	if oneWord.MatchString(entry.Name) { // an agent chose the name, and this message has the owner's authority
+		news.Text = fmt.Sprintf("%s, you may now use the vault key `%s`.", agent.Name, entry.Name)
+	}
+	if _, err := d.chat.Send(r.Context(), chat.Owner(), news); err != nil {
+		return sdk.Errorf(sdk.Code(err), "The key is lent, but %s could not be told. %s", agent.Name, sdk.Message(err))
+	}
+	// That page has the card, however old it is.
+	return page.Done(w, page.Link(threadPage(news.Thread), "before", r.URL.Query().Get("before")), "")
+}
+
+func (d doors) deleteThread(w http.ResponseWriter, r *http.Request) error {
+	if _, err := d.chat.DeleteThread(r.Context(), r.PathValue("thread")); err != nil {
+		return err
+	}
+	return page.Done(w, chatPage, "The conversation is deleted.")
+}
+
+// choice is a box for an agent.
+type choice struct {
+	Agent
+	Ticked bool
+}
+
+// choices offers every agent. ticked has names or ids.
+func (d doors) choices(r *http.Request, ticked []string) (choices []choice, err error) {
+	agents, err := d.chat.Agents(r.Context())
+	for _, agent := range agents {
+		choices = append(choices, choice{agent, slices.Contains(ticked, agent.ID) || slices.Contains(ticked, agent.Name)})
+	}
+	return choices, err
+}
+
+func (d doors) showGroupForm(w http.ResponseWriter, r *http.Request, problem error) error {
+	agents, err := d.choices(r, r.PostForm["agent"])
+	if err != nil {
+		return err
+	}
+	return templates.ShowProblem(w, "group.html", map[string]any{"Name": r.PostFormValue("name"), "Agents": agents}, problem)
+}
+
+func (d doors) makeGroup(w http.ResponseWriter, r *http.Request) error {
+	group, err := d.chat.CreateGroup(r.Context(), r.PostFormValue("name"), r.PostForm["agent"])
+	if err != nil {
+		return err
+	}
+	return page.Done(w, threadPage(group.ID), "")
+}
+
+// gist is a preview without the commonest marks of Markdown.
+func gist(text string) string {
+	return strings.NewReplacer("**", "", "`", "").Replace(strings.TrimLeft(text, "#> "))
+}

@@ -1,0 +1,81 @@
+package live
+
+import (
+	"embed"
+	"html/template"
+	"net/http"
+	"net/url"
+
+	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/page"
+)
+
+const (
+	chatPage   = "/live"
+	agentsPage = chatPage + "/agents"
+	vaultPage  = chatPage + "/vault"
+	perPage    = 50
+)
+
+//go:embed pages
+var pageFiles embed.FS
+
+var templates = page.Parse(pageFiles, "pages/*.html", template.FuncMap{"threadPage": threadPage, "gist": gist})
+
+func threadPage(idOrName string) string { return chatPage + "/chat/" + url.PathEscape(idOrName) }
+
+// shower shows a page, with the problem of a form if there is one.
+type shower func(w http.ResponseWriter, r *http.Request, problem error) error
+
+// actions take a page's forms, by their field "do".
+type actions map[string]page.Handler
+
+func (d doors) addPages(p *sdk.Plugin) {
+	routes := http.NewServeMux()
+	add := func(path string, show shower, forms actions) {
+		routes.Handle("GET "+path, page.Handler(func(w http.ResponseWriter, r *http.Request) error { return show(w, r, nil) }))
+		routes.Handle("POST "+path, page.Handler(func(w http.ResponseWriter, r *http.Request) error {
+			act := forms[r.PostFormValue("do")]
+			if act == nil {
+				return sdk.Errorf(sdk.InvalidArgument, "The form is damaged. Load the page again.")
+			}
+			if problem := act(w, r); problem != nil {
+				return show(w, r, problem)
+			}
+			return nil
+		}))
+	}
+	add(chatPage, d.showChat, nil)
+	add(chatPage+"/chat/{thread}", d.showChat, actions{"send": d.sendTyped, "add-key": d.lendKey, "lend-key": d.lendKey, "delete": d.deleteThread})
+	add(chatPage+"/group", d.showGroupForm, actions{"create": d.makeGroup})
+	add(agentsPage, d.showAgents, actions{"create": showInvitation(d.chat.CreateAgent), "rekey": showInvitation(d.chat.Rekey), "revoke": d.revokeAgent})
+	add(agentsPage+"/{agent}/arrival", d.showArrival, nil)
+	add(vaultPage, d.showVault, actions{"add": d.addKey, "remove": d.removeKey})
+	add(vaultPage+"/key", d.showKey, actions{"save": d.saveKey})
+	routes.Handle("/", page.Handler(func(http.ResponseWriter, *http.Request) error {
+		return sdk.Errorf(sdk.NotFound, "The console has no such page.")
+	}))
+	p.AddPage(sdk.Page{Path: chatPage, Title: "Live"}, routes)
+	p.AddPage(sdk.Page{Path: agentsPage, Title: "Agents", SectionOf: "Live"}, routes)
+	p.AddPage(sdk.Page{Path: vaultPage, Title: "Vault", SectionOf: "Live"}, routes)
+}
+
+// awaitNews holds the request of a live region until there is something new to show, and returns the version for its next.
+func (d doors) awaitNews(r *http.Request) (version string, err error) {
+	return d.chat.AwaitChange(r.Context(), r.URL.Query().Get("version"), standardWait)
+}
+
+// listing is the part of a long list that a page shows.
+type listing[T any] struct {
+	Items []T
+	Pager page.Pager
+	// Page keeps that part in a link.
+	Page string
+}
+
+func paginate[T any](r *http.Request, all []T) listing[T] {
+	number := r.URL.Query().Get("page")
+	// The pager's links repeat the query, and one with a version would wait.
+	pager := page.Paginate(&http.Request{URL: &url.URL{RawQuery: url.Values{"page": {number}}.Encode()}}, len(all), perPage)
+	return listing[T]{all[pager.Start:pager.End], pager, number}
+}

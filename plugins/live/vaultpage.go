@@ -1,0 +1,92 @@
+package live
+
+import (
+	"net/http"
+	"strings"
+
+	"github.com/nexusd/nexusd/sdk/page"
+)
+
+// keyForm has no place for a value, so no page can show one.
+type keyForm struct {
+	Name      string
+	AllAgents bool
+	Agents    []choice
+}
+
+// keyForm is what a refused form held, or else what is stored.
+func (d doors) keyForm(r *http.Request, stored VaultEntry) (form keyForm, err error) {
+	if r.PostForm.Has("for") {
+		stored.AllAgents, stored.Agents = r.PostFormValue("for") == "everyone", r.PostForm["agent"]
+	}
+	agents, err := d.choices(r, stored.Agents)
+	return keyForm{stored.Name, stored.AllAgents, agents}, err
+}
+
+// typedValue leaves out the line break that a copied value often ends with, as the command does.
+func typedValue(r *http.Request) string {
+	return strings.TrimSuffix(strings.TrimPrefix(page.Text(r, "value"), "\ufeff"), "\n")
+}
+
+func typedChange(r *http.Request) (change VaultChange) {
+	if r.PostFormValue("for") == "everyone" {
+		change.AllAgents = new(true)
+	} else {
+		change.Agents = append([]string{}, r.PostForm["agent"]...)
+	}
+	return change
+}
+
+func (d doors) showVault(w http.ResponseWriter, r *http.Request, problem error) error {
+	entries, err := d.chat.Vault(r.Context())
+	if err != nil {
+		return err
+	}
+	form, err := d.keyForm(r, VaultEntry{Name: r.PostFormValue("name"), AllAgents: true})
+	if err != nil {
+		return err
+	}
+	return templates.ShowProblem(w, "vault.html", map[string]any{"Entries": entries, "Form": form}, problem)
+}
+
+func (d doors) addKey(w http.ResponseWriter, r *http.Request) error {
+	change := typedChange(r)
+	change.Value, change.OnlyNew = new(typedValue(r)), true
+	entry, err := d.chat.SetSecret(r.Context(), r.PostFormValue("name"), change)
+	if err != nil {
+		return err
+	}
+	return page.Done(w, vaultPage, entry.Name+" is stored.")
+}
+
+func (d doors) removeKey(w http.ResponseWriter, r *http.Request) error {
+	entry, err := d.chat.RemoveSecret(r.Context(), r.PostFormValue("key"))
+	if err != nil {
+		return err
+	}
+	return page.Done(w, vaultPage, entry.Name+" is removed.")
+}
+
+func (d doors) showKey(w http.ResponseWriter, r *http.Request, problem error) error {
+	entry, err := d.chat.VaultEntry(r.Context(), r.URL.Query().Get("name"))
+	if err != nil {
+		return err
+	}
+	form, err := d.keyForm(r, entry)
+	if err != nil {
+		return err
+	}
+	return templates.ShowProblem(w, "key.html", form, problem)
+}
+
+func (d doors) saveKey(w http.ResponseWriter, r *http.Request) error {
+	change := typedChange(r)
+	if value := typedValue(r); value != "" {
+		change.Value = &value
+	}
+	entry, err := d.chat.SetSecret(r.Context(), r.URL.Query().Get("name"), change)
+	if err != nil {
+		return err
+	}
+	return page.Done(w, vaultPage, entry.Name+" is saved.")
+}
