@@ -99,10 +99,10 @@ function update(old, fresh) {
   if (!pane || !scrolledBack()) return morph(old, fresh);
   const messages = all(pane, ".message");
   const mark = messages.find((message) => message.getBoundingClientRect().bottom > pane.getBoundingClientRect().top) ?? pane;
-  const offset = () => mark.getBoundingClientRect().top - pane.getBoundingClientRect().top;
-  const before = offset();
+  const before = mark.getBoundingClientRect().top;
   morph(old, fresh);
-  if (mark.isConnected && offset() !== before) pane.scrollTop += offset() - before;
+  const moved = mark.getBoundingClientRect().top - before;
+  if (mark.isConnected && moved) pane.scrollTop += moved;
   if (behind && scrolledBack() && all(pane, ".message").at(-1) !== messages.at(-1)) behind.hidden = false;
 }
 
@@ -162,8 +162,8 @@ async function refresh(region) {
       followRegions();
     } else if ((signedOut || (ok && from === here)) && edited.size === 0) {
       location.replace(here);
-    } else if (!signedOut) {
-      complain(region, problemOf(page));
+    } else {
+      complain(region, signedOut ? "You are signed out, so this is out of date. Copy what you have typed, and load the page again." : problemOf(page));
     }
     return Boolean(fresh);
   } catch {
