@@ -19,7 +19,7 @@ func (p party) submit(path string, fields ...string) reply {
 	for i := 0; i < len(fields); i += 2 {
 		form.Add(fields[i], fields[i+1])
 	}
-	request, _ := http.NewRequest("POST", p.host.URL+path, strings.NewReader(form.Encode()))
+	request, _ := http.NewRequest(http.MethodPost, p.host.URL+path, strings.NewReader(form.Encode()))
 	request.Header.Set("Authorization", "Bearer "+p.key)
 	request.Header.Set("Content-Type", "application/x-www-form-urlencoded")
 	response, err := http.DefaultClient.Do(request)

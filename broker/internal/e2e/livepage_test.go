@@ -78,7 +78,7 @@ func TestInABrowserTheOwnerConnectsAnAgentAndTalksThroughKills(t *testing.T) {
 	h := newSteadyHub(t)
 	o := pageOwner{h.newOwnersTab()}
 	o.menu("Live")
-	o.shows("Talk to a running agent")
+	o.await("Talk to a running agent")
 	o.press("Connect an agent")
 	o.fill("[name=agent]", "ada")
 	o.press("Make its prompt")
@@ -128,11 +128,17 @@ func TestInABrowserTheOwnerConnectsAnAgentAndTalksThroughKills(t *testing.T) {
 	o.press("Vault")
 	o.shows("Stored keys", "For ada")
 	o.press("Change")
-	o.shows("New value")
+	o.await("New value")
 	o.press("Agents")
 	o.shows("Your agents", "bob")
 	o.confirm("Revoke", "Revoke ada?")
 	equal(t, "its key", h.as(made.Key).get("/api/agents/me").status, http.StatusUnauthorized)
+
+	o.open(h.url + "/live/chat/bob")
+	o.fill(composer, "Unsent")
+	h.sh("echo another-password | nexusd admin recover admin --password-stdin")
+	o.await("You are signed out")
+	o.hasDraft("Unsent")
 }
 
 func (o pageOwner) sendsAgainAfterAnOutage(h *hub) {
@@ -149,7 +155,9 @@ func (o pageOwner) keepsItsPlaceThroughARestart(h *hub, ada func(thread, text st
 	o.fill(composer, "Half a tho")
 	const place = `Math.round(document.querySelector("#message-3").getBoundingClientRect().top)`
 	o.run(`transcript.scrollTop = -transcript.scrollHeight; window.place = ` + place)
-	h.sh("nexusd plugin restart live")
+	h.sh("nexusd plugin disable live")
+	o.await("is not running")
+	h.sh("nexusd plugin enable live && nexusd plugin restart live")
 	ada("ada", "Nearly. **Two** of 214 fail:\n\n| Test | Cause |\n|---|---|\n| `TestRefund` | timeout |\n| `TestInvoice` | no key |\n\n```sh\ngo test ./billing/...\n```")
 	o.await("TestRefund", "New messages")
 	o.finds(`Math.abs(`+place+` - window.place) <= 1 && transcript.scrollTop < 0`, true)

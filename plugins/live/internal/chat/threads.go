@@ -97,7 +97,7 @@ func (s *Service) show(t threadRecord, agents roster) Thread {
 func unbegun(agents ...Member) threadRecord {
 	slices.SortFunc(agents, func(a, b Member) int { return cmp.Compare(agentKey(a.Name), agentKey(b.Name)) })
 	fresh := threadRecord{ID: threadID(agents[0].ID), Kind: Direct, Name: strings.Join(namesOf(agents), "+"), Members: agents}
-	if len(agents) == 2 {
+	if len(agents) > 1 {
 		fresh.ID, fresh.Kind = threadID(agents[0].ID+agents[1].ID), Pair
 	}
 	return fresh
