@@ -129,7 +129,7 @@ func postpone(dataDir string) {
 // notKeys are texts of the source that look like a part of a key, and are none that lasts.
 var notKeys = []string{
 	"broker/internal/download/ticket.go /artifacts/", "broker/internal/backup/write.go records/",
-	"plugins/notes/path.go notes/", "plugins/notes/records.go damaged/", "plugins/recall/context.go /runbooks/",
+	"plugins/notes/path.go notes/", "plugins/notes/records.go damaged/", "plugins/recall/context.go /runbooks/", "plugins/live/pages.go /chat/",
 	"plugins/vector/internal/build/format.go /rebuild/", // a request, which is taken at once
 }
 

@@ -75,6 +75,7 @@ func (h *hub) agentSender(made invitation) func(thread, text string) string {
 }
 
 func TestInABrowserTheOwnerConnectsAnAgentAndTalksThroughKills(t *testing.T) {
+	t.Parallel()
 	h := newSteadyHub(t)
 	o := pageOwner{h.newOwnersTab()}
 	o.menu("Live")
