@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"runtime"
 	"slices"
 	"strings"
@@ -52,13 +51,9 @@ var peerRequirements = map[string][]requirement{
 // findPrograms fails before anything is measured if the chosen measures lack
 // something. It returns the versions of what they use.
 func (b *bench) findPrograms(ctx context.Context, chosen []measure) (map[string]string, error) {
-	self, err := os.Executable()
-	if err != nil {
+	var err error
+	if b.programs, err = stack.ProgramsBeside(); err != nil {
 		return nil, err
-	}
-	bin := filepath.Dir(self)
-	b.programs = stack.Programs{
-		Self: self, Nexusd: filepath.Join(bin, "nexusd"), Agentlink: filepath.Join(bin, "agentlink"), HelloPlugin: filepath.Join(bin, "hello-plugin"),
 	}
 	// Debian keeps nginx and sshd off an ordinary user's path.
 	if err := os.Setenv("PATH", os.Getenv("PATH")+":/usr/sbin:/sbin"); err != nil {

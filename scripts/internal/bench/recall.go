@@ -57,11 +57,11 @@ func recallSearch(notes int) func(context.Context, *trial) error {
 		}
 		t.record(searchP50, millis(timings.Percentile(50)))
 		t.record("search p99, ms", millis(timings.Percentile(99)))
-		pid, err := broker.PluginPID(ctx, "recall")
+		pids, err := broker.PluginPIDs(ctx)
 		if err != nil {
 			return err
 		}
-		peak, err := proc.PeakMemory(pid)
+		peak, err := proc.PeakMemory(pids["recall"])
 		if err != nil {
 			return err
 		}

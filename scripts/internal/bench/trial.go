@@ -45,8 +45,7 @@ func (t *trial) take(ctx context.Context, seed uint64) (err error) {
 	defer t.network.Close()
 	defer func() {
 		for _, site := range t.sites {
-			site.Close()
-			err = errors.Join(err, os.RemoveAll(site.Dir))
+			err = errors.Join(err, site.Close())
 		}
 	}()
 	return t.measure.take(ctx, t)

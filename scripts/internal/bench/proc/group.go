@@ -101,6 +101,32 @@ func (g *Group) Kill(p *Process) {
 	<-p.exited
 }
 
+// Stop signals p alone, waits for it, and returns its exit code, which is -1 after a fatal signal.
+func (g *Group) Stop(ctx context.Context, p *Process, signal syscall.Signal, patience time.Duration) (int, error) {
+	defer g.Kill(p)
+	if err := p.cmd.Process.Signal(signal); err != nil {
+		return 0, fmt.Errorf("%s had exited: %s", p.name, p.output.String())
+	}
+	select {
+	case <-p.exited:
+		return p.cmd.ProcessState.ExitCode(), nil
+	case <-time.After(patience):
+		return 0, fmt.Errorf("%s still ran %v after the signal %q", p.name, patience, signal)
+	case <-ctx.Done():
+		return 0, ctx.Err()
+	}
+}
+
+// Check fails if a process has exited by itself.
+func (g *Group) Check() error {
+	for _, p := range g.members {
+		if p.hasExited() {
+			return fmt.Errorf("%s exited: %s", p.name, p.output.String())
+		}
+	}
+	return nil
+}
+
 // Close kills every process, the youngest first.
 func (g *Group) Close() {
 	for len(g.members) > 0 {
@@ -117,10 +143,8 @@ func (g *Group) Await(ctx context.Context, what string, patience time.Duration, 
 		if err == nil {
 			return nil
 		}
-		for _, p := range g.members {
-			if p.hasExited() {
-				return fmt.Errorf("%s exited: %s", p.name, p.output.String())
-			}
+		if err := g.Check(); err != nil {
+			return err
 		}
 		if began.After(deadline) {
 			return fmt.Errorf("waited %v for %s: %w", patience, what, err)
@@ -141,6 +165,9 @@ func Sleep(ctx context.Context, d time.Duration) error {
 		return ctx.Err()
 	}
 }
+
+// PID is the id of the program itself.
+func (p *Process) PID() int { return p.cmd.Process.Pid }
 
 func (p *Process) hasExited() bool {
 	select {

@@ -58,6 +58,16 @@ func family(roots ...int) []status {
 	return found
 }
 
+// Descendants returns the ids of the processes that p has started, and theirs.
+func (p *Process) Descendants() (pids []int) {
+	for _, member := range family(p.PID()) {
+		if member.pid != p.PID() {
+			pids = append(pids, member.pid)
+		}
+	}
+	return pids
+}
+
 // CPU is the user and system time so far of the group's processes and their descendants.
 func (g *Group) CPU() time.Duration {
 	var roots []int
@@ -75,13 +85,16 @@ func (g *Group) CPU() time.Duration {
 type Memory struct{ Anonymous, Total float64 }
 
 // Memory reads the resident memory of p alone.
-func (p *Process) Memory() (Memory, error) {
-	path := fmt.Sprintf("/proc/%d/status", p.cmd.Process.Pid)
+func (p *Process) Memory() (Memory, error) { return MemoryOf(p.PID()) }
+
+// MemoryOf reads the resident memory of any process. It fails for one that has ended.
+func MemoryOf(pid int) (Memory, error) {
+	path := fmt.Sprintf("/proc/%d/status", pid)
 	var memory Memory
 	_, anonymousErr := fmt.Sscan(Field(path, "RssAnon"), &memory.Anonymous)
 	_, totalErr := fmt.Sscan(Field(path, "VmRSS"), &memory.Total)
 	if err := errors.Join(anonymousErr, totalErr); err != nil {
-		return memory, fmt.Errorf("cannot read the memory of %s: %w", p.name, err)
+		return memory, fmt.Errorf("cannot read the memory of process %d: %w", pid, err)
 	}
 	return memory, nil
 }

@@ -22,7 +22,7 @@ import (
 func (n *Nexusd) SlowestPage(ctx context.Context, paths ...string) (slowest time.Duration, err error) {
 	const visits = 9
 	password := rand.Text()
-	setUp := proc.Command(ctx, n.site.Programs.Nexusd, "admin", "init", "admin", "--password-stdin", "--data-dir", n.dataDir())
+	setUp := n.Command(ctx, "admin", "init", "admin", "--password-stdin")
 	setUp.Stdin = strings.NewReader(password)
 	if _, err := proc.Output(setUp); err != nil {
 		return 0, err
@@ -32,14 +32,14 @@ func (n *Nexusd) SlowestPage(ctx context.Context, paths ...string) (slowest time
 		TLSClientConfig: n.target.TLS, DialContext: func(_ context.Context, _, address string) (net.Conn, error) { return n.target.Dial(address) },
 	}}
 	defer browser.CloseIdleConnections()
-	if err := readPage(browser.PostForm(n.endpoint()+"/console/sign-in", url.Values{"user": {"admin"}, "password": {password}})); err != nil {
+	if err := readPage(browser.PostForm(n.Endpoint()+"/console/sign-in", url.Values{"user": {"admin"}, "password": {password}})); err != nil {
 		return 0, err
 	}
 	for _, path := range paths {
 		var times []time.Duration
 		for range visits {
 			began := time.Now()
-			if err := readPage(browser.Get(n.endpoint() + path)); err != nil {
+			if err := readPage(browser.Get(n.Endpoint() + path)); err != nil {
 				return 0, err
 			}
 			times = append(times, time.Since(began))

@@ -5,7 +5,6 @@ package stack
 import (
 	"context"
 	"fmt"
-	"strconv"
 	"time"
 
 	"github.com/nexusd/nexusd/scripts/internal/bench/proc"
@@ -13,11 +12,7 @@ import (
 
 // Grow pairs and links idle nodes, all in one process, until the broker has total. Call it once.
 func (n *Nexusd) Grow(ctx context.Context, total int) error {
-	s := n.site
-	_, err := s.Start(proc.Spec{
-		Name: "the idle nodes", Enter: s.Network.Node.Enter, Env: []string{apiTokenVariable + "=" + n.apiToken},
-		Argv: []string{s.Programs.Self, crowdRole, s.path("crowd"), n.transport, n.endpoint(), n.caFile(), strconv.Itoa(total - n.nodes)},
-	})
+	_, err := n.StartCrowd(crowdRole, Crowd{Name: "idle", Count: total - n.nodes, Transport: n.transport, Endpoint: n.Endpoint()})
 	if err != nil {
 		return err
 	}
@@ -26,7 +21,7 @@ func (n *Nexusd) Grow(ctx context.Context, total int) error {
 }
 
 // Memory reads the broker's resident memory.
-func (n *Nexusd) Memory() (proc.Memory, error) { return n.broker.Memory() }
+func (n *Nexusd) Memory() (proc.Memory, error) { return n.Process.Memory() }
 
 // Recovery is how the nodes came back to a restarted broker.
 type Recovery struct {
@@ -40,12 +35,12 @@ type Recovery struct {
 
 // Crash kills the broker, starts it again after outage, and waits for every node.
 func (n *Nexusd) Crash(ctx context.Context, outage time.Duration) (Recovery, error) {
-	n.site.Kill(n.broker)
+	n.site.Kill(n.Process)
 	if err := proc.Sleep(ctx, outage); err != nil {
 		return Recovery{}, err
 	}
 	started := time.Now()
-	if err := n.startBroker(); err != nil {
+	if err := n.Start(); err != nil {
 		return Recovery{}, err
 	}
 	if err := n.awaitLinks(ctx); err != nil {

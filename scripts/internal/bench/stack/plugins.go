@@ -11,42 +11,41 @@ import (
 )
 
 // InstallHello installs the example plugin.
-func (n *Nexusd) InstallHello(ctx context.Context) error {
-	return n.manage(ctx, new(json.RawMessage), "plugin", "install", n.site.Programs.HelloPlugin)
+func (b *Broker) InstallHello(ctx context.Context) error {
+	return b.Manage(ctx, new(json.RawMessage), "plugin", "install", b.site.Programs.HelloPlugin)
 }
 
 // Import brings a folder of that many notes into Recall.
-func (n *Nexusd) Import(ctx context.Context, dir string, notes int) error {
+func (b *Broker) Import(ctx context.Context, dir string, notes int) error {
 	var report struct{ Created int }
-	err := n.manageWithin(ctx, fleetPatience, &report, "recall", "import", dir)
+	err := b.manageWithin(ctx, fleetPatience, &report, "recall", "import", dir)
 	if err == nil && report.Created != notes {
 		err = fmt.Errorf("%d of %d notes were imported", report.Created, notes)
 	}
 	return err
 }
 
-// PluginPID returns a plugin's process.
-func (n *Nexusd) PluginPID(ctx context.Context, name string) (pid int, err error) {
+// PluginPIDs returns each plugin's process by name, or zero for one that has none.
+func (b *Broker) PluginPIDs(ctx context.Context) (map[string]int, error) {
 	var plugins []struct {
 		Name string
 		PID  int
 	}
-	err = n.manage(ctx, &plugins, "plugin", "list")
+	err := b.Manage(ctx, &plugins, "plugin", "list")
+	pids := map[string]int{}
 	for _, plugin := range plugins {
-		if plugin.Name == name {
-			pid = plugin.PID
-		}
+		pids[plugin.Name] = plugin.PID
 	}
-	return pid, err
+	return pids, err
 }
 
 // RestartWithoutCache stops a plugin, removes what it has cached, and starts it.
-func (n *Nexusd) RestartWithoutCache(ctx context.Context, name string) error {
-	if err := n.manage(ctx, new(json.RawMessage), "plugin", "disable", name); err != nil {
+func (b *Broker) RestartWithoutCache(ctx context.Context, name string) error {
+	if err := b.Manage(ctx, new(json.RawMessage), "plugin", "disable", name); err != nil {
 		return err
 	}
-	if err := os.RemoveAll(filepath.Join(n.dataDir(), "cache", name)); err != nil {
+	if err := os.RemoveAll(filepath.Join(b.dataDir(), "cache", name)); err != nil {
 		return err
 	}
-	return n.manage(ctx, new(json.RawMessage), "plugin", "enable", name)
+	return b.Manage(ctx, new(json.RawMessage), "plugin", "enable", name)
 }

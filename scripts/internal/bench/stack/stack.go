@@ -44,7 +44,16 @@ const (
 // Programs are the paths of what the stacks run.
 type Programs struct{ Self, Nexusd, Agentlink, HelloPlugin, MCPProxy string }
 
-// Site is where one stack runs. Closing its Group ends the stack.
+// ProgramsBeside returns this program, and those that were built into its folder.
+func ProgramsBeside() (Programs, error) {
+	self, err := os.Executable()
+	bin := filepath.Dir(self)
+	return Programs{
+		Self: self, Nexusd: filepath.Join(bin, "nexusd"), Agentlink: filepath.Join(bin, "agentlink"), HelloPlugin: filepath.Join(bin, "hello-plugin"),
+	}, err
+}
+
+// Site is where one stack runs.
 type Site struct {
 	proc.Group
 	Programs Programs
@@ -52,6 +61,14 @@ type Site struct {
 	// Dir is an empty folder of the stack's own.
 	Dir   string
 	Share string
+}
+
+// Close ends the stack and removes its files.
+func (s *Site) Close() error {
+	s.Group.Close()
+	// A killed broker may leave a folder of sockets elsewhere, which this link names.
+	sockets, _ := os.Readlink(filepath.Join(s.path(dataDir), "run", "plugins")) // without it, nothing is removed
+	return errors.Join(os.RemoveAll(sockets), os.RemoveAll(s.Dir))
 }
 
 // Stack is a running stack.
