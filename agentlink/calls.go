@@ -135,6 +135,16 @@ func (t *callTable) forget(conn *wire.Conn, id uint64) {
 	conn.Abort(id)
 }
 
+// resend sends an outcome from its start, also one that is already on its way over a new link.
+func (t *callTable) resend(conn *wire.Conn, id uint64) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if call := t.held[id]; call != nil && call.outcome.Kind != 0 {
+		conn.Abort(id)
+		conn.Send(call.outcome)
+	}
+}
+
 // interrupt cancels the calls to one server. Each still reports its own outcome.
 func (t *callTable) interrupt(server string) {
 	t.mu.Lock()

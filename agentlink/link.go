@@ -135,6 +135,10 @@ func (l *link) receive() error {
 			l.calls.start(l.conn, frame.ID, call)
 		case wire.KindAck, wire.KindCancel:
 			l.calls.forget(l.conn, frame.ID)
+		case wire.KindHold:
+			l.conn.Abort(frame.ID)
+		case wire.KindResend:
+			l.calls.resend(l.conn, frame.ID)
 		case wire.KindAdvice:
 			advice, err := wire.Decode[wire.Advice](frame)
 			if err != nil {

@@ -23,6 +23,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/fleet"
 	"github.com/nexusd/nexusd/broker/internal/gateway"
 	"github.com/nexusd/nexusd/broker/internal/link"
+	"github.com/nexusd/nexusd/broker/internal/memory"
 	"github.com/nexusd/nexusd/broker/internal/oauth"
 	"github.com/nexusd/nexusd/broker/internal/owner"
 	"github.com/nexusd/nexusd/broker/internal/pluginhost"
@@ -39,6 +40,9 @@ type Broker struct {
 	// lifetime is the parent of every request's context.
 	lifetime context.Context
 	end      context.CancelCauseFunc
+
+	requests web.BodyLimits
+	results  *memory.Pool
 
 	store     store.Store
 	edge      *edge.Edge
@@ -91,12 +95,14 @@ func (b *Broker) open() (err error) {
 		return err
 	}
 	b.nodes.QUIC = b.edge.UDP != nil
+	b.requests = web.BodyLimits{Bytes: c.Limits.RequestBytes, Depth: c.Limits.JSONDepth, Pool: memory.NewPool(c.Limits.requestRoom())}
+	b.results = memory.NewPool(c.Limits.resultRoom())
 	b.nodes.Hub = link.NewHub(link.Options{
-		Timing: c.Timing.Timing, Wait: c.Timing.ReconnectWait, Log: c.Log,
+		Timing: c.Timing.Timing, Wait: c.Timing.ReconnectWait, Results: b.results, Log: c.Log,
 		MaxCalls: c.Limits.NodeCalls, MaxRequest: c.Limits.RequestBytes, MaxResult: c.Limits.ResultBytes,
 	})
 	b.docks = &agentdock.Hub{Options: agentdock.Options{
-		Timing: c.Timing.Timing, MaxCalls: c.Limits.NodeCalls, MaxResult: c.Limits.ResultBytes, PublicURL: b.URL(), Log: c.Log,
+		Timing: c.Timing.Timing, MaxCalls: c.Limits.NodeCalls, MaxResult: c.Limits.ResultBytes, Results: b.results, PublicURL: b.URL(), Log: c.Log,
 	}}
 	b.nodes.Fleet, err = fleet.Open(fleet.Options{
 		Store: b.store, NewLink: b.newLink, PairingTTL: c.Timing.PairingTTL, Log: c.Log,
@@ -123,10 +129,6 @@ func (b *Broker) newLink(node *fleet.Node) fleet.Link {
 
 func (b *Broker) id() string { return hex.EncodeToString(b.store.Key("public id")[:8]) }
 
-func (b *Broker) bodyLimits() web.BodyLimits {
-	return web.BodyLimits{Bytes: b.config.Limits.RequestBytes, Depth: b.config.Limits.JSONDepth}
-}
-
 // wireCalls makes the parts that a call goes through.
 func (b *Broker) wireCalls() (err error) {
 	c, nodes := b.config, b.nodes.Fleet
@@ -138,9 +140,10 @@ func (b *Broker) wireCalls() (err error) {
 	b.tools = tools.New(tools.Options{
 		Fleet: nodes, Downloads: b.downloads, Audit: b.audit, Approvals: b.approvals, MaxResult: c.Limits.ResultBytes, MaxDepth: c.Limits.JSONDepth,
 		MaxListed: c.Limits.ListedTools, Sealer: store.NewSealer(b.store.Key("request states")), StateLife: c.Timing.RequestState,
+		Results: b.results, Copies: memory.NewPool(c.Limits.requestRoom()), MaxKept: c.Limits.keptByFleetCalls(),
 	})
 	b.gateway, err = gateway.Open(gateway.Options{
-		Tools: b.tools, Limits: b.bodyLimits(), Store: b.store,
+		Tools: b.tools, Limits: b.requests, Store: b.store,
 		Version: c.Version, BrokerID: b.id(), KeepAlive: c.Timing.KeepAlive,
 	})
 	if err != nil {
@@ -149,7 +152,7 @@ func (b *Broker) wireCalls() (err error) {
 	b.plugins, err = pluginhost.Open(pluginhost.Options{
 		DataDir: c.DataDir, PublicURL: b.URL(), Store: b.store, Access: b.access, Fleet: nodes, Tools: b.tools, Audit: b.audit, Log: c.Log,
 		Bundled: c.Bundled, ReservedTools: tools.Own(), ReservedPlaces: reservedPlaces(), Quota: c.Limits.PluginBytes, Patience: c.Timing.PluginPatience,
-		MaxRequest: c.Limits.RequestBytes, MaxResult: c.Limits.ResultBytes, OwnCA: b.edge.OwnCA,
+		Requests: b.requests, MaxResult: c.Limits.ResultBytes, OwnCA: b.edge.OwnCA,
 		BackUp: func(outdated string) error { return backUpFirst(b.backupSource(), store.Format(), outdated, c.Log) },
 		ServeMCP: func(w http.ResponseWriter, r *http.Request, caller *access.Principal, endpoint string) {
 			b.gateway.At(endpoint).Serve(w, r, caller)
@@ -171,7 +174,7 @@ func (b *Broker) wireOwner() (err error) {
 	})
 	b.api = &api.API{
 		Plugins: b.plugins, Fleet: nodes, Access: b.access, Tools: b.tools, Owner: b.owner, Approvals: b.approvals, Audit: b.audit, Log: c.Log,
-		Limits: b.bodyLimits(), PublicURL: b.URL(), CAPin: b.edge.CAPin, BrokerID: b.id(),
+		Limits: b.requests, PublicURL: b.URL(), CAPin: b.edge.CAPin, BrokerID: b.id(),
 	}
 	calls := trend.New()
 	b.audit.Observe(calls.Count)

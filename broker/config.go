@@ -11,6 +11,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/download"
 	"github.com/nexusd/nexusd/broker/internal/edge"
+	"github.com/nexusd/nexusd/broker/internal/memory"
 	"github.com/nexusd/nexusd/broker/internal/oauth"
 	"github.com/nexusd/nexusd/broker/internal/owner"
 	"github.com/nexusd/nexusd/broker/internal/pluginhost"
@@ -57,6 +58,8 @@ type Config struct {
 
 // Limits bound single requests and the broker's memory and disk.
 type Limits struct {
+	// Memory is what the broker and its plugins may use. Large messages get shares of it.
+	Memory        int64
 	RequestBytes  int64
 	ResultBytes   int64
 	JSONDepth     int
@@ -70,6 +73,18 @@ type Limits struct {
 	// PluginBytes is each plugin's storage quota.
 	PluginBytes int64
 }
+
+// A request is in memory three times while its call runs, and a result once, or twice for a moment.
+func (l Limits) requestRoom() int64 { return l.Memory / 32 }
+func (l Limits) resultRoom() int64  { return l.Memory / 8 }
+
+// keptByFleetCalls always holds one of them.
+func (l Limits) keptByFleetCalls() int64 {
+	return max(min(8*l.ResultBytes, l.Memory/8), l.RequestBytes+l.ResultBytes/4)
+}
+
+// HeapLimit is where the garbage collector should keep the broker. The rest is for its plugins and its program.
+func (l Limits) HeapLimit() int64 { return l.Memory / 8 * 5 }
 
 // Timing holds the broker's periods. Nodes learn those of the link from it.
 type Timing struct {
@@ -100,7 +115,7 @@ func DefaultConfig() Config {
 	return Config{
 		Version: "dev",
 		Limits: Limits{
-			RequestBytes: 16 << 20, ResultBytes: 32 << 20, JSONDepth: 256,
+			Memory: memory.Available(), RequestBytes: 16 << 20, ResultBytes: 32 << 20, JSONDepth: 256,
 			NodeTools: 2_000, ListedTools: 100, NodeCalls: 256, NodeDownloads: 16,
 			DownloadBuffer: 64 << 20, AuditBytes: 256 << 20, PluginBytes: 1 << 30,
 		},
@@ -120,6 +135,7 @@ func (c Config) check() error {
 	l, t := c.Limits, c.Timing
 	return errors.Join(
 		c.Check(),
+		between("--memory", l.Memory, 1<<20, 1<<50),
 		between("--max-request-size", l.RequestBytes, 1<<10, 1<<30),
 		between("--max-result-size", l.ResultBytes, 1<<10, 1<<30),
 		between("--max-json-depth", l.JSONDepth, 8, 5_000),

@@ -132,7 +132,12 @@ func (s *server) CallTool(request *pb.ToolCall, stream grpc.ServerStreamingServe
 		}
 	}
 	return s.serve(stream.Context(), c, func(ctx context.Context) error {
-		result, err := s.plugin.tools[request.GetTool()].run(ctx, request.GetArgumentsJson())
+		tool := s.plugin.tools[request.GetTool()]
+		if err := tool.places.Acquire(ctx, 1); err != nil {
+			return err
+		}
+		defer tool.places.Release(1)
+		result, err := tool.run(ctx, request.GetArgumentsJson())
 		if err != nil {
 			return err
 		}
@@ -140,7 +145,11 @@ func (s *server) CallTool(request *pb.ToolCall, stream grpc.ServerStreamingServe
 		if err != nil {
 			return err
 		}
-		return send(&pb.ToolEvent{Event: &pb.ToolEvent_ResultJson{ResultJson: encoded}}, true)
+		if err := send(&pb.ToolEvent{Event: &pb.ToolEvent_ResultJson{ResultJson: encoded}}, true); err != nil || len(encoded) <= protocol.BodyPart {
+			return err
+		}
+		// Send only queues, but the next waits for the queue. So the call keeps its place until its result has left.
+		return stream.Send(&pb.ToolEvent{})
 	})
 }
 

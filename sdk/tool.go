@@ -1,13 +1,16 @@
 package sdk
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
+	"math"
 	"reflect"
 	"strings"
 
 	"github.com/google/jsonschema-go/jsonschema"
+	"golang.org/x/sync/semaphore"
 
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 )
@@ -36,6 +39,9 @@ type Tool struct {
 	// for one that is left out, and a choice in any letter case. Unknown ones are
 	// ignored, which the result then says.
 	Lenient bool
+	// AtOnce is how many calls run side by side, while others wait. Set it if a small
+	// call can take much memory. Zero means any number.
+	AtOnce int
 	// EditInput may add to the input's schema what a struct cannot say.
 	EditInput func(*jsonschema.Schema)
 }
@@ -72,6 +78,7 @@ func (r Result) Text() string {
 }
 
 type tool struct {
+	places    *semaphore.Weighted
 	run       func(ctx context.Context, arguments []byte) (Result, error)
 	onlyReads func(arguments []byte) (bool, error)
 }
@@ -108,6 +115,7 @@ func AddTool[In, Out any](p *Plugin, t Tool, handler func(context.Context, In) (
 
 	p.manifest.Tools = append(p.manifest.Tools, declared)
 	p.tools[t.Name] = &tool{
+		places: semaphore.NewWeighted(int64(cmp.Or(max(t.AtOnce, 0), math.MaxInt32))),
 		run: func(ctx context.Context, arguments []byte) (Result, error) {
 			in, ignored, err := input.parse(arguments)
 			if err != nil {

@@ -34,6 +34,13 @@ func TuneGC(busyRoom uint64) (stop func()) {
 	}
 }
 
+// LimitHeap has the collector work harder in place of growing past size. A GOMEMLIMIT variable wins.
+func LimitHeap(size int64) {
+	if os.Getenv("GOMEMLIMIT") == "" {
+		debug.SetMemoryLimit(size)
+	}
+}
+
 func tune(ctx context.Context, busyRoom uint64) {
 	samples := []metrics.Sample{{Name: "/gc/heap/live:bytes"}, {Name: "/gc/scan/stack:bytes"}, {Name: "/gc/heap/allocs:bytes"}}
 	ticker := time.NewTicker(tuneEvery)

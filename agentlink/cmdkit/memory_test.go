@@ -1,6 +1,9 @@
 package cmdkit
 
-import "testing"
+import (
+	"runtime/debug"
+	"testing"
+)
 
 func TestTheRoomForGarbageFollowsTheLoad(t *testing.T) {
 	const mib = 1 << 20
@@ -16,5 +19,16 @@ func TestTheRoomForGarbageFollowsTheLoad(t *testing.T) {
 		if got := gcPercent(c.live, c.wanted, 16*mib); got != c.percent {
 			t.Errorf("%s: %d%%, want %d%%", name, got, c.percent)
 		}
+	}
+}
+
+func TestTheHeapIsLimitedUnlessTheUserHasChosen(t *testing.T) {
+	defer debug.SetMemoryLimit(debug.SetMemoryLimit(-1))
+	t.Setenv("GOMEMLIMIT", "")
+	LimitHeap(1 << 40)
+	t.Setenv("GOMEMLIMIT", "off")
+	LimitHeap(1 << 41)
+	if limit := debug.SetMemoryLimit(-1); limit != 1<<40 {
+		t.Errorf("the limit is %d", limit)
 	}
 }

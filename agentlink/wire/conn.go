@@ -64,6 +64,9 @@ func NewConn(session Session, stream io.ReadWriter, timing Timing, limit int64) 
 // SetLimit changes the largest payload. Only the receiving goroutine may call it.
 func (c *Conn) SetLimit(limit int64) { c.in.limit = limit }
 
+// SetAdmit has admit judge each large frame. Only the receiving goroutine may call it.
+func (c *Conn) SetAdmit(admit Admit) { c.in.admit = admit }
+
 // SetTiming adopts the periods of a Welcome.
 func (c *Conn) SetTiming(timing Timing) {
 	c.mu.Lock()

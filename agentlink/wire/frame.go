@@ -11,7 +11,7 @@
 //	Manifest, when its tools change    Advice, WantLanes
 //	                                   Call
 //	Notice..., then one of             Ack, once the outcome has arrived
-//	  Result, RPCError or Failure      Cancel
+//	  Result, RPCError or Failure      Cancel, Hold, Resend
 //	Ping, Pong, Goodbye                Ping, Pong, Goodbye
 //
 //	Chunk or Failure                   Read        (files stream, in order)
@@ -53,6 +53,8 @@ const (
 	kindAbort                     // no more of them will come
 	kindRead                      // FileRead
 	kindChunk                     // the bytes that were asked for
+	KindHold                      // there is no room for the outcome; stop sending it, and keep it
+	KindResend                    // now there is
 )
 
 // Frame is one message. Its ID names the call that it belongs to, if any.

@@ -10,7 +10,17 @@ type inbox struct {
 	stream  io.Reader
 	limit   int64 // the largest payload
 	header  header
-	partial map[uint64]*Frame // each payload's capacity is its announced size
+	admit   Admit // nil takes all
+	partial map[uint64]*arrival
+}
+
+// Admit decides, at its start, whether a frame that comes in pieces is received or passed over.
+type Admit func(kind Kind, id uint64, size int64) bool
+
+// arrival is a frame of which left bytes are still to come. One that is passed over has no Payload.
+type arrival struct {
+	Frame
+	left int
 }
 
 func (in *inbox) receive() (Frame, error) {
@@ -55,26 +65,31 @@ func (in *inbox) begin(id uint64, announcement []byte) error {
 		return violation("a payload of %d bytes, over the limit of %d", size, in.limit)
 	}
 	if in.partial == nil {
-		in.partial = map[uint64]*Frame{}
+		in.partial = map[uint64]*arrival{}
 	}
-	in.partial[id] = &Frame{Kind(announcement[0]), id, make([]byte, 0, size)}
+	frame := &arrival{Frame{Kind: Kind(announcement[0]), ID: id}, int(size)}
+	if in.admit == nil || in.admit(frame.Kind, id, size) {
+		frame.Payload = make([]byte, size)
+	}
+	in.partial[id] = frame
 	return nil
 }
 
 // extend reads one piece, and returns the frame if that completed it.
 func (in *inbox) extend(id uint64, length int) (Frame, error) {
 	frame := in.partial[id]
-	if frame == nil || length > cap(frame.Payload)-len(frame.Payload) {
+	if frame == nil || length > frame.left {
 		return Frame{}, violation("an unexpected piece of frame %d", id)
 	}
-	start := len(frame.Payload)
-	frame.Payload = frame.Payload[:start+length]
-	if _, err := io.ReadFull(in.stream, frame.Payload[start:]); err != nil {
+	var err error
+	if frame.Payload == nil {
+		_, err = io.CopyN(io.Discard, in.stream, int64(length))
+	} else {
+		_, err = io.ReadFull(in.stream, frame.Payload[len(frame.Payload)-frame.left:][:length])
+	}
+	if frame.left -= length; err != nil || frame.left > 0 {
 		return Frame{}, err
 	}
-	if len(frame.Payload) < cap(frame.Payload) {
-		return Frame{}, nil
-	}
 	delete(in.partial, id)
-	return *frame, nil
+	return frame.Frame, nil
 }

@@ -39,6 +39,7 @@ func (in input) OnlyReads() bool {
 func addTool(p *sdk.Plugin, v *vault) {
 	sdk.AddTool(p, sdk.Tool{
 		Name: toolName, Title: "Private notes", Description: toolDescription, Permission: permission, Local: true, Lenient: true,
+		AtOnce: 4, // each has many copies of a note, which may be 1 MiB
 		// The vault checks status_action and maintenance_action, which have error codes of their own.
 		Choices: map[string][]string{"action": {"search", "read", "write", "delete", "status", "maintain"}},
 	}, func(ctx context.Context, in input) (any, error) { return runAction(ctx, v, in) })

@@ -10,7 +10,7 @@ import (
 )
 
 var readTool = sdk.Tool{
-	Name: "recall_read", Title: "Read from Recall", ReadOnly: true, Local: true, Lenient: true,
+	Name: "recall_read", Title: "Read from Recall", ReadOnly: true, Local: true, Lenient: true, AtOnce: documentsAtOnce,
 	Description: "Read one document or card of Recall, the memory that all machines and sessions share. " +
 		"Pass its revision to recall_write as expected_revision when you replace it.",
 }

@@ -22,6 +22,8 @@ const (
 	settleTime, saveEvery = 200 * time.Millisecond, 30 * time.Second
 	// Most of the heap is the index, which lasts, so Go's usual room for garbage would double it for little.
 	garbagePercent = 50
+	// A call has many copies of its document, which may be 1 MiB.
+	documentsAtOnce = 4
 )
 
 type recall struct {

@@ -10,7 +10,7 @@ import (
 )
 
 var writeTool = sdk.Tool{
-	Name: "recall_write", Title: "Write to Recall", Local: true, Lenient: true,
+	Name: "recall_write", Title: "Write to Recall", Local: true, Lenient: true, AtOnce: documentsAtOnce,
 	Description: "Create, edit or delete in Recall, the memory that all machines and sessions share. " +
 		"Target markdown is a document, at profile.md or any path under recall/. Target card makes one short, reusable lesson (plan, create); " +
 		"edit and delete cards as markdown. Only a create under recall/docs/inbox/ needs no confirmed: without it, edits are previews. " +

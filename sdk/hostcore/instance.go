@@ -144,7 +144,7 @@ func (in *Instance) CallTool(ctx context.Context, caller Caller, name string, ar
 			var event *pb.ToolEvent
 			if event, err = events.Recv(); event.GetResultJson() != nil {
 				result = event.GetResultJson()
-			} else if err == nil && progress != nil && len(event.GetProgressJson()) <= protocol.BodyPart {
+			} else if err == nil && result == nil && progress != nil && len(event.GetProgressJson()) <= protocol.BodyPart {
 				progress(event.GetProgressJson())
 			}
 		}

@@ -49,7 +49,7 @@ type PluginClient interface {
 	Run(ctx context.Context, in *Caller, opts ...grpc.CallOption) (*Empty, error)
 	// Configure applies new settings, or refuses them.
 	Configure(ctx context.Context, in *Json, opts ...grpc.CallOption) (*Empty, error)
-	// CallTool sends any progress, and then one result.
+	// CallTool sends any progress, and then one result. An empty event may follow that.
 	CallTool(ctx context.Context, in *ToolCall, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ToolEvent], error)
 	// Inspect says, without running it, whether a call of an ACCESS_PER_CALL tool only reads.
 	Inspect(ctx context.Context, in *ToolCall, opts ...grpc.CallOption) (*Inspection, error)
@@ -184,7 +184,7 @@ type PluginServer interface {
 	Run(context.Context, *Caller) (*Empty, error)
 	// Configure applies new settings, or refuses them.
 	Configure(context.Context, *Json) (*Empty, error)
-	// CallTool sends any progress, and then one result.
+	// CallTool sends any progress, and then one result. An empty event may follow that.
 	CallTool(*ToolCall, grpc.ServerStreamingServer[ToolEvent]) error
 	// Inspect says, without running it, whether a call of an ACCESS_PER_CALL tool only reads.
 	Inspect(context.Context, *ToolCall) (*Inspection, error)

@@ -49,6 +49,7 @@ func serveCommand(dataDir *string) *cobra.Command {
 			if err != nil {
 				return err
 			}
+			cmdkit.LimitHeap(config.Limits.HeapLimit())
 			defer cmdkit.TuneGC(24 << 20)()
 			return b.Run(cmd.Context())
 		},
@@ -79,6 +80,7 @@ func networkFlags(flags *pflag.FlagSet, n *broker.Network) {
 }
 
 func limitFlags(flags *pflag.FlagSet, l *broker.Limits) {
+	flags.Var((*byteSize)(&l.Memory), "memory", "what the broker and its plugins may use, if not all that the machine or the cgroup has")
 	flags.Var((*byteSize)(&l.RequestBytes), "max-request-size", "largest MCP request")
 	flags.Var((*byteSize)(&l.ResultBytes), "max-result-size", "largest tool result")
 	flags.IntVar(&l.JSONDepth, "max-json-depth", l.JSONDepth, "deepest JSON nesting")

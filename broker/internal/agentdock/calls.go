@@ -25,7 +25,7 @@ func (p *peer) Call(ctx context.Context, call wire.Call, caller fleet.Caller) (m
 		trace := slices.DeleteFunc(params.Object("_meta"), func(m mcp.Member) bool {
 			return m.Name != "traceparent" && m.Name != "tracestate" || mcp.Kind(m.Value) != '"'
 		})
-		return p.invoke(ctx, &request{operation: callTool, arguments: arguments.JSON(), trace: trace, client: caller.Connection})
+		return p.invoke(ctx, &request{operation: callTool, arguments: arguments.JSON(), trace: trace, caller: caller})
 	case mcp.ReadResource:
 		return p.readView(ctx, params.Text("uri"))
 	case mcp.ListResources, mcp.ListTemplates:

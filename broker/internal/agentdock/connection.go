@@ -1,6 +1,7 @@
 package agentdock
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"io"
@@ -14,6 +15,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink/clock"
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/broker/internal/memory"
 )
 
 const (
@@ -22,7 +24,7 @@ const (
 	cancelAgain = 250 * time.Millisecond
 )
 
-// leadingID finds the request of a message that is too large to be parsed.
+// leadingID finds the request of a message that has not been read whole.
 var leadingID = regexp.MustCompile(`^\s*\{[^{]*"request_id"\s*:\s*"(\w+)"`)
 
 // connection is one WebSocket. Its requests end with it.
@@ -149,29 +151,33 @@ func (c *connection) receive() error {
 		if err != nil {
 			return err
 		}
-		reader = heardReader{reader, c}
-		data, err := io.ReadAll(io.LimitReader(reader, limit))
-		if err != nil {
-			return err
-		}
-		if int64(len(data)) == limit {
-			err = c.skip(data, reader)
-		} else {
-			err = c.handle(data)
-		}
-		if err != nil {
+		if err := c.take(heardReader{reader, c}, limit); err != nil {
 			return err
 		}
 	}
 }
 
-func (c *connection) skip(head []byte, rest io.Reader) error {
-	id := leadingID.FindSubmatch(head[:1<<10])
-	if id == nil {
-		return errors.New("the node sent a message over the limit that answers no request")
+// take reads one message to its end.
+func (c *connection) take(message io.Reader, limit int64) error {
+	data, err := io.ReadAll(io.LimitReader(message, memory.Medium+1))
+	if err != nil {
+		return err
 	}
-	c.settle(string(id[1]), nil, wire.ResultTooLarge(c.peer.hub.MaxResult))
-	_, err := io.Copy(io.Discard, rest)
+	if c.makeRoom(data, limit) {
+		if len(data) > memory.Medium {
+			data, err = io.ReadAll(io.LimitReader(io.MultiReader(bytes.NewReader(data), message), limit))
+		}
+		switch {
+		case err != nil:
+			return err
+		case int64(len(data)) < limit:
+			return c.handle(data)
+		case requestOf(data) == "":
+			return errors.New("the node sent a message over the limit that answers no request")
+		}
+		c.settle(requestOf(data), nil, wire.ResultTooLarge(c.peer.hub.MaxResult))
+	}
+	_, err = io.Copy(io.Discard, message)
 	return err
 }
 

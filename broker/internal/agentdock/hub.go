@@ -11,6 +11,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
+	"github.com/nexusd/nexusd/broker/internal/memory"
 	"github.com/nexusd/nexusd/broker/internal/web"
 )
 
@@ -22,6 +23,7 @@ type Options struct {
 	Timing    wire.Timing
 	MaxCalls  int
 	MaxResult int64
+	Results   *memory.Pool
 	PublicURL string
 	Log       zerolog.Logger
 }

@@ -9,6 +9,8 @@ import (
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/catalog"
+	"github.com/nexusd/nexusd/broker/internal/fleet"
+	"github.com/nexusd/nexusd/broker/internal/memory"
 )
 
 // The operations.
@@ -37,10 +39,11 @@ type request struct {
 	trace mcp.Object
 	// patience is zero for no limit.
 	patience time.Duration
-	// client is fleet.Caller's Connection.
-	client context.Context
+	caller   fleet.Caller
 
 	outcome chan outcome
+	// room is guarded by connection.mu while the request waits.
+	room memory.Room
 }
 
 type outcome struct {
@@ -76,6 +79,8 @@ func (p *peer) invoke(ctx context.Context, r *request) (mcp.Raw, error) {
 	if err != nil {
 		return nil, err
 	}
+	r.caller.Room.Release() // that of an earlier round
+	defer r.caller.Room.Adopt(&r.room)
 	defer c.settle(id, nil, nil)
 	message := append(mcp.Object{
 		{Name: "type", Value: mcp.Quote("tool.invoke")}, {Name: "request_id", Value: mcp.Quote(id)},
@@ -140,7 +145,7 @@ func (c *connection) enter(r *request) (id string, err error) {
 // evictOrphan gives up a call whose client has gone.
 func (c *connection) evictOrphan() bool {
 	for id, r := range c.waiting {
-		if r.client != nil && r.client.Err() != nil {
+		if r.caller.Connection != nil && r.caller.Connection.Err() != nil {
 			c.cancel(id)
 			c.finish(id, outcome{err: context.Canceled})
 			return true
@@ -164,5 +169,6 @@ func (c *connection) finish(id string, o outcome) {
 	if delete(c.waiting, id); r.counts() {
 		c.calls--
 	}
+	r.room.Shrink(int64(len(o.result)))
 	r.outcome <- o
 }

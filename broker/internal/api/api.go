@@ -17,6 +17,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/audit"
 	"github.com/nexusd/nexusd/broker/internal/doctor"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
+	"github.com/nexusd/nexusd/broker/internal/memory"
 	"github.com/nexusd/nexusd/broker/internal/owner"
 	"github.com/nexusd/nexusd/broker/internal/pluginhost"
 	"github.com/nexusd/nexusd/broker/internal/tools"
@@ -46,6 +47,8 @@ type request struct {
 	*http.Request
 	owner *access.Principal
 	body  []byte
+	// room is for a large answer.
+	room *memory.Room
 	// unrecorded is why a change did not reach the audit log. It takes the place of the answer, which may hold a secret.
 	unrecorded *error
 }
@@ -75,20 +78,25 @@ func Places() []string {
 func (a *API) Register(mux *web.Mux, authenticate func(*http.Request) (*access.Principal, error)) {
 	route := func(pattern string, status int, serve func(request) (any, error)) {
 		mux.Handle(pattern, func(w http.ResponseWriter, r *http.Request) {
-			req := request{Request: r, unrecorded: new(error)}
+			var bodyRoom memory.Room
+			req := request{Request: r, room: new(memory.Room), unrecorded: new(error)}
+			defer bodyRoom.Release()
+			defer req.room.Release()
 			var answer any
 			var err error
 			if req.owner, err = authenticate(r); err == nil && pattern != installPattern {
-				req.body, err = a.Limits.Read(r)
+				req.body, err = a.Limits.Read(w, r, &bodyRoom)
 			}
 			if err == nil {
 				answer, err = serve(req)
 			}
+			req.body = nil
+			bodyRoom.Release()
 			if err := cmp.Or(err, *req.unrecorded); err != nil {
 				web.Error(w, r, err)
 				return
 			}
-			web.JSON(w, status, answer)
+			web.LongJSON(w, r, status, answer)
 		})
 	}
 	route("POST /v1/pairing-codes", http.StatusCreated, a.createPairingCode)

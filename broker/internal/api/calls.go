@@ -6,16 +6,18 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/approval"
+	"github.com/nexusd/nexusd/broker/internal/fleet"
 	"github.com/nexusd/nexusd/broker/internal/tools"
 )
 
 func (a *API) listTools(r request) (any, error) {
-	return map[string]mcp.Raw{"tools": a.Tools.View(r.owner, tools.Place{}).Tools}, nil
+	list := a.Tools.View(r.owner, tools.Place{}).Tools
+	return map[string]mcp.Raw{"tools": list}, a.Tools.AwaitRoom(r.Context(), r.room, int64(len(list)))
 }
 
 // callTool takes the arguments as its body, and answers with the MCP result.
 func (a *API) callTool(r request) (any, error) {
-	result, err := a.Tools.Call(r.Context(), r.owner, tools.Request{Tool: r.PathValue("tool"), Arguments: bytes.TrimSpace(r.body)})
+	result, err := a.Tools.Call(r.Context(), r.owner, tools.Request{Tool: r.PathValue("tool"), Arguments: bytes.TrimSpace(r.body), Caller: fleet.Caller{Room: r.room}})
 	if refused, ok := errors.AsType[*mcp.Error](err); ok {
 		return mcp.ErrorResult(refused.Error()), nil
 	}

@@ -14,6 +14,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/catalog"
+	"github.com/nexusd/nexusd/broker/internal/memory"
 )
 
 // Link is the way to one node. It outlasts any one connection, and hides which
@@ -40,6 +41,8 @@ type Caller struct {
 	// Connection is for a call that runs on when its client has gone. Once this has
 	// ended, the call gives up its place if a new one needs it.
 	Connection context.Context
+	// Room gets the room that the result takes, for the caller to release when it has passed that on.
+	Room *memory.Room
 }
 
 // Status is the state of a Link.

@@ -7,6 +7,7 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/memory"
 )
 
 var (
@@ -24,6 +25,8 @@ type exchange struct {
 	session *session
 	// withdrawn is set if the client cancelled the request, and so expects no answer.
 	withdrawn bool
+	// room is that of a large answer, until it has been sent.
+	room memory.Room
 }
 
 func (x *exchange) modern() bool { return x.version == mcp.Modern }

@@ -5,6 +5,7 @@ package gateway
 import (
 	"errors"
 	"net/http"
+	"slices"
 	"sync"
 	"time"
 
@@ -12,6 +13,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/memory"
 	"github.com/nexusd/nexusd/broker/internal/store"
 	"github.com/nexusd/nexusd/broker/internal/tools"
 	"github.com/nexusd/nexusd/broker/internal/web"
@@ -117,7 +119,9 @@ func rpcError(code int, failure *fault.Error) *mcp.Error {
 }
 
 func (g *Gateway) post(w http.ResponseWriter, r *http.Request, caller *access.Principal) {
-	body, err := g.opts.Limits.Read(r)
+	var room memory.Room
+	defer room.Release()
+	body, err := g.opts.Limits.Read(w, r, &room)
 	if err != nil {
 		refuseWith(w, err)
 		return
@@ -142,12 +146,17 @@ func (g *Gateway) post(w http.ResponseWriter, r *http.Request, caller *access.Pr
 		w.Header().Set(mcp.HeaderSession, begun.id)
 	}
 	out := newReply(w, r, g.opts.KeepAlive)
+	defer x.room.Release()
 	answer := g.answer(r.Context(), x, out)
 	if x.withdrawn && out.canStream() {
 		out.finishEmpty()
 		return
 	}
-	out.finish(x.status(answer), answer.JSON())
+	status, encoded := x.status(answer), answer.JSON()
+	// A client that reads slowly must not keep its request in memory, nor a quick one find its own in the way.
+	x.Message, x.params, x.meta = mcp.Message{}, nil, nil
+	room.Release()
+	out.finish(status, encoded)
 }
 
 // batch serves the JSON-RPC batches that the revision of March 2025 requires.
@@ -188,8 +197,16 @@ func (g *Gateway) batch(w http.ResponseWriter, r *http.Request, caller *access.P
 	answers := make([]mcp.Raw, len(requests))
 	var running sync.WaitGroup
 	for i, x := range requests {
-		running.Go(func() { answers[i] = g.answer(r.Context(), x, out).JSON() })
+		running.Go(func() {
+			defer x.room.Release()
+			// A large answer leaves at once, since the others may be waiting for its room.
+			if answer := g.answer(r.Context(), x, out).JSON(); x.room.Held() {
+				out.sendElement(answer)
+			} else {
+				answers[i] = answer
+			}
+		})
 	}
 	running.Wait()
-	out.finish(http.StatusOK, mcp.Array(answers))
+	out.finishBatch(slices.DeleteFunc(answers, func(answer mcp.Raw) bool { return answer == nil }))
 }

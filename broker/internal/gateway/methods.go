@@ -3,6 +3,7 @@ package gateway
 import (
 	"context"
 
+	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/wire"
 )
@@ -27,7 +28,7 @@ func (g *Gateway) dispatch(ctx context.Context, x *exchange, out *reply) (mcp.Ob
 	case x.Method == mcp.CallTool || mcp.IsRelayed(x.Method):
 		return g.relay(ctx, x, out)
 	case x.Method == "tools/list":
-		return g.listTools(x)
+		return g.listTools(ctx, x)
 	case x.modern():
 		switch x.Method {
 		case "server/discover":
@@ -63,11 +64,14 @@ func (g *Gateway) presenting(own mcp.Object) mcp.Raw {
 	return own.JSON()
 }
 
-func (g *Gateway) listTools(x *exchange) (mcp.Object, *mcp.Error) {
+func (g *Gateway) listTools(ctx context.Context, x *exchange) (mcp.Object, *mcp.Error) {
 	if cursor := x.params.Get("cursor"); !mcp.Absent(cursor) && string(cursor) != `""` {
 		return nil, mcp.Errorf(mcp.CodeInvalidParams, "The tool list has one page, so no cursor is valid.")
 	}
 	view := g.opts.Tools.View(x.caller, g.place)
+	if err := g.opts.Tools.AwaitRoom(ctx, &x.room, int64(len(view.Tools))); err != nil {
+		return nil, rpcError(mcp.CodeInternal, fault.Public(err))
+	}
 	if x.modern() {
 		return uncached(mcp.Object{{Name: "tools", Value: view.Tools}}), nil
 	}

@@ -78,7 +78,7 @@ func (g *Gateway) requestOf(x *exchange, out *reply) (request tools.Request, ref
 			request.Notify = noticeSender(out, token, request.Client.LogLevel)
 		}
 	}
-	request.Extra = x.forwarded()
+	request.Extra, request.Room = x.forwarded(), &x.room
 	return request, nil
 }
 

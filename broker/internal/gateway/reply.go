@@ -25,6 +25,8 @@ type reply struct {
 	timer    *time.Timer
 	started  bool
 	finished bool
+	// inArray is set once the JSON array of a batch has been begun.
+	inArray bool
 }
 
 func newReply(w http.ResponseWriter, r *http.Request, keepAlive time.Duration) *reply {
@@ -94,7 +96,36 @@ func (o *reply) stop() {
 	o.timer.Stop()
 }
 
-// finish sends the answer, or a batch's array of them.
+// sendElement sends one of a batch's answers.
+func (o *reply) sendElement(answer []byte) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	switch {
+	case o.canStream():
+		o.sendEvent(answer)
+	case o.inArray:
+		o.send([]byte(","), answer)
+	default:
+		o.inArray = true
+		o.send([]byte("["), answer)
+	}
+}
+
+// finishBatch sends the answers that sendElement has not.
+func (o *reply) finishBatch(answers []mcp.Raw) {
+	if o.stop(); !o.started {
+		o.finish(http.StatusOK, mcp.Array(answers))
+		return
+	}
+	for _, answer := range answers {
+		o.sendElement(answer)
+	}
+	if o.inArray {
+		o.send([]byte("]"))
+	}
+}
+
+// finish sends the answer.
 func (o *reply) finish(status int, answer []byte) {
 	o.stop()
 	switch {
@@ -108,11 +139,6 @@ func (o *reply) finish(status int, answer []byte) {
 		_ = web.Write(o.w, o.r, answer)
 	case !o.canStream():
 		o.send(answer)
-	case mcp.Kind(answer) == '[':
-		answers, _ := mcp.ParseArray(answer)
-		for _, one := range answers {
-			o.sendEvent(one)
-		}
 	default:
 		o.sendEvent(answer)
 	}

@@ -8,6 +8,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
+	"github.com/nexusd/nexusd/broker/internal/memory"
 )
 
 const (
@@ -30,6 +31,11 @@ type call struct {
 	done    bool
 	result  mcp.Raw
 	err     error
+	// A large outcome of size has room while it arrives, or is postponed.
+	size        int64
+	room        memory.Room
+	postponed   bool
+	stopWaiting context.CancelFunc
 }
 
 func (c *call) sendOn(link *connection) {
@@ -50,10 +56,12 @@ func (p *peer) Call(ctx context.Context, request wire.Call, caller fleet.Caller)
 	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	}
+	caller.Room.Release() // that of an earlier round
 	sent, err := p.begin(c)
 	if err != nil {
 		return nil, err
 	}
+	defer caller.Room.Adopt(&c.room) // the call is settled by then, and nobody else has it
 	var patience <-chan time.Time
 	if !sent {
 		patience = time.After(p.hub.opts.Wait)
@@ -68,7 +76,7 @@ func (p *peer) Call(ctx context.Context, request wire.Call, caller fleet.Caller)
 			return nil, context.Cause(ctx)
 		}
 		p.mu.Lock()
-		notices, done := c.notices, c.done
+		notices, done, postponed := c.notices, c.done, c.postponed
 		c.notices = nil
 		p.mu.Unlock()
 		for _, notice := range notices {
@@ -76,6 +84,9 @@ func (p *peer) Call(ctx context.Context, request wire.Call, caller fleet.Caller)
 		}
 		if done {
 			return c.result, c.err
+		}
+		if postponed {
+			p.fetchPostponed(ctx, c)
 		}
 	}
 }
@@ -157,6 +168,9 @@ func (p *peer) settle(id uint64, result mcp.Raw, err error) {
 			p.listeners--
 		}
 		c.done, c.result, c.err = true, result, err
+		if c.stopWaiting != nil {
+			c.stopWaiting()
+		}
 		c.signal()
 	}
 }

@@ -157,6 +157,7 @@ func (c *connection) logSaveError(err error) {
 }
 
 func (c *connection) receive() error {
+	c.SetAdmit(c.admit)
 	for {
 		frame, err := c.Receive()
 		if err != nil {

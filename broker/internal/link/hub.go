@@ -13,6 +13,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
+	"github.com/nexusd/nexusd/broker/internal/memory"
 )
 
 // Options are the settings of all links.
@@ -22,6 +23,7 @@ type Options struct {
 	Wait                  time.Duration
 	MaxCalls              int
 	MaxRequest, MaxResult int64
+	Results               *memory.Pool
 	Log                   zerolog.Logger
 }
 

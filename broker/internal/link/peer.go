@@ -210,6 +210,7 @@ func (p *peer) unlink() {
 		p.current = nil
 	}
 	for id, call := range p.calls {
+		call.room.Release()            // what had arrived is gone
 		if call.endless && call.sent { // its caller must learn that notices may be missing
 			p.settle(id, nil, p.offline())
 		}

@@ -24,6 +24,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/fleet"
 	"github.com/nexusd/nexusd/broker/internal/store"
 	"github.com/nexusd/nexusd/broker/internal/tools"
+	"github.com/nexusd/nexusd/broker/internal/web"
 	"github.com/nexusd/nexusd/sdk/hostcore"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 	"github.com/nexusd/nexusd/sdk/protocol"
@@ -48,7 +49,8 @@ type Options struct {
 
 	Bundled                       []Bundled
 	ReservedTools, ReservedPlaces []string
-	Quota, MaxRequest, MaxResult  int64
+	Requests                      web.BodyLimits
+	Quota, MaxResult              int64
 	// Patience is how long a plugin may take to start, or to answer a health check.
 	Patience time.Duration
 }

@@ -143,7 +143,7 @@ func (pr *process) start(ctx context.Context, site *hostcore.Site, d *hostcore.D
 		return pr.fail(err)
 	}
 	pr.instance = hostcore.NewInstance(site, d, pr.conn)
-	server := pr.instance.NewHostServer(pr.host.opts.MaxRequest, func(err error) {
+	server := pr.instance.NewHostServer(pr.host.opts.Requests.Bytes, func(err error) {
 		pr.host.opts.Log.Error().Err(err).Str("plugin", site.Name).Msg("a plugin's request failed")
 	})
 	pr.host.processes.Go(func() { _ = server.Serve(listener) }) // it ends with Stop

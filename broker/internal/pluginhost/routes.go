@@ -60,6 +60,12 @@ func (p *plugin) serveHTTP(w http.ResponseWriter, r *http.Request, owner func(*h
 		return unavailable
 	}
 
+	// The plugin, which shares the broker's memory, may keep the body whole.
+	room, err := p.host.opts.Requests.Admit(w, r)
+	if err != nil {
+		return err
+	}
+	defer room.Release()
 	if err := p.audit(r, door, caller); err != nil {
 		return err
 	}
@@ -69,7 +75,7 @@ func (p *plugin) serveHTTP(w http.ResponseWriter, r *http.Request, owner func(*h
 	defer cancel(nil)
 	defer context.AfterFunc(process.requests, func() { cancel(errRequestCut) })()
 	r = r.WithContext(ctx)
-	r.Body = http.MaxBytesReader(w, r.Body, p.host.opts.MaxRequest)
+	r.Body = http.MaxBytesReader(w, r.Body, p.host.opts.Requests.Bytes)
 	return process.instance.Relay(w, r, callerOf(caller), func(part []byte) error { return web.Flush(w, r, part) })
 }
 

@@ -93,6 +93,9 @@ func (s *Service) callCentral(ctx context.Context, caller *access.Principal, req
 			defer s.opts.Audit.Begin(record)()
 			result, err = tool.Call(ctx, caller, arguments.JSON(), request.progress())
 		}
+		if err == nil {
+			err = s.keepInRoom(request.Room, result)
+		}
 	case tool != nil || request.Endpoint != "":
 		err = errUnknownTool(request.Tool)
 	default:

@@ -11,6 +11,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
+	"github.com/nexusd/nexusd/broker/internal/memory"
 )
 
 const (
@@ -139,14 +140,19 @@ func (s *Service) fanOut(ctx context.Context, caller *access.Principal, request 
 	if err != nil {
 		return nil, err
 	}
-	j, err := s.jobs.start(caller, in.Tool, len(in.Arguments), rows, func(ctx context.Context, r *row) (mcp.Object, error) {
-		return s.Call(ctx, caller, Request{Via: fanOutTool, Tool: in.Tool, Arguments: in.Arguments, on: r.node})
+	j, err := s.jobs.start(caller, in.Tool, len(in.Arguments), rows, func(ctx context.Context, r *row, room *memory.Room) (mcp.Object, error) {
+		copies, err := s.opts.Copies.Wait(ctx, int64(len(in.Arguments)))
+		if err != nil {
+			return nil, errBeforeItsTurn
+		}
+		defer copies.Release()
+		return s.Call(ctx, caller, Request{Via: fanOutTool, Tool: in.Tool, Arguments: in.Arguments, on: r.node, Caller: fleet.Caller{Room: room}})
 	})
 	if err != nil {
 		return nil, err
 	}
 	j.wait(ctx, in.patience(), request.progress())
-	if ctx.Err() != nil { // nobody has its handle
+	if s.AwaitRoom(ctx, request.Room, j.answerSize()) != nil || ctx.Err() != nil { // nobody has its handle
 		s.jobs.drop(j)
 		return nil, context.Cause(ctx)
 	}
@@ -176,6 +182,9 @@ func (s *Service) awaitFanOut(ctx context.Context, caller *access.Principal, req
 		in.WaitSeconds = nil
 	}
 	j.wait(ctx, in.patience(), request.progress())
+	if err := s.AwaitRoom(ctx, request.Room, j.answerSize()); err != nil {
+		return nil, err
+	}
 	answer, _ := j.report(true)
 	return answer, nil
 }

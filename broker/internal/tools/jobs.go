@@ -16,6 +16,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/beacon"
 	"github.com/nexusd/nexusd/broker/internal/catalog"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
+	"github.com/nexusd/nexusd/broker/internal/memory"
 )
 
 const (
@@ -27,7 +28,10 @@ const (
 	succeeded, failed, isRunning = "ok", "error", "running"
 )
 
-var errJobCancelled = fault.New(fault.Cancelled, "The call was cancelled by its handle. It may have run in part.")
+var (
+	errJobCancelled  = fault.New(fault.Cancelled, "The call was cancelled by its handle. It may have run in part.")
+	errBeforeItsTurn = fault.New(fault.Cancelled, "The call was cancelled before its turn. It did not run.")
+)
 
 // row is the call on one node.
 type row struct {
@@ -69,9 +73,9 @@ type jobs struct {
 	size int64
 }
 
-func newJobs(maxResult int64) *jobs {
+func newJobs(maxResult, maxSize int64) *jobs {
 	// An answer holds each result twice, once as escaped text.
-	t := &jobs{maxResults: maxResult / 4, maxSize: 8 * maxResult}
+	t := &jobs{maxResults: maxResult / 4, maxSize: maxSize}
 	t.ctx, t.stop = context.WithCancelCause(context.Background())
 	return t
 }
@@ -106,7 +110,7 @@ func (t *jobs) makeRoom(count int, size int64) bool {
 	return fits()
 }
 
-func (t *jobs) start(caller *access.Principal, tool string, size int, rows []*row, run func(context.Context, *row) (mcp.Object, error)) (*job, error) {
+func (t *jobs) start(caller *access.Principal, tool string, size int, rows []*row, run func(context.Context, *row, *memory.Room) (mcp.Object, error)) (*job, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	running := 0
@@ -144,11 +148,13 @@ func (t *jobs) start(caller *access.Principal, tool string, size int, rows []*ro
 		calls.SetLimit(sideBySide)
 		for _, r := range append(here, away...) {
 			if ctx.Err() != nil {
-				j.finish(r, nil, fault.New(fault.Cancelled, "The call was cancelled before its turn. It did not run."))
+				j.finish(r, nil, errBeforeItsTurn)
 				continue
 			}
 			calls.Go(func() error {
-				result, err := run(ctx, r)
+				var room memory.Room
+				defer room.Release()
+				result, err := run(ctx, r, &room)
 				j.finish(r, result, err)
 				return nil
 			})
@@ -201,6 +207,13 @@ func (j *job) wait(ctx context.Context, patience time.Duration, progress func(mc
 		case <-ctx.Done():
 		}
 	}
+}
+
+// answerSize is about that of a report, which has each result twice, and once escaped.
+func (j *job) answerSize() int64 {
+	j.table.mu.Lock()
+	defer j.table.mu.Unlock()
+	return 3 * j.results
 }
 
 // report returns the tool's result. It has a handle if calls still run, or if one was given before.

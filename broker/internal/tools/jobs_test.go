@@ -8,12 +8,13 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/memory"
 )
 
 func TestOldResultsAreFreedWithoutAnotherCall(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		table := newJobs(1 << 20)
-		_, err := table.start(&access.Principal{}, "t", 1, []*row{{}}, func(context.Context, *row) (mcp.Object, error) { return nil, nil })
+		table := newJobs(1<<20, 8<<20)
+		_, err := table.start(&access.Principal{}, "t", 1, []*row{{}}, func(context.Context, *row, *memory.Room) (mcp.Object, error) { return nil, nil })
 		time.Sleep(jobMemory + 2*time.Minute)
 		if table.close(); err != nil || len(table.all) > 0 || table.size > 0 {
 			t.Errorf("%d jobs of %d bytes are kept: %v", len(table.all), table.size, err)

@@ -19,6 +19,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/catalog"
 	"github.com/nexusd/nexusd/broker/internal/download"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
+	"github.com/nexusd/nexusd/broker/internal/memory"
 	"github.com/nexusd/nexusd/broker/internal/recent"
 	"github.com/nexusd/nexusd/broker/internal/store"
 )
@@ -29,6 +30,10 @@ type Options struct {
 	Downloads *download.Service
 	Audit     *audit.Log
 	Approvals *approval.Queue
+	// Results has room for those on their way to clients, and Copies for a fleet call's arguments on their way to nodes.
+	Results, Copies *memory.Pool
+	// MaxKept bounds the arguments and results that all fleet calls keep.
+	MaxKept   int64
 	MaxResult int64
 	MaxDepth  int
 	// MaxListed is how many tools /mcp lists, unless the central ones are more.
@@ -50,7 +55,7 @@ type Service struct {
 
 // New returns a Service.
 func New(opts Options) *Service {
-	s := &Service{opts: opts, views: recent.NewMap[string, *View](64), jobs: newJobs(opts.MaxResult), asked: newAsked()}
+	s := &Service{opts: opts, views: recent.NewMap[string, *View](64), jobs: newJobs(opts.MaxResult, opts.MaxKept), asked: newAsked()}
 	s.SetCentral(nil, nil)
 	return s
 }

@@ -2,9 +2,7 @@
 package web
 
 import (
-	"bytes"
 	"cmp"
-	"errors"
 	"net/http"
 	"net/netip"
 	"strings"
@@ -47,10 +45,19 @@ func Status(code fault.Code) int {
 
 // JSON answers with value.
 func JSON(w http.ResponseWriter, status int, value any) {
+	_, _ = w.Write(beginJSON(w, status, value)) // the client has left
+}
+
+// LongJSON is JSON for a value that may be large, so a client that stalls is cut off.
+func LongJSON(w http.ResponseWriter, r *http.Request, status int, value any) {
+	_ = Write(w, r, beginJSON(w, status, value)) // the client has left
+}
+
+func beginJSON(w http.ResponseWriter, status int, value any) (body []byte) {
 	w.Header().Set("Content-Type", "application/json")
 	w.Header().Set("Cache-Control", "no-store")
 	w.WriteHeader(status)
-	_, _ = w.Write(append(mcp.Encode(value), '\n')) // the client has left
+	return append(mcp.Encode(value), '\n')
 }
 
 // Error answers with what the caller may know of err.
@@ -88,28 +95,4 @@ func Bearer(r *http.Request) string {
 func Source(r *http.Request) netip.Addr {
 	source, _ := netip.ParseAddrPort(r.RemoteAddr) // the zero address stands for any other
 	return source.Addr().Unmap().WithZone("")
-}
-
-// BodyLimits bound a request's JSON.
-type BodyLimits struct {
-	Bytes int64
-	Depth int
-}
-
-// Read returns the request's body, or says which limit it breaks.
-func (l BodyLimits) Read(r *http.Request) ([]byte, error) {
-	body, err := mcp.ReadBody(r.Body, r.ContentLength, l.Bytes)
-	if errors.Is(err, mcp.ErrTooLarge) {
-		return nil, fault.New(fault.RequestTooLarge, "The request is over the limit of %d bytes. Nothing was run.", l.Bytes)
-	}
-	if err != nil {
-		return nil, fault.New(fault.InvalidArgument, "The request's body did not arrive whole. Nothing was run.")
-	}
-	r.ContentLength = 0 // nothing is left
-	// Windows tools put a byte order mark before the JSON files that they save.
-	data := bytes.TrimPrefix(body, []byte("\ufeff"))
-	if mcp.DeeperThan(data, l.Depth) {
-		return nil, fault.New(fault.InvalidArgument, "The request's JSON is nested deeper than the limit of %d levels. Nothing was run.", l.Depth)
-	}
-	return data, nil
 }

@@ -1,0 +1,121 @@
+package web
+
+import (
+	"bytes"
+	"errors"
+	"io"
+	"net/http"
+	"time"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/broker/internal/memory"
+)
+
+var errNoRoom = fault.New(fault.RateLimited, "The broker has as many large requests as its memory allows. Nothing was run; try again shortly.")
+
+// BodyLimits bound a request's JSON.
+type BodyLimits struct {
+	Bytes int64
+	Depth int
+	// Pool is for all bodies together. It may be nil if Bytes is memory.Small at most.
+	Pool *memory.Pool
+}
+
+// Admit takes room for a body that its reader will keep. One of unknown length counts as the largest.
+func (l BodyLimits) Admit(w http.ResponseWriter, r *http.Request) (memory.Room, error) {
+	size := r.ContentLength
+	if size < 0 || size > l.Bytes {
+		size = l.Bytes
+	}
+	room, free := l.Pool.Try(size)
+	if !free {
+		return room, l.turnAway(w, r)
+	}
+	return room, nil
+}
+
+// turnAway takes the body first, since many clients read no answer before they have sent it all.
+func (l BodyLimits) turnAway(w http.ResponseWriter, r *http.Request) error {
+	if r.ProtoMajor == 1 && r.Header.Get("Expect") == "" {
+		body := steadily(w, r.Body)
+		defer body.end()
+		_, _ = io.CopyN(io.Discard, body, l.Bytes) // the refusal stands
+	}
+	return errNoRoom
+}
+
+// Read returns the request's body, or says which limit it breaks. The caller must
+// release room when it has answered, whatever the error.
+func (l BodyLimits) Read(w http.ResponseWriter, r *http.Request, room *memory.Room) ([]byte, error) {
+	body, err := l.read(w, r, room)
+	switch {
+	case errors.Is(err, errNoRoom):
+		return nil, err
+	case errors.Is(err, mcp.ErrTooLarge):
+		return nil, fault.New(fault.RequestTooLarge, "The request is over the limit of %d bytes. Nothing was run.", l.Bytes)
+	case err != nil:
+		return nil, fault.New(fault.InvalidArgument, "The request's body did not arrive whole. Nothing was run.")
+	}
+	r.ContentLength = 0 // nothing is left
+	// Windows tools put a byte order mark before the JSON files that they save.
+	data := bytes.TrimPrefix(body, []byte("\ufeff"))
+	if mcp.DeeperThan(data, l.Depth) {
+		return nil, fault.New(fault.InvalidArgument, "The request's JSON is nested deeper than the limit of %d levels. Nothing was run.", l.Depth)
+	}
+	return data, nil
+}
+
+func (l BodyLimits) read(w http.ResponseWriter, r *http.Request, room *memory.Room) (body []byte, err error) {
+	if l.Bytes <= memory.Small || r.ContentLength > l.Bytes || r.ContentLength >= 0 && r.ContentLength <= memory.Small {
+		return mcp.ReadBody(r.Body, r.ContentLength, l.Bytes)
+	}
+	source := steadily(w, r.Body)
+	defer source.end()
+	sizes := []int64{r.ContentLength}
+	if r.ContentLength < 0 {
+		sizes = []int64{memory.Small, min(memory.Medium, l.Bytes), l.Bytes}
+	}
+	for _, size := range sizes {
+		room.Release()
+		var free bool
+		if *room, free = l.Pool.Try(size); !free {
+			return nil, l.turnAway(w, r)
+		}
+		if r.ContentLength >= 0 {
+			body = make([]byte, size)
+			_, err = io.ReadFull(source, body)
+			return body, err
+		}
+		if body, err = io.ReadAll(io.LimitReader(io.MultiReader(bytes.NewReader(body), source), size+1)); int64(len(body)) <= size {
+			room.Shrink(int64(len(body)))
+			return body, err
+		}
+	}
+	return nil, mcp.ErrTooLarge
+}
+
+// steadyReader fails unless each step of a body comes within stallTimeout, so that a client that has gone quiet frees its room.
+type steadyReader struct {
+	body    io.Reader
+	control *http.ResponseController
+	due     int
+}
+
+func steadily(w http.ResponseWriter, body io.Reader) *steadyReader {
+	return &steadyReader{body: body, control: http.NewResponseController(w)}
+}
+
+func (s *steadyReader) Read(p []byte) (int, error) {
+	if s.due <= 0 {
+		s.due = step
+		_ = s.control.SetReadDeadline(time.Now().Add(stallTimeout)) // Read reports a dead connection
+	}
+	n, err := s.body.Read(p)
+	s.due -= n
+	return n, err
+}
+
+func (s *steadyReader) end() {
+	_ = s.control.SetReadDeadline(time.Time{}) // likewise
+}
