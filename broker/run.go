@@ -44,6 +44,7 @@ func (b *Broker) Run(ctx context.Context) error {
 	b.plugins.EndLongRequests()
 	b.gateway.EndStreams()
 	b.approvals.Close()
+	b.nodes.Hub.Drain(b.nodes.Fleet.Nodes())
 	doors.drain(b.config.Timing.Drain)
 	b.nodes.Hub.Close(b.nodes.Fleet.Nodes())
 	b.docks.Close(b.nodes.Fleet.Nodes())

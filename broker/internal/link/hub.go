@@ -37,6 +37,7 @@ type Hub struct {
 	stop  context.CancelCauseFunc
 	// nodes counts those that were paired at the start or since.
 	nodes, quicLinks atomic.Int64
+	draining         atomic.Bool
 
 	mu      sync.Mutex // orders spawn and Close
 	workers sync.WaitGroup
@@ -78,6 +79,18 @@ func (h *Hub) spawn(work func()) bool {
 	}
 	h.workers.Go(work)
 	return true
+}
+
+// Drain is for a broker that accepts no more TCP connections. Nothing waits any longer for a node that would need one.
+func (h *Hub) Drain(nodes []*fleet.Node) {
+	h.draining.Store(true)
+	for _, node := range nodes {
+		if p, ours := node.Link.(*peer); ours {
+			p.mu.Lock()
+			p.giveUpIfShutOut()
+			p.mu.Unlock()
+		}
+	}
 }
 
 // Close says goodbye to the nodes, fails their calls and waits for every link.

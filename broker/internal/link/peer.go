@@ -201,7 +201,14 @@ func (p *peer) detach(c *connection, goodbye bool) bool {
 		}
 	})
 	p.grace = timer
+	p.giveUpIfShutOut()
 	return true
+}
+
+func (p *peer) giveUpIfShutOut() {
+	if p.hub.draining.Load() && p.current == nil && p.transport != wire.TransportQUIC {
+		p.giveUp("its link was lost, and the broker is stopping")
+	}
 }
 
 func (p *peer) unlink() {
