@@ -1,0 +1,54 @@
+//go:build linux
+
+package limits
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/nexusd/nexusd/scripts/internal/bench/proc"
+)
+
+const watchEvery = 5 * time.Millisecond
+
+// watchdog stands in for the kernel's killer of a cgroup, and needs no privilege.
+type watchdog struct {
+	end     context.CancelFunc
+	running sync.WaitGroup
+	// peak is in KiB.
+	peak    atomic.Int64
+	overCap error
+}
+
+// watch counts the broker's peak as the kernel records it, so that it misses none, and the
+// anonymous memory of the plugins, which share the broker's program file.
+func watch(broker *proc.Process, capMiB int64) *watchdog {
+	ctx, end := context.WithCancel(context.Background())
+	w, plugins := &watchdog{end: end}, broker.Descendants()
+	w.running.Go(func() {
+		for more := true; more && w.overCap == nil; {
+			more = proc.Sleep(ctx, watchEvery) == nil
+			own, _ := proc.PeakMemory(broker.PID()) // an exit fails the trial anyway
+			total := own
+			for _, pid := range plugins {
+				resident, _ := proc.MemoryOf(pid) // likewise
+				total += resident.Anonymous
+			}
+			if w.peak.Store(max(w.peak.Load(), int64(total))); int64(total) > capMiB*kib {
+				w.overCap = errors.Join(fmt.Errorf("killed at %.0f MiB, %.0f of them the broker's own", total/kib, own/kib), syscall.Kill(broker.PID(), syscall.SIGKILL))
+			}
+		}
+	})
+	return w
+}
+
+func (w *watchdog) stop() (overCap error) {
+	w.end()
+	w.running.Wait()
+	return w.overCap
+}

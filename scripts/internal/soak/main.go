@@ -1,0 +1,94 @@
+//go:build linux
+
+// Soak tests Nexusd under faults and at its limits. Run it through scripts/soak,
+// which puts nexusd, agentlink and a plugin next to it.
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"os/signal"
+	"syscall"
+	"time"
+
+	"github.com/nexusd/nexusd/scripts/internal/bench/netlab"
+	"github.com/nexusd/nexusd/scripts/internal/bench/stack"
+	"github.com/nexusd/nexusd/scripts/internal/soak/endure"
+	"github.com/nexusd/nexusd/scripts/internal/soak/limits"
+)
+
+type options struct {
+	soak     endure.Options
+	limits   limits.Options
+	atLimits bool
+}
+
+func main() {
+	run, args := soak, os.Args[1:]
+	for _, roles := range []map[string]func([]string) error{endure.Roles(), limits.Roles()} {
+		if len(os.Args) > 1 && roles[os.Args[1]] != nil {
+			run, args = roles[os.Args[1]], os.Args[2:]
+		}
+	}
+	if err := run(args); err != nil {
+		fmt.Fprintln(os.Stderr, "soak:", err)
+		os.Exit(1)
+	}
+}
+
+func soak(args []string) (err error) {
+	opts, err := parseOptions(args)
+	if err != nil {
+		return err
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
+	defer stop()
+	// A closed pager must not end us before the clean-up.
+	signal.Ignore(syscall.SIGPIPE)
+	site := &stack.Site{}
+	if site.Programs, err = stack.ProgramsBeside(); err != nil {
+		return err
+	}
+	if site.Network, err = netlab.Open(ctx, netlab.Link{}, 0); err != nil {
+		return err
+	}
+	if site.Dir, err = os.MkdirTemp("", "nexusd-soak-"); err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, site.Close()) }()
+
+	if opts.atLimits {
+		err = limits.Run(ctx, site, opts.limits, os.Stdout)
+	} else {
+		err = endure.Run(ctx, site, opts.soak, os.Stdout)
+	}
+	if ctx.Err() != nil {
+		return errors.New("interrupted")
+	}
+	return err
+}
+
+func parseOptions(args []string) (opts options, err error) {
+	flags := flag.NewFlagSet("scripts/soak", flag.ExitOnError)
+	flags.DurationVar(&opts.soak.Duration, "duration", 20*time.Minute, "time under load; the start and the quiet samples come on top")
+	flags.IntVar(&opts.soak.Nodes, "nodes", 1000, "nodes; a tenth use QUIC, and two are the agentlink command")
+	flags.Uint64Var(&opts.soak.Seed, "seed", rand.Uint64N(1e9), "decides the faults and the load; a new one for each run")
+	flags.BoolVar(&opts.atLimits, "limits", false, "try each limit under a memory cap, in place of the soak")
+	flags.IntVar(&opts.limits.CapMiB, "cap", 512, "with --limits: the memory of the broker and its plugins, in `MiB`")
+	flags.StringVar(&opts.limits.Only, "only", "", "with --limits: try those whose name holds this `text`")
+	switch err := flags.Parse(args); {
+	case err != nil:
+		return opts, err
+	case flags.NArg() > 0:
+		return opts, fmt.Errorf("unexpected argument %q", flags.Arg(0))
+	case opts.soak.Duration < 30*time.Second || opts.soak.Duration > 2*time.Hour || opts.soak.Nodes < 10 || opts.soak.Nodes > 5000:
+		return opts, errors.New("--duration must be from 30s to 2h, and --nodes from 10 to 5000")
+	case opts.limits.CapMiB < 64 || opts.limits.CapMiB > 8192:
+		return opts, errors.New("--cap must be from 64 to 8192")
+	}
+	return opts, nil
+}
