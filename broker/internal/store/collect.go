@@ -81,21 +81,35 @@ func (s *badgerStore) collect(ctx context.Context, thorough bool) (err error) {
 	if err == nil {
 		err = s.compact()
 	}
-	before := logs
-	for err == nil && ctx.Err() == nil {
-		logs, largest = diskUse(s.dataDir, ".vlog")
-		var space Space
-		if space, err = Room(s.dataDir); err != nil || logs <= target || space.Free < space.Least {
-			break
+	if err != nil {
+		return err
+	}
+	if left, _ := diskUse(s.dataDir, ".vlog"); left <= target {
+		return nil
+	}
+	err = s.keepingDeletes(func() error { return s.shrinkLogs(ctx, target) })
+	// Short of the target, a reader may have held the rest, so another try is worth it.
+	if left, _ := diskUse(s.dataDir, ".vlog"); left > target && left < logs {
+		s.stale.Add(someStale)
+	}
+	return err
+}
+
+// shrinkLogs rewrites value logs until they take target bytes, or none is stale enough.
+func (s *badgerStore) shrinkLogs(ctx context.Context, target int64) error {
+	for ctx.Err() == nil {
+		logs, largest := diskUse(s.dataDir, ".vlog")
+		space, err := Room(s.dataDir)
+		if err != nil || logs <= target || space.Free < space.Least {
+			return err
 		}
 		// A log's live values are copied before it is removed, so with little room it must be almost all stale.
 		err = s.db.RunValueLogGC(min(max(1-float64(space.Free-space.Least)/float64(largest), 0.02), 0.95))
-	}
-	if !errors.Is(err, badger.ErrNoRewrite) {
-		return err
-	}
-	if logs < before { // a reader may have held the rest, so another try is worth it
-		s.stale.Add(someStale)
+		if errors.Is(err, badger.ErrNoRewrite) {
+			break
+		} else if err != nil {
+			return err
+		}
 	}
 	return nil
 }

@@ -104,6 +104,53 @@ func TestWhatAReaderHeldDuringOneCollectionGoesInTheNext(t *testing.T) {
 	}
 }
 
+// A collection copies a deleted value that a reader still holds. In a database with
+// several levels, the next merge can drop the record of the delete before it meets that copy.
+func TestADeletedValueThatACollectionMovedStaysDeleted(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	s := open(t, dir)
+	fill := func(prefix string, megabytes int) {
+		for batch := range megabytes {
+			check(t, s.Update(func(tx Tx) (err error) {
+				for i := range 1000 {
+					err = errors.Join(err, tx.Set(fmt.Sprint(prefix, batch, "/", i), make([]byte, largeValue-24)))
+				}
+				return err
+			}))
+		}
+	}
+	collect := func() error { return s.(*badgerStore).collect(t.Context(), false) }
+	fill("a", 12)
+	check(t, set(s, "gone", make([]byte, 4<<10)), set(s, "stale", make([]byte, 2<<20)), set(s, "stale", nil), s.Close())
+	s = open(t, dir)
+	defer s.Close()
+	check(t, set(s, "tick", nil), set(s, "tick", nil))
+	check(t, s.View(func(Tx) error {
+		return errors.Join(s.Update(func(tx Tx) error { return tx.Delete("gone") }), collect())
+	}))
+	if logs, _ := diskUse(dir, ".vlog"); logs > 1<<20 {
+		t.Fatalf("nothing was moved: the logs still have %d bytes", logs)
+	}
+	fill("b", 3)
+	check(t, collect())
+	if value, err := get(s, "gone"); !errors.Is(err, ErrNotFound) {
+		t.Fatalf("it is back, with %d bytes: %v", len(value), err)
+	}
+}
+
+func TestDeletingAgainSparesAKeyThatHasAValueOnceMore(t *testing.T) {
+	t.Parallel()
+	s := open(t, t.TempDir())
+	defer s.Close()
+	remove := func(tx Tx) error { return tx.Delete("k") }
+	check(t, set(s, "k", make([]byte, largeValue)), s.Update(remove), set(s, "k", []byte("new")))
+	check(t, s.(*badgerStore).deleteAgain(), s.(*badgerStore).deleteAbsent([]string{"k"}))
+	if value, err := get(s, "k"); string(value) != "new" {
+		t.Fatalf("it holds %q: %v", value, err)
+	}
+}
+
 func TestADumpIsOneMomentWhileWritesAndCollectionsGoOn(t *testing.T) {
 	t.Parallel()
 	s := open(t, t.TempDir())
