@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/nexusd/nexusd/agentlink/crew"
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 )
@@ -43,7 +44,7 @@ type session struct {
 	ctx       context.Context
 	end       context.CancelCauseFunc
 	changed   chan struct{} // the tool list may be out of date
-	workers   sync.WaitGroup
+	workers   crew.Crew
 	lastID    atomic.Int64
 	headers   atomic.Pointer[map[string][]mcp.ParamHeader] // by tool
 	// toldOfTools is set when the server says that its tools have changed.
@@ -98,7 +99,7 @@ func newSession(config mcpconfig.Server, opts Options) (*session, error) {
 func (s *session) close() error {
 	s.end(context.Canceled)
 	s.transport.close()
-	s.mu.Lock() // after this nothing is spawned
+	s.mu.Lock() // after this no subscription begins
 	for _, c := range s.parked {
 		c.expiry.Stop()
 	}
@@ -240,16 +241,8 @@ func (s *session) settle(id string, got outcome) {
 	}
 }
 
-// spawn runs work in a goroutine that close waits for, unless it is too late.
-func (s *session) spawn(work func()) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.ctx.Err() != nil {
-		return false
-	}
-	s.workers.Go(work)
-	return true
-}
+// spawn runs work in a goroutine that close waits for, unless the session has ended.
+func (s *session) spawn(work func()) bool { return s.ctx.Err() == nil && s.workers.Go(work) }
 
 func isRefusal(err error) bool {
 	_, refused := errors.AsType[*mcp.Error](err)

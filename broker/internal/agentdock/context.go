@@ -43,7 +43,7 @@ func (p *peer) askForContext() <-chan struct{} {
 	}
 	answered := make(chan struct{})
 	l.asking = answered
-	if !p.hub.spawn(func() {
+	if !p.hub.workers.Go(func() {
 		defer close(answered)
 		described, err := p.fetchContext()
 		l.mu.Lock()

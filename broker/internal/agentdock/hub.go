@@ -3,11 +3,11 @@ package agentdock
 
 import (
 	"net/http"
-	"sync"
 
 	"github.com/coder/websocket"
 	"github.com/rs/zerolog"
 
+	"github.com/nexusd/nexusd/agentlink/crew"
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
@@ -28,38 +28,22 @@ type Options struct {
 	Log       zerolog.Logger
 }
 
-var errStopping = fault.New(fault.Unavailable, "The broker is stopping.")
-
 // Hub owns the links to AgentDocks.
 type Hub struct {
 	Options
 
-	mu      sync.Mutex // orders spawn and Close
-	closed  bool
-	workers sync.WaitGroup
+	workers crew.Crew
 }
 
 // NewLink returns the link to a node that has not connected yet.
 func (h *Hub) NewLink(node *fleet.Node) fleet.Link { return &peer{hub: h, node: node} }
 
-// spawn runs work in a goroutine that Close waits for, unless it is too late.
-func (h *Hub) spawn(work func()) bool {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	if !h.closed {
-		h.workers.Go(work)
-	}
-	return !h.closed
-}
-
 // Close fails the nodes' calls, and waits for every link.
 func (h *Hub) Close(nodes []*fleet.Node) {
-	h.mu.Lock()
-	h.closed = true
-	h.mu.Unlock()
+	h.workers.Close()
 	for _, node := range nodes {
 		if p, ours := node.Link.(*peer); ours {
-			p.Drop(errStopping)
+			p.Drop(fleet.ErrStopping)
 		}
 	}
 	h.workers.Wait()
@@ -77,7 +61,7 @@ func (h *Hub) Door(nodes *fleet.Fleet) http.HandlerFunc {
 			c.peer.forget(c)
 			return
 		}
-		if !h.spawn(c.serve) {
+		if !h.workers.Go(c.serve) {
 			c.peer.forget(c)
 			_ = c.socket.CloseNow() // never used
 		}

@@ -119,13 +119,7 @@ func (p *peer) awaitLink(ctx context.Context) error {
 	}
 }
 
-func (p *peer) offline() error {
-	return fault.New(fault.NodeOffline, "The node %q is offline, so the request did not reach it. Start AgentDock there, or try again later.", p.node.Record().Name)
-}
-
-func (p *peer) outcomeUnknown(why string) error {
-	return fault.New(fault.OutcomeUnknown, "The call went to the node %q, but %s. It may have run: check before repeating it.", p.node.Record().Name, why)
-}
+func (p *peer) offline() error { return p.node.Offline("AgentDock") }
 
 // Status implements fleet.Link.
 func (p *peer) Status() fleet.Status {

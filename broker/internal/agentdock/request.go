@@ -91,7 +91,7 @@ func (p *peer) invoke(ctx context.Context, r *request) (mcp.Raw, error) {
 	}
 	if r.patience > 0 {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeoutCause(ctx, r.patience, p.outcomeUnknown("no answer came within "+r.patience.String()))
+		ctx, cancel = context.WithTimeoutCause(ctx, r.patience, p.node.OutcomeUnknown("no answer came within "+r.patience.String()))
 		defer cancel()
 	}
 	select {
@@ -117,7 +117,7 @@ func (c *connection) await(ctx context.Context, id string, r *request) (mcp.Raw,
 	case o := <-r.outcome: // it came just before the end
 		return o.result, o.err
 	default:
-		return nil, c.peer.outcomeUnknown("its link ended, and an AgentDock cannot resume a call")
+		return nil, c.peer.node.OutcomeUnknown("its link ended, and an AgentDock cannot resume a call")
 	}
 }
 

@@ -59,7 +59,7 @@ func (d Door) ServeLink(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	// Returning frees the request and its stack, which matters with thousands of nodes.
-	if !d.Hub.spawn(func() { d.serveSession(c, session) }) {
+	if !d.Hub.workers.Go(func() { d.serveSession(c, session) }) {
 		c.peer.leave()
 		_ = session.Close() // the broker is stopping
 	}

@@ -4,13 +4,12 @@ package link
 import (
 	"context"
 	"crypto/rand"
-	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/rs/zerolog"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/crew"
 	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
 	"github.com/nexusd/nexusd/broker/internal/memory"
@@ -27,8 +26,6 @@ type Options struct {
 	Log                   zerolog.Logger
 }
 
-var errStopping = fault.New(fault.Unavailable, "The broker is stopping.")
-
 // Hub owns the links of one broker process.
 type Hub struct {
 	opts  Options
@@ -39,8 +36,7 @@ type Hub struct {
 	nodes, quicLinks atomic.Int64
 	draining         atomic.Bool
 
-	mu      sync.Mutex // orders spawn and Close
-	workers sync.WaitGroup
+	workers crew.Crew
 }
 
 // NewHub starts a new epoch.
@@ -70,17 +66,6 @@ func (h *Hub) advice() wire.Advice {
 	}
 }
 
-// spawn runs work in a goroutine that Close waits for, unless it is too late.
-func (h *Hub) spawn(work func()) bool {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	if h.ctx.Err() != nil {
-		return false
-	}
-	h.workers.Go(work)
-	return true
-}
-
 // Drain is for a broker that accepts no more TCP connections. Nothing waits any longer for a node that would need one.
 func (h *Hub) Drain(nodes []*fleet.Node) {
 	h.draining.Store(true)
@@ -95,11 +80,10 @@ func (h *Hub) Drain(nodes []*fleet.Node) {
 
 // Close says goodbye to the nodes, fails their calls and waits for every link.
 func (h *Hub) Close(nodes []*fleet.Node) {
-	h.mu.Lock()
-	h.stop(errStopping)
-	h.mu.Unlock()
+	h.workers.Close()
+	h.stop(fleet.ErrStopping)
 	for _, node := range nodes {
-		node.Link.Drop(errStopping)
+		node.Link.Drop(fleet.ErrStopping)
 	}
 	h.workers.Wait()
 }

@@ -162,7 +162,7 @@ func (p *peer) attach(c *connection, hello wire.Hello, welcome wire.Welcome) err
 		_, held := slices.BinarySearch(hello.Held, id)
 		switch {
 		case call.sent && hello.Boot != p.boot:
-			p.settle(id, nil, p.outcomeUnknown("its agentlink restarted"))
+			p.settle(id, nil, p.node.OutcomeUnknown("its agentlink restarted"))
 		case call.sent && held:
 			welcome.Wanted = append(welcome.Wanted, id)
 		default:
@@ -233,7 +233,7 @@ func (p *peer) giveUp(why string) {
 	p.returnBy = time.Time{}
 	for id, call := range p.calls {
 		if call.sent {
-			p.settle(id, nil, p.outcomeUnknown(why))
+			p.settle(id, nil, p.node.OutcomeUnknown(why))
 		} else {
 			p.settle(id, nil, p.offline())
 		}
@@ -254,13 +254,7 @@ func (p *peer) offline() error {
 	if mismatch := p.mismatch.Load(); mismatch != nil {
 		return fault.New(fault.NodeOffline, "The node %q cannot link, so the request did not reach it. %s", p.node.Record().Name, mismatch.Message)
 	}
-	return fault.New(fault.NodeOffline,
-		"The node %q is offline, so the request did not reach it. Start agentlink there, or try again later.", p.node.Record().Name)
-}
-
-func (p *peer) outcomeUnknown(why string) error {
-	return fault.New(fault.OutcomeUnknown,
-		"The call went to the node %q, but %s. It may have run: check before repeating it.", p.node.Record().Name, why)
+	return p.node.Offline("agentlink")
 }
 
 // Status implements fleet.Link.

@@ -31,7 +31,7 @@ func (d Door) ListenQUIC(socket net.PacketConn, tlsConfig *tls.Config) (io.Close
 	if err != nil {
 		return nil, err
 	}
-	d.Hub.spawn(func() { d.acceptQUIC(listener) })
+	d.Hub.workers.Go(func() { d.acceptQUIC(listener) })
 	return transport, nil
 }
 
@@ -46,7 +46,7 @@ func (d Door) acceptQUIC(listener *quic.Listener) {
 		session := wire.NewQUICSession(conn)
 		select {
 		case strangers <- struct{}{}:
-			if d.Hub.spawn(func() { d.serveQUIC(session, strangers) }) {
+			if d.Hub.workers.Go(func() { d.serveQUIC(session, strangers) }) {
 				continue
 			}
 		default:
