@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -40,6 +41,7 @@ func checkClock(written time.Time, skews []skew) (found findings) {
 	}
 	switch {
 	case len(majority) > 1 && 2*len(majority) > len(skews):
+		slices.SortFunc(majority, func(a, b skew) int { return cmp.Compare(a.by, b.by) })
 		return append(found, checkup.Clock.Failed("On the broker's machine, "+checkup.SetClock+".",
 			"The broker's clock is about %s those of %d of %d nodes. Second factors and all that expires depend on it.",
 			checkup.Offset(-majority[len(majority)/2].by), len(majority), len(skews)))
