@@ -43,11 +43,11 @@ func (s Stopped) Examine(ctx context.Context) checkup.Report {
 	}
 	_ = lock.Close() // a broker that starts now must not find it taken
 	found := findings{brokerCheck.Failed(start, "No broker is running on %s.", s.DataDir)}
-	if _, err := os.ReadFile(filepath.Join(s.DataDir, "sealing.key")); err != nil {
+	if _, err := os.ReadFile(filepath.Join(s.DataDir, store.SecretFile)); err != nil {
 		found = append(found, brokerCheck.Failed("Restore that file from a backup, readable by the broker's user alone.",
 			"The database does not open without sealing.key: %s.", checkup.Cause(err)))
 	}
-	return checkup.NewReport(found, s.checkNetwork(ctx), findings{checkDisk(s.DataDir)}, checkClock(newestFile(filepath.Join(s.DataDir, "db")), nil))
+	return checkup.NewReport(found, s.checkNetwork(ctx), findings{checkDisk(s.DataDir)}, checkClock(newestFile(filepath.Join(s.DataDir, store.DatabaseFolder)), nil))
 }
 
 func (s Stopped) checkNetwork(ctx context.Context) (found findings) {

@@ -5,6 +5,7 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/agentdock"
+	"github.com/nexusd/nexusd/broker/internal/pluginhost"
 	"github.com/nexusd/nexusd/broker/internal/store"
 )
 
@@ -58,8 +59,8 @@ func (s state) collectPlugins(out scrape) {
 		plugin := prometheus.Labels{"plugin": p.Name}
 		out.add(prometheus.CounterValue, "nexusd_plugin_restarts_total", "Times that a plugin has failed and been started again.", float64(p.Restarts), plugin)
 		out.gauge("nexusd_plugin_stored_bytes", "What a plugin stores, as its quota counts it.", float64(p.StoredBytes), plugin)
-		if p.State != "disabled" {
-			out.gauge("nexusd_plugin_up", "Whether an enabled plugin is running.", map[bool]float64{true: 1}[p.State == "running"], plugin)
+		if p.State != pluginhost.Disabled {
+			out.gauge("nexusd_plugin_up", "Whether an enabled plugin is running.", map[bool]float64{true: 1}[p.State == pluginhost.Running], plugin)
 		}
 	}
 }

@@ -6,6 +6,16 @@ import (
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 )
 
+// The states of a plugin.
+const (
+	Starting   = "starting"
+	Running    = "running"
+	Migrating  = "migrating"
+	Restarting = "restarting"
+	CrashLoop  = "crash_loop"
+	Disabled   = "disabled"
+)
+
 // Info is what the owner sees of a plugin.
 type Info struct {
 	Name        string `json:"name"`
@@ -72,17 +82,17 @@ func (p *plugin) info() Info {
 	}
 	switch {
 	case p.holding:
-		info.State = "migrating"
+		info.State = Migrating
 	case !v.enabled:
-		info.State = "disabled"
+		info.State = Disabled
 	case looping:
-		info.State = "crash_loop"
+		info.State = CrashLoop
 	case running:
-		info.State, info.Log = "running", orEmpty(p.current.output.lastLines())
+		info.State, info.Log = Running, orEmpty(p.current.output.lastLines())
 	case p.failures > 0 || p.current != nil:
-		info.State = "restarting"
+		info.State = Restarting
 	default:
-		info.State = "starting"
+		info.State = Starting
 	}
 	return info
 }
