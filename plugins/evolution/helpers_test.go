@@ -35,14 +35,7 @@ func equal[T comparable](t testing.TB, what string, got, want T) {
 	}
 }
 
-func contains(t testing.TB, text string, parts ...string) {
-	t.Helper()
-	for _, part := range parts {
-		if !strings.Contains(text, part) {
-			t.Errorf("%q is missing from %.2000s", part, text)
-		}
-	}
-}
+var contains = sdktest.Contains
 
 func receive[T any](t testing.TB, what string, from <-chan T) (value T) {
 	t.Helper()

@@ -152,20 +152,4 @@ func equal[T any](t testing.TB, got, want T) {
 	}
 }
 
-func contains(t testing.TB, text string, parts ...string) {
-	t.Helper()
-	for _, part := range parts {
-		if !strings.Contains(text, part) {
-			t.Fatalf("missing %q in: %.1000s", part, text)
-		}
-	}
-}
-
-func lacks(t testing.TB, text string, parts ...string) {
-	t.Helper()
-	for _, part := range parts {
-		if strings.Contains(text, part) {
-			t.Fatalf("found %q in: %.1000s", part, text)
-		}
-	}
-}
+var contains, lacks = sdktest.Contains, sdktest.Lacks

@@ -4,9 +4,7 @@ import (
 	"context"
 	"fmt"
 	"html"
-	"io"
 	"math/rand/v2"
-	"net/http"
 	"net/url"
 	"regexp"
 	"slices"
@@ -20,23 +18,15 @@ import (
 	"github.com/nexusd/nexusd/sdk/vectors"
 )
 
-// visit gets a page, or posts fields to it: names and values in turn. It follows redirects, and puts the status first.
+// visit is Visit as one text, with the status first.
 func (m memory) visit(target string, fields ...any) string {
 	m.t.Helper()
-	method := http.MethodGet
-	if len(fields) > 0 {
-		method = http.MethodPost
+	var form []string
+	for _, field := range fields {
+		form = append(form, fmt.Sprint(field))
 	}
-	req, err := http.NewRequest(method, m.URL+target, strings.NewReader(strings.TrimPrefix(page.Link("", fields...), "?")))
-	equal(m.t, "error", err, nil)
-	req.Header.Set("Authorization", "Bearer "+sdktest.OwnerToken)
-	req.Header.Set("Content-Type", "application/x-www-form-urlencoded")
-	resp, err := http.DefaultClient.Do(req)
-	equal(m.t, "error", err, nil)
-	defer resp.Body.Close()
-	body, err := io.ReadAll(resp.Body)
-	equal(m.t, "error", err, nil)
-	return resp.Status + "\n" + string(body)
+	got := m.Visit(target, form...)
+	return fmt.Sprint(got.Status, "\n", got.Body)
 }
 
 // below is the URL of one of the library's pages, for a place.
@@ -44,14 +34,7 @@ func below(name, place string, more ...any) string {
 	return page.Link(libraryPage+"/"+name, append(more, "path", place)...)
 }
 
-func lacks(t *testing.T, text string, parts ...string) {
-	t.Helper()
-	for _, part := range parts {
-		if strings.Contains(text, part) {
-			t.Fatalf("found %q in: %.3000s", part, text)
-		}
-	}
-}
+var lacks = sdktest.Lacks
 
 // textArea is what a browser would find in a page's editor.
 func textArea(shown string) string {

@@ -115,11 +115,4 @@ func equal(t *testing.T, what string, got, want any) {
 	}
 }
 
-func contains(t *testing.T, text string, parts ...string) {
-	t.Helper()
-	for _, part := range parts {
-		if !strings.Contains(text, part) {
-			t.Fatalf("missing %q in: %.1500s", part, text)
-		}
-	}
-}
+var contains = sdktest.Contains

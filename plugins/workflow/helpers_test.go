@@ -92,11 +92,4 @@ func equal[T any](t testing.TB, got, want T) {
 	}
 }
 
-func contains(t testing.TB, text string, parts ...string) {
-	t.Helper()
-	for _, part := range parts {
-		if !strings.Contains(text, part) {
-			t.Fatalf("missing %q in: %s", part, text)
-		}
-	}
-}
+var contains = sdktest.Contains
