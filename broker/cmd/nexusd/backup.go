@@ -14,6 +14,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/nexusd/nexusd/agentlink/cmdkit"
+	"github.com/nexusd/nexusd/agentlink/sysdir"
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/api"
 	"github.com/nexusd/nexusd/broker/internal/backup"
@@ -71,7 +72,7 @@ func archiver(ctx context.Context, client *api.Client) backup.Archiver {
 		w = stoppable{ctx, w}
 		archive, err := client.Open(ctx, http.MethodPost, broker.BackupPath, nil)
 		if errors.Is(err, api.ErrNoBroker) {
-			return broker.ArchiveStopped(client.DataDir, cmdkit.Version(version), w)
+			return archiveStopped(client.DataDir, w)
 		} else if err != nil {
 			return err
 		}
@@ -103,9 +104,6 @@ func restoreCommand(dataDir *string) *cobra.Command {
 		Use: "restore FILE", Short: "Verify a backup, and unpack it into an empty data directory", Args: cmdkit.Args(1, 1),
 		Long: "Verify a backup, and unpack it into an empty data directory.\n" + passphraseHelp,
 		RunE: func(cmd *cobra.Command, args []string) error {
-			if err := broker.CheckRestorable(*dataDir); err != nil && !dryRun {
-				return err
-			}
 			if info, err := os.Stat(args[0]); args[0] == "-" || err == nil && !info.Mode().IsRegular() {
 				return fmt.Errorf("%s is not a regular file; a backup is read twice, to verify it and to unpack it", args[0])
 			}
@@ -114,6 +112,15 @@ func restoreCommand(dataDir *string) *cobra.Command {
 				return err
 			}
 			defer content.Close()
+			// The files are read first, since the service's user may not open them.
+			if err := source.load(); err != nil {
+				return err
+			}
+			if !dryRun {
+				if err := prepareRestore(*dataDir); err != nil {
+					return err
+				}
+			}
 			passphrase, err := source.read(cmd)
 			if err != nil {
 				return err
@@ -129,13 +136,36 @@ func restoreCommand(dataDir *string) *cobra.Command {
 			if err := broker.Restore(cmd.Context(), file, *dataDir); err != nil {
 				return err
 			}
+			next := `Start "nexusd serve" on it with the flags that it had.`
+			if service := sysdir.Of("nexusd"); service.Has(*dataDir) {
+				next = service.HowToConfigure()
+			}
 			return cmdkit.Print(cmd, report, func(w io.Writer) {
-				fmt.Fprintf(w, "Restored %s, into %s.\nStart \"nexusd serve\" on it with the flags that it had. What was revoked since then works again: revoke it anew.\n",
-					report.contents(), *dataDir)
+				fmt.Fprintf(w, "Restored %s, into %s.\n%s What was revoked since then works again: revoke it anew.\n", report.contents(), *dataDir, next)
 			})
 		},
 	}
 	source.addFlag(cmd)
 	cmd.Flags().BoolVar(&dryRun, "dry-run", false, "only verify the backup")
 	return cmd
+}
+
+// prepareRestore turns root into the service's user if the directory is the service's, and refuses one that cannot take a backup.
+func prepareRestore(dataDir string) error {
+	service := sysdir.Of("nexusd")
+	if err := service.Enter(dataDir); err != nil {
+		return err
+	}
+	err := broker.CheckRestorable(dataDir)
+	switch {
+	case err == nil || !service.Has(dataDir):
+		return err
+	case !service.Reachable():
+		return fmt.Errorf("%s belongs to the nexusd service; repeat this command with sudo", dataDir)
+	}
+	// The package starts its service at once, so even a new server's directory is not empty.
+	return fmt.Errorf(`%w. For the service, that is:
+  sudo systemctl stop nexusd
+  sudo mv %[2]s %[2]s.old
+  sudo install -d -m 700 -o nexusd -g nexusd %[2]s`, err, service.Dir)
 }

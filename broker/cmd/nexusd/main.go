@@ -32,7 +32,7 @@ func main() {
 		taskCommand(client), skillCommand(client), mcpCommand(client), healthCommand(client),
 		adminCommand(client), grantCommand(client), approvalCommand(client),
 		doctorCommand(client), openAPICommand(),
-		backupCommand(client), restoreCommand(&client.DataDir),
+		backupCommand(client), restoreCommand(&client.DataDir), serviceArchiveCommand(&client.DataDir),
 		recallCommand(client), vectorCommand(client), notesCommand(client), evolutionCommand(client), importCommand(client),
 		agentCommand(client), chatCommand(client), vaultCommand(client),
 	)

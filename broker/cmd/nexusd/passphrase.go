@@ -24,6 +24,8 @@ const (
 type passphraseSource struct {
 	file  string
 	typed bool
+	// content is the file's, once it is loaded. A pipe can be read only once.
+	content []byte
 }
 
 func (s *passphraseSource) addFlag(cmd *cobra.Command) {
@@ -34,7 +36,8 @@ func (s *passphraseSource) read(cmd *cobra.Command) (passphrase string, err erro
 	text := []byte(os.Getenv(passphraseVariable))
 	switch {
 	case s.file != "":
-		text, err = readPassphraseFile(s.file)
+		err = s.load()
+		text = s.content
 	case len(text) > 0:
 	case term.IsTerminal(int(os.Stdin.Fd())):
 		s.typed = true
@@ -64,13 +67,18 @@ func (s *passphraseSource) choose(cmd *cobra.Command) (string, error) {
 	return passphrase, err
 }
 
-func readPassphraseFile(path string) ([]byte, error) {
-	file, err := os.Open(path)
+// load reads the file, if one was named.
+func (s *passphraseSource) load() error {
+	if s.file == "" || s.content != nil {
+		return nil
+	}
+	file, err := os.Open(s.file)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	defer file.Close()
-	return readText(io.LimitReader(file, maxValueInput))
+	s.content, err = readText(io.LimitReader(file, maxValueInput))
+	return err
 }
 
 // askHidden reads a line from the terminal without showing it.

@@ -1,0 +1,45 @@
+package e2e
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+)
+
+// The script runs on a /var/lib of its own. Only real root has a second user to give the folder to.
+func TestRootBacksUpAndRestoresAStoppedService(t *testing.T) {
+	t.Parallel()
+	m, namespaces, user := newMachine(t), "--mount", "65534"
+	if os.Geteuid() != 0 {
+		namespaces, user = "--mount --user --map-root-user", "0"
+	}
+	must(os.WriteFile(filepath.Join(filepath.Dir(m.stateDir), "script"), []byte(`set -eu
+mount -t tmpfs -o mode=755 tmpfs /var/lib
+unset NEXUS_DATA_DIR
+umask 077
+empty() { rm -rf /var/lib/nexusd; install -d -m 700 -o "$1" -g "$1" /var/lib/nexusd; }
+strangers() { find /var/lib/nexusd ! -user "$1" -printf 'stranger: %p\n'; }
+echo 'a long passphrase' > secret
+empty "$1"
+nexusd backup none --passphrase-file secret 2>&1 || test ! -e none
+nexusd admin init ada --password-stdin < secret
+nexusd backup saved --passphrase-file secret
+strangers "$1"
+nexusd restore saved --passphrase-file secret 2>&1 || true
+mv /var/lib/nexusd/sealing.key key
+empty "$1"
+nexusd restore saved --passphrase-file secret
+strangers "$1"
+cmp key /var/lib/nexusd/sealing.key
+`), 0o600))
+	output := m.sh("unshare " + namespaces + " sh script " + user)
+	for _, want := range []string{"no backup was made: no broker has used /var/lib/nexusd", "Backed up", "sudo systemctl stop nexusd", "into /var/lib/nexusd"} {
+		if !strings.Contains(output, want) {
+			t.Errorf("%q is missing from:\n%s", want, output)
+		}
+	}
+	if strings.Contains(output, "stranger:") {
+		t.Errorf("the service could not open these:\n%s", output)
+	}
+}
