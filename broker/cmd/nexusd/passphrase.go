@@ -45,7 +45,7 @@ func (s *passphraseSource) read(cmd *cobra.Command) (passphrase string, err erro
 	default:
 		err = errors.New("there is no terminal to ask for the passphrase; set " + passphraseVariable + ", or give --passphrase-file")
 	}
-	if passphrase = strings.Trim(string(text), "\r\n"); err == nil && (passphrase == "" || strings.ContainsAny(passphrase, "\r\n")) {
+	if passphrase = strings.TrimSpace(string(text)); err == nil && (passphrase == "" || strings.ContainsAny(passphrase, "\r\n")) {
 		err = errors.New("a passphrase is one line, and not an empty one")
 	}
 	return passphrase, err
@@ -61,7 +61,7 @@ func (s *passphraseSource) choose(cmd *cobra.Command) (string, error) {
 		return passphrase, err
 	}
 	again, err := askHidden(cmd, "Again: ")
-	if err == nil && string(again) != passphrase {
+	if err == nil && strings.TrimSpace(string(again)) != passphrase {
 		err = errors.New("the two passphrases differ")
 	}
 	return passphrase, err

@@ -7,6 +7,7 @@ import (
 	"maps"
 	"math"
 	"net/http"
+	"os"
 	"slices"
 	"strings"
 
@@ -62,7 +63,7 @@ func parseSettings(stdin io.Reader, properties mcp.Object, args []string) (map[s
 			if err != nil {
 				return changes, err
 			}
-			text = strings.TrimRight(string(data), "\r\n")
+			text = bareValue(os.Stderr, string(data))
 		}
 		if changes[name] = mcp.Raw(text); strings.Contains(string(properties.Object(name).Get("type")), `"string"`) || !json.Valid([]byte(text)) {
 			changes[name] = mcp.Quote(text)

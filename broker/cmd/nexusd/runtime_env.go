@@ -6,6 +6,7 @@ import (
 	"io"
 	"net/http"
 	"os"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -66,7 +67,21 @@ func readValue(cmd *cobra.Command) (string, error) {
 	if err == nil && len(data) == 0 {
 		err = errNoValue
 	}
-	return strings.TrimSuffix(strings.TrimSuffix(string(data), "\n"), "\r"), err
+	return bareValue(cmd.ErrOrStderr(), string(data)), err
+}
+
+// bareValue drops the last line end, and the blank lines around a value of one line.
+// Spaces may be part of a password, so they stay, with a warning: nobody sees a secret again.
+func bareValue(warnings io.Writer, text string) string {
+	lines := slices.DeleteFunc(slices.Collect(strings.Lines(text)), func(line string) bool { return strings.TrimSpace(line) == "" })
+	if len(lines) == 1 {
+		text = lines[0]
+	}
+	text = strings.TrimSuffix(strings.TrimSuffix(text, "\n"), "\r")
+	if len(lines) == 1 && text != strings.TrimSpace(text) {
+		fmt.Fprintln(warnings, "The value begins or ends with white space, which is kept. If that is a slip, set it again.")
+	}
+	return text
 }
 
 func printVariables(w io.Writer, answer mcp.Object) {
