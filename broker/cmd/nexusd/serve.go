@@ -94,20 +94,20 @@ func limitFlags(flags *pflag.FlagSet, l *broker.Limits) {
 }
 
 func timingFlags(flags *pflag.FlagSet, t *broker.Timing) {
-	flags.DurationVar(&t.AuditAge, "audit-max-age", t.AuditAge, "age at which audit records go")
-	flags.DurationVar(&t.PairingTTL, "pairing-ttl", t.PairingTTL, "life of a pairing code")
-	flags.DurationVar(&t.SetUpLinkTTL, "setup-link-ttl", t.SetUpLinkTTL, "life of a link on which the owner chooses a password")
-	flags.DurationVar(&t.AccessTokenTTL, "oauth-token-ttl", t.AccessTokenTTL, "life of an OAuth access token")
-	flags.DurationVar(&t.RefreshGrace, "oauth-refresh-grace", t.RefreshGrace, "how long a replaced refresh token still works")
-	flags.DurationVar(&t.Approval, "approval-timeout", t.Approval, "how long a call waits for the owner's approval")
-	flags.DurationVar(&t.RequestState, "request-state-ttl", t.RequestState, "life of the state that a client gets with a server's question")
-	flags.DurationVar(&t.Heartbeat, "link-heartbeat", t.Heartbeat, "time between pings on a link")
-	flags.DurationVar(&t.Silence, "link-silence", t.Silence, "silence after which a link is given up")
-	flags.DurationVar(&t.Grace, "link-grace", t.Grace, "how long calls and downloads outlive a lost link")
-	flags.DurationVar(&t.ReconnectWait, "reconnect-wait", t.ReconnectWait, "how long a new call waits for a reconnecting node")
-	flags.DurationVar(&t.KeepAlive, "keep-alive", t.KeepAlive, "time between signs of life on a long call's response")
-	flags.DurationVar(&t.PluginPatience, "plugin-timeout", t.PluginPatience, "how long a plugin may take to start or to answer a health check")
-	flags.DurationVar(&t.Drain, "drain-timeout", t.Drain, "how long running requests may delay a stop")
+	flags.Var((*period)(&t.AuditAge), "audit-max-age", "age at which audit records go")
+	flags.Var((*period)(&t.PairingTTL), "pairing-ttl", "life of a pairing code")
+	flags.Var((*period)(&t.SetUpLinkTTL), "setup-link-ttl", "life of a link on which the owner chooses a password")
+	flags.Var((*period)(&t.AccessTokenTTL), "oauth-token-ttl", "life of an OAuth access token")
+	flags.Var((*period)(&t.RefreshGrace), "oauth-refresh-grace", "how long a replaced refresh token still works")
+	flags.Var((*period)(&t.Approval), "approval-timeout", "how long a call waits for the owner's approval")
+	flags.Var((*period)(&t.RequestState), "request-state-ttl", "life of the state that a client gets with a server's question")
+	flags.Var((*period)(&t.Heartbeat), "link-heartbeat", "time between pings on a link")
+	flags.Var((*period)(&t.Silence), "link-silence", "silence after which a link is given up")
+	flags.Var((*period)(&t.Grace), "link-grace", "how long calls and downloads outlive a lost link")
+	flags.Var((*period)(&t.ReconnectWait), "reconnect-wait", "how long a new call waits for a reconnecting node")
+	flags.Var((*period)(&t.KeepAlive), "keep-alive", "time between signs of life on a long call's response")
+	flags.Var((*period)(&t.PluginPatience), "plugin-timeout", "how long a plugin may take to start or to answer a health check")
+	flags.Var((*period)(&t.Drain), "drain-timeout", "how long running requests may delay a stop")
 }
 
 // byteSize is a flag that takes 1048576 or 1MiB.

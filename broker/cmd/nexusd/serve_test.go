@@ -4,6 +4,7 @@ import (
 	"os"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/spf13/pflag"
 )
@@ -18,4 +19,17 @@ func TestTheManualHasEveryFlagOfServe(t *testing.T) {
 			t.Errorf("docs/configuration.md lacks --%s", flag.Name)
 		}
 	})
+}
+
+func TestADurationMayBeInDays(t *testing.T) {
+	for text, want := range map[string]time.Duration{"90d": 2160 * time.Hour, "1D": 24 * time.Hour, "1h30m": 90 * time.Minute, "0": 0} {
+		if got := period(1); got.Set(text) != nil || time.Duration(got) != want {
+			t.Errorf("%s is %v", text, time.Duration(got))
+		}
+	}
+	for _, text := range []string{"", "5", "d", "-1d", "999999d"} {
+		if new(period).Set(text) == nil {
+			t.Errorf("%q was taken", text)
+		}
+	}
 }

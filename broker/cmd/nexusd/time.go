@@ -1,6 +1,7 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"strconv"
 	"strings"
@@ -15,13 +16,11 @@ func parseTime(flag, text string, direction int) (time.Time, error) {
 	if text == "" {
 		return time.Time{}, nil
 	}
-	if period, err := time.ParseDuration(strings.ToLower(text)); err == nil {
-		return time.Now().Add(period * time.Duration(direction)), nil
+	if length, err := time.ParseDuration(strings.ToLower(text)); err == nil {
+		return time.Now().Add(length * time.Duration(direction)), nil
 	}
-	if count, inDays := strings.CutSuffix(strings.ToLower(text), "d"); inDays {
-		if days, err := strconv.ParseUint(count, 10, 16); err == nil {
-			return time.Now().AddDate(0, 0, int(days)*direction), nil
-		}
+	if days, ok := parseDays(text); ok {
+		return time.Now().AddDate(0, 0, days*direction), nil
 	}
 	for _, layout := range []string{time.RFC3339, time.DateTime, time.DateOnly} {
 		if at, err := time.ParseInLocation(layout, text, time.Local); err == nil && !at.IsZero() {
@@ -29,4 +28,28 @@ func parseTime(flag, text string, direction int) (time.Time, error) {
 		}
 	}
 	return time.Time{}, fmt.Errorf("%s takes a time such as 90m, 12h or 30d, or a date such as 2030-01-31", flag)
+}
+
+func parseDays(text string) (int, bool) {
+	count, inDays := strings.CutSuffix(strings.ToLower(text), "d")
+	days, err := strconv.ParseUint(count, 10, 16)
+	return int(days), inDays && err == nil
+}
+
+// period is a flag that takes 90s or 30d.
+type period time.Duration
+
+func (p *period) Type() string { return "duration" }
+
+func (p *period) String() string { return time.Duration(*p).String() }
+
+func (p *period) Set(text string) error {
+	length, err := time.ParseDuration(strings.ToLower(text))
+	if days, ok := parseDays(text); ok {
+		length = time.Duration(days) * 24 * time.Hour
+	} else if err != nil {
+		return errors.New("a duration is a number with a unit, such as 90s, 5m, 12h or 30d")
+	}
+	*p = period(length)
+	return nil
 }
