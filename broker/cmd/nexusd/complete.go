@@ -4,10 +4,12 @@ import (
 	"context"
 	"net/http"
 	"net/url"
+	"slices"
 
 	"github.com/nexusd/nexusd/agentlink/cmdkit"
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/plugins/live"
 )
 
 // completions asks the running broker for names. With none running, nothing is offered.
@@ -30,9 +32,16 @@ func completions(client *api.Client) map[string]cmdkit.Names {
 	}
 	return map[string]cmdkit.Names{
 		"NODE": all("nodes"), "TOKEN": all("tokens"), "PLUGIN": all("plugins"), "TOOL": all("tools"), "AGENT": all("agents"),
+		"THREAD": func(ctx context.Context, _ []string) []string { // an agent has no thread before the first message
+			names := append(list(ctx, live.ThreadsPath, "threads"), list(ctx, "/v1/agents", "agents")...)
+			slices.Sort(names)
+			return slices.Compact(names)
+		},
+		"KEY": func(ctx context.Context, _ []string) []string { return list(ctx, live.VaultPath, "entries") },
 		"SERVER": func(ctx context.Context, args []string) []string {
 			return list(ctx, "/v1/nodes/"+url.PathEscape(args[0]), "servers")
 		},
 		"--node": all("nodes"), "--tool": all("tools"), "--who": all("tokens"), "--log-level": cmdkit.LogLevels,
+		"--agent": all("agents"), "--add-agent": all("agents"),
 	}
 }

@@ -19,7 +19,7 @@ import (
 
 func vaultCommand(client *api.Client) *cobra.Command {
 	remove := &cobra.Command{
-		Use: "remove NAME", Aliases: []string{"rm"}, Short: "Delete a key", Args: cmdkit.Args(1, 1),
+		Use: "remove KEY", Aliases: []string{"rm"}, Short: "Delete a key", Args: cmdkit.Args(1, 1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			return askAndPrint(cmd, client, http.MethodDelete, vaultPath(args[0]), nil, func(w io.Writer, entry live.VaultEntry) {
 				fmt.Fprintf(w, "Removed %q.\n", entry.Name)
