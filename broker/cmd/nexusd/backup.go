@@ -166,6 +166,6 @@ func prepareRestore(dataDir string) error {
 	// The package starts its service at once, so even a new server's directory is not empty.
 	return fmt.Errorf(`%w. For the service, that is:
   sudo systemctl stop nexusd
-  sudo mv %[2]s %[2]s.old
+  sudo mv -T %[2]s %[2]s.old
   sudo install -d -m 700 -o nexusd -g nexusd %[2]s`, err, service.Dir)
 }
