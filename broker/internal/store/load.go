@@ -56,7 +56,9 @@ func Load(dataDir string, fill func(put func(key string, value []byte) error) er
 		entries, _ := contents(dataDir)
 		for _, entry := range entries {
 			if entry.Name() != loadingFile {
-				err = errors.Join(err, os.RemoveAll(filepath.Join(dataDir, entry.Name())))
+				if stuck := os.RemoveAll(filepath.Join(dataDir, entry.Name())); stuck != nil {
+					return errors.Join(err, stuck) // the marker stays, so that the rest is never opened
+				}
 			}
 		}
 	}
