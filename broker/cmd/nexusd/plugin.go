@@ -106,7 +106,7 @@ func printPlugins(w io.Writer, plugins []pluginhost.Info) {
 	}
 	table(w, rows)
 	for _, p := range plugins {
-		if p.State == "crash_loop" || p.State == "restarting" {
+		if p.State == pluginhost.CrashLoop || p.State == pluginhost.Restarting {
 			fmt.Fprintf(w, "\n%s: %s\n", p.Name, oneLine(cmp.Or(p.LastError, "it has just ended")))
 			for _, line := range p.Log {
 				fmt.Fprintln(w, "  |", oneLine(line))
