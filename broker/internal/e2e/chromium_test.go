@@ -123,6 +123,17 @@ func (b tab) press(label string) {
 	b.navigate(control("//main", label))
 }
 
+// doubleClick is press, with a second click in the moment after the form has left, which must send nothing.
+func (b tab) doubleClick(label string) {
+	b.t.Helper()
+	inTab(b, chromedp.Evaluate[bool](`addEventListener("submit", ({ submitter, target }) => {
+		const again = new SubmitEvent("submit", { submitter, bubbles: true, cancelable: true });
+		sessionStorage.sentTwice = target.dispatchEvent(again);
+	}, { once: true }); true`))
+	b.press(label)
+	equal(b.t, "sent twice", inTab(b, chromedp.Evaluate[string](`sessionStorage.sentTwice`)), "false")
+}
+
 // confirm is press for a button that asks a question with these words first.
 func (b tab) confirm(label string, words ...string) {
 	b.t.Helper()

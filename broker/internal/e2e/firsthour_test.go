@@ -43,7 +43,7 @@ func TestInABrowserANewOwnersFirstHour(t *testing.T) {
 	b.fill("[name=name]", "editor")
 	b.tick("Ask me first")
 	b.shows("New token")
-	b.press("Make the token")
+	b.doubleClick("Make the token")
 	b.click("Cursor")
 	editor := h.as(b.text("#token code"))
 	b.shows("Copy it now", `"Authorization": "Bearer `+editor.token)
@@ -57,6 +57,8 @@ func TestInABrowserANewOwnersFirstHour(t *testing.T) {
 	b.fill(`[name="field.path"]`, "f")
 	b.press("Call")
 	b.shows("Result", "Succeeded", "<b>from afar</b>")
+	inTab(b, chromedp.Reload())
+	lacks(t, b.text("main"), "Succeeded") // the call is not made again
 
 	b.createEditAndRestoreADocument()
 

@@ -6,6 +6,8 @@ const retry = 3;
 const slowAtOnce = 3;
 /** Pixels from a transcript's end within which it follows what is added. */
 const nearEnd = 24;
+/** Seconds within which a form's second press is taken for a slip of the finger. */
+const doubleClick = 1.5;
 
 /** @param {string} id */
 const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
@@ -137,10 +139,13 @@ function complain(place, message) {
 /** @param {Document} page */
 const problemOf = (page) => page.querySelector("main .problem:not([hidden]), [data-reason]")?.textContent ?? "That could not be loaded.";
 
+/** A form's answer is the next page, and until then nothing should move under a second click. */
+const justSent = () => [...sent.values()].some((time) => Date.now() - time < retry * 1000);
+
 /** Whether the user is in the middle of something that a change would disturb. @param {Element} region */
 function inUse(region) {
   const selection = getSelection();
-  return dialog.open || Boolean(selection && !selection.isCollapsed && selection.containsNode(region, true));
+  return dialog.open || justSent() || Boolean(selection && !selection.isCollapsed && selection.containsNode(region, true));
 }
 
 /**
@@ -216,13 +221,16 @@ function followRegions() {
 const edited = new Set([...document.forms].filter((form) => form.dataset.guard === "unsaved"));
 let leaving = false;
 let confirmed = false;
+/** @type {Map<HTMLFormElement, number>} When each form left that has no answer yet. */
+const sent = new Map();
 
 /**
  * @param {HTMLFormElement} form
  * @param {HTMLElement} button
+ * @param {string} question
  */
-async function askFirst(form, button) {
-  byId("question").textContent = button.dataset.confirm ?? "";
+async function askFirst(form, button, question) {
+  byId("question").textContent = question;
   Object.assign(byId("confirmed"), { textContent: button.textContent, className: button.classList.contains("danger") ? "danger" : "" });
   dialog.returnValue = "";
   dialog.showModal();
@@ -285,7 +293,9 @@ function guard(form) {
  * @param {HTMLElement | null} button
  */
 async function sendIfSignedIn(form, button) {
+  sent.set(form, Date.now());
   const { page, signedOut } = await load("/console/activity/waiting", {}).catch(() => ({ page: null, signedOut: false }));
+  sent.delete(form);
   if (!page || signedOut) {
     complain(form, signedOut ? "You are signed out. Sign in in another tab, and then try again here." : "The broker does not answer. Try again shortly.");
     form.scrollIntoView();
@@ -300,17 +310,35 @@ async function sendIfSignedIn(form, button) {
 document.addEventListener("submit", (event) => {
   const form = /** @type {HTMLFormElement} */ (event.target);
   const button = event.submitter;
-  if (button?.dataset.confirm && !confirmed) {
+  const sentAt = sent.get(form);
+  if (sentAt && !confirmed) {
+    // It asks, and does not refuse, since a page is not told when its loading is stopped.
     event.preventDefault();
-    void askFirst(form, button);
+    if (button && Date.now() - sentAt > doubleClick * 1000) void askFirst(form, button, "This form is sent, and has no answer yet. Send it again?");
+  } else if (button?.dataset.confirm && !confirmed) {
+    event.preventDefault();
+    void askFirst(form, button, button.dataset.confirm);
   } else if (form.dataset.into !== undefined) {
     event.preventDefault();
     void sendInPlace(form, button);
   } else if (edited.has(form)) {
     event.preventDefault();
     void sendIfSignedIn(form, button);
+  } else if (form.getAttribute("method")?.toLowerCase() === "post" && edited.size === 0) {
+    // With another form unsaved, the browser asks first, and may stay.
+    sent.set(form, Date.now());
+    button?.classList.add("working");
   }
 });
+
+// Back may bring a page as it was left.
+addEventListener("pagehide", () => {
+  sent.clear();
+  for (const button of all(document, "button.working")) button.classList.remove("working");
+});
+
+// After this, Reload and Back get the page's address, and do not post the form again that it answers.
+history.replaceState(null, "", location.href);
 
 document.addEventListener("input", ({ target }) => {
   const form = /** @type {Element} */ (target).closest("form[data-guard]");
