@@ -20,6 +20,8 @@ type field struct {
 	Required, Secret bool
 	// Value is what the field holds, and Hint what an empty one stands for.
 	Value, Hint string
+	// Was is what a setting held when its form was opened.
+	Was string
 	// IsSet says that a secret has a value, and OneLine that a text is not expected to break.
 	IsSet, OneLine bool
 }
@@ -87,10 +89,11 @@ func (f field) shown(value mcp.Raw) (text string) {
 	return string(mcp.Encode(value))
 }
 
-// typed returns what a form has in the field. A browser sends each line break as CRLF.
-func (f field) typed(form url.Values) string {
-	return strings.ReplaceAll(form.Get(f.Input()), "\r\n", "\n")
-}
+// typed returns what a form has in the field.
+func (f field) typed(form url.Values) string { return plainLines(form.Get(f.Input())) }
+
+// plainLines undoes a browser's sending each line break as CRLF.
+func plainLines(text string) string { return strings.ReplaceAll(text, "\r\n", "\n") }
 
 // read returns nil for an empty field.
 func (f field) read(form url.Values) (mcp.Raw, error) {

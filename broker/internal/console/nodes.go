@@ -73,17 +73,23 @@ func without(list, others []string) []string {
 	return slices.DeleteFunc(slices.Clone(list), func(item string) bool { return slices.Contains(others, item) })
 }
 
+func common(list, others []string) []string { return without(list, without(list, others)) }
+
 func (c *Console) saveNode(v *visit) error {
 	node, err := c.Fleet.Find(v.PathValue("node"))
 	if err != nil {
 		return err
 	}
 	record, tags, ticked := node.Record(), listed(strings.ToLower(v.PostFormValue("tags")), ", "), v.PostForm["permission"]
-	change := fleet.Change{
-		AddTags: without(tags, record.Tags), RemoveTags: without(record.Tags, tags),
-		Allow: without(ticked, record.Permissions), Disallow: without(record.Permissions, ticked),
+	had := func(name string, stored []string) []string {
+		return strings.Fields(v.Was(name, strings.Join(stored, " ")))
 	}
-	if name := v.PostFormValue("name"); name != record.Name {
+	oldTags, oldPermissions := had("tags", record.Tags), had("permission", record.Permissions)
+	change := fleet.Change{
+		AddTags: without(tags, oldTags), RemoveTags: common(without(oldTags, tags), record.Tags),
+		Allow: without(ticked, oldPermissions), Disallow: common(without(oldPermissions, ticked), record.Permissions),
+	}
+	if name := v.PostFormValue("name"); name != v.Was("name", record.Name) {
 		change.Name = &name
 	}
 	return v.done(v.change(http.MethodPatch, route("nodes", node.ID), change), nodesPath+"/"+node.ID, "The node is saved.")

@@ -30,14 +30,14 @@ func (c *Console) storedFields(plugin string) ([]field, error) {
 func (c *Console) settingsFields(v *visit, plugin string) ([]field, error) {
 	fields, err := c.storedFields(plugin)
 	for i, f := range fields {
-		if !f.Secret && v.PostForm.Has(f.Input()) {
-			fields[i].Value = f.typed(v.PostForm)
+		if !f.Secret {
+			fields[i].Value, fields[i].Was = plainLines(v.Typed(f.Input(), f.Value)), v.Was(f.Input(), f.Value)
 		}
 	}
 	return fields, err
 }
 
-// saveSettings sends only what differs, so that the rest goes on following its default. An emptied field returns to that.
+// saveSettings sends only what was edited, so that the rest goes on following its default. An emptied field returns to that.
 func (c *Console) saveSettings(v *visit, plugin string) error {
 	fields, err := c.storedFields(plugin)
 	if err != nil {
@@ -49,7 +49,7 @@ func (c *Console) saveSettings(v *visit, plugin string) error {
 		switch {
 		case err != nil:
 			return err
-		case f.typed(v.PostForm) == f.Value && !v.Ticked("forget", f.Name) || !v.PostForm.Has(f.Input()):
+		case f.typed(v.PostForm) == v.Was(f.Input(), f.Value) && !v.Ticked("forget", f.Name) || !v.PostForm.Has(f.Input()):
 		case value == nil:
 			changes.Set(f.Name, mcp.Raw("null"))
 		default:

@@ -118,6 +118,10 @@ func (v *visit) Typed(name, stored string) string {
 	return stored
 }
 
+// Was is what a field held when its form was opened, which the form carries along as "was.NAME". A save
+// compares with that and not with stored, so that it undoes nothing that was changed elsewhere meanwhile.
+func (v *visit) Was(name, stored string) string { return plainLines(v.Typed("was."+name, stored)) }
+
 // Asked is a parameter of the query.
 func (v *visit) Asked(name string) string { return v.URL.Query().Get(name) }
 

@@ -78,6 +78,40 @@ func TestTheSettingsFormKeepsSecretsAndWhatWasTyped(t *testing.T) {
 	}
 }
 
+// asOpened has the fields that a page's forms hold before anything is typed, but for boxes to tick.
+func asOpened(page string) (fields []string) {
+	for _, found := range regexp.MustCompile(`<input (?:type="hidden" )?name="([^"]+)" value="([^"]*)"`).FindAllStringSubmatch(page, -1) {
+		fields = append(fields, found[1], html.UnescapeString(found[2]))
+	}
+	return fields
+}
+
+func TestAnOldTabSavesOnlyWhatWasChangedInIt(t *testing.T) {
+	t.Parallel()
+	w := &realHost{world: newWorld(t)}
+	w.mustInstall(alpha)
+	n, v := w.newNode("n", serving(echo)), w.newOwner()
+	save := func(page, opened string, edits ...string) response {
+		return v.submit(page, append(edits, asOpened(opened)...)...) // the first value of a field counts
+	}
+
+	nodePage := "/console/nodes/" + n.NodeID
+	w.change("n", fleet.Change{AddTags: []string{"kept", "prod", "twice"}})
+	opened := v.get(nodePage).body
+	w.change("n", fleet.Change{Name: new("renamed"), AddTags: []string{"fresh"}, RemoveTags: []string{"prod", "twice"}})
+	refused := save(nodePage, opened, "do", "save", "tags", "a/b").body
+	contains(t, v.follow(save(nodePage, refused, "do", "save", "tags", "kept, prod, mine")), `name="name" value="renamed"`, `name="tags" value="fresh, kept, mine"`)
+
+	const settings = "/v1/plugins/alpha/settings"
+	w.manage(http.MethodPatch, settings, map[string]string{"colour": "green"}, nil)
+	opened = v.get("/plugins/alpha").body
+	w.manage(http.MethodPatch, settings, map[string]string{"colour": "red"}, nil)
+	refused = save("/plugins/alpha", opened, "do", "nexus-settings", "field.limits", "{").body
+	contains(t, refused, `data-guard="unsaved"`)
+	v.follow(save("/plugins/alpha", refused, "do", "nexus-settings", "field.limits", `{"a":2}`))
+	contains(t, w.as(apiToken).get(settings).body, `"colour":"red"`, `"limits":{"a":2}`)
+}
+
 func TestATrialSendsWhatWasTypedAndKeepsANodesWordsText(t *testing.T) {
 	t.Parallel()
 	const mark = `<i x="1">`
