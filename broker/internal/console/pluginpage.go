@@ -1,6 +1,7 @@
 package console
 
 import (
+	"context"
 	"html/template"
 	"io"
 	"maps"
@@ -8,6 +9,7 @@ import (
 	"net/http"
 	"net/url"
 	"strings"
+	"time"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/catalog"
@@ -34,7 +36,16 @@ func (c *Console) ServePluginPage(w http.ResponseWriter, r *http.Request, page p
 }
 
 func (c *Console) showPluginPage(v *visit, page pluginhost.Page, method string, form url.Values) error {
-	got, err := c.askPlugin(v, page, method, form)
+	ctx := v.Context()
+	if v.Method != http.MethodPost && !v.isPart() && v.Asked("wait") == "" { // a form may be slow, and a region may long-poll
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, c.Patience)
+		defer cancel()
+	}
+	got, err := c.askPlugin(ctx, v, page, method, form)
+	if deadline, limited := ctx.Deadline(); err != nil && limited && time.Until(deadline) < c.Patience/100 { // the plugin may see the deadline first
+		return v.showAs(http.StatusGatewayTimeout, "slow.html", map[string]any{"Plugin": page.Plugin, "Patience": c.Patience, "Patient": v.with("wait", "yes")})
+	}
 	if fault.Is(err, fault.PluginUnavailable) && v.Method != http.MethodPost {
 		info, _ := c.Plugins.Info(page.Plugin) // one that is gone has nothing to say
 		return v.showAs(http.StatusServiceUnavailable, "stopped.html", info)
@@ -60,10 +71,10 @@ func (c *Console) showPluginPage(v *visit, page pluginhost.Page, method string, 
 	return v.showAs(got.status, "framed.html", data)
 }
 
-func (c *Console) askPlugin(v *visit, page pluginhost.Page, method string, form url.Values) (got *capture, err error) {
+func (c *Console) askPlugin(ctx context.Context, v *visit, page pluginhost.Page, method string, form url.Values) (got *capture, err error) {
 	form = maps.Clone(form)
 	form.Del(owner.CSRFField)
-	body, r := form.Encode(), v.Clone(v.Context())
+	body, r := form.Encode(), v.Clone(ctx)
 	r.Method, r.Body, r.ContentLength = method, io.NopCloser(strings.NewReader(body)), int64(len(body))
 	r.ProtoMajor = 0 // the answer does not go to the browser's connection
 	got = newCapture(maxFragment)

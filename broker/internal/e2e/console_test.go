@@ -7,8 +7,10 @@ import (
 	"regexp"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/nexusd/nexusd/agentlink"
+	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/api"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
 )
@@ -53,6 +55,16 @@ func TestAPluginsPageIsFramedForTheSignedInOwnerAlone(t *testing.T) {
 
 	w.manage(http.MethodPost, "/v1/plugins/alpha/disable", nil, nil)
 	v.get("/plugins/alpha").says(t, http.StatusServiceUnavailable, "is not running")
+}
+
+func TestAStuckPluginHoldsItsPageUpOnlyIfTheOwnerWaits(t *testing.T) {
+	t.Parallel()
+	w := &realHost{world: newWorld(t, func(c *broker.Config) { c.Timing.PagePatience = 50 * time.Millisecond })}
+	w.mustInstall(alpha)
+	v := w.newOwner()
+	v.get("/plugins/alpha/stuck?a=b").says(t, http.StatusGatewayTimeout, "did not answer within 50ms", `href="/plugins/alpha/stuck?a=b&amp;wait=yes"`, `id="menu"`)
+	v.get("/plugins/alpha/slow?wait=yes").says(t, http.StatusOK, `id="told"`)
+	v.submit("/plugins/alpha/slow").says(t, http.StatusOK, `id="told"`)
 }
 
 func TestTheSettingsFormKeepsSecretsAndWhatWasTyped(t *testing.T) {
