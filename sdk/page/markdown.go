@@ -85,6 +85,8 @@ func (t taming) Transform(document *ast.Document, reader text.Reader, _ parser.C
 		switch node := node.(type) {
 		case *ast.Heading: // the page has the first two levels
 			node.Level = min(node.Level+2, 6)
+		case *extended.Table: // a wide one scrolls, also by keyboard
+			node.SetAttributeString("tabindex", []byte("0"))
 		case *extended.TaskCheckBox:
 			replace(node, ast.NewString([]byte(map[bool]string{false: "☐ ", true: "☑ "}[node.IsChecked])))
 		case *ast.Link:

@@ -70,7 +70,7 @@ func TestAnyMarkdownYieldsOnlyHarmlessElements(t *testing.T) {
 		for tokens := html.NewTokenizer(strings.NewReader(string(page.Markdown{}.Render(source.String())))); tokens.Next() != html.ErrorToken; {
 			token := tokens.Token()
 			harmful := slices.ContainsFunc(token.Attr, func(a html.Attribute) bool {
-				return a.Key != "class" && a.Key != "align" && (a.Key != "href" || !strings.HasPrefix(a.Val, "https:"))
+				return a.Key != "class" && a.Key != "align" && a != html.Attribute{Key: "tabindex", Val: "0"} && (a.Key != "href" || !strings.HasPrefix(a.Val, "https:"))
 			})
 			if token.Type != html.TextToken && (harmful || !slices.Contains(elements, token.Data)) {
 				t.Fatalf("%q yields %s", source.String(), token)
