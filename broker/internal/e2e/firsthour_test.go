@@ -65,7 +65,7 @@ func TestInABrowserANewOwnersFirstHour(t *testing.T) {
 	b.menu("Activity")
 	held := editor.callAsync("recall_write", `{"target":"markdown","action":"delete","path":"recall/none.md","confirmed":true}`)
 	b.shows("Waiting for your approval", "editor wants to call recall_write", "recall/none.md")
-	b.confirm("Allow", "Let editor call recall_write")
+	b.confirm("Allow", "Let editor call recall_write", "recall/none.md")
 	lacks(t, receive(t, held).body, "NOT_APPROVED")
 	b.shows("approval.allow", "The call is allowed", "read_file")
 
