@@ -33,6 +33,8 @@ func TestInABrowserANewOwnersFirstHour(t *testing.T) {
 	b.shows("Make a pairing code")
 	b.press("Make a pairing code")
 	b.shows("Run one of these", "agentdock nexus pair", "Expires in 9:", "Waiting for the device")
+	b.click("The authority's certificate, ca.pem")
+	b.await("BEGIN CERTIFICATE")
 	h.sh(b.text("#pairing code") + " --name laptop; mkdir shared; printf '<b>from afar</b>' >shared/f")
 	b.await("laptop is paired")
 	h.start("agentlink run --share shared --allow-remote-manage")
