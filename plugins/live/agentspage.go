@@ -5,6 +5,7 @@ import (
 	"net/http"
 
 	"github.com/nexusd/nexusd/plugins/live/internal/chat"
+	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/page"
 )
 
@@ -20,6 +21,9 @@ func (d doors) showAgents(w http.ResponseWriter, r *http.Request, problem error)
 	view := map[string]any{"Agents": paginate(r, agents), "Version": version}
 	if r.PostFormValue("do") == "create" {
 		view["Typed"] = r.PostFormValue("agent")
+		if namesake, err := d.chat.Agent(r.Context(), r.PostFormValue("agent")); err == nil && sdk.Code(problem) == sdk.Conflict { // its own advice is a command
+			problem = sdk.Errorf(sdk.Conflict, "There is an agent named %s already. Choose another name, or press its “New key” for a new prompt.", namesake.Name)
+		}
 	}
 	return templates.ShowProblem(w, "agents.html", view, problem)
 }

@@ -182,6 +182,7 @@ func TestTheConnectPanelShowsThePromptOnceAndFollowsTheAgent(t *testing.T) {
 	holder := func(panel reply) party { return party{o.host, t, "ada", panel.all(`(nxp_\w+)`)[0]} }
 	panel := o.submit(agentsPage, "do", "create", "agent", "ada").says(t, 200, "These are my instructions", "Begin now", "Waiting for the agent")
 	ada := holder(panel)
+	o.submit(agentsPage, "do", "create", "agent", "ada").says(t, 409, "press its “New key”").lacks(t, "nexusd agent")
 	waiting := o.start(o.open(panel.all(`data-from="([^"]+)"`)[0]).next())
 	ada.open("/api/agents/me")
 	(<-waiting).says(t, 200, "Connecting", "Open the conversation").lacks(t, ada.key)
@@ -210,7 +211,9 @@ func TestTheVaultsPagesNeverShowAValue(t *testing.T) {
 		{key, "do save value planted-1\x00 for chosen agent bob", 400, `checked><span>bob`, "planted-0 404"},
 		{key, "do save value planted-2 for everyone agent ada", 200, "For all agents", "planted-2 planted-2"},
 		{key, "do save for chosen", 200, "For no agent", "404 404"},
+		{key, "do save value planted-old-tab for everyone was everyone", 200, "For no agent", "404 404"},
 		{vaultPage, "do remove key NAME", 200, "The vault is empty", "404 404"},
+		{key, "do save value planted-old-tab for everyone was everyone", 404, "no key named", "404 404"},
 		{vaultPage, "do add name NAME value planted-3 for chosen agent bob", 200, "For bob", "404 planted-3"},
 	} {
 		fields := strings.Fields(step.form)
@@ -221,4 +224,9 @@ func TestTheVaultsPagesNeverShowAValue(t *testing.T) {
 		equal(t, step.form, ada.pull(name)+" "+bob.pull(name), step.pulls)
 	}
 	o.open(key).says(t, 200, `checked><span>bob`).lacks(t, "planted", `checked><span>ada`)
+
+	opened := o.open(key)
+	o.submit(key, "do", "save", "for", "chosen", "agent", "ada")
+	o.submit(key, "do", "save", "value", "planted-4", "for", "chosen", "agent", opened.all(`name="agent" value="(\w+)" checked`)[0], "was", opened.all(`name="was" value="([^"]+)"`)[0])
+	equal(t, "after a new value from an old tab", ada.pull(name)+" "+bob.pull(name), "planted-4 404")
 }

@@ -12,15 +12,34 @@ type keyForm struct {
 	Name      string
 	AllAgents bool
 	Agents    []choice
+	// Was is the borrowers when the form was opened.
+	Was string
 }
 
 // keyForm is what a refused form held, or else what is stored.
 func (d doors) keyForm(r *http.Request, stored VaultEntry) (form keyForm, err error) {
+	was := r.PostFormValue("was")
 	if r.PostForm.Has("for") {
 		stored.AllAgents, stored.Agents = r.PostFormValue("for") == "everyone", r.PostForm["agent"]
 	}
 	agents, err := d.choices(r, stored.Agents)
-	return keyForm{stored.Name, stored.AllAgents, agents}, err
+	if !r.PostForm.Has("for") {
+		var ticked []string
+		for _, agent := range agents {
+			if agent.Ticked {
+				ticked = append(ticked, agent.ID)
+			}
+		}
+		was = borrowers(stored.AllAgents, ticked)
+	}
+	return keyForm{stored.Name, stored.AllAgents, agents, was}, err
+}
+
+func borrowers(all bool, ids []string) string {
+	if all {
+		return "everyone"
+	}
+	return "chosen " + strings.Join(ids, " ")
 }
 
 // typedValue leaves out the line break that a copied value often ends with, as the command does.
@@ -80,11 +99,18 @@ func (d doors) showKey(w http.ResponseWriter, r *http.Request, problem error) er
 }
 
 func (d doors) saveKey(w http.ResponseWriter, r *http.Request) error {
+	name := r.URL.Query().Get("name")
+	if _, err := d.chat.VaultEntry(r.Context(), name); err != nil { // a removed key would come back, for all agents
+		return err
+	}
 	change := typedChange(r)
+	if borrowers(change.AllAgents != nil, change.Agents) == r.PostFormValue("was") { // so that an old tab lends nothing that was taken back since
+		change = VaultChange{}
+	}
 	if value := typedValue(r); value != "" {
 		change.Value = &value
 	}
-	entry, err := d.chat.SetSecret(r.Context(), r.URL.Query().Get("name"), change)
+	entry, err := d.chat.SetSecret(r.Context(), name, change)
 	if err != nil {
 		return err
 	}
