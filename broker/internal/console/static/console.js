@@ -294,10 +294,13 @@ function guard(form) {
  */
 async function sendIfSignedIn(form, button) {
   sent.set(form, Date.now());
-  const { page, signedOut } = await load("/console/activity/waiting", {}).catch(() => ({ page: null, signedOut: false }));
+  const { page, signedOut } = await load(location.pathname + location.search, {}).catch(() => ({ page: null, signedOut: false }));
   sent.delete(form);
-  if (!page || signedOut) {
-    complain(form, signedOut ? "You are signed out. Sign in in another tab, and then try again here." : "The broker does not answer. Try again shortly.");
+  const stopped = form.id !== "settings" && page?.getElementById("stopped"); // the broker itself takes settings
+  if (!page || signedOut || stopped) {
+    let problem = signedOut ? "You are signed out. Sign in in another tab, and then try again here." : "The broker does not answer. Try again shortly.";
+    if (page && stopped) problem = `${problemOf(page)} Try again here once it is.`;
+    complain(form, problem);
     form.scrollIntoView();
     return;
   }
