@@ -10,6 +10,7 @@ import (
 	"net/http"
 	"net/url"
 	"path"
+	"regexp"
 	"strings"
 	"sync"
 
@@ -26,6 +27,9 @@ import (
 
 // policy names the script by a nonce: 'self' would also trust a node's file, which is downloaded from this origin.
 const policy = "default-src 'none'; script-src 'nonce-%s'; connect-src 'self'; style-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'"
+
+// commandHint is an error's last sentence, if that names a command whose work a page does too.
+var commandHint = regexp.MustCompile(`\. [^."]*"nexusd (?:node|token|grant|approval|plugin (?:list|enable)|admin sign-ins)[^"]*"[^."]*\.$`)
 
 // templates has each page, by its file's name, with the frame and the parts that pages share.
 var templates = sync.OnceValue(func() map[string]*template.Template {
@@ -69,6 +73,9 @@ func (v *visit) showAs(status int, name string, data any) error {
 	rules := fmt.Sprintf(policy, shown.Nonce)
 	if v.problem != nil {
 		status, shown.Problem = web.Explain(v.w, v.Request, v.problem)
+		reworded := *shown.Problem
+		reworded.Message = commandHint.ReplaceAllString(reworded.Message, ".")
+		shown.Problem = &reworded
 	}
 	if v.SignIn != nil && v.URL.Path != oauth.AuthorizePath {
 		// Not on the way to an OAuth client, since Chromium holds a form's redirects to this too.

@@ -124,6 +124,21 @@ func TestAnOldTabSavesOnlyWhatWasChangedInIt(t *testing.T) {
 	contains(t, w.as(apiToken).get(settings).body, `"colour":"red"`, `"limits":{"a":2}`)
 }
 
+func TestAPagesErrorSendsNobodyToATerminal(t *testing.T) {
+	t.Parallel()
+	v := newWorld(t).newOwner()
+	for words, shown := range map[string]response{
+		"No node has":        v.get("/console/nodes/gone"),
+		"No plugin is named": v.get("/console/plugins/gone"),
+		"No token has":       v.submit("/console/access", "do", "revoke", "id", "gone"),
+		"No sign-in has":     v.submit("/console/account", "do", "end", "id", "gone"),
+		"may have expired":   v.submit("/console/activity", "do", "deny", "id", "gone"),
+	} {
+		contains(t, shown.body, words)
+		lacks(t, shown.body, "&#34;nexusd ")
+	}
+}
+
 func TestATrialSendsWhatWasTypedAndKeepsANodesWordsText(t *testing.T) {
 	t.Parallel()
 	const mark = `<i x="1">`
