@@ -57,6 +57,9 @@ func (c *Console) showNode(v *visit) error {
 	if err != nil {
 		return err
 	}
+	if v.Method != http.MethodPost && v.PathValue("node") != node.ID { // its forms must reach this node, whoever has the name by then
+		return v.redirect(nodesPath + "/" + node.ID)
+	}
 	info := node.Info()
 	var grants []grant
 	for _, offered := range c.Plugins.PermissionsOfNodes() {

@@ -108,6 +108,7 @@ func TestAnOldTabSavesOnlyWhatWasChangedInIt(t *testing.T) {
 	}
 
 	nodePage := "/console/nodes/" + n.NodeID
+	equal(t, "the page of a name", v.get("/console/nodes/n").header.Get("Location"), nodePage)
 	w.change("n", fleet.Change{AddTags: []string{"kept", "prod", "twice"}})
 	opened := v.get(nodePage).body
 	w.change("n", fleet.Change{Name: new("renamed"), AddTags: []string{"fresh"}, RemoveTags: []string{"prod", "twice"}})
