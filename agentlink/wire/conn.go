@@ -67,6 +67,9 @@ func (c *Conn) SetLimit(limit int64) { c.in.limit = limit }
 // SetAdmit has admit judge each large frame. Only the receiving goroutine may call it.
 func (c *Conn) SetAdmit(admit Admit) { c.in.admit = admit }
 
+// PieceBytes is how much of large frames has arrived so far. Pings do not count.
+func (c *Conn) PieceBytes() int64 { return c.in.pieces.Load() }
+
 // SetTiming adopts the periods of a Welcome.
 func (c *Conn) SetTiming(timing Timing) {
 	c.mu.Lock()

@@ -3,6 +3,7 @@ package wire
 import (
 	"encoding/binary"
 	"io"
+	"sync/atomic"
 )
 
 // inbox reads frames from a stream, and joins those that come in pieces.
@@ -12,6 +13,7 @@ type inbox struct {
 	header  header
 	admit   Admit // nil takes all
 	partial map[uint64]*arrival
+	pieces  atomic.Int64 // the bytes of all so far
 }
 
 // Admit decides, at its start, whether a frame that comes in pieces is received or passed over.
@@ -87,6 +89,7 @@ func (in *inbox) extend(id uint64, length int) (Frame, error) {
 	} else {
 		_, err = io.ReadFull(in.stream, frame.Payload[len(frame.Payload)-frame.left:][:length])
 	}
+	in.pieces.Add(int64(length))
 	if frame.left -= length; err != nil || frame.left > 0 {
 		return Frame{}, err
 	}

@@ -101,6 +101,26 @@ func TestAResultWaitsOnItsNodeForRoom(t *testing.T) {
 	equal(t, "the result", strings.Contains(receive(t, called).body, text), true)
 }
 
+func TestANodeThatOnlyPingsLosesItsRoom(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, leastMemory, quickToNotice)
+	release := w.takeTheRoom()
+	conn := value(w.link(w.pair("n", w.url).Token, 1, "t"))
+	ctx, cancel := context.WithCancel(t.Context())
+	called := async(func() response { return w.callModern(ctx, "t", `{"node_id":"n"}`) })
+	conn.Send(wire.Frame{Kind: wire.KindResult, ID: nextCall(conn), Payload: agentlink.Text(strings.Repeat("x", large))})
+	equal(t, "the broker's answer", value(conn.Receive()).Kind, wire.KindHold)
+	release()
+	equal(t, "once there is room", value(conn.Receive()).Kind, wire.KindResend)
+	ended := async(func() error { _, err := conn.Receive(); return err }) // it answers pings meanwhile
+
+	receive(t, w.callAsync("sized", fmt.Sprintf(`{"size":%d,"node_id":"hog"}`, large))).text(t)
+	equal(t, "its link has ended", receive(t, ended) != nil, true)
+	w.log.await(t, "stopped sending a large result")
+	cancel()
+	receive(t, called)
+}
+
 func TestResultsTakeTurnsThroughLostLinks(t *testing.T) {
 	overEachTransport(t, func(t *testing.T, w *world) {
 		var runs atomic.Int32

@@ -36,6 +36,7 @@ type call struct {
 	room        memory.Room
 	postponed   bool
 	stopWaiting context.CancelFunc
+	watch       *time.Timer
 }
 
 func (c *call) sendOn(link *connection) {
@@ -168,6 +169,7 @@ func (p *peer) settle(id uint64, result mcp.Raw, err error) {
 			p.listeners--
 		}
 		c.done, c.result, c.err = true, result, err
+		c.stopWatching()
 		if c.stopWaiting != nil {
 			c.stopWaiting()
 		}

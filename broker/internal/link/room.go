@@ -2,9 +2,19 @@ package link
 
 import (
 	"context"
+	"errors"
+	"time"
 
 	"github.com/nexusd/nexusd/agentlink/wire"
 )
+
+// A node that has been given room must send leastProgress in each stallSilences times Timing.Silence.
+const (
+	leastProgress = 32 << 10
+	stallSilences = 3
+)
+
+var errStalled = errors.New("the node stopped sending a large result")
 
 // admit decides whether a frame that comes in pieces is taken now. An outcome for
 // which there is no room stays on its node, which keeps it anyway, until there is.
@@ -31,8 +41,38 @@ func (c *connection) admit(kind wire.Kind, id uint64, size int64) bool {
 	if call.size, call.postponed = size, !free; call.postponed {
 		c.Send(wire.Frame{Kind: wire.KindHold, ID: id})
 		call.signal()
+	} else {
+		c.watchArrival(call)
 	}
 	return free
+}
+
+// watchArrival ends a link that lives on while an outcome with room does not come, since other
+// nodes' calls wait for that room. The call survives. All of the link's pieces count as
+// progress, because a node sends only a few outcomes at a time. The caller holds peer.mu.
+func (c *connection) watchArrival(call *call) {
+	p, before := c.peer, c.PieceBytes()
+	call.stopWatching()
+	var timer *time.Timer
+	timer = time.AfterFunc(stallSilences*p.hub.opts.Timing.Silence, func() {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		switch {
+		case call.watch != timer || !call.room.Held():
+		case c.PieceBytes()-before < leastProgress:
+			c.Close(errStalled)
+		default:
+			c.watchArrival(call)
+		}
+	})
+	call.watch = timer
+}
+
+func (c *call) stopWatching() {
+	if c.watch != nil {
+		c.watch.Stop()
+		c.watch = nil
+	}
 }
 
 // fetchPostponed waits for room for a call's outcome, if admit found none, and asks for it again.
@@ -53,6 +93,7 @@ func (p *peer) fetchPostponed(ctx context.Context, c *call) {
 	if err == nil && c.postponed && !c.done && c.size == size && p.current != nil {
 		c.postponed = false
 		c.room.Adopt(&room)
+		p.current.watchArrival(c)
 		p.current.Send(wire.Frame{Kind: wire.KindResend, ID: c.frame.ID})
 	}
 }
