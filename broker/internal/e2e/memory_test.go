@@ -63,6 +63,34 @@ func TestRequestsPastTheMemoryAreRefused(t *testing.T) {
 	eventually(t, "a large one without a length", func() bool { return unannounced(large) == http.StatusOK })
 }
 
+func TestAPluginsBodyWithoutALengthTakesRoomAsItGrows(t *testing.T) {
+	t.Parallel()
+	w, g := newWorld(t, leastMemory), newGate()
+	w.newNode("n", serving(g.tool()))
+	w.mustInstall(alpha)
+	copied := func(size int) bool {
+		body := io.MultiReader(strings.NewReader(strings.Repeat("x", size)))
+		resp, err := w.RoundTrip(value(http.NewRequest(http.MethodPost, w.url+"/alpha/copy", body)))
+		if err != nil {
+			return false
+		}
+		defer resp.Body.Close()
+		answer, err := io.ReadAll(resp.Body)
+		if err == nil && resp.StatusCode != http.StatusOK { // or its answer had begun, and was cut off
+			contains(t, string(answer), "RATE_LIMITED")
+		}
+		return err == nil && len(answer) == size
+	}
+	holder := w.callAsync("wait", `{"node_id":"n","pad":"`+strings.Repeat("x", large)+`"}`)
+	receive(t, g.started)
+	equal(t, "a small one", copied(100), true)
+	equal(t, "a medium one", copied(medium), true)
+	equal(t, "a large one", copied(large), false)
+	g.release()
+	receive(t, holder).text(t)
+	eventually(t, "a large one, once there is room", func() bool { return copied(large) })
+}
+
 // takeTheRoom has a client leave a large result unread, until release.
 func (w *world) takeTheRoom() (release func()) {
 	w.newNode("hog", serving(sized))

@@ -8,6 +8,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/audit"
+	"github.com/nexusd/nexusd/broker/internal/memory"
 	"github.com/nexusd/nexusd/broker/internal/web"
 	"github.com/nexusd/nexusd/sdk/hostcore"
 	"github.com/nexusd/nexusd/sdk/protocol"
@@ -60,21 +61,21 @@ func (p *plugin) serveHTTP(w http.ResponseWriter, r *http.Request, owner func(*h
 		return unavailable
 	}
 
-	// The plugin, which shares the broker's memory, may keep the body whole.
-	room, err := p.host.opts.Requests.Admit(w, r)
-	if err != nil {
-		return err
-	}
-	defer room.Release()
-	if err := p.audit(r, door, caller); err != nil {
-		return err
-	}
 	ctx, unbind := caller.Bind(r.Context())
 	defer unbind()
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	defer context.AfterFunc(process.requests, func() { cancel(errRequestCut) })()
 	r = r.WithContext(ctx)
+	// The plugin, which shares the broker's memory, may keep the body whole.
+	var room memory.Room
+	defer room.Release()
+	if err := p.host.opts.Requests.Admit(w, r, &room, cancel); err != nil {
+		return err
+	}
+	if err := p.audit(r, door, caller); err != nil {
+		return err
+	}
 	r.Body = http.MaxBytesReader(w, r.Body, p.host.opts.Requests.Bytes)
 	return process.instance.Relay(w, r, callerOf(caller), func(part []byte) error { return web.Flush(w, r, part) })
 }

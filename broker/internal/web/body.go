@@ -12,7 +12,10 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/memory"
 )
 
-var errNoRoom = fault.New(fault.RateLimited, "The broker has as many large requests as its memory allows. Nothing was run; try again shortly.")
+var (
+	errNoRoom     = fault.New(fault.RateLimited, "The broker has as many large requests as its memory allows. Nothing was run; try again shortly.")
+	errCutForRoom = fault.New(fault.RateLimited, "The broker has as many large requests as its memory allows, and cut this one's body off. Try again shortly.")
+)
 
 // BodyLimits bound a request's JSON.
 type BodyLimits struct {
@@ -22,17 +25,46 @@ type BodyLimits struct {
 	Pool *memory.Pool
 }
 
-// Admit takes room for a body that its reader will keep. One of unknown length counts as the largest.
-func (l BodyLimits) Admit(w http.ResponseWriter, r *http.Request) (memory.Room, error) {
-	size := r.ContentLength
-	if size < 0 || size > l.Bytes {
-		size = l.Bytes
+// Admit fills room for a body that its reader will keep. One of unknown length, which is often
+// small or a stream, takes room as it is read, and cut is called if there is none.
+func (l BodyLimits) Admit(w http.ResponseWriter, r *http.Request, room *memory.Room, cut func(error)) error {
+	if r.ContentLength < 0 {
+		r.Body = &growingBody{ReadCloser: r.Body, limits: l, room: room, cut: cut, covered: memory.Small}
+		return nil
 	}
-	room, free := l.Pool.Try(size)
-	if !free {
-		return room, l.turnAway(w, r)
+	var free bool
+	if *room, free = l.Pool.Try(min(r.ContentLength, l.Bytes)); !free {
+		return l.turnAway(w, r)
 	}
-	return room, nil
+	return nil
+}
+
+// growingBody has room for covered bytes, and takes more when those have been read.
+type growingBody struct {
+	io.ReadCloser
+	limits        BodyLimits
+	room          *memory.Room
+	cut           func(error)
+	read, covered int64
+}
+
+func (b *growingBody) Read(p []byte) (int, error) {
+	n, err := b.ReadCloser.Read(p)
+	if b.read += int64(n); b.read > b.covered && b.covered < b.limits.Bytes {
+		if b.covered = b.limits.Bytes; b.read <= memory.Medium {
+			b.covered = min(b.covered, memory.Medium)
+		}
+		b.room.Release()
+		var free bool
+		if *b.room, free = b.limits.Pool.Try(b.covered); !free {
+			b.cut(errCutForRoom)
+			return 0, errCutForRoom
+		}
+	}
+	if err != nil {
+		b.room.Shrink(b.read)
+	}
+	return n, err
 }
 
 // turnAway takes the body first, since many clients read no answer before they have sent it all.
