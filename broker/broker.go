@@ -164,7 +164,7 @@ func (b *Broker) wireCalls() (err error) {
 // wireOwner makes the doors at which the owner decides.
 func (b *Broker) wireOwner() (err error) {
 	c, nodes := b.config, b.nodes.Fleet
-	b.owner, err = owner.Open(owner.Options{Store: b.store, Access: b.access, Audit: b.audit, PublicURL: b.URL(), LinkLife: c.Timing.SetUpLinkTTL})
+	b.owner, err = owner.Open(owner.Options{Store: b.store, Access: b.access, Audit: b.audit, PublicURL: b.URL(), LinkLife: c.Timing.SetUpLinkTTL, Memory: c.Limits.Memory})
 	if err != nil {
 		return err
 	}

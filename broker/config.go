@@ -84,7 +84,7 @@ func (l Limits) keptByFleetCalls() int64 {
 }
 
 // HeapLimit is where the garbage collector should keep the broker. The rest is for its plugins and its program.
-func (l Limits) HeapLimit() int64 { return l.Memory / 8 * 5 }
+func (l Limits) HeapLimit() int64 { return l.Memory / 16 * 9 }
 
 // Timing holds the broker's periods. Nodes learn those of the link from it.
 type Timing struct {

@@ -36,6 +36,8 @@ type Options struct {
 	// PublicURL is empty while the broker is stopped. The last one then serves for links.
 	PublicURL string
 	LinkLife  time.Duration
+	// Memory is the broker's. With little, passwords are checked one at a time.
+	Memory int64
 }
 
 // record is all that is stored. It is replaced, never changed in place.
@@ -77,7 +79,7 @@ type Account struct {
 // Open loads the account, which may not be set up yet.
 func Open(opts Options) (*Account, error) {
 	a := &Account{
-		opts: opts, sealer: store.NewSealer(opts.Store.Key("second factor")), key: opts.Store.Key("browsers"), hasher: newHasher(),
+		opts: opts, sealer: store.NewSealer(opts.Store.Key("second factor")), key: opts.Store.Key("browsers"), hasher: newHasher(opts.Memory),
 		guesses: throttle.New(10, 6*time.Second), strangers: throttle.New(60, 2*time.Second),
 	}
 	err := opts.Store.View(func(tx store.Tx) (err error) {

@@ -19,6 +19,7 @@ const (
 	longestPassword = 1024
 	// Each hash takes 64 MiB, so few run at once, and few wait.
 	hashing, waiting = 2, 16
+	memoryPerHash    = 384 << 20
 )
 
 // passwordHash is Argon2id, with its costs, so that they can rise later.
@@ -33,8 +34,9 @@ type passwordHash struct {
 // hasher bounds the memory that passwords take.
 type hasher struct{ admitted, running chan struct{} }
 
-func newHasher() hasher {
-	return hasher{make(chan struct{}, hashing+waiting), make(chan struct{}, hashing)}
+func newHasher(memory int64) hasher {
+	running := min(max(memory/memoryPerHash, 1), hashing)
+	return hasher{make(chan struct{}, hashing+waiting), make(chan struct{}, running)}
 }
 
 // sum lets a browser that is known wait in any case, or a flood would lock the owner out.
