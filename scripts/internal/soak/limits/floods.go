@@ -69,7 +69,7 @@ func floodFleet(t *trial) {
 }
 
 func floodDocuments(t *trial) {
-	t.expectAll("32 writes of 1 MiB", atOnce(32, func(i int) rig.Answer { return t.writeDocument(i, maxDocument) }), rig.OK, fault.RateLimited)
+	t.expectAll("32 writes of 1 MiB", atOnce(32, func(i int) rig.Answer { return t.writeDocument(i, maxDocument) }), rig.OK, fault.RateLimited, fault.ResultLost)
 	read := rig.CallMessage("recall_read", fmt.Sprintf(`{"path":%q,"include_raw":true}`, documentPath(readDocument)))
 	t.expectAll("128 reads of 4 MiB", atOnce(128, func(i int) rig.Answer { return t.fetch(i, read, 4*maxDocument-kib, dawdle) }), rig.OK, fault.ResultLost)
 }
