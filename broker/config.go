@@ -106,7 +106,7 @@ type Timing struct {
 	AuditAge time.Duration
 	// PluginPatience is how long a plugin may take to start or to answer a health check.
 	PluginPatience time.Duration
-	// PagePatience is how long a page of the console waits to read from a node.
+	// PagePatience is how long a page of the console waits to read from a node or a plugin.
 	PagePatience time.Duration
 }
 

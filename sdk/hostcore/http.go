@@ -114,8 +114,8 @@ func writeHead(w http.ResponseWriter, first *pb.HttpResponse) error {
 	return nil
 }
 
-// bodyPatience is how long a client may send nothing of a body that it has announced.
-const bodyPatience = time.Minute
+// A client must send each bodyStep of a body within bodyPatience, so that a trickle cannot keep its room in the broker.
+const bodyStep, bodyPatience = 64 << 10, time.Minute
 
 // upload streams a request's body to the plugin, beside the answer.
 type upload struct {
@@ -170,9 +170,10 @@ func (u *upload) setDeadline(deadline time.Time, last bool) bool {
 }
 
 func (u *upload) copy(body io.Reader, stream httpStream) error {
-	for u.setDeadline(time.Now().Add(bodyPatience), false) {
+	for due, deadline := bodyStep, time.Now().Add(bodyPatience); u.setDeadline(deadline, false); {
 		part := make([]byte, protocol.BodyPart) // gRPC may keep it
 		n, err := body.Read(part)
+		read := time.Now()
 		switch {
 		case err != nil && !u.setDeadline(time.Time{}, true):
 			return nil // the plugin has answered
@@ -182,6 +183,10 @@ func (u *upload) copy(body io.Reader, stream httpStream) error {
 			return nil // likewise
 		case err != nil:
 			return stream.CloseSend()
+		}
+		deadline = deadline.Add(time.Since(read)) // a slow plugin is not the client's fault
+		if due -= n; due <= 0 {
+			due, deadline = bodyStep, time.Now().Add(bodyPatience)
 		}
 	}
 	return nil

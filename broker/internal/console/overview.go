@@ -39,7 +39,7 @@ func (c *Console) showOverview(v *visit) error {
 	data := map[string]any{
 		"Version": c.Version, "URL": c.PublicURL, "Began": c.Trend.Began, "Certificate": c.certificate(),
 		"Nodes": nodes, "Approvals": c.Approvals.List(), "Charts": c.charts(v.Asked("period") == "day"), "Plugins": len(plugins),
-		"Troubled": slices.DeleteFunc(plugins, func(p pluginhost.Info) bool { return p.State == "running" || p.State == "disabled" }),
+		"Troubled": slices.DeleteFunc(plugins, func(p pluginhost.Info) bool { return p.State == pluginhost.Running || p.State == pluginhost.Disabled }),
 	}
 	hasCredential := len(c.Access.Tokens()) > 0 || len(c.Access.Grants()) > 0
 	if nodes.All == 0 || !hasCredential || c.awaitsFirstCall() {
