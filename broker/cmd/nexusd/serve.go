@@ -50,7 +50,7 @@ func serveCommand(dataDir *string) *cobra.Command {
 				return err
 			}
 			cmdkit.LimitHeap(config.Limits.HeapLimit())
-			defer cmdkit.TuneGC(24 << 20)()
+			defer cmdkit.TuneGC(48 << 20)()
 			return b.Run(cmd.Context())
 		},
 	}

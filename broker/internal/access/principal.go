@@ -111,13 +111,34 @@ func (p *Principal) BindUntilExpiry(ctx context.Context) (context.Context, conte
 
 // Bind returns a context that also ends when the principal's credential is revoked.
 func (p *Principal) Bind(ctx context.Context) (context.Context, context.CancelFunc) {
-	ctx, cancel := context.WithCancelCause(ctx)
-	if p.valid.Err() != nil {
-		cancel(errRevoked)
+	if b, ok := ctx.(*Binding); ok && b.to == p { // a second one would show in the call rate
+		return ctx, func() {}
 	}
-	stop := context.AfterFunc(p.valid, func() { cancel(errRevoked) })
-	return ctx, func() {
-		stop()
-		cancel(nil)
+	b := p.NewBinding(ctx)
+	return b, b.Release
+}
+
+// Binding is the context of Bind, for a caller that has reasons of its own to cancel.
+type Binding struct {
+	context.Context
+	Cancel context.CancelCauseFunc
+
+	to   *Principal
+	stop func() bool
+}
+
+// NewBinding needs a Release.
+func (p *Principal) NewBinding(ctx context.Context) *Binding {
+	b := &Binding{to: p}
+	if b.Context, b.Cancel = context.WithCancelCause(ctx); p.valid.Err() != nil {
+		b.Cancel(errRevoked)
 	}
+	b.stop = context.AfterFunc(p.valid, func() { b.Cancel(errRevoked) })
+	return b
+}
+
+// Release ends the context.
+func (b *Binding) Release() {
+	b.stop()
+	b.Cancel(nil)
 }

@@ -24,10 +24,8 @@ type Retention struct {
 }
 
 const (
-	prefix = "audit/"
-	// runningAfter spares quick calls a second record.
-	runningAfter = time.Second
-	flushAfter   = 250 * time.Millisecond
+	prefix     = "audit/"
+	flushAfter = 250 * time.Millisecond
 	// At maxQueued records, Add writes them itself, which slows the callers.
 	maxQueued  = 16_384
 	retryAfter = 10 * time.Second
@@ -42,6 +40,8 @@ type Log struct {
 	store     store.Store
 	log       zerolog.Logger
 	retention Retention
+
+	running running
 
 	mu     sync.Mutex
 	queued []Record
@@ -106,13 +106,6 @@ func (l *Log) Add(record Record) {
 	if count >= maxQueued {
 		l.flush()
 	}
-}
-
-// Begin records work that is still running a second later, so that a crash cannot hide it. Call ended when it ends.
-func (l *Log) Begin(record *Record) (ended func() bool) {
-	running := *record
-	running.Outcome = Running
-	return time.AfterFunc(runningAfter, func() { l.Add(running) }).Stop
 }
 
 // AddNow returns once the record of a change is on disk.

@@ -1,6 +1,8 @@
 package audit
 
 import (
+	"fmt"
+	"slices"
 	"strconv"
 	"syscall"
 	"testing"
@@ -101,5 +103,34 @@ func TestRecordsOutlastAFailedWrite(t *testing.T) {
 	})
 	if len(records) != 3 || records[0].Tool != "0" {
 		t.Fatalf("%+v", records)
+	}
+}
+
+func TestOnlyWorkThatLastsIsRecordedAsRunning(t *testing.T) {
+	log, err := Open(newStore(t), Retention{Age: time.Hour, Bytes: 1 << 20}, zerolog.Nop())
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer log.Close()
+	var begun []*Work
+	for i := range 10 {
+		begun = append(begun, log.Begin(&Record{Time: time.Now().Add(-time.Minute), Who: fmt.Sprint(i), Action: "call"}))
+	}
+	young := log.Begin(&Record{Time: time.Now().Add(time.Hour), Who: "young", Action: "call"})
+	for _, i := range []int{0, 9, 4, 5, 1, 2, 8} {
+		begun[i].End()
+	}
+	log.sweep()
+	log.sweep()
+	for _, work := range append(begun, young) {
+		work.End()
+	}
+	page, err := log.Recent(Query{Outcome: Running, Limit: 100})
+	var who []string
+	for _, record := range page.Records {
+		who = append(who, record.Who)
+	}
+	if slices.Sort(who); err != nil || fmt.Sprint(who) != "[3 6 7]" || len(log.running.work) != 0 {
+		t.Errorf("running: %v, with %d left; %v", who, len(log.running.work), err)
 	}
 }

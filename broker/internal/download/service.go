@@ -67,9 +67,9 @@ func (s *Service) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	ctx, release := holder.Bind(r.Context())
 	defer release()
 	d := &transfer{service: s, ticket: t, node: node, response: planResponse(r, t), w: w, r: r}
-	ended := s.opts.Audit.Begin(&record)
+	work := s.opts.Audit.Begin(&record)
 	err = d.serve(ctx)
-	ended()
+	work.End()
 	record.ResultBytes = d.written
 	record.Finish(err)
 	s.opts.Audit.Add(record)

@@ -29,7 +29,7 @@ func (g *Gateway) relay(ctx context.Context, x *exchange, out *reply) (mcp.Objec
 		// A legacy client cancels by a notification; a dropped connection is no cancel.
 		request.Connection = ctx
 		var done func()
-		ctx, done = g.running.track(x.keyFor(x.ID))
+		ctx, done = g.running.track(x.caller, x.keyFor(x.ID))
 		defer done()
 	}
 

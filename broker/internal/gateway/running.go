@@ -10,6 +10,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/broker/internal/access"
 )
 
 var errWithdrawn = fault.New(fault.Cancelled, "The client cancelled the call.")
@@ -17,7 +18,7 @@ var errWithdrawn = fault.New(fault.Cancelled, "The client cancelled the call.")
 // running joins a legacy client's separate POSTs: a cancel to its call, and an answer to its question.
 type running struct {
 	mu        sync.Mutex
-	calls     map[messageKey][]*context.CancelCauseFunc
+	calls     map[messageKey][]*access.Binding
 	questions map[messageKey]chan mcp.Message
 }
 
@@ -28,7 +29,7 @@ func (x *exchange) keyFor(id mcp.Raw) messageKey {
 }
 
 func newRunning() *running {
-	return &running{calls: map[messageKey][]*context.CancelCauseFunc{}, questions: map[messageKey]chan mcp.Message{}}
+	return &running{calls: map[messageKey][]*access.Binding{}, questions: map[messageKey]chan mcp.Message{}}
 }
 
 func (r *running) endSession(id string) {
@@ -36,25 +37,26 @@ func (r *running) endSession(id string) {
 	defer r.mu.Unlock()
 	for key, calls := range r.calls {
 		if key.session == id {
-			for _, cancel := range calls {
-				(*cancel)(errWithdrawn)
+			for _, call := range calls {
+				call.Cancel(errWithdrawn)
 			}
 		}
 	}
 }
 
 // track returns a context that a cancel of key ends, until done is called.
-func (r *running) track(key messageKey) (ctx context.Context, done func()) {
-	ctx, cancel := context.WithCancelCause(context.Background())
+func (r *running) track(caller *access.Principal, key messageKey) (ctx context.Context, done func()) {
+	call := caller.NewBinding(context.Background())
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.calls[key] = append(r.calls[key], &cancel)
-	return ctx, func() {
-		cancel(nil)
+	r.calls[key] = append(r.calls[key], call)
+	return call, func() {
+		call.Release()
 		r.mu.Lock()
 		defer r.mu.Unlock()
-		r.calls[key] = slices.DeleteFunc(r.calls[key], func(other *context.CancelCauseFunc) bool { return other == &cancel })
-		if len(r.calls[key]) == 0 {
+		if others := slices.DeleteFunc(r.calls[key], func(other *access.Binding) bool { return other == call }); len(others) > 0 {
+			r.calls[key] = others
+		} else {
 			delete(r.calls, key)
 		}
 	}
@@ -66,7 +68,7 @@ func (r *running) cancel(key messageKey) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if calls := r.calls[key]; len(calls) == 1 {
-		(*calls[0])(errWithdrawn)
+		calls[0].Cancel(errWithdrawn)
 	}
 }
 

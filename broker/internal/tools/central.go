@@ -90,7 +90,7 @@ func (s *Service) callCentral(ctx context.Context, caller *access.Principal, req
 		result, err = s.ownTool(request.Tool)(ctx, caller, request, arguments)
 	case tool != nil && tool.Name == request.Tool && tool.UsableBy(caller):
 		if err = s.approveCentral(ctx, caller, request, tool, arguments.JSON()); err == nil {
-			defer s.opts.Audit.Begin(record)()
+			defer s.opts.Audit.Begin(record).End()
 			result, err = tool.Call(ctx, caller, arguments.JSON(), request.progress())
 		}
 		if err == nil {

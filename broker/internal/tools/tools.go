@@ -145,7 +145,7 @@ func (s *Service) call(ctx context.Context, caller *access.Principal, request Re
 	}
 	call.Extra, call.WantProgress, call.Client = request.Extra, request.WantProgress, request.Client
 	call.Credential = caller.ID
-	defer s.opts.Audit.Begin(record)()
+	defer s.opts.Audit.Begin(record).End()
 	result, err := s.converse(ctx, caller, node, call, request, record)
 	if fault.Is(err, fault.NodeOffline) && request.Node == nil && request.on == nil {
 		err = s.suggestOthers(caller, request.Tool, fault.Public(err))
