@@ -5,7 +5,6 @@ package console
 import (
 	"embed"
 	"fmt"
-	"io/fs"
 	"net/http"
 	"strings"
 	"time"
@@ -71,8 +70,7 @@ type actions map[string]serve
 
 // Register adds the pages.
 func (c *Console) Register(mux *web.Mux) {
-	static, _ := fs.Sub(files, "static") // the name is sound
-	mux.Handle("GET /console/static/{file}", http.StripPrefix("/console/static", http.FileServerFS(static)).ServeHTTP)
+	mux.Handle("GET "+staticPath+"{version}/{file}", serveStatic)
 	for pattern, serve := range map[string]serve{
 		"GET /{$}": c.showEntrance, "GET " + owner.InvitationPath: c.enter,
 		"GET " + owner.SetUpPath: c.showSetUp, "POST " + owner.SetUpPath: c.setUp,

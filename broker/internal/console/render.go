@@ -35,7 +35,7 @@ var commandHint = regexp.MustCompile(`\. [^."]*"nexusd (?:node|token|grant|appro
 var templates = sync.OnceValue(func() map[string]*template.Template {
 	shared := template.Must(template.New("frame.html").Funcs(page.Funcs()).Funcs(template.FuncMap{
 		"shortestPassword": func() int { return owner.ShortestPassword },
-		"legible":          approval.Legible, "join": strings.Join, "milliseconds": milliseconds, "segment": url.PathEscape, "clip": catalog.Clip,
+		"legible":          approval.Legible, "join": strings.Join, "milliseconds": milliseconds, "segment": url.PathEscape, "static": staticURL, "clip": catalog.Clip,
 	}).ParseFS(files, "pages/parts/*.html"))
 	pages := map[string]*template.Template{}
 	names, _ := fs.Glob(files, "pages/*.html") // the pattern is sound

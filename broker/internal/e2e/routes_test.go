@@ -55,7 +55,7 @@ var routeRules = map[string][]string{
 	"refresh-token": {"POST /oauth/token"},
 	"probe":         {"POST /mcp/probe/{probe}", "GET /v1/nodes/link/probe/{probe}"}, // only a doctor at work has its secret
 	"anyone": {
-		"/", "GET /{$}", "GET /health", "GET /healthz", "GET /readyz", "GET /console/sign-in", "GET /console/static/{file}", "GET /oauth/mcp/nodes/{node}/callback",
+		"/", "GET /{$}", "GET /health", "GET /healthz", "GET /readyz", "GET /console/sign-in", "GET /console/static/{version}/{file}", "GET /oauth/mcp/nodes/{node}/callback",
 		"POST /oauth/register", "POST /oauth/revoke", "OPTIONS /oauth/register", "OPTIONS /oauth/revoke", "OPTIONS /oauth/token",
 		"GET /.well-known/oauth-protected-resource", "GET /.well-known/oauth-protected-resource/{path...}", "GET /mcp/.well-known/oauth-protected-resource",
 		"GET /.well-known/oauth-authorization-server", "GET /.well-known/oauth-authorization-server/{path...}", "GET /mcp/.well-known/oauth-authorization-server",

@@ -1,0 +1,65 @@
+// What the other modules share: the document, what the user has in hand, and loading another page.
+
+/** Seconds until a region that could not be loaded is tried again. */
+export const retry = 3;
+
+/** @param {string} id */
+export const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
+
+/**
+ * @param {ParentNode} root
+ * @param {string} selector
+ */
+export const all = (root, selector) => /** @type {HTMLElement[]} */ ([...root.querySelectorAll(selector)]);
+
+/** @param {number} seconds */
+export const sleep = (seconds) => new Promise((resolve) => setTimeout(resolve, seconds * 1000));
+
+/**
+ * @param {EventTarget} target
+ * @param {string} type
+ */
+export const next = (target, type) => new Promise((resolve) => target.addEventListener(type, resolve, { once: true }));
+
+export const dialog = /** @type {HTMLDialogElement} */ (byId("confirm"));
+
+/** @param {ParentNode} root */
+export function showLocalTimes(root) {
+  for (const time of all(root, "time[data-local]")) {
+    const timeStyle = time.dataset.local === "seconds" ? "medium" : "short";
+    time.textContent = new Date(time.getAttribute("datetime") ?? "").toLocaleString(undefined, { dateStyle: "medium", timeStyle });
+  }
+}
+
+/** @type {Set<HTMLFormElement>} Those with data-guard that hold something unsaved. */
+export const edited = new Set([...document.forms].filter((form) => form.dataset.guard === "unsaved"));
+/** @type {Map<HTMLFormElement, number>} When each form left that has no answer yet. */
+export const sent = new Map();
+
+/**
+ * @param {string} url
+ * @param {RequestInit} request
+ * @returns {Promise<{ok: boolean, page: Document, signedOut: boolean}>}
+ */
+export async function load(url, request) {
+  const response = await fetch(url, { ...request, headers: { "X-Console-Part": "1" } });
+  const page = new DOMParser().parseFromString(await response.text(), "text/html");
+  if (!page.getElementById("confirm")) throw new Error("something other than the console answered");
+  showLocalTimes(page);
+  return { ok: response.ok, page, signedOut: new URL(response.url).pathname === "/console/sign-in" };
+}
+
+/**
+ * @param {Element} place
+ * @param {string} message
+ */
+export function complain(place, message) {
+  const problem = place.querySelector(":scope > [data-complaint]") ?? document.createElement("p");
+  if (problem.textContent === message) return;
+  Object.assign(problem, { className: "problem", role: "alert", textContent: message });
+  problem.setAttribute("data-complaint", "");
+  place.prepend(problem);
+}
+
+/** @param {Document} page */
+export const problemOf = (page) => page.querySelector("main .problem:not([hidden]), [data-reason]")?.textContent ?? "That could not be loaded.";
