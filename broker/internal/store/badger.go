@@ -64,6 +64,9 @@ func Open(dataDir string, log zerolog.Logger) (_ Store, err error) {
 	if s.secret, err = checkFormat(s, dataDir); err != nil {
 		return nil, errors.Join(err, s.Close())
 	}
+	if err := s.deleteAgain(); err != nil { // a crash may have cut a rewrite short
+		log.Error().Err(err).Msg("cannot renew the marks of deleted data")
+	}
 	s.tending.Go(func() { s.tend(ctx) })
 	return s, nil
 }

@@ -26,9 +26,6 @@ const (
 
 // tend reports on the disk, and gives it back the space of replaced values, which badger never does unasked.
 func (s *badgerStore) tend(ctx context.Context) {
-	if err := s.deleteAgain(); err != nil { // a crash may have cut a rewrite short
-		s.log.Error().Err(err).Msg("cannot renew the marks of deleted data")
-	}
 	s.stale.Add(someStale)     // what the last process left is not known
 	last, _ := Room(s.dataDir) // Open has just measured it
 	s.report(Space{}, last)
