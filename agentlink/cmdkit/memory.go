@@ -65,6 +65,6 @@ func tune(ctx context.Context, busyRoom uint64) {
 func gcPercent(live, wanted, busyRoom uint64) int {
 	const smallHeap = 4 << 20 // the runtime treats a smaller heap as this large
 	live = max(live, smallHeap)
-	room := min(max(wanted, live/10, smallHeap), max(live, busyRoom))
+	room := min(max(wanted, live/20, smallHeap), max(live, busyRoom))
 	return int(100 * room / live)
 }
