@@ -27,5 +27,6 @@ func serveStatic(w http.ResponseWriter, r *http.Request) {
 	if r.PathValue("version") == staticVersion() {
 		w.Header().Set("Cache-Control", "max-age=31536000, immutable")
 	}
-	http.ServeFileFS(w, r, files, "static/"+r.PathValue("file"))
+	static, _ := fs.Sub(files, "static") // the name is sound
+	http.StripPrefix(staticPath+r.PathValue("version"), http.FileServerFS(static)).ServeHTTP(w, r)
 }
