@@ -26,11 +26,13 @@ func forbids(file, target string) string {
 	ours, isOurs := strings.CutPrefix(target, module)
 	isTest := strings.HasSuffix(file, "_test.go")
 	switch {
+	case isOurs && within(file, "internal") && !within(ours, "internal", "agentlink/fault"):
+		return "shared code knows neither end"
 	case isOurs && within(file, "sdk") && !within(ours, "sdk"):
 		return "sdk imports none of our other trees"
 	case isOurs && within(file, "plugins") && !within(ours, "sdk", strings.Join(strings.Split(file, "/")[:2], "/")):
 		return "a plugin imports only sdk"
-	case isOurs && within(file, "agentlink") && !within(ours, "agentlink"):
+	case isOurs && within(file, "agentlink") && !within(ours, "agentlink", "internal"):
 		return "agentlink knows neither the broker nor its plugins"
 	case isOurs && within(ours, "plugins") && !within(file, "plugins", "broker/cmd/nexusd"):
 		return "only the nexusd command names plugins"
