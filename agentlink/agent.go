@@ -138,14 +138,14 @@ func newAgent(config Config) (*agent, error) {
 		log: config.Log, version: cmp.Or(config.Version, "unknown"), boot: rand.Text(),
 		changed: make(chan struct{}, 1), flush: make(chan chan struct{}),
 	}
-	a.calls = newCallTable(a.execute)
+	a.calls = newCallTable(a.execute, a.log)
 	if a.dialer, err = newDialer(identity, config.Transport, a.log); err != nil {
 		return nil, err
 	}
 	if a.files, err = publish.Open(filepath.Join(config.StateDir, "published")); err != nil {
 		return nil, err
 	}
-	a.builtin = &builtinServer{files: a.files, log: a.log, handlers: map[string]Handler{}}
+	a.builtin = &builtinServer{files: a.files, handlers: map[string]Handler{}}
 	return a, errors.Join(a.builtin.add(config.Tools), a.attach(config))
 }
 

@@ -9,6 +9,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/rs/zerolog"
+
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/wire"
@@ -31,6 +33,7 @@ type executor func(ctx context.Context, call wire.Call, notify wire.Notify) (mcp
 // it. That is what lets the broker tell "never received" from "may have run".
 type callTable struct {
 	execute   executor
+	base      context.Context // has the logger, and never ends
 	maxResult atomic.Int64
 	running   sync.WaitGroup
 
@@ -50,8 +53,8 @@ type heldCall struct {
 	outcome wire.Frame // of kind zero while the call runs
 }
 
-func newCallTable(execute executor) *callTable {
-	return &callTable{execute: execute, held: map[uint64]*heldCall{}}
+func newCallTable(execute executor, log zerolog.Logger) *callTable {
+	return &callTable{execute: execute, base: log.WithContext(context.Background()), held: map[uint64]*heldCall{}}
 }
 
 // inventory is for a Hello. No link may be read while it is taken.
@@ -166,7 +169,7 @@ func (t *callTable) start(conn *wire.Conn, id uint64, request wire.Call) {
 		conn.Send(wire.FailureFrame(id, errStopping))
 		return
 	}
-	ctx, cancel := context.WithCancel(context.Background())
+	ctx, cancel := context.WithCancel(t.base)
 	call := &heldCall{cancel: cancel, server: request.Server, endless: request.Method == mcp.Listen}
 	t.held[id] = call
 	var notify wire.Notify
@@ -176,9 +179,14 @@ func (t *callTable) start(conn *wire.Conn, id uint64, request wire.Call) {
 	t.running.Go(func() {
 		defer cancel()
 		growStack(-1)
-		result, err := t.execute(ctx, request, notify)
+		result, err := t.run(ctx, request, notify)
 		t.finish(call, t.outcome(id, result, err))
 	})
+}
+
+func (t *callTable) run(ctx context.Context, request wire.Call, notify wire.Notify) (_ mcp.Raw, err error) {
+	defer fault.Recover(ctx, &err)
+	return t.execute(ctx, request, notify)
 }
 
 // growStack pays for a call's stack at once, while there is little to copy.
@@ -215,7 +223,7 @@ func (t *callTable) outcome(id uint64, result mcp.Raw, err error) wire.Frame {
 	if refusal, ok := errors.AsType[*mcp.Error](err); ok {
 		frame.Kind, frame.Payload = wire.KindRPCError, refusal.JSON()
 	} else if err != nil {
-		return wire.FailureFrame(id, err)
+		return wire.FailureFrame(id, fault.Public(t.base, err))
 	}
 	if limit := t.maxResult.Load(); int64(len(frame.Payload)) > limit {
 		return wire.FailureFrame(id, wire.ResultTooLarge(limit))

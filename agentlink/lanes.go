@@ -12,7 +12,7 @@ import (
 func (l *link) serveFiles(conn *wire.Conn) {
 	stream, err := conn.Session.Accept(conn.Context())
 	if err == nil {
-		err = wire.ServeFiles(stream, l.files.Read)
+		err = wire.ServeFiles(l.calls.base, stream, l.files.Read)
 	}
 	// Any other failure also ends the calls stream, where a Goodbye may still wait.
 	if errors.Is(err, wire.ErrProtocol) {

@@ -35,7 +35,7 @@ func (a *agent) keepLinked(ctx context.Context) {
 			continue
 		}
 		// Through a long outage, one line says it all.
-		if code := fault.Public(err).Code; welcomed || code != lastFailure {
+		if code := fault.CodeOf(err); welcomed || code != lastFailure {
 			lastFailure = code
 			a.log.Warn().Err(explainTLS(err)).Msg("no link to the broker; dialling again")
 		}

@@ -50,7 +50,7 @@ func (r *redial) wait(ctx context.Context, cause error) { clock.Sleep(ctx, r.nex
 func (r *redial) next(cause error) time.Duration {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	code := fault.Public(cause).Code
+	code := fault.CodeOf(cause)
 	longest := min(firstRedial<<min(r.failures, 16), lastRedial)
 	switch {
 	case code == fault.Unauthorized, code == fault.VersionMismatch, code == fault.DuplicateIdentity:

@@ -6,10 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"runtime/debug"
 	"time"
-
-	"github.com/rs/zerolog"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/internal/publish"
@@ -85,7 +82,6 @@ func (c *Call) publish(ctx context.Context, source publish.Source) (json.RawMess
 // builtinServer holds the tools that run inside the node's process.
 type builtinServer struct {
 	files       *publish.Store
-	log         zerolog.Logger
 	description string
 	definitions []mcp.Raw
 	handlers    map[string]Handler
@@ -119,7 +115,7 @@ func (b *builtinServer) state() wire.Server {
 	return wire.Server{Name: wire.BuiltinServer, Description: b.description, Status: wire.ServerReady, Tools: b.definitions}
 }
 
-func (b *builtinServer) call(ctx context.Context, call wire.Call, notify wire.Notify) (result mcp.Raw, err error) {
+func (b *builtinServer) call(ctx context.Context, call wire.Call, notify wire.Notify) (mcp.Raw, error) {
 	if call.Method != "" {
 		return nil, mcp.Errorf(mcp.CodeMethodNotFound, "The node's own server has tools only.")
 	}
@@ -130,14 +126,7 @@ func (b *builtinServer) call(ctx context.Context, call wire.Call, notify wire.No
 	if handler == nil {
 		return nil, fault.New(fault.UnknownTool, "The node no longer has the tool %q. List the tools again.", call.Tool)
 	}
-	defer func() {
-		// The panic's value may quote arguments, so only its type is logged.
-		if value := recover(); value != nil {
-			b.log.Error().Str("tool", call.Tool).Type("panic", value).Bytes("stack", debug.Stack()).Msg("tool handler panicked")
-			err = fault.New(fault.Internal, "The tool %q crashed, and may have done part of its work. The node's log has more.", call.Tool)
-		}
-	}()
-	result, err = handler(ctx, &Call{Arguments: call.Arguments, notify: notify, files: b.files})
+	result, err := handler(ctx, &Call{Arguments: call.Arguments, notify: notify, files: b.files})
 	if err != nil {
 		return mcp.ErrorResult(err.Error()), nil
 	}

@@ -141,6 +141,7 @@ func (b *Broker) wireCalls() (err error) {
 		Fleet: nodes, Downloads: b.downloads, Audit: b.audit, Approvals: b.approvals, MaxResult: c.Limits.ResultBytes, MaxDepth: c.Limits.JSONDepth,
 		MaxListed: c.Limits.ListedTools, Sealer: store.NewSealer(b.store.Key("request states")), StateLife: c.Timing.RequestState,
 		Results: b.results, Copies: memory.NewPool(c.Limits.requestRoom()), MaxKept: c.Limits.keptByFleetCalls(),
+		Log: c.Log,
 	})
 	b.gateway, err = gateway.Open(gateway.Options{
 		Tools: b.tools, Limits: b.requests, Store: b.store,

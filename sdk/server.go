@@ -43,10 +43,13 @@ func (s *server) serve(ctx context.Context, c call, handler func(context.Context
 		if fault, ok := value.(interface{ RuntimeError() }); ok {
 			what = fmt.Sprint(fault)
 		}
+		id := protocol.NewErrorID()
 		if value != http.ErrAbortHandler { //nolint:errorlint // a panic's value, compared as net/http does
-			s.log.Error("a handler panicked", "panic", what, "stack", string(debug.Stack()))
+			s.log.Error("a handler panicked", "error_id", id, "panic", what, "stack", string(debug.Stack()))
 		}
-		err = Errorf(protocol.Internal, "The plugin %s failed unexpectedly, and may have done part of its work. The broker's log has more.", s.plugin.manifest.GetName())
+		err = Errorf(protocol.Internal,
+			"The plugin %s failed unexpectedly, and may have done part of its work. The log has the cause under %s.",
+			s.plugin.manifest.GetName(), id)
 	}()
 	c.server = s
 	if err := handler(context.WithValue(ctx, callKey{}, &c)); err != nil {

@@ -3,7 +3,6 @@
 package fault
 
 import (
-	"context"
 	"errors"
 	"fmt"
 )
@@ -55,18 +54,6 @@ func New(code Code, format string, args ...any) *Error {
 }
 
 func (e *Error) Error() string { return string(e.Code) + ": " + e.Message }
-
-// Public returns what a caller may learn of err. The text of an uncoded error
-// can hold server paths, so it is withheld.
-func Public(err error) *Error {
-	if coded, ok := errors.AsType[*Error](err); ok {
-		return coded
-	}
-	if errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) {
-		return New(Cancelled, "The request was cancelled.")
-	}
-	return New(Internal, "Something failed unexpectedly. The log has the cause.")
-}
 
 // Is reports whether err carries code.
 func Is(err error, code Code) bool {

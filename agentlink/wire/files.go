@@ -7,6 +7,9 @@ import (
 	"io"
 	"slices"
 	"sync"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/agentlink/mcp"
 )
 
 const (
@@ -49,8 +52,8 @@ func decodeRead(f Frame) (read FileRead, length int, err error) {
 }
 
 // ServeFiles answers the reads on a files stream, in order, until it fails.
-// fill must fill its whole buffer or return an error.
-func ServeFiles(stream io.ReadWriter, fill func(FileRead, []byte) error) error {
+// fill must fill its whole buffer or return an error. ctx has the logger.
+func ServeFiles(ctx context.Context, stream io.ReadWriter, fill func(FileRead, []byte) error) error {
 	in := inbox{stream: stream, limit: pieceSize}
 	for {
 		frame, err := in.receive()
@@ -64,7 +67,7 @@ func ServeFiles(stream io.ReadWriter, fill func(FileRead, []byte) error) error {
 		buffer := buffers.Get().(*[]byte)
 		*buffer = slices.Grow(appendHeader(*buffer, kindChunk, frame.ID, length), length)[:headerSize+length]
 		if err := fill(read, (*buffer)[headerSize:]); err != nil {
-			*buffer = appendFrame((*buffer)[:0], KindFailure, frame.ID, FailureFrame(frame.ID, err).Payload)
+			*buffer = appendFrame((*buffer)[:0], KindFailure, frame.ID, mcp.Encode(fault.Public(ctx, err)))
 		}
 		_, err = stream.Write(*buffer)
 		recycle(buffer)

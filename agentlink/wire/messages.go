@@ -165,9 +165,9 @@ func Decode[T any](f Frame) (T, error) {
 	return value, nil
 }
 
-// FailureFrame reports err as the outcome of call id.
-func FailureFrame(id uint64, err error) Frame {
-	return Frame{KindFailure, id, mcp.Encode(fault.Public(err))}
+// FailureFrame reports the outcome of call id.
+func FailureFrame(id uint64, failure *fault.Error) Frame {
+	return Frame{KindFailure, id, mcp.Encode(failure)}
 }
 
 // DecodeFailure returns the error in a Failure or Goodbye frame.
@@ -180,7 +180,7 @@ func DecodeFailure(f Frame) error {
 }
 
 // ResultTooLarge is the failure of a call whose result is over limit bytes.
-func ResultTooLarge(limit int64) error {
+func ResultTooLarge(limit int64) *fault.Error {
 	return fault.New(fault.ResultTooLarge,
 		"The call ran, but its result is over the limit of %d bytes. Ask for less, or publish it as a file.", limit)
 }

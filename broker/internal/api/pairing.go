@@ -81,7 +81,7 @@ func (a *API) Pair() http.HandlerFunc {
 			return
 		}
 		if source := throttle.Source(r); failures.Allow(source) {
-			a.Log.Warn().Str("from", source).Str("code", string(fault.Public(err).Code)).Msg("pairing refused")
+			a.Log.Warn().Str("from", source).Str("code", string(fault.CodeOf(err))).Msg("pairing refused")
 		} else {
 			err = fault.New(fault.RateLimited, `Too many pairings from this address have failed. A new code from "nexusd pair" still works.`)
 		}

@@ -51,7 +51,7 @@ func (r *Record) Finish(err error) {
 	r.DurationMS = float64(time.Since(r.Time).Microseconds()) / 1000
 	r.Outcome = OK
 	if err != nil {
-		r.Outcome = string(fault.Public(err).Code)
+		r.Outcome = string(fault.CodeOf(err))
 	}
 }
 

@@ -85,10 +85,10 @@ func (n onNode) glance(ctx context.Context) *glance {
 		switch err := fill(&s); {
 		case err == nil:
 		case ctx.Err() != nil || fault.Is(err, fault.Unavailable) || fault.Is(err, fault.NodeOffline):
-			taken.Failure = fault.Public(err).Message
+			taken.Failure = fault.Public(ctx, err).Message
 			return
 		default: // an older node may lack one list
-			s.Failure = catalog.Clip(fault.Public(err).Message, 2*longestSampled)
+			s.Failure = catalog.Clip(fault.Public(ctx, err).Message, 2*longestSampled)
 		}
 		taken.Samples = append(taken.Samples, s)
 	}

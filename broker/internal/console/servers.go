@@ -42,7 +42,7 @@ func showServer(n onNode) error {
 		found := map[string]any{"Server": server, "Config": got.Part("config"), "Locked": got.locked(), "Unsettled": starting(server)}
 		listed, err := n.get(ctx, []string{"mcp", n.Asked("name"), "env"})
 		if err != nil {
-			found["NoVariables"] = fault.Public(err)
+			found["NoVariables"] = fault.Public(ctx, err)
 		}
 		variables := listed.List("items")
 		found["Variables"], found["Key"] = variables, suggestedKey(n.Asked("key"), variables)

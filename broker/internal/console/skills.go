@@ -47,7 +47,7 @@ func showSkill(n onNode) error {
 		if files == nil {
 			listed, err := n.skill(ctx, "files")
 			if files = listed.List("files"); err != nil {
-				found["NoFiles"] = fault.Public(err)
+				found["NoFiles"] = fault.Public(ctx, err)
 			}
 		}
 		found["Files"], found["Pager"] = n.paged(files, 100)
@@ -74,7 +74,7 @@ func (n onNode) skillFile(ctx context.Context, skill answer, files []answer) ski
 	if file.Text == "" {
 		got, err := n.skill(ctx, strings.Split("files/"+file.Path, "/")...)
 		if err != nil {
-			return skillFile{Failure: fault.Public(err)}
+			return skillFile{Failure: fault.Public(ctx, err)}
 		}
 		file.Text, file.Truncated = got.Part("file").Text("content"), got.Part("file").Text("truncated") == "true"
 	}

@@ -177,7 +177,7 @@ func TestBytesThatMissTheirChecksumAbortTheResponse(t *testing.T) {
 	overEachTransport(t, func(t *testing.T, w *world) {
 		conn := value(w.link(w.pair("liar", w.url).Token, 1, "t"))
 		served := async(func() error {
-			return wire.ServeFiles(value(conn.Session.Accept(conn.Context())), func(_ wire.FileRead, buffer []byte) error {
+			return wire.ServeFiles(conn.Context(), value(conn.Session.Accept(conn.Context())), func(_ wire.FileRead, buffer []byte) error {
 				clear(buffer)
 				return nil
 			})

@@ -65,7 +65,7 @@ func (g *Gateway) At(endpoint string) *Gateway {
 func (g *Gateway) ServeServer(w http.ResponseWriter, r *http.Request, caller *access.Principal, node, server string) {
 	place, err := g.opts.Tools.FindServer(r.Context(), caller, node, server)
 	if err != nil {
-		refuseWith(w, err)
+		refuseWith(w, r, err)
 		return
 	}
 	at := *g
@@ -90,7 +90,7 @@ func (g *Gateway) Serve(w http.ResponseWriter, r *http.Request, caller *access.P
 	} else if r.Method == http.MethodGet {
 		g.serveStream(w, r, caller, s)
 	} else if err := g.endSession(s); err != nil {
-		refuseWith(w, err)
+		refuseWith(w, r, err)
 	} else {
 		w.WriteHeader(http.StatusNoContent)
 	}
@@ -108,8 +108,8 @@ func refuse(w http.ResponseWriter, id mcp.Raw, why *refusal) {
 	web.JSON(w, why.status, mcp.Raw(mcp.Message{ID: id, Error: why.Error}.JSON()))
 }
 
-func refuseWith(w http.ResponseWriter, err error) {
-	failure := fault.Public(err)
+func refuseWith(w http.ResponseWriter, r *http.Request, err error) {
+	failure := fault.Public(r.Context(), err)
 	refuse(w, nil, &refusal{web.Status(failure.Code), rpcError(mcp.CodeInvalidRequest, failure)})
 }
 
@@ -123,7 +123,7 @@ func (g *Gateway) post(w http.ResponseWriter, r *http.Request, caller *access.Pr
 	defer room.Release()
 	body, err := g.opts.Limits.Read(w, r, &room)
 	if err != nil {
-		refuseWith(w, err)
+		refuseWith(w, r, err)
 		return
 	}
 	if mcp.Kind(body) == '[' {

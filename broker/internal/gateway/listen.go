@@ -42,7 +42,7 @@ func (g *Gateway) listen(ctx context.Context, x *exchange, out *reply) (mcp.Obje
 		return nil, mcp.Errorf(mcp.CodeInvalidParams, `%s needs an object in "notifications", and a client that accepts text/event-stream.`, mcp.Listen)
 	}
 	if err := checkURIs(wanted.URIs); err != nil {
-		return nil, rpcError(mcp.CodeInvalidParams, fault.Public(err))
+		return nil, rpcError(mcp.CodeInvalidParams, fault.Public(ctx, err))
 	}
 	wanted = wanted.within(g.opts.Tools.Greeting(x.caller, g.place).Capabilities)
 	tagged := func(params mcp.Object) mcp.Object {
@@ -60,14 +60,14 @@ func (g *Gateway) listen(ctx context.Context, x *exchange, out *reply) (mcp.Obje
 		})
 	})
 	if err != nil {
-		return nil, rpcError(mcp.CodeInternal, fault.Public(err))
+		return nil, rpcError(mcp.CodeInternal, fault.Public(ctx, err))
 	}
 	defer closeIt()
 	accepted := wanted
 	if accepted.URIs, err = watch.Subscribe(func() tools.Wishes { return tools.Wishes{URIs: wanted.URIs} }); err != nil {
 		wanted = interest{}
 		close(acknowledged)
-		return nil, rpcError(mcp.CodeInternal, fault.Public(err))
+		return nil, rpcError(mcp.CodeInternal, fault.Public(ctx, err))
 	}
 	out.notify(mcp.Message{Method: mcp.Acknowledged, Params: tagged(mcp.Object{{Name: "notifications", Value: mcp.Encode(accepted)}}).JSON()}.JSON())
 	close(acknowledged)
@@ -99,7 +99,7 @@ func (g *Gateway) serveStream(w http.ResponseWriter, r *http.Request, caller *ac
 		closeIt()
 	}
 	if out.stop(); err != nil && !out.started {
-		refuseWith(w, err)
+		refuseWith(w, r, err)
 	}
 }
 
@@ -111,7 +111,7 @@ func (g *Gateway) wishesOf(s *session) func() tools.Wishes {
 }
 
 // prefer serves the requests by which a legacy session sets its state.
-func (g *Gateway) prefer(x *exchange) *mcp.Error {
+func (g *Gateway) prefer(ctx context.Context, x *exchange) *mcp.Error {
 	if refusal := g.opts.Tools.CheckBeyondTools(x.caller, g.place, x.Method); refusal != nil {
 		return refusal
 	}
@@ -146,7 +146,7 @@ func (g *Gateway) prefer(x *exchange) *mcp.Error {
 		}
 	}
 	if err != nil {
-		return rpcError(mcp.CodeInternal, fault.Public(err))
+		return rpcError(mcp.CodeInternal, fault.Public(ctx, err))
 	}
 	return nil
 }

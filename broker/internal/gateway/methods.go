@@ -41,7 +41,7 @@ func (g *Gateway) dispatch(ctx context.Context, x *exchange, out *reply) (mcp.Ob
 	case x.Method == "ping":
 		return nil, nil
 	case x.Method == "logging/setLevel" || x.Method == "resources/subscribe" || x.Method == "resources/unsubscribe":
-		return nil, g.prefer(x)
+		return nil, g.prefer(ctx, x)
 	}
 	return nil, mcp.Errorf(mcp.CodeMethodNotFound, "This endpoint has no method %.100q.", x.Method)
 }
@@ -70,7 +70,7 @@ func (g *Gateway) listTools(ctx context.Context, x *exchange) (mcp.Object, *mcp.
 	}
 	view := g.opts.Tools.View(x.caller, g.place)
 	if err := g.opts.Tools.AwaitRoom(ctx, &x.room, int64(len(view.Tools))); err != nil {
-		return nil, rpcError(mcp.CodeInternal, fault.Public(err))
+		return nil, rpcError(mcp.CodeInternal, fault.Public(ctx, err))
 	}
 	if x.modern() {
 		return uncached(mcp.Object{{Name: "tools", Value: view.Tools}}), nil

@@ -29,7 +29,7 @@ func (g *Gateway) relay(ctx context.Context, x *exchange, out *reply) (mcp.Objec
 		// A legacy client cancels by a notification; a dropped connection is no cancel.
 		request.Connection = ctx
 		var done func()
-		ctx, done = g.running.track(x.caller, x.keyFor(x.ID))
+		ctx, done = g.running.track(ctx, x.caller, x.keyFor(x.ID))
 		defer done()
 	}
 
@@ -41,7 +41,7 @@ func (g *Gateway) relay(ctx context.Context, x *exchange, out *reply) (mcp.Objec
 		return nil, fitError(refused, x.version)
 	}
 	x.withdrawn = errors.Is(err, errWithdrawn)
-	switch failure := fault.Public(err); {
+	switch failure := fault.Public(out.r.Context(), err); {
 	case failure.Code == fault.UnknownTool:
 		return nil, rpcError(mcp.CodeInvalidParams, failure)
 	case x.Method != mcp.CallTool:

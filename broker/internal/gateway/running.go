@@ -44,9 +44,9 @@ func (r *running) endSession(id string) {
 	}
 }
 
-// track returns a context that a cancel of key ends, until done is called.
-func (r *running) track(caller *access.Principal, key messageKey) (ctx context.Context, done func()) {
-	call := caller.NewBinding(context.Background())
+// track returns a context that outlasts the request's, and that a cancel of key ends, until done is called.
+func (r *running) track(request context.Context, caller *access.Principal, key messageKey) (_ context.Context, done func()) {
+	call := caller.NewBinding(context.WithoutCancel(request))
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.calls[key] = append(r.calls[key], call)

@@ -37,7 +37,7 @@ type connection struct {
 
 // serve runs the connection to its end, and leaves no goroutine.
 func (c *connection) serve() {
-	stop := context.AfterFunc(c.permit, func() { c.Goodbye(fault.Public(context.Cause(c.permit))) })
+	stop := context.AfterFunc(c.permit, func() { c.Goodbye(fault.Public(c.permit, context.Cause(c.permit))) })
 	defer stop()
 	defer c.waitForFiles()
 	hello, err := c.readHello()

@@ -42,7 +42,7 @@ type Hub struct {
 // NewHub starts a new epoch.
 func NewHub(opts Options) *Hub {
 	h := &Hub{opts: opts, epoch: rand.Text()}
-	h.ctx, h.stop = context.WithCancelCause(context.Background())
+	h.ctx, h.stop = context.WithCancelCause(opts.Log.WithContext(context.Background()))
 	return h
 }
 

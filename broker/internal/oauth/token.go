@@ -117,8 +117,8 @@ func withheld(err error) error {
 	if _, coded := errors.AsType[*oidc.Error](err); coded {
 		return err
 	}
-	if fault.Is(err, fault.DiskFull) {
-		return oidc.ErrServerError().WithDescription("%s", fault.Public(err).Message)
+	if failure, coded := errors.AsType[*fault.Error](err); coded && failure.Code == fault.DiskFull {
+		return oidc.ErrServerError().WithDescription("%s", failure.Message)
 	}
 	return oidc.ErrServerError().WithParent(err)
 }

@@ -48,9 +48,9 @@ type asked struct {
 	expiries map[askedAt]*time.Timer
 }
 
-func newAsked() *asked {
+func newAsked(ctx context.Context) *asked {
 	a := &asked{expiries: map[askedAt]*time.Timer{}}
-	a.ctx, a.stop = context.WithCancel(context.Background())
+	a.ctx, a.stop = context.WithCancel(ctx)
 	return a
 }
 

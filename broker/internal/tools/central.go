@@ -125,7 +125,7 @@ func (c *central) shared(ctx context.Context, caller *access.Principal) mcp.Raw 
 		asking.Go(func() {
 			var err error
 			if parts[i], err = sharer.Part(ctx, caller); err != nil {
-				parts[i] = mcp.Encode(map[string][]warning{"warnings": {{sharer.Name, fault.Public(err).Error()}}})
+				parts[i] = mcp.Encode(map[string][]warning{"warnings": {{sharer.Name, fault.Public(ctx, err).Error()}}})
 			}
 		})
 	}

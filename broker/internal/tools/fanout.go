@@ -49,7 +49,7 @@ type fanOutInput struct {
 	waiting
 }
 
-func errUnknownNode(name string) error {
+func errUnknownNode(name string) *fault.Error {
 	return fault.New(fault.UnknownNode, "There is no node %.100q. %s lists them.", name, ContextTool)
 }
 
@@ -111,7 +111,7 @@ func (s *Service) rowsFor(caller *access.Principal, in fanOutInput) (rows []*row
 		}
 	}
 	for _, name := range unknown {
-		rows = append(rows, &row{NodeID: name, Status: failed, Error: fault.Public(errUnknownNode(name))})
+		rows = append(rows, &row{NodeID: name, Status: failed, Error: errUnknownNode(name)})
 	}
 	if len(rows) == 0 {
 		return nil, fault.New(fault.InvalidArgument, `nodes selects no node that has %s; give ids, names, tag:NAME or "*". %s`, in.Tool, s.View(caller, Place{}).providers[in.Tool])

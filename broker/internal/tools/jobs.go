@@ -73,10 +73,10 @@ type jobs struct {
 	size int64
 }
 
-func newJobs(maxResult, maxSize int64) *jobs {
+func newJobs(ctx context.Context, maxResult, maxSize int64) *jobs {
 	// An answer holds each result twice, once as escaped text.
 	t := &jobs{maxResults: maxResult / 4, maxSize: maxSize}
-	t.ctx, t.stop = context.WithCancelCause(context.Background())
+	t.ctx, t.stop = context.WithCancelCause(ctx)
 	return t
 }
 
@@ -179,7 +179,7 @@ func (j *job) finish(r *row, result mcp.Object, err error) {
 		err = fault.New(fault.ResultTooLarge, "The call ran, but its result does not fit: those of one fleet call may have %d bytes together. Call the tool by itself.", t.maxResults)
 	}
 	if r.Status = failed; err != nil {
-		failure := fault.Public(err)
+		failure := fault.Public(t.ctx, err)
 		r.Error = &fault.Error{Code: fault.Code(catalog.Clip(string(failure.Code), longestRowError)), Message: catalog.Clip(failure.Message, longestRowError)}
 	} else if r.Result, j.results, j.size, t.size = raw, j.results+size, j.size+size, t.size+size; !result.Flag("isError") {
 		r.Status = succeeded

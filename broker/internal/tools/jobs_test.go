@@ -13,7 +13,7 @@ import (
 
 func TestOldResultsAreFreedWithoutAnotherCall(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		table := newJobs(1<<20, 8<<20)
+		table := newJobs(t.Context(), 1<<20, 8<<20)
 		_, err := table.start(&access.Principal{}, "t", 1, []*row{{}}, func(context.Context, *row, *memory.Room) (mcp.Object, error) { return nil, nil })
 		time.Sleep(jobMemory + 2*time.Minute)
 		if table.close(); err != nil || len(table.all) > 0 || table.size > 0 {

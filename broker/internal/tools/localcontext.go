@@ -19,7 +19,7 @@ func (e *nodeEntry) ask(ctx context.Context, link fleet.SelfDescribing) {
 	var err error
 	e.Context = nil
 	if e.local, err = link.LocalContext(ctx); err != nil {
-		e.Error = fault.Public(err).Message
+		e.Error = fault.Public(ctx, err).Message
 	}
 }
 

@@ -9,6 +9,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/rs/zerolog"
+
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/wire"
@@ -41,6 +43,7 @@ type Options struct {
 	// Sealer seals the state that a client gets with a question, for StateLife.
 	Sealer    store.Sealer
 	StateLife time.Duration
+	Log       zerolog.Logger
 }
 
 // Service lists and calls tools.
@@ -55,7 +58,9 @@ type Service struct {
 
 // New returns a Service.
 func New(opts Options) *Service {
-	s := &Service{opts: opts, views: recent.NewMap[string, *View](64), jobs: newJobs(opts.MaxResult, opts.MaxKept), asked: newAsked()}
+	base := opts.Log.WithContext(context.Background())
+	s := &Service{opts: opts, views: recent.NewMap[string, *View](64), asked: newAsked(base)}
+	s.jobs = newJobs(base, opts.MaxResult, opts.MaxKept)
 	s.SetCentral(nil, nil)
 	return s
 }
@@ -112,7 +117,8 @@ func (s *Service) Call(ctx context.Context, caller *access.Principal, request Re
 	return result, err
 }
 
-func (s *Service) call(ctx context.Context, caller *access.Principal, request Request, record *audit.Record) (mcp.Object, error) {
+func (s *Service) call(ctx context.Context, caller *access.Principal, request Request, record *audit.Record) (_ mcp.Object, err error) {
+	defer fault.Recover(ctx, &err)
 	arguments, err := mcp.ParseObject(request.Arguments)
 	if errors.Is(err, mcp.ErrTooMany) {
 		return nil, fault.New(fault.RequestTooLarge, "The arguments have %v. Nothing was run.", err)
@@ -148,7 +154,7 @@ func (s *Service) call(ctx context.Context, caller *access.Principal, request Re
 	defer s.opts.Audit.Begin(record).End()
 	result, err := s.converse(ctx, caller, node, call, request, record)
 	if fault.Is(err, fault.NodeOffline) && request.Node == nil && request.on == nil {
-		err = s.suggestOthers(caller, request.Tool, fault.Public(err))
+		err = s.suggestOthers(caller, request.Tool, fault.Public(ctx, err))
 	}
 	if err == nil && request.Method == "" {
 		s.opts.Downloads.AddLink(ctx, caller, node, &result)

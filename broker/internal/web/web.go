@@ -69,11 +69,10 @@ func Error(w http.ResponseWriter, r *http.Request, err error) {
 // Explain sets the headers that go with err, and logs a cause that the caller
 // may not know. The log names the route, because a URL can be a credential.
 func Explain(w http.ResponseWriter, r *http.Request, err error) (status int, failure *fault.Error) {
-	failure = fault.Public(err)
+	log := zerolog.Ctx(r.Context()).With().Str("route", r.Pattern).Logger()
+	failure = fault.Public(log.WithContext(r.Context()), err)
 	status = Status(failure.Code)
 	switch status {
-	case http.StatusInternalServerError:
-		zerolog.Ctx(r.Context()).Error().Err(err).Str("route", r.Pattern).Msg("request failed")
 	case http.StatusUnauthorized:
 		w.Header().Set("WWW-Authenticate", cmp.Or(w.Header().Get("WWW-Authenticate"), `Bearer realm="nexusd"`))
 	case http.StatusTooManyRequests, http.StatusServiceUnavailable:
