@@ -244,8 +244,12 @@ func (d *Declaration) granted(caller Caller, permission string) bool {
 	if caller.Kind == protocol.Node {
 		holder = protocol.Node
 	}
+	held := slices.Contains(caller.Permissions, d.GetName()+"."+permission)
+	if holder == protocol.Token && permission == "read" { // for a token, write includes read
+		held = held || slices.Contains(caller.Permissions, d.GetName()+".write")
+	}
 	// A grant can outlive the version that offered it to such a caller.
-	return slices.Contains(caller.Permissions, d.GetName()+"."+permission) &&
+	return held &&
 		slices.ContainsFunc(d.GetPermissions(), func(p *pb.Permission) bool { return p.GetName() == permission && CanHold(holder, p) })
 }
 

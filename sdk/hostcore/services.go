@@ -148,6 +148,7 @@ func (s services) CallTool(ctx context.Context, request *pb.HostToolCall) (*pb.J
 		return nil, s.undeclared("the tool " + request.GetTool())
 	}
 	return s.onward(ctx, request.GetHandle(), true, func(ctx context.Context, caller Caller) ([]byte, error) {
+		caller.UsesTool = s.in.usesTool
 		return s.in.site.World.CallTool(ctx, caller, request.GetTool(), request.GetArgumentsJson())
 	})
 }

@@ -22,6 +22,8 @@ type Caller struct {
 	Permissions []string
 	// Issuer and CredentialKind are set for the holder of a plugin's credential.
 	Issuer, CredentialKind string
+	// UsesTool is set for World.CallTool. It holds a tool that calls other tools to the plugin's declaration.
+	UsesTool func(name string) bool
 	// Principal is the host's own notion of the caller.
 	Principal any
 }

@@ -63,8 +63,8 @@ func (g *liveGrant) ended() bool {
 }
 
 func newLiveGrant(record grantRecord) *liveGrant {
-	g := &liveGrant{principal: &Principal{Kind: MCPToken, ID: record.ID, Name: record.Name, Scope: record.Scope, Resource: record.Resource, expires: record.ExpiresAt}}
-	g.principal.valid, g.revoke = context.WithCancel(context.Background())
+	g := &liveGrant{}
+	g.principal, g.revoke = newTokenPrincipal(record.Token, record.Resource)
 	g.used.Store(record.LastUsed.Unix())
 	return g
 }

@@ -3,62 +3,14 @@ package access
 
 import (
 	"context"
-	"path"
-	"slices"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/broker/internal/beacon"
 )
-
-// TagPrefix marks a node selector that names a tag.
-const TagPrefix = "tag:"
-
-// Scope narrows a credential. The zero Scope allows every node and tool.
-type Scope struct {
-	// Nodes holds node ids and "tag:NAME", never node names: a rename widens nothing.
-	Nodes []string `json:"nodes,omitempty"`
-	// Tools holds patterns, in which * matches any characters.
-	Tools    []string `json:"tools,omitempty"`
-	ReadOnly bool     `json:"read_only"`
-	// Approve holds each destructive call until the owner allows it.
-	Approve bool `json:"approve"`
-	// Permissions holds what plugins declare, as PLUGIN.NAME. Only the owner has them unasked.
-	Permissions []string `json:"permissions,omitempty"`
-}
-
-// AllowsNode reports whether the node with this id and these tags is in scope.
-func (s Scope) AllowsNode(id string, tags []string) bool {
-	return len(s.Nodes) == 0 || slices.ContainsFunc(s.Nodes, func(selector string) bool {
-		tag, isTag := strings.CutPrefix(selector, TagPrefix)
-		return selector == id || isTag && slices.Contains(tags, tag)
-	})
-}
-
-// AllowsTool reports whether a tool is in scope. readOnly is the word of the
-// node that would run it.
-func (s Scope) AllowsTool(name string, readOnly bool) bool {
-	if s.ReadOnly && !readOnly {
-		return false
-	}
-	return len(s.Tools) == 0 || slices.ContainsFunc(s.Tools, func(pattern string) bool {
-		matched, _ := path.Match(pattern, name) // checked when the scope was made
-		return matched
-	})
-}
-
-// AllowsAnyTool reports whether the scope leaves tools alone.
-func (s Scope) AllowsAnyTool() bool { return len(s.Tools) == 0 && !s.ReadOnly }
-
-// Check refuses a pattern that is malformed.
-func (s Scope) Check() error {
-	for _, pattern := range s.Tools {
-		if _, err := path.Match(pattern, ""); err != nil || pattern == "" {
-			return fault.New(fault.InvalidArgument, "%q is not a tool name or a pattern such as read_*.", pattern)
-		}
-	}
-	return nil
-}
 
 // Kind says by what a principal is known.
 type Kind string
@@ -69,50 +21,141 @@ const (
 	MCPToken Kind = "token"
 )
 
-// Principal is someone who can call tools. It never changes.
+// Principal is someone who can call tools. Only its scope and expiry change, when its credential is edited.
 type Principal struct {
-	Kind  Kind
-	ID    string
-	Name  string
-	Scope Scope
+	Kind Kind
+	ID   string
+	Name string
 	// Issuer is the plugin that made its credential, if one did, and CredentialKind that credential's kind.
 	Issuer, CredentialKind string
 	// Resource is the only endpoint that an OAuth grant opens. It is empty for any other credential.
 	Resource string
 
+	valid  context.Context
+	limits atomic.Pointer[limits]
+	edited beacon.Beacon
+
+	mu     sync.Mutex
+	checks map[*check]struct{}
+}
+
+// limits are replaced whole by an edit.
+type limits struct {
+	scope   Scope
 	expires time.Time
-	valid   context.Context
 }
 
 // NewPrincipal returns a principal whose credential holds until valid ends.
 func NewPrincipal(valid context.Context, kind Kind, id, name string, scope Scope) *Principal {
-	return &Principal{Kind: kind, ID: id, Name: name, Scope: scope, valid: valid}
+	p := &Principal{Kind: kind, ID: id, Name: name, valid: valid}
+	p.limits.Store(&limits{scope: scope})
+	return p
 }
 
-// ForOneServer reports whether it is a grant for a single server's endpoint.
-func (p *Principal) ForOneServer() bool { return strings.HasPrefix(p.Resource, "/nodes/") }
+// newTokenPrincipal returns the principal of a token, or of a grant for resource.
+func newTokenPrincipal(token Token, resource string) (_ *Principal, revoke context.CancelFunc) {
+	p := &Principal{Kind: MCPToken, ID: token.ID, Name: token.Name, Resource: resource}
+	p.valid, revoke = context.WithCancel(context.Background())
+	p.apply(token)
+	return p, revoke
+}
 
-var errRevoked = fault.New(fault.Unauthorized, "The credential was revoked, which cancelled this request. A call may have run in part.")
+// apply gives the principal a token's scope and expiry. When it returns, all work that they do not allow is cancelled.
+func (p *Principal) apply(token Token) {
+	next := &limits{token.Scope(), token.ExpiresAt}
+	next.scope.oneServer = isOneServer(p.Resource)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.limits.Store(next)
+	for c := range p.checks {
+		c.run()
+	}
+	p.edited.Flash()
+}
 
-func (p *Principal) expired() bool { return !p.expires.IsZero() && !time.Now().Before(p.expires) }
+func isOneServer(resource string) bool { return strings.HasPrefix(resource, "/nodes/") }
+
+// Scope returns the present scope, which must not be changed. After an edit it returns another pointer.
+func (p *Principal) Scope() *Scope {
+	if current := p.limits.Load(); current != nil {
+		return &current.scope
+	}
+	return &Scope{}
+}
+
+// Edited returns a channel that the next edit closes.
+func (p *Principal) Edited() <-chan struct{} { return p.edited.Next() }
+
+var (
+	errRevoked = fault.New(fault.Unauthorized, "The credential was revoked, which cancelled this request. A call may have run in part.")
+	errEdited  = fault.New(fault.Forbidden,
+		"The credential was edited and no longer allows this request, which was cancelled. A call may have run in part.")
+)
+
+func (p *Principal) expired() bool {
+	expires := p.limits.Load().expires
+	return !expires.IsZero() && !time.Now().Before(expires)
+}
+
+type check struct{ run func() }
+
+// addCheck calls run now and after each edit, never twice at once, until remove is called.
+func (p *Principal) addCheck(run func()) (remove func()) {
+	c := &check{run}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.checks == nil {
+		p.checks = map[*check]struct{}{}
+	}
+	p.checks[c] = struct{}{}
+	run()
+	return func() {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		delete(p.checks, c)
+	}
+}
+
+// BindWhile is Bind for work that the scope has allowed. The context also ends if allowed is false, now or after
+// an edit. allowed must not block.
+func (p *Principal) BindWhile(ctx context.Context, allowed func() bool) (context.Context, context.CancelFunc) {
+	b, unbind := p.bind(ctx)
+	remove := p.addCheck(func() {
+		if !allowed() {
+			b.Cancel(errEdited)
+		}
+	})
+	return b, func() {
+		remove()
+		unbind()
+	}
+}
 
 // BindUntilExpiry is Bind for a stream, which has no end of its own.
 func (p *Principal) BindUntilExpiry(ctx context.Context) (context.Context, context.CancelFunc) {
-	ctx, release := p.Bind(ctx)
-	if p.expires.IsZero() {
-		return ctx, release
-	}
-	ctx, cancel := context.WithDeadline(ctx, p.expires)
-	return ctx, func() {
-		cancel()
-		release()
+	b := p.NewBinding(ctx)
+	stopTimer := func() bool { return false }
+	remove := p.addCheck(func() {
+		stopTimer()
+		if expires := p.limits.Load().expires; !expires.IsZero() {
+			stopTimer = time.AfterFunc(time.Until(expires), func() { b.Cancel(context.DeadlineExceeded) }).Stop
+		}
+	})
+	return b, func() {
+		remove()
+		stopTimer()
+		b.Release()
 	}
 }
 
 // Bind returns a context that also ends when the principal's credential is revoked.
 func (p *Principal) Bind(ctx context.Context) (context.Context, context.CancelFunc) {
+	return p.bind(ctx)
+}
+
+func (p *Principal) bind(ctx context.Context) (*Binding, context.CancelFunc) {
 	if b, ok := ctx.(*Binding); ok && b.to == p { // a second one would show in the call rate
-		return ctx, func() {}
+		return b, func() {}
 	}
 	b := p.NewBinding(ctx)
 	return b, b.Release

@@ -24,7 +24,7 @@ const (
 type Token struct {
 	ID   string `json:"id"`
 	Name string `json:"name"`
-	Scope
+	ScopeSpec
 	CreatedAt time.Time `json:"created_at"`
 	ExpiresAt time.Time `json:"expires_at,omitzero"`
 }
@@ -64,12 +64,12 @@ func Open(s store.Store, apiToken string) (*Registry, error) {
 	r := &Registry{
 		store: s, byID: map[string]*liveToken{}, byHash: map[Hash]*liveToken{},
 		grants: map[string]*liveGrant{}, grantsByHash: map[Hash]*liveGrant{}, refreshKey: s.Key("refresh tokens"),
-		local: NewPrincipal(context.Background(), Owner, "local", "owner (local)", Scope{}),
+		local: NewPrincipal(context.Background(), Owner, "local", "owner (local)", FullScope()),
 	}
 	if apiToken != "" {
 		// With another token comes another id, which ends the old one's download links.
 		id := "api_" + hex.EncodeToString(store.Sign(s.Key("api token id"), apiToken)[:4])
-		r.api, r.apiHash = NewPrincipal(context.Background(), Owner, id, "owner (API)", Scope{}), HashOf(apiToken)
+		r.api, r.apiHash = NewPrincipal(context.Background(), Owner, id, "owner (API)", FullScope()), HashOf(apiToken)
 	}
 	return r, s.View(func(tx store.Tx) error {
 		return errors.Join(
@@ -85,10 +85,8 @@ func Open(s store.Store, apiToken string) (*Registry, error) {
 }
 
 func (r *Registry) add(record tokenRecord) {
-	token := &liveToken{tokenRecord: record, principal: &Principal{
-		Kind: MCPToken, ID: record.ID, Name: record.Name, Scope: record.Scope, expires: record.ExpiresAt,
-	}}
-	token.principal.valid, token.revoke = context.WithCancel(context.Background())
+	token := &liveToken{tokenRecord: record}
+	token.principal, token.revoke = newTokenPrincipal(record.Token, "")
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.byID[record.ID], r.byHash[record.Hash] = token, token
@@ -181,7 +179,7 @@ func (r *Registry) find(idOrName string) *liveToken {
 
 // Create makes an MCP token and returns its secret, for the only time. With a
 // zero expires it lasts until it is revoked.
-func (r *Registry) Create(name string, scope Scope, expires time.Time) (Token, string, error) {
+func (r *Registry) Create(name string, scope ScopeSpec, expires time.Time) (Token, string, error) {
 	name, err := CleanName(name, tokenIDPrefix)
 	if err := cmp.Or(err, scope.Check()); err != nil {
 		return Token{}, "", err

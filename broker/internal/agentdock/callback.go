@@ -42,7 +42,7 @@ func Callback(nodes *fleet.Fleet, calls *tools.Service) http.HandlerFunc {
 		case node == nil || node.ID != r.PathValue("node") || !node.Record().CallsBack():
 			return errNotTaken
 		}
-		stranger := access.NewPrincipal(r.Context(), "public", "", "OAuth callback", access.Scope{Nodes: []string{node.ID}})
+		stranger := access.NewPrincipal(r.Context(), "public", "", "OAuth callback", access.ScopeSpec{Nodes: []string{node.ID}}.Scope())
 		result, err := calls.RequestNode(r.Context(), stranger, tools.NodeRequest{Node: node.ID, Method: http.MethodPost, Target: "/internal/runtime/mcp/oauth/callback", Body: body})
 		if err != nil || !mcp.AsObject(result).Flag("accepted") {
 			return errNotTaken

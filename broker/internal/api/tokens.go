@@ -11,7 +11,7 @@ import (
 // TokenRequest is the body of POST /v1/tokens. Its Nodes may be names.
 type TokenRequest struct {
 	Name string `json:"name"`
-	access.Scope
+	access.ScopeSpec
 	// Without names standard permissions that the token is not to get.
 	Without   []string  `json:"without,omitempty"`
 	ExpiresAt time.Time `json:"expires_at,omitzero"`
@@ -44,10 +44,10 @@ func (a *API) createToken(r request) (any, error) {
 	if wanted.Nodes, err = a.Fleet.Selectors(wanted.Nodes); err != nil {
 		return nil, err
 	}
-	if wanted.Permissions, err = a.Plugins.PermissionsFor(wanted.Scope, wanted.Without); err != nil {
+	if wanted.Permissions, err = a.Plugins.PermissionsFor(wanted.ScopeSpec, wanted.Without); err != nil {
 		return nil, err
 	}
-	token, secret, err := a.Access.Create(wanted.Name, wanted.Scope, wanted.ExpiresAt)
+	token, secret, err := a.Access.Create(wanted.Name, wanted.ScopeSpec, wanted.ExpiresAt)
 	if err != nil {
 		return nil, err
 	}

@@ -23,6 +23,8 @@ var toolName = regexp.MustCompile(`^[A-Za-z0-9_.-]{1,128}$`)
 type Definition struct {
 	// Original is the name by which its server knows it.
 	Original string
+	// Short is its listed name on a node where no other server has such a tool.
+	Short    string
 	ReadOnly bool
 	// Destructive is what MCP assumes of a tool that does not say otherwise.
 	Destructive bool
@@ -67,6 +69,7 @@ func parseDefinition(raw mcp.Raw) (*Definition, error) {
 	if !toolName.MatchString(d.Original) {
 		return nil, fmt.Errorf("its name must be 1 to %d letters, digits, '_', '.' or '-'", maxName)
 	}
+	d.Short = fitName(d.Original)
 	if err := checkMembers(&members); err != nil {
 		return nil, err
 	}

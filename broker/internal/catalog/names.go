@@ -29,6 +29,19 @@ func fit(name string, unfit *regexp.Regexp, longest int, taken func(string) bool
 	return fitted
 }
 
+func fitName(name string) string {
+	return fit(name, unfitForName, longestListedName, func(string) bool { return false })
+}
+
+// ServerPrefix goes before the tool's name on a node where another server has such a tool too.
+func (t *Tool) ServerPrefix() string { return unfitForName.ReplaceAllString(t.Server, "_") + "_" }
+
+// PrefixedNames returns the tool's full and listed names on such a node.
+func (t *Tool) PrefixedNames() []string {
+	full := t.ServerPrefix() + t.Original
+	return []string{full, fitName(full)}
+}
+
 // name gives a node's tools their listed names. A name that several servers use gets the server's
 // before it. None keeps the bare name, so a call can never drift from one server to
 // another; only the node's own tools do, which are there from its start.
@@ -40,7 +53,7 @@ func (b *Builder) name(tools []Tool) {
 	taken := func(name string) bool { return users[name] > 0 || b.reserved(name) }
 	for i, tool := range tools {
 		if tools[i].Full = tool.Original; users[tool.Original] > 1 && tool.Server != wire.BuiltinServer {
-			tools[i].Full = unfitForName.ReplaceAllString(tool.Server, "_") + "_" + tool.Original
+			tools[i].Full = tool.ServerPrefix() + tool.Original
 		} else if len(tool.Original) <= longestListedName && !unfitForName.MatchString(tool.Original) {
 			continue
 		}

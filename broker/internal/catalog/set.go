@@ -81,6 +81,18 @@ func (s *Set) Find(name string) *Tool {
 	return nil
 }
 
+// FindOriginal returns the tool that a server has under this name, or nil.
+func (s *Set) FindOriginal(server, name string) *Tool {
+	for _, tools := range [][]Tool{s.Tools, s.Shadowed} {
+		for i := range tools {
+			if tools[i].Server == server && tools[i].Original == name {
+				return &tools[i]
+			}
+		}
+	}
+	return nil
+}
+
 // Builder makes the Sets of one broker.
 type Builder struct {
 	// Reserved names belong to central tools, in any letter case.

@@ -56,7 +56,7 @@ func (c *Console) showTokenForm(v *visit) error { return v.show("tokenform.html"
 
 func (c *Console) createToken(v *visit) (err error) {
 	wanted := api.TokenRequest{Name: v.PostFormValue("name")}
-	if wanted.Scope, wanted.ExpiresAt, err = c.chosenScope(v, ""); err != nil {
+	if wanted.ScopeSpec, wanted.ExpiresAt, err = c.chosenScope(v, ""); err != nil {
 		return err
 	}
 	for _, permission := range c.Plugins.Permissions() { // it gets what is ticked, and nothing unasked

@@ -52,9 +52,9 @@ func listed(text, separators string) (items []string) {
 }
 
 // chosenScope reads the form, which has no say in onlyNode if that is set. Where it contradicts itself, the narrower reading counts.
-func (c *Console) chosenScope(v *visit, onlyNode string) (scope access.Scope, expires time.Time, err error) {
+func (c *Console) chosenScope(v *visit, onlyNode string) (scope access.ScopeSpec, expires time.Time, err error) {
 	level := v.PostFormValue("level")
-	scope = access.Scope{Tools: listed(v.PostFormValue("tools"), ", "), Approve: level == "approve", ReadOnly: level != "approve" && level != "full"}
+	scope = access.ScopeSpec{Tools: listed(v.PostFormValue("tools"), ", "), Approve: level == "approve", ReadOnly: level != "approve" && level != "full"}
 	if life := v.PostFormValue("life"); life != "" {
 		period, _ := time.ParseDuration(life) // a damaged one ends at once
 		expires = time.Now().Add(period).Truncate(time.Second)

@@ -15,6 +15,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/catalog"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
 )
 
@@ -29,7 +30,7 @@ var fileIDForm = regexp.MustCompile(`^[\w.-]{1,128}$`)
 
 // AddLink gives a result that describes a published file the URL of that file,
 // if the node's link can serve it. Other results stay as they are.
-func (s *Service) AddLink(ctx context.Context, holder *access.Principal, node *fleet.Node, result *mcp.Object) {
+func (s *Service) AddLink(ctx context.Context, holder *access.Principal, node *fleet.Node, tool *catalog.Tool, result *mcp.Object) {
 	structured := result.Get("structuredContent")
 	if !bytes.Contains(structured, []byte(`"artifact_id"`)) {
 		return
@@ -44,7 +45,7 @@ func (s *Service) AddLink(ctx context.Context, holder *access.Principal, node *f
 	if err := node.Link.ReadFile(ctx, t.at(0), nil, false); err != nil && !fault.Is(err, fault.NodeOffline) {
 		return
 	}
-	t.nodeID, t.holderID = node.ID, holder.ID
+	t.nodeID, t.holderID, t.server, t.tool = node.ID, holder.ID, tool.Server, tool.Original
 	link := s.opts.PublicURL + t.path(s.opts.Key)
 	described.Set("url", mcp.Quote(link))
 	described.Set("download_via", mcp.Quote("nexusd"))
@@ -60,6 +61,15 @@ func (s *Service) AddLink(ctx context.Context, holder *access.Principal, node *f
 		content = append(content, mcp.TextBlock("Download: "+link))
 	}
 	result.Set("content", mcp.Array(content))
+}
+
+// allowedTo reports whether the holder may still use the node, and the tool by which it got the link.
+func (t ticket) allowedTo(holder *access.Principal, node *fleet.Node) bool {
+	scope, tags := holder.Scope(), node.Record().Tags
+	if t.tool == "" {
+		return scope.AllowsNode(node.ID, tags)
+	}
+	return scope.AllowsOnNode(node.ID, tags, node.Offer().FindOriginal(t.server, t.tool))
 }
 
 func readDescription(described mcp.Object) (ticket, bool) {

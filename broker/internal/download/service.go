@@ -64,7 +64,7 @@ func (s *Service) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	record := audit.Record{Time: time.Now(), Who: holder.Name, WhoID: holder.ID, Action: "download", Node: node.Record().Name, NodeID: node.ID}
-	ctx, release := holder.Bind(r.Context())
+	ctx, release := holder.BindWhile(r.Context(), func() bool { return t.allowedTo(holder, node) })
 	defer release()
 	d := &transfer{service: s, ticket: t, node: node, response: planResponse(r, t), w: w, r: r}
 	work := s.opts.Audit.Begin(&record)
@@ -96,8 +96,8 @@ func (s *Service) redeem(r *http.Request) (t ticket, holder *access.Principal, n
 	if holder, ok = s.opts.Access.Lookup(t.holderID); !ok {
 		return t, nil, nil, fault.New(fault.Expired, "The token that obtained this link has expired or been revoked.")
 	}
-	if node, err = s.opts.Fleet.Find(t.nodeID); err != nil || !holder.Scope.AllowsNode(node.ID, node.Record().Tags) {
-		return t, nil, nil, fault.New(fault.Expired, "The node that published this file is no longer available to this link.")
+	if node, err = s.opts.Fleet.Find(t.nodeID); err != nil || !t.allowedTo(holder, node) {
+		return t, nil, nil, fault.New(fault.Expired, "The node or tool that published this file is no longer available to this link.")
 	}
 	if corrupt, _ := s.corrupt.Get(t.nodeID + t.fileID); corrupt {
 		return t, nil, nil, errCorrupt

@@ -28,6 +28,8 @@ type ticket struct {
 	holderID string // the principal that obtained it
 	mimeType string
 	name     string
+	// tool is the one that described the file, as its server names it. Links of the first release lack both.
+	tool, server string
 }
 
 const (
@@ -47,7 +49,7 @@ func (t ticket) path(key []byte) string {
 	body := binary.BigEndian.AppendUint64(nil, uint64(t.size))
 	body = binary.BigEndian.AppendUint64(body, uint64(t.expires.Unix()))
 	body = append(body, t.digest[:]...)
-	body = append(body, strings.Join([]string{t.nodeID, t.fileID, t.holderID, t.mimeType}, separator)...)
+	body = append(body, strings.Join([]string{t.nodeID, t.fileID, t.holderID, t.mimeType, t.tool, t.server}, separator)...)
 	return "/artifacts/" + seal(key, body, t.name) + "/" + url.PathEscape(t.name)
 }
 
@@ -66,11 +68,12 @@ func openTicket(key []byte, text, name string) (ticket, bool) {
 	if !hmac.Equal([]byte(seal(key, body, name)), []byte(text)) {
 		return ticket{}, false
 	}
-	fields := strings.SplitN(string(body[fixedSize:]), separator, 4)
+	fields := append(strings.SplitN(string(body[fixedSize:]), separator, 6), "", "")
 	return ticket{
 		size:    int64(binary.BigEndian.Uint64(body)),
 		expires: time.Unix(int64(binary.BigEndian.Uint64(body[8:])), 0),
 		digest:  [sha256.Size]byte(body[16:fixedSize]),
 		nodeID:  fields[0], fileID: fields[1], holderID: fields[2], mimeType: fields[3], name: name,
+		tool: fields[4], server: fields[5],
 	}, true
 }

@@ -49,25 +49,25 @@ func TestWhatACallerMayNotUseItDoesNotSee(t *testing.T) {
 	w.awaitNames("agentdock_context echo launch read_notes shell_run wipe")
 
 	for name, c := range map[string]struct {
-		scope            access.Scope
+		scope            access.ScopeSpec
 		tools            string
 		allowed, refused []string // "tool node"
 		hidden           []string
 	}{
 		"one node": {
-			access.Scope{Nodes: []string{"home"}}, "agentdock_context echo read_notes shell_run wipe",
+			access.ScopeSpec{Nodes: []string{"home"}}, "agentdock_context echo read_notes shell_run wipe",
 			[]string{"wipe home"}, []string{"echo vault", "launch vault"}, []string{"vault", vault.NodeID, "launch"},
 		},
 		"some tools": {
-			access.Scope{Tools: []string{"read_*", "echo"}}, "agentdock_context echo read_notes",
+			access.ScopeSpec{Tools: []string{"read_*", "echo"}}, "agentdock_context echo read_notes",
 			[]string{"read_notes vault"}, []string{"wipe home", "launch vault"}, []string{"wipe", "launch", "shell"},
 		},
 		"read-only": {
-			access.Scope{ReadOnly: true}, "agentdock_context echo launch read_notes",
+			access.ScopeSpec{ReadOnly: true}, "agentdock_context echo launch read_notes",
 			[]string{"read_notes home"}, []string{"read_notes vault", "wipe home", "shell_run home"}, []string{"wipe", "shell"},
 		},
 	} {
-		caller := w.newToken(api.TokenRequest{Name: name, Scope: c.scope})
+		caller := w.newToken(api.TokenRequest{Name: name, ScopeSpec: c.scope})
 		equal(t, name, caller.names(), c.tools)
 		call := func(pair string) outcome {
 			tool, node, _ := strings.Cut(pair, " ")
@@ -84,7 +84,7 @@ func TestWhatACallerMayNotUseItDoesNotSee(t *testing.T) {
 	}
 
 	// A refusal reads the same whether the thing is forbidden or does not exist.
-	caller := w.newToken(api.TokenRequest{Name: "prober", Scope: access.Scope{Nodes: []string{"home"}}})
+	caller := w.newToken(api.TokenRequest{Name: "prober", ScopeSpec: access.ScopeSpec{Nodes: []string{"home"}}})
 	equal(t, "node", strings.ReplaceAll(caller.call("echo", `{"node_id":"vault"}`).body, "vault", "nowhere"), caller.call("echo", `{"node_id":"nowhere"}`).body)
 	equal(t, "tool", strings.ReplaceAll(caller.call("launch", `{"node_id":"home"}`).body, "launch", "nothing"), caller.call("nothing", `{"node_id":"home"}`).body)
 	contains(t, caller.call("agentdock_context", `{"filter":"tool:launch"}`).text(t), `"total_nodes":0`)
@@ -95,8 +95,8 @@ func TestScopesFollowIdsAndTagsNotNames(t *testing.T) {
 	w := newWorld(t)
 	w.newNode("public", serving(echo))
 	w.newNode("private", serving(echo))
-	byName := w.newToken(api.TokenRequest{Name: "by name", Scope: access.Scope{Nodes: []string{"public"}}})
-	byTag := w.newToken(api.TokenRequest{Name: "by tag", Scope: access.Scope{Nodes: []string{"tag:Lab"}}})
+	byName := w.newToken(api.TokenRequest{Name: "by name", ScopeSpec: access.ScopeSpec{Nodes: []string{"public"}}})
+	byTag := w.newToken(api.TokenRequest{Name: "by tag", ScopeSpec: access.ScopeSpec{Nodes: []string{"tag:Lab"}}})
 	equal(t, "no node has the tag", byTag.names(), "agentdock_context")
 
 	w.change("public", fleet.Change{Name: new("old")})
@@ -151,7 +151,7 @@ func TestAuditHasEveryCall(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
 	n, _ := w.nodeWithFile(w.url, "f", 10, echo, mirror)
-	reader := w.newToken(api.TokenRequest{Name: "reader", Scope: access.Scope{ReadOnly: true}})
+	reader := w.newToken(api.TokenRequest{Name: "reader", ScopeSpec: access.ScopeSpec{ReadOnly: true}})
 	const arguments = `{"node_id":"n","password":"planted-argument"}`
 	reader.call("echo", arguments).text(t)
 	reader.call("mirror", arguments)

@@ -16,7 +16,7 @@ import (
 )
 
 func (w *world) careful(name string) client {
-	return w.newToken(api.TokenRequest{Name: name, Scope: access.Scope{Approve: true}})
+	return w.newToken(api.TokenRequest{Name: name, ScopeSpec: access.ScopeSpec{Approve: true}})
 }
 
 func (w *world) awaitHeld(count int) []approval.Call {

@@ -143,7 +143,7 @@ func TestCallbacksFollowEachNodesGrants(t *testing.T) {
 	contains(t, h.refused("nexusd node allow link recall.write"), "makes no call-backs")
 	contains(t, h.refused("nexusd node allow dock recall.wrote"), "They offer: notes.private, recall.write")
 	contains(t, h.refused("nexusd node allow dock"), "--all")
-	contains(t, h.refused("nexusd token create t --permission recall.write"), "means nothing to a token")
+	contains(t, h.refused("nexusd token create t --permission recall.reindex"), "means nothing to a token")
 
 	h.sh("nexusd node disable dock")
 	h.callBack(dock, "GET /v1/recall", "", 401)

@@ -59,7 +59,7 @@ func TestMetricsCountWhatHappensInSeriesThatDoNotGrow(t *testing.T) {
 	w.call("echo", `{"node_id":"planted-dock"}`)
 	w.call("agentdock_context", "{}").text(t)
 	equal(t, "download", w.get(w.publish("f").URL).status, 200)
-	held := w.newToken(api.TokenRequest{Name: "planted-token", Scope: access.Scope{Approve: true}}).callAsync("planted_tool", `{"node_id":"planted-node"}`)
+	held := w.newToken(api.TokenRequest{Name: "planted-token", ScopeSpec: access.ScopeSpec{Approve: true}}).callAsync("planted_tool", `{"node_id":"planted-node"}`)
 	w.awaitSeries("nexusd_approvals_waiting 1")
 	var waiting api.ApprovalList
 	w.manage(http.MethodGet, "/v1/approvals", nil, &waiting)

@@ -43,7 +43,7 @@ func (h *realHost) clientOf(caller sdktest.Caller) client {
 		if h.tokens == nil {
 			h.tokens = map[string]client{}
 		}
-		h.tokens[caller.Token] = h.newToken(api.TokenRequest{Name: caller.Token, Scope: access.Scope{ReadOnly: caller.ReadOnly, Permissions: caller.Permissions}})
+		h.tokens[caller.Token] = h.newToken(api.TokenRequest{Name: caller.Token, ScopeSpec: access.ScopeSpec{ReadOnly: caller.ReadOnly, Permissions: caller.Permissions}})
 	}
 	return h.tokens[caller.Token]
 }

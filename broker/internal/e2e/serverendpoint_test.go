@@ -64,8 +64,8 @@ func TestANarrowedCredentialGetsItsToolsThereAndNothingElse(t *testing.T) {
 	w := newWorld(t)
 	w.newRichNode(child("s", "rich"))
 	w.newNode("other", serving(echo))
-	for want, scope := range map[string]access.Scope{"chatter counts": {ReadOnly: true}, "ask": {Tools: []string{"as*"}}} {
-		at := w.newToken(api.TokenRequest{Name: want, Scope: scope}).at("n", "s")
+	for want, scope := range map[string]access.ScopeSpec{"chatter counts": {ReadOnly: true}, "ask": {Tools: []string{"as*"}}} {
+		at := w.newToken(api.TokenRequest{Name: want, ScopeSpec: scope}).at("n", "s")
 		equal(t, "tools", at.names(), want)
 		greeting := at.post(rpc("1", "initialize", "{}")).body
 		contains(t, greeting, `"capabilities":{"tools":{"listChanged":true}}`)
@@ -78,8 +78,8 @@ func TestANarrowedCredentialGetsItsToolsThereAndNothingElse(t *testing.T) {
 	}
 	absent := w.at("n", "absent").post(rpc("1", "ping", "{}"))
 	equal(t, "an unknown server", absent.status, http.StatusNotFound)
-	for name, scope := range map[string]access.Scope{"by node": {Nodes: []string{"other"}}, "by tool": {Tools: []string{"echo"}}} {
-		hidden := w.newToken(api.TokenRequest{Name: name, Scope: scope}).at("n", "s").post(rpc("1", "ping", "{}"))
+	for name, scope := range map[string]access.ScopeSpec{"by node": {Nodes: []string{"other"}}, "by tool": {Tools: []string{"echo"}}} {
+		hidden := w.newToken(api.TokenRequest{Name: name, ScopeSpec: scope}).at("n", "s").post(rpc("1", "ping", "{}"))
 		equal(t, "a server outside the scope", hidden.body, strings.Replace(absent.body, "absent", "s", 1))
 	}
 	equal(t, "no token", w.as("").at("n", "s").post(rpc("1", "ping", "{}")).status, http.StatusUnauthorized)

@@ -112,7 +112,7 @@ func (r *Request) Deny() string {
 }
 
 // Allow returns where to send the browser, with a code for this scope. With a zero expires it lasts until it is revoked.
-func (r *Request) Allow(by *access.Principal, granted access.Scope, expires time.Time) (string, error) {
+func (r *Request) Allow(by *access.Principal, granted access.ScopeSpec, expires time.Time) (string, error) {
 	s, c := r.server, r.client
 	if err := granted.Check(); err != nil {
 		return "", err
@@ -127,7 +127,7 @@ func (r *Request) Allow(by *access.Principal, granted access.Scope, expires time
 		return "", err
 	}
 	code := s.codes.issue(r.challenge, access.Grant{
-		Token: access.Token{Name: c.Name, Scope: granted, ExpiresAt: expires.UTC()}, ClientID: c.ID, RedirectURI: r.RedirectURI, Resource: r.Resource,
+		Token: access.Token{Name: c.Name, ScopeSpec: granted, ExpiresAt: expires.UTC()}, ClientID: c.ID, RedirectURI: r.RedirectURI, Resource: r.Resource,
 	})
 	return r.answer(&op.CodeResponseType{Code: code, State: r.state}), nil
 }

@@ -61,7 +61,7 @@ func (a *Account) adoptSignIns() {
 		s := a.live[stored.Hash]
 		if delete(a.live, stored.Hash); s == nil {
 			valid, end := context.WithCancel(context.Background())
-			s = &SignIn{access.NewPrincipal(valid, access.Owner, stored.ID, a.record.User, access.Scope{}), a.sign("csrf " + string(stored.Hash)), end}
+			s = &SignIn{access.NewPrincipal(valid, access.Owner, stored.ID, a.record.User, access.FullScope()), a.sign("csrf " + string(stored.Hash)), end}
 			a.opts.Access.Adopt(s.Principal)
 		}
 		live[stored.Hash] = s

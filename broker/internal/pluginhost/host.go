@@ -138,7 +138,7 @@ func (h *Host) newPlugin(name string) (p *plugin, err error) {
 	p = &plugin{host: h, name: name, log: h.opts.Log.With().Str("plugin", name).Logger(), changed: make(chan struct{})}
 	var installed context.Context
 	installed, p.uninstall = context.WithCancel(h.ctx)
-	self := access.NewPrincipal(installed, protocol.Plugin, "plugin_"+name, name, access.Scope{})
+	self := access.NewPrincipal(installed, protocol.Plugin, "plugin_"+name, name, access.FullScope())
 	h.opts.Access.Adopt(self)
 	p.site, err = hostcore.OpenSite(hostcore.SiteOptions{
 		Name: name, KV: storageOf(h.opts.Store, name), World: world{h, name}, Key: h.opts.Store.Key("plugin " + name),

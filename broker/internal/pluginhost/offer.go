@@ -25,15 +25,11 @@ func (h *Host) publish(plugins map[string]*plugin) {
 		for _, place := range v.Claims {
 			places[place] = p
 		}
-		sharer := tools.Sharer{Name: p.name, Part: p.sharedContext}
 		for _, declared := range v.GetTools() {
-			tool := p.centralTool(v, declared)
-			if all = append(all, tool); tool.Endpoint == "" {
-				sharer.Tools = append(sharer.Tools, tool)
-			}
+			all = append(all, p.centralTool(v, declared))
 		}
 		if v.enabled && v.GetSharesContext() {
-			sharers = append(sharers, sharer)
+			sharers = append(sharers, tools.Sharer{Name: p.name, Access: v.contextAccess, Part: p.sharedContext})
 		}
 	}
 	h.places.Store(&places)
@@ -48,8 +44,14 @@ func (p *plugin) centralTool(v *version, declared *pb.Tool) *tools.CentralTool {
 	definition, malformed := definitionOf(declared) // checkFit has refused those
 	return &tools.CentralTool{
 		Name: declared.GetName(), Endpoint: declared.GetEndpoint(), Definition: definition,
-		Allows: func(caller *access.Principal) bool {
-			return v.enabled && malformed == nil && v.Allows(callerOf(caller), declared)
+		Access: func(caller *access.Principal) access.Level {
+			if !v.enabled || malformed != nil {
+				return access.NoAccess
+			}
+			return v.toolAccess(caller, declared)
+		},
+		Permit: func(caller *access.Principal, level access.Level) func() bool {
+			return v.permit(caller, declared, level)
 		},
 		Destroys: func(ctx context.Context, arguments mcp.Raw) (bool, error) {
 			if destructive := catalog.IsDestructive(definition); !destructive || declared.GetAccess() != pb.Access_ACCESS_PER_CALL {
@@ -62,20 +64,24 @@ func (p *plugin) centralTool(v *version, declared *pb.Tool) *tools.CentralTool {
 			})
 			return !onlyReads, err
 		},
-		Call: func(ctx context.Context, caller *access.Principal, arguments mcp.Raw, progress func(mcp.Raw)) (mcp.Raw, error) {
+		Call: func(
+			ctx context.Context, caller *access.Principal, level access.Level, arguments mcp.Raw, progress func(mcp.Raw),
+		) (mcp.Raw, error) {
 			var report func([]byte)
 			if progress != nil {
 				report = func(params []byte) { progress(params) }
 			}
 			return p.call(ctx, func(in *hostcore.Instance) ([]byte, error) {
-				return in.CallTool(ctx, callerOf(caller), declared.GetName(), arguments, report)
+				return in.CallTool(ctx, callerAt(caller, level), declared.GetName(), arguments, report)
 			})
 		},
 	}
 }
 
-func (p *plugin) sharedContext(ctx context.Context, caller *access.Principal) (mcp.Raw, error) {
-	return p.call(ctx, func(in *hostcore.Instance) ([]byte, error) { return in.SharedContext(ctx, callerOf(caller)) })
+func (p *plugin) sharedContext(ctx context.Context, caller *access.Principal, level access.Level) (mcp.Raw, error) {
+	return p.call(ctx, func(in *hostcore.Instance) ([]byte, error) {
+		return in.SharedContext(ctx, callerAt(caller, level))
+	})
 }
 
 // checkFit refuses a plugin that wants what is the broker's, or another plugin's.

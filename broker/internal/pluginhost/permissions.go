@@ -2,6 +2,7 @@ package pluginhost
 
 import (
 	"slices"
+	"strings"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/access"
@@ -16,7 +17,7 @@ type Permission struct {
 	Name, Description string
 }
 
-// Permissions lists those of all plugins that a token or an OAuth grant can have.
+// Permissions lists those that plugins declare for tokens and OAuth grants.
 func (h *Host) Permissions() []Permission { return h.permissionsOf(protocol.Token) }
 
 // PermissionsOfNodes lists those of all plugins that a node can have.
@@ -41,34 +42,131 @@ func (h *Host) NodePermissions() (names []string) {
 	return names
 }
 
-// PermissionsFor returns those of a new credential: the ones that its scope asks
-// for, and the standard ones that come with such a scope, less without.
-func (h *Host) PermissionsFor(scope access.Scope, without []string) ([]string, error) {
-	var declared, granted []string
+// declares reports whether the plugin declares a permission of this name for tokens.
+func (v *version) declares(name string) bool {
+	return slices.ContainsFunc(v.GetPermissions(), func(permission *pb.Permission) bool {
+		return permission.GetName() == name && hostcore.CanHold(protocol.Token, permission)
+	})
+}
+
+// allPermissions returns the declared permissions, and the two that every plugin has.
+func (v *version) allPermissions() []*pb.Permission {
+	all := slices.Clone(v.GetPermissions())
+	for _, builtIn := range []*pb.Permission{
+		{Name: access.ReadPermission, Description: "For a token: read through its tools, and get its context."},
+		{Name: access.WritePermission, Description: "For a token: read and write through its tools."},
+	} {
+		if !v.declares(builtIn.GetName()) {
+			builtIn.Holders = []string{protocol.Token}
+			all = append(all, builtIn)
+		}
+	}
+	return all
+}
+
+// Offer is a plugin that has tools on /mcp, or a part in the context.
+type Offer struct {
+	Name, Description string
+	// Needs lists the permissions that its tools need besides PLUGIN.read or PLUGIN.write.
+	Needs []string
+}
+
+// Offers lists the plugins for which PLUGIN.read and PLUGIN.write open something.
+func (h *Host) Offers() (offers []Offer) {
+	for _, p := range h.sorted() {
+		v := p.version.Load()
+		offer, tools := Offer{Name: p.name, Description: v.GetDescription()}, v.fleetTools()
+		for _, tool := range tools {
+			needed := p.name + "." + tool.GetPermission()
+			if tool.GetPermission() != "" && !slices.Contains(offer.Needs, needed) {
+				offer.Needs = append(offer.Needs, needed)
+			}
+		}
+		if len(tools) > 0 || v.GetSharesContext() {
+			offers = append(offers, offer)
+		}
+	}
+	return offers
+}
+
+// PermissionsFor returns those of a new credential: the ones that it asks for,
+// and the standard ones that come with such a scope, less without.
+func (h *Host) PermissionsFor(spec access.ScopeSpec, without []string) ([]string, error) {
+	wanted := slices.Clone(spec.Permissions)
+	unnarrowed := len(spec.Nodes) == 0 && spec.Scope().AllowsAnyTool()
 	for _, p := range h.sorted() {
 		v := p.version.Load()
 		for _, permission := range v.GetPermissions() {
-			if !hostcore.CanHold(protocol.Token, permission) {
-				continue
-			}
-			name := p.name + "." + permission.GetName()
 			namesTool := slices.ContainsFunc(v.GetTools(), func(tool *pb.Tool) bool {
-				return tool.GetPermission() == permission.GetName() && slices.Contains(scope.Tools, tool.GetName())
+				return tool.GetPermission() == permission.GetName() && slices.Contains(spec.Tools, tool.GetName())
 			})
-			standard := permission.GetStandard() && (namesTool || scope.AllowsAnyTool() && len(scope.Nodes) == 0)
-			if declared = append(declared, name); (standard || slices.Contains(scope.Permissions, name)) && !slices.Contains(without, name) {
-				granted = append(granted, name)
+			if permission.GetStandard() && hostcore.CanHold(protocol.Token, permission) && (namesTool || unnarrowed) {
+				wanted = append(wanted, p.name+"."+permission.GetName())
 			}
 		}
 	}
-	for _, name := range slices.Concat(scope.Permissions, without) {
-		switch {
-		case slices.Contains(declared, name):
-		case slices.Contains(h.NodePermissions(), name):
-			return nil, fault.New(fault.InvalidArgument, `The permission %s is for AgentDock nodes, and means nothing to a token. "nexusd node allow" grants it.`, name)
-		default:
-			return nil, fault.New(fault.InvalidArgument, `No plugin has the permission %.100q. "nexusd plugin list --json" shows them.`, name)
+	spec.Permissions = nil
+	return h.ChangePermissions(spec, wanted, without)
+}
+
+// ChangePermissions returns the permissions of spec with those of add, less those of remove.
+func (h *Host) ChangePermissions(spec access.ScopeSpec, add, remove []string) ([]string, error) {
+	held := spec.Permissions
+	for _, name := range slices.Concat(add, remove) {
+		if slices.Contains(held, name) { // its plugin may be gone
+			continue
+		}
+		if err := h.checkPermission(name); err != nil {
+			return nil, err
 		}
 	}
-	return granted, nil
+	wanted := slices.Compact(slices.Sorted(slices.Values(slices.Concat(held, add))))
+	spec.Permissions = slices.DeleteFunc(slices.Clone(wanted), func(name string) bool {
+		plugin, writes := strings.CutSuffix(name, "."+access.WritePermission)
+		return slices.Contains(remove, name) || writes && slices.Contains(remove, plugin+"."+access.ReadPermission)
+	})
+	for _, name := range remove {
+		if !slices.Contains(held, name) && h.reachesWithout(spec.Scope(), name) {
+			return nil, fault.New(fault.InvalidArgument, "Leaving out %s withholds nothing, since this scope reaches "+
+				"that plugin without it. Exclude its tools with --tool '!NAME', or narrow the scope with --node.", name)
+		}
+	}
+	return spec.Permissions, nil
+}
+
+func (h *Host) checkPermission(name string) error {
+	pluginName, permission, _ := strings.Cut(name, ".")
+	p, _ := h.find(pluginName)
+	switch {
+	case p != nil && p.name == pluginName && (levelOf(permission) > access.NoAccess || p.version.Load().declares(permission)):
+		return nil
+	case slices.Contains(h.NodePermissions(), name):
+		return fault.New(fault.InvalidArgument, `The permission %s is for AgentDock nodes, and means nothing to a token. "nexusd node allow" grants it.`, name)
+	}
+	return fault.New(fault.InvalidArgument, `No plugin has the permission %.100q. "nexusd plugin list --json" shows them.`, name)
+}
+
+func levelOf(permission string) access.Level {
+	switch permission {
+	case access.ReadPermission:
+		return access.ReadAccess
+	case access.WritePermission:
+		return access.WriteAccess
+	}
+	return access.NoAccess
+}
+
+// reachesWithout reports whether name is PLUGIN.read or PLUGIN.write, and scope gives that access although it lacks it.
+func (h *Host) reachesWithout(scope access.Scope, name string) bool {
+	pluginName, permission, _ := strings.Cut(name, ".")
+	p, _ := h.find(pluginName)
+	level := levelOf(permission)
+	if p == nil || level == access.NoAccess || p.version.Load().declares(permission) {
+		return false
+	}
+	return slices.ContainsFunc(p.version.Load().fleetTools(), func(tool *pb.Tool) bool {
+		counts := level == access.ReadAccess || tool.GetAccess() != pb.Access_ACCESS_READS
+		unlocked := tool.GetPermission() == "" || slices.Contains(scope.Permissions, pluginName+"."+tool.GetPermission())
+		return counts && unlocked && scope.PluginAccess(pluginName, tool.GetName()) >= level
+	})
 }

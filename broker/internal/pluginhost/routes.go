@@ -118,14 +118,9 @@ func (p *plugin) admit(r *http.Request, door *hostcore.Door, owner func(*http.Re
 	if caller.Principal != nil {
 		return principalOf(caller), nil
 	}
-	principal := access.NewPrincipal(valid, access.Kind(caller.Kind), caller.ID, caller.Name, noNodes(nil))
+	principal := access.NewPrincipal(valid, access.Kind(caller.Kind), caller.ID, caller.Name, access.Scope{})
 	principal.Issuer, principal.CredentialKind = caller.Issuer, caller.CredentialKind
 	return principal, nil
-}
-
-// noNodes names an id that no node has, so even a slip elsewhere would open none.
-func noNodes(permissions []string) access.Scope {
-	return access.Scope{Nodes: []string{"none"}, Permissions: permissions}
 }
 
 // nodePrincipal returns the node that may call back with this device token, or nil.
@@ -138,5 +133,5 @@ func (h *Host) nodePrincipal(secret string) *access.Principal {
 	if !record.Enabled || !record.CallsBack() {
 		return nil
 	}
-	return access.NewPrincipal(valid, protocol.Node, record.ID, record.Name, noNodes(record.Permissions))
+	return access.NewPrincipal(valid, protocol.Node, record.ID, record.Name, access.Scope{Permissions: record.Permissions})
 }

@@ -17,9 +17,16 @@ import (
 
 func callerOf(p *access.Principal) hostcore.Caller {
 	return hostcore.Caller{
-		Kind: string(p.Kind), ID: p.ID, Name: p.Name, ReadOnly: p.Scope.ReadOnly, Permissions: p.Scope.Permissions,
+		Kind: string(p.Kind), ID: p.ID, Name: p.Name, ReadOnly: p.Scope().ReadOnly, Permissions: p.Scope().Permissions,
 		Issuer: p.Issuer, CredentialKind: p.CredentialKind, Principal: p,
 	}
+}
+
+// callerAt is callerOf as a plugin sees someone who reaches it at this level.
+func callerAt(p *access.Principal, level access.Level) hostcore.Caller {
+	caller := callerOf(p)
+	caller.ReadOnly = level < access.WriteAccess
+	return caller
 }
 
 func principalOf(c hostcore.Caller) *access.Principal { return c.Principal.(*access.Principal) }
@@ -59,7 +66,9 @@ func (w world) Nodes(caller hostcore.Caller) (nodes []*pb.Node) {
 }
 
 func (w world) CallTool(ctx context.Context, caller hostcore.Caller, tool string, arguments []byte) ([]byte, error) {
-	result, err := w.host.opts.Tools.Call(ctx, principalOf(caller), tools.Request{Via: w.plugin, Tool: tool, Arguments: arguments})
+	result, err := w.host.opts.Tools.Call(ctx, principalOf(caller), tools.Request{
+		Via: w.plugin, Declares: caller.UsesTool, Tool: tool, Arguments: arguments,
+	})
 	return result.JSON(), toProtocol(err)
 }
 

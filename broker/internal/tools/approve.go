@@ -13,9 +13,11 @@ import (
 
 var errClientLeft = fault.New(fault.NotApproved, "The client left before the owner had approved the call. It did not run.")
 
-func (s *Service) approveCentral(ctx context.Context, caller *access.Principal, request Request, tool *CentralTool, arguments mcp.Raw) error {
-	if !caller.Scope.Approve || caller.Scope.ReadOnly {
-		return nil
+func (s *Service) approveCentral(
+	ctx context.Context, caller *access.Principal, level access.Level, request Request, tool *CentralTool, arguments mcp.Raw,
+) error {
+	if !caller.Scope().Approve || level < access.WriteAccess || ctx.Err() != nil {
+		return context.Cause(ctx)
 	}
 	if destroys, err := tool.Destroys(ctx, arguments); err != nil || !destroys {
 		return err
@@ -41,7 +43,7 @@ func (s *Service) awaitApproval(ctx context.Context, caller *access.Principal, r
 		held.Node, held.NodeID = node.Record().Name, node.ID
 	}
 	err := s.opts.Approvals.Hold(ctx, held)
-	if err == nil && node != nil && !sees(caller, node) { // the scope may have changed meanwhile
+	if err == nil && node != nil && !sees(caller, node) { // it may have been disabled, or lost a tag
 		return errUnknownNode(node.ID)
 	}
 	return err

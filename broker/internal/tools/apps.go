@@ -60,9 +60,22 @@ func (s *Service) serveApps(ctx context.Context, caller *access.Principal, reque
 	for _, place := range places[:min(len(places), appTries)] {
 		record.Node, record.NodeID = place.Node.Record().Name, place.Node.ID
 		call := wire.Call{Server: place.Server, Method: request.Method, Extra: request.Extra}
-		if result, err = s.converse(ctx, caller, place.Node, call, Request{}, record); err == nil || ctx.Err() != nil {
+		if result, err = s.readApp(ctx, caller, place.Node, uri, call, record); err == nil || ctx.Err() != nil {
 			break
 		}
 	}
 	return result, err
+}
+
+func (s *Service) readApp(
+	ctx context.Context, caller *access.Principal, node *fleet.Node, uri string, call wire.Call, record *audit.Record,
+) (mcp.Object, error) {
+	offered := node.Offer().Tools
+	ctx, release := caller.BindWhile(ctx, func() bool {
+		return slices.ContainsFunc(offered, func(tool catalog.Tool) bool {
+			return tool.View == uri && allowsOnNode(caller, node, &tool)
+		})
+	})
+	defer release()
+	return s.converse(ctx, caller, node, call, Request{}, record)
 }

@@ -23,25 +23,29 @@ type CentralTool struct {
 	// Endpoint is empty for /mcp.
 	Endpoint   string
 	Definition mcp.Object
-	// Allows judges all of a caller's scope but its tool patterns.
-	Allows func(*access.Principal) bool
+	// Access returns how far a caller may use it.
+	Access func(*access.Principal) access.Level
+	// Permit returns a function that reports whether a call which begins now, at this level, is still allowed.
+	Permit func(*access.Principal, access.Level) func() bool
 	// Destroys judges one call.
 	Destroys func(ctx context.Context, arguments mcp.Raw) (bool, error)
-	Call     func(ctx context.Context, caller *access.Principal, arguments mcp.Raw, progress func(mcp.Raw)) (mcp.Raw, error)
+	Call     func(
+		ctx context.Context, caller *access.Principal, level access.Level, arguments mcp.Raw, progress func(mcp.Raw),
+	) (mcp.Raw, error)
 }
 
 // UsableBy reports whether caller may see and call the tool.
 func (t *CentralTool) UsableBy(caller *access.Principal) bool {
-	return caller.Scope.AllowsTool(t.Name, true) && t.Allows(caller)
+	return t.Access(caller) > access.NoAccess
 }
 
 // Sharer has a part in agentdock_context's "shared".
 type Sharer struct {
 	Name string
-	// Tools are those of its own on /mcp. A caller who may use none gets no part.
-	Tools []*CentralTool
+	// Access returns how far a caller reaches the plugin. One with none gets no part.
+	Access func(*access.Principal) access.Level
 	// Part returns a JSON object.
-	Part func(context.Context, *access.Principal) (mcp.Raw, error)
+	Part func(context.Context, *access.Principal, access.Level) (mcp.Raw, error)
 }
 
 // central is what plugins offer at one time. It never changes.
@@ -87,11 +91,18 @@ func (c *central) listed(caller *access.Principal, endpoint string) (definitions
 func (s *Service) callCentral(ctx context.Context, caller *access.Principal, request Request, arguments mcp.Object, record *audit.Record) (result mcp.Raw, isCentral bool, err error) {
 	switch tool := s.central.Load().find(request.Endpoint, request.Tool); {
 	case request.Endpoint == "" && s.ownTool(request.Tool) != nil:
+		if caller.Scope().Excludes(request.Tool) {
+			return nil, true, errUnknownTool(request.Tool)
+		}
 		result, err = s.ownTool(request.Tool)(ctx, caller, request, arguments)
 	case tool != nil && tool.Name == request.Tool && tool.UsableBy(caller):
-		if err = s.approveCentral(ctx, caller, request, tool, arguments.JSON()); err == nil {
+		level := tool.Access(caller)
+		ctx, release := request.bind(ctx, caller, tool.Permit(caller, level))
+		defer release()
+		err = s.approveCentral(ctx, caller, level, request, tool, arguments.JSON())
+		if err == nil {
 			defer s.opts.Audit.Begin(record).End()
-			result, err = tool.Call(ctx, caller, arguments.JSON(), request.progress())
+			result, err = tool.Call(ctx, caller, level, arguments.JSON(), request.progress())
 		}
 		if err == nil {
 			err = s.keepInRoom(request.Room, result)
@@ -104,13 +115,6 @@ func (s *Service) callCentral(ctx context.Context, caller *access.Principal, req
 	return result, true, err
 }
 
-func (sh Sharer) sharesWith(caller *access.Principal) bool {
-	if len(sh.Tools) == 0 {
-		return len(caller.Scope.Tools) == 0
-	}
-	return slices.ContainsFunc(sh.Tools, func(tool *CentralTool) bool { return tool.UsableBy(caller) })
-}
-
 // shared asks all plugins at once. Their rules and warnings add up; of any other
 // member, the first plugin's counts.
 func (c *central) shared(ctx context.Context, caller *access.Principal) mcp.Raw {
@@ -119,12 +123,13 @@ func (c *central) shared(ctx context.Context, caller *access.Principal) mcp.Raw 
 	parts := make([]mcp.Raw, len(c.sharers))
 	var asking sync.WaitGroup
 	for i, sharer := range c.sharers {
-		if !sharer.sharesWith(caller) {
+		level := sharer.Access(caller)
+		if level == access.NoAccess {
 			continue
 		}
 		asking.Go(func() {
 			var err error
-			if parts[i], err = sharer.Part(ctx, caller); err != nil {
+			if parts[i], err = sharer.Part(ctx, caller, level); err != nil {
 				parts[i] = mcp.Encode(map[string][]warning{"warnings": {{sharer.Name, fault.Public(ctx, err).Error()}}})
 			}
 		})

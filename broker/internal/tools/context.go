@@ -81,6 +81,16 @@ func (s *Service) fleetContext(ctx context.Context, caller *access.Principal, _ 
 	if err != nil {
 		return nil, err
 	}
+	for {
+		scope := caller.Scope()
+		answer := s.describeFleet(ctx, caller, query)
+		if scope == caller.Scope() { // or else the credential was edited during the wait
+			return answer, nil
+		}
+	}
+}
+
+func (s *Service) describeFleet(ctx context.Context, caller *access.Principal, query contextQuery) mcp.Raw {
 	central := s.central.Load()
 	answer := contextAnswer{Nodes: []mcp.Raw{}}
 	var entries []*nodeEntry
@@ -95,7 +105,7 @@ func (s *Service) fleetContext(ctx context.Context, caller *access.Principal, _ 
 		entry := describe(central, caller, node)
 		entries = append(entries, &entry)
 		// A node's own words may name tools that a narrowed caller does not see.
-		if link, describes := node.Link.(fleet.SelfDescribing); describes && entry.Online && caller.Scope.AllowsAnyTool() {
+		if link, describes := node.Link.(fleet.SelfDescribing); describes && entry.Online && caller.Scope().AllowsAnyTool() {
 			asking.Go(func() { entry.ask(ctx, link) })
 		}
 	}
@@ -115,7 +125,7 @@ func (s *Service) fleetContext(ctx context.Context, caller *access.Principal, _ 
 		answer.Note = fmt.Sprintf("This shows %d of %d nodes. Call again with a filter, or with offset %d.",
 			len(answer.Nodes), answer.TotalNodes, answer.NextOffset)
 	}
-	return mcp.StructuredResult(mcp.Encode(answer)), nil
+	return mcp.StructuredResult(mcp.Encode(answer))
 }
 
 func (q contextQuery) selects(central *central, caller *access.Principal, node *fleet.Node) bool {
@@ -152,7 +162,7 @@ func describe(central *central, caller *access.Principal, node *fleet.Node) node
 		}
 	}
 	if entry.Online {
-		entry.Context = describeServers(offer.Set, usable, caller.Scope.AllowsAnyTool())
+		entry.Context = describeServers(offer.Set, usable, caller.Scope().AllowsAnyTool())
 	} else {
 		entry.Error = "node is offline"
 	}

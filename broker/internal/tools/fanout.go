@@ -136,17 +136,21 @@ func (s *Service) fanOut(ctx context.Context, caller *access.Principal, request 
 	if err != nil {
 		return nil, err
 	}
+	if request.Declares != nil && !request.Declares(in.Tool) {
+		return nil, fault.New(fault.Forbidden,
+			"The plugin %s does not declare in its Uses that it uses the tool %.128s.", request.Via, in.Tool)
+	}
 	rows, err := s.rowsFor(caller, in)
 	if err != nil {
 		return nil, err
 	}
-	j, err := s.jobs.start(caller, in.Tool, len(in.Arguments), rows, func(ctx context.Context, r *row, room *memory.Room) (mcp.Object, error) {
+	j, err := s.jobs.start(ctx, caller, in.Tool, len(in.Arguments), rows, func(ctx context.Context, r *row, room *memory.Room) (mcp.Object, error) {
 		copies, err := s.opts.Copies.Wait(ctx, int64(len(in.Arguments)))
 		if err != nil {
 			return nil, errBeforeItsTurn
 		}
 		defer copies.Release()
-		return s.Call(ctx, caller, Request{Via: fanOutTool, Tool: in.Tool, Arguments: in.Arguments, on: r.node, Caller: fleet.Caller{Room: room}})
+		return s.Call(ctx, caller, Request{Via: fanOutTool, Tool: in.Tool, Arguments: in.Arguments, on: r.node, permit: &r.permit, Caller: fleet.Caller{Room: room}})
 	})
 	if err != nil {
 		return nil, err

@@ -41,7 +41,8 @@ type row struct {
 	Result mcp.Raw      `json:"result,omitempty"`
 	Error  *fault.Error `json:"error,omitempty"`
 
-	node *fleet.Node
+	node   *fleet.Node
+	permit permit // set before its call ends, if that was allowed
 }
 
 // job is one fleet_call.
@@ -110,7 +111,7 @@ func (t *jobs) makeRoom(count int, size int64) bool {
 	return fits()
 }
 
-func (t *jobs) start(caller *access.Principal, tool string, size int, rows []*row, run func(context.Context, *row, *memory.Room) (mcp.Object, error)) (*job, error) {
+func (t *jobs) start(ctx context.Context, caller *access.Principal, tool string, size int, rows []*row, run func(context.Context, *row, *memory.Room) (mcp.Object, error)) (*job, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	running := 0
@@ -126,7 +127,9 @@ func (t *jobs) start(caller *access.Principal, tool string, size int, rows []*ro
 		return nil, fault.New(fault.RateLimited, "Too many fleet calls are running; one caller may have %d. Nothing was run. Wait for one, or cancel it with %s.", callerJobs, resultTool)
 	}
 	t.sweeping.Do(func() { t.workers.Go(t.sweep) })
-	ctx, cancel := context.WithCancelCause(t.ctx)
+	// The job outlives the request, but keeps its values, such as how deep plugins have called each other.
+	ctx, cancel := context.WithCancelCause(context.WithoutCancel(ctx))
+	detach := context.AfterFunc(t.ctx, func() { cancel(context.Cause(t.ctx)) })
 	j := &job{table: t, handle: access.NewID("job_"), owner: caller.ID, tool: tool, cancel: cancel, rows: rows, size: int64(size)}
 	// Nodes that are away go last, since each may hold its place until its call gives up.
 	var here, away []*row
@@ -144,6 +147,7 @@ func (t *jobs) start(caller *access.Principal, tool string, size int, rows []*ro
 	j.left, j.ended, t.all, t.size = len(here)+len(away), time.Now(), append(t.all, j), t.size+j.size
 	t.workers.Go(func() {
 		defer cancel(nil)
+		defer detach()
 		var calls errgroup.Group
 		calls.SetLimit(sideBySide)
 		for _, r := range append(here, away...) {
@@ -221,8 +225,8 @@ func (j *job) report(handedOut bool) (result mcp.Raw, done bool) {
 	j.table.mu.Lock()
 	rows, counts := make([]row, len(j.rows)), map[string]int{succeeded: 0, failed: 0, isRunning: 0}
 	for i, r := range j.rows {
-		rows[i] = *r
-		counts[r.Status]++
+		rows[i] = r.visible()
+		counts[rows[i].Status]++
 	}
 	j.table.mu.Unlock()
 	answer := map[string]any{"tool": j.tool, "results": rows, "counts": counts, "done": counts[isRunning] == 0}

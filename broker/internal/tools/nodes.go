@@ -56,15 +56,15 @@ func (s *Service) RequestNode(ctx context.Context, caller *access.Principal, req
 	}()
 	node, _ := s.opts.Fleet.Find(request.Node)
 	switch {
-	case !caller.Scope.AllowsAnyTool():
+	case !caller.Scope().AllowsAnyTool():
 		return nil, fault.New(fault.Forbidden, "A token that is narrowed to some tools, or to reading, makes no node requests.")
 	case node == nil || !sees(caller, node):
 		return nil, fault.New(fault.UnknownNode, "There is no node %.100q.", request.Node)
 	}
 	record.Node, record.NodeID = node.Record().Name, node.ID
-	ctx, release := caller.Bind(ctx)
+	ctx, release := caller.BindWhile(ctx, func() bool { return allowsOnNode(caller, node, nil) })
 	defer release()
-	if caller.Scope.Approve && request.Method != http.MethodGet {
+	if caller.Scope().Approve && request.Method != http.MethodGet {
 		if err := s.awaitApproval(ctx, caller, Request{Via: request.Via}, node, wire.Call{Tool: request.Method, Arguments: mcp.Encode(map[string]any{"target": request.Target, "body": request.Body})}); err != nil {
 			return nil, err
 		}

@@ -12,7 +12,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/access"
 )
 
-// The broker's own tools. Every caller may use them: each shows and does only what that caller's scope allows.
+// The broker's own tools. Only an exclusion withholds one: each shows and does only what its caller's scope allows.
 const (
 	ContextTool = "agentdock_context"
 	searchTool  = "fleet_tools"
@@ -62,10 +62,10 @@ func ownDefinitions(caller *access.Principal, unlisted int) []mcp.Object {
 		search = fmt.Sprintf("%d more tools exist than this list shows; find them here. %s", unlisted, search)
 	}
 	anything := `{"readOnlyHint":false,"destructiveHint":true,"openWorldHint":true}`
-	if caller.Scope.ReadOnly {
+	if caller.Scope().ReadOnly {
 		anything = `{"readOnlyHint":true,"destructiveHint":false,"openWorldHint":true}`
 	}
-	return []mcp.Object{
+	return withoutExcluded(caller, []mcp.Object{
 		define(ContextTool, "Fleet context", fmt.Sprintf("List the nodes (machines) that you can reach, with each one's node_id, state and tools. Call this first. "+
 			"One answer holds up to %d nodes; narrow it with filter, or page with offset.", contextNodes), onlyReads, `"properties":{`+
 			`"filter":{"type":"string","description":"Part of a node's name, its id, tag:NAME, or tool:NAME for nodes that have that tool."},`+
@@ -78,14 +78,14 @@ func ownDefinitions(caller *access.Principal, unlisted int) []mcp.Object {
 			`"nodes":{"type":"array","items":{"type":"string"},"description":"Node ids or names, tag:NAME, or * for all that have the tool. Leave it out for a central tool."},`+
 			waitSchema+`},"required":["tool"]`),
 		define(resultTool, "Await a fleet call", "Wait for the results of a "+fanOutTool+" that returned a handle, or cancel it.",
-			`{"readOnlyHint":`+fmt.Sprint(caller.Scope.ReadOnly)+`,"destructiveHint":false,"openWorldHint":false}`, `"properties":{`+
+			`{"readOnlyHint":`+fmt.Sprint(caller.Scope().ReadOnly)+`,"destructiveHint":false,"openWorldHint":false}`, `"properties":{`+
 				`"handle":{"type":"string"},`+waitSchema+`,"cancel":{"type":"boolean","description":"Stop the calls that still run."}},"required":["handle"]`),
 		define(searchTool, "Find tools", search, onlyReads, `"properties":{`+
 			`"query":{"type":"string","description":"Words to look for in names and descriptions. Leave it out for all tools."},`+
 			`"tool":{"type":"string","description":"Only the tool of exactly this name."},`+
 			`"node_id":{"type":"string","description":"Only this node's tools: its id or name, or tag:NAME."},`+
 			`"offset":{"type":"integer","minimum":0,"description":"The next_offset of a truncated answer."}}`),
-	}
+	})
 }
 
 // readOwn reads the arguments of one of our own tools.

@@ -19,18 +19,11 @@ const maxSuggested = 20
 // error messages all ask them, so what cannot be used cannot be seen.
 func sees(caller *access.Principal, node *fleet.Node) bool {
 	record := node.Record()
-	return record.Enabled && caller.Scope.AllowsNode(record.ID, record.Tags)
+	return record.Enabled && caller.Scope().AllowsNode(record.ID, record.Tags)
 }
 
 func (c *central) mayUse(caller *access.Principal, tool *catalog.Tool) bool {
-	return tool != nil && inScope(caller, tool) && !c.takes(tool.Name)
-}
-
-func inScope(caller *access.Principal, tool *catalog.Tool) bool {
-	if caller.ForOneServer() { // it knows the tool by no other name
-		return caller.Scope.AllowsTool(tool.Original, tool.ReadOnly)
-	}
-	return caller.Scope.AllowsTool(tool.Name, tool.ReadOnly) || tool.Full != tool.Name && caller.Scope.AllowsTool(tool.Full, tool.ReadOnly)
+	return tool != nil && caller.Scope().AllowsTool(tool) && !c.takes(tool.Name)
 }
 
 func errUnknownTool(name string) error {
@@ -39,14 +32,13 @@ func errUnknownTool(name string) error {
 
 // address finds where a request goes, and gives a tool its own name and arguments. With
 // an error it still returns the node that was asked for, which is for the audit log only.
-func (s *Service) address(caller *access.Principal, request Request, arguments mcp.Object) (node *fleet.Node, call wire.Call, destructive bool, err error) {
-	var tool *catalog.Tool
+func (s *Service) address(caller *access.Principal, request Request, arguments mcp.Object) (node *fleet.Node, call wire.Call, tool *catalog.Tool, err error) {
 	switch node = request.Node; {
 	case request.Method != "":
 		if refusal := s.CheckBeyondTools(caller, request.Place, request.Method); refusal != nil {
-			return node, call, false, refusal
+			return node, call, nil, refusal
 		}
-		return node, wire.Call{Server: request.Server, Method: request.Method}, false, nil
+		return node, wire.Call{Server: request.Server, Method: request.Method}, nil, nil
 	case node != nil:
 		if tool = s.toolAt(caller, request.Place, request.Tool); tool == nil {
 			err = errUnknownTool(request.Tool)
@@ -61,14 +53,14 @@ func (s *Service) address(caller *access.Principal, request Request, arguments m
 		node, tool, err = s.route(caller, request.Tool, mcp.Unquote(arguments.Take(catalog.NodeID)))
 	}
 	if err != nil {
-		return node, call, false, err
+		return node, call, nil, err
 	}
 	for i := range arguments {
 		if own, renamed := tool.Aliases[arguments[i].Name]; renamed && request.Node == nil {
 			arguments[i].Name = own
 		}
 	}
-	return node, wire.Call{Server: tool.Server, Tool: tool.Original, Arguments: arguments.JSON()}, tool.Destructive, nil
+	return node, wire.Call{Server: tool.Server, Tool: tool.Original, Arguments: arguments.JSON()}, tool, nil
 }
 
 func (s *Service) route(caller *access.Principal, name, wanted string) (*fleet.Node, *catalog.Tool, error) {

@@ -66,7 +66,7 @@ func (s *Service) FindServer(ctx context.Context, caller *access.Principal, node
 func (s *Service) serverAt(caller *access.Principal, place Place) *catalog.Server {
 	offer := place.Node.Offer()
 	at := slices.IndexFunc(offer.Servers, func(server catalog.Server) bool { return server.Name == place.Server })
-	if at < 0 || !sees(caller, place.Node) || !caller.Scope.AllowsAnyTool() && len(s.toolsAt(caller, place)) == 0 {
+	if at < 0 || !sees(caller, place.Node) || !caller.Scope().AllowsAnyTool() && len(s.toolsAt(caller, place)) == 0 {
 		return nil
 	}
 	return &offer.Servers[at]
@@ -75,12 +75,15 @@ func (s *Service) serverAt(caller *access.Principal, place Place) *catalog.Serve
 // toolsAt lists the tools of a server that the caller may use there. Those that central
 // tools hide on /mcp are among them, unless a pattern would have to judge their names.
 func (s *Service) toolsAt(caller *access.Principal, place Place) (usable []*catalog.Tool) {
-	offer, central := place.Node.Offer(), s.central.Load()
+	offer, central, scope := place.Node.Offer(), s.central.Load(), caller.Scope()
 	for _, tools := range [][]catalog.Tool{offer.Tools, offer.Shadowed} {
 		for i := range tools {
 			tool := &tools[i]
-			hidden := tool.Name == "" || central.takes(tool.Name)
-			if tool.Server == place.Server && inScope(caller, tool) && (!hidden || len(caller.Scope.Tools) == 0) {
+			if tool.Server != place.Server {
+				continue
+			}
+			shadowed := tool.Name == "" || central.takes(tool.Name)
+			if shadowed && scope.AllowsShadowedTool(tool) || !shadowed && scope.AllowsTool(tool) {
 				usable = append(usable, tool)
 			}
 		}
@@ -126,7 +129,7 @@ func (s *Service) Greeting(caller *access.Principal, place Place) Greeting {
 			greeting.Capabilities.Set("resources", mcp.Raw("{}"))
 		}
 	}
-	if place.Node == nil || !caller.Scope.AllowsAnyTool() {
+	if place.Node == nil || !caller.Scope().AllowsAnyTool() {
 		return greeting
 	}
 	server := s.serverAt(caller, place)
@@ -151,7 +154,7 @@ func (s *Service) CheckBeyondTools(caller *access.Principal, place Place, method
 	switch {
 	case place.Node == nil:
 		return mcp.Errorf(mcp.CodeMethodNotFound, "This endpoint has no method %.100q. It serves tools only; /nodes/NODE/SERVER/mcp has the rest of a server.", method)
-	case !caller.Scope.AllowsAnyTool() || s.serverAt(caller, place) == nil:
+	case !caller.Scope().AllowsAnyTool() || s.serverAt(caller, place) == nil:
 		return mcp.Errorf(mcp.CodeMethodNotFound, "This endpoint has no method %.100q for a credential that is narrowed to some tools, or to reading.", method)
 	}
 	return nil

@@ -76,6 +76,8 @@ type Request struct {
 	Place
 	// Via names the plugin or fleet tool that makes the call on the caller's behalf, if one does.
 	Via string
+	// Declares is set for a plugin's call. It limits the tools that a fleet tool runs for that plugin.
+	Declares func(tool string) bool
 	// Method is empty for a tool.
 	Method, Tool string
 	Arguments    mcp.Raw
@@ -88,6 +90,8 @@ type Request struct {
 
 	// on stands in for the argument node_id.
 	on *fleet.Node
+	// permit, if set, receives the call's, by which a result that is kept can be judged later.
+	permit *permit
 }
 
 func (r Request) progress() func(mcp.Raw) {
@@ -139,13 +143,15 @@ func (s *Service) call(ctx context.Context, caller *access.Principal, request Re
 		return s.serveApps(ctx, caller, request, record)
 	}
 
-	node, call, destructive, err := s.address(caller, request, arguments)
+	node, call, tool, err := s.address(caller, request, arguments)
 	if node != nil {
 		record.Node, record.NodeID = node.Record().Name, node.ID
 	}
-	if err == nil && destructive && caller.Scope.Approve {
-		err = s.awaitApproval(ctx, caller, request, node, call)
+	if err != nil {
+		return nil, err
 	}
+	ctx, release, err := s.admit(ctx, caller, request, node, tool, call)
+	defer release()
 	if err != nil {
 		return nil, err
 	}
@@ -157,7 +163,7 @@ func (s *Service) call(ctx context.Context, caller *access.Principal, request Re
 		err = s.suggestOthers(caller, request.Tool, fault.Public(ctx, err))
 	}
 	if err == nil && request.Method == "" {
-		s.opts.Downloads.AddLink(ctx, caller, node, &result)
+		s.opts.Downloads.AddLink(ctx, caller, node, tool, &result)
 	}
 	return result, err
 }

@@ -27,22 +27,24 @@ type View struct {
 
 	revision  uint64
 	central   *central
+	scope     *access.Scope
 	build     sync.Once
 	providers map[string]*providers
 	apps      apps
 }
 
-// View returns the caller's view of a place. That of /mcp is kept until the fleet or the plugins change.
+// View returns the caller's view of a place. That of /mcp is kept until the fleet, the plugins or
+// the caller's scope change.
 func (s *Service) View(caller *access.Principal, place Place) *View {
-	revision, central := s.opts.Fleet.Revision(), s.central.Load()
+	revision, central, scope := s.opts.Fleet.Revision(), s.central.Load(), caller.Scope()
 	if place != (Place{}) {
 		view := &View{}
 		view.encode(s.listedAt(caller, place))
 		return view
 	}
 	view, ok := s.views.Get(caller.ID)
-	if !ok || view.revision < revision || view.central != central {
-		view = &View{revision: revision, central: central}
+	if !ok || view.revision < revision || view.central != central || view.scope != scope {
+		view = &View{revision: revision, central: central, scope: scope}
 		s.views.Set(caller.ID, view)
 	}
 	view.build.Do(func() { view.fill(caller, s.opts.Fleet.Nodes(), s.opts.MaxListed) })
@@ -87,6 +89,10 @@ func (v *View) fill(caller *access.Principal, nodes []*fleet.Node, maxListed int
 	central := v.central.listed(caller, "")
 	ofNodes, unlisted := lister.Tools(maxListed - len(Own()) - len(central))
 	v.encode(slices.Concat(ownDefinitions(caller, unlisted), central, ofNodes))
+}
+
+func withoutExcluded(caller *access.Principal, tools []mcp.Object) []mcp.Object {
+	return slices.DeleteFunc(tools, func(tool mcp.Object) bool { return caller.Scope().Excludes(tool.Text("name")) })
 }
 
 func (v *View) encode(tools []mcp.Object) {

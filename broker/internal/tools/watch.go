@@ -56,7 +56,7 @@ func (w *Watch) Close() {
 func (w *Watch) followTools(listed uint64) {
 	defer w.end()
 	for s := w.service; ; {
-		nodes, plugins := s.opts.Fleet.Changed.Next(), s.centralChanged.Next()
+		nodes, plugins, edited := s.opts.Fleet.Changed.Next(), s.centralChanged.Next(), w.caller.Edited()
 		if digest := s.View(w.caller, w.place).Digest; digest != listed {
 			listed = digest
 			w.notify(mcp.ToolsChanged, nil)
@@ -67,6 +67,7 @@ func (w *Watch) followTools(listed uint64) {
 		select {
 		case <-nodes:
 		case <-plugins:
+		case <-edited:
 		case <-w.Context.Done():
 			return
 		}
@@ -108,6 +109,8 @@ func (w *Watch) Subscribe(wishes func() Wishes) (accepted []string, err error) {
 }
 
 func (w *Watch) listen(ctx context.Context, wanted Wishes, begun chan<- beginning) {
+	ctx, release := w.caller.BindWhile(ctx, func() bool { return allowsOnNode(w.caller, w.place.Node, nil) })
+	defer release()
 	uris := wanted.URIs
 	call := wire.Call{
 		Server: w.place.Server, Method: mcp.Listen, Extra: mcp.Encode(map[string][]string{"uris": uris}),
