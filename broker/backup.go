@@ -65,10 +65,11 @@ func (p pacedWriter) Write(data []byte) (int, error) {
 
 // recordBackup lets a full disk pass, since that is when a backup is wanted most. The record then waits for room.
 func recordBackup(log *audit.Log, credentials *access.Registry, action, subject string) error {
-	owner := credentials.Local()
-	if err := log.AddNow(audit.Record{Who: owner.Name, WhoID: owner.ID, Action: action, Subject: subject}); !fault.Is(err, fault.DiskFull) {
+	record := credentials.Local().AuditRecord(action, subject)
+	if err := log.Commit(record, nil); !fault.Is(err, fault.DiskFull) {
 		return err
 	}
+	log.AddManagement(record)
 	return nil
 }
 

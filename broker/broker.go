@@ -88,10 +88,12 @@ func (b *Broker) open() (err error) {
 	if b.edge, err = edge.Open(c.Network, c.DataDir, c.Log); err != nil {
 		return err
 	}
-	if b.audit, err = audit.Open(b.store, audit.Retention{Age: c.Timing.AuditAge, Bytes: c.Limits.AuditBytes}, c.Log); err != nil {
+	retention := audit.Retention{Age: c.Timing.AuditAge, Bytes: c.Limits.AuditBytes}
+	retention.ManagementBytes = max(retention.Bytes, audit.ManagementBytes)
+	if b.audit, err = audit.Open(b.store, retention, c.Log); err != nil {
 		return err
 	}
-	if b.access, err = access.Open(b.store, c.AuthToken); err != nil {
+	if b.access, err = access.Open(b.store, b.audit, c.AuthToken); err != nil {
 		return err
 	}
 	b.nodes.QUIC = b.edge.UDP != nil
@@ -105,7 +107,7 @@ func (b *Broker) open() (err error) {
 		Timing: c.Timing.Timing, MaxCalls: c.Limits.NodeCalls, MaxResult: c.Limits.ResultBytes, Results: b.results, PublicURL: b.URL(), Log: c.Log,
 	}}
 	b.nodes.Fleet, err = fleet.Open(fleet.Options{
-		Store: b.store, NewLink: b.newLink, PairingTTL: c.Timing.PairingTTL, Log: c.Log,
+		Store: b.store, Audit: b.audit, NewLink: b.newLink, PairingTTL: c.Timing.PairingTTL, Log: c.Log,
 		Catalog: &catalog.Builder{Reserved: b.reservedTools(), MaxTools: c.Limits.NodeTools},
 	})
 	if err != nil {

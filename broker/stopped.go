@@ -35,12 +35,13 @@ func withStopped(dataDir string, mustExist bool, use func(store.Store) error) er
 // withRecords opens a stopped broker's audit log and credentials.
 func withRecords(db store.Store, use func(*audit.Log, *access.Registry) error) error {
 	// The broker's own retention is not known here, so nothing is pruned.
-	log, err := audit.Open(db, audit.Retention{Age: longestAuditAge, Bytes: math.MaxInt64}, zerolog.Nop())
+	everything := audit.Retention{Age: longestAuditAge, Bytes: math.MaxInt64, ManagementBytes: math.MaxInt64}
+	log, err := audit.Open(db, everything, zerolog.Nop())
 	if err != nil {
 		return err
 	}
 	defer log.Close()
-	credentials, err := access.Open(db, "")
+	credentials, err := access.Open(db, log, "")
 	if err != nil {
 		return err
 	}

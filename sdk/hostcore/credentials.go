@@ -67,7 +67,7 @@ func (s *Site) Authenticate(kind, secret string) (Caller, context.Context, error
 	return Caller{Kind: protocol.Credential, ID: c.ID, Name: c.Name, Issuer: s.Name, CredentialKind: kind}, c.valid, nil
 }
 
-func (s *Site) issue(kind, name string) (*pb.Credential, error) {
+func (s *Site) issue(by Caller, kind, name string) (*pb.Credential, error) {
 	if name == "" || len(name) > maxCredentialName || strings.ContainsFunc(name, unicode.IsControl) {
 		return nil, protocol.Errorf(protocol.InvalidArgument, "A credential needs a name of up to %d bytes, on one line.", maxCredentialName)
 	}
@@ -80,21 +80,23 @@ func (s *Site) issue(kind, name string) (*pb.Credential, error) {
 	issued := c.message()
 	issued.Secret = "nxp_" + strings.ToLower((rand.Text() + rand.Text())[:40])
 	hash := hashOf(issued.GetSecret())
-	if err := s.KV.Update(func(tx Tx) error { return setJSON(tx, credentialPrefix+hash, c) }); err != nil {
+	save := func(tx Tx) error { return setJSON(tx, credentialPrefix+hash, c) }
+	if err := s.World.Audit(by, "credential.issue", c.Name+" "+c.ID, save); err != nil {
 		return nil, err
 	}
 	s.addCredential(hash, c)
 	return issued, nil
 }
 
-func (s *Site) revoke(kind, id string) (*pb.Credential, error) {
+func (s *Site) revoke(by Caller, kind, id string) (*pb.Credential, error) {
 	s.writing.Lock()
 	defer s.writing.Unlock()
 	for hash, c := range s.credentials {
 		if c.ID != id || c.Kind != kind {
 			continue
 		}
-		if err := s.KV.Update(func(tx Tx) error { return tx.Delete(credentialPrefix + hash) }); err != nil {
+		remove := func(tx Tx) error { return tx.Delete(credentialPrefix + hash) }
+		if err := s.World.Audit(by, "credential.revoke", c.Name+" "+c.ID, remove); err != nil {
 			return nil, err
 		}
 		s.mu.Lock()

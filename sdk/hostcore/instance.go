@@ -82,8 +82,9 @@ func (in *Instance) as(ctx context.Context, caller Caller, call func(context.Con
 	return protocol.Decode(ctx, call(granted, told))
 }
 
-// Start has the plugin migrate its data, if need be, and get ready.
-func (in *Instance) Start(ctx context.Context) error {
+// Start has the plugin migrate its data, if need be, and get ready. If that succeeds it calls commit, once:
+// whatever the host writes there is stored together with the migration, or neither is.
+func (in *Instance) Start(ctx context.Context, commit Updater) error {
 	stored, err := in.site.storedSettings()
 	if err != nil {
 		return err
@@ -92,7 +93,7 @@ func (in *Instance) Start(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return in.site.migrate(in.GetStorageFormat(), func(format uint32) error {
+	return in.site.migrate(in.GetStorageFormat(), commit, func(format uint32) error {
 		return in.as(ctx, in.site.Self, func(ctx context.Context, self *pb.Caller) error {
 			_, err := in.client.Start(ctx, &pb.StartRequest{
 				Caller: self, SettingsJson: settings, CacheDir: in.site.CacheDir, PublicUrl: in.site.PublicURL, StoredFormat: format,

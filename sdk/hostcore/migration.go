@@ -28,14 +28,23 @@ func StoredFormat(kv KV) (format uint32, hasData bool, err error) {
 
 // migrate runs start, which is given the stored format, as one transaction
 // however many batches it takes: each batch first saves what it replaces.
-func (s *Site) migrate(format uint32, start func(stored uint32) error) error {
-	if needed, err := s.NeedsMigration(format); err != nil {
+func (s *Site) migrate(format uint32, commit Updater, start func(stored uint32) error) error {
+	// The undoing of an earlier one may have failed, for instance on a full disk.
+	if err := s.settleMigration(); err != nil {
 		return err
-	} else if !needed {
-		return start(format)
+	}
+	needed, err := s.NeedsMigration(format)
+	if err != nil {
+		return err
+	}
+	if !needed {
+		if err := start(format); err != nil {
+			return err
+		}
+		return commit(func(Tx) error { return nil })
 	}
 	var stored uint32
-	err := s.alone(func(_ Tx, st *state) error {
+	err = s.alone(s.KV.Update, func(_ Tx, st *state) error {
 		if stored, st.UsedBefore = st.Format, new(st.Used); st.Used == 0 {
 			stored = format // there is nothing to migrate
 		}
@@ -45,18 +54,22 @@ func (s *Site) migrate(format uint32, start func(stored uint32) error) error {
 		err = start(stored)
 	}
 	if err == nil {
-		err = s.alone(func(_ Tx, st *state) error {
+		err = s.alone(commit, func(_ Tx, st *state) error {
 			st.Format, st.UsedBefore = format, nil
 			return nil
 		})
 	}
-	return errors.Join(err, s.settleMigration())
+	if err != nil {
+		return errors.Join(err, s.settleMigration())
+	}
+	_ = s.settleMigration() // the migration is committed, and the next start deletes the copies that are left
+	return nil
 }
 
-func (s *Site) alone(change func(Tx, *state) error) error {
+func (s *Site) alone(update Updater, change func(Tx, *state) error) error {
 	s.writing.Lock()
 	defer s.writing.Unlock()
-	return s.changeState(change)
+	return changeState(update, change)
 }
 
 // remember keeps what a key held before the migration, behind a byte that lets it be empty.
@@ -89,7 +102,7 @@ func (s *Site) settleMigration() error {
 	if err != nil {
 		return err
 	}
-	return s.changeState(func(_ Tx, st *state) error {
+	return changeState(s.KV.Update, func(_ Tx, st *state) error {
 		st.Used, st.UsedBefore = *st.UsedBefore, nil
 		return nil
 	})

@@ -97,7 +97,7 @@ func (s services) Audit(_ context.Context, request *pb.AuditRequest) (*pb.Empty,
 	if !toolForm.MatchString(request.GetAction()) || len(request.GetSubject()) > maxAuditText {
 		return nil, protocol.Errorf(protocol.InvalidArgument, "An audited action needs a name such as note.read, and a subject of at most %d bytes.", maxAuditText)
 	}
-	return &pb.Empty{}, s.in.site.World.Audit(g.Caller, request.GetAction(), request.GetSubject())
+	return &pb.Empty{}, s.in.site.World.Audit(g.Caller, request.GetAction(), request.GetSubject(), nil)
 }
 
 // reachesFleet tells the callers that have a scope from those whose credential opens only plugins' routes.
@@ -178,28 +178,32 @@ func (s services) credentialGrant(request *pb.CredentialRequest) (*grant, error)
 	return s.grant(request.GetHandle())
 }
 
-// changeCredential serves the owner and the plugin itself, and is audited.
-func (s services) changeCredential(request *pb.CredentialRequest, action string, change func() (*pb.Credential, error)) (*pb.Credential, error) {
+// manager returns who may issue and revoke credentials: the owner, or the plugin itself.
+func (s services) manager(request *pb.CredentialRequest) (Caller, error) {
 	g, err := s.credentialGrant(request)
 	if err != nil {
-		return nil, err
+		return Caller{}, err
 	}
 	if g.Kind != protocol.Owner && !s.in.isSelf(g.Caller) {
-		return nil, protocol.Errorf(protocol.Forbidden, "Only the owner can issue and revoke credentials.")
+		return Caller{}, protocol.Errorf(protocol.Forbidden, "Only the owner can issue and revoke credentials.")
 	}
-	changed, err := change()
-	if err != nil {
-		return nil, err
-	}
-	return changed, s.in.site.World.Audit(g.Caller, action, changed.GetName()+" "+changed.GetId())
+	return g.Caller, nil
 }
 
 func (s services) IssueCredential(_ context.Context, request *pb.CredentialRequest) (*pb.Credential, error) {
-	return s.changeCredential(request, "credential.issue", func() (*pb.Credential, error) { return s.in.site.issue(request.GetKind(), request.GetName()) })
+	by, err := s.manager(request)
+	if err != nil {
+		return nil, err
+	}
+	return s.in.site.issue(by, request.GetKind(), request.GetName())
 }
 
 func (s services) RevokeCredential(_ context.Context, request *pb.CredentialRequest) (*pb.Credential, error) {
-	return s.changeCredential(request, "credential.revoke", func() (*pb.Credential, error) { return s.in.site.revoke(request.GetKind(), request.GetId()) })
+	by, err := s.manager(request)
+	if err != nil {
+		return nil, err
+	}
+	return s.in.site.revoke(by, request.GetKind(), request.GetId())
 }
 
 func (s services) CheckCredential(_ context.Context, request *pb.CredentialRequest) (*pb.Credential, error) {

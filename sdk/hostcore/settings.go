@@ -70,8 +70,8 @@ func (s *Site) Settings(d *Declaration) (Settings, error) {
 }
 
 // Configure changes some settings; null resets one. apply is given all that are
-// set, and can refuse them. Only one Configure may run at a time.
-func (s *Site) Configure(d *Declaration, changes map[string]json.RawMessage, apply func(settings []byte) error) error {
+// set, and can refuse them; save stores them. Only one Configure may run at a time.
+func (s *Site) Configure(d *Declaration, changes map[string]json.RawMessage, apply func([]byte) error, save Updater) error {
 	stored, err := s.storedSettings()
 	if err != nil {
 		return err
@@ -97,7 +97,7 @@ func (s *Site) Configure(d *Declaration, changes map[string]json.RawMessage, app
 	if err := apply(values); err != nil {
 		return err
 	}
-	return s.KV.Update(func(tx Tx) error { return tx.Set(settingsKey, s.seal(settingsKey, whole)) })
+	return save(func(tx Tx) error { return tx.Set(settingsKey, s.seal(settingsKey, whole)) })
 }
 
 func (d *Declaration) checkSetting(name string, raw json.RawMessage) error {

@@ -35,7 +35,8 @@ type World interface {
 	CallTool(ctx context.Context, caller Caller, tool string, arguments []byte) ([]byte, error)
 	RequestNode(ctx context.Context, caller Caller, request *pb.NodeRequest) ([]byte, error)
 	Invoke(ctx context.Context, caller Caller, plugin, method string, input []byte) ([]byte, error)
-	Audit(caller Caller, action, subject string) error
+	// Audit writes a record, in one transaction with change to the plugin's KV unless that is nil.
+	Audit(caller Caller, action, subject string, change func(Tx) error) error
 }
 
 // KV is one plugin's part of a transactional store.
@@ -43,6 +44,9 @@ type KV interface {
 	View(func(Tx) error) error
 	Update(func(Tx) error) error
 }
+
+// Updater is KV.Update, or a function that adds the host's own writes to the same transaction.
+type Updater func(change func(Tx) error) error
 
 // Tx is a transaction of a KV.
 type Tx interface {

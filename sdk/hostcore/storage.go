@@ -31,11 +31,12 @@ type state struct {
 }
 
 func (s *Site) state() (st state, err error) {
-	return st, s.KV.View(func(tx Tx) error { return getJSON(tx, stateKey, &st) })
+	err = s.KV.View(func(tx Tx) error { return getJSON(tx, stateKey, &st) })
+	return st, err
 }
 
-func (s *Site) changeState(change func(Tx, *state) error) error {
-	return s.KV.Update(func(tx Tx) error {
+func changeState(update Updater, change func(Tx, *state) error) error {
+	return update(func(tx Tx) error {
 		var st state
 		if err := getJSON(tx, stateKey, &st); err != nil {
 			return err
@@ -141,7 +142,7 @@ func (s *Site) apply(batch *pb.Batch, allowed func() error) (*pb.Applied, error)
 		return nil, err
 	}
 	applied := &pb.Applied{}
-	return applied, s.changeState(func(tx Tx, st *state) error {
+	return applied, changeState(s.KV.Update, func(tx Tx, st *state) error {
 		before := st.Used
 		st.Version++
 		applied.Version = st.Version

@@ -126,7 +126,8 @@ func (h *Host) Configure(plugin string, changes map[string]any) (map[string]json
 			return nil, err
 		}
 	}
-	if err := p.site.Configure(p.Declaration, encoded, func(all []byte) error { return p.Configure(h.t.Context(), all) }); err != nil {
+	apply := func(all []byte) error { return p.Configure(h.t.Context(), all) }
+	if err := p.site.Configure(p.Declaration, encoded, apply, p.site.KV.Update); err != nil {
 		return nil, err
 	}
 	settings, err := p.site.Settings(p.Declaration)

@@ -121,7 +121,7 @@ func (h *Host) Install(plugin *sdk.Plugin) (err error) {
 	host := p.NewHostServer(maxRequest, func(err error) { h.t.Error(err) })
 	servers = append(servers, host)
 	workers.Go(func() { _ = host.Serve(hostEnd) })
-	if err := p.Start(ctx); err != nil {
+	if err := p.Start(ctx, p.site.KV.Update); err != nil {
 		return err
 	}
 	if old != nil {
@@ -142,8 +142,9 @@ func (h *Host) siteFor(name string, old *installed) (*hostcore.Site, error) {
 	if old != nil {
 		return old.site, nil
 	}
+	kv := &memory{values: map[string][]byte{}}
 	return hostcore.OpenSite(hostcore.SiteOptions{
-		Name: name, KV: &memory{values: map[string][]byte{}}, World: world{h, name}, Key: make([]byte, 32),
+		Name: name, KV: kv, World: world{h, name, kv}, Key: make([]byte, 32),
 		Quota: cmp.Or(h.Quota, defaultQuota), Self: hostcore.Caller{Kind: protocol.Plugin, ID: "plugin_" + name, Name: name},
 		CacheDir: h.t.TempDir(), PublicURL: h.URL,
 	})

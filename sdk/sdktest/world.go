@@ -41,6 +41,7 @@ func (h *Host) AddNode(node Node) {
 type world struct {
 	host   *Host
 	plugin string
+	kv     hostcore.KV
 }
 
 func (w world) fleet() []Node {
@@ -121,7 +122,12 @@ func (w world) Invoke(ctx context.Context, caller hostcore.Caller, plugin, metho
 	return nil, protocol.Errorf(protocol.Unavailable, "The plugin %s is not installed.", plugin)
 }
 
-func (w world) Audit(_ hostcore.Caller, action, subject string) error {
+func (w world) Audit(_ hostcore.Caller, action, subject string, change func(hostcore.Tx) error) error {
+	if change != nil {
+		if err := w.kv.Update(change); err != nil {
+			return err
+		}
+	}
 	w.host.mu.Lock()
 	defer w.host.mu.Unlock()
 	w.host.audit = append(w.host.audit, w.plugin+"."+action+" "+subject)

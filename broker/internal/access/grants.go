@@ -87,10 +87,10 @@ func (r *Registry) indexGrant(g *liveGrant, next grantRecord) {
 	}
 }
 
-// saveGrant needs Registry.changing.
-func (r *Registry) saveGrant(g *liveGrant, next grantRecord) error {
+// saveGrant needs Registry.changing. update is the store's, or for a management change the audit log's.
+func (r *Registry) saveGrant(g *liveGrant, next grantRecord, update store.Updater) error {
 	next.LastUsed = g.lastUsed()
-	err := r.store.Update(func(tx store.Tx) error { return store.SetJSON(tx, grantKeyPrefix+next.ID, next) })
+	err := update(func(tx store.Tx) error { return store.SetJSON(tx, grantKeyPrefix+next.ID, next) })
 	if err == nil {
 		r.indexGrant(g, next)
 	}
@@ -111,7 +111,7 @@ func (r *Registry) authenticateGrant(hash Hash) *Principal {
 	if before := g.used.Swap(now.Unix()); stale && before != now.Unix() && r.changing.TryLock() {
 		defer r.changing.Unlock()
 		if g.record.ID != "" {
-			_ = r.saveGrant(g, g.record)
+			_ = r.saveGrant(g, g.record, r.store.Update)
 		}
 	}
 	return g.principal
@@ -133,18 +133,33 @@ func (r *Registry) Grants() []Grant {
 }
 
 // RevokeGrant ends a grant, with its tokens, its open calls and its download links.
-func (r *Registry) RevokeGrant(id string) (Grant, error) {
+func (r *Registry) RevokeGrant(by *Principal, id string) (Grant, error) {
 	r.changing.Lock()
 	defer r.changing.Unlock()
 	if g := r.grants[id]; g != nil {
-		return r.dropGrant(g)
+		return r.dropGrant(g, r.audit.Updater(by.AuditRecord("grant.revoke", g.record.Name+" "+id)))
 	}
 	return Grant{}, fault.New(fault.NotFound, `No grant has that id. "nexusd grant list" shows them.`)
 }
 
-func (r *Registry) dropGrant(g *liveGrant) (Grant, error) {
+// RevokeMisused ends a grant, if it still holds, for something that its client did.
+func (r *Registry) RevokeMisused(id, why string) error {
+	r.changing.Lock()
+	defer r.changing.Unlock()
+	if g := r.grants[id]; g != nil {
+		return r.revokeAsClient(g, why)
+	}
+	return nil
+}
+
+func (r *Registry) revokeAsClient(g *liveGrant, why string) error {
+	_, err := r.dropGrant(g, r.audit.Updater(g.principal.AuditRecord("grant.revoke", why)))
+	return err
+}
+
+func (r *Registry) dropGrant(g *liveGrant, update store.Updater) (Grant, error) {
 	grant := g.record.Grant
-	if err := r.store.Update(func(tx store.Tx) error { return tx.Delete(grantKeyPrefix + grant.ID) }); err != nil {
+	if err := update(func(tx store.Tx) error { return tx.Delete(grantKeyPrefix + grant.ID) }); err != nil {
 		return grant, err
 	}
 	r.indexGrant(g, grantRecord{})

@@ -1,6 +1,7 @@
 package access
 
 import (
+	"cmp"
 	"crypto/hmac"
 	"encoding/hex"
 	"errors"
@@ -41,7 +42,7 @@ func (r *Registry) CreateGrant(grant Grant, lives Lives) (Issued, error) {
 	defer r.changing.Unlock()
 	for _, old := range slices.Collect(maps.Values(r.grants)) {
 		if old.ended() {
-			if _, err := r.dropGrant(old); err != nil {
+			if _, err := r.dropGrant(old, r.store.Update); err != nil {
 				return Issued{}, err
 			}
 		}
@@ -49,16 +50,17 @@ func (r *Registry) CreateGrant(grant Grant, lives Lives) (Issued, error) {
 	grant.ID, grant.CreatedAt = NewID(grantIDPrefix), time.Now().UTC().Truncate(time.Second)
 	family, familyHash := NewSecret("nxr_")
 	record := grantRecord{Grant: grant, Family: familyHash}
-	return r.issue(newLiveGrant(record), record, family, lives)
+	g := newLiveGrant(record)
+	return r.issue(g, record, family, lives, r.audit.Updater(g.principal.AuditRecord("grant.create", grant.Resource)))
 }
 
 // issue gives out the refresh token of next's generation.
-func (r *Registry) issue(g *liveGrant, next grantRecord, family string, lives Lives) (Issued, error) {
+func (r *Registry) issue(g *liveGrant, next grantRecord, family string, lives Lives, save store.Updater) (Issued, error) {
 	secret, hash := NewSecret("nxa_")
 	now := time.Now()
 	next.Access = append(newest(next.Access, now), datedHash{hash, now.Add(lives.Access)})
 	g.used.Store(now.Unix())
-	return Issued{next.Grant, secret, r.refreshToken(family, next.Generation)}, r.saveGrant(g, next)
+	return Issued{next.Grant, secret, r.refreshToken(family, next.Generation)}, r.saveGrant(g, next, save)
 }
 
 // newest returns a copy of those after a time, with room for one more.
@@ -91,7 +93,6 @@ func (r *Registry) grantOf(clientID, token string) *liveGrant {
 }
 
 // Refresh replaces a refresh token, and issues an access token. check may refuse first.
-// With ErrReused it also returns the grant.
 func (r *Registry) Refresh(clientID, refresh string, lives Lives, check func(Grant) error) (Issued, error) {
 	r.changing.Lock()
 	defer r.changing.Unlock()
@@ -106,22 +107,20 @@ func (r *Registry) Refresh(clientID, refresh string, lives Lives, check func(Gra
 	family, generation, ours := r.parseRefresh(refresh)
 	if ours && generation >= next.Generation {
 		next.Generation, next.Replaced = generation+1, append(newest(next.Replaced, since), datedHash{hash, time.Now()})
-		return r.issue(g, next, family, lives)
+		return r.issue(g, next, family, lives, r.store.Update)
 	}
 	if slices.ContainsFunc(next.Replaced, func(h datedHash) bool { return h.Hash == hash && h.Time.After(since) }) {
-		return r.issue(g, next, family, lives)
+		return r.issue(g, next, family, lives, r.store.Update)
 	}
-	grant, err := r.dropGrant(g)
-	return Issued{Grant: grant}, errors.Join(ErrReused, err)
+	return Issued{}, cmp.Or(r.revokeAsClient(g, "an old refresh token was used"), ErrReused)
 }
 
 // Surrender revokes the grant of a client's token, if there is one.
-func (r *Registry) Surrender(clientID, token string) (grant Grant, found bool, err error) {
+func (r *Registry) Surrender(clientID, token string) error {
 	r.changing.Lock()
 	defer r.changing.Unlock()
-	g := r.grantOf(clientID, token)
-	if g != nil {
-		grant, err = r.dropGrant(g)
+	if g := r.grantOf(clientID, token); g != nil {
+		return r.revokeAsClient(g, "by its client")
 	}
-	return grant, g != nil, err
+	return nil
 }

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/broker/internal/audit"
 	"github.com/nexusd/nexusd/broker/internal/store"
 )
 
@@ -43,6 +44,7 @@ type liveToken struct {
 // Registry holds the credentials of callers. Those of nodes are the fleet's.
 type Registry struct {
 	store   store.Store
+	audit   *audit.Log
 	local   *Principal
 	api     *Principal // nil if there is no API token
 	apiHash Hash
@@ -60,9 +62,9 @@ type Registry struct {
 }
 
 // Open loads the tokens and grants in s. An empty apiToken closes the management API.
-func Open(s store.Store, apiToken string) (*Registry, error) {
+func Open(s store.Store, log *audit.Log, apiToken string) (*Registry, error) {
 	r := &Registry{
-		store: s, byID: map[string]*liveToken{}, byHash: map[Hash]*liveToken{},
+		store: s, audit: log, byID: map[string]*liveToken{}, byHash: map[Hash]*liveToken{},
 		grants: map[string]*liveGrant{}, grantsByHash: map[Hash]*liveGrant{}, refreshKey: s.Key("refresh tokens"),
 		local: NewPrincipal(context.Background(), Owner, "local", "owner (local)", FullScope()),
 	}
@@ -82,6 +84,11 @@ func Open(s store.Store, apiToken string) (*Registry, error) {
 				return nil
 			}))
 	})
+}
+
+// AuditRecord returns the record of an action of p's.
+func (p *Principal) AuditRecord(action, subject string) audit.Record {
+	return audit.Record{Who: p.Name, WhoID: p.ID, Action: action, Subject: subject}
 }
 
 func (r *Registry) add(record tokenRecord) {
@@ -179,7 +186,7 @@ func (r *Registry) find(idOrName string) *liveToken {
 
 // Create makes an MCP token and returns its secret, for the only time. With a
 // zero expires it lasts until it is revoked.
-func (r *Registry) Create(name string, scope ScopeSpec, expires time.Time) (Token, string, error) {
+func (r *Registry) Create(by *Principal, name string, scope ScopeSpec, expires time.Time) (Token, string, error) {
 	name, err := CleanName(name, tokenIDPrefix)
 	if err := cmp.Or(err, scope.Check()); err != nil {
 		return Token{}, "", err
@@ -194,7 +201,10 @@ func (r *Registry) Create(name string, scope ScopeSpec, expires time.Time) (Toke
 	}
 	secret, hash := NewSecret("nxm_")
 	record := tokenRecord{Token{NewID(tokenIDPrefix), name, scope, time.Now().UTC().Truncate(time.Second), expires.UTC()}, hash}
-	if err := r.store.Update(func(tx store.Tx) error { return store.SetJSON(tx, tokenKeyPrefix+record.ID, record) }); err != nil {
+	err = r.audit.Commit(by.AuditRecord("token.create", name+" "+record.ID), func(tx store.Tx) error {
+		return store.SetJSON(tx, tokenKeyPrefix+record.ID, record)
+	})
+	if err != nil {
 		return Token{}, "", err
 	}
 	r.add(record)
@@ -202,7 +212,7 @@ func (r *Registry) Create(name string, scope ScopeSpec, expires time.Time) (Toke
 }
 
 // Revoke ends a token, with its open calls and its download links.
-func (r *Registry) Revoke(idOrName string) (Token, error) {
+func (r *Registry) Revoke(by *Principal, idOrName string) (Token, error) {
 	r.changing.Lock()
 	defer r.changing.Unlock()
 	token := r.find(idOrName)
@@ -210,7 +220,10 @@ func (r *Registry) Revoke(idOrName string) (Token, error) {
 		// Not repeated here: people paste the secret itself.
 		return Token{}, fault.New(fault.NotFound, `No token has that id or name. "nexusd token list" shows them.`)
 	}
-	if err := r.store.Update(func(tx store.Tx) error { return tx.Delete(tokenKeyPrefix + token.ID) }); err != nil {
+	err := r.audit.Commit(by.AuditRecord("token.revoke", token.Name+" "+token.ID), func(tx store.Tx) error {
+		return tx.Delete(tokenKeyPrefix + token.ID)
+	})
+	if err != nil {
 		return Token{}, err
 	}
 	r.mu.Lock()

@@ -4,7 +4,6 @@ package api
 
 import (
 	"bytes"
-	"cmp"
 	"encoding/json"
 	"net/http"
 	"strings"
@@ -49,8 +48,6 @@ type request struct {
 	body  []byte
 	// room is for a large answer.
 	room *memory.Room
-	// unrecorded is why a change did not reach the audit log. It takes the place of the answer, which may hold a secret.
-	unrecorded *error
 }
 
 // decode refuses unknown fields: a misspelt scope must not yield a token for everything.
@@ -79,7 +76,7 @@ func (a *API) Register(mux *web.Mux, authenticate func(*http.Request) (*access.P
 	route := func(pattern string, status int, serve func(request) (any, error)) {
 		mux.Handle(pattern, func(w http.ResponseWriter, r *http.Request) {
 			var bodyRoom memory.Room
-			req := request{Request: r, room: new(memory.Room), unrecorded: new(error)}
+			req := request{Request: r, room: new(memory.Room)}
 			defer bodyRoom.Release()
 			defer req.room.Release()
 			var answer any
@@ -92,7 +89,7 @@ func (a *API) Register(mux *web.Mux, authenticate func(*http.Request) (*access.P
 			}
 			req.body = nil
 			bodyRoom.Release()
-			if err := cmp.Or(err, *req.unrecorded); err != nil {
+			if err != nil {
 				web.Error(w, r, err)
 				return
 			}
@@ -148,10 +145,4 @@ func (a *API) Register(mux *web.Mux, authenticate func(*http.Request) (*access.P
 	route("/v1/", 0, func(r request) (any, error) {
 		return nil, fault.New(fault.NotFound, "The management API has no route %s %.200s.", r.Method, r.URL.Path)
 	})
-}
-
-// record audits a change before it is answered.
-func (a *API) record(r request, change audit.Record) {
-	change.Who, change.WhoID = r.owner.Name, r.owner.ID
-	*r.unrecorded = a.Audit.AddNow(change)
 }

@@ -26,6 +26,6 @@ func (a *API) runDoctor(r request) (any, error) {
 	record := audit.Record{Time: time.Now(), Who: r.owner.Name, WhoID: r.owner.ID, Action: "doctor"}
 	report, err := a.Doctor.Run(r.Context(), cmp.Or(time.Duration(wanted.WaitMS)*time.Millisecond, checkup.DefaultWait))
 	record.Finish(err)
-	a.Audit.Add(record) // not AddNow: a full disk must not swallow the report that names it
+	a.Audit.Add(record) // not Commit: a full disk must not swallow the report that names it
 	return report, err
 }

@@ -6,7 +6,6 @@ import (
 	"strings"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
-	"github.com/nexusd/nexusd/broker/internal/audit"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
 )
 
@@ -41,12 +40,12 @@ func (a *API) changeNode(r request) (any, error) {
 	if change.AllowAll {
 		change.Allow = append(change.Allow, offered...)
 	}
-	return a.editNode(r, "node.change", summarize(change), func(node *fleet.Node) error {
+	return a.editNode(r, func(node *fleet.Node) error {
 		// What a removed plugin offered can still be taken back.
 		if err := cmp.Or(checkPermissions(change.Allow, offered), checkPermissions(change.Disallow, offered, node.Record().Permissions...)); err != nil {
 			return err
 		}
-		return node.Apply(change)
+		return node.Apply(r.owner, change)
 	})
 }
 
@@ -60,44 +59,16 @@ func checkPermissions(names, offered []string, held ...string) error {
 }
 
 func (a *API) removeNode(r request) (any, error) {
-	return a.editNode(r, "node.remove", "", (*fleet.Node).Remove)
+	return a.editNode(r, func(node *fleet.Node) error { return node.Remove(r.owner) })
 }
 
-func (a *API) editNode(r request, action, subject string, edit func(*fleet.Node) error) (any, error) {
+func (a *API) editNode(r request, edit func(*fleet.Node) error) (any, error) {
 	node, err := a.Fleet.Find(r.PathValue("node"))
 	if err != nil {
 		return nil, err
 	}
-	name := node.Record().Name
 	if err := edit(node); err != nil {
 		return nil, err
 	}
-	a.record(r, audit.Record{Action: action, Node: name, NodeID: node.ID, Subject: subject})
 	return node.Info(), nil
-}
-
-func summarize(change fleet.Change) string {
-	var parts []string
-	if change.Name != nil {
-		parts = append(parts, "rename to "+*change.Name)
-	}
-	if change.Enabled != nil {
-		parts = append(parts, map[bool]string{true: "enable", false: "disable"}[*change.Enabled])
-	}
-	for _, tag := range change.AddTags {
-		parts = append(parts, "tag "+tag)
-	}
-	for _, tag := range change.RemoveTags {
-		parts = append(parts, "untag "+tag)
-	}
-	if change.DisallowAll {
-		parts = append(parts, "disallow all")
-	}
-	for _, permission := range change.Allow {
-		parts = append(parts, "allow "+permission)
-	}
-	for _, permission := range change.Disallow {
-		parts = append(parts, "disallow "+permission)
-	}
-	return strings.Join(parts, ", ")
 }

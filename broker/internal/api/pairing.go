@@ -8,8 +8,6 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/wire"
-	"github.com/nexusd/nexusd/broker/internal/audit"
-	"github.com/nexusd/nexusd/broker/internal/fleet"
 	"github.com/nexusd/nexusd/broker/internal/throttle"
 	"github.com/nexusd/nexusd/broker/internal/web"
 )
@@ -41,11 +39,10 @@ func (a *API) createPairingCode(r request) (any, error) {
 	if wanted.Trust {
 		permissions = a.Plugins.NodePermissions()
 	}
-	code, expires, err := a.Fleet.NewPairingCode(permissions...)
+	code, expires, err := a.Fleet.NewPairingCode(r.owner, permissions)
 	if err != nil {
 		return nil, err
 	}
-	a.record(r, audit.Record{Action: "pairing.create", Subject: allowing(permissions)})
 	endpoint := a.PublicURL
 	if strings.Contains(endpoint, "[") {
 		endpoint = "'" + endpoint + "'" // to a shell, an IPv6 address is a pattern
@@ -57,8 +54,6 @@ func (a *API) createPairingCode(r request) (any, error) {
 	}
 	return Pairing{code, a.PublicURL, expires, command, a.CAPin, "agentdock nexus" + arguments, permissions}, nil
 }
-
-func allowing(permissions []string) string { return summarize(fleet.Change{Allow: permissions}) }
 
 const (
 	failureBurst = 10
@@ -104,10 +99,6 @@ func (a *API) pair(w http.ResponseWriter, r *http.Request) (wire.PairResponse, e
 		return wire.PairResponse{}, err
 	}
 	summary := node.Summary()
-	err = a.Audit.AddNow(audit.Record{Who: "pairing code", Action: "node.pair", Node: summary.Name, NodeID: node.ID, Subject: allowing(node.Record().Permissions)})
-	if err != nil {
-		return wire.PairResponse{}, err
-	}
 	a.Log.Info().Str("node", summary.Name).Msg("node paired")
 	return wire.PairResponse{Node: summary, DeviceToken: token, BrokerID: a.BrokerID}, nil
 }

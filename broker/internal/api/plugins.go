@@ -3,12 +3,9 @@ package api
 import (
 	"context"
 	"encoding/json"
-	"maps"
-	"slices"
-	"strings"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
-	"github.com/nexusd/nexusd/broker/internal/audit"
+	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/pluginhost"
 )
 
@@ -29,25 +26,20 @@ func (a *API) installPlugin(r request) (any, error) {
 	if r.owner != a.Access.Local() {
 		return nil, fault.New(fault.Forbidden, `Plugins are installed on the broker's host only, with "nexusd plugin install".`)
 	}
-	info, err := a.Plugins.Install(r.Context(), r.Body)
-	if err == nil {
-		a.record(r, audit.Record{Action: "plugin.install", Subject: info.Name + " sha256:" + info.SHA256})
-	}
-	return info, err
+	return a.Plugins.Install(r.Context(), r.owner, r.Body)
 }
 
 func (a *API) controlPlugin(r request) (any, error) {
 	name, action := r.PathValue("plugin"), r.PathValue("action")
-	control := map[string]func(context.Context, string) error{
+	control := map[string]func(context.Context, *access.Principal, string) error{
 		"restart": a.Plugins.Restart, "enable": a.Plugins.Enable, "disable": a.Plugins.Disable,
 	}[action]
 	if control == nil {
 		return nil, fault.New(fault.NotFound, "A plugin can be told to restart, enable or disable.")
 	}
-	if err := control(r.Context(), name); err != nil {
+	if err := control(r.Context(), r.owner, name); err != nil {
 		return nil, err
 	}
-	a.record(r, audit.Record{Action: "plugin." + action, Subject: name})
 	return a.Plugins.Info(name)
 }
 
@@ -59,10 +51,9 @@ type RemovedPlugin struct {
 
 func (a *API) removePlugin(r request) (any, error) {
 	name, purge := r.PathValue("plugin"), r.URL.Query().Get("purge") == "true"
-	if err := a.Plugins.Remove(r.Context(), name, purge); err != nil {
+	if err := a.Plugins.Remove(r.Context(), r.owner, name, purge); err != nil {
 		return nil, err
 	}
-	a.record(r, audit.Record{Action: map[bool]string{false: "plugin.remove", true: "plugin.purge"}[purge], Subject: name})
 	return RemovedPlugin{name, purge}, nil
 }
 
@@ -74,9 +65,8 @@ func (a *API) changeSettings(r request) (any, error) {
 		return nil, err
 	}
 	name := r.PathValue("plugin")
-	if err := a.Plugins.Configure(r.Context(), name, changes); err != nil {
+	if err := a.Plugins.Configure(r.Context(), r.owner, name, changes); err != nil {
 		return nil, err
 	}
-	a.record(r, audit.Record{Action: "plugin.config", Subject: name + " " + strings.Join(slices.Sorted(maps.Keys(changes)), ",")})
 	return a.Plugins.Settings(name)
 }

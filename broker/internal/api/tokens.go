@@ -5,7 +5,6 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/access"
-	"github.com/nexusd/nexusd/broker/internal/audit"
 )
 
 // TokenRequest is the body of POST /v1/tokens. Its Nodes may be names.
@@ -47,21 +46,15 @@ func (a *API) createToken(r request) (any, error) {
 	if wanted.Permissions, err = a.Plugins.PermissionsFor(wanted.ScopeSpec, wanted.Without); err != nil {
 		return nil, err
 	}
-	token, secret, err := a.Access.Create(wanted.Name, wanted.ScopeSpec, wanted.ExpiresAt)
+	token, secret, err := a.Access.Create(r.owner, wanted.Name, wanted.ScopeSpec, wanted.ExpiresAt)
 	if err != nil {
 		return nil, err
 	}
-	a.record(r, audit.Record{Action: "token.create", Subject: token.Name + " " + token.ID})
 	return NewToken{token, secret, a.PublicURL + "/mcp"}, nil
 }
 
 func (a *API) revokeToken(r request) (any, error) {
-	token, err := a.Access.Revoke(r.PathValue("token"))
-	if err != nil {
-		return nil, err
-	}
-	a.record(r, audit.Record{Action: "token.revoke", Subject: token.Name + " " + token.ID})
-	return token, nil
+	return a.Access.Revoke(r.owner, r.PathValue("token"))
 }
 
 // GrantList answers GET /v1/grants.
@@ -72,10 +65,5 @@ type GrantList struct {
 func (a *API) listGrants(request) (any, error) { return GrantList{a.Access.Grants()}, nil }
 
 func (a *API) revokeGrant(r request) (any, error) {
-	grant, err := a.Access.RevokeGrant(r.PathValue("grant"))
-	if err != nil {
-		return nil, err
-	}
-	a.record(r, audit.Record{Action: "grant.revoke", Subject: grant.Name + " " + grant.ID})
-	return grant, nil
+	return a.Access.RevokeGrant(r.owner, r.PathValue("grant"))
 }

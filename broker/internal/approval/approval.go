@@ -3,6 +3,8 @@ package approval
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"slices"
 	"strings"
 	"sync"
@@ -13,12 +15,11 @@ import (
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/audit"
+	"github.com/nexusd/nexusd/internal/fair"
 )
 
-const (
-	callerCalls, allCalls = 64, 256
-	callerBytes, allBytes = 32 << 20, 128 << 20
-)
+// The fair limits on the calls that wait.
+const maxCalls, maxBytes = 64, 32 << 20
 
 // Call is one that waits.
 type Call struct {
@@ -36,7 +37,7 @@ type Call struct {
 	ExpiresAt time.Time `json:"expires_at"`
 }
 
-func (c Call) size() int { return len(c.Arguments) + len(c.Extra) }
+func (c Call) size() int64 { return int64(len(c.Arguments) + len(c.Extra)) }
 
 type held struct {
 	Call
@@ -48,9 +49,10 @@ type Queue struct {
 	Audit    *audit.Log
 	Patience time.Duration
 
-	mu     sync.Mutex
-	calls  []*held // the oldest first
-	closed bool
+	mu           sync.Mutex
+	calls        []*held // the oldest first
+	count, bytes fair.Usage
+	closed       bool
 }
 
 // Hold returns nil only if the owner has allowed the call.
@@ -81,19 +83,15 @@ func (q *Queue) Hold(ctx context.Context, call Call) error {
 func (q *Queue) add(h *held) error {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	own, ownSize, size := 0, h.size(), h.size()
-	for _, other := range q.calls {
-		if size += other.size(); other.WhoID == h.WhoID {
-			own, ownSize = own+1, ownSize+other.size()
-		}
-	}
 	switch {
 	case q.closed:
 		return errClosed
-	case own >= callerCalls || len(q.calls) >= allCalls || ownSize > callerBytes || size > allBytes:
+	case !q.count.Allows(maxCalls, h.WhoID, 1) || !q.bytes.Allows(maxBytes, h.WhoID, h.size()):
 		return fault.New(fault.RateLimited, "Too many calls, or too large ones, are waiting for the owner's approval. This one did not run.")
 	}
 	q.calls = append(q.calls, h)
+	q.count.Add(h.WhoID, 1)
+	q.bytes.Add(h.WhoID, h.size())
 	return nil
 }
 
@@ -115,6 +113,8 @@ func (q *Queue) take(id string) (h *held) {
 	if at := slices.IndexFunc(q.calls, func(h *held) bool { return h.ID == id }); at >= 0 {
 		h = q.calls[at]
 		q.calls = slices.Delete(q.calls, at, at+1)
+		q.count.Release(h.WhoID, 1)
+		q.bytes.Release(h.WhoID, h.size())
 	}
 	return h
 }
@@ -140,11 +140,22 @@ func (q *Queue) Decide(by *access.Principal, id string, allow bool) (Call, error
 	if allow {
 		record.Action = "approval.allow"
 	}
-	err := q.Audit.AddNow(record)
-	if allow && err == nil {
+	err := q.Audit.Commit(record, nil)
+	switch {
+	case err != nil:
+		h.verdict <- unrecorded(err)
+	case allow:
 		h.verdict <- nil
-	} else {
+	default:
 		h.verdict <- fault.New(fault.NotApproved, "The owner denied this call, so it did not run. Do not repeat it unless they ask you to.")
 	}
 	return h.Call, err
+}
+
+func unrecorded(cause error) error {
+	const what = "The owner's decision could not be written to the audit log, so the call did not run."
+	if coded, ok := errors.AsType[*fault.Error](cause); ok {
+		return fault.New(coded.Code, "%s %s", what, coded.Message)
+	}
+	return fmt.Errorf("%w: %w", fault.New(fault.Internal, what), cause)
 }

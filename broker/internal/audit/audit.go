@@ -4,76 +4,56 @@ package audit
 import (
 	"cmp"
 	"errors"
-	"fmt"
 	"slices"
-	"strconv"
-	"strings"
 	"sync"
 	"time"
 
 	"github.com/rs/zerolog"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/store"
+	"github.com/nexusd/nexusd/internal/fair"
 )
-
-// Retention bounds the log. The oldest records go first.
-type Retention struct {
-	Age   time.Duration
-	Bytes int64
-}
 
 const (
-	prefix     = "audit/"
 	flushAfter = 250 * time.Millisecond
 	// At maxQueued records, Add writes them itself, which slows the callers.
-	maxQueued  = 16_384
-	retryAfter = 10 * time.Second
-	pruneEvery = time.Hour
-	pruneStep  = 1_000
-
-	typicalRecord = 256 // bytes
+	maxQueued = 16_384
+	// maxUnwritten is the fair limit on records that wait after a failed write. It leaves half of the queue to callers.
+	maxUnwritten = maxQueued / 4
+	retryAfter   = 10 * time.Second
 )
 
-// Log writes records in batches: one key holds many, a line of JSON each.
+var errClosed = errors.New("the audit log is closed")
+
+// Log is the audit log. Management records have a retention of their own, and credentials share another.
 type Log struct {
-	store     store.Store
-	log       zerolog.Logger
-	retention Retention
+	store store.Store
+	log   zerolog.Logger
 
 	running running
 
 	mu     sync.Mutex
-	queued []Record
+	queued []entry
 	timer  *time.Timer
 
 	writing sync.Mutex // guards what follows, and orders the batches
-	spare   []Record
+	spare   []entry
 	lastKey int64
-	bytes   int64
+	space   space
 	closed  bool
 	// observers have seen the first observed of the queued records, which a failed write put back.
 	observers []func(*Record)
 	observed  int
 }
 
-// A batch's key holds its time and size, so retention reads no value.
-func batchKey(at int64, size int) string { return fmt.Sprintf("%s%020d/%d", prefix, at, size) }
-
-func parseKey(key string) (at, size int64) {
-	first, second, _ := strings.Cut(strings.TrimPrefix(key, prefix), "/")
-	at, _ = strconv.ParseInt(first, 10, 64)
-	size, _ = strconv.ParseInt(second, 10, 64)
-	return at, size
-}
-
 // Open returns the log that is kept in s.
 func Open(s store.Store, retention Retention, log zerolog.Logger) (*Log, error) {
-	l := &Log{store: s, log: log, retention: retention}
+	l := &Log{store: s, log: log, space: space{Retention: retention, oldest: map[string]int64{}}}
 	err := s.View(func(tx store.Tx) error {
 		return tx.Scan(prefix, "", store.Ascending, func(key string) (bool, error) {
-			at, size := parseKey(key)
-			l.lastKey, l.bytes = at, l.bytes+size
+			p := parseKey(key)
+			l.lastKey = p.at
+			l.space.add(p)
 			return true, nil
 		})
 	})
@@ -94,10 +74,52 @@ func (l *Log) Observe(observer func(*Record)) {
 	l.observers = append(l.observers, observer)
 }
 
-// Add queues a record, which reaches the disk within a quarter of a second.
-func (l *Log) Add(record Record) {
+// Add queues a record of its credential's activity, which reaches the disk within a quarter of a second.
+func (l *Log) Add(record Record) { l.enqueue(entry{Record: record}) }
+
+// AddManagement records a management action that went ahead outside the store.
+// If the record cannot be written at once, it stays queued.
+func (l *Log) AddManagement(record Record) {
+	e := stamped(record, true)
+	if l.commit(e, nil) != nil {
+		l.enqueue(e)
+	}
+}
+
+// Commit makes a management change and writes its record, in one transaction. With a nil change it writes the
+// record alone, ahead of an action outside the store. change has the rules of Store.Update, and must not use the log.
+// Nothing that a token, a node or a stranger can repeat at will belongs here.
+func (l *Log) Commit(record Record, change func(store.Tx) error) error {
+	return l.commit(stamped(record, true), change)
+}
+
+// Updater returns Commit with this record, for code that saves both audited and other changes.
+func (l *Log) Updater(record Record) store.Updater {
+	return func(change func(store.Tx) error) error { return l.Commit(record, change) }
+}
+
+// CommitActivity is Commit for a record that counts against its credential's share of the log.
+func (l *Log) CommitActivity(record Record, change func(store.Tx) error) error {
+	if change == nil {
+		change = func(tx store.Tx) error {
+			tx.Cap(store.Routine) // leaves the rest of a nearly full disk to revocations
+			return nil
+		}
+	}
+	return l.commit(stamped(record, false), change)
+}
+
+func stamped(record Record, management bool) entry {
+	if record.Time.IsZero() {
+		record.Time = time.Now()
+	}
+	record.Outcome = cmp.Or(record.Outcome, OK)
+	return entry{record, management}
+}
+
+func (l *Log) enqueue(e entry) {
 	l.mu.Lock()
-	l.queued = append(l.queued, record)
+	l.queued = append(l.queued, e)
 	count := len(l.queued)
 	if count == 1 {
 		l.timer.Reset(flushAfter)
@@ -108,99 +130,101 @@ func (l *Log) Add(record Record) {
 	}
 }
 
-// AddNow returns once the record of a change is on disk.
-// After a failure, which is logged, it stays queued.
-func (l *Log) AddNow(record Record) error {
-	record.Time, record.Outcome = time.Now(), cmp.Or(record.Outcome, OK)
-	return l.flushWith(store.Vital, record)
-}
-
-func (l *Log) flush() { _ = l.flushWith(store.Routine) }
-
-func (l *Log) flushWith(priority store.Priority, records ...Record) error {
+func (l *Log) commit(e entry, change func(store.Tx) error) error {
 	l.writing.Lock()
 	defer l.writing.Unlock()
+	if l.closed {
+		return errClosed
+	}
+	l.writeQueued() // first, to keep the order
+	defer l.prune()
+	if err := l.write([]entry{e}, change); err != nil {
+		return err
+	}
+	for _, observer := range l.observers {
+		observer(&e.Record)
+	}
+	return nil
+}
+
+func (l *Log) flush() {
+	l.writing.Lock()
+	defer l.writing.Unlock()
+	if l.writeQueued(); !l.closed {
+		l.prune()
+	}
+}
+
+func (l *Log) writeQueued() {
 	l.mu.Lock()
-	l.queued = append(l.queued, records...)
-	batch := l.queued
-	l.queued, l.spare = l.spare[:0], batch
+	entries := l.queued
+	l.queued, l.spare = l.spare[:0], entries
 	if !l.closed {
 		l.timer.Reset(pruneEvery)
 	}
 	l.mu.Unlock()
 	if l.closed {
-		return errors.New("the audit log is closed")
+		return
 	}
 	for _, observer := range l.observers {
-		for i := l.observed; i < len(batch); i++ {
-			observer(&batch[i])
+		for i := l.observed; i < len(entries); i++ {
+			observer(&entries[i].Record)
 		}
 	}
 	l.observed = 0
-	unwritten := l.write(batch, priority)
-	if err := errors.Join(unwritten, l.prune()); err != nil {
-		l.log.Error().Err(err).Int("records", len(batch)).Msg("cannot write the audit log")
-	}
-	if unwritten != nil {
-		l.requeue(batch)
-		if fault.Is(unwritten, fault.DiskFull) {
-			return fault.New(fault.DiskFull, "The broker's disk is too full for the audit log, so this request is not confirmed. A change may have been made. Free some space there.")
+	for len(entries) > 0 {
+		count := batchLength(entries)
+		err := l.write(entries[:count], func(tx store.Tx) error {
+			tx.Cap(store.Routine)
+			return nil
+		})
+		if err != nil {
+			l.log.Error().Err(err).Int("records", len(entries)).Msg("cannot write the audit log")
+			l.requeue(entries)
+			return
 		}
-		return fault.New(fault.Unavailable, "The audit log cannot be written, so this request is not confirmed. A change may have been made; the broker's log has the cause.")
+		entries = entries[count:]
 	}
-	return nil
 }
 
-// requeue keeps the newest records for another try, and leaves room for callers.
-func (l *Log) requeue(batch []Record) {
+// requeue keeps each holder's newest records for another try.
+func (l *Log) requeue(entries []entry) {
+	var kept []entry
+	var usage fair.Usage
+	for _, e := range slices.Backward(entries) {
+		if usage.Take(maxUnwritten, e.holder(), 1) {
+			kept = append(kept, e)
+		}
+	}
+	slices.Reverse(kept)
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.observed = min(len(batch), maxQueued/2)
-	l.queued = slices.Concat(batch[len(batch)-l.observed:], l.queued)
+	l.observed, l.queued = len(kept), append(kept, l.queued...)
 	l.timer.Reset(retryAfter)
 }
 
-func (l *Log) write(batch []Record, priority store.Priority) error {
-	if len(batch) == 0 {
-		return nil
-	}
-	lines := make([]byte, 0, len(batch)*typicalRecord)
-	for i := range batch {
-		lines = batch[i].appendLine(lines)
-	}
+// write stores one batch, in change's transaction.
+func (l *Log) write(entries []entry, change func(store.Tx) error) error {
 	l.lastKey = max(l.lastKey+1, time.Now().UnixNano())
-	err := l.store.Update(func(tx store.Tx) error {
-		tx.Raise(priority)
-		return tx.Set(batchKey(l.lastKey, len(lines)), lines)
+	parts := encodeBatch(l.lastKey, entries)
+	err := l.store.Update(func(tx store.Tx) (err error) {
+		if change != nil {
+			err = change(tx)
+		}
+		for p, lines := range parts {
+			if err == nil {
+				err = tx.Attach(p.key(), lines)
+			}
+		}
+		return err
 	})
-	if err == nil {
-		l.bytes += int64(len(lines))
+	if err != nil {
+		return err
 	}
-	return err
-}
-
-func (l *Log) prune() error {
-	for {
-		oldest := time.Now().Add(-l.retention.Age).UnixNano()
-		var freed, count int64
-		err := l.store.Update(func(tx store.Tx) error {
-			freed, count = 0, 0
-			return tx.Scan(prefix, "", store.Ascending, func(key string) (bool, error) {
-				at, size := parseKey(key)
-				if at >= oldest && l.bytes-freed <= l.retention.Bytes {
-					return false, nil
-				}
-				freed, count = freed+size, count+1
-				return count < pruneStep, tx.Delete(key)
-			})
-		})
-		if err != nil {
-			return err
-		}
-		if l.bytes -= freed; count < pruneStep {
-			return nil
-		}
+	for p := range parts {
+		l.space.add(p)
 	}
+	return nil
 }
 
 // Close writes what is queued. Later records are dropped.

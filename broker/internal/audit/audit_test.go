@@ -41,14 +41,14 @@ func write(t *testing.T, s store.Store, retention Retention, count int, add func
 }
 
 func addNow(l *Log, record Record) {
-	if err := l.AddNow(record); err != nil {
+	if err := l.CommitActivity(record, nil); err != nil {
 		panic(err)
 	}
 }
 
 func TestEveryFieldIsStored(t *testing.T) {
 	want := Record{time.Unix(1e9, 5e6).UTC(), `a"`, "b", "c", "d\n", "é", "f", "g", "via", "h", 12.345, 6, 7}
-	got := write(t, newStore(t), Retention{time.Hour, 1 << 30}, 1, func(l *Log, _ Record) { l.Add(want) })
+	got := write(t, newStore(t), Retention{time.Hour, 1 << 30, 1 << 30}, 1, func(l *Log, _ Record) { l.Add(want) })
 	if got[0] != want {
 		t.Fatalf("got %+v", got[0])
 	}
@@ -56,7 +56,7 @@ func TestEveryFieldIsStored(t *testing.T) {
 
 func TestABurstLosesNoRecord(t *testing.T) {
 	const count = maxQueued + 1000
-	records := write(t, newStore(t), Retention{time.Hour, 1 << 30}, count, (*Log).Add)
+	records := write(t, newStore(t), Retention{time.Hour, 1 << 30, 1 << 30}, count, (*Log).Add)
 	for i, record := range records {
 		if record.Tool != strconv.Itoa(i) {
 			t.Fatalf("record %d is %+v", i, record)
@@ -69,12 +69,12 @@ func TestABurstLosesNoRecord(t *testing.T) {
 
 func TestTheOldestRecordsGoBySizeAndAge(t *testing.T) {
 	s := newStore(t)
-	write(t, s, Retention{time.Hour, 1 << 30}, 30, addNow)
-	records := write(t, s, Retention{time.Hour, 1000}, 3, addNow)
+	write(t, s, Retention{time.Hour, 1 << 30, 1 << 30}, 30, addNow)
+	records := write(t, s, Retention{time.Hour, 1000, 1 << 30}, 3, addNow)
 	if len(records) < 5 || len(records) > 15 || records[len(records)-1].Tool != "2" || records[len(records)-4].Tool != "29" {
 		t.Fatalf("by size: %+v", records)
 	}
-	if records = write(t, s, Retention{time.Nanosecond, 1 << 30}, 0, nil); len(records) != 0 {
+	if records = write(t, s, Retention{time.Nanosecond, 1 << 30, 1 << 30}, 0, nil); len(records) != 0 {
 		t.Fatalf("by age: %+v", records)
 	}
 }
@@ -93,13 +93,11 @@ func (d *fullDisk) Update(change func(store.Tx) error) error {
 
 func TestRecordsOutlastAFailedWrite(t *testing.T) {
 	disk := &fullDisk{Store: newStore(t)}
-	records := write(t, disk, Retention{time.Hour, 1 << 30}, 3, func(l *Log, record Record) {
+	records := write(t, disk, Retention{time.Hour, 1 << 30, 1 << 30}, 3, func(l *Log, record Record) {
 		l.writing.Lock()
 		disk.full = record.Tool != "2"
 		l.writing.Unlock()
-		if err := l.AddNow(record); (err != nil) != disk.full {
-			t.Fatalf("record %s: %v", record.Tool, err)
-		}
+		l.AddManagement(record)
 	})
 	if len(records) != 3 || records[0].Tool != "0" {
 		t.Fatalf("%+v", records)

@@ -1,8 +1,6 @@
 package audit
 
 import (
-	"bytes"
-	"encoding/json"
 	"fmt"
 	"slices"
 	"time"
@@ -28,31 +26,23 @@ func (l *Log) Browse(from string, q Query) (leaf Leaf, err error) {
 	var fromLine, read int
 	start := ""
 	if _, err := fmt.Sscanf(from, "%d.%d", &fromBatch, &fromLine); err == nil {
-		start = batchKey(fromBatch+1, 0)
+		start = before(fromBatch + 1)
 	}
-	l.flush()
-	err = l.store.View(func(tx store.Tx) error {
-		return tx.Scan(prefix, start, store.Descending, func(key string) (bool, error) {
-			batch, err := tx.Get(key)
-			at, _ := parseKey(key)
-			for i, line := range slices.Backward(slices.Collect(bytes.Lines(batch))) {
-				if at == fromBatch && i > fromLine {
-					continue
-				}
-				if len(leaf.Records) == q.Limit || read > browseBytes {
-					leaf.Older = fmt.Sprintf("%d.%d", at, i)
-					return false, nil
-				}
-				var record Record
-				if err := json.Unmarshal(line, &record); err != nil {
-					return false, err
-				}
-				if read, leaf.Reached = read+len(line), record.Time; q.matches(record) {
-					leaf.Records = append(leaf.Records, record)
-				}
+	err = l.eachBatch(start, store.Descending, func(at int64, lines []line) bool {
+		for i, stored := range slices.Backward(lines) {
+			if at == fromBatch && i > fromLine {
+				continue
 			}
-			return true, err
-		})
+			if len(leaf.Records) == q.Limit || read > browseBytes {
+				leaf.Older = fmt.Sprintf("%d.%d", at, i)
+				return false
+			}
+			read, leaf.Reached = read+stored.size, stored.Time
+			if q.matches(stored.Record) {
+				leaf.Records = append(leaf.Records, stored.Record)
+			}
+		}
+		return true
 	})
 	return leaf, err
 }

@@ -1,8 +1,6 @@
 package audit
 
 import (
-	"bytes"
-	"encoding/json"
 	"slices"
 	"strings"
 	"time"
@@ -54,33 +52,21 @@ func (l *Log) Recent(q Query) (Page, error) {
 // After returns the records that follow a cursor. It passes the limit to finish a batch.
 func (l *Log) After(cursor int64, q Query) (Page, error) {
 	page := Page{[]Record{}, cursor}
-	err := l.scan(q, batchKey(cursor+1, 0), store.Ascending, func(at int64, selected []Record) bool {
+	err := l.scan(q, before(cursor+1), store.Ascending, func(at int64, selected []Record) bool {
 		page.Records, page.Cursor = append(page.Records, selected...), at
 		return len(page.Records) < q.Limit
 	})
 	return page, err
 }
 
-func (l *Log) scan(q Query, after string, order store.Order, visit func(at int64, selected []Record) (more bool)) error {
-	l.flush()
-	return l.store.View(func(tx store.Tx) error {
-		return tx.Scan(prefix, after, order, func(key string) (bool, error) {
-			batch, err := tx.Get(key)
-			if err != nil {
-				return false, err
+func (l *Log) scan(q Query, start string, order store.Order, visit func(int64, []Record) (more bool)) error {
+	return l.eachBatch(start, order, func(at int64, lines []line) bool {
+		var selected []Record
+		for _, stored := range lines {
+			if q.matches(stored.Record) {
+				selected = append(selected, stored.Record)
 			}
-			var selected []Record
-			for line := range bytes.Lines(batch) {
-				var record Record
-				if err := json.Unmarshal(line, &record); err != nil {
-					return false, err
-				}
-				if q.matches(record) {
-					selected = append(selected, record)
-				}
-			}
-			at, _ := parseKey(key)
-			return visit(at, selected), nil
-		})
+		}
+		return visit(at, selected)
 	})
 }

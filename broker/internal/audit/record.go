@@ -16,7 +16,7 @@ const (
 	ToolError = "tool_error"
 	// Asked is a call that ended with a question to its client.
 	Asked = "input_required"
-	// Running is a call or a download that has not ended yet. Another record follows when it does.
+	// Running is a call, a download or a change on a node that has not ended yet. Another record follows when it does.
 	Running = "running"
 	// Received is a request to a plugin's route, which is recorded before the plugin gets it.
 	Received = "received"
@@ -57,7 +57,7 @@ func (r *Record) Finish(err error) {
 
 // appendLine writes the record as a line of JSON. It runs for every call, where
 // reflection shows in the call rate.
-func (r *Record) appendLine(out []byte) []byte {
+func (r *Record) appendLine(out []byte, position int) []byte {
 	text := func(name, value string) {
 		if value != "" {
 			out, _ = jsontext.AppendQuote(append(out, name...), value) // bad UTF-8 becomes U+FFFD
@@ -82,5 +82,6 @@ func (r *Record) appendLine(out []byte) []byte {
 	number(`,"duration_ms":`, int64(r.DurationMS*1000+0.5), "e-3")
 	number(`,"request_bytes":`, r.RequestBytes, "")
 	number(`,"result_bytes":`, r.ResultBytes, "")
+	number(`,"n":`, int64(position), "")
 	return append(out, "}\n"...)
 }

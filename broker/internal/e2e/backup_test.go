@@ -29,7 +29,7 @@ func namesIn(dir string) (names []string) {
 
 func TestEverythingWorksAfterARestoreOfARunningBrokersBackup(t *testing.T) {
 	t.Parallel()
-	k := unpackKept(t)
+	k := unpackKept(t, 1)
 	k.serveModels()
 	k.startBroker()
 	k.sh("mkdir out")
@@ -98,7 +98,7 @@ func TestAStoppedBrokerIsBackedUpAndMistakesAreNamed(t *testing.T) {
 
 func TestAMissingOrWrongSealingKeyStopsEveryCommandAndStaysSo(t *testing.T) {
 	t.Parallel()
-	k := unpackKept(t)
+	k := unpackKept(t, 1)
 	k.sh(`cd "$NEXUS_DATA_DIR" && mv sealing.key ../right`)
 	for _, command := range []string{"nexusd serve --listen 127.0.0.1:0", "nexusd admin recover"} {
 		contains(t, k.refused(command), "needs its sealing key", "sealing.key")

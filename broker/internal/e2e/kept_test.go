@@ -23,11 +23,12 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/store"
 )
 
-var writeKeptData = flag.Bool("write-kept-data", false, "replace "+keptArchive+", which is right only until its format has been released")
+var writeKeptData = flag.Bool("write-kept-data", false, "write the present format's archive, if there is none")
+
+// keptArchive has a data directory, its node's state directory, and notes.json with the secrets that open them.
+func keptArchive(format int) string { return fmt.Sprintf("testdata/format-%d.tar.gz", format) }
 
 const (
-	// keptArchive has a data directory, its node's state directory, and notes.json with the secrets that open them.
-	keptArchive = "testdata/format-1.tar.gz"
 	// keptModels is in the stored settings. It cannot differ from run to run, since another endpoint voids the vectors.
 	keptModels = "127.0.0.1:18793"
 )
@@ -35,6 +36,7 @@ const (
 // kept is a broker on the data directory that is committed, or that is being made.
 type kept struct {
 	*hub
+	format int
 	notes  map[string]string
 	models *thesaurus
 }
@@ -45,10 +47,11 @@ func newKept(t *testing.T) *kept {
 
 func (m *machine) home() string { return filepath.Dir(m.stateDir) }
 
-func unpackKept(t *testing.T) *kept {
+func unpackKept(t *testing.T, format int) *kept {
 	k := newKept(t)
-	k.sh(fmt.Sprintf(`tar -xzf %q && mv data "$NEXUS_DATA_DIR"`, value(filepath.Abs(keptArchive))))
-	value(os.ReadFile(keptArchive)) // so that go test's cache notices a change
+	k.format = format
+	k.sh(fmt.Sprintf(`tar -xzf %q && mv data "$NEXUS_DATA_DIR"`, value(filepath.Abs(keptArchive(format)))))
+	value(os.ReadFile(keptArchive(format))) // so that go test's cache notices a change
 	k.notes = decode[map[string]string](k.sh("cat notes.json"))
 	k.token = k.notes["token"]
 	return k
@@ -66,6 +69,9 @@ func (k *kept) serveModels() {
 
 func (k *kept) useEveryRecord() {
 	for _, records := range keptRecords {
+		if keptSince[records.name] > k.format {
+			continue
+		}
 		k.t.Log("using", records.name)
 		records.use(k)
 	}
@@ -76,7 +82,7 @@ func TestTheKeptDataHasEveryKindOfKey(t *testing.T) {
 		t.Run("write", writeKept)
 	}
 	t.Parallel()
-	k := unpackKept(t)
+	k := unpackKept(t, store.Format())
 	db := value(store.Open(k.dataDir, zerolog.Nop()))
 	defer db.Close()
 	var keys []string
@@ -87,7 +93,7 @@ func TestTheKeptDataHasEveryKindOfKey(t *testing.T) {
 	kinds := keyKindsInTheSource()
 	for _, kind := range slices.Sorted(maps.Keys(kinds)) {
 		if !slices.ContainsFunc(keys, regexp.MustCompile(kind).MatchString) {
-			t.Errorf("%s has no key like %s, which %s names; add such a record to keptRecords, or the text to notKeys", keptArchive, kind, kinds[kind])
+			t.Errorf("%s has no key like %s, which %s names; add such a record to keptRecords, or the text to notKeys", keptArchive(store.Format()), kind, kinds[kind])
 		}
 	}
 	for _, kind := range []string{"^node/", "^owner", "^plugin-data/[^/]+/undo/", "^plugin-data/vector/data/([^/]+)?/item/"} {
@@ -96,6 +102,10 @@ func TestTheKeptDataHasEveryKindOfKey(t *testing.T) {
 }
 
 func writeKept(t *testing.T) {
+	archive := keptArchive(store.Format())
+	if _, err := os.Stat(archive); err == nil {
+		t.Fatalf("%s exists. Delete it first, but only if its format has never been released.", archive)
+	}
 	k := newKept(t)
 	k.serveModels()
 	k.startBroker()
@@ -108,7 +118,7 @@ func writeKept(t *testing.T) {
 	postpone(k.dataDir)
 	must(os.WriteFile(filepath.Join(k.home(), "notes.json"), []byte(encode(k.notes)), 0o600))
 	k.sh(fmt.Sprintf(`mv "$NEXUS_DATA_DIR" data && rm -rf "$(readlink data/run/plugins)" data/run data/cache && `+
-		`tar -c --owner=0 --group=0 --numeric-owner notes.json state/identity.json data | gzip -9n >%q`, value(filepath.Abs(keptArchive))))
+		`tar -c --owner=0 --group=0 --numeric-owner notes.json state/identity.json data | gzip -9n >%q`, value(filepath.Abs(archive))))
 }
 
 // postpone moves the times of the records that expire a century ahead. The audit log's age has a flag, and the CA lasts 30 years.
@@ -181,9 +191,14 @@ func keyKindsInTheSource() map[string]string {
 
 func TestTheKeptDataOpensWhole(t *testing.T) {
 	t.Parallel()
-	k := unpackKept(t)
-	k.serveModels()
-	k.startBroker()
-	k.useEveryRecord()
-	contains(t, k.sh(`cd "$NEXUS_DATA_DIR" && nexusd restore backups/format-1-kept-0.backup --passphrase-file sealing.key --data-dir ../earlier`), "Restored")
+	for format := 1; format <= store.Format(); format++ {
+		t.Run(fmt.Sprint("format ", format), func(t *testing.T) { // in turn, since they share the port of keptModels
+			k := unpackKept(t, format)
+			k.serveModels()
+			k.startBroker()
+			k.useEveryRecord()
+			restore := `cd "$NEXUS_DATA_DIR" && nexusd restore backups/format-%d-kept-0.backup --passphrase-file sealing.key`
+			contains(t, k.sh(fmt.Sprintf(restore, format)+" --data-dir ../earlier"), "Restored")
+		})
+	}
 }

@@ -17,9 +17,12 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/owner"
 )
 
+// keptSince has the first format of each entry of keptRecords that format 1 lacks.
+var keptSince = map[string]int{}
+
 // keptRecords has every kind of record: how a broker is made to store it, and how a later one proves that it still
 // works. The steps run in this order. What make learns, such as a secret, reaches use through kept.notes.
-// After adding one, run: go test ./broker/internal/e2e -run KeptData -write-kept-data
+// CONTRIBUTING.md says how to add one.
 var keptRecords = []struct {
 	name      string
 	make, use func(*kept)

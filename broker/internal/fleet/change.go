@@ -8,6 +8,7 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/audit"
 	"github.com/nexusd/nexusd/broker/internal/store"
 )
 
@@ -29,9 +30,36 @@ type Change struct {
 	DisallowAll bool `json:"disallow_all,omitempty"`
 }
 
+// summary is what the audit log says of a change.
+func (change Change) summary() string {
+	var parts []string
+	if change.Name != nil {
+		parts = append(parts, "rename to "+*change.Name)
+	}
+	if change.Enabled != nil {
+		parts = append(parts, map[bool]string{true: "enable", false: "disable"}[*change.Enabled])
+	}
+	for _, tag := range change.AddTags {
+		parts = append(parts, "tag "+tag)
+	}
+	for _, tag := range change.RemoveTags {
+		parts = append(parts, "untag "+tag)
+	}
+	if change.DisallowAll {
+		parts = append(parts, "disallow all")
+	}
+	for _, permission := range change.Allow {
+		parts = append(parts, "allow "+permission)
+	}
+	for _, permission := range change.Disallow {
+		parts = append(parts, "disallow "+permission)
+	}
+	return strings.Join(parts, ", ")
+}
+
 // Apply makes a change. Disabling a node closes its link before it returns.
-func (n *Node) Apply(change Change) error {
-	return n.edit(func(stored *storedNode) (err error) {
+func (n *Node) Apply(by *access.Principal, change Change) error {
+	return n.edit(by.AuditRecord("node.change", change.summary()), func(stored *storedNode) (err error) {
 		if change.Name != nil {
 			if stored.Name, err = n.freeName(*change.Name); err != nil {
 				return err
@@ -49,14 +77,14 @@ func (n *Node) Apply(change Change) error {
 }
 
 // Remove forgets the node and its token, and closes its link.
-func (n *Node) Remove() error {
-	return n.edit(func(stored *storedNode) error {
+func (n *Node) Remove(by *access.Principal) error {
+	return n.edit(by.AuditRecord("node.remove", ""), func(stored *storedNode) error {
 		stored.removed, stored.Enabled = true, false
 		return nil
 	})
 }
 
-func (n *Node) edit(change func(*storedNode) error) error {
+func (n *Node) edit(record audit.Record, change func(*storedNode) error) error {
 	n.fleet.naming.Lock()
 	defer n.fleet.naming.Unlock()
 	n.changing.Lock()
@@ -65,11 +93,12 @@ func (n *Node) edit(change func(*storedNode) error) error {
 	if stored.removed {
 		return fault.New(fault.UnknownNode, "The node has been removed.")
 	}
+	record.Node, record.NodeID = stored.Name, n.ID
 	had := stored.Permissions
 	if err := change(&stored); err != nil {
 		return err
 	}
-	if err := n.save(&stored); err != nil {
+	if err := n.save(&stored, n.fleet.opts.Audit.Updater(record)); err != nil {
 		return err
 	}
 	n.fleet.index(n, &stored)
@@ -84,8 +113,8 @@ func (n *Node) edit(change func(*storedNode) error) error {
 	return nil
 }
 
-func (n *Node) save(stored *storedNode) error {
-	return n.fleet.opts.Store.Update(func(tx store.Tx) error {
+func (n *Node) save(stored *storedNode, update store.Updater) error {
+	return update(func(tx store.Tx) error {
 		if stored.removed {
 			return errors.Join(tx.Delete(nodeKeyPrefix+n.ID), tx.Delete(manifestKeyPrefix+n.ID))
 		}
@@ -103,7 +132,7 @@ func (n *Node) SetExpected(expected bool) error {
 	}
 	stored.Expected = expected
 	n.stored.Store(&stored)
-	return n.save(&stored)
+	return n.save(&stored, n.fleet.opts.Store.Update)
 }
 
 func (n *Node) freeName(name string) (string, error) {

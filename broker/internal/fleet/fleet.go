@@ -16,6 +16,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/audit"
 	"github.com/nexusd/nexusd/broker/internal/beacon"
 	"github.com/nexusd/nexusd/broker/internal/catalog"
 	"github.com/nexusd/nexusd/broker/internal/store"
@@ -30,6 +31,7 @@ const (
 // Options are a Fleet's parts.
 type Options struct {
 	Store      store.Store
+	Audit      *audit.Log
 	Catalog    *catalog.Builder
 	NewLink    func(*Node) Link
 	PairingTTL time.Duration

@@ -10,6 +10,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/audit"
 	"github.com/nexusd/nexusd/broker/internal/store"
 )
 
@@ -32,10 +33,11 @@ type pairingCode struct {
 }
 
 // NewPairingCode returns a code that pairs one node. If that node calls back, it gets the permissions.
-func (f *Fleet) NewPairingCode(permissions ...string) (code string, expires time.Time, err error) {
+func (f *Fleet) NewPairingCode(by *access.Principal, permissions []string) (code string, expires time.Time, err error) {
 	code, hash := access.NewSecret("pair_")
 	expires = time.Now().Add(f.opts.PairingTTL).UTC().Truncate(time.Millisecond)
-	return code, expires, f.opts.Store.Update(func(tx store.Tx) error {
+	record := by.AuditRecord("pairing.create", Change{Allow: permissions}.summary())
+	return code, expires, f.opts.Audit.Commit(record, func(tx store.Tx) error {
 		open := 0
 		err := store.EachJSON(tx, codeKeyPrefix, func(key string, other pairingCode) error {
 			if time.Now().After(other.ExpiresAt) {
@@ -60,10 +62,14 @@ func (f *Fleet) Pair(request wire.PairRequest) (*Node, string, error) {
 	}
 	codeKey := codeKeyPrefix + string(access.HashOf(code))
 	// Looking before locking keeps strangers from holding up the owner's changes.
-	if err := f.opts.Store.View(func(tx store.Tx) error {
-		_, err := openCode(tx, codeKey)
+	err = f.opts.Store.View(func(tx store.Tx) error {
+		open, err := openCode(tx, codeKey)
+		if stored.CallsBack() {
+			stored.Permissions = open.Permissions
+		}
 		return err
-	}); err != nil {
+	})
+	if err != nil {
 		return nil, "", err
 	}
 	f.naming.Lock()
@@ -74,13 +80,13 @@ func (f *Fleet) Pair(request wire.PairRequest) (*Node, string, error) {
 	var token string
 	token, stored.TokenHash = access.NewSecret("nxd_")
 	stored.Name = f.unusedName(stored.Name)
-	err = f.opts.Store.Update(func(tx store.Tx) error {
-		spent, err := openCode(tx, codeKey)
-		if err != nil {
+	record := audit.Record{
+		Who: "pairing code", Action: "node.pair", Node: stored.Name, NodeID: stored.ID,
+		Subject: Change{Allow: stored.Permissions}.summary(),
+	}
+	err = f.opts.Audit.Commit(record, func(tx store.Tx) error {
+		if _, err := openCode(tx, codeKey); err != nil {
 			return err
-		}
-		if stored.CallsBack() {
-			stored.Permissions = spent.Permissions
 		}
 		return errors.Join(tx.Delete(codeKey), store.SetJSON(tx, nodeKeyPrefix+stored.ID, stored))
 	})

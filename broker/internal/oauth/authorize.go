@@ -13,7 +13,6 @@ import (
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/access"
-	"github.com/nexusd/nexusd/broker/internal/audit"
 	"github.com/nexusd/nexusd/broker/internal/catalog"
 )
 
@@ -117,13 +116,15 @@ func (r *Request) Allow(by *access.Principal, granted access.ScopeSpec, expires 
 	if err := granted.Check(); err != nil {
 		return "", err
 	}
-	if !c.Granted && !isDocumentURL(c.ID) {
+	consent := by.AuditRecord("grant.consent", c.Name+" at "+r.Destination)
+	var err error
+	if c.Granted || isDocumentURL(c.ID) {
+		err = s.opts.Audit.Commit(consent, nil)
+	} else {
 		c.Granted = true
-		if err := s.clients.save(c); err != nil {
-			return "", err
-		}
+		err = s.clients.save(c, s.opts.Audit.Updater(consent))
 	}
-	if err := s.opts.Audit.AddNow(audit.Record{Who: by.Name, WhoID: by.ID, Action: "grant.consent", Subject: c.Name + " at " + r.Destination}); err != nil {
+	if err != nil {
 		return "", err
 	}
 	code := s.codes.issue(r.challenge, access.Grant{

@@ -24,14 +24,12 @@ const (
 
 // clients are those that registered.
 type clients struct {
-	store store.Store
-
 	mu   sync.Mutex
 	byID map[string]client
 }
 
 func openClients(db store.Store) (*clients, error) {
-	c := &clients{store: db, byID: map[string]client{}}
+	c := &clients{byID: map[string]client{}}
 	return c, db.View(func(tx store.Tx) error {
 		return store.EachJSON(tx, clientKeyPrefix, func(_ string, stored client) error {
 			c.byID[stored.ID] = stored
@@ -49,7 +47,7 @@ func (c *clients) find(id string) (client, bool) {
 	return found, ok && !found.expired()
 }
 
-func (c *clients) save(saved client) error {
+func (c *clients) save(saved client, update store.Updater) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	ungranted := slices.DeleteFunc(slices.Collect(maps.Values(c.byID)), func(other client) bool { return other.Granted || other.ID == saved.ID })
@@ -58,7 +56,7 @@ func (c *clients) save(saved client) error {
 	for dropped < len(ungranted) && (len(ungranted)-dropped >= maxUngranted || ungranted[dropped].expired()) {
 		dropped++
 	}
-	err := c.store.Update(func(tx store.Tx) error {
+	err := update(func(tx store.Tx) error {
 		for _, old := range ungranted[:dropped] {
 			if err := tx.Delete(clientKeyPrefix + old.ID); err != nil {
 				return err
@@ -104,7 +102,7 @@ func (s *Server) register(w http.ResponseWriter, r *http.Request) {
 		answer["client_secret"], c.Secret = access.NewSecret("nxk_")
 		answer["client_secret_expires_at"], answer["token_endpoint_auth_method"] = 0, described.AuthMethod
 	}
-	if err := s.clients.save(c); err != nil {
+	if err := s.clients.save(c, s.opts.Store.Update); err != nil {
 		web.Error(w, r, err)
 		return
 	}

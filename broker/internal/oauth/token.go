@@ -14,7 +14,6 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/access"
-	"github.com/nexusd/nexusd/broker/internal/audit"
 )
 
 const codeLife, shortestVerifier = 2 * time.Minute, 43
@@ -64,8 +63,8 @@ func (s *Server) CodeExchange(_ context.Context, r *op.ClientRequest[oidc.Access
 		return nil, oidc.ErrInvalidGrant().WithDescription("The code is unknown or expired, or is not that of this client, redirect_uri and code_verifier.")
 	}
 	if c.grant.ID != "" {
-		if grant, err := s.opts.Access.RevokeGrant(c.grant.ID); err == nil {
-			s.noteRevoked(grant, "its code was used twice")
+		if err := s.opts.Access.RevokeMisused(c.grant.ID, "its code was used twice"); err != nil {
+			return nil, withheld(err)
 		}
 		return nil, oidc.ErrInvalidGrant().WithDescription("The code was used before, so its grant is revoked.")
 	}
@@ -75,7 +74,6 @@ func (s *Server) CodeExchange(_ context.Context, r *op.ClientRequest[oidc.Access
 	issued, err := s.opts.Access.CreateGrant(c.grant, s.opts.Lives)
 	if err == nil {
 		c.grant = issued.Grant
-		err = s.opts.Audit.AddNow(audit.Record{Who: issued.Name, WhoID: issued.ID, Action: "grant.create", Subject: issued.Resource})
 	}
 	return s.respond(issued, err)
 }
@@ -94,7 +92,6 @@ func (s *Server) RefreshToken(_ context.Context, r *op.ClientRequest[oidc.Refres
 	})
 	switch {
 	case errors.Is(err, access.ErrReused):
-		s.noteRevoked(issued.Grant, "an old refresh token was used")
 		return nil, oidc.ErrInvalidGrant().WithDescription("The refresh token was used before, so its grant is revoked.")
 	case errors.Is(err, access.ErrNoGrant):
 		return nil, oidc.ErrInvalidGrant().WithDescription("The refresh token is unknown, or its grant has ended.")
@@ -125,16 +122,8 @@ func withheld(err error) error {
 
 // Revocation implements op.Server. Either kind of token ends its whole grant.
 func (s *Server) Revocation(_ context.Context, r *op.ClientRequest[oidc.RevocationRequest]) (*op.Response, error) {
-	grant, found, err := s.opts.Access.Surrender(r.Client.GetID(), r.Data.Token)
-	if err != nil {
+	if err := s.opts.Access.Surrender(r.Client.GetID(), r.Data.Token); err != nil {
 		return nil, withheld(err)
 	}
-	if found {
-		s.noteRevoked(grant, "by its client")
-	}
 	return op.NewResponse(struct{}{}), nil
-}
-
-func (s *Server) noteRevoked(grant access.Grant, why string) {
-	_ = s.opts.Audit.AddNow(audit.Record{Who: grant.Name, WhoID: grant.ID, Action: "grant.revoke", Subject: why}) // it is revoked in any case
 }

@@ -89,7 +89,7 @@ func Open(opts Options) (*Account, error) {
 	if err != nil && !errors.Is(err, store.ErrNotFound) {
 		return nil, err
 	}
-	return a, a.change(func(r *record) error {
+	return a, a.change(nil, func(r *record) error {
 		r.PublicURL = cmp.Or(opts.PublicURL, r.PublicURL)
 		return nil
 	})
@@ -102,7 +102,8 @@ func (a *Account) current() record {
 }
 
 // change returns when the change is on disk, and the sign-ins that it removed have ended.
-func (a *Account) change(change func(*record) error) error {
+// audited, which change may still fill in, commits with it. It is nil for bookkeeping.
+func (a *Account) change(audited *audit.Record, change func(*record) error) error {
 	a.changing.Lock()
 	defer a.changing.Unlock()
 	next := a.record
@@ -111,7 +112,11 @@ func (a *Account) change(change func(*record) error) error {
 	if err := change(&next); err != nil {
 		return err
 	}
-	if err := a.opts.Store.Update(func(tx store.Tx) error { return store.SetJSON(tx, recordKey, next) }); err != nil {
+	update := a.opts.Store.Update
+	if audited != nil {
+		update = a.opts.Audit.Updater(*audited)
+	}
+	if err := update(func(tx store.Tx) error { return store.SetJSON(tx, recordKey, next) }); err != nil {
 		return err
 	}
 	a.mu.Lock()
@@ -119,10 +124,6 @@ func (a *Account) change(change func(*record) error) error {
 	a.record = next
 	a.adoptSignIns()
 	return nil
-}
-
-func (a *Account) note(by *access.Principal, action, subject string) error {
-	return a.opts.Audit.AddNow(audit.Record{Who: by.Name, WhoID: by.ID, Action: action, Subject: subject})
 }
 
 // Summary is what the owner sees of the account.
@@ -178,7 +179,7 @@ func (a *Account) Reset(ctx context.Context, by *access.Principal, reset Reset) 
 	}
 	secret, hash := access.NewSecret("nxs_")
 	made.ExpiresAt = time.Now().Add(a.opts.LinkLife).UTC().Truncate(time.Millisecond)
-	err = a.change(func(r *record) error {
+	err = a.change(new(by.AuditRecord("owner.link", "")), func(r *record) error {
 		made.URL = r.PublicURL + SetUpPath + "?" + url.Values{"token": {secret}}.Encode()
 		r.Links = append(r.Links[max(len(r.Links)-maxLinks+1, 0):], link{hash, reset.User, made.ExpiresAt})
 		return check(r)
@@ -186,7 +187,7 @@ func (a *Account) Reset(ctx context.Context, by *access.Principal, reset Reset) 
 	if err != nil {
 		return Link{}, err
 	}
-	return made, a.note(by, "owner.link", "")
+	return made, nil
 }
 
 var errLink = fault.New(fault.Unauthorized,
@@ -227,21 +228,17 @@ func (a *Account) replace(ctx context.Context, by *access.Principal, user, passw
 	if err != nil {
 		return err
 	}
-	action := "owner.init"
-	err = a.change(func(r *record) error {
+	audited := by.AuditRecord("owner.init", user)
+	return a.change(&audited, func(r *record) error {
 		if err := check(r); err != nil {
 			return err
 		}
 		if r.User != "" {
-			action = "owner.recover"
+			audited.Action = "owner.recover"
 		}
 		*r, a.codes = record{User: user, Password: hash, PublicURL: r.PublicURL}, codeGuard{}
 		return nil
 	})
-	if err != nil {
-		return err
-	}
-	return a.note(by, action, user)
 }
 
 // reauthorized makes a change for a sign-in that gives the password again.
@@ -255,16 +252,12 @@ func (a *Account) reauthorized(ctx context.Context, s *SignIn, password, action 
 		return cmp.Or[error](err, fault.New(fault.InvalidArgument, "The current password is wrong, so nothing was changed."))
 	}
 	a.guesses.Forgive(s.ID)
-	err := a.change(func(r *record) error {
+	return a.change(new(s.AuditRecord(action, "")), func(r *record) error {
 		if !slices.Equal(r.Password.Sum, checked.Sum) {
 			return fault.New(fault.Conflict, "The password has just been changed.")
 		}
 		return change(r)
 	})
-	if err != nil {
-		return err
-	}
-	return a.note(s.Principal, action, "")
 }
 
 // ChangePassword also ends every other sign-in, and every link.

@@ -121,15 +121,14 @@ func (a *Account) Begin(w http.ResponseWriter, r *http.Request) error {
 
 func (a *Account) begin(w http.ResponseWriter, r *http.Request, check func(*record) error) error {
 	secret, hash := access.NewSecret("nxc_")
-	now, by := time.Now().UTC().Truncate(time.Second), &access.Principal{ID: access.NewID(signInIDPrefix)}
-	err := a.change(func(stored *record) error {
-		info := SignInInfo{by.ID, now, now, web.Source(r).String(), catalog.Clip(r.UserAgent(), 200)}
-		by.Name, stored.SignIns = stored.User, append(stored.SignIns[max(len(stored.SignIns)-maxSignIns+1, 0):], signInRecord{info, hash})
+	now := time.Now().UTC().Truncate(time.Second)
+	audited := audit.Record{WhoID: access.NewID(signInIDPrefix), Action: "owner.sign_in", Subject: web.Source(r).String()}
+	err := a.change(&audited, func(stored *record) error {
+		info := SignInInfo{audited.WhoID, now, now, web.Source(r).String(), catalog.Clip(r.UserAgent(), 200)}
+		audited.Who = stored.User
+		stored.SignIns = append(stored.SignIns[max(len(stored.SignIns)-maxSignIns+1, 0):], signInRecord{info, hash})
 		return check(stored)
 	})
-	if err == nil {
-		err = a.note(by, "owner.sign_in", web.Source(r).String())
-	}
 	if err == nil {
 		http.SetCookie(w, a.cookie(signInCookie, secret, signInLife))
 		a.rememberBrowser(w, r)
@@ -148,7 +147,7 @@ func (a *Account) find(secret string) *SignIn {
 		return nil
 	}
 	if time.Since(stored[at].LastSeen) > seenEvery {
-		_ = a.change(func(r *record) error { // a full disk must not sign the owner out
+		_ = a.change(nil, func(r *record) error { // a full disk must not sign the owner out
 			if at := slices.IndexFunc(r.SignIns, isIt); at >= 0 {
 				r.SignIns[at].LastSeen = time.Now().UTC().Truncate(time.Second)
 			}
@@ -160,7 +159,7 @@ func (a *Account) find(secret string) *SignIn {
 
 // End signs one browser out, with its open requests.
 func (a *Account) End(by *access.Principal, id string) error {
-	err := a.change(func(r *record) error {
+	return a.change(new(by.AuditRecord("owner.sign_out", id)), func(r *record) error {
 		at := slices.IndexFunc(r.SignIns, func(s signInRecord) bool { return s.ID == id })
 		if at < 0 {
 			return fault.New(fault.NotFound, `No sign-in has that id. "nexusd admin sign-ins" shows them.`)
@@ -168,8 +167,4 @@ func (a *Account) End(by *access.Principal, id string) error {
 		r.SignIns = slices.Delete(r.SignIns, at, at+1)
 		return nil
 	})
-	if err != nil {
-		return err
-	}
-	return a.note(by, "owner.sign_out", id)
 }

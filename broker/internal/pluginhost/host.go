@@ -83,6 +83,8 @@ type record struct {
 	Enabled bool   `json:"enabled"`
 	// Manifest lets the plugin keep its tools and routes while it is not running.
 	Manifest []byte `json:"manifest"`
+	// Purging is all that is left of a plugin whose data is still being deleted.
+	Purging bool `json:"purging,omitempty"`
 }
 
 // Open loads the installed plugins. Start runs them.
@@ -101,6 +103,12 @@ func Open(opts Options) (*Host, error) {
 			return nil
 		})
 	})
+	for name, r := range records {
+		if r.Purging {
+			err = errors.Join(err, h.finishPurge(name))
+			delete(records, name)
+		}
+	}
 	err = errors.Join(err, h.addBundled(records))
 	plugins := map[string]*plugin{}
 	for _, r := range records {

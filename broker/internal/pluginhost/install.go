@@ -12,7 +12,10 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/audit"
 	"github.com/nexusd/nexusd/broker/internal/store"
+	"github.com/nexusd/nexusd/sdk/hostcore"
 )
 
 // maxRetiring bounds the old processes of one plugin that are still finishing calls.
@@ -55,13 +58,13 @@ func (h *Host) checkSettled(name string) error {
 
 // Install copies a program and starts it. It replaces a plugin of the same name
 // without failing a call, or fails and leaves that one running.
-func (h *Host) Install(ctx context.Context, file io.Reader) (info Info, err error) {
+func (h *Host) Install(ctx context.Context, by *access.Principal, file io.Reader) (info Info, err error) {
 	err = h.manage(ctx, func(ctx context.Context) error {
 		sum, err := h.storeFile(file)
 		if err != nil {
 			return err
 		}
-		p, err := h.deploy(ctx, program{sha256: sum}, "")
+		p, err := h.deploy(ctx, program{sha256: sum}, "", by.AuditRecord("plugin.install", ""))
 		if err == nil {
 			info = p.info()
 		}
@@ -71,8 +74,8 @@ func (h *Host) Install(ctx context.Context, file io.Reader) (info Info, err erro
 }
 
 // deploy starts a program, and makes it its plugin's enabled version.
-// If name is set, that is the plugin which it must turn out to be.
-func (h *Host) deploy(ctx context.Context, next program, name string) (*plugin, error) {
+// If name is set, that is the plugin which it must turn out to be. audited gets its subject here.
+func (h *Host) deploy(ctx context.Context, next program, name string, audited audit.Record) (*plugin, error) {
 	process, declaration, err := h.launch(ctx, next, h.opts.Log)
 	if err != nil {
 		return nil, notStarted(process, err)
@@ -85,13 +88,17 @@ func (h *Host) deploy(ctx context.Context, next program, name string) (*plugin, 
 		err = cmp.Or(p.checkNotBundled("replaced"), err)
 	}
 	if err == nil && !known {
+		err = h.finishPurge(declaration.GetName())
+	}
+	if err == nil && !known {
 		p, err = h.newPlugin(declaration.GetName())
 	}
 	if err == nil {
 		process.output.setLog(p.log)
 		h.deploying[p.name] = &version{declaration, next, true}
 		defer delete(h.deploying, p.name)
-		err = p.swap(ctx, process, h.deploying[p.name])
+		audited.Subject = cmp.Or(name, p.name+" sha256:"+next.sha256)
+		err = p.swap(ctx, process, h.deploying[p.name], audited)
 	}
 	if err != nil {
 		process.stopAndWait()
@@ -115,7 +122,7 @@ func notStarted(process *process, cause error) error {
 
 // swap starts next beside the current process, unless it has data to migrate:
 // then calls wait, and the two never run at once.
-func (p *plugin) swap(ctx context.Context, next *process, v *version) error {
+func (p *plugin) swap(ctx context.Context, next *process, v *version, audited audit.Record) error {
 	p.retiring = slices.DeleteFunc(p.retiring, func(old *process) bool { return old.ctx.Err() != nil })
 	migrating, err := p.site.NeedsMigration(v.GetStorageFormat())
 	if err != nil {
@@ -139,11 +146,14 @@ func (p *plugin) swap(ctx context.Context, next *process, v *version) error {
 			return err
 		}
 	}
-	if err := p.host.aside(func() error { return next.start(ctx, p.site, v.Declaration) }); err != nil {
-		return notStarted(next, err)
+	var unsaved error
+	commit := func(migration func(hostcore.Tx) error) error {
+		unsaved = p.save(v, audited, migration)
+		return unsaved
 	}
-	if err := p.save(v); err != nil {
-		return err
+	err = p.host.aside(func() error { return next.start(ctx, p.site, v.Declaration, commit) })
+	if err != nil {
+		return cmp.Or(unsaved, notStarted(next, err))
 	}
 
 	p.stopSupervising()
@@ -200,14 +210,20 @@ func (p *plugin) stopProcesses() {
 	p.retiring = nil
 }
 
-func (p *plugin) save(v *version) error {
+// save commits the plugin's record, the audit record, and the end of a migration unless that is nil.
+func (p *plugin) save(v *version, audited audit.Record, migration func(hostcore.Tx) error) error {
 	manifest, err := proto.Marshal(v.Manifest)
 	if err != nil {
 		return fmt.Errorf("encoding the manifest: %w", err)
 	}
-	return p.host.opts.Store.Update(func(tx store.Tx) error {
+	return p.host.opts.Audit.Commit(audited, func(tx store.Tx) error {
 		tx.Raise(store.Vital) // a bundled plugin gets its first record when it is disabled
-		return store.SetJSON(tx, recordKeyPrefix+p.name, record{v.sha256, v.enabled, manifest})
+		if migration != nil {
+			if err := storageOf(p.host.opts.Store, p.name).within(migration)(tx); err != nil {
+				return err
+			}
+		}
+		return store.SetJSON(tx, recordKeyPrefix+p.name, record{SHA256: v.sha256, Enabled: v.enabled, Manifest: manifest})
 	})
 }
 

@@ -121,7 +121,7 @@ func (p *plugin) startInstalled(ctx context.Context) (*process, error) {
 	}
 	p.configuring.Lock()
 	defer p.configuring.Unlock()
-	if err := process.start(ctx, p.site, declaration); err != nil {
+	if err := process.start(ctx, p.site, declaration, p.site.KV.Update); err != nil {
 		return process, err
 	}
 	p.update(func() { p.current = process })

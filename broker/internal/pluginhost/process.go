@@ -132,8 +132,8 @@ func (pr *process) fail(err error) error {
 	return context.Cause(pr.ctx)
 }
 
-// start binds the process to its plugin's site and has it get ready.
-func (pr *process) start(ctx context.Context, site *hostcore.Site, d *hostcore.Declaration) error {
+// start binds the process to its plugin's site and has it get ready. commit is that of Instance.Start.
+func (pr *process) start(ctx context.Context, site *hostcore.Site, d *hostcore.Declaration, commit hostcore.Updater) error {
 	migrating, err := site.NeedsMigration(d.GetStorageFormat())
 	if err := cmp.Or(err, os.MkdirAll(site.CacheDir, 0o700)); err != nil {
 		return pr.fail(err)
@@ -158,7 +158,7 @@ func (pr *process) start(ctx context.Context, site *hostcore.Site, d *hostcore.D
 	}
 	ctx, cancel := context.WithTimeoutCause(ctx, patience, fmt.Errorf("its Start did not return within %v", patience))
 	defer cancel()
-	if err := pr.instance.Start(ctx); err != nil {
+	if err := pr.instance.Start(ctx, commit); err != nil {
 		return pr.fail(err)
 	}
 	return nil

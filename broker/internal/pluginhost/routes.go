@@ -87,7 +87,7 @@ func (p *plugin) audit(r *http.Request, door *hostcore.Door, caller *access.Prin
 	case caller.Kind == protocol.Node:
 		p.host.opts.Audit.Add(record)
 	case caller.Kind == access.Owner && r.Method != http.MethodGet && r.Method != http.MethodHead:
-		return p.host.opts.Audit.AddNow(record)
+		return p.host.opts.Audit.Commit(record, nil)
 	}
 	return nil
 }

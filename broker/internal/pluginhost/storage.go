@@ -15,16 +15,24 @@ type storage struct {
 	prefix string
 }
 
-func storageOf(db store.Store, name string) hostcore.KV {
+func storageOf(db store.Store, name string) storage {
 	return storage{db, "plugin-data/" + name + "/"}
 }
 
 func (s storage) View(read func(hostcore.Tx) error) error {
-	return s.store.View(func(tx store.Tx) error { return read(storageTx{tx, s.prefix}) })
+	return s.store.View(s.within(read))
 }
 
 func (s storage) Update(change func(hostcore.Tx) error) error {
-	return toProtocol(s.store.Update(func(tx store.Tx) error { return change(storageTx{tx, s.prefix}) }))
+	return toProtocol(s.store.Update(s.within(change)))
+}
+
+// within turns a use of the plugin's part into one of the whole store. Nil stays nil.
+func (s storage) within(use func(hostcore.Tx) error) func(store.Tx) error {
+	if use == nil {
+		return nil
+	}
+	return func(tx store.Tx) error { return use(storageTx{tx, s.prefix}) }
 }
 
 type storageTx struct {

@@ -88,6 +88,14 @@ func (w world) Invoke(ctx context.Context, caller hostcore.Caller, plugin, metho
 	return output, toProtocol(err)
 }
 
-func (w world) Audit(caller hostcore.Caller, action, subject string) error {
-	return toProtocol(w.host.opts.Audit.AddNow(audit.Record{Who: caller.Name, WhoID: caller.ID, Via: w.plugin, Action: w.plugin + "." + action, Subject: subject}))
+func (w world) Audit(caller hostcore.Caller, action, subject string, change func(hostcore.Tx) error) error {
+	opts := &w.host.opts
+	commit := opts.Audit.CommitActivity
+	if caller.Kind == protocol.Owner {
+		commit = opts.Audit.Commit
+	}
+	record := audit.Record{
+		Who: caller.Name, WhoID: caller.ID, Via: w.plugin, Action: w.plugin + "." + action, Subject: subject,
+	}
+	return toProtocol(commit(record, storageOf(opts.Store, w.plugin).within(change)))
 }

@@ -143,11 +143,13 @@ func (s *badgerStore) tryUpdate(change func(Tx) error) error {
 	defer s.writing.RUnlock()
 	tx := &badgerTx{txn: s.db.NewTransaction(true)}
 	defer tx.txn.Discard()
-	if err := change(tx); err != nil || tx.written == 0 {
+	err := change(tx)
+	size := tx.written + tx.attached
+	if err != nil || size == 0 {
 		return err
 	}
-	defer s.unwritten.Add(-tx.written)
-	err := checkRoom(s.dataDir, s.unwritten.Add(tx.written), tx.priority())
+	defer s.unwritten.Add(-size)
+	err = checkRoom(s.dataDir, s.unwritten.Add(size), tx.priority())
 	if err == nil {
 		err = tx.txn.Commit()
 	}

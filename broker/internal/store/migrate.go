@@ -7,7 +7,7 @@ import (
 
 // migrations[n] turns format n+1 into the next; only append to it. Add one for each change that an older broker would
 // misread. It may take many transactions, and must be able to run again over its own unfinished work.
-var migrations []func(Store) error
+var migrations = []func(Store) error{splitManagementRecords}
 
 // Format is the version of the data that this program writes.
 func Format() int { return len(migrations) + 1 }

@@ -121,14 +121,22 @@ func (s sparing) Write(data []byte) (int, error) {
 
 // cost is what a transaction does to the disk.
 type cost struct {
-	// written and replaced are bytes; added and deleted are keys.
-	written, replaced int64
-	added, deleted    int64
-	raised            Priority
+	// written, attached and replaced are bytes; added and deleted are keys.
+	written, attached, replaced int64
+	added, deleted              int64
+	raised                      Priority
+	capped                      *Priority
 }
 
-// priority favours a transaction that only amends what exists. Each key that it deletes may leave a small trace.
 func (c *cost) priority() Priority {
+	if c.capped != nil {
+		return min(c.earned(), *c.capped)
+	}
+	return c.earned()
+}
+
+// earned favours a transaction that only amends what exists. Each key that it deletes may leave a small trace.
+func (c *cost) earned() Priority {
 	growth := c.written - c.replaced
 	switch {
 	case c.added > 0 && c.deleted == 0, growth > smallChange*max(c.deleted, 1):

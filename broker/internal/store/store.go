@@ -27,6 +27,9 @@ type Store interface {
 	Close() error
 }
 
+// Updater is Store.Update, or a function that adds writes of its own to the same transaction.
+type Updater func(change func(Tx) error) error
+
 // Tx is one transaction.
 type Tx interface {
 	// Get returns a copy of the value, or ErrNotFound.
@@ -35,6 +38,10 @@ type Tx interface {
 	Delete(key string) error
 	// Raise lets the transaction add data to a nearly full disk.
 	Raise(Priority)
+	// Cap keeps the transaction from more of a nearly full disk than this.
+	Cap(Priority)
+	// Attach is Set for a new key that only describes the transaction. It does not count as added data.
+	Attach(key string, value []byte) error
 	// Scan visits the keys that start with prefix, in order, while visit returns true.
 	// It starts past after, unless that is empty.
 	Scan(prefix, after string, order Order, visit func(key string) (more bool, err error)) error

@@ -56,6 +56,13 @@ func (tx *badgerTx) replace(key string, size int) bool {
 
 func (tx *badgerTx) Raise(priority Priority) { tx.raised = priority }
 
+func (tx *badgerTx) Cap(priority Priority) { tx.capped = &priority }
+
+func (tx *badgerTx) Attach(key string, value []byte) error {
+	tx.attached += int64(len(key) + len(value))
+	return tx.txn.Set([]byte(key), value)
+}
+
 func (tx *badgerTx) Scan(prefix, after string, order Order, visit func(string) (bool, error)) error {
 	it := tx.txn.NewIterator(badger.IteratorOptions{Prefix: []byte(prefix), Reverse: order == Descending})
 	defer it.Close()

@@ -35,8 +35,8 @@ func (s *Service) EachNode(caller *access.Principal, visit func(node *fleet.Node
 type NodeRequest struct {
 	Via, Node, Method, Target string
 	Body                      mcp.Raw
-	// Change and Subject, if set, are what the audit log calls the request. A
-	// change that was made is on disk before RequestNode returns.
+	// Change and Subject, if set, are what the audit log calls the owner's request. No transaction
+	// spans a node, so a record is on disk before the request is sent, and another follows with the outcome.
 	Change, Subject string
 }
 
@@ -48,11 +48,12 @@ func (s *Service) RequestNode(ctx context.Context, caller *access.Principal, req
 		record.Action, record.Subject = request.Change, request.Subject
 	}
 	defer func() {
-		if record.Finish(err); err == nil && request.Change != "" {
-			_ = s.opts.Audit.AddNow(record) // the change is made, and the log has the cause
-			return
+		record.Finish(err)
+		if request.Change != "" {
+			s.opts.Audit.AddManagement(record)
+		} else {
+			s.opts.Audit.Add(record)
 		}
-		s.opts.Audit.Add(record)
 	}()
 	node, _ := s.opts.Fleet.Find(request.Node)
 	switch {
@@ -66,6 +67,12 @@ func (s *Service) RequestNode(ctx context.Context, caller *access.Principal, req
 	defer release()
 	if caller.Scope().Approve && request.Method != http.MethodGet {
 		if err := s.awaitApproval(ctx, caller, Request{Via: request.Via}, node, wire.Call{Tool: request.Method, Arguments: mcp.Encode(map[string]any{"target": request.Target, "body": request.Body})}); err != nil {
+			return nil, err
+		}
+	}
+	if request.Change != "" {
+		record.Outcome = audit.Running
+		if err := s.opts.Audit.Commit(record, nil); err != nil {
 			return nil, err
 		}
 	}
