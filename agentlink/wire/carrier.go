@@ -2,7 +2,6 @@ package wire
 
 import (
 	"context"
-	"encoding/binary"
 	"io"
 	"runtime"
 	"sync/atomic"
@@ -52,9 +51,6 @@ type carrier struct {
 	socket     *socket
 	message    io.Reader // the one being read, or nil
 	sinceYield int       // bytes read
-	header     [yamuxHeaderSize]byte
-	headerRead int
-	bodyLeft   uint32
 
 	inFrame bool // a yamux header was written, and its body follows
 }
@@ -78,40 +74,7 @@ func (c *carrier) Read(p []byte) (n int, err error) {
 		}
 	}
 	c.sinceYield += n
-	if c.holdsPing(p[:n]) {
-		return 0, violation("a yamux ping")
-	}
 	return n, err
-}
-
-// The parts of a yamux header that matter here.
-const (
-	yamuxHeaderSize      = 12
-	yamuxData, yamuxPing = 0, 2
-)
-
-func yamuxBodySize(header []byte) uint32 {
-	if header[1] != yamuxData {
-		return 0
-	}
-	return binary.BigEndian.Uint32(header[8:])
-}
-
-// holdsPing follows yamux's frames through the bytes that arrive. Neither end sends
-// its pings, and it would start a goroutine for each that a peer did send.
-func (c *carrier) holdsPing(p []byte) bool {
-	for len(p) > 0 {
-		skip := min(uint32(len(p)), c.bodyLeft)
-		c.bodyLeft, p = c.bodyLeft-skip, p[skip:]
-		n := copy(c.header[c.headerRead:], p)
-		if c.headerRead, p = c.headerRead+n, p[n:]; c.headerRead == yamuxHeaderSize {
-			if c.header[1] == yamuxPing {
-				return true
-			}
-			c.headerRead, c.bodyLeft = 0, yamuxBodySize(c.header[:])
-		}
-	}
-	return false
 }
 
 // letReaderRun yields between large frames. yamux holds a stream's lock while it

@@ -12,9 +12,8 @@ const (
 	TransportQUIC = "quic"
 )
 
-// streamWindow caps a stream's unread bytes. Each stream's reader drains it at
-// once, so the cap is rarely memory in use; it must only exceed what a download
-// keeps in flight.
+// streamWindow caps a stream's unread bytes. It must exceed what a download keeps
+// in flight. Over TCP most of them wait in the kernel: see yamuxReader.
 const streamWindow = 32 << 20
 
 // Session is one connection that carries streams. Streams are never closed one

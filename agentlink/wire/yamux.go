@@ -13,6 +13,20 @@ import (
 type yamuxSession struct {
 	mux     *yamux.Session
 	carrier *carrier
+	reader  *yamuxReader
+}
+
+// yamuxConn is a carrier that is read through a yamuxReader.
+type yamuxConn struct {
+	*carrier
+	reader *yamuxReader
+}
+
+func (c yamuxConn) Read(p []byte) (int, error) { return c.reader.Read(p) }
+
+func (c yamuxConn) Close() error {
+	c.reader.close()
+	return c.carrier.Close()
 }
 
 func newYamuxSession(c *carrier, client bool) (Session, error) {
@@ -28,22 +42,23 @@ func newYamuxSession(c *carrier, client bool) (Session, error) {
 	if client {
 		start = yamux.Client
 	}
-	mux, err := start(c, config)
+	reader := newYamuxReader(c, !client)
+	mux, err := start(yamuxConn{c, reader}, config)
 	if err != nil {
 		_ = c.Close()
 		return nil, err
 	}
-	return &yamuxSession{mux, c}, nil
+	return &yamuxSession{mux, c, reader}, nil
 }
 
 func (s *yamuxSession) Open(context.Context) (io.ReadWriter, error) {
 	stream, err := s.mux.OpenStream()
-	return &yamuxStream{Stream: stream}, err
+	return &yamuxStream{Stream: stream, reader: s.reader}, err
 }
 
 func (s *yamuxSession) Accept(ctx context.Context) (io.ReadWriter, error) {
 	stream, err := s.mux.AcceptStreamWithContext(ctx)
-	return &yamuxStream{Stream: stream}, err
+	return &yamuxStream{Stream: stream, reader: s.reader}, err
 }
 
 func (s *yamuxSession) Silence() time.Duration { return s.carrier.socket.silence() }
@@ -54,6 +69,7 @@ func (s *yamuxSession) Close() error           { return s.mux.Close() }
 // as it ever grew, a while after it was used.
 type yamuxStream struct {
 	*yamux.Stream
+	reader   *yamuxReader
 	timerSet atomic.Bool
 }
 
@@ -61,6 +77,7 @@ const shrinkAfter = 2 * time.Second
 
 func (s *yamuxStream) Read(p []byte) (int, error) {
 	n, err := s.Stream.Read(p)
+	s.reader.consumed(n)
 	if n > headerSize && s.timerSet.CompareAndSwap(false, true) {
 		time.AfterFunc(shrinkAfter, func() {
 			s.timerSet.Store(false)

@@ -1,0 +1,111 @@
+package wire
+
+import (
+	"encoding/binary"
+	"io"
+	"net"
+	"sync"
+	"sync/atomic"
+)
+
+// The parts of a yamux header that matter here: a version, a type, flags, a stream id and a length.
+const (
+	yamuxHeaderSize      = 12
+	yamuxData, yamuxPing = 0, 2
+)
+
+const (
+	// maxPart is the longest data frame that yamux gets. It holds a chunk of a file.
+	maxPart = 2 * MaxChunk
+	// maxUnread is more than the streams that yamux has not handed over can hold, so they stall no other.
+	maxUnread = 1 << 20
+)
+
+func yamuxBodySize(header []byte) uint32 {
+	if header[1] != yamuxData {
+		return 0
+	}
+	return binary.BigEndian.Uint32(header[8:])
+}
+
+// yamuxReader passes a peer's frames to yamux, which by itself would allocate whatever length a frame
+// announces, and buffer a whole window for a reader that is busy. This cuts long frames into parts
+// and, if it pauses, stops reading the connection while too much is unread.
+type yamuxReader struct {
+	source io.Reader
+	// Only the broker pauses. If both ends did, each could wait to send a window update to the other.
+	pauses bool
+
+	header             [yamuxHeaderSize]byte
+	headerLeft         []byte // what yamux has not read of it
+	partLeft, bodyLeft uint32 // bodyLeft is what follows this part
+
+	unread  atomic.Int64
+	drained chan struct{}
+	closed  chan struct{}
+	closing sync.Once
+}
+
+func newYamuxReader(source io.Reader, pauses bool) *yamuxReader {
+	return &yamuxReader{source: source, pauses: pauses, drained: make(chan struct{}, 1), closed: make(chan struct{})}
+}
+
+func (r *yamuxReader) Read(p []byte) (int, error) {
+	if len(r.headerLeft) == 0 && r.partLeft == 0 {
+		if err := r.nextPart(); err != nil {
+			return 0, err
+		}
+	}
+	if len(r.headerLeft) > 0 {
+		n := copy(p, r.headerLeft)
+		r.headerLeft = r.headerLeft[n:]
+		return n, nil
+	}
+	n, err := r.source.Read(p[:min(len(p), int(r.partLeft))])
+	r.partLeft -= uint32(n)
+	return n, err
+}
+
+func (r *yamuxReader) nextPart() error {
+	if r.bodyLeft > 0 {
+		binary.BigEndian.PutUint16(r.header[2:], 0) // the first part had the flags
+	} else {
+		if _, err := io.ReadFull(r.source, r.header[:]); err != nil {
+			return err
+		}
+		r.bodyLeft = yamuxBodySize(r.header[:])
+	}
+	// Neither end sends yamux's pings, and it would start a goroutine for each that a peer did send.
+	if r.header[1] == yamuxPing {
+		return violation("a yamux ping")
+	}
+	r.headerLeft = r.header[:]
+	if r.bodyLeft == 0 {
+		return nil
+	}
+	for r.pauses && r.unread.Load() > maxUnread {
+		select {
+		case <-r.drained:
+		case <-r.closed:
+			return net.ErrClosed
+		}
+	}
+	r.partLeft = min(r.bodyLeft, maxPart)
+	r.bodyLeft -= r.partLeft
+	r.unread.Add(int64(r.partLeft))
+	binary.BigEndian.PutUint32(r.header[8:], r.partLeft)
+	return nil
+}
+
+// consumed notes that n bytes have been read from a stream.
+func (r *yamuxReader) consumed(n int) {
+	left := r.unread.Add(-int64(n))
+	if left <= maxUnread && left+int64(n) > maxUnread {
+		select {
+		case r.drained <- struct{}{}:
+		default:
+		}
+	}
+}
+
+func (r *yamuxReader) close() { r.closing.Do(func() { close(r.closed) }) }
