@@ -1,6 +1,7 @@
 package agentlink
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -14,6 +15,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/internal/fair"
 )
 
 // keptResults is how many results of the largest size may wait for a link.
@@ -41,16 +43,16 @@ type callTable struct {
 	epoch    string
 	conn     *wire.Conn // nil between links
 	held     map[uint64]*heldCall
-	kept     int64 // bytes of outcomes
+	kept     fair.Usage // bytes of outcomes, by credential
 	grace    *time.Timer
 	draining bool
 }
 
 type heldCall struct {
-	cancel  context.CancelFunc
-	server  string
-	endless bool
-	outcome wire.Frame // of kind zero while the call runs
+	cancel             context.CancelFunc
+	server, credential string
+	endless            bool
+	outcome            wire.Frame // of kind zero while the call runs
 }
 
 func newCallTable(execute executor, log zerolog.Logger) *callTable {
@@ -76,7 +78,7 @@ func (t *callTable) attach(conn *wire.Conn, welcome wire.Welcome) {
 		if _, wanted := slices.BinarySearch(welcome.Wanted, id); !wanted {
 			t.drop(id)
 		} else if call.outcome.Kind != 0 {
-			conn.Send(call.outcome)
+			conn.SendFor(call.credential, call.outcome)
 		}
 	}
 }
@@ -118,7 +120,7 @@ func (t *callTable) abandon() {
 }
 
 func (t *callTable) keep(call *heldCall, outcome wire.Frame) {
-	t.kept += int64(len(outcome.Payload) - len(call.outcome.Payload))
+	t.kept.Add(call.credential, int64(len(outcome.Payload)-len(call.outcome.Payload)))
 	call.outcome = outcome
 }
 
@@ -144,7 +146,7 @@ func (t *callTable) resend(conn *wire.Conn, id uint64) {
 	defer t.mu.Unlock()
 	if call := t.held[id]; call != nil && call.outcome.Kind != 0 {
 		conn.Abort(id)
-		conn.Send(call.outcome)
+		conn.SendFor(call.credential, call.outcome)
 	}
 }
 
@@ -170,7 +172,7 @@ func (t *callTable) start(conn *wire.Conn, id uint64, request wire.Call) {
 		return
 	}
 	ctx, cancel := context.WithCancel(t.base)
-	call := &heldCall{cancel: cancel, server: request.Server, endless: request.Method == mcp.Listen}
+	call := &heldCall{cancel: cancel, server: request.Server, credential: request.Credential, endless: request.Method == mcp.Listen}
 	t.held[id] = call
 	var notify wire.Notify
 	if request.WantProgress || request.LogLevel != "" || call.endless {
@@ -239,7 +241,7 @@ func (t *callTable) finish(call *heldCall, outcome wire.Frame) {
 	}
 	t.keep(call, outcome)
 	if t.conn != nil {
-		t.conn.Send(outcome)
+		t.conn.SendFor(call.credential, outcome)
 	} else {
 		t.trim()
 	}
@@ -248,25 +250,29 @@ func (t *callTable) finish(call *heldCall, outcome wire.Frame) {
 // trim bounds what waits for a link. While there is one, an outcome is on its way
 // and evicting it would free nothing.
 func (t *callTable) trim() {
-	for t.kept > keptResults*t.maxResult.Load() {
+	for t.kept.Total() > keptResults*t.maxResult.Load() {
 		if !t.evictLargest() {
 			break
 		}
 	}
 }
 
-// evictLargest frees the most memory for the fewest lost results.
+// evictLargest drops the largest outcome of the credential that has most,
+// which frees the most memory for the fewest lost results.
 func (t *callTable) evictLargest() bool {
-	var largest *heldCall
-	for _, call := range t.held {
-		if largest == nil || len(call.outcome.Payload) > len(largest.outcome.Payload) {
-			largest = call
-		}
-	}
-	tombstone := wire.FailureFrame(largest.outcome.ID, errEvicted)
-	if len(largest.outcome.Payload) <= len(tombstone.Payload) {
+	tombstone := wire.FailureFrame(0, errEvicted)
+	candidates := slices.DeleteFunc(slices.Collect(maps.Values(t.held)), func(call *heldCall) bool {
+		return len(call.outcome.Payload) <= len(tombstone.Payload)
+	})
+	if len(candidates) == 0 {
 		return false
 	}
+	largest := slices.MaxFunc(candidates, func(a, b *heldCall) int {
+		return cmp.Or(
+			cmp.Compare(t.kept.Held(a.credential), t.kept.Held(b.credential)),
+			cmp.Compare(len(a.outcome.Payload), len(b.outcome.Payload)))
+	})
+	tombstone.ID = largest.outcome.ID
 	t.keep(largest, tombstone)
 	return true
 }

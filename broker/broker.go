@@ -99,12 +99,14 @@ func (b *Broker) open() (err error) {
 	b.nodes.QUIC = b.edge.UDP != nil
 	b.requests = web.BodyLimits{Bytes: c.Limits.RequestBytes, Depth: c.Limits.JSONDepth, Pool: memory.NewPool(c.Limits.requestRoom())}
 	b.results = memory.NewPool(c.Limits.resultRoom())
+	manifests := memory.NewPool(c.Limits.requestRoom())
 	b.nodes.Hub = link.NewHub(link.Options{
-		Timing: c.Timing.Timing, Wait: c.Timing.ReconnectWait, Results: b.results, Log: c.Log,
+		Timing: c.Timing.Timing, Wait: c.Timing.ReconnectWait, Results: b.results, Manifests: manifests, Log: c.Log,
 		MaxCalls: c.Limits.NodeCalls, MaxRequest: c.Limits.RequestBytes, MaxResult: c.Limits.ResultBytes,
 	})
 	b.docks = &agentdock.Hub{Options: agentdock.Options{
-		Timing: c.Timing.Timing, MaxCalls: c.Limits.NodeCalls, MaxResult: c.Limits.ResultBytes, Results: b.results, PublicURL: b.URL(), Log: c.Log,
+		Timing: c.Timing.Timing, MaxCalls: c.Limits.NodeCalls, MaxResult: c.Limits.ResultBytes, PublicURL: b.URL(), Log: c.Log,
+		Results: b.results, Manifests: manifests,
 	}}
 	b.nodes.Fleet, err = fleet.Open(fleet.Options{
 		Store: b.store, Audit: b.audit, NewLink: b.newLink, PairingTTL: c.Timing.PairingTTL, Log: c.Log,

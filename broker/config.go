@@ -74,13 +74,14 @@ type Limits struct {
 	PluginBytes int64
 }
 
+// These are what one credential may have; all together may have twice that.
 // A request is in memory three times while its call runs, and a result once, or twice for a moment.
 func (l Limits) requestRoom() int64 { return l.Memory / 32 }
-func (l Limits) resultRoom() int64  { return l.Memory / 8 }
+func (l Limits) resultRoom() int64  { return l.Memory / 32 * 3 }
 
 // keptByFleetCalls always holds one of them.
 func (l Limits) keptByFleetCalls() int64 {
-	return max(min(8*l.ResultBytes, l.Memory/8), l.RequestBytes+l.ResultBytes/4)
+	return max(min(8*l.ResultBytes, l.Memory/16), l.RequestBytes+l.ResultBytes/4)
 }
 
 // HeapLimit is where the garbage collector should keep the broker. The rest is for its plugins and its program.
@@ -141,7 +142,7 @@ func (c Config) check() error {
 		between("--max-json-depth", l.JSONDepth, 8, 5_000),
 		between("--max-node-tools", l.NodeTools, 1, 100_000),
 		between("--max-listed-tools", l.ListedTools, 1, 100_000),
-		between("--max-node-calls", l.NodeCalls, 1, wire.MaxCalls),
+		between("--max-node-calls", l.NodeCalls, 1, wire.MaxCalls*3/4),
 		between("--max-node-downloads", l.NodeDownloads, 1, 1_000),
 		between("--download-buffer", l.DownloadBuffer, download.MinBuffer, 1<<40),
 		between("--audit-max-size", l.AuditBytes, 1<<10, 1<<40),

@@ -13,6 +13,7 @@ import (
 
 	"github.com/rs/zerolog"
 
+	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/web"
 )
 
@@ -69,12 +70,30 @@ func (s *servers) counted(routes http.Handler) http.Handler {
 			return
 		}
 		defer s.handlers.RUnlock()
+		defer answerPanic(w, r)
 		routes.ServeHTTP(w, r)
 		// net/http now reads what is left of the body, for as long as a stranger likes.
 		if r.ContentLength != 0 && r.ProtoMajor == 1 {
 			_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(leftoverTimeout)) // the connection is gone
 		}
 	})
+}
+
+// answerPanic, when deferred, answers a handler's panic with an INTERNAL error. If the handler
+// may have begun its own answer, it aborts that, so that a part cannot pass for the whole.
+func answerPanic(w http.ResponseWriter, r *http.Request) {
+	value := recover()
+	if value == nil {
+		return
+	}
+	if value != http.ErrAbortHandler { //nolint:errorlint // a panic's value, compared as net/http does
+		failure := fault.Panicked(r.Context(), value)
+		if w.Header().Get("Content-Type") == "" {
+			web.Error(w, r, failure)
+			return
+		}
+	}
+	panic(http.ErrAbortHandler)
 }
 
 // drain stops accepting, and waits a while for the requests that are running.

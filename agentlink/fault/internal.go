@@ -49,6 +49,13 @@ func Recover(ctx context.Context, err *error) {
 	}
 }
 
+// LogPanic, when deferred, is Recover for work that has nobody to report to.
+func LogPanic(ctx context.Context) {
+	if value := recover(); value != nil {
+		_ = Panicked(ctx, value)
+	}
+}
+
 // Contain runs work, and returns its panic as an error. Work on anything that a peer sent
 // must run under Contain or Recover, since a panic would otherwise end the process.
 func Contain(ctx context.Context, work func() error) (err error) {

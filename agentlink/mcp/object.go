@@ -30,6 +30,9 @@ type Object []Member
 // memory than its few bytes of JSON. Objects within values are not split.
 const MaxMembers = 50_000
 
+// MaxElements bounds an array that is split, for the same reason.
+const MaxElements = 1 << 18
+
 var (
 	// ErrNotObject reports a JSON value of another kind.
 	ErrNotObject = errors.New("not a JSON object")
@@ -124,7 +127,7 @@ func memberName(quoted []byte) string {
 }
 
 // ParseArray validates data and splits it into elements, which alias data.
-func ParseArray(data []byte) ([]Raw, error) { return ParseArrayUpTo(data, len(data)) }
+func ParseArray(data []byte) ([]Raw, error) { return ParseArrayUpTo(data, MaxElements) }
 
 // ParseArrayUpTo is ParseArray for at most limit elements.
 func ParseArrayUpTo(data []byte, limit int) ([]Raw, error) {

@@ -64,8 +64,8 @@ func NewConn(session Session, stream io.ReadWriter, timing Timing, limit int64) 
 // SetLimit changes the largest payload. Only the receiving goroutine may call it.
 func (c *Conn) SetLimit(limit int64) { c.in.limit = limit }
 
-// SetAdmit has admit judge each large frame. Only the receiving goroutine may call it.
-func (c *Conn) SetAdmit(admit Admit) { c.in.admit = admit }
+// SetAdmitter has admit judge each large frame. Only the receiving goroutine may call it.
+func (c *Conn) SetAdmitter(admit Admitter) { c.in.admit = admit }
 
 // PieceBytes is how much of large frames has arrived so far. Pings do not count.
 func (c *Conn) PieceBytes() int64 { return c.in.pieces.Load() }
@@ -172,10 +172,13 @@ func Expect[T any](c *Conn, kind Kind) (T, error) {
 // and small frames may overtake a large one.
 func (c *Conn) Send(f Frame) { c.out.send(f) }
 
+// SendFor is Send for a credential's frame. Credentials share the link's turns for large frames.
+func (c *Conn) SendFor(credential string, f Frame) { c.out.sendFor(credential, f) }
+
 // Offer is Send for a frame that is better lost than left waiting.
 func (c *Conn) Offer(f Frame) { c.out.offer(f) }
 
-// SendLater queues a frame to leave with the next one, or with the heartbeat.
+// SendLater queues a small frame to leave with the next one, or with the heartbeat.
 func (c *Conn) SendLater(f Frame) { c.out.sendLater(f) }
 
 // Abort withdraws what is left of the large frame with this id, if there is one.

@@ -11,13 +11,18 @@ type inbox struct {
 	stream  io.Reader
 	limit   int64 // the largest payload
 	header  header
-	admit   Admit // nil takes all
+	admit   Admitter // nil takes all
 	partial map[uint64]*arrival
 	pieces  atomic.Int64 // the bytes of all so far
 }
 
-// Admit decides, at its start, whether a frame that comes in pieces is received or passed over.
-type Admit func(kind Kind, id uint64, size int64) bool
+// Admitter accounts for the memory of frames that come in pieces.
+type Admitter interface {
+	// Admit decides, at its start, whether a frame is received or passed over.
+	Admit(kind Kind, id uint64, size int64) bool
+	// Ended is called when a frame that was admitted is whole, or was withdrawn.
+	Ended(id uint64)
+}
 
 // arrival is a frame of which left bytes are still to come. One that is passed over has no Payload.
 type arrival struct {
@@ -51,7 +56,7 @@ func (in *inbox) receive() (Frame, error) {
 				return Frame{}, err
 			}
 		case kindAbort:
-			delete(in.partial, id)
+			in.end(id)
 		default:
 			return Frame{kind, id, payload}, nil
 		}
@@ -70,7 +75,7 @@ func (in *inbox) begin(id uint64, announcement []byte) error {
 		in.partial = map[uint64]*arrival{}
 	}
 	frame := &arrival{Frame{Kind: Kind(announcement[0]), ID: id}, int(size)}
-	if in.admit == nil || in.admit(frame.Kind, id, size) {
+	if in.admit == nil || in.admit.Admit(frame.Kind, id, size) {
 		frame.Payload = make([]byte, size)
 	}
 	in.partial[id] = frame
@@ -93,6 +98,13 @@ func (in *inbox) extend(id uint64, length int) (Frame, error) {
 	if frame.left -= length; err != nil || frame.left > 0 {
 		return Frame{}, err
 	}
-	delete(in.partial, id)
+	in.end(id)
 	return frame.Frame, nil
+}
+
+func (in *inbox) end(id uint64) {
+	if frame := in.partial[id]; frame != nil && frame.Payload != nil && in.admit != nil {
+		in.admit.Ended(id)
+	}
+	delete(in.partial, id)
 }

@@ -24,8 +24,10 @@ const NodeKind = "agentlink"
 const (
 	// MaxManifest bounds the encoded Manifest of a node.
 	MaxManifest = 16 << 20
+	// MaxTools bounds the tools and views that a node announces, listed or not.
+	MaxTools = 200_000
 	// MaxCalls in flight keep a Welcome small, so that no frame can overtake it.
-	MaxCalls = 1_500
+	MaxCalls = 2_000
 	// MaxLanes is how many further TCP connections a link uses for large files.
 	// One connection holds only about 3 MB in flight under Linux's defaults.
 	MaxLanes = 4
@@ -156,9 +158,19 @@ type View struct {
 	MIMEType string `json:"mime_type"`
 }
 
+// widths bounds the values at each level of a frame's JSON. In a Manifest,
+// those are its members, its servers, their members, and their tools.
+var widths = map[Kind][]int{
+	KindHello:    {64, 1 << 16},
+	KindManifest: {64, 1 << 12, 1 << 16, MaxTools},
+}
+
 // Decode reads a JSON payload.
 func Decode[T any](f Frame) (T, error) {
 	var value T
+	if limits := widths[f.Kind]; limits != nil && mcp.WiderThan(f.Payload, limits...) {
+		return value, violation("frame kind %d has too many servers, tools or members", f.Kind)
+	}
 	if err := json.Unmarshal(f.Payload, &value); err != nil {
 		return value, violation("frame kind %d: %v", f.Kind, err)
 	}

@@ -7,6 +7,8 @@ import (
 	"runtime"
 	"slices"
 	"sync"
+
+	"github.com/nexusd/nexusd/internal/fair"
 )
 
 const (
@@ -37,27 +39,54 @@ type outbox struct {
 	fail   func(error)
 	writer sync.WaitGroup
 
-	mu        sync.Mutex
-	small     *[]byte // encoded frames, or nil
-	transfers []*transfer
-	frames    int // queued since the last batch
-	writing   bool
-	closed    bool
+	mu    sync.Mutex
+	small *[]byte // encoded frames, or nil
+	// transfers leave side by side, and waiting ones follow in their order, as far as turns allows.
+	transfers, waiting []*transfer
+	turns              fair.Usage
+	frames             int // queued since the last batch
+	writing            bool
+	closed             bool
 }
 
 // transfer is a frame that leaves in pieces.
 type transfer struct {
 	Frame
-	sent int
+	credential string
+	sent       int
 }
 
 // send queues a frame. A large payload must not change afterwards, and later
 // small frames may overtake it.
-func (o *outbox) send(f Frame) {
+func (o *outbox) send(f Frame) { o.sendFor("", f) }
+
+func (o *outbox) sendFor(credential string, f Frame) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	o.queue(f)
+	if f.Large() && !o.closed {
+		o.waiting = append(o.waiting, &transfer{Frame: f, credential: credential})
+		o.startTransfers()
+	} else {
+		o.queue(f)
+	}
 	o.wake()
+}
+
+func (o *outbox) startTransfers() {
+	o.waiting = slices.DeleteFunc(o.waiting, func(t *transfer) bool {
+		starts := o.turns.Take(maxTransfers/2, t.credential, 1)
+		if starts {
+			o.transfers = append(o.transfers, t)
+		}
+		return starts
+	})
+}
+
+// endTransfer gives the turn of the transfer at i to one that waits.
+func (o *outbox) endTransfer(i int) {
+	o.turns.Release(o.transfers[i].credential, 1)
+	o.transfers = slices.Delete(o.transfers, i, i+1)
+	o.startTransfers()
 }
 
 // offer queues a small frame unless the stream is congested.
@@ -70,7 +99,7 @@ func (o *outbox) offer(f Frame) {
 	}
 }
 
-// sendLater queues a frame to leave with the next one.
+// sendLater queues a small frame to leave with the next one.
 func (o *outbox) sendLater(f Frame) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
@@ -81,21 +110,21 @@ func (o *outbox) sendLater(f Frame) {
 func (o *outbox) abort(id uint64) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	i := slices.IndexFunc(o.transfers, func(t *transfer) bool { return t.ID == id })
+	hasID := func(t *transfer) bool { return t.ID == id }
+	o.waiting = slices.DeleteFunc(o.waiting, hasID)
+	i := slices.IndexFunc(o.transfers, hasID)
 	if i < 0 {
 		return
 	}
 	if o.transfers[i].sent > 0 {
 		o.queue(Frame{Kind: kindAbort, ID: id})
 	}
-	o.transfers = slices.Delete(o.transfers, i, i+1)
+	o.endTransfer(i)
 }
 
 func (o *outbox) queue(f Frame) {
 	switch {
 	case o.closed:
-	case f.Large():
-		o.transfers = append(o.transfers, &transfer{Frame: f})
 	case len(*o.buffer()) > maxBacklog:
 		o.closed = true
 		o.fail(errBacklog)
@@ -142,7 +171,7 @@ func (o *outbox) write() {
 	}
 }
 
-// nextBatch takes the small frames and one piece of each of the oldest large ones.
+// nextBatch takes the small frames and one piece of each transfer.
 func (o *outbox) nextBatch(isWriter bool) *[]byte {
 	o.mu.Lock()
 	defer o.mu.Unlock()
@@ -155,7 +184,7 @@ func (o *outbox) nextBatch(isWriter bool) *[]byte {
 	}
 	batch := o.buffer()
 	o.small = nil
-	for _, t := range o.transfers[:min(len(o.transfers), maxTransfers)] {
+	for _, t := range o.transfers {
 		if t.sent == 0 {
 			announcement := binary.BigEndian.AppendUint32([]byte{byte(t.Kind)}, uint32(len(t.Payload)))
 			*batch = appendFrame(*batch, kindBegin, t.ID, announcement)
@@ -164,14 +193,18 @@ func (o *outbox) nextBatch(isWriter bool) *[]byte {
 		*batch = appendFrame(*batch, kindPiece, t.ID, piece)
 		t.sent += len(piece)
 	}
-	o.transfers = slices.DeleteFunc(o.transfers, func(t *transfer) bool { return t.sent == len(t.Payload) })
+	for i := len(o.transfers) - 1; i >= 0; i-- {
+		if t := o.transfers[i]; t.sent == len(t.Payload) {
+			o.endTransfer(i)
+		}
+	}
 	return batch
 }
 
 // close drops what is queued and waits for the writer. The stream must have ended.
 func (o *outbox) close() {
 	o.mu.Lock()
-	o.closed, o.small, o.transfers = true, nil, nil
+	o.closed, o.small, o.transfers, o.waiting = true, nil, nil, nil
 	o.mu.Unlock()
 	o.writer.Wait()
 }

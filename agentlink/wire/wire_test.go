@@ -154,3 +154,14 @@ func TestAPeerThatStopsReadingCostsBoundedMemory(t *testing.T) {
 		t.Fatalf("got %v", failure)
 	}
 }
+
+func TestOneCredentialsLargeFramesDoNotQueueAheadOfAnothers(t *testing.T) {
+	out, in := pipe(t)
+	for id := range uint64(50) {
+		out.sendFor("greedy", Frame{KindResult, id + 1, make([]byte, 20*pieceSize)})
+	}
+	out.sendFor("other", Frame{KindResult, 99, make([]byte, 2*pieceSize)})
+	if frame, err := in.receive(); err != nil || frame.ID != 99 {
+		t.Fatalf("frame %d came first: %v", frame.ID, err)
+	}
+}

@@ -47,5 +47,8 @@ func (u *Usage) Release(holder string, n int64) { u.Add(holder, -n) }
 // Held returns what holder has.
 func (u *Usage) Held(holder string) int64 { return u.held[holder] }
 
+// Holders counts those that have anything.
+func (u *Usage) Holders() int { return len(u.held) }
+
 // Total returns what all have together.
 func (u *Usage) Total() int64 { return u.total }

@@ -2,6 +2,7 @@ package agentdock
 
 import (
 	"context"
+	"encoding/json"
 	"net/http"
 	"net/url"
 	"slices"
@@ -25,9 +26,11 @@ func (p *peer) Call(ctx context.Context, call wire.Call, caller fleet.Caller) (m
 		trace := slices.DeleteFunc(params.Object("_meta"), func(m mcp.Member) bool {
 			return m.Name != "traceparent" && m.Name != "tracestate" || mcp.Kind(m.Value) != '"'
 		})
-		return p.invoke(ctx, &request{operation: callTool, arguments: arguments.JSON(), trace: trace, caller: caller})
+		return p.invoke(ctx, &request{
+			credential: call.Credential, operation: callTool, arguments: arguments.JSON(), trace: trace, caller: caller,
+		})
 	case mcp.ReadResource:
-		return p.readView(ctx, params.Text("uri"))
+		return p.readView(ctx, call.Credential, params.Text("uri"))
 	case mcp.ListResources, mcp.ListTemplates:
 		return catalog.ListViews(call.Method, p.node.Offer().Views), nil
 	case mcp.Listen:
@@ -42,7 +45,9 @@ func (p *peer) listen(ctx context.Context, caller fleet.Caller) error {
 	if err != nil {
 		return err
 	}
-	caller.Notify(mcp.Acknowledged, mcp.Raw("{}"))
+	if caller.Notify != nil {
+		caller.Notify(mcp.Acknowledged, mcp.Raw("{}"))
+	}
 	select {
 	case <-c.ctx.Done():
 		return p.offline()
@@ -52,13 +57,15 @@ func (p *peer) listen(ctx context.Context, caller fleet.Caller) error {
 }
 
 // readView replaces the node's _meta, so that its page may load nothing from anywhere.
-func (p *peer) readView(ctx context.Context, uri string) (mcp.Raw, error) {
+func (p *peer) readView(ctx context.Context, credential, uri string) (mcp.Raw, error) {
 	views := p.node.Offer().Views
 	at := slices.IndexFunc(views, func(view wire.View) bool { return view.URI == uri })
 	if at < 0 {
 		return nil, catalog.ErrNoView(uri)
 	}
-	result, err := p.invoke(ctx, &request{operation: readResource, arguments: mcp.Encode(map[string]string{"uri": uri}), patience: readPatience})
+	result, err := p.invoke(ctx, &request{
+		credential: credential, operation: readResource, arguments: mcp.Encode(map[string]string{"uri": uri}), patience: readPatience,
+	})
 	if err != nil {
 		return nil, err
 	}
@@ -74,15 +81,17 @@ func (p *peer) readView(ctx context.Context, uri string) (mcp.Raw, error) {
 }
 
 // Request implements fleet.Link. The node takes a path literally, and its query apart.
-func (p *peer) Request(ctx context.Context, method, target string, body mcp.Raw) (mcp.Raw, error) {
+func (p *peer) Request(ctx context.Context, credential, method, target string, body mcp.Raw) (mcp.Raw, error) {
 	parsed, err := url.ParseRequestURI(target)
 	if err != nil {
 		return nil, fault.New(fault.InvalidArgument, "A node request needs a path, with an optional query.")
 	}
 	if mcp.Absent(body) {
 		body = nil
+	} else if !json.Valid(body) {
+		return nil, fault.New(fault.InvalidArgument, "The body of a node request must be JSON.")
 	}
-	r := &request{operation: requestRuntime, patience: changePatience, arguments: mcp.Encode(struct {
+	r := &request{credential: credential, operation: requestRuntime, patience: changePatience, arguments: mcp.Encode(struct {
 		Method string     `json:"method"`
 		Path   string     `json:"path"`
 		Query  url.Values `json:"query,omitempty"`

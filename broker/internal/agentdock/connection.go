@@ -1,11 +1,8 @@
 package agentdock
 
 import (
-	"bytes"
 	"context"
 	"errors"
-	"io"
-	"regexp"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -13,9 +10,10 @@ import (
 	"github.com/coder/websocket"
 
 	"github.com/nexusd/nexusd/agentlink/clock"
+	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
-	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/memory"
+	"github.com/nexusd/nexusd/internal/fair"
 )
 
 const (
@@ -23,9 +21,6 @@ const (
 	// cancelAgain is when a cancel is repeated: the node loses one that arrives right behind its call.
 	cancelAgain = 250 * time.Millisecond
 )
-
-// leadingID finds the request of a message that has not been read whole.
-var leadingID = regexp.MustCompile(`^\s*\{[^{]*"request_id"\s*:\s*"(\w+)"`)
 
 // connection is one WebSocket. Its requests end with it.
 type connection struct {
@@ -36,7 +31,9 @@ type connection struct {
 	serves map[string]bool // by operation; set by the hello
 
 	// outbox is unbuffered, so a request that has not been taken has surely not run.
-	outbox           chan []byte
+	outbox chan []byte
+	// queued bounds the bytes that each credential has waiting for outbox, ahead of the others.
+	queued           *memory.Pool
 	cancels          chan string
 	born             time.Time
 	heard, roundTrip atomic.Int64 // durations; heard counts from born
@@ -44,15 +41,19 @@ type connection struct {
 	mu      sync.Mutex
 	lastID  uint64
 	waiting map[string]*request
-	calls   int // those among them that count against the limit
+	calls   fair.Usage // those among them that count against the limit
+	// stopWaiting ends the reader's wait for room for an answer to the credential waitsFor.
+	stopWaiting context.CancelFunc
+	waitsFor    string
 }
 
 func newConnection(p *peer) *connection {
 	c := &connection{
 		peer: p, serves: map[string]bool{}, born: time.Now(), waiting: map[string]*request{},
-		outbox: make(chan []byte), cancels: make(chan string, 2*p.hub.MaxCalls),
+		outbox: make(chan []byte), cancels: make(chan string, 4*p.hub.MaxCalls),
+		queued: memory.NewPool(maxMessage), stopWaiting: func() {},
 	}
-	c.ctx, c.end = context.WithCancelCause(context.Background())
+	c.ctx, c.end = context.WithCancelCause(p.hub.Log.WithContext(context.Background()))
 	return c
 }
 
@@ -62,21 +63,21 @@ func (c *connection) silence() time.Duration {
 	return time.Since(c.born) - time.Duration(c.heard.Load())
 }
 
-// serve returns when the connection has ended, with no goroutine left.
+// serve returns when the connection has ended, with no goroutine left. A panic ends only this connection.
 func (c *connection) serve() {
 	defer c.socket.CloseNow()
 	defer c.peer.forget(c)
 	log := c.peer.hub.Log.With().Str("node", c.peer.node.Record().Name).Str("transport", Transport).Logger()
-	if err := c.greet(); err != nil {
+	if err := fault.Contain(c.ctx, c.greet); err != nil {
 		log.Warn().Err(err).Msg("link refused")
 		return
 	}
 	log.Info().Msg("node linked")
 	var workers sync.WaitGroup
 	for _, work := range []func() error{c.send, c.watch, c.ping} {
-		workers.Go(func() { c.end(work()) })
+		workers.Go(func() { c.end(fault.Contain(c.ctx, work)) })
 	}
-	c.end(c.receive())
+	c.end(fault.Contain(c.ctx, c.receive))
 	workers.Wait()
 	log.Info().AnErr("cause", context.Cause(c.ctx)).Msg("link ended")
 }
@@ -129,73 +130,6 @@ func (c *connection) ping() error {
 			c.roundTrip.Store(int64(time.Since(sent)))
 			c.hear()
 		}
-	}
-	return nil
-}
-
-// heardReader counts each part of a long message as a sign of life.
-type heardReader struct {
-	io.Reader
-	*connection
-}
-
-func (r heardReader) Read(p []byte) (int, error) {
-	defer r.hear()
-	return r.Reader.Read(p)
-}
-
-func (c *connection) receive() error {
-	limit := max(c.peer.hub.MaxResult, 2*wire.MaxChunk) + wire.Slack
-	for {
-		_, reader, err := c.socket.Reader(c.ctx)
-		if err != nil {
-			return err
-		}
-		if err := c.take(heardReader{reader, c}, limit); err != nil {
-			return err
-		}
-	}
-}
-
-// take reads one message to its end.
-func (c *connection) take(message io.Reader, limit int64) error {
-	data, err := io.ReadAll(io.LimitReader(message, memory.Medium+1))
-	if err != nil {
-		return err
-	}
-	if c.makeRoom(data, limit) {
-		if len(data) > memory.Medium {
-			data, err = io.ReadAll(io.LimitReader(io.MultiReader(bytes.NewReader(data), message), limit))
-		}
-		switch {
-		case err != nil:
-			return err
-		case int64(len(data)) < limit:
-			return c.handle(data)
-		case requestOf(data) == "":
-			return errors.New("the node sent a message over the limit that answers no request")
-		}
-		c.settle(requestOf(data), nil, wire.ResultTooLarge(c.peer.hub.MaxResult))
-	}
-	_, err = io.Copy(io.Discard, message)
-	return err
-}
-
-// handle ignores heartbeats, which have been heard, and types that it does not know.
-func (c *connection) handle(data []byte) error {
-	message, err := mcp.ParseObject(data)
-	if err != nil {
-		return errors.New("the node sent a message that is not a JSON object")
-	}
-	switch id := message.Text("request_id"); message.Text("type") {
-	case "tool.result":
-		result := message.Get("result")
-		if result == nil { // empty fields are left out
-			result = mcp.Raw("{}")
-		}
-		c.settle(id, result, nil)
-	case "tool.error":
-		c.settle(id, nil, failureOf(message.Object("error")))
 	}
 	return nil
 }

@@ -55,8 +55,10 @@ func (p *peer) askForContext() <-chan struct{} {
 	return answered
 }
 
-func (p *peer) fetchContext() (mcp.Raw, error) {
-	raw, err := p.invoke(context.Background(), &request{operation: readContext, arguments: mcp.Raw("{}"), patience: readPatience})
+func (p *peer) fetchContext() (_ mcp.Raw, err error) {
+	ctx := p.hub.Log.WithContext(context.Background())
+	defer fault.Recover(ctx, &err)
+	raw, err := p.invoke(ctx, &request{operation: readContext, arguments: mcp.Raw("{}"), patience: readPatience})
 	if fault.Is(err, fault.OutcomeUnknown) {
 		err = fault.New(fault.Unavailable, "The node did not describe itself in time.")
 	}

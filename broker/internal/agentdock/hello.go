@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"io"
 	"mime"
 	"slices"
 	"strings"
@@ -15,6 +16,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/catalog"
+	"github.com/nexusd/nexusd/broker/internal/memory"
 )
 
 const (
@@ -57,21 +59,43 @@ func (h hello) manifest() wire.Manifest {
 	return wire.Manifest{Version: h.Version, OS: h.OS, Arch: h.Arch, Servers: []wire.Server{server}}
 }
 
-func (c *connection) readHello() (hello, error) {
+// firstMessage is what the node sends before any other.
+type firstMessage struct {
+	Type    string `json:"type"`
+	Version string `json:"protocol_version"`
+	Hello   hello  `json:"hello"`
+}
+
+func parseFirst(data []byte) (first firstMessage, err error) {
+	if mcp.WiderThan(data, 256, 256, wire.MaxTools) {
+		return first, errors.New("its hello has too many tools or members")
+	}
+	// Of another version's hello, only the version has a known form.
+	if json.Unmarshal(data, &first) != nil && first.Version == protocolVersion || first.Type != "node.hello" {
+		return first, errors.New("its first message is not a node.hello")
+	}
+	return first, nil
+}
+
+// readHello fills room, which the caller must release.
+func (c *connection) readHello(room *memory.Room) (hello, error) {
 	ctx, cancel := context.WithTimeout(c.ctx, helloTimeout)
 	defer cancel()
-	c.socket.SetReadLimit(wire.MaxManifest)
-	defer c.socket.SetReadLimit(-1) // receive has its own, which costs only one call
-	var first struct {
-		Type    string `json:"type"`
-		Version string `json:"protocol_version"`
-		Hello   hello  `json:"hello"`
+	c.socket.SetReadLimit(-1) // each message has a limit of ours, which for an answer costs only its call
+	_, message, err := c.socket.Reader(ctx)
+	if err != nil {
+		return hello{}, err
 	}
-	switch _, data, err := c.socket.Read(ctx); {
+	data, err := io.ReadAll(memory.Reserving(message, wire.MaxManifest, func(size int64) bool {
+		return c.peer.hub.Manifests.TryGrow(room, c.peer.node.ID, size)
+	}))
+	if err != nil {
+		return hello{}, err
+	}
+	first, err := parseFirst(data)
+	switch {
 	case err != nil:
 		return hello{}, err
-	case json.Unmarshal(data, &first) != nil && first.Version == protocolVersion || first.Type != "node.hello":
-		return hello{}, errors.New("its first message is not a node.hello")
 	case first.Version != protocolVersion || first.Hello.ProtocolVersion != protocolVersion:
 		c.peer.mismatched.Store(true)
 		_ = c.socket.Close(websocket.StatusPolicyViolation, errVersion.Error()) // it is refused in any case
@@ -84,7 +108,9 @@ func (c *connection) readHello() (hello, error) {
 
 // greet makes c the node's link. Its first message has to be node.ready.
 func (c *connection) greet() error {
-	said, err := c.readHello()
+	var room memory.Room
+	defer room.Release()
+	said, err := c.readHello(&room)
 	if err != nil {
 		return err
 	}

@@ -23,9 +23,10 @@ type Options struct {
 	Timing    wire.Timing
 	MaxCalls  int
 	MaxResult int64
-	Results   *memory.Pool
-	PublicURL string
-	Log       zerolog.Logger
+	// Results is shared among credentials, and Manifests among nodes.
+	Results, Manifests *memory.Pool
+	PublicURL          string
+	Log                zerolog.Logger
 }
 
 // Hub owns the links to AgentDocks.

@@ -33,8 +33,9 @@ var codeForm = regexp.MustCompile(`^[A-Z][A-Z0-9_]{0,63}$`)
 
 // request is one tool.invoke. It is sent once at most, since the node keeps nothing across links.
 type request struct {
-	operation string
-	arguments mcp.Raw
+	credential string // empty for the broker's own
+	operation  string
+	arguments  mcp.Raw
 	// trace holds the members of a W3C trace context.
 	trace mcp.Object
 	// patience is zero for no limit.
@@ -81,7 +82,7 @@ func (p *peer) invoke(ctx context.Context, r *request) (mcp.Raw, error) {
 	}
 	r.caller.Room.Release() // that of an earlier round
 	defer r.caller.Room.Adopt(&r.room)
-	defer c.settle(id, nil, nil)
+	defer c.settle(id, outcome{}, nil)
 	message := append(mcp.Object{
 		{Name: "type", Value: mcp.Quote("tool.invoke")}, {Name: "request_id", Value: mcp.Quote(id)},
 		{Name: "operation", Value: mcp.Quote(r.operation)}, {Name: "arguments", Value: r.arguments},
@@ -94,13 +95,26 @@ func (p *peer) invoke(ctx context.Context, r *request) (mcp.Raw, error) {
 		ctx, cancel = context.WithTimeoutCause(ctx, r.patience, p.node.OutcomeUnknown("no answer came within "+r.patience.String()))
 		defer cancel()
 	}
+	if err := c.enqueue(ctx, r.credential, message); err != nil {
+		return nil, err
+	}
+	return c.await(ctx, id, r)
+}
+
+// enqueue returns nil once the writer has the message. After an error it has surely not been sent.
+func (c *connection) enqueue(ctx context.Context, credential string, message []byte) error {
+	turn, err := c.queued.Wait(ctx, credential, int64(len(message)))
+	if err != nil {
+		return err
+	}
+	defer turn.Release()
 	select {
 	case c.outbox <- message:
-		return c.await(ctx, id, r)
+		return nil
 	case <-c.ctx.Done():
-		return nil, p.offline()
+		return c.peer.offline()
 	case <-ctx.Done():
-		return nil, context.Cause(ctx)
+		return context.Cause(ctx)
 	}
 }
 
@@ -131,21 +145,25 @@ func (c *connection) cancel(id string) {
 func (c *connection) enter(r *request) (id string, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if limit := c.peer.hub.MaxCalls; r.counts() && c.calls >= limit && !c.evictOrphan() {
-		return "", fault.New(fault.NodeBusy, "The node %q is running %d calls, which is the limit. This one did not run; try again shortly.", c.peer.node.Record().Name, limit)
+	if r.counts() {
+		if !c.calls.Allows(int64(c.peer.hub.MaxCalls), r.credential, 1) && !c.evictOrphan(r.credential) {
+			return "", c.peer.node.Busy(c.calls.Held(r.credential))
+		}
+		c.calls.Add(r.credential, 1)
 	}
-	if c.lastID++; r.counts() {
-		c.calls++
+	if r.credential != c.waitsFor {
+		c.stopWaiting()
 	}
+	c.lastID++
 	id, r.outcome = "req_"+strconv.FormatUint(c.lastID, 10), make(chan outcome, 1)
 	c.waiting[id] = r
 	return id, nil
 }
 
-// evictOrphan gives up a call whose client has gone.
-func (c *connection) evictOrphan() bool {
+// evictOrphan gives up a call of the credential whose client has gone.
+func (c *connection) evictOrphan(credential string) bool {
 	for id, r := range c.waiting {
-		if r.caller.Connection != nil && r.caller.Connection.Err() != nil {
+		if r.credential == credential && r.caller.Gone() {
 			c.cancel(id)
 			c.finish(id, outcome{err: context.Canceled})
 			return true
@@ -154,11 +172,15 @@ func (c *connection) evictOrphan() bool {
 	return false
 }
 
-// settle drops the answer to a request that nobody waits for.
-func (c *connection) settle(id string, result mcp.Raw, err error) {
+// settle gives a request its outcome and, if that is not nil, the outcome's room.
+// It drops the answer to a request that nobody waits for.
+func (c *connection) settle(id string, o outcome, room *memory.Room) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.finish(id, outcome{result, err})
+	if r := c.waiting[id]; r != nil && room != nil {
+		r.room.Adopt(room)
+	}
+	c.finish(id, o)
 }
 
 func (c *connection) finish(id string, o outcome) {
@@ -166,9 +188,9 @@ func (c *connection) finish(id string, o outcome) {
 	if r == nil {
 		return
 	}
-	if delete(c.waiting, id); r.counts() {
-		c.calls--
+	delete(c.waiting, id)
+	if r.counts() {
+		c.calls.Release(r.credential, 1)
 	}
-	r.room.Shrink(int64(len(o.result)))
 	r.outcome <- o
 }

@@ -82,7 +82,7 @@ func (a *API) Register(mux *web.Mux, authenticate func(*http.Request) (*access.P
 			var answer any
 			var err error
 			if req.owner, err = authenticate(r); err == nil && pattern != installPattern {
-				req.body, err = a.Limits.Read(w, r, &bodyRoom)
+				req.body, err = a.Limits.Read(w, r, req.owner.ID, &bodyRoom)
 			}
 			if err == nil {
 				answer, err = serve(req)

@@ -12,7 +12,7 @@ import (
 
 func (a *API) listTools(r request) (any, error) {
 	list := a.Tools.View(r.owner, tools.Place{}).Tools
-	return map[string]mcp.Raw{"tools": list}, a.Tools.AwaitRoom(r.Context(), r.room, int64(len(list)))
+	return map[string]mcp.Raw{"tools": list}, a.Tools.AwaitRoom(r.Context(), r.owner, r.room, int64(len(list)))
 }
 
 // callTool takes the arguments as its body, and answers with the MCP result.

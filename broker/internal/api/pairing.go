@@ -86,7 +86,7 @@ func (a *API) Pair() http.HandlerFunc {
 
 func (a *API) pair(w http.ResponseWriter, r *http.Request) (wire.PairResponse, error) {
 	_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(pairTimeout)) // Read reports a dead connection
-	body, err := pairLimits.Read(w, r, nil)
+	body, err := pairLimits.Read(w, r, "", nil)
 	if err != nil {
 		return wire.PairResponse{}, err
 	}

@@ -49,7 +49,7 @@ type crowd struct {
 
 func (*crowd) Status() fleet.Status { return fleet.Status{Online: true} }
 
-func (c *crowd) Request(ctx context.Context, _, _ string, _ mcp.Raw) (mcp.Raw, error) {
+func (c *crowd) Request(ctx context.Context, _, _, _ string, _ mcp.Raw) (mcp.Raw, error) {
 	if !c.deaf {
 		return mcp.Raw("{}"), nil
 	}

@@ -73,7 +73,7 @@ func call(ctx context.Context, link fleet.Link, wait time.Duration) reply {
 	ctx, cancel := context.WithTimeout(ctx, wait)
 	defer cancel()
 	asked := time.Now()
-	status, err := link.Request(ctx, http.MethodGet, statusTarget, nil)
+	status, err := link.Request(ctx, "doctor", http.MethodGet, statusTarget, nil)
 	switch {
 	case fault.Is(err, fault.NodeBusy) || fault.Is(err, fault.NotFound):
 		return reply{state: declined, cause: checkup.Cause(err)}

@@ -5,6 +5,7 @@ import (
 	"sync"
 
 	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/internal/fair"
 )
 
 // guaranteed is the buffer that a download keeps whatever the others hold.
@@ -13,42 +14,39 @@ const guaranteed = 4 * wire.MinChunk
 // MinBuffer is the smallest budget that serves a download.
 const MinBuffer = 16 * guaranteed
 
-// budget shares one amount of memory among all downloads.
+// budget shares one amount of memory among all downloads, of which one credential may have half.
 type budget struct {
 	total int64
 
-	mu   sync.Mutex
-	used int64
+	mu    sync.Mutex
+	usage fair.Usage
 }
 
 // enter sets aside a download's guaranteed buffer, if there is room.
-func (b *budget) enter() bool {
+func (b *budget) enter(credential string) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.used+guaranteed > b.total {
-		return false
-	}
-	b.used += guaranteed
-	return true
+	return b.usage.Take(b.total/2, credential, guaranteed)
 }
 
-func (b *budget) exit() {
+func (b *budget) exit(credential string) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.used -= guaranteed
+	b.usage.Release(credential, guaranteed)
 }
 
-// resize changes what a download holds, if it may. A quarter of the budget is
-// kept for newcomers, and of the rest nobody holds more than is still free, so
-// stalled downloads cannot take it all.
-func (b *budget) resize(from, to int64) bool {
+// resize changes what a download holds, if it may. An eighth of a credential's share is kept for its
+// new downloads, and a quarter of the budget for everyone's. Of the rest no download holds more than
+// is still free, so stalled ones cannot take it all.
+func (b *budget) resize(credential string, from, to int64) bool {
 	extra := max(to, guaranteed) - max(from, guaranteed)
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if extra > 0 && to-guaranteed > b.total*3/4-b.used-extra {
+	free := b.total*3/4 - b.usage.Total() - extra
+	if extra > 0 && (to-guaranteed > free || !b.usage.Allows(b.total/2*7/8, credential, extra)) {
 		return false
 	}
-	b.used += extra
+	b.usage.Add(credential, extra)
 	return true
 }
 

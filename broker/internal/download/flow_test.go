@@ -82,14 +82,14 @@ func TestTheBudgetIsNeverExceededAndLeavesRoomForNewcomers(t *testing.T) {
 	var held []int64
 	for range 20_000 {
 		if len(held) < 16 && random.IntN(100) == 0 || len(held) == 0 {
-			if !b.enter() {
+			if !b.enter("a") {
 				t.Fatalf("no room for download %d", len(held)+1)
 			}
 			held = append(held, 0)
 		}
 		i, sum := random.IntN(len(held)), int64(0)
 		to := max(held[i]+[]int64{wire.MinChunk, wire.MaxChunk, -wire.MaxChunk}[random.IntN(3)], 0)
-		if b.resize(held[i], to) {
+		if b.resize("a", held[i], to) {
 			held[i] = to
 		} else if to <= max(held[i], guaranteed) {
 			t.Fatalf("refused %d bytes to a download that holds %d", to, held[i])
@@ -102,10 +102,10 @@ func TestTheBudgetIsNeverExceededAndLeavesRoomForNewcomers(t *testing.T) {
 		}
 	}
 	for _, bytes := range held {
-		b.resize(bytes, 0)
-		b.exit()
+		b.resize("a", bytes, 0)
+		b.exit("a")
 	}
-	if b.used != 0 {
-		t.Fatalf("%d bytes were never given back", b.used)
+	if b.usage.Total() != 0 {
+		t.Fatalf("%d bytes were never given back", b.usage.Total())
 	}
 }

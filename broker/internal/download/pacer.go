@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/internal/fair"
 )
 
 const (
@@ -24,7 +25,7 @@ const (
 // it. So the window is the measured rate times the unloaded round trip, plus the
 // delay that a call may suffer.
 type pacer struct {
-	downloads int // guarded by Service.mu
+	downloads fair.Usage // guarded by Service.mu
 	calls     *atomic.Uint64
 	// queueShare is the part of a round trip by which a call may be delayed.
 	queueShare float64
@@ -32,7 +33,7 @@ type pacer struct {
 	mu        sync.Mutex
 	window    int64
 	inFlight  int64
-	flows     int64 // downloads with reads in flight
+	flows     fair.Usage // downloads with reads in flight
 	seenCalls uint64
 	lastCall  time.Time
 
@@ -107,8 +108,9 @@ func (p *pacer) currentWindow() int64 {
 
 // flow is one download's part of a pacer.
 type flow struct {
-	pacer *pacer
-	reads int // in flight; guarded by pacer.mu
+	pacer      *pacer
+	credential string
+	reads      int // in flight; guarded by pacer.mu
 
 	// A slow client needs no deep read-ahead. Only the download's goroutine uses these.
 	appetite int64
@@ -117,19 +119,25 @@ type flow struct {
 	base     time.Duration
 }
 
-func newFlow(p *pacer) *flow { return &flow{pacer: p, appetite: firstWindow, since: time.Now()} }
+func newFlow(p *pacer, credential string) *flow {
+	return &flow{pacer: p, credential: credential, appetite: firstWindow, since: time.Now()}
+}
 
 // allowance returns how many bytes the download may hold, and in chunks of what size.
+// Credentials get equal parts of the window, however many downloads each has.
 func (f *flow) allowance() (total, chunk int64) {
 	p := f.pacer
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	flows := p.flows
+	credentials, flows := int64(p.flows.Holders()), p.flows.Held(f.credential)
+	if flows == 0 {
+		credentials++
+	}
 	if f.reads == 0 {
 		flows++
 	}
 	f.base = p.base
-	total = min(p.currentWindow()/flows, f.appetite)
+	total = min(p.currentWindow()/credentials/flows, f.appetite)
 	return total, min(max(int64(1)<<bits.Len64(uint64(total/16)), wire.MinChunk), wire.MaxChunk)
 }
 
@@ -138,7 +146,7 @@ func (f *flow) asked(size int) (ahead int64) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if f.reads++; f.reads == 1 {
-		p.flows++
+		p.flows.Add(f.credential, 1)
 	}
 	p.inFlight += int64(size)
 	return p.inFlight
@@ -149,7 +157,7 @@ func (f *flow) arrived(s sample, ok bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if f.reads--; f.reads == 0 {
-		p.flows--
+		p.flows.Release(f.credential, 1)
 	}
 	p.inFlight -= int64(s.size)
 	if ok {

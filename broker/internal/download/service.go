@@ -110,13 +110,13 @@ func (s *Service) Active() (count int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, p := range s.pacers {
-		count += p.downloads
+		count += int(p.downloads.Total())
 	}
 	return count
 }
 
 // join counts a download from node, and returns the pacer that they all share.
-func (s *Service) join(node *fleet.Node) (*pacer, error) {
+func (s *Service) join(node *fleet.Node, credential string) (*pacer, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	p := s.pacers[node]
@@ -127,17 +127,20 @@ func (s *Service) join(node *fleet.Node) (*pacer, error) {
 		}
 		s.pacers[node] = p
 	}
-	if p.downloads >= s.opts.PerNode {
-		return nil, fault.New(fault.NodeBusy, "The node is serving %d downloads, which is the limit. Try again shortly.", p.downloads)
+	if !p.downloads.Take(int64(s.opts.PerNode), credential, 1) {
+		return nil, fault.New(fault.NodeBusy,
+			"The node is serving %d downloads for the credential that obtained this link, and takes no more. Try again shortly.",
+			p.downloads.Held(credential))
 	}
-	p.downloads++
 	return p, nil
 }
 
-func (s *Service) leave(node *fleet.Node) {
+func (s *Service) leave(node *fleet.Node, credential string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.pacers[node].downloads--; s.pacers[node].downloads == 0 {
+	downloads := &s.pacers[node].downloads
+	downloads.Release(credential, 1)
+	if downloads.Total() == 0 {
 		delete(s.pacers, node)
 	}
 }

@@ -58,15 +58,16 @@ func (t *transfer) serve(ctx context.Context) error {
 }
 
 func (t *transfer) stream(ctx context.Context) error {
-	pacer, err := t.service.join(t.node)
+	credential := t.ticket.holderID
+	pacer, err := t.service.join(t.node, credential)
 	if err != nil {
 		return err
 	}
-	defer t.service.leave(t.node)
-	if !t.service.budget.enter() {
+	defer t.service.leave(t.node, credential)
+	if !t.service.budget.enter(credential) {
 		return fault.New(fault.RateLimited, "The broker is serving as many downloads as --download-buffer allows. Try again shortly.")
 	}
-	defer t.service.budget.exit()
+	defer t.service.budget.exit(credential)
 
 	ctx, cancel := context.WithCancel(ctx)
 	defer func() {
@@ -76,7 +77,7 @@ func (t *transfer) stream(ctx context.Context) error {
 			t.discardHead()
 		}
 	}()
-	t.flow, t.next = newFlow(pacer), t.response.start
+	t.flow, t.next = newFlow(pacer, credential), t.response.start
 	for t.askAhead(ctx); len(t.queue) > 0; t.askAhead(ctx) {
 		head := t.queue[0]
 		err := <-head.done
@@ -99,7 +100,7 @@ func (t *transfer) stream(ctx context.Context) error {
 func (t *transfer) askAhead(ctx context.Context) {
 	allowance, size := t.flow.allowance()
 	for t.next < t.response.end && (t.held == 0 || t.held+size/2 <= allowance) {
-		for !t.service.budget.resize(t.held, t.held+size) {
+		for !t.service.budget.resize(t.ticket.holderID, t.held, t.held+size) {
 			if size /= 2; size < wire.MinChunk {
 				return
 			}
@@ -111,7 +112,7 @@ func (t *transfer) askAhead(ctx context.Context) {
 		t.queue, t.held = append(t.queue, c), t.held+size
 		ahead, asked, underWay := t.flow.asked(len(c.data)), time.Now(), t.started
 		t.readers.Go(func() {
-			err := t.node.Link.ReadFile(ctx, t.ticket.at(offset), c.data, underWay)
+			err := fault.Contain(ctx, func() error { return t.node.Link.ReadFile(ctx, t.ticket.at(offset), c.data, underWay) })
 			t.flow.arrived(sample{len(c.data), ahead, time.Since(asked)}, err == nil)
 			c.done <- err
 		})
@@ -121,7 +122,7 @@ func (t *transfer) askAhead(ctx context.Context) {
 func (t *transfer) discardHead() {
 	buffer := t.queue[0].buffer
 	size := int64(len(*buffer))
-	t.service.budget.resize(t.held, t.held-size)
+	t.service.budget.resize(t.ticket.holderID, t.held, t.held-size)
 	t.queue[0] = nil
 	t.queue, t.held = t.queue[1:], t.held-size
 	giveBack(buffer)

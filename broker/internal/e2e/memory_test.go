@@ -7,8 +7,6 @@ import (
 	"io"
 	"math/rand/v2"
 	"net/http"
-	"os"
-	"path/filepath"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -22,7 +20,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/memory"
 )
 
-// With the least memory, the broker has room for one medium and one large message each way.
+// With the least memory, a credential has room for one medium and one large message each way.
 func leastMemory(c *broker.Config) { c.Limits.Memory = 1 << 20 }
 
 const medium, large = 70 << 10, memory.Medium + 1<<10
@@ -48,6 +46,8 @@ func TestRequestsPastTheMemoryAreRefused(t *testing.T) {
 	}
 	holder := w.callAsync("wait", padded(medium))
 	receive(t, g.started)
+	w.as(apiToken).do(http.MethodPost, "/v1/tools/sized/call", padded(medium)).is(t, http.StatusOK, `{"content":[{"type":"text","text":"71690"}],"pad":""}`+"\n")
+	stop := w.apart("").sendSlowly("/alpha/copy", medium) // a second holder takes the rest
 	for name, try := range doors {
 		equal(t, name, try(), http.StatusTooManyRequests)
 	}
@@ -56,6 +56,7 @@ func TestRequestsPastTheMemoryAreRefused(t *testing.T) {
 	w.call("sized", padded(large)).text(t)
 
 	g.release()
+	stop()
 	receive(t, holder).text(t)
 	for name, try := range doors {
 		eventually(t, name, func() bool { return try() == http.StatusOK })
@@ -65,8 +66,7 @@ func TestRequestsPastTheMemoryAreRefused(t *testing.T) {
 
 func TestAPluginsBodyWithoutALengthTakesRoomAsItGrows(t *testing.T) {
 	t.Parallel()
-	w, g := newWorld(t, leastMemory), newGate()
-	w.newNode("n", serving(g.tool()))
+	w := newWorld(t, leastMemory)
 	w.mustInstall(alpha)
 	copied := func(size int) bool {
 		body := io.MultiReader(strings.NewReader(strings.Repeat("x", size)))
@@ -81,22 +81,18 @@ func TestAPluginsBodyWithoutALengthTakesRoomAsItGrows(t *testing.T) {
 		}
 		return err == nil && len(answer) == size
 	}
-	holder := w.callAsync("wait", `{"node_id":"n","pad":"`+strings.Repeat("x", large)+`"}`)
-	receive(t, g.started)
+	stop := w.apart("").sendSlowly("/alpha/copy", large)
 	equal(t, "a small one", copied(100), true)
 	equal(t, "a medium one", copied(medium), true)
 	equal(t, "a large one", copied(large), false)
-	g.release()
-	receive(t, holder).text(t)
+	stop()
 	eventually(t, "a large one, once there is room", func() bool { return copied(large) })
 }
 
 // takeTheRoom has a client leave a large result unread, until release.
 func (w *world) takeTheRoom() (release func()) {
 	w.newNode("hog", serving(sized))
-	c := w.client
-	c.http = newHTTPClient(w.t, value(os.ReadFile(filepath.Join(w.config.DataDir, "tls", "ca.pem"))))
-	c.http.Transport.(*http.Transport).HTTP2 = &http.HTTP2Config{MaxReceiveBufferPerStream: 64 << 10}
+	c := w.apart(w.token)
 	resp := value(c.open(w.t.Context(), http.MethodPost, "/mcp", toolCall("1", "sized", fmt.Sprintf(`{"size":%d,"node_id":"hog"}`, large)))) //nolint:bodyclose // release does
 	value(io.ReadFull(resp.Body, make([]byte, 1<<10)))                                                                                       // more than any signs of life before it
 	return func() { must(resp.Body.Close()) }

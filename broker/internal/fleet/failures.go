@@ -14,3 +14,10 @@ func (n *Node) Offline(program string) error {
 func (n *Node) OutcomeUnknown(why string) error {
 	return fault.New(fault.OutcomeUnknown, "The call went to the node %q, but %s. It may have run: check before repeating it.", n.Record().Name, why)
 }
+
+// Busy is the failure of a call whose credential has its share of the node's calls in flight.
+func (n *Node) Busy(inFlight int64) error {
+	return fault.New(fault.NodeBusy,
+		"The node %q takes no more calls of this credential, which has %d in flight. This one did not run; try again shortly.",
+		n.Record().Name, inFlight)
+}

@@ -27,7 +27,7 @@ type Link interface {
 	// underWay waits for a lost link as long as a running call does.
 	ReadFile(ctx context.Context, read wire.FileRead, buffer []byte, underWay bool) error
 	// Request sends a request to the node's runtime API, at most once.
-	Request(ctx context.Context, method, target string, body mcp.Raw) (mcp.Raw, error)
+	Request(ctx context.Context, credential, method, target string, body mcp.Raw) (mcp.Raw, error)
 	Status() Status
 	// Drop ends the node's connections, also those that are still starting, and
 	// fails its calls.
@@ -39,11 +39,14 @@ type Caller struct {
 	// Notify is called on the caller's goroutine. It gets whatever the node sends, so it must choose.
 	Notify wire.Notify
 	// Connection is for a call that runs on when its client has gone. Once this has
-	// ended, the call gives up its place if a new one needs it.
+	// ended, the call gives up its place if a new one of its credential needs it.
 	Connection context.Context
 	// Room gets the room that the result takes, for the caller to release when it has passed that on.
 	Room *memory.Room
 }
+
+// Gone reports whether the call's client has left.
+func (c Caller) Gone() bool { return c.Connection != nil && c.Connection.Err() != nil }
 
 // Status is the state of a Link.
 type Status struct {

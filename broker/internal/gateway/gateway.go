@@ -121,7 +121,7 @@ func rpcError(code int, failure *fault.Error) *mcp.Error {
 func (g *Gateway) post(w http.ResponseWriter, r *http.Request, caller *access.Principal) {
 	var room memory.Room
 	defer room.Release()
-	body, err := g.opts.Limits.Read(w, r, &room)
+	body, err := g.opts.Limits.Read(w, r, caller.ID, &room)
 	if err != nil {
 		refuseWith(w, r, err)
 		return
@@ -146,6 +146,7 @@ func (g *Gateway) post(w http.ResponseWriter, r *http.Request, caller *access.Pr
 		w.Header().Set(mcp.HeaderSession, begun.id)
 	}
 	out := newReply(w, r, g.opts.KeepAlive)
+	defer out.stop() // after a panic too, or its timer would write to a finished response
 	defer x.room.Release()
 	answer := g.answer(r.Context(), x, out)
 	if x.withdrawn && out.canStream() {
@@ -194,6 +195,7 @@ func (g *Gateway) batch(w http.ResponseWriter, r *http.Request, caller *access.P
 		return
 	}
 	out := newReply(w, r, g.opts.KeepAlive)
+	defer out.stop() // after a panic too, or its timer would write to a finished response
 	answers := make([]mcp.Raw, len(requests))
 	var running sync.WaitGroup
 	for i, x := range requests {

@@ -38,7 +38,8 @@ func (i interest) has(method string) bool {
 // listen serves the modern era's subscriptions/listen, and answers it only when it ends.
 func (g *Gateway) listen(ctx context.Context, x *exchange, out *reply) (mcp.Object, *mcp.Error) {
 	var wanted interest
-	if json.Unmarshal(x.params.Get("notifications"), &wanted) != nil || !out.canStream() {
+	asked := x.params.Get("notifications")
+	if mcp.WiderThan(asked, mcp.MaxMembers, mcp.MaxMembers) || json.Unmarshal(asked, &wanted) != nil || !out.canStream() {
 		return nil, mcp.Errorf(mcp.CodeInvalidParams, `%s needs an object in "notifications", and a client that accepts text/event-stream.`, mcp.Listen)
 	}
 	if err := checkURIs(wanted.URIs); err != nil {
@@ -80,6 +81,7 @@ func (g *Gateway) serveStream(w http.ResponseWriter, r *http.Request, caller *ac
 	key := g.keyOf(s)
 	wanted := interest{Tools: true, Prompts: true, Resources: true}.within(g.opts.Tools.Greeting(caller, g.place).Capabilities)
 	out := newReply(w, r, g.opts.KeepAlive)
+	defer out.stop()
 	watch, closeIt, err := g.streams.open(r.Context(), caller.ID, key, func(ctx context.Context) *tools.Watch {
 		return g.opts.Tools.Watch(ctx, caller, g.place, s.listed.Load(), func(method string, raw mcp.Raw) {
 			params, asked := mcp.AsObject(raw), g.preferences.get(key)

@@ -8,7 +8,13 @@ import (
 	"github.com/nexusd/nexusd/agentlink/wire"
 )
 
-func (g *Gateway) answer(ctx context.Context, x *exchange, out *reply) mcp.Message {
+// answer confines a panic to its own message.
+func (g *Gateway) answer(ctx context.Context, x *exchange, out *reply) (answer mcp.Message) {
+	defer func() {
+		if value := recover(); value != nil {
+			answer = mcp.Message{ID: x.ID, Error: rpcError(mcp.CodeInternal, fault.Panicked(ctx, value))}
+		}
+	}()
 	result, err := g.dispatch(ctx, x, out)
 	if err != nil {
 		return mcp.Message{ID: x.ID, Error: err}
@@ -69,7 +75,7 @@ func (g *Gateway) listTools(ctx context.Context, x *exchange) (mcp.Object, *mcp.
 		return nil, mcp.Errorf(mcp.CodeInvalidParams, "The tool list has one page, so no cursor is valid.")
 	}
 	view := g.opts.Tools.View(x.caller, g.place)
-	if err := g.opts.Tools.AwaitRoom(ctx, &x.room, int64(len(view.Tools))); err != nil {
+	if err := g.opts.Tools.AwaitRoom(ctx, x.caller, &x.room, int64(len(view.Tools))); err != nil {
 		return nil, rpcError(mcp.CodeInternal, fault.Public(ctx, err))
 	}
 	if x.modern() {

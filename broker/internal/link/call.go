@@ -7,41 +7,38 @@ import (
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/broker/internal/catalog"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
 	"github.com/nexusd/nexusd/broker/internal/memory"
+	"github.com/nexusd/nexusd/internal/fair"
 )
 
-const (
-	// maxNotices bounds those that wait for a slow caller. The oldest go first.
-	maxNotices = 256
-	// maxListeners bounds the endless calls, which take no place from the others.
-	maxListeners = 256
-)
+// maxListeners is the limit of the endless calls, which take no place from the others.
+const maxListeners = 256
 
 // call is one tool call, from its start until its caller has the outcome.
 type call struct {
-	frame   wire.Frame // kept, in case the node never receives it
-	caller  fleet.Caller
-	endless bool
-	wake    chan struct{} // never closed
+	frame      wire.Frame // kept, in case the node never receives it
+	credential string
+	caller     fleet.Caller
+	endless    bool
+	wake       chan struct{} // never closed
 
 	// Guarded by peer.mu.
 	sent    bool
-	notices [][]byte
+	notices []notice
 	done    bool
 	result  mcp.Raw
 	err     error
-	// A large outcome of size has room while it arrives, or is postponed.
-	size        int64
-	room        memory.Room
-	postponed   bool
+	room    memory.Room // that of a large outcome, once it has arrived
+	// postponed is the size of an outcome that waits on the node for room, or zero.
+	postponed   int64
 	stopWaiting context.CancelFunc
-	watch       *time.Timer
 }
 
 func (c *call) sendOn(link *connection) {
 	c.sent = true
-	link.Send(c.frame)
+	link.SendFor(c.credential, c.frame)
 }
 
 func (c *call) signal() {
@@ -53,7 +50,10 @@ func (c *call) signal() {
 
 // Call implements fleet.Link.
 func (p *peer) Call(ctx context.Context, request wire.Call, caller fleet.Caller) (mcp.Raw, error) {
-	c := &call{frame: wire.Frame{Kind: wire.KindCall, Payload: request.Encode()}, caller: caller, endless: request.Method == mcp.Listen, wake: make(chan struct{}, 1)}
+	c := &call{
+		frame: wire.Frame{Kind: wire.KindCall, Payload: request.Encode()}, credential: request.Credential,
+		caller: caller, endless: request.Method == mcp.Listen, wake: make(chan struct{}, 1),
+	}
 	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	}
@@ -62,7 +62,7 @@ func (p *peer) Call(ctx context.Context, request wire.Call, caller fleet.Caller)
 	if err != nil {
 		return nil, err
 	}
-	defer caller.Room.Adopt(&c.room) // the call is settled by then, and nobody else has it
+	defer p.end(c)
 	var patience <-chan time.Time
 	if !sent {
 		patience = time.After(p.hub.opts.Wait)
@@ -73,28 +73,29 @@ func (p *peer) Call(ctx context.Context, request wire.Call, caller fleet.Caller)
 		case <-patience:
 			p.failIfUnsent(c)
 		case <-ctx.Done():
-			p.cancel(c)
 			return nil, context.Cause(ctx)
 		}
 		p.mu.Lock()
-		notices, done, postponed := c.notices, c.done, c.postponed
-		c.notices = nil
+		notice, hasNotice := p.nextNotice(c)
+		done, postponed := c.done, c.postponed > 0
 		p.mu.Unlock()
-		for _, notice := range notices {
+		switch {
+		case hasNotice:
 			caller.Notify(wire.DecodeNotice(notice))
-		}
-		if done {
+			c.signal() // more may wait
+		case done:
 			return c.result, c.err
-		}
-		if postponed {
+		case postponed:
 			p.fetchPostponed(ctx, c)
 		}
 	}
 }
 
 // Request implements fleet.Link.
-func (p *peer) Request(ctx context.Context, method, target string, body mcp.Raw) (mcp.Raw, error) {
-	return p.Call(ctx, wire.Call{Server: wire.RuntimeServer, Tool: method + " " + target, Arguments: body}, fleet.Caller{})
+func (p *peer) Request(ctx context.Context, credential, method, target string, body mcp.Raw) (mcp.Raw, error) {
+	call := wire.Call{Server: wire.RuntimeServer, Tool: method + " " + target, Arguments: body}
+	call.Credential = credential
+	return p.Call(ctx, call, fleet.Caller{})
 }
 
 func (p *peer) begin(c *call) (sent bool, err error) {
@@ -106,22 +107,32 @@ func (p *peer) begin(c *call) (sent bool, err error) {
 		return false, fault.New(fault.RequestTooLarge, "The call is over the limit of %d bytes. It did not run.", p.hub.opts.MaxRequest)
 	case p.current == nil && !p.reconnecting():
 		return false, p.offline()
-	case c.endless && p.listeners >= maxListeners:
-		return false, fault.New(fault.NodeBusy, "The servers of the node %q have %d streams open, which is the limit.", p.node.Record().Name, maxListeners)
-	case !c.endless && len(p.calls)-p.listeners >= p.hub.opts.MaxCalls && !p.evictOrphan():
-		return false, fault.New(fault.NodeBusy,
-			"The node %q has %d calls in flight, which is the limit. This one did not run; try again shortly.", p.node.Record().Name, len(p.calls)-p.listeners)
+	case c.endless && !p.listeners.Allows(maxListeners, c.credential, 1):
+		return false, fault.New(fault.NodeBusy, "This credential has %d streams open on the node %q, which is its limit.",
+			p.listeners.Held(c.credential), p.node.Record().Name)
+	case !c.endless && !p.hasPlace(c.credential) && !p.evictOrphan(c.credential):
+		return false, p.node.Busy(p.running.Held(c.credential))
 	case p.calls == nil:
 		p.calls = map[uint64]*call{}
 	}
-	if p.lastID++; c.endless {
-		p.listeners++
-	}
+	p.lastID++
+	p.usageOf(c).Add(c.credential, 1)
 	c.frame.ID, p.calls[p.lastID] = p.lastID, c
 	if p.current != nil {
 		c.sendOn(p.current)
 	}
 	return c.sent, nil
+}
+
+func (p *peer) hasPlace(credential string) bool {
+	return p.running.Total() < wire.MaxCalls && p.running.Allows(int64(p.hub.opts.MaxCalls), credential, 1)
+}
+
+func (p *peer) usageOf(c *call) *fair.Usage {
+	if c.endless {
+		return &p.listeners
+	}
+	return &p.running
 }
 
 func (p *peer) failIfUnsent(c *call) {
@@ -132,20 +143,27 @@ func (p *peer) failIfUnsent(c *call) {
 	}
 }
 
-// cancel needs no memory of an outage: the next Welcome will not want the call.
-func (p *peer) cancel(c *call) {
+// end is for a call whose caller returns, for whatever reason. A cancel needs no
+// memory of an outage: the next Welcome will not want the call.
+func (p *peer) end(c *call) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.withdraw(c, nil)
+	if !c.done {
+		p.withdraw(c, nil)
+	}
+	for _, unread := range c.notices {
+		p.hub.notices.release(c.credential, unread)
+	}
+	c.caller.Room.Adopt(&c.room)
 }
 
 var errEvicted = fault.New(fault.Cancelled, "The client had gone, and a new call needed this one's place.")
 
-// evictOrphan cancels the oldest call whose result nobody can receive any more.
-func (p *peer) evictOrphan() bool {
+// evictOrphan cancels the credential's oldest call whose result nobody can receive any more.
+func (p *peer) evictOrphan(credential string) bool {
 	var oldest *call
 	for id, c := range p.calls {
-		if c.caller.Connection != nil && c.caller.Connection.Err() != nil && (oldest == nil || id < oldest.frame.ID) {
+		if c.credential == credential && c.caller.Gone() && (oldest == nil || id < oldest.frame.ID) {
 			oldest = c
 		}
 	}
@@ -165,11 +183,12 @@ func (p *peer) withdraw(c *call, reason error) {
 
 func (p *peer) settle(id uint64, result mcp.Raw, err error) {
 	if c := p.calls[id]; c != nil {
-		if delete(p.calls, id); c.endless {
-			p.listeners--
-		}
+		delete(p.calls, id)
+		p.usageOf(c).Release(c.credential, 1)
 		c.done, c.result, c.err = true, result, err
-		c.stopWatching()
+		if p.current != nil {
+			p.current.handOver(id, &c.room)
+		}
 		if c.stopWaiting != nil {
 			c.stopWaiting()
 		}
@@ -188,26 +207,26 @@ func (p *peer) conclude(from *connection, frame wire.Frame) {
 		err = mcp.ParseError(frame.Payload)
 	default:
 		err = wire.DecodeFailure(frame)
+		if fault.Is(err, fault.Internal) { // so that its id leads from the broker's log to the node's
+			p.hub.opts.Log.Error().Str("node", p.node.Record().Name).Str("error", catalog.Clip(err.Error(), 300)).
+				Msg("internal error on a node, whose own log has the cause")
+		}
 	}
-	p.mu.Lock()
-	p.settle(frame.ID, result, err)
-	p.mu.Unlock()
-	// A small outcome costs the node little to keep, so its Ack waits for a lift.
-	if ack := (wire.Frame{Kind: wire.KindAck, ID: frame.ID}); frame.Large() {
+	switch ack := (wire.Frame{Kind: wire.KindAck, ID: frame.ID}); {
+	case !p.settleOpen(frame.ID, result, err):
+		from.Offer(ack) // the node has been told to forget it already
+	case frame.Large():
 		from.Send(ack)
-	} else {
+	default: // a small outcome costs the node little to keep, so its Ack waits for a lift
 		from.SendLater(ack)
 	}
 }
 
-func (p *peer) report(frame wire.Frame) {
+// settleOpen reports whether the call was still open.
+func (p *peer) settleOpen(id uint64, result mcp.Raw, err error) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if c := p.calls[frame.ID]; c != nil && c.caller.Notify != nil && !frame.Large() {
-		if len(c.notices) == maxNotices {
-			c.notices = c.notices[1:]
-		}
-		c.notices = append(c.notices, frame.Payload)
-		c.signal()
-	}
+	open := p.calls[id] != nil
+	p.settle(id, result, err)
+	return open
 }

@@ -33,28 +33,40 @@ type connection struct {
 	fileReader sync.WaitGroup
 	reading    atomic.Int64 // bytes asked for
 	lanes      lanes
+
+	// Guarded by peer.mu.
+	arrivals   map[uint64]*arrival // by frame id; nil if there is none
+	stallTimer *time.Timer
 }
 
-// serve runs the connection to its end, and leaves no goroutine.
+// serve runs the connection to its end, and leaves no goroutine. A panic ends only this connection.
 func (c *connection) serve() {
 	stop := context.AfterFunc(c.permit, func() { c.Goodbye(fault.Public(c.permit, context.Cause(c.permit))) })
 	defer stop()
 	defer c.waitForFiles()
-	hello, err := c.readHello()
-	if err == nil && hello.Lane {
-		err = c.serveLane(hello)
-	} else if err == nil {
-		err = c.greet(hello)
-	}
-	if err != nil {
+	defer c.releaseArrivals()
+	c.SetAdmitter(c)
+	if err := fault.Contain(c.permit, c.handshake); err != nil {
 		hangUp(c.Conn, err)
 		return
 	}
-	err = c.receive()
+	err := fault.Contain(c.permit, c.receive)
 	c.Close(err)
 	c.lanes.close()
 	c.part(err)
 	c.Wait()
+}
+
+// handshake returns nil if c has become the node's link. For a lane it returns when that ends.
+func (c *connection) handshake() error {
+	hello, err := c.readHello()
+	if err != nil {
+		return err
+	}
+	if hello.Lane {
+		return c.serveLane(hello.Boot, hello.Generation)
+	}
+	return c.greet(hello)
 }
 
 // hangUp ends a connection that was not welcomed, and gives a coded reason to the node.
@@ -72,12 +84,14 @@ func (c *connection) readHello() (wire.Hello, error) {
 	deadline := time.AfterFunc(wire.HandshakeTimeout, func() { c.Close(context.DeadlineExceeded) })
 	defer deadline.Stop()
 	c.SetLimit(max(opts.MaxResult, wire.MaxManifest) + 16*wire.Slack)
-	raw, err := wire.Expect[mcp.Raw](c.Conn, wire.KindHello)
+	frame, err := c.Receive()
 	if err != nil {
 		return wire.Hello{}, err
 	}
+	if frame.Kind != wire.KindHello {
+		return wire.Hello{}, fmt.Errorf("%w: frame kind %d in place of a hello", wire.ErrProtocol, frame.Kind)
+	}
 	// Of another version's hello, only this member has a known form.
-	frame := wire.Frame{Kind: wire.KindHello, Payload: raw}
 	said, err := wire.Decode[struct{ Version int }](frame)
 	if err != nil {
 		return wire.Hello{}, err
@@ -139,6 +153,7 @@ func (c *connection) greet(hello wire.Hello) error {
 }
 
 func (c *connection) announce(frame wire.Frame) error {
+	defer c.releaseManifest()
 	if len(frame.Payload) > wire.MaxManifest {
 		return fmt.Errorf("%w: a manifest of %d bytes", wire.ErrProtocol, len(frame.Payload))
 	}
@@ -157,7 +172,6 @@ func (c *connection) logSaveError(err error) {
 }
 
 func (c *connection) receive() error {
-	c.SetAdmit(c.admit)
 	for {
 		frame, err := c.Receive()
 		if err != nil {

@@ -22,8 +22,9 @@ type Options struct {
 	Wait                  time.Duration
 	MaxCalls              int
 	MaxRequest, MaxResult int64
-	Results               *memory.Pool
-	Log                   zerolog.Logger
+	// Results is shared among credentials, and Manifests among nodes.
+	Results, Manifests *memory.Pool
+	Log                zerolog.Logger
 }
 
 // Hub owns the links of one broker process.
@@ -36,6 +37,7 @@ type Hub struct {
 	nodes, quicLinks atomic.Int64
 	draining         atomic.Bool
 
+	notices noticeBudget
 	workers crew.Crew
 }
 

@@ -83,9 +83,10 @@ func (l *lanes) close() {
 }
 
 // serveLane lends c to its link, and returns why that ended.
-func (c *connection) serveLane(hello wire.Hello) error {
+func (c *connection) serveLane(boot string, generation uint64) error {
+	c.releaseManifest()
 	c.SetLimit(wire.Slack)
-	link := c.peer.linkOf(hello)
+	link := c.peer.linkOf(boot, generation)
 	if link == nil || !link.lanes.add(c) {
 		return errNoLink
 	}

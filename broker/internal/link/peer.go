@@ -14,6 +14,8 @@ import (
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
+	"github.com/nexusd/nexusd/broker/internal/memory"
+	"github.com/nexusd/nexusd/internal/fair"
 )
 
 const (
@@ -46,7 +48,9 @@ type peer struct {
 	generation  uint64
 	lastID      uint64
 	calls       map[uint64]*call
-	listeners   int // the endless ones among them
+	// running and listeners count the calls, and the endless ones, by credential.
+	running, listeners fair.Usage
+	arrivals           *memory.Pool // see arriving
 	// Without a link, the node counts as reconnecting until returnBy.
 	returnBy    time.Time
 	grace       *time.Timer
@@ -111,10 +115,10 @@ func (p *peer) judge(hello wire.Hello) (rival *connection, err error) {
 }
 
 // linkOf returns the link that a lane belongs to, if it is still the current one.
-func (p *peer) linkOf(lane wire.Hello) *connection {
+func (p *peer) linkOf(boot string, generation uint64) *connection {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if lane.Boot != p.boot || lane.Generation != p.generation {
+	if boot != p.boot || generation != p.generation {
 		return nil
 	}
 	return p.current
@@ -217,7 +221,6 @@ func (p *peer) unlink() {
 		p.current = nil
 	}
 	for id, call := range p.calls {
-		call.room.Release()            // what had arrived is gone
 		if call.endless && call.sent { // its caller must learn that notices may be missing
 			p.settle(id, nil, p.offline())
 		}

@@ -70,7 +70,7 @@ func (p *plugin) serveHTTP(w http.ResponseWriter, r *http.Request, owner func(*h
 	// The plugin, which shares the broker's memory, may keep the body whole.
 	var room memory.Room
 	defer room.Release()
-	if err := p.host.opts.Requests.Admit(w, r, &room, cancel); err != nil {
+	if err := p.host.opts.Requests.Admit(w, r, caller.ID, &room, cancel); err != nil {
 		return err
 	}
 	if err := p.audit(r, door, caller); err != nil {

@@ -5,15 +5,17 @@ import (
 	"sync"
 	"time"
 
+	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
+	"github.com/nexusd/nexusd/internal/fair"
 )
 
 const (
 	abandonPatience = 2 * time.Second
-	// Past maxAsked, a revoked credential's question is left to expire.
+	// Past its share of maxAsked, a revoked credential's question is left to expire.
 	maxAsked = 4096
 )
 
@@ -28,6 +30,7 @@ func abandon(ctx context.Context, caller *access.Principal, node *fleet.Node, se
 func sendAbandon(ctx context.Context, at askedAt, state mcp.Raw) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), abandonPatience)
 	defer cancel()
+	defer fault.LogPanic(ctx)
 	call := wire.Call{Server: at.server, Method: wire.Abandon, Extra: withInput(nil, state, nil), Client: wire.Client{Credential: at.caller.ID}}
 	_, _ = at.node.Link.Call(ctx, call, fleet.Caller{}) // if this does not arrive, the question expires
 }
@@ -46,6 +49,7 @@ type asked struct {
 
 	mu       sync.Mutex
 	expiries map[askedAt]*time.Timer
+	usage    fair.Usage
 }
 
 func newAsked(ctx context.Context) *asked {
@@ -69,7 +73,7 @@ func (a *asked) note(caller *access.Principal, node *fleet.Node, server string) 
 		expiry.Reset(wire.QuestionPatience)
 		return
 	}
-	if len(a.expiries) >= maxAsked || a.ctx.Err() != nil {
+	if a.ctx.Err() != nil || !a.usage.Take(maxAsked, caller.ID, 1) {
 		return
 	}
 	expiry := time.NewTimer(wire.QuestionPatience)
@@ -87,5 +91,6 @@ func (a *asked) note(caller *access.Principal, node *fleet.Node, server string) 
 		a.mu.Lock()
 		defer a.mu.Unlock()
 		delete(a.expiries, at)
+		a.usage.Release(caller.ID, 1)
 	})
 }

@@ -105,7 +105,7 @@ func (s *Service) callCentral(ctx context.Context, caller *access.Principal, req
 			result, err = tool.Call(ctx, caller, level, arguments.JSON(), request.progress())
 		}
 		if err == nil {
-			err = s.keepInRoom(request.Room, result)
+			err = s.keepInRoom(caller, request.Room, result)
 		}
 	case tool != nil || request.Endpoint != "":
 		err = errUnknownTool(request.Tool)
@@ -128,8 +128,11 @@ func (c *central) shared(ctx context.Context, caller *access.Principal) mcp.Raw 
 			continue
 		}
 		asking.Go(func() {
-			var err error
-			if parts[i], err = sharer.Part(ctx, caller, level); err != nil {
+			err := fault.Contain(ctx, func() (err error) {
+				parts[i], err = sharer.Part(ctx, caller, level)
+				return err
+			})
+			if err != nil {
 				parts[i] = mcp.Encode(map[string][]warning{"warnings": {{sharer.Name, fault.Public(ctx, err).Error()}}})
 			}
 		})

@@ -21,12 +21,17 @@ const (
 	maxSelectors              = 10_000
 )
 
+var errSelectors = fault.New(fault.InvalidArgument, "nodes must be a list of up to %d.", maxSelectors)
+
 // selectors also takes one string for a list, as models write it.
 type selectors []string
 
 func (s *selectors) UnmarshalJSON(raw []byte) error {
 	if mcp.Kind(raw) == '"' {
 		raw = mcp.Array([]mcp.Raw{raw})
+	}
+	if mcp.WiderThan(raw, maxSelectors) {
+		return errSelectors
 	}
 	return json.Unmarshal(raw, (*[]string)(s))
 }
@@ -87,8 +92,8 @@ func (s *Service) rowsFor(caller *access.Principal, in fanOutInput) (rows []*row
 	switch tool := central.find("", in.Tool); {
 	case in.Tool == "" || s.ownTool(in.Tool) != nil:
 		return nil, fault.New(fault.InvalidArgument, "tool must name a tool that %s finds.", searchTool)
-	case !mcp.Absent(in.Arguments) && mcp.Kind(in.Arguments) != '{' || len(in.Nodes) > maxSelectors:
-		return nil, fault.New(fault.InvalidArgument, "arguments must be a JSON object, and nodes a list of up to %d.", maxSelectors)
+	case !mcp.Absent(in.Arguments) && mcp.Kind(in.Arguments) != '{':
+		return nil, fault.New(fault.InvalidArgument, "arguments must be a JSON object.")
 	case tool != nil && tool.UsableBy(caller):
 		return []*row{{}}, nil // it runs once, on no node
 	case s.View(caller, Place{}).providers[in.Tool] == nil:
@@ -145,7 +150,7 @@ func (s *Service) fanOut(ctx context.Context, caller *access.Principal, request 
 		return nil, err
 	}
 	j, err := s.jobs.start(ctx, caller, in.Tool, len(in.Arguments), rows, func(ctx context.Context, r *row, room *memory.Room) (mcp.Object, error) {
-		copies, err := s.opts.Copies.Wait(ctx, int64(len(in.Arguments)))
+		copies, err := s.opts.Copies.Wait(ctx, caller.ID, int64(len(in.Arguments)))
 		if err != nil {
 			return nil, errBeforeItsTurn
 		}
@@ -156,7 +161,7 @@ func (s *Service) fanOut(ctx context.Context, caller *access.Principal, request 
 		return nil, err
 	}
 	j.wait(ctx, in.patience(), request.progress())
-	if s.AwaitRoom(ctx, request.Room, j.answerSize()) != nil || ctx.Err() != nil { // nobody has its handle
+	if s.AwaitRoom(ctx, caller, request.Room, j.answerSize()) != nil || ctx.Err() != nil { // nobody has its handle
 		s.jobs.drop(j)
 		return nil, context.Cause(ctx)
 	}
@@ -186,7 +191,7 @@ func (s *Service) awaitFanOut(ctx context.Context, caller *access.Principal, req
 		in.WaitSeconds = nil
 	}
 	j.wait(ctx, in.patience(), request.progress())
-	if err := s.AwaitRoom(ctx, request.Room, j.answerSize()); err != nil {
+	if err := s.AwaitRoom(ctx, caller, request.Room, j.answerSize()); err != nil {
 		return nil, err
 	}
 	answer, _ := j.report(true)

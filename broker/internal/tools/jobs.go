@@ -17,12 +17,14 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/catalog"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
 	"github.com/nexusd/nexusd/broker/internal/memory"
+	"github.com/nexusd/nexusd/internal/fair"
 )
 
 const (
 	// sideBySide is how many of a job's calls run at once.
-	sideBySide                   = 64
-	callerJobs, allJobs          = 32, 256
+	sideBySide = 64
+	// One credential may have runningJobs that run, and keptJobs in all.
+	runningJobs, keptJobs        = 32, 256
 	jobMemory                    = time.Hour
 	longestRowError              = 500
 	succeeded, failed, isRunning = "ok", "error", "running"
@@ -55,23 +57,23 @@ type job struct {
 	// Guarded by table.mu.
 	rows    []*row
 	left    int
-	size    int64 // of its arguments and results
-	results int64
+	results int64 // their size
 	ended   time.Time
 }
 
 // jobs holds the fleet calls that run, and those whose results wait for their handle.
 type jobs struct {
-	// maxResults bounds the results of one job, and maxSize all that is held.
+	// maxResults bounds the results of one job, and maxSize all that is held for one credential.
 	maxResults, maxSize int64
 	ctx                 context.Context
 	stop                context.CancelCauseFunc
 	workers             sync.WaitGroup
 	sweeping            sync.Once
 
-	mu   sync.Mutex
-	all  []*job // the oldest first
-	size int64
+	mu  sync.Mutex
+	all []*job // the oldest first
+	// counts has the jobs of each credential, and sizes the bytes of their arguments and results.
+	counts, sizes fair.Usage
 }
 
 func newJobs(ctx context.Context, maxResult, maxSize int64) *jobs {
@@ -92,23 +94,41 @@ func (t *jobs) close() {
 func (t *jobs) sweep() {
 	for clock.Sleep(t.ctx, time.Minute) {
 		t.mu.Lock()
-		t.makeRoom(0, 0)
+		t.forgetOld()
 		t.mu.Unlock()
 	}
 }
 
-// makeRoom forgets ended jobs: those that are too old, and then the oldest until this much fits.
-func (t *jobs) makeRoom(count int, size int64) bool {
-	held := len(t.all)
-	fits := func() bool { return held+count <= allJobs && t.size+size <= t.maxSize }
+// forget drops the ended jobs that unwanted picks, looking at the oldest first. It needs t.mu, as do the next two.
+func (t *jobs) forget(unwanted func(*job) bool) {
 	t.all = slices.DeleteFunc(t.all, func(j *job) bool {
-		forget := j.left == 0 && (time.Since(j.ended) > jobMemory || !fits())
-		if forget {
-			held, t.size = held-1, t.size-j.size
+		if j.left > 0 || !unwanted(j) {
+			return false
 		}
-		return forget
+		t.counts.Release(j.owner, 1)
+		t.sizes.Release(j.owner, j.results)
+		return true
 	})
+}
+
+func (t *jobs) forgetOld() {
+	t.forget(func(j *job) bool { return time.Since(j.ended) > jobMemory })
+}
+
+// makeRoom forgets the credential's own ended jobs, and no other's, until it may have this much more.
+func (t *jobs) makeRoom(credential string, count, size int64) bool {
+	fits := func() bool {
+		return (count == 0 || t.counts.Allows(keptJobs, credential, count)) && t.sizes.Allows(t.maxSize, credential, size)
+	}
+	t.forgetOld()
+	t.forget(func(j *job) bool { return j.owner == credential && !fits() })
 	return fits()
+}
+
+func (t *jobs) releaseArguments(j *job, size int64) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.sizes.Release(j.owner, size)
 }
 
 func (t *jobs) start(ctx context.Context, caller *access.Principal, tool string, size int, rows []*row, run func(context.Context, *row, *memory.Room) (mcp.Object, error)) (*job, error) {
@@ -123,14 +143,14 @@ func (t *jobs) start(ctx context.Context, caller *access.Principal, tool string,
 	if t.ctx.Err() != nil {
 		return nil, context.Cause(t.ctx)
 	}
-	if running >= callerJobs || !t.makeRoom(1, int64(size)) {
-		return nil, fault.New(fault.RateLimited, "Too many fleet calls are running; one caller may have %d. Nothing was run. Wait for one, or cancel it with %s.", callerJobs, resultTool)
+	if running >= runningJobs || !t.makeRoom(caller.ID, 1, int64(size)) {
+		return nil, fault.New(fault.RateLimited, "Too many fleet calls are running; one caller may have %d. Nothing was run. Wait for one, or cancel it with %s.", runningJobs, resultTool)
 	}
 	t.sweeping.Do(func() { t.workers.Go(t.sweep) })
 	// The job outlives the request, but keeps its values, such as how deep plugins have called each other.
 	ctx, cancel := context.WithCancelCause(context.WithoutCancel(ctx))
 	detach := context.AfterFunc(t.ctx, func() { cancel(context.Cause(t.ctx)) })
-	j := &job{table: t, handle: access.NewID("job_"), owner: caller.ID, tool: tool, cancel: cancel, rows: rows, size: int64(size)}
+	j := &job{table: t, handle: access.NewID("job_"), owner: caller.ID, tool: tool, cancel: cancel, rows: rows}
 	// Nodes that are away go last, since each may hold its place until its call gives up.
 	var here, away []*row
 	for _, r := range rows {
@@ -144,10 +164,13 @@ func (t *jobs) start(ctx context.Context, caller *access.Principal, tool string,
 		}
 		r.Status = isRunning
 	}
-	j.left, j.ended, t.all, t.size = len(here)+len(away), time.Now(), append(t.all, j), t.size+j.size
+	j.left, j.ended, t.all = len(here)+len(away), time.Now(), append(t.all, j)
+	t.counts.Add(j.owner, 1)
+	t.sizes.Add(j.owner, int64(size))
 	t.workers.Go(func() {
 		defer cancel(nil)
 		defer detach()
+		defer t.releaseArguments(j, int64(size))
 		var calls errgroup.Group
 		calls.SetLimit(sideBySide)
 		for _, r := range append(here, away...) {
@@ -179,14 +202,18 @@ func (j *job) finish(r *row, result mcp.Object, err error) {
 	defer j.changed.Flash()
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if err == nil && (j.results+size > t.maxResults || !t.makeRoom(0, size)) {
+	if err == nil && (j.results+size > t.maxResults || !t.makeRoom(j.owner, 0, size)) {
 		err = fault.New(fault.ResultTooLarge, "The call ran, but its result does not fit: those of one fleet call may have %d bytes together. Call the tool by itself.", t.maxResults)
 	}
 	if r.Status = failed; err != nil {
 		failure := fault.Public(t.ctx, err)
 		r.Error = &fault.Error{Code: fault.Code(catalog.Clip(string(failure.Code), longestRowError)), Message: catalog.Clip(failure.Message, longestRowError)}
-	} else if r.Result, j.results, j.size, t.size = raw, j.results+size, j.size+size, t.size+size; !result.Flag("isError") {
-		r.Status = succeeded
+	} else {
+		r.Result, j.results = raw, j.results+size
+		t.sizes.Add(j.owner, size)
+		if !result.Flag("isError") {
+			r.Status = succeeded
+		}
 	}
 	j.left, j.ended = j.left-1, time.Now()
 }
@@ -243,7 +270,7 @@ func (j *job) report(handedOut bool) (result mcp.Raw, done bool) {
 func (t *jobs) find(caller *access.Principal, handle string) *job {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.makeRoom(0, 0)
+	t.forgetOld()
 	if at := slices.IndexFunc(t.all, func(j *job) bool { return j.handle == handle && j.owner == caller.ID }); at >= 0 {
 		return t.all[at]
 	}
@@ -257,5 +284,5 @@ func (t *jobs) drop(j *job) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	j.ended = time.Time{}
-	t.makeRoom(0, 0)
+	t.forgetOld()
 }

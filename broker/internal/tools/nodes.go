@@ -76,7 +76,7 @@ func (s *Service) RequestNode(ctx context.Context, caller *access.Principal, req
 			return nil, err
 		}
 	}
-	if answer, err = node.Link.Request(ctx, request.Method, request.Target, request.Body); err == nil {
+	if answer, err = node.Link.Request(ctx, caller.ID, request.Method, request.Target, request.Body); err == nil {
 		_, err = s.checkResult(answer)
 	}
 	return answer, err

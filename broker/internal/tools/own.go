@@ -91,6 +91,9 @@ func ownDefinitions(caller *access.Principal, unlisted int) []mcp.Object {
 // readOwn reads the arguments of one of our own tools.
 func readOwn[T any](tool string, arguments mcp.Object) (input T, err error) {
 	if err := json.Unmarshal(arguments.JSON(), &input); err != nil {
+		if fault.Is(err, fault.InvalidArgument) {
+			return input, err
+		}
 		what := "An argument"
 		if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok && wrong.Field != "" {
 			what = "The argument " + wrong.Field[strings.LastIndexByte(wrong.Field, '.')+1:]

@@ -4,19 +4,20 @@ import (
 	"context"
 
 	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/memory"
 )
 
 // AwaitRoom comes before an answer of size bytes is put together, and fills into.
-func (s *Service) AwaitRoom(ctx context.Context, into *memory.Room, size int64) error {
-	room, err := s.opts.Results.Wait(ctx, size)
+func (s *Service) AwaitRoom(ctx context.Context, caller *access.Principal, into *memory.Room, size int64) error {
+	room, err := s.opts.Results.Wait(ctx, caller.ID, size)
 	into.Adopt(&room)
 	return err
 }
 
 // keepInRoom is for a plugin's result. That is in memory already, so it cannot wait.
-func (s *Service) keepInRoom(into *memory.Room, result mcp.Raw) error {
-	room, free := s.opts.Results.Try(int64(len(result)))
+func (s *Service) keepInRoom(caller *access.Principal, into *memory.Room, result mcp.Raw) error {
+	room, free := s.opts.Results.Try(caller.ID, int64(len(result)))
 	if into.Adopt(&room); !free {
 		return memory.ErrResultLost
 	}

@@ -46,6 +46,7 @@ func asksForInput(result mcp.Object) bool {
 
 // converse sends a call to a node, as often as its server's questions make necessary.
 func (s *Service) converse(ctx context.Context, caller *access.Principal, node *fleet.Node, call wire.Call, request Request, record *audit.Record) (mcp.Object, error) {
+	call.Credential = caller.ID
 	first, responses := call, request.Responses
 	state, err := s.openState(caller, node, first, request.State)
 	if err != nil {
@@ -76,7 +77,7 @@ func (s *Service) converse(ctx context.Context, caller *access.Principal, node *
 			}
 			return result, nil
 		}
-		asking, done := whileAsked(ctx, node, call.Server, state)
+		asking, done := whileAsked(ctx, askedAt{caller, node, call.Server}, state)
 		responses = request.answer(asking, questions)
 		if done(); ctx.Err() != nil {
 			abandon(ctx, caller, node, call.Server, state)
@@ -98,14 +99,16 @@ func withInput(extra, state, responses mcp.Raw) mcp.Raw {
 func isParked(state mcp.Raw) bool { return strings.HasPrefix(mcp.Unquote(state), wire.ParkedPrefix) }
 
 // whileAsked returns a context that ends when the server takes one of a state's questions back.
-func whileAsked(ctx context.Context, node *fleet.Node, server string, state mcp.Raw) (_ context.Context, done func()) {
+func whileAsked(ctx context.Context, at askedAt, state mcp.Raw) (_ context.Context, done func()) {
 	ctx, cancel := context.WithCancel(ctx)
 	var watcher sync.WaitGroup
 	if isParked(state) {
 		watcher.Go(func() {
-			call := wire.Call{Server: server, Method: mcp.Listen, Extra: withInput(nil, state, nil)}
+			defer fault.LogPanic(ctx)
+			call := wire.Call{Server: at.server, Method: mcp.Listen, Extra: withInput(nil, state, nil)}
+			call.Credential = at.caller.ID
 			for more := true; more; more = clock.Sleep(ctx, retryPause) {
-				if _, err := node.Link.Call(ctx, call, fleet.Caller{}); err == nil {
+				if _, err := at.node.Link.Call(ctx, call, fleet.Caller{}); err == nil {
 					cancel()
 				}
 			}

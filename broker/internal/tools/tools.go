@@ -3,6 +3,7 @@
 package tools
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -34,7 +35,7 @@ type Options struct {
 	Approvals *approval.Queue
 	// Results has room for those on their way to clients, and Copies for a fleet call's arguments on their way to nodes.
 	Results, Copies *memory.Pool
-	// MaxKept bounds the arguments and results that all fleet calls keep.
+	// MaxKept bounds the arguments and results that one credential's fleet calls keep.
 	MaxKept   int64
 	MaxResult int64
 	MaxDepth  int
@@ -156,7 +157,6 @@ func (s *Service) call(ctx context.Context, caller *access.Principal, request Re
 		return nil, err
 	}
 	call.Extra, call.WantProgress, call.Client = request.Extra, request.WantProgress, request.Client
-	call.Credential = caller.ID
 	defer s.opts.Audit.Begin(record).End()
 	result, err := s.converse(ctx, caller, node, call, request, record)
 	if fault.Is(err, fault.NodeOffline) && request.Node == nil && request.on == nil {
@@ -182,6 +182,13 @@ func (s *Service) checkResult(raw mcp.Raw) (mcp.Object, error) {
 	}
 	if err != nil {
 		return nil, fault.New(fault.InvalidResult, "The call ran, but its result is not a JSON object. That is a fault of the tool's server.")
+	}
+	// These are split to fit a client's revision, and to add a link.
+	for _, name := range [...]string{"content", "messages"} {
+		list := result.Get(name)
+		if bytes.Count(list, []byte(",")) >= mcp.MaxElements && mcp.WiderThan(list, mcp.MaxElements) {
+			return nil, fault.New(fault.ResultTooLarge, "The call ran, but its %s has over %d items.", name, mcp.MaxElements)
+		}
 	}
 	return result, nil
 }

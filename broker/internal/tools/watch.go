@@ -55,6 +55,7 @@ func (w *Watch) Close() {
 
 func (w *Watch) followTools(listed uint64) {
 	defer w.end()
+	defer fault.LogPanic(w.Context)
 	for s := w.service; ; {
 		nodes, plugins, edited := s.opts.Fleet.Changed.Next(), s.centralChanged.Next(), w.caller.Edited()
 		if digest := s.View(w.caller, w.place).Digest; digest != listed {
@@ -98,7 +99,16 @@ func (w *Watch) Subscribe(wishes func() Wishes) (accepted []string, err error) {
 	}
 	ctx, stop := context.WithCancel(w.Context)
 	wanted, begun := wishes(), make(chan beginning, 1)
-	w.workers.Go(func() { w.listen(ctx, wanted, begun) })
+	w.workers.Go(func() {
+		defer close(begun)
+		crashed := fault.Contain(ctx, func() error {
+			w.listen(ctx, wanted, begun)
+			return nil
+		})
+		if crashed != nil {
+			w.end()
+		}
+	})
 	// The last listener goes on until this one has begun.
 	first := <-begun
 	if first.err == nil {

@@ -13,53 +13,51 @@ import (
 )
 
 var (
-	errNoRoom     = fault.New(fault.RateLimited, "The broker has as many large requests as its memory allows. Nothing was run; try again shortly.")
-	errCutForRoom = fault.New(fault.RateLimited, "The broker has as many large requests as its memory allows, and cut this one's body off. Try again shortly.")
+	errNoRoom     = fault.New(fault.RateLimited, "The broker holds as many large requests as this credential may have. Nothing was run; try again shortly.")
+	errCutForRoom = fault.New(fault.RateLimited, "The broker holds as many large requests as this credential may have, and cut this one's body off. Try again shortly.")
 )
 
 // BodyLimits bound a request's JSON.
 type BodyLimits struct {
 	Bytes int64
 	Depth int
-	// Pool is for all bodies together. It may be nil if Bytes is memory.Small at most.
+	// Pool is shared among credentials. It may be nil if Bytes is memory.Small at most.
 	Pool *memory.Pool
 }
 
 // Admit fills room for a body that its reader will keep. One of unknown length, which is often
 // small or a stream, takes room as it is read, and cut is called if there is none.
-func (l BodyLimits) Admit(w http.ResponseWriter, r *http.Request, room *memory.Room, cut func(error)) error {
+func (l BodyLimits) Admit(w http.ResponseWriter, r *http.Request, credential string, room *memory.Room, cut func(error)) error {
 	if r.ContentLength < 0 {
-		r.Body = &growingBody{ReadCloser: r.Body, limits: l, room: room, cut: cut, covered: memory.Small}
+		reserving := memory.Reserving(r.Body, l.Bytes, l.reserver(credential, room))
+		r.Body = &growingBody{Closer: r.Body, source: reserving, room: room, cut: cut}
 		return nil
 	}
-	var free bool
-	if *room, free = l.Pool.Try(min(r.ContentLength, l.Bytes)); !free {
+	if !l.Pool.TryGrow(room, credential, min(r.ContentLength, l.Bytes)) {
 		return l.turnAway(w, r)
 	}
 	return nil
 }
 
-// growingBody has room for covered bytes, and takes more when those have been read.
+func (l BodyLimits) reserver(credential string, room *memory.Room) func(int64) bool {
+	return func(size int64) bool { return l.Pool.TryGrow(room, credential, size) }
+}
+
+// growingBody is a body whose room grows as it is read.
 type growingBody struct {
-	io.ReadCloser
-	limits        BodyLimits
-	room          *memory.Room
-	cut           func(error)
-	read, covered int64
+	io.Closer
+	source io.Reader
+	room   *memory.Room
+	cut    func(error)
+	read   int64
 }
 
 func (b *growingBody) Read(p []byte) (int, error) {
-	n, err := b.ReadCloser.Read(p)
-	if b.read += int64(n); b.read > b.covered && b.covered < b.limits.Bytes {
-		if b.covered = b.limits.Bytes; b.read <= memory.Medium {
-			b.covered = min(b.covered, memory.Medium)
-		}
-		b.room.Release()
-		var free bool
-		if *b.room, free = b.limits.Pool.Try(b.covered); !free {
-			b.cut(errCutForRoom)
-			return 0, errCutForRoom
-		}
+	n, err := b.source.Read(p)
+	b.read += int64(n)
+	if errors.Is(err, memory.ErrNoRoom) {
+		b.cut(errCutForRoom)
+		return 0, errCutForRoom
 	}
 	if err != nil {
 		b.room.Shrink(b.read)
@@ -79,8 +77,8 @@ func (l BodyLimits) turnAway(w http.ResponseWriter, r *http.Request) error {
 
 // Read returns the request's body, or says which limit it breaks. The caller must
 // release room when it has answered, whatever the error.
-func (l BodyLimits) Read(w http.ResponseWriter, r *http.Request, room *memory.Room) ([]byte, error) {
-	body, err := l.read(w, r, room)
+func (l BodyLimits) Read(w http.ResponseWriter, r *http.Request, credential string, room *memory.Room) ([]byte, error) {
+	body, err := l.read(w, r, credential, room)
 	switch {
 	case errors.Is(err, errNoRoom):
 		return nil, err
@@ -98,33 +96,28 @@ func (l BodyLimits) Read(w http.ResponseWriter, r *http.Request, room *memory.Ro
 	return data, nil
 }
 
-func (l BodyLimits) read(w http.ResponseWriter, r *http.Request, room *memory.Room) (body []byte, err error) {
+func (l BodyLimits) read(w http.ResponseWriter, r *http.Request, credential string, room *memory.Room) ([]byte, error) {
 	if l.Bytes <= memory.Small || r.ContentLength > l.Bytes || r.ContentLength >= 0 && r.ContentLength <= memory.Small {
 		return mcp.ReadBody(r.Body, r.ContentLength, l.Bytes)
 	}
 	source := steadily(w, r.Body)
 	defer source.end()
-	sizes := []int64{r.ContentLength}
-	if r.ContentLength < 0 {
-		sizes = []int64{memory.Small, min(memory.Medium, l.Bytes), l.Bytes}
-	}
-	for _, size := range sizes {
-		room.Release()
-		var free bool
-		if *room, free = l.Pool.Try(size); !free {
+	reserve := l.reserver(credential, room)
+	if r.ContentLength >= 0 {
+		if !reserve(r.ContentLength) {
 			return nil, l.turnAway(w, r)
 		}
-		if r.ContentLength >= 0 {
-			body = make([]byte, size)
-			_, err = io.ReadFull(source, body)
-			return body, err
-		}
-		if body, err = io.ReadAll(io.LimitReader(io.MultiReader(bytes.NewReader(body), source), size+1)); int64(len(body)) <= size {
-			room.Shrink(int64(len(body)))
-			return body, err
-		}
+		body := make([]byte, r.ContentLength)
+		_, err := io.ReadFull(source, body)
+		return body, err
 	}
-	return nil, mcp.ErrTooLarge
+	body, err := io.ReadAll(memory.Reserving(source, l.Bytes, reserve))
+	if errors.Is(err, memory.ErrNoRoom) {
+		room.Release()
+		return nil, l.turnAway(w, r)
+	}
+	room.Shrink(int64(len(body)))
+	return body, err
 }
 
 // steadyReader fails unless each step of a body comes within stallTimeout, so that a client that has gone quiet frees its room.

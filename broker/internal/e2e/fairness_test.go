@@ -1,0 +1,248 @@
+package e2e
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net/http"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/nexusd/nexusd/agentlink"
+	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/broker"
+	"github.com/nexusd/nexusd/broker/internal/api"
+)
+
+// In each of these tests a token uses up a limit, and the world's own token must still be served.
+
+func smallMemory(c *broker.Config) { c.Limits.Memory = 512 << 20 }
+
+func (w *world) readOnlyToken() client {
+	var token api.NewToken
+	w.manage(http.MethodPost, "/v1/tokens", json.RawMessage(`{"name":"greedy","read_only":true}`), &token)
+	return w.apart(token.Secret)
+}
+
+// apart returns a client with a connection of its own, which takes little that it does not read.
+func (w *world) apart(token string) client {
+	c := w.as(token)
+	c.http = newHTTPClient(w.t, value(os.ReadFile(filepath.Join(w.config.DataDir, "tls", "ca.pem"))))
+	c.http.Transport.(*http.Transport).HTTP2 = &http.HTTP2Config{MaxReceiveBufferPerStream: 64 << 10}
+	c.http.Transport.(*http.Transport).ExpectContinueTimeout = patience
+	return c
+}
+
+func reading(tool agentlink.Tool) agentlink.Tool { return renamed(tool, tool.Name, true) }
+
+func sizedOn(node string, size int) string {
+	return fmt.Sprintf(`{"size":%d,"node_id":%q}`, size, node)
+}
+
+func paddedFor(node string, size int) string {
+	return fmt.Sprintf(`{"node_id":%q,"pad":"%s"}`, node, strings.Repeat("x", size))
+}
+
+// leaveUnread starts a call whose answer nobody reads, until the test ends.
+func (c client) leaveUnread(tool, arguments string) {
+	body := rpc("1", "tools/call", fmt.Sprintf(`{"name":%q,"arguments":%s,%s}`, tool, arguments, modernMeta))
+	done := async(func() error {
+		resp, err := c.open(c.t.Context(), http.MethodPost, "/mcp", body, modernHeaders("tools/call", tool)...)
+		if err != nil {
+			return err
+		}
+		<-c.t.Context().Done()
+		return resp.Body.Close()
+	})
+	c.t.Cleanup(func() { <-done })
+}
+
+func TestOneTokensSlowCallsLeaveANodeOpenToOthers(t *testing.T) {
+	t.Parallel()
+	for _, kind := range []string{"agentlink", "agentdock"} {
+		t.Run(kind, func(t *testing.T) {
+			t.Parallel()
+			w, g := newWorld(t), newGate()
+			if kind == "agentlink" {
+				w.newNode("n", serving(renamed(g.tool(), "echo", true), renamed(echo, "task_manage", false)))
+			} else {
+				d := w.newDock("n")
+				d.tools["echo"] = held(g, d.tools["echo"])
+				d.connect()
+			}
+			greedy := w.readOnlyToken()
+			var calls []<-chan outcome
+			for range 256 {
+				calls = append(calls, greedy.callAsync("echo", `{"node_id":"n"}`))
+				receive(t, g.started)
+			}
+			greedy.call("echo", `{"node_id":"n"}`).fails(t, "NODE_BUSY", "256")
+			w.call("task_manage", `{"node_id":"n"}`).text(t)
+			g.release()
+			for _, call := range calls {
+				receive(t, call).text(t)
+			}
+		})
+	}
+}
+
+func TestACallWhoseClientLeftGivesWayToItsOwnCredentialOnly(t *testing.T) {
+	t.Parallel()
+	w, g := newWorld(t, func(c *broker.Config) { c.Limits.NodeCalls = 1 }), newGate()
+	w.newNode("n", serving(reading(g.tool())))
+	greedy := w.readOnlyToken()
+	ctx, leave := context.WithCancel(t.Context())
+	left := async(func() response {
+		return w.doContext(ctx, http.MethodPost, "/mcp", toolCall("1", "wait", `{"node_id":"n"}`))
+	})
+	receive(t, g.started)
+	leave()
+	receive(t, left)
+	first := greedy.callAsync("wait", `{"node_id":"n"}`)
+	receive(t, g.started)
+	greedy.call("wait", `{"node_id":"n"}`).fails(t, "NODE_BUSY")
+	g.release()
+	receive(t, first).text(t)
+	receive(t, g.finished)
+	receive(t, g.finished)
+}
+
+func TestUnreadResultsHoldUpNoOtherToken(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, smallMemory)
+	w.mustInstall(alpha)
+	w.newNode("n", serving(reading(sized)))
+	w.newNode("other", serving(sized))
+	d := w.newDock("dock")
+	d.tools["echo"] = func(context.Context, string) any { return agentlink.Text(strings.Repeat("x", 9<<20)) }
+	d.connect()
+	greedy := w.readOnlyToken()
+	for range 4 {
+		greedy.leaveUnread("sized", sizedOn("n", 20<<20))
+	}
+	eventually(t, "its share is used up", func() bool { return len(w.audited("who=greedy")) >= 2 })
+	greedy.leaveUnread("echo", `{"node_id":"dock"}`)
+	eventually(t, "the AgentDock has its call", func() bool { return d.runs.Load() == 1 })
+
+	for _, node := range []string{"n", "other"} {
+		w.call("sized", sizedOn(node, 2<<20)).text(t)
+	}
+	w.call("sized", sizedOn("n", 32<<20)).text(t)
+	w.call("echo", `{"node_id":"dock"}`).text(t)
+	w.call("alpha_do", `{"do":"large","count":2097152}`).text(t)
+}
+
+func TestASlowNodeHoldsUpNoOtherNodesResults(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, smallMemory)
+	w.newNode("quick", serving(sized))
+	slow := w.openRawLink(w.pair("slow", w.url).Token)
+	slow.greet("t")
+	var calls []uint64
+	for range 4 {
+		w.leaveUnread("t", `{"node_id":"slow"}`)
+		calls = append(calls, slow.next(wire.KindCall))
+	}
+	for _, id := range calls {
+		slow.announce(wire.KindResult, id, 20<<20)
+	}
+	for range 3 {
+		slow.next(wire.KindHold)
+	}
+	w.call("sized", sizedOn("quick", 20<<20)).text(t)
+}
+
+func TestASlowOrWaitingRequestLeavesRoomForOthers(t *testing.T) {
+	t.Parallel()
+	w, g := newWorld(t, smallMemory), newGate()
+	w.newNode("n", serving(reading(sized), reading(g.tool())))
+	greedy := w.readOnlyToken()
+	check := func() {
+		t.Helper()
+		eventually(t, "its share is used up", func() bool { return greedy.call("sized", paddedFor("n", 2<<20)).status == 429 })
+		for _, size := range []int{2 << 20, 15 << 20} {
+			w.call("sized", paddedFor("n", size)).text(t)
+		}
+	}
+	waiting := greedy.callAsync("wait", paddedFor("n", 15<<20))
+	receive(t, g.started)
+	check()
+	g.release()
+	receive(t, waiting).text(t)
+
+	stop := greedy.sendSlowly("/mcp", 15<<20)
+	check()
+	stop()
+}
+
+// sendSlowly sends all but the last byte of a body, until stop.
+func (c client) sendSlowly(path string, size int) (stop func()) {
+	body, sender := io.Pipe()
+	request := value(http.NewRequest(http.MethodPost, c.url+path, body))
+	request.ContentLength = int64(size)
+	request.Header.Set("Expect", "100-continue") // so that the broker has made room before the body goes
+	sent := async(func() error {
+		resp, err := c.RoundTrip(request)
+		if err != nil {
+			return err
+		}
+		return resp.Body.Close()
+	})
+	value(sender.Write(make([]byte, size-1)))
+	return func() {
+		sender.CloseWithError(io.ErrClosedPipe)
+		receive(c.t, sent)
+	}
+}
+
+func TestStalledDownloadsLeaveANodeOpenToOthers(t *testing.T) {
+	t.Parallel()
+	for refusal, change := range map[string]func(*broker.Config){
+		"NODE_BUSY":    func(*broker.Config) {},
+		"RATE_LIMITED": func(c *broker.Config) { c.Limits.DownloadBuffer = 1 << 20 },
+	} {
+		w := newWorld(t, change)
+		_, data := w.nodeWithFile(w.url, "f", stallSize)
+		greedy := w.readOnlyToken()
+		link := greedy.publish("f").URL
+		for status := http.StatusOK; status == http.StatusOK; {
+			resp := value(greedy.open(t.Context(), http.MethodGet, link, ""))
+			t.Cleanup(func() { _ = resp.Body.Close() })
+			if status = resp.StatusCode; status != http.StatusOK {
+				contains(t, string(value(io.ReadAll(resp.Body))), refusal)
+			}
+		}
+		w.get(w.publish("f").URL).is(t, http.StatusOK, data)
+	}
+}
+
+func TestFleetCallsEvictOnlyTheirOwnHandles(t *testing.T) {
+	t.Parallel()
+	w, g := newWorld(t, smallMemory), newGate()
+	w.newNode("n", serving(g.tool()))
+	handle := w.fleet("fleet_call", `{"tool":"wait","nodes":["n"],"wait_seconds":0}`).Handle
+	g.release()
+	receive(t, g.finished)
+
+	turn := make(chan struct{})
+	w.newNode("m", serving(agentlink.Tool{Name: "late", ReadOnly: true, Handler: func(ctx context.Context, call *agentlink.Call) (json.RawMessage, error) {
+		<-turn
+		return sized.Handler(ctx, call)
+	}}))
+	greedy := w.readOnlyToken()
+	var handles []string
+	for i := range 275 {
+		size := 100
+		if i >= 265 {
+			size = 7 << 20
+		}
+		handles = append(handles, greedy.fleet("fleet_call", fmt.Sprintf(`{"tool":"late","nodes":["m"],"wait_seconds":0,"arguments":{"size":%d}}`, size)).Handle)
+		turn <- struct{}{}
+	}
+	contains(t, greedy.fleet("fleet_result", `{"handle":"`+handles[274]+`"}`).String(), "m ok")
+	greedy.call("fleet_result", `{"handle":"`+handles[0]+`"}`).fails(t, "NOT_FOUND")
+	equal(t, "the other's handle", w.fleet("fleet_result", `{"handle":"`+handle+`"}`).String(), "n ok {}")
+}

@@ -1,0 +1,48 @@
+package e2e
+
+import (
+	"crypto/tls"
+	"encoding/binary"
+	"io"
+	"net/http"
+
+	"github.com/nexusd/nexusd/agentlink/wire"
+)
+
+// rawLink writes a link's frames byte by byte, so that it can begin one and never finish it.
+type rawLink struct{ stream io.ReadWriter }
+
+// The numbers of the frames that wire keeps to itself.
+const kindBegin, kindAbort wire.Kind = 17, 19
+
+func (w *world) openRawLink(token string) rawLink {
+	tlsConfig := &tls.Config{RootCAs: w.http.Transport.(*http.Transport).TLSClientConfig.RootCAs}
+	session := value(wire.DialWebSocket(w.t.Context(), &http.Transport{TLSClientConfig: tlsConfig, DisableKeepAlives: true}, w.url, token))
+	w.t.Cleanup(func() { _ = session.Close() })
+	return rawLink{value(session.Open(w.t.Context()))}
+}
+
+func (l rawLink) send(kind wire.Kind, id uint64, payload []byte) {
+	header := binary.BigEndian.AppendUint64([]byte{byte(kind)}, id)
+	value(l.stream.Write(append(binary.BigEndian.AppendUint32(header, uint32(len(payload))), payload...)))
+}
+
+func (l rawLink) announce(kind wire.Kind, id uint64, size int) {
+	l.send(kindBegin, id, binary.BigEndian.AppendUint32([]byte{byte(kind)}, uint32(size)))
+}
+
+// next returns the id of the next frame of this kind.
+func (l rawLink) next(kind wire.Kind) uint64 {
+	for header := make([]byte, 13); ; {
+		value(io.ReadFull(l.stream, header))
+		value(io.CopyN(io.Discard, l.stream, int64(binary.BigEndian.Uint32(header[9:]))))
+		if wire.Kind(header[0]) == kind {
+			return binary.BigEndian.Uint64(header[1:])
+		}
+	}
+}
+
+func (l rawLink) greet(tool string) {
+	l.send(wire.KindHello, 0, []byte(`{"version":1,"boot":"b","generation":1,"manifest":{"servers":[{"name":"fake","status":"ready","tools":[`+definition(tool)+`]}]}}`))
+	l.next(wire.KindWelcome)
+}

@@ -1,0 +1,193 @@
+package memory
+
+import (
+	"context"
+	"slices"
+	"sync"
+
+	"github.com/nexusd/nexusd/internal/fair"
+)
+
+// Pool is memory for messages, which holders share by the rule of package fair.
+// A holder's messages that wait get it in their order.
+type Pool struct{ medium, large class }
+
+// NewPool gives one holder up to limit bytes for large messages, and a quarter as much for
+// medium ones. A message that is larger than that counts as the whole of it.
+func NewPool(limit int64) *Pool {
+	return &Pool{class{limit: limit / 4}, class{limit: limit}}
+}
+
+// Limit is that of NewPool.
+func (p *Pool) Limit() int64 { return p.large.limit }
+
+// Try reserves size bytes for holder, if it may have them now.
+func (p *Pool) Try(holder string, size int64) (room Room, ok bool) {
+	ok = p.TryGrow(&room, holder, size)
+	return room, ok
+}
+
+// Wait reserves size bytes when holder may have them. The caller must hold none of this
+// pool meanwhile, or two could wait for each other.
+func (p *Pool) Wait(ctx context.Context, holder string, size int64) (room Room, err error) {
+	err = p.Grow(ctx, &room, holder, size)
+	return room, err
+}
+
+// TryGrow is Try for a message whose size shows as it arrives. On failure room stays as it is.
+func (p *Pool) TryGrow(room *Room, holder string, size int64) bool {
+	from, more := p.lacking(room, size)
+	if more > 0 && !from.try(holder, more, room.from == from) {
+		return false
+	}
+	room.add(from, holder, more)
+	return true
+}
+
+// Grow is TryGrow that waits. Since it keeps room meanwhile, ctx must have a deadline unless room is empty.
+func (p *Pool) Grow(ctx context.Context, room *Room, holder string, size int64) error {
+	if p.TryGrow(room, holder, size) {
+		return nil
+	}
+	from, more := p.lacking(room, size)
+	if err := from.wait(ctx, holder, more, room.from == from); err != nil {
+		return err
+	}
+	room.add(from, holder, more)
+	return nil
+}
+
+// lacking says how much more room needs, and of which class, to hold size bytes.
+func (p *Pool) lacking(room *Room, size int64) (from *class, more int64) {
+	switch {
+	case size <= Small:
+		return nil, 0
+	case size <= Medium:
+		from = &p.medium
+	default:
+		from = &p.large
+	}
+	more = min(size, from.limit)
+	if room.from == from {
+		more -= room.size
+	}
+	return from, more
+}
+
+// class is the part of a Pool for one range of sizes.
+type class struct {
+	limit int64
+
+	mu      sync.Mutex
+	usage   fair.Usage
+	waiting map[string][]*waiter // by holder
+}
+
+type waiter struct {
+	size    int64
+	granted chan struct{}
+}
+
+// try lets only a message that has begun go ahead of those that wait, since they wait for its end.
+func (c *class) try(holder string, size int64, begun bool) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return (begun || len(c.waiting[holder]) == 0) && c.usage.Take(c.limit, holder, size)
+}
+
+func (c *class) wait(ctx context.Context, holder string, size int64, begun bool) error {
+	w := &waiter{size, make(chan struct{})}
+	c.mu.Lock()
+	if c.waiting == nil {
+		c.waiting = map[string][]*waiter{}
+	}
+	at := len(c.waiting[holder])
+	if begun {
+		at = 0
+	}
+	c.waiting[holder] = slices.Insert(c.waiting[holder], at, w)
+	c.grant()
+	c.mu.Unlock()
+
+	select {
+	case <-w.granted:
+		return nil
+	case <-ctx.Done():
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	at = slices.Index(c.waiting[holder], w)
+	if at < 0 {
+		return nil // it was granted just now
+	}
+	c.waiting[holder] = slices.Delete(c.waiting[holder], at, at+1)
+	c.grant()
+	return context.Cause(ctx)
+}
+
+func (c *class) release(holder string, size int64) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.usage.Release(holder, size)
+	c.grant()
+}
+
+// grant needs c.mu.
+func (c *class) grant() {
+	for holder, queue := range c.waiting {
+		for len(queue) > 0 && c.usage.Take(c.limit, holder, queue[0].size) {
+			close(queue[0].granted)
+			queue = queue[1:]
+		}
+		if len(queue) == 0 {
+			delete(c.waiting, holder)
+		} else {
+			c.waiting[holder] = queue
+		}
+	}
+}
+
+// Room is what one message holds of a Pool. The zero Room holds nothing.
+type Room struct {
+	from   *class
+	holder string
+	size   int64
+}
+
+func (r *Room) add(from *class, holder string, more int64) {
+	if more <= 0 {
+		return
+	}
+	if r.from != from {
+		r.Release()
+	}
+	*r = Room{from, holder, r.size + more}
+}
+
+// Held reports whether r holds anything.
+func (r *Room) Held() bool { return r != nil && r.size > 0 }
+
+// Shrink gives back all but size bytes.
+func (r *Room) Shrink(size int64) {
+	if r == nil || r.size <= size {
+		return
+	}
+	r.from.release(r.holder, r.size-size)
+	r.size = size
+	if size == 0 {
+		*r = Room{}
+	}
+}
+
+// Release gives all back. It may be repeated, and r may be nil.
+func (r *Room) Release() { r.Shrink(0) }
+
+// Adopt takes over what other holds, in place of its own. A nil r releases it.
+func (r *Room) Adopt(other *Room) {
+	if r == nil {
+		other.Release()
+		return
+	}
+	r.Release()
+	*r, *other = *other, Room{}
+}
