@@ -20,12 +20,7 @@ type credential struct {
 func (c *Console) describeCredential(grant access.Grant) credential {
 	var names []string
 	for _, selector := range grant.Nodes {
-		if node, _ := c.Fleet.Find(selector); node != nil && node.ID == selector {
-			selector = node.Record().Name
-		} else if !strings.HasPrefix(selector, access.TagPrefix) {
-			selector = "a removed node"
-		}
-		names = append(names, selector)
+		names = append(names, c.selectorName(selector))
 	}
 	return credential{grant, strings.Join(names, ", "), !grant.ExpiresAt.IsZero() && time.Now().After(grant.ExpiresAt)}
 }
@@ -52,15 +47,21 @@ func (c *Console) revoke(v *visit) error {
 	return v.again(v.change(http.MethodDelete, route(kind, id), nil), "It is revoked, and its open requests have ended.")
 }
 
-func (c *Console) showTokenForm(v *visit) error { return v.show("tokenform.html", c.scopeChoices()) }
+func (c *Console) showTokenForm(v *visit) error {
+	return v.show("tokenform.html", c.scopeChoices(v.scopeForm(scopeFormOf(access.ScopeSpec{}))))
+}
 
-func (c *Console) createToken(v *visit) (err error) {
-	wanted := api.TokenRequest{Name: v.PostFormValue("name")}
-	if wanted.ScopeSpec, wanted.ExpiresAt, err = c.chosenScope(v, ""); err != nil {
+func (c *Console) createToken(v *visit) error {
+	form := readScopeForm(v.PostForm)
+	spec, err := form.spec()
+	if err != nil {
 		return err
 	}
-	for _, permission := range c.Plugins.Permissions() { // it gets what is ticked, and nothing unasked
-		if !v.Ticked("permission", permission.Name) {
+	wanted := api.TokenRequest{Name: v.PostFormValue("name"), ScopeSpec: spec, ExpiresAt: form.expires()}
+	for _, permission := range c.Plugins.Permissions() { // it gets what is chosen, and nothing unasked
+		plugin, reads := strings.CutSuffix(permission.Name, "."+access.ReadPermission)
+		included := reads && form.Has(plugin+"."+access.WritePermission)
+		if !form.Has(permission.Name) && !included {
 			wanted.Without = append(wanted.Without, permission.Name)
 		}
 	}

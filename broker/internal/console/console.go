@@ -75,12 +75,13 @@ func (c *Console) Register(mux *web.Mux) {
 		"GET /{$}": c.showEntrance, "GET " + owner.InvitationPath: c.enter,
 		"GET " + owner.SetUpPath: c.showSetUp, "POST " + owner.SetUpPath: c.setUp,
 		"GET " + signInPath: c.showSignIn, "POST " + signInPath: c.signIn,
+		"POST " + oauth.AuthorizePath: c.consent,
 	} {
 		mux.Handle(pattern, c.open(signedOut(serve)))
 	}
 	for pattern, serve := range map[string]serve{
 		"GET " + homePath + "/": c.showNothing, "POST /console/sign-out": c.signOut,
-		"GET " + oauth.AuthorizePath: c.showConsent, "POST " + oauth.AuthorizePath: c.consent,
+		"GET " + oauth.AuthorizePath: c.showConsent,
 	} {
 		mux.Handle(pattern, c.open(signedIn(serve)))
 	}

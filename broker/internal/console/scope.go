@@ -2,12 +2,14 @@ package console
 
 import (
 	"maps"
+	"net/url"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/pluginhost"
 )
 
 // offered bounds the tags, and the nodes, that get a box to tick. The rest can be typed.
@@ -18,10 +20,109 @@ type choice struct{ Value, Label string }
 
 var lives = []choice{{"", "When I revoke it"}, {"1h", "In an hour"}, {"24h", "In a day"}, {"168h", "In 7 days"}, {"720h", "In 30 days"}, {"2160h", "In 90 days"}}
 
-// scopeChoices is the data of the part "scope".
-func (c *Console) scopeChoices() map[string]any {
+// The values of the field "level".
+const levelFull, levelApprove, levelRead = "full", "approve", "read"
+
+// scopeForm is the state of the part "scope". It is both shown and granted, so the two cannot differ.
+type scopeForm struct {
+	Level, MoreNodes, Tools, Life string
+	SomeNodes                     bool
+	Nodes, Permissions            []string
+}
+
+// readScopeForm takes the narrower reading where the fields contradict each other.
+func readScopeForm(fields url.Values) scopeForm {
+	form := scopeForm{
+		Level: fields.Get("level"), Tools: fields.Get("tools"), Life: fields.Get("life"),
+		Nodes: fields["node"], MoreNodes: strings.TrimSpace(fields.Get("more_nodes")),
+		Permissions: without(fields["permission"], []string{""}),
+	}
+	if form.Level != levelFull && form.Level != levelApprove {
+		form.Level = levelRead
+	}
+	form.SomeNodes = fields.Get("reach") != "all" || len(form.Nodes) > 0 || form.MoreNodes != ""
+	return form
+}
+
+// scopeFormOf returns the form that shows spec.
+func scopeFormOf(spec access.ScopeSpec) scopeForm {
+	form := scopeForm{
+		Level: levelFull, Tools: strings.Join(spec.Tools, ", "),
+		SomeNodes: len(spec.Nodes) > 0, Nodes: spec.Nodes, Permissions: spec.Permissions,
+	}
+	if spec.ReadOnly {
+		form.Level = levelRead
+	} else if spec.Approve {
+		form.Level = levelApprove
+	}
+	return form
+}
+
+// scopeForm returns the form that was sent, or else initial.
+func (v *visit) scopeForm(initial scopeForm) scopeForm {
+	if len(v.PostForm) > 0 {
+		return readScopeForm(v.PostForm)
+	}
+	return initial
+}
+
+// Has reports whether a node, a tag or a permission is chosen.
+func (f scopeForm) Has(value string) bool {
+	return slices.Contains(f.Nodes, value) || slices.Contains(f.Permissions, value)
+}
+
+// spec returns what is chosen, with its nodes as they were typed.
+func (f scopeForm) spec() (access.ScopeSpec, error) {
+	spec := access.ScopeSpec{
+		Nodes: slices.Concat(f.Nodes, listed(f.MoreNodes, ",")), Tools: listed(f.Tools, ", \t\r\n"),
+		ReadOnly: f.Level == levelRead, Approve: f.Level == levelApprove, Permissions: f.Permissions,
+	}
+	if f.SomeNodes && len(spec.Nodes) == 0 {
+		return spec, fault.New(fault.InvalidArgument, "Tick at least one machine or tag, or choose all machines.")
+	}
+	return spec, nil
+}
+
+func (f scopeForm) expires() time.Time {
+	if f.Life == "" {
+		return time.Time{}
+	}
+	period, _ := time.ParseDuration(f.Life) // a damaged one ends at once
+	return time.Now().Add(period).Truncate(time.Second)
+}
+
+// scopeChoices is the data of the part "scope". Whatever the form has chosen is among the choices.
+func (c *Console) scopeChoices(form scopeForm) map[string]any {
 	nodes, more := c.nodeChoices()
-	return map[string]any{"Lives": lives, "Nodes": nodes, "MoreNodes": more, "Permissions": c.Plugins.Permissions()}
+	for _, selector := range form.Nodes {
+		if !slices.ContainsFunc(nodes, func(node choice) bool { return node.Value == selector }) {
+			nodes = append(nodes, choice{selector, c.selectorName(selector)})
+		}
+	}
+	plugins, permissions := c.Plugins.Offers(), c.Plugins.Permissions()
+	var shown []string
+	for _, plugin := range plugins {
+		shown = append(shown, plugin.Name+"."+access.ReadPermission, plugin.Name+"."+access.WritePermission)
+	}
+	for _, name := range without(form.Permissions, shown) {
+		if !slices.ContainsFunc(permissions, func(p pluginhost.Permission) bool { return p.Name == name }) {
+			permissions = append(permissions, pluginhost.Permission{Name: name, Description: "Opens nothing at present."})
+		}
+	}
+	return map[string]any{
+		"Form": form, "Lives": lives, "Nodes": nodes, "MoreNodes": more || form.MoreNodes != "",
+		"Plugins": plugins, "Permissions": permissions,
+	}
+}
+
+func (c *Console) selectorName(selector string) string {
+	if strings.HasPrefix(selector, access.TagPrefix) {
+		return selector
+	}
+	if node, _ := c.Fleet.Find(selector); node != nil {
+		return node.Record().Name
+	}
+	return "a removed node"
 }
 
 func (c *Console) nodeChoices() (choices []choice, more bool) {
@@ -49,29 +150,4 @@ func listed(text, separators string) (items []string) {
 		}
 	}
 	return items
-}
-
-// chosenScope reads the form, which has no say in onlyNode if that is set. Where it contradicts itself, the narrower reading counts.
-func (c *Console) chosenScope(v *visit, onlyNode string) (scope access.ScopeSpec, expires time.Time, err error) {
-	level := v.PostFormValue("level")
-	scope = access.ScopeSpec{Tools: listed(v.PostFormValue("tools"), ", "), Approve: level == "approve", ReadOnly: level != "approve" && level != "full"}
-	if life := v.PostFormValue("life"); life != "" {
-		period, _ := time.ParseDuration(life) // a damaged one ends at once
-		expires = time.Now().Add(period).Truncate(time.Second)
-	}
-	if onlyNode != "" {
-		scope.Nodes = []string{onlyNode}
-		return scope, expires, nil
-	}
-	for _, permission := range c.Plugins.Permissions() {
-		if v.Ticked("permission", permission.Name) {
-			scope.Permissions = append(scope.Permissions, permission.Name)
-		}
-	}
-	nodes := slices.Concat(v.PostForm["node"], listed(v.PostFormValue("more_nodes"), ","))
-	if len(nodes) == 0 && v.PostFormValue("reach") != "all" {
-		return scope, expires, fault.New(fault.InvalidArgument, "Tick at least one machine or tag, or choose all machines.")
-	}
-	scope.Nodes, err = c.Fleet.Selectors(nodes)
-	return scope, expires, err
 }

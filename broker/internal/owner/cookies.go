@@ -52,7 +52,12 @@ func (a *Account) valueOf(r *http.Request, name string) string {
 
 // SetPreference has the browser keep a choice, which opens nothing.
 func (a *Account) SetPreference(w http.ResponseWriter, name, value string) {
-	http.SetCookie(w, a.cookie(preferencePrefix+name, value, browserLife))
+	a.SetPreferenceFor(w, name, value, browserLife)
+}
+
+// SetPreferenceFor is SetPreference for a choice that matters only for a while.
+func (a *Account) SetPreferenceFor(w http.ResponseWriter, name, value string, life time.Duration) {
+	http.SetCookie(w, a.cookie(preferencePrefix+name, value, life))
 }
 
 // Preference is what SetPreference left in the browser, or "".

@@ -66,7 +66,7 @@ func (v *version) allPermissions() []*pb.Permission {
 
 // Offer is a plugin that has tools on /mcp, or a part in the context.
 type Offer struct {
-	Name, Description string
+	Name, Title, Description string
 	// Needs lists the permissions that its tools need besides PLUGIN.read or PLUGIN.write.
 	Needs []string
 }
@@ -76,6 +76,7 @@ func (h *Host) Offers() (offers []Offer) {
 	for _, p := range h.sorted() {
 		v := p.version.Load()
 		offer, tools := Offer{Name: p.name, Description: v.GetDescription()}, v.fleetTools()
+		offer.Title = strings.ToUpper(p.name[:1]) + p.name[1:]
 		for _, tool := range tools {
 			needed := p.name + "." + tool.GetPermission()
 			if tool.GetPermission() != "" && !slices.Contains(offer.Needs, needed) {

@@ -1,5 +1,6 @@
 // What data attributes add to a page. docs/pages.md describes them; without this script, links and forms still work.
 
+import "./choices.js";
 import "./forms.js";
 import { all, byId, showLocalTimes, sleep } from "./page.js";
 import { followRegions } from "./regions.js";
