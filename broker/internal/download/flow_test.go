@@ -77,6 +77,20 @@ func TestThePacerFillsAPathWithoutFloodingIt(t *testing.T) {
 	}
 }
 
+func TestCredentialsGetEqualPartsOfANodesWindow(t *testing.T) {
+	p := newPacer(new(atomic.Uint64))
+	many := newFlow(p, "a")
+	many.asked(1)
+	for range 15 {
+		newFlow(p, "a").asked(1)
+	}
+	ofMany, _ := many.allowance()
+	single, _ := newFlow(p, "b").allowance()
+	if ofMany != p.window/16 || single != p.window/2 {
+		t.Fatalf("of a window of %d, one of 16 downloads gets %d and another credential's only one %d", p.window, ofMany, single)
+	}
+}
+
 func TestTheBudgetIsNeverExceededAndLeavesRoomForNewcomers(t *testing.T) {
 	b, random := budget{total: 4 << 20}, rand.New(rand.NewPCG(1, 1))
 	var held []int64

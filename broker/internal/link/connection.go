@@ -46,12 +46,13 @@ func (c *connection) serve() {
 	defer c.waitForFiles()
 	defer c.releaseArrivals()
 	c.SetAdmitter(c)
-	if err := fault.Contain(c.permit, c.handshake); err != nil {
+	err := fault.Contain(c.permit, c.handshake)
+	if err != nil {
 		hangUp(c.Conn, err)
-		return
+	} else {
+		err = fault.Contain(c.permit, c.receive)
+		c.Close(err)
 	}
-	err := fault.Contain(c.permit, c.receive)
-	c.Close(err)
 	c.lanes.close()
 	c.part(err)
 	c.Wait()

@@ -1,0 +1,30 @@
+package agentlink
+
+import (
+	"bytes"
+	"context"
+	"testing"
+
+	"github.com/rs/zerolog"
+
+	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/agentlink/wire"
+)
+
+func TestWithoutALinkTheCredentialThatKeepsMostLosesItsResults(t *testing.T) {
+	table := newCallTable(func(_ context.Context, call wire.Call, _ wire.Notify) (mcp.Raw, error) {
+		return call.Arguments, nil
+	}, zerolog.Nop())
+	table.maxResult.Store(10_000)
+	run := func(id uint64, credential string, size int) {
+		table.start(nil, id, wire.Call{Arguments: bytes.Repeat([]byte("1"), size), Client: wire.Client{Credential: credential}})
+		table.running.Wait()
+	}
+	run(1, "other", 8_000)
+	for id := range uint64(20) {
+		run(id+2, "greedy", 2_000)
+	}
+	if kind := table.held[1].outcome.Kind; kind != wire.KindResult || table.kept.Total() > keptResults*10_000 {
+		t.Errorf("the other's outcome is of kind %d, and %d bytes are kept", kind, table.kept.Total())
+	}
+}
