@@ -2,10 +2,13 @@ package sdk
 
 import (
 	"cmp"
+	"context"
 	"encoding/json"
 	"reflect"
 	"strings"
 	"sync/atomic"
+
+	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
 // Settings holds a plugin's current settings. The owner changes them with
@@ -17,10 +20,24 @@ type Settings[T any] struct {
 	Apply func(T) error
 
 	current atomic.Pointer[T]
+	plugin  *Plugin
+	decode  func(changed []byte) (T, error)
 }
 
 // Get returns the current settings.
 func (s *Settings[T]) Get() T { return *s.current.Load() }
+
+// WarnWith has warn look at each change before it is made. warn returns a sentence if the change would
+// delete data or send it somewhere new, and the owner must then confirm it. Otherwise it returns "".
+func (s *Settings[T]) WarnWith(warn func(ctx context.Context, current, next T) (string, error)) {
+	AddMethod(s.plugin, protocol.SettingsWarningMethod, func(ctx context.Context, raw json.RawMessage) (string, error) {
+		next, err := s.decode(raw)
+		if err != nil {
+			return "", err
+		}
+		return warn(ctx, s.Get(), next)
+	})
+}
 
 // AddSettings gives the plugin settings. T is a struct, described as a tool's
 // input is. A field tagged secret:"true", and any setting that holds one, can be
@@ -46,16 +63,23 @@ func AddSettings[T any](p *Plugin, defaults T) *Settings[T] {
 	p.manifest.SettingsSchemaJson, err = marshal(schema)
 	mustNot(err, "the settings")
 
-	settings := &Settings[T]{}
+	settings := &Settings[T]{plugin: p}
 	settings.current.Store(&defaults)
-	p.configure = func(changed []byte) error {
+	settings.decode = func(changed []byte) (T, error) {
 		// Member by member, so that a map that is set replaces the default one.
 		var merged map[string]json.RawMessage
 		var next T
 		err := cmp.Or(json.Unmarshal(encodedDefaults, &merged), json.Unmarshal(changed, &merged))
 		encoded, encodeErr := marshal(merged)
 		if err := cmp.Or(err, encodeErr, json.Unmarshal(encoded, &next)); err != nil {
-			return Errorf(InvalidArgument, "The settings do not fit this plugin: %v.", err)
+			return next, Errorf(InvalidArgument, "The settings do not fit this plugin: %v.", err)
+		}
+		return next, nil
+	}
+	p.configure = func(changed []byte) error {
+		next, err := settings.decode(changed)
+		if err != nil {
+			return err
 		}
 		if settings.Apply != nil {
 			if err := settings.Apply(next); err != nil {

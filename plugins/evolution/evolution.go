@@ -65,7 +65,9 @@ func New() *sdk.Plugin {
 
 	job := stage3.NewJob()
 	p.Run = job.Serve
-	sdk.AddSettings(p, stage3.Defaults).Apply = job.Configure
+	settings := sdk.AddSettings(p, stage3.Defaults)
+	settings.Apply = job.Configure
+	settings.WarnWith(stage3.WarnOfKey)
 	p.Handle("POST "+TestPath, sdk.JSON(job.Test), sdk.Owner)
 	p.Handle("POST "+RunsPath, sdk.JSON(job.RunNow), sdk.Owner)
 	p.Handle("GET "+RunsPath, sdk.JSON(job.History), sdk.Owner)

@@ -1,6 +1,7 @@
 package vector
 
 import (
+	"context"
 	"strings"
 	"time"
 	"unicode"
@@ -55,6 +56,12 @@ func (s settings) config() (config endpoint.Config, err error) {
 		}
 	}
 	return config, nil
+}
+
+func warnOfKey(_ context.Context, current, next settings) (string, error) {
+	_, err := next.config()
+	was := sdk.Endpoint{URL: current.Endpoint, Key: current.APIKey}
+	return was.KeyWarning(sdk.Endpoint{URL: next.Endpoint, Key: next.APIKey}), err
 }
 
 // whyOff is empty if there is an endpoint to use.

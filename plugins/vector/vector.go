@@ -27,7 +27,9 @@ func New() *sdk.Plugin {
 	p.Description = "Semantic search for Recall and Workflow, through an embeddings endpoint."
 	p.Uses.Plugins = slices.Clone(sources)
 	p.Run = s.run
-	sdk.AddSettings(p, defaults).Apply = s.configure
+	configured := sdk.AddSettings(p, defaults)
+	configured.Apply = s.configure
+	configured.WarnWith(warnOfKey)
 	sdk.AddMethod(p, vectors.SearchMethod, current(s, (*engine).search))
 	sdk.AddMethod(p, vectors.StatusMethod, current(s, (*engine).status))
 	sdk.AddMethod(p, vectors.RebuildMethod, current(s, (*engine).rebuild))

@@ -14,13 +14,16 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/nexusd/nexusd/agentlink/cmdkit"
+	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/api"
 	"github.com/nexusd/nexusd/sdk/hostcore"
+	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
 func pluginConfigCommand(client *api.Client) *cobra.Command {
 	var unset []string
+	var sure bool
 	cmd := &cobra.Command{
 		Use: "config PLUGIN [NAME=VALUE...]", Short: "Show or change a plugin's settings; a VALUE of - is read from standard input",
 		Example: "  nexusd plugin config changes\n  nexusd plugin config changes keep=20\n  nexusd plugin config my-plugin api_key=- < key.txt",
@@ -38,7 +41,10 @@ func pluginConfigCommand(client *api.Client) *cobra.Command {
 			}
 			if err == nil && len(changes) > 0 {
 				settings = hostcore.Settings{}
-				err = client.Do(cmd.Context(), http.MethodPatch, path, changes, &settings)
+				err = client.Do(cmd.Context(), http.MethodPatch, fmt.Sprint(path, "?confirmed=", sure), changes, &settings)
+			}
+			if fault.Is(err, protocol.ConfirmationRequired) {
+				return fmt.Errorf("%w Nothing was changed; add --yes to go on", err)
 			}
 			if err != nil {
 				return err
@@ -47,6 +53,7 @@ func pluginConfigCommand(client *api.Client) *cobra.Command {
 		},
 	}
 	cmd.Flags().StringSliceVar(&unset, "unset", nil, "return this `setting` to its default (repeatable)")
+	cmd.Flags().BoolVar(&sure, "yes", false, "go on although the plugin warns, as when data would be deleted")
 	return cmd
 }
 
@@ -64,6 +71,9 @@ func parseSettings(stdin io.Reader, properties mcp.Object, args []string) (map[s
 				return changes, err
 			}
 			text = bareValue(os.Stderr, string(data))
+			if text == "" { // as from a command that failed, which must not erase a stored secret
+				return changes, fmt.Errorf("standard input holds no value for setting %d; --unset removes one", i+1)
+			}
 		}
 		if changes[name] = mcp.Raw(text); strings.Contains(string(properties.Object(name).Get("type")), `"string"`) || !json.Valid([]byte(text)) {
 			changes[name] = mcp.Quote(text)

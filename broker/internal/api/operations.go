@@ -87,7 +87,7 @@ func pluginOperations() operations {
 		{Route: "DELETE /v1/plugins/{plugin}", ID: "removePlugin", Summary: "Uninstall a plugin", Params: params{{Name: "purge", Type: "boolean", Description: "Delete its data too."}}, Answer: RemovedPlugin{}},
 		{Route: "POST /v1/plugins/{plugin}/{action}", ID: "controlPlugin", Summary: "Restart, enable or disable a plugin", Params: params{{Name: "action", Enum: []string{"restart", "enable", "disable"}}}, Answer: pluginhost.Info{}},
 		{Route: "GET /v1/plugins/{plugin}/settings", ID: "getSettings", Summary: "Show a plugin's settings, without its secrets", Answer: hostcore.Settings{}},
-		{Route: "PATCH /v1/plugins/{plugin}/settings", ID: "changeSettings", Summary: "Change settings; null resets one", Body: anyObject{}, Answer: hostcore.Settings{}},
+		{Route: "PATCH /v1/plugins/{plugin}/settings", ID: "changeSettings", Summary: "Change settings; null resets one", Params: params{{Name: "confirmed", Type: "boolean", Description: "Go on although the plugin warns, as when data would be deleted."}}, Body: anyObject{}, Answer: hostcore.Settings{}},
 	}
 }
 

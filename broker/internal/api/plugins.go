@@ -65,6 +65,11 @@ func (a *API) changeSettings(r request) (any, error) {
 		return nil, err
 	}
 	name := r.PathValue("plugin")
+	if r.URL.Query().Get("confirmed") != "true" {
+		if err := a.Plugins.CheckSettings(r.Context(), name, changes); err != nil {
+			return nil, err
+		}
+	}
 	if err := a.Plugins.Configure(r.Context(), r.owner, name, changes); err != nil {
 		return nil, err
 	}

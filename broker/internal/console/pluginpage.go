@@ -64,7 +64,7 @@ func (c *Console) showPluginPage(v *visit, page pluginhost.Page, method string, 
 	before, after, wantsSettings := strings.Cut(got.body.String(), settingsMark)
 	data := map[string]any{"Before": template.HTML(before), "After": template.HTML(after)} //nolint:gosec // a plugin is a trusted program
 	if wantsSettings {
-		if data["Settings"], err = c.settingsFields(v, page.Plugin); err != nil {
+		if data["Settings"], err = c.settingsForm(v, page.Plugin); err != nil {
 			return err
 		}
 	}

@@ -9,11 +9,11 @@ func (c *Console) showPlugin(v *visit) error {
 	if err != nil {
 		return err
 	}
-	fields, err := c.settingsFields(v, info.Name)
+	settings, err := c.settingsForm(v, info.Name)
 	if err != nil {
 		return err
 	}
-	return v.show("plugin.html", map[string]any{"Plugin": info, "Settings": fields})
+	return v.show("plugin.html", map[string]any{"Plugin": info, "Settings": settings})
 }
 
 func (c *Console) controlPlugin(v *visit) error {

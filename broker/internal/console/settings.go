@@ -1,10 +1,14 @@
 package console
 
 import (
+	"crypto/sha256"
+	"fmt"
 	"net/http"
 	"strings"
 
+	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
 // saveSettings is the "do" of a plugin's settings, which on the plugin's own page is kept from it.
@@ -26,15 +30,39 @@ func (c *Console) storedFields(plugin string) ([]field, error) {
 	return fields, err
 }
 
-// settingsFields keeps what a refused form had.
-func (c *Console) settingsFields(v *visit, plugin string) ([]field, error) {
+type settingsForm struct {
+	Fields []field
+	// Confirmation is the value of the box that overrides the plugin's warning, if there is one.
+	Confirmation string
+}
+
+// settingsForm keeps what a refused form had. It is nil for a plugin without settings.
+func (c *Console) settingsForm(v *visit, plugin string) (*settingsForm, error) {
 	fields, err := c.storedFields(plugin)
 	for i, f := range fields {
 		if !f.Secret {
 			fields[i].Value, fields[i].Was = plainLines(v.Typed(f.Input(), f.Value)), v.Was(f.Input(), f.Value)
 		}
 	}
-	return fields, err
+	if err != nil || len(fields) == 0 {
+		return nil, err
+	}
+	form := &settingsForm{Fields: fields}
+	if fault.Is(v.problem, protocol.ConfirmationRequired) {
+		form.Confirmation = v.digestOf(fields)
+	}
+	return form, nil
+}
+
+// digestOf ties a confirmation to the values that were warned of, so that it covers no later edit.
+func (v *visit) digestOf(fields []field) string {
+	digest := sha256.New()
+	for _, f := range fields {
+		if !f.Secret {
+			fmt.Fprintf(digest, "%q", f.typed(v.PostForm))
+		}
+	}
+	return fmt.Sprintf("%.8x", digest.Sum(nil))
 }
 
 // saveSettings sends only what was edited, so that the rest goes on following its default. An emptied field returns to that.
@@ -59,5 +87,6 @@ func (c *Console) saveSettings(v *visit, plugin string) error {
 	if len(changes) == 0 {
 		return v.again(nil, "Nothing was different.")
 	}
-	return v.again(v.change(http.MethodPatch, route("plugins", plugin, "settings"), changes.JSON()), "The settings are saved, and in effect.")
+	target := fmt.Sprint(route("plugins", plugin, "settings"), "?confirmed=", v.Ticked("confirmed", v.digestOf(fields)))
+	return v.again(v.change(http.MethodPatch, target, changes.JSON()), "The settings are saved, and in effect.")
 }

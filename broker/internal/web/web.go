@@ -11,12 +11,13 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
 // Status returns the HTTP status that stands for a code.
 func Status(code fault.Code) int {
 	switch code {
-	case fault.InvalidArgument:
+	case fault.InvalidArgument, protocol.ConfirmationRequired:
 		return http.StatusBadRequest
 	case fault.Unauthorized, fault.PairingCodeInvalid:
 		return http.StatusUnauthorized

@@ -3,6 +3,7 @@
 package stage3
 
 import (
+	"context"
 	"net/url"
 	"strings"
 	"unicode"
@@ -55,6 +56,13 @@ func (s Settings) resolved() (_ Settings, err error) {
 		s.Endpoint, err = chatURL(s.Endpoint)
 	}
 	return s, err
+}
+
+// WarnOfKey warns of a change that would send the stored key to another server.
+func WarnOfKey(_ context.Context, current, next Settings) (string, error) {
+	_, err := next.resolved()
+	was := sdk.Endpoint{URL: current.Endpoint, Key: current.APIKey}
+	return was.KeyWarning(sdk.Endpoint{URL: next.Endpoint, Key: next.APIKey}), err
 }
 
 // chatURL's errors do not repeat the address, which may hold a password.

@@ -62,6 +62,7 @@ func Attach(p *sdk.Plugin, now func() time.Time) *Service {
 		board:    newBoard(), trimDue: make(chan struct{}, 1), replaced: make(chan struct{}),
 	}
 	s.settings.Apply = checkSettings
+	s.settings.WarnWith(s.warnOfDeletion)
 	p.Uses.Plugins = append(p.Uses.Plugins, s.plugin)
 	sdk.AddMethod(p, wakeMethod, func(_ context.Context, agents []string) (struct{}, error) {
 		s.board.wake(agents)

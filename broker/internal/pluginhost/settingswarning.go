@@ -1,0 +1,45 @@
+package pluginhost
+
+import (
+	"context"
+	"encoding/json"
+	"slices"
+
+	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/sdk/hostcore"
+	"github.com/nexusd/nexusd/sdk/protocol"
+)
+
+// CheckSettings changes nothing. It fails with protocol.ConfirmationRequired if the plugin warns of these changes.
+func (h *Host) CheckSettings(ctx context.Context, name string, changes map[string]json.RawMessage) error {
+	return h.manageOne(ctx, name, func(ctx context.Context, p *plugin, v *version) error {
+		if !slices.Contains(v.GetMethods(), protocol.SettingsWarningMethod) {
+			return nil
+		}
+		warn := func(settings []byte) error { return h.settingsWarning(ctx, p, name, settings) }
+		saveNothing := func(func(hostcore.Tx) error) error { return nil }
+		return p.site.Configure(v.Declaration, changes, warn, saveNothing)
+	})
+}
+
+func (h *Host) settingsWarning(ctx context.Context, p *plugin, name string, settings []byte) error {
+	process := p.running()
+	if process == nil {
+		return fault.New(protocol.ConfirmationRequired,
+			"The plugin %s is not running, so it cannot say whether these settings would delete data or send it elsewhere.", name)
+	}
+	ctx, cancel := context.WithTimeoutCause(ctx, h.opts.Patience, errSlowSettings)
+	defer cancel()
+	answer, err := process.instance.Invoke(ctx, p.site.Self, protocol.SettingsWarningMethod, settings)
+	if err != nil {
+		return err
+	}
+	var warning string
+	if json.Unmarshal(answer, &warning) != nil {
+		return fault.New(fault.InvalidResult, "The plugin %s answered %s with no string.", name, protocol.SettingsWarningMethod)
+	}
+	if warning == "" {
+		return nil
+	}
+	return fault.New(protocol.ConfirmationRequired, "%.1000s", warning)
+}
