@@ -136,10 +136,11 @@ func (s *server) CallTool(request *pb.ToolCall, stream grpc.ServerStreamingServe
 	}
 	return s.serve(stream.Context(), c, func(ctx context.Context) error {
 		tool := s.plugin.tools[request.GetTool()]
-		if err := tool.places.Acquire(ctx, 1); err != nil {
+		release, err := tool.places.acquire(ctx)
+		if err != nil {
 			return err
 		}
-		defer tool.places.Release(1)
+		defer release()
 		result, err := tool.run(ctx, request.GetArgumentsJson())
 		if err != nil {
 			return err

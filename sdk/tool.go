@@ -1,16 +1,13 @@
 package sdk
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
-	"math"
 	"reflect"
 	"strings"
 
 	"github.com/google/jsonschema-go/jsonschema"
-	"golang.org/x/sync/semaphore"
 
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 )
@@ -40,7 +37,7 @@ type Tool struct {
 	// ignored, which the result then says.
 	Lenient bool
 	// AtOnce is how many calls run side by side, while others wait. Set it if a small
-	// call can take much memory. Zero means any number.
+	// call can take much memory. Zero means any number. Of two or more, one caller gets all but one.
 	AtOnce int
 	// EditInput may add to the input's schema what a struct cannot say.
 	EditInput func(*jsonschema.Schema)
@@ -78,7 +75,7 @@ func (r Result) Text() string {
 }
 
 type tool struct {
-	places    *semaphore.Weighted
+	places    *places
 	run       func(ctx context.Context, arguments []byte) (Result, error)
 	onlyReads func(arguments []byte) (bool, error)
 }
@@ -115,7 +112,7 @@ func AddTool[In, Out any](p *Plugin, t Tool, handler func(context.Context, In) (
 
 	p.manifest.Tools = append(p.manifest.Tools, declared)
 	p.tools[t.Name] = &tool{
-		places: semaphore.NewWeighted(int64(cmp.Or(max(t.AtOnce, 0), math.MaxInt32))),
+		places: newPlaces(t.AtOnce),
 		run: func(ctx context.Context, arguments []byte) (Result, error) {
 			in, ignored, err := input.parse(arguments)
 			if err != nil {

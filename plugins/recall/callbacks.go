@@ -33,7 +33,7 @@ func handle[In any](p *sdk.Plugin, pattern string, handler func(*http.Request, I
 func addCallbacks(p *sdk.Plugin, r *recall) {
 	p.AddNodePermission(writePermission, "Write and delete anywhere in Recall, and so in every model's context.")
 	p.AddNodePermission(reindexPermission, "Have Recall embedded again.")
-	c := &callbacks{recall: r, readings: readings{recent: map[readingKey]reading{}}}
+	c := &callbacks{recall: r, readings: readings{byNode: map[string]map[string]reading{}}}
 	// A document is never the path of a POST, so those routes hide none.
 	handle(p, "GET /v1/recall", c.list)
 	handle(p, "GET /v1/recall/{path...}", c.read)
