@@ -86,7 +86,6 @@ func TestAMessageWithASecretIsRefused(t *testing.T) {
 		mentions(t, ada.cannotSend(Draft{To: "owner", Text: text}, chat.SecretInMessage), "The message contains", true)
 	}
 	mentions(t, o.cannotSend(Draft{To: "ada", Text: value}, chat.SecretInMessage), `"provider"`, true)
-	mentions(t, bob.cannotSend(Draft{To: "ada", Text: value}, chat.SecretInMessage), "provider", false)
 	equal(t, "threads", len(o.threads()), 0)
 	audited := strings.Join(o.host.Audited(), "\n")
 	mentions(t, audited, "live.message.refuse provider", true)

@@ -2,8 +2,11 @@ package live
 
 import (
 	"net/http"
+	"strconv"
 	"strings"
+	"time"
 
+	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/page"
 )
 
@@ -14,6 +17,8 @@ type keyForm struct {
 	Agents    []choice
 	// Was is the borrowers when the form was opened.
 	Was string
+	// Made tells the key from a later one of its name.
+	Made time.Time
 }
 
 // keyForm is what a refused form held, or else what is stored.
@@ -32,7 +37,7 @@ func (d doors) keyForm(r *http.Request, stored VaultEntry) (form keyForm, err er
 		}
 		was = borrowers(stored.AllAgents, ticked)
 	}
-	return keyForm{stored.Name, stored.AllAgents, agents, was}, err
+	return keyForm{stored.Name, stored.AllAgents, agents, was, stored.CreatedAt}, err
 }
 
 func borrowers(all bool, ids []string) string {
@@ -78,8 +83,22 @@ func (d doors) addKey(w http.ResponseWriter, r *http.Request) error {
 	return page.Done(w, vaultPage, entry.Name+" is stored.")
 }
 
+// checkSeen refuses a form whose field "seen" has another time than the key has now.
+func checkSeen(r *http.Request, name string, now time.Time) error {
+	if r.PostForm.Has("seen") && r.PostFormValue("seen") != strconv.FormatInt(now.UnixNano(), 10) {
+		return sdk.Errorf(sdk.Conflict, "%s has changed since you opened the page, so nothing was done. Look at it again.", name)
+	}
+	return nil
+}
+
 func (d doors) removeKey(w http.ResponseWriter, r *http.Request) error {
-	entry, err := d.chat.RemoveSecret(r.Context(), r.PostFormValue("key"))
+	entry, err := d.chat.VaultEntry(r.Context(), r.PostFormValue("key"))
+	if err == nil {
+		err = checkSeen(r, entry.Name, entry.UpdatedAt)
+	}
+	if err == nil {
+		entry, err = d.chat.RemoveSecret(r.Context(), entry.Name)
+	}
 	if err != nil {
 		return err
 	}
@@ -100,7 +119,11 @@ func (d doors) showKey(w http.ResponseWriter, r *http.Request, problem error) er
 
 func (d doors) saveKey(w http.ResponseWriter, r *http.Request) error {
 	name := r.URL.Query().Get("name")
-	if _, err := d.chat.VaultEntry(r.Context(), name); err != nil { // a removed key would come back, for all agents
+	stored, err := d.chat.VaultEntry(r.Context(), name)
+	if err != nil { // a removed key would come back, for all agents
+		return err
+	}
+	if err := checkSeen(r, stored.Name, stored.CreatedAt); err != nil {
 		return err
 	}
 	change := typedChange(r)

@@ -21,7 +21,8 @@ const distinctive = 8
 // The broker keeps only hashes of its credentials, so keys are known by their form, revoked ones too.
 var keyForm = regexp.MustCompile(`(?i)nxp_[a-z2-7]{40}`)
 
-// checkForSecrets refuses, and audits, a text that holds an agent key or a vault value.
+// checkForSecrets refuses, and audits, a text that holds an agent key, or a vault value that its sender may use.
+// A refusal for any other value would confirm a guess at it.
 func checkForSecrets(ctx context.Context, from Member, text string) error {
 	refuse := func(subject, what string) error {
 		return cmp.Or(sdk.Audit(ctx, "message.refuse", subject), sdk.Errorf(SecretInMessage,
@@ -37,11 +38,8 @@ func checkForSecrets(ctx context.Context, from Member, text string) error {
 		switch {
 		case err != nil:
 			return err
-		case !holds(text, squeezed, strings.TrimSpace(record.Value)):
-		case record.allows(from):
+		case record.allows(from) && holds(text, squeezed, strings.TrimSpace(record.Value)):
 			return refuse(record.Name, fmt.Sprintf("the value of the vault key %q", record.Name))
-		default:
-			return refuse(record.Name, "the value of a vault key")
 		}
 	}
 	return nil
