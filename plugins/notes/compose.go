@@ -75,7 +75,11 @@ func (d draft) read() (s submission, err error) {
 
 // compose returns the note that s makes of previous, the document that it replaces, if any.
 func (s submission) compose(previous []byte) (metadata, []byte, error) {
-	kept, _ := splitDocument(string(previous))
+	kept, keptBody := splitDocument(string(previous))
+	if strings.TrimSpace(cleanText(s.body)) == "" && strings.TrimSpace(keptBody) != "" {
+		return metadata{}, nil, sdk.Errorf(codeMissingContent,
+			"The text is empty, which would erase the note's text for good. Nothing was saved. To remove the note, delete it.")
+	}
 	now := time.Now().UTC().Truncate(time.Second)
 	timestamp := bare(now.Format(time.RFC3339))
 	fields := frontMatter{"type": bare(noteType), "created_at": timestamp}

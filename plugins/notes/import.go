@@ -4,10 +4,6 @@ import (
 	"bytes"
 	"cmp"
 	"context"
-	"crypto/hmac"
-	"crypto/sha256"
-	"encoding/hex"
-	"fmt"
 	"maps"
 	"slices"
 	"strings"
@@ -16,10 +12,6 @@ import (
 
 	"github.com/nexusd/nexusd/sdk"
 )
-
-// A receipt outlives its note, so that a later import can tell what was changed or deleted here.
-// Its key is a digest of the path, and its value one of the document that was offered.
-const receiptPrefix = "imported/"
 
 type importRequest struct {
 	Path string `json:"path"`
@@ -119,7 +111,7 @@ func (v *vault) importNote(ctx context.Context, in importRequest) (answer import
 		if err != nil {
 			return c, err
 		}
-		c.ops = append(c.ops, sdk.Put(k.receiptKey(m.Path), k.digest("document", document)))
+		c.ops = append(c.ops, k.receiptSecret().receipt(m.Path, document))
 		if !writes {
 			return c, nil
 		}
@@ -132,27 +124,4 @@ func (v *vault) importNote(ctx context.Context, in importRequest) (answer import
 		return c, sdk.Audit(ctx, "import", id)
 	})
 	return answer, err
-}
-
-// findReceipt says whether an import has offered path before, and whether current is what it offered.
-func findReceipt(ctx context.Context, x *index, path string, current []byte) (offered, untouched bool, err error) {
-	for _, k := range x.keys() {
-		receipt, err := getOptional(ctx, k.receiptKey(path))
-		if err != nil || receipt.Version != 0 {
-			return true, hmac.Equal(receipt.Value, k.digest("document", current)), err
-		}
-	}
-	return false, false, nil
-}
-
-func (k key) receiptKey(path string) string {
-	return receiptPrefix + hex.EncodeToString(k.digest("path", []byte(path)))
-}
-
-// digest needs the secret key, or storage would confirm a guessed path or password.
-func (k key) digest(purpose string, data []byte) []byte {
-	mac := hmac.New(sha256.New, []byte(k.identity.(fmt.Stringer).String()))
-	mac.Write([]byte("nexusd import receipt " + purpose + "\n"))
-	mac.Write(data)
-	return mac.Sum(nil)
 }

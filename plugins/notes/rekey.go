@@ -41,6 +41,10 @@ func (v *vault) rekey(ctx context.Context) (moved int, err error) {
 	for {
 		var step change
 		err := v.update(ctx, func(x *index) (c change, err error) {
+			step, err = saveReceiptSecrets(ctx, x)
+			if err != nil || len(step.ops) > 0 {
+				return step, err
+			}
 			if remaining := x.underOldKeys(); len(remaining) > 0 {
 				step, err = reencrypt(ctx, remaining, x.keys()[0])
 			} else {

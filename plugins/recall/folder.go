@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"path/filepath"
 	"strings"
 
 	"github.com/nexusd/nexusd/sdk"
@@ -19,15 +20,24 @@ type Folder struct {
 	Progress func(done, total int)
 }
 
+// realDir is the one spelling of the folder's path.
+func (f Folder) realDir() (string, error) {
+	absolute, err := filepath.Abs(f.Dir)
+	if err != nil {
+		return "", err
+	}
+	return filepath.EvalSymlinks(absolute)
+}
+
 // Report is what an import or an export did.
 type Report struct {
 	Created   int       `json:"created"`
 	Updated   int       `json:"updated"`
 	Unchanged int       `json:"unchanged"`
 	LeftOut   []LeftOut `json:"left_out"`
-	// Kept are the files of a migration that gave way to what is here.
+	// Kept are the files that gave way to what is here.
 	Kept []LeftOut `json:"kept,omitempty"`
-	// Moved are those that it gave another path.
+	// Moved are those that a migration gave another path.
 	Moved []LeftOut `json:"moved,omitempty"`
 	// Into is where an import put the folder's files, or "" if they kept their paths.
 	Into string `json:"into,omitempty"`
@@ -45,7 +55,7 @@ func (r *Report) count(file string, result Imported) {
 		r.Created++
 	case "updated":
 		r.Updated++
-	case "unchanged":
+	case unchanged:
 		r.Unchanged++
 	case kept:
 		r.Kept = append(r.Kept, LeftOut{file, result.Cause})

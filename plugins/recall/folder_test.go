@@ -59,7 +59,7 @@ func filesIn(t *testing.T, dir string) map[string]string {
 
 func (m memory) importFiles(files map[string]string) Report {
 	m.t.Helper()
-	report, err := m.folder(folderOf(m.t, files)).Import(m.t.Context(), "")
+	report, err := m.folder(folderOf(m.t, files)).Import(m.t.Context(), "", false)
 	equal(m.t, "import", err, nil)
 	return report
 }
@@ -109,7 +109,7 @@ func TestWhatAnImportLeavesOutIsNamed(t *testing.T) {
 	then := time.Date(2020, 1, 2, 3, 4, 5, 0, time.UTC)
 	equal(t, "time", os.Chtimes(filepath.Join(dir, "profile.md"), then, then), nil)
 	m := newMemory(t)
-	report, err := m.folder(dir).Import(t.Context(), "vault/")
+	report, err := m.folder(dir).Import(t.Context(), "vault/", false)
 	equal(t, "report", fmt.Sprint(report.Created, len(report.LeftOut), err), "2 9 <nil>")
 	contains(t, fmt.Sprint(report.LeftOut), "{.obsidian/ It is hidden", "{photo.png It is not a .md", "{big.md It would have 1048577 bytes", "{latin.md It is not UTF-8",
 		"{key.md The document would hold what looks like a GitHub token", "{private-notes/ It holds private", "another spelling", "{link.md It is a link", "backslash")

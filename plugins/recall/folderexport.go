@@ -24,7 +24,11 @@ func (f Folder) Export(ctx context.Context, overwrite bool) (report Report, err 
 	if err := os.MkdirAll(filepath.Join(f.Dir, library.Root), 0o700); err != nil {
 		return report, err
 	}
-	root, err := os.OpenRoot(f.Dir)
+	dir, err := f.realDir()
+	if err != nil {
+		return report, err
+	}
+	root, err := os.OpenRoot(dir)
 	if err != nil {
 		return report, err
 	}
@@ -33,11 +37,18 @@ func (f Folder) Export(ctx context.Context, overwrite bool) (report Report, err 
 	// Where letter case makes no difference, two paths can be one file.
 	exported := map[string]bool{}
 	for done := 0; len(page.Files) > 0; {
+		written := Batch{Exported: true}
 		for _, file := range page.Files {
 			folded := strings.ToLower(file.Path)
-			report.count(file.Path, writeFile(root, file, overwrite && !exported[folded]))
-			exported[folded] = true
+			result := writeFile(root, file, overwrite && !exported[folded])
+			report.count(file.Path, result)
+			exported[folded], file.Source = true, filepath.Join(dir, file.Path)
+			if result.Outcome != leftOut {
+				written.add(file)
+			}
 		}
+		// An export must work when storage is full. Without this record, importing an edited file reports a conflict.
+		_ = f.Do(ctx, http.MethodPost, ImportPath, written, &ImportAnswer{})
 		done += len(page.Files)
 		f.Progress(done, max(done, page.Total))
 		request := ExportRequest{page.Files[len(page.Files)-1].Path}
@@ -56,7 +67,7 @@ func writeFile(root *os.Root, file File, overwrite bool) Imported {
 	case err != nil:
 		return failed(err)
 	case bytes.Equal(there, file.Content):
-		return Imported{Outcome: "unchanged"}
+		return Imported{Outcome: unchanged}
 	case !overwrite:
 		return Imported{leftOut, "A different file of that name is there. --overwrite replaces it."}
 	default:

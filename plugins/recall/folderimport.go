@@ -18,7 +18,8 @@ import (
 
 // Import brings the folder's documents in under into. If that is empty, a folder
 // that is laid out as an export keeps its paths, and any other goes under recall/docs.
-func (f Folder) Import(ctx context.Context, into string) (report Report, err error) {
+// A document that was changed, moved or deleted since is kept, unless overwrite is set.
+func (f Folder) Import(ctx context.Context, into string, overwrite bool) (report Report, err error) {
 	names, err := documentsIn(f.Dir, func(string) bool { return false }, &report)
 	if err == nil {
 		report.Into, err = destination(names, into)
@@ -26,13 +27,13 @@ func (f Folder) Import(ctx context.Context, into string) (report Report, err err
 	if err != nil {
 		return report, err
 	}
-	err = f.send(ctx, names, Batch{}, &report)
+	err = f.send(ctx, names, Batch{Overwrite: overwrite}, &report)
 	return report, err
 }
 
 // Migrate brings in NexusDock's folder, and keeps whatever was changed or deleted here.
 // It passes in silence over the files and folders that the caller takes elsewhere.
-func (f Folder) Migrate(ctx context.Context, elsewhere func(name string) bool, dryRun bool) (report Report, err error) {
+func (f Folder) Migrate(ctx context.Context, elsewhere func(name string) bool, dryRun, overwrite bool) (report Report, err error) {
 	names, err := documentsIn(f.Dir, elsewhere, &report)
 	if err != nil {
 		return report, err
@@ -40,13 +41,17 @@ func (f Folder) Migrate(ctx context.Context, elsewhere func(name string) bool, d
 	// A stray file is moved under recall/docs, where it must not take another's path.
 	strays := slices.DeleteFunc(slices.Clone(names), keepsPath)
 	names = append(slices.DeleteFunc(names, func(name string) bool { return !keepsPath(name) }), strays...)
-	err = f.send(ctx, names, Batch{Migrate: true, DryRun: dryRun}, &report)
+	err = f.send(ctx, names, Batch{Migrate: true, DryRun: dryRun, Overwrite: overwrite}, &report)
 	return report, err
 }
 
 // send starts each batch as a copy of empty.
 func (f Folder) send(ctx context.Context, names []string, empty Batch, report *Report) error {
-	root, err := os.OpenRoot(f.Dir)
+	dir, err := f.realDir()
+	if err != nil {
+		return err
+	}
+	root, err := os.OpenRoot(dir)
 	if err != nil {
 		return err
 	}
@@ -56,6 +61,7 @@ func (f Folder) send(ctx context.Context, names []string, empty Batch, report *R
 	taken := map[string]string{}
 	for i, name := range names {
 		file, err := readFile(root, name, report.Into)
+		file.Source = filepath.Join(dir, name)
 		if other := taken[file.Path]; err == nil && other != "" {
 			err = invalid("Its name is another spelling of %s.", other)
 		}

@@ -6,6 +6,7 @@ import (
 	"context"
 	"net/http"
 	"runtime/debug"
+	"sync"
 	"time"
 
 	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
@@ -30,6 +31,8 @@ type recall struct {
 	writer  *library.Writer
 	catalog *catalog.Catalog
 	vectors vectors.Client
+	// importing is held from the reading of receipts to their writing.
+	importing sync.Mutex
 }
 
 // New returns the plugin.

@@ -1,7 +1,6 @@
 package recall
 
 import (
-	"bytes"
 	"context"
 	"strings"
 	"time"
@@ -27,6 +26,8 @@ type File struct {
 	Path     string    `json:"path"`
 	Content  []byte    `json:"content"`
 	Modified time.Time `json:"modified,omitzero"`
+	// Source tells the file from others that are imported to the same path. The command gives its absolute path.
+	Source string `json:"source,omitempty"`
 }
 
 // Batch is the body of an import, and a page of an export.
@@ -37,6 +38,10 @@ type Batch struct {
 	// Migrate makes an import replace only what an earlier migration wrote.
 	Migrate bool `json:"migrate,omitempty"`
 	DryRun  bool `json:"dry_run,omitempty"`
+	// Overwrite makes each file win its conflict.
+	Overwrite bool `json:"overwrite,omitempty"`
+	// Exported changes no document. It records that an export has written these files, so that edits of them can be imported.
+	Exported bool `json:"exported,omitempty"`
 
 	size int
 }
@@ -58,32 +63,12 @@ type ImportAnswer struct {
 	Results []Imported `json:"results"`
 }
 
-const leftOut, kept = "left_out", "kept"
-
-// migrateAction marks the revisions that nobody has made here.
-const migrateAction = "migrate"
+const leftOut, kept, unchanged = "left_out", "kept", "unchanged"
 
 // isPrivateNote knows one that was copied out of its folder by its front matter.
 func isPrivateNote(file []byte) bool {
 	fields, _ := markdown.Split(markdown.Decode(file)).Fields() // it reads on past a bad entry
 	return strings.EqualFold(fields["type"], "private-note")
-}
-
-// outcome says what importing file over current comes to.
-func (b *Batch) outcome(current library.Document, file []byte) Imported {
-	switch {
-	case current.Exists() && bytes.Equal(current.File, file):
-		return Imported{Outcome: "unchanged"}
-	case b.Migrate && current.Deleted:
-		return Imported{kept, "It was deleted here."}
-	case !current.Exists():
-		return Imported{Outcome: "created"}
-	case b.Migrate && current.Text() == markdown.Decode(file):
-		return Imported{Outcome: "unchanged"}
-	case b.Migrate && current.Action != migrateAction:
-		return Imported{kept, "It was written or changed here."}
-	}
-	return Imported{Outcome: "updated"}
 }
 
 func (r *recall) importFiles(ctx context.Context, in Batch) (ImportAnswer, error) {
@@ -106,17 +91,17 @@ func (r *recall) importFiles(ctx context.Context, in Batch) (ImportAnswer, error
 		}
 		paths, at[path] = append(paths, path), i
 	}
-	action := "import"
-	if in.Migrate {
-		action = migrateAction
+	r.importing.Lock()
+	defer r.importing.Unlock()
+	receipts, err := library.Receipts(ctx, paths)
+	if err != nil {
+		return ImportAnswer{}, err
 	}
-	err := r.writer.EditAll(ctx, paths, func(current library.Document) (*library.Draft, error) {
+	err = r.writer.EditAll(ctx, paths, func(current library.Document) (_ *library.Draft, err error) {
 		i := at[current.Path]
-		results[i] = in.outcome(current, in.Files[i].Content)
-		if in.DryRun || results[i].Outcome == kept || results[i].Outcome == "unchanged" {
-			return nil, nil
-		}
-		return &library.Draft{Action: action, File: in.Files[i].Content, Modified: in.Files[i].Modified}, nil
+		o := offer{in.Files[i], current, receipts[current.Path]}
+		results[i], err = o.outcome(ctx, &in)
+		return o.draft(&in, results[i].Outcome), err
 	}, func(library.Document, bool) {})
 	return ImportAnswer{results}, err
 }
@@ -136,7 +121,7 @@ func (r *recall) exportFiles(ctx context.Context, in ExportRequest) (page Batch,
 	}
 	page.Files = []File{}
 	for d, err := range library.GetMany(ctx, catalog.Paths(entries[catalog.From(entries, in.After+"\x00"):], false)) {
-		if err != nil || d.Exists() && page.add(File{d.Path, d.File, d.Modified}) {
+		if err != nil || d.Exists() && page.add(File{Path: d.Path, Content: d.File, Modified: d.Modified}) {
 			return page, err
 		}
 	}

@@ -45,6 +45,7 @@ func importNexusDockCommand(client *api.Client) *cobra.Command {
 	flags.StringVar(&run.RecallDir, "recall-dir", "", "NexusDock's RECALL_REPO_DIR: the `folder` with profile.md, recall/ and private-notes/")
 	flags.StringVar(&run.DataDir, "nexus-data", "", "NexusDock's NEXUS_DATA_DIR: the `folder` with nexus.db and workflow-templates/")
 	flags.StringVar(&run.IdentityFile, "identity", "", "a `file` with the private notes' age key, if it is not in private-notes/.keys")
+	flags.BoolVar(&run.Overwrite, "overwrite", false, "let Recall documents and Evolution records win over what was changed or removed here")
 	flags.BoolVar(&run.DryRun, "dry-run", false, "say what would happen, and write nothing")
 	return cmd
 }

@@ -20,12 +20,13 @@ func recallCommand(client *api.Client) *cobra.Command {
 
 func recallImportCommand(client *api.Client) *cobra.Command {
 	var into string
+	var overwrite bool
 	cmd := &cobra.Command{
 		Use: "import DIR", Short: "Bring in a folder's .md, .markdown and .txt files; it can be repeated", Args: cmdkit.Args(1, 1),
 		Example: "  nexusd recall import ~/vault --into recall/vault",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			bar := newProgress("Importing")
-			report, err := recall.Folder{Dir: args[0], Do: client.Do, Progress: bar.show}.Import(cmd.Context(), into)
+			report, err := recall.Folder{Dir: args[0], Do: client.Do, Progress: bar.show}.Import(cmd.Context(), into, overwrite)
 			if bar.clear(); err != nil {
 				return stoppedAfter(report, err)
 			}
@@ -37,6 +38,7 @@ func recallImportCommand(client *api.Client) *cobra.Command {
 		},
 	}
 	cmd.Flags().StringVar(&into, "into", "", "the `folder` under recall/ that takes the files (default: recall/docs, but an export keeps its paths)")
+	cmd.Flags().BoolVar(&overwrite, "overwrite", false, "let the files win over what was changed, moved or deleted in Recall")
 	return cmd
 }
 
@@ -71,7 +73,13 @@ func printReport(w io.Writer, what string, report recall.Report) {
 	for _, left := range report.LeftOut {
 		fmt.Fprintf(w, "Left out %s: %s\n", oneLine(left.File), oneLine(left.Cause))
 	}
+	for _, kept := range report.Kept {
+		fmt.Fprintf(w, "Conflict %s: %s\n", oneLine(kept.File), oneLine(kept.Cause))
+	}
 	fmt.Fprintf(w, "%s: %d new, %d updated, %d unchanged, %d left out.\n", what, report.Created, report.Updated, report.Unchanged, len(report.LeftOut))
+	if len(report.Kept) > 0 {
+		fmt.Fprintf(w, "%d in conflict, and kept as they are in Recall. --overwrite takes the files instead.\n", len(report.Kept))
+	}
 }
 
 func recallPurgeCommand(client *api.Client) *cobra.Command {

@@ -141,6 +141,7 @@ var notKeys = []string{
 	"broker/internal/download/ticket.go /artifacts/", "broker/internal/backup/write.go records/",
 	"plugins/notes/path.go notes/", "plugins/notes/records.go damaged/", "plugins/recall/context.go /runbooks/", "plugins/live/pages.go /chat/",
 	"plugins/vector/internal/build/format.go /rebuild/", // a request, which is taken at once
+	"plugins/notes/receipts.go receipt-secrets",         // it needs a key outside the data directory, which an archive cannot name
 }
 
 // keyKindsInTheSource returns a pattern for each kind of key, with the file that names it. It relies on how keys are written

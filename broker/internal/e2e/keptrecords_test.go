@@ -18,7 +18,7 @@ import (
 )
 
 // keptSince has the first format of each entry of keptRecords that format 1 lacks.
-var keptSince = map[string]int{}
+var keptSince = map[string]int{"receipts of imports": 2}
 
 // keptRecords has every kind of record: how a broker is made to store it, and how a later one proves that it still
 // works. The steps run in this order. What make learns, such as a secret, reaches use through kept.notes.
@@ -77,6 +77,7 @@ var keptRecords = []struct {
 		k.callBack(dock, "POST /internal/recall/lifecycle/transition", keptLesson, 200, `"idempotent":true`)
 		contains(k.t, k.sh("nexusd evolution history --json"), `"trigger": "owner"`, `"model": "wise"`)
 	}},
+	{"receipts of imports", makeReceipts, useReceipts},
 	{"live agents", makeLive, useLive},
 	{"an installed plugin", makePlugin, usePlugin}, // last, since it leaves the broker in a migration
 }

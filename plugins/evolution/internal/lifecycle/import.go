@@ -19,6 +19,8 @@ const maxImportedRevision = 1 << 52
 type ImportRequest struct {
 	Record json.RawMessage `json:"record"`
 	DryRun bool            `json:"dry_run"`
+	// Overwrite takes it even if the record was changed or removed here.
+	Overwrite bool `json:"overwrite,omitempty"`
 }
 
 // Imported says what an import did, or would do.
@@ -73,9 +75,15 @@ func Import(ctx context.Context, request ImportRequest) (Imported, error) {
 			if bytes.Equal(stored, offered) {
 				return Imported{Outcome: "unchanged"}, nil
 			}
-			if answer.Outcome = "updated"; s.Revision != s.ImportedRevision || r.Revision <= s.Revision {
-				const differs = `A different record has its id here, at revision %d against its %d. To take it, run "nexusd evolution remove %s" first.`
-				return Imported{"kept", fmt.Sprintf(differs, s.Revision, r.Revision, r.ID)}, err
+			answer.Outcome = "updated"
+			if !request.Overwrite && (s.Revision != s.ImportedRevision || r.Revision <= s.Revision) {
+				const differs = "A different record has its id here, at revision %d against its %d. --overwrite replaces it."
+				return Imported{"kept", fmt.Sprintf(differs, s.Revision, r.Revision)}, err
+			}
+		} else if !request.Overwrite {
+			removed, err := wasRemoved(ctx, r.ID)
+			if err != nil || removed {
+				return Imported{"kept", "It was removed here. --overwrite brings it back."}, err
 			}
 		}
 		if !request.DryRun {

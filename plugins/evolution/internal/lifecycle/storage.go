@@ -11,7 +11,9 @@ import (
 const (
 	recordPrefix = "record/"
 	indexPrefix  = "index/"
-	maxRecord    = 512 << 10
+	// removedPrefix marks the ids that the owner has removed, which an import must not bring back.
+	removedPrefix = "removed/"
+	maxRecord     = 512 << 10
 )
 
 // entry is what a scan needs of a record, which is mostly evidence and operations.
@@ -119,8 +121,17 @@ func Remove(ctx context.Context, id string) error {
 	if _, err := sdk.Get(ctx, recordPrefix+id); sdk.Code(err) == sdk.NotFound {
 		return notFound(id)
 	}
-	if _, err := sdk.Apply(ctx, sdk.Delete(recordPrefix+id), sdk.Delete(indexPrefix+id)); err != nil {
+	_, err := sdk.Apply(ctx, sdk.Delete(recordPrefix+id), sdk.Delete(indexPrefix+id), sdk.Put(removedPrefix+id, nil))
+	if err != nil {
 		return err
 	}
 	return sdk.Audit(ctx, "record.remove", id)
+}
+
+func wasRemoved(ctx context.Context, id string) (bool, error) {
+	_, err := sdk.Get(ctx, removedPrefix+id)
+	if sdk.Code(err) == sdk.NotFound {
+		return false, nil
+	}
+	return err == nil, err
 }

@@ -16,8 +16,8 @@ import (
 	"github.com/nexusd/nexusd/sdk"
 )
 
-// A document takes four operations of a batch, and twice its size.
-const batchDocuments, batchBytes = 60, 4 << 20
+// A document takes four operations of a batch, one more with a receipt, and twice its size.
+const batchDocuments, batchOperations, batchBytes = 60, 240, 4 << 20
 
 // Draft is a document's next revision.
 type Draft struct {
@@ -28,6 +28,8 @@ type Draft struct {
 	Modified time.Time
 	// Deletion, if set, deletes the document. File is then not used.
 	Deletion time.Time
+	// Receipt, if set, is stored in the same step, even if File is what the document holds already.
+	Receipt *Receipt
 
 	purge              bool
 	movedTo, movedFrom string
@@ -157,7 +159,11 @@ func (b *batch) fill(ctx context.Context, paths []string, group int, edit Editor
 		if changed {
 			d = b.add(sdk.CallerOf(ctx), d, draft)
 		}
-		if b.documents, b.changed, b.size = append(b.documents, d), append(b.changed, changed), b.size+len(d.File); b.size > batchBytes && len(b.documents)%group == 0 {
+		if draft != nil && draft.Receipt != nil {
+			b.ops = append(b.ops, draft.Receipt.put(d.Path))
+		}
+		b.documents, b.changed, b.size = append(b.documents, d), append(b.changed, changed), b.size+len(d.File)
+		if (b.size > batchBytes || len(b.ops) >= batchOperations) && len(b.documents)%group == 0 {
 			break
 		}
 	}

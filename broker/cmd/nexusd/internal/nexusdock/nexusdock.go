@@ -17,6 +17,8 @@ import (
 type Import struct {
 	RecallDir, DataDir, IdentityFile string
 	DryRun                           bool
+	// Overwrite lets documents and records win over what was changed or removed here.
+	Overwrite bool
 	// Do makes one request with a JSON body and answer.
 	Do func(ctx context.Context, method, path string, body, answer any) error
 	// Progress is told how many files are done.
@@ -47,7 +49,7 @@ func (m Import) Run(ctx context.Context) (*Report, error) {
 			return report, err
 		}
 		defer documents.Close()
-		items = append(records(documents), privateNotes(documents, keys)...)
+		items = append(records(documents, m.Overwrite), privateNotes(documents, keys)...)
 	}
 	if m.DataDir != "" {
 		data, err := openDataDir(m.DataDir, report)
@@ -77,7 +79,7 @@ func (m Import) Run(ctx context.Context) (*Report, error) {
 }
 
 func (m Import) sendDocuments(ctx context.Context, from *folder, progress func(done, total int)) error {
-	sent, err := recall.Folder{Dir: from.Name(), Do: m.Do, Progress: progress}.Migrate(ctx, isNoDocument, m.DryRun)
+	sent, err := recall.Folder{Dir: from.Name(), Do: m.Do, Progress: progress}.Migrate(ctx, isNoDocument, m.DryRun, m.Overwrite)
 	from.report.Recall = Tally{sent.Created, sent.Updated, sent.Unchanged, len(sent.Kept)}
 	for _, kept := range sent.Kept {
 		from.report.Kept = append(from.report.Kept, from.remark(kept.File, kept.Cause))

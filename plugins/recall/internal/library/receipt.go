@@ -1,0 +1,40 @@
+package library
+
+import (
+	"context"
+
+	"github.com/nexusd/nexusd/sdk"
+)
+
+const receiptPrefix = "receipt/"
+
+// Receipt records which files on disk are known to have held one revision of a document.
+// A file is named by a digest of its place.
+type Receipt struct {
+	Revision int `json:"revision"`
+	// From is the first file that was imported with this text, if that is known.
+	From string `json:"from,omitempty"`
+	// Copies are the latest others, such as exports.
+	Copies []string `json:"copies,omitempty"`
+}
+
+func (r Receipt) put(path string) sdk.Op { return sdk.Put(receiptPrefix+path, encode(r, nil)) }
+
+// Receipts returns a Receipt for each path, which is zero if there is none.
+func Receipts(ctx context.Context, paths []string) (map[string]Receipt, error) {
+	keys, receipts := make([]string, len(paths)), map[string]Receipt{}
+	for i, path := range paths {
+		keys[i] = receiptPrefix + path
+	}
+	for entry, err := range sdk.GetMany(ctx, keys...) {
+		var r Receipt
+		if err == nil && entry.Version != 0 {
+			_, err = decode(entry, &r)
+		}
+		if err != nil {
+			return nil, err
+		}
+		receipts[entry.Key[len(receiptPrefix):]] = r
+	}
+	return receipts, nil
+}
