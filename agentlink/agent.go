@@ -40,6 +40,8 @@ type Config struct {
 	AllowRemoteManage bool
 	// Shares are folders for list_dir, read_file and file_publish.
 	Shares []string
+	// ShareHidden also shares the hidden files and folders below Shares, such as .ssh and .env.
+	ShareHidden bool
 	// Private are files and folders that Shares never reach, besides StateDir.
 	Private []string
 	// Transport is "tcp", the default, or "quic", which falls back to TCP.
@@ -51,9 +53,6 @@ type Config struct {
 	// ServerStderr, if set, receives all that attached processes write to stderr.
 	// It must be safe for concurrent use.
 	ServerStderr io.Writer
-	// QuestionTurn is how long an unanswered question may keep a legacy stdio
-	// server from asking other clients. It defaults to a minute.
-	QuestionTurn time.Duration
 }
 
 type agent struct {
@@ -126,7 +125,7 @@ func (c Config) openShares() (*share.Folders, error) {
 	for _, server := range c.Servers {
 		private = append(private, server.EnvFile)
 	}
-	return share.Open(c.Shares, private)
+	return share.Open(c.Shares, private, c.ShareHidden)
 }
 
 func newAgent(config Config) (*agent, error) {
@@ -153,7 +152,7 @@ func (a *agent) attach(config Config) (err error) {
 	a.servers, err = roster.Open(roster.Options{
 		Dir: filepath.Join(config.StateDir, "servers"), Local: config.Servers, AllowManage: config.AllowRemoteManage, Interrupt: a.calls.interrupt,
 		Upstream: upstream.Options{
-			Log: a.log, Version: a.version, BrokerID: a.dialer.identity.BrokerID, Stderr: config.ServerStderr, QuestionTurn: config.QuestionTurn,
+			Log: a.log, Version: a.version, BrokerID: a.dialer.identity.BrokerID, Stderr: config.ServerStderr,
 			MaxResult: a.calls.maxResult.Load, Changed: a.noteChange,
 		},
 	})

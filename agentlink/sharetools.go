@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"strings"
 	"time"
 
@@ -99,9 +100,29 @@ func readFile(_ context.Context, _ *Call, item *share.Item, args shareArgs) (jso
 	return Structured(text), err
 }
 
+// published is the result of file_publish.
+type published struct {
+	publish.File
+	HiddenLeftOut int    `json:"hidden_left_out,omitempty"`
+	Note          string `json:"note,omitempty"`
+}
+
 func publishFile(ctx context.Context, call *Call, item *share.Item, args shareArgs) (json.RawMessage, error) {
-	return call.publish(ctx, publish.Source{
-		Name: item.SnapshotName(), Archive: item.Info.IsDir(), Write: item.WriteSnapshot,
+	var result published
+	write := func(w io.Writer) (err error) {
+		result.HiddenLeftOut, err = item.WriteSnapshot(w)
+		return err
+	}
+	file, err := call.files.Add(ctx, publish.Source{
+		Name: item.SnapshotName(), Archive: item.Info.IsDir(), Write: write, Credential: call.credential,
 		Retention: time.Duration(args.Retention) * time.Second,
 	})
+	if err != nil {
+		return nil, err
+	}
+	result.File = file
+	if result.HiddenLeftOut > 0 {
+		result.Note = "Hidden files and folders are left out, unless agentlink runs with --share-hidden."
+	}
+	return Structured(result), nil
 }

@@ -43,8 +43,9 @@ type Call struct {
 	// Arguments is a JSON object.
 	Arguments json.RawMessage
 
-	notify wire.Notify
-	files  *publish.Store
+	notify     wire.Notify
+	files      *publish.Store
+	credential string
 }
 
 // Progress tells a caller who asked for it how far the call has come. done must
@@ -62,17 +63,16 @@ func (c *Call) Progress(done, total float64, message string) {
 // Publish keeps a snapshot of content for retention (zero means a day; at most
 // a week), and returns a result to which the broker adds a download URL.
 func (c *Call) Publish(ctx context.Context, filename string, content io.Reader, retention time.Duration) (json.RawMessage, error) {
-	return c.publish(ctx, publish.Source{Name: filename, Retention: retention, Write: func(w io.Writer) error {
-		_, err := io.Copy(w, content)
-		return err
-	}})
-}
-
-func (c *Call) publish(ctx context.Context, source publish.Source) (json.RawMessage, error) {
-	if source.Name == "" {
+	if filename == "" {
 		return nil, errors.New("a published file needs a name")
 	}
-	file, err := c.files.Add(ctx, source)
+	write := func(w io.Writer) error {
+		_, err := io.Copy(w, content)
+		return err
+	}
+	file, err := c.files.Add(ctx, publish.Source{
+		Name: filename, Retention: retention, Write: write, Credential: c.credential,
+	})
 	if err != nil {
 		return nil, err
 	}
@@ -126,7 +126,9 @@ func (b *builtinServer) call(ctx context.Context, call wire.Call, notify wire.No
 	if handler == nil {
 		return nil, fault.New(fault.UnknownTool, "The node no longer has the tool %q. List the tools again.", call.Tool)
 	}
-	result, err := handler(ctx, &Call{Arguments: call.Arguments, notify: notify, files: b.files})
+	result, err := handler(ctx, &Call{
+		Arguments: call.Arguments, notify: notify, files: b.files, credential: call.Credential,
+	})
 	if err != nil {
 		return mcp.ErrorResult(err.Error()), nil
 	}

@@ -13,7 +13,6 @@ import (
 	"path/filepath"
 	"strings"
 
-	"github.com/joho/godotenv"
 	"github.com/tailscale/hujson"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
@@ -38,6 +37,10 @@ type Server struct {
 	URL     string
 	Headers map[string]string
 
+	Isolation Isolation
+	// IncludeTools, unless nil, names the only tools that are offered. ExcludeTools wins over it.
+	IncludeTools, ExcludeTools []string
+
 	// Uses names the variables of the environment that the entry was filled in from.
 	Uses []string
 	// Problem says why the entry cannot be used. Such a server is reported as
@@ -59,6 +62,10 @@ type entry struct {
 	Headers   map[string]scalar
 	Disabled  bool
 	Enabled   *bool
+	Isolation Isolation
+
+	IncludeTools, ExcludeTools, DisabledTools []string
+	SandboxEnabled, Sandbox                   sandbox
 }
 
 // scalar is text that may have been typed without quotes, such as a port number.
@@ -105,6 +112,10 @@ func load(path string) ([]Server, error) {
 	if err != nil {
 		return nil, err
 	}
+	restricted, err := readRestrictions(text)
+	if err != nil {
+		return nil, err
+	}
 	var servers []Server
 	for i, member := range entries {
 		if entries[:i].Get(member.Name) != nil {
@@ -112,7 +123,7 @@ func load(path string) ([]Server, error) {
 		}
 		var e entry
 		server := Server{Problem: json.Unmarshal(member.Value, &e)}
-		if e.Disabled || e.Enabled != nil && !*e.Enabled {
+		if e.Disabled || e.Enabled != nil && !*e.Enabled || !restricted.allows(member.Name) {
 			continue
 		}
 		if wrong, ok := errors.AsType[*json.UnmarshalTypeError](server.Problem); ok {
@@ -125,6 +136,7 @@ func load(path string) ([]Server, error) {
 			server.Dir = folder
 		}
 		server.Name = member.Name
+		restricted.apply(e, &server)
 		servers = append(servers, server)
 	}
 	return servers, nil
@@ -185,6 +197,8 @@ func (e entry) resolve(folder string) Server {
 		Headers: vars.expandValues(e.Headers),
 		Dir:     vars.expandPath(e.Cwd),
 		EnvFile: vars.expandPath(e.EnvFile),
+
+		Isolation: e.Isolation,
 	}
 	for _, arg := range e.Args {
 		server.Args = append(server.Args, vars.expand(string(arg)))
@@ -206,7 +220,7 @@ func (s *Server) check(transport string) error {
 			return errors.New(`its "url" must start with http:// or https://`)
 		}
 	}
-	return nil
+	return s.Isolation.Check()
 }
 
 func (s *Server) addEnvFile(path string) error {
@@ -217,10 +231,9 @@ func (s *Server) addEnvFile(path string) error {
 	if err != nil {
 		return fmt.Errorf(`its "envFile" %s: %w`, path, err)
 	}
-	env, err := godotenv.UnmarshalBytes(text)
+	env, err := parseEnvFile(string(text))
 	if err != nil {
-		// The parser's message quotes the file, secrets included.
-		return fmt.Errorf(`its "envFile" %s has a line that is not NAME=value`, path)
+		return fmt.Errorf(`its "envFile" %s: %w`, path, err)
 	}
 	maps.Copy(env, s.Env)
 	s.Env = env

@@ -33,6 +33,7 @@ type Dynamic struct {
 	EnvFromEnv map[string]string `json:"env_from_env,omitempty"`
 	Enabled    *bool             `json:"enabled,omitempty"`
 	TimeoutMS  int               `json:"timeout_ms,omitempty"`
+	Isolation  Isolation         `json:"isolation,omitempty"`
 }
 
 // TransportOf returns the transport of a server that has this URL, or none.
@@ -55,7 +56,7 @@ func CheckVariable(name string) error {
 
 // Check says why d could never run.
 func (d Dynamic) Check() error {
-	if err := (&Server{Command: d.Command, URL: d.URL}).check(d.Transport); err != nil {
+	if err := (&Server{Command: d.Command, URL: d.URL, Isolation: d.Isolation}).check(d.Transport); err != nil {
 		return err
 	}
 	switch transport := TransportOf(d.URL); {
@@ -85,7 +86,10 @@ func (d Dynamic) Needs() []string {
 
 // Resolve fills d in from the server's own variables, never from this process's.
 func (d Dynamic) Resolve(variables map[string]string) Server {
-	server := Server{Name: d.Name, Command: d.Command, Args: d.Args, Dir: d.Cwd, URL: d.URL, Env: map[string]string{}, Headers: map[string]string{}}
+	server := Server{
+		Name: d.Name, Command: d.Command, Args: d.Args, Dir: d.Cwd, URL: d.URL, Isolation: d.Isolation,
+		Env: map[string]string{}, Headers: map[string]string{},
+	}
 	for _, name := range d.Needs() {
 		if _, set := variables[name]; !set {
 			server.Problem = fmt.Errorf(`it needs the variable %s, which "nexusd mcp env set" sets`, name)

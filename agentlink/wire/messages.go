@@ -144,6 +144,8 @@ type Server struct {
 	Description string `json:"description,omitempty"`
 	Status      string `json:"status"`
 	Error       string `json:"error,omitempty"`
+	// Warning says what a server that runs cannot do, and the remedy.
+	Warning string `json:"warning,omitempty"`
 	// Capabilities and Info are what an attached server says of itself.
 	Capabilities mcp.Raw `json:"capabilities,omitempty"`
 	Info         mcp.Raw `json:"info,omitempty"`

@@ -5,6 +5,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/nexusd/nexusd/agentlink/cmdkit"
+	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/agentlink/wire"
 )
 
@@ -20,6 +21,9 @@ func main() {
 	cmdkit.AddJSONFlag(root)
 	root.AddCommand(pairCommand(stateDir), runCommand(stateDir), statusCommand(stateDir), serviceCommand(stateDir))
 	root.Version = cmdkit.Version(version)
-	cmdkit.Complete(root, map[string]cmdkit.Names{"--transport": cmdkit.OneOf(wire.TransportTCP, wire.TransportQUIC), "--log-level": cmdkit.LogLevels})
+	cmdkit.Complete(root, map[string]cmdkit.Names{
+		"--transport": cmdkit.OneOf(wire.TransportTCP, wire.TransportQUIC), "--log-level": cmdkit.LogLevels,
+		"--isolation": cmdkit.OneOf(string(mcpconfig.IsolationCredential), string(mcpconfig.IsolationNone)),
+	})
 	cmdkit.Main(root, "AGENTLINK_", "state-dir")
 }

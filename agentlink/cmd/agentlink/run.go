@@ -1,6 +1,7 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -47,10 +48,14 @@ func runCommand(stateDir *string) *cobra.Command {
 // addRunFlags returns the function that reads them.
 func addRunFlags(cmd *cobra.Command, stateDir *string) func(args []string) (agentlink.Config, error) {
 	config := agentlink.Config{Version: cmdkit.Version(version)}
-	var configFile string
+	var configFile, isolation string
 	var showStderr bool
 	flags := cmd.Flags()
 	flags.StringArrayVar(&config.Shares, "share", nil, "offer a `folder` for listing, reading and download (repeatable)")
+	flags.BoolVar(&config.ShareHidden, "share-hidden", false,
+		"also share hidden files and folders, such as .ssh and .env")
+	flags.StringVar(&isolation, "isolation", "",
+		`"credential" gives each credential its own process of the command after "--"`)
 	flags.StringVar(&configFile, "mcp-config", "", "attach the MCP servers in a Claude, Cursor or VS Code `file`")
 	flags.StringVar(&config.Transport, "transport", wire.TransportTCP, "tcp, or quic for calls over links that roam or drop out")
 	flags.BoolVar(&config.AllowRemoteManage, "allow-remote-manage", false, "let the broker add MCP servers and set their variables, and so run any program as this user")
@@ -72,7 +77,16 @@ func addRunFlags(cmd *cobra.Command, stateDir *string) func(args []string) (agen
 			}
 		}
 		if len(args) > 0 {
-			config.Servers = append(config.Servers, mcpconfig.Server{Name: commandServer, Command: args[0], Args: args[1:]})
+			server := mcpconfig.Server{
+				Name: commandServer, Command: args[0], Args: args[1:], Isolation: mcpconfig.Isolation(isolation),
+			}
+			if err := server.Isolation.Check(); err != nil {
+				return config, fmt.Errorf(`the command after "--": %w`, err)
+			}
+			config.Servers = append(config.Servers, server)
+		} else if isolation != "" {
+			return config, errors.New(
+				`--isolation is for a command after "--"; in --mcp-config, give each entry its own "isolation"`)
 		}
 		if showStderr {
 			config.ServerStderr = cmd.ErrOrStderr()

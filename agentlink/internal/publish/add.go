@@ -27,18 +27,14 @@ const (
 	MaxRetention     = 7 * 24 * time.Hour
 )
 
-const (
-	// Publishing needs only the right to read, so it must not fill the disk.
-	spareSpace = 256 << 20
-	checkEvery = 16 << 20
-)
-
 // Source is the content of a new snapshot.
 type Source struct {
 	Name      string
 	Archive   bool
 	Retention time.Duration // zero means DefaultRetention
 	Write     func(io.Writer) error
+	// Credential is the one whose share of the limits the snapshot takes.
+	Credential string
 }
 
 // Add takes a snapshot.
@@ -46,28 +42,33 @@ func (s *Store) Add(ctx context.Context, source Source) (File, error) {
 	if source.Retention < 0 || source.Retention > MaxRetention {
 		return File{}, fmt.Errorf("a file can be kept for 1 to %d seconds", MaxRetention/time.Second)
 	}
-	s.mu.Lock()
-	full := len(s.snapshots) >= maxFiles
-	s.mu.Unlock()
-	if full {
-		return File{}, fmt.Errorf("this node already holds %d published files; wait for some to expire", maxFiles)
+	reserved, err := s.quota.reserve(source.Credential)
+	if err != nil {
+		return File{}, err
 	}
 	var random [16]byte
 	_, _ = rand.Read(random[:]) // never fails
 	snap := &snapshot{File: File{ID: hex.EncodeToString(random[:]), Name: source.Name, Archive: source.Archive}}
+	snap.Credential = source.Credential
 	snap.MIMEType = cmp.Or(mime.TypeByExtension(filepath.Ext(source.Name)), "application/octet-stream")
 	if source.Archive {
 		snap.MIMEType = "application/gzip"
 	}
-	if err := s.write(ctx, snap, source); err != nil {
-		s.remove(snap.ID)
+	stored := false
+	defer func() { // also if source.Write panics
+		if !stored {
+			s.remove(snap.ID)
+			s.quota.release(source.Credential, reserved.bytes)
+		}
+	}()
+	if err := s.write(ctx, snap, source, reserved); err != nil {
 		if onDisk, ok := errors.AsType[*os.PathError](err); ok && filepath.Dir(onDisk.Path) == s.dir {
 			err = fmt.Errorf("cannot store the snapshot: %w", onDisk.Err)
 		}
 		return File{}, err
 	}
 	s.mu.Lock()
-	s.snapshots[snap.ID] = snap
+	s.snapshots[snap.ID], stored = snap, true
 	s.mu.Unlock()
 	select {
 	case s.changed <- struct{}{}:
@@ -76,7 +77,7 @@ func (s *Store) Add(ctx context.Context, source Source) (File, error) {
 	return snap.File, nil
 }
 
-func (s *Store) write(ctx context.Context, snap *snapshot, source Source) error {
+func (s *Store) write(ctx context.Context, snap *snapshot, source Source, reserved *reservation) error {
 	if err := private.MkdirAll(s.dir); err != nil {
 		return err
 	}
@@ -85,7 +86,7 @@ func (s *Store) write(ctx context.Context, snap *snapshot, source Source) error 
 		return err
 	}
 	digest, sums := sha256.New(), &blockSummer{}
-	out := bufio.NewWriterSize(io.MultiWriter(&spaceGuard{ctx: ctx, dir: s.dir}, data, digest, sums), 256<<10)
+	out := bufio.NewWriterSize(io.MultiWriter(cancelGuard{ctx}, reserved, data, digest, sums), 256<<10)
 	if err := cmp.Or(source.Write(out), out.Flush(), data.Close()); err != nil {
 		return err
 	}
@@ -99,22 +100,10 @@ func (s *Store) write(ctx context.Context, snap *snapshot, source Source) error 
 	return os.WriteFile(s.path(snap.ID, metaSuffix), meta, 0o600)
 }
 
-// spaceGuard fails a snapshot that was cancelled or is filling the disk.
-type spaceGuard struct {
-	ctx       context.Context
-	dir       string
-	allowance int
-}
+// cancelGuard fails a snapshot that was cancelled.
+type cancelGuard struct{ ctx context.Context }
 
-func (g *spaceGuard) Write(p []byte) (int, error) {
-	if g.allowance -= len(p); g.allowance < 0 {
-		g.allowance = checkEvery
-		if free, err := freeSpace(g.dir); err == nil && free < spareSpace {
-			return 0, fmt.Errorf("the snapshot would leave the node's disk with less than %d MiB free", spareSpace>>20)
-		}
-	}
-	return len(p), g.ctx.Err()
-}
+func (g cancelGuard) Write(p []byte) (int, error) { return len(p), g.ctx.Err() }
 
 // blockSummer takes the checksum of each block that is written to it.
 type blockSummer struct {

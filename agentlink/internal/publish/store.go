@@ -13,7 +13,6 @@ import (
 )
 
 const (
-	maxFiles = 10_000
 	// A download that is under way when its file expires has this long between reads.
 	readerGrace = 2 * time.Minute
 
@@ -34,7 +33,8 @@ type File struct {
 // snapshot is what is stored beside the data, so that links outlive a restart.
 type snapshot struct {
 	File
-	BlockSums []byte `json:"block_sums"`
+	BlockSums  []byte `json:"block_sums"`
+	Credential string `json:"credential,omitempty"`
 
 	keepUntil time.Time // guarded by Store.mu
 }
@@ -43,6 +43,7 @@ type snapshot struct {
 type Store struct {
 	dir     string
 	changed chan struct{}
+	quota   quota
 
 	mu        sync.Mutex
 	snapshots map[string]*snapshot
@@ -51,6 +52,7 @@ type Store struct {
 // Open loads the snapshots in dir, and removes what a crash left half-written.
 func Open(dir string) (*Store, error) {
 	s := &Store{dir: dir, changed: make(chan struct{}, 1), snapshots: map[string]*snapshot{}}
+	s.quota.freeSpace = func() (uint64, error) { return freeSpace(dir) }
 	entries, err := os.ReadDir(dir)
 	if err != nil && !errors.Is(err, os.ErrNotExist) {
 		return nil, err
@@ -68,6 +70,7 @@ func Open(dir string) (*Store, error) {
 		}
 		snap.keepUntil = snap.ExpiresAt
 		s.snapshots[id] = &snap
+		s.quota.restore(snap.Credential, snap.Size)
 	}
 	return s, nil
 }
@@ -96,19 +99,20 @@ func (s *Store) Run(ctx context.Context) {
 // stand still while a laptop sleeps.
 func (s *Store) sweep() time.Duration {
 	next := time.Minute
-	var expired []string
+	expired := map[string]*snapshot{}
 	s.mu.Lock()
 	for id, snap := range s.snapshots {
 		if left := time.Until(snap.keepUntil); left > 0 {
 			next = min(next, left)
 		} else {
-			expired = append(expired, id)
+			expired[id] = snap
 			delete(s.snapshots, id)
 		}
 	}
 	s.mu.Unlock()
-	for _, id := range expired {
+	for id, snap := range expired {
 		s.remove(id)
+		s.quota.release(snap.Credential, snap.Size)
 	}
 	return next
 }

@@ -96,6 +96,7 @@ func (m *member) definition() (d mcpconfig.Dynamic) {
 	} else {
 		program, _, _ := strings.Cut(m.local.Command, " ")
 		d = mcpconfig.Dynamic{Name: m.Name, Transport: mcpconfig.TransportOf(m.local.URL), URL: m.local.URL, Command: program}
+		d.Isolation = m.local.Isolation
 	}
 	d.URL, d.Enabled = origin(d.URL), new(!m.Disabled)
 	return d

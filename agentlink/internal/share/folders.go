@@ -9,7 +9,6 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"syscall"
 
 	"github.com/nexusd/nexusd/agentlink/internal/home"
 )
@@ -18,8 +17,9 @@ const longestPath = 4096
 
 // Folders is a set of shared folders.
 type Folders struct {
-	folders []folder
-	private []string
+	folders     []folder
+	private     []string
+	shareHidden bool
 }
 
 type folder struct {
@@ -29,10 +29,10 @@ type folder struct {
 }
 
 // Open shares dirs. The files and folders in private stay out of reach, wherever
-// they lie and by whatever name they are asked for.
-func Open(dirs, private []string) (*Folders, error) {
+// they lie and by whatever name they are asked for. So do hidden ones below a share, without shareHidden.
+func Open(dirs, private []string, shareHidden bool) (*Folders, error) {
 	// /proc holds this process's memory and environment.
-	f := &Folders{private: append(slices.Clone(private), "/proc")}
+	f := &Folders{private: append(slices.Clone(private), "/proc"), shareHidden: shareHidden}
 	for _, dir := range dirs {
 		if err := f.add(dir); err != nil {
 			f.Close()
@@ -51,7 +51,7 @@ func (f *Folders) add(dir string) error {
 	if err != nil {
 		return err
 	}
-	if f.hidden().covers(resolved) {
+	if f.privateFiles().covers(resolved) {
 		return errPrivate
 	}
 	root, err := os.OpenRoot(resolved)
@@ -82,13 +82,13 @@ var (
 	errSpecial = errors.New("it is neither a regular file nor a folder")
 )
 
-// hiddenSet recognises private files by identity, which neither letter case nor
+// privateSet recognises private files by identity, which neither letter case nor
 // a link can disguise.
-type hiddenSet []fs.FileInfo
+type privateSet []fs.FileInfo
 
-// hidden looks afresh each time, because saving a file replaces it.
-func (f *Folders) hidden() hiddenSet {
-	var set hiddenSet
+// privateFiles looks afresh each time, because saving a file replaces it.
+func (f *Folders) privateFiles() privateSet {
+	var set privateSet
 	for _, path := range f.private {
 		if info, err := os.Stat(path); err == nil {
 			set = append(set, info)
@@ -97,14 +97,14 @@ func (f *Folders) hidden() hiddenSet {
 	return set
 }
 
-func (h hiddenSet) has(info fs.FileInfo) bool {
-	return slices.ContainsFunc(h, func(private fs.FileInfo) bool { return os.SameFile(private, info) })
+func (p privateSet) has(info fs.FileInfo) bool {
+	return slices.ContainsFunc(p, func(private fs.FileInfo) bool { return os.SameFile(private, info) })
 }
 
 // covers reports whether a resolved path, or a folder above it, is private.
-func (h hiddenSet) covers(path string) bool {
+func (p privateSet) covers(path string) bool {
 	for {
-		if info, err := os.Stat(path); err == nil && h.has(info) {
+		if info, err := os.Stat(path); err == nil && p.has(info) {
 			return true
 		}
 		parent := filepath.Dir(path)
@@ -114,21 +114,6 @@ func (h hiddenSet) covers(path string) bool {
 		path = parent
 	}
 }
-
-// Item is an open file or folder of a share.
-type Item struct {
-	// Path is absolute, and spelt as it was asked for.
-	Path string
-	Info fs.FileInfo
-
-	file   *os.File
-	root   *os.Root
-	name   string // within root
-	hidden hiddenSet
-}
-
-// Close releases the item.
-func (it *Item) Close() { _ = it.file.Close() }
 
 // Open opens path, which is absolute or relative to the first share.
 func (f *Folders) Open(path string) (*Item, error) {
@@ -140,6 +125,9 @@ func (f *Folders) Open(path string) (*Item, error) {
 		path = filepath.Join(f.folders[0].given, path)
 	}
 	item, err := f.open(path)
+	if errors.Is(err, fs.ErrNotExist) && !f.shareHidden {
+		err = errHiddenOrMissing
+	}
 	if err != nil {
 		return nil, fmt.Errorf("cannot open %s: %w", path, cause(err))
 	}
@@ -147,71 +135,57 @@ func (f *Folders) Open(path string) (*Item, error) {
 }
 
 func (f *Folders) open(path string) (*Item, error) {
-	root, name := f.locate(path)
-	if root != nil {
-		// os.Root follows no absolute link, even one that stays within a share.
-		root, name = f.locate(resolve(path))
+	share, name := f.locate(path)
+	if share == nil {
+		return nil, f.outside()
 	}
-	if root == nil {
-		return nil, fmt.Errorf("it is outside the shared folders (%s)", strings.Join(f.Paths(), ", "))
+	resolved, err := f.resolve(share.real, name)
+	if err != nil {
+		return nil, err
 	}
-	hidden := f.hidden()
-	if hidden.covers(filepath.Join(root.Name(), name)) {
+	if share, name = f.locate(resolved); share == nil {
+		return nil, f.outside()
+	}
+	if f.hidesName(name) {
+		return nil, errHidden
+	}
+	if f.privateFiles().covers(resolved) {
 		return nil, errPrivate
 	}
-	item, err := openIn(root, name, hidden)
+	item, err := f.descend(share, name)
 	if err == nil {
 		item.Path = path
 	}
 	return item, err
 }
 
-// resolve follows the links in as much of path as exists, so that the answer for
-// a place outside does not tell whether something is there.
-func resolve(path string) string {
-	resolved, err := filepath.EvalSymlinks(path)
-	if parent := filepath.Dir(path); err != nil && parent != path {
-		return filepath.Join(resolve(parent), filepath.Base(path))
-	}
-	return resolved
+func (f *Folders) outside() error {
+	return fmt.Errorf("it is outside the shared folders (%s)", strings.Join(f.Paths(), ", "))
 }
 
-func (f *Folders) locate(path string) (*os.Root, string) {
-	for _, folder := range f.folders {
-		for _, base := range []string{folder.real, folder.given} {
-			if name, err := filepath.Rel(base, path); err == nil && filepath.IsLocal(name) {
-				return folder.root, name
+// locate returns the innermost share that holds path, so that a hidden folder can be shared beside its parent.
+func (f *Folders) locate(path string) (share *folder, name string) {
+	for i, candidate := range f.folders {
+		for _, base := range []string{candidate.real, candidate.given} {
+			within, ok := below(base, path)
+			if ok && (share == nil || len(split(within)) < len(split(name))) {
+				share, name = &f.folders[i], within
 			}
 		}
 	}
-	return nil, ""
+	return share, name
 }
 
-func openIn(root *os.Root, name string, hidden hiddenSet) (*Item, error) {
-	// Opening a device can act on it, so look first.
-	if info, err := root.Stat(name); err == nil && !isPlain(info) {
-		return nil, errSpecial
-	}
-	// Without O_NONBLOCK a named pipe that took the file's place would block for ever.
-	file, err := root.OpenFile(name, os.O_RDONLY|syscall.O_NONBLOCK, 0)
-	if err != nil {
-		return nil, err
-	}
-	item := &Item{file: file, root: root, name: name, hidden: hidden}
-	switch item.Info, err = file.Stat(); {
-	case err != nil:
-	case !isPlain(item.Info):
-		err = errSpecial
-	case hidden.has(item.Info):
-		err = errPrivate
-	default:
-		return item, nil
-	}
-	item.Close()
-	return nil, err
+func below(base, path string) (name string, ok bool) {
+	name, err := filepath.Rel(base, path)
+	return name, err == nil && filepath.IsLocal(name)
 }
 
-func isPlain(info fs.FileInfo) bool { return info.Mode().IsRegular() || info.IsDir() }
+// split returns the names that a path goes through.
+func split(path string) []string {
+	names := strings.Split(filepath.ToSlash(path), "/")
+	return slices.DeleteFunc(names, func(name string) bool { return name == "" || name == "." })
+}
 
 // cause strips the operation and path from an error, for messages that name the path.
 func cause(err error) error {

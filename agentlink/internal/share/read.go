@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
-	"path/filepath"
 	"slices"
 	"time"
 	"unicode/utf8"
@@ -29,7 +28,12 @@ type Listing struct {
 }
 
 func (it *Item) sortedNames() ([]string, error) {
-	names, err := it.file.Readdirnames(0)
+	dir, err := it.dir.Open(".")
+	if err != nil {
+		return nil, err
+	}
+	defer dir.Close()
+	names, err := dir.Readdirnames(0)
 	slices.Sort(names)
 	return names, err
 }
@@ -40,21 +44,25 @@ func (it *Item) List(offset, limit int) (Listing, error) {
 		return Listing{}, fmt.Errorf("%s is a file; use read_file or file_publish", it.Path)
 	}
 	names, err := it.sortedNames()
+	names = slices.DeleteFunc(names, it.folders.hidesName) // before paging, or the offsets would show them
 	if err != nil {
 		return Listing{}, fmt.Errorf("cannot list %s: %w", it.Path, cause(err))
 	}
 	listing := Listing{Path: it.Path, Entries: []Entry{}}
-	if names = names[min(offset, len(names)):]; len(names) > limit {
-		names, listing.Truncated, listing.NextOffset = names[:limit], true, offset+limit
-	}
-	for _, name := range names {
-		info, err := it.root.Lstat(filepath.Join(it.name, name))
+	for i := offset; i < len(names); i++ {
+		info, err := it.lookup(names[i])
+		if err == nil {
+			err = it.checkLink(names[i], info)
+		}
 		switch {
-		case errors.Is(err, fs.ErrNotExist): // removed since
+		case errors.Is(err, fs.ErrNotExist) || errors.Is(err, errPrivate) || isHidden(err):
 		case err != nil:
 			return Listing{}, fmt.Errorf("cannot list %s: %w", it.Path, cause(err))
-		case !it.hidden.has(info):
-			listing.Entries = append(listing.Entries, describe(name, info))
+		case len(listing.Entries) == limit:
+			listing.Truncated, listing.NextOffset = true, i
+			return listing, nil
+		default:
+			listing.Entries = append(listing.Entries, describe(names[i], info))
 		}
 	}
 	return listing, nil

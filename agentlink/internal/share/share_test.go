@@ -40,7 +40,7 @@ func newHome(t *testing.T) (folders *Folders, base string) {
 		os.Symlink("../outside", at("home/out")), os.Symlink(".config/state", at("home/alias")),
 		os.Symlink("loop", at("home/loop")), os.Link(identity, at("home/hard")), syscall.Mkfifo(at("home/pipe"), 0o600),
 	)
-	folders, err := Open([]string{at("home"), at("second")}, []string{filepath.Dir(identity), identity})
+	folders, err := Open([]string{at("home"), at("second")}, []string{filepath.Dir(identity), identity}, true)
 	check(t, err)
 	t.Cleanup(folders.Close)
 	return folders, base
@@ -95,7 +95,7 @@ func TestNoPathReachesASecret(t *testing.T) {
 }
 
 func TestSharingEverythingStillHidesThisProcess(t *testing.T) {
-	folders, err := Open([]string{"/"}, nil)
+	folders, err := Open([]string{"/"}, nil, true)
 	check(t, err)
 	defer folders.Close()
 	if got := read(folders, "/proc/self/environ"); !strings.HasPrefix(got, "cannot open") {
@@ -126,7 +126,8 @@ func TestListingsAndArchivesLeaveOutWhatIsPrivate(t *testing.T) {
 
 	var snapshot bytes.Buffer
 	home := open()
-	check(t, home.WriteSnapshot(&snapshot))
+	_, err := home.WriteSnapshot(&snapshot)
+	check(t, err)
 	unpacked, err := gzip.NewReader(&snapshot)
 	check(t, err)
 	archived := []string{home.SnapshotName()}

@@ -25,17 +25,24 @@ func (it *Item) baseName() string {
 	return cmp.Or(strings.Trim(filepath.Base(it.Path), string(filepath.Separator)), "root")
 }
 
-// WriteSnapshot writes a file as it is, and a folder as a .tar.gz.
-func (it *Item) WriteSnapshot(w io.Writer) error {
+// packer writes an archive, and counts what it leaves out as hidden.
+type packer struct {
+	*tar.Writer
+	hidden int
+}
+
+// WriteSnapshot writes a file as it is, and a folder as a .tar.gz. A hidden folder that it leaves out counts as one.
+func (it *Item) WriteSnapshot(w io.Writer) (hiddenLeftOut int, err error) {
 	if !it.Info.IsDir() {
-		return it.copyTo(w)
+		return 0, it.copyTo(w)
 	}
 	compressed, err := gzip.NewWriterLevel(w, gzip.BestSpeed)
 	if err != nil {
-		return err
+		return 0, err
 	}
-	archive := tar.NewWriter(compressed)
-	return cmp.Or(it.archive(archive, it.baseName()), archive.Close(), compressed.Close())
+	archive := &packer{Writer: tar.NewWriter(compressed)}
+	err = cmp.Or(it.archive(archive, it.baseName()), archive.Close(), compressed.Close())
+	return archive.hidden, err
 }
 
 // copyTo stops at the size that the file had when opened, so a growing log ends.
@@ -47,7 +54,7 @@ func (it *Item) copyTo(w io.Writer) error {
 	return err
 }
 
-func (it *Item) archive(archive *tar.Writer, name string) error {
+func (it *Item) archive(archive *packer, name string) error {
 	if err := writeHeader(archive, name, it.Info, ""); err != nil {
 		return err
 	}
@@ -68,20 +75,29 @@ func (it *Item) archive(archive *tar.Writer, name string) error {
 
 // archiveChild stores a symbolic link as a link. It leaves out what is private,
 // and sockets, pipes and devices, which have no content.
-func (it *Item) archiveChild(archive *tar.Writer, name, child string) error {
-	inRoot := filepath.Join(it.name, child)
-	if info, err := it.root.Lstat(inRoot); err == nil && info.Mode().Type() == fs.ModeSymlink {
-		target, err := it.root.Readlink(inRoot)
+func (it *Item) archiveChild(archive *packer, name, child string) error {
+	var item *Item
+	info, err := it.lookup(child)
+	if err == nil {
+		err = it.checkLink(child, info)
+	}
+	if err == nil && info.Mode().Type() == fs.ModeSymlink {
+		target, err := it.dir.Readlink(child)
 		if err != nil {
 			return err
 		}
 		return writeHeader(archive, name, info, filepath.ToSlash(target))
 	}
-	item, err := openIn(it.root, inRoot, it.hidden)
-	if errors.Is(err, errPrivate) || errors.Is(err, errSpecial) || errors.Is(err, fs.ErrNotExist) {
-		return nil
+	if err == nil {
+		item, err = it.openChild(child, info)
 	}
-	if err != nil {
+	switch {
+	case isHidden(err):
+		archive.hidden++
+		return nil
+	case errors.Is(err, errPrivate) || errors.Is(err, errSpecial) || errors.Is(err, fs.ErrNotExist):
+		return nil
+	case err != nil:
 		return fmt.Errorf("cannot read %s: %w", filepath.Join(it.Path, child), cause(err))
 	}
 	defer item.Close()
@@ -89,7 +105,7 @@ func (it *Item) archiveChild(archive *tar.Writer, name, child string) error {
 	return item.archive(archive, name)
 }
 
-func writeHeader(archive *tar.Writer, name string, info fs.FileInfo, linkTarget string) error {
+func writeHeader(archive *packer, name string, info fs.FileInfo, linkTarget string) error {
 	header, err := tar.FileInfoHeader(info, linkTarget)
 	if err != nil {
 		return err

@@ -2,113 +2,89 @@ package upstream
 
 import (
 	"cmp"
-	"maps"
 	"slices"
-	"time"
 
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/wire"
 )
 
-// A shared stream does not say which request made the server speak, and a request
-// can still do so after it has ended. These are how long it stays a possible cause.
-const (
-	// endShadow keeps what follows a result from other credentials.
-	endShadow = time.Second
-	// cancelShadow keeps what follows a cancel from the credential's other clients.
-	cancelShadow = 2 * time.Second
-	// longShadow keeps that from other credentials: many servers ignore a cancel.
-	longShadow = time.Minute
+const isolationRemedy = `Set "isolation": "credential" in the server's entry, ` +
+	`or give its command --isolation credential.`
 
-	maxCancelled = 1024
+// sharedWarning is shown for a server once one of its questions or log messages had to be withheld.
+const sharedWarning = "It has served several credentials, so its questions are refused and its log messages dropped. " +
+	isolationRemedy
+
+var (
+	errShared = mcp.Errorf(mcp.CodeInternal,
+		"This server has served several credentials, so it is unknown whom to ask. %s", isolationRemedy)
+	errSeveralSessions = mcp.Errorf(mcp.CodeInternal,
+		"Calls of several clients of this credential are running, so it is unknown whom to ask. "+
+			"Try again when the others have ended.")
 )
 
-// sameClient is false for two requests without a session, which may be anyone's who has the credential.
-func sameClient(a, b wire.Client) bool { return a.Session != "" && a.Session == b.Session }
-
-type trace struct {
-	wire.Client
-	at time.Time
+// served records whose requests a session has passed on. A stream that all requests share does not
+// say which of them made the server ask or log, and any earlier one still can. So it is heard only
+// while they are one credential's.
+type served struct {
+	first        string
+	any, several bool
 }
 
-// shadows are the clients' requests that have ended lately.
-type shadows struct {
-	ended     [2]trace         // the last, and the last of any other credential
-	cancelled map[string]trace // by id, until the server answers
-}
-
-func (s *shadows) end(by wire.Client) {
-	if s.ended[0].Credential != by.Credential {
-		s.ended[1] = s.ended[0]
+// add must come before the server can read the request.
+func (s *served) add(credential string) {
+	if !s.any {
+		s.first, s.any = credential, true
 	}
-	s.ended[0] = trace{wire.Client{Credential: by.Credential}, time.Now()}
+	s.several = s.several || credential != s.first
 }
 
-func (s *shadows) cancel(id string, by wire.Client) {
-	maps.DeleteFunc(s.cancelled, func(_ string, t trace) bool { return time.Since(t.at) > longShadow })
-	if len(s.cancelled) >= maxCancelled {
-		id, by = "overflow", wire.Client{} // as nobody's, it counts against all
-	}
-	s.cancelled[id] = trace{wire.Client{Credential: by.Credential, Session: by.Session}, time.Now()}
-}
+// allows reports whether nothing that the server says can be meant for another credential.
+func (s served) allows(credential string) bool { return !s.any || !s.several && s.first == credential }
 
-// over returns how much longer the server's words may be meant for another than c.
-func (s *shadows) over(c wire.Client) (left time.Duration) {
-	for _, t := range s.ended {
-		if t.Credential != c.Credential {
-			left = max(left, time.Until(t.at.Add(endShadow)))
-		}
-	}
-	for _, t := range s.cancelled {
-		if t.Credential != c.Credential {
-			left = max(left, time.Until(t.at.Add(longShadow)))
-		} else if !sameClient(t.Client, c) {
-			left = max(left, time.Until(t.at.Add(cancelShadow)))
-		}
-	}
-	return left
-}
+// sameClient takes a credential's requests without a session for one client's, since nothing tells them apart.
+func sameClient(a, b wire.Client) bool { return a.Credential == b.Credential && a.Session == b.Session }
 
-// causeOf returns the client whose request made the server ask or log, if that is certain.
-// busy says whether any request may have.
-func (s *session) causeOf(during mcp.Raw, asks bool) (cause *client, busy bool) {
+// causesOf returns the requests that may carry a question or log message, all of one client and the best first.
+// during is the id of the request on whose own response it came, if it did.
+func (s *session) causesOf(during mcp.Raw, asks bool) ([]*client, *mcp.Error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if during != nil {
-		if p := s.pending[string(during)]; p != nil {
-			cause = p.client
+		if p := s.pending[string(during)]; p != nil && p.client != nil {
+			return []*client{p.client}, nil
 		}
-		return cause, true
+		return nil, nil
+	}
+	if s.served.several {
+		return nil, errShared
 	}
 	running := s.running()
+	if asks {
+		running = slices.DeleteFunc(running, func(c *client) bool { return !c.mayAsk })
+	}
 	if len(running) == 0 {
-		return nil, false
+		return nil, nil
 	}
-	cause = running[0]
-	for _, other := range running[1:] {
-		// A client without a session could otherwise never leave a question open and call again.
-		quiet := asks && !other.mayAsk || other.Session == "" && other.conversation.waits()
-		if !sameClient(other.Client, cause.Client) && (!quiet || other.Credential != cause.Credential || cause.conversation.waits()) {
-			return nil, true
-		}
+	first := running[0]
+	isOthers := func(c *client) bool { return !sameClient(c.Client, first.Client) }
+	// A client that leaves its question open must not keep the credential's others from being asked.
+	contends := func(c *client) bool { return isOthers(c) && (!c.conversation.waits() || first.conversation.waits()) }
+	if slices.ContainsFunc(running, contends) {
+		return nil, errSeveralSessions
 	}
-	if s.shadows.over(cause.Client) > 0 {
-		return nil, true
-	}
-	return cause, true
+	return slices.DeleteFunc(running, isOthers), nil
 }
 
-// running lists the clients' requests, the likeliest to speak first. It needs s.mu.
+// running lists the clients' requests: those without an open question first, and then the newest. It needs s.mu.
 func (s *session) running() (all []*client) {
 	rank := map[*client]int{}
 	for _, p := range s.pending {
-		switch c := p.client; {
-		case c == nil:
+		if p.client == nil {
 			continue
-		case !c.mayAsk:
-			rank[c] = 2
-		case c.conversation.waits():
-			rank[c] = 1
+		}
+		if p.client.conversation.waits() {
+			rank[p.client] = 1
 		}
 		all = append(all, p.client)
 	}
@@ -116,9 +92,10 @@ func (s *session) running() (all []*client) {
 	return all
 }
 
-// mayOverhear reports whether a client may get a log message that came while no request ran.
-func (s *session) mayOverhear(c wire.Client) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.shadows.over(c) <= 0
+// noteWithheld makes sharedWarning appear.
+func (s *session) noteWithheld() {
+	if !s.withheld.Swap(true) {
+		s.opts.Log.Warn().Msg("MCP server is shared. " + sharedWarning)
+		s.opts.Changed()
+	}
 }

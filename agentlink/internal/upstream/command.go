@@ -1,6 +1,7 @@
 package upstream
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"os/exec"
@@ -14,8 +15,9 @@ import (
 
 // Check says why a server could not be started, as far as that shows without trying.
 func Check(config mcpconfig.Server) error {
-	if config.Problem != nil || config.Command == "" {
-		return config.Problem
+	problem := cmp.Or(config.Problem, config.Isolation.Check())
+	if problem != nil || config.Command == "" {
+		return problem
 	}
 	cmd, err := command(config)
 	if err == nil {

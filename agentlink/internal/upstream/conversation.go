@@ -34,7 +34,6 @@ type conversation struct {
 	client  *client
 	cancel  context.CancelFunc
 	wake    chan struct{}
-	done    chan struct{} // closed when the request has returned
 
 	mu        sync.Mutex  // taken after session.mu
 	notify    wire.Notify // that of the round that is running, or nil
@@ -44,6 +43,7 @@ type conversation struct {
 	outdate   func()    // marks the questions that were last handed out
 	outcome   *outcome
 	ended     bool
+	parked    bool // its questions are with the client
 }
 
 type question struct {
@@ -56,13 +56,13 @@ type question struct {
 func (s *session) converse(ctx context.Context, r request) (mcp.Raw, error) {
 	running, cancel := context.WithCancel(context.WithoutCancel(ctx))
 	c := &conversation{
-		session: s, client: r.client, cancel: cancel, wake: make(chan struct{}, 1), done: make(chan struct{}), notify: r.client.notify, outdate: func() {},
+		session: s, client: r.client, cancel: cancel, wake: make(chan struct{}, 1),
+		notify: r.client.notify, outdate: func() {},
 	}
 	r.client.notify, r.client.conversation = c.forward, c
 	if !s.spawn(func() {
-		defer close(c.done)
 		result, err := s.request(running, r)
-		c.release(func() { c.outcome = &outcome{result, err} })
+		c.finish(outcome{result, err})
 	}) {
 		cancel()
 		return nil, notRunError{context.Cause(s.ctx)}
@@ -93,12 +93,6 @@ func (c *conversation) waits() bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return len(c.questions) > 0
-}
-
-func (c *conversation) finished() bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.outcome != nil
 }
 
 func (c *conversation) ask(q question) (taken bool) {
@@ -133,9 +127,6 @@ func (c *conversation) refused() {
 func (s *session) withdraw(id mcp.Raw) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if _, ours := s.shadows.cancelled[string(id)]; ours {
-		return // printed by a server that logs its input
-	}
 	for _, p := range s.pending {
 		if p.client == nil || p.client.conversation == nil {
 			continue
@@ -159,15 +150,15 @@ func (c *conversation) await(ctx context.Context) (mcp.Raw, error) {
 		if held := time.Until(c.heldUntil); len(questions) > 0 && held > 0 {
 			questions, due = nil, time.After(held)
 		} else if len(questions) > 0 {
-			c.notify, c.outdate = nil, sync.OnceFunc(func() { close(outdated) })
+			c.notify, c.parked, c.outdate = nil, true, sync.OnceFunc(func() { close(outdated) })
 		}
 		c.mu.Unlock()
-		if len(questions) > 0 {
-			return c.park(questions, outdated)
-		}
 		if got != nil {
 			c.end()
 			return got.result, got.err
+		}
+		if len(questions) > 0 {
+			return c.park(questions, outdated)
 		}
 		select {
 		case <-c.wake:
@@ -187,7 +178,7 @@ func (s *session) resume(ctx context.Context, state string, responses mcp.Object
 	}
 	var answers []mcp.Message
 	c.change(func() {
-		c.notify = notify
+		c.notify, c.parked = notify, false
 		c.questions = slices.DeleteFunc(c.questions, func(q question) bool {
 			response := responses.Object(q.key)
 			if refusal := response.Get(wire.Refusal); refusal != nil {
@@ -199,7 +190,7 @@ func (s *session) resume(ctx context.Context, state string, responses mcp.Object
 		})
 	})
 	for _, answer := range answers {
-		if err := s.transport.send(ctx, answer, s.header(request{})); err != nil {
+		if err := s.transport.send(ctx, c.client.Credential, answer, s.header(request{})); err != nil {
 			c.end()
 			return nil, fault.New(fault.OutcomeUnknown, "The MCP server did not take the answer (%v). The call may have run in part.", err)
 		}
@@ -207,21 +198,30 @@ func (s *session) resume(ctx context.Context, state string, responses mcp.Object
 	return c.await(ctx)
 }
 
-// end cancels the call, if it still runs. Many servers never answer a cancelled call, which
-// then casts a long shadow, so one whose question is refused first gets a moment to fail.
-func (c *conversation) end() {
-	refused := c.release(func() { c.notify = nil })
-	if s := c.session; !refused || s.overHTTP || !s.spawn(func() {
-		sleep(s.ctx, refusalGrace, c.done)
-		c.cancel()
-	}) {
-		c.cancel()
+// finish keeps the call's outcome. A client without a session cannot be told that a question has moved to another
+// of its calls, and would be asked twice. So a question that it already has stays here for its answer.
+func (c *conversation) finish(got outcome) {
+	kept := false
+	c.change(func() {
+		kept = c.parked && c.client.Session == ""
+		if kept {
+			c.outcome, c.ended = &got, true
+		}
+	})
+	if !kept {
+		c.release(func() { c.outcome = &got })
 	}
+}
+
+// end cancels the call, if it still runs.
+func (c *conversation) end() {
+	c.release(func() { c.notify = nil })
+	c.cancel()
 }
 
 // release takes no more questions. An open one goes to another call of the same client
 // that may have caused it, or else is refused.
-func (c *conversation) release(also func()) (refused bool) {
+func (c *conversation) release(also func()) {
 	var open []question
 	c.change(func() {
 		open, c.questions, c.ended = c.questions, nil, true
@@ -230,11 +230,9 @@ func (c *conversation) release(also func()) (refused bool) {
 	})
 	for _, q := range open {
 		if !c.session.handOver(q, c.client) {
-			refused = true
-			c.session.sendNotice(mcp.Message{ID: q.ID, Error: errUnanswered})
+			c.session.sendNotice(c.client.Credential, mcp.Message{ID: q.ID, Error: errUnanswered})
 		}
 	}
-	return refused
 }
 
 func (s *session) handOver(q question, from *client) (taken bool) {

@@ -68,7 +68,7 @@ func (s *session) initialize(ctx context.Context) error {
 	if h, ok := s.transport.(*httpTransport); ok {
 		h.legacyVersion.Store(&version)
 	}
-	s.notify("notifications/initialized", nil)
+	s.sendNotice("", mcp.Message{Method: "notifications/initialized"})
 	return nil
 }
 

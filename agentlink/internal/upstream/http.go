@@ -119,7 +119,7 @@ func (t *httpTransport) do(ctx context.Context, method string, body []byte, head
 	return resp, err
 }
 
-func (t *httpTransport) send(ctx context.Context, message mcp.Message, header http.Header) error {
+func (t *httpTransport) send(ctx context.Context, _ string, message mcp.Message, header http.Header) error {
 	resp, err := t.do(ctx, http.MethodPost, message.JSON(), header)
 	if err != nil {
 		return err
@@ -144,7 +144,7 @@ func (t *httpTransport) send(ctx context.Context, message mcp.Message, header ht
 	}
 	answer, malformed := mcp.ParseMessage(body)
 	switch {
-	// A 404 under a session ends it, whatever id its body repeats.
+	// A 404 under a session may mean its end, whatever id its body repeats.
 	case resp.StatusCode == http.StatusNotFound && t.sessionID.Load() != nil:
 	case malformed == nil && answer.Method == "" && bytes.Equal(answer.ID, message.ID):
 		t.session.receive(answer, message.ID)
@@ -152,19 +152,38 @@ func (t *httpTransport) send(ctx context.Context, message mcp.Message, header ht
 	case succeeded:
 		return errMalformed
 	}
-	return t.refusal(resp)
+	// The specification says 404 for a forgotten session; many servers say 400.
+	if t.sessionID.Load() == nil || resp.StatusCode != http.StatusNotFound && resp.StatusCode != http.StatusBadRequest {
+		return t.refusal(resp)
+	}
+	if message.Method == "ping" || t.isSessionLost(ctx) {
+		t.session.end(errSessionLost)
+		return notRunError{errSessionLost}
+	}
+	if malformed == nil && answer.Error != nil {
+		return answer.Error
+	}
+	return fault.New(fault.InvalidArgument,
+		"The MCP server refused this request with HTTP %d %s. The call did not run.",
+		resp.StatusCode, http.StatusText(resp.StatusCode))
 }
+
+// isSessionLost pings, since the server may have refused only one caller's request. A server that
+// has forgotten the session says so at once, so one that is slow to answer still has it.
+func (t *httpTransport) isSessionLost(ctx context.Context) bool {
+	ctx, cancel := context.WithTimeout(ctx, callPatience)
+	defer cancel()
+	_, err := t.session.request(ctx, request{method: "ping"})
+	return err != nil && !isRefusal(err) && ctx.Err() == nil
+}
+
+func (t *httpTransport) unsend(string, mcp.Raw) bool { return false }
 
 func isEventStream(resp *http.Response) bool {
 	return strings.HasPrefix(strings.ToLower(resp.Header.Get("Content-Type")), "text/event-stream")
 }
 
 func (t *httpTransport) refusal(resp *http.Response) error {
-	// The specification says 404 for a forgotten session; many servers say 400.
-	if t.sessionID.Load() != nil && (resp.StatusCode == http.StatusNotFound || resp.StatusCode == http.StatusBadRequest) {
-		t.session.end(errSessionLost)
-		return notRunError{errSessionLost}
-	}
 	if resp.StatusCode == http.StatusRequestEntityTooLarge {
 		return fault.New(fault.RequestTooLarge, "The request is too large for the tool's MCP server. The call did not run.")
 	}

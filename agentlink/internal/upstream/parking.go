@@ -11,16 +11,15 @@ import (
 	"github.com/nexusd/nexusd/agentlink/wire"
 )
 
-const (
-	maxParked = 256
-	// standardTurn is Options.QuestionTurn's default.
-	standardTurn = time.Minute
-)
+const maxParked = 256
+
+var errTooManyParked = fault.New(fault.OutcomeUnknown,
+	"This credential has its share of the server's calls that wait for answers, so this one was cancelled. "+
+		"It may have run in part.")
 
 // parked is a conversation whose questions are with its client.
 type parked struct {
 	*conversation
-	since  time.Time
 	expiry *time.Timer
 	// outdated is closed when one of those questions no longer wants an answer.
 	outdated <-chan struct{}
@@ -29,14 +28,15 @@ type parked struct {
 func (c *conversation) park(questions []question, outdated <-chan struct{}) (mcp.Raw, error) {
 	s, state := c.session, wire.ParkedPrefix+rand.Text()
 	s.mu.Lock()
-	full := len(s.parked) >= maxParked
-	if !full {
-		s.parked[state] = &parked{c, time.Now(), time.AfterFunc(wire.QuestionPatience, func() { s.abandon(state) }), outdated}
+	ended := context.Cause(s.ctx)
+	taken := ended == nil && s.parkedBy.Take(maxParked, c.client.Credential, 1)
+	if taken {
+		s.parked[state] = &parked{c, time.AfterFunc(wire.QuestionPatience, func() { s.abandon(state) }), outdated}
 	}
 	s.mu.Unlock()
-	if full {
+	if !taken {
 		c.end()
-		return nil, fault.New(fault.OutcomeUnknown, "%d calls of this server already wait for answers, so this one was cancelled. It may have run in part.", maxParked)
+		return nil, cmp.Or[error](ended, errTooManyParked)
 	}
 	var requests mcp.Object
 	for _, q := range questions {
@@ -56,6 +56,7 @@ func (s *session) unpark(state string) *conversation {
 		return nil
 	}
 	delete(s.parked, state)
+	s.parkedBy.Release(p.client.Credential, 1)
 	p.expiry.Stop()
 	return p.conversation
 }
@@ -66,21 +67,19 @@ func (s *session) abandon(state string) {
 	}
 }
 
-// abandonAll ends the parked calls that match, and returns them.
-func (s *session) abandonAll(matches func(*parked) bool) (ended []*conversation) {
+// abandonAll ends a credential's parked calls.
+func (s *session) abandonAll(credential string) {
+	var states []string
 	s.mu.Lock()
 	for state, p := range s.parked {
-		if matches(p) {
-			delete(s.parked, state)
-			p.expiry.Stop()
-			ended = append(ended, p.conversation)
+		if p.client.Credential == credential {
+			states = append(states, state)
 		}
 	}
 	s.mu.Unlock()
-	for _, c := range ended {
-		c.end()
+	for _, state := range states {
+		s.abandon(state)
 	}
-	return ended
 }
 
 // awaitOutdated returns when a state's questions should be taken back from the client.
@@ -96,25 +95,4 @@ func (s *session) awaitOutdated(ctx context.Context, state string) error {
 		}
 	}
 	return ctx.Err()
-}
-
-// makeWay lets a stdio server be heard by a new call: it ends other clients' parked calls that have had
-// their turn, and waits out a short shadow, in which the call's own question would be refused.
-func (s *session) makeWay(ctx context.Context, c *client, canAnswer bool) {
-	if s.overHTTP || !canAnswer && c.LogLevel == "" {
-		return
-	}
-	ended := s.abandonAll(func(p *parked) bool {
-		others := p.client.Credential != c.Credential || p.client.Session != "" && !sameClient(p.client.Client, c.Client)
-		return others && !p.finished() && time.Since(p.since) >= cmp.Or(s.opts.QuestionTurn, standardTurn)
-	})
-	for _, old := range ended {
-		sleep(ctx, refusalGrace+noticeTimeout, old.done)
-	}
-	s.mu.Lock()
-	left := s.shadows.over(c.Client)
-	s.mu.Unlock()
-	if (canAnswer || len(ended) > 0) && left > 0 && left <= cancelShadow {
-		sleep(ctx, left, nil)
-	}
 }

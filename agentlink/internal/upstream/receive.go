@@ -20,6 +20,10 @@ type client struct {
 	request      int64 // its id; guarded by session.mu
 }
 
+func (c *client) canAnswer(q question) bool {
+	return c.conversation != nil && mcp.CanAnswer(c.Capabilities, q.Method, mcp.AsObject(q.Params))
+}
+
 // isOwn reports whether a request is ours, printed by a server that logs its input.
 func isOwn(method string) bool {
 	return mcp.IsRelayed(method) || slices.Contains([]string{
@@ -38,10 +42,10 @@ func (s *session) receive(message mcp.Message, during mcp.Raw) {
 	case !message.IsRequest():
 		s.receiveNotice(message.Method, mcp.AsObject(message.Params), during)
 	case message.Method == "ping":
-		s.sendNotice(mcp.Message{ID: message.ID, Result: mcp.Raw("{}")})
+		s.sendNotice("", mcp.Message{ID: message.ID, Result: mcp.Raw("{}")})
 	case !isOwn(message.Method):
 		if refusal := s.passOn(message, during); refusal != nil {
-			s.sendNotice(mcp.Message{ID: message.ID, Error: refusal})
+			s.sendNotice("", mcp.Message{ID: message.ID, Error: refusal})
 		}
 	}
 }
@@ -51,7 +55,12 @@ func (s *session) passOn(message mcp.Message, during mcp.Raw) (refusal *mcp.Erro
 	if during == nil {
 		q.lastCause = s.lastID.Load()
 	}
-	c, busy := s.causeOf(during, true)
+	causes, unknown := s.causesOf(during, true)
+	var c *client
+	if len(causes) > 0 {
+		// Of one client's calls, any that can be asked will do.
+		c = causes[max(slices.IndexFunc(causes, func(c *client) bool { return c.canAnswer(q) }), 0)]
+	}
 	defer func() {
 		if refusal != nil && c != nil {
 			c.conversation.refused()
@@ -61,15 +70,34 @@ func (s *session) passOn(message mcp.Message, during mcp.Raw) (refusal *mcp.Erro
 	// All clients share this session, and some servers take roots as the folders that they may reach.
 	case q.Method == "roots/list":
 		return mcp.Errorf(mcp.CodeInvalidRequest, "This client has no roots.")
-	case c == nil && busy:
-		return mcp.Errorf(mcp.CodeInternal,
-			"Several calls may have caused this question, and they may be different clients', so it is unknown whom to ask. Try again when the others have ended.")
-	case c == nil || c.conversation == nil || !mcp.CanAnswer(c.Capabilities, q.Method, mcp.AsObject(q.Params)):
+	case unknown == errShared:
+		s.noteWithheld()
+		return unknown
+	case unknown != nil:
+		return unknown
+	case c == nil || !c.canAnswer(q):
 		return mcp.Errorf(mcp.CodeInvalidRequest, "The client does not support %.100s.", q.Method)
 	case !c.conversation.ask(q):
 		return mcp.Errorf(mcp.CodeInternal, "The call has ended, or has too many questions open.")
 	}
 	return nil
+}
+
+// passOnLog gives a log message to its call or, while no call runs, to the streams that may hear it.
+func (s *session) passOnLog(params mcp.Object, during mcp.Raw) {
+	causes, unknown := s.causesOf(during, false)
+	at := slices.IndexFunc(causes, func(c *client) bool { return c.LogLevel != "" })
+	switch {
+	case unknown == errShared:
+		s.noteWithheld()
+	case at >= 0:
+		causes[at].notify(mcp.LogMessage, params.JSON())
+	case unknown == nil && len(causes) == 0 && during == nil:
+		s.mu.Lock()
+		served := s.served
+		s.mu.Unlock()
+		s.tell(mcp.LogMessage, params, func(w *watcher) bool { return served.allows(w.client.Credential) })
+	}
 }
 
 func (s *session) find(id mcp.Raw) *pending {
@@ -87,13 +115,11 @@ func (s *session) receiveNotice(method string, params mcp.Object, during mcp.Raw
 			p.client.notify(method, params.JSON())
 		}
 	case mcp.LogMessage:
-		if c, busy := s.causeOf(during, false); c != nil && c.LogLevel != "" {
-			c.notify(method, params.JSON())
-		} else if !busy {
-			s.broadcast(method, params)
-		}
+		s.passOnLog(params, during)
 	case mcp.Cancelled:
-		s.withdraw(params.Get("requestId"))
+		if params.Text("reason") != cancelReason {
+			s.withdraw(params.Get("requestId"))
+		}
 	case mcp.Acknowledged:
 		if p := s.find(subscription); p != nil && p.acknowledged != nil {
 			p.acknowledged()

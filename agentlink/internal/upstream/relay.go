@@ -23,7 +23,7 @@ func (s *session) relay(ctx context.Context, call wire.Call, notify wire.Notify)
 	state := r.params.Text("requestState")
 	switch isParked := strings.HasPrefix(state, wire.ParkedPrefix); {
 	case r.method == wire.Abandon && r.params.Get("requestState") == nil:
-		s.abandonAll(func(p *parked) bool { return p.client.Credential == call.Credential })
+		s.abandonAll(call.Credential)
 		return mcp.Raw("{}"), nil
 	case r.method == wire.Abandon:
 		s.abandon(state)
@@ -31,7 +31,7 @@ func (s *session) relay(ctx context.Context, call wire.Call, notify wire.Notify)
 	case r.method == mcp.Listen && isParked:
 		return mcp.Raw("{}"), s.awaitOutdated(ctx, state)
 	case r.method == mcp.Listen:
-		s.lowerLogLevel(ctx, call.LogLevel)
+		s.lowerLogLevel(call.LogLevel)
 		return nil, s.watch(ctx, call.Client, r.params.Array("uris"), notify)
 	case isParked:
 		return asRound(s.resume(ctx, state, r.params.Object("inputResponses"), notify))
@@ -44,12 +44,11 @@ func (s *session) relay(ctx context.Context, call wire.Call, notify wire.Notify)
 	if s.version == mcp.Modern {
 		return s.relayModern(ctx, r)
 	}
-	s.lowerLogLevel(ctx, call.LogLevel)
-	canAnswer := r.client.mayAsk && len(call.Capabilities) > len("{}")
-	if s.makeWay(ctx, r.client, canAnswer); ctx.Err() != nil {
+	s.lowerLogLevel(call.LogLevel)
+	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	}
-	if canAnswer {
+	if r.client.mayAsk && len(call.Capabilities) > len("{}") {
 		return asRound(s.converse(ctx, r))
 	}
 	return asRound(s.request(ctx, r))
@@ -111,7 +110,7 @@ func (s *session) nameHeaders(r request) http.Header {
 }
 
 // lowerLogLevel has a legacy server, whose one level serves all clients, say as much as any has asked for.
-func (s *session) lowerLogLevel(ctx context.Context, level string) {
+func (s *session) lowerLogLevel(level string) {
 	if level == "" || s.version == mcp.Modern || s.capabilities.Get("logging") == nil {
 		return
 	}
@@ -120,11 +119,10 @@ func (s *session) lowerLogLevel(ctx context.Context, level string) {
 	if s.logLevel != "" && mcp.Severity(s.logLevel) <= mcp.Severity(level) {
 		return
 	}
-	limited, cancel := context.WithTimeout(ctx, noticeTimeout)
+	// Not the caller's context: by cancelling, one could make the others wait here again and again.
+	limited, cancel := context.WithTimeout(s.ctx, noticeTimeout)
 	defer cancel()
 	// A server that refuses, or does not answer, is not asked again; its call goes on.
 	_, _ = s.request(limited, request{version: s.version, method: "logging/setLevel", params: mcp.Object{{Name: "level", Value: mcp.Quote(level)}}})
-	if ctx.Err() == nil {
-		s.logLevel = level
-	}
+	s.logLevel = level
 }

@@ -4,9 +4,11 @@ package upstream
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"io"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -47,8 +49,9 @@ type Options struct {
 	MaxResult func() int64
 	// Stderr, if set, receives all that child processes write there.
 	Stderr io.Writer
-	// QuestionTurn is how long an open question may keep a stdio server from other clients.
-	QuestionTurn time.Duration
+
+	// listChanged, if set, also gets the list changes that a session tells its watchers of.
+	listChanged func(method string, params mcp.Object)
 }
 
 // Server is one attached MCP server.
@@ -57,7 +60,9 @@ type Server struct {
 	opts   Options
 	retry  chan struct{} // a caller is waiting: skip the backoff
 	// retired is set when the server is stopped for good while its node runs on.
-	retired atomic.Bool
+	retired *atomic.Bool
+	// instances is nil unless each credential has its own process.
+	instances *instances
 
 	mu      sync.Mutex
 	state   wire.Server
@@ -68,8 +73,16 @@ type Server struct {
 // New returns a server that starts when Run is called.
 func New(config mcpconfig.Server, opts Options) *Server {
 	opts.Log = opts.Log.With().Str("server", config.Name).Logger()
+	s := newServer(config, opts, new(atomic.Bool))
+	if config.Isolation.PerCredential() {
+		s.instances = &instances{main: s, byCredential: map[string]*instance{}}
+	}
+	return s
+}
+
+func newServer(config mcpconfig.Server, opts Options, retired *atomic.Bool) *Server {
 	return &Server{
-		config: config, opts: opts, retry: make(chan struct{}, 1), attempt: make(chan struct{}),
+		config: config, opts: opts, retired: retired, retry: make(chan struct{}, 1), attempt: make(chan struct{}),
 		state: wire.Server{Name: config.Name, Status: wire.ServerStarting},
 	}
 }
@@ -78,12 +91,26 @@ func New(config mcpconfig.Server, opts Options) *Server {
 func (s *Server) State() wire.Server {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.state
+	state := s.state
+	if s.session != nil && s.session.withheld.Load() {
+		state.Warning = sharedWarning
+	}
+	return state
 }
 
 // Run keeps the server running until ctx ends.
 func (s *Server) Run(ctx context.Context) {
-	delay, probe := firstRestart, true
+	var isolated sync.WaitGroup
+	if s.instances != nil {
+		isolated.Go(func() { s.instances.run(ctx) })
+	}
+	s.run(ctx, true)
+	isolated.Wait()
+}
+
+// run makes the first handshake with or without a probe for the modern era.
+func (s *Server) run(ctx context.Context, probe bool) {
+	delay := firstRestart
 	for {
 		started := time.Now()
 		session, err := s.start(ctx, probe)
@@ -126,8 +153,8 @@ func signal(c chan<- struct{}) {
 }
 
 func (s *Server) start(ctx context.Context, probe bool) (*session, error) {
-	if s.config.Problem != nil {
-		return nil, s.config.Problem
+	if problem := cmp.Or(s.config.Problem, s.config.Isolation.Check()); problem != nil {
+		return nil, problem
 	}
 	session, err := newSession(s.config, s.opts)
 	if err != nil {
@@ -180,6 +207,9 @@ func (s *Server) list(ctx context.Context, session *session) error {
 	if err != nil {
 		return err
 	}
+	tools = slices.DeleteFunc(tools, func(tool mcp.Raw) bool {
+		return !s.config.Offers(mcp.AsObject(tool).Text("name"))
+	})
 	// Of a list that differs, the broker tells its clients once it has it.
 	if told && bytes.Equal(mcp.Array(tools), mcp.Array(s.State().Tools)) {
 		session.broadcast(mcp.ToolsChanged, nil)
@@ -214,6 +244,17 @@ func (s *Server) update(session *session, attempted bool, change func(*wire.Serv
 
 // Call runs a tool, or another request. A JSON-RPC error of the server comes as an *mcp.Error.
 func (s *Server) Call(ctx context.Context, call wire.Call, notify wire.Notify) (mcp.Raw, error) {
+	// The broker may still have the list from before the entry was changed.
+	if call.Method == "" && !s.config.Offers(call.Tool) {
+		return nil, fault.New(fault.UnknownTool, "The node no longer has the tool %q. List the tools again.", call.Tool)
+	}
+	if s.instances != nil {
+		return s.instances.call(ctx, call, notify)
+	}
+	return s.call(ctx, call, notify)
+}
+
+func (s *Server) call(ctx context.Context, call wire.Call, notify wire.Notify) (mcp.Raw, error) {
 	for retried := false; ; retried = true {
 		session, err := s.ready(ctx)
 		if err != nil {

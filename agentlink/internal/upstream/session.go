@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"maps"
 	"net/http"
+	"slices"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -13,16 +15,22 @@ import (
 	"github.com/nexusd/nexusd/agentlink/crew"
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
+	"github.com/nexusd/nexusd/internal/fair"
 )
 
 // noticeTimeout bounds the sending of a message that nobody waits for.
 const noticeTimeout = 2 * time.Second
 
+// cancelReason also tells our cancels from the server's, where a server prints its input.
+const cancelReason = "The request was cancelled at agentlink."
+
 // transport carries messages to a server, and hands those that come back to
 // its session's receive.
 type transport interface {
-	// send delivers a message. Only HTTP uses header.
-	send(ctx context.Context, message mcp.Message, header http.Header) error
+	// send delivers a message for a credential, which is empty for our own. Only HTTP uses header.
+	send(ctx context.Context, credential string, message mcp.Message, header http.Header) error
+	// unsend takes a request back, if it has not left yet.
+	unsend(credential string, id mcp.Raw) bool
 	// listen opens a legacy server's stream of notifications, where that is not
 	// open already, and returns when it ends.
 	listen(ctx context.Context) error
@@ -49,6 +57,8 @@ type session struct {
 	headers   atomic.Pointer[map[string][]mcp.ParamHeader] // by tool
 	// toldOfTools is set when the server says that its tools have changed.
 	toldOfTools atomic.Bool
+	// withheld is set when a question or log message was, because the session is shared.
+	withheld atomic.Bool
 
 	leveling sync.Mutex
 	logLevel string
@@ -60,12 +70,13 @@ type session struct {
 	info         mcp.Raw
 	brokerID     string
 
-	mu            sync.Mutex
-	pending       map[string]*pending
-	parked        map[string]*parked       // by requestState
-	subscriptions map[string]*subscription // by URI
-	watchers      []*watcher               // replaced, never changed in place
-	shadows       shadows
+	mu                     sync.Mutex
+	pending                map[string]*pending
+	parked                 map[string]*parked       // by requestState
+	subscriptions          map[string]*subscription // by URI
+	watchers               []*watcher               // replaced, never changed in place
+	served                 served
+	parkedBy, subscribedBy fair.Usage
 }
 
 type pending struct {
@@ -83,7 +94,6 @@ func newSession(config mcpconfig.Server, opts Options) (*session, error) {
 	s := &session{
 		opts: opts, overHTTP: config.URL != "", changed: make(chan struct{}, 1),
 		pending: map[string]*pending{}, parked: map[string]*parked{}, subscriptions: map[string]*subscription{},
-		shadows: shadows{cancelled: map[string]trace{}},
 	}
 	s.ctx, s.end = context.WithCancelCause(context.Background())
 	var err error
@@ -98,12 +108,16 @@ func newSession(config mcpconfig.Server, opts Options) (*session, error) {
 // close ends the session and returns why it ended.
 func (s *session) close() error {
 	s.end(context.Canceled)
-	s.transport.close()
-	s.mu.Lock() // after this no subscription begins
-	for _, c := range s.parked {
-		c.expiry.Stop()
-	}
+	s.mu.Lock() // after this no subscription begins, and no call is parked
+	parked := slices.Collect(maps.Keys(s.parked))
 	s.mu.Unlock()
+	// Over HTTP, such a call would stay open until its answer came.
+	var abandoning sync.WaitGroup
+	for _, state := range parked {
+		abandoning.Go(func() { s.abandon(state) })
+	}
+	abandoning.Wait()
+	s.transport.close()
 	s.workers.Wait()
 	return context.Cause(s.ctx)
 }
@@ -116,6 +130,8 @@ type request struct {
 	header  http.Header
 	// client is nil for a request of our own.
 	client *client
+	// credential is the one whose turn the request takes at a process's input. It is the client's, if there is one.
+	credential string
 	// acknowledged is called when the server has taken a subscriptions/listen.
 	acknowledged func()
 }
@@ -126,14 +142,16 @@ func (s *session) request(ctx context.Context, r request) (mcp.Raw, error) {
 	id := strconv.FormatInt(number, 10)
 	p := &pending{make(chan outcome, 1), r.client, r.acknowledged}
 	s.mu.Lock()
-	if s.pending[id] = p; r.client != nil {
-		r.client.request = number
+	s.pending[id] = p
+	if r.client != nil {
+		r.client.request, r.credential = number, r.client.Credential
+		s.served.add(r.credential)
 	}
 	s.mu.Unlock()
-	defer s.claim(id, false)
+	defer s.claim(id)
 
 	message := mcp.Message{ID: mcp.Raw(id), Method: r.method, Params: s.withMeta(r, id).JSON()}
-	err := s.transport.send(ctx, message, s.header(r))
+	err := s.transport.send(ctx, r.credential, message, s.header(r))
 	if err == nil {
 		select {
 		case got := <-p.outcome:
@@ -151,10 +169,14 @@ func (s *session) request(ctx context.Context, r request) (mcp.Raw, error) {
 	if ctx.Err() == nil {
 		return nil, err
 	}
-	s.claim(id, true)
+	s.claim(id)
+	if s.transport.unsend(r.credential, message.ID) {
+		return nil, context.Cause(ctx)
+	}
 	// Over modern HTTP, closing the response was the cancel.
 	if (r.client != nil || r.acknowledged != nil && s.ctx.Err() == nil) && (!s.overHTTP || r.version != mcp.Modern) {
-		s.notify(mcp.Cancelled, mcp.Object{{Name: "requestId", Value: message.ID}}.JSON())
+		params := mcp.Object{{Name: "requestId", Value: message.ID}, {Name: "reason", Value: mcp.Quote(cancelReason)}}
+		s.sendNotice(r.credential, mcp.Message{Method: mcp.Cancelled, Params: params.JSON()})
 	}
 	return nil, context.Cause(ctx)
 }
@@ -201,43 +223,26 @@ func (s *session) header(r request) http.Header {
 	return r.header
 }
 
-func (s *session) notify(method string, params mcp.Raw) {
-	s.sendNotice(mcp.Message{Method: method, Params: params})
-}
-
-func (s *session) sendNotice(message mcp.Message) {
+func (s *session) sendNotice(credential string, message mcp.Message) {
 	ctx, cancel := context.WithTimeout(context.Background(), noticeTimeout)
 	defer cancel()
-	if err := s.transport.send(ctx, message, s.header(request{})); err != nil {
+	if err := s.transport.send(ctx, credential, message, s.header(request{})); err != nil {
 		s.opts.Log.Debug().Err(err).Str("method", message.Method).Msg("MCP server did not take a message")
 	}
 }
 
-// claim takes a request out of those that run, and leaves its shadow.
-func (s *session) claim(id string, cancelled bool) *pending {
+// claim takes a request out of those that run.
+func (s *session) claim(id string) *pending {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	p := s.pending[id]
-	switch delete(s.pending, id); {
-	case p == nil || p.client == nil:
-	case cancelled:
-		s.shadows.cancel(id, p.client.Client)
-	default:
-		s.shadows.end(p.client.Client)
-	}
+	delete(s.pending, id)
 	return p
 }
 
 func (s *session) settle(id string, got outcome) {
-	if p := s.claim(id, false); p != nil {
+	if p := s.claim(id); p != nil {
 		p.outcome <- got
-		return
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if late, ok := s.shadows.cancelled[id]; ok {
-		delete(s.shadows.cancelled, id)
-		s.shadows.end(late.Client)
 	}
 }
 

@@ -36,7 +36,7 @@ type process struct {
 	stdin   io.WriteCloser
 	stdout  *os.File
 	stderr  *startupLog
-	lines   chan []byte   // for stdin; never closed
+	input   inputQueue
 	drained chan struct{} // closed when stdout has ended
 	exited  chan struct{}
 	// lastAnswer is what we last answered to a request of the server's.
@@ -52,7 +52,7 @@ func startProcess(config mcpconfig.Server, s *session) (transport, error) {
 	p := &process{
 		session: s, cmd: cmd,
 		stderr: &startupLog{env: config.Env, copyTo: s.opts.Stderr},
-		lines:  make(chan []byte, 256), drained: make(chan struct{}), exited: make(chan struct{}),
+		input:  inputQueue{filled: make(chan struct{}, 1)}, drained: make(chan struct{}), exited: make(chan struct{}),
 	}
 	// With a pipe of our own, Wait does not cut off the process's last words.
 	stdout, childStdout, err := os.Pipe()
@@ -74,42 +74,43 @@ func startProcess(config mcpconfig.Server, s *session) (transport, error) {
 	return p, nil
 }
 
-func (p *process) send(ctx context.Context, message mcp.Message, _ http.Header) error {
+func (p *process) send(_ context.Context, credential string, message mcp.Message, _ http.Header) error {
 	switch {
-	case message.Method == mcp.CallTool || mcp.IsRelayed(message.Method):
+	case message.Method == mcp.CallTool || mcp.IsRelayed(message.Method) || message.Method == "resources/subscribe":
 		p.stderr.stop()
 	case message.Method == "":
 		p.lastAnswer.Store(new(message.JSON()))
 	}
+	line := queuedLine{text: append(message.JSON(), '\n')}
+	if message.IsRequest() {
+		line.request = message.ID
+	}
 	select {
 	case <-p.drained:
+		<-p.session.ctx.Done()
+	case <-p.session.ctx.Done():
 	default:
-		select {
-		case p.lines <- append(message.JSON(), '\n'):
-			return nil
-		case <-ctx.Done():
-			return ctx.Err()
-		case <-p.session.ctx.Done():
-		}
+		return p.input.push(credential, line)
 	}
-	<-p.session.ctx.Done()
 	return notRunError{context.Cause(p.session.ctx)}
 }
+
+func (p *process) unsend(credential string, id mcp.Raw) bool { return p.input.remove(credential, id) }
 
 func (p *process) write() {
 	out := bufio.NewWriterSize(p.stdin, 32<<10)
 	for {
 		select {
-		case line := <-p.lines:
-			_, err := out.Write(line)
-			if err == nil && len(p.lines) == 0 {
-				err = out.Flush()
-			}
-			if err != nil {
-				p.endUnlessExiting("it closed its standard input")
-				return
-			}
+		case <-p.input.filled:
 		case <-p.session.ctx.Done():
+			return
+		}
+		var err error
+		for line := p.input.pop(); line != nil && err == nil; line = p.input.pop() {
+			_, err = out.Write(line)
+		}
+		if out.Flush() != nil { // it repeats a write's failure
+			p.endUnlessExiting("it closed its standard input")
 			return
 		}
 	}

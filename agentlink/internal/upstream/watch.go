@@ -22,7 +22,12 @@ type watcher struct {
 
 // subscription is the server's one subscription to a resource, for all watchers of it.
 type subscription struct {
-	users  int // guarded by session.mu
+	// users counts the watchers by credential. It and the next two are guarded by session.mu.
+	users map[string]int
+	// last is the credential that left last. The subscription counts as its own until it has ended.
+	last  string
+	ended bool
+
 	cancel context.CancelFunc
 	// begun ends when the server has taken it, with no cause, or has not.
 	begun context.Context
@@ -34,8 +39,8 @@ func (s *session) watch(ctx context.Context, client wire.Client, uris []mcp.Raw,
 	w, accepted := &watcher{client: client, notify: notify}, []mcp.Raw{}
 	var subscriptions []*subscription
 	for _, uri := range uris {
-		if sub := s.subscribe(mcp.Unquote(uri)); sub != nil {
-			defer s.unsubscribe(sub)
+		if sub := s.subscribe(client.Credential, mcp.Unquote(uri)); sub != nil {
+			defer s.unsubscribe(client.Credential, sub)
 			w.uris, subscriptions = append(w.uris, mcp.Unquote(uri)), append(subscriptions, sub)
 		}
 	}
@@ -66,46 +71,65 @@ func (s *session) watch(ctx context.Context, client wire.Client, uris []mcp.Raw,
 	}
 }
 
+// broadcast passes on a list's change or a resource's update.
 func (s *session) broadcast(method string, params mcp.Object) {
-	s.mu.Lock()
-	watchers := s.watchers
-	s.mu.Unlock()
 	// An update may name a part of the resource that was subscribed to.
 	covers := func(uri string) bool {
 		rest, ok := strings.CutPrefix(params.Text("uri"), uri)
 		return ok && (rest == "" || strings.HasSuffix(uri, "/") || strings.ContainsAny(rest[:1], "/#?"))
 	}
+	s.tell(method, params, func(w *watcher) bool {
+		return method != mcp.ResourceUpdated || slices.ContainsFunc(w.uris, covers)
+	})
+	if method != mcp.ResourceUpdated && s.opts.listChanged != nil {
+		s.opts.listChanged(method, params)
+	}
+}
+
+func (s *session) tell(method string, params mcp.Object, wants func(*watcher) bool) {
+	s.mu.Lock()
+	watchers := s.watchers
+	s.mu.Unlock()
 	for _, w := range watchers {
-		if (method != mcp.ResourceUpdated || slices.ContainsFunc(w.uris, covers)) && (method != mcp.LogMessage || s.mayOverhear(w.client)) {
+		if wants(w) {
 			w.notify(method, params.JSON())
 		}
 	}
 }
 
-// subscribe returns nil if the server takes no more.
-func (s *session) subscribe(uri string) *subscription {
+// subscribe returns nil if the server takes no more from this credential.
+func (s *session) subscribe(credential, uri string) *subscription {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	earlier := s.subscriptions[uri]
-	if earlier != nil && earlier.users > 0 {
-		earlier.users++
-		return earlier
-	}
-	if len(s.subscriptions) >= maxSubscriptions || s.ctx.Err() != nil || !s.capabilities.Object("resources").Flag("subscribe") {
+	if s.ctx.Err() != nil || !s.capabilities.Object("resources").Flag("subscribe") {
 		return nil
 	}
+	earlier := s.subscriptions[uri]
+	isNew := earlier == nil || earlier.users[credential] == 0
+	if isNew && !s.subscribedBy.Take(maxSubscriptions, credential, 1) {
+		return nil
+	}
+	if earlier != nil && len(earlier.users) > 0 {
+		earlier.users[credential]++
+		return earlier
+	}
+	s.served.add(credential) // the server may log the URI
 	ctx, cancel := context.WithCancel(s.ctx)
 	begun, begin := context.WithCancelCause(context.Background())
-	sub := &subscription{users: 1, cancel: cancel, begun: begun, done: make(chan struct{})}
+	sub := &subscription{users: map[string]int{credential: 1}, cancel: cancel, begun: begun, done: make(chan struct{})}
 	s.subscriptions[uri] = sub
 	s.workers.Go(func() {
 		defer close(sub.done)
 		if earlier != nil {
 			<-earlier.done // or its unsubscribe could come after our subscribe
 		}
-		s.hold(ctx, uri, begin)
+		s.hold(ctx, credential, uri, begin)
 		s.mu.Lock()
 		defer s.mu.Unlock()
+		sub.ended = true
+		if len(sub.users) == 0 {
+			s.subscribedBy.Release(sub.last, 1)
+		}
 		if s.subscriptions[uri] == sub {
 			delete(s.subscriptions, uri)
 		}
@@ -113,10 +137,19 @@ func (s *session) subscribe(uri string) *subscription {
 	return sub
 }
 
-func (s *session) unsubscribe(sub *subscription) {
+func (s *session) unsubscribe(credential string, sub *subscription) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if sub.users--; sub.users == 0 {
+	sub.users[credential]--
+	if sub.users[credential] > 0 {
+		return
+	}
+	delete(sub.users, credential)
+	if len(sub.users) > 0 || sub.ended {
+		s.subscribedBy.Release(credential, 1)
+	}
+	if len(sub.users) == 0 {
+		sub.last = credential
 		sub.cancel()
 	}
 }
@@ -124,13 +157,16 @@ func (s *session) unsubscribe(sub *subscription) {
 var errNotSubscribed = fault.New(fault.NotFound, "The server did not take the subscription.")
 
 // hold keeps the server subscribed to a resource until ctx ends.
-func (s *session) hold(ctx context.Context, uri string, begin context.CancelCauseFunc) {
+func (s *session) hold(ctx context.Context, credential, uri string, begin context.CancelCauseFunc) {
 	defer begin(errNotSubscribed)
 	if s.version == mcp.Modern {
 		wanted := mcp.Encode(map[string][]string{"resourceSubscriptions": {uri}})
 		taken := sync.OnceFunc(func() { begin(nil) })
 		for {
-			_, err := s.request(ctx, request{version: s.version, method: mcp.Listen, params: mcp.Object{{Name: "notifications", Value: wanted}}, acknowledged: taken})
+			_, err := s.request(ctx, request{
+				version: s.version, credential: credential, method: mcp.Listen, acknowledged: taken,
+				params: mcp.Object{{Name: "notifications", Value: wanted}},
+			})
 			if begin(errNotSubscribed); isRefusal(err) || !sleep(ctx, relistenAfter, nil) {
 				return
 			}
@@ -141,7 +177,8 @@ func (s *session) hold(ctx context.Context, uri string, begin context.CancelCaus
 	send := func(ctx context.Context, method string) error {
 		ctx, cancel := context.WithTimeout(ctx, callPatience)
 		defer cancel()
-		_, err := s.request(ctx, request{version: s.version, method: method, params: mcp.Object{{Name: "uri", Value: mcp.Quote(uri)}}})
+		params := mcp.Object{{Name: "uri", Value: mcp.Quote(uri)}}
+		_, err := s.request(ctx, request{version: s.version, credential: credential, method: method, params: params})
 		return err
 	}
 	if send(s.ctx, "resources/subscribe") == nil {

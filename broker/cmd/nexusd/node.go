@@ -158,6 +158,9 @@ func nodeProblems(node fleet.Info) (problems []string) {
 		if server.Error != "" && node.Online {
 			add("server %q is down: %s", server.Name, server.Error)
 		}
+		if server.Warning != "" && node.Online {
+			add("server %q: %s", server.Name, server.Warning)
+		}
 	}
 	for _, tool := range node.SetAside {
 		if !tool.Central {

@@ -70,6 +70,8 @@ func mcpAddCommand(client *api.Client) *cobra.Command {
 	flags.StringVar(&server.Cwd, "cwd", "", "the `folder` on the node in which the command starts")
 	flags.StringToStringVar(&server.HeaderEnv, "header-env", nil, "fill a header from one of the server's variables: `HEADER=NAME` (repeatable)")
 	flags.StringToStringVar(&server.EnvFromEnv, "env-from-env", nil, "give the command one of the server's variables under another name: `OTHER=NAME` (repeatable)")
+	flags.StringVar((*string)(&server.Isolation), "isolation", "",
+		`"credential" gives each credential its own process or session`)
 	flags.DurationVar(&timeout, "call-timeout", 0, "how long a call may take, up to 5m")
 	flags.BoolVar(&disabled, "disabled", false, "do not start it yet")
 	return cmd

@@ -53,6 +53,7 @@ type Server struct {
 	Description string `json:"description,omitempty"`
 	Status      string `json:"status"`
 	Error       string `json:"error,omitempty"`
+	Warning     string `json:"warning,omitempty"`
 	ToolCount   int    `json:"tool_count"`
 	// These are for its own endpoint. Capabilities and Info are JSON.
 	Instructions string `json:"-"`
@@ -131,6 +132,7 @@ func (b *Builder) Build(servers []wire.Server) *Set {
 		described := Server{
 			Name: Clip(server.Name, maxName), Description: Clip(server.Description, maxText),
 			Status: Clip(server.Status, maxName), Error: Clip(server.Error, maxText),
+			Warning:      Clip(server.Warning, maxText),
 			Instructions: Clip(server.Description, maxInstructions), Capabilities: Clip(string(server.Capabilities), maxGreeting), Info: Clip(string(server.Info), maxGreeting),
 		}
 		seen := map[string]bool{}

@@ -27,6 +27,7 @@ func addServer(n onNode) error {
 func (v *visit) typedServer() (server mcpconfig.Dynamic, err error) {
 	typed := func(name string) string { return strings.TrimSpace(page.Text(v.Request, name)) }
 	server = mcpconfig.Dynamic{Name: typed("name"), Description: typed("description"), Enabled: new(!v.Ticked("disabled", "yes"))}
+	server.Isolation = mcpconfig.Isolation(typed("isolation"))
 	if seconds := typed("timeout"); seconds != "" {
 		limit, err := time.ParseDuration(seconds + "s")
 		if err != nil || limit < time.Millisecond {

@@ -30,7 +30,7 @@ func randomBytes(size int) []byte {
 func (w *world) nodeWithFile(endpoint, name string, size int, tools ...agentlink.Tool) (*node, string) {
 	dir, data := w.t.TempDir(), randomBytes(size)
 	must(os.WriteFile(filepath.Join(dir, name), data, 0o600))
-	return w.pair("n", endpoint).serve(agentlink.Config{Shares: []string{dir}, Tools: tools}), string(data)
+	return w.pair("n", endpoint).serve(agentlink.Config{Shares: []string{dir}, ShareHidden: true, Tools: tools}), string(data)
 }
 
 type published struct {

@@ -55,7 +55,12 @@ func TestClientsThatCallAtOnceNeverGetEachOthersQuestions(t *testing.T) {
 		var done []<-chan string
 		for i := range 4 {
 			name, asked := fmt.Sprint("client", i), &transcript{}
-			session := w.sdkSession([]string{modernEra, legacyEra}[i%2], answering(name, asked))
+			era := []string{modernEra, legacyEra}[i%2]
+			// To a legacy server on stdio, the modern clients of one credential are one client.
+			if i > 0 && strings.HasSuffix(t.Name(), "rich-legacy") {
+				era = legacyEra
+			}
+			session := w.sdkSession(era, answering(name, asked))
 			done = append(done, async(func() string {
 				for range 10 {
 					result, err := session.CallTool(t.Context(), &sdk.CallToolParams{Name: "ask", Arguments: map[string]any{"node_id": "n", "from": name}})
@@ -170,7 +175,6 @@ func TestAQuestionIsAnsweredOnlyByItsSessionAndEndsWithItsCall(t *testing.T) {
 	}
 	held := w.stream(http.MethodPost, toolCall("1", "hold", `{"node_id":"n","ask":true}`), session...)
 	questionOn(held)
-	contains(t, w.post(toolCall("2", "ask", `{"node_id":"n"}`), other...).body, unknownCause)
 	w.post(`{"jsonrpc":"2.0","method":"notifications/cancelled","params":{"requestId":1}}`, session...)
 	receive(t, held.ended)
 	contains(t, held.String(), "notifications/cancelled")

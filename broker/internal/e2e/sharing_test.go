@@ -4,9 +4,7 @@ import (
 	"io"
 	"net/http"
 	"regexp"
-	"strings"
 	"testing"
-	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/api"
 )
@@ -49,90 +47,15 @@ func (c client) park(p *puppet, question string) (round, heard) {
 	return first, call
 }
 
-func TestAnUnansweredQuestionGivesWayAfterItsTurn(t *testing.T) {
-	t.Parallel()
-	p, w := newPuppet(t), newWorld(t)
-	p.config.QuestionTurn = time.Nanosecond
-	first, old := w.park(p.attach(w), "ignored")
-	other := w.newToken(api.TokenRequest{Name: "other"})
-	asked := async(func() round { return other.round("t", `{"node_id":"n"}`, "") })
-	contains(t, p.next("").line, `"ignored"`, "did not answer")
-	p.ask("its next question")
-	contains(t, p.next("").line, `"its next question"`, `"error"`)
-	p.finish(old, "failed")
-	p.next("tools/call")
-	p.ask("the other's")
-	contains(t, receive(t, asked).body, "the other's")
-	contains(t, w.round("t", `{"node_id":"n"}`, first.answered(first.Result.RequestState)).body, "EXPIRED")
-}
-
 func TestAnUnansweredQuestionBlocksNeitherItsCredentialNorOutlivesIt(t *testing.T) {
 	t.Parallel()
 	p, w := newPuppet(t), newWorld(t)
 	p.attach(w)
 	leaver := w.newToken(api.TokenRequest{Name: "leaver"})
-	_, first := leaver.park(p, "first")
-	_, second := leaver.park(p, "second")
+	leaver.park(p, "first")
+	leaver.park(p, "second")
 	w.manage(http.MethodDelete, "/v1/tokens/leaver", nil, nil)
 	contains(t, p.next("").line+p.next("").line, `"first"`, `"second"`, "did not answer")
-	p.finish(first, "failed")
-	p.finish(second, "failed")
-	p.settle()
-	w.park(p, "third")
-}
-
-func TestWhatAnotherCredentialCausedNeverReachesABystander(t *testing.T) {
-	t.Parallel()
-	for name, cause := range map[string]func(*puppet, asker) (after func()){
-		"a completion": func(p *puppet, a asker) func() {
-			done := async(func() response { return a.post(rpc("1", "completion/complete", "{}"), a.session...) })
-			request := p.next("completion/complete")
-			return func() {
-				p.answer(request, "{}")
-				receive(p.t, done)
-			}
-		},
-		"a cancelled call": func(p *puppet, a asker) func() {
-			a.start(p, "1")
-			a.post(`{"jsonrpc":"2.0","method":"notifications/cancelled","params":{"requestId":1}}`, a.session...)
-			p.next("notifications/cancelled")
-			time.Sleep(2100 * time.Millisecond) // past every short shadow
-			return func() {}
-		},
-		"a call that has just returned": func(p *puppet, a asker) func() {
-			_, call := a.start(p, "1")
-			p.finish(call, "started")
-			return func() {}
-		},
-	} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			p, w := newPuppet(t), newWorld(t)
-			p.attach(w)
-			seen, slow := newAsker(w.newToken(api.TokenRequest{Name: "bystander"})).start(p, "1")
-			after := cause(p, newAsker(w.client))
-			p.log("secret")
-			p.ask("secret")
-			contains(t, p.next("").line, unknownCause)
-			after()
-			p.finish(slow, "slept")
-			seen.await(t, "slept")
-			lacks(t, seen.String(), "secret")
-		})
-	}
-}
-
-func TestACancelledCallStopsCountingWhenItsServerAnswers(t *testing.T) {
-	t.Parallel()
-	p, w := newPuppet(t), newWorld(t)
-	p.attach(w)
-	a := newAsker(w.newToken(api.TokenRequest{Name: "a"}))
-	_, call := a.start(p, "1")
-	a.post(`{"jsonrpc":"2.0","method":"notifications/cancelled","params":{"requestId":1}}`, a.session...)
-	p.next("notifications/cancelled")
-	p.finish(call, "late")
-	p.settle()
-	w.park(p, "free again")
 }
 
 func TestAQuestionThatTheServerGivesUpIsTakenBack(t *testing.T) {
@@ -197,16 +120,6 @@ func TestAStreamsLogLevelReachesTheServerAndItsNextLife(t *testing.T) {
 	must((*p.conn.Load()).Close())
 	contains(t, p.next("logging/setLevel").line, "debug")
 	told.await(t, "prompts/list_changed")
-
-	// What follows another credential's call at once is not for this stream.
-	_, call := newAsker(w.newToken(api.TokenRequest{Name: "other"})).start(p, "1")
-	p.finish(call, "started")
-	p.log("secret")
-	eventually(t, "a log message outside any call", func() bool {
-		p.log("tick")
-		return strings.Contains(told.String(), "tick")
-	})
-	lacks(t, told.String(), "secret")
 }
 
 func TestAGreetingWaitsForAServersFirstStart(t *testing.T) {

@@ -259,7 +259,7 @@ func TestCommandsAreFoundAsTheirEntryMeans(t *testing.T) {
 	onPath.Command, onPath.Env["PATH"], onPath.EnvFile = "only-here", "/nowhere:"+dir, filepath.Join(dir, ".env")
 	relative.Command, relative.Dir, lost.Dir = "./only-here", dir, dir+"/missing"
 	config := attaching(onPath, relative, lost, mcpconfig.Server{Name: "d", Command: "node server.js --key hunter2"})
-	config.Shares = []string{dir}
+	config.Shares, config.ShareHidden = []string{dir}, true
 	w.newNode("n", config)
 	w.awaitNames("agentdock_context file_publish list_dir on_path read_file relative")
 	contains(t, encode(w.info("n").Servers), "missing, is not a folder", "the rest goes in")

@@ -65,7 +65,7 @@ func keepUnlistedTools(tx store.Tx, key string, manifest wire.Manifest) error {
 			if room -= len(mcp.Encode(was)); room < 0 {
 				break
 			}
-			was.Status, was.Error = server.Status, server.Error
+			was.Status, was.Error, was.Warning = server.Status, server.Error, server.Warning
 			manifest.Servers[i] = was
 		}
 	}
