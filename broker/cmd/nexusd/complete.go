@@ -10,6 +10,8 @@ import (
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/api"
 	"github.com/nexusd/nexusd/plugins/live"
+	"github.com/nexusd/nexusd/sdk/hostcore"
+	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
 // completions asks the running broker for names. With none running, nothing is offered.
@@ -30,6 +32,18 @@ func completions(client *api.Client) map[string]cmdkit.Names {
 	all := func(things string) cmdkit.Names {
 		return func(ctx context.Context, _ []string) []string { return list(ctx, "/v1/"+things, things) }
 	}
+	permissions := func(ctx context.Context, _ []string) (names []string) {
+		var answer api.PluginList
+		_ = client.Do(ctx, http.MethodGet, "/v1/plugins", nil, &answer) // as above
+		for _, plugin := range answer.Plugins {
+			for _, permission := range plugin.Permissions {
+				if hostcore.CanHold(protocol.Token, permission) {
+					names = append(names, plugin.Name+"."+permission.GetName())
+				}
+			}
+		}
+		return names
+	}
 	return map[string]cmdkit.Names{
 		"NODE": all("nodes"), "TOKEN": all("tokens"), "PLUGIN": all("plugins"), "TOOL": all("tools"), "AGENT": all("agents"),
 		"THREAD": func(ctx context.Context, _ []string) []string { // an agent has no thread before the first message
@@ -37,6 +51,15 @@ func completions(client *api.Client) map[string]cmdkit.Names {
 			slices.Sort(names)
 			return slices.Compact(names)
 		},
+		"GRANT": func(ctx context.Context, _ []string) (ids []string) {
+			var answer api.GrantList
+			_ = client.Do(ctx, http.MethodGet, "/v1/grants", nil, &answer) // as above
+			for _, grant := range answer.Grants {
+				ids = append(ids, grant.ID)
+			}
+			return ids
+		},
+		"--permission": permissions, "--without": permissions,
 		"KEY": func(ctx context.Context, _ []string) []string { return list(ctx, live.VaultPath, "entries") },
 		"SERVER": func(ctx context.Context, args []string) []string {
 			return list(ctx, "/v1/nodes/"+url.PathEscape(args[0]), "servers")

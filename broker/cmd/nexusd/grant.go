@@ -28,7 +28,7 @@ func grantCommand(client *api.Client) *cobra.Command {
 		},
 	}
 	revoke := &cobra.Command{
-		Use: "revoke ID", Short: "End a grant, with its open calls and download links", Args: cmdkit.Args(1, 1),
+		Use: "revoke GRANT", Short: "End a grant, with its open calls and download links", Args: cmdkit.Args(1, 1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			var grant access.Grant
 			if err := client.Do(cmd.Context(), http.MethodDelete, "/v1/grants/"+url.PathEscape(args[0]), nil, &grant); err != nil {
@@ -37,7 +37,11 @@ func grantCommand(client *api.Client) *cobra.Command {
 			return cmdkit.Print(cmd, grant, func(w io.Writer) { fmt.Fprintf(w, "Revoked the grant of %q (%s).\n", grant.Name, grant.ID) })
 		},
 	}
-	return group("grant", "List and revoke what you have allowed OAuth clients", list, revoke)
+	edit := editCommand(client, &cobra.Command{
+		Use: "edit GRANT", Short: "Change a grant's scope or expiry, by its id",
+		Example: "  nexusd grant edit grant_0123456789abcdef --permission recall.read",
+	}, "/v1/grants/", printGrants)
+	return group("grant", "List, edit and revoke what you have allowed OAuth clients", list, edit, revoke)
 }
 
 func printGrants(w io.Writer, grants []access.Grant, nodeNames map[string]string) {

@@ -18,27 +18,25 @@ import (
 )
 
 func tokenCommand(client *api.Client) *cobra.Command {
-	return group("token", "Make, list and revoke the tokens of MCP clients",
-		tokenCreateCommand(client), tokenListCommand(client), tokenRevokeCommand(client))
+	edit := editCommand(client, &cobra.Command{
+		Use: "edit TOKEN", Short: "Change a token's scope or expiry, by id or name",
+		Example: "  nexusd token edit reader --permission recall.read\n  nexusd token edit reader --all-nodes --expires never",
+	}, "/v1/tokens/", printTokens)
+	return group("token", "Make, list, edit and revoke the tokens of MCP clients",
+		tokenCreateCommand(client), tokenListCommand(client), edit, tokenRevokeCommand(client))
 }
 
 func tokenCreateCommand(client *api.Client) *cobra.Command {
-	var request api.TokenRequest
-	var expires string
+	var flags scopeFlags
 	cmd := &cobra.Command{
 		Use: "create NAME", Short: "Make a token; without flags it reaches every tool on every node", Args: cmdkit.Args(1, 1),
 		Example: "  nexusd token create claude\n  nexusd token create reader --node laptop --read-only --expires 30d",
-		RunE: func(cmd *cobra.Command, args []string) (err error) {
-			// An unset shell variable must not turn into a token for everything.
-			for flag, empty := range map[string]bool{"node": len(request.Nodes) == 0, "tool": len(request.Tools) == 0, "without": len(request.Without) == 0, "expires": expires == ""} {
-				if empty && cmd.Flags().Changed(flag) {
-					return fmt.Errorf("--%s is empty; give it a value, or leave it out for no limit", flag)
-				}
-			}
-			request.Name = args[0]
-			if request.ExpiresAt, err = parseTime("--expires", expires, ahead); err != nil {
+		RunE: func(cmd *cobra.Command, args []string) error {
+			expires, err := flags.read(cmd)
+			if err != nil {
 				return err
 			}
+			request := api.TokenRequest{Name: args[0], ScopeSpec: flags.ScopeSpec, Without: flags.without, ExpiresAt: expires}
 			var token api.NewToken
 			if err := client.Do(cmd.Context(), http.MethodPost, "/v1/tokens", request, &token); err != nil {
 				return err
@@ -49,13 +47,7 @@ func tokenCreateCommand(client *api.Client) *cobra.Command {
 			})
 		},
 	}
-	cmd.Flags().StringSliceVar(&request.Nodes, "node", nil, "allow only this `node`: an id, a name or tag:NAME (repeatable)")
-	cmd.Flags().StringSliceVar(&request.Tools, "tool", nil, "allow only this tool, or a `pattern` such as 'read_*' (repeatable)")
-	cmd.Flags().BoolVar(&request.ReadOnly, "read-only", false, "allow only tools that their node marks as read-only")
-	cmd.Flags().BoolVar(&request.Approve, "approve", false, `hold each destructive call until "nexusd approval allow"`)
-	cmd.Flags().StringSliceVar(&request.Permissions, "permission", nil, "grant a plugin's permission, as `PLUGIN.NAME` (repeatable)")
-	cmd.Flags().StringSliceVar(&request.Without, "without", nil, "withhold a `permission` that the token would get unasked, such as notes.private (repeatable)")
-	cmd.Flags().StringVar(&expires, "expires", "", "`when` it ends: after 12h or 30d, or at a date such as 2030-01-31")
+	flags.add(cmd)
 	return cmd
 }
 
@@ -127,7 +119,7 @@ func tokenRow(token access.Token, nodeNames map[string]string) []string {
 	}
 	expires := token.ExpiresAt.Local().Format(time.DateTime)
 	if token.ExpiresAt.IsZero() {
-		expires = "never"
+		expires = never
 	} else if token.ExpiresAt.Before(time.Now()) {
 		expires += " (expired)"
 	}

@@ -132,6 +132,8 @@ func (r *Registry) Grants() []Grant {
 	return grants
 }
 
+var errNoSuchGrant = fault.New(fault.NotFound, `No grant has that id. "nexusd grant list" shows them.`)
+
 // RevokeGrant ends a grant, with its tokens, its open calls and its download links.
 func (r *Registry) RevokeGrant(by *Principal, id string) (Grant, error) {
 	r.changing.Lock()
@@ -139,7 +141,7 @@ func (r *Registry) RevokeGrant(by *Principal, id string) (Grant, error) {
 	if g := r.grants[id]; g != nil {
 		return r.dropGrant(g, r.audit.Updater(by.AuditRecord("grant.revoke", g.record.Name+" "+id)))
 	}
-	return Grant{}, fault.New(fault.NotFound, `No grant has that id. "nexusd grant list" shows them.`)
+	return Grant{}, errNoSuchGrant
 }
 
 // RevokeMisused ends a grant, if it still holds, for something that its client did.

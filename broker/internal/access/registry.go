@@ -188,11 +188,8 @@ func (r *Registry) find(idOrName string) *liveToken {
 // zero expires it lasts until it is revoked.
 func (r *Registry) Create(by *Principal, name string, scope ScopeSpec, expires time.Time) (Token, string, error) {
 	name, err := CleanName(name, tokenIDPrefix)
-	if err := cmp.Or(err, scope.Check()); err != nil {
+	if err := cmp.Or(err, scope.Check(), checkExpiry(expires)); err != nil {
 		return Token{}, "", err
-	}
-	if !expires.IsZero() && !expires.After(time.Now()) {
-		return Token{}, "", fault.New(fault.InvalidArgument, "The expiry, %s, is not in the future.", expires.Format(time.RFC3339))
 	}
 	r.changing.Lock()
 	defer r.changing.Unlock()
@@ -211,14 +208,16 @@ func (r *Registry) Create(by *Principal, name string, scope ScopeSpec, expires t
 	return record.Token, secret, nil
 }
 
+// errNoToken does not repeat the name: people paste the secret itself.
+var errNoToken = fault.New(fault.NotFound, `No token has that id or name. "nexusd token list" shows them.`)
+
 // Revoke ends a token, with its open calls and its download links.
 func (r *Registry) Revoke(by *Principal, idOrName string) (Token, error) {
 	r.changing.Lock()
 	defer r.changing.Unlock()
 	token := r.find(idOrName)
 	if token == nil {
-		// Not repeated here: people paste the secret itself.
-		return Token{}, fault.New(fault.NotFound, `No token has that id or name. "nexusd token list" shows them.`)
+		return Token{}, errNoToken
 	}
 	err := r.audit.Commit(by.AuditRecord("token.revoke", token.Name+" "+token.ID), func(tx store.Tx) error {
 		return tx.Delete(tokenKeyPrefix + token.ID)

@@ -43,8 +43,16 @@ func accessOperations() operations {
 	return operations{
 		{Route: "GET /v1/tokens", ID: "listTokens", Summary: "List the MCP tokens", Answer: TokenList{}},
 		{Route: "POST /v1/tokens", ID: "createToken", Summary: "Make an MCP token, which is shown only now", Body: TokenRequest{}, Required: []string{"name"}, Answer: NewToken{}, Status: http.StatusCreated},
+		{
+			Route: "PATCH /v1/tokens/{token}", ID: "editToken", Summary: "Change a token's scope or expiry, by id or name",
+			Body: ScopeChange{}, Answer: access.Token{},
+		},
 		{Route: "DELETE /v1/tokens/{token}", ID: "revokeToken", Summary: "Revoke a token, by id or name", Answer: access.Token{}},
 		{Route: "GET /v1/grants", ID: "listGrants", Summary: "List the OAuth grants", Answer: GrantList{}},
+		{
+			Route: "PATCH /v1/grants/{grant}", ID: "editGrant", Summary: "Change a grant's scope or expiry",
+			Body: ScopeChange{}, Answer: access.Grant{},
+		},
 		{Route: "DELETE /v1/grants/{grant}", ID: "revokeGrant", Summary: "Revoke a grant", Answer: access.Grant{}},
 		{Route: "GET /v1/approvals", ID: "listApprovals", Summary: "List the calls that wait for the owner", Answer: ApprovalList{}},
 		{Route: "POST /v1/approvals/{call}/allow", ID: "allowCall", Summary: "Let a waiting call run", Answer: approval.Call{}},

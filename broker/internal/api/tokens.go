@@ -36,8 +36,7 @@ func (a *API) createToken(r request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	// A script whose list came out empty does not mean "everything".
-	if wanted.Nodes != nil && len(wanted.Nodes) == 0 || wanted.Tools != nil && len(wanted.Tools) == 0 {
+	if isEmptyList(wanted.Nodes) || isEmptyList(wanted.Tools) {
 		return nil, fault.New(fault.InvalidArgument, `"nodes" or "tools" is an empty list. Name some, or leave it out to allow all.`)
 	}
 	if wanted.Nodes, err = a.Fleet.Selectors(wanted.Nodes); err != nil {

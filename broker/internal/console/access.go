@@ -39,12 +39,16 @@ func (c *Console) showAccess(v *visit) error {
 	return v.show("access.html", map[string]any{"Endpoint": endpoint, "Tokens": tokens, "Pager": pager, "Grants": grants, "Snippets": snippets(endpoint, "")})
 }
 
-func (c *Console) revoke(v *visit) error {
-	id, kind := v.PostFormValue("id"), "tokens"
+func credentialRoute(id string) string {
 	if access.IsGrantID(id) {
-		kind = "grants"
+		return route("grants", id)
 	}
-	return v.again(v.change(http.MethodDelete, route(kind, id), nil), "It is revoked, and its open requests have ended.")
+	return route("tokens", id)
+}
+
+func (c *Console) revoke(v *visit) error {
+	err := v.change(http.MethodDelete, credentialRoute(v.PostFormValue("id")), nil)
+	return v.again(err, "It is revoked, and its open requests have ended.")
 }
 
 func (c *Console) showTokenForm(v *visit) error {
@@ -59,9 +63,7 @@ func (c *Console) createToken(v *visit) error {
 	}
 	wanted := api.TokenRequest{Name: v.PostFormValue("name"), ScopeSpec: spec, ExpiresAt: form.expires()}
 	for _, permission := range c.Plugins.Permissions() { // it gets what is chosen, and nothing unasked
-		plugin, reads := strings.CutSuffix(permission.Name, "."+access.ReadPermission)
-		included := reads && form.Has(plugin+"."+access.WritePermission)
-		if !form.Has(permission.Name) && !included {
+		if !form.grants(permission.Name) {
 			wanted.Without = append(wanted.Without, permission.Name)
 		}
 	}

@@ -102,6 +102,7 @@ func (c *Console) Register(mux *web.Mux) {
 	page(accountPath+"/second-factor", c.showSecondFactor, actions{"enable": c.enableSecondFactor})
 	page(accessPath, c.showAccess, actions{"revoke": c.revoke})
 	page(accessPath+"/token", c.showTokenForm, actions{"create": c.createToken})
+	page(accessPath+"/edit/{id}", c.showCredential, actions{"save": c.editCredential})
 	page(nodesPath, c.showNodes, nil)
 	page(nodesPath+"/{node}", c.showNode, actions{"save": c.saveNode, "enable": c.switchNode, "disable": c.switchNode, "remove": c.removeNode})
 	page(pairPath, c.showPairing, actions{"create": c.createPairing})

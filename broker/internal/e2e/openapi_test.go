@@ -113,6 +113,7 @@ func TestTheAPIDescriptionIsTrue(t *testing.T) {
 	tryAll(
 		`POST /v1/pairing-codes < {"trust":true}`, `POST /v1/tokens < {"name":"x","nodes":["x"],"expires_at":"2100-01-01T00:00:00Z"}`,
 		`POST /v1/nodes/pair < `+pairBody(decode[struct{ Code string }](h.sh("nexusd pair --json")).Code, "y"),
+		`PATCH /v1/tokens/{token} < {"all_nodes":true,"read_only":true}`,
 		`PATCH /v1/nodes/{node} < {"add_tags":["lab"]}`, `POST /v1/nodes/{node}/mcp < {"name":"x","command":"true","enabled":false}`,
 		`PUT /v1/nodes/{node}/mcp/{server}/env/{key} < {"value":"v"}`, `POST /v1/tools/{tool}/call < {}`, `POST /v1/doctor < {"wait_ms":60000}`,
 		`POST /v1/plugins/{plugin}/{action}`, `PATCH /v1/plugins/{plugin}/settings < {"model":"m"}`, `POST /v1/vector/test`,

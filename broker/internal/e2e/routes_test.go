@@ -24,6 +24,7 @@ var routeRules = map[string][]string{
 	"api cookie": {
 		"/v1/", "POST /v1/pairing-codes", "GET /v1/nodes", "GET /v1/nodes/{node}", "PATCH /v1/nodes/{node}", "DELETE /v1/nodes/{node}",
 		"GET /v1/tokens", "POST /v1/tokens", "DELETE /v1/tokens/{token}", "GET /v1/grants", "DELETE /v1/grants/{grant}",
+		"PATCH /v1/tokens/{token}", "PATCH /v1/grants/{grant}",
 		"GET /v1/approvals", "POST /v1/approvals/{call}/allow", "POST /v1/approvals/{call}/deny", "GET /v1/owner", "DELETE /v1/owner/sign-ins/{id}",
 		"GET /v1/tools", "POST /v1/tools/{tool}/call", "GET /v1/audit", "GET /v1/plugins", "GET /v1/plugins/{plugin}", "DELETE /v1/plugins/{plugin}",
 		"POST /v1/plugins/{plugin}/{action}", "GET /v1/plugins/{plugin}/settings", "PATCH /v1/plugins/{plugin}/settings",
@@ -43,7 +44,7 @@ var routeRules = map[string][]string{
 	}, withForms(
 		"/console/tasks/task", "/console/mcp/server", "/console/mcp/add",
 		"/oauth/authorize", "/console", "/console/activity", "/console/tools/{tool}", "/console/account", "/console/account/second-factor",
-		"/console/access", "/console/access/token", "/console/nodes/{node}", "/console/pair", "/console/plugins/{plugin}",
+		"/console/access", "/console/access/token", "/console/access/edit/{id}", "/console/nodes/{node}", "/console/pair", "/console/plugins/{plugin}",
 	)...),
 	"device":        {"GET /v1/nodes/link"},
 	"dock":          {"GET /v1/nodes/connect"},

@@ -75,3 +75,21 @@ func TestInABrowserTheConsentPageSaysAndKeepsWhatIsChosen(t *testing.T) {
 	equal(t, "Recall and Workflow", encode([]bool{granted.has("recall_read"), granted.has("workflow_template_manage")}), "[true,false]")
 	equal(t, "its context", strings.Contains(granted.call("agentdock_context", "{}").text(t), `"recall"`), true)
 }
+
+func TestInABrowserTheOwnerEditsAToken(t *testing.T) {
+	t.Parallel()
+	h, nas := newScopeHub(t)
+	caller, b := h.as(h.newToken("agent --node nas --tool '!wipe' --expires 30d")), newTab(t)
+	h.sh("nexusd token revoke everything")
+	b.open(h.url + "/console/access")
+	b.signIn(ownerPassword)
+	b.shows("Tools: !wipe")
+	b.press("Edit")
+	b.shows("Edit agent", "Not included,")
+	equal(t, "the form", b.chosenScope(), "full some "+nas+" !wipe keep")
+	b.set("#shared-recall", "recall.read")
+	b.tick("Ask me first")
+	b.press("Save")
+	b.await("It is saved", "Also recall.read", "Asks first", "Ends")
+	equal(t, "Recall", caller.has("recall_read"), true)
+}
