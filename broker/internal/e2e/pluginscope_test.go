@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"context"
 	"fmt"
 	"net/http"
 	"strings"
@@ -133,4 +134,41 @@ func TestFleetCallKeepsAPluginToItsDeclarationAndDepth(t *testing.T) {
 
 	equal(t, "recursion", w.ask("recurse by fleet_call").text(t), "too deep")
 	equal(t, "levels", w.ask("get", "depth").text(t), "9")
+}
+
+func TestAnAgentDocksCopyOfAPluginsToolNeedsTheSameReach(t *testing.T) {
+	t.Parallel()
+	w, g := newWorld(t), newGate()
+	w.mustInstall(fixture.Options{Name: "alpha"})
+	d := w.newDock("dock")
+	d.tools["alpha_do"] = func(ctx context.Context, _ string) any {
+		g.started <- struct{}{}
+		<-ctx.Done()
+		return dockResult(struct{}{})
+	}
+	d.connect()
+	const own, copies = "echo file_publish task_manage", "agentdock_context alpha_do "
+	equal(t, "not narrowed", w.at("dock", "agentdock").allNames(), copies+own)
+	caller := w.tokenWith("t", `"nodes":["dock"]`).at("dock", "agentdock")
+	equal(t, "one node", caller.allNames(), own)
+	contains(t, caller.call("alpha_do", "{}").body, "no tool named")
+	w.edit("t", `"permissions":["alpha.read"]`)
+	equal(t, "reading", caller.allNames(), "agentdock_context "+own)
+	w.edit("t", `"permissions":["alpha.write"]`)
+	running := caller.callAsync("alpha_do", "{}")
+	receive(t, g.started)
+	w.edit("t", `"without":["alpha.write"]`)
+	receive(t, running).fails(t, "FORBIDDEN")
+}
+
+func TestRecallUsesVectorsForACallerWhoMayOnlyReadRecall(t *testing.T) {
+	t.Parallel()
+	th, h := newThesaurus(t), newHub(t)
+	h.sh("nexusd plugin config vector model=tiny endpoint=" + th.url)
+	h.recallEdit("create", "recall/pets.md", `"content":"# Pets\n\nFeed the kitten."`).text(t)
+	reader := h.as(h.newToken("reader --node tag:lab --permission recall.read"))
+	eventually(t, "a hit by meaning", func() bool {
+		return strings.Contains(reader.call("recall_search", `{"query":"feline"}`).text(t), "recall/pets.md")
+	})
+	reader.call("recall_maintain", `{"action":"reindex"}`).fails(t, "FORBIDDEN")
 }

@@ -239,5 +239,5 @@ func TestEachBundledRouteOpensOnlyByItsRule(t *testing.T) {
 	contains(t, h.as(v.grant(h.newApp("app"), "permission", "notes.private").Access).names(), "private_note_manage")
 	consent := v.do(http.MethodGet, h.newApp("app").request(), "").body
 	contains(t, consent, "notes.private")
-	lacks(t, consent, "recall.write", "recall.reindex", "workflow.write")
+	lacks(t, consent, "recall.reindex", "Write and delete anywhere", "Publish and retire") // those are for nodes
 }

@@ -38,7 +38,10 @@ func (r Request) bind(ctx context.Context, caller *access.Principal, p permit) (
 func (s *Service) admit(
 	ctx context.Context, caller *access.Principal, request Request, node *fleet.Node, tool *catalog.Tool, call wire.Call,
 ) (_ context.Context, release context.CancelFunc, err error) {
-	ctx, release = request.bind(ctx, caller, func() bool { return allowsOnNode(caller, node, tool) })
+	central, atServer := s.central.Load(), request.Node != nil && tool != nil
+	ctx, release = request.bind(ctx, caller, func() bool {
+		return allowsOnNode(caller, node, tool) && (!atServer || central.allowsAtServer(caller, node, tool))
+	})
 	if ctx.Err() == nil && tool != nil && tool.Destructive && caller.Scope().Approve {
 		return ctx, release, s.awaitApproval(ctx, caller, request, node, call)
 	}

@@ -72,23 +72,40 @@ func (s *Service) serverAt(caller *access.Principal, place Place) *catalog.Serve
 	return &offer.Servers[at]
 }
 
-// toolsAt lists the tools of a server that the caller may use there. Those that central
-// tools hide on /mcp are among them, unless a pattern would have to judge their names.
+// toolsAt lists the tools of a server that the caller may use there.
 func (s *Service) toolsAt(caller *access.Principal, place Place) (usable []*catalog.Tool) {
-	offer, central, scope := place.Node.Offer(), s.central.Load(), caller.Scope()
+	offer, central := place.Node.Offer(), s.central.Load()
 	for _, tools := range [][]catalog.Tool{offer.Tools, offer.Shadowed} {
 		for i := range tools {
 			tool := &tools[i]
-			if tool.Server != place.Server {
-				continue
-			}
-			shadowed := tool.Name == "" || central.takes(tool.Name)
-			if shadowed && scope.AllowsShadowedTool(tool) || !shadowed && scope.AllowsTool(tool) {
+			if tool.Server == place.Server && central.allowsAtServer(caller, place.Node, tool) {
 				usable = append(usable, tool)
 			}
 		}
 	}
 	return usable
+}
+
+// allowsAtServer judges a tool at its server's own endpoint, which also has those that central tools hide on /mcp.
+func (c *central) allowsAtServer(caller *access.Principal, node *fleet.Node, tool *catalog.Tool) bool {
+	if tool.Name != "" && !c.takes(tool.Name) {
+		return caller.Scope().AllowsTool(tool)
+	}
+	return caller.Scope().AllowsShadowedTool(tool) && (!node.Record().CallsBack() || c.allowsCallBack(caller, tool))
+}
+
+// allowsCallBack judges an AgentDock's copy of a central tool. The node answers it by calling the plugins back
+// with its own token, so it would pass their data to a caller who may not have it.
+func (c *central) allowsCallBack(caller *access.Principal, tool *catalog.Tool) bool {
+	if tool.Original == ContextTool {
+		return !slices.ContainsFunc(c.sharers, func(sharer Sharer) bool { return sharer.Access(caller) == access.NoAccess })
+	}
+	needed := access.WriteAccess
+	if tool.ReadOnly {
+		needed = access.ReadAccess
+	}
+	original := c.find("", tool.Original)
+	return original == nil || original.Access(caller) >= needed
 }
 
 func (s *Service) toolAt(caller *access.Principal, place Place, original string) *catalog.Tool {
