@@ -133,7 +133,7 @@ func TestAGreetingWaitsForAServersFirstStart(t *testing.T) {
 	contains(t, receive(t, greeting).body, `"prompts":`, `"logging":`)
 }
 
-func TestAStreamPastTheNodesLimitIsRefused(t *testing.T) {
+func TestAStreamPastACredentialsShareOfANodeIsRefused(t *testing.T) {
 	t.Parallel()
 	p, w := newPuppet(t), newWorld(t)
 	p.attach(w)
@@ -141,6 +141,9 @@ func TestAStreamPastTheNodesLimitIsRefused(t *testing.T) {
 		w.at("n", "s").listen(`{"promptsListChanged":true}`)
 	}
 	late := newAsker(w.newToken(api.TokenRequest{Name: "late"}))
-	late.listen(`{"promptsListChanged":true}`).await(t, "256 streams open")
+	for range 128 {
+		late.listen(`{"promptsListChanged":true}`).await(t, "acknowledged")
+	}
+	late.listen(`{"promptsListChanged":true}`).await(t, "128 streams open")
 	equal(t, "a legacy stream", late.get("/mcp", late.session...).status, http.StatusTooManyRequests)
 }
