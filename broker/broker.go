@@ -148,7 +148,7 @@ func (b *Broker) wireCalls() (err error) {
 		Log: c.Log,
 	})
 	b.gateway, err = gateway.Open(gateway.Options{
-		Tools: b.tools, Limits: b.requests, Store: b.store,
+		Tools: b.tools, Limits: b.requests, Store: b.store, Access: b.access,
 		Version: c.Version, BrokerID: b.id(), KeepAlive: c.Timing.KeepAlive,
 	})
 	if err != nil {

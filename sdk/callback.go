@@ -1,6 +1,7 @@
 package sdk
 
 import (
+	"cmp"
 	"context"
 	"net/http"
 	"sort"
@@ -22,6 +23,10 @@ func Callback[In any](statuses map[string]int, handler func(*http.Request, In) (
 		}
 		if err == nil && !FitsNode(out) {
 			err = Errorf(protocol.ResultTooLarge, "The answer is over the %d MiB that an AgentDock node reads. Use the broker's own tool on /mcp instead.", maxCallbackAnswer>>20)
+			// The node asked for too much, and a status of 5xx would invite it to ask again.
+			status := cmp.Or(statuses[protocol.ResultTooLarge], http.StatusBadRequest)
+			writeError(w, err, map[string]int{protocol.ResultTooLarge: status})
+			return
 		}
 		if err != nil {
 			writeError(w, err, statuses)

@@ -33,16 +33,8 @@ func readJSON[In any](r *http.Request) (in In, err error) {
 	return in, nil
 }
 
-var statuses = map[string]int{
-	Forbidden: http.StatusForbidden, NotFound: http.StatusNotFound, Conflict: http.StatusConflict,
-	TooLarge: http.StatusRequestEntityTooLarge, QuotaExceeded: http.StatusInsufficientStorage, DiskFull: http.StatusInsufficientStorage,
-	RateLimited: http.StatusTooManyRequests,
-	Unavailable: http.StatusServiceUnavailable, protocol.Cancelled: http.StatusServiceUnavailable,
-	Failed: http.StatusInternalServerError, protocol.Internal: http.StatusInternalServerError,
-}
-
-// Status returns the HTTP status that stands for err. A code of the plugin's own gets 400.
-func Status(err error) int { return cmp.Or(statuses[Code(err)], http.StatusBadRequest) }
+// Status returns the HTTP status that stands for err, as the broker's own routes do. A code of the plugin's own gets 400.
+func Status(err error) int { return cmp.Or(protocol.Status(Code(err)), http.StatusBadRequest) }
 
 // WriteError answers in the form of the broker's own failures.
 func WriteError(w http.ResponseWriter, err error) { writeError(w, err, nil) }

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
+	"google.golang.org/protobuf/proto"
 
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 	"github.com/nexusd/nexusd/sdk/protocol"
@@ -99,6 +100,9 @@ func (in *Instance) Relay(w http.ResponseWriter, r *http.Request, caller Caller,
 func writeHead(w http.ResponseWriter, first *pb.HttpResponse) error {
 	if first.GetStatus() < http.StatusOK || first.GetStatus() > 599 {
 		return protocol.Errorf(protocol.InvalidResult, "The plugin answered with the status %d.", first.GetStatus())
+	}
+	if proto.Size(first)-len(first.GetBody()) > http.DefaultMaxHeaderBytes {
+		return protocol.Errorf(protocol.InvalidResult, "The plugin answered with over 1 MiB of headers.")
 	}
 	protocol.AddHeaders(w.Header(), without(first.GetHeaders(), hopHeaders))
 	// The owner's sign-in counts on this origin.

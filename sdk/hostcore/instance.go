@@ -167,7 +167,7 @@ func (in *Instance) SharedContext(ctx context.Context, caller Caller) (part []by
 		part = answer.GetValueJson()
 		return err
 	})
-	if err == nil && (len(part) > MaxShared || json.Unmarshal(part, new(map[string]json.RawMessage)) != nil) {
+	if err == nil && (len(part) > MaxShared || !isJSON(part) || json.Unmarshal(part, new(map[string]json.RawMessage)) != nil) {
 		return nil, protocol.Errorf(protocol.InvalidResult, "A plugin's shared context must be an object of at most %d KiB.", MaxShared>>10)
 	}
 	return part, err
@@ -183,6 +183,10 @@ func (in *Instance) Invoke(ctx context.Context, caller Caller, method string, in
 		output = answer.GetValueJson()
 		return err
 	})
+	if err == nil && !isJSON(output) {
+		return nil, protocol.Errorf(protocol.InvalidResult,
+			"The method ran, but the plugin %s did not answer with JSON in UTF-8.", in.GetName())
+	}
 	return output, err
 }
 

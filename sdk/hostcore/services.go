@@ -3,8 +3,11 @@ package hostcore
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
+	"regexp"
 	"slices"
+	"unicode/utf8"
 
 	"google.golang.org/grpc"
 
@@ -12,7 +15,17 @@ import (
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
-const maxAuditText = 512
+const (
+	maxAuditText = 512
+	maxToolName  = 256
+	maxTarget    = 8 << 10
+
+	// MaxOpen is the limit by which callers share a plugin's open calls, its open requests, and its own calls
+	// beyond itself, each by itself. The host applies it; all callers together may have twice as many.
+	MaxOpen = 4096
+)
+
+var methodForm = regexp.MustCompile(`^[A-Za-z]{1,16}$`)
 
 // services is the Host of one Instance.
 type services struct {
@@ -20,26 +33,33 @@ type services struct {
 	in *Instance
 }
 
-// NewHostServer returns a server for this instance alone. A failure that has no
-// code goes to report, and not to the plugin, which would show it to its caller.
-func (in *Instance) NewHostServer(maxRequest int64, report func(error)) *grpc.Server {
-	withhold := func(ctx context.Context, request any, _ *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
-		answer, err := handler(ctx, request)
-		if coded, ok := errors.AsType[*protocol.Error](err); ok {
-			return nil, coded
-		}
-		if errors.Is(err, context.Canceled) {
-			return nil, errVoidHandle
-		}
+// Guard runs one request of a plugin's. It must turn a panic, and any failure that is no *protocol.Error, into
+// one that says nothing of the cause, since the plugin would show that to its caller.
+type Guard func(ctx context.Context, serve func(context.Context) error) error
+
+// NewHostServer returns a server for this instance alone.
+func (in *Instance) NewHostServer(maxRequest int64, guard Guard) *grpc.Server {
+	intercept := func(ctx context.Context, request any, _ *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
+		var answer any
+		err := guard(ctx, func(ctx context.Context) (err error) {
+			answer, err = handler(ctx, request)
+			if coded, ok := errors.AsType[*protocol.Error](err); ok {
+				return coded
+			}
+			if errors.Is(err, context.Canceled) {
+				return errVoidHandle
+			}
+			return err
+		})
 		if err != nil {
-			report(err)
-			return nil, protocol.Errorf(protocol.Internal, "Something failed unexpectedly in the broker. Its log has the cause.")
+			return nil, err
 		}
 		return answer, nil
 	}
-	const slack, maxStreams = 1 << 20, 4096
+	// There is a stream for each open call, each open request and each call beyond the plugin, so none waits for one.
+	const slack, maxStreams = 1 << 20, 3 * 2 * MaxOpen
 	server := grpc.NewServer(append(protocol.ServerOptions(int(max(maxRequest, protocol.MaxBatch))+slack),
-		grpc.UnaryInterceptor(withhold), grpc.MaxConcurrentStreams(maxStreams))...)
+		grpc.UnaryInterceptor(intercept), grpc.MaxConcurrentStreams(maxStreams))...)
 	pb.RegisterHostServer(server, services{in: in})
 	return server
 }
@@ -79,7 +99,20 @@ func (s services) Scan(_ context.Context, request *pb.ScanRequest) (*pb.ScanResp
 	return s.in.site.scan(request)
 }
 
-func (s services) Apply(_ context.Context, batch *pb.Batch) (*pb.Applied, error) {
+// awaitTurn comes before a write. Each caller has one at a time, so that its backlog delays nobody else's.
+func (s services) awaitTurn(ctx context.Context, handle uint64) (g *grant, release func(), err error) {
+	if g, err = s.grant(handle); err == nil {
+		release, err = s.in.site.writers.Acquire(ctx, g.ID, 1)
+	}
+	return g, release, err
+}
+
+func (s services) Apply(ctx context.Context, batch *pb.Batch) (*pb.Applied, error) {
+	_, release, err := s.awaitTurn(ctx, batch.GetHandle())
+	if err != nil {
+		return nil, err
+	}
+	defer release()
 	return s.in.site.apply(batch, func() error {
 		g, err := s.grant(batch.GetHandle())
 		if err == nil && g.ReadOnly {
@@ -89,11 +122,12 @@ func (s services) Apply(_ context.Context, batch *pb.Batch) (*pb.Applied, error)
 	})
 }
 
-func (s services) Audit(_ context.Context, request *pb.AuditRequest) (*pb.Empty, error) {
-	g, err := s.grant(request.GetHandle())
+func (s services) Audit(ctx context.Context, request *pb.AuditRequest) (*pb.Empty, error) {
+	g, release, err := s.awaitTurn(ctx, request.GetHandle())
 	if err != nil {
 		return nil, err
 	}
+	defer release()
 	if !toolForm.MatchString(request.GetAction()) || len(request.GetSubject()) > maxAuditText {
 		return nil, protocol.Errorf(protocol.InvalidArgument, "An audited action needs a name such as note.read, and a subject of at most %d bytes.", maxAuditText)
 	}
@@ -143,7 +177,23 @@ func (s services) onward(ctx context.Context, handle uint64, toFleet bool, call 
 	return &pb.Json{ValueJson: answer}, err
 }
 
+// isJSON also takes a field that is left empty.
+func isJSON(field []byte) bool { return len(field) == 0 || json.Valid(field) && utf8.Valid(field) }
+
+func checkJSON(name string, field []byte) error {
+	if isJSON(field) {
+		return nil
+	}
+	return protocol.Errorf(protocol.InvalidArgument, "The request's %s is not JSON in UTF-8. Nothing was sent.", name)
+}
+
 func (s services) CallTool(ctx context.Context, request *pb.HostToolCall) (*pb.Json, error) {
+	if len(request.GetTool()) > maxToolName {
+		return nil, protocol.Errorf(protocol.InvalidArgument, "A tool's name has at most %d bytes.", maxToolName)
+	}
+	if err := checkJSON("arguments_json", request.GetArgumentsJson()); err != nil {
+		return nil, err
+	}
 	if !s.in.usesTool(request.GetTool()) {
 		return nil, s.undeclared("the tool " + request.GetTool())
 	}
@@ -157,6 +207,13 @@ func (s services) RequestNode(ctx context.Context, request *pb.NodeRequest) (*pb
 	if !s.in.GetUses().GetNodeRequests() {
 		return nil, s.undeclared("node requests")
 	}
+	if !methodForm.MatchString(request.GetMethod()) || len(request.GetTarget()) > maxTarget {
+		return nil, protocol.Errorf(protocol.InvalidArgument,
+			"A node request needs a method such as GET, and a target of at most %d KiB.", maxTarget>>10)
+	}
+	if err := checkJSON("body_json", request.GetBodyJson()); err != nil {
+		return nil, err
+	}
 	return s.onward(ctx, request.GetHandle(), true, func(ctx context.Context, caller Caller) ([]byte, error) {
 		return s.in.site.World.RequestNode(ctx, caller, request)
 	})
@@ -165,6 +222,9 @@ func (s services) RequestNode(ctx context.Context, request *pb.NodeRequest) (*pb
 func (s services) Invoke(ctx context.Context, request *pb.HostInvocation) (*pb.Json, error) {
 	if !slices.Contains(s.in.GetUses().GetPlugins(), request.GetPlugin()) {
 		return nil, s.undeclared("the plugin " + request.GetPlugin())
+	}
+	if err := checkJSON("input_json", request.GetInputJson()); err != nil {
+		return nil, err
 	}
 	return s.onward(ctx, request.GetHandle(), false, func(ctx context.Context, caller Caller) ([]byte, error) {
 		return s.in.site.World.Invoke(ctx, caller, request.GetPlugin(), request.GetMethod(), request.GetInputJson())

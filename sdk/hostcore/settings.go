@@ -32,7 +32,7 @@ type storedSettings struct {
 
 func (s *Site) storedSettings() (storedSettings, error) {
 	stored := storedSettings{map[string]json.RawMessage{}, map[string]bool{}}
-	return stored, s.KV.View(func(tx Tx) error {
+	err := s.KV.View(func(tx Tx) error {
 		sealed, err := tx.Get(settingsKey)
 		if err != nil || sealed == nil {
 			return err
@@ -40,6 +40,7 @@ func (s *Site) storedSettings() (storedSettings, error) {
 		data, err := s.unseal(settingsKey, sealed)
 		return cmp.Or(err, json.Unmarshal(data, &stored))
 	})
+	return stored, err
 }
 
 // isSecret reports whether a setting, or any part of it, is write-only.

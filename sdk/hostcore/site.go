@@ -11,6 +11,7 @@ import (
 	"errors"
 	"sync"
 
+	"github.com/nexusd/nexusd/sdk/internal/percaller"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 )
 
@@ -88,6 +89,7 @@ type Site struct {
 	SiteOptions
 	sealer cipher.AEAD
 
+	writers percaller.Semaphore
 	writing sync.Mutex // one change at a time, so that none conflicts
 
 	mu          sync.RWMutex

@@ -46,13 +46,16 @@ func Errorf(code, format string, args ...any) error {
 
 func (e *Error) Error() string { return e.Code + ": " + e.Message }
 
+// clip bounds a message. A status travels in a header, and the peer hangs up on a huge one.
+func clip(message string) string {
+	const longest = 4 << 10
+	return strings.ToValidUTF8(message[:min(len(message), longest)], "")
+}
+
 // GRPCStatus lets a gRPC handler return the error as it is.
 func (e *Error) GRPCStatus() *status.Status {
-	// A status travels in a header, and the peer hangs up on a huge one.
-	const longest = 4 << 10
-	message := strings.ToValidUTF8(e.Message[:min(len(e.Message), longest)], "")
 	plain := status.New(codes.Unknown, "")
-	if detailed, err := plain.WithDetails(&pb.Error{Code: e.Code, Message: message}); err == nil {
+	if detailed, err := plain.WithDetails(&pb.Error{Code: e.Code, Message: clip(e.Message)}); err == nil {
 		return detailed
 	}
 	return plain
@@ -75,9 +78,9 @@ func Decode(ctx context.Context, err error) error {
 	failure := status.Convert(err)
 	for _, detail := range failure.Details() {
 		if coded, ok := detail.(*pb.Error); ok && codeForm.MatchString(coded.GetCode()) {
-			return &Error{coded.GetCode(), coded.GetMessage()}
+			return &Error{coded.GetCode(), clip(coded.GetMessage())}
 		} else if ok {
-			return &Error{Failed, coded.GetMessage()}
+			return &Error{Failed, clip(coded.GetMessage())}
 		}
 	}
 	switch failure.Code() {

@@ -7,6 +7,7 @@ package sdktest
 import (
 	"cmp"
 	"context"
+	"errors"
 	"log/slog"
 	"math"
 	"net"
@@ -84,6 +85,16 @@ func pipe(maxMessage int) (*grpc.ClientConn, net.Listener) {
 	return conn, listener
 }
 
+// guard fails the test for a failure that the broker would log.
+func (h *Host) guard(ctx context.Context, serve func(context.Context) error) error {
+	err := serve(ctx)
+	if _, coded := errors.AsType[*protocol.Error](err); err == nil || coded {
+		return err
+	}
+	h.t.Error(err)
+	return protocol.Errorf(protocol.Internal, "Something failed unexpectedly in the host.")
+}
+
 // Install starts a plugin. If one of that name is installed, this is its next
 // version: it gets the same storage and migrates it, or fails and changes nothing.
 func (h *Host) Install(plugin *sdk.Plugin) (err error) {
@@ -118,7 +129,7 @@ func (h *Host) Install(plugin *sdk.Plugin) (err error) {
 		return err
 	}
 	p.Instance = hostcore.NewInstance(p.site, declaration, toPlugin)
-	host := p.NewHostServer(maxRequest, func(err error) { h.t.Error(err) })
+	host := p.NewHostServer(maxRequest, h.guard)
 	servers = append(servers, host)
 	workers.Go(func() { _ = host.Serve(hostEnd) })
 	if err := p.Start(ctx, p.site.KV.Update); err != nil {

@@ -18,7 +18,7 @@ import (
 )
 
 // keptSince has the first format of each entry of keptRecords that format 1 lacks.
-var keptSince = map[string]int{"receipts of imports": 2}
+var keptSince = map[string]int{"receipts of imports": 2, "deleted sessions": 2}
 
 // keptRecords has every kind of record: how a broker is made to store it, and how a later one proves that it still
 // works. The steps run in this order. What make learns, such as a secret, reaches use through kept.notes.
@@ -44,6 +44,13 @@ var keptRecords = []struct {
 	}, func(k *kept) {
 		k.at("n", "s").stream(http.MethodGet, "", decode[[]string](k.notes["session"])...)
 		k.awaitCounts("subscribed 1, held 0, released 0")
+	}},
+	{"deleted sessions", func(k *kept) {
+		session := k.beginSession()
+		equal(k.t, "a DELETE", k.do(http.MethodDelete, "/mcp", "", session...).status, http.StatusNoContent)
+		k.notes["deleted session"] = encode(session)
+	}, func(k *kept) {
+		equal(k.t, "a deleted session", k.sessionWorks(decode[[]string](k.notes["deleted session"])), false)
 	}},
 	{"owner and OAuth", makeOwner, useOwner},
 	{"Recall", makeRecall, useRecall},

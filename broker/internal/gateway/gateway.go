@@ -26,6 +26,7 @@ type Options struct {
 	Tools   *tools.Service
 	Limits  web.BodyLimits
 	Store   store.Store
+	Access  *access.Registry
 	Version string
 	// BrokerID lets a node recognise its own broker among its servers.
 	BrokerID string
@@ -47,10 +48,13 @@ type Gateway struct {
 // Open returns the Gateway of /mcp.
 func Open(opts Options) (g *Gateway, err error) {
 	g = &Gateway{
-		opts: opts, sessions: newSessions(opts.Store.Key("mcp sessions")), running: newRunning(), streams: newStreams(),
+		opts: opts, running: newRunning(), streams: newStreams(),
 		serverInfo: mcp.Encode(map[string]string{"name": "nexusd", "title": "Nexusd", "version": opts.Version, wire.BrokerIDField: opts.BrokerID}),
 	}
-	g.preferences, err = openPreferences(opts.Store)
+	if g.sessions, err = openSessions(opts.Store); err != nil {
+		return nil, err
+	}
+	g.preferences, err = openPreferences(opts.Store, opts.Access)
 	return g, err
 }
 

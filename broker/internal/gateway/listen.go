@@ -131,7 +131,7 @@ func (g *Gateway) prefer(ctx context.Context, x *exchange) *mcp.Error {
 		p.URIs = slices.DeleteFunc(p.URIs, func(other string) bool { return other == uri })
 	}
 	subscribes := x.Method == "resources/subscribe"
-	err := g.preferences.change(key, func(p *preference) {
+	err := g.preferences.change(x.caller.ID, key, func(p *preference) {
 		if isLevel {
 			p.LogLevel = level
 		} else if without(p); subscribes {
@@ -142,7 +142,7 @@ func (g *Gateway) prefer(ctx context.Context, x *exchange) *mcp.Error {
 		var accepted []string
 		accepted, err = open.Subscribe(g.wishesOf(x.session))
 		if subscribes && !slices.Contains(accepted, uri) && open.Context.Err() == nil {
-			if err = cmp.Or(g.preferences.change(key, without), err); err == nil {
+			if err = cmp.Or(g.preferences.change(x.caller.ID, key, without), err); err == nil {
 				return mcp.Errorf(mcp.CodeResourceNotFound, "The server did not take the subscription to that resource.")
 			}
 		}
@@ -155,10 +155,11 @@ func (g *Gateway) prefer(ctx context.Context, x *exchange) *mcp.Error {
 
 // endSession serves a legacy session's DELETE.
 func (g *Gateway) endSession(s *session) error {
-	g.sessions.ended.Set(s.id, true)
+	err := g.sessions.delete(s)
 	g.running.endSession(s.id)
 	if open := g.streams.find(g.keyOf(s)); open != nil {
 		open.end()
 	}
-	return g.preferences.change(g.keyOf(s), func(p *preference) { p.LogLevel, p.URIs = "", nil })
+	reset := func(p *preference) { p.LogLevel, p.URIs = "", nil }
+	return cmp.Or(err, g.preferences.change(s.caller.ID, g.keyOf(s), reset))
 }

@@ -3,19 +3,20 @@ package gateway
 import (
 	"cmp"
 	"encoding/json"
-	"maps"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/store"
+	"github.com/nexusd/nexusd/internal/fair"
 )
 
 const (
 	preferenceKeyPrefix = "session/"
-	// Past maxPreferences, the session that changed its own longest ago loses them.
+	// maxPreferences is a fair limit. Past its share, a credential loses those that it changed longest ago.
 	maxPreferences       = 1024
 	maxURIs, maxURIBytes = 256, 32 << 10
 )
@@ -25,6 +26,8 @@ type preference struct {
 	LogLevel string    `json:"log_level,omitempty"`
 	URIs     []string  `json:"uris,omitempty"`
 	Changed  time.Time `json:"changed"`
+	// Credential is empty in what format 1 stored.
+	Credential string `json:"credential,omitempty"`
 }
 
 // preferences are stored, sealed, because a session outlives the broker's process
@@ -32,20 +35,27 @@ type preference struct {
 type preferences struct {
 	store  store.Store
 	sealer store.Sealer
+	access *access.Registry
+	limit  int64
 
 	changing sync.Mutex // held across a write
+	usage    fair.Usage // guarded by changing
 	mu       sync.RWMutex
 	byKey    map[string]preference
 }
 
-func openPreferences(db store.Store) (*preferences, error) {
-	p := &preferences{store: db, sealer: store.NewSealer(db.Key("mcp session preferences")), byKey: map[string]preference{}}
+func openPreferences(db store.Store, credentials *access.Registry) (*preferences, error) {
+	p := &preferences{
+		store: db, sealer: store.NewSealer(db.Key("mcp session preferences")), access: credentials,
+		limit: maxPreferences, byKey: map[string]preference{},
+	}
 	return p, db.View(func(tx store.Tx) error {
 		return store.EachJSON(tx, preferenceKeyPrefix, func(key string, sealed []byte) error {
 			var stored preference
 			opened, err := p.sealer.Open(sealed, key)
 			err = cmp.Or(err, json.Unmarshal(opened, &stored))
 			p.byKey[key] = stored
+			p.usage.Add(stored.Credential, 1)
 			return err
 		})
 	})
@@ -66,33 +76,66 @@ func checkURIs(uris []string) error {
 	return nil
 }
 
-func (p *preferences) change(key string, change func(*preference)) error {
+func (p *preferences) change(credential, key string, change func(*preference)) error {
 	p.changing.Lock()
 	defer p.changing.Unlock()
-	old := p.byKey[key]
-	next := preference{old.LogLevel, slices.Clone(old.URIs), time.Now()}
+	old, exists := p.byKey[key]
+	next := preference{old.LogLevel, slices.Clone(old.URIs), time.Now(), credential}
 	change(&next)
 	if err := checkURIs(next.URIs); err != nil || next.LogLevel == old.LogLevel && slices.Equal(next.URIs, old.URIs) {
 		return err
 	}
-	var dropped string
+	var dropped []string
 	if next.LogLevel == "" && len(next.URIs) == 0 {
-		dropped = key
-	} else if old.Changed.IsZero() && len(p.byKey) >= maxPreferences {
-		dropped = slices.MinFunc(slices.Collect(maps.Keys(p.byKey)), func(a, b string) int { return p.byKey[a].Changed.Compare(p.byKey[b].Changed) })
+		dropped = []string{key}
+	} else if !exists && !p.usage.Allows(p.limit, credential, 1) {
+		if dropped = p.replaceable(credential); dropped == nil {
+			return fault.New(fault.RateLimited, "Too many sessions have subscriptions or a log level. Nothing was changed.")
+		}
 	}
 	err := p.store.Update(func(tx store.Tx) error {
 		err := store.SetJSON(tx, key, p.sealer.Seal(mcp.Encode(next), key))
-		if err == nil && dropped != "" {
-			err = tx.Delete(dropped)
+		for _, other := range dropped {
+			err = cmp.Or(err, tx.Delete(other))
 		}
 		return err
 	})
-	if err == nil {
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		p.byKey[key] = next
-		delete(p.byKey, dropped)
+	if err != nil {
+		return err
 	}
-	return err
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.forget(key)
+	p.byKey[key] = next
+	p.usage.Add(credential, 1)
+	for _, other := range dropped {
+		p.forget(other)
+	}
+	return nil
+}
+
+func (p *preferences) forget(key string) {
+	if old, exists := p.byKey[key]; exists {
+		p.usage.Release(old.Credential, 1)
+		delete(p.byKey, key)
+	}
+}
+
+// replaceable returns the keys that make room for one more of a credential's: those of credentials
+// that have ended, or else its own oldest.
+func (p *preferences) replaceable(credential string) (keys []string) {
+	var oldest string
+	for key, stored := range p.byKey {
+		if stored.Credential == credential {
+			if oldest == "" || stored.Changed.Before(p.byKey[oldest].Changed) {
+				oldest = key
+			}
+		} else if _, holds := p.access.Lookup(stored.Credential); !holds && stored.Credential != "" {
+			keys = append(keys, key)
+		}
+	}
+	if keys == nil && oldest != "" {
+		return []string{oldest}
+	}
+	return keys
 }

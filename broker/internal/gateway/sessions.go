@@ -1,22 +1,31 @@
 package gateway
 
 import (
+	"cmp"
 	"crypto/hmac"
 	"crypto/rand"
 	"encoding/base64"
+	"maps"
 	"net/http"
 	"slices"
+	"strconv"
 	"strings"
+	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/access"
-	"github.com/nexusd/nexusd/broker/internal/recent"
 	"github.com/nexusd/nexusd/broker/internal/store"
+	"github.com/nexusd/nexusd/internal/fair"
 )
 
-// maxCapability bounds what a session id carries of one of its client's capabilities.
-const maxCapability = 256
+const (
+	// maxCapability bounds what a session id carries of one of its client's capabilities.
+	maxCapability = 256
+	// maxKnown is the fair limit on the sessions that are kept in memory.
+	maxKnown = 2048
+)
 
 var errUnknownSession = &refusal{http.StatusNotFound, mcp.Errorf(mcp.CodeInvalidRequest, "The session is unknown or has ended. Send initialize again.")}
 
@@ -24,25 +33,39 @@ var errUnknownSession = &refusal{http.StatusNotFound, mcp.Errorf(mcp.CodeInvalid
 // costs no memory and survives a restart. The zero session is that of a client without one.
 type session struct {
 	id, version string
-	// tag tells it from other sessions, and cannot be used in its place.
+	// tag tells it from other sessions and says when it began, and cannot be used in its place.
 	tag          string
 	caller       *access.Principal
 	capabilities mcp.Raw
 	// listed is the Digest of the tools that the client last heard of, or zero if that is not known.
 	listed atomic.Uint64
+	// used is the value of sessions.clock at its last request.
+	used atomic.Uint64
 }
 
 var noSession = &session{}
 
-type sessions struct {
-	key   []byte
-	ended *recent.Map[string, bool]
-	// known spares each request a signature check.
-	known *recent.Map[string, *session]
+// beganAt returns the time in a tag, in Unix nanoseconds, or 0 if it has none.
+func beganAt(tag string) int64 {
+	_, digits, _ := strings.Cut(tag, "-")
+	at, _ := strconv.ParseInt(digits, 36, 64)
+	return at
 }
 
-func newSessions(key []byte) *sessions {
-	return &sessions{key, recent.NewMap[string, bool](4096), recent.NewMap[string, *session](1024)}
+type sessions struct {
+	key     []byte
+	deleted *deletedSessions
+
+	mu sync.RWMutex
+	// known has each credential's open sessions by id, and spares a request the signature check.
+	known map[string]map[string]*session
+	usage fair.Usage
+	clock uint64 // rises whenever known gets a session
+}
+
+func openSessions(db store.Store) (*sessions, error) {
+	deleted, err := openDeletedSessions(db)
+	return &sessions{key: db.Key("mcp sessions"), deleted: deleted, known: map[string]map[string]*session{}}, err
 }
 
 func (s *sessions) sign(caller *access.Principal, body string) string {
@@ -57,17 +80,31 @@ func (s *sessions) begin(caller *access.Principal, version string, capabilities 
 	for _, capability := range capabilities {
 		distinct.Set(capability.Name, capability.Value)
 	}
-	return s.find(caller, s.sign(caller, version+"."+rand.Text()+"."+base64.RawURLEncoding.EncodeToString(distinct.JSON())))
+	began := max(time.Now().UnixNano(), s.deleted.earliestStart(caller.ID))
+	tag := rand.Text() + "-" + strconv.FormatInt(began, 36)
+	begun := s.verify(caller, s.sign(caller, version+"."+tag+"."+base64.RawURLEncoding.EncodeToString(distinct.JSON())))
+	s.remember(begun)
+	return begun
 }
 
 // find returns nil unless the session is the caller's and has not ended.
 func (s *sessions) find(caller *access.Principal, id string) *session {
-	if ended, _ := s.ended.Get(id); ended {
-		return nil
-	}
-	if known, _ := s.known.Get(id); known != nil && known.caller == caller {
+	s.mu.RLock()
+	known, now := s.known[caller.ID][id], s.clock
+	s.mu.RUnlock()
+	if known != nil && known.caller == caller {
+		known.used.Store(now)
 		return known
 	}
+	found := s.verify(caller, id)
+	if found == nil || !s.remember(found) {
+		return nil
+	}
+	return found
+}
+
+// verify returns nil unless this broker gave the id to the caller.
+func (s *sessions) verify(caller *access.Principal, id string) *session {
 	_, body, _ := strings.Cut(id, ".")
 	parts := strings.Split(body, ".")
 	if len(parts) != 3 || !hmac.Equal([]byte(id), []byte(s.sign(caller, body))) {
@@ -77,6 +114,67 @@ func (s *sessions) find(caller *access.Principal, id string) *session {
 	if capabilities, _ := base64.RawURLEncoding.DecodeString(parts[2]); len(capabilities) > len("{}") { // it is our own encoding
 		found.capabilities = capabilities
 	}
-	s.known.Set(id, found)
 	return found
+}
+
+// remember reports whether the session is open. It asks under the lock, so that it cannot undo a forget.
+func (s *sessions) remember(found *session) bool {
+	credential := found.caller.ID
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.deleted.has(credential, found.tag) {
+		return false
+	}
+	s.forget(credential, found.id)
+	if s.known[credential] == nil {
+		s.known[credential] = map[string]*session{}
+	}
+	s.clock++
+	found.used.Store(s.clock)
+	s.known[credential][found.id] = found
+	s.usage.Add(credential, 1)
+	for holder, excess := range s.usage.Excess(maxKnown) {
+		all := s.lastUsedFirst(holder)
+		for _, idle := range all[len(all)-int(trimCount(int64(len(all)), excess)):] {
+			s.forget(holder, idle.id)
+		}
+	}
+	return true
+}
+
+// forget needs mu.
+func (s *sessions) forget(credential, id string) {
+	if s.known[credential][id] == nil {
+		return
+	}
+	delete(s.known[credential], id)
+	s.usage.Release(credential, 1)
+	if len(s.known[credential]) == 0 {
+		delete(s.known, credential)
+	}
+}
+
+// lastUsedFirst needs mu.
+func (s *sessions) lastUsedFirst(credential string) []*session {
+	return slices.SortedFunc(maps.Values(s.known[credential]), func(a, b *session) int {
+		return cmp.Compare(b.used.Load(), a.used.Load())
+	})
+}
+
+func (s *sessions) inUse(credential string) (tags []string) {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	for _, open := range s.lastUsedFirst(credential) {
+		tags = append(tags, open.tag)
+	}
+	return tags
+}
+
+// delete ends a session for good. If that cannot be stored, it is still ended until the broker restarts.
+func (s *sessions) delete(ended *session) error {
+	err := s.deleted.add(ended.caller.ID, ended.tag, s.inUse)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.forget(ended.caller.ID, ended.id)
+	return err
 }

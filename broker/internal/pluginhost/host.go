@@ -149,7 +149,7 @@ func (h *Host) newPlugin(name string) (p *plugin, err error) {
 	self := access.NewPrincipal(installed, protocol.Plugin, "plugin_"+name, name, access.FullScope())
 	h.opts.Access.Adopt(self)
 	p.site, err = hostcore.OpenSite(hostcore.SiteOptions{
-		Name: name, KV: storageOf(h.opts.Store, name), World: world{h, name}, Key: h.opts.Store.Key("plugin " + name),
+		Name: name, KV: storageOf(h.opts.Store, name), World: world{h, p}, Key: h.opts.Store.Key("plugin " + name),
 		Quota: h.opts.Quota, Self: callerOf(self), CacheDir: h.cacheDir(name), PublicURL: h.opts.PublicURL, OwnCA: h.opts.OwnCA,
 	})
 	return p, err

@@ -53,12 +53,12 @@ func (p *plugin) centralTool(v *version, declared *pb.Tool) *tools.CentralTool {
 		Permit: func(caller *access.Principal, level access.Level) func() bool {
 			return v.permit(caller, declared, level)
 		},
-		Destroys: func(ctx context.Context, arguments mcp.Raw) (bool, error) {
+		Destroys: func(ctx context.Context, caller *access.Principal, arguments mcp.Raw) (bool, error) {
 			if destructive := catalog.IsDestructive(definition); !destructive || declared.GetAccess() != pb.Access_ACCESS_PER_CALL {
 				return destructive, nil
 			}
 			var onlyReads bool
-			_, err := p.call(ctx, func(in *hostcore.Instance) (_ []byte, err error) {
+			_, err := p.call(ctx, caller.ID, func(in *hostcore.Instance) (_ []byte, err error) {
 				onlyReads, err = in.OnlyReads(ctx, declared.GetName(), arguments)
 				return nil, err
 			})
@@ -71,7 +71,7 @@ func (p *plugin) centralTool(v *version, declared *pb.Tool) *tools.CentralTool {
 			if progress != nil {
 				report = func(params []byte) { progress(params) }
 			}
-			return p.call(ctx, func(in *hostcore.Instance) ([]byte, error) {
+			return p.call(ctx, caller.ID, func(in *hostcore.Instance) ([]byte, error) {
 				return in.CallTool(ctx, callerAt(caller, level), declared.GetName(), arguments, report)
 			})
 		},
@@ -79,9 +79,14 @@ func (p *plugin) centralTool(v *version, declared *pb.Tool) *tools.CentralTool {
 }
 
 func (p *plugin) sharedContext(ctx context.Context, caller *access.Principal, level access.Level) (mcp.Raw, error) {
-	return p.call(ctx, func(in *hostcore.Instance) ([]byte, error) {
+	part, err := p.call(ctx, caller.ID, func(in *hostcore.Instance) ([]byte, error) {
 		return in.SharedContext(ctx, callerAt(caller, level))
 	})
+	const around = 2 // levels of the result that holds it, which would otherwise fail as a whole
+	if err == nil && mcp.DeeperThan(part, p.host.opts.Requests.Depth-around) {
+		return nil, fault.New(fault.InvalidResult, "The plugin's shared context is nested too deeply.")
+	}
+	return part, err
 }
 
 // checkFit refuses a plugin that wants what is the broker's, or another plugin's.

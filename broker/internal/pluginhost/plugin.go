@@ -42,6 +42,8 @@ type plugin struct {
 	started atomic.Bool
 	// configuring keeps a start and a change of settings apart.
 	configuring sync.Mutex
+	// calls and requests are open at the plugin; onward are its own calls, by the caller that they are for.
+	calls, requests, onward openWork
 
 	// Guarded by Host.managing.
 	endSupervisor func() // nil while there is none
@@ -156,9 +158,7 @@ func (p *plugin) acquire(ctx context.Context, kind use) (*process, error) {
 		process, holding, looping, changed := p.current, p.holding, p.failures >= crashLoop, p.changed
 		if process != nil && !holding && process.ctx.Err() == nil {
 			defer p.mu.Unlock()
-			if !process.enter(kind) {
-				return nil, fault.New(fault.RateLimited, "The plugin %s has %d requests open, which is the limit. Nothing was run.", p.name, maxUses)
-			}
+			process.enter(kind)
 			return process, nil
 		}
 		p.mu.Unlock()
@@ -187,7 +187,11 @@ func (p *plugin) unavailable() error {
 }
 
 // call runs one call on the current process, and never again on another.
-func (p *plugin) call(ctx context.Context, call func(*hostcore.Instance) ([]byte, error)) ([]byte, error) {
+func (p *plugin) call(ctx context.Context, callerID string, call func(*hostcore.Instance) ([]byte, error)) ([]byte, error) {
+	if err := p.calls.begin(p.name, callerID); err != nil {
+		return nil, err
+	}
+	defer p.calls.end(callerID)
 	process, err := p.acquire(ctx, callUse)
 	if err != nil {
 		return nil, err

@@ -21,12 +21,12 @@ import (
 	"google.golang.org/grpc/health/grpc_health_v1"
 
 	"github.com/nexusd/nexusd/agentlink/clock"
+	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/sdk/hostcore"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
 const (
-	maxUses = 4096
 	// migrationPatience bounds a Start that migrates; health checks go on meanwhile.
 	migrationPatience = time.Hour
 	// exitPatience is how long a process has to end when asked.
@@ -103,7 +103,11 @@ func (h *Host) launch(ctx context.Context, what program, log zerolog.Logger) (*p
 	defer cancel()
 	stop := context.AfterFunc(ctx, func() { pr.end(context.Cause(ctx)) })
 	defer stop()
-	declaration, err := pr.connect()
+	var declaration *hostcore.Declaration
+	err = fault.Contain(log.WithContext(ctx), func() (err error) {
+		declaration, err = pr.connect()
+		return err
+	})
 	h.processes.Go(pr.reap)
 	if err != nil {
 		return pr, nil, pr.fail(err)
@@ -143,9 +147,7 @@ func (pr *process) start(ctx context.Context, site *hostcore.Site, d *hostcore.D
 		return pr.fail(err)
 	}
 	pr.instance = hostcore.NewInstance(site, d, pr.conn)
-	server := pr.instance.NewHostServer(pr.host.opts.Requests.Bytes, func(err error) {
-		pr.host.opts.Log.Error().Err(err).Str("plugin", site.Name).Msg("a plugin's request failed")
-	})
+	server := pr.instance.NewHostServer(pr.host.opts.Requests.Bytes, guard(pr.host.opts.Log.With().Str("plugin", site.Name).Logger()))
 	pr.host.processes.Go(func() { _ = server.Serve(listener) }) // it ends with Stop
 	pr.host.processes.Go(func() {
 		<-pr.gone
@@ -231,13 +233,7 @@ func (pr *process) stopAndWait() {
 
 func (pr *process) pid() int { return pr.child.pid() }
 
-func (pr *process) enter(kind use) bool {
-	if pr.uses[kind].Add(1) > maxUses {
-		pr.leave(kind)
-		return false
-	}
-	return true
-}
+func (pr *process) enter(kind use) { pr.uses[kind].Add(1) }
 
 func (pr *process) leave(kind use) { pr.uses[kind].Add(-1) }
 

@@ -60,6 +60,10 @@ func (p *plugin) serveHTTP(w http.ResponseWriter, r *http.Request, owner func(*h
 	case unavailable != nil:
 		return unavailable
 	}
+	if err := p.requests.begin(p.name, caller.ID); err != nil {
+		return err
+	}
+	defer p.requests.end(caller.ID)
 
 	ctx, unbind := caller.Bind(r.Context())
 	defer unbind()

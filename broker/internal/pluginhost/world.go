@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 
+	"github.com/rs/zerolog"
+
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/access"
@@ -52,7 +54,34 @@ func toProtocol(err error) error {
 // world is the broker as one plugin reaches it: by the same path as any caller.
 type world struct {
 	host   *Host
-	plugin string
+	plugin *plugin
+}
+
+// guard contains a panic to the plugin's request that raised it, and logs what the plugin may not learn.
+func guard(log zerolog.Logger) hostcore.Guard {
+	return func(ctx context.Context, serve func(context.Context) error) error {
+		ctx = log.WithContext(ctx)
+		err := fault.Contain(ctx, func() error { return serve(ctx) })
+		if err == nil {
+			return nil
+		}
+		return toProtocol(fault.Public(ctx, toFault(err)))
+	}
+}
+
+// onward holds a call beyond the plugin to the limits of a client's request, and to its caller's share.
+func (w world) onward(caller hostcore.Caller, input []byte, call func() ([]byte, error)) ([]byte, error) {
+	limits := w.host.opts.Requests
+	if int64(len(input)) > limits.Bytes || mcp.DeeperThan(input, limits.Depth) {
+		return nil, protocol.Errorf(protocol.RequestTooLarge,
+			"A request may have %d bytes, nested %d levels deep. Nothing was sent.", limits.Bytes, limits.Depth)
+	}
+	if err := w.plugin.onward.begin(w.plugin.name, caller.ID); err != nil {
+		return nil, toProtocol(err)
+	}
+	defer w.plugin.onward.end(caller.ID)
+	answer, err := call()
+	return answer, toProtocol(err)
 }
 
 func (w world) Nodes(caller hostcore.Caller) (nodes []*pb.Node) {
@@ -66,17 +95,21 @@ func (w world) Nodes(caller hostcore.Caller) (nodes []*pb.Node) {
 }
 
 func (w world) CallTool(ctx context.Context, caller hostcore.Caller, tool string, arguments []byte) ([]byte, error) {
-	result, err := w.host.opts.Tools.Call(ctx, principalOf(caller), tools.Request{
-		Via: w.plugin, Declares: caller.UsesTool, Tool: tool, Arguments: arguments,
+	return w.onward(caller, arguments, func() ([]byte, error) {
+		result, err := w.host.opts.Tools.Call(ctx, principalOf(caller), tools.Request{
+			Via: w.plugin.name, Declares: caller.UsesTool, Tool: tool, Arguments: arguments,
+		})
+		return result.JSON(), err
 	})
-	return result.JSON(), toProtocol(err)
 }
 
 func (w world) RequestNode(ctx context.Context, caller hostcore.Caller, request *pb.NodeRequest) ([]byte, error) {
-	answer, err := w.host.opts.Tools.RequestNode(ctx, principalOf(caller), tools.NodeRequest{
-		Via: w.plugin, Node: request.GetNode(), Method: request.GetMethod(), Target: request.GetTarget(), Body: request.GetBodyJson(),
+	return w.onward(caller, request.GetBodyJson(), func() ([]byte, error) {
+		return w.host.opts.Tools.RequestNode(ctx, principalOf(caller), tools.NodeRequest{
+			Via: w.plugin.name, Node: request.GetNode(), Method: request.GetMethod(), Target: request.GetTarget(),
+			Body: request.GetBodyJson(),
+		})
 	})
-	return answer, toProtocol(err)
 }
 
 func (w world) Invoke(ctx context.Context, caller hostcore.Caller, plugin, method string, input []byte) ([]byte, error) {
@@ -84,18 +117,18 @@ func (w world) Invoke(ctx context.Context, caller hostcore.Caller, plugin, metho
 	if p == nil {
 		return nil, protocol.Errorf(protocol.Unavailable, "The plugin %s is not installed.", plugin)
 	}
-	output, err := p.call(ctx, func(in *hostcore.Instance) ([]byte, error) { return in.Invoke(ctx, caller, method, input) })
-	return output, toProtocol(err)
+	invoke := func(in *hostcore.Instance) ([]byte, error) { return in.Invoke(ctx, caller, method, input) }
+	return w.onward(caller, input, func() ([]byte, error) { return p.call(ctx, caller.ID, invoke) })
 }
 
 func (w world) Audit(caller hostcore.Caller, action, subject string, change func(hostcore.Tx) error) error {
-	opts := &w.host.opts
+	opts, name := &w.host.opts, w.plugin.name
 	commit := opts.Audit.CommitActivity
 	if caller.Kind == protocol.Owner {
 		commit = opts.Audit.Commit
 	}
 	record := audit.Record{
-		Who: caller.Name, WhoID: caller.ID, Via: w.plugin, Action: w.plugin + "." + action, Subject: subject,
+		Who: caller.Name, WhoID: caller.ID, Via: name, Action: name + "." + action, Subject: subject,
 	}
-	return toProtocol(commit(record, storageOf(opts.Store, w.plugin).within(change)))
+	return toProtocol(commit(record, storageOf(opts.Store, name).within(change)))
 }

@@ -19,7 +19,7 @@ func (s *Service) approveCentral(
 	if !caller.Scope().Approve || level < access.WriteAccess || ctx.Err() != nil {
 		return context.Cause(ctx)
 	}
-	if destroys, err := tool.Destroys(ctx, arguments); err != nil || !destroys {
+	if destroys, err := tool.Destroys(ctx, caller, arguments); err != nil || !destroys {
 		return err
 	}
 	return s.awaitApproval(ctx, caller, request, nil, wire.Call{Tool: tool.Name, Arguments: arguments})

@@ -28,7 +28,7 @@ type CentralTool struct {
 	// Permit returns a function that reports whether a call which begins now, at this level, is still allowed.
 	Permit func(*access.Principal, access.Level) func() bool
 	// Destroys judges one call.
-	Destroys func(ctx context.Context, arguments mcp.Raw) (bool, error)
+	Destroys func(ctx context.Context, caller *access.Principal, arguments mcp.Raw) (bool, error)
 	Call     func(
 		ctx context.Context, caller *access.Principal, level access.Level, arguments mcp.Raw, progress func(mcp.Raw),
 	) (mcp.Raw, error)

@@ -14,34 +14,9 @@ import (
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
-// Status returns the HTTP status that stands for a code.
+// Status returns the HTTP status that stands for a code. One that a node or a plugin made up gets 502.
 func Status(code fault.Code) int {
-	switch code {
-	case fault.InvalidArgument, protocol.ConfirmationRequired:
-		return http.StatusBadRequest
-	case fault.Unauthorized, fault.PairingCodeInvalid:
-		return http.StatusUnauthorized
-	case fault.Forbidden, fault.NotApproved, fault.NodeDisabled:
-		return http.StatusForbidden
-	case fault.NotFound, fault.UnknownNode, fault.UnknownTool:
-		return http.StatusNotFound
-	case fault.Conflict:
-		return http.StatusConflict
-	case fault.Expired:
-		return http.StatusGone
-	case fault.RequestTooLarge:
-		return http.StatusRequestEntityTooLarge
-	case fault.RateLimited, fault.NodeBusy:
-		return http.StatusTooManyRequests
-	case fault.NodeOffline, fault.ServerUnavailable, fault.PluginUnavailable, fault.Unavailable, fault.Cancelled:
-		return http.StatusServiceUnavailable
-	case fault.DiskFull:
-		return http.StatusInsufficientStorage
-	case fault.Internal:
-		return http.StatusInternalServerError
-	default: // the node failed
-		return http.StatusBadGateway
-	}
+	return cmp.Or(protocol.Status(string(code)), http.StatusBadGateway)
 }
 
 // JSON answers with value.
