@@ -34,6 +34,8 @@ type client struct {
 	Created   time.Time   `json:"created"`
 	// Granted is set once the owner has consented. Until then a registration is dropped when it is old, or for room.
 	Granted bool `json:"granted,omitempty"`
+	// source is the address that registered it. It is not stored.
+	source string
 }
 
 // metadata is what we take of a client's own description.

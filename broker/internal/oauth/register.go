@@ -1,8 +1,8 @@
 package oauth
 
 import (
+	"cmp"
 	"encoding/json"
-	"maps"
 	"net/http"
 	"slices"
 	"sync"
@@ -47,17 +47,35 @@ func (c *clients) find(id string) (client, bool) {
 	return found, ok && !found.expired()
 }
 
+// displacedBy returns the registrations that have expired, or else one that must make room for saved: the oldest
+// of the address that has the most, so that a flood replaces only itself.
+func (c *clients) displacedBy(saved client) []client {
+	var expired, waiting []client
+	bySource := map[string]int{}
+	for _, other := range c.byID {
+		switch {
+		case other.Granted || other.ID == saved.ID:
+		case other.expired():
+			expired = append(expired, other)
+		default:
+			waiting = append(waiting, other)
+			bySource[other.source]++
+		}
+	}
+	if len(waiting) < maxUngranted {
+		return expired
+	}
+	return []client{slices.MinFunc(waiting, func(a, b client) int {
+		return cmp.Or(cmp.Compare(bySource[b.source], bySource[a.source]), a.Created.Compare(b.Created))
+	})}
+}
+
 func (c *clients) save(saved client, update store.Updater) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	ungranted := slices.DeleteFunc(slices.Collect(maps.Values(c.byID)), func(other client) bool { return other.Granted || other.ID == saved.ID })
-	slices.SortFunc(ungranted, func(a, b client) int { return a.Created.Compare(b.Created) })
-	dropped := 0
-	for dropped < len(ungranted) && (len(ungranted)-dropped >= maxUngranted || ungranted[dropped].expired()) {
-		dropped++
-	}
+	dropped := c.displacedBy(saved)
 	err := update(func(tx store.Tx) error {
-		for _, old := range ungranted[:dropped] {
+		for _, old := range dropped {
 			if err := tx.Delete(clientKeyPrefix + old.ID); err != nil {
 				return err
 			}
@@ -67,7 +85,7 @@ func (c *clients) save(saved client, update store.Updater) error {
 	if err != nil {
 		return err
 	}
-	for _, old := range ungranted[:dropped] {
+	for _, old := range dropped {
 		delete(c.byID, old.ID)
 	}
 	c.byID[saved.ID] = saved
@@ -102,6 +120,7 @@ func (s *Server) register(w http.ResponseWriter, r *http.Request) {
 		answer["client_secret"], c.Secret = access.NewSecret("nxk_")
 		answer["client_secret_expires_at"], answer["token_endpoint_auth_method"] = 0, described.AuthMethod
 	}
+	c.source = throttle.Source(r)
 	if err := s.clients.save(c, s.opts.Store.Update); err != nil {
 		web.Error(w, r, err)
 		return
