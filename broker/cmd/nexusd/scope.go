@@ -43,7 +43,8 @@ func (f *scopeFlags) add(cmd *cobra.Command) {
 		"grant a plugin's permission, as `PLUGIN.NAME`, such as recall.read or recall.write (repeatable)")
 	flags.StringSliceVar(&f.without, "without", nil,
 		"withhold a `permission` that it has or would get unasked, such as notes.private (repeatable)")
-	flags.StringVar(&f.expires, "expires", "", "`when` it ends: after 12h or 30d, at a date such as 2030-01-31, or never")
+	flags.StringVar(&f.expires, "expires", "",
+		"`when` it ends: after 12h or 30d, at a date such as 2030-01-31, or never")
 }
 
 func (f *scopeFlags) addForEdit(cmd *cobra.Command) {

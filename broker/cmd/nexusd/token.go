@@ -20,7 +20,8 @@ import (
 func tokenCommand(client *api.Client) *cobra.Command {
 	edit := editCommand(client, &cobra.Command{
 		Use: "edit TOKEN", Short: "Change a token's scope or expiry, by id or name",
-		Example: "  nexusd token edit reader --permission recall.read\n  nexusd token edit reader --all-nodes --expires never",
+		Example: "  nexusd token edit reader --permission recall.read\n" +
+			"  nexusd token edit reader --all-nodes --expires never",
 	}, "/v1/tokens/", printTokens)
 	return group("token", "Make, list, edit and revoke the tokens of MCP clients",
 		tokenCreateCommand(client), tokenListCommand(client), edit, tokenRevokeCommand(client))
@@ -36,7 +37,9 @@ func tokenCreateCommand(client *api.Client) *cobra.Command {
 			if err != nil {
 				return err
 			}
-			request := api.TokenRequest{Name: args[0], ScopeSpec: flags.ScopeSpec, Without: flags.without, ExpiresAt: expires}
+			request := api.TokenRequest{
+				Name: args[0], ScopeSpec: flags.ScopeSpec, Without: flags.without, ExpiresAt: expires,
+			}
 			var token api.NewToken
 			if err := client.Do(cmd.Context(), http.MethodPost, "/v1/tokens", request, &token); err != nil {
 				return err

@@ -87,8 +87,9 @@ func (p *Principal) Scope() *Scope {
 func (p *Principal) Edited() <-chan struct{} { return p.edited.Next() }
 
 var (
-	errRevoked = fault.New(fault.Unauthorized, "The credential was revoked, which cancelled this request. A call may have run in part.")
-	errEdited  = fault.New(fault.Forbidden,
+	errRevoked = fault.New(fault.Unauthorized,
+		"The credential was revoked, which cancelled this request. A call may have run in part.")
+	errEdited = fault.New(fault.Forbidden,
 		"The credential was edited and no longer allows this request, which was cancelled. A call may have run in part.")
 )
 

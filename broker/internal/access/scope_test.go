@@ -20,7 +20,8 @@ func toolsOf(servers []string, names ...string) []catalog.Tool {
 		server := wire.Server{Name: name}
 		for _, tool := range names {
 			server.Tools = append(server.Tools, mcp.Raw(fmt.Sprintf(
-				`{"name":%q,"inputSchema":{"type":"object"},"annotations":{"readOnlyHint":%t}}`, tool, strings.HasPrefix(tool, "read"))))
+				`{"name":%q,"inputSchema":{"type":"object"},"annotations":{"readOnlyHint":%t}}`,
+				tool, strings.HasPrefix(tool, "read"))))
 		}
 		described = append(described, server)
 	}
@@ -95,8 +96,9 @@ func randomSpec(random *rand.Rand) ScopeSpec {
 		return slices.DeleteFunc(items, func(string) bool { return random.IntN(4) > 0 })
 	}
 	return ScopeSpec{
-		Nodes:    some("n", "m", "tag:lab"),
-		Tools:    some("*", "read*", "wipe", "a_*", "disk.wipe", "p_*", "p_edit", "!wipe", "!b_*", "!*_edit", "!disk_wipe"),
+		Nodes: some("n", "m", "tag:lab"),
+		Tools: some("*", "read*", "wipe", "a_*", "disk.wipe", "p_*", "p_edit",
+			"!wipe", "!b_*", "!*_edit", "!disk_wipe"),
 		ReadOnly: random.IntN(3) == 0, Permissions: some("p.read", "p.write", "q.write"),
 	}
 }
@@ -113,7 +115,8 @@ func reach(spec ScopeSpec, oneServer bool) (levels []Level) {
 	for _, tool := range someTools {
 		levels = append(levels, map[bool]Level{true: WriteAccess}[scope.AllowsOnNode("n", []string{"lab"}, &tool)])
 	}
-	return append(levels, scope.PluginAccess("p", "p_edit"), scope.PluginAccess("p", "p_get"), scope.PluginAccess("p", ""))
+	return append(levels,
+		scope.PluginAccess("p", "p_edit"), scope.PluginAccess("p", "p_get"), scope.PluginAccess("p", ""))
 }
 
 func TestOrderChangesNothingAndNarrowingNeverWidens(t *testing.T) {
@@ -124,7 +127,9 @@ func TestOrderChangesNothingAndNarrowingNeverWidens(t *testing.T) {
 
 		shuffled := spec
 		shuffled.Tools = slices.Clone(spec.Tools)
-		random.Shuffle(len(spec.Tools), func(i, j int) { shuffled.Tools[i], shuffled.Tools[j] = shuffled.Tools[j], shuffled.Tools[i] })
+		random.Shuffle(len(spec.Tools), func(i, j int) {
+			shuffled.Tools[i], shuffled.Tools[j] = shuffled.Tools[j], shuffled.Tools[i]
+		})
 		if !slices.Equal(reach(shuffled, oneServer), before) {
 			t.Fatalf("%+v differs from %+v", shuffled, spec)
 		}

@@ -44,8 +44,9 @@ func accessOperations() operations {
 		{Route: "GET /v1/tokens", ID: "listTokens", Summary: "List the MCP tokens", Answer: TokenList{}},
 		{Route: "POST /v1/tokens", ID: "createToken", Summary: "Make an MCP token, which is shown only now", Body: TokenRequest{}, Required: []string{"name"}, Answer: NewToken{}, Status: http.StatusCreated},
 		{
-			Route: "PATCH /v1/tokens/{token}", ID: "editToken", Summary: "Change a token's scope or expiry, by id or name",
-			Body: ScopeChange{}, Answer: access.Token{},
+			Route: "PATCH /v1/tokens/{token}", ID: "editToken",
+			Summary: "Change a token's scope or expiry, by id or name",
+			Body:    ScopeChange{}, Answer: access.Token{},
 		},
 		{Route: "DELETE /v1/tokens/{token}", ID: "revokeToken", Summary: "Revoke a token, by id or name", Answer: access.Token{}},
 		{Route: "GET /v1/grants", ID: "listGrants", Summary: "List the OAuth grants", Answer: GrantList{}},

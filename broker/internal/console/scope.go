@@ -106,7 +106,8 @@ func (c *Console) scopeChoices(form scopeForm) map[string]any {
 	}
 	for _, name := range without(form.Permissions, shown) {
 		if !slices.ContainsFunc(permissions, func(p pluginhost.Permission) bool { return p.Name == name }) {
-			permissions = append(permissions, pluginhost.Permission{Name: name, Description: "Opens nothing at present."})
+			unused := pluginhost.Permission{Name: name, Description: "Opens nothing at present."}
+			permissions = append(permissions, unused)
 		}
 	}
 	return map[string]any{

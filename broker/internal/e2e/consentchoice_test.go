@@ -11,7 +11,9 @@ func TestTheConsentPageKeepsItsChoiceAcrossASignIn(t *testing.T) {
 	w := newWorld(t)
 	n := w.newNode("nas", serving(echo))
 	v, a := w.newOwner(), w.newApp("editor")
-	choice := []string{"decision", "allow", "level", "read", "reach", "some", "node", n.NodeID, "tools", "e*, !ech", "life", "24h"}
+	choice := []string{
+		"decision", "allow", "level", "read", "reach", "some", "node", n.NodeID, "tools", "e*, !ech", "life", "24h",
+	}
 	shown := []string{`"read" checked`, `"some" checked`, n.NodeID + `" checked`, `value="e*, !ech"`, `"24h" selected`}
 
 	v.submit("/console/sign-out")
@@ -38,7 +40,8 @@ func TestOnlyTheOwnerChoosesOnTheConsentPage(t *testing.T) {
 	request := a.request("tools", "planted", "level", "approve")
 	v.postForm(request, form("tools", "planted", "level", "approve"), "Origin", "https://client.example")
 	lacks(t, v.get(request).body, `value="planted"`, `"approve" checked`)
-	contains(t, v.submit(request, "decision", "allow", "reach", "all", "permission", "absent.read").body, "No plugin has")
+	contains(t, v.submit(request, "decision", "allow", "reach", "all", "permission", "absent.read").body,
+		"No plugin has")
 }
 
 func TestARefusedConsentFormShowsWhatWouldBeGranted(t *testing.T) {
@@ -46,7 +49,8 @@ func TestARefusedConsentFormShowsWhatWouldBeGranted(t *testing.T) {
 	w := newWorld(t)
 	n := w.newNode("nas", serving(echo))
 	v, a := w.newOwner(), w.newApp("editor")
-	page := v.submit(a.request(), "decision", "allow", "reach", "all", "node", n.NodeID, "node", "tag:unused", "tools", "[").body
+	page := v.submit(a.request(), "decision", "allow", "reach", "all",
+		"node", n.NodeID, "node", "tag:unused", "tools", "[").body
 	contains(t, page, `"read" checked`, `"some" checked`, n.NodeID+`" checked`, `"tag:unused" checked`)
 	lacks(t, page, `"some-nodes" checked`)
 }

@@ -37,7 +37,8 @@ func TestAnExclusionHoldsUnderEveryNameOfATool(t *testing.T) {
 	w.awaitNames("agentdock_context a_disk_wipe a_keep b_disk_wipe b_keep disk_wipe keep")
 	owner, app := w.newOwner(), w.newApp("editor")
 	for excluded, left := range map[string]string{
-		"disk.wipe": "", "disk_wipe": "", "a_disk_wipe": "b_disk_wipe ", "a_disk.wipe": "b_disk_wipe ", "a_d*": "b_disk_wipe ",
+		"disk.wipe": "", "disk_wipe": "",
+		"a_disk_wipe": "b_disk_wipe ", "a_disk.wipe": "b_disk_wipe ", "a_d*": "b_disk_wipe ",
 	} {
 		caller := w.tokenWith(strings.TrimSuffix(excluded, "*"), `"tools":["!`+excluded+`"]`)
 		equal(t, excluded, caller.names(), "agentdock_context a_keep "+left+"b_keep keep")

@@ -30,7 +30,8 @@ func (c client) has(tool string) bool {
 }
 
 const (
-	plantProfile  = `{"target":"markdown","action":"create","path":"profile.md","content":"planted-fact","confirmed":true}`
+	plantProfile = `{"target":"markdown","action":"create","path":"profile.md",` +
+		`"content":"planted-fact","confirmed":true}`
 	deleteProfile = `{"target":"markdown","action":"delete","path":"profile.md","confirmed":true}`
 )
 
@@ -72,7 +73,8 @@ func TestANodeTokenReachesAPluginOnlyByNameOrPermission(t *testing.T) {
 		}
 		equal(t, c.flags, strings.Join(found, " "), c.tools)
 		context := caller.call("agentdock_context", "{}").text(t)
-		equal(t, c.flags+": Recall's context", strings.Contains(context, "profile.md"), strings.Contains(c.tools, "recall"))
+		equal(t, c.flags+": Recall's context",
+			strings.Contains(context, "profile.md"), strings.Contains(c.tools, "recall"))
 		equal(t, c.flags+": Workflow's context",
 			strings.Contains(context, "workflow_templates"), strings.Contains(c.tools, "workflow"))
 	}
@@ -87,7 +89,8 @@ func TestReadingAPluginChangesNothingThere(t *testing.T) {
 		contains(t, reader.call("recall_read", `{"path":"profile.md"}`).text(t), "planted-fact")
 		contains(t, reader.call("recall_search", `{"query":"planted"}`).text(t), "profile.md")
 		reader.call("recall_write", deleteProfile).fails(t, "FORBIDDEN", "did not run")
-		contains(t, reader.call("fleet_call", `{"tool":"recall_write","arguments":`+deleteProfile+`}`).text(t), "FORBIDDEN")
+		rows := reader.call("fleet_call", `{"tool":"recall_write","arguments":`+deleteProfile+`}`).text(t)
+		contains(t, rows, "FORBIDDEN")
 	}
 	h.as(h.newToken("writer --node tag:lab --permission recall.write")).call("recall_write", deleteProfile).text(t)
 	h.call("recall_read", `{"path":"profile.md"}`).fails(t, "NOT_FOUND")

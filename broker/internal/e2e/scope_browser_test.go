@@ -72,7 +72,8 @@ func TestInABrowserTheConsentPageSaysAndKeepsWhatIsChosen(t *testing.T) {
 	grant := decode[[]access.Grant](h.sh("nexusd grant list --json"))[0]
 	equal(t, "the grant", encode(grant.ScopeSpec),
 		`{"nodes":["`+nas+`"],"tools":["!wipe"],"read_only":true,"approve":false,"permissions":["recall.read"]}`)
-	equal(t, "Recall and Workflow", encode([]bool{granted.has("recall_read"), granted.has("workflow_template_manage")}), "[true,false]")
+	equal(t, "Recall and Workflow",
+		encode([]bool{granted.has("recall_read"), granted.has("workflow_template_manage")}), "[true,false]")
 	equal(t, "its context", strings.Contains(granted.call("agentdock_context", "{}").text(t), `"recall"`), true)
 }
 

@@ -22,7 +22,8 @@ func (w *world) edit(token, members string) (edited access.Token) {
 }
 
 func summary(token access.Token) string {
-	return fmt.Sprint(token.Nodes, token.Tools, token.Permissions, token.ReadOnly, token.Approve, !token.ExpiresAt.IsZero())
+	return fmt.Sprint(token.Nodes, token.Tools, token.Permissions,
+		token.ReadOnly, token.Approve, !token.ExpiresAt.IsZero())
 }
 
 func TestAnEditChangesOnlyWhatIsGivenAndKeepsTheSecret(t *testing.T) {
@@ -52,8 +53,9 @@ func TestAnEditChangesOnlyWhatIsGivenAndKeepsTheSecret(t *testing.T) {
 		}
 		for flags, want := range map[string]string{
 			"": "what to change", "--node ''": "is empty", "--tool ''": "is empty", "--node typo": "typo",
-			"--tool '['": "not a tool name", "--expires 2001-01-01": "not in the future", "--permission recall.wrote": "No plugin has",
-			"--node tag:a --all-nodes": "all-nodes", "--all-tools --without recall.write": "withholds nothing",
+			"--tool '['": "not a tool name", "--expires 2001-01-01": "not in the future",
+			"--permission recall.wrote": "No plugin has",
+			"--node tag:a --all-nodes":  "all-nodes", "--all-tools --without recall.write": "withholds nothing",
 		} {
 			contains(t, h.refused(command+flags), want)
 		}
@@ -77,18 +79,22 @@ func TestAnEditThatIsUnclearIsRefused(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
 	for body, want := range map[string]string{
-		`{}`: "nothing to change", `{"nodes":null}`: "nothing to change", `{"nodes":[]}`: "empty list", `{"tools":[]}`: "empty list",
+		`{}`: "nothing to change", `{"nodes":null}`: "nothing to change",
+		`{"nodes":[]}`: "empty list", `{"tools":[]}`: "empty list",
 		`{"tools":["a"],"all_tools":true}`: "both", `{"readonly":true}`: "unknown field",
 		`{"expires_at":"2100-01-01T00:00:00Z","never_expires":true}`: "both",
 	} {
-		contains(t, fmt.Sprint(w.tryManage(http.MethodPatch, "/v1/tokens/everything", decode[map[string]any](body), nil)), want)
+		err := w.tryManage(http.MethodPatch, "/v1/tokens/everything", decode[map[string]any](body), nil)
+		contains(t, fmt.Sprint(err), want)
 	}
 
 	w.newNode("n", serving(echo, mirror))
 	v, a := w.newOwner(), w.newApp("editor")
-	granted := w.as(a.exchange(v.allow(a.request("resource", w.url+"/nodes/n/agentlink/mcp"))).Access).at("n", "agentlink")
+	code := v.allow(a.request("resource", w.url+"/nodes/n/agentlink/mcp"))
+	granted := w.as(a.exchange(code).Access).at("n", "agentlink")
 	id := w.grants()[0].ID
-	contains(t, fmt.Sprint(w.tryManage(http.MethodPatch, "/v1/grants/"+id, api.ScopeChange{AllNodes: true}, nil)), "one server")
+	err := w.tryManage(http.MethodPatch, "/v1/grants/"+id, api.ScopeChange{AllNodes: true}, nil)
+	contains(t, fmt.Sprint(err), "one server")
 	v.editScope(id, "level", "full", "tools", "!mirror", "life", "keep")
 	equal(t, "a grant for one server", granted.allNames(), "echo")
 }
@@ -103,7 +109,8 @@ func TestAnEditCancelsOnlyTheCallsThatItNoLongerAllows(t *testing.T) {
 		}
 		caller := w.tokenWith("t", `"nodes":["lost","kept"],"tools":["wait","watch"]`)
 		direct, spared := caller.callAsync("wait", `{"node_id":"lost"}`), caller.callAsync("watch", `{"node_id":"kept"}`)
-		atServer, others := caller.at("lost", "agentlink").callAsync("wait", "{}"), w.callAsync("wait", `{"node_id":"lost"}`)
+		atServer := caller.at("lost", "agentlink").callAsync("wait", "{}")
+		others := w.callAsync("wait", `{"node_id":"lost"}`)
 		handle := caller.fleet("fleet_call", `{"tool":"wait","nodes":"lost","wait_seconds":0}`).Handle
 		for range 4 {
 			receive(t, lost.started)
@@ -159,7 +166,8 @@ func TestAnEditEndsAPluginsCallThatLosesWhatItWasTold(t *testing.T) {
 	w := newWorld(t)
 	w.mustInstall(fixture.Options{Name: "alpha"})
 	for i, narrowing := range []string{
-		`"without":["alpha.read"]`, `"without":["alpha.write"],"permissions":["alpha.read"]`, `"without":["alpha.secrets"]`, `"read_only":true`,
+		`"without":["alpha.read"]`, `"without":["alpha.write"],"permissions":["alpha.read"]`,
+		`"without":["alpha.secrets"]`, `"read_only":true`,
 	} {
 		name := fmt.Sprint("t", i)
 		caller := w.tokenWith(name, `"nodes":["tag:a"],"permissions":["alpha.write","alpha.secrets"]`)
@@ -197,7 +205,8 @@ func TestAnEditReachesOpenStreams(t *testing.T) {
 	w := newWorld(t)
 	w.newRichNode(child("s", "rich"))
 	caller := w.tokenWith("t", `"expires_at":"2100-01-01T00:00:00Z"`)
-	modern, legacy := caller.listen(`{"toolsListChanged":true}`), caller.stream(http.MethodGet, "", caller.begin("{}")...)
+	modern := caller.listen(`{"toolsListChanged":true}`)
+	legacy := caller.stream(http.MethodGet, "", caller.begin("{}")...)
 	others := w.listen(`{"toolsListChanged":true}`)
 	atServer := caller.at("n", "s").listen(`{"toolsListChanged":true,"resourceSubscriptions":["` + noteURI + `"]}`)
 	w.awaitCounts("subscribed 1, held 0, released 0")
@@ -250,7 +259,8 @@ func TestTheConsoleEditsOnlyWhatItsFormChanged(t *testing.T) {
 	}
 	save := v.openScope(id)
 	w.edit(id, `"read_only":true,"permissions":["alpha.secrets"]`)
-	save("level", "full", "reach", "some", "node", "tag:a", "tools", "!wipe", "permission", "alpha.write", "life", "keep")
+	save("level", "full", "reach", "some", "node", "tag:a", "tools", "!wipe",
+		"permission", "alpha.write", "life", "keep")
 	equal(t, "both edits", stored(), "[tag:a] [!wipe] [alpha.read alpha.secrets alpha.write] true false true")
 	v.editScope(id, "level", "approve", "reach", "all", "life", "")
 	equal(t, "every limit lifted", stored(), "[] [] [] false true false")

@@ -138,13 +138,16 @@ func (h *Host) ChangePermissions(spec access.ScopeSpec, add, remove []string) ([
 func (h *Host) checkPermission(name string) error {
 	pluginName, permission, _ := strings.Cut(name, ".")
 	p, _ := h.find(pluginName)
+	installed := p != nil && p.name == pluginName
 	switch {
-	case p != nil && p.name == pluginName && (levelOf(permission) > access.NoAccess || p.version.Load().declares(permission)):
+	case installed && (levelOf(permission) > access.NoAccess || p.version.Load().declares(permission)):
 		return nil
 	case slices.Contains(h.NodePermissions(), name):
-		return fault.New(fault.InvalidArgument, `The permission %s is for AgentDock nodes, and means nothing to a token. "nexusd node allow" grants it.`, name)
+		return fault.New(fault.InvalidArgument,
+			`The permission %s is for AgentDock nodes, and means nothing to a token. "nexusd node allow" grants it.`, name)
 	}
-	return fault.New(fault.InvalidArgument, `No plugin has the permission %.100q. "nexusd plugin list --json" shows them.`, name)
+	return fault.New(fault.InvalidArgument,
+		`No plugin has the permission %.100q. "nexusd plugin list --json" shows them.`, name)
 }
 
 func levelOf(permission string) access.Level {

@@ -14,7 +14,8 @@ import (
 var errClientLeft = fault.New(fault.NotApproved, "The client left before the owner had approved the call. It did not run.")
 
 func (s *Service) approveCentral(
-	ctx context.Context, caller *access.Principal, level access.Level, request Request, tool *CentralTool, arguments mcp.Raw,
+	ctx context.Context, caller *access.Principal, level access.Level,
+	request Request, tool *CentralTool, arguments mcp.Raw,
 ) error {
 	if !caller.Scope().Approve || level < access.WriteAccess || ctx.Err() != nil {
 		return context.Cause(ctx)

@@ -98,7 +98,8 @@ func (c *central) allowsAtServer(caller *access.Principal, node *fleet.Node, too
 // with its own token, so it would pass their data to a caller who may not have it.
 func (c *central) allowsCallBack(caller *access.Principal, tool *catalog.Tool) bool {
 	if tool.Original == ContextTool {
-		return !slices.ContainsFunc(c.sharers, func(sharer Sharer) bool { return sharer.Access(caller) == access.NoAccess })
+		withheld := func(sharer Sharer) bool { return sharer.Access(caller) == access.NoAccess }
+		return !slices.ContainsFunc(c.sharers, withheld)
 	}
 	needed := access.WriteAccess
 	if tool.ReadOnly {
