@@ -33,6 +33,9 @@ func (v *vault) prepareExport(ctx context.Context, publicKeys []string) (export,
 			return export{}, err
 		}
 		recipients, publicKeys = []age.Recipient{k.recipient}, []string{k.public}
+		if *v.identityFile.Load() == "" {
+			markExported(ctx, true)
+		}
 	}
 	x, err := v.open(ctx)
 	if err != nil {
@@ -134,5 +137,6 @@ func (v *vault) revealIdentity(ctx context.Context) (identity, error) {
 	if err := sdk.Audit(ctx, "key.reveal", k.label()); err != nil {
 		return identity{}, err
 	}
+	markExported(ctx, false)
 	return identity{secret, k.public}, nil
 }

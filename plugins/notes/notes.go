@@ -45,7 +45,9 @@ func pluginOf(v *vault) *sdk.Plugin {
 	p.Description = "Private notes, encrypted with age."
 	p.AddStandardPermission(permission, permissionDescription)
 	p.AddNodePermission(permission, permissionDescription)
-	sdk.AddSettings(p, settings{}).Apply = v.configure
+	configured := sdk.AddSettings(p, settings{})
+	configured.Apply = v.configure
+	configured.WarnWith(warnOfKeyLoss)
 	p.Start = func(context.Context) error {
 		v.started.Store(true)
 		return nil

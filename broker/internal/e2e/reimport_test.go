@@ -35,10 +35,12 @@ func makeReceipts(k *kept) {
 	k.importFrom("/vault/receipt.md", "one")
 	k.importRemovedRecord()
 	k.sh("nexusd evolution remove " + removedRecordID)
+	k.sh("nexusd notes export kept-notes.age")
 }
 
 func useReceipts(k *kept) {
 	contains(k.t, k.importFrom("/other/receipt.md", "two"), "another folder")
 	contains(k.t, k.importFrom("/vault/receipt.md", "two"), "updated")
 	contains(k.t, k.importRemovedRecord(), "removed here")
+	contains(k.t, k.refused(`nexusd plugin config notes identity_file="$PWD/key.txt"`), "an earlier export needs")
 }

@@ -4,6 +4,8 @@ import (
 	"net/http"
 	"regexp"
 	"testing"
+
+	"filippo.io/age"
 )
 
 func (h *hub) storedMessages() int {
@@ -55,4 +57,13 @@ func TestAStoredAPIKeyGoesToNoOtherServerUnasked(t *testing.T) {
 		contains(t, h.refused("true | "+config+" api_key=-"), "no value")
 		h.sh(config + " endpoint=http://127.0.0.1:2 api_key=second && " + config + " endpoint=http://127.0.0.1:3 --unset api_key")
 	}
+}
+
+func TestTheKeyOfAnExportIsNotDeletedUnasked(t *testing.T) {
+	t.Parallel()
+	h := newHub(t)
+	h.sh("echo " + value(age.GenerateX25519Identity()).String() + " >new-key.txt; nexusd notes export notes.age")
+	const move = `nexusd plugin config notes identity_file="$PWD/new-key.txt"`
+	contains(t, h.refused(move), "an earlier export needs", "nexusd notes identity")
+	h.sh("nexusd notes identity >old-key.txt && " + move)
 }
