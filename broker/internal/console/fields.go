@@ -49,6 +49,7 @@ func fieldsOf(schema mcp.Object) (fields []field) {
 		case kind == "integer" || kind == "number":
 			f.Kind = "number"
 		}
+		f.Secret = f.Kind == "text" && (property.Flag("writeOnly") || property.Text("format") == "password")
 		f.Hint = f.shown(property.Get("default"))
 		fields = append(fields, f)
 	}

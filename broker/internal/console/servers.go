@@ -98,9 +98,15 @@ func authorizeServer(n onNode) error {
 }
 
 func setVariable(n onNode) error {
-	key, value := strings.TrimSpace(n.PostFormValue("key")), strings.TrimSuffix(page.Text(n.Request, "value"), "\n")
+	key := strings.TrimSpace(n.PostFormValue("key"))
+	// A password field drops line breaks, so a value with several lines has a field of its own.
+	line, lines := page.Text(n.Request, "value"), page.Text(n.Request, "lines")
+	value := strings.TrimSuffix(line+lines, "\n")
 	if err := mcpconfig.CheckVariable(key); err != nil { // before it is taken for a part of the route
 		return fault.New(fault.InvalidArgument, "Nothing was sent: %v.", err)
+	}
+	if strings.TrimSpace(value) == "" || line != "" && lines != "" {
+		return fault.New(fault.InvalidArgument, "Nothing was sent: type the value into one of the two fields.")
 	}
 	_, err := n.alter(http.MethodPut, api.Variable{Value: &value}, "mcp", n.Asked("name"), "env", key)
 	return n.again(err, "The variable is set.")

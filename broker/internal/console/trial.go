@@ -17,23 +17,24 @@ import (
 	"github.com/nexusd/nexusd/sdk/page"
 )
 
-const (
-	// Past offeredNodes, a tool's node is typed and not chosen.
-	offeredNodes = 200
-	shownResult  = 256 << 10
-)
+const shownResult = 256 << 10
 
 // trial is a tool's page, on which it can be called.
 type trial struct {
 	tool
 	Fields []field
 	Result *result
+	// GoneNode is set if the node that was chosen does not have the tool any more.
+	GoneNode *fault.Error
 }
 
 func (c *Console) findTrial(v *visit) (trial, error) {
 	entries := c.Tools.Catalogue(v.SignIn.Principal)
 	at := slices.IndexFunc(entries, func(e tools.Entry) bool { return e.Name == v.PathValue("tool") })
 	if at < 0 {
+		if node := chosenNode(v); node != "" {
+			return trial{}, c.errNodeGone(node)
+		}
 		return trial{}, fault.New(fault.UnknownTool, "No node or plugin has a tool of that name.")
 	}
 	t := trial{tool: describeTool(entries[at])}
@@ -41,9 +42,8 @@ func (c *Console) findTrial(v *visit) (trial, error) {
 	slices.SortStableFunc(t.Fields, func(a, b field) int { return t.rank(a) - t.rank(b) })
 	for i := range t.Fields {
 		if t.rank(t.Fields[i]) == 0 {
-			t.Fields[i] = t.nodeField(v.Asked("node"))
-		}
-		if f := &t.Fields[i]; v.PostForm.Has(f.Input()) {
+			t.Fields[i], t.GoneNode = c.nodeField(t.Nodes, chosenNode(v))
+		} else if f := &t.Fields[i]; v.PostForm.Has(f.Input()) {
 			f.Value = f.typed(v.PostForm)
 		}
 	}
@@ -60,29 +60,13 @@ func (t trial) rank(f field) int {
 	return 2
 }
 
-func (t trial) nodeField(preferred string) field {
-	f := field{Name: catalog.NodeID, Label: "Node", Kind: "text", Required: true, Help: "Its name or id.", Value: preferred}
-	if len(t.Nodes) > offeredNodes {
-		return f
-	}
-	f.Kind, f.Help, f.Value = "choice", "", ""
-	for _, node := range t.Nodes {
-		option, online := choice{string(mcp.Quote(node.ID)), node.Record().Name}, node.Link.Status().Online
-		if option.Label == preferred || online && f.Value == "" {
-			f.Value = option.Value
-		}
-		if !online {
-			option.Label += " (offline)"
-		}
-		f.Choices = append(f.Choices, option)
-	}
-	return f
-}
-
 func (c *Console) showTool(v *visit) error {
 	t, err := c.findTrial(v)
 	if err != nil {
 		return err
+	}
+	if v.problem == nil && t.GoneNode != nil {
+		v.problem = t.GoneNode
 	}
 	return v.showTrial(t)
 }
@@ -97,6 +81,9 @@ func (c *Console) callTool(v *visit) error {
 	if err != nil {
 		return err
 	}
+	if t.GoneNode != nil {
+		return t.GoneNode
+	}
 	more := strings.TrimSpace(v.PostFormValue("more"))
 	arguments, err := mcp.ParseObject(mcp.Raw(more))
 	if err != nil && more != "" {
@@ -105,6 +92,8 @@ func (c *Console) callTool(v *visit) error {
 	for _, f := range t.Fields {
 		if value, err := f.read(v.PostForm); err != nil {
 			return err
+		} else if value != nil && arguments.Get(f.Name) != nil {
+			return fault.New(fault.InvalidArgument, "%s is in its field, and in the further arguments too. Give it once.", f.Name)
 		} else if value != nil {
 			arguments.Set(f.Name, value)
 		}

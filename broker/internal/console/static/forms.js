@@ -1,7 +1,8 @@
 // Asks before a form is sent, sends it once, and keeps its text from being lost.
 
+import { targetOf } from "./identity.js";
 import { transcript, update } from "./morph.js";
-import { all, byId, complain, dialog, edited, load, next, problemOf, sent } from "./page.js";
+import { all, byId, complain, dialog, edited, load, next, problemOf, sent, toast } from "./page.js";
 import { followRegions } from "./regions.js";
 
 /** Seconds within which a form's second press is taken for a slip of the finger. */
@@ -15,19 +16,24 @@ let confirmed = false;
  * @param {string} question
  */
 async function askFirst(form, button, question) {
+  const target = targetOf(form);
   byId("question").textContent = question;
   Object.assign(byId("confirmed"), { textContent: button.textContent, className: button.classList.contains("danger") ? "danger" : "" });
   dialog.returnValue = "";
   dialog.showModal();
   await next(dialog, "close");
-  if (dialog.returnValue === "yes") resubmit(form, button);
+  if (dialog.returnValue === "yes") resubmit(form, button, target);
 }
 
 /**
  * @param {HTMLFormElement} form
  * @param {HTMLElement | null} button
+ * @param {string} target What the form acted on when its button was pressed.
  */
-function resubmit(form, button) {
+function resubmit(form, button, target) {
+  if (!form.isConnected || button?.isConnected === false || targetOf(form) !== target) {
+    return void toast("That has changed meanwhile, so nothing was done. Check it, and try again.");
+  }
   confirmed = true;
   form.requestSubmit(button);
   confirmed = false;
@@ -50,6 +56,7 @@ async function sendInPlace(form, button) {
   try {
     const { ok, page, signedOut } = await load(form.getAttribute("action") ?? location.href, { method: "POST", body: fields });
     problem = signedOut ? "You are signed out. Load the page again." : ok ? "" : problemOf(page);
+    form.ariaBusy = null; // or the update would keep it
     for (const id of problem ? [] : (form.dataset.into ?? "").split(" ")) {
       const fresh = page.getElementById(id);
       if (fresh) update(byId(id), fresh);
@@ -78,6 +85,7 @@ function guard(form) {
  * @param {HTMLElement | null} button
  */
 async function sendIfSignedIn(form, button) {
+  const target = targetOf(form);
   sent.set(form, Date.now());
   const { page, signedOut } = await load(location.pathname + location.search, {}).catch(() => ({ page: null, signedOut: false }));
   sent.delete(form);
@@ -92,7 +100,7 @@ async function sendIfSignedIn(form, button) {
   const token = "[name=csrf_token]"; // a new sign-in has another
   form.querySelector(token)?.setAttribute("value", page.querySelector(token)?.getAttribute("value") ?? "");
   edited.delete(form);
-  resubmit(form, button);
+  resubmit(form, button, target);
 }
 
 document.addEventListener("submit", (event) => {

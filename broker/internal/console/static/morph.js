@@ -1,12 +1,11 @@
 // Makes an element like its twin in a fresh page.
 
-import { all } from "./page.js";
+import { guardClicks } from "./clicks.js";
+import { holdsInput, targetOf, twinsOf, typedIn } from "./identity.js";
+import { all, complain } from "./page.js";
 
 /** Pixels from a transcript's end within which it follows what is added. */
 const nearEnd = 24;
-
-/** @param {Node} node */
-const keyOf = (node) => node.nodeName + "#" + (node instanceof Element ? (node.getAttribute("id") ?? "") : "");
 
 /**
  * Makes old like fresh, in place, so that focus, scrolling, open details and typed text stay.
@@ -14,42 +13,85 @@ const keyOf = (node) => node.nodeName + "#" + (node instanceof Element ? (node.g
  * @param {Element} fresh
  */
 function morph(old, fresh) {
-  for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
-    const value = fresh.getAttribute(name);
-    if (name === "open" || value === old.getAttribute(name)) continue;
-    if (value === null) old.removeAttribute(name);
-    else old.setAttribute(name, value);
+  if (old.isEqualNode(fresh)) return;
+  if (old.matches("form") && holdsInput(old) && targetOf(old) !== targetOf(fresh)) {
+    // Its text was typed for what it shows now. Only a region's timing and source follow.
+    return copyAttributes(old, fresh, ["data-live", "data-from"]);
   }
-  const wanted = new Set([...fresh.childNodes].map(keyOf));
+  // A new default would change a field that was left as it was on purpose.
+  if (old.matches("input:not([type=hidden]), textarea") && typedIn(old.closest("form") ?? old)) return;
+  const chosen = old instanceof HTMLSelectElement ? [...old.selectedOptions] : null;
+  const names = new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()]);
+  names.delete("open");
+  if (old.matches("form")) names.delete("aria-busy");
+  copyAttributes(old, fresh, names);
+  morphChildren(old, fresh);
+  if (old instanceof HTMLSelectElement && chosen) chooseAgain(old, chosen);
+}
+
+/**
+ * @param {Element} old
+ * @param {Element} fresh
+ * @param {Iterable<string>} names
+ */
+function copyAttributes(old, fresh, names) {
+  for (const name of names) {
+    const value = fresh.getAttribute(name);
+    if (value === null) old.removeAttribute(name);
+    else if (value !== old.getAttribute(name)) old.setAttribute(name, value);
+  }
+}
+
+/**
+ * @param {Element} old
+ * @param {Element} fresh
+ */
+function morphChildren(old, fresh) {
+  const twins = twinsOf(old, fresh);
+  const wanted = new Set([...fresh.childNodes].map((child) => twins.get(child) ?? child));
+  for (const node of Array.from(old.childNodes)) {
+    if (!wanted.has(node)) removeUnlessTyped(node);
+  }
   let place = old.firstChild;
-  for (const child of Array.from(fresh.childNodes)) {
-    const key = keyOf(child);
-    while (place && !wanted.has(keyOf(place))) place = removeAndStep(place);
-    // Only an id is worth looking ahead for.
-    let twin = place;
-    while (twin && keyOf(twin) !== key) twin = key.endsWith("#") ? null : twin.nextSibling;
-    if (!twin) {
-      old.insertBefore(child, place);
-      continue;
-    }
-    // Moving an element would take its focus, so what lies between goes instead, where it can.
-    while (place && place !== twin && (keyOf(place).endsWith("#") || !wanted.has(keyOf(place)))) place = removeAndStep(place);
-    if (twin === place) place = twin.nextSibling;
-    else old.insertBefore(twin, place);
+  for (const node of wanted) {
+    while (place && !wanted.has(place)) place = place.nextSibling;
+    // Moving an element would take its focus, so the others move around it.
+    if (node === place || node.contains(document.activeElement)) place = node.nextSibling;
+    else old.insertBefore(node, place);
+  }
+  for (const [child, twin] of twins) {
     if (!(twin instanceof Element && child instanceof Element)) {
       if (twin.nodeValue !== child.nodeValue) twin.nodeValue = child.nodeValue;
     } else if (!child.hasAttribute("data-from")) {
       morph(twin, child);
     }
   }
-  while (place) place = removeAndStep(place);
 }
 
 /** @param {ChildNode} node */
-function removeAndStep(node) {
-  const following = node.nextSibling;
-  node.remove();
-  return following;
+function removeUnlessTyped(node) {
+  if (!holdsInput(node)) return node.remove();
+  const field = typedIn(node);
+  const form = field?.closest("form");
+  const place = form && node.contains(form) ? form : field?.parentElement;
+  if (place) complain(place, "This has changed or is gone. It stays here until you clear what you have entered.");
+}
+
+/**
+ * Left alone, a browser would choose the first option in place of one that has gone.
+ * @param {HTMLSelectElement} select
+ * @param {HTMLOptionElement[]} chosen
+ */
+function chooseAgain(select, chosen) {
+  const values = chosen.map((option) => option.value);
+  for (const option of chosen) {
+    const { value, text, dataset } = option;
+    if ([...select.options].some((other) => other.value === value)) continue;
+    if (!("gone" in dataset)) Object.assign(option, { value, text: `${text} (gone)` });
+    dataset.gone = "";
+    select.append(option);
+  }
+  for (const option of select.options) option.selected = values.includes(option.value);
 }
 
 export const transcript = () => document.querySelector(".transcript");
@@ -62,7 +104,7 @@ const behind = all(document, "[data-behind]").at(0);
  * @param {Element} old
  * @param {Element} fresh
  */
-export function update(old, fresh) {
+function morphInPlace(old, fresh) {
   const pane = transcript();
   if (!pane || !scrolledBack()) return morph(old, fresh);
   const messages = all(pane, ".message");
@@ -73,6 +115,12 @@ export function update(old, fresh) {
   if (mark.isConnected && moved) pane.scrollTop += moved;
   if (behind && scrolledBack() && all(pane, ".message").at(-1) !== messages.at(-1)) behind.hidden = false;
 }
+
+/**
+ * @param {Element} old
+ * @param {Element} fresh
+ */
+export const update = (old, fresh) => guardClicks(() => morphInPlace(old, fresh));
 
 behind?.addEventListener("click", () => transcript()?.scrollTo({ top: 0 }));
 document.addEventListener("scroll", () => behind && !scrolledBack() && (behind.hidden = true), { capture: true });

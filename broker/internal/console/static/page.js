@@ -61,5 +61,14 @@ export function complain(place, message) {
   place.prepend(problem);
 }
 
+/** Says something for a few seconds, above the page, so that nothing moves. @param {string} message */
+export async function toast(message) {
+  const shown = Object.assign(document.createElement("p"), { className: "problem toast", role: "alert", textContent: message });
+  document.querySelector(".toast")?.remove();
+  byId("main").append(shown);
+  await sleep(6);
+  shown.remove();
+}
+
 /** @param {Document} page */
 export const problemOf = (page) => page.querySelector("main .problem:not([hidden]), [data-reason]")?.textContent ?? "That could not be loaded.";

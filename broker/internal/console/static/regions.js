@@ -1,5 +1,7 @@
 // Keeps the elements with data-live up to date.
 
+import { guardClicks } from "./clicks.js";
+import { holdsInput } from "./identity.js";
 import { update } from "./morph.js";
 import { all, byId, complain, dialog, edited, load, next, problemOf, retry, sent, sleep } from "./page.js";
 
@@ -22,6 +24,12 @@ function inUse(region) {
   return dialog.open || justSent() || Boolean(selection && !selection.isCollapsed && selection.containsNode(region, true));
 }
 
+/** @param {boolean} reachable */
+function showReachable(reachable) {
+  const banner = byId("unreachable");
+  if (banner.hidden !== reachable) guardClicks(() => (banner.hidden = reachable));
+}
+
 /**
  * Loads a region once, and reports whether that worked.
  * @param {HTMLElement} region
@@ -33,20 +41,21 @@ async function refresh(region) {
   document.addEventListener("visibilitychange", () => stop.abort(), { signal: stop.signal });
   try {
     const { ok, page, signedOut } = await load(from, { signal: stop.signal });
-    byId("unreachable").hidden = true;
+    showReachable(true);
     while (inUse(region)) await sleep(0.3);
     const fresh = page.getElementById(region.id);
     if (fresh) {
       update(region, fresh);
       followRegions();
-    } else if ((signedOut || (ok && from === here)) && edited.size === 0) {
+    } else if ((signedOut || (ok && from === here)) && edited.size === 0 && !holdsInput(document.body)) {
       location.replace(here);
     } else {
-      complain(region, signedOut ? "You are signed out, so this is out of date. Copy what you have typed, and load the page again." : problemOf(page));
+      const problem = signedOut ? "You are signed out, so this is out of date. Copy what you have typed, and load the page again." : problemOf(page);
+      guardClicks(() => complain(region, problem));
     }
     return Boolean(fresh);
   } catch {
-    byId("unreachable").hidden = stop.signal.aborted || leaving;
+    showReachable(stop.signal.aborted || leaving);
     return stop.signal.aborted;
   } finally {
     stop.abort();
