@@ -190,3 +190,17 @@ func TestInABrowserAConfirmationCoversOnlyWhatItAskedAbout(t *testing.T) {
 	inTab(b, chromedp.Click(control("//dialog", "Remove")))
 	b.await("That has changed meanwhile, so nothing was done")
 }
+
+func TestInABrowserAWarningAboutSettingsIsConfirmedInTheirForm(t *testing.T) {
+	t.Parallel()
+	h := newHub(t)
+	h.sh("nexusd agent create ada && for n in 1 2 3; do nexusd chat send ada $n; done")
+	b := h.newOwnersTab()
+	b.open(h.url + "/console/plugins/live")
+	b.set(`[name="field.keep_messages"]`, "1")
+	b.press("Save settings")
+	b.shows("These settings delete 2 of the 3 stored messages")
+	b.tick("Save despite the warning")
+	b.press("Save settings")
+	b.await("The settings are saved")
+}

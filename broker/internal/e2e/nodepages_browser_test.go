@@ -22,7 +22,7 @@ func (b tab) managesAnMCPServer() {
 	b.press("Add the server")
 	b.await("The server is added", "Ready", "5 tools")
 
-	b.fill("#variable [name=key]", "WHO", "#variable [name=value]", "planted-value")
+	b.fill("#variable [name=key]", "WHO", "#variable [name=value][type=password]", "planted-value")
 	b.press("Set variable")
 	b.shows("The variable is set", "Ready", "Unset")
 	lacks(b.t, inTab(b, chromedp.Evaluate[string](`document.body.outerHTML`)), "planted-value")

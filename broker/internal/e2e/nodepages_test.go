@@ -173,6 +173,11 @@ func TestPagesManageAnAgentlinksServers(t *testing.T) {
 		misplaced.says(t, http.StatusBadRequest, "Nothing was sent: a variable")
 		shown += misplaced.body
 	}
+	for _, typed := range [][2]string{{"", " \r\n"}, {"planted", "planted"}} {
+		unclear := v.submit(web, "do", "set", "key", "AUTH", "value", typed[0], "lines", typed[1])
+		unclear.says(t, http.StatusBadRequest, "type the value into one of the two fields")
+	}
+	contains(t, v.follow(v.submit(web, "do", "set", "key", "PEM", "lines", "planted\r\nlines")), "The variable is set")
 	tooLong := v.submit(server, "do", "set", "key", "OTHER", "value", strings.Repeat("planted", 5000)).body
 	again := v.part(html.UnescapeString(regexp.MustCompile(`id="reading"[^>]* data-from="([^"]+)"`).FindStringSubmatch(tooLong)[1])).body
 	contains(t, tooLong+again, "at most 32 KiB", `name="key" value="OTHER"`)

@@ -61,14 +61,14 @@ document.addEventListener("pointermove", ({ pointerType, clientX, clientY }) => 
 function ignoreIfShifted(event) {
   const control = event.target instanceof Element ? event.target.closest(controls) : null;
   if (!control || event.detail === 0) return; // the keyboard follows its focus
-  if (event.detail > 1 && control !== lastClicked) return event.preventDefault(); // the first click was elsewhere
+  if (event.detail > 1 && control !== lastClicked) return event.preventDefault(); // its first half was elsewhere
   const shifted = control === underPointer || Date.now() - (shiftedAt.get(control) ?? 0) < reactionTime * 1000;
   lastClicked = shifted ? null : control;
   if (!shifted) return;
   event.preventDefault();
   underPointer = null;
   shiftedAt.delete(control);
-  void toast("The page changed as you pressed, so nothing was done. Check it, and press again.");
+  toast("The page changed as you pressed, so nothing was done. Check it, and press again.");
 }
 
 document.addEventListener("click", ignoreIfShifted, { capture: true });

@@ -32,7 +32,7 @@ async function askFirst(form, button, question) {
  */
 function resubmit(form, button, target) {
   if (!form.isConnected || button?.isConnected === false || targetOf(form) !== target) {
-    return void toast("That has changed meanwhile, so nothing was done. Check it, and try again.");
+    return toast("That has changed meanwhile, so nothing was done. Check it, and try again.");
   }
   confirmed = true;
   form.requestSubmit(button);

@@ -61,13 +61,13 @@ export function complain(place, message) {
   place.prepend(problem);
 }
 
-/** Says something for a few seconds, above the page, so that nothing moves. @param {string} message */
-export async function toast(message) {
-  const shown = Object.assign(document.createElement("p"), { className: "problem toast", role: "alert", textContent: message });
+/** Says something until the next press, over the page, so that nothing moves. @param {string} message */
+export function toast(message) {
+  const shown = document.createElement("p");
+  Object.assign(shown, { className: "problem toast", role: "alert", textContent: message });
   document.querySelector(".toast")?.remove();
   byId("main").append(shown);
-  await sleep(6);
-  shown.remove();
+  void next(document, "pointerdown").then(() => shown.remove());
 }
 
 /** @param {Document} page */
