@@ -2,6 +2,7 @@ package console
 
 import (
 	"cmp"
+	"encoding/json"
 	"slices"
 
 	"github.com/nexusd/nexusd/agentlink/fault"
@@ -16,7 +17,9 @@ const offeredNodes = 200
 // chosenNode is the name or id that a tool's form was sent with, or else the one that its link named.
 func chosenNode(v *visit) string {
 	typed := field{Name: catalog.NodeID}.typed(v.PostForm)
-	return cmp.Or(field{Kind: "text"}.shown(mcp.Raw(typed)), v.Asked("node"))
+	var picked string
+	_ = json.Unmarshal([]byte(typed), &picked) // an option's value is JSON, and a typed name is not
+	return cmp.Or(picked, typed, v.Asked("node"))
 }
 
 // nodeField never puts another node in the place of the chosen one. If that is not among nodes, it says so.

@@ -17,6 +17,7 @@ func TestAToolsFormNeverSwitchesToAnotherNode(t *testing.T) {
 		return v.submit("/console/tools/echo", append(more, "do", "call", "field.node_id", encode(node), "field.s", "kept")...)
 	}
 	call(second.NodeID).says(t, http.StatusOK, "Succeeded", " selected>second")
+	v.submit("/console/tools/echo", "do", "call", "field.node_id", "third").says(t, http.StatusNotFound, "is gone")
 	call(first.NodeID, "more", `{"node_id":"second"}`).says(t, http.StatusBadRequest, "Give it once")
 
 	w.change("second", fleet.Change{Enabled: new(false)})
