@@ -167,7 +167,8 @@ func (in *Instance) SharedContext(ctx context.Context, caller Caller) (part []by
 		part = answer.GetValueJson()
 		return err
 	})
-	if err == nil && (len(part) > MaxShared || !isJSON(part) || json.Unmarshal(part, new(map[string]json.RawMessage)) != nil) {
+	if err == nil && (len(part) > MaxShared || !isJSON(part) ||
+		json.Unmarshal(part, new(map[string]json.RawMessage)) != nil) {
 		return nil, protocol.Errorf(protocol.InvalidResult, "A plugin's shared context must be an object of at most %d KiB.", MaxShared>>10)
 	}
 	return part, err

@@ -72,7 +72,9 @@ func (s *Site) Settings(d *Declaration) (Settings, error) {
 
 // Configure changes some settings; null resets one. apply is given all that are
 // set, and can refuse them; save stores them. Only one Configure may run at a time.
-func (s *Site) Configure(d *Declaration, changes map[string]json.RawMessage, apply func([]byte) error, save Updater) error {
+func (s *Site) Configure(
+	d *Declaration, changes map[string]json.RawMessage, apply func(settings []byte) error, save Updater,
+) error {
 	stored, err := s.storedSettings()
 	if err != nil {
 		return err

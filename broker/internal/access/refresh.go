@@ -55,7 +55,9 @@ func (r *Registry) CreateGrant(grant Grant, lives Lives) (Issued, error) {
 }
 
 // issue gives out the refresh token of next's generation.
-func (r *Registry) issue(g *liveGrant, next grantRecord, family string, lives Lives, save store.Updater) (Issued, error) {
+func (r *Registry) issue(
+	g *liveGrant, next grantRecord, family string, lives Lives, save store.Updater,
+) (Issued, error) {
 	secret, hash := NewSecret("nxa_")
 	now := time.Now()
 	next.Access = append(newest(next.Access, now), datedHash{hash, now.Add(lives.Access)})

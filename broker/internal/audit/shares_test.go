@@ -143,7 +143,9 @@ func TestAFailedChangeLeavesNeitherItselfNorARecord(t *testing.T) {
 	s, refused := newStore(t), errors.New("refused")
 	l := openLog(t, s, 1<<30, 1<<30)
 	l.Observe(func(r *Record) { t.Errorf("observed %+v", r) })
-	err := l.Commit(numbered("local", 0), func(tx store.Tx) error { return errors.Join(tx.Set("k", []byte("v")), refused) })
+	err := l.Commit(numbered("local", 0), func(tx store.Tx) error {
+		return errors.Join(tx.Set("k", []byte("v")), refused)
+	})
 	missing := s.View(func(tx store.Tx) error {
 		_, err := tx.Get("k")
 		return err

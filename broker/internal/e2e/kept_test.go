@@ -93,7 +93,8 @@ func TestTheKeptDataHasEveryKindOfKey(t *testing.T) {
 	kinds := keyKindsInTheSource()
 	for _, kind := range slices.Sorted(maps.Keys(kinds)) {
 		if !slices.ContainsFunc(keys, regexp.MustCompile(kind).MatchString) {
-			t.Errorf("%s has no key like %s, which %s names; add such a record to keptRecords, or the text to notKeys", keptArchive(store.Format()), kind, kinds[kind])
+			t.Errorf("%s has no key like %s, which %s names; add such a record to keptRecords, or the text to notKeys",
+				keptArchive(store.Format()), kind, kinds[kind])
 		}
 	}
 	for _, kind := range []string{"^node/", "^owner", "^plugin-data/[^/]+/undo/", "^plugin-data/vector/data/([^/]+)?/item/"} {

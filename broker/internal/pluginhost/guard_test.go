@@ -67,7 +67,8 @@ func TestAPanicFailsOnlyThePluginsRequest(t *testing.T) {
 	pb.RegisterPluginServer(server, p.Service(toHost, slog.New(slog.DiscardHandler)))
 	servePlugin(server)
 	var log bytes.Buffer
-	in := hostcore.NewInstance(newTestSite(t, panickingWorld{}), orPanic(hostcore.Describe(t.Context(), toPlugin)), toPlugin)
+	site := newTestSite(t, panickingWorld{})
+	in := hostcore.NewInstance(site, orPanic(hostcore.Describe(t.Context(), toPlugin)), toPlugin)
 	serveHost(in.NewHostServer(1<<20, guard(zerolog.New(&log))))
 	orPanic(0, in.Start(t.Context(), func(func(hostcore.Tx) error) error { return nil }))
 

@@ -187,7 +187,9 @@ func (p *plugin) unavailable() error {
 }
 
 // call runs one call on the current process, and never again on another.
-func (p *plugin) call(ctx context.Context, callerID string, call func(*hostcore.Instance) ([]byte, error)) ([]byte, error) {
+func (p *plugin) call(
+	ctx context.Context, callerID string, call func(*hostcore.Instance) ([]byte, error),
+) ([]byte, error) {
 	if err := p.calls.begin(p.name, callerID); err != nil {
 		return nil, err
 	}

@@ -137,7 +137,9 @@ func (pr *process) fail(err error) error {
 }
 
 // start binds the process to its plugin's site and has it get ready. commit is that of Instance.Start.
-func (pr *process) start(ctx context.Context, site *hostcore.Site, d *hostcore.Declaration, commit hostcore.Updater) error {
+func (pr *process) start(
+	ctx context.Context, site *hostcore.Site, d *hostcore.Declaration, commit hostcore.Updater,
+) error {
 	migrating, err := site.NeedsMigration(d.GetStorageFormat())
 	if err := cmp.Or(err, os.MkdirAll(site.CacheDir, 0o700)); err != nil {
 		return pr.fail(err)
@@ -147,7 +149,8 @@ func (pr *process) start(ctx context.Context, site *hostcore.Site, d *hostcore.D
 		return pr.fail(err)
 	}
 	pr.instance = hostcore.NewInstance(site, d, pr.conn)
-	server := pr.instance.NewHostServer(pr.host.opts.Requests.Bytes, guard(pr.host.opts.Log.With().Str("plugin", site.Name).Logger()))
+	log := pr.host.opts.Log.With().Str("plugin", site.Name).Logger()
+	server := pr.instance.NewHostServer(pr.host.opts.Requests.Bytes, guard(log))
 	pr.host.processes.Go(func() { _ = server.Serve(listener) }) // it ends with Stop
 	pr.host.processes.Go(func() {
 		<-pr.gone

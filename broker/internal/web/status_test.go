@@ -26,7 +26,8 @@ func TestAPluginsRouteGivesEachCodeTheBrokersStatus(t *testing.T) {
 			}
 		}
 	}
-	if Status(fault.Unauthorized) != http.StatusUnauthorized || Status(fault.Unavailable) != http.StatusServiceUnavailable {
+	if Status(fault.Unauthorized) != http.StatusUnauthorized ||
+		Status(fault.Unavailable) != http.StatusServiceUnavailable {
 		t.Error("the table is wrong")
 	}
 }
