@@ -21,7 +21,7 @@ func TestANodeThatReadsMuchLeavesAnothersEditProtected(t *testing.T) {
 		request.Header.Set("Authorization", "Bearer "+sdktest.NodeToken("greedy"))
 		response, err := http.DefaultClient.Do(request)
 		equal(t, "reading", err, nil)
-		response.Body.Close()
+		equal(t, "closing", response.Body.Close(), nil)
 		equal(t, "its status", response.StatusCode, http.StatusOK)
 	}
 	read := m.back(200, "GET /v1/recall/"+path, nil).text("recall.content")

@@ -41,7 +41,9 @@ func TestInABrowserDenyNeverLandsOnTheNextApproval(t *testing.T) {
 	t.Parallel()
 	h := newHub(t)
 	b, asker := h.newOwnersTab(), h.as(h.newToken("asker --approve"))
-	waiting := func() []struct{ ID string } { return decode[[]struct{ ID string }](h.sh("nexusd approval list --json")) }
+	waiting := func() []struct{ ID string } {
+		return decode[[]struct{ ID string }](h.sh("nexusd approval list --json"))
+	}
 	var calls []<-chan outcome
 	for i, name := range []string{"one", "two"} {
 		calls = append(calls, asker.callAsync("recall_write",
