@@ -58,7 +58,7 @@ func TestEachChangeSharesATransactionWithItsRecord(t *testing.T) {
 	w.mustInstall(alpha, fixture.Options{Name: "beta"})
 	w.ask("apply", "put m/a 1").text(t)
 	w.mustInstall(fixture.Options{Name: "alpha", Version: "2", Migrations: 1})
-	w.configure(`{"colour":"red"}`)
+	contains(t, w.configure(`{"colour":"red"}`), "red")
 	asOwner := func(what string, args ...string) string {
 		var result struct{ Content []struct{ Text string } }
 		w.manage(http.MethodPost, "/v1/tools/alpha_do/call", fixture.Request{Do: what, Args: args}, &result)
