@@ -232,6 +232,19 @@ func TestOnlyIsolationStartsFurtherProcesses(t *testing.T) {
 	equal(t, "after the node", syscall.Kill(second, 0), error(syscall.ESRCH))
 }
 
+func TestWhatACallMadeAServerWriteToStderrReachesNobodyElse(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	n := w.newNode("n", attaching(legacy("s", definition("t"))))
+	w.awaitNames("agentdock_context t")
+	other := w.named("other")
+	w.call("t", `{"node_id":"n","text":"secret"}`).text(t)
+	crashed := other.call("t", `{"node_id":"n","do":"crash"}`)
+	crashed.fails(t, "OUTCOME_UNKNOWN")
+	n.log.await(t, "is down")
+	lacks(t, crashed.body+other.call("agentdock_context", "{}").body+encode(w.info("n"))+n.log.String(), "secret")
+}
+
 func TestIsolatedProcessesAreBoundedAndOnlyIdleOnesGiveWay(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
