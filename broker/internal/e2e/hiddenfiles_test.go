@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"net/url"
 	"os"
 	"path/filepath"
 	"strings"
@@ -32,7 +33,7 @@ func TestSharingAHomeFolderSharesNoHiddenFile(t *testing.T) {
 	contains(t, published.text(t), `"hidden_left_out":5`, "--share-hidden")
 	address = decode[struct{ URL string }](string(published.Result.StructuredContent)).URL
 	archive := filepath.Join(t.TempDir(), "home.tar.gz")
-	must(os.WriteFile(archive, []byte(c.get(address[strings.Index(address, "/artifacts/"):]).body), 0o600))
+	must(os.WriteFile(archive, []byte(c.get(value(url.Parse(address)).RequestURI()).body), 0o600))
 	equal(t, "the archive's content", m.sh("tar xzOf "+archive), "text of project/notes.txt")
 
 	node.end(syscall.SIGTERM)

@@ -79,11 +79,10 @@ func (p *puppet) serve(conn net.Conn) {
 	}
 }
 
-func (p *puppet) attach(w *world) *puppet {
+func (p *puppet) attach(w *world) {
 	close(p.awake)
 	w.newNode("n", p.config)
 	w.awaitNames("agentdock_context t")
-	return p
 }
 
 func (p *puppet) say(members string, values ...any) {

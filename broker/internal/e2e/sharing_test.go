@@ -37,14 +37,13 @@ func (a asker) start(p *puppet, id string) (stream, heard) {
 }
 
 // park leaves a modern client's call with an open question.
-func (c client) park(p *puppet, question string) (round, heard) {
+func (c client) park(p *puppet, question string) {
 	c.t.Helper()
 	asked := async(func() round { return c.round("t", `{"node_id":"n"}`, "") })
-	call := p.next("tools/call")
+	p.next("tools/call")
 	p.ask(question)
 	first := receive(c.t, asked)
 	contains(c.t, first.body, "input_required", question)
-	return first, call
 }
 
 func TestAnUnansweredQuestionBlocksNeitherItsCredentialNorOutlivesIt(t *testing.T) {
