@@ -54,7 +54,10 @@ type upgradeTransport struct {
 
 func (t *upgradeTransport) RoundTrip(r *http.Request) (*http.Response, error) {
 	var records *RecordConn
-	trace := &httptrace.ClientTrace{GotConn: func(got httptrace.GotConnInfo) { records = RecordsOf(got.Conn) }}
+	trace := &httptrace.ClientTrace{GotConn: func(got httptrace.GotConnInfo) {
+		records = RecordsOf(got.Conn)
+		limitUnsent(got.Conn)
+	}}
 	resp, err := t.next.RoundTrip(r.WithContext(httptrace.WithClientTrace(r.Context(), trace)))
 	if err != nil {
 		return nil, err
@@ -77,6 +80,7 @@ func (w *upgradeWriter) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 	if err != nil {
 		return nil, nil, err
 	}
+	limitUnsent(conn)
 	w.socket = newSocket(conn, RecordsOf(conn))
 	// The 101 has gone, and a quick client's first bytes may have been read ahead.
 	if early, _ := buffered.Peek(buffered.Reader.Buffered()); len(early) > 0 {
