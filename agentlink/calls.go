@@ -18,14 +18,22 @@ import (
 	"github.com/nexusd/nexusd/internal/fair"
 )
 
-// keptResults is how many results of the largest size may wait for a link.
-const keptResults = 2
+const (
+	// keptResults is how many results of the largest size may wait for a link.
+	keptResults = 2
+	// With as much as unsentResults of them still to deliver, a credential can start no call.
+	unsentResults = 4
+	// leastUnsent is more than the small results that only wait for their Ack.
+	leastUnsent = 64 << 20
+)
 
 var (
 	errEvicted = fault.New(fault.ResultLost,
 		"The call ran, but the node could not keep its result until the link returned. Do not repeat it unless that is safe.")
 	errAbandoned = fault.New(fault.OutcomeUnknown,
 		"The node lost its link for too long and stopped the call. It may have run: check before repeating it.")
+	errUnsent = fault.New(fault.NodeBusy,
+		"The node holds too many results that this credential has yet to receive. The call did not run; try again shortly.")
 	errStopping = fault.New(fault.NodeOffline, "The node is shutting down. The call did not run.")
 )
 
@@ -171,6 +179,10 @@ func (t *callTable) start(conn *wire.Conn, id uint64, request wire.Call) {
 		conn.Send(wire.FailureFrame(id, errStopping))
 		return
 	}
+	if t.kept.Held(request.Credential) >= max(unsentResults*t.maxResult.Load(), leastUnsent) {
+		conn.Send(wire.FailureFrame(id, errUnsent))
+		return
+	}
 	ctx, cancel := context.WithCancel(t.base)
 	call := &heldCall{cancel: cancel, server: request.Server, credential: request.Credential, endless: request.Method == mcp.Listen}
 	t.held[id] = call
@@ -216,7 +228,7 @@ func (t *callTable) report(call *heldCall, method string, notice wire.Frame) {
 	case method == mcp.Acknowledged: // it comes once, and is waited for
 		t.conn.Send(notice)
 	default:
-		t.conn.Offer(notice)
+		t.conn.OfferFor(call.credential, notice)
 	}
 }
 
@@ -247,8 +259,8 @@ func (t *callTable) finish(call *heldCall, outcome wire.Frame) {
 	}
 }
 
-// trim bounds what waits for a link. While there is one, an outcome is on its way
-// and evicting it would free nothing.
+// trim bounds what waits for a link. While there is one, every outcome will be
+// delivered, and start refuses new calls instead.
 func (t *callTable) trim() {
 	for t.kept.Total() > keptResults*t.maxResult.Load() {
 		if !t.evictLargest() {

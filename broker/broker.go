@@ -139,7 +139,7 @@ func (b *Broker) wireCalls() (err error) {
 	b.approvals = &approval.Queue{Audit: b.audit, Patience: c.Timing.Approval}
 	b.downloads = download.New(download.Options{
 		Fleet: nodes, Access: b.access, Audit: b.audit, Log: c.Log, Key: b.store.Key("download links"),
-		PublicURL: b.URL(), PerNode: c.Limits.NodeDownloads, Buffer: c.Limits.DownloadBuffer,
+		PublicURL: b.URL(), PerNode: c.Limits.NodeDownloads, Buffer: c.Limits.DownloadBuffer, Linger: c.Timing.Heartbeat,
 	})
 	b.tools = tools.New(tools.Options{
 		Fleet: nodes, Downloads: b.downloads, Audit: b.audit, Approvals: b.approvals, MaxResult: c.Limits.ResultBytes, MaxDepth: c.Limits.JSONDepth,
@@ -149,7 +149,7 @@ func (b *Broker) wireCalls() (err error) {
 	})
 	b.gateway, err = gateway.Open(gateway.Options{
 		Tools: b.tools, Limits: b.requests, Store: b.store, Access: b.access,
-		Version: c.Version, BrokerID: b.id(), KeepAlive: c.Timing.KeepAlive,
+		Version: c.Version, BrokerID: b.id(), KeepAlive: c.Timing.KeepAlive, MaxOpen: c.Limits.openRequests(),
 	})
 	if err != nil {
 		return err

@@ -77,7 +77,10 @@ type Limits struct {
 // These are what one credential may have; all together may have twice that.
 // A request is in memory three times while its call runs, and a result once, or twice for a moment.
 func (l Limits) requestRoom() int64 { return l.Memory / 32 }
-func (l Limits) resultRoom() int64  { return l.Memory / 32 * 3 }
+func (l Limits) resultRoom() int64  { return l.Memory / 8 }
+
+// openRequests allows for what a small request costs, with its connection and its answer.
+func (l Limits) openRequests() int64 { return max(l.Memory/(128<<10), 4096) }
 
 // keptByFleetCalls always holds one of them.
 func (l Limits) keptByFleetCalls() int64 {

@@ -172,16 +172,19 @@ func Expect[T any](c *Conn, kind Kind) (T, error) {
 // and small frames may overtake a large one.
 func (c *Conn) Send(f Frame) { c.out.send(f) }
 
-// SendFor is Send for a credential's frame. Credentials share the link's turns for large frames.
+// SendFor is Send for a credential's frame. Credentials take turns, so Send may overtake it.
 func (c *Conn) SendFor(credential string, f Frame) { c.out.sendFor(credential, f) }
 
 // Offer is Send for a frame that is better lost than left waiting.
 func (c *Conn) Offer(f Frame) { c.out.offer(f) }
 
+// OfferFor is SendFor for a small frame that is better lost than left waiting.
+func (c *Conn) OfferFor(credential string, f Frame) { c.out.offerFor(credential, f) }
+
 // SendLater queues a small frame to leave with the next one, or with the heartbeat.
 func (c *Conn) SendLater(f Frame) { c.out.sendLater(f) }
 
-// Abort withdraws what is left of the large frame with this id, if there is one.
+// Abort withdraws what has not left of the large or credential's frames with this id.
 func (c *Conn) Abort(id uint64) { c.out.abort(id) }
 
 // Goodbye tells the peer why this end is leaving. Receive delivers nothing more,
@@ -190,7 +193,7 @@ func (c *Conn) Goodbye(reason *fault.Error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if !c.leaving.Swap(true) {
-		c.out.send(Frame{Kind: KindGoodbye, Payload: mcp.Encode(reason)})
+		c.out.sendLast(Frame{Kind: KindGoodbye, Payload: mcp.Encode(reason)})
 		c.pulse.Stop()
 		c.pulse = time.AfterFunc(farewell, func() { c.Close(reason) })
 	}

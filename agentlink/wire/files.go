@@ -135,11 +135,11 @@ func (c *FileClient) claim(id uint64) *fileRequest {
 	return request
 }
 
-// Run delivers chunks until the link ends.
-func (c *FileClient) Run() {
+// Run delivers chunks until the link ends. ctx has the logger.
+func (c *FileClient) Run(ctx context.Context) {
 	var err error
 	for err == nil {
-		err = c.deliver()
+		err = fault.Contain(ctx, c.deliver)
 	}
 	c.conn.Close(err) // first, so that a read that is repeated does not come here again
 	c.mu.Lock()
@@ -164,22 +164,23 @@ func (c *FileClient) deliver() (err error) {
 		_, err := io.CopyN(io.Discard, c.stream, h.length())
 		return err
 	}
-	var outcome error
+	outcome := ErrLinkLost
+	defer func() { request.done <- outcome }()
 	switch {
 	case h.kind() == kindChunk && h.length() == int64(len(request.buffer)):
 		_, err = io.ReadFull(c.stream, request.buffer)
+		outcome = nil
 	case h.kind() == KindFailure:
 		payload := make([]byte, h.length())
 		_, err = io.ReadFull(c.stream, payload)
 		outcome = DecodeFailure(Frame{Payload: payload})
 	default:
 		// Final for this read: on a new link it would only happen again.
-		request.done <- violation("a chunk of the wrong kind or size")
+		outcome = violation("a chunk of the wrong kind or size")
 		return ErrProtocol
 	}
 	if err != nil {
 		outcome = ErrLinkLost
 	}
-	request.done <- outcome
 	return err
 }

@@ -67,6 +67,8 @@ type Frame struct {
 // Large reports whether the frame travels in pieces, so that others can overtake it.
 func (f Frame) Large() bool { return len(f.Payload) > pieceSize }
 
+func (f Frame) size() int64 { return int64(headerSize + len(f.Payload)) }
+
 const (
 	headerSize = 1 + 8 + 4
 	pieceSize  = 32 << 10

@@ -44,12 +44,15 @@ type outbox struct {
 	// transfers leave side by side, and waiting ones follow in their order, as far as turns allows.
 	transfers, waiting []*transfer
 	turns              fair.Usage
-	frames             int // queued since the last batch
-	writing            bool
-	closed             bool
+	// backlog has the credentials' small frames that did not fit in the next batch, in their order.
+	backlog      []transfer
+	backlogBytes fair.Usage
+	frames       int // queued since the last batch
+	writing      bool
+	closed       bool
 }
 
-// transfer is a frame that leaves in pieces.
+// transfer is a frame that waits its turn, or leaves in pieces.
 type transfer struct {
 	Frame
 	credential string
@@ -58,17 +61,85 @@ type transfer struct {
 
 // send queues a frame. A large payload must not change afterwards, and later
 // small frames may overtake it.
-func (o *outbox) send(f Frame) { o.sendFor("", f) }
+func (o *outbox) send(f Frame) {
+	if f.Large() {
+		o.sendFor("", f)
+		return
+	}
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.queue(f)
+	o.wake()
+}
 
+// sendFor queues a frame that takes turns with other credentials'. Its payload
+// must not change afterwards, and the frames of send may overtake it.
 func (o *outbox) sendFor(credential string, f Frame) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if f.Large() && !o.closed {
+	o.queueFor(credential, f)
+}
+
+// offerFor is sendFor for a small frame that is dropped if the credential has a long backlog.
+func (o *outbox) offerFor(credential string, f Frame) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if !f.Large() && o.backlogBytes.Held(credential) < congested {
+		o.queueFor(credential, f)
+	}
+}
+
+func (o *outbox) queueFor(credential string, f Frame) {
+	switch {
+	case o.closed:
+	case f.Large():
 		o.waiting = append(o.waiting, &transfer{Frame: f, credential: credential})
 		o.startTransfers()
-	} else {
+	case len(o.backlog) > 0 || len(*o.buffer()) >= pieceSize:
+		o.backlog = append(o.backlog, transfer{Frame: f, credential: credential})
+		o.backlogBytes.Add(credential, f.size())
+	default:
 		o.queue(f)
 	}
+	o.wake()
+}
+
+// takeBacklog removes the frames that take picks.
+func (o *outbox) takeBacklog(take func(transfer) bool) {
+	o.backlog = slices.DeleteFunc(o.backlog, func(t transfer) bool {
+		taken := take(t)
+		if taken {
+			o.backlogBytes.Release(t.credential, t.size())
+		}
+		return taken
+	})
+	if len(o.backlog) == 0 {
+		o.backlog = nil
+	}
+}
+
+// advance moves about limit bytes of each credential's backlog into the next batch.
+func (o *outbox) advance(limit int64) {
+	if len(o.backlog) == 0 {
+		return
+	}
+	moved := map[string]int64{}
+	o.takeBacklog(func(t transfer) bool {
+		fits := moved[t.credential] < limit
+		if fits {
+			moved[t.credential] += t.size()
+			o.queue(t.Frame)
+		}
+		return fits
+	})
+}
+
+// sendLast queues a small frame behind all the small ones that wait.
+func (o *outbox) sendLast(f Frame) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.advance(maxBacklog)
+	o.queue(f)
 	o.wake()
 }
 
@@ -106,10 +177,11 @@ func (o *outbox) sendLater(f Frame) {
 	o.queue(f)
 }
 
-// abort withdraws what is left of a large frame.
+// abort withdraws what still waits, or is left, of the frames with this id.
 func (o *outbox) abort(id uint64) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
+	o.takeBacklog(func(t transfer) bool { return t.ID == id })
 	hasID := func(t *transfer) bool { return t.ID == id }
 	o.waiting = slices.DeleteFunc(o.waiting, hasID)
 	i := slices.IndexFunc(o.transfers, hasID)
@@ -171,7 +243,7 @@ func (o *outbox) write() {
 	}
 }
 
-// nextBatch takes the small frames and one piece of each transfer.
+// nextBatch takes the small frames, and a piece's worth of each backlog and each transfer.
 func (o *outbox) nextBatch(isWriter bool) *[]byte {
 	o.mu.Lock()
 	defer o.mu.Unlock()
@@ -179,6 +251,7 @@ func (o *outbox) nextBatch(isWriter bool) *[]byte {
 		return nil
 	}
 	o.frames = 0
+	o.advance(pieceSize)
 	if o.writing = !o.closed && (o.small != nil || len(o.transfers) > 0); !o.writing {
 		return nil
 	}
@@ -204,7 +277,7 @@ func (o *outbox) nextBatch(isWriter bool) *[]byte {
 // close drops what is queued and waits for the writer. The stream must have ended.
 func (o *outbox) close() {
 	o.mu.Lock()
-	o.closed, o.small, o.transfers, o.waiting = true, nil, nil, nil
+	o.closed, o.small, o.transfers, o.waiting, o.backlog = true, nil, nil, nil, nil
 	o.mu.Unlock()
 	o.writer.Wait()
 }

@@ -68,7 +68,7 @@ func FuzzFileClient(f *testing.F) {
 		}{bytes.NewReader(answer), requestWriter})
 		go func() {
 			_, _ = requests.Read(make([]byte, 1024))
-			client.Run()
+			client.Run(t.Context())
 		}()
 		buffer := make([]byte, 4)
 		if client.Read(context.Background(), FileRead{"id", 4, 0}, buffer) == nil && !bytes.Contains(answer, appendFrame(nil, kindChunk, 1, buffer)) {
@@ -163,5 +163,39 @@ func TestOneCredentialsLargeFramesDoNotQueueAheadOfAnothers(t *testing.T) {
 	out.sendFor("other", Frame{KindResult, 99, make([]byte, 2*pieceSize)})
 	if frame, err := in.receive(); err != nil || frame.ID != 99 {
 		t.Fatalf("frame %d came first: %v", frame.ID, err)
+	}
+}
+
+func TestOneCredentialsSmallFramesTakeTurnsWithAnothers(t *testing.T) {
+	out, in := pipe(t)
+	const count = 200
+	for id := range uint64(count) {
+		out.sendFor("greedy", Frame{KindResult, id + 1, make([]byte, pieceSize)})
+		out.offerFor("greedy", Frame{KindNotice, id + 1, make([]byte, pieceSize)})
+	}
+	out.sendFor("other", Frame{KindResult, 1001, make([]byte, 4*pieceSize)})
+	out.offerFor("other", Frame{KindNotice, 1002, nil})
+	out.abort(count)
+	var last uint64
+	for others := 0; others < 2; {
+		frame, err := in.receive()
+		if err != nil || frame.ID <= count && (frame.ID < last || frame.ID > 8) {
+			t.Fatalf("frame %d came after %d, and before the other credential's: %v", frame.ID, last, err)
+		}
+		if frame.ID > count {
+			others++
+		} else {
+			last = frame.ID
+		}
+	}
+	out.sendLast(Frame{Kind: KindGoodbye})
+	for frame, err := in.receive(); frame.Kind != KindGoodbye; frame, err = in.receive() {
+		if err != nil || frame.ID != last && frame.ID != last+1 {
+			t.Fatalf("frame %d came after %d: %v", frame.ID, last, err)
+		}
+		last = frame.ID
+	}
+	if last != count-1 {
+		t.Fatalf("the last frame before the goodbye is %d", last)
 	}
 }

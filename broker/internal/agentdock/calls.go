@@ -30,7 +30,7 @@ func (p *peer) Call(ctx context.Context, call wire.Call, caller fleet.Caller) (m
 			credential: call.Credential, operation: callTool, arguments: arguments.JSON(), trace: trace, caller: caller,
 		})
 	case mcp.ReadResource:
-		return p.readView(ctx, call.Credential, params.Text("uri"))
+		return p.readView(ctx, call.Credential, params.Text("uri"), caller)
 	case mcp.ListResources, mcp.ListTemplates:
 		return catalog.ListViews(call.Method, p.node.Offer().Views), nil
 	case mcp.Listen:
@@ -57,7 +57,7 @@ func (p *peer) listen(ctx context.Context, caller fleet.Caller) error {
 }
 
 // readView replaces the node's _meta, so that its page may load nothing from anywhere.
-func (p *peer) readView(ctx context.Context, credential, uri string) (mcp.Raw, error) {
+func (p *peer) readView(ctx context.Context, credential, uri string, caller fleet.Caller) (mcp.Raw, error) {
 	views := p.node.Offer().Views
 	at := slices.IndexFunc(views, func(view wire.View) bool { return view.URI == uri })
 	if at < 0 {
@@ -65,6 +65,7 @@ func (p *peer) readView(ctx context.Context, credential, uri string) (mcp.Raw, e
 	}
 	result, err := p.invoke(ctx, &request{
 		credential: credential, operation: readResource, arguments: mcp.Encode(map[string]string{"uri": uri}), patience: readPatience,
+		caller: caller,
 	})
 	if err != nil {
 		return nil, err

@@ -33,6 +33,8 @@ type Options struct {
 	PerNode   int
 	// Buffer is the memory that all downloads share, in bytes.
 	Buffer int64
+	// Linger is how long a download whose client has left waits for the reads that it had sent.
+	Linger time.Duration
 }
 
 // Service signs and serves download links.

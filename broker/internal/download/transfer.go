@@ -3,6 +3,7 @@ package download
 import (
 	"context"
 	"crypto/sha256"
+	"errors"
 	"hash"
 	"net/http"
 	"sync"
@@ -13,6 +14,8 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/fleet"
 	"github.com/nexusd/nexusd/broker/internal/web"
 )
+
+var errClientLeft = fault.New(fault.Cancelled, "The client left, or stopped reading.")
 
 // transfer is one download. It keeps several chunk reads in flight, and writes
 // them to the client in order.
@@ -57,7 +60,7 @@ func (t *transfer) serve(ctx context.Context) error {
 	return nil
 }
 
-func (t *transfer) stream(ctx context.Context) error {
+func (t *transfer) stream(ctx context.Context) (err error) {
 	credential := t.ticket.holderID
 	pacer, err := t.service.join(t.node, credential)
 	if err != nil {
@@ -69,18 +72,28 @@ func (t *transfer) stream(ctx context.Context) error {
 	}
 	defer t.service.budget.exit(credential)
 
-	ctx, cancel := context.WithCancel(ctx)
+	reading, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	defer cancel()
 	defer func() {
-		cancel()
+		// The node sends what was asked for even if the client has left. Until that has come, the download
+		// keeps its place, or a client could queue any amount ahead of others by leaving again and again.
+		if errors.Is(err, errClientLeft) || errors.Is(err, context.Canceled) {
+			defer time.AfterFunc(t.service.opts.Linger, cancel).Stop()
+		} else {
+			cancel()
+		}
 		t.readers.Wait()
 		for len(t.queue) > 0 {
 			t.discardHead()
 		}
 	}()
 	t.flow, t.next = newFlow(pacer, credential), t.response.start
-	for t.askAhead(ctx); len(t.queue) > 0; t.askAhead(ctx) {
+	for t.askAhead(reading); len(t.queue) > 0; t.askAhead(reading) {
 		head := t.queue[0]
-		err := <-head.done
+		select {
+		case err = <-head.done:
+		case <-ctx.Done():
+		}
 		if ctx.Err() != nil {
 			return context.Cause(ctx)
 		}
@@ -142,7 +155,7 @@ func (t *transfer) deliver(data []byte) error {
 		t.response.sendHeader(t.w)
 	}
 	if web.Write(t.w, t.r, data) != nil {
-		return fault.New(fault.Cancelled, "The client left, or stopped reading.")
+		return errClientLeft
 	}
 	t.written += int64(len(data))
 	return nil

@@ -8,8 +8,10 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/agentlink/wire"
@@ -117,13 +119,13 @@ func TestUnreadResultsHoldUpNoOtherToken(t *testing.T) {
 	w.newNode("n", serving(reading(sized)))
 	w.newNode("other", serving(sized))
 	d := w.newDock("dock")
-	d.tools["echo"] = func(context.Context, string) any { return agentlink.Text(strings.Repeat("x", 9<<20)) }
+	d.tools["echo"] = func(context.Context, string) any { return agentlink.Text(strings.Repeat("x", 17<<20)) }
 	d.connect()
 	greedy := w.readOnlyToken()
 	for range 4 {
 		greedy.leaveUnread("sized", sizedOn("n", 20<<20))
 	}
-	eventually(t, "its share is used up", func() bool { return len(w.audited("who=greedy")) >= 2 })
+	eventually(t, "its share is used up", func() bool { return len(w.audited("who=greedy")) >= 3 })
 	greedy.leaveUnread("echo", `{"node_id":"dock"}`)
 	eventually(t, "the AgentDock has its call", func() bool { return d.runs.Load() == 1 })
 
@@ -147,12 +149,12 @@ func TestASlowNodeHoldsUpNoOtherNodesResults(t *testing.T) {
 		calls = append(calls, slow.next(wire.KindCall))
 	}
 	for _, id := range calls {
-		slow.announce(wire.KindResult, id, 20<<20)
+		slow.announce(wire.KindResult, id, 30<<20)
 	}
 	for range 3 {
 		slow.next(wire.KindHold)
 	}
-	w.call("sized", sizedOn("quick", 20<<20)).text(t)
+	w.call("sized", sizedOn("quick", 32<<20)).text(t)
 }
 
 func TestASlowOrWaitingRequestLeavesRoomForOthers(t *testing.T) {
@@ -166,6 +168,10 @@ func TestASlowOrWaitingRequestLeavesRoomForOthers(t *testing.T) {
 		for _, size := range []int{2 << 20, 15 << 20} {
 			w.call("sized", paddedFor("n", size)).text(t)
 		}
+		withoutLength := io.MultiReader(strings.NewReader(toolCall("1", "sized", paddedFor("n", 9<<20))))
+		resp := value(w.RoundTrip(value(http.NewRequest(http.MethodPost, w.url+"/mcp", withoutLength))))
+		defer resp.Body.Close()
+		equal(t, "without a length", resp.StatusCode, http.StatusOK)
 	}
 	waiting := greedy.callAsync("wait", paddedFor("n", 15<<20))
 	receive(t, g.started)
@@ -245,4 +251,85 @@ func TestFleetCallsEvictOnlyTheirOwnHandles(t *testing.T) {
 	contains(t, greedy.fleet("fleet_result", `{"handle":"`+handles[274]+`"}`).String(), "m ok")
 	greedy.call("fleet_result", `{"handle":"`+handles[0]+`"}`).fails(t, "NOT_FOUND")
 	equal(t, "the other's handle", w.fleet("fleet_result", `{"handle":"`+handle+`"}`).String(), "n ok {}")
+}
+
+func TestAnAnswerRepeatsLittleOfItsRequest(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	w.newNode("n", serving(echo))
+	long := strings.Repeat("x", 1<<20)
+	for _, body := range []string{
+		rpc(encode(long), "ping", "{}"),
+		toolCall("1", "fleet_call", `{"tool":"echo","nodes":["n","`+long+`","tag:`+long+`"]}`),
+	} {
+		if resp := w.post(body); resp.err != nil || len(resp.body) > 8<<10 {
+			t.Errorf("%.60s: an answer of %d bytes: %v", body, len(resp.body), resp.err)
+		}
+	}
+	contains(t, w.post(rpc(encode(long), "ping", "{}")).body, "1024 bytes")
+}
+
+func TestUnansweredMessagesAreBoundedForEachCredential(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, smallMemory)
+	w.newNode("n", serving(echo))
+	greedy := w.readOnlyToken()
+	g := newGate()
+	w.newNode("m", serving(reading(g.tool())))
+	handle := greedy.fleet("fleet_call", `{"tool":"wait","nodes":"m","wait_seconds":0}`).Handle
+	waiting := toolCall("1", "fleet_result", `{"handle":"`+handle+`","wait_seconds":600}`)
+	batch := "[" + strings.Repeat(waiting+",", 63) + waiting + "]"
+	var batches []<-chan response
+	for range 65 {
+		batches = append(batches, async(func() response { return greedy.post(batch) }))
+	}
+	eventually(t, "one batch too many", func() bool {
+		return slices.ContainsFunc(batches, func(answer <-chan response) bool { return len(answer) > 0 })
+	})
+	contains(t, greedy.call("agentdock_context", "{}").body, "RATE_LIMITED", "too many requests open")
+	w.call("echo", `{"node_id":"n"}`).text(t)
+	g.release()
+	statuses := map[int]int{}
+	for _, answer := range batches {
+		statuses[receive(t, answer).status]++
+	}
+	equal(t, "statuses", fmt.Sprint(statuses), "map[200:64 429:1]")
+	eventually(t, "room again", func() bool { return greedy.call("agentdock_context", "{}").succeeded() })
+}
+
+func TestANodeStartsNoMoreCallsForACredentialThatLeavesItsResultsUnread(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, leastMemory, func(c *broker.Config) { c.Limits.ResultBytes = 16 << 20 })
+	w.newNode("n", serving(reading(sized)))
+	greedy := w.readOnlyToken()
+	eventually(t, "a refusal", func() bool {
+		greedy.leaveUnread("sized", sizedOn("n", 15<<20))
+		return strings.Contains(greedy.call("sized", sizedOn("n", 0)).body, "has yet to receive")
+	})
+	w.call("sized", sizedOn("n", 2<<20)).text(t)
+}
+
+func TestADownloadWhoseClientLeftCountsUntilItsReadsHaveCome(t *testing.T) {
+	t.Parallel()
+	w, g := newWorld(t, func(c *broker.Config) {
+		c.Limits.NodeDownloads, c.Timing.Heartbeat, c.Timing.Silence = 1, time.Minute, time.Hour
+	}), newGate()
+	d := w.newDock("n")
+	d.operations["artifact.read"] = func(ctx context.Context, arguments string) any {
+		if strings.Contains(arguments, `"max_bytes":0`) { // only asks whether the file is there
+			return d.readFile(ctx, arguments)
+		}
+		return held(g, d.readFile)(ctx, arguments)
+	}
+	d.connect()
+	link := decode[published](w.call("file_publish", `{"node_id":"n","path":"10"}`).text(t)).URL
+	ctx, leave := context.WithCancel(t.Context())
+	left := async(func() response { return w.doContext(ctx, http.MethodGet, link, "") })
+	receive(t, g.started)
+	leave()
+	receive(t, left)
+	equal(t, "the next download", w.get(link).status, http.StatusTooManyRequests)
+	equal(t, "reads that were cancelled", len(g.cancelled), 0)
+	g.release()
+	eventually(t, "a free place", func() bool { return w.get(link).status == http.StatusOK })
 }

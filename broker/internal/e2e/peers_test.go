@@ -46,7 +46,12 @@ func TestFramesThatANodeOnlyAnnouncesTakeNoMoreThanItsShare(t *testing.T) {
 		for id, kind := range []wire.Kind{wire.KindResult, wire.KindNotice, wire.KindGoodbye} {
 			l.announce(kind, uint64(id+1), 32<<20)
 		}
-		l.announce([]wire.Kind{wire.KindManifest, wire.KindHello}[min(i, 1)], 0, 16<<20)
+		if i > 0 {
+			l.announce(wire.KindHello, 0, 16<<20)
+			l.next(wire.KindGoodbye)
+			continue
+		}
+		l.announce(wire.KindManifest, 0, 16<<20)
 		l.send(kindPing, 1, nil)
 		l.next(kindPong)
 	}

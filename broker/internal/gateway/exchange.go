@@ -47,6 +47,9 @@ func (x *exchange) status(answer mcp.Message) int {
 func (g *Gateway) open(r *http.Request, caller *access.Principal, body []byte) (*exchange, *refusal) {
 	message, malformed := mcp.ParseMessage(body)
 	x := &exchange{Message: message, caller: caller, session: noSession, params: mcp.AsObject(message.Params)}
+	if len(x.ID) > maxID {
+		x.ID, malformed = nil, mcp.Errorf(mcp.CodeInvalidRequest, `"id" is over %d bytes long.`, maxID)
+	}
 	if malformed != nil {
 		return x, badRequest(malformed)
 	}

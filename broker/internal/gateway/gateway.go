@@ -19,7 +19,11 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/web"
 )
 
-const maxBatch = 64
+const (
+	maxBatch = 64
+	// maxID bounds an id's JSON, which the answer repeats after the request's memory has been released.
+	maxID = 1 << 10
+)
 
 // Options are a Gateway's parts and limits.
 type Options struct {
@@ -32,6 +36,8 @@ type Options struct {
 	BrokerID string
 	// KeepAlive is the time between signs of life on a long call's response.
 	KeepAlive time.Duration
+	// MaxOpen is how many unanswered messages one credential may have.
+	MaxOpen int64
 }
 
 // Gateway serves one endpoint: /mcp, a plugin's own, or a single server's.
@@ -41,6 +47,7 @@ type Gateway struct {
 	serverInfo  mcp.Raw
 	sessions    *sessions
 	running     *running
+	unanswered  *openMessages
 	streams     *streams
 	preferences *preferences
 }
@@ -48,7 +55,7 @@ type Gateway struct {
 // Open returns the Gateway of /mcp.
 func Open(opts Options) (g *Gateway, err error) {
 	g = &Gateway{
-		opts: opts, running: newRunning(), streams: newStreams(),
+		opts: opts, running: newRunning(), streams: newStreams(), unanswered: &openMessages{limit: opts.MaxOpen},
 		serverInfo: mcp.Encode(map[string]string{"name": "nexusd", "title": "Nexusd", "version": opts.Version, wire.BrokerIDField: opts.BrokerID}),
 	}
 	if g.sessions, err = openSessions(opts.Store); err != nil {
@@ -144,6 +151,11 @@ func (g *Gateway) post(w http.ResponseWriter, r *http.Request, caller *access.Pr
 		w.WriteHeader(http.StatusAccepted)
 		return
 	}
+	if !g.unanswered.take(caller.ID, 1) {
+		refuseWith(w, r, errTooManyOpen)
+		return
+	}
+	defer g.unanswered.release(caller.ID, 1)
 	if x.Method == "initialize" && !x.modern() {
 		begun := g.sessions.begin(caller, x.version, x.params.Object("capabilities"))
 		begun.listed.Store(g.opts.Tools.View(caller, g.place).Digest)
@@ -198,8 +210,13 @@ func (g *Gateway) batch(w http.ResponseWriter, r *http.Request, caller *access.P
 		w.WriteHeader(http.StatusAccepted)
 		return
 	}
+	if !g.unanswered.take(caller.ID, len(requests)) {
+		refuseWith(w, r, errTooManyOpen)
+		return
+	}
+	defer g.unanswered.release(caller.ID, len(requests))
 	out := newReply(w, r, g.opts.KeepAlive)
-	defer out.stop() // after a panic too, or its timer would write to a finished response
+	defer out.stop()
 	answers := make([]mcp.Raw, len(requests))
 	var running sync.WaitGroup
 	for i, x := range requests {

@@ -40,7 +40,8 @@ type connection struct {
 }
 
 // serve runs the connection to its end, and leaves no goroutine. A panic ends only this connection.
-func (c *connection) serve() {
+// linked is called if it becomes the node's link.
+func (c *connection) serve(linked func()) {
 	stop := context.AfterFunc(c.permit, func() { c.Goodbye(fault.Public(c.permit, context.Cause(c.permit))) })
 	defer stop()
 	defer c.waitForFiles()
@@ -50,6 +51,7 @@ func (c *connection) serve() {
 	if err != nil {
 		hangUp(c.Conn, err)
 	} else {
+		linked()
 		err = fault.Contain(c.permit, c.receive)
 		c.Close(err)
 	}

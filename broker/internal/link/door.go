@@ -68,7 +68,7 @@ func (d Door) ServeLink(w http.ResponseWriter, r *http.Request) {
 func (d Door) serveSession(c *connection, session wire.Session) {
 	defer c.peer.leave()
 	if c.Conn = d.firstStream(c.permit, session); c.Conn != nil {
-		c.serve()
+		c.serve(func() {})
 	}
 }
 

@@ -77,7 +77,7 @@ func (c *connection) files() *wire.FileClient {
 			return
 		}
 		c.fileClient = wire.NewFileClient(c.Conn, stream)
-		c.fileReader.Go(c.fileClient.Run)
+		c.fileReader.Go(func() { c.fileClient.Run(c.permit) })
 	})
 	return c.fileClient
 }

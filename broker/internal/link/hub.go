@@ -4,6 +4,7 @@ package link
 import (
 	"context"
 	"crypto/rand"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -36,6 +37,7 @@ type Hub struct {
 	// nodes counts those that were paired at the start or since.
 	nodes, quicLinks atomic.Int64
 	draining         atomic.Bool
+	linkedQUIC       sync.Map // has each *quic.Conn that is a node's link
 
 	notices noticeBudget
 	workers crew.Crew

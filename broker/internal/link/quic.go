@@ -9,6 +9,7 @@ import (
 	"github.com/quic-go/quic-go"
 	"golang.org/x/time/rate"
 
+	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/wire"
 )
 
@@ -26,8 +27,14 @@ func (d Door) ListenQUIC(socket net.PacketConn, tlsConfig *tls.Config) (io.Close
 	tlsConfig.NextProtos = []string{wire.ALPN}
 	unproven := rate.NewLimiter(unprovenRate, unprovenRate)
 	transport := &quic.Transport{Conn: socket, VerifySourceAddress: func(net.Addr) bool { return !unproven.Allow() }}
+	config := wire.QUICConfig(d.Hub.opts.Timing)
+	// A node may have many connections, but only its link can make the broker buffer much.
+	config.AllowConnectionWindowIncrease = func(conn *quic.Conn, _ uint64) bool {
+		_, linked := d.Hub.linkedQUIC.Load(conn)
+		return linked
+	}
 	// Listen, unlike ListenEarly, takes no 0-RTT data, which could be replayed.
-	listener, err := transport.Listen(tlsConfig, wire.QUICConfig(d.Hub.opts.Timing))
+	listener, err := transport.Listen(tlsConfig, config)
 	if err != nil {
 		return nil, err
 	}
@@ -43,26 +50,26 @@ func (d Door) acceptQUIC(listener *quic.Listener) {
 		if err != nil {
 			return
 		}
-		session := wire.NewQUICSession(conn)
 		select {
 		case strangers <- struct{}{}:
-			if d.Hub.workers.Go(func() { d.serveQUIC(session, strangers) }) {
+			if d.Hub.workers.Go(func() { d.serveQUIC(conn, strangers) }) {
 				continue
 			}
 		default:
 		}
-		_ = session.Close() // never used
+		_ = conn.CloseWithError(0, "") // never used
 	}
 }
 
-func (d Door) serveQUIC(session wire.Session, strangers <-chan struct{}) {
-	c := d.authenticate(session)
+func (d Door) serveQUIC(conn *quic.Conn, strangers <-chan struct{}) {
+	c := d.authenticate(wire.NewQUICSession(conn))
 	<-strangers
 	if c != nil {
 		defer c.peer.leave()
 		d.Hub.quicLinks.Add(1)
 		defer d.Hub.quicLinks.Add(-1)
-		c.serve()
+		defer d.Hub.linkedQUIC.Delete(conn)
+		c.serve(func() { d.Hub.linkedQUIC.Store(conn, true) })
 	}
 }
 
@@ -77,10 +84,13 @@ func (d Door) authenticate(session wire.Session) *connection {
 	stop := context.AfterFunc(ctx, func() { conn.Close(ctx.Err()) })
 	defer stop()
 	var c *connection
-	token, err := wire.Expect[string](conn, wire.KindAuth)
-	if err == nil {
-		c, err = d.admit(token)
-	}
+	err := fault.Contain(ctx, func() error {
+		token, err := wire.Expect[string](conn, wire.KindAuth)
+		if err == nil {
+			c, err = d.admit(token)
+		}
+		return err
+	})
 	if err != nil {
 		hangUp(conn, err)
 		return nil

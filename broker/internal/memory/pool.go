@@ -37,7 +37,7 @@ func (p *Pool) Wait(ctx context.Context, holder string, size int64) (room Room, 
 // TryGrow is Try for a message whose size shows as it arrives. On failure room stays as it is.
 func (p *Pool) TryGrow(room *Room, holder string, size int64) bool {
 	from, more := p.lacking(room, size)
-	if more > 0 && !from.try(holder, more, room.from == from) {
+	if more > 0 && !from.try(holder, room.in(from), more) {
 		return false
 	}
 	room.add(from, holder, more)
@@ -50,7 +50,7 @@ func (p *Pool) Grow(ctx context.Context, room *Room, holder string, size int64) 
 		return nil
 	}
 	from, more := p.lacking(room, size)
-	if err := from.wait(ctx, holder, more, room.from == from); err != nil {
+	if err := from.wait(ctx, holder, room.in(from), more); err != nil {
 		return err
 	}
 	room.add(from, holder, more)
@@ -67,11 +67,7 @@ func (p *Pool) lacking(room *Room, size int64) (from *class, more int64) {
 	default:
 		from = &p.large
 	}
-	more = min(size, from.limit)
-	if room.from == from {
-		more -= room.size
-	}
-	return from, more
+	return from, min(size, from.limit) - room.in(from)
 }
 
 // class is the part of a Pool for one range of sizes.
@@ -84,25 +80,35 @@ type class struct {
 }
 
 type waiter struct {
-	size    int64
-	granted chan struct{}
+	has, more int64
+	granted   chan struct{}
 }
 
 // try lets only a message that has begun go ahead of those that wait, since they wait for its end.
-func (c *class) try(holder string, size int64, begun bool) bool {
+func (c *class) try(holder string, has, more int64) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return (begun || len(c.waiting[holder]) == 0) && c.usage.Take(c.limit, holder, size)
+	return (has > 0 || len(c.waiting[holder]) == 0) && c.take(holder, has, more)
 }
 
-func (c *class) wait(ctx context.Context, holder string, size int64, begun bool) error {
-	w := &waiter{size, make(chan struct{})}
+// take judges a message that grows as one that asks for its whole size. It needs c.mu.
+func (c *class) take(holder string, has, more int64) bool {
+	c.usage.Release(holder, has)
+	allowed := c.usage.Take(c.limit, holder, has+more)
+	if !allowed {
+		c.usage.Add(holder, has)
+	}
+	return allowed
+}
+
+func (c *class) wait(ctx context.Context, holder string, has, more int64) error {
+	w := &waiter{has, more, make(chan struct{})}
 	c.mu.Lock()
 	if c.waiting == nil {
 		c.waiting = map[string][]*waiter{}
 	}
 	at := len(c.waiting[holder])
-	if begun {
+	if has > 0 {
 		at = 0
 	}
 	c.waiting[holder] = slices.Insert(c.waiting[holder], at, w)
@@ -135,7 +141,7 @@ func (c *class) release(holder string, size int64) {
 // grant needs c.mu.
 func (c *class) grant() {
 	for holder, queue := range c.waiting {
-		for len(queue) > 0 && c.usage.Take(c.limit, holder, queue[0].size) {
+		for len(queue) > 0 && c.take(holder, queue[0].has, queue[0].more) {
 			close(queue[0].granted)
 			queue = queue[1:]
 		}
@@ -152,6 +158,14 @@ type Room struct {
 	from   *class
 	holder string
 	size   int64
+}
+
+// in returns what r holds of one class.
+func (r *Room) in(from *class) int64 {
+	if r.from != from {
+		return 0
+	}
+	return r.size
 }
 
 func (r *Room) add(from *class, holder string, more int64) {

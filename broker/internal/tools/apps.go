@@ -11,6 +11,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/audit"
 	"github.com/nexusd/nexusd/broker/internal/catalog"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
+	"github.com/nexusd/nexusd/broker/internal/memory"
 )
 
 // maxApps bounds the fleet's list, and appTries the nodes that one read asks.
@@ -60,7 +61,7 @@ func (s *Service) serveApps(ctx context.Context, caller *access.Principal, reque
 	for _, place := range places[:min(len(places), appTries)] {
 		record.Node, record.NodeID = place.Node.Record().Name, place.Node.ID
 		call := wire.Call{Server: place.Server, Method: request.Method, Extra: request.Extra}
-		if result, err = s.readApp(ctx, caller, place.Node, uri, call, record); err == nil || ctx.Err() != nil {
+		if result, err = s.readApp(ctx, caller, place.Node, uri, call, request.Room, record); err == nil || ctx.Err() != nil {
 			break
 		}
 	}
@@ -68,7 +69,8 @@ func (s *Service) serveApps(ctx context.Context, caller *access.Principal, reque
 }
 
 func (s *Service) readApp(
-	ctx context.Context, caller *access.Principal, node *fleet.Node, uri string, call wire.Call, record *audit.Record,
+	ctx context.Context, caller *access.Principal, node *fleet.Node, uri string, call wire.Call,
+	room *memory.Room, record *audit.Record,
 ) (mcp.Object, error) {
 	offered := node.Offer().Tools
 	ctx, release := caller.BindWhile(ctx, func() bool {
@@ -77,5 +79,5 @@ func (s *Service) readApp(
 		})
 	})
 	defer release()
-	return s.converse(ctx, caller, node, call, Request{}, record)
+	return s.converse(ctx, caller, node, call, Request{Caller: fleet.Caller{Room: room}}, record)
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/catalog"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
 	"github.com/nexusd/nexusd/broker/internal/memory"
 )
@@ -19,6 +20,8 @@ const (
 	// standardWait is under the minute after which many clients give up.
 	standardWait, longestWait = 45 * time.Second, time.Hour
 	maxSelectors              = 10_000
+	// longestSelector is how much of one a row repeats. It holds any node's name.
+	longestSelector = 4 * access.MaxName
 )
 
 var errSelectors = fault.New(fault.InvalidArgument, "nodes must be a list of up to %d.", maxSelectors)
@@ -116,7 +119,7 @@ func (s *Service) rowsFor(caller *access.Principal, in fanOutInput) (rows []*row
 		}
 	}
 	for _, name := range unknown {
-		rows = append(rows, &row{NodeID: name, Status: failed, Error: errUnknownNode(name)})
+		rows = append(rows, &row{NodeID: catalog.Clip(name, longestSelector), Status: failed, Error: errUnknownNode(name)})
 	}
 	if len(rows) == 0 {
 		return nil, fault.New(fault.InvalidArgument, `nodes selects no node that has %s; give ids, names, tag:NAME or "*". %s`, in.Tool, s.View(caller, Place{}).providers[in.Tool])
@@ -124,7 +127,10 @@ func (s *Service) rowsFor(caller *access.Principal, in fanOutInput) (rows []*row
 	for _, text := range in.Nodes {
 		if tag := plain(text); strings.HasPrefix(tag, access.TagPrefix) && !served[tag] {
 			served[tag] = true
-			rows = append(rows, &row{NodeID: text, Status: failed, Error: fault.New(fault.NotFound, "%.100q selects no node that has %s.", text, in.Tool)})
+			rows = append(rows, &row{
+				NodeID: catalog.Clip(text, longestSelector), Status: failed,
+				Error: fault.New(fault.NotFound, "%.100q selects no node that has %s.", text, in.Tool),
+			})
 		}
 	}
 	return rows, nil
@@ -149,6 +155,7 @@ func (s *Service) fanOut(ctx context.Context, caller *access.Principal, request 
 	if err != nil {
 		return nil, err
 	}
+	in.Nodes = nil // the job would keep them, uncounted
 	j, err := s.jobs.start(ctx, caller, in.Tool, len(in.Arguments), rows, func(ctx context.Context, r *row, room *memory.Room) (mcp.Object, error) {
 		copies, err := s.opts.Copies.Wait(ctx, caller.ID, int64(len(in.Arguments)))
 		if err != nil {

@@ -47,6 +47,16 @@ type row struct {
 	permit permit // set before its call ends, if that was allowed
 }
 
+// size is about what the row takes, in memory and in an answer.
+func (r *row) size() int64 {
+	const fixed = 200
+	size := fixed + len(r.NodeID) + len(r.Name) + len(r.Result)
+	if r.Error != nil {
+		size += len(r.Error.Code) + len(r.Error.Message)
+	}
+	return int64(size)
+}
+
 // job is one fleet_call.
 type job struct {
 	table               *jobs
@@ -55,10 +65,11 @@ type job struct {
 	changed             beacon.Beacon
 
 	// Guarded by table.mu.
-	rows    []*row
-	left    int
-	results int64 // their size
-	ended   time.Time
+	rows []*row
+	left int
+	// size is that of its rows, and results that of the results in them.
+	size, results int64
+	ended         time.Time
 }
 
 // jobs holds the fleet calls that run, and those whose results wait for their handle.
@@ -72,12 +83,12 @@ type jobs struct {
 
 	mu  sync.Mutex
 	all []*job // the oldest first
-	// counts has the jobs of each credential, and sizes the bytes of their arguments and results.
+	// counts has the jobs of each credential, and sizes the bytes of their arguments and rows.
 	counts, sizes fair.Usage
 }
 
 func newJobs(ctx context.Context, maxResult, maxSize int64) *jobs {
-	// An answer holds each result twice, once as escaped text.
+	// An answer holds each row twice, once as escaped text.
 	t := &jobs{maxResults: maxResult / 4, maxSize: maxSize}
 	t.ctx, t.stop = context.WithCancelCause(ctx)
 	return t
@@ -106,7 +117,7 @@ func (t *jobs) forget(unwanted func(*job) bool) {
 			return false
 		}
 		t.counts.Release(j.owner, 1)
-		t.sizes.Release(j.owner, j.results)
+		t.sizes.Release(j.owner, j.size)
 		return true
 	})
 }
@@ -143,14 +154,18 @@ func (t *jobs) start(ctx context.Context, caller *access.Principal, tool string,
 	if t.ctx.Err() != nil {
 		return nil, context.Cause(t.ctx)
 	}
-	if running >= runningJobs || !t.makeRoom(caller.ID, 1, int64(size)) {
+	var rowsSize int64
+	for _, r := range rows {
+		rowsSize += r.size()
+	}
+	if running >= runningJobs || !t.makeRoom(caller.ID, 1, int64(size)+rowsSize) {
 		return nil, fault.New(fault.RateLimited, "Too many fleet calls are running; one caller may have %d. Nothing was run. Wait for one, or cancel it with %s.", runningJobs, resultTool)
 	}
 	t.sweeping.Do(func() { t.workers.Go(t.sweep) })
 	// The job outlives the request, but keeps its values, such as how deep plugins have called each other.
 	ctx, cancel := context.WithCancelCause(context.WithoutCancel(ctx))
 	detach := context.AfterFunc(t.ctx, func() { cancel(context.Cause(t.ctx)) })
-	j := &job{table: t, handle: access.NewID("job_"), owner: caller.ID, tool: tool, cancel: cancel, rows: rows}
+	j := &job{table: t, handle: access.NewID("job_"), owner: caller.ID, tool: tool, cancel: cancel, rows: rows, size: rowsSize}
 	// Nodes that are away go last, since each may hold its place until its call gives up.
 	var here, away []*row
 	for _, r := range rows {
@@ -166,7 +181,7 @@ func (t *jobs) start(ctx context.Context, caller *access.Principal, tool string,
 	}
 	j.left, j.ended, t.all = len(here)+len(away), time.Now(), append(t.all, j)
 	t.counts.Add(j.owner, 1)
-	t.sizes.Add(j.owner, int64(size))
+	t.sizes.Add(j.owner, int64(size)+rowsSize)
 	t.workers.Go(func() {
 		defer cancel(nil)
 		defer detach()
@@ -205,16 +220,18 @@ func (j *job) finish(r *row, result mcp.Object, err error) {
 	if err == nil && (j.results+size > t.maxResults || !t.makeRoom(j.owner, 0, size)) {
 		err = fault.New(fault.ResultTooLarge, "The call ran, but its result does not fit: those of one fleet call may have %d bytes together. Call the tool by itself.", t.maxResults)
 	}
+	before := r.size()
 	if r.Status = failed; err != nil {
 		failure := fault.Public(t.ctx, err)
 		r.Error = &fault.Error{Code: fault.Code(catalog.Clip(string(failure.Code), longestRowError)), Message: catalog.Clip(failure.Message, longestRowError)}
 	} else {
 		r.Result, j.results = raw, j.results+size
-		t.sizes.Add(j.owner, size)
 		if !result.Flag("isError") {
 			r.Status = succeeded
 		}
 	}
+	j.size += r.size() - before
+	t.sizes.Add(j.owner, r.size()-before)
 	j.left, j.ended = j.left-1, time.Now()
 }
 
@@ -240,11 +257,11 @@ func (j *job) wait(ctx context.Context, patience time.Duration, progress func(mc
 	}
 }
 
-// answerSize is about that of a report, which has each result twice, and once escaped.
+// answerSize is about that of a report, which has each row twice, and once escaped.
 func (j *job) answerSize() int64 {
 	j.table.mu.Lock()
 	defer j.table.mu.Unlock()
-	return 3 * j.results
+	return 3 * j.size
 }
 
 // report returns the tool's result. It has a handle if calls still run, or if one was given before.
