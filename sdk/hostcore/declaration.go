@@ -44,6 +44,7 @@ type Declaration struct {
 	tools    map[string]*pb.Tool
 	routes   *http.ServeMux
 	settings *jsonschema.Resolved
+	secrets  map[string]bool
 }
 
 // Door is a route or an MCP endpoint of a plugin.
@@ -139,6 +140,9 @@ func (d *Declaration) checkSettings() error {
 	}
 	if err == nil {
 		d.settings, err = schema.Resolve(nil)
+	}
+	if err == nil {
+		d.secrets, err = secretsOf(&schema)
 	}
 	if err != nil {
 		return fmt.Errorf("the schema of its settings: %w", err)

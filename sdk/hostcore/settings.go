@@ -7,8 +7,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/google/jsonschema-go/jsonschema"
-
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
@@ -43,15 +41,6 @@ func (s *Site) storedSettings() (storedSettings, error) {
 	return stored, err
 }
 
-// isSecret reports whether a setting, or any part of it, is write-only.
-func isSecret(setting *jsonschema.Schema) bool {
-	if setting == nil {
-		return false
-	}
-	parts := slices.Concat(slices.Collect(maps.Values(setting.Properties)), setting.PrefixItems, setting.AllOf, setting.AnyOf, setting.OneOf)
-	return setting.WriteOnly || slices.ContainsFunc(append(parts, setting.Items, setting.AdditionalProperties), isSecret)
-}
-
 // Settings shows the settings of a plugin with this declaration.
 func (s *Site) Settings(d *Declaration) (Settings, error) {
 	stored, err := s.storedSettings()
@@ -59,7 +48,7 @@ func (s *Site) Settings(d *Declaration) (Settings, error) {
 	for name, property := range d.settings.Schema().Properties {
 		value, set := stored.Values[name]
 		switch {
-		case isSecret(property) || stored.Secret[name]:
+		case d.secrets[name] || stored.Secret[name]:
 			shown.Secrets[name] = set
 		case set:
 			shown.Values[name] = value
@@ -86,7 +75,7 @@ func (s *Site) Configure(
 		} else if err := d.checkSetting(name, value); err != nil {
 			return err
 		} else if string(value) != "null" {
-			stored.Values[name], stored.Secret[name] = value, isSecret(d.settings.Schema().Properties[name])
+			stored.Values[name], stored.Secret[name] = value, d.secrets[name]
 		}
 	}
 	values, valuesErr := json.Marshal(stored.Values)
@@ -117,7 +106,7 @@ func (d *Declaration) checkSetting(name string, raw json.RawMessage) error {
 	switch {
 	case err == nil:
 		return nil
-	case isSecret(properties[name]): // the validator's message quotes the value
+	case d.secrets[name]: // the validator's message quotes the value
 		return protocol.Errorf(protocol.InvalidArgument, "The value does not fit the setting %s.", name)
 	default:
 		return protocol.Errorf(protocol.InvalidArgument, "The value does not fit the setting %s: %s.", name, strings.TrimPrefix(err.Error(), "validating root: "))
