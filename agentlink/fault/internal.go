@@ -42,14 +42,14 @@ func Public(ctx context.Context, err error) *Error {
 	return logUnderID(zerolog.Ctx(ctx).Error().Err(err), "Something failed unexpectedly.")
 }
 
-// Recover, when deferred, turns a panic into an INTERNAL error in *err, and logs it as Public does.
+// Recover must be deferred. It turns a panic into an INTERNAL error in *err, and logs it as Public does.
 func Recover(ctx context.Context, err *error) {
 	if value := recover(); value != nil {
 		*err = Panicked(ctx, value)
 	}
 }
 
-// LogPanic, when deferred, is Recover for work that has nobody to report to.
+// LogPanic is Recover for work that has nobody to report to.
 func LogPanic(ctx context.Context) {
 	if value := recover(); value != nil {
 		_ = Panicked(ctx, value)

@@ -44,9 +44,7 @@ func sizedOn(node string, size int) string {
 	return fmt.Sprintf(`{"size":%d,"node_id":%q}`, size, node)
 }
 
-func paddedFor(node string, size int) string {
-	return fmt.Sprintf(`{"node_id":%q,"pad":"%s"}`, node, strings.Repeat("x", size))
-}
+func withPadding(size int) string { return `{"node_id":"n","pad":"` + strings.Repeat("x", size) + `"}` }
 
 // leaveUnread starts a call whose answer nobody reads, until the test ends.
 func (c client) leaveUnread(tool, arguments string) {
@@ -164,16 +162,17 @@ func TestASlowOrWaitingRequestLeavesRoomForOthers(t *testing.T) {
 	greedy := w.readOnlyToken()
 	check := func() {
 		t.Helper()
-		eventually(t, "its share is used up", func() bool { return greedy.call("sized", paddedFor("n", 2<<20)).status == 429 })
+		eventually(t, "its share is used up", func() bool { return greedy.call("sized", withPadding(2<<20)).status == 429 })
 		for _, size := range []int{2 << 20, 15 << 20} {
-			w.call("sized", paddedFor("n", size)).text(t)
+			w.call("sized", withPadding(size)).text(t)
 		}
-		withoutLength := io.MultiReader(strings.NewReader(toolCall("1", "sized", paddedFor("n", 9<<20))))
-		resp := value(w.RoundTrip(value(http.NewRequest(http.MethodPost, w.url+"/mcp", withoutLength))))
+		withoutLength := io.MultiReader(strings.NewReader(toolCall("1", "sized", withPadding(9<<20))))
+		resp, err := w.RoundTrip(value(http.NewRequest(http.MethodPost, w.url+"/mcp", withoutLength)))
+		must(err)
 		defer resp.Body.Close()
 		equal(t, "without a length", resp.StatusCode, http.StatusOK)
 	}
-	waiting := greedy.callAsync("wait", paddedFor("n", 15<<20))
+	waiting := greedy.callAsync("wait", withPadding(15<<20))
 	receive(t, g.started)
 	check()
 	g.release()
@@ -200,7 +199,7 @@ func (c client) sendSlowly(path string, size int) (stop func()) {
 	value(sender.Write(make([]byte, size-1)))
 	return func() {
 		sender.CloseWithError(io.ErrClosedPipe)
-		receive(c.t, sent)
+		_ = receive(c.t, sent) // it was cut short
 	}
 }
 
@@ -215,8 +214,9 @@ func TestStalledDownloadsLeaveANodeOpenToOthers(t *testing.T) {
 		greedy := w.readOnlyToken()
 		link := greedy.publish("f").URL
 		for status := http.StatusOK; status == http.StatusOK; {
-			resp := value(greedy.open(t.Context(), http.MethodGet, link, ""))
-			t.Cleanup(func() { _ = resp.Body.Close() })
+			resp, err := greedy.open(t.Context(), http.MethodGet, link, "")
+			must(err)
+			defer resp.Body.Close()
 			if status = resp.StatusCode; status != http.StatusOK {
 				contains(t, string(value(io.ReadAll(resp.Body))), refusal)
 			}

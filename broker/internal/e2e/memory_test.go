@@ -30,30 +30,29 @@ func TestRequestsPastTheMemoryAreRefused(t *testing.T) {
 	w, g := newWorld(t, leastMemory), newGate()
 	w.newNode("n", serving(g.tool(), sized))
 	w.mustInstall(alpha)
-	padded := func(size int) string { return `{"node_id":"n","pad":"` + strings.Repeat("x", size) + `"}` }
 	unannounced := func(size int) (status int) {
-		body := io.MultiReader(strings.NewReader(toolCall("1", "sized", padded(size))))
+		body := io.MultiReader(strings.NewReader(toolCall("1", "sized", withPadding(size))))
 		resp, err := w.RoundTrip(value(http.NewRequest(http.MethodPost, w.url+"/mcp", body)))
 		must(err)
 		defer resp.Body.Close()
 		return resp.StatusCode
 	}
 	doors := map[string]func() int{
-		"/mcp":             func() int { return w.call("sized", padded(medium)).status },
+		"/mcp":             func() int { return w.call("sized", withPadding(medium)).status },
 		"without a length": func() int { return unannounced(medium) },
-		"/v1":              func() int { return w.as(apiToken).do(http.MethodPost, "/v1/tools/sized/call", padded(medium)).status },
-		"a plugin's route": func() int { return w.do(http.MethodPost, "/alpha/copy", padded(medium)).status },
+		"/v1":              func() int { return w.as(apiToken).do(http.MethodPost, "/v1/tools/sized/call", withPadding(medium)).status },
+		"a plugin's route": func() int { return w.do(http.MethodPost, "/alpha/copy", withPadding(medium)).status },
 	}
-	holder := w.callAsync("wait", padded(medium))
+	holder := w.callAsync("wait", withPadding(medium))
 	receive(t, g.started)
-	w.as(apiToken).do(http.MethodPost, "/v1/tools/sized/call", padded(medium)).is(t, http.StatusOK, `{"content":[{"type":"text","text":"71690"}],"pad":""}`+"\n")
+	w.as(apiToken).do(http.MethodPost, "/v1/tools/sized/call", withPadding(medium)).is(t, http.StatusOK, `{"content":[{"type":"text","text":"71690"}],"pad":""}`+"\n")
 	stop := w.apart("").sendSlowly("/alpha/copy", medium) // a second holder takes the rest
 	for name, try := range doors {
 		equal(t, name, try(), http.StatusTooManyRequests)
 	}
-	contains(t, w.call("sized", padded(medium)).body, "RATE_LIMITED", "Nothing was run")
+	contains(t, w.call("sized", withPadding(medium)).body, "RATE_LIMITED", "Nothing was run")
 	equal(t, "a small one", unannounced(100), http.StatusOK)
-	w.call("sized", padded(large)).text(t)
+	w.call("sized", withPadding(large)).text(t)
 
 	g.release()
 	stop()
