@@ -40,7 +40,9 @@ func TestRequestsPastTheMemoryAreRefused(t *testing.T) {
 	doors := map[string]func() int{
 		"/mcp":             func() int { return w.call("sized", withPadding(medium)).status },
 		"without a length": func() int { return unannounced(medium) },
-		"/v1":              func() int { return w.as(apiToken).do(http.MethodPost, "/v1/tools/sized/call", withPadding(medium)).status },
+		"/v1": func() int {
+			return w.as(apiToken).do(http.MethodPost, "/v1/tools/sized/call", withPadding(medium)).status
+		},
 		"a plugin's route": func() int { return w.do(http.MethodPost, "/alpha/copy", withPadding(medium)).status },
 	}
 	holder := w.callAsync("wait", withPadding(medium))
