@@ -16,7 +16,7 @@ import (
 const (
 	// The actions of revisions that nobody has made here.
 	importAction, migrateAction = "import", "migrate"
-	// maxCopies bounds a receipt, since each day's export may go to a new folder.
+	// maxCopies bounds each list of a receipt, since each day's export may go to a new folder.
 	maxCopies = 4
 	// fileTimeStep is the coarsest that file systems keep times.
 	fileTimeStep = 2 * time.Second
@@ -58,7 +58,7 @@ func (o offer) outcome(ctx context.Context, in *Batch) (Imported, error) {
 
 // conflict says what writing the file would undo, or is empty.
 func (o offer) conflict(ctx context.Context, migrating bool) (string, error) {
-	known := !migrating && (o.receipt.From == o.source() || slices.Contains(o.receipt.Copies, o.source()))
+	known := !migrating && o.receipt.Has(o.source())
 	switch d := o.current; {
 	case d.Number == 0:
 		return "", nil
@@ -105,14 +105,20 @@ func (o offer) matched(exported bool) *library.Receipt {
 		r = library.Receipt{Revision: o.current.Number}
 	}
 	switch {
-	case r.From == source || slices.Contains(r.Copies, source):
+	case r.Has(source):
 		return nil
-	case r.From == "" && !exported:
+	case exported:
+		r.Exports = appendLatest(r.Exports, source)
+	case r.From == "":
 		r.From = source
 	default:
-		r.Copies = append(slices.Clone(r.Copies[max(len(r.Copies)+1-maxCopies, 0):]), source)
+		r.Copies = appendLatest(r.Copies, source)
 	}
 	return &r
+}
+
+func appendLatest(sources []string, source string) []string {
+	return append(slices.Clone(sources[max(len(sources)+1-maxCopies, 0):]), source)
 }
 
 // draft is what to write for an outcome, or nil.

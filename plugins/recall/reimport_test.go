@@ -184,3 +184,17 @@ func TestAFolderWhoseFilesAllChangeIsUpdatedWhole(t *testing.T) {
 		equal(t, text, report.Created+report.Updated, 130)
 	}
 }
+
+func TestExportsDoNotMakeAMovedFolderUnknown(t *testing.T) {
+	m, dir := newMemory(t), folderOf(t, map[string]string{"a.md": "a"})
+	m.importDir(dir, false)
+	moved := filepath.Join(t.TempDir(), "moved")
+	equal(t, "move", os.Rename(dir, moved), nil)
+	m.importDir(moved, false)
+	for range 2 * maxCopies {
+		_, err := m.folder(t.TempDir()).Export(t.Context(), false)
+		equal(t, "export", err, nil)
+	}
+	m.save(moved, "a.md", "later")
+	equal(t, "updated", m.importDir(moved, false).Updated, 1)
+}

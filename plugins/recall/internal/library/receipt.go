@@ -2,6 +2,7 @@ package library
 
 import (
 	"context"
+	"slices"
 
 	"github.com/nexusd/nexusd/sdk"
 )
@@ -14,8 +15,15 @@ type Receipt struct {
 	Revision int `json:"revision"`
 	// From is the first file that was imported with this text, if that is known.
 	From string `json:"from,omitempty"`
-	// Copies are the latest others, such as exports.
+	// Copies are the latest others that were imported with it, such as that file after its folder has moved.
 	Copies []string `json:"copies,omitempty"`
+	// Exports are the latest files that it was exported to. They are apart so that daily exports displace no import.
+	Exports []string `json:"exports,omitempty"`
+}
+
+// Has reports whether the file is known to have held the revision.
+func (r Receipt) Has(file string) bool {
+	return r.From == file || slices.Contains(r.Copies, file) || slices.Contains(r.Exports, file)
 }
 
 func (r Receipt) put(path string) sdk.Op { return sdk.Put(receiptPrefix+path, encode(r, nil)) }
