@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/sha256"
 	"fmt"
+	"maps"
 	"slices"
 	"time"
 
@@ -28,6 +29,8 @@ type offer struct {
 	File
 	current library.Document
 	receipt library.Receipt
+	// familiar is set if its folder seems to be one that was imported without receipts.
+	familiar bool
 }
 
 func (o offer) source() string { return fmt.Sprintf("%.8x", sha256.Sum256([]byte(o.Source))) }
@@ -74,15 +77,34 @@ func (o offer) conflict(ctx context.Context, migrating bool) (string, error) {
 		return "It was written or changed here.", nil
 	case o.mayBeItsFile():
 		return "", nil
+	case o.unrecorded():
+		return "A file of that name was imported before, perhaps from another folder.", nil
 	}
 	return "A file of that name was imported from another folder.", nil
 }
 
-// mayBeItsFile is for an imported revision whose file was not recorded. A file that
-// differs from it, and was last saved before it was imported, must be another file.
+// unrecorded reports whether the document is an imported revision whose file is not known.
+func (o offer) unrecorded() bool { return o.current.Action == importAction && o.receipt.From == "" }
+
+// mayBeItsFile is for an unrecorded revision. A file that differs from it must be another
+// file if it is in a strange folder, or was last saved before the import.
 func (o offer) mayBeItsFile() bool {
-	unrecorded := o.current.Action == importAction && o.receipt.From == ""
-	return unrecorded && (o.Modified.IsZero() || o.Modified.After(o.current.Time.Add(-fileTimeStep)))
+	savedSince := o.Modified.IsZero() || o.Modified.After(o.current.Time.Add(-fileTimeStep))
+	return o.unrecorded() && (o.familiar || o.Source == "") && savedSince
+}
+
+// isFamiliar reports whether any of the files, which are by path, still has the text of an unrecorded revision.
+func isFamiliar(ctx context.Context, files map[string]File, receipts map[string]library.Receipt) (bool, error) {
+	paths := slices.DeleteFunc(slices.Collect(maps.Keys(files)), func(path string) bool {
+		return receipts[path].From != ""
+	})
+	for d, err := range library.GetMany(ctx, paths) {
+		o := offer{File: files[d.Path], current: d}
+		if err != nil || o.unrecorded() && o.sameText() {
+			return err == nil, err
+		}
+	}
+	return false, nil
 }
 
 func (o offer) changeSinceReceipt(ctx context.Context) (string, error) {

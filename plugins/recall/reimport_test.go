@@ -198,3 +198,31 @@ func TestExportsDoNotMakeAMovedFolderUnknown(t *testing.T) {
 	m.save(moved, "a.md", "later")
 	equal(t, "updated", m.importDir(moved, false).Updated, 1)
 }
+
+func TestANewerFolderDoesNotReplaceADocumentThatHasNoReceipt(t *testing.T) {
+	m := newMemory(t)
+	first := folderOf(t, map[string]string{"README.md": "one", "a.md": "a"})
+	m.importDir(first, false)
+	m.forgetReceipts("README.md", "a.md")
+
+	second := folderOf(t, map[string]string{"README.md": "two", "b.md": "b"})
+	for range 2 { // the second time, b.md matches a document too
+		contains(t, fmt.Sprint(m.importDir(second, false).Kept), "README.md", "another folder")
+		m.holds("README.md", "one")
+	}
+
+	moved := filepath.Join(t.TempDir(), "moved")
+	equal(t, "move", os.Rename(first, moved), nil)
+	m.save(moved, "README.md", "one, later")
+	equal(t, "its own folder, elsewhere", m.importDir(moved, false).Updated, 1)
+}
+
+func TestAnImportWithoutSourcesUpdatesADocumentThatHasNoReceipt(t *testing.T) {
+	m := newMemory(t)
+	for _, text := range []string{"one", "two"} {
+		batch := Batch{Files: []File{{Path: "recall/docs/a.md", Content: []byte(text)}}}
+		equal(t, "import", m.do(t.Context(), http.MethodPost, ImportPath, batch, &ImportAnswer{}), nil)
+		m.holds("a.md", text)
+		m.forgetReceipts("a.md")
+	}
+}

@@ -73,6 +73,7 @@ func isPrivateNote(file []byte) bool {
 
 func (r *recall) importFiles(ctx context.Context, in Batch) (ImportAnswer, error) {
 	results, at := make([]Imported, len(in.Files)), map[string]int{}
+	files := map[string]File{}
 	var paths []string
 	for i, file := range in.Files {
 		path, err := library.DocumentPath(file.Path)
@@ -89,7 +90,7 @@ func (r *recall) importFiles(ctx context.Context, in Batch) (ImportAnswer, error
 			results[i] = Imported{leftOut, sdk.Message(err)}
 			continue
 		}
-		paths, at[path] = append(paths, path), i
+		paths, at[path], files[path] = append(paths, path), i, file
 	}
 	r.importing.Lock()
 	defer r.importing.Unlock()
@@ -97,9 +98,13 @@ func (r *recall) importFiles(ctx context.Context, in Batch) (ImportAnswer, error
 	if err != nil {
 		return ImportAnswer{}, err
 	}
+	familiar, err := isFamiliar(ctx, files, receipts)
+	if err != nil {
+		return ImportAnswer{}, err
+	}
 	err = r.writer.EditAll(ctx, paths, func(current library.Document) (_ *library.Draft, err error) {
 		i := at[current.Path]
-		o := offer{in.Files[i], current, receipts[current.Path]}
+		o := offer{in.Files[i], current, receipts[current.Path], familiar}
 		results[i], err = o.outcome(ctx, &in)
 		return o.draft(&in, results[i].Outcome), err
 	}, func(library.Document, bool) {})
