@@ -179,13 +179,14 @@ func (t *callTable) start(conn *wire.Conn, id uint64, request wire.Call) {
 		conn.Send(wire.FailureFrame(id, errStopping))
 		return
 	}
-	if t.kept.Held(request.Credential) >= max(unsentResults*t.maxResult.Load(), leastUnsent) {
-		conn.Send(wire.FailureFrame(id, errUnsent))
-		return
-	}
 	ctx, cancel := context.WithCancel(t.base)
 	call := &heldCall{cancel: cancel, server: request.Server, credential: request.Credential, endless: request.Method == mcp.Listen}
 	t.held[id] = call
+	// This refusal is held like any outcome, or the next link could run a call that was said not to have run.
+	if t.kept.Held(call.credential) >= max(unsentResults*t.maxResult.Load(), leastUnsent) {
+		t.conclude(call, wire.FailureFrame(id, errUnsent))
+		return
+	}
 	var notify wire.Notify
 	if request.WantProgress || request.LogLevel != "" || call.endless {
 		notify = func(method string, params mcp.Raw) { t.report(call, method, wire.NoticeFrame(id, method, params)) }
@@ -248,9 +249,12 @@ func (t *callTable) outcome(id uint64, result mcp.Raw, err error) wire.Frame {
 func (t *callTable) finish(call *heldCall, outcome wire.Frame) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if !t.live(outcome.ID, call) {
-		return
+	if t.live(outcome.ID, call) {
+		t.conclude(call, outcome)
 	}
+}
+
+func (t *callTable) conclude(call *heldCall, outcome wire.Frame) {
 	t.keep(call, outcome)
 	if t.conn != nil {
 		t.conn.SendFor(call.credential, outcome)

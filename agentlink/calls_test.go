@@ -28,3 +28,20 @@ func TestWithoutALinkTheCredentialThatKeepsMostLosesItsResults(t *testing.T) {
 		t.Errorf("the other's outcome is of kind %d, and %d bytes are kept", kind, table.kept.Total())
 	}
 }
+
+func TestARefusedCallStaysRefusedWhenItComesAgain(t *testing.T) {
+	table := newCallTable(func(context.Context, wire.Call, wire.Notify) (mcp.Raw, error) {
+		t.Error("the call ran")
+		return nil, nil
+	}, zerolog.Nop())
+	table.maxResult.Store(leastUnsent)
+	table.kept.Add("a", unsentResults*leastUnsent)
+	call := wire.Call{Client: wire.Client{Credential: "a"}}
+	table.start(nil, 1, call)
+	table.kept.Release("a", unsentResults*leastUnsent)
+	table.start(nil, 1, call)
+	table.running.Wait()
+	if _, held := table.inventory(); len(held) != 1 || table.held[1].outcome.Kind != wire.KindFailure {
+		t.Errorf("the node holds %v", held)
+	}
+}

@@ -93,6 +93,12 @@ func (o *outbox) queueFor(credential string, f Frame) {
 	switch {
 	case o.closed:
 	case f.Large():
+		o.takeBacklog(func(t transfer) bool { // a call's notices must not follow its result
+			if t.ID == f.ID {
+				o.queue(t.Frame)
+			}
+			return t.ID == f.ID
+		})
 		o.waiting = append(o.waiting, &transfer{Frame: f, credential: credential})
 		o.startTransfers()
 	case len(o.backlog) > 0 || len(*o.buffer()) >= pieceSize:

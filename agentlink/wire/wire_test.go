@@ -199,3 +199,17 @@ func TestOneCredentialsSmallFramesTakeTurnsWithAnothers(t *testing.T) {
 		t.Fatalf("the last frame before the goodbye is %d", last)
 	}
 }
+
+func TestALargeResultFollowsItsCallsNotices(t *testing.T) {
+	out, in := pipe(t)
+	const notices = 200
+	for range notices {
+		out.offerFor("a", Frame{KindNotice, 1, make([]byte, 1000)})
+	}
+	out.sendFor("a", Frame{KindResult, 1, make([]byte, pieceSize+1)})
+	for i := range notices + 1 {
+		if frame, err := in.receive(); err != nil || (frame.Kind == KindResult) != (i == notices) {
+			t.Fatalf("frame %d is of kind %d: %v", i, frame.Kind, err)
+		}
+	}
+}

@@ -187,6 +187,7 @@ func (p *peer) settle(id uint64, result mcp.Raw, err error) {
 		p.usageOf(c).Release(c.credential, 1)
 		c.done, c.result, c.err = true, result, err
 		if p.current != nil {
+			p.current.Abort(id) // a node that answers calls unread must not leave them queued
 			p.current.handOver(id, &c.room)
 		}
 		if c.stopWaiting != nil {
