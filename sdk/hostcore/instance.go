@@ -135,7 +135,8 @@ func (in *Instance) CallTool(ctx context.Context, caller Caller, name string, ar
 		if onlyReads, err := in.OnlyReads(ctx, name, arguments); err != nil {
 			return nil, err
 		} else if !onlyReads {
-			return nil, protocol.Errorf(protocol.Forbidden, "This call of %s would change something, and the token is read-only. It did not run.", name)
+			return nil, protocol.Errorf(protocol.Forbidden,
+				"This call of %s would change something, and the credential is read-only for this plugin. It did not run.", name)
 		}
 	}
 	err = in.as(ctx, caller, func(ctx context.Context, told *pb.Caller) error {

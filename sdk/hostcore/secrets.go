@@ -26,9 +26,16 @@ func secretsOf(schema *jsonschema.Schema) (map[string]bool, error) {
 	}
 	index := schemaIndex{resources: []any{root}, anchors: map[string][]any{}}
 	index.add(root)
+	// The root's other keywords, such as allOf, can mark any setting, so such a mark hides them all.
+	others, _ := root.(map[string]any)
+	others = maps.Clone(others)
+	for _, keyword := range []string{"properties", "$defs", "definitions"} {
+		delete(others, keyword)
+	}
+	hidesAll := index.hasWriteOnly(others, map[string]bool{})
 	secrets := map[string]bool{}
 	for name := range schema.Properties {
-		secrets[name] = index.hasWriteOnly(child(child(root, "properties"), name), map[string]bool{})
+		secrets[name] = hidesAll || index.hasWriteOnly(child(child(root, "properties"), name), map[string]bool{})
 	}
 	return secrets, nil
 }

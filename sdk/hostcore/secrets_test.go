@@ -55,3 +55,16 @@ func TestASecretSettingIsNotShownWhereverItsSchemaSaysSo(t *testing.T) {
 		}
 	}
 }
+
+func TestASecretSettingIsNotShownIfTheSchemasRootSaysSo(t *testing.T) {
+	const marked = `{"properties": {"it": {"writeOnly": true}}}`
+	for _, keyword := range []string{
+		`"patternProperties": {"^it$": {"writeOnly": true}}`, `"allOf": [` + marked + `]`,
+		`"$ref": "#/$defs/all", "$defs": {"all": ` + marked + `}`,
+	} {
+		shown, err := configured(t, `{"properties": {"it": {"type": "string"}}, `+keyword+`}`, "it", `"hunter2"`)
+		if err != nil || !shown.Secrets["it"] || shown.Values["it"] != nil {
+			t.Errorf("%s: shown %s, secret %v, %v", keyword, shown.Values, shown.Secrets, err)
+		}
+	}
+}

@@ -116,7 +116,7 @@ func (s services) Apply(ctx context.Context, batch *pb.Batch) (*pb.Applied, erro
 	return s.in.site.apply(batch, func() error {
 		g, err := s.grant(batch.GetHandle())
 		if err == nil && g.ReadOnly {
-			return protocol.Errorf(protocol.Forbidden, "The token is read-only, so nothing was written.")
+			return protocol.Errorf(protocol.Forbidden, "The credential is read-only for this plugin, so nothing was written.")
 		}
 		return err
 	})
