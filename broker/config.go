@@ -84,7 +84,8 @@ func (l Limits) openRequests() int64 { return max(l.Memory/(128<<10), 4096) }
 
 // keptByFleetCalls always holds one of them.
 func (l Limits) keptByFleetCalls() int64 {
-	return max(min(8*l.ResultBytes, l.Memory/16), l.RequestBytes+l.ResultBytes/4)
+	const rows = 8 << 20
+	return max(min(8*l.ResultBytes, l.Memory/16), l.RequestBytes+l.ResultBytes/4+rows)
 }
 
 // HeapLimit is where the garbage collector should keep the broker. The rest is for its plugins and its program.
