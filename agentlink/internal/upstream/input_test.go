@@ -32,6 +32,7 @@ func TestALineWaitsOnlyForTheOneThatIsBeingWritten(t *testing.T) {
 		s, p := newBareSession(t)
 		serverEnd, ourEnd := io.Pipe()
 		p.stdin = ourEnd
+		defer serverEnd.Close() // or the writer may block on the cancellations that the test's end causes
 		go p.write()
 		call := func(ctx context.Context, credential string, size int) {
 			request := wire.Call{Tool: credential, Arguments: mcp.Quote(strings.Repeat("x", size))}
