@@ -1,6 +1,7 @@
 package openapi
 
 import (
+	"cmp"
 	"encoding/json"
 	"path"
 	"reflect"
@@ -20,12 +21,22 @@ func (c components) content(value any) object {
 	return object{"application/json": object{"schema": schemaOf(reflect.TypeOf(value), c)}}
 }
 
+// publishedNames has the schemas that are not named after their Go types. Generated clients use these names.
+var publishedNames = map[string]string{
+	"AuthnGrant":          "AccessGrant",
+	"AuthnToken":          "AccessToken",
+	"CatalogRejectedTool": "CatalogSetAside",
+	"DiagFinding":         "CheckupFinding",
+	"DiagReport":          "CheckupReport",
+}
+
 func (c components) refer(t reflect.Type) object {
 	title := func(word string) string { return strings.ToUpper(word[:1]) + word[1:] }
 	name, owner := title(t.Name()), title(path.Base(t.PkgPath()))
 	if owner != "Api" && !strings.HasPrefix(name, owner) {
 		name = owner + name
 	}
+	name = cmp.Or(publishedNames[name], name)
 	if other, known := c[name]; known && other != t {
 		panic("two types would be named " + name)
 	}
