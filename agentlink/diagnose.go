@@ -9,19 +9,33 @@ import (
 	"os"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/checkup"
-	"github.com/nexusd/nexusd/agentlink/fault"
-	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/internal/diag"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 const (
-	pairingCheck checkup.Check = "pairing"
-	tokenCheck   checkup.Check = "token"
-	processCheck checkup.Check = "process"
+	pairingCheck diag.Check = "pairing"
+	tokenCheck   diag.Check = "token"
+	processCheck diag.Check = "process"
 
 	pairAgain = `Run "nexusd pair" on the broker, and here the command that it prints.`
 	asItsUser = "Run this command as the user that runs agentlink."
 	askDoctor = `Run "nexusd doctor" on the broker.`
+)
+
+// The types of a Diagnosis and its options.
+type (
+	// Report is a list of findings.
+	Report = diag.Report
+	// Finding is the outcome of one check.
+	Finding = diag.Finding
+	// Level is how serious a finding is: "ok", "skipped", "warn" or "fail".
+	Level = diag.Level
+	// CheckName says what a finding is about.
+	CheckName = diag.Check
+	// Resolver looks up host names.
+	Resolver = diag.Resolver
 )
 
 // DiagnoseOptions says which node to examine.
@@ -30,7 +44,7 @@ type DiagnoseOptions struct {
 	// Wait is how long an answer over UDP may take. It defaults to 3 s.
 	Wait time.Duration
 	// Resolver defaults to the system's.
-	Resolver checkup.Resolver
+	Resolver diag.Resolver
 }
 
 // Diagnosis is a node's state, and what stands between it and its broker.
@@ -42,20 +56,20 @@ type Diagnosis struct {
 	Running   bool   `json:"running"`
 	Online    bool   `json:"online"`
 	Transport string `json:"transport,omitempty"`
-	checkup.Report
+	diag.Report
 }
 
 // Diagnose takes each step that a link takes, but says no hello, so a link that is up stays as it is.
 func Diagnose(ctx context.Context, opts DiagnoseOptions) Diagnosis {
 	e, err := newExamination(opts)
 	if err != nil {
-		return Diagnosis{Report: checkup.NewReport([]checkup.Finding{judgeIdentity(opts.StateDir, err)})}
+		return Diagnosis{Report: diag.NewReport([]diag.Finding{judgeIdentity(opts.StateDir, err)})}
 	}
 	way := e.checkWay(ctx)
 	running, err := isRunning(opts.StateDir)
 	d := Diagnosis{
 		NodeID: e.identity.NodeID, Name: cmp.Or(e.seen.Name, e.identity.Name), Endpoint: e.identity.Endpoint,
-		Running: running, Online: e.seen.Online, Report: checkup.NewReport(way, []checkup.Finding{e.judgeProcess(running, err)}),
+		Running: running, Online: e.seen.Online, Report: diag.NewReport(way, []diag.Finding{e.judgeProcess(running, err)}),
 	}
 	if d.Online {
 		d.Transport = e.seen.Transport
@@ -63,7 +77,7 @@ func Diagnose(ctx context.Context, opts DiagnoseOptions) Diagnosis {
 	return d
 }
 
-func judgeIdentity(stateDir string, err error) checkup.Finding {
+func judgeIdentity(stateDir string, err error) diag.Finding {
 	switch {
 	case errors.Is(err, ErrNotPaired):
 		return pairingCheck.Failed(pairAgain+" If it was paired as another user, or as a service, name that --state-dir.", "This node is not paired: %s holds no identity.", stateDir)
@@ -76,14 +90,14 @@ func judgeIdentity(stateDir string, err error) checkup.Finding {
 type examination struct {
 	identity Identity
 	trust    *tls.Config
-	route    checkup.Route
+	route    diag.Route
 	// seen and skew are the broker's answer, if it has given one.
 	seen wire.NodeStatus
 	skew time.Duration
 }
 
 func newExamination(opts DiagnoseOptions) (e *examination, err error) {
-	e = &examination{route: checkup.Route{Resolver: opts.Resolver, Wait: cmp.Or(opts.Wait, checkup.DefaultWait)}}
+	e = &examination{route: diag.Route{Resolver: opts.Resolver, Wait: cmp.Or(opts.Wait, diag.DefaultWait)}}
 	if e.identity, err = LoadIdentity(opts.StateDir); err != nil {
 		return nil, err
 	}
@@ -97,38 +111,38 @@ func newExamination(opts DiagnoseOptions) (e *examination, err error) {
 	return e, err
 }
 
-func (e *examination) checkWay(ctx context.Context) (findings []checkup.Finding) {
-	order := []checkup.Check{checkup.DNS, checkup.Port, checkup.TLS, tokenCheck, checkup.WebSocket, checkup.UDP, checkup.Clock}
+func (e *examination) checkWay(ctx context.Context) (findings []diag.Finding) {
+	order := []diag.Check{diag.DNS, diag.Port, diag.TLS, tokenCheck, diag.WebSocket, diag.UDP, diag.Clock}
 	// Each of these needs the one before it.
-	for _, step := range []func(context.Context) checkup.Finding{e.route.Resolve, e.connect, e.handshake, e.showToken} {
+	for _, step := range []func(context.Context) diag.Finding{e.route.Resolve, e.connect, e.handshake, e.showToken} {
 		finding := step(ctx)
-		if findings = append(findings, finding); finding.Level == checkup.Fail {
-			return append(findings, checkup.Blocked(order[len(findings):]...)...)
+		if findings = append(findings, finding); finding.Level == diag.Fail {
+			return append(findings, diag.Blocked(order[len(findings):]...)...)
 		}
 	}
 	return append(findings, e.upgrade(ctx), e.tryUDP(ctx), e.judgeClock())
 }
 
-func (e *examination) connect(ctx context.Context) checkup.Finding {
+func (e *examination) connect(ctx context.Context) diag.Finding {
 	return e.route.Connect(ctx, "Start the broker, and open that port in each firewall on the way. "+askDoctor)
 }
 
-func (e *examination) handshake(ctx context.Context) checkup.Finding {
-	_, finding := e.route.Handshake(ctx, e.trust, `Renew it on the broker, where "nexusd doctor" says how.`, func(issuer string) checkup.Finding {
+func (e *examination) handshake(ctx context.Context) diag.Finding {
+	_, finding := e.route.Handshake(ctx, e.trust, `Renew it on the broker, where "nexusd doctor" says how.`, func(issuer string) diag.Finding {
 		if e.identity.CA != "" {
-			return checkup.TLS.Failed("If the broker has a new CA or certificate, pair again. If not, another server or a TLS-inspecting proxy answers at its address.",
+			return diag.TLS.Failed("If the broker has a new CA or certificate, pair again. If not, another server or a TLS-inspecting proxy answers at its address.",
 				"The certificate is from %.200q, not from the CA that was pinned at pairing.", issuer)
 		}
-		return checkup.TLS.Failed("Have the broker serve its whole chain, and update this machine's CA certificates. For a private CA, pair again with --ca-pin.",
+		return diag.TLS.Failed("Have the broker serve its whole chain, and update this machine's CA certificates. For a private CA, pair again with --ca-pin.",
 			"The certificate is from %.200q, which this machine does not trust.", issuer)
 	})
 	return finding
 }
 
-func (e *examination) showToken(ctx context.Context) checkup.Finding {
+func (e *examination) showToken(ctx context.Context) diag.Finding {
 	asked := time.Now()
 	err := e.identity.request(ctx, e.route.Client(e.trust).Transport, http.MethodGet, wire.StatusPath, nil, &e.seen)
-	e.skew = checkup.Skew(e.seen.Time, asked, time.Now())
+	e.skew = diag.Skew(e.seen.Time, asked, time.Now())
 	switch {
 	case fault.Is(err, fault.Unauthorized):
 		return tokenCheck.Failed(pairAgain+` If "nexusd node list" still has this node, a proxy drops the Authorization header.`,
@@ -140,44 +154,44 @@ func (e *examination) showToken(ctx context.Context) checkup.Finding {
 	}
 	if err != nil {
 		e.seen = wire.NodeStatus{}
-		return tokenCheck.Failed(askDoctor, "The broker could not be asked about this node: %s.", checkup.Cause(err))
+		return tokenCheck.Failed(askDoctor, "The broker could not be asked about this node: %s.", diag.Cause(err))
 	}
 	return tokenCheck.Passed("The broker accepts this node's token.")
 }
 
-func (e *examination) upgrade(ctx context.Context) checkup.Finding {
-	ctx, cancel := context.WithTimeout(ctx, checkup.Patience(e.route.Wait))
+func (e *examination) upgrade(ctx context.Context) diag.Finding {
+	ctx, cancel := context.WithTimeout(ctx, diag.Patience(e.route.Wait))
 	defer cancel()
 	session, err := wire.DialWebSocket(ctx, e.route.Client(e.trust).Transport, e.identity.Endpoint, e.identity.Token)
 	if fault.Is(err, fault.RateLimited) {
-		return checkup.WebSocket.Failed("Stop the other processes that use this node's identity.", "The broker takes no further connection from this node.")
+		return diag.WebSocket.Failed("Stop the other processes that use this node's identity.", "The broker takes no further connection from this node.")
 	}
 	if err != nil {
-		return checkup.WebSocket.Failed(checkup.PassUpgrades, "The link's WebSocket does not open: %s.", checkup.Cause(err))
+		return diag.WebSocket.Failed(diag.PassUpgrades, "The link's WebSocket does not open: %s.", diag.Cause(err))
 	}
 	_ = session.Close() // never used
-	return checkup.WebSocket.Passed("The link's WebSocket opens.")
+	return diag.WebSocket.Passed("The link's WebSocket opens.")
 }
 
-func (e *examination) tryUDP(ctx context.Context) checkup.Finding {
+func (e *examination) tryUDP(ctx context.Context) diag.Finding {
 	if reason := whyNotQUIC(e.route.URL); reason != "" {
-		return checkup.UDP.Skipped("QUIC is not used, because %s.", reason)
+		return diag.UDP.Skipped("QUIC is not used, because %s.", reason)
 	}
 	if !e.seen.QUIC {
-		return checkup.UDP.Skipped("The broker does not serve QUIC.")
+		return diag.UDP.Skipped("The broker does not serve QUIC.")
 	}
 	return e.route.QUIC(ctx, e.trust)
 }
 
-func (e *examination) judgeClock() checkup.Finding {
-	if e.skew.Abs() > checkup.ClockTolerance {
-		return checkup.Clock.Warned("On the machine whose clock is wrong, "+checkup.SetClock+".",
-			"The broker's clock is %s this machine's, so download links end too early or too late.", checkup.Offset(e.skew))
+func (e *examination) judgeClock() diag.Finding {
+	if e.skew.Abs() > diag.ClockTolerance {
+		return diag.Clock.Warned("On the machine whose clock is wrong, "+diag.SetClock+".",
+			"The broker's clock is %s this machine's, so download links end too early or too late.", diag.Offset(e.skew))
 	}
-	return checkup.Clock.Passed("This machine's clock agrees with the broker's.")
+	return diag.Clock.Passed("This machine's clock agrees with the broker's.")
 }
 
-func (e *examination) judgeProcess(running bool, unknown error) checkup.Finding {
+func (e *examination) judgeProcess(running bool, unknown error) diag.Finding {
 	switch {
 	case unknown != nil:
 		return processCheck.Warned(asItsUser, "Cannot tell whether agentlink runs: %v.", unknown)

@@ -5,8 +5,8 @@ import (
 	"errors"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/clock"
-	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/internal/clock"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // quicRetry is how often a node that fell back to TCP tries QUIC again. It doubles

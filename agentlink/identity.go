@@ -11,7 +11,7 @@ import (
 	"strings"
 
 	"github.com/nexusd/nexusd/agentlink/internal/private"
-	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 const identityFormat = 1

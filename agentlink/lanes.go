@@ -4,8 +4,8 @@ import (
 	"context"
 	"errors"
 
-	"github.com/nexusd/nexusd/agentlink/mcp"
-	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // serveFiles answers the files stream of the link, or of one of its lanes.

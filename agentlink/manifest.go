@@ -7,8 +7,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/mcp"
-	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // flushPatience ends the wait for a link that is away. Its hello will carry the manifest.

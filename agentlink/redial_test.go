@@ -6,8 +6,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
-	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 func TestALoneNodeRedialsSoonAndNeverWaitsLong(t *testing.T) {

@@ -10,7 +10,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 var pinForm = regexp.MustCompile(`^sha256:[0-9a-f]{64}$`)

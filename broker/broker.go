@@ -10,7 +10,6 @@ import (
 	"net/http"
 	"sync/atomic"
 
-	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/agentdock"
 	"github.com/nexusd/nexusd/broker/internal/api"
@@ -31,6 +30,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/tools"
 	"github.com/nexusd/nexusd/broker/internal/trend"
 	"github.com/nexusd/nexusd/broker/internal/web"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // Broker is an open broker.

@@ -7,14 +7,14 @@ import (
 
 	"github.com/rs/zerolog"
 
-	"github.com/nexusd/nexusd/agentlink/checkup"
-	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/download"
 	"github.com/nexusd/nexusd/broker/internal/edge"
 	"github.com/nexusd/nexusd/broker/internal/memory"
 	"github.com/nexusd/nexusd/broker/internal/oauth"
 	"github.com/nexusd/nexusd/broker/internal/owner"
 	"github.com/nexusd/nexusd/broker/internal/pluginhost"
+	"github.com/nexusd/nexusd/internal/diag"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 const (
@@ -51,7 +51,7 @@ type Config struct {
 	Timing  Timing
 	Version string
 	// Resolver is the doctor's. It defaults to the system's.
-	Resolver checkup.Resolver
+	Resolver diag.Resolver
 	// Log defaults to none.
 	Log zerolog.Logger
 }

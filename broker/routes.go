@@ -4,8 +4,6 @@ import (
 	"errors"
 	"net/http"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
-	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/agentdock"
 	"github.com/nexusd/nexusd/broker/internal/api"
@@ -13,6 +11,8 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/oauth"
 	"github.com/nexusd/nexusd/broker/internal/owner"
 	"github.com/nexusd/nexusd/broker/internal/web"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // reservedPlaces are where the broker has routes, or keeps room for them.

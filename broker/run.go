@@ -6,7 +6,7 @@ import (
 	"io"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/internal/fault"
 )
 
 // lastWords is how long handlers have to tell callers that their calls were cut off.

@@ -5,7 +5,7 @@ import (
 
 	"golang.org/x/sync/semaphore"
 
-	"github.com/nexusd/nexusd/sdk/internal/percaller"
+	"github.com/nexusd/nexusd/internal/percaller"
 )
 
 // places bounds the calls of a tool that run at once. One caller's further calls wait in a queue of

@@ -8,7 +8,7 @@ import (
 	"regexp"
 	"strings"
 
-	"github.com/nexusd/nexusd/agentlink/internal/home"
+	"github.com/nexusd/nexusd/internal/home"
 )
 
 // Anything else in braces, such as a script's ${a[0]}, is left as it is.

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/internal/mcp"
 )
 
 var errSandbox = errors.New("its config file demands a sandbox, which agentlink does not have, so it is not started; " +

@@ -8,8 +8,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/nexusd/nexusd/internal/hostcore"
 	"github.com/nexusd/nexusd/sdk"
-	"github.com/nexusd/nexusd/sdk/hostcore"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )

@@ -6,7 +6,7 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/nexusd/nexusd/sdk/hostcore"
+	"github.com/nexusd/nexusd/internal/hostcore"
 )
 
 // memory is a hostcore.KV that lasts as long as its test.

@@ -13,8 +13,8 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
 	"github.com/nexusd/nexusd/agentlink/internal/service"
+	"github.com/nexusd/nexusd/internal/cliutil"
 )
 
 const windowsSystemSID = "S-1-5-18"
@@ -52,7 +52,7 @@ func stateDirOf(cmd *cobra.Command, account *user.User) string {
 	if flag.Changed || account == nil || account.Uid == "0" || account.Uid == windowsSystemSID {
 		return flag.Value.String()
 	}
-	return cmdkit.DirInHome(account.HomeDir, "agentlink")
+	return cliutil.DirInHome(account.HomeDir, "agentlink")
 }
 
 func askPassword(account string) (string, error) {

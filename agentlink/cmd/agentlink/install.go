@@ -13,10 +13,10 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/nexusd/nexusd/agentlink"
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
 	"github.com/nexusd/nexusd/agentlink/internal/private"
 	"github.com/nexusd/nexusd/agentlink/internal/service"
 	"github.com/nexusd/nexusd/agentlink/internal/upstream"
+	"github.com/nexusd/nexusd/internal/cliutil"
 )
 
 func installCommand(stateDir *string) *cobra.Command {
@@ -74,7 +74,7 @@ func install(cmd *cobra.Command, spec service.Spec) error {
 	if err != nil {
 		return err
 	}
-	return cmdkit.Print(cmd, installed, func(w io.Writer) {
+	return cliutil.Print(cmd, installed, func(w io.Writer) {
 		who := "you"
 		if spec.User != nil {
 			who = spec.User.Username

@@ -13,9 +13,9 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/nexusd/nexusd/agentlink"
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
-	"github.com/nexusd/nexusd/agentlink/internal/home"
 	"github.com/nexusd/nexusd/agentlink/internal/service"
+	"github.com/nexusd/nexusd/internal/cliutil"
+	"github.com/nexusd/nexusd/internal/home"
 )
 
 // linkVariables decide how the broker is reached, so a service needs them as much as the shell did.
@@ -51,7 +51,7 @@ func serviceCommandLine(stateDir string, runFlags []*pflag.Flag, args []string) 
 	if len(args) > 0 {
 		line = append(append(line, "--"), args...)
 	}
-	if text := strings.Join(line, " "); !utf8.ValidString(text) || cmdkit.Printable(text) != text {
+	if text := strings.Join(line, " "); !utf8.ValidString(text) || cliutil.Printable(text) != text {
 		return nil, errors.New("a service's paths and arguments must be UTF-8 text without control characters")
 	}
 	return line, nil

@@ -8,8 +8,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/nexusd/nexusd/agentlink"
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
-	"github.com/nexusd/nexusd/agentlink/sysdir"
+	"github.com/nexusd/nexusd/internal/cliutil"
+	"github.com/nexusd/nexusd/internal/sysdir"
 )
 
 func pairCommand(stateDir *string) *cobra.Command {
@@ -17,7 +17,7 @@ func pairCommand(stateDir *string) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "pair --endpoint URL --code CODE",
 		Short: "Pair this machine with a broker",
-		Args:  cmdkit.Args(0, 0),
+		Args:  cliutil.Args(0, 0),
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if opts.Endpoint == "" || opts.Code == "" {
 				return errors.New(`--endpoint and --code are needed: "nexusd pair" on the broker prints the whole command`)
@@ -33,7 +33,7 @@ func pairCommand(stateDir *string) *cobra.Command {
 				return err
 			}
 			paired := map[string]string{"node_id": identity.NodeID, "name": identity.Name, "endpoint": identity.Endpoint}
-			return cmdkit.Print(cmd, paired, func(w io.Writer) {
+			return cliutil.Print(cmd, paired, func(w io.Writer) {
 				fmt.Fprintf(w, "Paired with %s as %q (%s).\n", identity.Endpoint, identity.Name, identity.NodeID)
 				if notPaired == nil {
 					fmt.Fprintf(w, "This replaces the pairing as %q. On %s, run: nexusd node remove %s\n", earlier.Name, earlier.Endpoint, earlier.NodeID)

@@ -9,11 +9,11 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/nexusd/nexusd/agentlink"
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
-	"github.com/nexusd/nexusd/agentlink/internal/home"
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
-	"github.com/nexusd/nexusd/agentlink/sysdir"
-	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/internal/cliutil"
+	"github.com/nexusd/nexusd/internal/home"
+	"github.com/nexusd/nexusd/internal/sysdir"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 const runExamples = `  agentlink run --share ~/Documents
@@ -39,7 +39,7 @@ func runCommand(stateDir *string) *cobra.Command {
 			return err
 		}
 		warn(config)
-		defer cmdkit.TuneGC(12 << 20)()
+		defer cliutil.TuneGC(12 << 20)()
 		return agentlink.Run(cmd.Context(), config)
 	}
 	return cmd
@@ -47,7 +47,7 @@ func runCommand(stateDir *string) *cobra.Command {
 
 // addRunFlags returns the function that reads them.
 func addRunFlags(cmd *cobra.Command, stateDir *string) func(args []string) (agentlink.Config, error) {
-	config := agentlink.Config{Version: cmdkit.Version(version)}
+	config := agentlink.Config{Version: cliutil.Version(version)}
 	var configFile, isolation string
 	var showStderr bool
 	flags := cmd.Flags()
@@ -60,17 +60,17 @@ func addRunFlags(cmd *cobra.Command, stateDir *string) func(args []string) (agen
 	flags.StringVar(&config.Transport, "transport", wire.TransportTCP, "tcp, or quic for calls over links that roam or drop out")
 	flags.BoolVar(&config.AllowRemoteManage, "allow-remote-manage", false, "let the broker add MCP servers and set their variables, and so run any program as this user")
 	flags.BoolVar(&showStderr, "server-stderr", false, "show what MCP servers write to stderr, which may include tool arguments")
-	cmdkit.AddLogFlag(cmd, "info")
+	cliutil.AddLogFlag(cmd, "info")
 	return func(args []string) (_ agentlink.Config, err error) {
 		if len(args) > 0 && cmd.ArgsLenAtDash() != 0 {
 			return config, fmt.Errorf(`unexpected argument %q: a folder goes after --share, and a server's command after "--"`, args[0])
 		}
 		config.StateDir, configFile = *stateDir, home.Expand(configFile)
-		if config.Log, err = cmdkit.Logger(cmd); err != nil {
+		if config.Log, err = cliutil.Logger(cmd); err != nil {
 			return config, err
 		}
 		// All of these hold keys, and --share ~ would reach them.
-		config.Private = slices.Concat([]string{configFile}, cmdkit.UsualDirs("agentlink"), cmdkit.UsualDirs("nexusd"))
+		config.Private = slices.Concat([]string{configFile}, cliutil.UsualDirs("agentlink"), cliutil.UsualDirs("nexusd"))
 		if configFile != "" {
 			if config.Servers, err = mcpconfig.Load(configFile); err != nil {
 				return config, err

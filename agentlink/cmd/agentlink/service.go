@@ -8,19 +8,19 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
 	"github.com/nexusd/nexusd/agentlink/internal/service"
+	"github.com/nexusd/nexusd/internal/cliutil"
 )
 
 func serviceCommand(stateDir *string) *cobra.Command {
-	return cmdkit.Group("service", "Have the system start agentlink, and keep it running",
+	return cliutil.Group("service", "Have the system start agentlink, and keep it running",
 		installCommand(stateDir), uninstallCommand(stateDir), hostedRunCommand(stateDir))
 }
 
 func uninstallCommand(stateDir *string) *cobra.Command {
 	var userName string
 	cmd := &cobra.Command{
-		Use: "uninstall", Short: "Stop and remove the service. The pairing stays.", Args: cmdkit.Args(0, 0),
+		Use: "uninstall", Short: "Stop and remove the service. The pairing stays.", Args: cliutil.Args(0, 0),
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			manager, err := service.NewManager()
 			if err != nil {
@@ -35,7 +35,7 @@ func uninstallCommand(stateDir *string) *cobra.Command {
 			if err := service.RemoveSettings(*stateDir); err != nil {
 				return err
 			}
-			return cmdkit.Print(cmd, map[string]bool{"removed": true}, func(w io.Writer) {
+			return cliutil.Print(cmd, map[string]bool{"removed": true}, func(w io.Writer) {
 				fmt.Fprintln(w, "The service is stopped and removed. The pairing stays.")
 			})
 		},
@@ -63,7 +63,7 @@ func hostedRunCommand(stateDir *string) *cobra.Command {
 }
 
 func restoreSettings(cmd *cobra.Command, stateDir string) error {
-	log, err := cmdkit.Logger(cmd)
+	log, err := cliutil.Logger(cmd)
 	if err != nil {
 		return err
 	}

@@ -6,16 +6,16 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/nexusd/nexusd/agentlink"
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
+	"github.com/nexusd/nexusd/internal/cliutil"
 )
 
 func statusCommand(stateDir *string) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "status",
 		Short: "Check the way to the broker, and say how to mend what is wrong",
-		Args:  cmdkit.Args(0, 0),
+		Args:  cliutil.Args(0, 0),
 	}
-	wait := cmdkit.AddWaitFlag(cmd, "an answer over UDP")
+	wait := cliutil.AddWaitFlag(cmd, "an answer over UDP")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		d := agentlink.Diagnose(cmd.Context(), agentlink.DiagnoseOptions{StateDir: *stateDir, Wait: *wait})
 		state, heading := "offline", ""
@@ -25,7 +25,7 @@ func statusCommand(stateDir *string) *cobra.Command {
 		if d.NodeID != "" {
 			heading = fmt.Sprintf("Node    %s (%s)\nBroker  %s\nState   %s\n\n", d.Name, d.NodeID, d.Endpoint, state)
 		}
-		return cmdkit.PrintReport(cmd, d, heading, d.Report)
+		return cliutil.PrintReport(cmd, d, heading, d.Report)
 	}
 	return cmd
 }

@@ -7,8 +7,8 @@ import (
 	"os"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
-	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // The broker can check SHA-256 only over a whole file. A checksum for each block

@@ -7,7 +7,7 @@ import (
 	"strings"
 
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
-	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // Summary is a server's state, as the runtime API shows it.

@@ -12,7 +12,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/clock"
+	"github.com/nexusd/nexusd/internal/clock"
 )
 
 const (

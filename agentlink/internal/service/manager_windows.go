@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sys/windows/svc/eventlog"
 	"golang.org/x/sys/windows/svc/mgr"
 
-	"github.com/nexusd/nexusd/agentlink/clock"
+	"github.com/nexusd/nexusd/internal/clock"
 )
 
 // ForSystem reports whether this process installs a service of the system's. Windows has no other kind.

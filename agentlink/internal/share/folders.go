@@ -10,7 +10,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/nexusd/nexusd/agentlink/internal/home"
+	"github.com/nexusd/nexusd/internal/home"
 )
 
 const longestPath = 4096

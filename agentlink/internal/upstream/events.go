@@ -8,8 +8,8 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/mcp"
-	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // linger is how long a server has to end its response after the answer, so that

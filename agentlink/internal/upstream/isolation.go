@@ -6,10 +6,10 @@ import (
 	"sync"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/crew"
-	"github.com/nexusd/nexusd/agentlink/fault"
-	"github.com/nexusd/nexusd/agentlink/mcp"
-	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/group"
+	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 const (
@@ -22,7 +22,7 @@ const (
 // the tools and reports changes, so that what all credentials see depends on none of them.
 type instances struct {
 	main    *Server
-	workers crew.Crew
+	workers group.Group
 
 	mu           sync.Mutex
 	byCredential map[string]*instance

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"regexp"
 
-	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // edge is how much of each end of an overlong line is kept, to find its id.

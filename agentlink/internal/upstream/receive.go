@@ -3,8 +3,8 @@ package upstream
 import (
 	"slices"
 
-	"github.com/nexusd/nexusd/agentlink/mcp"
-	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // client is on whose behalf a request is made.

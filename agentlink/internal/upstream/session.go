@@ -12,10 +12,10 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/crew"
-	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/internal/fair"
+	"github.com/nexusd/nexusd/internal/group"
+	"github.com/nexusd/nexusd/internal/mcp"
 )
 
 // noticeTimeout bounds the sending of a message that nobody waits for.
@@ -52,7 +52,7 @@ type session struct {
 	ctx       context.Context
 	end       context.CancelCauseFunc
 	changed   chan struct{} // the tool list may be out of date
-	workers   crew.Crew
+	workers   group.Group
 	lastID    atomic.Int64
 	headers   atomic.Pointer[map[string][]mcp.ParamHeader] // by tool
 	// toldOfTools is set when the server says that its tools have changed.

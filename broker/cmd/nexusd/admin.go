@@ -13,12 +13,12 @@ import (
 	"github.com/mattn/go-isatty"
 	"github.com/spf13/cobra"
 
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
-	"github.com/nexusd/nexusd/agentlink/mcp"
-	"github.com/nexusd/nexusd/agentlink/sysdir"
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/api"
 	"github.com/nexusd/nexusd/broker/internal/owner"
+	"github.com/nexusd/nexusd/internal/cliutil"
+	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/sysdir"
 )
 
 func adminCommand(client *api.Client) *cobra.Command {
@@ -31,7 +31,7 @@ func adminCommand(client *api.Client) *cobra.Command {
 func resetCommand(client *api.Client, name, short string, replace bool) *cobra.Command {
 	var fromStdin bool
 	cmd := &cobra.Command{
-		Use: name + " [USER]", Short: short, Args: cmdkit.Args(0, 1),
+		Use: name + " [USER]", Short: short, Args: cliutil.Args(0, 1),
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
 			reset := owner.Reset{User: strings.Join(args, ""), Recover: replace}
 			if fromStdin {
@@ -49,7 +49,7 @@ func resetCommand(client *api.Client, name, short string, replace bool) *cobra.C
 			if err != nil {
 				return err
 			}
-			return cmdkit.Print(cmd, link, func(w io.Writer) {
+			return cliutil.Print(cmd, link, func(w io.Writer) {
 				if fromStdin {
 					fmt.Fprintln(w, "The owner's password is set.")
 				} else {
@@ -87,13 +87,13 @@ func announceSetUpLink(link owner.Link) {
 
 func signInsCommand(client *api.Client) *cobra.Command {
 	return &cobra.Command{
-		Use: "sign-ins", Short: "List the browsers that are signed in", Args: cmdkit.Args(0, 0),
+		Use: "sign-ins", Short: "List the browsers that are signed in", Args: cliutil.Args(0, 0),
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			var account owner.Summary
 			if err := client.Do(cmd.Context(), http.MethodGet, "/v1/owner", nil, &account); err != nil {
 				return err
 			}
-			return cmdkit.Print(cmd, account.SignIns, func(w io.Writer) {
+			return cliutil.Print(cmd, account.SignIns, func(w io.Writer) {
 				rows := [][]string{{"ID", "SINCE", "LAST SEEN", "ADDRESS", "BROWSER"}}
 				for _, s := range account.SignIns {
 					rows = append(rows, []string{s.ID, s.CreatedAt.Local().Format(time.DateTime), s.LastSeen.Local().Format(time.DateTime), s.Address, s.UserAgent})
@@ -109,13 +109,13 @@ func signInsCommand(client *api.Client) *cobra.Command {
 
 func signOutCommand(client *api.Client) *cobra.Command {
 	return &cobra.Command{
-		Use: "sign-out ID", Short: "End one sign-in", Args: cmdkit.Args(1, 1),
+		Use: "sign-out ID", Short: "End one sign-in", Args: cliutil.Args(1, 1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			var account owner.Summary
 			if err := client.Do(cmd.Context(), http.MethodDelete, "/v1/owner/sign-ins/"+url.PathEscape(args[0]), nil, &account); err != nil {
 				return err
 			}
-			return cmdkit.Print(cmd, account.SignIns, func(w io.Writer) { fmt.Fprintln(w, "That browser is signed out.") })
+			return cliutil.Print(cmd, account.SignIns, func(w io.Writer) { fmt.Fprintln(w, "That browser is signed out.") })
 		},
 	}
 }

@@ -9,27 +9,27 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
 	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/internal/cliutil"
 	"github.com/nexusd/nexusd/plugins/live"
 )
 
 func agentCommand(client *api.Client) *cobra.Command {
 	create := &cobra.Command{
-		Use: "create NAME", Short: "Make an agent, and print the prompt that connects it", Args: cmdkit.Args(1, 1),
+		Use: "create NAME", Short: "Make an agent, and print the prompt that connects it", Args: cliutil.Args(1, 1),
 		Example: "  nexusd agent create claude-laptop",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			return printInvitation(cmd, client, live.AgentsPath, map[string]string{"name": args[0]})
 		},
 	}
 	rekey := &cobra.Command{
-		Use: "rekey AGENT", Short: "End an agent's key, and print a prompt with a new one; its threads stay", Args: cmdkit.Args(1, 1),
+		Use: "rekey AGENT", Short: "End an agent's key, and print a prompt with a new one; its threads stay", Args: cliutil.Args(1, 1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			return printInvitation(cmd, client, live.AgentsPath+"/"+url.PathEscape(args[0])+"/key", nil)
 		},
 	}
 	revoke := &cobra.Command{
-		Use: "revoke AGENT", Short: "End an agent, by name or id; you keep its threads", Args: cmdkit.Args(1, 1),
+		Use: "revoke AGENT", Short: "End an agent, by name or id; you keep its threads", Args: cliutil.Args(1, 1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			return askAndPrint(cmd, client, http.MethodDelete, live.AgentsPath+"/"+url.PathEscape(args[0]), nil, func(w io.Writer, agent live.Agent) {
 				fmt.Fprintf(w, "Revoked %s (%s).\n", agent.Name, agent.ID)
@@ -58,19 +58,19 @@ func askAndPrint[T any](cmd *cobra.Command, client *api.Client, method, path str
 	if err := client.Do(cmd.Context(), method, path, body, &answer); err != nil {
 		return err
 	}
-	return cmdkit.Print(cmd, answer, func(w io.Writer) { forPeople(w, answer) })
+	return cliutil.Print(cmd, answer, func(w io.Writer) { forPeople(w, answer) })
 }
 
 // listCommand prints the array that a route's answer has under field.
 func listCommand[T any](client *api.Client, short, path, field, whenEmpty string, headings []string, row func(T) []string) *cobra.Command {
 	return &cobra.Command{
-		Use: "list", Aliases: []string{"ls"}, Short: short, Args: cmdkit.Args(0, 0),
+		Use: "list", Aliases: []string{"ls"}, Short: short, Args: cliutil.Args(0, 0),
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			var answer map[string][]T
 			if err := client.Do(cmd.Context(), http.MethodGet, path, nil, &answer); err != nil {
 				return err
 			}
-			return cmdkit.Print(cmd, answer[field], func(w io.Writer) {
+			return cliutil.Print(cmd, answer[field], func(w io.Writer) {
 				rows := [][]string{headings}
 				for _, item := range answer[field] {
 					rows = append(rows, row(item))

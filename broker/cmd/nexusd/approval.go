@@ -12,20 +12,20 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
 	"github.com/nexusd/nexusd/broker/internal/api"
 	"github.com/nexusd/nexusd/broker/internal/approval"
+	"github.com/nexusd/nexusd/internal/cliutil"
 )
 
 func approvalCommand(client *api.Client) *cobra.Command {
 	list := &cobra.Command{
-		Use: "list", Aliases: []string{"ls"}, Short: "Show the calls that wait, with their exact arguments", Args: cmdkit.Args(0, 0),
+		Use: "list", Aliases: []string{"ls"}, Short: "Show the calls that wait, with their exact arguments", Args: cliutil.Args(0, 0),
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			var list api.ApprovalList
 			if err := client.Do(cmd.Context(), http.MethodGet, "/v1/approvals", nil, &list); err != nil {
 				return err
 			}
-			return cmdkit.Print(cmd, list.Approvals, func(w io.Writer) { printApprovals(w, list.Approvals) })
+			return cliutil.Print(cmd, list.Approvals, func(w io.Writer) { printApprovals(w, list.Approvals) })
 		},
 	}
 	return group("approval", "Allow or deny the destructive calls of credentials that need approval",
@@ -58,7 +58,7 @@ func printApprovals(w io.Writer, calls []approval.Call) {
 
 func decideCommand(client *api.Client, verb, short, done string) *cobra.Command {
 	return &cobra.Command{
-		Use: verb + " ID...", Short: short, Args: cmdkit.Args(1, math.MaxInt),
+		Use: verb + " ID...", Short: short, Args: cliutil.Args(1, math.MaxInt),
 		RunE: func(cmd *cobra.Command, ids []string) (failures error) {
 			decided := []approval.Call{}
 			for _, id := range ids {
@@ -69,7 +69,7 @@ func decideCommand(client *api.Client, verb, short, done string) *cobra.Command 
 					decided = append(decided, call)
 				}
 			}
-			return errors.Join(failures, cmdkit.Print(cmd, decided, func(w io.Writer) {
+			return errors.Join(failures, cliutil.Print(cmd, decided, func(w io.Writer) {
 				for _, call := range decided {
 					fmt.Fprintf(w, "%s %s.\n", done, describeCall(call))
 				}

@@ -12,12 +12,12 @@ import (
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
 
-	"github.com/nexusd/nexusd/agentlink/clock"
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
-	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/api"
 	"github.com/nexusd/nexusd/broker/internal/audit"
+	"github.com/nexusd/nexusd/internal/cliutil"
+	"github.com/nexusd/nexusd/internal/clock"
+	"github.com/nexusd/nexusd/internal/mcp"
 )
 
 const followEvery = 250 * time.Millisecond
@@ -27,7 +27,7 @@ func auditCommand(client *api.Client) *cobra.Command {
 	var since string
 	var follow bool
 	cmd := &cobra.Command{
-		Use: "audit", Short: "Show the latest calls, downloads, sign-ins and changes", Args: cmdkit.Args(0, 0),
+		Use: "audit", Short: "Show the latest calls, downloads, sign-ins and changes", Args: cliutil.Args(0, 0),
 		Example: "  nexusd audit --who claude --since 2h\n  nexusd audit --outcome failed --follow",
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
 			if q.Since, err = parseTime("--since", since, behind); err != nil {
@@ -44,7 +44,7 @@ func auditCommand(client *api.Client) *cobra.Command {
 			if err := client.Do(cmd.Context(), http.MethodGet, "/v1/audit?"+query.Encode(), nil, &list); err != nil {
 				return err
 			}
-			return cmdkit.Print(cmd, list.Records, func(w io.Writer) {
+			return cliutil.Print(cmd, list.Records, func(w io.Writer) {
 				if len(list.Records) == 0 {
 					fmt.Fprintln(w, "No record matches.")
 				} else {

@@ -13,11 +13,11 @@ import (
 	"github.com/mattn/go-isatty"
 	"github.com/spf13/cobra"
 
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
-	"github.com/nexusd/nexusd/agentlink/sysdir"
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/api"
 	"github.com/nexusd/nexusd/broker/internal/backup"
+	"github.com/nexusd/nexusd/internal/cliutil"
+	"github.com/nexusd/nexusd/internal/sysdir"
 )
 
 type backupReport struct {
@@ -32,7 +32,7 @@ func (r backupReport) contents() string {
 func backupCommand(client *api.Client) *cobra.Command {
 	var source passphraseSource
 	cmd := &cobra.Command{
-		Use: "backup FILE", Short: "Write the broker's data, keys and plugins to a new, encrypted file", Args: cmdkit.Args(1, 1),
+		Use: "backup FILE", Short: "Write the broker's data, keys and plugins to a new, encrypted file", Args: cliutil.Args(1, 1),
 		Long:    "Write the broker's data, keys and plugins to a new, encrypted file, or with - to standard output.\nThe broker may be running. " + passphraseHelp,
 		Example: "  nexusd backup nexusd-$(date +%F).backup",
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
@@ -58,7 +58,7 @@ func backupCommand(client *api.Client) *cobra.Command {
 			if err != nil {
 				return fmt.Errorf("no backup was made: %w", cmp.Or(context.Cause(cmd.Context()), err))
 			}
-			return cmdkit.Print(cmd, report, func(w io.Writer) {
+			return cliutil.Print(cmd, report, func(w io.Writer) {
 				fmt.Fprintf(w, "Backed up %s.\nKeep the file and its passphrase away from this machine; nothing opens it without that.\n", report.contents())
 			})
 		},
@@ -101,7 +101,7 @@ func restoreCommand(dataDir *string) *cobra.Command {
 	var source passphraseSource
 	var dryRun bool
 	cmd := &cobra.Command{
-		Use: "restore FILE", Short: "Verify a backup, and unpack it into an empty data directory", Args: cmdkit.Args(1, 1),
+		Use: "restore FILE", Short: "Verify a backup, and unpack it into an empty data directory", Args: cliutil.Args(1, 1),
 		Long: "Verify a backup, and unpack it into an empty data directory.\n" + passphraseHelp,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if info, err := os.Stat(args[0]); args[0] == "-" || err == nil && !info.Mode().IsRegular() {
@@ -131,7 +131,7 @@ func restoreCommand(dataDir *string) *cobra.Command {
 			}
 			report := backupReport{args[0], file.Summary}
 			if dryRun {
-				return cmdkit.Print(cmd, report, func(w io.Writer) { fmt.Fprintf(w, "The backup is whole: %s.\n", report.contents()) })
+				return cliutil.Print(cmd, report, func(w io.Writer) { fmt.Fprintf(w, "The backup is whole: %s.\n", report.contents()) })
 			}
 			if err := broker.Restore(cmd.Context(), file, *dataDir); err != nil {
 				return err
@@ -140,7 +140,7 @@ func restoreCommand(dataDir *string) *cobra.Command {
 			if service := sysdir.Of("nexusd"); service.Has(*dataDir) {
 				next = service.HowToConfigure()
 			}
-			return cmdkit.Print(cmd, report, func(w io.Writer) {
+			return cliutil.Print(cmd, report, func(w io.Writer) {
 				fmt.Fprintf(w, "Restored %s, into %s.\n%s What was revoked since then works again: revoke it anew.\n", report.contents(), *dataDir, next)
 			})
 		},

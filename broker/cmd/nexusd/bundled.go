@@ -4,8 +4,8 @@ import (
 	"os"
 	"runtime"
 
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
 	"github.com/nexusd/nexusd/broker"
+	"github.com/nexusd/nexusd/internal/cliutil"
 	"github.com/nexusd/nexusd/plugins/evolution"
 	"github.com/nexusd/nexusd/plugins/live"
 	"github.com/nexusd/nexusd/plugins/notes"
@@ -21,7 +21,7 @@ const bundledCommand = "bundled-plugin"
 func bundledPlugins() []*sdk.Plugin {
 	plugins := []*sdk.Plugin{recall.New(), vector.New(), workflow.New(), notes.New(), evolution.New(), live.New()}
 	for _, p := range plugins {
-		p.Version = cmdkit.Version(version)
+		p.Version = cliutil.Version(version)
 	}
 	return plugins
 }

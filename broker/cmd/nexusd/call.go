@@ -13,9 +13,9 @@ import (
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
-	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/internal/cliutil"
+	"github.com/nexusd/nexusd/internal/mcp"
 )
 
 func callCommand(client *api.Client) *cobra.Command {
@@ -24,7 +24,7 @@ func callCommand(client *api.Client) *cobra.Command {
 		Short: "Call a tool as the owner; a JSON of - is read from standard input",
 		Example: `  nexusd call agentdock_context
   nexusd call list_dir '{"node_id": "laptop"}'`,
-		Args: cmdkit.Args(1, 2),
+		Args: cliutil.Args(1, 2),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			arguments, err := readArguments(cmd.InOrStdin(), args[1:])
 			if err != nil {
@@ -35,10 +35,10 @@ func callCommand(client *api.Client) *cobra.Command {
 				return err
 			}
 			result := mcp.AsObject(raw)
-			if err := cmdkit.Print(cmd, raw, func(w io.Writer) { printResult(w, result) }); err != nil || !result.Flag("isError") {
+			if err := cliutil.Print(cmd, raw, func(w io.Writer) { printResult(w, result) }); err != nil || !result.Flag("isError") {
 				return err
 			}
-			return cmdkit.ErrReported
+			return cliutil.ErrReported
 		},
 	}
 }
@@ -79,6 +79,6 @@ func printResult(w io.Writer, result mcp.Object) {
 		} else if text == string(result.Get("structuredContent")) && json.Indent(&indented, []byte(text), "", "  ") == nil {
 			text = indented.String()
 		}
-		fmt.Fprintln(w, strings.TrimSuffix(cmdkit.Printable(text), "\n"))
+		fmt.Fprintln(w, strings.TrimSuffix(cliutil.Printable(text), "\n"))
 	}
 }

@@ -14,15 +14,15 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
-	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/internal/cliutil"
+	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/plugins/live"
 )
 
 func chatCommand(client *api.Client) *cobra.Command {
 	newGroup := &cobra.Command{
-		Use: "group NAME AGENT AGENT...", Short: "Make a thread in which you and these agents see each other", Args: cmdkit.Args(3, math.MaxInt),
+		Use: "group NAME AGENT AGENT...", Short: "Make a thread in which you and these agents see each other", Args: cliutil.Args(3, math.MaxInt),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			return askAndPrint(cmd, client, http.MethodPost, live.ThreadsPath, live.NewGroup{Name: args[0], Agents: args[1:]}, func(w io.Writer, t live.Thread) {
 				fmt.Fprintf(w, "Made the group %q (%s).\n", t.Name, t.ID)
@@ -30,7 +30,7 @@ func chatCommand(client *api.Client) *cobra.Command {
 		},
 	}
 	remove := &cobra.Command{
-		Use: "delete THREAD", Short: "Delete a thread and its messages", Args: cmdkit.Args(1, 1),
+		Use: "delete THREAD", Short: "Delete a thread and its messages", Args: cliutil.Args(1, 1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			return askAndPrint(cmd, client, http.MethodDelete, threadPath(args[0]), nil, func(w io.Writer, t live.Thread) {
 				fmt.Fprintf(w, "Deleted %q (%s).\n", t.Name, t.ID)
@@ -58,7 +58,7 @@ func threadRow(t live.Thread) []string {
 
 func chatSendCommand(client *api.Client) *cobra.Command {
 	return &cobra.Command{
-		Use: "send THREAD [TEXT...]", Short: "Send a message; without TEXT, what standard input holds", Args: cmdkit.Args(1, math.MaxInt),
+		Use: "send THREAD [TEXT...]", Short: "Send a message; without TEXT, what standard input holds", Args: cliutil.Args(1, math.MaxInt),
 		Example: "  nexusd chat send claude 'Are the tests green?'\n  nexusd chat send reviewers < plan.md",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			draft := live.Draft{Thread: args[0], Text: strings.Join(args[1:], " ")}
@@ -83,7 +83,7 @@ func chatReadCommand(client *api.Client) *cobra.Command {
 	var limit, before uint64
 	var follow bool
 	cmd := &cobra.Command{
-		Use: "read THREAD", Short: "Show a thread's latest messages, and mark them as read", Args: cmdkit.Args(1, 1),
+		Use: "read THREAD", Short: "Show a thread's latest messages, and mark them as read", Args: cliutil.Args(1, 1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			r := chatReader{client, threadPath(args[0])}
 			query := fmt.Sprintf("limit=%d&before=%d", limit, before)
@@ -94,7 +94,7 @@ func chatReadCommand(client *api.Client) *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return cmdkit.Print(cmd, page.Messages, func(w io.Writer) {
+			return cliutil.Print(cmd, page.Messages, func(w io.Writer) {
 				if len(page.Messages) == 0 {
 					fmt.Fprintln(w, "There is no message.")
 				} else if page.More {
@@ -152,7 +152,7 @@ func (r chatReader) follow(cmd *cobra.Command, query string) (err error) {
 
 // printMessage indents the text, so that none can pass for another's message.
 func printMessage(w io.Writer, m live.Message) {
-	text := strings.NewReplacer("\r", "", "\n", "\n  ").Replace(cmdkit.Printable(m.Text))
+	text := strings.NewReplacer("\r", "", "\n", "\n  ").Replace(cliutil.Printable(m.Text))
 	fmt.Fprintf(w, "%s, %s (%d)\n  %s\n", m.From, localTime(m.At), m.ID, text)
 	for _, need := range m.Needs {
 		name := "'" + strings.ReplaceAll(need.Name, "'", `'\''`) + "'"

@@ -6,22 +6,22 @@ import (
 	"net/url"
 	"slices"
 
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
-	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/internal/cliutil"
+	"github.com/nexusd/nexusd/internal/hostcore"
+	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/plugins/live"
-	"github.com/nexusd/nexusd/sdk/hostcore"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
 // completions asks the running broker for names. With none running, nothing is offered.
-func completions(client *api.Client) map[string]cmdkit.Names {
+func completions(client *api.Client) map[string]cliutil.Names {
 	list := func(ctx context.Context, path, member string) (names []string) {
 		var answer mcp.Raw
 		_ = client.Do(ctx, http.MethodGet, path, nil, &answer) // a prompt is no place for an error
 		for _, raw := range mcp.AsObject(answer).Array(member) {
 			item := mcp.AsObject(raw)
-			if name := item.Text("name"); cmdkit.PlainWord.MatchString(name) {
+			if name := item.Text("name"); cliutil.PlainWord.MatchString(name) {
 				names = append(names, name)
 			} else {
 				names = append(names, item.Text("id"))
@@ -29,7 +29,7 @@ func completions(client *api.Client) map[string]cmdkit.Names {
 		}
 		return names
 	}
-	all := func(things string) cmdkit.Names {
+	all := func(things string) cliutil.Names {
 		return func(ctx context.Context, _ []string) []string { return list(ctx, "/v1/"+things, things) }
 	}
 	permissions := func(ctx context.Context, _ []string) (names []string) {
@@ -44,7 +44,7 @@ func completions(client *api.Client) map[string]cmdkit.Names {
 		}
 		return names
 	}
-	return map[string]cmdkit.Names{
+	return map[string]cliutil.Names{
 		"NODE": all("nodes"), "TOKEN": all("tokens"), "PLUGIN": all("plugins"), "TOOL": all("tools"), "AGENT": all("agents"),
 		"THREAD": func(ctx context.Context, _ []string) []string { // an agent has no thread before the first message
 			names := append(list(ctx, live.ThreadsPath, "threads"), list(ctx, "/v1/agents", "agents")...)
@@ -64,7 +64,7 @@ func completions(client *api.Client) map[string]cmdkit.Names {
 		"SERVER": func(ctx context.Context, args []string) []string {
 			return list(ctx, "/v1/nodes/"+url.PathEscape(args[0]), "servers")
 		},
-		"--node": all("nodes"), "--tool": all("tools"), "--who": all("tokens"), "--log-level": cmdkit.LogLevels,
+		"--node": all("nodes"), "--tool": all("tools"), "--who": all("tokens"), "--log-level": cliutil.LogLevels,
 		"--agent": all("agents"), "--add-agent": all("agents"),
 	}
 }

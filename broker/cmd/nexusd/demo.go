@@ -15,12 +15,12 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/nexusd/nexusd/agentlink"
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/api"
 	"github.com/nexusd/nexusd/broker/internal/edge"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
 	"github.com/nexusd/nexusd/broker/internal/owner"
+	"github.com/nexusd/nexusd/internal/cliutil"
 )
 
 const demoNode = "demo"
@@ -28,9 +28,9 @@ const demoNode = "demo"
 func demoCommand() *cobra.Command {
 	config := newConfig()
 	cmd := &cobra.Command{
-		Use: "demo", Short: "Run a broker and a node in a temporary folder, to try things out", Args: cmdkit.Args(0, 0),
+		Use: "demo", Short: "Run a broker and a node in a temporary folder, to try things out", Args: cliutil.Args(0, 0),
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
-			if config.Log, err = cmdkit.Logger(cmd); err != nil {
+			if config.Log, err = cliutil.Logger(cmd); err != nil {
 				return err
 			}
 			dir, err := os.MkdirTemp("", "nexusd-demo-")
@@ -58,7 +58,7 @@ func demoCommand() *cobra.Command {
 		},
 	}
 	cmd.Flags().StringVar(&config.Listen, "listen", edge.DefaultListen, "loopback `address` to listen on")
-	cmdkit.AddLogFlag(cmd, "warn")
+	cliutil.AddLogFlag(cmd, "warn")
 	return cmd
 }
 
@@ -104,7 +104,7 @@ func printDemo(cmd *cobra.Command, token api.NewToken, account owner.Reset, sign
 		"mcp_url": token.MCPURL, "token": token.Secret, "curl": curl, "data_dir": dataDir, "shared_dir": shared,
 		"console_url": signInLink, "user": account.User, "password": account.Password,
 	}
-	return cmdkit.Print(cmd, facts, func(w io.Writer) {
+	return cliutil.Print(cmd, facts, func(w io.Writer) {
 		fmt.Fprintf(w, `A broker is running. The node %q is linked to it through the tunnel, and shares %s.
 
   MCP URL  %s

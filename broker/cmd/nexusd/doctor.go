@@ -8,11 +8,11 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/nexusd/nexusd/agentlink/checkup"
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
-	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/api"
 	"github.com/nexusd/nexusd/broker/internal/doctor"
+	"github.com/nexusd/nexusd/internal/cliutil"
+	"github.com/nexusd/nexusd/internal/diag"
+	"github.com/nexusd/nexusd/internal/fault"
 )
 
 func doctorCommand(client *api.Client) *cobra.Command {
@@ -22,24 +22,24 @@ func doctorCommand(client *api.Client) *cobra.Command {
 		Short: "Check the broker, its public URL and its nodes, and say how to mend what is wrong",
 		Long: "Check the broker, its public URL and its nodes, and say how to mend what is wrong. It exits with 1 if a check fails.\n\n" +
 			"A running broker is checked with its own settings. While none runs, give the network flags of \"nexusd serve\" to have those checked.",
-		Args: cmdkit.Args(0, 0),
+		Args: cliutil.Args(0, 0),
 	}
 	cmd.Flags().SortFlags = false
-	wait := cmdkit.AddWaitFlag(cmd, "a node, a streamed event or an answer over UDP")
+	wait := cliutil.AddWaitFlag(cmd, "a node, a streamed event or an answer over UDP")
 	networkFlags(cmd.Flags(), &stopped.Network)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		// A broker that hangs still takes connections, so a quick question comes first.
-		ctx, cancel := context.WithTimeout(cmd.Context(), checkup.Patience(*wait))
+		ctx, cancel := context.WithTimeout(cmd.Context(), diag.Patience(*wait))
 		defer cancel()
 		err := client.Do(ctx, http.MethodGet, "/v1/owner", nil, new(json.RawMessage))
-		var report checkup.Report
+		var report diag.Report
 		if _, answered := errors.AsType[*fault.Error](err); err != nil && !answered {
 			stopped.DataDir = client.DataDir
 			report = stopped.Examine(cmd.Context())
 		} else if err := client.Do(cmd.Context(), http.MethodPost, "/v1/doctor", api.DoctorRequest{WaitMS: wait.Milliseconds()}, &report); err != nil {
 			return err
 		}
-		return cmdkit.PrintReport(cmd, report, "", report)
+		return cliutil.PrintReport(cmd, report, "", report)
 	}
 	return cmd
 }

@@ -12,8 +12,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
 	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/internal/cliutil"
 	"github.com/nexusd/nexusd/plugins/evolution"
 )
 
@@ -26,14 +26,14 @@ func evolutionCommand(client *api.Client) *cobra.Command {
 func evolutionListCommand(client *api.Client) *cobra.Command {
 	var q evolution.Query
 	cmd := &cobra.Command{
-		Use: "list [TEXT]", Short: "List records, or search them", Args: cmdkit.Args(0, 1),
+		Use: "list [TEXT]", Short: "List records, or search them", Args: cliutil.Args(0, 1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			q.Text = strings.Join(args, "")
 			var listing evolution.Listing
 			if err := client.Do(cmd.Context(), http.MethodPost, evolution.QueryPath, q, &listing); err != nil {
 				return err
 			}
-			return cmdkit.Print(cmd, listing, func(w io.Writer) {
+			return cliutil.Print(cmd, listing, func(w io.Writer) {
 				rows := [][]string{{"ID", "STATUS", "TYPE", "PROJECT", "STATEMENT"}}
 				for _, r := range listing.Records {
 					rows = append(rows, []string{r.ID, r.Status, fmt.Sprintf("%.24s", r.Type), fmt.Sprintf("%.24s", r.Project), fmt.Sprintf("%.80s", r.Statement)})
@@ -55,13 +55,13 @@ func evolutionListCommand(client *api.Client) *cobra.Command {
 
 func evolutionShowCommand(client *api.Client) *cobra.Command {
 	return &cobra.Command{
-		Use: "show ID", Short: "Show a record with its evidence", Args: cmdkit.Args(1, 1),
+		Use: "show ID", Short: "Show a record with its evidence", Args: cliutil.Args(1, 1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			var r evolution.Record
 			if err := client.Do(cmd.Context(), http.MethodGet, evolution.RecordPath+url.PathEscape(args[0]), nil, &r); err != nil {
 				return err
 			}
-			return cmdkit.Print(cmd, r, func(w io.Writer) {
+			return cliutil.Print(cmd, r, func(w io.Writer) {
 				rows := [][]string{
 					{"ID", r.ID}, {"Title", r.Title}, {"Statement", r.Statement}, {"Type", r.Type}, {"Status", r.Status},
 					{"Scope", r.Scope}, {"Project", r.Project}, {"Device", r.Device}, {"Key", r.CanonicalKey},
@@ -80,13 +80,13 @@ func evolutionShowCommand(client *api.Client) *cobra.Command {
 
 func evolutionRemoveCommand(client *api.Client) *cobra.Command {
 	return &cobra.Command{
-		Use: "remove ID", Short: "Delete a record for good", Args: cmdkit.Args(1, 1),
+		Use: "remove ID", Short: "Delete a record for good", Args: cliutil.Args(1, 1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			var answer map[string]string
 			if err := client.Do(cmd.Context(), http.MethodDelete, evolution.RecordPath+url.PathEscape(args[0]), nil, &answer); err != nil {
 				return err
 			}
-			return cmdkit.Print(cmd, answer, func(w io.Writer) { fmt.Fprintf(w, "Removed %s.\n", args[0]) })
+			return cliutil.Print(cmd, answer, func(w io.Writer) { fmt.Fprintf(w, "Removed %s.\n", args[0]) })
 		},
 	}
 }
@@ -102,13 +102,13 @@ func evolutionTestCommand(client *api.Client) *cobra.Command {
 
 func evolutionRunCommand(client *api.Client) *cobra.Command {
 	return &cobra.Command{
-		Use: "run", Short: "Run Stage 3 now; the broker goes on with it if you leave", Args: cmdkit.Args(0, 0),
+		Use: "run", Short: "Run Stage 3 now; the broker goes on with it if you leave", Args: cliutil.Args(0, 0),
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			var run evolution.Run
 			if err := client.Do(cmd.Context(), http.MethodPost, evolution.RunsPath, nil, &run); err != nil {
 				return err
 			}
-			err := cmdkit.Print(cmd, run, func(w io.Writer) { printEvolutionRun(w, run) })
+			err := cliutil.Print(cmd, run, func(w io.Writer) { printEvolutionRun(w, run) })
 			if run.Outcome == evolution.RunFailed {
 				return errors.New(oneLine(run.Message))
 			}
@@ -136,13 +136,13 @@ func printEvolutionRun(w io.Writer, run evolution.Run) {
 
 func evolutionHistoryCommand(client *api.Client) *cobra.Command {
 	return &cobra.Command{
-		Use: "history", Short: "Show the latest runs of Stage 3, and when the next is due", Args: cmdkit.Args(0, 0),
+		Use: "history", Short: "Show the latest runs of Stage 3, and when the next is due", Args: cliutil.Args(0, 0),
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			var history evolution.History
 			if err := client.Do(cmd.Context(), http.MethodGet, evolution.RunsPath, nil, &history); err != nil {
 				return err
 			}
-			return cmdkit.Print(cmd, history, func(w io.Writer) {
+			return cliutil.Print(cmd, history, func(w io.Writer) {
 				rows := [][]string{{"RUN", "STARTED", "BY", "OUTCOME", "CANDIDATES", "NOTE"}}
 				for _, run := range history.Runs {
 					note := run.Message + " " + strings.Join(run.Warnings, " ")

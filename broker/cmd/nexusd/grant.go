@@ -10,31 +10,31 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/internal/cliutil"
 )
 
 func grantCommand(client *api.Client) *cobra.Command {
 	list := &cobra.Command{
-		Use: "list", Aliases: []string{"ls"}, Short: "List the grants, with their last use", Args: cmdkit.Args(0, 0),
+		Use: "list", Aliases: []string{"ls"}, Short: "List the grants, with their last use", Args: cliutil.Args(0, 0),
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			var list api.GrantList
 			names, err := nodeNames(cmd.Context(), client)
 			if err := cmp.Or(err, client.Do(cmd.Context(), http.MethodGet, "/v1/grants", nil, &list)); err != nil {
 				return err
 			}
-			return cmdkit.Print(cmd, list.Grants, func(w io.Writer) { printGrants(w, list.Grants, names) })
+			return cliutil.Print(cmd, list.Grants, func(w io.Writer) { printGrants(w, list.Grants, names) })
 		},
 	}
 	revoke := &cobra.Command{
-		Use: "revoke GRANT", Short: "End a grant, with its open calls and download links", Args: cmdkit.Args(1, 1),
+		Use: "revoke GRANT", Short: "End a grant, with its open calls and download links", Args: cliutil.Args(1, 1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			var grant access.Grant
 			if err := client.Do(cmd.Context(), http.MethodDelete, "/v1/grants/"+url.PathEscape(args[0]), nil, &grant); err != nil {
 				return err
 			}
-			return cmdkit.Print(cmd, grant, func(w io.Writer) { fmt.Fprintf(w, "Revoked the grant of %q (%s).\n", grant.Name, grant.ID) })
+			return cliutil.Print(cmd, grant, func(w io.Writer) { fmt.Fprintf(w, "Revoked the grant of %q (%s).\n", grant.Name, grant.ID) })
 		},
 	}
 	edit := editCommand(client, &cobra.Command{

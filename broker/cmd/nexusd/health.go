@@ -9,8 +9,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
 	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/internal/cliutil"
 )
 
 const healthPatience = 5 * time.Second
@@ -18,7 +18,7 @@ const healthPatience = 5 * time.Second
 // healthCommand asks over the local socket, so it needs to know no port or certificate.
 func healthCommand(client *api.Client) *cobra.Command {
 	return &cobra.Command{
-		Use: "health", Short: "Exit with 0 if the broker is ready, as a container's health check", Args: cmdkit.Args(0, 0),
+		Use: "health", Short: "Exit with 0 if the broker is ready, as a container's health check", Args: cliutil.Args(0, 0),
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			ctx, cancel := context.WithTimeoutCause(cmd.Context(), healthPatience, fmt.Errorf("the broker did not answer within %v", healthPatience))
 			defer cancel()
@@ -26,7 +26,7 @@ func healthCommand(client *api.Client) *cobra.Command {
 			if err := client.Do(ctx, http.MethodGet, "/readyz", nil, &answer); err != nil {
 				return err
 			}
-			return cmdkit.Print(cmd, answer, func(w io.Writer) { fmt.Fprintln(w, "The broker is ready.") })
+			return cliutil.Print(cmd, answer, func(w io.Writer) { fmt.Fprintln(w, "The broker is ready.") })
 		},
 	}
 }

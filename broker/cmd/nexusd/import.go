@@ -8,9 +8,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
 	"github.com/nexusd/nexusd/broker/cmd/nexusd/internal/nexusdock"
 	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/internal/cliutil"
 )
 
 func importCommand(client *api.Client) *cobra.Command {
@@ -20,7 +20,7 @@ func importCommand(client *api.Client) *cobra.Command {
 func importNexusDockCommand(client *api.Client) *cobra.Command {
 	var run nexusdock.Import
 	cmd := &cobra.Command{
-		Use: "nexusdock", Short: "Bring in NexusDock's Recall, Evolution records, Workflow templates and private notes; it can be repeated", Args: cmdkit.Args(0, 0),
+		Use: "nexusdock", Short: "Bring in NexusDock's Recall, Evolution records, Workflow templates and private notes; it can be repeated", Args: cliutil.Args(0, 0),
 		Example: "  nexusd import nexusdock --recall-dir ./recall --nexus-data ./nexus-data --dry-run",
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if run.RecallDir == "" && run.DataDir == "" {
@@ -35,10 +35,10 @@ func importNexusDockCommand(client *api.Client) *cobra.Command {
 				}
 				return err
 			}
-			if err := cmdkit.Print(cmd, report, func(w io.Writer) { printMigration(w, report) }); err != nil || !report.Incomplete {
+			if err := cliutil.Print(cmd, report, func(w io.Writer) { printMigration(w, report) }); err != nil || !report.Incomplete {
 				return err
 			}
-			return cmdkit.ErrReported
+			return cliutil.ErrReported
 		},
 	}
 	flags := cmd.Flags()

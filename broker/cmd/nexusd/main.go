@@ -10,8 +10,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
 	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/internal/cliutil"
 )
 
 // version is set for a release, by -ldflags "-X main.version=...".
@@ -24,8 +24,8 @@ func main() {
 		Long: "Nexusd gives MCP clients one URL for the tools and files of all your machines.\nTry it with: nexusd demo",
 	}
 	client := &api.Client{}
-	root.PersistentFlags().StringVar(&client.DataDir, "data-dir", cmdkit.DefaultDir("nexusd"), "the broker's data directory")
-	cmdkit.AddJSONFlag(root)
+	root.PersistentFlags().StringVar(&client.DataDir, "data-dir", cliutil.DefaultDir("nexusd"), "the broker's data directory")
+	cliutil.AddJSONFlag(root)
 	root.AddCommand(
 		serveCommand(&client.DataDir), demoCommand(), pairCommand(client), nodeCommand(client),
 		tokenCommand(client), callCommand(client), auditCommand(client), pluginCommand(client),
@@ -36,12 +36,12 @@ func main() {
 		recallCommand(client), vectorCommand(client), notesCommand(client), evolutionCommand(client), importCommand(client),
 		agentCommand(client), chatCommand(client), vaultCommand(client),
 	)
-	root.Version = cmdkit.Version(version)
-	cmdkit.Complete(root, completions(client))
-	cmdkit.Main(root, "NEXUS_", "data-dir")
+	root.Version = cliutil.Version(version)
+	cliutil.Complete(root, completions(client))
+	cliutil.Main(root, "NEXUS_", "data-dir")
 }
 
-var group = cmdkit.Group
+var group = cliutil.Group
 
 // table prints aligned columns. An empty cell shows as a dash.
 func table(w io.Writer, rows [][]string) { new(columns).print(w, rows) }
@@ -67,4 +67,4 @@ func (c *columns) print(w io.Writer, rows [][]string) {
 	}
 }
 
-func oneLine(text string) string { return cmdkit.OneLine(text) }
+func oneLine(text string) string { return cliutil.OneLine(text) }

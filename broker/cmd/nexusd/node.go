@@ -14,9 +14,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
 	"github.com/nexusd/nexusd/broker/internal/api"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
+	"github.com/nexusd/nexusd/internal/cliutil"
 )
 
 func pairCommand(client *api.Client) *cobra.Command {
@@ -24,13 +24,13 @@ func pairCommand(client *api.Client) *cobra.Command {
 	pair := &cobra.Command{
 		Use:   "pair",
 		Short: "Make a one-time code that pairs a machine",
-		Args:  cmdkit.Args(0, 0),
+		Args:  cliutil.Args(0, 0),
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			var pairing api.Pairing
 			if err := client.Do(cmd.Context(), http.MethodPost, "/v1/pairing-codes", request, &pairing); err != nil {
 				return err
 			}
-			return cmdkit.Print(cmd, pairing, func(w io.Writer) {
+			return cliutil.Print(cmd, pairing, func(w io.Writer) {
 				fmt.Fprintf(w, "On the machine to connect, run this before %s. It works once.\n\n  %s\n",
 					pairing.ExpiresAt.Local().Format("15:04 MST"), pairing.Command)
 				fmt.Fprintf(w, "\nOr, if it runs AgentDock:\n\n  %s\n", pairing.AgentDockCommand)
@@ -50,7 +50,7 @@ func pairCommand(client *api.Client) *cobra.Command {
 func nodeAllowCommand(client *api.Client) *cobra.Command {
 	var all, remove bool
 	allow := &cobra.Command{
-		Use: "allow NODE [PERMISSION...]", Short: "Grant permissions, such as recall.write, to an AgentDock node", Args: cmdkit.Args(1, math.MaxInt),
+		Use: "allow NODE [PERMISSION...]", Short: "Grant permissions, such as recall.write, to an AgentDock node", Args: cliutil.Args(1, math.MaxInt),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if all == (len(args) > 1) {
 				return errors.New(`give either permissions or --all; "nexusd plugin list --json" shows the permissions`)
@@ -63,7 +63,7 @@ func nodeAllowCommand(client *api.Client) *cobra.Command {
 			if err := client.Do(cmd.Context(), http.MethodPatch, "/v1/nodes/"+url.PathEscape(args[0]), change, &node); err != nil {
 				return err
 			}
-			return cmdkit.Print(cmd, node, func(w io.Writer) {
+			return cliutil.Print(cmd, node, func(w io.Writer) {
 				fmt.Fprintf(w, "The permissions of %q (%s): %s.\n", node.Name, node.ID, cmp.Or(strings.Join(node.Permissions, ", "), "none"))
 			})
 		},
@@ -77,13 +77,13 @@ func nodeCommand(client *api.Client) *cobra.Command {
 	// edit is a command that changes the node named by its first argument.
 	edit := func(use, short string, least, most int, method, done string, change func(args []string) any) *cobra.Command {
 		return &cobra.Command{
-			Use: use, Short: short, Args: cmdkit.Args(least, most),
+			Use: use, Short: short, Args: cliutil.Args(least, most),
 			RunE: func(cmd *cobra.Command, args []string) error {
 				var node fleet.Info
 				if err := client.Do(cmd.Context(), method, "/v1/nodes/"+url.PathEscape(args[0]), change(args[1:]), &node); err != nil {
 					return err
 				}
-				return cmdkit.Print(cmd, node, func(w io.Writer) { fmt.Fprintf(w, "%s %q (%s).\n", done, node.Name, node.ID) })
+				return cliutil.Print(cmd, node, func(w io.Writer) { fmt.Fprintf(w, "%s %q (%s).\n", done, node.Name, node.ID) })
 			},
 		}
 	}
@@ -111,13 +111,13 @@ func nodeCommand(client *api.Client) *cobra.Command {
 
 func nodeListCommand(client *api.Client) *cobra.Command {
 	return &cobra.Command{
-		Use: "list", Aliases: []string{"ls"}, Short: "List the nodes, and what is wrong with their servers and tools", Args: cmdkit.Args(0, 0),
+		Use: "list", Aliases: []string{"ls"}, Short: "List the nodes, and what is wrong with their servers and tools", Args: cliutil.Args(0, 0),
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			var list api.NodeList
 			if err := client.Do(cmd.Context(), http.MethodGet, "/v1/nodes", nil, &list); err != nil {
 				return err
 			}
-			return cmdkit.Print(cmd, list.Nodes, func(w io.Writer) { printNodes(w, list.Nodes) })
+			return cliutil.Print(cmd, list.Nodes, func(w io.Writer) { printNodes(w, list.Nodes) })
 		},
 	}
 }

@@ -12,8 +12,8 @@ import (
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
 
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
 	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/internal/cliutil"
 )
 
 func notesCommand(client *api.Client) *cobra.Command {
@@ -22,7 +22,7 @@ func notesCommand(client *api.Client) *cobra.Command {
 
 func notesIdentityCommand(client *api.Client) *cobra.Command {
 	return &cobra.Command{
-		Use: "identity", Short: "Print the secret key that opens the notes and their exports", Args: cmdkit.Args(0, 0),
+		Use: "identity", Short: "Print the secret key that opens the notes and their exports", Args: cliutil.Args(0, 0),
 		Example: "  (umask 077; nexusd notes identity > notes-key.txt)",
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			var key struct {
@@ -32,7 +32,7 @@ func notesIdentityCommand(client *api.Client) *cobra.Command {
 			if err := client.Do(cmd.Context(), http.MethodPost, "/v1/notes/identity", nil, &key); err != nil {
 				return err
 			}
-			return cmdkit.Print(cmd, key, func(w io.Writer) { fmt.Fprintf(w, "# public key: %s\n%s\n", key.Recipient, key.Identity) })
+			return cliutil.Print(cmd, key, func(w io.Writer) { fmt.Fprintf(w, "# public key: %s\n%s\n", key.Recipient, key.Identity) })
 		},
 	}
 }
@@ -40,14 +40,14 @@ func notesIdentityCommand(client *api.Client) *cobra.Command {
 func notesExportCommand(client *api.Client) *cobra.Command {
 	var recipients []string
 	cmd := &cobra.Command{
-		Use: "export FILE", Short: "Write all notes to a new file, as a tar archive encrypted with age", Args: cmdkit.Args(1, 1),
+		Use: "export FILE", Short: "Write all notes to a new file, as a tar archive encrypted with age", Args: cliutil.Args(1, 1),
 		Example: "  nexusd notes export notes.tar.age --recipient age1...\n  age --decrypt -i key.txt notes.tar.age | tar -x",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			size, err := exportNotes(cmd.Context(), client, args[0], recipients)
 			if err != nil {
 				return err
 			}
-			return cmdkit.Print(cmd, map[string]any{"file": args[0], "bytes": size}, func(w io.Writer) {
+			return cliutil.Print(cmd, map[string]any{"file": args[0], "bytes": size}, func(w io.Writer) {
 				fmt.Fprintf(w, "Wrote %s (%s). Open it with: age --decrypt -i KEY_FILE %[1]q | tar -x\n", args[0], humanize.IBytes(uint64(size)))
 				if len(recipients) == 0 {
 					fmt.Fprintln(w, `It needs the notes' present key: keep a copy of the identity_file, or of what "nexusd notes identity" prints.`)

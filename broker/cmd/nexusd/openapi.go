@@ -5,9 +5,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/openapi"
+	"github.com/nexusd/nexusd/internal/cliutil"
 	"github.com/nexusd/nexusd/plugins/evolution"
 	"github.com/nexusd/nexusd/plugins/live"
 	"github.com/nexusd/nexusd/plugins/notes"
@@ -19,7 +19,7 @@ import (
 
 func openAPICommand() *cobra.Command {
 	return &cobra.Command{
-		Use: "openapi", Short: "Print the OpenAPI description of /v1", Args: cmdkit.Args(0, 0),
+		Use: "openapi", Short: "Print the OpenAPI description of /v1", Args: cliutil.Args(0, 0),
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			_, err := cmd.OutOrStdout().Write(broker.OpenAPI(bundledOperations()))
 			return err

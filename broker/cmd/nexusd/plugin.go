@@ -13,9 +13,9 @@ import (
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
 
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
 	"github.com/nexusd/nexusd/broker/internal/api"
 	"github.com/nexusd/nexusd/broker/internal/pluginhost"
+	"github.com/nexusd/nexusd/internal/cliutil"
 )
 
 func pluginPath(name string) string { return "/v1/plugins/" + url.PathEscape(name) }
@@ -23,13 +23,13 @@ func pluginPath(name string) string { return "/v1/plugins/" + url.PathEscape(nam
 func pluginCommand(client *api.Client) *cobra.Command {
 	control := func(action, short string) *cobra.Command {
 		return &cobra.Command{
-			Use: action + " PLUGIN", Short: short, Args: cmdkit.Args(1, 1),
+			Use: action + " PLUGIN", Short: short, Args: cliutil.Args(1, 1),
 			RunE: func(cmd *cobra.Command, args []string) error {
 				var plugin pluginhost.Info
 				if err := client.Do(cmd.Context(), http.MethodPost, pluginPath(args[0])+"/"+action, nil, &plugin); err != nil {
 					return err
 				}
-				return cmdkit.Print(cmd, plugin, func(w io.Writer) { fmt.Fprintf(w, "The plugin %s is %s.\n", plugin.Name, plugin.State) })
+				return cliutil.Print(cmd, plugin, func(w io.Writer) { fmt.Fprintf(w, "The plugin %s is %s.\n", plugin.Name, plugin.State) })
 			},
 		}
 	}
@@ -43,7 +43,7 @@ func pluginCommand(client *api.Client) *cobra.Command {
 
 func pluginInstallCommand(client *api.Client) *cobra.Command {
 	return &cobra.Command{
-		Use: "install FILE", Short: "Copy a plugin into the broker and start it, or upgrade it; it runs with the broker's rights", Args: cmdkit.Args(1, 1),
+		Use: "install FILE", Short: "Copy a plugin into the broker and start it, or upgrade it; it runs with the broker's rights", Args: cliutil.Args(1, 1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			program, err := os.Open(args[0])
 			if err != nil {
@@ -57,7 +57,7 @@ func pluginInstallCommand(client *api.Client) *cobra.Command {
 			if err := client.Do(cmd.Context(), http.MethodPost, "/v1/plugins", program, &plugin); err != nil {
 				return err
 			}
-			return cmdkit.Print(cmd, plugin, func(w io.Writer) { printInstalled(w, plugin) })
+			return cliutil.Print(cmd, plugin, func(w io.Writer) { printInstalled(w, plugin) })
 		},
 	}
 }
@@ -87,13 +87,13 @@ func printInstalled(w io.Writer, plugin pluginhost.Info) {
 
 func pluginListCommand(client *api.Client) *cobra.Command {
 	return &cobra.Command{
-		Use: "list", Aliases: []string{"ls"}, Short: "List the plugins, with the last output of any that fail", Args: cmdkit.Args(0, 0),
+		Use: "list", Aliases: []string{"ls"}, Short: "List the plugins, with the last output of any that fail", Args: cliutil.Args(0, 0),
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			var list api.PluginList
 			if err := client.Do(cmd.Context(), http.MethodGet, "/v1/plugins", nil, &list); err != nil {
 				return err
 			}
-			return cmdkit.Print(cmd, list.Plugins, func(w io.Writer) { printPlugins(w, list.Plugins) })
+			return cliutil.Print(cmd, list.Plugins, func(w io.Writer) { printPlugins(w, list.Plugins) })
 		},
 	}
 }
@@ -118,13 +118,13 @@ func printPlugins(w io.Writer, plugins []pluginhost.Info) {
 func pluginRemoveCommand(client *api.Client) *cobra.Command {
 	var purge bool
 	cmd := &cobra.Command{
-		Use: "remove PLUGIN", Short: "Uninstall a plugin, and keep its data", Args: cmdkit.Args(1, 1),
+		Use: "remove PLUGIN", Short: "Uninstall a plugin, and keep its data", Args: cliutil.Args(1, 1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			var removed map[string]any
 			if err := client.Do(cmd.Context(), http.MethodDelete, pluginPath(args[0])+"?purge="+strconv.FormatBool(purge), nil, &removed); err != nil {
 				return err
 			}
-			return cmdkit.Print(cmd, removed, func(w io.Writer) {
+			return cliutil.Print(cmd, removed, func(w io.Writer) {
 				if purge {
 					fmt.Fprintf(w, "Removed %s and all its data.\n", args[0])
 				} else {

@@ -13,11 +13,11 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
-	"github.com/nexusd/nexusd/agentlink/fault"
-	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/api"
-	"github.com/nexusd/nexusd/sdk/hostcore"
+	"github.com/nexusd/nexusd/internal/cliutil"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/hostcore"
+	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
@@ -27,7 +27,7 @@ func pluginConfigCommand(client *api.Client) *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "config PLUGIN [NAME=VALUE...]", Short: "Show or change a plugin's settings; a VALUE of - is read from standard input",
 		Example: "  nexusd plugin config changes\n  nexusd plugin config changes keep=20\n  nexusd plugin config my-plugin api_key=- < key.txt",
-		Args:    cmdkit.Args(1, math.MaxInt),
+		Args:    cliutil.Args(1, math.MaxInt),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			path := pluginPath(args[0]) + "/settings"
 			var settings hostcore.Settings
@@ -49,7 +49,7 @@ func pluginConfigCommand(client *api.Client) *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return cmdkit.Print(cmd, settings, func(w io.Writer) { printSettings(w, settings, properties) })
+			return cliutil.Print(cmd, settings, func(w io.Writer) { printSettings(w, settings, properties) })
 		},
 	}
 	cmd.Flags().StringSliceVar(&unset, "unset", nil, "return this `setting` to its default (repeatable)")

@@ -8,8 +8,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
 	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/internal/cliutil"
 	"github.com/nexusd/nexusd/plugins/recall"
 )
 
@@ -22,7 +22,7 @@ func recallImportCommand(client *api.Client) *cobra.Command {
 	var into string
 	var overwrite bool
 	cmd := &cobra.Command{
-		Use: "import DIR", Short: "Bring in a folder's .md, .markdown and .txt files; it can be repeated", Args: cmdkit.Args(1, 1),
+		Use: "import DIR", Short: "Bring in a folder's .md, .markdown and .txt files; it can be repeated", Args: cliutil.Args(1, 1),
 		Example: "  nexusd recall import ~/vault --into recall/vault",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			bar := newProgress("Importing")
@@ -34,7 +34,7 @@ func recallImportCommand(client *api.Client) *cobra.Command {
 			if report.Into != "" {
 				where = report.Into + "/"
 			}
-			return cmdkit.Print(cmd, report, func(w io.Writer) { printReport(w, "Imported into "+where, report) })
+			return cliutil.Print(cmd, report, func(w io.Writer) { printReport(w, "Imported into "+where, report) })
 		},
 	}
 	cmd.Flags().StringVar(&into, "into", "", "the `folder` under recall/ that takes the files (default: recall/docs, but an export keeps its paths)")
@@ -45,17 +45,17 @@ func recallImportCommand(client *api.Client) *cobra.Command {
 func recallExportCommand(client *api.Client) *cobra.Command {
 	var overwrite bool
 	cmd := &cobra.Command{
-		Use: "export DIR", Short: "Write every document into a folder, as plain files", Args: cmdkit.Args(1, 1),
+		Use: "export DIR", Short: "Write every document into a folder, as plain files", Args: cliutil.Args(1, 1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			bar := newProgress("Exporting")
 			report, err := recall.Folder{Dir: args[0], Do: client.Do, Progress: bar.show}.Export(cmd.Context(), overwrite)
 			if bar.clear(); err != nil {
 				return stoppedAfter(report, err)
 			}
-			if err := cmdkit.Print(cmd, report, func(w io.Writer) { printReport(w, "Exported to "+args[0], report) }); err != nil || len(report.LeftOut) == 0 {
+			if err := cliutil.Print(cmd, report, func(w io.Writer) { printReport(w, "Exported to "+args[0], report) }); err != nil || len(report.LeftOut) == 0 {
 				return err
 			}
-			return cmdkit.ErrReported
+			return cliutil.ErrReported
 		},
 	}
 	cmd.Flags().BoolVar(&overwrite, "overwrite", false, "replace files that are there and differ")
@@ -85,7 +85,7 @@ func printReport(w io.Writer, what string, report recall.Report) {
 func recallPurgeCommand(client *api.Client) *cobra.Command {
 	var sure bool
 	cmd := &cobra.Command{
-		Use: "purge PATH", Short: "Erase for good the earlier revisions and deleted documents at or under a path", Args: cmdkit.Args(1, 1),
+		Use: "purge PATH", Short: "Erase for good the earlier revisions and deleted documents at or under a path", Args: cliutil.Args(1, 1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if !sure {
 				return errors.New("what a purge erases cannot be restored; add --yes to go on")
@@ -94,7 +94,7 @@ func recallPurgeCommand(client *api.Client) *cobra.Command {
 			if err := client.Do(cmd.Context(), http.MethodPost, recall.PurgePath, recall.PurgeRequest{Path: args[0]}, &purged); err != nil {
 				return err
 			}
-			return cmdkit.Print(cmd, purged, func(w io.Writer) { fmt.Fprintf(w, "Erased %d revisions.\n", purged.Revisions) })
+			return cliutil.Print(cmd, purged, func(w io.Writer) { fmt.Fprintf(w, "Erased %d revisions.\n", purged.Revisions) })
 		},
 	}
 	cmd.Flags().BoolVar(&sure, "yes", false, "confirm")

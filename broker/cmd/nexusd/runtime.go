@@ -10,10 +10,10 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
-	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/api"
 	"github.com/nexusd/nexusd/broker/internal/approval"
+	"github.com/nexusd/nexusd/internal/cliutil"
+	"github.com/nexusd/nexusd/internal/mcp"
 )
 
 // runtimeRequest asks about a node's live runtime, and says how to show the answer.
@@ -31,7 +31,7 @@ type runtimeRequest struct {
 func runtimeCommand(client *api.Client, use, short string, build func(args []string) runtimeRequest) *cobra.Command {
 	count := len(strings.Fields(use)) - 1
 	cmd := &cobra.Command{
-		Use: use, Short: short, Args: cmdkit.Args(count, count),
+		Use: use, Short: short, Args: cliutil.Args(count, count),
 		RunE: func(cmd *cobra.Command, args []string) error { return build(args[1:]).run(cmd, client, args[0]) },
 	}
 	if cmd.Name() == "list" {
@@ -56,7 +56,7 @@ func (r runtimeRequest) run(cmd *cobra.Command, client *api.Client, node string)
 	if r.list != "" {
 		raw = mcp.Array(answer.Array(r.list))
 	}
-	return cmdkit.Print(cmd, mcp.Raw(approval.Legible(raw)), func(w io.Writer) { r.print(w, answer) })
+	return cliutil.Print(cmd, mcp.Raw(approval.Legible(raw)), func(w io.Writer) { r.print(w, answer) })
 }
 
 // field returns a member as text, whatever its type.
@@ -94,7 +94,7 @@ func printFields(w io.Writer, object mcp.Object, names ...string) {
 
 // printDocument drops carriage returns, with which a line could hide its own start.
 func printDocument(w io.Writer, text string) {
-	fmt.Fprintln(w, strings.TrimSuffix(strings.ReplaceAll(cmdkit.Printable(text), "\r", ""), "\n"))
+	fmt.Fprintln(w, strings.TrimSuffix(strings.ReplaceAll(cliutil.Printable(text), "\r", ""), "\n"))
 }
 
 func saying(format string, args ...any) func(io.Writer, mcp.Object) {

@@ -10,10 +10,10 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
-	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/internal/cliutil"
+	"github.com/nexusd/nexusd/internal/mcp"
 )
 
 const mcpAddExamples = `  nexusd mcp add laptop git -- uvx mcp-server-git
@@ -51,7 +51,7 @@ func mcpAddCommand(client *api.Client) *cobra.Command {
 	var timeout time.Duration
 	cmd := &cobra.Command{
 		Use: "add NODE SERVER [flags] [-- COMMAND ARGS...]", Short: "Add a server to a node, by its command or its URL",
-		Example: mcpAddExamples, Args: cmdkit.Args(2, math.MaxInt),
+		Example: mcpAddExamples, Args: cliutil.Args(2, math.MaxInt),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			hasCommand := len(args) > 2
 			if hasCommand == (server.URL != "") || hasCommand && cmd.ArgsLenAtDash() != 2 {

@@ -11,8 +11,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/internal/mcp"
 )
 
 func skillCommand(client *api.Client) *cobra.Command {

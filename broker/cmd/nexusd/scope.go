@@ -11,9 +11,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/internal/cliutil"
 )
 
 // never is the value of --expires for no expiry.
@@ -94,7 +94,7 @@ func editCommand[T any](
 	client *api.Client, cmd *cobra.Command, path string, show func(io.Writer, []T, map[string]string),
 ) *cobra.Command {
 	var flags scopeFlags
-	cmd.Long, cmd.Args = cmd.Short+".\n\n"+editHelp, cmdkit.Args(1, 1)
+	cmd.Long, cmd.Args = cmd.Short+".\n\n"+editHelp, cliutil.Args(1, 1)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		change, err := flags.change(cmd)
 		if err != nil {
@@ -108,7 +108,7 @@ func editCommand[T any](
 		if err := client.Do(cmd.Context(), http.MethodPatch, path+url.PathEscape(args[0]), change, &edited); err != nil {
 			return err
 		}
-		return cmdkit.Print(cmd, edited, func(w io.Writer) { show(w, []T{edited}, names) })
+		return cliutil.Print(cmd, edited, func(w io.Writer) { show(w, []T{edited}, names) })
 	}
 	flags.addForEdit(cmd)
 	return cmd

@@ -9,10 +9,10 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
-	"github.com/nexusd/nexusd/agentlink/sysdir"
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/edge"
+	"github.com/nexusd/nexusd/internal/cliutil"
+	"github.com/nexusd/nexusd/internal/sysdir"
 )
 
 // A shorter API token could be guessed.
@@ -20,7 +20,7 @@ const shortestAuthToken = 20
 
 func newConfig() broker.Config {
 	config := broker.DefaultConfig()
-	config.Version = cmdkit.Version(version)
+	config.Version = cliutil.Version(version)
 	return config
 }
 
@@ -32,13 +32,13 @@ func serveCommand(dataDir *string) *cobra.Command {
 		Example: `  nexusd serve --domain nexus.example.com
   nexusd serve --self-signed --listen :8443 --public-url https://nas.example.net:8443
   nexusd serve --public-url https://nexus.example.com --trusted-proxies 127.0.0.1`,
-		Args: cmdkit.Args(0, 0),
+		Args: cliutil.Args(0, 0),
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
 			config.DataDir = *dataDir
 			if err := sysdir.Of("nexusd").RefuseToStandIn(config.DataDir, "--data-dir"); err != nil {
 				return err
 			}
-			if config.Log, err = cmdkit.Logger(cmd); err != nil {
+			if config.Log, err = cliutil.Logger(cmd); err != nil {
 				return err
 			}
 			if config.AuthToken != "" && len(config.AuthToken) < shortestAuthToken {
@@ -49,8 +49,8 @@ func serveCommand(dataDir *string) *cobra.Command {
 			if err != nil {
 				return err
 			}
-			cmdkit.LimitHeap(config.Limits.HeapLimit())
-			defer cmdkit.TuneGC(48 << 20)()
+			cliutil.LimitHeap(config.Limits.HeapLimit())
+			defer cliutil.TuneGC(48 << 20)()
 			return b.Run(cmd.Context())
 		},
 	}
@@ -59,7 +59,7 @@ func serveCommand(dataDir *string) *cobra.Command {
 	cmd.Flags().StringVar(&config.AuthToken, "auth-token", "", "`token` that opens /v1 to the network; give it as NEXUS_AUTH_TOKEN, which ps does not show")
 	cmd.Flags().BoolVar(&config.ClientDocuments.NoFetch, "oauth-no-client-documents", false, "fetch no OAuth client's metadata document, so that clients register instead")
 	cmd.Flags().StringArrayVar(&config.ClientDocuments.Pinned, "oauth-client-document", nil, "`file` that stands in for a client's metadata document (repeatable)")
-	cmdkit.AddLogFlag(cmd, "info")
+	cliutil.AddLogFlag(cmd, "info")
 	limitFlags(cmd.Flags(), &config.Limits)
 	timingFlags(cmd.Flags(), &config.Timing)
 	return cmd

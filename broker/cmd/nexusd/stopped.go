@@ -12,9 +12,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
-	"github.com/nexusd/nexusd/agentlink/sysdir"
 	"github.com/nexusd/nexusd/broker"
+	"github.com/nexusd/nexusd/internal/cliutil"
+	"github.com/nexusd/nexusd/internal/sysdir"
 )
 
 const serviceArchiveName = "archive-service"
@@ -23,7 +23,7 @@ const serviceArchiveName = "archive-service"
 // service's user, who cannot write where root wants the backup, so root leaves that half to a second process.
 func archiveStopped(dataDir string, w io.Writer) error {
 	if os.Geteuid() != 0 || !sysdir.Of("nexusd").Has(dataDir) {
-		return broker.ArchiveStopped(dataDir, cmdkit.Version(version), w)
+		return broker.ArchiveStopped(dataDir, cliutil.Version(version), w)
 	}
 	self, err := os.Executable()
 	if err != nil {
@@ -51,13 +51,13 @@ func archiveStopped(dataDir string, w io.Writer) error {
 // serviceArchiveCommand is that second process.
 func serviceArchiveCommand(dataDir *string) *cobra.Command {
 	return &cobra.Command{
-		Use: serviceArchiveName, Hidden: true, Args: cmdkit.Args(0, 0),
+		Use: serviceArchiveName, Hidden: true, Args: cliutil.Args(0, 0),
 		RunE: func(*cobra.Command, []string) error {
 			signal.Ignore(syscall.SIGPIPE) // so that the database is closed if the reader gives up
 			if err := sysdir.Of("nexusd").Enter(*dataDir); err != nil {
 				return err
 			}
-			return broker.ArchiveStopped(*dataDir, cmdkit.Version(version), os.Stdout)
+			return broker.ArchiveStopped(*dataDir, cliutil.Version(version), os.Stdout)
 		},
 	}
 }

@@ -12,9 +12,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/internal/cliutil"
 )
 
 func tokenCommand(client *api.Client) *cobra.Command {
@@ -30,7 +30,7 @@ func tokenCommand(client *api.Client) *cobra.Command {
 func tokenCreateCommand(client *api.Client) *cobra.Command {
 	var flags scopeFlags
 	cmd := &cobra.Command{
-		Use: "create NAME", Short: "Make a token; without flags it reaches every tool on every node", Args: cmdkit.Args(1, 1),
+		Use: "create NAME", Short: "Make a token; without flags it reaches every tool on every node", Args: cliutil.Args(1, 1),
 		Example: "  nexusd token create claude\n  nexusd token create reader --node laptop --read-only --expires 30d",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			expires, err := flags.read(cmd)
@@ -44,7 +44,7 @@ func tokenCreateCommand(client *api.Client) *cobra.Command {
 			if err := client.Do(cmd.Context(), http.MethodPost, "/v1/tokens", request, &token); err != nil {
 				return err
 			}
-			return cmdkit.Print(cmd, token, func(w io.Writer) {
+			return cliutil.Print(cmd, token, func(w io.Writer) {
 				fmt.Fprintf(w, "Made the token %q (%s). It is shown only now:\n\n  %s\n\nFor an MCP client's configuration:\n\n%s\n",
 					token.Name, token.ID, token.Secret, clientSnippet(token))
 			})
@@ -68,14 +68,14 @@ func clientSnippet(token api.NewToken) string {
 
 func tokenListCommand(client *api.Client) *cobra.Command {
 	return &cobra.Command{
-		Use: "list", Aliases: []string{"ls"}, Short: "List the tokens, without their secrets", Args: cmdkit.Args(0, 0),
+		Use: "list", Aliases: []string{"ls"}, Short: "List the tokens, without their secrets", Args: cliutil.Args(0, 0),
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			var list api.TokenList
 			names, err := nodeNames(cmd.Context(), client)
 			if err := cmp.Or(err, client.Do(cmd.Context(), http.MethodGet, "/v1/tokens", nil, &list)); err != nil {
 				return err
 			}
-			return cmdkit.Print(cmd, list.Tokens, func(w io.Writer) { printTokens(w, list.Tokens, names) })
+			return cliutil.Print(cmd, list.Tokens, func(w io.Writer) { printTokens(w, list.Tokens, names) })
 		},
 	}
 }
@@ -131,13 +131,13 @@ func tokenRow(token access.Token, nodeNames map[string]string) []string {
 
 func tokenRevokeCommand(client *api.Client) *cobra.Command {
 	return &cobra.Command{
-		Use: "revoke TOKEN", Short: "End a token, by id or name, with its open calls and download links", Args: cmdkit.Args(1, 1),
+		Use: "revoke TOKEN", Short: "End a token, by id or name, with its open calls and download links", Args: cliutil.Args(1, 1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			var token access.Token
 			if err := client.Do(cmd.Context(), http.MethodDelete, "/v1/tokens/"+url.PathEscape(args[0]), nil, &token); err != nil {
 				return err
 			}
-			return cmdkit.Print(cmd, token, func(w io.Writer) { fmt.Fprintf(w, "Revoked %q (%s).\n", token.Name, token.ID) })
+			return cliutil.Print(cmd, token, func(w io.Writer) { fmt.Fprintf(w, "Revoked %q (%s).\n", token.Name, token.ID) })
 		},
 	}
 }

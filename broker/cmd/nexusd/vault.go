@@ -12,14 +12,14 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
 	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/internal/cliutil"
 	"github.com/nexusd/nexusd/plugins/live"
 )
 
 func vaultCommand(client *api.Client) *cobra.Command {
 	remove := &cobra.Command{
-		Use: "remove KEY", Aliases: []string{"rm"}, Short: "Delete a key", Args: cmdkit.Args(1, 1),
+		Use: "remove KEY", Aliases: []string{"rm"}, Short: "Delete a key", Args: cliutil.Args(1, 1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			return askAndPrint(cmd, client, http.MethodDelete, vaultPath(args[0]), nil, func(w io.Writer, entry live.VaultEntry) {
 				fmt.Fprintf(w, "Removed %q.\n", entry.Name)

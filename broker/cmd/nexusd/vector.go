@@ -12,8 +12,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/nexusd/nexusd/agentlink/cmdkit"
 	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/internal/cliutil"
 	"github.com/nexusd/nexusd/plugins/vector"
 	"github.com/nexusd/nexusd/sdk/vectors"
 )
@@ -31,13 +31,13 @@ func vectorCommand(client *api.Client) *cobra.Command {
 
 func vectorStatusCommand(client *api.Client) *cobra.Command {
 	return &cobra.Command{
-		Use: "status", Short: "Show how much of each source is embedded", Args: cmdkit.Args(0, 0),
+		Use: "status", Short: "Show how much of each source is embedded", Args: cliutil.Args(0, 0),
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			var overview vector.Overview
 			if err := client.Do(cmd.Context(), http.MethodGet, vector.StatusPath, nil, &overview); err != nil {
 				return err
 			}
-			return cmdkit.Print(cmd, overview, func(w io.Writer) { printVectorOverview(w, overview) })
+			return cliutil.Print(cmd, overview, func(w io.Writer) { printVectorOverview(w, overview) })
 		},
 	}
 }
@@ -74,7 +74,7 @@ func vectorRebuildCommand(client *api.Client) *cobra.Command {
 	var request vectors.RebuildRequest
 	var noWait bool
 	cmd := &cobra.Command{
-		Use: "rebuild", Short: "Embed everything again; the broker goes on with it if you leave", Args: cmdkit.Args(0, 0),
+		Use: "rebuild", Short: "Embed everything again; the broker goes on with it if you leave", Args: cliutil.Args(0, 0),
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			var overview vector.Overview
 			err := client.Do(cmd.Context(), http.MethodPost, vector.RebuildPath, request, &overview)
@@ -86,7 +86,7 @@ func vectorRebuildCommand(client *api.Client) *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return cmdkit.Print(cmd, overview, func(w io.Writer) { printVectorOverview(w, overview) })
+			return cliutil.Print(cmd, overview, func(w io.Writer) { printVectorOverview(w, overview) })
 		},
 	}
 	cmd.Flags().StringVar(&request.Source, "source", "", "only this source: recall or workflow")

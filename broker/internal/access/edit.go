@@ -4,8 +4,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/store"
+	"github.com/nexusd/nexusd/internal/fault"
 )
 
 // An Edit changes the scope and the expiry of a credential's copy. No other edit runs meanwhile.

@@ -8,8 +8,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/beacon"
+	"github.com/nexusd/nexusd/internal/fault"
 )
 
 // Kind says by what a principal is known.

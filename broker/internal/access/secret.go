@@ -8,7 +8,7 @@ import (
 	"unicode"
 	"unicode/utf8"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/internal/fault"
 )
 
 // Hash is the stored form of a secret. Secrets are random, so a fast hash is enough.

@@ -5,13 +5,13 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
-	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
 	"github.com/nexusd/nexusd/broker/internal/throttle"
 	"github.com/nexusd/nexusd/broker/internal/tools"
 	"github.com/nexusd/nexusd/broker/internal/web"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/mcp"
 )
 
 // CallbackPattern is the redirect URI that a node gives the OAuth provider of one of its MCP servers.

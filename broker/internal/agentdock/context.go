@@ -4,8 +4,8 @@ import (
 	"context"
 	"sync"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
-	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/mcp"
 )
 
 // maxContext bounds the node's answer, which holds the context twice.

@@ -7,12 +7,12 @@ import (
 	"github.com/coder/websocket"
 	"github.com/rs/zerolog"
 
-	"github.com/nexusd/nexusd/agentlink/crew"
-	"github.com/nexusd/nexusd/agentlink/fault"
-	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
 	"github.com/nexusd/nexusd/broker/internal/memory"
 	"github.com/nexusd/nexusd/broker/internal/web"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/group"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // ConnectPath is where an AgentDock dials.
@@ -33,7 +33,7 @@ type Options struct {
 type Hub struct {
 	Options
 
-	workers crew.Crew
+	workers group.Group
 }
 
 // NewLink returns the link to a node that has not connected yet.

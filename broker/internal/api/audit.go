@@ -5,8 +5,8 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/audit"
+	"github.com/nexusd/nexusd/internal/fault"
 )
 
 // MaxAuditRecords is the largest limit.

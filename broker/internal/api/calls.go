@@ -4,10 +4,10 @@ import (
 	"bytes"
 	"errors"
 
-	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/approval"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
 	"github.com/nexusd/nexusd/broker/internal/tools"
+	"github.com/nexusd/nexusd/internal/mcp"
 )
 
 func (a *API) listTools(r request) (any, error) {

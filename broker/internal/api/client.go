@@ -11,10 +11,10 @@ import (
 	"net"
 	"net/http"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
-	"github.com/nexusd/nexusd/agentlink/mcp"
-	"github.com/nexusd/nexusd/agentlink/sysdir"
 	"github.com/nexusd/nexusd/broker/internal/edge"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/sysdir"
 )
 
 // ErrNoBroker is a data directory on which none runs.

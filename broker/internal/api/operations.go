@@ -4,15 +4,15 @@ import (
 	"encoding/json"
 	"net/http"
 
-	"github.com/nexusd/nexusd/agentlink/checkup"
-	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/approval"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
 	"github.com/nexusd/nexusd/broker/internal/openapi"
 	"github.com/nexusd/nexusd/broker/internal/owner"
 	"github.com/nexusd/nexusd/broker/internal/pluginhost"
-	"github.com/nexusd/nexusd/sdk/hostcore"
+	"github.com/nexusd/nexusd/internal/diag"
+	"github.com/nexusd/nexusd/internal/hostcore"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 type (
@@ -107,7 +107,7 @@ func brokerOperations() operations {
 			{Name: "outcome", Description: `An outcome, or "failed" for any failure.`}, {Name: "since", Description: "A time such as 2030-01-31T12:00:00Z."},
 			{Name: "limit", Type: "integer", Description: "From 1 to 10,000; the default is 100."}, {Name: "after", Description: "The cursor of an earlier answer."},
 		}},
-		{Route: "POST /v1/doctor", ID: "runDoctor", Summary: "Check the broker, its public URL and its nodes", Body: DoctorRequest{}, Answer: checkup.Report{}},
+		{Route: "POST /v1/doctor", ID: "runDoctor", Summary: "Check the broker, its public URL and its nodes", Body: DoctorRequest{}, Answer: diag.Report{}},
 		{Route: "GET /v1/openapi.json", ID: "getOpenAPI", Summary: "This document", Answer: anyObject{}},
 	}
 }

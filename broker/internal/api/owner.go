@@ -1,8 +1,8 @@
 package api
 
 import (
-	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/owner"
+	"github.com/nexusd/nexusd/internal/fault"
 )
 
 func (a *API) showOwner(request) (any, error) { return a.Owner.Summary(), nil }

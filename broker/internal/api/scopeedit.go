@@ -4,8 +4,8 @@ import (
 	"reflect"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/internal/fault"
 )
 
 // ScopeChange is the body of PATCH /v1/tokens/{token} and /v1/grants/{grant}. What it leaves out stays.

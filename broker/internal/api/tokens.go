@@ -3,8 +3,8 @@ package api
 import (
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/internal/fault"
 )
 
 // TokenRequest is the body of POST /v1/tokens. Its Nodes may be names.

@@ -7,7 +7,7 @@ import (
 	"regexp"
 	"slices"
 
-	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/internal/mcp"
 )
 
 const (

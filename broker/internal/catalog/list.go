@@ -5,8 +5,8 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/nexusd/nexusd/agentlink/mcp"
-	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // Lister gathers the tools of many nodes, to list each name once.

@@ -7,8 +7,8 @@ import (
 	"regexp"
 	"slices"
 
-	"github.com/nexusd/nexusd/agentlink/mcp"
-	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // Model services take 64 characters for either, and clients put their own prefix before a tool's name.

@@ -6,7 +6,7 @@ import (
 
 	"github.com/google/jsonschema-go/jsonschema"
 
-	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/internal/mcp"
 )
 
 // safeOutput returns an output schema from which clients can build a validator, which some

@@ -3,8 +3,8 @@ package catalog
 import (
 	"strings"
 
-	"github.com/nexusd/nexusd/agentlink/mcp"
-	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // ListViews answers resources/list, or resources/templates/list, where the only resources are views.

@@ -6,7 +6,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/internal/mcp"
 )
 
 // answer is an object from a node's runtime. Its shape varies with the node's

@@ -8,10 +8,10 @@ import (
 	"net/url"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/oauth"
 	"github.com/nexusd/nexusd/broker/internal/owner"
+	"github.com/nexusd/nexusd/internal/fault"
 )
 
 const (

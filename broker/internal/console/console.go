@@ -9,7 +9,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/api"
 	"github.com/nexusd/nexusd/broker/internal/edge"
@@ -18,6 +17,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/recent"
 	"github.com/nexusd/nexusd/broker/internal/trend"
 	"github.com/nexusd/nexusd/broker/internal/web"
+	"github.com/nexusd/nexusd/internal/fault"
 )
 
 const (

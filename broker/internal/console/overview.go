@@ -4,9 +4,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/checkup"
 	"github.com/nexusd/nexusd/broker/internal/edge"
 	"github.com/nexusd/nexusd/broker/internal/pluginhost"
+	"github.com/nexusd/nexusd/internal/diag"
 )
 
 // certificate describes the one that is served. Tone is the class of its badge.
@@ -25,7 +25,7 @@ func (c *Console) certificate() certificate {
 		return certificate{State: "Not there yet", Tone: "warn", Source: "The broker's log says why"}
 	case time.Now().After(leaf.NotAfter):
 		return certificate{"Expired", "bad", words, leaf.NotAfter}
-	case checkup.EndsSoon(leaf):
+	case diag.EndsSoon(leaf):
 		return certificate{"Expires soon", "warn", words, leaf.NotAfter}
 	}
 	return certificate{"Valid", "good", words, leaf.NotAfter}

@@ -11,10 +11,10 @@ import (
 	"strings"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/catalog"
 	"github.com/nexusd/nexusd/broker/internal/owner"
 	"github.com/nexusd/nexusd/broker/internal/pluginhost"
+	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
 

@@ -5,9 +5,9 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/api"
 	"github.com/nexusd/nexusd/broker/internal/web"
+	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/sdk/page"
 )
 

@@ -7,9 +7,9 @@ import (
 	"strings"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/pluginhost"
+	"github.com/nexusd/nexusd/internal/fault"
 )
 
 // offered bounds the tags, and the nodes, that get a box to tick. The rest can be typed.

@@ -5,8 +5,8 @@ import (
 	"path"
 	"strings"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/oauth"
+	"github.com/nexusd/nexusd/internal/fault"
 )
 
 // newPassword is typed twice, since it is not shown.

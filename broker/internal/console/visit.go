@@ -9,9 +9,9 @@ import (
 
 	"github.com/dustin/go-humanize"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/oauth"
 	"github.com/nexusd/nexusd/broker/internal/owner"
+	"github.com/nexusd/nexusd/internal/fault"
 )
 
 const (

@@ -5,8 +5,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/checkup"
 	"github.com/nexusd/nexusd/broker/internal/audit"
+	"github.com/nexusd/nexusd/internal/diag"
 )
 
 // skew is how far a node's clock is ahead of the broker's.
@@ -23,15 +23,15 @@ func lastWrite(log *audit.Log) time.Time {
 
 // checkClock has no time server to ask. It goes by what was written earlier, and by the nodes' majority.
 func checkClock(written time.Time, skews []skew) (found findings) {
-	if ahead := time.Until(written); ahead > checkup.ClockTolerance {
-		found = append(found, checkup.Clock.Warned("Unless the clock was wrong then and is right now, "+checkup.SetClock+".",
-			"The clock has gone back: the broker has written data that is dated %s from now.", checkup.Span(ahead)))
+	if ahead := time.Until(written); ahead > diag.ClockTolerance {
+		found = append(found, diag.Clock.Warned("Unless the clock was wrong then and is right now, "+diag.SetClock+".",
+			"The clock has gone back: the broker has written data that is dated %s from now.", diag.Span(ahead)))
 	}
 	var ahead, behind []skew
 	for _, s := range skews {
-		if s.by > checkup.ClockTolerance {
+		if s.by > diag.ClockTolerance {
 			ahead = append(ahead, s)
-		} else if s.by < -checkup.ClockTolerance {
+		} else if s.by < -diag.ClockTolerance {
 			behind = append(behind, s)
 		}
 	}
@@ -42,19 +42,19 @@ func checkClock(written time.Time, skews []skew) (found findings) {
 	switch {
 	case len(majority) > 1 && 2*len(majority) > len(skews):
 		slices.SortFunc(majority, func(a, b skew) int { return cmp.Compare(a.by, b.by) })
-		return append(found, checkup.Clock.Failed("On the broker's machine, "+checkup.SetClock+".",
+		return append(found, diag.Clock.Failed("On the broker's machine, "+diag.SetClock+".",
 			"The broker's clock is about %s those of %d of %d nodes. Second factors and all that expires depend on it.",
-			checkup.Offset(-majority[len(majority)/2].by), len(majority), len(skews)))
+			diag.Offset(-majority[len(majority)/2].by), len(majority), len(skews)))
 	case len(off) > 0:
-		g := group{example: "its clock is " + checkup.Offset(off[0].by) + " the broker's"}
+		g := group{example: "its clock is " + diag.Offset(off[0].by) + " the broker's"}
 		for _, s := range off {
 			g.names = append(g.names, s.node)
 		}
-		return append(found, g.finding(checkup.Clock.Warned, "On the machine whose clock is wrong, "+checkup.SetClock+".", "With another time than the broker"))
+		return append(found, g.finding(diag.Clock.Warned, "On the machine whose clock is wrong, "+diag.SetClock+".", "With another time than the broker"))
 	case len(found) > 0:
 		return found
 	case len(skews) == 0:
-		return findings{checkup.Clock.Passed("The clock has not gone back. No agentlink node is there to compare it with.")}
+		return findings{diag.Clock.Passed("The clock has not gone back. No agentlink node is there to compare it with.")}
 	}
-	return findings{checkup.Clock.Passed("The clock agrees with that of %s.", countNodes(len(skews)))}
+	return findings{diag.Clock.Passed("The clock agrees with that of %s.", countNodes(len(skews)))}
 }

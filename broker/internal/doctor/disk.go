@@ -4,14 +4,14 @@ import (
 	"github.com/dustin/go-humanize"
 	"golang.org/x/sys/unix"
 
-	"github.com/nexusd/nexusd/agentlink/checkup"
 	"github.com/nexusd/nexusd/broker/internal/store"
+	"github.com/nexusd/nexusd/internal/diag"
 )
 
 // diskMargin is how far above the threshold a warning starts.
 const diskMargin = 1 << 30
 
-func checkDisk(dataDir string) checkup.Finding {
+func checkDisk(dataDir string) diag.Finding {
 	space, err := store.Room(dataDir)
 	if err == nil {
 		err = unix.Access(dataDir, unix.W_OK)
@@ -22,7 +22,7 @@ func checkDisk(dataDir string) checkup.Finding {
 	return judgeSpace(dataDir, space.Free, space.Threshold)
 }
 
-func judgeSpace(dataDir string, free, threshold int64) checkup.Finding {
+func judgeSpace(dataDir string, free, threshold int64) diag.Finding {
 	const fix = `Free some space, or enlarge the disk. "nexusd plugin list" shows what plugins store, and --audit-max-size bounds the audit log.`
 	has, needs := humanize.IBytes(uint64(free)), humanize.IBytes(uint64(threshold))
 	switch {

@@ -8,31 +8,31 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/checkup"
-	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/audit"
 	"github.com/nexusd/nexusd/broker/internal/edge"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
 	"github.com/nexusd/nexusd/broker/internal/pluginhost"
+	"github.com/nexusd/nexusd/internal/diag"
+	"github.com/nexusd/nexusd/internal/fault"
 )
 
 const (
-	brokerCheck      checkup.Check = "broker"
-	settingsCheck    checkup.Check = "settings"
-	listenCheck      checkup.Check = "listen"
-	certificateCheck checkup.Check = "certificate"
-	challengeCheck   checkup.Check = "port-80"
-	urlCheck         checkup.Check = "public-url"
-	oauthCheck       checkup.Check = "oauth"
-	streamCheck      checkup.Check = "streams"
-	uploadCheck      checkup.Check = "uploads"
-	proxyCheck       checkup.Check = "proxy"
-	diskCheck        checkup.Check = "disk"
-	pluginCheck      checkup.Check = "plugins"
-	nodeCheck        checkup.Check = "nodes"
+	brokerCheck      diag.Check = "broker"
+	settingsCheck    diag.Check = "settings"
+	listenCheck      diag.Check = "listen"
+	certificateCheck diag.Check = "certificate"
+	challengeCheck   diag.Check = "port-80"
+	urlCheck         diag.Check = "public-url"
+	oauthCheck       diag.Check = "oauth"
+	streamCheck      diag.Check = "streams"
+	uploadCheck      diag.Check = "uploads"
+	proxyCheck       diag.Check = "proxy"
+	diskCheck        diag.Check = "disk"
+	pluginCheck      diag.Check = "plugins"
+	nodeCheck        diag.Check = "nodes"
 )
 
-type findings = []checkup.Finding
+type findings = []diag.Finding
 
 // Doctor examines the broker that it runs in.
 type Doctor struct {
@@ -43,18 +43,18 @@ type Doctor struct {
 	Audit                   *audit.Log
 	MaxRequest, PluginQuota int64
 	// Resolver defaults to the system's.
-	Resolver checkup.Resolver
+	Resolver diag.Resolver
 
 	// probe is that of the run which is under way, or nil.
 	probe atomic.Pointer[probe]
 }
 
 // Run makes every check, and changes nothing. wait is for the faults that show only as silence.
-func (d *Doctor) Run(ctx context.Context, wait time.Duration) (checkup.Report, error) {
+func (d *Doctor) Run(ctx context.Context, wait time.Duration) (diag.Report, error) {
 	p := newProbe(ctx)
 	defer p.end()
 	if !d.probe.CompareAndSwap(nil, p) {
-		return checkup.Report{}, fault.New(fault.RateLimited, "The doctor is already at work. Try again in a few seconds.")
+		return diag.Report{}, fault.New(fault.RateLimited, "The doctor is already at work. Try again in a few seconds.")
 	}
 	defer d.probe.Store(nil)
 
@@ -63,7 +63,7 @@ func (d *Doctor) Run(ctx context.Context, wait time.Duration) (checkup.Report, e
 	calling.Go(func() { round = callNodes(ctx, d.Fleet.Nodes(), wait) })
 	outside := d.newVisit(p, wait).check(ctx)
 	calling.Wait()
-	return checkup.NewReport(
+	return diag.NewReport(
 		findings{d.describe(), checkCertificate(d.Edge)}, outside,
 		findings{checkDisk(d.DataDir)}, checkClock(lastWrite(d.Audit), round.skews),
 		checkPlugins(d.Plugins.List(), d.PluginQuota), round.findings(),

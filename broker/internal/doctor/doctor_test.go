@@ -16,15 +16,15 @@ import (
 
 	"github.com/rs/zerolog"
 
-	"github.com/nexusd/nexusd/agentlink/checkup"
-	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/catalog"
 	"github.com/nexusd/nexusd/broker/internal/edge"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
 	"github.com/nexusd/nexusd/broker/internal/store"
+	"github.com/nexusd/nexusd/internal/diag"
+	"github.com/nexusd/nexusd/internal/mcp"
 )
 
-func expect(t *testing.T, got checkup.Finding, level checkup.Level, words string) {
+func expect(t *testing.T, got diag.Finding, level diag.Level, words string) {
 	t.Helper()
 	if got.Level != level || !strings.Contains(got.Summary, words) {
 		t.Errorf("got %+v, want %s with %q", got, level, words)
@@ -79,7 +79,7 @@ func TestALargeFleetIsCalledInBoundsAndToldInBrief(t *testing.T) {
 	link := &crowd{}
 	nodes, err := fleet.Open(fleet.Options{Store: db, Catalog: &catalog.Builder{}, NewLink: func(*fleet.Node) fleet.Link { return link }})
 	must(t, err)
-	expect(t, callNodes(t.Context(), nodes.Nodes(), time.Minute).findings()[0], checkup.OK, "5000 of 5000 nodes")
+	expect(t, callNodes(t.Context(), nodes.Nodes(), time.Minute).findings()[0], diag.OK, "5000 of 5000 nodes")
 
 	link.deaf = true
 	r := callNodes(t.Context(), nodes.Nodes(), 20*time.Millisecond)
@@ -88,7 +88,7 @@ func TestALargeFleetIsCalledInBoundsAndToldInBrief(t *testing.T) {
 		t.Errorf("%d called, %d at once; %d left", called, link.most, left)
 	}
 	found := r.findings()
-	expect(t, found[len(found)-1], checkup.Warn, fmt.Sprintf("and %d more", left-namesInSummary))
+	expect(t, found[len(found)-1], diag.Warn, fmt.Sprintf("and %d more", left-namesInSummary))
 	if text := mcp.Encode(found); len(text) > 3_000 {
 		t.Errorf("the findings have %d bytes", len(text))
 	}
@@ -99,10 +99,10 @@ func TestTheDiskIsJudgedByItsFreeSpace(t *testing.T) {
 	if space, err := store.Room(dir); err != nil || space.Free <= 0 {
 		t.Errorf("got %+v, %v", space, err)
 	}
-	expect(t, checkDisk(filepath.Join(dir, "gone")), checkup.Fail, "cannot be written")
-	expect(t, judgeSpace(dir, 99<<20, 100<<20), checkup.Fail, "Only 99 MiB")
-	expect(t, judgeSpace(dir, 100<<20, 100<<20), checkup.Warn, "100 MiB is free")
-	expect(t, judgeSpace(dir, 2<<30, 100<<20), checkup.OK, "2.0 GiB")
+	expect(t, checkDisk(filepath.Join(dir, "gone")), diag.Fail, "cannot be written")
+	expect(t, judgeSpace(dir, 99<<20, 100<<20), diag.Fail, "Only 99 MiB")
+	expect(t, judgeSpace(dir, 100<<20, 100<<20), diag.Warn, "100 MiB is free")
+	expect(t, judgeSpace(dir, 2<<30, 100<<20), diag.OK, "2.0 GiB")
 }
 
 type loopback struct{}
@@ -120,7 +120,7 @@ func TestADomainWhoseCARefuses(t *testing.T) {
 	}))
 	defer ca.Close()
 	config := edge.Config{Domain: "broker.test", ACMECA: ca.URL, ACMEEmail: "owner@broker.test", Listen: "127.0.0.1:0", HTTPListen: "127.0.0.1:0"}
-	expect(t, Stopped{Network: config, Resolver: loopback{}}.checkNetwork(t.Context())[2], checkup.OK, "broker.test is 127.0.0.1")
+	expect(t, Stopped{Network: config, Resolver: loopback{}}.checkNetwork(t.Context())[2], diag.OK, "broker.test is 127.0.0.1")
 	// certmagic cannot be waited for, so a folder that must be empty at the end will not do.
 	dir, err := os.MkdirTemp("", "nexusd-acme-")
 	must(t, err)
@@ -131,24 +131,24 @@ func TestADomainWhoseCARefuses(t *testing.T) {
 	for deadline := time.Now().Add(time.Minute); e.RenewalProblem() == nil && time.Now().Before(deadline); {
 		time.Sleep(5 * time.Millisecond)
 	}
-	expect(t, checkCertificate(e), checkup.Fail, "this CA is closed")
+	expect(t, checkCertificate(e), diag.Fail, "this CA is closed")
 
-	route := checkup.Route{URL: publicURL(e), Resolver: loopback{}}
+	route := diag.Route{URL: publicURL(e), Resolver: loopback{}}
 	route.Resolve(t.Context())
-	at := func(server *httptest.Server) checkup.Finding {
+	at := func(server *httptest.Server) diag.Finding {
 		address, _ := url.Parse(server.URL)
 		return checkChallengePort(t.Context(), route, address.Port())
 	}
 	redirects := httptest.NewServer(e.Redirect)
-	expect(t, at(redirects), checkup.OK, "takes the CA's challenges")
-	expect(t, at(ca), checkup.Warn, "Another server")
+	expect(t, at(redirects), diag.OK, "takes the CA's challenges")
+	expect(t, at(ca), diag.Warn, "Another server")
 	redirects.Close()
-	expect(t, at(redirects), checkup.Warn, "No connection")
+	expect(t, at(redirects), diag.Warn, "No connection")
 }
 
 func TestAListenerForAllWithNoPublicURL(t *testing.T) {
 	e, err := edge.Open(edge.Config{Listen: ":0", SelfSigned: true}, t.TempDir(), zerolog.Nop())
 	must(t, err)
 	defer e.Close()
-	expect(t, (&Doctor{Edge: e}).describe(), checkup.Warn, "refuses other machines")
+	expect(t, (&Doctor{Edge: e}).describe(), diag.Warn, "refuses other machines")
 }

@@ -4,9 +4,9 @@ import (
 	"net"
 	"net/url"
 
-	"github.com/nexusd/nexusd/agentlink/checkup"
-	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/edge"
+	"github.com/nexusd/nexusd/internal/diag"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // renewals are the fixes for an old certificate.
@@ -21,7 +21,7 @@ func publicURL(e *edge.Edge) *url.URL {
 	return public
 }
 
-func (d *Doctor) describe() checkup.Finding {
+func (d *Doctor) describe() diag.Finding {
 	listen, public := d.Edge.Listener.Addr().(*net.TCPAddr), publicURL(d.Edge)
 	switch local := wire.IsLoopback(public.Hostname()); {
 	case local && !listen.IP.IsLoopback():
@@ -33,7 +33,7 @@ func (d *Doctor) describe() checkup.Finding {
 	return brokerCheck.Passed("nexusd %s runs at %s, and listens on %s.", d.Version, public, listen)
 }
 
-func checkCertificate(e *edge.Edge) checkup.Finding {
+func checkCertificate(e *edge.Edge) diag.Finding {
 	leaf, source := e.Certificate()
 	problem, renew := e.RenewalProblem(), renewals[source]
 	switch {
@@ -49,7 +49,7 @@ func checkCertificate(e *edge.Edge) checkup.Finding {
 		return finding
 	}
 	judge := certificateCheck.Warned
-	if finding.Level == checkup.Fail {
+	if finding.Level == diag.Fail {
 		judge = certificateCheck.Failed
 	}
 	return judge(renew, "%s Its renewal fails: %.600s.", finding.Summary, problem)

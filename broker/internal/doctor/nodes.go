@@ -6,10 +6,10 @@ import (
 	"strings"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/checkup"
-	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/catalog"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
+	"github.com/nexusd/nexusd/internal/diag"
+	"github.com/nexusd/nexusd/internal/fault"
 )
 
 // A finding has this many names in its sentence, and in its list.
@@ -28,9 +28,9 @@ func (g *group) add(name, trouble string) {
 	}
 }
 
-type verdict func(fix, format string, args ...any) checkup.Finding
+type verdict func(fix, format string, args ...any) diag.Finding
 
-func (g *group) finding(judge verdict, fix, label string) checkup.Finding {
+func (g *group) finding(judge verdict, fix, label string) diag.Finding {
 	shown := slices.Clone(g.names[:min(len(g.names), namesInSummary)])
 	if g.example != "" {
 		shown[0] += fmt.Sprintf(" (%.300s)", strings.TrimSuffix(g.example, "."))

@@ -5,7 +5,7 @@ import (
 	"net/http/httptrace"
 	"net/netip"
 
-	"github.com/nexusd/nexusd/agentlink/checkup"
+	"github.com/nexusd/nexusd/internal/diag"
 )
 
 // arrival is one request, as both of its ends saw it.
@@ -22,7 +22,7 @@ func (a *arrival) noteSender(ctx context.Context) context.Context {
 }
 
 // checkProxy asks whether the broker learns a client's true address, on which its limits on guessing rest.
-func (v *visit) checkProxy(ctx context.Context, a *arrival, ownCertificate bool) checkup.Finding {
+func (v *visit) checkProxy(ctx context.Context, a *arrival, ownCertificate bool) diag.Finding {
 	const setHeader = `Have the proxy add the client's address. In nginx: "proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for;"`
 	const shared = "all clients count as one address, and one of them can use up everybody's tries at signing in"
 	source := a.source.Addr()

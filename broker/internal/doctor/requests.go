@@ -15,8 +15,8 @@ import (
 	"github.com/coder/websocket"
 	"github.com/dustin/go-humanize"
 
-	"github.com/nexusd/nexusd/agentlink/checkup"
-	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/internal/diag"
+	"github.com/nexusd/nexusd/internal/fault"
 )
 
 // uploadSize is past the 1 MiB that proxies tend to allow, and still quick to send.
@@ -62,7 +62,7 @@ func (v *visit) knock(ctx context.Context, body []byte, headers ...string) (*sig
 }
 
 // arrive returns nil unless the public URL leads to this very process.
-func (v *visit) arrive(ctx context.Context) (*arrival, checkup.Finding) {
+func (v *visit) arrive(ctx context.Context) (*arrival, diag.Finding) {
 	const marker = "probe"
 	a := &arrival{}
 	var err error
@@ -76,7 +76,7 @@ func (v *visit) arrive(ctx context.Context) (*arrival, checkup.Finding) {
 		return nil, urlCheck.Failed("Stop the other broker, or point the name, the router or the proxy at this one; or correct --public-url.",
 			"%s leads to another broker.", v.route.URL)
 	case err != nil:
-		return nil, urlCheck.Failed(forward, "%s does not lead to this broker: %s.", v.route.URL, checkup.Cause(err))
+		return nil, urlCheck.Failed(forward, "%s does not lead to this broker: %s.", v.route.URL, diag.Cause(err))
 	case a.authorization != marker:
 		return a, urlCheck.Failed("Have the proxy pass the Authorization header on, unchanged.", "%s leads to this broker, but tokens are lost on the way.", v.route.URL)
 	}
@@ -84,7 +84,7 @@ func (v *visit) arrive(ctx context.Context) (*arrival, checkup.Finding) {
 }
 
 // checkOAuth takes a client's first steps. It compares the URLs that it is given, and follows none.
-func (v *visit) checkOAuth(ctx context.Context) checkup.Finding {
+func (v *visit) checkOAuth(ctx context.Context) diag.Finding {
 	const resourcePath, serverPath = "/.well-known/oauth-protected-resource/mcp", "/.well-known/oauth-authorization-server"
 	resp, err := send(ctx, v.client, http.MethodPost, v.at("/mcp"), nil)
 	if err == nil {
@@ -97,7 +97,7 @@ func (v *visit) checkOAuth(ctx context.Context) checkup.Finding {
 	for _, document := range []struct{ path, member, want string }{{resourcePath, "resource", v.at("/mcp")}, {serverPath, "issuer", v.at("")}} {
 		if err := v.expect(ctx, document.path, document.member, document.want); err != nil {
 			return oauthCheck.Failed("Have the proxy forward /.well-known/ to the broker; a rule for certificates or for dot files often catches it.",
-				"Clients cannot discover OAuth at %s: %s.", document.path, checkup.Cause(err))
+				"Clients cannot discover OAuth at %s: %s.", document.path, diag.Cause(err))
 		}
 	}
 	return oauthCheck.Passed("Clients can discover where to sign in.")
@@ -119,8 +119,8 @@ func (v *visit) expect(ctx context.Context, path, member, want string) error {
 	return nil
 }
 
-func (v *visit) checkWebSocket(ctx context.Context) checkup.Finding {
-	ctx, cancel := context.WithTimeout(ctx, checkup.Patience(v.route.Wait))
+func (v *visit) checkWebSocket(ctx context.Context) diag.Finding {
+	ctx, cancel := context.WithTimeout(ctx, diag.Patience(v.route.Wait))
 	defer cancel()
 	//nolint:bodyclose // the library owns the body
 	socket, resp, err := websocket.Dial(ctx, v.at(linkProbePath+v.probe.secret), &websocket.DialOptions{HTTPClient: v.client})
@@ -134,12 +134,12 @@ func (v *visit) checkWebSocket(ctx context.Context) checkup.Finding {
 		err = strayAnswer{status: resp.StatusCode}
 	}
 	if err != nil {
-		return checkup.WebSocket.Failed(checkup.PassUpgrades, "A WebSocket does not get through, so nodes cannot link: %s.", checkup.Cause(err))
+		return diag.WebSocket.Failed(diag.PassUpgrades, "A WebSocket does not get through, so nodes cannot link: %s.", diag.Cause(err))
 	}
-	return checkup.WebSocket.Passed("A WebSocket gets through, both ways.")
+	return diag.WebSocket.Passed("A WebSocket gets through, both ways.")
 }
 
-func (v *visit) checkStream(ctx context.Context) checkup.Finding {
+func (v *visit) checkStream(ctx context.Context) diag.Finding {
 	ctx, cancel := context.WithTimeout(ctx, v.route.Wait)
 	defer cancel()
 	resp, err := send(ctx, v.client, http.MethodPost, v.at(mcpProbePath+v.probe.secret), nil, "Accept", eventStream)
@@ -153,18 +153,18 @@ func (v *visit) checkStream(ctx context.Context) checkup.Finding {
 	}
 	if err != nil {
 		return streamCheck.Failed(`Turn off the proxy's buffering and compression of responses. In nginx: "proxy_buffering off;" In Caddy: "flush_interval -1". On a slow line, try a longer --wait.`,
-			"An event is held back while its stream is open, so progress is lost and long calls time out: %s.", checkup.Cause(err))
+			"An event is held back while its stream is open, so progress is lost and long calls time out: %s.", diag.Cause(err))
 	}
 	return streamCheck.Passed("Events arrive while their stream is open.")
 }
 
-func (v *visit) checkUpload(ctx context.Context) checkup.Finding {
+func (v *visit) checkUpload(ctx context.Context) diag.Finding {
 	size := min(uploadSize, v.MaxRequest)
 	// Asking first lets a refusal arrive before the connection is cut.
 	seen, err := v.knock(ctx, make([]byte, size), "Expect", "100-continue")
 	if err != nil || seen.bodyBytes != size {
 		return uploadCheck.Warned(fmt.Sprintf(`Let the proxy take requests of %s. In nginx: "client_max_body_size %dk;"`, humanize.IBytes(uint64(v.MaxRequest)), v.MaxRequest>>10),
-			"A request of %s does not get through: %s.", humanize.IBytes(uint64(size)), checkup.Cause(cmp.Or(err, io.ErrUnexpectedEOF)))
+			"A request of %s does not get through: %s.", humanize.IBytes(uint64(size)), diag.Cause(cmp.Or(err, io.ErrUnexpectedEOF)))
 	}
 	return uploadCheck.Passed("A request of %s gets through.", humanize.IBytes(uint64(size)))
 }

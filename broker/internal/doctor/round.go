@@ -7,10 +7,10 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/nexusd/nexusd/agentlink/checkup"
-	"github.com/nexusd/nexusd/agentlink/fault"
-	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
+	"github.com/nexusd/nexusd/internal/diag"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/mcp"
 )
 
 const (
@@ -76,13 +76,13 @@ func call(ctx context.Context, link fleet.Link, wait time.Duration) reply {
 	status, err := link.Request(ctx, "doctor", http.MethodGet, statusTarget, nil)
 	switch {
 	case fault.Is(err, fault.NodeBusy) || fault.Is(err, fault.NotFound):
-		return reply{state: declined, cause: checkup.Cause(err)}
+		return reply{state: declined, cause: diag.Cause(err)}
 	case err != nil:
-		return reply{state: silent, cause: checkup.Cause(err)}
+		return reply{state: silent, cause: diag.Cause(err)}
 	}
 	r := reply{took: time.Since(asked)}
 	if theirs, err := time.Parse(time.RFC3339, mcp.AsObject(status).Text("time")); err == nil {
-		r.skew = new(checkup.Skew(theirs, asked, asked.Add(r.took)))
+		r.skew = new(diag.Skew(theirs, asked, asked.Add(r.took)))
 	}
 	return r
 }

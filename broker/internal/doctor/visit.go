@@ -12,27 +12,27 @@ import (
 	"slices"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/checkup"
+	"github.com/nexusd/nexusd/internal/diag"
 )
 
 // visit comes to the broker by its public URL, as a client or a node would.
 type visit struct {
 	*Doctor
 	probe *probe
-	route checkup.Route
+	route diag.Route
 	// client accepts the certificate that was found at the URL, whatever is wrong with it.
 	client *http.Client
 }
 
 func (d *Doctor) newVisit(p *probe, wait time.Duration) *visit {
-	return &visit{Doctor: d, probe: p, route: checkup.Route{URL: publicURL(d.Edge), Resolver: d.Resolver, Wait: wait}}
+	return &visit{Doctor: d, probe: p, route: diag.Route{URL: publicURL(d.Edge), Resolver: d.Resolver, Wait: wait}}
 }
 
 func (v *visit) check(ctx context.Context) findings {
 	found := v.walk(ctx)
-	order := []checkup.Check{checkup.DNS, checkup.Port, checkup.TLS, urlCheck, proxyCheck, oauthCheck, checkup.WebSocket, streamCheck, uploadCheck, checkup.UDP}
-	found = append(found, checkup.Blocked(order[len(found):]...)...)
-	if resolved := found[0].Level == checkup.OK; resolved && v.Edge.Redirects != nil {
+	order := []diag.Check{diag.DNS, diag.Port, diag.TLS, urlCheck, proxyCheck, oauthCheck, diag.WebSocket, streamCheck, uploadCheck, diag.UDP}
+	found = append(found, diag.Blocked(order[len(found):]...)...)
+	if resolved := found[0].Level == diag.OK; resolved && v.Edge.Redirects != nil {
 		found = slices.Insert(found, 1, checkChallengePort(ctx, v.route, "80"))
 	}
 	return found
@@ -40,9 +40,9 @@ func (v *visit) check(ctx context.Context) findings {
 
 // walk stops where there is no way on.
 func (v *visit) walk(ctx context.Context) (found findings) {
-	passes := func(finding checkup.Finding) bool {
+	passes := func(finding diag.Finding) bool {
 		found = append(found, finding)
-		return finding.Level != checkup.Fail
+		return finding.Level != diag.Fail
 	}
 	if !passes(v.route.Resolve(ctx)) || !passes(v.connect(ctx)) {
 		return found
@@ -60,7 +60,7 @@ func (v *visit) walk(ctx context.Context) (found findings) {
 		v.checkProxy(ctx, arrival, v.isOwn(leaf)), v.checkOAuth(ctx), v.checkWebSocket(ctx), v.checkStream(ctx), v.checkUpload(ctx), v.checkUDP(ctx))
 }
 
-func (v *visit) connect(ctx context.Context) checkup.Finding {
+func (v *visit) connect(ctx context.Context) diag.Finding {
 	return v.route.Connect(ctx, fmt.Sprintf("Open that port in each firewall, and have a proxy or the router forward it to %s, where the broker listens. "+
 		"If other machines do get through, the router only fails to loop back: give the name this server's own address in /etc/hosts.", v.Edge.Listener.Addr()))
 }
@@ -70,7 +70,7 @@ func (v *visit) isOwn(leaf *x509.Certificate) bool {
 	return own != nil && own.Equal(leaf)
 }
 
-func (v *visit) handshake(ctx context.Context) (*x509.Certificate, checkup.Finding) {
+func (v *visit) handshake(ctx context.Context) (*x509.Certificate, diag.Finding) {
 	roots, err := x509.SystemCertPool()
 	if err != nil {
 		roots = x509.NewCertPool()
@@ -78,14 +78,14 @@ func (v *visit) handshake(ctx context.Context) (*x509.Certificate, checkup.Findi
 	roots.AppendCertsFromPEM([]byte(v.Edge.OwnCA))
 	trust := &tls.Config{MinVersion: tls.VersionTLS12, RootCAs: roots}
 	trusted := true
-	leaf, finding := v.route.Handshake(ctx, trust, "Renew it in the proxy or CDN that serves it.", func(issuer string) checkup.Finding {
+	leaf, finding := v.route.Handshake(ctx, trust, "Renew it in the proxy or CDN that serves it.", func(issuer string) diag.Finding {
 		trusted = false
-		return checkup.TLS.Warned("Serve the whole chain (fullchain.pem, not cert.pem). With a private CA, each client must trust it, and nodes pair with --ca-pin.",
+		return diag.TLS.Warned("Serve the whole chain (fullchain.pem, not cert.pem). With a private CA, each client must trust it, and nodes pair with --ca-pin.",
 			"The certificate is from %.200q, which this machine does not trust.", issuer)
 	})
 	// The dates of the broker's own are the certificate check's to judge.
 	if v.isOwn(leaf) && trusted && leaf.VerifyHostname(v.route.URL.Hostname()) == nil {
-		return leaf, checkup.TLS.Passed("The public URL shows the broker's own certificate.")
+		return leaf, diag.TLS.Passed("The public URL shows the broker's own certificate.")
 	}
 	return leaf, finding
 }
@@ -104,29 +104,29 @@ func trustOnly(leaf *x509.Certificate) *tls.Config {
 	}
 }
 
-func (v *visit) checkUDP(ctx context.Context) checkup.Finding {
+func (v *visit) checkUDP(ctx context.Context) diag.Finding {
 	own, _ := v.Edge.Certificate()
 	switch {
 	case v.Edge.TLS == nil:
-		return checkup.UDP.Skipped("QUIC needs a broker that serves TLS itself. Nodes use TCP.")
+		return diag.UDP.Skipped("QUIC needs a broker that serves TLS itself. Nodes use TCP.")
 	case v.Edge.UDP == nil:
-		return checkup.UDP.Warned("Stop the program that holds that port, and restart the broker. Nodes use TCP meanwhile.",
+		return diag.UDP.Warned("Stop the program that holds that port, and restart the broker. Nodes use TCP meanwhile.",
 			"The broker could not listen on UDP %s, so it serves no QUIC.", v.Edge.Listener.Addr())
 	}
 	return v.route.QUIC(ctx, trustOnly(own))
 }
 
 // checkChallengePort only warns, since the CA can also validate on port 443.
-func checkChallengePort(ctx context.Context, route checkup.Route, port string) checkup.Finding {
+func checkChallengePort(ctx context.Context, route diag.Route, port string) diag.Finding {
 	const fix = "Open that port, and forward it to --http-listen. Without it, certificates depend on the CA's reaching port 443, and http:// links lead nowhere."
 	public := route.URL.String()
 	route.URL = &url.URL{Scheme: "http", Host: net.JoinHostPort(route.URL.Hostname(), port)}
-	if connected := route.Connect(ctx, fix); connected.Level == checkup.Fail {
+	if connected := route.Connect(ctx, fix); connected.Level == diag.Fail {
 		return challengeCheck.Warned(fix, "%s", connected.Summary)
 	}
 	resp, err := send(ctx, route.Client(nil), http.MethodGet, route.URL.String(), nil)
 	if err != nil {
-		return challengeCheck.Warned(fix, "Port %s does not answer HTTP: %s.", port, checkup.Cause(err))
+		return challengeCheck.Warned(fix, "Port %s does not answer HTTP: %s.", port, diag.Cause(err))
 	}
 	defer resp.Body.Close()
 	if resp.StatusCode != http.StatusPermanentRedirect || resp.Header.Get("Location") != public+"/" {

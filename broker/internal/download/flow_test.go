@@ -6,7 +6,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // simulate runs a pacer against a path with one bottleneck, on a made-up clock.

@@ -6,8 +6,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/internal/fair"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 const (

@@ -11,8 +11,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/store"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // Pattern is the route of a link. It ends in the file's name, for curl -O.

@@ -17,20 +17,20 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/nexusd/nexusd/agentlink"
-	"github.com/nexusd/nexusd/agentlink/checkup"
-	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
-	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/api"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
 	"github.com/nexusd/nexusd/broker/internal/store"
+	"github.com/nexusd/nexusd/internal/diag"
+	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // briefly is for a fault that shows as silence. A test that waits only this long judges no other check that waits.
 const briefly = 100 * time.Millisecond
 
-func (w *world) doctor(wait time.Duration) (report checkup.Report) {
+func (w *world) doctor(wait time.Duration) (report diag.Report) {
 	w.t.Helper()
 	w.manage(http.MethodPost, "/v1/doctor", api.DoctorRequest{WaitMS: wait.Milliseconds()}, &report)
 	return report
@@ -274,8 +274,8 @@ func TestTheDoctorHelpsWhileNoBrokerRuns(t *testing.T) {
 	t.Parallel()
 	m, taken := newMachine(t, "NEXUS_LISTEN=127.0.0.1:0"), value(net.Listen("tcp", "127.0.0.1:0"))
 	defer taken.Close()
-	examine := func(flags string) checkup.Report {
-		return decode[checkup.Report](m.refused("nexusd doctor --json " + flags))
+	examine := func(flags string) diag.Report {
+		return decode[diag.Report](m.refused("nexusd doctor --json " + flags))
 	}
 	contains(t, m.refused("nexusd doctor"), "FAIL  broker", "No broker has ever run", "Fix: Start it", "Failures: 1.")
 	_, err := os.Stat(m.dataDir)

@@ -14,9 +14,9 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/agentlink"
-	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // In each of these tests a token uses up a limit, and the world's own token must still be served.

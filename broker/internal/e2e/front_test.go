@@ -26,8 +26,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/checkup"
 	"github.com/nexusd/nexusd/broker"
+	"github.com/nexusd/nexusd/internal/diag"
 )
 
 // zone is a resolver that knows only its own names.
@@ -139,15 +139,15 @@ func always(*http.Request) bool { return true }
 type unflushed struct{ http.ResponseWriter }
 
 // troubles lists a report's warnings and failures, as "level check".
-func troubles(t *testing.T, report checkup.Report, ignored ...checkup.Check) string {
+func troubles(t *testing.T, report diag.Report, ignored ...diag.Check) string {
 	t.Helper()
 	var found []string
 	failed := false
 	for _, f := range report.Findings {
-		troubled := f.Level == checkup.Warn || f.Level == checkup.Fail
+		troubled := f.Level == diag.Warn || f.Level == diag.Fail
 		equal(t, "a fix for: "+f.Summary, f.Fix != "", troubled)
 		lacks(t, f.Summary+f.Fix, "%!", "/probe/")
-		if failed = failed || f.Level == checkup.Fail; troubled && !slices.Contains(ignored, f.Check) {
+		if failed = failed || f.Level == diag.Fail; troubled && !slices.Contains(ignored, f.Check) {
 			found = append(found, string(f.Level)+" "+string(f.Check))
 		}
 	}
@@ -156,7 +156,7 @@ func troubles(t *testing.T, report checkup.Report, ignored ...checkup.Check) str
 }
 
 // reported is all that a report has from one check.
-func reported(report checkup.Report, check checkup.Check) (text string) {
+func reported(report diag.Report, check diag.Check) (text string) {
 	for _, f := range report.Findings {
 		if f.Check == check {
 			text += string(f.Level) + ": " + f.Summary + " " + f.Fix + "\n"

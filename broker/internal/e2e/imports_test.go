@@ -26,10 +26,10 @@ func forbids(file, target string) string {
 	ours, isOurs := strings.CutPrefix(target, module)
 	isTest := strings.HasSuffix(file, "_test.go")
 	switch {
-	case isOurs && within(file, "internal") && !within(ours, "internal", "agentlink/fault"):
+	case isOurs && within(file, "internal") && !within(ours, "internal", "sdk/pluginv1", "sdk/protocol"):
 		return "shared code knows neither end"
-	case isOurs && within(file, "sdk") && !within(ours, "sdk"):
-		return "sdk imports none of our other trees"
+	case isOurs && within(file, "sdk") && !within(ours, "sdk", "internal"):
+		return "sdk knows neither the broker, the node nor a plugin"
 	case isOurs && within(file, "plugins") && !within(ours, "sdk", strings.Join(strings.Split(file, "/")[:2], "/")):
 		return "a plugin imports only sdk"
 	case isOurs && within(file, "agentlink") && !within(ours, "agentlink", "internal"):

@@ -10,8 +10,8 @@ import (
 	"testing"
 
 	"github.com/nexusd/nexusd/agentlink"
-	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // These tests use the default limits. In each, a call that was already running

@@ -10,8 +10,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
-	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 func TestAnotherLinkVersionIsShownOnBothEndsUntilItIsMended(t *testing.T) {

@@ -14,10 +14,10 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/agentlink"
-	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/e2e/fixture"
 	"github.com/nexusd/nexusd/broker/internal/memory"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // With the least memory, a credential has room for one medium and one large message each way.

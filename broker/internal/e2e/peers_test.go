@@ -9,8 +9,8 @@ import (
 	"testing"
 
 	"github.com/nexusd/nexusd/agentlink"
-	"github.com/nexusd/nexusd/agentlink/mcp"
-	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 func TestAnAgentDockThatFakesAParkedCallFailsOnlyThatCall(t *testing.T) {

@@ -20,8 +20,8 @@ import (
 	"testing"
 
 	"github.com/nexusd/nexusd/agentlink"
-	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // proxySite is where a proxy of the tests listens, what it serves, and the folder for its files.

@@ -6,7 +6,7 @@ import (
 	"io"
 	"net/http"
 
-	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // rawLink writes a link's frames byte by byte, so that it can begin one and never finish it.

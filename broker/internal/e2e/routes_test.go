@@ -10,10 +10,10 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/owner"
 	"github.com/nexusd/nexusd/broker/internal/pluginhost"
+	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/sdk/pluginv1"
 )
 

@@ -11,8 +11,8 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/agentlink"
-	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // copyAt is a state directory with the node's identity, as if it had paired at endpoint.

@@ -17,8 +17,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/store"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 const (

@@ -1,6 +1,6 @@
 package fleet
 
-import "github.com/nexusd/nexusd/agentlink/fault"
+import "github.com/nexusd/nexusd/internal/fault"
 
 // ErrStopping is the reason with which every Link is dropped when the broker stops.
 var ErrStopping = fault.New(fault.Unavailable, "The broker is stopping.")

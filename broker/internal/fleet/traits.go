@@ -3,7 +3,7 @@ package fleet
 import (
 	"context"
 
-	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/internal/mcp"
 )
 
 // SelfDescribing is a Link whose node has more to tell a model than its manifest holds.

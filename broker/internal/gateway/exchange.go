@@ -5,9 +5,9 @@ import (
 	"net/http"
 	"slices"
 
-	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/memory"
+	"github.com/nexusd/nexusd/internal/mcp"
 )
 
 var (

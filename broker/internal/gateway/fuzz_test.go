@@ -9,8 +9,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/internal/mcp"
 )
 
 // FuzzEnvelope checks that a client's message is refused with valid JSON, or forwarded without this hop's members.

@@ -3,8 +3,8 @@ package gateway
 import (
 	"sync"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/internal/fair"
+	"github.com/nexusd/nexusd/internal/fault"
 )
 
 var errTooManyOpen = fault.New(fault.RateLimited,

@@ -8,8 +8,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/web"
+	"github.com/nexusd/nexusd/internal/mcp"
 )
 
 var jsonType = []string{"application/json"}

@@ -5,8 +5,8 @@ import (
 	"crypto/rand"
 	"sync"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/tools"
+	"github.com/nexusd/nexusd/internal/fault"
 )
 
 const maxStreams = 256 // of one credential

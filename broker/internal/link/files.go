@@ -5,7 +5,7 @@ import (
 	"errors"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // ReadFile implements fleet.Link. Reads change nothing, so one that a lost link

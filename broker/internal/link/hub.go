@@ -10,10 +10,10 @@ import (
 
 	"github.com/rs/zerolog"
 
-	"github.com/nexusd/nexusd/agentlink/crew"
-	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
 	"github.com/nexusd/nexusd/broker/internal/memory"
+	"github.com/nexusd/nexusd/internal/group"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // Options are the settings of all links.
@@ -40,7 +40,7 @@ type Hub struct {
 	linkedQUIC       sync.Map // has each *quic.Conn that is a node's link
 
 	notices noticeBudget
-	workers crew.Crew
+	workers group.Group
 }
 
 // NewHub starts a new epoch.

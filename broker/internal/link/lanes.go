@@ -7,7 +7,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 const (

@@ -4,8 +4,8 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/internal/fair"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 const (

@@ -3,9 +3,9 @@ package link
 import (
 	"testing"
 
-	"github.com/nexusd/nexusd/agentlink/mcp"
-	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
+	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 func TestUnreadNoticesAreBoundedForEachCredential(t *testing.T) {

@@ -5,7 +5,7 @@ package memory
 import (
 	"github.com/KimMachineGun/automemlimit/memlimit"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/internal/fault"
 )
 
 const (

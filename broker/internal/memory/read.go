@@ -4,7 +4,7 @@ import (
 	"errors"
 	"io"
 
-	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/internal/mcp"
 )
 
 // ErrNoRoom reports a message that was cut off for lack of memory.

@@ -16,8 +16,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/recent"
+	"github.com/nexusd/nexusd/internal/mcp"
 )
 
 const (

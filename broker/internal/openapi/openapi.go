@@ -11,7 +11,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/internal/fault"
 )
 
 type object = map[string]any

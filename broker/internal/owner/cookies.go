@@ -9,8 +9,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/store"
+	"github.com/nexusd/nexusd/internal/fault"
 )
 
 // CSRFHeader and CSRFField carry a sign-in's CSRFToken: in a script's request, and in a form.

@@ -8,12 +8,12 @@ import (
 	"strings"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/audit"
 	"github.com/nexusd/nexusd/broker/internal/catalog"
 	"github.com/nexusd/nexusd/broker/internal/throttle"
 	"github.com/nexusd/nexusd/broker/internal/web"
+	"github.com/nexusd/nexusd/internal/fault"
 )
 
 const (

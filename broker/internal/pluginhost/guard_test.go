@@ -13,8 +13,8 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/nexusd/nexusd/broker/internal/store"
+	"github.com/nexusd/nexusd/internal/hostcore"
 	"github.com/nexusd/nexusd/sdk"
-	"github.com/nexusd/nexusd/sdk/hostcore"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )

@@ -3,9 +3,9 @@ package pluginhost
 import (
 	"sync"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
 	"github.com/nexusd/nexusd/internal/fair"
-	"github.com/nexusd/nexusd/sdk/hostcore"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/hostcore"
 )
 
 // openWork counts one kind of work that callers have open at a plugin. Strangers count as one caller.

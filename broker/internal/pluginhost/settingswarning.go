@@ -5,8 +5,8 @@ import (
 	"encoding/json"
 	"slices"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
-	"github.com/nexusd/nexusd/sdk/hostcore"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/hostcore"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
 

@@ -5,7 +5,7 @@ import (
 	"strings"
 
 	"github.com/nexusd/nexusd/broker/internal/store"
-	"github.com/nexusd/nexusd/sdk/hostcore"
+	"github.com/nexusd/nexusd/internal/hostcore"
 )
 
 // storage is the part of the store under one plugin's prefix. A name has no

@@ -6,7 +6,7 @@ import (
 	"fmt"
 
 	"github.com/nexusd/nexusd/broker/internal/store"
-	"github.com/nexusd/nexusd/sdk/hostcore"
+	"github.com/nexusd/nexusd/internal/hostcore"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 )
 

@@ -9,7 +9,7 @@ import (
 
 	"github.com/dgraph-io/badger/v4"
 
-	"github.com/nexusd/nexusd/agentlink/clock"
+	"github.com/nexusd/nexusd/internal/clock"
 )
 
 const (

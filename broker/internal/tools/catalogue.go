@@ -4,10 +4,10 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/catalog"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
+	"github.com/nexusd/nexusd/internal/mcp"
 )
 
 // Entry is one tool of /mcp, whether or not the list has room for it.

@@ -3,11 +3,11 @@ package tools
 import (
 	"context"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
-	"github.com/nexusd/nexusd/agentlink/wire"
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/catalog"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // A permit reports whether the caller's scope still allows a call that it allowed once.

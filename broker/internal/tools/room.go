@@ -3,9 +3,9 @@ package tools
 import (
 	"context"
 
-	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/memory"
+	"github.com/nexusd/nexusd/internal/mcp"
 )
 
 // AwaitRoom comes before an answer of size bytes is put together, and fills into.

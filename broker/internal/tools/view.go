@@ -6,10 +6,10 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/nexusd/nexusd/agentlink/mcp"
 	"github.com/nexusd/nexusd/broker/internal/access"
 	"github.com/nexusd/nexusd/broker/internal/catalog"
 	"github.com/nexusd/nexusd/broker/internal/fleet"
+	"github.com/nexusd/nexusd/internal/mcp"
 )
 
 var digestSeed = maphash.MakeSeed()

@@ -6,13 +6,13 @@ import (
 	"regexp"
 	"testing"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
 func TestAPluginsRouteGivesEachCodeTheBrokersStatus(t *testing.T) {
-	for _, path := range []string{"../../../agentlink/fault/fault.go", "../../../sdk/protocol/errors.go"} {
+	for _, path := range []string{"../../../internal/fault/fault.go", "../../../sdk/protocol/errors.go"} {
 		source, err := os.ReadFile(path)
 		codes := regexp.MustCompile(`= "([A-Z_]+)"`).FindAllSubmatch(source, -1)
 		if err != nil || len(codes) == 0 {

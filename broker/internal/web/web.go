@@ -9,8 +9,8 @@ import (
 
 	"github.com/rs/zerolog"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
-	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
 

@@ -9,7 +9,7 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/internal/wire"
 	"github.com/nexusd/nexusd/scripts/internal/bench/proc"
 	"github.com/nexusd/nexusd/scripts/internal/bench/stack"
 )

@@ -12,7 +12,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/internal/wire"
 	"github.com/nexusd/nexusd/scripts/internal/bench/proc"
 )
 

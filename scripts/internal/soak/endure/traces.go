@@ -10,7 +10,7 @@ import (
 	"os"
 	"strings"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/internal/fault"
 )
 
 // gatherTraces returns where each mark has been left: on nodes, and in Recall's documents.

@@ -13,7 +13,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/scripts/internal/bench/origin"
 	"github.com/nexusd/nexusd/scripts/internal/bench/proc"
 	"github.com/nexusd/nexusd/scripts/internal/soak/rig"

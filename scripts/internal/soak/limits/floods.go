@@ -8,7 +8,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/scripts/internal/soak/rig"
 )
 

@@ -16,8 +16,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
-	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/wire"
 	"github.com/nexusd/nexusd/scripts/internal/bench/proc"
 	"github.com/nexusd/nexusd/scripts/internal/bench/stack"
 	"github.com/nexusd/nexusd/scripts/internal/soak/rig"

@@ -12,7 +12,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/scripts/internal/bench/stack"
 )
 

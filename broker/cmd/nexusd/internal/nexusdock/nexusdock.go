@@ -8,7 +8,7 @@ import (
 	"net/http"
 	"slices"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/plugins/recall"
 	"github.com/nexusd/nexusd/sdk"
 )

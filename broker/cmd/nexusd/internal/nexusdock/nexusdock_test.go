@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/text/encoding/unicode"
 
-	"github.com/nexusd/nexusd/agentlink/fault"
+	"github.com/nexusd/nexusd/internal/fault"
 )
 
 func TestRecordsGoVerbatimUntilTheBrokerIsLost(t *testing.T) {

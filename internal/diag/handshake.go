@@ -1,4 +1,4 @@
-package checkup
+package diag
 
 import (
 	"context"
@@ -8,7 +8,7 @@ import (
 	"net"
 	"net/http"
 
-	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // PassUpgrades is the fix for a proxy that lets no WebSocket through.

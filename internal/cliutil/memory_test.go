@@ -1,4 +1,4 @@
-package cmdkit
+package cliutil
 
 import (
 	"runtime/debug"

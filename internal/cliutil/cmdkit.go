@@ -1,6 +1,6 @@
-// Package cmdkit holds what the nexusd and agentlink commands do alike. It has
+// Package cliutil holds what the nexusd and agentlink commands do alike. It has
 // no stable API.
-package cmdkit
+package cliutil
 
 import (
 	"context"

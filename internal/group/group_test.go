@@ -1,4 +1,4 @@
-package crew
+package group
 
 import (
 	"sync"
@@ -8,7 +8,7 @@ import (
 
 func TestWorkIsEitherRefusedOrWaitedFor(t *testing.T) {
 	for range 200 {
-		var c Crew
+		var c Group
 		var taken, done atomic.Int32
 		var askers sync.WaitGroup
 		ask := func() {

@@ -5,7 +5,7 @@ import (
 	"encoding/binary"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/mcp"
+	"github.com/nexusd/nexusd/internal/mcp"
 )
 
 // A call that needs the client's input ends with MCP's input_required result, whichever

@@ -1,6 +1,6 @@
 // Package hostcore is the host's side of the plugin contract, without the
 // processes: what a plugin may do, and for whom. The broker and sdktest both
-// build on it, so that they cannot disagree. It has no stable API.
+// build on it, so that they cannot disagree.
 package hostcore
 
 import (
@@ -11,7 +11,7 @@ import (
 	"errors"
 	"sync"
 
-	"github.com/nexusd/nexusd/sdk/internal/percaller"
+	"github.com/nexusd/nexusd/internal/percaller"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 )
 

@@ -1,4 +1,4 @@
-package cmdkit
+package cliutil
 
 import (
 	"errors"
@@ -9,15 +9,15 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/nexusd/nexusd/agentlink/checkup"
+	"github.com/nexusd/nexusd/internal/diag"
 )
 
 // AddWaitFlag gives a command that checks things --wait. what is that for which it waits.
 func AddWaitFlag(cmd *cobra.Command, what string) *time.Duration {
-	wait := cmd.Flags().Duration("wait", checkup.DefaultWait, "how long to wait for "+what)
+	wait := cmd.Flags().Duration("wait", diag.DefaultWait, "how long to wait for "+what)
 	cmd.PreRunE = func(*cobra.Command, []string) error {
-		if *wait < time.Millisecond || *wait > checkup.LongestWait {
-			return fmt.Errorf("--wait is %v, but must be from 1ms to %v", *wait, checkup.LongestWait)
+		if *wait < time.Millisecond || *wait > diag.LongestWait {
+			return fmt.Errorf("--wait is %v, but must be from 1ms to %v", *wait, diag.LongestWait)
 		}
 		return nil
 	}
@@ -25,7 +25,7 @@ func AddWaitFlag(cmd *cobra.Command, what string) *time.Duration {
 }
 
 // PrintReport is Print for a value that holds report. It fails the command if a check has failed.
-func PrintReport(cmd *cobra.Command, value any, heading string, report checkup.Report) error {
+func PrintReport(cmd *cobra.Command, value any, heading string, report diag.Report) error {
 	if cmd.Context().Err() != nil { // the findings would blame the network
 		return errors.New("interrupted")
 	}
@@ -39,9 +39,9 @@ func PrintReport(cmd *cobra.Command, value any, heading string, report checkup.R
 	return err
 }
 
-func printFindings(w io.Writer, findings []checkup.Finding) {
-	labels := map[checkup.Level]string{checkup.OK: "ok", checkup.Skipped: "-", checkup.Warn: "WARN", checkup.Fail: "FAIL"}
-	counts := map[checkup.Level]int{}
+func printFindings(w io.Writer, findings []diag.Finding) {
+	labels := map[diag.Level]string{diag.OK: "ok", diag.Skipped: "-", diag.Warn: "WARN", diag.Fail: "FAIL"}
+	counts := map[diag.Level]int{}
 	for _, f := range findings {
 		counts[f.Level]++
 		fmt.Fprintf(w, "%-4s  %-11s  %s\n", labels[f.Level], f.Check, OneLine(f.Summary))
@@ -49,10 +49,10 @@ func printFindings(w io.Writer, findings []checkup.Finding) {
 			fmt.Fprintf(w, "%19sFix: %s\n", "", OneLine(f.Fix))
 		}
 	}
-	if counts[checkup.Fail]+counts[checkup.Warn] == 0 {
+	if counts[diag.Fail]+counts[diag.Warn] == 0 {
 		fmt.Fprintln(w, "\nNothing is wrong.")
 	} else {
-		fmt.Fprintf(w, "\nFailures: %d. Warnings: %d.\n", counts[checkup.Fail], counts[checkup.Warn])
+		fmt.Fprintf(w, "\nFailures: %d. Warnings: %d.\n", counts[diag.Fail], counts[diag.Warn])
 	}
 }
 

@@ -1,4 +1,4 @@
-package checkup
+package diag
 
 import (
 	"crypto/x509"

@@ -1,4 +1,4 @@
-// Package clock has the wait that the node and the broker both use. It has no stable API.
+// Package clock has the wait that the node and the broker both use.
 package clock
 
 import (

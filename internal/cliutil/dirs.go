@@ -1,4 +1,4 @@
-package cmdkit
+package cliutil
 
 import (
 	"os"
@@ -7,8 +7,8 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/nexusd/nexusd/agentlink/internal/home"
-	"github.com/nexusd/nexusd/agentlink/sysdir"
+	"github.com/nexusd/nexusd/internal/home"
+	"github.com/nexusd/nexusd/internal/sysdir"
 )
 
 // DefaultDir is where a program keeps its state unless told otherwise, or "" for

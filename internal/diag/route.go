@@ -1,4 +1,4 @@
-package checkup
+package diag
 
 import (
 	"cmp"
@@ -13,7 +13,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/wire"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // maxAddresses bounds those of one name that are tried.

@@ -1,6 +1,6 @@
-// Package checkup holds what "nexusd doctor" and "agentlink status" do alike: the
-// form of a finding, and the checks of the way to a broker. It has no stable API.
-package checkup
+// Package diag holds what "nexusd doctor" and "agentlink status" do alike: the
+// form of a finding, and the checks of the way to a broker.
+package diag
 
 import (
 	"fmt"

@@ -1,5 +1,5 @@
 // Package sysdir knows the folder of a program's system service, which the .deb
-// makes and gives to a user of the program's name. It has no stable API.
+// makes and gives to a user of the program's name.
 package sysdir
 
 import (
