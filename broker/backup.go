@@ -12,12 +12,12 @@ import (
 
 	"github.com/rs/zerolog"
 
-	"github.com/nexusd/nexusd/broker/internal/access"
-	"github.com/nexusd/nexusd/broker/internal/api"
-	"github.com/nexusd/nexusd/broker/internal/audit"
-	"github.com/nexusd/nexusd/broker/internal/backup"
-	"github.com/nexusd/nexusd/broker/internal/store"
-	"github.com/nexusd/nexusd/broker/internal/web"
+	"github.com/nexusd/nexusd/broker/internal/core/audit"
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/web"
+	"github.com/nexusd/nexusd/broker/internal/service/backup"
+	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/internal/fault"
 )
 
@@ -64,7 +64,7 @@ func (p pacedWriter) Write(data []byte) (int, error) {
 }
 
 // recordBackup lets a full disk pass, since that is when a backup is wanted most. The record then waits for room.
-func recordBackup(log *audit.Log, credentials *access.Registry, action, subject string) error {
+func recordBackup(log *audit.Log, credentials *authn.Registry, action, subject string) error {
 	record := credentials.Local().AuditRecord(action, subject)
 	if err := log.Commit(record, nil); !fault.Is(err, fault.DiskFull) {
 		return err
@@ -78,7 +78,7 @@ func recordStopped(db store.Store, action, subject string) error {
 	if format, err := store.StoredFormat(db); err != nil || format < store.Format() {
 		return err
 	}
-	return withRecords(db, func(log *audit.Log, credentials *access.Registry) error {
+	return withRecords(db, func(log *audit.Log, credentials *authn.Registry) error {
 		return recordBackup(log, credentials, action, subject)
 	})
 }

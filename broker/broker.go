@@ -10,26 +10,26 @@ import (
 	"net/http"
 	"sync/atomic"
 
-	"github.com/nexusd/nexusd/broker/internal/access"
-	"github.com/nexusd/nexusd/broker/internal/agentdock"
-	"github.com/nexusd/nexusd/broker/internal/api"
-	"github.com/nexusd/nexusd/broker/internal/approval"
-	"github.com/nexusd/nexusd/broker/internal/audit"
-	"github.com/nexusd/nexusd/broker/internal/catalog"
-	"github.com/nexusd/nexusd/broker/internal/console"
-	"github.com/nexusd/nexusd/broker/internal/download"
-	"github.com/nexusd/nexusd/broker/internal/edge"
-	"github.com/nexusd/nexusd/broker/internal/fleet"
-	"github.com/nexusd/nexusd/broker/internal/gateway"
-	"github.com/nexusd/nexusd/broker/internal/link"
-	"github.com/nexusd/nexusd/broker/internal/memory"
-	"github.com/nexusd/nexusd/broker/internal/oauth"
-	"github.com/nexusd/nexusd/broker/internal/owner"
-	"github.com/nexusd/nexusd/broker/internal/pluginhost"
-	"github.com/nexusd/nexusd/broker/internal/store"
-	"github.com/nexusd/nexusd/broker/internal/tools"
-	"github.com/nexusd/nexusd/broker/internal/trend"
-	"github.com/nexusd/nexusd/broker/internal/web"
+	"github.com/nexusd/nexusd/broker/internal/core/audit"
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/catalog"
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/core/link/agentdock"
+	"github.com/nexusd/nexusd/broker/internal/core/link/agentlink"
+	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/broker/internal/platform/memory"
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/web"
+	"github.com/nexusd/nexusd/broker/internal/routing/approval"
+	"github.com/nexusd/nexusd/broker/internal/routing/tools"
+	"github.com/nexusd/nexusd/broker/internal/routing/transfer"
+	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
+	"github.com/nexusd/nexusd/broker/internal/service/trend"
+	"github.com/nexusd/nexusd/broker/internal/transport/api"
+	"github.com/nexusd/nexusd/broker/internal/transport/console"
+	"github.com/nexusd/nexusd/broker/internal/transport/edge"
+	"github.com/nexusd/nexusd/broker/internal/transport/mcpserver"
+	"github.com/nexusd/nexusd/broker/internal/transport/oauth"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
@@ -48,12 +48,12 @@ type Broker struct {
 	edge      *edge.Edge
 	local     net.Listener
 	audit     *audit.Log
-	access    *access.Registry
-	nodes     link.Door
+	access    *authn.Registry
+	nodes     agentlink.Door
 	docks     *agentdock.Hub
-	downloads *download.Service
+	downloads *transfer.Service
 	tools     *tools.Service
-	gateway   *gateway.Gateway
+	gateway   *mcpserver.Gateway
 	api       *api.API
 	plugins   *pluginhost.Host
 	owner     *owner.Account
@@ -93,14 +93,14 @@ func (b *Broker) open() (err error) {
 	if b.audit, err = audit.Open(b.store, retention, c.Log); err != nil {
 		return err
 	}
-	if b.access, err = access.Open(b.store, b.audit, c.AuthToken); err != nil {
+	if b.access, err = authn.Open(b.store, b.audit, c.AuthToken); err != nil {
 		return err
 	}
 	b.nodes.QUIC = b.edge.UDP != nil
 	b.requests = web.BodyLimits{Bytes: c.Limits.RequestBytes, Depth: c.Limits.JSONDepth, Pool: memory.NewPool(c.Limits.requestRoom())}
 	b.results = memory.NewPool(c.Limits.resultRoom())
 	manifests := memory.NewPool(c.Limits.requestRoom())
-	b.nodes.Hub = link.NewHub(link.Options{
+	b.nodes.Hub = agentlink.NewHub(agentlink.Options{
 		Timing: c.Timing.Timing, Wait: c.Timing.ReconnectWait, Results: b.results, Manifests: manifests, Log: c.Log,
 		MaxCalls: c.Limits.NodeCalls, MaxRequest: c.Limits.RequestBytes, MaxResult: c.Limits.ResultBytes,
 	})
@@ -137,7 +137,7 @@ func (b *Broker) id() string { return hex.EncodeToString(b.store.Key("public id"
 func (b *Broker) wireCalls() (err error) {
 	c, nodes := b.config, b.nodes.Fleet
 	b.approvals = &approval.Queue{Audit: b.audit, Patience: c.Timing.Approval}
-	b.downloads = download.New(download.Options{
+	b.downloads = transfer.New(transfer.Options{
 		Fleet: nodes, Access: b.access, Audit: b.audit, Log: c.Log, Key: b.store.Key("download links"),
 		PublicURL: b.URL(), PerNode: c.Limits.NodeDownloads, Buffer: c.Limits.DownloadBuffer, Linger: c.Timing.Heartbeat,
 	})
@@ -147,7 +147,7 @@ func (b *Broker) wireCalls() (err error) {
 		Results: b.results, Copies: memory.NewPool(c.Limits.requestRoom()), MaxKept: c.Limits.keptByFleetCalls(),
 		Log: c.Log,
 	})
-	b.gateway, err = gateway.Open(gateway.Options{
+	b.gateway, err = mcpserver.Open(mcpserver.Options{
 		Tools: b.tools, Limits: b.requests, Store: b.store, Access: b.access,
 		Version: c.Version, BrokerID: b.id(), KeepAlive: c.Timing.KeepAlive, MaxOpen: c.Limits.openRequests(),
 	})
@@ -159,7 +159,7 @@ func (b *Broker) wireCalls() (err error) {
 		Bundled: c.Bundled, ReservedTools: tools.Own(), ReservedPlaces: reservedPlaces(), Quota: c.Limits.PluginBytes, Patience: c.Timing.PluginPatience,
 		Requests: b.requests, MaxResult: c.Limits.ResultBytes, OwnCA: b.edge.OwnCA,
 		BackUp: func(outdated string) error { return backUpFirst(b.backupSource(), store.Format(), outdated, c.Log) },
-		ServeMCP: func(w http.ResponseWriter, r *http.Request, caller *access.Principal, endpoint string) {
+		ServeMCP: func(w http.ResponseWriter, r *http.Request, caller *authn.Principal, endpoint string) {
 			b.gateway.At(endpoint).Serve(w, r, caller)
 		},
 	})
@@ -175,7 +175,7 @@ func (b *Broker) wireOwner() (err error) {
 	}
 	b.oauth, err = oauth.Open(oauth.Options{
 		Store: b.store, Access: b.access, Fleet: nodes, Audit: b.audit, PublicURL: b.URL(), Documents: c.ClientDocuments,
-		Lives: access.Lives{Access: c.Timing.AccessTokenTTL, Grace: c.Timing.RefreshGrace},
+		Lives: authn.Lives{Access: c.Timing.AccessTokenTTL, Grace: c.Timing.RefreshGrace},
 	})
 	b.api = &api.API{
 		Plugins: b.plugins, Fleet: nodes, Access: b.access, Tools: b.tools, Owner: b.owner, Approvals: b.approvals, Audit: b.audit, Log: c.Log,

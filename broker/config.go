@@ -7,12 +7,12 @@ import (
 
 	"github.com/rs/zerolog"
 
-	"github.com/nexusd/nexusd/broker/internal/download"
-	"github.com/nexusd/nexusd/broker/internal/edge"
-	"github.com/nexusd/nexusd/broker/internal/memory"
-	"github.com/nexusd/nexusd/broker/internal/oauth"
-	"github.com/nexusd/nexusd/broker/internal/owner"
-	"github.com/nexusd/nexusd/broker/internal/pluginhost"
+	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/broker/internal/platform/memory"
+	"github.com/nexusd/nexusd/broker/internal/routing/transfer"
+	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
+	"github.com/nexusd/nexusd/broker/internal/transport/edge"
+	"github.com/nexusd/nexusd/broker/internal/transport/oauth"
 	"github.com/nexusd/nexusd/internal/diag"
 	"github.com/nexusd/nexusd/internal/wire"
 )
@@ -148,7 +148,7 @@ func (c Config) check() error {
 		between("--max-listed-tools", l.ListedTools, 1, 100_000),
 		between("--max-node-calls", l.NodeCalls, 1, wire.MaxCalls*3/4),
 		between("--max-node-downloads", l.NodeDownloads, 1, 1_000),
-		between("--download-buffer", l.DownloadBuffer, download.MinBuffer, 1<<40),
+		between("--download-buffer", l.DownloadBuffer, transfer.MinBuffer, 1<<40),
 		between("--audit-max-size", l.AuditBytes, 1<<10, 1<<40),
 		between("--plugin-quota", l.PluginBytes, 1<<10, 1<<50),
 		between("--plugin-timeout", t.PluginPatience, 10*time.Millisecond, time.Hour),

@@ -4,12 +4,12 @@ import (
 	"maps"
 	"net/http"
 
-	"github.com/nexusd/nexusd/broker/internal/access"
-	"github.com/nexusd/nexusd/broker/internal/api"
-	"github.com/nexusd/nexusd/broker/internal/doctor"
-	"github.com/nexusd/nexusd/broker/internal/metrics"
-	"github.com/nexusd/nexusd/broker/internal/openapi"
-	"github.com/nexusd/nexusd/broker/internal/web"
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/platform/web"
+	"github.com/nexusd/nexusd/broker/internal/service/doctor"
+	"github.com/nexusd/nexusd/broker/internal/service/metrics"
+	"github.com/nexusd/nexusd/broker/internal/transport/api"
+	"github.com/nexusd/nexusd/broker/internal/transport/openapi"
 )
 
 // Operations describes routes under /v1, by tag.
@@ -37,7 +37,7 @@ func (b *Broker) wireOperations() error {
 	return nil
 }
 
-func (b *Broker) registerMetrics(mux *web.Mux, authenticate func(*http.Request) (*access.Principal, error)) {
+func (b *Broker) registerMetrics(mux *web.Mux, authenticate func(*http.Request) (*authn.Principal, error)) {
 	mux.Handle("GET /metrics", func(w http.ResponseWriter, r *http.Request) {
 		if _, err := authenticate(r); err != nil {
 			web.Error(w, r, err)

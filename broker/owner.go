@@ -5,19 +5,19 @@ import (
 
 	"github.com/rs/zerolog"
 
-	"github.com/nexusd/nexusd/broker/internal/access"
-	"github.com/nexusd/nexusd/broker/internal/audit"
-	"github.com/nexusd/nexusd/broker/internal/backup"
-	"github.com/nexusd/nexusd/broker/internal/edge"
-	"github.com/nexusd/nexusd/broker/internal/owner"
-	"github.com/nexusd/nexusd/broker/internal/store"
+	"github.com/nexusd/nexusd/broker/internal/core/audit"
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/service/backup"
+	"github.com/nexusd/nexusd/broker/internal/transport/edge"
 )
 
 func (b *Broker) offerSetUp(ctx context.Context) {
 	if b.config.ShowSetUpLink == nil || b.owner.Summary().User != "" {
 		return
 	}
-	if link, err := b.owner.Reset(ctx, &access.Principal{Name: "broker"}, owner.Reset{}); err != nil {
+	if link, err := b.owner.Reset(ctx, &authn.Principal{Name: "broker"}, owner.Reset{}); err != nil {
 		b.config.Log.Error().Err(err).Msg(`cannot make a set-up link; try "nexusd admin init"`)
 	} else {
 		b.config.ShowSetUpLink(link)
@@ -33,7 +33,7 @@ func ResetOwner(ctx context.Context, dataDir string, reset owner.Reset) (link Se
 		if err := upgrade(backup.Source{Store: db, DataDir: dataDir}, nil, zerolog.Nop()); err != nil {
 			return err
 		}
-		return withRecords(db, func(log *audit.Log, credentials *access.Registry) error {
+		return withRecords(db, func(log *audit.Log, credentials *authn.Registry) error {
 			account, err := owner.Open(owner.Options{Store: db, Access: credentials, Audit: log, LinkLife: DefaultConfig().Timing.SetUpLinkTTL})
 			if err == nil {
 				link, err = account.Reset(ctx, credentials.Local(), reset)

@@ -4,13 +4,13 @@ import (
 	"errors"
 	"net/http"
 
-	"github.com/nexusd/nexusd/broker/internal/access"
-	"github.com/nexusd/nexusd/broker/internal/agentdock"
-	"github.com/nexusd/nexusd/broker/internal/api"
-	"github.com/nexusd/nexusd/broker/internal/download"
-	"github.com/nexusd/nexusd/broker/internal/oauth"
-	"github.com/nexusd/nexusd/broker/internal/owner"
-	"github.com/nexusd/nexusd/broker/internal/web"
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/link/agentdock"
+	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/broker/internal/platform/web"
+	"github.com/nexusd/nexusd/broker/internal/routing/transfer"
+	"github.com/nexusd/nexusd/broker/internal/transport/api"
+	"github.com/nexusd/nexusd/broker/internal/transport/oauth"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/wire"
 )
@@ -49,7 +49,7 @@ func (b *Broker) ownRoutes() *web.Mux {
 	mux.Handle("GET "+agentdock.ConnectPath, b.docks.Door(b.nodes.Fleet))
 
 	// The link's signature.
-	mux.Handle(download.Pattern, b.downloads.ServeHTTP)
+	mux.Handle(transfer.Pattern, b.downloads.ServeHTTP)
 
 	// The secret of a doctor that is at work.
 	b.api.Doctor.Register(mux)
@@ -73,7 +73,7 @@ func (b *Broker) publicRoutes() http.Handler {
 
 // localRoutes are for whoever can open the socket in the data directory.
 func (b *Broker) localRoutes() http.Handler {
-	mux, local := &web.Mux{}, func(*http.Request) (*access.Principal, error) { return b.access.Local(), nil }
+	mux, local := &web.Mux{}, func(*http.Request) (*authn.Principal, error) { return b.access.Local(), nil }
 	b.api.Register(mux, local)
 	b.registerMetrics(mux, local)
 	mux.Handle("GET /readyz", b.serveReadiness)
@@ -81,7 +81,7 @@ func (b *Broker) localRoutes() http.Handler {
 	return b.plugins.Routes(local, nil, mux)
 }
 
-func (b *Broker) authenticateOwner(r *http.Request) (*access.Principal, error) {
+func (b *Broker) authenticateOwner(r *http.Request) (*authn.Principal, error) {
 	switch signIn, err := b.owner.Recognise(r); {
 	case err == nil:
 		return signIn.Principal, nil

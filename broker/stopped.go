@@ -10,10 +10,10 @@ import (
 
 	"github.com/rs/zerolog"
 
-	"github.com/nexusd/nexusd/broker/internal/access"
-	"github.com/nexusd/nexusd/broker/internal/api"
-	"github.com/nexusd/nexusd/broker/internal/audit"
-	"github.com/nexusd/nexusd/broker/internal/store"
+	"github.com/nexusd/nexusd/broker/internal/core/audit"
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
 // withStopped opens the store of a broker that is not running, as it is.
@@ -33,7 +33,7 @@ func withStopped(dataDir string, mustExist bool, use func(store.Store) error) er
 }
 
 // withRecords opens a stopped broker's audit log and credentials.
-func withRecords(db store.Store, use func(*audit.Log, *access.Registry) error) error {
+func withRecords(db store.Store, use func(*audit.Log, *authn.Registry) error) error {
 	// The broker's own retention is not known here, so nothing is pruned.
 	everything := audit.Retention{Age: longestAuditAge, Bytes: math.MaxInt64, ManagementBytes: math.MaxInt64}
 	log, err := audit.Open(db, everything, zerolog.Nop())
@@ -41,7 +41,7 @@ func withRecords(db store.Store, use func(*audit.Log, *access.Registry) error) e
 		return err
 	}
 	defer log.Close()
-	credentials, err := access.Open(db, log, "")
+	credentials, err := authn.Open(db, log, "")
 	if err != nil {
 		return err
 	}

@@ -5,9 +5,9 @@ import (
 
 	"github.com/rs/zerolog"
 
-	"github.com/nexusd/nexusd/broker/internal/backup"
-	"github.com/nexusd/nexusd/broker/internal/pluginhost"
-	"github.com/nexusd/nexusd/broker/internal/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/service/backup"
+	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 )
 
 // upgrade migrates the store. One backup comes before that, and before the migrations that bundled plugins will run when they start.

@@ -12,9 +12,9 @@ import (
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
 
-	"github.com/nexusd/nexusd/broker/internal/access"
-	"github.com/nexusd/nexusd/broker/internal/api"
-	"github.com/nexusd/nexusd/broker/internal/audit"
+	"github.com/nexusd/nexusd/broker/internal/core/audit"
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/internal/cliutil"
 	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/mcp"
@@ -93,7 +93,7 @@ func auditRows(records []audit.Record) [][]string {
 	rows := [][]string{{"TIME", "WHO", "ACTION", "WHAT", "NODE", "OUTCOME", "TOOK", "SIZE"}}
 	for _, r := range records {
 		who := r.Who
-		if access.IsGrantID(r.WhoID) { // it has chosen its own name
+		if authn.IsGrantID(r.WhoID) { // it has chosen its own name
 			who = fmt.Sprintf("%s %q", r.WhoID, who)
 		}
 		if r.Via != "" {

@@ -10,8 +10,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/nexusd/nexusd/broker/internal/access"
-	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/internal/cliutil"
 )
 
@@ -30,7 +30,7 @@ func grantCommand(client *api.Client) *cobra.Command {
 	revoke := &cobra.Command{
 		Use: "revoke GRANT", Short: "End a grant, with its open calls and download links", Args: cliutil.Args(1, 1),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			var grant access.Grant
+			var grant authn.Grant
 			if err := client.Do(cmd.Context(), http.MethodDelete, "/v1/grants/"+url.PathEscape(args[0]), nil, &grant); err != nil {
 				return err
 			}
@@ -44,7 +44,7 @@ func grantCommand(client *api.Client) *cobra.Command {
 	return group("grant", "List, edit and revoke what you have allowed OAuth clients", list, edit, revoke)
 }
 
-func printGrants(w io.Writer, grants []access.Grant, nodeNames map[string]string) {
+func printGrants(w io.Writer, grants []authn.Grant, nodeNames map[string]string) {
 	if len(grants) == 0 {
 		fmt.Fprintln(w, "There is no grant. A client gets one when you allow it on the consent page.")
 		return

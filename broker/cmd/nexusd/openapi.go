@@ -6,7 +6,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/nexusd/nexusd/broker"
-	"github.com/nexusd/nexusd/broker/internal/openapi"
+	"github.com/nexusd/nexusd/broker/internal/transport/openapi"
 	"github.com/nexusd/nexusd/internal/cliutil"
 	"github.com/nexusd/nexusd/plugins/evolution"
 	"github.com/nexusd/nexusd/plugins/live"

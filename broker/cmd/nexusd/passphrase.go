@@ -12,7 +12,7 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
-	"github.com/nexusd/nexusd/broker/internal/owner"
+	"github.com/nexusd/nexusd/broker/internal/core/owner"
 )
 
 const (

@@ -11,8 +11,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/nexusd/nexusd/broker/internal/access"
-	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/internal/cliutil"
 )
 
@@ -25,7 +25,7 @@ const editHelp = `Only what you give changes, at once, and the secret stays. --n
 
 // scopeFlags are those of the commands that make or edit a credential.
 type scopeFlags struct {
-	access.ScopeSpec
+	authz.ScopeSpec
 	without            []string
 	expires            string
 	allNodes, allTools bool

@@ -12,8 +12,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/nexusd/nexusd/broker/internal/access"
-	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/internal/cliutil"
 )
 
@@ -91,7 +91,7 @@ func nodeNames(ctx context.Context, client *api.Client) (map[string]string, erro
 	return names, err
 }
 
-func printTokens(w io.Writer, tokens []access.Token, nodeNames map[string]string) {
+func printTokens(w io.Writer, tokens []authn.Token, nodeNames map[string]string) {
 	if len(tokens) == 0 {
 		fmt.Fprintln(w, `There is no token yet. "nexusd token create NAME" makes one.`)
 		return
@@ -105,7 +105,7 @@ func printTokens(w io.Writer, tokens []access.Token, nodeNames map[string]string
 
 func tokenColumns() []string { return []string{"NAME", "ID", "NODES", "TOOLS", "EXPIRES"} }
 
-func tokenRow(token access.Token, nodeNames map[string]string) []string {
+func tokenRow(token authn.Token, nodeNames map[string]string) []string {
 	var nodes []string
 	for _, selector := range token.Nodes {
 		nodes = append(nodes, cmp.Or(nodeNames[selector], selector))
@@ -133,7 +133,7 @@ func tokenRevokeCommand(client *api.Client) *cobra.Command {
 	return &cobra.Command{
 		Use: "revoke TOKEN", Short: "End a token, by id or name, with its open calls and download links", Args: cliutil.Args(1, 1),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			var token access.Token
+			var token authn.Token
 			if err := client.Do(cmd.Context(), http.MethodDelete, "/v1/tokens/"+url.PathEscape(args[0]), nil, &token); err != nil {
 				return err
 			}

@@ -12,13 +12,14 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/broker"
-	"github.com/nexusd/nexusd/broker/internal/access"
-	"github.com/nexusd/nexusd/broker/internal/api"
-	"github.com/nexusd/nexusd/broker/internal/fleet"
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
 func pairBody(code, name string) string {
-	return encode(map[string]string{"code": code, "device_id": access.NewID("device_"), "name": name})
+	return encode(map[string]string{"code": code, "device_id": authn.NewID("device_"), "name": name})
 }
 
 func TestHealthNeedsNoCredential(t *testing.T) {
@@ -49,21 +50,21 @@ func TestWhatACallerMayNotUseItDoesNotSee(t *testing.T) {
 	w.awaitNames("agentdock_context echo launch read_notes shell_run wipe")
 
 	for name, c := range map[string]struct {
-		scope            access.ScopeSpec
+		scope            authz.ScopeSpec
 		tools            string
 		allowed, refused []string // "tool node"
 		hidden           []string
 	}{
 		"one node": {
-			access.ScopeSpec{Nodes: []string{"home"}}, "agentdock_context echo read_notes shell_run wipe",
+			authz.ScopeSpec{Nodes: []string{"home"}}, "agentdock_context echo read_notes shell_run wipe",
 			[]string{"wipe home"}, []string{"echo vault", "launch vault"}, []string{"vault", vault.NodeID, "launch"},
 		},
 		"some tools": {
-			access.ScopeSpec{Tools: []string{"read_*", "echo"}}, "agentdock_context echo read_notes",
+			authz.ScopeSpec{Tools: []string{"read_*", "echo"}}, "agentdock_context echo read_notes",
 			[]string{"read_notes vault"}, []string{"wipe home", "launch vault"}, []string{"wipe", "launch", "shell"},
 		},
 		"read-only": {
-			access.ScopeSpec{ReadOnly: true}, "agentdock_context echo launch read_notes",
+			authz.ScopeSpec{ReadOnly: true}, "agentdock_context echo launch read_notes",
 			[]string{"read_notes home"}, []string{"read_notes vault", "wipe home", "shell_run home"}, []string{"wipe", "shell"},
 		},
 	} {
@@ -84,7 +85,7 @@ func TestWhatACallerMayNotUseItDoesNotSee(t *testing.T) {
 	}
 
 	// A refusal reads the same whether the thing is forbidden or does not exist.
-	caller := w.newToken(api.TokenRequest{Name: "prober", ScopeSpec: access.ScopeSpec{Nodes: []string{"home"}}})
+	caller := w.newToken(api.TokenRequest{Name: "prober", ScopeSpec: authz.ScopeSpec{Nodes: []string{"home"}}})
 	equal(t, "node", strings.ReplaceAll(caller.call("echo", `{"node_id":"vault"}`).body, "vault", "nowhere"), caller.call("echo", `{"node_id":"nowhere"}`).body)
 	equal(t, "tool", strings.ReplaceAll(caller.call("launch", `{"node_id":"home"}`).body, "launch", "nothing"), caller.call("nothing", `{"node_id":"home"}`).body)
 	contains(t, caller.call("agentdock_context", `{"filter":"tool:launch"}`).text(t), `"total_nodes":0`)
@@ -95,8 +96,8 @@ func TestScopesFollowIdsAndTagsNotNames(t *testing.T) {
 	w := newWorld(t)
 	w.newNode("public", serving(echo))
 	w.newNode("private", serving(echo))
-	byName := w.newToken(api.TokenRequest{Name: "by name", ScopeSpec: access.ScopeSpec{Nodes: []string{"public"}}})
-	byTag := w.newToken(api.TokenRequest{Name: "by tag", ScopeSpec: access.ScopeSpec{Nodes: []string{"tag:Lab"}}})
+	byName := w.newToken(api.TokenRequest{Name: "by name", ScopeSpec: authz.ScopeSpec{Nodes: []string{"public"}}})
+	byTag := w.newToken(api.TokenRequest{Name: "by tag", ScopeSpec: authz.ScopeSpec{Nodes: []string{"tag:Lab"}}})
 	equal(t, "no node has the tag", byTag.names(), "agentdock_context")
 
 	w.change("public", fleet.Change{Name: new("old")})
@@ -151,7 +152,7 @@ func TestAuditHasEveryCall(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
 	n, _ := w.nodeWithFile(w.url, "f", 10, echo, mirror)
-	reader := w.newToken(api.TokenRequest{Name: "reader", ScopeSpec: access.ScopeSpec{ReadOnly: true}})
+	reader := w.newToken(api.TokenRequest{Name: "reader", ScopeSpec: authz.ScopeSpec{ReadOnly: true}})
 	const arguments = `{"node_id":"n","password":"planted-argument"}`
 	reader.call("echo", arguments).text(t)
 	reader.call("mirror", arguments)

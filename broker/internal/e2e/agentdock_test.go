@@ -16,9 +16,9 @@ import (
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 
 	"github.com/nexusd/nexusd/broker"
-	"github.com/nexusd/nexusd/broker/internal/access"
-	"github.com/nexusd/nexusd/broker/internal/api"
-	"github.com/nexusd/nexusd/broker/internal/fleet"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
 func TestOlderAndNewerAgentDocksJoinAMixedFleet(t *testing.T) {
@@ -49,7 +49,7 @@ func TestOlderAndNewerAgentDocksJoinAMixedFleet(t *testing.T) {
 		contains(t, described(w.client, node), `"context":{"skills":[{"name":"deploy","skill_ref":"r"}],"dynamic_mcp":[],"rules":["be brief"],"of_tomorrow":1}`)
 	}
 	contains(t, described(w.client, "bare"), "does not offer context.local")
-	lacks(t, described(w.newToken(api.TokenRequest{Name: "reader", ScopeSpec: access.ScopeSpec{ReadOnly: true}}), "newer"), "deploy", "task_manage")
+	lacks(t, described(w.newToken(api.TokenRequest{Name: "reader", ScopeSpec: authz.ScopeSpec{ReadOnly: true}}), "newer"), "deploy", "task_manage")
 	contains(t, w.call("file_publish", `{"node_id":"bare","path":"1"}`).text(t), "its-own")
 
 	w.stop()
@@ -245,9 +245,9 @@ func TestAnAgentDocksViewsAreTheResourcesOfThoseWhoHaveTheirTools(t *testing.T) 
 	}
 	read := rpc("1", "resources/read", `{"uri":"`+taskView+`"}`)
 	for name, c := range map[string]struct {
-		scope access.ScopeSpec
+		scope authz.ScopeSpec
 		reads bool
-	}{"its tool": {access.ScopeSpec{Tools: []string{"task_*"}}, true}, "reader": {access.ScopeSpec{ReadOnly: true}, false}, "the other node": {access.ScopeSpec{Nodes: []string{"first"}}, false}} {
+	}{"its tool": {authz.ScopeSpec{Tools: []string{"task_*"}}, true}, "reader": {authz.ScopeSpec{ReadOnly: true}, false}, "the other node": {authz.ScopeSpec{Nodes: []string{"first"}}, false}} {
 		equal(t, name, strings.Contains(w.newToken(api.TokenRequest{Name: name, ScopeSpec: c.scope}).post(read).body, "second"), c.reads)
 	}
 	must(l.Close())

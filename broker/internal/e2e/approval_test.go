@@ -10,13 +10,13 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/agentlink"
-	"github.com/nexusd/nexusd/broker/internal/access"
-	"github.com/nexusd/nexusd/broker/internal/api"
-	"github.com/nexusd/nexusd/broker/internal/approval"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/routing/approval"
+	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
 func (w *world) careful(name string) client {
-	return w.newToken(api.TokenRequest{Name: name, ScopeSpec: access.ScopeSpec{Approve: true}})
+	return w.newToken(api.TokenRequest{Name: name, ScopeSpec: authz.ScopeSpec{Approve: true}})
 }
 
 func (w *world) awaitHeld(count int) []approval.Call {

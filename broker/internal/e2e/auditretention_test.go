@@ -11,9 +11,9 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/nexusd/nexusd/broker"
-	"github.com/nexusd/nexusd/broker/internal/api"
-	"github.com/nexusd/nexusd/broker/internal/audit"
-	"github.com/nexusd/nexusd/broker/internal/store"
+	"github.com/nexusd/nexusd/broker/internal/core/audit"
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
 // floodWithRefusedCalls makes about 100 KiB of records.

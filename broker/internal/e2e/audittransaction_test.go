@@ -11,12 +11,12 @@ import (
 
 	"github.com/rs/zerolog"
 
-	"github.com/nexusd/nexusd/broker/internal/audit"
+	"github.com/nexusd/nexusd/broker/internal/core/audit"
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/core/owner"
 	"github.com/nexusd/nexusd/broker/internal/e2e/fixture"
-	"github.com/nexusd/nexusd/broker/internal/fleet"
-	"github.com/nexusd/nexusd/broker/internal/owner"
-	"github.com/nexusd/nexusd/broker/internal/store"
-	"github.com/nexusd/nexusd/broker/internal/store/storetest"
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/storetest"
 )
 
 // auditedTransactions asks the database itself. It returns "ACTION: KEY KEY" for each record, with the other

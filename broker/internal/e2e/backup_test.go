@@ -12,7 +12,7 @@ import (
 
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/e2e/fixture"
-	"github.com/nexusd/nexusd/broker/internal/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
 )
 
 const (

@@ -12,7 +12,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/nexusd/nexusd/broker/internal/pluginhost"
+	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 )
 
 // besideBundled adds to a list of names those that the real nexusd has for a token that is not narrowed.

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/broker"
-	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
 // stream is a response that is read as it comes.

@@ -11,8 +11,8 @@ import (
 	"testing"
 
 	"github.com/nexusd/nexusd/broker"
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/e2e/fixture"
-	"github.com/nexusd/nexusd/broker/internal/fleet"
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/sdktest"
 )

@@ -12,7 +12,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/nexusd/nexusd/broker/internal/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
 )
 
 // smallDisk mounts a tmpfs in a mount namespace of its own, and returns a path that leads into it from outside.

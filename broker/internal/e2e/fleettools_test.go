@@ -11,9 +11,9 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/broker"
-	"github.com/nexusd/nexusd/broker/internal/access"
-	"github.com/nexusd/nexusd/broker/internal/api"
-	"github.com/nexusd/nexusd/broker/internal/fleet"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
 type fleetAnswer struct {
@@ -83,7 +83,7 @@ func TestFleetToolsKeepToTheCallersScope(t *testing.T) {
 	w.newNode("a", serving(echo, mirror))
 	w.newNode("b", serving(renamed(echo, "echo", false)))
 	w.newNode("hidden", serving(echo))
-	reader := w.newToken(api.TokenRequest{Name: "reader", ScopeSpec: access.ScopeSpec{Nodes: []string{"a", "b"}, ReadOnly: true}})
+	reader := w.newToken(api.TokenRequest{Name: "reader", ScopeSpec: authz.ScopeSpec{Nodes: []string{"a", "b"}, ReadOnly: true}})
 	equal(t, "its list", reader.allNames(), "agentdock_context fleet_call fleet_result fleet_tools echo")
 	equal(t, "all", reader.fleet("fleet_call", `{"tool":"echo","nodes":["*"]}`).String(), "a ok {}")
 	equal(t, "by name", reader.fleet("fleet_call", `{"tool":"echo","nodes":["b","hidden","absent"]}`).String(), "b error NOT_FOUND; hidden error UNKNOWN_NODE; absent error UNKNOWN_NODE")
@@ -194,6 +194,6 @@ func TestANodeThatHasTheToolUnderOtherNamesGetsARow(t *testing.T) {
 	const everywhere = `{"tool":"echo","nodes":["*"]}`
 	equal(t, "rows", w.fleet("fleet_call", everywhere).String(), "one ok {}; two error NOT_FOUND")
 	contains(t, w.call("fleet_call", everywhere).text(t), `The node \"two\" has echo as b_echo, e_echo`)
-	narrowed := w.newToken(api.TokenRequest{Name: "narrowed", ScopeSpec: access.ScopeSpec{Tools: []string{"echo"}}})
+	narrowed := w.newToken(api.TokenRequest{Name: "narrowed", ScopeSpec: authz.ScopeSpec{Tools: []string{"echo"}}})
 	equal(t, "outside the scope", narrowed.fleet("fleet_call", everywhere).String(), "one ok {}")
 }

@@ -36,13 +36,13 @@ func forbids(file, target string) string {
 		return "agentlink knows neither the broker nor its plugins"
 	case isOurs && within(ours, "plugins") && !within(file, "plugins", "broker/cmd/nexusd"):
 		return "only the nexusd command names plugins"
-	case within(target, "github.com/dgraph-io/badger") && !within(file, "broker/internal/store"):
+	case within(target, "github.com/dgraph-io/badger") && !within(file, "broker/internal/platform/store"):
 		return "only store imports badger"
-	case within(target, "github.com/caddyserver/certmagic") && !within(file, "broker/internal/edge"):
+	case within(target, "github.com/caddyserver/certmagic") && !within(file, "broker/internal/transport/edge"):
 		return "only edge imports certmagic"
 	case within(target, "github.com/modelcontextprotocol/go-sdk") && !isTest:
 		return "go-sdk is the tests' independent peer"
-	case within(file, "broker/internal/gateway") && within(ours, "broker/internal/fleet", "broker/internal/link"):
+	case within(file, "broker/internal/transport/mcpserver") && within(ours, "broker/internal/core/fleet", "broker/internal/core/link"):
 		return "the gateway reaches nodes only through tools"
 	case target == "C":
 		return "there is no cgo"

@@ -13,7 +13,7 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
-	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
 // remedy is in the refusal of a shared server's question, however often that was quoted.

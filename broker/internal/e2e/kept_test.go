@@ -20,7 +20,7 @@ import (
 
 	"github.com/rs/zerolog"
 
-	"github.com/nexusd/nexusd/broker/internal/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
 )
 
 var writeKeptData = flag.Bool("write-kept-data", false, "write the present format's archive, if there is none")

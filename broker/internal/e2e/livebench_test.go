@@ -13,8 +13,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/nexusd/nexusd/broker/internal/api"
-	"github.com/nexusd/nexusd/broker/internal/pluginhost"
+	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
+	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
 // BenchmarkLive measures the real broker with 500 agents polling. It needs Linux's /proc.

@@ -14,7 +14,7 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/broker"
-	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
 var revisions = []string{"2025-03-26", "2025-06-18", "2025-11-25", "2026-07-28"}

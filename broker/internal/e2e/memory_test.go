@@ -16,7 +16,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/e2e/fixture"
-	"github.com/nexusd/nexusd/broker/internal/memory"
+	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 

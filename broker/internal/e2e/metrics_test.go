@@ -12,9 +12,9 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus/testutil/promlint"
 
-	"github.com/nexusd/nexusd/broker/internal/access"
-	"github.com/nexusd/nexusd/broker/internal/api"
-	"github.com/nexusd/nexusd/broker/internal/fleet"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
 // scrape first has the audit log written, which is when calls are counted.
@@ -59,7 +59,7 @@ func TestMetricsCountWhatHappensInSeriesThatDoNotGrow(t *testing.T) {
 	w.call("echo", `{"node_id":"planted-dock"}`)
 	w.call("agentdock_context", "{}").text(t)
 	equal(t, "download", w.get(w.publish("f").URL).status, 200)
-	held := w.newToken(api.TokenRequest{Name: "planted-token", ScopeSpec: access.ScopeSpec{Approve: true}}).callAsync("planted_tool", `{"node_id":"planted-node"}`)
+	held := w.newToken(api.TokenRequest{Name: "planted-token", ScopeSpec: authz.ScopeSpec{Approve: true}}).callAsync("planted_tool", `{"node_id":"planted-node"}`)
 	w.awaitSeries("nexusd_approvals_waiting 1")
 	var waiting api.ApprovalList
 	w.manage(http.MethodGet, "/v1/approvals", nil, &waiting)

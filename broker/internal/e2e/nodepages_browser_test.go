@@ -7,7 +7,7 @@ import (
 
 	"github.com/chromedp/chromedp"
 
-	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
 // managesAnMCPServer needs an agentlink named "laptop" that runs with --allow-remote-manage, and no node chosen yet.

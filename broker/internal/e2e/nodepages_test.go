@@ -14,7 +14,7 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/broker"
-	"github.com/nexusd/nexusd/broker/internal/fleet"
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 )
 
 // withDock has an owner, and a working AgentDock named "studio".

@@ -12,12 +12,12 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/broker"
-	"github.com/nexusd/nexusd/broker/internal/access"
-	"github.com/nexusd/nexusd/broker/internal/api"
-	"github.com/nexusd/nexusd/broker/internal/fleet"
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
-func (w *world) grants() []access.Grant {
+func (w *world) grants() []authn.Grant {
 	var list api.GrantList
 	w.manage(http.MethodGet, "/v1/grants", nil, &list)
 	return list.Grants

@@ -15,7 +15,7 @@ import (
 
 	"github.com/google/jsonschema-go/jsonschema"
 
-	"github.com/nexusd/nexusd/broker/internal/pluginhost"
+	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 )
 
 type apiContent struct {

@@ -20,10 +20,10 @@ import (
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 
 	"github.com/nexusd/nexusd/broker"
-	"github.com/nexusd/nexusd/broker/internal/access"
-	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/e2e/fixture"
-	"github.com/nexusd/nexusd/broker/internal/pluginhost"
+	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
+	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
 var alpha = fixture.Options{Name: "alpha", Version: "1"}
@@ -292,14 +292,14 @@ func TestAPluginsToolsAreCentral(t *testing.T) {
 		contains(t, sdkText(t, w.sdkSession(revision, nil), &sdk.CallToolParams{Name: "alpha_sum", Arguments: map[string]int{"a": 1, "b": 2}}), `"total":3`)
 	}
 
-	narrow := w.newToken(api.TokenRequest{Name: "narrow", ScopeSpec: access.ScopeSpec{Nodes: []string{"n"}, Tools: []string{"alpha_do", "echo"}}})
+	narrow := w.newToken(api.TokenRequest{Name: "narrow", ScopeSpec: authz.ScopeSpec{Nodes: []string{"n"}, Tools: []string{"alpha_do", "echo"}}})
 	equal(t, "its nodes", narrow.ask("nodes").text(t), "[ntrue [echo]]")
 	narrow.ask("call", "echo", `{"node_id":"m"}`).fails(t, "UNKNOWN_NODE")
 	narrow.ask("request", "n", "/internal/runtime/status").fails(t, "FORBIDDEN")
 	narrow.ask("call", "echo", `{"node_id":"n"}`).text(t)
 	record := w.audited("tool=echo&limit=1")[0]
 	equal(t, "audit", record.Who+" "+record.Via+" "+record.Node, "narrow alpha n")
-	elsewhere := w.newToken(api.TokenRequest{Name: "elsewhere", ScopeSpec: access.ScopeSpec{Tools: []string{"echo"}}})
+	elsewhere := w.newToken(api.TokenRequest{Name: "elsewhere", ScopeSpec: authz.ScopeSpec{Tools: []string{"echo"}}})
 	lacks(t, elsewhere.list()+elsewhere.call("agentdock_context", "{}").text(t), "alpha")
 	contains(t, fmt.Sprint(w.tryManage(http.MethodPost, "/v1/tokens", map[string]any{"name": "x", "permissions": []string{"alpha.typo"}}, nil)), "No plugin has")
 

@@ -8,8 +8,8 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/nexusd/nexusd/broker/internal/api"
 	"github.com/nexusd/nexusd/broker/internal/e2e/fixture"
+	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
 func TestOneCallerCannotTakeAllOfAPluginsCallsOrRequests(t *testing.T) {

@@ -8,9 +8,9 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/nexusd/nexusd/broker/internal/access"
-	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/e2e/fixture"
+	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/internal/hostcore"
 	"github.com/nexusd/nexusd/sdk/sdktest"
 )
@@ -43,7 +43,7 @@ func (h *realHost) clientOf(caller sdktest.Caller) client {
 		if h.tokens == nil {
 			h.tokens = map[string]client{}
 		}
-		h.tokens[caller.Token] = h.newToken(api.TokenRequest{Name: caller.Token, ScopeSpec: access.ScopeSpec{ReadOnly: caller.ReadOnly, Permissions: caller.Permissions}})
+		h.tokens[caller.Token] = h.newToken(api.TokenRequest{Name: caller.Token, ScopeSpec: authz.ScopeSpec{ReadOnly: caller.ReadOnly, Permissions: caller.Permissions}})
 	}
 	return h.tokens[caller.Token]
 }

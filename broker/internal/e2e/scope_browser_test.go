@@ -10,7 +10,7 @@ import (
 
 	"github.com/chromedp/chromedp"
 
-	"github.com/nexusd/nexusd/broker/internal/access"
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
 )
 
 // chosenScope returns what the scope's form would send.
@@ -69,7 +69,7 @@ func TestInABrowserTheConsentPageSaysAndKeepsWhatIsChosen(t *testing.T) {
 
 	b.click("Allow")
 	granted := h.as(a.exchange(receive(t, codes), "redirect_uri", redirect).Access)
-	grant := decode[[]access.Grant](h.sh("nexusd grant list --json"))[0]
+	grant := decode[[]authn.Grant](h.sh("nexusd grant list --json"))[0]
 	equal(t, "the grant", encode(grant.ScopeSpec),
 		`{"nodes":["`+nas+`"],"tools":["!wipe"],"read_only":true,"approve":false,"permissions":["recall.read"]}`)
 	equal(t, "Recall and Workflow",

@@ -10,18 +10,18 @@ import (
 	"testing"
 	"time"
 
-	"github.com/nexusd/nexusd/broker/internal/access"
-	"github.com/nexusd/nexusd/broker/internal/api"
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/e2e/fixture"
+	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
-func (w *world) edit(token, members string) (edited access.Token) {
+func (w *world) edit(token, members string) (edited authn.Token) {
 	w.t.Helper()
 	w.manage(http.MethodPatch, "/v1/tokens/"+token, decode[map[string]any]("{"+members+"}"), &edited)
 	return edited
 }
 
-func summary(token access.Token) string {
+func summary(token authn.Token) string {
 	return fmt.Sprint(token.Nodes, token.Tools, token.Permissions,
 		token.ReadOnly, token.Approve, !token.ExpiresAt.IsZero())
 }
@@ -33,7 +33,7 @@ func TestAnEditChangesOnlyWhatIsGivenAndKeepsTheSecret(t *testing.T) {
 	v := h.newVisitor()
 	v.signIn(ownerPassword)
 	secrets := []string{h.newToken("t"), v.grant(h.newApp("editor"), "permission", "notes.private").Access}
-	grant := decode[[]access.Grant](h.sh("nexusd grant list --json"))[0].ID
+	grant := decode[[]authn.Grant](h.sh("nexusd grant list --json"))[0].ID
 	for i, command := range []string{"nexusd token edit t ", "nexusd grant edit " + grant + " "} {
 		for _, step := range []struct {
 			flags, want string
@@ -48,7 +48,7 @@ func TestAnEditChangesOnlyWhatIsGivenAndKeepsTheSecret(t *testing.T) {
 			{"--all-nodes --approve=false --expires never", "[] [] [] false false false", true},
 			{"--tool echo", "[] [echo] [] false false false", false},
 		} {
-			equal(t, command+step.flags, summary(decode[access.Token](h.sh(command+step.flags+" --json"))), step.want)
+			equal(t, command+step.flags, summary(decode[authn.Token](h.sh(command+step.flags+" --json"))), step.want)
 			equal(t, command+step.flags+" reaches Recall", h.as(secrets[i]).has("recall_read"), step.recall)
 		}
 		for flags, want := range map[string]string{

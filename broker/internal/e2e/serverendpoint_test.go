@@ -9,9 +9,9 @@ import (
 
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 
-	"github.com/nexusd/nexusd/broker/internal/access"
-	"github.com/nexusd/nexusd/broker/internal/api"
-	"github.com/nexusd/nexusd/broker/internal/fleet"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
 func TestAServersEndpointPresentsAllOfIt(t *testing.T) {
@@ -64,7 +64,7 @@ func TestANarrowedCredentialGetsItsToolsThereAndNothingElse(t *testing.T) {
 	w := newWorld(t)
 	w.newRichNode(child("s", "rich"))
 	w.newNode("other", serving(echo))
-	for want, scope := range map[string]access.ScopeSpec{"chatter counts": {ReadOnly: true}, "ask": {Tools: []string{"as*"}}} {
+	for want, scope := range map[string]authz.ScopeSpec{"chatter counts": {ReadOnly: true}, "ask": {Tools: []string{"as*"}}} {
 		at := w.newToken(api.TokenRequest{Name: want, ScopeSpec: scope}).at("n", "s")
 		equal(t, "tools", at.names(), want)
 		greeting := at.post(rpc("1", "initialize", "{}")).body
@@ -78,7 +78,7 @@ func TestANarrowedCredentialGetsItsToolsThereAndNothingElse(t *testing.T) {
 	}
 	absent := w.at("n", "absent").post(rpc("1", "ping", "{}"))
 	equal(t, "an unknown server", absent.status, http.StatusNotFound)
-	for name, scope := range map[string]access.ScopeSpec{"by node": {Nodes: []string{"other"}}, "by tool": {Tools: []string{"echo"}}} {
+	for name, scope := range map[string]authz.ScopeSpec{"by node": {Nodes: []string{"other"}}, "by tool": {Tools: []string{"echo"}}} {
 		hidden := w.newToken(api.TokenRequest{Name: name, ScopeSpec: scope}).at("n", "s").post(rpc("1", "ping", "{}"))
 		equal(t, "a server outside the scope", hidden.body, strings.Replace(absent.body, "absent", "s", 1))
 	}

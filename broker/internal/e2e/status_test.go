@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/agentlink"
-	"github.com/nexusd/nexusd/broker/internal/fleet"
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 

@@ -10,7 +10,7 @@ import (
 	"regexp"
 	"strings"
 
-	"github.com/nexusd/nexusd/broker/internal/owner"
+	"github.com/nexusd/nexusd/broker/internal/core/owner"
 )
 
 const (

@@ -1,0 +1,237 @@
+// Package audit records who did what. It never holds arguments, results or secrets.
+package audit
+
+import (
+	"cmp"
+	"errors"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/rs/zerolog"
+
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/internal/fair"
+)
+
+const (
+	flushAfter = 250 * time.Millisecond
+	// At maxQueued records, Add writes them itself, which slows the callers.
+	maxQueued = 16_384
+	// maxUnwritten is the fair limit on records that wait after a failed write. It leaves half of the queue to callers.
+	maxUnwritten = maxQueued / 4
+	retryAfter   = 10 * time.Second
+)
+
+var errClosed = errors.New("the audit log is closed")
+
+// Log is the audit log. Management records have a retention of their own, and credentials share another.
+type Log struct {
+	store store.Store
+	log   zerolog.Logger
+
+	running running
+
+	mu     sync.Mutex
+	queued []entry
+	timer  *time.Timer
+
+	writing sync.Mutex // guards what follows, and orders the batches
+	spare   []entry
+	lastKey int64
+	space   space
+	closed  bool
+	// observers have seen the first observed of the queued records, which a failed write put back.
+	observers []func(*Record)
+	observed  int
+}
+
+// Open returns the log that is kept in s.
+func Open(s store.Store, retention Retention, log zerolog.Logger) (*Log, error) {
+	l := &Log{store: s, log: log, space: space{Retention: retention, oldest: map[string]int64{}}}
+	err := s.View(func(tx store.Tx) error {
+		return tx.Scan(prefix, "", store.Ascending, func(key string) (bool, error) {
+			p := parseKey(key)
+			l.lastKey = p.at
+			l.space.add(p)
+			return true, nil
+		})
+	})
+	if err != nil {
+		return nil, err
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.timer = time.AfterFunc(flushAfter, l.flush)
+	return l, nil
+}
+
+// Observe has each record shown to observer once, when it is due to be written, which keeps
+// counting off the path of a call. observer must be quick, and must not keep the record.
+func (l *Log) Observe(observer func(*Record)) {
+	l.writing.Lock()
+	defer l.writing.Unlock()
+	l.observers = append(l.observers, observer)
+}
+
+// Add queues a record of its credential's activity, which reaches the disk within a quarter of a second.
+func (l *Log) Add(record Record) { l.enqueue(entry{Record: record}) }
+
+// AddManagement records a management action that went ahead outside the store.
+// If the record cannot be written at once, it stays queued.
+func (l *Log) AddManagement(record Record) {
+	e := stamped(record, true)
+	if l.commit(e, nil) != nil {
+		l.enqueue(e)
+	}
+}
+
+// Commit makes a management change and writes its record, in one transaction. With a nil change it writes the
+// record alone, ahead of an action outside the store. change has the rules of Store.Update, and must not use the log.
+// Nothing that a token, a node or a stranger can repeat at will belongs here.
+func (l *Log) Commit(record Record, change func(store.Tx) error) error {
+	return l.commit(stamped(record, true), change)
+}
+
+// Updater returns Commit with this record, for code that saves both audited and other changes.
+func (l *Log) Updater(record Record) store.Updater {
+	return func(change func(store.Tx) error) error { return l.Commit(record, change) }
+}
+
+// CommitActivity is Commit for a record that counts against its credential's share of the log.
+func (l *Log) CommitActivity(record Record, change func(store.Tx) error) error {
+	if change == nil {
+		change = func(tx store.Tx) error {
+			tx.Cap(store.Routine) // leaves the rest of a nearly full disk to revocations
+			return nil
+		}
+	}
+	return l.commit(stamped(record, false), change)
+}
+
+func stamped(record Record, management bool) entry {
+	if record.Time.IsZero() {
+		record.Time = time.Now()
+	}
+	record.Outcome = cmp.Or(record.Outcome, OK)
+	return entry{record, management}
+}
+
+func (l *Log) enqueue(e entry) {
+	l.mu.Lock()
+	l.queued = append(l.queued, e)
+	count := len(l.queued)
+	if count == 1 {
+		l.timer.Reset(flushAfter)
+	}
+	l.mu.Unlock()
+	if count >= maxQueued {
+		l.flush()
+	}
+}
+
+func (l *Log) commit(e entry, change func(store.Tx) error) error {
+	l.writing.Lock()
+	defer l.writing.Unlock()
+	if l.closed {
+		return errClosed
+	}
+	l.writeQueued() // first, to keep the order
+	defer l.prune()
+	if err := l.write([]entry{e}, change); err != nil {
+		return err
+	}
+	for _, observer := range l.observers {
+		observer(&e.Record)
+	}
+	return nil
+}
+
+func (l *Log) flush() {
+	l.writing.Lock()
+	defer l.writing.Unlock()
+	if l.writeQueued(); !l.closed {
+		l.prune()
+	}
+}
+
+func (l *Log) writeQueued() {
+	l.mu.Lock()
+	entries := l.queued
+	l.queued, l.spare = l.spare[:0], entries
+	if !l.closed {
+		l.timer.Reset(pruneEvery)
+	}
+	l.mu.Unlock()
+	if l.closed {
+		return
+	}
+	for _, observer := range l.observers {
+		for i := l.observed; i < len(entries); i++ {
+			observer(&entries[i].Record)
+		}
+	}
+	l.observed = 0
+	for len(entries) > 0 {
+		count := batchLength(entries)
+		err := l.write(entries[:count], func(tx store.Tx) error {
+			tx.Cap(store.Routine)
+			return nil
+		})
+		if err != nil {
+			l.log.Error().Err(err).Int("records", len(entries)).Msg("cannot write the audit log")
+			l.requeue(entries)
+			return
+		}
+		entries = entries[count:]
+	}
+}
+
+// requeue keeps each holder's newest records for another try.
+func (l *Log) requeue(entries []entry) {
+	var kept []entry
+	var usage fair.Usage
+	for _, e := range slices.Backward(entries) {
+		if usage.Take(maxUnwritten, e.holder(), 1) {
+			kept = append(kept, e)
+		}
+	}
+	slices.Reverse(kept)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.observed, l.queued = len(kept), append(kept, l.queued...)
+	l.timer.Reset(retryAfter)
+}
+
+// write stores one batch, in change's transaction.
+func (l *Log) write(entries []entry, change func(store.Tx) error) error {
+	l.lastKey = max(l.lastKey+1, time.Now().UnixNano())
+	parts := encodeBatch(l.lastKey, entries)
+	err := l.store.Update(func(tx store.Tx) (err error) {
+		if change != nil {
+			err = change(tx)
+		}
+		for p, lines := range parts {
+			if err == nil {
+				err = tx.Attach(p.key(), lines)
+			}
+		}
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	for p := range parts {
+		l.space.add(p)
+	}
+	return nil
+}
+
+// Close writes what is queued. Later records are dropped.
+func (l *Log) Close() {
+	l.flush()
+	l.writing.Lock()
+	defer l.writing.Unlock()
+	l.closed = true
+	l.timer.Stop()
+}

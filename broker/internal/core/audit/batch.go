@@ -1,0 +1,145 @@
+package audit
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
+)
+
+const (
+	prefix = "audit/"
+	// management is the holder of management records. No credential has this id.
+	management = "management"
+	// maxHolders keeps a batch's small values within one transaction.
+	maxHolders = 512
+
+	typicalRecord = 256 // bytes
+)
+
+// entry is a record that is not written yet.
+type entry struct {
+	Record
+	management bool
+}
+
+// holder names whose share of the log the record takes.
+func (e *entry) holder() string {
+	switch {
+	case e.management:
+		return management
+	case e.WhoID != "":
+		return e.WhoID
+	}
+	return e.Who + "." + e.Outcome // so that wrong passwords cannot push out a wrong code
+}
+
+// part is one holder's records of a batch, stored as a line of JSON each. Its key holds all of this, so
+// retention reads no value. The batches of format 1 have no holder.
+type part struct {
+	at, size int64
+	holder   string
+}
+
+func (p part) key() string {
+	return strings.TrimSuffix(fmt.Sprintf("%s/%d/%s", before(p.at), p.size, p.holder), "/")
+}
+
+// before sorts after the keys of earlier batches, and before those of the batch at this time.
+func before(at int64) string { return fmt.Sprintf("%s%020d", prefix, at) }
+
+func parseKey(key string) (p part) {
+	at, rest, _ := strings.Cut(strings.TrimPrefix(key, prefix), "/")
+	size, holder, _ := strings.Cut(rest, "/")
+	p.at, _ = strconv.ParseInt(at, 10, 64)
+	p.size, _ = strconv.ParseInt(size, 10, 64)
+	p.holder = holder
+	return p
+}
+
+// batchLength returns how many of the first entries fit in one batch.
+func batchLength(entries []entry) int {
+	holders, last := map[string]bool{}, ""
+	for i := range entries {
+		if holder := entries[i].holder(); holder != last {
+			holders[holder], last = true, holder
+		}
+		if len(holders) > maxHolders {
+			return i
+		}
+	}
+	return len(entries)
+}
+
+// encodeBatch splits entries by holder. If there are several, each line gets its position in the batch.
+func encodeBatch(at int64, entries []entry) map[part][]byte {
+	first := entries[0].holder()
+	if !slices.ContainsFunc(entries, func(e entry) bool { return e.holder() != first }) {
+		lines := make([]byte, 0, len(entries)*typicalRecord)
+		for i := range entries {
+			lines = entries[i].appendLine(lines, 0)
+		}
+		return map[part][]byte{{at, int64(len(lines)), first}: lines}
+	}
+	positions := map[string][]int{}
+	for i := range entries {
+		holder := entries[i].holder()
+		positions[holder] = append(positions[holder], i)
+	}
+	parts := map[part][]byte{}
+	for holder, own := range positions {
+		lines := make([]byte, 0, len(own)*typicalRecord)
+		for _, i := range own {
+			lines = entries[i].appendLine(lines, i)
+		}
+		parts[part{at, int64(len(lines)), holder}] = lines
+	}
+	return parts
+}
+
+// line is a stored record.
+type line struct {
+	Record
+	Position int `json:"n"`
+	size     int
+}
+
+// eachBatch visits the batches past the key start, each with its lines in the order in which they were added.
+func (l *Log) eachBatch(start string, order store.Order, visit func(at int64, lines []line) (more bool)) error {
+	l.flush()
+	var at int64
+	var lines []line
+	visitLines := func() bool {
+		slices.SortStableFunc(lines, func(a, b line) int { return cmp.Compare(a.Position, b.Position) })
+		more := len(lines) == 0 || visit(at, lines)
+		lines = lines[:0]
+		return more
+	}
+	err := l.store.View(func(tx store.Tx) error {
+		return tx.Scan(prefix, start, order, func(key string) (bool, error) {
+			next := parseKey(key).at
+			if next != at && !visitLines() {
+				return false, nil
+			}
+			at = next
+			value, err := tx.Get(key)
+			for text := range bytes.Lines(value) {
+				stored := line{size: len(text)}
+				if err := json.Unmarshal(text, &stored); err != nil {
+					return false, err
+				}
+				lines = append(lines, stored)
+			}
+			return true, err
+		})
+	})
+	if err == nil {
+		visitLines()
+	}
+	return err
+}

@@ -1,0 +1,189 @@
+// Package authn says who is asking and what they may use.
+package authn
+
+import (
+	"context"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/platform/signal"
+	"github.com/nexusd/nexusd/internal/fault"
+)
+
+// Kind says by what a principal is known.
+type Kind string
+
+// The kinds that a Registry knows. Plugins add more.
+const (
+	Owner    Kind = "owner"
+	MCPToken Kind = "token"
+)
+
+// Principal is someone who can call tools. Only its scope and expiry change, when its credential is edited.
+type Principal struct {
+	Kind Kind
+	ID   string
+	Name string
+	// Issuer is the plugin that made its credential, if one did, and CredentialKind that credential's kind.
+	Issuer, CredentialKind string
+	// Resource is the only endpoint that an OAuth grant opens. It is empty for any other credential.
+	Resource string
+
+	valid  context.Context
+	limits atomic.Pointer[limits]
+	edited signal.Beacon
+
+	mu     sync.Mutex
+	checks map[*check]struct{}
+}
+
+// limits are replaced whole by an edit.
+type limits struct {
+	scope   authz.Scope
+	expires time.Time
+}
+
+// NewPrincipal returns a principal whose credential holds until valid ends.
+func NewPrincipal(valid context.Context, kind Kind, id, name string, scope authz.Scope) *Principal {
+	p := &Principal{Kind: kind, ID: id, Name: name, valid: valid}
+	p.limits.Store(&limits{scope: scope})
+	return p
+}
+
+// newTokenPrincipal returns the principal of a token, or of a grant for resource.
+func newTokenPrincipal(token Token, resource string) (_ *Principal, revoke context.CancelFunc) {
+	p := &Principal{Kind: MCPToken, ID: token.ID, Name: token.Name, Resource: resource}
+	p.valid, revoke = context.WithCancel(context.Background())
+	p.apply(token)
+	return p, revoke
+}
+
+// apply gives the principal a token's scope and expiry. When it returns, all work that they do not allow is cancelled.
+func (p *Principal) apply(token Token) {
+	next := &limits{token.Scope(), token.ExpiresAt}
+	next.scope.OneServer = isOneServer(p.Resource)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.limits.Store(next)
+	for c := range p.checks {
+		c.run()
+	}
+	p.edited.Flash()
+}
+
+func isOneServer(resource string) bool { return strings.HasPrefix(resource, "/nodes/") }
+
+// Scope returns the present scope, which must not be changed. After an edit it returns another pointer.
+func (p *Principal) Scope() *authz.Scope {
+	if current := p.limits.Load(); current != nil {
+		return &current.scope
+	}
+	return &authz.Scope{}
+}
+
+// Edited returns a channel that the next edit closes.
+func (p *Principal) Edited() <-chan struct{} { return p.edited.Next() }
+
+var (
+	errRevoked = fault.New(fault.Unauthorized,
+		"The credential was revoked, which cancelled this request. A call may have run in part.")
+	errEdited = fault.New(fault.Forbidden,
+		"The credential was edited and no longer allows this request, which was cancelled. A call may have run in part.")
+)
+
+func (p *Principal) expired() bool {
+	expires := p.limits.Load().expires
+	return !expires.IsZero() && !time.Now().Before(expires)
+}
+
+type check struct{ run func() }
+
+// addCheck calls run now and after each edit, never twice at once, until remove is called.
+func (p *Principal) addCheck(run func()) (remove func()) {
+	c := &check{run}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.checks == nil {
+		p.checks = map[*check]struct{}{}
+	}
+	p.checks[c] = struct{}{}
+	run()
+	return func() {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		delete(p.checks, c)
+	}
+}
+
+// BindWhile is Bind for work that the scope has allowed. The context also ends if allowed is false, now or after
+// an edit. allowed must not block.
+func (p *Principal) BindWhile(ctx context.Context, allowed func() bool) (context.Context, context.CancelFunc) {
+	b, unbind := p.bind(ctx)
+	remove := p.addCheck(func() {
+		if !allowed() {
+			b.Cancel(errEdited)
+		}
+	})
+	return b, func() {
+		remove()
+		unbind()
+	}
+}
+
+// BindUntilExpiry is Bind for a stream, which has no end of its own.
+func (p *Principal) BindUntilExpiry(ctx context.Context) (context.Context, context.CancelFunc) {
+	b := p.NewBinding(ctx)
+	stopTimer := func() bool { return false }
+	remove := p.addCheck(func() {
+		stopTimer()
+		if expires := p.limits.Load().expires; !expires.IsZero() {
+			stopTimer = time.AfterFunc(time.Until(expires), func() { b.Cancel(context.DeadlineExceeded) }).Stop
+		}
+	})
+	return b, func() {
+		remove()
+		stopTimer()
+		b.Release()
+	}
+}
+
+// Bind returns a context that also ends when the principal's credential is revoked.
+func (p *Principal) Bind(ctx context.Context) (context.Context, context.CancelFunc) {
+	return p.bind(ctx)
+}
+
+func (p *Principal) bind(ctx context.Context) (*Binding, context.CancelFunc) {
+	if b, ok := ctx.(*Binding); ok && b.to == p { // a second one would show in the call rate
+		return b, func() {}
+	}
+	b := p.NewBinding(ctx)
+	return b, b.Release
+}
+
+// Binding is the context of Bind, for a caller that has reasons of its own to cancel.
+type Binding struct {
+	context.Context
+	Cancel context.CancelCauseFunc
+
+	to   *Principal
+	stop func() bool
+}
+
+// NewBinding needs a Release.
+func (p *Principal) NewBinding(ctx context.Context) *Binding {
+	b := &Binding{to: p}
+	if b.Context, b.Cancel = context.WithCancelCause(ctx); p.valid.Err() != nil {
+		b.Cancel(errRevoked)
+	}
+	b.stop = context.AfterFunc(p.valid, func() { b.Cancel(errRevoked) })
+	return b
+}
+
+// Release ends the context.
+func (b *Binding) Release() {
+	b.stop()
+	b.Cancel(nil)
+}

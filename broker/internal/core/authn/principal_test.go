@@ -1,0 +1,52 @@
+package authn
+
+import (
+	"context"
+	"errors"
+	"reflect"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
+)
+
+func TestAStreamFollowsAnEditedExpiry(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p, revoke := newTokenPrincipal(Token{ExpiresAt: time.Now().Add(time.Hour)}, "")
+		defer revoke()
+		ctx, release := p.BindUntilExpiry(t.Context())
+		defer release()
+		later := time.Now().Add(3 * time.Hour)
+		p.apply(Token{ExpiresAt: later})
+		<-ctx.Done()
+		if !time.Now().Equal(later) {
+			t.Errorf("it ended at %v, want %v", time.Now(), later)
+		}
+	})
+}
+
+func TestWorkThatBeginsDuringAnEditIsCancelledToo(t *testing.T) {
+	for range 200 {
+		p, revoke := newTokenPrincipal(Token{}, "")
+		var editing sync.WaitGroup
+		editing.Go(func() { p.apply(Token{ScopeSpec: authz.ScopeSpec{ReadOnly: true}}) })
+		ctx, release := p.BindWhile(t.Context(), func() bool { return !p.Scope().ReadOnly })
+		editing.Wait()
+		if !errors.Is(context.Cause(ctx), errEdited) {
+			t.Fatalf("got %v, want the edit's error", context.Cause(ctx))
+		}
+		release()
+		revoke()
+		if len(p.checks) > 0 {
+			t.Fatal("a check outlived its work")
+		}
+	}
+}
+
+func TestAZeroPrincipalMayUseNothing(t *testing.T) {
+	if scope := new(Principal).Scope(); !reflect.ValueOf(*scope).IsZero() {
+		t.Errorf("its scope is %+v", scope)
+	}
+}

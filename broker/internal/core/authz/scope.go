@@ -1,0 +1,196 @@
+// Package authz decides what a credential may use.
+package authz
+
+import (
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/nexusd/nexusd/broker/internal/core/catalog"
+	"github.com/nexusd/nexusd/internal/fault"
+)
+
+const (
+	// TagPrefix marks a node selector that names a tag.
+	TagPrefix = "tag:"
+	// exclusionPrefix marks a tool pattern that excludes.
+	exclusionPrefix = "!"
+)
+
+// Every plugin has these two permissions for tokens, as PLUGIN.read and PLUGIN.write.
+const (
+	ReadPermission  = "read"
+	WritePermission = "write"
+)
+
+// ScopeSpec is a scope as requests and stored credentials write it. One that lists no nodes, or no tools,
+// means all of them.
+type ScopeSpec struct {
+	// Nodes holds node ids and "tag:NAME", never node names: a rename widens nothing.
+	Nodes []string `json:"nodes,omitempty"`
+	// Tools holds patterns, in which * matches any characters. One that starts with ! excludes.
+	Tools    []string `json:"tools,omitempty"`
+	ReadOnly bool     `json:"read_only"`
+	// Approve holds each destructive call until the owner allows it.
+	Approve bool `json:"approve"`
+	// Permissions holds plugins' permissions, as PLUGIN.NAME. Only the owner has them unasked.
+	Permissions []string `json:"permissions,omitempty"`
+}
+
+func parsePattern(text string) (pattern string, excludes bool) {
+	pattern, excludes = strings.CutPrefix(strings.TrimSpace(text), exclusionPrefix)
+	return strings.TrimSpace(pattern), excludes
+}
+
+// Check refuses a pattern that is malformed.
+func (s ScopeSpec) Check() error {
+	for _, text := range s.Tools {
+		pattern, _ := parsePattern(text)
+		_, err := path.Match(pattern, "")
+		if err != nil || pattern == "" || strings.ContainsAny(pattern, exclusionPrefix+" ") {
+			return fault.New(fault.InvalidArgument,
+				"%q is not a tool name, a pattern such as read_*, or an exclusion such as !wipe.", text)
+		}
+	}
+	return nil
+}
+
+// Scope returns what the spec allows.
+func (s ScopeSpec) Scope() Scope {
+	scope := Scope{
+		ReadOnly: s.ReadOnly, Approve: s.Approve, Permissions: s.Permissions,
+		nodes: s.Nodes, allNodes: len(s.Nodes) == 0,
+	}
+	for _, text := range s.Tools {
+		pattern, excludes := parsePattern(text)
+		if excludes {
+			scope.excluded = append(scope.excluded, strings.ToLower(pattern))
+		} else {
+			scope.included = append(scope.included, pattern)
+		}
+	}
+	scope.allTools = len(scope.included) == 0
+	return scope
+}
+
+// Scope decides what a credential may use. The zero Scope allows nothing.
+type Scope struct {
+	ReadOnly, Approve bool
+	Permissions       []string
+
+	allNodes, allTools        bool
+	nodes, included, excluded []string
+	// OneServer is set for a grant that knows tools only by their server's names.
+	OneServer bool
+}
+
+// FullScope allows every node and tool.
+func FullScope() Scope { return Scope{allNodes: true, allTools: true} }
+
+// AllowsNode reports whether the node with this id and these tags is in scope.
+func (s Scope) AllowsNode(id string, tags []string) bool {
+	return s.allNodes || slices.ContainsFunc(s.nodes, func(selector string) bool {
+		tag, isTag := strings.CutPrefix(selector, TagPrefix)
+		return selector == id || isTag && slices.Contains(tags, tag)
+	})
+}
+
+// AllowsAnyTool reports whether the scope leaves nodes' tools alone.
+func (s Scope) AllowsAnyTool() bool { return s.allTools && len(s.excluded) == 0 && !s.ReadOnly }
+
+// AllowsTool reports whether a node's tool is in scope.
+func (s Scope) AllowsTool(tool *catalog.Tool) bool {
+	switch {
+	case s.ReadOnly && !tool.ReadOnly, s.excludesTool(tool):
+		return false
+	case s.allTools:
+		return true
+	case s.OneServer:
+		return matchesAny(s.included, tool.Original)
+	}
+	return matchesAny(s.included, tool.Name) || matchesAny(s.included, tool.Full)
+}
+
+// AllowsOnNode is AllowsNode and AllowsTool together. A nil tool stands for every tool.
+func (s Scope) AllowsOnNode(id string, tags []string, tool *catalog.Tool) bool {
+	return s.AllowsNode(id, tags) && (s.AllowsAnyTool() || tool != nil && s.AllowsTool(tool))
+}
+
+// AllowsShadowedTool is AllowsTool for one whose name is a central tool's. A pattern that has that name
+// means the central tool, so no pattern includes this one.
+func (s Scope) AllowsShadowedTool(tool *catalog.Tool) bool { return s.allTools && s.AllowsTool(tool) }
+
+// excludesTool tries each name that the tool has or could get. Its server's name is put before it only while
+// another server has the same tool, and an exclusion must outlast that change in either direction.
+func (s Scope) excludesTool(tool *catalog.Tool) bool {
+	if len(s.excluded) == 0 {
+		return false
+	}
+	if slices.ContainsFunc([]string{tool.Name, tool.Full, tool.Original, tool.Short}, s.Excludes) {
+		return true
+	}
+	prefix := strings.ToLower(tool.ServerPrefix())
+	return slices.ContainsFunc(s.excluded, func(pattern string) bool {
+		if !strings.HasPrefix(pattern, prefix) { // or "!f*" would take every tool of a server named files
+			return false
+		}
+		return slices.ContainsFunc(tool.PrefixedNames(), func(name string) bool {
+			return matches(pattern, strings.ToLower(name))
+		})
+	})
+}
+
+// Excludes reports whether an exclusion matches name, in any letter case.
+func (s Scope) Excludes(name string) bool {
+	return len(s.excluded) > 0 && matchesAny(s.excluded, strings.ToLower(name))
+}
+
+// Level is how far a scope reaches into a plugin.
+type Level int
+
+// Each level includes those before it.
+const (
+	NoAccess Level = iota
+	ReadAccess
+	WriteAccess
+)
+
+// PluginAccess returns how far the scope reaches a plugin's tool. The tool may need a permission of its own too.
+// With no tool, it is how far the scope reaches the plugin without naming one.
+func (s Scope) PluginAccess(plugin, tool string) Level {
+	level := s.PermittedAccess(plugin)
+	if s.allNodes && s.allTools || slices.ContainsFunc(s.included, func(pattern string) bool {
+		// A plugin's data is the whole fleet's, so a scope of some nodes needs more than a wildcard.
+		return (s.allNodes || strings.IndexAny(pattern, "*?[") != 0) && matches(pattern, tool)
+	}) {
+		level = WriteAccess
+	}
+	switch {
+	case tool != "" && s.Excludes(tool):
+		return NoAccess
+	case s.ReadOnly:
+		return min(level, ReadAccess)
+	}
+	return level
+}
+
+// PermittedAccess returns the level that PLUGIN.read or PLUGIN.write stands for, if the scope has either.
+func (s Scope) PermittedAccess(plugin string) Level {
+	switch {
+	case len(s.Permissions) == 0:
+	case slices.Contains(s.Permissions, plugin+"."+WritePermission):
+		return WriteAccess
+	case slices.Contains(s.Permissions, plugin+"."+ReadPermission):
+		return ReadAccess
+	}
+	return NoAccess
+}
+
+func matchesAny(patterns []string, name string) bool {
+	return slices.ContainsFunc(patterns, func(pattern string) bool { return matches(pattern, name) })
+}
+
+func matches(pattern, name string) bool {
+	matched, _ := path.Match(pattern, name) // checked when the credential was made
+	return matched
+}

@@ -1,0 +1,183 @@
+package fleet
+
+import (
+	"errors"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/nexusd/nexusd/broker/internal/core/audit"
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/internal/fault"
+)
+
+const maxTags = 64
+
+var tagForm = regexp.MustCompile(`^[\pL\pN][\pL\pN_.-]{0,62}$`)
+
+// Change is an owner's edit of a node. A nil field stays as it is.
+type Change struct {
+	Name       *string  `json:"name,omitempty"`
+	Enabled    *bool    `json:"enabled,omitempty"`
+	AddTags    []string `json:"add_tags,omitempty"`
+	RemoveTags []string `json:"remove_tags,omitempty"`
+	// Allow grants permissions, which the caller has checked. Disallow takes some back, and wins.
+	Allow    []string `json:"allow,omitempty"`
+	Disallow []string `json:"disallow,omitempty"`
+	// AllowAll adds to Allow all that plugins offer now; the caller does that. DisallowAll first takes back all.
+	AllowAll    bool `json:"allow_all,omitempty"`
+	DisallowAll bool `json:"disallow_all,omitempty"`
+}
+
+// summary is what the audit log says of a change.
+func (change Change) summary() string {
+	var parts []string
+	if change.Name != nil {
+		parts = append(parts, "rename to "+*change.Name)
+	}
+	if change.Enabled != nil {
+		parts = append(parts, map[bool]string{true: "enable", false: "disable"}[*change.Enabled])
+	}
+	for _, tag := range change.AddTags {
+		parts = append(parts, "tag "+tag)
+	}
+	for _, tag := range change.RemoveTags {
+		parts = append(parts, "untag "+tag)
+	}
+	if change.DisallowAll {
+		parts = append(parts, "disallow all")
+	}
+	for _, permission := range change.Allow {
+		parts = append(parts, "allow "+permission)
+	}
+	for _, permission := range change.Disallow {
+		parts = append(parts, "disallow "+permission)
+	}
+	return strings.Join(parts, ", ")
+}
+
+// Apply makes a change. Disabling a node closes its link before it returns.
+func (n *Node) Apply(by *authn.Principal, change Change) error {
+	return n.edit(by.AuditRecord("node.change", change.summary()), func(stored *storedNode) (err error) {
+		if change.Name != nil {
+			if stored.Name, err = n.freeName(*change.Name); err != nil {
+				return err
+			}
+		}
+		if change.Enabled != nil {
+			stored.Enabled = *change.Enabled
+		}
+		if stored.Permissions, err = regrant(stored.Record, change); err != nil {
+			return err
+		}
+		stored.Tags, err = retag(stored.Tags, change)
+		return err
+	})
+}
+
+// Remove forgets the node and its token, and closes its link.
+func (n *Node) Remove(by *authn.Principal) error {
+	return n.edit(by.AuditRecord("node.remove", ""), func(stored *storedNode) error {
+		stored.removed, stored.Enabled = true, false
+		return nil
+	})
+}
+
+func (n *Node) edit(record audit.Record, change func(*storedNode) error) error {
+	n.fleet.naming.Lock()
+	defer n.fleet.naming.Unlock()
+	n.changing.Lock()
+	defer n.changing.Unlock()
+	stored := *n.stored.Load()
+	if stored.removed {
+		return fault.New(fault.UnknownNode, "The node has been removed.")
+	}
+	record.Node, record.NodeID = stored.Name, n.ID
+	had := stored.Permissions
+	if err := change(&stored); err != nil {
+		return err
+	}
+	if err := n.save(&stored, n.fleet.opts.Audit.Updater(record)); err != nil {
+		return err
+	}
+	n.fleet.index(n, &stored)
+	lost := slices.ContainsFunc(had, func(name string) bool { return !slices.Contains(stored.Permissions, name) })
+	if n.standing != nil && (lost || !stored.Enabled) {
+		n.endStanding()
+		n.standing = nil
+	}
+	if refusal := n.Refusal(); refusal != nil {
+		n.Link.Drop(refusal)
+	}
+	return nil
+}
+
+func (n *Node) save(stored *storedNode, update store.Updater) error {
+	return update(func(tx store.Tx) error {
+		if stored.removed {
+			return errors.Join(tx.Delete(nodeKeyPrefix+n.ID), tx.Delete(manifestKeyPrefix+n.ID))
+		}
+		return store.SetJSON(tx, nodeKeyPrefix+n.ID, stored)
+	})
+}
+
+// SetExpected records whether the node means to come back by itself.
+func (n *Node) SetExpected(expected bool) error {
+	n.changing.Lock()
+	defer n.changing.Unlock()
+	stored := *n.stored.Load()
+	if stored.Expected == expected {
+		return nil
+	}
+	stored.Expected = expected
+	n.stored.Store(&stored)
+	return n.save(&stored, n.fleet.opts.Store.Update)
+}
+
+func (n *Node) freeName(name string) (string, error) {
+	name, err := authn.CleanName(name, nodeIDPrefix)
+	if other, _ := n.fleet.Find(name); other != nil && other != n {
+		return "", fault.New(fault.Conflict, "The node %s is already named %q. Choose another name.", other.ID, name)
+	}
+	return name, err
+}
+
+func cleanTag(tag string) (string, error) {
+	tag = strings.TrimPrefix(strings.ToLower(strings.TrimSpace(tag)), authz.TagPrefix)
+	if !tagForm.MatchString(tag) {
+		return "", fault.New(fault.InvalidArgument, "The tag %.100q must be 1 to 63 letters, digits, '_', '.' or '-'.", tag)
+	}
+	return tag, nil
+}
+
+func retag(current []string, change Change) ([]string, error) {
+	tags := slices.Clone(current)
+	for i, text := range slices.Concat(change.AddTags, change.RemoveTags) {
+		tag, err := cleanTag(text)
+		if err != nil {
+			return nil, err
+		}
+		if tags = slices.DeleteFunc(tags, func(other string) bool { return other == tag }); i < len(change.AddTags) {
+			tags = append(tags, tag)
+		}
+		if len(tags) > maxTags {
+			return nil, fault.New(fault.InvalidArgument, "A node can have %d tags at most.", maxTags)
+		}
+	}
+	slices.Sort(tags)
+	return tags, nil
+}
+
+func regrant(record Record, change Change) ([]string, error) {
+	if len(change.Allow) > 0 && !record.CallsBack() {
+		return nil, fault.New(fault.InvalidArgument, "%q runs agentlink, which makes no call-backs. Only an AgentDock node takes permissions.", record.Name)
+	}
+	if change.DisallowAll {
+		record.Permissions = nil
+	}
+	permissions := slices.Concat(record.Permissions, change.Allow)
+	slices.Sort(permissions)
+	return slices.DeleteFunc(slices.Compact(permissions), func(name string) bool { return slices.Contains(change.Disallow, name) }), nil
+}

@@ -1,0 +1,170 @@
+// Package fleet holds the nodes: their pairing, names and tools, and the way to
+// reach each one.
+package fleet
+
+import (
+	"context"
+	"crypto/sha256"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/catalog"
+	"github.com/nexusd/nexusd/broker/internal/platform/memory"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/wire"
+)
+
+// Link is the way to one node. It outlasts any one connection, and hides which
+// protocol the node speaks.
+type Link interface {
+	// Call runs a tool, or another request, at most once. An error is a *fault.Error, an *mcp.Error or ctx's cause.
+	Call(ctx context.Context, call wire.Call, caller Caller) (mcp.Raw, error)
+	// ReadFile fills buffer, of at most wire.MaxChunk bytes, from a published file.
+	// An empty buffer asks only whether the file is there. A download that is
+	// underWay waits for a lost link as long as a running call does.
+	ReadFile(ctx context.Context, read wire.FileRead, buffer []byte, underWay bool) error
+	// Request sends a request to the node's runtime API, at most once.
+	Request(ctx context.Context, credential, method, target string, body mcp.Raw) (mcp.Raw, error)
+	Status() Status
+	// Drop ends the node's connections, also those that are still starting, and
+	// fails its calls.
+	Drop(reason *fault.Error)
+}
+
+// Caller is the side that waits for a call. Its fields are optional.
+type Caller struct {
+	// Notify is called on the caller's goroutine. It gets whatever the node sends, so it must choose.
+	Notify wire.Notify
+	// Connection is for a call that runs on when its client has gone. Once this has
+	// ended, the call gives up its place if a new one of its credential needs it.
+	Connection context.Context
+	// Room gets the room that the result takes, for the caller to release when it has passed that on.
+	Room *memory.Room
+}
+
+// Gone reports whether the call's client has left.
+func (c Caller) Gone() bool { return c.Connection != nil && c.Connection.Err() != nil }
+
+// Status is the state of a Link.
+type Status struct {
+	Online      bool      `json:"online"`
+	Transport   string    `json:"transport"`
+	RoundTripMS float64   `json:"round_trip_ms,omitzero"`
+	LastSeen    time.Time `json:"last_seen,omitzero"`
+	Warning     string    `json:"warning,omitempty"`
+}
+
+// Record is the durable part of a node.
+type Record struct {
+	ID       string    `json:"id"`
+	Name     string    `json:"name"`
+	Kind     string    `json:"kind"`
+	Enabled  bool      `json:"enabled"`
+	Tags     []string  `json:"tags"`
+	PairedAt time.Time `json:"paired_at"`
+	// Permissions holds what the owner has granted to the node's call-backs, as PLUGIN.NAME.
+	Permissions []string `json:"permissions,omitempty"`
+}
+
+// CallsBack reports whether the node's kind uses the plugins' routes. agentlink does not.
+func (r Record) CallsBack() bool { return r.Kind != wire.NodeKind }
+
+type storedNode struct {
+	Record
+	DeviceID  string     `json:"device_id"`
+	TokenHash authn.Hash `json:"token_hash"`
+	// Expected is set from a node's link until its goodbye, so that a restarted
+	// broker knows for whom to wait.
+	Expected bool `json:"expected"`
+	removed  bool
+}
+
+// Offer is what a node last said of itself. It never changes.
+type Offer struct {
+	Version, OS, Arch string
+	*catalog.Set
+}
+
+// Node is one paired machine.
+type Node struct {
+	ID   string
+	Link Link
+	// Calls counts the calls that were started, so that downloads can make way.
+	Calls atomic.Uint64
+
+	fleet  *Fleet
+	stored atomic.Pointer[storedNode]
+	offer  atomic.Pointer[Offer]
+
+	changing     sync.Mutex // held across a write to the store
+	manifestHash [sha256.Size]byte
+	standing     context.Context // nil until it is asked for
+	endStanding  context.CancelFunc
+}
+
+// Record returns the node's current record.
+func (n *Node) Record() Record { return n.stored.Load().Record }
+
+// Standing returns the current record, and a context that ends when the node is
+// disabled or removed, or loses one of that record's permissions.
+func (n *Node) Standing() (Record, context.Context) {
+	n.changing.Lock()
+	defer n.changing.Unlock()
+	if n.standing == nil {
+		n.standing, n.endStanding = context.WithCancel(context.Background())
+	}
+	return n.Record(), n.standing
+}
+
+// Offer returns the node's tools. They stay while it is offline.
+func (n *Node) Offer() *Offer { return n.offer.Load() }
+
+// Expected reports whether the node's last link ended without a goodbye.
+func (n *Node) Expected() bool { return n.stored.Load().Expected }
+
+// Refusal says why the node may not link, or is nil.
+func (n *Node) Refusal() *fault.Error {
+	switch stored := n.stored.Load(); {
+	case stored.removed:
+		return errRemoved
+	case !stored.Enabled:
+		return errDisabled
+	}
+	return nil
+}
+
+var (
+	errRemoved  = fault.New(fault.Unauthorized, "The broker does not know this device token; the node may have been removed. Pair it again.")
+	errDisabled = fault.New(fault.NodeDisabled, `The owner has disabled this node. "nexusd node enable" undoes that.`)
+)
+
+// Info is all that the owner sees of a node.
+type Info struct {
+	Record
+	Status
+	Version  string             `json:"version,omitempty"`
+	OS       string             `json:"os,omitempty"`
+	Arch     string             `json:"arch,omitempty"`
+	Tools    []string           `json:"tools"`
+	Servers  []catalog.Server   `json:"servers"`
+	SetAside []catalog.SetAside `json:"set_aside"`
+}
+
+// Info describes the node.
+func (n *Node) Info() Info {
+	offer := n.Offer()
+	info := Info{n.Record(), n.Link.Status(), offer.Version, offer.OS, offer.Arch, make([]string, len(offer.Tools)), offer.Servers, offer.SetAside}
+	for i, tool := range offer.Tools {
+		info.Tools[i] = tool.Name
+	}
+	return info
+}
+
+// Summary is what the node itself may know.
+func (n *Node) Summary() wire.NodeStatus {
+	record, status := n.Record(), n.Link.Status()
+	return wire.NodeStatus{ID: n.ID, Name: record.Name, Enabled: record.Enabled, Online: status.Online, Transport: status.Transport, Warning: status.Warning}
+}

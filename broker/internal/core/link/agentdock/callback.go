@@ -1,0 +1,66 @@
+package agentdock
+
+import (
+	"fmt"
+	"net/http"
+	"time"
+
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/platform/throttle"
+	"github.com/nexusd/nexusd/broker/internal/platform/web"
+	"github.com/nexusd/nexusd/broker/internal/routing/tools"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/mcp"
+)
+
+// CallbackPattern is the redirect URI that a node gives the OAuth provider of one of its MCP servers.
+const CallbackPattern = "GET /oauth/mcp/nodes/{node}/callback"
+
+const maxCallback = 16 << 10
+
+// errNotTaken is the one answer to a stranger, who learns nothing of the node from it.
+var errNotTaken = fault.New(fault.InvalidArgument, "No node took this sign-in. It may have expired, or its node is offline. Start it again.")
+
+// Callback passes a provider's answer to the node, which checks its state and exchanges the code itself.
+func Callback(nodes *fleet.Fleet, calls *tools.Service) http.HandlerFunc {
+	tries := throttle.New(10, 6*time.Second)
+	relay := func(r *http.Request) error {
+		answer := map[string]string{}
+		for _, name := range []string{"state", "code", "iss", "error", "error_description"} {
+			if text := r.URL.Query().Get(name); text != "" {
+				answer[name] = text
+			}
+		}
+		body := mcp.Encode(answer)
+		node, _ := nodes.Find(r.PathValue("node"))
+		switch {
+		case answer["state"] == "" || answer["code"]+answer["error"] == "" || len(body) > maxCallback:
+			return fault.New(fault.InvalidArgument, "This address takes an OAuth provider's answer: a state, and a code or an error, within %d KiB.", maxCallback>>10)
+		case !tries.Allow(throttle.Source(r)):
+			return fault.New(fault.RateLimited, "Too many sign-ins have come from this address. Load this page again in a few seconds.")
+		case node == nil || node.ID != r.PathValue("node") || !node.Record().CallsBack():
+			return errNotTaken
+		}
+		stranger := authn.NewPrincipal(r.Context(), "public", "", "OAuth callback", authz.ScopeSpec{Nodes: []string{node.ID}}.Scope())
+		result, err := calls.RequestNode(r.Context(), stranger, tools.NodeRequest{Node: node.ID, Method: http.MethodPost, Target: "/internal/runtime/mcp/oauth/callback", Body: body})
+		if err != nil || !mcp.AsObject(result).Flag("accepted") {
+			return errNotTaken
+		}
+		return nil
+	}
+	return func(w http.ResponseWriter, r *http.Request) {
+		for name, value := range map[string]string{
+			"Content-Type": "text/plain; charset=utf-8", "Cache-Control": "no-store", "Referrer-Policy": "no-referrer", "X-Content-Type-Options": "nosniff",
+		} {
+			w.Header().Set(name, value)
+		}
+		if err := relay(r); err != nil {
+			status, failure := web.Explain(w, r, err)
+			http.Error(w, failure.Message, status)
+			return
+		}
+		fmt.Fprintln(w, "The node has the provider's answer. You can close this page.")
+	}
+}

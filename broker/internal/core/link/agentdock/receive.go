@@ -1,0 +1,142 @@
+package agentdock
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"io"
+	"regexp"
+	"time"
+
+	"github.com/nexusd/nexusd/broker/internal/platform/memory"
+	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/wire"
+)
+
+const (
+	// roomTimeout is short, since nothing else is read from the node meanwhile.
+	roomTimeout = 10 * time.Second
+	// headSize is how far into a message its request_id is looked for.
+	headSize = 1 << 10
+)
+
+// leadingID finds the request of a message that has not been read whole.
+var leadingID = regexp.MustCompile(`^\s*\{[^{]*"request_id"\s*:\s*"(\w+)"`)
+
+// heardReader counts each part of a long message as a sign of life.
+type heardReader struct {
+	io.Reader
+	*connection
+}
+
+func (r heardReader) Read(p []byte) (int, error) {
+	defer r.hear()
+	return r.Reader.Read(p)
+}
+
+func (c *connection) receive() error {
+	for {
+		_, reader, err := c.socket.Reader(c.ctx)
+		if err != nil {
+			return err
+		}
+		if err := c.take(heardReader{reader, c}); err != nil {
+			return err
+		}
+	}
+}
+
+// take reads one message to its end. An AgentDock cannot send an answer
+// again, so a call fails if its answer is too large or gets no room.
+func (c *connection) take(message io.Reader) error {
+	var room memory.Room
+	defer room.Release()
+	head, err := io.ReadAll(io.LimitReader(message, headSize))
+	if err != nil {
+		return err
+	}
+	if len(head) < headSize {
+		return c.handle(head, &room)
+	}
+	id, limit := requestOf(head), max(c.peer.hub.MaxResult, 2*wire.MaxChunk)+wire.Slack
+	whole := io.MultiReader(bytes.NewReader(head), message)
+	data, err := io.ReadAll(memory.Reserving(whole, limit, func(size int64) bool { return c.reserve(&room, id, size) }))
+	switch {
+	case err == nil:
+		return c.handle(data, &room)
+	case !errors.Is(err, memory.ErrNoRoom) && !errors.Is(err, mcp.ErrTooLarge):
+		return err
+	case id == "":
+		return errors.New("the node sent a message that is too large and answers no request")
+	case errors.Is(err, memory.ErrNoRoom):
+		c.settle(id, outcome{err: memory.ErrResultLost}, nil)
+	default:
+		c.settle(id, outcome{err: wire.ResultTooLarge(c.peer.hub.MaxResult)}, nil)
+	}
+	room.Release()
+	_, err = io.Copy(io.Discard, whole)
+	return err
+}
+
+// reserve grows room to size, for the answer to the request id.
+func (c *connection) reserve(room *memory.Room, id string, size int64) bool {
+	hub := c.peer.hub
+	c.mu.Lock()
+	r := c.waiting[id]
+	c.mu.Unlock()
+	switch {
+	case id == "":
+		return hub.Manifests.TryGrow(room, c.peer.node.ID, size)
+	case r == nil:
+		return false
+	case !r.counts(): // its download has reserved memory for a chunk
+		return size <= memory.Medium
+	case hub.Results.TryGrow(room, r.credential, size):
+		return true
+	}
+	// One credential's slow client must not hold up the answers to others.
+	ctx, cancel := context.WithTimeout(c.ctx, min(roomTimeout, hub.Timing.Silence/2))
+	defer cancel()
+	return c.waitAlone(r.credential, cancel) && hub.Results.Grow(ctx, room, r.credential, size) == nil
+}
+
+// waitAlone reports whether no other credential waits for the node, and has stop called when one does.
+func (c *connection) waitAlone(credential string, stop context.CancelFunc) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, r := range c.waiting {
+		if r.credential != credential {
+			return false
+		}
+	}
+	c.waitsFor, c.stopWaiting = credential, stop
+	return true
+}
+
+// requestOf returns the id at the start of a message, or "".
+func requestOf(head []byte) string {
+	if id := leadingID.FindSubmatch(head); id != nil {
+		return string(id[1])
+	}
+	return ""
+}
+
+// handle ignores heartbeats, which have been heard, and types that it does not know.
+func (c *connection) handle(data []byte, room *memory.Room) error {
+	message, err := mcp.ParseObject(data)
+	if err != nil {
+		return errors.New("the node sent a message that is not a JSON object")
+	}
+	switch id := message.Text("request_id"); message.Text("type") {
+	case "tool.result":
+		result := message.Get("result")
+		if result == nil { // empty fields are left out
+			result = mcp.Raw("{}")
+		}
+		room.Shrink(int64(len(data)))
+		c.settle(id, outcome{result: result}, room)
+	case "tool.error":
+		c.settle(id, outcome{err: failureOf(message.Object("error"))}, nil)
+	}
+	return nil
+}

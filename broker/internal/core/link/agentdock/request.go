@@ -1,0 +1,196 @@
+package agentdock
+
+import (
+	"context"
+	"regexp"
+	"strconv"
+	"time"
+
+	"github.com/nexusd/nexusd/broker/internal/core/catalog"
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/platform/memory"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/mcp"
+)
+
+// The operations.
+const (
+	callTool       = "tool.call"
+	readContext    = "context.local"
+	requestRuntime = "runtime.request"
+	readResource   = "resource.read"
+	readArtifact   = "artifact.read"
+)
+
+const (
+	// maxMessage is the node's limit. Past it the node hangs up, which would fail every other call.
+	maxMessage = 8 << 20
+	// nodeFailure is the node's own code for a failure that has none.
+	nodeFailure fault.Code = "NODE_OPERATION_FAILED"
+)
+
+var codeForm = regexp.MustCompile(`^[A-Z][A-Z0-9_]{0,63}$`)
+
+// request is one tool.invoke. It is sent once at most, since the node keeps nothing across links.
+type request struct {
+	credential string // empty for the broker's own
+	operation  string
+	arguments  mcp.Raw
+	// trace holds the members of a W3C trace context.
+	trace mcp.Object
+	// patience is zero for no limit.
+	patience time.Duration
+	caller   fleet.Caller
+
+	outcome chan outcome
+	// room is guarded by connection.mu while the request waits.
+	room memory.Room
+}
+
+type outcome struct {
+	result mcp.Raw
+	err    error
+}
+
+// counts leaves out the reads of downloads, which their own budget bounds.
+func (r *request) counts() bool { return r.operation != readArtifact }
+
+func failureOf(reported mcp.Object) error {
+	code := fault.Code(reported.Text("code"))
+	switch category := reported.Text("category"); {
+	case category == "not_found":
+		code = fault.NotFound
+	case category == "validation":
+		code = fault.InvalidArgument
+	case !codeForm.MatchString(string(code)) || code == fault.Unauthorized || code == fault.Internal: // those would pass for the broker's own
+		code = nodeFailure
+	}
+	return fault.New(code, "The node says: %s (%.64s)", catalog.Clip(reported.Text("message"), 2000), reported.Text("code"))
+}
+
+func (p *peer) invoke(ctx context.Context, r *request) (mcp.Raw, error) {
+	c, err := p.link()
+	if err != nil {
+		return nil, err
+	}
+	if !c.serves[r.operation] {
+		return nil, fault.New(fault.NotFound, "The AgentDock on the node %q does not offer %s.", p.node.Record().Name, r.operation)
+	}
+	id, err := c.enter(r)
+	if err != nil {
+		return nil, err
+	}
+	r.caller.Room.Release() // that of an earlier round
+	defer r.caller.Room.Adopt(&r.room)
+	defer c.settle(id, outcome{}, nil)
+	message := append(mcp.Object{
+		{Name: "type", Value: mcp.Quote("tool.invoke")}, {Name: "request_id", Value: mcp.Quote(id)},
+		{Name: "operation", Value: mcp.Quote(r.operation)}, {Name: "arguments", Value: r.arguments},
+	}, r.trace...).JSON()
+	if len(message) > maxMessage {
+		return nil, fault.New(fault.RequestTooLarge, "The call is over the %d MiB that an AgentDock takes. It did not run.", maxMessage>>20)
+	}
+	if r.patience > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeoutCause(ctx, r.patience, p.node.OutcomeUnknown("no answer came within "+r.patience.String()))
+		defer cancel()
+	}
+	if err := c.enqueue(ctx, r.credential, message); err != nil {
+		return nil, err
+	}
+	return c.await(ctx, id, r)
+}
+
+// enqueue returns nil once the writer has the message. After an error it has surely not been sent.
+func (c *connection) enqueue(ctx context.Context, credential string, message []byte) error {
+	turn, err := c.queued.Wait(ctx, credential, int64(len(message)))
+	if err != nil {
+		return err
+	}
+	defer turn.Release()
+	select {
+	case c.outbox <- message:
+		return nil
+	case <-c.ctx.Done():
+		return c.peer.offline()
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+func (c *connection) await(ctx context.Context, id string, r *request) (mcp.Raw, error) {
+	select {
+	case o := <-r.outcome:
+		return o.result, o.err
+	case <-ctx.Done():
+		c.cancel(id)
+		return nil, context.Cause(ctx)
+	case <-c.ctx.Done():
+	}
+	select {
+	case o := <-r.outcome: // it came just before the end
+		return o.result, o.err
+	default:
+		return nil, c.peer.node.OutcomeUnknown("its link ended, and an AgentDock cannot resume a call")
+	}
+}
+
+func (c *connection) cancel(id string) {
+	select {
+	case c.cancels <- id:
+	default: // the node reads nothing, so its link is about to end, which cancels all
+	}
+}
+
+func (c *connection) enter(r *request) (id string, err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if r.counts() {
+		if !c.calls.Allows(int64(c.peer.hub.MaxCalls), r.credential, 1) && !c.evictOrphan(r.credential) {
+			return "", c.peer.node.Busy(c.calls.Held(r.credential))
+		}
+		c.calls.Add(r.credential, 1)
+	}
+	if r.credential != c.waitsFor {
+		c.stopWaiting()
+	}
+	c.lastID++
+	id, r.outcome = "req_"+strconv.FormatUint(c.lastID, 10), make(chan outcome, 1)
+	c.waiting[id] = r
+	return id, nil
+}
+
+// evictOrphan gives up a call of the credential whose client has gone.
+func (c *connection) evictOrphan(credential string) bool {
+	for id, r := range c.waiting {
+		if r.credential == credential && r.caller.Gone() {
+			c.cancel(id)
+			c.finish(id, outcome{err: context.Canceled})
+			return true
+		}
+	}
+	return false
+}
+
+// settle gives a request its outcome and, if that is not nil, the outcome's room.
+// It drops the answer to a request that nobody waits for.
+func (c *connection) settle(id string, o outcome, room *memory.Room) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if r := c.waiting[id]; r != nil && room != nil {
+		r.room.Adopt(room)
+	}
+	c.finish(id, o)
+}
+
+func (c *connection) finish(id string, o outcome) {
+	r := c.waiting[id]
+	if r == nil {
+		return
+	}
+	delete(c.waiting, id)
+	if r.counts() {
+		c.calls.Release(r.credential, 1)
+	}
+	r.outcome <- o
+}

@@ -1,0 +1,233 @@
+package agentlink
+
+import (
+	"context"
+	"time"
+
+	"github.com/nexusd/nexusd/broker/internal/core/catalog"
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/platform/memory"
+	"github.com/nexusd/nexusd/internal/fair"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/wire"
+)
+
+// maxListeners is the limit of the endless calls, which take no place from the others.
+const maxListeners = 256
+
+// call is one tool call, from its start until its caller has the outcome.
+type call struct {
+	frame      wire.Frame // kept, in case the node never receives it
+	credential string
+	caller     fleet.Caller
+	endless    bool
+	wake       chan struct{} // never closed
+
+	// Guarded by peer.mu.
+	sent    bool
+	notices []notice
+	done    bool
+	result  mcp.Raw
+	err     error
+	room    memory.Room // that of a large outcome, once it has arrived
+	// postponed is the size of an outcome that waits on the node for room, or zero.
+	postponed   int64
+	stopWaiting context.CancelFunc
+}
+
+func (c *call) sendOn(link *connection) {
+	c.sent = true
+	link.SendFor(c.credential, c.frame)
+}
+
+func (c *call) signal() {
+	select {
+	case c.wake <- struct{}{}:
+	default:
+	}
+}
+
+// Call implements fleet.Link.
+func (p *peer) Call(ctx context.Context, request wire.Call, caller fleet.Caller) (mcp.Raw, error) {
+	c := &call{
+		frame: wire.Frame{Kind: wire.KindCall, Payload: request.Encode()}, credential: request.Credential,
+		caller: caller, endless: request.Method == mcp.Listen, wake: make(chan struct{}, 1),
+	}
+	if ctx.Err() != nil {
+		return nil, context.Cause(ctx)
+	}
+	caller.Room.Release() // that of an earlier round
+	sent, err := p.begin(c)
+	if err != nil {
+		return nil, err
+	}
+	defer p.end(c)
+	var patience <-chan time.Time
+	if !sent {
+		patience = time.After(p.hub.opts.Wait)
+	}
+	for {
+		select {
+		case <-c.wake:
+		case <-patience:
+			p.failIfUnsent(c)
+		case <-ctx.Done():
+			return nil, context.Cause(ctx)
+		}
+		p.mu.Lock()
+		notice, hasNotice := p.nextNotice(c)
+		done, postponed := c.done, c.postponed > 0
+		p.mu.Unlock()
+		switch {
+		case hasNotice:
+			caller.Notify(wire.DecodeNotice(notice))
+			c.signal() // more may wait
+		case done:
+			return c.result, c.err
+		case postponed:
+			p.fetchPostponed(ctx, c)
+		}
+	}
+}
+
+// Request implements fleet.Link.
+func (p *peer) Request(ctx context.Context, credential, method, target string, body mcp.Raw) (mcp.Raw, error) {
+	call := wire.Call{Server: wire.RuntimeServer, Tool: method + " " + target, Arguments: body}
+	call.Credential = credential
+	return p.Call(ctx, call, fleet.Caller{})
+}
+
+func (p *peer) begin(c *call) (sent bool, err error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	switch {
+	// Renaming members can make a call longer than its request, and the node would hang up.
+	case int64(len(c.frame.Payload)) > p.hub.opts.MaxRequest+wire.Slack:
+		return false, fault.New(fault.RequestTooLarge, "The call is over the limit of %d bytes. It did not run.", p.hub.opts.MaxRequest)
+	case p.current == nil && !p.reconnecting():
+		return false, p.offline()
+	case c.endless && !p.listeners.Allows(maxListeners, c.credential, 1):
+		return false, fault.New(fault.NodeBusy, "This credential has %d streams open on the node %q, which is its limit.",
+			p.listeners.Held(c.credential), p.node.Record().Name)
+	case !c.endless && !p.hasPlace(c.credential) && !p.evictOrphan(c.credential):
+		return false, p.node.Busy(p.running.Held(c.credential))
+	case p.calls == nil:
+		p.calls = map[uint64]*call{}
+	}
+	p.lastID++
+	p.usageOf(c).Add(c.credential, 1)
+	c.frame.ID, p.calls[p.lastID] = p.lastID, c
+	if p.current != nil {
+		c.sendOn(p.current)
+	}
+	return c.sent, nil
+}
+
+func (p *peer) hasPlace(credential string) bool {
+	return p.running.Total() < wire.MaxCalls && p.running.Allows(int64(p.hub.opts.MaxCalls), credential, 1)
+}
+
+func (p *peer) usageOf(c *call) *fair.Usage {
+	if c.endless {
+		return &p.listeners
+	}
+	return &p.running
+}
+
+func (p *peer) failIfUnsent(c *call) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if !c.sent {
+		p.settle(c.frame.ID, nil, p.offline())
+	}
+}
+
+// end is for a call whose caller returns, for whatever reason. A cancel needs no
+// memory of an outage: the next Welcome will not want the call.
+func (p *peer) end(c *call) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if !c.done {
+		p.withdraw(c, nil)
+	}
+	for _, unread := range c.notices {
+		p.hub.notices.release(c.credential, unread)
+	}
+	c.caller.Room.Adopt(&c.room)
+}
+
+var errEvicted = fault.New(fault.Cancelled, "The client had gone, and a new call needed this one's place.")
+
+// evictOrphan cancels the credential's oldest call whose result nobody can receive any more.
+func (p *peer) evictOrphan(credential string) bool {
+	var oldest *call
+	for id, c := range p.calls {
+		if c.credential == credential && c.caller.Gone() && (oldest == nil || id < oldest.frame.ID) {
+			oldest = c
+		}
+	}
+	if oldest != nil {
+		p.withdraw(oldest, errEvicted)
+	}
+	return oldest != nil
+}
+
+func (p *peer) withdraw(c *call, reason error) {
+	defer p.settle(c.frame.ID, nil, reason)
+	if p.current != nil && c.sent && !c.done {
+		p.current.Abort(c.frame.ID)
+		p.current.Send(wire.Frame{Kind: wire.KindCancel, ID: c.frame.ID})
+	}
+}
+
+func (p *peer) settle(id uint64, result mcp.Raw, err error) {
+	if c := p.calls[id]; c != nil {
+		delete(p.calls, id)
+		p.usageOf(c).Release(c.credential, 1)
+		c.done, c.result, c.err = true, result, err
+		if p.current != nil {
+			p.current.Abort(id) // a node that answers calls unread must not leave them queued
+			p.current.handOver(id, &c.room)
+		}
+		if c.stopWaiting != nil {
+			c.stopWaiting()
+		}
+		c.signal()
+	}
+}
+
+// conclude takes a call's outcome from the node, and lets the node forget it.
+func (p *peer) conclude(from *connection, frame wire.Frame) {
+	var result mcp.Raw
+	var err error
+	switch frame.Kind {
+	case wire.KindResult:
+		result = frame.Payload
+	case wire.KindRPCError:
+		err = mcp.ParseError(frame.Payload)
+	default:
+		err = wire.DecodeFailure(frame)
+		if fault.Is(err, fault.Internal) { // so that its id leads from the broker's log to the node's
+			p.hub.opts.Log.Error().Str("node", p.node.Record().Name).Str("error", catalog.Clip(err.Error(), 300)).
+				Msg("internal error on a node, whose own log has the cause")
+		}
+	}
+	switch ack := (wire.Frame{Kind: wire.KindAck, ID: frame.ID}); {
+	case !p.settleOpen(frame.ID, result, err):
+		from.Offer(ack) // the node has been told to forget it already
+	case frame.Large():
+		from.Send(ack)
+	default: // a small outcome costs the node little to keep, so its Ack waits for a lift
+		from.SendLater(ack)
+	}
+}
+
+// settleOpen reports whether the call was still open.
+func (p *peer) settleOpen(id uint64, result mcp.Raw, err error) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	open := p.calls[id] != nil
+	p.settle(id, result, err)
+	return open
+}

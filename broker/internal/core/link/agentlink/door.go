@@ -1,0 +1,98 @@
+package agentlink
+
+import (
+	"context"
+	"net/http"
+	"strings"
+	"time"
+
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/platform/web"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/wire"
+)
+
+// streamTimeout is how long a new session has to open its stream and authenticate.
+const streamTimeout = 10 * time.Second
+
+// Door is where nodes arrive.
+type Door struct {
+	Hub   *Hub
+	Fleet *fleet.Fleet
+	// QUIC is whether the broker has its UDP port.
+	QUIC bool
+}
+
+// admit authenticates a node. The caller must leave the peer afterwards.
+func (d Door) admit(token string) (*connection, error) {
+	node, err := d.Fleet.Authenticate(token)
+	if err != nil {
+		return nil, err
+	}
+	p, ours := node.Link.(*peer)
+	if !ours {
+		return nil, fault.New(fault.Unauthorized, "This device token was not paired by agentlink.")
+	}
+	permit, refusal := p.admit()
+	if refusal != nil {
+		return nil, refusal
+	}
+	return &connection{peer: p, permit: permit}, nil
+}
+
+// ServeLink turns a request with a device token into that node's link.
+func (d Door) ServeLink(w http.ResponseWriter, r *http.Request) {
+	c, err := d.admit(web.Bearer(r))
+	if err != nil {
+		web.Error(w, r, err)
+		return
+	}
+	if !strings.EqualFold(r.Header.Get("Upgrade"), "websocket") {
+		c.peer.leave()
+		web.Error(w, r, fault.New(fault.InvalidArgument,
+			"The link is a WebSocket, but no Upgrade header reached the broker. Let the proxy in front of it pass WebSockets."))
+		return
+	}
+	session, err := wire.AcceptWebSocket(w, r)
+	if err != nil {
+		c.peer.leave()
+		return
+	}
+	// Returning frees the request and its stack, which matters with thousands of nodes.
+	if !d.Hub.workers.Go(func() { d.serveSession(c, session) }) {
+		c.peer.leave()
+		_ = session.Close() // the broker is stopping
+	}
+}
+
+func (d Door) serveSession(c *connection, session wire.Session) {
+	defer c.peer.leave()
+	if c.Conn = d.firstStream(c.permit, session); c.Conn != nil {
+		c.serve(func() {})
+	}
+}
+
+// firstStream waits for the calls stream. If none comes it closes the session.
+func (d Door) firstStream(ctx context.Context, session wire.Session) *wire.Conn {
+	ctx, cancel := context.WithTimeout(ctx, streamTimeout)
+	defer cancel()
+	stream, err := session.Accept(ctx)
+	if err != nil {
+		_ = session.Close() // never used
+		return nil
+	}
+	const maxAuth = 1 << 10
+	return wire.NewConn(session, stream, d.Hub.opts.Timing, maxAuth)
+}
+
+// ServeStatus tells a node what the broker knows of it.
+func (d Door) ServeStatus(w http.ResponseWriter, r *http.Request) {
+	node, err := d.Fleet.Authenticate(web.Bearer(r))
+	if err != nil {
+		web.Error(w, r, err)
+		return
+	}
+	status := node.Summary()
+	status.Time, status.QUIC = time.Now().UTC(), d.QUIC
+	web.JSON(w, http.StatusOK, status)
+}

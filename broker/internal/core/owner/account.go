@@ -1,0 +1,273 @@
+// Package owner holds the one account of a broker: its password, its second factor and its sign-ins.
+package owner
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net/http"
+	"net/url"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/nexusd/nexusd/broker/internal/core/audit"
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/throttle"
+	"github.com/nexusd/nexusd/internal/fault"
+)
+
+// SetUpPath is the page that a set-up link opens.
+const SetUpPath = "/console/setup"
+
+const (
+	recordKey    = "owner"
+	maxLinks     = 8
+	standardUser = "admin"
+)
+
+// Options are an Account's parts.
+type Options struct {
+	Store  store.Store
+	Access *authn.Registry
+	Audit  *audit.Log
+	// PublicURL is empty while the broker is stopped. The last one then serves for links.
+	PublicURL string
+	LinkLife  time.Duration
+	// Memory is the broker's. With little, passwords are checked one at a time.
+	Memory int64
+}
+
+// record is all that is stored. It is replaced, never changed in place.
+type record struct {
+	User     string       `json:"user,omitempty"`
+	Password passwordHash `json:"password,omitzero"`
+	// SecondFactor is the sealed TOTP secret, and LastStep the time step of the last code that was used.
+	SecondFactor []byte         `json:"second_factor,omitempty"`
+	LastStep     int64          `json:"last_step,omitempty"`
+	Links        []link         `json:"links,omitempty"`
+	SignIns      []signInRecord `json:"sign_ins,omitempty"`
+	PublicURL    string         `json:"public_url,omitempty"`
+}
+
+type link struct {
+	Hash    authn.Hash `json:"hash"`
+	User    string     `json:"user,omitempty"`
+	Expires time.Time  `json:"expires"`
+}
+
+// Account is the owner's.
+type Account struct {
+	opts   Options
+	sealer store.Sealer
+	key    []byte // signs what a browser is given to hand back
+	hasher hasher
+	// guesses is by address or browser, and strangers for all browsers together that have never signed in.
+	guesses, strangers *throttle.Throttle
+
+	changing sync.Mutex // held across a write
+	codes    codeGuard  // guarded by changing
+	mu       sync.RWMutex
+	record   record
+	live     map[authn.Hash]*SignIn
+
+	invitation atomic.Pointer[authn.Hash]
+}
+
+// Open loads the account, which may not be set up yet.
+func Open(opts Options) (*Account, error) {
+	a := &Account{
+		opts: opts, sealer: store.NewSealer(opts.Store.Key("second factor")), key: opts.Store.Key("browsers"), hasher: newHasher(opts.Memory),
+		guesses: throttle.New(10, 6*time.Second), strangers: throttle.New(60, 2*time.Second),
+	}
+	err := opts.Store.View(func(tx store.Tx) (err error) {
+		a.record, err = store.GetJSON[record](tx, recordKey)
+		return err
+	})
+	if err != nil && !errors.Is(err, store.ErrNotFound) {
+		return nil, err
+	}
+	return a, a.change(nil, func(r *record) error {
+		r.PublicURL = cmp.Or(opts.PublicURL, r.PublicURL)
+		return nil
+	})
+}
+
+func (a *Account) current() record {
+	a.mu.RLock()
+	defer a.mu.RUnlock()
+	return a.record
+}
+
+// change returns when the change is on disk, and the sign-ins that it removed have ended.
+// audited, which change may still fill in, commits with it. It is nil for bookkeeping.
+func (a *Account) change(audited *audit.Record, change func(*record) error) error {
+	a.changing.Lock()
+	defer a.changing.Unlock()
+	next := a.record
+	next.Links = slices.DeleteFunc(slices.Clone(next.Links), func(l link) bool { return time.Now().After(l.Expires) })
+	next.SignIns = slices.DeleteFunc(slices.Clone(next.SignIns), signInRecord.expired)
+	if err := change(&next); err != nil {
+		return err
+	}
+	update := a.opts.Store.Update
+	if audited != nil {
+		update = a.opts.Audit.Updater(*audited)
+	}
+	if err := update(func(tx store.Tx) error { return store.SetJSON(tx, recordKey, next) }); err != nil {
+		return err
+	}
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.record = next
+	a.adoptSignIns()
+	return nil
+}
+
+// Summary is what the owner sees of the account.
+type Summary struct {
+	// User is empty until the account is set up.
+	User         string       `json:"user"`
+	SecondFactor bool         `json:"second_factor"`
+	SignIns      []SignInInfo `json:"sign_ins"`
+}
+
+// Summary lists the newest sign-in first.
+func (a *Account) Summary() Summary {
+	r := a.current()
+	summary := Summary{r.User, r.SecondFactor != nil, []SignInInfo{}}
+	for _, s := range slices.Backward(r.SignIns) {
+		if !s.expired() {
+			summary.SignIns = append(summary.SignIns, s.SignInInfo)
+		}
+	}
+	return summary
+}
+
+// Reset is what the host asks for. Without a Password it yields a link on which to choose one.
+type Reset struct {
+	User     string `json:"user"`
+	Password string `json:"password,omitempty"`
+	// Recover replaces an account that exists: its password, its second factor and its sign-ins.
+	Recover bool `json:"recover,omitempty"`
+}
+
+// Link opens the set-up page, once.
+type Link struct {
+	URL       string    `json:"url,omitempty"`
+	ExpiresAt time.Time `json:"expires_at,omitzero"`
+}
+
+var errExists = fault.New(fault.Conflict, `This broker already has its owner. "nexusd admin recover" sets a new password.`)
+
+// Reset serves whoever has the broker's host.
+func (a *Account) Reset(ctx context.Context, by *authn.Principal, reset Reset) (made Link, err error) {
+	reset.User = cmp.Or(reset.User, a.current().User, standardUser)
+	check := func(r *record) error {
+		if r.User != "" && !reset.Recover {
+			return errExists
+		}
+		return nil
+	}
+	if reset.Password != "" {
+		return made, a.replace(ctx, by, reset.User, reset.Password, check)
+	}
+	if reset.User, err = authn.CleanName(reset.User, signInIDPrefix); err != nil {
+		return made, err
+	}
+	secret, hash := authn.NewSecret("nxs_")
+	made.ExpiresAt = time.Now().Add(a.opts.LinkLife).UTC().Truncate(time.Millisecond)
+	err = a.change(new(by.AuditRecord("owner.link", "")), func(r *record) error {
+		made.URL = r.PublicURL + SetUpPath + "?" + url.Values{"token": {secret}}.Encode()
+		r.Links = append(r.Links[max(len(r.Links)-maxLinks+1, 0):], link{hash, reset.User, made.ExpiresAt})
+		return check(r)
+	})
+	if err != nil {
+		return Link{}, err
+	}
+	return made, nil
+}
+
+var errLink = fault.New(fault.Unauthorized,
+	`This set-up link is unknown, used or expired. On the broker's host, "nexusd admin recover" makes a new one.`)
+
+func (r *record) linkFor(secret string) (link, error) {
+	hash := authn.HashOf(secret)
+	if at := slices.IndexFunc(r.Links, func(l link) bool { return l.Hash == hash && time.Now().Before(l.Expires) }); at >= 0 {
+		return r.Links[at], nil
+	}
+	return link{}, errLink
+}
+
+// LinkUser returns the name that a link that still works was made for.
+func (a *Account) LinkUser(secret string) (string, error) {
+	r := a.current()
+	l, err := r.linkFor(secret)
+	return l.User, err
+}
+
+// SetUp spends a link.
+func (a *Account) SetUp(ctx context.Context, secret, user, password string) error {
+	if _, err := a.LinkUser(secret); err != nil {
+		return err
+	}
+	return a.replace(ctx, &authn.Principal{Name: "set-up link"}, user, password, func(r *record) error {
+		_, err := r.linkFor(secret)
+		return err
+	})
+}
+
+func (a *Account) replace(ctx context.Context, by *authn.Principal, user, password string, check func(*record) error) error {
+	user, err := authn.CleanName(user, signInIDPrefix)
+	if err != nil {
+		return err
+	}
+	hash, err := a.hasher.hash(ctx, password)
+	if err != nil {
+		return err
+	}
+	audited := by.AuditRecord("owner.init", user)
+	return a.change(&audited, func(r *record) error {
+		if err := check(r); err != nil {
+			return err
+		}
+		if r.User != "" {
+			audited.Action = "owner.recover"
+		}
+		*r, a.codes = record{User: user, Password: hash, PublicURL: r.PublicURL}, codeGuard{}
+		return nil
+	})
+}
+
+// reauthorized makes a change for a sign-in that gives the password again.
+func (a *Account) reauthorized(ctx context.Context, s *SignIn, password, action string, change func(*record) error) error {
+	if !a.guesses.Allow(s.ID) {
+		return errThrottled
+	}
+	checked := a.current().Password
+	if right, err := a.hasher.matches(ctx, password, checked, true); !right {
+		a.opts.Audit.Add(audit.Record{Time: time.Now(), Who: s.Name, WhoID: s.ID, Action: action, Outcome: string(fault.Unauthorized)})
+		return cmp.Or[error](err, fault.New(fault.InvalidArgument, "The current password is wrong, so nothing was changed."))
+	}
+	a.guesses.Forgive(s.ID)
+	return a.change(new(s.AuditRecord(action, "")), func(r *record) error {
+		if !slices.Equal(r.Password.Sum, checked.Sum) {
+			return fault.New(fault.Conflict, "The password has just been changed.")
+		}
+		return change(r)
+	})
+}
+
+// ChangePassword also ends every other sign-in, and every link.
+func (a *Account) ChangePassword(w http.ResponseWriter, request *http.Request, s *SignIn, old, password string) error {
+	ctx := request.Context()
+	defer a.rememberBrowser(w, request)
+	return a.reauthorized(ctx, s, old, "owner.password", func(r *record) (err error) {
+		r.SignIns, r.Links = slices.DeleteFunc(r.SignIns, func(other signInRecord) bool { return other.ID != s.ID }), nil
+		a.codes = codeGuard{}
+		r.Password, err = a.hasher.hash(ctx, password)
+		return err
+	})
+}

@@ -1,0 +1,171 @@
+package owner
+
+import (
+	"context"
+	"errors"
+	"net/http"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/nexusd/nexusd/broker/internal/core/audit"
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/core/catalog"
+	"github.com/nexusd/nexusd/broker/internal/platform/throttle"
+	"github.com/nexusd/nexusd/broker/internal/platform/web"
+	"github.com/nexusd/nexusd/internal/fault"
+)
+
+const (
+	signInIDPrefix = "signin_"
+	signInLife     = 30 * 24 * time.Hour
+	maxSignIns     = 50
+	// seenEvery spares most requests a write.
+	seenEvery = 10 * time.Minute
+)
+
+var (
+	errWrong     = fault.New(fault.Unauthorized, "The name, the password or the code is wrong. After several wrong codes, even a right one counts only after a pause.")
+	errThrottled = fault.New(fault.RateLimited, "There were too many wrong tries. Wait a few seconds, and try again.")
+)
+
+// SignInInfo describes one browser that is signed in.
+type SignInInfo struct {
+	ID        string    `json:"id"`
+	CreatedAt time.Time `json:"created_at"`
+	LastSeen  time.Time `json:"last_seen"`
+	Address   string    `json:"address"`
+	UserAgent string    `json:"user_agent"`
+}
+
+type signInRecord struct {
+	SignInInfo
+	Hash authn.Hash `json:"hash"`
+}
+
+func (s signInRecord) expired() bool { return time.Since(s.CreatedAt) > signInLife }
+
+// SignIn is the owner in one browser.
+type SignIn struct {
+	*authn.Principal
+	// CSRFToken must come with each of its requests that changes something.
+	CSRFToken string
+
+	end context.CancelFunc
+}
+
+// adoptSignIns makes the live sign-ins those of the record.
+func (a *Account) adoptSignIns() {
+	live := map[authn.Hash]*SignIn{}
+	for _, stored := range a.record.SignIns {
+		s := a.live[stored.Hash]
+		if delete(a.live, stored.Hash); s == nil {
+			valid, end := context.WithCancel(context.Background())
+			s = &SignIn{authn.NewPrincipal(valid, authn.Owner, stored.ID, a.record.User, authz.FullScope()), a.sign("csrf " + string(stored.Hash)), end}
+			a.opts.Access.Adopt(s.Principal)
+		}
+		live[stored.Hash] = s
+	}
+	for _, ended := range a.live {
+		ended.end()
+	}
+	a.live = live
+}
+
+// SignIn checks what was typed, and gives the browser its cookies.
+func (a *Account) SignIn(w http.ResponseWriter, r *http.Request, user, password, code string) error {
+	// A browser that has signed in before has tries of its own, which no stranger can use up.
+	key, known := a.browserOf(r)
+	if !known {
+		key = throttle.Source(r)
+	}
+	if !a.guesses.Allow(key) || !known && !a.strangers.Allow("") {
+		return errThrottled
+	}
+	checked := a.current()
+	if checked.User == "" {
+		return fault.New(fault.Unauthorized, `This broker has no owner yet. On its host, "nexusd admin init" prints a set-up link.`)
+	}
+	right, err := a.hasher.matches(r.Context(), password, checked.Password, known)
+	if err != nil {
+		return err
+	}
+	outcome := string(errWrong.Code)
+	err = a.begin(w, r, func(now *record) error {
+		if !right || !strings.EqualFold(strings.TrimSpace(user), now.User) || !slices.Equal(now.Password.Sum, checked.Password.Sum) {
+			return errWrong
+		}
+		if now.SecondFactor == nil {
+			return nil
+		}
+		secret, err := a.sealer.Open(now.SecondFactor, recordKey)
+		if err == nil && !a.codes.try(func() bool { return now.spendCode(string(secret), code) }) {
+			outcome = wrongCode
+			return errWrong
+		}
+		return err
+	})
+	if errors.Is(err, errWrong) { // what was typed stays out: it may be the password
+		record := audit.Record{Time: time.Now(), Who: "stranger", Action: "owner.sign_in", Subject: web.Source(r).String(), Outcome: outcome}
+		a.opts.Audit.Add(record)
+	} else if err == nil {
+		a.guesses.Forgive(key)
+	}
+	return err
+}
+
+// Begin signs in a browser that has just set the password.
+func (a *Account) Begin(w http.ResponseWriter, r *http.Request) error {
+	return a.begin(w, r, func(*record) error { return nil })
+}
+
+func (a *Account) begin(w http.ResponseWriter, r *http.Request, check func(*record) error) error {
+	secret, hash := authn.NewSecret("nxc_")
+	now := time.Now().UTC().Truncate(time.Second)
+	audited := audit.Record{WhoID: authn.NewID(signInIDPrefix), Action: "owner.sign_in", Subject: web.Source(r).String()}
+	err := a.change(&audited, func(stored *record) error {
+		info := SignInInfo{audited.WhoID, now, now, web.Source(r).String(), catalog.Clip(r.UserAgent(), 200)}
+		audited.Who = stored.User
+		stored.SignIns = append(stored.SignIns[max(len(stored.SignIns)-maxSignIns+1, 0):], signInRecord{info, hash})
+		return check(stored)
+	})
+	if err == nil {
+		http.SetCookie(w, a.cookie(signInCookie, secret, signInLife))
+		a.rememberBrowser(w, r)
+	}
+	return err
+}
+
+func (a *Account) find(secret string) *SignIn {
+	hash := authn.HashOf(secret)
+	isIt := func(s signInRecord) bool { return s.Hash == hash && !s.expired() }
+	a.mu.RLock()
+	s, stored := a.live[hash], a.record.SignIns
+	a.mu.RUnlock()
+	at := slices.IndexFunc(stored, isIt)
+	if at < 0 {
+		return nil
+	}
+	if time.Since(stored[at].LastSeen) > seenEvery {
+		_ = a.change(nil, func(r *record) error { // a full disk must not sign the owner out
+			if at := slices.IndexFunc(r.SignIns, isIt); at >= 0 {
+				r.SignIns[at].LastSeen = time.Now().UTC().Truncate(time.Second)
+			}
+			return nil
+		})
+	}
+	return s
+}
+
+// End signs one browser out, with its open requests.
+func (a *Account) End(by *authn.Principal, id string) error {
+	return a.change(new(by.AuditRecord("owner.sign_out", id)), func(r *record) error {
+		at := slices.IndexFunc(r.SignIns, func(s signInRecord) bool { return s.ID == id })
+		if at < 0 {
+			return fault.New(fault.NotFound, `No sign-in has that id. "nexusd admin sign-ins" shows them.`)
+		}
+		r.SignIns = slices.Delete(r.SignIns, at, at+1)
+		return nil
+	})
+}

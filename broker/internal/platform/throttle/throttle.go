@@ -1,0 +1,49 @@
+// Package throttle limits how often something may be tried, by who tries it.
+package throttle
+
+import (
+	"net/http"
+	"sync"
+	"time"
+
+	"golang.org/x/time/rate"
+
+	"github.com/nexusd/nexusd/broker/internal/platform/web"
+	"github.com/nexusd/nexusd/broker/internal/recent"
+)
+
+// Throttle allows each key a burst of tries, and then one in each period.
+type Throttle struct {
+	burst  int
+	period time.Duration
+
+	mu    sync.Mutex
+	byKey *recent.Map[string, *rate.Limiter]
+}
+
+// New returns a Throttle that remembers the last few thousand keys.
+func New(burst int, period time.Duration) *Throttle {
+	return &Throttle{burst: burst, period: period, byKey: recent.NewMap[string, *rate.Limiter](4096)}
+}
+
+// Allow counts one try.
+func (t *Throttle) Allow(key string) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	limiter, _ := t.byKey.Get(key)
+	if limiter == nil {
+		limiter = rate.NewLimiter(rate.Every(t.period), t.burst)
+		t.byKey.Set(key, limiter)
+	}
+	return limiter.Allow()
+}
+
+// Forgive gives a key its whole burst again.
+func (t *Throttle) Forgive(key string) { t.byKey.Set(key, nil) }
+
+// Source is the key of a request's address. An IPv6 /64 counts as one, since one host has all of it.
+func Source(r *http.Request) string {
+	address := web.Source(r)
+	network, _ := address.Prefix(min(address.BitLen(), 64))
+	return network.Addr().String()
+}

@@ -1,0 +1,161 @@
+// Package approval holds calls until the owner allows or denies them. Their arguments stay in memory.
+package approval
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+	"unicode/utf8"
+
+	"github.com/nexusd/nexusd/broker/internal/core/audit"
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/internal/fair"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/mcp"
+)
+
+// The fair limits on the calls that wait.
+const maxCalls, maxBytes = 64, 32 << 20
+
+// Call is one that waits.
+type Call struct {
+	ID     string `json:"id"`
+	Who    string `json:"who"`
+	WhoID  string `json:"who_id"`
+	Via    string `json:"via,omitempty"`
+	Tool   string `json:"tool"`
+	Node   string `json:"node,omitempty"`
+	NodeID string `json:"node_id,omitempty"`
+	Server string `json:"server,omitempty"`
+	// Arguments are those that the tool would get, and Extra the request's other params.
+	Arguments mcp.Raw   `json:"arguments"`
+	Extra     mcp.Raw   `json:"extra,omitempty"`
+	ExpiresAt time.Time `json:"expires_at"`
+}
+
+func (c Call) size() int64 { return int64(len(c.Arguments) + len(c.Extra)) }
+
+type held struct {
+	Call
+	verdict chan error
+}
+
+// Queue is the calls that wait.
+type Queue struct {
+	Audit    *audit.Log
+	Patience time.Duration
+
+	mu           sync.Mutex
+	calls        []*held // the oldest first
+	count, bytes fair.Usage
+	closed       bool
+}
+
+// Hold returns nil only if the owner has allowed the call.
+func (q *Queue) Hold(ctx context.Context, call Call) error {
+	if !utf8.Valid(call.Arguments) || !utf8.Valid(call.Extra) {
+		return fault.New(fault.InvalidArgument, "The arguments are not UTF-8, so the owner cannot be shown them. The call did not run.")
+	}
+	call.ID, call.ExpiresAt = authn.NewID("call_"), time.Now().Add(q.Patience).UTC()
+	h := &held{call, make(chan error, 1)}
+	if err := q.add(h); err != nil {
+		return err
+	}
+	select {
+	case verdict := <-h.verdict:
+		return verdict
+	case <-time.After(q.Patience):
+	case <-ctx.Done():
+	}
+	switch {
+	case q.take(h.ID) == nil && ctx.Err() == nil: // the owner was just in time
+		return <-h.verdict
+	case ctx.Err() != nil:
+		return context.Cause(ctx)
+	}
+	return fault.New(fault.NotApproved, "This credential's calls need the owner's approval, which did not come within %v. The call did not run.", q.Patience)
+}
+
+func (q *Queue) add(h *held) error {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	switch {
+	case q.closed:
+		return errClosed
+	case !q.count.Allows(maxCalls, h.WhoID, 1) || !q.bytes.Allows(maxBytes, h.WhoID, h.size()):
+		return fault.New(fault.RateLimited, "Too many calls, or too large ones, are waiting for the owner's approval. This one did not run.")
+	}
+	q.calls = append(q.calls, h)
+	q.count.Add(h.WhoID, 1)
+	q.bytes.Add(h.WhoID, h.size())
+	return nil
+}
+
+var errClosed = fault.New(fault.NotApproved, "The broker is stopping, so the owner cannot approve this call. It did not run.")
+
+// Close fails the calls that wait, and all later ones.
+func (q *Queue) Close() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	for _, h := range q.calls {
+		h.verdict <- errClosed
+	}
+	q.calls, q.closed = nil, true
+}
+
+func (q *Queue) take(id string) (h *held) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if at := slices.IndexFunc(q.calls, func(h *held) bool { return h.ID == id }); at >= 0 {
+		h = q.calls[at]
+		q.calls = slices.Delete(q.calls, at, at+1)
+		q.count.Release(h.WhoID, 1)
+		q.bytes.Release(h.WhoID, h.size())
+	}
+	return h
+}
+
+// List returns the calls that wait, the oldest first.
+func (q *Queue) List() []Call {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	calls := make([]Call, len(q.calls))
+	for i, h := range q.calls {
+		calls[i] = h.Call
+	}
+	return calls
+}
+
+// Decide lets a call run, or fails it. The decision is on disk first.
+func (q *Queue) Decide(by *authn.Principal, id string, allow bool) (Call, error) {
+	h := q.take(id)
+	if h == nil {
+		return Call{}, fault.New(fault.NotFound, `No call with that id is waiting: it may have expired, or its client has left. "nexusd approval list" shows those that are.`)
+	}
+	record := audit.Record{Who: by.Name, WhoID: by.ID, Action: "approval.deny", Tool: h.Tool, Node: h.Node, NodeID: h.NodeID, Subject: strings.TrimSpace(h.Server + " for " + h.WhoID)}
+	if allow {
+		record.Action = "approval.allow"
+	}
+	err := q.Audit.Commit(record, nil)
+	switch {
+	case err != nil:
+		h.verdict <- unrecorded(err)
+	case allow:
+		h.verdict <- nil
+	default:
+		h.verdict <- fault.New(fault.NotApproved, "The owner denied this call, so it did not run. Do not repeat it unless they ask you to.")
+	}
+	return h.Call, err
+}
+
+func unrecorded(cause error) error {
+	const what = "The owner's decision could not be written to the audit log, so the call did not run."
+	if coded, ok := errors.AsType[*fault.Error](cause); ok {
+		return fault.New(coded.Code, "%s %s", what, coded.Message)
+	}
+	return fmt.Errorf("%w: %w", fault.New(fault.Internal, what), cause)
+}

@@ -1,0 +1,143 @@
+package tools
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"strings"
+	"unicode"
+
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/catalog"
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/mcp"
+)
+
+const searchTools, maxSearchWords = 25, 32
+
+type searchQuery struct {
+	Query  string `json:"query"`
+	Tool   string `json:"tool"`
+	NodeID string `json:"node_id"`
+	Offset uint   `json:"offset"`
+}
+
+// variant is a tool as some nodes have it, to the byte.
+type variant struct {
+	name, server string
+	definition   mcp.Object
+	providers
+	score int
+}
+
+type foundNode struct {
+	NodeID string `json:"node_id"`
+	Name   string `json:"name"`
+	Online bool   `json:"online"`
+}
+
+func (s *Service) searchFleet(_ context.Context, caller *authn.Principal, _ Request, arguments mcp.Object) (mcp.Raw, error) {
+	query, err := readOwn[searchQuery](searchTool, arguments)
+	if err != nil {
+		return nil, err
+	}
+	nodes, unknown := s.selectNodes(caller, []string{cmp.Or(query.NodeID, everyNode)})
+	if len(unknown) > 0 {
+		return nil, errUnknownNode(query.NodeID)
+	}
+	variants := s.variants(caller, nodes, query)
+	if query.Tool != "" && len(variants) == 0 {
+		return nil, fault.New(fault.NotFound, "No node that was asked for has a tool named %.128q. Search with query instead.", query.Tool)
+	}
+	words := strings.FieldsFunc(strings.ToLower(query.Query), func(r rune) bool { return !unicode.IsLetter(r) && !unicode.IsDigit(r) })
+	if words = words[:min(len(words), maxSearchWords)]; len(words) > 0 {
+		variants = slices.DeleteFunc(variants, func(v *variant) bool { return !v.match(words) })
+	}
+	slices.SortStableFunc(variants, func(a, b *variant) int { return cmp.Or(b.score-a.score, cmp.Compare(a.name, b.name)) })
+
+	found, size := []mcp.Raw{}, 0
+	answer := map[string]any{"total": len(variants), "truncated": false}
+	for _, v := range variants[min(query.Offset, uint(len(variants))):] {
+		entry := v.describe()
+		if size += len(entry); len(found) == searchTools || len(found) > 0 && size > contextBytes {
+			answer["truncated"], answer["next_offset"] = true, query.Offset+uint(len(found))
+			break
+		}
+		found = append(found, entry)
+	}
+	answer["tools"] = found
+	return mcp.StructuredResult(mcp.Encode(answer)), nil
+}
+
+// variants lists the tools that the caller may use on nodes, and the central ones unless nodes were asked for.
+func (s *Service) variants(caller *authn.Principal, nodes []*fleet.Node, query searchQuery) (all []*variant) {
+	type key struct {
+		name       string
+		definition *catalog.Definition
+	}
+	central, known := s.central.Load(), map[key]*variant{}
+	for _, definition := range central.listed(caller, "") {
+		if name := definition.Text("name"); query.NodeID == "" && cmp.Or(query.Tool, name) == name {
+			all = append(all, &variant{name: name, definition: definition})
+		}
+	}
+	for _, node := range nodes {
+		for _, tool := range node.Offer().Tools {
+			if !central.mayUse(caller, &tool) || query.Tool != "" && query.Tool != tool.Name && query.Tool != tool.Full {
+				continue
+			}
+			k := key{tool.Name, tool.Definition}
+			if known[k] == nil {
+				known[k] = &variant{name: tool.Name, server: tool.Server, definition: tool.AsItIs()}
+				all = append(all, known[k])
+			}
+			known[k].add(node)
+		}
+	}
+	return all
+}
+
+// match scores a word in the name above one in the description, and the whole name above all.
+func (v *variant) match(words []string) bool {
+	name := strings.ToLower(v.name + " " + v.definition.Text("name"))
+	text := strings.ToLower(v.definition.Text("title") + " " + v.definition.Text("description") + " " + v.server)
+	for _, word := range words {
+		// "files" finds read_file, and "a" or "to" finds nothing by itself.
+		if len(word) > 3 {
+			word = strings.TrimSuffix(word, "s")
+		} else if len(word) < 3 && len(words) > 1 {
+			continue
+		}
+		if strings.Contains(name, word) {
+			v.score += 3
+		}
+		if strings.Contains(text, word) {
+			v.score++
+		}
+	}
+	if strings.EqualFold(strings.ReplaceAll(v.name, "-", "_"), strings.Join(words, "_")) {
+		v.score += 4 * maxSearchWords
+	}
+	return v.score > 0
+}
+
+func (v *variant) describe() mcp.Raw {
+	entry := mcp.Object{{Name: "name", Value: mcp.Quote(v.name)}}
+	for _, member := range []string{"title", "description", "inputSchema", "annotations"} {
+		if value := v.definition.Get(member); value != nil {
+			entry.Set(member, value)
+		}
+	}
+	if v.count == 0 {
+		entry.Set("central", mcp.Raw("true"))
+		return entry.JSON()
+	}
+	nodes := make([]foundNode, len(v.first))
+	for i, node := range v.first {
+		nodes[i] = foundNode{node.ID, node.Record().Name, node.Link.Status().Online}
+	}
+	return append(entry, mcp.Object{
+		{Name: "server", Value: mcp.Quote(v.server)}, {Name: "nodes", Value: mcp.Encode(nodes)}, {Name: "node_count", Value: mcp.Encode(v.count)},
+	}...).JSON()
+}

@@ -1,0 +1,63 @@
+package transfer
+
+import (
+	"math/bits"
+	"sync"
+
+	"github.com/nexusd/nexusd/internal/fair"
+	"github.com/nexusd/nexusd/internal/wire"
+)
+
+// guaranteed is the buffer that a download keeps whatever the others hold.
+const guaranteed = 4 * wire.MinChunk
+
+// MinBuffer is the smallest budget that serves a download.
+const MinBuffer = 16 * guaranteed
+
+// budget shares one amount of memory among all downloads, of which one credential may have half.
+type budget struct {
+	total int64
+
+	mu    sync.Mutex
+	usage fair.Usage
+}
+
+// enter sets aside a download's guaranteed buffer, if there is room.
+func (b *budget) enter(credential string) bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.usage.Take(b.total/2, credential, guaranteed)
+}
+
+func (b *budget) exit(credential string) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.usage.Release(credential, guaranteed)
+}
+
+// resize changes what a download holds, if it may. An eighth of a credential's share is kept for its
+// new downloads, and a quarter of the budget for everyone's. Of the rest no download holds more than
+// is still free, so stalled ones cannot take it all.
+func (b *budget) resize(credential string, from, to int64) bool {
+	extra := max(to, guaranteed) - max(from, guaranteed)
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	free := b.total*3/4 - b.usage.Total() - extra
+	if extra > 0 && (to-guaranteed > free || !b.usage.Allows(b.total/2*7/8, credential, extra)) {
+		return false
+	}
+	b.usage.Add(credential, extra)
+	return true
+}
+
+// pools lends buffers whose sizes are powers of two, by the size's bit length.
+var pools [20]sync.Pool
+
+func borrow(size int64) *[]byte {
+	if buffer, ok := pools[bits.Len64(uint64(size))].Get().(*[]byte); ok {
+		return buffer
+	}
+	return new(make([]byte, size))
+}
+
+func giveBack(buffer *[]byte) { pools[bits.Len(uint(len(*buffer)))].Put(buffer) }

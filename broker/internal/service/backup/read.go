@@ -1,0 +1,145 @@
+package backup
+
+import (
+	"archive/tar"
+	"bufio"
+	"compress/gzip"
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"slices"
+	"strings"
+
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
+)
+
+// No key or value of the store is larger than largestField, and no label or sealing key than largestText.
+const largestField, largestText = 64 << 20, 64 << 10
+
+// Summary describes an archive that has been read to its end.
+type Summary struct {
+	Label
+	Records int `json:"records"`
+	Files   int `json:"files"`
+}
+
+// target takes an archive's contents.
+type target struct {
+	record func(key string, value []byte) error
+	file   func(name string, mode fs.FileMode, content io.Reader) error
+}
+
+var nowhere = target{
+	func(string, []byte) error { return nil },
+	func(string, fs.FileMode, io.Reader) error { return nil },
+}
+
+var errNoArchive = errors.New("it is not a backup of nexusd")
+
+// read fails unless the archive is whole, and holds a data directory that this program would open.
+func read(r io.Reader, into target) (Summary, error) {
+	unpacked, err := gzip.NewReader(r)
+	if errors.Is(err, gzip.ErrHeader) {
+		return Summary{}, errNoArchive
+	} else if err != nil {
+		return Summary{}, err
+	}
+	a := &reader{Reader: tar.NewReader(unpacked), into: into}
+	if err := a.readLabel(); err != nil {
+		return Summary{}, err
+	}
+	for {
+		header, err := a.Next()
+		if errors.Is(err, io.EOF) {
+			break
+		}
+		if err == nil {
+			err = a.readEntry(header)
+		}
+		if err != nil {
+			return Summary{}, err
+		}
+	}
+	if _, err := io.Copy(io.Discard, unpacked); err != nil { //nolint:gosec // nothing is kept; the checks are at the end
+		return Summary{}, err
+	}
+	return a.summary, store.CheckDump(a.format, a.secret)
+}
+
+type reader struct {
+	*tar.Reader
+	into           target
+	summary        Summary
+	format, secret []byte
+}
+
+func (a *reader) readLabel() error {
+	switch header, err := a.Next(); {
+	case err != nil && !errors.Is(err, tar.ErrHeader):
+		return err
+	case err != nil || header.Name != labelEntry:
+		return errNoArchive
+	}
+	if err := json.NewDecoder(io.LimitReader(a, largestText)).Decode(&a.summary.Label); err != nil {
+		return err
+	}
+	if a.summary.Layout != layout {
+		return fmt.Errorf("it was made by nexusd %.40q, in a layout that this one does not know; use that version or a later one", a.summary.Version)
+	}
+	return nil
+}
+
+func (a *reader) readEntry(header *tar.Header) (err error) {
+	var content io.Reader = a
+	switch folder, _, nested := strings.Cut(header.Name, "/"); {
+	case header.Typeflag == tar.TypeReg && strings.HasPrefix(header.Name, recordsFolder):
+		return a.readRecords()
+	case header.Typeflag == tar.TypeReg && header.Name == store.SecretFile:
+		if a.secret, err = io.ReadAll(io.LimitReader(a, largestText)); err != nil {
+			return err
+		}
+		content = strings.NewReader(string(a.secret))
+	case header.Typeflag != tar.TypeReg || !nested || !slices.Contains(folders, folder) || !fs.ValidPath(header.Name):
+		return fmt.Errorf("it holds %.200q, which is no file of a data directory", header.Name)
+	}
+	a.summary.Files++
+	return a.into.file(header.Name, fs.FileMode(header.Mode)&0o755, content)
+}
+
+func (a *reader) readRecords() error {
+	for part := bufio.NewReader(a); ; a.summary.Records++ {
+		if _, err := part.Peek(1); errors.Is(err, io.EOF) {
+			return nil
+		}
+		key, err := readField(part)
+		if err != nil {
+			return err
+		}
+		value, err := readField(part)
+		if err != nil {
+			return err
+		}
+		if string(key) == store.FormatKey {
+			a.format = value
+		}
+		if err := a.into.record(string(key), value); err != nil {
+			return err
+		}
+	}
+}
+
+func readField(r *bufio.Reader) ([]byte, error) {
+	size, err := binary.ReadUvarint(r)
+	if err != nil {
+		return nil, err
+	}
+	if size > largestField {
+		return nil, errors.New("one of its records is damaged")
+	}
+	field := make([]byte, size)
+	_, err = io.ReadFull(r, field)
+	return field, err
+}

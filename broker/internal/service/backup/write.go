@@ -1,0 +1,162 @@
+// Package backup packs all that a data directory cannot make again, and unpacks it. A backup
+// is a gzipped tar archive, encrypted with age. docs/backup.md describes its entries.
+package backup
+
+import (
+	"archive/tar"
+	"bytes"
+	"cmp"
+	"compress/gzip"
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
+)
+
+const (
+	labelEntry    = "nexusd-backup.json"
+	recordsFolder = "records/"
+	// layout rises with each change to the archive that an older nexusd would misread.
+	layout = 1
+	// partSize is what is gathered for one entry of records, since tar needs each size beforehand.
+	partSize = 1 << 20
+)
+
+// folders are the data directory's plain files that belong in a backup.
+var folders = []string{"tls", "acme", "plugins"}
+
+// Label is an archive's first entry.
+type Label struct {
+	Layout    int       `json:"layout"`
+	Format    int       `json:"data_format"`
+	Version   string    `json:"nexusd_version"`
+	CreatedAt time.Time `json:"created_at"`
+}
+
+// Source is an open data directory.
+type Source struct {
+	Store            store.Store
+	DataDir, Version string
+}
+
+// Write streams an archive that is not yet encrypted. The caller keeps plugins from being installed or
+// removed until it is told that the contents are fixed, which is before the first byte is written.
+func (s Source) Write(w io.Writer, fixed func()) error {
+	format, err := store.StoredFormat(s.Store)
+	if err != nil {
+		return err
+	}
+	packed, _ := gzip.NewWriterLevel(w, gzip.BestSpeed) // the level is valid
+	a := &archive{Writer: tar.NewWriter(packed), label: Label{layout, format, s.Version, time.Now().UTC().Truncate(time.Second)}}
+	if err := s.Store.Dump(func() error { return s.writeFiles(a, fixed) }, a.addRecord); err != nil {
+		return err // with no end, the archive cannot pass for whole
+	}
+	if err := cmp.Or(a.flushRecords(), a.Close()); err != nil {
+		return err
+	}
+	return packed.Close()
+}
+
+func (s Source) writeFiles(a *archive, fixed func()) error {
+	files, err := s.openFiles()
+	for _, f := range files {
+		defer f.Close()
+	}
+	if err != nil {
+		return err
+	}
+	fixed()
+	label, _ := json.Marshal(a.label) // it has only plain fields
+	// The key in use is the right one, whatever has become of its file.
+	if err := cmp.Or(a.addBytes(labelEntry, label), a.addBytes(store.SecretFile, []byte(s.Store.SealingKey()+"\n"))); err != nil {
+		return err
+	}
+	for _, f := range files {
+		if err := a.add(f.name, f.info.Mode().Perm(), f.info.Size(), f); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+type openFile struct {
+	*os.File
+	name string
+	info fs.FileInfo
+}
+
+// openFiles pins the files: each is only ever replaced whole, or removed.
+func (s Source) openFiles() (files []openFile, err error) {
+	for _, folder := range folders {
+		err = errors.Join(err, fs.WalkDir(os.DirFS(s.DataDir), folder, func(name string, entry fs.DirEntry, err error) error {
+			if err == nil && !entry.IsDir() && !strings.HasPrefix(entry.Name(), ".") && !strings.HasPrefix(name, "acme/locks/") {
+				var f openFile
+				if f, err = s.open(name); err == nil {
+					files = append(files, f)
+				}
+			}
+			if errors.Is(err, fs.ErrNotExist) {
+				return nil
+			}
+			return err
+		}))
+	}
+	return files, err
+}
+
+func (s Source) open(name string) (f openFile, err error) {
+	path := filepath.Join(s.DataDir, name)
+	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() { // opening a pipe would wait for ever
+		return f, fmt.Errorf("%s is not a regular file, so it cannot be backed up; move it out of the data directory", path)
+	}
+	if f.File, err = os.Open(path); err != nil {
+		return f, err
+	}
+	if f.info, err = f.Stat(); err != nil {
+		return f, errors.Join(err, f.Close())
+	}
+	f.name = name
+	return f, nil
+}
+
+type archive struct {
+	*tar.Writer
+	label   Label
+	records []byte
+	parts   int
+}
+
+func (a *archive) add(name string, mode fs.FileMode, size int64, content io.Reader) error {
+	if err := a.WriteHeader(&tar.Header{Typeflag: tar.TypeReg, Name: name, Mode: int64(mode), Size: size, ModTime: a.label.CreatedAt}); err != nil {
+		return err
+	}
+	_, err := io.CopyN(a, content, size)
+	return err
+}
+
+func (a *archive) addBytes(name string, data []byte) error {
+	return a.add(name, 0o600, int64(len(data)), bytes.NewReader(data))
+}
+
+func (a *archive) addRecord(key string, value []byte) error {
+	a.records = append(binary.AppendUvarint(a.records, uint64(len(key))), key...)
+	a.records = append(binary.AppendUvarint(a.records, uint64(len(value))), value...)
+	if len(a.records) < partSize {
+		return nil
+	}
+	return a.flushRecords()
+}
+
+func (a *archive) flushRecords() error {
+	part := a.records
+	a.records, a.parts = a.records[:0], a.parts+1
+	return a.addBytes(fmt.Sprintf("%s%06d", recordsFolder, a.parts), part)
+}

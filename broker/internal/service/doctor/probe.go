@@ -1,0 +1,97 @@
+package doctor
+
+import (
+	"context"
+	"crypto/rand"
+	"crypto/subtle"
+	"io"
+	"net/http"
+	"net/netip"
+	"sync/atomic"
+
+	"github.com/coder/websocket"
+
+	"github.com/nexusd/nexusd/broker/internal/platform/web"
+	"github.com/nexusd/nexusd/broker/internal/transport/edge"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/wire"
+)
+
+// The probe's routes lie below the real ones, so that a proxy treats them alike.
+const (
+	mcpProbePath  = "/mcp/probe/"
+	linkProbePath = wire.LinkPath + "/probe/"
+
+	eventStream = "text/event-stream"
+	greeting    = ": probe\n\n"
+)
+
+// probe is the broker's end of the requests that one run makes to the public URL.
+type probe struct {
+	secret string
+	ctx    context.Context
+	end    context.CancelFunc
+	last   atomic.Pointer[sighting]
+}
+
+// sighting is a request as it arrived.
+type sighting struct {
+	source netip.AddrPort
+	// forwarded is whether source is what a trusted proxy has named.
+	forwarded     bool
+	hops          []netip.Addr
+	authorization string
+	bodyBytes     int64
+}
+
+func newProbe(ctx context.Context) *probe {
+	p := &probe{secret: rand.Text()}
+	p.ctx, p.end = context.WithCancel(ctx)
+	return p
+}
+
+// Register adds the routes that a run's secret opens, while that run lasts.
+func (d *Doctor) Register(mux *web.Mux) {
+	for pattern, serve := range map[string]func(*probe, http.ResponseWriter, *http.Request){
+		"POST " + mcpProbePath: (*probe).serveRequest, "GET " + linkProbePath: (*probe).serveWebSocket,
+	} {
+		mux.Handle(pattern+"{probe}", func(w http.ResponseWriter, r *http.Request) {
+			if p := d.probe.Load(); p != nil && subtle.ConstantTimeCompare([]byte(r.PathValue("probe")), []byte(p.secret)) == 1 {
+				serve(p, w, r)
+			} else {
+				web.Error(w, r, fault.New(fault.Unauthorized, "This is not a probe of this broker's doctor."))
+			}
+		})
+	}
+}
+
+func (p *probe) serveRequest(w http.ResponseWriter, r *http.Request) {
+	seen := &sighting{forwarded: edge.Forwarded(r), hops: edge.Hops(r), authorization: web.Bearer(r)}
+	from, _ := netip.ParseAddrPort(r.RemoteAddr) // web.Source has the address
+	seen.source = netip.AddrPortFrom(web.Source(r), from.Port())
+	seen.bodyBytes, _ = io.Copy(io.Discard, io.LimitReader(r.Body, uploadSize)) // the count shows a failure
+	p.last.Store(seen)
+	if r.Header.Get("Accept") != eventStream {
+		w.WriteHeader(http.StatusNoContent)
+		return
+	}
+	// The stream stays open, so its first event arrives only if nothing waits for its end.
+	web.StartStream(w, eventStream)
+	_ = web.Flush(w, r, []byte(greeting)) // the doctor notices
+	select {
+	case <-r.Context().Done():
+	case <-p.ctx.Done():
+	}
+}
+
+func (p *probe) serveWebSocket(w http.ResponseWriter, r *http.Request) {
+	socket, err := websocket.Accept(w, r, nil)
+	if err != nil { // it has answered
+		return
+	}
+	defer socket.CloseNow()
+	if kind, message, err := socket.Read(p.ctx); err == nil {
+		_ = socket.Write(p.ctx, kind, message) // the doctor notices
+		_, _, _ = socket.Read(p.ctx)           // returns when it has hung up
+	}
+}

@@ -1,0 +1,76 @@
+package metrics
+
+import (
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/nexusd/nexusd/broker/internal/core/link/agentdock"
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
+	"github.com/nexusd/nexusd/internal/wire"
+)
+
+// state reads the broker's parts at each scrape, so they keep no count for it.
+type state Options
+
+// Describe implements prometheus.Collector. It describes nothing, since series come and go with plugins and certificates.
+func (state) Describe(chan<- *prometheus.Desc) {}
+
+// Collect implements prometheus.Collector.
+func (s state) Collect(out chan<- prometheus.Metric) {
+	scrape(out).gauge("nexusd_build_info", "The broker's version.", 1, prometheus.Labels{"version": s.Version})
+	scrape(out).gauge("nexusd_downloads_active", "Downloads under way.", float64(s.Downloads.Active()), nil)
+	scrape(out).gauge("nexusd_approvals_waiting", "Calls that wait for the owner.", float64(len(s.Approvals.List())), nil)
+	if leaf, source := s.Edge.Certificate(); leaf != nil {
+		scrape(out).gauge("nexusd_certificate_expiry_timestamp_seconds", "When the served certificate expires.",
+			float64(leaf.NotAfter.Unix()), prometheus.Labels{"source": string(source)})
+	}
+	if space, err := store.Room(s.DataDir); err == nil {
+		scrape(out).gauge("nexusd_disk_free_bytes", "Free space under the data directory.", float64(space.Free), nil)
+	}
+	s.collectNodes(out)
+	s.collectPlugins(out)
+}
+
+func (s state) collectNodes(out scrape) {
+	states := map[string]float64{"online": 0, "offline": 0, "disabled": 0}
+	links := map[string]float64{wire.TransportTCP: 0, wire.TransportQUIC: 0, agentdock.Transport: 0}
+	for _, node := range s.Fleet.Nodes() {
+		switch status := node.Link.Status(); {
+		case !node.Record().Enabled:
+			states["disabled"]++
+		case status.Online:
+			states["online"]++
+			links[status.Transport]++
+		default:
+			states["offline"]++
+		}
+	}
+	for state, count := range states {
+		out.gauge("nexusd_nodes", "Paired nodes.", count, prometheus.Labels{"state": state})
+	}
+	for transport, count := range links {
+		out.gauge("nexusd_links", "Nodes that are online.", count, prometheus.Labels{"transport": transport})
+	}
+}
+
+// collectPlugins names them, since only the owner of the host can install one.
+func (s state) collectPlugins(out scrape) {
+	for _, p := range s.Plugins.List() {
+		plugin := prometheus.Labels{"plugin": p.Name}
+		out.add(prometheus.CounterValue, "nexusd_plugin_restarts_total", "Times that a plugin has failed and been started again.", float64(p.Restarts), plugin)
+		out.gauge("nexusd_plugin_stored_bytes", "What a plugin stores, as its quota counts it.", float64(p.StoredBytes), plugin)
+		if p.State != pluginhost.Disabled {
+			out.gauge("nexusd_plugin_up", "Whether an enabled plugin is running.", map[bool]float64{true: 1}[p.State == pluginhost.Running], plugin)
+		}
+	}
+}
+
+type scrape chan<- prometheus.Metric
+
+func (s scrape) gauge(name, help string, value float64, labels prometheus.Labels) {
+	s.add(prometheus.GaugeValue, name, help, value, labels)
+}
+
+func (s scrape) add(kind prometheus.ValueType, name, help string, value float64, labels prometheus.Labels) {
+	s <- prometheus.MustNewConstMetric(prometheus.NewDesc(name, help, nil, labels), kind, value)
+}

@@ -1,0 +1,209 @@
+// Package pluginhost starts and supervises plugin processes, and connects them
+// to the rest of the broker. What a plugin may do is in sdk/hostcore.
+package pluginhost
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net/http"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/rs/zerolog"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/nexusd/nexusd/broker/internal/core/audit"
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/web"
+	"github.com/nexusd/nexusd/broker/internal/routing/tools"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/hostcore"
+	pb "github.com/nexusd/nexusd/sdk/pluginv1"
+	"github.com/nexusd/nexusd/sdk/protocol"
+)
+
+const recordKeyPrefix = "plugin/"
+
+// Options are a Host's parts and limits.
+type Options struct {
+	DataDir, PublicURL string
+	OwnCA              string
+	Store              store.Store
+	Access             *authn.Registry
+	Fleet              *fleet.Fleet
+	Tools              *tools.Service
+	Audit              *audit.Log
+	Log                zerolog.Logger
+	// ServeMCP serves a plugin's own MCP endpoint.
+	ServeMCP func(w http.ResponseWriter, r *http.Request, caller *authn.Principal, endpoint string)
+	// BackUp comes before a migration that the owner's change sets off. It gets a text such as Outdated's.
+	BackUp func(outdated string) error
+
+	Bundled                       []Bundled
+	ReservedTools, ReservedPlaces []string
+	Requests                      web.BodyLimits
+	Quota, MaxResult              int64
+	// Patience is how long a plugin may take to start, or to answer a health check.
+	Patience time.Duration
+}
+
+// Host is all installed plugins.
+type Host struct {
+	opts    Options
+	ctx     context.Context // ends at Close
+	stop    context.CancelFunc
+	sockets *socketFolder
+	// longRequests ends when the broker begins to stop.
+	longRequests    context.Context
+	endLongRequests context.CancelFunc
+	// managing has room for one change of the owner's at a time.
+	managing chan struct{}
+	// changes is read-locked for the whole of each change, so that Close can wait for all.
+	changes sync.RWMutex
+	// deploying has the versions that are on their way in, by name. Guarded by managing.
+	deploying map[string]*version
+	processes sync.WaitGroup
+
+	plugins atomic.Pointer[map[string]*plugin] // by name; replaced, never changed
+	places  atomic.Pointer[map[string]*plugin]
+}
+
+// record is the durable part of an installed plugin.
+type record struct {
+	// SHA256 is empty for a bundled plugin, which has a record only once the owner has changed it.
+	SHA256  string `json:"sha256"`
+	Enabled bool   `json:"enabled"`
+	// Manifest lets the plugin keep its tools and routes while it is not running.
+	Manifest []byte `json:"manifest"`
+	// Purging is all that is left of a plugin whose data is still being deleted.
+	Purging bool `json:"purging,omitempty"`
+}
+
+// Open loads the installed plugins. Start runs them.
+func Open(opts Options) (*Host, error) {
+	var err error
+	if opts.DataDir, err = filepath.Abs(opts.DataDir); err != nil {
+		return nil, err
+	}
+	h := &Host{opts: opts, managing: make(chan struct{}, 1), deploying: map[string]*version{}, sockets: openSocketFolder(opts.DataDir)}
+	h.ctx, h.stop = context.WithCancel(context.Background())
+	h.longRequests, h.endLongRequests = context.WithCancel(h.ctx)
+	records := map[string]record{}
+	err = opts.Store.View(func(tx store.Tx) error {
+		return store.EachJSON(tx, recordKeyPrefix, func(key string, r record) error {
+			records[strings.TrimPrefix(key, recordKeyPrefix)] = r
+			return nil
+		})
+	})
+	for name, r := range records {
+		if r.Purging {
+			err = errors.Join(err, h.finishPurge(name))
+			delete(records, name)
+		}
+	}
+	err = errors.Join(err, h.addBundled(records))
+	plugins := map[string]*plugin{}
+	for _, r := range records {
+		p, loadErr := h.load(r)
+		if err = errors.Join(err, loadErr); loadErr == nil {
+			plugins[p.name] = p
+		}
+	}
+	if err != nil {
+		h.stop()
+		return nil, fmt.Errorf("cannot load the installed plugins: %w", err)
+	}
+	h.publish(plugins)
+	h.sweepFiles()
+	return h, nil
+}
+
+func (h *Host) load(r record) (*plugin, error) {
+	manifest := &pb.Manifest{}
+	if err := proto.Unmarshal(r.Manifest, manifest); err != nil {
+		return nil, err
+	}
+	declaration, err := hostcore.Declare(manifest)
+	if err != nil {
+		return nil, err
+	}
+	p, err := h.newPlugin(manifest.GetName())
+	if err == nil {
+		p.version.Store(&version{declaration, h.programOf(p.name, r.SHA256), r.Enabled})
+	}
+	return p, err
+}
+
+func (h *Host) newPlugin(name string) (p *plugin, err error) {
+	p = &plugin{host: h, name: name, log: h.opts.Log.With().Str("plugin", name).Logger(), changed: make(chan struct{})}
+	var installed context.Context
+	installed, p.uninstall = context.WithCancel(h.ctx)
+	self := authn.NewPrincipal(installed, protocol.Plugin, "plugin_"+name, name, authz.FullScope())
+	h.opts.Access.Adopt(self)
+	p.site, err = hostcore.OpenSite(hostcore.SiteOptions{
+		Name: name, KV: storageOf(h.opts.Store, name), World: world{h, p}, Key: h.opts.Store.Key("plugin " + name),
+		Quota: h.opts.Quota, Self: callerOf(self), CacheDir: h.cacheDir(name), PublicURL: h.opts.PublicURL, OwnCA: h.opts.OwnCA,
+	})
+	return p, err
+}
+
+func (h *Host) cacheDir(name string) string { return filepath.Join(h.opts.DataDir, "cache", name) }
+
+// Start runs the enabled plugins, and does not wait for them: their calls do.
+func (h *Host) Start() {
+	for _, p := range h.sorted() {
+		if p.version.Load().enabled {
+			p.supervise()
+		}
+	}
+}
+
+// EndLongRequests ends plugins' background work, and gives requests to their routes
+// a moment more, so that a long-poll does not use up a stopping broker's patience.
+func (h *Host) EndLongRequests() { h.endLongRequests() }
+
+// Close stops every plugin, and waits for its process.
+func (h *Host) Close() {
+	h.stop()
+	h.changes.Lock()
+	defer h.changes.Unlock()
+	for _, p := range h.sorted() {
+		p.stopSupervising()
+	}
+	h.processes.Wait()
+	h.sockets.remove()
+}
+
+func (h *Host) sorted() []*plugin {
+	plugins := *h.plugins.Load()
+	sorted := make([]*plugin, 0, len(plugins))
+	for _, name := range slices.Sorted(maps.Keys(plugins)) {
+		sorted = append(sorted, plugins[name])
+	}
+	return sorted
+}
+
+// versions lists what is installed, and what is on its way in.
+func (h *Host) versions() []*version {
+	all := slices.Collect(maps.Values(h.deploying))
+	for _, p := range h.sorted() {
+		all = append(all, p.version.Load())
+	}
+	return all
+}
+
+func (h *Host) find(name string) (*plugin, error) {
+	if p := (*h.plugins.Load())[name]; p != nil {
+		return p, nil
+	}
+	return nil, fault.New(fault.NotFound, `No plugin is named %.64q. "nexusd plugin list" shows them.`, name)
+}

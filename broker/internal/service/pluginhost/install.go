@@ -1,0 +1,236 @@
+package pluginhost
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"strings"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/nexusd/nexusd/broker/internal/core/audit"
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/hostcore"
+)
+
+// maxRetiring bounds the old processes of one plugin that are still finishing calls.
+const maxRetiring = 8
+
+// manage runs one change of the owner's, alone. It is cancelled with ctx, or when the host closes.
+func (h *Host) manage(ctx context.Context, change func(context.Context) error) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(h.ctx, cancel)()
+	h.changes.RLock()
+	defer h.changes.RUnlock()
+	select {
+	case h.managing <- struct{}{}:
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	defer func() { <-h.managing }()
+	if h.ctx.Err() != nil {
+		return h.ctx.Err()
+	}
+	defer h.sweepFiles()
+	return toFault(change(ctx))
+}
+
+// aside lets other plugins be managed during a long wait. Host.deploying keeps
+// them from this one's name, claims and file.
+func (h *Host) aside(wait func() error) error {
+	<-h.managing
+	defer func() { h.managing <- struct{}{} }()
+	return wait()
+}
+
+func (h *Host) checkSettled(name string) error {
+	if h.deploying[name] != nil {
+		return fault.New(fault.Conflict, "A new process of %s is starting, so nothing was changed. Try again when that command has ended.", name)
+	}
+	return nil
+}
+
+// Install copies a program and starts it. It replaces a plugin of the same name
+// without failing a call, or fails and leaves that one running.
+func (h *Host) Install(ctx context.Context, by *authn.Principal, file io.Reader) (info Info, err error) {
+	err = h.manage(ctx, func(ctx context.Context) error {
+		sum, err := h.storeFile(file)
+		if err != nil {
+			return err
+		}
+		p, err := h.deploy(ctx, program{sha256: sum}, "", by.AuditRecord("plugin.install", ""))
+		if err == nil {
+			info = p.info()
+		}
+		return err
+	})
+	return info, err
+}
+
+// deploy starts a program, and makes it its plugin's enabled version.
+// If name is set, that is the plugin which it must turn out to be. audited gets its subject here.
+func (h *Host) deploy(ctx context.Context, next program, name string, audited audit.Record) (*plugin, error) {
+	process, declaration, err := h.launch(ctx, next, h.opts.Log)
+	if err != nil {
+		return nil, notStarted(process, err)
+	}
+	p, known := (*h.plugins.Load())[declaration.GetName()]
+	if err = cmp.Or(h.checkSettled(declaration.GetName()), h.checkFit(declaration)); name != "" && name != declaration.GetName() {
+		err = fault.New(fault.Conflict, "The program of %s now calls itself %s. Install it again.", name, declaration.GetName())
+	}
+	if known && next.bundled == nil {
+		err = cmp.Or(p.checkNotBundled("replaced"), err)
+	}
+	if err == nil && !known {
+		err = h.finishPurge(declaration.GetName())
+	}
+	if err == nil && !known {
+		p, err = h.newPlugin(declaration.GetName())
+	}
+	if err == nil {
+		process.output.setLog(p.log)
+		h.deploying[p.name] = &version{declaration, next, true}
+		defer delete(h.deploying, p.name)
+		audited.Subject = cmp.Or(name, p.name+" sha256:"+next.sha256)
+		err = p.swap(ctx, process, h.deploying[p.name], audited)
+	}
+	if err != nil {
+		process.stopAndWait()
+		if p != nil && !known {
+			p.uninstall()
+		}
+		return nil, err
+	}
+	return p, nil
+}
+
+func notStarted(process *process, cause error) error {
+	var lastWords string
+	if process != nil {
+		if lines := process.output.lastLines(); len(lines) > 0 {
+			lastWords = " Its last output:\n" + strings.Join(lines[max(len(lines)-12, 0):], "\n")
+		}
+	}
+	return fault.New(fault.PluginUnavailable, "The plugin did not start, and nothing was changed: %s.%s", strings.TrimSuffix(cause.Error(), "."), lastWords)
+}
+
+// swap starts next beside the current process, unless it has data to migrate:
+// then calls wait, and the two never run at once.
+func (p *plugin) swap(ctx context.Context, next *process, v *version, audited audit.Record) error {
+	p.retiring = slices.DeleteFunc(p.retiring, func(old *process) bool { return old.ctx.Err() != nil })
+	migrating, err := p.site.NeedsMigration(v.GetStorageFormat())
+	if err != nil {
+		return err
+	}
+	if len(p.retiring) >= maxRetiring {
+		return p.stillBusy()
+	}
+	defer func() {
+		if current := p.version.Load(); current != nil && current.enabled {
+			p.supervise()
+		}
+	}()
+	if migrating {
+		p.update(func() { p.holding = true })
+		defer p.update(func() { p.holding = false })
+		if err := p.quiesce(ctx); err != nil {
+			return err
+		}
+		if err := p.backUpFirst(v); err != nil {
+			return err
+		}
+	}
+	var unsaved error
+	commit := func(migration func(hostcore.Tx) error) error {
+		unsaved = p.save(v, audited, migration)
+		return unsaved
+	}
+	err = p.host.aside(func() error { return next.start(ctx, p.site, v.Declaration, commit) })
+	if err != nil {
+		return cmp.Or(unsaved, notStarted(next, err))
+	}
+
+	p.stopSupervising()
+	old := p.running()
+	p.update(func() { p.current, p.failures, p.lastError, p.lastLines = next, 0, "", nil })
+	p.adopt(v)
+	if old != nil {
+		p.retiring = append(p.retiring, old)
+		old.retire()
+	}
+	p.log.Info().Int("pid", next.pid()).Str("version", v.GetVersion()).Msg("plugin is running")
+	return nil
+}
+
+func (p *plugin) stillBusy() error {
+	return fault.New(fault.Conflict, `Earlier calls of %s are still running, so nothing was changed. Try again, or end them with "nexusd plugin disable".`, p.name)
+}
+
+// quiesce stops the plugin's processes once their calls have ended. If that
+// takes too long it leaves them alone.
+func (p *plugin) quiesce(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, 3*p.host.opts.Patience)
+	defer cancel()
+	err := p.host.aside(func() error {
+		if slices.ContainsFunc(p.processes(), func(old *process) bool { return !old.idle(ctx, callUse) }) {
+			return p.stillBusy()
+		}
+		for _, old := range p.processes() {
+			old.finishRequests()
+		}
+		return nil
+	})
+	if err == nil {
+		p.stopSupervising()
+		p.stopProcesses()
+	}
+	return err
+}
+
+func (p *plugin) processes() []*process {
+	if current := p.running(); current != nil {
+		return append(slices.Clone(p.retiring), current)
+	}
+	return p.retiring
+}
+
+// stopProcesses needs the supervisor to have stopped.
+func (p *plugin) stopProcesses() {
+	all := p.processes()
+	p.update(func() { p.current = nil })
+	for _, old := range all {
+		old.stopAndWait()
+	}
+	p.retiring = nil
+}
+
+// save commits the plugin's record, the audit record, and the end of a migration unless that is nil.
+func (p *plugin) save(v *version, audited audit.Record, migration func(hostcore.Tx) error) error {
+	manifest, err := proto.Marshal(v.Manifest)
+	if err != nil {
+		return fmt.Errorf("encoding the manifest: %w", err)
+	}
+	return p.host.opts.Audit.Commit(audited, func(tx store.Tx) error {
+		tx.Raise(store.Vital) // a bundled plugin gets its first record when it is disabled
+		if migration != nil {
+			if err := storageOf(p.host.opts.Store, p.name).within(migration)(tx); err != nil {
+				return err
+			}
+		}
+		return store.SetJSON(tx, recordKeyPrefix+p.name, record{SHA256: v.sha256, Enabled: v.enabled, Manifest: manifest})
+	})
+}
+
+// adopt makes v the version whose tools and routes the broker offers.
+func (p *plugin) adopt(v *version) {
+	p.update(func() { p.version.Store(v) })
+	plugins := maps.Clone(*p.host.plugins.Load())
+	plugins[p.name] = p
+	p.host.publish(plugins)
+}

@@ -1,0 +1,176 @@
+package pluginhost
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/hostcore"
+	pb "github.com/nexusd/nexusd/sdk/pluginv1"
+	"github.com/nexusd/nexusd/sdk/protocol"
+)
+
+// Permission is one that a plugin declares.
+type Permission struct {
+	// Name is PLUGIN.NAME.
+	Name, Description string
+}
+
+// Permissions lists those that plugins declare for tokens and OAuth grants.
+func (h *Host) Permissions() []Permission { return h.permissionsOf(protocol.Token) }
+
+// PermissionsOfNodes lists those of all plugins that a node can have.
+func (h *Host) PermissionsOfNodes() []Permission { return h.permissionsOf(protocol.Node) }
+
+func (h *Host) permissionsOf(holder string) (all []Permission) {
+	for _, p := range h.sorted() {
+		for _, permission := range p.version.Load().GetPermissions() {
+			if hostcore.CanHold(holder, permission) {
+				all = append(all, Permission{p.name + "." + permission.GetName(), permission.GetDescription()})
+			}
+		}
+	}
+	return all
+}
+
+// NodePermissions names the PermissionsOfNodes.
+func (h *Host) NodePermissions() (names []string) {
+	for _, permission := range h.PermissionsOfNodes() {
+		names = append(names, permission.Name)
+	}
+	return names
+}
+
+// declares reports whether the plugin declares a permission of this name for tokens.
+func (v *version) declares(name string) bool {
+	return slices.ContainsFunc(v.GetPermissions(), func(permission *pb.Permission) bool {
+		return permission.GetName() == name && hostcore.CanHold(protocol.Token, permission)
+	})
+}
+
+// allPermissions returns the declared permissions, and the two that every plugin has.
+func (v *version) allPermissions() []*pb.Permission {
+	all := slices.Clone(v.GetPermissions())
+	for _, builtIn := range []*pb.Permission{
+		{Name: authz.ReadPermission, Description: "For a token: read through its tools, and get its context."},
+		{Name: authz.WritePermission, Description: "For a token: read and write through its tools."},
+	} {
+		if !v.declares(builtIn.GetName()) {
+			builtIn.Holders = []string{protocol.Token}
+			all = append(all, builtIn)
+		}
+	}
+	return all
+}
+
+// Offer is a plugin that has tools on /mcp, or a part in the context.
+type Offer struct {
+	Name, Title, Description string
+	// Needs lists the permissions that its tools need besides PLUGIN.read or PLUGIN.write.
+	Needs []string
+}
+
+// Offers lists the plugins for which PLUGIN.read and PLUGIN.write open something.
+func (h *Host) Offers() (offers []Offer) {
+	for _, p := range h.sorted() {
+		v := p.version.Load()
+		offer, tools := Offer{Name: p.name, Description: v.GetDescription()}, v.fleetTools()
+		offer.Title = strings.ToUpper(p.name[:1]) + p.name[1:]
+		for _, tool := range tools {
+			needed := p.name + "." + tool.GetPermission()
+			if tool.GetPermission() != "" && !slices.Contains(offer.Needs, needed) {
+				offer.Needs = append(offer.Needs, needed)
+			}
+		}
+		if len(tools) > 0 || v.GetSharesContext() {
+			offers = append(offers, offer)
+		}
+	}
+	return offers
+}
+
+// PermissionsFor returns those of a new credential: the ones that it asks for,
+// and the standard ones that come with such a scope, less without.
+func (h *Host) PermissionsFor(spec authz.ScopeSpec, without []string) ([]string, error) {
+	wanted := slices.Clone(spec.Permissions)
+	unnarrowed := len(spec.Nodes) == 0 && spec.Scope().AllowsAnyTool()
+	for _, p := range h.sorted() {
+		v := p.version.Load()
+		for _, permission := range v.GetPermissions() {
+			namesTool := slices.ContainsFunc(v.GetTools(), func(tool *pb.Tool) bool {
+				return tool.GetPermission() == permission.GetName() && slices.Contains(spec.Tools, tool.GetName())
+			})
+			if permission.GetStandard() && hostcore.CanHold(protocol.Token, permission) && (namesTool || unnarrowed) {
+				wanted = append(wanted, p.name+"."+permission.GetName())
+			}
+		}
+	}
+	spec.Permissions = nil
+	return h.ChangePermissions(spec, wanted, without)
+}
+
+// ChangePermissions returns the permissions of spec with those of add, less those of remove.
+func (h *Host) ChangePermissions(spec authz.ScopeSpec, add, remove []string) ([]string, error) {
+	held := spec.Permissions
+	for _, name := range slices.Concat(add, remove) {
+		if slices.Contains(held, name) { // its plugin may be gone
+			continue
+		}
+		if err := h.checkPermission(name); err != nil {
+			return nil, err
+		}
+	}
+	wanted := slices.Compact(slices.Sorted(slices.Values(slices.Concat(held, add))))
+	spec.Permissions = slices.DeleteFunc(slices.Clone(wanted), func(name string) bool {
+		plugin, writes := strings.CutSuffix(name, "."+authz.WritePermission)
+		return slices.Contains(remove, name) || writes && slices.Contains(remove, plugin+"."+authz.ReadPermission)
+	})
+	for _, name := range remove {
+		if !slices.Contains(held, name) && h.reachesWithout(spec.Scope(), name) {
+			return nil, fault.New(fault.InvalidArgument, "Leaving out %s withholds nothing, since this scope reaches "+
+				"that plugin without it. Exclude its tools with --tool '!NAME', or narrow the scope with --node.", name)
+		}
+	}
+	return spec.Permissions, nil
+}
+
+func (h *Host) checkPermission(name string) error {
+	pluginName, permission, _ := strings.Cut(name, ".")
+	p, _ := h.find(pluginName)
+	installed := p != nil && p.name == pluginName
+	switch {
+	case installed && (levelOf(permission) > authz.NoAccess || p.version.Load().declares(permission)):
+		return nil
+	case slices.Contains(h.NodePermissions(), name):
+		return fault.New(fault.InvalidArgument,
+			`The permission %s is for AgentDock nodes, and means nothing to a token. "nexusd node allow" grants it.`, name)
+	}
+	return fault.New(fault.InvalidArgument,
+		`No plugin has the permission %.100q. "nexusd plugin list --json" shows them.`, name)
+}
+
+func levelOf(permission string) authz.Level {
+	switch permission {
+	case authz.ReadPermission:
+		return authz.ReadAccess
+	case authz.WritePermission:
+		return authz.WriteAccess
+	}
+	return authz.NoAccess
+}
+
+// reachesWithout reports whether name is PLUGIN.read or PLUGIN.write, and scope gives that access although it lacks it.
+func (h *Host) reachesWithout(scope authz.Scope, name string) bool {
+	pluginName, permission, _ := strings.Cut(name, ".")
+	p, _ := h.find(pluginName)
+	level := levelOf(permission)
+	if p == nil || level == authz.NoAccess || p.version.Load().declares(permission) {
+		return false
+	}
+	return slices.ContainsFunc(p.version.Load().fleetTools(), func(tool *pb.Tool) bool {
+		counts := level == authz.ReadAccess || tool.GetAccess() != pb.Access_ACCESS_READS
+		unlocked := tool.GetPermission() == "" || slices.Contains(scope.Permissions, pluginName+"."+tool.GetPermission())
+		return counts && unlocked && scope.PluginAccess(pluginName, tool.GetName()) >= level
+	})
+}

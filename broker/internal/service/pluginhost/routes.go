@@ -1,0 +1,142 @@
+package pluginhost
+
+import (
+	"context"
+	"net/http"
+	"time"
+
+	"github.com/nexusd/nexusd/broker/internal/core/audit"
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/platform/memory"
+	"github.com/nexusd/nexusd/broker/internal/platform/web"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/hostcore"
+	"github.com/nexusd/nexusd/sdk/protocol"
+)
+
+// Routes serves the places that plugins have, and leaves all others to next.
+// owner recognises the owner's requests. frame, unless it is nil, takes those for pages, and calls ServePage.
+func (h *Host) Routes(owner func(*http.Request) (*authn.Principal, error), frame func(http.ResponseWriter, *http.Request, Page), next http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		var p *plugin
+		if places := *h.places.Load(); len(places) > 0 {
+			p = places[hostcore.Claim(r.URL.Path)]
+		}
+		if p == nil {
+			next.ServeHTTP(w, r)
+		} else if page := p.version.Load().PageOf(r); page != nil && frame != nil {
+			frame(w, r, Page{page, p.name})
+		} else if err := p.serveHTTP(w, r, owner); err != nil {
+			web.Error(w, r, toFault(err))
+		}
+	})
+}
+
+func (p *plugin) serveHTTP(w http.ResponseWriter, r *http.Request, owner func(*http.Request) (*authn.Principal, error)) error {
+	// A door is judged by the version that will serve it, so that has to be known first.
+	process, unavailable := p.acquire(r.Context(), requestUse)
+	declaration := p.version.Load().Declaration
+	release := func() {}
+	if unavailable == nil {
+		declaration, release = process.instance.Declaration, process.releaser(requestUse)
+		defer release()
+	}
+	door, otherwise := declaration.Door(r)
+	if door == nil {
+		if p.host.nodePrincipal(web.Bearer(r)) != nil {
+			return errNoCallback
+		}
+		otherwise.ServeHTTP(w, r)
+		return nil
+	}
+	caller, err := p.admit(r, door, owner)
+	switch {
+	case err != nil:
+		return err
+	case door.Endpoint != "":
+		release() // each of its calls finds a process for itself
+		p.host.opts.ServeMCP(w, r, caller, door.Endpoint)
+		return nil
+	case unavailable != nil:
+		return unavailable
+	}
+	if err := p.requests.begin(p.name, caller.ID); err != nil {
+		return err
+	}
+	defer p.requests.end(caller.ID)
+
+	ctx, unbind := caller.Bind(r.Context())
+	defer unbind()
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer context.AfterFunc(process.requests, func() { cancel(errRequestCut) })()
+	r = r.WithContext(ctx)
+	// The plugin, which shares the broker's memory, may keep the body whole.
+	var room memory.Room
+	defer room.Release()
+	if err := p.host.opts.Requests.Admit(w, r, caller.ID, &room, cancel); err != nil {
+		return err
+	}
+	if err := p.audit(r, door, caller); err != nil {
+		return err
+	}
+	r.Body = http.MaxBytesReader(w, r.Body, p.host.opts.Requests.Bytes)
+	return process.instance.Relay(w, r, callerOf(caller), func(part []byte) error { return web.Flush(w, r, part) })
+}
+
+// audit records a node's request, and durably any change that the owner asks for, so that no plugin can forget to.
+func (p *plugin) audit(r *http.Request, door *hostcore.Door, caller *authn.Principal) error {
+	record := audit.Record{Time: time.Now(), Who: caller.Name, WhoID: caller.ID, Action: "route." + p.name, Subject: door.Pattern, Outcome: audit.Received}
+	switch {
+	case caller.Kind == protocol.Node:
+		p.host.opts.Audit.Add(record)
+	case caller.Kind == authn.Owner && r.Method != http.MethodGet && r.Method != http.MethodHead:
+		return p.host.opts.Audit.Commit(record, nil)
+	}
+	return nil
+}
+
+// A node follows no redirect and reads only JSON, so a ServeMux's own answers would tell it nothing.
+var errNoCallback = fault.New(fault.NotFound, `No route has this method and path. No part of a path may be empty, "." or "..".`)
+
+var errRequestCut = fault.New(fault.PluginUnavailable, "The plugin was stopped or replaced during the request, which may have taken effect.")
+
+func (p *plugin) admit(r *http.Request, door *hostcore.Door, owner func(*http.Request) (*authn.Principal, error)) (*authn.Principal, error) {
+	secret := web.Bearer(r)
+	caller, valid, err := p.site.Admit(door, secret, func(audience string) (hostcore.Caller, bool) {
+		switch audience {
+		case protocol.Owner:
+			if principal, err := owner(r); err == nil {
+				return callerOf(principal), true
+			}
+		case protocol.Node:
+			if principal := p.host.nodePrincipal(secret); principal != nil {
+				return callerOf(principal), true
+			}
+		}
+		return hostcore.Caller{}, false
+	})
+	if err != nil {
+		return nil, err
+	}
+	if caller.Principal != nil {
+		return principalOf(caller), nil
+	}
+	principal := authn.NewPrincipal(valid, authn.Kind(caller.Kind), caller.ID, caller.Name, authz.Scope{})
+	principal.Issuer, principal.CredentialKind = caller.Issuer, caller.CredentialKind
+	return principal, nil
+}
+
+// nodePrincipal returns the node that may call back with this device token, or nil.
+func (h *Host) nodePrincipal(secret string) *authn.Principal {
+	node, err := h.opts.Fleet.Authenticate(secret)
+	if err != nil {
+		return nil
+	}
+	record, valid := node.Standing()
+	if !record.Enabled || !record.CallsBack() {
+		return nil
+	}
+	return authn.NewPrincipal(valid, protocol.Node, record.ID, record.Name, authz.Scope{Permissions: record.Permissions})
+}

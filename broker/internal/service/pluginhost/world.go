@@ -1,0 +1,135 @@
+package pluginhost
+
+import (
+	"context"
+	"errors"
+
+	"github.com/rs/zerolog"
+
+	"github.com/nexusd/nexusd/broker/internal/core/audit"
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/routing/tools"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/hostcore"
+	"github.com/nexusd/nexusd/internal/mcp"
+	pb "github.com/nexusd/nexusd/sdk/pluginv1"
+	"github.com/nexusd/nexusd/sdk/protocol"
+)
+
+func callerOf(p *authn.Principal) hostcore.Caller {
+	return hostcore.Caller{
+		Kind: string(p.Kind), ID: p.ID, Name: p.Name, ReadOnly: p.Scope().ReadOnly, Permissions: p.Scope().Permissions,
+		Issuer: p.Issuer, CredentialKind: p.CredentialKind, Principal: p,
+	}
+}
+
+// callerAt is callerOf as a plugin sees someone who reaches it at this level.
+func callerAt(p *authn.Principal, level authz.Level) hostcore.Caller {
+	caller := callerOf(p)
+	caller.ReadOnly = level < authz.WriteAccess
+	return caller
+}
+
+func principalOf(c hostcore.Caller) *authn.Principal { return c.Principal.(*authn.Principal) }
+
+// toFault and toProtocol carry a code between the broker's errors and the contract's.
+func toFault(err error) error {
+	if coded, ok := errors.AsType[*protocol.Error](err); ok {
+		return &fault.Error{Code: fault.Code(coded.Code), Message: coded.Message}
+	}
+	return err
+}
+
+func toProtocol(err error) error {
+	if coded, ok := errors.AsType[*fault.Error](err); ok {
+		return &protocol.Error{Code: string(coded.Code), Message: coded.Message}
+	}
+	if refused, ok := errors.AsType[*mcp.Error](err); ok {
+		return &protocol.Error{Code: protocol.Failed, Message: refused.Error()}
+	}
+	return err
+}
+
+// world is the broker as one plugin reaches it: by the same path as any caller.
+type world struct {
+	host   *Host
+	plugin *plugin
+}
+
+// guard contains a panic to the plugin's request that raised it, and logs what the plugin may not learn.
+func guard(log zerolog.Logger) hostcore.Guard {
+	return func(ctx context.Context, serve func(context.Context) error) error {
+		ctx = log.WithContext(ctx)
+		err := fault.Contain(ctx, func() error { return serve(ctx) })
+		if err == nil {
+			return nil
+		}
+		return toProtocol(fault.Public(ctx, toFault(err)))
+	}
+}
+
+// onward holds a call beyond the plugin to the limits of a client's request, and to its caller's share.
+func (w world) onward(caller hostcore.Caller, input []byte, call func() ([]byte, error)) ([]byte, error) {
+	limits := w.host.opts.Requests
+	if int64(len(input)) > limits.Bytes || mcp.DeeperThan(input, limits.Depth) {
+		return nil, protocol.Errorf(protocol.RequestTooLarge,
+			"A request may have %d bytes, nested %d levels deep. Nothing was sent.", limits.Bytes, limits.Depth)
+	}
+	if err := w.plugin.onward.begin(w.plugin.name, caller.ID); err != nil {
+		return nil, toProtocol(err)
+	}
+	defer w.plugin.onward.end(caller.ID)
+	answer, err := call()
+	return answer, toProtocol(err)
+}
+
+func (w world) Nodes(caller hostcore.Caller) (nodes []*pb.Node) {
+	w.host.opts.Tools.EachNode(principalOf(caller), func(node *fleet.Node, names []string) {
+		record, offer := node.Record(), node.Offer()
+		nodes = append(nodes, &pb.Node{
+			Id: node.ID, Name: record.Name, Online: node.Link.Status().Online, Os: offer.OS, Arch: offer.Arch, Tags: record.Tags, Tools: names,
+		})
+	})
+	return nodes
+}
+
+func (w world) CallTool(ctx context.Context, caller hostcore.Caller, tool string, arguments []byte) ([]byte, error) {
+	return w.onward(caller, arguments, func() ([]byte, error) {
+		result, err := w.host.opts.Tools.Call(ctx, principalOf(caller), tools.Request{
+			Via: w.plugin.name, Declares: caller.UsesTool, Tool: tool, Arguments: arguments,
+		})
+		return result.JSON(), err
+	})
+}
+
+func (w world) RequestNode(ctx context.Context, caller hostcore.Caller, request *pb.NodeRequest) ([]byte, error) {
+	return w.onward(caller, request.GetBodyJson(), func() ([]byte, error) {
+		return w.host.opts.Tools.RequestNode(ctx, principalOf(caller), tools.NodeRequest{
+			Via: w.plugin.name, Node: request.GetNode(), Method: request.GetMethod(), Target: request.GetTarget(),
+			Body: request.GetBodyJson(),
+		})
+	})
+}
+
+func (w world) Invoke(ctx context.Context, caller hostcore.Caller, plugin, method string, input []byte) ([]byte, error) {
+	p, _ := w.host.find(plugin)
+	if p == nil {
+		return nil, protocol.Errorf(protocol.Unavailable, "The plugin %s is not installed.", plugin)
+	}
+	invoke := func(in *hostcore.Instance) ([]byte, error) { return in.Invoke(ctx, caller, method, input) }
+	return w.onward(caller, input, func() ([]byte, error) { return p.call(ctx, caller.ID, invoke) })
+}
+
+func (w world) Audit(caller hostcore.Caller, action, subject string, change func(hostcore.Tx) error) error {
+	opts, name := &w.host.opts, w.plugin.name
+	commit := opts.Audit.CommitActivity
+	if caller.Kind == protocol.Owner {
+		commit = opts.Audit.Commit
+	}
+	record := audit.Record{
+		Who: caller.Name, WhoID: caller.ID, Via: name, Action: name + "." + action, Subject: subject,
+	}
+	return toProtocol(commit(record, storageOf(opts.Store, name).within(change)))
+}

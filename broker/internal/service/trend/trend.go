@@ -1,0 +1,93 @@
+// Package trend counts the last day's calls by the minute, in memory, for the console's charts.
+package trend
+
+import (
+	"math"
+	"sync"
+	"time"
+
+	"github.com/nexusd/nexusd/broker/internal/core/audit"
+)
+
+const (
+	minutes = 24 * 60
+	// Durations are counted in classes, each √2 times as long as the one before, up to a few minutes.
+	classes, shortestMS = 44, 0.05
+)
+
+// Period is what happened in a stretch of time.
+type Period struct {
+	Start         time.Time
+	Calls, Errors int
+
+	durations [classes]uint32
+}
+
+func (p *Period) add(other *Period) {
+	p.Calls, p.Errors = p.Calls+other.Calls, p.Errors+other.Errors
+	for class, count := range other.durations {
+		p.durations[class] += count
+	}
+}
+
+// Quantile returns, within a fifth, the milliseconds in which that share of the calls ended.
+func (p *Period) Quantile(share float64) float64 {
+	left := math.Ceil(share * float64(p.Calls))
+	for class, count := range p.durations {
+		if left -= float64(count); left <= 0 && count > 0 {
+			return shortestMS * math.Exp2((float64(class)+0.5)/2)
+		}
+	}
+	return 0
+}
+
+// Trend is the last day.
+type Trend struct {
+	// Began is when the counting did.
+	Began time.Time
+
+	mu   sync.Mutex
+	ring [minutes]*Period
+}
+
+// New begins to count.
+func New() *Trend { return &Trend{Began: time.Now()} }
+
+func slot(minute time.Time) int { return int(uint64(minute.Unix()/60) % minutes) }
+
+// Count takes a call that has ended, in the minute of its end, and ignores any other record.
+func (t *Trend) Count(record *audit.Record) {
+	if record.Action != "call" || record.Outcome == audit.Running {
+		return
+	}
+	minute := record.Time.Add(time.Duration(record.DurationMS * float64(time.Millisecond))).Truncate(time.Minute)
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	p := t.ring[slot(minute)]
+	if p == nil || !p.Start.Equal(minute) {
+		p = &Period{Start: minute}
+		t.ring[slot(minute)] = p
+	}
+	if p.Calls++; record.Failed() {
+		p.Errors++
+	}
+	p.durations[min(int(2*math.Log2(max(record.DurationMS/shortestMS, 1))), classes-1)]++
+}
+
+// Last returns count periods of whole minutes, the last of which holds now, and their sum.
+func (t *Trend) Last(now time.Time, count int, each time.Duration) (periods []Period, sum Period) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	periods = make([]Period, count)
+	for i := range periods {
+		p := &periods[i]
+		p.Start = now.Truncate(each).Add(time.Duration(i+1-count) * each)
+		for minute := p.Start; minute.Sub(p.Start) < each; minute = minute.Add(time.Minute) {
+			if counted := t.ring[slot(minute)]; counted != nil && counted.Start.Equal(minute) {
+				p.add(counted)
+			}
+		}
+		sum.add(p)
+	}
+	return periods, sum
+}

@@ -1,0 +1,89 @@
+package api
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"net"
+	"net/http"
+
+	"github.com/nexusd/nexusd/broker/internal/transport/edge"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/sysdir"
+)
+
+// ErrNoBroker is a data directory on which none runs.
+var ErrNoBroker = errors.New("no broker is running")
+
+// ErrOtherUser refuses a command on another user's data directory.
+func ErrOtherUser(dataDir string) error {
+	if sysdir.Of("nexusd").Has(dataDir) {
+		return fmt.Errorf(`%s belongs to the nexusd service; repeat this command after "sudo -u nexusd"`, dataDir)
+	}
+	return fmt.Errorf("%s belongs to another user; run this command as the user that runs the broker", dataDir)
+}
+
+// Client manages the broker that runs on a data directory.
+type Client struct{ DataDir string }
+
+// Do is Open for an answer in JSON.
+func (c Client) Do(ctx context.Context, method, path string, body, answer any) error {
+	content, err := c.Open(ctx, method, path, body)
+	if err != nil {
+		return err
+	}
+	defer content.Close()
+	return json.NewDecoder(content).Decode(answer)
+}
+
+// Open sends body, as JSON unless it is nil or a reader, and returns that of a successful answer.
+func (c Client) Open(ctx context.Context, method, path string, body any) (io.ReadCloser, error) {
+	content, isReader := body.(io.Reader)
+	if body != nil && !isReader {
+		content = bytes.NewReader(mcp.Encode(body))
+	}
+	req, err := http.NewRequestWithContext(ctx, method, "http://localhost"+path, content)
+	if err != nil {
+		return nil, err
+	}
+	resp, err := (&http.Transport{DisableKeepAlives: true, DialContext: c.dial}).RoundTrip(req)
+	if err != nil {
+		return nil, err
+	}
+	if resp.StatusCode/100 != 2 {
+		defer resp.Body.Close()
+		if resp.StatusCode/100 == 3 { // the mux has cleaned the path
+			return nil, fault.New(fault.InvalidArgument, "An empty text, or dots, are no name or id.")
+		}
+		return nil, fault.FromResponse(resp)
+	}
+	return resp.Body, nil
+}
+
+func (c Client) dial(ctx context.Context, _, _ string) (net.Conn, error) {
+	conn, err := edge.DialLocal(ctx, c.DataDir)
+	switch {
+	case errors.Is(err, fs.ErrPermission):
+		return nil, ErrOtherUser(c.DataDir)
+	case err != nil:
+		return nil, fmt.Errorf("%w on %s; %s", ErrNoBroker, c.DataDir, c.howToFindOne())
+	}
+	return conn, nil
+}
+
+func (c Client) howToFindOne() string {
+	switch service := sysdir.Of("nexusd"); {
+	case service.Dir == "":
+		return `start one with "nexusd serve", or name its --data-dir`
+	case service.Has(c.DataDir):
+		return `start it with "sudo systemctl start nexusd"; "sudo journalctl --unit nexusd" has its log`
+	case service.Reachable():
+		return "for the system service's, add --data-dir " + service.Dir
+	}
+	return "for the system service's, repeat this command with sudo"
+}

@@ -1,0 +1,154 @@
+package console
+
+import (
+	"maps"
+	"net/url"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
+	"github.com/nexusd/nexusd/internal/fault"
+)
+
+// offered bounds the tags, and the nodes, that get a box to tick. The rest can be typed.
+const offered = 24
+
+// choice is a box to tick, or an option.
+type choice struct{ Value, Label string }
+
+var lives = []choice{{"", "When I revoke it"}, {"1h", "In an hour"}, {"24h", "In a day"}, {"168h", "In 7 days"}, {"720h", "In 30 days"}, {"2160h", "In 90 days"}}
+
+// The values of the field "level".
+const levelFull, levelApprove, levelRead = "full", "approve", "read"
+
+// scopeForm is the state of the part "scope". It is both shown and granted, so the two cannot differ.
+type scopeForm struct {
+	Level, MoreNodes, Tools, Life string
+	SomeNodes                     bool
+	Nodes, Permissions            []string
+}
+
+// readScopeForm takes the narrower reading where the fields contradict each other.
+func readScopeForm(fields url.Values) scopeForm {
+	form := scopeForm{
+		Level: fields.Get("level"), Tools: fields.Get("tools"), Life: fields.Get("life"),
+		Nodes: fields["node"], MoreNodes: strings.TrimSpace(fields.Get("more_nodes")),
+		Permissions: without(fields["permission"], []string{""}),
+	}
+	if form.Level != levelFull && form.Level != levelApprove {
+		form.Level = levelRead
+	}
+	form.SomeNodes = fields.Get("reach") != "all" || len(form.Nodes) > 0 || form.MoreNodes != ""
+	return form
+}
+
+// scopeFormOf returns the form that shows spec.
+func scopeFormOf(spec authz.ScopeSpec) scopeForm {
+	form := scopeForm{
+		Level: levelFull, Tools: strings.Join(spec.Tools, ", "),
+		SomeNodes: len(spec.Nodes) > 0, Nodes: spec.Nodes, Permissions: spec.Permissions,
+	}
+	if spec.ReadOnly {
+		form.Level = levelRead
+	} else if spec.Approve {
+		form.Level = levelApprove
+	}
+	return form
+}
+
+// scopeForm returns the form that was sent, or else initial.
+func (v *visit) scopeForm(initial scopeForm) scopeForm {
+	if len(v.PostForm) > 0 {
+		return readScopeForm(v.PostForm)
+	}
+	return initial
+}
+
+// Has reports whether a node, a tag or a permission is chosen.
+func (f scopeForm) Has(value string) bool {
+	return slices.Contains(f.Nodes, value) || slices.Contains(f.Permissions, value)
+}
+
+// spec returns what is chosen, with its nodes as they were typed.
+func (f scopeForm) spec() (authz.ScopeSpec, error) {
+	spec := authz.ScopeSpec{
+		Nodes: slices.Concat(f.Nodes, listed(f.MoreNodes, ",")), Tools: listed(f.Tools, ", \t\r\n"),
+		ReadOnly: f.Level == levelRead, Approve: f.Level == levelApprove, Permissions: f.Permissions,
+	}
+	if f.SomeNodes && len(spec.Nodes) == 0 {
+		return spec, fault.New(fault.InvalidArgument, "Tick at least one machine or tag, or choose all machines.")
+	}
+	return spec, nil
+}
+
+func (f scopeForm) expires() time.Time {
+	if f.Life == "" {
+		return time.Time{}
+	}
+	period, _ := time.ParseDuration(f.Life) // a damaged one ends at once
+	return time.Now().Add(period).Truncate(time.Second)
+}
+
+// scopeChoices is the data of the part "scope". Whatever the form has chosen is among the choices.
+func (c *Console) scopeChoices(form scopeForm) map[string]any {
+	nodes, more := c.nodeChoices()
+	for _, selector := range form.Nodes {
+		if !slices.ContainsFunc(nodes, func(node choice) bool { return node.Value == selector }) {
+			nodes = append(nodes, choice{selector, c.selectorName(selector)})
+		}
+	}
+	plugins, permissions := c.Plugins.Offers(), c.Plugins.Permissions()
+	var shown []string
+	for _, plugin := range plugins {
+		shown = append(shown, plugin.Name+"."+authz.ReadPermission, plugin.Name+"."+authz.WritePermission)
+	}
+	for _, name := range without(form.Permissions, shown) {
+		if !slices.ContainsFunc(permissions, func(p pluginhost.Permission) bool { return p.Name == name }) {
+			unused := pluginhost.Permission{Name: name, Description: "Opens nothing at present."}
+			permissions = append(permissions, unused)
+		}
+	}
+	return map[string]any{
+		"Form": form, "Lives": lives, "Nodes": nodes, "MoreNodes": more || form.MoreNodes != "",
+		"Plugins": plugins, "Permissions": permissions,
+	}
+}
+
+func (c *Console) selectorName(selector string) string {
+	if strings.HasPrefix(selector, authz.TagPrefix) {
+		return selector
+	}
+	if node, _ := c.Fleet.Find(selector); node != nil {
+		return node.Record().Name
+	}
+	return "a removed node"
+}
+
+func (c *Console) nodeChoices() (choices []choice, more bool) {
+	tags := map[string]bool{}
+	nodes := c.Fleet.Nodes()
+	for i, node := range nodes {
+		record := node.Record()
+		if i < offered {
+			choices = append(choices, choice{node.ID, record.Name})
+		}
+		for _, tag := range record.Tags {
+			tags[authz.TagPrefix+tag] = true
+		}
+	}
+	for _, tag := range slices.Sorted(maps.Keys(tags))[:min(len(tags), offered)] {
+		choices = append(choices, choice{tag, tag})
+	}
+	return choices, max(len(nodes), len(tags)) > offered
+}
+
+func listed(text, separators string) (items []string) {
+	for item := range strings.FieldsFuncSeq(text, func(r rune) bool { return strings.ContainsRune(separators, r) }) {
+		if item = strings.TrimSpace(item); item != "" {
+			items = append(items, item)
+		}
+	}
+	return items
+}

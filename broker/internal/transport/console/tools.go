@@ -1,0 +1,80 @@
+package console
+
+import (
+	"cmp"
+	"slices"
+	"strings"
+
+	"github.com/nexusd/nexusd/broker/internal/core/catalog"
+	"github.com/nexusd/nexusd/broker/internal/routing/tools"
+	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/sdk/page"
+)
+
+const namedNodes, shownSetAside = 3, 100
+
+// tool is an entry of the catalogue, with what its definition says.
+type tool struct {
+	tools.Entry
+	Description, Summary  string
+	ReadOnly, Destructive bool
+
+	definition mcp.Object
+}
+
+func describeTool(entry tools.Entry) tool {
+	definition := entry.Definition()
+	hints, description := definition.Object("annotations"), definition.Text("description")
+	summary, _, _ := strings.Cut(strings.Replace(description, ". ", ".\n", 1), "\n")
+	readOnly := hints.Flag("readOnlyHint")
+	return tool{entry, description, catalog.Clip(summary, 160), readOnly, !readOnly && string(hints.Get("destructiveHint")) != "false", definition}
+}
+
+// Where names its first few nodes.
+func (t tool) Where() string {
+	var names []string
+	for _, node := range t.Nodes[:min(len(t.Nodes), namedNodes)] {
+		names = append(names, node.Record().Name)
+	}
+	return cmp.Or(strings.Join(names, ", "), "The broker")
+}
+
+// Unnamed counts the nodes that Where leaves out.
+func (t tool) Unnamed() int { return max(len(t.Nodes)-namedNodes, 0) }
+
+// setAside is one reason, and the nodes that it holds for.
+type setAside struct {
+	catalog.SetAside
+	First  string
+	Others int
+}
+
+func (c *Console) showTools(v *visit) error {
+	words := strings.ToLower(strings.TrimSpace(v.Asked("q")))
+	entries := slices.DeleteFunc(c.Tools.Catalogue(v.SignIn.Principal), func(e tools.Entry) bool { return !strings.Contains(strings.ToLower(e.Name), words) })
+	pager := page.Paginate(v.Request, len(entries), 50)
+	var shown []tool
+	for _, entry := range entries[pager.Start:pager.End] {
+		shown = append(shown, describeTool(entry))
+	}
+	reasons := c.setAside(words)
+	return v.show("tools.html", map[string]any{
+		"Tools": shown, "Pager": pager, "SetAside": reasons[:min(len(reasons), shownSetAside)], "MoreSetAside": max(len(reasons)-shownSetAside, 0), "HasNodes": c.Fleet.Len() > 0,
+	})
+}
+
+// setAside lists the copies of central tools last, since they are no fault.
+func (c *Console) setAside(words string) []*setAside {
+	seen, found := map[catalog.SetAside]*setAside{}, map[bool][]*setAside{}
+	for _, node := range c.Fleet.Nodes() {
+		for _, reason := range node.Offer().SetAside {
+			if known := seen[reason]; known != nil {
+				known.Others++
+			} else if strings.Contains(strings.ToLower(reason.Tool), words) {
+				seen[reason] = &setAside{SetAside: reason, First: node.Record().Name}
+				found[reason.Central] = append(found[reason.Central], seen[reason])
+			}
+		}
+	}
+	return append(found[false], found[true]...)
+}

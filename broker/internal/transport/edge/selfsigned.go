@@ -1,0 +1,121 @@
+package edge
+
+import (
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	"crypto/rand"
+	"crypto/tls"
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/pem"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"os"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/internal/wire"
+)
+
+const (
+	caLife   = 30 * 365 * 24 * time.Hour
+	leafLife = 90 * 24 * time.Hour
+	// clockSlack lets in clients whose clocks are behind.
+	clockSlack = 24 * time.Hour
+)
+
+// ownCA is a broker's own certificate authority. Nodes pin it, so it is never
+// replaced; the server certificate lives in memory and is issued again as it ages.
+type ownCA struct {
+	ca         tls.Certificate
+	publicHost string
+
+	mu   sync.Mutex
+	leaf *tls.Certificate
+}
+
+func openOwnCA(dataDir, publicHost string) (*ownCA, error) {
+	dir := filepath.Join(dataDir, "tls")
+	certPath, keyPath := filepath.Join(dir, "ca.pem"), filepath.Join(dir, "ca.key")
+	if _, err := os.Stat(certPath); errors.Is(err, fs.ErrNotExist) {
+		if err := createCA(certPath, keyPath); err != nil {
+			return nil, fmt.Errorf("cannot create the broker's CA: %w", err)
+		}
+	}
+	ca, err := tls.LoadX509KeyPair(certPath, keyPath)
+	if err != nil {
+		return nil, fmt.Errorf("cannot load the broker's CA; restore %s from a backup, or remove it and pair every node again: %w", dir, err)
+	}
+	return &ownCA{ca: ca, publicHost: publicHost}, nil
+}
+
+// createCA writes the certificate last: until then a crash leaves nothing pinned.
+func createCA(certPath, keyPath string) error {
+	ca, err := issue(&x509.Certificate{
+		Subject: pkix.Name{CommonName: "Nexusd CA " + rand.Text()[:8]}, NotAfter: time.Now().Add(caLife),
+		IsCA: true, BasicConstraintsValid: true, MaxPathLenZero: true, KeyUsage: x509.KeyUsageCertSign,
+	}, nil)
+	if err != nil {
+		return err
+	}
+	key, err := x509.MarshalPKCS8PrivateKey(ca.PrivateKey)
+	if err != nil {
+		return err
+	}
+	if err := os.MkdirAll(filepath.Dir(keyPath), 0o700); err != nil {
+		return err
+	}
+	if err := store.WriteFile(keyPath, pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key}), 0o600); err != nil {
+		return err
+	}
+	return store.WriteFile(certPath, encodeCertificate(ca.Leaf), 0o644)
+}
+
+func encodeCertificate(certificate *x509.Certificate) []byte {
+	return pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: certificate.Raw})
+}
+
+// issue signs template for a new key. With no issuer, that key signs.
+func issue(template *x509.Certificate, issuer *tls.Certificate) (*tls.Certificate, error) {
+	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	if err != nil {
+		return nil, err
+	}
+	if issuer == nil {
+		issuer = &tls.Certificate{Leaf: template, PrivateKey: key}
+	}
+	template.NotBefore = time.Now().Add(-clockSlack)
+	der, err := x509.CreateCertificate(rand.Reader, template, issuer.Leaf, key.Public(), issuer.PrivateKey)
+	if err != nil {
+		return nil, err
+	}
+	leaf, err := x509.ParseCertificate(der)
+	// The chain includes the CA, which a pairing node knows only by its pin.
+	return &tls.Certificate{Certificate: append([][]byte{der}, issuer.Certificate...), PrivateKey: key, Leaf: leaf}, err
+}
+
+func (o *ownCA) pin() string { return wire.Pin(o.ca.Leaf) }
+
+func (o *ownCA) certificate(*tls.ClientHelloInfo) (_ *tls.Certificate, err error) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if o.leaf != nil && time.Until(o.leaf.Leaf.NotAfter) > leafLife/3 {
+		return o.leaf, nil
+	}
+	template := &x509.Certificate{
+		Subject: pkix.Name{CommonName: "nexusd"}, NotAfter: time.Now().Add(leafLife),
+		KeyUsage: x509.KeyUsageDigitalSignature, ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth},
+		DNSNames: []string{"localhost"}, IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1), net.IPv6loopback},
+	}
+	if address := net.ParseIP(o.publicHost); address != nil {
+		template.IPAddresses = append(template.IPAddresses, address)
+	} else {
+		template.DNSNames = append(template.DNSNames, o.publicHost)
+	}
+	o.leaf, err = issue(template, &o.ca)
+	return o.leaf, err
+}

@@ -1,0 +1,115 @@
+package mcpserver
+
+import (
+	"cmp"
+	"net/http"
+	"slices"
+
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/platform/memory"
+	"github.com/nexusd/nexusd/internal/mcp"
+)
+
+var (
+	legacyVersions = []string{mcp.LatestLegacy, mcp.June2025, mcp.March2025}
+	allVersions    = append([]string{mcp.Modern}, legacyVersions...)
+)
+
+// exchange is one message from a client, with the revision that it speaks.
+type exchange struct {
+	mcp.Message
+	caller  *authn.Principal
+	params  mcp.Object
+	meta    mcp.Object
+	version string
+	session *session
+	// withdrawn is set if the client cancelled the request, and so expects no answer.
+	withdrawn bool
+	// room is that of a large answer, until it has been sent.
+	room memory.Room
+}
+
+func (x *exchange) modern() bool { return x.version == mcp.Modern }
+
+// status is the HTTP status of an answer. Only the modern era ties it to errors.
+func (x *exchange) status(answer mcp.Message) int {
+	switch {
+	case !x.modern() || answer.Error == nil:
+	case answer.Error.Code == mcp.CodeMethodNotFound && x.Method != mcp.CallTool:
+		return http.StatusNotFound
+	case slices.Contains([]int{mcp.CodeInvalidParams, mcp.CodeHeaderMismatch, mcp.CodeMissingCapability}, answer.Error.Code):
+		return http.StatusBadRequest
+	}
+	return http.StatusOK
+}
+
+// open parses a message and checks it by the rules of its era.
+func (g *Gateway) open(r *http.Request, caller *authn.Principal, body []byte) (*exchange, *refusal) {
+	message, malformed := mcp.ParseMessage(body)
+	x := &exchange{Message: message, caller: caller, session: noSession, params: mcp.AsObject(message.Params)}
+	if len(x.ID) > maxID {
+		x.ID, malformed = nil, mcp.Errorf(mcp.CodeInvalidRequest, `"id" is over %d bytes long.`, maxID)
+	}
+	if malformed != nil {
+		return x, badRequest(malformed)
+	}
+	x.meta = x.params.Object("_meta")
+	if x.params == nil && mcp.Kind(message.Params) == '{' || x.meta == nil && mcp.Kind(x.params.Get("_meta")) == '{' {
+		return x, badRequest(mcp.Errorf(mcp.CodeInvalidParams, "params, or its _meta, has %v.", mcp.ErrTooMany))
+	}
+	stated, header := x.meta.Text(mcp.MetaVersion), r.Header.Get(mcp.HeaderVersion)
+	switch {
+	case x.Method == "initialize" && stated == "":
+		if x.version = x.params.Text("protocolVersion"); !slices.Contains(legacyVersions, x.version) {
+			x.version = mcp.LatestLegacy
+		}
+		return x, nil
+	case stated != "" || header == mcp.Modern:
+		x.version = mcp.Modern
+		return x, x.checkModern(r.Header, stated)
+	case header != "" && !slices.Contains(legacyVersions, header):
+		return x, unsupported(header)
+	}
+	if id := r.Header.Get(mcp.HeaderSession); id != "" {
+		if x.session = g.sessions.find(caller, id); x.session == nil {
+			return x, errUnknownSession
+		}
+	}
+	x.version = cmp.Or(header, x.session.version, mcp.March2025)
+	return x, nil
+}
+
+func unsupported(version string) *refusal {
+	err := mcp.Errorf(mcp.CodeUnsupportedVersion, "The protocol version %.40q is not supported here.", version)
+	err.Data = mcp.Encode(map[string]any{"supported": allVersions, "requested": version})
+	return badRequest(err)
+}
+
+func headerMismatch(name string) *mcp.Error {
+	return mcp.Errorf(mcp.CodeHeaderMismatch, "The %s header is missing, or differs from the body.", name)
+}
+
+func (x *exchange) checkModern(header http.Header, stated string) *refusal {
+	if !x.IsRequest() {
+		return nil
+	}
+	missing := func(key string) *refusal {
+		return badRequest(mcp.Errorf(mcp.CodeInvalidParams, "params._meta must hold %s.", key))
+	}
+	mismatch := func(name string) *refusal { return badRequest(headerMismatch(name)) }
+	switch about := mcp.NameParam(x.Method); {
+	case stated == "":
+		return missing(mcp.MetaVersion)
+	case header.Get(mcp.HeaderVersion) != stated:
+		return mismatch(mcp.HeaderVersion)
+	case stated != mcp.Modern:
+		return unsupported(stated)
+	case mcp.Kind(x.meta.Get(mcp.MetaCapabilities)) != '{':
+		return missing(mcp.MetaCapabilities)
+	case header.Get(mcp.HeaderMethod) != x.Method:
+		return mismatch(mcp.HeaderMethod)
+	case about != "" && mcp.DecodeHeader(header.Get(mcp.HeaderName)) != x.params.Text(about):
+		return mismatch(mcp.HeaderName)
+	}
+	return nil
+}

@@ -1,0 +1,116 @@
+package mcpserver
+
+import (
+	"context"
+	"crypto/rand"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/wire"
+)
+
+var errWithdrawn = fault.New(fault.Cancelled, "The client cancelled the call.")
+
+// running joins a legacy client's separate POSTs: a cancel to its call, and an answer to its question.
+type running struct {
+	mu        sync.Mutex
+	calls     map[messageKey][]*authn.Binding
+	questions map[messageKey]chan mcp.Message
+}
+
+type messageKey struct{ caller, session, id string }
+
+func (x *exchange) keyFor(id mcp.Raw) messageKey {
+	return messageKey{x.caller.ID, x.session.id, string(id)}
+}
+
+func newRunning() *running {
+	return &running{calls: map[messageKey][]*authn.Binding{}, questions: map[messageKey]chan mcp.Message{}}
+}
+
+func (r *running) endSession(id string) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for key, calls := range r.calls {
+		if key.session == id {
+			for _, call := range calls {
+				call.Cancel(errWithdrawn)
+			}
+		}
+	}
+}
+
+// track returns a context that outlasts the request's, and that a cancel of key ends, until done is called.
+func (r *running) track(request context.Context, caller *authn.Principal, key messageKey) (_ context.Context, done func()) {
+	call := caller.NewBinding(context.WithoutCancel(request))
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.calls[key] = append(r.calls[key], call)
+	return call, func() {
+		call.Release()
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		if others := slices.DeleteFunc(r.calls[key], func(other *authn.Binding) bool { return other == call }); len(others) > 0 {
+			r.calls[key] = others
+		} else {
+			delete(r.calls, key)
+		}
+	}
+}
+
+// cancel does nothing if a client has several calls under one id, as some do:
+// stopping the wrong one is worse than stopping none.
+func (r *running) cancel(key messageKey) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if calls := r.calls[key]; len(calls) == 1 {
+		calls[0].Cancel(errWithdrawn)
+	}
+}
+
+// ask sends a question on the response of the call that caused it.
+func (r *running) ask(ctx context.Context, x *exchange, out *reply, method string, params mcp.Raw) (mcp.Raw, *mcp.Error) {
+	id, answer := mcp.Quote("nexusd-"+rand.Text()), make(chan mcp.Message, 1)
+	r.mu.Lock()
+	r.questions[x.keyFor(id)] = answer
+	r.mu.Unlock()
+	defer r.takeQuestion(x.keyFor(id))
+	out.notify(mcp.Message{ID: id, Method: method, Params: params}.JSON())
+	select {
+	case got := <-answer:
+		if got.Error == nil && mcp.Kind(got.Result) != '{' {
+			got.Error = mcp.Errorf(mcp.CodeInternal, "The client's answer is not an object.")
+		}
+		return got.Result, got.Error
+	case <-time.After(wire.QuestionPatience):
+	case <-out.r.Context().Done():
+	case <-ctx.Done():
+	}
+	out.notify(mcp.Message{Method: mcp.Cancelled, Params: mcp.Object{{Name: "requestId", Value: id}}.JSON()}.JSON())
+	return nil, mcp.Errorf(mcp.CodeInternal, "The client has left, or did not answer in time.")
+}
+
+func (r *running) takeQuestion(key messageKey) chan mcp.Message {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	answer := r.questions[key]
+	delete(r.questions, key)
+	return answer
+}
+
+// notice takes a legacy client's notification or response.
+func (r *running) notice(x *exchange) {
+	switch {
+	case x.modern():
+	case x.Method == mcp.Cancelled:
+		r.cancel(x.keyFor(x.params.Get("requestId")))
+	case x.Method == "":
+		if answer := r.takeQuestion(x.keyFor(x.ID)); answer != nil {
+			answer <- x.Message
+		}
+	}
+}

@@ -1,0 +1,143 @@
+package mcpserver
+
+import (
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/rs/zerolog"
+
+	"github.com/nexusd/nexusd/broker/internal/core/audit"
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/internal/mcp"
+)
+
+func orPanic[T any](value T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return value
+}
+
+func newTestStore(t *testing.T) store.Store {
+	db := orPanic(store.Open(t.TempDir(), zerolog.Nop()))
+	t.Cleanup(func() { _ = db.Close() })
+	return db
+}
+
+func countKeys(t *testing.T, db store.Store, prefix string) (count int) {
+	err := db.View(func(tx store.Tx) error {
+		return tx.Scan(prefix, "", store.Ascending, func(string) (bool, error) {
+			count++
+			return true, nil
+		})
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+	return count
+}
+
+func TestNoDeletedSessionComesBackAndNoneInUseEnds(t *testing.T) {
+	const limit = 16
+	db, random := newTestStore(t), rand.New(rand.NewPCG(3, 4))
+	callers := []*authn.Principal{{ID: "a"}, {ID: "a2"}, {ID: ""}}
+	var s *sessions
+	restart := func() {
+		s = orPanic(openSessions(db))
+		s.deleted.limit = limit
+	}
+	restart()
+	// Format 1 gave out ids with no time in their tag.
+	earlier := func(tag string) *session {
+		return s.verify(callers[0], s.sign(callers[0], mcp.March2025+"."+tag+".e30"))
+	}
+	open, deleted := []*session{earlier("A"), earlier("B")}, []*session{}
+	for step := range 600 {
+		for _, one := range open {
+			if s.find(one.caller, one.id) == nil {
+				t.Fatalf("step %d: the session %s has ended", step, one.tag)
+			}
+		}
+		switch action := random.IntN(20); {
+		case action == 0:
+			restart()
+		case action < 11 || len(open) < 2:
+			open = append(open, s.begin(callers[random.IntN(4)%3], mcp.March2025, nil))
+		default:
+			at := 1 + random.IntN(len(open)-1) // the first stays open
+			if err := s.delete(open[at]); err != nil {
+				t.Fatal(err)
+			}
+			deleted = append(deleted, open[at])
+			open = slices.Delete(open, at, at+1)
+		}
+		for _, one := range deleted {
+			if s.find(one.caller, one.id) != nil {
+				t.Fatalf("step %d: the deleted session %s works", step, one.tag)
+			}
+		}
+		if keys := countKeys(t, db, deletedKeyPrefix); keys > 2*limit+len(callers) {
+			t.Fatalf("step %d: %d keys", step, keys)
+		}
+	}
+}
+
+func TestAFloodOfSessionsLeavesAnothersAlone(t *testing.T) {
+	db, noisy, quiet := newTestStore(t), &authn.Principal{ID: "noisy"}, &authn.Principal{ID: "quiet"}
+	s := orPanic(openSessions(db))
+	idle, deleted := s.begin(quiet, mcp.March2025, nil), s.begin(quiet, mcp.March2025, nil)
+	orPanic(0, s.delete(deleted))
+	s = orPanic(openSessions(db))
+	s.deleted.limit = 16
+	known := s.begin(quiet, mcp.March2025, nil)
+	for i := range 3 * maxKnown {
+		if begun := s.begin(noisy, mcp.March2025, nil); i%64 == 0 {
+			orPanic(0, s.delete(begun))
+		}
+	}
+	if s.find(quiet, idle.id) == nil || s.find(quiet, deleted.id) != nil || s.find(quiet, known.id) != known {
+		t.Error("the other credential's sessions have changed")
+	}
+	if len(s.known[noisy.ID]) > maxKnown {
+		t.Errorf("%d sessions are in memory", len(s.known[noisy.ID]))
+	}
+}
+
+func TestACredentialReplacesOnlyItsOwnPreferencesAndThoseOfTheRevoked(t *testing.T) {
+	const limit = 8
+	db := newTestStore(t)
+	log := orPanic(audit.Open(db, audit.Retention{Age: time.Hour, ManagementBytes: math.MaxInt32}, zerolog.Nop()))
+	defer log.Close()
+	credentials := orPanic(authn.Open(db, log, ""))
+	newToken := func(name string) string {
+		token, _, err := credentials.Create(credentials.Local(), name, authz.ScopeSpec{}, time.Time{})
+		return orPanic(token.ID, err)
+	}
+	var p *preferences
+	// fill returns how many of count sessions keep their level, through a restart.
+	fill := func(id string, count int) int {
+		p = orPanic(openPreferences(db, credentials))
+		p.limit = limit
+		for i := range count {
+			key := fmt.Sprint(preferenceKeyPrefix, id, "/", i)
+			orPanic(0, p.change(id, key, func(asked *preference) { asked.LogLevel = "debug" }))
+			if p.get(key).LogLevel != "debug" {
+				t.Fatalf("%s was not kept", key)
+			}
+		}
+		return countKeys(t, db, preferenceKeyPrefix+id)
+	}
+	first, second := newToken("first"), newToken("second")
+	got := []int{fill(first, 30), fill(second, 30), fill(newToken("third"), 1), fill(first, 0)}
+	orPanic(credentials.Revoke(credentials.Local(), first))
+	got = append(got, fill(second, 60), fill(first, 0))
+	if want := []int{limit, limit / 2, 1, limit, limit - 1, 0}; !slices.Equal(got, want) {
+		t.Errorf("got %v, want %v", got, want)
+	}
+}

@@ -1,0 +1,135 @@
+package oauth
+
+import (
+	"context"
+	"net/url"
+	"regexp"
+	"slices"
+	"time"
+
+	"github.com/zitadel/oidc/v3/pkg/oidc"
+	"github.com/zitadel/oidc/v3/pkg/op"
+
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/core/catalog"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/wire"
+)
+
+var challengeForm = regexp.MustCompile(`^[A-Za-z0-9_-]{43}$`)
+
+// Request is a client's request for a grant. Its client is known, and its redirect URI is that client's.
+type Request struct {
+	// ClientName is the client's own word. DocumentHost, if it has one, has published that.
+	ClientName, DocumentHost string
+	RedirectURI              string
+	// Destination is the redirect URI's host, or its app. Local is set if that is on the browser's machine.
+	Destination string
+	Local       bool
+	// Resource is the endpoint's path. NodeID and Server are set if it is a single server's.
+	Resource, NodeID, Server string
+	// Refusal is where to send the browser instead of asking the owner, or empty.
+	Refusal string
+
+	server           *Server
+	client           client
+	state, challenge string
+}
+
+// Read checks a request. It may fetch the client's document, and its Refusal would redirect
+// anywhere that a stranger has registered, so it is only for an owner who has signed in.
+func (s *Server) Read(ctx context.Context, query url.Values) (*Request, error) {
+	for name, values := range query {
+		if len(values) > 1 && name != "resource" {
+			return nil, fault.New(fault.InvalidArgument, "The client sent the parameter %.40q twice.", name)
+		}
+	}
+	c, err := s.findClient(ctx, query.Get("client_id"))
+	if err != nil {
+		return nil, err
+	}
+	r := &Request{ClientName: c.Name, RedirectURI: query.Get("redirect_uri"), server: s, client: c, state: query.Get("state"), challenge: query.Get("code_challenge")}
+	if !isSafeRedirect(r.RedirectURI) || op.ValidateAuthReqRedirectURI(libraryClient{client: c}, r.RedirectURI, oidc.ResponseTypeCode) != nil {
+		return nil, fault.New(fault.InvalidArgument, "The client asked to be answered at an address that it has not registered, so it gets no answer.")
+	}
+	redirect, _ := url.Parse(r.RedirectURI) // it is safe, so it parses
+	if r.Destination, r.Local = redirect.Hostname(), wire.IsLoopback(redirect.Hostname()); redirect.Scheme != "http" && redirect.Scheme != "https" {
+		r.Destination, r.Local = redirect.Scheme+":", true
+	}
+	if document, err := url.Parse(c.ID); err == nil {
+		r.DocumentHost = document.Hostname()
+	}
+	r.Resource = s.resourceOf(query["resource"], fleetPath)
+	switch r.NodeID, r.Server, _ = endpointOf(r.Resource); {
+	case query.Get("response_type") != string(oidc.ResponseTypeCode):
+		r.Refusal = r.refuse(&oidc.Error{ErrorType: "unsupported_response_type", Description: "Only the response_type code is supported."})
+	case query.Get("code_challenge_method") != string(oidc.CodeChallengeMethodS256) || !challengeForm.MatchString(r.challenge):
+		r.Refusal = r.refuse(oidc.ErrInvalidRequest().WithDescription("PKCE with the code_challenge_method S256 is required."))
+	case r.Resource == "" || r.NodeID != "" && !s.hasServer(r.NodeID, r.Server):
+		r.Refusal = r.refuse(errTarget())
+	}
+	return r, nil
+}
+
+func (s *Server) hasServer(nodeID, name string) bool {
+	node, _ := s.opts.Fleet.Find(nodeID)
+	return node != nil && slices.ContainsFunc(node.Offer().Servers, func(server catalog.Server) bool { return server.Name == name })
+}
+
+func errTarget() *oidc.Error {
+	return oidc.ErrInvalidTarget().WithDescription("The resource is not an MCP endpoint of this broker, or not the one that was granted.")
+}
+
+func (s *Server) findClient(ctx context.Context, id string) (client, error) {
+	if isDocumentURL(id) {
+		c, err := s.documents.find(ctx, id)
+		if err != nil {
+			return c, fault.New(fault.InvalidArgument, "The client's metadata document cannot be used: %v.", err)
+		}
+		return c, nil
+	}
+	if c, ok := s.clients.find(id); ok {
+		return c, nil
+	}
+	return client{}, fault.New(fault.InvalidArgument, "This client is not registered here, or no longer. In the client, remove this server and add it again.")
+}
+
+func (r *Request) answer(response any) string {
+	// It fails only for a URI that does not parse.
+	answer, _ := op.AuthResponseURLWithIssuer(r.RedirectURI, oidc.ResponseTypeCode, oidc.ResponseModeQuery, response, oidc.NewEncoder(), r.server.opts.PublicURL)
+	return answer
+}
+
+func (r *Request) refuse(why *oidc.Error) string {
+	why.State = r.state
+	return r.answer(why)
+}
+
+// Deny returns where to send the browser.
+func (r *Request) Deny() string {
+	return r.refuse(oidc.ErrAccessDenied().WithDescription("The owner said no."))
+}
+
+// Allow returns where to send the browser, with a code for this scope. With a zero expires it lasts until it is revoked.
+func (r *Request) Allow(by *authn.Principal, granted authz.ScopeSpec, expires time.Time) (string, error) {
+	s, c := r.server, r.client
+	if err := granted.Check(); err != nil {
+		return "", err
+	}
+	consent := by.AuditRecord("grant.consent", c.Name+" at "+r.Destination)
+	var err error
+	if c.Granted || isDocumentURL(c.ID) {
+		err = s.opts.Audit.Commit(consent, nil)
+	} else {
+		c.Granted = true
+		err = s.clients.save(c, s.opts.Audit.Updater(consent))
+	}
+	if err != nil {
+		return "", err
+	}
+	code := s.codes.issue(r.challenge, authn.Grant{
+		Token: authn.Token{Name: c.Name, ScopeSpec: granted, ExpiresAt: expires.UTC()}, ClientID: c.ID, RedirectURI: r.RedirectURI, Resource: r.Resource,
+	})
+	return r.answer(&op.CodeResponseType{Code: code, State: r.state}), nil
+}

@@ -1,0 +1,29 @@
+package oauth
+
+import (
+	"strconv"
+	"testing"
+	"time"
+
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
+)
+
+func TestAFloodOfRegistrationsReplacesOnlyItself(t *testing.T) {
+	c, start := &clients{byID: map[string]client{}}, time.Now().Add(-time.Hour)
+	register := func(id, source string, created time.Time) {
+		unsaved := func(func(store.Tx) error) error { return nil }
+		if err := c.save(client{ID: id, source: source, Created: created}, unsaved); err != nil {
+			t.Fatal(err)
+		}
+	}
+	register("expired", "c", start.Add(-ungrantedLife))
+	register("waiting", "a", start)
+	for i := range maxUngranted + 10 {
+		register(strconv.Itoa(i), "b", start.Add(time.Duration(i+1)*time.Second))
+	}
+	for id, want := range map[string]bool{"expired": false, "waiting": true, "10": false, "11": true} {
+		if _, kept := c.byID[id]; kept != want {
+			t.Errorf("%s is kept: %t", id, kept)
+		}
+	}
+}

@@ -1,0 +1,104 @@
+// Package cliutil has what both commands share: flags, variables, output and logging.
+package cliutil
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"runtime/debug"
+	"strings"
+	"syscall"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+)
+
+// Version returns the one that the linker has set, or else that of the module which this program was built from.
+func Version(linked string) string {
+	if linked != "" {
+		return linked
+	}
+	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" && info.Main.Version != "(devel)" {
+		return info.Main.Version
+	}
+	return "dev"
+}
+
+// ErrReported ends a command with status 1 after it has printed its own account.
+var ErrReported = errors.New("already reported")
+
+// Main runs root and exits. Each flag can also be set by a variable: envPrefix
+// and the flag's name in capitals. dirFlag names the flag that must not be empty.
+// The first SIGINT or SIGTERM ends the command's context; a second ends the process.
+func Main(root *cobra.Command, envPrefix, dirFlag string) {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	context.AfterFunc(ctx, stop)
+	root.SilenceUsage, root.SilenceErrors = true, true
+	root.Long += fmt.Sprintf("\n\nEvery flag is also a variable: --%s is %s.", dirFlag, variableFor(envPrefix, dirFlag))
+	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
+		return fmt.Errorf("%w; see %s --help", err, cmd.CommandPath())
+	})
+	root.PersistentPreRunE = func(cmd *cobra.Command, _ []string) error {
+		if err := applyEnv(cmd.Flags(), envPrefix); err != nil {
+			return err
+		}
+		// A package's build prints the completion scripts, as a user who may have no home.
+		completes := cmd.Name() == cobra.ShellCompRequestCmd || cmd.HasParent() && cmd.Parent().Name() == "completion"
+		if dir := cmd.Flags().Lookup(dirFlag); !completes && dir != nil && dir.Value.String() == "" {
+			return fmt.Errorf("--%s is needed: it is empty, or this user has no home folder", dirFlag)
+		}
+		return expandHome(cmd.Flags().Lookup(dirFlag))
+	}
+	if err := root.ExecuteContext(ctx); err != nil {
+		if !errors.Is(err, ErrReported) {
+			fmt.Fprintf(os.Stderr, "%s: %v\n", root.Name(), err)
+		}
+		os.Exit(1)
+	}
+}
+
+func variableFor(prefix, flag string) string {
+	return prefix + strings.ToUpper(strings.ReplaceAll(flag, "-", "_"))
+}
+
+// applyEnv sets the flags that the command line left alone.
+func applyEnv(flags *pflag.FlagSet, prefix string) (err error) {
+	flags.VisitAll(func(flag *pflag.Flag) {
+		variable := variableFor(prefix, flag.Name)
+		// A variable from a file with CRLF line ends carries the CR.
+		text := strings.TrimSpace(os.Getenv(variable))
+		if text == "" || flag.Changed || flag.Name == "help" || flag.Name == "version" {
+			return
+		}
+		values := []string{text}
+		if flag.Value.Type() == "stringArray" { // paths, which may hold commas
+			values = filepath.SplitList(text)
+		}
+		for _, value := range values {
+			if setErr := flags.Set(flag.Name, value); setErr != nil {
+				err = errors.Join(err, fmt.Errorf("%s: %w", variable, setErr))
+			}
+		}
+	})
+	return err
+}
+
+// Args demands between least and most arguments, and shows the usage otherwise.
+func Args(least, most int) cobra.PositionalArgs {
+	return func(cmd *cobra.Command, args []string) error {
+		if len(args) < least || len(args) > most {
+			return fmt.Errorf("wrong number of arguments; usage: %s", cmd.UseLine())
+		}
+		return nil
+	}
+}
+
+// Group is a command that only holds others, and fails on a misspelt one.
+func Group(use, short string, commands ...*cobra.Command) *cobra.Command {
+	cmd := &cobra.Command{Use: use, Short: short, Args: cobra.NoArgs, RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() }}
+	cmd.AddCommand(commands...)
+	return cmd
+}
