@@ -25,8 +25,8 @@ import (
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-// drainPatience is how long running calls may delay a stop.
-const drainPatience = 5 * time.Second
+// drainTimeout is how long running calls may delay a stop.
+const drainTimeout = 5 * time.Second
 
 // Config says what a node serves. With no Tools, Servers or Shares it exposes nothing.
 type Config struct {

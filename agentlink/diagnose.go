@@ -160,7 +160,7 @@ func (e *examination) showToken(ctx context.Context) diag.Finding {
 }
 
 func (e *examination) upgrade(ctx context.Context) diag.Finding {
-	ctx, cancel := context.WithTimeout(ctx, diag.Patience(e.route.Wait))
+	ctx, cancel := context.WithTimeout(ctx, diag.StepTimeout(e.route.Wait))
 	defer cancel()
 	session, err := wire.DialWebSocket(ctx, e.route.Client(e.trust).Transport, e.identity.Endpoint, e.identity.Token)
 	if fault.Is(err, fault.RateLimited) {

@@ -41,7 +41,7 @@ func (l *link) escape(ctx context.Context, current *wire.QUICSession) wire.Sessi
 	for {
 		before := current.Packets()
 		l.conn.Ping()
-		if !clock.Sleep(ctx, max(wire.ShortestProbe, l.redial.advised().Probe, current.Patience())) {
+		if !clock.Sleep(ctx, max(wire.MinProbe, l.redial.advised().Probe, current.AckTimeout())) {
 			return nil
 		}
 		if current.Packets() != before {

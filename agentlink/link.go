@@ -170,7 +170,7 @@ func (l *link) announce(ctx context.Context, known mcp.Raw) {
 			send()
 			close(sent)
 		case <-ctx.Done():
-			draining, cancel := context.WithTimeout(l.conn.Context(), drainPatience)
+			draining, cancel := context.WithTimeout(l.conn.Context(), drainTimeout)
 			defer cancel()
 			l.calls.drain(draining)
 			l.conn.Goodbye(fault.New(fault.NodeOffline, "The node was stopped."))

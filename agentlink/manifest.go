@@ -11,8 +11,8 @@ import (
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-// flushPatience ends the wait for a link that is away. Its hello will carry the manifest.
-const flushPatience = time.Second
+// flushTimeout ends the wait for a link that is away. Its hello will carry the manifest.
+const flushTimeout = time.Second
 
 // flushManifest puts the tools on the link ahead of the answer to the request that changed them.
 func (a *agent) flushManifest() {
@@ -20,7 +20,7 @@ func (a *agent) flushManifest() {
 	select {
 	case a.flush <- sent:
 		<-sent
-	case <-time.After(flushPatience):
+	case <-time.After(flushTimeout):
 	}
 }
 

@@ -49,7 +49,7 @@ type Broker struct {
 	local     net.Listener
 	audit     *audit.Log
 	access    *authn.Registry
-	nodes     agentlink.Door
+	nodes     agentlink.Handler
 	docks     *agentdock.Hub
 	downloads *transfer.Service
 	tools     *tools.Service
@@ -97,9 +97,9 @@ func (b *Broker) open() (err error) {
 		return err
 	}
 	b.nodes.QUIC = b.edge.UDP != nil
-	b.requests = web.BodyLimits{Bytes: c.Limits.RequestBytes, Depth: c.Limits.JSONDepth, Pool: memory.NewPool(c.Limits.requestRoom())}
-	b.results = memory.NewPool(c.Limits.resultRoom())
-	manifests := memory.NewPool(c.Limits.requestRoom())
+	b.requests = web.BodyLimits{Bytes: c.Limits.RequestBytes, Depth: c.Limits.JSONDepth, Pool: memory.NewPool(c.Limits.requestPool())}
+	b.results = memory.NewPool(c.Limits.resultPool())
+	manifests := memory.NewPool(c.Limits.requestPool())
 	b.nodes.Hub = agentlink.NewHub(agentlink.Options{
 		Timing: c.Timing.Timing, Wait: c.Timing.ReconnectWait, Results: b.results, Manifests: manifests, Log: c.Log,
 		MaxCalls: c.Limits.NodeCalls, MaxRequest: c.Limits.RequestBytes, MaxResult: c.Limits.ResultBytes,
@@ -136,7 +136,7 @@ func (b *Broker) id() string { return hex.EncodeToString(b.store.Key("public id"
 // wireCalls makes the parts that a call goes through.
 func (b *Broker) wireCalls() (err error) {
 	c, nodes := b.config, b.nodes.Fleet
-	b.approvals = &approval.Queue{Audit: b.audit, Patience: c.Timing.Approval}
+	b.approvals = &approval.Queue{Audit: b.audit, Timeout: c.Timing.Approval}
 	b.downloads = transfer.New(transfer.Options{
 		Fleet: nodes, Access: b.access, Audit: b.audit, Log: c.Log, Key: b.store.Key("download links"),
 		PublicURL: b.URL(), PerNode: c.Limits.NodeDownloads, Buffer: c.Limits.DownloadBuffer, Linger: c.Timing.Heartbeat,
@@ -144,7 +144,7 @@ func (b *Broker) wireCalls() (err error) {
 	b.tools = tools.New(tools.Options{
 		Fleet: nodes, Downloads: b.downloads, Audit: b.audit, Approvals: b.approvals, MaxResult: c.Limits.ResultBytes, MaxDepth: c.Limits.JSONDepth,
 		MaxListed: c.Limits.ListedTools, Sealer: store.NewSealer(b.store.Key("request states")), StateLife: c.Timing.RequestState,
-		Results: b.results, Copies: memory.NewPool(c.Limits.requestRoom()), MaxKept: c.Limits.keptByFleetCalls(),
+		Results: b.results, Copies: memory.NewPool(c.Limits.requestPool()), MaxKept: c.Limits.keptByFleetCalls(),
 		Log: c.Log,
 	})
 	b.gateway, err = mcpserver.Open(mcpserver.Options{
@@ -156,7 +156,7 @@ func (b *Broker) wireCalls() (err error) {
 	}
 	b.plugins, err = pluginhost.Open(pluginhost.Options{
 		DataDir: c.DataDir, PublicURL: b.URL(), Store: b.store, Access: b.access, Fleet: nodes, Tools: b.tools, Audit: b.audit, Log: c.Log,
-		Bundled: c.Bundled, ReservedTools: tools.Own(), ReservedPlaces: reservedPlaces(), Quota: c.Limits.PluginBytes, Patience: c.Timing.PluginPatience,
+		Bundled: c.Bundled, ReservedTools: tools.Own(), ReservedPaths: reservedPaths(), Quota: c.Limits.PluginBytes, Timeout: c.Timing.PluginTimeout,
 		Requests: b.requests, MaxResult: c.Limits.ResultBytes, OwnCA: b.edge.OwnCA,
 		BackUp: func(outdated string) error { return backUpFirst(b.backupSource(), store.Format(), outdated, c.Log) },
 		ServeMCP: func(w http.ResponseWriter, r *http.Request, caller *authn.Principal, endpoint string) {
@@ -183,7 +183,7 @@ func (b *Broker) wireOwner() (err error) {
 	}
 	calls := trend.New()
 	b.audit.Observe(calls.Count)
-	b.console = console.New(console.Options{API: b.api, OAuth: b.oauth, Edge: b.edge, Trend: calls, Version: c.Version, Patience: c.Timing.PagePatience})
+	b.console = console.New(console.Options{API: b.api, OAuth: b.oauth, Edge: b.edge, Trend: calls, Version: c.Version, Timeout: c.Timing.PageTimeout})
 	return err
 }
 

@@ -18,8 +18,8 @@ import (
 )
 
 const (
-	year            = 365 * 24 * time.Hour
-	longestAuditAge = 100 * year
+	year        = 365 * 24 * time.Hour
+	maxAuditAge = 100 * year
 )
 
 // Network says how the broker is reached: its listeners, TLS and proxies.
@@ -76,8 +76,8 @@ type Limits struct {
 
 // These are what one credential may have; all together may have twice that.
 // A request is in memory three times while its call runs, and a result once, or twice for a moment.
-func (l Limits) requestRoom() int64 { return l.Memory / 32 }
-func (l Limits) resultRoom() int64  { return l.Memory / 8 }
+func (l Limits) requestPool() int64 { return l.Memory / 32 }
+func (l Limits) resultPool() int64  { return l.Memory / 8 }
 
 // openRequests allows for what a small request costs, with its connection and its answer.
 func (l Limits) openRequests() int64 { return max(l.Memory/(128<<10), 4096) }
@@ -109,10 +109,10 @@ type Timing struct {
 	// Drain is how long running requests may delay a stop.
 	Drain    time.Duration
 	AuditAge time.Duration
-	// PluginPatience is how long a plugin may take to start or to answer a health check.
-	PluginPatience time.Duration
-	// PagePatience is how long a page of the console waits to read from a node or a plugin.
-	PagePatience time.Duration
+	// PluginTimeout is how long a plugin may take to start or to answer a health check.
+	PluginTimeout time.Duration
+	// PageTimeout is how long a page of the console waits to read from a node or a plugin.
+	PageTimeout time.Duration
 }
 
 // DefaultConfig lacks only a DataDir.
@@ -127,7 +127,7 @@ func DefaultConfig() Config {
 		Timing: Timing{
 			Timing: wire.DefaultTiming(), ReconnectWait: 10 * time.Second, KeepAlive: 15 * time.Second,
 			PairingTTL: 10 * time.Minute, Drain: 20 * time.Second, AuditAge: 90 * 24 * time.Hour,
-			PluginPatience: 10 * time.Second, RequestState: wire.QuestionPatience, PagePatience: 8 * time.Second,
+			PluginTimeout: 10 * time.Second, RequestState: wire.QuestionTimeout, PageTimeout: 8 * time.Second,
 			SetUpLinkTTL: time.Hour, AccessTokenTTL: time.Hour, RefreshGrace: 5 * time.Minute, Approval: 5 * time.Minute,
 		},
 	}
@@ -151,8 +151,8 @@ func (c Config) check() error {
 		between("--download-buffer", l.DownloadBuffer, transfer.MinBuffer, 1<<40),
 		between("--audit-max-size", l.AuditBytes, 1<<10, 1<<40),
 		between("--plugin-quota", l.PluginBytes, 1<<10, 1<<50),
-		between("--plugin-timeout", t.PluginPatience, 10*time.Millisecond, time.Hour),
-		between("--audit-max-age", t.AuditAge, time.Second, longestAuditAge),
+		between("--plugin-timeout", t.PluginTimeout, 10*time.Millisecond, time.Hour),
+		between("--audit-max-age", t.AuditAge, time.Second, maxAuditAge),
 		between("--pairing-ttl", t.PairingTTL, time.Millisecond, year),
 		between("--setup-link-ttl", t.SetUpLinkTTL, time.Millisecond, year),
 		between("--oauth-token-ttl", t.AccessTokenTTL, time.Second, 30*24*time.Hour),

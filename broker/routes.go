@@ -15,9 +15,9 @@ import (
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-// reservedPlaces are where the broker has routes, or keeps room for them.
-func reservedPlaces() []string {
-	return append(api.Places(), BackupPath, "/mcp", "/artifacts", "/health", "/healthz", "/readyz", "/nodes", "/metrics", "/v1/doctor", "/v1/openapi.json", "/console", "/oauth", "/.well-known")
+// reservedPaths are where the broker has routes, or keeps room for them.
+func reservedPaths() []string {
+	return append(api.Paths(), BackupPath, "/mcp", "/artifacts", "/health", "/healthz", "/readyz", "/nodes", "/metrics", "/v1/doctor", "/v1/openapi.json", "/console", "/oauth", "/.well-known")
 }
 
 // Routes returns the patterns of the broker's own public routes.
@@ -46,7 +46,7 @@ func (b *Broker) ownRoutes() *web.Mux {
 	// A device token.
 	mux.Handle("GET "+wire.LinkPath, b.nodes.ServeLink)
 	mux.Handle("GET "+wire.StatusPath, b.nodes.ServeStatus)
-	mux.Handle("GET "+agentdock.ConnectPath, b.docks.Door(b.nodes.Fleet))
+	mux.Handle("GET "+agentdock.ConnectPath, b.docks.Handler(b.nodes.Fleet))
 
 	// The link's signature.
 	mux.Handle(transfer.Pattern, b.downloads.ServeHTTP)

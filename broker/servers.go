@@ -97,8 +97,8 @@ func answerPanic(w http.ResponseWriter, r *http.Request) {
 }
 
 // drain stops accepting, and waits a while for the requests that are running.
-func (s *servers) drain(patience time.Duration) {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+func (s *servers) drain(timeout time.Duration) {
+	ctx, cancel := context.WithTimeout(context.Background(), timeout)
 	defer cancel()
 	var draining sync.WaitGroup
 	for _, server := range s.all {

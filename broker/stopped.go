@@ -35,7 +35,7 @@ func withStopped(dataDir string, mustExist bool, use func(store.Store) error) er
 // withRecords opens a stopped broker's audit log and credentials.
 func withRecords(db store.Store, use func(*audit.Log, *authn.Registry) error) error {
 	// The broker's own retention is not known here, so nothing is pruned.
-	everything := audit.Retention{Age: longestAuditAge, Bytes: math.MaxInt64, ManagementBytes: math.MaxInt64}
+	everything := audit.Retention{Age: maxAuditAge, Bytes: math.MaxInt64, ManagementBytes: math.MaxInt64}
 	log, err := audit.Open(db, everything, zerolog.Nop())
 	if err != nil {
 		return err

@@ -11,7 +11,7 @@ import (
 	"github.com/spf13/pflag"
 )
 
-const completionPatience = 2 * time.Second
+const completionTimeout = 2 * time.Second
 
 // PlainWord is text that no shell takes for more than a word. Only such is offered, since nodes choose their own names.
 var PlainWord = regexp.MustCompile(`^[\pL\pN_][\pL\pN_.:@+-]*$`)
@@ -57,7 +57,7 @@ func Complete(cmd *cobra.Command, sources map[string]Names) {
 func offer(cmd *cobra.Command, placeholder string, source Names, args []string, typed string) (words []string, _ cobra.ShellCompDirective) {
 	switch {
 	case source != nil:
-		ctx, cancel := context.WithTimeout(cmd.Context(), completionPatience)
+		ctx, cancel := context.WithTimeout(cmd.Context(), completionTimeout)
 		defer cancel()
 		for _, name := range source(ctx, args) {
 			if strings.HasPrefix(name, typed) && PlainWord.MatchString(name) {

@@ -16,8 +16,8 @@ import (
 func AddWaitFlag(cmd *cobra.Command, what string) *time.Duration {
 	wait := cmd.Flags().Duration("wait", diag.DefaultWait, "how long to wait for "+what)
 	cmd.PreRunE = func(*cobra.Command, []string) error {
-		if *wait < time.Millisecond || *wait > diag.LongestWait {
-			return fmt.Errorf("--wait is %v, but must be from 1ms to %v", *wait, diag.LongestWait)
+		if *wait < time.Millisecond || *wait > diag.MaxWait {
+			return fmt.Errorf("--wait is %v, but must be from 1ms to %v", *wait, diag.MaxWait)
 		}
 		return nil
 	}

@@ -17,9 +17,9 @@ const PassUpgrades = `Let the proxy in front of the broker pass WebSockets. In n
 
 // Client makes its requests to the address that Connect has reached, and follows no redirect.
 func (r *Route) Client(trust *tls.Config) *http.Client {
-	return &http.Client{CheckRedirect: wire.NoRedirects, Timeout: Patience(r.Wait), Transport: &http.Transport{
+	return &http.Client{CheckRedirect: wire.NoRedirects, Timeout: StepTimeout(r.Wait), Transport: &http.Transport{
 		Proxy: http.ProxyURL(r.Proxy), TLSClientConfig: trust, DisableKeepAlives: true,
-		TLSHandshakeTimeout: Patience(r.Wait), ExpectContinueTimeout: r.Wait,
+		TLSHandshakeTimeout: StepTimeout(r.Wait), ExpectContinueTimeout: r.Wait,
 		DialContext: func(ctx context.Context, network, _ string) (net.Conn, error) {
 			return new(net.Dialer).DialContext(ctx, network, r.address())
 		},

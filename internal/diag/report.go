@@ -11,12 +11,12 @@ import (
 const (
 	// DefaultWait is how long a check waits where a fault shows only as silence.
 	DefaultWait = 3 * time.Second
-	// LongestWait bounds a wait that the user chooses.
-	LongestWait = time.Minute
+	// MaxWait bounds a wait that the user chooses.
+	MaxWait = time.Minute
 )
 
-// Patience bounds a step that ought to end by itself, well or badly.
-func Patience(wait time.Duration) time.Duration { return max(wait, 10*time.Second) }
+// StepTimeout bounds a step that ought to end by itself, well or badly.
+func StepTimeout(wait time.Duration) time.Duration { return max(wait, 10*time.Second) }
 
 // Level says how a check went.
 type Level string

@@ -52,7 +52,7 @@ func (r *Route) Resolve(ctx context.Context) Finding {
 		r.addresses = []netip.Addr{address}
 		return DNS.Passed("%s is an address, and needs no look-up.", host)
 	}
-	ctx, cancel := context.WithTimeout(ctx, Patience(r.Wait))
+	ctx, cancel := context.WithTimeout(ctx, StepTimeout(r.Wait))
 	defer cancel()
 	found, err := cmp.Or[Resolver](r.Resolver, net.DefaultResolver).LookupNetIP(ctx, "ip", host)
 	switch failure, _ := errors.AsType[*net.DNSError](err); {
@@ -74,7 +74,7 @@ func (r *Route) Connect(ctx context.Context, open string) Finding {
 	var dials sync.WaitGroup
 	for i, address := range r.addresses {
 		dials.Go(func() {
-			conn, err := (&net.Dialer{Timeout: Patience(r.Wait)}).DialContext(ctx, "tcp", net.JoinHostPort(address.String(), r.port()))
+			conn, err := (&net.Dialer{Timeout: StepTimeout(r.Wait)}).DialContext(ctx, "tcp", net.JoinHostPort(address.String(), r.port()))
 			if failures[i] = err; err == nil {
 				_ = conn.Close() // never used
 			}

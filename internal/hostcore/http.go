@@ -118,8 +118,8 @@ func writeHead(w http.ResponseWriter, first *pb.HttpResponse) error {
 	return nil
 }
 
-// A client must send each bodyStep of a body within bodyPatience, so that a trickle cannot keep its room in the broker.
-const bodyStep, bodyPatience = 64 << 10, time.Minute
+// A client must send each bodyStep of a body within bodyTimeout, so that a trickle cannot keep its room in the broker.
+const bodyStep, bodyTimeout = 64 << 10, time.Minute
 
 // upload streams a request's body to the plugin, beside the answer.
 type upload struct {
@@ -174,7 +174,7 @@ func (u *upload) setDeadline(deadline time.Time, last bool) bool {
 }
 
 func (u *upload) copy(body io.Reader, stream httpStream) error {
-	for due, deadline := bodyStep, time.Now().Add(bodyPatience); u.setDeadline(deadline, false); {
+	for due, deadline := bodyStep, time.Now().Add(bodyTimeout); u.setDeadline(deadline, false); {
 		part := make([]byte, protocol.BodyPart) // gRPC may keep it
 		n, err := body.Read(part)
 		read := time.Now()
@@ -190,7 +190,7 @@ func (u *upload) copy(body io.Reader, stream httpStream) error {
 		}
 		deadline = deadline.Add(time.Since(read)) // a slow plugin is not the client's fault
 		if due -= n; due <= 0 {
-			due, deadline = bodyStep, time.Now().Add(bodyPatience)
+			due, deadline = bodyStep, time.Now().Add(bodyTimeout)
 		}
 	}
 	return nil

@@ -11,8 +11,8 @@ import (
 // A call that needs the client's input ends with MCP's input_required result, whichever
 // era its server speaks. The next call brings the inputResponses and the requestState.
 const (
-	// QuestionPatience is how long a client has to answer.
-	QuestionPatience = 10 * time.Minute
+	// QuestionTimeout is how long a client has to answer.
+	QuestionTimeout = 10 * time.Minute
 	// Refusal is the one member of an input response that is a JSON-RPC error.
 	Refusal = "nexusd/refusal"
 	// Abandon is the Method of a call that says that no answer to its requestState will come,

@@ -113,15 +113,15 @@ func (c *Conn) Ping() {
 	c.out.offer(Frame{Kind: kindPing, ID: uint64(time.Since(c.born))})
 }
 
-// Answers reports whether the peer answers a ping within patience.
-func (c *Conn) Answers(patience time.Duration) bool {
+// Answers reports whether the peer answers a ping within timeout.
+func (c *Conn) Answers(timeout time.Duration) bool {
 	asked := time.Since(c.born)
 	c.Ping()
 	poll := time.NewTicker(5 * time.Millisecond)
 	defer poll.Stop()
 	for c.ponged.Load() < uint64(asked) {
 		<-poll.C
-		if c.ctx.Err() != nil || time.Since(c.born) > asked+patience {
+		if c.ctx.Err() != nil || time.Since(c.born) > asked+timeout {
 			return false
 		}
 	}

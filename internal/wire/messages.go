@@ -31,8 +31,8 @@ const (
 	// MaxLanes is how many further TCP connections a link uses for large files.
 	// One connection holds only about 3 MB in flight under Linux's defaults.
 	MaxLanes = 4
-	// ShortestProbe lets a node move from QUIC to TCP within a second.
-	ShortestProbe = 300 * time.Millisecond
+	// MinProbe lets a node move from QUIC to TCP within a second.
+	MinProbe = 300 * time.Millisecond
 	// HandshakeTimeout bounds the time from a link's first byte to its Welcome.
 	HandshakeTimeout = 2 * time.Minute
 )

@@ -87,8 +87,8 @@ func (s *QUICSession) Silence() time.Duration {
 // Packets counts those that have arrived.
 func (s *QUICSession) Packets() uint64 { return s.conn.ConnectionStats().PacketsReceived }
 
-// Patience is how long a packet and its first repeat may take to be acknowledged.
-func (s *QUICSession) Patience() time.Duration {
+// AckTimeout is how long a packet and its first repeat may take to be acknowledged.
+func (s *QUICSession) AckTimeout() time.Duration {
 	stats := s.conn.ConnectionStats()
 	return 3*stats.SmoothedRTT + 4*stats.MeanDeviation
 }

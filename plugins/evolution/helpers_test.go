@@ -19,8 +19,8 @@ import (
 const (
 	nodeQuery      = "/internal/recall/lifecycle/query"
 	nodeTransition = "/internal/recall/lifecycle/transition"
-	// patience only turns a hang into a failure.
-	patience = time.Minute
+	// timeout only turns a hang into a failure.
+	timeout = time.Minute
 )
 
 func TestMain(m *testing.M) {
@@ -41,7 +41,7 @@ func receive[T any](t testing.TB, what string, from <-chan T) (value T) {
 	t.Helper()
 	select {
 	case value = <-from:
-	case <-time.After(patience):
+	case <-time.After(timeout):
 		t.Fatalf("still waiting for %s", what)
 	}
 	return value
@@ -75,7 +75,7 @@ func (c client) do(method, path string, in any) answer {
 	body, _ := json.Marshal(in)
 	request, _ := http.NewRequestWithContext(c.t.Context(), method, c.URL+path, bytes.NewReader(body))
 	request.Header.Set("Authorization", "Bearer "+c.token)
-	response, err := (&http.Client{Timeout: patience}).Do(request)
+	response, err := (&http.Client{Timeout: timeout}).Do(request)
 	if err != nil {
 		return answer{0, err.Error()}
 	}

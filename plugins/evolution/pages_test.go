@@ -75,7 +75,7 @@ func TestStage3IsTestedAndRunInThePage(t *testing.T) {
 	contains(t, c.Visit(stage3Page, "do", "run").Body, "Running", `data-live="1"`)
 	contains(t, c.Visit(stage3Page, "do", "run").Body, "running already")
 	release()
-	for deadline := time.Now().Add(patience); strings.Contains(c.Visit(stage3Page).Body, `data-live="1"`) && time.Now().Before(deadline); {
+	for deadline := time.Now().Add(timeout); strings.Contains(c.Visit(stage3Page).Body, `data-live="1"`) && time.Now().Before(deadline); {
 		time.Sleep(10 * time.Millisecond)
 	}
 	contains(t, c.Visit(stage3Page).Body, "completed", "1 task", "2 candidates", "rejected", recordsPage+"/"+idOf(7), "When you start one")

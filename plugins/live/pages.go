@@ -62,7 +62,7 @@ func (d doors) addPages(p *sdk.Plugin) {
 
 // awaitNews holds the request of a live region until there is something new to show, and returns the version for its next.
 func (d doors) awaitNews(r *http.Request) (version string, err error) {
-	return d.chat.AwaitChange(r.Context(), r.URL.Query().Get("version"), standardWait)
+	return d.chat.AwaitChange(r.Context(), r.URL.Query().Get("version"), defaultWait)
 }
 
 // listing is the part of a long list that a page shows.

@@ -13,8 +13,8 @@ import (
 	"github.com/nexusd/nexusd/sdk"
 )
 
-// standardWait is below the idle timeout of common proxies.
-const standardWait = 25 * time.Second
+// defaultWait is below the idle timeout of common proxies.
+const defaultWait = 25 * time.Second
 
 // none is the body of a route that takes none.
 type none struct{}
@@ -58,7 +58,7 @@ func orZero(number *uint64) uint64 {
 func waitIn(r *http.Request) (time.Duration, error) {
 	text := strings.TrimSpace(r.URL.Query().Get("wait"))
 	if text == "" {
-		return standardWait, nil
+		return defaultWait, nil
 	}
 	seconds, err := strconv.ParseFloat(text, 64)
 	if valid := err == nil && seconds >= 0; !valid {

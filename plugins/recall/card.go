@@ -17,12 +17,12 @@ import (
 )
 
 // A card's content should have this many characters.
-const shortestCard, longestCard = 20, 500
+const shortestCard, maxCard = 20, 500
 
 // A similar card has at least one in sharedPart of the new one's words.
 const similarCards, sharedPart = 8, 5
 
-const longestSlug = 100
+const maxSlug = 100
 
 type card struct {
 	Title      string   `json:"title"`
@@ -41,7 +41,7 @@ type card struct {
 
 func (in writeInput) card() (c card, err error) {
 	c = card{
-		Title: markdown.OneLine(in.Title, longestCard), Content: strings.TrimSpace(typed(in.Content, in.Summary)),
+		Title: markdown.OneLine(in.Title, maxCard), Content: strings.TrimSpace(typed(in.Content, in.Summary)),
 		Type: cmp.Or(in.CardType, strings.ToLower(strings.TrimSpace(in.Type)), "runbook"), Scope: cmp.Or(in.Scope, "project"),
 		Project: cmp.Or(slug(in.Project), catalog.NoProject), Status: cmp.Or(in.Status, "inbox"), Confidence: cmp.Or(in.Confidence, "medium"),
 		Source: cmp.Or(in.Source, catalog.CardSource), Tags: in.tags(), Evidence: strings.TrimSpace(in.Evidence), Boundary: strings.TrimSpace(typed(in.Boundary)),
@@ -72,7 +72,7 @@ func slug(text string) string {
 		}
 		return -1
 	}, strings.Join(strings.Fields(text), "-"))
-	return strings.Trim(strings.ToValidUTF8(kept[:min(len(kept), longestSlug)], ""), "-_")
+	return strings.Trim(strings.ToValidUTF8(kept[:min(len(kept), maxSlug)], ""), "-_")
 }
 
 func (c card) text() string {
@@ -89,8 +89,8 @@ func (c card) text() string {
 
 func (c card) warnings() (warnings []string) {
 	switch length := utf8.RuneCountInString(c.Content); {
-	case length > longestCard:
-		warnings = append(warnings, fmt.Sprintf("The content is over %d characters: keep a card to one lesson, or write a document.", longestCard))
+	case length > maxCard:
+		warnings = append(warnings, fmt.Sprintf("The content is over %d characters: keep a card to one lesson, or write a document.", maxCard))
 	case length < shortestCard:
 		warnings = append(warnings, fmt.Sprintf("The content is under %d characters, which is too little to reuse.", shortestCard))
 	}
@@ -131,7 +131,7 @@ func (r *recall) writeCard(ctx context.Context, in writeInput) (result, error) {
 
 // planCard adds to a preview what the model should do next.
 func (r *recall) planCard(ctx context.Context, c card, out result) error {
-	query, within := markdown.OneLine(c.Title+" "+c.Content, 2*longestCard), scope{folder: library.Cards}
+	query, within := markdown.OneLine(c.Title+" "+c.Content, 2*maxCard), scope{folder: library.Cards}
 	found, err := r.catalog.Search(ctx, query, similarCards, within.factor)
 	if err != nil {
 		return err

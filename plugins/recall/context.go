@@ -17,7 +17,7 @@ const (
 	operations = library.Docs + "/ops"
 
 	// indexBytes keeps the index a small part of every model's context.
-	indexBytes, longestDescription = 4000, 360
+	indexBytes, maxDescription = 4000, 360
 )
 
 var contextRules = []string{
@@ -119,10 +119,10 @@ func (r *recall) sharedContext(ctx context.Context) (any, error) {
 
 func describe(p catalog.Parsed, k kind) string {
 	if summary := markdown.OneLine(summaryOf(p), max(k.summary, 1)); k.summary > 0 && summary != "" {
-		return markdown.OneLine(p.Title()+" — "+summary, longestDescription)
+		return markdown.OneLine(p.Title()+" — "+summary, maxDescription)
 	}
 	parts := []string{p.Title(), k.name, p.Choice("card_type"), p.Fields["keywords"], p.Fields["aliases"], p.Fields["tags"]}
-	return markdown.OneLine(strings.Join(slices.DeleteFunc(parts, isBlank), " · "), longestDescription)
+	return markdown.OneLine(strings.Join(slices.DeleteFunc(parts, isBlank), " · "), maxDescription)
 }
 
 // summaryOf is that of the front matter, or else the first sections' names, or else the first paragraph.

@@ -12,8 +12,8 @@ import (
 
 const (
 	changesAtOnce, changeBytes = 64, 2 << 20
-	// reindexPatience is under the minute after which many clients give up.
-	reindexPatience, reindexPoll = 45 * time.Second, 100 * time.Millisecond
+	// reindexTimeout is under the minute after which many clients give up.
+	reindexTimeout, reindexPoll = 45 * time.Second, 100 * time.Millisecond
 )
 
 // changes feeds the vector plugin. Front matter is left out, as it is of the lexical index.
@@ -78,7 +78,7 @@ func (r *recall) reindex(ctx context.Context, prefix string) (result, error) {
 	if err != nil {
 		return nil, err
 	}
-	for reported, began := -1, time.Now(); status.State == vectors.Building && time.Since(began) < reindexPatience; status = r.vectors.Status(ctx, false) {
+	for reported, began := -1, time.Now(); status.State == vectors.Building && time.Since(began) < reindexTimeout; status = r.vectors.Status(ctx, false) {
 		if status.Items > reported {
 			reported = status.Items
 			sdk.Progress(ctx, float64(status.Items), float64(status.Total), "embedding")

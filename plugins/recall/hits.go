@@ -85,7 +85,7 @@ func describeHit(d library.Document, item *ranked, matcher *index.Matcher, query
 
 // sectionAt returns the last heading that starts at or before a byte, and the words after both.
 func sectionAt(body string, offset int) (heading, start string) {
-	const longestHeading, longestStart = 120, 200
+	const maxHeading, maxStart = 120, 200
 	end := 0
 	for h := range markdown.Headings(body) {
 		if h.Start > offset {
@@ -93,5 +93,5 @@ func sectionAt(body string, offset int) (heading, start string) {
 		}
 		heading, end = h.Text, h.End
 	}
-	return markdown.OneLine(heading, longestHeading), markdown.OneLine(body[min(max(offset, end), len(body)):], longestStart)
+	return markdown.OneLine(heading, maxHeading), markdown.OneLine(body[min(max(offset, end), len(body)):], maxStart)
 }

@@ -11,13 +11,13 @@ import (
 	"github.com/nexusd/nexusd/plugins/recall/internal/lint"
 )
 
-const maxTerms, longestTerm = 64, 1000
+const maxTerms, maxTerm = 64, 1000
 
 func (in maintainInput) lintRule(all []*catalog.Entry) (lint.Rule, error) {
 	var terms []lint.Term
 	for _, term := range in.Terms {
-		if len(term) > longestTerm || len(in.Terms) > maxTerms {
-			return nil, invalid("lint takes %d terms, of %d bytes each.", maxTerms, longestTerm)
+		if len(term) > maxTerm || len(in.Terms) > maxTerms {
+			return nil, invalid("lint takes %d terms, of %d bytes each.", maxTerms, maxTerm)
 		}
 		pattern := term
 		if !in.Regex {

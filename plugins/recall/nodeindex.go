@@ -60,7 +60,7 @@ func (c *callbacks) contextIndex(req *http.Request, in nodeIndexRequest) (any, e
 
 // itemsIn parts a list of the front matter.
 func itemsIn(list string) (items []string) {
-	for item := range strings.SplitSeq(markdown.OneLine(list, longestDescription), ",") {
+	for item := range strings.SplitSeq(markdown.OneLine(list, maxDescription), ",") {
 		if !isBlank(item) {
 			items = append(items, strings.TrimSpace(item))
 		}

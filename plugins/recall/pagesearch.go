@@ -15,8 +15,8 @@ import (
 	"github.com/nexusd/nexusd/sdk/vectors"
 )
 
-// statusPatience keeps a frozen vector plugin from holding up a page.
-const statusPatience = 3 * time.Second
+// statusTimeout keeps a frozen vector plugin from holding up a page.
+const statusTimeout = 3 * time.Second
 
 // piece is a part of a text, which is Marked if it matches the query.
 type piece struct {
@@ -108,7 +108,7 @@ func (r *recall) showSearch(w http.ResponseWriter, req *http.Request) error {
 func (r *recall) showRanking(w http.ResponseWriter, req *http.Request) error {
 	view, err := r.searchFor(req)
 	if !view.Searched {
-		ctx, cancel := context.WithTimeoutCause(req.Context(), statusPatience, sdk.Errorf(sdk.Unavailable, "The vector plugin does not answer."))
+		ctx, cancel := context.WithTimeoutCause(req.Context(), statusTimeout, sdk.Errorf(sdk.Unavailable, "The vector plugin does not answer."))
 		defer cancel()
 		view.Vectors = r.vectors.Status(ctx, false)
 	}

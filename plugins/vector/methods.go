@@ -16,8 +16,8 @@ const (
 	defaultHits = 10
 	maxHits     = 1000
 	// How long a source gets to confirm that nothing has changed, before it counts as building.
-	statusPatience = 2 * time.Second
-	searchPatience = 250 * time.Millisecond
+	statusTimeout = 2 * time.Second
+	searchTimeout = 250 * time.Millisecond
 
 	codeDisabled = "EMBEDDING_DISABLED"
 )
@@ -30,7 +30,7 @@ func (e *engine) progress(ctx context.Context, source string) build.Progress {
 	if e.off != "" {
 		return build.Progress{Status: e.offStatus()}
 	}
-	return e.builders[source].Check(ctx)(statusPatience)
+	return e.builders[source].Check(ctx)(statusTimeout)
 }
 
 func (e *engine) search(ctx context.Context, query vectors.Query) (vectors.Answer, error) {
@@ -52,7 +52,7 @@ func (e *engine) search(ctx context.Context, query vectors.Query) (vectors.Answe
 		}
 		answer.Hits = builder.Index.Nearest(vector, query)
 	}
-	answer.Status = progress(searchPatience).Status
+	answer.Status = progress(searchTimeout).Status
 	return answer, nil
 }
 

@@ -17,8 +17,8 @@ import (
 
 const (
 	pagePath = "/vector/embeddings"
-	// pagePatience is how long a source that is stuck may hold the page up.
-	pagePatience = time.Second
+	// pageTimeout is how long a source that is stuck may hold the page up.
+	pageTimeout = time.Second
 )
 
 //go:embed pages
@@ -43,7 +43,7 @@ func addPage(p *sdk.Plugin, s *service) {
 }
 
 func (e *engine) show(w http.ResponseWriter, r *http.Request, problem error) error {
-	ctx, cancel := context.WithTimeout(r.Context(), pagePatience)
+	ctx, cancel := context.WithTimeout(r.Context(), pageTimeout)
 	defer cancel()
 	overview := e.overviewOf(ctx, sources)
 	return templates.ShowProblem(w, "embeddings.html", map[string]any{

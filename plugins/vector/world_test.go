@@ -21,8 +21,8 @@ import (
 const (
 	apiKey   = "sk-the-key-of-the-tests"
 	pageSize = 7
-	// patience only turns a hang into a failure.
-	patience = 2 * time.Minute
+	// timeout only turns a hang into a failure.
+	timeout = 2 * time.Minute
 )
 
 // source stands in for Recall or Workflow. Its tools pass a call on to the vector plugin.
@@ -222,7 +222,7 @@ func (w *world) stored(prefix string) []string {
 
 func (w *world) eventually(what string, holds func() bool) {
 	w.t.Helper()
-	for deadline := time.Now().Add(patience); !holds(); time.Sleep(10 * time.Millisecond) {
+	for deadline := time.Now().Add(timeout); !holds(); time.Sleep(10 * time.Millisecond) {
 		if time.Now().After(deadline) {
 			w.t.Fatalf("still waiting for %s; the status is %+v", what, w.status())
 		}

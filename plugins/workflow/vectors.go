@@ -78,7 +78,7 @@ func (n neighbours) cosine(f *knownFamily) float64 {
 
 // vectorStatus does not wait for a vector plugin that is frozen.
 func (r *registry) vectorStatus(ctx context.Context) vectors.Status {
-	ctx, cancel := context.WithTimeout(ctx, vectors.QueryPatience)
+	ctx, cancel := context.WithTimeout(ctx, vectors.QueryTimeout)
 	defer cancel()
 	return r.vectors.Status(ctx, false)
 }

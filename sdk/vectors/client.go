@@ -9,11 +9,11 @@ import (
 )
 
 const (
-	// QueryPatience is how long the vector plugin waits for a query's embedding.
-	QueryPatience = 1500 * time.Millisecond
-	// A vector plugin that is frozen or restarting delays one search in each pause, and by searchPatience.
-	searchPatience = QueryPatience + 500*time.Millisecond
-	pause          = 5 * time.Second
+	// QueryTimeout is how long the vector plugin waits for a query's embedding.
+	QueryTimeout = 1500 * time.Millisecond
+	// A vector plugin that is frozen or restarting delays one search in each pause, and by searchTimeout.
+	searchTimeout = QueryTimeout + 500*time.Millisecond
+	pause         = 5 * time.Second
 )
 
 // Client is a source's way to the vector plugin.
@@ -36,7 +36,7 @@ func (c *Client) Search(ctx context.Context, query Query) (answer Answer) {
 	// A timer, not a deadline: gRPC would pass that on, and the host could end the call first.
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	timer := time.AfterFunc(searchPatience, func() {
+	timer := time.AfterFunc(searchTimeout, func() {
 		c.pausedUntil.Store(new(time.Now().Add(pause)))
 		cancel(errSilent)
 	})

@@ -7,8 +7,8 @@ import (
 	"strings"
 )
 
-// longestBatchLine is cmd.exe's limit of 8,191 characters, less room for what a launcher adds.
-const longestBatchLine = 8000
+// maxBatchLine is cmd.exe's limit of 8,191 characters, less room for what a launcher adds.
+const maxBatchLine = 8000
 
 // batchLine is the command with which cmd.exe runs a batch file. It must reach
 // cmd.exe as a variable's value, where a percent sign means nothing.
@@ -21,7 +21,7 @@ func batchLine(script string, args []string) (string, error) {
 		words = append(words, batchWord(arg))
 	}
 	line := strings.Join(words, " ")
-	if len(line) > longestBatchLine {
+	if len(line) > maxBatchLine {
 		return "", errors.New("its arguments are too long for a .cmd or .bat file; name the program that it starts instead")
 	}
 	return line, nil

@@ -19,9 +19,9 @@ import (
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-// startPatience is how long starting servers may delay the first link, or the answer
+// startTimeout is how long starting servers may delay the first link, or the answer
 // to a change, so that either usually comes together with the tools.
-const startPatience = 3 * time.Second
+const startTimeout = 3 * time.Second
 
 // Options configures a Roster.
 type Options struct {
@@ -155,7 +155,7 @@ func (r *Roster) resolve(m *member) mcpconfig.Server {
 }
 
 func awaitStart(ctx context.Context, members ...*member) {
-	ctx, cancel := context.WithTimeout(ctx, startPatience)
+	ctx, cancel := context.WithTimeout(ctx, startTimeout)
 	defer cancel()
 	for _, m := range members {
 		if m.server != nil {

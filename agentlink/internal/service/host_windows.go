@@ -46,7 +46,7 @@ func (h handler) Execute(_ []string, requests <-chan svc.ChangeRequest, status c
 			case svc.Interrogate:
 				status <- request.CurrentStatus
 			case svc.Stop, svc.Shutdown:
-				status <- svc.Status{State: svc.StopPending, WaitHint: uint32(stopPatience.Milliseconds())}
+				status <- svc.Status{State: svc.StopPending, WaitHint: uint32(stopTimeout.Milliseconds())}
 				cancel()
 			}
 		}

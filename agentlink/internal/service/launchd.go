@@ -59,7 +59,7 @@ func (l launchd) Uninstall(ctx context.Context) error {
 
 // unload waits, because bootout may return, even with a failure, while the job is still ending.
 func (l launchd) unload(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, stopPatience)
+	ctx, cancel := context.WithTimeout(ctx, stopTimeout)
 	defer cancel()
 	failure := control(ctx, "launchctl", "bootout", l.target())
 	for control(ctx, "launchctl", "print", l.target()) == nil {

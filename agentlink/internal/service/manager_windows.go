@@ -150,7 +150,7 @@ func (controlManager) Uninstall(ctx context.Context) error {
 }
 
 func stop(ctx context.Context, service *mgr.Service) error {
-	ctx, cancel := context.WithTimeout(ctx, stopPatience)
+	ctx, cancel := context.WithTimeout(ctx, stopTimeout)
 	defer cancel()
 	for {
 		status, err := service.Query()

@@ -18,8 +18,8 @@ import (
 const (
 	name        = "agentlink"
 	description = "Connects this machine's MCP servers and folders to a Nexusd broker"
-	// stopPatience is how long a running service has to end.
-	stopPatience = 30 * time.Second
+	// stopTimeout is how long a running service has to end.
+	stopTimeout = 30 * time.Second
 )
 
 var errNotStopped = errors.New("the running service did not stop")

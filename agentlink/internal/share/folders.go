@@ -13,7 +13,7 @@ import (
 	"github.com/nexusd/nexusd/internal/home"
 )
 
-const longestPath = 4096
+const maxPath = 4096
 
 // Folders is a set of shared folders.
 type Folders struct {
@@ -117,8 +117,8 @@ func (p privateSet) covers(path string) bool {
 
 // Open opens path, which is absolute or relative to the first share.
 func (f *Folders) Open(path string) (*Item, error) {
-	if len(path) > longestPath {
-		return nil, fmt.Errorf("the path is over %d bytes long", longestPath)
+	if len(path) > maxPath {
+		return nil, fmt.Errorf("the path is over %d bytes long", maxPath)
 	}
 	path = filepath.Clean(home.Expand(path))
 	if !filepath.IsAbs(path) {

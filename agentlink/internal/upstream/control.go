@@ -8,8 +8,8 @@ import (
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-// refreshPatience is how long Refresh waits for a list.
-const refreshPatience = 5 * time.Second
+// refreshTimeout is how long Refresh waits for a list.
+const refreshTimeout = 5 * time.Second
 
 // AwaitStart returns when the server's first start has an outcome, or ctx ends.
 func (s *Server) AwaitStart(ctx context.Context) {
@@ -31,7 +31,7 @@ func (s *Server) Refresh(ctx context.Context) error {
 	} else {
 		signal(s.retry)
 	}
-	if !sleep(ctx, refreshPatience, attempt) {
+	if !sleep(ctx, refreshTimeout, attempt) {
 		return ctx.Err()
 	}
 	if cause := s.State().Error; cause != "" {

@@ -12,8 +12,8 @@ import (
 )
 
 const (
-	// probePatience is how long silence after server/discover is borne.
-	probePatience = time.Second
+	// probeTimeout is how long silence after server/discover is borne.
+	probeTimeout  = time.Second
 	relistenAfter = time.Second
 	// pollEvery applies to an HTTP server that has no stream for list changes.
 	pollEvery = 30 * time.Second
@@ -22,7 +22,7 @@ const (
 // shakeHands learns the server's era. Without probe it starts as a legacy client.
 func (s *session) shakeHands(ctx context.Context, probe bool) error {
 	if probe {
-		quick, cancel := context.WithTimeout(ctx, probePatience)
+		quick, cancel := context.WithTimeout(ctx, probeTimeout)
 		err := s.discover(quick)
 		cancel()
 		if err == nil {

@@ -171,7 +171,7 @@ func (t *httpTransport) send(ctx context.Context, _ string, message mcp.Message,
 // isSessionLost pings, since the server may have refused only one caller's request. A server that
 // has forgotten the session says so at once, so one that is slow to answer still has it.
 func (t *httpTransport) isSessionLost(ctx context.Context) bool {
-	ctx, cancel := context.WithTimeout(ctx, callPatience)
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	_, err := t.session.request(ctx, request{method: "ping"})
 	return err != nil && !isRefusal(err) && ctx.Err() == nil

@@ -31,7 +31,7 @@ func (c *conversation) park(questions []question, outdated <-chan struct{}) (mcp
 	ended := context.Cause(s.ctx)
 	taken := ended == nil && s.parkedBy.Take(maxParked, c.client.Credential, 1)
 	if taken {
-		s.parked[state] = &parked{c, time.AfterFunc(wire.QuestionPatience, func() { s.abandon(state) }), outdated}
+		s.parked[state] = &parked{c, time.AfterFunc(wire.QuestionTimeout, func() { s.abandon(state) }), outdated}
 	}
 	s.mu.Unlock()
 	if !taken {

@@ -24,8 +24,8 @@ import (
 const (
 	// startTimeout leaves a launcher such as npx time to download the server.
 	startTimeout = 2 * time.Minute
-	// callPatience is how long a call waits for a server that is starting.
-	callPatience = 10 * time.Second
+	// callTimeout is how long a call waits for a server that is starting.
+	callTimeout  = 10 * time.Second
 	firstRestart = 100 * time.Millisecond
 	lastRestart  = 30 * time.Second
 	// A server that lived for steadyAfter restarts as if it had never failed.
@@ -289,7 +289,7 @@ func (s *Server) ready(ctx context.Context) (*session, error) {
 		return session, nil
 	}
 	signal(s.retry)
-	if live := sleep(ctx, callPatience, attempt); s.retired.Load() {
+	if live := sleep(ctx, callTimeout, attempt); s.retired.Load() {
 		return nil, s.stopped(false)
 	} else if !live {
 		return nil, ctx.Err()

@@ -23,8 +23,8 @@ import (
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-// exitPatience is how long a process has for each step of being stopped.
-const exitPatience = time.Second
+// exitTimeout is how long a process has for each step of being stopped.
+const exitTimeout = time.Second
 
 var errExited = errors.New("its process ended")
 
@@ -61,7 +61,7 @@ func startProcess(config mcpconfig.Server, s *session) (transport, error) {
 	}
 	defer childStdout.Close()
 	p.stdout = stdout
-	p.cmd.Stdout, p.cmd.Stderr, p.cmd.WaitDelay = childStdout, p.stderr, exitPatience
+	p.cmd.Stdout, p.cmd.Stderr, p.cmd.WaitDelay = childStdout, p.stderr, exitTimeout
 	if p.stdin, err = p.cmd.StdinPipe(); err == nil {
 		p.group, err = child.Start(p.cmd)
 	}
@@ -172,7 +172,7 @@ var errMalformed = fault.New(fault.InvalidResult, "The call ran, but the MCP ser
 
 // endUnlessExiting lets wait give the better reason, if there is one.
 func (p *process) endUnlessExiting(reason string) {
-	if !within(p.exited, exitPatience) {
+	if !within(p.exited, exitTimeout) {
 		p.session.end(errors.New(reason))
 	}
 }
@@ -181,16 +181,16 @@ func (p *process) wait() {
 	_ = p.cmd.Wait() // ProcessState says how it went
 	p.group.Kill()
 	close(p.exited)
-	within(p.drained, exitPatience)
+	within(p.drained, exitTimeout)
 	_ = p.stdout.Close()
 	p.session.end(fmt.Errorf("%w: %s", errExited, p.cmd.ProcessState))
 }
 
-func within(done <-chan struct{}, patience time.Duration) bool {
+func within(done <-chan struct{}, timeout time.Duration) bool {
 	select {
 	case <-done:
 		return true
-	case <-time.After(patience):
+	case <-time.After(timeout):
 		return false
 	}
 }
@@ -202,7 +202,7 @@ func (p *process) startupOutput() string { return p.stderr.text() }
 func (p *process) close() {
 	_ = p.stdin.Close()
 	for _, stop := range []func(){p.group.Interrupt, p.group.Kill} {
-		if !within(p.exited, exitPatience) {
+		if !within(p.exited, exitTimeout) {
 			stop()
 		}
 	}

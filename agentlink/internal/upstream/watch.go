@@ -175,7 +175,7 @@ func (s *session) hold(ctx context.Context, credential, uri string, begin contex
 		}
 	}
 	send := func(ctx context.Context, method string) error {
-		ctx, cancel := context.WithTimeout(ctx, callPatience)
+		ctx, cancel := context.WithTimeout(ctx, callTimeout)
 		defer cancel()
 		params := mcp.Object{{Name: "uri", Value: mcp.Quote(uri)}}
 		_, err := s.request(ctx, request{version: s.version, credential: credential, method: method, params: params})

@@ -29,7 +29,7 @@ func doctorCommand(client *api.Client) *cobra.Command {
 	networkFlags(cmd.Flags(), &stopped.Network)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		// A broker that hangs still takes connections, so a quick question comes first.
-		ctx, cancel := context.WithTimeout(cmd.Context(), diag.Patience(*wait))
+		ctx, cancel := context.WithTimeout(cmd.Context(), diag.StepTimeout(*wait))
 		defer cancel()
 		err := client.Do(ctx, http.MethodGet, "/v1/owner", nil, new(json.RawMessage))
 		var report diag.Report

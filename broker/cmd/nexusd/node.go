@@ -162,7 +162,7 @@ func nodeProblems(node fleet.Info) (problems []string) {
 			add("server %q: %s", server.Name, server.Warning)
 		}
 	}
-	for _, tool := range node.SetAside {
+	for _, tool := range node.Rejected {
 		if !tool.Central {
 			add("tool %q is set aside: %s", tool.Tool, tool.Reason)
 		}

@@ -54,8 +54,8 @@ func (s *passphraseSource) read(cmd *cobra.Command) (passphrase string, err erro
 // choose is read for a new backup, where a slip of the finger would lose it.
 func (s *passphraseSource) choose(cmd *cobra.Command) (string, error) {
 	passphrase, err := s.read(cmd)
-	if err == nil && utf8.RuneCountInString(passphrase) < owner.ShortestPassword {
-		err = fmt.Errorf("the passphrase guards every key of the broker, and needs at least %d characters", owner.ShortestPassword)
+	if err == nil && utf8.RuneCountInString(passphrase) < owner.MinPassword {
+		err = fmt.Errorf("the passphrase guards every key of the broker, and needs at least %d characters", owner.MinPassword)
 	}
 	if err != nil || !s.typed {
 		return passphrase, err

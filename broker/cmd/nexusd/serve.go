@@ -106,7 +106,7 @@ func timingFlags(flags *pflag.FlagSet, t *broker.Timing) {
 	flags.Var((*period)(&t.Grace), "link-grace", "how long calls and downloads outlive a lost link")
 	flags.Var((*period)(&t.ReconnectWait), "reconnect-wait", "how long a new call waits for a reconnecting node")
 	flags.Var((*period)(&t.KeepAlive), "keep-alive", "time between signs of life on a long call's response")
-	flags.Var((*period)(&t.PluginPatience), "plugin-timeout", "how long a plugin may take to start or to answer a health check")
+	flags.Var((*period)(&t.PluginTimeout), "plugin-timeout", "how long a plugin may take to start or to answer a health check")
 	flags.Var((*period)(&t.Drain), "drain-timeout", "how long running requests may delay a stop")
 }
 

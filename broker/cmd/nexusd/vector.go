@@ -20,8 +20,8 @@ import (
 
 const (
 	vectorPollInterval = 200 * time.Millisecond
-	// vectorOutagePatience lets a rebuild's watcher sit out a hiccup of the endpoint.
-	vectorOutagePatience = 10 * time.Second
+	// vectorOutageTimeout lets a rebuild's watcher sit out a hiccup of the endpoint.
+	vectorOutageTimeout = 10 * time.Second
 )
 
 func vectorCommand(client *api.Client) *cobra.Command {
@@ -108,7 +108,7 @@ func awaitVectors(ctx context.Context, client *api.Client, source string, bar *p
 		}
 		items, total, ready := 0, 0, true
 		for _, s := range overview.Sources {
-			if s.Stalled || s.State == vectors.NotConfigured || time.Since(lastAvailable) > vectorOutagePatience {
+			if s.Stalled || s.State == vectors.NotConfigured || time.Since(lastAvailable) > vectorOutageTimeout {
 				return overview, fmt.Errorf("the rebuild of %s is held up, and goes on by itself once this is put right: %s", s.Source, s.Reason)
 			}
 			items, total, ready = items+s.Items, total+s.Total, ready && s.State == vectors.Ready

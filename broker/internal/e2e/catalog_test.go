@@ -68,7 +68,7 @@ func TestBadToolsAreSetAsideWithTheirReason(t *testing.T) {
 		definition("agentdock_context"), definition("AgentDock_Context"))))
 	w.awaitNames("agentdock_context good")
 	w.sdkSession("2025-11-25", nil)
-	reasons := encode(w.info("n").SetAside)
+	reasons := encode(w.info("n").Rejected)
 	contains(t, reasons, "not an object", `"tool":"bad name","reason":"its name must be`, `"tool":"no_schema","reason":"its inputSchema is missing`,
 		`"tool":"AgentDock_Context","reason":"its name belongs to a central tool"`)
 	fleetContext := w.call("agentdock_context", `{"node_id":"n"}`).text(t)

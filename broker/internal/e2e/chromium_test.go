@@ -41,7 +41,7 @@ type tab struct {
 
 func newTab(t *testing.T) tab {
 	ctx, stopBrowser := chromedp.NewExecAllocator(context.Background(), append(chromedp.DefaultExecAllocatorOptions[:],
-		chromedp.ExecPath(value(exec.LookPath(cmp.Or(os.Getenv("CHROMIUM"), "chromium")))), chromedp.WSURLReadTimeout(patience),
+		chromedp.ExecPath(value(exec.LookPath(cmp.Or(os.Getenv("CHROMIUM"), "chromium")))), chromedp.WSURLReadTimeout(timeout),
 		chromedp.IgnoreCertErrors, chromedp.DisableGPU, chromedp.Flag("no-sandbox", os.Geteuid() == 0),
 		chromedp.Flag("disable-component-update", true), chromedp.Flag("disable-quic", true), chromedp.Flag("no-proxy-server", true),
 		chromedp.Flag("host-resolver-rules", "MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"),
@@ -67,7 +67,7 @@ func newTab(t *testing.T) tab {
 
 func inTab[T any](b tab, action chromedp.Action[T]) T {
 	b.t.Helper()
-	ctx, cancel := context.WithTimeout(b.ctx, patience)
+	ctx, cancel := context.WithTimeout(b.ctx, timeout)
 	defer cancel()
 	result, err := chromedp.Run(ctx, action)
 	if err != nil {

@@ -57,7 +57,7 @@ func (c client) open(ctx context.Context, method, target, body string, headers .
 }
 
 func (c client) doContext(ctx context.Context, method, target, body string, headers ...string) response {
-	ctx, cancel := context.WithTimeout(ctx, 2*patience)
+	ctx, cancel := context.WithTimeout(ctx, 2*timeout)
 	defer cancel()
 	resp, err := c.open(ctx, method, target, body, headers...)
 	if err != nil {

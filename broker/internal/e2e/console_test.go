@@ -59,7 +59,7 @@ func TestAPluginsPageIsFramedForTheSignedInOwnerAlone(t *testing.T) {
 
 func TestAStuckPluginHoldsItsPageUpOnlyIfTheOwnerWaits(t *testing.T) {
 	t.Parallel()
-	w := &realHost{world: newWorld(t, func(c *broker.Config) { c.Timing.PagePatience = 50 * time.Millisecond })}
+	w := &realHost{world: newWorld(t, func(c *broker.Config) { c.Timing.PageTimeout = 50 * time.Millisecond })}
 	w.mustInstall(alpha)
 	v := w.newOwner()
 	v.get("/plugins/alpha/stuck?a=b").says(t, http.StatusGatewayTimeout, "did not answer within 50ms", `href="/plugins/alpha/stuck?a=b&amp;wait=yes"`, `id="menu"`)

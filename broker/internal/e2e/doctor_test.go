@@ -50,7 +50,7 @@ func dockStatus(context.Context, string) any { return map[string]string{"service
 func TestTheDoctorCallsEachKindOfNodeAndRunsNoTool(t *testing.T) {
 	t.Parallel()
 	w, g := newWorld(t), newGate()
-	contains(t, reported(w.doctor(patience), "nodes"), "warn: No node is paired", "nexusd pair")
+	contains(t, reported(w.doctor(timeout), "nodes"), "warn: No node is paired", "nexusd pair")
 	w.newNode("over-tcp", serving(g.tool()))
 	w.transport = "quic"
 	w.newNode("over-quic", serving(g.tool()))
@@ -59,7 +59,7 @@ func TestTheDoctorCallsEachKindOfNodeAndRunsNoTool(t *testing.T) {
 		asked <- request
 		return dockStatus(ctx, request)
 	})
-	report := w.doctor(patience)
+	report := w.doctor(timeout)
 	equal(t, "troubles", troubles(t, report, "disk"), "")
 	lacks(t, encode(report), "skipped")
 	contains(t, reported(report, "nodes"), "3 of 3 nodes answered")
@@ -80,7 +80,7 @@ func TestTheDoctorNamesEachFaultOfAProxy(t *testing.T) {
 	f.stop()
 	f.config.Listen = taken.LocalAddr().String()
 	f.start()
-	contains(t, reported(f.doctor(patience), "udp"), "warn: The broker could not listen on UDP")
+	contains(t, reported(f.doctor(timeout), "udp"), "warn: The broker could not listen on UDP")
 
 	var probePath string
 	for _, c := range []struct {
@@ -115,7 +115,7 @@ func TestTheDoctorNamesEachFaultOfAProxy(t *testing.T) {
 		}), "", "leads to this broker"},
 	} {
 		f.flaw.Store(&c.flaw)
-		report := f.doctor(patience)
+		report := f.doctor(timeout)
 		equal(t, c.words, troubles(t, report, "nodes", "udp", "disk"), c.troubles)
 		contains(t, encode(report), c.words)
 	}
@@ -154,7 +154,7 @@ func TestTheDoctorFollowsThePublicURL(t *testing.T) {
 		w.stop()
 		w.config.PublicURL, w.config.Resolver = c.url, c.zone
 		w.start()
-		report := w.doctor(patience)
+		report := w.doctor(timeout)
 		equal(t, c.words, troubles(t, report, "nodes", "disk"), c.troubles)
 		contains(t, encode(report), c.words)
 		contains(t, reported(report, "plugins"), "ok")
@@ -168,9 +168,9 @@ func TestTheDoctorWatchesCertificateFiles(t *testing.T) {
 		c.SelfSigned = false
 		c.TLSCert, c.TLSKey = saveCertificate(dir, certificateFor(domain, -87*day, 3*day, nil))
 	})
-	judged := func() string { return reported(w.doctor(patience), "certificate") }
+	judged := func() string { return reported(w.doctor(timeout), "certificate") }
 	contains(t, judged(), "warn: The certificate expires in 3 days", "--tls-cert")
-	contains(t, reported(w.doctor(patience), "tls"), "fail: The certificate is for another name")
+	contains(t, reported(w.doctor(timeout), "tls"), "fail: The certificate is for another name")
 	saveCertificate(dir, certificateFor(domain, -90*day, -3*day, nil))
 	contains(t, judged(), "fail: The certificate expired 3 days ago")
 	// A short life is no fault.
@@ -184,7 +184,7 @@ func TestTheDoctorSortsNodesByTheirTrouble(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
 	w.pair("never", w.url)
-	contains(t, reported(w.doctor(patience), "nodes"), "fail: Offline: never.")
+	contains(t, reported(w.doctor(timeout), "nodes"), "fail: Offline: never.")
 	relay := w.newRelay()
 	w.pair("cut-off", relay.url).serve(serving(echo))
 	relay.outage()
@@ -196,7 +196,7 @@ func TestTheDoctorSortsNodesByTheirTrouble(t *testing.T) {
 	(&node{world: w, log: newTranscript(t, "copy")}).launch(agentlink.Config{StateDir: broken.config.StateDir}).log.await(t, "DUPLICATE_IDENTITY")
 	w.newNode("odd", serving(echo, agentlink.Tool{Name: "bad", InputSchema: mcp.Raw(`{"type":"array"}`), Handler: echo.Handler}))
 	w.answeringDock("old", func(context.Context, string) any { return dockError{Code: "NOT_FOUND", Category: "not_found"} })
-	report := w.doctor(patience)
+	report := w.doctor(timeout)
 	contains(t, reported(report, "nodes"), "ok: 2 of 5 nodes answered", "warn: Offline: never.", "warn: Offline, after losing the link: cut-off.",
 		`is down: broken ("gone"`, "share the identity of: broken.", `set aside: odd ("bad"`, "not taking this call: old")
 	lacks(t, reported(report, "nodes"), "disabled", "fail:")
@@ -205,7 +205,7 @@ func TestTheDoctorSortsNodesByTheirTrouble(t *testing.T) {
 	g := newGate()
 	w.answeringDock("a-deaf", held(g, dockStatus))
 	first := async(func() error {
-		return w.tryManage(http.MethodPost, "/v1/doctor", api.DoctorRequest{WaitMS: patience.Milliseconds()}, nil)
+		return w.tryManage(http.MethodPost, "/v1/doctor", api.DoctorRequest{WaitMS: timeout.Milliseconds()}, nil)
 	})
 	receive(t, g.started)
 	contains(t, fmt.Sprint(w.tryManage(http.MethodPost, "/v1/doctor", nil, nil)), "already at work")
@@ -246,28 +246,28 @@ func TestTheDoctorTellsWhoseClockIsWrong(t *testing.T) {
 		}))
 		must(db.Close())
 	})
-	contains(t, reported(w.doctor(patience), "clock"), "warn: The clock has gone back", "3 days from now")
+	contains(t, reported(w.doctor(timeout), "clock"), "warn: The clock has gone back", "3 days from now")
 	w.newNode("right", serving(echo))
 	w.clockedNode("fast", 5*time.Hour)
-	contains(t, reported(w.doctor(patience), "clock"), "warn: With another time than the broker: fast (its clock is 5 hours ahead of the broker's).")
+	contains(t, reported(w.doctor(timeout), "clock"), "warn: With another time than the broker: fast (its clock is 5 hours ahead of the broker's).")
 	w.clockedNode("fast-too", 5*time.Hour)
-	contains(t, reported(w.doctor(patience), "clock"), "fail: The broker's clock is about 5 hours behind those of 2 of 3 nodes", "timedatectl")
+	contains(t, reported(w.doctor(timeout), "clock"), "fail: The broker's clock is about 5 hours behind those of 2 of 3 nodes", "timedatectl")
 }
 
 func TestTheDoctorSeesAPluginCrashAndFillUp(t *testing.T) {
 	t.Parallel()
 	w, broken := newWorld(t, func(c *broker.Config) { c.Limits.PluginBytes = 10_000 }), filepath.Join(t.TempDir(), "broken")
 	equal(t, "install", w.installProgram(fixtureScript(alpha, "if [ -e "+broken+" ]; then exit 7; fi")), "")
-	equal(t, "at first", reported(w.doctor(patience), "plugins"), "ok: Running: alpha. \n")
+	equal(t, "at first", reported(w.doctor(timeout), "plugins"), "ok: Running: alpha. \n")
 	w.ask("apply", "put key "+strings.Repeat("x", 9_200)).text(t)
-	contains(t, reported(w.doctor(patience), "plugins"), "warn: alpha stores", "--plugin-quota")
+	contains(t, reported(w.doctor(timeout), "plugins"), "warn: alpha stores", "--plugin-quota")
 	must(os.WriteFile(broken, nil, 0o600))
 	must(syscall.Kill(w.plugin("alpha").PID, syscall.SIGKILL))
 	eventually(t, "a crash loop", func() bool { return w.plugin("alpha").State == "crash_loop" })
-	contains(t, reported(w.doctor(patience), "plugins"), "fail: alpha keeps crashing", "exit status 7", "nexusd plugin disable alpha")
+	contains(t, reported(w.doctor(timeout), "plugins"), "fail: alpha keeps crashing", "exit status 7", "nexusd plugin disable alpha")
 	contains(t, w.scrape(), `nexusd_plugin_up{plugin="alpha"} 0`)
 	w.manage(http.MethodPost, "/v1/plugins/alpha/disable", nil, nil)
-	equal(t, "disabled", reported(w.doctor(patience), "plugins"), "ok: Running: none. \n")
+	equal(t, "disabled", reported(w.doctor(timeout), "plugins"), "ok: Running: none. \n")
 }
 
 func TestTheDoctorHelpsWhileNoBrokerRuns(t *testing.T) {

@@ -71,7 +71,7 @@ func TestAStrangerCannotHoldAConnectionWithAnUnsentBody(t *testing.T) {
 	conn := value(net.Dial("tcp", w.config.Listen))
 	defer conn.Close()
 	fmt.Fprint(conn, "POST /mcp HTTP/1.1\r\nHost: localhost\r\nContent-Length: 100\r\n\r\n")
-	must(conn.SetDeadline(time.Now().Add(patience)))
+	must(conn.SetDeadline(time.Now().Add(timeout)))
 	contains(t, string(value(io.ReadAll(conn))), "401 Unauthorized")
 }
 

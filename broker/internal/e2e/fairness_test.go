@@ -34,7 +34,7 @@ func (w *world) apart(token string) client {
 	c := w.as(token)
 	c.http = newHTTPClient(w.t, value(os.ReadFile(filepath.Join(w.config.DataDir, "tls", "ca.pem"))))
 	c.http.Transport.(*http.Transport).HTTP2 = &http.HTTP2Config{MaxReceiveBufferPerStream: 64 << 10}
-	c.http.Transport.(*http.Transport).ExpectContinueTimeout = patience
+	c.http.Transport.(*http.Transport).ExpectContinueTimeout = timeout
 	return c
 }
 

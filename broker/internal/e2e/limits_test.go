@@ -108,7 +108,7 @@ func TestToolLimit(t *testing.T) {
 	w := newWorld(t, func(c *broker.Config) { c.Limits.ListedTools = 5000 })
 	w.newNode("n", config)
 	equal(t, "listed", len(w.definitions()), 2_000+4)
-	contains(t, encode(w.info("n").SetAside), `"tool":"t2000"`, "more than 2000 tools")
+	contains(t, encode(w.info("n").Rejected), `"tool":"t2000"`, "more than 2000 tools")
 	w.call("t1999", `{"node_id":"n"}`).text(t)
 	contains(t, w.call("agentdock_context", "{}").text(t), `"capabilities_omitted":1900`)
 }

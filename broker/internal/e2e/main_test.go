@@ -53,8 +53,8 @@ func run(m *testing.M) int {
 	return 1
 }
 
-// patience only turns a hang into a failure. No test measures speed.
-const patience = 60 * time.Second
+// timeout only turns a hang into a failure. No test measures speed.
+const timeout = 60 * time.Second
 
 func must(err error) {
 	if err != nil {
@@ -69,7 +69,7 @@ func value[T any](v T, err error) T {
 
 func eventually(t *testing.T, what string, holds func() bool) {
 	t.Helper()
-	for deadline := time.Now().Add(patience); !holds(); time.Sleep(5 * time.Millisecond) {
+	for deadline := time.Now().Add(timeout); !holds(); time.Sleep(5 * time.Millisecond) {
 		if time.Now().After(deadline) {
 			t.Fatalf("still waiting for: %s", what)
 		}
@@ -81,7 +81,7 @@ func receive[T any](t *testing.T, c <-chan T) T {
 	select {
 	case v := <-c:
 		return v
-	case <-time.After(patience):
+	case <-time.After(timeout):
 		t.Fatal("nothing arrived")
 		panic("unreachable")
 	}

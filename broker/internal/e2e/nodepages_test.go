@@ -19,7 +19,7 @@ import (
 
 // withDock has an owner, and a working AgentDock named "studio".
 func withDock(t *testing.T) (*world, *visitor, *dockRuntime) {
-	w := newWorld(t, func(c *broker.Config) { c.Timing.PagePatience = patience })
+	w := newWorld(t, func(c *broker.Config) { c.Timing.PageTimeout = timeout })
 	d := w.newWorkingDock(w.newCode().Code, "studio")
 	d.connect()
 	return w, w.newOwner(), d
@@ -148,7 +148,7 @@ func TestAnyShapeOfANodesAnswerMakesAPageOfText(t *testing.T) {
 
 func TestPagesManageAnAgentlinksServers(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, func(c *broker.Config) { c.Timing.PagePatience = patience })
+	w := newWorld(t, func(c *broker.Config) { c.Timing.PageTimeout = timeout })
 	n, v := w.newNode("n", agentlink.Config{AllowRemoteManage: true, Tools: []agentlink.Tool{echo}}), w.newOwner()
 	list, add := "/console/mcp?node="+n.NodeID, "/console/mcp/add?node="+n.NodeID
 	contains(t, v.part(list).body, "It has no MCP servers", "Add a server")
@@ -257,7 +257,7 @@ func TestTheOverviewAsksADockOnceForAllItsPages(t *testing.T) {
 
 func TestAPageGivesUpOnASlowNode(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, func(c *broker.Config) { c.Timing.PagePatience = 50 * time.Millisecond })
+	w := newWorld(t, func(c *broker.Config) { c.Timing.PageTimeout = 50 * time.Millisecond })
 	d, v, g := w.newWorkingDock(w.newCode().Code, "slow"), w.newOwner(), newGate()
 	defer g.release()
 	d.operations["runtime.request"] = held(g, d.serve)

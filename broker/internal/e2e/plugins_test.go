@@ -194,7 +194,7 @@ func TestASwapUnderLoadFailsNoCall(t *testing.T) {
 
 func TestASlowStartHoldsUpNoOtherPlugin(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, func(c *broker.Config) { c.Timing.PluginPatience = time.Minute })
+	w := newWorld(t, func(c *broker.Config) { c.Timing.PluginTimeout = time.Minute })
 	w.mustInstall(alpha, fixture.Options{Name: "beta"})
 	slow := async(func() string {
 		return w.install(fixture.Options{Name: "alpha", Version: "2", Start: "hang", Tool: "wanted"})
@@ -274,7 +274,7 @@ func TestWhatCannotBeInstalledSaysWhy(t *testing.T) {
 	equal(t, "plugins", len(decode[api.PluginList](w.as(apiToken).get("/v1/plugins").body).Plugins), 1)
 	equal(t, "files", len(value(os.ReadDir(filepath.Join(w.config.DataDir, "plugins")))), 1)
 
-	impatient := newWorld(t, func(c *broker.Config) { c.Timing.PluginPatience = 200 * time.Millisecond })
+	impatient := newWorld(t, func(c *broker.Config) { c.Timing.PluginTimeout = 200 * time.Millisecond })
 	contains(t, impatient.installProgram("#!/bin/sh\nsleep 100"), "not ready within 200ms")
 }
 

@@ -33,7 +33,7 @@ func TestStatusLeavesALinkAndItsCallsAlone(t *testing.T) {
 		n := w.newNode("n", serving(g.tool()))
 		called, links := w.startWait(g), strings.Count(w.log.String(), `"message":"node `)
 		for range 20 { // more than the connections that one node may hold
-			d := diagnose(t, n.config.StateDir, patience)
+			d := diagnose(t, n.config.StateDir, timeout)
 			equal(t, "troubles", troubles(t, d.Report), "")
 			equal(t, "state", fmt.Sprint(d.Running, d.Online, len(d.Findings)), "true true 8")
 		}
@@ -41,7 +41,7 @@ func TestStatusLeavesALinkAndItsCallsAlone(t *testing.T) {
 		receive(t, called).text(t)
 		equal(t, "links made or lost", strings.Count(w.log.String(), `"message":"node `), links)
 		equal(t, "warning", w.info("n").Warning, "")
-		contains(t, reported(diagnose(t, n.copyAt(w.url), patience).Report, "process"), "warn: ", "a copy of this state directory")
+		contains(t, reported(diagnose(t, n.copyAt(w.url), timeout).Report, "process"), "warn: ", "a copy of this state directory")
 	})
 }
 

@@ -181,7 +181,7 @@ func TestLegacyServersThatDislikeTheProbeAreAttached(t *testing.T) {
 	for _, tool := range []string{"silent", "touchy"} {
 		contains(t, w.call(tool, `{"node_id":"n"}`).text(t), tool)
 	}
-	equal(t, "set aside", encode(w.info("n").SetAside), "[]")
+	equal(t, "set aside", encode(w.info("n").Rejected), "[]")
 }
 
 func TestAServerLivesBetweenCallsAndIsRestarted(t *testing.T) {

@@ -12,7 +12,7 @@ import (
 	"github.com/nexusd/nexusd/scripts/internal/bench/stack"
 )
 
-const trialPatience = 15 * time.Minute
+const trialTimeout = 15 * time.Minute
 
 // trial is one measure of one stack, started afresh on a network of its own.
 type trial struct {
@@ -37,7 +37,7 @@ func (t *trial) record(label string, value float64) {
 }
 
 func (t *trial) take(ctx context.Context, seed uint64) (err error) {
-	ctx, cancel := context.WithTimeout(ctx, trialPatience)
+	ctx, cancel := context.WithTimeout(ctx, trialTimeout)
 	defer cancel()
 	if t.network, err = netlab.Open(ctx, t.measure.link, seed); err != nil {
 		return err

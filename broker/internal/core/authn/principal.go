@@ -34,7 +34,7 @@ type Principal struct {
 
 	valid  context.Context
 	limits atomic.Pointer[limits]
-	edited signal.Beacon
+	edited signal.Signal
 
 	mu     sync.Mutex
 	checks map[*check]struct{}
@@ -71,7 +71,7 @@ func (p *Principal) apply(token Token) {
 	for c := range p.checks {
 		c.run()
 	}
-	p.edited.Flash()
+	p.edited.Broadcast()
 }
 
 func isOneServer(resource string) bool { return strings.HasPrefix(resource, "/nodes/") }

@@ -117,8 +117,8 @@ func (r *Registry) Refresh(clientID, refresh string, lives Lives, check func(Gra
 	return Issued{}, cmp.Or(r.revokeAsClient(g, "an old refresh token was used"), ErrReused)
 }
 
-// Surrender revokes the grant of a client's token, if there is one.
-func (r *Registry) Surrender(clientID, token string) error {
+// RevokeByToken revokes the grant of a client's token, if there is one.
+func (r *Registry) RevokeByToken(clientID, token string) error {
 	r.changing.Lock()
 	defer r.changing.Unlock()
 	if g := r.grantOf(clientID, token); g != nil {

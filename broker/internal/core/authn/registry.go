@@ -131,8 +131,8 @@ func (r *Registry) AuthenticateMCP(secret string) (*Principal, error) {
 	return token.principal, nil
 }
 
-// Adopt lets Lookup find a principal that has no token, such as a plugin's own.
-func (r *Registry) Adopt(p *Principal) {
+// Register lets Lookup find a principal that has no token, such as a plugin's own.
+func (r *Registry) Register(p *Principal) {
 	r.adopted.Range(func(id, other any) bool {
 		if other.(*Principal).valid.Err() != nil {
 			r.adopted.CompareAndDelete(id, other)

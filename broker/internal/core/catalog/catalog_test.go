@@ -28,7 +28,7 @@ func listed(t *testing.T, schemas ...string) mcp.Raw {
 	for _, schema := range schemas {
 		set := build(`{"name":"t","inputSchema":` + schema + `}`)
 		if len(set.Tools) != 1 {
-			t.Fatalf("%s: %v", schema, set.SetAside)
+			t.Fatalf("%s: %v", schema, set.Rejected)
 		}
 		lister.Add(set.Tools[0])
 	}
@@ -169,8 +169,8 @@ func TestWhatWouldBreakAClientsListIsSetAsideOrLeftOut(t *testing.T) {
 		`"x":` + strings.Repeat("[", 64) + strings.Repeat("]", 64): "64 levels",
 	} {
 		set := build(tool(members), `{"name":"fine","inputSchema":{}}`)
-		if len(set.Tools) != 1 || !strings.Contains(fmt.Sprint(set.SetAside), want) {
-			t.Errorf("%.60s: %d tools, %v", members, len(set.Tools), set.SetAside)
+		if len(set.Tools) != 1 || !strings.Contains(fmt.Sprint(set.Rejected), want) {
+			t.Errorf("%.60s: %d tools, %v", members, len(set.Tools), set.Rejected)
 		}
 	}
 	for _, members := range []string{

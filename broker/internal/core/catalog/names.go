@@ -12,7 +12,7 @@ import (
 )
 
 // Model services take 64 characters for either, and clients put their own prefix before a tool's name.
-const longestListedName, longestArgumentName = 40, 64
+const maxListedName, maxArgumentName = 40, 64
 
 var (
 	unfitForName     = regexp.MustCompile(`[^A-Za-z0-9_-]+`)
@@ -30,7 +30,7 @@ func fit(name string, unfit *regexp.Regexp, longest int, taken func(string) bool
 }
 
 func fitName(name string) string {
-	return fit(name, unfitForName, longestListedName, func(string) bool { return false })
+	return fit(name, unfitForName, maxListedName, func(string) bool { return false })
 }
 
 // ServerPrefix goes before the tool's name on a node where another server has such a tool too.
@@ -54,10 +54,10 @@ func (b *Builder) name(tools []Tool) {
 	for i, tool := range tools {
 		if tools[i].Full = tool.Original; users[tool.Original] > 1 && tool.Server != wire.BuiltinServer {
 			tools[i].Full = tool.ServerPrefix() + tool.Original
-		} else if len(tool.Original) <= longestListedName && !unfitForName.MatchString(tool.Original) {
+		} else if len(tool.Original) <= maxListedName && !unfitForName.MatchString(tool.Original) {
 			continue
 		}
-		tools[i].Name = fit(tools[i].Full, unfitForName, longestListedName, taken)
+		tools[i].Name = fit(tools[i].Full, unfitForName, maxListedName, taken)
 		if users[tools[i].Name] = 1; tools[i].Full != tool.Original && users[tools[i].Full] > 0 {
 			tools[i].Full = tools[i].Name
 		}
@@ -79,13 +79,13 @@ func renameArguments(properties mcp.Object, required []string) (aliases map[stri
 		wanted := name
 		if name == NodeID {
 			wanted = "tool_" + NodeID
-		} else if name != "" && len(name) <= longestArgumentName && !unfitForArgument.MatchString(name) {
+		} else if name != "" && len(name) <= maxArgumentName && !unfitForArgument.MatchString(name) {
 			continue
 		}
 		if aliases == nil {
 			aliases = map[string]string{}
 		}
-		alias := fit(wanted, unfitForArgument, longestArgumentName, func(name string) bool { return taken[name] })
+		alias := fit(wanted, unfitForArgument, maxArgumentName, func(name string) bool { return taken[name] })
 		taken[alias], aliases[alias], renamed[name] = true, name, alias
 	}
 	for i, name := range required {

@@ -18,8 +18,8 @@ import (
 )
 
 const (
-	// maxSetAside bounds the reasons that are kept for one node.
-	maxSetAside                  = 50
+	// maxRejected bounds the reasons that are kept for one node.
+	maxRejected                  = 50
 	maxServers                   = 256
 	maxText                      = 1_000
 	maxInstructions, maxGreeting = 64 << 10, 16 << 10
@@ -36,8 +36,8 @@ type Tool struct {
 	*Definition
 }
 
-// SetAside is a tool that is not listed.
-type SetAside struct {
+// RejectedTool is a tool that is not listed.
+type RejectedTool struct {
 	Server string `json:"server"`
 	Tool   string `json:"tool"`
 	Reason string `json:"reason"`
@@ -65,7 +65,7 @@ type Server struct {
 type Set struct {
 	Servers  []Server
 	Tools    []Tool // by name
-	SetAside []SetAside
+	Rejected []RejectedTool
 	// Shadowed have the names of central tools, and so no listed name.
 	Shadowed []Tool
 	Views    []wire.View
@@ -126,7 +126,7 @@ func (b *Builder) definition(raw mcp.Raw) (*Definition, error) {
 
 // Build checks and names a node's tools. One that it refuses affects no other.
 func (b *Builder) Build(servers []wire.Server) *Set {
-	set := &Set{Servers: []Server{}, SetAside: []SetAside{}}
+	set := &Set{Servers: []Server{}, Rejected: []RejectedTool{}}
 	refused := 0
 	for _, server := range servers[:min(len(servers), maxServers)] {
 		described := Server{
@@ -144,8 +144,8 @@ func (b *Builder) Build(servers []wire.Server) *Set {
 			if err == nil {
 				set.Tools = append(set.Tools, Tool{Name: definition.Original, Server: server.Name, Definition: definition})
 				described.ToolCount++
-			} else if refused++; refused <= maxSetAside {
-				set.SetAside = append(set.SetAside, SetAside{
+			} else if refused++; refused <= maxRejected {
+				set.Rejected = append(set.Rejected, RejectedTool{
 					described.Name, Clip(mcp.AsObject(raw).Text("name"), maxName), err.Error(), errors.Is(err, errCentral),
 				})
 			}
@@ -153,11 +153,11 @@ func (b *Builder) Build(servers []wire.Server) *Set {
 		set.Servers = append(set.Servers, described)
 		set.Views = append(set.Views, server.Views[:min(len(server.Views), MaxViews-len(set.Views))]...)
 	}
-	if refused > maxSetAside {
-		set.SetAside = append(set.SetAside, SetAside{Tool: "...", Reason: fmt.Sprintf("%d more tools were set aside", refused-maxSetAside)})
+	if refused > maxRejected {
+		set.Rejected = append(set.Rejected, RejectedTool{Tool: "...", Reason: fmt.Sprintf("%d more tools were set aside", refused-maxRejected)})
 	}
 	if len(servers) > maxServers {
-		set.SetAside = append(set.SetAside, SetAside{Tool: "...", Reason: fmt.Sprintf("the node has more than %d servers", maxServers)})
+		set.Rejected = append(set.Rejected, RejectedTool{Tool: "...", Reason: fmt.Sprintf("the node has more than %d servers", maxServers)})
 	}
 	b.name(set.Tools)
 	slices.SortFunc(set.Tools, func(x, y Tool) int { return cmp.Compare(x.Name, y.Name) })

@@ -42,7 +42,7 @@ type Options struct {
 // Fleet is all paired nodes.
 type Fleet struct {
 	// Changed flashes when the Revision rises.
-	Changed signal.Beacon
+	Changed signal.Signal
 
 	opts     Options
 	revision atomic.Uint64
@@ -96,7 +96,7 @@ func (f *Fleet) index(node *Node, stored *storedNode) {
 
 func (f *Fleet) revise() {
 	f.revision.Add(1)
-	f.Changed.Flash()
+	f.Changed.Broadcast()
 }
 
 // Revision rises with each change to a node's record or tools, but not as nodes

@@ -29,10 +29,10 @@ func (n *Node) Announce(manifest wire.Manifest) error {
 	if hash == n.manifestHash {
 		return nil
 	}
-	earlier := n.Offer().SetAside
+	earlier := n.Offer().Rejected
 	n.adopt(manifest, hash)
 	n.fleet.revise()
-	for _, tool := range n.Offer().SetAside {
+	for _, tool := range n.Offer().Rejected {
 		if !tool.Central && !slices.Contains(earlier, tool) {
 			n.fleet.opts.Log.Warn().Str("node", n.Record().Name).Str("server", tool.Server).Str("tool", tool.Tool).
 				Str("reason", tool.Reason).Msg("tool set aside")

@@ -41,8 +41,8 @@ type Caller struct {
 	// Connection is for a call that runs on when its client has gone. Once this has
 	// ended, the call gives up its place if a new one of its credential needs it.
 	Connection context.Context
-	// Room gets the room that the result takes, for the caller to release when it has passed that on.
-	Room *memory.Room
+	// Memory gets the room that the result takes, for the caller to release when it has passed that on.
+	Memory *memory.Reservation
 }
 
 // Gone reports whether the call's client has left.
@@ -145,18 +145,18 @@ var (
 type Info struct {
 	Record
 	Status
-	Version  string             `json:"version,omitempty"`
-	OS       string             `json:"os,omitempty"`
-	Arch     string             `json:"arch,omitempty"`
-	Tools    []string           `json:"tools"`
-	Servers  []catalog.Server   `json:"servers"`
-	SetAside []catalog.SetAside `json:"set_aside"`
+	Version  string                 `json:"version,omitempty"`
+	OS       string                 `json:"os,omitempty"`
+	Arch     string                 `json:"arch,omitempty"`
+	Tools    []string               `json:"tools"`
+	Servers  []catalog.Server       `json:"servers"`
+	Rejected []catalog.RejectedTool `json:"set_aside"`
 }
 
 // Info describes the node.
 func (n *Node) Info() Info {
 	offer := n.Offer()
-	info := Info{n.Record(), n.Link.Status(), offer.Version, offer.OS, offer.Arch, make([]string, len(offer.Tools)), offer.Servers, offer.SetAside}
+	info := Info{n.Record(), n.Link.Status(), offer.Version, offer.OS, offer.Arch, make([]string, len(offer.Tools)), offer.Servers, offer.Rejected}
 	for i, tool := range offer.Tools {
 		info.Tools[i] = tool.Name
 	}

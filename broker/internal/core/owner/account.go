@@ -23,9 +23,9 @@ import (
 const SetUpPath = "/console/setup"
 
 const (
-	recordKey    = "owner"
-	maxLinks     = 8
-	standardUser = "admin"
+	recordKey   = "owner"
+	maxLinks    = 8
+	defaultUser = "admin"
 )
 
 // Options are an Account's parts.
@@ -164,7 +164,7 @@ var errExists = fault.New(fault.Conflict, `This broker already has its owner. "n
 
 // Reset serves whoever has the broker's host.
 func (a *Account) Reset(ctx context.Context, by *authn.Principal, reset Reset) (made Link, err error) {
-	reset.User = cmp.Or(reset.User, a.current().User, standardUser)
+	reset.User = cmp.Or(reset.User, a.current().User, defaultUser)
 	check := func(r *record) error {
 		if r.User != "" && !reset.Recover {
 			return errExists
@@ -251,7 +251,7 @@ func (a *Account) reauthorized(ctx context.Context, s *SignIn, password, action 
 		a.opts.Audit.Add(audit.Record{Time: time.Now(), Who: s.Name, WhoID: s.ID, Action: action, Outcome: string(fault.Unauthorized)})
 		return cmp.Or[error](err, fault.New(fault.InvalidArgument, "The current password is wrong, so nothing was changed."))
 	}
-	a.guesses.Forgive(s.ID)
+	a.guesses.Reset(s.ID)
 	return a.change(new(s.AuditRecord(action, "")), func(r *record) error {
 		if !slices.Equal(r.Password.Sum, checked.Sum) {
 			return fault.New(fault.Conflict, "The password has just been changed.")

@@ -12,11 +12,11 @@ import (
 	"github.com/nexusd/nexusd/internal/fault"
 )
 
-// ShortestPassword is in characters.
-const ShortestPassword = 10
+// MinPassword is in characters.
+const MinPassword = 10
 
 const (
-	longestPassword = 1024
+	maxPassword = 1024
 	// Each hash takes 64 MiB, so few run at once, and few wait.
 	hashing, waiting = 2, 16
 	memoryPerHash    = 384 << 20
@@ -60,8 +60,8 @@ func (h hasher) sum(ctx context.Context, password string, like passwordHash, kno
 }
 
 func (h hasher) hash(ctx context.Context, password string) (hash passwordHash, err error) {
-	if length := utf8.RuneCountInString(password); length < ShortestPassword || length > longestPassword {
-		return hash, fault.New(fault.InvalidArgument, "A password must have %d to %d characters.", ShortestPassword, longestPassword)
+	if length := utf8.RuneCountInString(password); length < MinPassword || length > maxPassword {
+		return hash, fault.New(fault.InvalidArgument, "A password must have %d to %d characters.", MinPassword, maxPassword)
 	}
 	hash = passwordHash{Salt: []byte(rand.Text()), Time: 3, KiB: 64 << 10, Threads: 2}
 	hash.Sum, err = h.sum(ctx, password, hash, true)

@@ -36,8 +36,8 @@ func (g *codeGuard) try(right func() bool) bool {
 		return true
 	}
 	if g.wrong++; g.wrong >= freeCodes {
-		const longestPause = 11 // doublings: 17 hours
-		g.until = time.Now().Add(stepSeconds * time.Second << min(g.wrong-freeCodes, longestPause))
+		const maxPause = 11 // doublings: 17 hours
+		g.until = time.Now().Add(stepSeconds * time.Second << min(g.wrong-freeCodes, maxPause))
 	}
 	return false
 }

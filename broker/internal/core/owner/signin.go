@@ -63,7 +63,7 @@ func (a *Account) adoptSignIns() {
 		if delete(a.live, stored.Hash); s == nil {
 			valid, end := context.WithCancel(context.Background())
 			s = &SignIn{authn.NewPrincipal(valid, authn.Owner, stored.ID, a.record.User, authz.FullScope()), a.sign("csrf " + string(stored.Hash)), end}
-			a.opts.Access.Adopt(s.Principal)
+			a.opts.Access.Register(s.Principal)
 		}
 		live[stored.Hash] = s
 	}
@@ -110,7 +110,7 @@ func (a *Account) SignIn(w http.ResponseWriter, r *http.Request, user, password,
 		record := audit.Record{Time: time.Now(), Who: "stranger", Action: "owner.sign_in", Subject: web.Source(r).String(), Outcome: outcome}
 		a.opts.Audit.Add(record)
 	} else if err == nil {
-		a.guesses.Forgive(key)
+		a.guesses.Reset(key)
 	}
 	return err
 }

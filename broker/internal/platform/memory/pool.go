@@ -22,20 +22,20 @@ func NewPool(limit int64) *Pool {
 func (p *Pool) Limit() int64 { return p.large.limit }
 
 // Try reserves size bytes for holder, if it may have them now.
-func (p *Pool) Try(holder string, size int64) (room Room, ok bool) {
+func (p *Pool) Try(holder string, size int64) (room Reservation, ok bool) {
 	ok = p.TryGrow(&room, holder, size)
 	return room, ok
 }
 
 // Wait reserves size bytes when holder may have them. The caller must hold none of this
 // pool meanwhile, or two could wait for each other.
-func (p *Pool) Wait(ctx context.Context, holder string, size int64) (room Room, err error) {
+func (p *Pool) Wait(ctx context.Context, holder string, size int64) (room Reservation, err error) {
 	err = p.Grow(ctx, &room, holder, size)
 	return room, err
 }
 
 // TryGrow is Try for a message whose size shows as it arrives. On failure room stays as it is.
-func (p *Pool) TryGrow(room *Room, holder string, size int64) bool {
+func (p *Pool) TryGrow(room *Reservation, holder string, size int64) bool {
 	from, more := p.lacking(room, size)
 	if more > 0 && !from.try(holder, room.in(from), more) {
 		return false
@@ -45,7 +45,7 @@ func (p *Pool) TryGrow(room *Room, holder string, size int64) bool {
 }
 
 // Grow is TryGrow that waits. Since it keeps room meanwhile, ctx must have a deadline unless room is empty.
-func (p *Pool) Grow(ctx context.Context, room *Room, holder string, size int64) error {
+func (p *Pool) Grow(ctx context.Context, room *Reservation, holder string, size int64) error {
 	if p.TryGrow(room, holder, size) {
 		return nil
 	}
@@ -58,7 +58,7 @@ func (p *Pool) Grow(ctx context.Context, room *Room, holder string, size int64) 
 }
 
 // lacking says how much more room needs, and of which class, to hold size bytes.
-func (p *Pool) lacking(room *Room, size int64) (from *class, more int64) {
+func (p *Pool) lacking(room *Reservation, size int64) (from *class, more int64) {
 	switch {
 	case size <= Small:
 		return nil, 0
@@ -153,55 +153,55 @@ func (c *class) grant() {
 	}
 }
 
-// Room is what one message holds of a Pool. The zero Room holds nothing.
-type Room struct {
+// Reservation is what one message holds of a Pool. The zero Reservation holds nothing.
+type Reservation struct {
 	from   *class
 	holder string
 	size   int64
 }
 
 // in returns what r holds of one class.
-func (r *Room) in(from *class) int64 {
+func (r *Reservation) in(from *class) int64 {
 	if r.from != from {
 		return 0
 	}
 	return r.size
 }
 
-func (r *Room) add(from *class, holder string, more int64) {
+func (r *Reservation) add(from *class, holder string, more int64) {
 	if more <= 0 {
 		return
 	}
 	if r.from != from {
 		r.Release()
 	}
-	*r = Room{from, holder, r.size + more}
+	*r = Reservation{from, holder, r.size + more}
 }
 
 // Held reports whether r holds anything.
-func (r *Room) Held() bool { return r != nil && r.size > 0 }
+func (r *Reservation) Held() bool { return r != nil && r.size > 0 }
 
 // Shrink gives back all but size bytes.
-func (r *Room) Shrink(size int64) {
+func (r *Reservation) Shrink(size int64) {
 	if r == nil || r.size <= size {
 		return
 	}
 	r.from.release(r.holder, r.size-size)
 	r.size = size
 	if size == 0 {
-		*r = Room{}
+		*r = Reservation{}
 	}
 }
 
 // Release gives all back. It may be repeated, and r may be nil.
-func (r *Room) Release() { r.Shrink(0) }
+func (r *Reservation) Release() { r.Shrink(0) }
 
-// Adopt takes over what other holds, in place of its own. A nil r releases it.
-func (r *Room) Adopt(other *Room) {
+// Merge takes over what other holds, in place of its own. A nil r releases it.
+func (r *Reservation) Merge(other *Reservation) {
 	if r == nil {
 		other.Release()
 		return
 	}
 	r.Release()
-	*r, *other = *other, Room{}
+	*r, *other = *other, Reservation{}
 }

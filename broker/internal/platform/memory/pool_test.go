@@ -10,7 +10,7 @@ import (
 
 func TestAPoolKeepsItsBoundsAndGetsAllBack(t *testing.T) {
 	const limit = 4 << 20
-	random, pool, rooms, refusals := rand.New(rand.NewPCG(1, 2)), NewPool(limit), make([]Room, 16), 0
+	random, pool, rooms, refusals := rand.New(rand.NewPCG(1, 2)), NewPool(limit), make([]Reservation, 16), 0
 	for range 10_000 {
 		i := random.IntN(len(rooms))
 		switch room, holder := &rooms[i], strconv.Itoa(i%3); random.IntN(5) {
@@ -22,7 +22,7 @@ func TestAPoolKeepsItsBoundsAndGetsAllBack(t *testing.T) {
 			pool.TryGrow(room, holder, random.Int64N(1<<random.IntN(25)))
 		default:
 			taken, free := pool.Try(holder, random.Int64N(1<<random.IntN(25)))
-			if room.Adopt(&taken); !free {
+			if room.Merge(&taken); !free {
 				refusals++
 			}
 		}
@@ -36,7 +36,7 @@ func TestAPoolKeepsItsBoundsAndGetsAllBack(t *testing.T) {
 		}
 	}
 	for i := range rooms {
-		(*Room)(nil).Adopt(&rooms[i])
+		(*Reservation)(nil).Merge(&rooms[i])
 	}
 	for _, holder := range []string{"0", "1"} {
 		for _, whole := range []int64{2 * limit, Medium} {

@@ -7,11 +7,11 @@ import (
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 
-// ErrNoRoom reports a message that was cut off for lack of memory.
-var ErrNoRoom = errors.New("there is no memory for the message")
+// ErrExhausted reports a message that was cut off for lack of memory.
+var ErrExhausted = errors.New("there is no memory for the message")
 
 // Reserving reads a message of unknown length, and past Small has reserve cover it as it doubles.
-// It fails with ErrNoRoom if reserve refuses, and with mcp.ErrTooLarge past limit.
+// It fails with ErrExhausted if reserve refuses, and with mcp.ErrTooLarge past limit.
 func Reserving(r io.Reader, limit int64, reserve func(size int64) bool) io.Reader {
 	return &reservingReader{source: r, limit: limit, reserve: reserve, covered: Small}
 }
@@ -31,7 +31,7 @@ func (r *reservingReader) Read(p []byte) (int, error) {
 	if r.read > r.covered {
 		r.covered = min(max(2*r.covered, r.read), r.limit)
 		if !r.reserve(r.covered) {
-			return 0, ErrNoRoom
+			return 0, ErrExhausted
 		}
 	}
 	return n, err

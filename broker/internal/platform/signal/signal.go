@@ -3,28 +3,28 @@ package signal
 
 import "sync"
 
-// Beacon is ready to use as it is.
-type Beacon struct {
+// Signal is ready to use as it is.
+type Signal struct {
 	mu   sync.Mutex
 	next chan struct{}
 }
 
-// Next returns a channel that the next Flash closes. Take it before reading what may change.
-func (b *Beacon) Next() <-chan struct{} {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.next == nil {
-		b.next = make(chan struct{})
+// Next returns a channel that the next Broadcast closes. Take it before reading what may change.
+func (s *Signal) Next() <-chan struct{} {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.next == nil {
+		s.next = make(chan struct{})
 	}
-	return b.next
+	return s.next
 }
 
-// Flash wakes all who wait.
-func (b *Beacon) Flash() {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.next != nil {
-		close(b.next)
-		b.next = nil
+// Broadcast wakes all who wait.
+func (s *Signal) Broadcast() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.next != nil {
+		close(s.next)
+		s.next = nil
 	}
 }

@@ -38,8 +38,8 @@ func (t *Throttle) Allow(key string) bool {
 	return limiter.Allow()
 }
 
-// Forgive gives a key its whole burst again.
-func (t *Throttle) Forgive(key string) { t.byKey.Set(key, nil) }
+// Reset gives a key its whole burst again.
+func (t *Throttle) Reset(key string) { t.byKey.Set(key, nil) }
 
 // Source is the key of a request's address. An IPv6 /64 counts as one, since one host has all of it.
 func Source(r *http.Request) string {

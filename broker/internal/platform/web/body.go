@@ -27,7 +27,7 @@ type BodyLimits struct {
 
 // Admit fills room for a body that its reader will keep. One of unknown length, which is often
 // small or a stream, takes room as it is read, and cut is called if there is none.
-func (l BodyLimits) Admit(w http.ResponseWriter, r *http.Request, credential string, room *memory.Room, cut func(error)) error {
+func (l BodyLimits) Admit(w http.ResponseWriter, r *http.Request, credential string, room *memory.Reservation, cut func(error)) error {
 	if r.ContentLength < 0 {
 		reserving := memory.Reserving(r.Body, l.Bytes, l.reserver(credential, room))
 		r.Body = &growingBody{Closer: r.Body, source: reserving, room: room, cut: cut}
@@ -39,7 +39,7 @@ func (l BodyLimits) Admit(w http.ResponseWriter, r *http.Request, credential str
 	return nil
 }
 
-func (l BodyLimits) reserver(credential string, room *memory.Room) func(int64) bool {
+func (l BodyLimits) reserver(credential string, room *memory.Reservation) func(int64) bool {
 	return func(size int64) bool { return l.Pool.TryGrow(room, credential, size) }
 }
 
@@ -47,7 +47,7 @@ func (l BodyLimits) reserver(credential string, room *memory.Room) func(int64) b
 type growingBody struct {
 	io.Closer
 	source io.Reader
-	room   *memory.Room
+	room   *memory.Reservation
 	cut    func(error)
 	read   int64
 }
@@ -55,7 +55,7 @@ type growingBody struct {
 func (b *growingBody) Read(p []byte) (int, error) {
 	n, err := b.source.Read(p)
 	b.read += int64(n)
-	if errors.Is(err, memory.ErrNoRoom) {
+	if errors.Is(err, memory.ErrExhausted) {
 		b.cut(errCutForRoom)
 		return 0, errCutForRoom
 	}
@@ -77,7 +77,7 @@ func (l BodyLimits) turnAway(w http.ResponseWriter, r *http.Request) error {
 
 // Read returns the request's body, or says which limit it breaks. The caller must
 // release room when it has answered, whatever the error.
-func (l BodyLimits) Read(w http.ResponseWriter, r *http.Request, credential string, room *memory.Room) ([]byte, error) {
+func (l BodyLimits) Read(w http.ResponseWriter, r *http.Request, credential string, room *memory.Reservation) ([]byte, error) {
 	body, err := l.read(w, r, credential, room)
 	switch {
 	case errors.Is(err, errNoRoom):
@@ -96,7 +96,7 @@ func (l BodyLimits) Read(w http.ResponseWriter, r *http.Request, credential stri
 	return data, nil
 }
 
-func (l BodyLimits) read(w http.ResponseWriter, r *http.Request, credential string, room *memory.Room) ([]byte, error) {
+func (l BodyLimits) read(w http.ResponseWriter, r *http.Request, credential string, room *memory.Reservation) ([]byte, error) {
 	if l.Bytes <= memory.Small || r.ContentLength > l.Bytes || r.ContentLength >= 0 && r.ContentLength <= memory.Small {
 		return mcp.ReadBody(r.Body, r.ContentLength, l.Bytes)
 	}
@@ -112,7 +112,7 @@ func (l BodyLimits) read(w http.ResponseWriter, r *http.Request, credential stri
 		return body, err
 	}
 	body, err := io.ReadAll(memory.Reserving(source, l.Bytes, reserve))
-	if errors.Is(err, memory.ErrNoRoom) {
+	if errors.Is(err, memory.ErrExhausted) {
 		room.Release()
 		return nil, l.turnAway(w, r)
 	}

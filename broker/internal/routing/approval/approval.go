@@ -46,8 +46,8 @@ type held struct {
 
 // Queue is the calls that wait.
 type Queue struct {
-	Audit    *audit.Log
-	Patience time.Duration
+	Audit   *audit.Log
+	Timeout time.Duration
 
 	mu           sync.Mutex
 	calls        []*held // the oldest first
@@ -60,7 +60,7 @@ func (q *Queue) Hold(ctx context.Context, call Call) error {
 	if !utf8.Valid(call.Arguments) || !utf8.Valid(call.Extra) {
 		return fault.New(fault.InvalidArgument, "The arguments are not UTF-8, so the owner cannot be shown them. The call did not run.")
 	}
-	call.ID, call.ExpiresAt = authn.NewID("call_"), time.Now().Add(q.Patience).UTC()
+	call.ID, call.ExpiresAt = authn.NewID("call_"), time.Now().Add(q.Timeout).UTC()
 	h := &held{call, make(chan error, 1)}
 	if err := q.add(h); err != nil {
 		return err
@@ -68,7 +68,7 @@ func (q *Queue) Hold(ctx context.Context, call Call) error {
 	select {
 	case verdict := <-h.verdict:
 		return verdict
-	case <-time.After(q.Patience):
+	case <-time.After(q.Timeout):
 	case <-ctx.Done():
 	}
 	switch {
@@ -77,7 +77,7 @@ func (q *Queue) Hold(ctx context.Context, call Call) error {
 	case ctx.Err() != nil:
 		return context.Cause(ctx)
 	}
-	return fault.New(fault.NotApproved, "This credential's calls need the owner's approval, which did not come within %v. The call did not run.", q.Patience)
+	return fault.New(fault.NotApproved, "This credential's calls need the owner's approval, which did not come within %v. The call did not run.", q.Timeout)
 }
 
 func (q *Queue) add(h *held) error {

@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	abandonPatience = 2 * time.Second
+	abandonTimeout = 2 * time.Second
 	// Past its share of maxAsked, a revoked credential's question is left to expire.
 	maxAsked = 4096
 )
@@ -28,7 +28,7 @@ func abandon(ctx context.Context, caller *authn.Principal, node *fleet.Node, ser
 
 // sendAbandon gives up all of the caller's questions there if state is nil.
 func sendAbandon(ctx context.Context, at askedAt, state mcp.Raw) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), abandonPatience)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), abandonTimeout)
 	defer cancel()
 	defer fault.LogPanic(ctx)
 	call := wire.Call{Server: at.server, Method: wire.Abandon, Extra: withInput(nil, state, nil), Client: wire.Client{Credential: at.caller.ID}}
@@ -70,13 +70,13 @@ func (a *asked) note(caller *authn.Principal, node *fleet.Node, server string) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if expiry := a.expiries[at]; expiry != nil {
-		expiry.Reset(wire.QuestionPatience)
+		expiry.Reset(wire.QuestionTimeout)
 		return
 	}
 	if a.ctx.Err() != nil || !a.usage.Take(maxAsked, caller.ID, 1) {
 		return
 	}
-	expiry := time.NewTimer(wire.QuestionPatience)
+	expiry := time.NewTimer(wire.QuestionTimeout)
 	a.expiries[at] = expiry
 	a.workers.Go(func() {
 		valid, release := caller.Bind(a.ctx)

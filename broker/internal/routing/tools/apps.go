@@ -61,7 +61,7 @@ func (s *Service) serveApps(ctx context.Context, caller *authn.Principal, reques
 	for _, place := range places[:min(len(places), appTries)] {
 		record.Node, record.NodeID = place.Node.Record().Name, place.Node.ID
 		call := wire.Call{Server: place.Server, Method: request.Method, Extra: request.Extra}
-		if result, err = s.readApp(ctx, caller, place.Node, uri, call, request.Room, record); err == nil || ctx.Err() != nil {
+		if result, err = s.readApp(ctx, caller, place.Node, uri, call, request.Memory, record); err == nil || ctx.Err() != nil {
 			break
 		}
 	}
@@ -70,7 +70,7 @@ func (s *Service) serveApps(ctx context.Context, caller *authn.Principal, reques
 
 func (s *Service) readApp(
 	ctx context.Context, caller *authn.Principal, node *fleet.Node, uri string, call wire.Call,
-	room *memory.Room, record *audit.Record,
+	room *memory.Reservation, record *audit.Record,
 ) (mcp.Object, error) {
 	offered := node.Offer().Tools
 	ctx, release := caller.BindWhile(ctx, func() bool {
@@ -79,5 +79,5 @@ func (s *Service) readApp(
 		})
 	})
 	defer release()
-	return s.converse(ctx, caller, node, call, Request{Caller: fleet.Caller{Room: room}}, record)
+	return s.converse(ctx, caller, node, call, Request{Caller: fleet.Caller{Memory: room}}, record)
 }

@@ -15,8 +15,8 @@ import (
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 
-// sharedPatience is how long one plugin or node may delay agentdock_context.
-const sharedPatience = 2 * time.Second
+// sharedTimeout is how long one plugin or node may delay agentdock_context.
+const sharedTimeout = 2 * time.Second
 
 // CentralTool is a tool that runs beside the broker, and takes no node_id.
 type CentralTool struct {
@@ -67,7 +67,7 @@ func (s *Service) SetCentral(tools []*CentralTool, sharers []Sharer) {
 		c.byName[centralKey{tool.Endpoint, strings.ToLower(tool.Name)}] = tool
 	}
 	s.central.Store(c)
-	s.centralChanged.Flash()
+	s.centralChanged.Broadcast()
 }
 
 func (c *central) find(endpoint, name string) *CentralTool {
@@ -106,7 +106,7 @@ func (s *Service) callCentral(ctx context.Context, caller *authn.Principal, requ
 			result, err = tool.Call(ctx, caller, level, arguments.JSON(), request.progress())
 		}
 		if err == nil {
-			err = s.keepInRoom(caller, request.Room, result)
+			err = s.keepInRoom(caller, request.Memory, result)
 		}
 	case tool != nil || request.Endpoint != "":
 		err = errUnknownTool(request.Tool)
@@ -119,7 +119,7 @@ func (s *Service) callCentral(ctx context.Context, caller *authn.Principal, requ
 // shared asks all plugins at once. Their rules and warnings add up; of any other
 // member, the first plugin's counts.
 func (c *central) shared(ctx context.Context, caller *authn.Principal) mcp.Raw {
-	ctx, cancel := context.WithTimeoutCause(ctx, sharedPatience, fault.New(fault.PluginUnavailable, "The plugin did not answer in time."))
+	ctx, cancel := context.WithTimeoutCause(ctx, sharedTimeout, fault.New(fault.PluginUnavailable, "The plugin did not answer in time."))
 	defer cancel()
 	parts := make([]mcp.Raw, len(c.sharers))
 	var asking sync.WaitGroup

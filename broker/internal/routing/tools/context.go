@@ -76,7 +76,7 @@ type warning struct {
 	Message string `json:"message"`
 }
 
-// fleetContext asks plugins, and nodes that describe themselves, all at once. It waits for none beyond sharedPatience.
+// fleetContext asks plugins, and nodes that describe themselves, all at once. It waits for none beyond sharedTimeout.
 func (s *Service) fleetContext(ctx context.Context, caller *authn.Principal, _ Request, arguments mcp.Object) (mcp.Raw, error) {
 	query, err := readOwn[contextQuery](ContextTool, arguments)
 	if err != nil {
@@ -187,7 +187,7 @@ func describeServers(set *catalog.Set, usable map[string]int, unrestricted bool)
 			local.DynamicMCP = append(local.DynamicMCP, server)
 		}
 	}
-	for _, tool := range set.SetAside {
+	for _, tool := range set.Rejected {
 		if unrestricted && !tool.Central && len(local.Warnings) < contextWarnings {
 			local.Warnings = append(local.Warnings, warning{tool.Server, fmt.Sprintf("The tool %q is set aside: %s.", tool.Tool, tool.Reason)})
 		}

@@ -18,11 +18,11 @@ import (
 
 const (
 	everyNode = "*"
-	// standardWait is under the minute after which many clients give up.
-	standardWait, longestWait = 45 * time.Second, time.Hour
-	maxSelectors              = 10_000
-	// longestSelector is how much of one a row repeats. It holds any node's name.
-	longestSelector = 4 * authn.MaxName
+	// defaultWait is under the minute after which many clients give up.
+	defaultWait, maxWait = 45 * time.Second, time.Hour
+	maxSelectors         = 10_000
+	// maxSelector is how much of one a row repeats. It holds any node's name.
+	maxSelector = 4 * authn.MaxName
 )
 
 var errSelectors = fault.New(fault.InvalidArgument, "nodes must be a list of up to %d.", maxSelectors)
@@ -44,11 +44,11 @@ type waiting struct {
 	WaitSeconds *float64 `json:"wait_seconds"`
 }
 
-func (w waiting) patience() time.Duration {
+func (w waiting) timeout() time.Duration {
 	if w.WaitSeconds == nil {
-		return standardWait
+		return defaultWait
 	}
-	return time.Duration(min(max(*w.WaitSeconds, 0), longestWait.Seconds()) * float64(time.Second))
+	return time.Duration(min(max(*w.WaitSeconds, 0), maxWait.Seconds()) * float64(time.Second))
 }
 
 type fanOutInput struct {
@@ -120,7 +120,7 @@ func (s *Service) rowsFor(caller *authn.Principal, in fanOutInput) (rows []*row,
 		}
 	}
 	for _, name := range unknown {
-		rows = append(rows, &row{NodeID: catalog.Clip(name, longestSelector), Status: failed, Error: errUnknownNode(name)})
+		rows = append(rows, &row{NodeID: catalog.Clip(name, maxSelector), Status: failed, Error: errUnknownNode(name)})
 	}
 	if len(rows) == 0 {
 		return nil, fault.New(fault.InvalidArgument, `nodes selects no node that has %s; give ids, names, tag:NAME or "*". %s`, in.Tool, s.View(caller, Place{}).providers[in.Tool])
@@ -129,7 +129,7 @@ func (s *Service) rowsFor(caller *authn.Principal, in fanOutInput) (rows []*row,
 		if tag := plain(text); strings.HasPrefix(tag, authz.TagPrefix) && !served[tag] {
 			served[tag] = true
 			rows = append(rows, &row{
-				NodeID: catalog.Clip(text, longestSelector), Status: failed,
+				NodeID: catalog.Clip(text, maxSelector), Status: failed,
 				Error: fault.New(fault.NotFound, "%.100q selects no node that has %s.", text, in.Tool),
 			})
 		}
@@ -157,19 +157,19 @@ func (s *Service) fanOut(ctx context.Context, caller *authn.Principal, request R
 		return nil, err
 	}
 	in.Nodes = nil // the job would keep them, uncounted
-	j, err := s.jobs.start(ctx, caller, in.Tool, len(in.Arguments), rows, func(ctx context.Context, r *row, room *memory.Room) (mcp.Object, error) {
+	j, err := s.jobs.start(ctx, caller, in.Tool, len(in.Arguments), rows, func(ctx context.Context, r *row, room *memory.Reservation) (mcp.Object, error) {
 		copies, err := s.opts.Copies.Wait(ctx, caller.ID, int64(len(in.Arguments)))
 		if err != nil {
 			return nil, errBeforeItsTurn
 		}
 		defer copies.Release()
-		return s.Call(ctx, caller, Request{Via: fanOutTool, Tool: in.Tool, Arguments: in.Arguments, on: r.node, permit: &r.permit, Caller: fleet.Caller{Room: room}})
+		return s.Call(ctx, caller, Request{Via: fanOutTool, Tool: in.Tool, Arguments: in.Arguments, on: r.node, permit: &r.permit, Caller: fleet.Caller{Memory: room}})
 	})
 	if err != nil {
 		return nil, err
 	}
-	j.wait(ctx, in.patience(), request.progress())
-	if s.AwaitRoom(ctx, caller, request.Room, j.answerSize()) != nil || ctx.Err() != nil { // nobody has its handle
+	j.wait(ctx, in.timeout(), request.progress())
+	if s.Reserve(ctx, caller, request.Memory, j.answerSize()) != nil || ctx.Err() != nil { // nobody has its handle
 		s.jobs.drop(j)
 		return nil, context.Cause(ctx)
 	}
@@ -198,8 +198,8 @@ func (s *Service) awaitFanOut(ctx context.Context, caller *authn.Principal, requ
 		j.cancel(errJobCancelled)
 		in.WaitSeconds = nil
 	}
-	j.wait(ctx, in.patience(), request.progress())
-	if err := s.AwaitRoom(ctx, caller, request.Room, j.answerSize()); err != nil {
+	j.wait(ctx, in.timeout(), request.progress())
+	if err := s.Reserve(ctx, caller, request.Memory, j.answerSize()); err != nil {
 		return nil, err
 	}
 	answer, _ := j.report(true)

@@ -26,7 +26,7 @@ const (
 	// One credential may have runningJobs that run, and keptJobs in all.
 	runningJobs, keptJobs        = 32, 256
 	jobMemory                    = time.Hour
-	longestRowError              = 500
+	maxRowError                  = 500
 	succeeded, failed, isRunning = "ok", "error", "running"
 )
 
@@ -62,7 +62,7 @@ type job struct {
 	table               *jobs
 	handle, owner, tool string
 	cancel              context.CancelCauseFunc
-	changed             signal.Beacon
+	changed             signal.Signal
 
 	// Guarded by table.mu.
 	rows []*row
@@ -142,7 +142,7 @@ func (t *jobs) releaseArguments(j *job, size int64) {
 	t.sizes.Release(j.owner, size)
 }
 
-func (t *jobs) start(ctx context.Context, caller *authn.Principal, tool string, size int, rows []*row, run func(context.Context, *row, *memory.Room) (mcp.Object, error)) (*job, error) {
+func (t *jobs) start(ctx context.Context, caller *authn.Principal, tool string, size int, rows []*row, run func(context.Context, *row, *memory.Reservation) (mcp.Object, error)) (*job, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	running := 0
@@ -194,7 +194,7 @@ func (t *jobs) start(ctx context.Context, caller *authn.Principal, tool string, 
 				continue
 			}
 			calls.Go(func() error {
-				var room memory.Room
+				var room memory.Reservation
 				defer room.Release()
 				result, err := run(ctx, r, &room)
 				j.finish(r, result, err)
@@ -214,7 +214,7 @@ func (j *job) finish(r *row, result mcp.Object, err error) {
 		raw = result.JSON()
 	}
 	t, size := j.table, int64(len(raw))
-	defer j.changed.Flash()
+	defer j.changed.Broadcast()
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if err == nil && (j.results+size > t.maxResults || !t.makeRoom(j.owner, 0, size)) {
@@ -223,7 +223,7 @@ func (j *job) finish(r *row, result mcp.Object, err error) {
 	before := r.size()
 	if r.Status = failed; err != nil {
 		failure := fault.Public(t.ctx, err)
-		r.Error = &fault.Error{Code: fault.Code(catalog.Clip(string(failure.Code), longestRowError)), Message: catalog.Clip(failure.Message, longestRowError)}
+		r.Error = &fault.Error{Code: fault.Code(catalog.Clip(string(failure.Code), maxRowError)), Message: catalog.Clip(failure.Message, maxRowError)}
 	} else {
 		r.Result, j.results = raw, j.results+size
 		if !result.Flag("isError") {
@@ -235,9 +235,9 @@ func (j *job) finish(r *row, result mcp.Object, err error) {
 	j.left, j.ended = j.left-1, time.Now()
 }
 
-// wait returns when the job has ended, or after patience.
-func (j *job) wait(ctx context.Context, patience time.Duration, progress func(mcp.Raw)) {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+// wait returns when the job has ended, or after timeout.
+func (j *job) wait(ctx context.Context, timeout time.Duration, progress func(mcp.Raw)) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	for ctx.Err() == nil {
 		changed := j.changed.Next()
@@ -297,7 +297,7 @@ func (t *jobs) find(caller *authn.Principal, handle string) *job {
 // drop cancels a job whose handle nobody has, and forgets it once its calls have ended.
 func (t *jobs) drop(j *job) {
 	j.cancel(errJobCancelled)
-	j.wait(context.Background(), longestWait, nil)
+	j.wait(context.Background(), maxWait, nil)
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	j.ended = time.Time{}

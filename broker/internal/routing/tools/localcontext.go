@@ -14,7 +14,7 @@ import (
 const leastLocal = 256
 
 func (e *nodeEntry) ask(ctx context.Context, link fleet.SelfDescribing) {
-	ctx, cancel := context.WithTimeout(ctx, sharedPatience)
+	ctx, cancel := context.WithTimeout(ctx, sharedTimeout)
 	defer cancel()
 	var err error
 	e.Context = nil

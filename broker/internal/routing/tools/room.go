@@ -8,17 +8,17 @@ import (
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 
-// AwaitRoom comes before an answer of size bytes is put together, and fills into.
-func (s *Service) AwaitRoom(ctx context.Context, caller *authn.Principal, into *memory.Room, size int64) error {
+// Reserve comes before an answer of size bytes is put together, and fills into.
+func (s *Service) Reserve(ctx context.Context, caller *authn.Principal, into *memory.Reservation, size int64) error {
 	room, err := s.opts.Results.Wait(ctx, caller.ID, size)
-	into.Adopt(&room)
+	into.Merge(&room)
 	return err
 }
 
 // keepInRoom is for a plugin's result. That is in memory already, so it cannot wait.
-func (s *Service) keepInRoom(caller *authn.Principal, into *memory.Room, result mcp.Raw) error {
+func (s *Service) keepInRoom(caller *authn.Principal, into *memory.Reservation, result mcp.Raw) error {
 	room, free := s.opts.Results.Try(caller.ID, int64(len(result)))
-	if into.Adopt(&room); !free {
+	if into.Merge(&room); !free {
 		return memory.ErrResultLost
 	}
 	return nil

@@ -14,8 +14,8 @@ import (
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-// startPatience is how long a request waits for a server's first start.
-const startPatience = 10 * time.Second
+// startTimeout is how long a request waits for a server's first start.
+const startTimeout = 10 * time.Second
 
 // Place is an MCP endpoint. The zero Place is /mcp.
 type Place struct {
@@ -38,7 +38,7 @@ func (p Place) ID() string {
 // One that has never come up is unavailable, since a client keeps the capabilities that it is first told.
 func (s *Service) FindServer(ctx context.Context, caller *authn.Principal, nodeName, name string) (Place, error) {
 	node, _ := s.opts.Fleet.Find(nodeName)
-	var patience <-chan time.Time
+	var timeout <-chan time.Time
 	for place := (Place{Node: node, Server: name}); node != nil; {
 		changed, server := s.opts.Fleet.Changed.Next(), s.serverAt(caller, place)
 		if server == nil {
@@ -50,13 +50,13 @@ func (s *Service) FindServer(ctx context.Context, caller *authn.Principal, nodeN
 		if server.Status != wire.ServerStarting || !node.Link.Status().Online {
 			return Place{}, fault.New(fault.ServerUnavailable, "The server %.100q has never come up. %s on /mcp says more.", name, ContextTool)
 		}
-		if patience == nil {
-			patience = time.After(startPatience)
+		if timeout == nil {
+			timeout = time.After(startTimeout)
 		}
 		select {
 		case <-changed:
 			continue
-		case <-patience:
+		case <-timeout:
 		case <-ctx.Done():
 		}
 		return Place{}, fault.New(fault.ServerUnavailable, "The server %.100q is still starting. Try again shortly.", name)

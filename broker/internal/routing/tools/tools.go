@@ -52,7 +52,7 @@ type Service struct {
 	opts           Options
 	views          *recent.Map[string, *View] // by principal
 	central        atomic.Pointer[central]
-	centralChanged signal.Beacon
+	centralChanged signal.Signal
 	jobs           *jobs
 	asked          *asked
 }

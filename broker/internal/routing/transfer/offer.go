@@ -20,9 +20,9 @@ import (
 )
 
 const (
-	longestLife  = 7 * 24 * time.Hour
-	longestName  = 1024
-	longestMIME  = 128
+	maxLife      = 7 * 24 * time.Hour
+	maxName      = 1024
+	maxMIME      = 128
 	fallbackMIME = "application/octet-stream"
 )
 
@@ -78,16 +78,16 @@ func readDescription(described mcp.Object) (ticket, bool) {
 	size, sizeErr := strconv.ParseInt(string(described.Get("size_bytes")), 10, 64)
 	expires, timeErr := time.Parse(time.RFC3339, described.Text("expires_at"))
 	if digestErr != nil || sizeErr != nil || timeErr != nil || len(digest) != sha256.Size || size < 0 ||
-		!expires.After(time.Now()) || !fileIDForm.MatchString(t.fileID) || t.name == "" || len(t.name) > longestName {
+		!expires.After(time.Now()) || !fileIDForm.MatchString(t.fileID) || t.name == "" || len(t.name) > maxName {
 		return t, false
 	}
 	t.size, t.digest = size, [sha256.Size]byte(digest)
-	t.expires = time.Now().Add(min(time.Until(expires)+time.Millisecond, longestLife))
+	t.expires = time.Now().Add(min(time.Until(expires)+time.Millisecond, maxLife))
 	// A name that is a path could lead a careless client out of its folder.
 	if t.name = strings.ReplaceAll(t.name, "/", "_"); t.name == "." || t.name == ".." {
 		t.name = "file"
 	}
-	if kind, _, err := mime.ParseMediaType(described.Text("mime_type")); err == nil && len(kind) <= longestMIME {
+	if kind, _, err := mime.ParseMediaType(described.Text("mime_type")); err == nil && len(kind) <= maxMIME {
 		t.mimeType = kind
 	}
 	return t, true

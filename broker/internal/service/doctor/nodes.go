@@ -86,8 +86,8 @@ func (r *round) noteOffer(name string, offer *fleet.Offer) {
 	if at := slices.IndexFunc(offer.Servers, func(s catalog.Server) bool { return s.Error != "" }); at >= 0 {
 		r.serversDown.add(name, fmt.Sprintf("%q: %s", offer.Servers[at].Name, offer.Servers[at].Error))
 	}
-	if at := slices.IndexFunc(offer.SetAside, func(t catalog.SetAside) bool { return !t.Central }); at >= 0 {
-		r.setAside.add(name, fmt.Sprintf("%q: %s", offer.SetAside[at].Tool, offer.SetAside[at].Reason))
+	if at := slices.IndexFunc(offer.Rejected, func(t catalog.RejectedTool) bool { return !t.Central }); at >= 0 {
+		r.setAside.add(name, fmt.Sprintf("%q: %s", offer.Rejected[at].Tool, offer.Rejected[at].Reason))
 	}
 }
 

@@ -120,7 +120,7 @@ func (v *visit) expect(ctx context.Context, path, member, want string) error {
 }
 
 func (v *visit) checkWebSocket(ctx context.Context) diag.Finding {
-	ctx, cancel := context.WithTimeout(ctx, diag.Patience(v.route.Wait))
+	ctx, cancel := context.WithTimeout(ctx, diag.StepTimeout(v.route.Wait))
 	defer cancel()
 	//nolint:bodyclose // the library owns the body
 	socket, resp, err := websocket.Dial(ctx, v.at(linkProbePath+v.probe.secret), &websocket.DialOptions{HTTPClient: v.client})

@@ -48,12 +48,12 @@ type Options struct {
 	// BackUp comes before a migration that the owner's change sets off. It gets a text such as Outdated's.
 	BackUp func(outdated string) error
 
-	Bundled                       []Bundled
-	ReservedTools, ReservedPlaces []string
-	Requests                      web.BodyLimits
-	Quota, MaxResult              int64
-	// Patience is how long a plugin may take to start, or to answer a health check.
-	Patience time.Duration
+	Bundled                      []Bundled
+	ReservedTools, ReservedPaths []string
+	Requests                     web.BodyLimits
+	Quota, MaxResult             int64
+	// Timeout is how long a plugin may take to start, or to answer a health check.
+	Timeout time.Duration
 }
 
 // Host is all installed plugins.
@@ -148,7 +148,7 @@ func (h *Host) newPlugin(name string) (p *plugin, err error) {
 	var installed context.Context
 	installed, p.uninstall = context.WithCancel(h.ctx)
 	self := authn.NewPrincipal(installed, protocol.Plugin, "plugin_"+name, name, authz.FullScope())
-	h.opts.Access.Adopt(self)
+	h.opts.Access.Register(self)
 	p.site, err = hostcore.OpenSite(hostcore.SiteOptions{
 		Name: name, KV: storageOf(h.opts.Store, name), World: world{h, p}, Key: h.opts.Store.Key("plugin " + name),
 		Quota: h.opts.Quota, Self: callerOf(self), CacheDir: h.cacheDir(name), PublicURL: h.opts.PublicURL, OwnCA: h.opts.OwnCA,
@@ -168,7 +168,7 @@ func (h *Host) Start() {
 }
 
 // EndLongRequests ends plugins' background work, and gives requests to their routes
-// a moment more, so that a long-poll does not use up a stopping broker's patience.
+// a moment more, so that a long-poll does not use up a stopping broker's drain time.
 func (h *Host) EndLongRequests() { h.endLongRequests() }
 
 // Close stops every plugin, and waits for its process.

@@ -175,7 +175,7 @@ func (p *plugin) stillBusy() error {
 // quiesce stops the plugin's processes once their calls have ended. If that
 // takes too long it leaves them alone.
 func (p *plugin) quiesce(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, 3*p.host.opts.Patience)
+	ctx, cancel := context.WithTimeout(ctx, 3*p.host.opts.Timeout)
 	defer cancel()
 	err := p.host.aside(func() error {
 		if slices.ContainsFunc(p.processes(), func(old *process) bool { return !old.idle(ctx, callUse) }) {

@@ -166,7 +166,7 @@ func (h *Host) Configure(
 			if process == nil {
 				return nil
 			}
-			ctx, cancel := context.WithTimeoutCause(context.WithoutCancel(ctx), h.opts.Patience, errSlowSettings)
+			ctx, cancel := context.WithTimeoutCause(context.WithoutCancel(ctx), h.opts.Timeout, errSlowSettings)
 			defer cancel()
 			err := process.instance.Configure(ctx, settings)
 			applied = err == nil || errors.Is(err, errSlowSettings)

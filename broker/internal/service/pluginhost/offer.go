@@ -97,7 +97,7 @@ func (h *Host) checkFit(d *hostcore.Declaration) error {
 	for _, name := range h.opts.ReservedTools {
 		owners["the tool name "+strings.ToLower(name)] = broker
 	}
-	for _, place := range h.opts.ReservedPlaces {
+	for _, place := range h.opts.ReservedPaths {
 		owners["the route "+place] = broker
 	}
 	for _, other := range h.versions() {

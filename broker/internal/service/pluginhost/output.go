@@ -14,8 +14,8 @@ import (
 )
 
 const (
-	longestLine = 4 << 10
-	keptLines   = 40
+	maxLine   = 4 << 10
+	keptLines = 40
 	// Past these rates, lines are left out of the log, and the plugin's writes slow down.
 	linesPerSecond, lineBurst = 50, 500
 	bytesPerSecond            = 8 << 20
@@ -91,7 +91,7 @@ func (l *lines) Write(p []byte) (int, error) {
 	cost := len(p) + lineCost*bytes.Count(p, []byte("\n"))
 	time.Sleep(l.output.byteRate.ReserveN(time.Now(), min(cost, bytesPerSecond)).Delay())
 	for part := range bytes.Lines(p) {
-		l.line = append(l.line, part[:min(len(part), longestLine-len(l.line))]...)
+		l.line = append(l.line, part[:min(len(part), maxLine-len(l.line))]...)
 		if part[len(part)-1] == '\n' {
 			l.flush()
 		}

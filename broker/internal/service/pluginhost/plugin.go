@@ -152,7 +152,7 @@ func (p *plugin) failed(process *process, cause error) (pause time.Duration) {
 // acquire returns the process that takes calls, counted as in use. It waits for
 // one that is starting, and as long as a migration takes.
 func (p *plugin) acquire(ctx context.Context, kind use) (*process, error) {
-	var patience <-chan time.Time
+	var timeout <-chan time.Time
 	for {
 		p.mu.Lock()
 		process, holding, looping, changed := p.current, p.holding, p.failures >= crashLoop, p.changed
@@ -164,15 +164,15 @@ func (p *plugin) acquire(ctx context.Context, kind use) (*process, error) {
 		p.mu.Unlock()
 		switch {
 		case holding:
-			patience = nil
+			timeout = nil
 		case looping || !p.version.Load().enabled || p.host.ctx.Err() != nil:
 			return nil, p.unavailable()
-		case patience == nil:
-			patience = time.After(p.host.opts.Patience)
+		case timeout == nil:
+			timeout = time.After(p.host.opts.Timeout)
 		}
 		select {
 		case <-changed:
-		case <-patience:
+		case <-timeout:
 			return nil, p.unavailable()
 		case <-p.host.ctx.Done():
 			return nil, p.unavailable()

@@ -27,13 +27,13 @@ import (
 )
 
 const (
-	// migrationPatience bounds a Start that migrates; health checks go on meanwhile.
-	migrationPatience = time.Hour
-	// exitPatience is how long a process has to end when asked.
-	exitPatience = 2 * time.Second
-	// requestPatience is how long a request to a route may outlast its plugin's
+	// migrationTimeout bounds a Start that migrates; health checks go on meanwhile.
+	migrationTimeout = time.Hour
+	// exitTimeout is how long a process has to end when asked.
+	exitTimeout = 2 * time.Second
+	// requestTimeout is how long a request to a route may outlast its plugin's
 	// turn. Unlike a call it may be a long-poll, which would never end by itself.
-	requestPatience = 5 * time.Second
+	requestTimeout = 5 * time.Second
 )
 
 // use is a kind of work that a process has open.
@@ -90,7 +90,7 @@ func (h *Host) launch(ctx context.Context, what program, log zerolog.Logger) (*p
 			return pr.child, nil
 		},
 		SkipHostEnv:      true,
-		StartTimeout:     2 * h.opts.Patience, // our own deadline comes first, and says more
+		StartTimeout:     2 * h.opts.Timeout, // our own deadline comes first, and says more
 		UnixSocketConfig: &goplugin.UnixSocketConfig{TempDir: sockets},
 		GRPCDialOptions:  protocol.DialOptions(int(h.opts.MaxResult) + 1<<20),
 		SyncStdout:       pr.output.newLines(nil),
@@ -99,7 +99,7 @@ func (h *Host) launch(ctx context.Context, what program, log zerolog.Logger) (*p
 		Logger: hclog.New(&hclog.LoggerOptions{Level: hclog.Off}),
 	})
 
-	ctx, cancel := context.WithTimeoutCause(ctx, h.opts.Patience, fmt.Errorf("it was not ready within %v", h.opts.Patience))
+	ctx, cancel := context.WithTimeoutCause(ctx, h.opts.Timeout, fmt.Errorf("it was not ready within %v", h.opts.Timeout))
 	defer cancel()
 	stop := context.AfterFunc(ctx, func() { pr.end(context.Cause(ctx)) })
 	defer stop()
@@ -129,7 +129,7 @@ func (pr *process) connect() (*hostcore.Declaration, error) {
 // says less than the exit that follows it.
 func (pr *process) fail(err error) error {
 	if coded, ok := errors.AsType[*protocol.Error](err); ok && coded.Code == protocol.OutcomeUnknown {
-		clock.Sleep(pr.ctx, exitPatience)
+		clock.Sleep(pr.ctx, exitTimeout)
 	}
 	pr.end(err)
 	<-pr.gone
@@ -157,11 +157,11 @@ func (pr *process) start(
 		server.Stop()
 	})
 
-	patience := 3 * pr.host.opts.Patience
+	timeout := 3 * pr.host.opts.Timeout
 	if migrating {
-		patience = migrationPatience
+		timeout = migrationTimeout
 	}
-	ctx, cancel := context.WithTimeoutCause(ctx, patience, fmt.Errorf("its Start did not return within %v", patience))
+	ctx, cancel := context.WithTimeoutCause(ctx, timeout, fmt.Errorf("its Start did not return within %v", timeout))
 	defer cancel()
 	if err := pr.instance.Start(ctx, commit); err != nil {
 		return pr.fail(err)
@@ -187,13 +187,13 @@ func (pr *process) watch(ctx context.Context) error {
 }
 
 func (pr *process) checkHealth() {
-	patience := pr.host.opts.Patience
-	for health := grpc_health_v1.NewHealthClient(pr.conn); clock.Sleep(pr.ctx, patience/5); {
-		ctx, cancel := context.WithTimeout(pr.ctx, patience)
+	timeout := pr.host.opts.Timeout
+	for health := grpc_health_v1.NewHealthClient(pr.conn); clock.Sleep(pr.ctx, timeout/5); {
+		ctx, cancel := context.WithTimeout(pr.ctx, timeout)
 		_, err := health.Check(ctx, &grpc_health_v1.HealthCheckRequest{Service: goplugin.GRPCServiceName}, grpc.WaitForReady(true))
 		cancel()
-		if err != nil && clock.Sleep(pr.ctx, patience/5) {
-			pr.end(fmt.Errorf("it answered no health check for %v, and was killed", patience))
+		if err != nil && clock.Sleep(pr.ctx, timeout/5) {
+			pr.end(fmt.Errorf("it answered no health check for %v, and was killed", timeout))
 		}
 	}
 }
@@ -202,16 +202,16 @@ func (pr *process) checkHealth() {
 func (pr *process) reap() {
 	defer close(pr.gone)
 	defer pr.cutRequests()
-	if !sleepUntil(pr.ctx, pr.host.longRequests) && clock.Sleep(pr.ctx, requestPatience) {
+	if !sleepUntil(pr.ctx, pr.host.longRequests) && clock.Sleep(pr.ctx, requestTimeout) {
 		pr.cutRequests()
 	}
 	<-pr.ctx.Done()
 	// go-plugin's Kill asks first, and would wait for ever for a frozen process.
-	patience := exitPatience
+	timeout := exitTimeout
 	if cause := context.Cause(pr.ctx); !errors.Is(cause, errStopped) && !errors.Is(cause, context.Canceled) {
-		patience = 0
+		timeout = 0
 	}
-	timer := time.AfterFunc(patience, pr.child.kill)
+	timer := time.AfterFunc(timeout, pr.child.kill)
 	defer timer.Stop()
 	pr.child.askToExit()
 	pr.client.Kill()
@@ -254,7 +254,7 @@ func (pr *process) idle(ctx context.Context, kind use) bool {
 
 // finishRequests gives the requests to its routes a while, and then ends them.
 func (pr *process) finishRequests() {
-	ctx, cancel := context.WithTimeout(pr.ctx, requestPatience)
+	ctx, cancel := context.WithTimeout(pr.ctx, requestTimeout)
 	defer cancel()
 	pr.idle(ctx, requestUse)
 	pr.cutRequests()

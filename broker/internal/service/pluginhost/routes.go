@@ -73,7 +73,7 @@ func (p *plugin) serveHTTP(w http.ResponseWriter, r *http.Request, owner func(*h
 	defer context.AfterFunc(process.requests, func() { cancel(errRequestCut) })()
 	r = r.WithContext(ctx)
 	// The plugin, which shares the broker's memory, may keep the body whole.
-	var room memory.Room
+	var room memory.Reservation
 	defer room.Release()
 	if err := p.host.opts.Requests.Admit(w, r, caller.ID, &room, cancel); err != nil {
 		return err

@@ -28,7 +28,7 @@ func (h *Host) settingsWarning(ctx context.Context, p *plugin, name string, sett
 		return fault.New(protocol.ConfirmationRequired,
 			"The plugin %s is not running, so it cannot say whether these settings would delete data or send it elsewhere.", name)
 	}
-	ctx, cancel := context.WithTimeoutCause(ctx, h.opts.Patience, errSlowSettings)
+	ctx, cancel := context.WithTimeoutCause(ctx, h.opts.Timeout, errSlowSettings)
 	defer cancel()
 	answer, err := process.instance.Invoke(ctx, p.site.Self, protocol.SettingsWarningMethod, settings)
 	if err != nil {

@@ -12,8 +12,8 @@ import (
 
 const (
 	// A socket's path has about 100 bytes, of which go-plugin's folder and file take 38.
-	longestSocketFolder = 60
-	standInPrefix       = "/tmp/nexusd-plugins-"
+	maxSocketFolder = 60
+	standInPrefix   = "/tmp/nexusd-plugins-"
 )
 
 // socketFolder holds the private folders of plugin processes. It is in the data
@@ -39,7 +39,7 @@ func (f *socketFolder) path() (string, error) {
 	if err != nil {
 		return "", err
 	}
-	if len(usual) <= longestSocketFolder {
+	if len(usual) <= maxSocketFolder {
 		return usual, os.MkdirAll(usual, 0o700)
 	}
 	f.mu.Lock()
@@ -49,7 +49,7 @@ func (f *socketFolder) path() (string, error) {
 		return f.standIn, nil
 	}
 	if f.standIn, err = os.MkdirTemp(filepath.Split(standInPrefix)); err != nil {
-		return "", edge.ErrNoRoomForSockets(f.dataDir)
+		return "", edge.ErrSocketPathTooLong(f.dataDir)
 	}
 	_ = os.Remove(usual) // there may be none
 	return f.standIn, os.Symlink(f.standIn, usual)

@@ -47,7 +47,7 @@ type request struct {
 	owner *authn.Principal
 	body  []byte
 	// room is for a large answer.
-	room *memory.Room
+	room *memory.Reservation
 }
 
 // decode refuses unknown fields: a misspelt scope must not yield a token for everything.
@@ -66,8 +66,8 @@ func (r request) decode(into any) error {
 	return nil
 }
 
-// Places are where the routes of Register lie. No plugin may have them.
-func Places() []string {
+// Paths are where the routes of Register lie. No plugin may have them.
+func Paths() []string {
 	return []string{"/v1/pairing-codes", "/v1/nodes", "/v1/tokens", "/v1/tools", "/v1/audit", "/v1/plugins", "/v1/owner", "/v1/grants", "/v1/approvals"}
 }
 
@@ -75,8 +75,8 @@ func Places() []string {
 func (a *API) Register(mux *web.Mux, authenticate func(*http.Request) (*authn.Principal, error)) {
 	route := func(pattern string, status int, serve func(request) (any, error)) {
 		mux.Handle(pattern, func(w http.ResponseWriter, r *http.Request) {
-			var bodyRoom memory.Room
-			req := request{Request: r, room: new(memory.Room)}
+			var bodyRoom memory.Reservation
+			req := request{Request: r, room: new(memory.Reservation)}
 			defer bodyRoom.Release()
 			defer req.room.Release()
 			var answer any

@@ -12,12 +12,12 @@ import (
 
 func (a *API) listTools(r request) (any, error) {
 	list := a.Tools.View(r.owner, tools.Place{}).Tools
-	return map[string]mcp.Raw{"tools": list}, a.Tools.AwaitRoom(r.Context(), r.owner, r.room, int64(len(list)))
+	return map[string]mcp.Raw{"tools": list}, a.Tools.Reserve(r.Context(), r.owner, r.room, int64(len(list)))
 }
 
 // callTool takes the arguments as its body, and answers with the MCP result.
 func (a *API) callTool(r request) (any, error) {
-	result, err := a.Tools.Call(r.Context(), r.owner, tools.Request{Tool: r.PathValue("tool"), Arguments: bytes.TrimSpace(r.body), Caller: fleet.Caller{Room: r.room}})
+	result, err := a.Tools.Call(r.Context(), r.owner, tools.Request{Tool: r.PathValue("tool"), Arguments: bytes.TrimSpace(r.body), Caller: fleet.Caller{Memory: r.room}})
 	if refused, ok := errors.AsType[*mcp.Error](err); ok {
 		return mcp.ErrorResult(refused.Error()), nil
 	}

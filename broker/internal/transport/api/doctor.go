@@ -20,7 +20,7 @@ func (a *API) runDoctor(r request) (any, error) {
 	if err := r.decode(&wanted); err != nil {
 		return nil, err
 	}
-	if longest := diag.LongestWait.Milliseconds(); wanted.WaitMS < 0 || wanted.WaitMS > longest {
+	if longest := diag.MaxWait.Milliseconds(); wanted.WaitMS < 0 || wanted.WaitMS > longest {
 		return nil, fault.New(fault.InvalidArgument, "wait_ms must be from 1 to %d.", longest)
 	}
 	record := audit.Record{Time: time.Now(), Who: r.owner.Name, WhoID: r.owner.ID, Action: "doctor"}

@@ -42,8 +42,8 @@ type Options struct {
 	Edge    *edge.Edge
 	Trend   *trend.Trend
 	Version string
-	// Patience is how long a page waits to read from a node.
-	Patience time.Duration
+	// Timeout is how long a page waits to read from a node.
+	Timeout time.Duration
 }
 
 // Console is the pages.

@@ -18,7 +18,7 @@ import (
 // Each read of a node is audited. So all pages share a glance for glanceLife, and one that stays open renews it only after glancePause.
 const glanceLife, glancePause = time.Minute, 5 * time.Minute
 
-const sampledNames, sampledTasks, longestSampled, longestLink = 4, 3, 80, 2000
+const sampledNames, sampledTasks, maxSampled, maxLink = 4, 3, 80, 2000
 
 // sample is the start of one of a node's lists, for its card.
 type sample struct {
@@ -35,11 +35,11 @@ type sampled struct{ Name, Link, State, Tone string }
 
 // add notes a status only if it needs attention, and lets such an item displace another. It clips, since a sample is kept.
 func (s *sample) add(name, link, status string) {
-	item := sampled{Name: catalog.Clip(name, longestSampled), Link: link}
+	item := sampled{Name: catalog.Clip(name, maxSampled), Link: link}
 	if state := stateOf(status); state.Tone == "warn" || state.Tone == "bad" {
 		item.State, item.Tone = state.Words, state.Tone
 	}
-	if len(link) > longestLink {
+	if len(link) > maxLink {
 		item.Link = s.Link
 	}
 	if len(s.Items) < sampledNames {
@@ -88,7 +88,7 @@ func (n onNode) glance(ctx context.Context) *glance {
 			taken.Failure = fault.Public(ctx, err).Message
 			return
 		default: // an older node may lack one list
-			s.Failure = catalog.Clip(fault.Public(ctx, err).Message, 2*longestSampled)
+			s.Failure = catalog.Clip(fault.Public(ctx, err).Message, 2*maxSampled)
 		}
 		taken.Samples = append(taken.Samples, s)
 	}

@@ -39,12 +39,12 @@ func (c *Console) showPluginPage(v *visit, page pluginhost.Page, method string, 
 	ctx := v.Context()
 	if v.Method != http.MethodPost && !v.isPart() && v.Asked("wait") == "" { // a form may be slow, and a region may long-poll
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, c.Patience)
+		ctx, cancel = context.WithTimeout(ctx, c.Timeout)
 		defer cancel()
 	}
 	got, err := c.askPlugin(ctx, v, page, method, form)
-	if deadline, limited := ctx.Deadline(); err != nil && limited && time.Until(deadline) < c.Patience/100 { // the plugin may see the deadline first
-		return v.showAs(http.StatusGatewayTimeout, "slow.html", map[string]any{"Plugin": page.Plugin, "Patience": c.Patience, "Patient": v.with("wait", "yes")})
+	if deadline, limited := ctx.Deadline(); err != nil && limited && time.Until(deadline) < c.Timeout/100 { // the plugin may see the deadline first
+		return v.showAs(http.StatusGatewayTimeout, "slow.html", map[string]any{"Plugin": page.Plugin, "Timeout": c.Timeout, "Patient": v.with("wait", "yes")})
 	}
 	if fault.Is(err, fault.PluginUnavailable) && v.Method != http.MethodPost {
 		info, _ := c.Plugins.Info(page.Plugin) // one that is gone has nothing to say

@@ -11,8 +11,8 @@ import (
 	"github.com/nexusd/nexusd/sdk/page"
 )
 
-// changePatience is long, since a change may have to start a server.
-const changePatience = time.Minute
+// changeTimeout is long, since a change may have to start a server.
+const changeTimeout = time.Minute
 
 // reading is a page whose content comes from its node, after the page itself has arrived.
 type reading struct {
@@ -49,8 +49,8 @@ func (n onNode) read(name string, find func(context.Context) (map[string]any, er
 }
 
 func (n onNode) patiently(ctx context.Context) (context.Context, context.CancelFunc) {
-	return context.WithTimeoutCause(ctx, n.console.Patience,
-		fault.New(fault.Unavailable, "The node %q did not answer within %v. It may be busy, or its link may be failing.", n.Node.Name, n.console.Patience))
+	return context.WithTimeoutCause(ctx, n.console.Timeout,
+		fault.New(fault.Unavailable, "The node %q did not answer within %v. It may be busy, or its link may be failing.", n.Node.Name, n.console.Timeout))
 }
 
 // request goes to the route that segments spell below the node's own.
@@ -70,7 +70,7 @@ func (n onNode) get(ctx context.Context, segments []string, query ...any) (answe
 
 // alter makes a change on the node.
 func (n onNode) alter(method string, body any, segments ...string) (answer, error) {
-	ctx, cancel := context.WithTimeoutCause(n.Context(), changePatience,
+	ctx, cancel := context.WithTimeoutCause(n.Context(), changeTimeout,
 		fault.New(fault.OutcomeUnknown, "The node %q did not answer within a minute. It may have made the change: check before repeating it.", n.Node.Name))
 	defer cancel()
 	defer n.console.glances.forget(n.Node.ID)

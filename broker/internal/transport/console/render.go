@@ -34,7 +34,7 @@ var commandHint = regexp.MustCompile(`\. [^."]*"nexusd (?:node|token|grant|appro
 // templates has each page, by its file's name, with the frame and the parts that pages share.
 var templates = sync.OnceValue(func() map[string]*template.Template {
 	shared := template.Must(template.New("frame.html").Funcs(page.Funcs()).Funcs(template.FuncMap{
-		"shortestPassword": func() int { return owner.ShortestPassword },
+		"shortestPassword": func() int { return owner.MinPassword },
 		"legible":          approval.Legible, "join": strings.Join, "milliseconds": milliseconds, "segment": url.PathEscape, "static": staticURL, "clip": catalog.Clip,
 	}).ParseFS(files, "pages/parts/*.html"))
 	pages := map[string]*template.Template{}

@@ -11,7 +11,7 @@ import (
 	"github.com/nexusd/nexusd/sdk/page"
 )
 
-const namedNodes, shownSetAside = 3, 100
+const namedNodes, shownRejected = 3, 100
 
 // tool is an entry of the catalogue, with what its definition says.
 type tool struct {
@@ -42,9 +42,9 @@ func (t tool) Where() string {
 // Unnamed counts the nodes that Where leaves out.
 func (t tool) Unnamed() int { return max(len(t.Nodes)-namedNodes, 0) }
 
-// setAside is one reason, and the nodes that it holds for.
-type setAside struct {
-	catalog.SetAside
+// rejectedTool is one reason, and the nodes that it holds for.
+type rejectedTool struct {
+	catalog.RejectedTool
 	First  string
 	Others int
 }
@@ -57,21 +57,21 @@ func (c *Console) showTools(v *visit) error {
 	for _, entry := range entries[pager.Start:pager.End] {
 		shown = append(shown, describeTool(entry))
 	}
-	reasons := c.setAside(words)
+	reasons := c.rejectedTool(words)
 	return v.show("tools.html", map[string]any{
-		"Tools": shown, "Pager": pager, "SetAside": reasons[:min(len(reasons), shownSetAside)], "MoreSetAside": max(len(reasons)-shownSetAside, 0), "HasNodes": c.Fleet.Len() > 0,
+		"Tools": shown, "Pager": pager, "Rejected": reasons[:min(len(reasons), shownRejected)], "MoreRejected": max(len(reasons)-shownRejected, 0), "HasNodes": c.Fleet.Len() > 0,
 	})
 }
 
-// setAside lists the copies of central tools last, since they are no fault.
-func (c *Console) setAside(words string) []*setAside {
-	seen, found := map[catalog.SetAside]*setAside{}, map[bool][]*setAside{}
+// rejectedTool lists the copies of central tools last, since they are no fault.
+func (c *Console) rejectedTool(words string) []*rejectedTool {
+	seen, found := map[catalog.RejectedTool]*rejectedTool{}, map[bool][]*rejectedTool{}
 	for _, node := range c.Fleet.Nodes() {
-		for _, reason := range node.Offer().SetAside {
+		for _, reason := range node.Offer().Rejected {
 			if known := seen[reason]; known != nil {
 				known.Others++
 			} else if strings.Contains(strings.ToLower(reason.Tool), words) {
-				seen[reason] = &setAside{SetAside: reason, First: node.Record().Name}
+				seen[reason] = &rejectedTool{RejectedTool: reason, First: node.Record().Name}
 				found[reason.Central] = append(found[reason.Central], seen[reason])
 			}
 		}

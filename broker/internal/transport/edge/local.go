@@ -13,12 +13,12 @@ import (
 const (
 	socketDir  = "run"
 	socketName = "nexusd.sock"
-	// longestSocketPath is what macOS allows; Linux allows a little more.
-	longestSocketPath = 100
+	// maxSocketPath is what macOS allows; Linux allows a little more.
+	maxSocketPath = 100
 )
 
-// ErrNoRoomForSockets reports a data directory whose sockets need /tmp, and cannot have it.
-func ErrNoRoomForSockets(dataDir string) error {
+// ErrSocketPathTooLong reports a data directory whose sockets need /tmp, and cannot have it.
+func ErrSocketPathTooLong(dataDir string) error {
 	return fmt.Errorf("the path of %s is too long for sockets, and /tmp cannot be written; choose a shorter --data-dir", dataDir)
 }
 
@@ -60,12 +60,12 @@ func withSocketPath(dataDir string, use func(path string) error) error {
 	if err != nil {
 		return err
 	}
-	if path := filepath.Join(dir, socketName); len(path) <= longestSocketPath {
+	if path := filepath.Join(dir, socketName); len(path) <= maxSocketPath {
 		return use(path)
 	}
 	temp, err := os.MkdirTemp("/tmp", "nexusd")
 	if err != nil {
-		return ErrNoRoomForSockets(dataDir)
+		return ErrSocketPathTooLong(dataDir)
 	}
 	defer os.RemoveAll(temp)
 	if err := os.Symlink(dir, filepath.Join(temp, socketDir)); err != nil {

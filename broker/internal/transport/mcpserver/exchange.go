@@ -26,7 +26,7 @@ type exchange struct {
 	// withdrawn is set if the client cancelled the request, and so expects no answer.
 	withdrawn bool
 	// room is that of a large answer, until it has been sent.
-	room memory.Room
+	room memory.Reservation
 }
 
 func (x *exchange) modern() bool { return x.version == mcp.Modern }

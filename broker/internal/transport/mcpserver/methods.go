@@ -75,7 +75,7 @@ func (g *Gateway) listTools(ctx context.Context, x *exchange) (mcp.Object, *mcp.
 		return nil, mcp.Errorf(mcp.CodeInvalidParams, "The tool list has one page, so no cursor is valid.")
 	}
 	view := g.opts.Tools.View(x.caller, g.place)
-	if err := g.opts.Tools.AwaitRoom(ctx, x.caller, &x.room, int64(len(view.Tools))); err != nil {
+	if err := g.opts.Tools.Reserve(ctx, x.caller, &x.room, int64(len(view.Tools))); err != nil {
 		return nil, rpcError(mcp.CodeInternal, fault.Public(ctx, err))
 	}
 	if x.modern() {

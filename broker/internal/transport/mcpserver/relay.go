@@ -15,8 +15,8 @@ import (
 const (
 	// MetaError is the key of _meta under which a failed result carries our fault.
 	MetaError = "nexusd/error"
-	// standardLogLevel is for a legacy client that has named none.
-	standardLogLevel = "info"
+	// defaultLogLevel is for a legacy client that has named none.
+	defaultLogLevel = "info"
 )
 
 // relay serves a tool call, or another request that goes to a server.
@@ -78,7 +78,7 @@ func (g *Gateway) requestOf(x *exchange, out *reply) (request tools.Request, ref
 			request.Notify = noticeSender(out, token, request.Client.LogLevel)
 		}
 	}
-	request.Extra, request.Room = x.forwarded(), &x.room
+	request.Extra, request.Memory = x.forwarded(), &x.room
 	return request, nil
 }
 
@@ -88,7 +88,7 @@ func (g *Gateway) logLevel(x *exchange) string {
 		return ""
 	}
 	if !x.modern() {
-		return cmp.Or(g.preferences.get(g.keyOf(x.session)).LogLevel, standardLogLevel)
+		return cmp.Or(g.preferences.get(g.keyOf(x.session)).LogLevel, defaultLogLevel)
 	}
 	if level := x.meta.Text(mcp.MetaLogLevel); mcp.Severity(level) > 0 {
 		return level

@@ -86,7 +86,7 @@ func (r *running) ask(ctx context.Context, x *exchange, out *reply, method strin
 			got.Error = mcp.Errorf(mcp.CodeInternal, "The client's answer is not an object.")
 		}
 		return got.Result, got.Error
-	case <-time.After(wire.QuestionPatience):
+	case <-time.After(wire.QuestionTimeout):
 	case <-out.r.Context().Done():
 	case <-ctx.Done():
 	}

@@ -130,7 +130,7 @@ func rpcError(code int, failure *fault.Error) *mcp.Error {
 }
 
 func (g *Gateway) post(w http.ResponseWriter, r *http.Request, caller *authn.Principal) {
-	var room memory.Room
+	var room memory.Reservation
 	defer room.Release()
 	body, err := g.opts.Limits.Read(w, r, caller.ID, &room)
 	if err != nil {

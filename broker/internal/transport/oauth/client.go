@@ -16,7 +16,7 @@ import (
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-const maxRedirects, longestURI = 16, 2000
+const maxRedirects, maxURI = 16, 2000
 
 var (
 	grantTypes  = []oidc.GrantType{oidc.GrantTypeCode, oidc.GrantTypeRefreshToken}
@@ -49,7 +49,7 @@ type metadata struct {
 // parsePlain refuses a URL that could mislead the owner about its host.
 func parsePlain(text string) (u *url.URL, ok bool) {
 	u, err := url.Parse(text)
-	return u, err == nil && len(text) <= longestURI && !strings.Contains(text, "#") && u.User == nil && !strings.ContainsFunc(u.Host, func(r rune) bool { return r > unicode.MaxASCII })
+	return u, err == nil && len(text) <= maxURI && !strings.Contains(text, "#") && u.User == nil && !strings.ContainsFunc(u.Host, func(r rune) bool { return r > unicode.MaxASCII })
 }
 
 func isSafeRedirect(text string) bool {

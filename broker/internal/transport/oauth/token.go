@@ -122,7 +122,7 @@ func withheld(err error) error {
 
 // Revocation implements op.Server. Either kind of token ends its whole grant.
 func (s *Server) Revocation(_ context.Context, r *op.ClientRequest[oidc.RevocationRequest]) (*op.Response, error) {
-	if err := s.opts.Access.Surrender(r.Client.GetID(), r.Data.Token); err != nil {
+	if err := s.opts.Access.RevokeByToken(r.Client.GetID(), r.Data.Token); err != nil {
 		return nil, withheld(err)
 	}
 	return op.NewResponse(struct{}{}), nil

@@ -57,7 +57,7 @@ func deliver(ctx context.Context, p proposal, takers []sdk.Node, citable map[str
 }
 
 func propose(ctx context.Context, node sdk.Node, p proposal) (Delivery, error) {
-	ctx, cancel := context.WithTimeout(ctx, nodePatience)
+	ctx, cancel := context.WithTimeout(ctx, nodeTimeout)
 	defer cancel()
 	var answer struct {
 		Changed bool

@@ -19,7 +19,7 @@ const (
 	tasksListed, tasksPerNode = 32, 8
 	maxFacts, factRoom        = 64, 4 << 10
 	nodesAtOnce               = 4
-	nodePatience              = 20 * time.Second
+	nodeTimeout               = 20 * time.Second
 )
 
 // taskIDForm keeps a node's word from steering the request that names it.
@@ -85,7 +85,7 @@ func fleetTasks(ctx context.Context, nodes []sdk.Node) (tasks []task, warnings [
 
 // nodeTasks returns what it could read, and the first failure.
 func nodeTasks(ctx context.Context, node string) (tasks []task, failure error) {
-	ctx, cancel := context.WithTimeout(ctx, nodePatience)
+	ctx, cancel := context.WithTimeout(ctx, nodeTimeout)
 	defer cancel()
 	var list struct{ Tasks []listedTask }
 	err := sdk.RequestNode(ctx, node, http.MethodGet, fmt.Sprintf("%s?limit=%d", tasksPath, tasksListed), nil, &list)

@@ -13,8 +13,8 @@ import (
 const LargestPage = 200
 
 const (
-	standardPage = 50
-	pageBytes    = 1 << 20
+	defaultPage = 50
+	pageBytes   = 1 << 20
 )
 
 // Message is one of a thread.
@@ -64,7 +64,7 @@ func (s *Service) History(ctx context.Context, reader Member, idOrName string, s
 	} else if span.Before != 0 {
 		index.After = numbered(index.Prefix, span.Before)
 	}
-	records, more, err := readIndexed(ctx, index, min(cmp.Or(span.Limit, standardPage), LargestPage), pageBytes)
+	records, more, err := readIndexed(ctx, index, min(cmp.Or(span.Limit, defaultPage), LargestPage), pageBytes)
 	if err != nil {
 		return Page{}, err
 	}

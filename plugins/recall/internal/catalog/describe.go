@@ -28,7 +28,7 @@ const (
 	NoProject      = "global"
 )
 
-const longestTitle = 120
+const maxTitle = 120
 
 // Parsed is a document, read.
 type Parsed struct {
@@ -56,7 +56,7 @@ func (p Parsed) Title() string {
 		title = cmp.Or(title, heading.Text)
 		break
 	}
-	return markdown.OneLine(cmp.Or(title, p.Name()), longestTitle)
+	return markdown.OneLine(cmp.Or(title, p.Name()), maxTitle)
 }
 
 // Choice returns a field that has a valid value, in small letters, or "".

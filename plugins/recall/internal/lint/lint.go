@@ -18,7 +18,7 @@ import (
 const inboxDays, currentDays = 30, 180
 
 const (
-	longestText = 300
+	maxText = 300
 	// maxFindings bounds those of one document for terms, which a pattern can find on every line.
 	maxFindings = 10_000
 )
@@ -48,7 +48,7 @@ func Terms(terms []Term) Rule {
 		for i, line := range strings.Split(d.Text(), "\n") {
 			for _, term := range terms {
 				if len(findings) < maxFindings && term.Pattern.MatchString(line) {
-					findings = append(findings, Finding{d.Path, i + 1, "term", term.Text, markdown.OneLine(line, longestText)})
+					findings = append(findings, Finding{d.Path, i + 1, "term", term.Text, markdown.OneLine(line, maxText)})
 				}
 			}
 		}
@@ -66,7 +66,7 @@ func Standard(all []*catalog.Entry) Rule {
 	}
 	return func(d library.Document) (findings []Finding) {
 		report := func(rule string, line int, format string, args ...any) {
-			findings = append(findings, Finding{Path: d.Path, Line: line, Rule: rule, Text: markdown.OneLine(fmt.Sprintf(format, args...), longestText)})
+			findings = append(findings, Finding{Path: d.Path, Line: line, Rule: rule, Text: markdown.OneLine(fmt.Sprintf(format, args...), maxText)})
 		}
 		p := catalog.Parse(d.Path, d.Text())
 		for _, problem := range frontMatterProblems(p) {

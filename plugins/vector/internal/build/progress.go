@@ -75,7 +75,7 @@ func (b *board) read() (progress Progress, idle bool, checked <-chan struct{}) {
 
 // Check has an idle builder look at its source now. The function that it returns
 // waits for that, so Ready means that no change from before the Check is left.
-func (b *Builder) Check(ctx context.Context) func(patience time.Duration) Progress {
+func (b *Builder) Check(ctx context.Context) func(timeout time.Duration) Progress {
 	_, idle, checked := b.board.read()
 	if idle {
 		select {
@@ -83,9 +83,9 @@ func (b *Builder) Check(ctx context.Context) func(patience time.Duration) Progre
 		default:
 		}
 	}
-	return func(patience time.Duration) Progress {
+	return func(timeout time.Duration) Progress {
 		if idle {
-			wait(ctx, patience, checked)
+			wait(ctx, timeout, checked)
 		}
 		confirmed := false
 		select {

@@ -11,7 +11,7 @@ import (
 // ProbeText is all that a probe sends.
 const ProbeText = "connection test"
 
-var errSlowQuery = failure(Late, "The endpoint takes longer than the %v that a search waits.", vectors.QueryPatience)
+var errSlowQuery = failure(Late, "The endpoint takes longer than the %v that a search waits.", vectors.QueryTimeout)
 
 func (c *Client) timedOut() *Failure {
 	return failure(Late, "The endpoint did not answer within %v. If it is only slow, raise timeout_seconds.", c.Timeout)
@@ -31,7 +31,7 @@ func (c *Client) Query(ctx context.Context, text string) ([]float32, error) {
 	if err := c.Outage(); err != nil {
 		return nil, err
 	}
-	embedded, err := c.embed(ctx, c.QueryPrefix, []string{text}, vectors.QueryPatience, errSlowQuery)
+	embedded, err := c.embed(ctx, c.QueryPrefix, []string{text}, vectors.QueryTimeout, errSlowQuery)
 	if err == nil {
 		return embedded[0], nil
 	}
@@ -51,7 +51,7 @@ func (c *Client) Probe(ctx context.Context) (dimension int, err error) {
 		return 0, err
 	}
 	// While the endpoint stays this slow, each search would wait for nothing.
-	if time.Since(started) <= vectors.QueryPatience || c.outage.Load() != errSlowQuery {
+	if time.Since(started) <= vectors.QueryTimeout || c.outage.Load() != errSlowQuery {
 		c.outage.Store(nil)
 	}
 	return len(embedded[0]), nil

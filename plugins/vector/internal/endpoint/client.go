@@ -56,13 +56,13 @@ func (c *Client) Outdates(dimension int) bool {
 	return dimension != 0 && latest != 0 && latest != dimension
 }
 
-// embed makes one call, and fails with late if that takes longer than patience.
-func (c *Client) embed(ctx context.Context, prefix string, texts []string, patience time.Duration, late *Failure) ([][]float32, error) {
+// embed makes one call, and fails with late if that takes longer than timeout.
+func (c *Client) embed(ctx context.Context, prefix string, texts []string, timeout time.Duration, late *Failure) ([][]float32, error) {
 	inputs := make([]string, len(texts))
 	for i, text := range texts {
 		inputs[i] = prefix + text
 	}
-	limited, cancel := context.WithTimeout(ctx, patience)
+	limited, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	reply, err := c.post(limited, inputs)
 	switch {

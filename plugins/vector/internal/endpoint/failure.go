@@ -33,7 +33,7 @@ const (
 
 const (
 	firstPause    = 250 * time.Millisecond
-	longestPause  = 15 * time.Second
+	maxPause      = 15 * time.Second
 	maxRetryAfter = 2 * time.Minute
 )
 
@@ -117,7 +117,7 @@ type Backoff struct{ *backoff.ExponentialBackOff }
 // NewBackoff starts at the shortest pause.
 func NewBackoff() Backoff {
 	pauses := backoff.NewExponentialBackOff()
-	pauses.InitialInterval, pauses.MaxInterval = firstPause, longestPause
+	pauses.InitialInterval, pauses.MaxInterval = firstPause, maxPause
 	return Backoff{pauses}
 }
 

@@ -14,8 +14,8 @@ import (
 
 const (
 	// revision is one that every stack speaks.
-	revision     = "2025-06-18"
-	callPatience = 30 * time.Second
+	revision    = "2025-06-18"
+	callTimeout = 30 * time.Second
 )
 
 // Caller makes MCP requests, one at a time, on its own connection.
@@ -85,7 +85,7 @@ func (c *Caller) post(message, wanted []byte) error {
 	c.request = strconv.AppendInt(append(c.request[:0], c.head...), int64(len(message)), 10)
 	c.request = append(append(c.request, "\r\n\r\n"...), message...)
 	c.reply.Reset()
-	if err := c.conn.exchange(c.request, callPatience, &c.reply); err != nil {
+	if err := c.conn.exchange(c.request, callTimeout, &c.reply); err != nil {
 		return err
 	}
 	if !bytes.Contains(c.reply.Bytes(), wanted) {

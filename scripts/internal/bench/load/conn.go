@@ -55,8 +55,8 @@ func (c *conn) close() {
 }
 
 // exchange sends request and copies the body of a successful response to sink.
-func (c *conn) exchange(request []byte, patience time.Duration, sink io.ReaderFrom) error {
-	if err := c.SetDeadline(time.Now().Add(patience)); err != nil {
+func (c *conn) exchange(request []byte, timeout time.Duration, sink io.ReaderFrom) error {
+	if err := c.SetDeadline(time.Now().Add(timeout)); err != nil {
 		return err
 	}
 	if _, err := c.Write(request); err != nil {

@@ -12,7 +12,7 @@ import (
 	"time"
 )
 
-const downloadPatience = 3 * time.Minute
+const downloadTimeout = 3 * time.Minute
 
 // File is a download, and what it must hold.
 type File struct {
@@ -35,7 +35,7 @@ func (f *File) Fetch(ctx context.Context, window time.Duration) error {
 	defer c.close()
 	request := []byte("GET " + f.Path + " HTTP/1.1\r\nHost: " + f.Target.Address + "\r\n\r\n")
 	for end := time.Now().Add(window); ; {
-		if err := c.exchange(request, downloadPatience, checker{f}); err != nil || time.Now().After(end) {
+		if err := c.exchange(request, downloadTimeout, checker{f}); err != nil || time.Now().After(end) {
 			return err
 		}
 	}
@@ -49,7 +49,7 @@ func (f *File) During(ctx context.Context, count int, work func() error) error {
 	var running sync.WaitGroup
 	for i := range count {
 		running.Go(func() {
-			if err := f.Fetch(ctx, downloadPatience); ctx.Err() == nil {
+			if err := f.Fetch(ctx, downloadTimeout); ctx.Err() == nil {
 				failures[i] = err
 			}
 		})

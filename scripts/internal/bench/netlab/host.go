@@ -18,7 +18,7 @@ import (
 const (
 	threadNamespace = "/proc/thread-self/ns/net"
 	device          = "bench0"
-	dialPatience    = 10 * time.Second
+	dialTimeout     = 10 * time.Second
 )
 
 // Host is one end of a Network.
@@ -60,7 +60,7 @@ func elsewhere(move, do func() error) error {
 // Dial connects from the host to a numeric TCP address.
 func (h *Host) Dial(address string) (conn net.Conn, err error) {
 	err = h.Enter(func() error {
-		conn, err = net.DialTimeout("tcp", address, dialPatience)
+		conn, err = net.DialTimeout("tcp", address, dialTimeout)
 		return err
 	})
 	return conn, err

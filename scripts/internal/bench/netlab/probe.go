@@ -18,7 +18,7 @@ import (
 const (
 	pings           = 11
 	rampUp          = time.Second
-	probePatience   = 20 * time.Second
+	probeTimeout    = 20 * time.Second
 	manyConnections = 8
 )
 
@@ -42,7 +42,7 @@ func Probe(ctx context.Context, link Link, window time.Duration) (Capacity, erro
 		return capacity, err
 	}
 	defer n.Close()
-	ctx, cancel := context.WithTimeout(ctx, 2*window+probePatience)
+	ctx, cancel := context.WithTimeout(ctx, 2*window+probeTimeout)
 	p := &probe{Network: n}
 	defer p.flows.Wait()
 	defer cancel()

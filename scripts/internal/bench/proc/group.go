@@ -102,7 +102,7 @@ func (g *Group) Kill(p *Process) {
 }
 
 // Stop signals p alone, waits for it, and returns its exit code, which is -1 after a fatal signal.
-func (g *Group) Stop(ctx context.Context, p *Process, signal syscall.Signal, patience time.Duration) (int, error) {
+func (g *Group) Stop(ctx context.Context, p *Process, signal syscall.Signal, timeout time.Duration) (int, error) {
 	defer g.Kill(p)
 	if err := p.cmd.Process.Signal(signal); err != nil {
 		return 0, fmt.Errorf("%s had exited: %s", p.name, p.output.String())
@@ -110,8 +110,8 @@ func (g *Group) Stop(ctx context.Context, p *Process, signal syscall.Signal, pat
 	select {
 	case <-p.exited:
 		return p.cmd.ProcessState.ExitCode(), nil
-	case <-time.After(patience):
-		return 0, fmt.Errorf("%s still ran %v after the signal %q", p.name, patience, signal)
+	case <-time.After(timeout):
+		return 0, fmt.Errorf("%s still ran %v after the signal %q", p.name, timeout, signal)
 	case <-ctx.Done():
 		return 0, ctx.Err()
 	}
@@ -134,9 +134,9 @@ func (g *Group) Close() {
 	}
 }
 
-// Await repeats check until it passes, patience ends or a process exits.
-func (g *Group) Await(ctx context.Context, what string, patience time.Duration, check func() error) error {
-	deadline := time.Now().Add(patience)
+// Await repeats check until it passes, timeout ends or a process exits.
+func (g *Group) Await(ctx context.Context, what string, timeout time.Duration, check func() error) error {
+	deadline := time.Now().Add(timeout)
 	for {
 		began := time.Now()
 		err := check()
@@ -147,7 +147,7 @@ func (g *Group) Await(ctx context.Context, what string, patience time.Duration, 
 			return err
 		}
 		if began.After(deadline) {
-			return fmt.Errorf("waited %v for %s: %w", patience, what, err)
+			return fmt.Errorf("waited %v for %s: %w", timeout, what, err)
 		}
 		// A costly check is made seldom, to leave the cores to what it awaits.
 		if err := Sleep(ctx, max(pollEvery, 4*time.Since(began))); err != nil {

@@ -42,7 +42,7 @@ func (s *Site) StartBroker(ctx context.Context, flags ...string) (*Broker, error
 		return nil, err
 	}
 	var created struct{ Token string }
-	if err := s.Await(ctx, "the broker", startPatience, func() error { return b.Manage(ctx, &created, "token", "create", "bench") }); err != nil {
+	if err := s.Await(ctx, "the broker", startTimeout, func() error { return b.Manage(ctx, &created, "token", "create", "bench") }); err != nil {
 		return nil, err
 	}
 	b.target.Token = created.Token
@@ -78,11 +78,11 @@ func (b *Broker) Command(ctx context.Context, args ...string) *exec.Cmd {
 
 // Manage runs a nexusd command and decodes what it prints.
 func (b *Broker) Manage(ctx context.Context, into any, args ...string) error {
-	return b.manageWithin(ctx, startPatience, into, args...)
+	return b.manageWithin(ctx, startTimeout, into, args...)
 }
 
-func (b *Broker) manageWithin(ctx context.Context, patience time.Duration, into any, args ...string) error {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+func (b *Broker) manageWithin(ctx context.Context, timeout time.Duration, into any, args ...string) error {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	out, err := proc.Output(b.Command(ctx, args...))
 	if err != nil {

@@ -28,7 +28,7 @@ func (n *Nexusd) SlowestPage(ctx context.Context, paths ...string) (slowest time
 		return 0, err
 	}
 	jar, _ := cookiejar.New(nil) // it never fails
-	browser := &http.Client{Jar: jar, Timeout: startPatience, Transport: &http.Transport{
+	browser := &http.Client{Jar: jar, Timeout: startTimeout, Transport: &http.Transport{
 		TLSClientConfig: n.target.TLS, DialContext: func(_ context.Context, _, address string) (net.Conn, error) { return n.target.Dial(address) },
 	}}
 	defer browser.CloseIdleConnections()

@@ -53,7 +53,7 @@ func RunCrowd(argument string, toolsOf func(node string) []agentlink.Tool) error
 	if err != nil {
 		return err
 	}
-	client := &http.Client{Timeout: startPatience, Transport: &http.Transport{TLSClientConfig: trust}}
+	client := &http.Client{Timeout: startTimeout, Transport: &http.Transport{TLSClientConfig: trust}}
 	ctx, fail := context.WithCancelCause(context.Background())
 	var nodes sync.WaitGroup
 	defer nodes.Wait()

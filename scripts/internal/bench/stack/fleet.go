@@ -48,7 +48,7 @@ func (n *Nexusd) Crash(ctx context.Context, outage time.Duration) (Recovery, err
 	}
 	_, last := n.links.nodesLinked()
 	recovery := Recovery{Took: last.Sub(started), PeakLinks: n.links.peak(time.Second)}
-	err := n.site.Await(ctx, "the node list to agree with the log", linkPatience, func() error {
+	err := n.site.Await(ctx, "the node list to agree with the log", linkTimeout, func() error {
 		online, onTransport, err := n.census(ctx)
 		if recovery.FellBack = online - onTransport; err == nil && online != n.nodes {
 			err = fmt.Errorf("%d of %d nodes are online", online, n.nodes)

@@ -11,9 +11,9 @@ import (
 )
 
 const (
-	// linkPatience covers a node that fell back to TCP and tries QUIC again.
-	linkPatience  = time.Minute
-	fleetPatience = 5 * time.Minute
+	// linkTimeout covers a node that fell back to TCP and tries QUIC again.
+	linkTimeout  = time.Minute
+	fleetTimeout = 5 * time.Minute
 )
 
 // Nexusd is a broker with default settings, the node that is called, and any idle ones.
@@ -120,13 +120,13 @@ func (n *Nexusd) awaitVerified(ctx context.Context) error {
 	if err := n.awaitLinks(ctx); err != nil {
 		return err
 	}
-	return n.site.Await(ctx, "the nodes", linkPatience, func() error { return n.Verify(ctx) })
+	return n.site.Await(ctx, "the nodes", linkTimeout, func() error { return n.Verify(ctx) })
 }
 
 // awaitLinks reads the log, since asking for a long node list would load the broker.
 func (n *Nexusd) awaitLinks(ctx context.Context) error {
-	patience := min(linkPatience+time.Duration(n.nodes)*50*time.Millisecond, fleetPatience)
-	return n.site.Await(ctx, "the nodes to link", patience, func() error {
+	timeout := min(linkTimeout+time.Duration(n.nodes)*50*time.Millisecond, fleetTimeout)
+	return n.site.Await(ctx, "the nodes to link", timeout, func() error {
 		if linked, _ := n.links.nodesLinked(); linked < n.nodes {
 			return fmt.Errorf("%d of %d have", linked, n.nodes)
 		}

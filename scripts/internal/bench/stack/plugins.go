@@ -18,7 +18,7 @@ func (b *Broker) InstallHello(ctx context.Context) error {
 // Import brings a folder of that many notes into Recall.
 func (b *Broker) Import(ctx context.Context, dir string, notes int) error {
 	var report struct{ Created int }
-	err := b.manageWithin(ctx, fleetPatience, &report, "recall", "import", dir)
+	err := b.manageWithin(ctx, fleetTimeout, &report, "recall", "import", dir)
 	if err == nil && report.Created != notes {
 		err = fmt.Errorf("%d of %d notes were imported", report.Created, notes)
 	}

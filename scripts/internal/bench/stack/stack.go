@@ -37,8 +37,8 @@ const (
 const FileName = "payload.bin"
 
 const (
-	startPatience = 30 * time.Second
-	nodeName      = "bench"
+	startTimeout = 30 * time.Second
+	nodeName     = "bench"
 )
 
 // Programs are the paths of what the stacks run.
@@ -100,7 +100,7 @@ func (s *Site) serve(ctx context.Context, host *netlab.Host, address, name strin
 }
 
 func (s *Site) awaitPort(ctx context.Context, host *netlab.Host, address, name string) error {
-	return s.Await(ctx, name, startPatience, func() error {
+	return s.Await(ctx, name, startTimeout, func() error {
 		conn, err := host.Dial(address)
 		if err != nil {
 			return err

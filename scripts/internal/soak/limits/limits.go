@@ -24,8 +24,8 @@ import (
 )
 
 const (
-	kib, mib      = 1 << 10, 1 << 20
-	trialPatience = 3 * time.Minute
+	kib, mib     = 1 << 10, 1 << 20
+	trialTimeout = 3 * time.Minute
 )
 
 // Options say what to try, and in how much memory.
@@ -78,7 +78,7 @@ func Run(ctx context.Context, site *stack.Site, opts Options, out io.Writer) err
 }
 
 func (l limit) run(ctx context.Context, within *stack.Site, opts Options, out io.Writer) (err error) {
-	ctx, cancel := context.WithTimeout(ctx, trialPatience)
+	ctx, cancel := context.WithTimeout(ctx, trialTimeout)
 	defer cancel()
 	site := &stack.Site{Programs: within.Programs, Network: within.Network}
 	if site.Dir, err = os.MkdirTemp(within.Dir, ""); err != nil {

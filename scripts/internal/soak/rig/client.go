@@ -16,8 +16,8 @@ import (
 	"github.com/nexusd/nexusd/scripts/internal/bench/stack"
 )
 
-// patience is longer than any wait of the broker's own.
-const patience = 2 * time.Minute
+// timeout is longer than any wait of the broker's own.
+const timeout = 2 * time.Minute
 
 // The outcomes that the broker has no code for.
 const (
@@ -36,7 +36,7 @@ type Client struct {
 }
 
 func newClient(broker *stack.Broker, http2 bool) *Client {
-	return &Client{broker, &http.Client{Timeout: patience, Transport: &http.Transport{
+	return &Client{broker, &http.Client{Timeout: timeout, Transport: &http.Transport{
 		TLSClientConfig: broker.Target().TLS.Clone(), ForceAttemptHTTP2: http2, MaxIdleConnsPerHost: 64,
 		// With a small window, a client that does not read holds the broker up, as over a slow network.
 		HTTP2: &http.HTTP2Config{MaxReceiveBufferPerStream: 128 << 10, MaxReceiveBufferPerConnection: 1 << 30},

@@ -16,7 +16,7 @@ import (
 )
 
 // A read is answered from what the node has at hand. A change may have to start a server.
-const readPatience, changePatience = 8 * time.Second, time.Minute
+const readTimeout, changeTimeout = 8 * time.Second, time.Minute
 
 // Call implements fleet.Link. The node is presented as an MCP server whose resources are its views.
 func (p *peer) Call(ctx context.Context, call wire.Call, caller fleet.Caller) (mcp.Raw, error) {
@@ -64,7 +64,7 @@ func (p *peer) readView(ctx context.Context, credential, uri string, caller flee
 		return nil, catalog.ErrNoView(uri)
 	}
 	result, err := p.invoke(ctx, &request{
-		credential: credential, operation: readResource, arguments: mcp.Encode(map[string]string{"uri": uri}), patience: readPatience,
+		credential: credential, operation: readResource, arguments: mcp.Encode(map[string]string{"uri": uri}), timeout: readTimeout,
 		caller: caller,
 	})
 	if err != nil {
@@ -92,7 +92,7 @@ func (p *peer) Request(ctx context.Context, credential, method, target string, b
 	} else if !json.Valid(body) {
 		return nil, fault.New(fault.InvalidArgument, "The body of a node request must be JSON.")
 	}
-	r := &request{credential: credential, operation: requestRuntime, patience: changePatience, arguments: mcp.Encode(struct {
+	r := &request{credential: credential, operation: requestRuntime, timeout: changeTimeout, arguments: mcp.Encode(struct {
 		Method string     `json:"method"`
 		Path   string     `json:"path"`
 		Query  url.Values `json:"query,omitempty"`
@@ -101,7 +101,7 @@ func (p *peer) Request(ctx context.Context, credential, method, target string, b
 	if method != http.MethodGet {
 		return p.invoke(ctx, r)
 	}
-	r.patience = readPatience
+	r.timeout = readTimeout
 	answer, err := p.invoke(ctx, r)
 	if fault.Is(err, fault.OutcomeUnknown) {
 		err = fault.New(fault.Unavailable, "The node %q did not answer. Try again.", p.node.Record().Name)

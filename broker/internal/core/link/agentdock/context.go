@@ -58,7 +58,7 @@ func (p *peer) askForContext() <-chan struct{} {
 func (p *peer) fetchContext() (_ mcp.Raw, err error) {
 	ctx := p.hub.Log.WithContext(context.Background())
 	defer fault.Recover(ctx, &err)
-	raw, err := p.invoke(ctx, &request{operation: readContext, arguments: mcp.Raw("{}"), patience: readPatience})
+	raw, err := p.invoke(ctx, &request{operation: readContext, arguments: mcp.Raw("{}"), timeout: readTimeout})
 	if fault.Is(err, fault.OutcomeUnknown) {
 		err = fault.New(fault.Unavailable, "The node did not describe itself in time.")
 	}

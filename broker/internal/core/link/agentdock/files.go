@@ -11,7 +11,7 @@ import (
 )
 
 const (
-	chunkPatience = time.Minute
+	chunkTimeout = time.Minute
 	// slowestHashing is in bytes a second. The node hashes the whole file before it answers a read at its start.
 	slowestHashing = 5 << 20
 )
@@ -22,13 +22,13 @@ func (*peer) QueueShare() float64 { return 0.5 }
 // ReadFile implements fleet.Link. Reads change nothing, so one of a download that is under way is sent again on the next link.
 func (p *peer) ReadFile(ctx context.Context, read wire.FileRead, buffer []byte, underWay bool) error {
 	arguments := mcp.Encode(map[string]any{"artifact_id": read.ID, "offset": read.Offset, "max_bytes": len(buffer)})
-	patience := chunkPatience
+	timeout := chunkTimeout
 	if read.Offset == 0 && len(buffer) > 0 {
-		patience += time.Duration(min(read.Size/slowestHashing, 3600)) * time.Second
+		timeout += time.Duration(min(read.Size/slowestHashing, 3600)) * time.Second
 	}
 	for {
 		used, _ := p.link()
-		result, err := p.invoke(ctx, &request{operation: readArtifact, arguments: arguments, patience: patience})
+		result, err := p.invoke(ctx, &request{operation: readArtifact, arguments: arguments, timeout: timeout})
 		lost := used == nil || used.ctx.Err() != nil
 		switch {
 		case err == nil:

@@ -25,7 +25,7 @@ const (
 	// listsFeatures marks a node that names all that it can do. An older one names only readArtifact.
 	listsFeatures = "bridge.capabilities.v1"
 
-	longestViewURI = 512
+	maxViewURI = 512
 )
 
 // errVersion is short enough for a WebSocket's close frame.
@@ -52,7 +52,7 @@ func (h hello) manifest() wire.Manifest {
 	for _, view := range h.Views[:min(len(h.Views), catalog.MaxViews)] {
 		_, _, malformed := mime.ParseMediaType(view.MIMEType)
 		repeated := slices.ContainsFunc(server.Views, func(other wire.View) bool { return other.URI == view.URI })
-		if h.serves(readResource) && strings.HasPrefix(view.URI, "ui://") && len(view.URI)+len(view.MIMEType) <= longestViewURI && malformed == nil && !repeated {
+		if h.serves(readResource) && strings.HasPrefix(view.URI, "ui://") && len(view.URI)+len(view.MIMEType) <= maxViewURI && malformed == nil && !repeated {
 			server.Views, server.Capabilities = append(server.Views, view), mcp.Raw(`{"tools":{},"resources":{}}`)
 		}
 	}
@@ -78,7 +78,7 @@ func parseFirst(data []byte) (first firstMessage, err error) {
 }
 
 // readHello fills room, which the caller must release.
-func (c *connection) readHello(room *memory.Room) (hello, error) {
+func (c *connection) readHello(room *memory.Reservation) (hello, error) {
 	ctx, cancel := context.WithTimeout(c.ctx, helloTimeout)
 	defer cancel()
 	c.socket.SetReadLimit(-1) // each message has a limit of ours, which for an answer costs only its call
@@ -108,7 +108,7 @@ func (c *connection) readHello(room *memory.Room) (hello, error) {
 
 // greet makes c the node's link. Its first message has to be node.ready.
 func (c *connection) greet() error {
-	var room memory.Room
+	var room memory.Reservation
 	defer room.Release()
 	said, err := c.readHello(&room)
 	if err != nil {

@@ -50,8 +50,8 @@ func (h *Hub) Close(nodes []*fleet.Node) {
 	h.workers.Wait()
 }
 
-// Door serves ConnectPath.
-func (h *Hub) Door(nodes *fleet.Fleet) http.HandlerFunc {
+// Handler serves ConnectPath.
+func (h *Hub) Handler(nodes *fleet.Fleet) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
 		c, err := admit(nodes, web.Bearer(r))
 		if err != nil {

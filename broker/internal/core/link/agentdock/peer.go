@@ -28,7 +28,7 @@ var errReplaced = errors.New("the node opened a newer link")
 type peer struct {
 	hub     *Hub
 	node    *fleet.Node
-	linked  signal.Beacon
+	linked  signal.Signal
 	local   localContext
 	greeted sync.Mutex // one hello at a time, so that the tools are those of the link that wins
 	// mismatched is set from a hello of another version until one is taken.
@@ -69,7 +69,7 @@ func (p *peer) attach(c *connection) {
 	}
 	p.current = c
 	p.mismatched.Store(false)
-	p.linked.Flash()
+	p.linked.Broadcast()
 }
 
 func (p *peer) forget(c *connection) {
@@ -89,7 +89,7 @@ func (p *peer) Drop(reason *fault.Error) {
 	for _, c := range p.connections {
 		c.end(reason)
 	}
-	p.linked.Flash()
+	p.linked.Broadcast()
 }
 
 func (p *peer) link() (*connection, error) {

@@ -49,7 +49,7 @@ func (c *connection) receive() error {
 // take reads one message to its end. An AgentDock cannot send an answer
 // again, so a call fails if its answer is too large or gets no room.
 func (c *connection) take(message io.Reader) error {
-	var room memory.Room
+	var room memory.Reservation
 	defer room.Release()
 	head, err := io.ReadAll(io.LimitReader(message, headSize))
 	if err != nil {
@@ -64,11 +64,11 @@ func (c *connection) take(message io.Reader) error {
 	switch {
 	case err == nil:
 		return c.handle(data, &room)
-	case !errors.Is(err, memory.ErrNoRoom) && !errors.Is(err, mcp.ErrTooLarge):
+	case !errors.Is(err, memory.ErrExhausted) && !errors.Is(err, mcp.ErrTooLarge):
 		return err
 	case id == "":
 		return errors.New("the node sent a message that is too large and answers no request")
-	case errors.Is(err, memory.ErrNoRoom):
+	case errors.Is(err, memory.ErrExhausted):
 		c.settle(id, outcome{err: memory.ErrResultLost}, nil)
 	default:
 		c.settle(id, outcome{err: wire.ResultTooLarge(c.peer.hub.MaxResult)}, nil)
@@ -79,7 +79,7 @@ func (c *connection) take(message io.Reader) error {
 }
 
 // reserve grows room to size, for the answer to the request id.
-func (c *connection) reserve(room *memory.Room, id string, size int64) bool {
+func (c *connection) reserve(room *memory.Reservation, id string, size int64) bool {
 	hub := c.peer.hub
 	c.mu.Lock()
 	r := c.waiting[id]
@@ -122,7 +122,7 @@ func requestOf(head []byte) string {
 }
 
 // handle ignores heartbeats, which have been heard, and types that it does not know.
-func (c *connection) handle(data []byte, room *memory.Room) error {
+func (c *connection) handle(data []byte, room *memory.Reservation) error {
 	message, err := mcp.ParseObject(data)
 	if err != nil {
 		return errors.New("the node sent a message that is not a JSON object")

@@ -38,13 +38,13 @@ type request struct {
 	arguments  mcp.Raw
 	// trace holds the members of a W3C trace context.
 	trace mcp.Object
-	// patience is zero for no limit.
-	patience time.Duration
-	caller   fleet.Caller
+	// timeout is zero for no limit.
+	timeout time.Duration
+	caller  fleet.Caller
 
 	outcome chan outcome
 	// room is guarded by connection.mu while the request waits.
-	room memory.Room
+	room memory.Reservation
 }
 
 type outcome struct {
@@ -80,8 +80,8 @@ func (p *peer) invoke(ctx context.Context, r *request) (mcp.Raw, error) {
 	if err != nil {
 		return nil, err
 	}
-	r.caller.Room.Release() // that of an earlier round
-	defer r.caller.Room.Adopt(&r.room)
+	r.caller.Memory.Release() // that of an earlier round
+	defer r.caller.Memory.Merge(&r.room)
 	defer c.settle(id, outcome{}, nil)
 	message := append(mcp.Object{
 		{Name: "type", Value: mcp.Quote("tool.invoke")}, {Name: "request_id", Value: mcp.Quote(id)},
@@ -90,9 +90,9 @@ func (p *peer) invoke(ctx context.Context, r *request) (mcp.Raw, error) {
 	if len(message) > maxMessage {
 		return nil, fault.New(fault.RequestTooLarge, "The call is over the %d MiB that an AgentDock takes. It did not run.", maxMessage>>20)
 	}
-	if r.patience > 0 {
+	if r.timeout > 0 {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeoutCause(ctx, r.patience, p.node.OutcomeUnknown("no answer came within "+r.patience.String()))
+		ctx, cancel = context.WithTimeoutCause(ctx, r.timeout, p.node.OutcomeUnknown("no answer came within "+r.timeout.String()))
 		defer cancel()
 	}
 	if err := c.enqueue(ctx, r.credential, message); err != nil {
@@ -174,11 +174,11 @@ func (c *connection) evictOrphan(credential string) bool {
 
 // settle gives a request its outcome and, if that is not nil, the outcome's room.
 // It drops the answer to a request that nobody waits for.
-func (c *connection) settle(id string, o outcome, room *memory.Room) {
+func (c *connection) settle(id string, o outcome, room *memory.Reservation) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if r := c.waiting[id]; r != nil && room != nil {
-		r.room.Adopt(room)
+		r.room.Merge(room)
 	}
 	c.finish(id, o)
 }

@@ -30,7 +30,7 @@ type call struct {
 	done    bool
 	result  mcp.Raw
 	err     error
-	room    memory.Room // that of a large outcome, once it has arrived
+	room    memory.Reservation // that of a large outcome, once it has arrived
 	// postponed is the size of an outcome that waits on the node for room, or zero.
 	postponed   int64
 	stopWaiting context.CancelFunc
@@ -57,20 +57,20 @@ func (p *peer) Call(ctx context.Context, request wire.Call, caller fleet.Caller)
 	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	}
-	caller.Room.Release() // that of an earlier round
+	caller.Memory.Release() // that of an earlier round
 	sent, err := p.begin(c)
 	if err != nil {
 		return nil, err
 	}
 	defer p.end(c)
-	var patience <-chan time.Time
+	var timeout <-chan time.Time
 	if !sent {
-		patience = time.After(p.hub.opts.Wait)
+		timeout = time.After(p.hub.opts.Wait)
 	}
 	for {
 		select {
 		case <-c.wake:
-		case <-patience:
+		case <-timeout:
 			p.failIfUnsent(c)
 		case <-ctx.Done():
 			return nil, context.Cause(ctx)
@@ -154,7 +154,7 @@ func (p *peer) end(c *call) {
 	for _, unread := range c.notices {
 		p.hub.notices.release(c.credential, unread)
 	}
-	c.caller.Room.Adopt(&c.room)
+	c.caller.Memory.Merge(&c.room)
 }
 
 var errEvicted = fault.New(fault.Cancelled, "The client had gone, and a new call needed this one's place.")

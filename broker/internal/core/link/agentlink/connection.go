@@ -14,9 +14,9 @@ import (
 )
 
 const (
-	// rivalPatience is how long a node's link has to prove itself alive when
+	// rivalTimeout is how long a node's link has to prove itself alive when
 	// another process arrives with the same identity.
-	rivalPatience = time.Second
+	rivalTimeout = time.Second
 )
 
 var errDuplicate = fault.New(fault.DuplicateIdentity,
@@ -127,7 +127,7 @@ func (c *connection) greet(hello wire.Hello) error {
 		return err
 	}
 	// A restart and a copy look alike, except that a copy's original still answers.
-	if rival != nil && rival.Answers(rivalPatience+2*min(rival.RoundTrip(), rivalPatience)) {
+	if rival != nil && rival.Answers(rivalTimeout+2*min(rival.RoundTrip(), rivalTimeout)) {
 		if p.noteDuplicate() {
 			opts.Log.Warn().Str("node", name).Msg(errDuplicate.Error())
 		}

@@ -15,8 +15,8 @@ import (
 // streamTimeout is how long a new session has to open its stream and authenticate.
 const streamTimeout = 10 * time.Second
 
-// Door is where nodes arrive.
-type Door struct {
+// Handler is where nodes arrive.
+type Handler struct {
 	Hub   *Hub
 	Fleet *fleet.Fleet
 	// QUIC is whether the broker has its UDP port.
@@ -24,7 +24,7 @@ type Door struct {
 }
 
 // admit authenticates a node. The caller must leave the peer afterwards.
-func (d Door) admit(token string) (*connection, error) {
+func (d Handler) admit(token string) (*connection, error) {
 	node, err := d.Fleet.Authenticate(token)
 	if err != nil {
 		return nil, err
@@ -41,7 +41,7 @@ func (d Door) admit(token string) (*connection, error) {
 }
 
 // ServeLink turns a request with a device token into that node's link.
-func (d Door) ServeLink(w http.ResponseWriter, r *http.Request) {
+func (d Handler) ServeLink(w http.ResponseWriter, r *http.Request) {
 	c, err := d.admit(web.Bearer(r))
 	if err != nil {
 		web.Error(w, r, err)
@@ -65,7 +65,7 @@ func (d Door) ServeLink(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-func (d Door) serveSession(c *connection, session wire.Session) {
+func (d Handler) serveSession(c *connection, session wire.Session) {
 	defer c.peer.leave()
 	if c.Conn = d.firstStream(c.permit, session); c.Conn != nil {
 		c.serve(func() {})
@@ -73,7 +73,7 @@ func (d Door) serveSession(c *connection, session wire.Session) {
 }
 
 // firstStream waits for the calls stream. If none comes it closes the session.
-func (d Door) firstStream(ctx context.Context, session wire.Session) *wire.Conn {
+func (d Handler) firstStream(ctx context.Context, session wire.Session) *wire.Conn {
 	ctx, cancel := context.WithTimeout(ctx, streamTimeout)
 	defer cancel()
 	stream, err := session.Accept(ctx)
@@ -86,7 +86,7 @@ func (d Door) firstStream(ctx context.Context, session wire.Session) *wire.Conn 
 }
 
 // ServeStatus tells a node what the broker knows of it.
-func (d Door) ServeStatus(w http.ResponseWriter, r *http.Request) {
+func (d Handler) ServeStatus(w http.ResponseWriter, r *http.Request) {
 	node, err := d.Fleet.Authenticate(web.Bearer(r))
 	if err != nil {
 		web.Error(w, r, err)

@@ -11,13 +11,13 @@ import (
 // ReadFile implements fleet.Link. Reads change nothing, so one that a lost link
 // cuts short is simply sent again on the next.
 func (p *peer) ReadFile(ctx context.Context, read wire.FileRead, buffer []byte, underWay bool) error {
-	patience := p.hub.opts.Wait
+	limit := p.hub.opts.Wait
 	if underWay {
-		patience = p.hub.opts.Timing.Grace
+		limit = p.hub.opts.Timing.Grace
 	}
 	var lost *connection
 	for {
-		c, err := p.await(ctx, patience, lost)
+		c, err := p.await(ctx, limit, lost)
 		if err != nil {
 			return err
 		}
@@ -25,14 +25,14 @@ func (p *peer) ReadFile(ctx context.Context, read wire.FileRead, buffer []byte, 
 		if err := via.readFile(ctx, read, buffer); !errors.Is(err, wire.ErrLinkLost) {
 			return err
 		}
-		if patience = p.hub.opts.Timing.Grace; via == c {
+		if limit = p.hub.opts.Timing.Grace; via == c {
 			lost = c
 		}
 	}
 }
 
 // await returns the node's link, once that is another than lost.
-func (p *peer) await(ctx context.Context, patience time.Duration, lost *connection) (*connection, error) {
+func (p *peer) await(ctx context.Context, limit time.Duration, lost *connection) (*connection, error) {
 	var timeout <-chan time.Time
 	for {
 		p.mu.Lock()
@@ -48,7 +48,7 @@ func (p *peer) await(ctx context.Context, patience time.Duration, lost *connecti
 		case !hope:
 			return nil, p.offline()
 		case timeout == nil:
-			timeout = time.After(patience)
+			timeout = time.After(limit)
 		}
 		select {
 		case <-changed:

@@ -66,7 +66,7 @@ func (h *Hub) advice() wire.Advice {
 	const step = 100 * time.Millisecond // so that it seldom changes
 	return wire.Advice{
 		Spread: (time.Duration(h.nodes.Load()) * 2 * time.Millisecond).Round(step),
-		Probe:  max((time.Duration(h.quicLinks.Load()) * time.Millisecond).Round(step), wire.ShortestProbe),
+		Probe:  max((time.Duration(h.quicLinks.Load()) * time.Millisecond).Round(step), wire.MinProbe),
 	}
 }
 

@@ -22,7 +22,7 @@ const (
 )
 
 // ListenQUIC serves links on socket. Close the result after the Hub.
-func (d Door) ListenQUIC(socket net.PacketConn, tlsConfig *tls.Config) (io.Closer, error) {
+func (d Handler) ListenQUIC(socket net.PacketConn, tlsConfig *tls.Config) (io.Closer, error) {
 	tlsConfig = tlsConfig.Clone()
 	tlsConfig.NextProtos = []string{wire.ALPN}
 	unproven := rate.NewLimiter(unprovenRate, unprovenRate)
@@ -42,7 +42,7 @@ func (d Door) ListenQUIC(socket net.PacketConn, tlsConfig *tls.Config) (io.Close
 	return transport, nil
 }
 
-func (d Door) acceptQUIC(listener *quic.Listener) {
+func (d Handler) acceptQUIC(listener *quic.Listener) {
 	defer listener.Close()
 	strangers := make(chan struct{}, maxStrangers)
 	for {
@@ -61,7 +61,7 @@ func (d Door) acceptQUIC(listener *quic.Listener) {
 	}
 }
 
-func (d Door) serveQUIC(conn *quic.Conn, strangers <-chan struct{}) {
+func (d Handler) serveQUIC(conn *quic.Conn, strangers <-chan struct{}) {
 	c := d.authenticate(wire.NewQUICSession(conn))
 	<-strangers
 	if c != nil {
@@ -74,7 +74,7 @@ func (d Door) serveQUIC(conn *quic.Conn, strangers <-chan struct{}) {
 }
 
 // authenticate reads one small frame from a stranger, and nothing else.
-func (d Door) authenticate(session wire.Session) *connection {
+func (d Handler) authenticate(session wire.Session) *connection {
 	ctx, cancel := context.WithTimeout(d.Hub.ctx, streamTimeout)
 	defer cancel()
 	conn := d.firstStream(ctx, session)

@@ -30,7 +30,7 @@ var (
 type arrival struct {
 	size int64
 	// room passes to the caller with an outcome. onNode is its part of peer.arriving.
-	room, onNode memory.Room
+	room, onNode memory.Reservation
 	// open is set while the connection has a buffer for the frame.
 	open bool
 }
@@ -130,9 +130,9 @@ func (c *connection) expect(id uint64, a *arrival) {
 }
 
 // handOver gives a call that ends the room of its outcome, unless the connection still uses that.
-func (c *connection) handOver(id uint64, to *memory.Room) {
+func (c *connection) handOver(id uint64, to *memory.Reservation) {
 	if a := c.arrivals[id]; a != nil && !a.open {
-		to.Adopt(&a.room)
+		to.Merge(&a.room)
 		c.dropArrival(id)
 	}
 }
