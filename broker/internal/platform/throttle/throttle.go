@@ -6,10 +6,11 @@ import (
 	"sync"
 	"time"
 
+	lru "github.com/hashicorp/golang-lru/v2"
+
 	"golang.org/x/time/rate"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
-	"github.com/nexusd/nexusd/broker/internal/recent"
 )
 
 // Throttle allows each key a burst of tries, and then one in each period.
@@ -18,12 +19,13 @@ type Throttle struct {
 	period time.Duration
 
 	mu    sync.Mutex
-	byKey *recent.Map[string, *rate.Limiter]
+	byKey *lru.Cache[string, *rate.Limiter]
 }
 
 // New returns a Throttle that remembers the last few thousand keys.
 func New(burst int, period time.Duration) *Throttle {
-	return &Throttle{burst: burst, period: period, byKey: recent.NewMap[string, *rate.Limiter](4096)}
+	byKey, _ := lru.New[string, *rate.Limiter](8192) // fails only for a size below 1
+	return &Throttle{burst: burst, period: period, byKey: byKey}
 }
 
 // Allow counts one try.
@@ -33,13 +35,13 @@ func (t *Throttle) Allow(key string) bool {
 	limiter, _ := t.byKey.Get(key)
 	if limiter == nil {
 		limiter = rate.NewLimiter(rate.Every(t.period), t.burst)
-		t.byKey.Set(key, limiter)
+		t.byKey.Add(key, limiter)
 	}
 	return limiter.Allow()
 }
 
 // Reset gives a key its whole burst again.
-func (t *Throttle) Reset(key string) { t.byKey.Set(key, nil) }
+func (t *Throttle) Reset(key string) { t.byKey.Remove(key) }
 
 // Source is the key of a request's address. An IPv6 /64 counts as one, since one host has all of it.
 func Source(r *http.Request) string {

@@ -10,6 +10,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	lru "github.com/hashicorp/golang-lru/v2"
+
 	"github.com/rs/zerolog"
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
@@ -19,7 +21,6 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/platform/signal"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
-	"github.com/nexusd/nexusd/broker/internal/recent"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/routing/transfer"
 	"github.com/nexusd/nexusd/internal/fault"
@@ -50,7 +51,7 @@ type Options struct {
 // Service lists and calls tools.
 type Service struct {
 	opts           Options
-	views          *recent.Map[string, *View] // by principal
+	views          *lru.Cache[string, *View] // by principal
 	central        atomic.Pointer[central]
 	centralChanged signal.Signal
 	jobs           *jobs
@@ -60,7 +61,8 @@ type Service struct {
 // New returns a Service.
 func New(opts Options) *Service {
 	base := opts.Log.WithContext(context.Background())
-	s := &Service{opts: opts, views: recent.NewMap[string, *View](64), asked: newAsked(base)}
+	views, _ := lru.New[string, *View](128) // fails only for a size below 1
+	s := &Service{opts: opts, views: views, asked: newAsked(base)}
 	s.jobs = newJobs(base, opts.MaxResult, opts.MaxKept)
 	s.SetCentral(nil, nil)
 	return s

@@ -46,7 +46,7 @@ func (s *Service) View(caller *authn.Principal, place Place) *View {
 	view, ok := s.views.Get(caller.ID)
 	if !ok || view.revision < revision || view.central != central || view.scope != scope {
 		view = &View{revision: revision, central: central, scope: scope}
-		s.views.Set(caller.ID, view)
+		s.views.Add(caller.ID, view)
 	}
 	view.build.Do(func() { view.fill(caller, s.opts.Fleet.Nodes(), s.opts.MaxListed) })
 	return view

@@ -12,13 +12,14 @@ import (
 	"sync"
 	"time"
 
+	lru "github.com/hashicorp/golang-lru/v2"
+
 	"github.com/rs/zerolog"
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
-	"github.com/nexusd/nexusd/broker/internal/recent"
 	"github.com/nexusd/nexusd/internal/fault"
 )
 
@@ -42,7 +43,7 @@ type Service struct {
 	opts   Options
 	budget budget
 	// Resuming a download that failed its check would complete a wrong file.
-	corrupt *recent.Map[string, bool]
+	corrupt *lru.Cache[string, bool]
 
 	mu     sync.Mutex
 	pacers map[*fleet.Node]*pacer
@@ -50,10 +51,8 @@ type Service struct {
 
 // New returns a Service.
 func New(opts Options) *Service {
-	return &Service{
-		opts: opts, budget: budget{total: opts.Buffer},
-		corrupt: recent.NewMap[string, bool](4096), pacers: map[*fleet.Node]*pacer{},
-	}
+	corrupt, _ := lru.New[string, bool](8192) // fails only for a size below 1
+	return &Service{opts: opts, budget: budget{total: opts.Buffer}, corrupt: corrupt, pacers: map[*fleet.Node]*pacer{}}
 }
 
 var errCorrupt = fault.New(fault.FileCorrupt, "The bytes from the node do not match the file's SHA-256. Publish it again.")
@@ -76,7 +75,7 @@ func (s *Service) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	record.Finish(err)
 	s.opts.Audit.Add(record)
 	if fault.Is(err, fault.FileCorrupt) {
-		s.corrupt.Set(t.nodeID+t.fileID, true)
+		s.corrupt.Add(t.nodeID+t.fileID, true)
 		s.opts.Log.Warn().Err(err).Str("node", record.Node).Msg("download failed its check")
 	}
 	if err != nil && d.started {
@@ -101,7 +100,7 @@ func (s *Service) redeem(r *http.Request) (t ticket, holder *authn.Principal, no
 	if node, err = s.opts.Fleet.Find(t.nodeID); err != nil || !t.allowedTo(holder, node) {
 		return t, nil, nil, fault.New(fault.Expired, "The node or tool that published this file is no longer available to this link.")
 	}
-	if corrupt, _ := s.corrupt.Get(t.nodeID + t.fileID); corrupt {
+	if s.corrupt.Contains(t.nodeID + t.fileID) {
 		return t, nil, nil, errCorrupt
 	}
 	return t, holder, node, nil

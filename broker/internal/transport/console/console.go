@@ -9,10 +9,11 @@ import (
 	"strings"
 	"time"
 
+	lru "github.com/hashicorp/golang-lru/v2"
+
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/owner"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
-	"github.com/nexusd/nexusd/broker/internal/recent"
 	"github.com/nexusd/nexusd/broker/internal/service/trend"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/broker/internal/transport/edge"
@@ -50,13 +51,14 @@ type Options struct {
 type Console struct {
 	Options
 	management web.Mux
-	notices    *recent.Map[string, string] // by sign-in, until its next page
+	notices    *lru.Cache[string, string] // by sign-in, until its next page
 	glances    glances
 }
 
 // New returns the console.
 func New(opts Options) *Console {
-	c := &Console{Options: opts, notices: recent.NewMap[string, string](64), glances: newGlances()}
+	notices, _ := lru.New[string, string](128) // fails only for a size below 1
+	c := &Console{Options: opts, notices: notices, glances: newGlances()}
 	opts.Register(&c.management, func(r *http.Request) (*authn.Principal, error) {
 		return r.Context().Value(askerKey{}).(*authn.Principal), nil
 	})

@@ -5,11 +5,12 @@ import (
 	"slices"
 	"time"
 
+	lru "github.com/hashicorp/golang-lru/v2"
+
 	"golang.org/x/sync/singleflight"
 
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
-	"github.com/nexusd/nexusd/broker/internal/recent"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/wire"
 	"github.com/nexusd/nexusd/sdk/page"
@@ -118,13 +119,16 @@ func (n onNode) glance(ctx context.Context) *glance {
 
 // glances has the last one of each node that was lately on a page.
 type glances struct {
-	last   *recent.Map[string, *glance]
+	last   *lru.Cache[string, *glance]
 	taking *singleflight.Group
 }
 
-func newGlances() glances { return glances{recent.NewMap[string, *glance](256), &singleflight.Group{}} }
+func newGlances() glances {
+	last, _ := lru.New[string, *glance](512) // fails only for a size below 1
+	return glances{last, &singleflight.Group{}}
+}
 
-func (g glances) forget(nodeID string) { g.last.Set(nodeID, nil) }
+func (g glances) forget(nodeID string) { g.last.Remove(nodeID) }
 
 func (g glances) of(nodeID string) (last *glance, fresh bool) {
 	last, _ = g.last.Get(nodeID)
@@ -134,7 +138,7 @@ func (g glances) of(nodeID string) (last *glance, fresh bool) {
 func (g glances) renew(n onNode) {
 	_, _, _ = g.taking.Do(n.Node.ID, func() (any, error) { // a glance holds its own failure
 		if _, fresh := g.of(n.Node.ID); !fresh {
-			g.last.Set(n.Node.ID, n.glance(context.WithoutCancel(n.Context()))) // other tabs may be waiting for it
+			g.last.Add(n.Node.ID, n.glance(context.WithoutCancel(n.Context()))) // other tabs may be waiting for it
 		}
 		return nil, nil
 	})

@@ -82,7 +82,7 @@ func (v *visit) showAs(status int, name string, data any) error {
 		shown.Menu, rules = v.console.menu(v.URL.Path), rules+"; form-action 'self'"
 		if !v.isPart() {
 			shown.Notice, _ = v.console.notices.Get(v.SignIn.ID)
-			v.console.notices.Set(v.SignIn.ID, "")
+			v.console.notices.Remove(v.SignIn.ID)
 		}
 	}
 	var whole bytes.Buffer

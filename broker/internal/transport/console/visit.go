@@ -140,7 +140,7 @@ func (v *visit) done(err error, to, notice string) error {
 		return err
 	}
 	if !v.isPart() {
-		v.console.notices.Set(v.SignIn.ID, notice)
+		v.console.notices.Add(v.SignIn.ID, notice)
 	}
 	return v.redirect(to)
 }

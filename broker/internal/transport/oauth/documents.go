@@ -16,7 +16,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/nexusd/nexusd/broker/internal/recent"
+	lru "github.com/hashicorp/golang-lru/v2"
+
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 
@@ -40,11 +41,12 @@ type Documents struct {
 type documents struct {
 	Documents
 	pinned  map[string]client
-	fetched *recent.Map[string, client]
+	fetched *lru.Cache[string, client]
 }
 
 func newDocuments(opts Documents) (*documents, error) {
-	d := &documents{opts, map[string]client{}, recent.NewMap[string, client](64)}
+	fetched, _ := lru.New[string, client](128) // fails only for a size below 1
+	d := &documents{opts, map[string]client{}, fetched}
 	if d.Resolve == nil {
 		d.Resolve = net.DefaultResolver.LookupNetIP
 	}
@@ -101,7 +103,7 @@ func (d *documents) find(ctx context.Context, id string) (client, error) {
 		err = errors.New("it names another client_id")
 	}
 	if err == nil {
-		d.fetched.Set(id, c)
+		d.fetched.Add(id, c)
 	}
 	return c, err
 }
