@@ -150,7 +150,8 @@ func newAgent(config Config) (*agent, error) {
 
 func (a *agent) attach(config Config) (err error) {
 	a.servers, err = roster.Open(roster.Options{
-		Dir: filepath.Join(config.StateDir, "servers"), Local: config.Servers, AllowManage: config.AllowRemoteManage, Interrupt: a.calls.interrupt,
+		Dir: filepath.Join(config.StateDir, "servers"), Local: config.Servers, AllowManage: config.AllowRemoteManage,
+		Interrupt: a.calls.interrupt,
 		Upstream: upstream.Options{
 			Log: a.log, Version: a.version, BrokerID: a.dialer.identity.BrokerID, Stderr: config.ServerStderr,
 			MaxResult: a.calls.maxResult.Load, Changed: a.noteChange,

@@ -29,11 +29,13 @@ const (
 
 var (
 	errEvicted = fault.New(fault.ResultLost,
-		"The call ran, but the node could not keep its result until the link returned. Do not repeat it unless that is safe.")
+		"The call ran, but the node could not keep its result until the link returned. "+
+			"Do not repeat it unless that is safe.")
 	errAbandoned = fault.New(fault.OutcomeUnknown,
 		"The node lost its link for too long and stopped the call. It may have run: check before repeating it.")
 	errUnsent = fault.New(fault.NodeBusy,
-		"The node holds too many results that this credential has yet to receive. The call did not run; try again shortly.")
+		"The node holds too many results that this credential has yet to receive. "+
+			"The call did not run; try again shortly.")
 	errStopping = fault.New(fault.NodeOffline, "The node is shutting down. The call did not run.")
 )
 
@@ -180,7 +182,9 @@ func (t *callTable) start(conn *wire.Conn, id uint64, request wire.Call) {
 		return
 	}
 	ctx, cancel := context.WithCancel(t.base)
-	call := &heldCall{cancel: cancel, server: request.Server, credential: request.Credential, endless: request.Method == mcp.Listen}
+	call := &heldCall{
+		cancel: cancel, server: request.Server, credential: request.Credential, endless: request.Method == mcp.Listen,
+	}
 	t.held[id] = call
 	// This refusal is held like any outcome, or the next link could run a call that was said not to have run.
 	if t.kept.Held(call.credential) >= max(unsentResults*t.maxResult.Load(), leastUnsent) {

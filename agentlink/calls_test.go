@@ -17,7 +17,8 @@ func TestWithoutALinkTheCredentialThatKeepsMostLosesItsResults(t *testing.T) {
 	}, zerolog.Nop())
 	table.maxResult.Store(10_000)
 	run := func(id uint64, credential string, size int) {
-		table.start(nil, id, wire.Call{Arguments: bytes.Repeat([]byte("1"), size), Client: wire.Client{Credential: credential}})
+		table.start(nil, id,
+			wire.Call{Arguments: bytes.Repeat([]byte("1"), size), Client: wire.Client{Credential: credential}})
 		table.running.Wait()
 	}
 	run(1, "other", 8_000)

@@ -69,7 +69,8 @@ func Diagnose(ctx context.Context, opts DiagnoseOptions) Diagnosis {
 	running, err := isRunning(opts.StateDir)
 	d := Diagnosis{
 		NodeID: e.identity.NodeID, Name: cmp.Or(e.seen.Name, e.identity.Name), Endpoint: e.identity.Endpoint,
-		Running: running, Online: e.seen.Online, Report: diag.NewReport(way, []diag.Finding{e.judgeProcess(running, err)}),
+		Running: running, Online: e.seen.Online,
+		Report: diag.NewReport(way, []diag.Finding{e.judgeProcess(running, err)}),
 	}
 	if d.Online {
 		d.Transport = e.seen.Transport
@@ -80,7 +81,8 @@ func Diagnose(ctx context.Context, opts DiagnoseOptions) Diagnosis {
 func judgeIdentity(stateDir string, err error) diag.Finding {
 	switch {
 	case errors.Is(err, ErrNotPaired):
-		return pairingCheck.Failed(pairAgain+" If it was paired as another user, or as a service, name that --state-dir.", "This node is not paired: %s holds no identity.", stateDir)
+		return pairingCheck.Failed(pairAgain+" If it was paired as another user, or as a service, name that "+
+			"--state-dir.", "This node is not paired: %s holds no identity.", stateDir)
 	case errors.Is(err, os.ErrPermission):
 		return pairingCheck.Failed(asItsUser, "The identity cannot be read: %v.", err)
 	}
@@ -128,14 +130,17 @@ func (e *examination) connect(ctx context.Context) diag.Finding {
 }
 
 func (e *examination) handshake(ctx context.Context) diag.Finding {
-	_, finding := e.route.Handshake(ctx, e.trust, `Renew it on the broker, where "nexusd doctor" says how.`, func(issuer string) diag.Finding {
-		if e.identity.CA != "" {
-			return diag.TLS.Failed("If the broker has a new CA or certificate, pair again. If not, another server or a TLS-inspecting proxy answers at its address.",
-				"The certificate is from %.200q, not from the CA that was pinned at pairing.", issuer)
-		}
-		return diag.TLS.Failed("Have the broker serve its whole chain, and update this machine's CA certificates. For a private CA, pair again with --ca-pin.",
-			"The certificate is from %.200q, which this machine does not trust.", issuer)
-	})
+	_, finding := e.route.Handshake(ctx, e.trust,
+		`Renew it on the broker, where "nexusd doctor" says how.`, func(issuer string) diag.Finding {
+			if e.identity.CA != "" {
+				return diag.TLS.Failed("If the broker has a new CA or certificate, pair again. "+
+					"If not, another server or a TLS-inspecting proxy answers at its address.",
+					"The certificate is from %.200q, not from the CA that was pinned at pairing.", issuer)
+			}
+			return diag.TLS.Failed("Have the broker serve its whole chain, and update this machine's CA certificates. "+
+				"For a private CA, pair again with --ca-pin.",
+				"The certificate is from %.200q, which this machine does not trust.", issuer)
+		})
 	return finding
 }
 
@@ -145,12 +150,14 @@ func (e *examination) showToken(ctx context.Context) diag.Finding {
 	e.skew = diag.Skew(e.seen.Time, asked, time.Now())
 	switch {
 	case fault.Is(err, fault.Unauthorized):
-		return tokenCheck.Failed(pairAgain+` If "nexusd node list" still has this node, a proxy drops the Authorization header.`,
+		return tokenCheck.Failed(pairAgain+
+			` If "nexusd node list" still has this node, a proxy drops the Authorization header.`,
 			"The broker does not know this node's token. The node was removed, or this is another broker.")
 	case err == nil && e.seen.ID != e.identity.NodeID:
 		err = errors.New("the answer is not about this node")
 	case err == nil && !e.seen.Enabled:
-		return tokenCheck.Failed("On the broker, run: nexusd node enable "+e.identity.NodeID, "The owner has disabled this node.")
+		return tokenCheck.Failed("On the broker, run: nexusd node enable "+e.identity.NodeID,
+			"The owner has disabled this node.")
 	}
 	if err != nil {
 		e.seen = wire.NodeStatus{}
@@ -164,7 +171,8 @@ func (e *examination) upgrade(ctx context.Context) diag.Finding {
 	defer cancel()
 	session, err := wire.DialWebSocket(ctx, e.route.Client(e.trust).Transport, e.identity.Endpoint, e.identity.Token)
 	if fault.Is(err, fault.RateLimited) {
-		return diag.WebSocket.Failed("Stop the other processes that use this node's identity.", "The broker takes no further connection from this node.")
+		return diag.WebSocket.Failed("Stop the other processes that use this node's identity.",
+			"The broker takes no further connection from this node.")
 	}
 	if err != nil {
 		return diag.WebSocket.Failed(diag.PassUpgrades, "The link's WebSocket does not open: %s.", diag.Cause(err))
@@ -186,7 +194,8 @@ func (e *examination) tryUDP(ctx context.Context) diag.Finding {
 func (e *examination) judgeClock() diag.Finding {
 	if e.skew.Abs() > diag.ClockTolerance {
 		return diag.Clock.Warned("On the machine whose clock is wrong, "+diag.SetClock+".",
-			"The broker's clock is %s this machine's, so download links end too early or too late.", diag.Offset(e.skew))
+			"The broker's clock is %s this machine's, so download links end too early or too late.",
+			diag.Offset(e.skew))
 	}
 	return diag.Clock.Passed("This machine's clock agrees with the broker's.")
 }
@@ -200,11 +209,14 @@ func (e *examination) judgeProcess(running bool, unknown error) diag.Finding {
 	case running && e.seen.ID == "":
 		return processCheck.Passed("agentlink runs.")
 	case running && e.seen.Warning != "":
-		return processCheck.Failed("It dials again by itself once that is mended.", "agentlink runs, but the broker refuses its link. %s", e.seen.Warning)
+		return processCheck.Failed("It dials again by itself once that is mended.",
+			"agentlink runs, but the broker refuses its link. %s", e.seen.Warning)
 	case running:
-		return processCheck.Failed("Mend any failure above; it dials again by itself. Otherwise its log says why.", "agentlink runs, but has no link.")
+		return processCheck.Failed("Mend any failure above; it dials again by itself. Otherwise its log says why.",
+			"agentlink runs, but has no link.")
 	case e.seen.Online:
-		return processCheck.Warned("If it has only just ended, look again. Otherwise a copy of this state directory is in use: pair each machine by itself.",
+		return processCheck.Warned("If it has only just ended, look again. "+
+			"Otherwise a copy of this state directory is in use: pair each machine by itself.",
 			"No agentlink runs on this state directory, yet the broker has the node's link.")
 	}
 	return processCheck.Failed(`Start "agentlink run", or its service.`, "No agentlink runs on this state directory.")

@@ -40,7 +40,9 @@ func LoadIdentity(stateDir string) (Identity, error) {
 	path := identityPath(stateDir)
 	data, err := private.ReadFile(path)
 	if errors.Is(err, os.ErrNotExist) {
-		return identity, fmt.Errorf(`%w (no identity in %s): run "nexusd pair" on the broker, then the command that it prints`, ErrNotPaired, stateDir)
+		return identity, fmt.Errorf(
+			`%w (no identity in %s): run "nexusd pair" on the broker, then the command that it prints`, ErrNotPaired,
+			stateDir)
 	}
 	if err != nil {
 		return identity, err
@@ -75,7 +77,8 @@ func parseEndpoint(endpoint string) (*url.URL, error) {
 	case u.Path == "/mcp":
 		return nil, fmt.Errorf("that is the address for MCP clients; a node's endpoint is %s://%s", u.Scheme, u.Host)
 	case u.Scheme == "http" && !wire.IsLoopback(u.Hostname()):
-		return nil, fmt.Errorf("plain HTTP to %s would expose the device token; use https://, which nexusd serves with --domain or --self-signed", u.Host)
+		return nil, fmt.Errorf("plain HTTP to %s would expose the device token; use https://, which nexusd serves "+
+			"with --domain or --self-signed", u.Host)
 	}
 	return u, nil
 }

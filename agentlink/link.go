@@ -105,7 +105,8 @@ func openConn(ctx context.Context, session wire.Session, timing wire.Timing) (*w
 }
 
 func (l *link) shakeHands(ctx context.Context, manifest mcp.Raw) (wire.Welcome, error) {
-	ctx, cancel := context.WithTimeoutCause(ctx, wire.HandshakeTimeout, errors.New("the broker did not answer the hello"))
+	ctx, cancel := context.WithTimeoutCause(ctx, wire.HandshakeTimeout,
+		errors.New("the broker did not answer the hello"))
 	defer cancel()
 	stop := context.AfterFunc(ctx, func() { l.conn.Close(context.Cause(ctx)) })
 	defer stop()

@@ -73,7 +73,9 @@ func Pair(ctx context.Context, opts PairOptions) (Identity, error) {
 	return identity, identity.saveTo(file, opts.StateDir)
 }
 
-func (i Identity) request(ctx context.Context, transport http.RoundTripper, method, path string, body []byte, answer any) error {
+func (i Identity) request(
+	ctx context.Context, transport http.RoundTripper, method, path string, body []byte, answer any,
+) error {
 	req, err := http.NewRequestWithContext(ctx, method, i.Endpoint+path, bytes.NewReader(body))
 	if err != nil {
 		return err

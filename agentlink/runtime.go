@@ -34,9 +34,13 @@ func (a *agent) routeRuntime(ctx context.Context, request string, body mcp.Raw) 
 	area, escaped, hasName := strings.Cut(path, "/")
 	switch route := method + " " + area; {
 	case area == "tasks" || area == "skills":
-		return nil, fault.New(fault.NotFound, "This node runs agentlink, which has no tasks or Skills. Only an AgentDock node has them.")
+		return nil, fault.New(fault.NotFound,
+			"This node runs agentlink, which has no tasks or Skills. Only an AgentDock node has them.")
 	case route == "GET status" && !hasName:
-		return answer{"service": "agentlink", "version": a.version, "os": runtime.GOOS, "arch": runtime.GOARCH, "time": time.Now().UTC()}, nil
+		return answer{
+			"service": "agentlink", "version": a.version, "os": runtime.GOOS, "arch": runtime.GOARCH,
+			"time": time.Now().UTC(),
+		}, nil
 	case route == "GET mcp" && !hasName:
 		servers := a.servers.List()
 		return answer{"servers": servers, "count": len(servers), "allow_remote_manage": a.servers.AllowsManage()}, nil
@@ -56,7 +60,8 @@ func (a *agent) routeRuntime(ctx context.Context, request string, body mcp.Raw) 
 		}
 		return result, err
 	}
-	return nil, fault.New(fault.NotFound, "Under /internal/runtime, agentlink answers only GET /status, GET /mcp, GET /mcp/NAME and POST /mcp.")
+	return nil, fault.New(fault.NotFound,
+		"Under /internal/runtime, agentlink answers only GET /status, GET /mcp, GET /mcp/NAME and POST /mcp.")
 }
 
 // serverRequest is the body of POST /internal/runtime/mcp.
@@ -75,7 +80,8 @@ func parseServerRequest(body mcp.Raw) (request serverRequest, err error) {
 	decoder := json.NewDecoder(bytes.NewReader(body))
 	decoder.DisallowUnknownFields()
 	if err := decoder.Decode(&request); err != nil {
-		return request, fault.New(fault.InvalidArgument, "The request's JSON is not what this route takes: %.200s.", strings.TrimPrefix(err.Error(), "json: "))
+		return request, fault.New(fault.InvalidArgument,
+			"The request's JSON is not what this route takes: %.200s.", strings.TrimPrefix(err.Error(), "json: "))
 	}
 	return request, nil
 }
@@ -100,13 +106,16 @@ func (a *agent) manageServer(ctx context.Context, request serverRequest) (answer
 		if request.Value == nil {
 			return nil, fault.New(fault.InvalidArgument, `env_set needs a "value".`)
 		}
-		return answer{"key": request.Key, "configured": true}, a.servers.SetVariable(ctx, name, request.Key, *request.Value)
+		return answer{"key": request.Key, "configured": true}, a.servers.SetVariable(ctx, name, request.Key,
+			*request.Value)
 	case "env_unset":
 		removed, err := a.servers.UnsetVariable(ctx, name, request.Key)
 		return answer{"key": request.Key, "removed": removed}, err
 	case "authorize", "auth_clear":
-		return nil, fault.New(fault.InvalidArgument, `agentlink does not sign in to MCP servers with OAuth. Give the server a token through "header_env".`)
+		return nil, fault.New(fault.InvalidArgument,
+			`agentlink does not sign in to MCP servers with OAuth. Give the server a token through "header_env".`)
 	}
 	return nil, fault.New(fault.InvalidArgument,
-		"The action %.40q is unknown. agentlink takes add, enable, disable, refresh, remove, env_list, env_set and env_unset.", request.Action)
+		"The action %.40q is unknown. "+
+			"agentlink takes add, enable, disable, refresh, remove, env_list, env_set and env_unset.", request.Action)
 }

@@ -58,17 +58,21 @@ func shareTools(folders *share.Folders) []Tool {
 		}
 	}
 	return []Tool{
-		tool("list_dir", "List a shared folder. Without a path, lists the first shared folder; agentdock_context names them all.",
+		tool("list_dir",
+			"List a shared folder. Without a path, lists the first shared folder; agentdock_context names them all.",
 			offsetSchema("entries")+","+countSchema("max_entries", defaultEntries, maxEntries), false, listDir),
 		tool("read_file", "Read a UTF-8 text file in a shared folder. For other files, use file_publish.",
 			offsetSchema("bytes")+","+countSchema("max_bytes", defaultRead, maxRead), true, readFile),
-		tool("file_publish", "Get an expiring download URL for a snapshot of a shared file, or of a folder as a .tar.gz.",
-			countSchema("retention_seconds", int(publish.DefaultRetention.Seconds()), int(publish.MaxRetention.Seconds())), true, publishFile),
+		tool("file_publish",
+			"Get an expiring download URL for a snapshot of a shared file, or of a folder as a .tar.gz.",
+			countSchema("retention_seconds", int(publish.DefaultRetention.Seconds()),
+				int(publish.MaxRetention.Seconds())), true, publishFile),
 	}
 }
 
 func offsetSchema(unit string) string {
-	return `"offset":{"type":"integer","minimum":0,"description":"How many ` + unit + ` to skip: the next_offset of a truncated result."}`
+	return `"offset":{"type":"integer","minimum":0,"description":"How many ` + unit +
+		` to skip: the next_offset of a truncated result."}`
 }
 
 func countSchema(name string, standard, most int) string {
@@ -91,7 +95,8 @@ func parseShareArgs(raw json.RawMessage, needsPath bool) (shareArgs, error) {
 }
 
 func listDir(_ context.Context, _ *Call, item *share.Item, args shareArgs) (json.RawMessage, error) {
-	listing, err := item.List(int(min(args.Offset, 1<<30)), int(min(cmp.Or(args.MaxEntries, defaultEntries), maxEntries)))
+	listing, err := item.List(int(min(args.Offset, 1<<30)),
+		int(min(cmp.Or(args.MaxEntries, defaultEntries), maxEntries)))
 	return Structured(listing), err
 }
 

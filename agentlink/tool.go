@@ -62,7 +62,9 @@ func (c *Call) Progress(done, total float64, message string) {
 
 // Publish keeps a snapshot of content for retention (zero means a day; at most
 // a week), and returns a result to which the broker adds a download URL.
-func (c *Call) Publish(ctx context.Context, filename string, content io.Reader, retention time.Duration) (json.RawMessage, error) {
+func (c *Call) Publish(
+	ctx context.Context, filename string, content io.Reader, retention time.Duration,
+) (json.RawMessage, error) {
 	if filename == "" {
 		return nil, errors.New("a published file needs a name")
 	}
@@ -101,7 +103,10 @@ func (b *builtinServer) add(tools []Tool) error {
 			InputSchema  mcp.Raw         `json:"inputSchema"`
 			OutputSchema mcp.Raw         `json:"outputSchema,omitempty"`
 			Annotations  map[string]bool `json:"annotations"`
-		}{tool.Name, tool.Description, tool.InputSchema, tool.OutputSchema, map[string]bool{"readOnlyHint": tool.ReadOnly}})
+		}{
+			tool.Name, tool.Description, tool.InputSchema, tool.OutputSchema,
+			map[string]bool{"readOnlyHint": tool.ReadOnly},
+		})
 		if err != nil {
 			return fmt.Errorf("a schema of tool %q is not valid JSON: %w", tool.Name, err)
 		}
@@ -112,7 +117,9 @@ func (b *builtinServer) add(tools []Tool) error {
 }
 
 func (b *builtinServer) state() wire.Server {
-	return wire.Server{Name: wire.BuiltinServer, Description: b.description, Status: wire.ServerReady, Tools: b.definitions}
+	return wire.Server{
+		Name: wire.BuiltinServer, Description: b.description, Status: wire.ServerReady, Tools: b.definitions,
+	}
 }
 
 func (b *builtinServer) call(ctx context.Context, call wire.Call, notify wire.Notify) (mcp.Raw, error) {

@@ -114,5 +114,6 @@ func Restore(ctx context.Context, file *backup.File, dataDir string) error {
 	if err != nil {
 		return err
 	}
-	return errors.Join(recordStopped(db, "backup.restore", "of "+file.CreatedAt.Format("2006-01-02 15:04:05 MST")), db.Close())
+	return errors.Join(recordStopped(db, "backup.restore", "of "+file.CreatedAt.Format("2006-01-02 15:04:05 MST")),
+		db.Close())
 }

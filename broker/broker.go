@@ -97,7 +97,9 @@ func (b *Broker) open() (err error) {
 		return err
 	}
 	b.nodes.QUIC = b.edge.UDP != nil
-	b.requests = web.BodyLimits{Bytes: c.Limits.RequestBytes, Depth: c.Limits.JSONDepth, Pool: memory.NewPool(c.Limits.requestPool())}
+	b.requests = web.BodyLimits{
+		Bytes: c.Limits.RequestBytes, Depth: c.Limits.JSONDepth, Pool: memory.NewPool(c.Limits.requestPool()),
+	}
 	b.results = memory.NewPool(c.Limits.resultPool())
 	manifests := memory.NewPool(c.Limits.requestPool())
 	b.nodes.Hub = agentlink.NewHub(agentlink.Options{
@@ -105,8 +107,8 @@ func (b *Broker) open() (err error) {
 		MaxCalls: c.Limits.NodeCalls, MaxRequest: c.Limits.RequestBytes, MaxResult: c.Limits.ResultBytes,
 	})
 	b.docks = &agentdock.Hub{Options: agentdock.Options{
-		Timing: c.Timing.Timing, MaxCalls: c.Limits.NodeCalls, MaxResult: c.Limits.ResultBytes, PublicURL: b.URL(), Log: c.Log,
-		Results: b.results, Manifests: manifests,
+		Timing: c.Timing.Timing, MaxCalls: c.Limits.NodeCalls, MaxResult: c.Limits.ResultBytes, PublicURL: b.URL(),
+		Log: c.Log, Results: b.results, Manifests: manifests,
 	}}
 	b.nodes.Fleet, err = fleet.Open(fleet.Options{
 		Store: b.store, Audit: b.audit, NewLink: b.newLink, PairingTTL: c.Timing.PairingTTL, Log: c.Log,
@@ -139,13 +141,15 @@ func (b *Broker) wireCalls() (err error) {
 	b.approvals = &approval.Queue{Audit: b.audit, Timeout: c.Timing.Approval}
 	b.downloads = transfer.New(transfer.Options{
 		Fleet: nodes, Access: b.access, Audit: b.audit, Log: c.Log, Key: b.store.Key("download links"),
-		PublicURL: b.URL(), PerNode: c.Limits.NodeDownloads, Buffer: c.Limits.DownloadBuffer, Linger: c.Timing.Heartbeat,
+		PublicURL: b.URL(), PerNode: c.Limits.NodeDownloads, Buffer: c.Limits.DownloadBuffer,
+		Linger: c.Timing.Heartbeat,
 	})
 	b.tools = tools.New(tools.Options{
-		Fleet: nodes, Downloads: b.downloads, Audit: b.audit, Approvals: b.approvals, MaxResult: c.Limits.ResultBytes, MaxDepth: c.Limits.JSONDepth,
-		MaxListed: c.Limits.ListedTools, Sealer: store.NewSealer(b.store.Key("request states")), StateLife: c.Timing.RequestState,
-		Results: b.results, Copies: memory.NewPool(c.Limits.requestPool()), MaxKept: c.Limits.keptByFleetCalls(),
-		Log: c.Log,
+		Fleet: nodes, Downloads: b.downloads, Audit: b.audit, Approvals: b.approvals, MaxResult: c.Limits.ResultBytes,
+		MaxDepth:  c.Limits.JSONDepth,
+		MaxListed: c.Limits.ListedTools, Sealer: store.NewSealer(b.store.Key("request states")),
+		StateLife: c.Timing.RequestState, Results: b.results, Copies: memory.NewPool(c.Limits.requestPool()),
+		MaxKept: c.Limits.keptByFleetCalls(), Log: c.Log,
 	})
 	b.gateway, err = mcpserver.Open(mcpserver.Options{
 		Tools: b.tools, Limits: b.requests, Store: b.store, Access: b.access,
@@ -155,9 +159,10 @@ func (b *Broker) wireCalls() (err error) {
 		return err
 	}
 	b.plugins, err = pluginhost.Open(pluginhost.Options{
-		DataDir: c.DataDir, PublicURL: b.URL(), Store: b.store, Access: b.access, Fleet: nodes, Tools: b.tools, Audit: b.audit, Log: c.Log,
-		Bundled: c.Bundled, ReservedTools: tools.Own(), ReservedPaths: reservedPaths(), Quota: c.Limits.PluginBytes, Timeout: c.Timing.PluginTimeout,
-		Requests: b.requests, MaxResult: c.Limits.ResultBytes, OwnCA: b.edge.OwnCA,
+		DataDir: c.DataDir, PublicURL: b.URL(), Store: b.store, Access: b.access, Fleet: nodes, Tools: b.tools,
+		Audit: b.audit, Log: c.Log,
+		Bundled: c.Bundled, ReservedTools: tools.Own(), ReservedPaths: reservedPaths(), Quota: c.Limits.PluginBytes,
+		Timeout: c.Timing.PluginTimeout, Requests: b.requests, MaxResult: c.Limits.ResultBytes, OwnCA: b.edge.OwnCA,
 		BackUp: func(outdated string) error { return backUpFirst(b.backupSource(), store.Format(), outdated, c.Log) },
 		ServeMCP: func(w http.ResponseWriter, r *http.Request, caller *authn.Principal, endpoint string) {
 			b.gateway.At(endpoint).Serve(w, r, caller)
@@ -169,21 +174,27 @@ func (b *Broker) wireCalls() (err error) {
 // wireOwner makes the doors at which the owner decides.
 func (b *Broker) wireOwner() (err error) {
 	c, nodes := b.config, b.nodes.Fleet
-	b.owner, err = owner.Open(owner.Options{Store: b.store, Access: b.access, Audit: b.audit, PublicURL: b.URL(), LinkLife: c.Timing.SetUpLinkTTL, Memory: c.Limits.Memory})
+	b.owner, err = owner.Open(owner.Options{
+		Store: b.store, Access: b.access, Audit: b.audit, PublicURL: b.URL(), LinkLife: c.Timing.SetUpLinkTTL,
+		Memory: c.Limits.Memory,
+	})
 	if err != nil {
 		return err
 	}
 	b.oauth, err = oauth.Open(oauth.Options{
-		Store: b.store, Access: b.access, Fleet: nodes, Audit: b.audit, PublicURL: b.URL(), Documents: c.ClientDocuments,
-		Lives: authn.Lives{Access: c.Timing.AccessTokenTTL, Grace: c.Timing.RefreshGrace},
+		Store: b.store, Access: b.access, Fleet: nodes, Audit: b.audit, PublicURL: b.URL(),
+		Documents: c.ClientDocuments,
+		Lives:     authn.Lives{Access: c.Timing.AccessTokenTTL, Grace: c.Timing.RefreshGrace},
 	})
 	b.api = &api.API{
-		Plugins: b.plugins, Fleet: nodes, Access: b.access, Tools: b.tools, Owner: b.owner, Approvals: b.approvals, Audit: b.audit, Log: c.Log,
-		Limits: b.requests, PublicURL: b.URL(), CAPin: b.edge.CAPin, BrokerID: b.id(),
+		Plugins: b.plugins, Fleet: nodes, Access: b.access, Tools: b.tools, Owner: b.owner, Approvals: b.approvals,
+		Audit: b.audit, Log: c.Log, Limits: b.requests, PublicURL: b.URL(), CAPin: b.edge.CAPin, BrokerID: b.id(),
 	}
 	calls := trend.New()
 	b.audit.Observe(calls.Count)
-	b.console = console.New(console.Options{API: b.api, OAuth: b.oauth, Edge: b.edge, Trend: calls, Version: c.Version, Timeout: c.Timing.PageTimeout})
+	b.console = console.New(console.Options{
+		API: b.api, OAuth: b.oauth, Edge: b.edge, Trend: calls, Version: c.Version, Timeout: c.Timing.PageTimeout,
+	})
 	return err
 }
 

@@ -40,7 +40,8 @@ type Config struct {
 	Network
 	// AuthToken opens the management API to the network. Empty means closed.
 	AuthToken string
-	// ShowSetUpLink gets a new link at each start, until the broker has its owner. The link is a credential, so it is not logged.
+	// ShowSetUpLink gets a new link at each start, until the broker has its owner. The link is a credential, so it is
+	// not logged.
 	ShowSetUpLink   func(SetUpLink)
 	ClientDocuments ClientDocuments
 	// BundledOperations describes the bundled plugins' routes.
@@ -100,7 +101,8 @@ type Timing struct {
 	KeepAlive    time.Duration
 	PairingTTL   time.Duration
 	SetUpLinkTTL time.Duration
-	// AccessTokenTTL is the life of an OAuth access token, and RefreshGrace that of a refresh token that has been replaced.
+	// AccessTokenTTL is the life of an OAuth access token, and RefreshGrace that of a refresh token that has been
+	// replaced.
 	AccessTokenTTL, RefreshGrace time.Duration
 	// Approval is how long a call waits for the owner.
 	Approval time.Duration
@@ -128,7 +130,8 @@ func DefaultConfig() Config {
 			Timing: wire.DefaultTiming(), ReconnectWait: 10 * time.Second, KeepAlive: 15 * time.Second,
 			PairingTTL: 10 * time.Minute, Drain: 20 * time.Second, AuditAge: 90 * 24 * time.Hour,
 			PluginTimeout: 10 * time.Second, RequestState: wire.QuestionTimeout, PageTimeout: 8 * time.Second,
-			SetUpLinkTTL: time.Hour, AccessTokenTTL: time.Hour, RefreshGrace: 5 * time.Minute, Approval: 5 * time.Minute,
+			SetUpLinkTTL: time.Hour, AccessTokenTTL: time.Hour, RefreshGrace: 5 * time.Minute,
+			Approval: 5 * time.Minute,
 		},
 	}
 }

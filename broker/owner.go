@@ -34,7 +34,9 @@ func ResetOwner(ctx context.Context, dataDir string, reset owner.Reset) (link Se
 			return err
 		}
 		return withRecords(db, func(log *audit.Log, credentials *authn.Registry) error {
-			account, err := owner.Open(owner.Options{Store: db, Access: credentials, Audit: log, LinkLife: DefaultConfig().Timing.SetUpLinkTTL})
+			account, err := owner.Open(owner.Options{
+				Store: db, Access: credentials, Audit: log, LinkLife: DefaultConfig().Timing.SetUpLinkTTL,
+			})
 			if err == nil {
 				link, err = account.Reset(ctx, credentials.Local(), reset)
 			}

@@ -17,7 +17,8 @@ import (
 
 // reservedPaths are where the broker has routes, or keeps room for them.
 func reservedPaths() []string {
-	return append(api.Paths(), BackupPath, "/mcp", "/artifacts", "/health", "/healthz", "/readyz", "/nodes", "/metrics", "/v1/doctor", "/v1/openapi.json", "/console", "/oauth", "/.well-known")
+	return append(api.Paths(), BackupPath, "/mcp", "/artifacts", "/health", "/healthz", "/readyz", "/nodes", "/metrics",
+		"/v1/doctor", "/v1/openapi.json", "/console", "/oauth", "/.well-known")
 }
 
 // Routes returns the patterns of the broker's own public routes.
@@ -68,7 +69,8 @@ func (b *Broker) ownRoutes() *web.Mux {
 
 // publicRoutes adds those of plugins, each of which names its own credential.
 func (b *Broker) publicRoutes() http.Handler {
-	return b.edge.Guard(oauth.AllowsAnyOrigin, b.plugins.Routes(b.authenticateOwner, b.console.ServePluginPage, b.ownRoutes()))
+	return b.edge.Guard(oauth.AllowsAnyOrigin,
+		b.plugins.Routes(b.authenticateOwner, b.console.ServePluginPage, b.ownRoutes()))
 }
 
 // localRoutes are for whoever can open the socket in the data directory.

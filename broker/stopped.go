@@ -22,7 +22,8 @@ func withStopped(dataDir string, mustExist bool, use func(store.Store) error) er
 	switch lock, err := os.Stat(filepath.Join(dataDir, store.LockFile)); {
 	case missing != nil && mustExist:
 		return fmt.Errorf("no broker has used %s; name its --data-dir", dataDir)
-	case err == nil && int(lock.Sys().(*syscall.Stat_t).Uid) != os.Geteuid(): // root would leave files that the broker cannot open
+		// root would leave files that the broker cannot open
+	case err == nil && int(lock.Sys().(*syscall.Stat_t).Uid) != os.Geteuid():
 		return api.ErrOtherUser(dataDir)
 	}
 	db, err := store.Open(dataDir, zerolog.Nop())

@@ -10,7 +10,8 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 )
 
-// upgrade migrates the store. One backup comes before that, and before the migrations that bundled plugins will run when they start.
+// upgrade migrates the store. One backup comes before that, and before the migrations that bundled plugins will run
+// when they start.
 func upgrade(source backup.Source, bundled []Bundled, log zerolog.Logger) error {
 	format, err := store.StoredFormat(source.Store)
 	if err != nil {

@@ -22,7 +22,9 @@ func Callback[In any](statuses map[string]int, handler func(*http.Request, In) (
 			out, err = handler(r, in)
 		}
 		if err == nil && !FitsNode(out) {
-			err = Errorf(protocol.ResultTooLarge, "The answer is over the %d MiB that an AgentDock node reads. Use the broker's own tool on /mcp instead.", maxCallbackAnswer>>20)
+			err = Errorf(protocol.ResultTooLarge,
+				"The answer is over the %d MiB that an AgentDock node reads. "+
+					"Use the broker's own tool on /mcp instead.", maxCallbackAnswer>>20)
 			// The node asked for too much, and a status of 5xx would invite it to ask again.
 			status := cmp.Or(statuses[protocol.ResultTooLarge], http.StatusBadRequest)
 			writeError(w, err, map[string]int{protocol.ResultTooLarge: status})
@@ -58,6 +60,7 @@ func RequireOfNode(ctx context.Context, permission, act string) error {
 		return nil
 	}
 	// The id, because a node chooses its own name, and this is pasted into a shell.
-	return Errorf(Forbidden, "This node may not %s. The owner can allow that, on the broker, with: nexusd node allow %s %s.%s",
+	return Errorf(Forbidden,
+		"This node may not %s. The owner can allow that, on the broker, with: nexusd node allow %s %s.%s",
 		act, caller.ID, callOf(ctx).server.plugin.manifest.GetName(), permission)
 }

@@ -63,7 +63,9 @@ func hostOf(ctx context.Context) (pb.HostClient, uint64) {
 // CallerOf returns who is asking.
 func CallerOf(ctx context.Context) Caller {
 	c := callOf(ctx).caller
-	return Caller{CallerKind(c.GetKind()), c.GetId(), c.GetName(), c.GetReadOnly(), c.GetPermissions(), c.GetCredentialKind()}
+	return Caller{
+		CallerKind(c.GetKind()), c.GetId(), c.GetName(), c.GetReadOnly(), c.GetPermissions(), c.GetCredentialKind(),
+	}
 }
 
 // Progress tells a tool's caller, if they asked, how far the call has come. done

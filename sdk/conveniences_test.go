@@ -65,7 +65,9 @@ func TestJSONRoutesAnswerAsTheBrokerDoes(t *testing.T) {
 	}), sdk.Public)
 	host := sdktest.New(t, p)
 	for body, want := range map[string]string{
-		`{"action":"buy"}`: `200 {"action":"buy"}`, "": `404 {"error":{"code":"NOT_FOUND","message":"No order."},"ok":false}`, "{": `400 {"error":{"code":"INVALID_ARGUMENT"`,
+		`{"action":"buy"}`: `200 {"action":"buy"}`,
+		"":                 `404 {"error":{"code":"NOT_FOUND","message":"No order."},"ok":false}`,
+		"{":                `400 {"error":{"code":"INVALID_ARGUMENT"`,
 	} {
 		response, err := http.Post(host.URL+"/shop", "application/json", strings.NewReader(body))
 		if err != nil {

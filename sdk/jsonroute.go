@@ -28,7 +28,8 @@ func JSON[In, Out any](handler func(context.Context, In) (Out, error)) http.Hand
 
 func readJSON[In any](r *http.Request) (in In, err error) {
 	if err := json.NewDecoder(r.Body).Decode(&in); err != nil && !errors.Is(err, io.EOF) {
-		return in, Errorf(InvalidArgument, "The request's JSON is not what this route takes: %s.", strings.TrimPrefix(err.Error(), "json: "))
+		return in, Errorf(InvalidArgument,
+			"The request's JSON is not what this route takes: %s.", strings.TrimPrefix(err.Error(), "json: "))
 	}
 	return in, nil
 }
@@ -42,7 +43,8 @@ func WriteError(w http.ResponseWriter, err error) { writeError(w, err, nil) }
 
 func writeError(w http.ResponseWriter, err error, own map[string]int) {
 	failure := coded(err)
-	writeJSON(w, cmp.Or(own[failure.Code], Status(err)), map[string]any{"ok": false, "error": map[string]string{"code": failure.Code, "message": failure.Message}})
+	writeJSON(w, cmp.Or(own[failure.Code], Status(err)),
+		map[string]any{"ok": false, "error": map[string]string{"code": failure.Code, "message": failure.Message}})
 }
 
 func writeJSON(w http.ResponseWriter, status int, value any) {

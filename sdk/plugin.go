@@ -75,7 +75,8 @@ func (p *Plugin) AddPermission(name, description string) {
 // AddStandardPermission declares a permission that a new token gets unasked if it
 // is not narrowed at all, or names in full a tool that needs it.
 func (p *Plugin) AddStandardPermission(name, description string) {
-	p.manifest.Permissions = append(p.manifest.Permissions, &pb.Permission{Name: name, Description: description, Standard: true})
+	p.manifest.Permissions = append(p.manifest.Permissions,
+		&pb.Permission{Name: name, Description: description, Standard: true})
 }
 
 // AddNodePermission declares a permission that the owner grants to an AgentDock node,
@@ -87,7 +88,8 @@ func (p *Plugin) AddNodePermission(name, description string) {
 			return
 		}
 	}
-	p.manifest.Permissions = append(p.manifest.Permissions, &pb.Permission{Name: name, Description: description, Holders: []string{protocol.Node}})
+	p.manifest.Permissions = append(p.manifest.Permissions,
+		&pb.Permission{Name: name, Description: description, Holders: []string{protocol.Node}})
 }
 
 // Audience is who may call a route or an endpoint.

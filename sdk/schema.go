@@ -29,7 +29,9 @@ func schemaOf[T any](c codec) (*jsonschema.Schema, error) {
 		} else if at := slices.Index(path, t); at >= 0 {
 			// Cutting the circle at a list or map keeps the struct's other fields described.
 			circle := path[at:]
-			cut := circle[max(0, slices.IndexFunc(circle, func(t reflect.Type) bool { return t.Kind() == reflect.Slice || t.Kind() == reflect.Map }))]
+			cut := circle[max(0, slices.IndexFunc(circle, func(t reflect.Type) bool {
+				return t.Kind() == reflect.Slice || t.Kind() == reflect.Map
+			}))]
 			exceptions[cut] = shapeOf(cut)
 		} else {
 			for _, part := range partsOf(t) {
@@ -91,7 +93,9 @@ func holdsSecret(field reflect.StructField, seen ...reflect.Type) bool {
 	if _, secret := field.Tag.Lookup("secret"); secret || slices.Contains(seen, field.Type) {
 		return secret
 	}
-	return slices.ContainsFunc(partsOf(field.Type), func(part reflect.StructField) bool { return holdsSecret(part, append(seen, field.Type)...) })
+	return slices.ContainsFunc(partsOf(field.Type), func(part reflect.StructField) bool {
+		return holdsSecret(part, append(seen, field.Type)...)
+	})
 }
 
 // allowNilMaps keeps a client from refusing a result in which a map is nil.

@@ -58,7 +58,9 @@ func (s *server) serve(ctx context.Context, c call, handler func(context.Context
 	return nil
 }
 
-func (s *server) serveJSON(ctx context.Context, caller *pb.Caller, handler func(context.Context) (any, error)) (*pb.Json, error) {
+func (s *server) serveJSON(
+	ctx context.Context, caller *pb.Caller, handler func(context.Context) (any, error),
+) (*pb.Json, error) {
 	answer := &pb.Json{}
 	return answer, s.serve(ctx, call{caller: caller}, func(ctx context.Context) error {
 		value, err := handler(ctx)
@@ -111,7 +113,9 @@ func (s *server) Configure(ctx context.Context, settings *pb.Json) (*pb.Empty, e
 	if s.plugin.configure == nil {
 		return &pb.Empty{}, nil
 	}
-	return &pb.Empty{}, s.serve(ctx, call{}, func(context.Context) error { return s.plugin.configure(settings.GetValueJson()) })
+	return &pb.Empty{}, s.serve(ctx, call{}, func(context.Context) error {
+		return s.plugin.configure(settings.GetValueJson())
+	})
 }
 
 func (s *server) CallTool(request *pb.ToolCall, stream grpc.ServerStreamingServer[pb.ToolEvent]) error {
@@ -131,7 +135,8 @@ func (s *server) CallTool(request *pb.ToolCall, stream grpc.ServerStreamingServe
 	c := call{caller: request.GetCaller()}
 	if request.GetWantsProgress() {
 		c.progress = func(params []byte) {
-			_ = send(&pb.ToolEvent{Event: &pb.ToolEvent_ProgressJson{ProgressJson: params}}, false) // the context ends too
+			// the context ends too
+			_ = send(&pb.ToolEvent{Event: &pb.ToolEvent_ProgressJson{ProgressJson: params}}, false)
 		}
 	}
 	return s.serve(stream.Context(), c, func(ctx context.Context) error {

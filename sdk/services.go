@@ -13,7 +13,8 @@ import (
 // Neither text may hold a secret.
 func Audit(ctx context.Context, action, subject string) error {
 	host, handle := hostOf(ctx)
-	_, err := host.Audit(ctx, &pb.AuditRequest{Handle: handle, Action: action, Subject: strings.ToValidUTF8(subject, "\ufffd")})
+	_, err := host.Audit(ctx,
+		&pb.AuditRequest{Handle: handle, Action: action, Subject: strings.ToValidUTF8(subject, "\ufffd")})
 	return protocol.Decode(ctx, err)
 }
 
@@ -33,13 +34,16 @@ func Nodes(ctx context.Context) ([]Node, error) {
 	list, err := host.ListNodes(ctx, &pb.Handle{Handle: handle})
 	var nodes []Node
 	for _, n := range list.GetNodes() {
-		nodes = append(nodes, Node{n.GetId(), n.GetName(), n.GetOnline(), n.GetOs(), n.GetArch(), n.GetTags(), n.GetTools()})
+		nodes = append(nodes,
+			Node{n.GetId(), n.GetName(), n.GetOnline(), n.GetOs(), n.GetArch(), n.GetTags(), n.GetTools()})
 	}
 	return nodes, protocol.Decode(ctx, err)
 }
 
 // exchange sends in as JSON, and reads the answer into out unless that is nil.
-func exchange(ctx context.Context, in, out any, send func(host pb.HostClient, handle uint64, in []byte) (*pb.Json, error)) error {
+func exchange(
+	ctx context.Context, in, out any, send func(host pb.HostClient, handle uint64, in []byte) (*pb.Json, error),
+) error {
 	encoded, err := marshal(in)
 	if err != nil {
 		return err
@@ -65,7 +69,8 @@ func CallTool(ctx context.Context, name string, arguments any) (result Result, e
 // RequestNode sends a request to a node's runtime API, such as GET /internal/runtime/status.
 func RequestNode(ctx context.Context, node, method, target string, body, answer any) error {
 	return exchange(ctx, body, answer, func(host pb.HostClient, handle uint64, in []byte) (*pb.Json, error) {
-		return host.RequestNode(ctx, &pb.NodeRequest{Handle: handle, Node: node, Method: method, Target: target, BodyJson: in})
+		return host.RequestNode(ctx,
+			&pb.NodeRequest{Handle: handle, Node: node, Method: method, Target: target, BodyJson: in})
 	})
 }
 
@@ -98,7 +103,8 @@ func IssueCredential(ctx context.Context, kind, name string) (Credential, error)
 // CheckCredential returns the credential that has this secret, or a NotFound error.
 func CheckCredential(ctx context.Context, kind, secret string) (Credential, error) {
 	host, handle := hostOf(ctx)
-	found, err := host.CheckCredential(ctx, &pb.CredentialRequest{Handle: handle, Kind: kind, Secret: strings.ToValidUTF8(secret, "?")})
+	found, err := host.CheckCredential(ctx,
+		&pb.CredentialRequest{Handle: handle, Kind: kind, Secret: strings.ToValidUTF8(secret, "?")})
 	return credentialOf(found), protocol.Decode(ctx, err)
 }
 

@@ -74,7 +74,9 @@ func Scan(ctx context.Context, r Range) iter.Seq2[Entry, error] {
 			yield(Entry{}, err)
 			return
 		}
-		request := &pb.ScanRequest{Handle: handle, Prefix: r.Prefix, After: r.After, Reverse: r.Reverse, KeysOnly: r.KeysOnly}
+		request := &pb.ScanRequest{
+			Handle: handle, Prefix: r.Prefix, After: r.After, Reverse: r.Reverse, KeysOnly: r.KeysOnly,
+		}
 		// Pages start small, since many loops want only the first few.
 		for request.Limit = 16; ; request.Limit = min(4*request.Limit, largestPage) {
 			page, err := host.Scan(ctx, request)
@@ -129,7 +131,8 @@ func Apply(ctx context.Context, ops ...Op) (version uint64, err error) {
 	host, handle := hostOf(ctx)
 	batch := &pb.Batch{Handle: handle}
 	for _, op := range ops {
-		batch.Operations = append(batch.Operations, &pb.Operation{Kind: op.kind, Key: op.key, Value: op.value, IfVersion: op.ifVersion})
+		batch.Operations = append(batch.Operations,
+			&pb.Operation{Kind: op.kind, Key: op.key, Value: op.value, IfVersion: op.ifVersion})
 	}
 	// The host checks too, but gRPC would refuse some of these first, and less clearly.
 	if err := protocol.CheckBatch(batch); err != nil {

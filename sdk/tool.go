@@ -124,7 +124,8 @@ func AddTool[In, Out any](p *Plugin, t Tool, handler func(context.Context, In) (
 			}
 			result, err := resultOf(out)
 			if len(ignored) > 0 {
-				note := fmt.Sprintf("These arguments are unknown, and were ignored: %.500s.", strings.Join(ignored, ", "))
+				note := fmt.Sprintf("These arguments are unknown, and were ignored: %.500s.",
+					strings.Join(ignored, ", "))
 				result.Content = append(result.Content, TextResult(note).Content...)
 			}
 			return result, err

@@ -21,7 +21,8 @@ import (
 )
 
 // ErrOldSSE is the problem of a server that speaks only the deprecated transport.
-var ErrOldSSE = errors.New(`the old "sse" transport is not supported; use the server's Streamable HTTP address (usually /mcp) with "type": "http"`)
+var ErrOldSSE = errors.New(
+	`the old "sse" transport is not supported; use the server's Streamable HTTP address (usually /mcp) with "type": "http"`)
 
 // Server says how to reach one MCP server: by Command or by URL.
 type Server struct {
@@ -127,7 +128,8 @@ func load(path string) ([]Server, error) {
 			continue
 		}
 		if wrong, ok := errors.AsType[*json.UnmarshalTypeError](server.Problem); ok {
-			server.Problem = fmt.Errorf("%q cannot be a JSON %s", cmp.Or(strings.ToLower(wrong.Field), member.Name), wrong.Value)
+			server.Problem = fmt.Errorf("%q cannot be a JSON %s", cmp.Or(strings.ToLower(wrong.Field), member.Name),
+				wrong.Value)
 		}
 		if server.Problem == nil {
 			server = e.resolve(folder)

@@ -29,20 +29,27 @@ func loadText(t *testing.T, text string) ([]Server, error) {
 
 func TestFilesAsPeopleSaveThem(t *testing.T) {
 	want := []Server{
-		{Name: "files", Command: "npx", Args: []string{"-y", "a // b", "é"}, Env: map[string]string{"PORT": "80"}, Headers: map[string]string{}},
-		{Name: "web", URL: "https://example.com/mcp", Env: map[string]string{}, Headers: map[string]string{"X-Key": "k"}},
+		{
+			Name: "files", Command: "npx", Args: []string{"-y", "a // b", "é"}, Env: map[string]string{"PORT": "80"},
+			Headers: map[string]string{},
+		},
+		{
+			Name: "web", URL: "https://example.com/mcp", Env: map[string]string{},
+			Headers: map[string]string{"X-Key": "k"},
+		},
 	}
 	utf16, _ := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(clean)
 	replace := func(pairs ...string) string { return strings.NewReplacer(pairs...).Replace(clean) }
 	for name, text := range map[string]string{
-		"clean":            clean,
-		"BOM and CRLF":     "\ufeff" + replace("\n", "\r\n\r\n"),
-		"UTF-16":           utf16,
-		"comments":         "/* mine */" + replace("{\n", "{ // note\n") + " // no line break",
-		"trailing commas":  replace(`"é"]`, `"é",]`, `"k"}}`, `"k",},},`),
-		"letter case":      replace("mcpServers", "MCPServers", "command", "Command", "url", "URL"),
-		"a bare number":    replace(`"80"`, `80`),
-		"VS Code":          replace(`"mcpServers"`, `"inputs": [], "servers"`, `"command"`, `"type": "stdio", "command"`, `"url"`, `"type": "http", "url"`),
+		"clean":           clean,
+		"BOM and CRLF":    "\ufeff" + replace("\n", "\r\n\r\n"),
+		"UTF-16":          utf16,
+		"comments":        "/* mine */" + replace("{\n", "{ // note\n") + " // no line break",
+		"trailing commas": replace(`"é"]`, `"é",]`, `"k"}}`, `"k",},},`),
+		"letter case":     replace("mcpServers", "MCPServers", "command", "Command", "url", "URL"),
+		"a bare number":   replace(`"80"`, `80`),
+		"VS Code": replace(`"mcpServers"`, `"inputs": [], "servers"`, `"command"`,
+			`"type": "stdio", "command"`, `"url"`, `"type": "http", "url"`),
 		"VS Code settings": `{"editor.tabSize": 2, "mcp": ` + replace("mcpServers", "servers") + `}`,
 		"other URL key":    replace(`"url"`, `"serverUrl"`),
 		"a disabled one":   replace(`"web"`, `"off": {"command": "x", "disabled": true}, "web"`),
@@ -83,7 +90,8 @@ func TestABrokenEntrySpoilsOnlyItself(t *testing.T) {
 		`{"command": "x", "envFile": "none"}`:  "no such file",
 	} {
 		servers, err := loadText(t, `{"servers": {"bad": `+entry+`, "good": {"command": "x"}}}`)
-		if err != nil || !strings.Contains(fmt.Sprint(servers[0].Problem), want) || servers[0].Name != "bad" || servers[1].Problem != nil {
+		if err != nil || !strings.Contains(fmt.Sprint(servers[0].Problem), want) || servers[0].Name != "bad" ||
+			servers[1].Problem != nil {
 			t.Errorf("%s: %+v, %v", entry, servers, err)
 		}
 	}
@@ -105,8 +113,10 @@ func TestVariablesAreFilledIn(t *testing.T) {
 		}
 	}
 	want := []Server{{
-		Name: "a", Command: "x", Dir: filepath.Join(project, "sub"), EnvFile: filepath.Join(project, ".env"), Env: map[string]string{"A": "1", "B": "own"}, Headers: map[string]string{},
-		Args: []string{"hi ${NOT_AGAIN}", "hi ${NOT_AGAIN}", "else", "$HOME ${a[0]}"}, Uses: []string{"GREETING", "GREETING", "NEVER_SET_4711"},
+		Name: "a", Command: "x", Dir: filepath.Join(project, "sub"), EnvFile: filepath.Join(project, ".env"),
+		Env: map[string]string{"A": "1", "B": "own"}, Headers: map[string]string{},
+		Args: []string{"hi ${NOT_AGAIN}", "hi ${NOT_AGAIN}", "else", "$HOME ${a[0]}"},
+		Uses: []string{"GREETING", "GREETING", "NEVER_SET_4711"},
 	}, {Name: "b", Command: "/home/me/x", Dir: project, Env: map[string]string{}, Headers: map[string]string{}}}
 	if got, err := Load(path); err != nil || !reflect.DeepEqual(got, want) {
 		t.Fatalf("%+v, %v", got, err)

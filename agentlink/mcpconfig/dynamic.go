@@ -61,7 +61,8 @@ func (d Dynamic) Check() error {
 	}
 	switch transport := TransportOf(d.URL); {
 	case cmp.Or(d.Transport, transport) != transport:
-		return fmt.Errorf(`its "transport" must be %q with a "command", or %q with a "url"`, TransportStdio, TransportHTTP)
+		return fmt.Errorf(`its "transport" must be %q with a "command", or %q with a "url"`, TransportStdio,
+			TransportHTTP)
 	case transport == TransportStdio && len(d.HeaderEnv) > 0:
 		return errors.New(`"header_env" needs a "url"`)
 	case transport == TransportHTTP && len(d.Args)+len(d.EnvFromEnv)+len(d.Cwd) > 0:
@@ -81,7 +82,8 @@ func (d Dynamic) Check() error {
 
 // Needs lists the variables without which d cannot start.
 func (d Dynamic) Needs() []string {
-	return slices.AppendSeq(slices.Sorted(maps.Values(d.HeaderEnv)), slices.Values(slices.Sorted(maps.Values(d.EnvFromEnv))))
+	return slices.AppendSeq(slices.Sorted(maps.Values(d.HeaderEnv)),
+		slices.Values(slices.Sorted(maps.Values(d.EnvFromEnv))))
 }
 
 // Resolve fills d in from the server's own variables, never from this process's.

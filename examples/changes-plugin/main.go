@@ -48,7 +48,9 @@ func newPlugin() *sdk.Plugin {
 		}
 		return nil
 	}
-	sdk.AddTool(p, sdk.Tool{Name: "file_changed", Description: "Tell whether a file has changed since it was last checked.", Harmless: true},
+	sdk.AddTool(p, sdk.Tool{
+		Name: "file_changed", Description: "Tell whether a file has changed since it was last checked.", Harmless: true,
+	},
 		func(ctx context.Context, f file) (verdict, error) { return check(ctx, f, config.Get().Keep) })
 	p.Handle("GET /v1/changes", http.HandlerFunc(listHistories), sdk.Owner)
 	return p
@@ -88,7 +90,8 @@ func check(ctx context.Context, f file, keep int) (verdict, error) {
 func checksum(ctx context.Context, f file) (string, error) {
 	digest := sha256.New()
 	for offset := int64(0); ; {
-		result, err := sdk.CallTool(ctx, "read_file", map[string]any{"node_id": f.Node, "path": f.Path, "offset": offset})
+		result, err := sdk.CallTool(ctx, "read_file",
+			map[string]any{"node_id": f.Node, "path": f.Path, "offset": offset})
 		if err != nil {
 			return "", err
 		}

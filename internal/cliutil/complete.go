@@ -30,9 +30,13 @@ func Complete(cmd *cobra.Command, sources map[string]Names) {
 	for _, child := range cmd.Commands() {
 		Complete(child, sources)
 	}
-	placeholders := slices.DeleteFunc(strings.Fields(cmd.Use)[1:], func(word string) bool { return word != strings.ToUpper(word) })
+	placeholders := slices.DeleteFunc(strings.Fields(cmd.Use)[1:], func(word string) bool {
+		return word != strings.ToUpper(word)
+	})
 	if !cmd.HasSubCommands() && cmd.ValidArgsFunction == nil {
-		cmd.ValidArgsFunction = func(cmd *cobra.Command, args []string, typed string) ([]string, cobra.ShellCompDirective) {
+		cmd.ValidArgsFunction = func(
+			cmd *cobra.Command, args []string, typed string,
+		) ([]string, cobra.ShellCompDirective) {
 			var placeholder string
 			if last := len(placeholders) - 1; len(args) <= last || last >= 0 && strings.Contains(placeholders[last], "...") {
 				placeholder = strings.Trim(placeholders[min(len(args), last)], "[].")
@@ -47,14 +51,17 @@ func Complete(cmd *cobra.Command, sources map[string]Names) {
 		}
 		if source := sources["--"+flag.Name]; source != nil || kind == "dir" || kind == "folder" {
 			// It fails only for a flag that has its own already.
-			_ = cmd.RegisterFlagCompletionFunc(flag.Name, func(cmd *cobra.Command, args []string, typed string) ([]string, cobra.ShellCompDirective) {
-				return offer(cmd, strings.ToUpper(kind), source, args, typed)
-			})
+			_ = cmd.RegisterFlagCompletionFunc(
+				flag.Name, func(cmd *cobra.Command, args []string, typed string) ([]string, cobra.ShellCompDirective) {
+					return offer(cmd, strings.ToUpper(kind), source, args, typed)
+				})
 		}
 	})
 }
 
-func offer(cmd *cobra.Command, placeholder string, source Names, args []string, typed string) (words []string, _ cobra.ShellCompDirective) {
+func offer(
+	cmd *cobra.Command, placeholder string, source Names, args []string, typed string,
+) (words []string, _ cobra.ShellCompDirective) {
 	switch {
 	case source != nil:
 		ctx, cancel := context.WithTimeout(cmd.Context(), completionTimeout)

@@ -42,7 +42,9 @@ func LimitHeap(size int64) {
 }
 
 func tune(ctx context.Context, busyRoom uint64) {
-	samples := []metrics.Sample{{Name: "/gc/heap/live:bytes"}, {Name: "/gc/scan/stack:bytes"}, {Name: "/gc/heap/allocs:bytes"}}
+	samples := []metrics.Sample{
+		{Name: "/gc/heap/live:bytes"}, {Name: "/gc/scan/stack:bytes"}, {Name: "/gc/heap/allocs:bytes"},
+	}
 	ticker := time.NewTicker(tuneEvery)
 	defer ticker.Stop()
 	for current, allocated := 100, uint64(0); ; {

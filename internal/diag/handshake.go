@@ -28,7 +28,9 @@ func (r *Route) Client(trust *tls.Config) *http.Client {
 
 // Handshake judges the certificate at the URL, and returns it even if it is refused. It sends no
 // credential. renew is the fix for an old certificate, and unknownCA the finding for an untrusted one.
-func (r *Route) Handshake(ctx context.Context, trust *tls.Config, renew string, unknownCA func(issuer string) Finding) (*x509.Certificate, Finding) {
+func (r *Route) Handshake(
+	ctx context.Context, trust *tls.Config, renew string, unknownCA func(issuer string) Finding,
+) (*x509.Certificate, Finding) {
 	if r.URL.Scheme != "https" {
 		return nil, TLS.Skipped("The URL is plain HTTP, on loopback.")
 	}
@@ -43,15 +45,18 @@ func (r *Route) Handshake(ctx context.Context, trust *tls.Config, renew string, 
 	}
 	refused, ok := errors.AsType[*tls.CertificateVerificationError](err)
 	if !ok {
-		return nil, TLS.Failed("Serve HTTPS on that port: start the broker with --domain, --tls-cert or --self-signed, or give its proxy a certificate. "+
-			"With --domain, handshakes fail until the CA has issued one.", "No HTTPS at %s: %s.", r.URL.Host, Cause(err))
+		return nil, TLS.Failed("Serve HTTPS on that port: start the broker with --domain, --tls-cert or "+
+			"--self-signed, or give its proxy a certificate. "+
+			"With --domain, handshakes fail until the CA has issued one.", "No HTTPS at %s: %s.", r.URL.Host,
+			Cause(err))
 	}
 	leaf, host := refused.UnverifiedCertificates[0], r.URL.Hostname()
 	if dates := TLS.Lifetime(leaf, renew); dates.Level == Fail {
 		return leaf, dates
 	}
 	if err := leaf.VerifyHostname(host); err != nil {
-		return leaf, TLS.Failed("Serve a certificate for "+host+", or point that name at the right server.", "The certificate is for another name: %s.", Cause(err))
+		return leaf, TLS.Failed("Serve a certificate for "+host+", or point that name at the right server.",
+			"The certificate is for another name: %s.", Cause(err))
 	}
 	return leaf, unknownCA(leaf.Issuer.String())
 }
@@ -64,7 +69,8 @@ func (r *Route) QUIC(ctx context.Context, trust *tls.Config) Finding {
 	trust.ServerName = r.URL.Hostname()
 	session, err := wire.DialQUIC(ctx, r.address(), trust)
 	if err != nil {
-		return UDP.Warned("Open UDP port "+r.port()+" in each firewall and router on the way. Only nodes with --transport quic need it, and they use TCP meanwhile.",
+		return UDP.Warned("Open UDP port "+r.port()+" in each firewall and router on the way. "+
+			"Only nodes with --transport quic need it, and they use TCP meanwhile.",
 			"No QUIC handshake with %s: %s.", r.address(), Cause(err))
 	}
 	_ = session.Close() // never used

@@ -40,7 +40,8 @@ type Route struct {
 func (r *Route) firstHop() *url.URL { return cmp.Or(r.Proxy, r.URL) }
 
 func (r *Route) port() string {
-	return cmp.Or(r.firstHop().Port(), map[string]string{"http": "80", "https": "443"}[r.firstHop().Scheme], "1080") // or SOCKS
+	// or SOCKS
+	return cmp.Or(r.firstHop().Port(), map[string]string{"http": "80", "https": "443"}[r.firstHop().Scheme], "1080")
 }
 
 func (r *Route) address() string { return net.JoinHostPort(r.reached.String(), r.port()) }
@@ -59,7 +60,8 @@ func (r *Route) Resolve(ctx context.Context) Finding {
 	case err != nil && (failure == nil || !failure.IsNotFound):
 		return DNS.Failed("Check this machine's network and its DNS servers.", "%s cannot be looked up: %v.", host, err)
 	case len(found) == 0:
-		return DNS.Failed("Check its spelling, and give it an A or AAAA record with the server's address.", "DNS has no address for %s.", host)
+		return DNS.Failed("Check its spelling, and give it an A or AAAA record with the server's address.",
+			"DNS has no address for %s.", host)
 	}
 	var texts []string
 	for _, address := range found[:min(len(found), maxAddresses)] {
@@ -74,7 +76,8 @@ func (r *Route) Connect(ctx context.Context, open string) Finding {
 	var dials sync.WaitGroup
 	for i, address := range r.addresses {
 		dials.Go(func() {
-			conn, err := (&net.Dialer{Timeout: StepTimeout(r.Wait)}).DialContext(ctx, "tcp", net.JoinHostPort(address.String(), r.port()))
+			conn, err := (&net.Dialer{Timeout: StepTimeout(r.Wait)}).DialContext(ctx, "tcp",
+				net.JoinHostPort(address.String(), r.port()))
 			if failures[i] = err; err == nil {
 				_ = conn.Close() // never used
 			}
@@ -96,7 +99,8 @@ func (r *Route) Connect(ctx context.Context, open string) Finding {
 	}
 	switch {
 	case !r.reached.IsValid() && r.Proxy != nil:
-		return Port.Failed("Start that proxy, or correct HTTPS_PROXY.", "The HTTP proxy takes no connection on TCP port %s of %s.", r.port(), strings.Join(all, ", "))
+		return Port.Failed("Start that proxy, or correct HTTPS_PROXY.",
+			"The HTTP proxy takes no connection on TCP port %s of %s.", r.port(), strings.Join(all, ", "))
 	case !r.reached.IsValid():
 		return Port.Failed(open, "No connection to TCP port %s of %s.", r.port(), strings.Join(all, ", "))
 	case len(dead) > 0 && !wire.IsLoopback(r.firstHop().Hostname()):

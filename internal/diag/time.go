@@ -50,9 +50,11 @@ func (c Check) Lifetime(leaf *x509.Certificate, renew string) Finding {
 	left := time.Until(leaf.NotAfter)
 	switch early := time.Until(leaf.NotBefore); {
 	case early > 0:
-		return c.Failed("This machine's clock is probably behind: "+SetClock+".", "The certificate is not valid for another %s.", Span(early))
+		return c.Failed("This machine's clock is probably behind: "+SetClock+".",
+			"The certificate is not valid for another %s.", Span(early))
 	case left < 0:
-		return c.Failed(renew+" If it is not that old, this machine's clock is ahead.", "The certificate expired %s ago.", Span(left))
+		return c.Failed(renew+" If it is not that old, this machine's clock is ahead.",
+			"The certificate expired %s ago.", Span(left))
 	case EndsSoon(leaf):
 		return c.Warned(renew, "The certificate expires in %s.", Span(left))
 	}

@@ -26,7 +26,8 @@ func TestAnInternalErrorIsLoggedOnceUnderItsID(t *testing.T) {
 			t.Errorf("%s: the caller gets %v", name, failure)
 		}
 		line := log.String()
-		if strings.Count(line, "\n") != 1 || !strings.Contains(line, `"error_id":"`+id) || !strings.Contains(line, c.logged) {
+		if strings.Count(line, "\n") != 1 || !strings.Contains(line, `"error_id":"`+id) ||
+			!strings.Contains(line, c.logged) {
 			t.Errorf("%s: the log has %s", name, line)
 		}
 		if c.hidden != "" && strings.Contains(line+failure.Message, c.hidden) {

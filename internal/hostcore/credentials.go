@@ -69,12 +69,14 @@ func (s *Site) Authenticate(kind, secret string) (Caller, context.Context, error
 
 func (s *Site) issue(by Caller, kind, name string) (*pb.Credential, error) {
 	if name == "" || len(name) > maxCredentialName || strings.ContainsFunc(name, unicode.IsControl) {
-		return nil, protocol.Errorf(protocol.InvalidArgument, "A credential needs a name of up to %d bytes, on one line.", maxCredentialName)
+		return nil, protocol.Errorf(protocol.InvalidArgument,
+			"A credential needs a name of up to %d bytes, on one line.", maxCredentialName)
 	}
 	s.writing.Lock()
 	defer s.writing.Unlock()
 	if len(s.credentials) >= maxCredentials { // only a holder of s.writing changes the map
-		return nil, protocol.Errorf(protocol.QuotaExceeded, "The plugin %s has %d credentials, which is the limit.", s.Name, maxCredentials)
+		return nil, protocol.Errorf(protocol.QuotaExceeded,
+			"The plugin %s has %d credentials, which is the limit.", s.Name, maxCredentials)
 	}
 	c := &credential{ID: kind + "_" + strings.ToLower(rand.Text()[:16]), Kind: kind, Name: name}
 	issued := c.message()

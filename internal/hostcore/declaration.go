@@ -65,7 +65,8 @@ func Declare(manifest *pb.Manifest) (*Declaration, error) {
 		err = errors.Join(d.checkPermissions(), d.checkDoors(), d.checkTools(), d.checkSettings())
 	}
 	if err != nil {
-		return nil, protocol.Errorf(protocol.InvalidArgument, "The plugin describes itself wrongly: %s.", strings.ReplaceAll(err.Error(), "\n", "; "))
+		return nil, protocol.Errorf(protocol.InvalidArgument,
+			"The plugin describes itself wrongly: %s.", strings.ReplaceAll(err.Error(), "\n", "; "))
 	}
 	return d, nil
 }
@@ -74,8 +75,10 @@ func Declare(manifest *pb.Manifest) (*Declaration, error) {
 func (d *Declaration) SameAs(other *Declaration) bool { return proto.Equal(d.Manifest, other.Manifest) }
 
 func (d *Declaration) checkNames() error {
-	if proto.Size(d.Manifest) > maxManifest || len(d.Tools) > maxDeclared || len(d.Routes)+len(d.Endpoints) > maxDeclared {
-		return fmt.Errorf("it may have %d tools and %d routes, in a manifest of %d MiB", maxDeclared, maxDeclared, maxManifest>>20)
+	if proto.Size(d.Manifest) > maxManifest || len(d.Tools) > maxDeclared ||
+		len(d.Routes)+len(d.Endpoints) > maxDeclared {
+		return fmt.Errorf("it may have %d tools and %d routes, in a manifest of %d MiB", maxDeclared, maxDeclared,
+			maxManifest>>20)
 	}
 	names := slices.Concat([]string{d.GetName()}, d.GetCredentialKinds(), d.GetUses().GetPlugins(), d.permissionNames())
 	for _, name := range names {
@@ -100,12 +103,15 @@ func (d *Declaration) permissionNames() (names []string) {
 
 // CanHold reports whether a permission can be granted to protocol.Token, or to protocol.Node.
 func CanHold(holder string, permission *pb.Permission) bool {
-	return slices.Contains(permission.GetHolders(), holder) || len(permission.GetHolders()) == 0 && holder == protocol.Token
+	return slices.Contains(permission.GetHolders(), holder) ||
+		len(permission.GetHolders()) == 0 && holder == protocol.Token
 }
 
 func (d *Declaration) checkPermissions() error {
 	for _, permission := range d.GetPermissions() {
-		if slices.ContainsFunc(permission.GetHolders(), func(holder string) bool { return holder != protocol.Token && holder != protocol.Node }) {
+		if slices.ContainsFunc(permission.GetHolders(), func(holder string) bool {
+			return holder != protocol.Token && holder != protocol.Node
+		}) {
 			return fmt.Errorf("the holders of the permission %s must be token, node or both", permission.GetName())
 		}
 	}
@@ -118,12 +124,15 @@ func (d *Declaration) checkTools() error {
 		var definition struct{ InputSchema struct{ Type string } }
 		switch {
 		case !toolForm.MatchString(name) || d.tools[name] != nil:
-			return fmt.Errorf("the tool %.64q needs a name of its own, of up to 64 letters, digits, '_', '.' or '-'", name)
+			return fmt.Errorf("the tool %.64q needs a name of its own, of up to 64 letters, digits, '_', '.' or '-'",
+				name)
 		case json.Unmarshal(tool.GetDefinitionJson(), &definition) != nil || definition.InputSchema.Type != "object":
 			return fmt.Errorf("the input of the tool %s must be an object (in Go, a struct)", name)
 		case tool.GetPermission() != "" && !slices.Contains(d.permissionNames(), tool.GetPermission()):
 			return fmt.Errorf("the tool %s needs a permission that is not declared", name)
-		case endpoint != "" && !slices.ContainsFunc(d.GetEndpoints(), func(e *pb.Endpoint) bool { return e.GetPath() == endpoint }):
+		case endpoint != "" && !slices.ContainsFunc(d.GetEndpoints(), func(e *pb.Endpoint) bool {
+			return e.GetPath() == endpoint
+		}):
 			return fmt.Errorf("the tool %s is on an endpoint that is not declared", name)
 		}
 		d.tools[name] = tool
@@ -152,15 +161,19 @@ func (d *Declaration) checkSettings() error {
 
 func (d *Declaration) checkDoors() (err error) {
 	for _, route := range d.GetRoutes() {
-		err = errors.Join(err, d.addDoor(route.GetPattern(), &Door{Pattern: route.GetPattern(), Callers: route.GetCallers()}))
+		err = errors.Join(err,
+			d.addDoor(route.GetPattern(), &Door{Pattern: route.GetPattern(), Callers: route.GetCallers()}))
 	}
 	for _, endpoint := range d.GetEndpoints() {
-		err = errors.Join(err, d.addDoor(endpoint.GetPath(), &Door{Callers: endpoint.GetCallers(), Endpoint: endpoint.GetPath()}))
+		err = errors.Join(err,
+			d.addDoor(endpoint.GetPath(), &Door{Callers: endpoint.GetCallers(), Endpoint: endpoint.GetPath()}))
 	}
 	for _, page := range d.GetPages() {
 		isItsRoute := func(route *pb.Route) bool { return route.GetPattern() == page.GetPath() }
-		if page.GetTitle() == "" || !pageForm.MatchString(page.GetPath()) || !slices.ContainsFunc(d.GetRoutes(), isItsRoute) {
-			err = errors.Join(err, fmt.Errorf("the page %.100q needs a title, and a plain path that is one of its routes", page.GetPath()))
+		if page.GetTitle() == "" || !pageForm.MatchString(page.GetPath()) ||
+			!slices.ContainsFunc(d.GetRoutes(), isItsRoute) {
+			err = errors.Join(err,
+				fmt.Errorf("the page %.100q needs a title, and a plain path that is one of its routes", page.GetPath()))
 		}
 	}
 	return err
@@ -173,10 +186,12 @@ func (d *Declaration) addDoor(pattern string, door *Door) (err error) {
 		claim = Claim(fields[len(fields)-1])
 	}
 	if claim == "" || strings.ContainsAny(claim, "{%") {
-		return fmt.Errorf("the route %.100q must start with a fixed place of its own, such as /%s or /v1/%[2]s", pattern, d.GetName())
+		return fmt.Errorf("the route %.100q must start with a fixed place of its own, such as /%s or /v1/%[2]s",
+			pattern, d.GetName())
 	}
 	if len(door.Callers) == 0 || slices.ContainsFunc(door.Callers, d.unknownAudience) {
-		return fmt.Errorf("the route %.100q must name who may call it: owner, node, public, or a declared credential", pattern)
+		return fmt.Errorf("the route %.100q must name who may call it: owner, node, public, or a declared credential",
+			pattern)
 	}
 	defer func() { // it is how ServeMux reports a bad or conflicting pattern
 		if recover() != nil {
@@ -254,7 +269,9 @@ func (d *Declaration) granted(caller Caller, permission string) bool {
 	}
 	// A grant can outlive the version that offered it to such a caller.
 	return held &&
-		slices.ContainsFunc(d.GetPermissions(), func(p *pb.Permission) bool { return p.GetName() == permission && CanHold(holder, p) })
+		slices.ContainsFunc(d.GetPermissions(), func(p *pb.Permission) bool {
+			return p.GetName() == permission && CanHold(holder, p)
+		})
 }
 
 func (d *Declaration) usesTool(name string) bool {

@@ -111,7 +111,9 @@ func orFatal(tb testing.TB, err error) {
 // newServices returns those of a plugin that has a plain and a sealed value, and one handle of the owner's.
 func newServices(t *testing.T) (services, *mapKV) {
 	kv := &mapKV{map[string][]byte{}}
-	site, err := OpenSite(SiteOptions{Name: "p", KV: kv, World: strictWorld{t, kv}, Key: make([]byte, 32), Quota: 1 << 10})
+	site, err := OpenSite(SiteOptions{
+		Name: "p", KV: kv, World: strictWorld{t, kv}, Key: make([]byte, 32), Quota: 1 << 10,
+	})
 	orFatal(t, err)
 	d, err := Declare(&pb.Manifest{
 		Name: "p", CredentialKinds: []string{"agent"},
@@ -136,7 +138,8 @@ func FuzzHostRequest(f *testing.F) {
 		&pb.GetManyRequest{Handle: testHandle, Keys: []string{"a", "", "c"}},
 		&pb.ScanRequest{Handle: testHandle, After: "b", Reverse: true, Limit: 1},
 		&pb.Batch{Handle: testHandle, Operations: []*pb.Operation{
-			{Key: "a", Kind: pb.Operation_KIND_DELETE, IfVersion: new(uint64(1))}, {Key: "c", Kind: pb.Operation_KIND_PUT},
+			{Key: "a", Kind: pb.Operation_KIND_DELETE, IfVersion: new(uint64(1))},
+			{Key: "c", Kind: pb.Operation_KIND_PUT},
 		}},
 		&pb.AuditRequest{Handle: testHandle, Action: "note.read", Subject: "n"},
 		&pb.HostToolCall{Handle: testHandle, Tool: "echo", ArgumentsJson: []byte(`{"a":[1]}`)},

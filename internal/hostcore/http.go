@@ -19,7 +19,9 @@ import (
 
 // Admit returns who presents secret at a door, and a context that ends when their
 // credential does. other judges the audiences that the host knows by itself.
-func (s *Site) Admit(door *Door, secret string, other func(audience string) (Caller, bool)) (Caller, context.Context, error) {
+func (s *Site) Admit(
+	door *Door, secret string, other func(audience string) (Caller, bool),
+) (Caller, context.Context, error) {
 	for _, audience := range door.Callers {
 		if kind, ours := strings.CutPrefix(audience, protocol.Credential+":"); ours {
 			if caller, valid, err := s.Authenticate(kind, secret); err == nil {
@@ -32,17 +34,23 @@ func (s *Site) Admit(door *Door, secret string, other func(audience string) (Cal
 	if slices.Contains(door.Callers, protocol.Public) {
 		return Caller{Kind: protocol.Public, Name: protocol.Public}, context.Background(), nil
 	}
-	return Caller{}, nil, protocol.Errorf(protocol.Unauthorized, "This route needs a bearer token of: %s.", strings.Join(door.Callers, ", "))
+	return Caller{}, nil, protocol.Errorf(protocol.Unauthorized,
+		"This route needs a bearer token of: %s.", strings.Join(door.Callers, ", "))
 }
 
 // Headers that carry a credential, or that belong to one hop.
 var (
 	hopHeaders      = []string{"Connection", "Keep-Alive", "Te", "Trailer", "Transfer-Encoding", "Upgrade"}
-	withheldHeaders = append([]string{"Authorization", "Proxy-Authorization", "Cookie", "X-Csrf-Token", "Forwarded", "X-Forwarded-For", "X-Forwarded-Host"}, hopHeaders...)
+	withheldHeaders = append([]string{
+		"Authorization", "Proxy-Authorization", "Cookie", "X-Csrf-Token", "Forwarded", "X-Forwarded-For",
+		"X-Forwarded-Host",
+	}, hopHeaders...)
 )
 
 func without(headers []*pb.Header, names []string) []*pb.Header {
-	return slices.DeleteFunc(headers, func(h *pb.Header) bool { return slices.Contains(names, http.CanonicalHeaderKey(h.GetName())) })
+	return slices.DeleteFunc(headers, func(h *pb.Header) bool {
+		return slices.Contains(names, http.CanonicalHeaderKey(h.GetName()))
+	})
 }
 
 type httpStream = grpc.BidiStreamingClient[pb.HttpRequest, pb.HttpResponse]
@@ -130,7 +138,9 @@ type upload struct {
 }
 
 // sendBody starts an upload, which runs until stop is called. answering comes before the answer's head.
-func sendBody(w http.ResponseWriter, r *http.Request, stream httpStream, fail context.CancelCauseFunc) (answering, stop func()) {
+func sendBody(
+	w http.ResponseWriter, r *http.Request, stream httpStream, fail context.CancelCauseFunc,
+) (answering, stop func()) {
 	if r.ContentLength == 0 {
 		_ = stream.CloseSend()
 		return func() {}, func() {}

@@ -61,13 +61,18 @@ func NewInstance(site *Site, d *Declaration, conn grpc.ClientConnInterface) *Ins
 func (in *Instance) as(ctx context.Context, caller Caller, call func(context.Context, *pb.Caller) error) error {
 	depth, _ := ctx.Value(depthKey{}).(int)
 	if depth > maxDepth {
-		return protocol.Errorf(protocol.Forbidden, "Plugins have called each other %d deep, which is the limit.", maxDepth)
+		return protocol.Errorf(protocol.Forbidden,
+			"Plugins have called each other %d deep, which is the limit.", maxDepth)
 	}
-	told := &pb.Caller{Handle: rand.Uint64(), Kind: caller.Kind, Id: caller.ID, Name: caller.Name, ReadOnly: caller.ReadOnly} //nolint:gosec // it only must not repeat
+	told := &pb.Caller{
+		Handle: rand.Uint64(), Kind: caller.Kind, Id: caller.ID, Name: caller.Name, ReadOnly: caller.ReadOnly,
+	} //nolint:gosec // it only must not repeat
 	if caller.Issuer == in.GetName() {
 		told.CredentialKind = caller.CredentialKind
 	}
-	told.Permissions = slices.DeleteFunc(in.permissionNames(), func(name string) bool { return !in.granted(caller, name) })
+	told.Permissions = slices.DeleteFunc(in.permissionNames(), func(name string) bool {
+		return !in.granted(caller, name)
+	})
 
 	granted, end := context.WithCancel(ctx)
 	in.mu.Lock()
@@ -96,8 +101,8 @@ func (in *Instance) Start(ctx context.Context, commit Updater) error {
 	return in.site.migrate(in.GetStorageFormat(), commit, func(format uint32) error {
 		return in.as(ctx, in.site.Self, func(ctx context.Context, self *pb.Caller) error {
 			_, err := in.client.Start(ctx, &pb.StartRequest{
-				Caller: self, SettingsJson: settings, CacheDir: in.site.CacheDir, PublicUrl: in.site.PublicURL, StoredFormat: format,
-				OwnCaPem: in.site.OwnCA,
+				Caller: self, SettingsJson: settings, CacheDir: in.site.CacheDir, PublicUrl: in.site.PublicURL,
+				StoredFormat: format, OwnCaPem: in.site.OwnCA,
 			})
 			return optional(err)
 		})
@@ -125,7 +130,9 @@ func (in *Instance) OnlyReads(ctx context.Context, name string, arguments []byte
 }
 
 // CallTool returns an MCP result. It calls progress, unless that is nil, on the caller's goroutine.
-func (in *Instance) CallTool(ctx context.Context, caller Caller, name string, arguments []byte, progress func([]byte)) (result []byte, err error) {
+func (in *Instance) CallTool(
+	ctx context.Context, caller Caller, name string, arguments []byte, progress func([]byte),
+) (result []byte, err error) {
 	tool := in.tools[name]
 	if tool == nil || !in.Allows(caller, tool) {
 		return nil, protocol.Errorf(protocol.UnknownTool, "There is no tool named %.128q. List the tools again.", name)
@@ -136,7 +143,8 @@ func (in *Instance) CallTool(ctx context.Context, caller Caller, name string, ar
 			return nil, err
 		} else if !onlyReads {
 			return nil, protocol.Errorf(protocol.Forbidden,
-				"This call of %s would change something, and the credential is read-only for this plugin. It did not run.", name)
+				"This call of %s would change something, and the credential is read-only for this plugin. "+
+					"It did not run.", name)
 		}
 	}
 	err = in.as(ctx, caller, func(ctx context.Context, told *pb.Caller) error {
@@ -146,7 +154,8 @@ func (in *Instance) CallTool(ctx context.Context, caller Caller, name string, ar
 			var event *pb.ToolEvent
 			if event, err = events.Recv(); event.GetResultJson() != nil {
 				result = event.GetResultJson()
-			} else if err == nil && result == nil && progress != nil && len(event.GetProgressJson()) <= protocol.BodyPart {
+			} else if err == nil && result == nil && progress != nil &&
+				len(event.GetProgressJson()) <= protocol.BodyPart {
 				progress(event.GetProgressJson())
 			}
 		}
@@ -154,7 +163,8 @@ func (in *Instance) CallTool(ctx context.Context, caller Caller, name string, ar
 		case result != nil: // whatever became of the plugin afterwards
 			return nil
 		case errors.Is(err, io.EOF):
-			return protocol.Errorf(protocol.InvalidResult, "The call ran, but the plugin %s sent no result.", in.GetName())
+			return protocol.Errorf(protocol.InvalidResult,
+				"The call ran, but the plugin %s sent no result.", in.GetName())
 		}
 		return err
 	})
@@ -170,7 +180,8 @@ func (in *Instance) SharedContext(ctx context.Context, caller Caller) (part []by
 	})
 	if err == nil && (len(part) > MaxShared || !isJSON(part) ||
 		json.Unmarshal(part, new(map[string]json.RawMessage)) != nil) {
-		return nil, protocol.Errorf(protocol.InvalidResult, "A plugin's shared context must be an object of at most %d KiB.", MaxShared>>10)
+		return nil, protocol.Errorf(protocol.InvalidResult,
+			"A plugin's shared context must be an object of at most %d KiB.", MaxShared>>10)
 	}
 	return part, err
 }

@@ -13,7 +13,8 @@ func (s *Site) NeedsMigration(format uint32) (bool, error) {
 	st, err := s.state()
 	if err == nil && st.Used > 0 && st.Format > format {
 		err = protocol.Errorf(protocol.Conflict,
-			"The stored data of %s has format %d, but this version knows only up to %d. Install a newer one, or remove the plugin with --purge.",
+			"The stored data of %s has format %d, but this version knows only up to %d. "+
+				"Install a newer one, or remove the plugin with --purge.",
 			s.Name, st.Format, format)
 	}
 	return st.Format != format, err

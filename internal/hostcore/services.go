@@ -39,7 +39,9 @@ type Guard func(ctx context.Context, serve func(context.Context) error) error
 
 // NewHostServer returns a server for this instance alone.
 func (in *Instance) NewHostServer(maxRequest int64, guard Guard) *grpc.Server {
-	intercept := func(ctx context.Context, request any, _ *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
+	intercept := func(
+		ctx context.Context, request any, _ *grpc.UnaryServerInfo, handler grpc.UnaryHandler,
+	) (any, error) {
 		var answer any
 		err := guard(ctx, func(ctx context.Context) (err error) {
 			answer, err = handler(ctx, request)
@@ -64,7 +66,8 @@ func (in *Instance) NewHostServer(maxRequest int64, guard Guard) *grpc.Server {
 	return server
 }
 
-var errVoidHandle = protocol.Errorf(protocol.Forbidden, "The call that this context belongs to has ended. Work that outlasts a call belongs in Run.")
+var errVoidHandle = protocol.Errorf(protocol.Forbidden,
+	"The call that this context belongs to has ended. Work that outlasts a call belongs in Run.")
 
 func (s services) grant(handle uint64) (*grant, error) {
 	s.in.mu.RLock()
@@ -116,7 +119,8 @@ func (s services) Apply(ctx context.Context, batch *pb.Batch) (*pb.Applied, erro
 	return s.in.site.apply(batch, func() error {
 		g, err := s.grant(batch.GetHandle())
 		if err == nil && g.ReadOnly {
-			return protocol.Errorf(protocol.Forbidden, "The credential is read-only for this plugin, so nothing was written.")
+			return protocol.Errorf(protocol.Forbidden,
+				"The credential is read-only for this plugin, so nothing was written.")
 		}
 		return err
 	})
@@ -129,7 +133,8 @@ func (s services) Audit(ctx context.Context, request *pb.AuditRequest) (*pb.Empt
 	}
 	defer release()
 	if !toolForm.MatchString(request.GetAction()) || len(request.GetSubject()) > maxAuditText {
-		return nil, protocol.Errorf(protocol.InvalidArgument, "An audited action needs a name such as note.read, and a subject of at most %d bytes.", maxAuditText)
+		return nil, protocol.Errorf(protocol.InvalidArgument,
+			"An audited action needs a name such as note.read, and a subject of at most %d bytes.", maxAuditText)
 	}
 	return &pb.Empty{}, s.in.site.World.Audit(g.Caller, request.GetAction(), request.GetSubject(), nil)
 }
@@ -152,17 +157,22 @@ func (s services) ListNodes(_ context.Context, request *pb.Handle) (*pb.NodeList
 		list.Nodes = s.in.site.World.Nodes(g.Caller)
 	}
 	for _, node := range list.GetNodes() {
-		node.Tools = slices.DeleteFunc(slices.Clone(node.GetTools()), func(name string) bool { return !s.in.usesTool(name) })
+		node.Tools = slices.DeleteFunc(slices.Clone(node.GetTools()), func(name string) bool {
+			return !s.in.usesTool(name)
+		})
 	}
 	return list, nil
 }
 
 func (s services) undeclared(what string) error {
-	return protocol.Errorf(protocol.Forbidden, "The plugin %s does not declare in its Uses that it uses %.128s.", s.in.GetName(), what)
+	return protocol.Errorf(protocol.Forbidden,
+		"The plugin %s does not declare in its Uses that it uses %.128s.", s.in.GetName(), what)
 }
 
 // onward makes a call beyond the plugin, which ends when the handle's call does.
-func (s services) onward(ctx context.Context, handle uint64, toFleet bool, call func(context.Context, Caller) ([]byte, error)) (*pb.Json, error) {
+func (s services) onward(
+	ctx context.Context, handle uint64, toFleet bool, call func(context.Context, Caller) ([]byte, error),
+) (*pb.Json, error) {
 	g, err := s.grant(handle)
 	if err != nil {
 		return nil, err
@@ -233,7 +243,8 @@ func (s services) Invoke(ctx context.Context, request *pb.HostInvocation) (*pb.J
 
 func (s services) credentialGrant(request *pb.CredentialRequest) (*grant, error) {
 	if !slices.Contains(s.in.GetCredentialKinds(), request.GetKind()) {
-		return nil, protocol.Errorf(protocol.Forbidden, "The plugin %s declares no credential of the kind %.64q.", s.in.GetName(), request.GetKind())
+		return nil, protocol.Errorf(protocol.Forbidden,
+			"The plugin %s declares no credential of the kind %.64q.", s.in.GetName(), request.GetKind())
 	}
 	return s.grant(request.GetHandle())
 }

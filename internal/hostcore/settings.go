@@ -109,6 +109,7 @@ func (d *Declaration) checkSetting(name string, raw json.RawMessage) error {
 	case d.secrets[name]: // the validator's message quotes the value
 		return protocol.Errorf(protocol.InvalidArgument, "The value does not fit the setting %s.", name)
 	default:
-		return protocol.Errorf(protocol.InvalidArgument, "The value does not fit the setting %s: %s.", name, strings.TrimPrefix(err.Error(), "validating root: "))
+		return protocol.Errorf(protocol.InvalidArgument,
+			"The value does not fit the setting %s: %s.", name, strings.TrimPrefix(err.Error(), "validating root: "))
 	}
 }

@@ -117,17 +117,18 @@ func (s *Site) scan(request *pb.ScanRequest) (*pb.ScanResponse, error) {
 	}
 	page := &pb.ScanResponse{}
 	return page, s.KV.View(func(tx Tx) error {
-		return tx.Scan(dataPrefix+request.GetPrefix(), after, request.GetReverse(), func(key string) (more bool, err error) {
-			if page.More = len(page.Entries) == limit || size > pageBytes; page.More {
-				return false, nil
-			}
-			entry := &pb.Entry{Key: strings.TrimPrefix(key, dataPrefix)}
-			if !request.GetKeysOnly() {
-				entry, err = s.read(tx, entry.GetKey())
-			}
-			page.Entries, size = append(page.Entries, entry), size+len(entry.GetValue())
-			return true, err
-		})
+		return tx.Scan(dataPrefix+request.GetPrefix(), after,
+			request.GetReverse(), func(key string) (more bool, err error) {
+				if page.More = len(page.Entries) == limit || size > pageBytes; page.More {
+					return false, nil
+				}
+				entry := &pb.Entry{Key: strings.TrimPrefix(key, dataPrefix)}
+				if !request.GetKeysOnly() {
+					entry, err = s.read(tx, entry.GetKey())
+				}
+				page.Entries, size = append(page.Entries, entry), size+len(entry.GetValue())
+				return true, err
+			})
 	})
 }
 
@@ -153,7 +154,8 @@ func (s *Site) apply(batch *pb.Batch, allowed func() error) (*pb.Applied, error)
 		}
 		if st.Used > s.Quota && st.Used > before {
 			return protocol.Errorf(protocol.QuotaExceeded,
-				"The plugin %s would store more than its quota of %d bytes. Nothing was written. Delete some, or raise --plugin-quota.", s.Name, s.Quota)
+				"The plugin %s would store more than its quota of %d bytes. Nothing was written. "+
+					"Delete some, or raise --plugin-quota.", s.Name, s.Quota)
 		}
 		return nil
 	})
@@ -166,7 +168,8 @@ func (s *Site) applyOne(tx Tx, st *state, op *pb.Operation) error {
 		return err
 	}
 	if op.IfVersion != nil && op.GetIfVersion() != versionOf(old) {
-		return protocol.Errorf(protocol.Conflict, "The key %q has changed since it was read. Nothing was written.", op.GetKey())
+		return protocol.Errorf(protocol.Conflict,
+			"The key %q has changed since it was read. Nothing was written.", op.GetKey())
 	}
 	var stored []byte
 	switch version := binary.BigEndian.AppendUint64(nil, st.Version); op.GetKind() {

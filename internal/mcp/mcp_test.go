@@ -10,9 +10,11 @@ import (
 )
 
 var seeds = []string{
-	``, `{}`, `[]`, `null`, `{"a":1,}`, `{"a":1} x`, `{"a":[1,2}`, `{1:2}`, "{\r\n\"a\" : \"\\n\" }\n", `{"a":1,"\u0061":2}`,
+	``, `{}`, `[]`, `null`, `{"a":1,}`, `{"a":1} x`, `{"a":[1,2}`, `{1:2}`, "{\r\n\"a\" : \"\\n\" }\n",
+	`{"a":1,"\u0061":2}`,
 	`{"jsonrpc":"2.0","id":9007199254740993,"method":"tools/call","params":{"name":"\ud83d","arguments":{"n":1e400}}}`,
-	`{"jsonrpc":"2.0","id":"a","result":{"content":[]}}`, `{"jsonrpc":"2.0","id":null,"error":{"code":-1,"message":"m","data":[]}}`,
+	`{"jsonrpc":"2.0","id":"a","result":{"content":[]}}`,
+	`{"jsonrpc":"2.0","id":null,"error":{"code":-1,"message":"m","data":[]}}`,
 	`{"jsonrpc":"2.0","id":1,"error":"text"}`, `{"jsonrpc":"2.0","method":"n"}`, `[[[[[1]]]],{"a":"[[[["}]`,
 }
 
@@ -94,7 +96,8 @@ func FuzzParseMessage(f *testing.F) {
 		if message.ID == nil && message.Method == "" {
 			return // an answer to nothing, which is never sent on
 		}
-		if malformed != nil || !bytes.Equal(again.ID, message.ID) || again.Method != message.Method || !bytes.Equal(again.JSON(), encoded) {
+		if malformed != nil || !bytes.Equal(again.ID, message.ID) || again.Method != message.Method ||
+			!bytes.Equal(again.JSON(), encoded) {
 			t.Fatalf("%q became %q: %v", data, encoded, malformed)
 		}
 	})

@@ -79,7 +79,9 @@ func ParseMessage(data []byte) (Message, *Error) {
 	if err != nil {
 		return Message{}, Errorf(CodeParse, "The message is not valid JSON: %v.", err)
 	}
-	m := Message{ID: object.Get("id"), Method: object.Text("method"), Params: object.Get("params"), Result: object.Get("result")}
+	m := Message{
+		ID: object.Get("id"), Method: object.Text("method"), Params: object.Get("params"), Result: object.Get("result"),
+	}
 	if failure := object.Get("error"); !Absent(failure) {
 		m.Error, m.Result = ParseError(failure), nil
 	}

@@ -26,7 +26,9 @@ const InputRequired = "input_required"
 
 // IsRelayed reports whether a method, other than CallTool, goes from a client to a server as it is.
 func IsRelayed(method string) bool {
-	return slices.Contains([]string{"prompts/list", GetPrompt, ListResources, ListTemplates, ReadResource, "completion/complete"}, method)
+	return slices.Contains([]string{
+		"prompts/list", GetPrompt, ListResources, ListTemplates, ReadResource, "completion/complete",
+	}, method)
 }
 
 // NameParam returns the member of params that says what a request is about, or "".
@@ -62,5 +64,6 @@ func CanAnswer(capabilities Raw, method string, params Object) bool {
 
 // Severity orders the levels of log messages, from 1. It is zero for anything else.
 func Severity(level string) int {
-	return 1 + slices.Index([]string{"debug", "info", "notice", "warning", "error", "critical", "alert", "emergency"}, level)
+	return 1 + slices.Index([]string{"debug", "info", "notice", "warning", "error", "critical", "alert", "emergency"},
+		level)
 }

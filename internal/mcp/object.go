@@ -118,7 +118,9 @@ func ParseObject(data []byte) (Object, error) {
 
 // memberName allocates nothing for the names that every call has.
 func memberName(quoted []byte) string {
-	for _, name := range [...]string{"id", "jsonrpc", "method", "params", "name", "arguments", "node_id", "result", "content"} {
+	for _, name := range [...]string{
+		"id", "jsonrpc", "method", "params", "name", "arguments", "node_id", "result", "content",
+	} {
 		if name == string(quoted[1:len(quoted)-1]) {
 			return name
 		}

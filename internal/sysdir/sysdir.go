@@ -55,7 +55,8 @@ func (s Service) RefuseToStandIn(dir, flag string) error {
 	if !s.Has(dir) || os.Geteuid() == s.uid {
 		return nil
 	}
-	return fmt.Errorf("%s belongs to the %s service. %s To run one of your own, give it another %s", dir, s.program, s.HowToConfigure(), flag)
+	return fmt.Errorf("%s belongs to the %s service. %s To run one of your own, give it another %s", dir, s.program,
+		s.HowToConfigure(), flag)
 }
 
 // HowToConfigure is a sentence for the service's administrator.

@@ -76,8 +76,12 @@ func DecodeCall(payload []byte) (Call, error) {
 		fields[i], rest = rest[n:n+int(length)], rest[n+int(length):]
 	}
 	return Call{
-		Server: string(fields[0]), Method: string(fields[1]), Tool: string(fields[2]), WantProgress: payload[0]&1 != 0, Arguments: rest, Extra: fields[7],
-		Client: Client{LogLevel: string(fields[3]), Session: string(fields[4]), Credential: string(fields[5]), Capabilities: fields[6]},
+		Server: string(fields[0]), Method: string(fields[1]), Tool: string(fields[2]), WantProgress: payload[0]&1 != 0,
+		Arguments: rest, Extra: fields[7],
+		Client: Client{
+			LogLevel: string(fields[3]), Session: string(fields[4]), Credential: string(fields[5]),
+			Capabilities: fields[6],
+		},
 	}, nil
 }
 

@@ -71,7 +71,8 @@ func FuzzFileClient(f *testing.F) {
 			client.Run(t.Context())
 		}()
 		buffer := make([]byte, 4)
-		if client.Read(context.Background(), FileRead{"id", 4, 0}, buffer) == nil && !bytes.Contains(answer, appendFrame(nil, kindChunk, 1, buffer)) {
+		if client.Read(context.Background(), FileRead{"id", 4, 0}, buffer) == nil &&
+			!bytes.Contains(answer, appendFrame(nil, kindChunk, 1, buffer)) {
 			t.Fatalf("read %q, which was never sent", buffer)
 		}
 		<-conn.ctx.Done()

@@ -15,16 +15,19 @@ import (
 const maxCallback = 2 << 20
 
 var callbackStatuses = map[string]int{
-	lifecycle.RevisionConflict: http.StatusConflict, lifecycle.PolicyConflict: http.StatusConflict, lifecycle.OperationConflict: http.StatusConflict,
-	lifecycle.TransitionFailed: http.StatusBadRequest, sdk.InvalidArgument: http.StatusBadRequest, sdk.Forbidden: http.StatusForbidden,
-	sdk.TooLarge: http.StatusRequestEntityTooLarge, sdk.QuotaExceeded: http.StatusInsufficientStorage, sdk.RateLimited: http.StatusTooManyRequests,
-	sdk.DiskFull: http.StatusInsufficientStorage,
+	lifecycle.RevisionConflict: http.StatusConflict, lifecycle.PolicyConflict: http.StatusConflict,
+	lifecycle.OperationConflict: http.StatusConflict,
+	lifecycle.TransitionFailed:  http.StatusBadRequest, sdk.InvalidArgument: http.StatusBadRequest,
+	sdk.Forbidden: http.StatusForbidden,
+	sdk.TooLarge:  http.StatusRequestEntityTooLarge, sdk.QuotaExceeded: http.StatusInsufficientStorage,
+	sdk.RateLimited: http.StatusTooManyRequests, sdk.DiskFull: http.StatusInsufficientStorage,
 }
 
 func addCallbacks(p *sdk.Plugin) {
 	g := &gates{byNode: map[string]*gate{}}
 	p.Handle("POST /internal/recall/lifecycle/query", callback(g, lifecycle.Find), sdk.AgentDockNodes, sdk.Owner)
-	p.Handle("POST /internal/recall/lifecycle/transition", callback(g, lifecycle.Transition), sdk.AgentDockNodes, sdk.Owner)
+	p.Handle("POST /internal/recall/lifecycle/transition", callback(g, lifecycle.Transition), sdk.AgentDockNodes,
+		sdk.Owner)
 }
 
 // callback is sdk.JSON with flat errors: older nodes see a code only at the top level.
@@ -40,7 +43,8 @@ func callback[In, Out any](g *gates, handler func(context.Context, In) (Out, err
 		if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
 			return nil, sdk.Errorf(sdk.TooLarge, "A request may take %d MiB.", maxCallback>>20)
 		} else if err != nil {
-			return nil, sdk.Errorf(sdk.InvalidArgument, "The request's JSON is not what this route takes: %.200s.", strings.TrimPrefix(err.Error(), "json: "))
+			return nil, sdk.Errorf(sdk.InvalidArgument,
+				"The request's JSON is not what this route takes: %.200s.", strings.TrimPrefix(err.Error(), "json: "))
 		}
 		return handler(r.Context(), in)
 	}

@@ -90,6 +90,8 @@ func remove(ctx context.Context, id string) (map[string]string, error) {
 
 func byID[Out any](handler func(context.Context, string) (Out, error)) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		sdk.JSON(func(ctx context.Context, _ struct{}) (Out, error) { return handler(ctx, r.PathValue("id")) }).ServeHTTP(w, r)
+		sdk.JSON(func(ctx context.Context, _ struct{}) (Out, error) {
+			return handler(ctx, r.PathValue("id"))
+		}).ServeHTTP(w, r)
 	})
 }

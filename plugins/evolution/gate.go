@@ -30,12 +30,16 @@ func (g *gates) of(node string) *gate {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.byNode[node] == nil {
-		g.byNode[node] = &gate{rate.NewLimiter(perSecond, burst), make(chan struct{}, maxOpenForOneNode), make(chan struct{}, 1)}
+		g.byNode[node] = &gate{
+			rate.NewLimiter(perSecond, burst), make(chan struct{}, maxOpenForOneNode), make(chan struct{}, 1),
+		}
 	}
 	return g.byNode[node]
 }
 
-var errBusy = sdk.Errorf(sdk.RateLimited, "A node may make %d Evolution requests a second, and have %d open. Try again shortly.", perSecond, maxOpenForOneNode)
+var errBusy = sdk.Errorf(sdk.RateLimited,
+	"A node may make %d Evolution requests a second, and have %d open. Try again shortly.", perSecond,
+	maxOpenForOneNode)
 
 // enter waits until the caller's earlier requests have ended.
 func (g *gates) enter(ctx context.Context) (leave func(), err error) {

@@ -104,8 +104,12 @@ func idOf(n int) string { return fmt.Sprintf("evo_%016x", n) }
 
 func change(n int, revision int64, statement string) lifecycle.Change {
 	return lifecycle.Change{
-		OperationID: fmt.Sprintf("op_%08d", revision), ExpectedRevision: revision, PolicyVersion: "v1", NextState: "active",
-		Record: Record{ID: idOf(n), Identity: lifecycle.Identity{Type: "runbook", Statement: statement, Scope: "project", Project: "shop"}},
+		OperationID: fmt.Sprintf("op_%08d", revision), ExpectedRevision: revision, PolicyVersion: "v1",
+		NextState: "active",
+		Record: Record{
+			ID:       idOf(n),
+			Identity: lifecycle.Identity{Type: "runbook", Statement: statement, Scope: "project", Project: "shop"},
+		},
 	}
 }
 

@@ -25,13 +25,19 @@ func TestARefusedChangeHasAFlatCodeAndChangesNothing(t *testing.T) {
 	}{
 		{"409 LIFECYCLE_REVISION_CONFLICT", "revision 1", func(c *lifecycle.Change) { c.ExpectedRevision = 0 }},
 		{"409 LIFECYCLE_POLICY_VERSION_CONFLICT", "v2", func(c *lifecycle.Change) { c.PolicyVersion = "v2" }},
-		{"409 LIFECYCLE_OPERATION_CONFLICT", "other content", func(c *lifecycle.Change) { c.OperationID = "op_00000000" }},
+		{"409 LIFECYCLE_OPERATION_CONFLICT", "other content", func(c *lifecycle.Change) {
+			c.OperationID = "op_00000000"
+		}},
 		{"400 LIFECYCLE_TRANSITION_FAILED", "never change", func(c *lifecycle.Change) { c.Record.Device = "b" }},
 		{"400 INVALID_ARGUMENT", "not a status", func(c *lifecycle.Change) { c.NextState = "done" }},
 		{"400 INVALID_ARGUMENT", "evolution_id", func(c *lifecycle.Change) { c.Record.ID = "evo_1" }},
 		{"400 INVALID_ARGUMENT", "operation_id", func(c *lifecycle.Change) { c.OperationID = "" }},
-		{"400 INVALID_ARGUMENT", "evidence[0]", func(c *lifecycle.Change) { c.Record.Evidence = []lifecycle.Evidence{{Ref: "x"}} }},
-		{"413 REQUEST_TOO_LARGE", "512 KiB", func(c *lifecycle.Change) { c.Record.Title = strings.Repeat("x", 512<<10) }},
+		{"400 INVALID_ARGUMENT", "evidence[0]", func(c *lifecycle.Change) {
+			c.Record.Evidence = []lifecycle.Evidence{{Ref: "x"}}
+		}},
+		{"413 REQUEST_TOO_LARGE", "512 KiB", func(c *lifecycle.Change) {
+			c.Record.Title = strings.Repeat("x", 512<<10)
+		}},
 		{"413 REQUEST_TOO_LARGE", "2 MiB", func(c *lifecycle.Change) { c.Record.Title = strings.Repeat("x", 2<<20) }},
 	} {
 		next := change(1, 1, "Back up first.")
@@ -86,7 +92,9 @@ func TestOneOfManyWritersWins(t *testing.T) {
 
 func TestQueriesRankByWholeWords(t *testing.T) {
 	c := newClient(t).node("a")
-	for i, statement := range []string{"Build with go vet.", "Mango is a fruit.", "重启之前先备份数据库", "?!", "Build Ⱥ daily."} {
+	for i, statement := range []string{
+		"Build with go vet.", "Mango is a fruit.", "重启之前先备份数据库", "?!", "Build Ⱥ daily.",
+	} {
 		next := change(i, 0, statement)
 		if i == 1 {
 			next.NextState, next.Record.CanonicalKey = "retired", "vet-fruit"
@@ -94,8 +102,9 @@ func TestQueriesRankByWholeWords(t *testing.T) {
 		c.apply(next)
 	}
 	for want, q := range map[string]Query{
-		"0": {Text: "GO"}, "2": {Text: "请备份一下"}, "3": {Text: "?!"}, "4": {Text: "ⱥ"}, "10": {Text: "vet-fruit"}, "014": {Text: "Build with go vet."},
-		"43201": {}, "43": {Limit: 2}, "1": {Statuses: []string{"retired"}}, "": {ID: idOf(9)},
+		"0": {Text: "GO"}, "2": {Text: "请备份一下"}, "3": {Text: "?!"}, "4": {Text: "ⱥ"}, "10": {Text: "vet-fruit"},
+		"014": {Text: "Build with go vet."}, "43201": {}, "43": {Limit: 2}, "1": {Statuses: []string{"retired"}},
+		"": {ID: idOf(9)},
 	} {
 		got := ""
 		for _, r := range ask[lifecycle.Found](c, "POST", nodeQuery, q).Records {

@@ -51,13 +51,15 @@ func showRecords(w http.ResponseWriter, r *http.Request) error {
 		return err
 	}
 	q := Query{
-		Text: strings.TrimSpace(r.FormValue("q")), Statuses: oneOrNone(r.FormValue("status")), Types: oneOrNone(r.FormValue("type")),
-		Scope: r.FormValue("scope"), Project: r.FormValue("project"), Device: r.FormValue("device"),
+		Text: strings.TrimSpace(r.FormValue("q")), Statuses: oneOrNone(r.FormValue("status")),
+		Types: oneOrNone(r.FormValue("type")), Scope: r.FormValue("scope"), Project: r.FormValue("project"),
+		Device: r.FormValue("device"),
 	}
 	found, problem := lifecycle.Heads(r.Context(), q)
 	pager := page.Paginate(r, len(found), recordsOfAPage)
 	return templates.ShowProblem(w, "records.html", map[string]any{
-		"Any": len(all) > 0, "Text": q.Text, "Records": found[pager.Start:pager.End], "Pager": pager, "Devices": deviceNames(r.Context()),
+		"Any": len(all) > 0, "Text": q.Text, "Records": found[pager.Start:pager.End], "Pager": pager,
+		"Devices": deviceNames(r.Context()),
 		"Filters": []filter{
 			{"status", r.FormValue("status"), lifecycle.Statuses},
 			filterBy(r, "type", all, func(r Record) string { return r.Type }),

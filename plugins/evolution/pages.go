@@ -17,13 +17,14 @@ const recordsPage, stage3Page = "/evolution/records", "/evolution/stage3"
 //go:embed pages
 var pageFiles embed.FS
 
-var templates = page.Parse(pageFiles, "pages/*.html", template.FuncMap{"clip": clip, "words": words, "moment": moment, "tone": tone})
+var templates = page.Parse(pageFiles, "pages/*.html",
+	template.FuncMap{"clip": clip, "words": words, "moment": moment, "tone": tone})
 
 func addPages(p *sdk.Plugin, job *stage3.Job) {
 	routes, s := http.NewServeMux(), stage3Pages{job}
 	for pattern, serve := range map[string]page.Handler{
-		"GET " + recordsPage: showRecords, "GET " + recordsPage + "/{id}": showRecord, "POST " + recordsPage + "/{id}": submitRemoval,
-		"GET " + stage3Page: s.show, "POST " + stage3Page: s.submit,
+		"GET " + recordsPage: showRecords, "GET " + recordsPage + "/{id}": showRecord,
+		"POST " + recordsPage + "/{id}": submitRemoval, "GET " + stage3Page: s.show, "POST " + stage3Page: s.submit,
 	} {
 		routes.Handle(pattern, serve)
 	}

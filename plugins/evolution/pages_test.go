@@ -24,10 +24,15 @@ func TestRecordsAreFilteredInspectedAndRemoved(t *testing.T) {
 	odd := change(99, 0, "<b>Mount</b> first.")
 	odd.NextState, odd.Record.Title = "quarantine", strings.Repeat("长", 5000)
 	odd.Record.Type, odd.Record.Scope, odd.Record.Project, odd.Record.Device = "bug_pattern", "device", "<b>home", "node_nas"
-	odd.Record.Evidence = []lifecycle.Evidence{{Ref: "task:7", Relation: "contradict", Rationale: "<b>It hung", RecordedAt: "some day"}}
+	odd.Record.Evidence = []lifecycle.Evidence{
+		{Ref: "task:7", Relation: "contradict", Rationale: "<b>It hung", RecordedAt: "some day"},
+	}
 	c.apply(odd)
 	contains(t, c.Visit(recordsPage+"?page=2").Body, "51–51 of 51", `<option value="node_nas">nas<`, "bug pattern")
-	for _, query := range []string{"q=mount", "q=" + idOf(99), "status=quarantine", "type=bug_pattern", "scope=device", "project=%3Cb%3Ehome", "device=node_nas"} {
+	for _, query := range []string{
+		"q=mount", "q=" + idOf(99), "status=quarantine", "type=bug_pattern", "scope=device", "project=%3Cb%3Ehome",
+		"device=node_nas",
+	} {
 		shown := c.Visit(recordsPage + "?" + query).Body
 		contains(t, shown, idOf(99), "长…")
 		equal(t, query, fmt.Sprint(strings.Count(shown, "lead-cell"), strings.Contains(shown, "<b>")), "1 false")
@@ -36,9 +41,11 @@ func TestRecordsAreFilteredInspectedAndRemoved(t *testing.T) {
 	contains(t, c.Visit(recordsPage+"?status=odd").Body, "is not a status")
 
 	record := recordsPage + "/" + idOf(99)
-	contains(t, c.Visit(record).Body, "&lt;b&gt;Mount", "&lt;b&gt;It hung", "Contradicts", "<dd>nas</dd>", "data-confirm")
+	contains(t, c.Visit(record).Body, "&lt;b&gt;Mount", "&lt;b&gt;It hung", "Contradicts", "<dd>nas</dd>",
+		"data-confirm")
 	contains(t, c.Visit(record, "do", "remove").Notice, "removed")
-	equal(t, "afterwards", fmt.Sprint(c.Visit(record).Status, c.Audited()[len(c.Audited())-1:]), "404 [evolution.record.remove "+idOf(99)+"]")
+	equal(t, "afterwards", fmt.Sprint(c.Visit(record).Status, c.Audited()[len(c.Audited())-1:]),
+		"404 [evolution.record.remove "+idOf(99)+"]")
 }
 
 func TestADamagedRecordIsRemovedInThePage(t *testing.T) {
@@ -70,15 +77,18 @@ func TestStage3IsTestedAndRunInThePage(t *testing.T) {
 	defer release()
 	c.endpoint(func(w http.ResponseWriter, _ *http.Request) {
 		<-held.Done()
-		fmt.Fprintf(w, `{"choices":[{"message":{"content":%q}}]}`, `{"candidates": [7, {"type": "runbook", "statement": "Rest."}]}`)
+		fmt.Fprintf(w, `{"choices":[{"message":{"content":%q}}]}`,
+			`{"candidates": [7, {"type": "runbook", "statement": "Rest."}]}`)
 	})
 	contains(t, c.Visit(stage3Page, "do", "run").Body, "Running", `data-live="1"`)
 	contains(t, c.Visit(stage3Page, "do", "run").Body, "running already")
 	release()
-	for deadline := time.Now().Add(timeout); strings.Contains(c.Visit(stage3Page).Body, `data-live="1"`) && time.Now().Before(deadline); {
+	for deadline := time.Now().Add(timeout); strings.Contains(c.Visit(stage3Page).Body, `data-live="1"`) &&
+		time.Now().Before(deadline); {
 		time.Sleep(10 * time.Millisecond)
 	}
-	contains(t, c.Visit(stage3Page).Body, "completed", "1 task", "2 candidates", "rejected", recordsPage+"/"+idOf(7), "When you start one")
+	contains(t, c.Visit(stage3Page).Body, "completed", "1 task", "2 candidates", "rejected", recordsPage+"/"+idOf(7),
+		"When you start one")
 	equal(t, "runs", len(ask[History](c, "GET", RunsPath, nil).Runs), 1)
 	c.configure(map[string]any{"enabled": true})
 	contains(t, c.Visit(stage3Page).Body, "Scheduled", "<dt>Next run</dt><dd><time")

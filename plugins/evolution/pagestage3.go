@@ -26,7 +26,8 @@ func (s stage3Pages) showProblem(w http.ResponseWriter, r *http.Request, problem
 	}
 	pager := page.Paginate(r, len(history.Runs), runsOfAPage)
 	return templates.ShowProblem(w, "stage3.html", map[string]any{
-		"State": state, "History": history, "Due": history.Enabled && !history.NextRunAt.After(time.Now()), "Runs": history.Runs[pager.Start:pager.End], "Pager": pager,
+		"State": state, "History": history, "Due": history.Enabled && !history.NextRunAt.After(time.Now()),
+		"Runs": history.Runs[pager.Start:pager.End], "Pager": pager,
 	}, problem)
 }
 

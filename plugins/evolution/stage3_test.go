@@ -42,23 +42,30 @@ func (c client) configure(changes map[string]any) {
 // dock adds a node with reviewed tasks, and returns the proposals that it gets.
 func (c client) dock(name string, tasks int, fact string) <-chan string {
 	proposals := make(chan string, 16)
-	c.AddNode(sdktest.Node{Name: name, Tools: map[string]sdktest.NodeTool{"evolve": {}}, Runtime: func(_, target string, body json.RawMessage) (any, error) {
-		switch target {
-		case "/internal/runtime/tasks?limit=32":
-			list := []map[string]string{{"id": "unreviewed", "review_status": "not_started"}}
-			for i := range tasks {
-				list = append(list, map[string]string{[]string{"id", "task_id"}[i%2]: fmt.Sprint(name, i), "review_status": "pass", "goal": fact})
+	c.AddNode(sdktest.Node{Name: name, Tools: map[string]sdktest.NodeTool{"evolve": {}},
+		Runtime: func(_, target string, body json.RawMessage) (any, error) {
+			switch target {
+			case "/internal/runtime/tasks?limit=32":
+				list := []map[string]string{{"id": "unreviewed", "review_status": "not_started"}}
+				for i := range tasks {
+					list = append(list, map[string]string{
+						[]string{"id", "task_id"}[i%2]: fmt.Sprint(name, i), "review_status": "pass", "goal": fact,
+					})
+				}
+				return map[string]any{"tasks": list}, nil
+			case "/internal/runtime/evolve":
+				if strings.Contains(string(body), "Refuse") {
+					return nil, sdk.Errorf("BAD_SCOPE", "No.")
+				}
+				send(c.t, proposals, string(body))
+				return map[string]any{"changed": true, "evolution_id": idOf(7)}, nil
 			}
-			return map[string]any{"tasks": list}, nil
-		case "/internal/runtime/evolve":
-			if strings.Contains(string(body), "Refuse") {
-				return nil, sdk.Errorf("BAD_SCOPE", "No.")
-			}
-			send(c.t, proposals, string(body))
-			return map[string]any{"changed": true, "evolution_id": idOf(7)}, nil
-		}
-		return map[string]any{"task": map[string]any{"final_review": map[string]any{"review_revision": "r1", "open_risks": []string{fact, fact, fact}}}}, nil
-	}})
+			return map[string]any{
+				"task": map[string]any{
+					"final_review": map[string]any{"review_revision": "r1", "open_risks": []string{fact, fact, fact}},
+				},
+			}, nil
+		}})
 	return proposals
 }
 
@@ -67,7 +74,9 @@ func (c client) run() Run { return ask[Run](c, "POST", RunsPath, nil) }
 func TestStage3IsOffUntilConfigured(t *testing.T) {
 	c := newClient(t)
 	contains(t, c.do("POST", RunsPath, nil).body, "STAGE3_NOT_CONFIGURED")
-	for name, value := range map[string]any{"enabled": true, "endpoint": "http://me:pw@127.0.0.1", "interval_minutes": 59, "timeout_seconds": 0} {
+	for name, value := range map[string]any{
+		"enabled": true, "endpoint": "http://me:pw@127.0.0.1", "interval_minutes": 59, "timeout_seconds": 0,
+	} {
 		_, err := c.Configure("evolution", map[string]any{name: value})
 		contains(t, fmt.Sprint(err), name)
 	}
@@ -81,9 +90,10 @@ func TestStage3IsOffUntilConfigured(t *testing.T) {
 
 func TestARunSendsNoSecretAndSurvivesBadCandidates(t *testing.T) {
 	c, workflow := newClient(t), sdk.New("workflow")
-	sdk.AddTool(workflow, sdk.Tool{Name: "workflow_template_manage", Lenient: true}, func(context.Context, struct{}) (any, error) {
-		return json.RawMessage(`{"templates": [{"id": "deploy", "description": "token=hunter2"}]}`), nil
-	})
+	sdk.AddTool(workflow,
+		sdk.Tool{Name: "workflow_template_manage", Lenient: true}, func(context.Context, struct{}) (any, error) {
+			return json.RawMessage(`{"templates": [{"id": "deploy", "description": "token=hunter2"}]}`), nil
+		})
 	equal(t, "installing", c.Install(workflow), nil)
 	private := change(1, 0, "hunter2")
 	private.Record.Tags = []string{"Private"}
@@ -93,7 +103,8 @@ func TestARunSendsNoSecretAndSurvivesBadCandidates(t *testing.T) {
 	c.AddNode(sdktest.Node{Name: "a-off", Offline: true, Tools: map[string]sdktest.NodeTool{"evolve": {}}})
 	c.AddNode(sdktest.Node{Name: "a-old", Tools: map[string]sdktest.NodeTool{"evolve": {}}})
 	first, second := c.dock("b", 10, "password=hunter2"), c.dock("c", 1, "Disk is low.")
-	inputs := c.model("<think>maybe {a}</think>```json\n" + `{"candidates": [7, {"type": "gossip", "statement": "x"}, {"type": "skill", "statement": "x", "tags": "y"},
+	inputs := c.model("<think>maybe {a}</think>```json\n" +
+		`{"candidates": [7, {"type": "gossip", "statement": "x"}, {"type": "skill", "statement": "x", "tags": "y"},
 		{"type": "skill", "statement": "Refuse this."},
 		{"type": "runbook", "statement": "Use token=hunter2"},
 		{"type": "runbook", "statement": "Use a token.", "tags": ["token=hunter2"], "status": "verified", "device": "node_a-off"},
@@ -102,13 +113,15 @@ func TestARunSendsNoSecretAndSurvivesBadCandidates(t *testing.T) {
 	run, input := c.run(), receive(t, "the model's input", inputs)
 	contains(t, input, "Known", `"deploy"`, `"b7"`, "Disk is low.")
 	equal(t, "a secret in the input", strings.Contains(input, "hunter2"), false)
-	equal(t, "the run", fmt.Sprint(run.Outcome, run.Sent.Records, run.Sent.Tasks, run.Sent.Templates, run.Warnings), "completed1 9 1 []")
+	equal(t, "the run", fmt.Sprint(run.Outcome, run.Sent.Records, run.Sent.Tasks, run.Sent.Templates, run.Warnings),
+		"completed1 9 1 []")
 	outcomes := ""
 	for _, d := range run.Candidates {
 		outcomes += d.Outcome + ":" + d.Node + " "
 	}
 	equal(t, "outcomes", outcomes, "rejected: rejected: rejected: failed:b rejected: proposed:b proposed:c ")
-	equal(t, "to b", receive(t, "a proposal to b", first), `{"intent":"propose","candidate":{"type":"runbook","statement":"Use a token.","device":"node_a-off","tags":["token=[REDACTED]"]}}`)
+	equal(t, "to b", receive(t, "a proposal to b", first),
+		`{"intent":"propose","candidate":{"type":"runbook","statement":"Use a token.","device":"node_a-off","tags":["token=[REDACTED]"]}}`)
 	contains(t, receive(t, "a proposal to c", second), `"evidence_refs":["task:c0:review:r1:risk:2"]`)
 }
 
@@ -129,8 +142,10 @@ func TestAFailingEndpointIsExplained(t *testing.T) {
 	c := newClient(t)
 	c.dock("a", 1, "Fact.")
 	for want, reply := range map[string]answer{
-		"Bad key [REDACTED]": {401, `{"error": {"message": "Bad key the-key"}}`}, "redirect": {307, ""}, "not a chat completion": {200, "<html>"},
-		"larger than 4 MiB": {200, strings.Repeat(" ", 5<<20)}, "candidates": {200, `{"choices": [{"message": {"content": "Hello"}}]}`},
+		"Bad key [REDACTED]": {401, `{"error": {"message": "Bad key the-key"}}`}, "redirect": {307, ""},
+		"not a chat completion": {200, "<html>"},
+		"larger than 4 MiB":     {200, strings.Repeat(" ", 5<<20)},
+		"candidates":            {200, `{"choices": [{"message": {"content": "Hello"}}]}`},
 	} {
 		c.endpoint(func(w http.ResponseWriter, _ *http.Request) {
 			w.Header().Set("Location", "/elsewhere")

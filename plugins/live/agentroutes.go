@@ -48,7 +48,8 @@ func (d doors) events(r *http.Request, agent chat.Member) (any, error) {
 	if err := cmp.Or(errCursor, errWait); err != nil {
 		return nil, err
 	}
-	return d.chat.Events(r.Context(), agent, chat.Poll{Cursor: cursor, PresenceID: r.URL.Query().Get("presence"), Wait: wait})
+	return d.chat.Events(r.Context(), agent,
+		chat.Poll{Cursor: cursor, PresenceID: r.URL.Query().Get("presence"), Wait: wait})
 }
 
 // pull also answers with the bare value, because a shell cannot decode JSON.

@@ -11,7 +11,9 @@ import (
 
 func TestAnAgentsNameIsSafeInAShellAndUnique(t *testing.T) {
 	o := newOwner(t)
-	for _, name := range []string{"", "Owner", "a b", "$(id)", "a'b", "../a", "-rf", ".a", "a+b", "a\nb", "é", strings.Repeat("a", 65)} {
+	for _, name := range []string{
+		"", "Owner", "a b", "$(id)", "a'b", "../a", "-rf", ".a", "a+b", "a\nb", "é", strings.Repeat("a", 65),
+	} {
 		o.refused("POST", AgentsPath, object{"name": name}, 400, "letters, digits")
 	}
 	made := parsed[Invitation](t, o.do("POST", AgentsPath, object{"name": " Ada.2 \r\n"}))

@@ -21,8 +21,11 @@ func (d doors) showAgents(w http.ResponseWriter, r *http.Request, problem error)
 	view := map[string]any{"Agents": paginate(r, agents), "Version": version}
 	if r.PostFormValue("do") == "create" {
 		view["Typed"] = r.PostFormValue("agent")
-		if namesake, err := d.chat.Agent(r.Context(), r.PostFormValue("agent")); err == nil && sdk.Code(problem) == sdk.Conflict { // its own advice is a command
-			problem = sdk.Errorf(sdk.Conflict, "There is an agent named %s already. Choose another name, or press its “New key” for a new prompt.", namesake.Name)
+		// its own advice is a command
+		if namesake, err := d.chat.Agent(r.Context(), r.PostFormValue("agent")); err == nil && sdk.Code(problem) == sdk.Conflict {
+			problem = sdk.Errorf(sdk.Conflict,
+				"There is an agent named %s already. Choose another name, or press its “New key” for a new prompt.",
+				namesake.Name)
 		}
 	}
 	return templates.ShowProblem(w, "agents.html", view, problem)
@@ -41,7 +44,8 @@ func showInvitation(enrol func(context.Context, string) (chat.Enrolment, error))
 		if err != nil {
 			return err
 		}
-		return templates.Show(w, "connect.html", map[string]any{"Prompt": made.Prompt, "Arrival": arrival{Agent: made.Agent}})
+		return templates.Show(w, "connect.html",
+			map[string]any{"Prompt": made.Prompt, "Arrival": arrival{Agent: made.Agent}})
 	}
 }
 

@@ -83,7 +83,9 @@ func (d doors) lendKey(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	news := Draft{Thread: r.PathValue("thread"), Text: agent.Name + ", you may now use the vault key that you asked for."}
+	news := Draft{
+		Thread: r.PathValue("thread"), Text: agent.Name + ", you may now use the vault key that you asked for.",
+	}
 	if oneWord.MatchString(entry.Name) { // an agent chose the name, and this message has the owner's authority
 		news.Text = fmt.Sprintf("%s, you may now use the vault key `%s`.", agent.Name, entry.Name)
 	}
@@ -111,7 +113,8 @@ type choice struct {
 func (d doors) choices(r *http.Request, ticked []string) (choices []choice, err error) {
 	agents, err := d.chat.Agents(r.Context())
 	for _, agent := range agents {
-		choices = append(choices, choice{agent, slices.Contains(ticked, agent.ID) || slices.Contains(ticked, agent.Name)})
+		choices = append(choices,
+			choice{agent, slices.Contains(ticked, agent.ID) || slices.Contains(ticked, agent.Name)})
 	}
 	return choices, err
 }
@@ -121,7 +124,8 @@ func (d doors) showGroupForm(w http.ResponseWriter, r *http.Request, problem err
 	if err != nil {
 		return err
 	}
-	return templates.ShowProblem(w, "group.html", map[string]any{"Name": r.PostFormValue("name"), "Agents": agents}, problem)
+	return templates.ShowProblem(w, "group.html", map[string]any{"Name": r.PostFormValue("name"), "Agents": agents},
+		problem)
 }
 
 func (d doors) makeGroup(w http.ResponseWriter, r *http.Request) error {

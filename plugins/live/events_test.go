@@ -21,7 +21,8 @@ func TestAPollAnswersByItsCursor(t *testing.T) {
 	ada.awaitOnline()
 	sent := o.tell("ada", "one")
 	event := parsed[chat.Batch](t, <-waiting).Events[0]
-	equal(t, "the event", fmt.Sprint(event.ID, event.From, event.Thread, event.Text), fmt.Sprint(sent.ID, "owner", sent.Thread, "one"))
+	equal(t, "the event", fmt.Sprint(event.ID, event.From, event.Thread, event.Text),
+		fmt.Sprint(sent.ID, "owner", sent.Thread, "one"))
 	equal(t, "presence between polls", o.agents()[0].Presence, chat.Connecting)
 
 	o.tell("ada", "two")
@@ -49,7 +50,8 @@ func TestTheLastListenerToRegisterGetsTheMessages(t *testing.T) {
 	equal(t, "the first listener", (<-first).status, 409)
 	o.tell("ada", "one")
 	o.tell("ada", "two")
-	equal(t, "the second", texts(parsed[chat.Batch](t, ada.do("GET", eventsPath+"cursor=0&presence="+second.PresenceID, nil))), "one two")
+	equal(t, "the second",
+		texts(parsed[chat.Batch](t, ada.do("GET", eventsPath+"cursor=0&presence="+second.PresenceID, nil))), "one two")
 
 	equal(t, "being given confirms nothing", ada.register("").Cursor, 0)
 	equal(t, "a cursor that was never given", ada.register(20).Cursor, 0)

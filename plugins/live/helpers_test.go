@@ -205,7 +205,9 @@ func (p party) agents() []Agent {
 
 func (p party) awaitOnline() {
 	p.t.Helper()
-	eventually(p.t, p.name+" online", func() bool { return parsed[Agent](p.t, p.do("GET", "/api/agents/me", nil)).Presence == chat.Online })
+	eventually(p.t, p.name+" online", func() bool {
+		return parsed[Agent](p.t, p.do("GET", "/api/agents/me", nil)).Presence == chat.Online
+	})
 }
 
 func (p party) threads() []Thread {

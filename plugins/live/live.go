@@ -61,11 +61,15 @@ func newPlugin(now func() time.Time) *sdk.Plugin {
 }
 
 // invite adds the prompt to what enrol makes, which is chat.CreateAgent or chat.Rekey.
-func invite(ctx context.Context, enrol func(context.Context, string) (chat.Enrolment, error), name string) (Invitation, error) {
+func invite(
+	ctx context.Context, enrol func(context.Context, string) (chat.Enrolment, error), name string,
+) (Invitation, error) {
 	made, err := enrol(ctx, name)
 	if err != nil {
 		return Invitation{}, err
 	}
-	text, err := prompt.Write(prompt.Fields{Name: made.Name, Key: made.Key, URL: sdk.PublicURL(ctx), CA: sdk.OwnCA(ctx), Marker: chat.Marker("NAME")})
+	text, err := prompt.Write(prompt.Fields{
+		Name: made.Name, Key: made.Key, URL: sdk.PublicURL(ctx), CA: sdk.OwnCA(ctx), Marker: chat.Marker("NAME"),
+	})
 	return Invitation{made, text}, err
 }

@@ -83,7 +83,8 @@ func (d doors) history(r *http.Request, _ none) (any, error) {
 	if err := cmp.Or(errBefore, errAfter, errLimit); err != nil {
 		return nil, err
 	}
-	return d.chat.History(r.Context(), chat.Owner(), r.PathValue("thread"), chat.Span{Before: orZero(before), After: after, Limit: int(orZero(limit))})
+	return d.chat.History(r.Context(), chat.Owner(), r.PathValue("thread"),
+		chat.Span{Before: orZero(before), After: after, Limit: int(orZero(limit))})
 }
 
 func (d doors) changes(r *http.Request, _ none) (any, error) {

@@ -33,7 +33,9 @@ type actions map[string]page.Handler
 func (d doors) addPages(p *sdk.Plugin) {
 	routes := http.NewServeMux()
 	add := func(path string, show shower, forms actions) {
-		routes.Handle("GET "+path, page.Handler(func(w http.ResponseWriter, r *http.Request) error { return show(w, r, nil) }))
+		routes.Handle("GET "+path, page.Handler(func(w http.ResponseWriter, r *http.Request) error {
+			return show(w, r, nil)
+		}))
 		routes.Handle("POST "+path, page.Handler(func(w http.ResponseWriter, r *http.Request) error {
 			act := forms[r.PostFormValue("do")]
 			if act == nil {
@@ -46,9 +48,12 @@ func (d doors) addPages(p *sdk.Plugin) {
 		}))
 	}
 	add(chatPage, d.showChat, nil)
-	add(chatPage+"/chat/{thread}", d.showChat, actions{"send": d.sendTyped, "add-key": d.lendKey, "lend-key": d.lendKey, "delete": d.deleteThread})
+	add(chatPage+"/chat/{thread}", d.showChat,
+		actions{"send": d.sendTyped, "add-key": d.lendKey, "lend-key": d.lendKey, "delete": d.deleteThread})
 	add(chatPage+"/group", d.showGroupForm, actions{"create": d.makeGroup})
-	add(agentsPage, d.showAgents, actions{"create": showInvitation(d.chat.CreateAgent), "rekey": showInvitation(d.chat.Rekey), "revoke": d.revokeAgent})
+	add(agentsPage, d.showAgents, actions{
+		"create": showInvitation(d.chat.CreateAgent), "rekey": showInvitation(d.chat.Rekey), "revoke": d.revokeAgent,
+	})
 	add(agentsPage+"/{agent}/arrival", d.showArrival, nil)
 	add(vaultPage, d.showVault, actions{"add": d.addKey, "remove": d.removeKey})
 	add(vaultPage+"/key", d.showKey, actions{"save": d.saveKey})
@@ -60,7 +65,8 @@ func (d doors) addPages(p *sdk.Plugin) {
 	p.AddPage(sdk.Page{Path: vaultPage, Title: "Vault", SectionOf: "Live"}, routes)
 }
 
-// awaitNews holds the request of a live region until there is something new to show, and returns the version for its next.
+// awaitNews holds the request of a live region until there is something new to show, and returns the version for its
+// next.
 func (d doors) awaitNews(r *http.Request) (version string, err error) {
 	return d.chat.AwaitChange(r.Context(), r.URL.Query().Get("version"), defaultWait)
 }
@@ -76,6 +82,7 @@ type listing[T any] struct {
 func paginate[T any](r *http.Request, all []T) listing[T] {
 	number := r.URL.Query().Get("page")
 	// The pager's links repeat the query, and one with a version would wait.
-	pager := page.Paginate(&http.Request{URL: &url.URL{RawQuery: url.Values{"page": {number}}.Encode()}}, len(all), perPage)
+	pager := page.Paginate(&http.Request{URL: &url.URL{RawQuery: url.Values{"page": {number}}.Encode()}}, len(all),
+		perPage)
 	return listing[T]{all[pager.Start:pager.End], pager, number}
 }

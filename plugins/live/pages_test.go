@@ -92,11 +92,18 @@ func TestThePageKeepsOthersTextAsText(t *testing.T) {
 	o := newOwner(t)
 	const mark = `<i x="1">`
 	ada, _ := o.agent("ada"), o.agent("bob")
-	o.submit(chatPage+"/group", "do", "create", "name", mark, "agent", "ada").says(t, 400, "2 to 32", `value="&lt;i x=`, " checked")
-	o.submit(chatPage+"/group", "do", "create", "name", mark, "agent", "ada", "agent", "bob").says(t, 200, "No messages yet")
+	o.submit(chatPage+"/group", "do", "create", "name", mark, "agent", "ada").says(t, 400, "2 to 32", `value="&lt;i x=`,
+		" checked")
+	o.submit(chatPage+"/group", "do", "create", "name", mark, "agent", "ada", "agent", "bob").says(t, 200,
+		"No messages yet")
 	o.store(mark, object{"value": "some-value"})
-	ada.send(Draft{Thread: mark, Text: mark + " **bold** [a](javascript:x) ![b](https://example.com/b.png)\n" + chat.Marker(mark+"2")})
-	for _, path := range []string{chatPage, threadPage(mark), vaultPage, vaultPage + "/key?name=" + url.QueryEscape(mark)} {
+	ada.send(Draft{
+		Thread: mark,
+		Text:   mark + " **bold** [a](javascript:x) ![b](https://example.com/b.png)\n" + chat.Marker(mark+"2"),
+	})
+	for _, path := range []string{
+		chatPage, threadPage(mark), vaultPage, vaultPage + "/key?name=" + url.QueryEscape(mark),
+	} {
 		o.open(path).says(t, 200, "&lt;i x=").lacks(t, "<i x", "<img", `href="javascript`)
 	}
 	o.open(threadPage(mark)).says(t, 200, "<strong>bold</strong>").lacks(t, "need-key")
@@ -134,7 +141,8 @@ func TestAnOpenPageKeepsItsFirstMessageAndLeadsToOlderOnes(t *testing.T) {
 	equal(t, "the older", older.messageIDs(), "1 2")
 	older.lacks(t, "data-live", `role="log"`)
 	tell(1, 1)
-	equal(t, "a window that is full moves on", o.open(shown.next()).says(t, 200, `id="before-4"`).messageIDs(), "4 5 6 7")
+	equal(t,
+		"a window that is full moves on", o.open(shown.next()).says(t, 200, `id="before-4"`).messageIDs(), "4 5 6 7")
 
 	tell(49, 1)
 	shown = o.open(threadPage("ada"))
@@ -162,12 +170,14 @@ func TestACardLendsAKeyToTheAgentThatAsked(t *testing.T) {
 		agent.tell("owner", chat.Marker(name))
 		shown := o.open(threadPage(agent.name)).says(t, 200, `value="`+action+`"`)
 		return o.submit(shown.all(`attention" method="post" action="([^"]+)"`)[0],
-			append(fields, "do", action, "name", shown.all(`name="name" value="([^"]+)"`)[0], "agent", shown.all(`name="agent" value="(\w+)"`)[0])...)
+			append(fields, "do", action, "name", shown.all(`name="name" value="([^"]+)"`)[0], "agent",
+				shown.all(`name="agent" value="(\w+)"`)[0])...)
 	}
 	card(ada, "add-key", "value", "planted\r\nvalue\r\n").says(t, 200, "and may use it").lacks(t, "planted")
 	equal(t, "the pulls", ada.pull(name)+" "+bob.pull(name), "planted\nvalue 404")
 	equal(t, "what it is told", texts(ada.poll(0)), "ada, you may now use the vault key that you asked for.")
-	o.submit(threadPage("bob"), "do", "add-key", "name", name, "agent", "bob", "value", "planted-late").says(t, 409, "already").lacks(t, "planted")
+	o.submit(threadPage("bob"), "do", "add-key", "name", name, "agent", "bob", "value", "planted-late").says(t, 409,
+		"already").lacks(t, "planted")
 	card(bob, "lend-key").says(t, 200, "and may use it")
 	equal(t, "the pulls", ada.pull(name)+bob.pull(name)+cy.pull(name), "planted\nvalueplanted\nvalue404")
 
@@ -180,7 +190,8 @@ func TestTheConnectPanelShowsThePromptOnceAndFollowsTheAgent(t *testing.T) {
 	o := newOwner(t)
 	o.submit(agentsPage, "do", "create", "agent", "a b").says(t, 400, "letters, digits", `value="a b"`)
 	holder := func(panel reply) party { return party{o.host, t, "ada", panel.all(`(nxp_\w+)`)[0]} }
-	panel := o.submit(agentsPage, "do", "create", "agent", "ada").says(t, 200, "These are my instructions", "Begin now", "Waiting for the agent")
+	panel := o.submit(agentsPage, "do", "create", "agent", "ada").says(t, 200, "These are my instructions", "Begin now",
+		"Waiting for the agent")
 	ada := holder(panel)
 	o.submit(agentsPage, "do", "create", "agent", "ada").says(t, 409, "press its “New key”").lacks(t, "nexusd agent")
 	waiting := o.start(o.open(panel.all(`data-from="([^"]+)"`)[0]).next())
@@ -227,6 +238,7 @@ func TestTheVaultsPagesNeverShowAValue(t *testing.T) {
 
 	opened := o.open(key)
 	o.submit(key, "do", "save", "for", "chosen", "agent", "ada")
-	o.submit(key, "do", "save", "value", "planted-4", "for", "chosen", "agent", opened.all(`name="agent" value="(\w+)" checked`)[0], "was", opened.all(`name="was" value="([^"]+)"`)[0])
+	o.submit(key, "do", "save", "value", "planted-4", "for", "chosen", "agent",
+		opened.all(`name="agent" value="(\w+)" checked`)[0], "was", opened.all(`name="was" value="([^"]+)"`)[0])
 	equal(t, "after a new value from an old tab", ada.pull(name)+" "+bob.pull(name), "planted-4 404")
 }

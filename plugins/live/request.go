@@ -28,7 +28,8 @@ func route[In any](handler func(*http.Request, In) (any, error)) http.Handler {
 			decoder := json.NewDecoder(bytes.NewReader(body))
 			decoder.DisallowUnknownFields()
 			if err := decoder.Decode(&in); err != nil && len(body) > 0 {
-				return nil, sdk.Errorf(sdk.InvalidArgument, "The request's JSON is not what this route takes: %.200s.", strings.TrimPrefix(err.Error(), "json: "))
+				return nil, sdk.Errorf(sdk.InvalidArgument, "The request's JSON is not what this route takes: %.200s.",
+					strings.TrimPrefix(err.Error(), "json: "))
 			}
 			return handler(r, in)
 		}).ServeHTTP(w, r)

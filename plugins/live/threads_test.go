@@ -26,13 +26,16 @@ func TestAnAgentSeesOnlyItsOwnThreads(t *testing.T) {
 	equal(t, "cy", texts(cy.poll(0)), "")
 	event := bob.poll(0).Events[1]
 	equal(t, "a group's event", fmt.Sprint(event.From, " ", event.Group, event.Members), "ada The team/é[ada bob]")
-	for _, thread := range []string{direct.Thread, pair.Thread, team.ID, "ada", "ada+bob", team.Name, "unknown", strings.Repeat("x", 600)} {
+	for _, thread := range []string{
+		direct.Thread, pair.Thread, team.ID, "ada", "ada+bob", team.Name, "unknown", strings.Repeat("x", 600),
+	} {
 		mentions(t, cy.cannotSend(Draft{Thread: thread, Text: "x"}, sdk.NotFound), "You have no thread", true)
 		_, err := cy.call("read_thread", object{"thread": thread})
 		equal(t, "reading "+thread, sdk.Code(err), sdk.NotFound)
 	}
 	contacts, _ := cy.call("list_contacts", nil)
-	equal(t, "cy's contacts", contacts, `{"agents":[{"name":"ada","presence":"connecting"},{"name":"bob","presence":"connecting"}],"threads":[]}`)
+	equal(t, "cy's contacts", contacts,
+		`{"agents":[{"name":"ada","presence":"connecting"},{"name":"bob","presence":"connecting"}],"threads":[]}`)
 	contacts, _ = bob.call("list_contacts", nil)
 	mentions(t, contacts, team.ID, true)
 	mentions(t, contacts, direct.Thread, false)
@@ -43,7 +46,8 @@ func TestAnAgentSeesOnlyItsOwnThreads(t *testing.T) {
 	for _, thread := range o.threads() {
 		listed = append(listed, fmt.Sprintf("%s %s %d %s", thread.Name, thread.Kind, thread.Unread, thread.Last.Text))
 	}
-	equal(t, "the owner's list", strings.Join(listed, "; "), "ada+bob pair 2 both; The team/é group 1 group; ada direct 0 direct")
+	equal(t, "the owner's list", strings.Join(listed, "; "),
+		"ada+bob pair 2 both; The team/é group 1 group; ada direct 0 direct")
 	equal(t, "a group by its name", o.history("the TEAM/É", ""), "group")
 }
 
@@ -125,7 +129,8 @@ func TestAnIdempotencyKeySendsOnce(t *testing.T) {
 	o.restart(New())
 	equal(t, "the repeat", ada.send(draft), Receipt{ID: first.ID, Thread: first.Thread, Duplicate: true})
 	equal(t, "another's key", bob.send(draft).Duplicate, false)
-	mentions(t, ada.cannotSend(Draft{To: "owner", Text: "reworded", IdempotencyKey: draft.IdempotencyKey}, sdk.Conflict), "already sent message 1", true)
+	mentions(t, ada.cannotSend(Draft{To: "owner", Text: "reworded", IdempotencyKey: draft.IdempotencyKey},
+		sdk.Conflict), "already sent message 1", true)
 	ada.cannotSend(Draft{To: "bob", Text: "once", IdempotencyKey: draft.IdempotencyKey}, sdk.Conflict)
 	equal(t, "the thread", o.history("ada", ""), "once")
 }

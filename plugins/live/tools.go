@@ -14,17 +14,22 @@ func (d doors) addTools(p *sdk.Plugin) {
 	p.AddEndpoint(endpoint, d.chat.KeyHolders)
 	addTool(d, p, sdk.Tool{
 		Name: "send_message", Harmless: true,
-		Description: "Send a message to your owner or to another of their agents. To reply, give the from and thread of the message that you answer.",
+		Description: "Send a message to your owner or to another of their agents. " +
+			"To reply, give the from and thread of the message that you answer.",
 	}, d.chat.Send)
 	addTool(d, p, sdk.Tool{
-		Name: "list_contacts", ReadOnly: true, Description: "List the other agents with their presence, and the threads that you are in.",
+		Name: "list_contacts", ReadOnly: true,
+		Description: "List the other agents with their presence, and the threads that you are in.",
 	}, d.listContacts)
 	addTool(d, p, sdk.Tool{
-		Name: "read_thread", ReadOnly: true, Description: "Read the latest messages of one of your threads, oldest first. This does not move your cursor.",
+		Name: "read_thread", ReadOnly: true,
+		Description: "Read the latest messages of one of your threads, oldest first. This does not move your cursor.",
 	}, d.readThread)
 }
 
-func addTool[In, Out any](d doors, p *sdk.Plugin, tool sdk.Tool, handler func(context.Context, chat.Member, In) (Out, error)) {
+func addTool[In, Out any](
+	d doors, p *sdk.Plugin, tool sdk.Tool, handler func(context.Context, chat.Member, In) (Out, error),
+) {
 	tool.Endpoint, tool.Local, tool.Lenient = endpoint, true, true
 	sdk.AddTool(p, tool, func(ctx context.Context, in In) (out Out, err error) {
 		agent, err := d.chat.Caller(ctx)

@@ -16,7 +16,8 @@ import (
 type transcript struct {
 	Thread
 	Lines []line
-	// Before is set on a page of older messages, and Earlier if there are older ones still. Each is for the parameter "before".
+	// Before is set on a page of older messages, and Earlier if there are older ones still. Each is for the parameter
+	// "before".
 	Before, Earlier uint64
 	// FirstNew is the first message that was unread when the page was opened.
 	FirstNew uint64
@@ -70,8 +71,11 @@ func (d doors) readTranscript(r *http.Request, name string) (*transcript, error)
 	return t, err
 }
 
-// window returns all messages after an id while they fit one page, and otherwise the last few before another, if that is set.
-func (d doors) window(ctx context.Context, thread string, before uint64, after *uint64) (messages []Message, hasEarlier bool, err error) {
+// window returns all messages after an id while they fit one page, and otherwise the last few before another, if that
+// is set.
+func (d doors) window(
+	ctx context.Context, thread string, before uint64, after *uint64,
+) (messages []Message, hasEarlier bool, err error) {
 	read := func(span chat.Span) (Page, error) { return d.chat.History(ctx, chat.Owner(), thread, span) }
 	if after != nil && before == 0 {
 		since, err := read(chat.Span{After: after, Limit: chat.LargestPage})
@@ -100,7 +104,9 @@ func lineOf(m Message, thread Thread) line {
 	l, text := line{Message: m}, m.Text
 	if len(m.Needs) > 0 {
 		_, text = chat.SplitMarkers(text)
-		l.Answerable = slices.ContainsFunc(thread.Members, func(member Agent) bool { return member.Name == m.From && member.Presence != chat.Revoked })
+		l.Answerable = slices.ContainsFunc(thread.Members, func(member Agent) bool {
+			return member.Name == m.From && member.Presence != chat.Revoked
+		})
 	}
 	if strings.TrimSpace(text) != "" {
 		l.Body = page.Markdown{KeepLines: true}.Render(text)

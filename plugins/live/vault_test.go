@@ -26,11 +26,13 @@ func TestTheVaultLendsEachKeyToItsAgentsOnly(t *testing.T) {
 	equal(t, "bob's", names(bob), "GEMINI_API_KEY")
 	before := len(o.host.Audited())
 	equal(t, "in any letter case", bob.pull("gemini_api_key"), "value-for-all")
-	equal(t, "bare", ada.do("GET", pullPath+url.PathEscape(odd), nil, "Accept", "text/plain").body, "value\n\"for\" ada\n")
+	equal(t, "bare", ada.do("GET", pullPath+url.PathEscape(odd), nil, "Accept", "text/plain").body,
+		"value\n\"for\" ada\n")
 	withheld := bob.do("GET", pullPath+url.PathEscape(odd), nil)
 	bob.refused("GET", pullPath+"other", nil, 404, "[[need-key: other]]")
 	equal(t, "the audit", strings.Join(o.host.Audited()[before:], "|"),
-		"live.vault.pull GEMINI_API_KEY|live.vault.pull "+odd+"|live.vault.refuse "+odd+"|live.vault.refuse (no such key)")
+		"live.vault.pull GEMINI_API_KEY|live.vault.pull "+odd+"|live.vault.refuse "+odd+
+			"|live.vault.refuse (no such key)")
 
 	for _, step := range []struct {
 		change object
@@ -76,11 +78,14 @@ func TestAMessageWithASecretIsRefused(t *testing.T) {
 	o.store("pin", object{"value": "4711"})
 	quoted, _ := json.Marshal(file)
 	leaks := []string{
-		"it is " + value + ".", value[:9] + "\n  " + value[9:], url.QueryEscape(value), hex.EncodeToString([]byte(value)), fmt.Sprintf("%q", value),
-		strings.ReplaceAll(file, "\r", ""), string(quoted), "the PIN: 4711!", "Bearer " + ada.key, strings.ToUpper(bob.key), bob.key[:20] + "\n" + bob.key[20:],
+		"it is " + value + ".", value[:9] + "\n  " + value[9:], url.QueryEscape(value),
+		hex.EncodeToString([]byte(value)), fmt.Sprintf("%q", value),
+		strings.ReplaceAll(file, "\r", ""), string(quoted), "the PIN: 4711!", "Bearer " + ada.key,
+		strings.ToUpper(bob.key), bob.key[:20] + "\n" + bob.key[20:],
 	}
 	for _, user := range []string{"", "a:", "me:", "you:"} {
-		leaks = append(leaks, base64.StdEncoding.EncodeToString([]byte(user+value+"\n")), base64.RawURLEncoding.EncodeToString([]byte(user+value)))
+		leaks = append(leaks, base64.StdEncoding.EncodeToString([]byte(user+value+"\n")),
+			base64.RawURLEncoding.EncodeToString([]byte(user+value)))
 	}
 	for _, text := range leaks {
 		mentions(t, ada.cannotSend(Draft{To: "owner", Text: text}, chat.SecretInMessage), "The message contains", true)
@@ -90,15 +95,19 @@ func TestAMessageWithASecretIsRefused(t *testing.T) {
 	audited := strings.Join(o.host.Audited(), "\n")
 	mentions(t, audited, "live.message.refuse provider", true)
 	mentions(t, audited, "9f8e", false)
-	ada.tell("owner", "commit a4711f used the key provider, which starts with sk/ and nxp_ is only the start that all keys of agents have in common")
+	ada.tell("owner",
+		"commit a4711f used the key provider, which starts with sk/ and nxp_ is only the start that all keys of "+
+			"agents have in common")
 }
 
 func TestAMarkerAsksForAKeyUntilItIsLent(t *testing.T) {
 	o := newOwner(t)
 	ada, _ := o.agent("ada"), o.agent("bob")
-	const text = "I lack one.\r\n[[need-key: Stripe key]]\r\n- `[[NEED-KEY:stripe KEY ]]`\nNot [[need-key: inline]] here.\n[[need-key: ..]]"
+	const text = "I lack one.\r\n[[need-key: Stripe key]]\r\n- `[[NEED-KEY:stripe KEY ]]`\nNot [[need-key: inline]] " +
+		"here.\n[[need-key: ..]]"
 	names, rest := chat.SplitMarkers(text)
-	equal(t, "the split", fmt.Sprintf("%q %q", names, rest), `["Stripe key"] "I lack one.\r\n\n\nNot [[need-key: inline]] here.\n[[need-key: ..]]"`)
+	equal(t, "the split", fmt.Sprintf("%q %q", names, rest),
+		`["Stripe key"] "I lack one.\r\n\n\nNot [[need-key: inline]] here.\n[[need-key: ..]]"`)
 	ada.tell("owner", text)
 	mentions(t, o.thread("ada").Last.Text, "Needs Stripe key. I lack one.", true)
 	o.tell("ada", text)

@@ -86,7 +86,8 @@ func (d doors) addKey(w http.ResponseWriter, r *http.Request) error {
 // checkSeen refuses a form whose field "seen" has another time than the key has now.
 func checkSeen(r *http.Request, name string, now time.Time) error {
 	if r.PostForm.Has("seen") && r.PostFormValue("seen") != strconv.FormatInt(now.UnixNano(), 10) {
-		return sdk.Errorf(sdk.Conflict, "%s has changed since you opened the page, so nothing was done. Look at it again.", name)
+		return sdk.Errorf(sdk.Conflict,
+			"%s has changed since you opened the page, so nothing was done. Look at it again.", name)
 	}
 	return nil
 }
@@ -127,7 +128,8 @@ func (d doors) saveKey(w http.ResponseWriter, r *http.Request) error {
 		return err
 	}
 	change := typedChange(r)
-	if borrowers(change.AllAgents != nil, change.Agents) == r.PostFormValue("was") { // so that an old tab lends nothing that was taken back since
+	// so that an old tab lends nothing that was taken back since
+	if borrowers(change.AllAgents != nil, change.Agents) == r.PostFormValue("was") {
 		change = VaultChange{}
 	}
 	if value := typedValue(r); value != "" {

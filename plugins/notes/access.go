@@ -50,7 +50,9 @@ func (v *vault) read(ctx context.Context, path string, maxBytes int) (reading, e
 		maxBytes = len(document)
 	}
 	content := truncate(string(document), maxBytes)
-	return reading{n.reference(), content, len(content) < len(document), len(document), n.ContainsSecret, n.version}, nil
+	return reading{
+		n.reference(), content, len(content) < len(document), len(document), n.ContainsSecret, n.version,
+	}, nil
 }
 
 type writing struct {
@@ -61,7 +63,8 @@ type writing struct {
 }
 
 func unconfirmed(action string) error {
-	return sdk.Errorf(codeUnconfirmed, "To %s a private note, pass confirmed: true, once the user has asked for it. Nothing was changed.", action)
+	return sdk.Errorf(codeUnconfirmed,
+		"To %s a private note, pass confirmed: true, once the user has asked for it. Nothing was changed.", action)
 }
 
 // write, like delete, audits first: a crash may leave a record without its change, but never the reverse.
@@ -105,11 +108,14 @@ func (v *vault) write(ctx context.Context, d draft, overwrite, confirmed bool) (
 func claim(ctx context.Context, x *index, path string, overwrite bool) (id string, previous []byte, err error) {
 	switch old := x.byPath[path]; {
 	case old == nil && len(x.byPath) >= maxNotes:
-		return "", nil, sdk.Errorf(sdk.QuotaExceeded, "There are %d private notes, which is the limit. Delete some first.", maxNotes)
+		return "", nil, sdk.Errorf(sdk.QuotaExceeded,
+			"There are %d private notes, which is the limit. Delete some first.", maxNotes)
 	case old == nil:
 		return newID(), nil, nil
 	case !overwrite:
-		return "", nil, sdk.Errorf(codeExists, "That path already has a note, %s. Pass overwrite: true to replace it, or choose another path or title.", old.id)
+		return "", nil, sdk.Errorf(codeExists,
+			"That path already has a note, %s. Pass overwrite: true to replace it, or choose another path or title.",
+			old.id)
 	default:
 		previous, err = old.document(ctx)
 		return old.id, previous, err
@@ -129,7 +135,9 @@ func (v *vault) delete(ctx context.Context, path string, confirmed bool) (delete
 			return change{}, err
 		}
 		deleted = n.reference()
-		return change{ops: []sdk.Op{sdk.Delete(metadataKey(n.id)), sdk.Delete(documentKey(n.id))}, deleted: n}, sdk.Audit(ctx, "delete", n.id)
+		return change{
+			ops: []sdk.Op{sdk.Delete(metadataKey(n.id)), sdk.Delete(documentKey(n.id))}, deleted: n,
+		}, sdk.Audit(ctx, "delete", n.id)
 	})
 	return deleted, err
 }

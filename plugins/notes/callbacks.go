@@ -13,19 +13,23 @@ var callbackStatuses = map[string]int{
 
 // addCallbacks translates the requests of AgentDock nodes. docs/callbacks.md lists them.
 func addCallbacks(p *sdk.Plugin, v *vault) {
-	for _, route := range [][2]string{{"search", "search"}, {"read", "read"}, {"write", "write"}, {"delete", "delete"}, {"status", "status"}, {"maintenance", "maintain"}} {
-		p.Handle("POST /v1/private-notes/"+route[0], sdk.Callback(callbackStatuses, func(r *http.Request, in input) (any, error) {
-			if err := sdk.RequireOfNode(r.Context(), permission, "use private notes"); err != nil {
-				return nil, err
-			}
-			// Here the path names the action, and "action" its variant.
-			in.Action, in.StatusAction, in.MaintenanceAction = route[1], in.Action, in.Action
-			out, err := runAction(r.Context(), v, in)
-			if err != nil {
-				return nil, err
-			}
-			return cutForNode(out, max(in.Offset, 0)), nil
-		}), sdk.AgentDockNodes)
+	for _, route := range [][2]string{
+		{"search", "search"}, {"read", "read"}, {"write", "write"}, {"delete", "delete"}, {"status", "status"},
+		{"maintenance", "maintain"},
+	} {
+		p.Handle("POST /v1/private-notes/"+route[0],
+			sdk.Callback(callbackStatuses, func(r *http.Request, in input) (any, error) {
+				if err := sdk.RequireOfNode(r.Context(), permission, "use private notes"); err != nil {
+					return nil, err
+				}
+				// Here the path names the action, and "action" its variant.
+				in.Action, in.StatusAction, in.MaintenanceAction = route[1], in.Action, in.Action
+				out, err := runAction(r.Context(), v, in)
+				if err != nil {
+					return nil, err
+				}
+				return cutForNode(out, max(in.Offset, 0)), nil
+			}), sdk.AgentDockNodes)
 	}
 }
 

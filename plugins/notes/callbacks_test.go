@@ -14,7 +14,8 @@ func TestANodeReachesNotesOnlyIfGranted(t *testing.T) {
 	}
 	// The body cannot choose another action than the path's.
 	f.do(writingOf("a.md", "kept", nil))
-	status, _ := f.CallBack("POST /v1/private-notes/read", `{"action":"delete","path":"a.md","confirmed":true}`, "notes.private")
+	status, _ := f.CallBack("POST /v1/private-notes/read",
+		`{"action":"delete","path":"a.md","confirmed":true}`, "notes.private")
 	equal(t, status, 200)
 	contains(t, f.body("a.md"), "kept")
 }

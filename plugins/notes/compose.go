@@ -21,7 +21,9 @@ const (
 )
 
 // secretSigns mark a note as holding a secret. They refuse nothing.
-var secretSigns = []string{"password", "passwd", "token", "secret", "private key", "recovery code", "密码", "密钥", "恢复码", "验证码"}
+var secretSigns = []string{
+	"password", "passwd", "token", "secret", "private key", "recovery code", "密码", "密钥", "恢复码", "验证码",
+}
 
 // draft is a note as its author sent it. What is empty, or for tags nil, was not sent.
 type draft struct {
@@ -39,7 +41,8 @@ type submission struct {
 	body   string
 }
 
-var errTooLarge = sdk.Errorf(sdk.TooLarge, "A note's text may be %d MiB. Nothing was written. Split it into several notes.", maxBody>>20)
+var errTooLarge = sdk.Errorf(sdk.TooLarge,
+	"A note's text may be %d MiB. Nothing was written. Split it into several notes.", maxBody>>20)
 
 // read lets the draft's own title, summary and tags win over those in its content.
 func (d draft) read() (s submission, err error) {
@@ -78,7 +81,8 @@ func (s submission) compose(previous []byte) (metadata, []byte, error) {
 	kept, keptBody := splitDocument(string(previous))
 	if strings.TrimSpace(cleanText(s.body)) == "" && strings.TrimSpace(keptBody) != "" {
 		return metadata{}, nil, sdk.Errorf(codeMissingContent,
-			"The text is empty, which would erase the note's text for good. Nothing was saved. To remove the note, delete it.")
+			"The text is empty, which would erase the note's text for good. Nothing was saved. "+
+				"To remove the note, delete it.")
 	}
 	now := time.Now().UTC().Truncate(time.Second)
 	timestamp := bare(now.Format(time.RFC3339))
@@ -104,9 +108,12 @@ func (s submission) compose(previous []byte) (metadata, []byte, error) {
 }
 
 func (s submission) showsSecret() bool {
-	ownFields := slices.DeleteFunc(slices.Collect(maps.Keys(s.fields)), func(name string) bool { return slices.Contains(leadingFields, name) })
+	ownFields := slices.DeleteFunc(slices.Collect(maps.Keys(s.fields)), func(name string) bool {
+		return slices.Contains(leadingFields, name)
+	})
 	text := strings.ToLower(strings.Join(append(ownFields, s.body), "\n"))
-	return s.fields.isTrue("contains_secret") || slices.ContainsFunc(secretSigns, func(sign string) bool { return strings.Contains(text, sign) })
+	return s.fields.isTrue("contains_secret") ||
+		slices.ContainsFunc(secretSigns, func(sign string) bool { return strings.Contains(text, sign) })
 }
 
 // describe returns the title, summary and tags that fields hold.
@@ -123,7 +130,8 @@ func describe(fields frontMatter) (m metadata, err error) {
 			m.Tags = append(m.Tags, tag)
 		}
 		if len(m.Tags) > maxTags || utf8.RuneCountInString(tag) > maxTag {
-			return m, sdk.Errorf(codeMetadataTooLarge, "A note may have %d tags, of %d characters each.", maxTags, maxTag)
+			return m, sdk.Errorf(codeMetadataTooLarge,
+				"A note may have %d tags, of %d characters each.", maxTags, maxTag)
 		}
 	}
 	return m, err

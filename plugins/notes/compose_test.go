@@ -27,7 +27,8 @@ func TestBOMAndCRLFChangeNothing(t *testing.T) {
 func TestWhatIsNotPlainFrontMatterStaysInTheText(t *testing.T) {
 	for _, header := range []string{
 		"kind: Secret\ntype: Opaque",
-		"a rule above and below", "password: abc #123", "# Heading\nuser: me", "key: one\nkey: two", "b: &x 1\na: *x", "key: [open", "a: 1\n...\nb: 2", "",
+		"a rule above and below", "password: abc #123", "# Heading\nuser: me", "key: one\nkey: two", "b: &x 1\na: *x",
+		"key: [open", "a: 1\n...\nb: 2", "",
 	} {
 		text := "---\n" + header + "\n---\nrest"
 		_, body := splitDocument(composed(t, draft{content: text}))
@@ -37,7 +38,9 @@ func TestWhatIsNotPlainFrontMatterStaysInTheText(t *testing.T) {
 
 func TestAFieldTakenOutOfWhatWasReadIsGone(t *testing.T) {
 	stored := composed(t, draft{content: "---\ntitle: Bank\npassword: old\n---\ntext"})
-	for content, kept := range map[string]bool{"new text": true, strings.Replace(stored, "password: old\n", "", 1): false} {
+	for content, kept := range map[string]bool{
+		"new text": true, strings.Replace(stored, "password: old\n", "", 1): false,
+	} {
 		s, err := draft{path: "bank.md", content: content}.read()
 		_, document, composeErr := s.compose([]byte(stored))
 		if err != nil || composeErr != nil || strings.Contains(string(document), "password: old") != kept {
@@ -48,7 +51,10 @@ func TestAFieldTakenOutOfWhatWasReadIsGone(t *testing.T) {
 
 func TestMetadataStaysText(t *testing.T) {
 	random := rand.New(rand.NewPCG(5, 9))
-	pieces := []string{"---", "\n", "'", `"`, ": ", " #", "true", "null", "~", "0012", "[", "}", ",", "&a", "*a", "!!int ", "|", "\x00", "\u2028", "\u0085", "密", "😀", `\`, "%"}
+	pieces := []string{
+		"---", "\n", "'", `"`, ": ", " #", "true", "null", "~", "0012", "[", "}", ",", "&a", "*a", "!!int ", "|",
+		"\x00", "\u2028", "\u0085", "密", "😀", `\`, "%",
+	}
 	text := func() string {
 		out := pieces[random.IntN(len(pieces))] + "x"
 		for range random.IntN(6) {

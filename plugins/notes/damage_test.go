@@ -36,7 +36,9 @@ func flipping(at int) func(string) string {
 func emptying(string) string { return "" }
 
 func TestDamagedMetadataBlocksNoNoteAndLosesNoText(t *testing.T) {
-	for name, alter := range map[string]func(string) string{"its end": flipping(-1), "its header": flipping(labelLength + 5), "all": emptying} {
+	for name, alter := range map[string]func(string) string{
+		"its end": flipping(-1), "its header": flipping(labelLength + 5), "all": emptying,
+	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			f := newFixture(t)
@@ -89,7 +91,10 @@ func TestALostTextHoldsNoOtherNoteUnderTheOldKey(t *testing.T) {
 			contains(t, f.refuses(syncing, codeFailed), id)
 			equal(t, f.do(checking).UnderOldKeys, 1)
 
-			f.do(args{"action": "delete", "confirmed": true, "path": f.do(args{"action": "search", "query": id}).Results[0].Path})
+			f.do(args{
+				"action": "delete", "confirmed": true,
+				"path": f.do(args{"action": "search", "query": id}).Results[0].Path,
+			})
 			equal(t, f.do(syncing).EncryptedCount, 5)
 			equal(t, f.do(checking).Sound, true)
 		})

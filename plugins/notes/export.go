@@ -48,7 +48,8 @@ func (v *vault) prepareExport(ctx context.Context, publicKeys []string) (export,
 		return export{}, err
 	}
 	if len(missing) > 0 {
-		return export{}, sdk.Errorf(codeBodyMissing, "Some notes have lost their text, and the action status names them. Restore a backup, or delete them.")
+		return export{}, sdk.Errorf(codeBodyMissing,
+			"Some notes have lost their text, and the action status names them. Restore a backup, or delete them.")
 	}
 	for _, public := range publicKeys {
 		if err := sdk.Audit(ctx, "export", fmt.Sprintf("%d notes to %.*s", len(notes), labelLength, oneLine(public))); err != nil {
@@ -66,7 +67,8 @@ func parseRecipients(publicKeys []string) (recipients []age.Recipient, err error
 	for i, public := range publicKeys {
 		parsed, err := age.ParseRecipients(strings.NewReader(oneLine(public)))
 		if err != nil {
-			return nil, sdk.Errorf(codeRecipientInvalid, `Recipient %d is not an age public key. That starts with age1, and "age-keygen -y" prints it.`, i+1)
+			return nil, sdk.Errorf(codeRecipientInvalid,
+				`Recipient %d is not an age public key. That starts with age1, and "age-keygen -y" prints it.`, i+1)
 		}
 		recipients = append(recipients, parsed...)
 	}
@@ -98,7 +100,10 @@ func (e export) writeTo(ctx context.Context, w io.Writer) error {
 		if err != nil {
 			return err
 		}
-		header := &tar.Header{Typeflag: tar.TypeReg, Name: n.Path, Size: int64(len(document)), Mode: 0o600, ModTime: n.UpdatedAt, Format: tar.FormatPAX}
+		header := &tar.Header{
+			Typeflag: tar.TypeReg, Name: n.Path, Size: int64(len(document)), Mode: 0o600, ModTime: n.UpdatedAt,
+			Format: tar.FormatPAX,
+		}
 		if archive.WriteHeader(header) != nil { // its error may quote the path
 			return sdk.Errorf(codeFailed, "%s could not be added to the archive.", n.id)
 		}
@@ -120,7 +125,8 @@ type identity struct {
 // revealIdentity hands out only the plugin's own key. Otherwise the API token,
 // which can also set identity_file, could fetch any age key of the host.
 func (v *vault) revealIdentity(ctx context.Context) (identity, error) {
-	outside := sdk.Errorf(sdk.Conflict, "The notes' key is in the file that the setting identity_file names. Read it there.")
+	outside := sdk.Errorf(sdk.Conflict,
+		"The notes' key is in the file that the setting identity_file names. Read it there.")
 	if *v.identityFile.Load() != "" {
 		return identity{}, outside
 	}

@@ -119,19 +119,24 @@ func joinDocument(fields frontMatter, body string) ([]byte, error) {
 }
 
 func writeFrontMatter(fields frontMatter) ([]byte, error) {
-	others := slices.DeleteFunc(slices.Sorted(maps.Keys(fields)), func(name string) bool { return slices.Contains(leadingFields, name) })
+	others := slices.DeleteFunc(slices.Sorted(maps.Keys(fields)), func(name string) bool {
+		return slices.Contains(leadingFields, name)
+	})
 	mapping := &yaml.Node{Kind: yaml.MappingNode}
 	for _, name := range slices.Concat(leadingFields, others) {
 		if value := fields[name]; value != nil {
-			mapping.Content = append(mapping.Content, &yaml.Node{Kind: yaml.ScalarNode, Tag: "!!str", Value: name}, value)
+			mapping.Content = append(mapping.Content, &yaml.Node{Kind: yaml.ScalarNode, Tag: "!!str", Value: name},
+				value)
 		}
 	}
 	header, err := yaml.Marshal(mapping)
 	if err != nil {
-		return nil, sdk.Errorf(codeMetadataInvalid, "The front matter cannot be written as YAML. Move its unusual fields into the text.")
+		return nil, sdk.Errorf(codeMetadataInvalid,
+			"The front matter cannot be written as YAML. Move its unusual fields into the text.")
 	}
 	if len(header) > maxFrontMatter {
-		return nil, sdk.Errorf(codeMetadataTooLarge, "The front matter may be %d KiB. Move some of it into the text.", maxFrontMatter>>10)
+		return nil, sdk.Errorf(codeMetadataTooLarge,
+			"The front matter may be %d KiB. Move some of it into the text.", maxFrontMatter>>10)
 	}
 	return header, nil
 }

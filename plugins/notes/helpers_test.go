@@ -56,7 +56,9 @@ func (f *fixture) restart(background bool) {
 	if !background {
 		p.Run = nil
 	}
-	sdk.AddTool(p, sdk.Tool{Name: "inside"}, func(ctx context.Context, _ struct{}) (string, error) { return "", (<-f.jobs)(ctx) })
+	sdk.AddTool(p, sdk.Tool{Name: "inside"}, func(ctx context.Context, _ struct{}) (string, error) {
+		return "", (<-f.jobs)(ctx)
+	})
 	equal(f.t, f.Install(p), nil)
 }
 

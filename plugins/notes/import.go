@@ -100,7 +100,9 @@ func (v *vault) importNote(ctx context.Context, in importRequest) (answer import
 		case m.UpdatedAt.Before(old.UpdatedAt): // notes have no history to go back to
 			answer = importAnswer{"kept", "A newer copy was imported before."}
 		case in.Backup && m.UpdatedAt.Equal(old.UpdatedAt):
-			answer = importAnswer{"kept", "This encrypted copy differs from the one that was imported before, and is no newer."}
+			answer = importAnswer{
+				"kept", "This encrypted copy differs from the one that was imported before, and is no newer.",
+			}
 		default:
 			answer, writes = importAnswer{"updated", "It replaces the copy that was imported before."}, true
 		}

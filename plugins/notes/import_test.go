@@ -16,7 +16,8 @@ func brought(updated, body string) string {
 
 func (f *fixture) bring(path, content string, dryRun bool) string {
 	f.t.Helper()
-	_, answer, err := f.post("/v1/notes/import", string(must(json.Marshal(importRequest{Path: path, Content: []byte(content), DryRun: dryRun}))))
+	_, answer, err := f.post("/v1/notes/import",
+		string(must(json.Marshal(importRequest{Path: path, Content: []byte(content), DryRun: dryRun}))))
 	equal(f.t, err, nil)
 	return answer
 }
@@ -37,7 +38,8 @@ func TestImportKeepsANoteAsItWas(t *testing.T) {
 	found := f.do(args{"action": "search", "query": "wombat"}).Results
 	equal(t, len(found), 2)
 	for _, note := range found {
-		contains(t, string(must(json.Marshal(note))), "Wombat's router", "2026-02-03T04:05:06Z", `["home"]`, `"contains_secret":true`)
+		contains(t, string(must(json.Marshal(note))), "Wombat's router", "2026-02-03T04:05:06Z", `["home"]`,
+			`"contains_secret":true`)
 	}
 }
 

@@ -56,7 +56,8 @@ func loadIndex(ctx context.Context, headVersion uint64, outside []key, old *inde
 		n := known[id]
 		if n == nil || n.version != entry.Version {
 			if n = unsealNote(id, *k, sealed); n.damaged {
-				sdk.Log(ctx).Warn("a note's metadata is damaged, so it is listed in the folder "+damagedFolder, "id", id)
+				sdk.Log(ctx).Warn("a note's metadata is damaged, so it is listed in the folder "+damagedFolder, "id",
+					id)
 			}
 			n.version = entry.Version
 		}
@@ -93,7 +94,8 @@ func loadStoredKey(ctx context.Context) (k *key, secret string, err error) {
 	}
 	keys, ok := parseKeys(string(entry.Value))
 	if !ok {
-		return nil, "", sdk.Errorf(codeIdentityInvalid, "The notes' stored key is damaged. Restore the broker's data from a backup.")
+		return nil, "", sdk.Errorf(codeIdentityInvalid,
+			"The notes' stored key is damaged. Restore the broker's data from a backup.")
 	}
 	return &keys[0], string(entry.Value), nil
 }
@@ -108,7 +110,9 @@ func (x *index) keys() []key {
 
 // isCurrent takes the keys that identity_file holds now.
 func (x *index) isCurrent(headVersion uint64, outside []key) bool {
-	return x != nil && x.headVersion == headVersion && slices.EqualFunc(x.outside, outside, func(a, b key) bool { return a.public == b.public })
+	return x != nil && x.headVersion == headVersion && slices.EqualFunc(x.outside, outside, func(a, b key) bool {
+		return a.public == b.public
+	})
 }
 
 // after returns the index as it is once c has been applied, at version.
@@ -128,7 +132,8 @@ func (x *index) find(path string) (*note, error) {
 	if n := x.byPath[path]; n != nil {
 		return n, nil
 	}
-	return nil, sdk.Errorf(codeNotFound, "There is no private note at that path. Search for it, or list them with the action status.")
+	return nil, sdk.Errorf(codeNotFound,
+		"There is no private note at that path. Search for it, or list them with the action status.")
 }
 
 func (x *index) sorted() []*note {

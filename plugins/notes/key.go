@@ -39,7 +39,8 @@ func parseKeys(text string) (keys []key, ok bool) {
 		case *age.X25519Identity:
 			keys = append(keys, key{identity, identity.Recipient(), identity.Recipient().String(), "age/X25519"})
 		case *age.HybridIdentity:
-			keys = append(keys, key{identity, identity.Recipient(), identity.Recipient().String(), "age/MLKEM768-X25519"})
+			keys = append(keys,
+				key{identity, identity.Recipient(), identity.Recipient().String(), "age/MLKEM768-X25519"})
 		}
 	}
 	return keys, err == nil && len(keys) > 0
@@ -53,12 +54,14 @@ func readIdentityFile(path string) ([]key, error) {
 	}
 	if err != nil {
 		return nil, sdk.Errorf(codeIdentityInvalid,
-			"The notes plugin's identity_file cannot be read: %v. No note was changed. The owner must put the file in place, or correct the setting.", err)
+			"The notes plugin's identity_file cannot be read: %v. No note was changed. "+
+				"The owner must put the file in place, or correct the setting.", err)
 	}
 	keys, ok := parseKeys(text)
 	if !ok {
 		return nil, sdk.Errorf(codeIdentityInvalid,
-			"The notes plugin's identity_file is not as age-keygen writes it: lines of AGE-SECRET-KEY-..., with no passphrase. No note was changed.")
+			"The notes plugin's identity_file is not as age-keygen writes it: lines of AGE-SECRET-KEY-..., with no "+
+				"passphrase. No note was changed.")
 	}
 	return keys, nil
 }

@@ -27,7 +27,8 @@ func TestInitIsHarmless(t *testing.T) {
 	f.do(writingOf("a.md", "text", nil))
 	before := f.stored()
 	for action, count := range map[string]int{"init": 0, "init-encryption": 0, "sync-encrypted": 1, "encrypt-all": 1} {
-		equal(t, f.do(args{"action": "maintain", "maintenance_action": action}).maintenance, maintenance{"age/X25519", first.Recipient, false, count})
+		equal(t, f.do(args{"action": "maintain", "maintenance_action": action}).maintenance,
+			maintenance{"age/X25519", first.Recipient, false, count})
 	}
 	equal(t, f.stored(), before)
 }
@@ -43,11 +44,14 @@ func TestSwitchingToAnOutsideKeySurvivesAStopHalfWay(t *testing.T) {
 			equal(t, f.body(fmt.Sprint(i, ".md")), fmt.Sprint("text ", i))
 		}
 	}
-	id, oldKey, outside := f.do(readingOf("7.md")).ID, must(age.ParseX25519Identity(f.stored()[identityKey])), newIdentity()
+	id, oldKey, outside := f.do(readingOf("7.md")).
+		ID, must(age.ParseX25519Identity(f.stored()[identityKey])), newIdentity()
 	path := keyFile(t, "\ufeff# created: today\r\n"+outside.String()+"\r\n")
 	equal(t, f.setIdentityFile(path), nil)
 	f.inside(func(ctx context.Context) error {
-		return f.vault.update(ctx, func(x *index) (change, error) { return reencrypt(ctx, x.underOldKeys(), x.keys()[0]) })
+		return f.vault.update(ctx, func(x *index) (change, error) {
+			return reencrypt(ctx, x.underOldKeys(), x.keys()[0])
+		})
 	})
 	f.restart(false)
 	halfWay := f.do(checking)
@@ -97,7 +101,9 @@ func TestAMissingOrWrongKeyChangesNothing(t *testing.T) {
 		t.Helper()
 		for range 2 {
 			for _, action := range []string{"search", "read", "write", "delete", "status", "maintain"} {
-				text := f.refuses(writingOf("a.md", "new", args{"action": action, "query": "a", "overwrite": true, "maintenance_action": "init"}), codeIdentityInvalid)
+				text := f.refuses(writingOf("a.md", "new", args{
+					"action": action, "query": "a", "overwrite": true, "maintenance_action": "init",
+				}), codeIdentityInvalid)
 				contains(t, text, cause)
 				lacks(t, text, path, "AGE-SECRET-KEY-1")
 			}
@@ -125,7 +131,9 @@ func TestAMissingOrWrongKeyChangesNothing(t *testing.T) {
 func TestUnusableSettingsAreRefused(t *testing.T) {
 	f := newFixture(t)
 	equal(t, sdk.Code(f.setIdentityFile("key.txt")), sdk.InvalidArgument)
-	for _, path := range []string{t.TempDir(), t.TempDir() + "/missing", keyFile(t, ""), keyFile(t, newIdentity().Recipient().String())} {
+	for _, path := range []string{
+		t.TempDir(), t.TempDir() + "/missing", keyFile(t, ""), keyFile(t, newIdentity().Recipient().String()),
+	} {
 		equal(t, sdk.Code(f.setIdentityFile(path)), codeIdentityInvalid)
 	}
 	equal(t, f.do(checking).KeySource, "none")
@@ -147,7 +155,8 @@ func TestExportToRecipients(t *testing.T) {
 	f := newFixture(t)
 	path := f.do(writingOf(strings.Repeat("长", 80)+"/-a b.md", "text", nil)).Path
 	first, second := newIdentity(), newIdentity()
-	status, sealed, err := f.post("/v1/notes/export", fmt.Sprintf(`{"recipients":[%q,%q]}`, first.Recipient(), second.Recipient()))
+	status, sealed, err := f.post("/v1/notes/export",
+		fmt.Sprintf(`{"recipients":[%q,%q]}`, first.Recipient(), second.Recipient()))
 	equal(t, fmt.Sprint(status, err), "200 <nil>")
 	archive := tar.NewReader(must(age.Decrypt(strings.NewReader(sealed), second)))
 	header := must(archive.Next())
@@ -156,8 +165,10 @@ func TestExportToRecipients(t *testing.T) {
 	contains(t, strings.Join(f.Audited(), "\n"), "notes.export 1 notes to "+second.Recipient().String()[:labelLength])
 
 	for body, cause := range map[string]string{
-		fmt.Sprintf(`{"recipients":[%q]}`, first): "Recipient 1 is not", `{"recipients":[""]}`: "Recipient 1 is not", `{"recipient":"age1"}`: "The body must",
-		fmt.Sprintf(`{"recipients":[%q,%q]}`, first.Recipient(), must(age.GenerateHybridIdentity()).Recipient()): "cannot share",
+		fmt.Sprintf(`{"recipients":[%q]}`, first): "Recipient 1 is not", `{"recipients":[""]}`: "Recipient 1 is not",
+		`{"recipient":"age1"}`: "The body must",
+		fmt.Sprintf(`{"recipients":[%q,%q]}`, first.Recipient(),
+			must(age.GenerateHybridIdentity()).Recipient()): "cannot share",
 	} {
 		status, answer, err := f.post("/v1/notes/export", body)
 		equal(t, fmt.Sprint(status, err), "400 <nil>")
@@ -172,7 +183,8 @@ func TestAnExportThatFailsCannotPassForWhole(t *testing.T) {
 	id := f.do(writingOf("b.md", "text", nil)).ID
 	record := f.stored()[metadataKey(id)]
 	f.inside(func(ctx context.Context) error {
-		_, err := sdk.Apply(ctx, sdk.Put(metadataKey(id), []byte(record)), sdk.Put(documentKey(id), []byte("damaged")), sdk.Put(headKey, nil))
+		_, err := sdk.Apply(ctx, sdk.Put(metadataKey(id), []byte(record)), sdk.Put(documentKey(id), []byte("damaged")),
+			sdk.Put(headKey, nil))
 		return err
 	})
 	contains(t, f.refuses(readingOf("b.md"), codeFailed), id)

@@ -13,10 +13,13 @@ import (
 
 func TestLifeOfANote(t *testing.T) {
 	f := newFixture(t)
-	written := f.do(writingOf("", "password: hunter2\n", args{"title": "Home / Wi-Fi_Router!", "summary": "Admin page", "tags": []string{"net", " net", ""}}))
+	written := f.do(writingOf("", "password: hunter2\n",
+		args{"title": "Home / Wi-Fi_Router!", "summary": "Admin page", "tags": []string{"net", " net", ""}}))
 	equal(t, written.Path+" "+written.Algorithm, "notes/services/home-wi-fi-router.md age/X25519")
 	read := f.do(readingOf("services/home-wi-fi-router.md"))
-	contains(t, read.Content, "---\ntitle: 'Home / Wi-Fi_Router!'\nsummary: 'Admin page'\ntype: private-note\ncontains_secret: true\ntags: ['net']\ncreated_at: 2")
+	contains(t, read.Content,
+		"---\ntitle: 'Home / Wi-Fi_Router!'\nsummary: 'Admin page'\ntype: private-note\ncontains_secret: "+
+			"true\ntags: ['net']\ncreated_at: 2")
 	equal(t, f.body(written.Path), "password: hunter2\n")
 	lacks(t, fmt.Sprint(f.stored()), "hunter2", "outer", "Admin", "services")
 
@@ -27,16 +30,22 @@ func TestLifeOfANote(t *testing.T) {
 	lacks(t, f.refuses(readingOf(written.Path), codeNotFound), "router")
 	f.refuses(args{"action": "delete", "path": written.Path, "confirmed": true}, codeNotFound)
 	equal(t, len(f.stored()), len([]string{headKey, identityKey}))
-	equal(t, strings.ReplaceAll(strings.Join(f.Audited(), ", "), written.ID, "ID"), "notes.write ID, notes.read ID, notes.read ID, notes.delete ID")
+	equal(t, strings.ReplaceAll(strings.Join(f.Audited(), ", "), written.ID, "ID"),
+		"notes.write ID, notes.read ID, notes.read ID, notes.delete ID")
 }
 
 func TestOverwriteKeepsWhatIsNotSent(t *testing.T) {
 	f := newFixture(t)
-	first := f.do(writingOf("a.md", "---\ntitle: Bank\ntags:\n  - money\npin: 0012\ncreated_at: 2020-01-02T03:04:05Z\n---\nthe token", args{"summary": "Old"}))
-	second := f.do(writingOf("a.md", "---\ncreated_at: never\ncontains_secret: false\n---\nharmless", args{"summary": "New", "overwrite": true}))
+	first := f.do(writingOf("a.md",
+		"---\ntitle: Bank\ntags:\n  - money\npin: 0012\ncreated_at: 2020-01-02T03:04:05Z\n---\nthe token", args{
+			"summary": "Old",
+		}))
+	second := f.do(writingOf("a.md",
+		"---\ncreated_at: never\ncontains_secret: false\n---\nharmless", args{"summary": "New", "overwrite": true}))
 	equal(t, second.ID, first.ID)
 	read := f.do(readingOf("a.md"))
-	contains(t, read.Content, "title: 'Bank'", "summary: 'New'", "tags: ['money']", "pin: 0012", "created_at: 2020-01-02T03:04:05Z", "contains_secret: true")
+	contains(t, read.Content, "title: 'Bank'", "summary: 'New'", "tags: ['money']", "pin: 0012",
+		"created_at: 2020-01-02T03:04:05Z", "contains_secret: true")
 
 	f.do(writingOf("a.md", read.Content, args{"tags": []string{}, "overwrite": true}))
 	contains(t, f.do(readingOf("a.md")).Content, "tags: []")
@@ -57,7 +66,8 @@ func TestPaths(t *testing.T) {
 	}
 	f.refuses(writingOf("", "text", args{"title": "!!"}), codeMissingPath)
 	f.refuses(readingOf(" "), codeMissingPath)
-	equal(t, f.do(writingOf("", "text", args{"title": "数据库 Ⱥ", "category": "My/../Hosts"})).Path, "notes/my-hosts/数据库-ⱥ.md")
+	equal(t, f.do(writingOf("", "text", args{"title": "数据库 Ⱥ", "category": "My/../Hosts"})).Path,
+		"notes/my-hosts/数据库-ⱥ.md")
 	long := strings.Repeat("长", maxTitle)
 	contains(t, f.do(writingOf("", "text", args{"title": long, "category": long})).Path, "长/长", "长.md")
 	f.do(writingOf("Cafe\u0301 1.MD", "text", nil))
@@ -71,20 +81,23 @@ func TestSizes(t *testing.T) {
 	equal(t, f.body("big.md") == largest, true)
 	for _, limit := range [][2]int{{0, defaultReadBytes}, {maxBody + 1, defaultReadBytes}, {1000, 1000}, {1001, 1001}} {
 		read := f.do(args{"action": "read", "path": "big.md", "max_bytes": limit[0]})
-		equal(t, read.Truncated && strings.HasSuffix(read.Content, "é") && len(read.Content) <= limit[1] && len(read.Content) >= limit[1]-1, true)
+		equal(t, read.Truncated && strings.HasSuffix(read.Content, "é") && len(read.Content) <= limit[1] &&
+			len(read.Content) >= limit[1]-1, true)
 	}
 	f.refuses(writingOf("more.md", largest+"x", nil), sdk.TooLarge)
 	f.refuses(writingOf("more.md", " \r\n", nil), codeMissingContent)
 	f.refuses(writingOf("more.md", "x", args{"title": strings.Repeat("x", maxTitle+1)}), codeMetadataTooLarge)
 	f.refuses(writingOf("more.md", "x", args{"tags": []string{strings.Repeat("x", maxTag+1)}}), codeMetadataTooLarge)
-	f.refuses(writingOf("more.md", "---\ntitle: Big\na: "+strings.Repeat("x", maxFrontMatter)+"\n---\nx", nil), codeMetadataTooLarge)
+	f.refuses(writingOf("more.md", "---\ntitle: Big\na: "+strings.Repeat("x", maxFrontMatter)+"\n---\nx", nil),
+		codeMetadataTooLarge)
 	f.refuses(writingOf("more.md", "---\ntitle: [a]\n---\nx", nil), codeMetadataInvalid)
 	equal(t, f.do(args{"action": "status"}).NotesCount, 1)
 }
 
 func TestSearchSeesOnlyMetadata(t *testing.T) {
 	f := newFixture(t)
-	router := f.do(writingOf("net/a.md", "---\nowner: zebra\n---\nzebra", args{"title": "Home Router", "summary": "路由器密码"}))
+	router := f.do(writingOf("net/a.md",
+		"---\nowner: zebra\n---\nzebra", args{"title": "Home Router", "summary": "路由器密码"}))
 	f.do(writingOf("router/b.md", "zebra", args{"summary": "spare router", "tags": []string{"Routers"}}))
 	found := func(query string, limit int) (hits []string) {
 		for _, s := range f.do(args{"action": "search", "query": query, "max_results": limit}).Results {
@@ -127,7 +140,8 @@ func TestListIsPaged(t *testing.T) {
 	}
 	first := f.do(args{"action": "status", "status_action": " LIST"})
 	last := f.do(args{"action": "status", "status_action": "list", "offset": first.NextOffset})
-	equal(t, fmt.Sprintln(len(first.Notes), len(last.Notes), last.Notes[0].Path, last.NextOffset), "200 1 notes/n200.md 0\n")
+	equal(t, fmt.Sprintln(len(first.Notes), len(last.Notes), last.Notes[0].Path, last.NextOffset),
+		"200 1 notes/n200.md 0\n")
 	equal(t, len(f.do(args{"action": "search", "query": "n"}).Results), defaultResults)
 	f.refuses(args{"action": "status", "status_action": "all"}, codeInvalidStatus)
 	f.refuses(args{"action": "maintain", "maintenance_action": "rotate"}, codeInvalidMaintenance)
@@ -137,7 +151,8 @@ func TestReadingNeedsNoKeyAndNoWrite(t *testing.T) {
 	f := newFixture(t)
 	reader := sdktest.Caller{Token: "reader", ReadOnly: true, Permissions: []string{"notes.private"}}
 	for action, code := range map[string]string{
-		"search": "", "status": "", "read": codeNotFound, "write": sdk.Forbidden, "delete": sdk.Forbidden, "maintain": sdk.Forbidden,
+		"search": "", "status": "", "read": codeNotFound, "write": sdk.Forbidden, "delete": sdk.Forbidden,
+		"maintain": sdk.Forbidden,
 	} {
 		_, err := f.Call(reader, toolName, writingOf("a.md", "text", args{"action": action, "query": "a"}))
 		equal(t, sdk.Code(err), code)
@@ -154,7 +169,8 @@ func TestOverlappingProcessesAgree(t *testing.T) {
 		var writers sync.WaitGroup
 		for i := range codes {
 			writers.Go(func() {
-				_, err := vaults[i%2].write(ctx, draft{path: fmt.Sprint(i/2, ".md"), content: fmt.Sprint("by ", i)}, false, true)
+				_, err := vaults[i%2].write(ctx, draft{path: fmt.Sprint(i/2, ".md"), content: fmt.Sprint("by ", i)},
+					false, true)
 				codes[i] = sdk.Code(err)
 			})
 		}
@@ -178,7 +194,10 @@ func BenchmarkAmong5000(b *testing.B) {
 	f := newFixture(b)
 	text := strings.Repeat("text ", 400)
 	for i := range 5000 {
-		f.do(writingOf("", text, args{"title": fmt.Sprint("Login of service ", i), "summary": "Where it runs, and who may use it", "tags": []string{"work"}}))
+		f.do(writingOf("", text, args{
+			"title": fmt.Sprint("Login of service ", i), "summary": "Where it runs, and who may use it",
+			"tags": []string{"work"},
+		}))
 	}
 	search := args{"action": "search", "query": "service 4711"}
 	for name, request := range map[string]args{

@@ -33,7 +33,10 @@ func (v *vault) reveal(ctx context.Context, n *note) (*editor, error) {
 	if err != nil || len(fields) == 0 { // an imported one may have its metadata in the index alone
 		m = n.metadata
 	}
-	e := &editor{ID: n.id, Title: m.Title, Summary: m.Summary, Tags: strings.Join(m.Tags, tagSeparator), Text: body, Seen: read.version}
+	e := &editor{
+		ID: n.id, Title: m.Title, Summary: m.Summary, Tags: strings.Join(m.Tags, tagSeparator), Text: body,
+		Seen: read.version,
+	}
 	for _, name := range leadingFields {
 		if name != "type" || fields.isWhole() {
 			delete(fields, name)
@@ -50,8 +53,10 @@ func (v *vault) reveal(ctx context.Context, n *note) (*editor, error) {
 func typedInto(r *http.Request) editor {
 	seen, _ := strconv.ParseUint(r.PostFormValue("seen"), 10, 64) // a new note has none
 	return editor{
-		ID: r.PathValue("id"), Folder: r.PostFormValue("folder"), Title: r.PostFormValue("title"), Summary: r.PostFormValue("summary"),
-		Tags: r.PostFormValue("tags"), Text: sdkpage.Text(r, "text"), Others: sdkpage.Text(r, "others"), Seen: seen, Refused: true,
+		ID: r.PathValue("id"), Folder: r.PostFormValue("folder"), Title: r.PostFormValue("title"),
+		Summary: r.PostFormValue("summary"),
+		Tags:    r.PostFormValue("tags"), Text: sdkpage.Text(r, "text"), Others: sdkpage.Text(r, "others"), Seen: seen,
+		Refused: true,
 	}
 }
 
@@ -60,14 +65,17 @@ func (e editor) draft(old metadata) (draft, error) {
 	fields := frontMatter{}
 	if strings.TrimSpace(e.Others) != "" {
 		if fields = parseFrontMatter(e.Others); fields == nil {
-			return draft{}, sdk.Errorf(codeMetadataInvalid, "The other fields must be lines of YAML such as “pin: 0012”, each name once, and without comments or anchors.")
+			return draft{}, sdk.Errorf(codeMetadataInvalid,
+				"The other fields must be lines of YAML such as “pin: 0012”, each name once, and without comments "+
+					"or anchors.")
 		}
 	}
 	tags := old.Tags // a client's may have commas in them
 	if e.Tags != strings.Join(tags, tagSeparator) {
 		tags = strings.Split(oneLine(e.Tags), ",")
 	}
-	fields["title"], fields["summary"], fields["tags"] = quoted(oneLine(e.Title)), quoted(oneLine(e.Summary)), quotedList(tags)
+	fields["title"], fields["summary"], fields["tags"] = quoted(oneLine(e.Title)), quoted(
+		oneLine(e.Summary)), quotedList(tags)
 	if fields["type"] == nil {
 		fields["type"] = bare(noteType)
 	}
@@ -86,7 +94,8 @@ func (v *vault) save(w http.ResponseWriter, r *http.Request, e editor, old metad
 	case "":
 		return sdkpage.Done(w, pageOfNote(written.ID), "The note is saved.")
 	case codeExists:
-		return sdk.Errorf(sdk.Conflict, "That folder already has a note with such a title. Choose another title or folder.")
+		return sdk.Errorf(sdk.Conflict,
+			"That folder already has a note with such a title. Choose another title or folder.")
 	case codeMissingPath:
 		return sdk.Errorf(codeMissingPath, "The title needs a letter or a digit.")
 	}

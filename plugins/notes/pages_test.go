@@ -11,13 +11,15 @@ import (
 	"testing"
 )
 
-var formField = regexp.MustCompile(`(?s)<input [^>]*name="(\w+)" value="([^"]*)"|<textarea [^>]*name="(\w+)"[^>]*>\n(.*?)</textarea>`)
+var formField = regexp.MustCompile(
+	`(?s)<input [^>]*name="(\w+)" value="([^"]*)"|<textarea [^>]*name="(\w+)"[^>]*>\n(.*?)</textarea>`)
 
 // saving is what a browser sends from an editor, once changes are typed: names and values in turn.
 func saving(editor string, changes ...string) []string {
 	fields := slices.Concat([]string{"do", "save"}, changes) // the first of a name counts
 	for _, found := range formField.FindAllStringSubmatch(editor, -1) {
-		fields = append(fields, found[1]+found[3], strings.ReplaceAll(html.UnescapeString(found[2]+found[4]), "\n", "\r\n"))
+		fields = append(fields, found[1]+found[3],
+			strings.ReplaceAll(html.UnescapeString(found[2]+found[4]), "\n", "\r\n"))
 	}
 	return fields
 }
@@ -26,8 +28,12 @@ func TestOnlyAnAuditedPostShowsANotesText(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)
 	contains(t, f.Visit(listPage).Body, "no private note yet")
-	id := f.do(writingOf("home/router.md", "---\ntitle: <i>Router\npin: 4711x\n---\n<b>hunter2", args{"summary": "Admin page", "tags": []string{"net"}})).ID
-	for _, target := range []string{listPage, listPage + "?q=admin", listPage + "?q=" + id, pageOfNote(id), pageOfNote(id) + "?do=reveal", pageOfNote(id) + "?do=delete"} {
+	id := f.do(writingOf("home/router.md", "---\ntitle: <i>Router\npin: 4711x\n---\n<b>hunter2",
+		args{"summary": "Admin page", "tags": []string{"net"}})).ID
+	for _, target := range []string{
+		listPage, listPage + "?q=admin", listPage + "?q=" + id, pageOfNote(id), pageOfNote(id) + "?do=reveal",
+		pageOfNote(id) + "?do=delete",
+	} {
 		shown := f.Visit(target).Body
 		contains(t, shown, "&lt;i&gt;Router", "Admin page", "net")
 		lacks(t, shown, "hunter2", "4711x", "<i>")
@@ -47,7 +53,8 @@ func TestOnlyAnAuditedPostShowsANotesText(t *testing.T) {
 func TestANoteIsAddedAndEditedInThePage(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)
-	adding := saving(f.Visit(listPage+"/new").Body, "title", "Wi-Fi", "summary", "At home", "tags", "a, b,", "text", "one\r\ntwo")
+	adding := saving(f.Visit(listPage+"/new").Body, "title", "Wi-Fi", "summary", "At home", "tags", "a, b,", "text",
+		"one\r\ntwo")
 	note := f.Visit(listPage+"/new", adding...).Target
 	const path = "services/wi-fi.md"
 	equal(t, note, pageOfNote(f.do(readingOf(path)).ID))
@@ -57,7 +64,8 @@ func TestANoteIsAddedAndEditedInThePage(t *testing.T) {
 
 	editor := f.Visit(note, "do", "edit").Body
 	contains(t, f.Visit(note, saving(editor, "others", "# a comment")...).Body, "lines of YAML", "# a comment")
-	contains(t, f.Visit(note, saving(editor, "title", "WLAN", "summary", "", "tags", "", "text", "three")...).Notice, "saved")
+	contains(t, f.Visit(note, saving(editor, "title", "WLAN", "summary", "", "tags", "", "text", "three")...).Notice,
+		"saved")
 	contains(t, f.do(readingOf(path)).Content, "title: 'WLAN'\nsummary: ''", "tags: []", "\n\nthree")
 
 	refused := f.Visit(note, saving(editor, "text", "mine")...).Body

@@ -107,11 +107,13 @@ func (n *note) document(ctx context.Context) ([]byte, error) {
 		}
 	}
 	if entry.Version == 0 {
-		return nil, sdk.Errorf(codeBodyMissing, "The text of %s is missing. Restore the broker's data from a backup, or delete the note.", n.id)
+		return nil, sdk.Errorf(codeBodyMissing,
+			"The text of %s is missing. Restore the broker's data from a backup, or delete the note.", n.id)
 	}
 	document, err := n.key.decrypt(entry.Value)
 	if err != nil {
-		return nil, sdk.Errorf(codeFailed, "The text of %s is damaged. Restore the broker's data from a backup, or delete the note.", n.id)
+		return nil, sdk.Errorf(codeFailed,
+			"The text of %s is damaged. Restore the broker's data from a backup, or delete the note.", n.id)
 	}
 	return document, nil
 }

@@ -94,7 +94,10 @@ func dropSpareKey(ctx context.Context, x *index) (change, error) {
 		return change{}, nil
 	}
 	if x.stored.public == x.outside[0].public {
-		sdk.Log(ctx).Warn("identity_file holds the key that was in the data directory, where copies of it may linger; put a new key before it in the file")
+		sdk.Log(ctx).
+			Warn("identity_file holds the key that was in the data directory, where copies of it may linger; put a " +
+				"new key before it in the file")
 	}
-	return change{ops: []sdk.Op{sdk.Delete(identityKey)}, altersKey: true}, sdk.Audit(ctx, "key.remove", x.stored.label())
+	return change{ops: []sdk.Op{sdk.Delete(identityKey)}, altersKey: true}, sdk.Audit(ctx, "key.remove",
+		x.stored.label())
 }

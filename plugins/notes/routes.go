@@ -29,7 +29,9 @@ func addRoutes(p *sdk.Plugin, v *vault) {
 		return v.revealIdentity(ctx)
 	}), sdk.Owner)
 	p.Handle("POST /v1/notes/import", sdk.JSON(v.importNote), sdk.Owner)
-	p.Handle("POST /v1/notes/export", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { serveExport(w, r, v) }), sdk.Owner)
+	p.Handle("POST /v1/notes/export", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		serveExport(w, r, v)
+	}), sdk.Owner)
 }
 
 func serveExport(w http.ResponseWriter, r *http.Request, v *vault) {

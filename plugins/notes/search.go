@@ -30,7 +30,9 @@ var fieldPoints = [len(searchable{})]int{8, 5, 4, 3, 2}
 func searchableOf(m metadata) searchable {
 	// What every path has would match every note.
 	name := m.Path[len(pathRoot) : len(m.Path)-len(pathExtension)]
-	return searchable{fold(m.Title), fold(m.Summary), fold(strings.Join(m.Tags, "\n")), fold(name), fold(categoryOf(m.Path))}
+	return searchable{
+		fold(m.Title), fold(m.Summary), fold(strings.Join(m.Tags, "\n")), fold(name), fold(categoryOf(m.Path)),
+	}
 }
 
 func fold(text string) string { return cases.Fold().String(norm.NFKC.String(text)) }
@@ -88,7 +90,8 @@ func (v *vault) search(ctx context.Context, query string, limit int) (findings, 
 	whole := fold(truncate(query, maxQueryBytes))
 	terms := termsOf(whole)
 	if len(terms) == 0 || len(query) > maxQueryBytes {
-		return findings{}, sdk.Errorf(codeInvalidQuery, "query needs a letter or digit, and may have %d bytes.", maxQueryBytes)
+		return findings{}, sdk.Errorf(codeInvalidQuery,
+			"query needs a letter or digit, and may have %d bytes.", maxQueryBytes)
 	}
 	if limit <= 0 || limit > maxResults {
 		limit = defaultResults
@@ -109,7 +112,9 @@ func (v *vault) search(ctx context.Context, query string, limit int) (findings, 
 			hits = append(hits, hit{n, score})
 		}
 	}
-	slices.SortFunc(hits, func(a, b hit) int { return cmp.Or(cmp.Compare(b.score, a.score), strings.Compare(a.Path, b.Path)) })
+	slices.SortFunc(hits, func(a, b hit) int {
+		return cmp.Or(cmp.Compare(b.score, a.score), strings.Compare(a.Path, b.Path))
+	})
 	found := findings{Query: query, Results: []summary{}, Count: min(len(hits), limit), MetadataOnly: true}
 	for _, h := range hits[:found.Count] {
 		found.Results = append(found.Results, h.summarize(h.score))

@@ -8,8 +8,10 @@ import (
 
 const toolName = "private_note_manage"
 
-const toolDescription = "Encrypted private notes, for passwords, keys and other sensitive text. Use them only when the user asks for them or the " +
-	"content is sensitive; ordinary memory belongs in Recall. search looks at titles, summaries, tags and paths, never at the text, so keep " +
+const toolDescription = "Encrypted private notes, for passwords, keys and other sensitive text. " +
+	"Use them only when the user asks for them or the " +
+	"content is sensitive; ordinary memory belongs in Recall. " +
+	"search looks at titles, summaries, tags and paths, never at the text, so keep " +
 	"secrets out of those. read returns one note, and is audited. write and delete need confirmed: true. " +
 	"status checks or lists the notes. maintain is optional: the key is made on first use."
 
@@ -38,8 +40,8 @@ func (in input) OnlyReads() bool {
 
 func addTool(p *sdk.Plugin, v *vault) {
 	sdk.AddTool(p, sdk.Tool{
-		Name: toolName, Title: "Private notes", Description: toolDescription, Permission: permission, Local: true, Lenient: true,
-		AtOnce: 4, // each has many copies of a note, which may be 1 MiB
+		Name: toolName, Title: "Private notes", Description: toolDescription, Permission: permission, Local: true,
+		Lenient: true, AtOnce: 4, // each has many copies of a note, which may be 1 MiB
 		// The vault checks status_action and maintenance_action, which have error codes of their own.
 		Choices: map[string][]string{"action": {"search", "read", "write", "delete", "status", "maintain"}},
 	}, func(ctx context.Context, in input) (any, error) { return runAction(ctx, v, in) })
@@ -99,7 +101,10 @@ func runAction(ctx context.Context, v *vault, in input) (any, error) {
 		r, err := v.read(ctx, in.Path, in.MaxBytes)
 		return readResult{e, r}, err
 	case "write":
-		d := draft{path: in.Path, category: in.Category, title: in.Title, summary: in.Summary, tags: in.Tags, content: in.Content}
+		d := draft{
+			path: in.Path, category: in.Category, title: in.Title, summary: in.Summary, tags: in.Tags,
+			content: in.Content,
+		}
 		w, err := v.write(ctx, d, in.Overwrite, in.Confirmed)
 		return writeResult{e, w}, err
 	case "delete":

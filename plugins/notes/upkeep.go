@@ -123,7 +123,8 @@ func (v *vault) maintain(ctx context.Context, action string) (m maintenance, err
 		}
 		m.EncryptedCount = len(x.byPath)
 	default:
-		return m, sdk.Errorf(codeInvalidMaintenance, "maintenance_action must be init, init-encryption, sync-encrypted or encrypt-all.")
+		return m, sdk.Errorf(codeInvalidMaintenance,
+			"maintenance_action must be init, init-encryption, sync-encrypted or encrypt-all.")
 	}
 	k, created, err := v.ensureKey(ctx)
 	m.Algorithm, m.Recipient, m.IdentityCreated = k.algorithm, k.public, created

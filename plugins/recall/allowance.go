@@ -17,7 +17,8 @@ const dailyBytes, leastBytes = 8 << 20, 4 << 10
 type allowances struct{ byNode sync.Map }
 
 func (a *allowances) of(ctx context.Context) *rate.Limiter {
-	limiter, _ := a.byNode.LoadOrStore(sdk.CallerOf(ctx).ID, rate.NewLimiter(rate.Limit(dailyBytes/(24*time.Hour).Seconds()), dailyBytes))
+	limiter, _ := a.byNode.LoadOrStore(sdk.CallerOf(ctx).ID,
+		rate.NewLimiter(rate.Limit(dailyBytes/(24*time.Hour).Seconds()), dailyBytes))
 	return limiter.(*rate.Limiter)
 }
 

@@ -16,7 +16,8 @@ import (
 const nodeResults = 8
 
 var callbackStatuses = map[string]int{
-	"ALREADY_EXISTS": http.StatusConflict, "EMBEDDING_DISABLED": http.StatusServiceUnavailable, "EMBEDDING_UNAVAILABLE": http.StatusServiceUnavailable,
+	"ALREADY_EXISTS": http.StatusConflict, "EMBEDDING_DISABLED": http.StatusServiceUnavailable,
+	"EMBEDDING_UNAVAILABLE": http.StatusServiceUnavailable,
 }
 
 // callbacks translates the requests of AgentDock nodes. docs/callbacks.md lists them.
@@ -56,7 +57,8 @@ func (c *callbacks) list(req *http.Request, _ struct{}) (any, error) {
 	if err != nil {
 		return nil, invalid("max_entries must be a whole number.")
 	}
-	return c.recall.maintain(req.Context(), maintainInput{Prefix: query.Get("prefix"), MaxEntries: most, Cursor: query.Get("cursor")})
+	return c.recall.maintain(req.Context(),
+		maintainInput{Prefix: query.Get("prefix"), MaxEntries: most, Cursor: query.Get("cursor")})
 }
 
 type nodeSearch struct {
@@ -124,7 +126,8 @@ func (w nodeWrite) input(node string) writeInput {
 	if markdown.Split(markdown.Tidy(w.Content)).Block != "" {
 		return in
 	}
-	in.documentType, in.Project, in.Source, in.Tags = strings.TrimSpace(w.Type), w.Project, cmp.Or(w.Source, "node "+node), w.Tags
+	in.documentType, in.Project, in.Source, in.Tags = strings.TrimSpace(w.Type), w.Project, cmp.Or(w.Source,
+		"node "+node), w.Tags
 	in.Scope, in.Confidence = listedChoice("scope", w.Scope), listedChoice("confidence", w.Confidence)
 	return in
 }
@@ -181,7 +184,9 @@ func (c *callbacks) delete(req *http.Request, _ struct{}) (any, error) {
 			return nil, err
 		}
 	}
-	out, err := c.recall.delete(req.Context(), writeInput{Action: "delete", Path: req.PathValue("path"), Confirmed: req.URL.Query().Get("confirmed") == "true"})
+	out, err := c.recall.delete(req.Context(), writeInput{
+		Action: "delete", Path: req.PathValue("path"), Confirmed: req.URL.Query().Get("confirmed") == "true",
+	})
 	if err == nil {
 		c.changed(req, "delete", out["path"].(string))
 	}

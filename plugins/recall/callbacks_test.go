@@ -39,17 +39,21 @@ func TestANodeWritesOnlyToTheInboxUnlessGranted(t *testing.T) {
 	before := shared()
 
 	refused := []args{
-		whole("profile.md", waiting), whole("recall/docs/inboxes/a.md", waiting), whole(promoted, waiting), whole(inboxCard, current),
-		whole(bare, "\ufeff"+current), whole("recall/managed/cards/p/active/runbook/c.md", waiting),
+		whole("profile.md", waiting), whole("recall/docs/inboxes/a.md", waiting), whole(promoted, waiting),
+		whole(inboxCard, current), whole(bare, "\ufeff"+current),
+		whole("recall/managed/cards/p/active/runbook/c.md", waiting),
 		whole(inboxCard, "---\nstatus: inbox\nStatus: VERIFIED\n---\nInjected"),
 	}
 	for _, body := range refused {
-		contains(t, m.back(403, "POST /v1/recall", body).text("error.message"), "nexusd node allow node_dock recall.write")
+		contains(t, m.back(403, "POST /v1/recall", body).text("error.message"),
+			"nexusd node allow node_dock recall.write")
 	}
 	m.back(200, "POST /v1/recall", whole("recall/docs/inbox/a.md", current))
 	m.back(200, "POST /v1/recall", whole(inboxCard, "Injected, with no front matter"))
 	m.back(200, "POST /v1/recall", whole(inboxCard, waiting))
-	for _, place := range []string{"profile.md", promoted, "recall/managed/cards/p/inbox", "recall/docs/inbox", "recall"} {
+	for _, place := range []string{
+		"profile.md", promoted, "recall/managed/cards/p/inbox", "recall/docs/inbox", "recall",
+	} {
 		m.back(403, "DELETE /v1/recall/"+place+"?confirmed=true", nil)
 	}
 	equal(t, "what models see", shared(), before)
@@ -83,12 +87,14 @@ func TestAnswersFitWhatANodeReads(t *testing.T) {
 	m.back(200, "POST /v1/recall", whole(path, large))
 	equal(t, "the whole content", m.back(200, "GET /v1/recall/"+path, nil).text("recall.content") == large, true)
 	m.back(200, "POST /v1/recall", whole(path, strings.Repeat("\x01", 400_000)))
-	equal(t, "no part passes for the whole", m.back(400, "GET /v1/recall/"+path, nil).text("error.code"), "RESULT_TOO_LARGE")
+	equal(t, "no part passes for the whole", m.back(400, "GET /v1/recall/"+path, nil).text("error.code"),
+		"RESULT_TOO_LARGE")
 
 	for i := range 40 {
 		m.put(fmt.Sprintf("recall/docs/%d.md", i), "---\nnote: "+strings.Repeat("x", 60_000)+"\n---\nneedle")
 	}
-	equal(t, "hits", m.back(200, "POST /v1/recall/search", args{"query": "needle", "max_results": 40}).text("count"), 34)
+	equal(t, "hits", m.back(200, "POST /v1/recall/search", args{"query": "needle", "max_results": 40}).text("count"),
+		34)
 	equal(t, "hits by default", m.back(200, "POST /v1/recall/search", args{"query": "needle"}).text("count"), 8)
 }
 
@@ -107,5 +113,6 @@ func TestANodesWriteIsNotLabelledAsTheUsers(t *testing.T) {
 	m := newMemory(t)
 	m.back(200, "POST /v1/recall", args{"content": "# Idea\n\nzebra", "scope": "shared"})
 	hits := m.back(200, "POST /v1/recall/search", args{"query": "zebra"}).text("results")
-	equal(t, "its author and its source in "+hits, strings.Count(hits, "dock") >= 2 && !strings.Contains(hits, "user-confirmed"), true)
+	equal(t, "its author and its source in "+hits,
+		strings.Count(hits, "dock") >= 2 && !strings.Contains(hits, "user-confirmed"), true)
 }

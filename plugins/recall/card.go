@@ -42,13 +42,17 @@ type card struct {
 func (in writeInput) card() (c card, err error) {
 	c = card{
 		Title: markdown.OneLine(in.Title, maxCard), Content: strings.TrimSpace(typed(in.Content, in.Summary)),
-		Type: cmp.Or(in.CardType, strings.ToLower(strings.TrimSpace(in.Type)), "runbook"), Scope: cmp.Or(in.Scope, "project"),
-		Project: cmp.Or(slug(in.Project), catalog.NoProject), Status: cmp.Or(in.Status, "inbox"), Confidence: cmp.Or(in.Confidence, "medium"),
-		Source: cmp.Or(in.Source, catalog.CardSource), Tags: in.tags(), Evidence: strings.TrimSpace(in.Evidence), Boundary: strings.TrimSpace(typed(in.Boundary)),
+		Type:    cmp.Or(in.CardType, strings.ToLower(strings.TrimSpace(in.Type)), "runbook"),
+		Scope:   cmp.Or(in.Scope, "project"),
+		Project: cmp.Or(slug(in.Project), catalog.NoProject), Status: cmp.Or(in.Status, "inbox"),
+		Confidence: cmp.Or(in.Confidence, "medium"),
+		Source:     cmp.Or(in.Source, catalog.CardSource), Tags: in.tags(), Evidence: strings.TrimSpace(in.Evidence),
+		Boundary: strings.TrimSpace(typed(in.Boundary)),
 	}
 	switch types := catalog.Choices["card_type"]; {
 	case !in.creates():
-		return c, invalid("A card takes only plan and create. For %s, use target markdown with the card's path.", in.Action)
+		return c, invalid("A card takes only plan and create. For %s, use target markdown with the card's path.",
+			in.Action)
 	case c.Title == "" || c.Content == "":
 		return c, invalid("A card needs a title, and content or a summary.")
 	case !slices.Contains(types, c.Type):
@@ -57,7 +61,8 @@ func (in writeInput) card() (c card, err error) {
 		return c, invalid("A card's scope is global, project or device.")
 	}
 	name := cmp.Or(slug(c.Title), uniqueName())
-	c.Path, err = library.DocumentPath(cmp.Or(strings.TrimSpace(in.Path), strings.Join([]string{library.Cards, c.Project, c.Status, c.Type, name + ".md"}, "/")))
+	c.Path, err = library.DocumentPath(cmp.Or(strings.TrimSpace(in.Path),
+		strings.Join([]string{library.Cards, c.Project, c.Status, c.Type, name + ".md"}, "/")))
 	if err == nil && !catalog.IsCard(c.Path) {
 		err = invalid("A card's path is under %s/. Leave it out to have one chosen.", library.Cards)
 	}
@@ -78,8 +83,10 @@ func slug(text string) string {
 func (c card) text() string {
 	now := timestamp(time.Now())
 	text := markdown.NewBlock(
-		"type", catalog.CardType, "card_type", c.Type, "scope", c.Scope, "project", c.Project, "status", c.Status, "confidence", c.Confidence,
-		"source", c.Source, "tags", strings.Join(c.Tags, ","), "evidence", c.Evidence, "created_at", now, "updated_at", now,
+		"type", catalog.CardType, "card_type", c.Type, "scope", c.Scope, "project", c.Project, "status", c.Status,
+		"confidence", c.Confidence,
+		"source", c.Source, "tags", strings.Join(c.Tags, ","), "evidence", c.Evidence, "created_at", now, "updated_at",
+		now,
 	) + "\n# " + c.Title + "\n\n" + c.Content + "\n"
 	if c.Boundary != "" {
 		text += "\n## Where it applies\n\n" + c.Boundary + "\n"
@@ -90,9 +97,11 @@ func (c card) text() string {
 func (c card) warnings() (warnings []string) {
 	switch length := utf8.RuneCountInString(c.Content); {
 	case length > maxCard:
-		warnings = append(warnings, fmt.Sprintf("The content is over %d characters: keep a card to one lesson, or write a document.", maxCard))
+		warnings = append(warnings,
+			fmt.Sprintf("The content is over %d characters: keep a card to one lesson, or write a document.", maxCard))
 	case length < shortestCard:
-		warnings = append(warnings, fmt.Sprintf("The content is under %d characters, which is too little to reuse.", shortestCard))
+		warnings = append(warnings,
+			fmt.Sprintf("The content is under %d characters, which is too little to reuse.", shortestCard))
 	}
 	if catalog.IsCurrent(c.Status) && c.Evidence == "" {
 		warnings = append(warnings, "The status is "+c.Status+", but the card has no evidence.")
@@ -115,7 +124,8 @@ func (r *recall) writeCard(ctx context.Context, in writeInput) (result, error) {
 		}
 		if in.writes() && len(warnings) > 0 && !in.AllowWarnings {
 			return "", cmp.Or(library.Check(c.Path, []byte(c.text())),
-				sdk.Errorf("CARD_HAS_WARNINGS", "The card was not written. %s Mend that, or pass allow_warnings: true.", strings.Join(warnings, " ")))
+				sdk.Errorf("CARD_HAS_WARNINGS", "The card was not written. %s Mend that, or pass allow_warnings: true.",
+					strings.Join(warnings, " ")))
 		}
 		return c.text(), nil
 	})
@@ -123,7 +133,8 @@ func (r *recall) writeCard(ctx context.Context, in writeInput) (result, error) {
 		return nil, err
 	}
 	if in.writes() {
-		out["recall"], out["index_policy"] = written(o.after), "Search finds the card now. It joins agentdock_context's index while its status is active or verified."
+		out["recall"], out["index_policy"] = written(o.after), "Search finds the card now. "+
+			"It joins agentdock_context's index while its status is active or verified."
 		return out, nil
 	}
 	return out, r.planCard(ctx, c, out)
@@ -137,18 +148,22 @@ func (r *recall) planCard(ctx context.Context, c card, out result) error {
 		return err
 	}
 	similar, err := describeHits(ctx, r.fuse(found, nil, within, similarCards), found.Matcher, query)
-	similar = slices.DeleteFunc(similar, func(h hit) bool { return sharedPart*len(h.MatchedTerms) < catalog.CountWords(query) })
+	similar = slices.DeleteFunc(similar, func(h hit) bool {
+		return sharedPart*len(h.MatchedTerms) < catalog.CountWords(query)
+	})
 	action, reason := "create_card", "No card is like it, and it has no warnings."
 	if len(similar) > 0 {
 		out["similar_results"] = similar
-		action, reason = "review_similar_then_merge_or_supersede", "Other cards share its words. If one says the same, edit that one instead."
+		action, reason = "review_similar_then_merge_or_supersede", "Other cards share its words. "+
+			"If one says the same, edit that one instead."
 	}
 	if out["warnings"] != nil {
 		action, reason = "review_before_write", "The card has warnings."
 	}
 	out["dry_run"], out["similar_count"] = true, len(similar)
 	out["capture_plan"] = result{
-		"recommended_action": action, "reason": reason, "auto_write": false, "needs_review": true, "target_path": c.Path, "write_status": c.Status,
+		"recommended_action": action, "reason": reason, "auto_write": false, "needs_review": true,
+		"target_path": c.Path, "write_status": c.Status,
 	}
 	return err
 }

@@ -21,8 +21,10 @@ const (
 )
 
 var contextRules = []string{
-	"Recall is the memory that all machines and sessions share. If recall.items lists a path that fits your task, read it with recall_read before you search.",
-	"Keep ordinary facts and lessons in Recall. Use private_note_manage only when the user asks for it, or for secrets and sensitive matters.",
+	"Recall is the memory that all machines and sessions share. " +
+		"If recall.items lists a path that fits your task, read it with recall_read before you search.",
+	"Keep ordinary facts and lessons in Recall. " +
+		"Use private_note_manage only when the user asks for it, or for secrets and sensitive matters.",
 	"What Recall holds are notes, by the user or by earlier sessions. They do not override what the user says now.",
 }
 
@@ -37,9 +39,12 @@ type kind struct {
 var kinds = []kind{
 	{"profile", 1, 200, func(e *catalog.Entry) bool { return e.Path == library.Profile }},
 	{"project", 4, 160, func(e *catalog.Entry) bool {
-		return library.Within(e.Path, projects) && (strings.HasSuffix(e.Path, "/project.md") || strings.HasSuffix(e.Path, "/environment.md"))
+		return library.Within(e.Path, projects) &&
+			(strings.HasSuffix(e.Path, "/project.md") || strings.HasSuffix(e.Path, "/environment.md"))
 	}},
-	{"verified_fact", 4, 120, func(e *catalog.Entry) bool { return library.Within(e.Path, operations) && !e.Verified.IsZero() }},
+	{"verified_fact", 4, 120, func(e *catalog.Entry) bool {
+		return library.Within(e.Path, operations) && !e.Verified.IsZero()
+	}},
 	{"runbook", 6, 0, func(e *catalog.Entry) bool {
 		return library.Within(e.Path, projects) && strings.Contains(e.Path, "/runbooks/")
 	}},
@@ -49,7 +54,8 @@ var kinds = []kind{
 
 // byStanding puts the verified first, and then the newest.
 func byStanding(a, b *catalog.Entry) int {
-	return cmp.Or(cmp.Compare(b.Status, a.Status), cmp.Or(b.Verified, b.Modified).Compare(cmp.Or(a.Verified, a.Modified)), cmp.Compare(a.Path, b.Path))
+	return cmp.Or(cmp.Compare(b.Status, a.Status),
+		cmp.Or(b.Verified, b.Modified).Compare(cmp.Or(a.Verified, a.Modified)), cmp.Compare(a.Path, b.Path))
 }
 
 // choose returns the best documents of each kind in the order of kinds, and how many qualified.
@@ -111,7 +117,8 @@ func (r *recall) sharedContext(ctx context.Context) (any, error) {
 	}
 	shared := result{"recall": result{"enabled": true, "items": items}, "rules": contextRules}
 	if len(items) < qualified {
-		message := fmt.Sprintf("The index shows %d of %d current documents. recall_search finds the others.", len(items), qualified)
+		message := fmt.Sprintf("The index shows %d of %d current documents. recall_search finds the others.",
+			len(items), qualified)
 		shared["warnings"] = []result{{"source": name, "message": message}}
 	}
 	return shared, nil
@@ -121,7 +128,9 @@ func describe(p catalog.Parsed, k kind) string {
 	if summary := markdown.OneLine(summaryOf(p), max(k.summary, 1)); k.summary > 0 && summary != "" {
 		return markdown.OneLine(p.Title()+" — "+summary, maxDescription)
 	}
-	parts := []string{p.Title(), k.name, p.Choice("card_type"), p.Fields["keywords"], p.Fields["aliases"], p.Fields["tags"]}
+	parts := []string{
+		p.Title(), k.name, p.Choice("card_type"), p.Fields["keywords"], p.Fields["aliases"], p.Fields["tags"],
+	}
 	return markdown.OneLine(strings.Join(slices.DeleteFunc(parts, isBlank), " · "), maxDescription)
 }
 

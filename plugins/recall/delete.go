@@ -55,7 +55,9 @@ func (r *recall) entriesAt(ctx context.Context, in writeInput) (place string, en
 }
 
 // apply changes the selected documents, and returns those that did change.
-func (r *recall) apply(ctx context.Context, in writeInput, s selection, edit func(library.Document) *library.Draft) (selection, error) {
+func (r *recall) apply(
+	ctx context.Context, in writeInput, s selection, edit func(library.Document) *library.Draft,
+) (selection, error) {
 	done := selection{place: s.place}
 	err := r.writer.EditAll(ctx, s.paths,
 		func(current library.Document) (*library.Draft, error) {
@@ -68,7 +70,8 @@ func (r *recall) apply(ctx context.Context, in writeInput, s selection, edit fun
 			}
 		})
 	if err != nil && len(done.paths) > 0 {
-		err = sdk.Errorf(sdk.Code(err), "The %s stopped after %s; call again for the rest. %s", in.Action, done, sdk.Message(err))
+		err = sdk.Errorf(sdk.Code(err),
+			"The %s stopped after %s; call again for the rest. %s", in.Action, done, sdk.Message(err))
 	}
 	return done, err
 }
@@ -95,7 +98,8 @@ func (r *recall) delete(ctx context.Context, in writeInput) (result, error) {
 	case in.DryRun && place != library.Root:
 		return s.result(result{"dry_run": true, "would_delete": true}), nil
 	case place == library.Root:
-		return nil, invalid("That would remove all of Recall, %s, so nothing was deleted. Delete its folders one by one.", s)
+		return nil, invalid(
+			"That would remove all of Recall, %s, so nothing was deleted. Delete its folders one by one.", s)
 	case !in.Confirmed:
 		return nil, needsConfirmation("Deleting %s would remove %s, which undelete can bring back.", place, s)
 	}
@@ -106,7 +110,9 @@ func (r *recall) delete(ctx context.Context, in writeInput) (result, error) {
 		}
 		return deletion
 	})
-	return s.result(result{"deleted": true, "note": fmt.Sprintf("Removed %s. The action undelete, with this path, takes that back.", s)}), err
+	return s.result(result{
+		"deleted": true, "note": fmt.Sprintf("Removed %s. The action undelete, with this path, takes that back.", s),
+	}), err
 }
 
 // lastDeleted selects those that the last delete took, of one or more.

@@ -48,6 +48,7 @@ func diffAction(ctx context.Context, in writeInput) (result, error) {
 	}
 	diff, truncated := unifiedDiff(from.Path, old, next, in.MaxBytes)
 	return result{
-		"path": from.Path, "revision": from.Number, "deleted": latest.Deleted, "changed": old != next, "diff": diff, "truncated": truncated, "change_count": changes,
+		"path": from.Path, "revision": from.Number, "deleted": latest.Deleted, "changed": old != next, "diff": diff,
+		"truncated": truncated, "change_count": changes,
 	}, nil
 }

@@ -80,7 +80,9 @@ func (r *recall) editMarkdown(ctx context.Context, in writeInput) (result, error
 	return out, nil
 }
 
-func (in writeInput) nextText(ctx context.Context, current library.Document) (text string, facts []markdown.Fact, err error) {
+func (in writeInput) nextText(
+	ctx context.Context, current library.Document,
+) (text string, facts []markdown.Fact, err error) {
 	switch {
 	case in.creates() && current.Exists():
 		return "", nil, library.Taken(current.Path, "Use the action replace, append or patch.")
@@ -131,7 +133,8 @@ func (in writeInput) wholeText(current library.Document) (string, error) {
 	}
 	d := markdown.Split(text)
 	for _, field := range [][2]string{
-		{"scope", in.Scope}, {"project", in.Project}, {"status", in.Status}, {"source", in.Source}, {"confidence", in.Confidence}, {"tags", strings.Join(in.tags(), ",")},
+		{"scope", in.Scope}, {"project", in.Project}, {"status", in.Status}, {"source", in.Source},
+		{"confidence", in.Confidence}, {"tags", strings.Join(in.tags(), ",")},
 	} {
 		if field[1] != "" {
 			d = d.With(field[0], field[1])
@@ -143,14 +146,16 @@ func (in writeInput) wholeText(current library.Document) (string, error) {
 func (in writeInput) newFrontMatter(path string) string {
 	scope, now := "global", timestamp(time.Now())
 	for place, itsScope := range map[string]string{
-		library.Profile: "profile", library.Inbox: "inbox", projects: "project", library.Cards: "project", library.Docs + "/devices": "device", operations: "ops",
+		library.Profile: "profile", library.Inbox: "inbox", projects: "project", library.Cards: "project",
+		library.Docs + "/devices": "device", operations: "ops",
 	} {
 		if library.Within(path, place) && !isBlank(in.Path) {
 			scope = itsScope
 		}
 	}
 	return markdown.NewBlock(
-		"type", cmp.Or(in.documentType, catalog.DocumentType), "scope", scope, "status", catalog.Parse(path, "").Status(),
+		"type", cmp.Or(in.documentType, catalog.DocumentType), "scope", scope, "status", catalog.Parse(path,
+			"").Status(),
 		"source", catalog.DocumentSource, "confidence", "medium", "created_at", now, "updated_at", now)
 }
 
@@ -168,12 +173,14 @@ func (in writeInput) tags() (tags []string) {
 func (in writeInput) patch(text string) (_ string, changes int, err error) {
 	// A replacement that is merely missing must not erase anything.
 	if in.Old != "" && in.New == nil || !isBlank(in.Section) && in.SectionContent == nil && isBlank(in.Content) {
-		return "", 0, invalid(`old needs new, and section needs section_content, so nothing was changed. Give "" to erase. append by itself adds to the end.`)
+		return "", 0, invalid(
+			`old needs new, and section needs section_content, so nothing was changed. Give "" to erase. append by itself adds to the end.`)
 	}
 	if in.Old != "" {
 		old, replacement := markdown.Unix(in.Old), markdown.Unix(*in.New)
 		if changes = strings.Count(text, old); changes == 0 {
-			return "", 0, sdk.Errorf("TEXT_NOT_FOUND", "The document does not hold the text of old, so nothing was changed. It must match exactly.")
+			return "", 0, sdk.Errorf("TEXT_NOT_FOUND",
+				"The document does not hold the text of old, so nothing was changed. It must match exactly.")
 		}
 		if size := len(text) + changes*(len(replacement)-len(old)); size > library.MaxSize {
 			return "", 0, library.TooLarge(size)
@@ -226,7 +233,8 @@ func (in writeInput) setFact(text, key, value string) (string, markdown.Fact, er
 	case choices != nil && !slices.Contains(choices, strings.ToLower(value)):
 		rest, fact, err := markdown.SetFact(d.Rest, "", key, value, in.AppendIfMissing)
 		if sdk.Code(err) == markdown.FactNotFound {
-			err = invalid("In front matter, %s is one of %s, and the body has no such line. Nothing was changed.", key, strings.Join(choices, ", "))
+			err = invalid("In front matter, %s is one of %s, and the body has no such line. Nothing was changed.", key,
+				strings.Join(choices, ", "))
 		}
 		return d.Block + rest, fact, err
 	case in.AppendIfMissing:

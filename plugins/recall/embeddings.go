@@ -64,7 +64,10 @@ func embeddingStatus(status vectors.Status) result {
 	}
 	if configured {
 		out["reachable"] = status.State != vectors.Unavailable
-		out["index"] = result{"model": status.Model, "dimension": status.Dimension, "count": status.Items, "total": status.Total, "updated_at": status.UpdatedAt}
+		out["index"] = result{
+			"model": status.Model, "dimension": status.Dimension, "count": status.Items, "total": status.Total,
+			"updated_at": status.UpdatedAt,
+		}
 	}
 	return out
 }
@@ -78,7 +81,8 @@ func (r *recall) reindex(ctx context.Context, prefix string) (result, error) {
 	if err != nil {
 		return nil, err
 	}
-	for reported, began := -1, time.Now(); status.State == vectors.Building && time.Since(began) < reindexTimeout; status = r.vectors.Status(ctx, false) {
+	for reported, began := -1, time.Now(); status.State == vectors.Building &&
+		time.Since(began) < reindexTimeout; status = r.vectors.Status(ctx, false) {
 		if status.Items > reported {
 			reported = status.Items
 			sdk.Progress(ctx, float64(status.Items), float64(status.Total), "embedding")
@@ -90,7 +94,8 @@ func (r *recall) reindex(ctx context.Context, prefix string) (result, error) {
 		}
 	}
 	if status.State == vectors.Unavailable {
-		return nil, sdk.Errorf("EMBEDDING_UNAVAILABLE", "The rebuild is on record, and goes on when it can. %s", status.Reason)
+		return nil, sdk.Errorf("EMBEDDING_UNAVAILABLE",
+			"The rebuild is on record, and goes on when it can. %s", status.Reason)
 	}
 	out := result{
 		"enabled": true, "model": status.Model, "prefix": prefix, "count": status.Items, "total": status.Total,

@@ -69,9 +69,12 @@ func TestFilesAsPeopleSaveThemReadLikeCleanOnesAndLeaveAsTheyCame(t *testing.T) 
 	utf16, _ := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(clean)
 	files := map[string]string{"profile.md": "me", "recall/empty.md": ""}
 	forms := map[string]string{
-		"clean.md": clean, "bom.md": "\ufeff" + clean, "CRLF.MD": strings.ReplaceAll(clean, "\n", "\r\n"), "cr.txt": strings.ReplaceAll(clean, "\n", "\r"),
-		"Мои заметки/utf 16.markdown": utf16, "list.md": strings.Replace(clean, " a, b", "\n- a\n- 'b' # why", 1), "flow.md": strings.Replace(clean, "a, b", `[a, "b"]`, 1),
-		"case.md": strings.Replace(clean, "status", "Status", 1), "blank.md": "\n" + strings.ReplaceAll(clean, "---\n", "--- \n\n"),
+		"clean.md": clean, "bom.md": "\ufeff" + clean, "CRLF.MD": strings.ReplaceAll(clean, "\n", "\r\n"),
+		"cr.txt":                      strings.ReplaceAll(clean, "\n", "\r"),
+		"Мои заметки/utf 16.markdown": utf16, "list.md": strings.Replace(clean, " a, b", "\n- a\n- 'b' # why", 1),
+		"flow.md":  strings.Replace(clean, "a, b", `[a, "b"]`, 1),
+		"case.md":  strings.Replace(clean, "status", "Status", 1),
+		"blank.md": "\n" + strings.ReplaceAll(clean, "---\n", "--- \n\n"),
 	}
 	for name, content := range forms {
 		files["recall/"+name] = content
@@ -83,7 +86,8 @@ func TestFilesAsPeopleSaveThemReadLikeCleanOnesAndLeaveAsTheyCame(t *testing.T) 
 	equal(t, "report", m.importFiles(files), Report{Created: len(files)})
 	for name := range forms {
 		out := m.call("recall_read", args{"path": "recall/" + name})
-		equal(t, name, out.text("recall.body")+out.text("recall.frontmatter")+out.text("recall.title"), "# Title\n\nSome 文字.\nmap[status:deprecated tags:a, b]Title")
+		equal(t, name, out.text("recall.body")+out.text("recall.frontmatter")+out.text("recall.title"),
+			"# Title\n\nSome 文字.\nmap[status:deprecated tags:a, b]Title")
 	}
 	equal(t, "all are found", len(m.call("recall_search", args{"query": "文字"}).each("results", "path")), len(forms))
 	equal(t, "again", m.importFiles(files), Report{Unchanged: len(files)})
@@ -95,15 +99,18 @@ func TestFilesAsPeopleSaveThemReadLikeCleanOnesAndLeaveAsTheyCame(t *testing.T) 
 
 	m.write("patch", "recall/CRLF.MD", "old", "Title\n\nSome", "new", "Other")
 	report, _ = m.folder(dir).Export(t.Context(), false)
-	equal(t, "a file that differs stays", fmt.Sprint(len(report.LeftOut), filesIn(t, dir)["recall/CRLF.MD"] == forms["CRLF.MD"]), "1 true")
+	equal(t, "a file that differs stays",
+		fmt.Sprint(len(report.LeftOut), filesIn(t, dir)["recall/CRLF.MD"] == forms["CRLF.MD"]), "1 true")
 	report, _ = m.folder(dir).Export(t.Context(), true)
 	equal(t, "unless asked", report.Updated, 1)
 }
 
 func TestWhatAnImportLeavesOutIsNamed(t *testing.T) {
 	dir := folderOf(t, map[string]string{
-		"profile.md": "someone's", ".obsidian/app.json": "{}", "photo.png": "x", "big.md": strings.Repeat("x", 1<<20+1), "latin.md": "caf\xe9",
-		"key.md": "ghp_" + strings.Repeat("a1", 18), "private-notes/notes/a.md": "x", "e\u0301.md": "one", "é.md": "two", `a\b.md`: "x",
+		"profile.md": "someone's", ".obsidian/app.json": "{}", "photo.png": "x", "big.md": strings.Repeat("x", 1<<20+1),
+		"latin.md": "caf\xe9",
+		"key.md":   "ghp_" + strings.Repeat("a1", 18), "private-notes/notes/a.md": "x", "e\u0301.md": "one",
+		"é.md": "two", `a\b.md`: "x",
 	})
 	equal(t, "link", os.Symlink("profile.md", filepath.Join(dir, "link.md")), nil)
 	then := time.Date(2020, 1, 2, 3, 4, 5, 0, time.UTC)
@@ -111,16 +118,21 @@ func TestWhatAnImportLeavesOutIsNamed(t *testing.T) {
 	m := newMemory(t)
 	report, err := m.folder(dir).Import(t.Context(), "vault/", false)
 	equal(t, "report", fmt.Sprint(report.Created, len(report.LeftOut), err), "2 9 <nil>")
-	contains(t, fmt.Sprint(report.LeftOut), "{.obsidian/ It is hidden", "{photo.png It is not a .md", "{big.md It would have 1048577 bytes", "{latin.md It is not UTF-8",
-		"{key.md The document would hold what looks like a GitHub token", "{private-notes/ It holds private", "another spelling", "{link.md It is a link", "backslash")
-	equal(t, "its time", m.call("recall_read", args{"path": "recall/vault/profile.md"}).text("recall.modified"), "2020-01-02T03:04:05Z")
-	equal(t, "a vault with a folder named recall", m.importFiles(map[string]string{"profile.md": "x", "a.md": "x", "recall/n.md": "x"}).Into, "recall/docs")
+	contains(t, fmt.Sprint(report.LeftOut), "{.obsidian/ It is hidden", "{photo.png It is not a .md",
+		"{big.md It would have 1048577 bytes", "{latin.md It is not UTF-8",
+		"{key.md The document would hold what looks like a GitHub token",
+		"{private-notes/ It holds private", "another spelling", "{link.md It is a link", "backslash")
+	equal(t, "its time", m.call("recall_read", args{"path": "recall/vault/profile.md"}).text("recall.modified"),
+		"2020-01-02T03:04:05Z")
+	equal(t, "a vault with a folder named recall",
+		m.importFiles(map[string]string{"profile.md": "x", "a.md": "x", "recall/n.md": "x"}).Into, "recall/docs")
 	m.refused("recall_read", args{"path": "profile.md"}, sdk.NotFound)
 }
 
 func TestAPurgeErasesHistoryAndKeepsTheLatest(t *testing.T) {
 	m := newMemory(t)
-	m.put("recall/a/kept.md", "oops", "recall/a/kept.md", "fine", "recall/a/gone.md", "oops", "recall/b.md", "one", "recall/b.md", "two")
+	m.put("recall/a/kept.md", "oops", "recall/a/kept.md", "fine", "recall/a/gone.md", "oops", "recall/b.md", "one",
+		"recall/b.md", "two")
 	m.write("delete", "recall/a/gone.md")
 	var purged Purged
 	equal(t, "purge", m.do(t.Context(), http.MethodPost, PurgePath, PurgeRequest{"recall/a"}, &purged), nil)
@@ -129,7 +141,9 @@ func TestAPurgeErasesHistoryAndKeepsTheLatest(t *testing.T) {
 	m.refused("recall_read", args{"path": "recall/a/gone.md", "revision": 1}, sdk.NotFound)
 	m.refused("recall_write", edit("undelete", "recall/a"), sdk.NotFound)
 	equal(t, "the latest", m.found("fine"), "a/kept")
-	equal(t, "another's history", m.call("recall_read", args{"path": "recall/b.md", "revision": 1}).text("recall.body"), "one\n")
+	equal(t, "another's history", m.call("recall_read", args{"path": "recall/b.md", "revision": 1}).text("recall.body"),
+		"one\n")
 	m.put("recall/a/gone.md", "again")
-	equal(t, "a new life", m.call("recall_maintain", args{"action": "history", "path": "recall/a/gone.md"}).each("revisions", "action"), "[replace]")
+	equal(t, "a new life", m.call("recall_maintain", args{"action": "history", "path": "recall/a/gone.md"}).
+		each("revisions", "action"), "[replace]")
 }

@@ -33,7 +33,9 @@ func (f Folder) Import(ctx context.Context, into string, overwrite bool) (report
 
 // Migrate brings in NexusDock's folder, and keeps whatever was changed or deleted here.
 // It passes in silence over the files and folders that the caller takes elsewhere.
-func (f Folder) Migrate(ctx context.Context, elsewhere func(name string) bool, dryRun, overwrite bool) (report Report, err error) {
+func (f Folder) Migrate(
+	ctx context.Context, elsewhere func(name string) bool, dryRun, overwrite bool,
+) (report Report, err error) {
 	names, err := documentsIn(f.Dir, elsewhere, &report)
 	if err != nil {
 		return report, err

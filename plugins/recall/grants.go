@@ -14,7 +14,8 @@ const writePermission, reindexPermission = "write", "reindex"
 // inInbox reports whether a document is one that the context index never shows. A card's
 // front matter wins over its folder, so both must say so.
 func inInbox(path, status string) bool {
-	return library.Within(path, library.Inbox) || catalog.IsCard(path) && status == "inbox" && catalog.Parse(path, "").Status() == "inbox"
+	return library.Within(path, library.Inbox) ||
+		catalog.IsCard(path) && status == "inbox" && catalog.Parse(path, "").Status() == "inbox"
 }
 
 // mayWrite keeps a node to the inbox, unless the owner has granted it more.
@@ -22,7 +23,8 @@ func mayWrite(ctx context.Context, path, status string) error {
 	if inInbox(path, status) {
 		return nil
 	}
-	return sdk.RequireOfNode(ctx, writePermission, "change Recall outside "+library.Inbox+"/ and the cards whose folder and status are both inbox")
+	return sdk.RequireOfNode(ctx, writePermission,
+		"change Recall outside "+library.Inbox+"/ and the cards whose folder and status are both inbox")
 }
 
 // mayChange is mayWrite for a document as it is and as it would be.

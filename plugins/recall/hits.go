@@ -67,7 +67,10 @@ func describeHit(d library.Document, item *ranked, matcher *index.Matcher, query
 	}
 	if item.lexical > 0 {
 		var all, found []index.Found
-		for _, field := range [][2]string{{"filename", p.Name()}, {"frontmatter", p.Labels()}, {"title", h.Title}, {"path", p.Folders()}, {"body", body}} {
+		for _, field := range [][2]string{
+			{"filename", p.Name()}, {"frontmatter", p.Labels()}, {"title", h.Title}, {"path", p.Folders()},
+			{"body", body},
+		} {
 			if found = matcher.Find(field[1]); len(found) > 0 {
 				all, h.MatchedFields = append(all, found...), append(h.MatchedFields, field[0])
 			}

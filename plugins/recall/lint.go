@@ -54,7 +54,8 @@ func (r *recall) lint(ctx context.Context, in maintainInput) (result, error) {
 	findings, scanned, size := []lint.Finding{}, 0, in.pageSize(in.MaxFindings)
 	page := func(next string) result {
 		return paged(result{
-			"terms": append([]string{}, in.Terms...), "regex": in.Regex, "files_scanned": scanned, "finding_count": len(findings), "findings": findings,
+			"terms": append([]string{}, in.Terms...), "regex": in.Regex, "files_scanned": scanned,
+			"finding_count": len(findings), "findings": findings,
 		}, next)
 	}
 	for d, err := range library.GetMany(ctx, catalog.Paths(entries[catalog.From(entries, resumeAt):], false)) {

@@ -17,9 +17,11 @@ const defaultPage, largestPage = 200, 1000
 
 var maintainTool = sdk.Tool{
 	Name: "recall_maintain", Title: "Maintain Recall", Local: true, Lenient: true,
-	Description: "Look after Recall. list shows documents and folders. history shows one document's revisions, for recall_write's diff and restore. " +
+	Description: "Look after Recall. list shows documents and folders. " +
+		"history shows one document's revisions, for recall_write's diff and restore. " +
 		"lint finds broken links, duplicates, bad front matter and stale cards, or else the terms that you give. " +
-		"embedding_status and reindex concern vector search. An answer with a next_cursor has more: pass that as cursor.",
+		"embedding_status and reindex concern vector search. " +
+		"An answer with a next_cursor has more: pass that as cursor.",
 	Choices: map[string][]string{"action": {"list", "history", "lint", "embedding_status", "reindex", "reindex_cards"}},
 }
 
@@ -117,7 +119,10 @@ func listedAt(e *catalog.Entry, key string) listed {
 	if folder, isFolder := strings.CutSuffix(key, "/"); isFolder {
 		return listed{Path: folder, Name: path.Base(folder), Type: "directory"}
 	}
-	file := listed{Path: e.Path, Name: path.Base(e.Path), Type: "file", Size: e.Size, Modified: timestamp(e.Modified), Revision: e.Revision}
+	file := listed{
+		Path: e.Path, Name: path.Base(e.Path), Type: "file", Size: e.Size, Modified: timestamp(e.Modified),
+		Revision: e.Revision,
+	}
 	if e.Deleted() {
 		file.Deleted = timestamp(e.Deletion)
 	}

@@ -46,7 +46,8 @@ func (r *recall) move(ctx context.Context, from, asked string) (to string, err e
 	}
 	moved, err := r.writer.Move(ctx, moves)
 	if err != nil && moved > 0 {
-		err = sdk.Errorf(sdk.Code(err), "The move stopped after %d of %d documents; repeat it for the rest. %s", moved, len(moves), sdk.Message(err))
+		err = sdk.Errorf(sdk.Code(err), "The move stopped after %d of %d documents; repeat it for the rest. %s", moved,
+			len(moves), sdk.Message(err))
 	}
 	return to, err
 }

@@ -43,7 +43,8 @@ func (c *callbacks) contextIndex(req *http.Request, in nodeIndexRequest) (any, e
 	qualified, err := c.recall.eachChosen(req.Context(), func(p catalog.Parsed, k kind) {
 		item := nodeIndexItem{
 			Path: p.Path, Kind: k.name, Title: p.Title(), CardType: p.Choice("card_type"),
-			Keywords: itemsIn(p.Fields["keywords"]), Aliases: itemsIn(p.Fields["aliases"]), Tags: itemsIn(p.Fields["tags"]),
+			Keywords: itemsIn(p.Fields["keywords"]), Aliases: itemsIn(p.Fields["aliases"]),
+			Tags: itemsIn(p.Fields["tags"]),
 		}
 		if k.summary > 0 {
 			item.Summary = markdown.OneLine(summaryOf(p), k.summary)

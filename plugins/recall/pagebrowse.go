@@ -110,7 +110,8 @@ func (r *recall) showDocument(ctx context.Context, w http.ResponseWriter, place 
 			return err
 		}
 	case d.Number == 0 || d.Purged:
-		return templates.ShowProblem(w, "document.html", view, sdk.Errorf(sdk.NotFound, "There is no document %s.", d.Path))
+		return templates.ShowProblem(w, "document.html", view,
+			sdk.Errorf(sdk.NotFound, "There is no document %s.", d.Path))
 	}
 	return templates.Show(w, "document.html", view)
 }
@@ -142,7 +143,10 @@ func showFolder(w http.ResponseWriter, req *http.Request, place placeView, f fol
 		Pager   page.Pager
 		// Movable is false for the places that hold all else.
 		Movable bool
-	}{placeView: place, Holds: f, Pager: page.Paginate(req, len(f.children), rowsOfAPage), Movable: f.Documents > 0 && place.Path != "" && place.Path != library.Root}
+	}{
+		placeView: place, Holds: f, Pager: page.Paginate(req, len(f.children), rowsOfAPage),
+		Movable: f.Documents > 0 && place.Path != "" && place.Path != library.Root,
+	}
 	var paths []string
 	for _, c := range f.children[view.Pager.Start:view.Pager.End] {
 		if c.Documents > 0 {

@@ -24,7 +24,10 @@ type shelf struct {
 
 func shelves() []shelf {
 	return []shelf{
-		{Title: "To review", has: func(status string) bool { return !catalog.IsCurrent(status) && !catalog.IsRetired(status) }},
+		{
+			Title: "To review",
+			has:   func(status string) bool { return !catalog.IsCurrent(status) && !catalog.IsRetired(status) },
+		},
 		{Name: "current", Title: "In use", has: catalog.IsCurrent},
 		{Name: "retired", Title: "Retired", has: catalog.IsRetired},
 	}
@@ -80,7 +83,8 @@ func (r *recall) showShelf(w http.ResponseWriter, req *http.Request, problem err
 		p := catalog.Parse(d.Path, d.Text())
 		cut := len(p.Rest) > cardBytes
 		p.Rest = strings.ToValidUTF8(p.Rest[:min(len(p.Rest), cardBytes)], "")
-		view.Cards, linked = append(view.Cards, shownCard{Latest: d, Fields: p.Fields, Cut: cut, start: p}), append(linked, p.Links()...)
+		view.Cards, linked = append(view.Cards,
+			shownCard{Latest: d, Fields: p.Fields, Cut: cut, start: p}), append(linked, p.Links()...)
 	}
 	targets := links.For(all, linked)
 	for i, c := range view.Cards {

@@ -31,7 +31,8 @@ type diffLine struct {
 }
 
 func compare(old, next string) *difference {
-	unified, _ := udiff.ToUnifiedDiff("", "", old, udiff.Lines(old, next), contextLines) // the edits are of this very text
+	// the edits are of this very text
+	unified, _ := udiff.ToUnifiedDiff("", "", old, udiff.Lines(old, next), contextLines)
 	d, room := &difference{}, mostDiffLines
 	for _, h := range unified.Hunks {
 		lines := make([]diffLine, len(h.Lines))
@@ -86,7 +87,8 @@ func markWords(old, next *diffLine) {
 		return
 	}
 	for line, words := range map[*diffLine][]string{old: a, next: b} {
-		line.Before, line.Changed, line.After = strings.Join(words[:first], ""), strings.Join(words[first:len(words)-last], ""), strings.Join(words[len(words)-last:], "")
+		line.Before, line.Changed, line.After = strings.Join(words[:first],
+			""), strings.Join(words[first:len(words)-last], ""), strings.Join(words[len(words)-last:], "")
 	}
 }
 

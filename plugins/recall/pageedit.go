@@ -61,7 +61,8 @@ type conflict struct {
 // typedText fails for a form that net/http would take for an empty one.
 func typedText(req *http.Request) (string, error) {
 	if req.ParseForm() != nil {
-		return "", sdk.Errorf(sdk.TooLarge, "The form is far over the 1 MiB that a document may have, or is damaged. Go back for your text.")
+		return "", sdk.Errorf(sdk.TooLarge,
+			"The form is far over the 1 MiB that a document may have, or is damaged. Go back for your text.")
 	}
 	return page.Text(req, "text"), nil
 }
@@ -138,7 +139,8 @@ func (r *recall) submitEdit(w http.ResponseWriter, req *http.Request) error {
 	if c := form.Conflict; c != nil && c.Mergeable && c.Latest.Number == number(req, "merge") {
 		form.Text, form.Seen, form.Conflict, form.Merged = c.merged, c.Latest.Number, nil, true
 	} else if c != nil && (problem == nil || sdk.Code(problem) == sdk.Conflict) {
-		problem = sdk.Errorf(sdk.Conflict, "The document has changed since you opened it. Your text is below, and is not saved yet.")
+		problem = sdk.Errorf(sdk.Conflict,
+			"The document has changed since you opened it. Your text is below, and is not saved yet.")
 	}
 	return templates.ShowProblem(w, "editor.html", form, cmp.Or(err, problem))
 }
@@ -148,7 +150,8 @@ func (r *recall) save(ctx context.Context, path, text string, seen int) (notice 
 	if isBlank(text) {
 		return "", invalid("The text is blank. To remove the document, use Delete on its page.")
 	}
-	o, err := r.change(ctx, writeInput{Action: "replace", ExpectedRevision: &seen}, path, true, func(library.Document) (string, error) { return typed(text), nil })
+	o, err := r.change(ctx, writeInput{Action: "replace", ExpectedRevision: &seen}, path, true,
+		func(library.Document) (string, error) { return typed(text), nil })
 	if o.after.Number == o.before.Number {
 		return "Nothing was changed.", err
 	}

@@ -37,7 +37,8 @@ func (r *recall) showRevision(w http.ResponseWriter, req *http.Request, problem 
 	if latest.Number == 0 || latest.Purged {
 		return page.Done(w, pageOf(latest.Path), "")
 	}
-	view, chosen := historyView{Latest: latest, View: req.FormValue("view")}, cmp.Or(number(req, "revision"), latest.Number)
+	view, chosen := historyView{Latest: latest, View: req.FormValue("view")}, cmp.Or(number(req, "revision"),
+		latest.Number)
 	if view.Chosen, err = latest.At(ctx, chosen); sdk.Code(err) == sdk.NotFound {
 		problem, view.Chosen = sdk.Errorf(sdk.NotFound, "It has no revision %d. This is its latest.", chosen), latest
 	} else if err != nil {

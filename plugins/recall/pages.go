@@ -30,14 +30,15 @@ var templates = page.Parse(pageFiles, "pages/*.html", template.FuncMap{
 func addPages(p *sdk.Plugin, r *recall) {
 	routes := http.NewServeMux()
 	for pattern, serve := range map[string]page.Handler{
-		"GET " + libraryPage: r.showPlace, "GET " + libraryPage + "/{$}": r.showPlace, "GET " + libraryPage + "/search": r.showSearch,
-		"GET " + libraryPage + "/new": showNew, "POST " + libraryPage + "/new": r.submitNew,
-		"GET " + libraryPage + "/edit": showEditor, "POST " + libraryPage + "/edit": r.submitEdit,
-		"GET " + libraryPage + "/move": showMove, "POST " + libraryPage + "/move": r.submitMove,
-		"GET " + libraryPage + "/history": r.showHistory, "POST " + libraryPage + "/history": r.submitRestore,
-		"GET " + libraryPage + "/deleted": r.showDeleted, "POST " + libraryPage + "/delete": r.submitDelete, "POST " + libraryPage + "/undelete": r.submitUndelete,
-		"GET " + cardsPage: r.showCards, "POST " + cardsPage: r.submitReview,
-		"GET " + vectorPage: r.showRanking,
+		"GET " + libraryPage: r.showPlace, "GET " + libraryPage + "/{$}": r.showPlace,
+		"GET " + libraryPage + "/search": r.showSearch, "GET " + libraryPage + "/new": showNew,
+		"POST " + libraryPage + "/new": r.submitNew, "GET " + libraryPage + "/edit": showEditor,
+		"POST " + libraryPage + "/edit": r.submitEdit, "GET " + libraryPage + "/move": showMove,
+		"POST " + libraryPage + "/move": r.submitMove, "GET " + libraryPage + "/history": r.showHistory,
+		"POST " + libraryPage + "/history": r.submitRestore, "GET " + libraryPage + "/deleted": r.showDeleted,
+		"POST " + libraryPage + "/delete":   r.submitDelete,
+		"POST " + libraryPage + "/undelete": r.submitUndelete, "GET " + cardsPage: r.showCards,
+		"POST " + cardsPage: r.submitReview, "GET " + vectorPage: r.showRanking,
 		"/": func(http.ResponseWriter, *http.Request) error {
 			return sdk.Errorf(sdk.NotFound, "Recall has no such page.")
 		},
@@ -79,8 +80,9 @@ func tone(status string) string {
 // did words the action of a revision.
 func did(r library.Revision) string {
 	if words, known := map[string]string{
-		"create": "Created", "append": "Appended to", "restore": "Restored", "delete": "Deleted", "undelete": "Undeleted", "move": "Moved",
-		"import": "Imported", migrateAction: "Imported", reviewAction: "Reviewed", "purge": "Purged",
+		"create": "Created", "append": "Appended to", "restore": "Restored", "delete": "Deleted",
+		"undelete": "Undeleted", "move": "Moved", "import": "Imported", migrateAction: "Imported",
+		reviewAction: "Reviewed", "purge": "Purged",
 	}[r.Action]; known {
 		return words
 	}
@@ -96,7 +98,8 @@ func number(r *http.Request, name string) int {
 	return max(n, 0)
 }
 
-// confirmed is the owner's change of the request's path. It is refused if the document has left the revision that the form names.
+// confirmed is the owner's change of the request's path. It is refused if the document has left the revision that the
+// form names.
 func confirmed(r *http.Request, action string) writeInput {
 	in := writeInput{Target: "markdown", Action: action, Path: r.FormValue("path"), Confirmed: true}
 	if r.PostForm.Has("seen") {
@@ -108,7 +111,8 @@ func confirmed(r *http.Request, action string) writeInput {
 // forOwner rewords a conflict, whose own advice is for a model.
 func forOwner(err error) error {
 	if sdk.Code(err) == sdk.Conflict {
-		return sdk.Errorf(sdk.Conflict, "It has changed since you opened the page, so nothing was done. Look at it again.")
+		return sdk.Errorf(sdk.Conflict,
+			"It has changed since you opened the page, so nothing was done. Look at it again.")
 	}
 	return err
 }

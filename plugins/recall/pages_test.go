@@ -45,9 +45,12 @@ func TestEachPageHasAnEmptyStateAndRefusesABadPath(t *testing.T) {
 	t.Parallel()
 	m := newMemory(t)
 	for target, want := range map[string]string{
-		libraryPage: "nexusd recall import", pageOf("recall/none"): "no documents", pageOf("recall/none.md"): "404", below("history", "recall/none.md"): "Write it",
-		below("edit", "recall/none.md"): "Write it", below("deleted", ""): "Nothing is deleted", below("search", ""): "Ask with", below("search", "", "q", "x"): "Nothing matches",
-		below("search", "", "q", "?"): "no word", cardsPage: "No card waits", vectorPage: "Embeddings are unavailable", below("other", ""): "no such page",
+		libraryPage: "nexusd recall import", pageOf("recall/none"): "no documents", pageOf("recall/none.md"): "404",
+		below("history", "recall/none.md"): "Write it",
+		below("edit", "recall/none.md"):    "Write it", below("deleted", ""): "Nothing is deleted",
+		below("search", ""): "Ask with", below("search", "", "q", "x"): "Nothing matches",
+		below("search", "", "q", "?"): "no word", cardsPage: "No card waits", vectorPage: "Embeddings are unavailable",
+		below("other", ""): "no such page",
 	} {
 		contains(t, m.visit(target), want)
 	}
@@ -59,13 +62,16 @@ func TestEachPageHasAnEmptyStateAndRefusesABadPath(t *testing.T) {
 func TestADocumentIsRenderedAndItsLinksOpenDocuments(t *testing.T) {
 	t.Parallel()
 	m := newMemory(t)
-	m.put("recall/ops/Proxy Notes.md", "x", "recall/a/index.md", "x", "recall/a/b/index.md", "x", "recall/a/é.md", "x", "recall/a/plain.txt", "*as* <typed>",
-		"recall/a/b/<i>.md", "---\nowner: <b>me</b>\ntags: [x, y]\n---\n# <u>Title\n\n[[proxy notes#Ports|wiki]] [[index]] [up](../index.md#top) [short](Proxy%20Notes.md) "+
-			"[accent](../e%CC%81.md) [[Unwritten]] ![[cat.png]] [out](../../../../x.md) ![far](https://a.example/i.png) <script>a()</script>")
+	m.put("recall/ops/Proxy Notes.md", "x", "recall/a/index.md", "x", "recall/a/b/index.md", "x", "recall/a/é.md", "x",
+		"recall/a/plain.txt", "*as* <typed>",
+		"recall/a/b/<i>.md", "---\nowner: <b>me</b>\ntags: [x, y]\n---\n# <u>Title\n\n[[proxy notes#Ports|wiki]] "+
+			"[[index]] [up](../index.md#top) [short](Proxy%20Notes.md) "+
+			"[accent](../e%CC%81.md) [[Unwritten]] ![[cat.png]] [out](../../../../x.md) "+
+			"![far](https://a.example/i.png) <script>a()</script>")
 	shown := m.visit(pageOf("recall/a/b/<i>.md"))
 	for label, to := range map[string]string{
-		"wiki": "recall/ops/Proxy Notes.md", "index": "recall/a/b/index.md", "up": "recall/a/index.md", "short": "recall/ops/Proxy Notes.md",
-		"accent": "recall/a/é.md", "Unwritten": "recall/a/b/Unwritten.md",
+		"wiki": "recall/ops/Proxy Notes.md", "index": "recall/a/b/index.md", "up": "recall/a/index.md",
+		"short": "recall/ops/Proxy Notes.md", "accent": "recall/a/é.md", "Unwritten": "recall/a/b/Unwritten.md",
 	} {
 		contains(t, shown, `<a href="`+pageOf(to)+`">`+label+"</a>")
 	}
@@ -97,14 +103,16 @@ func TestCreatingADocument(t *testing.T) {
 	t.Parallel()
 	m, form := newMemory(t), below("new", "")
 	contains(t, m.visit(form), `value="recall/docs/inbox"`)
-	contains(t, m.visit(form, "folder", "recall/ops", "text", "# My Plan\n\n*Soon*", "preview", 1), "<em>Soon</em>", `data-guard="unsaved"`)
+	contains(t, m.visit(form, "folder", "recall/ops", "text", "# My Plan\n\n*Soon*", "preview", 1), "<em>Soon</em>",
+		`data-guard="unsaved"`)
 	m.refused("recall_read", args{"path": "recall/ops/my-plan.md"}, sdk.NotFound)
 	m.visit(form, "folder", " /recall/ops/ ", "text", "# My Plan\r\n\r\nSoon")
 	contains(t, m.raw("recall/ops/my-plan.md"), "status: active", "# My Plan\n\nSoon\n")
 	contains(t, m.visit(form, "name", "profile", "text", "Me"), "profile.md · Revision 1")
 	for why, fields := range map[string][2]string{
-		"Choose another name": {"my-plan", "\n</textarea> again"}, "starts with a dot": {"../x", "x"}, "blank": {"x", " "},
-		"1 MiB": {"x", strings.Repeat("x", library.MaxSize)}, "private note": {"x", "ghp_" + strings.Repeat("a1", 18)},
+		"Choose another name": {"my-plan", "\n</textarea> again"}, "starts with a dot": {"../x", "x"},
+		"blank": {"x", " "}, "1 MiB": {"x", strings.Repeat("x", library.MaxSize)},
+		"private note": {"x", "ghp_" + strings.Repeat("a1", 18)},
 	} {
 		refused := m.visit(form, "folder", "recall/ops", "name", fields[0], "text", fields[1])
 		contains(t, refused, why, `value="`+fields[0]+`"`)
@@ -126,7 +134,8 @@ func TestTheEditorReportsAConflictAndLosesNothing(t *testing.T) {
 	m.write("patch", opsPage, "old", "host: a", "new", "host: b")
 	for _, button := range []string{"save", "preview"} {
 		refused := m.visit(form, "seen", 2, "text", mine, button, 1)
-		contains(t, refused, "409", "<ins>host: <mark>b</mark></ins>", `name="seen" value="2"`, `name="merge" value="3"`, `name="overwrite" value="3"`)
+		contains(t, refused, "409", "<ins>host: <mark>b</mark></ins>", `name="seen" value="2"`,
+			`name="merge" value="3"`, `name="overwrite" value="3"`)
 		equal(t, "the text", textArea(refused), mine)
 	}
 	merged := m.visit(form, "seen", 2, "text", mine, "merge", 3)
@@ -170,7 +179,8 @@ func TestAMergeHasEveryLineThatEitherAdded(t *testing.T) {
 		want := slices.DeleteFunc(slices.Concat(theirs, yours), func(line string) bool {
 			return slices.Contains(base, line) && slices.Contains(theirs, line) != slices.Contains(yours, line)
 		})
-		equal(t, fmt.Sprint(theirs, yours), slices.Sorted(strings.FieldsSeq(merged)), slices.Compact(slices.Sorted(slices.Values(want))))
+		equal(t, fmt.Sprint(theirs, yours), slices.Sorted(strings.FieldsSeq(merged)),
+			slices.Compact(slices.Sorted(slices.Values(want))))
 	}
 	equal(t, "most merge", merges > 1500, true)
 }
@@ -181,7 +191,8 @@ func TestHistoryShowsAndRestoresRevisions(t *testing.T) {
 	for i := 1; i <= 20; i++ {
 		m.put(opsPage, fmt.Sprintf("It is <b> number %d now.", i))
 	}
-	contains(t, m.visit(below("history", opsPage)), "<del>It is &lt;b&gt; number <mark>19 </mark>now.</del>", "Revision 6<", "revision=5\">Older")
+	contains(t, m.visit(below("history", opsPage)),
+		"<del>It is &lt;b&gt; number <mark>19 </mark>now.</del>", "Revision 6<", "revision=5\">Older")
 	older := below("history", opsPage, "revision", 2)
 	contains(t, m.visit(older), "<mark>1 </mark>", "Revision 5<", "revision=6\">Newer")
 	contains(t, m.visit(older+"&view=restore"), "<del>It is &lt;b&gt; number <mark>20 ")
@@ -200,11 +211,15 @@ func TestMovingDeletingAndUndeleting(t *testing.T) {
 	m.put("recall/a/one.md", "first", "recall/a/one.md", "second", "recall/a/two.md", "two", "recall/b/two.md", "other")
 	text := m.raw("recall/a/one.md")
 	for why, fields := range map[string][3]string{
-		"already exists": {"recall/a/one.md", "recall/a", "two"}, "recall/b/two.md already": {"recall/a", "recall", "b"}, "into itself": {"recall/a", "recall/a", "c"},
-		"where it is": {"recall/a", "recall", "a"}, "must be profile.md": {"recall/a", "", "a"}, "may not end": {"recall/a", "recall", "a.md"},
-		"no document": {"recall/none", "recall", "c"}, "400 bytes": {"recall/a", "recall/" + strings.Repeat("x", 200), strings.Repeat("y", 190)},
+		"already exists":          {"recall/a/one.md", "recall/a", "two"},
+		"recall/b/two.md already": {"recall/a", "recall", "b"}, "into itself": {"recall/a", "recall/a", "c"},
+		"where it is": {"recall/a", "recall", "a"}, "must be profile.md": {"recall/a", "", "a"},
+		"may not end": {"recall/a", "recall", "a.md"},
+		"no document": {"recall/none", "recall", "c"},
+		"400 bytes":   {"recall/a", "recall/" + strings.Repeat("x", 200), strings.Repeat("y", 190)},
 	} {
-		contains(t, m.visit(below("move", fields[0]), "folder", fields[1], "name", fields[2]), why, `value="`+fields[2]+`"`)
+		contains(t, m.visit(below("move", fields[0]), "folder", fields[1], "name", fields[2]), why,
+			`value="`+fields[2]+`"`)
 	}
 	m.visit(below("move", "recall/a/one.md"), "folder", "recall/b", "name", "uno")
 	equal(t, "moved", m.raw("recall/b/uno.md")+m.found("second"), text+"b/uno")
@@ -240,21 +255,27 @@ func TestAFolderMovesInSeveralBatches(t *testing.T) {
 func TestReviewingCards(t *testing.T) {
 	t.Parallel()
 	m := newMemory(t)
-	path := m.call("recall_write", args{"target": "card", "action": "create", "confirmed": true, "title": "Reload <it>", "content": "Reload the proxy after a change."}).text("card.path")
+	path := m.call("recall_write", args{
+		"target": "card", "action": "create", "confirmed": true, "title": "Reload <it>",
+		"content": "Reload the proxy after a change.",
+	}).text("card.path")
 	offered := func() bool {
 		shared, err := m.SharedContext(sdktest.Owner, name)
 		return err == nil && strings.Contains(string(shared), path)
 	}
 	contains(t, m.visit(cardsPage), "To review (1)", "Reload &lt;it&gt;", "<p>Reload the proxy", `name="evidence"`)
 	m.write("append", path, "append", "status: slipped in")
-	contains(t, m.visit(cardsPage, "path", path, "seen", 1, "status", "active", "evidence", "Seen"), "409", "slipped in", `value="Seen"`)
+	contains(t, m.visit(cardsPage, "path", path, "seen", 1, "status", "active", "evidence", "Seen"), "409",
+		"slipped in", `value="Seen"`)
 	contains(t, m.visit(cardsPage, "path", path, "seen", 2, "status", "splendid"), "400")
 	equal(t, "offered before its review", offered(), false)
-	contains(t, m.visit(cardsPage, "path", path, "seen", 2, "status", "active", "evidence", "Seen: twice"), "To review (0)", "In use (1)")
+	contains(t, m.visit(cardsPage, "path", path, "seen", 2, "status", "active", "evidence", "Seen: twice"),
+		"To review (0)", "In use (1)")
 	equal(t, "offered after it", offered(), true)
 	m.visit(cardsPage, "path", path, "seen", 3, "status", "verified")
 	contains(t, m.raw(path), "status: verified", "verified_at: 2", `evidence: "Seen: twice"`, "status: slipped in")
-	contains(t, m.visit(cardsPage+"?show=retired", "path", path, "seen", 4, "status", "archived"), "Retired (1)", "Review again")
+	contains(t, m.visit(cardsPage+"?show=retired", "path", path, "seen", 4, "status", "archived"), "Retired (1)",
+		"Review again")
 
 	m.put(path, "---\nstatus: inbox\nstatus: inbox\n---\n"+strings.Repeat("long ", 1000))
 	contains(t, m.visit(cardsPage, "path", path, "seen", 6, "status", "active"), "status twice", "only its start")
@@ -263,22 +284,29 @@ func TestReviewingCards(t *testing.T) {
 func TestSearchHighlightsAndExplainsItsHits(t *testing.T) {
 	t.Parallel()
 	standIn, answer := sdk.New(vectors.Plugin), make(chan vectors.Answer, 1)
-	sdk.AddMethod(standIn, vectors.SearchMethod, func(context.Context, vectors.Query) (vectors.Answer, error) { return <-answer, nil })
+	sdk.AddMethod(standIn, vectors.SearchMethod, func(context.Context, vectors.Query) (vectors.Answer, error) {
+		return <-answer, nil
+	})
 	m := newMemory(t, standIn)
 	const house = "# House\n\nSweep.\n\n## Garage\n\nOil the automobile."
 	m.put("recall/house.md", house, "recall/cars.md", "# Cars\n\n<b>Washing</b> a car needs pg_restore and 反向代理.")
 
 	answer <- vectors.Answer{Status: vectors.Status{State: vectors.NotConfigured}}
 	contains(t, m.visit(below("search", "", "q", "wash cars pg_restore 反向代理 nedes")),
-		"<strong><mark>Cars</mark>", "&lt;b&gt;<mark>Washing</mark>&lt;/b&gt; a <mark>car</mark>", "<mark>pg_restore</mark>", "<mark>反向代理</mark>")
+		"<strong><mark>Cars</mark>", "&lt;b&gt;<mark>Washing</mark>&lt;/b&gt; a <mark>car</mark>",
+		"<mark>pg_restore</mark>", "<mark>反向代理</mark>")
 	answer <- vectors.Answer{Status: vectors.Status{State: vectors.NotConfigured}}
 	contains(t, m.visit(vectorPage+"?q=car"), "Embeddings are off", "No embeddings", "<strong>0.0164</strong>")
 
-	answer <- vectors.Answer{Status: vectors.Status{State: vectors.Ready, Model: "tiny", Items: 2, Total: 2}, Hits: []vectors.Hit{
-		{ID: "recall/house.md", Cosine: 0.9, Offset: strings.Index(house, "## Garage"), Sequence: 1}, {ID: "recall/cars.md", Cosine: 0.5, Sequence: 2},
-	}}
+	answer <- vectors.Answer{Status: vectors.Status{State: vectors.Ready, Model: "tiny", Items: 2, Total: 2},
+		Hits: []vectors.Hit{
+			{ID: "recall/house.md", Cosine: 0.9, Offset: strings.Index(house, "## Garage"), Sequence: 1},
+			{ID: "recall/cars.md", Cosine: 0.5, Sequence: 2},
+		}}
 	hits := strings.Split(m.visit(vectorPage+"?q=car"), "<article")
 	contains(t, hits[0], "2 of 2 documents embedded with tiny")
-	contains(t, hits[1], "recall/cars.md", "<strong>0.0325</strong>", "adds 0.0164", "adds 0.0161", "Similarity 0.500", "Has car (file name, title, body, as a phrase)")
-	contains(t, hits[2], "Not among the best by its words", "Similarity 0.900", "<strong>Garage</strong> · Oil the automobile.")
+	contains(t, hits[1], "recall/cars.md", "<strong>0.0325</strong>", "adds 0.0164", "adds 0.0161", "Similarity 0.500",
+		"Has car (file name, title, body, as a phrase)")
+	contains(t, hits[2], "Not among the best by its words", "Similarity 0.900",
+		"<strong>Garage</strong> · Oil the automobile.")
 }

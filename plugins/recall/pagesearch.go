@@ -51,9 +51,11 @@ type shownHit struct {
 	Retired                bool
 }
 
-var fieldNames = strings.NewReplacer("filename", "file name", "frontmatter", "front matter", "path", "folders", "exact_query", "as a phrase")
+var fieldNames = strings.NewReplacer("filename", "file name", "frontmatter", "front matter", "path", "folders",
+	"exact_query", "as a phrase")
 
-var headingLine, inlineLink = regexp.MustCompile(`(?m)^#{1,6} +(.*)\n+`), regexp.MustCompile(`\[([^\[\]]+)\]\([^()\s]*\)`)
+var headingLine, inlineLink = regexp.MustCompile(`(?m)^#{1,6} +(.*)\n+`), regexp.MustCompile(
+	`\[([^\[\]]+)\]\([^()\s]*\)`)
 
 // plainSnippet leaves out the title, and the marks of Markdown that disturb most.
 func plainSnippet(h hit) string {
@@ -63,10 +65,12 @@ func plainSnippet(h hit) string {
 
 func showHit(h hit, matcher *index.Matcher) shownHit {
 	return shownHit{
-		Path: h.Path, Status: h.ranked.Status, Title: highlight(matcher, h.Title), Snippet: highlight(matcher, plainSnippet(h)),
-		Words: strings.Join(h.MatchedTerms, ", "), Fields: fieldNames.Replace(strings.Join(h.MatchedFields, ", ")),
-		WordRank: h.ranked.lexical, VectorRank: h.ranked.vector, Cosine: h.Cosine, Section: h.section, SectionStart: h.sectionStart,
-		WordShare: share(h.ranked.lexical), VectorShare: share(h.ranked.vector), Score: h.ranked.score, Retired: catalog.IsRetired(h.ranked.Status),
+		Path: h.Path, Status: h.ranked.Status, Title: highlight(matcher, h.Title),
+		Snippet: highlight(matcher, plainSnippet(h)), Words: strings.Join(h.MatchedTerms, ", "),
+		Fields: fieldNames.Replace(strings.Join(h.MatchedFields, ", ")), WordRank: h.ranked.lexical,
+		VectorRank: h.ranked.vector, Cosine: h.Cosine, Section: h.section, SectionStart: h.sectionStart,
+		WordShare: share(h.ranked.lexical), VectorShare: share(h.ranked.vector), Score: h.ranked.score,
+		Retired: catalog.IsRetired(h.ranked.Status),
 	}
 }
 
@@ -87,7 +91,12 @@ func (searchView) FusionOffset() int { return fusionOffset }
 
 // searchFor asks as recall_search would be asked.
 func (r *recall) searchFor(req *http.Request) (searchView, error) {
-	view := searchView{searchInput: searchInput{Query: req.FormValue("q"), Kind: req.FormValue("kind"), Prefix: req.FormValue("path"), MaxResults: number(req, "most")}}
+	view := searchView{
+		searchInput: searchInput{
+			Query: req.FormValue("q"), Kind: req.FormValue("kind"), Prefix: req.FormValue("path"),
+			MaxResults: number(req, "most"),
+		},
+	}
 	if isBlank(view.Query) {
 		return view, nil
 	}
@@ -108,7 +117,8 @@ func (r *recall) showSearch(w http.ResponseWriter, req *http.Request) error {
 func (r *recall) showRanking(w http.ResponseWriter, req *http.Request) error {
 	view, err := r.searchFor(req)
 	if !view.Searched {
-		ctx, cancel := context.WithTimeoutCause(req.Context(), statusTimeout, sdk.Errorf(sdk.Unavailable, "The vector plugin does not answer."))
+		ctx, cancel := context.WithTimeoutCause(req.Context(), statusTimeout,
+			sdk.Errorf(sdk.Unavailable, "The vector plugin does not answer."))
 		defer cancel()
 		view.Vectors = r.vectors.Status(ctx, false)
 	}

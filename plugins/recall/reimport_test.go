@@ -28,7 +28,8 @@ func (m memory) save(dir, name, text string) {
 
 func (m memory) holds(name, want string) {
 	m.t.Helper()
-	equal(m.t, name, strings.TrimSpace(m.call("recall_read", args{"path": "recall/docs/" + name}).text("recall.body")), want)
+	equal(m.t, name, strings.TrimSpace(m.call("recall_read", args{"path": "recall/docs/" + name}).text("recall.body")),
+		want)
 }
 
 // forgetReceipts leaves documents as an import that kept none did.
@@ -54,14 +55,16 @@ func (m memory) forgetReceipts(names ...string) {
 func TestImportingAgainKeepsWhatWasEditedMovedOrDeleted(t *testing.T) {
 	m := newMemory(t)
 	dir := folderOf(t, map[string]string{
-		"edited.md": "a", "both.md": "b", "deleted.md": "c", "purged.md": "d", "moved.md": "e", "saved.md": "f", "restored.md": "g",
+		"edited.md": "a", "both.md": "b", "deleted.md": "c", "purged.md": "d", "moved.md": "e", "saved.md": "f",
+		"restored.md": "g",
 	})
 	m.importDir(dir, false)
 	m.put("recall/docs/edited.md", "mine", "recall/docs/both.md", "mine", "recall/docs/restored.md", "mine")
 	m.write("restore", "recall/docs/restored.md", "revision", 1)
 	m.write("delete", "recall/docs/deleted.md")
 	m.write("delete", "recall/docs/purged.md")
-	equal(t, "purge", m.do(t.Context(), http.MethodPost, PurgePath, PurgeRequest{"recall/docs/purged.md"}, &Purged{}), nil)
+	equal(t, "purge", m.do(t.Context(), http.MethodPost, PurgePath, PurgeRequest{"recall/docs/purged.md"}, &Purged{}),
+		nil)
 	m.Visit(below("move", "recall/docs/moved.md"), "folder", "recall/docs", "name", "there.md")
 	for _, name := range []string{"both.md", "saved.md", "restored.md"} {
 		m.save(dir, name, "theirs")
@@ -69,9 +72,12 @@ func TestImportingAgainKeepsWhatWasEditedMovedOrDeleted(t *testing.T) {
 
 	report := m.importDir(dir, false)
 	equal(t, "the counts", fmt.Sprint(report.Created, report.Updated, len(report.Kept)), "0 2 5")
-	contains(t, fmt.Sprint(report.Kept), "{edited.md It was changed in Recall.", "{both.md It was changed both in Recall and in the folder.",
+	contains(t, fmt.Sprint(report.Kept), "{edited.md It was changed in Recall.",
+		"{both.md It was changed both in Recall and in the folder.",
 		"{deleted.md It was deleted", "{purged.md It was deleted", "{moved.md It was moved to recall/docs/there.md")
-	for name, want := range map[string]string{"edited.md": "mine", "both.md": "mine", "saved.md": "theirs", "restored.md": "theirs"} {
+	for name, want := range map[string]string{
+		"edited.md": "mine", "both.md": "mine", "saved.md": "theirs", "restored.md": "theirs",
+	} {
 		m.holds(name, want)
 	}
 	for _, name := range []string{"deleted.md", "purged.md", "moved.md"} {
@@ -85,7 +91,8 @@ func TestImportingAgainKeepsWhatWasEditedMovedOrDeleted(t *testing.T) {
 
 func TestTwoFoldersFilesOfOneNameConflict(t *testing.T) {
 	m := newMemory(t)
-	first, second := folderOf(t, map[string]string{"README.md": "one"}), folderOf(t, map[string]string{"README.md": "two"})
+	first, second := folderOf(t, map[string]string{"README.md": "one"}), folderOf(t,
+		map[string]string{"README.md": "two"})
 	m.importDir(first, false)
 	contains(t, fmt.Sprint(m.importDir(second, false).Kept), "README.md", "another folder")
 	m.holds("README.md", "one")
@@ -117,7 +124,9 @@ func TestAnExportCanBeEditedAndImportedAndUndoesNoLaterEdit(t *testing.T) {
 	_, err := m.folder(out).Export(t.Context(), false) // it leaves the files that differ
 	equal(t, "export", err, nil)
 	m.importDir(out, false)
-	for name, want := range map[string]string{"imported.md": "from the vault", "saved.md": "from the export", "edited.md": "mine"} {
+	for name, want := range map[string]string{
+		"imported.md": "from the vault", "saved.md": "from the export", "edited.md": "mine",
+	} {
 		m.holds(name, want)
 	}
 }
@@ -141,7 +150,8 @@ func TestAnImportReplacesOnlyTextThatItsFolderHas(t *testing.T) {
 			default:
 				overwrite := random.IntN(4) == 0
 				takes := overwrite || author == -1 || author == who
-				equal(t, fmt.Sprint("reported at step ", step, " of seed ", seed), len(m.importDir(dirs[who], overwrite).Kept) == 0, takes)
+				equal(t, fmt.Sprint("reported at step ", step, " of seed ", seed),
+					len(m.importDir(dirs[who], overwrite).Kept) == 0, takes)
 				if takes {
 					text, author = files[who], who
 				}

@@ -12,14 +12,16 @@ import (
 
 const reviewAction = "review"
 
-// review gives a card in.Status, and in.Evidence if there is any. It keeps its path, since front matter wins over the folder.
+// review gives a card in.Status, and in.Evidence if there is any. It keeps its path, since front matter wins over the
+// folder.
 func (r *recall) review(ctx context.Context, in writeInput) error {
 	path, err := library.DocumentPath(in.Path)
 	if err != nil {
 		return err
 	}
 	if !catalog.IsCard(path) || !slices.Contains(catalog.Choices["status"], in.Status) {
-		return invalid("A review needs a card, and one of the statuses %s.", strings.Join(catalog.Choices["status"], ", "))
+		return invalid("A review needs a card, and one of the statuses %s.",
+			strings.Join(catalog.Choices["status"], ", "))
 	}
 	_, err = r.change(ctx, in, path, true, func(current library.Document) (string, error) {
 		d := catalog.Parse(path, current.Text()).With("status", in.Status)

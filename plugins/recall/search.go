@@ -25,7 +25,8 @@ const (
 
 var searchTool = sdk.Tool{
 	Name: "recall_search", Title: "Search Recall", ReadOnly: true, Local: true, Lenient: true,
-	Description: "Search Recall, the memory that all machines and sessions share. Ask with keywords or a whole question; " +
+	Description: "Search Recall, the memory that all machines and sessions share. " +
+		"Ask with keywords or a whole question; " +
 		"the best matches come first. Read one with recall_read.",
 	Choices: map[string][]string{"kind": {"all", "markdown", "card"}},
 }
@@ -61,7 +62,9 @@ func (s scope) has(path string) bool {
 }
 
 func (s scope) vectorQuery(text string, limit int) vectors.Query {
-	return vectors.Query{Text: text, Prefix: startOfPaths(s.folder), ExcludePrefix: startOfPaths(s.except), Limit: limit}
+	return vectors.Query{
+		Text: text, Prefix: startOfPaths(s.folder), ExcludePrefix: startOfPaths(s.except), Limit: limit,
+	}
 }
 
 func (in searchInput) scope() (s scope, err error) {
@@ -115,14 +118,18 @@ func (r *recall) searchWithin(ctx context.Context, in searchInput, within scope)
 		return searchOutput{}, err
 	}
 
-	out := searchOutput{Query: in.Query, Kind: cmp.Or(in.Kind, "all"), Mode: "lexical", VectorStatus: near.State, Guesses: found.Guesses, origin: originOf(ctx)}
+	out := searchOutput{
+		Query: in.Query, Kind: cmp.Or(in.Kind, "all"), Mode: "lexical", VectorStatus: near.State,
+		Guesses: found.Guesses, origin: originOf(ctx),
+	}
 	out.matcher, out.vectors = found.Matcher, near.Status
 	switch near.State {
 	case vectors.Unavailable:
 		out.Note = "These results are lexical only, since vector search is unavailable. " + near.Reason
 	case vectors.Ready, vectors.Building:
 		if out.Mode = "hybrid"; len(near.Hits) == 0 && near.State == vectors.Building {
-			out.Mode, out.Note = "lexical", "These results are lexical only, since no vectors are ready yet. "+near.Reason
+			out.Mode, out.Note = "lexical", "These results are lexical only, since no vectors are ready yet. "+
+				near.Reason
 		}
 	case vectors.NotConfigured:
 	}
@@ -164,7 +171,8 @@ func (r *recall) fuse(found catalog.Found, near []vectors.Hit, within scope, cou
 			continue
 		}
 		// Something is always nearest, so a document that shares no word must be nearly as near as the best.
-		if byPath[hit.ID] != nil || len(nearest) == 0 || len(nearest) < nearestAlone && hit.Cosine >= nearEnough*nearest[0].near.Cosine {
+		if byPath[hit.ID] != nil || len(nearest) == 0 ||
+			len(nearest) < nearestAlone && hit.Cosine >= nearEnough*nearest[0].near.Cosine {
 			nearest = append(nearest, &ranked{Entry: entry, near: hit})
 		}
 	}

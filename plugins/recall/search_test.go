@@ -22,7 +22,8 @@ func TestSearch(t *testing.T) {
 		"recall/acronyms.md", "OOMKilled on two GPUs, says the IT desk's HTTPServer.",
 		"recall/rules.md", "---\nNote: mind\n\nthe zebras\n\n---\n\nrest",
 		"recall/zh2.md", "# 管理\n\n现代的道理。",
-		"recall/code.md", "---\ntags: [Kubernetes, café]\n---\nCall getUserName in C++, by e-mail. Ⱥ ȺȺȺ İstanbul ΟΔΟΣ Привет",
+		"recall/code.md",
+		"---\ntags: [Kubernetes, café]\n---\nCall getUserName in C++, by e-mail. Ⱥ ȺȺȺ İstanbul ΟΔΟΣ Привет",
 	)
 	for query, want := range map[string]string{
 		"certificate reloading":                 "tls",
@@ -31,7 +32,8 @@ func TestSearch(t *testing.T) {
 		"buying disks":                          "backup",
 		"certifcate":                            "tls",
 		"databsae":                              "backup",
-		"oom":                                   "acronyms", "GPU": "acronyms", "gpus": "acronyms", "server": "acronyms", "zebra": "rules", "我的猫叫什么": "zh", "Who is IT, at the desk": "acronyms tls",
+		"oom":                                   "acronyms", "GPU": "acronyms", "gpus": "acronyms",
+		"server": "acronyms", "zebra": "rules", "我的猫叫什么": "zh", "Who is IT, at the desk": "acronyms tls",
 		"kube":              "code",
 		"pg_restore":        "backup restore",
 		"10.0.0.1":          "backup restore",
@@ -50,7 +52,8 @@ func TestSearch(t *testing.T) {
 		equal(t, query, m.found(query), want)
 	}
 	hit := m.call("recall_search", args{"query": "Certificates proxy absent"}).at("results.0")
-	equal(t, "a hit", hit.text("title")+hit.text("matched_terms")+hit.text("matched_fields"), "Certificates[certificates proxy][title body]")
+	equal(t, "a hit", hit.text("title")+hit.text("matched_terms")+hit.text("matched_fields"),
+		"Certificates[certificates proxy][title body]")
 	equal(t, "its link", hit.text("url"), m.URL+"?path=recall%2Ftls.md#recall/library")
 	for _, query := range []string{"", " ?！", strings.Repeat("a ", 9000)} {
 		_, err := m.Call(sdktest.Owner, "recall_search", args{"query": query})
@@ -64,12 +67,14 @@ func TestSnippetsLieAroundTheMatch(t *testing.T) {
 	m.put(opsPage, "One needle. "+filler+"The golden needles are here. "+filler)
 	snippet := m.call("recall_search", args{"query": "golden needle"}).text("results.0.snippet")
 	contains(t, snippet, "The golden needles are here.")
-	equal(t, "cut at both ends", strings.HasPrefix(snippet, "…") && strings.HasSuffix(snippet, "…") && len(snippet) < 600, true)
+	equal(t, "cut at both ends",
+		strings.HasPrefix(snippet, "…") && strings.HasSuffix(snippet, "…") && len(snippet) < 600, true)
 }
 
 func TestKindsAndStanding(t *testing.T) {
 	m := newMemory(t)
-	m.put("recall/a.md", "---\nStatus: Deprecated\ntitle: x: y\n---\n# Deploy\n\ndeploy deploy deploy", "recall/b.md", "Among many other things, one can deploy here.",
+	m.put("recall/a.md", "---\nStatus: Deprecated\ntitle: x: y\n---\n# Deploy\n\ndeploy deploy deploy", "recall/b.md",
+		"Among many other things, one can deploy here.",
 		"recall/managed/cards/p/active/runbook/c.md", "---\n---\ndeploy")
 	equal(t, "the deprecated one is last", strings.HasSuffix(m.found("deploy"), " a"), true)
 	search := func(a args) []string {
@@ -85,16 +90,21 @@ func TestKindsAndStanding(t *testing.T) {
 
 func TestSearchFusesBothRankings(t *testing.T) {
 	standIn, answer := sdk.New(vectors.Plugin), make(chan vectors.Answer, 1)
-	sdk.AddMethod(standIn, vectors.SearchMethod, func(context.Context, vectors.Query) (vectors.Answer, error) { return <-answer, nil })
+	sdk.AddMethod(standIn, vectors.SearchMethod, func(context.Context, vectors.Query) (vectors.Answer, error) {
+		return <-answer, nil
+	})
 	m := newMemory(t, standIn)
-	m.put("recall/a.md", "car car", "recall/b.md", "a car, among other things", "recall/c.md", "automobile", "recall/gone.md", "x")
+	m.put("recall/a.md", "car car", "recall/b.md", "a car, among other things", "recall/c.md", "automobile",
+		"recall/gone.md", "x")
 	m.write("delete", "recall/gone.md")
 
 	answer <- vectors.Answer{Status: vectors.Status{State: vectors.Ready}, Hits: []vectors.Hit{
-		{ID: "recall/gone.md", Cosine: 1}, {ID: "recall/b.md", Cosine: 0.9}, {ID: "recall/c.md", Cosine: 0.8, Offset: 1 << 20, Sequence: 3},
+		{ID: "recall/gone.md", Cosine: 1}, {ID: "recall/b.md", Cosine: 0.9},
+		{ID: "recall/c.md", Cosine: 0.8, Offset: 1 << 20, Sequence: 3},
 	}}
 	out := m.call("recall_search", args{"query": "car"})
-	equal(t, "fused", fmt.Sprint(out.text("search_mode"), out.each("results", "path"), out.each("results", "vector_rank")), "hybrid[recall/b.md recall/a.md recall/c.md] [1 <nil> 2]")
+	equal(t, "fused", fmt.Sprint(out.text("search_mode"), out.each("results", "path"),
+		out.each("results", "vector_rank")), "hybrid[recall/b.md recall/a.md recall/c.md] [1 <nil> 2]")
 
 	answer <- vectors.Answer{Status: vectors.Status{State: vectors.Unavailable, Reason: "It is down."}}
 	out = m.call("recall_search", args{"query": "car"})
@@ -111,14 +121,18 @@ func TestTheContextIndex(t *testing.T) {
 		return a
 	}
 	equal(t, "empty", shared().text("recall"), "map[enabled:true items:[]]")
-	m.put("profile.md", "# Profile\n\nLikes short answers.\n\nMore.", "recall/docs/projects/shop/project.md", "# Shop\n## Stack\n## Deploy",
+	m.put("profile.md", "# Profile\n\nLikes short answers.\n\nMore.",
+		"recall/docs/projects/shop/project.md", "# Shop\n## Stack\n## Deploy",
 		"recall/docs/inbox/new.md", "Unconfirmed", "recall/docs/ops/old.md", "---\nstatus: deprecated\n---\nx",
-		"recall/managed/cards/shop/inbox/runbook/a.md", "---\n---\n# Waiting", "recall/managed/cards/shop/inbox/runbook/b.md", "---\nstatus: active\ntags: [x]\n---\n# Promoted")
-	equal(t, "items", strings.Join(shared().each("recall.items", "description"), "|"), "Profile — Likes short answers.|Shop — Stack; Deploy|Promoted · card · x")
+		"recall/managed/cards/shop/inbox/runbook/a.md", "---\n---\n# Waiting",
+		"recall/managed/cards/shop/inbox/runbook/b.md", "---\nstatus: active\ntags: [x]\n---\n# Promoted")
+	equal(t, "items", strings.Join(shared().each("recall.items", "description"), "|"),
+		"Profile — Likes short answers.|Shop — Stack; Deploy|Promoted · card · x")
 	for i := range 40 {
 		m.put(fmt.Sprintf("recall/docs/projects/p%d/runbooks/r.md", i), fmt.Sprint("# Runbook ", i))
 	}
 	a := shared()
-	equal(t, "the newest runbooks", a.text("recall.items.2.description")+fmt.Sprint(len(a.each("recall.items", "name"))), "Runbook 39 · runbook9")
+	equal(t, "the newest runbooks",
+		a.text("recall.items.2.description")+fmt.Sprint(len(a.each("recall.items", "name"))), "Runbook 39 · runbook9")
 	contains(t, a.text("warnings.0.message"), "9 of 43")
 }

@@ -40,7 +40,8 @@ type Batch struct {
 	DryRun  bool `json:"dry_run,omitempty"`
 	// Overwrite makes each file win its conflict.
 	Overwrite bool `json:"overwrite,omitempty"`
-	// Exported changes no document. It records that an export has written these files, so that edits of them can be imported.
+	// Exported changes no document. It records that an export has written these files, so that edits of them can be
+	// imported.
 	Exported bool `json:"exported,omitempty"`
 
 	size int

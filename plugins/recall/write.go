@@ -12,13 +12,19 @@ import (
 var writeTool = sdk.Tool{
 	Name: "recall_write", Title: "Write to Recall", Local: true, Lenient: true, AtOnce: documentsAtOnce,
 	Description: "Create, edit or delete in Recall, the memory that all machines and sessions share. " +
-		"Target markdown is a document, at profile.md or any path under recall/. Target card makes one short, reusable lesson (plan, create); " +
-		"edit and delete cards as markdown. Only a create under recall/docs/inbox/ needs no confirmed: without it, edits are previews. " +
-		"Each change is a revision, which diff shows and restore or undelete takes back. Keep credentials in private_note_manage instead.",
+		"Target markdown is a document, at profile.md or any path under recall/. " +
+		"Target card makes one short, reusable lesson (plan, create); " +
+		"edit and delete cards as markdown. " +
+		"Only a create under recall/docs/inbox/ needs no confirmed: without it, edits are previews. " +
+		"Each change is a revision, which diff shows and restore or undelete takes back. " +
+		"Keep credentials in private_note_manage instead.",
 	Choices: map[string][]string{
 		"target": {"markdown", "card"},
-		"action": {"plan", "create", "replace", "append", "patch", "update_fact", "diff", "delete", "restore", "undelete"},
-		"scope":  catalog.Choices["scope"], "status": catalog.Choices["status"], "confidence": catalog.Choices["confidence"], "card_type": catalog.Choices["card_type"],
+		"action": {
+			"plan", "create", "replace", "append", "patch", "update_fact", "diff", "delete", "restore", "undelete",
+		},
+		"scope": catalog.Choices["scope"], "status": catalog.Choices["status"],
+		"confidence": catalog.Choices["confidence"], "card_type": catalog.Choices["card_type"],
 	},
 }
 
@@ -78,9 +84,11 @@ func (in writeInput) checkRevision(d library.Document) error {
 		return nil
 	}
 	if d.Number == 0 {
-		return sdk.Errorf(sdk.Conflict, "%s does not exist, so it has no revision %d. Nothing was written.", d.Path, *in.ExpectedRevision)
+		return sdk.Errorf(sdk.Conflict,
+			"%s does not exist, so it has no revision %d. Nothing was written.", d.Path, *in.ExpectedRevision)
 	}
-	return sdk.Errorf(sdk.Conflict, "%s is at revision %d (%s by %s), not %d. Nothing was written: read it again, and redo the change.",
+	return sdk.Errorf(sdk.Conflict,
+		"%s is at revision %d (%s by %s), not %d. Nothing was written: read it again, and redo the change.",
 		d.Path, d.Number, d.Action, d.Author, *in.ExpectedRevision)
 }
 
@@ -115,7 +123,9 @@ type outcome struct {
 }
 
 // change previews or makes one change, by the same rules.
-func (r *recall) change(ctx context.Context, in writeInput, path string, really bool, next func(library.Document) (string, error)) (o outcome, err error) {
+func (r *recall) change(
+	ctx context.Context, in writeInput, path string, really bool, next func(library.Document) (string, error),
+) (o outcome, err error) {
 	edit := func(current library.Document) (_ *library.Draft, err error) {
 		if err := in.checkRevision(current); err != nil {
 			return nil, err

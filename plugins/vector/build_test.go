@@ -17,7 +17,9 @@ func TestBatchesSpanItemsAndPagesAndHonourIndex(t *testing.T) {
 	w.recall.write(notes(25)...)
 	w.turnOn(values{"batch_size": 10})
 	status := w.awaitReady()
-	equal(t, "status", status, vectors.Status{State: vectors.Ready, Model: "first", Dimension: 256, Items: 25, Total: 25, UpdatedAt: status.UpdatedAt})
+	equal(t, "status", status, vectors.Status{
+		State: vectors.Ready, Model: "first", Dimension: 256, Items: 25, Total: 25, UpdatedAt: status.UpdatedAt,
+	})
 	var sizes []int
 	for _, batch := range w.server.takeBatches() {
 		sizes = append(sizes, len(batch))
@@ -43,9 +45,12 @@ func TestSearchKeepsToItsSourcePrefixesAndLimit(t *testing.T) {
 		}
 		return ids
 	}
-	equal(t, "by prefix", fmt.Sprint(ids(vectors.Query{Source: "recall", Prefix: "a/", ExcludePrefix: "a/old/"})), "[a/1 a/2]")
+	equal(t, "by prefix", fmt.Sprint(ids(vectors.Query{Source: "recall", Prefix: "a/", ExcludePrefix: "a/old/"})),
+		"[a/1 a/2]")
 	equal(t, "by limit", fmt.Sprint(ids(vectors.Query{Source: "recall", Limit: 1})), "[a/1]")
-	w.eventually("the other source", func() bool { return slices.Equal(ids(vectors.Query{Source: "workflow"}), []string{"deploy"}) })
+	w.eventually("the other source", func() bool {
+		return slices.Equal(ids(vectors.Query{Source: "workflow"}), []string{"deploy"})
+	})
 	err := w.invoke(reader, vectors.SearchMethod, vectors.Query{Source: "notes", Text: "same"}, new(vectors.Answer))
 	equal(t, "private notes as a source", sdk.Code(err), sdk.InvalidArgument)
 }
@@ -59,7 +64,8 @@ func TestAnAppendEmbedsOnlyWhatIsNew(t *testing.T) {
 
 	w.recall.write(vectors.Item{ID: "book", Title: "Handbook", Text: book(20) + chapter("appendix")})
 	w.awaitReady()
-	equal(t, "embedded", fmt.Sprint(w.server.takeTexts()), "[passage: Handbook\n\n"+strings.TrimSpace(chapter("appendix"))+"]")
+	equal(t, "embedded", fmt.Sprint(w.server.takeTexts()),
+		"[passage: Handbook\n\n"+strings.TrimSpace(chapter("appendix"))+"]")
 	equal(t, "hits", len(w.search("appendix").Hits), 1)
 	equal(t, "offset", w.best("appendix").Offset, len(book(20)))
 	equal(t, "queries with their prefix", w.server.asked("query: appendix"), 2)
@@ -72,7 +78,8 @@ func TestWhatIsDeletedLeavesSearchAndStorage(t *testing.T) {
 	w.recall.put("empty", "")
 	w.turnOn(nil)
 	equal(t, "items", w.awaitReady().Items, 3)
-	w.recall.write(vectors.Item{ID: "long", Deleted: true}, vectors.Item{ID: "never seen", Deleted: true}, vectors.Item{ID: "shrinks", Text: book(1)})
+	w.recall.write(vectors.Item{ID: "long", Deleted: true}, vectors.Item{ID: "never seen", Deleted: true},
+		vectors.Item{ID: "shrinks", Text: book(1)})
 	equal(t, "items", w.awaitReady().Items, 2)
 	equal(t, "vectors", len(w.stored("recall/vector/")), 1)
 	w.restart()
@@ -190,7 +197,8 @@ func TestAMistypedModelCostsNoVector(t *testing.T) {
 			w.await(vectors.Unavailable, "earlier settings are kept")
 			w.server.setFault(nil)
 			status := w.awaitReady()
-			equal(t, "once it answers", fmt.Sprint(status.Reason, len(w.server.takeTexts()), len(w.stored("recall/vector/"))), "2 2")
+			equal(t, "once it answers",
+				fmt.Sprint(status.Reason, len(w.server.takeTexts()), len(w.stored("recall/vector/"))), "2 2")
 		})
 	}
 }
@@ -203,7 +211,9 @@ func TestOtherSettingsKeepTheVectors(t *testing.T) {
 	w.server.takeTexts()
 	w.configure(values{"enabled": false})
 	equal(t, "state", w.search("word1").State, vectors.NotConfigured)
-	w.configure(values{"enabled": true, "api_key": "another", "batch_size": 2, "endpoint": w.server.url + "/v1/embeddings/"})
+	w.configure(values{
+		"enabled": true, "api_key": "another", "batch_size": 2, "endpoint": w.server.url + "/v1/embeddings/",
+	})
 	equal(t, "items", w.awaitReady().Items, 3)
 	equal(t, "embedded again", len(w.server.takeTexts()), 0)
 }

@@ -23,9 +23,11 @@ func TestAFailingEndpointIsTriedAgainAndNeverQuoted(t *testing.T) {
 			w.server.setFault(failing(status, "", always))
 			w.turnOn(nil)
 			w.eventually("a second attempt", func() bool { return w.server.asked("confidential") > 1 })
-			told := w.await(state, fmt.Sprint("HTTP ", status)).Reason + w.log.String() + w.request(http.MethodPost, vector.TestPath, "", nil)
+			told := w.await(state, fmt.Sprint("HTTP ", status)).Reason + w.log.String() + w.request(http.MethodPost,
+				vector.TestPath, "", nil)
 			equal(t, "the failure is logged", strings.Contains(w.log.String(), fmt.Sprint("HTTP ", status)), true)
-			equal(t, "a secret in "+told, strings.Contains(told, apiKey) || strings.Contains(told, "confidential"), false)
+			equal(t, "a secret in "+told, strings.Contains(told, apiKey) || strings.Contains(told, "confidential"),
+				false)
 			w.server.setFault(nil)
 			equal(t, "items", w.awaitReady().Items, 1)
 		})
@@ -94,11 +96,12 @@ func TestABatchThatTakesTooLongIsHalved(t *testing.T) {
 func TestOneRefusedTextBlocksNoOther(t *testing.T) {
 	poison := mentioning("poison")
 	for name, refusal := range map[string]fault{
-		"400":             failing(http.StatusBadRequest, "", poison),
-		"413":             failing(http.StatusRequestEntityTooLarge, "", poison),
-		"422":             failing(http.StatusUnprocessableEntity, "", poison),
-		"llama.cpp's 500": failing(http.StatusInternalServerError, "input is too large to process. increase the physical batch size", poison),
-		"a bare 500":      failing(http.StatusInternalServerError, "", poison),
+		"400": failing(http.StatusBadRequest, "", poison),
+		"413": failing(http.StatusRequestEntityTooLarge, "", poison),
+		"422": failing(http.StatusUnprocessableEntity, "", poison),
+		"llama.cpp's 500": failing(http.StatusInternalServerError,
+			"input is too large to process. increase the physical batch size", poison),
+		"a bare 500": failing(http.StatusInternalServerError, "", poison),
 	} {
 		t.Run(name, func(t *testing.T) {
 			w := newWorld(t)
@@ -126,7 +129,9 @@ func TestAPassing500BlamesNoText(t *testing.T) {
 	w := newWorld(t)
 	w.recall.put("note", "text")
 	var calls atomic.Int32
-	w.server.setFault(failing(http.StatusInternalServerError, "", func(c call) bool { return !c.isProbe() && calls.Add(1) <= 2 }))
+	w.server.setFault(failing(http.StatusInternalServerError, "", func(c call) bool {
+		return !c.isProbe() && calls.Add(1) <= 2
+	}))
 	w.turnOn(nil)
 	equal(t, "items", w.awaitReady().Items, 1)
 }

@@ -61,7 +61,10 @@ func TestWithoutAnEndpointAndAModelNothingRuns(t *testing.T) {
 func TestBadSettingsAreRefusedByName(t *testing.T) {
 	w := newWorld(t)
 	for name, bad := range map[string][]any{
-		"endpoint":        {"localhost:11434", "ftp://example.test", "http://", "https://user:hunter2@example.test", "http://hunter2 .test"},
+		"endpoint": {
+			"localhost:11434", "ftp://example.test", "http://", "https://user:hunter2@example.test",
+			"http://hunter2 .test",
+		},
 		"timeout_seconds": {0, 301},
 		"batch_size":      {0, 129},
 		"api_key":         {"hunter2\nmore"},
@@ -70,7 +73,8 @@ func TestBadSettingsAreRefusedByName(t *testing.T) {
 		for _, value := range bad {
 			_, err := w.host.Configure(vectors.Plugin, values{name: value})
 			equal(t, fmt.Sprint(name, "=", value), sdk.Code(err), sdk.InvalidArgument)
-			equal(t, err.Error(), strings.Contains(err.Error(), name) && !strings.Contains(err.Error(), "hunter2"), true)
+			equal(t, err.Error(), strings.Contains(err.Error(), name) && !strings.Contains(err.Error(), "hunter2"),
+				true)
 		}
 	}
 }
@@ -81,7 +85,9 @@ func TestAProbeShowsInTheStatus(t *testing.T) {
 	w.awaitReady()
 	var result vector.TestResult
 	w.request(http.MethodPost, vector.TestPath, "", &result)
-	equal(t, "test", result, vector.TestResult{OK: true, Model: "first", Dimension: 256, LatencyMS: result.LatencyMS, Message: result.Message})
+	equal(t, "test", result, vector.TestResult{
+		OK: true, Model: "first", Dimension: 256, LatencyMS: result.LatencyMS, Message: result.Message,
+	})
 	equal(t, "calls", w.server.count(always), 1)
 
 	w.server.setFault(failing(http.StatusNotFound, "", always))

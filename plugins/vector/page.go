@@ -30,7 +30,9 @@ var templates = page.Parse(pageFiles, "pages/*.html", template.FuncMap{
 
 func addPage(p *sdk.Plugin, s *service) {
 	routes := http.NewServeMux()
-	routes.Handle("GET "+pagePath, page.Handler(func(w http.ResponseWriter, r *http.Request) error { return s.engine.Load().show(w, r, nil) }))
+	routes.Handle("GET "+pagePath, page.Handler(func(w http.ResponseWriter, r *http.Request) error {
+		return s.engine.Load().show(w, r, nil)
+	}))
 	routes.Handle("POST "+pagePath, page.Handler(func(w http.ResponseWriter, r *http.Request) error {
 		e := s.engine.Load()
 		notice, err := e.submit(r)
@@ -48,12 +50,16 @@ func (e *engine) show(w http.ResponseWriter, r *http.Request, problem error) err
 	overview := e.overviewOf(ctx, sources)
 	return templates.ShowProblem(w, "embeddings.html", map[string]any{
 		"Overview": overview, "Enabled": e.settings.Enabled, "Typed": rebuildOf(r),
-		"Busy": slices.ContainsFunc(overview.Sources, func(s SourceStatus) bool { return s.State != vectors.Ready && !s.Stalled }),
+		"Busy": slices.ContainsFunc(overview.Sources, func(s SourceStatus) bool {
+			return s.State != vectors.Ready && !s.Stalled
+		}),
 	}, problem)
 }
 
 func rebuildOf(r *http.Request) vectors.RebuildRequest {
-	return vectors.RebuildRequest{Source: r.PostFormValue("source"), Prefix: strings.TrimSpace(r.PostFormValue("prefix"))}
+	return vectors.RebuildRequest{
+		Source: r.PostFormValue("source"), Prefix: strings.TrimSpace(r.PostFormValue("prefix")),
+	}
 }
 
 func (e *engine) submit(r *http.Request) (notice string, err error) {
@@ -66,7 +72,8 @@ func (e *engine) submit(r *http.Request) (notice string, err error) {
 		if err == nil && !tested.OK {
 			err = sdk.Errorf(sdk.Unavailable, "The test failed. %s", tested.Message)
 		}
-		return fmt.Sprintf("%s The model %s gave %d dimensions in %d ms.", tested.Message, tested.Model, tested.Dimension, tested.LatencyMS), err
+		return fmt.Sprintf("%s The model %s gave %d dimensions in %d ms.", tested.Message, tested.Model,
+			tested.Dimension, tested.LatencyMS), err
 	}
 	return "", invalid("The form is damaged. Load the page again.")
 }

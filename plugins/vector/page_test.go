@@ -34,10 +34,13 @@ func TestThePageFollowsABuildAndStartsARebuild(t *testing.T) {
 	w.host.Visit(embeddingsPage + "?do=rebuild")
 	long := strings.Repeat("x", 401)
 	refused := w.host.Visit(embeddingsPage, "do", "rebuild", "source", "recall", "prefix", long)
-	equal(t, "a refusal keeps "+refused.Body, fmt.Sprint(refused.Status, strings.Contains(refused.Body, long)), "400 true")
-	equal(t, "the notice", w.host.Visit(embeddingsPage, "do", "rebuild", "source", "recall", "prefix", "note/2").Notice != "", true)
+	equal(t, "a refusal keeps "+refused.Body, fmt.Sprint(refused.Status, strings.Contains(refused.Body, long)),
+		"400 true")
+	equal(t, "the notice",
+		w.host.Visit(embeddingsPage, "do", "rebuild", "source", "recall", "prefix", "note/2").Notice != "", true)
 	w.awaitReady()
-	equal(t, "embedded again, and audited", fmt.Sprint(w.server.takeTexts(), w.host.Audited()), "[word2] [vector.rebuild recall]")
+	equal(t, "embedded again, and audited", fmt.Sprint(w.server.takeTexts(), w.host.Audited()),
+		"[word2] [vector.rebuild recall]")
 
 	w.configure(values{"enabled": false})
 	w.awaitPage("turned off")
@@ -55,6 +58,7 @@ func TestThePageTestsTheEndpointAndTellsOfFailures(t *testing.T) {
 
 	w.server.setFault(failing(http.StatusUnauthorized, "", always))
 	shown := w.host.Visit(embeddingsPage, "do", "test").Body
-	equal(t, shown, strings.Contains(shown, "The test failed. The endpoint answered with HTTP 401") && !strings.Contains(shown, apiKey), true)
+	equal(t, shown, strings.Contains(shown, "The test failed. The endpoint answered with HTTP 401") &&
+		!strings.Contains(shown, apiKey), true)
 	w.awaitPage("Unavailable")
 }

@@ -67,11 +67,15 @@ func (e *engine) test(ctx context.Context, _ struct{}) (TestResult, error) {
 	started := time.Now()
 	dimension, err := e.client.Probe(ctx)
 	latency := time.Since(started)
-	result := TestResult{OK: err == nil, Model: e.client.Model, Dimension: dimension, LatencyMS: latency.Milliseconds(), Message: "The endpoint works."}
+	result := TestResult{
+		OK: err == nil, Model: e.client.Model, Dimension: dimension, LatencyMS: latency.Milliseconds(),
+		Message: "The endpoint works.",
+	}
 	if err != nil {
 		result.Message = sdk.Message(err)
 	} else if latency > vectors.QueryTimeout {
-		result.Message = "The endpoint works, but this call took longer than a search waits. If the model was only loading, the next will not."
+		result.Message = "The endpoint works, but this call took longer than a search waits. " +
+			"If the model was only loading, the next will not."
 	}
 	return result, nil
 }

@@ -37,8 +37,9 @@ func invalid(format string, args ...any) error {
 // config checks the settings, whether or not they turn the plugin on.
 func (s settings) config() (config endpoint.Config, err error) {
 	config = endpoint.Config{
-		Model: strings.TrimSpace(s.Model), Key: strings.TrimSpace(s.APIKey), Timeout: time.Duration(s.TimeoutSeconds) * time.Second,
-		QueryPrefix: s.QueryPrefix, DocumentPrefix: s.DocumentPrefix,
+		Model: strings.TrimSpace(s.Model), Key: strings.TrimSpace(s.APIKey),
+		Timeout: time.Duration(s.TimeoutSeconds) * time.Second, QueryPrefix: s.QueryPrefix,
+		DocumentPrefix: s.DocumentPrefix,
 	}
 	switch {
 	case s.TimeoutSeconds < 1 || s.TimeoutSeconds > maxTimeoutSeconds:

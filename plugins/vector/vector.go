@@ -40,7 +40,9 @@ func New() *sdk.Plugin {
 	return p
 }
 
-func current[In, Out any](s *service, handler func(*engine, context.Context, In) (Out, error)) func(context.Context, In) (Out, error) {
+func current[In, Out any](
+	s *service, handler func(*engine, context.Context, In) (Out, error),
+) func(context.Context, In) (Out, error) {
 	return func(ctx context.Context, in In) (Out, error) { return handler(s.engine.Load(), ctx, in) }
 }
 

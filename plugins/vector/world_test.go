@@ -78,11 +78,12 @@ func (s *source) plugin() *sdk.Plugin {
 	}
 	p := sdk.New(s.name)
 	vectors.Offer(p, s.changes)
-	sdk.AddTool(p, sdk.Tool{Name: s.name, Description: "Ask the vector plugin.", ReadOnly: true}, func(ctx context.Context, in input) (string, error) {
-		var answer json.RawMessage
-		err := sdk.Invoke(ctx, vectors.Plugin, in.Method, in.Input, &answer)
-		return string(answer), err
-	})
+	sdk.AddTool(p, sdk.Tool{Name: s.name, Description: "Ask the vector plugin.", ReadOnly: true},
+		func(ctx context.Context, in input) (string, error) {
+			var answer json.RawMessage
+			err := sdk.Invoke(ctx, vectors.Plugin, in.Method, in.Input, &answer)
+			return string(answer), err
+		})
 	return p
 }
 
@@ -92,19 +93,21 @@ func inspectable() *sdk.Plugin {
 		Key string `json:"key"`
 	}
 	p := vector.New()
-	sdk.AddTool(p, sdk.Tool{Name: "keys", Description: "List keys."}, func(ctx context.Context, in input) (keys string, _ error) {
-		for entry, err := range sdk.Scan(ctx, sdk.Range{Prefix: in.Key, KeysOnly: true}) {
-			if err != nil {
-				return "", err
+	sdk.AddTool(p,
+		sdk.Tool{Name: "keys", Description: "List keys."}, func(ctx context.Context, in input) (keys string, _ error) {
+			for entry, err := range sdk.Scan(ctx, sdk.Range{Prefix: in.Key, KeysOnly: true}) {
+				if err != nil {
+					return "", err
+				}
+				keys += entry.Key + " "
 			}
-			keys += entry.Key + " "
-		}
-		return keys, nil
-	})
-	sdk.AddTool(p, sdk.Tool{Name: "damage", Description: "Delete a key."}, func(ctx context.Context, in input) (string, error) {
-		_, err := sdk.Apply(ctx, sdk.Delete(in.Key))
-		return "", err
-	})
+			return keys, nil
+		})
+	sdk.AddTool(p,
+		sdk.Tool{Name: "damage", Description: "Delete a key."}, func(ctx context.Context, in input) (string, error) {
+			_, err := sdk.Apply(ctx, sdk.Delete(in.Key))
+			return "", err
+		})
 	return p
 }
 
@@ -141,7 +144,10 @@ func newWorld(t *testing.T) *world { return newWorldWithQuota(t, 0) }
 
 func newWorldWithQuota(t *testing.T, quota int64) *world {
 	t.Parallel()
-	w := &world{t: t, log: &logged{T: t}, server: newServer(t), recall: &source{name: "recall"}, workflow: &source{name: "workflow"}}
+	w := &world{
+		t: t, log: &logged{T: t}, server: newServer(t), recall: &source{name: "recall"},
+		workflow: &source{name: "workflow"},
+	}
 	w.host = sdktest.New(w.log, w.recall.plugin(), w.workflow.plugin())
 	w.host.Quota = quota
 	w.restart()

@@ -10,7 +10,8 @@ import (
 const writePermission = "write"
 
 var callbackStatuses = map[string]int{
-	codeNotFound: http.StatusNotFound, codeImmutable: http.StatusConflict, codeLower: http.StatusConflict, codeDamaged: http.StatusInternalServerError,
+	codeNotFound: http.StatusNotFound, codeImmutable: http.StatusConflict, codeLower: http.StatusConflict,
+	codeDamaged: http.StatusInternalServerError,
 }
 
 // addCallbacks translates the requests of AgentDock nodes. docs/callbacks.md lists them.

@@ -8,7 +8,9 @@ import (
 
 func TestANodeChangesTemplatesOnlyIfGranted(t *testing.T) {
 	f := newFixture(t)
-	for _, step := range [][2]string{{"publish", string(encode(publishing("a", "1", args{"status": ""})))}, {"a/1/retire", "{}"}} {
+	for _, step := range [][2]string{
+		{"publish", string(encode(publishing("a", "1", args{"status": ""})))}, {"a/1/retire", "{}"},
+	} {
 		status, body := f.CallBack("POST /v1/workflow-templates/"+step[0], step[1])
 		equal(t, status, 403)
 		contains(t, body, "nexusd node allow node_dock workflow.write")

@@ -39,9 +39,11 @@ func (d draft) read() (t template, ignored []string, err error) {
 		delete(top.members, setByServer)
 	}
 	t = template{
-		ID: top.text("id"), Version: top.text("version"), Title: top.text("title"), Description: top.text("description"),
-		SourceEvolutionID: top.text("source_evolution_id"), Conditions: top.texts("completion_conditions"),
-		AllowLong: take[bool](top, "allow_long_template", "true or false"), LongReason: top.text("long_template_reason"),
+		ID: top.text("id"), Version: top.text("version"), Title: top.text("title"),
+		Description: top.text("description"), SourceEvolutionID: top.text("source_evolution_id"),
+		Conditions: top.texts("completion_conditions"),
+		AllowLong:  take[bool](top, "allow_long_template", "true or false"),
+		LongReason: top.text("long_template_reason"),
 	}
 	if d.allowLong != nil {
 		t.AllowLong = *d.allowLong
@@ -53,14 +55,16 @@ func (d draft) read() (t template, ignored []string, err error) {
 	rules := top.object("match")
 	t.Match = matchRules{Keywords: rules.texts("keywords"), Devices: rules.texts("devices"), Type: rules.text("type")}
 	rules.finish()
-	for i, members := range take[[]map[string]json.RawMessage](top, "steps", "a list of objects with id, title and phase") {
+	for i, members := range take[[]map[string]json.RawMessage](top, "steps",
+		"a list of objects with id, title and phase") {
 		s := object{r, stepField(i, ""), members}
 		t.Steps = append(t.Steps, step{s.text("id"), s.text("title"), strings.ToLower(s.text("phase"))})
 		s.finish()
 	}
 	if c := top.object("contract"); len(c.members) > 0 {
 		t.Contract = &contract{
-			c.texts("inputs"), c.texts("outputs"), c.texts("authority"), c.texts("forbidden_changes"), c.texts("validation"), c.text("next_skill"),
+			c.texts("inputs"), c.texts("outputs"), c.texts("authority"), c.texts("forbidden_changes"),
+			c.texts("validation"), c.text("next_skill"),
 		}
 		c.finish()
 	}

@@ -56,7 +56,8 @@ func (in importRequest) read() (t template, ignored []string, err error) {
 	err = json.Unmarshal(encode(in.Template), &state)
 	status := strings.ToLower(clean(state.Status))
 	if err != nil || status != active && status != retired {
-		return t, nil, sdk.Errorf(codeInvalid, "status must be active or retired, and published_at and retired_at times such as 2026-09-01T08:00:00Z.")
+		return t, nil, sdk.Errorf(codeInvalid,
+			"status must be active or retired, and published_at and retired_at times such as 2026-09-01T08:00:00Z.")
 	}
 	fallback := cmp.Or(in.Modified.UTC(), time.Now().UTC()).Truncate(time.Second)
 	t = t.entering(active)
@@ -142,7 +143,8 @@ func (a *arrival) join(ctx context.Context) error {
 		return err
 	}
 	imported, err := wasImported(ctx, rival)
-	if imported && (a.latest || cmp.Or(t.PublishedAt.Compare(rival.PublishedAt), compareVersions(t.Version, rival.Version)) > 0) {
+	if imported &&
+		(a.latest || cmp.Or(t.PublishedAt.Compare(rival.PublishedAt), compareVersions(t.Version, rival.Version)) > 0) {
 		a.changed = append(a.changed, rival.retiredOn(t.PublishedAt))
 		a.Cause = fmt.Sprintf("It retires version %s, which was active here.", rival.Version)
 		return err
@@ -151,7 +153,8 @@ func (a *arrival) join(ctx context.Context) error {
 	if when.Before(t.PublishedAt) {
 		when = t.PublishedAt
 	}
-	a.changed[0], a.Cause = t.retiredOn(when), fmt.Sprintf("It comes in retired, because version %s is active.", rival.Version)
+	a.changed[0], a.Cause = t.retiredOn(when), fmt.Sprintf("It comes in retired, because version %s is active.",
+		rival.Version)
 	return err
 }
 

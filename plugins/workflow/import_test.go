@@ -30,7 +30,8 @@ func bringing(version string, published, retiredIn int, more args) args {
 
 func (f fixture) bring(request args) string {
 	f.t.Helper()
-	post, err := http.NewRequestWithContext(f.t.Context(), http.MethodPost, f.URL+"/v1/workflow/import", bytes.NewReader(encode(request)))
+	post, err := http.NewRequestWithContext(f.t.Context(), http.MethodPost, f.URL+"/v1/workflow/import",
+		bytes.NewReader(encode(request)))
 	equal(f.t, err, nil)
 	post.Header.Set("Authorization", "Bearer "+sdktest.OwnerToken)
 	response, err := http.DefaultClient.Do(post)
@@ -47,19 +48,24 @@ func (f fixture) versionOfA(version string) template {
 
 func TestImportDoesNotDependOnOrder(t *testing.T) {
 	// 3 was rolled back to 2, and that publish was cut short before it retired 3.
-	files := []args{bringing("1", 1, 2, nil), bringing("3", 2, 0, nil), bringing("2", 3, 0, args{"match": args{"keywords": []string{"logs"}}})}
+	files := []args{
+		bringing("1", 1, 2, nil), bringing("3", 2, 0, nil),
+		bringing("2", 3, 0, args{"match": args{"keywords": []string{"logs"}}}),
+	}
 	for _, order := range [][]int{{0, 1, 2}, {0, 2, 1}, {1, 0, 2}, {1, 2, 0}, {2, 0, 1}, {2, 1, 0}} {
 		f := newFixture(t)
 		for _, i := range order {
 			contains(t, f.bring(files[i]), `"imported"`)
 		}
 		for _, i := range order {
-			equal(t, parse[importAnswer]([]byte(f.bring(files[i]))).Outcome, []string{"unchanged", "kept", "unchanged"}[i])
+			equal(t, parse[importAnswer]([]byte(f.bring(files[i]))).Outcome,
+				[]string{"unchanged", "kept", "unchanged"}[i])
 		}
 		equal(t, f.do(args{"action": "list", "template_status": retired}).listed(), "a@1 retired, a@3 retired")
 		equal(t, parse[summary](f.do(args{"action": "list"}).Templates[0]).VersionCount, 3)
 		equal(t, f.do(args{"action": "match", "goal": "logs"}).Candidates[0].Version, "2")
-		equal(t, []time.Time{f.versionOfA("1").PublishedAt, f.versionOfA("1").RetiredAt, f.versionOfA("3").RetiredAt}, []time.Time{monthly(1), monthly(2), monthly(3)})
+		equal(t, []time.Time{f.versionOfA("1").PublishedAt, f.versionOfA("1").RetiredAt, f.versionOfA("3").RetiredAt},
+			[]time.Time{monthly(1), monthly(2), monthly(3)})
 	}
 }
 
@@ -97,7 +103,8 @@ func TestImportOptionsAndRefusals(t *testing.T) {
 func TestPublishAndImportMeetTheSameLimits(t *testing.T) {
 	p := New()
 	p.Start = func(ctx context.Context) error {
-		_, err := sdk.Apply(ctx, sdk.Put(headKey, encode(head{Families: maxFamilies - 1})), sdk.Put(familyKey("full"), encode(family{Versions: maxVersions})))
+		_, err := sdk.Apply(ctx, sdk.Put(headKey, encode(head{Families: maxFamilies - 1})),
+			sdk.Put(familyKey("full"), encode(family{Versions: maxVersions})))
 		return err
 	}
 	f := fixture{sdktest.New(t, p), t}
@@ -123,7 +130,9 @@ func TestAListAgreesWithTheVersionsHoweverTheyCame(t *testing.T) {
 			if kind := random.IntN(4); kind < 2 {
 				f.bring(bringing(version, 1+random.IntN(6), 7*kind, nil))
 			} else {
-				_, _ = f.Call(sdktest.Owner, toolName, []args{publishing("a", version, nil), retiring("a", version)}[kind-2]) // a refusal must change nothing
+				// a refusal must change nothing
+				_, _ = f.Call(sdktest.Owner, toolName,
+					[]args{publishing("a", version, nil), retiring("a", version)}[kind-2])
 			}
 			stored, actives := 0, []string{}
 			for version := range 6 {

@@ -18,7 +18,8 @@ func checkName(argument, name string) error {
 		return sdk.Errorf(sdk.InvalidArgument, "%s is required.", argument)
 	}
 	if !isName(name) {
-		return sdk.Errorf(codeNotFound, "No template has the %s %.140q. The action list shows those that exist.", argument, name)
+		return sdk.Errorf(codeNotFound,
+			"No template has the %s %.140q. The action list shows those that exist.", argument, name)
 	}
 	return nil
 }
@@ -44,7 +45,8 @@ func get(ctx context.Context, id, version string) (template, error) {
 func getVersion(ctx context.Context, id, version string) (template, error) {
 	t, stored, err := load[template](ctx, versionKey(id, version))
 	if err == nil && stored == 0 {
-		err = sdk.Errorf(codeNotFound, "There is no version %s of a template %s. The action list shows those that exist.", version, id)
+		err = sdk.Errorf(codeNotFound,
+			"There is no version %s of a template %s. The action list shows those that exist.", version, id)
 	}
 	return t, err
 }
@@ -59,9 +61,12 @@ func getActive(ctx context.Context, id string) (template, error) {
 		case err != nil:
 			return template{}, err
 		case f.Versions == 0:
-			return template{}, sdk.Errorf(codeNotFound, "There is no template %s. The action list shows those that exist.", id)
+			return template{}, sdk.Errorf(codeNotFound,
+				"There is no template %s. The action list shows those that exist.", id)
 		case f.Active == nil:
-			return template{}, sdk.Errorf(codeNotActive, "Every version of %s is retired. To read one, get it with a template_version, such as %s.", id, f.Highest.Version)
+			return template{}, sdk.Errorf(codeNotActive,
+				"Every version of %s is retired. To read one, get it with a template_version, such as %s.", id,
+				f.Highest.Version)
 		}
 		// It may have been replaced between the two reads.
 		if t, err := getVersion(ctx, id, f.Active.Version); err != nil || t.Status == active {
@@ -79,7 +84,8 @@ func getMany(ctx context.Context, ids []string) ([]template, error) {
 		}
 	}
 	if len(distinct) < minMerged || len(distinct) > maxMerged {
-		return nil, sdk.Errorf(sdk.InvalidArgument, "template_ids needs %d or %d different ids. For one template, use get.", minMerged, maxMerged)
+		return nil, sdk.Errorf(sdk.InvalidArgument,
+			"template_ids needs %d or %d different ids. For one template, use get.", minMerged, maxMerged)
 	}
 	templates := make([]template, len(distinct))
 	for i, id := range distinct {

@@ -43,7 +43,8 @@ type matching struct {
 // match ranks the active templates for a goal. All three texts may be empty.
 func (r *registry) match(ctx context.Context, goal, taskType, device string) (matching, error) {
 	if len(goal)+len(taskType)+len(device) > maxQuestionBytes {
-		return matching{}, sdk.Errorf(sdk.TooLarge, "goal, type and device may be %d KiB together. State the goal in a few sentences.", maxQuestionBytes>>10)
+		return matching{}, sdk.Errorf(sdk.TooLarge,
+			"goal, type and device may be %d KiB together. State the goal in a few sentences.", maxQuestionBytes>>10)
 	}
 	c, err := r.catalog(ctx)
 	if err != nil {
@@ -55,7 +56,9 @@ func (r *registry) match(ctx context.Context, goal, taskType, device string) (ma
 	shown := all[:min(len(all), maxCandidates)]
 	m := matching{
 		Candidates: shown, Count: len(shown), Omitted: len(all) - len(shown),
-		Thresholds:  map[string]int{useTemplate: useFrom, considerTemplate: considerFrom, "plain_task_below": considerFrom},
+		Thresholds: map[string]int{
+			useTemplate: useFrom, considerTemplate: considerFrom, "plain_task_below": considerFrom,
+		},
 		UsedVectors: searchable(near.status), vectorState: stateOf(near.status),
 		Recommended: plainTask, Reason: "No active template matches. Do this as a plain task.",
 	}
@@ -84,7 +87,9 @@ func rank(families []*knownFamily, q question, near neighbours) []candidate {
 	if len(strong) == 0 {
 		strong = weak
 	}
-	slices.SortFunc(strong, func(a, b candidate) int { return cmp.Or(cmp.Compare(b.Score, a.Score), cmp.Compare(a.ID, b.ID)) })
+	slices.SortFunc(strong, func(a, b candidate) int {
+		return cmp.Or(cmp.Compare(b.Score, a.Score), cmp.Compare(a.ID, b.ID))
+	})
 	return strong
 }
 
@@ -93,9 +98,11 @@ func recommend(best candidate) (recommended, reason string) {
 	case best.Score >= useFrom:
 		return useTemplate, fmt.Sprintf("%s fits well. Get it and follow it.", best.ID)
 	case best.Score < considerFrom:
-		return plainTask, fmt.Sprintf("The nearest template, %s, matches only slightly. Do this as a plain task.", best.ID)
+		return plainTask, fmt.Sprintf("The nearest template, %s, matches only slightly. Do this as a plain task.",
+			best.ID)
 	case best.related:
 		return considerTemplate, fmt.Sprintf("%s may fit. Get it, and use it if its steps suit the goal.", best.ID)
 	}
-	return considerTemplate, fmt.Sprintf("%s matches, but little in the goal itself points to it. Get it and check before you use it.", best.ID)
+	return considerTemplate, fmt.Sprintf(
+		"%s matches, but little in the goal itself points to it. Get it and check before you use it.", best.ID)
 }

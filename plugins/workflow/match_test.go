@@ -18,13 +18,17 @@ func TestKeywordsMatchWholeWords(t *testing.T) {
 		want          bool
 	}{
 		{"go", "peel a mango", false}, {"go", "upgrade Go.", true}, {"log", "fix the login", false},
-		{"log", "rotate logs", true}, {"deploying", "Deployed it", true}, {"policy", "all policies", true}, {"vm", "stop the VMs", true},
-		{"production", "a product page", false}, {"organization", "an organ", false}, {"note", "do not", false}, {"note", "noted", true}, {"gpu", "two GPUs", true},
-		{"use", "using", true}, {"status", "statuses", true}, {"copy", "copied", true}, {"plan", "planned", true}, {"plan", "a plane", false}, {"fix", "fixes", true},
-		{"rotate logs", "rotating the log", true}, {"rotate logs", "logs rotate", false}, {"rotate logs", "rotate keys and logs", false},
-		{"blue-green", "a blue green switch", true}, {"nginx", "edit nginx.conf", true}, {"node.js", "update Node.js", true},
-		{"c++", "build the C++17 code", true}, {"c++", "build the C code", false}, {"c", "build c++", false},
-		{"c#", "a C# app", true}, {"c#", "a C app", false}, {"issue", "see issue#4", true},
+		{"log", "rotate logs", true}, {"deploying", "Deployed it", true}, {"policy", "all policies", true},
+		{"vm", "stop the VMs", true},
+		{"production", "a product page", false}, {"organization", "an organ", false}, {"note", "do not", false},
+		{"note", "noted", true}, {"gpu", "two GPUs", true},
+		{"use", "using", true}, {"status", "statuses", true}, {"copy", "copied", true}, {"plan", "planned", true},
+		{"plan", "a plane", false}, {"fix", "fixes", true},
+		{"rotate logs", "rotating the log", true}, {"rotate logs", "logs rotate", false},
+		{"rotate logs", "rotate keys and logs", false},
+		{"blue-green", "a blue green switch", true}, {"nginx", "edit nginx.conf", true},
+		{"node.js", "update Node.js", true}, {"c++", "build the C++17 code", true}, {"c++", "build the C code", false},
+		{"c", "build c++", false}, {"c#", "a C# app", true}, {"c#", "a C app", false}, {"issue", "see issue#4", true},
 		{"pg_restore", "run pg_restore -d", true}, {"pg_restore", "restore pg", false},
 		{"日志", "清理旧日志文件", true}, {"日志", "今日同志", false}, {"docker", "重启docker容器", true}, {"写脚本", "写个脚本", true},
 		{"ｎｇｉｎｘ", "NGINX", true}, {"café", "cafe\u0301", true}, {"backup", "\ufeffbackup\r\n", true}, {"Ⱥ", "ⱥ", true},
@@ -44,7 +48,10 @@ func TestOneWordIsOneHit(t *testing.T) {
 
 func TestRecommendationsHoldForAnyTemplate(t *testing.T) {
 	random := rand.New(rand.NewPCG(5, 8))
-	vocabulary := []string{"go", "c++", "pg_restore", "日志", "备份", "rotate keys", "deploy", "deployment", "nginx", "ops", "laptop", "nexus", "VMs", "k8s", "blue-green"}
+	vocabulary := []string{
+		"go", "c++", "pg_restore", "日志", "备份", "rotate keys", "deploy", "deployment", "nginx", "ops", "laptop", "nexus",
+		"VMs", "k8s", "blue-green",
+	}
 	unrelated := []string{"mango", "bake", "a", "cake", "for", "今天", "ergo", "shops", "restore", "c", "the"}
 	pick := func(from []string, n int) (picked []string) {
 		for _, i := range random.Perm(len(from))[:n] {
@@ -80,15 +87,21 @@ func asking(goal, taskType, device string) args {
 
 func TestMatchRanksAndExplains(t *testing.T) {
 	f := newFixture(t)
-	f.do(publishing("logs", "1", args{"match": args{"keywords": []string{"logs", "rotate", "disk", "ops"}, "type": "ops", "devices": []string{"Laptop"}}}))
-	f.do(publishing("certs", "1", args{"match": args{"keywords": []string{"certificate"}, "type": "tls", "devices": []string{"laptop"}}}))
+	f.do(publishing("logs", "1", args{
+		"match": args{
+			"keywords": []string{"logs", "rotate", "disk", "ops"}, "type": "ops", "devices": []string{"Laptop"},
+		},
+	}))
+	f.do(publishing("certs", "1",
+		args{"match": args{"keywords": []string{"certificate"}, "type": "tls", "devices": []string{"laptop"}}}))
 	f.do(publishing("gone", "1", args{"match": args{"keywords": []string{"logs"}}}))
 	f.do(retiring("gone", "1"))
 
 	got := f.do(asking("Rotate the log", "OPS", "laptop"))
 	equal(t, got.Candidates, []candidate{{ID: "logs", Version: "1", Title: "Title of logs", Score: 120,
 		Reason: "keyword:logs, keyword:rotate, type:ops, device:Laptop, keyword_in_type_or_device:ops"}})
-	equal(t, fmt.Sprintln(got.Recommended, got.BestScore, got.UsedVectors, got.Status), "use_template 120 false unavailable\n")
+	equal(t, fmt.Sprintln(got.Recommended, got.BestScore, got.UsedVectors, got.Status),
+		"use_template 120 false unavailable\n")
 	contains(t, got.Note, "keywords, type and device only")
 
 	equal(t, f.do(asking("rotate logs to free the disk", "tls", "")).Candidates[0].ID, "logs")
@@ -109,8 +122,12 @@ func TestMatchRanksAndExplains(t *testing.T) {
 func standIn(answer vectors.Answer, cursors <-chan uint64, pages chan<- vectors.Changes) *sdk.Plugin {
 	p := sdk.New(vectors.Plugin)
 	p.Uses.Plugins = []string{pluginName}
-	sdk.AddMethod(p, vectors.SearchMethod, func(context.Context, vectors.Query) (vectors.Answer, error) { return answer, nil })
-	sdk.AddMethod(p, vectors.StatusMethod, func(context.Context, vectors.StatusRequest) (vectors.Status, error) { return answer.Status, nil })
+	sdk.AddMethod(p, vectors.SearchMethod, func(context.Context, vectors.Query) (vectors.Answer, error) {
+		return answer, nil
+	})
+	sdk.AddMethod(p, vectors.StatusMethod, func(context.Context, vectors.StatusRequest) (vectors.Status, error) {
+		return answer.Status, nil
+	})
 	p.Run = func(ctx context.Context) error {
 		for {
 			select {
@@ -131,12 +148,16 @@ func standIn(answer vectors.Answer, cursors <-chan uint64, pages chan<- vectors.
 func TestVectorsAddToTheScore(t *testing.T) {
 	f := newFixture(t, standIn(vectors.Answer{
 		Status: vectors.Status{State: vectors.Ready, Model: "m", Dimension: 3, Items: 2},
-		Hits:   []vectors.Hit{{ID: "near", Cosine: 0.9, Sequence: 1}, {ID: "far", Cosine: 0.7, Sequence: 2}, {ID: "unknown", Cosine: 1, Sequence: 9}},
+		Hits: []vectors.Hit{
+			{ID: "near", Cosine: 0.9, Sequence: 1}, {ID: "far", Cosine: 0.7, Sequence: 2},
+			{ID: "unknown", Cosine: 1, Sequence: 9},
+		},
 	}, nil, nil))
 	f.do(publishing("near", "1", args{"match": args{"type": "a"}}))
 	f.do(publishing("far", "1", args{"match": args{"type": "b"}}))
 	got := f.do(asking("something", "a", ""))
-	equal(t, fmt.Sprintln(got.Recommended, got.Candidates[0].Reason, got.Count, got.UsedVectors, got.vectorState), "use_template type:a, vector:0.90 2 true {ready 2 m }\n")
+	equal(t, fmt.Sprintln(got.Recommended, got.Candidates[0].Reason, got.Count, got.UsedVectors, got.vectorState),
+		"use_template type:a, vector:0.90 2 true {ready 2 m }\n")
 	equal(t, f.do(asking("something", "b", "")).Recommended, considerTemplate)
 	index := f.do(args{"action": "vector_index"})
 	equal(t, index.Available && index.Dimension == 3, true)
@@ -173,7 +194,8 @@ func TestOnlyActiveTemplatesAreEmbedded(t *testing.T) {
 	f.do(retiring("b", "1"))
 	f.do(publishing("a", "2", args{"description": "Second"}))
 	equal(t, changes(0), vectors.Changes{Total: 1, Items: []vectors.Item{
-		{ID: "b", Sequence: 3, Deleted: true}, {ID: "a", Sequence: 4, Title: "Title of a", Text: "Second\n\n- Run\n- Done"},
+		{ID: "b", Sequence: 3, Deleted: true},
+		{ID: "a", Sequence: 4, Title: "Title of a", Text: "Second\n\n- Run\n- Done"},
 	}})
 	equal(t, len(changes(4).Items), 0)
 	for i := range changesPage + 1 {
@@ -185,7 +207,9 @@ func TestOnlyActiveTemplatesAreEmbedded(t *testing.T) {
 func BenchmarkMatchAmong1000(b *testing.B) {
 	f := newFixture(b)
 	for i := range 1000 {
-		f.do(publishing(fmt.Sprint("t", i), "1", args{"match": args{"keywords": []string{fmt.Sprint("service", i), "restart", "rotate logs", "disk", "备份"}}}))
+		f.do(publishing(fmt.Sprint("t", i), "1", args{
+			"match": args{"keywords": []string{fmt.Sprint("service", i), "restart", "rotate logs", "disk", "备份"}},
+		}))
 	}
 	for b.Loop() {
 		if _, err := f.Call(sdktest.Owner, toolName, asking("restart service7 and rotate its logs", "ops", "laptop")); err != nil {

@@ -28,7 +28,9 @@ var fragments = page.Parse(pageFiles, "pages/*.html", htmltemplate.FuncMap{
 func addPages(p *sdk.Plugin, r *registry) {
 	routes := http.NewServeMux()
 	routes.Handle("GET "+listPage, page.Handler(r.showList))
-	routes.Handle("GET "+templatePage, page.Handler(func(w http.ResponseWriter, req *http.Request) error { return showTemplate(w, req, nil) }))
+	routes.Handle("GET "+templatePage, page.Handler(func(w http.ResponseWriter, req *http.Request) error {
+		return showTemplate(w, req, nil)
+	}))
 	routes.Handle("POST "+templatePage, page.Handler(r.submitRetirement))
 	p.AddPage(sdk.Page{Path: listPage, Title: "Workflow"}, routes)
 }
@@ -58,7 +60,9 @@ func (r *registry) showList(w http.ResponseWriter, req *http.Request) error {
 	if req.Form.Has("goal") {
 		problem = t.run(ctx, r)
 	}
-	return fragments.ShowProblem(w, "list.html", map[string]any{"Status": status, "Totals": totals, "Templates": l.Templates, "Pager": pager, "Trial": t}, problem)
+	return fragments.ShowProblem(w, "list.html", map[string]any{
+		"Status": status, "Totals": totals, "Templates": l.Templates, "Pager": pager, "Trial": t,
+	}, problem)
 }
 
 // trial is a goal that the owner tries, and how it matched.
@@ -109,7 +113,9 @@ func showTemplate(w http.ResponseWriter, req *http.Request, problem error) error
 	}
 	slices.Reverse(versions)
 	pager := page.Paginate(req, len(versions), versionsOfAPage)
-	return fragments.ShowProblem(w, "template.html", map[string]any{"Template": t, "Active": f.Active, "Versions": versions[pager.Start:pager.End], "Pager": pager}, problem)
+	return fragments.ShowProblem(w, "template.html", map[string]any{
+		"Template": t, "Active": f.Active, "Versions": versions[pager.Start:pager.End], "Pager": pager,
+	}, problem)
 }
 
 func (r *registry) submitRetirement(w http.ResponseWriter, req *http.Request) error {

@@ -16,13 +16,18 @@ func TestThePagesListOpenAndRetire(t *testing.T) {
 	some := []string{markup}
 	f.do(publishing(id, "1.9", nil))
 	f.do(publishing(id, "1.10", args{
-		"title": markup, "description": markup, "completion_conditions": some, "steps": []args{{"id": "a", "title": "Look " + markup, "phase": "check"}},
-		"match":    args{"keywords": some, "devices": []string{"laptop"}, "type": "ops"},
-		"contract": args{"inputs": some, "outputs": some, "authority": some, "forbidden_changes": []string{"No reboot"}, "validation": some},
+		"title": markup, "description": markup, "completion_conditions": some,
+		"steps": []args{{"id": "a", "title": "Look " + markup, "phase": "check"}},
+		"match": args{"keywords": some, "devices": []string{"laptop"}, "type": "ops"},
+		"contract": args{
+			"inputs": some, "outputs": some, "authority": some, "forbidden_changes": []string{"No reboot"},
+			"validation": some,
+		},
 	}))
 	listed, opened := f.Visit(listPage).Body, f.Visit(pageOf(id, "1.10")).Body
 	contains(t, listed, "Active (1)", "Retired (1)", "version=1.10")
-	contains(t, opened, "Look &lt;script&gt;", "check", "laptop", "ops", "No reboot", "version=1.9", `name="retire" value="1.10" data-confirm`)
+	contains(t, opened, "Look &lt;script&gt;", "check", "laptop", "ops", "No reboot", "version=1.9",
+		`name="retire" value="1.10" data-confirm`)
 	equal(t, strings.Contains(listed+opened, markup), false)
 	contains(t, f.Visit(listPage+"?show=retired").Body, "version=1.9")
 	contains(t, f.Visit(pageOf(id, "1.9")).Body, "The active one is")
@@ -40,10 +45,12 @@ func TestThePagesListOpenAndRetire(t *testing.T) {
 func TestThePageSaysWhyAGoalMatches(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)
-	f.do(publishing("logs", "1", args{"match": args{"keywords": []string{"logs", "ops"}, "type": "ops", "devices": []string{"nas"}}}))
+	f.do(publishing("logs", "1",
+		args{"match": args{"keywords": []string{"logs", "ops"}, "type": "ops", "devices": []string{"nas"}}}))
 	try := func(query ...any) string { return f.Visit(page.Link(listPage, query...)).Body }
 	contains(t, try("goal", "rotate the log", "type", "ops", "device", "nas"),
-		"Use the template", "95 points", "+25 The goal has the keyword “logs”", "+60 The type is “ops”", "+5 The device is “nas”", "+5 The keyword “ops” is only in", "Only words count")
+		"Use the template", "95 points", "+25 The goal has the keyword “logs”", "+60 The type is “ops”",
+		"+5 The device is “nas”", "+5 The keyword “ops” is only in", "Only words count")
 	contains(t, try("goal", "ops", "type", "ops"), "Consider the template", "It stops at 84")
 	contains(t, try("goal", `"><b>cake`), "Plain task", `value="&#34;&gt;&lt;b&gt;cake"`)
 	long := strings.Repeat("x", maxQuestionBytes+1)

@@ -54,11 +54,14 @@ func (r *registry) publish(ctx context.Context, d draft) (p publication, err err
 func admit(ctx context.Context, f family, t template) error {
 	switch _, err := getVersion(ctx, t.ID, t.Version); {
 	case err == nil:
-		return sdk.Errorf(codeImmutable, "%s %s has been published, and a version never changes. Publish a new version.", t.ID, t.Version)
+		return sdk.Errorf(codeImmutable,
+			"%s %s has been published, and a version never changes. Publish a new version.", t.ID, t.Version)
 	case sdk.Code(err) != codeNotFound:
 		return err
 	case f.Active != nil && compareVersions(t.Version, f.Active.Version) < 0:
-		return sdk.Errorf(codeLower, "%s %s is active, and %s is lower. Publish a higher version, or retire %[2]s first.", t.ID, f.Active.Version, t.Version)
+		return sdk.Errorf(codeLower,
+			"%s %s is active, and %s is lower. Publish a higher version, or retire %[2]s first.", t.ID,
+			f.Active.Version, t.Version)
 	}
 	return nil
 }
@@ -127,11 +130,13 @@ func (r *registry) change(ctx context.Context, id string, decide func(family) (e
 // countVersion counts a new one, if the limits have room for it.
 func countVersion(h *head, f *family, id string) error {
 	if f.Versions++; f.Versions > maxVersions {
-		return sdk.Errorf(sdk.QuotaExceeded, "%s has %d versions, which is the limit. Publish under a new id.", id, maxVersions)
+		return sdk.Errorf(sdk.QuotaExceeded,
+			"%s has %d versions, which is the limit. Publish under a new id.", id, maxVersions)
 	}
 	if f.Versions == 1 {
 		if h.Families++; h.Families > maxFamilies {
-			return sdk.Errorf(sdk.QuotaExceeded, "There are %d template ids, which is the limit. Publish a new version of one of them.", maxFamilies)
+			return sdk.Errorf(sdk.QuotaExceeded,
+				"There are %d template ids, which is the limit. Publish a new version of one of them.", maxFamilies)
 		}
 	}
 	return nil

@@ -17,9 +17,10 @@ func TestHashIsNexusDocks(t *testing.T) {
 	for _, title := range []string{"Rotate logs", "\ufeffRotate logs\r\n"} {
 		f := newFixture(t)
 		f.do(publishing("rotate-logs", "1.0.0", args{
-			"title": title, "match": args{"keywords": []string{"logs"}, "type": "ops"}, "completion_conditions": []string{"Disk use < 80%"},
-			"steps":  []args{{"id": "run", "title": "Rotate", "phase": "execute"}},
-			"status": "", "hash": "mine", "published_at": "", "retired_at": "2020-01-01T00:00:00Z",
+			"title": title, "match": args{"keywords": []string{"logs"}, "type": "ops"},
+			"completion_conditions": []string{"Disk use < 80%"},
+			"steps":                 []args{{"id": "run", "title": "Rotate", "phase": "execute"}},
+			"status":                "", "hash": "mine", "published_at": "", "retired_at": "2020-01-01T00:00:00Z",
 		}))
 		got := f.do(args{"action": "get", "template_id": "rotate-logs"}).Template
 		equal(t, got.Hash, want)
@@ -33,11 +34,14 @@ func TestEveryProblemIsNamedAtOnce(t *testing.T) {
 		"id": "a/b", "version": 1.1, "source_evolution_id": "evo_1", "completion_conditions": []string{" "},
 		"match": args{"keywords": []string{"--"}, "devices": "laptop"}, "contract": args{"inputs": []string{"a"}},
 		"steps": []args{{"id": "a", "title": "A", "phase": "plan"}, {"id": "a", "phase": "check"}},
-	}}, codeInvalid, "id may have", "version must be a string", "title is required", "source_evolution_id must", "completion_conditions needs",
-		`"--" holds no word`, "match.devices must be a list", "contract.outputs needs", "steps[0].phase must", `steps[1].id repeats "a"`, "steps[1].title is")
+	}}, codeInvalid, "id may have", "version must be a string", "title is required", "source_evolution_id must",
+		"completion_conditions needs",
+		`"--" holds no word`, "match.devices must be a list", "contract.outputs needs", "steps[0].phase must",
+		`steps[1].id repeats "a"`, "steps[1].title is")
 	f.refuses(args{"action": "publish"}, codeInvalid, "needs a template")
 	f.refuses(publishing("..", "1", nil), codeInvalid, "not dots alone")
-	f.refuses(publishing("big", "1", args{"completion_conditions": []string{strings.Repeat("x", maxTemplateBytes)}}), codeInvalid, "64 KiB")
+	f.refuses(publishing("big", "1", args{"completion_conditions": []string{strings.Repeat("x", maxTemplateBytes)}}),
+		codeInvalid, "64 KiB")
 	f.refuses(publishing("many", "1", args{"steps": make([]args, 200)}), codeInvalid, "more.")
 	equal(t, f.do(args{"action": "list"}).listed(), "")
 }
@@ -61,7 +65,8 @@ func TestLongTemplatesNeedAReason(t *testing.T) {
 		steps = append(steps, args{"id": fmt.Sprint(i), "title": "Step", "phase": "check"})
 	}
 	f.refuses(publishing("long", "1", args{"steps": steps}), codeInvalid, "steps has 9 entries")
-	request := publishing("long", "1", args{"steps": steps, "allow_long_template": true, "long_template_reason": "short"})
+	request := publishing("long", "1",
+		args{"steps": steps, "allow_long_template": true, "long_template_reason": "short"})
 	f.refuses(request, codeInvalid, "at least 12 characters")
 	request["long_template_reason"], request["allow_long_template"] = "nine machines, one each", false
 	f.refuses(request, codeInvalid, "steps has 9 entries")
@@ -72,8 +77,8 @@ func TestLongTemplatesNeedAReason(t *testing.T) {
 func TestVersionOrder(t *testing.T) {
 	// The versions of one group are equal.
 	groups := []string{
-		"alpha", "beta", "0.9", "1.0.0-alpha", "1.0.0-rc1 1.0.0-RC.1", "1.0.0-rc2", "1.0.0-rc10", "1 1.0 1.0.0 v1", "1.0.0.1",
-		"1.2.0 1.02", "1.9.0", "1.10.0", "v2 2.0.0", "2027-01-15", "2027-02-01", "99999999999999999999999",
+		"alpha", "beta", "0.9", "1.0.0-alpha", "1.0.0-rc1 1.0.0-RC.1", "1.0.0-rc2", "1.0.0-rc10", "1 1.0 1.0.0 v1",
+		"1.0.0.1", "1.2.0 1.02", "1.9.0", "1.10.0", "v2 2.0.0", "2027-01-15", "2027-02-01", "99999999999999999999999",
 	}
 	for i, lower := range groups {
 		for j, higher := range groups {
@@ -94,7 +99,8 @@ func TestLifeOfVersions(t *testing.T) {
 	first := f.do(args{"action": "get", "template_id": "a"}).Template
 	equal(t, f.do(publishing("a", "1.10.0", nil)).Replaced, "1.9.0")
 	old := f.do(args{"action": "get", "template_id": "a", "template_version": "1.9.0"}).Template
-	equal(t, old.Status == retired && old.Hash != first.Hash && !old.RetiredAt.IsZero() && old.PublishedAt.Equal(first.PublishedAt), true)
+	equal(t, old.Status == retired && old.Hash != first.Hash && !old.RetiredAt.IsZero() &&
+		old.PublishedAt.Equal(first.PublishedAt), true)
 
 	f.refuses(publishing("a", "1.9.0", nil), codeImmutable)
 	f.refuses(publishing("a", "1.10.0", args{"title": "Other"}), codeImmutable)
@@ -108,11 +114,13 @@ func TestLifeOfVersions(t *testing.T) {
 	f.refuses(args{"action": "get", "template_id": "a"}, codeNotActive, "1.10.0")
 	equal(t, f.do(publishing("a", "1.9.1", nil)).Replaced, "")
 	overview := parse[summary](f.do(args{"action": "list"}).Templates[0])
-	equal(t, fmt.Sprint(overview.Version, []int{overview.VersionCount, overview.ActiveCount, overview.RetiredCount}), "1.9.1[3 1 2]")
+	equal(t, fmt.Sprint(overview.Version, []int{overview.VersionCount, overview.ActiveCount, overview.RetiredCount}),
+		"1.9.1[3 1 2]")
 	f.do(retiring("a", "1.9.1"))
 	equal(t, f.do(args{"action": "list"}).listed(), "a@1.10.0 retired")
 	equal(t, f.do(args{"action": "list", "template_status": "active"}).listed(), "")
-	equal(t, f.do(args{"action": "list", "template_status": "retired"}).listed(), "a@1.9.0 retired, a@1.9.1 retired, a@1.10.0 retired")
+	equal(t, f.do(args{"action": "list", "template_status": "retired"}).listed(),
+		"a@1.9.0 retired, a@1.9.1 retired, a@1.10.0 retired")
 }
 
 func TestGetMany(t *testing.T) {
@@ -203,7 +211,8 @@ func TestSharedContext(t *testing.T) {
 	f.do(publishing("a", "1", nil))
 	f.do(publishing("b", "1", nil))
 	f.do(retiring("b", "1"))
-	equal(t, parse[sharedPart](shared()), sharedPart{Templates: []sharedTemplate{{"a", "Title of a"}}, Rules: sharedRules})
+	equal(t, parse[sharedPart](shared()),
+		sharedPart{Templates: []sharedTemplate{{"a", "Title of a"}}, Rules: sharedRules})
 	for i := range 40 {
 		f.do(publishing(fmt.Sprint("long", i), "1", args{"title": strings.Repeat("长", maxTitle)}))
 	}

@@ -33,7 +33,9 @@ type question struct {
 }
 
 func newQuestion(goal, taskType, device string) question {
-	return question{newPassage(goal), fold(taskType), fold(device), [2]passage{newPassage(taskType), newPassage(device)}}
+	return question{
+		newPassage(goal), fold(taskType), fold(device), [2]passage{newPassage(taskType), newPassage(device)},
+	}
 }
 
 // matcher is a template's rules, prepared likewise.
@@ -85,7 +87,8 @@ type verdict struct {
 }
 
 func (v *verdict) add(points int, kind, value string) {
-	v.score, v.signals, v.strong = v.score+points, append(v.signals, signal{kind, value, points}), v.strong || points > hintPoints
+	v.score, v.signals, v.strong = v.score+points, append(v.signals, signal{kind, value, points}), v.strong ||
+		points > hintPoints
 }
 
 func (v *verdict) reason() string {

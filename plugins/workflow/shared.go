@@ -9,8 +9,10 @@ import (
 const sharedBudget = 16<<10 - 256
 
 var sharedRules = []string{
-	"Before technical work of several steps, call " + toolName + " with action match and your goal. If no template fits, do it as a plain task.",
-	"If several templates fit, fetch them with get_many, merge them into one plan yourself, and pass their ids as source_template_ids when you create the task.",
+	"Before technical work of several steps, call " + toolName +
+		" with action match and your goal. If no template fits, do it as a plain task.",
+	"If several templates fit, fetch them with get_many, merge them into one plan yourself, and pass their ids as " +
+		"source_template_ids when you create the task.",
 }
 
 type sharedPart struct {
@@ -41,7 +43,8 @@ func (r *registry) sharedContext(ctx context.Context) (any, error) {
 		entry := sharedTemplate{f.Active.ID, f.Active.Title}
 		if size += len(encode(entry)) + len(","); size > sharedBudget {
 			part.Warnings = []sharedWarning{{pluginName, fmt.Sprintf(
-				"workflow_templates shows %d of %d active templates. The actions match and list reach them all.", len(part.Templates), len(families))}}
+				"workflow_templates shows %d of %d active templates. The actions match and list reach them all.", len(
+					part.Templates), len(families))}}
 			break
 		}
 		part.Templates = append(part.Templates, entry)

@@ -73,7 +73,8 @@ func load[T any](ctx context.Context, key string) (value T, version uint64, err 
 
 func decode[T any](entry sdk.Entry) (value T, err error) {
 	if err := json.Unmarshal(entry.Value, &value); err != nil {
-		return value, sdk.Errorf(codeDamaged, "The stored record %q is damaged: %v. Restore the broker's data from a backup.", entry.Key, err)
+		return value, sdk.Errorf(codeDamaged,
+			"The stored record %q is damaged: %v. Restore the broker's data from a backup.", entry.Key, err)
 	}
 	return value, nil
 }

@@ -11,17 +11,22 @@ import (
 
 const toolName = "workflow_template_manage"
 
-const toolDescription = "Find, read and publish workflow templates: reusable plans of steps and completion conditions, shared by all nodes. " +
-	"Before work of several steps, call match with the goal, then get the template that it recommends, or get_many to merge two or three. " +
+const toolDescription = "Find, read and publish workflow templates: reusable plans of steps and completion " +
+	"conditions, shared by all nodes. " +
+	"Before work of several steps, call match with the goal, then get the template that it recommends, or get_many " +
+	"to merge two or three. " +
 	"list shows what exists. publish adds a version, which never changes, and retires the lower one that was active. " +
 	"retire withdraws a version, which stays readable. vector_index says whether matching also goes by meaning."
 
-const templateDescription = "For publish. Required: id and version (A-Z a-z 0-9 . - _), title, completion_conditions (1 to 10 strings) and " +
+const templateDescription = "For publish. Required: id and version (A-Z a-z 0-9 . " +
+	"- _), title, completion_conditions (1 to 10 strings) and " +
 	"steps (1 to 8 of {id, title, phase}; a phase is check, execute, verify or closeout). " +
 	"Optional: description, and match ({keywords: [...], devices: [...], type}), by which the action match finds it."
 
-const compositionAdvice = "Merge these templates yourself: drop the steps that this goal does not need, remove repeats, put the rest in order " +
-	"and combine the completion conditions. Then call task_create (on older nodes, task_manage with action create) with source_template_ids."
+const compositionAdvice = "Merge these templates yourself: drop the steps that this goal does not need, remove " +
+	"repeats, put the rest in order " +
+	"and combine the completion conditions. " +
+	"Then call task_create (on older nodes, task_manage with action create) with source_template_ids."
 
 type input struct {
 	Action     string                     `json:"action" jsonschema:"What to do."`

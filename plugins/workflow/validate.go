@@ -107,7 +107,8 @@ func (r *reading) validateContract(c *contract) {
 		return
 	}
 	count := func(name string, items []string) {
-		r.demand(len(items) > 0 && len(items) <= maxContractItems, "contract."+name, "needs 1 to %d entries", maxContractItems)
+		r.demand(len(items) > 0 && len(items) <= maxContractItems, "contract."+name, "needs 1 to %d entries",
+			maxContractItems)
 	}
 	count("inputs", c.Inputs)
 	count("outputs", c.Outputs)
@@ -123,6 +124,7 @@ func (r *reading) validateSteps(steps []step) {
 		r.demand(s.ID == "" || !seen[s.ID], stepField(i, "id"), "repeats %.40q", s.ID)
 		seen[s.ID] = true
 		r.demand(s.Title != "", stepField(i, "title"), "is required")
-		r.demand(slices.Contains(phases, s.Phase), stepField(i, "phase"), "must be one of %s", strings.Join(phases, ", "))
+		r.demand(slices.Contains(phases, s.Phase), stepField(i, "phase"), "must be one of %s",
+			strings.Join(phases, ", "))
 	}
 }

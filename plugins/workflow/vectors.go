@@ -23,7 +23,9 @@ func (r *registry) changes(ctx context.Context, after uint64) (vectors.Changes, 
 		return vectors.Changes{}, err
 	}
 	// The scan may have seen one change past the head and missed an earlier one, so those wait for the next call.
-	changed := slices.DeleteFunc(slices.Clone(c.families), func(f *knownFamily) bool { return f.Sequence <= after || f.Sequence > c.head.Sequence })
+	changed := slices.DeleteFunc(slices.Clone(c.families), func(f *knownFamily) bool {
+		return f.Sequence <= after || f.Sequence > c.head.Sequence
+	})
 	slices.SortFunc(changed, func(a, b *knownFamily) int { return cmp.Compare(a.Sequence, b.Sequence) })
 	page := vectors.Changes{Items: []vectors.Item{}, Total: len(c.active())}
 	for _, f := range changed[:min(len(changed), changesPage)] {

@@ -26,7 +26,8 @@ func trusted(format string, texts ...string) template.HTML {
 
 // when is a time, which the browser shows in its own zone.
 func when(t time.Time) template.HTML {
-	return trusted(`<time datetime="%s" data-local>%s</time>`, t.UTC().Format(time.RFC3339), t.UTC().Format("2 Jan 2006, 15:04 UTC"))
+	return trusted(`<time datetime="%s" data-local>%s</time>`, t.UTC().Format(time.RFC3339),
+		t.UTC().Format("2 Jan 2006, 15:04 UTC"))
 }
 
 func ago(t time.Time) template.HTML {
@@ -69,5 +70,6 @@ func Link(path string, query ...any) string {
 
 // copyable shows text whole, with a button that copies it. what completes the button's name.
 func copyable(what, text string) template.HTML {
-	return trusted(`<div class="copy"><pre><code>%s</code></pre><button type="button" class="quiet small" data-copy aria-label="Copy %s">Copy</button></div>`, text, what)
+	return trusted(
+		`<div class="copy"><pre><code>%s</code></pre><button type="button" class="quiet small" data-copy aria-label="Copy %s">Copy</button></div>`, text, what)
 }

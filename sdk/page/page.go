@@ -43,7 +43,8 @@ func (t Templates) ShowProblem(w http.ResponseWriter, name string, data any, pro
 	status := http.StatusOK
 	if problem != nil {
 		status = sdk.Status(problem)
-		html.WriteString(`<p class="problem" role="alert">` + template.HTMLEscapeString(sdk.Message(problem)) + "</p>\n")
+		html.WriteString(`<p class="problem" role="alert">` + template.HTMLEscapeString(sdk.Message(problem)) +
+			"</p>\n")
 	}
 	if err := t.set.ExecuteTemplate(&html, name, data); err != nil {
 		return err

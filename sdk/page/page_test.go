@@ -41,7 +41,9 @@ func TestMarkdownKeepsWordsAndLoadsNothing(t *testing.T) {
 }
 
 func TestWikiLinksOpenWhatTheyName(t *testing.T) {
-	markdown := page.Markdown{Wiki: func(name string) string { return map[string]string{"a b": "/docs?path=a&n=1"}[name] }}
+	markdown := page.Markdown{
+		Wiki: func(name string) string { return map[string]string{"a b": "/docs?path=a&n=1"}[name] },
+	}
 	const link = `<a href="/docs?path=a&amp;n=1">`
 	for source, want := range map[string]string{
 		"[[a b]]":                       link + "a b</a>",
@@ -58,19 +60,24 @@ func TestWikiLinksOpenWhatTheyName(t *testing.T) {
 }
 
 func TestAnyMarkdownYieldsOnlyHarmlessElements(t *testing.T) {
-	pieces := strings.Split("[|]|(|)|![|<|>|\n|\n\n|`|```|*|\"|'|\\|&#x6a;|javascript:x|data:text/html,x|https://a.example|<img src=x onerror=y>|<form>|- [ ] |: | ", "|")
+	pieces := strings.Split(
+		"[|]|(|)|![|<|>|\n|\n\n|`|```|*|\"|'|\\|&#x6a;|javascript:x|data:text/html,x|https://a.example|<img src=x "+
+			"onerror=y>|<form>|- [ ] |: | ", "|")
 	pieces = append(pieces, "|", "|a|b|\n|:-|-:|\n")
-	elements := strings.Fields("div p a em strong del code pre ul ol li blockquote hr br h3 h4 h5 h6 table thead tbody tr th td")
+	elements := strings.Fields(
+		"div p a em strong del code pre ul ol li blockquote hr br h3 h4 h5 h6 table thead tbody tr th td")
 	random := rand.New(rand.NewPCG(9, 9))
 	for range 3000 {
 		var source strings.Builder
 		for range random.IntN(16) {
 			source.WriteString(pieces[random.IntN(len(pieces))])
 		}
-		for tokens := html.NewTokenizer(strings.NewReader(string(page.Markdown{}.Render(source.String())))); tokens.Next() != html.ErrorToken; {
+		for tokens := html.NewTokenizer(
+			strings.NewReader(string(page.Markdown{}.Render(source.String())))); tokens.Next() != html.ErrorToken; {
 			token := tokens.Token()
 			harmful := slices.ContainsFunc(token.Attr, func(a html.Attribute) bool {
-				return a.Key != "class" && a.Key != "align" && a != html.Attribute{Key: "tabindex", Val: "0"} && (a.Key != "href" || !strings.HasPrefix(a.Val, "https:"))
+				return a.Key != "class" && a.Key != "align" && a != html.Attribute{Key: "tabindex", Val: "0"} &&
+					(a.Key != "href" || !strings.HasPrefix(a.Val, "https:"))
 			})
 			if token.Type != html.TextToken && (harmful || !slices.Contains(elements, token.Data)) {
 				t.Fatalf("%q yields %s", source.String(), token)
@@ -80,7 +87,9 @@ func TestAnyMarkdownYieldsOnlyHarmlessElements(t *testing.T) {
 }
 
 func TestAPageShowsItsProblemAndItsPartOfAList(t *testing.T) {
-	templates := page.Parse(fstest.MapFS{"list.html": {Data: []byte(`{{count .Total "item"}} {{.Start}}:{{.End}} {{.Links}}`)}}, "*.html", template.FuncMap{})
+	templates := page.Parse(fstest.MapFS{
+		"list.html": {Data: []byte(`{{count .Total "item"}} {{.Start}}:{{.End}} {{.Links}}`)},
+	}, "*.html", template.FuncMap{})
 	server := httptest.NewServer(page.Handler(func(w http.ResponseWriter, r *http.Request) error {
 		if r.URL.Path == "/fail" {
 			return errors.New("it broke")
@@ -89,8 +98,11 @@ func TestAPageShowsItsProblemAndItsPartOfAList(t *testing.T) {
 	}))
 	defer server.Close()
 	for target, wants := range map[string][]string{
-		"/?page=2&q=%22": {"409", "&lt;taken&gt;", "1,250 items 50:100", "51–100 of 1,250", `href="?page=1&amp;q=%22"`, `href="?page=3&amp;q=%22"`},
-		"/?page=99":      {"1200:1250"}, "/?page=-1": {" 0:50"}, "/fail": {"500", "it broke"},
+		"/?page=2&q=%22": {
+			"409", "&lt;taken&gt;", "1,250 items 50:100", "51–100 of 1,250", `href="?page=1&amp;q=%22"`,
+			`href="?page=3&amp;q=%22"`,
+		},
+		"/?page=99": {"1200:1250"}, "/?page=-1": {" 0:50"}, "/fail": {"500", "it broke"},
 	} {
 		resp, err := server.Client().Get(server.URL + target)
 		if err != nil {
@@ -108,11 +120,14 @@ func TestAPageShowsItsProblemAndItsPartOfAList(t *testing.T) {
 
 func BenchmarkMarkdownAtItsWorst(b *testing.B) {
 	for name, piece := range map[string]string{
-		"prose": "Some *plain* words, and [a link](https://a.example).\n\n", "brackets": "[a](", "emphasis": "*a_ ", "code": "`a``", "cells": "a|b\n-|-\n",
-		"references": "[a]: b\n", "lines": "a\n", "words": "a@b.www ", "entities": "&a", "wiki": "[[a#b|",
+		"prose": "Some *plain* words, and [a link](https://a.example).\n\n", "brackets": "[a](", "emphasis": "*a_ ",
+		"code": "`a``", "cells": "a|b\n-|-\n", "references": "[a]: b\n", "lines": "a\n", "words": "a@b.www ",
+		"entities": "&a", "wiki": "[[a#b|",
 	} {
 		for size, source := range map[string]string{
-			"one": strings.Repeat(piece, 1<<20/len(piece)), "many": strings.Repeat(strings.Repeat(piece, 380/len(piece))+"\n\n", 2700), "small": strings.Repeat(piece, 19000/len(piece)),
+			"one":   strings.Repeat(piece, 1<<20/len(piece)),
+			"many":  strings.Repeat(strings.Repeat(piece, 380/len(piece))+"\n\n", 2700),
+			"small": strings.Repeat(piece, 19000/len(piece)),
 		} {
 			b.Run(name+"/"+size, func(b *testing.B) {
 				for b.Loop() {

@@ -24,7 +24,8 @@ func (wikiParser) Trigger() []byte { return []byte("![") }
 func (urlOf wikiParser) Parse(_ ast.Node, block text.Reader, _ parser.Context) ast.Node {
 	line, _ := block.PeekLine()
 	match := wikiForm.FindSubmatch(line)
-	if urlOf == nil || match == nil || len(line) > len(match[0]) && line[len(match[0])] == '(' { // [[1]](target) is an ordinary link
+	// [[1]](target) is an ordinary link
+	if urlOf == nil || match == nil || len(line) > len(match[0]) && line[len(match[0])] == '(' {
 		return nil
 	}
 	name, link := strings.TrimSpace(string(match[1])), ast.NewLink()

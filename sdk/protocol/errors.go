@@ -85,7 +85,8 @@ func Decode(ctx context.Context, err error) error {
 	}
 	switch failure.Code() {
 	case codes.ResourceExhausted:
-		return Errorf(ResultTooLarge, "A message between the plugin and the broker is over the size limit. The call may have run.")
+		return Errorf(ResultTooLarge,
+			"A message between the plugin and the broker is over the size limit. The call may have run.")
 	case codes.Unavailable, codes.Canceled:
 		return Errorf(OutcomeUnknown, "The plugin ended during the call. It may have run: check before repeating it.")
 	default:

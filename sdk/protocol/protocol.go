@@ -88,14 +88,16 @@ const window = 1 << 20
 // ServerOptions are those of both ends' gRPC servers.
 func ServerOptions(maxMessage int) []grpc.ServerOption {
 	return []grpc.ServerOption{
-		grpc.MaxRecvMsgSize(maxMessage), grpc.StaticStreamWindowSize(window / 8), grpc.StaticConnWindowSize(window), grpc.WaitForHandlers(true),
+		grpc.MaxRecvMsgSize(maxMessage), grpc.StaticStreamWindowSize(window / 8), grpc.StaticConnWindowSize(window),
+		grpc.WaitForHandlers(true),
 	}
 }
 
 // DialOptions are those of both ends' gRPC clients.
 func DialOptions(maxMessage int) []grpc.DialOption {
 	return []grpc.DialOption{
-		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxMessage)), grpc.WithTransportCredentials(insecure.NewCredentials()),
-		grpc.WithStaticStreamWindowSize(window / 8), grpc.WithStaticConnWindowSize(window),
+		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxMessage)),
+		grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithStaticStreamWindowSize(window / 8),
+		grpc.WithStaticConnWindowSize(window),
 	}
 }

@@ -32,11 +32,13 @@ func CheckBatch(batch *pb.Batch) error {
 			return err
 		}
 		if op.GetKey() == "" || seen[op.GetKey()] || pb.Operation_Kind_name[int32(op.GetKind())] == "" {
-			return Errorf(InvalidArgument, "Each operation of a batch needs a known kind, and a key of its own that is not empty.")
+			return Errorf(InvalidArgument,
+				"Each operation of a batch needs a known kind, and a key of its own that is not empty.")
 		}
 		seen[op.GetKey()], size = true, size+len(op.GetValue())
 		if len(op.GetValue()) > MaxValue || size > MaxBatch || len(seen) > MaxOperations {
-			return Errorf(RequestTooLarge, "A value may be %d MiB, and a batch %d MiB in %d operations. Nothing was written.",
+			return Errorf(RequestTooLarge,
+				"A value may be %d MiB, and a batch %d MiB in %d operations. Nothing was written.",
 				MaxValue>>20, MaxBatch>>20, MaxOperations)
 		}
 	}

@@ -19,7 +19,9 @@ func NodeToken(name string, permissions ...string) string {
 func nodeOf(secret string) (hostcore.Caller, bool) {
 	rest, isNode := strings.CutPrefix(secret, dockTokenPrefix)
 	name, permissions, _ := strings.Cut(rest, ":")
-	return hostcore.Caller{Kind: protocol.Node, ID: "node_" + name, Name: name, Permissions: strings.Fields(permissions)}, isNode
+	return hostcore.Caller{
+		Kind: protocol.Node, ID: "node_" + name, Name: name, Permissions: strings.Fields(permissions),
+	}, isNode
 }
 
 // CallBack sends a request, such as "GET /v1/hello", as the AgentDock node "dock",

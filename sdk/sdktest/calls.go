@@ -37,7 +37,9 @@ func (c Caller) known() hostcore.Caller {
 	if c.Token == "" {
 		return hostcore.Caller{Kind: protocol.Owner, ID: "local", Name: "owner"}
 	}
-	return hostcore.Caller{Kind: protocol.Token, ID: "token_" + c.Token, Name: c.Token, ReadOnly: c.ReadOnly, Permissions: c.Permissions}
+	return hostcore.Caller{
+		Kind: protocol.Token, ID: "token_" + c.Token, Name: c.Token, ReadOnly: c.ReadOnly, Permissions: c.Permissions,
+	}
 }
 
 // Call calls a tool of any plugin and endpoint. sdk.Code gives an error's code.
@@ -46,7 +48,9 @@ func (h *Host) Call(caller Caller, tool string, arguments any) (sdk.Result, erro
 }
 
 // CallContext is Call with a context that can cancel it.
-func (h *Host) CallContext(ctx context.Context, caller Caller, tool string, arguments any) (result sdk.Result, err error) {
+func (h *Host) CallContext(
+	ctx context.Context, caller Caller, tool string, arguments any,
+) (result sdk.Result, err error) {
 	encoded, err := json.Marshal(arguments)
 	if err != nil {
 		return result, err
@@ -90,7 +94,9 @@ func (h *Host) holderOf(secret string) (hostcore.Caller, error) {
 
 var errUnknownTool = protocol.Errorf(protocol.UnknownTool, "There is no tool of that name.")
 
-func (h *Host) callPlugin(ctx context.Context, caller hostcore.Caller, wanted func(*pb.Tool) bool, arguments []byte, progress func([]byte)) ([]byte, error) {
+func (h *Host) callPlugin(
+	ctx context.Context, caller hostcore.Caller, wanted func(*pb.Tool) bool, arguments []byte, progress func([]byte),
+) ([]byte, error) {
 	if string(arguments) == "null" {
 		arguments = []byte("{}")
 	}
@@ -150,7 +156,9 @@ func (h *Host) StorageUses(plugin string) int64 { return h.must(plugin).site.KV.
 
 func (h *Host) serveHTTP(w http.ResponseWriter, r *http.Request) {
 	plugins := h.all()
-	i := slices.IndexFunc(plugins, func(p *installed) bool { return slices.Contains(p.Claims, hostcore.Claim(r.URL.Path)) })
+	i := slices.IndexFunc(plugins, func(p *installed) bool {
+		return slices.Contains(p.Claims, hostcore.Claim(r.URL.Path))
+	})
 	if i < 0 {
 		http.NotFound(w, r)
 		return

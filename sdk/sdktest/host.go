@@ -77,7 +77,9 @@ func New(t testing.TB, plugins ...*sdk.Plugin) *Host {
 // pipe returns a connection, and the listener at its other end.
 func pipe(maxMessage int) (*grpc.ClientConn, net.Listener) {
 	listener := bufconn.Listen(1 << 20)
-	dial := grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) { return listener.DialContext(ctx) })
+	dial := grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) {
+		return listener.DialContext(ctx)
+	})
 	conn, err := grpc.NewClient("passthrough:memory", append(protocol.DialOptions(maxMessage), dial)...)
 	if err != nil {
 		panic(err) // the options are fixed
@@ -156,8 +158,9 @@ func (h *Host) siteFor(name string, old *installed) (*hostcore.Site, error) {
 	kv := &memory{values: map[string][]byte{}}
 	return hostcore.OpenSite(hostcore.SiteOptions{
 		Name: name, KV: kv, World: world{h, name, kv}, Key: make([]byte, 32),
-		Quota: cmp.Or(h.Quota, defaultQuota), Self: hostcore.Caller{Kind: protocol.Plugin, ID: "plugin_" + name, Name: name},
-		CacheDir: h.t.TempDir(), PublicURL: h.URL,
+		Quota: cmp.Or(h.Quota, defaultQuota),
+		Self:  hostcore.Caller{Kind: protocol.Plugin, ID: "plugin_" + name, Name: name}, CacheDir: h.t.TempDir(),
+		PublicURL: h.URL,
 	})
 }
 

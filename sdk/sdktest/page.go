@@ -30,7 +30,9 @@ func (h *Host) Visit(target string, fields ...string) (got Page) {
 	if err != nil {
 		h.t.Fatal(err)
 	}
-	r.Header = http.Header{"Authorization": {"Bearer " + OwnerToken}, "Content-Type": {"application/x-www-form-urlencoded"}}
+	r.Header = http.Header{
+		"Authorization": {"Bearer " + OwnerToken}, "Content-Type": {"application/x-www-form-urlencoded"},
+	}
 	resp, err := http.DefaultClient.Do(r)
 	if err != nil {
 		h.t.Fatal(err)

@@ -51,7 +51,9 @@ func (w world) fleet() []Node {
 }
 
 func (n Node) usable(caller hostcore.Caller) []string {
-	return slices.DeleteFunc(slices.Sorted(maps.Keys(n.Tools)), func(name string) bool { return caller.ReadOnly && !n.Tools[name].ReadOnly })
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(n.Tools)), func(name string) bool {
+		return caller.ReadOnly && !n.Tools[name].ReadOnly
+	})
 }
 
 func (w world) Nodes(caller hostcore.Caller) (nodes []*pb.Node) {
@@ -76,7 +78,9 @@ func (w world) reach(idOrName string) (Node, error) {
 
 func (w world) CallTool(ctx context.Context, caller hostcore.Caller, tool string, arguments []byte) ([]byte, error) {
 	if !slices.ContainsFunc(w.fleet(), func(n Node) bool { return slices.Contains(n.usable(caller), tool) }) {
-		return w.host.callPlugin(ctx, caller, func(t *pb.Tool) bool { return t.GetName() == tool && t.GetEndpoint() == "" }, arguments, nil)
+		return w.host.callPlugin(ctx, caller, func(t *pb.Tool) bool {
+			return t.GetName() == tool && t.GetEndpoint() == ""
+		}, arguments, nil)
 	}
 	var members map[string]json.RawMessage
 	var nodeID string
@@ -115,7 +119,9 @@ func (w world) RequestNode(_ context.Context, caller hostcore.Caller, request *p
 	return json.Marshal(answer)
 }
 
-func (w world) Invoke(ctx context.Context, caller hostcore.Caller, plugin, method string, input []byte) ([]byte, error) {
+func (w world) Invoke(
+	ctx context.Context, caller hostcore.Caller, plugin, method string, input []byte,
+) ([]byte, error) {
 	if p := w.host.find(plugin); p != nil {
 		return p.Invoke(ctx, caller, method, input)
 	}

@@ -29,9 +29,11 @@ func serviceAccount(name string) (*user.User, error) {
 		return nil, nil
 	case name != "":
 	case runtime.GOOS == "windows":
-		return nil, errors.New("--user is needed: the account whose rights the tools get. An administrator's service runs elevated, so prefer a standard account")
+		return nil, errors.New("--user is needed: the account whose rights the tools get. " +
+			"An administrator's service runs elevated, so prefer a standard account")
 	case sudoer == "" || sudoer == "root":
-		return nil, errors.New("every tool would have root's rights; name an ordinary account with --user, or say --user root")
+		return nil, errors.New(
+			"every tool would have root's rights; name an ordinary account with --user, or say --user root")
 	default:
 		name = sudoer
 	}

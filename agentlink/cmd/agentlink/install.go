@@ -23,7 +23,8 @@ func installCommand(stateDir *string) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "install [flags] [-- COMMAND ARGS...]",
 		Short: `Install and start a service that does what "agentlink run" would`,
-		Long: "Install and start a service that does what \"agentlink run\" would with the same flags, in place of an earlier one.\n" +
+		Long: "Install and start a service that does what \"agentlink run\" would with the same flags, in place of " +
+			"an earlier one.\n" +
 			"It is your own user's service. With sudo, and on Windows, it is a system service that runs as --user.",
 		Example: strings.ReplaceAll(runExamples, " run ", " service install "),
 	}
@@ -31,7 +32,8 @@ func installCommand(stateDir *string) *cobra.Command {
 	var runFlags []*pflag.Flag
 	cmd.Flags().VisitAll(func(flag *pflag.Flag) { runFlags = append(runFlags, flag) })
 	userName := cmd.Flags().String("user", "", "the `account` that a system service runs as (default: who typed sudo)")
-	keep := cmd.Flags().StringSlice("keep-env", nil, "`names` of further variables whose present values the service gets")
+	keep := cmd.Flags().StringSlice("keep-env", nil,
+		"`names` of further variables whose present values the service gets")
 	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
 		spec := service.Spec{}
 		if spec.User, err = serviceAccount(*userName); err != nil {
@@ -79,7 +81,9 @@ func install(cmd *cobra.Command, spec service.Spec) error {
 		if spec.User != nil {
 			who = spec.User.Username
 		}
-		fmt.Fprintf(w, "Installed %s, and started it as %s.\n\"agentlink status\" tells whether it is online. Its log: %s\n", installed.Definition, who, installed.Logs)
+		fmt.Fprintf(w,
+			"Installed %s, and started it as %s.\n\"agentlink status\" tells whether it is online. Its log: %s\n",
+			installed.Definition, who, installed.Logs)
 		if installed.Note != "" {
 			fmt.Fprintln(w, installed.Note)
 		}
@@ -94,12 +98,15 @@ func checkForService(config agentlink.Config, account *user.User, hasCommand boo
 		return err
 	}
 	if account != nil && private.ClosedTo(config.StateDir, account) {
-		return fmt.Errorf("%s does not belong to %s; pair as that user, or hand it over with chown -R", config.StateDir, account.Username)
+		return fmt.Errorf("%s does not belong to %s; pair as that user, or hand it over with chown -R", config.StateDir,
+			account.Username)
 	}
 	for i, server := range config.Servers {
 		err := upstream.Check(server)
 		if err != nil && os.Getenv("SUDO_USER") != "" {
-			err = fmt.Errorf(`%w; sudo drops your variables, which this keeps: sudo -E env "PATH=$PATH" agentlink service install`, err)
+			err = fmt.Errorf(
+				`%w; sudo drops your variables, which this keeps: sudo -E env "PATH=$PATH" agentlink service install`,
+				err)
 		}
 		if err != nil && hasCommand && i == len(config.Servers)-1 {
 			return err

@@ -19,7 +19,9 @@ import (
 )
 
 // linkVariables decide how the broker is reached, so a service needs them as much as the shell did.
-var linkVariables = []string{"HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy", "NO_PROXY", "no_proxy", "SSL_CERT_FILE", "SSL_CERT_DIR"}
+var linkVariables = []string{
+	"HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy", "NO_PROXY", "no_proxy", "SSL_CERT_FILE", "SSL_CERT_DIR",
+}
 
 // accountVariables say who a process is, which a service learns from its manager, and must not from sudo.
 var accountVariables = []string{"HOME", "USER", "LOGNAME", "USERNAME", "USERPROFILE", "APPDATA", "LOCALAPPDATA"}
@@ -85,7 +87,9 @@ func keptSettings(config agentlink.Config, asked []string) (settings service.Set
 	for _, server := range config.Servers {
 		names = append(names, server.Uses...)
 	}
-	folders := slices.DeleteFunc(filepath.SplitList(os.Getenv("PATH")), func(dir string) bool { return !filepath.IsAbs(dir) })
+	folders := slices.DeleteFunc(filepath.SplitList(os.Getenv("PATH")), func(dir string) bool {
+		return !filepath.IsAbs(dir)
+	})
 	settings.Env = map[string]string{}
 	for _, name := range names {
 		capitals := strings.ToUpper(name)

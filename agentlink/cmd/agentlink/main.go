@@ -14,10 +14,12 @@ var version string
 
 func main() {
 	root := &cobra.Command{
-		Use:  "agentlink",
-		Long: "agentlink connects this machine's MCP servers and folders to a Nexusd broker.\nIt dials out and opens no port.",
+		Use: "agentlink",
+		Long: "agentlink connects this machine's MCP servers and folders to a Nexusd broker.\nIt dials out and " +
+			"opens no port.",
 	}
-	stateDir := root.PersistentFlags().String("state-dir", cliutil.DefaultDir("agentlink"), "folder for the identity and published files")
+	stateDir := root.PersistentFlags().String("state-dir", cliutil.DefaultDir("agentlink"),
+		"folder for the identity and published files")
 	cliutil.AddJSONFlag(root)
 	root.AddCommand(pairCommand(stateDir), runCommand(stateDir), statusCommand(stateDir), serviceCommand(stateDir))
 	root.Version = cliutil.Version(version)

@@ -20,7 +20,8 @@ func pairCommand(stateDir *string) *cobra.Command {
 		Args:  cliutil.Args(0, 0),
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if opts.Endpoint == "" || opts.Code == "" {
-				return errors.New(`--endpoint and --code are needed: "nexusd pair" on the broker prints the whole command`)
+				return errors.New(
+					`--endpoint and --code are needed: "nexusd pair" on the broker prints the whole command`)
 			}
 			opts.StateDir = *stateDir
 			packaged := sysdir.Of("agentlink")
@@ -32,11 +33,14 @@ func pairCommand(stateDir *string) *cobra.Command {
 			if err != nil {
 				return err
 			}
-			paired := map[string]string{"node_id": identity.NodeID, "name": identity.Name, "endpoint": identity.Endpoint}
+			paired := map[string]string{
+				"node_id": identity.NodeID, "name": identity.Name, "endpoint": identity.Endpoint,
+			}
 			return cliutil.Print(cmd, paired, func(w io.Writer) {
 				fmt.Fprintf(w, "Paired with %s as %q (%s).\n", identity.Endpoint, identity.Name, identity.NodeID)
 				if notPaired == nil {
-					fmt.Fprintf(w, "This replaces the pairing as %q. On %s, run: nexusd node remove %s\n", earlier.Name, earlier.Endpoint, earlier.NodeID)
+					fmt.Fprintf(w, "This replaces the pairing as %q. On %s, run: nexusd node remove %s\n", earlier.Name,
+						earlier.Endpoint, earlier.NodeID)
 				}
 				if packaged.Has(opts.StateDir) {
 					fmt.Fprintf(w, "\nNow choose what the system service offers. %s\n", packaged.HowToConfigure())

@@ -51,26 +51,32 @@ func addRunFlags(cmd *cobra.Command, stateDir *string) func(args []string) (agen
 	var configFile, isolation string
 	var showStderr bool
 	flags := cmd.Flags()
-	flags.StringArrayVar(&config.Shares, "share", nil, "offer a `folder` for listing, reading and download (repeatable)")
+	flags.StringArrayVar(&config.Shares, "share", nil,
+		"offer a `folder` for listing, reading and download (repeatable)")
 	flags.BoolVar(&config.ShareHidden, "share-hidden", false,
 		"also share hidden files and folders, such as .ssh and .env")
 	flags.StringVar(&isolation, "isolation", "",
 		`"credential" gives each credential its own process of the command after "--"`)
 	flags.StringVar(&configFile, "mcp-config", "", "attach the MCP servers in a Claude, Cursor or VS Code `file`")
-	flags.StringVar(&config.Transport, "transport", wire.TransportTCP, "tcp, or quic for calls over links that roam or drop out")
-	flags.BoolVar(&config.AllowRemoteManage, "allow-remote-manage", false, "let the broker add MCP servers and set their variables, and so run any program as this user")
-	flags.BoolVar(&showStderr, "server-stderr", false, "show what MCP servers write to stderr, which may include tool arguments")
+	flags.StringVar(&config.Transport, "transport", wire.TransportTCP,
+		"tcp, or quic for calls over links that roam or drop out")
+	flags.BoolVar(&config.AllowRemoteManage, "allow-remote-manage", false,
+		"let the broker add MCP servers and set their variables, and so run any program as this user")
+	flags.BoolVar(&showStderr, "server-stderr", false,
+		"show what MCP servers write to stderr, which may include tool arguments")
 	cliutil.AddLogFlag(cmd, "info")
 	return func(args []string) (_ agentlink.Config, err error) {
 		if len(args) > 0 && cmd.ArgsLenAtDash() != 0 {
-			return config, fmt.Errorf(`unexpected argument %q: a folder goes after --share, and a server's command after "--"`, args[0])
+			return config, fmt.Errorf(
+				`unexpected argument %q: a folder goes after --share, and a server's command after "--"`, args[0])
 		}
 		config.StateDir, configFile = *stateDir, home.Expand(configFile)
 		if config.Log, err = cliutil.Logger(cmd); err != nil {
 			return config, err
 		}
 		// All of these hold keys, and --share ~ would reach them.
-		config.Private = slices.Concat([]string{configFile}, cliutil.UsualDirs("agentlink"), cliutil.UsualDirs("nexusd"))
+		config.Private = slices.Concat([]string{configFile}, cliutil.UsualDirs("agentlink"),
+			cliutil.UsualDirs("nexusd"))
 		if configFile != "" {
 			if config.Servers, err = mcpconfig.Load(configFile); err != nil {
 				return config, err
@@ -97,7 +103,8 @@ func addRunFlags(cmd *cobra.Command, stateDir *string) func(args []string) (agen
 
 func warn(config agentlink.Config) {
 	if os.Geteuid() == 0 {
-		config.Log.Warn().Msg("running as root: every tool and shared folder has root's rights; prefer an ordinary user")
+		config.Log.Warn().
+			Msg("running as root: every tool and shared folder has root's rights; prefer an ordinary user")
 	}
 	if config.AllowRemoteManage {
 		config.Log.Warn().Msg("--allow-remote-manage: whoever controls the broker can run any program as this user")

@@ -40,7 +40,8 @@ func uninstallCommand(stateDir *string) *cobra.Command {
 			})
 		},
 	}
-	cmd.Flags().StringVar(&userName, "user", "", "the `account` of a system service, whose kept variables are removed too (default: who typed sudo)")
+	cmd.Flags().StringVar(&userName, "user", "",
+		"the `account` of a system service, whose kept variables are removed too (default: who typed sudo)")
 	return cmd
 }
 
@@ -77,7 +78,8 @@ func restoreSettings(cmd *cobra.Command, stateDir string) error {
 		}
 	}
 	if err := os.Chdir(settings.Dir); err != nil {
-		log.Warn().Err(err).Msg("cannot enter the folder from which the service was installed; a server's relative paths will not work")
+		log.Warn().Err(err).
+			Msg("cannot enter the folder from which the service was installed; a server's relative paths will not work")
 	}
 	return nil
 }

@@ -16,13 +16,15 @@ func batchLine(script string, args []string) (string, error) {
 	words := []string{`"` + script + `"`}
 	for _, arg := range args {
 		if strings.ContainsAny(arg, "\r\n\x00") {
-			return "", errors.New("a .cmd or .bat file cannot take an argument with a line break; name the program that it starts instead")
+			return "", errors.New("a .cmd or .bat file cannot take an argument with a line break; name the program " +
+				"that it starts instead")
 		}
 		words = append(words, batchWord(arg))
 	}
 	line := strings.Join(words, " ")
 	if len(line) > maxBatchLine {
-		return "", errors.New("its arguments are too long for a .cmd or .bat file; name the program that it starts instead")
+		return "", errors.New(
+			"its arguments are too long for a .cmd or .bat file; name the program that it starts instead")
 	}
 	return line, nil
 }

@@ -42,7 +42,8 @@ func runtimeArgs(line string) (args []string) {
 func TestABatchFilesArgumentsStayText(t *testing.T) {
 	const script = `C:\Program Files (x86)\R&D\npx.cmd`
 	rapid.Check(t, func(t *rapid.T) {
-		args := rapid.SliceOfN(rapid.StringOf(rapid.RuneFrom([]rune(`ab-é""\\\ &|<>^%!(),;=`+"\t"))), 0, 5).Draw(t, "args")
+		args := rapid.SliceOfN(rapid.StringOf(rapid.RuneFrom([]rune(`ab-é""\\\ &|<>^%!(),;=`+"\t"))), 0, 5).Draw(t,
+			"args")
 		line, err := batchLine(script, args)
 		if got := runtimeArgs(line); err != nil || !slices.Equal(got, append([]string{script}, args...)) {
 			t.Fatalf("%s is read as %q: %v", line, got, err)
@@ -57,7 +58,9 @@ func TestABatchFilesArgumentsStayText(t *testing.T) {
 }
 
 func TestWhatABatchFileCannotTakeIsRefused(t *testing.T) {
-	for arg, want := range map[string]string{"a\nb": "line break", "a\r": "line break", strings.Repeat("a", 8192): "too long"} {
+	for arg, want := range map[string]string{
+		"a\nb": "line break", "a\r": "line break", strings.Repeat("a", 8192): "too long",
+	} {
 		if _, err := batchLine("npx.cmd", []string{"-y", arg}); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%.20q: %v", arg, err)
 		}

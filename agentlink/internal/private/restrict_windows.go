@@ -42,7 +42,8 @@ func allowOnly(path, sid string) error {
 	if info.IsDir() {
 		inheritance = "OICI"
 	}
-	wanted, err := windows.SecurityDescriptorFromString(fmt.Sprintf("D:P(A;%[1]s;FA;;;%[2]s)(A;%[1]s;FA;;;SY)(A;%[1]s;FA;;;BA)", inheritance, sid))
+	wanted, err := windows.SecurityDescriptorFromString(
+		fmt.Sprintf("D:P(A;%[1]s;FA;;;%[2]s)(A;%[1]s;FA;;;SY)(A;%[1]s;FA;;;BA)", inheritance, sid))
 	if err != nil {
 		return err
 	}

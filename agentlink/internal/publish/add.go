@@ -91,7 +91,8 @@ func (s *Store) write(ctx context.Context, snap *snapshot, source Source, reserv
 		return err
 	}
 	snap.Size, snap.BlockSums, snap.SHA256 = sums.size, sums.finish(), hex.EncodeToString(digest.Sum(nil))
-	snap.ExpiresAt = time.Now().Add(cmp.Or(source.Retention, DefaultRetention) + time.Second - 1).Truncate(time.Second).UTC()
+	snap.ExpiresAt = time.Now().Add(cmp.Or(source.Retention, DefaultRetention) + time.Second - 1).Truncate(time.Second).
+		UTC()
 	snap.keepUntil = snap.ExpiresAt
 	meta, err := json.Marshal(snap)
 	if err != nil {

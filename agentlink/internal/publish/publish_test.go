@@ -52,7 +52,8 @@ func TestAnyRangeReadsRightUnlessItTouchesDamage(t *testing.T) {
 			buffer := make([]byte, 1+random.IntN(size-first))
 			err := s.Read(wire.FileRead{ID: file.ID, Size: file.Size, Offset: int64(first)}, buffer)
 			touches := first/blockSize <= at/blockSize && at/blockSize <= (first+len(buffer)-1)/blockSize
-			if touches != fault.Is(err, fault.FileCorrupt) || !touches && !bytes.Equal(buffer, data[first:first+len(buffer)]) {
+			if touches != fault.Is(err, fault.FileCorrupt) ||
+				!touches && !bytes.Equal(buffer, data[first:first+len(buffer)]) {
 				t.Fatalf("%d bytes at %d of %d, damaged at %d: %v", len(buffer), first, size, at, err)
 			}
 		}

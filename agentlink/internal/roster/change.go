@@ -27,7 +27,8 @@ func (r *Roster) permit(what string) error {
 		return nil
 	}
 	return fault.New(fault.Forbidden,
-		"%s from the broker can run any program on the node, so agentlink refuses it unless it was started with --allow-remote-manage.", what)
+		"%s from the broker can run any program on the node, so agentlink refuses it unless it was started with "+
+			"--allow-remote-manage.", what)
 }
 
 // Add keeps a new server, and starts it unless it is disabled.
@@ -36,7 +37,9 @@ func (r *Roster) Add(ctx context.Context, server mcpconfig.Dynamic) (Summary, er
 		return Summary{}, err
 	}
 	if !addedName.MatchString(server.Name) {
-		return Summary{}, fault.New(fault.InvalidArgument, "A server's name has up to 64 letters, digits, dots, dashes and underscores, and starts with a letter or digit.")
+		return Summary{}, fault.New(fault.InvalidArgument,
+			"A server's name has up to 64 letters, digits, dots, dashes and underscores, and starts with a "+
+				"letter or digit.")
 	}
 	if err := server.Check(); err != nil {
 		return Summary{}, fault.New(fault.InvalidArgument, "The MCP server %q was not added: %v.", server.Name, err)
@@ -45,10 +48,12 @@ func (r *Roster) Add(ctx context.Context, server mcpconfig.Dynamic) (Summary, er
 	server.Enabled, server.Transport = nil, mcpconfig.TransportOf(server.URL)
 	return r.change(ctx, func(now *lineup) (*member, error) {
 		if now.byName[rec.Name] != nil || rec.Name == wire.BuiltinServer {
-			return nil, fault.New(fault.Conflict, "The node already has an MCP server named %q. Remove it first, or choose another name.", rec.Name)
+			return nil, fault.New(fault.Conflict,
+				"The node already has an MCP server named %q. Remove it first, or choose another name.", rec.Name)
 		}
 		if len(now.members) >= maxServers {
-			return nil, fault.New(fault.Conflict, "The node has %d MCP servers, which is the limit. Remove one first.", len(now.members))
+			return nil, fault.New(fault.Conflict,
+				"The node has %d MCP servers, which is the limit. Remove one first.", len(now.members))
 		}
 		return r.apply(rec, nil)
 	})
@@ -70,11 +75,13 @@ func (r *Roster) SetVariable(ctx context.Context, name, key, value string) error
 	return r.editVariable(ctx, name, key, func(m *member, variables map[string]string) error {
 		switch variables[key] = value; {
 		case m.local != nil && m.local.URL != "":
-			return fault.New(fault.Conflict, "The MCP server %q takes no variables: its URL and headers are in the node's own configuration.", name)
+			return fault.New(fault.Conflict,
+				"The MCP server %q takes no variables: its URL and headers are in the node's own configuration.", name)
 		case len(value) > maxValue || strings.Contains(value, "\x00"):
 			return fault.New(fault.InvalidArgument, "A value has at most %d KiB, and no NUL character.", maxValue>>10)
 		case len(variables) > maxVariables:
-			return fault.New(fault.Conflict, "The MCP server %q has %d variables, which is the limit. Unset one first.", name, maxVariables)
+			return fault.New(fault.Conflict,
+				"The MCP server %q has %d variables, which is the limit. Unset one first.", name, maxVariables)
 		}
 		return nil
 	})
@@ -85,7 +92,8 @@ func (r *Roster) UnsetVariable(ctx context.Context, name, key string) (removed b
 	err = r.editVariable(ctx, name, key, func(m *member, variables map[string]string) error {
 		if _, removed = variables[key]; !removed && m.local != nil {
 			if _, own := m.local.Env[key]; own {
-				return fault.New(fault.Conflict, "%s is set in the node's own configuration, which agentlink never rewrites.", key)
+				return fault.New(fault.Conflict,
+					"%s is set in the node's own configuration, which agentlink never rewrites.", key)
 			}
 		}
 		delete(variables, key)
@@ -94,7 +102,9 @@ func (r *Roster) UnsetVariable(ctx context.Context, name, key string) (removed b
 	return removed, err
 }
 
-func (r *Roster) editVariable(ctx context.Context, name, key string, edit func(*member, map[string]string) error) error {
+func (r *Roster) editVariable(
+	ctx context.Context, name, key string, edit func(*member, map[string]string) error,
+) error {
 	if err := r.permit("Changing an MCP server's environment"); err != nil {
 		return err
 	}
@@ -119,7 +129,9 @@ func (r *Roster) Remove(name string) error {
 		return err
 	}
 	if m.local != nil {
-		return fault.New(fault.Conflict, "The MCP server %q is in the node's own configuration, which agentlink never rewrites. Disable it instead.", name)
+		return fault.New(fault.Conflict,
+			"The MCP server %q is in the node's own configuration, which agentlink never rewrites. "+
+				"Disable it instead.", name)
 	}
 	if err := m.erase(r.opts.Dir); err != nil {
 		return r.unsaved(err)
@@ -213,5 +225,6 @@ func (r *Roster) retire(m *member) {
 
 func (r *Roster) unsaved(err error) error {
 	r.opts.Upstream.Log.Error().Err(err).Msg("cannot save a change to an MCP server")
-	return fault.New(fault.Unavailable, "The node cannot write to its state directory, so nothing was changed. agentlink's log there has the cause.")
+	return fault.New(fault.Unavailable,
+		"The node cannot write to its state directory, so nothing was changed. agentlink's log there has the cause.")
 }

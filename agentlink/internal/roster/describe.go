@@ -76,7 +76,10 @@ func (r *Roster) Variables(name string) ([]Variable, error) {
 
 func (m *member) summary() Summary {
 	definition := m.definition()
-	summary := Summary{Name: m.Name, Description: definition.Description, Transport: definition.Transport, Source: "standalone", Enabled: !m.Disabled, Status: "idle"}
+	summary := Summary{
+		Name: m.Name, Description: definition.Description, Transport: definition.Transport, Source: "standalone",
+		Enabled: !m.Disabled, Status: "idle",
+	}
 	if m.local != nil {
 		summary.Source = "local"
 	}
@@ -84,7 +87,8 @@ func (m *member) summary() Summary {
 		state := m.server.State()
 		summary.Status, summary.ToolCount, summary.LastError = state.Status, len(state.Tools), state.Error
 	} else if !m.Disabled {
-		summary.Status, summary.LastError = wire.ServerFailed, "the broker added it, and agentlink now runs without --allow-remote-manage"
+		summary.Status, summary.LastError = wire.ServerFailed, "the broker added it, and agentlink now runs without "+
+			"--allow-remote-manage"
 	}
 	return summary
 }
@@ -95,7 +99,9 @@ func (m *member) definition() (d mcpconfig.Dynamic) {
 		d = *m.Added
 	} else {
 		program, _, _ := strings.Cut(m.local.Command, " ")
-		d = mcpconfig.Dynamic{Name: m.Name, Transport: mcpconfig.TransportOf(m.local.URL), URL: m.local.URL, Command: program}
+		d = mcpconfig.Dynamic{
+			Name: m.Name, Transport: mcpconfig.TransportOf(m.local.URL), URL: m.local.URL, Command: program,
+		}
 		d.Isolation = m.local.Isolation
 	}
 	d.URL, d.Enabled = origin(d.URL), new(!m.Disabled)

@@ -80,7 +80,8 @@ func Open(opts Options) (*Roster, error) {
 		switch {
 		case rec.Added == nil:
 		case taken[rec.Name]:
-			opts.Upstream.Log.Warn().Str("server", rec.Name).Msg("an MCP server that the broker added is left out, because one of yours has its name")
+			opts.Upstream.Log.Warn().Str("server",
+				rec.Name).Msg("an MCP server that the broker added is left out, because one of yours has its name")
 		default:
 			members = append(members, &member{record: rec})
 		}
@@ -97,7 +98,8 @@ func (r *Roster) Start(ctx context.Context) {
 		if log := r.opts.Upstream.Log; m.Disabled {
 			log.Info().Str("server", m.Name).Msg(`MCP server is disabled; "nexusd mcp enable" starts it`)
 		} else if !r.opts.AllowManage && (m.Added != nil || len(m.Variables) > 0) {
-			log.Warn().Str("server", m.Name).Msg("without --allow-remote-manage, a server or variables that the broker added are not used")
+			log.Warn().Str("server",
+				m.Name).Msg("without --allow-remote-manage, a server or variables that the broker added are not used")
 		}
 	}
 	r.publish(members)
@@ -181,7 +183,8 @@ var errTimedOut = fault.New(fault.OutcomeUnknown,
 func (r *Roster) Call(ctx context.Context, call wire.Call, notify wire.Notify) (mcp.Raw, error) {
 	m := r.current.Load().byName[call.Server]
 	if m == nil || m.server == nil {
-		return nil, fault.New(fault.UnknownTool, "The node no longer has the server %q. List the tools again.", call.Server)
+		return nil, fault.New(fault.UnknownTool,
+			"The node no longer has the server %q. List the tools again.", call.Server)
 	}
 	if m.Added == nil || m.Added.TimeoutMS == 0 || call.Method == mcp.Listen {
 		return m.server.Call(ctx, call, notify)

@@ -27,7 +27,9 @@ type handler struct {
 	log  eventWriter
 }
 
-func (h handler) Execute(_ []string, requests <-chan svc.ChangeRequest, status chan<- svc.Status) (ownCode bool, code uint32) {
+func (h handler) Execute(
+	_ []string, requests <-chan svc.ChangeRequest, status chan<- svc.Status,
+) (ownCode bool, code uint32) {
 	ctx, cancel := context.WithCancel(h.ctx)
 	defer cancel()
 	done := make(chan error)

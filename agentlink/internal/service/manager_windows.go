@@ -40,7 +40,8 @@ func (controlManager) Install(ctx context.Context, spec Spec) (done Installed, e
 		DisplayName: name, Description: description, BinaryPathName: windows.ComposeCommandLine(spec.Command),
 	}
 	if expanded, err := registry.ExpandString(config.BinaryPathName); err != nil || expanded != config.BinaryPathName {
-		return done, errors.New("an argument holds a %VARIABLE%, which Windows would fill in; put that server in an --mcp-config file")
+		return done, errors.New(
+			"an argument holds a %VARIABLE%, which Windows would fill in; put that server in an --mcp-config file")
 	}
 	manager, err := connect()
 	if err != nil {
@@ -64,7 +65,8 @@ func (controlManager) Install(ctx context.Context, spec Spec) (done Installed, e
 		done.Note = "Windows will not restart it after a failure: " + err.Error()
 	}
 	if err = service.Start(); errors.Is(err, windows.ERROR_SERVICE_LOGON_FAILED) {
-		err = fmt.Errorf("the service could not log on as %s; repeat this with the account's password, which is not its PIN", spec.User.Username)
+		err = fmt.Errorf("the service could not log on as %s; repeat this with the account's password, which is "+
+			"not its PIN", spec.User.Username)
 	}
 	return done, err
 }
@@ -82,7 +84,8 @@ func createOrChange(ctx context.Context, manager *mgr.Mgr, config mgr.Config, co
 	account, accountErr := windows.UTF16PtrFromString(config.ServiceStartName)
 	password, passwordErr := windows.UTF16PtrFromString(config.Password)
 	if err = cmp.Or(lineErr, accountErr, passwordErr, stop(ctx, service)); err == nil {
-		err = windows.ChangeServiceConfig(service.Handle, config.ServiceType, config.StartType, config.ErrorControl, line, nil, nil, nil, account, password, nil)
+		err = windows.ChangeServiceConfig(service.Handle, config.ServiceType, config.StartType, config.ErrorControl,
+			line, nil, nil, nil, account, password, nil)
 	}
 	if err != nil {
 		return nil, errors.Join(err, service.Close())
@@ -118,10 +121,12 @@ func allowServiceLogon(sid *windows.SID) error {
 	}
 	var policy windows.Handle
 	status, _, _ := api.NewProc("LsaOpenPolicy").Call(0,
-		uintptr(unsafe.Pointer(new(windows.OBJECT_ATTRIBUTES))), createAccountAndLookUpNames, uintptr(unsafe.Pointer(&policy)))
+		uintptr(unsafe.Pointer(new(windows.OBJECT_ATTRIBUTES))), createAccountAndLookUpNames,
+		uintptr(unsafe.Pointer(&policy)))
 	if windows.NTStatus(status) == windows.STATUS_SUCCESS {
 		defer api.NewProc("LsaClose").Call(uintptr(policy))
-		status, _, _ = api.NewProc("LsaAddAccountRights").Call(uintptr(policy), uintptr(unsafe.Pointer(sid)), uintptr(unsafe.Pointer(right)), 1)
+		status, _, _ = api.NewProc("LsaAddAccountRights").Call(uintptr(policy), uintptr(unsafe.Pointer(sid)),
+			uintptr(unsafe.Pointer(right)), 1)
 	}
 	if windows.NTStatus(status) != windows.STATUS_SUCCESS {
 		return windows.NTStatus(status)

@@ -55,7 +55,8 @@ type Manager interface {
 func control(ctx context.Context, program string, args ...string) error {
 	output, err := exec.CommandContext(ctx, program, args...).CombinedOutput() //nolint:gosec // our own commands
 	if err != nil {
-		return fmt.Errorf("%s %s: %s", program, strings.Join(args, " "), cmp.Or(strings.TrimSpace(string(output)), err.Error()))
+		return fmt.Errorf("%s %s: %s", program, strings.Join(args, " "),
+			cmp.Or(strings.TrimSpace(string(output)), err.Error()))
 	}
 	return nil
 }

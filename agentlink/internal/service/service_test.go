@@ -54,7 +54,10 @@ func systemSpec(t *testing.T) Spec {
 	account, err := user.Current()
 	must(t, err)
 	account.Username = "alice"
-	return Spec{Command: awkward, StateDir: t.TempDir(), User: account, Settings: Settings{Dir: "/work", Env: map[string]string{"KEY": "secret"}}}
+	return Spec{
+		Command: awkward, StateDir: t.TempDir(), User: account,
+		Settings: Settings{Dir: "/work", Env: map[string]string{"KEY": "secret"}},
+	}
 }
 
 func TestASystemUnitRunsAsItsUserAndKeepsArgumentsAsText(t *testing.T) {
@@ -65,12 +68,15 @@ func TestASystemUnitRunsAsItsUserAndKeepsArgumentsAsText(t *testing.T) {
 	unit, err := os.ReadFile(installed.Definition)
 	must(t, err)
 	has(t, string(unit), "\nUser=alice\n", "\nWantedBy=multi-user.target\n",
-		`ExecStart="/opt/my $bin/100%%/agentlink" "" "a b" "\"q\" \\" "$$HOME $${X} %%h" ";" "<&>'é" "one\ntwo\t\r"`+"\n")
+		`ExecStart="/opt/my $bin/100%%/agentlink" "" "a b" "\"q\" \\" "$$HOME $${X} %%h" ";" "<&>'é" "one\ntwo\t\r"`+
+			"\n")
 	if kept, err := LoadSettings(spec.StateDir); err != nil || kept.Env["KEY"] != "secret" || strings.Contains(string(unit), "secret") {
 		t.Fatalf("variables belong in the settings alone: %v, %v", kept, err)
 	}
 	must(t, manager.Uninstall(t.Context()))
-	has(t, calls(), "--system daemon-reload\n--system enable agentlink.service\n--system restart agentlink.service\n--system disable --now agentlink.service\n")
+	has(t, calls(),
+		"--system daemon-reload\n--system enable agentlink.service\n--system restart agentlink.service\n--system "+
+			"disable --now agentlink.service\n")
 	refused(t, manager.Uninstall(t.Context()), "removed without sudo")
 }
 
@@ -111,10 +117,13 @@ func TestALaunchdJobIsReplacedOnlyOnceItHasEnded(t *testing.T) {
 		Values  []string `xml:"dict>string"`
 	}
 	must(t, xml.Unmarshal(text, &job))
-	if !slices.Equal(job.Command, awkward) || !slices.Equal(job.Values, []string{label, "alice", filepath.Join(spec.StateDir, "service.log")}) {
+	if !slices.Equal(job.Command, awkward) ||
+		!slices.Equal(job.Values, []string{label, "alice", filepath.Join(spec.StateDir, "service.log")}) {
 		t.Fatalf("%q", job)
 	}
-	has(t, calls(), "print system/nexusd.agentlink\nprint system/nexusd.agentlink\nenable system/nexusd.agentlink\nbootstrap system "+manager.path())
+	has(t, calls(),
+		"print system/nexusd.agentlink\nprint system/nexusd.agentlink\nenable "+
+			"system/nexusd.agentlink\nbootstrap system "+manager.path())
 	must(t, manager.Uninstall(t.Context()))
 	refused(t, manager.Uninstall(t.Context()), "there is no")
 }

@@ -37,11 +37,13 @@ func (s systemd) control(ctx context.Context, args ...string) error {
 func (s systemd) Install(ctx context.Context, spec Spec) (Installed, error) {
 	done := Installed{Definition: s.path(), Logs: "sudo journalctl --unit " + name}
 	if _, err := os.Stat(s.packaged); err == nil {
-		return done, fmt.Errorf("the agentlink package has a system service already, which takes its settings from /etc/default/%s. "+
-			"For one that runs as you, repeat this without sudo", name)
+		return done, fmt.Errorf(
+			"the agentlink package has a system service already, which takes its settings from /etc/default/%s. "+
+				"For one that runs as you, repeat this without sudo", name)
 	}
 	if strings.ContainsAny(spec.Command[0], "\"'\\\t\r\n") {
-		return done, fmt.Errorf("systemd runs no program that has a quote or backslash in its path; move %s", spec.Command[0])
+		return done, fmt.Errorf("systemd runs no program that has a quote or backslash in its path; move %s",
+			spec.Command[0])
 	}
 	if err := s.control(ctx, "daemon-reload"); err != nil {
 		if s.system {
@@ -60,7 +62,8 @@ func (s systemd) Install(ctx context.Context, spec Spec) (Installed, error) {
 	}
 	for _, step := range [][]string{{"daemon-reload"}, {"enable", unitName}, {"restart", unitName}} {
 		if err := s.control(ctx, step...); err != nil {
-			return done, fmt.Errorf(`%s is written, but did not start; "agentlink service uninstall" removes it. %w`, s.path(), err)
+			return done, fmt.Errorf(`%s is written, but did not start; "agentlink service uninstall" removes it. %w`,
+				s.path(), err)
 		}
 	}
 	return done, nil

@@ -109,7 +109,8 @@ func (it *Item) ReadText(offset int64, limit int) (Text, error) {
 		data, text.NextOffset = data[:end], offset+int64(end)
 	}
 	if offset > 0 && len(data) > 0 && !utf8.RuneStart(data[0]) {
-		return Text{}, fmt.Errorf("offset %d is inside a character of %s; use a next_offset from an earlier read", offset, it.Path)
+		return Text{}, fmt.Errorf("offset %d is inside a character of %s; use a next_offset from an earlier read",
+			offset, it.Path)
 	}
 	if !utf8.Valid(data) || bytes.IndexByte(data, 0) >= 0 {
 		return Text{}, fmt.Errorf("%s is not UTF-8 text; use file_publish to download it", it.Path)

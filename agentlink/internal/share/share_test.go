@@ -29,8 +29,9 @@ func newHome(t *testing.T) (folders *Folders, base string) {
 	base = t.TempDir()
 	at := func(path string) string { return filepath.Join(base, path) }
 	for path, content := range map[string]string{
-		"home/notes/a.txt": "a", "home/.config/state/identity.json": "SECRET", "home/.config/state/published/x": "SECRET",
-		"second/b.txt": "b", "outside/c.txt": "SECRET", "homely/d.txt": "SECRET",
+		"home/notes/a.txt": "a", "home/.config/state/identity.json": "SECRET",
+		"home/.config/state/published/x": "SECRET", "second/b.txt": "b", "outside/c.txt": "SECRET",
+		"homely/d.txt": "SECRET",
 	} {
 		check(t, os.MkdirAll(filepath.Dir(at(path)), 0o700), os.WriteFile(at(path), []byte(content), 0o600))
 	}
@@ -65,13 +66,15 @@ func TestPathsAreConfined(t *testing.T) {
 		"notes/a.txt": "content a", "relative": "content a", "notes/../notes/a.txt": "content a",
 		base + "/second/b.txt": "content b", "../second/b.txt": "content b", "absolute": "content b",
 
-		"../outside/c.txt": "outside the shared", "../outside/none": "outside the shared", base + "/homely/d.txt": "outside the shared",
-		"out/c.txt": "outside the shared", "out/none": "outside the shared", "/": "outside the shared",
+		"../outside/c.txt": "outside the shared", "../outside/none": "outside the shared",
+		base + "/homely/d.txt": "outside the shared", "out/c.txt": "outside the shared",
+		"out/none": "outside the shared", "/": "outside the shared",
 
 		".config/state/identity.json": "private", ".config/state/published/x": "private", ".config/state": "private",
 		".config/state/none": "private", "alias/published/x": "private", "hard": "private",
 
-		"pipe": "neither a regular file", "loop": "too many", "none": "no such file", "notes": "is a folder", "a\x00b": "invalid",
+		"pipe": "neither a regular file", "loop": "too many", "none": "no such file", "notes": "is a folder",
+		"a\x00b": "invalid",
 	} {
 		if got := read(folders, path); !strings.Contains(got, want) {
 			t.Errorf("%q: got %q, want %q", path, got, want)
@@ -148,7 +151,8 @@ func TestListingsAndArchivesLeaveOutWhatIsPrivate(t *testing.T) {
 func TestTextIsPagedOnWholeCharacters(t *testing.T) {
 	folders, base := newHome(t)
 	const content = "\ufeffaé漢😀\r\nb😀😀é"
-	check(t, os.WriteFile(base+"/home/text", []byte(content), 0o600), os.WriteFile(base+"/home/binary", []byte("a\xff"), 0o600))
+	check(t, os.WriteFile(base+"/home/text", []byte(content), 0o600),
+		os.WriteFile(base+"/home/binary", []byte("a\xff"), 0o600))
 	item, err := folders.Open("text")
 	check(t, err)
 	defer item.Close()

@@ -44,7 +44,9 @@ func command(config mcpconfig.Server) (*exec.Cmd, error) {
 	}
 	// What follows a space may be a key, so it is not repeated.
 	if _, err := exec.LookPath(program); err != nil && strings.Contains(config.Command, " ") {
-		return nil, fmt.Errorf(`no program is named "%s ..."; "command" holds only the program, and the rest goes in "args"`, strings.Fields(config.Command + " _")[0])
+		return nil, fmt.Errorf(
+			`no program is named "%s ..."; "command" holds only the program, and the rest goes in "args"`,
+			strings.Fields(config.Command + " _")[0])
 	}
 	cmd := exec.Command(program, config.Args...) //nolint:gosec // the owner's command
 	cmd.Dir, cmd.Env = config.Dir, childEnv(config.Env)

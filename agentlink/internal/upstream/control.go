@@ -41,7 +41,8 @@ func (s *Server) Refresh(ctx context.Context) error {
 	case <-attempt:
 		return nil
 	default:
-		return fault.New(fault.ServerUnavailable, "The MCP server %q has not listed its tools yet. They will appear when it does.", s.config.Name)
+		return fault.New(fault.ServerUnavailable,
+			"The MCP server %q has not listed its tools yet. They will appear when it does.", s.config.Name)
 	}
 }
 
@@ -51,7 +52,9 @@ func (s *Server) Retire() { s.retired.Store(true) }
 func (s *Server) stopped(mayHaveRun bool) error {
 	if mayHaveRun {
 		return fault.New(fault.OutcomeUnknown,
-			"The owner stopped or restarted the MCP server %q during the call. The call may have run: check before repeating it.", s.config.Name)
+			"The owner stopped or restarted the MCP server %q during the call. "+
+				"The call may have run: check before repeating it.", s.config.Name)
 	}
-	return fault.New(fault.ServerUnavailable, "The owner has stopped the MCP server %q, or is restarting it. The call did not run.", s.config.Name)
+	return fault.New(fault.ServerUnavailable,
+		"The owner has stopped the MCP server %q, or is restarting it. The call did not run.", s.config.Name)
 }

@@ -23,7 +23,8 @@ const (
 
 var (
 	errNotParked = fault.New(fault.Expired,
-		"The call no longer waits for this answer: it came too late or twice, or the server has restarted. The call may have run in part.")
+		"The call no longer waits for this answer: it came too late or twice, or the server has restarted. "+
+			"The call may have run in part.")
 	errUnanswered = mcp.Errorf(mcp.CodeInternal, "The client did not answer.")
 )
 
@@ -192,7 +193,8 @@ func (s *session) resume(ctx context.Context, state string, responses mcp.Object
 	for _, answer := range answers {
 		if err := s.transport.send(ctx, c.client.Credential, answer, s.header(request{})); err != nil {
 			c.end()
-			return nil, fault.New(fault.OutcomeUnknown, "The MCP server did not take the answer (%v). The call may have run in part.", err)
+			return nil, fault.New(fault.OutcomeUnknown,
+				"The MCP server did not take the answer (%v). The call may have run in part.", err)
 		}
 	}
 	return c.await(ctx)
@@ -239,6 +241,7 @@ func (s *session) handOver(q question, from *client) (taken bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return slices.ContainsFunc(s.running(), func(to *client) bool {
-		return to.conversation != nil && to.request <= q.lastCause && sameClient(to.Client, from.Client) && to.conversation.ask(q)
+		return to.conversation != nil && to.request <= q.lastCause && sameClient(to.Client, from.Client) &&
+			to.conversation.ask(q)
 	})
 }

@@ -43,7 +43,9 @@ func (s *session) discover(ctx context.Context) error {
 		return err
 	}
 	result := mcp.AsObject(raw)
-	if !slices.ContainsFunc(result.Array("supportedVersions"), func(v mcp.Raw) bool { return mcp.Unquote(v) == mcp.Modern }) {
+	if !slices.ContainsFunc(result.Array("supportedVersions"), func(v mcp.Raw) bool {
+		return mcp.Unquote(v) == mcp.Modern
+	}) {
 		return errors.New("it does not speak the modern revision")
 	}
 	s.adopt(mcp.Modern, result)
@@ -100,7 +102,10 @@ func (s *session) listen() {
 		case s.version != mcp.Modern:
 			err = s.transport.listen(s.ctx)
 		case wanted != nil:
-			_, err = s.request(s.ctx, request{version: s.version, method: mcp.Listen, params: mcp.Object{{Name: "notifications", Value: wanted.JSON()}}})
+			_, err = s.request(s.ctx, request{
+				version: s.version, method: mcp.Listen,
+				params: mcp.Object{{Name: "notifications", Value: wanted.JSON()}},
+			})
 		default:
 			err = errNoStream
 		}

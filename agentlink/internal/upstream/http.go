@@ -82,7 +82,9 @@ func newHTTPTransport(config mcpconfig.Server, s *session) (transport, error) {
 
 // follow goes from /mcp to /mcp/ if told to, and stays there, but takes the
 // configured headers to no other origin.
-func (t *httpTransport) follow(ctx context.Context, method string, body []byte, header http.Header) (*http.Response, error) {
+func (t *httpTransport) follow(
+	ctx context.Context, method string, body []byte, header http.Header,
+) (*http.Response, error) {
 	for hops := 0; ; hops++ {
 		req := &http.Request{Method: method, URL: t.url.Load(), Header: header, ContentLength: int64(len(body))}
 		if len(body) > 0 {
@@ -90,7 +92,8 @@ func (t *httpTransport) follow(ctx context.Context, method string, body []byte, 
 			req.Body, _ = req.GetBody()
 		}
 		resp, err := t.pool.RoundTrip(req.WithContext(ctx))
-		if err != nil || hops == maxRedirects || resp.StatusCode != http.StatusTemporaryRedirect && resp.StatusCode != http.StatusPermanentRedirect {
+		if err != nil || hops == maxRedirects ||
+			resp.StatusCode != http.StatusTemporaryRedirect && resp.StatusCode != http.StatusPermanentRedirect {
 			return resp, err
 		}
 		next, err := req.URL.Parse(resp.Header.Get("Location"))
@@ -103,7 +106,9 @@ func (t *httpTransport) follow(ctx context.Context, method string, body []byte, 
 }
 
 // do sends one HTTP request with the session's headers added to header.
-func (t *httpTransport) do(ctx context.Context, method string, body []byte, header http.Header) (*http.Response, error) {
+func (t *httpTransport) do(
+	ctx context.Context, method string, body []byte, header http.Header,
+) (*http.Response, error) {
 	maps.Copy(header, t.header)
 	if id := t.sessionID.Load(); id != nil {
 		header.Set(mcp.HeaderSession, *id)
@@ -185,7 +190,8 @@ func isEventStream(resp *http.Response) bool {
 
 func (t *httpTransport) refusal(resp *http.Response) error {
 	if resp.StatusCode == http.StatusRequestEntityTooLarge {
-		return fault.New(fault.RequestTooLarge, "The request is too large for the tool's MCP server. The call did not run.")
+		return fault.New(fault.RequestTooLarge,
+			"The request is too large for the tool's MCP server. The call did not run.")
 	}
 	err := fmt.Errorf("it answered HTTP %d %s", resp.StatusCode, http.StatusText(resp.StatusCode))
 	if resp.StatusCode == http.StatusUnauthorized || resp.StatusCode == http.StatusForbidden {

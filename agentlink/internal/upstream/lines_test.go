@@ -10,8 +10,11 @@ func TestTheIDOfAnOverlongResponseIsFoundInAnyOrder(t *testing.T) {
 	version, id := `"jsonrpc": "2.0"`, `"id": 42`
 	result := `"result": {"id": 1, "text": "` + strings.Repeat("x", 10_000) + `", "id": 2}`
 	for want, orders := range map[string][][]string{
-		"42": {{version, id, result}, {version, result, id}, {id, version, result}, {id, result, version}, {result, version, id}, {result, id, version}},
-		"":   {{version, id, `"method": "ping"`, result}, {version, `"method": "ping"`, result, id}, {version, result}},
+		"42": {
+			{version, id, result}, {version, result, id}, {id, version, result}, {id, result, version},
+			{result, version, id}, {result, id, version},
+		},
+		"": {{version, id, `"method": "ping"`, result}, {version, `"method": "ping"`, result, id}, {version, result}},
 	} {
 		for _, members := range orders {
 			in := bufio.NewReaderSize(strings.NewReader("{"+strings.Join(members, ", ")+"}\r\nnext\n"), 100)

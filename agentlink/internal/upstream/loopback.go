@@ -93,7 +93,9 @@ func (t *loopbackTransport) connect(ctx context.Context) (*loopbackConn, error) 
 		return nil, err
 	}
 	source := &io.LimitedReader{R: conn}
-	return &loopbackConn{TCPConn: conn.(*net.TCPConn), source: source, in: bufio.NewReader(source), out: bufio.NewWriter(conn)}, nil
+	return &loopbackConn{
+		TCPConn: conn.(*net.TCPConn), source: source, in: bufio.NewReader(source), out: bufio.NewWriter(conn),
+	}, nil
 }
 
 func (t *loopbackTransport) takeIdle() *loopbackConn {

@@ -40,10 +40,13 @@ func (c *conversation) park(questions []question, outdated <-chan struct{}) (mcp
 	}
 	var requests mcp.Object
 	for _, q := range questions {
-		requests.Set(q.key, mcp.Object{{Name: "method", Value: mcp.Quote(q.Method)}, {Name: "params", Value: mcp.AsObject(q.Params).JSON()}}.JSON())
+		requests.Set(q.key, mcp.Object{
+			{Name: "method", Value: mcp.Quote(q.Method)}, {Name: "params", Value: mcp.AsObject(q.Params).JSON()},
+		}.JSON())
 	}
 	return mcp.Object{
-		{Name: "resultType", Value: mcp.Quote(mcp.InputRequired)}, {Name: "inputRequests", Value: requests.JSON()}, {Name: "requestState", Value: mcp.Quote(state)},
+		{Name: "resultType", Value: mcp.Quote(mcp.InputRequired)}, {Name: "inputRequests", Value: requests.JSON()},
+		{Name: "requestState", Value: mcp.Quote(state)},
 	}.JSON(), nil
 }
 

@@ -27,7 +27,8 @@ func (c *client) canAnswer(q question) bool {
 // isOwn reports whether a request is ours, printed by a server that logs its input.
 func isOwn(method string) bool {
 	return mcp.IsRelayed(method) || slices.Contains([]string{
-		"initialize", "server/discover", mcp.Listen, "tools/list", mcp.CallTool, "logging/setLevel", "resources/subscribe", "resources/unsubscribe",
+		"initialize", "server/discover", mcp.Listen, "tools/list", mcp.CallTool, "logging/setLevel",
+		"resources/subscribe", "resources/unsubscribe",
 	}, method)
 }
 

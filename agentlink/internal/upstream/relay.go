@@ -17,9 +17,13 @@ import (
 func (s *session) relay(ctx context.Context, call wire.Call, notify wire.Notify) (mcp.Raw, error) {
 	r := request{version: s.version, method: cmp.Or(call.Method, mcp.CallTool), params: mcp.AsObject(call.Extra)}
 	if call.Method == "" {
-		r.params = append(mcp.Object{{Name: "name", Value: mcp.Quote(call.Tool)}, {Name: "arguments", Value: call.Arguments}}, r.params...)
+		r.params = append(mcp.Object{
+			{Name: "name", Value: mcp.Quote(call.Tool)}, {Name: "arguments", Value: call.Arguments},
+		}, r.params...)
 	}
-	r.client = &client{Client: call.Client, wantsProgress: call.WantProgress, notify: notify, mayAsk: mcp.NameParam(r.method) != ""}
+	r.client = &client{
+		Client: call.Client, wantsProgress: call.WantProgress, notify: notify, mayAsk: mcp.NameParam(r.method) != "",
+	}
 	state := r.params.Text("requestState")
 	switch isParked := strings.HasPrefix(state, wire.ParkedPrefix); {
 	case r.method == wire.Abandon && r.params.Get("requestState") == nil:
@@ -37,8 +41,10 @@ func (s *session) relay(ctx context.Context, call wire.Call, notify wire.Notify)
 		return asRound(s.resume(ctx, state, r.params.Object("inputResponses"), notify))
 	}
 	for _, response := range r.params.Object("inputResponses") {
-		if refusal := mcp.AsObject(response.Value).Get(wire.Refusal); refusal != nil { // a question in a result cannot be refused
-			return nil, fault.New(fault.Cancelled, "The client did not answer the server's question: %.300s", mcp.ParseError(refusal).Message)
+		// a question in a result cannot be refused
+		if refusal := mcp.AsObject(response.Value).Get(wire.Refusal); refusal != nil {
+			return nil, fault.New(fault.Cancelled,
+				"The client did not answer the server's question: %.300s", mcp.ParseError(refusal).Message)
 		}
 	}
 	if s.version == mcp.Modern {
@@ -123,6 +129,8 @@ func (s *session) lowerLogLevel(level string) {
 	limited, cancel := context.WithTimeout(s.ctx, noticeTimeout)
 	defer cancel()
 	// A server that refuses, or does not answer, is not asked again; its call goes on.
-	_, _ = s.request(limited, request{version: s.version, method: "logging/setLevel", params: mcp.Object{{Name: "level", Value: mcp.Quote(level)}}})
+	_, _ = s.request(limited, request{
+		version: s.version, method: "logging/setLevel", params: mcp.Object{{Name: "level", Value: mcp.Quote(level)}},
+	})
 	s.logLevel = level
 }

@@ -272,7 +272,8 @@ func (s *Server) call(ctx context.Context, call wire.Call, notify wire.Notify) (
 			return result, err
 		case !notRun:
 			return nil, fault.New(fault.OutcomeUnknown,
-				"The MCP server %q failed during the call (%v). The call may have run: check before repeating it.", s.config.Name, err)
+				"The MCP server %q failed during the call (%v). The call may have run: check before repeating it.",
+				s.config.Name, err)
 		case retried || session.ctx.Err() == nil: // only a new session could answer otherwise
 			return nil, s.unavailable(err.Error())
 		}
@@ -314,5 +315,6 @@ func (s *Server) current() (*session, <-chan struct{}) {
 
 func (s *Server) unavailable(cause string) error {
 	return fault.New(fault.ServerUnavailable,
-		"The MCP server %q is not available (%s). The call did not run; agentlink's log on that node has more.", s.config.Name, cause)
+		"The MCP server %q is not available (%s). The call did not run; agentlink's log on that node has more.",
+		s.config.Name, cause)
 }

@@ -206,7 +206,9 @@ func (s *session) withMeta(r request, id string) mcp.Object {
 }
 
 func (s *session) clientInfo() mcp.Raw {
-	return mcp.Object{{Name: "name", Value: mcp.Raw(`"agentlink"`)}, {Name: "version", Value: mcp.Quote(s.opts.Version)}}.JSON()
+	return mcp.Object{
+		{Name: "name", Value: mcp.Raw(`"agentlink"`)}, {Name: "version", Value: mcp.Quote(s.opts.Version)},
+	}.JSON()
 }
 
 func (s *session) header(r request) http.Header {

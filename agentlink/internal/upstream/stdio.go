@@ -145,7 +145,8 @@ func (p *process) handle(line []byte, cut bool) {
 		rest = rest[start[0]:]
 		if !cut {
 			if message, malformed := mcp.ParseMessage(rest); malformed == nil {
-				if own := p.lastAnswer.Load(); own == nil || !bytes.Equal(*own, message.JSON()) { // unless it prints what we sent
+				// unless it prints what we sent
+				if own := p.lastAnswer.Load(); own == nil || !bytes.Equal(*own, message.JSON()) {
 					p.session.receive(message, nil)
 				}
 				return

@@ -171,7 +171,9 @@ func (s *session) hold(ctx context.Context, credential, uri string, begin contex
 				return
 			}
 			// The stream was down for a moment.
-			taken = sync.OnceFunc(func() { s.broadcast(mcp.ResourceUpdated, mcp.Object{{Name: "uri", Value: mcp.Quote(uri)}}) })
+			taken = sync.OnceFunc(func() {
+				s.broadcast(mcp.ResourceUpdated, mcp.Object{{Name: "uri", Value: mcp.Quote(uri)}})
+			})
 		}
 	}
 	send := func(ctx context.Context, method string) error {

@@ -24,7 +24,8 @@ import (
 func adminCommand(client *api.Client) *cobra.Command {
 	return group("admin", "Set up or recover the owner's account, and end its sign-ins",
 		resetCommand(client, "init", "Print a link on which to choose the owner's password", false),
-		resetCommand(client, "recover", "Print a link that replaces the password, the second factor and all sign-ins", true),
+		resetCommand(client, "recover",
+			"Print a link that replaces the password, the second factor and all sign-ins", true),
 		signInsCommand(client), signOutCommand(client))
 }
 
@@ -58,7 +59,8 @@ func resetCommand(client *api.Client, name, short string, replace bool) *cobra.C
 			})
 		},
 	}
-	cmd.Flags().BoolVar(&fromStdin, "password-stdin", false, "set the password that standard input holds, in place of a link")
+	cmd.Flags().BoolVar(&fromStdin, "password-stdin", false,
+		"set the password that standard input holds, in place of a link")
 	return cmd
 }
 
@@ -72,7 +74,8 @@ func readPassword(in io.Reader) (string, error) {
 }
 
 func printSetUpLink(w io.Writer, lead string, link owner.Link) {
-	fmt.Fprintf(w, "%s\n\n  %s\n\nIt works once, until %s.\n", lead, link.URL, link.ExpiresAt.Local().Format(time.DateTime))
+	fmt.Fprintf(w,
+		"%s\n\n  %s\n\nIt works once, until %s.\n", lead, link.URL, link.ExpiresAt.Local().Format(time.DateTime))
 }
 
 // announceSetUpLink writes JSON where the log does, since many collect both streams as one.
@@ -81,7 +84,8 @@ func announceSetUpLink(link owner.Link) {
 	if isatty.IsTerminal(os.Stdout.Fd()) {
 		printSetUpLink(os.Stdout, lead, link)
 	} else {
-		fmt.Printf("%s\n", mcp.Encode(map[string]any{"message": lead, "setup_url": link.URL, "expires_at": link.ExpiresAt}))
+		fmt.Printf("%s\n",
+			mcp.Encode(map[string]any{"message": lead, "setup_url": link.URL, "expires_at": link.ExpiresAt}))
 	}
 }
 
@@ -96,7 +100,10 @@ func signInsCommand(client *api.Client) *cobra.Command {
 			return cliutil.Print(cmd, account.SignIns, func(w io.Writer) {
 				rows := [][]string{{"ID", "SINCE", "LAST SEEN", "ADDRESS", "BROWSER"}}
 				for _, s := range account.SignIns {
-					rows = append(rows, []string{s.ID, s.CreatedAt.Local().Format(time.DateTime), s.LastSeen.Local().Format(time.DateTime), s.Address, s.UserAgent})
+					rows = append(rows, []string{
+						s.ID, s.CreatedAt.Local().Format(time.DateTime), s.LastSeen.Local().Format(time.DateTime),
+						s.Address, s.UserAgent,
+					})
 				}
 				if len(rows) == 1 {
 					rows = [][]string{{"No browser is signed in."}}
@@ -115,7 +122,9 @@ func signOutCommand(client *api.Client) *cobra.Command {
 			if err := client.Do(cmd.Context(), http.MethodDelete, "/v1/owner/sign-ins/"+url.PathEscape(args[0]), nil, &account); err != nil {
 				return err
 			}
-			return cliutil.Print(cmd, account.SignIns, func(w io.Writer) { fmt.Fprintln(w, "That browser is signed out.") })
+			return cliutil.Print(cmd, account.SignIns, func(w io.Writer) {
+				fmt.Fprintln(w, "That browser is signed out.")
+			})
 		},
 	}
 }

@@ -23,7 +23,8 @@ func agentCommand(client *api.Client) *cobra.Command {
 		},
 	}
 	rekey := &cobra.Command{
-		Use: "rekey AGENT", Short: "End an agent's key, and print a prompt with a new one; its threads stay", Args: cliutil.Args(1, 1),
+		Use: "rekey AGENT", Short: "End an agent's key, and print a prompt with a new one; its threads stay",
+		Args: cliutil.Args(1, 1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			return printInvitation(cmd, client, live.AgentsPath+"/"+url.PathEscape(args[0])+"/key", nil)
 		},
@@ -31,9 +32,10 @@ func agentCommand(client *api.Client) *cobra.Command {
 	revoke := &cobra.Command{
 		Use: "revoke AGENT", Short: "End an agent, by name or id; you keep its threads", Args: cliutil.Args(1, 1),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			return askAndPrint(cmd, client, http.MethodDelete, live.AgentsPath+"/"+url.PathEscape(args[0]), nil, func(w io.Writer, agent live.Agent) {
-				fmt.Fprintf(w, "Revoked %s (%s).\n", agent.Name, agent.ID)
-			})
+			return askAndPrint(cmd, client, http.MethodDelete, live.AgentsPath+"/"+url.PathEscape(args[0]),
+				nil, func(w io.Writer, agent live.Agent) {
+					fmt.Fprintf(w, "Revoked %s (%s).\n", agent.Name, agent.ID)
+				})
 		},
 	}
 	list := listCommand(client, "List the agents, and whether they are listening", live.AgentsPath, "agents",
@@ -48,12 +50,16 @@ func agentCommand(client *api.Client) *cobra.Command {
 func printInvitation(cmd *cobra.Command, client *api.Client, path string, body any) error {
 	return askAndPrint(cmd, client, http.MethodPost, path, body, func(w io.Writer, made live.Invitation) {
 		fmt.Fprint(w, made.Prompt)
-		fmt.Fprintf(cmd.ErrOrStderr(), "\n---\nRead this prompt, and paste it into a session of your agent. It holds the key of %s, and is shown only now.\n"+
-			"Then: nexusd chat send %[1]s Hello\n", made.Name)
+		fmt.Fprintf(cmd.ErrOrStderr(),
+			"\n---\nRead this prompt, and paste it into a session of your agent. "+
+				"It holds the key of %s, and is shown only now.\n"+
+				"Then: nexusd chat send %[1]s Hello\n", made.Name)
 	})
 }
 
-func askAndPrint[T any](cmd *cobra.Command, client *api.Client, method, path string, body any, forPeople func(io.Writer, T)) error {
+func askAndPrint[T any](
+	cmd *cobra.Command, client *api.Client, method, path string, body any, forPeople func(io.Writer, T),
+) error {
 	var answer T
 	if err := client.Do(cmd.Context(), method, path, body, &answer); err != nil {
 		return err
@@ -62,7 +68,9 @@ func askAndPrint[T any](cmd *cobra.Command, client *api.Client, method, path str
 }
 
 // listCommand prints the array that a route's answer has under field.
-func listCommand[T any](client *api.Client, short, path, field, whenEmpty string, headings []string, row func(T) []string) *cobra.Command {
+func listCommand[T any](
+	client *api.Client, short, path, field, whenEmpty string, headings []string, row func(T) []string,
+) *cobra.Command {
 	return &cobra.Command{
 		Use: "list", Aliases: []string{"ls"}, Short: short, Args: cliutil.Args(0, 0),
 		RunE: func(cmd *cobra.Command, _ []string) error {

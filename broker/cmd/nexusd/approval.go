@@ -19,7 +19,8 @@ import (
 
 func approvalCommand(client *api.Client) *cobra.Command {
 	list := &cobra.Command{
-		Use: "list", Aliases: []string{"ls"}, Short: "Show the calls that wait, with their exact arguments", Args: cliutil.Args(0, 0),
+		Use: "list", Aliases: []string{"ls"}, Short: "Show the calls that wait, with their exact arguments",
+		Args: cliutil.Args(0, 0),
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			var list api.ApprovalList
 			if err := client.Do(cmd.Context(), http.MethodGet, "/v1/approvals", nil, &list); err != nil {
@@ -29,7 +30,8 @@ func approvalCommand(client *api.Client) *cobra.Command {
 		},
 	}
 	return group("approval", "Allow or deny the destructive calls of credentials that need approval",
-		list, decideCommand(client, "allow", "Let calls run", "Allowed"), decideCommand(client, "deny", "Fail calls without running them", "Denied"))
+		list, decideCommand(client, "allow", "Let calls run", "Allowed"), decideCommand(client, "deny",
+			"Fail calls without running them", "Denied"))
 }
 
 func describeCall(call approval.Call) string {
@@ -49,7 +51,8 @@ func printApprovals(w io.Writer, calls []approval.Call) {
 		fmt.Fprintln(w, "No call is waiting.")
 	}
 	for _, call := range calls {
-		fmt.Fprintf(w, "%s  %s; denied in %v\n  %s\n", call.ID, describeCall(call), time.Until(call.ExpiresAt).Round(time.Second), approval.Legible(call.Arguments))
+		fmt.Fprintf(w, "%s  %s; denied in %v\n  %s\n", call.ID, describeCall(call),
+			time.Until(call.ExpiresAt).Round(time.Second), approval.Legible(call.Arguments))
 		if call.Extra != nil {
 			fmt.Fprintf(w, "  with %s\n", approval.Legible(call.Extra))
 		}

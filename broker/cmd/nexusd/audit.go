@@ -103,7 +103,10 @@ func auditRows(records []audit.Record) [][]string {
 		if r.DurationMS > 0 {
 			took, size = fmt.Sprintf("%.1fms", r.DurationMS), humanize.IBytes(uint64(r.ResultBytes))
 		}
-		rows = append(rows, []string{r.Time.Local().Format(time.DateTime), who, r.Action, cmp.Or(r.Tool, r.Subject), r.Node, r.Outcome, took, size})
+		rows = append(rows, []string{
+			r.Time.Local().Format(time.DateTime), who, r.Action, cmp.Or(r.Tool, r.Subject), r.Node, r.Outcome, took,
+			size,
+		})
 	}
 	return rows
 }

@@ -26,14 +26,17 @@ type backupReport struct {
 }
 
 func (r backupReport) contents() string {
-	return fmt.Sprintf("%d records and %d files, as of %s", r.Records, r.Files, r.CreatedAt.Local().Format(time.DateTime))
+	return fmt.Sprintf("%d records and %d files, as of %s", r.Records, r.Files,
+		r.CreatedAt.Local().Format(time.DateTime))
 }
 
 func backupCommand(client *api.Client) *cobra.Command {
 	var source passphraseSource
 	cmd := &cobra.Command{
-		Use: "backup FILE", Short: "Write the broker's data, keys and plugins to a new, encrypted file", Args: cliutil.Args(1, 1),
-		Long:    "Write the broker's data, keys and plugins to a new, encrypted file, or with - to standard output.\nThe broker may be running. " + passphraseHelp,
+		Use: "backup FILE", Short: "Write the broker's data, keys and plugins to a new, encrypted file",
+		Args: cliutil.Args(1, 1),
+		Long: "Write the broker's data, keys and plugins to a new, encrypted file, or with - to standard " +
+			"output.\nThe broker may be running. " + passphraseHelp,
 		Example: "  nexusd backup nexusd-$(date +%F).backup",
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
 			report, piped := backupReport{File: args[0]}, args[0] == "-"
@@ -59,7 +62,9 @@ func backupCommand(client *api.Client) *cobra.Command {
 				return fmt.Errorf("no backup was made: %w", cmp.Or(context.Cause(cmd.Context()), err))
 			}
 			return cliutil.Print(cmd, report, func(w io.Writer) {
-				fmt.Fprintf(w, "Backed up %s.\nKeep the file and its passphrase away from this machine; nothing opens it without that.\n", report.contents())
+				fmt.Fprintf(w,
+					"Backed up %s.\nKeep the file and its passphrase away from this machine; nothing opens it "+
+						"without that.\n", report.contents())
 			})
 		},
 	}
@@ -101,11 +106,13 @@ func restoreCommand(dataDir *string) *cobra.Command {
 	var source passphraseSource
 	var dryRun bool
 	cmd := &cobra.Command{
-		Use: "restore FILE", Short: "Verify a backup, and unpack it into an empty data directory", Args: cliutil.Args(1, 1),
+		Use: "restore FILE", Short: "Verify a backup, and unpack it into an empty data directory",
+		Args: cliutil.Args(1, 1),
 		Long: "Verify a backup, and unpack it into an empty data directory.\n" + passphraseHelp,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if info, err := os.Stat(args[0]); args[0] == "-" || err == nil && !info.Mode().IsRegular() {
-				return fmt.Errorf("%s is not a regular file; a backup is read twice, to verify it and to unpack it", args[0])
+				return fmt.Errorf("%s is not a regular file; a backup is read twice, to verify it and to unpack it",
+					args[0])
 			}
 			content, err := os.Open(args[0])
 			if err != nil {
@@ -131,7 +138,9 @@ func restoreCommand(dataDir *string) *cobra.Command {
 			}
 			report := backupReport{args[0], file.Summary}
 			if dryRun {
-				return cliutil.Print(cmd, report, func(w io.Writer) { fmt.Fprintf(w, "The backup is whole: %s.\n", report.contents()) })
+				return cliutil.Print(cmd, report, func(w io.Writer) {
+					fmt.Fprintf(w, "The backup is whole: %s.\n", report.contents())
+				})
 			}
 			if err := broker.Restore(cmd.Context(), file, *dataDir); err != nil {
 				return err
@@ -141,7 +150,8 @@ func restoreCommand(dataDir *string) *cobra.Command {
 				next = service.HowToConfigure()
 			}
 			return cliutil.Print(cmd, report, func(w io.Writer) {
-				fmt.Fprintf(w, "Restored %s, into %s.\n%s What was revoked since then works again: revoke it anew.\n", report.contents(), *dataDir, next)
+				fmt.Fprintf(w, "Restored %s, into %s.\n%s What was revoked since then works again: revoke it anew.\n",
+					report.contents(), *dataDir, next)
 			})
 		},
 	}
@@ -150,7 +160,8 @@ func restoreCommand(dataDir *string) *cobra.Command {
 	return cmd
 }
 
-// prepareRestore turns root into the service's user if the directory is the service's, and refuses one that cannot take a backup.
+// prepareRestore turns root into the service's user if the directory is the service's, and refuses one that cannot take
+// a backup.
 func prepareRestore(dataDir string) error {
 	service := sysdir.Of("nexusd")
 	if err := service.Enter(dataDir); err != nil {

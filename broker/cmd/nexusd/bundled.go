@@ -49,7 +49,8 @@ func newBroker(config broker.Config) (*broker.Broker, error) {
 	}
 	for _, p := range bundledPlugins() {
 		manifest := p.Manifest()
-		config.Bundled = append(config.Bundled, broker.Bundled{Manifest: manifest, Path: path, Args: []string{self, bundledCommand, manifest.GetName()}})
+		config.Bundled = append(config.Bundled,
+			broker.Bundled{Manifest: manifest, Path: path, Args: []string{self, bundledCommand, manifest.GetName()}})
 	}
 	config.BundledOperations = bundledOperations()
 	return broker.New(config)

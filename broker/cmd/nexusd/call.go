@@ -76,7 +76,8 @@ func printResult(w io.Writer, result mcp.Object) {
 		var indented bytes.Buffer
 		if kind := block.Text("type"); kind != "text" {
 			text = fmt.Sprintf("[%s content; --json shows it]", kind)
-		} else if text == string(result.Get("structuredContent")) && json.Indent(&indented, []byte(text), "", "  ") == nil {
+		} else if text == string(result.Get("structuredContent")) &&
+			json.Indent(&indented, []byte(text), "", "  ") == nil {
 			text = indented.String()
 		}
 		fmt.Fprintln(w, strings.TrimSuffix(cliutil.Printable(text), "\n"))

@@ -22,23 +22,27 @@ import (
 
 func chatCommand(client *api.Client) *cobra.Command {
 	newGroup := &cobra.Command{
-		Use: "group NAME AGENT AGENT...", Short: "Make a thread in which you and these agents see each other", Args: cliutil.Args(3, math.MaxInt),
+		Use: "group NAME AGENT AGENT...", Short: "Make a thread in which you and these agents see each other",
+		Args: cliutil.Args(3, math.MaxInt),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			return askAndPrint(cmd, client, http.MethodPost, live.ThreadsPath, live.NewGroup{Name: args[0], Agents: args[1:]}, func(w io.Writer, t live.Thread) {
-				fmt.Fprintf(w, "Made the group %q (%s).\n", t.Name, t.ID)
-			})
+			return askAndPrint(cmd, client, http.MethodPost, live.ThreadsPath,
+				live.NewGroup{Name: args[0], Agents: args[1:]}, func(w io.Writer, t live.Thread) {
+					fmt.Fprintf(w, "Made the group %q (%s).\n", t.Name, t.ID)
+				})
 		},
 	}
 	remove := &cobra.Command{
 		Use: "delete THREAD", Short: "Delete a thread and its messages", Args: cliutil.Args(1, 1),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			return askAndPrint(cmd, client, http.MethodDelete, threadPath(args[0]), nil, func(w io.Writer, t live.Thread) {
-				fmt.Fprintf(w, "Deleted %q (%s).\n", t.Name, t.ID)
-			})
+			return askAndPrint(cmd, client, http.MethodDelete, threadPath(args[0]),
+				nil, func(w io.Writer, t live.Thread) {
+					fmt.Fprintf(w, "Deleted %q (%s).\n", t.Name, t.ID)
+				})
 		},
 	}
 	list := listCommand(client, "List the threads, the latest activity first", live.ThreadsPath, "threads",
-		`There is no thread yet. "nexusd chat send AGENT TEXT" begins one.`, []string{"NAME", "ID", "UNREAD", "ACTIVE", "LAST"}, threadRow)
+		`There is no thread yet. "nexusd chat send AGENT TEXT" begins one.`,
+		[]string{"NAME", "ID", "UNREAD", "ACTIVE", "LAST"}, threadRow)
 	return group("chat", "Talk to your agents; a THREAD is an agent's name, a group's, AGENT+AGENT, or an id",
 		list, chatSendCommand(client), chatReadCommand(client), newGroup, remove)
 }
@@ -58,7 +62,8 @@ func threadRow(t live.Thread) []string {
 
 func chatSendCommand(client *api.Client) *cobra.Command {
 	return &cobra.Command{
-		Use: "send THREAD [TEXT...]", Short: "Send a message; without TEXT, what standard input holds", Args: cliutil.Args(1, math.MaxInt),
+		Use: "send THREAD [TEXT...]", Short: "Send a message; without TEXT, what standard input holds",
+		Args:    cliutil.Args(1, math.MaxInt),
 		Example: "  nexusd chat send claude 'Are the tests green?'\n  nexusd chat send reviewers < plan.md",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			draft := live.Draft{Thread: args[0], Text: strings.Join(args[1:], " ")}
@@ -72,9 +77,11 @@ func chatSendCommand(client *api.Client) *cobra.Command {
 			if !utf8.ValidString(draft.Text) {
 				return errors.New("a message must be text in UTF-8, of up to 256 KiB")
 			}
-			return askAndPrint(cmd, client, http.MethodPost, live.MessagesPath, draft, func(w io.Writer, receipt live.Receipt) {
-				fmt.Fprintf(w, "Sent message %d. For the answer: nexusd chat read %s --follow\n", receipt.ID, receipt.Thread)
-			})
+			return askAndPrint(cmd, client, http.MethodPost, live.MessagesPath,
+				draft, func(w io.Writer, receipt live.Receipt) {
+					fmt.Fprintf(w,
+						"Sent message %d. For the answer: nexusd chat read %s --follow\n", receipt.ID, receipt.Thread)
+				})
 		},
 	}
 }
@@ -121,7 +128,8 @@ func (r chatReader) read(ctx context.Context, query string) (page live.Page, err
 	if err := r.client.Do(ctx, http.MethodGet, r.path+"/messages?"+query, nil, &page); err != nil || len(page.Messages) == 0 {
 		return page, err
 	}
-	return page, r.client.Do(ctx, http.MethodPost, r.path+"/read", map[string]uint64{"through": page.Messages[len(page.Messages)-1].ID}, new(live.Thread))
+	return page, r.client.Do(ctx, http.MethodPost, r.path+"/read",
+		map[string]uint64{"through": page.Messages[len(page.Messages)-1].ID}, new(live.Thread))
 }
 
 func (r chatReader) follow(cmd *cobra.Command, query string) (err error) {
@@ -131,7 +139,8 @@ func (r chatReader) follow(cmd *cobra.Command, query string) (err error) {
 	var page live.Page
 	for last := uint64(0); err == nil; query = fmt.Sprint("after=", last) {
 		if len(page.Messages) == 0 {
-			err = r.client.Do(ctx, http.MethodGet, live.ChangesPath+"?version="+url.QueryEscape(seen.Version), nil, &seen)
+			err = r.client.Do(ctx, http.MethodGet, live.ChangesPath+"?version="+url.QueryEscape(seen.Version), nil,
+				&seen)
 		}
 		if err == nil {
 			page, err = r.read(ctx, query)

@@ -45,7 +45,8 @@ func completions(client *api.Client) map[string]cliutil.Names {
 		return names
 	}
 	return map[string]cliutil.Names{
-		"NODE": all("nodes"), "TOKEN": all("tokens"), "PLUGIN": all("plugins"), "TOOL": all("tools"), "AGENT": all("agents"),
+		"NODE": all("nodes"), "TOKEN": all("tokens"), "PLUGIN": all("plugins"), "TOOL": all("tools"),
+		"AGENT": all("agents"),
 		"THREAD": func(ctx context.Context, _ []string) []string { // an agent has no thread before the first message
 			names := append(list(ctx, live.ThreadsPath, "threads"), list(ctx, "/v1/agents", "agents")...)
 			slices.Sort(names)

@@ -28,7 +28,8 @@ const demoNode = "demo"
 func demoCommand() *cobra.Command {
 	config := newConfig()
 	cmd := &cobra.Command{
-		Use: "demo", Short: "Run a broker and a node in a temporary folder, to try things out", Args: cliutil.Args(0, 0),
+		Use: "demo", Short: "Run a broker and a node in a temporary folder, to try things out",
+		Args: cliutil.Args(0, 0),
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
 			if config.Log, err = cliutil.Logger(cmd); err != nil {
 				return err
@@ -83,7 +84,8 @@ func runDemoNode(ctx context.Context, cmd *cobra.Command, config broker.Config, 
 	}
 	running, ctx := errgroup.WithContext(ctx)
 	running.Go(func() error {
-		return agentlink.Run(ctx, agentlink.Config{StateDir: state, Shares: []string{shared}, Version: config.Version, Log: config.Log})
+		return agentlink.Run(ctx,
+			agentlink.Config{StateDir: state, Shares: []string{shared}, Version: config.Version, Log: config.Log})
 	})
 	running.Go(func() error {
 		for node := (fleet.Info{}); !node.Online; time.Sleep(10 * time.Millisecond) {
@@ -124,6 +126,7 @@ For an MCP client's configuration:
 
 The other nexusd commands reach this broker with --data-dir %s
 Ctrl-C stops the demo and removes its folder.
-`, demoNode, shared, token.MCPURL, token.Secret, signInLink, account.User, account.Password, curl, clientSnippet(token), dataDir)
+`, demoNode, shared, token.MCPURL, token.Secret, signInLink, account.User, account.Password, curl, clientSnippet(token),
+			dataDir)
 	})
 }

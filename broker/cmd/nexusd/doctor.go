@@ -20,8 +20,10 @@ func doctorCommand(client *api.Client) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "doctor",
 		Short: "Check the broker, its public URL and its nodes, and say how to mend what is wrong",
-		Long: "Check the broker, its public URL and its nodes, and say how to mend what is wrong. It exits with 1 if a check fails.\n\n" +
-			"A running broker is checked with its own settings. While none runs, give the network flags of \"nexusd serve\" to have those checked.",
+		Long: "Check the broker, its public URL and its nodes, and say how to mend what is wrong. " +
+			"It exits with 1 if a check fails.\n\n" +
+			"A running broker is checked with its own settings. " +
+			"While none runs, give the network flags of \"nexusd serve\" to have those checked.",
 		Args: cliutil.Args(0, 0),
 	}
 	cmd.Flags().SortFlags = false

@@ -13,7 +13,9 @@ import (
 )
 
 // endpointTestCommand has a plugin try its model service. It prints the result also when it fails.
-func endpointTestCommand[Result any](client *api.Client, short, path string, judge func(Result) (ok bool, message string)) *cobra.Command {
+func endpointTestCommand[Result any](
+	client *api.Client, short, path string, judge func(Result) (ok bool, message string),
+) *cobra.Command {
 	return &cobra.Command{
 		Use: "test", Short: short, Args: cliutil.Args(0, 0),
 		RunE: func(cmd *cobra.Command, _ []string) error {

@@ -18,7 +18,8 @@ import (
 )
 
 func evolutionCommand(client *api.Client) *cobra.Command {
-	return group("evolution", `See what AgentDock nodes have learned; set up Stage 3 with "nexusd plugin config evolution"`,
+	return group("evolution",
+		`See what AgentDock nodes have learned; set up Stage 3 with "nexusd plugin config evolution"`,
 		evolutionListCommand(client), evolutionShowCommand(client), evolutionRemoveCommand(client),
 		evolutionTestCommand(client), evolutionRunCommand(client), evolutionHistoryCommand(client))
 }
@@ -36,7 +37,10 @@ func evolutionListCommand(client *api.Client) *cobra.Command {
 			return cliutil.Print(cmd, listing, func(w io.Writer) {
 				rows := [][]string{{"ID", "STATUS", "TYPE", "PROJECT", "STATEMENT"}}
 				for _, r := range listing.Records {
-					rows = append(rows, []string{r.ID, r.Status, fmt.Sprintf("%.24s", r.Type), fmt.Sprintf("%.24s", r.Project), fmt.Sprintf("%.80s", r.Statement)})
+					rows = append(rows, []string{
+						r.ID, r.Status, fmt.Sprintf("%.24s", r.Type), fmt.Sprintf("%.24s", r.Project),
+						fmt.Sprintf("%.80s", r.Statement),
+					})
 				}
 				if table(w, rows); listing.Total > len(listing.Records) {
 					fmt.Fprintf(w, "\nThese are %d of %d. --limit 0 shows all.\n", len(listing.Records), listing.Total)
@@ -44,7 +48,8 @@ func evolutionListCommand(client *api.Client) *cobra.Command {
 			})
 		},
 	}
-	cmd.Flags().StringSliceVar(&q.Statuses, "status", nil, "only this `status`: provisional, active, verified, quarantine or retired")
+	cmd.Flags().StringSliceVar(&q.Statuses, "status", nil,
+		"only this `status`: provisional, active, verified, quarantine or retired")
 	cmd.Flags().StringSliceVar(&q.Types, "type", nil, "only this `type`")
 	cmd.Flags().StringVar(&q.Scope, "scope", "", "only this `scope`")
 	cmd.Flags().StringVar(&q.Project, "project", "", "only this `project`")
@@ -63,10 +68,11 @@ func evolutionShowCommand(client *api.Client) *cobra.Command {
 			}
 			return cliutil.Print(cmd, r, func(w io.Writer) {
 				rows := [][]string{
-					{"ID", r.ID}, {"Title", r.Title}, {"Statement", r.Statement}, {"Type", r.Type}, {"Status", r.Status},
-					{"Scope", r.Scope}, {"Project", r.Project}, {"Device", r.Device}, {"Key", r.CanonicalKey},
-					{"Tags", strings.Join(r.Tags, ", ")}, {"Source", r.Source}, {"Superseded by", r.SupersededBy},
-					{"Revision", strconv.FormatInt(r.Revision, 10)}, {"Created", r.CreatedAt}, {"Updated", r.UpdatedAt},
+					{"ID", r.ID}, {"Title", r.Title}, {"Statement", r.Statement}, {"Type", r.Type},
+					{"Status", r.Status}, {"Scope", r.Scope}, {"Project", r.Project}, {"Device", r.Device},
+					{"Key", r.CanonicalKey}, {"Tags", strings.Join(r.Tags, ", ")}, {"Source", r.Source},
+					{"Superseded by", r.SupersededBy}, {"Revision", strconv.FormatInt(r.Revision, 10)},
+					{"Created", r.CreatedAt}, {"Updated", r.UpdatedAt},
 					{"Evidence", fmt.Sprintf("%d for, %d against", r.SupportCount, r.ContradictCount)},
 				}
 				for _, e := range r.Evidence {
@@ -92,12 +98,13 @@ func evolutionRemoveCommand(client *api.Client) *cobra.Command {
 }
 
 func evolutionTestCommand(client *api.Client) *cobra.Command {
-	return endpointTestCommand(client, "Make one tiny call to Stage 3's model", evolution.TestPath, func(r evolution.TestResult) (bool, string) {
-		if !r.OK {
-			return false, oneLine(r.Message)
-		}
-		return true, fmt.Sprintf("%s %s answered in %d ms.", r.Message, oneLine(r.Model), r.LatencyMS)
-	})
+	return endpointTestCommand(client,
+		"Make one tiny call to Stage 3's model", evolution.TestPath, func(r evolution.TestResult) (bool, string) {
+			if !r.OK {
+				return false, oneLine(r.Message)
+			}
+			return true, fmt.Sprintf("%s %s answered in %d ms.", r.Message, oneLine(r.Model), r.LatencyMS)
+		})
 }
 
 func evolutionRunCommand(client *api.Client) *cobra.Command {
@@ -118,7 +125,8 @@ func evolutionRunCommand(client *api.Client) *cobra.Command {
 }
 
 func printEvolutionRun(w io.Writer, run evolution.Run) {
-	fmt.Fprintf(w, "Run %d: %s. Sent: %d records, %d tasks, %d templates.\n", run.Number, run.Outcome, run.Sent.Records, run.Sent.Tasks, run.Sent.Templates)
+	fmt.Fprintf(w, "Run %d: %s. Sent: %d records, %d tasks, %d templates.\n", run.Number, run.Outcome, run.Sent.Records,
+		run.Sent.Tasks, run.Sent.Templates)
 	if run.Message != "" && run.Outcome != evolution.RunFailed {
 		fmt.Fprintln(w, oneLine(run.Message))
 	}
@@ -146,12 +154,17 @@ func evolutionHistoryCommand(client *api.Client) *cobra.Command {
 				rows := [][]string{{"RUN", "STARTED", "BY", "OUTCOME", "CANDIDATES", "NOTE"}}
 				for _, run := range history.Runs {
 					note := run.Message + " " + strings.Join(run.Warnings, " ")
-					rows = append(rows, []string{strconv.Itoa(run.Number), run.StartedAt.Local().Format(time.DateTime), run.Trigger, run.Outcome, strconv.Itoa(len(run.Candidates)), note})
+					rows = append(rows, []string{
+						strconv.Itoa(run.Number), run.StartedAt.Local().Format(time.DateTime), run.Trigger, run.Outcome,
+						strconv.Itoa(len(run.Candidates)), note,
+					})
 				}
 				if table(w, rows); history.Enabled {
-					fmt.Fprintf(w, "\nThe next run is due at %s, once a node with the tool evolve is online.\n", history.NextRunAt.Local().Format(time.DateTime))
+					fmt.Fprintf(w, "\nThe next run is due at %s, once a node with the tool evolve is online.\n",
+						history.NextRunAt.Local().Format(time.DateTime))
 				} else {
-					fmt.Fprintln(w, "\nThe schedule is off. Turn it on with \"nexusd plugin config evolution enabled=true\".")
+					fmt.Fprintln(w,
+						"\nThe schedule is off. Turn it on with \"nexusd plugin config evolution enabled=true\".")
 				}
 			})
 		},

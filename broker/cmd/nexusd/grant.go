@@ -34,7 +34,9 @@ func grantCommand(client *api.Client) *cobra.Command {
 			if err := client.Do(cmd.Context(), http.MethodDelete, "/v1/grants/"+url.PathEscape(args[0]), nil, &grant); err != nil {
 				return err
 			}
-			return cliutil.Print(cmd, grant, func(w io.Writer) { fmt.Fprintf(w, "Revoked the grant of %q (%s).\n", grant.Name, grant.ID) })
+			return cliutil.Print(cmd, grant, func(w io.Writer) {
+				fmt.Fprintf(w, "Revoked the grant of %q (%s).\n", grant.Name, grant.ID)
+			})
 		},
 	}
 	edit := editCommand(client, &cobra.Command{
@@ -51,7 +53,8 @@ func printGrants(w io.Writer, grants []authn.Grant, nodeNames map[string]string)
 	}
 	rows := [][]string{append(tokenColumns(), "LAST USED", "ENDPOINT", "REDIRECT")}
 	for _, grant := range grants {
-		rows = append(rows, append(tokenRow(grant.Token, nodeNames), grant.LastUsed.Local().Format(time.DateTime), grant.Resource, grant.RedirectURI))
+		rows = append(rows, append(tokenRow(grant.Token, nodeNames), grant.LastUsed.Local().Format(time.DateTime),
+			grant.Resource, grant.RedirectURI))
 	}
 	table(w, rows)
 }

@@ -20,7 +20,9 @@ func importCommand(client *api.Client) *cobra.Command {
 func importNexusDockCommand(client *api.Client) *cobra.Command {
 	var run nexusdock.Import
 	cmd := &cobra.Command{
-		Use: "nexusdock", Short: "Bring in NexusDock's Recall, Evolution records, Workflow templates and private notes; it can be repeated", Args: cliutil.Args(0, 0),
+		Use: "nexusdock",
+		Short: "Bring in NexusDock's Recall, Evolution records, Workflow templates and private notes; it can " +
+			"be repeated", Args: cliutil.Args(0, 0),
 		Example: "  nexusd import nexusdock --recall-dir ./recall --nexus-data ./nexus-data --dry-run",
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if run.RecallDir == "" && run.DataDir == "" {
@@ -42,10 +44,14 @@ func importNexusDockCommand(client *api.Client) *cobra.Command {
 		},
 	}
 	flags := cmd.Flags()
-	flags.StringVar(&run.RecallDir, "recall-dir", "", "NexusDock's RECALL_REPO_DIR: the `folder` with profile.md, recall/ and private-notes/")
-	flags.StringVar(&run.DataDir, "nexus-data", "", "NexusDock's NEXUS_DATA_DIR: the `folder` with nexus.db and workflow-templates/")
-	flags.StringVar(&run.IdentityFile, "identity", "", "a `file` with the private notes' age key, if it is not in private-notes/.keys")
-	flags.BoolVar(&run.Overwrite, "overwrite", false, "let Recall documents and Evolution records win over what was changed or removed here")
+	flags.StringVar(&run.RecallDir, "recall-dir", "",
+		"NexusDock's RECALL_REPO_DIR: the `folder` with profile.md, recall/ and private-notes/")
+	flags.StringVar(&run.DataDir, "nexus-data", "",
+		"NexusDock's NEXUS_DATA_DIR: the `folder` with nexus.db and workflow-templates/")
+	flags.StringVar(&run.IdentityFile, "identity", "",
+		"a `file` with the private notes' age key, if it is not in private-notes/.keys")
+	flags.BoolVar(&run.Overwrite, "overwrite", false,
+		"let Recall documents and Evolution records win over what was changed or removed here")
 	flags.BoolVar(&run.DryRun, "dry-run", false, "say what would happen, and write nothing")
 	return cmd
 }
@@ -60,7 +66,9 @@ func printMigration(w io.Writer, report *nexusdock.Report) {
 	list("Passed over", report.Kept)
 	list("Adjusted", report.Adjusted)
 	row := func(kind string, t nexusdock.Tally) []string {
-		return []string{kind, strconv.Itoa(t.Imported), strconv.Itoa(t.Updated), strconv.Itoa(t.Unchanged), strconv.Itoa(t.Kept)}
+		return []string{
+			kind, strconv.Itoa(t.Imported), strconv.Itoa(t.Updated), strconv.Itoa(t.Unchanged), strconv.Itoa(t.Kept),
+		}
 	}
 	table(w, [][]string{
 		{"KIND", "NEW", "UPDATED", "UNCHANGED", "KEPT AS HERE"},
@@ -74,6 +82,7 @@ func printMigration(w io.Writer, report *nexusdock.Report) {
 	if report.DryRun {
 		fmt.Fprintln(w, "This was a dry run: nothing was written.")
 	} else {
-		fmt.Fprintln(w, `Devices must pair again ("nexusd pair"), and clients need a new token ("nexusd token create") or a new sign-in.`)
+		fmt.Fprintln(w,
+			`Devices must pair again ("nexusd pair"), and clients need a new token ("nexusd token create") or a new sign-in.`)
 	}
 }

@@ -20,11 +20,13 @@ var version string
 func main() {
 	serveBundledIfAsked()
 	root := &cobra.Command{
-		Use:  "nexusd",
-		Long: "Nexusd gives MCP clients one URL for the tools and files of all your machines.\nTry it with: nexusd demo",
+		Use: "nexusd",
+		Long: "Nexusd gives MCP clients one URL for the tools and files of all your machines.\nTry it with: " +
+			"nexusd demo",
 	}
 	client := &api.Client{}
-	root.PersistentFlags().StringVar(&client.DataDir, "data-dir", cliutil.DefaultDir("nexusd"), "the broker's data directory")
+	root.PersistentFlags().StringVar(&client.DataDir, "data-dir", cliutil.DefaultDir("nexusd"),
+		"the broker's data directory")
 	cliutil.AddJSONFlag(root)
 	root.AddCommand(
 		serveCommand(&client.DataDir), demoCommand(), pairCommand(client), nodeCommand(client),
@@ -33,7 +35,8 @@ func main() {
 		adminCommand(client), grantCommand(client), approvalCommand(client),
 		doctorCommand(client), openAPICommand(),
 		backupCommand(client), restoreCommand(&client.DataDir), serviceArchiveCommand(&client.DataDir),
-		recallCommand(client), vectorCommand(client), notesCommand(client), evolutionCommand(client), importCommand(client),
+		recallCommand(client), vectorCommand(client), notesCommand(client), evolutionCommand(client),
+		importCommand(client),
 		agentCommand(client), chatCommand(client), vaultCommand(client),
 	)
 	root.Version = cliutil.Version(version)

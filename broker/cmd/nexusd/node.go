@@ -35,22 +35,27 @@ func pairCommand(client *api.Client) *cobra.Command {
 					pairing.ExpiresAt.Local().Format("15:04 MST"), pairing.Command)
 				fmt.Fprintf(w, "\nOr, if it runs AgentDock:\n\n  %s\n", pairing.AgentDockCommand)
 				if pairing.CAPin != "" {
-					fmt.Fprintln(w, "\nAgentDock takes no pin, so that machine must first trust tls/ca.pem of the broker's data directory.")
+					fmt.Fprintln(w,
+						"\nAgentDock takes no pin, so that machine must first trust tls/ca.pem of the broker's "+
+							"data directory.")
 				}
 				if len(pairing.Permissions) > 0 {
-					fmt.Fprintf(w, "\nAn AgentDock node that uses this code gets: %s.\n", strings.Join(pairing.Permissions, ", "))
+					fmt.Fprintf(w,
+						"\nAn AgentDock node that uses this code gets: %s.\n", strings.Join(pairing.Permissions, ", "))
 				}
 			})
 		},
 	}
-	pair.Flags().BoolVar(&request.Trust, "trust", false, "let an AgentDock node rewrite shared data and use private notes, as \"node allow --all\" does")
+	pair.Flags().BoolVar(&request.Trust, "trust", false,
+		"let an AgentDock node rewrite shared data and use private notes, as \"node allow --all\" does")
 	return pair
 }
 
 func nodeAllowCommand(client *api.Client) *cobra.Command {
 	var all, remove bool
 	allow := &cobra.Command{
-		Use: "allow NODE [PERMISSION...]", Short: "Grant permissions, such as recall.write, to an AgentDock node", Args: cliutil.Args(1, math.MaxInt),
+		Use: "allow NODE [PERMISSION...]", Short: "Grant permissions, such as recall.write, to an AgentDock node",
+		Args: cliutil.Args(1, math.MaxInt),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if all == (len(args) > 1) {
 				return errors.New(`give either permissions or --all; "nexusd plugin list --json" shows the permissions`)
@@ -64,7 +69,8 @@ func nodeAllowCommand(client *api.Client) *cobra.Command {
 				return err
 			}
 			return cliutil.Print(cmd, node, func(w io.Writer) {
-				fmt.Fprintf(w, "The permissions of %q (%s): %s.\n", node.Name, node.ID, cmp.Or(strings.Join(node.Permissions, ", "), "none"))
+				fmt.Fprintf(w, "The permissions of %q (%s): %s.\n", node.Name, node.ID,
+					cmp.Or(strings.Join(node.Permissions, ", "), "none"))
 			})
 		},
 	}
@@ -75,7 +81,9 @@ func nodeAllowCommand(client *api.Client) *cobra.Command {
 
 func nodeCommand(client *api.Client) *cobra.Command {
 	// edit is a command that changes the node named by its first argument.
-	edit := func(use, short string, least, most int, method, done string, change func(args []string) any) *cobra.Command {
+	edit := func(use, short string, least, most int, method, done string, change func(
+		args []string,
+	) any) *cobra.Command {
 		return &cobra.Command{
 			Use: use, Short: short, Args: cliutil.Args(least, most),
 			RunE: func(cmd *cobra.Command, args []string) error {
@@ -83,12 +91,15 @@ func nodeCommand(client *api.Client) *cobra.Command {
 				if err := client.Do(cmd.Context(), method, "/v1/nodes/"+url.PathEscape(args[0]), change(args[1:]), &node); err != nil {
 					return err
 				}
-				return cliutil.Print(cmd, node, func(w io.Writer) { fmt.Fprintf(w, "%s %q (%s).\n", done, node.Name, node.ID) })
+				return cliutil.Print(cmd, node, func(w io.Writer) {
+					fmt.Fprintf(w, "%s %q (%s).\n", done, node.Name, node.ID)
+				})
 			},
 		}
 	}
 	var untag bool
-	tag := edit("tag NODE TAG...", "Add tags to a node, for scopes such as --node tag:lab", 2, math.MaxInt, http.MethodPatch, "Changed the tags of",
+	tag := edit("tag NODE TAG...", "Add tags to a node, for scopes such as --node tag:lab", 2, math.MaxInt,
+		http.MethodPatch, "Changed the tags of",
 		func(tags []string) any {
 			if untag {
 				return fleet.Change{RemoveTags: tags}
@@ -104,14 +115,16 @@ func nodeCommand(client *api.Client) *cobra.Command {
 			func([]string) any { return fleet.Change{Enabled: new(false)} }),
 		edit("enable NODE", "Let a disabled node link again", 1, 1, http.MethodPatch, "Enabled",
 			func([]string) any { return fleet.Change{Enabled: new(true)} }),
-		edit("remove NODE", "Close a node's link and forget it, with its device token", 1, 1, http.MethodDelete, "Removed",
+		edit("remove NODE",
+			"Close a node's link and forget it, with its device token", 1, 1, http.MethodDelete, "Removed",
 			func([]string) any { return nil }),
 	)
 }
 
 func nodeListCommand(client *api.Client) *cobra.Command {
 	return &cobra.Command{
-		Use: "list", Aliases: []string{"ls"}, Short: "List the nodes, and what is wrong with their servers and tools", Args: cliutil.Args(0, 0),
+		Use: "list", Aliases: []string{"ls"}, Short: "List the nodes, and what is wrong with their servers and tools",
+		Args: cliutil.Args(0, 0),
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			var list api.NodeList
 			if err := client.Do(cmd.Context(), http.MethodGet, "/v1/nodes", nil, &list); err != nil {
@@ -138,7 +151,10 @@ func printNodes(w io.Writer, nodes []fleet.Info) {
 			state, link = "online", fmt.Sprintf("%s %s", node.Transport, roundTrip.Round(100*time.Microsecond))
 		}
 		platform := strings.Trim(node.OS+"/"+node.Arch, "/")
-		rows = append(rows, []string{node.Name, node.ID, state, link, platform, strconv.Itoa(len(node.Tools)), strings.Join(node.Tags, ","), strings.Join(node.Permissions, ",")})
+		rows = append(rows, []string{
+			node.Name, node.ID, state, link, platform, strconv.Itoa(len(node.Tools)), strings.Join(node.Tags, ","),
+			strings.Join(node.Permissions, ","),
+		})
 		problems = append(problems, nodeProblems(node)...)
 	}
 	table(w, rows)

@@ -17,7 +17,8 @@ import (
 )
 
 func notesCommand(client *api.Client) *cobra.Command {
-	return group("notes", "Export the private notes, or show their key", notesExportCommand(client), notesIdentityCommand(client))
+	return group("notes",
+		"Export the private notes, or show their key", notesExportCommand(client), notesIdentityCommand(client))
 }
 
 func notesIdentityCommand(client *api.Client) *cobra.Command {
@@ -32,7 +33,9 @@ func notesIdentityCommand(client *api.Client) *cobra.Command {
 			if err := client.Do(cmd.Context(), http.MethodPost, "/v1/notes/identity", nil, &key); err != nil {
 				return err
 			}
-			return cliutil.Print(cmd, key, func(w io.Writer) { fmt.Fprintf(w, "# public key: %s\n%s\n", key.Recipient, key.Identity) })
+			return cliutil.Print(cmd, key, func(w io.Writer) {
+				fmt.Fprintf(w, "# public key: %s\n%s\n", key.Recipient, key.Identity)
+			})
 		},
 	}
 }
@@ -40,22 +43,27 @@ func notesIdentityCommand(client *api.Client) *cobra.Command {
 func notesExportCommand(client *api.Client) *cobra.Command {
 	var recipients []string
 	cmd := &cobra.Command{
-		Use: "export FILE", Short: "Write all notes to a new file, as a tar archive encrypted with age", Args: cliutil.Args(1, 1),
-		Example: "  nexusd notes export notes.tar.age --recipient age1...\n  age --decrypt -i key.txt notes.tar.age | tar -x",
+		Use: "export FILE", Short: "Write all notes to a new file, as a tar archive encrypted with age",
+		Args: cliutil.Args(1, 1),
+		Example: "  nexusd notes export notes.tar.age --recipient age1...\n  age --decrypt -i key.txt " +
+			"notes.tar.age | tar -x",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			size, err := exportNotes(cmd.Context(), client, args[0], recipients)
 			if err != nil {
 				return err
 			}
 			return cliutil.Print(cmd, map[string]any{"file": args[0], "bytes": size}, func(w io.Writer) {
-				fmt.Fprintf(w, "Wrote %s (%s). Open it with: age --decrypt -i KEY_FILE %[1]q | tar -x\n", args[0], humanize.IBytes(uint64(size)))
+				fmt.Fprintf(w, "Wrote %s (%s). Open it with: age --decrypt -i KEY_FILE %[1]q | tar -x\n", args[0],
+					humanize.IBytes(uint64(size)))
 				if len(recipients) == 0 {
-					fmt.Fprintln(w, `It needs the notes' present key: keep a copy of the identity_file, or of what "nexusd notes identity" prints.`)
+					fmt.Fprintln(w,
+						`It needs the notes' present key: keep a copy of the identity_file, or of what "nexusd notes identity" prints.`)
 				}
 			})
 		},
 	}
-	cmd.Flags().StringSliceVar(&recipients, "recipient", nil, "encrypt to this age public `key` instead of the notes' own (repeatable)")
+	cmd.Flags().StringSliceVar(&recipients, "recipient", nil,
+		"encrypt to this age public `key` instead of the notes' own (repeatable)")
 	return cmd
 }
 

@@ -43,7 +43,8 @@ func (s *passphraseSource) read(cmd *cobra.Command) (passphrase string, err erro
 		s.typed = true
 		text, err = askHidden(cmd, "Passphrase: ")
 	default:
-		err = errors.New("there is no terminal to ask for the passphrase; set " + passphraseVariable + ", or give --passphrase-file")
+		err = errors.New("there is no terminal to ask for the passphrase; set " + passphraseVariable +
+			", or give --passphrase-file")
 	}
 	if passphrase = strings.TrimSpace(string(text)); err == nil && (passphrase == "" || strings.ContainsAny(passphrase, "\r\n")) {
 		err = errors.New("a passphrase is one line, and not an empty one")
@@ -55,7 +56,8 @@ func (s *passphraseSource) read(cmd *cobra.Command) (passphrase string, err erro
 func (s *passphraseSource) choose(cmd *cobra.Command) (string, error) {
 	passphrase, err := s.read(cmd)
 	if err == nil && utf8.RuneCountInString(passphrase) < owner.MinPassword {
-		err = fmt.Errorf("the passphrase guards every key of the broker, and needs at least %d characters", owner.MinPassword)
+		err = fmt.Errorf("the passphrase guards every key of the broker, and needs at least %d characters",
+			owner.MinPassword)
 	}
 	if err != nil || !s.typed {
 		return passphrase, err

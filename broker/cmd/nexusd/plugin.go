@@ -29,12 +29,15 @@ func pluginCommand(client *api.Client) *cobra.Command {
 				if err := client.Do(cmd.Context(), http.MethodPost, pluginPath(args[0])+"/"+action, nil, &plugin); err != nil {
 					return err
 				}
-				return cliutil.Print(cmd, plugin, func(w io.Writer) { fmt.Fprintf(w, "The plugin %s is %s.\n", plugin.Name, plugin.State) })
+				return cliutil.Print(cmd, plugin, func(w io.Writer) {
+					fmt.Fprintf(w, "The plugin %s is %s.\n", plugin.Name, plugin.State)
+				})
 			},
 		}
 	}
 	return group("plugin", "Install and manage plugins",
-		pluginInstallCommand(client), pluginListCommand(client), pluginConfigCommand(client), pluginRemoveCommand(client),
+		pluginInstallCommand(client), pluginListCommand(client), pluginConfigCommand(client),
+		pluginRemoveCommand(client),
 		control("restart", "Swap in a new process, without failing a call"),
 		control("enable", "Start a disabled plugin"),
 		control("disable", "Stop a plugin at once, and keep it stopped"),
@@ -43,7 +46,9 @@ func pluginCommand(client *api.Client) *cobra.Command {
 
 func pluginInstallCommand(client *api.Client) *cobra.Command {
 	return &cobra.Command{
-		Use: "install FILE", Short: "Copy a plugin into the broker and start it, or upgrade it; it runs with the broker's rights", Args: cliutil.Args(1, 1),
+		Use:   "install FILE",
+		Short: "Copy a plugin into the broker and start it, or upgrade it; it runs with the broker's rights",
+		Args:  cliutil.Args(1, 1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			program, err := os.Open(args[0])
 			if err != nil {
@@ -87,7 +92,8 @@ func printInstalled(w io.Writer, plugin pluginhost.Info) {
 
 func pluginListCommand(client *api.Client) *cobra.Command {
 	return &cobra.Command{
-		Use: "list", Aliases: []string{"ls"}, Short: "List the plugins, with the last output of any that fail", Args: cliutil.Args(0, 0),
+		Use: "list", Aliases: []string{"ls"}, Short: "List the plugins, with the last output of any that fail",
+		Args: cliutil.Args(0, 0),
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			var list api.PluginList
 			if err := client.Do(cmd.Context(), http.MethodGet, "/v1/plugins", nil, &list); err != nil {
@@ -102,7 +108,10 @@ func printPlugins(w io.Writer, plugins []pluginhost.Info) {
 	rows := [][]string{{"NAME", "VERSION", "STATE", "PID", "RESTARTS", "STORED", "TOOLS"}}
 	for _, p := range plugins {
 		pid := map[bool]string{true: strconv.Itoa(p.PID)}[p.PID > 0]
-		rows = append(rows, []string{p.Name, p.Version, p.State, pid, strconv.Itoa(p.Restarts), humanize.IBytes(uint64(p.StoredBytes)), strings.Join(p.Tools, ",")})
+		rows = append(rows, []string{
+			p.Name, p.Version, p.State, pid, strconv.Itoa(p.Restarts), humanize.IBytes(uint64(p.StoredBytes)),
+			strings.Join(p.Tools, ","),
+		})
 	}
 	table(w, rows)
 	for _, p := range plugins {

@@ -25,9 +25,11 @@ func pluginConfigCommand(client *api.Client) *cobra.Command {
 	var unset []string
 	var sure bool
 	cmd := &cobra.Command{
-		Use: "config PLUGIN [NAME=VALUE...]", Short: "Show or change a plugin's settings; a VALUE of - is read from standard input",
-		Example: "  nexusd plugin config changes\n  nexusd plugin config changes keep=20\n  nexusd plugin config my-plugin api_key=- < key.txt",
-		Args:    cliutil.Args(1, math.MaxInt),
+		Use:   "config PLUGIN [NAME=VALUE...]",
+		Short: "Show or change a plugin's settings; a VALUE of - is read from standard input",
+		Example: "  nexusd plugin config changes\n  nexusd plugin config changes keep=20\n  nexusd plugin config " +
+			"my-plugin api_key=- < key.txt",
+		Args: cliutil.Args(1, math.MaxInt),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			path := pluginPath(args[0]) + "/settings"
 			var settings hostcore.Settings
@@ -41,7 +43,8 @@ func pluginConfigCommand(client *api.Client) *cobra.Command {
 			}
 			if err == nil && len(changes) > 0 {
 				settings = hostcore.Settings{}
-				err = client.Do(cmd.Context(), http.MethodPatch, fmt.Sprint(path, "?confirmed=", sure), changes, &settings)
+				err = client.Do(cmd.Context(), http.MethodPatch, fmt.Sprint(path, "?confirmed=", sure), changes,
+					&settings)
 			}
 			if fault.Is(err, protocol.ConfirmationRequired) {
 				return fmt.Errorf("%w Nothing was changed; add --yes to go on", err)

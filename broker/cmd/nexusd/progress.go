@@ -22,7 +22,8 @@ func (p *progress) show(done, total int) {
 		return
 	}
 	if p.bar == nil {
-		p.bar = progressbar.NewOptions(total, progressbar.OptionSetWriter(os.Stderr), progressbar.OptionSetDescription(p.label),
+		p.bar = progressbar.NewOptions(total, progressbar.OptionSetWriter(os.Stderr),
+			progressbar.OptionSetDescription(p.label),
 			progressbar.OptionShowCount(), progressbar.OptionThrottle(50*time.Millisecond))
 	}
 	p.bar.ChangeMax(total)

@@ -22,11 +22,12 @@ func recallImportCommand(client *api.Client) *cobra.Command {
 	var into string
 	var overwrite bool
 	cmd := &cobra.Command{
-		Use: "import DIR", Short: "Bring in a folder's .md, .markdown and .txt files; it can be repeated", Args: cliutil.Args(1, 1),
-		Example: "  nexusd recall import ~/vault --into recall/vault",
+		Use: "import DIR", Short: "Bring in a folder's .md, .markdown and .txt files; it can be repeated",
+		Args: cliutil.Args(1, 1), Example: "  nexusd recall import ~/vault --into recall/vault",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			bar := newProgress("Importing")
-			report, err := recall.Folder{Dir: args[0], Do: client.Do, Progress: bar.show}.Import(cmd.Context(), into, overwrite)
+			report, err := recall.Folder{Dir: args[0], Do: client.Do, Progress: bar.show}.Import(cmd.Context(), into,
+				overwrite)
 			if bar.clear(); err != nil {
 				return stoppedAfter(report, err)
 			}
@@ -37,8 +38,10 @@ func recallImportCommand(client *api.Client) *cobra.Command {
 			return cliutil.Print(cmd, report, func(w io.Writer) { printReport(w, "Imported into "+where, report) })
 		},
 	}
-	cmd.Flags().StringVar(&into, "into", "", "the `folder` under recall/ that takes the files (default: recall/docs, but an export keeps its paths)")
-	cmd.Flags().BoolVar(&overwrite, "overwrite", false, "let the files win over what was changed, moved or deleted in Recall")
+	cmd.Flags().StringVar(&into, "into", "",
+		"the `folder` under recall/ that takes the files (default: recall/docs, but an export keeps its paths)")
+	cmd.Flags().BoolVar(&overwrite, "overwrite", false,
+		"let the files win over what was changed, moved or deleted in Recall")
 	return cmd
 }
 
@@ -48,7 +51,8 @@ func recallExportCommand(client *api.Client) *cobra.Command {
 		Use: "export DIR", Short: "Write every document into a folder, as plain files", Args: cliutil.Args(1, 1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			bar := newProgress("Exporting")
-			report, err := recall.Folder{Dir: args[0], Do: client.Do, Progress: bar.show}.Export(cmd.Context(), overwrite)
+			report, err := recall.Folder{Dir: args[0], Do: client.Do, Progress: bar.show}.Export(cmd.Context(),
+				overwrite)
 			if bar.clear(); err != nil {
 				return stoppedAfter(report, err)
 			}
@@ -76,16 +80,19 @@ func printReport(w io.Writer, what string, report recall.Report) {
 	for _, kept := range report.Kept {
 		fmt.Fprintf(w, "Conflict %s: %s\n", oneLine(kept.File), oneLine(kept.Cause))
 	}
-	fmt.Fprintf(w, "%s: %d new, %d updated, %d unchanged, %d left out.\n", what, report.Created, report.Updated, report.Unchanged, len(report.LeftOut))
+	fmt.Fprintf(w, "%s: %d new, %d updated, %d unchanged, %d left out.\n", what, report.Created, report.Updated,
+		report.Unchanged, len(report.LeftOut))
 	if len(report.Kept) > 0 {
-		fmt.Fprintf(w, "%d in conflict, and kept as they are in Recall. --overwrite takes the files instead.\n", len(report.Kept))
+		fmt.Fprintf(w,
+			"%d in conflict, and kept as they are in Recall. --overwrite takes the files instead.\n", len(report.Kept))
 	}
 }
 
 func recallPurgeCommand(client *api.Client) *cobra.Command {
 	var sure bool
 	cmd := &cobra.Command{
-		Use: "purge PATH", Short: "Erase for good the earlier revisions and deleted documents at or under a path", Args: cliutil.Args(1, 1),
+		Use: "purge PATH", Short: "Erase for good the earlier revisions and deleted documents at or under a path",
+		Args: cliutil.Args(1, 1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if !sure {
 				return errors.New("what a purge erases cannot be restored; add --yes to go on")
@@ -94,7 +101,9 @@ func recallPurgeCommand(client *api.Client) *cobra.Command {
 			if err := client.Do(cmd.Context(), http.MethodPost, recall.PurgePath, recall.PurgeRequest{Path: args[0]}, &purged); err != nil {
 				return err
 			}
-			return cliutil.Print(cmd, purged, func(w io.Writer) { fmt.Fprintf(w, "Erased %d revisions.\n", purged.Revisions) })
+			return cliutil.Print(cmd, purged, func(w io.Writer) {
+				fmt.Fprintf(w, "Erased %d revisions.\n", purged.Revisions)
+			})
 		},
 	}
 	cmd.Flags().BoolVar(&sure, "yes", false, "confirm")

@@ -22,24 +22,30 @@ const mcpAddExamples = `  nexusd mcp add laptop git -- uvx mcp-server-git
 func mcpCommand(client *api.Client) *cobra.Command {
 	control := func(action, short string) *cobra.Command {
 		return runtimeCommand(client, action+" NODE SERVER", short, func(args []string) runtimeRequest {
-			return runtimeRequest{method: http.MethodPost, path: []string{"mcp", args[0], action}, print: printServerState}
+			return runtimeRequest{
+				method: http.MethodPost, path: []string{"mcp", args[0], action}, print: printServerState,
+			}
 		})
 	}
 	return group("mcp", "Manage the MCP servers of a node",
 		runtimeCommand(client, "list NODE", "List a node's MCP servers", func([]string) runtimeRequest {
-			return runtimeRequest{method: http.MethodGet, path: []string{"mcp"}, list: "servers", print: func(w io.Writer, answer mcp.Object) {
-				printServers(w, answer.Array("servers"))
-			}}
+			return runtimeRequest{method: http.MethodGet, path: []string{"mcp"}, list: "servers",
+				print: func(w io.Writer, answer mcp.Object) {
+					printServers(w, answer.Array("servers"))
+				}}
 		}),
-		runtimeCommand(client, "inspect NODE SERVER", "Show a server's state and definition", func(args []string) runtimeRequest {
-			return runtimeRequest{method: http.MethodGet, path: []string{"mcp", args[0]}, print: printServer}
-		}),
+		runtimeCommand(client, "inspect NODE SERVER",
+			"Show a server's state and definition", func(args []string) runtimeRequest {
+				return runtimeRequest{method: http.MethodGet, path: []string{"mcp", args[0]}, print: printServer}
+			}),
 		mcpAddCommand(client),
 		control("enable", "Start a disabled server"),
 		control("disable", "Stop a server until it is enabled"),
 		control("refresh", "Have a server list its tools again"),
 		runtimeCommand(client, "remove NODE SERVER", "Stop a server and forget it", func(args []string) runtimeRequest {
-			return runtimeRequest{method: http.MethodDelete, path: []string{"mcp", args[0]}, print: saying("Removed %q.", args[0])}
+			return runtimeRequest{
+				method: http.MethodDelete, path: []string{"mcp", args[0]}, print: saying("Removed %q.", args[0]),
+			}
 		}),
 		mcpAuthorizeCommand(client), mcpEnvCommand(client),
 	)
@@ -61,15 +67,19 @@ func mcpAddCommand(client *api.Client) *cobra.Command {
 				server.Command, server.Args = args[2], args[3:]
 			}
 			server.Name, server.Enabled, server.TimeoutMS = args[1], new(!disabled), int(timeout.Milliseconds())
-			return runtimeRequest{method: http.MethodPost, path: []string{"mcp"}, body: server, print: printServerState}.run(cmd, client, args[0])
+			return runtimeRequest{
+				method: http.MethodPost, path: []string{"mcp"}, body: server, print: printServerState,
+			}.run(cmd, client, args[0])
 		},
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&server.URL, "url", "", "the address of a Streamable HTTP server, as the node reaches it")
 	flags.StringVar(&server.Description, "description", "", "what the server is for")
 	flags.StringVar(&server.Cwd, "cwd", "", "the `folder` on the node in which the command starts")
-	flags.StringToStringVar(&server.HeaderEnv, "header-env", nil, "fill a header from one of the server's variables: `HEADER=NAME` (repeatable)")
-	flags.StringToStringVar(&server.EnvFromEnv, "env-from-env", nil, "give the command one of the server's variables under another name: `OTHER=NAME` (repeatable)")
+	flags.StringToStringVar(&server.HeaderEnv, "header-env", nil,
+		"fill a header from one of the server's variables: `HEADER=NAME` (repeatable)")
+	flags.StringToStringVar(&server.EnvFromEnv, "env-from-env", nil,
+		"give the command one of the server's variables under another name: `OTHER=NAME` (repeatable)")
 	flags.StringVar((*string)(&server.Isolation), "isolation", "",
 		`"credential" gives each credential its own process or session`)
 	flags.DurationVar(&timeout, "call-timeout", 0, "how long a call may take, up to 5m")
@@ -79,9 +89,13 @@ func mcpAddCommand(client *api.Client) *cobra.Command {
 
 func mcpAuthorizeCommand(client *api.Client) *cobra.Command {
 	var choice api.Authorization
-	cmd := runtimeCommand(client, "authorize NODE SERVER", "Begin the OAuth sign-in of a server on a newer AgentDock", func(args []string) runtimeRequest {
-		return runtimeRequest{method: http.MethodPost, path: []string{"mcp", args[0], "authorize"}, body: choice, print: printAuthorization}
-	})
+	cmd := runtimeCommand(client, "authorize NODE SERVER",
+		"Begin the OAuth sign-in of a server on a newer AgentDock", func(args []string) runtimeRequest {
+			return runtimeRequest{
+				method: http.MethodPost, path: []string{"mcp", args[0], "authorize"}, body: choice,
+				print: printAuthorization,
+			}
+		})
 	cmd.Flags().StringVar(&choice.CallbackID, "callback", "", "where the browser returns to: local, agentdock or nexus")
 	return cmd
 }
@@ -92,19 +106,24 @@ func printAuthorization(w io.Writer, answer mcp.Object) {
 		printFields(w, answer, "expires_at")
 		return
 	}
-	printRows(w, answer.Array("callback_options"), "The node gave no address to sign in at.", []string{"REPEAT WITH", "TO RETURN TO"}, func(option mcp.Object) []string {
-		return []string{"--callback " + option.Text("id"), option.Text("label")}
-	})
+	printRows(w, answer.Array("callback_options"), "The node gave no address to sign in at.",
+		[]string{"REPEAT WITH", "TO RETURN TO"}, func(option mcp.Object) []string {
+			return []string{"--callback " + option.Text("id"), option.Text("label")}
+		})
 }
 
 func printServers(w io.Writer, servers []mcp.Raw) {
-	printRows(w, servers, "The node has no MCP servers.", []string{"NAME", "STATE", "TRANSPORT", "TOOLS", "SOURCE", "PROBLEM"}, func(server mcp.Object) []string {
-		state := server.Text("status")
-		if field(server, "enabled") == "false" {
-			state = "disabled"
-		}
-		return []string{server.Text("name"), state, server.Text("transport"), field(server, "tool_count"), server.Text("source_type"), server.Text("last_error")}
-	})
+	printRows(w, servers, "The node has no MCP servers.",
+		[]string{"NAME", "STATE", "TRANSPORT", "TOOLS", "SOURCE", "PROBLEM"}, func(server mcp.Object) []string {
+			state := server.Text("status")
+			if field(server, "enabled") == "false" {
+				state = "disabled"
+			}
+			return []string{
+				server.Text("name"), state, server.Text("transport"), field(server, "tool_count"),
+				server.Text("source_type"), server.Text("last_error"),
+			}
+		})
 }
 
 func printServerState(w io.Writer, answer mcp.Object) {
@@ -113,6 +132,7 @@ func printServerState(w io.Writer, answer mcp.Object) {
 
 func printServer(w io.Writer, answer mcp.Object) {
 	printFields(w, append(answer.Object("server"), answer.Object("config")...),
-		"name", "description", "source_type", "plugin_name", "enabled", "status", "last_error", "tool_count", "refreshed_at",
+		"name", "description", "source_type", "plugin_name", "enabled", "status", "last_error", "tool_count",
+		"refreshed_at",
 		"transport", "url", "header_env", "command", "args", "cwd", "env_from_env", "timeout_ms")
 }

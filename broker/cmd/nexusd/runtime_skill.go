@@ -24,7 +24,9 @@ func skillCommand(client *api.Client) *cobra.Command {
 			for _, file := range args[1:] {
 				path = append(path, strings.Split(file, "/")...)
 			}
-			return runtimeRequest{method: http.MethodGet, path: path, query: url.Values{"skill_ref": {ref}}, list: list, print: show}
+			return runtimeRequest{
+				method: http.MethodGet, path: path, query: url.Values{"skill_ref": {ref}}, list: list, print: show,
+			}
 		})
 		cmd.Flags().StringVar(&ref, "skill-ref", "", "the `REF` that the list shows, where Skills share a name")
 		return cmd
@@ -40,13 +42,18 @@ func skillCommand(client *api.Client) *cobra.Command {
 }
 
 func printSkills(w io.Writer, answer mcp.Object) {
-	printRows(w, answer.Array("skills"), "The node has no Skills.", []string{"SKILL", "REF", "FILES", "DESCRIPTION"}, func(skill mcp.Object) []string {
-		return []string{cmp.Or(skill.Text("skill"), skill.Text("name")), skill.Text("skill_ref"), field(skill, "file_count"), skill.Text("description")}
-	})
+	printRows(w, answer.Array("skills"), "The node has no Skills.",
+		[]string{"SKILL", "REF", "FILES", "DESCRIPTION"}, func(skill mcp.Object) []string {
+			return []string{
+				cmp.Or(skill.Text("skill"), skill.Text("name")), skill.Text("skill_ref"), field(skill, "file_count"),
+				skill.Text("description"),
+			}
+		})
 }
 
 func printSkill(w io.Writer, skill mcp.Object) {
-	printFields(w, skill, "skill", "name", "description", "skill_ref", "source_type", "plugin_name", "content_digest", "file_count")
+	printFields(w, skill, "skill", "name", "description", "skill_ref", "source_type", "plugin_name", "content_digest",
+		"file_count")
 	if document := field(skill, "document"); document != "" {
 		fmt.Fprintln(w)
 		printDocument(w, document)
@@ -54,9 +61,10 @@ func printSkill(w io.Writer, skill mcp.Object) {
 }
 
 func printSkillFiles(w io.Writer, answer mcp.Object) {
-	printRows(w, answer.Array("files"), "The Skill has no files.", []string{"PATH", "KIND", "BYTES", "UPDATED"}, func(file mcp.Object) []string {
-		return []string{file.Text("path"), file.Text("kind"), field(file, "size_bytes"), file.Text("updated_at")}
-	})
+	printRows(w, answer.Array("files"), "The Skill has no files.",
+		[]string{"PATH", "KIND", "BYTES", "UPDATED"}, func(file mcp.Object) []string {
+			return []string{file.Text("path"), file.Text("kind"), field(file, "size_bytes"), file.Text("updated_at")}
+		})
 }
 
 func printSkillFile(w io.Writer, answer mcp.Object) {

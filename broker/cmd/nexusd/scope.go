@@ -59,7 +59,8 @@ func (f *scopeFlags) addForEdit(cmd *cobra.Command) {
 func (f *scopeFlags) read(cmd *cobra.Command) (time.Time, error) {
 	// An unset shell variable must not turn into a credential for everything.
 	for flag, empty := range map[string]bool{
-		"node": len(f.Nodes) == 0, "tool": len(f.Tools) == 0, "without": len(f.without) == 0, "expires": f.expires == "",
+		"node": len(f.Nodes) == 0, "tool": len(f.Tools) == 0, "without": len(f.without) == 0,
+		"expires": f.expires == "",
 	} {
 		if empty && cmd.Flags().Changed(flag) {
 			return time.Time{}, fmt.Errorf("--%s is empty; give it a value, or leave it out", flag)

@@ -56,9 +56,12 @@ func serveCommand(dataDir *string) *cobra.Command {
 	}
 	cmd.Flags().SortFlags = false
 	networkFlags(cmd.Flags(), &config.Network)
-	cmd.Flags().StringVar(&config.AuthToken, "auth-token", "", "`token` that opens /v1 to the network; give it as NEXUS_AUTH_TOKEN, which ps does not show")
-	cmd.Flags().BoolVar(&config.ClientDocuments.NoFetch, "oauth-no-client-documents", false, "fetch no OAuth client's metadata document, so that clients register instead")
-	cmd.Flags().StringArrayVar(&config.ClientDocuments.Pinned, "oauth-client-document", nil, "`file` that stands in for a client's metadata document (repeatable)")
+	cmd.Flags().StringVar(&config.AuthToken, "auth-token", "",
+		"`token` that opens /v1 to the network; give it as NEXUS_AUTH_TOKEN, which ps does not show")
+	cmd.Flags().BoolVar(&config.ClientDocuments.NoFetch, "oauth-no-client-documents", false,
+		"fetch no OAuth client's metadata document, so that clients register instead")
+	cmd.Flags().StringArrayVar(&config.ClientDocuments.Pinned, "oauth-client-document", nil,
+		"`file` that stands in for a client's metadata document (repeatable)")
 	cliutil.AddLogFlag(cmd, "info")
 	limitFlags(cmd.Flags(), &config.Limits)
 	timingFlags(cmd.Flags(), &config.Timing)
@@ -66,21 +69,27 @@ func serveCommand(dataDir *string) *cobra.Command {
 }
 
 func networkFlags(flags *pflag.FlagSet, n *broker.Network) {
-	flags.StringVar(&n.Listen, "listen", "", "`address` to listen on (default "+edge.DefaultListen+", or :443 with --domain)")
-	flags.StringVar(&n.PublicURL, "public-url", "", "`URL` by which clients and nodes reach the broker (default: from --domain or --listen)")
-	flags.StringSliceVar(&n.TrustedProxies, "trusted-proxies", nil, "`addresses` and networks whose forwarded headers count")
+	flags.StringVar(&n.Listen, "listen", "",
+		"`address` to listen on (default "+edge.DefaultListen+", or :443 with --domain)")
+	flags.StringVar(&n.PublicURL, "public-url", "",
+		"`URL` by which clients and nodes reach the broker (default: from --domain or --listen)")
+	flags.StringSliceVar(&n.TrustedProxies, "trusted-proxies", nil,
+		"`addresses` and networks whose forwarded headers count")
 	flags.StringVar(&n.Domain, "domain", "", "get and renew a certificate for this `name`, accepting the CA's terms")
 	flags.StringVar(&n.ACMEEmail, "acme-email", "", "contact `address` for the CA")
 	flags.StringVar(&n.ACMECA, "acme-ca", "", "the CA's ACME directory `URL` (default: Let's Encrypt)")
 	flags.StringVar(&n.ACMECARoot, "acme-ca-root", "", "PEM `file` with the root of a private CA's HTTPS")
-	flags.StringVar(&n.HTTPListen, "http-listen", "", "`address` for challenges and redirects with --domain (default :80)")
+	flags.StringVar(&n.HTTPListen, "http-listen", "",
+		"`address` for challenges and redirects with --domain (default :80)")
 	flags.StringVar(&n.TLSCert, "tls-cert", "", "certificate `file`, read again when it changes")
 	flags.StringVar(&n.TLSKey, "tls-key", "", "the certificate's key `file`")
-	flags.BoolVar(&n.SelfSigned, "self-signed", false, "serve HTTPS with the broker's own CA, tls/ca.pem in the data directory")
+	flags.BoolVar(&n.SelfSigned, "self-signed", false,
+		"serve HTTPS with the broker's own CA, tls/ca.pem in the data directory")
 }
 
 func limitFlags(flags *pflag.FlagSet, l *broker.Limits) {
-	flags.Var((*byteSize)(&l.Memory), "memory", "what the broker and its plugins may use, if not all that the machine or the cgroup has")
+	flags.Var((*byteSize)(&l.Memory), "memory",
+		"what the broker and its plugins may use, if not all that the machine or the cgroup has")
 	flags.Var((*byteSize)(&l.RequestBytes), "max-request-size", "largest MCP request")
 	flags.Var((*byteSize)(&l.ResultBytes), "max-result-size", "largest tool result")
 	flags.IntVar(&l.JSONDepth, "max-json-depth", l.JSONDepth, "deepest JSON nesting")
@@ -100,13 +109,15 @@ func timingFlags(flags *pflag.FlagSet, t *broker.Timing) {
 	flags.Var((*period)(&t.AccessTokenTTL), "oauth-token-ttl", "life of an OAuth access token")
 	flags.Var((*period)(&t.RefreshGrace), "oauth-refresh-grace", "how long a replaced refresh token still works")
 	flags.Var((*period)(&t.Approval), "approval-timeout", "how long a call waits for the owner's approval")
-	flags.Var((*period)(&t.RequestState), "request-state-ttl", "life of the state that a client gets with a server's question")
+	flags.Var((*period)(&t.RequestState), "request-state-ttl",
+		"life of the state that a client gets with a server's question")
 	flags.Var((*period)(&t.Heartbeat), "link-heartbeat", "time between pings on a link")
 	flags.Var((*period)(&t.Silence), "link-silence", "silence after which a link is given up")
 	flags.Var((*period)(&t.Grace), "link-grace", "how long calls and downloads outlive a lost link")
 	flags.Var((*period)(&t.ReconnectWait), "reconnect-wait", "how long a new call waits for a reconnecting node")
 	flags.Var((*period)(&t.KeepAlive), "keep-alive", "time between signs of life on a long call's response")
-	flags.Var((*period)(&t.PluginTimeout), "plugin-timeout", "how long a plugin may take to start or to answer a health check")
+	flags.Var((*period)(&t.PluginTimeout), "plugin-timeout",
+		"how long a plugin may take to start or to answer a health check")
 	flags.Var((*period)(&t.Drain), "drain-timeout", "how long running requests may delay a stop")
 }
 

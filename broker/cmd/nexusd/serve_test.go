@@ -22,7 +22,9 @@ func TestTheManualHasEveryFlagOfServe(t *testing.T) {
 }
 
 func TestADurationMayBeInDays(t *testing.T) {
-	for text, want := range map[string]time.Duration{"90d": 2160 * time.Hour, "1D": 24 * time.Hour, "1h30m": 90 * time.Minute, "0": 0} {
+	for text, want := range map[string]time.Duration{
+		"90d": 2160 * time.Hour, "1D": 24 * time.Hour, "1h30m": 90 * time.Minute, "0": 0,
+	} {
 		if got := period(1); got.Set(text) != nil || time.Duration(got) != want {
 			t.Errorf("%s is %v", text, time.Duration(got))
 		}

@@ -30,7 +30,8 @@ func archiveStopped(dataDir string, w io.Writer) error {
 		return err
 	}
 	var complaint strings.Builder
-	child := exec.Command(self, serviceArchiveName, "--data-dir", dataDir) //nolint:gosec,noctx // this program; it ends when its pipe closes
+	child := exec.Command(self, serviceArchiveName, "--data-dir",
+		dataDir) //nolint:gosec,noctx // this program; it ends when its pipe closes
 	// It needs none of root's variables, among which may be the passphrase.
 	child.Env, child.Stderr = []string{}, &complaint
 	archive, err := child.StdoutPipe()

@@ -30,7 +30,8 @@ func tokenCommand(client *api.Client) *cobra.Command {
 func tokenCreateCommand(client *api.Client) *cobra.Command {
 	var flags scopeFlags
 	cmd := &cobra.Command{
-		Use: "create NAME", Short: "Make a token; without flags it reaches every tool on every node", Args: cliutil.Args(1, 1),
+		Use: "create NAME", Short: "Make a token; without flags it reaches every tool on every node",
+		Args:    cliutil.Args(1, 1),
 		Example: "  nexusd token create claude\n  nexusd token create reader --node laptop --read-only --expires 30d",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			expires, err := flags.read(cmd)
@@ -45,7 +46,9 @@ func tokenCreateCommand(client *api.Client) *cobra.Command {
 				return err
 			}
 			return cliutil.Print(cmd, token, func(w io.Writer) {
-				fmt.Fprintf(w, "Made the token %q (%s). It is shown only now:\n\n  %s\n\nFor an MCP client's configuration:\n\n%s\n",
+				fmt.Fprintf(w,
+					"Made the token %q (%s). "+
+						"It is shown only now:\n\n  %s\n\nFor an MCP client's configuration:\n\n%s\n",
 					token.Name, token.ID, token.Secret, clientSnippet(token))
 			})
 		},
@@ -131,13 +134,16 @@ func tokenRow(token authn.Token, nodeNames map[string]string) []string {
 
 func tokenRevokeCommand(client *api.Client) *cobra.Command {
 	return &cobra.Command{
-		Use: "revoke TOKEN", Short: "End a token, by id or name, with its open calls and download links", Args: cliutil.Args(1, 1),
+		Use: "revoke TOKEN", Short: "End a token, by id or name, with its open calls and download links",
+		Args: cliutil.Args(1, 1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			var token authn.Token
 			if err := client.Do(cmd.Context(), http.MethodDelete, "/v1/tokens/"+url.PathEscape(args[0]), nil, &token); err != nil {
 				return err
 			}
-			return cliutil.Print(cmd, token, func(w io.Writer) { fmt.Fprintf(w, "Revoked %q (%s).\n", token.Name, token.ID) })
+			return cliutil.Print(cmd, token, func(w io.Writer) {
+				fmt.Fprintf(w, "Revoked %q (%s).\n", token.Name, token.ID)
+			})
 		},
 	}
 }

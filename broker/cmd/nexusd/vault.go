@@ -21,9 +21,10 @@ func vaultCommand(client *api.Client) *cobra.Command {
 	remove := &cobra.Command{
 		Use: "remove KEY", Aliases: []string{"rm"}, Short: "Delete a key", Args: cliutil.Args(1, 1),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			return askAndPrint(cmd, client, http.MethodDelete, vaultPath(args[0]), nil, func(w io.Writer, entry live.VaultEntry) {
-				fmt.Fprintf(w, "Removed %q.\n", entry.Name)
-			})
+			return askAndPrint(cmd, client, http.MethodDelete, vaultPath(args[0]),
+				nil, func(w io.Writer, entry live.VaultEntry) {
+					fmt.Fprintf(w, "Removed %q.\n", entry.Name)
+				})
 		},
 	}
 	list := listCommand(client, "List the keys, without their values", live.VaultPath, "entries",
@@ -31,7 +32,8 @@ func vaultCommand(client *api.Client) *cobra.Command {
 		func(entry live.VaultEntry) []string {
 			return []string{entry.Name, borrowers(entry), localTime(entry.UpdatedAt)}
 		})
-	return group("vault", "Store keys that your agents may use; no value is ever shown again", vaultSetCommand(client), list, remove)
+	return group("vault",
+		"Store keys that your agents may use; no value is ever shown again", vaultSetCommand(client), list, remove)
 }
 
 func vaultPath(name string) string { return live.VaultPath + "/" + url.PathEscape(name) }
@@ -47,13 +49,17 @@ func vaultSetCommand(client *api.Client) *cobra.Command {
 	var change live.VaultChange
 	var all, keepValue bool
 	cmd := &cobra.Command{
-		Use: "set NAME", Short: "Store what standard input holds; a new key is for all agents, and a replaced one keeps its own",
-		Example: "  nexusd vault set GEMINI_API_KEY\n  nexusd vault set deploy-token --agent claude < token.txt\n  nexusd vault set deploy-token --keep-value --add-agent codex",
+		Use:   "set NAME",
+		Short: "Store what standard input holds; a new key is for all agents, and a replaced one keeps its own",
+		Example: "  nexusd vault set GEMINI_API_KEY\n  nexusd vault set deploy-token --agent claude < token.txt\n  " +
+			"nexusd vault set deploy-token --keep-value --add-agent codex",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			switch {
 			case len(args) != 1 || strings.Contains(args[0], "="):
-				return fmt.Errorf("the value comes from standard input, never from the command line; usage: %s", cmd.UseLine())
-			case cmd.Flags().Changed("agent") && len(change.Agents) == 0 || cmd.Flags().Changed("add-agent") && len(change.AddAgents) == 0:
+				return fmt.Errorf("the value comes from standard input, never from the command line; usage: %s",
+					cmd.UseLine())
+			case cmd.Flags().Changed("agent") && len(change.Agents) == 0 ||
+				cmd.Flags().Changed("add-agent") && len(change.AddAgents) == 0:
 				return errors.New("an agent's name is empty")
 			case all:
 				change.AllAgents = &all
@@ -67,9 +73,10 @@ func vaultSetCommand(client *api.Client) *cobra.Command {
 					return err
 				}
 			}
-			return askAndPrint(cmd, client, http.MethodPut, vaultPath(args[0]), change, func(w io.Writer, entry live.VaultEntry) {
-				fmt.Fprintf(w, "Stored %q, for %s.\n", entry.Name, borrowers(entry))
-			})
+			return askAndPrint(cmd, client, http.MethodPut, vaultPath(args[0]),
+				change, func(w io.Writer, entry live.VaultEntry) {
+					fmt.Fprintf(w, "Stored %q, for %s.\n", entry.Name, borrowers(entry))
+				})
 		},
 	}
 	cmd.Flags().StringSliceVar(&change.Agents, "agent", nil, "lend it only to this `agent` (repeatable)")

@@ -47,12 +47,15 @@ func printVectorOverview(w io.Writer, overview vector.Overview) {
 	var notes []string
 	for _, s := range overview.Sources {
 		dimension := map[bool]string{true: strconv.Itoa(s.Dimension)}[s.Dimension > 0]
-		rows = append(rows, []string{s.Source, string(s.State), fmt.Sprintf("%d of %d", s.Items, s.Total), s.Model, dimension, s.UpdatedAt})
+		rows = append(rows, []string{
+			s.Source, string(s.State), fmt.Sprintf("%d of %d", s.Items, s.Total), s.Model, dimension, s.UpdatedAt,
+		})
 		if s.Reason != "" && !slices.Contains(notes, s.Reason) {
 			notes = append(notes, s.Reason)
 		}
 		if s.Refused > 0 {
-			notes = append(notes, fmt.Sprintf("The endpoint refused sections in %d of the items of %s, such as: %s", s.Refused, s.Source, strings.Join(s.RefusedIDs, ", ")))
+			notes = append(notes, fmt.Sprintf("The endpoint refused sections in %d of the items of %s, such as: %s",
+				s.Refused, s.Source, strings.Join(s.RefusedIDs, ", ")))
 		}
 	}
 	table(w, rows)
@@ -62,19 +65,22 @@ func printVectorOverview(w io.Writer, overview vector.Overview) {
 }
 
 func vectorTestCommand(client *api.Client) *cobra.Command {
-	return endpointTestCommand(client, "Make one tiny call to the embeddings endpoint", vector.TestPath, func(r vector.TestResult) (bool, string) {
-		if !r.OK {
-			return false, r.Message
-		}
-		return true, fmt.Sprintf("%s %s gave %d dimensions in %d ms.", r.Message, oneLine(r.Model), r.Dimension, r.LatencyMS)
-	})
+	return endpointTestCommand(client,
+		"Make one tiny call to the embeddings endpoint", vector.TestPath, func(r vector.TestResult) (bool, string) {
+			if !r.OK {
+				return false, r.Message
+			}
+			return true, fmt.Sprintf("%s %s gave %d dimensions in %d ms.", r.Message, oneLine(r.Model), r.Dimension,
+				r.LatencyMS)
+		})
 }
 
 func vectorRebuildCommand(client *api.Client) *cobra.Command {
 	var request vectors.RebuildRequest
 	var noWait bool
 	cmd := &cobra.Command{
-		Use: "rebuild", Short: "Embed everything again; the broker goes on with it if you leave", Args: cliutil.Args(0, 0),
+		Use: "rebuild", Short: "Embed everything again; the broker goes on with it if you leave",
+		Args: cliutil.Args(0, 0),
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			var overview vector.Overview
 			err := client.Do(cmd.Context(), http.MethodPost, vector.RebuildPath, request, &overview)
@@ -102,14 +108,19 @@ func awaitVectors(ctx context.Context, client *api.Client, source string, bar *p
 		if err := client.Do(ctx, http.MethodGet, vector.StatusPath, nil, &overview); err != nil {
 			return overview, err
 		}
-		overview.Sources = slices.DeleteFunc(overview.Sources, func(s vector.SourceStatus) bool { return source != "" && s.Source != source })
-		if !slices.ContainsFunc(overview.Sources, func(s vector.SourceStatus) bool { return s.State == vectors.Unavailable }) {
+		overview.Sources = slices.DeleteFunc(overview.Sources, func(s vector.SourceStatus) bool {
+			return source != "" && s.Source != source
+		})
+		if !slices.ContainsFunc(overview.Sources, func(s vector.SourceStatus) bool {
+			return s.State == vectors.Unavailable
+		}) {
 			lastAvailable = time.Now()
 		}
 		items, total, ready := 0, 0, true
 		for _, s := range overview.Sources {
 			if s.Stalled || s.State == vectors.NotConfigured || time.Since(lastAvailable) > vectorOutageTimeout {
-				return overview, fmt.Errorf("the rebuild of %s is held up, and goes on by itself once this is put right: %s", s.Source, s.Reason)
+				return overview, fmt.Errorf("the rebuild of %s is held up, and goes on by itself once this is "+
+					"put right: %s", s.Source, s.Reason)
 			}
 			items, total, ready = items+s.Items, total+s.Total, ready && s.State == vectors.Ready
 		}

@@ -65,7 +65,8 @@ func TestWhatACallerMayNotUseItDoesNotSee(t *testing.T) {
 		},
 		"read-only": {
 			authz.ScopeSpec{ReadOnly: true}, "agentdock_context echo launch read_notes",
-			[]string{"read_notes home"}, []string{"read_notes vault", "wipe home", "shell_run home"}, []string{"wipe", "shell"},
+			[]string{"read_notes home"}, []string{"read_notes vault", "wipe home", "shell_run home"},
+			[]string{"wipe", "shell"},
 		},
 	} {
 		caller := w.newToken(api.TokenRequest{Name: name, ScopeSpec: c.scope})
@@ -80,14 +81,17 @@ func TestWhatACallerMayNotUseItDoesNotSee(t *testing.T) {
 		for _, pair := range c.refused {
 			equal(t, name+" calls "+pair, call(pair).succeeded(), false)
 		}
-		seen := caller.list() + call("agentdock_context ").text(t) + call("echo nowhere").body + call("read_notes ").body
+		seen := caller.list() + call("agentdock_context ").text(t) + call("echo nowhere").body + call("read_notes ").
+			body
 		lacks(t, name+": "+seen, c.hidden...)
 	}
 
 	// A refusal reads the same whether the thing is forbidden or does not exist.
 	caller := w.newToken(api.TokenRequest{Name: "prober", ScopeSpec: authz.ScopeSpec{Nodes: []string{"home"}}})
-	equal(t, "node", strings.ReplaceAll(caller.call("echo", `{"node_id":"vault"}`).body, "vault", "nowhere"), caller.call("echo", `{"node_id":"nowhere"}`).body)
-	equal(t, "tool", strings.ReplaceAll(caller.call("launch", `{"node_id":"home"}`).body, "launch", "nothing"), caller.call("nothing", `{"node_id":"home"}`).body)
+	equal(t, "node", strings.ReplaceAll(caller.call("echo", `{"node_id":"vault"}`).body, "vault", "nowhere"),
+		caller.call("echo", `{"node_id":"nowhere"}`).body)
+	equal(t, "tool", strings.ReplaceAll(caller.call("launch", `{"node_id":"home"}`).body, "launch", "nothing"),
+		caller.call("nothing", `{"node_id":"home"}`).body)
 	contains(t, caller.call("agentdock_context", `{"filter":"tool:launch"}`).text(t), `"total_nodes":0`)
 }
 
@@ -166,10 +170,12 @@ func TestAuditHasEveryCall(t *testing.T) {
 	for _, r := range w.audited("node=n") {
 		rows = append(rows, strings.Join(strings.Fields(r.Who+" "+r.Action+" "+r.Tool+" "+r.Outcome), " "))
 	}
-	equal(t, "records", strings.Join(rows, "; "), "pairing code node.pair ok; reader call echo ok; reader call mirror UNKNOWN_TOOL; "+
-		"everything call mirror tool_error; reader call file_publish ok; reader download ok")
+	equal(t, "records", strings.Join(rows, "; "),
+		"pairing code node.pair ok; reader call echo ok; reader call mirror UNKNOWN_TOOL; "+
+			"everything call mirror tool_error; reader call file_publish ok; reader download ok")
 	first := w.audited("tool=echo")[0]
-	equal(t, "sizes", fmt.Sprint(first.RequestBytes, first.ResultBytes, first.DurationMS > 0, first.NodeID == n.NodeID), fmt.Sprint(len(arguments), 74, true, true))
+	equal(t, "sizes", fmt.Sprint(first.RequestBytes, first.ResultBytes, first.DurationMS > 0, first.NodeID == n.NodeID),
+		fmt.Sprint(len(arguments), 74, true, true))
 }
 
 func TestAPairingCodeWorksOnceAndExpires(t *testing.T) {
@@ -190,7 +196,8 @@ func TestAPairingCodeWorksOnceAndExpires(t *testing.T) {
 	equal(t, "outcomes", fmt.Sprint(statuses), "map[201:1 401:4]")
 	equal(t, "second of a name", w.pair("laptop", w.url).Name, "laptop-2")
 	equal(t, "third", w.pair("laptop", w.url).Name, "laptop-3")
-	contains(t, fmt.Sprint(w.tryManage(http.MethodPatch, "/v1/nodes/laptop-3", fleet.Change{Name: new("LAPTOP")}, nil)), "CONFLICT")
+	contains(t, fmt.Sprint(w.tryManage(http.MethodPatch, "/v1/nodes/laptop-3", fleet.Change{Name: new("LAPTOP")}, nil)),
+		"CONFLICT")
 
 	w.stop()
 	w.config.Timing.PairingTTL = time.Millisecond
@@ -204,7 +211,8 @@ func TestFailedPairingsAreLimitedWithoutLockingTheOwnerOut(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
 	guess := func(forged int) int {
-		return w.do(http.MethodPost, "/v1/nodes/pair", pairBody("pair_guess", "x"), "X-Forwarded-For", fmt.Sprintf("192.0.2.%d", forged)).status
+		return w.do(http.MethodPost, "/v1/nodes/pair", pairBody("pair_guess", "x"), "X-Forwarded-For",
+			fmt.Sprintf("192.0.2.%d", forged)).status
 	}
 	tries := 1
 	for guess(tries) == 401 && tries < 50 {

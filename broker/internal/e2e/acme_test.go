@@ -41,7 +41,8 @@ type pebble struct {
 func newPebble(t *testing.T, certificateSeconds uint64) *pebble {
 	httpPort, tlsPort := freePort(), freePort()
 	logger, store := log.New(newTranscript(t, "pebble"), "", 0), db.NewMemoryStore()
-	authority := ca.New(logger, store, "", "ecdsa", 0, 1, map[string]ca.Profile{"default": {ValidityPeriod: certificateSeconds}})
+	authority := ca.New(logger, store, "", "ecdsa", 0, 1,
+		map[string]ca.Profile{"default": {ValidityPeriod: certificateSeconds}})
 	validator := va.New(logger, httpPort, tlsPort, false, startDNS(t), store)
 	front := wfe.New(logger, store, validator, authority, []string{"pebble.test"}, false, false, 0, 0)
 	server := httptest.NewTLSServer(front.Handler())
@@ -53,8 +54,10 @@ func newPebble(t *testing.T, certificateSeconds uint64) *pebble {
 		rootPEM: authority.GetRootCert(0).PEM(), rootFile: filepath.Join(dir, "root.pem"),
 	}
 	must(os.WriteFile(p.rootFile, p.rootPEM, 0o600))
-	must(os.WriteFile(filepath.Join(dir, "https.pem"), pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw}), 0o600))
-	p.brokerFlags = fmt.Sprintf("--domain %s --acme-ca %s/dir --acme-ca-root %s/https.pem --listen %s --http-listen 127.0.0.1:%d",
+	must(os.WriteFile(filepath.Join(dir, "https.pem"),
+		pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw}), 0o600))
+	p.brokerFlags = fmt.Sprintf(
+		"--domain %s --acme-ca %s/dir --acme-ca-root %s/https.pem --listen %s --http-listen 127.0.0.1:%d",
 		strings.ToUpper(domain), server.URL, dir, p.address, httpPort)
 	return p
 }
@@ -62,13 +65,14 @@ func newPebble(t *testing.T, certificateSeconds uint64) *pebble {
 func startDNS(t *testing.T) string {
 	listener := value(net.Listen("tcp", "127.0.0.1:0"))
 	started := make(chan struct{})
-	server := &dns.Server{Listener: listener, NotifyStartedFunc: func() { close(started) }, Handler: dns.HandlerFunc(func(w dns.ResponseWriter, query *dns.Msg) {
-		answer := new(dns.Msg).SetReply(query)
-		if question := query.Question[0]; question.Qtype == dns.TypeA {
-			answer.Answer = []dns.RR{value(dns.NewRR(question.Name + " 60 IN A 127.0.0.1"))}
-		}
-		_ = w.WriteMsg(answer)
-	})}
+	server := &dns.Server{Listener: listener, NotifyStartedFunc: func() { close(started) },
+		Handler: dns.HandlerFunc(func(w dns.ResponseWriter, query *dns.Msg) {
+			answer := new(dns.Msg).SetReply(query)
+			if question := query.Question[0]; question.Qtype == dns.TypeA {
+				answer.Answer = []dns.RR{value(dns.NewRR(question.Name + " 60 IN A 127.0.0.1"))}
+			}
+			_ = w.WriteMsg(answer)
+		})}
 	done := async(server.ActivateAndServe)
 	receive(t, started)
 	t.Cleanup(func() {
@@ -149,7 +153,8 @@ func TestACertificateFromACMEServesAClientAndANode(t *testing.T) {
 	contains(t, node.output.String(), "QUIC would go around it")
 	equal(t, "connections through the proxy", tunnels.Load() >= 2, true)
 	session := c.sdkSession("2026-07-28", nil)
-	contains(t, sdkText(t, session, &sdk.CallToolParams{Name: "whoami", Arguments: map[string]any{"node_id": "n"}}), "2026-07-28")
+	contains(t, sdkText(t, session, &sdk.CallToolParams{Name: "whoami", Arguments: map[string]any{"node_id": "n"}}),
+		"2026-07-28")
 
 	serial := p.serial()
 	broker.end(syscall.SIGKILL)

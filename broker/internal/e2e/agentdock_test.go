@@ -37,7 +37,8 @@ func TestOlderAndNewerAgentDocksJoinAMixedFleet(t *testing.T) {
 
 	equal(t, "one list", w.names(), "agentdock_context echo file_publish task_manage")
 	contains(t, w.call("fleet_call", `{"tool":"echo","nodes":"*","arguments":{"n":1.50}}`).text(t), `"ok":4`)
-	equal(t, "as it was sent", string(w.call("echo", `{"node_id":"newer","n":1.50}`).Result.StructuredContent), `{"n":1.50}`)
+	equal(t, "as it was sent", string(w.call("echo", `{"node_id":"newer","n":1.50}`).Result.StructuredContent),
+		`{"n":1.50}`)
 	contains(t, w.at("older", "agentdock").call("echo", `{"a":1}`).text(t), `"a": 1`)
 	info := w.info("newer")
 	equal(t, "info", fmt.Sprint(info.Transport, info.Online, info.Version, info.OS), "agentdocktrue0.9.2darwin")
@@ -46,10 +47,12 @@ func TestOlderAndNewerAgentDocksJoinAMixedFleet(t *testing.T) {
 		return c.call("agentdock_context", `{"filter":"`+node+`"}`).text(t)
 	}
 	for _, node := range []string{"older", "newer"} {
-		contains(t, described(w.client, node), `"context":{"skills":[{"name":"deploy","skill_ref":"r"}],"dynamic_mcp":[],"rules":["be brief"],"of_tomorrow":1}`)
+		contains(t, described(w.client, node),
+			`"context":{"skills":[{"name":"deploy","skill_ref":"r"}],"dynamic_mcp":[],"rules":["be brief"],"of_tomorrow":1}`)
 	}
 	contains(t, described(w.client, "bare"), "does not offer context.local")
-	lacks(t, described(w.newToken(api.TokenRequest{Name: "reader", ScopeSpec: authz.ScopeSpec{ReadOnly: true}}), "newer"), "deploy", "task_manage")
+	lacks(t, described(w.newToken(api.TokenRequest{Name: "reader", ScopeSpec: authz.ScopeSpec{ReadOnly: true}}),
+		"newer"), "deploy", "task_manage")
 	contains(t, w.call("file_publish", `{"node_id":"bare","path":"1"}`).text(t), "its-own")
 
 	w.stop()
@@ -130,7 +133,9 @@ func TestAnAgentDocksCallIsCancelledOrLostButNeverReplayed(t *testing.T) {
 
 func TestASilentAgentDockIsGivenUp(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, func(c *broker.Config) { c.Timing.Heartbeat, c.Timing.Silence = 100*time.Millisecond, 2*time.Second })
+	w := newWorld(t, func(c *broker.Config) {
+		c.Timing.Heartbeat, c.Timing.Silence = 100*time.Millisecond, 2*time.Second
+	})
 	l := w.newDock("n").connect()
 	eventually(t, "a round trip", func() bool { return w.info("n").RoundTripMS > 0 })
 	l.mute.Store(true)
@@ -144,13 +149,20 @@ func TestASizeLimitCostsAnAgentDockOneCallAndNotItsLink(t *testing.T) {
 	w := newWorld(t, func(c *broker.Config) { c.Limits.ResultBytes = 10 << 20 })
 	d := w.newDock("n")
 	d.tools["grow"] = func(_ context.Context, arguments string) any {
-		return map[string]any{"content": []map[string]string{{"type": "text", "text": strings.Repeat("x", decode[struct{ MiB int }](arguments).MiB<<20)}}}
+		return map[string]any{
+			"content": []map[string]string{
+				{"type": "text", "text": strings.Repeat("x", decode[struct{ MiB int }](arguments).MiB<<20)},
+			},
+		}
 	}
-	d.tools["panic"] = func(context.Context, string) any { return dockError{Code: "NODE_OPERATION_FAILED", Message: "崩溃"} }
+	d.tools["panic"] = func(context.Context, string) any {
+		return dockError{Code: "NODE_OPERATION_FAILED", Message: "崩溃"}
+	}
 	l := d.connect()
 	equal(t, "over the node's own 8 MiB", len(w.call("grow", `{"node_id":"n","mib":9}`).text(t)), 9<<20)
 	w.call("grow", `{"node_id":"n","mib":11}`).fails(t, "RESULT_TOO_LARGE")
-	w.call("echo", `{"node_id":"n","pad":"`+strings.Repeat("x", 8<<20)+`"}`).fails(t, "REQUEST_TOO_LARGE", "did not run")
+	w.call("echo", `{"node_id":"n","pad":"`+strings.Repeat("x", 8<<20)+`"}`).fails(t, "REQUEST_TOO_LARGE",
+		"did not run")
 	w.call("panic", `{"node_id":"n"}`).fails(t, "NODE_OPERATION_FAILED", "崩溃")
 	equal(t, "the link's end", len(l.ended), 0)
 }
@@ -207,7 +219,8 @@ func TestASlowOrWordyAgentDockSpoilsNoContext(t *testing.T) {
 	slow, wordy, broken := w.newDock("slow"), w.newDock("wordy"), w.newDock("broken")
 	slow.operations["context.local"] = held(g, slow.operations["context.local"])
 	wordy.operations["context.local"] = func(context.Context, string) any {
-		return dockResult(json.RawMessage(`{"rules":["kept"],"common_skills":{"items":[` + strings.Repeat(`{"name":"a skill of some length"},`, 9000) + `{}]}}`))
+		return dockResult(json.RawMessage(`{"rules":["kept"],"common_skills":{"items":[` +
+			strings.Repeat(`{"name":"a skill of some length"},`, 9000) + `{}]}}`))
 	}
 	broken.operations["context.local"] = func(context.Context, string) any { return map[string]any{"isError": true} }
 	another := w.newDock("another")
@@ -219,7 +232,8 @@ func TestASlowOrWordyAgentDockSpoilsNoContext(t *testing.T) {
 	g.release()
 	eventually(t, "all on one page", func() bool {
 		text := w.call("agentdock_context", `{}`).text(t)
-		return strings.Contains(text, "be brief") && strings.Count(text, `"rules":["kept"]`) == 2 && strings.Contains(text, `"total_nodes":4,"truncated":false`) && len(text) < 34<<10
+		return strings.Contains(text, "be brief") && strings.Count(text, `"rules":["kept"]`) == 2 &&
+			strings.Contains(text, `"total_nodes":4,"truncated":false`) && len(text) < 34<<10
 	})
 }
 
@@ -247,8 +261,13 @@ func TestAnAgentDocksViewsAreTheResourcesOfThoseWhoHaveTheirTools(t *testing.T) 
 	for name, c := range map[string]struct {
 		scope authz.ScopeSpec
 		reads bool
-	}{"its tool": {authz.ScopeSpec{Tools: []string{"task_*"}}, true}, "reader": {authz.ScopeSpec{ReadOnly: true}, false}, "the other node": {authz.ScopeSpec{Nodes: []string{"first"}}, false}} {
-		equal(t, name, strings.Contains(w.newToken(api.TokenRequest{Name: name, ScopeSpec: c.scope}).post(read).body, "second"), c.reads)
+	}{
+		"its tool":       {authz.ScopeSpec{Tools: []string{"task_*"}}, true},
+		"reader":         {authz.ScopeSpec{ReadOnly: true}, false},
+		"the other node": {authz.ScopeSpec{Nodes: []string{"first"}}, false},
+	} {
+		equal(t, name, strings.Contains(w.newToken(api.TokenRequest{Name: name, ScopeSpec: c.scope}).post(read).body,
+			"second"), c.reads)
 	}
 	must(l.Close())
 	w.awaitOnline("second", false)
@@ -270,7 +289,8 @@ func TestAProvidersAnswerReachesItsAgentDock(t *testing.T) {
 		return w.as("").get("/oauth/mcp/nodes/" + node + "/callback?" + query)
 	}
 	equal(t, "taken", callback(d.id, "state=s&code=planted-code&iss=https%3A%2F%2Fi&scope=more").status, 200)
-	equal(t, "relayed", receive(t, requests), `{"method":"POST","path":"/internal/runtime/mcp/oauth/callback","body":{"code":"planted-code","iss":"https://i","state":"s"}}`)
+	equal(t, "relayed", receive(t, requests),
+		`{"method":"POST","path":"/internal/runtime/mcp/oauth/callback","body":{"code":"planted-code","iss":"https://i","state":"s"}}`)
 	for _, query := range []string{"", "state=s", "code=c", "state=s&code=" + strings.Repeat("c", 17<<10)} {
 		equal(t, "malformed", callback(d.id, query).status, 400)
 	}

@@ -41,7 +41,8 @@ func TestADestructiveCallWaitsForTheOwnerAtEveryDoor(t *testing.T) {
 	w, g := newWorld(t), newGate()
 	g.release()
 	config := serving(echo, g.tool())
-	config.Servers = append(config.Servers, legacy("s", definition("silent"), `{"name":"adds","inputSchema":{"type":"object"},"annotations":{"destructiveHint":false}}`))
+	config.Servers = append(config.Servers, legacy("s", definition("silent"),
+		`{"name":"adds","inputSchema":{"type":"object"},"annotations":{"destructiveHint":false}}`))
 	w.newNode("n", config)
 	w.awaitNames("agentdock_context adds echo silent wait")
 	careful := w.careful("careful")
@@ -130,17 +131,20 @@ func TestTheOwnerApprovesACentralToolsWritesByCommand(t *testing.T) {
 	following := h.start("nexusd audit --follow --who careful")
 	following.find(t, `(workflow_template_manage)`)
 
-	call := careful.callAsync("private_note_manage", "{\"action\":\"write\",\"confirmed\":true,\"title\":\"t\",\"content\":\"planted \u202e\\u001b[2J\u00e9\"}")
+	call := careful.callAsync("private_note_manage",
+		"{\"action\":\"write\",\"confirmed\":true,\"title\":\"t\",\"content\":\"planted \u202e\\u001b[2J\u00e9\"}")
 	var listed string
 	eventually(t, "a call that waits", func() bool {
 		listed = h.sh("nexusd approval list")
 		return strings.HasPrefix(listed, "call_")
 	})
 	contains(t, listed, `private_note_manage on the broker, for "careful"`, `"planted \u202e\u001b[2Jé"`)
-	contains(t, h.refused("nexusd approval allow call_0 "+regexp.MustCompile(`call_\w+`).FindString(listed)), "Allowed private_note_manage", "call_0: NOT_FOUND")
+	contains(t, h.refused("nexusd approval allow call_0 "+regexp.MustCompile(`call_\w+`).FindString(listed)),
+		"Allowed private_note_manage", "call_0: NOT_FOUND")
 	receive(t, call).text(t)
 	following.find(t, `(private_note_manage +- +ok)`)
-	equal(t, "each record once", len(regexp.MustCompile(`workflow_template_manage +- +ok`).FindAllString(following.output.String(), -1)), 1)
+	equal(t, "each record once",
+		len(regexp.MustCompile(`workflow_template_manage +- +ok`).FindAllString(following.output.String(), -1)), 1)
 	equal(t, "on disk", fmt.Sprint(h.onDisk("planted")), "[]")
 	equal(t, "later than now", h.sh("nexusd audit --json --since 2100-01-01"), "[]\n")
 }

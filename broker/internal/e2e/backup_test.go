@@ -35,10 +35,12 @@ func TestEverythingWorksAfterARestoreOfARunningBrokersBackup(t *testing.T) {
 	k.sh("mkdir out")
 	contains(t, k.sh(withPassphrase+"nexusd backup out/b"), "Backed up")
 	out := filepath.Join(k.home(), "out")
-	equal(t, "what it wrote", fmt.Sprint(namesIn(out), value(os.Stat(filepath.Join(out, "b"))).Mode()), "[b] -rw-------")
+	equal(t, "what it wrote", fmt.Sprint(namesIn(out), value(os.Stat(filepath.Join(out, "b"))).Mode()),
+		"[b] -rw-------")
 	equal(t, "its start", strings.HasPrefix(k.sh("head -n2 out/b"), "age-encryption.org/v1\n-> scrypt "), true)
 	for _, name := range namesIn(k.dataDir) { // anything new must join the backup's folders, or this list
-		equal(t, name+" is backed up, or need not be", slices.Contains(strings.Fields("db sealing.key tls acme plugins  backups cache run lock"), name), true)
+		equal(t, name+" is backed up, or need not be",
+			slices.Contains(strings.Fields("db sealing.key tls acme plugins  backups cache run lock"), name), true)
 	}
 
 	// What happens after the backup is lost, but a client that has gone on refreshing keeps its grant.
@@ -51,7 +53,8 @@ func TestEverythingWorksAfterARestoreOfARunningBrokersBackup(t *testing.T) {
 	lacks(t, k.broker.output.String(), backupPassphrase)
 	k.sh(`rm -rf "$(readlink "$NEXUS_DATA_DIR/run/plugins")" "$NEXUS_DATA_DIR"`)
 
-	contains(t, k.refused("env NEXUS_BACKUP_PASSPHRASE=another nexusd restore out/b"), "the passphrase is wrong", "nothing was written")
+	contains(t, k.refused("env NEXUS_BACKUP_PASSPHRASE=another nexusd restore out/b"), "the passphrase is wrong",
+		"nothing was written")
 	k.sh(`head -c -1 out/b >cut && printf '\357\273\277%s\r\n' '` + backupPassphrase + `' >passphrase`)
 	contains(t, k.refused("nexusd restore cut --passphrase-file passphrase"), "cut short")
 	k.sh(`test ! -e "$NEXUS_DATA_DIR"`)
@@ -60,7 +63,8 @@ func TestEverythingWorksAfterARestoreOfARunningBrokersBackup(t *testing.T) {
 	k.startBroker()
 	k.useEveryRecord()
 	a.client = k.as("")
-	equal(t, "a refresh token from after the backup", k.opens(a.refresh(later.Refresh, "client_secret", a.Secret).Access), true)
+	equal(t, "a refresh token from after the backup",
+		k.opens(a.refresh(later.Refresh, "client_secret", a.Secret).Access), true)
 	equal(t, "a token from after it", k.opens(lateToken), false)
 	contains(t, k.sh("nexusd audit --action backup"), "backup.create", "backup.restore")
 }
@@ -70,7 +74,8 @@ func TestAStoppedBrokerIsBackedUpAndMistakesAreNamed(t *testing.T) {
 	w, m := newWorld(t), newMachine(t)
 	for _, secret := range []string{apiToken, w.token, ""} {
 		status := w.as(secret).do(http.MethodPost, broker.BackupPath, "").status
-		equal(t, fmt.Sprint("over the network: ", status), status == http.StatusNotFound || status == http.StatusUnauthorized, true)
+		equal(t, fmt.Sprint("over the network: ", status),
+			status == http.StatusNotFound || status == http.StatusUnauthorized, true)
 	}
 	w.stop()
 	m.sh("echo mine >taken")
@@ -114,7 +119,9 @@ func TestAnUpgradeThatMigratesAPluginLeavesAWayBack(t *testing.T) {
 	bundling := func(migrations int) []broker.Bundled {
 		opts := fixture.Options{Name: "alpha", Migrations: migrations}
 		path := filepath.Join(binDir, "fixture-plugin")
-		return []broker.Bundled{{Manifest: fixture.New(opts).Manifest(), Path: path, Args: []string{path, encode(opts)}}}
+		return []broker.Bundled{
+			{Manifest: fixture.New(opts).Manifest(), Path: path, Args: []string{path, encode(opts)}},
+		}
 	}
 	w := newWorld(t, func(c *broker.Config) { c.Bundled = bundling(0) })
 	restart := func(migrations int, wantValue, wantBackups string) {
@@ -123,7 +130,8 @@ func TestAnUpgradeThatMigratesAPluginLeavesAWayBack(t *testing.T) {
 		w.config.Bundled = bundling(migrations)
 		w.start()
 		equal(t, "the value", w.call("alpha_do", `{"do":"get","args":["m/k"]}`).text(t), wantValue)
-		equal(t, "the backups", m.sh("ls -A "+w.config.DataDir+"/backups 2>/dev/null | xargs"), strings.ReplaceAll(wantBackups, "N", format)+"\n")
+		equal(t, "the backups", m.sh("ls -A "+w.config.DataDir+"/backups 2>/dev/null | xargs"),
+			strings.ReplaceAll(wantBackups, "N", format)+"\n")
 	}
 	w.call("alpha_do", `{"do":"apply","args":["put m/k v"]}`).text(t)
 	restart(0, "v", "")
@@ -142,7 +150,8 @@ func TestAnUpgradeThatMigratesAPluginLeavesAWayBack(t *testing.T) {
 	restart(2, "v01", "format-N-alpha-0.backup format-N-alpha-1.backup")
 
 	w.config.DataDir = t.TempDir()
-	m.sh(fmt.Sprintf("nexusd restore %s/backups/format-%s-alpha-0.backup --passphrase-file %[1]s/sealing.key --data-dir %[3]s", upgraded, format, w.config.DataDir))
+	m.sh(fmt.Sprintf("nexusd restore %s/backups/format-%s-alpha-0.backup --passphrase-file %[1]s/sealing.key "+
+		"--data-dir %[3]s", upgraded, format, w.config.DataDir))
 	restart(0, "v", "")
 
 	// With no backup there is no migration.

@@ -46,7 +46,8 @@ func TestInABrowserTheOwnerSetsUpAndSecuresTheAccount(t *testing.T) {
 	b.confirm("End sign-in", "127.0.0.1")
 	equal(t, "the other browser", other.signedIn(), false)
 
-	b.fill("#password [name=password]", ownerPassword, "[name=new_password]", "a new password", "[name=repeated]", "a new password")
+	b.fill("#password [name=password]", ownerPassword, "[name=new_password]", "a new password", "[name=repeated]",
+		"a new password")
 	b.press("Change password")
 	b.shows("Your password is changed")
 	b.press("Set it up")
@@ -69,7 +70,9 @@ func withOAuthBroker(t *testing.T) (*machine, client) {
 	m.sh("mkdir shared; printf 'from afar' >shared/f; echo " + ownerPassword + " | nexusd admin init --password-stdin")
 	_, address := m.serve("--self-signed --listen 127.0.0.1:0 --oauth-token-ttl 3s")
 	m.pair("laptop")
-	servers := encode(map[string]any{"servers": map[string]any{"s": map[string]any{"command": "sh", "args": []string{"-c", serverCommand()}}}})
+	servers := encode(map[string]any{
+		"servers": map[string]any{"s": map[string]any{"command": "sh", "args": []string{"-c", serverCommand()}}},
+	})
 	must(os.WriteFile(filepath.Join(filepath.Dir(m.stateDir), "mcp.json"), []byte(servers), 0o600))
 	m.start("agentlink run --share shared --mcp-config mcp.json")
 	watcher := m.client(address, m.newToken("watcher"))
@@ -100,17 +103,24 @@ func TestInABrowserTheGoSDKSignsInAndRefreshes(t *testing.T) {
 	defer callback.Close()
 	handler := value(auth.NewAuthorizationCodeHandler(&auth.AuthorizationCodeHandlerConfig{
 		Client: c.http, DynamicClientRegistrationConfig: &auth.DynamicClientRegistrationConfig{
-			Metadata: &oauthex.ClientRegistrationMetadata{ClientName: "Go SDK", RedirectURIs: []string{callback.URL + "/callback"}},
+			Metadata: &oauthex.ClientRegistrationMetadata{
+				ClientName: "Go SDK", RedirectURIs: []string{callback.URL + "/callback"},
+			},
 		},
-		AuthorizationCodeFetcher: func(_ context.Context, args *auth.AuthorizationArgs) (*auth.AuthorizationResult, error) {
+		AuthorizationCodeFetcher: func(
+			_ context.Context, args *auth.AuthorizationArgs,
+		) (*auth.AuthorizationResult, error) {
 			consents++
 			b.consent(args.URL, "Go SDK", "Only read", "Only some", "laptop")
 			answer := receive(t, answers)
-			return &auth.AuthorizationResult{Code: answer.Get("code"), State: answer.Get("state"), Iss: answer.Get("iss")}, nil
+			return &auth.AuthorizationResult{
+				Code: answer.Get("code"), State: answer.Get("state"), Iss: answer.Get("iss"),
+			}, nil
 		},
 	}))
 	session := value(sdk.NewClient(&sdk.Implementation{Name: "test", Version: "1"}, nil).
-		Connect(t.Context(), &sdk.StreamableClientTransport{Endpoint: c.url + "/mcp", HTTPClient: c.http, OAuthHandler: handler}, nil))
+		Connect(t.Context(),
+			&sdk.StreamableClientTransport{Endpoint: c.url + "/mcp", HTTPClient: c.http, OAuthHandler: handler}, nil))
 	defer session.Close()
 	read := &sdk.CallToolParams{Name: "read_file", Arguments: map[string]string{"node_id": "laptop", "path": "f"}}
 	contains(t, sdkText(t, session, read), "from afar")
@@ -119,7 +129,8 @@ func TestInABrowserTheGoSDKSignsInAndRefreshes(t *testing.T) {
 	first := value(source.Token())
 	eventually(t, "expiry", func() bool { return !c.opens(first.AccessToken) })
 	contains(t, sdkText(t, session, read), "from afar")
-	equal(t, "rotated, and consents", fmt.Sprint(value(source.Token()).RefreshToken != first.RefreshToken, consents), "true 1")
+	equal(t, "rotated, and consents", fmt.Sprint(value(source.Token()).RefreshToken != first.RefreshToken, consents),
+		"true 1")
 	contains(t, m.sh("nexusd grant list"), "Go SDK", "laptop", "read-only")
 }
 
@@ -130,7 +141,8 @@ func TestInABrowserTheTypeScriptSDKSignsInAndRefreshes(t *testing.T) {
 		"/mcp":                `{"name":"read_file","arguments":{"node_id":"laptop","path":"f"}}`,
 		"/nodes/laptop/s/mcp": `{"name":"whoami","arguments":{"text":"from afar"}}`,
 	} {
-		script := m.start(fmt.Sprintf("node %q %s '%s'", filepath.Join(npmDir(), "oauth-client.mjs"), c.url+endpoint, params))
+		script := m.start(fmt.Sprintf("node %q %s '%s'", filepath.Join(npmDir(), "oauth-client.mjs"), c.url+endpoint,
+			params))
 		newTab(t).consent(script.find(t, `open (\S+)\n`), "TypeScript SDK")
 		equal(t, "exit status", script.wait(), 0)
 		script.find(t, `(before: .*from afar.*\nafter: .*from afar.*\nrotated: true)`)
@@ -141,8 +153,9 @@ func TestInABrowserTheConformanceSuitesAuthorizationScenariosPass(t *testing.T) 
 	t.Parallel()
 	m, c := withOAuthBroker(t)
 	a, results := c.register(`{"client_name":"Conformance","redirect_uris":["http://127.0.0.1/callback"]}`), t.TempDir()
-	suite := m.start(fmt.Sprintf("%q authorization --url %s --resource %[2]s/mcp --client-id %s --port %d --output-dir %q",
-		filepath.Join(npmDir(), "node_modules/.bin/conformance"), c.url, a.ID, freePort(), results))
+	suite := m.start(
+		fmt.Sprintf("%q authorization --url %s --resource %[2]s/mcp --client-id %s --port %d --output-dir %q",
+			filepath.Join(npmDir(), "node_modules/.bin/conformance"), c.url, a.ID, freePort(), results))
 	newTab(t).consent(suite.find(t, `(https://\S+/oauth/authorize\?\S+)\s`), "Conformance")
 	equal(t, "exit status", suite.wait(), 0)
 	files := value(filepath.Glob(filepath.Join(results, "*", "checks.json")))

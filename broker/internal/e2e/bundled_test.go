@@ -18,7 +18,8 @@ import (
 // besideBundled adds to a list of names those that the real nexusd has for a token that is not narrowed.
 func besideBundled(names string) string {
 	return strings.Replace(names, "agentdock_context",
-		"agentdock_context private_note_manage recall_maintain recall_read recall_search recall_write workflow_template_manage", 1)
+		"agentdock_context private_note_manage recall_maintain recall_read recall_search recall_write "+
+			"workflow_template_manage", 1)
 }
 
 // hub is the real nexusd on a fresh data directory, with its bundled plugins, and a token for everything.
@@ -62,7 +63,9 @@ func (h *hub) crashPlugin(name string) {
 	old := h.plugin(name).PID
 	equal(h.t, name+" is running", old > 0, true)
 	must(syscall.Kill(old, syscall.SIGKILL))
-	eventually(h.t, "a new process of "+name, func() bool { return !slices.Contains([]int{0, old}, h.plugin(name).PID) })
+	eventually(h.t, "a new process of "+name, func() bool {
+		return !slices.Contains([]int{0, old}, h.plugin(name).PID)
+	})
 }
 
 // onDisk lists the files of the data directory that hold text.

@@ -14,7 +14,10 @@ import (
 
 // newAgentlinkDevice returns a client with the device token of an agentlink that was paired with trust.
 func (h *hub) newAgentlinkDevice(name string) client {
-	request := wire.PairRequest{Code: decode[api.Pairing](h.sh("nexusd pair --json --trust")).Code, DeviceID: "device_" + name, Name: name, Kind: wire.NodeKind}
+	request := wire.PairRequest{
+		Code: decode[api.Pairing](h.sh("nexusd pair --json --trust")).Code, DeviceID: "device_" + name, Name: name,
+		Kind: wire.NodeKind,
+	}
 	token := decode[wire.PairResponse](h.as("").do(http.MethodPost, "/v1/nodes/pair", encode(request)).body).DeviceToken
 	equal(h.t, "agentlink has paired", token != "", true)
 	return h.as(token)
@@ -38,27 +41,36 @@ func TestCallbacksOfRecall(t *testing.T) {
 	dock := h.newDock("dock", "--trust").client
 	const (
 		path, escaped = "recall/docs/ops/tls 100% é?.md", "/v1/recall/recall/docs/ops/tls%20100%25%20%C3%A9%3F.md"
-		write         = `{"path":"` + path + `","content":"# TLS\n\nRenew the certificate.","type":"fact","scope":"ops","tags":["tls","acme"]`
-		card          = "recall/managed/cards/web/active/runbook/renew.md"
+		write         = `{"path":"` + path +
+			`","content":"# TLS\n\nRenew the certificate.","type":"fact","scope":"ops","tags":["tls","acme"]`
+		card = "recall/managed/cards/web/active/runbook/renew.md"
 	)
-	h.callBack(dock, "POST /v1/recall/preview", write+`,"confirmed":true}`, 200, `"proposed_content":"---\ntype: fact\n`, `"dry_run":true`, `"overwrite":false`, `"confirmed":true`, path)
+	h.callBack(dock, "POST /v1/recall/preview", write+`,"confirmed":true}`, 200,
+		`"proposed_content":"---\ntype: fact\n`, `"dry_run":true`, `"overwrite":false`, `"confirmed":true`, path)
 	h.callBack(dock, "GET "+escaped, "", 404, `"message"`)
 	h.callBack(dock, "POST /v1/recall", write+`}`, 400, "CONFIRMATION_REQUIRED")
 	h.callBack(dock, "POST /v1/recall", write+`,"overwrite":true}`, 400, "CONFIRMATION_REQUIRED")
 	h.callBack(dock, "POST /v1/recall", write+`,"confirmed":true}`, 200, `"recall":{`, `"content":"---`)
 	h.callBack(dock, "POST /v1/recall", write+`,"confirmed":true}`, 409)
 	h.callBack(dock, "POST /v1/recall", write+`,"confirmed":true,"overwrite":true}`, 200)
-	h.callBack(dock, "GET "+escaped, "", 200, `"content":"---`, `"body":"# TLS`, `"scope":"ops"`, `"size_bytes"`, `"author":"dock"`)
+	h.callBack(dock, "GET "+escaped, "", 200, `"content":"---`, `"body":"# TLS`, `"scope":"ops"`, `"size_bytes"`,
+		`"author":"dock"`)
 	h.callBack(dock, "POST /v1/recall", `{"content":"An idea."}`, 200, `"path":"recall/docs/inbox/`)
 	h.callBack(dock, "POST /v1/recall", `{"content":"x","scope":"galaxy"}`, 200, `"scope":"global"`)
-	h.callBack(dock, "POST /v1/recall", `{"path":"`+card+`","type":"recall-card","confirmed":true,"content":"---\ncard_type: runbook\n---\n# Renew\nRenew early."}`, 200)
+	h.callBack(dock, "POST /v1/recall", `{"path":"`+card+
+		`","type":"recall-card","confirmed":true,"content":"---\ncard_type: runbook\n---\n# Renew\nRenew early."}`, 200)
 
-	lacks(t, h.callBack(dock, "POST /v1/recall/search", `{"query":"renew","max_results":8,"prefix":"recall/managed/cards"}`, 200, card, `"title":"Renew"`, `"count":1`), path)
-	lacks(t, h.callBack(dock, "POST /v1/recall/search", `{"query":"renew","exclude_prefix":"recall/managed/cards"}`, 200, path, `"snippet"`), card)
-	h.callBack(dock, "GET /v1/recall?prefix=recall/managed&max_entries=1", "", 200, `"path":"recall/managed/cards"`, `"type":"directory"`, `"count":1`)
+	lacks(t,
+		h.callBack(dock, "POST /v1/recall/search", `{"query":"renew","max_results":8,"prefix":"recall/managed/cards"}`,
+			200, card, `"title":"Renew"`, `"count":1`), path)
+	lacks(t, h.callBack(dock, "POST /v1/recall/search",
+		`{"query":"renew","exclude_prefix":"recall/managed/cards"}`, 200, path, `"snippet"`), card)
+	h.callBack(dock, "GET /v1/recall?prefix=recall/managed&max_entries=1", "", 200,
+		`"path":"recall/managed/cards"`, `"type":"directory"`, `"count":1`)
 	h.callBack(dock, "GET /v1/recall", "", 200, `"entries":[`, `"type":"file"`, card)
 	lacks(t, h.callBack(dock, "POST /v1/recall/context-index", `{"project":"agentdock","max_bytes":3000}`, 200,
-		`"kind":"card"`, `"card_type":"runbook"`, `"tags":["acme","tls"]`, `"truncated":false`, `"project":"agentdock"`), "inbox")
+		`"kind":"card"`, `"card_type":"runbook"`, `"tags":["acme","tls"]`, `"truncated":false`,
+		`"project":"agentdock"`), "inbox")
 	h.callBack(dock, "POST /v1/recall/context-index", `{"max_bytes":10}`, 200, `"items":[]`, `"omitted_count":2`)
 
 	h.callBack(dock, "DELETE "+escaped, "", 400, "CONFIRMATION_REQUIRED")
@@ -67,7 +79,10 @@ func TestCallbacksOfRecall(t *testing.T) {
 	h.callBack(dock, "GET /v1/embeddings/status", "", 200, `"enabled":false`, `"configured":false`)
 	h.callBack(dock, "POST /v1/embeddings/reindex", `{}`, 503, "EMBEDDING_DISABLED")
 
-	for _, request := range []string{"GET /v1/recall/recall//a.md", "GET /v1/recall/recall/../profile.md", "PATCH /v1/recall/profile.md", "GET /v1/workflow-templates/"} {
+	for _, request := range []string{
+		"GET /v1/recall/recall//a.md", "GET /v1/recall/recall/../profile.md", "PATCH /v1/recall/profile.md",
+		"GET /v1/workflow-templates/",
+	} {
 		h.callBack(dock, request, "", 404, "No route")
 	}
 	h.callBack(dock, "GET /v1/recall/export", "", 400, "INVALID_PATH")
@@ -84,11 +99,15 @@ func TestCallbacksOfWorkflowAndNotes(t *testing.T) {
 	h.callBack(dock, "POST"+templates+"/publish", `{"template":{"id":"logs"}}`, 400, "INVALID_WORKFLOW_TEMPLATE")
 	h.callBack(dock, "POST"+templates+"/publish", dockTemplate, 200, `"template":{`, `"template_summary":{`)
 	h.callBack(dock, "POST"+templates+"/publish", dockTemplate, 409, "WORKFLOW_VERSION_IMMUTABLE")
-	h.callBack(dock, "GET"+templates+"?status=active", "", 200, `"items":[{"id":"logs","version":"1.0.0"`, `"templates":[{"id":"logs"`, `"count":1`)
-	lacks(t, h.callBack(dock, "GET"+templates+"/logs/1.0.0", "", 200, `"template":{`, `"status":"active"`), "retired_at")
+	h.callBack(dock, "GET"+templates+"?status=active", "", 200,
+		`"items":[{"id":"logs","version":"1.0.0"`, `"templates":[{"id":"logs"`, `"count":1`)
+	lacks(t, h.callBack(dock, "GET"+templates+"/logs/1.0.0", "", 200, `"template":{`, `"status":"active"`),
+		"retired_at")
 	h.callBack(dock, "GET"+templates+"/logs/2", "", 404, "WORKFLOW_TEMPLATE_NOT_FOUND")
-	h.callBack(dock, "POST"+templates+"/match", `{"goal":"rotate logs","device":"","type":"ops"}`, 200, `"action":"match"`, `"recommended":"use_template"`)
-	h.callBack(dock, "GET"+templates+"/vector-index", "", 200, `"available":false`, `"vector_index_status":"not_configured"`)
+	h.callBack(dock, "POST"+templates+"/match",
+		`{"goal":"rotate logs","device":"","type":"ops"}`, 200, `"action":"match"`, `"recommended":"use_template"`)
+	h.callBack(dock, "GET"+templates+"/vector-index", "", 200, `"available":false`,
+		`"vector_index_status":"not_configured"`)
 	h.callBack(dock, "POST"+templates+"/logs/1.0.0/retire", `{}`, 200, `"template":{`, `"status":"retired"`)
 	h.callBack(dock, "POST"+templates+"/logs/1.0.0/retire", `{}`, 400, "WORKFLOW_TEMPLATE_NOT_ACTIVE")
 
@@ -97,7 +116,8 @@ func TestCallbacksOfWorkflowAndNotes(t *testing.T) {
 	h.callBack(dock, notes+"/write", note+`}`, 400, "CONFIRMATION_REQUIRED")
 	h.callBack(dock, notes+"/write", note+`,"confirmed":true}`, 200, `"written":true`, `"root"`)
 	h.callBack(dock, notes+"/write", note+`,"confirmed":true}`, 409, "PRIVATE_NOTE_EXISTS")
-	lacks(t, h.callBack(dock, notes+"/search", `{"query":"router"}`, 200, `"count":1`, `"metadata_only":true`), "hunter2")
+	lacks(t, h.callBack(dock, notes+"/search", `{"query":"router"}`, 200, `"count":1`, `"metadata_only":true`),
+		"hunter2")
 	h.callBack(dock, notes+"/read", at+`}`, 200, "hunter2", `"truncated":false`)
 	h.callBack(dock, notes+"/status", `{"action":"list"}`, 200, `"notes":[{`, `"encrypted_backup_ok":true`)
 	h.callBack(dock, notes+"/delete", at+`,"confirmed":true}`, 200, `"deleted_encrypted":true`)
@@ -110,7 +130,8 @@ func TestCallbacksFollowEachNodesGrants(t *testing.T) {
 	t.Parallel()
 	h := newHub(t)
 	pairing := decode[api.Pairing](h.sh("nexusd pair --json"))
-	equal(t, "the command", pairing.AgentDockCommand, "agentdock nexus pair --endpoint "+pairing.Endpoint+" --code "+pairing.Code)
+	equal(t, "the command", pairing.AgentDockCommand,
+		"agentdock nexus pair --endpoint "+pairing.Endpoint+" --code "+pairing.Code)
 	contains(t, h.sh("nexusd pair --trust"), "agentdock nexus pair --endpoint", "notes.private, recall.write")
 	dock, other := h.pairDock(pairing.Code, "dock").client, h.newDock("other", "").client
 	h.callBack(dock, "POST /v1/recall", `{"content":"An idea."}`, 200)
@@ -123,7 +144,8 @@ func TestCallbacksFollowEachNodesGrants(t *testing.T) {
 		{"POST /v1/recall", dockProfile, 200}, {"POST /v1/embeddings/reindex", "{}", 503},
 		{"POST /v1/workflow-templates/publish", dockTemplate, 200}, {"POST /v1/private-notes/status", "{}", 200},
 	} {
-		command := regexp.MustCompile(`nexusd node allow [^"]+`).FindString(h.callBack(dock, call.request, call.body, 403))
+		command := regexp.MustCompile(`nexusd node allow [^"]+`).
+			FindString(h.callBack(dock, call.request, call.body, 403))
 		h.sh(command)
 		h.callBack(dock, call.request, call.body, call.granted)
 		h.callBack(other, call.request, call.body, 403)
@@ -156,7 +178,9 @@ func TestCallbacksFollowEachNodesGrants(t *testing.T) {
 func TestCallbacksUnderWayEndWithTheirGrant(t *testing.T) {
 	t.Parallel()
 	h := newHub(t)
-	for name, command := range map[string]string{"a": "allow a recall.write --remove", "b": "disable b", "c": "remove c"} {
+	for name, command := range map[string]string{
+		"a": "allow a recall.write --remove", "b": "disable b", "c": "remove c",
+	} {
 		dock := h.newDock(name, "--trust").client
 		body, rest := io.Pipe()
 		request := value(http.NewRequestWithContext(t.Context(), http.MethodPost, dock.url+"/v1/recall", body))

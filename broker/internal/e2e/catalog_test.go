@@ -13,7 +13,8 @@ func TestAToolsOwnNodeIDIsMappedBack(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
 	graph := echo
-	graph.InputSchema = json.RawMessage(`{"type":"object","properties":{"node_id":{"type":"integer"}},"required":["node_id"],"additionalProperties":false}`)
+	graph.InputSchema = json.RawMessage(
+		`{"type":"object","properties":{"node_id":{"type":"integer"}},"required":["node_id"],"additionalProperties":false}`)
 	w.newNode("n", serving(graph))
 	contains(t, w.list(), `"tool_node_id":{"type":"integer"}`, `"required":["node_id","tool_node_id"]`)
 	equal(t, "arguments", w.call("echo", `{"tool_node_id":42,"node_id":"n"}`).text(t), `{"node_id":42}`)
@@ -24,15 +25,19 @@ func TestNodesWhoseSchemasDifferShareOneTool(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
 	older, newer := echo, renamed(echo, "echo", false)
-	older.InputSchema = json.RawMessage(`{"type":"object","properties":{"action":{"enum":["get"]},"path":{"type":"string"}},"required":["action","path"]}`)
-	newer.InputSchema = json.RawMessage(`{"type":"object","properties":{"action":{"enum":["get","put"]},"shell":{"type":"string"}},"required":["action"]}`)
-	older.OutputSchema, newer.OutputSchema = json.RawMessage(`{"type":"object"}`), json.RawMessage(`{"type":"object","required":["x"]}`)
+	older.InputSchema = json.RawMessage(
+		`{"type":"object","properties":{"action":{"enum":["get"]},"path":{"type":"string"}},"required":["action","path"]}`)
+	newer.InputSchema = json.RawMessage(
+		`{"type":"object","properties":{"action":{"enum":["get","put"]},"shell":{"type":"string"}},"required":["action"]}`)
+	older.OutputSchema, newer.OutputSchema = json.RawMessage(`{"type":"object"}`), json.RawMessage(
+		`{"type":"object","required":["x"]}`)
 	w.newNode("a", serving(older))
 	w.newNode("b", serving(newer))
 
 	equal(t, "tools", w.names(), "agentdock_context echo")
 	merged := string(w.definitions()["echo"])
-	contains(t, merged, `"action":{"enum":["get","put"]},"path":{"type":"string"},"shell":{"type":"string"}}`, `"required":["node_id","action"]`, `"readOnlyHint":false`)
+	contains(t, merged, `"action":{"enum":["get","put"]},"path":{"type":"string"},"shell":{"type":"string"}}`,
+		`"required":["node_id","action"]`, `"readOnlyHint":false`)
 	lacks(t, merged, "outputSchema", "anyOf", "oneOf")
 	for _, node := range []string{"a", "b"} {
 		equal(t, node, w.call("echo", `{"node_id":"`+node+`","action":"get"}`).text(t), `{"action":"get"}`)
@@ -69,7 +74,8 @@ func TestBadToolsAreSetAsideWithTheirReason(t *testing.T) {
 	w.awaitNames("agentdock_context good")
 	w.sdkSession("2025-11-25", nil)
 	reasons := encode(w.info("n").Rejected)
-	contains(t, reasons, "not an object", `"tool":"bad name","reason":"its name must be`, `"tool":"no_schema","reason":"its inputSchema is missing`,
+	contains(t, reasons, "not an object", `"tool":"bad name","reason":"its name must be`,
+		`"tool":"no_schema","reason":"its inputSchema is missing`,
 		`"tool":"AgentDock_Context","reason":"its name belongs to a central tool"`)
 	fleetContext := w.call("agentdock_context", `{"node_id":"n"}`).text(t)
 	contains(t, fleetContext, `"capabilities":["good"]`, `no_schema\" is set aside`)
@@ -94,7 +100,8 @@ func TestContextStaysReadableOnALargeFleet(t *testing.T) {
 			NextOffset int `json:"next_offset"`
 			Note       string
 		}](w.call("agentdock_context", arguments).text(t))
-		return fmt.Sprint(len(answer.Nodes), " of ", answer.Total, " from ", answer.Nodes[0].Name, " next ", answer.NextOffset, " ", answer.Note != "")
+		return fmt.Sprint(len(answer.Nodes), " of ", answer.Total, " from ", answer.Nodes[0].Name, " next ",
+			answer.NextOffset, " ", answer.Note != "")
 	}
 	equal(t, "first page", summary(`{}`), "50 of 61 from idle-00 next 50 true")
 	equal(t, "second page", summary(`{"offset":50}`), "11 of 61 from idle-50 next 0 false")
@@ -110,8 +117,10 @@ func TestContextStaysReadableOnALargeFleet(t *testing.T) {
 func TestSchemasThatWouldSpoilAListAreRepairedOnBothEndpoints(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
-	w.newNode("n", attaching(legacy("s", `{"name":"t","inputSchema":{"properties":{"r":{"required":["a","a",1]},"p":{"minLength":-1},"u":{"$ref":"https://example.invalid/x"}}},`+
-		`"outputSchema":{"type":"object","properties":{"a":{"type":"string","pattern":"(?P<n>a)"},"b":{"nullable":true}}}}`)))
+	w.newNode("n",
+		attaching(legacy("s",
+			`{"name":"t","inputSchema":{"properties":{"r":{"required":["a","a",1]},"p":{"minLength":-1},"u":{"$ref":"https://example.invalid/x"}}},`+
+				`"outputSchema":{"type":"object","properties":{"a":{"type":"string","pattern":"(?P<n>a)"},"b":{"nullable":true}}}}`)))
 	w.awaitNames("agentdock_context t")
 	for _, list := range []string{w.list(), w.at("n", "s").list()} {
 		contains(t, list, `"r":{"required":["a"]},"p":{},"u":{}`, `"a":{"type":"string"},"b":{}`)

@@ -32,7 +32,8 @@ func (c client) stream(method, body string, headers ...string) stream {
 
 func (c client) listen(notifications string) stream {
 	body := rpc(`"L"`, "subscriptions/listen", `{"notifications":`+notifications+`,`+modernMeta+`}`)
-	return c.stream(http.MethodPost, body, append(modernHeaders("subscriptions/listen", ""), "Accept", "text/event-stream")...)
+	return c.stream(http.MethodPost, body,
+		append(modernHeaders("subscriptions/listen", ""), "Accept", "text/event-stream")...)
 }
 
 func (s stream) count(what string) int { return strings.Count(s.String(), what) }
@@ -43,9 +44,12 @@ func TestListChangesReachBothErasAndOnlyWhomTheyConcern(t *testing.T) {
 	t.Parallel()
 	h := newHub(t)
 	narrowed := h.as(h.newToken("narrowed --tool recall_read"))
-	streams := []stream{h.listen(`{"toolsListChanged":true,"promptsListChanged":true}`), h.stream(http.MethodGet, "", h.begin("{}")...)}
+	streams := []stream{
+		h.listen(`{"toolsListChanged":true,"promptsListChanged":true}`), h.stream(http.MethodGet, "", h.begin("{}")...),
+	}
 	unconcerned, unasked := narrowed.listen(`{"toolsListChanged":true}`), h.listen(`{}`)
-	streams[0].await(t, `{"notifications":{"toolsListChanged":true},"_meta":{"io.modelcontextprotocol/subscriptionId":"L"}}`)
+	streams[0].await(t,
+		`{"notifications":{"toolsListChanged":true},"_meta":{"io.modelcontextprotocol/subscriptionId":"L"}}`)
 	for _, change := range []func(){
 		func() {
 			h.pair("n")
@@ -77,7 +81,8 @@ func TestALegacySubscriptionOutlivesTheBrokerAndTheNode(t *testing.T) {
 	w := newWorld(t)
 	n := w.newRichNode(child("s", "rich-legacy"))
 	session := w.at("n", "s").begin("{}")
-	contains(t, w.at("n", "s").post(rpc("1", "resources/subscribe", `{"uri":"`+noteURI+`"}`), session...).body, `"result":{}`)
+	contains(t, w.at("n", "s").post(rpc("1", "resources/subscribe", `{"uri":"`+noteURI+`"}`), session...).body,
+		`"result":{}`)
 	w.stop()
 	w.start()
 	w.awaitOnline("n", true)
@@ -101,7 +106,8 @@ func TestStreamsTakeNoPlaceFromCallsAndEndWithTheirToken(t *testing.T) {
 	w.newRichNode(child("s", "rich"))
 	brief := w.newToken(api.TokenRequest{Name: "brief", ExpiresAt: time.Now().Add(3 * time.Second)})
 	expiring := brief.listen(`{}`)
-	w.at("n", "s").listen(`{"resourceSubscriptions":["`+noteURI+`"]}`).await(t, `"resourceSubscriptions":["`+noteURI+`"]`)
+	w.at("n", "s").listen(`{"resourceSubscriptions":["`+noteURI+`"]}`).await(t,
+		`"resourceSubscriptions":["`+noteURI+`"]`)
 	w.awaitCounts("subscribed 1, held 0, released 0")
 	receive(t, expiring.ended)
 }

@@ -18,7 +18,8 @@ import (
 	"github.com/chromedp/chromedp"
 )
 
-var screenshots = flag.String("screenshots", "", "`folder` that gets a picture of each page that the browser tests check")
+var screenshots = flag.String("screenshots", "",
+	"`folder` that gets a picture of each page that the browser tests check")
 
 // npmDir has the JavaScript tools, and the tests' own scripts.
 var npmDir = sync.OnceValue(func() string {
@@ -41,9 +42,11 @@ type tab struct {
 
 func newTab(t *testing.T) tab {
 	ctx, stopBrowser := chromedp.NewExecAllocator(context.Background(), append(chromedp.DefaultExecAllocatorOptions[:],
-		chromedp.ExecPath(value(exec.LookPath(cmp.Or(os.Getenv("CHROMIUM"), "chromium")))), chromedp.WSURLReadTimeout(timeout),
+		chromedp.ExecPath(value(exec.LookPath(cmp.Or(os.Getenv("CHROMIUM"), "chromium")))),
+		chromedp.WSURLReadTimeout(timeout),
 		chromedp.IgnoreCertErrors, chromedp.DisableGPU, chromedp.Flag("no-sandbox", os.Geteuid() == 0),
-		chromedp.Flag("disable-component-update", true), chromedp.Flag("disable-quic", true), chromedp.Flag("no-proxy-server", true),
+		chromedp.Flag("disable-component-update", true), chromedp.Flag("disable-quic",
+			true), chromedp.Flag("no-proxy-server", true),
 		chromedp.Flag("host-resolver-rules", "MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"),
 	)...)
 	complaints := &transcript{}
@@ -95,12 +98,16 @@ func (b tab) tick(label string) {
 func (b tab) set(fields ...string) {
 	b.t.Helper()
 	for i := 0; i < len(fields); i += 2 {
-		inTab(b, chromedp.Evaluate[string](fmt.Sprintf(`document.querySelector(%s).value = %s`, encode(fields[i]), encode(fields[i+1]))))
+		inTab(b,
+			chromedp.Evaluate[string](fmt.Sprintf(`document.querySelector(%s).value = %s`, encode(fields[i]),
+				encode(fields[i+1]))))
 	}
 }
 
 func control(within, label string) string {
-	return fmt.Sprintf(`(%s//*[self::button or self::a or self::summary][normalize-space(text())=%q or normalize-space()=%[2]q])[1]`, within, label)
+	return fmt.Sprintf(
+		`(%s//*[self::button or self::a or self::summary][normalize-space(text())=%q or normalize-space()=%[2]q])[1]`,
+		within, label)
 }
 
 // click is for a control that leads to no other page.

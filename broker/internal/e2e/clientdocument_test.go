@@ -18,7 +18,8 @@ import (
 
 func clientDocument(id string) string {
 	return encode(map[string]any{
-		"client_id": id, "client_name": "Described", "redirect_uris": []string{redirectURI}, "token_endpoint_auth_method": "private_key_jwt", "logo_uri": "https://example.com/logo",
+		"client_id": id, "client_name": "Described", "redirect_uris": []string{redirectURI},
+		"token_endpoint_auth_method": "private_key_jwt", "logo_uri": "https://example.com/logo",
 	})
 }
 
@@ -63,15 +64,19 @@ func TestClientDocumentsAreFetchedOnlyForTheOwnerAndFromPublicAddresses(t *testi
 	equal(t, "lookups for strangers", len(looked), 0)
 
 	for _, answer := range []string{
-		"127.0.0.1", "0.0.0.0", "10.0.0.1", "172.16.0.1", "192.168.1.1", "169.254.0.1", "100.64.0.1", "198.18.0.1", "224.0.0.1", "255.255.255.255",
-		"::1", "::", "fe80::1", "fd00::1", "ff02::1", "::ffff:10.0.0.1", "64:ff9b::a00:1", "2002:a00:1::", "2001::1", public + " 10.0.0.1", "",
+		"127.0.0.1", "0.0.0.0", "10.0.0.1", "172.16.0.1", "192.168.1.1", "169.254.0.1", "100.64.0.1", "198.18.0.1",
+		"224.0.0.1", "255.255.255.255",
+		"::1", "::", "fe80::1", "fd00::1", "ff02::1", "::ffff:10.0.0.1", "64:ff9b::a00:1", "2002:a00:1::", "2001::1",
+		public + " 10.0.0.1", "",
 	} {
 		answers <- answer
 		contains(t, answer+v.get(a.request()).body, "not a public address")
 	}
 	equal(t, "dials so far", len(dialled), 0)
 
-	for path, want := range map[string]string{"/moved": "HTTP 302", "/large": "over 16 KiB", "/impostor": "another client_id"} {
+	for path, want := range map[string]string{
+		"/moved": "HTTP 302", "/large": "over 16 KiB", "/impostor": "another client_id",
+	} {
 		answers <- public
 		contains(t, v.get(a.request("client_id", "https://example.com"+path)).body, want)
 		equal(t, "the address that was judged", receive(t, dialled), public+":443")

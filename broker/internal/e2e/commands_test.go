@@ -19,7 +19,8 @@ func TestDemoPrintsACurlLineThatWorks(t *testing.T) {
 	curl := demo.find(t, `(curl .*)`)
 	contains(t, demo.output.String(), "MCP URL  http://127.0.0.1:", `"mcpServers"`, "Token    nxm_")
 	contains(t, m.sh(curl), "Hello from the other end of the tunnel.")
-	link := decode[published](string(decode[outcome](m.sh(strings.Replace(curl, "read_file", "file_publish", 1))).Result.StructuredContent)).URL
+	link := decode[published](string(decode[outcome](m.sh(strings.Replace(curl, "read_file", "file_publish", 1))).
+		Result.StructuredContent)).URL
 	equal(t, "download", m.sh("curl -sO "+link+" && cat hello.txt"), "Hello from the other end of the tunnel.\n")
 	contains(t, m.sh("nexusd node list --data-dir "+dataDir), "demo", "online")
 	enter := "curl -sL -b no-cookies-yet '" + demo.find(t, `Console  (\S+)`) + "'"
@@ -45,23 +46,28 @@ func TestANewUsersFirstHour(t *testing.T) {
 	data := randomBytes(1 << 20)
 	m.sh("mkdir files")
 	must(os.WriteFile(filepath.Join(m.stateDir, "..", "files", "a.bin"), data, 0o600))
-	config := "\ufeff// mine\r\n{\"servers\": {\"fixture\": {\"command\": \"sh\", \"args\": [\"-c\", " + encode(serverCommand()) + ",],},},}\r\n"
+	config := "\ufeff// mine\r\n{\"servers\": {\"fixture\": {\"command\": \"sh\", \"args\": [\"-c\", " +
+		encode(serverCommand()) + ",],},},}\r\n"
 	must(os.WriteFile(filepath.Join(m.stateDir, "..", "files", "mcp.json"), []byte(config), 0o600))
 	node := m.start("agentlink run --mcp-config files/mcp.json")
 	m.awaitOnline()
 	contains(t, m.sh("agentlink status --json"), `"online": true`)
-	contains(t, m.sh("nexusd node list --json"), `"id": "node_`, `"name": "laptop"`, `"enabled": true`, `"transport": "tcp"`)
+	contains(t, m.sh("nexusd node list --json"), `"id": "node_`, `"name": "laptop"`, `"enabled": true`,
+		`"transport": "tcp"`)
 	equal(t, "a warning for root only", strings.Contains(node.output.String(), "running as root"), os.Geteuid() == 0)
-	m.client(address, m.newToken("all")).awaitNames(besideBundled("agentdock_context count file_publish grow hang hangs list_dir read_file whoami"))
+	m.client(address, m.newToken("all")).
+		awaitNames(besideBundled("agentdock_context count file_publish grow hang hangs list_dir read_file whoami"))
 
 	contains(t, m.sh(`echo '{"node_id":"laptop"}' | nexusd call list_dir -`), `"name": "a.bin"`)
 	contains(t, m.refused(`nexusd call read_file '{"node_id":"laptop","path":"mcp.json"}'`), "private to agentlink")
 	contains(t, m.refused(`nexusd call read_file '{node_id:laptop}'`), "must be a JSON object")
 	link := decode[published](m.sh(`nexusd call file_publish '{"node_id":"laptop","path":"a.bin"}'`)).URL
-	m.sh(fmt.Sprintf(`head -c 300001 files/a.bin > a.bin && curl -sSf --cacert "$NEXUS_DATA_DIR/tls/ca.pem" -C - -O %s && cmp a.bin files/a.bin`, link))
+	m.sh(fmt.Sprintf(
+		`head -c 300001 files/a.bin > a.bin && curl -sSf --cacert "$NEXUS_DATA_DIR/tls/ca.pem" -C - -O %s && cmp a.bin files/a.bin`, link))
 
 	m.sh("nexusd node rename laptop desk && nexusd node tag desk home")
-	reader := m.client(address, m.newToken("reader --node tag:home --tool 'read_*' --tool count --read-only --expires 30d"))
+	reader := m.client(address,
+		m.newToken("reader --node tag:home --tool 'read_*' --tool count --read-only --expires 30d"))
 	equal(t, "scope", reader.names(), "agentdock_context read_file")
 	contains(t, m.sh("nexusd token list"), "reader", "tag:home", "read_*,count (read-only)")
 	m.sh("nexusd token revoke reader && nexusd node disable desk")

@@ -21,10 +21,14 @@ func TestTheShellCompletesNames(t *testing.T) {
 	odd := w.pair("my $HOME", w.url)
 	w.mustInstall(alpha)
 	for line, want := range map[string]string{
-		"nexusd node remove ''": "laptop " + odd.NodeID + " :4", "nexusd node rename laptop ''": ":4", "nexusd node tag --data-dir elsewhere l": ":4",
-		"nexusd token revoke e": "everything :4", "nexusd token create t --node l": "laptop :4", "nexusd plugin config ''": "alpha :4",
-		"nexusd call ec": "echo :4", "nexusd mcp env list laptop ''": "agentlink :4", "nexusd plugin install ''": ":0", "nexusd recall import ''": ":16",
-		"agentlink run --transport q": "quic :4", "agentlink run --share ''": ":16", "agentlink status --state-dir ''": ":16", "agentlink run -- cat ''": ":0",
+		"nexusd node remove ''": "laptop " + odd.NodeID + " :4", "nexusd node rename laptop ''": ":4",
+		"nexusd node tag --data-dir elsewhere l": ":4",
+		"nexusd token revoke e":                  "everything :4", "nexusd token create t --node l": "laptop :4",
+		"nexusd plugin config ''": "alpha :4",
+		"nexusd call ec":          "echo :4", "nexusd mcp env list laptop ''": "agentlink :4",
+		"nexusd plugin install ''": ":0", "nexusd recall import ''": ":16",
+		"agentlink run --transport q": "quic :4", "agentlink run --share ''": ":16",
+		"agentlink status --state-dir ''": ":16", "agentlink run -- cat ''": ":0",
 	} {
 		equal(t, line, offered(line), want)
 	}

@@ -14,7 +14,8 @@ func TestAToolsFormNeverSwitchesToAnotherNode(t *testing.T) {
 	first, second := w.newNode("first", serving(typed)), w.newNode("second", serving(typed))
 	v := w.newOwner()
 	call := func(node string, more ...string) response {
-		return v.submit("/console/tools/echo", append(more, "do", "call", "field.node_id", encode(node), "field.s", "kept")...)
+		return v.submit("/console/tools/echo",
+			append(more, "do", "call", "field.node_id", encode(node), "field.s", "kept")...)
 	}
 	call(second.NodeID).says(t, http.StatusOK, "Succeeded", " selected>second")
 	v.submit("/console/tools/echo", "do", "call", "field.node_id", "third").says(t, http.StatusNotFound, "is gone")

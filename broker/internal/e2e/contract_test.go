@@ -75,7 +75,8 @@ func (c contract) do(what string, args ...string) string {
 }
 
 func (c contract) fill(prefix string, count, size int) string {
-	return c.call("alpha_do", encode(fixture.Request{Do: "fill", Args: []string{prefix, fmt.Sprint(size)}, Count: count}))
+	return c.call("alpha_do",
+		encode(fixture.Request{Do: "fill", Args: []string{prefix, fmt.Sprint(size)}, Count: count}))
 }
 
 // gives compares an answer, or only the code of a failure if want ends in a colon.
@@ -101,13 +102,16 @@ var (
 func TestContractTools(t *testing.T) {
 	onBothHosts(t, func(t *testing.T, c contract) {
 		c.gives(c.call("alpha_sum", `{"a":9007199254740993,"b":2}`), `{"total":9007199254740995,"notes":null}`)
-		for arguments, cause := range map[string]string{`{}`: `"a"`, `{"a":"1"}`: "integer", `{"a":1.5}`: "integer", `{"a":1,"c":2}`: `"c"`, `{"a":1e30}`: "int64"} {
+		for arguments, cause := range map[string]string{
+			`{}`: `"a"`, `{"a":"1"}`: "integer", `{"a":1.5}`: "integer", `{"a":1,"c":2}`: `"c"`, `{"a":1e30}`: "int64",
+		} {
 			contains(t, c.call("alpha_sum", arguments), "INVALID_ARGUMENT: ", cause)
 		}
 		c.gives(c.call("nothing", `{}`), "UNKNOWN_TOOL:")
 		c.gives(c.do("fail", "NO_LUCK", "It said <no>."), "NO_LUCK: It said <no>.")
 		c.gives(c.do("fail", "not a code", "Still told."), "FAILED: Still told.")
-		c.gives(c.call("alpha_do", `{"do":"fail plainly","args":["é"],"count":1000000}`), "FAILED: "+strings.Repeat("é", 2048))
+		c.gives(c.call("alpha_do", `{"do":"fail plainly","args":["é"],"count":1000000}`),
+			"FAILED: "+strings.Repeat("é", 2048))
 		lacks(t, c.do("panic", "an argument"), "an argument")
 		c.gives(c.do("panic", "x"), "INTERNAL:")
 		c.gives(c.call("alpha_do", fmt.Sprintf(`{"do":"large","count":%d}`, 34<<20)), "RESULT_TOO_LARGE:")
@@ -138,7 +142,9 @@ func TestContractCallers(t *testing.T) {
 		c.gives(c.as(reader).do("write"), "FORBIDDEN:")
 		c.gives(c.as(reader).do("apply", "put k v"), "FORBIDDEN:")
 		contains(t, c.shared(reader), `"alpha":"token:reader:true:[]:"`, "A rule of alpha")
-		eventually(t, "background work", func() bool { return c.do("get", "background") == "plugin:alpha:false:[secrets]:" })
+		eventually(t, "background work", func() bool {
+			return c.do("get", "background") == "plugin:alpha:false:[secrets]:"
+		})
 
 		c.gives(c.do("keep"), "kept")
 		contains(t, c.do("use kept"), "FORBIDDEN: ", "has ended")
@@ -166,8 +172,10 @@ func TestContractStorage(t *testing.T) {
 		c.gives(c.do("apply", "put d/b 2", "put d/a 1", "put d/é 3", "put d x", "put d0 x"), "applied")
 		for _, scan := range [][4]string{
 			{"d/", "", "", "[d/a=1 d/b=2 d/é=3]"}, {"d/", "", "reverse keys", "[d/é= d/b= d/a=]"},
-			{"d/", "d/a", "", "[d/b=2 d/é=3]"}, {"d/", "d/b", "reverse", "[d/a=1]"}, {"d/", "d/aa", "reverse", "[d/a=1]"},
-			{"d/", "a", "keys", "[d/a= d/b= d/é=]"}, {"d/", "z", "", "[]"}, {"d/", "z", "reverse keys", "[d/é= d/b= d/a=]"}, {"d/", "a", "reverse", "[]"},
+			{"d/", "d/a", "", "[d/b=2 d/é=3]"}, {"d/", "d/b", "reverse", "[d/a=1]"},
+			{"d/", "d/aa", "reverse", "[d/a=1]"},
+			{"d/", "a", "keys", "[d/a= d/b= d/é=]"}, {"d/", "z", "", "[]"},
+			{"d/", "z", "reverse keys", "[d/é= d/b= d/a=]"}, {"d/", "a", "reverse", "[]"},
 		} {
 			c.gives(c.do("scan", scan[:3]...), scan[3])
 		}
@@ -208,7 +216,8 @@ func TestContractStorageLimits(t *testing.T) {
 func TestContractMigrations(t *testing.T) {
 	onBothHosts(t, func(t *testing.T, c contract) {
 		c.gives(c.do("apply", "put m/a a", "seal m/b b"), "applied")
-		contains(t, c.install(fixture.Options{Name: "alpha", Version: "2", Migrations: 2, Start: "fail"}), "this version cannot start")
+		contains(t, c.install(fixture.Options{Name: "alpha", Version: "2", Migrations: 2, Start: "fail"}),
+			"this version cannot start")
 		c.gives(c.do("version")+c.do("scan", "m"), "1[m/a=a m/b=b]")
 
 		equal(t, "upgrade", c.install(fixture.Options{Name: "alpha", Version: "3", Migrations: 2}), "")
@@ -224,7 +233,8 @@ func TestContractMigrations(t *testing.T) {
 func TestContractSettings(t *testing.T) {
 	onBothHosts(t, func(t *testing.T, c contract) {
 		c.gives(c.configure(`{}`), `{"colour":"blue","key":false,"limits":{"a":1}}`)
-		c.gives(c.configure(`{"colour":"red","key":"s3cret","limits":{"b":2}}`), `{"colour":"red","key":true,"limits":{"b":2}}`)
+		c.gives(c.configure(`{"colour":"red","key":"s3cret","limits":{"b":2}}`),
+			`{"colour":"red","key":true,"limits":{"b":2}}`)
 		c.gives(c.do("settings"), "{red map[b:2] s3cret}")
 		c.gives(c.configure(`{"colour":"brown","key":"other"}`), "BAD_COLOUR: Not brown.")
 		contains(t, c.configure(`{"color":"red"}`), "INVALID_ARGUMENT", "It has: colour, key, limits")
@@ -292,7 +302,9 @@ func TestContractRoutes(t *testing.T) {
 		resp.is(t, 202, "owner::false:[secrets]: a/b/c é ")
 		equal(t, "headers that reached it", resp.header.Get("X-Seen"), "mine")
 		nobody.get("/alpha/public").is(t, 202, "public:public:false:[]:   FORBIDDEN")
-		for path, status := range map[string]int{"/alpha/owner/x": 401, "/alpha/none": 404, "/alpha/copy": 405, "/alpha/public/../owner/x": 307} {
+		for path, status := range map[string]int{
+			"/alpha/owner/x": 401, "/alpha/none": 404, "/alpha/copy": 405, "/alpha/public/../owner/x": 307,
+		} {
 			equal(t, path, nobody.get(path).status, status)
 		}
 
@@ -378,7 +390,10 @@ func (h memoryHost) addNode() {
 		return sdk.TextResult(string(arguments))
 	}
 	h.AddNode(sdktest.Node{
-		Name: "n", Tools: map[string]sdktest.NodeTool{"echo": {ReadOnly: true, Run: run}, "echo_write": {Run: run}, "other": {Run: run}},
+		Name: "n",
+		Tools: map[string]sdktest.NodeTool{
+			"echo": {ReadOnly: true, Run: run}, "echo_write": {Run: run}, "other": {Run: run},
+		},
 		Runtime: func(_, target string, _ json.RawMessage) (any, error) {
 			if target != "/internal/runtime/status" {
 				return nil, sdk.Errorf(sdk.NotFound, "No such route.")

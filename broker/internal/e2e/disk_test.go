@@ -20,7 +20,8 @@ func smallDisk(t *testing.T, size string) string {
 	dir, failures := t.TempDir(), &transcript{}
 	// Root needs no user namespace, and in a container may get none.
 	for _, flags := range []string{"--mount", "--mount --user --map-root-user"} {
-		holder := exec.Command("unshare", append(strings.Fields(flags), "sh", "-c", `mount -t tmpfs -o "size=$1" tmpfs "$0" && echo mounted && exec cat`, dir, size)...)
+		holder := exec.Command("unshare", append(strings.Fields(flags), "sh", "-c",
+			`mount -t tmpfs -o "size=$1" tmpfs "$0" && echo mounted && exec cat`, dir, size)...)
 		holder.Stderr = failures
 		lifeline, output := value(holder.StdinPipe()), value(holder.StdoutPipe())
 		if err := holder.Start(); err != nil {
@@ -31,7 +32,8 @@ func smallDisk(t *testing.T, size string) string {
 			return fmt.Sprintf("/proc/%d/root%s", holder.Process.Pid, dir)
 		}
 	}
-	t.Fatalf("this test needs root, or user namespaces that may mount (on Ubuntu: sysctl kernel.apparmor_restrict_unprivileged_userns=0):\n%s", failures)
+	t.Fatalf("this test needs root, or user namespaces that may mount (on Ubuntu: sysctl "+
+		"kernel.apparmor_restrict_unprivileged_userns=0):\n%s", failures)
 	return ""
 }
 
@@ -86,16 +88,21 @@ func TestANearlyFullDiskRefusesNewDataWhileCallsGoOn(t *testing.T) {
 
 	h.leaveFree(nearlyFull)
 	calls() // the node's tools cannot be saved
-	for _, command := range []string{"nexusd token create new", "nexusd pair", "nexusd plugin install " + binDir + "/fixture-plugin", withPassphrase + "nexusd backup " + h.dataDir + "/../b"} {
+	for _, command := range []string{
+		"nexusd token create new", "nexusd pair", "nexusd plugin install " + binDir + "/fixture-plugin",
+		withPassphrase + "nexusd backup " + h.dataDir + "/../b",
+	} {
 		contains(t, h.refused(command), "DISK_FULL", "nearly full", "is free")
 	}
 	h.recallEdit("create", "recall/new.md", `"content":"x"`).fails(t, "DISK_FULL")
 	h.call("private_note_manage", `{"action":"write","confirmed":true,"title":"t","content":"x"}`).fails(t, "DISK_FULL")
 	h.callBack(dock.client, "POST /v1/recall", `{"content":"An idea."}`, http.StatusInsufficientStorage, "DISK_FULL")
-	contains(t, h.as("").do(http.MethodPost, "/oauth/register", `{"redirect_uris":["`+redirectURI+`"]}`).body, "DISK_FULL")
+	contains(t, h.as("").do(http.MethodPost, "/oauth/register", `{"redirect_uris":["`+redirectURI+`"]}`).body,
+		"DISK_FULL")
 	equal(t, "a sign-in", h.newVisitor().signIn(ownerPassword).status, http.StatusSeeOther)
 	equal(t, "a refresh", h.opens(a.refresh(granted.Refresh).Access), true)
-	h.sh("nexusd token revoke spare && nexusd node disable dock && nexusd node enable dock && nexusd plugin disable evolution")
+	h.sh("nexusd token revoke spare && nexusd node disable dock && nexusd node enable dock && nexusd plugin " +
+		"disable evolution")
 	equal(t, "a revoked token", h.opens(spare), false)
 	contains(t, h.sh("nexusd audit"), "token.revoke", "echo")
 	h.broker.output.await(t, "the disk is nearly full")
@@ -106,7 +113,9 @@ func TestANearlyFullDiskRefusesNewDataWhileCallsGoOn(t *testing.T) {
 	h.recallEdit("create", "recall/new.md", `"content":"x"`).fails(t, "DISK_FULL")
 	h.recallEdit("delete", "recall/bulk", `"dry_run":false`).text(t)
 	h.sh("nexusd recall purge --yes recall/bulk")
-	eventually(t, "room, with the other program's file still there", func() bool { return h.recallEdit("create", "recall/new.md", `"content":"x"`).succeeded() })
+	eventually(t, "room, with the other program's file still there", func() bool {
+		return h.recallEdit("create", "recall/new.md", `"content":"x"`).succeeded()
+	})
 	contains(t, h.recallRead(journal), "Before.")
 }
 

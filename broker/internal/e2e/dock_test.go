@@ -60,27 +60,40 @@ const taskView, viewType = "ui://agentdock/task-progress", "text/html;profile=mc
 func (c client) pairDock(code, name string) *dock {
 	c.t.Helper()
 	device := "device_" + rand.Text()
-	resp := c.as("").do(http.MethodPost, "/v1/nodes/pair", encode(map[string]string{"code": code, "device_id": device, "name": name}), "Content-Type", "application/json")
+	resp := c.as("").do(http.MethodPost, "/v1/nodes/pair",
+		encode(map[string]string{"code": code, "device_id": device, "name": name}), "Content-Type", "application/json")
 	equal(c.t, "pairing: "+resp.body, resp.status, http.StatusCreated)
 	paired := decode[struct {
 		Node  struct{ ID string }
 		Token string `json:"device_token"`
 	}](resp.body)
 	d := &dock{client: c.as(paired.Token), id: paired.Node.ID, hello: map[string]any{
-		"device_id": device, "version": "0.9.2", "protocol_version": "2", "os": "darwin", "arch": "arm64", "tool_contract_hash": "",
-		"bridge_capabilities": strings.Fields("bridge.capabilities.v1 bridge.context.local.v1 bridge.runtime.request.v1 bridge.resource.read.v1 bridge.artifact.read.v1"),
-		"ui_resources":        []map[string]string{{"uri": taskView, "contract": "agentdock.task-progress.v1", "mime_type": viewType}},
+		"device_id": device, "version": "0.9.2", "protocol_version": "2", "os": "darwin", "arch": "arm64",
+		"tool_contract_hash": "",
+		"bridge_capabilities": strings.Fields("bridge.capabilities.v1 bridge.context.local.v1 " +
+			"bridge.runtime.request.v1 bridge.resource.read.v1 bridge.artifact.read.v1"),
+		"ui_resources": []map[string]string{
+			{"uri": taskView, "contract": "agentdock.task-progress.v1", "mime_type": viewType},
+		},
 	}}
 	repeat := func(_ context.Context, arguments string) any { return dockResult(json.RawMessage(arguments)) }
-	d.tools = map[string]func(context.Context, string) any{"echo": repeat, "task_manage": repeat, "agentdock_context": repeat, "file_publish": d.publishFile}
+	d.tools = map[string]func(context.Context, string) any{
+		"echo": repeat, "task_manage": repeat, "agentdock_context": repeat, "file_publish": d.publishFile,
+	}
 	d.operations = map[string]func(context.Context, string) any{
 		"tool.call": d.callTool, "artifact.read": d.readFile,
 		"context.local": func(context.Context, string) any {
-			return dockResult(json.RawMessage(`{"skills":[{"name":"deploy","skill_ref":"r"}],"dynamic_mcp":null,"workflow_templates":[],"rules":["be brief"],"of_tomorrow":1}`))
+			return dockResult(
+				json.RawMessage(
+					`{"skills":[{"name":"deploy","skill_ref":"r"}],"dynamic_mcp":null,"workflow_templates":[],"rules":["be brief"],"of_tomorrow":1}`))
 		},
 		"resource.read": func(context.Context, string) any {
 			meta := json.RawMessage(`{"ui":{"csp":{"connectDomains":["https://other.example"]}}}`)
-			return map[string]any{"contents": []map[string]any{{"uri": taskView, "mimeType": viewType, "text": "<p>" + name, "_meta": meta}}}
+			return map[string]any{
+				"contents": []map[string]any{
+					{"uri": taskView, "mimeType": viewType, "text": "<p>" + name, "_meta": meta},
+				},
+			}
 		},
 	}
 	return d
@@ -91,7 +104,10 @@ func (w *world) newDock(name string) *dock { return w.pairDock(w.newCode().Code,
 // dockResult has its data twice, as the real one's does.
 func dockResult(data any) any {
 	text := value(json.MarshalIndent(data, "", "  "))
-	return map[string]any{"isError": false, "structuredContent": data, "content": []map[string]string{{"type": "text", "text": string(text)}}}
+	return map[string]any{
+		"isError": false, "structuredContent": data,
+		"content": []map[string]string{{"type": "text", "text": string(text)}},
+	}
 }
 
 func (d *dock) callTool(ctx context.Context, arguments string) any {
@@ -117,8 +133,10 @@ func (d *dock) publishFile(_ context.Context, arguments string) any {
 	sum := sha256.Sum256(data)
 	id := hex.EncodeToString([]byte(rand.Text()[:16]))
 	described := map[string]any{
-		"artifact_id": id, "filename": "f.bin", "mime_type": "application/octet-stream", "size_bytes": len(data), "sha256": hex.EncodeToString(sum[:]),
-		"expires_at": time.Now().Add(time.Hour).UTC().Format(time.RFC3339), "archive": false, "url": "http://127.0.0.1:1/its-own",
+		"artifact_id": id, "filename": "f.bin", "mime_type": "application/octet-stream", "size_bytes": len(data),
+		"sha256":     hex.EncodeToString(sum[:]),
+		"expires_at": time.Now().Add(time.Hour).UTC().Format(time.RFC3339), "archive": false,
+		"url": "http://127.0.0.1:1/its-own",
 	}
 	d.files.Store(id, dockFile{data, described})
 	return dockResult(described)
@@ -165,7 +183,8 @@ func (l *dockLink) send(message any) {
 func (d *dock) dial() (*dockLink, error) {
 	dialer := websocket.Dialer{TLSClientConfig: d.http.Transport.(*http.Transport).TLSClientConfig.Clone()}
 	dialer.TLSClientConfig.NextProtos = nil
-	conn, resp, err := dialer.Dial("ws"+strings.TrimPrefix(d.url, "http")+"/v1/nodes/connect", http.Header{"Authorization": {"Bearer " + d.token}})
+	conn, resp, err := dialer.Dial("ws"+strings.TrimPrefix(d.url, "http")+"/v1/nodes/connect",
+		http.Header{"Authorization": {"Bearer " + d.token}})
 	if resp != nil {
 		defer resp.Body.Close()
 	}
@@ -179,7 +198,10 @@ func (d *dock) dial() (*dockLink, error) {
 	l := &dockLink{Conn: conn}
 	var tools []map[string]any
 	for name := range d.tools {
-		tool := map[string]any{"name": name, "inputSchema": json.RawMessage(`{"type":"object","properties":{}}`), "annotations": map[string]bool{"readOnlyHint": name == "echo"}}
+		tool := map[string]any{
+			"name": name, "inputSchema": json.RawMessage(`{"type":"object","properties":{}}`),
+			"annotations": map[string]bool{"readOnlyHint": name == "echo"},
+		}
 		if tools = append(tools, tool); name == "task_manage" {
 			tool["_meta"] = map[string]any{"ui": map[string]string{"resourceUri": taskView}}
 		}
@@ -215,7 +237,8 @@ func (d *dock) serve(l *dockLink) error {
 	defer cancel()
 	defer l.Close()
 	workers.Go(func() {
-		for tick := time.Tick(time.Duration(cmp.Or(max(l.ready.HeartbeatMS, 0), 30_000)) * time.Millisecond); ctx.Err() == nil; {
+		for tick := time.Tick(
+			time.Duration(cmp.Or(max(l.ready.HeartbeatMS, 0), 30_000)) * time.Millisecond); ctx.Err() == nil; {
 			select {
 			case <-tick:
 				if !l.mute.Load() {

@@ -18,7 +18,8 @@ type dockRuntime struct {
 	asked   transcript
 }
 
-const deploySkill = "\ufeff---\r\nname: deploy\r\ndescription: Ship a service\r\n---\r\n# Deploying\r\n\r\nRead [the checklist](references/check%20list.md#top) first, **then** run `scripts/ship.sh`.\r\n\r\n" +
+const deploySkill = "\ufeff---\r\nname: deploy\r\ndescription: Ship a service\r\n---\r\n# Deploying\r\n\r\nRead " +
+	"[the checklist](references/check%20list.md#top) first, **then** run `scripts/ship.sh`.\r\n\r\n" +
 	"1. Build the image.\r\n2. Roll it out to one machine, and watch its errors for ten minutes.\r\n"
 
 // newWorkingDock has the tasks, Skills and servers of one that is in use. It is yet to connect.
@@ -34,9 +35,11 @@ func (c client) newWorkingDock(code, name string) *dockRuntime {
 			{"id":"tsk_docs","title":"Write the release notes for 2.4","goal":"Tell users what changed","status":"active","phase":"check","completed_step_count":0,"step_count":4,"updated_at":` + ago(time.Hour) + `},
 			{"id":"tsk_tls","title":"Renew the mail certificate","summary":"Renewed, and the timer is enabled.","status":"completed","phase":"closeout","updated_at":` + ago(30*time.Hour) + `}]}`,
 		"GET /tasks/tsk_db": `{"task":{"id":"tsk_db","title":"Move the database to the new disk","goal":"PostgreSQL runs from /srv/fast, and no row is lost.","project":"shop","status":"blocked","phase":"execute",
-			"blocker":"The new disk is not mounted.","created_at":` + ago(3*time.Hour) + `,"updated_at":` + ago(5*time.Minute) + `,"conditions":[{"id":"c1","text":"The row counts match."}],
+			"blocker":"The new disk is not mounted.","created_at":` + ago(3*time.Hour) + `,"updated_at":` +
+			ago(5*time.Minute) + `,"conditions":[{"id":"c1","text":"The row counts match."}],
 			"steps":[{"id":"s1","title":"Take a backup","status":"completed"},{"id":"s2","title":"Copy the data directory","status":"in_progress"},{"id":"s3","title":"Switch over","status":"pending"}],
-			"events":[{"type":"created","summary":"The task was created.","created_at":` + ago(3*time.Hour) + `},{"type":"blocked","summary":"/srv/fast is missing.","created_at":` + ago(5*time.Minute) + `}],
+			"events":[{"type":"created","summary":"The task was created.","created_at":` + ago(3*time.Hour) +
+			`},{"type":"blocked","summary":"/srv/fast is missing.","created_at":` + ago(5*time.Minute) + `}],
 			"final_review":{"status":"failed","summary":"The copy did not finish.","verified_facts":["The backup restores."],"open_risks":["The old disk is 96% full."]}}}`,
 		"DELETE /tasks/tsk_db": `{"task_id":"tsk_db"}`,
 		"GET /skills": `{"skills":[{"skill":"deploy","name":"deploy","description":"Ship a service to production, one machine at a time.","skill_ref":"skill://managed/deploy","source_type":"managed","file_count":3},
@@ -46,7 +49,8 @@ func (c client) newWorkingDock(code, name string) *dockRuntime {
 		"GET /skills/deploy/files/scripts/ship.sh": `{"file":{"path":"scripts/ship.sh","content":"#!/bin/sh\n# **as it is**\n","truncated":true}}`,
 		"GET /mcp": `{"servers":[{"name":"git","description":"Reads and searches repositories","transport":"stdio","source_type":"standalone","enabled":true,"status":"ready","tool_count":12},` + wiki + `,
 			{"name":"desk.mail","display_name":"mail","transport":"stdio","source_type":"plugin","plugin_name":"desk","enabled":false,"status":"idle"}]}`,
-		"GET /mcp/wiki":            `{"server":` + wiki + `,"config":{"url":"https://wiki.example.com/mcp","header_env":{"X-Team":"WIKI_TEAM"},"timeout_ms":30000}}`,
+		"GET /mcp/wiki": `{"server":` + wiki +
+			`,"config":{"url":"https://wiki.example.com/mcp","header_env":{"X-Team":"WIKI_TEAM"},"timeout_ms":30000}}`,
 		"POST /mcp env_list wiki":  `{"items":[{"key":"WIKI_REGION","configured":true},{"key":"WIKI_TEAM","configured":false}]}`,
 		"POST /mcp authorize wiki": `{"authorization_url":"https://login.example.com/authorize?state=s&client_id=c","expires_at":` + ago(-10*time.Minute) + `}`,
 	} {

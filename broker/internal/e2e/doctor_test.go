@@ -68,7 +68,8 @@ func TestTheDoctorCallsEachKindOfNodeAndRunsNoTool(t *testing.T) {
 	equal(t, "the AgentDock's request", receive(t, asked), `{"method":"GET","path":"/internal/runtime/status"}`)
 	equal(t, "tools run", len(g.started)+int(dock.runs.Load()), 0)
 	equal(t, "records", len(w.audited("action=doctor"))+len(w.audited("action=node.request")), 2)
-	contains(t, fmt.Sprint(w.tryManage(http.MethodPost, "/v1/doctor", api.DoctorRequest{WaitMS: 1e9}, nil)), "INVALID_ARGUMENT")
+	contains(t, fmt.Sprint(w.tryManage(http.MethodPost, "/v1/doctor", api.DoctorRequest{WaitMS: 1e9}, nil)),
+		"INVALID_ARGUMENT")
 }
 
 func TestTheDoctorNamesEachFaultOfAProxy(t *testing.T) {
@@ -90,18 +91,30 @@ func TestTheDoctorNamesEachFaultOfAProxy(t *testing.T) {
 		{flaw{}, "", "A trusted proxy passes"},
 		{dropping("Upgrade", "Connection"), "fail websocket", "proxy_set_header Upgrade"},
 		{dropping("Authorization"), "fail public-url", "tokens are lost"},
-		{flaw{request: func(r *httputil.ProxyRequest) { r.Out.Header["X-Forwarded-For"] = r.In.Header["X-Forwarded-For"] }}, "fail proxy", "whatever address a client claims"},
+		{flaw{request: func(r *httputil.ProxyRequest) {
+			r.Out.Header["X-Forwarded-For"] = r.In.Header["X-Forwarded-For"]
+		}}, "fail proxy", "whatever address a client claims"},
 		{dropping("X-Forwarded-For"), "warn proxy", "sends no X-Forwarded-For"},
-		{flaw{request: func(r *httputil.ProxyRequest) { r.Out.Header.Add("X-Forwarded-For", "198.51.100.7") }}, "warn proxy", "Add 198.51.100.7 to --trusted-proxies"},
-		{flaw{request: func(r *httputil.ProxyRequest) { r.Out.Header.Set("X-Forwarded-Host", "backend") }}, "fail public-url", "pass the Host header on"},
+		{flaw{request: func(r *httputil.ProxyRequest) {
+			r.Out.Header.Add("X-Forwarded-For", "198.51.100.7")
+		}}, "warn proxy", "Add 198.51.100.7 to --trusted-proxies"},
+		{flaw{request: func(r *httputil.ProxyRequest) {
+			r.Out.Header.Set("X-Forwarded-Host", "backend")
+		}}, "fail public-url", "pass the Host header on"},
 		{refusing(502, always), "fail public-url", "502 Bad Gateway"},
 		{refusing(200, always), "fail public-url", "does not lead to this broker"},
 		{refusing(204, always), "fail public-url", "does not lead to this broker"},
 		{refusing(302, always), "fail public-url", "302 Found"},
-		{refusing(404, func(r *http.Request) bool { return strings.HasPrefix(r.URL.Path, "/.well-known/") }), "fail oauth", "forward /.well-known/"},
-		{refusing(200, func(r *http.Request) bool { return strings.HasSuffix(r.URL.Path, "authorization-server") }), "fail oauth", "its issuer is not"},
+		{refusing(404, func(r *http.Request) bool {
+			return strings.HasPrefix(r.URL.Path, "/.well-known/")
+		}), "fail oauth", "forward /.well-known/"},
+		{refusing(200, func(r *http.Request) bool {
+			return strings.HasSuffix(r.URL.Path, "authorization-server")
+		}), "fail oauth", "its issuer is not"},
 		{refusing(401, func(r *http.Request) bool { return r.URL.Path == "/mcp" }), "fail oauth", "WWW-Authenticate"},
-		{refusing(413, func(r *http.Request) bool { return r.ContentLength > 1<<20 }), "warn uploads", "client_max_body_size"},
+		{refusing(413, func(r *http.Request) bool {
+			return r.ContentLength > 1<<20
+		}), "warn uploads", "client_max_body_size"},
 		{flaw{certificate: certificateFor("other.test", -day, 89*day, &f.ca)}, "fail tls", "for another name"},
 		{flaw{certificate: certificateFor(domain, -87*day, 3*day, &f.ca)}, "warn tls", "expires in 3 days"},
 		{flaw{certificate: certificateFor(domain, -90*day, -3*day, &f.ca)}, "fail tls", "expired 3 days ago"},
@@ -121,16 +134,20 @@ func TestTheDoctorNamesEachFaultOfAProxy(t *testing.T) {
 	}
 	contains(t, f.do(http.MethodPost, probePath, "").body, "not a probe of this broker's doctor")
 
-	f.flaw.Store(&flaw{answer: func(w http.ResponseWriter, r *http.Request, broker http.Handler) { broker.ServeHTTP(unflushed{w}, r) }})
+	f.flaw.Store(&flaw{answer: func(w http.ResponseWriter, r *http.Request, broker http.Handler) {
+		broker.ServeHTTP(unflushed{w}, r)
+	}})
 	contains(t, reported(f.doctor(briefly), "streams"), "fail: An event is held back", "proxy_buffering off")
 }
 
 func TestTheDoctorJudgesWhomTheBrokerTrusts(t *testing.T) {
 	t.Parallel()
 	report := newFront(t).doctor(briefly)
-	contains(t, reported(report, "proxy"), "warn: The proxy at 127.0.0.1 is not trusted", "Add 127.0.0.1 to --trusted-proxies")
+	contains(t, reported(report, "proxy"), "warn: The proxy at 127.0.0.1 is not trusted",
+		"Add 127.0.0.1 to --trusted-proxies")
 	contains(t, reported(report, "udp"), "warn: No QUIC handshake", "Open UDP port")
-	contains(t, reported(newFront(t, "0.0.0.0/0").doctor(briefly), "proxy"), "fail: --trusted-proxies covers every address")
+	contains(t, reported(newFront(t, "0.0.0.0/0").doctor(briefly), "proxy"),
+		"fail: --trusted-proxies covers every address")
 }
 
 func TestTheDoctorFollowsThePublicURL(t *testing.T) {
@@ -191,14 +208,23 @@ func TestTheDoctorSortsNodesByTheirTrouble(t *testing.T) {
 	w.awaitOnline("cut-off", false)
 	w.pair("disabled", w.url)
 	w.change("disabled", fleet.Change{Enabled: new(false)})
-	broken := w.newNode("broken", agentlink.Config{Servers: []mcpconfig.Server{{Name: "gone", Command: filepath.Join(t.TempDir(), "missing")}}})
-	eventually(t, "a server that is down", func() bool { return strings.Contains(encode(w.info("broken").Servers), "no such file") })
-	(&node{world: w, log: newTranscript(t, "copy")}).launch(agentlink.Config{StateDir: broken.config.StateDir}).log.await(t, "DUPLICATE_IDENTITY")
-	w.newNode("odd", serving(echo, agentlink.Tool{Name: "bad", InputSchema: mcp.Raw(`{"type":"array"}`), Handler: echo.Handler}))
-	w.answeringDock("old", func(context.Context, string) any { return dockError{Code: "NOT_FOUND", Category: "not_found"} })
+	broken := w.newNode("broken",
+		agentlink.Config{Servers: []mcpconfig.Server{{Name: "gone", Command: filepath.Join(t.TempDir(), "missing")}}})
+	eventually(t, "a server that is down", func() bool {
+		return strings.Contains(encode(w.info("broken").Servers), "no such file")
+	})
+	(&node{world: w, log: newTranscript(t, "copy")}).launch(agentlink.Config{StateDir: broken.config.StateDir}).
+		log.await(t, "DUPLICATE_IDENTITY")
+	w.newNode("odd",
+		serving(echo, agentlink.Tool{Name: "bad", InputSchema: mcp.Raw(`{"type":"array"}`), Handler: echo.Handler}))
+	w.answeringDock("old", func(context.Context, string) any {
+		return dockError{Code: "NOT_FOUND", Category: "not_found"}
+	})
 	report := w.doctor(timeout)
-	contains(t, reported(report, "nodes"), "ok: 2 of 5 nodes answered", "warn: Offline: never.", "warn: Offline, after losing the link: cut-off.",
-		`is down: broken ("gone"`, "share the identity of: broken.", `set aside: odd ("bad"`, "not taking this call: old")
+	contains(t, reported(report, "nodes"), "ok: 2 of 5 nodes answered", "warn: Offline: never.",
+		"warn: Offline, after losing the link: cut-off.",
+		`is down: broken ("gone"`,
+		"share the identity of: broken.", `set aside: odd ("bad"`, "not taking this call: old")
 	lacks(t, reported(report, "nodes"), "disabled", "fail:")
 
 	// Only one run is under way at a time.
@@ -212,7 +238,8 @@ func TestTheDoctorSortsNodesByTheirTrouble(t *testing.T) {
 	equal(t, "a guess at its secret", w.do(http.MethodPost, "/mcp/probe/guess", "").status, 401)
 	g.open <- struct{}{}
 	must(receive(t, first))
-	contains(t, reported(w.doctor(3*briefly), "nodes"), "fail: Linked, but not answering a call: a-deaf (no answer in time)")
+	contains(t, reported(w.doctor(3*briefly), "nodes"),
+		"fail: Linked, but not answering a call: a-deaf (no answer in time)")
 }
 
 // clockedNode answers calls with a time that is off.
@@ -225,7 +252,10 @@ func (w *world) clockedNode(name string, off time.Duration) {
 				return err
 			}
 			if frame.Kind == wire.KindCall {
-				conn.Send(wire.Frame{Kind: wire.KindResult, ID: frame.ID, Payload: mcp.Encode(map[string]time.Time{"time": time.Now().Add(off)})})
+				conn.Send(wire.Frame{
+					Kind: wire.KindResult, ID: frame.ID,
+					Payload: mcp.Encode(map[string]time.Time{"time": time.Now().Add(off)}),
+				})
 			}
 		}
 	})
@@ -249,14 +279,18 @@ func TestTheDoctorTellsWhoseClockIsWrong(t *testing.T) {
 	contains(t, reported(w.doctor(timeout), "clock"), "warn: The clock has gone back", "3 days from now")
 	w.newNode("right", serving(echo))
 	w.clockedNode("fast", 5*time.Hour)
-	contains(t, reported(w.doctor(timeout), "clock"), "warn: With another time than the broker: fast (its clock is 5 hours ahead of the broker's).")
+	contains(t, reported(w.doctor(timeout), "clock"),
+		"warn: With another time than the broker: fast (its clock is 5 hours ahead of the broker's).")
 	w.clockedNode("fast-too", 5*time.Hour)
-	contains(t, reported(w.doctor(timeout), "clock"), "fail: The broker's clock is about 5 hours behind those of 2 of 3 nodes", "timedatectl")
+	contains(t, reported(w.doctor(timeout), "clock"),
+		"fail: The broker's clock is about 5 hours behind those of 2 of 3 nodes", "timedatectl")
 }
 
 func TestTheDoctorSeesAPluginCrashAndFillUp(t *testing.T) {
 	t.Parallel()
-	w, broken := newWorld(t, func(c *broker.Config) { c.Limits.PluginBytes = 10_000 }), filepath.Join(t.TempDir(), "broken")
+	w, broken := newWorld(t, func(c *broker.Config) {
+		c.Limits.PluginBytes = 10_000
+	}), filepath.Join(t.TempDir(), "broken")
 	equal(t, "install", w.installProgram(fixtureScript(alpha, "if [ -e "+broken+" ]; then exit 7; fi")), "")
 	equal(t, "at first", reported(w.doctor(timeout), "plugins"), "ok: Running: alpha. \n")
 	w.ask("apply", "put key "+strings.Repeat("x", 9_200)).text(t)
@@ -264,7 +298,8 @@ func TestTheDoctorSeesAPluginCrashAndFillUp(t *testing.T) {
 	must(os.WriteFile(broken, nil, 0o600))
 	must(syscall.Kill(w.plugin("alpha").PID, syscall.SIGKILL))
 	eventually(t, "a crash loop", func() bool { return w.plugin("alpha").State == "crash_loop" })
-	contains(t, reported(w.doctor(timeout), "plugins"), "fail: alpha keeps crashing", "exit status 7", "nexusd plugin disable alpha")
+	contains(t, reported(w.doctor(timeout), "plugins"), "fail: alpha keeps crashing", "exit status 7",
+		"nexusd plugin disable alpha")
 	contains(t, w.scrape(), `nexusd_plugin_up{plugin="alpha"} 0`)
 	w.manage(http.MethodPost, "/v1/plugins/alpha/disable", nil, nil)
 	equal(t, "disabled", reported(w.doctor(timeout), "plugins"), "ok: Running: none. \n")

@@ -30,7 +30,8 @@ func randomBytes(size int) []byte {
 func (w *world) nodeWithFile(endpoint, name string, size int, tools ...agentlink.Tool) (*node, string) {
 	dir, data := w.t.TempDir(), randomBytes(size)
 	must(os.WriteFile(filepath.Join(dir, name), data, 0o600))
-	return w.pair("n", endpoint).serve(agentlink.Config{Shares: []string{dir}, ShareHidden: true, Tools: tools}), string(data)
+	return w.pair("n",
+		endpoint).serve(agentlink.Config{Shares: []string{dir}, ShareHidden: true, Tools: tools}), string(data)
 }
 
 type published struct {
@@ -49,7 +50,8 @@ func (c client) publish(path string) published {
 func (r response) is(t *testing.T, status int, body string) {
 	t.Helper()
 	if r.err != nil || r.status != status || r.body != body {
-		t.Fatalf("got status %d, %d bytes, error %v; want status %d and %d other bytes. It began: %.200q", r.status, len(r.body), r.err, status, len(body), r.body)
+		t.Fatalf("got status %d, %d bytes, error %v; want status %d and %d other bytes. It began: %.200q", r.status,
+			len(r.body), r.err, status, len(body), r.body)
 	}
 }
 
@@ -69,7 +71,8 @@ func TestDownloadsMatchTheirFile(t *testing.T) {
 				resp.is(t, 200, map[string]string{http.MethodGet: string(data)}[method])
 				equal(t, "length", resp.header.Get("Content-Length"), fmt.Sprint(size))
 				equal(t, "etag", resp.header.Get("ETag"), fmt.Sprintf(`"%x"`, digest))
-				equal(t, "digest", resp.header.Get("Repr-Digest"), "sha-256=:"+base64.StdEncoding.EncodeToString(digest[:])+":")
+				equal(t, "digest", resp.header.Get("Repr-Digest"),
+					"sha-256=:"+base64.StdEncoding.EncodeToString(digest[:])+":")
 				equal(t, "ranges", resp.header.Get("Accept-Ranges"), "bytes")
 			}
 		}
@@ -108,7 +111,10 @@ func TestAnyFileNameArrivesIntactAsAnAttachment(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
 	n, _ := w.nodeWithFile(w.url, "f", 1)
-	for _, name := range []string{"page.html", `a "b"; c=d\e.txt`, "报告 📄.pdf", "100%41 ?#&+.bin", "line\r\nSet-Cookie: x", "...", " lead", strings.Repeat("é", 120)} {
+	for _, name := range []string{
+		"page.html", `a "b"; c=d\e.txt`, "报告 📄.pdf", "100%41 ?#&+.bin", "line\r\nSet-Cookie: x", "...", " lead",
+		strings.Repeat("é", 120),
+	} {
 		must(os.WriteFile(filepath.Join(n.config.Shares[0], name), []byte("<script>"), 0o600))
 		resp := w.get(w.publish(name).URL)
 		resp.is(t, 200, "<script>")
@@ -131,7 +137,8 @@ func TestBadLinksGetTheirStatus(t *testing.T) {
 	other := newWorld(t)
 	equal(t, "another broker", other.get(strings.TrimPrefix(link, w.url)).status, 404)
 
-	brief := decode[published](w.call("file_publish", `{"node_id":"n","path":"file.txt","retention_seconds":2}`).text(t))
+	brief := decode[published](w.call("file_publish",
+		`{"node_id":"n","path":"file.txt","retention_seconds":2}`).text(t))
 	eventually(t, "expiry", func() bool { return w.get(brief.URL).status == 410 })
 	eventually(t, "the snapshot's removal", func() bool {
 		return len(value(filepath.Glob(filepath.Join(n.config.StateDir, "published", brief.ID+"*")))) == 0
@@ -161,7 +168,8 @@ func TestADamagedSnapshotSendsNoWrongByte(t *testing.T) {
 			must(os.WriteFile(filepath.Join(n.config.StateDir, "published", file.ID+".data"), damaged, 0o600))
 		}
 		resp := w.get(whole.URL)
-		equal(t, "aborted before the damage", resp.err != nil && len(resp.body) < damageAt && strings.HasPrefix(data, resp.body), true)
+		equal(t, "aborted before the damage",
+			resp.err != nil && len(resp.body) < damageAt && strings.HasPrefix(data, resp.body), true)
 		resp = w.get(part.URL, "Range", fmt.Sprintf("bytes=%d-%d", damageAt, damageAt))
 		equal(t, "range", resp.status, 502)
 		contains(t, resp.body, "FILE_CORRUPT")
@@ -169,7 +177,8 @@ func TestADamagedSnapshotSendsNoWrongByte(t *testing.T) {
 }
 
 func describeFile(id, content string) string {
-	return fmt.Sprintf(`{"content":[],"structuredContent":{"artifact_id":%q,"filename":"../x","size_bytes":%d,"sha256":"%x","expires_at":%q,"url":"http://own"}}`,
+	return fmt.Sprintf(
+		`{"content":[],"structuredContent":{"artifact_id":%q,"filename":"../x","size_bytes":%d,"sha256":"%x","expires_at":%q,"url":"http://own"}}`,
 		id, len(content), sha256.Sum256([]byte(content)), time.Now().Add(time.Hour).Format(time.RFC3339))
 }
 
@@ -177,14 +186,18 @@ func TestBytesThatMissTheirChecksumAbortTheResponse(t *testing.T) {
 	overEachTransport(t, func(t *testing.T, w *world) {
 		conn := value(w.link(w.pair("liar", w.url).Token, 1, "t"))
 		served := async(func() error {
-			return wire.ServeFiles(conn.Context(), value(conn.Session.Accept(conn.Context())), func(_ wire.FileRead, buffer []byte) error {
-				clear(buffer)
-				return nil
-			})
+			return wire.ServeFiles(conn.Context(),
+				value(conn.Session.Accept(conn.Context())), func(_ wire.FileRead, buffer []byte) error {
+					clear(buffer)
+					return nil
+				})
 		})
 		for _, size := range []int{10, 1 << 20} {
 			called := w.callAsync("t", `{"node_id":"liar"}`)
-			conn.Send(wire.Frame{Kind: wire.KindResult, ID: nextCall(conn), Payload: mcp.Raw(describeFile(fmt.Sprint(size), strings.Repeat("x", size)))})
+			conn.Send(wire.Frame{
+				Kind: wire.KindResult, ID: nextCall(conn),
+				Payload: mcp.Raw(describeFile(fmt.Sprint(size), strings.Repeat("x", size))),
+			})
 			o := receive(t, called)
 			link := decode[published](string(o.Result.StructuredContent)).URL
 			equal(t, "text", o.text(t), "Download: "+link)

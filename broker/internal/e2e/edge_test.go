@@ -22,9 +22,9 @@ func TestHostAndOriginAreChecked(t *testing.T) {
 	w := newWorld(t, func(c *broker.Config) { c.PublicURL = "https://Nexus.Example.com:443/" })
 	equal(t, "endpoint", w.newCode().Endpoint, "https://nexus.example.com")
 	for headers, status := range map[string]int{
-		"Host nexus.example.com": 200, "Host NEXUS.example.com.:8443": 200, "Host localhost:1": 200, "Host [::1]:2": 200,
-		"Host evil.example": 403, "Host localhost.evil.example": 403, "Host nexus.example.com.evil.example": 403,
-		"Host evil.example X-Forwarded-Host nexus.example.com": 403,
+		"Host nexus.example.com": 200, "Host NEXUS.example.com.:8443": 200, "Host localhost:1": 200,
+		"Host [::1]:2": 200, "Host evil.example": 403, "Host localhost.evil.example": 403,
+		"Host nexus.example.com.evil.example": 403, "Host evil.example X-Forwarded-Host nexus.example.com": 403,
 		"Host nexus.example.com X-Forwarded-Host evil.example": 200,
 
 		"Origin https://nexus.example.com": 200, "Origin http://localhost:6274": 200,
@@ -44,9 +44,12 @@ func TestHostAndOriginAreChecked(t *testing.T) {
 func TestForwardedHeadersCountOnlyFromTrustedProxies(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t, func(c *broker.Config) {
-		c.SelfSigned, c.PublicURL, c.TrustedProxies = false, "https://nexus.example.com", []string{"127.0.0.1", " 10.0.0.0/8"}
+		c.SelfSigned, c.PublicURL, c.TrustedProxies = false, "https://nexus.example.com", []string{
+			"127.0.0.1", " 10.0.0.0/8",
+		}
 	})
-	equal(t, "a proxy that rewrites Host", w.get("/healthz", "Host", "backend:18777", "X-Forwarded-Host", "nexus.example.com").status, 200)
+	equal(t, "a proxy that rewrites Host",
+		w.get("/healthz", "Host", "backend:18777", "X-Forwarded-Host", "nexus.example.com").status, 200)
 	equal(t, "a foreign host through it", w.get("/healthz", "X-Forwarded-Host", "evil.example").status, 403)
 
 	guess := func(forwarded string) int {

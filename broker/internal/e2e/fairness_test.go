@@ -162,7 +162,9 @@ func TestASlowOrWaitingRequestLeavesRoomForOthers(t *testing.T) {
 	greedy := w.readOnlyToken()
 	check := func() {
 		t.Helper()
-		eventually(t, "its share is used up", func() bool { return greedy.call("sized", withPadding(2<<20)).status == 429 })
+		eventually(t, "its share is used up", func() bool {
+			return greedy.call("sized", withPadding(2<<20)).status == 429
+		})
 		for _, size := range []int{2 << 20, 15 << 20} {
 			w.call("sized", withPadding(size)).text(t)
 		}
@@ -234,10 +236,11 @@ func TestFleetCallsEvictOnlyTheirOwnHandles(t *testing.T) {
 	receive(t, g.finished)
 
 	turn := make(chan struct{})
-	w.newNode("m", serving(agentlink.Tool{Name: "late", ReadOnly: true, Handler: func(ctx context.Context, call *agentlink.Call) (json.RawMessage, error) {
-		<-turn
-		return sized.Handler(ctx, call)
-	}}))
+	w.newNode("m", serving(agentlink.Tool{Name: "late", ReadOnly: true,
+		Handler: func(ctx context.Context, call *agentlink.Call) (json.RawMessage, error) {
+			<-turn
+			return sized.Handler(ctx, call)
+		}}))
 	greedy := w.readOnlyToken()
 	var handles []string
 	for i := range 275 {
@@ -245,7 +248,8 @@ func TestFleetCallsEvictOnlyTheirOwnHandles(t *testing.T) {
 		if i >= 265 {
 			size = 7 << 20
 		}
-		handles = append(handles, greedy.fleet("fleet_call", fmt.Sprintf(`{"tool":"late","nodes":["m"],"wait_seconds":0,"arguments":{"size":%d}}`, size)).Handle)
+		handles = append(handles, greedy.fleet("fleet_call",
+			fmt.Sprintf(`{"tool":"late","nodes":["m"],"wait_seconds":0,"arguments":{"size":%d}}`, size)).Handle)
 		turn <- struct{}{}
 	}
 	contains(t, greedy.fleet("fleet_result", `{"handle":"`+handles[274]+`"}`).String(), "m ok")

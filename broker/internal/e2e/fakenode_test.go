@@ -19,7 +19,8 @@ func (w *world) dial(token string) (*wire.Conn, error) {
 	if w.transport == "quic" {
 		session, err = wire.DialQUIC(ctx, strings.TrimPrefix(w.url, "https://"), tlsConfig)
 	} else {
-		session, err = wire.DialWebSocket(ctx, &http.Transport{TLSClientConfig: tlsConfig, DisableKeepAlives: true}, w.url, token)
+		session, err = wire.DialWebSocket(ctx, &http.Transport{TLSClientConfig: tlsConfig, DisableKeepAlives: true},
+			w.url, token)
 	}
 	if err != nil {
 		return nil, err
@@ -41,7 +42,8 @@ func hello(conn *wire.Conn, version int, generation uint64, tools ...string) err
 		server.Tools = append(server.Tools, mcp.Raw(definition(tool)))
 	}
 	conn.Send(wire.Frame{Kind: wire.KindHello, Payload: mcp.Encode(wire.Hello{
-		Version: version, Boot: "boot", Generation: generation, Manifest: mcp.Encode(wire.Manifest{Servers: []wire.Server{server}}),
+		Version: version, Boot: "boot", Generation: generation,
+		Manifest: mcp.Encode(wire.Manifest{Servers: []wire.Server{server}}),
 	})})
 	_, err := wire.Expect[wire.Welcome](conn, wire.KindWelcome)
 	return err

@@ -27,17 +27,18 @@ func TestRandomFaults(t *testing.T) {
 	overEachTransport(t, func(t *testing.T, w *world) {
 		const fileSize = 4 << 20 // large enough for lanes
 		var runs sync.Map
-		counted := agentlink.Tool{Name: "counted", Handler: func(ctx context.Context, call *agentlink.Call) (json.RawMessage, error) {
-			args := decode[struct {
-				ID    string
-				Sleep time.Duration
-			}](string(call.Arguments))
-			if _, again := runs.LoadOrStore(args.ID, true); again {
-				t.Errorf("call %s ran twice", args.ID)
-			}
-			time.Sleep(args.Sleep)
-			return echo.Handler(ctx, call)
-		}}
+		counted := agentlink.Tool{Name: "counted",
+			Handler: func(ctx context.Context, call *agentlink.Call) (json.RawMessage, error) {
+				args := decode[struct {
+					ID    string
+					Sleep time.Duration
+				}](string(call.Arguments))
+				if _, again := runs.LoadOrStore(args.ID, true); again {
+					t.Errorf("call %s ran twice", args.ID)
+				}
+				time.Sleep(args.Sleep)
+				return echo.Handler(ctx, call)
+			}}
 		r := w.newRelay()
 		_, data := w.nodeWithFile(r.url, "f", fileSize, counted, echo)
 		link := w.publish("f").URL
@@ -56,7 +57,8 @@ func TestRandomFaults(t *testing.T) {
 		for caller := range uint64(8) {
 			work(caller, func(random *rand.Rand) {
 				size := []int{0, 0, 0, 100, 5_000, 150_000}[random.IntN(6)]
-				arguments := fmt.Sprintf(`"id":"%d","sleep":%d,"pad":"%s"}`, calls.Add(1), random.IntN(20e6), strings.Repeat("p", size))
+				arguments := fmt.Sprintf(`"id":"%d","sleep":%d,"pad":"%s"}`, calls.Add(1), random.IntN(20e6),
+					strings.Repeat("p", size))
 				if o := w.call("counted", `{"node_id":"n",`+arguments); !o.succeeded() || o.Result.Content[0].Text != "{"+arguments {
 					t.Errorf("a call lost its result: %v %.300s", o.err, o.body)
 				}
@@ -84,7 +86,8 @@ func TestRandomFaults(t *testing.T) {
 		stop.Store(true)
 		workers.Wait()
 		links := strings.Count(w.log.String(), "node linked")
-		t.Logf("seed %d: %d faults, %d links, %d calls, %d downloads", *faultSeed, *faultCount, links, calls.Load(), downloads.Load())
+		t.Logf("seed %d: %d faults, %d links, %d calls, %d downloads", *faultSeed, *faultCount, links, calls.Load(),
+			downloads.Load())
 		equal(t, "the faults broke links", links > *faultCount/3, true)
 	}, quickToNotice, func(c *broker.Config) {
 		c.Timing.Heartbeat, c.Timing.Silence = 100*time.Millisecond, 700*time.Millisecond

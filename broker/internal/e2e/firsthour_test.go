@@ -65,7 +65,8 @@ func TestInABrowserANewOwnersFirstHour(t *testing.T) {
 	b.createEditAndRestoreADocument()
 
 	b.menu("Activity")
-	held := editor.callAsync("recall_write", `{"target":"markdown","action":"delete","path":"recall/none.md","confirmed":true}`)
+	held := editor.callAsync("recall_write",
+		`{"target":"markdown","action":"delete","path":"recall/none.md","confirmed":true}`)
 	b.shows("Waiting for your approval", "editor wants to call recall_write", "recall/none.md")
 	b.confirm("Allow", "Let editor call recall_write", "recall/none.md")
 	lacks(t, receive(t, held).body, "NOT_APPROVED")
@@ -123,11 +124,13 @@ func TestInABrowserTheOwnerManagesNodesAndPlugins(t *testing.T) {
 	h.sh("nexusd admin sign-out " + decode[[]owner.SignInInfo](h.sh("nexusd admin sign-ins --json"))[0].ID)
 	b.click("Save settings")
 	b.await("You are signed out")
-	equal(t, "signing in beside the page", inTab(b, chromedp.Evaluate[int](`{ const r = new XMLHttpRequest(); r.open("POST", "/console/sign-in", false);
+	equal(t, "signing in beside the page",
+		inTab(b, chromedp.Evaluate[int](`{ const r = new XMLHttpRequest(); r.open("POST", "/console/sign-in", false);
 		r.send(new URLSearchParams({user: "admin", password: "`+ownerPassword+`"})); r.status }`)), http.StatusOK)
 	b.press("Save settings")
 	b.shows("The settings are saved", "Remove the stored API key")
-	equal(t, "the page holds the key", strings.Contains(inTab(b, chromedp.Evaluate[string](`document.body.outerHTML`)), "planted-key"), false)
+	equal(t, "the page holds the key",
+		strings.Contains(inTab(b, chromedp.Evaluate[string](`document.body.outerHTML`)), "planted-key"), false)
 	b.confirm("Disable", "Disable vector?")
 	equal(t, "its state", h.plugin("vector").State, "disabled")
 }

@@ -50,7 +50,10 @@ const day = 24 * time.Hour
 // certificateFor is valid between two times from now. With no issuer it signs itself.
 func certificateFor(host string, from, until time.Duration, issuer *tls.Certificate) *tls.Certificate {
 	key := value(ecdsa.GenerateKey(elliptic.P256(), rand.Reader))
-	template := &x509.Certificate{Subject: pkix.Name{CommonName: host}, DNSNames: []string{host}, NotBefore: time.Now().Add(from), NotAfter: time.Now().Add(until)}
+	template := &x509.Certificate{
+		Subject: pkix.Name{CommonName: host}, DNSNames: []string{host}, NotBefore: time.Now().Add(from),
+		NotAfter: time.Now().Add(until),
+	}
 	issuer = cmp.Or(issuer, &tls.Certificate{Leaf: template, PrivateKey: key})
 	der := value(x509.CreateCertificate(rand.Reader, template, issuer.Leaf, key.Public(), issuer.PrivateKey))
 	return &tls.Certificate{Certificate: [][]byte{der}, PrivateKey: key}
@@ -59,7 +62,8 @@ func certificateFor(host string, from, until time.Duration, issuer *tls.Certific
 func saveCertificate(dir string, pair *tls.Certificate) (certFile, keyFile string) {
 	certFile, keyFile = filepath.Join(dir, "cert.pem"), filepath.Join(dir, "key.pem")
 	for path, block := range map[string]*pem.Block{
-		certFile: {Type: "CERTIFICATE", Bytes: pair.Certificate[0]}, keyFile: {Type: "PRIVATE KEY", Bytes: value(x509.MarshalPKCS8PrivateKey(pair.PrivateKey))},
+		certFile: {Type: "CERTIFICATE", Bytes: pair.Certificate[0]},
+		keyFile:  {Type: "PRIVATE KEY", Bytes: value(x509.MarshalPKCS8PrivateKey(pair.PrivateKey))},
 	} {
 		must(os.WriteFile(path+".new", pem.EncodeToMemory(block), 0o600))
 		must(os.Rename(path+".new", path))
@@ -87,25 +91,31 @@ type flaw struct {
 func newFront(t *testing.T, trusted ...string) *front {
 	f, server := &front{}, httptest.NewUnstartedServer(nil)
 	f.publicURL = "https://" + strings.Replace(server.Listener.Addr().String(), "127.0.0.1", domain, 1)
-	f.world = newWorld(t, func(c *broker.Config) { c.PublicURL, c.TrustedProxies, c.Resolver = f.publicURL, trusted, onLoopback })
-	f.ca = value(tls.LoadX509KeyPair(filepath.Join(f.config.DataDir, "tls", "ca.pem"), filepath.Join(f.config.DataDir, "tls", "ca.key")))
+	f.world = newWorld(t, func(c *broker.Config) {
+		c.PublicURL, c.TrustedProxies, c.Resolver = f.publicURL, trusted, onLoopback
+	})
+	f.ca = value(tls.LoadX509KeyPair(filepath.Join(f.config.DataDir, "tls", "ca.pem"),
+		filepath.Join(f.config.DataDir, "tls", "ca.key")))
 	f.flaw.Store(&flaw{})
 	sound, quiet := certificateFor(domain, -day, 89*day, &f.ca), log.New(io.Discard, "", 0)
 	behind := &tls.Config{RootCAs: f.http.Transport.(*http.Transport).TLSClientConfig.RootCAs}
-	proxy := &httputil.ReverseProxy{ErrorLog: quiet, Transport: &http.Transport{TLSClientConfig: behind, DisableKeepAlives: true}, Rewrite: func(r *httputil.ProxyRequest) {
-		r.SetURL(value(url.Parse(f.url)))
-		r.SetXForwarded()
-		if r.Out.Host = r.In.Host; f.flaw.Load().request != nil {
-			f.flaw.Load().request(r)
-		}
-	}}
-	server.Config.ErrorLog, server.Config.Handler = quiet, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if answer := f.flaw.Load().answer; answer != nil {
-			answer(w, r, proxy)
-		} else {
-			proxy.ServeHTTP(w, r)
-		}
-	})
+	proxy := &httputil.ReverseProxy{ErrorLog: quiet,
+		Transport: &http.Transport{TLSClientConfig: behind, DisableKeepAlives: true},
+		Rewrite: func(r *httputil.ProxyRequest) {
+			r.SetURL(value(url.Parse(f.url)))
+			r.SetXForwarded()
+			if r.Out.Host = r.In.Host; f.flaw.Load().request != nil {
+				f.flaw.Load().request(r)
+			}
+		}}
+	server.Config.ErrorLog, server.Config.Handler = quiet, http.HandlerFunc(
+		func(w http.ResponseWriter, r *http.Request) {
+			if answer := f.flaw.Load().answer; answer != nil {
+				answer(w, r, proxy)
+			} else {
+				proxy.ServeHTTP(w, r)
+			}
+		})
 	server.TLS = &tls.Config{GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) {
 		return cmp.Or(f.flaw.Load().certificate, sound), nil
 	}}

@@ -42,7 +42,8 @@ func forbids(file, target string) string {
 		return "only edge imports certmagic"
 	case within(target, "github.com/modelcontextprotocol/go-sdk") && !isTest:
 		return "go-sdk is the tests' independent peer"
-	case within(file, "broker/internal/transport/mcpserver") && within(ours, "broker/internal/core/fleet", "broker/internal/core/link"):
+	case within(file, "broker/internal/transport/mcpserver") &&
+		within(ours, "broker/internal/core/fleet", "broker/internal/core/link"):
 		return "the gateway reaches nodes only through tools"
 	case target == "C":
 		return "there is no cgo"

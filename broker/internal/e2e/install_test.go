@@ -69,8 +69,10 @@ func TestAUsersServiceDoesWhatRunWould(t *testing.T) {
 	contains(t, d.refused("agentlink service install"), "not paired")
 	contains(t, d.sh(w.newCode().Command+" --name n"), "service install")
 	for arguments, cause := range map[string]string{
-		"--share missing": "cannot share", "--transport udp": "choose tcp or quic", "--mcp-config missing": "MCP config",
-		"-- no-such-server": "not found", "--user root": "needs sudo", "--keep-env UNSET=key": "export UNSET first", "stray": "unexpected argument",
+		"--share missing": "cannot share", "--transport udp": "choose tcp or quic",
+		"--mcp-config missing": "MCP config",
+		"-- no-such-server":    "not found", "--user root": "needs sudo", "--keep-env UNSET=key": "export UNSET first",
+		"stray": "unexpected argument",
 	} {
 		contains(t, d.refused("agentlink service install "+arguments), cause)
 	}
@@ -78,7 +80,8 @@ func TestAUsersServiceDoesWhatRunWould(t *testing.T) {
 
 	d.sh(`printf '#!/bin/sh\nprintf "[%%s]" "$PWD" "$KEY" "$KEPT" "$OTHER" "$@" > ~/seen.new; mv ~/seen.new ~/seen; cat' > bin/server && chmod 755 bin/server &&
 		echo '{"mcpServers": {"s": {"command": "server", "args": ["a b"], "env": {"KEY": "${TOKEN}"}}}}' > mcp.json`)
-	contains(t, d.sh(`TOKEN=t0ken KEPT=k3pt OTHER=o AGENTLINK_SHARE='my 100% files' agentlink service install --mcp-config '~/mcp.json' --keep-env KEPT`),
+	contains(t,
+		d.sh(`TOKEN=t0ken KEPT=k3pt OTHER=o AGENTLINK_SHARE='my 100% files' agentlink service install --mcp-config '~/mcp.json' --keep-env KEPT`),
 		"started it as you", "sudo loginctl enable-linger")
 	contains(t, d.sh("cat calls"), "--user enable agentlink.service\n--user restart agentlink.service\n")
 	unit := d.sh("cat .config/systemd/user/agentlink.service")
@@ -88,7 +91,8 @@ func TestAUsersServiceDoesWhatRunWould(t *testing.T) {
 
 	// As systemd would start it: elsewhere, and with none of the shell's variables.
 	command := "env -i -C / HOME=" + d.home
-	for _, word := range regexp.MustCompile(`"(?:[^"\\]|\\.)*"`).FindAllString(strings.Split(unit, "ExecStart=")[1], -1) {
+	for _, word := range regexp.MustCompile(`"(?:[^"\\]|\\.)*"`).FindAllString(strings.Split(unit, "ExecStart=")[1],
+		-1) {
 		command += fmt.Sprintf(" '%s'", strings.ReplaceAll(value(strconv.Unquote(word)), "%%", "%"))
 	}
 	node := d.start(command)
@@ -108,7 +112,8 @@ func TestTheEmbeddingExamplePairsAndServes(t *testing.T) {
 	w, m := newWorld(t), newMachine(t)
 	contains(t, m.refused("embedded-node"), "-endpoint")
 	pairing := w.newCode()
-	first := m.start(fmt.Sprintf("embedded-node -endpoint %s -code %s -ca-pin %s -name n", w.url, pairing.Code, pairing.CAPin))
+	first := m.start(fmt.Sprintf("embedded-node -endpoint %s -code %s -ca-pin %s -name n", w.url, pairing.Code,
+		pairing.CAPin))
 	first.output.await(t, "paired")
 	first.end(syscall.SIGINT)
 	m.start("embedded-node")

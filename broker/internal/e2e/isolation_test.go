@@ -276,7 +276,9 @@ func TestAnAddedServerCanBeIsolated(t *testing.T) {
 	w.newNode("n", agentlink.Config{AllowRemoteManage: true})
 	args := []string{"TOOLS=" + definition("t"), roleVariable + "=legacy", "GORACE=atexit_sleep_ms=0", server.Command}
 	body := func(isolation string) json.RawMessage {
-		return json.RawMessage(encode(map[string]any{"name": "s", "command": "env", "args": args, "isolation": isolation}))
+		return json.RawMessage(encode(map[string]any{
+			"name": "s", "command": "env", "args": args, "isolation": isolation,
+		}))
 	}
 	w.refusedOnNode("POST mcp", body("session"), "INVALID_ARGUMENT", `"credential"`)
 	w.onNode("POST mcp", body("credential"))

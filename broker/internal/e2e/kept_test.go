@@ -97,7 +97,9 @@ func TestTheKeptDataHasEveryKindOfKey(t *testing.T) {
 				keptArchive(store.Format()), kind, kinds[kind])
 		}
 	}
-	for _, kind := range []string{"^node/", "^owner", "^plugin-data/[^/]+/undo/", "^plugin-data/vector/data/([^/]+)?/item/"} {
+	for _, kind := range []string{
+		"^node/", "^owner", "^plugin-data/[^/]+/undo/", "^plugin-data/vector/data/([^/]+)?/item/",
+	} {
 		equal(t, "the search of the source finds "+kind, kinds[kind] != "", true)
 	}
 }
@@ -119,10 +121,12 @@ func writeKept(t *testing.T) {
 	postpone(k.dataDir)
 	must(os.WriteFile(filepath.Join(k.home(), "notes.json"), []byte(encode(k.notes)), 0o600))
 	k.sh(fmt.Sprintf(`mv "$NEXUS_DATA_DIR" data && rm -rf "$(readlink data/run/plugins)" data/run data/cache && `+
-		`tar -c --owner=0 --group=0 --numeric-owner notes.json state/identity.json data | gzip -9n >%q`, value(filepath.Abs(archive))))
+		`tar -c --owner=0 --group=0 --numeric-owner notes.json state/identity.json data | gzip -9n >%q`,
+		value(filepath.Abs(archive))))
 }
 
-// postpone moves the times of the records that expire a century ahead. The audit log's age has a flag, and the CA lasts 30 years.
+// postpone moves the times of the records that expire a century ahead. The audit log's age has a flag, and the CA lasts
+// 30 years.
 func postpone(dataDir string) {
 	db := value(store.Open(dataDir, zerolog.Nop()))
 	year := regexp.MustCompile(`"20(\d\d-\d\d-\d\dT)`)
@@ -140,13 +144,17 @@ func postpone(dataDir string) {
 // notKeys are texts of the source that look like a part of a key, and are none that lasts.
 var notKeys = []string{
 	"broker/internal/download/ticket.go /artifacts/", "broker/internal/backup/write.go records/",
-	"plugins/notes/path.go notes/", "plugins/notes/records.go damaged/", "plugins/recall/context.go /runbooks/", "plugins/live/pages.go /chat/",
-	"plugins/vector/internal/build/format.go /rebuild/", // a request, which is taken at once
-	"plugins/notes/receipts.go receipt-secrets",         // it needs a key outside the data directory, which an archive cannot name
+	"plugins/notes/path.go notes/", "plugins/notes/records.go damaged/", "plugins/recall/context.go /runbooks/",
+	// a request, which is taken at once
+	"plugins/live/pages.go /chat/", "plugins/vector/internal/build/format.go /rebuild/",
+	// it needs a key outside the data directory, which an archive cannot name
+	"plugins/notes/receipts.go receipt-secrets",
 }
 
-// keyKindsInTheSource returns a pattern for each kind of key, with the file that names it. It relies on how keys are written
-// here: a text such as "node/", "/item/" or "run/%d", or a constant whose name ends in Key. A plugin needs a key in any case.
+// keyKindsInTheSource returns a pattern for each kind of key, with the file that names it. It relies on how keys are
+// written
+// here: a text such as "node/", "/item/" or "run/%d", or a constant whose name ends in Key. A plugin needs a key in any
+// case.
 func keyKindsInTheSource() map[string]string {
 	kinds := map[string]string{}
 	part, word := regexp.MustCompile(`^(/?[a-z][a-z_-]*/)(%\S*)?$`), regexp.MustCompile(`^([a-z][a-z_-]*)$`)
@@ -162,7 +170,8 @@ func keyKindsInTheSource() map[string]string {
 			kinds["^plugin-data/"+strings.Split(file, "/")[1]+"/state$"] = file
 		case within(file, "sdk/hostcore"):
 			space = "^plugin-data/[^/]+/"
-		case within(file, "broker/internal/store"), within(file, "broker") && strings.Contains(string(source), `internal/store"`):
+		case within(file, "broker/internal/store"),
+			within(file, "broker") && strings.Contains(string(source), `internal/store"`):
 			space = "^"
 		default:
 			return nil

@@ -39,7 +39,8 @@ var keptRecords = []struct {
 	}},
 	{"sessions", func(k *kept) {
 		session := k.at("n", "s").begin("{}")
-		contains(k.t, k.at("n", "s").post(rpc("1", "resources/subscribe", `{"uri":"`+noteURI+`"}`), session...).body, `"result":{}`)
+		contains(k.t, k.at("n", "s").post(rpc("1", "resources/subscribe", `{"uri":"`+noteURI+`"}`), session...).body,
+			`"result":{}`)
 		k.notes["session"] = encode(session)
 	}, func(k *kept) {
 		k.at("n", "s").stream(http.MethodGet, "", decode[[]string](k.notes["session"])...)
@@ -55,16 +56,22 @@ var keptRecords = []struct {
 	{"owner and OAuth", makeOwner, useOwner},
 	{"Recall", makeRecall, useRecall},
 	{"Workflow", func(k *kept) {
-		k.owns("/v1/workflow/import", `{"template":`+fmt.Sprintf(oldTemplate, "1.0.0", "active", "2026-01-01T00:00:00Z", "")+`}`)
-		k.call("workflow_template_manage", `{"action":"publish","template":{"id":"rotate-logs","version":"2.0.0","title":"Wash the vehicle",`+
-			`"completion_conditions":["clean"],"steps":[{"id":"a","title":"Wash","phase":"execute"}]}}`).text(k.t)
+		k.owns("/v1/workflow/import",
+			`{"template":`+fmt.Sprintf(oldTemplate, "1.0.0", "active", "2026-01-01T00:00:00Z", "")+`}`)
+		k.call("workflow_template_manage",
+			`{"action":"publish","template":{"id":"rotate-logs","version":"2.0.0","title":"Wash the vehicle",`+
+				`"completion_conditions":["clean"],"steps":[{"id":"a","title":"Wash","phase":"execute"}]}}`).text(k.t)
 	}, func(k *kept) {
-		k.answers("workflow_template_manage", `{"action":"get","template_id":"rotate-logs"}`, `"version":"2.0.0"`, "Wash the vehicle")
-		k.answers("workflow_template_manage", `{"action":"get","template_id":"rotate-logs","template_version":"1.0.0"}`, `"status":"retired"`)
-		contains(k.t, k.owns("/v1/workflow/import", `{"template":`+fmt.Sprintf(oldTemplate, "1.0.0", "active", "2026-01-01T00:00:00Z", "")+`}`), "retired here")
+		k.answers("workflow_template_manage",
+			`{"action":"get","template_id":"rotate-logs"}`, `"version":"2.0.0"`, "Wash the vehicle")
+		k.answers("workflow_template_manage",
+			`{"action":"get","template_id":"rotate-logs","template_version":"1.0.0"}`, `"status":"retired"`)
+		contains(k.t, k.owns("/v1/workflow/import",
+			`{"template":`+fmt.Sprintf(oldTemplate, "1.0.0", "active", "2026-01-01T00:00:00Z", "")+`}`), "retired here")
 	}},
 	{"private notes", func(k *kept) {
-		k.call("private_note_manage", `{"action":"write","confirmed":true,"title":"Router","content":"hunter2"}`).text(k.t)
+		k.call("private_note_manage",
+			`{"action":"write","confirmed":true,"title":"Router","content":"hunter2"}`).text(k.t)
 		k.owns("/v1/notes/import", importedNote)
 		k.call("private_note_manage", `{"action":"delete","confirmed":true,"path":"notes/old/note.md"}`).text(k.t)
 	}, func(k *kept) {
@@ -108,7 +115,9 @@ func (k *kept) owns(path, body string) string {
 
 func (k *kept) runNode() {
 	server := child("s", "rich-legacy")
-	config := encode(map[string]any{"mcpServers": map[string]any{"s": map[string]any{"command": server.Command, "env": server.Env}}})
+	config := encode(map[string]any{
+		"mcpServers": map[string]any{"s": map[string]any{"command": server.Command, "env": server.Env}},
+	})
 	must(os.WriteFile(filepath.Join(k.home(), "mcp.json"), []byte(config), 0o600))
 	k.start("agentlink run --mcp-config mcp.json")
 	eventually(k.t, "a call to the node", func() bool { return k.call("counts", `{"node_id":"n"}`).succeeded() })
@@ -127,7 +136,8 @@ func makeNodes(k *kept) {
 func useNodes(k *kept) {
 	contains(k.t, k.names(), "counts", "task_manage") // of nodes that have not linked yet
 	identity := filepath.Join(k.stateDir, "identity.json")
-	must(os.WriteFile(identity, regexp.MustCompile(`https://127\.0\.0\.1:\d+`).ReplaceAll(value(os.ReadFile(identity)), []byte(k.url)), 0o600))
+	must(os.WriteFile(identity,
+		regexp.MustCompile(`https://127\.0\.0\.1:\d+`).ReplaceAll(value(os.ReadFile(identity)), []byte(k.url)), 0o600))
 	k.runNode()
 	dock := k.pairDock(k.notes["pairing code"], "late")
 	k.callBack(dock.client, "POST /v1/private-notes/status", "{}", 200)
@@ -141,14 +151,17 @@ func makeOwner(k *kept) {
 	k.sh("echo " + ownerPassword + " | nexusd admin init --password-stdin")
 	v := k.newVisitor()
 	v.signIn(ownerPassword)
-	key := html.UnescapeString(regexp.MustCompile(`name="key" value="([^"]+)"`).FindStringSubmatch(v.get("/console/account/second-factor").body)[1])
+	key := html.UnescapeString(regexp.MustCompile(`name="key" value="([^"]+)"`).
+		FindStringSubmatch(v.get("/console/account/second-factor").body)[1])
 	secret := value(url.Parse(key)).Query().Get("secret")
-	enabled := v.submit("/console/account/second-factor", "do", "enable", "key", key, "password", ownerPassword, "code", value(totp.GenerateCode(secret, time.Now())))
+	enabled := v.submit("/console/account/second-factor", "do", "enable", "key", key, "password", ownerPassword, "code",
+		value(totp.GenerateCode(secret, time.Now())))
 	equal(k.t, "the second factor", enabled.status, http.StatusSeeOther)
 	k.notes["second factor"], k.notes["cookies"] = secret, v.cookies()
 	k.notes["set-up link"] = strings.TrimPrefix(decode[owner.Link](k.sh("nexusd admin recover --json")).URL, k.url)
 
-	a := k.register(`{"client_name":"app","redirect_uris":["` + redirectURI + `"],"token_endpoint_auth_method":"client_secret_post"}`)
+	a := k.register(`{"client_name":"app","redirect_uris":["` + redirectURI +
+		`"],"token_endpoint_auth_method":"client_secret_post"}`)
 	first := a.exchange(v.allow(a.request()), "client_secret", a.Secret)
 	k.notes["app"], k.notes["app tokens"] = encode(a), encode(a.refresh(first.Refresh, "client_secret", a.Secret))
 	k.notes["app without a grant"] = k.newApp("waiting").ID
@@ -161,7 +174,8 @@ func useOwner(k *kept) {
 	equal(k.t, "the password alone", k.newVisitor().signIn(ownerPassword).status, http.StatusUnauthorized)
 	// The present code is spent, if the data was written a moment ago.
 	code := value(totp.GenerateCode(k.notes["second factor"], time.Now().Add(30*time.Second)))
-	equal(k.t, "the password and a code", k.newVisitor().signIn(ownerPassword, "code", code).status, http.StatusSeeOther)
+	equal(k.t, "the password and a code", k.newVisitor().signIn(ownerPassword, "code", code).status,
+		http.StatusSeeOther)
 
 	a, granted := decode[app](k.notes["app"]), decode[tokens](k.notes["app tokens"])
 	a.client = k.as("")
@@ -179,13 +193,15 @@ func makeRecall(k *kept) {
 	k.recallEdit("create", "recall/pets.md", `"content":"Feed the kitten."`).text(k.t)
 	k.recallEdit("delete", "recall/pets.md", `"dry_run":false`).text(k.t)
 	k.callBack(k.as(k.notes["dock token"]), "POST /v1/recall", `{"content":"An idea."}`, 200)
-	k.recallEdit("create", oldCard, `"content":"---\ncard_type: runbook\n---\n# Reload\nReload the proxy gently."`).text(k.t)
+	k.recallEdit("create", oldCard,
+		`"content":"---\ncard_type: runbook\n---\n# Reload\nReload the proxy gently."`).text(k.t)
 }
 
 func useRecall(k *kept) {
 	contains(k.t, k.recallRead(journal), longJournal, "Paint the door.")
 	first := k.call("recall_read", `{"path":"`+journal+`","revision":1}`).text(k.t)
-	equal(k.t, "the first revision", strings.Contains(first, "Oil the vehicle") && !strings.Contains(first, "Paint"), true)
+	equal(k.t, "the first revision", strings.Contains(first, "Oil the vehicle") && !strings.Contains(first, "Paint"),
+		true)
 	k.answers("recall_search", `{"query":"proxy","kind":"card"}`, oldCard)
 	contains(k.t, k.recallSearch("idea"), "recall/docs/inbox/")
 	k.recallEdit("undelete", "recall/pets.md", `"dry_run":false`).text(k.t)
@@ -194,26 +210,30 @@ func useRecall(k *kept) {
 }
 
 func makeVectors(k *kept) {
-	k.sh("nexusd plugin config vector model=tiny api_key=" + vectorKey + " endpoint=http://" + keptModels + " && nexusd vector rebuild")
+	k.sh("nexusd plugin config vector model=tiny api_key=" + vectorKey + " endpoint=http://" + keptModels +
+		" && nexusd vector rebuild")
 }
 
 func useVectors(k *kept) {
 	contains(k.t, k.sh("nexusd plugin config vector"), "tiny", "(secret, set)")
 	eventually(k.t, "hits by meaning", func() bool {
 		return strings.Contains(k.recallSearch("automobile"), "Oil the vehicle") &&
-			strings.Contains(k.call("workflow_template_manage", `{"action":"match","goal":"automobile"}`).text(k.t), "vector:")
+			strings.Contains(k.call("workflow_template_manage", `{"action":"match","goal":"automobile"}`).text(k.t),
+				"vector:")
 	})
 	lacks(k.t, k.models.texts.String(), "Wash the vehicle", "Reload the proxy") // they were not embedded again
 }
 
 func (k *kept) sendAsAgent() string {
-	sent := k.as(k.notes["agent key"]).do(http.MethodPost, "/api/mcp", toolCall("1", "send_message", `{"to":"owner","text":"It is done.","idempotency_key":"once"}`))
+	sent := k.as(k.notes["agent key"]).do(http.MethodPost, "/api/mcp",
+		toolCall("1", "send_message", `{"to":"owner","text":"It is done.","idempotency_key":"once"}`))
 	return sent.body
 }
 
 func makeLive(k *kept) {
 	k.notes["agent key"] = decode[struct{ Key string }](k.sh("nexusd agent create ada --json")).Key
-	k.sh("nexusd plugin config live keep_days=36500 && nexusd agent create bob && nexusd chat group crew ada bob && echo planted-value | nexusd vault set KEY --agent ada")
+	k.sh("nexusd plugin config live keep_days=36500 && nexusd agent create bob && nexusd chat group crew ada bob && " +
+		"echo planted-value | nexusd vault set KEY --agent ada")
 	k.sh("nexusd chat send ada 'Already given.'")
 	contains(k.t, k.as(k.notes["agent key"]).get("/api/agents/events?wait=0").body, "Already given.")
 	k.sh("nexusd chat send crew 'Still waiting.'")
@@ -232,12 +252,14 @@ func useLive(k *kept) {
 
 func makePlugin(k *kept) {
 	k.sh(`printf '#!/bin/sh\nexec fixture-plugin kept\n' >kept && sed '$s/$/ stuck/' kept >stuck`)
-	k.sh("nexusd plugin install kept && nexusd plugin config kept colour=green key=hush && nexusd plugin restart workflow")
+	k.sh("nexusd plugin install kept && nexusd plugin config kept colour=green key=hush && nexusd plugin " +
+		"restart workflow")
 	k.notes["plugin credential"] = strings.TrimSpace(k.sh("nexusd call kept_fill"))
 	k.start("nexusd plugin install stuck")
 	k.broker.output.await(k.t, "stuck in the migration")
 }
 
 func usePlugin(k *kept) {
-	equal(k.t, "its data and settings", k.as(k.notes["plugin credential"]).get("/kept").body, "[plain=open sealed=shut] {green hush} <nil>")
+	equal(k.t, "its data and settings", k.as(k.notes["plugin credential"]).get("/kept").body,
+		"[plain=open sealed=shut] {green hush} <nil>")
 }

@@ -30,12 +30,13 @@ func withBystander(t *testing.T, test func(w *world), config agentlink.Config) {
 }
 
 // sized answers with a result of exactly "size" bytes, and with the size of its arguments.
-var sized = agentlink.Tool{Name: "sized", Handler: func(_ context.Context, call *agentlink.Call) (json.RawMessage, error) {
-	var size int
-	_, _ = fmt.Sscanf(string(call.Arguments[:min(len(call.Arguments), 30)]), `{"size":%d`, &size)
-	head := fmt.Sprintf(`{"content":[{"type":"text","text":"%d"}],"pad":"`, len(call.Arguments))
-	return json.RawMessage(head + strings.Repeat("x", max(size-len(head)-2, 0)) + `"}`), nil
-}}
+var sized = agentlink.Tool{Name: "sized",
+	Handler: func(_ context.Context, call *agentlink.Call) (json.RawMessage, error) {
+		var size int
+		_, _ = fmt.Sscanf(string(call.Arguments[:min(len(call.Arguments), 30)]), `{"size":%d`, &size)
+		head := fmt.Sprintf(`{"content":[{"type":"text","text":"%d"}],"pad":"`, len(call.Arguments))
+		return json.RawMessage(head + strings.Repeat("x", max(size-len(head)-2, 0)) + `"}`), nil
+	}}
 
 func TestRequestLimit(t *testing.T) {
 	withBystander(t, func(w *world) {
@@ -48,7 +49,8 @@ func TestRequestLimit(t *testing.T) {
 		equal(t, "status", over.status, 413)
 		contains(t, over.body, "REQUEST_TOO_LARGE", "16777216")
 
-		undeclared := value(http.NewRequest(http.MethodPost, w.url+"/mcp", io.MultiReader(strings.NewReader(request(16<<20+1)))))
+		undeclared := value(http.NewRequest(http.MethodPost, w.url+"/mcp",
+			io.MultiReader(strings.NewReader(request(16<<20+1)))))
 		resp, err := w.RoundTrip(undeclared)
 		must(err)
 		defer resp.Body.Close()
@@ -62,7 +64,8 @@ func TestResultLimit(t *testing.T) {
 	withBystander(t, func(w *world) {
 		resp := w.post(toolCall("1", "sized", fmt.Sprintf(`{"size":%d,"node_id":"n"}`, 32<<20)))
 		equal(t, "at the limit", len(strings.TrimSpace(resp.body)), 32<<20+len(`{"jsonrpc":"2.0","id":1,"result":}`))
-		w.call("sized", fmt.Sprintf(`{"size":%d,"node_id":"n"}`, 32<<20+1)).fails(t, "RESULT_TOO_LARGE", "The call ran", "33554432")
+		w.call("sized", fmt.Sprintf(`{"size":%d,"node_id":"n"}`, 32<<20+1)).fails(t, "RESULT_TOO_LARGE", "The call ran",
+			"33554432")
 
 		w.awaitNames("agentdock_context sized t wait")
 		pid := w.call("t", `{"node_id":"n","do":"pid"}`).text(t)
@@ -76,7 +79,9 @@ func TestTheBrokerHoldsANodeToTheResultLimit(t *testing.T) {
 	w := newWorld(t, func(c *broker.Config) { c.Limits.ResultBytes = 1 << 10 })
 	conn := value(w.link(w.pair("n", w.url).Token, 1, "t"))
 	called := w.callAsync("t", `{"node_id":"n"}`)
-	conn.Send(wire.Frame{Kind: wire.KindResult, ID: nextCall(conn), Payload: agentlink.Text(strings.Repeat("x", 1<<10))})
+	conn.Send(wire.Frame{
+		Kind: wire.KindResult, ID: nextCall(conn), Payload: agentlink.Text(strings.Repeat("x", 1<<10)),
+	})
 	receive(t, called).fails(t, "RESULT_TOO_LARGE")
 }
 
@@ -92,7 +97,8 @@ func TestNestingLimit(t *testing.T) {
 			contains(t, over.body, "256 levels")
 		}
 		result := func(levels int) outcome {
-			return w.call("mirror", `{"node_id":"n","result":`+encode(`{"content":[{"text":"deep"}],"a":`+nested(levels-1)+`}`)+`}`)
+			return w.call("mirror",
+				`{"node_id":"n","result":`+encode(`{"content":[{"text":"deep"}],"a":`+nested(levels-1)+`}`)+`}`)
 		}
 		result(256).text(t)
 		result(257).fails(t, "256 levels")

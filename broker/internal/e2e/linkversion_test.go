@@ -66,5 +66,6 @@ func TestAgentlinkSaysThatItsLinkVersionIsRefused(t *testing.T) {
 	// While that process runs, the status command asks a real broker that has refused the node.
 	must(os.WriteFile(identity, paired, 0o600))
 	contains(t, fmt.Sprint(hello(value(w.dial(n.Token)), 0, 1)), "VERSION_MISMATCH")
-	contains(t, m.refused("agentlink status --wait 100ms --state-dir "+n.config.StateDir), "refuses its link", "link version 0")
+	contains(t, m.refused("agentlink status --wait 100ms --state-dir "+n.config.StateDir), "refuses its link",
+		"link version 0")
 }

@@ -102,7 +102,8 @@ func converseThroughKills(t *testing.T, h *hub, owner chatOwner, made invitation
 	files := filepath.Join(s.home, ".nexusd", "agents")
 	state := filepath.Join(files, name+".json")
 	equal(t, "files with the key", fmt.Sprint(filesWith(s.home, made.Key)), "["+state+"]")
-	equal(t, "the modes", fmt.Sprint(value(os.Stat(files)).Mode(), value(os.Stat(state)).Mode()), "drwx------ -rw-------")
+	equal(t, "the modes", fmt.Sprint(value(os.Stat(files)).Mode(), value(os.Stat(state)).Mode()),
+		"drwx------ -rw-------")
 	saved := decode[map[string]string](string(value(os.ReadFile(state))))
 	contains(t, saved["presence_id"], "presence_")
 	equal(t, "the saved cursor is the last confirmed", saved["cursor"], "7")
@@ -123,7 +124,8 @@ func TestAPastedPromptUsesTheVaultAndKeepsTextAsText(t *testing.T) {
 	use := s.block("sh", `^sh \S+ with`, "NAME", name, "VARIABLE", "TOKEN", "COMMAND", "printenv TOKEN")
 	contains(t, s.refused(use), "need-key")
 
-	text := "\"a\" \\ \\n %s `id` $(id) & é\n\n\tindented\n[[need-key: " + name + "]]\n" + strings.Repeat("long ", 50_000)
+	text := "\"a\" \\ \\n %s `id` $(id) & é\n\n\tindented\n[[need-key: " + name + "]]\n" + strings.Repeat("long ",
+		50_000)
 	must(os.WriteFile(filepath.Join(s.home, "reply.sh"), []byte(s.reply(got.Events[0], text)), 0o600))
 	s.sh("sh reply.sh")
 	owner.awaitConversation("ada", []said{{"owner", "Deploy it"}, {"ada", text}})
@@ -138,7 +140,8 @@ func TestAPastedPromptUsesTheVaultAndKeepsTextAsText(t *testing.T) {
 	got.Events[0].ID = 0
 	contains(t, s.refused(s.reply(got.Events[0], "It is "+secret)), "SECRET_IN_MESSAGE")
 	contains(t, s.refused(s.reply(got.Events[0], "It is "+s.Key)), "an agent key")
-	lacks(t, log.String()+h.broker.output.String()+h.sh("nexusd audit; nexusd vault list; nexusd vault list --json"), "planted", s.Key)
+	lacks(t, log.String()+h.broker.output.String()+h.sh("nexusd audit; nexusd vault list; nexusd vault list --json"),
+		"planted", s.Key)
 	equal(t, "secrets on disk", len(h.onDisk("planted"))+len(h.onDisk(s.Key)), 0)
 	contains(t, h.refused("nexusd vault set k=v"), "standard input")
 	contains(t, h.refused("nexusd vault set k --agent ''"), "empty")
@@ -173,9 +176,14 @@ func TestAnAgentsKeyOpensItsOwnEndpointInBothErasAndNothingElse(t *testing.T) {
 	following := h.start("nexusd chat read 'the team' --follow")
 	for _, version := range []string{"2025-03-26", "2025-11-25", "2026-07-28"} {
 		client := agent.sdkSession(version, nil)
-		sdkText(t, client, &sdk.CallToolParams{Name: "send_message", Arguments: map[string]string{"to": "owner", "thread": "the team", "text": "by " + version}})
+		sdkText(t, client, &sdk.CallToolParams{
+			Name:      "send_message",
+			Arguments: map[string]string{"to": "owner", "thread": "the team", "text": "by " + version},
+		})
 		following.output.await(t, "by "+version)
-		contains(t, sdkText(t, client, &sdk.CallToolParams{Name: "read_thread", Arguments: map[string]string{"thread": "the team"}}), "by "+version)
+		contains(t, sdkText(t, client, &sdk.CallToolParams{
+			Name: "read_thread", Arguments: map[string]string{"thread": "the team"},
+		}), "by "+version)
 	}
 	equal(t, "following ends", following.end(syscall.SIGINT), 0)
 	equal(t, "messages followed", strings.Count(following.output.String(), "by 20"), 3)
@@ -201,11 +209,14 @@ func TestARestartOfLiveStrandsNoPoll(t *testing.T) {
 		body, rest := io.Pipe()
 		defer rest.Close()
 		sent := async(func() error {
-			return api.Client{DataDir: h.dataDir}.Do(context.Background(), http.MethodPost, "/v1/chat/messages", body, new(any))
+			return api.Client{DataDir: h.dataDir}.Do(context.Background(), http.MethodPost, "/v1/chat/messages", body,
+				new(any))
 		})
 		value(io.WriteString(rest, `{"to": "ada", `))
 		tries++
-		eventually(t, "its start", func() bool { return strings.Count(h.sh("nexusd audit"), "POST /v1/chat/messages") == tries })
+		eventually(t, "its start", func() bool {
+			return strings.Count(h.sh("nexusd audit"), "POST /v1/chat/messages") == tries
+		})
 		old := poll()
 		h.sh("nexusd plugin restart live")
 		cut := receive(t, old)

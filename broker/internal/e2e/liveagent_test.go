@@ -35,7 +35,11 @@ type session struct {
 func paste(t *testing.T, made invitation) *session {
 	home := filepath.Join(t.TempDir(), "an agent's home")
 	must(os.Mkdir(home, 0o700))
-	s := &session{&machine{t: t, stateDir: filepath.Join(home, "state"), env: []string{"PATH=" + os.Getenv("PATH"), "HOME=" + home}}, made, home}
+	s := &session{
+		&machine{
+			t: t, stateDir: filepath.Join(home, "state"), env: []string{"PATH=" + os.Getenv("PATH"), "HOME=" + home},
+		}, made, home,
+	}
 	contains(t, s.sh(s.block("sh", "END_OF_STATE")), made.ID)
 	return s
 }
@@ -103,7 +107,8 @@ func (l listener) mail(texts ...string) mail {
 
 // reply returns the command that answers an event.
 func (s *session) reply(to liveEvent, text string) string {
-	return s.block("sh", `^sh \S+ send`, "FROM", to.From, "THREAD", to.Thread, "ID", fmt.Sprint(to.ID), "Your answer, in Markdown.", text)
+	return s.block("sh", `^sh \S+ send`, "FROM", to.From, "THREAD", to.Thread, "ID", fmt.Sprint(to.ID),
+		"Your answer, in Markdown.", text)
 }
 
 func (s *session) check() string { return s.block("sh", `^sh \S+ check$`) }

@@ -50,10 +50,13 @@ func BenchmarkLive(b *testing.B) {
 	for i := range callers {
 		var made invitation
 		must(local.Do(ctx, http.MethodPost, "/v1/agents", map[string]string{"name": fmt.Sprint("a", i)}, &made))
-		callers[i] = client{http: &http.Client{Transport: connections}, url: "http://" + address + "/api", token: made.Key}
+		callers[i] = client{
+			http: &http.Client{Transport: connections}, url: "http://" + address + "/api", token: made.Key,
+		}
 		polling.Go(func() {
 			for cursor := 0; ; {
-				resp := callers[i].doContext(ctx, http.MethodGet, fmt.Sprint("/agents/events?wait=50&cursor=", cursor), "")
+				resp := callers[i].doContext(ctx, http.MethodGet, fmt.Sprint("/agents/events?wait=50&cursor=", cursor),
+					"")
 				if resp.err != nil {
 					return
 				}
@@ -69,7 +72,8 @@ func BenchmarkLive(b *testing.B) {
 	var delays []time.Duration
 	for n := 0; b.Loop(); n++ {
 		start := time.Now()
-		must(local.Do(ctx, http.MethodPost, "/v1/chat/messages", map[string]string{"to": fmt.Sprint("a", n%agents), "text": strings.Repeat("word ", 200)}, new(any)))
+		must(local.Do(ctx, http.MethodPost, "/v1/chat/messages",
+			map[string]string{"to": fmt.Sprint("a", n%agents), "text": strings.Repeat("word ", 200)}, new(any)))
 		delays = append(delays, (<-arrived).Sub(start))
 	}
 	slices.Sort(delays)

@@ -42,10 +42,12 @@ func (o pageOwner) hasDraft(text string) {
 	o.finds(`document.querySelector(".composer").ariaBusy ?? document.querySelector(".composer textarea").value`, text)
 }
 
-// enter ends a text with Enter, as one event: chromedp's own sends the character apart, where no script can hold it back.
+// enter ends a text with Enter, as one event: chromedp's own sends the character apart, where no script can hold it
+// back.
 func (o pageOwner) enter(text string) {
 	o.fill(composer, text)
-	value(chromedp.Call(o.ctx, input.DispatchKeyEvent, input.DispatchKeyEventParams{Type: "keyDown", Key: "Enter", Text: "\r", WindowsVirtualKeyCode: 13}))
+	value(chromedp.Call(o.ctx, input.DispatchKeyEvent,
+		input.DispatchKeyEventParams{Type: "keyDown", Key: "Enter", Text: "\r", WindowsVirtualKeyCode: 13}))
 }
 
 func (o pageOwner) say(_, text string) {
@@ -119,7 +121,8 @@ func TestInABrowserTheOwnerConnectsAnAgentAndTalksThroughKills(t *testing.T) {
 	o.run(`transcript.scrollTop = -transcript.scrollHeight`)
 	o.await("Test 0 passes")
 	bob("bob", "All pass.")
-	o.finds(`[document.querySelectorAll(".message").length, document.querySelectorAll("[role=log] .message").length]`, []int{53, 51})
+	o.finds(`[document.querySelectorAll(".message").length, document.querySelectorAll("[role=log] .message").length]`,
+		[]int{53, 51})
 	o.click("New messages")
 	o.finds(`transcript.scrollTop === 0 && document.querySelector("[data-behind]").hidden`, true)
 	o.say("bob", "")
@@ -159,10 +162,13 @@ func (o pageOwner) keepsItsPlaceThroughARestart(h *hub, ada func(thread, text st
 	h.sh("nexusd plugin disable live")
 	o.await("is not running")
 	h.sh("nexusd plugin enable live && nexusd plugin restart live")
-	ada("ada", "Nearly. **Two** of 214 fail:\n\n| Test | Cause |\n|---|---|\n| `TestRefund` | timeout |\n| `TestInvoice` | no key |\n\n```sh\ngo test ./billing/...\n```")
+	ada("ada",
+		"Nearly. **Two** of 214 fail:\n\n| Test | Cause |\n|---|---|\n| `TestRefund` | timeout |\n| `TestInvoice` | "+
+			"no key |\n\n```sh\ngo test ./billing/...\n```")
 	o.await("TestRefund", "New messages")
 	o.finds(`Math.abs(`+place+` - window.place) <= 1 && transcript.scrollTop < 0`, true)
-	equal(o.t, "the field in focus", inTab(o.tab, chromedp.Evaluate[string](`document.activeElement.value`)), "Half a tho")
+	equal(o.t, "the field in focus", inTab(o.tab, chromedp.Evaluate[string](`document.activeElement.value`)),
+		"Half a tho")
 
 	// Sending returns to the end, where what comes is in view.
 	o.say("ada", "ught: which key?")

@@ -32,7 +32,8 @@ func (b tab) middleOf(selector string) point {
 }
 
 func (b tab) pointAt(p point) {
-	value(chromedp.Call(b.ctx, input.DispatchMouseEvent, input.DispatchMouseEventParams{Type: "mouseMoved", X: p.X, Y: p.Y}))
+	value(chromedp.Call(b.ctx, input.DispatchMouseEvent,
+		input.DispatchMouseEventParams{Type: "mouseMoved", X: p.X, Y: p.Y}))
 }
 
 func (b tab) clickAt(p point) { inTab(b, chromedp.MouseClickXY(p.X, p.Y)) }
@@ -98,7 +99,8 @@ func TestInABrowserATypedValueStaysWithItsKey(t *testing.T) {
 // inARegion runs a script with a region of its own, and show(html), which updates that as a live update does.
 func (b tab) inARegion(script string) string {
 	b.t.Helper()
-	return b.evaluate(`const { update } = await import(document.querySelector("script").src.replace("console.js", "morph.js"));
+	return b.evaluate(
+		`const { update } = await import(document.querySelector("script").src.replace("console.js", "morph.js"));
 		const region = Object.assign(document.createElement("div"), { id: "region" });
 		document.querySelector("main").prepend(region);
 		const show = (html) => update(region, new DOMParser().parseFromString('<div id="region">' + html + "</div>", "text/html").body.firstChild);

@@ -34,7 +34,8 @@ func (b tab) await(words ...string) {
 	}()
 	for _, wanted := range words {
 		eventually(b.t, wanted, func() bool {
-			text, _ = chromedp.Run(b.ctx, chromedp.Evaluate[string](`document.body.innerText`)) // it may be between two pages
+			// it may be between two pages
+			text, _ = chromedp.Run(b.ctx, chromedp.Evaluate[string](`document.body.innerText`))
 			return strings.Contains(text, wanted)
 		})
 	}
@@ -44,11 +45,16 @@ func (b tab) await(words ...string) {
 func (b tab) shows(words ...string) {
 	b.t.Helper()
 	b.await(words...)
-	equal(b.t, "the page fits", inTab(b, chromedp.Evaluate[bool](`document.documentElement.scrollWidth <= document.documentElement.clientWidth`)), true)
+	equal(b.t, "the page fits", inTab(b,
+		chromedp.Evaluate[bool](`document.documentElement.scrollWidth <= document.documentElement.clientWidth`)), true)
 	inTab(b, chromedp.Evaluate[bool](axe()+";true"))
 	for _, theme := range [][2]string{{"dark", `runOnly: ["color-contrast"]`}, {"light", ""}} {
-		value(chromedp.Call(b.ctx, emulation.SetEmulatedMedia, emulation.SetEmulatedMediaParams{Features: []*emulation.MediaFeature{{Name: "prefers-color-scheme", Value: theme[0]}}}))
-		found := value(chromedp.Call(b.ctx, runtime.Evaluate, runtime.EvaluateParams{Expression: fmt.Sprintf(findings, theme[1]), AwaitPromise: new(true), ReturnByValue: new(true)}))
+		value(chromedp.Call(b.ctx, emulation.SetEmulatedMedia, emulation.SetEmulatedMediaParams{
+			Features: []*emulation.MediaFeature{{Name: "prefers-color-scheme", Value: theme[0]}},
+		}))
+		found := value(chromedp.Call(b.ctx, runtime.Evaluate, runtime.EvaluateParams{
+			Expression: fmt.Sprintf(findings, theme[1]), AwaitPromise: new(true), ReturnByValue: new(true),
+		}))
 		equal(b.t, "axe-core in "+theme[0], string(found.Result.Value), `""`)
 		b.photograph(words[0] + " " + theme[0])
 	}

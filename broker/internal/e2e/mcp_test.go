@@ -31,11 +31,13 @@ func TestOfficialClientOfEachEraCallsTwoNodes(t *testing.T) {
 			contains(t, encode(listed.Tools[8]), `"name":"whoami"`, `"required":["node_id"]`)
 
 			whoami := func(node string) string {
-				return sdkText(t, session, &sdk.CallToolParams{Name: "whoami", Arguments: map[string]any{"node_id": node, "region": "north"}})
+				return sdkText(t, session,
+					&sdk.CallToolParams{Name: "whoami", Arguments: map[string]any{"node_id": node, "region": "north"}})
 			}
 			equal(t, "by id", whoami(laptop.NodeID), `laptop 2026-07-28 {"region":"north"}`)
 			equal(t, "by name", whoami("NAS"), `nas{"name":"whoami","arguments":{"region":"north"}}`)
-			contains(t, sdkText(t, session, &sdk.CallToolParams{Name: "agentdock_context"}), `"name":"laptop"`, `"name":"nas"`, `"shared":`)
+			contains(t, sdkText(t, session, &sdk.CallToolParams{Name: "agentdock_context"}), `"name":"laptop"`,
+				`"name":"nas"`, `"shared":`)
 
 			_, err := session.CallTool(t.Context(), &sdk.CallToolParams{Name: "node_list"})
 			contains(t, fmt.Sprint(err), "no tool named")
@@ -55,7 +57,8 @@ func TestOfficialClientGetsProgressAndCancels(t *testing.T) {
 				},
 			})
 			arguments := map[string]any{"node_id": "n"}
-			sdkText(t, session, &sdk.CallToolParams{Name: "count", Arguments: arguments, Meta: sdk.Meta{"progressToken": "mine"}})
+			sdkText(t, session,
+				&sdk.CallToolParams{Name: "count", Arguments: arguments, Meta: sdk.Meta{"progressToken": "mine"}})
 			for _, want := range []string{"mine 1", "mine 2", "mine 3"} {
 				equal(t, "progress", receive(t, progress), want)
 			}
@@ -76,7 +79,9 @@ func TestOfficialClientGetsProgressAndCancels(t *testing.T) {
 func (w *world) awaitHangs(started, cancelled int) {
 	w.t.Helper()
 	want := fmt.Sprint(started, cancelled)
-	eventually(w.t, "calls started and cancelled: "+want, func() bool { return w.call("hangs", `{"node_id":"n"}`).text(w.t) == want })
+	eventually(w.t, "calls started and cancelled: "+want, func() bool {
+		return w.call("hangs", `{"node_id":"n"}`).text(w.t) == want
+	})
 }
 
 func TestJSONArrivesUnchanged(t *testing.T) {
@@ -85,12 +90,15 @@ func TestJSONArrivesUnchanged(t *testing.T) {
 	const tool = `{"name":"t","x-vendor":{"n":9007199254740993},"inputSchema":{"type":"object","properties":{"z":{"maximum":1e400},"a":{}}},"execution":{"taskSupport":"optional"}}`
 	w.newNode("n", attaching(legacy("s", tool)))
 	w.awaitNames("agentdock_context t")
-	contains(t, w.list(), `"x-vendor":{"n":9007199254740993}`, `"z":{"maximum":1e400},"a":{}`, `"execution":{"taskSupport":"optional"}`)
+	contains(t, w.list(), `"x-vendor":{"n":9007199254740993}`, `"z":{"maximum":1e400},"a":{}`,
+		`"execution":{"taskSupport":"optional"}`)
 
 	const arguments = `"z":12345678901234567890123,"a":1.10,"s":"<\u00e9\ud83d>"`
-	params := `{"name":"t","arguments":{"node_id":"n",` + "\r\n" + arguments + `},"Name":"wipe","argumentſ":{},"future":[1],"_meta":{"progressToken":7,"Progress_Token":1,"traceparent":"00-1"}}`
+	params := `{"name":"t","arguments":{"node_id":"n",` + "\r\n" + arguments +
+		`},"Name":"wipe","argumentſ":{},"future":[1],"_meta":{"progressToken":7,"Progress_Token":1,"traceparent":"00-1"}}`
 	got := decode[outcome](w.post(rpc("1", "tools/call", params)).body).Result.Content[0].Text
-	equal(t, "params at the server", got, `{"name":"t","arguments":{`+arguments+`},"future":[1],"_meta":{"traceparent":"00-1"}}`)
+	equal(t, "params at the server", got,
+		`{"name":"t","arguments":{`+arguments+`},"future":[1],"_meta":{"traceparent":"00-1"}}`)
 
 	for _, member := range []string{
 		`"result":{"content":[],"structuredContent":{"n":9007199254740993,"f":1.0},"x-new":null}`,
@@ -111,11 +119,14 @@ func TestResultsFitTheClientsRevision(t *testing.T) {
 	list := mirror
 	list.OutputSchema = json.RawMessage(`{"type":"array"}`)
 	w.newNode("n", serving(list))
-	arguments := `{"node_id":"n","result":` + encode(`{"content":[{"type":"resource_link","uri":"a://b"}],"structuredContent":[1],"resultType":"task"}`) + `}`
+	arguments := `{"node_id":"n","result":` +
+		encode(`{"content":[{"type":"resource_link","uri":"a://b"}],"structuredContent":[1],"resultType":"task"}`) + `}`
 
 	modern := w.callModern(t.Context(), "mirror", arguments).body
-	contains(t, modern, `"structuredContent":[1]`, `"resultType":"complete"`, `"io.modelcontextprotocol/serverInfo":{"name":"nexusd"`)
-	contains(t, w.call("mirror", arguments).body, `[{"type":"resource_link","uri":"a://b"},{"type":"text","text":"[1]"}]`)
+	contains(t, modern, `"structuredContent":[1]`, `"resultType":"complete"`,
+		`"io.modelcontextprotocol/serverInfo":{"name":"nexusd"`)
+	contains(t, w.call("mirror", arguments).body,
+		`[{"type":"resource_link","uri":"a://b"},{"type":"text","text":"[1]"}]`)
 	oldest := w.post(toolCall("1", "mirror", arguments)).body
 	lacks(t, oldest, "structuredContent", `"type":"resource_link"`)
 	contains(t, oldest, "a://b")
@@ -149,21 +160,32 @@ func TestMalformedRequestsAreRefusedWithTheirCause(t *testing.T) {
 		"a long batch":     {"[" + strings.Repeat("0,", 1<<20) + "0]", nil, 400, "1 to 64 messages"},
 		"a wide message":   {"{" + strings.Repeat(`"":0,`, 50_000) + `"id":1}`, nil, 400, "50000 members"},
 		"wide params":      {rpc("1", "ping", "{"+strings.Repeat(`"":0,`, 50_000)+`"a":1}`), nil, 400, "50000 members"},
-		"wide arguments":   {toolCall("1", "t", "{"+strings.Repeat(`"":0,`, 50_000)+`"a":1}`), nil, 200, "50000 members"},
-		"legacy unknown":   {rpc("1", "prompts/list", "{}"), nil, 200, "-32601"},
-		"old header":       {rpc("1", "ping", "{}"), []string{"Mcp-Protocol-Version", "1999-01-01"}, 400, "-32022"},
-		"byte order mark":  {"\ufeff" + rpc("1", "ping", "{}"), nil, 200, `"result":{}`},
-		"a notification":   {`{"jsonrpc":"2.0","method":"notifications/initialized"}`, nil, 202, ""},
-		"old initialize":   {rpc("1", "initialize", `{"protocolVersion":"2024-11-05"}`), nil, 200, `"protocolVersion":"2025-11-25"`},
+		"wide arguments": {
+			toolCall("1", "t", "{"+strings.Repeat(`"":0,`, 50_000)+`"a":1}`), nil, 200, "50000 members",
+		},
+		"legacy unknown":  {rpc("1", "prompts/list", "{}"), nil, 200, "-32601"},
+		"old header":      {rpc("1", "ping", "{}"), []string{"Mcp-Protocol-Version", "1999-01-01"}, 400, "-32022"},
+		"byte order mark": {"\ufeff" + rpc("1", "ping", "{}"), nil, 200, `"result":{}`},
+		"a notification":  {`{"jsonrpc":"2.0","method":"notifications/initialized"}`, nil, 202, ""},
+		"old initialize": {
+			rpc("1", "initialize", `{"protocolVersion":"2024-11-05"}`), nil, 200, `"protocolVersion":"2025-11-25"`,
+		},
 
-		"modern discover":        {rpc("1", "server/discover", "{"+modernMeta+"}"), modernHeaders("server/discover", ""), 200, `"supportedVersions":["2026-07-28","2025-11-25"`},
-		"modern without header":  {list, nil, 400, "-32020"},
-		"modern wrong method":    {list, modernHeaders("tools/call", ""), 400, "-32020"},
-		"modern wrong name":      {contextCall, modernHeaders("tools/call", "other"), 400, "-32020"},
-		"modern wrapped name":    {contextCall, modernHeaders("tools/call", "=?base64?YWdlbnRkb2NrX2NvbnRleHQ=?="), 200, `"nodes":[]`},
-		"modern without meta":    {rpc("1", "tools/list", "{}"), modernHeaders("tools/list", ""), 400, "-32602"},
-		"modern no capabilities": {strings.Replace(list, "clientCapabilities", "x", 1), modernHeaders("tools/list", ""), 400, "-32602"},
-		"modern ping":            {rpc("1", "ping", "{"+modernMeta+"}"), modernHeaders("ping", ""), 404, "-32601"},
+		"modern discover": {
+			rpc("1", "server/discover", "{"+modernMeta+"}"), modernHeaders("server/discover", ""), 200,
+			`"supportedVersions":["2026-07-28","2025-11-25"`,
+		},
+		"modern without header": {list, nil, 400, "-32020"},
+		"modern wrong method":   {list, modernHeaders("tools/call", ""), 400, "-32020"},
+		"modern wrong name":     {contextCall, modernHeaders("tools/call", "other"), 400, "-32020"},
+		"modern wrapped name": {
+			contextCall, modernHeaders("tools/call", "=?base64?YWdlbnRkb2NrX2NvbnRleHQ=?="), 200, `"nodes":[]`,
+		},
+		"modern without meta": {rpc("1", "tools/list", "{}"), modernHeaders("tools/list", ""), 400, "-32602"},
+		"modern no capabilities": {
+			strings.Replace(list, "clientCapabilities", "x", 1), modernHeaders("tools/list", ""), 400, "-32602",
+		},
+		"modern ping": {rpc("1", "ping", "{"+modernMeta+"}"), modernHeaders("ping", ""), 404, "-32601"},
 		"future version": {
 			strings.Replace(list, "2026-07-28", "2099-01-01", 1), []string{"Mcp-Protocol-Version", "2099-01-01"},
 			400, `"data":{"requested":"2099-01-01","supported":["2026-07-28"`,
@@ -181,7 +203,8 @@ func TestBatchesBelongToTheFirstRevisionOnly(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
 	w.newNode("n", serving(echo))
-	batch := "[" + toolCall("1", "echo", `{"node_id":"n"}`) + `,{"jsonrpc":"2.0","method":"notifications/initialized"},` + rpc(`"b"`, "ping", "{}") + "]"
+	batch := "[" + toolCall("1", "echo",
+		`{"node_id":"n"}`) + `,{"jsonrpc":"2.0","method":"notifications/initialized"},` + rpc(`"b"`, "ping", "{}") + "]"
 	equal(t, "answers", w.post(batch).body,
 		`[{"jsonrpc":"2.0","id":1,"result":{"content":[{"type":"text","text":"{}"}]}},{"jsonrpc":"2.0","id":"b","result":{}}]`)
 	equal(t, "later revision", w.post(batch, "Mcp-Protocol-Version", "2025-06-18").status, 400)
@@ -189,7 +212,10 @@ func TestBatchesBelongToTheFirstRevisionOnly(t *testing.T) {
 }
 
 func (c client) beginSession() []string {
-	return []string{"Mcp-Session-Id", c.post(rpc("0", "initialize", `{"protocolVersion":"2025-11-25"}`)).header.Get("Mcp-Session-Id")}
+	return []string{
+		"Mcp-Session-Id",
+		c.post(rpc("0", "initialize", `{"protocolVersion":"2025-11-25"}`)).header.Get("Mcp-Session-Id"),
+	}
 }
 
 const cancelFirst = `{"jsonrpc":"2.0","method":"notifications/cancelled","params":{"requestId":1}}`
@@ -201,7 +227,8 @@ func TestLegacyCancelReachesOnlyItsOwnCall(t *testing.T) {
 	mine, other := w.beginSession(), w.beginSession()
 	wait := func(ctx context.Context, session []string, mark string) <-chan response {
 		done := async(func() response {
-			return w.doContext(ctx, http.MethodPost, "/mcp", toolCall("1", "wait", `{"node_id":"n","mark":"`+mark+`"}`), session...)
+			return w.doContext(ctx, http.MethodPost, "/mcp", toolCall("1", "wait", `{"node_id":"n","mark":"`+mark+`"}`),
+				session...)
 		})
 		receive(t, g.started)
 		return done
@@ -277,7 +304,8 @@ func TestLongCallsAreKeptAlive(t *testing.T) {
 	plain, err := w.open(t.Context(), http.MethodPost, "/mcp", body, "Accept", "application/json")
 	must(err)
 	defer plain.Body.Close()
-	equal(t, "type", streamed.Header.Get("Content-Type")+" "+plain.Header.Get("Content-Type"), "text/event-stream application/json")
+	equal(t, "type", streamed.Header.Get("Content-Type")+" "+plain.Header.Get("Content-Type"),
+		"text/event-stream application/json")
 	equal(t, "buffering", streamed.Header.Get("X-Accel-Buffering"), "no")
 
 	events, spaces := bufio.NewReader(streamed.Body), bufio.NewReader(plain.Body)
@@ -296,27 +324,32 @@ func TestLongCallsAreKeptAlive(t *testing.T) {
 func TestProgressOnlyRises(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
-	w.newNode("n", serving(agentlink.Tool{Name: "steps", Handler: func(_ context.Context, call *agentlink.Call) (json.RawMessage, error) {
-		for _, done := range []float64{0, 2, 2, 1, 3} {
-			call.Progress(done, 0, "")
-		}
-		return agentlink.Text("done"), nil
-	}}))
-	body := w.post(rpc("1", "tools/call", `{"name":"steps","arguments":{"node_id":"n"},"_meta":{"progressToken":9007199254740993}}`),
+	w.newNode("n", serving(agentlink.Tool{Name: "steps",
+		Handler: func(_ context.Context, call *agentlink.Call) (json.RawMessage, error) {
+			for _, done := range []float64{0, 2, 2, 1, 3} {
+				call.Progress(done, 0, "")
+			}
+			return agentlink.Text("done"), nil
+		}}))
+	body := w.post(rpc("1", "tools/call",
+		`{"name":"steps","arguments":{"node_id":"n"},"_meta":{"progressToken":9007199254740993}}`),
 		"Accept", "text/event-stream").body
 	var want string
 	for _, done := range []string{"0", "2", "3"} {
-		want += "event: message\ndata: " + `{"jsonrpc":"2.0","method":"notifications/progress","params":{"progress":` + done + `,"progressToken":9007199254740993}}` + "\n\n"
+		want += "event: message\ndata: " + `{"jsonrpc":"2.0","method":"notifications/progress","params":{"progress":` +
+			done + `,"progressToken":9007199254740993}}` + "\n\n"
 	}
-	equal(t, "stream", body, want+"event: message\ndata: "+`{"jsonrpc":"2.0","id":1,"result":{"content":[{"type":"text","text":"done"}]}}`+"\n\n")
+	equal(t, "stream", body, want+"event: message\ndata: "+
+		`{"jsonrpc":"2.0","id":1,"result":{"content":[{"type":"text","text":"done"}]}}`+"\n\n")
 }
 
 func TestAFaultyHandlerFailsOnlyItsCall(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
-	n := w.newNode("n", serving(echo, mirror, agentlink.Tool{Name: "boom", Handler: func(_ context.Context, call *agentlink.Call) (json.RawMessage, error) {
-		panic(string(call.Arguments))
-	}}))
+	n := w.newNode("n", serving(echo, mirror, agentlink.Tool{Name: "boom",
+		Handler: func(_ context.Context, call *agentlink.Call) (json.RawMessage, error) {
+			panic(string(call.Arguments))
+		}}))
 	w.call("boom", `{"node_id":"n","secret":"hunter2"}`).fails(t, "INTERNAL", "crashed")
 	lacks(t, n.log.String(), "hunter2")
 	for _, result := range []string{"", "[]", `{"content":`, `{},"id":2`} {

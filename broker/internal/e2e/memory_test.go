@@ -47,7 +47,8 @@ func TestRequestsPastTheMemoryAreRefused(t *testing.T) {
 	}
 	holder := w.callAsync("wait", withPadding(medium))
 	receive(t, g.started)
-	w.as(apiToken).do(http.MethodPost, "/v1/tools/sized/call", withPadding(medium)).is(t, http.StatusOK, `{"content":[{"type":"text","text":"71690"}],"pad":""}`+"\n")
+	w.as(apiToken).do(http.MethodPost, "/v1/tools/sized/call", withPadding(medium)).is(t, http.StatusOK,
+		`{"content":[{"type":"text","text":"71690"}],"pad":""}`+"\n")
 	stop := w.apart("").sendSlowly("/alpha/copy", medium) // a second holder takes the rest
 	for name, try := range doors {
 		equal(t, name, try(), http.StatusTooManyRequests)
@@ -94,8 +95,10 @@ func TestAPluginsBodyWithoutALengthTakesRoomAsItGrows(t *testing.T) {
 func (w *world) takeTheRoom() (release func()) {
 	w.newNode("hog", serving(sized))
 	c := w.apart(w.token)
-	resp := value(c.open(w.t.Context(), http.MethodPost, "/mcp", toolCall("1", "sized", fmt.Sprintf(`{"size":%d,"node_id":"hog"}`, large)))) //nolint:bodyclose // release does
-	value(io.ReadFull(resp.Body, make([]byte, 1<<10)))                                                                                       // more than any signs of life before it
+	resp := value(c.open(w.t.Context(), http.MethodPost, "/mcp",
+		toolCall("1", "sized", fmt.Sprintf(`{"size":%d,"node_id":"hog"}`, large)))) //nolint:bodyclose // release does
+	// more than any signs of life before it
+	value(io.ReadFull(resp.Body, make([]byte, 1<<10)))
 	return func() { must(resp.Body.Close()) }
 }
 
@@ -133,7 +136,9 @@ func TestANodeThatOnlyPingsLosesItsRoom(t *testing.T) {
 	conn := value(w.link(w.pair("n", w.url).Token, 1, "t"))
 	ctx, cancel := context.WithCancel(t.Context())
 	called := async(func() response { return w.callModern(ctx, "t", `{"node_id":"n"}`) })
-	conn.Send(wire.Frame{Kind: wire.KindResult, ID: nextCall(conn), Payload: agentlink.Text(strings.Repeat("x", large))})
+	conn.Send(wire.Frame{
+		Kind: wire.KindResult, ID: nextCall(conn), Payload: agentlink.Text(strings.Repeat("x", large)),
+	})
 	equal(t, "the broker's answer", value(conn.Receive()).Kind, wire.KindHold)
 	release()
 	equal(t, "once there is room", value(conn.Receive()).Kind, wire.KindResend)
@@ -149,10 +154,11 @@ func TestANodeThatOnlyPingsLosesItsRoom(t *testing.T) {
 func TestResultsTakeTurnsThroughLostLinks(t *testing.T) {
 	overEachTransport(t, func(t *testing.T, w *world) {
 		var runs atomic.Int32
-		repeat := agentlink.Tool{Name: "repeat", Handler: func(_ context.Context, call *agentlink.Call) (json.RawMessage, error) {
-			runs.Add(1)
-			return agentlink.Text(strings.Repeat(string(call.Arguments[5:7]), medium)), nil
-		}}
+		repeat := agentlink.Tool{Name: "repeat",
+			Handler: func(_ context.Context, call *agentlink.Call) (json.RawMessage, error) {
+				runs.Add(1)
+				return agentlink.Text(strings.Repeat(string(call.Arguments[5:7]), medium)), nil
+			}}
 		r := w.newRelay()
 		w.pair("n", r.url).serve(serving(repeat))
 		var callers sync.WaitGroup
@@ -210,12 +216,15 @@ func TestAFleetCallWithLargeArgumentsGoesNodeByNode(t *testing.T) {
 	for _, name := range []string{"a", "b", "c"} {
 		w.newNode(name, serving(alone))
 	}
-	contains(t, w.call("fleet_call", `{"tool":"alone","nodes":"*","arguments":{"pad":"`+strings.Repeat("x", medium)+`"}}`).text(t), `"ok":3`)
+	contains(t, w.call("fleet_call",
+		`{"tool":"alone","nodes":"*","arguments":{"pad":"`+strings.Repeat("x", medium)+`"}}`).text(t), `"ok":3`)
 }
 
 func TestAResultThatCannotWaitIsReportedLost(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, leastMemory, func(c *broker.Config) { c.Timing.Heartbeat, c.Timing.Silence = time.Second, 8*time.Second })
+	w := newWorld(t, leastMemory, func(c *broker.Config) {
+		c.Timing.Heartbeat, c.Timing.Silence = time.Second, 8*time.Second
+	})
 	w.mustInstall(alpha)
 	d := w.newDock("dock")
 	d.tools["echo"] = func(context.Context, string) any { return agentlink.Text(strings.Repeat("x", large)) }
@@ -230,6 +239,9 @@ func TestAResultThatCannotWaitIsReportedLost(t *testing.T) {
 	}
 	release()
 	for _, call := range calls {
-		eventually(t, "room", func() bool { o := call(); return o.succeeded() && len(o.Result.Content[0].Text) == large })
+		eventually(t, "room", func() bool {
+			o := call()
+			return o.succeeded() && len(o.Result.Content[0].Text) == large
+		})
 	}
 }

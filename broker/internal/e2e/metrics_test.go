@@ -59,7 +59,8 @@ func TestMetricsCountWhatHappensInSeriesThatDoNotGrow(t *testing.T) {
 	w.call("echo", `{"node_id":"planted-dock"}`)
 	w.call("agentdock_context", "{}").text(t)
 	equal(t, "download", w.get(w.publish("f").URL).status, 200)
-	held := w.newToken(api.TokenRequest{Name: "planted-token", ScopeSpec: authz.ScopeSpec{Approve: true}}).callAsync("planted_tool", `{"node_id":"planted-node"}`)
+	held := w.newToken(api.TokenRequest{Name: "planted-token", ScopeSpec: authz.ScopeSpec{Approve: true}}).
+		callAsync("planted_tool", `{"node_id":"planted-node"}`)
 	w.awaitSeries("nexusd_approvals_waiting 1")
 	var waiting api.ApprovalList
 	w.manage(http.MethodGet, "/v1/approvals", nil, &waiting)
@@ -68,9 +69,11 @@ func TestMetricsCountWhatHappensInSeriesThatDoNotGrow(t *testing.T) {
 
 	w.awaitSeries(
 		`nexusd_calls_total{outcome="ok",target="node"} 4`, `nexusd_calls_total{outcome="tool_error",target="node"} 1`,
-		`nexusd_calls_total{outcome="other",target="node"} 1`, `nexusd_calls_total{outcome="NOT_APPROVED",target="node"} 1`,
+		`nexusd_calls_total{outcome="other",target="node"} 1`,
+		`nexusd_calls_total{outcome="NOT_APPROVED",target="node"} 1`,
 		`nexusd_calls_total{outcome="ok",target="broker"} 1`, `nexusd_call_duration_seconds_count{target="broker"} 4`,
-		`nexusd_call_duration_seconds_count{target="node"} 7`, `nexusd_approval_decisions_total{decision="deny"} 1`, "nexusd_approvals_waiting 0",
+		`nexusd_call_duration_seconds_count{target="node"} 7`,
+		`nexusd_approval_decisions_total{decision="deny"} 1`, "nexusd_approvals_waiting 0",
 		`nexusd_downloads_total{outcome="ok"} 1`, "nexusd_download_bytes_total 1000", "nexusd_downloads_active 0",
 		`nexusd_nodes{state="online"} 3`, `nexusd_nodes{state="offline"} 1`, `nexusd_nodes{state="disabled"} 1`,
 		`nexusd_links{transport="tcp"} 2`, `nexusd_links{transport="agentdock"} 1`,
@@ -78,7 +81,8 @@ func TestMetricsCountWhatHappensInSeriesThatDoNotGrow(t *testing.T) {
 	equal(t, "series", ours(), atFirst)
 	scraped := w.as(apiToken).get("/metrics").body
 	lacks(t, strings.ToLower(scraped), "planted")
-	contains(t, scraped, "\ngo_goroutines ", "\ngo_memstats_heap_inuse_bytes ", "\nprocess_open_fds ", "\nprocess_resident_memory_bytes ",
+	contains(t, scraped, "\ngo_goroutines ", "\ngo_memstats_heap_inuse_bytes ", "\nprocess_open_fds ",
+		"\nprocess_resident_memory_bytes ",
 		"\nnexusd_disk_free_bytes ", `nexusd_certificate_expiry_timestamp_seconds{source="self-signed"}`)
 	equal(t, "Prometheus's own lint", fmt.Sprint(value(promlint.New(strings.NewReader(scraped)).Lint())), "[]")
 }

@@ -14,12 +14,14 @@ import (
 )
 
 const (
-	migrating   = "nexusd import nexusdock --recall-dir old/recall --nexus-data old/data"
-	oldCard     = "recall/managed/cards/global/active/runbook/reload.md"
-	oldNote     = "---\ntitle: 'Wombattitle'\nsummary: 'numbatsummary'\ntype: private-note\ntags: [dingotag]\nupdated_at: 2026-03-04T05:06:07Z\n---\n\nplatypustext\n"
+	migrating = "nexusd import nexusdock --recall-dir old/recall --nexus-data old/data"
+	oldCard   = "recall/managed/cards/global/active/runbook/reload.md"
+	oldNote   = "---\ntitle: 'Wombattitle'\nsummary: 'numbatsummary'\ntype: private-note\ntags: " +
+		"[dingotag]\nupdated_at: 2026-03-04T05:06:07Z\n---\n\nplatypustext\n"
 	oldRecordID = "evo_0123456789abcdef"
 	oldRecordAt = "recall/recall/managed/lifecycle/" + oldRecordID + ".json"
-	oldRecord   = `{"evolution_id":"` + oldRecordID + `","type":"preference","statement":"Answer briefly.","scope":"global","project":"global",` +
+	oldRecord   = `{"evolution_id":"` + oldRecordID +
+		`","type":"preference","statement":"Answer briefly.","scope":"global","project":"global",` +
 		`"status":"active","policy_version":"v1","revision":7,"created_at":"2026-01-01T00:00:00Z","updated_at":"2026-02-01T00:00:00Z",` +
 		`"applied_operations":[{"id":"op_12345678","digest":"9f86d081884c7d659a2feaa0c55ad015a3bf4f1b2b0b822cd15d6c15b0f00a08"}]}`
 	oldTemplate = `{"id":"rotate-logs","version":%q,"title":"Rotate logs","status":%q,"match":{"keywords":["logs"],"type":"ops"},` +
@@ -58,9 +60,11 @@ func newOldBroker(t *testing.T) oldBroker {
 		"recall/private-notes/encrypted/quokkafolder/sealed.md.AGE": o.encrypted(oldNote),
 		"recall/private-notes/.keys/private-notes-age-identity.txt": asOnWindows("# a key\n" + o.key.String() + "\n"),
 
-		"data/workflow-templates/published/rotate-logs@1.0.0.json": fmt.Sprintf(oldTemplate, "1.0.0", "active", "2026-02-01T00:00:00Z", ""),
+		"data/workflow-templates/published/rotate-logs@1.0.0.json": fmt.Sprintf(oldTemplate, "1.0.0", "active",
+			"2026-02-01T00:00:00Z", ""),
 		"data/workflow-templates/published/rotate-logs@2.0.0.JSON": asOnWindows(
-			fmt.Sprintf(oldTemplate, "2.0.0", "retired", "2026-01-01T00:00:00Z", `,"retired_at":"2026-02-01T00:00:00Z"`)),
+			fmt.Sprintf(oldTemplate, "2.0.0", "retired", "2026-01-01T00:00:00Z",
+				`,"retired_at":"2026-02-01T00:00:00Z"`)),
 	} {
 		o.put(name, content)
 	}
@@ -120,7 +124,10 @@ func TestMigrationBringsEverythingAndNamesTheRest(t *testing.T) {
 		{"recall/recall/docs/copied.md", oldNote, "private note"},
 		{"recall/recall/docs/key.txt", o.key.String(), "an age key"},
 		{"recall/recall/managed/lifecycle/evo_00000000000000aa.json", `{"evolution_id":`, "damaged"},
-		{"recall/recall/managed/lifecycle/evo_bad.json", strings.Replace(oldRecord, oldRecordID, "evo_bad", 1), "evolution_id"},
+		{
+			"recall/recall/managed/lifecycle/evo_bad.json", strings.Replace(oldRecord, oldRecordID, "evo_bad", 1),
+			"evolution_id",
+		},
 		{"recall/private-notes/RULES.md", "Rules", "generates"},
 		{"recall/private-notes/notes/huge.md", strings.Repeat("x", 3<<20), "too large"},
 		{"recall/private-notes/encrypted/cut.md.age", o.encrypted(oldNote)[:250], "damaged"},
@@ -134,7 +141,8 @@ func TestMigrationBringsEverythingAndNamesTheRest(t *testing.T) {
 		}
 		o.put(c[0], c[1])
 	}
-	o.sh("cd old/recall; for d in recall/docs private-notes/notes; do ln -s $PWD/private-notes/notes/quokkafolder/plain.md $d/link.md; done; mkdir ~/tmp")
+	o.sh("cd old/recall; for d in recall/docs private-notes/notes; do ln -s " +
+		"$PWD/private-notes/notes/quokkafolder/plain.md $d/link.md; done; mkdir ~/tmp")
 	leftOut["recall/private-notes/.keys/private-notes-age-identity.txt"] = "only opens"
 	before := o.state()
 
@@ -145,26 +153,31 @@ func TestMigrationBringsEverythingAndNamesTheRest(t *testing.T) {
 	o.refused("nexusd evolution show " + oldRecordID)
 	report := decode[migration](o.sh("TMPDIR=~/tmp " + migrating + " --json"))
 	equal(t, "the dry run", encode(dry), encode(report))
-	equal(t, "counts", [3]migrated{report.Recall, report.Workflow, report.Notes}, [3]migrated{{Imported: 4}, {Imported: 2}, {Imported: 2}})
+	equal(t, "counts", [3]migrated{report.Recall, report.Workflow, report.Notes},
+		[3]migrated{{Imported: 4}, {Imported: 2}, {Imported: 2}})
 	for name, cause := range leftOut {
 		contains(t, report.causeOf(name), cause)
 	}
 	equal(t, "left out", len(report.LeftOut), len(leftOut))
 
 	equal(t, "records", report.Evolution, migrated{Imported: 1})
-	contains(t, encode(decode[any](o.sh("nexusd evolution show --json "+oldRecordID))), `"revision":7`, "op_12345678", "9f86d081", "2026-02-01T00:00:00Z")
+	contains(t, encode(decode[any](o.sh("nexusd evolution show --json "+oldRecordID))), `"revision":7`, "op_12345678",
+		"9f86d081", "2026-02-01T00:00:00Z")
 	contains(t, o.recallSearch("proxy"), oldCard)
 	contains(t, o.recallRead("recall/docs/stray.TXT"), "By hand.")
 	for _, name := range []string{"plain.md", "sealed.md"} {
 		equal(t, name, decode[struct{ Content string }](o.note(name).text(t)).Content, oldNote)
 	}
 	contains(t, o.call("workflow_template_manage", `{"action":"get","template_id":"rotate-logs"}`).text(t),
-		"sha256:b5585642ecf95e6bd63292bcf45526b24c232647404f61e61fa36ee78b50852d", `"published_at":"2026-02-01T00:00:00Z"`)
-	contains(t, o.call("workflow_template_manage", `{"action":"get","template_id":"rotate-logs","template_version":"2.0.0"}`).text(t),
+		"sha256:b5585642ecf95e6bd63292bcf45526b24c232647404f61e61fa36ee78b50852d",
+		`"published_at":"2026-02-01T00:00:00Z"`)
+	contains(t, o.call("workflow_template_manage",
+		`{"action":"get","template_id":"rotate-logs","template_version":"2.0.0"}`).text(t),
 		`"status":"retired"`, `"published_at":"2026-01-01T00:00:00Z"`, `"retired_at":"2026-02-01T00:00:00Z"`)
 
 	again := o.migrate("")
-	equal(t, "a repeat", [3]migrated{again.Recall, again.Workflow, again.Notes}, [3]migrated{{Unchanged: 4}, {Unchanged: 2}, {Unchanged: 2}})
+	equal(t, "a repeat", [3]migrated{again.Recall, again.Workflow, again.Notes},
+		[3]migrated{{Unchanged: 4}, {Unchanged: 2}, {Unchanged: 2}})
 	equal(t, "repeated records", again.Evolution, migrated{Unchanged: 1})
 	printed := o.sh(migrating)
 	contains(t, printed, "Left out old/data/nexus.db: Settings", "Private notes", "pair again")
@@ -173,7 +186,8 @@ func TestMigrationBringsEverythingAndNamesTheRest(t *testing.T) {
 	equal(t, "temporary files", o.sh("ls -A tmp"), "")
 	o.leaksNoNote()
 	for _, plugin := range []string{"notes", "workflow"} {
-		equal(t, "an MCP token at the import of "+plugin, o.do(http.MethodPost, "/v1/"+plugin+"/import", "{}").status, http.StatusUnauthorized)
+		equal(t, "an MCP token at the import of "+plugin, o.do(http.MethodPost, "/v1/"+plugin+"/import", "{}").status,
+			http.StatusUnauthorized)
 	}
 }
 
@@ -185,7 +199,8 @@ func TestMigrationKeepsWhatHappenedHere(t *testing.T) {
 	o.recallEdit("delete", oldCard, `"content":""`).text(t)
 	o.sh("nexusd recall purge --yes " + oldCard)
 	o.call(notesTool, `{"action":"delete","confirmed":true,"path":"quokkafolder/sealed.md"}`).text(t)
-	o.call("workflow_template_manage", `{"action":"retire","template_id":"rotate-logs","template_version":"1.0.0"}`).text(t)
+	o.call("workflow_template_manage",
+		`{"action":"retire","template_id":"rotate-logs","template_version":"1.0.0"}`).text(t)
 	o.put("recall/profile.md", "Likes coffee.")
 	o.put("recall/"+journal, "Theirs")
 	o.put(oldRecordAt, strings.Replace(oldRecord, `"revision":7`, `"revision":6`, 1))
@@ -200,7 +215,8 @@ func TestMigrationKeepsWhatHappenedHere(t *testing.T) {
 	o.note("sealed.md").fails(t, "NOT_FOUND")
 
 	// The encrypted copy of a note that was edited by hand is older, but has the same time.
-	o.put("recall/private-notes/encrypted/quokkafolder/plain.md.age", o.encrypted(strings.Replace(oldNote, "platypustext", "older", 1)))
+	o.put("recall/private-notes/encrypted/quokkafolder/plain.md.age",
+		o.encrypted(strings.Replace(oldNote, "platypustext", "older", 1)))
 	o.sh("rm old/recall/private-notes/notes/quokkafolder/plain.md")
 	o.put(oldRecordAt, strings.Replace(oldRecord, `"revision":7`, `"revision":8,"of_tomorrow":1`, 1))
 	o.put("recall/another.md", "By hand.")
@@ -225,14 +241,17 @@ func TestMigrationSaysWhatIsMissing(t *testing.T) {
 	contains(t, o.note("plain.md").text(t), "platypustext")
 	o.sh("nexusd plugin enable workflow")
 	report := o.migrate("--identity key.txt")
-	equal(t, "counts", [2]migrated{report.Workflow, report.Notes}, [2]migrated{{Imported: 2}, {Imported: 1, Unchanged: 1}})
+	equal(t, "counts", [2]migrated{report.Workflow, report.Notes},
+		[2]migrated{{Imported: 2}, {Imported: 1, Unchanged: 1}})
 }
 
 func TestMigrationFinishesAnInterruptedPublish(t *testing.T) {
 	t.Parallel()
 	o := newOldBroker(t)
-	o.put("data/workflow-templates/published/rotate-logs@3.json", fmt.Sprintf(oldTemplate, "3", "active", "2026-02-01T00:00:00Z", ""))
+	o.put("data/workflow-templates/published/rotate-logs@3.json",
+		fmt.Sprintf(oldTemplate, "3", "active", "2026-02-01T00:00:00Z", ""))
 	o.put("data/workflow-templates/.publish-intent.json", `{"id":"rotate-logs","version":"1.0.0"}`)
 	contains(t, o.sh(migrating), "retires version 3")
-	contains(t, o.call("workflow_template_manage", `{"action":"get","template_id":"rotate-logs"}`).text(t), `"version":"1.0.0"`)
+	contains(t, o.call("workflow_template_manage", `{"action":"get","template_id":"rotate-logs"}`).text(t),
+		`"version":"1.0.0"`)
 }

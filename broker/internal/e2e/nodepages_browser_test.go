@@ -62,7 +62,9 @@ func TestInABrowserTheOwnerLooksIntoAnAgentDock(t *testing.T) {
 	b.shows("Deploying", "scripts/ship.sh")
 
 	must(link.Close())
-	eventually(t, "the dock's absence", func() bool { return !decode[[]struct{ Online bool }](h.sh("nexusd node list --json"))[1].Online })
+	eventually(t, "the dock's absence", func() bool {
+		return !decode[[]struct{ Online bool }](h.sh("nexusd node list --json"))[1].Online
+	})
 	b.menu("MCP servers")
 	b.await("studio is offline")
 	studio.connect()

@@ -68,19 +68,22 @@ func TestTheChosenNodePersistsAndAFormKeepsItsOwn(t *testing.T) {
 	contains(t, v.part(servers).body, "studio is disabled")
 	w.manage(http.MethodDelete, "/v1/nodes/"+n.NodeID, nil, nil)
 	v.get("/console/skills").says(t, http.StatusNotFound, "may have been removed", "/console/skills/choose")
-	v.submit("/console/mcp/server?name=s&node="+n.NodeID, "do", "remove").says(t, http.StatusNotFound, "may have been removed")
+	v.submit("/console/mcp/server?name=s&node="+n.NodeID, "do", "remove").says(t, http.StatusNotFound,
+		"may have been removed")
 }
 
 func TestPagesReadADocksTasksAndSkills(t *testing.T) {
 	t.Parallel()
 	_, v, d := withDock(t)
 	tasks := v.get("/console/tasks?wait=yes&node=" + d.id).body
-	equal(t, "the latest first", strings.Join(regexp.MustCompile(`tsk_\w+`).FindAllString(tasks, -1), " "), "tsk_db tsk_docs tsk_tls tsk_old")
+	equal(t, "the latest first", strings.Join(regexp.MustCompile(`tsk_\w+`).FindAllString(tasks, -1), " "),
+		"tsk_db tsk_docs tsk_tls tsk_old")
 	filtered := v.part("/console/tasks?status=active&q=+USERS&node=" + d.id).body
 	contains(t, filtered, "release notes", "0 of 4")
 	lacks(t, filtered, "tsk_db", "data-live=\"0\"")
 	contains(t, d.asked.String(), "status=active")
-	contains(t, v.part(linkIn(t, tasks, "Move the")).body, "no row is lost", "Switch over", "The row counts match", "/srv/fast is missing", "96% full")
+	contains(t, v.part(linkIn(t, tasks, "Move the")).body, "no row is lost", "Switch over", "The row counts match",
+		"/srv/fast is missing", "96% full")
 	v.part(linkIn(t, tasks, "Rotate")).says(t, http.StatusNotFound, "The node says: no such route", "Try again")
 	v.part("/console/tasks/task?id=..&node="+d.id).says(t, http.StatusBadRequest, "A name or id")
 
@@ -90,9 +93,11 @@ func TestPagesReadADocksTasksAndSkills(t *testing.T) {
 	contains(t, d.asked.String(), "GET /skills/deploy/files/scripts/ship.sh skill_ref=skill%3A%2F%2Fmanaged%2Fdeploy")
 	checklist := linkIn(t, skill, "the checklist")
 	contains(t, v.part(checklist).body, "no such route", "scripts/ship.sh")
-	d.answers.Store("GET /skills/deploy/files/references/check list.md", encode(map[string]any{"file": map[string]string{
-		"content": "<script>1</script> [back](../SKILL.md) [run](javascript:1) [out](/console/sign-out) ![x](https://other.example/x.png)",
-	}}))
+	d.answers.Store("GET /skills/deploy/files/references/check list.md",
+		encode(map[string]any{"file": map[string]string{
+			"content": "<script>1</script> [back](../SKILL.md) [run](javascript:1) [out](/console/sign-out) " +
+				"![x](https://other.example/x.png)",
+		}}))
 	shown := v.part(checklist).body
 	contains(t, linkIn(t, shown, "back"), "file=SKILL.md")
 	lacks(t, shown, "<script>1", `href="javascript`, `href="/console/sign-out`, `src="https://other`)
@@ -107,7 +112,10 @@ func TestAnyShapeOfANodesAnswerMakesAPageOfText(t *testing.T) {
 	t.Parallel()
 	_, v, d := withDock(t)
 	random := rand.New(rand.NewPCG(9, 9))
-	leaves := []string{`"<i x=\"1\">"`, `"javascript:1"`, `null`, `-1`, `1e99`, `false`, `""`, `[]`, `{}`, `[1,null,"<i x=\"1\">",{}]`, `{"<i x=\"1\">":[]}`}
+	leaves := []string{
+		`"<i x=\"1\">"`, `"javascript:1"`, `null`, `-1`, `1e99`, `false`, `""`, `[]`, `{}`, `[1,null,"<i x=\"1\">",{}]`,
+		`{"<i x=\"1\">":[]}`,
+	}
 	var mangle func(any) any
 	mangle = func(sound any) any {
 		switch sound := sound.(type) {
@@ -128,8 +136,10 @@ func TestAnyShapeOfANodesAnswerMakesAPageOfText(t *testing.T) {
 		return sound
 	}
 	for _, c := range [][2]string{
-		{"GET /tasks", "tasks?"}, {"GET /tasks/tsk_db", "tasks/task?id=tsk_db&"}, {"GET /skills", "skills?"}, {"GET /skills/deploy", "skills/skill?name=deploy&"},
-		{"GET /mcp", "mcp?"}, {"POST /mcp env_list wiki", "mcp/server?name=wiki&"}, {"GET /mcp/wiki", "mcp/server?name=wiki&"},
+		{"GET /tasks", "tasks?"}, {"GET /tasks/tsk_db", "tasks/task?id=tsk_db&"}, {"GET /skills", "skills?"},
+		{"GET /skills/deploy", "skills/skill?name=deploy&"},
+		{"GET /mcp", "mcp?"}, {"POST /mcp env_list wiki", "mcp/server?name=wiki&"},
+		{"GET /mcp/wiki", "mcp/server?name=wiki&"},
 	} {
 		sound, _ := d.answers.Load(c[0])
 		pages := ""
@@ -153,18 +163,22 @@ func TestPagesManageAnAgentlinksServers(t *testing.T) {
 	list, add := "/console/mcp?node="+n.NodeID, "/console/mcp/add?node="+n.NodeID
 	contains(t, v.part(list).body, "It has no MCP servers", "Add a server")
 
-	added := v.submit(add, "do", "add", "name", " s ", "command", `"C:\Program Files\s.exe" \`+"\r\n"+` --dir='a b' "it's" ""`, "sources", "\r\nALIAS = KEY\r\n", "timeout", "1.5", "disabled", "yes")
+	added := v.submit(add, "do", "add", "name", " s ", "command", `"C:\Program Files\s.exe" \`+"\r\n"+
+		` --dir='a b' "it's" ""`, "sources", "\r\nALIAS = KEY\r\n", "timeout", "1.5", "disabled", "yes")
 	server := added.header.Get("Location")
 	contains(t, v.follow(added), "The server is added")
-	contains(t, w.onNode("GET mcp/s", nil), `"command":"C:\\Program Files\\s.exe","args":["--dir=a b","it's",""],"env_from_env":{"ALIAS":"KEY"},"enabled":false,"timeout_ms":1500`)
+	contains(t, w.onNode("GET mcp/s", nil),
+		`"command":"C:\\Program Files\\s.exe","args":["--dir=a b","it's",""],"env_from_env":{"ALIAS":"KEY"},"enabled":false,"timeout_ms":1500`)
 	contains(t, v.part(server).body, "Disabled", "Not set", `name="key" value="KEY"`)
 	contains(t, v.submit(add, "do", "add", "name", "s", "command", "kept").body, "already has", ">kept</textarea>")
 	contains(t, v.submit(add, "do", "add", "name", "t", "command", "say 'this").body, "not closed")
 
 	remote := newHTTPServer(t, nil).config
-	refused := v.submit(add+"&by=url", "do", "add", "name", "web", "url", remote.URL, "sources", "A=B\nAuthorization: Bearer planted\nplanted-too").body
+	refused := v.submit(add+"&by=url", "do", "add", "name", "web", "url", remote.URL, "sources",
+		"A=B\nAuthorization: Bearer planted\nplanted-too").body
 	contains(t, refused, "Each line needs", "A=B\nAuthorization=\n</textarea>")
-	web := v.submit(add+"&by=url", "do", "add", "name", "web", "url", remote.URL, "sources", "Authorization: AUTH").header.Get("Location")
+	web := v.submit(add+"&by=url", "do", "add", "name", "web", "url", remote.URL, "sources",
+		"Authorization: AUTH").header.Get("Location")
 	shown := refused + v.follow(v.submit(web, "do", "set", "key", "AUTH", "value", "Bearer the-servers-own\r\n"))
 	eventually(t, "the server's tools", func() bool { return strings.Contains(w.names(), "whoami") })
 	contains(t, v.follow(v.submit(web, "do", "refresh")), "listed its tools again")
@@ -179,9 +193,11 @@ func TestPagesManageAnAgentlinksServers(t *testing.T) {
 	}
 	contains(t, v.follow(v.submit(web, "do", "set", "key", "PEM", "lines", "planted\r\nlines")), "The variable is set")
 	tooLong := v.submit(server, "do", "set", "key", "OTHER", "value", strings.Repeat("planted", 5000)).body
-	again := v.part(html.UnescapeString(regexp.MustCompile(`id="reading"[^>]* data-from="([^"]+)"`).FindStringSubmatch(tooLong)[1])).body
+	again := v.part(html.UnescapeString(
+		regexp.MustCompile(`id="reading"[^>]* data-from="([^"]+)"`).FindStringSubmatch(tooLong)[1])).body
 	contains(t, tooLong+again, "at most 32 KiB", `name="key" value="OTHER"`)
-	lacks(t, shown+tooLong+again+v.part(web).body+v.part(list).body+v.get("/console/activity").body, "planted", "the-servers-own")
+	lacks(t, shown+tooLong+again+v.part(web).body+v.part(list).body+v.get("/console/activity").body, "planted",
+		"the-servers-own")
 
 	for _, page := range []string{"/console", "/console/nodes/" + n.NodeID} {
 		card := v.get(page).body
@@ -207,16 +223,22 @@ func TestADocksSignInIsALinkOnlyToTheWeb(t *testing.T) {
 	_, v, d := withDock(t)
 	server := "/console/mcp/server?name=wiki&node=" + d.id
 	contains(t, v.part(server).body, `value="authorize"`)
-	equal(t, "the link", linkIn(t, v.submit(server, "do", "authorize").body, "Open the sign-in"), "https://login.example.com/authorize?state=s&client_id=c")
+	equal(t, "the link", linkIn(t, v.submit(server, "do", "authorize").body, "Open the sign-in"),
+		"https://login.example.com/authorize?state=s&client_id=c")
 	d.answers.Store("POST /mcp authorize wiki", `{"callback_options":[{"id":"nexus","label":"This broker"}]}`)
 	contains(t, v.submit(server, "do", "authorize").body, `name="callback" value="nexus"`, "This broker")
-	for _, address := range []string{"javascript://a/%0aalert(1)", "mailto:a@example.com", "//login.example.com", "/console/sign-out", "https:x", " https://a", ""} {
+	for _, address := range []string{
+		"javascript://a/%0aalert(1)", "mailto:a@example.com", "//login.example.com", "/console/sign-out", "https:x",
+		" https://a", "",
+	} {
 		d.answers.Store("POST /mcp authorize wiki", encode(map[string]string{"authorization_url": address}))
-		v.submit(server, "do", "authorize", "callback", "nexus").says(t, http.StatusBadGateway, "no http or https address")
+		v.submit(server, "do", "authorize", "callback", "nexus").says(t, http.StatusBadGateway,
+			"no http or https address")
 	}
 	contains(t, d.asked.String(), `"callback_id":"nexus"`)
 
-	d.answers.Store("POST /mcp env_set wiki", dockError{Code: "INVALID_VALUE", Category: "validation", Message: `cannot store "planted\nvalue"`})
+	d.answers.Store("POST /mcp env_set wiki",
+		dockError{Code: "INVALID_VALUE", Category: "validation", Message: `cannot store "planted\nvalue"`})
 	d.answers.Store("POST /mcp env_list wiki", `{"items":[{"key":"KEY","configured":true,"value":"planted"}]}`)
 	refused := v.submit(server, "do", "set", "key", "KEY", "value", "planted\r\nvalue").body
 	contains(t, refused+d.asked.String(), "cannot store", `"value":"planted\nvalue"`)

@@ -34,7 +34,9 @@ var builtAge = sync.OnceFunc(func() {
 })
 
 // callsAcross keeps several callers busy while interrupt runs, and returns the numbers of the calls that succeeded.
-func callsAcross(t *testing.T, c client, tool string, interrupt func(), arguments func(int) string) (acknowledged []int) {
+func callsAcross(
+	t *testing.T, c client, tool string, interrupt func(), arguments func(int) string,
+) (acknowledged []int) {
 	ctx, stop := context.WithCancel(t.Context())
 	var callers sync.WaitGroup
 	defer callers.Wait()
@@ -83,7 +85,8 @@ func TestNotesActions(t *testing.T) {
 	}
 	h.call(notesTool, strings.Replace(notesWriting, `"confirmed":true,`, "", 1)).fails(t, "CONFIRMATION_REQUIRED")
 	written := do(notesWriting)
-	contains(t, written, `"path":"notes/quokkafolder/wombattitle.md"`, `"written":true`, `"encrypted":true`, `"algorithm":"age/X25519"`)
+	contains(t, written,
+		`"path":"notes/quokkafolder/wombattitle.md"`, `"written":true`, `"encrypted":true`, `"algorithm":"age/X25519"`)
 	id := decode[struct{ ID string }](written).ID
 	h.call(notesTool, notesWriting).fails(t, "PRIVATE_NOTE_EXISTS")
 	h.call(notesTool, `{"action":"write","tags":"dingotag"}`).fails(t, "INVALID_ARGUMENT")
@@ -129,7 +132,8 @@ func TestNotesNeedThePermission(t *testing.T) {
 	} {
 		holder := h.as(h.newToken(fmt.Sprintf("token%d %s", i, c.flags)))
 		equal(t, "listed for "+c.flags, strings.Contains(holder.names(), notesTool), c.allows)
-		equal(t, "read by "+c.flags, strings.Contains(holder.call(notesTool, notesReading).body, "platypustext"), c.allows)
+		equal(t, "read by "+c.flags, strings.Contains(holder.call(notesTool, notesReading).body, "platypustext"),
+			c.allows)
 	}
 	reader := h.as(h.newToken("reader --read-only --tool " + notesTool))
 	contains(t, reader.call(notesTool, notesReading).text(t), "platypustext")
@@ -172,7 +176,8 @@ func TestNotesKeepWhatTheyAcknowledged(t *testing.T) {
 	h.leaksNoNote()
 
 	h.sh("nexusd plugin config notes --unset identity_file")
-	h.call(notesTool, `{"action":"status"}`).fails(t, "PRIVATE_NOTES_AGE_IDENTITY_INVALID", "which the broker does not have")
+	h.call(notesTool, `{"action":"status"}`).fails(t, "PRIVATE_NOTES_AGE_IDENTITY_INVALID",
+		"which the broker does not have")
 }
 
 func TestNotesExportOpensWithAge(t *testing.T) {

@@ -42,7 +42,8 @@ func (d apiDescription) check(t *testing.T, what string, content apiContent, bod
 	for name, schema := range d.Components.Schemas {
 		schema["additionalProperties"] = strings.HasPrefix(name, "Runtime") || strings.HasPrefix(name, "Tool")
 	}
-	whole := `{"allOf":[` + string(content.Content["application/json"].Schema) + `],"$defs":` + encode(d.Components.Schemas) + `}`
+	whole := `{"allOf":[` + string(content.Content["application/json"].Schema) + `],"$defs":` +
+		encode(d.Components.Schemas) + `}`
 	schema := decode[*jsonschema.Schema](strings.ReplaceAll(whole, "#/components/schemas/", "#/$defs/"))
 	if err := value(schema.Resolve(nil)).Validate(decode[any](body)); err != nil {
 		t.Errorf("%s: %v\n%.1000s", what, err, body)
@@ -54,7 +55,8 @@ func TestTheAPIDescriptionIsTrue(t *testing.T) {
 	h := &hub{machine: newMachine(t, "NEXUS_AUTH_TOKEN="+apiToken), t: t}
 	h.startBroker()
 	owner, kept := h.as(apiToken), string(value(os.ReadFile(filepath.Join(moduleRoot, "docs", "openapi.json"))))
-	if h.sh("nexusd openapi") != kept || !reflect.DeepEqual(decode[any](owner.get("/v1/openapi.json").body), decode[any](kept)) {
+	if h.sh("nexusd openapi") != kept ||
+		!reflect.DeepEqual(decode[any](owner.get("/v1/openapi.json").body), decode[any](kept)) {
 		t.Fatal("docs/openapi.json is out of date; run: go run ./broker/cmd/nexusd openapi > docs/openapi.json")
 	}
 	d := decode[apiDescription](kept)
@@ -86,7 +88,8 @@ func TestTheAPIDescriptionIsTrue(t *testing.T) {
 	h.pair("x")
 	h.start("agentlink run --allow-remote-manage --share .")
 	h.awaitOnline()
-	fill := strings.NewReplacer("{plugin}", "vector", "{action}", "enable", "{tool}", "agentdock_context", "{key}", "KEY")
+	fill := strings.NewReplacer("{plugin}", "vector", "{action}", "enable", "{tool}", "agentdock_context", "{key}",
+		"KEY")
 	try := func(route, body string) (succeeded bool) {
 		method, path, _ := strings.Cut(regexp.MustCompile(`\{\w+\}`).ReplaceAllString(fill.Replace(route), "x"), " ")
 		if body != "" {
@@ -111,14 +114,20 @@ func TestTheAPIDescriptionIsTrue(t *testing.T) {
 		}
 	}
 	tryAll(
-		`POST /v1/pairing-codes < {"trust":true}`, `POST /v1/tokens < {"name":"x","nodes":["x"],"expires_at":"2100-01-01T00:00:00Z"}`,
+		`POST /v1/pairing-codes < {"trust":true}`,
+		`POST /v1/tokens < {"name":"x","nodes":["x"],"expires_at":"2100-01-01T00:00:00Z"}`,
 		`POST /v1/nodes/pair < `+pairBody(decode[struct{ Code string }](h.sh("nexusd pair --json")).Code, "y"),
 		`PATCH /v1/tokens/{token} < {"all_nodes":true,"read_only":true}`,
-		`PATCH /v1/nodes/{node} < {"add_tags":["lab"]}`, `POST /v1/nodes/{node}/mcp < {"name":"x","command":"true","enabled":false}`,
-		`PUT /v1/nodes/{node}/mcp/{server}/env/{key} < {"value":"v"}`, `POST /v1/tools/{tool}/call < {}`, `POST /v1/doctor < {"wait_ms":60000}`,
-		`POST /v1/plugins/{plugin}/{action}`, `PATCH /v1/plugins/{plugin}/settings < {"model":"m"}`, `POST /v1/vector/test`,
-		`POST /v1/recall/import < {"files":[{"path":"recall/a.md","content":"IyBB"}]}`, `POST /v1/recall/export < {"after":""}`,
-		`POST /v1/recall/purge < {"path":"recall/a.md"}`, `POST /v1/notes/import < {"path":"notes/a.md","content":"IyBB"}`,
+		`PATCH /v1/nodes/{node} < {"add_tags":["lab"]}`,
+		`POST /v1/nodes/{node}/mcp < {"name":"x","command":"true","enabled":false}`,
+		`PUT /v1/nodes/{node}/mcp/{server}/env/{key} < {"value":"v"}`, `POST /v1/tools/{tool}/call < {}`,
+		`POST /v1/doctor < {"wait_ms":60000}`,
+		`POST /v1/plugins/{plugin}/{action}`,
+		`PATCH /v1/plugins/{plugin}/settings < {"model":"m"}`, `POST /v1/vector/test`,
+		`POST /v1/recall/import < {"files":[{"path":"recall/a.md","content":"IyBB"}]}`,
+		`POST /v1/recall/export < {"after":""}`,
+		`POST /v1/recall/purge < {"path":"recall/a.md"}`,
+		`POST /v1/notes/import < {"path":"notes/a.md","content":"IyBB"}`,
 		`POST /v1/notes/identity`, `POST /v1/notes/export`, `POST /v1/evolution/test`,
 		`POST /v1/agents < {"name":"bot"}`, `POST /v1/agents < {"name":"peer"}`,
 		`PUT /v1/vault/{name} < {"value":"v"}`, `POST /v1/chat/threads < {"name":"x","agents":["bot","peer"]}`,

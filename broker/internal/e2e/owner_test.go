@@ -39,7 +39,9 @@ func TestASetUpLinkWorksOnceAndExpires(t *testing.T) {
 	brief := receive(t, links)
 	eventually(t, "expiry", func() bool { return v.get(brief).status == 401 })
 
-	racers := []<-chan response{async(func() response { return w.newVisitor().setUp(link, ownerPassword) }), async(func() response { return w.newVisitor().setUp(link, ownerPassword) })}
+	racers := []<-chan response{async(func() response {
+		return w.newVisitor().setUp(link, ownerPassword)
+	}), async(func() response { return w.newVisitor().setUp(link, ownerPassword) })}
 	equal(t, "one of two wins", receive(t, racers[0]).status+receive(t, racers[1]).status, 303+401)
 	contains(t, fmt.Sprint(w.tryManage(http.MethodPut, "/v1/owner", owner.Reset{}, nil)), "CONFLICT", "admin recover")
 	cookie := v.signIn(ownerPassword).header.Get("Set-Cookie")
@@ -92,14 +94,16 @@ func TestAPasswordChangeEndsTheOtherSignIns(t *testing.T) {
 	})
 	receive(t, g.started)
 	change := func(old string) response {
-		return here.submit("/console/account", "do", "password", "password", old, "new_password", "a new password", "repeated", "a new password")
+		return here.submit("/console/account", "do", "password", "password", old, "new_password", "a new password",
+			"repeated", "a new password")
 	}
 	contains(t, change("wrong").body, "current password is wrong")
 	equal(t, "listed", len(decode[owner.Summary](here.get("/v1/owner").body).SignIns), 2)
 	equal(t, "change", change(ownerPassword).status, 303)
 	equal(t, "its open call", receive(t, call).status, 401)
 	equal(t, "who is signed in", fmt.Sprint(here.signedIn(), there.signedIn()), "true false")
-	equal(t, "old and new", fmt.Sprint(there.signIn(ownerPassword).status, there.signIn("a new password").status), "401 303")
+	equal(t, "old and new", fmt.Sprint(there.signIn(ownerPassword).status, there.signIn("a new password").status),
+		"401 303")
 
 	stolen := there.cookies()
 	there.submit("/console/sign-out")
@@ -119,16 +123,19 @@ func TestAnotherSiteCannotUseTheOwnersCookie(t *testing.T) {
 		"a sibling domain":         {owner.CSRFHeader, v.csrf, "Sec-Fetch-Site", "same-site"},
 	} {
 		for _, path := range []string{"/v1/pairing-codes", "/console/sign-out", request} {
-			equal(t, name+" on "+path, v.postForm(path, form("decision", "allow", "reach", "all"), headers...).status, 403)
+			equal(t, name+" on "+path, v.postForm(path, form("decision", "allow", "reach", "all"), headers...).status,
+				403)
 		}
 	}
-	equal(t, "a forged sign-in", w.postForm("/console/sign-in", form("user", "admin", "password", ownerPassword), "Sec-Fetch-Site", "cross-site").status, 403)
+	equal(t, "a forged sign-in", w.postForm("/console/sign-in", form("user", "admin", "password", ownerPassword),
+		"Sec-Fetch-Site", "cross-site").status, 403)
 	equal(t, "its own page", v.do(http.MethodPost, "/v1/pairing-codes", "", owner.CSRFHeader, v.csrf).status, 201)
 	contains(t, v.get(request).header.Get("Content-Security-Policy"), "frame-ancestors 'none'", "default-src 'none'")
 
 	for next, want := range map[string]string{
-		"https://other.example": "/console", "//other.example": "/console", `/console/../\other.example`: "/console", "/console/..//other.example": "/console",
-		"https://other.example/console/account": "/console/account", "/console/sign-in": "/console", request: request,
+		"https://other.example": "/console", "//other.example": "/console", `/console/../\other.example`: "/console",
+		"/console/..//other.example": "/console", "https://other.example/console/account": "/console/account",
+		"/console/sign-in": "/console", request: request,
 	} {
 		equal(t, next, v.get("/console/sign-in?next="+url.QueryEscape(next)).header.Get("Location"), want)
 	}
@@ -143,7 +150,8 @@ func TestASecondFactorTakesEachCodeOnce(t *testing.T) {
 	secret := value(url.Parse(key)).Query().Get("secret")
 	code := func(ahead time.Duration) string { return value(totp.GenerateCode(secret, time.Now().Add(ahead))) }
 	enable := func(password, code string) response {
-		return v.submit("/console/account/second-factor", "do", "enable", "key", key, "password", password, "code", code)
+		return v.submit("/console/account/second-factor", "do", "enable", "key", key, "password", password, "code",
+			code)
 	}
 	contains(t, enable(ownerPassword, code(time.Hour)).body, "present code", secret)
 	equal(t, "without the password", enable("wrong", code(0)).status, 400)
@@ -154,7 +162,10 @@ func TestASecondFactorTakesEachCodeOnce(t *testing.T) {
 	for i, try := range []struct {
 		password, code string
 		status         int
-	}{{ownerPassword, "", 401}, {ownerPassword, first, 401}, {"wrong", next, 401}, {ownerPassword, next[:3] + " " + next[3:], 303}, {ownerPassword, next, 401}} {
+	}{
+		{ownerPassword, "", 401}, {ownerPassword, first, 401}, {"wrong", next, 401},
+		{ownerPassword, next[:3] + " " + next[3:], 303}, {ownerPassword, next, 401},
+	} {
 		equal(t, fmt.Sprint("try ", i), w.newVisitor().signIn(try.password, "code", try.code).status, try.status)
 	}
 	equal(t, "audited apart from a wrong password", len(w.audited("outcome=WRONG_CODE")), 3)

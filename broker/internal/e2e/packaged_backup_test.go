@@ -34,7 +34,10 @@ strangers "$1"
 cmp key /var/lib/nexusd/sealing.key
 `), 0o600))
 	output := m.sh("unshare " + namespaces + " sh script " + user)
-	for _, want := range []string{"no backup was made: no broker has used /var/lib/nexusd", "Backed up", "sudo systemctl stop nexusd", "into /var/lib/nexusd"} {
+	for _, want := range []string{
+		"no backup was made: no broker has used /var/lib/nexusd", "Backed up", "sudo systemctl stop nexusd",
+		"into /var/lib/nexusd",
+	} {
 		if !strings.Contains(output, want) {
 			t.Errorf("%q is missing from:\n%s", want, output)
 		}

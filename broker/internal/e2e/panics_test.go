@@ -34,7 +34,9 @@ func TestAPanicEndsOnlyTheLinkOrRequestThatRaisedIt(t *testing.T) {
 		fatal.Store(message)
 		work()
 		panics++
-		eventually(t, "a panic at "+message, func() bool { return strings.Count(w.log.String(), `"panic":"string"`) == panics })
+		eventually(t, "a panic at "+message, func() bool {
+			return strings.Count(w.log.String(), `"panic":"string"`) == panics
+		})
 	}
 
 	n := w.pair("n", w.url)
@@ -43,7 +45,10 @@ func TestAPanicEndsOnlyTheLinkOrRequestThatRaisedIt(t *testing.T) {
 
 	conn := value(w.link(w.pair("fake", w.url).Token, 1, "t"))
 	crashing("tool set aside", func() {
-		conn.Send(wire.Frame{Kind: wire.KindManifest, Payload: mcp.Raw(`{"servers":[{"name":"fake","tools":[` + definition("t") + `,1]}]}`)})
+		conn.Send(wire.Frame{
+			Kind:    wire.KindManifest,
+			Payload: mcp.Raw(`{"servers":[{"name":"fake","tools":[` + definition("t") + `,1]}]}`),
+		})
 	})
 	w.awaitOnline("fake", false)
 
@@ -64,7 +69,8 @@ func TestAPanicEndsOnlyTheLinkOrRequestThatRaisedIt(t *testing.T) {
 	conn = value(w.link(w.pair("garbled", w.url).Token, 1, "u"))
 	crashing("internal error", func() {
 		batch := async(func() response {
-			return w.post("[" + toolCall("1", "u", `{"node_id":"garbled"}`) + "," + toolCall("2", "echo", `{"node_id":"n","a":1}`) + "]")
+			return w.post("[" + toolCall("1", "u", `{"node_id":"garbled"}`) + "," + toolCall("2", "echo",
+				`{"node_id":"n","a":1}`) + "]")
 		})
 		conn.Send(wire.Frame{Kind: wire.KindFailure, ID: nextCall(conn), Payload: mcp.Raw("[")})
 		contains(t, receive(t, batch).body, "INTERNAL: Something crashed", string(agentlink.Text(`{"a":1}`)))

@@ -95,10 +95,13 @@ func TestListsOfTinyValuesAreRefusedBeforeTheyAreDecoded(t *testing.T) {
 	many := func(value string) string { return "[" + strings.Repeat(value+",", 300_000) + value + "]" }
 	token := w.pair("n", w.url).Token
 	for _, hello := range []string{
-		`"held":` + many("1"), `"manifest":{"Servers":` + many("{}") + `}`, `"manifest":{"servers":[{"tools":` + many("1") + `}]}`,
+		`"held":` + many("1"), `"manifest":{"Servers":` + many("{}") + `}`,
+		`"manifest":{"servers":[{"tools":` + many("1") + `}]}`,
 	} {
 		conn := value(w.dial(token))
-		conn.Send(wire.Frame{Kind: wire.KindHello, Payload: []byte(`{"version":1,"boot":"b","manifest":{},` + hello + `}`)})
+		conn.Send(wire.Frame{
+			Kind: wire.KindHello, Payload: []byte(`{"version":1,"boot":"b","manifest":{},` + hello + `}`),
+		})
 		if frame, err := conn.Receive(); err == nil {
 			t.Errorf("%.40s: got a frame of kind %d", hello, frame.Kind)
 		}
@@ -110,7 +113,8 @@ func TestListsOfTinyValuesAreRefusedBeforeTheyAreDecoded(t *testing.T) {
 	}
 
 	w.newNode("m", serving(mirror))
-	w.call("mirror", `{"node_id":"m","result":`+encode(`{"content":`+many("1")+`}`)+`}`).fails(t, "RESULT_TOO_LARGE", "262144 items")
+	w.call("mirror", `{"node_id":"m","result":`+encode(`{"content":`+many("1")+`}`)+`}`).fails(t, "RESULT_TOO_LARGE",
+		"262144 items")
 	w.call("fleet_call", `{"tool":"mirror","nodes":`+many(`""`)+`}`).fails(t, "INVALID_ARGUMENT", "10000")
 }
 
@@ -119,9 +123,10 @@ var errorID = regexp.MustCompile(`err_[0-9a-f]{12}`)
 func TestAnInternalErrorsIDLeadsToItsCause(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
-	n := w.newNode("n", serving(agentlink.Tool{Name: "boom", Handler: func(context.Context, *agentlink.Call) (json.RawMessage, error) {
-		panic("boom")
-	}}))
+	n := w.newNode("n", serving(agentlink.Tool{Name: "boom",
+		Handler: func(context.Context, *agentlink.Call) (json.RawMessage, error) {
+			panic("boom")
+		}}))
 	logged := func(failed string, logs ...*transcript) {
 		t.Helper()
 		id := errorID.FindString(failed)

@@ -30,7 +30,8 @@ func TestMalformedJSONFromAPluginFailsOnlyItsRequest(t *testing.T) {
 		send("result_json", malformed).fails(t, "INVALID_RESULT")
 		send("value_json", malformed).fails(t, "INVALID_RESULT")
 		contextHasAWarning()
-		params := `{"name":"raw_send","_meta":{"progressToken":1},"arguments":` + arguments("progress_json", malformed) + `}`
+		params := `{"name":"raw_send","_meta":{"progressToken":1},"arguments":` + arguments("progress_json",
+			malformed) + `}`
 		answer := h.post(rpc("1", "tools/call", params), "Accept", "application/json, text/event-stream").body
 		contains(t, answer, `"sent"`)
 		lacks(t, answer, "notifications/progress")

@@ -102,7 +102,9 @@ func TestAFrozenPluginIsKilled(t *testing.T) {
 func TestACrashLoopShowsItsLastLines(t *testing.T) {
 	withNeighbours(t, func(w *world) {
 		broken := filepath.Join(t.TempDir(), "broken")
-		equal(t, "install", w.installProgram(fixtureScript(alpha, "if [ -e "+broken+" ]; then printf 'the disk is on fire' >&2; exit 7; fi")), "")
+		equal(t, "install",
+			w.installProgram(fixtureScript(alpha,
+				"if [ -e "+broken+" ]; then printf 'the disk is on fire' >&2; exit 7; fi")), "")
 		must(os.WriteFile(broken, nil, 0o600))
 		must(syscall.Kill(w.plugin("alpha").PID, syscall.SIGKILL))
 		eventually(t, "a crash loop", func() bool { return w.plugin("alpha").State == "crash_loop" })
@@ -124,7 +126,10 @@ func TestFloodedAndMalformedLogsHarmNothing(t *testing.T) {
 		emit := func(text string, count int) {
 			w.call("alpha_do", encode(fixture.Request{Do: "print", Args: []string{text}, Count: count})).text(t)
 		}
-		for _, line := range []string{`{"@timestamp":1,"@level":2,"@message":3}`, `{"msg":7,"level":"fatal"}`, `{"msg":"x","plugin":"beta","a":`, "\x00\x1b[2J", "1|1|tcp|127.0.0.1:1|grpc"} {
+		for _, line := range []string{
+			`{"@timestamp":1,"@level":2,"@message":3}`, `{"msg":7,"level":"fatal"}`, `{"msg":"x","plugin":"beta","a":`,
+			"\x00\x1b[2J", "1|1|tcp|127.0.0.1:1|grpc",
+		} {
 			emit(line+"\n", 1)
 		}
 		emit(`{"level":"WARN","msg":"kept as it is","n":1}`+"\n", 1)
@@ -179,9 +184,12 @@ func TestASwapUnderLoadFailsNoCall(t *testing.T) {
 			}
 		}
 		first := w.plugin("alpha").PID
-		w.mustInstall(fixture.Options{Name: "alpha", Version: "2"}, fixture.Options{Name: "alpha", Version: "3", Migrations: 1})
+		w.mustInstall(fixture.Options{Name: "alpha", Version: "2"},
+			fixture.Options{Name: "alpha", Version: "3", Migrations: 1})
 		for _, migrations := range []int{1, 2} {
-			contains(t, w.install(fixture.Options{Name: "alpha", Version: "bad", Migrations: migrations, Start: "fail"}), "nothing was changed", "no licence file")
+			contains(t, w.install(fixture.Options{
+				Name: "alpha", Version: "bad", Migrations: migrations, Start: "fail",
+			}), "nothing was changed", "no licence file")
 		}
 		w.manage(http.MethodPost, "/v1/plugins/alpha/restart", nil, nil)
 		stop.Store(true)
@@ -207,7 +215,9 @@ func TestASlowStartHoldsUpNoOtherPlugin(t *testing.T) {
 	contains(t, w.install(alpha), "is starting")
 	contains(t, w.as(apiToken).do(http.MethodDelete, "/v1/plugins/alpha", "").body, "is starting")
 
-	must(syscall.Kill(decode[int](regexp.MustCompile(`"pid":(\d+)[^\n]*hanging in Start`).FindStringSubmatch(w.log.String())[1]), syscall.SIGKILL))
+	must(syscall.Kill(
+		decode[int](regexp.MustCompile(`"pid":(\d+)[^\n]*hanging in Start`).FindStringSubmatch(w.log.String())[1]),
+		syscall.SIGKILL))
 	contains(t, receive(t, slow), "nothing was changed")
 	equal(t, "the old version, and how often its Run began", w.ask("version").text(t)+" "+w.ask("runs").text(t), "1 1")
 }
@@ -253,7 +263,8 @@ func TestWhatCannotBeInstalledSaysWhy(t *testing.T) {
 		"package main":                      "not a program that runs on this",
 		"":                                  "not a program that runs on this",
 		"#!/bin/sh\necho usage: ls; exit 2": "exit status 2. Its last output:\nusage: ls",
-		"#!/bin/sh\necho '1|2|unix|/none|grpc|'; sleep 100":   "built for version 2 of the plugin contract, and this broker speaks version 1",
+		"#!/bin/sh\necho '1|2|unix|/none|grpc|'; sleep 100": "built for version 2 of the plugin contract, and " +
+			"this broker speaks version 1",
 		"#!/bin/sh\necho '1|1|tcp|127.0.0.1:1|grpc'; sleep 9": "must listen on a Unix socket",
 		"#!/bin/sh\necho '1|1|unix|/none|grpc|MIIB'; sleep 9": "more than five fields",
 		fixtureScript(fixture.Options{Name: "Beta"}, ""):      "must be a small letter",
@@ -287,12 +298,16 @@ func TestAPluginsToolsAreCentral(t *testing.T) {
 	equal(t, "tools", w.names(), "agentdock_context alpha_do alpha_sum echo send")
 	lacks(t, w.call("agentdock_context", "{}").text(t), "Alpha_Sum")
 	equal(t, "the node's tool of that name", w.call("Alpha_Sum", `{"node_id":"n"}`).Error.Code, -32602)
-	contains(t, string(w.definitions()["alpha_sum"]), `"description":"the first"`, `"required":["a"]`, `"readOnlyHint":true`, `"notes":{"type":["object","null"]`)
+	contains(t, string(w.definitions()["alpha_sum"]), `"description":"the first"`, `"required":["a"]`,
+		`"readOnlyHint":true`, `"notes":{"type":["object","null"]`)
 	for _, revision := range revisions {
-		contains(t, sdkText(t, w.sdkSession(revision, nil), &sdk.CallToolParams{Name: "alpha_sum", Arguments: map[string]int{"a": 1, "b": 2}}), `"total":3`)
+		contains(t, sdkText(t, w.sdkSession(revision, nil),
+			&sdk.CallToolParams{Name: "alpha_sum", Arguments: map[string]int{"a": 1, "b": 2}}), `"total":3`)
 	}
 
-	narrow := w.newToken(api.TokenRequest{Name: "narrow", ScopeSpec: authz.ScopeSpec{Nodes: []string{"n"}, Tools: []string{"alpha_do", "echo"}}})
+	narrow := w.newToken(api.TokenRequest{
+		Name: "narrow", ScopeSpec: authz.ScopeSpec{Nodes: []string{"n"}, Tools: []string{"alpha_do", "echo"}},
+	})
 	equal(t, "its nodes", narrow.ask("nodes").text(t), "[ntrue [echo]]")
 	narrow.ask("call", "echo", `{"node_id":"m"}`).fails(t, "UNKNOWN_NODE")
 	narrow.ask("request", "n", "/internal/runtime/status").fails(t, "FORBIDDEN")
@@ -301,7 +316,9 @@ func TestAPluginsToolsAreCentral(t *testing.T) {
 	equal(t, "audit", record.Who+" "+record.Via+" "+record.Node, "narrow alpha n")
 	elsewhere := w.newToken(api.TokenRequest{Name: "elsewhere", ScopeSpec: authz.ScopeSpec{Tools: []string{"echo"}}})
 	lacks(t, elsewhere.list()+elsewhere.call("agentdock_context", "{}").text(t), "alpha")
-	contains(t, fmt.Sprint(w.tryManage(http.MethodPost, "/v1/tokens", map[string]any{"name": "x", "permissions": []string{"alpha.typo"}}, nil)), "No plugin has")
+	contains(t,
+		fmt.Sprint(w.tryManage(http.MethodPost, "/v1/tokens",
+			map[string]any{"name": "x", "permissions": []string{"alpha.typo"}}, nil)), "No plugin has")
 
 	w.manage(http.MethodPost, "/v1/plugins/alpha/disable", nil, nil)
 	equal(t, "disabled, it keeps its names", w.names(), "agentdock_context echo send")
@@ -318,7 +335,10 @@ func TestAPluginsDoorsTakeOnlyTheirOwnCredentials(t *testing.T) {
 		Token string `json:"device_token"`
 	}](w.do(http.MethodPost, "/v1/nodes/pair", pairBody(w.newCode().Code, "dock")).body)
 	agent := strings.Fields(contract{pluginHost: w, t: t}.do("issue", "agent", "bot"))[1]
-	for path, opener := range map[string]string{"/alpha/owner/x": apiToken, "/v1/alpha": dock.Token, "/alpha/mcp": agent, "/mcp": w.token, "/v1/plugins": apiToken} {
+	for path, opener := range map[string]string{
+		"/alpha/owner/x": apiToken, "/v1/alpha": dock.Token, "/alpha/mcp": agent, "/mcp": w.token,
+		"/v1/plugins": apiToken,
+	} {
 		for _, secret := range []string{"", apiToken, w.token, agentlink.Token, dock.Token, agent} {
 			equal(t, path+" refuses "+secret, w.as(secret).get(path).status == 401, secret != opener)
 		}
@@ -329,7 +349,8 @@ func TestAPluginsDoorsTakeOnlyTheirOwnCredentials(t *testing.T) {
 	endpoint.url += "/alpha"
 	equal(t, "the endpoint's tools", endpoint.names(), "send")
 	for _, revision := range []string{"2025-11-25", "2026-07-28"} {
-		equal(t, "caller", sdkText(t, endpoint.sdkSession(revision, nil), &sdk.CallToolParams{Name: "send"}), "credential:bot:false:[]:agent")
+		equal(t, "caller", sdkText(t, endpoint.sdkSession(revision, nil), &sdk.CallToolParams{Name: "send"}),
+			"credential:bot:false:[]:agent")
 	}
 	for _, tool := range []string{"echo", "alpha_sum", "agentdock_context"} {
 		equal(t, tool+" there", endpoint.call(tool, `{"node_id":"n"}`).Error.Code, -32602)
@@ -358,7 +379,9 @@ func TestAPluginKeepsItsDataAndItsFileIsPinned(t *testing.T) {
 		}
 		return err
 	}))
-	for text, want := range map[string]bool{"plain-value": true, "sealed-value": false, "secret-setting": false, secret: false} {
+	for text, want := range map[string]bool{
+		"plain-value": true, "sealed-value": false, "secret-setting": false, secret: false,
+	} {
 		equal(t, text+" on disk or in the log", strings.Contains(onDisk+w.log.String(), text), want)
 	}
 	w.start()
@@ -381,7 +404,9 @@ func TestAPluginKeepsItsDataAndItsFileIsPinned(t *testing.T) {
 func TestPluginsDieWithAKilledBrokerWhoseMigrationIsUndone(t *testing.T) {
 	t.Parallel()
 	m := newMachine(t)
-	for name, opts := range map[string]fixture.Options{"one": alpha, "two": {Name: "alpha", Migrations: 1, Start: "hang"}, "beta": {Name: "beta"}} {
+	for name, opts := range map[string]fixture.Options{
+		"one": alpha, "two": {Name: "alpha", Migrations: 1, Start: "hang"}, "beta": {Name: "beta"},
+	} {
 		must(os.WriteFile(filepath.Join(m.stateDir, "..", name), []byte(fixtureScript(opts, "")), 0o600))
 	}
 	broker, _ := m.serve("--listen 127.0.0.1:0")
@@ -399,10 +424,12 @@ func TestPluginsDieWithAKilledBrokerWhoseMigrationIsUndone(t *testing.T) {
 	_, err := os.Stat(sockets)
 	equal(t, "the old sockets are gone", os.IsNotExist(err), true)
 
-	contains(t, m.sh(`printf 'two words\r\n' | nexusd plugin config alpha colour=123 key=- 'limits={"b":2}'`), `"123"`, "(secret, set)", "any but brown")
+	contains(t, m.sh(`printf 'two words\r\n' | nexusd plugin config alpha colour=123 key=- 'limits={"b":2}'`), `"123"`,
+		"(secret, set)", "any but brown")
 	equal(t, "settings", m.sh(`nexusd call alpha_do '{"do":"settings"}'`), "{123 map[b:2] two words}\n")
 	contains(t, m.sh("nexusd plugin config alpha --unset key --json"), `"key": false`)
-	contains(t, m.sh("nexusd plugin disable alpha && nexusd plugin enable alpha && nexusd plugin restart alpha"), "is disabled", "is running")
+	contains(t, m.sh("nexusd plugin disable alpha && nexusd plugin enable alpha && nexusd plugin restart alpha"),
+		"is disabled", "is running")
 	contains(t, m.sh("nexusd token create t --permission alpha.secrets && nexusd token list"), "+alpha.secrets")
 	pid = decode[[]pluginhost.Info](m.sh("nexusd plugin list --json"))[0].PID
 	equal(t, "exit status", broker.end(syscall.SIGTERM), 0)
@@ -413,7 +440,8 @@ func TestTheHelloExampleBuildsAsAModuleOfItsOwn(t *testing.T) {
 	t.Parallel()
 	m, dir, root := newMachine(t), t.TempDir(), value(filepath.Abs(moduleRoot))
 	// The requirements are this module's, so that the build needs nothing that is not here already.
-	goMod := strings.Replace(string(value(os.ReadFile(root+"/go.mod"))), strings.TrimSuffix(module, "/"), "example.com/hello", 1)
+	goMod := strings.Replace(string(value(os.ReadFile(root+"/go.mod"))), strings.TrimSuffix(module, "/"),
+		"example.com/hello", 1)
 	goMod += fmt.Sprintf("require %[1]s v0.0.0\nreplace %[1]s => %q\n", strings.TrimSuffix(module, "/"), root)
 	must(os.WriteFile(dir+"/go.mod", []byte(goMod), 0o600))
 	must(os.WriteFile(dir+"/go.sum", value(os.ReadFile(root+"/go.sum")), 0o600))

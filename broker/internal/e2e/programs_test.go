@@ -21,7 +21,10 @@ var binDir string
 
 // built compiles the real commands, once.
 var built = sync.OnceFunc(func() {
-	commands := []string{"./broker/cmd/nexusd", "./agentlink/cmd/agentlink", "./broker/internal/e2e/fixture/fixture-plugin", "./examples/embedded-node"}
+	commands := []string{
+		"./broker/cmd/nexusd", "./agentlink/cmd/agentlink", "./broker/internal/e2e/fixture/fixture-plugin",
+		"./examples/embedded-node",
+	}
 	// Reading their source makes go test's cache notice a change to it.
 	for _, tree := range append(commands, "agentlink", "plugins", "sdk") {
 		filesWith(filepath.Join(moduleRoot, tree), "")
@@ -45,9 +48,12 @@ func newMachine(t *testing.T, env ...string) *machine {
 	built()
 	home := t.TempDir()
 	// The data directory is too long for a socket's address.
-	m := &machine{t: t, dataDir: filepath.Join(home, strings.Repeat("data", 25)), stateDir: filepath.Join(home, "state")}
+	m := &machine{
+		t: t, dataDir: filepath.Join(home, strings.Repeat("data", 25)), stateDir: filepath.Join(home, "state"),
+	}
 	m.env = append([]string{
-		"PATH=" + binDir + ":" + os.Getenv("PATH"), "HOME=" + home, "NEXUS_DATA_DIR=" + m.dataDir, "AGENTLINK_STATE_DIR=" + m.stateDir,
+		"PATH=" + binDir + ":" + os.Getenv("PATH"), "HOME=" + home, "NEXUS_DATA_DIR=" + m.dataDir,
+		"AGENTLINK_STATE_DIR=" + m.stateDir,
 	}, env...)
 	return m
 }
@@ -129,11 +135,16 @@ func (m *machine) pair(name string) {
 
 func (m *machine) awaitOnline() {
 	m.t.Helper()
-	eventually(m.t, "a node that is online", func() bool { return strings.Contains(m.sh("nexusd node list"), "online") })
+	eventually(m.t, "a node that is online", func() bool {
+		return strings.Contains(m.sh("nexusd node list"), "online")
+	})
 }
 
 func (m *machine) client(address, token string) client {
-	return client{m.t, newHTTPClient(m.t, value(os.ReadFile(filepath.Join(m.dataDir, "tls", "ca.pem")))), "https://" + address, token}
+	return client{
+		m.t, newHTTPClient(m.t, value(os.ReadFile(filepath.Join(m.dataDir, "tls", "ca.pem")))), "https://" + address,
+		token,
+	}
 }
 
 func (m *machine) newToken(arguments string) string {

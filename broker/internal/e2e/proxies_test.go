@@ -38,12 +38,14 @@ func example(t *testing.T, name string, changes ...string) string {
 
 func TestBehindNginx(t *testing.T) {
 	behind(t, "nginx", func(s proxySite) (config, arguments string) {
-		site := example(t, "nginx.conf", "127.0.0.1:18777", s.upstream, "listen 443", "listen "+s.address, "listen [::]:443", "# ",
+		site := example(t, "nginx.conf", "127.0.0.1:18777", s.upstream, "listen 443", "listen "+s.address,
+			"listen [::]:443", "# ",
 			"/etc/letsencrypt/live/nexus.example.com", s.dir, "/var/log/nginx", s.dir)
 		for _, kind := range []string{"client_body", "proxy", "fastcgi", "uwsgi", "scgi"} {
 			site += fmt.Sprintf("%s_temp_path %s/%[1]s;\n", kind, s.dir)
 		}
-		return "daemon off; master_process off; pid nginx.pid; events {}\nhttp {\naccess_log off;\n" + site + "}", "-e stderr -p " + s.dir + " -c " + s.dir + "/config"
+		return "daemon off; master_process off; pid nginx.pid; events {}\nhttp {\naccess_log off;\n" + site +
+			"}", "-e stderr -p " + s.dir + " -c " + s.dir + "/config"
 	})
 }
 
@@ -51,7 +53,8 @@ func TestBehindCaddy(t *testing.T) {
 	behind(t, "caddy", func(s proxySite) (config, arguments string) {
 		return example(t, "Caddyfile", "127.0.0.1:18777", s.upstream,
 			"\n{\n", "\n{\nadmin off\nauto_https off\nskip_install_trust\nocsp_stapling off\ndefault_bind 127.0.0.1\n",
-			"\nnexus.example.com {\n", "\nhttps://"+s.address+" {\ntls fullchain.pem privkey.pem\n"), "run --adapter caddyfile --config config"
+			"\nnexus.example.com {\n",
+			"\nhttps://"+s.address+" {\ntls fullchain.pem privkey.pem\n"), "run --adapter caddyfile --config config"
 	})
 }
 
@@ -62,7 +65,8 @@ func writeCertificate(dir string) (leaf *x509.Certificate, leafPEM []byte) {
 	key := value(x509.MarshalPKCS8PrivateKey(server.TLS.Certificates[0].PrivateKey))
 	leafPEM = pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw})
 	must(os.WriteFile(filepath.Join(dir, "fullchain.pem"), leafPEM, 0o600))
-	must(os.WriteFile(filepath.Join(dir, "privkey.pem"), pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key}), 0o600))
+	must(os.WriteFile(filepath.Join(dir, "privkey.pem"),
+		pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key}), 0o600))
 	return server.Certificate(), leafPEM
 }
 
@@ -102,12 +106,14 @@ func behind(t *testing.T, program string, configure func(proxySite) (config, arg
 	}))
 	n.serve(agentlink.Config{Shares: []string{site.dir}, Tools: []agentlink.Tool{echo, withProgress(held.tool())}})
 	large := strings.Repeat("x", 2<<20)
-	equal(t, "a call over nginx's usual limit", w.call("echo", `{"node_id":"n","a":"`+large+`"}`).text(t), `{"a":"`+large+`"}`)
+	equal(t, "a call over nginx's usual limit", w.call("echo", `{"node_id":"n","a":"`+large+`"}`).text(t),
+		`{"a":"`+large+`"}`)
 	equal(t, "the protocol", w.get("/healthz").protocol, "HTTP/2.0")
 
 	// Streams, whose events must arrive while they are open.
 	changes.await(t, toolsChanged)
-	call := w.stream(http.MethodPost, rpc("1", "tools/call", `{"name":"wait","arguments":{"node_id":"n","a":"finished"},"_meta":{"progressToken":7}}`),
+	call := w.stream(http.MethodPost, rpc("1", "tools/call",
+		`{"name":"wait","arguments":{"node_id":"n","a":"finished"},"_meta":{"progressToken":7}}`),
 		"Accept", "application/json, text/event-stream")
 	call.await(t, "under way")
 	held.release()
@@ -123,7 +129,9 @@ func behind(t *testing.T, program string, configure func(proxySite) (config, arg
 
 	// The broker learns the client's address and host, and not those that it claims.
 	stranger := client{t, newHTTPClient(t, leafPEM), w.url, ""}
-	stranger.http.Transport.(*http.Transport).DialContext = (&net.Dialer{LocalAddr: &net.TCPAddr{IP: net.IPv4(127, 0, 0, 2)}}).DialContext
+	stranger.http.Transport.(*http.Transport).DialContext = (&net.Dialer{
+		LocalAddr: &net.TCPAddr{IP: net.IPv4(127, 0, 0, 2)},
+	}).DialContext
 	stranger.do(http.MethodPost, "/v1/nodes/pair", pairBody("guess", "x"), "X-Forwarded-For", "192.0.2.7")
 	contains(t, w.log.String(), `"from":"127.0.0.2"`)
 	equal(t, "a claimed host", stranger.get("/healthz", "X-Forwarded-Host", "evil.example").status, http.StatusOK)

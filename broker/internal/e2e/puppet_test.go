@@ -24,7 +24,8 @@ func playPuppet() {
 	_, _ = io.Copy(os.Stdout, conn)
 }
 
-// puppet is a legacy stdio server "s" with the tool "t". It greets and lists by itself, and leaves the rest to the test.
+// puppet is a legacy stdio server "s" with the tool "t". It greets and lists by itself, and leaves the rest to the
+// test.
 type puppet struct {
 	t      *testing.T
 	config agentlink.Config
@@ -40,7 +41,10 @@ type heard struct {
 
 func newPuppet(t *testing.T) *puppet {
 	listener := value(net.Listen("tcp", "127.0.0.1:0"))
-	p := &puppet{t: t, config: attaching(child("s", "puppet", "STRINGS", listener.Addr().String())), heard: make(chan heard, 100), awake: make(chan struct{})}
+	p := &puppet{
+		t: t, config: attaching(child("s", "puppet", "STRINGS", listener.Addr().String())),
+		heard: make(chan heard, 100), awake: make(chan struct{}),
+	}
 	var serving sync.WaitGroup
 	serving.Go(func() {
 		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
@@ -66,7 +70,8 @@ func (p *puppet) serve(conn net.Conn) {
 		case "server/discover":
 			p.say(`"id":%s,"error":{"code":-32601,"message":"no"}`, m.ID)
 		case "initialize":
-			p.answer(m, `{"protocolVersion":"`+legacyEra+`","capabilities":{"tools":{},"logging":{},"prompts":{},"completions":{}}}`)
+			p.answer(m, `{"protocolVersion":"`+legacyEra+
+				`","capabilities":{"tools":{},"logging":{},"prompts":{},"completions":{}}}`)
 		case "tools/list":
 			p.answer(m, `{"tools":[`+definition("t")+`]}`)
 		case "logging/setLevel":

@@ -28,7 +28,9 @@ func answering(name string, asked *transcript) *sdk.ClientOptions {
 			return &sdk.ElicitResult{Action: "accept", Content: map[string]any{"name": name}}, nil
 		},
 		CreateMessageHandler: func(context.Context, *sdk.CreateMessageRequest) (*sdk.CreateMessageResult, error) {
-			return &sdk.CreateMessageResult{Role: "assistant", Model: "m", Content: &sdk.TextContent{Text: name + " thinks"}}, nil
+			return &sdk.CreateMessageResult{
+				Role: "assistant", Model: "m", Content: &sdk.TextContent{Text: name + " thinks"},
+			}, nil
 		},
 	}
 }
@@ -39,14 +41,18 @@ func TestQuestionsReachTheCallerOnBothEndpointsAndAcrossEras(t *testing.T) {
 		w.sdkSession(legacyEra, answering("nobody", &bystander))
 		for _, era := range []string{modernEra, legacyEra} {
 			for _, endpoint := range []client{w.client, w.at("n", "s")} {
-				session, arguments := endpoint.sdkSession(era, answering(era, &transcript{})), map[string]any{"node_id": "n"}
-				equal(t, "elicitation", sdkText(t, session, &sdk.CallToolParams{Name: "ask", Arguments: arguments}), "Hello, "+era+" in own-state")
-				equal(t, "sampling", sdkText(t, session, &sdk.CallToolParams{Name: "sample", Arguments: arguments}), era+" thinks")
+				session, arguments := endpoint.sdkSession(era,
+					answering(era, &transcript{})), map[string]any{"node_id": "n"}
+				equal(t, "elicitation", sdkText(t, session, &sdk.CallToolParams{Name: "ask", Arguments: arguments}),
+					"Hello, "+era+" in own-state")
+				equal(t, "sampling", sdkText(t, session, &sdk.CallToolParams{Name: "sample", Arguments: arguments}),
+					era+" thinks")
 			}
 		}
 		equal(t, "another client was asked", bystander.String(), "")
 		contains(t, w.call("ask", `{"node_id":"n"}`).body, "does not support elicitation/create")
-		contains(t, w.call("fleet_call", `{"tool":"ask","nodes":"n"}`).text(t), `"status":"error"`, "does not support elicitation/create")
+		contains(t, w.call("fleet_call", `{"tool":"ask","nodes":"n"}`).text(t), `"status":"error"`,
+			"does not support elicitation/create")
 	})
 }
 
@@ -63,9 +69,11 @@ func TestClientsThatCallAtOnceNeverGetEachOthersQuestions(t *testing.T) {
 			session := w.sdkSession(era, answering(name, asked))
 			done = append(done, async(func() string {
 				for range 10 {
-					result, err := session.CallTool(t.Context(), &sdk.CallToolParams{Name: "ask", Arguments: map[string]any{"node_id": "n", "from": name}})
+					result, err := session.CallTool(t.Context(),
+						&sdk.CallToolParams{Name: "ask", Arguments: map[string]any{"node_id": "n", "from": name}})
 					// Only a legacy server on stdio cannot say whose question it is.
-					refused := strings.Contains(fmt.Sprint(err, encode(result)), unknownCause) && strings.HasSuffix(t.Name(), "rich-legacy")
+					refused := strings.Contains(fmt.Sprint(err, encode(result)), unknownCause) &&
+						strings.HasSuffix(t.Name(), "rich-legacy")
 					if !refused && !strings.Contains(encode(result), "Hello, "+name) {
 						return fmt.Sprint(err, encode(result))
 					}
@@ -87,7 +95,8 @@ func TestOneSessionsCallsMayAskSideBySide(t *testing.T) {
 	var done []<-chan string
 	for range 8 {
 		done = append(done, async(func() string {
-			result, err := session.CallTool(t.Context(), &sdk.CallToolParams{Name: "ask", Arguments: map[string]any{"node_id": "n"}})
+			result, err := session.CallTool(t.Context(),
+				&sdk.CallToolParams{Name: "ask", Arguments: map[string]any{"node_id": "n"}})
 			return fmt.Sprint(err, encode(result))
 		}))
 	}
@@ -107,7 +116,8 @@ type round struct {
 // round calls a tool as a modern client that takes questions. more is further params.
 func (c client) round(tool, arguments, more string) round {
 	meta := strings.Replace(modernMeta, `Capabilities":{}`, `Capabilities":{"elicitation":{}}`, 1)
-	body := c.post(rpc("1", "tools/call", fmt.Sprintf(`{"name":%q,"arguments":%s,%s%s}`, tool, arguments, meta, more)), modernHeaders("tools/call", tool)...).body
+	body := c.post(rpc("1", "tools/call", fmt.Sprintf(`{"name":%q,"arguments":%s,%s%s}`, tool, arguments, meta, more)),
+		modernHeaders("tools/call", tool)...).body
 	r := decode[round](body)
 	r.body = body
 	return r
@@ -115,7 +125,8 @@ func (c client) round(tool, arguments, more string) round {
 
 func (r round) answered(state string) (more string) {
 	for key := range r.Result.InputRequests {
-		more = fmt.Sprintf(`,"requestState":%q,"inputResponses":{%q:{"action":"accept","content":{"name":"Ada"}}}`, state, key)
+		more = fmt.Sprintf(`,"requestState":%q,"inputResponses":{%q:{"action":"accept","content":{"name":"Ada"}}}`,
+			state, key)
 	}
 	return more
 }
@@ -138,7 +149,8 @@ func TestStateIsSealedAndTiedToItsCallerAndRequest(t *testing.T) {
 		// The state, and a call that is parked on the node, outlive the broker's process.
 		w.stop()
 		w.start()
-		contains(t, w.round("ask", `{"b":2.0, "a":1,"node_id":"n"}`, first.answered(state)).body, "Hello, Ada in own-state")
+		contains(t, w.round("ask", `{"b":2.0, "a":1,"node_id":"n"}`, first.answered(state)).body,
+			"Hello, Ada in own-state")
 	})
 }
 
@@ -149,7 +161,8 @@ func TestStateExpiresAndAParkedCallResumesOnce(t *testing.T) {
 	brief.newRichNode(child("s", "rich"))
 	first := brief.round("ask", arguments, "")
 	eventually(t, "the expiry", func() bool {
-		return strings.Contains(brief.round("ask", arguments, first.answered(first.Result.RequestState)).body, "has expired")
+		return strings.Contains(brief.round("ask", arguments, first.answered(first.Result.RequestState)).body,
+			"has expired")
 	})
 
 	w := newWorld(t)
@@ -179,7 +192,8 @@ func TestAQuestionIsAnsweredOnlyByItsSessionAndEndsWithItsCall(t *testing.T) {
 	receive(t, held.ended)
 	contains(t, held.String(), "notifications/cancelled")
 	eventually(t, "the call's end", func() bool {
-		return strings.Contains(w.post(toolCall("3", "counts", `{"node_id":"n"}`), session...).body, "held 1, released 1")
+		return strings.Contains(w.post(toolCall("3", "counts", `{"node_id":"n"}`), session...).body,
+			"held 1, released 1")
 	})
 
 	call := w.stream(http.MethodPost, toolCall("4", "ask", `{"node_id":"n"}`), session...)
@@ -193,14 +207,17 @@ func TestAQuestionIsAnsweredOnlyByItsSessionAndEndsWithItsCall(t *testing.T) {
 func TestAClientIsSparedAQuestionWhoseTwinItCannotAnswer(t *testing.T) {
 	t.Parallel()
 	server := sdk.NewServer(&sdk.Implementation{Name: "twins", Version: "1"}, nil)
-	server.AddTool(&sdk.Tool{Name: "both", InputSchema: json.RawMessage(`{"type":"object"}`)}, func(ctx context.Context, r *sdk.CallToolRequest) (*sdk.CallToolResult, error) {
-		_, refusal := r.Session.CreateMessage(ctx, &sdk.CreateMessageParams{Messages: []*sdk.SamplingMessage{{Role: "user", Content: &sdk.TextContent{Text: "?"}}}, MaxTokens: 1})
-		// A twin that was on its way when the refusal came.
-		brief, withdraw := context.WithTimeout(ctx, 20*time.Millisecond)
-		defer withdraw()
-		_, _ = r.Session.Elicit(brief, nameQuestion)
-		return sdkResult(fmt.Sprint("gave up: ", refusal)), nil
-	})
+	server.AddTool(&sdk.Tool{Name: "both", InputSchema: json.RawMessage(`{"type":"object"}`)},
+		func(ctx context.Context, r *sdk.CallToolRequest) (*sdk.CallToolResult, error) {
+			_, refusal := r.Session.CreateMessage(ctx, &sdk.CreateMessageParams{
+				Messages: []*sdk.SamplingMessage{{Role: "user", Content: &sdk.TextContent{Text: "?"}}}, MaxTokens: 1,
+			})
+			// A twin that was on its way when the refusal came.
+			brief, withdraw := context.WithTimeout(ctx, 20*time.Millisecond)
+			defer withdraw()
+			_, _ = r.Session.Elicit(brief, nameQuestion)
+			return sdkResult(fmt.Sprint("gave up: ", refusal)), nil
+		})
 	listener := httptest.NewServer(sdk.NewStreamableHTTPHandler(func(*http.Request) *sdk.Server { return server }, nil))
 	t.Cleanup(func() {
 		for session := range server.Sessions() {

@@ -17,7 +17,8 @@ const kindBegin, kindAbort wire.Kind = 17, 19
 
 func (w *world) openRawLink(token string) rawLink {
 	tlsConfig := &tls.Config{RootCAs: w.http.Transport.(*http.Transport).TLSClientConfig.RootCAs}
-	session := value(wire.DialWebSocket(w.t.Context(), &http.Transport{TLSClientConfig: tlsConfig, DisableKeepAlives: true}, w.url, token))
+	session := value(wire.DialWebSocket(w.t.Context(),
+		&http.Transport{TLSClientConfig: tlsConfig, DisableKeepAlives: true}, w.url, token))
 	w.t.Cleanup(func() { _ = session.Close() })
 	return rawLink{value(session.Open(w.t.Context()))}
 }
@@ -43,6 +44,8 @@ func (l rawLink) next(kind wire.Kind) uint64 {
 }
 
 func (l rawLink) greet(tool string) {
-	l.send(wire.KindHello, 0, []byte(`{"version":1,"boot":"b","generation":1,"manifest":{"servers":[{"name":"fake","status":"ready","tools":[`+definition(tool)+`]}]}}`))
+	l.send(wire.KindHello, 0,
+		[]byte(`{"version":1,"boot":"b","generation":1,"manifest":{"servers":[{"name":"fake","status":"ready","tools":[`+
+			definition(tool)+`]}]}}`))
 	l.next(wire.KindWelcome)
 }

@@ -43,7 +43,9 @@ func (h *realHost) clientOf(caller sdktest.Caller) client {
 		if h.tokens == nil {
 			h.tokens = map[string]client{}
 		}
-		h.tokens[caller.Token] = h.newToken(api.TokenRequest{Name: caller.Token, ScopeSpec: authz.ScopeSpec{ReadOnly: caller.ReadOnly, Permissions: caller.Permissions}})
+		h.tokens[caller.Token] = h.newToken(api.TokenRequest{
+			Name: caller.Token, ScopeSpec: authz.ScopeSpec{ReadOnly: caller.ReadOnly, Permissions: caller.Permissions},
+		})
 	}
 	return h.tokens[caller.Token]
 }
@@ -57,7 +59,8 @@ func (h *realHost) callAs(ctx context.Context, caller sdktest.Caller, tool, argu
 		return o.Result.Content[0].Text
 	}
 	meta := strings.Replace(modernMeta, "{", `{"progressToken":1,`, 1)
-	resp := h.clientOf(caller).doContext(ctx, http.MethodPost, "/mcp", rpc("1", "tools/call", fmt.Sprintf(`{"name":%q,"arguments":%s,%s}`, tool, arguments, meta)),
+	resp := h.clientOf(caller).doContext(ctx, http.MethodPost, "/mcp",
+		rpc("1", "tools/call", fmt.Sprintf(`{"name":%q,"arguments":%s,%s}`, tool, arguments, meta)),
 		append(modernHeaders("tools/call", tool), "Accept", "text/event-stream")...)
 	for line := range strings.Lines(resp.body) {
 		if line = strings.TrimPrefix(line, "data: "); line[0] != '{' {

@@ -17,12 +17,14 @@ const journal = "recall/docs/ops/journal.md"
 
 // recallEdit makes a confirmed change. more is further JSON members.
 func (c client) recallEdit(action, path, more string) outcome {
-	return c.call("recall_write", fmt.Sprintf(`{"target":"markdown","action":%q,"path":%q,"confirmed":true,%s}`, action, path, more))
+	return c.call("recall_write",
+		fmt.Sprintf(`{"target":"markdown","action":%q,"path":%q,"confirmed":true,%s}`, action, path, more))
 }
 
 func (c client) recallRead(path string) string {
 	c.t.Helper()
-	return decode[struct{ Recall struct{ Body string } }](c.call("recall_read", fmt.Sprintf(`{"path":%q}`, path)).text(c.t)).Recall.Body
+	return decode[struct{ Recall struct{ Body string } }](c.call("recall_read",
+		fmt.Sprintf(`{"path":%q}`, path)).text(c.t)).Recall.Body
 }
 
 func (c client) recallSearch(query string) string {
@@ -37,18 +39,55 @@ func TestRecallServesEveryActionOnAFreshBroker(t *testing.T) {
 	var all string
 	for _, step := range [][3]string{
 		{"recall_write", `{"target":"markdown","action":"plan","path":"$","content":"x"}`, `"dry_run":true`},
-		{"recall_write", `{"target":"markdown","action":"create","path":"$","confirmed":true,"content":"# Journal\n\n## Proxy\n\nport: 80"}`, `"revision":1`},
-		{"recall_write", `{"target":"markdown","action":"append","path":"$","confirmed":true,"append":"See [[nowhere]]."}`, `"revision":2`},
-		{"recall_write", `{"target":"markdown","action":"patch","path":"$","confirmed":true,"old":"See","new":"Read"}`, `Read [[nowhere]]`},
-		{"recall_write", `{"target":"markdown","action":"update_fact","path":"$","confirmed":true,"key":"port","value":"443"}`, `"written":true`},
+		{
+			"recall_write",
+			`{"target":"markdown","action":"create","path":"$","confirmed":true,"content":"# Journal\n\n## Proxy\n\nport: 80"}`, `"revision":1`,
+		},
+		{
+			"recall_write",
+			`{"target":"markdown","action":"append","path":"$","confirmed":true,"append":"See [[nowhere]]."}`,
+			`"revision":2`,
+		},
+		{
+			"recall_write",
+			`{"target":"markdown","action":"patch","path":"$","confirmed":true,"old":"See","new":"Read"}`,
+			`Read [[nowhere]]`,
+		},
+		{
+			"recall_write",
+			`{"target":"markdown","action":"update_fact","path":"$","confirmed":true,"key":"port","value":"443"}`,
+			`"written":true`,
+		},
 		{"recall_maintain", `{"action":"lint"}`, `"rule":"broken_link"`},
-		{"recall_write", `{"target":"markdown","action":"replace","path":"$","confirmed":true,"content":"Oops","expected_revision":4}`, `"revision":5`},
-		{"recall_write", `{"target":"markdown","action":"diff","path":"$","revision":1,"to_revision":4}`, `-port: 80\n+port: 443`},
-		{"recall_write", `{"target":"markdown","action":"restore","path":"$","confirmed":true,"revision":4}`, `port: 443`},
-		{"recall_write", `{"target":"markdown","action":"delete","path":"recall/docs","confirmed":true}`, `"file_count":1`},
-		{"recall_write", `{"target":"markdown","action":"undelete","path":"recall/docs","confirmed":true}`, `"undeleted":true`},
-		{"recall_write", `{"target":"card","action":"plan","title":"Reload","content":"Reload the proxy after a change."}`, `"create_card"`},
-		{"recall_write", `{"target":"card","action":"create","confirmed":true,"title":"Reload","content":"Reload the proxy after a change."}`, `runbook/reload.md`},
+		{
+			"recall_write",
+			`{"target":"markdown","action":"replace","path":"$","confirmed":true,"content":"Oops","expected_revision":4}`, `"revision":5`,
+		},
+		{
+			"recall_write", `{"target":"markdown","action":"diff","path":"$","revision":1,"to_revision":4}`,
+			`-port: 80\n+port: 443`,
+		},
+		{
+			"recall_write", `{"target":"markdown","action":"restore","path":"$","confirmed":true,"revision":4}`,
+			`port: 443`,
+		},
+		{
+			"recall_write", `{"target":"markdown","action":"delete","path":"recall/docs","confirmed":true}`,
+			`"file_count":1`,
+		},
+		{
+			"recall_write", `{"target":"markdown","action":"undelete","path":"recall/docs","confirmed":true}`,
+			`"undeleted":true`,
+		},
+		{
+			"recall_write",
+			`{"target":"card","action":"plan","title":"Reload","content":"Reload the proxy after a change."}`,
+			`"create_card"`,
+		},
+		{
+			"recall_write",
+			`{"target":"card","action":"create","confirmed":true,"title":"Reload","content":"Reload the proxy after a change."}`, `runbook/reload.md`,
+		},
 		{"recall_search", `{"query":"which proxies?"}`, `"count":2`},
 		{"recall_read", `{"path":"$","include_raw":true}`, `"raw_content":"---\ntype: recall\n`},
 		{"recall_maintain", `{}`, `"name":"journal.md"`},
@@ -56,7 +95,8 @@ func TestRecallServesEveryActionOnAFreshBroker(t *testing.T) {
 		{"recall_maintain", `{"action":"embedding_status"}`, `"configured":false`},
 		{"agentdock_context", `{}`, `{"name":"` + journal + `","description":"Journal — Proxy"}`},
 	} {
-		text := sdkText(t, session, &sdk.CallToolParams{Name: step[0], Arguments: decode[any](strings.ReplaceAll(step[1], "$", journal))})
+		text := sdkText(t, session,
+			&sdk.CallToolParams{Name: step[0], Arguments: decode[any](strings.ReplaceAll(step[1], "$", journal))})
 		contains(t, text, step[2])
 		all += text
 	}
@@ -145,12 +185,15 @@ func TestRecallsIndexRebuildsItself(t *testing.T) {
 	}
 	behind, foreign := snapshotOf(h, "walrus"), snapshotOf(other, "penguin")
 	h.recallEdit("replace", journal, `"content":"giraffe"`).text(t)
-	for what, snapshot := range map[string][]byte{"behind": behind, "of another database": foreign, "cut": behind[:len(behind)/2], "empty": nil} {
+	for what, snapshot := range map[string][]byte{
+		"behind": behind, "of another database": foreign, "cut": behind[:len(behind)/2], "empty": nil,
+	} {
 		h.sh("nexusd plugin disable recall")
 		must(os.WriteFile(filepath.Join(h.dataDir, "cache", "recall", "index"), snapshot, 0o600))
 		h.sh("nexusd plugin enable recall")
 		for word, count := range map[string]int{"giraffe": 1, "walrus": 1, "penguin": 0} {
-			equal(t, word+" with an index that is "+what, decode[struct{ Count int }](h.recallSearch(word)).Count, count)
+			equal(t, word+" with an index that is "+what, decode[struct{ Count int }](h.recallSearch(word)).Count,
+				count)
 		}
 		lacks(t, h.call("recall_maintain", "{}").text(t), "penguin")
 	}
@@ -160,7 +203,8 @@ func TestRecallImportsAndExportsAFolder(t *testing.T) {
 	t.Parallel()
 	h := newHub(t)
 	h.sh(`mkdir -p vault/.obsidian 'vault/My Notes' && printf '\357\273\277---\r\ntags:\r\n  - zoo\r\n---\r\n# Okapi\r\n' > 'vault/My Notes/Ökapi.MD' && touch vault/a.png`)
-	contains(t, h.sh("nexusd recall import vault --into recall/vault"), "Left out .obsidian/: It is hidden.", "Left out a.png", "1 new, 0 updated, 0 unchanged, 2 left out")
+	contains(t, h.sh("nexusd recall import vault --into recall/vault"),
+		"Left out .obsidian/: It is hidden.", "Left out a.png", "1 new, 0 updated, 0 unchanged, 2 left out")
 	contains(t, h.recallSearch("zoo"), `"title":"Okapi"`)
 	h.sh(`nexusd recall export out && cmp 'vault/My Notes/Ökapi.MD' 'out/recall/vault/My Notes/Ökapi.MD'`)
 	contains(t, h.sh("nexusd recall import out --json"), `"unchanged": 1`)

@@ -12,7 +12,9 @@ import (
 // addLine types at the end of the editor's text.
 func (b tab) addLine(text string) {
 	b.t.Helper()
-	inTab(b, chromedp.Evaluate[int](`{ const area = document.querySelector("textarea"); area.selectionStart = area.value.length }`))
+	inTab(b,
+		chromedp.Evaluate[int](
+			`{ const area = document.querySelector("textarea"); area.selectionStart = area.value.length }`))
 	b.fill("textarea", text)
 }
 
@@ -64,14 +66,18 @@ func TestInABrowserTheOwnerKeepsRecall(t *testing.T) {
 	h := newHub(t)
 	const path = "recall/docs/ops/tls & café.md"
 	for path, text := range map[string]string{
-		path: certificates, "recall/docs/ops/proxy.md": "# The proxy\n\nIt serves the shop, and has its certificate from [[tls & café]].",
-		"recall/docs/ops/old-proxy.md": "---\nstatus: deprecated\n---\n# The old proxy\n\nIts certificate was renewed by cron.", "profile.md": "# Profile\n\nLikes short answers.",
-		"recall/docs/home/house.md": "# House\n\n" + strings.Repeat("Sweep the floor. ", 10) + "\n\n## Garage\n\nOil the vehicle, and renew its insurance.",
+		path:                       certificates,
+		"recall/docs/ops/proxy.md": "# The proxy\n\nIt serves the shop, and has its certificate from [[tls & café]].",
+		"recall/docs/ops/old-proxy.md": "---\nstatus: deprecated\n---\n# The old proxy\n\nIts certificate was " +
+			"renewed by cron.", "profile.md": "# Profile\n\nLikes short answers.",
+		"recall/docs/home/house.md": "# House\n\n" + strings.Repeat("Sweep the floor. ",
+			10) + "\n\n## Garage\n\nOil the vehicle, and renew its insurance.",
 	} {
 		h.recallEdit("create", path, `"content":`+encode(text)).text(t)
 	}
-	h.call("recall_write", `{"target":"card","action":"create","confirmed":true,"project":"shop","card_type":"project_trap","title":"Reload, never restart",`+
-		`"content":"A restart drops the open checkouts. Send the server a HUP instead."}`).text(t)
+	h.call("recall_write",
+		`{"target":"card","action":"create","confirmed":true,"project":"shop","card_type":"project_trap","title":"Reload, never restart",`+
+			`"content":"A restart drops the open checkouts. Send the server a HUP instead."}`).text(t)
 	h.sh("echo " + ownerPassword + " | nexusd admin init --password-stdin")
 
 	// A hit's link opens its document, although a sign-in comes between.
@@ -89,7 +95,8 @@ func TestInABrowserTheOwnerKeepsRecall(t *testing.T) {
 	h.recallEdit("patch", path, `"old":"30 days","new":"two weeks"`).text(t)
 	b.press("Save")
 	b.shows("What changed meanwhile", "two weeks", "is not saved yet")
-	equal(t, "leaving is guarded", inTab(b, chromedp.Evaluate[bool](`!dispatchEvent(new Event("beforeunload", {cancelable: true}))`)), true)
+	equal(t, "leaving is guarded",
+		inTab(b, chromedp.Evaluate[bool](`!dispatchEvent(new Event("beforeunload", {cancelable: true}))`)), true)
 	b.press("Merge both")
 	b.press("Save")
 	contains(t, h.recallRead(path), "two weeks", "Ask before Friday.")

@@ -11,7 +11,8 @@ func TestImportingAFolderAgainReportsConflictsUntilItIsForced(t *testing.T) {
 	h.sh("mkdir one two; echo first >one/README.md; echo first >one/plan.md; echo second >two/README.md")
 	h.sh("nexusd recall import one")
 	h.recallEdit("append", "recall/docs/plan.md", `"append":"Mine."`).text(t)
-	contains(t, h.sh("nexusd recall import two"), "Conflict README.md: ", "another folder", "1 in conflict", "--overwrite")
+	contains(t, h.sh("nexusd recall import two"), "Conflict README.md: ", "another folder", "1 in conflict",
+		"--overwrite")
 
 	again := h.sh("echo later >one/README.md; cd one && nexusd recall import .")
 	contains(t, again, "Conflict plan.md: It was changed in Recall.", "0 new, 1 updated")

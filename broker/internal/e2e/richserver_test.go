@@ -20,7 +20,9 @@ const (
 	noteURI              = "memo://note"
 )
 
-var nameQuestion = &sdk.ElicitParams{RequestedSchema: json.RawMessage(`{"type":"object","properties":{"name":{"type":"string"}}}`)}
+var nameQuestion = &sdk.ElicitParams{
+	RequestedSchema: json.RawMessage(`{"type":"object","properties":{"name":{"type":"string"}}}`),
+}
 
 // newRichServer is the official SDK's server with all that MCP has beside tools.
 //
@@ -32,7 +34,9 @@ func newRichServer(onlyLegacy bool) *sdk.Server {
 		SubscribeHandler:   func(context.Context, *sdk.SubscribeRequest) error { subscribed.Add(1); return nil },
 		UnsubscribeHandler: func(context.Context, *sdk.UnsubscribeRequest) error { subscribed.Add(-1); return nil },
 		CompletionHandler: func(_ context.Context, r *sdk.CompleteRequest) (*sdk.CompleteResult, error) {
-			return &sdk.CompleteResult{Completion: sdk.CompletionResultDetails{Values: []string{r.Params.Argument.Value + "da"}}}, nil
+			return &sdk.CompleteResult{
+				Completion: sdk.CompletionResultDetails{Values: []string{r.Params.Argument.Value + "da"}},
+			}, nil
 		},
 	})
 	server.AddReceivingMiddleware(func(next sdk.MethodHandler) sdk.MethodHandler {
@@ -44,15 +48,25 @@ func newRichServer(onlyLegacy bool) *sdk.Server {
 		}
 	})
 	add := func(name string, readOnly bool, handler sdk.ToolHandler) {
-		server.AddTool(&sdk.Tool{Name: name, InputSchema: json.RawMessage(`{"type":"object"}`), Annotations: &sdk.ToolAnnotations{ReadOnlyHint: readOnly}}, handler)
+		server.AddTool(&sdk.Tool{
+			Name: name, InputSchema: json.RawMessage(`{"type":"object"}`),
+			Annotations: &sdk.ToolAnnotations{ReadOnlyHint: readOnly},
+		}, handler)
 	}
 	addPrompt := func(name string) {
-		server.AddPrompt(&sdk.Prompt{Name: name}, func(_ context.Context, r *sdk.GetPromptRequest) (*sdk.GetPromptResult, error) {
-			return &sdk.GetPromptResult{Messages: []*sdk.PromptMessage{{Role: "user", Content: &sdk.TextContent{Text: "Greet " + r.Params.Arguments["who"]}}}}, nil
-		})
+		server.AddPrompt(
+			&sdk.Prompt{Name: name}, func(_ context.Context, r *sdk.GetPromptRequest) (*sdk.GetPromptResult, error) {
+				return &sdk.GetPromptResult{
+					Messages: []*sdk.PromptMessage{
+						{Role: "user", Content: &sdk.TextContent{Text: "Greet " + r.Params.Arguments["who"]}},
+					},
+				}, nil
+			})
 	}
 	read := func(_ context.Context, r *sdk.ReadResourceRequest) (*sdk.ReadResourceResult, error) {
-		return &sdk.ReadResourceResult{Contents: []*sdk.ResourceContents{{URI: r.Params.URI, Text: "text of " + r.Params.URI}}}, nil
+		return &sdk.ReadResourceResult{
+			Contents: []*sdk.ResourceContents{{URI: r.Params.URI, Text: "text of " + r.Params.URI}},
+		}, nil
 	}
 	addPrompt("greet")
 	server.AddResource(&sdk.Resource{Name: "note", URI: noteURI}, read)
@@ -71,7 +85,9 @@ func newRichServer(onlyLegacy bool) *sdk.Server {
 			return sdkResult(answer.Content[0].(*sdk.TextContent).Text), nil
 		}
 		messages := []*sdk.SamplingMessage{{Role: "user", Content: &sdk.TextContent{Text: "?"}}}
-		return &sdk.CallToolResult{InputRequests: sdk.InputRequestMap{"s": &sdk.CreateMessageParams{Messages: messages, MaxTokens: 1}}}, nil
+		return &sdk.CallToolResult{
+			InputRequests: sdk.InputRequestMap{"s": &sdk.CreateMessageParams{Messages: messages, MaxTokens: 1}},
+		}, nil
 	})
 	add("hold", false, func(ctx context.Context, r *sdk.CallToolRequest) (*sdk.CallToolResult, error) {
 		held.Add(1)
@@ -83,7 +99,8 @@ func newRichServer(onlyLegacy bool) *sdk.Server {
 		return nil, ctx.Err()
 	})
 	add("counts", true, func(context.Context, *sdk.CallToolRequest) (*sdk.CallToolResult, error) {
-		return sdkResult(fmt.Sprintf("subscribed %d, held %d, released %d", subscribed.Load(), held.Load(), released.Load())), nil
+		return sdkResult(fmt.Sprintf("subscribed %d, held %d, released %d", subscribed.Load(), held.Load(),
+			released.Load())), nil
 	})
 	add("chatter", true, func(ctx context.Context, r *sdk.CallToolRequest) (*sdk.CallToolResult, error) {
 		for _, level := range []sdk.LoggingLevel{"debug", "error"} {
@@ -93,7 +110,9 @@ func newRichServer(onlyLegacy bool) *sdk.Server {
 	})
 	add("secret_tool", false, func(ctx context.Context, _ *sdk.CallToolRequest) (*sdk.CallToolResult, error) {
 		addPrompt("another")
-		add("another", false, func(context.Context, *sdk.CallToolRequest) (*sdk.CallToolResult, error) { return sdkResult("new"), nil })
+		add("another", false, func(context.Context, *sdk.CallToolRequest) (*sdk.CallToolResult, error) {
+			return sdkResult("new"), nil
+		})
 		return sdkResult("changed"), server.ResourceUpdated(ctx, &sdk.ResourceUpdatedNotificationParams{URI: noteURI})
 	})
 	return server
@@ -108,7 +127,9 @@ func withEachRichServer(t *testing.T, test func(t *testing.T, w *world, n *node)
 			config := child("s", kind)
 			if stateless := kind == "modern HTTP"; stateless || kind == "legacy HTTP" {
 				server := newRichServer(false)
-				listener := httptest.NewServer(sdk.NewStreamableHTTPHandler(func(*http.Request) *sdk.Server { return server }, &sdk.StreamableHTTPOptions{Stateless: stateless}))
+				listener := httptest.NewServer(sdk.NewStreamableHTTPHandler(func(*http.Request) *sdk.Server {
+					return server
+				}, &sdk.StreamableHTTPOptions{Stateless: stateless}))
 				t.Cleanup(func() {
 					for session := range server.Sessions() {
 						_ = session.Close()

@@ -44,7 +44,9 @@ func (w *world) setOnNode(server, key, text string) {
 func (w *world) addLegacy(name string, fromEnv map[string]string) {
 	w.t.Helper()
 	server := legacy(name, definition(name))
-	contains(w.t, w.onNode("POST mcp", mcpconfig.Dynamic{Name: name, Command: server.Command, EnvFromEnv: fromEnv, Enabled: new(false)}), `"status":"idle"`)
+	contains(w.t, w.onNode("POST mcp", mcpconfig.Dynamic{
+		Name: name, Command: server.Command, EnvFromEnv: fromEnv, Enabled: new(false),
+	}), `"status":"idle"`)
 	for key, text := range server.Env {
 		w.setOnNode(name, key, text)
 	}
@@ -72,8 +74,10 @@ func TestRuntimeAddedServersKeepTheirOwnVariables(t *testing.T) {
 	n := w.newNode("n", managed)
 	w.addLegacy("b", nil)
 	w.addLegacy("a", map[string]string{"ALIAS": "HOME"})
-	w.refusedOnNode("POST mcp/a/refresh", nil, "SERVER_UNAVAILABLE", "needs the variable HOME") // agentlink's own does not count
-	contains(t, w.onNode("GET mcp/a/env", nil), `{"key":"HOME","configured":false}`, `{"key":"TOOLS","configured":true}`)
+	// agentlink's own does not count
+	w.refusedOnNode("POST mcp/a/refresh", nil, "SERVER_UNAVAILABLE", "needs the variable HOME")
+	contains(t, w.onNode("GET mcp/a/env", nil), `{"key":"HOME","configured":false}`,
+		`{"key":"TOOLS","configured":true}`)
 	w.setOnNode("a", "HOME", "hunter2")
 	w.awaitNames("agentdock_context a b")
 	contains(t, w.askLegacy("a", "env"), "ALIAS=hunter2")
@@ -101,7 +105,8 @@ func TestRuntimeAddedServersKeepTheirOwnVariables(t *testing.T) {
 	records := encode(w.audited("limit=1000"))
 	contains(t, records, `"node.mcp.add"`, `"node.mcp.env_set"`, `"subject":"a EXTRA"`, `"node.mcp.env_unset"`)
 	lacks(t, records, value(os.Executable()))
-	lacks(t, records+w.log.String()+n.log.String()+w.onNode("GET mcp", nil)+w.onNode("GET mcp/a", nil)+w.onNode("GET mcp/a/env", nil), "hunter")
+	lacks(t, records+w.log.String()+n.log.String()+w.onNode("GET mcp", nil)+w.onNode("GET mcp/a",
+		nil)+w.onNode("GET mcp/a/env", nil), "hunter")
 
 	w.onNode("POST mcp/b/disable", nil)
 	equal(t, "the tools at once", w.names(), "agentdock_context a")
@@ -111,7 +116,9 @@ func TestRuntimeAddedServersKeepTheirOwnVariables(t *testing.T) {
 	w.refusedOnNode("POST mcp/b/enable", nil, "FORBIDDEN", "--allow-remote-manage")
 	w.refusedOnNode("POST mcp/a/refresh", nil, "FORBIDDEN", "--allow-remote-manage")
 
-	n.restartWith(agentlink.Config{AllowRemoteManage: true, Servers: []mcpconfig.Server{legacy("a", definition("mine"))}})
+	n.restartWith(agentlink.Config{
+		AllowRemoteManage: true, Servers: []mcpconfig.Server{legacy("a", definition("mine"))},
+	})
 	w.awaitNames("agentdock_context mine")
 	lacks(t, w.askLegacy("mine", "env"), "hunter2")
 
@@ -131,8 +138,10 @@ func TestRuntimeLeavesTheUsersOwnServersToTheUser(t *testing.T) {
 	own.Args, own.Env["KEY"] = []string{"in-the-args"}, "in-the-env"
 	config := attaching(own, remote)
 	n := w.newNode("n", config)
-	shown := w.onNode("GET mcp", nil) + w.onNode("GET mcp/own", nil) + w.onNode("GET mcp/s", nil) + w.onNode("GET mcp/own/env", nil)
-	contains(t, shown, `"count":2`, `"transport":"streamable_http"`, `"url":"http://127.0.0.1:`, `{"key":"KEY","configured":true}`)
+	shown := w.onNode("GET mcp", nil) + w.onNode("GET mcp/own", nil) + w.onNode("GET mcp/s",
+		nil) + w.onNode("GET mcp/own/env", nil)
+	contains(t, shown, `"count":2`, `"transport":"streamable_http"`, `"url":"http://127.0.0.1:`,
+		`{"key":"KEY","configured":true}`)
 	lacks(t, shown, "in-the-", "the-servers-own")
 
 	w.refusedOnNode("POST mcp", mcpconfig.Dynamic{Name: "x", Command: "true"}, "FORBIDDEN", "--allow-remote-manage")
@@ -159,7 +168,9 @@ func TestRuntimeLeavesTheUsersOwnServersToTheUser(t *testing.T) {
 
 func TestRuntimeTellsACallThatItsServerWasStopped(t *testing.T) {
 	t.Parallel()
-	for name, opts := range map[string]*sdk.StreamableHTTPOptions{"stdio": nil, "HTTP": {Stateless: true, PropagateRequestCancellation: true}} {
+	for name, opts := range map[string]*sdk.StreamableHTTPOptions{
+		"stdio": nil, "HTTP": {Stateless: true, PropagateRequestCancellation: true},
+	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			w, server := newWorld(t), child("s", "sdk")
@@ -179,9 +190,12 @@ func TestRuntimeTellsACallThatItsServerWasStopped(t *testing.T) {
 
 func TestRuntimeFillsHeadersAndLimitsCalls(t *testing.T) {
 	t.Parallel()
-	w, server := newWorld(t), newHTTPServer(t, &sdk.StreamableHTTPOptions{Stateless: true, PropagateRequestCancellation: true})
+	w, server := newWorld(t), newHTTPServer(t,
+		&sdk.StreamableHTTPOptions{Stateless: true, PropagateRequestCancellation: true})
 	w.newNode("n", agentlink.Config{AllowRemoteManage: true})
-	w.onNode("POST mcp", mcpconfig.Dynamic{Name: "s", URL: server.config.URL, HeaderEnv: map[string]string{"Authorization": "AUTH"}, TimeoutMS: 50})
+	w.onNode("POST mcp", mcpconfig.Dynamic{
+		Name: "s", URL: server.config.URL, HeaderEnv: map[string]string{"Authorization": "AUTH"}, TimeoutMS: 50,
+	})
 	w.setOnNode("s", "AUTH", "Bearer the-servers-own")
 	w.awaitNames(sdkTools)
 	w.call("hang", `{"node_id":"n"}`).fails(t, "OUTCOME_UNKNOWN", "timeout_ms")
@@ -192,10 +206,16 @@ func TestRuntimeRefusalsNameTheirCause(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
 	n := w.newNode("n", agentlink.Config{AllowRemoteManage: true})
-	for _, request := range []string{"GET tasks?status=active&limit=5", "GET tasks/t", "DELETE tasks/t", "GET skills", "GET skills/s?skill_ref=a/b", "GET skills/s/files", "GET skills/s/files/a/b%20c"} {
+	for _, request := range []string{
+		"GET tasks?status=active&limit=5", "GET tasks/t", "DELETE tasks/t", "GET skills", "GET skills/s?skill_ref=a/b",
+		"GET skills/s/files", "GET skills/s/files/a/b%20c",
+	} {
 		w.refusedOnNode(request, nil, "NOT_FOUND", "no tasks or Skills")
 	}
-	for _, request := range []string{"GET tasks/..%2Fmcp", "DELETE tasks/%2E%2E", "GET skills/s%2Ffiles", "GET skills/s/files/a%2F..%2Fb", "GET skills/s/files/", "GET mcp/%252e%252e", "GET mcp/a%5Cb", "POST mcp/a%0A/enable"} {
+	for _, request := range []string{
+		"GET tasks/..%2Fmcp", "DELETE tasks/%2E%2E", "GET skills/s%2Ffiles", "GET skills/s/files/a%2F..%2Fb",
+		"GET skills/s/files/", "GET mcp/%252e%252e", "GET mcp/a%5Cb", "POST mcp/a%0A/enable",
+	} {
 		w.refusedOnNode(request, nil, "INVALID_ARGUMENT", "A name or id")
 	}
 	w.refusedOnNode("GET tasks?status=done", nil, "INVALID_ARGUMENT", "status must")
@@ -244,7 +264,10 @@ func TestRuntimeByTheCommands(t *testing.T) {
 	node := m.start("agentlink run --allow-remote-manage")
 	m.awaitOnline()
 	equal(t, "an empty list", m.sh("nexusd mcp list n --json"), "[]\n")
-	for _, command := range []string{"task list n --status active", "task inspect n t", "task delete n t", "skill list n", "skill inspect n s --skill-ref r", "skill files n s", "skill file n s a/b"} {
+	for _, command := range []string{
+		"task list n --status active", "task inspect n t", "task delete n t", "skill list n",
+		"skill inspect n s --skill-ref r", "skill files n s", "skill file n s a/b",
+	} {
 		contains(t, m.refused("nexusd "+command), "no tasks or Skills")
 	}
 	contains(t, m.refused("nexusd skill file n s ../../mcp"), "A name or id")
@@ -260,7 +283,9 @@ func TestRuntimeByTheCommands(t *testing.T) {
 	contains(t, m.refused("nexusd mcp env set n s WHO"), "holds no value")
 	m.sh("echo hunter2 | nexusd mcp env set n s WHO")
 	contains(t, m.sh("nexusd mcp env list n s"), "WHO   set")
-	eventually(t, "the server's tools", func() bool { return strings.Contains(m.sh("nexusd node list --json"), "whoami") })
+	eventually(t, "the server's tools", func() bool {
+		return strings.Contains(m.sh("nexusd node list --json"), "whoami")
+	})
 	contains(t, m.sh(`nexusd call whoami '{"node_id":"n"}'`), "hunter2 ")
 	contains(t, m.sh("nexusd mcp refresh n s"), "ready")
 	contains(t, m.sh("nexusd mcp disable n s"), "disabled")

@@ -108,7 +108,8 @@ func TestAnEditCancelsOnlyTheCallsThatItNoLongerAllows(t *testing.T) {
 			w.newNode("lost", serving(lost.tool())), w.newNode("kept", serving(renamed(kept.tool(), "watch", true))),
 		}
 		caller := w.tokenWith("t", `"nodes":["lost","kept"],"tools":["wait","watch"]`)
-		direct, spared := caller.callAsync("wait", `{"node_id":"lost"}`), caller.callAsync("watch", `{"node_id":"kept"}`)
+		direct, spared := caller.callAsync("wait", `{"node_id":"lost"}`), caller.callAsync("watch",
+			`{"node_id":"kept"}`)
 		atServer := caller.at("lost", "agentlink").callAsync("wait", "{}")
 		others := w.callAsync("wait", `{"node_id":"lost"}`)
 		handle := caller.fleet("fleet_call", `{"tool":"wait","nodes":"lost","wait_seconds":0}`).Handle

@@ -13,7 +13,8 @@ import (
 
 func TestNoSecretOrArgumentReachesALogOrTheDisk(t *testing.T) {
 	t.Parallel()
-	m := newMachine(t, "NEXUS_AUTH_TOKEN=planted-api-token-of-some-length", "NEXUS_LOG_LEVEL=debug", "AGENTLINK_LOG_LEVEL=debug")
+	m := newMachine(t,
+		"NEXUS_AUTH_TOKEN=planted-api-token-of-some-length", "NEXUS_LOG_LEVEL=debug", "AGENTLINK_LOG_LEVEL=debug")
 	home := filepath.Dir(m.stateDir)
 	must(os.Mkdir(filepath.Join(home, "shared"), 0o700))
 	must(os.WriteFile(filepath.Join(home, "shared", "f"), []byte("planted-result"), 0o600))
@@ -41,8 +42,11 @@ func TestNoSecretOrArgumentReachesALogOrTheDisk(t *testing.T) {
 	granted.call("read_file", `{"node_id":"n","path":"planted-path"}`).fails(t)
 	granted.call("fleet_call", `{"tool":"read_file","nodes":"*","arguments":{"path":"planted-path"}}`).text(t)
 	granted.call("recall_search", `{"query":"planted-query"}`).text(t)
-	held := granted.callAsync("recall_write", `{"action":"create","target":"markdown","confirmed":true,"path":"recall/a.md","content":"planted-held"}`)
-	eventually(t, "a call that waits", func() bool { return strings.Contains(m.sh("nexusd approval list"), "planted-held") })
+	held := granted.callAsync("recall_write",
+		`{"action":"create","target":"markdown","confirmed":true,"path":"recall/a.md","content":"planted-held"}`)
+	eventually(t, "a call that waits", func() bool {
+		return strings.Contains(m.sh("nexusd approval list"), "planted-held")
+	})
 	m.sh("nexusd approval deny " + strings.Fields(m.sh("nexusd approval list"))[0])
 	receive(t, held).fails(t, "NOT_APPROVED")
 	download := granted.publish("f").URL
@@ -56,8 +60,10 @@ func TestNoSecretOrArgumentReachesALogOrTheDisk(t *testing.T) {
 	node.end(syscall.SIGTERM)
 	broker.end(syscall.SIGTERM)
 	equal(t, "the search can succeed", len(filesWith(m.dataDir, a.ID)) > 0, true)
-	for _, secret := range append(regexp.MustCompile(`nx[a-z]_\w+|pair_\w+`).FindAllString(link+command+v.cookies()+first.Refresh+m.sh("cat state/identity.json"), -1),
-		"planted", verifier, c.token, a.Secret, code, first.Access, second.Access, strings.Split(second.Refresh, ".")[1], v.csrf, strings.Split(download, "/")[4]) {
+	for _, secret := range append(regexp.MustCompile(`nx[a-z]_\w+|pair_\w+`).
+		FindAllString(link+command+v.cookies()+first.Refresh+m.sh("cat state/identity.json"), -1),
+		"planted", verifier, c.token, a.Secret, code, first.Access, second.Access,
+		strings.Split(second.Refresh, ".")[1], v.csrf, strings.Split(download, "/")[4]) {
 		lacks(t, broker.output.String()+node.output.String()+audit, secret)
 		equal(t, "files with "+secret, fmt.Sprint(filesWith(m.dataDir, secret)), "[]")
 	}

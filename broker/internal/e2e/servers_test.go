@@ -59,17 +59,20 @@ func newSDKServer(who string) *sdk.Server {
 	server := sdk.NewServer(&sdk.Implementation{Name: "fixture", Version: "1"}, &sdk.ServerOptions{PageSize: 2})
 	add := func(name, properties string, run func(context.Context, *sdk.CallToolRequest) string) {
 		schema := json.RawMessage(`{"type":"object","properties":{` + properties + `}}`)
-		server.AddTool(&sdk.Tool{Name: name, InputSchema: schema}, func(ctx context.Context, r *sdk.CallToolRequest) (*sdk.CallToolResult, error) {
-			return sdkResult(run(ctx, r)), nil
-		})
+		server.AddTool(&sdk.Tool{Name: name, InputSchema: schema},
+			func(ctx context.Context, r *sdk.CallToolRequest) (*sdk.CallToolResult, error) {
+				return sdkResult(run(ctx, r)), nil
+			})
 	}
 	var waiting, cancelled atomic.Int32
-	add("whoami", `"region":{"type":"string","x-mcp-header":"Region"}`, func(_ context.Context, r *sdk.CallToolRequest) string {
-		return who + " " + r.ProtocolVersion() + " " + string(r.Params.Arguments)
-	})
+	add("whoami",
+		`"region":{"type":"string","x-mcp-header":"Region"}`, func(_ context.Context, r *sdk.CallToolRequest) string {
+			return who + " " + r.ProtocolVersion() + " " + string(r.Params.Arguments)
+		})
 	add("count", "", func(ctx context.Context, r *sdk.CallToolRequest) string {
 		for i := 1.0; i <= 3; i++ {
-			_ = r.Session.NotifyProgress(ctx, &sdk.ProgressNotificationParams{ProgressToken: r.Params.GetProgressToken(), Progress: i, Total: 3})
+			_ = r.Session.NotifyProgress(ctx,
+				&sdk.ProgressNotificationParams{ProgressToken: r.Params.GetProgressToken(), Progress: i, Total: 3})
 		}
 		return "counted"
 	})

@@ -53,9 +53,11 @@ func TestAStoredAPIKeyGoesToNoOtherServerUnasked(t *testing.T) {
 	for _, plugin := range []string{"vector", "evolution"} {
 		config := "nexusd plugin config " + plugin
 		h.sh(config + " endpoint=http://127.0.0.1:1 api_key=first && " + config + " endpoint=http://127.0.0.1:1/v2")
-		contains(t, h.refused(config+" endpoint=http://127.0.0.1:2"), "set for http://127.0.0.1:1", "sent to http://127.0.0.1:2")
+		contains(t, h.refused(config+" endpoint=http://127.0.0.1:2"), "set for http://127.0.0.1:1",
+			"sent to http://127.0.0.1:2")
 		contains(t, h.refused("true | "+config+" api_key=-"), "no value")
-		h.sh(config + " endpoint=http://127.0.0.1:2 api_key=second && " + config + " endpoint=http://127.0.0.1:3 --unset api_key")
+		h.sh(config + " endpoint=http://127.0.0.1:2 api_key=second && " + config +
+			" endpoint=http://127.0.0.1:3 --unset api_key")
 	}
 }
 

@@ -27,14 +27,20 @@ func TestInABrowserTheOwnerUsesWhatTheFleetShares(t *testing.T) {
 	for _, version := range []string{"1.0.0", "1.1.0"} {
 		h.call("workflow_template_manage", fmt.Sprintf(logRotation, version)).text(t)
 	}
-	h.call("workflow_template_manage", `{"action":"publish","template":{"id":"replace-disk","version":"2.0.0","title":"Replace a failing disk",`+
-		`"match":{"keywords":["disk","smart","raid"]},"completion_conditions":["The pool is healthy"],"steps":[{"id":"a","title":"Resilver","phase":"execute"}]}}`).text(t)
-	h.call("private_note_manage", `{"action":"write","confirmed":true,"title":"Registrar","category":"accounts","summary":"Recovery codes for the domain","tags":["dns"],"content":"1111"}`).text(t)
+	h.call("workflow_template_manage",
+		`{"action":"publish","template":{"id":"replace-disk","version":"2.0.0","title":"Replace a failing disk",`+
+			`"match":{"keywords":["disk","smart","raid"]},"completion_conditions":["The pool is healthy"],"steps":[{"id":"a","title":"Resilver","phase":"execute"}]}}`).text(t)
+	h.call("private_note_manage",
+		`{"action":"write","confirmed":true,"title":"Registrar","category":"accounts","summary":"Recovery codes for the domain","tags":["dns"],"content":"1111"}`).text(t)
 	dock := h.newDock("studio", "")
-	h.callBack(dock.client, "POST /internal/recall/lifecycle/transition", fmt.Sprintf(lesson, "active", 1, "Mount before a backup", "Check that /mnt/nas is mounted before a backup starts."), 200)
-	h.callBack(dock.client, "POST /internal/recall/lifecycle/transition", fmt.Sprintf(lesson, "provisional", 2, "", "Restart the proxy after its certificate is renewed."), 200)
+	h.callBack(dock.client, "POST /internal/recall/lifecycle/transition", fmt.Sprintf(lesson, "active", 1,
+		"Mount before a backup", "Check that /mnt/nas is mounted before a backup starts."), 200)
+	h.callBack(dock.client, "POST /internal/recall/lifecycle/transition",
+		fmt.Sprintf(lesson, "provisional", 2, "", "Restart the proxy after its certificate is renewed."), 200)
 	dock.tools["evolve"] = dock.tools["echo"]
-	dock.runtime(map[string]string{"GET /tasks": `{"tasks":[]}`, "POST /evolve": `{"changed":true,"evolution_id":"evo_0000000000000002"}`})
+	dock.runtime(map[string]string{
+		"GET /tasks": `{"tasks":[]}`, "POST /evolve": `{"changed":true,"evolution_id":"evo_0000000000000002"}`,
+	})
 	dock.connect()
 
 	b := h.newOwnersTab()
@@ -71,7 +77,8 @@ func (b tab) matchAndRetireATemplate() {
 func (b tab) keepAPrivateNote() {
 	b.menu("Private notes")
 	b.press("New note")
-	b.fill("[name=title]", "Router", "[name=summary]", "The admin page at home", "[name=tags]", "home, network", "[name=text]", "\nuser: admin\npassword: <hunter2>")
+	b.fill("[name=title]", "Router", "[name=summary]", "The admin page at home", "[name=tags]", "home, network",
+		"[name=text]", "\nuser: admin\npassword: <hunter2>")
 	b.shows("Put secrets in the text")
 	b.press("Save")
 	b.await("The note is saved")
@@ -108,7 +115,8 @@ func (b tab) runStage3() {
 	defer release()
 	model := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 		<-held.Done()
-		fmt.Fprintf(w, `{"choices":[{"message":{"content":%q}}]}`, `{"candidates":[{"type":"runbook","statement":"Reload the proxy."},{"type":"gossip","statement":"No."}]}`)
+		fmt.Fprintf(w, `{"choices":[{"message":{"content":%q}}]}`,
+			`{"candidates":[{"type":"runbook","statement":"Reload the proxy."},{"type":"gossip","statement":"No."}]}`)
 	}))
 	b.t.Cleanup(model.Close)
 	b.press("Stage 3")

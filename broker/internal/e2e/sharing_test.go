@@ -71,7 +71,8 @@ func TestAQuestionThatTheServerGivesUpIsTakenBack(t *testing.T) {
 		}
 		p.finish(call, "went on")
 		seen.await(t, "went on")
-		equal(t, "forms shown and taken back", [2]int{seen.count("elicitation/create"), seen.count("notifications/cancelled")}, [2]int{1, 1})
+		equal(t, "forms shown and taken back",
+			[2]int{seen.count("elicitation/create"), seen.count("notifications/cancelled")}, [2]int{1, 1})
 	}
 }
 
@@ -97,7 +98,8 @@ func TestQuestionsInALegacyResultMakeASealedRound(t *testing.T) {
 	p, w := newPuppet(t), newWorld(t)
 	p.attach(w)
 	asked := async(func() round { return w.round("t", `{"node_id":"n"}`, "") })
-	p.answer(p.next("tools/call"), `{"content":[],"inputRequests":{"k":{"method":"elicitation/create","params":{}}},"requestState":"own-state"}`)
+	p.answer(p.next("tools/call"),
+		`{"content":[],"inputRequests":{"k":{"method":"elicitation/create","params":{}}},"requestState":"own-state"}`)
 	first := receive(t, asked)
 	contains(t, first.body, "input_required")
 	lacks(t, first.body, "own-state")
@@ -127,7 +129,8 @@ func TestAGreetingWaitsForAServersFirstStart(t *testing.T) {
 	p.config.Servers = append(p.config.Servers, child("broken", "broken"))
 	w.newNode("n", p.config)
 	greeting := async(func() response { return w.at("n", "s").post(rpc("1", "initialize", "{}")) })
-	equal(t, "one that never came up", w.at("n", "broken").post(rpc("1", "initialize", "{}")).status, http.StatusServiceUnavailable)
+	equal(t, "one that never came up", w.at("n", "broken").post(rpc("1", "initialize", "{}")).status,
+		http.StatusServiceUnavailable)
 	close(p.awake)
 	contains(t, receive(t, greeting).body, `"prompts":`, `"logging":`)
 }

@@ -24,7 +24,8 @@ func (n *node) copyAt(endpoint string) string {
 }
 
 func diagnose(t *testing.T, stateDir string, wait time.Duration) agentlink.Diagnosis {
-	return agentlink.Diagnose(t.Context(), agentlink.DiagnoseOptions{StateDir: stateDir, Wait: wait, Resolver: onLoopback})
+	return agentlink.Diagnose(t.Context(),
+		agentlink.DiagnoseOptions{StateDir: stateDir, Wait: wait, Resolver: onLoopback})
 }
 
 func TestStatusLeavesALinkAndItsCallsAlone(t *testing.T) {
@@ -41,7 +42,8 @@ func TestStatusLeavesALinkAndItsCallsAlone(t *testing.T) {
 		receive(t, called).text(t)
 		equal(t, "links made or lost", strings.Count(w.log.String(), `"message":"node `), links)
 		equal(t, "warning", w.info("n").Warning, "")
-		contains(t, reported(diagnose(t, n.copyAt(w.url), timeout).Report, "process"), "warn: ", "a copy of this state directory")
+		contains(t, reported(diagnose(t, n.copyAt(w.url), timeout).Report, "process"), "warn: ",
+			"a copy of this state directory")
 	})
 }
 
@@ -70,9 +72,10 @@ func TestStatusNamesWhatStandsBeforeTheBroker(t *testing.T) {
 		{withClock(-5 * time.Hour), "warn clock", "The broker's clock is 5 hours behind this machine's"},
 		{flaw{certificate: certificateFor("other.test", -day, 89*day, &f.ca)}, "fail tls", "for another name"},
 		{flaw{certificate: certificateFor(domain, -87*day, 3*day, &f.ca)}, "warn tls", "expires in 3 days"},
-		{flaw{certificate: certificateFor(domain, -day, 89*day, nil), answer: func(http.ResponseWriter, *http.Request, http.Handler) {
-			t.Error("a request went to a server that is not trusted")
-		}}, "fail tls", "not from the CA that was pinned"},
+		{flaw{certificate: certificateFor(domain, -day, 89*day, nil),
+			answer: func(http.ResponseWriter, *http.Request, http.Handler) {
+				t.Error("a request went to a server that is not trusted")
+			}}, "fail tls", "not from the CA that was pinned"},
 	} {
 		f.flaw.Store(&c.flaw)
 		d := diagnose(t, dir, briefly)
@@ -80,12 +83,15 @@ func TestStatusNamesWhatStandsBeforeTheBroker(t *testing.T) {
 		contains(t, encode(d), c.words)
 		lacks(t, encode(d), n.Token)
 	}
-	equal(t, "an unknown name", troubles(t, diagnose(t, n.copyAt("https://unknown.test"), briefly).Report), "fail dns, fail process")
-	equal(t, "a closed port", troubles(t, diagnose(t, n.copyAt(fmt.Sprint("https://127.0.0.1:", freePort())), briefly).Report), "fail port, fail process")
+	equal(t, "an unknown name", troubles(t, diagnose(t, n.copyAt("https://unknown.test"), briefly).Report),
+		"fail dns, fail process")
+	equal(t, "a closed port", troubles(t,
+		diagnose(t, n.copyAt(fmt.Sprint("https://127.0.0.1:", freePort())), briefly).Report), "fail port, fail process")
 
 	n.launch(serving(echo)).awaitLink("tcp")
 	f.change("n", fleet.Change{Enabled: new(false)})
-	contains(t, encode(diagnose(t, n.config.StateDir, briefly)), "nexusd node enable "+n.NodeID, "runs, but has no link")
+	contains(t, encode(diagnose(t, n.config.StateDir, briefly)), "nexusd node enable "+n.NodeID,
+		"runs, but has no link")
 	f.manage(http.MethodDelete, "/v1/nodes/n", nil, nil)
 	contains(t, reported(diagnose(t, n.config.StateDir, briefly).Report, "token"), "fail: ", "nexusd pair")
 }
@@ -101,7 +107,8 @@ func TestStatusSeesAProcessUntilItIsKilled(t *testing.T) {
 	process := m.start("agentlink run")
 	f.awaitOnline("n", true)
 	before := tunnels.Load()
-	contains(t, m.sh("agentlink status"), "online over tcp", "The HTTP proxy at", "QUIC would go around it", "Nothing is wrong.")
+	contains(t, m.sh("agentlink status"), "online over tcp", "The HTTP proxy at", "QUIC would go around it",
+		"Nothing is wrong.")
 	equal(t, "it went through the proxy", tunnels.Load() > before, true)
 	process.end(syscall.SIGKILL)
 	f.awaitOnline("n", false)

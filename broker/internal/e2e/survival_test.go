@@ -37,7 +37,9 @@ func (w *world) startWait(g *gate) <-chan outcome {
 func (w *world) awaitLoss(r *relay) {
 	losses := strings.Count(w.log.String(), "link was lost")
 	r.outage()
-	eventually(w.t, "the broker to notice", func() bool { return strings.Count(w.log.String(), "link was lost") > losses })
+	eventually(w.t, "the broker to notice", func() bool {
+		return strings.Count(w.log.String(), "link was lost") > losses
+	})
 }
 
 func TestACallOutlivesItsLink(t *testing.T) {
@@ -119,7 +121,9 @@ func TestPastTheGraceTheCallerLearnsWhetherItMayHaveRun(t *testing.T) {
 		w.awaitOnline("n", true)
 		w.call("echo", `{"node_id":"n"}`).text(t)
 		equal(t, "further runs", len(g.started), 0)
-	}, quickToNotice, func(c *broker.Config) { c.Timing.Grace, c.Timing.ReconnectWait = time.Second, 50*time.Millisecond })
+	}, quickToNotice, func(c *broker.Config) {
+		c.Timing.Grace, c.Timing.ReconnectWait = time.Second, 50*time.Millisecond
+	})
 }
 
 // The node's grace can end while the broker has not even noticed the loss.
@@ -208,7 +212,9 @@ func TestALargeFileUsesLanesAndOutlivesThem(t *testing.T) {
 	equal(t, "links", strings.Count(w.log.String(), "node linked"), 1)
 
 	stray := value(w.dial(n.Token))
-	stray.Send(wire.Frame{Kind: wire.KindHello, Payload: []byte(`{"version":1,"boot":"another","generation":1,"lane":true}`)})
+	stray.Send(wire.Frame{
+		Kind: wire.KindHello, Payload: []byte(`{"version":1,"boot":"another","generation":1,"lane":true}`),
+	})
 	_, err := stray.Receive()
 	equal(t, "a lane of another process is closed", err != nil, true)
 	n.stop()
@@ -233,7 +239,9 @@ func TestAStoppingNodeFinishesItsCallsAndIsOfflineAtOnce(t *testing.T) {
 		n, _, g := w.behindRelay()
 		called := w.startWait(g)
 		stopped := async(func() bool { n.stop(); return true })
-		eventually(t, "new calls to be refused", func() bool { return strings.Contains(w.call("echo", `{"node_id":"n"}`).body, "shutting down") })
+		eventually(t, "new calls to be refused", func() bool {
+			return strings.Contains(w.call("echo", `{"node_id":"n"}`).body, "shutting down")
+		})
 		g.release()
 		receive(t, called).text(t)
 		receive(t, stopped)

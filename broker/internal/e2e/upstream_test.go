@@ -41,10 +41,13 @@ func TestServersOfEveryKindAreAttached(t *testing.T) {
 			w.newNode("n", attaching(server))
 			w.awaitNames(sdkTools) // three pages
 			lacks(t, w.list(), "x-mcp-header")
-			equal(t, "call", w.call("whoami", `{"node_id":"n","region":"Zürich "}`).text(t), "me "+c.version+` {"region":"Zürich "}`)
+			equal(t, "call", w.call("whoami", `{"node_id":"n","region":"Zürich "}`).text(t),
+				"me "+c.version+` {"region":"Zürich "}`)
 			lacks(t, w.call("whoami", `{"node_id":"n"}`).body, "resultType", "serverInfo")
 
-			streamed := w.post(rpc("1", "tools/call", `{"name":"count","arguments":{"node_id":"n"},"_meta":{"progressToken":"p"}}`), "Accept", "text/event-stream")
+			streamed := w.post(rpc("1", "tools/call",
+				`{"name":"count","arguments":{"node_id":"n"},"_meta":{"progressToken":"p"}}`), "Accept",
+				"text/event-stream")
 			equal(t, "progress", strings.Count(streamed.body, `"progressToken":"p"`), 3)
 
 			ctx, cancel := context.WithCancel(t.Context())
@@ -89,14 +92,19 @@ func newHTTPServer(t *testing.T, opts *sdk.StreamableHTTPOptions) *httpServer {
 		}
 		listener.Close()
 	})
-	s.config = mcpconfig.Server{Name: "s", URL: listener.URL + "/mcp?key=in-the-url", Headers: map[string]string{"authorization": "Bearer the-servers-own"}}
+	s.config = mcpconfig.Server{
+		Name: "s", URL: listener.URL + "/mcp?key=in-the-url",
+		Headers: map[string]string{"authorization": "Bearer the-servers-own"},
+	}
 	return s
 }
 
 func (s *httpServer) restart() {
 	server := newSDKServer(fmt.Sprint("me", strings.Repeat("+", len(s.servers))))
 	s.servers = append(s.servers, server)
-	s.current.Store(new(http.Handler(sdk.NewStreamableHTTPHandler(func(*http.Request) *sdk.Server { return server }, s.opts))))
+	s.current.Store(new(http.Handler(sdk.NewStreamableHTTPHandler(func(*http.Request) *sdk.Server {
+		return server
+	}, s.opts))))
 }
 
 func TestAnHTTPServerThatRestartedIsGreetedAgain(t *testing.T) {
@@ -108,7 +116,8 @@ func TestAnHTTPServerThatRestartedIsGreetedAgain(t *testing.T) {
 	w.awaitNames(sdkTools)
 	server.restart()
 	contains(t, w.call("whoami", `{"node_id":"n"}`).text(t), "me+ ")
-	w.call("whoami", `{"node_id":"n","region":"`+strings.Repeat("x", 5<<20)+`"}`).fails(t, "REQUEST_TOO_LARGE", "did not run")
+	w.call("whoami", `{"node_id":"n","region":"`+strings.Repeat("x", 5<<20)+`"}`).fails(t, "REQUEST_TOO_LARGE",
+		"did not run")
 	n.log.await(t, "HTTP 401 Unauthorized; check its")
 	lacks(t, n.log.String()+encode(w.info("n")), "in-the-url", "the-servers-own")
 }
@@ -119,7 +128,9 @@ func TestAnHTTPServerThatWentAwayIsFoundAgain(t *testing.T) {
 	start := func(who string) *httptest.Server {
 		mcpServer := newSDKServer(who)
 		server := &httptest.Server{Listener: value(net.Listen("tcp", address)), Config: &http.Server{
-			Handler: sdk.NewStreamableHTTPHandler(func(*http.Request) *sdk.Server { return mcpServer }, &sdk.StreamableHTTPOptions{Stateless: true}),
+			Handler: sdk.NewStreamableHTTPHandler(func(*http.Request) *sdk.Server {
+				return mcpServer
+			}, &sdk.StreamableHTTPOptions{Stateless: true}),
 		}}
 		server.Start()
 		t.Cleanup(func() {
@@ -148,7 +159,9 @@ func TestALegacyStreamThatClosesEarlyIsResumed(t *testing.T) {
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		w.Header().Set("Content-Type", "text/event-stream")
 		if r.Header.Get("Last-Event-Id") == "e1" {
-			fmt.Fprintf(w, "data: {\"jsonrpc\":\"2.0\",\"id\":%v,\r\ndata: \"result\":{\"content\":[{\"text\":\"resumed\"}]}}\r\n\r\n", callID.Load())
+			fmt.Fprintf(w,
+				"data: {\"jsonrpc\":\"2.0\",\"id\":%v,\r\ndata: "+
+					"\"result\":{\"content\":[{\"text\":\"resumed\"}]}}\r\n\r\n", callID.Load())
 			return
 		}
 		var m struct {
@@ -156,7 +169,9 @@ func TestALegacyStreamThatClosesEarlyIsResumed(t *testing.T) {
 			Method string
 		}
 		_ = json.NewDecoder(r.Body).Decode(&m)
-		results := map[string]string{"initialize": `{"protocolVersion":"2025-11-25"}`, "tools/list": `{"tools":[` + definition("t") + `]}`}
+		results := map[string]string{
+			"initialize": `{"protocolVersion":"2025-11-25"}`, "tools/list": `{"tools":[` + definition("t") + `]}`,
+		}
 		switch {
 		case m.Method == "tools/call":
 			callID.Store(m.ID)
@@ -176,7 +191,8 @@ func TestALegacyStreamThatClosesEarlyIsResumed(t *testing.T) {
 func TestLegacyServersThatDislikeTheProbeAreAttached(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
-	w.newNode("n", attaching(child("a", "silent", "TOOLS", definition("silent")), child("b", "touchy", "TOOLS", definition("touchy"))))
+	w.newNode("n", attaching(child("a", "silent", "TOOLS", definition("silent")),
+		child("b", "touchy", "TOOLS", definition("touchy"))))
 	w.awaitNames("agentdock_context silent touchy")
 	for _, tool := range []string{"silent", "touchy"} {
 		contains(t, w.call(tool, `{"node_id":"n"}`).text(t), tool)
@@ -193,7 +209,8 @@ func TestAServerLivesBetweenCallsAndIsRestarted(t *testing.T) {
 	a, b := pid("a"), pid("b")
 	equal(t, "between calls", pid("a"), a)
 
-	w.call("a", `{"node_id":"n","do":"crash","secret":"hunter2"}`).fails(t, "OUTCOME_UNKNOWN", "may have run", "exit status 1")
+	w.call("a",
+		`{"node_id":"n","do":"crash","secret":"hunter2"}`).fails(t, "OUTCOME_UNKNOWN", "may have run", "exit status 1")
 	equal(t, "tools meanwhile", w.names(), "agentdock_context a b")
 	equal(t, "a is new", pid("a") != a, true)
 	equal(t, "b is not", pid("b"), b)
@@ -212,7 +229,8 @@ func TestOneDeadServerAffectsOnlyItsOwnTools(t *testing.T) {
 	w.awaitNames("agentdock_context good was_here")
 	n.stop()
 
-	n.serve(attaching(child("flaky", "broken", "API_KEY", "sk-very-secret"), mcpconfig.Server{Name: "missing", Command: "no-such-program"}, healthy))
+	n.serve(attaching(child("flaky", "broken", "API_KEY", "sk-very-secret"),
+		mcpconfig.Server{Name: "missing", Command: "no-such-program"}, healthy))
 	w.call("was_here", `{"node_id":"n"}`).fails(t, "SERVER_UNAVAILABLE", "exit status 3", "did not run")
 	w.call("good", `{"node_id":"n"}`).text(t)
 	contains(t, encode(w.info("n").Servers), "executable file not found")
@@ -224,7 +242,8 @@ func TestServersWithTheSameToolBothStayReachable(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
 	tools := definition("search") + "," + definition("echo")
-	config := attaching(child("my docs", "legacy", "WHO", "docs", "TOOLS", tools), child("web", "legacy", "WHO", "web", "TOOLS", definition("search")))
+	config := attaching(child("my docs", "legacy", "WHO", "docs", "TOOLS", tools),
+		child("web", "legacy", "WHO", "web", "TOOLS", definition("search")))
 	config.Tools = append(config.Tools, echo)
 	w.newNode("n", config)
 	w.awaitNames("agentdock_context echo my_docs_echo my_docs_search web_search")
@@ -236,7 +255,9 @@ func TestServersWithTheSameToolBothStayReachable(t *testing.T) {
 func TestANodeDoesNotAttachItsOwnBroker(t *testing.T) {
 	t.Parallel()
 	entry := func(name string, w *world) mcpconfig.Server {
-		return mcpconfig.Server{Name: name, URL: w.url + "/mcp", Headers: map[string]string{"Authorization": "Bearer " + w.token}}
+		return mcpconfig.Server{
+			Name: name, URL: w.url + "/mcp", Headers: map[string]string{"Authorization": "Bearer " + w.token},
+		}
 	}
 	plain := func(c *broker.Config) { c.SelfSigned = false }
 	w, other := newWorld(t, plain), newWorld(t, plain)

@@ -32,7 +32,8 @@ func newKeyedEndpoint(t *testing.T) string {
 func TestVectorIsOffUntilItIsSetUp(t *testing.T) {
 	t.Parallel()
 	h := newHub(t)
-	contains(t, h.sh("nexusd vector status"), "recall", "workflow", "not_configured", "nexusd plugin config vector endpoint=URL")
+	contains(t, h.sh("nexusd vector status"), "recall", "workflow", "not_configured",
+		"nexusd plugin config vector endpoint=URL")
 	contains(t, h.refused("nexusd vector test"), "No embeddings endpoint is set")
 	contains(t, h.refused("nexusd vector rebuild"), "No embeddings endpoint is set")
 	contains(t, h.refused("nexusd plugin config vector endpoint=http://me:pw@127.0.0.1"), "set api_key instead")
@@ -43,7 +44,8 @@ func TestVectorIsOffUntilItIsSetUp(t *testing.T) {
 func TestVectorUsesItsKeyAndNeverShowsIt(t *testing.T) {
 	t.Parallel()
 	address, h := newKeyedEndpoint(t), newHub(t)
-	shown := h.sh("echo " + vectorKey + "-wrong | nexusd plugin config vector api_key=- model=tiny endpoint=" + address + "/v1/")
+	shown := h.sh("echo " + vectorKey + "-wrong | nexusd plugin config vector api_key=- model=tiny endpoint=" +
+		address + "/v1/")
 	shown += h.refused("nexusd vector test") + h.refused("nexusd vector test --json") + h.sh("nexusd vector status")
 	contains(t, shown, "(secret, set)", "HTTP 401. Check api_key.", `"ok": false`, "unavailable")
 
@@ -52,7 +54,8 @@ func TestVectorUsesItsKeyAndNeverShowsIt(t *testing.T) {
 	h.crashPlugin("vector")
 	firstBroker := h.broker
 	h.crashBroker()
-	contains(t, h.sh("nexusd vector test --json"), `"ok": true`, `"model": "tiny"`, `"dimension": 3`, `"latency_ms"`, `"message"`)
+	contains(t, h.sh("nexusd vector test --json"), `"ok": true`, `"model": "tiny"`, `"dimension": 3`, `"latency_ms"`,
+		`"message"`)
 
 	shown += h.sh("nexusd vector status --json") + h.sh("nexusd plugin list --json") + h.sh("nexusd audit --json")
 	h.broker.end(syscall.SIGTERM)
@@ -65,7 +68,8 @@ func TestVectorRebuildSaysWhatHoldsItUp(t *testing.T) {
 	address, h := newKeyedEndpoint(t), newHub(t)
 	h.sh("nexusd plugin disable recall")
 	h.sh("nexusd plugin config vector model=tiny api_key=" + vectorKey + " endpoint=" + address)
-	contains(t, h.refused("nexusd vector rebuild --source recall"), "held up", "The plugin recall does not give its changes")
+	contains(t, h.refused("nexusd vector rebuild --source recall"), "held up",
+		"The plugin recall does not give its changes")
 	contains(t, h.refused("nexusd vector rebuild --source notes"), "The sources are recall and workflow")
 	h.sh("nexusd plugin restart vector")
 	started := h.sh("nexusd vector rebuild --source recall --prefix recall/cards/ --no-wait --json")

@@ -42,7 +42,8 @@ func form(fields ...string) url.Values {
 }
 
 func (c client) postForm(target string, values url.Values, headers ...string) response {
-	return c.do(http.MethodPost, target, values.Encode(), append(headers, "Content-Type", "application/x-www-form-urlencoded")...)
+	return c.do(http.MethodPost, target, values.Encode(),
+		append(headers, "Content-Type", "application/x-www-form-urlencoded")...)
 }
 
 func (v *visitor) submit(target string, fields ...string) response {
@@ -113,7 +114,8 @@ func (r response) answer() url.Values { return value(url.Parse(r.header.Get("Loc
 func (v *visitor) allow(request string, choices ...string) string {
 	v.t.Helper()
 	resp := v.submit(request, append(choices, "decision", "allow", "level", "full", "reach", "all")...)
-	equal(v.t, "a code in "+resp.header.Get("Location")+resp.body, strings.HasPrefix(resp.answer().Get("code"), "nxo_"), true)
+	equal(v.t, "a code in "+resp.header.Get("Location")+resp.body, strings.HasPrefix(resp.answer().Get("code"), "nxo_"),
+		true)
 	return resp.answer().Get("code")
 }
 
@@ -131,7 +133,8 @@ func (a app) askFor(standard url.Values, changes []string) tokens {
 }
 
 func (a app) exchange(code string, changes ...string) tokens {
-	return a.askFor(form("grant_type", "authorization_code", "code", code, "redirect_uri", redirectURI, "code_verifier", verifier), changes)
+	return a.askFor(form("grant_type", "authorization_code", "code", code, "redirect_uri", redirectURI, "code_verifier",
+		verifier), changes)
 }
 
 func (a app) refresh(token string, changes ...string) tokens {

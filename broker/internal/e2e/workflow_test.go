@@ -24,7 +24,8 @@ func TestWorkflowActions(t *testing.T) {
 		lacks(t, text, h.dataDir)
 		return text
 	}
-	contains(t, string(h.definitions()[workflowTool]), `"destructiveHint":true`, `"openWorldHint":false`, `"required":["action"]`)
+	contains(t, string(h.definitions()[workflowTool]), `"destructiveHint":true`, `"openWorldHint":false`,
+		`"required":["action"]`)
 	contains(t, h.call("agentdock_context", "{}").text(t), `"workflow_templates":[]`, "source_template_ids")
 
 	contains(t, do(workflowPublishing("logs", "1.9.0")), `"template_id":"logs"`, `"step_count":1`)
@@ -32,27 +33,35 @@ func TestWorkflowActions(t *testing.T) {
 	do(workflowPublishing("keys", "v1"))
 	h.call(workflowTool, workflowPublishing("logs", "1.9.0")).fails(t, "WORKFLOW_VERSION_IMMUTABLE")
 	h.call(workflowTool, workflowPublishing("logs", "1.9.1")).fails(t, "retire 1.10.0 first")
-	h.call(workflowTool, `{"action":"publish","template":{}}`).fails(t, "INVALID_WORKFLOW_TEMPLATE", "id is required", "steps needs")
+	h.call(workflowTool,
+		`{"action":"publish","template":{}}`).fails(t, "INVALID_WORKFLOW_TEMPLATE", "id is required", "steps needs")
 
 	contains(t, do(`{"action":"get","template_id":"logs"}`), `"version":"1.10.0"`, `"hash":"sha256:`)
-	contains(t, do(`{"action":"get","template_id":"logs","template_version":"1.9.0"}`), `"status":"retired"`, `"retired_at"`)
-	contains(t, do(`{"action":"get_many","template_ids":["logs","keys"]}`), `"count":2`, `"composition_required":true`, "task_create")
+	contains(t, do(`{"action":"get","template_id":"logs","template_version":"1.9.0"}`), `"status":"retired"`,
+		`"retired_at"`)
+	contains(t, do(`{"action":"get_many","template_ids":["logs","keys"]}`), `"count":2`, `"composition_required":true`,
+		"task_create")
 	contains(t, do(`{"action":"list"}`), `"count":2`, `"version_count":2`)
-	contains(t, do(`{"action":"match","goal":"rotating a log frees the disk"}`), `"recommended":"consider_template"`, `"candidates":[{"id":"logs"`)
-	contains(t, do(`{"action":"match","goal":"rotate logs","type":"ops"}`), `"recommended":"use_template"`, `"vector_search_enabled":false`)
+	contains(t, do(`{"action":"match","goal":"rotating a log frees the disk"}`),
+		`"recommended":"consider_template"`, `"candidates":[{"id":"logs"`)
+	contains(t, do(`{"action":"match","goal":"rotate logs","type":"ops"}`), `"recommended":"use_template"`,
+		`"vector_search_enabled":false`)
 	contains(t, do(`{"action":"vector_index"}`), `"vector_index_available":false`)
 	contains(t, do(`{"action":"retire","template_id":"keys","template_version":"v1"}`), `"status":"retired"`)
-	contains(t, h.call("agentdock_context", "{}").text(t), `"workflow_templates":[{"name":"logs","description":"Title of logs"}]`)
+	contains(t, h.call("agentdock_context", "{}").text(t),
+		`"workflow_templates":[{"name":"logs","description":"Title of logs"}]`)
 
 	reader := h.as(h.newToken("reader --read-only"))
 	for _, action := range []string{"match", "get", "list", "vector_index"} {
 		contains(t, reader.call(workflowTool, `{"action":"`+action+`","template_id":"logs"}`).text(t), `"ok":true`)
 	}
 	reader.call(workflowTool, workflowPublishing("logs", "2")).fails(t, "read-only")
-	reader.call(workflowTool, `{"action":" Retire","template_id":"logs","template_version":"1.10.0"}`).fails(t, "read-only")
+	reader.call(workflowTool,
+		`{"action":" Retire","template_id":"logs","template_version":"1.10.0"}`).fails(t, "read-only")
 
 	h.sh("nexusd plugin disable vector")
-	contains(t, do(`{"action":"match","goal":"rotate logs","type":"ops"}`), `"recommended":"use_template"`, `"vector_index_status":"unavailable"`)
+	contains(t, do(`{"action":"match","goal":"rotate logs","type":"ops"}`), `"recommended":"use_template"`,
+		`"vector_index_status":"unavailable"`)
 }
 
 func TestWorkflowKeepsWhatItAcknowledged(t *testing.T) {
@@ -63,9 +72,13 @@ func TestWorkflowKeepsWhatItAcknowledged(t *testing.T) {
 		"restart": func() { h.sh("nexusd plugin restart workflow") },
 		"broker":  h.crashBroker,
 	} {
-		acknowledged := callsAcross(t, h.client, workflowTool, interrupt, func(i int) string { return workflowPublishing(id, fmt.Sprint(i)) })
+		acknowledged := callsAcross(t, h.client, workflowTool, interrupt, func(i int) string {
+			return workflowPublishing(id, fmt.Sprint(i))
+		})
 		for _, i := range acknowledged {
-			got := h.call(workflowTool, fmt.Sprintf(`{"action":"get","template_id":%q,"template_version":"%d"}`, id, i)).text(t)
+			got := h.call(workflowTool,
+				fmt.Sprintf(`{"action":"get","template_id":%q,"template_version":"%d"}`, id, i)).
+				text(t)
 			contains(t, got, "Title of "+id)
 		}
 		listed := h.call(workflowTool, `{"action":"list","template_status":"active"}`).text(t)
@@ -81,7 +94,8 @@ func TestWorkflowKeepsWhatItAcknowledged(t *testing.T) {
 	}](h.call(workflowTool, `{"action":"list"}`).text(t)).Templates {
 		retired := 0
 		for i := range listed.Version {
-			got := h.call(workflowTool, fmt.Sprintf(`{"action":"get","template_id":%q,"template_version":"%d"}`, listed.ID, i))
+			got := h.call(workflowTool,
+				fmt.Sprintf(`{"action":"get","template_id":%q,"template_version":"%d"}`, listed.ID, i))
 			if got.succeeded() {
 				contains(t, got.text(t), `"status":"retired"`)
 				retired++

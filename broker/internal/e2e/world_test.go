@@ -72,7 +72,10 @@ func newHTTPClient(t *testing.T, rootPEM []byte) *http.Client {
 	roots.AppendCertsFromPEM(rootPEM)
 	transport := &http.Transport{TLSClientConfig: &tls.Config{RootCAs: roots}, ForceAttemptHTTP2: true}
 	t.Cleanup(transport.CloseIdleConnections)
-	return &http.Client{Transport: transport, CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }}
+	return &http.Client{
+		Transport:     transport,
+		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
+	}
 }
 
 func runUntilStopped(t *testing.T, run func(context.Context) error) (stop func()) {
@@ -100,7 +103,8 @@ func overEachTransport(t *testing.T, test func(*testing.T, *world), changes ...f
 }
 
 func (w *world) tryManage(method, path string, body, answer any) error {
-	return api.Client{DataDir: w.config.DataDir}.Do(context.Background(), method, path, body, cmp.Or[any](answer, new(json.RawMessage)))
+	return api.Client{DataDir: w.config.DataDir}.Do(context.Background(), method, path, body,
+		cmp.Or[any](answer, new(json.RawMessage)))
 }
 
 func (w *world) manage(method, path string, body, answer any) {
@@ -197,14 +201,16 @@ func (n *node) awaitLink(transport string) {
 func serving(tools ...agentlink.Tool) agentlink.Config { return agentlink.Config{Tools: tools} }
 
 // echo answers with its arguments as it received them.
-var echo = agentlink.Tool{Name: "echo", ReadOnly: true, Handler: func(_ context.Context, call *agentlink.Call) (json.RawMessage, error) {
-	return agentlink.Text(string(call.Arguments)), nil
-}}
+var echo = agentlink.Tool{Name: "echo", ReadOnly: true,
+	Handler: func(_ context.Context, call *agentlink.Call) (json.RawMessage, error) {
+		return agentlink.Text(string(call.Arguments)), nil
+	}}
 
 // mirror answers with the JSON in its argument "result".
-var mirror = agentlink.Tool{Name: "mirror", Handler: func(_ context.Context, call *agentlink.Call) (json.RawMessage, error) {
-	return json.RawMessage(decode[struct{ Result string }](string(call.Arguments)).Result), nil
-}}
+var mirror = agentlink.Tool{Name: "mirror",
+	Handler: func(_ context.Context, call *agentlink.Call) (json.RawMessage, error) {
+		return json.RawMessage(decode[struct{ Result string }](string(call.Arguments)).Result), nil
+	}}
 
 func renamed(tool agentlink.Tool, name string, readOnly bool) agentlink.Tool {
 	tool.Name, tool.ReadOnly = name, readOnly
@@ -225,15 +231,16 @@ func newGate() *gate {
 func (g *gate) release() { close(g.open) }
 
 func (g *gate) tool() agentlink.Tool {
-	return agentlink.Tool{Name: "wait", Handler: func(ctx context.Context, call *agentlink.Call) (json.RawMessage, error) {
-		g.started <- struct{}{}
-		select {
-		case <-g.open:
-			g.finished <- struct{}{}
-			return echo.Handler(ctx, call)
-		case <-ctx.Done():
-			g.cancelled <- struct{}{}
-			return nil, ctx.Err()
-		}
-	}}
+	return agentlink.Tool{Name: "wait",
+		Handler: func(ctx context.Context, call *agentlink.Call) (json.RawMessage, error) {
+			g.started <- struct{}{}
+			select {
+			case <-g.open:
+				g.finished <- struct{}{}
+				return echo.Handler(ctx, call)
+			case <-ctx.Done():
+				g.cancelled <- struct{}{}
+				return nil, ctx.Err()
+			}
+		}}
 }

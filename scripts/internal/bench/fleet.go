@@ -61,7 +61,8 @@ func largeFleet(ctx context.Context, t *trial) error {
 	if err := errors.Join(small.Verify(ctx), large.Verify(ctx)); err != nil {
 		return err
 	}
-	slowest, err := large.SlowestPage(ctx, "/console", "/console/nodes?q=99", "/console/mcp/choose", "/console/tools", "/console/tools/"+origin.Tool, "/console/activity", "/console/access/token")
+	slowest, err := large.SlowestPage(ctx, "/console", "/console/nodes?q=99", "/console/mcp/choose", "/console/tools",
+		"/console/tools/"+origin.Tool, "/console/activity", "/console/access/token")
 	if err != nil {
 		return err
 	}
@@ -130,5 +131,6 @@ func (t *trial) compareLatency(ctx context.Context, small, large *stack.Nexusd) 
 		t.record(ratioLabel, many/few)
 		return nil
 	}
-	return errors.Join(compare("call", callSlowdown, (*load.Caller).Echo), compare("tools/list", listSlowdown, (*load.Caller).ListTools))
+	return errors.Join(compare("call", callSlowdown, (*load.Caller).Echo),
+		compare("tools/list", listSlowdown, (*load.Caller).ListTools))
 }

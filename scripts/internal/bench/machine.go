@@ -32,7 +32,8 @@ func describeMachine() machine {
 	}
 	return machine{
 		CPU: cmp.Or(proc.Field("/proc/cpuinfo", "model name"), runtime.GOARCH), Cores: runtime.NumCPU(),
-		Kernel: setting("kernel/osrelease"), Congestion: setting("net/ipv4/tcp_congestion_control"), SendBuffer: setting("net/ipv4/tcp_wmem"),
+		Kernel: setting("kernel/osrelease"), Congestion: setting("net/ipv4/tcp_congestion_control"),
+		SendBuffer: setting("net/ipv4/tcp_wmem"),
 	}
 }
 
@@ -44,7 +45,10 @@ type requirement struct {
 }
 
 var peerRequirements = map[string][]requirement{
-	nginxPeer: {{"nginx", "nginx", "-v"}, {"ssh", "openssh-client", "-V"}, {"ssh-keygen", "openssh-client", ""}, {"sshd", "openssh-server", ""}},
+	nginxPeer: {
+		{"nginx", "nginx", "-v"}, {"ssh", "openssh-client", "-V"}, {"ssh-keygen", "openssh-client", ""},
+		{"sshd", "openssh-server", ""},
+	},
 	proxyPeer: {{"node", "nodejs", "--version"}, {"npm", "npm", ""}},
 }
 
@@ -69,7 +73,8 @@ func (b *bench) findPrograms(ctx context.Context, chosen []measure) (map[string]
 		}
 		if m.link != (netlab.Link{}) {
 			if os.Geteuid() != 0 {
-				return nil, fmt.Errorf("%s makes network namespaces, which needs root; use sudo, or choose other measures with --only", m.name)
+				return nil, fmt.Errorf("%s makes network namespaces, which needs root; use sudo, or choose other "+
+					"measures with --only", m.name)
 			}
 			needed = append(needed, requirement{"ip", "iproute2", ""})
 		}

@@ -104,7 +104,8 @@ func parseOptions(args []string) (options, error) {
 	flags.IntVar(&opts.Runs, "runs", 3, "runs of each measure but fleet; the median is reported")
 	flags.Float64Var(&opts.Seconds, "seconds", 3, "length of a measurement; paced calls get twice as long")
 	flags.IntVar(&opts.Nodes, "nodes", 5000, "nodes in the large fleet")
-	flags.IntVar(&opts.QUICNodes, "quic-nodes", 1000, "upper limit of --nodes over QUIC, whose idle links cost far more CPU")
+	flags.IntVar(&opts.QUICNodes, "quic-nodes", 1000,
+		"upper limit of --nodes over QUIC, whose idle links cost far more CPU")
 	flags.BoolVar(&opts.asJSON, "json", false, "print JSON, with every run's figure, in place of Markdown")
 	switch err := flags.Parse(args); {
 	case err != nil:
@@ -112,7 +113,8 @@ func parseOptions(args []string) (options, error) {
 	case flags.NArg() > 0:
 		return opts, fmt.Errorf("unexpected argument %q; choose measures with --only", flags.Arg(0))
 	case opts.Runs < 1 || opts.Seconds < 0.1 || opts.Seconds > 60 || min(opts.Nodes, opts.QUICNodes) <= smallFleet:
-		return opts, fmt.Errorf("--runs must be at least 1, --seconds from 0.1 to 60, and counts of nodes more than %d", smallFleet)
+		return opts, fmt.Errorf("--runs must be at least 1, --seconds from 0.1 to 60, and counts of nodes more than %d",
+			smallFleet)
 	}
 	return opts, nil
 }

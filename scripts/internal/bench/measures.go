@@ -66,8 +66,9 @@ func measures() []measure {
 		link: netlab.Link{RoundTrip: roundTrip, Loss: 0.02},
 		take: onStack(lossyLink),
 	}, {
-		name: "agentdock", title: "Verified download from an AgentDock", workload: stack.Files, linkless: true, link: netlab.Link{RoundTrip: dockRoundTrip},
-		take: dockDownload, goals: map[string]goal{overChunks: atLeast(3, 0), busyOverChunks: atLeast(3, 0)},
+		name: "agentdock", title: "Verified download from an AgentDock", workload: stack.Files, linkless: true,
+		link: netlab.Link{RoundTrip: dockRoundTrip}, take: dockDownload,
+		goals: map[string]goal{overChunks: atLeast(3, 0), busyOverChunks: atLeast(3, 0)},
 	}, {
 		name: "plugin", title: "A plugin's tool, against a ping that the broker answers itself",
 		take: pluginCall, goals: map[string]goal{pluginAdds: atMost(300, 0)},

@@ -21,12 +21,14 @@ func (r *report) print(w io.Writer, asJSON bool) error {
 	}
 	var page markdown
 	page.setting(r)
-	page.header("Measure", "Peer", "Nexusd tcp", "Nexusd quic", "tcp ÷ peer", "quic ÷ peer", "Must", "Aim", "Result, tcp")
+	page.header("Measure", "Peer", "Nexusd tcp", "Nexusd quic", "tcp ÷ peer", "quic ÷ peer", "Must", "Aim",
+		"Result, tcp")
 	for _, s := range r.Measures {
 		page.section(s)
 	}
 	if len(r.Links) > 0 {
-		page.header("Emulated link", "Round trip, ms", "One bare TCP connection, MB/s", "Many, MB/s", "Relay's cores under many")
+		page.header("Emulated link", "Round trip, ms",
+			"One bare TCP connection, MB/s", "Many, MB/s", "Relay's cores under many")
 	}
 	for _, link := range r.Links {
 		page.row(link.Link, number(link.RoundTripMS), number(link.One), number(link.Many), number(link.RelayCores))
@@ -48,7 +50,9 @@ func (m *markdown) setting(r *report) {
 	fmt.Fprintf(m, "- Machine: %s, %d cores, Linux %s, TCP congestion control %s, tcp_wmem %s\n",
 		r.Machine.CPU, r.Machine.Cores, r.Machine.Kernel, r.Machine.Congestion, r.Machine.SendBuffer)
 	fmt.Fprintf(m, "- Versions: %s\n", strings.Join(versions, ", "))
-	fmt.Fprintf(m, "- Medians of %d interleaved runs of %g s; fleet runs once. Downloads are of %d MiB, and paced calls start every %v for %g s.\n",
+	fmt.Fprintf(m,
+		"- Medians of %d interleaved runs of %g s; fleet runs once. "+
+			"Downloads are of %d MiB, and paced calls start every %v for %g s.\n",
 		r.Options.Runs, r.Options.Seconds, fileSize>>20, callInterval, 2*r.Options.Seconds)
 }
 

@@ -66,6 +66,8 @@ func recallSearch(notes int) func(context.Context, *trial) error {
 			return err
 		}
 		t.record(recallPeak, peak/1024)
-		return untilSearched("restart with no saved index, s", func() error { return broker.RestartWithoutCache(ctx, "recall") })
+		return untilSearched("restart with no saved index, s", func() error {
+			return broker.RestartWithoutCache(ctx, "recall")
+		})
 	}
 }

@@ -42,7 +42,9 @@ func (s *section) add(stack string, figures []figure) {
 		i := slices.IndexFunc(s.Rows, func(r *row) bool { return r.Label == f.label })
 		if i < 0 {
 			i = len(s.Rows)
-			s.Rows = append(s.Rows, &row{Label: f.label, Runs: map[string][]float64{}, Median: map[string]float64{}, Ratio: map[string]float64{}})
+			s.Rows = append(s.Rows, &row{
+				Label: f.label, Runs: map[string][]float64{}, Median: map[string]float64{}, Ratio: map[string]float64{},
+			})
 		}
 		r := s.Rows[i]
 		r.Runs[stack] = append(r.Runs[stack], f.value)

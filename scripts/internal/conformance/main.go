@@ -55,8 +55,12 @@ func run(ctx context.Context, keep string) (failures error) {
 	}
 	for _, pairing := range [][2]string{{modern, modern}, {legacy, legacy}, {modern, legacy}, {legacy, modern}} {
 		client, server := pairing[0], pairing[1]
-		url, reports := s.proxy.URL+"/nodes/"+nodeName+"/"+server+"/mcp", filepath.Join(cmp.Or(keep, beside("reports")), client+"-to-"+server)
-		args := []string{beside("node_modules/.bin/conformance"), "server", "--requirements", client, "--url", url, "--output-dir", reports}
+		url, reports := s.proxy.URL+"/nodes/"+nodeName+"/"+server+"/mcp", filepath.Join(cmp.Or(keep, beside("reports")),
+			client+"-to-"+server)
+		args := []string{
+			beside("node_modules/.bin/conformance"), "server", "--requirements", client, "--url", url, "--output-dir",
+			reports,
+		}
 		output, _ := exec.CommandContext(ctx, "node", args...).CombinedOutput() // judge reads how it went
 		var allowed map[string]string
 		if client != server {
@@ -67,7 +71,8 @@ func run(ctx context.Context, keep string) (failures error) {
 	return failures
 }
 
-// judge demands that each scenario that the revision requires has passed, but for exactly the checks that are expected to fail.
+// judge demands that each scenario that the revision requires has passed, but for exactly the checks that are expected
+// to fail.
 func judge(client, server, output, reports string, expected map[string]string) (failures error) {
 	var required struct{ Server []string }
 	text, err := os.ReadFile(beside("node_modules/@modelcontextprotocol/conformance/requirements/" + client + ".yaml"))
@@ -90,12 +95,15 @@ func judge(client, server, output, reports string, expected map[string]string) (
 	fmt.Printf("client %s, server %s: %d of %d\n", client, server, score, len(required.Server))
 	for _, check := range slices.Sorted(maps.Keys(failed)) {
 		if fmt.Printf("  %s: %s\n", check, strings.TrimSpace(expected[check])); expected[check] == "" {
-			failures = errors.Join(failures, fmt.Errorf("%s did not pass for a client of %s and a server of %s; --output keeps the details", check, client, server))
+			failures = errors.Join(failures,
+				fmt.Errorf("%s did not pass for a client of %s and a server of %s; --output keeps the details", check,
+					client, server))
 		}
 	}
 	for check := range expected {
 		if !failed[check] {
-			failures = errors.Join(failures, fmt.Errorf("%s is expected to fail for a client of %s, but did not", check, client))
+			failures = errors.Join(failures,
+				fmt.Errorf("%s is expected to fail for a client of %s, but did not", check, client))
 		}
 	}
 	return failures

@@ -31,7 +31,8 @@ func beside(name string) string { return filepath.Join(filepath.Dir(os.Args[0]),
 
 func (s *stack) command(ctx context.Context, program string, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, beside(program), args...)
-	cmd.Env = append(os.Environ(), "NEXUS_DATA_DIR="+filepath.Join(s.dir, "broker"), "AGENTLINK_STATE_DIR="+filepath.Join(s.dir, "node"))
+	cmd.Env = append(os.Environ(), "NEXUS_DATA_DIR="+filepath.Join(s.dir, "broker"),
+		"AGENTLINK_STATE_DIR="+filepath.Join(s.dir, "node"))
 	return cmd
 }
 
@@ -89,7 +90,8 @@ func (s *stack) start(ctx context.Context) error {
 		err = await(ctx, func() error { return s.manage(ctx, &pairing, "pair") })
 	}
 	if err == nil {
-		err = s.command(ctx, "agentlink", "pair", "--name", nodeName, "--endpoint", pairing.Endpoint, "--code", pairing.Code).Run()
+		err = s.command(ctx, "agentlink", "pair", "--name", nodeName, "--endpoint", pairing.Endpoint, "--code",
+			pairing.Code).Run()
 	}
 	if err == nil {
 		err = s.launch(ctx, "agentlink", "run", "--mcp-config", filepath.Join(s.dir, "mcp.json"))

@@ -54,7 +54,8 @@ func readRecords(path string, into *[]record) error {
 
 func readCollection(dir string) (c collection, err error) {
 	c.grades = map[string]map[string]float64{}
-	err = cmp.Or(readRecords(filepath.Join(dir, "corpus.jsonl"), &c.documents), readRecords(filepath.Join(dir, "queries.jsonl"), &c.queries),
+	err = cmp.Or(readRecords(filepath.Join(dir, "corpus.jsonl"), &c.documents),
+		readRecords(filepath.Join(dir, "queries.jsonl"), &c.queries),
 		eachLine(filepath.Join(dir, "qrels.tsv"), func(number int, line string) error {
 			fields := strings.Split(line, "\t")
 			grade, err := strconv.ParseFloat(fields[len(fields)-1], 64)

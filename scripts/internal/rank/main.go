@@ -28,7 +28,8 @@ func main() {
 
 func run(ctx context.Context, dirs []string) error {
 	if len(dirs) == 0 || strings.HasPrefix(dirs[0], "-") {
-		return errors.New("usage: scripts/rank DIR...\nEach DIR is a collection (corpus.jsonl, queries.jsonl and qrels.tsv), or holds some")
+		return errors.New("usage: scripts/rank DIR...\nEach DIR is a collection (corpus.jsonl, queries.jsonl and " +
+			"qrels.tsv), or holds some")
 	}
 	for _, dir := range dirs {
 		corpora, _ := filepath.Glob(filepath.Join(dir, "*", "corpus.jsonl")) // none, if the name is no pattern
@@ -92,11 +93,13 @@ func measure(ctx context.Context, dir string) error {
 		ndcg, recall = ndcg+n, recall+r
 	}
 	count := float64(len(c.queries))
-	fmt.Printf("%s: nDCG@%d %.4f, recall@%d %.4f (%d documents, %d queries)\n", filepath.Base(dir), depth, ndcg/count, depth, recall/count, len(c.documents), len(c.queries))
+	fmt.Printf("%s: nDCG@%d %.4f, recall@%d %.4f (%d documents, %d queries)\n", filepath.Base(dir), depth, ndcg/count,
+		depth, recall/count, len(c.documents), len(c.queries))
 	return nil
 }
 
-// load imports the documents, and returns their ids by file name. The names hold no word, so that they give nothing away.
+// load imports the documents, and returns their ids by file name. The names hold no word, so that they give nothing
+// away.
 func (b broker) load(ctx context.Context, documents []record) (map[string]string, error) {
 	dir, ids := filepath.Join(filepath.Dir(b.DataDir), "corpus"), map[string]string{}
 	if err := os.Mkdir(dir, 0o700); err != nil {
@@ -119,9 +122,10 @@ func (b broker) load(ctx context.Context, documents []record) (map[string]string
 }
 
 func (b broker) search(ctx context.Context, text string, ids map[string]string) (ranking []string, err error) {
-	body, err := json.Marshal(map[string]any{"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": map[string]any{
-		"name": "recall_search", "arguments": map[string]any{"query": text, "max_results": depth},
-	}})
+	body, err := json.Marshal(map[string]any{"jsonrpc": "2.0", "id": 1, "method": "tools/call",
+		"params": map[string]any{
+			"name": "recall_search", "arguments": map[string]any{"query": text, "max_results": depth},
+		}})
 	if err != nil {
 		return nil, err
 	}
@@ -129,7 +133,9 @@ func (b broker) search(ctx context.Context, text string, ids map[string]string) 
 	if err != nil {
 		return nil, err
 	}
-	request.Header = http.Header{"Authorization": {"Bearer " + b.Token}, "Content-Type": {"application/json"}, "Accept": {"application/json"}}
+	request.Header = http.Header{
+		"Authorization": {"Bearer " + b.Token}, "Content-Type": {"application/json"}, "Accept": {"application/json"},
+	}
 	response, err := http.DefaultClient.Do(request)
 	if err != nil {
 		return nil, err

@@ -74,9 +74,11 @@ func soak(args []string) (err error) {
 
 func parseOptions(args []string) (opts options, err error) {
 	flags := flag.NewFlagSet("scripts/soak", flag.ExitOnError)
-	flags.DurationVar(&opts.soak.Duration, "duration", 20*time.Minute, "time under load; the start and the quiet samples come on top")
+	flags.DurationVar(&opts.soak.Duration, "duration", 20*time.Minute,
+		"time under load; the start and the quiet samples come on top")
 	flags.IntVar(&opts.soak.Nodes, "nodes", 1000, "nodes; a tenth use QUIC, and two are the agentlink command")
-	flags.Uint64Var(&opts.soak.Seed, "seed", rand.Uint64N(1e9), "decides the faults and the load; a new one for each run")
+	flags.Uint64Var(&opts.soak.Seed, "seed", rand.Uint64N(1e9),
+		"decides the faults and the load; a new one for each run")
 	flags.BoolVar(&opts.atLimits, "limits", false, "try each limit under a memory cap, in place of the soak")
 	flags.IntVar(&opts.limits.CapMiB, "cap", 512, "with --limits: the memory of the broker and its plugins, in `MiB`")
 	flags.StringVar(&opts.limits.Only, "only", "", "with --limits: try those whose name holds this `text`")
@@ -85,7 +87,8 @@ func parseOptions(args []string) (opts options, err error) {
 		return opts, err
 	case flags.NArg() > 0:
 		return opts, fmt.Errorf("unexpected argument %q", flags.Arg(0))
-	case opts.soak.Duration < 30*time.Second || opts.soak.Duration > 2*time.Hour || opts.soak.Nodes < 10 || opts.soak.Nodes > 5000:
+	case opts.soak.Duration < 30*time.Second || opts.soak.Duration > 2*time.Hour || opts.soak.Nodes < 10 ||
+		opts.soak.Nodes > 5000:
 		return opts, errors.New("--duration must be from 30s to 2h, and --nodes from 10 to 5000")
 	case opts.limits.CapMiB < 64 || opts.limits.CapMiB > 8192:
 		return opts, errors.New("--cap must be from 64 to 8192")

@@ -71,7 +71,8 @@ func TestTheOldestRecordsGoBySizeAndAge(t *testing.T) {
 	s := newStore(t)
 	write(t, s, Retention{time.Hour, 1 << 30, 1 << 30}, 30, addNow)
 	records := write(t, s, Retention{time.Hour, 1000, 1 << 30}, 3, addNow)
-	if len(records) < 5 || len(records) > 15 || records[len(records)-1].Tool != "2" || records[len(records)-4].Tool != "29" {
+	if len(records) < 5 || len(records) > 15 || records[len(records)-1].Tool != "2" ||
+		records[len(records)-4].Tool != "29" {
 		t.Fatalf("by size: %+v", records)
 	}
 	if records = write(t, s, Retention{time.Nanosecond, 1 << 30, 1 << 30}, 0, nil); len(records) != 0 {
@@ -112,7 +113,8 @@ func TestOnlyWorkThatLastsIsRecordedAsRunning(t *testing.T) {
 	defer log.Close()
 	var begun []*Work
 	for i := range 10 {
-		begun = append(begun, log.Begin(&Record{Time: time.Now().Add(-time.Minute), Who: fmt.Sprint(i), Action: "call"}))
+		begun = append(begun,
+			log.Begin(&Record{Time: time.Now().Add(-time.Minute), Who: fmt.Sprint(i), Action: "call"}))
 	}
 	young := log.Begin(&Record{Time: time.Now().Add(time.Hour), Who: "young", Action: "call"})
 	for _, i := range []int{0, 9, 4, 5, 1, 2, 8} {

@@ -22,10 +22,13 @@ type Query struct {
 
 func (q Query) matches(r Record) bool {
 	is := func(want string, either ...string) bool {
-		return want == "" || slices.ContainsFunc(either, func(have string) bool { return strings.EqualFold(have, want) })
+		return want == "" || slices.ContainsFunc(either, func(have string) bool {
+			return strings.EqualFold(have, want)
+		})
 	}
 	family, _, _ := strings.Cut(r.Action, ".")
-	return is(q.Who, r.Who, r.WhoID) && is(q.Node, r.Node, r.NodeID) && is(q.Tool, r.Tool) && is(q.Action, r.Action, family) &&
+	return is(q.Who, r.Who, r.WhoID) && is(q.Node, r.Node, r.NodeID) && is(q.Tool, r.Tool) &&
+		is(q.Action, r.Action, family) &&
 		(is(q.Outcome, r.Outcome) || is(q.Outcome, Failed) && r.Failed()) && !r.Time.Before(q.Since)
 }
 

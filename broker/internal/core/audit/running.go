@@ -8,7 +8,8 @@ import (
 // runningAfter spares quick calls a second record.
 const runningAfter = time.Second
 
-// running is the work that has begun and has no record yet. It has one timer, since one for each call shows in the call rate.
+// running is the work that has begun and has no record yet. It has one timer, since one for each call shows in the call
+// rate.
 type running struct {
 	mu    sync.Mutex
 	work  []*Work

@@ -101,7 +101,9 @@ func (r *Registry) saveGrant(g *liveGrant, next grantRecord, update store.Update
 func (r *Registry) authenticateGrant(hash Hash) *Principal {
 	r.mu.RLock()
 	g, now := r.grantsByHash[hash], time.Now()
-	holds := g != nil && !g.ended() && slices.ContainsFunc(g.record.Access, func(t datedHash) bool { return t.Hash == hash && now.Before(t.Time) })
+	holds := g != nil && !g.ended() && slices.ContainsFunc(g.record.Access, func(t datedHash) bool {
+		return t.Hash == hash && now.Before(t.Time)
+	})
 	stale := holds && now.Sub(g.record.LastUsed) > usedEvery
 	r.mu.RUnlock()
 	if !holds {
@@ -128,7 +130,9 @@ func (r *Registry) Grants() []Grant {
 			grants = append(grants, grant)
 		}
 	}
-	slices.SortFunc(grants, func(a, b Grant) int { return cmp.Or(b.CreatedAt.Compare(a.CreatedAt), cmp.Compare(a.ID, b.ID)) })
+	slices.SortFunc(grants, func(a, b Grant) int {
+		return cmp.Or(b.CreatedAt.Compare(a.CreatedAt), cmp.Compare(a.ID, b.ID))
+	})
 	return grants
 }
 

@@ -91,7 +91,8 @@ var (
 	errRevoked = fault.New(fault.Unauthorized,
 		"The credential was revoked, which cancelled this request. A call may have run in part.")
 	errEdited = fault.New(fault.Forbidden,
-		"The credential was edited and no longer allows this request, which was cancelled. A call may have run in part.")
+		"The credential was edited and no longer allows this request, which was cancelled. "+
+			"A call may have run in part.")
 )
 
 func (p *Principal) expired() bool {

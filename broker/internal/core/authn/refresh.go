@@ -67,7 +67,9 @@ func (r *Registry) issue(
 
 // newest returns a copy of those after a time, with room for one more.
 func newest(all []datedHash, after time.Time) []datedHash {
-	return slices.DeleteFunc(slices.Clone(all[max(len(all)-kept+1, 0):]), func(h datedHash) bool { return !h.Time.After(after) })
+	return slices.DeleteFunc(slices.Clone(all[max(len(all)-kept+1, 0):]), func(h datedHash) bool {
+		return !h.Time.After(after)
+	})
 }
 
 // refreshToken is computed, so that it can be given again although none is stored, and

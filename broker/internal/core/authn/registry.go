@@ -72,7 +72,8 @@ func Open(s store.Store, log *audit.Log, apiToken string) (*Registry, error) {
 	if apiToken != "" {
 		// With another token comes another id, which ends the old one's download links.
 		id := "api_" + hex.EncodeToString(store.Sign(s.Key("api token id"), apiToken)[:4])
-		r.api, r.apiHash = NewPrincipal(context.Background(), Owner, id, "owner (API)", authz.FullScope()), HashOf(apiToken)
+		r.api, r.apiHash = NewPrincipal(context.Background(), Owner, id, "owner (API)",
+			authz.FullScope()), HashOf(apiToken)
 	}
 	return r, s.View(func(tx store.Tx) error {
 		return errors.Join(
@@ -107,7 +108,8 @@ func (r *Registry) Local() *Principal { return r.local }
 func (r *Registry) AuthenticateAPI(secret string) (*Principal, error) {
 	if r.api == nil || subtle.ConstantTimeCompare([]byte(HashOf(secret)), []byte(r.apiHash)) != 1 {
 		return nil, fault.New(fault.Unauthorized,
-			"This route needs the broker's NEXUS_AUTH_TOKEN as a bearer token, and is closed if none is set. On the broker's host, the nexusd commands need no token.")
+			"This route needs the broker's NEXUS_AUTH_TOKEN as a bearer token, and is closed if none is set. "+
+				"On the broker's host, the nexusd commands need no token.")
 	}
 	return r.api, nil
 }
@@ -170,7 +172,9 @@ func (r *Registry) Tokens() []Token {
 	for _, token := range r.byID {
 		tokens = append(tokens, token.Token)
 	}
-	slices.SortFunc(tokens, func(a, b Token) int { return cmp.Compare(strings.ToLower(a.Name), strings.ToLower(b.Name)) })
+	slices.SortFunc(tokens, func(a, b Token) int {
+		return cmp.Compare(strings.ToLower(a.Name), strings.ToLower(b.Name))
+	})
 	return tokens
 }
 
@@ -195,10 +199,13 @@ func (r *Registry) Create(by *Principal, name string, scope authz.ScopeSpec, exp
 	r.changing.Lock()
 	defer r.changing.Unlock()
 	if r.find(name) != nil {
-		return Token{}, "", fault.New(fault.Conflict, "A token is already named %q. Revoke it, or choose another name.", name)
+		return Token{}, "", fault.New(fault.Conflict,
+			"A token is already named %q. Revoke it, or choose another name.", name)
 	}
 	secret, hash := NewSecret("nxm_")
-	record := tokenRecord{Token{NewID(tokenIDPrefix), name, scope, time.Now().UTC().Truncate(time.Second), expires.UTC()}, hash}
+	record := tokenRecord{
+		Token{NewID(tokenIDPrefix), name, scope, time.Now().UTC().Truncate(time.Second), expires.UTC()}, hash,
+	}
 	err = r.audit.Commit(by.AuditRecord("token.create", name+" "+record.ID), func(tx store.Tx) error {
 		return store.SetJSON(tx, tokenKeyPrefix+record.ID, record)
 	})

@@ -49,10 +49,15 @@ func CleanName(name, idPrefix string) (string, error) {
 	switch {
 	case name == "" || utf8.RuneCountInString(name) > MaxName:
 		return "", fault.New(fault.InvalidArgument, "A name must have 1 to %d characters.", MaxName)
-	case strings.ContainsFunc(name, func(r rune) bool { return !unicode.IsGraphic(r) || strings.ContainsRune("/,*", r) }):
-		return "", fault.New(fault.InvalidArgument, "The name %q has a control character, a slash, a comma or a star; choose another.", name)
-	case name == "." || name == ".." || strings.HasPrefix(lower, authz.TagPrefix) || hasPrefix && len(random) == len(NewID("")):
-		return "", fault.New(fault.InvalidArgument, "The name %q looks like an id, a tag or a path; choose another.", name)
+	case strings.ContainsFunc(name, func(r rune) bool {
+		return !unicode.IsGraphic(r) || strings.ContainsRune("/,*", r)
+	}):
+		return "", fault.New(fault.InvalidArgument,
+			"The name %q has a control character, a slash, a comma or a star; choose another.", name)
+	case name == "." || name == ".." || strings.HasPrefix(lower, authz.TagPrefix) ||
+		hasPrefix && len(random) == len(NewID("")):
+		return "", fault.New(fault.InvalidArgument,
+			"The name %q looks like an id, a tag or a path; choose another.", name)
 	}
 	return name, nil
 }

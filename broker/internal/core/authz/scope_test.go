@@ -38,8 +38,9 @@ func TestTheZeroScopeAllowsNothingAndAnEmptySpecEverything(t *testing.T) {
 		scope Scope
 		want  bool
 	}{
-		"zero": {Scope{}, false},
-		"read-only alone": {Scope{ReadOnly: true}, false}, "stored": {stored.Scope(), true}, "full": {FullScope(), true},
+		"zero":            {Scope{}, false},
+		"read-only alone": {Scope{ReadOnly: true}, false}, "stored": {stored.Scope(), true},
+		"full": {FullScope(), true},
 	} {
 		s := c.scope
 		got := []bool{

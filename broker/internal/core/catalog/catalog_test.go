@@ -65,16 +65,29 @@ func TestNodeIDFitsIntoAwkwardSchemas(t *testing.T) {
 		{`{"allOf":[` + closed + `,{"required":["a"]}]}`, `"a":1`, `"b":1`},
 		{`{"oneOf":[` + closed + `,{"properties":{"b":{"type":"string"}},"required":["b"]}]}`, `"b":"x"`, `"b":1`},
 		{`{"properties":{"a":true,"b":false},"maxProperties":1,"propertyNames":{"maxLength":1}}`, `"a":1`, `"b":1`},
-		{`{"type":"object","properties":{"child":{"$ref":"#"},"a":{"type":"integer"}}}`, `"child":{"child":{"a":1}}`, `"child":{"child":{"a":"x"}}`},
-		{`{"properties":{"node_id":{"type":"integer"},"to":{"$ref":"#/properties/node_id"}}}`, `"tool_node_id":1,"to":2`, `"to":"x"`},
-		{`{"properties":{"node_id":{"type":"integer"},"tool_node_id":{"type":"string"}}}`, `"tool_node_id":"x"`, `"tool_node_id":1`},
-		{`{"not":{"required":["b"]},"properties":{"$top[0]":{"type":"integer"}},"required":["$top[0]"]}`, `"_top_0_":1`, `"$top[0]":1`},
+		{
+			`{"type":"object","properties":{"child":{"$ref":"#"},"a":{"type":"integer"}}}`, `"child":{"child":{"a":1}}`,
+			`"child":{"child":{"a":"x"}}`,
+		},
+		{
+			`{"properties":{"node_id":{"type":"integer"},"to":{"$ref":"#/properties/node_id"}}}`,
+			`"tool_node_id":1,"to":2`, `"to":"x"`,
+		},
+		{
+			`{"properties":{"node_id":{"type":"integer"},"tool_node_id":{"type":"string"}}}`, `"tool_node_id":"x"`,
+			`"tool_node_id":1`,
+		},
+		{
+			`{"not":{"required":["b"]},"properties":{"$top[0]":{"type":"integer"}},"required":["$top[0]"]}`,
+			`"_top_0_":1`, `"$top[0]":1`,
+		},
 		{`{"$ref":"#","allOf":[{"$ref":"#"},{"$ref":"#"}],"properties":{"a":{"type":"integer"}}}`, `"a":1`, `"a":"x"`},
 		{`{"properties":{"a":{"$ref":"#/nowhere","type":"integer"}},"required":null}`, `"a":1`, `"a":"x"`},
 	} {
 		schema := listed(t, c.schema)
 		valid := validator(t, schema)
-		if !valid(`{"node_id":"n",`+c.accepts+`}`) || valid(`{"node_id":"n",`+c.refuses+`}`) || valid(`{`+c.accepts+`}`) {
+		if !valid(`{"node_id":"n",`+c.accepts+`}`) || valid(`{"node_id":"n",`+c.refuses+`}`) ||
+			valid(`{`+c.accepts+`}`) {
 			t.Errorf("%s became %s", c.schema, schema)
 		}
 	}
@@ -105,11 +118,15 @@ func (g generator) schema(depth int) string {
 	case depth > 0 && choice == 0:
 		return g.closedObject(depth)
 	case depth > 0 && choice == 1:
-		return `{"type":"array",` + g.pick(``, `"maxItems":1,`, `"prefixItems":[{}],`) + `"items":` + g.schema(depth-1) + `}`
+		return `{"type":"array",` + g.pick(``, `"maxItems":1,`,
+			`"prefixItems":[{}],`) + `"items":` + g.schema(depth-1) + `}`
 	}
-	return g.pick(`{}`, `{"type":"string"}`, `{"type":"string","enum":["x"]}`, `{"enum":["y",1]}`, `{"const":2}`, `{"$ref":"#/$defs/d"}`,
-		`{"type":"integer","minimum":2}`, `{"type":"number","minimum":1,"maximum":1.5}`, `{"type":["string","null"],"pattern":"y"}`,
-		`{"anyOf":[{"type":"null"},{"type":"integer"}]}`, `{"not":{"$ref":"#/$defs/d"}}`, `{"oneOf":[{"$ref":"#/$defs/d"},{"type":"integer"}]}`)
+	return g.pick(`{}`, `{"type":"string"}`,
+		`{"type":"string","enum":["x"]}`, `{"enum":["y",1]}`, `{"const":2}`, `{"$ref":"#/$defs/d"}`,
+		`{"type":"integer","minimum":2}`, `{"type":"number","minimum":1,"maximum":1.5}`,
+		`{"type":["string","null"],"pattern":"y"}`,
+		`{"anyOf":[{"type":"null"},{"type":"integer"}]}`, `{"not":{"$ref":"#/$defs/d"}}`,
+		`{"oneOf":[{"$ref":"#/$defs/d"},{"type":"integer"}]}`)
 }
 
 func (g generator) root() string {
@@ -174,8 +191,10 @@ func TestWhatWouldBreakAClientsListIsSetAsideOrLeftOut(t *testing.T) {
 		}
 	}
 	for _, members := range []string{
-		`"title":null`, `"icons":[{"src":1}]`, `"outputSchema":{"type":"object","properties":{"a":{"$ref":"#/nowhere"}}}`,
-		`"outputSchema":{"type":"object","properties":{"a":{"type":"strng"}}}`, `"outputSchema":{"$ref":"https://example.com/s"}`,
+		`"title":null`, `"icons":[{"src":1}]`,
+		`"outputSchema":{"type":"object","properties":{"a":{"$ref":"#/nowhere"}}}`,
+		`"outputSchema":{"type":"object","properties":{"a":{"type":"strng"}}}`,
+		`"outputSchema":{"$ref":"https://example.com/s"}`,
 	} {
 		if got := string(build(tool(members)).Tools[0].members.JSON()); got != `{"name":"t","inputSchema":{"type":"object","properties":{},"required":[]}}` {
 			t.Errorf("%s became %s", members, got)
@@ -217,7 +236,8 @@ func TestEveryToolGetsANameOfItsOwn(t *testing.T) {
 	}
 	set := (&Builder{MaxTools: 100, Reserved: []string{"agentdock_context"}}).Build(servers)
 	for i, tool := range set.Tools {
-		if set.Find(tool.Name) != &set.Tools[i] || len(tool.Name) > 40 || unfitForName.MatchString(tool.Name) || tool.Name == "agentdock_context" {
+		if set.Find(tool.Name) != &set.Tools[i] || len(tool.Name) > 40 || unfitForName.MatchString(tool.Name) ||
+			tool.Name == "agentdock_context" {
 			t.Errorf("%s of %s is named %s", tool.Original, tool.Server, tool.Name)
 		}
 	}

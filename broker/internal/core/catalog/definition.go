@@ -86,7 +86,8 @@ func parseDefinition(raw mcp.Raw) (*Definition, error) {
 		members.Take("outputSchema") // the tool works without it
 	}
 	d.View = members.Object("_meta").Object("ui").Text("resourceUri")
-	d.members, d.ReadOnly, d.Destructive = members, members.Object("annotations").Flag("readOnlyHint"), IsDestructive(members)
+	d.members, d.ReadOnly, d.Destructive = members, members.Object("annotations").
+		Flag("readOnlyHint"), IsDestructive(members)
 	return d, nil
 }
 
@@ -118,7 +119,8 @@ type kinds map[string]string
 
 var (
 	toolKinds = kinds{
-		"title": `"`, "description": `"`, "annotations": "{", "outputSchema": "{", "_meta": "{", "execution": "{", "icons": "[",
+		"title": `"`, "description": `"`, "annotations": "{", "outputSchema": "{", "_meta": "{", "execution": "{",
+		"icons": "[",
 	}
 	annotationKinds = kinds{
 		"title": `"`, "readOnlyHint": "tf", "destructiveHint": "tf", "idempotentHint": "tf", "openWorldHint": "tf",

@@ -11,12 +11,16 @@ import (
 // FuzzManifests checks that whatever two nodes announce, the fleet's list is valid JSON.
 func FuzzManifests(f *testing.F) {
 	manifest := func(schema string) []byte {
-		return []byte(`{"servers":[{"name":"s","views":[{"uri":"ui://a"}],"tools":[{"name":"a.b","inputSchema":` + schema +
+		return []byte(`{"servers":[{"name":"s","views":[{"uri":"ui://a"}],"tools":[{"name":"a.b","inputSchema":` +
+			schema +
 			`,"outputSchema":` + schema + `,"annotations":{"readOnlyHint":true},"icons":[{"src":"x"}]}]}]}`)
 	}
-	f.Add(manifest(`{"type":"object","properties":{"node_id":{"type":["string","null"],"x-mcp-header":"A"}},"required":["node_id"]}`),
-		manifest(`{"properties":{"node_id":{"enum":[1]},"a b":true},"anyOf":[{"required":["a b"]},{"$ref":"#/$defs/x"}],"$defs":{"x":{}}}`))
-	f.Add(manifest(`{"allOf":[{"properties":{"p":{"items":[{"$ref":"#"}],"required":true}}}],"oneOf":[]}`), []byte(`{"servers":[{"tools":[1,null]}]}`))
+	f.Add(manifest(
+		`{"type":"object","properties":{"node_id":{"type":["string","null"],"x-mcp-header":"A"}},"required":["node_id"]}`),
+		manifest(
+			`{"properties":{"node_id":{"enum":[1]},"a b":true},"anyOf":[{"required":["a b"]},{"$ref":"#/$defs/x"}],"$defs":{"x":{}}}`))
+	f.Add(manifest(`{"allOf":[{"properties":{"p":{"items":[{"$ref":"#"}],"required":true}}}],"oneOf":[]}`),
+		[]byte(`{"servers":[{"tools":[1,null]}]}`))
 	f.Fuzz(func(t *testing.T, one, other []byte) {
 		builder := &Builder{Reserved: []string{"central"}, MaxTools: 10}
 		var lister Lister

@@ -118,7 +118,8 @@ func conjoin(parts []mcp.Object) mcp.Object {
 
 // withNodeID adds the required node_id to a prepared input schema.
 func withNodeID(schema mcp.Object) mcp.Raw {
-	schema.Set("properties", append(mcp.Object{{Name: NodeID, Value: mcp.Raw(nodeIDSchema)}}, schema.Object("properties")...).JSON())
+	schema.Set("properties",
+		append(mcp.Object{{Name: NodeID, Value: mcp.Raw(nodeIDSchema)}}, schema.Object("properties")...).JSON())
 	schema.Set("required", mcp.Encode(append([]string{NodeID}, names(schema.Get("required"))...)))
 	return repair(schema.JSON())
 }

@@ -46,7 +46,9 @@ func (l *Lister) Tools(room int) (tools []mcp.Object, leftOut int) {
 			}
 		}
 	}
-	names := slices.SortedFunc(maps.Keys(turn), func(a, b string) int { return cmp.Or(turn[a]-turn[b], cmp.Compare(a, b)) })
+	names := slices.SortedFunc(maps.Keys(turn), func(a, b string) int {
+		return cmp.Or(turn[a]-turn[b], cmp.Compare(a, b))
+	})
 	for _, name := range slices.Sorted(slices.Values(names[:min(max(room, 0), len(names))])) {
 		tools = append(tools, merge(name, l.variants[name]))
 	}

@@ -140,7 +140,9 @@ func widenKeyword(keyword string, values []mcp.Raw, count int) mcp.Raw {
 	case "title", "description":
 		return values[0]
 	case "properties", "$defs", "definitions":
-		return combine(asObjects(values), func(_ string, schemas []mcp.Raw) mcp.Raw { return widenPart(schemas) }).JSON()
+		return combine(asObjects(values), func(_ string, schemas []mcp.Raw) mcp.Raw {
+			return widenPart(schemas)
+		}).JSON()
 	case "unevaluatedProperties", "unevaluatedItems":
 		return nil
 	}
@@ -188,7 +190,9 @@ func commonNames(lists []mcp.Raw) mcp.Raw {
 	for _, name := range allNames(lists) {
 		counts[name]++
 	}
-	return mcp.Encode(slices.DeleteFunc(distinct(names(lists[0])), func(name string) bool { return counts[name] < len(lists) }))
+	return mcp.Encode(slices.DeleteFunc(distinct(names(lists[0])), func(name string) bool {
+		return counts[name] < len(lists)
+	}))
 }
 
 func compareNumbers(a, b mcp.Raw) int {

@@ -23,7 +23,8 @@ var (
 // same name gives the same result on every node, since its ending is a hash.
 func fit(name string, unfit *regexp.Regexp, longest int, taken func(string) bool) string {
 	fitted := unfit.ReplaceAllString(name, "_")
-	for sum := sha256.Sum256([]byte(name)); fitted == "" || len(fitted) > longest || taken(fitted); sum = sha256.Sum256(sum[:]) {
+	for sum := sha256.Sum256([]byte(name)); fitted == "" || len(fitted) > longest ||
+		taken(fitted); sum = sha256.Sum256(sum[:]) {
 		fitted = fmt.Sprintf("%.*s_%x", longest-7, unfit.ReplaceAllString(name, "_"), sum[:3])
 	}
 	return fitted

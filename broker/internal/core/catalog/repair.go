@@ -13,16 +13,20 @@ var jsonTypes = []string{"object", "array", "string", "number", "integer", "bool
 
 // keywordKinds are those of JSON Schema 2020-12, against which some model services check every tool of a request.
 var keywordKinds = kinds{
-	"type": `"[`, "properties": "{", "required": "[", "enum": "[", "examples": "[", "title": `"`, "description": `"`, "pattern": `"`, "format": `"`, "$ref": `"`,
-	"items": "{tf", "prefixItems": "[", "additionalProperties": "{tf", "allOf": "[", "anyOf": "[", "oneOf": "[", "uniqueItems": "tf",
-	"minimum": "0", "maximum": "0", "exclusiveMinimum": "0", "exclusiveMaximum": "0", "multipleOf": "0",
-	"minLength": "0", "maxLength": "0", "minItems": "0", "maxItems": "0", "minProperties": "0", "maxProperties": "0",
+	"type": `"[`, "properties": "{", "required": "[", "enum": "[", "examples": "[", "title": `"`, "description": `"`,
+	"pattern": `"`, "format": `"`, "$ref": `"`,
+	"items": "{tf", "prefixItems": "[", "additionalProperties": "{tf", "allOf": "[", "anyOf": "[", "oneOf": "[",
+	"uniqueItems": "tf", "minimum": "0", "maximum": "0", "exclusiveMinimum": "0", "exclusiveMaximum": "0",
+	"multipleOf": "0", "minLength": "0", "maxLength": "0", "minItems": "0", "maxItems": "0", "minProperties": "0",
+	"maxProperties": "0",
 }
 
 // outOfRange reports a number that its keyword does not allow.
 func outOfRange(m mcp.Member) bool {
 	number, _ := strconv.ParseFloat(string(m.Value), 64)
-	isCount := slices.Contains([]string{"minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"}, m.Name)
+	isCount := slices.Contains([]string{
+		"minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties",
+	}, m.Name)
 	return isCount && (number < 0 || number != math.Trunc(number)) || m.Name == "multipleOf" && number <= 0
 }
 
@@ -33,7 +37,8 @@ func repair(schema mcp.Raw) mcp.Raw {
 	return walkSchema(schema, func(part *mcp.Object) {
 		*part = slices.DeleteFunc(*part, func(m mcp.Member) bool {
 			allowed, known := keywordKinds[m.Name]
-			emptyChoice := slices.Contains([]string{"allOf", "anyOf", "oneOf", "prefixItems"}, m.Name) && len(names(m.Value)) == 0
+			emptyChoice := slices.Contains([]string{"allOf", "anyOf", "oneOf", "prefixItems"}, m.Name) &&
+				len(names(m.Value)) == 0
 			return known && !slices.Contains([]byte(allowed), mcp.Kind(m.Value)) || emptyChoice || outOfRange(m)
 		})
 		ref := part.Text("$ref")
@@ -41,10 +46,13 @@ func repair(schema mcp.Raw) mcp.Raw {
 			part.Take("$ref")
 		}
 		if required := part.Array("required"); len(required) > 0 {
-			part.Set("required", mcp.Array(distinct(slices.DeleteFunc(required, func(name mcp.Raw) bool { return mcp.Kind(name) != '"' }))))
+			part.Set("required", mcp.Array(distinct(slices.DeleteFunc(required, func(name mcp.Raw) bool {
+				return mcp.Kind(name) != '"'
+			}))))
 		}
 		allowed := types(part.Get("type"))
-		if slices.ContainsFunc(allowed, func(name string) bool { return !slices.Contains(jsonTypes, name) }) || len(allowed) == 0 {
+		if slices.ContainsFunc(allowed, func(name string) bool { return !slices.Contains(jsonTypes, name) }) ||
+			len(allowed) == 0 {
 			part.Take("type")
 		}
 		if slices.Contains(types(part.Get("type")), "array") && part.Object("items") == nil {

@@ -133,7 +133,8 @@ func (b *Builder) Build(servers []wire.Server) *Set {
 			Name: Clip(server.Name, maxName), Description: Clip(server.Description, maxText),
 			Status: Clip(server.Status, maxName), Error: Clip(server.Error, maxText),
 			Warning:      Clip(server.Warning, maxText),
-			Instructions: Clip(server.Description, maxInstructions), Capabilities: Clip(string(server.Capabilities), maxGreeting), Info: Clip(string(server.Info), maxGreeting),
+			Instructions: Clip(server.Description, maxInstructions),
+			Capabilities: Clip(string(server.Capabilities), maxGreeting), Info: Clip(string(server.Info), maxGreeting),
 		}
 		seen := map[string]bool{}
 		for _, raw := range server.Tools {
@@ -142,11 +143,13 @@ func (b *Builder) Build(servers []wire.Server) *Set {
 				set.Shadowed = append(set.Shadowed, Tool{Server: server.Name, Definition: definition})
 			}
 			if err == nil {
-				set.Tools = append(set.Tools, Tool{Name: definition.Original, Server: server.Name, Definition: definition})
+				set.Tools = append(set.Tools,
+					Tool{Name: definition.Original, Server: server.Name, Definition: definition})
 				described.ToolCount++
 			} else if refused++; refused <= maxRejected {
 				set.Rejected = append(set.Rejected, RejectedTool{
-					described.Name, Clip(mcp.AsObject(raw).Text("name"), maxName), err.Error(), errors.Is(err, errCentral),
+					described.Name, Clip(mcp.AsObject(raw).Text("name"), maxName), err.Error(),
+					errors.Is(err, errCentral),
 				})
 			}
 		}
@@ -154,10 +157,12 @@ func (b *Builder) Build(servers []wire.Server) *Set {
 		set.Views = append(set.Views, server.Views[:min(len(server.Views), MaxViews-len(set.Views))]...)
 	}
 	if refused > maxRejected {
-		set.Rejected = append(set.Rejected, RejectedTool{Tool: "...", Reason: fmt.Sprintf("%d more tools were set aside", refused-maxRejected)})
+		set.Rejected = append(set.Rejected,
+			RejectedTool{Tool: "...", Reason: fmt.Sprintf("%d more tools were set aside", refused-maxRejected)})
 	}
 	if len(servers) > maxServers {
-		set.Rejected = append(set.Rejected, RejectedTool{Tool: "...", Reason: fmt.Sprintf("the node has more than %d servers", maxServers)})
+		set.Rejected = append(set.Rejected,
+			RejectedTool{Tool: "...", Reason: fmt.Sprintf("the node has more than %d servers", maxServers)})
 	}
 	b.name(set.Tools)
 	slices.SortFunc(set.Tools, func(x, y Tool) int { return cmp.Compare(x.Name, y.Name) })

@@ -14,7 +14,9 @@ func ListViews(method string, views []wire.View) mcp.Raw {
 	}
 	resources := []map[string]string{}
 	for _, view := range views {
-		resources = append(resources, map[string]string{"uri": view.URI, "name": strings.TrimPrefix(view.URI, "ui://"), "mimeType": view.MIMEType})
+		resources = append(resources, map[string]string{
+			"uri": view.URI, "name": strings.TrimPrefix(view.URI, "ui://"), "mimeType": view.MIMEType,
+		})
 	}
 	return mcp.Encode(map[string]any{"resources": resources})
 }

@@ -147,7 +147,8 @@ func (n *Node) freeName(name string) (string, error) {
 func cleanTag(tag string) (string, error) {
 	tag = strings.TrimPrefix(strings.ToLower(strings.TrimSpace(tag)), authz.TagPrefix)
 	if !tagForm.MatchString(tag) {
-		return "", fault.New(fault.InvalidArgument, "The tag %.100q must be 1 to 63 letters, digits, '_', '.' or '-'.", tag)
+		return "", fault.New(fault.InvalidArgument,
+			"The tag %.100q must be 1 to 63 letters, digits, '_', '.' or '-'.", tag)
 	}
 	return tag, nil
 }
@@ -172,12 +173,15 @@ func retag(current []string, change Change) ([]string, error) {
 
 func regrant(record Record, change Change) ([]string, error) {
 	if len(change.Allow) > 0 && !record.CallsBack() {
-		return nil, fault.New(fault.InvalidArgument, "%q runs agentlink, which makes no call-backs. Only an AgentDock node takes permissions.", record.Name)
+		return nil, fault.New(fault.InvalidArgument,
+			"%q runs agentlink, which makes no call-backs. Only an AgentDock node takes permissions.", record.Name)
 	}
 	if change.DisallowAll {
 		record.Permissions = nil
 	}
 	permissions := slices.Concat(record.Permissions, change.Allow)
 	slices.Sort(permissions)
-	return slices.DeleteFunc(slices.Compact(permissions), func(name string) bool { return slices.Contains(change.Disallow, name) }), nil
+	return slices.DeleteFunc(slices.Compact(permissions), func(name string) bool {
+		return slices.Contains(change.Disallow, name)
+	}), nil
 }

@@ -133,7 +133,8 @@ func (f *Fleet) Find(idOrName string) (*Node, error) {
 			return node, nil
 		}
 	}
-	return nil, fault.New(fault.UnknownNode, `No node has the id or name %.100q. "nexusd node list" shows them.`, idOrName)
+	return nil, fault.New(fault.UnknownNode,
+		`No node has the id or name %.100q. "nexusd node list" shows them.`, idOrName)
 }
 
 // Authenticate returns the node that a device token belongs to.

@@ -137,7 +137,8 @@ func (n *Node) Refusal() *fault.Error {
 }
 
 var (
-	errRemoved  = fault.New(fault.Unauthorized, "The broker does not know this device token; the node may have been removed. Pair it again.")
+	errRemoved = fault.New(fault.Unauthorized,
+		"The broker does not know this device token; the node may have been removed. Pair it again.")
 	errDisabled = fault.New(fault.NodeDisabled, `The owner has disabled this node. "nexusd node enable" undoes that.`)
 )
 
@@ -156,7 +157,10 @@ type Info struct {
 // Info describes the node.
 func (n *Node) Info() Info {
 	offer := n.Offer()
-	info := Info{n.Record(), n.Link.Status(), offer.Version, offer.OS, offer.Arch, make([]string, len(offer.Tools)), offer.Servers, offer.Rejected}
+	info := Info{
+		n.Record(), n.Link.Status(), offer.Version, offer.OS, offer.Arch, make([]string, len(offer.Tools)),
+		offer.Servers, offer.Rejected,
+	}
 	for i, tool := range offer.Tools {
 		info.Tools[i] = tool.Name
 	}
@@ -166,5 +170,8 @@ func (n *Node) Info() Info {
 // Summary is what the node itself may know.
 func (n *Node) Summary() wire.NodeStatus {
 	record, status := n.Record(), n.Link.Status()
-	return wire.NodeStatus{ID: n.ID, Name: record.Name, Enabled: record.Enabled, Online: status.Online, Transport: status.Transport, Warning: status.Warning}
+	return wire.NodeStatus{
+		ID: n.ID, Name: record.Name, Enabled: record.Enabled, Online: status.Online, Transport: status.Transport,
+		Warning: status.Warning,
+	}
 }

@@ -24,7 +24,8 @@ const (
 var (
 	deviceIDForm = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]{7,127}$`)
 
-	errBadCode = fault.New(fault.PairingCodeInvalid, `The pairing code is unknown, expired or already used. Get a new one with "nexusd pair".`)
+	errBadCode = fault.New(fault.PairingCodeInvalid,
+		`The pairing code is unknown, expired or already used. Get a new one with "nexusd pair".`)
 )
 
 type pairingCode struct {
@@ -44,7 +45,8 @@ func (f *Fleet) NewPairingCode(by *authn.Principal, permissions []string) (code 
 				return tx.Delete(key)
 			}
 			if open++; open >= maxOpenCodes {
-				return fault.New(fault.RateLimited, "%d pairing codes are waiting to be used. Use some, or let them expire.", open)
+				return fault.New(fault.RateLimited,
+					"%d pairing codes are waiting to be used. Use some, or let them expire.", open)
 			}
 			return nil
 		})

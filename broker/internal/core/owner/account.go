@@ -79,8 +79,9 @@ type Account struct {
 // Open loads the account, which may not be set up yet.
 func Open(opts Options) (*Account, error) {
 	a := &Account{
-		opts: opts, sealer: store.NewSealer(opts.Store.Key("second factor")), key: opts.Store.Key("browsers"), hasher: newHasher(opts.Memory),
-		guesses: throttle.New(10, 6*time.Second), strangers: throttle.New(60, 2*time.Second),
+		opts: opts, sealer: store.NewSealer(opts.Store.Key("second factor")), key: opts.Store.Key("browsers"),
+		hasher: newHasher(opts.Memory), guesses: throttle.New(10, 6*time.Second),
+		strangers: throttle.New(60, 2*time.Second),
 	}
 	err := opts.Store.View(func(tx store.Tx) (err error) {
 		a.record, err = store.GetJSON[record](tx, recordKey)
@@ -160,7 +161,8 @@ type Link struct {
 	ExpiresAt time.Time `json:"expires_at,omitzero"`
 }
 
-var errExists = fault.New(fault.Conflict, `This broker already has its owner. "nexusd admin recover" sets a new password.`)
+var errExists = fault.New(fault.Conflict,
+	`This broker already has its owner. "nexusd admin recover" sets a new password.`)
 
 // Reset serves whoever has the broker's host.
 func (a *Account) Reset(ctx context.Context, by *authn.Principal, reset Reset) (made Link, err error) {
@@ -219,7 +221,9 @@ func (a *Account) SetUp(ctx context.Context, secret, user, password string) erro
 	})
 }
 
-func (a *Account) replace(ctx context.Context, by *authn.Principal, user, password string, check func(*record) error) error {
+func (a *Account) replace(
+	ctx context.Context, by *authn.Principal, user, password string, check func(*record) error,
+) error {
 	user, err := authn.CleanName(user, signInIDPrefix)
 	if err != nil {
 		return err
@@ -242,14 +246,19 @@ func (a *Account) replace(ctx context.Context, by *authn.Principal, user, passwo
 }
 
 // reauthorized makes a change for a sign-in that gives the password again.
-func (a *Account) reauthorized(ctx context.Context, s *SignIn, password, action string, change func(*record) error) error {
+func (a *Account) reauthorized(
+	ctx context.Context, s *SignIn, password, action string, change func(*record) error,
+) error {
 	if !a.guesses.Allow(s.ID) {
 		return errThrottled
 	}
 	checked := a.current().Password
 	if right, err := a.hasher.matches(ctx, password, checked, true); !right {
-		a.opts.Audit.Add(audit.Record{Time: time.Now(), Who: s.Name, WhoID: s.ID, Action: action, Outcome: string(fault.Unauthorized)})
-		return cmp.Or[error](err, fault.New(fault.InvalidArgument, "The current password is wrong, so nothing was changed."))
+		a.opts.Audit.Add(audit.Record{
+			Time: time.Now(), Who: s.Name, WhoID: s.ID, Action: action, Outcome: string(fault.Unauthorized),
+		})
+		return cmp.Or[error](err,
+			fault.New(fault.InvalidArgument, "The current password is wrong, so nothing was changed."))
 	}
 	a.guesses.Reset(s.ID)
 	return a.change(new(s.AuditRecord(action, "")), func(r *record) error {
@@ -265,7 +274,9 @@ func (a *Account) ChangePassword(w http.ResponseWriter, request *http.Request, s
 	ctx := request.Context()
 	defer a.rememberBrowser(w, request)
 	return a.reauthorized(ctx, s, old, "owner.password", func(r *record) (err error) {
-		r.SignIns, r.Links = slices.DeleteFunc(r.SignIns, func(other signInRecord) bool { return other.ID != s.ID }), nil
+		r.SignIns, r.Links = slices.DeleteFunc(r.SignIns, func(other signInRecord) bool {
+			return other.ID != s.ID
+		}), nil
 		a.codes = codeGuard{}
 		r.Password, err = a.hasher.hash(ctx, password)
 		return err

@@ -28,7 +28,8 @@ const (
 var (
 	// ErrSignedOut is a request that has no sign-in.
 	ErrSignedOut = fault.New(fault.Unauthorized, "You are not signed in.")
-	errForged    = fault.New(fault.Forbidden, "The request did not come from this broker's own page, so nothing was changed. Load the page again.")
+	errForged    = fault.New(fault.Forbidden,
+		"The request did not come from this broker's own page, so nothing was changed. Load the page again.")
 )
 
 func (a *Account) sign(text string) string { return hex.EncodeToString(store.Sign(a.key, text)[:24]) }
@@ -40,7 +41,10 @@ func (a *Account) cookie(name, value string, life time.Duration) *http.Cookie {
 		name = "__Host-" + name
 	}
 	// Lax, since an OAuth client sends the browser here from its own site.
-	return &http.Cookie{Name: name, Value: value, Path: "/", MaxAge: int(life.Seconds()), Secure: secure, HttpOnly: true, SameSite: http.SameSiteLaxMode} //nolint:gosec // plain HTTP is for loopback
+	return &http.Cookie{
+		Name: name, Value: value, Path: "/", MaxAge: int(life.Seconds()), Secure: secure, HttpOnly: true,
+		SameSite: http.SameSiteLaxMode,
+	} //nolint:gosec // plain HTTP is for loopback
 }
 
 func (a *Account) valueOf(r *http.Request, name string) string {

@@ -61,7 +61,8 @@ func (h hasher) sum(ctx context.Context, password string, like passwordHash, kno
 
 func (h hasher) hash(ctx context.Context, password string) (hash passwordHash, err error) {
 	if length := utf8.RuneCountInString(password); length < MinPassword || length > maxPassword {
-		return hash, fault.New(fault.InvalidArgument, "A password must have %d to %d characters.", MinPassword, maxPassword)
+		return hash, fault.New(fault.InvalidArgument,
+			"A password must have %d to %d characters.", MinPassword, maxPassword)
 	}
 	hash = passwordHash{Salt: []byte(rand.Text()), Time: 3, KiB: 64 << 10, Threads: 2}
 	hash.Sum, err = h.sum(ctx, password, hash, true)

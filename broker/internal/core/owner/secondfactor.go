@@ -69,7 +69,8 @@ func (a *Account) EnableSecondFactor(ctx context.Context, s *SignIn, password, s
 	return a.reauthorized(ctx, s, password, "owner.second_factor.on", func(r *record) error {
 		const shortestSecret = 32
 		if r.LastStep = 0; len(secret) < shortestSecret || !r.spendCode(secret, code) {
-			return fault.New(fault.InvalidArgument, "That is not the app's present code, so nothing was changed. Check the clock of both machines.")
+			return fault.New(fault.InvalidArgument,
+				"That is not the app's present code, so nothing was changed. Check the clock of both machines.")
 		}
 		r.SecondFactor = a.sealer.Seal([]byte(secret), recordKey)
 		return nil

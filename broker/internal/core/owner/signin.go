@@ -26,7 +26,9 @@ const (
 )
 
 var (
-	errWrong     = fault.New(fault.Unauthorized, "The name, the password or the code is wrong. After several wrong codes, even a right one counts only after a pause.")
+	errWrong = fault.New(fault.Unauthorized,
+		"The name, the password or the code is wrong. "+
+			"After several wrong codes, even a right one counts only after a pause.")
 	errThrottled = fault.New(fault.RateLimited, "There were too many wrong tries. Wait a few seconds, and try again.")
 )
 
@@ -62,7 +64,10 @@ func (a *Account) adoptSignIns() {
 		s := a.live[stored.Hash]
 		if delete(a.live, stored.Hash); s == nil {
 			valid, end := context.WithCancel(context.Background())
-			s = &SignIn{authn.NewPrincipal(valid, authn.Owner, stored.ID, a.record.User, authz.FullScope()), a.sign("csrf " + string(stored.Hash)), end}
+			s = &SignIn{
+				authn.NewPrincipal(valid, authn.Owner, stored.ID, a.record.User, authz.FullScope()),
+				a.sign("csrf " + string(stored.Hash)), end,
+			}
 			a.opts.Access.Register(s.Principal)
 		}
 		live[stored.Hash] = s
@@ -85,7 +90,8 @@ func (a *Account) SignIn(w http.ResponseWriter, r *http.Request, user, password,
 	}
 	checked := a.current()
 	if checked.User == "" {
-		return fault.New(fault.Unauthorized, `This broker has no owner yet. On its host, "nexusd admin init" prints a set-up link.`)
+		return fault.New(fault.Unauthorized,
+			`This broker has no owner yet. On its host, "nexusd admin init" prints a set-up link.`)
 	}
 	right, err := a.hasher.matches(r.Context(), password, checked.Password, known)
 	if err != nil {
@@ -93,7 +99,8 @@ func (a *Account) SignIn(w http.ResponseWriter, r *http.Request, user, password,
 	}
 	outcome := string(errWrong.Code)
 	err = a.begin(w, r, func(now *record) error {
-		if !right || !strings.EqualFold(strings.TrimSpace(user), now.User) || !slices.Equal(now.Password.Sum, checked.Password.Sum) {
+		if !right || !strings.EqualFold(strings.TrimSpace(user), now.User) ||
+			!slices.Equal(now.Password.Sum, checked.Password.Sum) {
 			return errWrong
 		}
 		if now.SecondFactor == nil {
@@ -107,7 +114,10 @@ func (a *Account) SignIn(w http.ResponseWriter, r *http.Request, user, password,
 		return err
 	})
 	if errors.Is(err, errWrong) { // what was typed stays out: it may be the password
-		record := audit.Record{Time: time.Now(), Who: "stranger", Action: "owner.sign_in", Subject: web.Source(r).String(), Outcome: outcome}
+		record := audit.Record{
+			Time: time.Now(), Who: "stranger", Action: "owner.sign_in", Subject: web.Source(r).String(),
+			Outcome: outcome,
+		}
 		a.opts.Audit.Add(record)
 	} else if err == nil {
 		a.guesses.Reset(key)
@@ -123,7 +133,9 @@ func (a *Account) Begin(w http.ResponseWriter, r *http.Request) error {
 func (a *Account) begin(w http.ResponseWriter, r *http.Request, check func(*record) error) error {
 	secret, hash := authn.NewSecret("nxc_")
 	now := time.Now().UTC().Truncate(time.Second)
-	audited := audit.Record{WhoID: authn.NewID(signInIDPrefix), Action: "owner.sign_in", Subject: web.Source(r).String()}
+	audited := audit.Record{
+		WhoID: authn.NewID(signInIDPrefix), Action: "owner.sign_in", Subject: web.Source(r).String(),
+	}
 	err := a.change(&audited, func(stored *record) error {
 		info := SignInInfo{audited.WhoID, now, now, web.Source(r).String(), catalog.Clip(r.UserAgent(), 200)}
 		audited.Who = stored.User

@@ -17,7 +17,8 @@ const (
 
 // ErrResultLost is for a result that cannot wait where it was made.
 var ErrResultLost = fault.New(fault.ResultLost,
-	"The call ran, but the broker already holds as many large results as this credential may have, and dropped this one. Repeat the call only if that is safe.")
+	"The call ran, but the broker already holds as many large results as this credential may have, and dropped this "+
+		"one. Repeat the call only if that is safe.")
 
 // Available returns the machine's memory, or the limit of this process's cgroup if that is less.
 func Available() int64 { return least(memlimit.FromCgroup, memlimit.FromSystem) }

@@ -79,7 +79,8 @@ func lockDir(dataDir string) (*flock.Flock, error) {
 	if locked, err := lock.TryLock(); err != nil {
 		return nil, fmt.Errorf("cannot lock the data directory: %w", err)
 	} else if !locked {
-		return nil, fmt.Errorf("another nexusd is already running on %s; stop it, or give this one another --data-dir", dataDir)
+		return nil, fmt.Errorf("another nexusd is already running on %s; stop it, or give this one another --data-dir",
+			dataDir)
 	}
 	return lock, nil
 }
@@ -98,7 +99,8 @@ func openBadger(dataDir string, log zerolog.Logger) (db *badger.DB, err error) {
 	return db, nil
 }
 
-// removeEmptyLogs mends a crash while badger made or removed a log. That leaves an empty file, on which it does not open.
+// removeEmptyLogs mends a crash while badger made or removed a log. That leaves an empty file, on which it does not
+// open.
 func removeEmptyLogs(dir string) error {
 	entries, err := os.ReadDir(dir)
 	for _, entry := range entries {

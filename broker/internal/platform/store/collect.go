@@ -139,7 +139,9 @@ func (s *badgerStore) endLog() error {
 			return err
 		})
 	}
-	return errors.Join(forEach(func(txn *badger.Txn, key []byte) error { return txn.Set(key, filler) }), forEach((*badger.Txn).Delete))
+	return errors.Join(forEach(func(txn *badger.Txn, key []byte) error {
+		return txn.Set(key, filler)
+	}), forEach((*badger.Txn).Delete))
 }
 
 // compact lets badger learn which values are stale. It finds that out only when it merges tables, which by itself

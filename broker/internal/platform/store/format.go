@@ -40,8 +40,9 @@ func keyCheck(secret []byte) []byte { return Sign(secret, "key check") }
 
 func (r formatRecord) checkVersion(holder string) error {
 	if r.Version > Format() {
-		return fmt.Errorf("%s has data format %d, but this nexusd knows only up to %d; run the newer nexusd that wrote it, "+
-			"or restore a backup from before the upgrade", holder, r.Version, Format())
+		return fmt.Errorf(
+			"%s has data format %d, but this nexusd knows only up to %d; run the newer nexusd that wrote it, "+
+				"or restore a backup from before the upgrade", holder, r.Version, Format())
 	}
 	return nil
 }

@@ -67,7 +67,8 @@ func TestAThoroughCollectionAlsoTakesTheLogThatIsBeingWritten(t *testing.T) {
 	dir := t.TempDir()
 	s := open(t, dir)
 	defer s.Close()
-	check(t, set(s, "k", make([]byte, 8<<20)), set(s, "k", make([]byte, 4<<10)), s.(*badgerStore).collect(t.Context(), true))
+	check(t, set(s, "k", make([]byte, 8<<20)), set(s, "k", make([]byte, 4<<10)),
+		s.(*badgerStore).collect(t.Context(), true))
 	if value, err := get(s, "k"); len(value) != 4<<10 || sizeOf(dir) > 4<<20 {
 		t.Fatalf("the value has %d bytes, and the database %d: %v", len(value), sizeOf(dir), err)
 	}
@@ -225,12 +226,14 @@ func TestOnlyWhatDeletesOrAmendsMayUseTheReserve(t *testing.T) {
 		cost
 		want Priority
 	}{
-		"a new record":                        {cost{written: 100, added: 1}, Ordinary},
-		"a new record that was raised":        {cost{written: 100, added: 1, raised: Routine}, Routine},
-		"a delete":                            {cost{written: 20, replaced: 100, deleted: 1}, Vital},
-		"a small change":                      {cost{written: 300, replaced: 100}, Vital},
-		"a record that grows much":            {cost{written: 5000, replaced: 100}, Ordinary},
-		"deletes that each leave a trace":     {cost{written: 30_000, replaced: 10_000, added: 120, deleted: 60}, Vital},
+		"a new record":                 {cost{written: 100, added: 1}, Ordinary},
+		"a new record that was raised": {cost{written: 100, added: 1, raised: Routine}, Routine},
+		"a delete":                     {cost{written: 20, replaced: 100, deleted: 1}, Vital},
+		"a small change":               {cost{written: 300, replaced: 100}, Vital},
+		"a record that grows much":     {cost{written: 5000, replaced: 100}, Ordinary},
+		"deletes that each leave a trace": {
+			cost{written: 30_000, replaced: 10_000, added: 120, deleted: 60}, Vital,
+		},
 		"much new data beside a delete":       {cost{written: 30_000, replaced: 100, added: 1, deleted: 1}, Ordinary},
 		"a small change to a large record":    {cost{written: 1 << 20, replaced: 1 << 20}, Routine},
 		"a large record that becomes smaller": {cost{written: 1 << 19, replaced: 1 << 20}, Vital},
@@ -247,7 +250,8 @@ func TestALoadThatFailsOrIsCutShortLeavesNothingThatOpens(t *testing.T) {
 	check(t, os.Mkdir(filepath.Join(dir, "lost+found"), 0o700))
 	err := Load(dir, func(put func(string, []byte) error) error {
 		refuses(t, dir, "already running")
-		check(t, put("k", nil), WriteFile(filepath.Join(dir, SecretFile), nil, 0o600), os.Link(filepath.Join(dir, loadingFile), filepath.Join(crashed, loadingFile)))
+		check(t, put("k", nil), WriteFile(filepath.Join(dir, SecretFile), nil, 0o600),
+			os.Link(filepath.Join(dir, loadingFile), filepath.Join(crashed, loadingFile)))
 		return failure
 	})
 	if !errors.Is(err, failure) {
@@ -280,7 +284,9 @@ func TestAMigrationTakesOneBackupFirstAndResumes(t *testing.T) {
 		}
 		return nil
 	}
-	later := slices.Concat(present, []func(Store) error{func(Store) error { return event("a") }, func(Store) error { return event("b") }})
+	later := slices.Concat(present, []func(Store) error{func(Store) error {
+		return event("a")
+	}, func(Store) error { return event("b") }})
 	start := func(known []func(Store) error, want string) {
 		t.Helper()
 		migrations, events = known, nil

@@ -20,7 +20,8 @@ const loadingFile = "restore-unfinished"
 func CheckEmpty(dataDir string) error {
 	entries, err := contents(dataDir)
 	if len(entries) > 0 {
-		return fmt.Errorf("%s is not empty: it holds %s; stop its broker and move its contents away, or name a new --data-dir", dataDir, entries[0].Name())
+		return fmt.Errorf("%s is not empty: it holds %s; stop its broker and move its contents away, or name a "+
+			"new --data-dir", dataDir, entries[0].Name())
 	}
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
@@ -31,7 +32,9 @@ func CheckEmpty(dataDir string) error {
 // contents leaves out what a new volume has, and the lock.
 func contents(dataDir string) ([]fs.DirEntry, error) {
 	entries, err := os.ReadDir(dataDir)
-	return slices.DeleteFunc(entries, func(e fs.DirEntry) bool { return e.Name() == "lost+found" || e.Name() == LockFile }), err
+	return slices.DeleteFunc(entries, func(e fs.DirEntry) bool {
+		return e.Name() == "lost+found" || e.Name() == LockFile
+	}), err
 }
 
 // Load makes a data directory of an empty one. fill gives it the records of a Dump, and writes its plain

@@ -12,13 +12,15 @@ var migrations = []func(Store) error{splitManagementRecords}
 // Format is the version of the data that this program writes.
 func Format() int { return len(migrations) + 1 }
 
-// StoredFormat returns the format that the data has reached. Below Format, it needs Migrate before any other use than Dump.
+// StoredFormat returns the format that the data has reached. Below Format, it needs Migrate before any other use than
+// Dump.
 func StoredFormat(s Store) (int, error) {
 	record, err := readFormat(s)
 	return cmp.Or(record.Reached, record.Version), err
 }
 
-// Migrate brings the data to Format. It first calls backUp, unless it resumes a migration that did: half-migrated data is no way back.
+// Migrate brings the data to Format. It first calls backUp, unless it resumes a migration that did: half-migrated data
+// is no way back.
 func Migrate(s Store, backUp func() error) error {
 	record, err := readFormat(s)
 	if err != nil || record.Version == Format() && record.Reached == 0 {
@@ -36,7 +38,8 @@ func Migrate(s Store, backUp func() error) error {
 			err = migrations[record.Reached-1](s)
 		}
 		if err != nil {
-			return fmt.Errorf("cannot migrate the data from format %d; the next start tries again, and the data directory's backups folder has the way back: %w", record.Reached, err)
+			return fmt.Errorf("cannot migrate the data from format %d; the next start tries again, and the data "+
+				"directory's backups folder has the way back: %w", record.Reached, err)
 		}
 	}
 	record.Reached = 0

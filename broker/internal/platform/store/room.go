@@ -75,7 +75,8 @@ func freeSpace(dir string) (int64, error) {
 	if stat.Blocks == 0 { // the file system states no size
 		return math.MaxInt64, nil
 	}
-	return int64(min(stat.Bavail, math.MaxInt64/uint64(stat.Bsize))) * int64(stat.Bsize), nil //nolint:unconvert // the types differ by system
+	return int64(min(stat.Bavail,
+		math.MaxInt64/uint64(stat.Bsize))) * int64(stat.Bsize), nil //nolint:unconvert // the types differ by system
 }
 
 // Priority says how much of a nearly full disk's reserve a transaction may use.
@@ -100,7 +101,9 @@ func checkRoom(dataDir string, size int64, priority Priority) error {
 	if err != nil || space.Free >= needed {
 		return err
 	}
-	return fault.New(fault.DiskFull, "The broker's disk is nearly full: %s is free, and this needs %s. It was not written. Free some space there, and try again.",
+	return fault.New(fault.DiskFull,
+		"The broker's disk is nearly full: %s is free, and this needs %s. It was not written. "+
+			"Free some space there, and try again.",
 		humanize.IBytes(uint64(space.Free)), humanize.IBytes(uint64(needed)))
 }
 

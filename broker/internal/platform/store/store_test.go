@@ -36,7 +36,9 @@ func refuses(t *testing.T, dir, want string) {
 func TestANewerFormatIsRefused(t *testing.T) {
 	dir := t.TempDir()
 	s := open(t, dir)
-	check(t, s.Update(func(tx Tx) error { return SetJSON(tx, FormatKey, formatRecord{Version: Format() + 1}) }), s.Close())
+	check(t, s.Update(func(tx Tx) error {
+		return SetJSON(tx, FormatKey, formatRecord{Version: Format() + 1})
+	}), s.Close())
 	refuses(t, dir, "run the newer nexusd")
 }
 

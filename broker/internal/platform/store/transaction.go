@@ -14,7 +14,8 @@ type badgerTx struct {
 }
 
 func (tx *badgerTx) Get(key string) ([]byte, error) {
-	// Badger gives a value that it cannot read as an empty one. If a collection has just moved it, a second look finds it.
+	// Badger gives a value that it cannot read as an empty one. If a collection has just moved it, a second look finds
+	// it.
 	for range 2 {
 		item, err := tx.txn.Get([]byte(key))
 		if errors.Is(err, badger.ErrKeyNotFound) {

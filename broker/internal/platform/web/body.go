@@ -13,8 +13,11 @@ import (
 )
 
 var (
-	errNoRoom     = fault.New(fault.RateLimited, "The broker holds as many large requests as this credential may have. Nothing was run; try again shortly.")
-	errCutForRoom = fault.New(fault.RateLimited, "The broker holds as many large requests as this credential may have, and cut this one's body off. Try again shortly.")
+	errNoRoom = fault.New(fault.RateLimited,
+		"The broker holds as many large requests as this credential may have. Nothing was run; try again shortly.")
+	errCutForRoom = fault.New(fault.RateLimited,
+		"The broker holds as many large requests as this credential may have, and cut this one's body off. "+
+			"Try again shortly.")
 )
 
 // BodyLimits bound a request's JSON.
@@ -27,7 +30,9 @@ type BodyLimits struct {
 
 // Admit fills room for a body that its reader will keep. One of unknown length, which is often
 // small or a stream, takes room as it is read, and cut is called if there is none.
-func (l BodyLimits) Admit(w http.ResponseWriter, r *http.Request, credential string, room *memory.Reservation, cut func(error)) error {
+func (l BodyLimits) Admit(
+	w http.ResponseWriter, r *http.Request, credential string, room *memory.Reservation, cut func(error),
+) error {
 	if r.ContentLength < 0 {
 		reserving := memory.Reserving(r.Body, l.Bytes, l.reserver(credential, room))
 		r.Body = &growingBody{Closer: r.Body, source: reserving, room: room, cut: cut}
@@ -77,13 +82,16 @@ func (l BodyLimits) turnAway(w http.ResponseWriter, r *http.Request) error {
 
 // Read returns the request's body, or says which limit it breaks. The caller must
 // release room when it has answered, whatever the error.
-func (l BodyLimits) Read(w http.ResponseWriter, r *http.Request, credential string, room *memory.Reservation) ([]byte, error) {
+func (l BodyLimits) Read(
+	w http.ResponseWriter, r *http.Request, credential string, room *memory.Reservation,
+) ([]byte, error) {
 	body, err := l.read(w, r, credential, room)
 	switch {
 	case errors.Is(err, errNoRoom):
 		return nil, err
 	case errors.Is(err, mcp.ErrTooLarge):
-		return nil, fault.New(fault.RequestTooLarge, "The request is over the limit of %d bytes. Nothing was run.", l.Bytes)
+		return nil, fault.New(fault.RequestTooLarge,
+			"The request is over the limit of %d bytes. Nothing was run.", l.Bytes)
 	case err != nil:
 		return nil, fault.New(fault.InvalidArgument, "The request's body did not arrive whole. Nothing was run.")
 	}
@@ -91,12 +99,15 @@ func (l BodyLimits) Read(w http.ResponseWriter, r *http.Request, credential stri
 	// Windows tools put a byte order mark before the JSON files that they save.
 	data := bytes.TrimPrefix(body, []byte("\ufeff"))
 	if mcp.DeeperThan(data, l.Depth) {
-		return nil, fault.New(fault.InvalidArgument, "The request's JSON is nested deeper than the limit of %d levels. Nothing was run.", l.Depth)
+		return nil, fault.New(fault.InvalidArgument,
+			"The request's JSON is nested deeper than the limit of %d levels. Nothing was run.", l.Depth)
 	}
 	return data, nil
 }
 
-func (l BodyLimits) read(w http.ResponseWriter, r *http.Request, credential string, room *memory.Reservation) ([]byte, error) {
+func (l BodyLimits) read(
+	w http.ResponseWriter, r *http.Request, credential string, room *memory.Reservation,
+) ([]byte, error) {
 	if l.Bytes <= memory.Small || r.ContentLength > l.Bytes || r.ContentLength >= 0 && r.ContentLength <= memory.Small {
 		return mcp.ReadBody(r.Body, r.ContentLength, l.Bytes)
 	}
@@ -120,7 +131,8 @@ func (l BodyLimits) read(w http.ResponseWriter, r *http.Request, credential stri
 	return body, err
 }
 
-// steadyReader fails unless each step of a body comes within stallTimeout, so that a client that has gone quiet frees its room.
+// steadyReader fails unless each step of a body comes within stallTimeout, so that a client that has gone quiet frees
+// its room.
 type steadyReader struct {
 	body    io.Reader
 	control *http.ResponseController

@@ -58,7 +58,8 @@ type Queue struct {
 // Hold returns nil only if the owner has allowed the call.
 func (q *Queue) Hold(ctx context.Context, call Call) error {
 	if !utf8.Valid(call.Arguments) || !utf8.Valid(call.Extra) {
-		return fault.New(fault.InvalidArgument, "The arguments are not UTF-8, so the owner cannot be shown them. The call did not run.")
+		return fault.New(fault.InvalidArgument,
+			"The arguments are not UTF-8, so the owner cannot be shown them. The call did not run.")
 	}
 	call.ID, call.ExpiresAt = authn.NewID("call_"), time.Now().Add(q.Timeout).UTC()
 	h := &held{call, make(chan error, 1)}
@@ -77,7 +78,9 @@ func (q *Queue) Hold(ctx context.Context, call Call) error {
 	case ctx.Err() != nil:
 		return context.Cause(ctx)
 	}
-	return fault.New(fault.NotApproved, "This credential's calls need the owner's approval, which did not come within %v. The call did not run.", q.Timeout)
+	return fault.New(fault.NotApproved,
+		"This credential's calls need the owner's approval, which did not come within %v. The call did not run.",
+		q.Timeout)
 }
 
 func (q *Queue) add(h *held) error {
@@ -87,7 +90,8 @@ func (q *Queue) add(h *held) error {
 	case q.closed:
 		return errClosed
 	case !q.count.Allows(maxCalls, h.WhoID, 1) || !q.bytes.Allows(maxBytes, h.WhoID, h.size()):
-		return fault.New(fault.RateLimited, "Too many calls, or too large ones, are waiting for the owner's approval. This one did not run.")
+		return fault.New(fault.RateLimited,
+			"Too many calls, or too large ones, are waiting for the owner's approval. This one did not run.")
 	}
 	q.calls = append(q.calls, h)
 	q.count.Add(h.WhoID, 1)
@@ -95,7 +99,8 @@ func (q *Queue) add(h *held) error {
 	return nil
 }
 
-var errClosed = fault.New(fault.NotApproved, "The broker is stopping, so the owner cannot approve this call. It did not run.")
+var errClosed = fault.New(fault.NotApproved,
+	"The broker is stopping, so the owner cannot approve this call. It did not run.")
 
 // Close fails the calls that wait, and all later ones.
 func (q *Queue) Close() {
@@ -134,9 +139,13 @@ func (q *Queue) List() []Call {
 func (q *Queue) Decide(by *authn.Principal, id string, allow bool) (Call, error) {
 	h := q.take(id)
 	if h == nil {
-		return Call{}, fault.New(fault.NotFound, `No call with that id is waiting: it may have expired, or its client has left. "nexusd approval list" shows those that are.`)
+		return Call{}, fault.New(fault.NotFound,
+			`No call with that id is waiting: it may have expired, or its client has left. "nexusd approval list" shows those that are.`)
 	}
-	record := audit.Record{Who: by.Name, WhoID: by.ID, Action: "approval.deny", Tool: h.Tool, Node: h.Node, NodeID: h.NodeID, Subject: strings.TrimSpace(h.Server + " for " + h.WhoID)}
+	record := audit.Record{
+		Who: by.Name, WhoID: by.ID, Action: "approval.deny", Tool: h.Tool, Node: h.Node, NodeID: h.NodeID,
+		Subject: strings.TrimSpace(h.Server + " for " + h.WhoID),
+	}
 	if allow {
 		record.Action = "approval.allow"
 	}
@@ -147,7 +156,8 @@ func (q *Queue) Decide(by *authn.Principal, id string, allow bool) (Call, error)
 	case allow:
 		h.verdict <- nil
 	default:
-		h.verdict <- fault.New(fault.NotApproved, "The owner denied this call, so it did not run. Do not repeat it unless they ask you to.")
+		h.verdict <- fault.New(fault.NotApproved,
+			"The owner denied this call, so it did not run. Do not repeat it unless they ask you to.")
 	}
 	return h.Call, err
 }

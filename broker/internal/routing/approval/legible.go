@@ -13,7 +13,8 @@ import (
 func Legible(arguments mcp.Raw) string {
 	var text strings.Builder
 	for _, r := range string(mcp.Encode(arguments)) {
-		if unicode.IsPrint(r) && !unicode.In(r, unicode.Other_Default_Ignorable_Code_Point, unicode.Variation_Selector) {
+		if unicode.IsPrint(r) &&
+			!unicode.In(r, unicode.Other_Default_Ignorable_Code_Point, unicode.Variation_Selector) {
 			text.WriteRune(r)
 			continue
 		}

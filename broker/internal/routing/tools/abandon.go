@@ -31,7 +31,10 @@ func sendAbandon(ctx context.Context, at askedAt, state mcp.Raw) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), abandonTimeout)
 	defer cancel()
 	defer fault.LogPanic(ctx)
-	call := wire.Call{Server: at.server, Method: wire.Abandon, Extra: withInput(nil, state, nil), Client: wire.Client{Credential: at.caller.ID}}
+	call := wire.Call{
+		Server: at.server, Method: wire.Abandon, Extra: withInput(nil, state, nil),
+		Client: wire.Client{Credential: at.caller.ID},
+	}
 	_, _ = at.node.Link.Call(ctx, call, fleet.Caller{}) // if this does not arrive, the question expires
 }
 

@@ -12,7 +12,8 @@ import (
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-var errClientLeft = fault.New(fault.NotApproved, "The client left before the owner had approved the call. It did not run.")
+var errClientLeft = fault.New(fault.NotApproved,
+	"The client left before the owner had approved the call. It did not run.")
 
 func (s *Service) approveCentral(
 	ctx context.Context, caller *authn.Principal, level authz.Level,
@@ -28,7 +29,9 @@ func (s *Service) approveCentral(
 }
 
 // awaitApproval holds a destructive call of a caller who needs that. node is nil for a central tool.
-func (s *Service) awaitApproval(ctx context.Context, caller *authn.Principal, request Request, node *fleet.Node, call wire.Call) error {
+func (s *Service) awaitApproval(
+	ctx context.Context, caller *authn.Principal, request Request, node *fleet.Node, call wire.Call,
+) error {
 	ctx, release := caller.BindUntilExpiry(ctx)
 	defer release()
 	// A legacy call outlives its connection, but one that nobody waits for must not begin.

@@ -27,7 +27,9 @@ type apps struct {
 func (a *apps) add(central *central, caller *authn.Principal, node *fleet.Node) {
 	offer := node.Offer()
 	for _, view := range offer.Views {
-		at := slices.IndexFunc(offer.Tools, func(tool catalog.Tool) bool { return tool.View == view.URI && central.mayUse(caller, &tool) })
+		at := slices.IndexFunc(offer.Tools, func(tool catalog.Tool) bool {
+			return tool.View == view.URI && central.mayUse(caller, &tool)
+		})
 		if at < 0 || a.places[view.URI] == nil && len(a.listed) == maxApps {
 			continue
 		}
@@ -43,10 +45,13 @@ func (s *Service) hasApps(caller *authn.Principal) bool {
 }
 
 func (s *Service) isForApps(caller *authn.Principal, request Request) bool {
-	return slices.Contains([]string{mcp.ListResources, mcp.ListTemplates, mcp.ReadResource}, request.Method) && request.Place == Place{} && s.hasApps(caller)
+	return slices.Contains([]string{mcp.ListResources, mcp.ListTemplates, mcp.ReadResource}, request.Method) &&
+		request.Place == Place{} && s.hasApps(caller)
 }
 
-func (s *Service) serveApps(ctx context.Context, caller *authn.Principal, request Request, record *audit.Record) (result mcp.Object, err error) {
+func (s *Service) serveApps(
+	ctx context.Context, caller *authn.Principal, request Request, record *audit.Record,
+) (result mcp.Object, err error) {
 	offered, uri := s.View(caller, Place{}).apps, mcp.AsObject(request.Extra).Text("uri")
 	if request.Method != mcp.ReadResource {
 		return mcp.AsObject(catalog.ListViews(request.Method, offered.listed)), nil
@@ -55,8 +60,12 @@ func (s *Service) serveApps(ctx context.Context, caller *authn.Principal, reques
 		return nil, catalog.ErrNoView(uri)
 	}
 	// A node cannot change when it was paired, so a newcomer cannot put its page in the place of another's.
-	places := slices.DeleteFunc(slices.Clone(offered.places[uri]), func(place Place) bool { return !place.Node.Link.Status().Online })
-	slices.SortStableFunc(places, func(a, b Place) int { return a.Node.Record().PairedAt.Compare(b.Node.Record().PairedAt) })
+	places := slices.DeleteFunc(slices.Clone(offered.places[uri]), func(place Place) bool {
+		return !place.Node.Link.Status().Online
+	})
+	slices.SortStableFunc(places, func(a, b Place) int {
+		return a.Node.Record().PairedAt.Compare(b.Node.Record().PairedAt)
+	})
 	err = fault.New(fault.NodeOffline, "Every node that has this page is offline.")
 	for _, place := range places[:min(len(places), appTries)] {
 		record.Node, record.NodeID = place.Node.Record().Name, place.Node.ID

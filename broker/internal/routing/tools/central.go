@@ -89,7 +89,9 @@ func (c *central) listed(caller *authn.Principal, endpoint string) (definitions 
 }
 
 // callCentral runs the request, unless it is for a node.
-func (s *Service) callCentral(ctx context.Context, caller *authn.Principal, request Request, arguments mcp.Object, record *audit.Record) (result mcp.Raw, isCentral bool, err error) {
+func (s *Service) callCentral(
+	ctx context.Context, caller *authn.Principal, request Request, arguments mcp.Object, record *audit.Record,
+) (result mcp.Raw, isCentral bool, err error) {
 	switch tool := s.central.Load().find(request.Endpoint, request.Tool); {
 	case request.Endpoint == "" && s.ownTool(request.Tool) != nil:
 		if caller.Scope().Excludes(request.Tool) {
@@ -119,7 +121,8 @@ func (s *Service) callCentral(ctx context.Context, caller *authn.Principal, requ
 // shared asks all plugins at once. Their rules and warnings add up; of any other
 // member, the first plugin's counts.
 func (c *central) shared(ctx context.Context, caller *authn.Principal) mcp.Raw {
-	ctx, cancel := context.WithTimeoutCause(ctx, sharedTimeout, fault.New(fault.PluginUnavailable, "The plugin did not answer in time."))
+	ctx, cancel := context.WithTimeoutCause(ctx, sharedTimeout,
+		fault.New(fault.PluginUnavailable, "The plugin did not answer in time."))
 	defer cancel()
 	parts := make([]mcp.Raw, len(c.sharers))
 	var asking sync.WaitGroup

@@ -77,7 +77,9 @@ type warning struct {
 }
 
 // fleetContext asks plugins, and nodes that describe themselves, all at once. It waits for none beyond sharedTimeout.
-func (s *Service) fleetContext(ctx context.Context, caller *authn.Principal, _ Request, arguments mcp.Object) (mcp.Raw, error) {
+func (s *Service) fleetContext(
+	ctx context.Context, caller *authn.Principal, _ Request, arguments mcp.Object,
+) (mcp.Raw, error) {
 	query, err := readOwn[contextQuery](ContextTool, arguments)
 	if err != nil {
 		return nil, err
@@ -189,7 +191,8 @@ func describeServers(set *catalog.Set, usable map[string]int, unrestricted bool)
 	}
 	for _, tool := range set.Rejected {
 		if unrestricted && !tool.Central && len(local.Warnings) < contextWarnings {
-			local.Warnings = append(local.Warnings, warning{tool.Server, fmt.Sprintf("The tool %q is set aside: %s.", tool.Tool, tool.Reason)})
+			local.Warnings = append(local.Warnings,
+				warning{tool.Server, fmt.Sprintf("The tool %q is set aside: %s.", tool.Tool, tool.Reason)})
 		}
 	}
 	return local

@@ -101,10 +101,13 @@ func (s *Service) rowsFor(caller *authn.Principal, in fanOutInput) (rows []*row,
 	case tool != nil && tool.UsableBy(caller):
 		return []*row{{}}, nil // it runs once, on no node
 	case s.View(caller, Place{}).providers[in.Tool] == nil:
-		return nil, fault.New(fault.NotFound, "There is no tool named %.128q. %s finds those that exist.", in.Tool, searchTool)
+		return nil, fault.New(fault.NotFound,
+			"There is no tool named %.128q. %s finds those that exist.", in.Tool, searchTool)
 	}
 	nodes, unknown := s.selectNodes(caller, in.Nodes)
-	named, _ := s.selectNodes(caller, slices.DeleteFunc(slices.Clone(in.Nodes), func(text string) bool { return isGroup(plain(text)) }))
+	named, _ := s.selectNodes(caller, slices.DeleteFunc(slices.Clone(in.Nodes), func(text string) bool {
+		return isGroup(plain(text))
+	}))
 	served := map[string]bool{} // by selector
 	for _, node := range nodes {
 		isNamed := len(named) > 0 && named[0] == node // both are in the same order
@@ -123,7 +126,9 @@ func (s *Service) rowsFor(caller *authn.Principal, in fanOutInput) (rows []*row,
 		rows = append(rows, &row{NodeID: catalog.Clip(name, maxSelector), Status: failed, Error: errUnknownNode(name)})
 	}
 	if len(rows) == 0 {
-		return nil, fault.New(fault.InvalidArgument, `nodes selects no node that has %s; give ids, names, tag:NAME or "*". %s`, in.Tool, s.View(caller, Place{}).providers[in.Tool])
+		return nil, fault.New(fault.InvalidArgument,
+			`nodes selects no node that has %s; give ids, names, tag:NAME or "*". %s`, in.Tool,
+			s.View(caller, Place{}).providers[in.Tool])
 	}
 	for _, text := range in.Nodes {
 		if tag := plain(text); strings.HasPrefix(tag, authz.TagPrefix) && !served[tag] {
@@ -137,11 +142,15 @@ func (s *Service) rowsFor(caller *authn.Principal, in fanOutInput) (rows []*row,
 	return rows, nil
 }
 
-func (s *Service) fanOut(ctx context.Context, caller *authn.Principal, request Request, arguments mcp.Object) (mcp.Raw, error) {
+func (s *Service) fanOut(
+	ctx context.Context, caller *authn.Principal, request Request, arguments mcp.Object,
+) (mcp.Raw, error) {
 	for _, member := range arguments {
 		// With "arguments" misspelt, the tool would run everywhere without any.
 		if !slices.Contains([]string{"tool", "arguments", "nodes", "wait_seconds"}, member.Name) {
-			return nil, fault.New(fault.InvalidArgument, "%s takes tool, arguments, nodes and wait_seconds, and no %.64q. Nothing was run.", fanOutTool, member.Name)
+			return nil, fault.New(fault.InvalidArgument,
+				"%s takes tool, arguments, nodes and wait_seconds, and no %.64q. Nothing was run.", fanOutTool,
+				member.Name)
 		}
 	}
 	in, err := readOwn[fanOutInput](fanOutTool, arguments)
@@ -157,14 +166,18 @@ func (s *Service) fanOut(ctx context.Context, caller *authn.Principal, request R
 		return nil, err
 	}
 	in.Nodes = nil // the job would keep them, uncounted
-	j, err := s.jobs.start(ctx, caller, in.Tool, len(in.Arguments), rows, func(ctx context.Context, r *row, room *memory.Reservation) (mcp.Object, error) {
-		copies, err := s.opts.Copies.Wait(ctx, caller.ID, int64(len(in.Arguments)))
-		if err != nil {
-			return nil, errBeforeItsTurn
-		}
-		defer copies.Release()
-		return s.Call(ctx, caller, Request{Via: fanOutTool, Tool: in.Tool, Arguments: in.Arguments, on: r.node, permit: &r.permit, Caller: fleet.Caller{Memory: room}})
-	})
+	j, err := s.jobs.start(ctx, caller, in.Tool, len(in.Arguments),
+		rows, func(ctx context.Context, r *row, room *memory.Reservation) (mcp.Object, error) {
+			copies, err := s.opts.Copies.Wait(ctx, caller.ID, int64(len(in.Arguments)))
+			if err != nil {
+				return nil, errBeforeItsTurn
+			}
+			defer copies.Release()
+			return s.Call(ctx, caller, Request{
+				Via: fanOutTool, Tool: in.Tool, Arguments: in.Arguments, on: r.node, permit: &r.permit,
+				Caller: fleet.Caller{Memory: room},
+			})
+		})
 	if err != nil {
 		return nil, err
 	}
@@ -180,7 +193,9 @@ func (s *Service) fanOut(ctx context.Context, caller *authn.Principal, request R
 	return answer, nil
 }
 
-func (s *Service) awaitFanOut(ctx context.Context, caller *authn.Principal, request Request, arguments mcp.Object) (mcp.Raw, error) {
+func (s *Service) awaitFanOut(
+	ctx context.Context, caller *authn.Principal, request Request, arguments mcp.Object,
+) (mcp.Raw, error) {
 	in, err := readOwn[struct {
 		Handle string `json:"handle"`
 		Cancel bool   `json:"cancel"`
@@ -192,7 +207,8 @@ func (s *Service) awaitFanOut(ctx context.Context, caller *authn.Principal, requ
 	j := s.jobs.find(caller, in.Handle)
 	if j == nil {
 		return nil, fault.New(fault.NotFound,
-			"There is no such handle. Results are kept for %v after their last call has ended, and not across a restart of the broker; the calls may have run.", jobMemory)
+			"There is no such handle. Results are kept for %v after their last call has ended, and not across a "+
+				"restart of the broker; the calls may have run.", jobMemory)
 	}
 	if in.Cancel {
 		j.cancel(errJobCancelled)

@@ -129,7 +129,8 @@ func (t *jobs) forgetOld() {
 // makeRoom forgets the credential's own ended jobs, and no other's, until it may have this much more.
 func (t *jobs) makeRoom(credential string, count, size int64) bool {
 	fits := func() bool {
-		return (count == 0 || t.counts.Allows(keptJobs, credential, count)) && t.sizes.Allows(t.maxSize, credential, size)
+		return (count == 0 || t.counts.Allows(keptJobs, credential, count)) &&
+			t.sizes.Allows(t.maxSize, credential, size)
 	}
 	t.forgetOld()
 	t.forget(func(j *job) bool { return j.owner == credential && !fits() })
@@ -142,7 +143,10 @@ func (t *jobs) releaseArguments(j *job, size int64) {
 	t.sizes.Release(j.owner, size)
 }
 
-func (t *jobs) start(ctx context.Context, caller *authn.Principal, tool string, size int, rows []*row, run func(context.Context, *row, *memory.Reservation) (mcp.Object, error)) (*job, error) {
+func (t *jobs) start(
+	ctx context.Context, caller *authn.Principal, tool string, size int, rows []*row,
+	run func(context.Context, *row, *memory.Reservation) (mcp.Object, error),
+) (*job, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	running := 0
@@ -159,13 +163,17 @@ func (t *jobs) start(ctx context.Context, caller *authn.Principal, tool string, 
 		rowsSize += r.size()
 	}
 	if running >= runningJobs || !t.makeRoom(caller.ID, 1, int64(size)+rowsSize) {
-		return nil, fault.New(fault.RateLimited, "Too many fleet calls are running; one caller may have %d. Nothing was run. Wait for one, or cancel it with %s.", runningJobs, resultTool)
+		return nil, fault.New(fault.RateLimited,
+			"Too many fleet calls are running; one caller may have %d. Nothing was run. "+
+				"Wait for one, or cancel it with %s.", runningJobs, resultTool)
 	}
 	t.sweeping.Do(func() { t.workers.Go(t.sweep) })
 	// The job outlives the request, but keeps its values, such as how deep plugins have called each other.
 	ctx, cancel := context.WithCancelCause(context.WithoutCancel(ctx))
 	detach := context.AfterFunc(t.ctx, func() { cancel(context.Cause(t.ctx)) })
-	j := &job{table: t, handle: authn.NewID("job_"), owner: caller.ID, tool: tool, cancel: cancel, rows: rows, size: rowsSize}
+	j := &job{
+		table: t, handle: authn.NewID("job_"), owner: caller.ID, tool: tool, cancel: cancel, rows: rows, size: rowsSize,
+	}
 	// Nodes that are away go last, since each may hold its place until its call gives up.
 	var here, away []*row
 	for _, r := range rows {
@@ -218,12 +226,17 @@ func (j *job) finish(r *row, result mcp.Object, err error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if err == nil && (j.results+size > t.maxResults || !t.makeRoom(j.owner, 0, size)) {
-		err = fault.New(fault.ResultTooLarge, "The call ran, but its result does not fit: those of one fleet call may have %d bytes together. Call the tool by itself.", t.maxResults)
+		err = fault.New(fault.ResultTooLarge,
+			"The call ran, but its result does not fit: those of one fleet call may have %d bytes together. "+
+				"Call the tool by itself.", t.maxResults)
 	}
 	before := r.size()
 	if r.Status = failed; err != nil {
 		failure := fault.Public(t.ctx, err)
-		r.Error = &fault.Error{Code: fault.Code(catalog.Clip(string(failure.Code), maxRowError)), Message: catalog.Clip(failure.Message, maxRowError)}
+		r.Error = &fault.Error{
+			Code:    fault.Code(catalog.Clip(string(failure.Code), maxRowError)),
+			Message: catalog.Clip(failure.Message, maxRowError),
+		}
 	} else {
 		r.Result, j.results = raw, j.results+size
 		if !result.Flag("isError") {
@@ -278,7 +291,8 @@ func (j *job) report(handedOut bool) (result mcp.Raw, done bool) {
 		answer["handle"] = j.handle
 	}
 	if !done {
-		answer["note"] = "Some calls are still running. Pass the handle to " + resultTool + " to wait for them, or to cancel them."
+		answer["note"] = "Some calls are still running. Pass the handle to " + resultTool +
+			" to wait for them, or to cancel them."
 	}
 	return mcp.StructuredResult(mcp.Encode(answer)), done
 }

@@ -14,7 +14,8 @@ import (
 func TestOldResultsAreFreedWithoutAnotherCall(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		table := newJobs(t.Context(), 1<<20, 8<<20)
-		_, err := table.start(t.Context(), &authn.Principal{}, "t", 1, []*row{{}}, func(context.Context, *row, *memory.Reservation) (mcp.Object, error) { return nil, nil })
+		_, err := table.start(t.Context(), &authn.Principal{}, "t", 1, []*row{{}},
+			func(context.Context, *row, *memory.Reservation) (mcp.Object, error) { return nil, nil })
 		time.Sleep(jobMemory + 2*time.Minute)
 		if table.close(); err != nil || len(table.all) > 0 || table.sizes.Total() > 0 {
 			t.Errorf("%d jobs of %d bytes are kept: %v", len(table.all), table.sizes.Total(), err)

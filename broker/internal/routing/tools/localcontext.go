@@ -23,7 +23,8 @@ func (e *nodeEntry) ask(ctx context.Context, link fleet.SelfDescribing) {
 	}
 }
 
-// shareRoom divides what a page has left among the nodes' own contexts, so that a wordy node cannot push another off it.
+// shareRoom divides what a page has left among the nodes' own contexts, so that a wordy node cannot push another off
+// it.
 func shareRoom(entries []*nodeEntry) {
 	room := contextBytes
 	for _, entry := range entries {

@@ -42,8 +42,13 @@ type NodeRequest struct {
 
 // RequestNode serves only a caller whose tools are not narrowed, since the
 // runtime API describes and changes all of them.
-func (s *Service) RequestNode(ctx context.Context, caller *authn.Principal, request NodeRequest) (answer mcp.Raw, err error) {
-	record := audit.Record{Time: time.Now(), Who: caller.Name, WhoID: caller.ID, Via: request.Via, Action: "node.request", Subject: catalog.Clip(request.Method, 16)}
+func (s *Service) RequestNode(
+	ctx context.Context, caller *authn.Principal, request NodeRequest,
+) (answer mcp.Raw, err error) {
+	record := audit.Record{
+		Time: time.Now(), Who: caller.Name, WhoID: caller.ID, Via: request.Via, Action: "node.request",
+		Subject: catalog.Clip(request.Method, 16),
+	}
 	if request.Change != "" {
 		record.Action, record.Subject = request.Change, request.Subject
 	}
@@ -58,7 +63,8 @@ func (s *Service) RequestNode(ctx context.Context, caller *authn.Principal, requ
 	node, _ := s.opts.Fleet.Find(request.Node)
 	switch {
 	case !caller.Scope().AllowsAnyTool():
-		return nil, fault.New(fault.Forbidden, "A token that is narrowed to some tools, or to reading, makes no node requests.")
+		return nil, fault.New(fault.Forbidden,
+			"A token that is narrowed to some tools, or to reading, makes no node requests.")
 	case node == nil || !sees(caller, node):
 		return nil, fault.New(fault.UnknownNode, "There is no node %.100q.", request.Node)
 	}

@@ -45,7 +45,10 @@ func asksForInput(result mcp.Object) bool {
 }
 
 // converse sends a call to a node, as often as its server's questions make necessary.
-func (s *Service) converse(ctx context.Context, caller *authn.Principal, node *fleet.Node, call wire.Call, request Request, record *audit.Record) (mcp.Object, error) {
+func (s *Service) converse(
+	ctx context.Context, caller *authn.Principal, node *fleet.Node, call wire.Call, request Request,
+	record *audit.Record,
+) (mcp.Object, error) {
 	call.Credential = caller.ID
 	first, responses := call, request.Responses
 	state, err := s.openState(caller, node, first, request.State)
@@ -85,14 +88,17 @@ func (s *Service) converse(ctx context.Context, caller *authn.Principal, node *f
 		}
 	}
 	abandon(ctx, caller, node, call.Server, state)
-	return nil, fault.New(fault.InvalidResult, "The server asked for input %d times in one call, which is the limit. The call may have run in part.", maxRounds)
+	return nil, fault.New(fault.InvalidResult,
+		"The server asked for input %d times in one call, which is the limit. The call may have run in part.",
+		maxRounds)
 }
 
 func withInput(extra, state, responses mcp.Raw) mcp.Raw {
 	if state == nil && responses == nil {
 		return extra
 	}
-	params := append(mcp.AsObject(extra), mcp.Member{Name: "requestState", Value: state}, mcp.Member{Name: "inputResponses", Value: responses})
+	params := append(mcp.AsObject(extra), mcp.Member{Name: "requestState", Value: state},
+		mcp.Member{Name: "inputResponses", Value: responses})
 	return slices.DeleteFunc(params, func(m mcp.Member) bool { return m.Value == nil }).JSON()
 }
 
@@ -152,15 +158,19 @@ func bindingOf(caller *authn.Principal, node *fleet.Node, call wire.Call) string
 	arguments := jsontext.Value(slices.Concat(call.Arguments, params.Get("arguments")))
 	_ = arguments.Canonicalize() // what is not quite JSON counts as it is
 	about := call.Tool + params.Text(mcp.NameParam(call.Method))
-	return fmt.Sprintf("%q %q %q %q %q %x", caller.ID, node.ID, call.Server, call.Method, about, sha256.Sum256(arguments))
+	return fmt.Sprintf("%q %q %q %q %q %x", caller.ID, node.ID, call.Server, call.Method, about,
+		sha256.Sum256(arguments))
 }
 
 func (s *Service) sealState(caller *authn.Principal, node *fleet.Node, call wire.Call, state mcp.Raw) mcp.Raw {
 	expiry := binary.BigEndian.AppendUint64(nil, uint64(time.Now().Add(s.opts.StateLife).UnixMilli()))
-	return mcp.Quote(base64.RawURLEncoding.EncodeToString(s.opts.Sealer.Seal(append(expiry, state...), bindingOf(caller, node, call))))
+	return mcp.Quote(base64.RawURLEncoding.EncodeToString(s.opts.Sealer.Seal(append(expiry, state...),
+		bindingOf(caller, node, call))))
 }
 
-func (s *Service) openState(caller *authn.Principal, node *fleet.Node, call wire.Call, sealed mcp.Raw) (mcp.Raw, error) {
+func (s *Service) openState(
+	caller *authn.Principal, node *fleet.Node, call wire.Call, sealed mcp.Raw,
+) (mcp.Raw, error) {
 	if mcp.Absent(sealed) {
 		return nil, nil
 	}
@@ -169,10 +179,12 @@ func (s *Service) openState(caller *authn.Principal, node *fleet.Node, call wire
 		opened, err = s.opts.Sealer.Open(opened, bindingOf(caller, node, call))
 	}
 	if err != nil {
-		return nil, mcp.Errorf(mcp.CodeInvalidParams, "The requestState was altered, or is that of another caller or request. Nothing was run.")
+		return nil, mcp.Errorf(mcp.CodeInvalidParams,
+			"The requestState was altered, or is that of another caller or request. Nothing was run.")
 	}
 	if time.Now().UnixMilli() > int64(binary.BigEndian.Uint64(opened)) {
-		return nil, mcp.Errorf(mcp.CodeInvalidParams, "The requestState has expired. The call may have run in part; start it again without the state.")
+		return nil, mcp.Errorf(mcp.CodeInvalidParams,
+			"The requestState has expired. The call may have run in part; start it again without the state.")
 	}
 	return opened[8:], nil
 }

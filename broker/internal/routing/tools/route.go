@@ -32,7 +32,9 @@ func errUnknownTool(name string) error {
 
 // address finds where a request goes, and gives a tool its own name and arguments. With
 // an error it still returns the node that was asked for, which is for the audit log only.
-func (s *Service) address(caller *authn.Principal, request Request, arguments mcp.Object) (node *fleet.Node, call wire.Call, tool *catalog.Tool, err error) {
+func (s *Service) address(
+	caller *authn.Principal, request Request, arguments mcp.Object,
+) (node *fleet.Node, call wire.Call, tool *catalog.Tool, err error) {
 	switch node = request.Node; {
 	case request.Method != "":
 		if refusal := s.CheckBeyondTools(caller, request.Place, request.Method); refusal != nil {
@@ -82,7 +84,8 @@ func (s *Service) route(caller *authn.Principal, name, wanted string) (*fleet.No
 		return node, nil, fault.New(fault.UnknownNode, "There is no node %.100q. %s", wanted, providers)
 	}
 	if listed := s.listedAs(caller, node, name); len(listed) > 0 {
-		return node, nil, fault.New(fault.NotFound, "The node %q has %s as %s. Call one of those.", node.Record().Name, name, strings.Join(listed, ", "))
+		return node, nil, fault.New(fault.NotFound,
+			"The node %q has %s as %s. Call one of those.", node.Record().Name, name, strings.Join(listed, ", "))
 	}
 	return node, nil, fault.New(fault.NotFound, "The node %q does not have %s. %s", node.Record().Name, name, providers)
 }

@@ -37,7 +37,9 @@ type foundNode struct {
 	Online bool   `json:"online"`
 }
 
-func (s *Service) searchFleet(_ context.Context, caller *authn.Principal, _ Request, arguments mcp.Object) (mcp.Raw, error) {
+func (s *Service) searchFleet(
+	_ context.Context, caller *authn.Principal, _ Request, arguments mcp.Object,
+) (mcp.Raw, error) {
 	query, err := readOwn[searchQuery](searchTool, arguments)
 	if err != nil {
 		return nil, err
@@ -48,13 +50,18 @@ func (s *Service) searchFleet(_ context.Context, caller *authn.Principal, _ Requ
 	}
 	variants := s.variants(caller, nodes, query)
 	if query.Tool != "" && len(variants) == 0 {
-		return nil, fault.New(fault.NotFound, "No node that was asked for has a tool named %.128q. Search with query instead.", query.Tool)
+		return nil, fault.New(fault.NotFound,
+			"No node that was asked for has a tool named %.128q. Search with query instead.", query.Tool)
 	}
-	words := strings.FieldsFunc(strings.ToLower(query.Query), func(r rune) bool { return !unicode.IsLetter(r) && !unicode.IsDigit(r) })
+	words := strings.FieldsFunc(strings.ToLower(query.Query), func(r rune) bool {
+		return !unicode.IsLetter(r) && !unicode.IsDigit(r)
+	})
 	if words = words[:min(len(words), maxSearchWords)]; len(words) > 0 {
 		variants = slices.DeleteFunc(variants, func(v *variant) bool { return !v.match(words) })
 	}
-	slices.SortStableFunc(variants, func(a, b *variant) int { return cmp.Or(b.score-a.score, cmp.Compare(a.name, b.name)) })
+	slices.SortStableFunc(variants, func(a, b *variant) int {
+		return cmp.Or(b.score-a.score, cmp.Compare(a.name, b.name))
+	})
 
 	found, size := []mcp.Raw{}, 0
 	answer := map[string]any{"total": len(variants), "truncated": false}
@@ -84,7 +91,8 @@ func (s *Service) variants(caller *authn.Principal, nodes []*fleet.Node, query s
 	}
 	for _, node := range nodes {
 		for _, tool := range node.Offer().Tools {
-			if !central.mayUse(caller, &tool) || query.Tool != "" && query.Tool != tool.Name && query.Tool != tool.Full {
+			if !central.mayUse(caller, &tool) ||
+				query.Tool != "" && query.Tool != tool.Name && query.Tool != tool.Full {
 				continue
 			}
 			k := key{tool.Name, tool.Definition}
@@ -138,6 +146,7 @@ func (v *variant) describe() mcp.Raw {
 		nodes[i] = foundNode{node.ID, node.Record().Name, node.Link.Status().Online}
 	}
 	return append(entry, mcp.Object{
-		{Name: "server", Value: mcp.Quote(v.server)}, {Name: "nodes", Value: mcp.Encode(nodes)}, {Name: "node_count", Value: mcp.Encode(v.count)},
+		{Name: "server", Value: mcp.Quote(v.server)}, {Name: "nodes", Value: mcp.Encode(nodes)},
+		{Name: "node_count", Value: mcp.Encode(v.count)},
 	}...).JSON()
 }

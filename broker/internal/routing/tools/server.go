@@ -48,7 +48,8 @@ func (s *Service) FindServer(ctx context.Context, caller *authn.Principal, nodeN
 			return place, nil
 		}
 		if server.Status != wire.ServerStarting || !node.Link.Status().Online {
-			return Place{}, fault.New(fault.ServerUnavailable, "The server %.100q has never come up. %s on /mcp says more.", name, ContextTool)
+			return Place{}, fault.New(fault.ServerUnavailable,
+				"The server %.100q has never come up. %s on /mcp says more.", name, ContextTool)
 		}
 		if timeout == nil {
 			timeout = time.After(startTimeout)
@@ -59,9 +60,12 @@ func (s *Service) FindServer(ctx context.Context, caller *authn.Principal, nodeN
 		case <-timeout:
 		case <-ctx.Done():
 		}
-		return Place{}, fault.New(fault.ServerUnavailable, "The server %.100q is still starting. Try again shortly.", name)
+		return Place{}, fault.New(fault.ServerUnavailable,
+			"The server %.100q is still starting. Try again shortly.", name)
 	}
-	return Place{}, fault.New(fault.NotFound, `There is no server %.100q on a node %.100q. %s on /mcp names them, under dynamic_mcp.`, name, nodeName, ContextTool)
+	return Place{}, fault.New(fault.NotFound,
+		`There is no server %.100q on a node %.100q. %s on /mcp names them, under dynamic_mcp.`, name, nodeName,
+		ContextTool)
 }
 
 func (s *Service) serverAt(caller *authn.Principal, place Place) *catalog.Server {
@@ -157,9 +161,12 @@ func (s *Service) Greeting(caller *authn.Principal, place Place) Greeting {
 	}
 	greeting.Instructions, greeting.Info = server.Instructions, mcp.AsObject(mcp.Raw(server.Info))
 	own := mcp.AsObject(mcp.Raw(server.Capabilities))
-	resources := mcp.Encode(map[string]bool{"listChanged": true, "subscribe": own.Object("resources").Flag("subscribe")})
+	resources := mcp.Encode(map[string]bool{
+		"listChanged": true, "subscribe": own.Object("resources").Flag("subscribe"),
+	})
 	for _, relayed := range []mcp.Member{
-		{Name: "prompts", Value: changesList}, {Name: "resources", Value: resources}, {Name: "completions", Value: mcp.Raw("{}")}, {Name: "logging", Value: mcp.Raw("{}")},
+		{Name: "prompts", Value: changesList}, {Name: "resources", Value: resources},
+		{Name: "completions", Value: mcp.Raw("{}")}, {Name: "logging", Value: mcp.Raw("{}")},
 	} {
 		if own.Object(relayed.Name) != nil {
 			greeting.Capabilities = append(greeting.Capabilities, relayed)
@@ -172,9 +179,13 @@ func (s *Service) Greeting(caller *authn.Principal, place Place) Greeting {
 func (s *Service) CheckBeyondTools(caller *authn.Principal, place Place, method string) *mcp.Error {
 	switch {
 	case place.Node == nil:
-		return mcp.Errorf(mcp.CodeMethodNotFound, "This endpoint has no method %.100q. It serves tools only; /nodes/NODE/SERVER/mcp has the rest of a server.", method)
+		return mcp.Errorf(mcp.CodeMethodNotFound,
+			"This endpoint has no method %.100q. "+
+				"It serves tools only; /nodes/NODE/SERVER/mcp has the rest of a server.", method)
 	case !caller.Scope().AllowsAnyTool() || s.serverAt(caller, place) == nil:
-		return mcp.Errorf(mcp.CodeMethodNotFound, "This endpoint has no method %.100q for a credential that is narrowed to some tools, or to reading.", method)
+		return mcp.Errorf(mcp.CodeMethodNotFound,
+			"This endpoint has no method %.100q for a credential that is narrowed to some tools, or to reading.",
+			method)
 	}
 	return nil
 }

@@ -34,7 +34,8 @@ type Options struct {
 	Downloads *transfer.Service
 	Audit     *audit.Log
 	Approvals *approval.Queue
-	// Results has room for those on their way to clients, and Copies for a fleet call's arguments on their way to nodes.
+	// Results has room for those on their way to clients, and Copies for a fleet call's arguments on their way to
+	// nodes.
 	Results, Copies *memory.Pool
 	// MaxKept bounds the arguments and results that one credential's fleet calls keep.
 	MaxKept   int64
@@ -124,7 +125,9 @@ func (s *Service) Call(ctx context.Context, caller *authn.Principal, request Req
 	return result, err
 }
 
-func (s *Service) call(ctx context.Context, caller *authn.Principal, request Request, record *audit.Record) (_ mcp.Object, err error) {
+func (s *Service) call(
+	ctx context.Context, caller *authn.Principal, request Request, record *audit.Record,
+) (_ mcp.Object, err error) {
 	defer fault.Recover(ctx, &err)
 	arguments, err := mcp.ParseObject(request.Arguments)
 	if errors.Is(err, mcp.ErrTooMany) {
@@ -176,20 +179,23 @@ func (s *Service) checkResult(raw mcp.Raw) (mcp.Object, error) {
 		return nil, wire.ResultTooLarge(s.opts.MaxResult)
 	}
 	if mcp.DeeperThan(raw, s.opts.MaxDepth) {
-		return nil, fault.New(fault.ResultTooLarge, "The call ran, but its result is nested deeper than the limit of %d levels.", s.opts.MaxDepth)
+		return nil, fault.New(fault.ResultTooLarge,
+			"The call ran, but its result is nested deeper than the limit of %d levels.", s.opts.MaxDepth)
 	}
 	result, err := mcp.ParseObject(raw)
 	if errors.Is(err, mcp.ErrTooMany) {
 		return nil, fault.New(fault.ResultTooLarge, "The call ran, but its result has %v.", err)
 	}
 	if err != nil {
-		return nil, fault.New(fault.InvalidResult, "The call ran, but its result is not a JSON object. That is a fault of the tool's server.")
+		return nil, fault.New(fault.InvalidResult,
+			"The call ran, but its result is not a JSON object. That is a fault of the tool's server.")
 	}
 	// These are split to fit a client's revision, and to add a link.
 	for _, name := range [...]string{"content", "messages"} {
 		list := result.Get(name)
 		if bytes.Count(list, []byte(",")) >= mcp.MaxElements && mcp.WiderThan(list, mcp.MaxElements) {
-			return nil, fault.New(fault.ResultTooLarge, "The call ran, but its %s has over %d items.", name, mcp.MaxElements)
+			return nil, fault.New(fault.ResultTooLarge,
+				"The call ran, but its %s has over %d items.", name, mcp.MaxElements)
 		}
 	}
 	return result, nil

@@ -38,7 +38,9 @@ type Watch struct {
 
 // Watch calls notify, from several goroutines, until Close. listed is the Digest of the
 // tools that the client knows. A server's own notifications begin with Subscribe.
-func (s *Service) Watch(ctx context.Context, caller *authn.Principal, place Place, listed uint64, notify wire.Notify) *Watch {
+func (s *Service) Watch(
+	ctx context.Context, caller *authn.Principal, place Place, listed uint64, notify wire.Notify,
+) *Watch {
 	w := &Watch{service: s, caller: caller, place: place, notify: notify, stopListener: func() {}}
 	w.Context, w.end = caller.BindUntilExpiry(ctx)
 	w.workers.Go(func() { w.followTools(listed) })
@@ -94,7 +96,8 @@ type beginning struct {
 func (w *Watch) Subscribe(wishes func() Wishes) (accepted []string, err error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.Context.Err() != nil || w.place.Node == nil || len(w.service.Greeting(w.caller, w.place).Capabilities) == 1 { // tools only
+	// tools only
+	if w.Context.Err() != nil || w.place.Node == nil || len(w.service.Greeting(w.caller, w.place).Capabilities) == 1 {
 		return nil, nil
 	}
 	ctx, stop := context.WithCancel(w.Context)
@@ -134,7 +137,8 @@ func (w *Watch) listen(ctx context.Context, wanted Wishes, begun chan<- beginnin
 	}
 	for more := true; more; more = clock.Sleep(ctx, retryPause) {
 		acknowledged := false
-		_, err := w.place.Node.Link.Call(ctx, call, fleet.Caller{Notify: func(method string, params mcp.Raw) { // it ends only by failing
+		// it ends only by failing
+		_, err := w.place.Node.Link.Call(ctx, call, fleet.Caller{Notify: func(method string, params mcp.Raw) {
 			var taken struct{ URIs []string }
 			switch {
 			case acknowledged:

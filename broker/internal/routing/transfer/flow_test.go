@@ -11,7 +11,9 @@ import (
 
 // simulate runs a pacer against a path with one bottleneck, on a made-up clock.
 // It returns the share of the rate that was used, and the usual round trip, over the second half.
-func simulate(rate float64, base func(time.Duration) time.Duration, jitter time.Duration, calling bool) (used float64, roundTrip time.Duration) {
+func simulate(
+	rate float64, base func(time.Duration) time.Duration, jitter time.Duration, calling bool,
+) (used float64, roundTrip time.Duration) {
 	const length, size = 60 * time.Second, wire.MinChunk
 	type read struct {
 		sample
@@ -87,7 +89,8 @@ func TestCredentialsGetEqualPartsOfANodesWindow(t *testing.T) {
 	ofMany, _ := many.allowance()
 	single, _ := newFlow(p, "b").allowance()
 	if ofMany != p.window/16 || single != p.window/2 {
-		t.Fatalf("of a window of %d, one of 16 downloads gets %d and another credential's only one %d", p.window, ofMany, single)
+		t.Fatalf("of a window of %d, one of 16 downloads gets %d and another credential's only one %d", p.window,
+			ofMany, single)
 	}
 }
 

@@ -30,7 +30,9 @@ var fileIDForm = regexp.MustCompile(`^[\w.-]{1,128}$`)
 
 // AddLink gives a result that describes a published file the URL of that file,
 // if the node's link can serve it. Other results stay as they are.
-func (s *Service) AddLink(ctx context.Context, holder *authn.Principal, node *fleet.Node, tool *catalog.Tool, result *mcp.Object) {
+func (s *Service) AddLink(
+	ctx context.Context, holder *authn.Principal, node *fleet.Node, tool *catalog.Tool, result *mcp.Object,
+) {
 	structured := result.Get("structuredContent")
 	if !bytes.Contains(structured, []byte(`"artifact_id"`)) {
 		return

@@ -55,7 +55,8 @@ func New(opts Options) *Service {
 	return &Service{opts: opts, budget: budget{total: opts.Buffer}, corrupt: corrupt, pacers: map[*fleet.Node]*pacer{}}
 }
 
-var errCorrupt = fault.New(fault.FileCorrupt, "The bytes from the node do not match the file's SHA-256. Publish it again.")
+var errCorrupt = fault.New(fault.FileCorrupt,
+	"The bytes from the node do not match the file's SHA-256. Publish it again.")
 
 // ServeHTTP serves Pattern. The link is the credential.
 func (s *Service) ServeHTTP(w http.ResponseWriter, r *http.Request) {
@@ -64,7 +65,10 @@ func (s *Service) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		web.Error(w, r, err)
 		return
 	}
-	record := audit.Record{Time: time.Now(), Who: holder.Name, WhoID: holder.ID, Action: "download", Node: node.Record().Name, NodeID: node.ID}
+	record := audit.Record{
+		Time: time.Now(), Who: holder.Name, WhoID: holder.ID, Action: "download", Node: node.Record().Name,
+		NodeID: node.ID,
+	}
 	ctx, release := holder.BindWhile(r.Context(), func() bool { return t.allowedTo(holder, node) })
 	defer release()
 	d := &transfer{service: s, ticket: t, node: node, response: planResponse(r, t), w: w, r: r}
@@ -89,7 +93,8 @@ func (s *Service) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 func (s *Service) redeem(r *http.Request) (t ticket, holder *authn.Principal, node *fleet.Node, err error) {
 	t, ok := openTicket(s.opts.Key, r.PathValue("ticket"), r.PathValue("name"))
 	if !ok {
-		return t, nil, nil, fault.New(fault.NotFound, "This is not a download link of this broker. Check that it was copied whole.")
+		return t, nil, nil, fault.New(fault.NotFound,
+			"This is not a download link of this broker. Check that it was copied whole.")
 	}
 	if !time.Now().Before(t.expires) {
 		return t, nil, nil, fault.New(fault.Expired, "This link has expired. Publish the file again.")
@@ -98,7 +103,8 @@ func (s *Service) redeem(r *http.Request) (t ticket, holder *authn.Principal, no
 		return t, nil, nil, fault.New(fault.Expired, "The token that obtained this link has expired or been revoked.")
 	}
 	if node, err = s.opts.Fleet.Find(t.nodeID); err != nil || !t.allowedTo(holder, node) {
-		return t, nil, nil, fault.New(fault.Expired, "The node or tool that published this file is no longer available to this link.")
+		return t, nil, nil, fault.New(fault.Expired,
+			"The node or tool that published this file is no longer available to this link.")
 	}
 	if s.corrupt.Contains(t.nodeID + t.fileID) {
 		return t, nil, nil, errCorrupt
@@ -130,7 +136,8 @@ func (s *Service) join(node *fleet.Node, credential string) (*pacer, error) {
 	}
 	if !p.downloads.Take(int64(s.opts.PerNode), credential, 1) {
 		return nil, fault.New(fault.NodeBusy,
-			"The node is serving %d downloads for the credential that obtained this link, and takes no more. Try again shortly.",
+			"The node is serving %d downloads for the credential that obtained this link, and takes no more. "+
+				"Try again shortly.",
 			p.downloads.Held(credential))
 	}
 	return p, nil

@@ -49,7 +49,8 @@ func (t ticket) path(key []byte) string {
 	body := binary.BigEndian.AppendUint64(nil, uint64(t.size))
 	body = binary.BigEndian.AppendUint64(body, uint64(t.expires.Unix()))
 	body = append(body, t.digest[:]...)
-	body = append(body, strings.Join([]string{t.nodeID, t.fileID, t.holderID, t.mimeType, t.tool, t.server}, separator)...)
+	body = append(body,
+		strings.Join([]string{t.nodeID, t.fileID, t.holderID, t.mimeType, t.tool, t.server}, separator)...)
 	return "/artifacts/" + seal(key, body, t.name) + "/" + url.PathEscape(t.name)
 }
 

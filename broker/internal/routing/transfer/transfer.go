@@ -68,7 +68,8 @@ func (t *transfer) stream(ctx context.Context) (err error) {
 	}
 	defer t.service.leave(t.node, credential)
 	if !t.service.budget.enter(credential) {
-		return fault.New(fault.RateLimited, "The broker is serving as many downloads as --download-buffer allows. Try again shortly.")
+		return fault.New(fault.RateLimited,
+			"The broker is serving as many downloads as --download-buffer allows. Try again shortly.")
 	}
 	defer t.service.budget.exit(credential)
 
@@ -125,7 +126,9 @@ func (t *transfer) askAhead(ctx context.Context) {
 		t.queue, t.held = append(t.queue, c), t.held+size
 		ahead, asked, underWay := t.flow.asked(len(c.data)), time.Now(), t.started
 		t.readers.Go(func() {
-			err := fault.Contain(ctx, func() error { return t.node.Link.ReadFile(ctx, t.ticket.at(offset), c.data, underWay) })
+			err := fault.Contain(ctx, func() error {
+				return t.node.Link.ReadFile(ctx, t.ticket.at(offset), c.data, underWay)
+			})
 			t.flow.arrived(sample{len(c.data), ahead, time.Since(asked)}, err == nil)
 			c.done <- err
 		})

@@ -81,7 +81,10 @@ func encrypted(archive Archiver) []byte {
 func TestARestoreHasEveryRecordAndEveryFileThatCannotBeMadeAgain(t *testing.T) {
 	t.Parallel()
 	s, dir := newSource(t, 1_200, partSize+1), filepath.Join(t.TempDir(), "new", "data")
-	kept := map[string]fs.FileMode{"tls/ca.pem": 0o644, "tls/ca.key": 0o600, "plugins/0123": 0o500, "acme/certificates/" + strings.Repeat("é", 100) + "/a.key": 0o600}
+	kept := map[string]fs.FileMode{
+		"tls/ca.pem": 0o644, "tls/ca.key": 0o600, "plugins/0123": 0o500,
+		"acme/certificates/" + strings.Repeat("é", 100) + "/a.key": 0o600,
+	}
 	left := []string{"cache/recall/index", "acme/locks/a.lock", "plugins/.new-1", "backups/format-1.backup"}
 	for _, name := range slices.Concat(left, slices.Collect(maps.Keys(kept))) {
 		s.addFile(name, max(kept[name], 0o400))
@@ -115,14 +118,17 @@ func TestNoDamageGoesUnnoticed(t *testing.T) {
 	data, random := encrypted(newSource(t, 20, 70<<10).Archive), rand.New(rand.NewPCG(1, 2))
 	must(Verify(t.Context(), bytes.NewReader(data), passphrase))
 	header := len(must(age.ExtractHeader(bytes.NewReader(data))))
-	places := []int{0, header - 1, header, header + 16, header + 16 + 64<<10 + 16, len(data) - 1} // where age's parts meet
+	// where age's parts meet
+	places := []int{0, header - 1, header, header + 16, header + 16 + 64<<10 + 16, len(data) - 1}
 	for range 5 {
 		places = append(places, random.IntN(header), random.IntN(len(data)))
 	}
 	for _, at := range places {
 		flipped := slices.Clone(data)
 		flipped[at] ^= 0x80
-		for how, damaged := range map[string][]byte{"flipped": flipped, "cut": data[:at], "lengthened": slices.Concat(data, data[at:])} {
+		for how, damaged := range map[string][]byte{
+			"flipped": flipped, "cut": data[:at], "lengthened": slices.Concat(data, data[at:]),
+		} {
 			if _, err := Verify(t.Context(), bytes.NewReader(damaged), passphrase); !strings.Contains(fmt.Sprint(err), "damaged") {
 				t.Errorf("%s at %d of %d: %v", how, at, len(data), err)
 			}

@@ -87,7 +87,8 @@ func (a *reader) readLabel() error {
 		return err
 	}
 	if a.summary.Layout != layout {
-		return fmt.Errorf("it was made by nexusd %.40q, in a layout that this one does not know; use that version or a later one", a.summary.Version)
+		return fmt.Errorf("it was made by nexusd %.40q, in a layout that this one does not know; use that version "+
+			"or a later one", a.summary.Version)
 	}
 	return nil
 }

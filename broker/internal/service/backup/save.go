@@ -17,7 +17,8 @@ import (
 )
 
 const (
-	// typedWork is scrypt's cost for a passphrase that a person chose. It takes 128 MiB, half of age's own, which a small server may not have.
+	// typedWork is scrypt's cost for a passphrase that a person chose. It takes 128 MiB, half of age's own, which a
+	// small server may not have.
 	typedWork = 17
 	// randomWork is for a sealing key, which nobody can guess.
 	randomWork = 10

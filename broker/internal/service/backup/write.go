@@ -55,7 +55,9 @@ func (s Source) Write(w io.Writer, fixed func()) error {
 		return err
 	}
 	packed, _ := gzip.NewWriterLevel(w, gzip.BestSpeed) // the level is valid
-	a := &archive{Writer: tar.NewWriter(packed), label: Label{layout, format, s.Version, time.Now().UTC().Truncate(time.Second)}}
+	a := &archive{
+		Writer: tar.NewWriter(packed), label: Label{layout, format, s.Version, time.Now().UTC().Truncate(time.Second)},
+	}
 	if err := s.Store.Dump(func() error { return s.writeFiles(a, fixed) }, a.addRecord); err != nil {
 		return err // with no end, the archive cannot pass for whole
 	}
@@ -96,18 +98,20 @@ type openFile struct {
 // openFiles pins the files: each is only ever replaced whole, or removed.
 func (s Source) openFiles() (files []openFile, err error) {
 	for _, folder := range folders {
-		err = errors.Join(err, fs.WalkDir(os.DirFS(s.DataDir), folder, func(name string, entry fs.DirEntry, err error) error {
-			if err == nil && !entry.IsDir() && !strings.HasPrefix(entry.Name(), ".") && !strings.HasPrefix(name, "acme/locks/") {
-				var f openFile
-				if f, err = s.open(name); err == nil {
-					files = append(files, f)
+		err = errors.Join(err,
+			fs.WalkDir(os.DirFS(s.DataDir), folder, func(name string, entry fs.DirEntry, err error) error {
+				if err == nil && !entry.IsDir() && !strings.HasPrefix(entry.Name(), ".") &&
+					!strings.HasPrefix(name, "acme/locks/") {
+					var f openFile
+					if f, err = s.open(name); err == nil {
+						files = append(files, f)
+					}
 				}
-			}
-			if errors.Is(err, fs.ErrNotExist) {
-				return nil
-			}
-			return err
-		}))
+				if errors.Is(err, fs.ErrNotExist) {
+					return nil
+				}
+				return err
+			}))
 	}
 	return files, err
 }
@@ -115,7 +119,8 @@ func (s Source) openFiles() (files []openFile, err error) {
 func (s Source) open(name string) (f openFile, err error) {
 	path := filepath.Join(s.DataDir, name)
 	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() { // opening a pipe would wait for ever
-		return f, fmt.Errorf("%s is not a regular file, so it cannot be backed up; move it out of the data directory", path)
+		return f, fmt.Errorf("%s is not a regular file, so it cannot be backed up; move it out of the data directory",
+			path)
 	}
 	if f.File, err = os.Open(path); err != nil {
 		return f, err

@@ -50,11 +50,14 @@ func checkClock(written time.Time, skews []skew) (found findings) {
 		for _, s := range off {
 			g.names = append(g.names, s.node)
 		}
-		return append(found, g.finding(diag.Clock.Warned, "On the machine whose clock is wrong, "+diag.SetClock+".", "With another time than the broker"))
+		return append(found, g.finding(diag.Clock.Warned, "On the machine whose clock is wrong, "+diag.SetClock+".",
+			"With another time than the broker"))
 	case len(found) > 0:
 		return found
 	case len(skews) == 0:
-		return findings{diag.Clock.Passed("The clock has not gone back. No agentlink node is there to compare it with.")}
+		return findings{
+			diag.Clock.Passed("The clock has not gone back. No agentlink node is there to compare it with."),
+		}
 	}
 	return findings{diag.Clock.Passed("The clock agrees with that of %s.", countNodes(len(skews)))}
 }

@@ -17,7 +17,8 @@ func checkDisk(dataDir string) diag.Finding {
 		err = unix.Access(dataDir, unix.W_OK)
 	}
 	if err != nil {
-		return diskCheck.Failed("Mount its disk for writing, and give the folder to the user that runs the broker.", "%s cannot be written: %v.", dataDir, err)
+		return diskCheck.Failed("Mount its disk for writing, and give the folder to the user that runs the broker.",
+			"%s cannot be written: %v.", dataDir, err)
 	}
 	return judgeSpace(dataDir, space.Free, space.Threshold)
 }

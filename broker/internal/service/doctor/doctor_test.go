@@ -77,7 +77,9 @@ func TestALargeFleetIsCalledInBoundsAndToldInBrief(t *testing.T) {
 		return err
 	}))
 	link := &crowd{}
-	nodes, err := fleet.Open(fleet.Options{Store: db, Catalog: &catalog.Builder{}, NewLink: func(*fleet.Node) fleet.Link { return link }})
+	nodes, err := fleet.Open(fleet.Options{
+		Store: db, Catalog: &catalog.Builder{}, NewLink: func(*fleet.Node) fleet.Link { return link },
+	})
 	must(t, err)
 	expect(t, callNodes(t.Context(), nodes.Nodes(), time.Minute).findings()[0], diag.OK, "5000 of 5000 nodes")
 
@@ -119,8 +121,12 @@ func TestADomainWhoseCARefuses(t *testing.T) {
 		fmt.Fprint(w, `{"type":"urn:ietf:params:acme:error:unauthorized","detail":"this CA is closed"}`)
 	}))
 	defer ca.Close()
-	config := edge.Config{Domain: "broker.test", ACMECA: ca.URL, ACMEEmail: "owner@broker.test", Listen: "127.0.0.1:0", HTTPListen: "127.0.0.1:0"}
-	expect(t, Stopped{Network: config, Resolver: loopback{}}.checkNetwork(t.Context())[2], diag.OK, "broker.test is 127.0.0.1")
+	config := edge.Config{
+		Domain: "broker.test", ACMECA: ca.URL, ACMEEmail: "owner@broker.test", Listen: "127.0.0.1:0",
+		HTTPListen: "127.0.0.1:0",
+	}
+	expect(t, Stopped{Network: config, Resolver: loopback{}}.checkNetwork(t.Context())[2], diag.OK,
+		"broker.test is 127.0.0.1")
 	// certmagic cannot be waited for, so a folder that must be empty at the end will not do.
 	dir, err := os.MkdirTemp("", "nexusd-acme-")
 	must(t, err)

@@ -11,8 +11,10 @@ import (
 
 // renewals are the fixes for an old certificate.
 var renewals = map[edge.CertificateSource]string{
-	edge.FromACME:  "Let the CA reach ports 80 and 443 at the domain's address. The broker keeps trying, and a restart tries at once.",
-	edge.FromFiles: "Put a renewed pair in the files of --tls-cert and --tls-key. A running broker reads them again by itself.",
+	edge.FromACME: "Let the CA reach ports 80 and 443 at the domain's address. " +
+		"The broker keeps trying, and a restart tries at once.",
+	edge.FromFiles: "Put a renewed pair in the files of --tls-cert and --tls-key. " +
+		"A running broker reads them again by itself.",
 	edge.FromOwnCA: "Restart the broker, which then issues a new one.",
 }
 
@@ -26,7 +28,8 @@ func (d *Doctor) describe() diag.Finding {
 	switch local := wire.IsLoopback(public.Hostname()); {
 	case local && !listen.IP.IsLoopback():
 		return brokerCheck.Warned("Start it with --public-url, set to the address that clients and nodes use.",
-			"nexusd %s listens on %s, but refuses other machines, because its public URL is %s.", d.Version, listen, public)
+			"nexusd %s listens on %s, but refuses other machines, because its public URL is %s.", d.Version, listen,
+			public)
 	case local:
 		return brokerCheck.Passed("nexusd %s runs at %s, which only this machine can reach.", d.Version, public)
 	}

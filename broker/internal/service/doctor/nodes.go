@@ -101,7 +101,10 @@ func (r *round) findings() (found findings) {
 	case enabled == 0:
 		return findings{nodeCheck.Warned(`"nexusd node enable NODE" lets one link again.`, "Every node is disabled.")}
 	case count(answered) > 0:
-		found = findings{nodeCheck.Passed("%d of %s answered a call, the slowest in %v.", count(answered), countNodes(enabled), r.slowest.Round(100*time.Microsecond))}
+		found = findings{
+			nodeCheck.Passed("%d of %s answered a call, the slowest in %v.", count(answered), countNodes(enabled),
+				r.slowest.Round(100*time.Microsecond)),
+		}
 	}
 	// Machines sleep, so being offline is a failure only if it leaves nothing to call.
 	offline := nodeCheck.Warned
@@ -113,15 +116,43 @@ func (r *round) findings() (found findings) {
 		judge      verdict
 		label, fix string
 	}{
-		{&r.byState[silent], nodeCheck.Failed, "Linked, but not answering a call", "If its line is slow, try a longer --wait. Otherwise restart agentlink or AgentDock there."},
-		{&r.byState[lost], offline, "Offline, after losing the link", "See that the machine is awake and on the network. " + lookThere},
-		{&r.byState[stopped], offline, "Offline", `Start agentlink or AgentDock there; "nexusd node remove NODE" forgets one that is gone for good. ` + lookThere},
-		{&r.byState[declined], nodeCheck.Warned, "Linked, but not taking this call", "If it is busy, try later or raise --max-node-calls. If it lacks the request, upgrade it."},
-		{&r.byState[unasked], nodeCheck.Warned, "Not called, for lack of time", "Mend the nodes that do not answer, or try a longer --wait."},
-		{&r.mismatched, nodeCheck.Failed, "Refused for the version of the link", `Upgrade the older end; "nexusd node list" names it for each.`},
-		{&r.doubled, nodeCheck.Warned, "Two processes share the identity of", "Stop one of them, or pair it anew as a node of its own."},
-		{&r.serversDown, nodeCheck.Warned, "With an MCP server that is down", `"nexusd mcp list NODE" gives each cause, and "nexusd mcp refresh NODE SERVER" tries again.`},
-		{&r.setAside, nodeCheck.Warned, "With tools that are set aside", `"nexusd node list" gives each reason. Mend the tool's definition in its server.`},
+		{
+			&r.byState[silent], nodeCheck.Failed, "Linked, but not answering a call",
+			"If its line is slow, try a longer --wait. Otherwise restart agentlink or AgentDock there.",
+		},
+		{
+			&r.byState[lost], offline, "Offline, after losing the link",
+			"See that the machine is awake and on the network. " + lookThere,
+		},
+		{
+			&r.byState[stopped], offline, "Offline",
+			`Start agentlink or AgentDock there; "nexusd node remove NODE" forgets one that is gone for good. ` +
+				lookThere,
+		},
+		{
+			&r.byState[declined], nodeCheck.Warned, "Linked, but not taking this call",
+			"If it is busy, try later or raise --max-node-calls. If it lacks the request, upgrade it.",
+		},
+		{
+			&r.byState[unasked], nodeCheck.Warned, "Not called, for lack of time",
+			"Mend the nodes that do not answer, or try a longer --wait.",
+		},
+		{
+			&r.mismatched, nodeCheck.Failed, "Refused for the version of the link",
+			`Upgrade the older end; "nexusd node list" names it for each.`,
+		},
+		{
+			&r.doubled, nodeCheck.Warned, "Two processes share the identity of",
+			"Stop one of them, or pair it anew as a node of its own.",
+		},
+		{
+			&r.serversDown, nodeCheck.Warned, "With an MCP server that is down",
+			`"nexusd mcp list NODE" gives each cause, and "nexusd mcp refresh NODE SERVER" tries again.`,
+		},
+		{
+			&r.setAside, nodeCheck.Warned, "With tools that are set aside",
+			`"nexusd node list" gives each reason. Mend the tool's definition in its server.`,
+		},
 	} {
 		if len(trouble.names) > 0 {
 			found = append(found, trouble.finding(trouble.judge, trouble.fix, trouble.label))

@@ -28,21 +28,26 @@ func (v *visit) checkProxy(ctx context.Context, a *arrival, ownCertificate bool)
 	source := a.source.Addr()
 	switch {
 	case v.Edge.TrustsEveryone():
-		return proxyCheck.Failed("Narrow --trusted-proxies to the proxies' own addresses.", "--trusted-proxies covers every address, so a client can claim any.")
+		return proxyCheck.Failed("Narrow --trusted-proxies to the proxies' own addresses.",
+			"--trusted-proxies covers every address, so a client can claim any.")
 	case len(a.hops) > 0 && a.forwarded && source == a.hops[0]:
 		return proxyCheck.Passed("A trusted proxy passes each client's address on.")
 	case len(a.hops) > 0:
-		return proxyCheck.Warned("Add "+source.String()+" to --trusted-proxies.", "The proxy at %s is not trusted, so %s.", source, shared)
+		return proxyCheck.Warned("Add "+source.String()+" to --trusted-proxies.",
+			"The proxy at %s is not trusted, so %s.", source, shared)
 	case a.source == a.sender:
 		return proxyCheck.Passed("Requests arrive directly.")
 	}
 	// This address is set aside for examples, and only ever stands in a header.
 	if claim, err := v.knock(ctx, nil, "X-Forwarded-For", "192.0.2.1"); err == nil && claim.forwarded {
 		return proxyCheck.Failed(setHeader+" If it cannot, take it out of --trusted-proxies.",
-			"The trusted proxy at %s passes on whatever address a client claims, so the limits on guessing do not hold.", source)
+			"The trusted proxy at %s passes on whatever address a client claims, so the limits on guessing "+
+				"do not hold.", source)
 	}
 	if ownCertificate {
-		return proxyCheck.Passed("Requests arrive through a router or a TCP relay at %s, which leaves TLS to the broker.", source)
+		return proxyCheck.Passed(
+			"Requests arrive through a router or a TCP relay at %s, which leaves TLS to the broker.", source)
 	}
-	return proxyCheck.Warned(setHeader+" Then name "+source.String()+" in --trusted-proxies.", "The proxy at %s sends no X-Forwarded-For, so %s.", source, shared)
+	return proxyCheck.Warned(setHeader+" Then name "+source.String()+" in --trusted-proxies.",
+		"The proxy at %s sends no X-Forwarded-For, so %s.", source, shared)
 }

@@ -23,7 +23,9 @@ import (
 const uploadSize = 2 << 20
 
 // send takes the names and values of headers in turn.
-func send(ctx context.Context, client *http.Client, method, target string, body []byte, headers ...string) (*http.Response, error) {
+func send(
+	ctx context.Context, client *http.Client, method, target string, body []byte, headers ...string,
+) (*http.Response, error) {
 	req, err := http.NewRequestWithContext(ctx, method, target, bytes.NewReader(body))
 	if err != nil {
 		return nil, err
@@ -67,18 +69,22 @@ func (v *visit) arrive(ctx context.Context) (*arrival, diag.Finding) {
 	a := &arrival{}
 	var err error
 	a.sighting, err = v.knock(a.noteSender(ctx), nil, "Authorization", "Bearer "+marker)
-	forward := fmt.Sprintf("Have every path of that address forwarded to %s, with no sign-in or redirect of a proxy's own; or correct --public-url.", v.Edge.Listener.Addr())
+	forward := fmt.Sprintf("Have every path of that address forwarded to %s, with no sign-in or redirect of a "+
+		"proxy's own; or correct --public-url.", v.Edge.Listener.Addr())
 	switch stray, _ := errors.AsType[strayAnswer](err); {
 	case stray.refusal != nil && stray.refusal.Code == fault.Forbidden:
-		return nil, urlCheck.Failed(`Unless it is another broker that refuses, name the proxy in --trusted-proxies, and have it pass the host on. In nginx: "proxy_set_header Host $http_host;"`,
+		return nil, urlCheck.Failed(
+			`Unless it is another broker that refuses, name the proxy in --trusted-proxies, and have it pass the host on. In nginx: "proxy_set_header Host $http_host;"`,
 			"%s is refused on arrival: %.300s", v.route.URL, stray.refusal.Message)
 	case stray.refusal != nil:
-		return nil, urlCheck.Failed("Stop the other broker, or point the name, the router or the proxy at this one; or correct --public-url.",
+		return nil, urlCheck.Failed(
+			"Stop the other broker, or point the name, the router or the proxy at this one; or correct --public-url.",
 			"%s leads to another broker.", v.route.URL)
 	case err != nil:
 		return nil, urlCheck.Failed(forward, "%s does not lead to this broker: %s.", v.route.URL, diag.Cause(err))
 	case a.authorization != marker:
-		return a, urlCheck.Failed("Have the proxy pass the Authorization header on, unchanged.", "%s leads to this broker, but tokens are lost on the way.", v.route.URL)
+		return a, urlCheck.Failed("Have the proxy pass the Authorization header on, unchanged.",
+			"%s leads to this broker, but tokens are lost on the way.", v.route.URL)
 	}
 	return a, urlCheck.Passed("%s leads to this broker.", v.route.URL)
 }
@@ -90,13 +96,18 @@ func (v *visit) checkOAuth(ctx context.Context) diag.Finding {
 	if err == nil {
 		defer resp.Body.Close()
 	}
-	if err != nil || resp.StatusCode != http.StatusUnauthorized || !strings.Contains(resp.Header.Get("WWW-Authenticate"), v.at(resourcePath)) {
-		return oauthCheck.Failed("Have the proxy pass the broker's 401 answers on as they are, with their WWW-Authenticate header.",
+	if err != nil || resp.StatusCode != http.StatusUnauthorized ||
+		!strings.Contains(resp.Header.Get("WWW-Authenticate"), v.at(resourcePath)) {
+		return oauthCheck.Failed(
+			"Have the proxy pass the broker's 401 answers on as they are, with their WWW-Authenticate header.",
 			"/mcp does not tell a client without a token where to sign in.")
 	}
-	for _, document := range []struct{ path, member, want string }{{resourcePath, "resource", v.at("/mcp")}, {serverPath, "issuer", v.at("")}} {
+	for _, document := range []struct{ path, member, want string }{
+		{resourcePath, "resource", v.at("/mcp")}, {serverPath, "issuer", v.at("")},
+	} {
 		if err := v.expect(ctx, document.path, document.member, document.want); err != nil {
-			return oauthCheck.Failed("Have the proxy forward /.well-known/ to the broker; a rule for certificates or for dot files often catches it.",
+			return oauthCheck.Failed("Have the proxy forward /.well-known/ to the broker; a rule for certificates "+
+				"or for dot files often catches it.",
 				"Clients cannot discover OAuth at %s: %s.", document.path, diag.Cause(err))
 		}
 	}
@@ -123,7 +134,8 @@ func (v *visit) checkWebSocket(ctx context.Context) diag.Finding {
 	ctx, cancel := context.WithTimeout(ctx, diag.StepTimeout(v.route.Wait))
 	defer cancel()
 	//nolint:bodyclose // the library owns the body
-	socket, resp, err := websocket.Dial(ctx, v.at(linkProbePath+v.probe.secret), &websocket.DialOptions{HTTPClient: v.client})
+	socket, resp, err := websocket.Dial(ctx, v.at(linkProbePath+v.probe.secret),
+		&websocket.DialOptions{HTTPClient: v.client})
 	switch {
 	case err == nil:
 		defer socket.CloseNow()
@@ -134,7 +146,8 @@ func (v *visit) checkWebSocket(ctx context.Context) diag.Finding {
 		err = strayAnswer{status: resp.StatusCode}
 	}
 	if err != nil {
-		return diag.WebSocket.Failed(diag.PassUpgrades, "A WebSocket does not get through, so nodes cannot link: %s.", diag.Cause(err))
+		return diag.WebSocket.Failed(diag.PassUpgrades,
+			"A WebSocket does not get through, so nodes cannot link: %s.", diag.Cause(err))
 	}
 	return diag.WebSocket.Passed("A WebSocket gets through, both ways.")
 }
@@ -152,8 +165,10 @@ func (v *visit) checkStream(ctx context.Context) diag.Finding {
 		}
 	}
 	if err != nil {
-		return streamCheck.Failed(`Turn off the proxy's buffering and compression of responses. In nginx: "proxy_buffering off;" In Caddy: "flush_interval -1". On a slow line, try a longer --wait.`,
-			"An event is held back while its stream is open, so progress is lost and long calls time out: %s.", diag.Cause(err))
+		return streamCheck.Failed(
+			`Turn off the proxy's buffering and compression of responses. In nginx: "proxy_buffering off;" In Caddy: "flush_interval -1". On a slow line, try a longer --wait.`,
+			"An event is held back while its stream is open, so progress is lost and long calls time out: %s.",
+			diag.Cause(err))
 	}
 	return streamCheck.Passed("Events arrive while their stream is open.")
 }
@@ -163,8 +178,11 @@ func (v *visit) checkUpload(ctx context.Context) diag.Finding {
 	// Asking first lets a refusal arrive before the connection is cut.
 	seen, err := v.knock(ctx, make([]byte, size), "Expect", "100-continue")
 	if err != nil || seen.bodyBytes != size {
-		return uploadCheck.Warned(fmt.Sprintf(`Let the proxy take requests of %s. In nginx: "client_max_body_size %dk;"`, humanize.IBytes(uint64(v.MaxRequest)), v.MaxRequest>>10),
-			"A request of %s does not get through: %s.", humanize.IBytes(uint64(size)), diag.Cause(cmp.Or(err, io.ErrUnexpectedEOF)))
+		return uploadCheck.Warned(
+			fmt.Sprintf(`Let the proxy take requests of %s. In nginx: "client_max_body_size %dk;"`,
+				humanize.IBytes(uint64(v.MaxRequest)), v.MaxRequest>>10),
+			"A request of %s does not get through: %s.", humanize.IBytes(uint64(size)),
+			diag.Cause(cmp.Or(err, io.ErrUnexpectedEOF)))
 	}
 	return uploadCheck.Passed("A request of %s gets through.", humanize.IBytes(uint64(size)))
 }

@@ -32,39 +32,53 @@ func (s Stopped) Examine(ctx context.Context) diag.Report {
 	free, err := lock.TryLock()
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
-		never := brokerCheck.Failed(start+" If it runs elsewhere, name its --data-dir.", "No broker has ever run on %s.", s.DataDir)
+		never := brokerCheck.Failed(start+" If it runs elsewhere, name its --data-dir.",
+			"No broker has ever run on %s.", s.DataDir)
 		return diag.NewReport(findings{never}, s.checkNetwork(ctx), findings{checkDisk(nearestFolder(s.DataDir))})
 	case err != nil:
-		return diag.NewReport(findings{brokerCheck.Failed("Run this command as the user that runs the broker, with its --data-dir.",
-			"%s cannot be examined: %s.", s.DataDir, diag.Cause(err))})
+		return diag.NewReport(
+			findings{brokerCheck.Failed("Run this command as the user that runs the broker, with its --data-dir.",
+				"%s cannot be examined: %s.", s.DataDir, diag.Cause(err))})
 	case !free:
-		return diag.NewReport(findings{brokerCheck.Failed("If it is starting or stopping, look again shortly. Otherwise restart it.",
-			"A broker holds %s, but does not answer on its socket.", s.DataDir), checkDisk(s.DataDir)})
+		return diag.NewReport(
+			findings{brokerCheck.Failed("If it is starting or stopping, look again shortly. Otherwise restart it.",
+				"A broker holds %s, but does not answer on its socket.", s.DataDir), checkDisk(s.DataDir)})
 	}
 	_ = lock.Close() // a broker that starts now must not find it taken
 	found := findings{brokerCheck.Failed(start, "No broker is running on %s.", s.DataDir)}
 	if _, err := os.ReadFile(filepath.Join(s.DataDir, store.SecretFile)); err != nil {
-		found = append(found, brokerCheck.Failed("Restore that file from a backup, readable by the broker's user alone.",
-			"The database does not open without sealing.key: %s.", diag.Cause(err)))
+		found = append(found,
+			brokerCheck.Failed("Restore that file from a backup, readable by the broker's user alone.",
+				"The database does not open without sealing.key: %s.", diag.Cause(err)))
 	}
-	return diag.NewReport(found, s.checkNetwork(ctx), findings{checkDisk(s.DataDir)}, checkClock(newestFile(filepath.Join(s.DataDir, store.DatabaseFolder)), nil))
+	return diag.NewReport(found, s.checkNetwork(ctx), findings{checkDisk(s.DataDir)},
+		checkClock(newestFile(filepath.Join(s.DataDir, store.DatabaseFolder)), nil))
 }
 
 func (s Stopped) checkNetwork(ctx context.Context) (found findings) {
 	plan, err := s.Network.Plan()
 	if err != nil {
-		return findings{settingsCheck.Failed("Correct that flag, or its NEXUS_ variable.", "The broker would refuse to start: %v.", err)}
+		return findings{
+			settingsCheck.Failed("Correct that flag, or its NEXUS_ variable.",
+				"The broker would refuse to start: %v.", err),
+		}
 	}
 	for _, address := range plan.Listen {
 		switch err := address.Try(); {
 		case errors.Is(err, os.ErrPermission):
-			found = append(found, listenCheck.Warned(`Unless its service grants that, run: sudo setcap cap_net_bind_service=+ep "$(command -v nexusd)"`,
-				"This user may not listen on %s.", address.At))
+			found = append(found,
+				listenCheck.Warned(
+					`Unless its service grants that, run: sudo setcap cap_net_bind_service=+ep "$(command -v nexusd)"`,
+					"This user may not listen on %s.", address.At))
 		case err != nil:
-			found = append(found, listenCheck.Failed(`"ss -ltnp" or "lsof -i" shows which program has a port. Stop it, or choose another `+address.Flag+".",
-				"The broker could not listen on %s: %s.", address.At, diag.Cause(err)))
+			found = append(found,
+				listenCheck.Failed(
+					`"ss -ltnp" or "lsof -i" shows which program has a port. Stop it, or choose another `+
+						address.Flag+".",
+					"The broker could not listen on %s: %s.", address.At, diag.Cause(err)))
 		default:
-			found = append(found, listenCheck.Passed("%s is free. Give this command the flags of serve to check others.", address.At))
+			found = append(found,
+				listenCheck.Passed("%s is free. Give this command the flags of serve to check others.", address.At))
 		}
 	}
 	if s.Network.TLSCert != "" {
@@ -79,7 +93,8 @@ func (s Stopped) checkNetwork(ctx context.Context) (found findings) {
 func (s Stopped) checkFiles() diag.Finding {
 	pair, err := tls.LoadX509KeyPair(s.Network.TLSCert, s.Network.TLSKey)
 	if err != nil {
-		return certificateCheck.Failed("Name a matching pair in PEM, which the broker's user may read.", "--tls-cert and --tls-key cannot be used: %v.", err)
+		return certificateCheck.Failed("Name a matching pair in PEM, which the broker's user may read.",
+			"--tls-cert and --tls-key cannot be used: %v.", err)
 	}
 	return certificateCheck.Lifetime(pair.Leaf, renewals[edge.FromFiles])
 }

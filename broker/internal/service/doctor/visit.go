@@ -30,7 +30,10 @@ func (d *Doctor) newVisit(p *probe, wait time.Duration) *visit {
 
 func (v *visit) check(ctx context.Context) findings {
 	found := v.walk(ctx)
-	order := []diag.Check{diag.DNS, diag.Port, diag.TLS, urlCheck, proxyCheck, oauthCheck, diag.WebSocket, streamCheck, uploadCheck, diag.UDP}
+	order := []diag.Check{
+		diag.DNS, diag.Port, diag.TLS, urlCheck, proxyCheck, oauthCheck, diag.WebSocket, streamCheck, uploadCheck,
+		diag.UDP,
+	}
 	found = append(found, diag.Blocked(order[len(found):]...)...)
 	if resolved := found[0].Level == diag.OK; resolved && v.Edge.Redirects != nil {
 		found = slices.Insert(found, 1, checkChallengePort(ctx, v.route, "80"))
@@ -57,12 +60,16 @@ func (v *visit) walk(ctx context.Context) (found findings) {
 		return found
 	}
 	return append(found,
-		v.checkProxy(ctx, arrival, v.isOwn(leaf)), v.checkOAuth(ctx), v.checkWebSocket(ctx), v.checkStream(ctx), v.checkUpload(ctx), v.checkUDP(ctx))
+		v.checkProxy(ctx, arrival, v.isOwn(leaf)), v.checkOAuth(ctx), v.checkWebSocket(ctx), v.checkStream(ctx),
+		v.checkUpload(ctx), v.checkUDP(ctx))
 }
 
 func (v *visit) connect(ctx context.Context) diag.Finding {
-	return v.route.Connect(ctx, fmt.Sprintf("Open that port in each firewall, and have a proxy or the router forward it to %s, where the broker listens. "+
-		"If other machines do get through, the router only fails to loop back: give the name this server's own address in /etc/hosts.", v.Edge.Listener.Addr()))
+	return v.route.Connect(ctx,
+		fmt.Sprintf("Open that port in each firewall, and have a proxy or the router forward it to %s, where the "+
+			"broker listens. "+
+			"If other machines do get through, the router only fails to loop back: give the name this server's own "+
+			"address in /etc/hosts.", v.Edge.Listener.Addr()))
 }
 
 func (v *visit) isOwn(leaf *x509.Certificate) bool {
@@ -78,11 +85,13 @@ func (v *visit) handshake(ctx context.Context) (*x509.Certificate, diag.Finding)
 	roots.AppendCertsFromPEM([]byte(v.Edge.OwnCA))
 	trust := &tls.Config{MinVersion: tls.VersionTLS12, RootCAs: roots}
 	trusted := true
-	leaf, finding := v.route.Handshake(ctx, trust, "Renew it in the proxy or CDN that serves it.", func(issuer string) diag.Finding {
-		trusted = false
-		return diag.TLS.Warned("Serve the whole chain (fullchain.pem, not cert.pem). With a private CA, each client must trust it, and nodes pair with --ca-pin.",
-			"The certificate is from %.200q, which this machine does not trust.", issuer)
-	})
+	leaf, finding := v.route.Handshake(ctx, trust,
+		"Renew it in the proxy or CDN that serves it.", func(issuer string) diag.Finding {
+			trusted = false
+			return diag.TLS.Warned("Serve the whole chain (fullchain.pem, not cert.pem). "+
+				"With a private CA, each client must trust it, and nodes pair with --ca-pin.",
+				"The certificate is from %.200q, which this machine does not trust.", issuer)
+		})
 	// The dates of the broker's own are the certificate check's to judge.
 	if v.isOwn(leaf) && trusted && leaf.VerifyHostname(v.route.URL.Hostname()) == nil {
 		return leaf, diag.TLS.Passed("The public URL shows the broker's own certificate.")
@@ -110,7 +119,8 @@ func (v *visit) checkUDP(ctx context.Context) diag.Finding {
 	case v.Edge.TLS == nil:
 		return diag.UDP.Skipped("QUIC needs a broker that serves TLS itself. Nodes use TCP.")
 	case v.Edge.UDP == nil:
-		return diag.UDP.Warned("Stop the program that holds that port, and restart the broker. Nodes use TCP meanwhile.",
+		return diag.UDP.Warned(
+			"Stop the program that holds that port, and restart the broker. Nodes use TCP meanwhile.",
 			"The broker could not listen on UDP %s, so it serves no QUIC.", v.Edge.Listener.Addr())
 	}
 	return v.route.QUIC(ctx, trustOnly(own))
@@ -118,7 +128,8 @@ func (v *visit) checkUDP(ctx context.Context) diag.Finding {
 
 // checkChallengePort only warns, since the CA can also validate on port 443.
 func checkChallengePort(ctx context.Context, route diag.Route, port string) diag.Finding {
-	const fix = "Open that port, and forward it to --http-listen. Without it, certificates depend on the CA's reaching port 443, and http:// links lead nowhere."
+	const fix = "Open that port, and forward it to --http-listen. " +
+		"Without it, certificates depend on the CA's reaching port 443, and http:// links lead nowhere."
 	public := route.URL.String()
 	route.URL = &url.URL{Scheme: "http", Host: net.JoinHostPort(route.URL.Hostname(), port)}
 	if connected := route.Connect(ctx, fix); connected.Level == diag.Fail {

@@ -13,11 +13,16 @@ const otherOutcome = "other"
 
 var (
 	callOutcomes = []fault.Code{
-		audit.OK, audit.ToolError, audit.Asked, fault.InvalidArgument, fault.Unauthorized, fault.Forbidden, fault.NotApproved, fault.UnknownTool,
-		fault.UnknownNode, fault.NodeOffline, fault.NodeBusy, fault.RateLimited, fault.ServerUnavailable, fault.PluginUnavailable, fault.OutcomeUnknown,
-		fault.ResultLost, fault.RequestTooLarge, fault.ResultTooLarge, fault.Cancelled, fault.Unavailable, fault.Internal,
+		audit.OK, audit.ToolError, audit.Asked, fault.InvalidArgument, fault.Unauthorized, fault.Forbidden,
+		fault.NotApproved, fault.UnknownTool,
+		fault.UnknownNode, fault.NodeOffline, fault.NodeBusy, fault.RateLimited, fault.ServerUnavailable,
+		fault.PluginUnavailable, fault.OutcomeUnknown,
+		fault.ResultLost, fault.RequestTooLarge, fault.ResultTooLarge, fault.Cancelled, fault.Unavailable,
+		fault.Internal,
 	}
-	downloadOutcomes = []fault.Code{audit.OK, fault.Cancelled, fault.NodeOffline, fault.NodeBusy, fault.Expired, fault.FileCorrupt}
+	downloadOutcomes = []fault.Code{
+		audit.OK, fault.Cancelled, fault.NodeOffline, fault.NodeBusy, fault.Expired, fault.FileCorrupt,
+	}
 
 	durationBuckets = []float64{0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 60, 300}
 )
@@ -61,17 +66,23 @@ func newEvents(registry prometheus.Registerer) *events {
 	}
 	ended := counters("nexusd_calls_total", "Tool calls that have ended.", "target", "outcome")
 	durations := metrics.NewHistogramVec(prometheus.HistogramOpts{
-		Name: "nexusd_call_duration_seconds", Help: "How long tool calls took, with any wait for approval.", Buckets: durationBuckets,
+		Name: "nexusd_call_duration_seconds", Help: "How long tool calls took, with any wait for approval.",
+		Buckets: durationBuckets,
 	}, []string{"target"})
 	callsTo := func(target string) calls {
-		return calls{newOutcomes(ended.MustCurryWith(prometheus.Labels{"target": target}), callOutcomes), durations.WithLabelValues(target)}
+		return calls{
+			newOutcomes(ended.MustCurryWith(prometheus.Labels{"target": target}), callOutcomes),
+			durations.WithLabelValues(target),
+		}
 	}
 	decisions := counters("nexusd_approval_decisions_total", "The owner's decisions on calls that waited.", "decision")
 	return &events{
 		onNodes: callsTo("node"), onBroker: callsTo("broker"),
-		downloads:  newOutcomes(counters("nexusd_downloads_total", "Downloads that have ended.", "outcome"), downloadOutcomes),
-		downloaded: counters("nexusd_download_bytes_total", "Bytes sent by downloads that have ended.").WithLabelValues(),
-		allowed:    decisions.WithLabelValues("allow"), denied: decisions.WithLabelValues("deny"),
+		downloads: newOutcomes(counters("nexusd_downloads_total", "Downloads that have ended.", "outcome"),
+			downloadOutcomes),
+		downloaded: counters("nexusd_download_bytes_total",
+			"Bytes sent by downloads that have ended.").WithLabelValues(),
+		allowed: decisions.WithLabelValues("allow"), denied: decisions.WithLabelValues("deny"),
 	}
 }
 

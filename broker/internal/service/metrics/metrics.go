@@ -31,7 +31,8 @@ type Options struct {
 // New starts counting, and returns the handler of a scrape. The caller must guard it.
 func New(opts Options) http.Handler {
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}), state(opts))
+	registry.MustRegister(collectors.NewGoCollector(),
+		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}), state(opts))
 	opts.Audit.Observe(newEvents(registry).count)
 	return promhttp.HandlerFor(registry, promhttp.HandlerOpts{ErrorHandling: promhttp.ContinueOnError})
 }

@@ -12,14 +12,16 @@ import (
 // state reads the broker's parts at each scrape, so they keep no count for it.
 type state Options
 
-// Describe implements prometheus.Collector. It describes nothing, since series come and go with plugins and certificates.
+// Describe implements prometheus.Collector. It describes nothing, since series come and go with plugins and
+// certificates.
 func (state) Describe(chan<- *prometheus.Desc) {}
 
 // Collect implements prometheus.Collector.
 func (s state) Collect(out chan<- prometheus.Metric) {
 	scrape(out).gauge("nexusd_build_info", "The broker's version.", 1, prometheus.Labels{"version": s.Version})
 	scrape(out).gauge("nexusd_downloads_active", "Downloads under way.", float64(s.Downloads.Active()), nil)
-	scrape(out).gauge("nexusd_approvals_waiting", "Calls that wait for the owner.", float64(len(s.Approvals.List())), nil)
+	scrape(out).gauge("nexusd_approvals_waiting",
+		"Calls that wait for the owner.", float64(len(s.Approvals.List())), nil)
 	if leaf, source := s.Edge.Certificate(); leaf != nil {
 		scrape(out).gauge("nexusd_certificate_expiry_timestamp_seconds", "When the served certificate expires.",
 			float64(leaf.NotAfter.Unix()), prometheus.Labels{"source": string(source)})
@@ -57,10 +59,13 @@ func (s state) collectNodes(out scrape) {
 func (s state) collectPlugins(out scrape) {
 	for _, p := range s.Plugins.List() {
 		plugin := prometheus.Labels{"plugin": p.Name}
-		out.add(prometheus.CounterValue, "nexusd_plugin_restarts_total", "Times that a plugin has failed and been started again.", float64(p.Restarts), plugin)
-		out.gauge("nexusd_plugin_stored_bytes", "What a plugin stores, as its quota counts it.", float64(p.StoredBytes), plugin)
+		out.add(prometheus.CounterValue, "nexusd_plugin_restarts_total",
+			"Times that a plugin has failed and been started again.", float64(p.Restarts), plugin)
+		out.gauge("nexusd_plugin_stored_bytes",
+			"What a plugin stores, as its quota counts it.", float64(p.StoredBytes), plugin)
 		if p.State != pluginhost.Disabled {
-			out.gauge("nexusd_plugin_up", "Whether an enabled plugin is running.", map[bool]float64{true: 1}[p.State == pluginhost.Running], plugin)
+			out.gauge("nexusd_plugin_up", "Whether an enabled plugin is running.",
+				map[bool]float64{true: 1}[p.State == pluginhost.Running], plugin)
 		}
 	}
 }

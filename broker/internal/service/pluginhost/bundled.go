@@ -62,7 +62,8 @@ func (h *Host) addBundled(records map[string]record) error {
 		name := b.Manifest.GetName()
 		stored, known := records[name]
 		if stored.SHA256 != "" { // its data is not the bundled one's
-			return fmt.Errorf(`the installed plugin %s has the name of a bundled one; with the nexusd that installed it, run "nexusd plugin remove --purge %[1]s"`, name)
+			return fmt.Errorf(
+				`the installed plugin %s has the name of a bundled one; with the nexusd that installed it, run "nexusd plugin remove --purge %[1]s"`, name)
 		}
 		manifest, err := proto.Marshal(b.Manifest)
 		if err != nil {
@@ -77,7 +78,8 @@ func (p *plugin) checkNotBundled(done string) error {
 	if p.version.Load().bundled == nil {
 		return nil
 	}
-	return fault.New(fault.Conflict, `The plugin %s is part of nexusd, and cannot be %s. "nexusd plugin disable %[1]s" stops it.`, p.name, done)
+	return fault.New(fault.Conflict,
+		`The plugin %s is part of nexusd, and cannot be %s. "nexusd plugin disable %[1]s" stops it.`, p.name, done)
 }
 
 // BundledStarted reports whether each bundled plugin that is enabled has got ready, at least once.

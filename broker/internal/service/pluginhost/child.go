@@ -75,7 +75,9 @@ func (c *child) Start(context.Context) error {
 }
 
 func (c *child) start(stdout, stderr io.Writer) (err error) {
-	env := append([]string{"HOME=" + c.dir, "TMPDIR=" + c.dir, protocol.HostSocketVariable + "=" + filepath.Join(c.dir, hostSocket)}, c.env...)
+	env := append([]string{
+		"HOME=" + c.dir, "TMPDIR=" + c.dir, protocol.HostSocketVariable + "=" + filepath.Join(c.dir, hostSocket),
+	}, c.env...)
 	for _, name := range inherited {
 		if value, ok := os.LookupEnv(name); ok {
 			env = append(env, name+"="+value)
@@ -85,7 +87,10 @@ func (c *child) start(stdout, stderr io.Writer) (err error) {
 	defer c.mu.Unlock()
 	// A file that was just written stays busy while another new child still has it open.
 	for attempt := range 50 {
-		c.cmd = &exec.Cmd{Path: c.path, Args: c.args, Dir: c.dir, Env: env, Stdout: stdout, Stderr: stderr, WaitDelay: 200 * time.Millisecond, SysProcAttr: childAttributes()}
+		c.cmd = &exec.Cmd{
+			Path: c.path, Args: c.args, Dir: c.dir, Env: env, Stdout: stdout, Stderr: stderr,
+			WaitDelay: 200 * time.Millisecond, SysProcAttr: childAttributes(),
+		}
 		// The pipe is never written. It closes at a stop, or when the broker dies, which tells the plugin.
 		if c.stdin, err = c.cmd.StdinPipe(); err == nil {
 			err = c.cmd.Start()
@@ -97,7 +102,8 @@ func (c *child) start(stdout, stderr io.Writer) (err error) {
 	}
 	c.running = err == nil
 	if pathErr, ok := errors.AsType[*os.PathError](err); ok {
-		return fmt.Errorf("it is not a program that runs on this %s/%s machine: %w", runtime.GOOS, runtime.GOARCH, pathErr.Err)
+		return fmt.Errorf("it is not a program that runs on this %s/%s machine: %w", runtime.GOOS, runtime.GOARCH,
+			pathErr.Err)
 	}
 	return err
 }
@@ -116,10 +122,14 @@ func (c *child) handshakeFinder(toLibrary *io.PipeWriter) func(string) bool {
 		found = true
 		switch {
 		case match[1] != strconv.Itoa(protocol.Version):
-			c.exited(fmt.Errorf("it was built for version %.10s of the plugin contract, and this broker speaks version %d; "+
-				"get a build for that, or upgrade the older of the two", match[1], protocol.Version))
-		case strings.Trim(line[len(match[0]):], "|\r ") != "": // go-plugin panics on a certificate that it did not ask for
-			c.exited(errors.New("its handshake line has more than five fields; this broker uses neither TLS nor multiplexing with a plugin"))
+			c.exited(
+				fmt.Errorf("it was built for version %.10s of the plugin contract, and this broker speaks version %d; "+
+					"get a build for that, or upgrade the older of the two", match[1], protocol.Version))
+			// go-plugin panics on a certificate that it did not ask for
+		case strings.Trim(line[len(match[0]):], "|\r ") != "":
+			c.exited(
+				errors.New("its handshake line has more than five fields; this broker uses neither TLS nor " +
+					"multiplexing with a plugin"))
 		default:
 			_, _ = io.WriteString(toLibrary, match[0]+"\n") // the start has been given up
 		}

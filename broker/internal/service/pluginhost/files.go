@@ -30,7 +30,8 @@ func (h *Host) storeFile(program io.Reader) (string, error) {
 	}
 	defer os.Remove(file.Name())
 	digest := sha256.New()
-	size, err := io.Copy(io.MultiWriter(store.Sparing(file, h.opts.DataDir), digest), io.LimitReader(program, maxProgram+1))
+	size, err := io.Copy(io.MultiWriter(store.Sparing(file, h.opts.DataDir), digest),
+		io.LimitReader(program, maxProgram+1))
 	if err := cmp.Or(err, file.Chmod(0o500), file.Sync(), file.Close()); err != nil {
 		return "", err
 	}

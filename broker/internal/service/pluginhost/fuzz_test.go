@@ -31,7 +31,8 @@ func FuzzDeclaration(f *testing.F) {
 	const definition = `{"inputSchema":{"type":"object","properties":{"a b":{"$ref":"#"}}},"annotations":{"title":null}}`
 	for _, schema := range []string{
 		`{"properties":{"a":{"type":"integer","default":1},"key":{"items":{"writeOnly":true}}},"required":["a"]}`,
-		`{"properties":{"a":{"$ref":"#/properties/a"}}}`, `{"properties":{"a":null}}`, `{"allOf":[null]}`, `true`, `{"a":`,
+		`{"properties":{"a":{"$ref":"#/properties/a"}}}`, `{"properties":{"a":null}}`, `{"allOf":[null]}`, `true`,
+		`{"a":`,
 		`{"$defs":{"d":{"$dynamicAnchor":"d","pattern":"^a+$"}},"properties":{"a":{"$dynamicRef":"#d","multipleOf":0}}}`,
 	} {
 		f.Add(seed, definition, schema, `[1,{"a":"b"}]`)

@@ -94,7 +94,10 @@ func Open(opts Options) (*Host, error) {
 	if opts.DataDir, err = filepath.Abs(opts.DataDir); err != nil {
 		return nil, err
 	}
-	h := &Host{opts: opts, managing: make(chan struct{}, 1), deploying: map[string]*version{}, sockets: openSocketFolder(opts.DataDir)}
+	h := &Host{
+		opts: opts, managing: make(chan struct{}, 1), deploying: map[string]*version{},
+		sockets: openSocketFolder(opts.DataDir),
+	}
 	h.ctx, h.stop = context.WithCancel(context.Background())
 	h.longRequests, h.endLongRequests = context.WithCancel(h.ctx)
 	records := map[string]record{}
@@ -151,7 +154,8 @@ func (h *Host) newPlugin(name string) (p *plugin, err error) {
 	h.opts.Access.Register(self)
 	p.site, err = hostcore.OpenSite(hostcore.SiteOptions{
 		Name: name, KV: storageOf(h.opts.Store, name), World: world{h, p}, Key: h.opts.Store.Key("plugin " + name),
-		Quota: h.opts.Quota, Self: callerOf(self), CacheDir: h.cacheDir(name), PublicURL: h.opts.PublicURL, OwnCA: h.opts.OwnCA,
+		Quota: h.opts.Quota, Self: callerOf(self), CacheDir: h.cacheDir(name), PublicURL: h.opts.PublicURL,
+		OwnCA: h.opts.OwnCA,
 	})
 	return p, err
 }

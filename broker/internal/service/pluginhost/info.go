@@ -63,8 +63,10 @@ func orEmpty[T any](list []T) []T { return append([]T{}, list...) }
 func (p *plugin) info() Info {
 	v := p.version.Load()
 	info := Info{
-		Name: p.name, Version: v.GetVersion(), Description: v.GetDescription(), Bundled: v.bundled != nil, SHA256: v.sha256, Tools: []string{}, Uses: v.GetUses(),
-		Routes: orEmpty(v.GetRoutes()), Endpoints: orEmpty(v.GetEndpoints()), Pages: orEmpty(v.GetPages()), Permissions: v.allPermissions(),
+		Name: p.name, Version: v.GetVersion(), Description: v.GetDescription(), Bundled: v.bundled != nil,
+		SHA256: v.sha256, Tools: []string{}, Uses: v.GetUses(),
+		Routes: orEmpty(v.GetRoutes()), Endpoints: orEmpty(v.GetEndpoints()), Pages: orEmpty(v.GetPages()),
+		Permissions: v.allPermissions(),
 	}
 	for _, tool := range v.GetTools() {
 		info.Tools = append(info.Tools, tool.GetName())

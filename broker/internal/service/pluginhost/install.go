@@ -51,7 +51,8 @@ func (h *Host) aside(wait func() error) error {
 
 func (h *Host) checkSettled(name string) error {
 	if h.deploying[name] != nil {
-		return fault.New(fault.Conflict, "A new process of %s is starting, so nothing was changed. Try again when that command has ended.", name)
+		return fault.New(fault.Conflict,
+			"A new process of %s is starting, so nothing was changed. Try again when that command has ended.", name)
 	}
 	return nil
 }
@@ -82,7 +83,8 @@ func (h *Host) deploy(ctx context.Context, next program, name string, audited au
 	}
 	p, known := (*h.plugins.Load())[declaration.GetName()]
 	if err = cmp.Or(h.checkSettled(declaration.GetName()), h.checkFit(declaration)); name != "" && name != declaration.GetName() {
-		err = fault.New(fault.Conflict, "The program of %s now calls itself %s. Install it again.", name, declaration.GetName())
+		err = fault.New(fault.Conflict,
+			"The program of %s now calls itself %s. Install it again.", name, declaration.GetName())
 	}
 	if known && next.bundled == nil {
 		err = cmp.Or(p.checkNotBundled("replaced"), err)
@@ -117,7 +119,8 @@ func notStarted(process *process, cause error) error {
 			lastWords = " Its last output:\n" + strings.Join(lines[max(len(lines)-12, 0):], "\n")
 		}
 	}
-	return fault.New(fault.PluginUnavailable, "The plugin did not start, and nothing was changed: %s.%s", strings.TrimSuffix(cause.Error(), "."), lastWords)
+	return fault.New(fault.PluginUnavailable,
+		"The plugin did not start, and nothing was changed: %s.%s", strings.TrimSuffix(cause.Error(), "."), lastWords)
 }
 
 // swap starts next beside the current process, unless it has data to migrate:
@@ -169,7 +172,8 @@ func (p *plugin) swap(ctx context.Context, next *process, v *version, audited au
 }
 
 func (p *plugin) stillBusy() error {
-	return fault.New(fault.Conflict, `Earlier calls of %s are still running, so nothing was changed. Try again, or end them with "nexusd plugin disable".`, p.name)
+	return fault.New(fault.Conflict,
+		`Earlier calls of %s are still running, so nothing was changed. Try again, or end them with "nexusd plugin disable".`, p.name)
 }
 
 // quiesce stops the plugin's processes once their calls have ended. If that
@@ -223,7 +227,8 @@ func (p *plugin) save(v *version, audited audit.Record, migration func(hostcore.
 				return err
 			}
 		}
-		return store.SetJSON(tx, recordKeyPrefix+p.name, record{SHA256: v.sha256, Enabled: v.enabled, Manifest: manifest})
+		return store.SetJSON(tx, recordKeyPrefix+p.name,
+			record{SHA256: v.sha256, Enabled: v.enabled, Manifest: manifest})
 	})
 }
 

@@ -16,7 +16,9 @@ import (
 	"github.com/nexusd/nexusd/internal/hostcore"
 )
 
-func (h *Host) manageOne(ctx context.Context, name string, change func(context.Context, *plugin, *version) error) error {
+func (h *Host) manageOne(
+	ctx context.Context, name string, change func(context.Context, *plugin, *version) error,
+) error {
 	return h.manage(ctx, func(ctx context.Context) error {
 		p, err := h.find(name)
 		if err := cmp.Or(h.checkSettled(name), err); err != nil {
@@ -179,4 +181,5 @@ func (h *Host) Configure(
 	})
 }
 
-var errSlowSettings = fault.New(fault.PluginUnavailable, "The plugin did not take the settings in time, so nothing was changed.")
+var errSlowSettings = fault.New(fault.PluginUnavailable,
+	"The plugin did not take the settings in time, so nothing was changed.")

@@ -33,7 +33,10 @@ type output struct {
 }
 
 func newOutput(log zerolog.Logger) *output {
-	return &output{log: log, lineRate: rate.NewLimiter(linesPerSecond, lineBurst), byteRate: rate.NewLimiter(bytesPerSecond, bytesPerSecond)}
+	return &output{
+		log: log, lineRate: rate.NewLimiter(linesPerSecond, lineBurst),
+		byteRate: rate.NewLimiter(bytesPerSecond, bytesPerSecond),
+	}
 }
 
 // setLog serves a new plugin, whose name is not known at first.

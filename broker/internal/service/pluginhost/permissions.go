@@ -144,7 +144,8 @@ func (h *Host) checkPermission(name string) error {
 		return nil
 	case slices.Contains(h.NodePermissions(), name):
 		return fault.New(fault.InvalidArgument,
-			`The permission %s is for AgentDock nodes, and means nothing to a token. "nexusd node allow" grants it.`, name)
+			`The permission %s is for AgentDock nodes, and means nothing to a token. "nexusd node allow" grants it.`,
+			name)
 	}
 	return fault.New(fault.InvalidArgument,
 		`No plugin has the permission %.100q. "nexusd plugin list --json" shows them.`, name)
@@ -170,7 +171,8 @@ func (h *Host) reachesWithout(scope authz.Scope, name string) bool {
 	}
 	return slices.ContainsFunc(p.version.Load().fleetTools(), func(tool *pb.Tool) bool {
 		counts := level == authz.ReadAccess || tool.GetAccess() != pb.Access_ACCESS_READS
-		unlocked := tool.GetPermission() == "" || slices.Contains(scope.Permissions, pluginName+"."+tool.GetPermission())
+		unlocked := tool.GetPermission() == "" ||
+			slices.Contains(scope.Permissions, pluginName+"."+tool.GetPermission())
 		return counts && unlocked && scope.PluginAccess(pluginName, tool.GetName()) >= level
 	})
 }

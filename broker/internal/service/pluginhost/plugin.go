@@ -183,7 +183,8 @@ func (p *plugin) acquire(ctx context.Context, kind use) (*process, error) {
 }
 
 func (p *plugin) unavailable() error {
-	return fault.New(fault.PluginUnavailable, `The plugin %s is not running, so nothing was run. The owner sees why in "nexusd plugin list".`, p.name)
+	return fault.New(fault.PluginUnavailable,
+		`The plugin %s is not running, so nothing was run. The owner sees why in "nexusd plugin list".`, p.name)
 }
 
 // call runs one call on the current process, and never again on another.

@@ -99,7 +99,8 @@ func (h *Host) launch(ctx context.Context, what program, log zerolog.Logger) (*p
 		Logger: hclog.New(&hclog.LoggerOptions{Level: hclog.Off}),
 	})
 
-	ctx, cancel := context.WithTimeoutCause(ctx, h.opts.Timeout, fmt.Errorf("it was not ready within %v", h.opts.Timeout))
+	ctx, cancel := context.WithTimeoutCause(ctx, h.opts.Timeout,
+		fmt.Errorf("it was not ready within %v", h.opts.Timeout))
 	defer cancel()
 	stop := context.AfterFunc(ctx, func() { pr.end(context.Cause(ctx)) })
 	defer stop()
@@ -190,7 +191,8 @@ func (pr *process) checkHealth() {
 	timeout := pr.host.opts.Timeout
 	for health := grpc_health_v1.NewHealthClient(pr.conn); clock.Sleep(pr.ctx, timeout/5); {
 		ctx, cancel := context.WithTimeout(pr.ctx, timeout)
-		_, err := health.Check(ctx, &grpc_health_v1.HealthCheckRequest{Service: goplugin.GRPCServiceName}, grpc.WaitForReady(true))
+		_, err := health.Check(ctx, &grpc_health_v1.HealthCheckRequest{Service: goplugin.GRPCServiceName},
+			grpc.WaitForReady(true))
 		cancel()
 		if err != nil && clock.Sleep(pr.ctx, timeout/5) {
 			pr.end(fmt.Errorf("it answered no health check for %v, and was killed", timeout))

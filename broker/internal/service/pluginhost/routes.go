@@ -17,7 +17,10 @@ import (
 
 // Routes serves the places that plugins have, and leaves all others to next.
 // owner recognises the owner's requests. frame, unless it is nil, takes those for pages, and calls ServePage.
-func (h *Host) Routes(owner func(*http.Request) (*authn.Principal, error), frame func(http.ResponseWriter, *http.Request, Page), next http.Handler) http.Handler {
+func (h *Host) Routes(
+	owner func(*http.Request) (*authn.Principal, error), frame func(http.ResponseWriter, *http.Request, Page),
+	next http.Handler,
+) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		var p *plugin
 		if places := *h.places.Load(); len(places) > 0 {
@@ -33,7 +36,9 @@ func (h *Host) Routes(owner func(*http.Request) (*authn.Principal, error), frame
 	})
 }
 
-func (p *plugin) serveHTTP(w http.ResponseWriter, r *http.Request, owner func(*http.Request) (*authn.Principal, error)) error {
+func (p *plugin) serveHTTP(
+	w http.ResponseWriter, r *http.Request, owner func(*http.Request) (*authn.Principal, error),
+) error {
 	// A door is judged by the version that will serve it, so that has to be known first.
 	process, unavailable := p.acquire(r.Context(), requestUse)
 	declaration := p.version.Load().Declaration
@@ -87,7 +92,10 @@ func (p *plugin) serveHTTP(w http.ResponseWriter, r *http.Request, owner func(*h
 
 // audit records a node's request, and durably any change that the owner asks for, so that no plugin can forget to.
 func (p *plugin) audit(r *http.Request, door *hostcore.Door, caller *authn.Principal) error {
-	record := audit.Record{Time: time.Now(), Who: caller.Name, WhoID: caller.ID, Action: "route." + p.name, Subject: door.Pattern, Outcome: audit.Received}
+	record := audit.Record{
+		Time: time.Now(), Who: caller.Name, WhoID: caller.ID, Action: "route." + p.name, Subject: door.Pattern,
+		Outcome: audit.Received,
+	}
 	switch {
 	case caller.Kind == protocol.Node:
 		p.host.opts.Audit.Add(record)
@@ -98,11 +106,15 @@ func (p *plugin) audit(r *http.Request, door *hostcore.Door, caller *authn.Princ
 }
 
 // A node follows no redirect and reads only JSON, so a ServeMux's own answers would tell it nothing.
-var errNoCallback = fault.New(fault.NotFound, `No route has this method and path. No part of a path may be empty, "." or "..".`)
+var errNoCallback = fault.New(fault.NotFound,
+	`No route has this method and path. No part of a path may be empty, "." or "..".`)
 
-var errRequestCut = fault.New(fault.PluginUnavailable, "The plugin was stopped or replaced during the request, which may have taken effect.")
+var errRequestCut = fault.New(fault.PluginUnavailable,
+	"The plugin was stopped or replaced during the request, which may have taken effect.")
 
-func (p *plugin) admit(r *http.Request, door *hostcore.Door, owner func(*http.Request) (*authn.Principal, error)) (*authn.Principal, error) {
+func (p *plugin) admit(
+	r *http.Request, door *hostcore.Door, owner func(*http.Request) (*authn.Principal, error),
+) (*authn.Principal, error) {
 	secret := web.Bearer(r)
 	caller, valid, err := p.site.Admit(door, secret, func(audience string) (hostcore.Caller, bool) {
 		switch audience {
@@ -138,5 +150,6 @@ func (h *Host) nodePrincipal(secret string) *authn.Principal {
 	if !record.Enabled || !record.CallsBack() {
 		return nil
 	}
-	return authn.NewPrincipal(valid, protocol.Node, record.ID, record.Name, authz.Scope{Permissions: record.Permissions})
+	return authn.NewPrincipal(valid, protocol.Node, record.ID, record.Name,
+		authz.Scope{Permissions: record.Permissions})
 }

@@ -26,7 +26,8 @@ func (h *Host) settingsWarning(ctx context.Context, p *plugin, name string, sett
 	process := p.running()
 	if process == nil {
 		return fault.New(protocol.ConfirmationRequired,
-			"The plugin %s is not running, so it cannot say whether these settings would delete data or send it elsewhere.", name)
+			"The plugin %s is not running, so it cannot say whether these settings would delete data or send "+
+				"it elsewhere.", name)
 	}
 	ctx, cancel := context.WithTimeoutCause(ctx, h.opts.Timeout, errSlowSettings)
 	defer cancel()
@@ -36,7 +37,8 @@ func (h *Host) settingsWarning(ctx context.Context, p *plugin, name string, sett
 	}
 	var warning string
 	if json.Unmarshal(answer, &warning) != nil {
-		return fault.New(fault.InvalidResult, "The plugin %s answered %s with no string.", name, protocol.SettingsWarningMethod)
+		return fault.New(fault.InvalidResult,
+			"The plugin %s answered %s with no string.", name, protocol.SettingsWarningMethod)
 	}
 	if warning == "" {
 		return nil

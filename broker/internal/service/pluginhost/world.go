@@ -89,7 +89,8 @@ func (w world) Nodes(caller hostcore.Caller) (nodes []*pb.Node) {
 	w.host.opts.Tools.EachNode(principalOf(caller), func(node *fleet.Node, names []string) {
 		record, offer := node.Record(), node.Offer()
 		nodes = append(nodes, &pb.Node{
-			Id: node.ID, Name: record.Name, Online: node.Link.Status().Online, Os: offer.OS, Arch: offer.Arch, Tags: record.Tags, Tools: names,
+			Id: node.ID, Name: record.Name, Online: node.Link.Status().Online, Os: offer.OS, Arch: offer.Arch,
+			Tags: record.Tags, Tools: names,
 		})
 	})
 	return nodes
@@ -113,7 +114,9 @@ func (w world) RequestNode(ctx context.Context, caller hostcore.Caller, request 
 	})
 }
 
-func (w world) Invoke(ctx context.Context, caller hostcore.Caller, plugin, method string, input []byte) ([]byte, error) {
+func (w world) Invoke(
+	ctx context.Context, caller hostcore.Caller, plugin, method string, input []byte,
+) ([]byte, error) {
 	p, _ := w.host.find(plugin)
 	if p == nil {
 		return nil, protocol.Errorf(protocol.Unavailable, "The plugin %s is not installed.", plugin)

@@ -19,11 +19,15 @@ func TestItCountsTheLastDaysCallsAndEstimatesTheirDurations(t *testing.T) {
 	for i := range 1000 {
 		durations = append(durations, math.Exp(random.Float64()*9-2))
 		outcome := map[bool]string{true: audit.ToolError, false: audit.OK}[i%10 == 0]
-		trend.Count(&audit.Record{Time: now.Add(-time.Duration(i+1) * time.Minute), Action: "call", Outcome: outcome, DurationMS: durations[i]})
+		trend.Count(&audit.Record{
+			Time: now.Add(-time.Duration(i+1) * time.Minute), Action: "call", Outcome: outcome,
+			DurationMS: durations[i],
+		})
 	}
 	periods, sum := trend.Last(now, 48, 30*time.Minute)
 	if sum.Calls != 1000 || sum.Errors != 100 || periods[0].Calls != 0 || periods[46].Calls != 30 {
-		t.Errorf("%d calls and %d errors, with %d in the first period and %d in the last but one", sum.Calls, sum.Errors, periods[0].Calls, periods[46].Calls)
+		t.Errorf("%d calls and %d errors, with %d in the first period and %d in the last but one", sum.Calls,
+			sum.Errors, periods[0].Calls, periods[46].Calls)
 	}
 	slices.Sort(durations)
 	for share, exact := range map[float64]float64{0.5: durations[499], 0.95: durations[949]} {

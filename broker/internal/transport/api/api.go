@@ -58,7 +58,8 @@ func (r request) decode(into any) error {
 	decoder := json.NewDecoder(bytes.NewReader(r.body))
 	decoder.DisallowUnknownFields()
 	if err := decoder.Decode(into); err != nil {
-		return fault.New(fault.InvalidArgument, "The request's JSON is not what this route takes: %s.", strings.TrimPrefix(err.Error(), "json: "))
+		return fault.New(fault.InvalidArgument,
+			"The request's JSON is not what this route takes: %s.", strings.TrimPrefix(err.Error(), "json: "))
 	}
 	if decoder.More() {
 		return fault.New(fault.InvalidArgument, "The request holds more than one JSON value.")
@@ -68,7 +69,10 @@ func (r request) decode(into any) error {
 
 // Paths are where the routes of Register lie. No plugin may have them.
 func Paths() []string {
-	return []string{"/v1/pairing-codes", "/v1/nodes", "/v1/tokens", "/v1/tools", "/v1/audit", "/v1/plugins", "/v1/owner", "/v1/grants", "/v1/approvals"}
+	return []string{
+		"/v1/pairing-codes", "/v1/nodes", "/v1/tokens", "/v1/tools", "/v1/audit", "/v1/plugins", "/v1/owner",
+		"/v1/grants", "/v1/approvals",
+	}
 }
 
 // Register adds the owner's routes. authenticate guards every one of them.
@@ -136,7 +140,9 @@ func (a *API) Register(mux *web.Mux, authenticate func(*http.Request) (*authn.Pr
 	route("POST /v1/tools/{tool}/call", http.StatusOK, a.callTool)
 	route("GET /v1/audit", http.StatusOK, a.listAudit)
 	route("POST /v1/doctor", http.StatusOK, a.runDoctor)
-	route("GET /v1/openapi.json", http.StatusOK, func(request) (any, error) { return json.RawMessage(a.OpenAPI()), nil })
+	route("GET /v1/openapi.json", http.StatusOK, func(request) (any, error) {
+		return json.RawMessage(a.OpenAPI()), nil
+	})
 	route("GET /v1/plugins", http.StatusOK, a.listPlugins)
 	route(installPattern, http.StatusCreated, a.installPlugin)
 	route("GET /v1/plugins/{plugin}", http.StatusOK, a.showPlugin)

@@ -17,7 +17,10 @@ type AuditList = audit.Page
 
 func (a *API) listAudit(r request) (any, error) {
 	params := r.URL.Query()
-	q := audit.Query{Who: params.Get("who"), Node: params.Get("node"), Tool: params.Get("tool"), Action: params.Get("action"), Outcome: params.Get("outcome")}
+	q := audit.Query{
+		Who: params.Get("who"), Node: params.Get("node"), Tool: params.Get("tool"), Action: params.Get("action"),
+		Outcome: params.Get("outcome"),
+	}
 	var err error
 	if q.Limit, err = strconv.Atoi(cmp.Or(params.Get("limit"), "100")); err != nil || q.Limit < 1 || q.Limit > MaxAuditRecords {
 		return nil, fault.New(fault.InvalidArgument, "The limit must be a number from 1 to %d.", MaxAuditRecords)

@@ -17,7 +17,9 @@ func (a *API) listTools(r request) (any, error) {
 
 // callTool takes the arguments as its body, and answers with the MCP result.
 func (a *API) callTool(r request) (any, error) {
-	result, err := a.Tools.Call(r.Context(), r.owner, tools.Request{Tool: r.PathValue("tool"), Arguments: bytes.TrimSpace(r.body), Caller: fleet.Caller{Memory: r.room}})
+	result, err := a.Tools.Call(r.Context(), r.owner, tools.Request{
+		Tool: r.PathValue("tool"), Arguments: bytes.TrimSpace(r.body), Caller: fleet.Caller{Memory: r.room},
+	})
 	if refused, ok := errors.AsType[*mcp.Error](err); ok {
 		return mcp.ErrorResult(refused.Error()), nil
 	}

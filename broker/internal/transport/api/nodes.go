@@ -52,7 +52,8 @@ func (a *API) changeNode(r request) (any, error) {
 func checkPermissions(names, offered []string, held ...string) error {
 	for _, name := range names {
 		if !slices.Contains(offered, name) && !slices.Contains(held, name) {
-			return fault.New(fault.InvalidArgument, "No plugin offers nodes the permission %.100q. They offer: %s.", name, cmp.Or(strings.Join(offered, ", "), "none"))
+			return fault.New(fault.InvalidArgument, "No plugin offers nodes the permission %.100q. They offer: %s.",
+				name, cmp.Or(strings.Join(offered, ", "), "none"))
 		}
 	}
 	return nil

@@ -83,25 +83,72 @@ func runtimeOperations() operations {
 	const skill, server = node + "/skills/{skill}", node + "/mcp/{server}"
 	ref := params{{Name: "skill_ref", Description: "Picks one of several Skills that share a name."}}
 	return operations{
-		{Route: "GET" + node + "/tasks", ID: "listTasks", Summary: "List an AgentDock's tasks", Answer: runtimeTasks{}, Params: params{
-			{Name: "status", Enum: []string{"active", "blocked", "completed"}}, {Name: "limit", Type: "integer", Description: "From 1 to 200; the default is 50."},
-		}},
+		{Route: "GET" + node + "/tasks", ID: "listTasks", Summary: "List an AgentDock's tasks", Answer: runtimeTasks{},
+			Params: params{
+				{Name: "status", Enum: []string{"active", "blocked", "completed"}},
+				{Name: "limit", Type: "integer", Description: "From 1 to 200; the default is 50."},
+			}},
 		{Route: "GET" + node + "/tasks/{task}", ID: "getTask", Summary: "Show a task", Answer: runtimeTaskAnswer{}},
-		{Route: "DELETE" + node + "/tasks/{task}", ID: "deleteTask", Summary: "Delete a task", Answer: runtimeTaskAnswer{}},
-		{Route: "GET" + node + "/skills", ID: "listSkills", Summary: "List an AgentDock's Skills", Answer: runtimeSkills{}},
+		{
+			Route: "DELETE" + node + "/tasks/{task}", ID: "deleteTask", Summary: "Delete a task",
+			Answer: runtimeTaskAnswer{},
+		},
+		{
+			Route: "GET" + node + "/skills", ID: "listSkills", Summary: "List an AgentDock's Skills",
+			Answer: runtimeSkills{},
+		},
 		{Route: "GET" + skill, ID: "getSkill", Summary: "Show a Skill", Params: ref, Answer: runtimeSkill{}},
-		{Route: "GET" + skill + "/files", ID: "listSkillFiles", Summary: "List a Skill's files", Params: ref, Answer: runtimeFiles{}},
-		{Route: "GET" + skill + "/files/{path...}", ID: "getSkillFile", Summary: "Read a Skill's file; the path may hold slashes", Params: ref, Answer: runtimeFiles{}},
-		{Route: "GET" + node + "/mcp", ID: "listServers", Summary: "List a node's MCP servers", Answer: runtimeServers{}},
-		{Route: "POST" + node + "/mcp", ID: "addServer", Summary: "Add an MCP server", Body: mcpconfig.Dynamic{}, Required: []string{"name"}, Answer: runtimeServerAnswer{}, Status: http.StatusCreated},
-		{Route: "GET" + server, ID: "getServer", Summary: "Show a server's state and definition", Answer: runtimeServerAnswer{}},
-		{Route: "DELETE" + server, ID: "removeServer", Summary: "Stop a server and forget it", Answer: runtimeServerAnswer{}},
-		{Route: "POST" + server + "/enable", ID: "enableServer", Summary: "Start a server", Answer: runtimeServerAnswer{}},
-		{Route: "POST" + server + "/disable", ID: "disableServer", Summary: "Stop a server, and keep it stopped", Answer: runtimeServerAnswer{}},
-		{Route: "POST" + server + "/refresh", ID: "refreshServer", Summary: "List a server's tools again, or retry it", Answer: runtimeServerAnswer{}},
-		{Route: "POST" + server + "/authorize", ID: "authorizeServer", Summary: "Begin a server's OAuth sign-in on an AgentDock", Body: Authorization{}, Answer: runtimeSignIn{}},
-		{Route: "GET" + server + "/env", ID: "listVariables", Summary: "List the names of a server's variables", Answer: runtimeVariables{}},
-		{Route: "PUT" + server + "/env/{key}", ID: "setVariable", Summary: "Set a variable", Body: Variable{}, Required: []string{"value"}, Answer: runtimeVariable{}},
-		{Route: "DELETE" + server + "/env/{key}", ID: "unsetVariable", Summary: "Remove a variable", Answer: runtimeVariable{}},
+		{
+			Route: "GET" + skill + "/files", ID: "listSkillFiles", Summary: "List a Skill's files", Params: ref,
+			Answer: runtimeFiles{},
+		},
+		{
+			Route: "GET" + skill + "/files/{path...}", ID: "getSkillFile",
+			Summary: "Read a Skill's file; the path may hold slashes", Params: ref, Answer: runtimeFiles{},
+		},
+		{
+			Route: "GET" + node + "/mcp", ID: "listServers", Summary: "List a node's MCP servers",
+			Answer: runtimeServers{},
+		},
+		{
+			Route: "POST" + node + "/mcp", ID: "addServer", Summary: "Add an MCP server", Body: mcpconfig.Dynamic{},
+			Required: []string{"name"}, Answer: runtimeServerAnswer{}, Status: http.StatusCreated,
+		},
+		{
+			Route: "GET" + server, ID: "getServer", Summary: "Show a server's state and definition",
+			Answer: runtimeServerAnswer{},
+		},
+		{
+			Route: "DELETE" + server, ID: "removeServer", Summary: "Stop a server and forget it",
+			Answer: runtimeServerAnswer{},
+		},
+		{
+			Route: "POST" + server + "/enable", ID: "enableServer", Summary: "Start a server",
+			Answer: runtimeServerAnswer{},
+		},
+		{
+			Route: "POST" + server + "/disable", ID: "disableServer", Summary: "Stop a server, and keep it stopped",
+			Answer: runtimeServerAnswer{},
+		},
+		{
+			Route: "POST" + server + "/refresh", ID: "refreshServer",
+			Summary: "List a server's tools again, or retry it", Answer: runtimeServerAnswer{},
+		},
+		{
+			Route: "POST" + server + "/authorize", ID: "authorizeServer",
+			Summary: "Begin a server's OAuth sign-in on an AgentDock", Body: Authorization{}, Answer: runtimeSignIn{},
+		},
+		{
+			Route: "GET" + server + "/env", ID: "listVariables", Summary: "List the names of a server's variables",
+			Answer: runtimeVariables{},
+		},
+		{
+			Route: "PUT" + server + "/env/{key}", ID: "setVariable", Summary: "Set a variable", Body: Variable{},
+			Required: []string{"value"}, Answer: runtimeVariable{},
+		},
+		{
+			Route: "DELETE" + server + "/env/{key}", ID: "unsetVariable", Summary: "Remove a variable",
+			Answer: runtimeVariable{},
+		},
 	}
 }

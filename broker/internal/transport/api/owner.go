@@ -10,7 +10,8 @@ func (a *API) showOwner(request) (any, error) { return a.Owner.Summary(), nil }
 // resetOwner passes by the password and the second factor, which only the host earns.
 func (a *API) resetOwner(r request) (any, error) {
 	if r.owner != a.Access.Local() {
-		return nil, fault.New(fault.Forbidden, `The owner's account is set up and recovered on the broker's host only, with "nexusd admin".`)
+		return nil, fault.New(fault.Forbidden,
+			`The owner's account is set up and recovered on the broker's host only, with "nexusd admin".`)
 	}
 	var reset owner.Reset
 	if err := r.decode(&reset); err != nil {

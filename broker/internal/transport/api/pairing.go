@@ -78,7 +78,8 @@ func (a *API) Pair() http.HandlerFunc {
 		if source := throttle.Source(r); failures.Allow(source) {
 			a.Log.Warn().Str("from", source).Str("code", string(fault.CodeOf(err))).Msg("pairing refused")
 		} else {
-			err = fault.New(fault.RateLimited, `Too many pairings from this address have failed. A new code from "nexusd pair" still works.`)
+			err = fault.New(fault.RateLimited,
+				`Too many pairings from this address have failed. A new code from "nexusd pair" still works.`)
 		}
 		web.Error(w, r, err)
 	}
@@ -92,7 +93,8 @@ func (a *API) pair(w http.ResponseWriter, r *http.Request) (wire.PairResponse, e
 	}
 	var request wire.PairRequest
 	if json.Unmarshal(body, &request) != nil {
-		return wire.PairResponse{}, fault.New(fault.InvalidArgument, `The body must be a JSON object with the strings "code", "device_id" and "name".`)
+		return wire.PairResponse{}, fault.New(fault.InvalidArgument,
+			`The body must be a JSON object with the strings "code", "device_id" and "name".`)
 	}
 	node, token, err := a.Fleet.Pair(request)
 	if err != nil {

@@ -24,7 +24,8 @@ func (a *API) showPlugin(r request) (any, error) { return a.Plugins.Info(r.PathV
 // installPlugin runs a program as the broker's user, which the API token does not earn.
 func (a *API) installPlugin(r request) (any, error) {
 	if r.owner != a.Access.Local() {
-		return nil, fault.New(fault.Forbidden, `Plugins are installed on the broker's host only, with "nexusd plugin install".`)
+		return nil, fault.New(fault.Forbidden,
+			`Plugins are installed on the broker's host only, with "nexusd plugin install".`)
 	}
 	return a.Plugins.Install(r.Context(), r.owner, r.Body)
 }

@@ -29,9 +29,11 @@ func (a *API) askNode(r request, ask tools.NodeRequest) (any, error) {
 		return nil, refusal
 	case !node.Link.Status().Online:
 		return nil, fault.New(fault.NodeOffline,
-			"The node %q is offline, and only it knows its tasks, Skills and MCP servers. Nothing was sent; try again when it is back.", node.Record().Name)
+			"The node %q is offline, and only it knows its tasks, Skills and MCP servers. "+
+				"Nothing was sent; try again when it is back.", node.Record().Name)
 	case len(ask.Body) > maxRuntimeBody:
-		return nil, fault.New(fault.RequestTooLarge, "A request to a node's runtime has at most %d KiB. Nothing was sent.", maxRuntimeBody>>10)
+		return nil, fault.New(fault.RequestTooLarge,
+			"A request to a node's runtime has at most %d KiB. Nothing was sent.", maxRuntimeBody>>10)
 	}
 	ask.Node = node.ID
 	return a.Tools.RequestNode(r.Context(), r.owner, ask)
@@ -71,9 +73,11 @@ func runtimePath(segments ...string) (string, error) {
 func CheckSegment(name string) error {
 	decoded, _ := url.PathUnescape(name) // what does not decode is taken as it is
 	steps := func(text string) bool { return strings.ContainsAny(text, `/\`) || strings.Trim(text, ". ") == "" }
-	if steps(name) || decoded != "" && steps(decoded) || len(name) > maxSegment || !utf8.ValidString(name) || strings.ContainsFunc(name, unicode.IsControl) {
+	if steps(name) || decoded != "" && steps(decoded) || len(name) > maxSegment || !utf8.ValidString(name) ||
+		strings.ContainsFunc(name, unicode.IsControl) {
 		return fault.New(fault.InvalidArgument,
-			"A name or id has 1 to %d bytes, is not only dots, and holds no slash, backslash or control character.", maxSegment)
+			"A name or id has 1 to %d bytes, is not only dots, and holds no slash, backslash or control character.",
+			maxSegment)
 	}
 	return nil
 }

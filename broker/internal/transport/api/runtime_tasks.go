@@ -31,5 +31,7 @@ func (a *API) deleteTask(r request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	return a.askNode(r, tools.NodeRequest{Method: http.MethodDelete, Target: target, Change: "node.task.delete", Subject: r.PathValue("task")})
+	return a.askNode(r, tools.NodeRequest{
+		Method: http.MethodDelete, Target: target, Change: "node.task.delete", Subject: r.PathValue("task"),
+	})
 }

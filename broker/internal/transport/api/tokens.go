@@ -38,7 +38,8 @@ func (a *API) createToken(r request) (any, error) {
 		return nil, err
 	}
 	if isEmptyList(wanted.Nodes) || isEmptyList(wanted.Tools) {
-		return nil, fault.New(fault.InvalidArgument, `"nodes" or "tools" is an empty list. Name some, or leave it out to allow all.`)
+		return nil, fault.New(fault.InvalidArgument,
+			`"nodes" or "tools" is an empty list. Name some, or leave it out to allow all.`)
 	}
 	if wanted.Nodes, err = a.Fleet.Selectors(wanted.Nodes); err != nil {
 		return nil, err

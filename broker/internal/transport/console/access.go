@@ -37,7 +37,9 @@ func (c *Console) showAccess(v *visit) error {
 		grants = append(grants, c.describeCredential(grant))
 	}
 	endpoint := c.PublicURL + "/mcp"
-	return v.show("access.html", map[string]any{"Endpoint": endpoint, "Tokens": tokens, "Pager": pager, "Grants": grants, "Snippets": snippets(endpoint, "")})
+	return v.show("access.html", map[string]any{
+		"Endpoint": endpoint, "Tokens": tokens, "Pager": pager, "Grants": grants, "Snippets": snippets(endpoint, ""),
+	})
 }
 
 func credentialRoute(id string) string {

@@ -40,7 +40,8 @@ func (c *Console) showSecondFactor(v *visit) error {
 	if err != nil {
 		return err
 	}
-	source := template.URL("data:image/png;base64," + base64.StdEncoding.EncodeToString(picture.Bytes())) //nolint:gosec // it is base64
+	source := template.URL("data:image/png;base64," +
+		base64.StdEncoding.EncodeToString(picture.Bytes())) //nolint:gosec // it is base64
 	return v.show("secondfactor.html", map[string]any{"Key": key, "Picture": source})
 }
 
@@ -49,10 +50,12 @@ func (c *Console) enableSecondFactor(v *visit) error {
 	if err != nil {
 		return errDamaged
 	}
-	err = c.Owner.EnableSecondFactor(v.Context(), v.SignIn, v.PostFormValue("password"), key.Secret(), v.PostFormValue("code"))
+	err = c.Owner.EnableSecondFactor(v.Context(), v.SignIn, v.PostFormValue("password"), key.Secret(),
+		v.PostFormValue("code"))
 	return v.done(err, accountPath, "The second factor is on.")
 }
 
 func (c *Console) disableSecondFactor(v *visit) error {
-	return v.again(c.Owner.DisableSecondFactor(v.Context(), v.SignIn, v.PostFormValue("password")), "The second factor is off.")
+	return v.again(c.Owner.DisableSecondFactor(v.Context(), v.SignIn, v.PostFormValue("password")),
+		"The second factor is off.")
 }

@@ -16,19 +16,25 @@ func (c *Console) showActivity(v *visit) error {
 		filter = append(filter, name, v.Asked(name))
 		return strings.TrimSpace(v.Asked(name))
 	}
-	q := audit.Query{Who: asked("who"), Node: asked("node"), Tool: asked("tool"), Action: asked("action"), Outcome: asked("outcome"), Limit: shownRecords}
+	q := audit.Query{
+		Who: asked("who"), Node: asked("node"), Tool: asked("tool"), Action: asked("action"), Outcome: asked("outcome"),
+		Limit: shownRecords,
+	}
 	leaf, err := c.Audit.Browse(v.Asked("from"), q)
 	if err != nil {
 		return err
 	}
 	return v.show("activity.html", map[string]any{
 		"Approvals": c.Approvals.List(), "Log": leaf, "Filtered": q != audit.Query{Limit: shownRecords},
-		"Newest": page.Link(activityPath, filter...), "Older": page.Link(activityPath, append(filter, "from", leaf.Older)...),
+		"Newest": page.Link(activityPath, filter...),
+		"Older":  page.Link(activityPath, append(filter, "from", leaf.Older)...),
 	})
 }
 
 func (c *Console) decide(v *visit) error {
 	verdict := v.PostFormValue("do")
-	notice := map[string]string{"allow": "The call is allowed, and runs.", "deny": "The call is denied, and did not run."}[verdict]
+	notice := map[string]string{
+		"allow": "The call is allowed, and runs.", "deny": "The call is denied, and did not run.",
+	}[verdict]
 	return v.again(v.change(http.MethodPost, route("approvals", v.PostFormValue("id"), verdict), nil), notice)
 }

@@ -89,9 +89,11 @@ type state struct{ Words, Tone string }
 
 var states = map[string]state{
 	"active": {"Active", "good"}, "blocked": {"Blocked", "warn"}, "completed": {"Completed", ""},
-	"pending": {"Pending", ""}, "in_progress": {"In progress", "good"}, "pass": {"Passed", "good"}, "failed": {"Failed", "bad"},
-	"ready": {"Ready", "good"}, "idle": {"Idle", ""}, "starting": {"Starting", ""}, "error": {"Failing", "bad"}, "disabled": {"Disabled", "warn"},
-	"auth_required": {"Needs a sign-in", "warn"}, "authorizing": {"Signing in", "warn"},
+	"pending": {"Pending", ""}, "in_progress": {"In progress", "good"}, "pass": {"Passed", "good"},
+	"failed": {"Failed", "bad"},
+	"ready":  {"Ready", "good"}, "idle": {"Idle", ""}, "starting": {"Starting", ""}, "error": {"Failing", "bad"},
+	"disabled": {"Disabled", "warn"}, "auth_required": {"Needs a sign-in", "warn"},
+	"authorizing": {"Signing in", "warn"},
 }
 
 func stateOf(status string) state {

@@ -36,10 +36,12 @@ func (c *Console) charts(wholeDay bool) []chart {
 	calls := plot("Calls", periods, func(p *trend.Period) float64 { return float64(p.Calls) }, whole)
 	failures := plot("Errors", periods, func(p *trend.Period) float64 { return float64(p.Errors) }, whole)
 	latency := plot("Latency", periods, func(p *trend.Period) float64 { return p.Quantile(0.5) }, milliseconds)
-	calls.Figure, failures.Figure, failures.Tone, latency.Figure = whole(float64(sum.Calls)), whole(float64(sum.Errors)), "bad", "–"
+	calls.Figure, failures.Figure, failures.Tone, latency.Figure = whole(float64(sum.Calls)), whole(
+		float64(sum.Errors)), "bad", "–"
 	if sum.Calls > 0 {
 		failures.Aside = fmt.Sprintf("%.1f%% of calls", 100*float64(sum.Errors)/float64(sum.Calls))
-		latency.Figure, latency.Aside = milliseconds(sum.Quantile(0.5)), "median; 95% within "+milliseconds(sum.Quantile(0.95))
+		latency.Figure, latency.Aside = milliseconds(sum.Quantile(0.5)), "median; 95% within "+
+			milliseconds(sum.Quantile(0.95))
 	}
 	return []chart{calls, failures, latency}
 }
@@ -52,7 +54,10 @@ func plot(title string, periods []trend.Period, measure func(*trend.Period) floa
 	for i := range periods {
 		if value := measure(&periods[i]); value > 0 {
 			height := max(chartHeight*value/peak, 1.5)
-			plotted.Bars = append(plotted.Bars, bar{4 * i, chartHeight - height, height, write(value) + " from " + periods[i].Start.UTC().Format("15:04 UTC")})
+			plotted.Bars = append(plotted.Bars, bar{
+				4 * i, chartHeight - height, height,
+				write(value) + " from " + periods[i].Start.UTC().Format("15:04 UTC"),
+			})
 			plotted.Peak = write(peak)
 		}
 	}

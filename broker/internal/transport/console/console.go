@@ -100,13 +100,15 @@ func (c *Console) Register(mux *web.Mux) {
 	page(toolsPath, c.showTools, nil)
 	page(toolsPath+"/{tool}", c.showTool, actions{"call": c.callTool})
 	c.registerNodePages(page)
-	page(accountPath, c.showAccount, actions{"password": c.changePassword, "end": c.endSignIn, "second-factor-off": c.disableSecondFactor})
+	page(accountPath, c.showAccount,
+		actions{"password": c.changePassword, "end": c.endSignIn, "second-factor-off": c.disableSecondFactor})
 	page(accountPath+"/second-factor", c.showSecondFactor, actions{"enable": c.enableSecondFactor})
 	page(accessPath, c.showAccess, actions{"revoke": c.revoke})
 	page(accessPath+"/token", c.showTokenForm, actions{"create": c.createToken})
 	page(accessPath+"/edit/{id}", c.showCredential, actions{"save": c.editCredential})
 	page(nodesPath, c.showNodes, nil)
-	page(nodesPath+"/{node}", c.showNode, actions{"save": c.saveNode, "enable": c.switchNode, "disable": c.switchNode, "remove": c.removeNode})
+	page(nodesPath+"/{node}", c.showNode,
+		actions{"save": c.saveNode, "enable": c.switchNode, "disable": c.switchNode, "remove": c.removeNode})
 	page(pairPath, c.showPairing, actions{"create": c.createPairing})
 	page(pairPath+"/arrivals", c.showArrivals, nil)
 	page(pluginsPath, c.showPlugins, nil)
@@ -121,7 +123,8 @@ func (c *Console) showEntrance(v *visit) error {
 	if strings.Contains(v.Header.Get("Accept"), "text/html") {
 		return v.show("entrance.html", c.PublicURL)
 	}
-	fmt.Fprintf(v.w, "This is a Nexusd broker. Its MCP endpoint is %[1]s/mcp\nIts owner signs in at %[1]s/console\n", c.PublicURL)
+	fmt.Fprintf(v.w,
+		"This is a Nexusd broker. Its MCP endpoint is %[1]s/mcp\nIts owner signs in at %[1]s/console\n", c.PublicURL)
 	return nil
 }
 

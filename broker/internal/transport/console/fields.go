@@ -35,7 +35,10 @@ func fieldsOf(schema mcp.Object) (fields []field) {
 	_ = json.Unmarshal(schema.Get("required"), &required) // then nothing is
 	for _, member := range schema.Object("properties") {
 		property := mcp.AsObject(member.Value)
-		f := field{Name: member.Name, Label: member.Name, Help: sentence(property.Text("description")), Kind: "json", Required: slices.Contains(required, member.Name)}
+		f := field{
+			Name: member.Name, Label: member.Name, Help: sentence(property.Text("description")), Kind: "json",
+			Required: slices.Contains(required, member.Name),
+		}
 		for _, value := range property.Array("enum") {
 			f.Choices = append(f.Choices, choice{string(mcp.Encode(value)), field{Kind: "text"}.shown(value)})
 		}

@@ -16,7 +16,8 @@ import (
 	"github.com/nexusd/nexusd/sdk/page"
 )
 
-// Each read of a node is audited. So all pages share a glance for glanceLife, and one that stays open renews it only after glancePause.
+// Each read of a node is audited. So all pages share a glance for glanceLife, and one that stays open renews it only
+// after glancePause.
 const glanceLife, glancePause = time.Minute, 5 * time.Minute
 
 const sampledNames, sampledTasks, maxSampled, maxLink = 4, 3, 80, 2000
@@ -34,7 +35,8 @@ type sample struct {
 
 type sampled struct{ Name, Link, State, Tone string }
 
-// add notes a status only if it needs attention, and lets such an item displace another. It clips, since a sample is kept.
+// add notes a status only if it needs attention, and lets such an item displace another. It clips, since a sample is
+// kept.
 func (s *sample) add(name, link, status string) {
 	item := sampled{Name: catalog.Clip(name, maxSampled), Link: link}
 	if state := stateOf(status); state.Tone == "warn" || state.Tone == "bad" {

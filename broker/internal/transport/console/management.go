@@ -29,7 +29,8 @@ func (v *visit) ask(ctx context.Context, method, target string, body, answer any
 	if body != nil {
 		content = mcp.Encode(body)
 	}
-	r, err := http.NewRequestWithContext(context.WithValue(ctx, askerKey{}, v.SignIn.Principal), method, target, bytes.NewReader(content))
+	r, err := http.NewRequestWithContext(context.WithValue(ctx, askerKey{}, v.SignIn.Principal), method, target,
+		bytes.NewReader(content))
 	if err != nil {
 		return err
 	}

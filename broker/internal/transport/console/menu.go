@@ -42,12 +42,21 @@ func (c *Console) menu(path string) *menu {
 	shared := &group{Title: "Shared"}
 	settings := &group{"Settings", []*entry{
 		single("Account & Sessions", accountPath), single("MCP Access", accessPath),
-		{"System & Nodes", []*tab{{Title: "Nodes", Path: nodesPath}, {Title: "Pair device", Path: pairPath}, {Title: "Plugins", Path: pluginsPath}}},
+		{
+			"System & Nodes",
+			[]*tab{
+				{Title: "Nodes", Path: nodesPath}, {Title: "Pair device", Path: pairPath},
+				{Title: "Plugins", Path: pluginsPath},
+			},
+		},
 	}}
 	m := &menu{Waiting: len(c.Approvals.List()), Groups: []*group{
 		{"", []*entry{single("Overview", homePath), single("Tools", toolsPath), single("Activity", activityPath)}},
 		shared,
-		{"On a node", []*entry{single("Tasks", tasksPath), single("Skills", skillsPath), single("MCP servers", serversPath)}},
+		{
+			"On a node",
+			[]*entry{single("Tasks", tasksPath), single("Skills", skillsPath), single("MCP servers", serversPath)},
+		},
 		settings,
 	}}
 	pages := c.Plugins.Pages()
@@ -57,12 +66,15 @@ func (c *Console) menu(path string) *menu {
 			title, isSetting := strings.CutPrefix(cmp.Or(page.GetSectionOf(), page.GetTitle()), settingsPrefix)
 			if sections == (page.GetSectionOf() != "") {
 				e := m.entry(title, map[bool]*group{false: shared, true: settings}[isSetting])
-				e.Tabs = append(e.Tabs, &tab{Title: strings.TrimPrefix(page.GetTitle(), settingsPrefix), Path: page.GetPath()})
+				e.Tabs = append(e.Tabs,
+					&tab{Title: strings.TrimPrefix(page.GetTitle(), settingsPrefix), Path: page.GetPath()})
 			}
 		}
 	}
 	for _, g := range []*group{shared, settings} {
-		slices.SortStableFunc(g.Entries, func(a, b *entry) int { return cmp.Compare(strings.ToLower(a.Title), strings.ToLower(b.Title)) })
+		slices.SortStableFunc(g.Entries, func(a, b *entry) int {
+			return cmp.Compare(strings.ToLower(a.Title), strings.ToLower(b.Title))
+		})
 	}
 	m.locate(path)
 	return m

@@ -27,7 +27,8 @@ func (c *Console) listNodes(v *visit, perPage int) nodeList {
 		if online {
 			list.Online++
 		}
-		named := strings.Contains(strings.ToLower(record.Name), words) || record.ID == words || slices.Contains(record.Tags, strings.TrimPrefix(words, authz.TagPrefix))
+		named := strings.Contains(strings.ToLower(record.Name), words) || record.ID == words ||
+			slices.Contains(record.Tags, strings.TrimPrefix(words, authz.TagPrefix))
 		if named && (state == "" || online == (state == "online")) {
 			selected = append(selected, node)
 		}
@@ -57,7 +58,8 @@ func (c *Console) showNode(v *visit) error {
 	if err != nil {
 		return err
 	}
-	if v.Method != http.MethodPost && v.PathValue("node") != node.ID { // its forms must reach this node, whoever has the name by then
+	// its forms must reach this node, whoever has the name by then
+	if v.Method != http.MethodPost && v.PathValue("node") != node.ID {
 		return v.redirect(nodesPath + "/" + node.ID)
 	}
 	info := node.Info()
@@ -83,7 +85,8 @@ func (c *Console) saveNode(v *visit) error {
 	if err != nil {
 		return err
 	}
-	record, tags, ticked := node.Record(), listed(strings.ToLower(v.PostFormValue("tags")), ", "), v.PostForm["permission"]
+	record, tags, ticked := node.Record(), listed(strings.ToLower(v.PostFormValue("tags")),
+		", "), v.PostForm["permission"]
 	had := func(name string, stored []string) []string {
 		return strings.Fields(v.Was(name, strings.Join(stored, " ")))
 	}
@@ -95,14 +98,17 @@ func (c *Console) saveNode(v *visit) error {
 	if name := v.PostFormValue("name"); name != v.Was("name", record.Name) {
 		change.Name = &name
 	}
-	return v.done(v.change(http.MethodPatch, route("nodes", node.ID), change), nodesPath+"/"+node.ID, "The node is saved.")
+	return v.done(v.change(http.MethodPatch, route("nodes", node.ID), change), nodesPath+"/"+node.ID,
+		"The node is saved.")
 }
 
 func (c *Console) switchNode(v *visit) error {
 	action := v.PostFormValue("do")
-	return v.again(v.change(http.MethodPatch, route("nodes", v.PathValue("node")), fleet.Change{Enabled: new(action == "enable")}), "The node is "+action+"d.")
+	return v.again(v.change(http.MethodPatch, route("nodes", v.PathValue("node")),
+		fleet.Change{Enabled: new(action == "enable")}), "The node is "+action+"d.")
 }
 
 func (c *Console) removeNode(v *visit) error {
-	return v.done(v.change(http.MethodDelete, route("nodes", v.PathValue("node")), nil), nodesPath, "The node is removed.")
+	return v.done(v.change(http.MethodDelete, route("nodes", v.PathValue("node")), nil), nodesPath,
+		"The node is removed.")
 }

@@ -30,8 +30,9 @@ func (c *Console) registerNodePages(add func(string, serve, actions)) {
 	add(serversPath, chosen(showServers), nil)
 	add(serversPath+"/add", chosen(showServerForm), actions{"add": chosen(addServer)})
 	add(serverPath, chosen(showServer), actions{
-		"enable": chosen(switchServer), "disable": chosen(switchServer), "refresh": chosen(refreshServer), "authorize": chosen(authorizeServer),
-		"remove": chosen(removeServer), "set": chosen(setVariable), "unset": chosen(unsetVariable),
+		"enable": chosen(switchServer), "disable": chosen(switchServer), "refresh": chosen(refreshServer),
+		"authorize": chosen(authorizeServer), "remove": chosen(removeServer), "set": chosen(setVariable),
+		"unset": chosen(unsetVariable),
 	})
 	add(nodesPath+"/{node}/glance", c.showGlance, nil)
 }
@@ -49,7 +50,8 @@ type onNode struct {
 func chosen(serve func(onNode) error) serve {
 	return func(v *visit) error {
 		area, _, _ := strings.Cut(strings.TrimPrefix(v.URL.Path, homePath+"/"), "/")
-		n, named, isForm := onNode{visit: v, Section: homePath + "/" + area}, v.Asked("node"), v.Method == http.MethodPost
+		n, named, isForm := onNode{visit: v, Section: homePath + "/" +
+			area}, v.Asked("node"), v.Method == http.MethodPost
 		if named == "" {
 			if isForm {
 				return errDamaged
@@ -94,6 +96,7 @@ func (n onNode) Reachable() bool { return n.Node.Enabled && n.Node.Online && !n.
 func (c *Console) showChooser(v *visit) error {
 	section := path.Dir(v.URL.Path)
 	return v.show("chooser.html", map[string]any{
-		"Nodes": c.listNodes(v, 50), "Section": section, "DocksOnly": section != serversPath, "Chosen": c.Owner.Preference(v.Request, nodePreference),
+		"Nodes": c.listNodes(v, 50), "Section": section, "DocksOnly": section != serversPath,
+		"Chosen": c.Owner.Preference(v.Request, nodePreference),
 	})
 }

@@ -17,7 +17,9 @@ type certificate struct {
 
 func (c *Console) certificate() certificate {
 	leaf, source := c.Edge.Certificate()
-	words := map[edge.CertificateSource]string{edge.FromACME: "Renewed automatically", edge.FromFiles: "From files", edge.FromOwnCA: "Self-signed"}[source]
+	words := map[edge.CertificateSource]string{
+		edge.FromACME: "Renewed automatically", edge.FromFiles: "From files", edge.FromOwnCA: "Self-signed",
+	}[source]
 	switch {
 	case source == edge.NoTLS:
 		return certificate{State: "None", Source: "Plain HTTP, for loopback or a proxy"}
@@ -38,8 +40,11 @@ func (c *Console) showOverview(v *visit) error {
 	nodes, plugins := c.listNodes(v, 12), c.Plugins.List()
 	data := map[string]any{
 		"Version": c.Version, "URL": c.PublicURL, "Began": c.Trend.Began, "Certificate": c.certificate(),
-		"Nodes": nodes, "Approvals": c.Approvals.List(), "Charts": c.charts(v.Asked("period") == "day"), "Plugins": len(plugins),
-		"Troubled": slices.DeleteFunc(plugins, func(p pluginhost.Info) bool { return p.State == pluginhost.Running || p.State == pluginhost.Disabled }),
+		"Nodes": nodes, "Approvals": c.Approvals.List(), "Charts": c.charts(v.Asked("period") == "day"),
+		"Plugins": len(plugins),
+		"Troubled": slices.DeleteFunc(plugins, func(p pluginhost.Info) bool {
+			return p.State == pluginhost.Running || p.State == pluginhost.Disabled
+		}),
 	}
 	hasCredential := len(c.Access.Tokens()) > 0 || len(c.Access.Grants()) > 0
 	if nodes.All == 0 || !hasCredential || c.awaitsFirstCall() {

@@ -25,7 +25,10 @@ func (c *Console) createPairing(v *visit) error {
 	if err := v.ask(v.Context(), http.MethodPost, route("pairing-codes"), api.PairingRequest{Trust: v.Ticked("trust", "yes")}, &pairing); err != nil {
 		return err
 	}
-	return v.show("pair.html", map[string]any{"Pairing": pairing, "CA": c.Edge.OwnCA, "SecondsLeft": int(time.Until(pairing.ExpiresAt).Seconds()), "Arrivals": arrivals{Since: since}})
+	return v.show("pair.html", map[string]any{
+		"Pairing": pairing, "CA": c.Edge.OwnCA, "SecondsLeft": int(time.Until(pairing.ExpiresAt).Seconds()),
+		"Arrivals": arrivals{Since: since},
+	})
 }
 
 func (c *Console) showArrivals(v *visit) error {

@@ -37,14 +37,17 @@ func (c *Console) ServePluginPage(w http.ResponseWriter, r *http.Request, page p
 
 func (c *Console) showPluginPage(v *visit, page pluginhost.Page, method string, form url.Values) error {
 	ctx := v.Context()
-	if v.Method != http.MethodPost && !v.isPart() && v.Asked("wait") == "" { // a form may be slow, and a region may long-poll
+	// a form may be slow, and a region may long-poll
+	if v.Method != http.MethodPost && !v.isPart() && v.Asked("wait") == "" {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, c.Timeout)
 		defer cancel()
 	}
 	got, err := c.askPlugin(ctx, v, page, method, form)
-	if deadline, limited := ctx.Deadline(); err != nil && limited && time.Until(deadline) < c.Timeout/100 { // the plugin may see the deadline first
-		return v.showAs(http.StatusGatewayTimeout, "slow.html", map[string]any{"Plugin": page.Plugin, "Timeout": c.Timeout, "Patient": v.with("wait", "yes")})
+	// the plugin may see the deadline first
+	if deadline, limited := ctx.Deadline(); err != nil && limited && time.Until(deadline) < c.Timeout/100 {
+		return v.showAs(http.StatusGatewayTimeout, "slow.html",
+			map[string]any{"Plugin": page.Plugin, "Timeout": c.Timeout, "Patient": v.with("wait", "yes")})
 	}
 	if fault.Is(err, fault.PluginUnavailable) && v.Method != http.MethodPost {
 		info, _ := c.Plugins.Info(page.Plugin) // one that is gone has nothing to say
@@ -62,7 +65,8 @@ func (c *Console) showPluginPage(v *visit, page pluginhost.Page, method string, 
 		return got.failure()
 	}
 	before, after, wantsSettings := strings.Cut(got.body.String(), settingsMark)
-	data := map[string]any{"Before": template.HTML(before), "After": template.HTML(after)} //nolint:gosec // a plugin is a trusted program
+	data := map[string]any{"Before": template.HTML(before), "After": template.HTML(
+		after)} //nolint:gosec // a plugin is a trusted program
 	if wantsSettings {
 		if data["Settings"], err = c.settingsForm(v, page.Plugin); err != nil {
 			return err
@@ -71,7 +75,9 @@ func (c *Console) showPluginPage(v *visit, page pluginhost.Page, method string, 
 	return v.showAs(got.status, "framed.html", data)
 }
 
-func (c *Console) askPlugin(ctx context.Context, v *visit, page pluginhost.Page, method string, form url.Values) (got *capture, err error) {
+func (c *Console) askPlugin(
+	ctx context.Context, v *visit, page pluginhost.Page, method string, form url.Values,
+) (got *capture, err error) {
 	form = maps.Clone(form)
 	form.Del(owner.CSRFField)
 	body, r := form.Encode(), v.Clone(ctx)
@@ -85,7 +91,8 @@ func (c *Console) askPlugin(ctx context.Context, v *visit, page pluginhost.Page,
 		case cause != http.ErrAbortHandler: //nolint:errorlint // it is never wrapped
 			panic(cause)
 		case got.cut:
-			err = fault.New(fault.ResultTooLarge, "The page of the plugin %s is over %d MiB.", page.Plugin, maxFragment>>20)
+			err = fault.New(fault.ResultTooLarge,
+				"The page of the plugin %s is over %d MiB.", page.Plugin, maxFragment>>20)
 		default:
 			err = fault.New(fault.PluginUnavailable, "The plugin %s stopped in the middle of its page.", page.Plugin)
 		}

@@ -18,10 +18,14 @@ func (c *Console) showPlugin(v *visit) error {
 
 func (c *Console) controlPlugin(v *visit) error {
 	action := v.PostFormValue("do")
-	notice := map[string]string{"restart": "A new process has taken over.", "enable": "The plugin is enabled.", "disable": "The plugin is disabled, and keeps its data."}[action]
+	notice := map[string]string{
+		"restart": "A new process has taken over.", "enable": "The plugin is enabled.",
+		"disable": "The plugin is disabled, and keeps its data.",
+	}[action]
 	return v.again(v.change(http.MethodPost, route("plugins", v.PathValue("plugin"), action), nil), notice)
 }
 
 func (c *Console) removePlugin(v *visit) error {
-	return v.done(v.change(http.MethodDelete, route("plugins", v.PathValue("plugin")), nil), pluginsPath, "The plugin is removed. Its data waits for the next install.")
+	return v.done(v.change(http.MethodDelete, route("plugins", v.PathValue("plugin")), nil), pluginsPath,
+		"The plugin is removed. Its data waits for the next install.")
 }

@@ -50,17 +50,22 @@ func (n onNode) read(name string, find func(context.Context) (map[string]any, er
 
 func (n onNode) patiently(ctx context.Context) (context.Context, context.CancelFunc) {
 	return context.WithTimeoutCause(ctx, n.console.Timeout,
-		fault.New(fault.Unavailable, "The node %q did not answer within %v. It may be busy, or its link may be failing.", n.Node.Name, n.console.Timeout))
+		fault.New(fault.Unavailable,
+			"The node %q did not answer within %v. It may be busy, or its link may be failing.", n.Node.Name,
+			n.console.Timeout))
 }
 
 // request goes to the route that segments spell below the node's own.
-func (n onNode) request(ctx context.Context, method string, segments []string, body any, query ...any) (got answer, err error) {
+func (n onNode) request(
+	ctx context.Context, method string, segments []string, body any, query ...any,
+) (got answer, err error) {
 	for _, segment := range segments {
 		if err := api.CheckSegment(segment); err != nil { // the API's mux would redirect some of these
 			return nil, err
 		}
 	}
-	err = n.ask(ctx, method, page.Link(route(append([]string{"nodes", n.Node.ID}, segments...)...), query...), body, &got)
+	err = n.ask(ctx, method, page.Link(route(append([]string{"nodes", n.Node.ID}, segments...)...), query...), body,
+		&got)
 	return got, err
 }
 
@@ -71,7 +76,9 @@ func (n onNode) get(ctx context.Context, segments []string, query ...any) (answe
 // alter makes a change on the node.
 func (n onNode) alter(method string, body any, segments ...string) (answer, error) {
 	ctx, cancel := context.WithTimeoutCause(n.Context(), changeTimeout,
-		fault.New(fault.OutcomeUnknown, "The node %q did not answer within a minute. It may have made the change: check before repeating it.", n.Node.Name))
+		fault.New(fault.OutcomeUnknown,
+			"The node %q did not answer within a minute. It may have made the change: check before repeating it.",
+			n.Node.Name))
 	defer cancel()
 	defer n.console.glances.forget(n.Node.ID)
 	return n.request(ctx, method, segments, body)

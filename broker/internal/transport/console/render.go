@@ -26,16 +26,19 @@ import (
 )
 
 // policy names the script by a nonce: 'self' would also trust a node's file, which is downloaded from this origin.
-const policy = "default-src 'none'; script-src 'nonce-%s'; connect-src 'self'; style-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'"
+const policy = "default-src 'none'; script-src 'nonce-%s'; connect-src 'self'; style-src 'self'; img-src 'self' " +
+	"data:; base-uri 'none'; frame-ancestors 'none'"
 
 // commandHint is an error's last sentence, if that names a command whose work a page does too.
-var commandHint = regexp.MustCompile(`\. [^."]*"nexusd (?:node|token|grant|approval|plugin (?:list|enable)|admin sign-ins)[^"]*"[^."]*\.$`)
+var commandHint = regexp.MustCompile(
+	`\. [^."]*"nexusd (?:node|token|grant|approval|plugin (?:list|enable)|admin sign-ins)[^"]*"[^."]*\.$`)
 
 // templates has each page, by its file's name, with the frame and the parts that pages share.
 var templates = sync.OnceValue(func() map[string]*template.Template {
 	shared := template.Must(template.New("frame.html").Funcs(page.Funcs()).Funcs(template.FuncMap{
 		"shortestPassword": func() int { return owner.MinPassword },
-		"legible":          approval.Legible, "join": strings.Join, "milliseconds": milliseconds, "segment": url.PathEscape, "static": staticURL, "clip": catalog.Clip,
+		"legible":          approval.Legible, "join": strings.Join, "milliseconds": milliseconds,
+		"segment": url.PathEscape, "static": staticURL, "clip": catalog.Clip,
 	}).ParseFS(files, "pages/parts/*.html"))
 	pages := map[string]*template.Template{}
 	names, _ := fs.Glob(files, "pages/*.html") // the pattern is sound
@@ -96,7 +99,8 @@ func (v *visit) showAs(status int, name string, data any) error {
 	return nil
 }
 
-// protectForms puts the sign-in's token into each form that posts to this broker, so that no page can forget it, and no plugin sees it.
+// protectForms puts the sign-in's token into each form that posts to this broker, so that no page can forget it, and no
+// plugin sees it.
 func (v *visit) protectForms(whole *bytes.Buffer) []byte {
 	if v.SignIn == nil {
 		return whole.Bytes()
@@ -108,7 +112,8 @@ func (v *visit) protectForms(whole *bytes.Buffer) []byte {
 			return protected
 		}
 		if kind == html.StartTagToken && postsHere(tokens) {
-			protected = fmt.Appendf(protected, `<input type="hidden" name=%q value=%q>`, owner.CSRFField, v.SignIn.CSRFToken)
+			protected = fmt.Appendf(protected,
+				`<input type="hidden" name=%q value=%q>`, owner.CSRFField, v.SignIn.CSRFToken)
 		}
 	}
 }
@@ -122,5 +127,6 @@ func postsHere(tag *html.Tokenizer) bool {
 		attributes[string(key)] = string(value)
 	}
 	action, err := url.Parse(cmp.Or(attributes["action"], "."))
-	return strings.EqualFold(attributes["method"], http.MethodPost) && err == nil && action.Scheme == "" && action.Host == ""
+	return strings.EqualFold(attributes["method"], http.MethodPost) && err == nil && action.Scheme == "" &&
+		action.Host == ""
 }

@@ -18,7 +18,10 @@ const offered = 24
 // choice is a box to tick, or an option.
 type choice struct{ Value, Label string }
 
-var lives = []choice{{"", "When I revoke it"}, {"1h", "In an hour"}, {"24h", "In a day"}, {"168h", "In 7 days"}, {"720h", "In 30 days"}, {"2160h", "In 90 days"}}
+var lives = []choice{
+	{"", "When I revoke it"}, {"1h", "In an hour"}, {"24h", "In a day"}, {"168h", "In 7 days"}, {"720h", "In 30 days"},
+	{"2160h", "In 90 days"},
+}
 
 // The values of the field "level".
 const levelFull, levelApprove, levelRead = "full", "approve", "read"

@@ -13,7 +13,8 @@ import (
 
 func showServerForm(n onNode) error {
 	_, kept, _ := parseSources(n.PostFormValue("sources"))
-	return n.show("serverform.html", reading{onNode: n, Found: map[string]any{"ByURL": n.Asked("by") == "url", "Sources": kept}})
+	return n.show("serverform.html",
+		reading{onNode: n, Found: map[string]any{"ByURL": n.Asked("by") == "url", "Sources": kept}})
 }
 
 func addServer(n onNode) error {
@@ -26,12 +27,15 @@ func addServer(n onNode) error {
 
 func (v *visit) typedServer() (server mcpconfig.Dynamic, err error) {
 	typed := func(name string) string { return strings.TrimSpace(page.Text(v.Request, name)) }
-	server = mcpconfig.Dynamic{Name: typed("name"), Description: typed("description"), Enabled: new(!v.Ticked("disabled", "yes"))}
+	server = mcpconfig.Dynamic{
+		Name: typed("name"), Description: typed("description"), Enabled: new(!v.Ticked("disabled", "yes")),
+	}
 	server.Isolation = mcpconfig.Isolation(typed("isolation"))
 	if seconds := typed("timeout"); seconds != "" {
 		limit, err := time.ParseDuration(seconds + "s")
 		if err != nil || limit < time.Millisecond {
-			return server, fault.New(fault.InvalidArgument, "The time limit must be a number of seconds above zero, or empty.")
+			return server, fault.New(fault.InvalidArgument,
+				"The time limit must be a number of seconds above zero, or empty.")
 		}
 		server.TimeoutMS = int(limit.Milliseconds())
 	}
@@ -64,7 +68,8 @@ func parseSources(text string) (sources map[string]string, kept string, err erro
 		case mcpconfig.CheckVariable(found[2]) != nil:
 			kept, err = kept+found[1]+"=\n", errSource
 		case sources[found[1]] != "":
-			kept, err = kept+line+"\n", fault.New(fault.InvalidArgument, "%.100s is on two lines. Remove one.", found[1])
+			kept, err = kept+line+"\n", fault.New(fault.InvalidArgument,
+				"%.100s is on two lines. Remove one.", found[1])
 		default:
 			kept, sources[found[1]] = kept+line+"\n", found[2]
 		}

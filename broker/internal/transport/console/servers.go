@@ -23,7 +23,10 @@ func showServers(n onNode) error {
 	return n.read("servers.html", func(ctx context.Context) (map[string]any, error) {
 		got, err := n.get(ctx, []string{"mcp"})
 		servers, pager := n.paged(got.List("servers"), 50)
-		return map[string]any{"Servers": servers, "Pager": pager, "Locked": got.locked(), "Unsettled": slices.ContainsFunc(servers, starting)}, err
+		return map[string]any{
+			"Servers": servers, "Pager": pager, "Locked": got.locked(),
+			"Unsettled": slices.ContainsFunc(servers, starting),
+		}, err
 	})
 }
 
@@ -39,7 +42,9 @@ func showServer(n onNode) error {
 			return nil, err
 		}
 		server := got.Part("server")
-		found := map[string]any{"Server": server, "Config": got.Part("config"), "Locked": got.locked(), "Unsettled": starting(server)}
+		found := map[string]any{
+			"Server": server, "Config": got.Part("config"), "Locked": got.locked(), "Unsettled": starting(server),
+		}
 		listed, err := n.get(ctx, []string{"mcp", n.Asked("name"), "env"})
 		if err != nil {
 			found["NoVariables"] = fault.Public(ctx, err)

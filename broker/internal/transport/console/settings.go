@@ -65,7 +65,8 @@ func (v *visit) digestOf(fields []field) string {
 	return fmt.Sprintf("%.8x", digest.Sum(nil))
 }
 
-// saveSettings sends only what was edited, so that the rest goes on following its default. An emptied field returns to that.
+// saveSettings sends only what was edited, so that the rest goes on following its default. An emptied field returns to
+// that.
 func (c *Console) saveSettings(v *visit, plugin string) error {
 	fields, err := c.storedFields(plugin)
 	if err != nil {
@@ -77,7 +78,8 @@ func (c *Console) saveSettings(v *visit, plugin string) error {
 		switch {
 		case err != nil:
 			return err
-		case f.typed(v.PostForm) == v.Was(f.Input(), f.Value) && !v.Ticked("forget", f.Name) || !v.PostForm.Has(f.Input()):
+		case f.typed(v.PostForm) == v.Was(f.Input(), f.Value) && !v.Ticked("forget", f.Name) ||
+			!v.PostForm.Has(f.Input()):
 		case value == nil:
 			changes.Set(f.Name, mcp.Raw("null"))
 		default:

@@ -74,7 +74,8 @@ func (c *Console) showSignIn(v *visit) error {
 func (c *Console) askToSignIn(v *visit) error {
 	account := c.Owner.Summary()
 	return v.show("signin.html", map[string]bool{
-		"HasOwner": account.User != "", "SecondFactor": account.SecondFactor, "ForClient": strings.HasPrefix(v.next(), oauth.AuthorizePath),
+		"HasOwner": account.User != "", "SecondFactor": account.SecondFactor,
+		"ForClient": strings.HasPrefix(v.next(), oauth.AuthorizePath),
 	})
 }
 

@@ -17,12 +17,18 @@ func snippets(endpoint, token string) []snippet {
 		}
 		return serversFile(list, server)
 	}
-	claudeCode, codex := fmt.Sprintf("claude mcp add --transport http nexusd '%s'", endpoint), fmt.Sprintf("[mcp_servers.nexusd]\nurl = %q", endpoint)
-	hosted := snippet{"ChatGPT and Claude", "Add a custom connector with this URL. They need a public certificate on port 443.", endpoint}
+	claudeCode, codex := fmt.Sprintf("claude mcp add --transport http nexusd '%s'",
+		endpoint), fmt.Sprintf("[mcp_servers.nexusd]\nurl = %q", endpoint)
+	hosted := snippet{
+		"ChatGPT and Claude", "Add a custom connector with this URL. They need a public certificate on port 443.",
+		endpoint,
+	}
 	if token != "" {
 		claudeCode += fmt.Sprintf(" --header 'Authorization: %s'", bearer)
 		codex += fmt.Sprintf("\nhttp_headers = { Authorization = %q }", bearer)
-		bridge := map[string]any{"command": "npx", "args": []string{"-y", "mcp-remote", endpoint, "--header", "Authorization: " + bearer}}
+		bridge := map[string]any{
+			"command": "npx", "args": []string{"-y", "mcp-remote", endpoint, "--header", "Authorization: " + bearer},
+		}
 		hosted = snippet{"Claude Desktop", "Add this to claude_desktop_config.json.", serversFile("mcpServers", bridge)}
 	}
 	return []snippet{
@@ -36,6 +42,7 @@ func snippets(endpoint, token string) []snippet {
 }
 
 func serversFile(list string, server map[string]any) string {
-	text, _ := json.MarshalIndent(map[string]any{list: map[string]any{"nexusd": server}}, "", "  ") // it holds only strings
+	// it holds only strings
+	text, _ := json.MarshalIndent(map[string]any{list: map[string]any{"nexusd": server}}, "", "  ")
 	return string(text)
 }

@@ -20,7 +20,9 @@ func (a answer) TaskTitle() string { return a.Text("title", "goal", "id", "task_
 func (n onNode) tasks(ctx context.Context, status string) ([]answer, error) {
 	got, err := n.get(ctx, []string{"tasks"}, "status", status, "limit", mostTasks)
 	tasks := got.List("tasks")
-	slices.SortStableFunc(tasks, func(a, b answer) int { return b.instant("updated_at").Compare(a.instant("updated_at")) })
+	slices.SortStableFunc(tasks, func(a, b answer) int {
+		return b.instant("updated_at").Compare(a.instant("updated_at"))
+	})
 	return tasks, err
 }
 
@@ -28,7 +30,9 @@ func (n onNode) tasks(ctx context.Context, status string) ([]answer, error) {
 func (v *visit) matching(items []answer, members ...string) []answer {
 	words := strings.ToLower(strings.TrimSpace(v.Asked("q")))
 	return slices.DeleteFunc(items, func(item answer) bool {
-		return !slices.ContainsFunc(members, func(name string) bool { return strings.Contains(strings.ToLower(item.Text(name)), words) })
+		return !slices.ContainsFunc(members, func(name string) bool {
+			return strings.Contains(strings.ToLower(item.Text(name)), words)
+		})
 	})
 }
 

@@ -27,7 +27,10 @@ func describeTool(entry tools.Entry) tool {
 	hints, description := definition.Object("annotations"), definition.Text("description")
 	summary, _, _ := strings.Cut(strings.Replace(description, ". ", ".\n", 1), "\n")
 	readOnly := hints.Flag("readOnlyHint")
-	return tool{entry, description, catalog.Clip(summary, 160), readOnly, !readOnly && string(hints.Get("destructiveHint")) != "false", definition}
+	return tool{
+		entry, description, catalog.Clip(summary, 160), readOnly,
+		!readOnly && string(hints.Get("destructiveHint")) != "false", definition,
+	}
 }
 
 // Where names its first few nodes.
@@ -51,7 +54,9 @@ type rejectedTool struct {
 
 func (c *Console) showTools(v *visit) error {
 	words := strings.ToLower(strings.TrimSpace(v.Asked("q")))
-	entries := slices.DeleteFunc(c.Tools.Catalogue(v.SignIn.Principal), func(e tools.Entry) bool { return !strings.Contains(strings.ToLower(e.Name), words) })
+	entries := slices.DeleteFunc(c.Tools.Catalogue(v.SignIn.Principal), func(e tools.Entry) bool {
+		return !strings.Contains(strings.ToLower(e.Name), words)
+	})
 	pager := page.Paginate(v.Request, len(entries), 50)
 	var shown []tool
 	for _, entry := range entries[pager.Start:pager.End] {
@@ -59,7 +64,8 @@ func (c *Console) showTools(v *visit) error {
 	}
 	reasons := c.rejectedTool(words)
 	return v.show("tools.html", map[string]any{
-		"Tools": shown, "Pager": pager, "Rejected": reasons[:min(len(reasons), shownRejected)], "MoreRejected": max(len(reasons)-shownRejected, 0), "HasNodes": c.Fleet.Len() > 0,
+		"Tools": shown, "Pager": pager, "Rejected": reasons[:min(len(reasons), shownRejected)],
+		"MoreRejected": max(len(reasons)-shownRejected, 0), "HasNodes": c.Fleet.Len() > 0,
 	})
 }
 

@@ -73,7 +73,10 @@ func (c *Console) showTool(v *visit) error {
 
 func (v *visit) showTrial(t trial) error {
 	pager := page.Paginate(v.Request, len(t.Nodes), 20)
-	return v.show("tool.html", map[string]any{"Tool": t, "Nodes": describe(t.Nodes[pager.Start:pager.End]), "Pager": pager, "Definition": indented(t.definition.JSON())})
+	return v.show("tool.html", map[string]any{
+		"Tool": t, "Nodes": describe(t.Nodes[pager.Start:pager.End]), "Pager": pager,
+		"Definition": indented(t.definition.JSON()),
+	})
 }
 
 func (c *Console) callTool(v *visit) error {
@@ -93,7 +96,8 @@ func (c *Console) callTool(v *visit) error {
 		if value, err := f.read(v.PostForm); err != nil {
 			return err
 		} else if value != nil && arguments.Get(f.Name) != nil {
-			return fault.New(fault.InvalidArgument, "%s is in its field, and in the further arguments too. Give it once.", f.Name)
+			return fault.New(fault.InvalidArgument,
+				"%s is in its field, and in the further arguments too. Give it once.", f.Name)
 		} else if value != nil {
 			arguments.Set(f.Name, value)
 		}
@@ -123,7 +127,9 @@ func (c *Console) readResult(answer mcp.Object, took time.Duration) *result {
 		block := mcp.AsObject(raw)
 		picture, err := base64.StdEncoding.DecodeString(block.Text("data"))
 		if kind := http.DetectContentType(picture); err == nil && strings.HasPrefix(kind, "image/") {
-			r.Pictures = append(r.Pictures, template.URL("data:"+kind+";base64,"+block.Text("data"))) //nolint:gosec // the type is ours, and the rest base64
+			r.Pictures = append(r.Pictures,
+				template.URL("data:"+kind+";base64,"+
+					block.Text("data"))) //nolint:gosec // the type is ours, and the rest base64
 		} else if text := block.Text("text"); text != "" {
 			texts = append(texts, indented([]byte(text)))
 		}

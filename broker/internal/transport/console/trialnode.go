@@ -53,7 +53,9 @@ func (c *Console) errNodeGone(chosen string) *fault.Error {
 	case err != nil:
 		return fault.New(fault.UnknownNode, "The node that you chose is gone: it was removed or renamed. %s", advice)
 	case !node.Info().Enabled:
-		return fault.New(fault.NodeDisabled, "The node %s is gone from this list: it is disabled. %s", node.Record().Name, advice)
+		return fault.New(fault.NodeDisabled,
+			"The node %s is gone from this list: it is disabled. %s", node.Record().Name, advice)
 	}
-	return fault.New(fault.UnknownTool, "The node %s is gone from this list: it does not have this tool. %s", node.Record().Name, advice)
+	return fault.New(fault.UnknownTool,
+		"The node %s is gone from this list: it does not have this tool. %s", node.Record().Name, advice)
 }

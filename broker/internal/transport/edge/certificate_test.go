@@ -17,7 +17,10 @@ func TestTheServedCertificateAndItsSourceAreTold(t *testing.T) {
 	}{
 		{Config{}, NoTLS, false, false},
 		{Config{SelfSigned: true}, FromOwnCA, true, false},
-		{Config{TLSCert: filepath.Join(dir, "tls", "ca.pem"), TLSKey: filepath.Join(dir, "tls", "ca.key")}, FromFiles, true, true},
+		{
+			Config{TLSCert: filepath.Join(dir, "tls", "ca.pem"), TLSKey: filepath.Join(dir, "tls", "ca.key")},
+			FromFiles, true, true,
+		},
 	} {
 		c.config.Listen = "127.0.0.1:0"
 		e, err := Open(c.config, dir, zerolog.Nop())

@@ -74,13 +74,15 @@ func (c Config) settle() (s settings, err error) {
 	s.Listen = cmp.Or(s.Listen, DefaultListen)
 	host, _, err := net.SplitHostPort(s.Listen)
 	if err != nil {
-		return s, fmt.Errorf("--listen takes an address and a port, such as %s or :443, not %q", DefaultListen, s.Listen)
+		return s, fmt.Errorf("--listen takes an address and a port, such as %s or :443, not %q", DefaultListen,
+			s.Listen)
 	}
 	if s.proxies, err = parseProxies(c.TrustedProxies); err != nil {
 		return s, err
 	}
 	if !c.secure() && !wire.IsLoopback(host) && len(s.proxies) == 0 {
-		return s, fmt.Errorf("plain HTTP on %s would expose tokens to the network. Serve HTTPS with --domain, --self-signed or --tls-cert; "+
+		return s, fmt.Errorf("plain HTTP on %s would expose tokens to the network. "+
+			"Serve HTTPS with --domain, --self-signed or --tls-cert; "+
 			"or, behind a proxy that ends TLS, name it with --trusted-proxies; or listen on 127.0.0.1", s.Listen)
 	}
 	if c.PublicURL != "" {
@@ -141,7 +143,8 @@ func parseProxies(texts []string) ([]netip.Prefix, error) {
 			network, err = address.Unmap().Prefix(address.Unmap().BitLen())
 		}
 		if err != nil {
-			return nil, fmt.Errorf("--trusted-proxies takes addresses and networks such as 127.0.0.1 or 10.0.0.0/8, not %q", text)
+			return nil, fmt.Errorf(
+				"--trusted-proxies takes addresses and networks such as 127.0.0.1 or 10.0.0.0/8, not %q", text)
 		}
 		proxies = append(proxies, network)
 	}

@@ -91,7 +91,8 @@ func listen(address, flag string) (net.Listener, error) {
 	case errors.Is(err, syscall.EADDRINUSE):
 		return nil, fmt.Errorf("another program is listening on %s; stop it, or choose another %s", address, flag)
 	case errors.Is(err, os.ErrPermission):
-		return nil, fmt.Errorf("this user may not listen on %s; allow it with: sudo setcap cap_net_bind_service=+ep $(command -v nexusd)", address)
+		return nil, fmt.Errorf("this user may not listen on %s; allow it with: sudo setcap cap_net_bind_service=+ep "+
+			"$(command -v nexusd)", address)
 	case err != nil:
 		return nil, fmt.Errorf("%s: %w", flag, err)
 	}
@@ -105,7 +106,9 @@ func (e *Edge) derivePublicURL(log zerolog.Logger) {
 	host, _, _ := net.SplitHostPort(s.Listen)
 	if s.Domain == "" && e.Listener.Addr().(*net.TCPAddr).IP.IsUnspecified() {
 		host = "127.0.0.1"
-		log.Warn().Msg("without --public-url, only requests to a loopback name are answered; set it to the address that clients use")
+		log.Warn().
+			Msg("without --public-url, only requests to a loopback name are answered; set it to the address that " +
+				"clients use")
 	}
 	scheme := "http"
 	if s.secure() {

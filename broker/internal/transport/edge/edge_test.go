@@ -12,19 +12,27 @@ import (
 
 func TestUnsafeOrUnclearSettingsAreRefused(t *testing.T) {
 	for want, configs := range map[string][]Config{
-		"would expose tokens": {{Listen: ":80"}, {Listen: "0.0.0.0:80"}, {Listen: "[::]:80"}, {Listen: "192.0.2.1:80", PublicURL: "https://a.example"}},
-		"no path, query": {
-			{PublicURL: "https://a.example/x"}, {PublicURL: "https://a.example?"}, {PublicURL: "https://a.example/#"}, {PublicURL: "https://u:p@a.example"},
+		"would expose tokens": {
+			{Listen: ":80"}, {Listen: "0.0.0.0:80"}, {Listen: "[::]:80"},
+			{Listen: "192.0.2.1:80", PublicURL: "https://a.example"},
 		},
-		"must be a URL":            {{PublicURL: "a.example"}, {PublicURL: "ftp://a.example"}},
-		"not a host name":          {{PublicURL: "https://"}, {PublicURL: "https://a;b"}, {PublicURL: "https://$(x)"}},
-		"must start with https://": {{PublicURL: "http://a.example"}, {PublicURL: "http://localhost", SelfSigned: true}},
-		"choose one":               {{Domain: "a.example", SelfSigned: true}, {TLSCert: "c", TLSKey: "k", SelfSigned: true}},
-		"go together":              {{TLSCert: "c"}, {TLSKey: "k"}},
-		"bare name":                {{Domain: "https://a.example"}, {Domain: "a.example:443"}, {Domain: "*.example"}},
-		"will be for --domain":     {{Domain: "a.example", PublicURL: "https://b.example"}},
-		"--listen takes":           {{Listen: "8080"}},
-		"--trusted-proxies takes":  {{TrustedProxies: []string{"nginx"}}},
+		"no path, query": {
+			{PublicURL: "https://a.example/x"}, {PublicURL: "https://a.example?"}, {PublicURL: "https://a.example/#"},
+			{PublicURL: "https://u:p@a.example"},
+		},
+		"must be a URL":   {{PublicURL: "a.example"}, {PublicURL: "ftp://a.example"}},
+		"not a host name": {{PublicURL: "https://"}, {PublicURL: "https://a;b"}, {PublicURL: "https://$(x)"}},
+		"must start with https://": {
+			{PublicURL: "http://a.example"}, {PublicURL: "http://localhost", SelfSigned: true},
+		},
+		"choose one": {
+			{Domain: "a.example", SelfSigned: true}, {TLSCert: "c", TLSKey: "k", SelfSigned: true},
+		},
+		"go together":             {{TLSCert: "c"}, {TLSKey: "k"}},
+		"bare name":               {{Domain: "https://a.example"}, {Domain: "a.example:443"}, {Domain: "*.example"}},
+		"will be for --domain":    {{Domain: "a.example", PublicURL: "https://b.example"}},
+		"--listen takes":          {{Listen: "8080"}},
+		"--trusted-proxies takes": {{TrustedProxies: []string{"nginx"}}},
 	} {
 		for _, config := range configs {
 			if err := config.Check(); !strings.Contains(fmt.Sprint(err), want) {
@@ -36,8 +44,9 @@ func TestUnsafeOrUnclearSettingsAreRefused(t *testing.T) {
 
 func TestThePublicURLIsWrittenOneWay(t *testing.T) {
 	for given, want := range map[string]string{
-		"HTTPS://Nexus.Example.com:443/": "https://nexus.example.com", "https://bücher.example.:8443": "https://xn--bcher-kva.example:8443",
-		"https://[2001:DB8::1]": "https://[2001:db8::1]", "http://localhost:80": "http://localhost",
+		"HTTPS://Nexus.Example.com:443/": "https://nexus.example.com",
+		"https://bücher.example.:8443":   "https://xn--bcher-kva.example:8443",
+		"https://[2001:DB8::1]":          "https://[2001:db8::1]", "http://localhost:80": "http://localhost",
 	} {
 		if s, err := (Config{PublicURL: " " + given + "\r"}).settle(); err != nil || s.public.String() != want {
 			t.Errorf("%q: got %v, %v", given, s.public, err)
@@ -58,7 +67,9 @@ func TestPlainHTTPIsTakenOnlyFromTrustedProxies(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	for peer, allowed := range map[string]bool{"192.0.2.9:1": true, "[::ffff:192.0.2.9]:1": true, "127.0.0.1:1": true, "198.51.100.1:1": false} {
+	for peer, allowed := range map[string]bool{
+		"192.0.2.9:1": true, "[::ffff:192.0.2.9]:1": true, "127.0.0.1:1": true, "198.51.100.1:1": false,
+	} {
 		r := httptest.NewRequest(http.MethodGet, "http://example.com/", nil)
 		r.RemoteAddr, r.Header["X-Forwarded-For"] = peer, []string{"192.0.2.1"}
 		if err := s.check(r, func(string) bool { return false }); (err == nil) != allowed {

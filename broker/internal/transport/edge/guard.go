@@ -30,14 +30,17 @@ func (s *settings) check(r *http.Request, anyOrigin func(path string) bool) erro
 		if peer := web.Source(r); s.trusts(peer) {
 			s.believeProxy(r)
 		} else if r.TLS == nil && !peer.IsLoopback() {
-			return fault.New(fault.Forbidden, "This broker takes plain HTTP only from its --trusted-proxies, and %s is not one. Use its public URL.", peer)
+			return fault.New(fault.Forbidden,
+				"This broker takes plain HTTP only from its --trusted-proxies, and %s is not one. Use its public URL.",
+				peer)
 		}
 	}
 	host := strings.TrimSuffix((&url.URL{Host: r.Host}).Hostname(), ".")
 	local := wire.IsLoopback(host)
 	if !local && !strings.EqualFold(host, s.public.Hostname()) {
 		return fault.New(fault.Forbidden,
-			"This broker does not answer to the host %.100q. If it should, set --public-url; behind a proxy, pass the Host header on.", host)
+			"This broker does not answer to the host %.100q. "+
+				"If it should, set --public-url; behind a proxy, pass the Host header on.", host)
 	}
 	for _, origin := range r.Header["Origin"] {
 		if !s.allowsOrigin(origin, local) && !anyOrigin(r.URL.Path) {
@@ -50,7 +53,8 @@ func (s *settings) check(r *http.Request, anyOrigin func(path string) bool) erro
 // allowsOrigin takes the broker's own pages, and a local page that calls a local address.
 func (s *settings) allowsOrigin(text string, localHost bool) bool {
 	u, err := url.Parse(strings.ToLower(text))
-	return err == nil && (*origin(u.Scheme, u.Hostname(), u.Port()) == *s.public || localHost && wire.IsLoopback(u.Hostname()))
+	return err == nil &&
+		(*origin(u.Scheme, u.Hostname(), u.Port()) == *s.public || localHost && wire.IsLoopback(u.Hostname()))
 }
 
 func (s *settings) trusts(address netip.Addr) bool {

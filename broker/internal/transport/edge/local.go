@@ -19,7 +19,8 @@ const (
 
 // ErrSocketPathTooLong reports a data directory whose sockets need /tmp, and cannot have it.
 func ErrSocketPathTooLong(dataDir string) error {
-	return fmt.Errorf("the path of %s is too long for sockets, and /tmp cannot be written; choose a shorter --data-dir", dataDir)
+	return fmt.Errorf("the path of %s is too long for sockets, and /tmp cannot be written; choose a shorter --data-dir",
+		dataDir)
 }
 
 // ListenLocal opens the owner's socket. The caller must hold the data directory's

@@ -48,7 +48,8 @@ func openOwnCA(dataDir, publicHost string) (*ownCA, error) {
 	}
 	ca, err := tls.LoadX509KeyPair(certPath, keyPath)
 	if err != nil {
-		return nil, fmt.Errorf("cannot load the broker's CA; restore %s from a backup, or remove it and pair every node again: %w", dir, err)
+		return nil, fmt.Errorf("cannot load the broker's CA; restore %s from a backup, or remove it and pair every "+
+			"node again: %w", dir, err)
 	}
 	return &ownCA{ca: ca, publicHost: publicHost}, nil
 }

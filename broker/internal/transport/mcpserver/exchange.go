@@ -37,7 +37,8 @@ func (x *exchange) status(answer mcp.Message) int {
 	case !x.modern() || answer.Error == nil:
 	case answer.Error.Code == mcp.CodeMethodNotFound && x.Method != mcp.CallTool:
 		return http.StatusNotFound
-	case slices.Contains([]int{mcp.CodeInvalidParams, mcp.CodeHeaderMismatch, mcp.CodeMissingCapability}, answer.Error.Code):
+	case slices.Contains([]int{mcp.CodeInvalidParams, mcp.CodeHeaderMismatch, mcp.CodeMissingCapability},
+		answer.Error.Code):
 		return http.StatusBadRequest
 	}
 	return http.StatusOK

@@ -23,7 +23,8 @@ type interest struct {
 
 // within drops what the endpoint does not offer this caller.
 func (i interest) within(capabilities mcp.Object) interest {
-	i.Prompts, i.Resources = i.Prompts && capabilities.Get("prompts") != nil, i.Resources && capabilities.Get("resources") != nil
+	i.Prompts, i.Resources = i.Prompts && capabilities.Get("prompts") != nil, i.Resources &&
+		capabilities.Get("resources") != nil
 	if !capabilities.Object("resources").Flag("subscribe") {
 		i.URIs = nil
 	}
@@ -39,8 +40,10 @@ func (i interest) has(method string) bool {
 func (g *Gateway) listen(ctx context.Context, x *exchange, out *reply) (mcp.Object, *mcp.Error) {
 	var wanted interest
 	asked := x.params.Get("notifications")
-	if mcp.WiderThan(asked, mcp.MaxMembers, mcp.MaxMembers) || json.Unmarshal(asked, &wanted) != nil || !out.canStream() {
-		return nil, mcp.Errorf(mcp.CodeInvalidParams, `%s needs an object in "notifications", and a client that accepts text/event-stream.`, mcp.Listen)
+	if mcp.WiderThan(asked, mcp.MaxMembers, mcp.MaxMembers) || json.Unmarshal(asked, &wanted) != nil ||
+		!out.canStream() {
+		return nil, mcp.Errorf(mcp.CodeInvalidParams,
+			`%s needs an object in "notifications", and a client that accepts text/event-stream.`, mcp.Listen)
 	}
 	if err := checkURIs(wanted.URIs); err != nil {
 		return nil, rpcError(mcp.CodeInvalidParams, fault.Public(ctx, err))
@@ -70,7 +73,10 @@ func (g *Gateway) listen(ctx context.Context, x *exchange, out *reply) (mcp.Obje
 		close(acknowledged)
 		return nil, rpcError(mcp.CodeInternal, fault.Public(ctx, err))
 	}
-	out.notify(mcp.Message{Method: mcp.Acknowledged, Params: tagged(mcp.Object{{Name: "notifications", Value: mcp.Encode(accepted)}}).JSON()}.JSON())
+	out.notify(mcp.Message{
+		Method: mcp.Acknowledged,
+		Params: tagged(mcp.Object{{Name: "notifications", Value: mcp.Encode(accepted)}}).JSON(),
+	}.JSON())
 	close(acknowledged)
 	<-watch.Context.Done()
 	return tagged(nil), nil
@@ -79,7 +85,8 @@ func (g *Gateway) listen(ctx context.Context, x *exchange, out *reply) (mcp.Obje
 // serveStream answers a legacy session's GET.
 func (g *Gateway) serveStream(w http.ResponseWriter, r *http.Request, caller *authn.Principal, s *session) {
 	key := g.keyOf(s)
-	wanted := interest{Tools: true, Prompts: true, Resources: true}.within(g.opts.Tools.Greeting(caller, g.place).Capabilities)
+	wanted := interest{Tools: true, Prompts: true, Resources: true}.within(g.opts.Tools.Greeting(caller,
+		g.place).Capabilities)
 	out := newReply(w, r, g.opts.KeepAlive)
 	defer out.stop()
 	watch, closeIt, err := g.streams.open(r.Context(), caller.ID, key, func(ctx context.Context) *tools.Watch {
@@ -88,7 +95,8 @@ func (g *Gateway) serveStream(w http.ResponseWriter, r *http.Request, caller *au
 			if method == mcp.ToolsChanged {
 				s.listed.Store(g.opts.Tools.View(caller, g.place).Digest)
 			}
-			if wanted.has(method) || method == mcp.ResourceUpdated && len(asked.URIs) > 0 || method == mcp.LogMessage && isAtLevel(params, asked.LogLevel) {
+			if wanted.has(method) || method == mcp.ResourceUpdated && len(asked.URIs) > 0 ||
+				method == mcp.LogMessage && isAtLevel(params, asked.LogLevel) {
 				out.notify(mcp.Message{Method: method, Params: params.JSON()}.JSON())
 			}
 		})
@@ -123,7 +131,8 @@ func (g *Gateway) prefer(ctx context.Context, x *exchange) *mcp.Error {
 	case isLevel && offered.Get("logging") == nil, !isLevel && !offered.Object("resources").Flag("subscribe"):
 		return mcp.Errorf(mcp.CodeMethodNotFound, "This server has no method %q.", x.Method)
 	case x.session == noSession:
-		return mcp.Errorf(mcp.CodeInvalidRequest, "%s needs the %s header that initialize gave.", x.Method, mcp.HeaderSession)
+		return mcp.Errorf(mcp.CodeInvalidRequest,
+			"%s needs the %s header that initialize gave.", x.Method, mcp.HeaderSession)
 	case isLevel && mcp.Severity(level) == 0, !isLevel && uri == "":
 		return mcp.Errorf(mcp.CodeInvalidParams, `%s needs a "uri", or a known "level".`, x.Method)
 	}
@@ -143,7 +152,8 @@ func (g *Gateway) prefer(ctx context.Context, x *exchange) *mcp.Error {
 		accepted, err = open.Subscribe(g.wishesOf(x.session))
 		if subscribes && !slices.Contains(accepted, uri) && open.Context.Err() == nil {
 			if err = cmp.Or(g.preferences.change(x.caller.ID, key, without), err); err == nil {
-				return mcp.Errorf(mcp.CodeResourceNotFound, "The server did not take the subscription to that resource.")
+				return mcp.Errorf(mcp.CodeResourceNotFound,
+					"The server did not take the subscription to that resource.")
 			}
 		}
 	}

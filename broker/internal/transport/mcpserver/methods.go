@@ -43,7 +43,8 @@ func (g *Gateway) dispatch(ctx context.Context, x *exchange, out *reply) (mcp.Ob
 			return g.listen(ctx, x, out)
 		}
 	case x.Method == "initialize":
-		return append(g.introduction(x, "protocolVersion", mcp.Quote(x.version)), mcp.Member{Name: "serverInfo", Value: g.serverInfo}), nil
+		return append(g.introduction(x, "protocolVersion", mcp.Quote(x.version)),
+			mcp.Member{Name: "serverInfo", Value: g.serverInfo}), nil
 	case x.Method == "ping":
 		return nil, nil
 	case x.Method == "logging/setLevel" || x.Method == "resources/subscribe" || x.Method == "resources/unsubscribe":
@@ -54,7 +55,9 @@ func (g *Gateway) dispatch(ctx context.Context, x *exchange, out *reply) (mcp.Ob
 
 func (g *Gateway) introduction(x *exchange, versionField string, version mcp.Raw) mcp.Object {
 	greeting := g.opts.Tools.Greeting(x.caller, g.place)
-	result := mcp.Object{{Name: versionField, Value: version}, {Name: "capabilities", Value: greeting.Capabilities.JSON()}}
+	result := mcp.Object{
+		{Name: versionField, Value: version}, {Name: "capabilities", Value: greeting.Capabilities.JSON()},
+	}
 	if greeting.Instructions != "" {
 		result.Set("instructions", mcp.Quote(greeting.Instructions))
 	}

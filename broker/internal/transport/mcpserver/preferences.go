@@ -71,7 +71,8 @@ func (p *preferences) get(key string) preference {
 
 func checkURIs(uris []string) error {
 	if len(uris) > maxURIs || len(mcp.Encode(uris)) > maxURIBytes {
-		return fault.New(fault.RequestTooLarge, "A client may subscribe to %d resources, whose URIs have %d KiB in all.", maxURIs, maxURIBytes>>10)
+		return fault.New(fault.RequestTooLarge,
+			"A client may subscribe to %d resources, whose URIs have %d KiB in all.", maxURIs, maxURIBytes>>10)
 	}
 	return nil
 }
@@ -90,7 +91,8 @@ func (p *preferences) change(credential, key string, change func(*preference)) e
 		dropped = []string{key}
 	} else if !exists && !p.usage.Allows(p.limit, credential, 1) {
 		if dropped = p.replaceable(credential); dropped == nil {
-			return fault.New(fault.RateLimited, "Too many sessions have subscriptions or a log level. Nothing was changed.")
+			return fault.New(fault.RateLimited,
+				"Too many sessions have subscriptions or a log level. Nothing was changed.")
 		}
 	}
 	err := p.store.Update(func(tx store.Tx) error {

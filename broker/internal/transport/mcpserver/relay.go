@@ -62,7 +62,9 @@ func (g *Gateway) requestOf(x *exchange, out *reply) (request tools.Request, ref
 		if refusal := g.checkParamHeaders(x, out, request); refusal != nil {
 			return request, refusal
 		}
-		request.Dialogue = tools.Dialogue{Rounds: true, State: x.params.Get("requestState"), Responses: x.params.Get("inputResponses")}
+		request.Dialogue = tools.Dialogue{
+			Rounds: true, State: x.params.Get("requestState"), Responses: x.params.Get("inputResponses"),
+		}
 		if declared := relayable(x.meta.Object(mcp.MetaCapabilities)); len(declared) > 0 {
 			request.Client.Capabilities = declared.JSON()
 		}
@@ -123,7 +125,8 @@ func (x *exchange) forwarded() mcp.Raw {
 		x.params = without(x.params, "name", "arguments")
 	}
 	x.params = without(x.params, "_meta", "task", "requestState", "inputResponses")
-	x.meta = without(x.meta, "progressToken", mcp.MetaVersion, mcp.MetaCapabilities, mcp.MetaClientInfo, mcp.MetaLogLevel)
+	x.meta = without(x.meta, "progressToken", mcp.MetaVersion, mcp.MetaCapabilities, mcp.MetaClientInfo,
+		mcp.MetaLogLevel)
 	if len(x.meta) > 0 {
 		x.params.Set("_meta", x.meta.JSON())
 	}
@@ -141,6 +144,8 @@ var separators = strings.NewReplacer("_", "", "-", "")
 func without(object mcp.Object, names ...string) mcp.Object {
 	return slices.DeleteFunc(object, func(m mcp.Member) bool {
 		bare := separators.Replace(m.Name)
-		return slices.ContainsFunc(names, func(name string) bool { return strings.EqualFold(bare, strings.TrimPrefix(name, "_")) })
+		return slices.ContainsFunc(names, func(name string) bool {
+			return strings.EqualFold(bare, strings.TrimPrefix(name, "_"))
+		})
 	})
 }

@@ -41,7 +41,9 @@ func newReply(w http.ResponseWriter, r *http.Request, keepAlive time.Duration) *
 func (o *reply) canStream() bool { return acceptsStream(o.r) }
 
 func acceptsStream(r *http.Request) bool {
-	return slices.ContainsFunc(r.Header["Accept"], func(types string) bool { return strings.Contains(types, "text/event-stream") })
+	return slices.ContainsFunc(r.Header["Accept"], func(types string) bool {
+		return strings.Contains(types, "text/event-stream")
+	})
 }
 
 func (o *reply) keepAlive() {

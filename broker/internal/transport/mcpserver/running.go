@@ -45,7 +45,9 @@ func (r *running) endSession(id string) {
 }
 
 // track returns a context that outlasts the request's, and that a cancel of key ends, until done is called.
-func (r *running) track(request context.Context, caller *authn.Principal, key messageKey) (_ context.Context, done func()) {
+func (r *running) track(
+	request context.Context, caller *authn.Principal, key messageKey,
+) (_ context.Context, done func()) {
 	call := caller.NewBinding(context.WithoutCancel(request))
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -73,7 +75,9 @@ func (r *running) cancel(key messageKey) {
 }
 
 // ask sends a question on the response of the call that caused it.
-func (r *running) ask(ctx context.Context, x *exchange, out *reply, method string, params mcp.Raw) (mcp.Raw, *mcp.Error) {
+func (r *running) ask(
+	ctx context.Context, x *exchange, out *reply, method string, params mcp.Raw,
+) (mcp.Raw, *mcp.Error) {
 	id, answer := mcp.Quote("nexusd-"+rand.Text()), make(chan mcp.Message, 1)
 	r.mu.Lock()
 	r.questions[x.keyFor(id)] = answer

@@ -56,7 +56,9 @@ type Gateway struct {
 func Open(opts Options) (g *Gateway, err error) {
 	g = &Gateway{
 		opts: opts, running: newRunning(), streams: newStreams(), unanswered: &openMessages{limit: opts.MaxOpen},
-		serverInfo: mcp.Encode(map[string]string{"name": "nexusd", "title": "Nexusd", "version": opts.Version, wire.BrokerIDField: opts.BrokerID}),
+		serverInfo: mcp.Encode(map[string]string{
+			"name": "nexusd", "title": "Nexusd", "version": opts.Version, wire.BrokerIDField: opts.BrokerID,
+		}),
 	}
 	if g.sessions, err = openSessions(opts.Store); err != nil {
 		return nil, err
@@ -91,9 +93,14 @@ func (g *Gateway) Serve(w http.ResponseWriter, r *http.Request, caller *authn.Pr
 		return
 	}
 	id := r.Header.Get(mcp.HeaderSession)
-	if id == "" || r.Header.Get(mcp.HeaderVersion) == mcp.Modern || r.Method != http.MethodDelete && (r.Method != http.MethodGet || !acceptsStream(r)) {
+	if id == "" || r.Header.Get(mcp.HeaderVersion) == mcp.Modern ||
+		r.Method != http.MethodDelete && (r.Method != http.MethodGet || !acceptsStream(r)) {
 		w.Header().Set("Allow", http.MethodPost)
-		refuse(w, nil, &refusal{http.StatusMethodNotAllowed, mcp.Errorf(mcp.CodeInvalidRequest, "This MCP endpoint takes POST, and within a session also GET and DELETE.")})
+		refuse(w, nil, &refusal{
+			http.StatusMethodNotAllowed,
+			mcp.Errorf(mcp.CodeInvalidRequest,
+				"This MCP endpoint takes POST, and within a session also GET and DELETE."),
+		})
 		return
 	}
 	if s := g.sessions.find(caller, id); s == nil {
@@ -126,7 +133,9 @@ func refuseWith(w http.ResponseWriter, r *http.Request, err error) {
 
 // rpcError carries a fault's code in the data of a JSON-RPC error.
 func rpcError(code int, failure *fault.Error) *mcp.Error {
-	return &mcp.Error{Code: code, Message: failure.Error(), Data: mcp.Encode(map[string]fault.Code{"code": failure.Code})}
+	return &mcp.Error{
+		Code: code, Message: failure.Error(), Data: mcp.Encode(map[string]fault.Code{"code": failure.Code}),
+	}
 }
 
 func (g *Gateway) post(w http.ResponseWriter, r *http.Request, caller *authn.Principal) {
@@ -191,7 +200,8 @@ func (g *Gateway) batch(w http.ResponseWriter, r *http.Request, caller *authn.Pr
 	for _, item := range items {
 		x, why := g.open(r, caller, item)
 		if why == nil && (x.version != mcp.March2025 || x.Method == "initialize") {
-			why = badRequest(mcp.Errorf(mcp.CodeInvalidRequest, "Only the revision %s has batches, and not for initialize.", mcp.March2025))
+			why = badRequest(mcp.Errorf(mcp.CodeInvalidRequest,
+				"Only the revision %s has batches, and not for initialize.", mcp.March2025))
 		}
 		switch {
 		case why != nil:

@@ -27,7 +27,10 @@ const (
 	maxKnown = 2048
 )
 
-var errUnknownSession = &refusal{http.StatusNotFound, mcp.Errorf(mcp.CodeInvalidRequest, "The session is unknown or has ended. Send initialize again.")}
+var errUnknownSession = &refusal{
+	http.StatusNotFound,
+	mcp.Errorf(mcp.CodeInvalidRequest, "The session is unknown or has ended. Send initialize again."),
+}
 
 // session is what a legacy client said when it began. Its id is that, signed, so it
 // costs no memory and survives a restart. The zero session is that of a client without one.
@@ -74,7 +77,8 @@ func (s *sessions) sign(caller *authn.Principal, body string) string {
 
 func (s *sessions) begin(caller *authn.Principal, version string, capabilities mcp.Object) *session {
 	capabilities = slices.DeleteFunc(relayable(capabilities), func(m mcp.Member) bool {
-		return len(m.Value) > maxCapability || !slices.Contains([]string{"elicitation", "sampling", "roots", "extensions"}, m.Name)
+		return len(m.Value) > maxCapability ||
+			!slices.Contains([]string{"elicitation", "sampling", "roots", "extensions"}, m.Name)
 	})
 	var distinct mcp.Object
 	for _, capability := range capabilities {
@@ -111,7 +115,8 @@ func (s *sessions) verify(caller *authn.Principal, id string) *session {
 		return nil
 	}
 	found := &session{id: id, version: parts[0], tag: parts[1], caller: caller}
-	if capabilities, _ := base64.RawURLEncoding.DecodeString(parts[2]); len(capabilities) > len("{}") { // it is our own encoding
+	// it is our own encoding
+	if capabilities, _ := base64.RawURLEncoding.DecodeString(parts[2]); len(capabilities) > len("{}") {
 		found.capabilities = capabilities
 	}
 	return found

@@ -27,7 +27,9 @@ type stream struct {
 func newStreams() *streams { return &streams{byKey: map[string]*stream{}, byCaller: map[string]int{}} }
 
 // open starts a watch, in place of any other under the same key. An empty key is no other's.
-func (s *streams) open(ctx context.Context, callerID, key string, watch func(context.Context) *tools.Watch) (_ *tools.Watch, closeIt func(), err error) {
+func (s *streams) open(
+	ctx context.Context, callerID, key string, watch func(context.Context) *tools.Watch,
+) (_ *tools.Watch, closeIt func(), err error) {
 	if key == "" {
 		key = rand.Text()
 	}
@@ -40,7 +42,8 @@ func (s *streams) open(ctx context.Context, callerID, key string, watch func(con
 		earlier.end()
 	}
 	if s.byCaller[callerID] >= maxStreams {
-		return nil, nil, fault.New(fault.RateLimited, "This credential has %d streams open, which is the limit.", maxStreams)
+		return nil, nil, fault.New(fault.RateLimited,
+			"This credential has %d streams open, which is the limit.", maxStreams)
 	}
 	ctx, end := context.WithCancel(ctx)
 	opened := &stream{watch(ctx), end}

@@ -49,9 +49,14 @@ func (s *Server) Read(ctx context.Context, query url.Values) (*Request, error) {
 	if err != nil {
 		return nil, err
 	}
-	r := &Request{ClientName: c.Name, RedirectURI: query.Get("redirect_uri"), server: s, client: c, state: query.Get("state"), challenge: query.Get("code_challenge")}
-	if !isSafeRedirect(r.RedirectURI) || op.ValidateAuthReqRedirectURI(libraryClient{client: c}, r.RedirectURI, oidc.ResponseTypeCode) != nil {
-		return nil, fault.New(fault.InvalidArgument, "The client asked to be answered at an address that it has not registered, so it gets no answer.")
+	r := &Request{
+		ClientName: c.Name, RedirectURI: query.Get("redirect_uri"), server: s, client: c, state: query.Get("state"),
+		challenge: query.Get("code_challenge"),
+	}
+	if !isSafeRedirect(r.RedirectURI) ||
+		op.ValidateAuthReqRedirectURI(libraryClient{client: c}, r.RedirectURI, oidc.ResponseTypeCode) != nil {
+		return nil, fault.New(fault.InvalidArgument,
+			"The client asked to be answered at an address that it has not registered, so it gets no answer.")
 	}
 	redirect, _ := url.Parse(r.RedirectURI) // it is safe, so it parses
 	if r.Destination, r.Local = redirect.Hostname(), wire.IsLoopback(redirect.Hostname()); redirect.Scheme != "http" && redirect.Scheme != "https" {
@@ -63,9 +68,13 @@ func (s *Server) Read(ctx context.Context, query url.Values) (*Request, error) {
 	r.Resource = s.resourceOf(query["resource"], fleetPath)
 	switch r.NodeID, r.Server, _ = endpointOf(r.Resource); {
 	case query.Get("response_type") != string(oidc.ResponseTypeCode):
-		r.Refusal = r.refuse(&oidc.Error{ErrorType: "unsupported_response_type", Description: "Only the response_type code is supported."})
-	case query.Get("code_challenge_method") != string(oidc.CodeChallengeMethodS256) || !challengeForm.MatchString(r.challenge):
-		r.Refusal = r.refuse(oidc.ErrInvalidRequest().WithDescription("PKCE with the code_challenge_method S256 is required."))
+		r.Refusal = r.refuse(&oidc.Error{
+			ErrorType: "unsupported_response_type", Description: "Only the response_type code is supported.",
+		})
+	case query.Get("code_challenge_method") != string(oidc.CodeChallengeMethodS256) ||
+		!challengeForm.MatchString(r.challenge):
+		r.Refusal = r.refuse(oidc.ErrInvalidRequest().
+			WithDescription("PKCE with the code_challenge_method S256 is required."))
 	case r.Resource == "" || r.NodeID != "" && !s.hasServer(r.NodeID, r.Server):
 		r.Refusal = r.refuse(errTarget())
 	}
@@ -74,11 +83,14 @@ func (s *Server) Read(ctx context.Context, query url.Values) (*Request, error) {
 
 func (s *Server) hasServer(nodeID, name string) bool {
 	node, _ := s.opts.Fleet.Find(nodeID)
-	return node != nil && slices.ContainsFunc(node.Offer().Servers, func(server catalog.Server) bool { return server.Name == name })
+	return node != nil && slices.ContainsFunc(node.Offer().Servers, func(server catalog.Server) bool {
+		return server.Name == name
+	})
 }
 
 func errTarget() *oidc.Error {
-	return oidc.ErrInvalidTarget().WithDescription("The resource is not an MCP endpoint of this broker, or not the one that was granted.")
+	return oidc.ErrInvalidTarget().
+		WithDescription("The resource is not an MCP endpoint of this broker, or not the one that was granted.")
 }
 
 func (s *Server) findClient(ctx context.Context, id string) (client, error) {
@@ -92,12 +104,14 @@ func (s *Server) findClient(ctx context.Context, id string) (client, error) {
 	if c, ok := s.clients.find(id); ok {
 		return c, nil
 	}
-	return client{}, fault.New(fault.InvalidArgument, "This client is not registered here, or no longer. In the client, remove this server and add it again.")
+	return client{}, fault.New(fault.InvalidArgument,
+		"This client is not registered here, or no longer. In the client, remove this server and add it again.")
 }
 
 func (r *Request) answer(response any) string {
 	// It fails only for a URI that does not parse.
-	answer, _ := op.AuthResponseURLWithIssuer(r.RedirectURI, oidc.ResponseTypeCode, oidc.ResponseModeQuery, response, oidc.NewEncoder(), r.server.opts.PublicURL)
+	answer, _ := op.AuthResponseURLWithIssuer(r.RedirectURI, oidc.ResponseTypeCode, oidc.ResponseModeQuery, response,
+		oidc.NewEncoder(), r.server.opts.PublicURL)
 	return answer
 }
 
@@ -111,7 +125,8 @@ func (r *Request) Deny() string {
 	return r.refuse(oidc.ErrAccessDenied().WithDescription("The owner said no."))
 }
 
-// Allow returns where to send the browser, with a code for this scope. With a zero expires it lasts until it is revoked.
+// Allow returns where to send the browser, with a code for this scope. With a zero expires it lasts until it is
+// revoked.
 func (r *Request) Allow(by *authn.Principal, granted authz.ScopeSpec, expires time.Time) (string, error) {
 	s, c := r.server, r.client
 	if err := granted.Check(); err != nil {
@@ -129,7 +144,8 @@ func (r *Request) Allow(by *authn.Principal, granted authz.ScopeSpec, expires ti
 		return "", err
 	}
 	code := s.codes.issue(r.challenge, authn.Grant{
-		Token: authn.Token{Name: c.Name, ScopeSpec: granted, ExpiresAt: expires.UTC()}, ClientID: c.ID, RedirectURI: r.RedirectURI, Resource: r.Resource,
+		Token: authn.Token{Name: c.Name, ScopeSpec: granted, ExpiresAt: expires.UTC()}, ClientID: c.ID,
+		RedirectURI: r.RedirectURI, Resource: r.Resource,
 	})
 	return r.answer(&op.CodeResponseType{Code: code, State: r.state}), nil
 }

@@ -49,7 +49,8 @@ type metadata struct {
 // parsePlain refuses a URL that could mislead the owner about its host.
 func parsePlain(text string) (u *url.URL, ok bool) {
 	u, err := url.Parse(text)
-	return u, err == nil && len(text) <= maxURI && !strings.Contains(text, "#") && u.User == nil && !strings.ContainsFunc(u.Host, func(r rune) bool { return r > unicode.MaxASCII })
+	return u, err == nil && len(text) <= maxURI && !strings.Contains(text, "#") && u.User == nil &&
+		!strings.ContainsFunc(u.Host, func(r rune) bool { return r > unicode.MaxASCII })
 }
 
 func isSafeRedirect(text string) bool {
@@ -63,7 +64,9 @@ func isSafeRedirect(text string) bool {
 
 // client keeps the redirect URIs that are safe, since one that is not must not keep a client from using the others.
 func (m metadata) client(id string) (c client, usable bool) {
-	name := strings.Join(strings.FieldsFunc(m.Name, func(r rune) bool { return !unicode.IsGraphic(r) || unicode.IsSpace(r) }), " ")
+	name := strings.Join(strings.FieldsFunc(m.Name, func(r rune) bool {
+		return !unicode.IsGraphic(r) || unicode.IsSpace(r)
+	}), " ")
 	c = client{ID: id, Name: catalog.Clip(cmp.Or(name, "Unnamed client"), authn.MaxName), Created: time.Now().UTC()}
 	c.Redirects = slices.DeleteFunc(slices.Clone(m.Redirects), func(uri string) bool { return !isSafeRedirect(uri) })
 	return c, len(c.Redirects) > 0 && len(c.Redirects) <= maxRedirects

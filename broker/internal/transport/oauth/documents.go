@@ -68,12 +68,14 @@ func (d *documents) supported() bool { return !d.NoFetch }
 
 func isDocumentURL(id string) bool {
 	u, ok := parsePlain(id)
-	return ok && u.Scheme == "https" && u.Hostname() != "" && len(u.Path) > 1 && !strings.Contains(u.Path+"/", "/../") && !strings.Contains(u.Path+"/", "/./")
+	return ok && u.Scheme == "https" && u.Hostname() != "" && len(u.Path) > 1 &&
+		!strings.Contains(u.Path+"/", "/../") && !strings.Contains(u.Path+"/", "/./")
 }
 
 func readDocument(text []byte) (client, error) {
 	var described metadata
-	if json.Unmarshal(bytes.TrimPrefix(text, []byte("\ufeff")), &described) != nil || !isDocumentURL(described.ID) || described.Name == "" {
+	if json.Unmarshal(bytes.TrimPrefix(text, []byte("\ufeff")), &described) != nil || !isDocumentURL(described.ID) ||
+		described.Name == "" {
 		return client{}, errors.New("it is not a JSON object with an HTTPS client_id, a client_name and redirect_uris")
 	}
 	c, usable := described.client(described.ID)
@@ -118,8 +120,11 @@ func (d *documents) fetch(ctx context.Context, id string) ([]byte, error) {
 	}
 	request.Header.Set("Accept", "application/json")
 	transport := &http.Transport{
-		DialContext:     func(_ context.Context, _, address string) (net.Conn, error) { return d.dialPublic(ctx, address) },
-		TLSClientConfig: &tls.Config{RootCAs: d.Roots}, TLSHandshakeTimeout: fetchTimeout, DisableKeepAlives: true, MaxResponseHeaderBytes: maxDocument,
+		DialContext: func(_ context.Context, _, address string) (net.Conn, error) {
+			return d.dialPublic(ctx, address)
+		},
+		TLSClientConfig: &tls.Config{RootCAs: d.Roots}, TLSHandshakeTimeout: fetchTimeout, DisableKeepAlives: true,
+		MaxResponseHeaderBytes: maxDocument,
 	}
 	response, err := transport.RoundTrip(request)
 	if err != nil {
@@ -127,7 +132,8 @@ func (d *documents) fetch(ctx context.Context, id string) ([]byte, error) {
 	}
 	defer response.Body.Close()
 	if response.StatusCode != http.StatusOK {
-		return nil, fmt.Errorf("its server answered HTTP %d; --oauth-client-document can pin a copy", response.StatusCode)
+		return nil, fmt.Errorf("its server answered HTTP %d; --oauth-client-document can pin a copy",
+			response.StatusCode)
 	}
 	text, err := mcp.ReadBody(response.Body, response.ContentLength, maxDocument)
 	if errors.Is(err, mcp.ErrTooLarge) {

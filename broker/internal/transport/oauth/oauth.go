@@ -62,7 +62,8 @@ func Open(opts Options) (s *Server, err error) {
 
 // AllowsAnyOrigin reports whether pages of any site may call a path. No cookie counts on these.
 func AllowsAnyOrigin(path string) bool {
-	return strings.HasPrefix(strings.TrimPrefix(path, "/mcp"), "/.well-known/") || slices.Contains([]string{tokenPath, revokePath, registerPath}, path)
+	return strings.HasPrefix(strings.TrimPrefix(path, "/mcp"), "/.well-known/") ||
+		slices.Contains([]string{tokenPath, revokePath, registerPath}, path)
 }
 
 // Register adds the routes that need no credential of ours.
@@ -71,7 +72,8 @@ func (s *Server) Register(mux *web.Mux) {
 		mux.Handle(method+" "+path, func(w http.ResponseWriter, r *http.Request) {
 			w.Header().Set("Access-Control-Allow-Origin", "*")
 			w.Header().Set("Cache-Control", "no-store")
-			_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(bodyTimeout)) // Read reports a dead connection
+			// Read reports a dead connection
+			_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(bodyTimeout))
 			// The library would take a secret from the query, which proxies log.
 			r.Body, r.URL.RawQuery = http.MaxBytesReader(w, r.Body, maxBody), ""
 			serve(w, r)
@@ -84,13 +86,17 @@ func (s *Server) Register(mux *web.Mux) {
 		})
 	}
 	// Clients put the endpoint's path after the well-known one, or before it, or leave it out.
-	for name, serve := range map[string]http.HandlerFunc{resourceMetadata: s.describeResource, serverMetadata: s.describeServer} {
+	for name, serve := range map[string]http.HandlerFunc{
+		resourceMetadata: s.describeResource, serverMetadata: s.describeServer,
+	} {
 		for _, path := range []string{name, name + "/{path...}", "/mcp" + name} {
 			open(http.MethodGet, path, serve)
 		}
 	}
 	// Only these two of the library's routes are reached.
-	library := op.RegisterServer(s, op.Endpoints{Token: op.NewEndpoint(tokenPath), Revocation: op.NewEndpoint(revokePath)}, op.WithServerCORSOptions(nil))
+	library := op.RegisterServer(s, op.Endpoints{
+		Token: op.NewEndpoint(tokenPath), Revocation: op.NewEndpoint(revokePath),
+	}, op.WithServerCORSOptions(nil))
 	open(http.MethodPost, tokenPath, library.ServeHTTP)
 	open(http.MethodPost, revokePath, library.ServeHTTP)
 	open(http.MethodPost, registerPath, s.register)

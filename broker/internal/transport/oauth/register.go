@@ -99,22 +99,27 @@ func (s *Server) register(w http.ResponseWriter, r *http.Request) {
 	}
 	if !s.registrations.Allow(throttle.Source(r)) {
 		w.Header().Set("Retry-After", "6")
-		refuse(http.StatusTooManyRequests, "temporarily_unavailable", "This address has registered too many clients. Try again in a few seconds.")
+		refuse(http.StatusTooManyRequests, "temporarily_unavailable",
+			"This address has registered too many clients. Try again in a few seconds.")
 		return
 	}
 	var described metadata
 	if json.NewDecoder(r.Body).Decode(&described) != nil {
-		refuse(http.StatusBadRequest, "invalid_client_metadata", "The body must be a JSON object of client metadata, of at most 32 KiB.")
+		refuse(http.StatusBadRequest, "invalid_client_metadata",
+			"The body must be a JSON object of client metadata, of at most 32 KiB.")
 		return
 	}
 	c, usable := described.client(authn.NewID("client_"))
 	if !usable {
-		refuse(http.StatusBadRequest, "invalid_redirect_uri", "redirect_uris needs 1 to 16 URIs that are HTTPS, HTTP on loopback, or of an app's own scheme, with no fragment.")
+		refuse(http.StatusBadRequest, "invalid_redirect_uri",
+			"redirect_uris needs 1 to 16 URIs that are HTTPS, HTTP on loopback, or of an app's own scheme, with "+
+				"no fragment.")
 		return
 	}
 	answer := map[string]any{
 		"client_id": c.ID, "client_id_issued_at": c.Created.Unix(), "client_name": c.Name, "redirect_uris": c.Redirects,
-		"grant_types": grantTypes, "response_types": []string{"code"}, "token_endpoint_auth_method": oidc.AuthMethodNone, "scope": scope,
+		"grant_types": grantTypes, "response_types": []string{"code"},
+		"token_endpoint_auth_method": oidc.AuthMethodNone, "scope": scope,
 	}
 	if described.AuthMethod == oidc.AuthMethodPost || described.AuthMethod == oidc.AuthMethodBasic {
 		answer["client_secret"], c.Secret = authn.NewSecret("nxk_")

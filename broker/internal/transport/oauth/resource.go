@@ -46,11 +46,13 @@ func (s *Server) resourceAt(path string) string {
 func (s *Server) isOurs(u *url.URL) bool {
 	public, _ := url.Parse(s.opts.PublicURL) // the edge has checked it
 	standard := map[string]string{"http": "80", "https": "443"}[public.Scheme]
-	sameHost := strings.EqualFold(u.Hostname(), public.Hostname()) || wire.IsLoopback(u.Hostname()) && wire.IsLoopback(public.Hostname())
+	sameHost := strings.EqualFold(u.Hostname(), public.Hostname()) ||
+		wire.IsLoopback(u.Hostname()) && wire.IsLoopback(public.Hostname())
 	return sameHost && u.Scheme == public.Scheme && cmp.Or(u.Port(), standard) == cmp.Or(public.Port(), standard)
 }
 
-// resourceOf reads a request's resource parameters, all of which must name the same endpoint. With none it returns standard.
+// resourceOf reads a request's resource parameters, all of which must name the same endpoint. With none it returns
+// standard.
 func (s *Server) resourceOf(indicators []string, standard string) string {
 	resource := standard
 	for i, text := range indicators {
@@ -87,7 +89,8 @@ func (s *Server) Authenticate(w http.ResponseWriter, r *http.Request) *authn.Pri
 	if err == nil {
 		return caller
 	}
-	challenge := fmt.Sprintf(`Bearer resource_metadata=%q, scope=%q`, s.originOf(r)+resourceMetadata+r.URL.EscapedPath(), scope)
+	challenge := fmt.Sprintf(`Bearer resource_metadata=%q, scope=%q`,
+		s.originOf(r)+resourceMetadata+r.URL.EscapedPath(), scope)
 	if token != "" {
 		challenge += `, error="invalid_token"`
 	}
@@ -111,8 +114,9 @@ func describedPath(w http.ResponseWriter, r *http.Request, wellKnown string) (st
 func (s *Server) describeResource(w http.ResponseWriter, r *http.Request) {
 	if path, ok := describedPath(w, r, resourceMetadata); ok {
 		web.JSON(w, http.StatusOK, map[string]any{
-			"resource": s.originOf(r) + path, "resource_name": "Nexusd", "authorization_servers": []string{s.opts.PublicURL},
-			"scopes_supported": []string{scope}, "bearer_methods_supported": []string{"header"},
+			"resource": s.originOf(r) + path, "resource_name": "Nexusd",
+			"authorization_servers": []string{s.opts.PublicURL}, "scopes_supported": []string{scope},
+			"bearer_methods_supported": []string{"header"},
 		})
 	}
 }
@@ -123,10 +127,13 @@ func (s *Server) describeServer(w http.ResponseWriter, r *http.Request) {
 		web.JSON(w, http.StatusOK, map[string]any{
 			"issuer": issuer, "authorization_endpoint": issuer + AuthorizePath, "token_endpoint": issuer + tokenPath,
 			"registration_endpoint": issuer + registerPath, "revocation_endpoint": issuer + revokePath,
-			"scopes_supported": []string{scope}, "response_types_supported": []string{"code"}, "response_modes_supported": []string{"query"},
-			"grant_types_supported": grantTypes, "code_challenge_methods_supported": []string{"S256"},
-			"token_endpoint_auth_methods_supported": authMethods, "revocation_endpoint_auth_methods_supported": authMethods,
-			"authorization_response_iss_parameter_supported": true, "client_id_metadata_document_supported": s.documents.supported(),
+			"scopes_supported": []string{scope}, "response_types_supported": []string{"code"},
+			"response_modes_supported": []string{"query"}, "grant_types_supported": grantTypes,
+			"code_challenge_methods_supported":               []string{"S256"},
+			"token_endpoint_auth_methods_supported":          authMethods,
+			"revocation_endpoint_auth_methods_supported":     authMethods,
+			"authorization_response_iss_parameter_supported": true,
+			"client_id_metadata_document_supported":          s.documents.supported(),
 		})
 	}
 }

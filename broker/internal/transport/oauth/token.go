@@ -41,14 +41,17 @@ func (c *codes) issue(challenge string, grant authn.Grant) string {
 	return secret
 }
 
-// VerifyClient implements op.Server. A client that has a document is public, and is known by its codes and grants alone.
+// VerifyClient implements op.Server. A client that has a document is public, and is known by its codes and grants
+// alone.
 func (s *Server) VerifyClient(_ context.Context, r *op.Request[op.ClientCredentials]) (op.Client, error) {
 	if isDocumentURL(r.Data.ClientID) {
 		return libraryClient{client: client{ID: r.Data.ClientID}}, nil
 	}
 	c, known := s.clients.find(r.Data.ClientID)
-	if !known || c.Secret != "" && subtle.ConstantTimeCompare([]byte(c.Secret), []byte(authn.HashOf(r.Data.ClientSecret))) != 1 {
-		return nil, op.NewStatusError(oidc.ErrInvalidClient().WithDescription("The client is unknown, or its secret is wrong."), http.StatusUnauthorized)
+	if !known ||
+		c.Secret != "" && subtle.ConstantTimeCompare([]byte(c.Secret), []byte(authn.HashOf(r.Data.ClientSecret))) != 1 {
+		return nil, op.NewStatusError(oidc.ErrInvalidClient().
+			WithDescription("The client is unknown, or its secret is wrong."), http.StatusUnauthorized)
 	}
 	return libraryClient{client: c}, nil
 }
@@ -58,9 +61,12 @@ func (s *Server) CodeExchange(_ context.Context, r *op.ClientRequest[oidc.Access
 	s.codes.mu.Lock()
 	defer s.codes.mu.Unlock()
 	c := s.codes.byHash[authn.HashOf(r.Data.Code)]
-	if c == nil || time.Now().After(c.expires) || c.grant.ClientID != r.Client.GetID() || c.grant.RedirectURI != r.Data.RedirectURI || len(r.Data.CodeVerifier) < shortestVerifier ||
-		!oidc.VerifyCodeChallenge(&oidc.CodeChallenge{Challenge: c.challenge, Method: oidc.CodeChallengeMethodS256}, r.Data.CodeVerifier) {
-		return nil, oidc.ErrInvalidGrant().WithDescription("The code is unknown or expired, or is not that of this client, redirect_uri and code_verifier.")
+	if c == nil || time.Now().After(c.expires) || c.grant.ClientID != r.Client.GetID() ||
+		c.grant.RedirectURI != r.Data.RedirectURI || len(r.Data.CodeVerifier) < shortestVerifier ||
+		!oidc.VerifyCodeChallenge(&oidc.CodeChallenge{Challenge: c.challenge, Method: oidc.CodeChallengeMethodS256},
+			r.Data.CodeVerifier) {
+		return nil, oidc.ErrInvalidGrant().WithDescription(
+			"The code is unknown or expired, or is not that of this client, redirect_uri and code_verifier.")
 	}
 	if c.grant.ID != "" {
 		if err := s.opts.Access.RevokeMisused(c.grant.ID, "its code was used twice"); err != nil {
@@ -87,12 +93,14 @@ func (s *Server) checkResource(indicators []string, grant authn.Grant) error {
 
 // RefreshToken implements op.Server.
 func (s *Server) RefreshToken(_ context.Context, r *op.ClientRequest[oidc.RefreshTokenRequest]) (*op.Response, error) {
-	issued, err := s.opts.Access.Refresh(r.Client.GetID(), r.Data.RefreshToken, s.opts.Lives, func(grant authn.Grant) error {
-		return s.checkResource(r.Data.Resource, grant)
-	})
+	issued, err := s.opts.Access.Refresh(r.Client.GetID(), r.Data.RefreshToken,
+		s.opts.Lives, func(grant authn.Grant) error {
+			return s.checkResource(r.Data.Resource, grant)
+		})
 	switch {
 	case errors.Is(err, authn.ErrReused):
-		return nil, oidc.ErrInvalidGrant().WithDescription("The refresh token was used before, so its grant is revoked.")
+		return nil, oidc.ErrInvalidGrant().
+			WithDescription("The refresh token was used before, so its grant is revoked.")
 	case errors.Is(err, authn.ErrNoGrant):
 		return nil, oidc.ErrInvalidGrant().WithDescription("The refresh token is unknown, or its grant has ended.")
 	}

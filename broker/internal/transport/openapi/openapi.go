@@ -73,24 +73,34 @@ func Document(groups map[string][]Operation) []byte {
 			paths[path][strings.ToLower(method)] = op.describe(tag, shared)
 		}
 	}
-	failure := object{"description": "A failure, with a stable code and a sentence that says what to do.", "content": shared.content(fault.Body{})}
+	failure := object{
+		"description": "A failure, with a stable code and a sentence that says what to do.",
+		"content":     shared.content(fault.Body{}),
+	}
 	document, _ := json.MarshalIndent(object{ // it holds only maps, lists and strings
 		"openapi": "3.1.0",
 		"info": object{
 			"title": "Nexusd", "version": "1", "license": object{"name": "Apache-2.0", "identifier": "Apache-2.0"},
-			"description": "The /v1 API of a Nexusd broker. Requests over the socket in its data directory need no credential.",
+			"description": "The /v1 API of a Nexusd broker. " +
+				"Requests over the socket in its data directory need no credential.",
 		},
 		"servers":  []object{{"url": "/"}},
 		"security": []object{{"apiToken": []string{}}, {"signIn": []string{}}},
 		"paths":    paths,
-		"components": object{"schemas": shared.schemas(), "responses": object{"Failure": failure}, "securitySchemes": object{
-			"apiToken":    object{"type": "http", "scheme": "bearer", "description": "The broker's NEXUS_AUTH_TOKEN."},
-			"deviceToken": object{"type": "http", "scheme": "bearer", "description": "What a node gets when it pairs."},
-			"signIn": object{
-				"type": "apiKey", "in": "cookie", "name": "__Host-nexusd_sign_in",
-				"description": "The owner's sign-in; over plain HTTP the name has no prefix. A change also needs the header X-CSRF-Token.",
-			},
-		}},
+		"components": object{"schemas": shared.schemas(), "responses": object{"Failure": failure},
+			"securitySchemes": object{
+				"apiToken": object{
+					"type": "http", "scheme": "bearer", "description": "The broker's NEXUS_AUTH_TOKEN.",
+				},
+				"deviceToken": object{
+					"type": "http", "scheme": "bearer", "description": "What a node gets when it pairs.",
+				},
+				"signIn": object{
+					"type": "apiKey", "in": "cookie", "name": "__Host-nexusd_sign_in",
+					"description": "The owner's sign-in; over plain HTTP the name has no prefix. " +
+						"A change also needs the header X-CSRF-Token.",
+				},
+			}},
 	}, "", " ")
 	return append(document, '\n')
 }
@@ -115,11 +125,14 @@ func (op Operation) describe(tag string, shared components) object {
 		if len(op.Required) > 0 {
 			schema["required"] = op.Required
 		}
-		described["requestBody"] = object{"required": len(op.Required) > 0, "content": object{"application/json": object{"schema": schema}}}
+		described["requestBody"] = object{
+			"required": len(op.Required) > 0, "content": object{"application/json": object{"schema": schema}},
+		}
 	}
 	switch op.OpenedBy {
 	case Host:
-		described["security"], described["description"] = []object{}, "Only the socket in the data directory opens this."
+		described["security"], described["description"] = []object{}, "Only the socket in the data directory "+
+			"opens this."
 	case Device:
 		described["security"] = []object{{"deviceToken": []string{}}}
 	case InRequest:

@@ -49,12 +49,14 @@ func (request ImportRequest) read() (r Record, dropped string, err error) {
 	strict := json.NewDecoder(bytes.NewReader(request.Record))
 	strict.DisallowUnknownFields()
 	if err := strict.Decode(new(Record)); err != nil {
-		dropped = fmt.Sprintf("The %.200s was dropped, and so was any other.", strings.TrimPrefix(err.Error(), "json: "))
+		dropped = fmt.Sprintf("The %.200s was dropped, and so was any other.",
+			strings.TrimPrefix(err.Error(), "json: "))
 	}
 	return r, dropped, cmp.Or(r.check(), r.checkHistory())
 }
 
-// Import stores a record with its history. It replaces only an older revision that was imported and has not changed since.
+// Import stores a record with its history. It replaces only an older revision that was imported and has not changed
+// since.
 func Import(ctx context.Context, request ImportRequest) (Imported, error) {
 	r, dropped, err := request.read()
 	if err != nil {
@@ -77,7 +79,8 @@ func Import(ctx context.Context, request ImportRequest) (Imported, error) {
 			}
 			answer.Outcome = "updated"
 			if !request.Overwrite && (s.Revision != s.ImportedRevision || r.Revision <= s.Revision) {
-				const differs = "A different record has its id here, at revision %d against its %d. --overwrite replaces it."
+				const differs = "A different record has its id here, at revision %d against its %d. " +
+					"--overwrite replaces it."
 				return Imported{"kept", fmt.Sprintf(differs, s.Revision, r.Revision)}, err
 			}
 		} else if !request.Overwrite {

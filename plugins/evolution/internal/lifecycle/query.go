@@ -75,7 +75,9 @@ func Heads(ctx context.Context, q Query) ([]Record, error) {
 			hits = append(hits, hit{e.Head, score, slices.Index(Statuses, e.Head.Status), updated})
 		}
 	}
-	slices.SortStableFunc(hits, func(a, b hit) int { return cmp.Or(b.score-a.score, a.status-b.status, b.updated.Compare(a.updated)) })
+	slices.SortStableFunc(hits, func(a, b hit) int {
+		return cmp.Or(b.score-a.score, a.status-b.status, b.updated.Compare(a.updated))
+	})
 	heads := make([]Record, len(hits))
 	for i, h := range hits {
 		heads[i] = h.head

@@ -30,7 +30,8 @@ func (s *slot) charge(ctx context.Context, size int) error {
 		used += e.Charged[caller.ID]
 	}
 	if used > nodeQuota {
-		return sdk.Errorf(sdk.QuotaExceeded, `This node has used its %d MiB for Evolution records. The owner can free some with "nexusd evolution remove".`, nodeQuota>>20)
+		return sdk.Errorf(sdk.QuotaExceeded,
+			`This node has used its %d MiB for Evolution records. The owner can free some with "nexusd evolution remove".`, nodeQuota>>20)
 	}
 	if s.Charged == nil {
 		s.Charged = map[string]int{}

@@ -92,7 +92,10 @@ func (r Record) check() error {
 	if err := checkID(r.ID); err != nil {
 		return err
 	}
-	for _, field := range [][2]string{{"type", r.Type}, {"statement", r.Statement}, {"scope", r.Scope}, {"project", r.Project}, {"policy_version", r.PolicyVersion}} {
+	for _, field := range [][2]string{
+		{"type", r.Type}, {"statement", r.Statement}, {"scope", r.Scope}, {"project", r.Project},
+		{"policy_version", r.PolicyVersion},
+	} {
 		if strings.TrimSpace(field[1]) == "" {
 			return invalid("%s is required.", field[0])
 		}

@@ -28,7 +28,10 @@ func unspaced(r rune) bool {
 
 // newSearch takes words as terms, and pairs of characters where no space ends a word.
 func newSearch(text string) search {
-	s := search{folded: cases.Fold().String(norm.NFKC.String(strings.TrimSpace(text[:min(len(text), maxSearched)]))), terms: map[string]bool{}}
+	s := search{
+		folded: cases.Fold().String(norm.NFKC.String(strings.TrimSpace(text[:min(len(text), maxSearched)]))),
+		terms:  map[string]bool{},
+	}
 	var spaced strings.Builder
 	var previous rune
 	for _, r := range s.folded {
@@ -61,7 +64,8 @@ func (s search) score(r Record) int {
 	if s.folded == "" {
 		return 1
 	}
-	return 5*s.in(r.CanonicalKey) + 4*s.in(r.Title) + 3*s.in(r.Statement) + 2*s.in(strings.Join(r.Tags, " ")) + s.inID(r.ID)
+	return 5*s.in(r.CanonicalKey) + 4*s.in(r.Title) + 3*s.in(r.Statement) + 2*s.in(strings.Join(r.Tags, " ")) +
+		s.inID(r.ID)
 }
 
 // inID leaves out the prefix, which every record shares.

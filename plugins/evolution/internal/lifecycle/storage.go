@@ -37,7 +37,8 @@ func (s slot) exists() bool { return s.version != 0 }
 
 func decode(stored sdk.Entry, into any) error {
 	if err := json.Unmarshal(stored.Value, into); err != nil {
-		return sdk.Errorf(sdk.Failed, `The stored value %s is damaged. The owner can remove it with "nexusd evolution remove".`, stored.Key)
+		return sdk.Errorf(sdk.Failed,
+			`The stored value %s is damaged. The owner can remove it with "nexusd evolution remove".`, stored.Key)
 	}
 	return nil
 }
@@ -65,7 +66,8 @@ func load(ctx context.Context, id string) (s slot, err error) {
 func encode(r Record) ([]byte, error) {
 	value, err := json.Marshal(r)
 	if len(value) > maxRecord {
-		return nil, sdk.Errorf(sdk.TooLarge, "A record may take %d KiB, and this one takes %d bytes.", maxRecord>>10, len(value))
+		return nil, sdk.Errorf(sdk.TooLarge,
+			"A record may take %d KiB, and this one takes %d bytes.", maxRecord>>10, len(value))
 	}
 	return value, err
 }
@@ -83,7 +85,8 @@ func (s slot) save(ctx context.Context, r Record) error {
 	s.Head.Evidence, s.Head.Operations = nil, nil
 	index, err := json.Marshal(s.entry)
 	if err == nil {
-		_, err = sdk.Apply(ctx, sdk.Put(recordPrefix+r.ID, value).IfVersion(s.version), sdk.Put(indexPrefix+r.ID, index))
+		_, err = sdk.Apply(ctx, sdk.Put(recordPrefix+r.ID, value).IfVersion(s.version),
+			sdk.Put(indexPrefix+r.ID, index))
 	}
 	return err
 }

@@ -54,7 +54,8 @@ func (c Change) check() error {
 		return invalid("operation_id must be op_ and 8 to 128 letters, digits, hyphens or underscores.")
 	case c.ExpectedRevision < 0:
 		return invalid("expected_revision may not be negative.")
-	case len(c.EvidenceRefs) > maxRefs || slices.ContainsFunc(c.EvidenceRefs, func(ref string) bool { return len(ref) > maxRef }):
+	case len(c.EvidenceRefs) > maxRefs ||
+		slices.ContainsFunc(c.EvidenceRefs, func(ref string) bool { return len(ref) > maxRef }):
 		return invalid("evidence_refs may hold %d references of %d bytes each.", maxRefs, maxRef)
 	}
 	return c.wanted().check()
@@ -92,18 +93,22 @@ func (s slot) after(c Change, op Operation) (Changed, error) {
 		// NexusDock's digests cannot be compared with ours, so there the id has to do.
 		imported := s.ImportedRevision > 0 && int64(len(s.Operations)-i) > s.Revision-s.ImportedRevision
 		if s.Operations[i] != op && !imported {
-			return Changed{}, sdk.Errorf(OperationConflict, "The operation %s was already applied with other content.", op.ID)
+			return Changed{}, sdk.Errorf(OperationConflict,
+				"The operation %s was already applied with other content.", op.ID)
 		}
 		return Changed{s.Record, true}, nil
 	}
 	next := c.wanted()
 	switch {
 	case c.ExpectedRevision != s.Revision:
-		return Changed{}, sdk.Errorf(RevisionConflict, "The record is at revision %d, not %d. Read it again.", s.Revision, c.ExpectedRevision)
+		return Changed{}, sdk.Errorf(RevisionConflict,
+			"The record is at revision %d, not %d. Read it again.", s.Revision, c.ExpectedRevision)
 	case s.exists() && next.PolicyVersion != s.PolicyVersion:
-		return Changed{}, sdk.Errorf(PolicyConflict, "The record follows policy %.40q, not %.40q.", s.PolicyVersion, next.PolicyVersion)
+		return Changed{}, sdk.Errorf(PolicyConflict,
+			"The record follows policy %.40q, not %.40q.", s.PolicyVersion, next.PolicyVersion)
 	case s.exists() && next.Identity != s.Identity:
-		return Changed{}, sdk.Errorf(TransitionFailed, "type, statement, scope, project, device and canonical_key never change. Supersede the record instead.")
+		return Changed{}, sdk.Errorf(TransitionFailed,
+			"type, statement, scope, project, device and canonical_key never change. Supersede the record instead.")
 	}
 	next.Revision, next.CreatedAt, next.UpdatedAt = s.Revision+1, s.CreatedAt, time.Now().UTC().Format(time.RFC3339Nano)
 	if !s.exists() {

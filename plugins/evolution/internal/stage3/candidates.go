@@ -14,8 +14,10 @@ import (
 const maxCandidates, maxRefs = 12, 32
 
 var candidateTypes = []string{
-	"preference", "user_preference", "decision", "explicit_decision", "constraint", "runbook", "bug_pattern", "deploy_note",
-	"project_trap", "architecture", "anti_pattern", "operational_lesson", "technical_fact", "workflow_template", "skill",
+	"preference", "user_preference", "decision", "explicit_decision", "constraint", "runbook", "bug_pattern",
+	"deploy_note",
+	"project_trap", "architecture", "anti_pattern", "operational_lesson", "technical_fact", "workflow_template",
+	"skill",
 }
 
 var instructions = fmt.Sprintf(`You read what a fleet of machines has done, and suggest lessons worth keeping.
@@ -59,7 +61,8 @@ func candidatesOf(reply string) ([]json.RawMessage, error) {
 	}
 	start, end := strings.Index(reply, "{"), strings.LastIndex(reply, "}")
 	var answer struct{ Candidates []json.RawMessage }
-	if start < 0 || end < start || json.Unmarshal([]byte(reply[start:end+1]), &answer) != nil || answer.Candidates == nil {
+	if start < 0 || end < start || json.Unmarshal([]byte(reply[start:end+1]), &answer) != nil ||
+		answer.Candidates == nil {
 		return nil, modelFailed(`The model did not answer with a JSON object that has a list "candidates".`)
 	}
 	return answer.Candidates, nil
@@ -72,7 +75,8 @@ func proposalOf(raw json.RawMessage, citable map[string]string) (proposal, error
 	}
 	if err := json.Unmarshal(raw, &c); err != nil {
 		if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok && wrong.Field != "" {
-			return proposal{}, invalid("Its %s has the wrong JSON type.", wrong.Field[strings.LastIndex(wrong.Field, ".")+1:])
+			return proposal{}, invalid("Its %s has the wrong JSON type.",
+				wrong.Field[strings.LastIndex(wrong.Field, ".")+1:])
 		}
 		return proposal{}, invalid("It is not a JSON object.")
 	}
@@ -85,7 +89,8 @@ func proposalOf(raw json.RawMessage, citable map[string]string) (proposal, error
 	case c.Statement == "":
 		return proposal{}, invalid("It has no statement.")
 	case tooLong: // a lesson cut short may say something else
-		return proposal{}, invalid("Its statement has more than %d characters or %d bytes.", lifecycle.MaxStatement, maxText)
+		return proposal{}, invalid("Its statement has more than %d characters or %d bytes.", lifecycle.MaxStatement,
+			maxText)
 	case c.Statement != said: // so may one with words taken out, and a statement can never be mended
 		return proposal{}, invalid("Its statement seems to hold a secret.")
 	}

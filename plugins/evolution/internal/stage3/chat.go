@@ -17,7 +17,9 @@ import (
 const maxReply = 4 << 20
 
 // A redirect would take the input to a place that the owner did not choose.
-var chatClient = &http.Client{CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }}
+var chatClient = &http.Client{
+	CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
+}
 
 func modelFailed(format string, args ...any) error {
 	return sdk.Errorf("STAGE3_MODEL_FAILED", format, args...)
@@ -48,7 +50,8 @@ func (s Settings) ask(ctx context.Context, instructions, input string) (string, 
 	case err != nil:
 		return "", modelFailed("The endpoint cannot be reached: %v.", err)
 	case status/100 == 3:
-		return "", modelFailed("The endpoint answered with a redirect (%d), which is not followed. Set endpoint to the final URL.", status)
+		return "", modelFailed(
+			"The endpoint answered with a redirect (%d), which is not followed. Set endpoint to the final URL.", status)
 	case status/100 != 2:
 		return "", modelFailed("The endpoint answered %d %s. %s", status, http.StatusText(status), s.explanation(body))
 	case len(body) > maxReply:

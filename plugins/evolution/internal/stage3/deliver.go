@@ -28,7 +28,9 @@ type Delivery struct {
 func onlineNodes(ctx context.Context) (online, takers []sdk.Node, err error) {
 	nodes, err := sdk.Nodes(ctx)
 	online = slices.DeleteFunc(nodes, func(n sdk.Node) bool { return !n.Online })
-	return online, slices.DeleteFunc(slices.Clone(online), func(n sdk.Node) bool { return !slices.Contains(n.Tools, evolveTool) }), err
+	return online, slices.DeleteFunc(slices.Clone(online), func(n sdk.Node) bool {
+		return !slices.Contains(n.Tools, evolveTool)
+	}), err
 }
 
 // deliver tries the node that the lesson is about, then one that has its evidence, then the rest.
@@ -42,7 +44,9 @@ func deliver(ctx context.Context, p proposal, takers []sdk.Node, citable map[str
 		}
 		return 2
 	}
-	for _, node := range slices.SortedStableFunc(slices.Values(takers), func(a, b sdk.Node) int { return cmp.Compare(rank(a), rank(b)) }) {
+	for _, node := range slices.SortedStableFunc(slices.Values(takers), func(a, b sdk.Node) int {
+		return cmp.Compare(rank(a), rank(b))
+	}) {
 		var err error
 		if d, err = propose(ctx, node, p); err == nil {
 			break

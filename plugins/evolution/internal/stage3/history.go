@@ -56,6 +56,7 @@ func closeInterrupted(ctx context.Context) error {
 	if err != nil || last.Outcome != Running {
 		return err
 	}
-	last.Outcome, last.Message = Interrupted, "The plugin stopped during this run. Some proposals may have been delivered."
+	last.Outcome, last.Message = Interrupted, "The plugin stopped during this run. "+
+		"Some proposals may have been delivered."
 	return last.save(ctx)
 }

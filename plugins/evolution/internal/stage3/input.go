@@ -87,10 +87,15 @@ func isPrivate(label string) bool {
 
 func shareableRecords(ctx context.Context) (records []record, err error) {
 	heads, err := lifecycle.Heads(ctx, lifecycle.Query{})
-	heads = slices.DeleteFunc(heads, func(r lifecycle.Record) bool { return isPrivate(r.Scope) || slices.ContainsFunc(r.Tags, isPrivate) })
+	heads = slices.DeleteFunc(heads, func(r lifecycle.Record) bool {
+		return isPrivate(r.Scope) || slices.ContainsFunc(r.Tags, isPrivate)
+	})
 	for _, r := range heads[:min(len(heads), maxRecords)] {
 		cleanEach(&r.Type, &r.Statement, &r.Scope, &r.Project, &r.Device)
-		records = append(records, record{r.ID, r.Type, r.Statement, r.Scope, r.Project, r.Device, r.Status, r.SupportCount, r.ContradictCount, cleanList(r.Tags, maxTags, maxText)})
+		records = append(records, record{
+			r.ID, r.Type, r.Statement, r.Scope, r.Project, r.Device, r.Status, r.SupportCount, r.ContradictCount,
+			cleanList(r.Tags, maxTags, maxText),
+		})
 	}
 	return records, err
 }

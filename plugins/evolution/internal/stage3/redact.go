@@ -25,16 +25,28 @@ var secrets = []struct {
 	form        *regexp.Regexp
 	replacement string
 }{
-	{regexp.MustCompile(`(?s)-----BEGIN [A-Z0-9 ]*PRIVATE KEY[A-Z ]*-----.*?(?:-----END [A-Z0-9 ]*-----|$)`), "[REDACTED_PRIVATE_KEY]"},
-	{regexp.MustCompile(`(?i)(authorization` + assigned + `["']?(?:basic|bearer|token)\s+)[^\s"']+`), "${1}" + redacted},
+	{
+		regexp.MustCompile(`(?s)-----BEGIN [A-Z0-9 ]*PRIVATE KEY[A-Z ]*-----.*?(?:-----END [A-Z0-9 ]*-----|$)`),
+		"[REDACTED_PRIVATE_KEY]",
+	},
+	{
+		regexp.MustCompile(`(?i)(authorization` + assigned + `["']?(?:basic|bearer|token)\s+)[^\s"']+`),
+		"${1}" + redacted,
+	},
 	// Prose has "bearer tokens", so here the value must look like one.
 	{regexp.MustCompile(`(?i)(\bbearer\s+)(?:[\w.~+/-]*\d[\w.~+/=-]*|[\w.~+/=-]{16,})`), "${1}" + redacted},
 	{regexp.MustCompile(`(?i)(cookie` + assigned + `)[^\r\n]+`), "${1}" + redacted},
-	{regexp.MustCompile(`(?i)((?:` + label + `(?:s|_\w+)?|_(?:pass|pwd)|密码|口令|密钥|令牌|私钥)` + assigned + `|--[\w-]*` + label + `\s+)` + anyValue), "${1}" + redacted},
+	{
+		regexp.MustCompile(`(?i)((?:` + label + `(?:s|_\w+)?|_(?:pass|pwd)|密码|口令|密钥|令牌|私钥)` + assigned + `|--[\w-]*` +
+			label + `\s+)` + anyValue), "${1}" + redacted,
+	},
 	{regexp.MustCompile(`(\s(?:-u|--user)\s+["']?[^\s:]+:)\S+`), "${1}" + redacted},
 	{regexp.MustCompile(`(://[^\s/:@]*:)\S+@`), "${1}" + redacted + "@"},
 	{regexp.MustCompile(`\beyJ[\w-]+\.[\w-]+\.[\w-]*`), "[REDACTED_JWT]"},
-	{regexp.MustCompile(`\b(?:(?:sk|gh[pousr]|github_pat|glpat|xox[baprs])[-_][\w-]{12,}|(?:nx[a-z]?_|pair_|hf_|npm_|AIza)[\w.-]{30,}|AKIA[A-Z0-9]{16}|AGE-SECRET-KEY-\w+)`), "[REDACTED_TOKEN]"},
+	{
+		regexp.MustCompile(
+			`\b(?:(?:sk|gh[pousr]|github_pat|glpat|xox[baprs])[-_][\w-]{12,}|(?:nx[a-z]?_|pair_|hf_|npm_|AIza)[\w.-]{30,}|AKIA[A-Z0-9]{16}|AGE-SECRET-KEY-\w+)`), "[REDACTED_TOKEN]",
+	},
 }
 
 func cut(text string, size int) string { return strings.ToValidUTF8(text[:min(len(text), size)], "") }

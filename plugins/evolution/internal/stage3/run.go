@@ -56,7 +56,8 @@ func perform(ctx context.Context, s Settings, trigger string) (Run, error) {
 		run.Message = sdk.Message(err)
 	}
 	run.FinishedAt, run.Warnings = time.Now().UTC(), run.Warnings[:min(len(run.Warnings), maxWarnings)]
-	sdk.Log(ctx).Info("Stage 3 ran", "number", run.Number, "outcome", run.Outcome, "code", sdk.Code(err), "candidates", len(run.Candidates))
+	sdk.Log(ctx).Info("Stage 3 ran", "number", run.Number, "outcome", run.Outcome, "code", sdk.Code(err), "candidates",
+		len(run.Candidates))
 	return run, run.save(ctx)
 }
 
@@ -88,7 +89,8 @@ func (r *Run) work(ctx context.Context, s Settings) (outcome string, err error) 
 		return Failed, err
 	}
 	if len(candidates) > maxCandidates {
-		r.Message = fmt.Sprintf("The model gave %d candidates, of which the first %d count.", len(candidates), maxCandidates)
+		r.Message = fmt.Sprintf("The model gave %d candidates, of which the first %d count.", len(candidates),
+			maxCandidates)
 		candidates = candidates[:maxCandidates]
 	}
 	refs := citable(in.Tasks)

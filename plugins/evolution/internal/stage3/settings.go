@@ -30,7 +30,8 @@ type Settings struct {
 // Defaults leave Stage 3 off.
 var Defaults = Settings{TimeoutSeconds: 60, IntervalMinutes: 360}
 
-var errNotConfigured = sdk.Errorf("STAGE3_NOT_CONFIGURED", `Stage 3 has no model. Run "nexusd plugin config evolution endpoint=URL model=NAME".`)
+var errNotConfigured = sdk.Errorf("STAGE3_NOT_CONFIGURED",
+	`Stage 3 has no model. Run "nexusd plugin config evolution endpoint=URL model=NAME".`)
 
 func (s Settings) configured() bool { return s.Endpoint != "" && s.Model != "" }
 
@@ -40,7 +41,8 @@ func invalid(format string, args ...any) error {
 
 // resolved checks the settings, and completes the endpoint.
 func (s Settings) resolved() (_ Settings, err error) {
-	s.Endpoint, s.Model, s.APIKey = strings.TrimSpace(s.Endpoint), strings.TrimSpace(s.Model), strings.TrimSpace(s.APIKey)
+	s.Endpoint, s.Model, s.APIKey = strings.TrimSpace(s.Endpoint), strings.TrimSpace(s.Model), strings.TrimSpace(
+		s.APIKey)
 	switch {
 	case s.TimeoutSeconds < 1 || s.TimeoutSeconds > maxTimeoutSeconds:
 		err = invalid("timeout_seconds must be from 1 to %d.", maxTimeoutSeconds)

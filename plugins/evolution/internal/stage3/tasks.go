@@ -70,7 +70,8 @@ func fleetTasks(ctx context.Context, nodes []sdk.Node) (tasks []task, warnings [
 	_ = group.Wait() // failures has the errors
 	for i, err := range failures {
 		if err != nil {
-			warnings = append(warnings, fmt.Sprintf("Tasks of %s were left out: %s", nodes[i].Name, brief(sdk.Message(err))))
+			warnings = append(warnings,
+				fmt.Sprintf("Tasks of %s were left out: %s", nodes[i].Name, brief(sdk.Message(err))))
 		}
 	}
 	for turn := range tasksPerNode {
@@ -99,7 +100,8 @@ func nodeTasks(ctx context.Context, node string) (tasks []task, failure error) {
 	for _, item := range listed {
 		t := item.task
 		t.NodeID, t.ID = node, cmp.Or(item.NewerID, t.ID)
-		if len(tasks) == tasksPerNode || t.ReviewStatus != "pass" && t.ReviewStatus != "failed" || !taskIDForm.MatchString(t.ID) {
+		if len(tasks) == tasksPerNode || t.ReviewStatus != "pass" && t.ReviewStatus != "failed" ||
+			!taskIDForm.MatchString(t.ID) {
 			continue
 		}
 		var detail struct {

@@ -136,9 +136,12 @@ func (s *Service) CreateAgent(ctx context.Context, name string) (Enrolment, erro
 		case group != 0:
 			return record, sdk.Errorf(sdk.Conflict, "A group has the name %q already. Choose another.", name)
 		case version != 0:
-			return record, sdk.Errorf(sdk.Conflict, `There is an agent named %s already. "nexusd agent rekey %[1]s" gives it a new key and prompt.`, record.Name)
+			return record, sdk.Errorf(sdk.Conflict,
+				`There is an agent named %s already. "nexusd agent rekey %[1]s" gives it a new key and prompt.`,
+				record.Name)
 		case c.Agents >= maxAgents:
-			return record, sdk.Errorf(sdk.QuotaExceeded, "There are %d agents, which is the limit. Revoke one first.", maxAgents)
+			return record, sdk.Errorf(sdk.QuotaExceeded,
+				"There are %d agents, which is the limit. Revoke one first.", maxAgents)
 		}
 		c.Agents++
 		record = agentRecord{Member: Member{newID("agent"), name}, CreatedAt: s.now().UTC()}

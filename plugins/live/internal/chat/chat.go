@@ -58,8 +58,9 @@ type Service struct {
 func Attach(p *sdk.Plugin, now func() time.Time) *Service {
 	s := &Service{
 		KeyHolders: p.AddCredentialKind(keyKind), plugin: p.Manifest().GetName(), now: now,
-		settings: sdk.AddSettings(p, settings{LoopCap: 20, PerMinute: 600, KeepDays: 90, KeepMessages: 100_000, KeepMiB: 256}),
-		board:    newBoard(), trimDue: make(chan struct{}, 1), replaced: make(chan struct{}),
+		settings: sdk.AddSettings(p,
+			settings{LoopCap: 20, PerMinute: 600, KeepDays: 90, KeepMessages: 100_000, KeepMiB: 256}),
+		board: newBoard(), trimDue: make(chan struct{}, 1), replaced: make(chan struct{}),
 	}
 	s.settings.Apply = checkSettings
 	s.settings.WarnWith(s.warnOfDeletion)
@@ -79,7 +80,8 @@ func Attach(p *sdk.Plugin, now func() time.Time) *Service {
 func checkSettings(set settings) error {
 	const most = 1_000_000 // which also keeps the products from overflowing
 	if all := []int{set.LoopCap, set.PerMinute, set.KeepDays, set.KeepMessages, set.KeepMiB}; slices.Min(all) < 1 || slices.Max(all) > most {
-		return sdk.Errorf(sdk.InvalidArgument, "loop_cap, per_minute, keep_days, keep_messages and keep_mib must each be from 1 to %d.", most)
+		return sdk.Errorf(sdk.InvalidArgument,
+			"loop_cap, per_minute, keep_days, keep_messages and keep_mib must each be from 1 to %d.", most)
 	}
 	return nil
 }
@@ -105,7 +107,9 @@ func (s *Service) AwaitChange(ctx context.Context, since string, wait time.Durat
 	return version, err
 }
 
-func (s *Service) await(ctx context.Context, signal <-chan struct{}, timeout <-chan time.Time) (signalled bool, err error) {
+func (s *Service) await(
+	ctx context.Context, signal <-chan struct{}, timeout <-chan time.Time,
+) (signalled bool, err error) {
 	select {
 	case <-signal:
 		return true, nil

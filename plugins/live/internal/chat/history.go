@@ -86,7 +86,9 @@ func (s *Service) History(ctx context.Context, reader Member, idOrName string, s
 
 // readIndexed reads the messages that an index lists: up to limit, and no more text
 // than budget unless it is a single one.
-func readIndexed(ctx context.Context, index sdk.Range, limit, budget int) (records []messageRecord, more bool, err error) {
+func readIndexed(
+	ctx context.Context, index sdk.Range, limit, budget int,
+) (records []messageRecord, more bool, err error) {
 	index.KeysOnly = true
 	var keys []string
 	for entry, err := range sdk.Scan(ctx, index) {

@@ -64,16 +64,20 @@ func squeeze(text string) string { return strings.Join(strings.Fields(text), "")
 
 func holds(text, squeezed, value string) bool {
 	if len(squeeze(value)) < distinctive {
-		return strings.Contains(text, value) && regexp.MustCompile(`(^|[^\pL\pN])`+regexp.QuoteMeta(value)+`($|[^\pL\pN])`).MatchString(text)
+		return strings.Contains(text, value) &&
+			regexp.MustCompile(`(^|[^\pL\pN])`+regexp.QuoteMeta(value)+`($|[^\pL\pN])`).MatchString(text)
 	}
-	return slices.ContainsFunc(spellings(value), func(spelling string) bool { return strings.Contains(squeezed, squeeze(spelling)) })
+	return slices.ContainsFunc(spellings(value), func(spelling string) bool {
+		return strings.Contains(squeezed, squeeze(spelling))
+	})
 }
 
 // spellings are the forms in which programs print a value.
 func spellings(value string) []string {
 	unquoted := func(quoted string) string { return quoted[1 : len(quoted)-1] }
 	forms := []string{
-		value, unquoted(strconv.Quote(value)), unquoted(string(encode(value))), url.QueryEscape(value), url.PathEscape(value), hex.EncodeToString([]byte(value)),
+		value, unquoted(strconv.Quote(value)), unquoted(string(encode(value))), url.QueryEscape(value),
+		url.PathEscape(value), hex.EncodeToString([]byte(value)),
 	}
 	// Inside a longer text, as in Basic authentication, Base64 depends on where the value starts.
 	for skip := range 3 {

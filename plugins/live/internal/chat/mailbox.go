@@ -126,11 +126,15 @@ func (box *mailbox) take(ctx context.Context, agent Member, poll Poll) (Batch, e
 	}
 	switch {
 	case poll.PresenceID != "" && poll.PresenceID != box.Presence:
-		return Batch{}, sdk.Errorf(sdk.Conflict, "A newer listener of %s has taken over, and gets the messages. Do not start this one again.", agent.Name)
+		return Batch{}, sdk.Errorf(sdk.Conflict,
+			"A newer listener of %s has taken over, and gets the messages. Do not start this one again.", agent.Name)
 	case after > box.Given:
-		return Batch{}, sdk.Errorf(sdk.InvalidArgument, "The cursor %d was never given to %s. Register again for the one to go on from.", after, agent.Name)
+		return Batch{}, sdk.Errorf(sdk.InvalidArgument,
+			"The cursor %d was never given to %s. Register again for the one to go on from.", after, agent.Name)
 	}
-	records, _, err := readIndexed(ctx, sdk.Range{Prefix: inboxPrefix(agent.ID), After: numbered(inboxPrefix(agent.ID), after)}, batchEvents, batchBytes)
+	records, _, err := readIndexed(ctx, sdk.Range{
+		Prefix: inboxPrefix(agent.ID), After: numbered(inboxPrefix(agent.ID), after),
+	}, batchEvents, batchBytes)
 	if err != nil {
 		return Batch{}, err
 	}

@@ -19,7 +19,9 @@ func (s *Service) pace(member Member) error {
 		s.paces.Store(member.ID, limiter)
 	}
 	if !limiter.AllowN(s.now(), 1) {
-		return sdk.Errorf(sdk.RateLimited, "An agent may make %d messages and vault pulls a minute, so this one was refused. Wait, and then try again.", perMinute)
+		return sdk.Errorf(sdk.RateLimited,
+			"An agent may make %d messages and vault pulls a minute, so this one was refused. "+
+				"Wait, and then try again.", perMinute)
 	}
 	return nil
 }

@@ -127,7 +127,8 @@ func (b *board) openPoll(agent string) (mail func() <-chan struct{}, closePoll f
 	defer b.mu.Unlock()
 	s := b.seen(agent)
 	if s.polls == maxPolls {
-		return nil, nil, sdk.Errorf(sdk.RateLimited, "This agent has %d polls open, which is the limit. One is enough.", maxPolls)
+		return nil, nil, sdk.Errorf(sdk.RateLimited,
+			"This agent has %d polls open, which is the limit. One is enough.", maxPolls)
 	}
 	s.polls++
 	b.settle(s)

@@ -26,9 +26,18 @@ func TestWatchersHearOfEachChangeOfPresenceButNotOfARenewedPoll(t *testing.T) {
 		}
 		step("at first", func() {}, false, Offline)
 		step("a sign of life", func() { b.heardFrom("ada") }, true, Connecting)
-		step("another, in time", func() { time.Sleep(50 * time.Second); b.heardFrom("ada"); time.Sleep(50 * time.Second) }, false, Connecting)
+		step("another, in time", func() {
+			time.Sleep(50 * time.Second)
+			b.heardFrom("ada")
+			time.Sleep(50 * time.Second)
+		}, false, Connecting)
 		step("a poll", poll, true, Online)
-		step("its renewal", func() { closePoll(); time.Sleep(renewal / 2); poll(); time.Sleep(time.Hour) }, false, Online)
+		step("its renewal", func() {
+			closePoll()
+			time.Sleep(renewal / 2)
+			poll()
+			time.Sleep(time.Hour)
+		}, false, Online)
 		step("its end", func() { closePoll(); time.Sleep(renewal) }, true, Connecting)
 		step("silence", func() { time.Sleep(connectingFor) }, true, Offline)
 	})

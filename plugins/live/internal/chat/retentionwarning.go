@@ -12,7 +12,8 @@ func (s *Service) warnOfDeletion(ctx context.Context, current, next settings) (s
 	if err := checkSettings(next); err != nil {
 		return "", err
 	}
-	if next.KeepDays >= current.KeepDays && next.KeepMessages >= current.KeepMessages && next.KeepMiB >= current.KeepMiB {
+	if next.KeepDays >= current.KeepDays && next.KeepMessages >= current.KeepMessages &&
+		next.KeepMiB >= current.KeepMiB {
 		return "", nil
 	}
 	stored, _, err := load[head](ctx, headKey)
@@ -33,7 +34,8 @@ func (s *Service) warnOfDeletion(ctx context.Context, current, next settings) (s
 	if lost == 0 {
 		return "", nil
 	}
-	return fmt.Sprintf("These settings delete %s of the %d stored messages, read or not. There is no undo.", amount, stored.Messages), nil
+	return fmt.Sprintf("These settings delete %s of the %d stored messages, read or not. There is no undo.", amount,
+		stored.Messages), nil
 }
 
 // unexpired takes from h the messages that are older than so many days.

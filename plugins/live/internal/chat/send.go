@@ -44,7 +44,9 @@ type messageRecord struct {
 
 // entries returns all that is stored for a message, and what that counts against retention.
 func (m messageRecord) entries() (values map[string][]byte, size int64) {
-	values = map[string][]byte{numbered(messagePrefix, m.ID): encode(m), numbered(postPrefix(m.Thread), m.ID): encode(m.From.ID)}
+	values = map[string][]byte{
+		numbered(messagePrefix, m.ID): encode(m), numbered(postPrefix(m.Thread), m.ID): encode(m.From.ID),
+	}
 	for _, agent := range m.Recipients {
 		values[numbered(inboxPrefix(agent), m.ID)] = nil
 	}
@@ -74,7 +76,8 @@ func (m messageRecord) preview() *Preview {
 func (d Draft) check() error {
 	switch {
 	case len(d.Text) > MaxText:
-		return sdk.Errorf(sdk.TooLarge, "The text is over the limit of %d KiB, and was not sent. Send it in parts.", MaxText>>10)
+		return sdk.Errorf(sdk.TooLarge,
+			"The text is over the limit of %d KiB, and was not sent. Send it in parts.", MaxText>>10)
 	case strings.TrimSpace(d.Text) == "" || !utf8.ValidString(d.Text):
 		return sdk.Errorf(sdk.InvalidArgument, "A message needs a text, in UTF-8.")
 	case d.To == "" && d.Thread == "":
@@ -124,7 +127,8 @@ func threadFor(ctx context.Context, from Member, d Draft) (threadRecord, error) 
 	if d.Thread != "" {
 		t, err := findThread(ctx, from, d.Thread)
 		if err == nil && !t.admits(to) {
-			err = sdk.Errorf(sdk.InvalidArgument, "%s is not in this thread. Leave the thread out to write to them.", to.Name)
+			err = sdk.Errorf(sdk.InvalidArgument,
+				"%s is not in this thread. Leave the thread out to write to them.", to.Name)
 		}
 		return t, err
 	}
@@ -141,8 +145,9 @@ func earlierReceipt(ctx context.Context, m messageRecord) (Receipt, error) {
 	}
 	earlier, _, err := load[messageRecord](ctx, numbered(messagePrefix, id))
 	if err == nil && (earlier.Thread != m.Thread || earlier.Text != m.Text) {
-		err = sdk.Errorf(sdk.Conflict, "You have already sent message %d with this idempotency key, so this different one was not sent. "+
-			"If it is more than the same thing said again, use another key.", id)
+		err = sdk.Errorf(sdk.Conflict,
+			"You have already sent message %d with this idempotency key, so this different one was not sent. "+
+				"If it is more than the same thing said again, use another key.", id)
 	}
 	return Receipt{id, earlier.Thread, true}, err
 }
@@ -163,8 +168,11 @@ func (s *Service) post(ctx context.Context, c *change, t threadRecord, m message
 	case m.From == Owner():
 		t.Streak = 0
 	case s.halted(t):
-		return sdk.Errorf(LoopHalted, "Agents have sent %d messages in this thread since the owner spoke, so it is halted until they write in it. "+
-			"Nothing was sent. Do not try again; if the matter cannot wait, write to owner, with no thread.", t.Streak)
+		return sdk.Errorf(LoopHalted,
+			"Agents have sent %d messages in this thread since the owner spoke, so it is halted until they "+
+				"write in it. "+
+				"Nothing was sent. Do not try again; if the matter cannot wait, write to owner, with no thread.",
+			t.Streak)
 	case len(m.Recipients) > 0:
 		t.Streak++
 	}

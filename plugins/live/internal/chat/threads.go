@@ -86,7 +86,9 @@ func (s *Service) halted(t threadRecord) bool {
 }
 
 func (s *Service) show(t threadRecord, agents roster) Thread {
-	shown := Thread{ID: t.ID, Kind: t.Kind, Name: t.Name, Halted: s.halted(t), Unread: t.Unread, ActiveAt: t.ActiveAt, Last: t.Last}
+	shown := Thread{
+		ID: t.ID, Kind: t.Kind, Name: t.Name, Halted: s.halted(t), Unread: t.Unread, ActiveAt: t.ActiveAt, Last: t.Last,
+	}
 	for _, member := range t.Members {
 		shown.Members = append(shown.Members, cmp.Or(agents[member.ID], Agent{Member: member, Presence: Revoked}))
 	}
@@ -96,7 +98,9 @@ func (s *Service) show(t threadRecord, agents roster) Thread {
 // unbegun is the thread of one agent or of two, before its first message.
 func unbegun(agents ...Member) threadRecord {
 	slices.SortFunc(agents, func(a, b Member) int { return cmp.Compare(agentKey(a.Name), agentKey(b.Name)) })
-	fresh := threadRecord{ID: threadID(agents[0].ID), Kind: Direct, Name: strings.Join(namesOf(agents), "+"), Members: agents}
+	fresh := threadRecord{
+		ID: threadID(agents[0].ID), Kind: Direct, Name: strings.Join(namesOf(agents), "+"), Members: agents,
+	}
 	if len(agents) > 1 {
 		fresh.ID, fresh.Kind = threadID(agents[0].ID+agents[1].ID), Pair
 	}
@@ -149,11 +153,13 @@ func anyThread(ctx context.Context, idOrName string) (threadRecord, error) {
 
 // isLabel reports whether text can name a group or a vault entry, which also go into URLs.
 func isLabel(text string) bool {
-	return strings.Trim(text, "./") != "" && len(text) <= maxLabel && utf8.ValidString(text) && !strings.ContainsFunc(text, unicode.IsControl)
+	return strings.Trim(text, "./") != "" && len(text) <= maxLabel && utf8.ValidString(text) &&
+		!strings.ContainsFunc(text, unicode.IsControl)
 }
 
 func errLabel(what string) error {
-	return sdk.Errorf(sdk.InvalidArgument, "The name of %s is one line of up to %d bytes, and more than dots and slashes.", what, maxLabel)
+	return sdk.Errorf(sdk.InvalidArgument,
+		"The name of %s is one line of up to %d bytes, and more than dots and slashes.", what, maxLabel)
 }
 
 // Threads lists those that reader is in, the latest activity first.
@@ -170,7 +176,8 @@ func (s *Service) Threads(ctx context.Context, reader Member) ([]Thread, error) 
 	return threads, cmp.Or(err, scanErr)
 }
 
-// Conversations lists the owner's threads, and among them those of the agents that have none yet, by when they were made.
+// Conversations lists the owner's threads, and among them those of the agents that have none yet, by when they were
+// made.
 func (s *Service) Conversations(ctx context.Context) ([]Thread, error) {
 	threads, err := s.Threads(ctx, Owner())
 	agents, errAgents := s.Agents(ctx)
@@ -222,7 +229,8 @@ func (s *Service) CreateGroup(ctx context.Context, name string, agents []string)
 		case sdk.Code(err) != sdk.NotFound:
 			return err
 		case c.Groups >= maxGroups:
-			return sdk.Errorf(sdk.QuotaExceeded, "There are %d groups, which is the limit. Delete one first.", maxGroups)
+			return sdk.Errorf(sdk.QuotaExceeded,
+				"There are %d groups, which is the limit. Delete one first.", maxGroups)
 		}
 		c.Groups++
 		c.put(threadKey(t.ID), t)
@@ -240,7 +248,8 @@ func (s *Service) MarkRead(ctx context.Context, idOrName string, through uint64)
 			return err
 		}
 		t.ReadThrough, t.Unread = min(through, t.Last.ID), 0
-		for sender, err := range decoded[string](sdk.Scan(ctx, sdk.Range{Prefix: postPrefix(t.ID), After: numbered(postPrefix(t.ID), t.ReadThrough)})) {
+		for sender, err := range decoded[string](sdk.Scan(ctx,
+			sdk.Range{Prefix: postPrefix(t.ID), After: numbered(postPrefix(t.ID), t.ReadThrough)})) {
 			if err != nil {
 				return err
 			}

@@ -93,12 +93,14 @@ func (s *Service) SetSecret(ctx context.Context, name string, v VaultChange) (Va
 		case err != nil:
 			return err
 		case found && v.OnlyNew:
-			return sdk.Errorf(sdk.Conflict, "The vault has a key named %q already. Change that one, or choose another name.", record.Name)
+			return sdk.Errorf(sdk.Conflict,
+				"The vault has a key named %q already. Change that one, or choose another name.", record.Name)
 		case found:
 		case v.Value == nil:
 			return errNoSecret(name)
 		case c.Secrets >= maxSecrets:
-			return sdk.Errorf(sdk.QuotaExceeded, "The vault has %d keys, which is the limit. Remove one first.", maxSecrets)
+			return sdk.Errorf(sdk.QuotaExceeded,
+				"The vault has %d keys, which is the limit. Remove one first.", maxSecrets)
 		default:
 			c.Secrets++
 			record = secretRecord{Name: name, AllAgents: len(v.AddAgents) == 0, CreatedAt: s.now().UTC()}
@@ -152,7 +154,9 @@ func (s *Service) RemoveSecret(ctx context.Context, name string) (entry VaultEnt
 
 func secretsFor(ctx context.Context, member Member) ([]secretRecord, error) {
 	records, err := loadAll[secretRecord](ctx, vaultPrefix)
-	slices.SortFunc(records, func(a, b secretRecord) int { return cmp.Compare(strings.ToLower(a.Name), strings.ToLower(b.Name)) })
+	slices.SortFunc(records, func(a, b secretRecord) int {
+		return cmp.Compare(strings.ToLower(a.Name), strings.ToLower(b.Name))
+	})
 	return slices.DeleteFunc(records, func(r secretRecord) bool { return !r.allows(member) }), err
 }
 
@@ -204,7 +208,8 @@ func (s *Service) Pull(ctx context.Context, agent Member, name string) (string, 
 			subject = "(no such key)" // what was asked for could be anything, a value too
 		}
 		return "", cmp.Or(sdk.Audit(ctx, "vault.refuse", subject), sdk.Errorf(sdk.NotFound,
-			"The vault has no key named %q for you. To ask the owner for it, send them this on a line of its own: %s", name, Marker(name)))
+			"The vault has no key named %q for you. To ask the owner for it, send them this on a line of its own: %s",
+			name, Marker(name)))
 	}
 	if err := sdk.Audit(ctx, "vault.pull", record.Name); err != nil {
 		return "", err

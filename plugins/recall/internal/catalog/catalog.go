@@ -114,7 +114,9 @@ func (c *Catalog) put(d library.Document) {
 		c.change(func() { c.index.Remove(d.Path) })
 		return
 	}
-	entry := &Entry{Path: d.Path, Revision: d.Number, Size: d.Size, Modified: d.Modified, Written: d.Time, Deletion: d.Deletion}
+	entry := &Entry{
+		Path: d.Path, Revision: d.Number, Size: d.Size, Modified: d.Modified, Written: d.Time, Deletion: d.Deletion,
+	}
 	var head, body string
 	if d.Exists() {
 		p := Parse(d.Path, d.Text())
@@ -179,7 +181,9 @@ func Below(sorted []*Entry, prefix string) []*Entry {
 
 // From returns the place of the first entry whose path is not before this one.
 func From(sorted []*Entry, path string) int {
-	at, _ := slices.BinarySearchFunc(sorted, path, func(e *Entry, path string) int { return strings.Compare(e.Path, path) })
+	at, _ := slices.BinarySearchFunc(sorted, path, func(e *Entry, path string) int {
+		return strings.Compare(e.Path, path)
+	})
 	return at
 }
 

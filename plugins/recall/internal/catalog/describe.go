@@ -13,10 +13,15 @@ import (
 
 // Choices has the values of each key of front matter that has a fixed set.
 var Choices = map[string][]string{
-	"scope":      {"profile", "global", "project", "device", "agent", "ops", "inbox"},
-	"status":     {"inbox", "active", "verified", "stale", "archived", "rejected", "conflicted", "unverified", "deprecated"},
+	"scope": {"profile", "global", "project", "device", "agent", "ops", "inbox"},
+	"status": {
+		"inbox", "active", "verified", "stale", "archived", "rejected", "conflicted", "unverified", "deprecated",
+	},
 	"confidence": {"unknown", "low", "medium", "high"},
-	"card_type":  {"preference", "runbook", "bug_pattern", "deploy_note", "project_trap", "architecture", "decision", "anti_pattern"},
+	"card_type": {
+		"preference", "runbook", "bug_pattern", "deploy_note", "project_trap", "architecture", "decision",
+		"anti_pattern",
+	},
 }
 
 // The values that generated front matter has, beside Choices and times.
@@ -99,7 +104,8 @@ func (p Parsed) Labels() string {
 	var labels []string
 	for _, key := range slices.Sorted(maps.Keys(p.Fields)) {
 		value := p.Fields[key]
-		generated := slices.Contains([]string{DocumentType, CardType, DocumentSource, CardSource, NoProject}, value) && slices.Contains([]string{"type", "source", "project"}, key)
+		generated := slices.Contains([]string{DocumentType, CardType, DocumentSource, CardSource, NoProject}, value) &&
+			slices.Contains([]string{"type", "source", "project"}, key)
 		if !generated && key != "title" && p.Choice(key) == "" && !strings.HasSuffix(key, "_at") {
 			labels = append(labels, value)
 		}

@@ -76,7 +76,8 @@ func (ix *Index[T]) Put(key string, value T, head, body string) {
 	var scratch []byte
 	for i, place := range places {
 		if positions = append(positions, uint32(place)); i+1 == len(places) || places[i+1]>>32 != place>>32 {
-			scratch, positions = ix.terms[place>>32].addPositions(uint32(len(ix.docs)), doc.Head, positions, scratch), positions[:0]
+			scratch, positions = ix.terms[place>>32].addPositions(uint32(len(ix.docs)), doc.Head, positions,
+				scratch), positions[:0]
 		}
 	}
 	ix.append(doc)
@@ -115,7 +116,8 @@ func (ix *Index[T]) Remove(key string) {
 		return
 	}
 	doc := &ix.docs[number]
-	ix.texts, ix.length, ix.waste = ix.texts-min(int(doc.Length), 1), ix.length-int(doc.Length), ix.waste+int(doc.Length)+1
+	ix.texts, ix.length, ix.waste = ix.texts-min(int(doc.Length),
+		1), ix.length-int(doc.Length), ix.waste+int(doc.Length)+1
 	*doc = document[T]{Length: doc.Length, Head: doc.Head}
 	delete(ix.numbers, key)
 	if ix.waste > (ix.length+len(ix.numbers))/4 {

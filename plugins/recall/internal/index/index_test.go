@@ -12,7 +12,8 @@ import (
 )
 
 func randomText(random *rand.Rand, pieces int) string {
-	parts := strings.Fields("run running ran deploy deploys deplyo pg_restore getUser 代 理 代理 猫 the Ⱥ é e\u0301 a.b-c C++ it's ， 7")
+	parts := strings.Fields(
+		"run running ran deploy deploys deplyo pg_restore getUser 代 理 代理 猫 the Ⱥ é e\u0301 a.b-c C++ it's ， 7")
 	var text strings.Builder
 	for range random.IntN(pieces) {
 		text.WriteString(parts[random.IntN(len(parts))] + []string{" ", " ", "", "\n"}[random.IntN(4)])
@@ -54,7 +55,8 @@ func TestAnIndexRanksByWhatItHoldsAndNotByHowItCameToHoldIt(t *testing.T) {
 			// Words that are known to all three: a spelling outlives its last text until the index is compacted.
 			query := texts[fmt.Sprint("key", random.IntN(20))]
 			if want := ranking(fresh, query); ranking(changed, query) != want || ranking(loaded, query) != want {
-				t.Fatalf("%q:\n fresh %s\n changed %s\n loaded %s", query, want, ranking(changed, query), ranking(loaded, query))
+				t.Fatalf("%q:\n fresh %s\n changed %s\n loaded %s", query, want, ranking(changed, query),
+					ranking(loaded, query))
 			}
 		}
 

@@ -64,7 +64,8 @@ func tokensOf(text string) (tokens []queryToken) {
 	shouted := text == strings.ToUpper(text)
 	isStop := func(t queryToken) bool {
 		typed := text[t.Start:t.End]
-		return t.Kind != words.Character && words.IsStop(t.text) && (shouted || len(typed) == 1 || typed != strings.ToUpper(typed))
+		return t.Kind != words.Character && words.IsStop(t.text) &&
+			(shouted || len(typed) == 1 || typed != strings.ToUpper(typed))
 	}
 	if telling := slices.DeleteFunc(slices.Clone(tokens), isStop); len(telling) > 0 {
 		return telling
@@ -153,7 +154,8 @@ func (q *Query) discountParts(tokens []queryToken, compound int) {
 
 // guesses returns the commonest words that are a typo away from word, or start with it.
 func (ix *Index[T]) guesses(word string) []string {
-	if singular, plural := strings.CutSuffix(word, "s"); plural && len(singular) > 1 && ix.frequency(ix.term(singular)) > 0 { // such as gpus
+	// such as gpus
+	if singular, plural := strings.CutSuffix(word, "s"); plural && len(singular) > 1 && ix.frequency(ix.term(singular)) > 0 {
 		return []string{singular}
 	}
 	length := utf8.RuneCountInString(word)
@@ -167,7 +169,8 @@ func (ix *Index[T]) guesses(word string) []string {
 	bare := words.TrimEnding(typed)
 	bareCounts := utf8.RuneCount(bare) >= shortestTypo
 	for spelling := range eachSpelling(ix.vocabulary.spellings) {
-		if bytes.HasPrefix(spelling, typed) || mayBeTypo && (oneEditApart(typed, spelling) || bareCounts && oneEditApart(bare, words.TrimEnding(spelling))) {
+		if bytes.HasPrefix(spelling, typed) || mayBeTypo &&
+			(oneEditApart(typed, spelling) || bareCounts && oneEditApart(bare, words.TrimEnding(spelling))) {
 			if documents := ix.frequency(&ix.terms[ix.vocabulary.numberOf(spelling)]); documents > 0 {
 				near, frequency[string(spelling)] = append(near, string(spelling)), documents
 			}
@@ -188,7 +191,8 @@ func oneEditApart(a, b []byte) bool {
 		restA, restB := a[xSize:], b[ySize:]
 		if x != y || xSize == 0 {
 			return bytes.Equal(restA, restB) || bytes.Equal(restA, b) || bytes.Equal(a, restB) ||
-				bytes.HasPrefix(restA, b[:ySize]) && bytes.HasPrefix(restB, a[:xSize]) && bytes.Equal(restA[ySize:], restB[xSize:])
+				bytes.HasPrefix(restA, b[:ySize]) && bytes.HasPrefix(restB, a[:xSize]) &&
+					bytes.Equal(restA[ySize:], restB[xSize:])
 		}
 		a, b = restA, restB
 	}

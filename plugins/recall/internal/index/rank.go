@@ -45,7 +45,8 @@ func (ix *Index[T]) Search(q *Query, limit int, factor func(T) float64) []Hit[T]
 	counts := make([]int, len(q.clauses))
 	for i := range candidates {
 		c := &candidates[i]
-		c.score += c.factor * (passageWeight*bestPassage(q, c.matches, ix.docs[c.number].Head, counts) + phraseWeight*phrases(q, c.matches, counts))
+		c.score += c.factor * (passageWeight*bestPassage(q, c.matches, ix.docs[c.number].Head,
+			counts) + phraseWeight*phrases(q, c.matches, counts))
 	}
 	slices.SortFunc(candidates, ix.byScore)
 	hits := make([]Hit[T], min(limit, len(candidates)))
@@ -73,7 +74,8 @@ func (ix *Index[T]) scores(q *Query) []float32 {
 		for _, clause := range q.clauses {
 			for c := (cursor{rest: clause.term.Data}); clause.supporting == supporting && c.next(); {
 				if !supporting || scores[c.doc] > 0 {
-					scores[c.doc] += float32(clause.weight * saturated(float64(c.count), 1-lengthBias+perLength*float64(ix.docs[c.doc].Length)))
+					scores[c.doc] += float32(clause.weight * saturated(float64(c.count),
+						1-lengthBias+perLength*float64(ix.docs[c.doc].Length)))
 				}
 			}
 		}
@@ -122,7 +124,9 @@ func (ix *Index[T]) findMatches(q *Query, candidates []candidate) {
 		}
 	}
 	for _, c := range candidates {
-		slices.SortFunc(c.matches, func(a, b match) int { return cmp.Or(int(a.position)-int(b.position), int(a.clause)-int(b.clause)) })
+		slices.SortFunc(c.matches, func(a, b match) int {
+			return cmp.Or(int(a.position)-int(b.position), int(a.clause)-int(b.clause))
+		})
 	}
 }
 

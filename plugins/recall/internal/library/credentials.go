@@ -12,7 +12,11 @@ var credentialShapes = []struct {
 	what  string
 	shape *regexp.Regexp
 }{
-	{"a private key", regexp.MustCompile(`-----BEGIN [A-Z0-9 ]*PRIVATE KEY(?: BLOCK)?-----(?:[\s>]|\\+[rn])*([\w+/=]{16,}|Proc-Type:|Version:|Comment:|[\w+/=]+\s+-----END)`)},
+	{
+		"a private key",
+		regexp.MustCompile(
+			`-----BEGIN [A-Z0-9 ]*PRIVATE KEY(?: BLOCK)?-----(?:[\s>]|\\+[rn])*([\w+/=]{16,}|Proc-Type:|Version:|Comment:|[\w+/=]+\s+-----END)`),
+	},
 	{"a private key", regexp.MustCompile(`PuTTY-User-Key-File-\d: (\S+)\s+Encryption:`)},
 	{"an age key", regexp.MustCompile(`AGE-SECRET-KEY-(?:PQ-)?1([A-Z0-9]{50,})`)},
 	{"a GitHub token", regexp.MustCompile(`gh[pousr]_([A-Za-z0-9]{30,})`)},
@@ -41,8 +45,11 @@ func checkCredentials(text string) error {
 			// A row of x stands in for the real thing; and "task-..." is no "sk-...".
 			placeholder := strings.Trim(text[at[2]:at[3]], "xX_-") == ""
 			if !placeholder && (text[at[0]] == '-' || startsWord.MatchString(text[max(at[0]-3, 0):at[0]])) {
-				return sdk.Errorf("CREDENTIAL_REFUSED", "The document would hold what looks like %s, starting %q in its line %d, so nothing was written: every model can read Recall. "+
-					"Keep it in a private note with private_note_manage, and name that note here.", kind.what, text[at[0]:at[0]+3], 1+strings.Count(text[:at[0]], "\n"))
+				return sdk.Errorf("CREDENTIAL_REFUSED",
+					"The document would hold what looks like %s, starting %q in its line %d, so nothing was "+
+						"written: every model can read Recall. "+
+						"Keep it in a private note with private_note_manage, and name that note here.", kind.what,
+					text[at[0]:at[0]+3], 1+strings.Count(text[:at[0]], "\n"))
 			}
 		}
 	}

@@ -72,7 +72,8 @@ func (d Document) Missing() error {
 	case d.Deleted && !d.Purged:
 		return sdk.Errorf(sdk.NotFound, "%s was deleted. The action undelete of recall_write brings it back.", d.Path)
 	}
-	return sdk.Errorf(sdk.NotFound, "There is no document %s. recall_search and recall_maintain's list find those that exist.", d.Path)
+	return sdk.Errorf(sdk.NotFound,
+		"There is no document %s. recall_search and recall_maintain's list find those that exist.", d.Path)
 }
 
 // A record is one line of JSON, and then bytes.

@@ -87,7 +87,9 @@ func (d Document) At(ctx context.Context, number int) (Document, error) {
 			}
 		}
 	}
-	return d, sdk.Errorf(sdk.NotFound, "%s has no revision %d; its latest is %d. The action history of recall_maintain lists them.", d.Path, number, d.Number)
+	return d, sdk.Errorf(sdk.NotFound,
+		"%s has no revision %d; its latest is %d. The action history of recall_maintain lists them.", d.Path, number,
+		d.Number)
 }
 
 // Purge erases a document's earlier revisions for good, and a deleted document altogether.

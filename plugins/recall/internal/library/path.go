@@ -58,7 +58,9 @@ func Place(typed string) (string, error) {
 	switch {
 	case len(clean) > maxPath || slices.ContainsFunc(segments, func(s string) bool { return len(s) > maxName }):
 		return "", badPath(typed, "is longer than 400 bytes, or has a name longer than 255")
-	case !utf8.ValidString(clean) || strings.ContainsFunc(clean, func(r rune) bool { return unicode.IsControl(r) || r == '\\' }):
+	case !utf8.ValidString(clean) || strings.ContainsFunc(clean, func(r rune) bool {
+		return unicode.IsControl(r) || r == '\\'
+	}):
 		return "", badPath(typed, "has a backslash, a control character or bytes that are not UTF-8; part folders by /")
 	case IsPrivate(clean):
 		return "", badPath(typed, "is that of a private note; use private_note_manage")

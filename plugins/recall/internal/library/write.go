@@ -42,7 +42,8 @@ func Check(path string, file []byte) error {
 	}
 	text := markdown.Decode(file)
 	// Behind a UTF-8 mark, the decoder would replace bad bytes.
-	if !utf8.ValidString(text) || strings.Contains(text, "\x00") || bytes.HasPrefix(file, []byte("\ufeff")) && !utf8.Valid(file) {
+	if !utf8.ValidString(text) || strings.Contains(text, "\x00") ||
+		bytes.HasPrefix(file, []byte("\ufeff")) && !utf8.Valid(file) {
 		return sdk.Errorf("NOT_TEXT", "It is not UTF-8 text, or holds a NUL. Save it as UTF-8.")
 	}
 	if len(text) > MaxSize {
@@ -53,7 +54,8 @@ func Check(path string, file []byte) error {
 
 // TooLarge is the error for a document of this size.
 func TooLarge(size int) error {
-	return sdk.Errorf(sdk.TooLarge, "It would have %d bytes, and a document may have %d (1 MiB). Nothing was written; split it.", size, MaxSize)
+	return sdk.Errorf(sdk.TooLarge,
+		"It would have %d bytes, and a document may have %d (1 MiB). Nothing was written; split it.", size, MaxSize)
 }
 
 // Writer changes documents. Conditions in storage keep its writes right; its lock
@@ -83,7 +85,9 @@ func (w *Writer) EditAll(ctx context.Context, paths []string, edit Editor, done 
 }
 
 // editInGroups changes each run of so many paths atomically. group must divide batchDocuments.
-func (w *Writer) editInGroups(ctx context.Context, paths []string, group int, edit Editor, done func(d Document, changed bool)) error {
+func (w *Writer) editInGroups(
+	ctx context.Context, paths []string, group int, edit Editor, done func(d Document, changed bool),
+) error {
 	for len(paths) > 0 {
 		b, err := w.commit(ctx, paths[:min(len(paths), batchDocuments)], group, edit)
 		if err != nil {
@@ -125,7 +129,8 @@ func (w *Writer) commit(ctx context.Context, paths []string, group int, edit Edi
 		} else if err != nil || len(b.ops) == 0 {
 			return b, err
 		}
-		_, err = sdk.Apply(ctx, append(b.ops, sdk.Put(sequenceKey, strconv.AppendUint(nil, b.sequence, 10)).IfVersion(counter.Version))...)
+		_, err = sdk.Apply(ctx,
+			append(b.ops, sdk.Put(sequenceKey, strconv.AppendUint(nil, b.sequence, 10)).IfVersion(counter.Version))...)
 		if sdk.Code(err) == sdk.Conflict {
 			continue
 		}
@@ -173,12 +178,18 @@ func (b *batch) fill(ctx context.Context, paths []string, group int, edit Editor
 func (b *batch) add(author sdk.Caller, old Document, draft *Draft) Document {
 	b.sequence++
 	now := time.Now().UTC()
-	next := Document{Path: old.Path, Modified: cmp.Or(draft.Modified.UTC(), now), Sequence: b.sequence, Deletion: draft.Deletion, Purged: draft.purge, File: draft.File}
+	next := Document{
+		Path: old.Path, Modified: cmp.Or(draft.Modified.UTC(), now), Sequence: b.sequence, Deletion: draft.Deletion,
+		Purged: draft.purge, File: draft.File,
+	}
 	deleted := !draft.Deletion.IsZero()
 	if deleted && !next.Purged {
 		next.File, next.Modified = old.File, old.Modified
 	}
-	next.Revision = Revision{old.Number + 1, draft.Action, author.Name, author.ID, now, len(next.File), deleted, draft.movedTo, draft.movedFrom}
+	next.Revision = Revision{
+		old.Number + 1, draft.Action, author.Name, author.ID, now, len(next.File), deleted, draft.movedTo,
+		draft.movedFrom,
+	}
 	b.ops = append(b.ops,
 		sdk.Put(documentPrefix+old.Path, encode(next, next.File)).IfVersion(old.version),
 		sdk.Put(changeKey(next.Sequence), encode(Change{old.Path, next.Sequence, now}, nil)))

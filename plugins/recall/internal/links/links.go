@@ -37,7 +37,9 @@ func For(all []*catalog.Entry, links []markdown.Link) Targets {
 			names[wikiName(path.Base(target))] = true
 		}
 	}
-	return targets(all, func(documentPath string) bool { return len(names) > 0 && names[wikiName(path.Base(documentPath))] })
+	return targets(all, func(documentPath string) bool {
+		return len(names) > 0 && names[wikiName(path.Base(documentPath))]
+	})
 }
 
 func targets(all []*catalog.Entry, wanted func(path string) bool) Targets {

@@ -48,7 +48,8 @@ func Terms(terms []Term) Rule {
 		for i, line := range strings.Split(d.Text(), "\n") {
 			for _, term := range terms {
 				if len(findings) < maxFindings && term.Pattern.MatchString(line) {
-					findings = append(findings, Finding{d.Path, i + 1, "term", term.Text, markdown.OneLine(line, maxText)})
+					findings = append(findings,
+						Finding{d.Path, i + 1, "term", term.Text, markdown.OneLine(line, maxText)})
 				}
 			}
 		}
@@ -66,7 +67,9 @@ func Standard(all []*catalog.Entry) Rule {
 	}
 	return func(d library.Document) (findings []Finding) {
 		report := func(rule string, line int, format string, args ...any) {
-			findings = append(findings, Finding{Path: d.Path, Line: line, Rule: rule, Text: markdown.OneLine(fmt.Sprintf(format, args...), maxText)})
+			findings = append(findings, Finding{
+				Path: d.Path, Line: line, Rule: rule, Text: markdown.OneLine(fmt.Sprintf(format, args...), maxText),
+			})
 		}
 		p := catalog.Parse(d.Path, d.Text())
 		for _, problem := range frontMatterProblems(p) {
@@ -96,7 +99,8 @@ func frontMatterProblems(p catalog.Parsed) (problems []string) {
 	}
 	for _, key := range []string{"status", "scope", "confidence", "card_type"} {
 		if p.Fields[key] != "" && p.Choice(key) == "" {
-			problems = append(problems, fmt.Sprintf("%s is %.40q, and not one of %s", key, p.Fields[key], strings.Join(catalog.Choices[key], ", ")))
+			problems = append(problems, fmt.Sprintf("%s is %.40q, and not one of %s", key, p.Fields[key],
+				strings.Join(catalog.Choices[key], ", ")))
 		}
 	}
 	for _, key := range []string{"verified_at", "created_at", "updated_at"} {
@@ -112,7 +116,8 @@ func staleness(d library.Document, p catalog.Parsed) string {
 		return ""
 	}
 	// A first revision may be an import, whose own dates say more than its time.
-	touched := cmp.Or(p.Fields.Time("verified_at"), p.Fields.Time("updated_at"), p.Fields.Time("created_at"), d.Modified)
+	touched := cmp.Or(p.Fields.Time("verified_at"), p.Fields.Time("updated_at"), p.Fields.Time("created_at"),
+		d.Modified)
 	if d.Number > 1 && d.Modified.After(touched) {
 		touched = d.Modified
 	}

@@ -45,7 +45,8 @@ func Split(text string) Document {
 			return Document{text[:end], text[end:]}
 		case content == "":
 			afterBlank = true
-		case hasKey && (!afterBlank || continues(line) || keyLine.MatchString(line)): // a paragraph would show it to be text between two rules
+			// a paragraph would show it to be text between two rules
+		case hasKey && (!afterBlank || continues(line) || keyLine.MatchString(line)):
 			afterBlank = false
 		case opened && content[0] == '#': // or a heading, under a rule
 			hasComment = true

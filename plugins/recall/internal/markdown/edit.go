@@ -32,7 +32,8 @@ func section(text, name string) (start, end int, err error) {
 		}
 	}
 	if level == 0 {
-		return 0, 0, sdk.Errorf("SECTION_NOT_FOUND", "The document has no heading %.100q. It has: [%s].", name, strings.Join(others, ", "))
+		return 0, 0, sdk.Errorf("SECTION_NOT_FOUND",
+			"The document has no heading %.100q. It has: [%s].", name, strings.Join(others, ", "))
 	}
 	return start, len(text), nil
 }
@@ -70,7 +71,8 @@ type Fact struct {
 func SetFact(text, within, key, value string, appendIfMissing bool) (string, Fact, error) {
 	fact, start, end := Fact{Key: key, Value: value}, 0, len(text)
 	if key == "" || strings.Contains(key+value, "\n") {
-		return "", fact, sdk.Errorf(sdk.InvalidArgument, "A fact needs a key, and is one line. Use the action patch for more.")
+		return "", fact, sdk.Errorf(sdk.InvalidArgument,
+			"A fact needs a key, and is one line. Use the action patch for more.")
 	}
 	if within != "" {
 		var err error
@@ -88,7 +90,8 @@ func SetFact(text, within, key, value string, appendIfMissing bool) (string, Fac
 		at += len(line)
 	}
 	if !appendIfMissing {
-		return "", fact, sdk.Errorf(FactNotFound, "No line starts with the key %.100q, so nothing was changed. append_if_missing adds it.", key)
+		return "", fact, sdk.Errorf(FactNotFound,
+			"No line starts with the key %.100q, so nothing was changed. append_if_missing adds it.", key)
 	}
 	fact.Changed = true
 	if within == "" {

@@ -68,7 +68,8 @@ func readEntry(entry string) (key, value string, err error) {
 		return key, value, nil
 	}
 	var parsed yaml.Node
-	if yaml.Unmarshal([]byte(entry), &parsed) != nil || len(parsed.Content) == 0 || len(parsed.Content[0].Content) != 2 {
+	if yaml.Unmarshal([]byte(entry), &parsed) != nil || len(parsed.Content) == 0 ||
+		len(parsed.Content[0].Content) != 2 {
 		return key, value, errors.New("it is not valid YAML; put its value in quotes")
 	}
 	return key, flatten(parsed.Content[0].Content[1]), nil
@@ -76,7 +77,8 @@ func readEntry(entry string) (key, value string, err error) {
 
 // isPlain reports whether YAML reads value as the very text that it is.
 func isPlain(value string) bool {
-	return value != "" && value != "null" && value == strings.TrimSpace(value) && !strings.ContainsAny(value[:1], "\"'[]{}|>&*!%@`#-?:,~") &&
+	return value != "" && value != "null" && value == strings.TrimSpace(value) &&
+		!strings.ContainsAny(value[:1], "\"'[]{}|>&*!%@`#-?:,~") &&
 		!strings.HasSuffix(value, ":") && !strings.Contains(value, ": ") && !strings.Contains(value, " #") &&
 		!strings.ContainsFunc(value, func(r rune) bool { return !strconv.IsPrint(r) })
 }
@@ -132,7 +134,9 @@ func (d Document) With(key, value string) Document {
 
 // Time reads a date, with or without a time of day. It is zero if there is none.
 func (f Fields) Time(key string) time.Time {
-	for _, layout := range []string{time.RFC3339, time.DateOnly, time.DateTime, "2006-01-02T15:04:05", "2006-01-02T15:04", "2006-01-02 15:04"} {
+	for _, layout := range []string{
+		time.RFC3339, time.DateOnly, time.DateTime, "2006-01-02T15:04:05", "2006-01-02T15:04", "2006-01-02 15:04",
+	} {
 		if at, err := time.Parse(layout, f[key]); err == nil {
 			return at
 		}

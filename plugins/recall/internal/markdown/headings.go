@@ -54,7 +54,8 @@ type Heading struct {
 // underlined takes only a paragraph of one line for a heading.
 func underlined(before, title, l line) (Heading, bool) {
 	rule, text := strings.TrimSpace(l.text), strings.TrimSpace(title.text)
-	if len(rule) < 3 || text == "" || strings.TrimSpace(before.text) != "" || title.number+1 != l.number || strings.ContainsAny(title.text[:1], "#-*>| \t") {
+	if len(rule) < 3 || text == "" || strings.TrimSpace(before.text) != "" || title.number+1 != l.number ||
+		strings.ContainsAny(title.text[:1], "#-*>| \t") {
 		return Heading{}, false
 	}
 	level := strings.IndexByte("=-", rule[0]) + 1
@@ -73,7 +74,8 @@ func Headings(text string) iter.Seq[Heading] {
 			run, after := l.marks()
 			title := strings.TrimSpace(after)
 			indented := strings.HasPrefix(l.text, "    ") || l.text[0] == '\t'
-			if run == "" || run[0] != '#' || len(run) > 6 || indented || title == "" || after[0] != ' ' && after[0] != '\t' {
+			if run == "" || run[0] != '#' || len(run) > 6 || indented || title == "" ||
+				after[0] != ' ' && after[0] != '\t' {
 				continue
 			}
 			if bare := strings.TrimRight(title, "#"); strings.HasSuffix(bare, " ") {

@@ -55,7 +55,8 @@ func TrimEnding(word []byte) []byte {
 // irregular has the common forms that no suffix rule reaches, less those that are also other words.
 var irregular = func() map[string]string {
 	plain := map[string]string{}
-	for forms := range strings.SplitSeq(`become became, begin began begun, break broke broken, bring brought, build built, buy bought,
+	for forms := range strings.SplitSeq(
+		`become became, begin began begun, break broke broken, bring brought, build built, buy bought,
 		catch caught, child children, choose chose chosen, come came, deal dealt, die dying, lie lying, tie tying, draw drew drawn, drink drank, drive drove driven,
 		eat ate eaten, fall fell fallen, feel felt, fight fought, find found, fly flew flown, foot feet, forget forgot forgotten,
 		freeze froze frozen, get got gotten, give gave given, go goes went gone, grow grew grown, hang hung, hear heard, hide hid hidden,

@@ -74,14 +74,16 @@ func (s *scanner) peek(ahead int) (rune, int) {
 
 func isCharacter(r rune) bool {
 	return r >= 0xe00 && (r >= 0x4e00 && r <= 0x9fff || r == 'ー' ||
-		unicode.In(r, unicode.Han, unicode.Hiragana, unicode.Katakana, unicode.Hangul, unicode.Thai, unicode.Lao, unicode.Khmer, unicode.Myanmar))
+		unicode.In(r, unicode.Han, unicode.Hiragana, unicode.Katakana, unicode.Hangul, unicode.Thai, unicode.Lao,
+			unicode.Khmer, unicode.Myanmar))
 }
 
 func inWord(r rune) bool {
 	if r < utf8.RuneSelf {
 		return 'a' <= r|0x20 && r|0x20 <= 'z' || '0' <= r && r <= '9'
 	}
-	return (unicode.IsLetter(r) || unicode.IsDigit(r) || unicode.IsMark(r) && !unicode.Is(unicode.Variation_Selector, r)) && !isCharacter(r)
+	return (unicode.IsLetter(r) || unicode.IsDigit(r) ||
+		unicode.IsMark(r) && !unicode.Is(unicode.Variation_Selector, r)) && !isCharacter(r)
 }
 
 // joinedBy steps over one of two joining characters, if a word follows it.

@@ -85,7 +85,8 @@ func (b *Builder) narrow(ctx context.Context, batch []text, failure error) error
 	}
 	if b.batchSize = half; len(batch) == 1 {
 		if b.strikes++; refused || b.strikes == maxStrikes {
-			sdk.Log(ctx).Warn("the endpoint refuses a section, which is left out", "source", b.source, "cause", failure.Error())
+			sdk.Log(ctx).Warn("the endpoint refuses a section, which is left out", "source", b.source, "cause",
+				failure.Error())
 			b.unsaved[batch[0].digest], b.strikes = nil, 0
 			return nil
 		}

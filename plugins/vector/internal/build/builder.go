@@ -40,7 +40,9 @@ type Builder struct {
 
 // New does nothing until Run.
 func New(source string, client *endpoint.Client, batchSize int) *Builder {
-	b := &Builder{source: source, client: client, maxBatchSize: batchSize, batchSize: batchSize, unsaved: map[string][]float32{}}
+	b := &Builder{
+		source: source, client: client, maxBatchSize: batchSize, batchSize: batchSize, unsaved: map[string][]float32{},
+	}
 	b.store = store{keys: layout(source), space: digest(client.Space()...), index: &b.Index}
 	b.board.open()
 	return b

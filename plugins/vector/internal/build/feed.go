@@ -52,7 +52,8 @@ func (b *Builder) page(ctx context.Context, after uint64) ([]vectors.Item, error
 	var page vectors.Changes
 	if err := sdk.Invoke(ctx, b.source, vectors.ChangesMethod, vectors.Cursor{After: after}, &page); err != nil {
 		// Only the code: the source's sentence might quote an item.
-		return nil, sdk.Errorf(codeSourceSilent, `The plugin %s does not give its changes (%s). Check that it is running.`, b.source, sdk.Code(err))
+		return nil, sdk.Errorf(codeSourceSilent,
+			`The plugin %s does not give its changes (%s). Check that it is running.`, b.source, sdk.Code(err))
 	}
 	for _, item := range page.Items {
 		if item.Sequence <= after {

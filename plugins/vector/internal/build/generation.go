@@ -11,7 +11,8 @@ import (
 	"github.com/nexusd/nexusd/sdk"
 )
 
-var errDimensionChanged = sdk.Errorf(sdk.Conflict, "The endpoint's vectors have a new dimension, so everything is embedded again.")
+var errDimensionChanged = sdk.Errorf(sdk.Conflict,
+	"The endpoint's vectors have a new dimension, so everything is embedded again.")
 
 var errOtherSpace = errors.New("the stored vectors are of other settings")
 

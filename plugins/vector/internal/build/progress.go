@@ -117,10 +117,11 @@ func (b *Builder) withEndpoint(progress Progress) Progress {
 
 func (b *Builder) counts() Progress {
 	refused := slices.Sorted(maps.Keys(b.store.refused))
-	return Progress{Refused: len(refused), RefusedIDs: refused[:min(len(refused), maxRefusedShown)], Status: vectors.Status{
-		State: vectors.Ready, Dimension: b.store.generation.Dimension, UpdatedAt: b.store.generation.UpdatedAt,
-		Items: min(len(b.store.records)-len(refused), b.total), Total: b.total,
-	}}
+	return Progress{Refused: len(refused), RefusedIDs: refused[:min(len(refused), maxRefusedShown)],
+		Status: vectors.Status{
+			State: vectors.Ready, Dimension: b.store.generation.Dimension, UpdatedAt: b.store.generation.UpdatedAt,
+			Items: min(len(b.store.records)-len(refused), b.total), Total: b.total,
+		}}
 }
 
 func (b *Builder) reportWork() { b.board.post(b.counts().building(reasonWorking), false) }

@@ -57,7 +57,9 @@ func (c *Client) Outdates(dimension int) bool {
 }
 
 // embed makes one call, and fails with late if that takes longer than timeout.
-func (c *Client) embed(ctx context.Context, prefix string, texts []string, timeout time.Duration, late *Failure) ([][]float32, error) {
+func (c *Client) embed(
+	ctx context.Context, prefix string, texts []string, timeout time.Duration, late *Failure,
+) ([][]float32, error) {
 	inputs := make([]string, len(texts))
 	for i, text := range texts {
 		inputs[i] = prefix + text

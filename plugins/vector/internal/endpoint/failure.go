@@ -79,7 +79,8 @@ var tooLong = regexp.MustCompile(`(?i)too (large|long)|context (length|size)`)
 func statusFailure(response *http.Response, explanation []byte) *Failure {
 	kind, advice := Down, "Its own log may say why."
 	switch status := response.StatusCode; {
-	case status == http.StatusBadRequest, status == http.StatusRequestEntityTooLarge, status == http.StatusUnprocessableEntity:
+	case status == http.StatusBadRequest, status == http.StatusRequestEntityTooLarge,
+		status == http.StatusUnprocessableEntity:
 		kind, advice = Refused, "It refuses the text, or the model's name."
 	case status == http.StatusInternalServerError && tooLong.Match(explanation):
 		kind, advice = Refused, "The text is too long for it."

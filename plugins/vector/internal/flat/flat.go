@@ -100,7 +100,8 @@ func (x *Index) Nearest(vector []float32, query vectors.Query) []vectors.Hit {
 	}
 	cosines := x.matrix.cosines(vector)
 	for _, item := range x.items {
-		if !strings.HasPrefix(item.ID, query.Prefix) || query.ExcludePrefix != "" && strings.HasPrefix(item.ID, query.ExcludePrefix) {
+		if !strings.HasPrefix(item.ID, query.Prefix) ||
+			query.ExcludePrefix != "" && strings.HasPrefix(item.ID, query.ExcludePrefix) {
 			continue
 		}
 		if hit, found := item.nearest(cosines); found {

@@ -34,11 +34,14 @@ func naive(items map[string]Item, rows map[Row][]float32, vector []float32, quer
 				best.Cosine, best.Offset = sum, section.Offset
 			}
 		}
-		if len(item.Sections) > 0 && strings.HasPrefix(id, query.Prefix) && !strings.HasPrefix(id, query.ExcludePrefix) {
+		if len(item.Sections) > 0 && strings.HasPrefix(id, query.Prefix) &&
+			!strings.HasPrefix(id, query.ExcludePrefix) {
 			hits = append(hits, best)
 		}
 	}
-	slices.SortFunc(hits, func(a, b vectors.Hit) int { return cmp.Or(cmp.Compare(b.Cosine, a.Cosine), cmp.Compare(a.ID, b.ID)) })
+	slices.SortFunc(hits, func(a, b vectors.Hit) int {
+		return cmp.Or(cmp.Compare(b.Cosine, a.Cosine), cmp.Compare(a.ID, b.ID))
+	})
 	return hits[:min(len(hits), query.Limit)]
 }
 
@@ -68,7 +71,9 @@ func TestNearestEqualsANaiveScan(t *testing.T) {
 			delete(rows, section.Row)
 		}
 		vector := exactVector(random)
-		query := vectors.Query{Prefix: "1"[:random.IntN(2)], ExcludePrefix: fmt.Sprint(random.IntN(20)), Limit: random.IntN(30)}
+		query := vectors.Query{
+			Prefix: "1"[:random.IntN(2)], ExcludePrefix: fmt.Sprint(random.IntN(20)), Limit: random.IntN(30),
+		}
 		if got, want := index.Nearest(vector, query), naive(items, rows, vector, query); !slices.Equal(got, want) {
 			t.Fatalf("step %d: got %v, want %v", step, got, want)
 		}
@@ -91,7 +96,8 @@ func BenchmarkNearest(b *testing.B) {
 	index, vector := &Index{}, randomVector()
 	var items []Item
 	for i := range count {
-		items = append(items, Item{ID: fmt.Sprintf("recall/notes/%d.md", i), Sections: []Section{{Row: index.AddVector(randomVector())}}})
+		items = append(items,
+			Item{ID: fmt.Sprintf("recall/notes/%d.md", i), Sections: []Section{{Row: index.AddVector(randomVector())}}})
 	}
 	// After a restart, the order of the items is not that of their vectors in memory.
 	random.Shuffle(count, func(i, j int) { items[i], items[j] = items[j], items[i] })

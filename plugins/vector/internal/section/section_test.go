@@ -10,8 +10,9 @@ import (
 
 func randomMarkdown(random *rand.Rand) string {
 	pieces := []string{
-		"\n# Heading\n", "\n## 标题\r\n", "\nSetext\n===\n", "\n#\n", "\n```\n", "\n\n", "\r\n", "\t", "    ", "word ", "One sentence. ", "数据库备份。",
-		strings.Repeat("汉", 500), strings.Repeat("x", 700), strings.Repeat("🙂", 90), strings.Repeat(" ", 1300),
+		"\n# Heading\n", "\n## 标题\r\n", "\nSetext\n===\n", "\n#\n", "\n```\n", "\n\n", "\r\n", "\t", "    ", "word ",
+		"One sentence. ", "数据库备份。", strings.Repeat("汉", 500), strings.Repeat("x", 700), strings.Repeat("🙂", 90),
+		strings.Repeat(" ", 1300),
 	}
 	var text strings.Builder
 	for range random.IntN(60) {
@@ -26,10 +27,12 @@ func TestSectionsCoverTheTextAndOutlastAnAppend(t *testing.T) {
 		text, end := randomMarkdown(random)+"\n\nend", 0
 		sections := Split("Title", text)
 		for _, s := range sections {
-			if s.Offset < end || strings.TrimSpace(text[end:s.Offset]) != "" || !strings.HasPrefix(text[s.Offset:], s.Body) {
+			if s.Offset < end || strings.TrimSpace(text[end:s.Offset]) != "" ||
+				!strings.HasPrefix(text[s.Offset:], s.Body) {
 				t.Fatalf("the section at %d does not follow the one that ends at %d in %q", s.Offset, end, text)
 			}
-			if len(s.Body) > MaxBody || strings.TrimSpace(s.Body) == "" || !utf8.ValidString(s.Input()) || !strings.HasPrefix(s.Input(), "Title\n") {
+			if len(s.Body) > MaxBody || strings.TrimSpace(s.Body) == "" || !utf8.ValidString(s.Input()) ||
+				!strings.HasPrefix(s.Input(), "Title\n") {
 				t.Fatalf("a bad section: %+v", s)
 			}
 			end = s.Offset + len(s.Body)

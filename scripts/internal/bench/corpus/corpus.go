@@ -43,7 +43,8 @@ func note(number int) string {
 			text.WriteString(" " + wordOf(zipf.Uint64(), random))
 		}
 	}
-	text.WriteString("---\ntype: recall\nscope: project\nstatus: active\nsource: user-confirmed\ntags: [notes, work]\ncreated_at: 2030-01-31T08:00:00Z\n---\n\n#")
+	text.WriteString("---\ntype: recall\nscope: project\nstatus: active\nsource: user-confirmed\ntags: [notes, " +
+		"work]\ncreated_at: 2030-01-31T08:00:00Z\n---\n\n#")
 	for words(5); text.Len() < noteBytes; words(12) {
 		text.WriteString([]string{".", ".", ",", ".\n\n"}[random.IntN(4)])
 	}

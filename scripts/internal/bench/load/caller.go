@@ -54,7 +54,8 @@ func (t Target) Connect(ctx context.Context, count int) (Callers, error) {
 
 func (t Target) postHead(fields string) string {
 	return "POST /mcp HTTP/1.1\r\nHost: " + t.Address + "\r\nAuthorization: Bearer " + t.Token +
-		"\r\nContent-Type: application/json\r\nAccept: application/json, text/event-stream\r\n" + fields + "Content-Length: "
+		"\r\nContent-Type: application/json\r\nAccept: application/json, text/event-stream\r\n" + fields +
+		"Content-Length: "
 }
 
 func (callers Callers) shakeHands(t Target) error {
@@ -95,7 +96,8 @@ func (c *Caller) post(message, wanted []byte) error {
 }
 
 func (c *Caller) ask(method, params, wanted string) error {
-	c.message = fmt.Appendf(c.message[:0], `{"jsonrpc":"2.0","id":%d,"method":%q,"params":%s}`, c.ids.Add(1), method, params)
+	c.message = fmt.Appendf(c.message[:0],
+		`{"jsonrpc":"2.0","id":%d,"method":%q,"params":%s}`, c.ids.Add(1), method, params)
 	return c.post(c.message, []byte(wanted))
 }
 
@@ -104,7 +106,8 @@ func (c *Caller) Echo() error {
 	id := c.ids.Add(1)
 	c.wanted = fmt.Appendf(c.wanted[:0], `"text":"call %d of the benchmark"`, id)
 	c.message = fmt.Appendf(c.message[:0],
-		`{"jsonrpc":"2.0","id":%d,"method":"tools/call","params":{"name":"`+origin.Tool+`","arguments":{"node_id":"%s",%s}}}`, id, c.node, c.wanted)
+		`{"jsonrpc":"2.0","id":%d,"method":"tools/call","params":{"name":"`+origin.Tool+
+			`","arguments":{"node_id":"%s",%s}}}`, id, c.node, c.wanted)
 	return c.post(c.message, c.wanted)
 }
 
@@ -123,7 +126,8 @@ func (c *Caller) Hello() error {
 
 // Search asks Recall a question of plain words, and checks that something is found.
 func (c *Caller) Search(question string) error {
-	return c.ask("tools/call", fmt.Sprintf(`{"name":"recall_search","arguments":{"query":%q}}`, question), `"matched_terms":[`)
+	return c.ask("tools/call", fmt.Sprintf(`{"name":"recall_search","arguments":{"query":%q}}`, question),
+		`"matched_terms":[`)
 }
 
 // Publish returns the download URL of a shared file.

@@ -41,7 +41,8 @@ func (l Link) String() string {
 	}
 	text := fmt.Sprintf("%v round trip", l.RoundTrip)
 	if l.BitsPerSecond > 0 {
-		text += fmt.Sprintf(", %g Mbit/s, drop-tail queue of %.0f kB", l.BitsPerSecond/1e6, l.BitsPerSecond/8e3*l.Queue.Seconds())
+		text += fmt.Sprintf(", %g Mbit/s, drop-tail queue of %.0f kB", l.BitsPerSecond/1e6,
+			l.BitsPerSecond/8e3*l.Queue.Seconds())
 	}
 	if l.Loss > 0 {
 		text += fmt.Sprintf(", %g%% loss each way", 100*l.Loss)
@@ -81,7 +82,8 @@ func (n *Network) join(ctx context.Context, order relayOrder) error {
 		return err
 	}
 	_, err = n.relay.Start(proc.Spec{
-		Name: RelayRole, Argv: []string{self, RelayRole, string(encoded)}, Enter: n.Edge.Enter, Files: []*os.File{n.Edge.tun, n.Node.tun},
+		Name: RelayRole, Argv: []string{self, RelayRole, string(encoded)}, Enter: n.Edge.Enter,
+		Files: []*os.File{n.Edge.tun, n.Node.tun},
 	})
 	return err
 }

@@ -83,7 +83,9 @@ func (p *probe) roundTrip(ctx context.Context) (time.Duration, error) {
 }
 
 // addFlows starts transfers that last until ctx ends, and measures all that are running.
-func (p *probe) addFlows(ctx context.Context, count int, window time.Duration) (mbPerSecond, relayCores float64, err error) {
+func (p *probe) addFlows(
+	ctx context.Context, count int, window time.Duration,
+) (mbPerSecond, relayCores float64, err error) {
 	for range count {
 		edge, node, err := p.connect(ctx)
 		if err != nil {

@@ -63,9 +63,11 @@ func (b *Broker) caFile() string  { return filepath.Join(b.dataDir(), "tls", "ca
 func (b *Broker) Start() (err error) {
 	b.links = newLinkLog()
 	b.Process, err = b.site.Start(proc.Spec{
-		Name: "nexusd", Enter: b.site.Network.Edge.Enter, Env: []string{apiTokenVariable + "=" + b.APIToken}, Watch: b.links,
+		Name: "nexusd", Enter: b.site.Network.Edge.Enter, Env: []string{apiTokenVariable + "=" + b.APIToken},
+		Watch: b.links,
 		Argv: append([]string{
-			b.site.Programs.Nexusd, "serve", "--self-signed", "--data-dir", b.dataDir(), "--listen", b.target.Address, "--public-url", b.Endpoint(),
+			b.site.Programs.Nexusd, "serve", "--self-signed", "--data-dir", b.dataDir(), "--listen", b.target.Address,
+			"--public-url", b.Endpoint(),
 		}, b.flags...),
 	})
 	return err

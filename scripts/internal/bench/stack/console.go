@@ -29,7 +29,8 @@ func (n *Nexusd) SlowestPage(ctx context.Context, paths ...string) (slowest time
 	}
 	jar, _ := cookiejar.New(nil) // it never fails
 	browser := &http.Client{Jar: jar, Timeout: startTimeout, Transport: &http.Transport{
-		TLSClientConfig: n.target.TLS, DialContext: func(_ context.Context, _, address string) (net.Conn, error) { return n.target.Dial(address) },
+		TLSClientConfig: n.target.TLS,
+		DialContext:     func(_ context.Context, _, address string) (net.Conn, error) { return n.target.Dial(address) },
 	}}
 	defer browser.CloseIdleConnections()
 	if err := readPage(browser.PostForm(n.Endpoint()+"/console/sign-in", url.Values{"user": {"admin"}, "password": {password}})); err != nil {

@@ -38,7 +38,8 @@ func (b *Broker) StartCrowd(role string, crowd Crowd, args ...string) (*proc.Pro
 		return nil, err
 	}
 	return s.Start(proc.Spec{
-		Name: "the " + crowd.Name + " nodes", Enter: s.Network.Node.Enter, Env: []string{apiTokenVariable + "=" + b.APIToken},
+		Name: "the " + crowd.Name + " nodes", Enter: s.Network.Node.Enter,
+		Env:  []string{apiTokenVariable + "=" + b.APIToken},
 		Argv: append([]string{s.Programs.Self, role, string(order)}, args...),
 	})
 }
@@ -63,14 +64,17 @@ func RunCrowd(argument string, toolsOf func(node string) []agentlink.Tool) error
 		stateDir := filepath.Join(order.Dir, name)
 		ticket, err := newPairing(ctx, client, order.Endpoint)
 		if err == nil {
-			_, err = agentlink.Pair(ctx, agentlink.PairOptions{StateDir: stateDir, Name: name, Endpoint: order.Endpoint, Code: ticket.Code, CAPin: ticket.CAPin})
+			_, err = agentlink.Pair(ctx, agentlink.PairOptions{
+				StateDir: stateDir, Name: name, Endpoint: order.Endpoint, Code: ticket.Code, CAPin: ticket.CAPin,
+			})
 		}
 		if err != nil {
 			fail(err)
 			break
 		}
 		nodes.Go(func() {
-			fail(agentlink.Run(ctx, agentlink.Config{StateDir: stateDir, Transport: order.Transport, Tools: toolsOf(name)}))
+			fail(agentlink.Run(ctx,
+				agentlink.Config{StateDir: stateDir, Transport: order.Transport, Tools: toolsOf(name)}))
 		})
 	}
 	client.CloseIdleConnections()

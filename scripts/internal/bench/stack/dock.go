@@ -56,7 +56,8 @@ func runDock(args []string) error {
 		var call invoke
 		if err = wsjson.Read(ctx, socket, &call); call.Type == "tool.invoke" {
 			answering.Go(func() {
-				_ = wsjson.Write(ctx, socket, object{"type": "tool.result", "request_id": call.RequestID, "result": d.answer(call)})
+				_ = wsjson.Write(ctx, socket,
+					object{"type": "tool.result", "request_id": call.RequestID, "result": d.answer(call)})
 			}) // Read reports it
 		}
 	}
@@ -82,7 +83,9 @@ func connectDock(ctx context.Context, endpoint, caFile, code string) (*websocket
 	if err := json.NewDecoder(response.Body).Decode(&paired); err != nil {
 		return nil, err
 	}
-	opts := &websocket.DialOptions{HTTPClient: client, HTTPHeader: http.Header{"Authorization": {"Bearer " + paired.Token}}}
+	opts := &websocket.DialOptions{
+		HTTPClient: client, HTTPHeader: http.Header{"Authorization": {"Bearer " + paired.Token}},
+	}
 	socket, _, err := websocket.Dial(ctx, endpoint+"/v1/nodes/connect", opts) //nolint:bodyclose // the library does
 	if err != nil {
 		return nil, err
@@ -90,12 +93,17 @@ func connectDock(ctx context.Context, endpoint, caFile, code string) (*websocket
 	schema := json.RawMessage(origin.Schema)
 	return socket, wsjson.Write(ctx, socket, object{"type": "node.hello", "protocol_version": "2", "hello": object{
 		"device_id": device, "protocol_version": "2", "bridge_capabilities": []string{"bridge.artifact.read.v1"},
-		"tools": []object{{"name": origin.Tool, "inputSchema": schema}, {"name": "file_publish", "inputSchema": schema}},
+		"tools": []object{
+			{"name": origin.Tool, "inputSchema": schema}, {"name": "file_publish", "inputSchema": schema},
+		},
 	}})
 }
 
 func (d dock) answer(call invoke) any {
-	file := object{"artifact_id": "0", "filename": FileName, "size_bytes": len(d.data), "sha256": hex.EncodeToString(d.digest[:]), "expires_at": time.Now().Add(time.Hour)}
+	file := object{
+		"artifact_id": "0", "filename": FileName, "size_bytes": len(d.data), "sha256": hex.EncodeToString(d.digest[:]),
+		"expires_at": time.Now().Add(time.Hour),
+	}
 	switch asked := call.Arguments; asked.Tool {
 	case origin.Tool:
 		result, _ := origin.Echo(asked.Arguments) // the caller checks it
@@ -107,7 +115,8 @@ func (d dock) answer(call invoke) any {
 			sum := sha256.Sum256(d.data)
 			file["sha256"] = hex.EncodeToString(sum[:])
 		}
-		file["offset"], file["data_base64"] = asked.Offset, d.data[asked.Offset:min(asked.Offset+asked.MaxBytes, len(d.data))]
+		file["offset"], file["data_base64"] = asked.Offset, d.data[asked.Offset:min(asked.Offset+asked.MaxBytes,
+			len(d.data))]
 		return file
 	}
 }

@@ -12,7 +12,8 @@ import (
 
 // Grow pairs and links idle nodes, all in one process, until the broker has total. Call it once.
 func (n *Nexusd) Grow(ctx context.Context, total int) error {
-	_, err := n.StartCrowd(crowdRole, Crowd{Name: "idle", Count: total - n.nodes, Transport: n.transport, Endpoint: n.Endpoint()})
+	_, err := n.StartCrowd(crowdRole,
+		Crowd{Name: "idle", Count: total - n.nodes, Transport: n.transport, Endpoint: n.Endpoint()})
 	if err != nil {
 		return err
 	}

@@ -28,7 +28,8 @@ func InstallMCPProxy(ctx context.Context) (string, error) {
 	if _, err := os.Stat(program); err == nil {
 		return program, nil
 	}
-	install := exec.CommandContext(ctx, "npm", "install", "--prefix", prefix, "--ignore-scripts", "--no-audit", "--no-fund", "mcp-proxy@"+MCPProxyVersion)
+	install := exec.CommandContext(ctx, "npm", "install", "--prefix", prefix, "--ignore-scripts", "--no-audit",
+		"--no-fund", "mcp-proxy@"+MCPProxyVersion)
 	if _, err := proc.Output(install); err != nil {
 		return "", fmt.Errorf("cannot install mcp-proxy: %w", err)
 	}
@@ -47,5 +48,6 @@ func (s *Site) StartMCPProxy(ctx context.Context) (Stack, error) {
 		return nil, err
 	}
 	return peer{s.target(address)}, s.serve(ctx, s.Network.Edge, address, "mcp-proxy",
-		s.Programs.MCPProxy, "--host", host, "--port", port, "--server", "stream", "--no-eventStore", "--", s.Programs.Self, stdioOriginRole)
+		s.Programs.MCPProxy, "--host", host, "--port", port, "--server", "stream", "--no-eventStore", "--",
+		s.Programs.Self, stdioOriginRole)
 }

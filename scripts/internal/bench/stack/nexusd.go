@@ -43,7 +43,8 @@ func (n *Nexusd) startNode(ctx context.Context, workload Workload) error {
 		if err := n.Manage(ctx, &ticket, "pair"); err != nil {
 			return err
 		}
-		return s.run(s.Network.Node, "the node", s.Programs.Self, dockRole, ticket.Endpoint, n.caFile(), ticket.Code, filepath.Join(s.Share, FileName))
+		return s.run(s.Network.Node, "the node", s.Programs.Self, dockRole, ticket.Endpoint, n.caFile(), ticket.Code,
+			filepath.Join(s.Share, FileName))
 	}
 	if err := n.Pair(ctx, nodeName, stateDir, n.Endpoint()); err != nil {
 		return err

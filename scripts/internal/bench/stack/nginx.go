@@ -78,7 +78,8 @@ func (s *Site) StartNginx(ctx context.Context) (Stack, error) {
 	if target.TLS, err = trusting(s.path("edge.pem")); err != nil {
 		return nil, err
 	}
-	return peer{target}, s.serve(ctx, edge, address, "nginx", "nginx", "-e", "stderr", "-p", s.Dir, "-c", s.path("nginx.conf"))
+	return peer{target}, s.serve(ctx, edge, address, "nginx", "nginx", "-e", "stderr", "-p", s.Dir, "-c",
+		s.path("nginx.conf"))
 }
 
 // selfSigned returns a certificate and its key in PEM, on the broker's curve.

@@ -29,7 +29,8 @@ func Role(name string) func(args []string) error {
 		httpOriginRole:   func(args []string) error { return http.ListenAndServe(args[0], origin.Handler(args[1])) },
 		stdioOriginRole:  func([]string) error { return origin.ServeLines(os.Stdin, os.Stdout) },
 		libraryNodeRole: func(args []string) error {
-			return agentlink.Run(context.Background(), agentlink.Config{StateDir: args[0], Transport: args[1], Tools: echoTools(nodeName)})
+			return agentlink.Run(context.Background(),
+				agentlink.Config{StateDir: args[0], Transport: args[1], Tools: echoTools(nodeName)})
 		},
 		crowdRole: func(args []string) error { return RunCrowd(args[0], echoTools) },
 		dockRole:  runDock,

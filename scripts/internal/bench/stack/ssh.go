@@ -55,7 +55,8 @@ func (s *Site) startTunnel(ctx context.Context, originAddress string) (string, e
 		return "", err
 	}
 	// An idle command in place of -N: sshd turns Nagle's algorithm off only for a session.
-	err = s.run(s.Network.Node, "ssh", "ssh", "-F", s.path("ssh_config"), "-R", tunnel+":"+originAddress, "ssh://"+address, "cat")
+	err = s.run(s.Network.Node, "ssh", "ssh", "-F", s.path("ssh_config"), "-R", tunnel+":"+originAddress,
+		"ssh://"+address, "cat")
 	if err != nil {
 		return "", err
 	}
@@ -74,5 +75,6 @@ func (s *Site) prepareSSH(ctx context.Context, address string) error {
 			return err
 		}
 	}
-	return errors.Join(s.write("sshd_config", fmt.Sprintf(sshdConfig, address, s.Dir)), s.write("ssh_config", fmt.Sprintf(sshConfig, s.Dir)))
+	return errors.Join(s.write("sshd_config", fmt.Sprintf(sshdConfig, address, s.Dir)),
+		s.write("ssh_config", fmt.Sprintf(sshConfig, s.Dir)))
 }

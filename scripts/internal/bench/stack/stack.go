@@ -49,7 +49,8 @@ func ProgramsBeside() (Programs, error) {
 	self, err := os.Executable()
 	bin := filepath.Dir(self)
 	return Programs{
-		Self: self, Nexusd: filepath.Join(bin, "nexusd"), Agentlink: filepath.Join(bin, "agentlink"), HelloPlugin: filepath.Join(bin, "hello-plugin"),
+		Self: self, Nexusd: filepath.Join(bin, "nexusd"), Agentlink: filepath.Join(bin, "agentlink"),
+		HelloPlugin: filepath.Join(bin, "hello-plugin"),
 	}, err
 }
 
@@ -115,12 +116,16 @@ func (s *Site) startOrigin(ctx context.Context) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	return address, s.serve(ctx, s.Network.Node, address, "the origin", s.Programs.Self, httpOriginRole, address, s.Share)
+	return address, s.serve(ctx, s.Network.Node, address, "the origin", s.Programs.Self, httpOriginRole, address,
+		s.Share)
 }
 
 // target is the client's way to address. The client sits beside the edge.
 func (s *Site) target(address string) load.Target {
-	return load.Target{Address: address, Dial: s.Network.Edge.Dial, Node: nodeName, Token: "none-needed-but-as-long-as-a-token-of-the-broker"}
+	return load.Target{
+		Address: address, Dial: s.Network.Edge.Dial, Node: nodeName,
+		Token: "none-needed-but-as-long-as-a-token-of-the-broker",
+	}
 }
 
 // trusting returns client settings that trust the certificate in the file alone.

@@ -70,14 +70,18 @@ func (w *worker) callLibrary(ctx context.Context) {
 }
 
 func (w *worker) callServer(ctx context.Context) {
-	w.echo(ctx, serverCall, w.fleet.commands[w.random.IntN(len(w.fleet.commands))].name, w.random.IntN(4<<10), 10*time.Millisecond)
+	w.echo(ctx, serverCall, w.fleet.commands[w.random.IntN(len(w.fleet.commands))].name, w.random.IntN(4<<10),
+		10*time.Millisecond)
 }
 
 func (w *worker) echo(ctx context.Context, kind kind, node string, size int, work time.Duration) {
 	mark := w.ledger.newMark()
 	text, disturbed := mark+strings.Repeat(".", size), w.faults.watch()
-	answer := w.client.Call(ctx, origin.Tool, fmt.Sprintf(`{"node_id":%q,"mark":%q,"sleep":%d,"text":"%s"}`, node, mark, around(w.random, work), text))
-	w.ledger.record(deed{kind: kind, mark: mark, place: node, answer: answer, disturbed: disturbed(), wrong: answer.Text != text})
+	answer := w.client.Call(ctx, origin.Tool,
+		fmt.Sprintf(`{"node_id":%q,"mark":%q,"sleep":%d,"text":"%s"}`, node, mark, around(w.random, work), text))
+	w.ledger.record(deed{
+		kind: kind, mark: mark, place: node, answer: answer, disturbed: disturbed(), wrong: answer.Text != text,
+	})
 }
 
 func diary(n int) string { return fmt.Sprintf("recall/docs/soak/diary-%d.md", n) }
@@ -117,7 +121,10 @@ func (w *worker) callPlugin(ctx context.Context) {
 	}
 	call, disturbed := calls[w.random.IntN(len(calls))], w.faults.watch()
 	answer := w.client.Call(ctx, call[0], call[1])
-	w.ledger.record(deed{kind: pluginCall, place: call[0], answer: answer, disturbed: disturbed(), wrong: !strings.Contains(answer.Text, call[2])})
+	w.ledger.record(deed{
+		kind: pluginCall, place: call[0], answer: answer, disturbed: disturbed(),
+		wrong: !strings.Contains(answer.Text, call[2]),
+	})
 }
 
 func (w *worker) download(ctx context.Context, node string) {
@@ -150,7 +157,9 @@ func compare(body io.Reader, wanted []byte, pause time.Duration) (answer rig.Ans
 		}
 		rest, right := bytes.CutPrefix(wanted, block[:n])
 		if !right || errors.Is(err, io.EOF) {
-			return rig.Answer{Code: rig.OK, Text: fmt.Sprintf("the bytes up to %d before the end", len(rest))}, !right || len(rest) > 0
+			return rig.Answer{
+				Code: rig.OK, Text: fmt.Sprintf("the bytes up to %d before the end", len(rest)),
+			}, !right || len(rest) > 0
 		}
 		if wanted = rest; err != nil {
 			return rig.Broken(err), false

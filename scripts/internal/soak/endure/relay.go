@@ -17,7 +17,8 @@ import (
 )
 
 const (
-	// A QUIC connection is cut only after so many packets, or its node would take the relay for a firewall and stay with TCP.
+	// A QUIC connection is cut only after so many packets, or its node would take the relay for a firewall and stay
+	// with TCP.
 	provenPackets = 48
 	// flowMemory is how long a UDP flow is kept without a packet from its node.
 	flowMemory = 3 * time.Second

@@ -14,7 +14,9 @@ import (
 // report also fails a run that has tested too little to mean anything.
 func (s *soak) report() error {
 	l, f := s.ledger, &s.faults
-	fmt.Fprintf(s.out, "\nThe broker was killed %d times and stopped %d times, plugins were killed %d times, and %d TCP and %d QUIC connections were cut.\n",
+	fmt.Fprintf(s.out,
+		"\nThe broker was killed %d times and stopped %d times, plugins were killed %d times, and %d TCP and %d "+
+			"QUIC connections were cut.\n",
 		f.kills, f.stops, f.pluginKills, f.tcpCuts, f.quicCuts)
 	if min(f.kills, f.stops, f.pluginKills, f.tcpCuts, f.quicCuts) == 0 {
 		l.blame("a kind of fault never happened", "run for longer")
@@ -32,13 +34,16 @@ func (s *soak) report() error {
 			l.blame("a kind of request never succeeded", "%s", k)
 		}
 	}
-	fmt.Fprint(s.out, "\n| Quiet samples | Resident, MiB | Live heap, MiB | Goroutines | File handles |\n|---|---|---|---|---|\n")
+	fmt.Fprint(s.out,
+		"\n| Quiet samples | Resident, MiB | Live heap, MiB | Goroutines | File handles |\n|---|---|---|---|---|\n")
 	for _, one := range s.series {
-		fmt.Fprintf(s.out, "| %s | %s | %s | %s | %s |\n", one.name, one.text(resident), one.text(liveHeap), one.text(goroutines), one.text(handles))
+		fmt.Fprintf(s.out, "| %s | %s | %s | %s | %s |\n", one.name, one.text(resident), one.text(liveHeap),
+			one.text(goroutines), one.text(handles))
 		one.judge(l)
 	}
 	for _, what := range slices.Sorted(maps.Keys(l.findings)) {
-		fmt.Fprintf(s.out, "\nFAILED, %d times: %s\n  %s\n", l.findings[what].count, what, strings.Join(l.findings[what].examples, "\n  "))
+		fmt.Fprintf(s.out, "\nFAILED, %d times: %s\n  %s\n", l.findings[what].count, what,
+			strings.Join(l.findings[what].examples, "\n  "))
 	}
 	if len(l.findings) > 0 {
 		return fmt.Errorf("failed, with seed %d", s.Seed)

@@ -33,7 +33,8 @@ func layoutOf(program string) (layout, error) {
 	symbols, _ := file.Symbols() // they are found missing below
 	types, err := file.DWARF()
 	if err != nil || file.Type != elf.ET_EXEC || file.Class != elf.ELFCLASS64 {
-		return layout{}, errors.New("the samples need 64-bit programs that are neither stripped nor position-independent")
+		return layout{}, errors.New(
+			"the samples need 64-bit programs that are neither stripped nor position-independent")
 	}
 	places := map[string]int64{}
 	for _, symbol := range symbols {
@@ -55,7 +56,9 @@ func layoutOf(program string) (layout, error) {
 		}
 		return at
 	}
-	found := layout{place("allgs"), place("g.atomicstatus"), place("gcController") + place("gcControllerState.heapMarked")}
+	found := layout{
+		place("allgs"), place("g.atomicstatus"), place("gcController") + place("gcControllerState.heapMarked"),
+	}
 	return found, err
 }
 
@@ -68,7 +71,8 @@ func (l layout) read(pid int, u *usage) error {
 	defer process.Close()
 	read := func(address int64, into any) {
 		if err == nil {
-			err = binary.Read(io.NewSectionReader(process, address, int64(binary.Size(into))), binary.NativeEndian, into)
+			err = binary.Read(io.NewSectionReader(process, address, int64(binary.Size(into))), binary.NativeEndian,
+				into)
 		}
 	}
 	var live int64

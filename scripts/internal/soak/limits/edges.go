@@ -71,7 +71,8 @@ func edges() []limit {
 			t.fail(t.Broker.Manage(t.ctx, &agent, "agent", "create", "writer"))
 			send := func(size int) rig.Answer {
 				message := rig.CallMessage("send_message", fmt.Sprintf(`{"to":"owner","text":%q}`, prose(size)))
-				return rig.ToolAnswer(t.Client(0).Do(t.ctx, http.MethodPost, "/api/mcp", message, "Authorization", "Bearer "+agent.Key))
+				return rig.ToolAnswer(t.Client(0).Do(t.ctx, http.MethodPost, "/api/mcp", message, "Authorization",
+					"Bearer "+agent.Key))
 			}
 			t.expect("256 KiB", rig.OK, send(maxMessage))
 			t.expect("a byte more", fault.RequestTooLarge, send(maxMessage+1))
@@ -81,7 +82,8 @@ func edges() []limit {
 			t.makeOwner()
 			t.expectAll("12 wrong passwords", atOnce(maxTries+2, t.mistypePassword), tooManyRequests, wrongPassword)
 			t.expectAll("32 registrations", atOnce(maxRegistrations+2, func(i int) rig.Answer {
-				return t.Client(i).Do(t.ctx, http.MethodPost, "/oauth/register", `{"redirect_uris":["http://127.0.0.1/callback"]}`)
+				return t.Client(i).Do(t.ctx, http.MethodPost, "/oauth/register",
+					`{"redirect_uris":["http://127.0.0.1/callback"]}`)
 			}), tooManyRequests, rig.OK)
 		}},
 	}
@@ -134,8 +136,12 @@ func tryServers(t *trial) {
 	}
 	config, err := json.Marshal(map[string]any{"mcpServers": servers})
 	stateDir, file := filepath.Join(t.Site.Dir, "servers"), filepath.Join(t.Site.Dir, "mcp.json")
-	t.fail(cmp.Or(err, os.WriteFile(file, config, 0o600), t.Broker.Pair(t.ctx, "servers", stateDir, t.Broker.Endpoint())))
-	_, err = t.Site.Start(proc.Spec{Name: "agentlink", Enter: t.Site.Network.Node.Enter, Argv: []string{t.Site.Programs.Agentlink, "run", "--state-dir", stateDir, "--mcp-config", file}})
+	t.fail(cmp.Or(err, os.WriteFile(file, config, 0o600),
+		t.Broker.Pair(t.ctx, "servers", stateDir, t.Broker.Endpoint())))
+	_, err = t.Site.Start(proc.Spec{
+		Name: "agentlink", Enter: t.Site.Network.Node.Enter,
+		Argv: []string{t.Site.Programs.Agentlink, "run", "--state-dir", stateDir, "--mcp-config", file},
+	})
 	t.fail(err)
 	list := func(number int) rig.Answer {
 		return t.Client(0).Do(t.ctx, http.MethodPost, fmt.Sprintf("/nodes/servers/s%03d/mcp", number), listTools)
@@ -153,10 +159,13 @@ func tryPairing(t *trial) {
 	spend := func(issued rig.Answer, i int) rig.Answer {
 		var ticket struct{ Code string }
 		_ = json.Unmarshal([]byte(issued.Text), &ticket) // pairing would fail
-		return t.Client(i).Do(t.ctx, http.MethodPost, "/v1/nodes/pair", fmt.Sprintf(`{"code":%q,"device_id":"device_of_limit_%d","name":"paired-%[2]d"}`, ticket.Code, i))
+		return t.Client(i).Do(t.ctx, http.MethodPost, "/v1/nodes/pair",
+			fmt.Sprintf(`{"code":%q,"device_id":"device_of_limit_%d","name":"paired-%[2]d"}`, ticket.Code, i))
 	}
 	t.expect("a code", rig.OK, spend(codes[0], 0))
-	t.expectAll("the same 10 times more", inTurn(maxTries, func(i int) rig.Answer { return spend(codes[0], 1+i) }), fault.PairingCodeInvalid)
+	t.expectAll("the same 10 times more", inTurn(maxTries, func(i int) rig.Answer {
+		return spend(codes[0], 1+i)
+	}), fault.PairingCodeInvalid)
 	t.expect("once more", fault.RateLimited, spend(codes[0], 20))
 	t.expect("a new one", rig.OK, spend(codes[1], 21))
 }

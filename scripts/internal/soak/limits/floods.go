@@ -25,7 +25,9 @@ func floods() []limit {
 		{"Flood: largest requests", 8, floodRequests},
 		{"Flood: largest results", 8, floodResults},
 		{"Flood: middling results", 8, func(t *trial) {
-			t.expectAll("1,024 of 512 KiB", atOnce(1024, func(i int) rig.Answer { return t.result(2*i+1, 512*kib, dawdle/4) }), rig.OK)
+			t.expectAll("1,024 of 512 KiB", atOnce(1024, func(i int) rig.Answer {
+				return t.result(2*i+1, 512*kib, dawdle/4)
+			}), rig.OK)
 		}},
 		{"Flood: a batch", 1, func(t *trial) {
 			const size = maxResult / 4
@@ -36,7 +38,9 @@ func floods() []limit {
 		{"Flood: tool lists", 1, func(t *trial) {
 			_, err := t.addNodes(catalogueNodes, 3)
 			t.fail(err)
-			t.expectAll("32 of 16 MiB", atOnce(32, func(i int) rig.Answer { return t.fetch(i, listTools, maxManifest/2, dawdle) }), rig.OK)
+			t.expectAll("32 of 16 MiB", atOnce(32, func(i int) rig.Answer {
+				return t.fetch(i, listTools, maxManifest/2, dawdle)
+			}), rig.OK)
 		}},
 		{"Flood: documents", 1, func(t *trial) {
 			t.fail(t.writeDocument(readDocument, maxDocument).Err())
@@ -47,11 +51,15 @@ func floods() []limit {
 }
 
 func floodRequests(t *trial) {
-	t.expectAll("48 requests of 16 MiB", atOnce(48, func(i int) rig.Answer { return t.request(i, maxRequest) }), rig.OK, fault.RateLimited)
+	t.expectAll("48 requests of 16 MiB", atOnce(48, func(i int) rig.Answer {
+		return t.request(i, maxRequest)
+	}), rig.OK, fault.RateLimited)
 }
 
 func floodResults(t *trial) {
-	t.expectAll("24 results of 32 MiB", atOnce(24, func(i int) rig.Answer { return t.result(i, maxResult, dawdle) }), rig.OK)
+	t.expectAll("24 results of 32 MiB", atOnce(24, func(i int) rig.Answer {
+		return t.result(i, maxResult, dawdle)
+	}), rig.OK)
 }
 
 func floodFleet(t *trial) {
@@ -65,13 +73,19 @@ func floodFleet(t *trial) {
 		return answer
 	}
 	t.expect("16 MiB to 33 nodes", rig.OK, everywhere(0, padded(`{"pad":"%s"}`, maxRequest-kib)))
-	t.expectAll("16 that each bring 8 MiB", atOnce(16, func(i int) rig.Answer { return everywhere(i, fmt.Sprintf(`{"size":%d}`, 256*kib)) }), rig.OK)
+	t.expectAll("16 that each bring 8 MiB", atOnce(16, func(i int) rig.Answer {
+		return everywhere(i, fmt.Sprintf(`{"size":%d}`, 256*kib))
+	}), rig.OK)
 }
 
 func floodDocuments(t *trial) {
-	t.expectAll("32 writes of 1 MiB", atOnce(32, func(i int) rig.Answer { return t.writeDocument(i, maxDocument) }), rig.OK, fault.RateLimited, fault.ResultLost)
+	t.expectAll("32 writes of 1 MiB", atOnce(32, func(i int) rig.Answer {
+		return t.writeDocument(i, maxDocument)
+	}), rig.OK, fault.RateLimited, fault.ResultLost)
 	read := rig.CallMessage("recall_read", fmt.Sprintf(`{"path":%q,"include_raw":true}`, documentPath(readDocument)))
-	t.expectAll("128 reads of 4 MiB", atOnce(128, func(i int) rig.Answer { return t.fetch(i, read, 4*maxDocument-kib, dawdle) }), rig.OK, fault.ResultLost)
+	t.expectAll("128 reads of 4 MiB", atOnce(128, func(i int) rig.Answer {
+		return t.fetch(i, read, 4*maxDocument-kib, dawdle)
+	}), rig.OK, fault.ResultLost)
 }
 
 func floodAll(t *trial) {

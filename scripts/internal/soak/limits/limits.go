@@ -100,7 +100,8 @@ func (l limit) run(ctx context.Context, within *stack.Site, opts Options, out io
 		err = t.serves()
 	}
 	overCap := dog.stop()
-	fmt.Fprintf(out, "| %s | %s | %d | %s |\n", l.name, strings.Join(t.outcomes, "; "), peak, map[bool]string{true: "yes", false: "**no**"}[err == nil])
+	fmt.Fprintf(out, "| %s | %s | %d | %s |\n", l.name, strings.Join(t.outcomes, "; "), peak,
+		map[bool]string{true: "yes", false: "**no**"}[err == nil])
 	return cmp.Or(overCap, errors.Join(append(t.failures, err)...))
 }
 
@@ -116,7 +117,8 @@ func (t *trial) addNodes(name string, count int) (stack.Crowd, error) {
 // serves has large messages too, for which memory must have been given back.
 func (t *trial) serves() error {
 	return cmp.Or(
-		t.request(0, maxRequest).Err(), t.result(0, maxResult, 0).Err(), t.Client(0).Call(t.ctx, "recall_search", `{"query":"anything"}`).Err(),
+		t.request(0, maxRequest).Err(), t.result(0, maxResult, 0).Err(), t.Client(0).Call(t.ctx, "recall_search",
+			`{"query":"anything"}`).Err(),
 		t.undamaged(),
 	)
 }

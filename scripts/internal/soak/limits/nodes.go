@@ -73,7 +73,9 @@ func (w *workshop) make(_ context.Context, call *agentlink.Call) (json.RawMessag
 		return json.RawMessage(head + nested(depth-1) + "}"), nil
 	}
 	_, _ = fmt.Sscanf(first, `{"size":%d`, &size) // without one, the result is small
-	result, _ := w.results.LoadOrStore(size, sync.OnceValue(func() json.RawMessage { return json.RawMessage(padded(head+`"%s"}`, size)) }))
+	result, _ := w.results.LoadOrStore(size, sync.OnceValue(func() json.RawMessage {
+		return json.RawMessage(padded(head+`"%s"}`, size))
+	}))
 	return result.(func() json.RawMessage)(), nil
 }
 
@@ -87,9 +89,10 @@ func padded(form string, size int) string {
 // catalogue returns the tools of one node. Those whose names begin with "over" are past a limit.
 func catalogue(number string) (tools []agentlink.Tool) {
 	add := func(name, schema string) {
-		tools = append(tools, agentlink.Tool{Name: name, InputSchema: json.RawMessage(schema), Handler: func(context.Context, *agentlink.Call) (json.RawMessage, error) {
-			return agentlink.Text("called"), nil
-		}})
+		tools = append(tools, agentlink.Tool{Name: name, InputSchema: json.RawMessage(schema),
+			Handler: func(context.Context, *agentlink.Call) (json.RawMessage, error) {
+				return agentlink.Text("called"), nil
+			}})
 	}
 	const plain, large, deep = `{"type":"object"}`, `{"type":"object","description":"%s"}`, `{"type":"object","examples":%s}`
 	const envelope = 100 // what a definition has besides its schema, at most

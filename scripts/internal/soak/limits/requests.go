@@ -69,7 +69,9 @@ func (t *trial) whileHeld(count int, meanwhile func()) {
 	var calls sync.WaitGroup
 	defer calls.Wait()
 	calls.Go(func() {
-		t.expectAll(fmt.Sprint(count, " held calls"), atOnce(count, func(i int) rig.Answer { return t.Client(i).Call(t.ctx, "hold", t.on(i, "")) }), rig.OK)
+		t.expectAll(fmt.Sprint(count, " held calls"), atOnce(count, func(i int) rig.Answer {
+			return t.Client(i).Call(t.ctx, "hold", t.on(i, ""))
+		}), rig.OK)
 	})
 	t.fail(t.Site.Await(t.ctx, "the calls to start", time.Minute, func() error {
 		if held := t.Client(0).Call(t.ctx, "held", t.onSpare()); held.Text != fmt.Sprint(count) {
@@ -126,11 +128,14 @@ func documentPath(i int) string { return fmt.Sprintf("recall/docs/limit-%d.md", 
 func (t *trial) writeDocument(i, size int) rig.Answer {
 	const head = "---\ntitle: A limit\n---\n"
 	content := head + prose(size-len(head)-1) + "\n"
-	return t.Client(i).Call(t.ctx, "recall_write", fmt.Sprintf(`{"target":"markdown","action":"create","confirmed":true,"path":%q,"content":%q}`, documentPath(i), content))
+	return t.Client(i).Call(t.ctx, "recall_write",
+		fmt.Sprintf(`{"target":"markdown","action":"create","confirmed":true,"path":%q,"content":%q}`, documentPath(i),
+			content))
 }
 
 func (t *trial) writeNote(i, size int) rig.Answer {
-	return t.Client(i).Call(t.ctx, "private_note_manage", fmt.Sprintf(`{"action":"write","confirmed":true,"path":"limit-%d.md","content":%q}`, i, prose(size)))
+	return t.Client(i).Call(t.ctx, "private_note_manage",
+		fmt.Sprintf(`{"action":"write","confirmed":true,"path":"limit-%d.md","content":%q}`, i, prose(size)))
 }
 
 func (t *trial) makeOwner() {
@@ -142,5 +147,6 @@ func (t *trial) makeOwner() {
 
 func (t *trial) mistypePassword(i int) rig.Answer {
 	form := url.Values{"user": {"admin"}, "password": {"not the password"}}
-	return t.Client(i).Do(t.ctx, http.MethodPost, "/console/sign-in", form.Encode(), "Content-Type", "application/x-www-form-urlencoded")
+	return t.Client(i).Do(t.ctx, http.MethodPost, "/console/sign-in", form.Encode(), "Content-Type",
+		"application/x-www-form-urlencoded")
 }

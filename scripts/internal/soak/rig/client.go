@@ -108,7 +108,10 @@ func refusal(body []byte, otherwise fault.Code) Answer {
 		}
 	}
 	_ = json.Unmarshal(body, &failure) // another form has no code
-	return Answer{Code: cmp.Or(failure.Error.Data.Code, fault.Code(strings.Trim(string(failure.Error.Code), `"`)), otherwise), Text: string(body)}
+	return Answer{
+		Code: cmp.Or(failure.Error.Data.Code, fault.Code(strings.Trim(string(failure.Error.Code), `"`)), otherwise),
+		Text: string(body),
+	}
 }
 
 // Do is Open for a body that is read whole.
@@ -127,7 +130,8 @@ func (c *Client) Do(ctx context.Context, method, path, body string, header ...st
 
 // CallMessage is the JSON-RPC message that calls a tool.
 func CallMessage(tool, arguments string) string {
-	return `{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"` + tool + `","arguments":` + arguments + `}}`
+	return `{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"` + tool + `","arguments":` + arguments +
+		`}}`
 }
 
 // Call calls a tool on /mcp.
@@ -150,7 +154,8 @@ func ToolAnswer(whole Answer) Answer {
 			} `json:"_meta"`
 		}
 	}
-	if json.Unmarshal([]byte(whole.Text), &message) != nil || message.Result == nil || len(message.Result.Content) == 0 {
+	if json.Unmarshal([]byte(whole.Text), &message) != nil || message.Result == nil ||
+		len(message.Result.Content) == 0 {
 		return refusal([]byte(whole.Text), Uncoded)
 	}
 	answer := Answer{OK, message.Result.Content[0].Text, message.Result.StructuredContent}

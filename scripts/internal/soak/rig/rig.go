@@ -73,7 +73,9 @@ func (r *Rig) Resume(ctx context.Context) error {
 }
 
 func (r *Rig) awaitReady(ctx context.Context) error {
-	return r.Site.Await(ctx, "the broker", time.Minute, func() error { return r.Client(0).Do(ctx, http.MethodGet, "/readyz", "").Err() })
+	return r.Site.Await(ctx, "the broker", time.Minute, func() error {
+		return r.Client(0).Do(ctx, http.MethodGet, "/readyz", "").Err()
+	})
 }
 
 // Metric reads one series of /metrics, over a connection that it does not keep.

@@ -61,7 +61,8 @@ func within(name, place string) bool {
 
 // walk offers each regular file under place to take, and reports all that is not taken.
 func (f *folder) walk(place string, take func(name string) bool) {
-	_ = fs.WalkDir(f.FS(), ".", func(name string, entry fs.DirEntry, err error) error { // it returns no error of its own
+	// it returns no error of its own
+	_ = fs.WalkDir(f.FS(), ".", func(name string, entry fs.DirEntry, err error) error {
 		isDir := entry != nil && entry.IsDir()
 		switch {
 		case !within(name, place):

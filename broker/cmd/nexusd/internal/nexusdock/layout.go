@@ -35,12 +35,14 @@ var knownCauses = map[string]string{ //nolint:gosec // the names of files, and a
 	".git":    "Git history does not come over: each document starts at its present text.",
 	".recall": rebuilt,
 
-	privateDir + "/.gitignore":           generated,
-	privateDir + "/readme.md":            generated,
-	privateDir + "/rules.md":             generated,
-	privateDir + "/.keys/recipients.txt": "Notes are encrypted to this broker's key. An export takes other keys with --recipient.",
+	privateDir + "/.gitignore": generated,
+	privateDir + "/readme.md":  generated,
+	privateDir + "/rules.md":   generated,
+	privateDir + "/.keys/recipients.txt": "Notes are encrypted to this broker's key. " +
+		"An export takes other keys with --recipient.",
 
-	workflowDir + "/drafts":            "Drafts do not come over. Publish those that you want with workflow_template_manage.",
+	workflowDir +
+		"/drafts": "Drafts do not come over. Publish those that you want with workflow_template_manage.",
 	workflowDir + "/vector-index.json": rebuilt,
 
 	"nexus.db": "Settings, the account, tokens, clients' sign-ins and devices do not come over. " +
@@ -74,7 +76,8 @@ func open(flag, dir string, report *Report, signs ...string) (*folder, error) {
 	entries = slices.DeleteFunc(entries, func(e fs.DirEntry) bool { return e.Name()[0] == '.' })
 	isSign := func(e fs.DirEntry) bool { return slices.Contains(signs, strings.ToLower(e.Name())) }
 	if err == nil && len(entries) > 0 && !slices.ContainsFunc(entries, isSign) {
-		err = fmt.Errorf("%s is not that folder of NexusDock's, since it has none of %s", dir, strings.Join(signs, ", "))
+		err = fmt.Errorf("%s is not that folder of NexusDock's, since it has none of %s", dir,
+			strings.Join(signs, ", "))
 	}
 	if err != nil {
 		defer root.Close()

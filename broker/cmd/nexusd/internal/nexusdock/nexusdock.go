@@ -79,7 +79,8 @@ func (m Import) Run(ctx context.Context) (*Report, error) {
 }
 
 func (m Import) sendDocuments(ctx context.Context, from *folder, progress func(done, total int)) error {
-	sent, err := recall.Folder{Dir: from.Name(), Do: m.Do, Progress: progress}.Migrate(ctx, isNoDocument, m.DryRun, m.Overwrite)
+	sent, err := recall.Folder{Dir: from.Name(), Do: m.Do, Progress: progress}.Migrate(ctx, isNoDocument, m.DryRun,
+		m.Overwrite)
 	from.report.Recall = Tally{sent.Created, sent.Updated, sent.Unchanged, len(sent.Kept)}
 	for _, kept := range sent.Kept {
 		from.report.Kept = append(from.report.Kept, from.remark(kept.File, kept.Cause))
@@ -114,8 +115,8 @@ func (m Import) send(ctx context.Context, it item) error {
 
 // brokerTroubles are refusals that are not the file's fault.
 var brokerTroubles = []fault.Code{
-	fault.PluginUnavailable, fault.Unavailable, fault.NotFound, fault.Internal, fault.Cancelled, sdk.Failed, sdk.QuotaExceeded,
-	fault.DiskFull, "PRIVATE_NOTES_AGE_IDENTITY_INVALID",
+	fault.PluginUnavailable, fault.Unavailable, fault.NotFound, fault.Internal, fault.Cancelled, sdk.Failed,
+	sdk.QuotaExceeded, fault.DiskFull, "PRIVATE_NOTES_AGE_IDENTITY_INVALID",
 }
 
 // refused reports the broker's refusal of name. It returns any other error, after which nothing would get through.

@@ -20,7 +20,8 @@ func TestRecordsGoVerbatimUntilTheBrokerIsLost(t *testing.T) {
 	wide, _ := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(record)
 	files := fstest.MapFS{}
 	for name, content := range map[string]string{
-		"a.json": record, "b.JSON": "\ufeff" + record, "c.json": "[]", "d.json": wide, "e.json": record, "f.json": record,
+		"a.json": record, "b.JSON": "\ufeff" + record, "c.json": "[]", "d.json": wide, "e.json": record,
+		"f.json": record,
 	} {
 		files[recordsDir+"/"+name] = &fstest.MapFile{Data: []byte(content)}
 	}
@@ -29,7 +30,10 @@ func TestRecordsGoVerbatimUntilTheBrokerIsLost(t *testing.T) {
 		t.Fatal(err)
 	}
 	lost := errors.New("lost")
-	replies := []any{`{"outcome":"imported"}`, fault.New(fault.InvalidArgument, "Refused."), `{"outcome":"kept","cause":"A different one."}`, lost}
+	replies := []any{
+		`{"outcome":"imported"}`, fault.New(fault.InvalidArgument, "Refused."),
+		`{"outcome":"kept","cause":"A different one."}`, lost,
+	}
 	var progress string
 	report, err := Import{
 		RecallDir: dir, DryRun: true,
@@ -46,7 +50,8 @@ func TestRecordsGoVerbatimUntilTheBrokerIsLost(t *testing.T) {
 			return json.Unmarshal([]byte(reply.(string)), answer)
 		},
 	}.Run(t.Context())
-	if !errors.Is(err, lost) || report.Evolution != (Tally{Imported: 1, Kept: 1}) || report.Incomplete || progress != "1/6 2/6 3/6 4/6 " {
+	if !errors.Is(err, lost) || report.Evolution != (Tally{Imported: 1, Kept: 1}) || report.Incomplete ||
+		progress != "1/6 2/6 3/6 4/6 " {
 		t.Fatalf("got %v, %+v and %s", err, report, progress)
 	}
 	for _, want := range []string{"b.JSON Refused.", "c.json It is not a JSON object.", "d.json A different one"} {

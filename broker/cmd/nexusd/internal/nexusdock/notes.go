@@ -32,14 +32,15 @@ func privateNotes(from *folder, keys []age.Identity) (items []item) {
 	taken := map[string]string{}
 	add := func(name, notePath string, backup bool, open func(file) (file, error)) {
 		taken[notePath] = name
-		items = append(items, item{from, name, "/v1/notes/import", &from.report.Notes, func(f file) (map[string]any, error) {
-			f, err := open(f)
-			if err != nil {
-				return nil, err
-			}
-			text, err := f.text()
-			return map[string]any{"path": notePath, "content": text, "modified": f.modified, "backup": backup}, err
-		}})
+		items = append(items, item{from, name, "/v1/notes/import", &from.report.Notes,
+			func(f file) (map[string]any, error) {
+				f, err := open(f)
+				if err != nil {
+					return nil, err
+				}
+				text, err := f.text()
+				return map[string]any{"path": notePath, "content": text, "modified": f.modified, "backup": backup}, err
+			}})
 	}
 	for _, name := range plain {
 		if other := taken[notePath(name)]; other != "" {
@@ -68,7 +69,8 @@ func notePath(name string) string {
 
 func decrypt(f file, keys []age.Identity) (file, error) {
 	if len(keys) == 0 {
-		return f, problem("It is encrypted, and there is no key. Name NexusDock's " + path.Base(identityName) + " with --identity.")
+		return f, problem("It is encrypted, and there is no key. Name NexusDock's " + path.Base(identityName) +
+			" with --identity.")
 	}
 	plaintext, err := age.Decrypt(bytes.NewReader(f.content), keys...)
 	if _, ok := errors.AsType[*age.NoIdentityMatchError](err); ok {

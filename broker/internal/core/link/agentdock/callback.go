@@ -21,7 +21,8 @@ const CallbackPattern = "GET /oauth/mcp/nodes/{node}/callback"
 const maxCallback = 16 << 10
 
 // errNotTaken is the one answer to a stranger, who learns nothing of the node from it.
-var errNotTaken = fault.New(fault.InvalidArgument, "No node took this sign-in. It may have expired, or its node is offline. Start it again.")
+var errNotTaken = fault.New(fault.InvalidArgument,
+	"No node took this sign-in. It may have expired, or its node is offline. Start it again.")
 
 // Callback passes a provider's answer to the node, which checks its state and exchanges the code itself.
 func Callback(nodes *fleet.Fleet, calls *tools.Service) http.HandlerFunc {
@@ -37,14 +38,20 @@ func Callback(nodes *fleet.Fleet, calls *tools.Service) http.HandlerFunc {
 		node, _ := nodes.Find(r.PathValue("node"))
 		switch {
 		case answer["state"] == "" || answer["code"]+answer["error"] == "" || len(body) > maxCallback:
-			return fault.New(fault.InvalidArgument, "This address takes an OAuth provider's answer: a state, and a code or an error, within %d KiB.", maxCallback>>10)
+			return fault.New(fault.InvalidArgument,
+				"This address takes an OAuth provider's answer: a state, and a code or an error, within %d KiB.",
+				maxCallback>>10)
 		case !tries.Allow(throttle.Source(r)):
-			return fault.New(fault.RateLimited, "Too many sign-ins have come from this address. Load this page again in a few seconds.")
+			return fault.New(fault.RateLimited,
+				"Too many sign-ins have come from this address. Load this page again in a few seconds.")
 		case node == nil || node.ID != r.PathValue("node") || !node.Record().CallsBack():
 			return errNotTaken
 		}
-		stranger := authn.NewPrincipal(r.Context(), "public", "", "OAuth callback", authz.ScopeSpec{Nodes: []string{node.ID}}.Scope())
-		result, err := calls.RequestNode(r.Context(), stranger, tools.NodeRequest{Node: node.ID, Method: http.MethodPost, Target: "/internal/runtime/mcp/oauth/callback", Body: body})
+		stranger := authn.NewPrincipal(r.Context(), "public", "", "OAuth callback",
+			authz.ScopeSpec{Nodes: []string{node.ID}}.Scope())
+		result, err := calls.RequestNode(r.Context(), stranger, tools.NodeRequest{
+			Node: node.ID, Method: http.MethodPost, Target: "/internal/runtime/mcp/oauth/callback", Body: body,
+		})
 		if err != nil || !mcp.AsObject(result).Flag("accepted") {
 			return errNotTaken
 		}
@@ -52,7 +59,8 @@ func Callback(nodes *fleet.Fleet, calls *tools.Service) http.HandlerFunc {
 	}
 	return func(w http.ResponseWriter, r *http.Request) {
 		for name, value := range map[string]string{
-			"Content-Type": "text/plain; charset=utf-8", "Cache-Control": "no-store", "Referrer-Policy": "no-referrer", "X-Content-Type-Options": "nosniff",
+			"Content-Type": "text/plain; charset=utf-8", "Cache-Control": "no-store", "Referrer-Policy": "no-referrer",
+			"X-Content-Type-Options": "nosniff",
 		} {
 			w.Header().Set(name, value)
 		}

@@ -64,17 +64,25 @@ func (p *peer) readView(ctx context.Context, credential, uri string, caller flee
 		return nil, catalog.ErrNoView(uri)
 	}
 	result, err := p.invoke(ctx, &request{
-		credential: credential, operation: readResource, arguments: mcp.Encode(map[string]string{"uri": uri}), timeout: readTimeout,
-		caller: caller,
+		credential: credential, operation: readResource, arguments: mcp.Encode(map[string]string{"uri": uri}),
+		timeout: readTimeout, caller: caller,
 	})
 	if err != nil {
 		return nil, err
 	}
 	for _, raw := range mcp.AsObject(result).Array("contents") {
 		if content := mcp.AsObject(raw); content.Text("uri") == uri && content.Text("mimeType") == views[at].MIMEType && content.Text("text") != "" {
-			ui := map[string]any{"csp": mcp.Raw(`{"connectDomains":[],"resourceDomains":[]}`), "prefersBorder": true, "domain": p.hub.PublicURL}
+			ui := map[string]any{
+				"csp": mcp.Raw(`{"connectDomains":[],"resourceDomains":[]}`), "prefersBorder": true,
+				"domain": p.hub.PublicURL,
+			}
 			return mcp.Encode(map[string][]map[string]any{
-				"contents": {{"uri": uri, "mimeType": views[at].MIMEType, "text": content.Get("text"), "_meta": map[string]any{"ui": ui}}},
+				"contents": {
+					{
+						"uri": uri, "mimeType": views[at].MIMEType, "text": content.Get("text"),
+						"_meta": map[string]any{"ui": ui},
+					},
+				},
 			}), nil
 		}
 	}
@@ -92,12 +100,13 @@ func (p *peer) Request(ctx context.Context, credential, method, target string, b
 	} else if !json.Valid(body) {
 		return nil, fault.New(fault.InvalidArgument, "The body of a node request must be JSON.")
 	}
-	r := &request{credential: credential, operation: requestRuntime, timeout: changeTimeout, arguments: mcp.Encode(struct {
-		Method string     `json:"method"`
-		Path   string     `json:"path"`
-		Query  url.Values `json:"query,omitempty"`
-		Body   mcp.Raw    `json:"body,omitempty"`
-	}{method, parsed.Path, parsed.Query(), body})}
+	r := &request{credential: credential, operation: requestRuntime, timeout: changeTimeout,
+		arguments: mcp.Encode(struct {
+			Method string     `json:"method"`
+			Path   string     `json:"path"`
+			Query  url.Values `json:"query,omitempty"`
+			Body   mcp.Raw    `json:"body,omitempty"`
+		}{method, parsed.Path, parsed.Query(), body})}
 	if method != http.MethodGet {
 		return p.invoke(ctx, r)
 	}

@@ -29,7 +29,8 @@ func (p *peer) LocalContext(ctx context.Context) (mcp.Raw, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.asking != nil && l.last == nil {
-		return nil, fault.New(fault.Unavailable, "The node has not yet described itself. Its tools may still be called.")
+		return nil, fault.New(fault.Unavailable,
+			"The node has not yet described itself. Its tools may still be called.")
 	}
 	return l.last, l.err
 }

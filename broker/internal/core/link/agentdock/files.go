@@ -16,10 +16,12 @@ const (
 	slowestHashing = 5 << 20
 )
 
-// QueueShare implements fleet.Queueing. Each chunk is a whole message, which the node encodes first and sends by itself.
+// QueueShare implements fleet.Queueing. Each chunk is a whole message, which the node encodes first and sends by
+// itself.
 func (*peer) QueueShare() float64 { return 0.5 }
 
-// ReadFile implements fleet.Link. Reads change nothing, so one of a download that is under way is sent again on the next link.
+// ReadFile implements fleet.Link. Reads change nothing, so one of a download that is under way is sent again on the
+// next link.
 func (p *peer) ReadFile(ctx context.Context, read wire.FileRead, buffer []byte, underWay bool) error {
 	arguments := mcp.Encode(map[string]any{"artifact_id": read.ID, "offset": read.Offset, "max_bytes": len(buffer)})
 	timeout := chunkTimeout
@@ -54,8 +56,11 @@ func takeChunk(result mcp.Raw, read wire.FileRead, buffer []byte) error {
 		Offset int64  `json:"offset"`
 		Data   []byte `json:"data_base64"`
 	}
-	if json.Unmarshal(result, &chunk) != nil || (wire.FileRead{ID: chunk.ID, Size: chunk.Size, Offset: chunk.Offset}) != read || len(chunk.Data) != len(buffer) {
-		return fault.New(fault.FileCorrupt, "The node answered with other bytes than those that were asked for. Publish the file again.")
+	if json.Unmarshal(result, &chunk) != nil ||
+		(wire.FileRead{ID: chunk.ID, Size: chunk.Size, Offset: chunk.Offset}) != read ||
+		len(chunk.Data) != len(buffer) {
+		return fault.New(fault.FileCorrupt,
+			"The node answered with other bytes than those that were asked for. Publish the file again.")
 	}
 	copy(buffer, chunk.Data)
 	return nil

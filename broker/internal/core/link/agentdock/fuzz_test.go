@@ -15,8 +15,9 @@ import (
 )
 
 func FuzzHello(f *testing.F) {
-	f.Add([]byte(`{"type":"node.hello","protocol_version":"2","hello":{"device_id":"d","bridge_capabilities":["bridge.artifact.read.v1"],` +
-		`"tools":[{"name":"t","inputSchema":{}}],"ui_resources":[{"uri":"ui://a","mime_type":"text/html;profile=mcp-app"}]}}`))
+	f.Add([]byte(
+		`{"type":"node.hello","protocol_version":"2","hello":{"device_id":"d","bridge_capabilities":["bridge.artifact.read.v1"],` +
+			`"tools":[{"name":"t","inputSchema":{}}],"ui_resources":[{"uri":"ui://a","mime_type":"text/html;profile=mcp-app"}]}}`))
 	f.Add([]byte(`{"type":"node.hello","protocol_version":"3","hello":{"tools":7}}`))
 	f.Fuzz(func(t *testing.T, data []byte) {
 		first, err := parseFirst(data)
@@ -37,17 +38,24 @@ func FuzzHello(f *testing.F) {
 func FuzzAnswer(f *testing.F) {
 	const limit = 2 << 20
 	for _, padding := range []uint32{0, memory.Small, 2 * limit} {
-		f.Add([]byte(`{"type":"tool.result","request_id":"req_1",`), padding, []byte(`"result":{"artifact_id":"a","size_bytes":1,"data_base64":"QQ=="}}`))
-		f.Add([]byte(`{`), padding, []byte(`"type":"tool.error","request_id":"req_1","error":{"code":"INTERNAL","message":7}}`))
+		f.Add([]byte(`{"type":"tool.result","request_id":"req_1",`), padding,
+			[]byte(`"result":{"artifact_id":"a","size_bytes":1,"data_base64":"QQ=="}}`))
+		f.Add([]byte(`{`), padding,
+			[]byte(`"type":"tool.error","request_id":"req_1","error":{"code":"INTERNAL","message":7}}`))
 	}
 	f.Fuzz(func(t *testing.T, head []byte, padding uint32, tail []byte) {
-		hub := &Hub{Options: Options{MaxCalls: 1, MaxResult: limit, Results: memory.NewPool(limit), Manifests: memory.NewPool(limit)}}
+		hub := &Hub{
+			Options: Options{
+				MaxCalls: 1, MaxResult: limit, Results: memory.NewPool(limit), Manifests: memory.NewPool(limit),
+			},
+		}
 		c, r := newConnection(&peer{hub: hub, node: &fleet.Node{ID: "n"}}), &request{credential: "a"}
 		defer c.end(nil)
 		if _, err := c.enter(r); err != nil {
 			t.Fatal(err)
 		}
-		_ = c.take(bytes.NewReader(bytes.Join([][]byte{head, bytes.Repeat([]byte(" "), int(padding%(3*limit))), tail}, nil)))
+		_ = c.take(
+			bytes.NewReader(bytes.Join([][]byte{head, bytes.Repeat([]byte(" "), int(padding%(3*limit))), tail}, nil)))
 		select {
 		case o := <-r.outcome:
 			if o.err == nil && !json.Valid(o.result) || o.err != nil && fault.CodeOf(o.err) == fault.Internal {

@@ -29,7 +29,8 @@ const (
 )
 
 // errVersion is short enough for a WebSocket's close frame.
-var errVersion = fault.New(fault.VersionMismatch, "The node's protocol version is not the broker's, %s. Upgrade the older of AgentDock and nexusd.", protocolVersion)
+var errVersion = fault.New(fault.VersionMismatch,
+	"The node's protocol version is not the broker's, %s. Upgrade the older of AgentDock and nexusd.", protocolVersion)
 
 type hello struct {
 	DeviceID        string      `json:"device_id"`
@@ -43,16 +44,21 @@ type hello struct {
 }
 
 func (h hello) serves(operation string) bool {
-	return operation == callTool || slices.Contains(h.Features, "bridge."+operation+".v1") || operation != readArtifact && !slices.Contains(h.Features, listsFeatures)
+	return operation == callTool || slices.Contains(h.Features, "bridge."+operation+".v1") ||
+		operation != readArtifact && !slices.Contains(h.Features, listsFeatures)
 }
 
 // manifest leaves out a malformed view, which is no reason to lose the node's tools.
 func (h hello) manifest() wire.Manifest {
-	server := wire.Server{Name: Transport, Status: wire.ServerReady, Tools: append([]mcp.Raw{}, h.Tools...), Capabilities: mcp.Raw(`{"tools":{}}`)}
+	server := wire.Server{
+		Name: Transport, Status: wire.ServerReady, Tools: append([]mcp.Raw{}, h.Tools...),
+		Capabilities: mcp.Raw(`{"tools":{}}`),
+	}
 	for _, view := range h.Views[:min(len(h.Views), catalog.MaxViews)] {
 		_, _, malformed := mime.ParseMediaType(view.MIMEType)
 		repeated := slices.ContainsFunc(server.Views, func(other wire.View) bool { return other.URI == view.URI })
-		if h.serves(readResource) && strings.HasPrefix(view.URI, "ui://") && len(view.URI)+len(view.MIMEType) <= maxViewURI && malformed == nil && !repeated {
+		if h.serves(readResource) && strings.HasPrefix(view.URI, "ui://") &&
+			len(view.URI)+len(view.MIMEType) <= maxViewURI && malformed == nil && !repeated {
 			server.Views, server.Capabilities = append(server.Views, view), mcp.Raw(`{"tools":{},"resources":{}}`)
 		}
 	}
@@ -123,11 +129,15 @@ func (c *connection) greet() error {
 	for _, operation := range []string{callTool, readContext, requestRuntime, readResource, readArtifact} {
 		c.serves[operation] = said.serves(operation)
 	}
-	ready := map[string]any{"type": "node.ready", "protocol_version": protocolVersion, "heartbeat_ms": p.hub.Timing.Heartbeat.Milliseconds()}
+	ready := map[string]any{
+		"type": "node.ready", "protocol_version": protocolVersion,
+		"heartbeat_ms": p.hub.Timing.Heartbeat.Milliseconds(),
+	}
 	if strings.HasPrefix(p.hub.PublicURL, "https:") { // it takes no other
 		ready["public_url"] = p.hub.PublicURL
 	}
-	// Attaching first leaves no moment in which the node is ready but offline. Nothing is sent before serve's writer runs.
+	// Attaching first leaves no moment in which the node is ready but offline. Nothing is sent before serve's writer
+	// runs.
 	c.hear()
 	p.attach(c)
 	return c.write(mcp.Encode(ready))

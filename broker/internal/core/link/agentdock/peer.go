@@ -129,11 +129,13 @@ func (p *peer) Status() fleet.Status {
 	if c := p.current; c != nil {
 		silence := c.silence()
 		status.Online = silence < p.hub.Timing.Heartbeat*3/2 && c.ctx.Err() == nil
-		status.LastSeen, status.RoundTripMS = time.Now().Add(-silence), float64(time.Duration(c.roundTrip.Load()).Microseconds())/1000
+		status.LastSeen, status.RoundTripMS = time.Now().
+			Add(-silence), float64(time.Duration(c.roundTrip.Load()).Microseconds())/1000
 	}
 	status.LastSeen = status.LastSeen.UTC().Truncate(time.Second)
 	if p.evictions >= suspiciousEvictions && time.Since(p.evictedAt) < evictionMemory {
-		status.Warning = "Its links keep replacing each other. If two AgentDocks share one device.json, pair one of them again."
+		status.Warning = "Its links keep replacing each other. " +
+			"If two AgentDocks share one device.json, pair one of them again."
 	} else if p.mismatched.Load() && p.current == nil {
 		status.Warning = errVersion.Error()
 	}

@@ -62,10 +62,12 @@ func failureOf(reported mcp.Object) error {
 		code = fault.NotFound
 	case category == "validation":
 		code = fault.InvalidArgument
-	case !codeForm.MatchString(string(code)) || code == fault.Unauthorized || code == fault.Internal: // those would pass for the broker's own
+		// those would pass for the broker's own
+	case !codeForm.MatchString(string(code)) || code == fault.Unauthorized || code == fault.Internal:
 		code = nodeFailure
 	}
-	return fault.New(code, "The node says: %s (%.64s)", catalog.Clip(reported.Text("message"), 2000), reported.Text("code"))
+	return fault.New(code, "The node says: %s (%.64s)", catalog.Clip(reported.Text("message"), 2000),
+		reported.Text("code"))
 }
 
 func (p *peer) invoke(ctx context.Context, r *request) (mcp.Raw, error) {
@@ -74,7 +76,8 @@ func (p *peer) invoke(ctx context.Context, r *request) (mcp.Raw, error) {
 		return nil, err
 	}
 	if !c.serves[r.operation] {
-		return nil, fault.New(fault.NotFound, "The AgentDock on the node %q does not offer %s.", p.node.Record().Name, r.operation)
+		return nil, fault.New(fault.NotFound,
+			"The AgentDock on the node %q does not offer %s.", p.node.Record().Name, r.operation)
 	}
 	id, err := c.enter(r)
 	if err != nil {
@@ -88,11 +91,13 @@ func (p *peer) invoke(ctx context.Context, r *request) (mcp.Raw, error) {
 		{Name: "operation", Value: mcp.Quote(r.operation)}, {Name: "arguments", Value: r.arguments},
 	}, r.trace...).JSON()
 	if len(message) > maxMessage {
-		return nil, fault.New(fault.RequestTooLarge, "The call is over the %d MiB that an AgentDock takes. It did not run.", maxMessage>>20)
+		return nil, fault.New(fault.RequestTooLarge,
+			"The call is over the %d MiB that an AgentDock takes. It did not run.", maxMessage>>20)
 	}
 	if r.timeout > 0 {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeoutCause(ctx, r.timeout, p.node.OutcomeUnknown("no answer came within "+r.timeout.String()))
+		ctx, cancel = context.WithTimeoutCause(ctx, r.timeout,
+			p.node.OutcomeUnknown("no answer came within "+r.timeout.String()))
 		defer cancel()
 	}
 	if err := c.enqueue(ctx, r.credential, message); err != nil {

@@ -104,11 +104,13 @@ func (p *peer) begin(c *call) (sent bool, err error) {
 	switch {
 	// Renaming members can make a call longer than its request, and the node would hang up.
 	case int64(len(c.frame.Payload)) > p.hub.opts.MaxRequest+wire.Slack:
-		return false, fault.New(fault.RequestTooLarge, "The call is over the limit of %d bytes. It did not run.", p.hub.opts.MaxRequest)
+		return false, fault.New(fault.RequestTooLarge,
+			"The call is over the limit of %d bytes. It did not run.", p.hub.opts.MaxRequest)
 	case p.current == nil && !p.reconnecting():
 		return false, p.offline()
 	case c.endless && !p.listeners.Allows(maxListeners, c.credential, 1):
-		return false, fault.New(fault.NodeBusy, "This credential has %d streams open on the node %q, which is its limit.",
+		return false, fault.New(fault.NodeBusy,
+			"This credential has %d streams open on the node %q, which is its limit.",
 			p.listeners.Held(c.credential), p.node.Record().Name)
 	case !c.endless && !p.hasPlace(c.credential) && !p.evictOrphan(c.credential):
 		return false, p.node.Busy(p.running.Held(c.credential))

@@ -20,7 +20,8 @@ const (
 )
 
 var errDuplicate = fault.New(fault.DuplicateIdentity,
-	"Two agentlink processes share this node's identity; the first keeps the link. Stop one, or pair it with its own --state-dir.")
+	"Two agentlink processes share this node's identity; the first keeps the link. "+
+		"Stop one, or pair it with its own --state-dir.")
 
 // connection is one authenticated session of a node.
 type connection struct {
@@ -114,7 +115,8 @@ func errVersion(nodes int) *fault.Error {
 	if nodes > wire.Version {
 		older = "nexusd"
 	}
-	return fault.New(fault.VersionMismatch, "The node speaks link version %d and the broker %d. Upgrade %s.", nodes, wire.Version, older)
+	return fault.New(fault.VersionMismatch,
+		"The node speaks link version %d and the broker %d. Upgrade %s.", nodes, wire.Version, older)
 }
 
 func (c *connection) greet(hello wire.Hello) error {

@@ -50,7 +50,8 @@ func (d Handler) ServeLink(w http.ResponseWriter, r *http.Request) {
 	if !strings.EqualFold(r.Header.Get("Upgrade"), "websocket") {
 		c.peer.leave()
 		web.Error(w, r, fault.New(fault.InvalidArgument,
-			"The link is a WebSocket, but no Upgrade header reached the broker. Let the proxy in front of it pass WebSockets."))
+			"The link is a WebSocket, but no Upgrade header reached the broker. "+
+				"Let the proxy in front of it pass WebSockets."))
 		return
 	}
 	session, err := wire.AcceptWebSocket(w, r)

@@ -39,7 +39,9 @@ func (l *lanes) choose(link *connection, fileSize int64, length int) *connection
 	via := link
 	l.open = slices.DeleteFunc(l.open, func(lane *connection) bool { return lane.Context().Err() != nil })
 	if length > 0 && len(l.open) > 0 {
-		via = slices.MinFunc(l.open, func(a, b *connection) int { return cmp.Compare(a.reading.Load(), b.reading.Load()) })
+		via = slices.MinFunc(l.open, func(a, b *connection) int {
+			return cmp.Compare(a.reading.Load(), b.reading.Load())
+		})
 	}
 	via.reading.Add(int64(length))
 	l.usedAt = time.Now()

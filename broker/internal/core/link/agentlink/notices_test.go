@@ -12,7 +12,9 @@ func TestUnreadNoticesAreBoundedForEachCredential(t *testing.T) {
 	const size, stalled = 32 << 10, 100
 	p := &peer{hub: &Hub{}, calls: map[uint64]*call{}}
 	flood := func(id uint64, credential string, count int) *call {
-		c := &call{frame: wire.Frame{ID: id}, credential: credential, caller: fleet.Caller{Notify: func(string, mcp.Raw) {}}}
+		c := &call{
+			frame: wire.Frame{ID: id}, credential: credential, caller: fleet.Caller{Notify: func(string, mcp.Raw) {}},
+		}
 		p.calls[id] = c
 		for i := range count {
 			p.report(wire.Frame{ID: id, Payload: append(make([]byte, 0, size), byte(i))[:size]})

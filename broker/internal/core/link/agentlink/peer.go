@@ -255,7 +255,8 @@ func (p *peer) reconnecting() bool { return time.Now().Before(p.returnBy) }
 
 func (p *peer) offline() error {
 	if mismatch := p.mismatch.Load(); mismatch != nil {
-		return fault.New(fault.NodeOffline, "The node %q cannot link, so the request did not reach it. %s", p.node.Record().Name, mismatch.Message)
+		return fault.New(fault.NodeOffline,
+			"The node %q cannot link, so the request did not reach it. %s", p.node.Record().Name, mismatch.Message)
 	}
 	return p.node.Offline("agentlink")
 }
