@@ -118,7 +118,8 @@ func (e *examination) checkWay(ctx context.Context) (findings []diag.Finding) {
 	// Each of these needs the one before it.
 	for _, step := range []func(context.Context) diag.Finding{e.route.Resolve, e.connect, e.handshake, e.showToken} {
 		finding := step(ctx)
-		if findings = append(findings, finding); finding.Level == diag.Fail {
+		findings = append(findings, finding)
+		if finding.Level == diag.Fail {
 			return append(findings, diag.Blocked(order[len(findings):]...)...)
 		}
 	}

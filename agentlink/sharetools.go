@@ -88,7 +88,8 @@ func parseShareArgs(raw json.RawMessage, needsPath bool) (shareArgs, error) {
 		}
 		return args, fmt.Errorf("%s must be a whole number within the limits of the tool's schema", wrong.Field)
 	}
-	if args.Path = cmp.Or(args.Path, new(string)); needsPath && *args.Path == "" {
+	args.Path = cmp.Or(args.Path, new(string))
+	if needsPath && *args.Path == "" {
 		return args, errors.New("path is required")
 	}
 	return args, err

@@ -29,7 +29,8 @@ func (i Identity) tlsConfig() (*tls.Config, error) {
 // pinnedTLS trusts the one certificate with this pin, which the broker must
 // present in its chain, and passes that certificate to found.
 func pinnedTLS(pin, host string, found func(certificatePEM string)) (*tls.Config, error) {
-	if pin = strings.ToLower(strings.TrimSpace(pin)); !pinForm.MatchString(pin) {
+	pin = strings.ToLower(strings.TrimSpace(pin))
+	if !pinForm.MatchString(pin) {
 		return nil, errors.New(`the CA pin must be "sha256:" and 64 hex digits, as "nexusd pair" prints it`)
 	}
 	return &tls.Config{

@@ -95,7 +95,8 @@ func (w *responseWriter) Write(p []byte) (written int, err error) {
 func (w *responseWriter) FlushError() error {
 	w.WriteHeader(http.StatusOK)
 	next := w.next
-	if w.next = nil; next == nil {
+	w.next = nil
+	if next == nil {
 		return nil
 	}
 	return w.stream.Send(next)

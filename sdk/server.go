@@ -125,7 +125,8 @@ func (s *server) CallTool(request *pb.ToolCall, stream grpc.ServerStreamingServe
 		mu.Lock()
 		defer mu.Unlock()
 		wasOpen := open
-		if open = open && !last; !wasOpen || event == nil {
+		open = open && !last
+		if !wasOpen || event == nil {
 			return nil
 		}
 		return stream.Send(event)

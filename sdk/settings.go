@@ -55,7 +55,8 @@ func AddSettings[T any](p *Plugin, defaults T) *Settings[T] {
 		name, _, _ := strings.Cut(field.Tag.Get("json"), ",")
 		name = cmp.Or(name, field.Name)
 		if property := schema.Properties[name]; property != nil {
-			if property.WriteOnly = holdsSecret(field); !property.WriteOnly {
+			property.WriteOnly = holdsSecret(field)
+			if !property.WriteOnly {
 				property.Default = byName[name]
 			}
 		}

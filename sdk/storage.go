@@ -85,7 +85,8 @@ func Scan(ctx context.Context, r Range) iter.Seq2[Entry, error] {
 				return
 			}
 			for _, entry := range page.GetEntries() {
-				if request.After = entry.GetKey(); !yield(entryOf(entry), nil) {
+				request.After = entry.GetKey()
+				if !yield(entryOf(entry), nil) {
 					return
 				}
 			}

@@ -72,7 +72,8 @@ func withHome(path string) string {
 
 // expandPath also makes a relative path start from the workspace.
 func (x *expander) expandPath(path string) string {
-	if path = x.expand(withHome(path)); path == "" || filepath.IsAbs(path) {
+	path = x.expand(withHome(path))
+	if path == "" || filepath.IsAbs(path) {
 		return path
 	}
 	return filepath.Join(x.workspace, path)

@@ -57,7 +57,8 @@ func tune(ctx context.Context, busyRoom uint64) {
 		live, total := samples[0].Value.Uint64()+samples[1].Value.Uint64(), samples[2].Value.Uint64()
 		percent := gcPercent(live, (total-allocated)*uint64(garbageTime/tuneEvery), busyRoom)
 		// Setting it stops the world, so small changes are not worth it.
-		if allocated = total; 4*percent < 3*current || 3*percent > 4*current {
+		allocated = total
+		if 4*percent < 3*current || 3*percent > 4*current {
 			current = percent
 			debug.SetGCPercent(percent)
 		}

@@ -78,7 +78,8 @@ func (r *Route) Connect(ctx context.Context, open string) Finding {
 		dials.Go(func() {
 			conn, err := (&net.Dialer{Timeout: StepTimeout(r.Wait)}).DialContext(ctx, "tcp",
 				net.JoinHostPort(address.String(), r.port()))
-			if failures[i] = err; err == nil {
+			failures[i] = err
+			if err == nil {
 				_ = conn.Close() // never used
 			}
 		})

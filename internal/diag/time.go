@@ -29,7 +29,8 @@ func Offset(skew time.Duration) string {
 // Span is a length of time, in the one unit that suits it.
 func Span(d time.Duration) string {
 	const day = 24 * time.Hour
-	switch d = d.Abs(); {
+	d = d.Abs()
+	switch {
 	case d >= 2*day:
 		return fmt.Sprintf("%.0f days", d.Hours()/24)
 	case d >= 2*time.Hour:

@@ -23,7 +23,8 @@ func TestWorkIsEitherRefusedOrWaitedFor(t *testing.T) {
 		c.Wait()
 		waitedFor := done.Load()
 		askers.Wait()
-		if ask(); taken.Load() == 0 || taken.Load() != waitedFor {
+		ask()
+		if taken.Load() == 0 || taken.Load() != waitedFor {
 			t.Fatalf("%d were taken, and %d waited for", taken.Load(), waitedFor)
 		}
 	}

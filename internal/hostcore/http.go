@@ -114,7 +114,8 @@ func writeHead(w http.ResponseWriter, first *pb.HttpResponse) error {
 	}
 	protocol.AddHeaders(w.Header(), without(first.GetHeaders(), hopHeaders))
 	// The owner's sign-in counts on this origin.
-	if w.Header().Del("Set-Cookie"); w.Header().Get("Content-Security-Policy") == "" {
+	w.Header().Del("Set-Cookie")
+	if w.Header().Get("Content-Security-Policy") == "" {
 		w.Header().Set("Content-Security-Policy", "sandbox")
 	}
 	w.Header().Set("X-Content-Type-Options", "nosniff")
@@ -199,7 +200,8 @@ func (u *upload) copy(body io.Reader, stream httpStream) error {
 			return stream.CloseSend()
 		}
 		deadline = deadline.Add(time.Since(read)) // a slow plugin is not the client's fault
-		if due -= n; due <= 0 {
+		due -= n
+		if due <= 0 {
 			due, deadline = bodyStep, time.Now().Add(bodyTimeout)
 		}
 	}

@@ -152,7 +152,8 @@ func (in *Instance) CallTool(
 		events, err := in.client.CallTool(ctx, request)
 		for err == nil {
 			var event *pb.ToolEvent
-			if event, err = events.Recv(); event.GetResultJson() != nil {
+			event, err = events.Recv()
+			if event.GetResultJson() != nil {
 				result = event.GetResultJson()
 			} else if err == nil && result == nil && progress != nil &&
 				len(event.GetProgressJson()) <= protocol.BodyPart {

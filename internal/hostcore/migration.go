@@ -46,7 +46,8 @@ func (s *Site) migrate(format uint32, commit Updater, start func(stored uint32) 
 	}
 	var stored uint32
 	err = s.alone(s.KV.Update, func(_ Tx, st *state) error {
-		if stored, st.UsedBefore = st.Format, new(st.Used); st.Used == 0 {
+		stored, st.UsedBefore = st.Format, new(st.Used)
+		if st.Used == 0 {
 			stored = format // there is nothing to migrate
 		}
 		return nil

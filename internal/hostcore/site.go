@@ -155,7 +155,8 @@ func drain(kv KV, prefix string, each func(tx Tx, key string) error) error {
 		if err != nil {
 			return err
 		}
-		if more = len(keys) == keysAtOnce; more {
+		more = len(keys) == keysAtOnce
+		if more {
 			after = keys[len(keys)-1]
 		}
 	}

@@ -94,7 +94,8 @@ func (s *Site) getMany(keys []string) (*pb.ScanResponse, error) {
 	page, size := &pb.ScanResponse{}, 0
 	return page, s.KV.View(func(tx Tx) error {
 		for _, key := range keys {
-			if page.More = len(page.Entries) == pageEntries || size > pageBytes; page.More {
+			page.More = len(page.Entries) == pageEntries || size > pageBytes
+			if page.More {
 				break
 			}
 			entry, err := s.read(tx, key)
@@ -119,7 +120,8 @@ func (s *Site) scan(request *pb.ScanRequest) (*pb.ScanResponse, error) {
 	return page, s.KV.View(func(tx Tx) error {
 		return tx.Scan(dataPrefix+request.GetPrefix(), after,
 			request.GetReverse(), func(key string) (more bool, err error) {
-				if page.More = len(page.Entries) == limit || size > pageBytes; page.More {
+				page.More = len(page.Entries) == limit || size > pageBytes
+				if page.More {
 					return false, nil
 				}
 				entry := &pb.Entry{Key: strings.TrimPrefix(key, dataPrefix)}

@@ -95,7 +95,8 @@ func (in *inbox) extend(id uint64, length int) (Frame, error) {
 		_, err = io.ReadFull(in.stream, frame.Payload[len(frame.Payload)-frame.left:][:length])
 	}
 	in.pieces.Add(int64(length))
-	if frame.left -= length; err != nil || frame.left > 0 {
+	frame.left -= length
+	if err != nil || frame.left > 0 {
 		return Frame{}, err
 	}
 	in.end(id)

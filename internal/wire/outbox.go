@@ -258,7 +258,8 @@ func (o *outbox) nextBatch(isWriter bool) *[]byte {
 	}
 	o.frames = 0
 	o.advance(pieceSize)
-	if o.writing = !o.closed && (o.small != nil || len(o.transfers) > 0); !o.writing {
+	o.writing = !o.closed && (o.small != nil || len(o.transfers) > 0)
+	if !o.writing {
 		return nil
 	}
 	batch := o.buffer()

@@ -35,7 +35,8 @@ func addPages(p *sdk.Plugin, job *stage3.Job) {
 // clip is for lists, since a node may put 512 KiB into any one field.
 func clip(most int, text string) string {
 	for at := range text {
-		if most--; most < 0 {
+		most--
+		if most < 0 {
 			return text[:at] + "…"
 		}
 	}

@@ -34,7 +34,8 @@ func (d doors) showChat(w http.ResponseWriter, r *http.Request, problem error) e
 	view := chatView{Typed: page.Text(r, "text"), SendKey: rand.Text()}
 	path, query := chatPage, []any{"version", version, "page", r.URL.Query().Get("page")}
 	if name := r.PathValue("thread"); name != "" {
-		switch view.Open, err = d.readTranscript(r, name); {
+		view.Open, err = d.readTranscript(r, name)
+		switch {
 		case sdk.Code(err) == sdk.NotFound:
 			view.Gone, path = true, threadPage(name)
 		case err != nil:

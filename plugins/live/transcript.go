@@ -55,7 +55,8 @@ func (d doors) readTranscript(r *http.Request, name string) (*transcript, error)
 	if err != nil || len(messages) == 0 {
 		return t, err
 	}
-	if t.after = messages[0].ID - 1; hasEarlier {
+	t.after = messages[0].ID - 1
+	if hasEarlier {
 		t.Earlier = messages[0].ID
 	}
 	for _, m := range messages {

@@ -53,7 +53,8 @@ func (d draft) read() (s submission, err error) {
 	if strings.TrimSpace(content) == "" {
 		return s, sdk.Errorf(codeMissingContent, "content is required.")
 	}
-	if s.fields, s.body = splitDocument(content); len(s.body) > maxBody {
+	s.fields, s.body = splitDocument(content)
+	if len(s.body) > maxBody {
 		return s, errTooLarge
 	}
 	for name, text := range map[string]string{"title": d.title, "summary": d.summary} {
@@ -126,7 +127,8 @@ func describe(fields frontMatter) (m metadata, err error) {
 	}
 	tags, err := fields.tags()
 	for _, tag := range tags {
-		if tag = oneLine(tag); tag != "" && !slices.Contains(m.Tags, tag) {
+		tag = oneLine(tag)
+		if tag != "" && !slices.Contains(m.Tags, tag) {
 			m.Tags = append(m.Tags, tag)
 		}
 		if len(m.Tags) > maxTags || utf8.RuneCountInString(tag) > maxTag {
@@ -139,7 +141,8 @@ func describe(fields frontMatter) (m metadata, err error) {
 
 func shortText(fields frontMatter, name string, most int) (string, error) {
 	text, err := textOf(name, fields[name])
-	if text = oneLine(text); utf8.RuneCountInString(text) > most {
+	text = oneLine(text)
+	if utf8.RuneCountInString(text) > most {
 		return "", sdk.Errorf(codeMetadataTooLarge, "A note's %s may have %d characters.", name, most)
 	}
 	return text, err

@@ -55,7 +55,8 @@ func loadIndex(ctx context.Context, headVersion uint64, outside []key, old *inde
 		}
 		n := known[id]
 		if n == nil || n.version != entry.Version {
-			if n = unsealNote(id, *k, sealed); n.damaged {
+			n = unsealNote(id, *k, sealed)
+			if n.damaged {
 				sdk.Log(ctx).Warn("a note's metadata is damaged, so it is listed in the folder "+damagedFolder, "id",
 					id)
 			}

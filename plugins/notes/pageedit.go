@@ -64,7 +64,8 @@ func typedInto(r *http.Request) editor {
 func (e editor) draft(old metadata) (draft, error) {
 	fields := frontMatter{}
 	if strings.TrimSpace(e.Others) != "" {
-		if fields = parseFrontMatter(e.Others); fields == nil {
+		fields = parseFrontMatter(e.Others)
+		if fields == nil {
 			return draft{}, sdk.Errorf(codeMetadataInvalid,
 				"The other fields must be lines of YAML such as “pin: 0012”, each name once, and without comments "+
 					"or anchors.")

@@ -79,7 +79,8 @@ func reencrypt(ctx context.Context, notes []*note, to key) (c change, err error)
 			return c, err
 		}
 		c.ops, c.written = append(c.ops, ops...), append(c.written, n)
-		if size += len(document); size >= rekeyBytes || len(c.written) == rekeyNotes {
+		size += len(document)
+		if size >= rekeyBytes || len(c.written) == rekeyNotes {
 			break
 		}
 	}

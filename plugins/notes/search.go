@@ -84,7 +84,8 @@ func termsOf(folded string) []string {
 
 // search also finds a note by its id, so that an audit record can be traced.
 func (v *vault) search(ctx context.Context, query string, limit int) (findings, error) {
-	if query = oneLine(query); query == "" {
+	query = oneLine(query)
+	if query == "" {
 		return findings{}, sdk.Errorf(codeMissingQuery, "query is required.")
 	}
 	whole := fold(truncate(query, maxQueryBytes))

@@ -134,7 +134,8 @@ func (w nodeWrite) input(node string) writeInput {
 
 // listedChoice leaves a value that is not ours to the default, since nodes are not bound to our lists.
 func listedChoice(key, value string) string {
-	if value = strings.ToLower(strings.TrimSpace(value)); slices.Contains(catalog.Choices[key], value) {
+	value = strings.ToLower(strings.TrimSpace(value))
+	if slices.Contains(catalog.Choices[key], value) {
 		return value
 	}
 	return ""

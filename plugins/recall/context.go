@@ -144,7 +144,8 @@ func summaryOf(p catalog.Parsed) string {
 			start = heading.End
 		}
 		if heading.Level == 2 {
-			if sections = append(sections, heading.Text); len(sections) == named {
+			sections = append(sections, heading.Text)
+			if len(sections) == named {
 				break
 			}
 		}

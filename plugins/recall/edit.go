@@ -74,7 +74,8 @@ func (r *recall) editMarkdown(ctx context.Context, in writeInput) (result, error
 		out["recall"], out["written"] = written(o.after), true
 		return out, nil
 	}
-	if out["dry_run"], out["confirmed"], out["revision"] = true, in.Confirmed, o.before.Number; !isFact {
+	out["dry_run"], out["confirmed"], out["revision"] = true, in.Confirmed, o.before.Number
+	if !isFact {
 		out["proposed_content"], out["overwrite"] = o.text, o.before.Exists()
 	}
 	return out, nil
@@ -161,7 +162,8 @@ func (in writeInput) newFrontMatter(path string) string {
 
 func (in writeInput) tags() (tags []string) {
 	for _, tag := range in.Tags {
-		if tag = strings.ToLower(strings.TrimSpace(tag)); tag != "" {
+		tag = strings.ToLower(strings.TrimSpace(tag))
+		if tag != "" {
 			tags = append(tags, tag)
 		}
 	}
@@ -178,7 +180,8 @@ func (in writeInput) patch(text string) (_ string, changes int, err error) {
 	}
 	if in.Old != "" {
 		old, replacement := markdown.Unix(in.Old), markdown.Unix(*in.New)
-		if changes = strings.Count(text, old); changes == 0 {
+		changes = strings.Count(text, old)
+		if changes == 0 {
 			return "", 0, sdk.Errorf("TEXT_NOT_FOUND",
 				"The document does not hold the text of old, so nothing was changed. It must match exactly.")
 		}

@@ -44,7 +44,8 @@ func itemsOf(ctx context.Context, changes []library.Change) (items []vectors.Ite
 			return items, err
 		}
 		item := vectors.Item{ID: d.Path, Sequence: changes[0].Sequence, Deleted: !d.Exists()}
-		if changes = changes[1:]; d.Sequence != item.Sequence { // it has moved to the end meanwhile
+		changes = changes[1:]
+		if d.Sequence != item.Sequence { // it has moved to the end meanwhile
 			continue
 		}
 		if d.Exists() {

@@ -81,7 +81,8 @@ func (f Folder) send(ctx context.Context, names []string, empty Batch, report *R
 			return err
 		}
 		for j, result := range answer.Results {
-			if report.count(sent[j], result); empty.Migrate && result.Outcome == "created" && !keepsPath(sent[j]) {
+			report.count(sent[j], result)
+			if empty.Migrate && result.Outcome == "created" && !keepsPath(sent[j]) {
 				report.Moved = append(report.Moved, LeftOut{sent[j], "It is now " + batch.Files[j].Path + "."})
 			}
 		}
@@ -92,7 +93,8 @@ func (f Folder) send(ctx context.Context, names []string, empty Batch, report *R
 }
 
 func destination(names []string, into string) (string, error) {
-	if into = strings.Trim(filepath.ToSlash(into), " /"); into == "" {
+	into = strings.Trim(filepath.ToSlash(into), " /")
+	if into == "" {
 		if isExport(names) {
 			return "", nil
 		}

@@ -45,7 +45,8 @@ func describeHits(ctx context.Context, ranking []*ranked, matcher *index.Matcher
 			return nil, err
 		}
 		item := ranking[0]
-		if ranking = ranking[1:]; d.Exists() {
+		ranking = ranking[1:]
+		if d.Exists() {
 			h := describeHit(d, item, matcher, query)
 			h.URL = sdk.PublicURL(ctx) + "?path=" + url.QueryEscape(d.Path) + "#recall/library"
 			hits = append(hits, h)
@@ -71,11 +72,13 @@ func describeHit(d library.Document, item *ranked, matcher *index.Matcher, query
 			{"filename", p.Name()}, {"frontmatter", p.Labels()}, {"title", h.Title}, {"path", p.Folders()},
 			{"body", body},
 		} {
-			if found = matcher.Find(field[1]); len(found) > 0 {
+			found = matcher.Find(field[1])
+			if len(found) > 0 {
 				all, h.MatchedFields = append(all, found...), append(h.MatchedFields, field[0])
 			}
 		}
-		if h.MatchedTerms = matcher.Terms(all); len(found) > 0 {
+		h.MatchedTerms = matcher.Terms(all)
+		if len(found) > 0 {
 			around = matcher.Densest(found)
 		}
 		if strings.Contains(strings.ToLower(body), strings.ToLower(strings.TrimSpace(query))) {

@@ -49,7 +49,8 @@ func (r *recall) maintain(ctx context.Context, in maintainInput) (out result, er
 	if in.Prefix, err = library.Prefix(cmp.Or(in.Path, in.Prefix)); err != nil {
 		return nil, err
 	}
-	switch in.Action = cmp.Or(in.Action, "list"); in.Action {
+	in.Action = cmp.Or(in.Action, "list")
+	switch in.Action {
 	case "list":
 		out, err = r.list(ctx, in)
 	case "history":
@@ -72,7 +73,8 @@ func (r *recall) maintain(ctx context.Context, in maintainInput) (out result, er
 
 // paged marks a page as the last, if next is empty.
 func paged(out result, next string) result {
-	if out["truncated"] = next != ""; next != "" {
+	out["truncated"] = next != ""
+	if next != "" {
 		out["next_cursor"] = next
 	}
 	return out
@@ -103,7 +105,8 @@ func (r *recall) list(ctx context.Context, in maintainInput) (result, error) {
 	for _, e := range entries[catalog.From(entries, in.Cursor):] {
 		key := ""
 		for segment := range strings.SplitAfterSeq(e.Path, "/") {
-			if key += segment; key <= last || strings.HasPrefix(in.Prefix+"/", key) && key != e.Path || e.Deleted() != in.Deleted {
+			key += segment
+			if key <= last || strings.HasPrefix(in.Prefix+"/", key) && key != e.Path || e.Deleted() != in.Deleted {
 				continue
 			}
 			if len(page) == size {

@@ -15,7 +15,8 @@ func (r *recall) move(ctx context.Context, from, asked string) (to string, err e
 	if library.IsDocument(from) {
 		clean = library.DocumentPath
 	}
-	switch to, err = clean(asked); {
+	to, err = clean(asked)
+	switch {
 	case err != nil:
 		return "", err
 	case library.IsDocument(to) && !library.IsDocument(from):

@@ -65,7 +65,8 @@ func (r *recall) showShelf(w http.ResponseWriter, req *http.Request, problem err
 	var entries []*catalog.Entry
 	for _, e := range catalog.Below(all, library.Cards) {
 		if at := slices.IndexFunc(view.Shelves, func(s shelf) bool { return s.has(e.Status) }); !e.Deleted() {
-			if view.Shelves[at].Count++; at == chosen {
+			view.Shelves[at].Count++
+			if at == chosen {
 				entries = append(entries, e)
 			}
 		}

@@ -37,7 +37,8 @@ func compare(old, next string) *difference {
 	for _, h := range unified.Hunks {
 		lines := make([]diffLine, len(h.Lines))
 		for i, line := range h.Lines {
-			switch lines[i] = (diffLine{Kind: line.Kind.String(), Before: strings.TrimSuffix(line.Content, "\n")}); line.Kind {
+			lines[i] = (diffLine{Kind: line.Kind.String(), Before: strings.TrimSuffix(line.Content, "\n")})
+			switch line.Kind {
 			case udiff.Insert:
 				d.Added++
 			case udiff.Delete:
@@ -47,7 +48,8 @@ func compare(old, next string) *difference {
 		}
 		markRewording(lines)
 		shown := min(len(lines), room)
-		if room, d.Omitted = room-shown, d.Omitted+len(lines)-shown; shown > 0 {
+		room, d.Omitted = room-shown, d.Omitted+len(lines)-shown
+		if shown > 0 {
 			d.Hunks = append(d.Hunks, hunk{h.ToLine, lines[:shown]})
 		}
 	}

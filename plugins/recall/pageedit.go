@@ -88,7 +88,8 @@ func (r *recall) submitNew(w http.ResponseWriter, req *http.Request) error {
 	named := form.folderAndName
 	named.Name = cmp.Or(named.Name, slug(catalog.Parse(".md", text).Title()), uniqueName())
 	in.Content = text
-	switch in.Path, err = library.DocumentPath(named.document()); {
+	in.Path, err = library.DocumentPath(named.document())
+	switch {
 	case err != nil:
 	case req.PostForm.Has("preview"):
 		form.Preview, err = r.render(req.Context(), in.Path, text)
@@ -131,7 +132,8 @@ func (r *recall) submitEdit(w http.ResponseWriter, req *http.Request) error {
 		form.Preview, problem = r.render(ctx, path, text)
 	case !req.PostForm.Has("merge"):
 		var notice string
-		if notice, problem = r.save(ctx, path, text, cmp.Or(number(req, "overwrite"), form.Seen)); problem == nil {
+		notice, problem = r.save(ctx, path, text, cmp.Or(number(req, "overwrite"), form.Seen))
+		if problem == nil {
 			return page.Done(w, pageOf(path), notice)
 		}
 	}

@@ -65,7 +65,8 @@ func (v historyView) Restorable() bool { return v.Chosen.Exists() && v.Chosen.Nu
 // list reads the page of revisions that has the chosen one.
 func (v *historyView) list(ctx context.Context) (err error) {
 	first := v.Chosen.Number + (v.Latest.Number-v.Chosen.Number)%revisionsOfAPage
-	if v.Revisions, err = v.Latest.History(ctx, first, revisionsOfAPage+1); len(v.Revisions) > revisionsOfAPage {
+	v.Revisions, err = v.Latest.History(ctx, first, revisionsOfAPage+1)
+	if len(v.Revisions) > revisionsOfAPage {
 		v.Revisions, v.Older = v.Revisions[:revisionsOfAPage], v.Revisions[revisionsOfAPage].Number
 	}
 	if first < v.Latest.Number {

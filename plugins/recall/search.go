@@ -114,7 +114,8 @@ func (r *recall) searchWithin(ctx context.Context, in searchInput, within scope)
 	var asking sync.WaitGroup
 	asking.Go(func() { near = r.vectors.Search(ctx, within.vectorQuery(in.Query, depth)) })
 	found, err := r.catalog.Search(ctx, in.Query, depth, within.factor)
-	if asking.Wait(); err != nil {
+	asking.Wait()
+	if err != nil {
 		return searchOutput{}, err
 	}
 
@@ -127,7 +128,8 @@ func (r *recall) searchWithin(ctx context.Context, in searchInput, within scope)
 	case vectors.Unavailable:
 		out.Note = "These results are lexical only, since vector search is unavailable. " + near.Reason
 	case vectors.Ready, vectors.Building:
-		if out.Mode = "hybrid"; len(near.Hits) == 0 && near.State == vectors.Building {
+		out.Mode = "hybrid"
+		if len(near.Hits) == 0 && near.State == vectors.Building {
 			out.Mode, out.Note = "lexical", "These results are lexical only, since no vectors are ready yet. "+
 				near.Reason
 		}

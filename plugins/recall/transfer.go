@@ -164,7 +164,8 @@ func (r *recall) purge(ctx context.Context, in PurgeRequest) (purged Purged, err
 		if err == nil {
 			erased, err = r.writer.Purge(ctx, d)
 		}
-		if purged.Revisions += erased; err != nil {
+		purged.Revisions += erased
+		if err != nil {
 			return purged, err
 		}
 	}

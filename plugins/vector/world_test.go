@@ -57,7 +57,8 @@ func (s *source) put(id, text string) { s.write(vectors.Item{ID: id, Text: text}
 func (s *source) changes(_ context.Context, after uint64) (page vectors.Changes, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.polls++; s.stopped {
+	s.polls++
+	if s.stopped {
 		return page, sdk.Errorf(sdk.Unavailable, "The plugin is disabled.")
 	}
 	for _, item := range s.items {

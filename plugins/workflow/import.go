@@ -61,7 +61,8 @@ func (in importRequest) read() (t template, ignored []string, err error) {
 	}
 	fallback := cmp.Or(in.Modified.UTC(), time.Now().UTC()).Truncate(time.Second)
 	t = t.entering(active)
-	if t.PublishedAt = cmp.Or(state.PublishedAt.UTC(), fallback); status == retired {
+	t.PublishedAt = cmp.Or(state.PublishedAt.UTC(), fallback)
+	if status == retired {
 		t = t.retiredOn(cmp.Or(state.RetiredAt.UTC(), fallback))
 	}
 	return t, ignored, nil
@@ -123,7 +124,8 @@ func (a *arrival) decide(ctx context.Context) error {
 		a.importAnswer = importAnswer{"kept", "It is retired here."}
 	default:
 		imported, err := wasImported(ctx, here)
-		if a.importAnswer = (importAnswer{"kept", "It was published here, and stays active."}); imported {
+		a.importAnswer = (importAnswer{"kept", "It was published here, and stays active."})
+		if imported {
 			a.importAnswer, a.changed = importAnswer{Outcome: "updated"}, []template{here.retiredOn(t.RetiredAt)}
 		}
 		return err

@@ -137,7 +137,8 @@ func TestAListAgreesWithTheVersionsHoweverTheyCame(t *testing.T) {
 			stored, actives := 0, []string{}
 			for version := range 6 {
 				if result, err := f.Call(sdktest.Owner, toolName, args{"action": "get", "template_id": "a", "template_version": fmt.Sprint(version)}); err == nil {
-					if stored++; parse[answer](result.Structured).Template.Status == active {
+					stored++
+					if parse[answer](result.Structured).Template.Status == active {
 						actives = append(actives, fmt.Sprintf("a@%d active", version))
 					}
 				}

@@ -79,7 +79,8 @@ func getActive(ctx context.Context, id string) (template, error) {
 func getMany(ctx context.Context, ids []string) ([]template, error) {
 	var distinct []string
 	for _, id := range ids {
-		if id = clean(id); id != "" && len(distinct) <= maxMerged && !slices.Contains(distinct, id) {
+		id = clean(id)
+		if id != "" && len(distinct) <= maxMerged && !slices.Contains(distinct, id) {
 			distinct = append(distinct, id)
 		}
 	}
@@ -127,7 +128,8 @@ func (r *registry) listUpTo(ctx context.Context, status string, offset, size int
 			entries[0] = *f.Active
 		}
 		skip, room := max(offset-l.Total, 0), size-len(l.Templates)
-		if l.Total += count; skip >= count || room == 0 {
+		l.Total += count
+		if skip >= count || room == 0 {
 			continue
 		}
 		if status == retired {
@@ -137,7 +139,8 @@ func (r *registry) listUpTo(ctx context.Context, status string, offset, size int
 		}
 		l.Templates = append(l.Templates, entries[skip:min(skip+room, count)]...)
 	}
-	if l.Count = len(l.Templates); offset+l.Count < l.Total {
+	l.Count = len(l.Templates)
+	if offset+l.Count < l.Total {
 		l.NextOffset = offset + l.Count
 	}
 	return l, nil

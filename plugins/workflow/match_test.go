@@ -136,7 +136,8 @@ func standIn(answer vectors.Answer, cursors <-chan uint64, pages chan<- vectors.
 			case after := <-cursors:
 				var page vectors.Changes
 				err := sdk.Invoke(ctx, pluginName, vectors.ChangesMethod, vectors.Cursor{After: after}, &page)
-				if pages <- page; err != nil {
+				pages <- page
+				if err != nil {
 					return err
 				}
 			}

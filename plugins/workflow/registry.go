@@ -129,12 +129,14 @@ func (r *registry) change(ctx context.Context, id string, decide func(family) (e
 
 // countVersion counts a new one, if the limits have room for it.
 func countVersion(h *head, f *family, id string) error {
-	if f.Versions++; f.Versions > maxVersions {
+	f.Versions++
+	if f.Versions > maxVersions {
 		return sdk.Errorf(sdk.QuotaExceeded,
 			"%s has %d versions, which is the limit. Publish under a new id.", id, maxVersions)
 	}
 	if f.Versions == 1 {
-		if h.Families++; h.Families > maxFamilies {
+		h.Families++
+		if h.Families > maxFamilies {
 			return sdk.Errorf(sdk.QuotaExceeded,
 				"There are %d template ids, which is the limit. Publish a new version of one of them.", maxFamilies)
 		}

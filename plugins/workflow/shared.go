@@ -41,7 +41,8 @@ func (r *registry) sharedContext(ctx context.Context) (any, error) {
 	size := len(encode(part))
 	for _, f := range families {
 		entry := sharedTemplate{f.Active.ID, f.Active.Title}
-		if size += len(encode(entry)) + len(","); size > sharedBudget {
+		size += len(encode(entry)) + len(",")
+		if size > sharedBudget {
 			part.Warnings = []sharedWarning{{pluginName, fmt.Sprintf(
 				"workflow_templates shows %d of %d active templates. The actions match and list reach them all.", len(
 					part.Templates), len(families))}}

@@ -55,7 +55,8 @@ type contract struct {
 // entering returns t as it is once it has entered status, now.
 func (t template) entering(status string) template {
 	now := time.Now().UTC().Truncate(time.Second)
-	if t.Status = status; status == active {
+	t.Status = status
+	if status == active {
 		t.PublishedAt = now
 	} else {
 		t.RetiredAt = now

@@ -44,7 +44,8 @@ func stem(word string) string {
 	}
 	for _, ending := range []string{"ing", "ed"} {
 		if rest, ok := strings.CutSuffix(word, ending); ok && len(rest) > 1 && strings.ContainsAny(rest, "aeiouy") && !strings.HasSuffix(word, "eed") {
-			if word = rest; shortSyllable.MatchString(rest) {
+			word = rest
+			if shortSyllable.MatchString(rest) {
 				word += "e"
 			}
 			break
@@ -93,7 +94,8 @@ func (p passage) count(phrase []string) (n int) {
 func startsWith(words, phrase []string) bool {
 	for _, word := range words {
 		if word == phrase[0] {
-			if phrase = phrase[1:]; len(phrase) == 0 {
+			phrase = phrase[1:]
+			if len(phrase) == 0 {
 				return true
 			}
 		} else if !slices.Contains(fillers, word) {

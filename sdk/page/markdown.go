@@ -80,7 +80,8 @@ func (t taming) Transform(document *ast.Document, reader text.Reader, _ parser.C
 	})
 	room := 2 * len(reader.Source()) // for targets: references can repeat a long one without end
 	affordable := func(destination []byte) []byte {
-		if room -= max(len(destination)-typicalTarget, 0); room < 0 {
+		room -= max(len(destination)-typicalTarget, 0)
+		if room < 0 {
 			return nil
 		}
 		return destination
@@ -122,7 +123,8 @@ func (t taming) relink(old ast.Node, destination []byte, prefix string) {
 		link.AppendChild(link, old.FirstChild())
 	}
 	parent := old.Parent()
-	if replace(old, link); len(link.Destination) > 0 && parent.Kind() != ast.KindLink {
+	replace(old, link)
+	if len(link.Destination) > 0 && parent.Kind() != ast.KindLink {
 		return
 	}
 	for link.HasChildren() {

@@ -29,7 +29,8 @@ func (urlOf wikiParser) Parse(_ ast.Node, block text.Reader, _ parser.Context) a
 		return nil
 	}
 	name, link := strings.TrimSpace(string(match[1])), ast.NewLink()
-	if link.Destination = []byte(urlOf(name)); len(link.Destination) == 0 {
+	link.Destination = []byte(urlOf(name))
+	if len(link.Destination) == 0 {
 		return nil
 	}
 	link.SetAttributeString(resolved, true)

@@ -37,7 +37,8 @@ func (m *memory) Update(change func(hostcore.Tx) error) error {
 		return err
 	}
 	for key, value := range tx.changes {
-		if m.values[key] = value; value == nil {
+		m.values[key] = value
+		if value == nil {
 			delete(m.values, key)
 		}
 	}
@@ -67,7 +68,8 @@ func (tx transaction) Scan(prefix, after string, reverse bool, visit func(string
 			keys = append(keys, key)
 		}
 	}
-	if slices.Sort(keys); reverse {
+	slices.Sort(keys)
+	if reverse {
 		slices.Reverse(keys)
 	}
 	for _, key := range keys {

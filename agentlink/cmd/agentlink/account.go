@@ -60,7 +60,8 @@ func stateDirOf(cmd *cobra.Command, account *user.User) string {
 func askPassword(account string) (string, error) {
 	if !term.IsTerminal(int(os.Stdin.Fd())) {
 		line, _ := bufio.NewReader(io.LimitReader(os.Stdin, 1<<10)).ReadString('\n') // it need not end in a line break
-		if line = strings.Trim(line, "\ufeff\r\n"); line == "" {
+		line = strings.Trim(line, "\ufeff\r\n")
+		if line == "" {
 			return "", fmt.Errorf("standard input holds no password for %s", account)
 		}
 		return line, nil

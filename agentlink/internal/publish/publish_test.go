@@ -106,7 +106,8 @@ func TestFailedAndHalfWrittenSnapshotsLeaveNothing(t *testing.T) {
 	if err := os.Remove(s.path(add(t, s, []byte("x")).ID, metaSuffix)); err != nil {
 		t.Fatal(err)
 	}
-	if open(t, dir); count(t, dir) != 0 {
+	open(t, dir)
+	if count(t, dir) != 0 {
 		t.Fatal("the half-written snapshot is still there")
 	}
 }

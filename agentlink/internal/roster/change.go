@@ -63,7 +63,8 @@ func (r *Roster) Add(ctx context.Context, server mcpconfig.Dynamic) (Summary, er
 // permission, since it restores only what the user chose.
 func (r *Roster) SetEnabled(ctx context.Context, name string, enabled bool) (Summary, error) {
 	return r.edit(ctx, name, func(m *member, rec *record) error {
-		if rec.Disabled = !enabled; enabled && m.local == nil {
+		rec.Disabled = !enabled
+		if enabled && m.local == nil {
 			return r.permit("Starting an added MCP server")
 		}
 		return nil
@@ -73,7 +74,8 @@ func (r *Roster) SetEnabled(ctx context.Context, name string, enabled bool) (Sum
 // SetVariable restarts the server if the value is new.
 func (r *Roster) SetVariable(ctx context.Context, name, key, value string) error {
 	return r.editVariable(ctx, name, key, func(m *member, variables map[string]string) error {
-		switch variables[key] = value; {
+		variables[key] = value
+		switch {
 		case m.local != nil && m.local.URL != "":
 			return fault.New(fault.Conflict,
 				"The MCP server %q takes no variables: its URL and headers are in the node's own configuration.", name)
@@ -90,7 +92,8 @@ func (r *Roster) SetVariable(ctx context.Context, name, key, value string) error
 // UnsetVariable reports whether the variable was set.
 func (r *Roster) UnsetVariable(ctx context.Context, name, key string) (removed bool, err error) {
 	err = r.editVariable(ctx, name, key, func(m *member, variables map[string]string) error {
-		if _, removed = variables[key]; !removed && m.local != nil {
+		_, removed = variables[key]
+		if !removed && m.local != nil {
 			if _, own := m.local.Env[key]; own {
 				return fault.New(fault.Conflict,
 					"%s is set in the node's own configuration, which agentlink never rewrites.", key)

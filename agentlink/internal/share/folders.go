@@ -143,7 +143,8 @@ func (f *Folders) open(path string) (*Item, error) {
 	if err != nil {
 		return nil, err
 	}
-	if share, name = f.locate(resolved); share == nil {
+	share, name = f.locate(resolved)
+	if share == nil {
 		return nil, f.outside()
 	}
 	if f.hidesName(name) {

@@ -110,7 +110,8 @@ func writeHeader(archive *packer, name string, info fs.FileInfo, linkTarget stri
 	if err != nil {
 		return err
 	}
-	if header.Name = name; info.IsDir() {
+	header.Name = name
+	if info.IsDir() {
 		header.Name += "/"
 	}
 	return archive.WriteHeader(header)

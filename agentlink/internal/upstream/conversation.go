@@ -98,7 +98,8 @@ func (c *conversation) waits() bool {
 
 func (c *conversation) ask(q question) (taken bool) {
 	c.change(func() {
-		if taken = !c.ended && len(c.questions) < maxQuestions; taken {
+		taken = !c.ended && len(c.questions) < maxQuestions
+		if taken {
 			if len(c.questions) == 0 {
 				c.hold(gathering)
 			}

@@ -41,7 +41,8 @@ func (e *eventStream) read(body io.ReadCloser) (answered bool, err error) {
 		if err != nil {
 			return false, err
 		}
-		if line = bytes.TrimRight(line, "\r\n"); len(line) > 0 {
+		line = bytes.TrimRight(line, "\r\n")
+		if len(line) > 0 {
 			data = e.field(line, data)
 			continue
 		}

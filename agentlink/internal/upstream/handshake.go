@@ -77,7 +77,8 @@ func (s *session) initialize(ctx context.Context) error {
 func (s *session) adopt(version string, result mcp.Object) {
 	s.version = version
 	s.instructions, s.capabilities = result.Text("instructions"), result.Object("capabilities")
-	if s.info = result.Get("serverInfo"); s.info == nil {
+	s.info = result.Get("serverInfo")
+	if s.info == nil {
 		s.info = result.Object("_meta").Get(mcp.MetaServerInfo)
 	}
 	s.brokerID = mcp.AsObject(s.info).Text(wire.BrokerIDField)

@@ -22,7 +22,8 @@ func readLine(r *bufio.Reader, limit func() int) (line []byte, cut bool, err err
 	for {
 		part, err := r.ReadSlice('\n')
 		line = append(line, part...)
-		if cut = cut || len(line) > limit(); cut && len(line) > 2*edge {
+		cut = cut || len(line) > limit()
+		if cut && len(line) > 2*edge {
 			line = append(line[:edge:edge], line[len(line)-edge:]...)
 		}
 		if !errors.Is(err, bufio.ErrBufferFull) {

@@ -95,7 +95,8 @@ func withoutMeta(object mcp.Object, key string) mcp.Object {
 	if meta.Take(key) == nil {
 		return object
 	}
-	if object.Set("_meta", meta.JSON()); len(meta) == 0 {
+	object.Set("_meta", meta.JSON())
+	if len(meta) == 0 {
 		object.Take("_meta")
 	}
 	return object

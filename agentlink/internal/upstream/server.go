@@ -295,7 +295,8 @@ func (s *Server) ready(ctx context.Context) (*session, error) {
 	} else if !live {
 		return nil, ctx.Err()
 	}
-	if session, _ = s.current(); session != nil {
+	session, _ = s.current()
+	if session != nil {
 		return session, nil
 	}
 	if cause := s.State().Error; cause != "" {

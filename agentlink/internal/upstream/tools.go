@@ -25,7 +25,8 @@ func (s *session) listTools(ctx context.Context) ([]mcp.Raw, error) {
 		if err != nil {
 			return nil, fmt.Errorf("listing its tools: %w", err)
 		}
-		if size += len(raw); size > wire.MaxManifest || len(seen) > maxPages {
+		size += len(raw)
+		if size > wire.MaxManifest || len(seen) > maxPages {
 			return nil, fmt.Errorf("its tool list is over %d MiB or %d pages", wire.MaxManifest>>20, maxPages)
 		}
 		page := mcp.AsObject(raw)

@@ -167,7 +167,8 @@ func (s *session) hold(ctx context.Context, credential, uri string, begin contex
 				version: s.version, credential: credential, method: mcp.Listen, acknowledged: taken,
 				params: mcp.Object{{Name: "notifications", Value: wanted}},
 			})
-			if begin(errNotSubscribed); isRefusal(err) || !sleep(ctx, relistenAfter, nil) {
+			begin(errNotSubscribed)
+			if isRefusal(err) || !sleep(ctx, relistenAfter, nil) {
 				return
 			}
 			// The stream was down for a moment.

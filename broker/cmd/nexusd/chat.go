@@ -146,7 +146,8 @@ func (r chatReader) follow(cmd *cobra.Command, query string) (err error) {
 			page, err = r.read(ctx, query)
 		}
 		for _, m := range page.Messages {
-			if last = m.ID; asJSON {
+			last = m.ID
+			if asJSON {
 				fmt.Fprintf(cmd.OutOrStdout(), "%s\n", mcp.Encode(m))
 			} else {
 				printMessage(cmd.OutOrStdout(), m)

@@ -42,7 +42,8 @@ func evolutionListCommand(client *api.Client) *cobra.Command {
 						fmt.Sprintf("%.80s", r.Statement),
 					})
 				}
-				if table(w, rows); listing.Total > len(listing.Records) {
+				table(w, rows)
+				if listing.Total > len(listing.Records) {
 					fmt.Fprintf(w, "\nThese are %d of %d. --limit 0 shows all.\n", len(listing.Records), listing.Total)
 				}
 			})
@@ -159,7 +160,8 @@ func evolutionHistoryCommand(client *api.Client) *cobra.Command {
 						strconv.Itoa(len(run.Candidates)), note,
 					})
 				}
-				if table(w, rows); history.Enabled {
+				table(w, rows)
+				if history.Enabled {
 					fmt.Fprintf(w, "\nThe next run is due at %s, once a node with the tool evolve is online.\n",
 						history.NextRunAt.Local().Format(time.DateTime))
 				} else {

@@ -31,7 +31,8 @@ func importNexusDockCommand(client *api.Client) *cobra.Command {
 			bar := newProgress("Importing")
 			run.Do, run.Progress = client.Do, bar.show
 			report, err := run.Run(cmd.Context())
-			if bar.clear(); err != nil {
+			bar.clear()
+			if err != nil {
 				if none := (nexusdock.Tally{}); report.Recall != none || report.Evolution != none || report.Notes != none || report.Workflow != none {
 					return fmt.Errorf("stopped part of the way, and can be run again: %w", err)
 				}

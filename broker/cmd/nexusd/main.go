@@ -55,7 +55,8 @@ type columns []int
 func (c *columns) print(w io.Writer, rows [][]string) {
 	for _, row := range rows {
 		for i, cell := range row {
-			if row[i] = cmp.Or(oneLine(cell), "-"); i == len(*c) {
+			row[i] = cmp.Or(oneLine(cell), "-")
+			if i == len(*c) {
 				*c = append(*c, 0)
 			}
 			(*c)[i] = max((*c)[i], utf8.RuneCountInString(row[i]))

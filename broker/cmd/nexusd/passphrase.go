@@ -46,7 +46,8 @@ func (s *passphraseSource) read(cmd *cobra.Command) (passphrase string, err erro
 		err = errors.New("there is no terminal to ask for the passphrase; set " + passphraseVariable +
 			", or give --passphrase-file")
 	}
-	if passphrase = strings.TrimSpace(string(text)); err == nil && (passphrase == "" || strings.ContainsAny(passphrase, "\r\n")) {
+	passphrase = strings.TrimSpace(string(text))
+	if err == nil && (passphrase == "" || strings.ContainsAny(passphrase, "\r\n")) {
 		err = errors.New("a passphrase is one line, and not an empty one")
 	}
 	return passphrase, err

@@ -78,7 +78,8 @@ func parseSettings(stdin io.Reader, properties mcp.Object, args []string) (map[s
 				return changes, fmt.Errorf("standard input holds no value for setting %d; --unset removes one", i+1)
 			}
 		}
-		if changes[name] = mcp.Raw(text); strings.Contains(string(properties.Object(name).Get("type")), `"string"`) || !json.Valid([]byte(text)) {
+		changes[name] = mcp.Raw(text)
+		if strings.Contains(string(properties.Object(name).Get("type")), `"string"`) || !json.Valid([]byte(text)) {
 			changes[name] = mcp.Quote(text)
 		}
 	}

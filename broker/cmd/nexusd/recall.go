@@ -28,7 +28,8 @@ func recallImportCommand(client *api.Client) *cobra.Command {
 			bar := newProgress("Importing")
 			report, err := recall.Folder{Dir: args[0], Do: client.Do, Progress: bar.show}.Import(cmd.Context(), into,
 				overwrite)
-			if bar.clear(); err != nil {
+			bar.clear()
+			if err != nil {
 				return stoppedAfter(report, err)
 			}
 			where := "Recall, under their own paths"
@@ -53,7 +54,8 @@ func recallExportCommand(client *api.Client) *cobra.Command {
 			bar := newProgress("Exporting")
 			report, err := recall.Folder{Dir: args[0], Do: client.Do, Progress: bar.show}.Export(cmd.Context(),
 				overwrite)
-			if bar.clear(); err != nil {
+			bar.clear()
+			if err != nil {
 				return stoppedAfter(report, err)
 			}
 			if err := cliutil.Print(cmd, report, func(w io.Writer) { printReport(w, "Exported to "+args[0], report) }); err != nil || len(report.LeftOut) == 0 {

@@ -69,7 +69,8 @@ func printSkillFiles(w io.Writer, answer mcp.Object) {
 
 func printSkillFile(w io.Writer, answer mcp.Object) {
 	file := answer.Object("file")
-	if printDocument(w, file.Text("content")); file.Flag("truncated") {
+	printDocument(w, file.Text("content"))
+	if file.Flag("truncated") {
 		fmt.Fprintln(os.Stderr, "The node sent only the start of this file.")
 	}
 }

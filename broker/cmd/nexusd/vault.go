@@ -69,7 +69,8 @@ func vaultSetCommand(client *api.Client) *cobra.Command {
 				if errors.Is(err, errNoValue) || !utf8.ValidString(value) {
 					return errors.New("standard input must hold the value, as text; store binary data as Base64")
 				}
-				if change.Value = &value; err != nil {
+				change.Value = &value
+				if err != nil {
 					return err
 				}
 			}

@@ -279,7 +279,8 @@ func TestAProvidersAnswerReachesItsAgentDock(t *testing.T) {
 	w, requests := newWorld(t), make(chan string, 9)
 	d := w.newDock("n")
 	d.operations["runtime.request"] = func(_ context.Context, arguments string) any {
-		if requests <- arguments; strings.Contains(arguments, "stale") {
+		requests <- arguments
+		if strings.Contains(arguments, "stale") {
 			return dockError{Code: "MCP_AUTH_STATE_MISMATCH", Message: "<b>", Category: "auth"}
 		}
 		return map[string]bool{"accepted": true}

@@ -200,7 +200,8 @@ func TestActivityPagesThroughEveryRecordOnce(t *testing.T) {
 			equal(t, "the next record", found[1], fmt.Sprint(want))
 			want--
 		}
-		if next = ""; want >= 0 {
+		next = ""
+		if want >= 0 {
 			next = html.UnescapeString(regexp.MustCompile(`href="([^"]+)">Older`).FindStringSubmatch(body)[1])
 		}
 	}

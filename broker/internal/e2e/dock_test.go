@@ -202,7 +202,8 @@ func (d *dock) dial() (*dockLink, error) {
 			"name": name, "inputSchema": json.RawMessage(`{"type":"object","properties":{}}`),
 			"annotations": map[string]bool{"readOnlyHint": name == "echo"},
 		}
-		if tools = append(tools, tool); name == "task_manage" {
+		tools = append(tools, tool)
+		if name == "task_manage" {
 			tool["_meta"] = map[string]any{"ui": map[string]string{"resourceUri": taskView}}
 		}
 	}

@@ -219,7 +219,8 @@ func TestStalledDownloadsLeaveANodeOpenToOthers(t *testing.T) {
 			resp, err := greedy.open(t.Context(), http.MethodGet, link, "")
 			must(err)
 			defer resp.Body.Close()
-			if status = resp.StatusCode; status != http.StatusOK {
+			status = resp.StatusCode
+			if status != http.StatusOK {
 				contains(t, string(value(io.ReadAll(resp.Body))), refusal)
 			}
 		}

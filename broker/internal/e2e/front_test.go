@@ -104,7 +104,8 @@ func newFront(t *testing.T, trusted ...string) *front {
 		Rewrite: func(r *httputil.ProxyRequest) {
 			r.SetURL(value(url.Parse(f.url)))
 			r.SetXForwarded()
-			if r.Out.Host = r.In.Host; f.flaw.Load().request != nil {
+			r.Out.Host = r.In.Host
+			if f.flaw.Load().request != nil {
 				f.flaw.Load().request(r)
 			}
 		}}
@@ -157,7 +158,8 @@ func troubles(t *testing.T, report diag.Report, ignored ...diag.Check) string {
 		troubled := f.Level == diag.Warn || f.Level == diag.Fail
 		equal(t, "a fix for: "+f.Summary, f.Fix != "", troubled)
 		lacks(t, f.Summary+f.Fix, "%!", "/probe/")
-		if failed = failed || f.Level == diag.Fail; troubled && !slices.Contains(ignored, f.Check) {
+		failed = failed || f.Level == diag.Fail
+		if troubled && !slices.Contains(ignored, f.Check) {
 			found = append(found, string(f.Level)+" "+string(f.Check))
 		}
 	}

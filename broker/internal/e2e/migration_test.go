@@ -136,7 +136,8 @@ func TestMigrationBringsEverythingAndNamesTheRest(t *testing.T) {
 		{"data/workflow-templates/drafts/", "", "Drafts"},
 		{"data/workflow-templates/published/bad@1.json", `{"id":"bad","version":"1"}`, "title is required"},
 	} {
-		if leftOut[c[0]] = c[2]; strings.HasSuffix(c[0], "/") {
+		leftOut[c[0]] = c[2]
+		if strings.HasSuffix(c[0], "/") {
 			c[0] += "inside.md"
 		}
 		o.put(c[0], c[1])

@@ -63,7 +63,8 @@ func (h *realHost) callAs(ctx context.Context, caller sdktest.Caller, tool, argu
 		rpc("1", "tools/call", fmt.Sprintf(`{"name":%q,"arguments":%s,%s}`, tool, arguments, meta)),
 		append(modernHeaders("tools/call", tool), "Accept", "text/event-stream")...)
 	for line := range strings.Lines(resp.body) {
-		if line = strings.TrimPrefix(line, "data: "); line[0] != '{' {
+		line = strings.TrimPrefix(line, "data: ")
+		if line[0] != '{' {
 			continue
 		}
 		report := decode[struct {

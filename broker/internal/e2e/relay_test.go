@@ -39,7 +39,8 @@ func (w *world) newRelay() *relay {
 	r := &relay{target: w.url[strings.Index(w.url, "//")+2:]}
 	for r.udp == nil {
 		r.tcp = value(net.Listen("tcp", "127.0.0.1:0"))
-		if r.udp, _ = net.ListenUDP("udp", net.UDPAddrFromAddrPort(netip.MustParseAddrPort(r.tcp.Addr().String()))); r.udp == nil {
+		r.udp, _ = net.ListenUDP("udp", net.UDPAddrFromAddrPort(netip.MustParseAddrPort(r.tcp.Addr().String())))
+		if r.udp == nil {
 			must(r.tcp.Close())
 		}
 	}
@@ -62,7 +63,8 @@ func (r *relay) add(conns ...net.Conn) *path {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	p := &path{conns: conns}
-	if r.paths = append(r.paths, p); r.closed {
+	r.paths = append(r.paths, p)
+	if r.closed {
 		p.close()
 	}
 	return p
@@ -144,7 +146,8 @@ func (p *path) pump(to, from net.Conn, fromNode bool) {
 	for {
 		n, err := from.Read(buffer)
 		if p.passes(fromNode) {
-			if _, _ = to.Write(buffer[:n]); err != nil {
+			_, _ = to.Write(buffer[:n])
+			if err != nil {
 				p.close()
 			}
 		}
@@ -175,7 +178,8 @@ func (r *relay) relayUDP() {
 		}
 		if p := sources[source]; p.passes(true) {
 			_, _ = p.conns[0].Write(buffer[:n])
-			if p.sent++; p.sent == r.udpAllowance.Load() {
+			p.sent++
+			if p.sent == r.udpAllowance.Load() {
 				p.mute.Store(true)
 			}
 		}

@@ -37,7 +37,8 @@ func main() {
 	flag.Parse()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	err := run(ctx, *keep)
-	if stop(); err != nil {
+	stop()
+	if err != nil {
 		fmt.Fprintln(os.Stderr, "conformance:", err)
 		os.Exit(1)
 	}
@@ -94,7 +95,8 @@ func judge(client, server, output, reports string, expected map[string]string) (
 	}
 	fmt.Printf("client %s, server %s: %d of %d\n", client, server, score, len(required.Server))
 	for _, check := range slices.Sorted(maps.Keys(failed)) {
-		if fmt.Printf("  %s: %s\n", check, strings.TrimSpace(expected[check])); expected[check] == "" {
+		fmt.Printf("  %s: %s\n", check, strings.TrimSpace(expected[check]))
+		if expected[check] == "" {
 			failures = errors.Join(failures,
 				fmt.Errorf("%s did not pass for a client of %s and a server of %s; --output keeps the details", check,
 					client, server))

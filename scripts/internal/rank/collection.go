@@ -33,7 +33,8 @@ type collection struct {
 func eachLine(path string, read func(number int, line string) error) error {
 	data, err := os.ReadFile(path)
 	for i, line := range strings.Split(strings.TrimPrefix(string(data), "\ufeff"), "\n") {
-		if line = strings.TrimSpace(line); line != "" {
+		line = strings.TrimSpace(line)
+		if line != "" {
 			if err := read(i+1, line); err != nil {
 				return fmt.Errorf("%s, line %d: %w", path, i+1, err)
 			}

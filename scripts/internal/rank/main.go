@@ -20,7 +20,8 @@ import (
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	err := run(ctx, os.Args[1:])
-	if stop(); err != nil {
+	stop()
+	if err != nil {
 		fmt.Fprintln(os.Stderr, "rank:", err)
 		os.Exit(1)
 	}
@@ -107,7 +108,8 @@ func (b broker) load(ctx context.Context, documents []record) (map[string]string
 	}
 	for i, document := range documents {
 		name, text := fmt.Sprintf("9%09d.md", i), document.Text+"\n"
-		if ids[name] = document.ID; document.Title != "" {
+		ids[name] = document.ID
+		if document.Title != "" {
 			text = "# " + document.Title + "\n\n" + text
 		}
 		if err := os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600); err != nil {

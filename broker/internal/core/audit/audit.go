@@ -150,7 +150,8 @@ func (l *Log) commit(e entry, change func(store.Tx) error) error {
 func (l *Log) flush() {
 	l.writing.Lock()
 	defer l.writing.Unlock()
-	if l.writeQueued(); !l.closed {
+	l.writeQueued()
+	if !l.closed {
 		l.prune()
 	}
 }

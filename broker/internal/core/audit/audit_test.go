@@ -75,7 +75,8 @@ func TestTheOldestRecordsGoBySizeAndAge(t *testing.T) {
 		records[len(records)-4].Tool != "29" {
 		t.Fatalf("by size: %+v", records)
 	}
-	if records = write(t, s, Retention{time.Nanosecond, 1 << 30, 1 << 30}, 0, nil); len(records) != 0 {
+	records = write(t, s, Retention{time.Nanosecond, 1 << 30, 1 << 30}, 0, nil)
+	if len(records) != 0 {
 		t.Fatalf("by age: %+v", records)
 	}
 }
@@ -130,7 +131,8 @@ func TestOnlyWorkThatLastsIsRecordedAsRunning(t *testing.T) {
 	for _, record := range page.Records {
 		who = append(who, record.Who)
 	}
-	if slices.Sort(who); err != nil || fmt.Sprint(who) != "[3 6 7]" || len(log.running.work) != 0 {
+	slices.Sort(who)
+	if err != nil || fmt.Sprint(who) != "[3 6 7]" || len(log.running.work) != 0 {
 		t.Errorf("running: %v, with %d left; %v", who, len(log.running.work), err)
 	}
 }

@@ -30,7 +30,8 @@ func (l *Log) Begin(record *Record) *Work {
 	w.record.Outcome = Running
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if w.place, r.work = len(r.work), append(r.work, w); !r.swept {
+	w.place, r.work = len(r.work), append(r.work, w)
+	if !r.swept {
 		r.swept = true
 		time.AfterFunc(runningAfter, l.sweep)
 	}
@@ -66,7 +67,8 @@ func (l *Log) sweep() {
 	for _, w := range overdue {
 		w.leave()
 	}
-	if r.swept = len(r.work) > 0; r.swept {
+	r.swept = len(r.work) > 0
+	if r.swept {
 		time.AfterFunc(max(next, flushAfter/5), l.sweep)
 	}
 	r.mu.Unlock()

@@ -78,7 +78,8 @@ func (r *Registry) indexGrant(g *liveGrant, next grantRecord) {
 	for _, token := range g.record.Access {
 		delete(r.grantsByHash, token.Hash)
 	}
-	if g.record = next; next.ID == "" {
+	g.record = next
+	if next.ID == "" {
 		return
 	}
 	r.grants[next.ID], r.grantsByHash[next.Family] = g, g

@@ -176,7 +176,8 @@ type Binding struct {
 // NewBinding needs a Release.
 func (p *Principal) NewBinding(ctx context.Context) *Binding {
 	b := &Binding{to: p}
-	if b.Context, b.Cancel = context.WithCancelCause(ctx); p.valid.Err() != nil {
+	b.Context, b.Cancel = context.WithCancelCause(ctx)
+	if p.valid.Err() != nil {
 		b.Cancel(errRevoked)
 	}
 	b.stop = context.AfterFunc(p.valid, func() { b.Cancel(errRevoked) })

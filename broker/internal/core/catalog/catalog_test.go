@@ -162,7 +162,8 @@ func TestAMergedSchemaLocksNoNodeOut(t *testing.T) {
 					continue
 				}
 				accepted++
-				if arguments.Set(NodeID, mcp.Quote("n")); !mergedAccepts(string(arguments.JSON())) {
+				arguments.Set(NodeID, mcp.Quote("n"))
+				if !mergedAccepts(string(arguments.JSON())) {
 					t.Fatalf("seed %d: %s is valid for\n%s\nbut not for\n%s", seed, arguments.JSON(), schema, merged)
 				}
 			}

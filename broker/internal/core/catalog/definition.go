@@ -105,7 +105,8 @@ func Central(raw mcp.Raw, name string, readOnly bool) (mcp.Object, error) {
 	if err != nil {
 		return nil, err
 	}
-	if d.members.Set("inputSchema", repair(d.members.Get("inputSchema"))); d.Aliases != nil {
+	d.members.Set("inputSchema", repair(d.members.Get("inputSchema")))
+	if d.Aliases != nil {
 		d.members = d.AsItIs() // its arguments reach it under the names that are listed
 	}
 	annotations := d.members.Object("annotations")

@@ -71,7 +71,8 @@ type flattener struct {
 }
 
 func (f *flattener) flatten(raw mcp.Raw) mcp.Object {
-	if f.branches--; f.branches < 0 {
+	f.branches--
+	if f.branches < 0 {
 		return nil
 	}
 	schema := mcp.AsObject(raw)

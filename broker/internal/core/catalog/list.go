@@ -28,7 +28,8 @@ func (l *Lister) Add(tool Tool) {
 		l.variants, l.seen, l.byServer = map[string][]*Definition{}, map[variant]bool{}, map[string][]string{}
 	}
 	if key := (variant{tool.Name, tool.Definition}); !l.seen[key] {
-		if l.seen[key] = true; l.variants[tool.Name] == nil {
+		l.seen[key] = true
+		if l.variants[tool.Name] == nil {
 			l.byServer[tool.Server] = append(l.byServer[tool.Server], tool.Name)
 		}
 		l.variants[tool.Name] = append(l.variants[tool.Name], tool.Definition)
@@ -41,7 +42,8 @@ func (l *Lister) Tools(room int) (tools []mcp.Object, leftOut int) {
 	turn := map[string]int{}
 	for server, names := range l.byServer {
 		for i, name := range slices.Sorted(slices.Values(names)) {
-			if turn[name] = i; server == wire.BuiltinServer {
+			turn[name] = i
+			if server == wire.BuiltinServer {
 				turn[name] = -1
 			}
 		}

@@ -104,7 +104,8 @@ var dependsOn = map[string][]string{
 // widen returns a schema that accepts whatever one of schemas does, as far as
 // their declared properties go. It adds no anyOf, which many clients refuse.
 func widen(schemas []mcp.Raw) mcp.Raw {
-	if schemas = distinct(schemas); len(schemas) == 1 {
+	schemas = distinct(schemas)
+	if len(schemas) == 1 {
 		return schemas[0]
 	}
 	variants := asObjects(schemas)
@@ -176,7 +177,8 @@ func typeUnion(values []mcp.Raw) mcp.Raw {
 	for _, value := range values {
 		all = append(all, types(value)...)
 	}
-	if all = distinct(all); slices.Contains(all, "number") {
+	all = distinct(all)
+	if slices.Contains(all, "number") {
 		all = slices.DeleteFunc(all, func(name string) bool { return name == "integer" })
 	}
 	if len(all) == 1 {

@@ -53,13 +53,15 @@ func (b *Builder) name(tools []Tool) {
 	}
 	taken := func(name string) bool { return users[name] > 0 || b.reserved(name) }
 	for i, tool := range tools {
-		if tools[i].Full = tool.Original; users[tool.Original] > 1 && tool.Server != wire.BuiltinServer {
+		tools[i].Full = tool.Original
+		if users[tool.Original] > 1 && tool.Server != wire.BuiltinServer {
 			tools[i].Full = tool.ServerPrefix() + tool.Original
 		} else if len(tool.Original) <= maxListedName && !unfitForName.MatchString(tool.Original) {
 			continue
 		}
 		tools[i].Name = fit(tools[i].Full, unfitForName, maxListedName, taken)
-		if users[tools[i].Name] = 1; tools[i].Full != tool.Original && users[tools[i].Full] > 0 {
+		users[tools[i].Name] = 1
+		if tools[i].Full != tool.Original && users[tools[i].Full] > 0 {
 			tools[i].Full = tools[i].Name
 		}
 	}

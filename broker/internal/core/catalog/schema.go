@@ -70,7 +70,8 @@ func (r *resolver) resolve(ref string) mcp.Raw {
 		if r.children[at] == nil {
 			r.children[at] = childrenOf(value)
 		}
-		if value = r.children[at][strings.ReplaceAll(strings.ReplaceAll(step, "~1", "/"), "~0", "~")]; value == nil {
+		value = r.children[at][strings.ReplaceAll(strings.ReplaceAll(step, "~1", "/"), "~0", "~")]
+		if value == nil {
 			return nil
 		}
 		at += "/" + step

@@ -180,7 +180,8 @@ func (b *Builder) admit(raw mcp.Raw, admitted int, seen map[string]bool) (*Defin
 	case seen[definition.Original]:
 		return nil, fmt.Errorf("its server lists the name %s twice", definition.Original)
 	}
-	if seen[definition.Original] = true; b.reserved(definition.Original) {
+	seen[definition.Original] = true
+	if b.reserved(definition.Original) {
 		return definition, errCentral
 	}
 	return definition, nil

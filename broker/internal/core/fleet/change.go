@@ -160,7 +160,8 @@ func retag(current []string, change Change) ([]string, error) {
 		if err != nil {
 			return nil, err
 		}
-		if tags = slices.DeleteFunc(tags, func(other string) bool { return other == tag }); i < len(change.AddTags) {
+		tags = slices.DeleteFunc(tags, func(other string) bool { return other == tag })
+		if i < len(change.AddTags) {
 			tags = append(tags, tag)
 		}
 		if len(tags) > maxTags {

@@ -62,7 +62,8 @@ func keepUnlistedTools(tx store.Tx, key string, manifest wire.Manifest) error {
 	room := 2*wire.MaxManifest - len(mcp.Encode(manifest))
 	for i, server := range manifest.Servers {
 		if was, known := earlier[server.Name]; known && server.Tools == nil {
-			if room -= len(mcp.Encode(was)); room < 0 {
+			room -= len(mcp.Encode(was))
+			if room < 0 {
 				break
 			}
 			was.Status, was.Error, was.Warning = server.Status, server.Error, server.Warning

@@ -44,7 +44,8 @@ func (f *Fleet) NewPairingCode(by *authn.Principal, permissions []string) (code 
 			if time.Now().After(other.ExpiresAt) {
 				return tx.Delete(key)
 			}
-			if open++; open >= maxOpenCodes {
+			open++
+			if open >= maxOpenCodes {
 				return fault.New(fault.RateLimited,
 					"%d pairing codes are waiting to be used. Use some, or let them expire.", open)
 			}

@@ -35,7 +35,8 @@ func (g *codeGuard) try(right func() bool) bool {
 		g.wrong = 0
 		return true
 	}
-	if g.wrong++; g.wrong >= freeCodes {
+	g.wrong++
+	if g.wrong >= freeCodes {
 		const maxPause = 11 // doublings: 17 hours
 		g.until = time.Now().Add(stepSeconds * time.Second << min(g.wrong-freeCodes, maxPause))
 	}
@@ -68,7 +69,8 @@ func (r *record) spendCode(secret, code string) bool {
 func (a *Account) EnableSecondFactor(ctx context.Context, s *SignIn, password, secret, code string) error {
 	return a.reauthorized(ctx, s, password, "owner.second_factor.on", func(r *record) error {
 		const shortestSecret = 32
-		if r.LastStep = 0; len(secret) < shortestSecret || !r.spendCode(secret, code) {
+		r.LastStep = 0
+		if len(secret) < shortestSecret || !r.spendCode(secret, code) {
 			return fault.New(fault.InvalidArgument,
 				"That is not the app's present code, so nothing was changed. Check the clock of both machines.")
 		}

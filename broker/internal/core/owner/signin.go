@@ -62,7 +62,8 @@ func (a *Account) adoptSignIns() {
 	live := map[authn.Hash]*SignIn{}
 	for _, stored := range a.record.SignIns {
 		s := a.live[stored.Hash]
-		if delete(a.live, stored.Hash); s == nil {
+		delete(a.live, stored.Hash)
+		if s == nil {
 			valid, end := context.WithCancel(context.Background())
 			s = &SignIn{
 				authn.NewPrincipal(valid, authn.Owner, stored.ID, a.record.User, authz.FullScope()),

@@ -22,7 +22,8 @@ func TestAPoolKeepsItsBoundsAndGetsAllBack(t *testing.T) {
 			pool.TryGrow(room, holder, random.Int64N(1<<random.IntN(25)))
 		default:
 			taken, free := pool.Try(holder, random.Int64N(1<<random.IntN(25)))
-			if room.Merge(&taken); !free {
+			room.Merge(&taken)
+			if !free {
 				refusals++
 			}
 		}

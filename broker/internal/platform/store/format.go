@@ -77,7 +77,8 @@ func checkFormat(s Store, dataDir string) (secret []byte, err error) {
 		secret = []byte(rand.Text() + rand.Text() + "\n")
 		err = WriteFile(path, secret, 0o600)
 	}
-	switch secret = cleanSecret(secret); {
+	secret = cleanSecret(secret)
+	switch {
 	case err != nil:
 		return nil, fmt.Errorf("the database needs its sealing key; restore the file from a backup: %w", err)
 	case len(secret) < 32:

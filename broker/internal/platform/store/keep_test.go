@@ -180,7 +180,8 @@ func TestADumpIsOneMomentWhileWritesAndCollectionsGoOn(t *testing.T) {
 		if key == FormatKey {
 			return nil
 		}
-		if seen++; !bytes.Equal(value, make([]byte, 1+(seen-1)*400)) {
+		seen++
+		if !bytes.Equal(value, make([]byte, 1+(seen-1)*400)) {
 			return fmt.Errorf("%s has %d bytes, of round %v", key, len(value), value[:1])
 		}
 		return moveOn()
@@ -279,7 +280,8 @@ func TestAMigrationTakesOneBackupFirstAndResumes(t *testing.T) {
 	var events []string
 	failing := "backup"
 	event := func(name string) error {
-		if events = append(events, name); name == failing {
+		events = append(events, name)
+		if name == failing {
 			return errors.New(name + " fails")
 		}
 		return nil

@@ -102,7 +102,8 @@ func (s *Service) describeFleet(ctx context.Context, caller *authn.Principal, qu
 		if !sees(caller, node) || !query.selects(central, caller, node) {
 			continue
 		}
-		if answer.TotalNodes++; answer.TotalNodes <= query.Offset || len(entries) == contextNodes {
+		answer.TotalNodes++
+		if answer.TotalNodes <= query.Offset || len(entries) == contextNodes {
 			continue
 		}
 		entry := describe(central, caller, node)
@@ -118,7 +119,8 @@ func (s *Service) describeFleet(ctx context.Context, caller *authn.Principal, qu
 	size := 0
 	for _, entry := range entries {
 		encoded := mcp.Encode(entry)
-		if size += len(encoded); len(answer.Nodes) > 0 && size > contextBytes {
+		size += len(encoded)
+		if len(answer.Nodes) > 0 && size > contextBytes {
 			break
 		}
 		answer.Nodes = append(answer.Nodes, encoded)
@@ -158,7 +160,8 @@ func describe(central *central, caller *authn.Principal, node *fleet.Node) nodeE
 		if !central.mayUse(caller, &tool) {
 			continue
 		}
-		if usable[tool.Server]++; len(entry.Capabilities) < contextTools {
+		usable[tool.Server]++
+		if len(entry.Capabilities) < contextTools {
 			entry.Capabilities = append(entry.Capabilities, tool.Name)
 		} else {
 			entry.MoreTools++

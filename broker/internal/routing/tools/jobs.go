@@ -231,7 +231,8 @@ func (j *job) finish(r *row, result mcp.Object, err error) {
 				"Call the tool by itself.", t.maxResults)
 	}
 	before := r.size()
-	if r.Status = failed; err != nil {
+	r.Status = failed
+	if err != nil {
 		failure := fault.Public(t.ctx, err)
 		r.Error = &fault.Error{
 			Code:    fault.Code(catalog.Clip(string(failure.Code), maxRowError)),
@@ -287,7 +288,8 @@ func (j *job) report(handedOut bool) (result mcp.Raw, done bool) {
 	}
 	j.table.mu.Unlock()
 	answer := map[string]any{"tool": j.tool, "results": rows, "counts": counts, "done": counts[isRunning] == 0}
-	if done = counts[isRunning] == 0; handedOut || !done {
+	done = counts[isRunning] == 0
+	if handedOut || !done {
 		answer["handle"] = j.handle
 	}
 	if !done {

@@ -17,7 +17,8 @@ func TestOldResultsAreFreedWithoutAnotherCall(t *testing.T) {
 		_, err := table.start(t.Context(), &authn.Principal{}, "t", 1, []*row{{}},
 			func(context.Context, *row, *memory.Reservation) (mcp.Object, error) { return nil, nil })
 		time.Sleep(jobMemory + 2*time.Minute)
-		if table.close(); err != nil || len(table.all) > 0 || table.sizes.Total() > 0 {
+		table.close()
+		if err != nil || len(table.all) > 0 || table.sizes.Total() > 0 {
 			t.Errorf("%d jobs of %d bytes are kept: %v", len(table.all), table.sizes.Total(), err)
 		}
 	})

@@ -44,7 +44,8 @@ func fitLocal(local mcp.Raw, room int) mcp.Raw {
 	}
 	const maxCuts = 64
 	for cuts := 0; len(local) > room; cuts++ {
-		if local = shorten(local, len(local)-room); cuts == maxCuts {
+		local = shorten(local, len(local)-room)
+		if cuts == maxCuts {
 			local = mcp.Raw(`{"skills":[],"dynamic_mcp":[],"rules":[]}`)
 		}
 	}

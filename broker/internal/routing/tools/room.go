@@ -18,7 +18,8 @@ func (s *Service) Reserve(ctx context.Context, caller *authn.Principal, into *me
 // keepInRoom is for a plugin's result. That is in memory already, so it cannot wait.
 func (s *Service) keepInRoom(caller *authn.Principal, into *memory.Reservation, result mcp.Raw) error {
 	room, free := s.opts.Results.Try(caller.ID, int64(len(result)))
-	if into.Merge(&room); !free {
+	into.Merge(&room)
+	if !free {
 		return memory.ErrResultLost
 	}
 	return nil

@@ -68,7 +68,9 @@ func (s *Service) converse(
 			return result, err
 		}
 		questions := result.Object("inputRequests")
-		if state = result.Get("requestState"); len(questions) > maxQuestions || len(questions) == 0 && state == nil || mcp.NameParam(cmp.Or(call.Method, mcp.CallTool)) == "" {
+		state = result.Get("requestState")
+		if len(questions) > maxQuestions || len(questions) == 0 && state == nil ||
+			mcp.NameParam(cmp.Or(call.Method, mcp.CallTool)) == "" {
 			return nil, fault.New(fault.InvalidResult, "The server asked for input in a way that MCP does not allow.")
 		}
 		if request.Rounds {
@@ -82,7 +84,8 @@ func (s *Service) converse(
 		}
 		asking, done := whileAsked(ctx, askedAt{caller, node, call.Server}, state)
 		responses = request.answer(asking, questions)
-		if done(); ctx.Err() != nil {
+		done()
+		if ctx.Err() != nil {
 			abandon(ctx, caller, node, call.Server, state)
 			return nil, context.Cause(ctx)
 		}

@@ -35,14 +35,16 @@ func errUnknownTool(name string) error {
 func (s *Service) address(
 	caller *authn.Principal, request Request, arguments mcp.Object,
 ) (node *fleet.Node, call wire.Call, tool *catalog.Tool, err error) {
-	switch node = request.Node; {
+	node = request.Node
+	switch {
 	case request.Method != "":
 		if refusal := s.CheckBeyondTools(caller, request.Place, request.Method); refusal != nil {
 			return node, call, nil, refusal
 		}
 		return node, wire.Call{Server: request.Server, Method: request.Method}, nil, nil
 	case node != nil:
-		if tool = s.toolAt(caller, request.Place, request.Tool); tool == nil {
+		tool = s.toolAt(caller, request.Place, request.Tool)
+		if tool == nil {
 			err = errUnknownTool(request.Tool)
 		}
 	case request.on != nil:
@@ -115,7 +117,8 @@ type providers struct {
 }
 
 func (p *providers) add(node *fleet.Node) {
-	if p.count++; p.count <= maxSuggested {
+	p.count++
+	if p.count <= maxSuggested {
 		p.first = append(p.first, node)
 	}
 }

@@ -56,7 +56,8 @@ func (s *Service) searchFleet(
 	words := strings.FieldsFunc(strings.ToLower(query.Query), func(r rune) bool {
 		return !unicode.IsLetter(r) && !unicode.IsDigit(r)
 	})
-	if words = words[:min(len(words), maxSearchWords)]; len(words) > 0 {
+	words = words[:min(len(words), maxSearchWords)]
+	if len(words) > 0 {
 		variants = slices.DeleteFunc(variants, func(v *variant) bool { return !v.match(words) })
 	}
 	slices.SortStableFunc(variants, func(a, b *variant) int {
@@ -67,7 +68,8 @@ func (s *Service) searchFleet(
 	answer := map[string]any{"total": len(variants), "truncated": false}
 	for _, v := range variants[min(query.Offset, uint(len(variants))):] {
 		entry := v.describe()
-		if size += len(entry); len(found) == searchTools || len(found) > 0 && size > contextBytes {
+		size += len(entry)
+		if len(found) == searchTools || len(found) > 0 && size > contextBytes {
 			answer["truncated"], answer["next_offset"] = true, query.Offset+uint(len(found))
 			break
 		}

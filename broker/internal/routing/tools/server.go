@@ -148,7 +148,8 @@ var changesList = mcp.Raw(`{"listChanged":true}`)
 func (s *Service) Greeting(caller *authn.Principal, place Place) Greeting {
 	greeting := Greeting{Capabilities: mcp.Object{{Name: "tools", Value: changesList}}}
 	if place == (Place{}) {
-		if greeting.Instructions = instructions; s.hasApps(caller) {
+		greeting.Instructions = instructions
+		if s.hasApps(caller) {
 			greeting.Capabilities.Set("resources", mcp.Raw("{}"))
 		}
 	}

@@ -82,7 +82,8 @@ func (v *View) fill(caller *authn.Principal, nodes []*fleet.Node, maxListed int)
 			if v.providers[tool.Name] == nil {
 				v.providers[tool.Name] = &providers{}
 			}
-			if v.providers[tool.Name].add(node); tool.Full != tool.Name && v.providers[tool.Full] == nil {
+			v.providers[tool.Name].add(node)
+			if tool.Full != tool.Name && v.providers[tool.Full] == nil {
 				v.providers[tool.Full] = v.providers[tool.Name]
 			}
 		}

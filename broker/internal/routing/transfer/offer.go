@@ -86,7 +86,8 @@ func readDescription(described mcp.Object) (ticket, bool) {
 	t.size, t.digest = size, [sha256.Size]byte(digest)
 	t.expires = time.Now().Add(min(time.Until(expires)+time.Millisecond, maxLife))
 	// A name that is a path could lead a careless client out of its folder.
-	if t.name = strings.ReplaceAll(t.name, "/", "_"); t.name == "." || t.name == ".." {
+	t.name = strings.ReplaceAll(t.name, "/", "_")
+	if t.name == "." || t.name == ".." {
 		t.name = "file"
 	}
 	if kind, _, err := mime.ParseMediaType(described.Text("mime_type")); err == nil && len(kind) <= maxMIME {

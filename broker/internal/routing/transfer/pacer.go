@@ -76,7 +76,8 @@ func (p *pacer) observe(s sample, now time.Time) {
 	}
 	switch {
 	case p.remeasures > 0:
-		if p.remeasures--; p.remeasures == 1 {
+		p.remeasures--
+		if p.remeasures == 1 {
 			p.base, p.baseAt = p.shortest, now
 		}
 	case now.Sub(p.baseAt) > baseLife:
@@ -145,7 +146,8 @@ func (f *flow) asked(size int) (ahead int64) {
 	p := f.pacer
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if f.reads++; f.reads == 1 {
+	f.reads++
+	if f.reads == 1 {
 		p.flows.Add(f.credential, 1)
 	}
 	p.inFlight += int64(size)
@@ -156,7 +158,8 @@ func (f *flow) arrived(s sample, ok bool) {
 	p := f.pacer
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if f.reads--; f.reads == 0 {
+	f.reads--
+	if f.reads == 0 {
 		p.flows.Release(f.credential, 1)
 	}
 	p.inFlight -= int64(s.size)

@@ -99,7 +99,8 @@ func (s *Service) redeem(r *http.Request) (t ticket, holder *authn.Principal, no
 	if !time.Now().Before(t.expires) {
 		return t, nil, nil, fault.New(fault.Expired, "This link has expired. Publish the file again.")
 	}
-	if holder, ok = s.opts.Access.Lookup(t.holderID); !ok {
+	holder, ok = s.opts.Access.Lookup(t.holderID)
+	if !ok {
 		return t, nil, nil, fault.New(fault.Expired, "The token that obtained this link has expired or been revoked.")
 	}
 	if node, err = s.opts.Fleet.Find(t.nodeID); err != nil || !t.allowedTo(holder, node) {

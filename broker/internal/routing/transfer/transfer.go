@@ -115,7 +115,8 @@ func (t *transfer) askAhead(ctx context.Context) {
 	allowance, size := t.flow.allowance()
 	for t.next < t.response.end && (t.held == 0 || t.held+size/2 <= allowance) {
 		for !t.service.budget.resize(t.ticket.holderID, t.held, t.held+size) {
-			if size /= 2; size < wire.MinChunk {
+			size /= 2
+			if size < wire.MinChunk {
 				return
 			}
 		}

@@ -23,7 +23,8 @@ type group struct {
 }
 
 func (g *group) add(name, trouble string) {
-	if g.names = append(g.names, name); len(g.names) == 1 {
+	g.names = append(g.names, name)
+	if len(g.names) == 1 {
 		g.example = trouble
 	}
 }

@@ -56,7 +56,8 @@ func (v *visit) walk(ctx context.Context) (found findings) {
 	}
 	v.client = v.route.Client(trustOnly(leaf))
 	arrival, reached := v.arrive(ctx)
-	if found = append(found, reached); arrival == nil {
+	found = append(found, reached)
+	if arrival == nil {
 		return found
 	}
 	return append(found,

@@ -57,7 +57,8 @@ func (c *child) Start(context.Context) error {
 		defer toLibrary.Close()
 		stdout, stderr := c.output.newLines(c.handshakeFinder(toLibrary)), c.output.newLines(nil)
 		err := c.start(stdout, stderr)
-		if started <- err; err != nil {
+		started <- err
+		if err != nil {
 			return
 		}
 		stop := context.AfterFunc(c.ctx, func() { _ = toLibrary.Close() })

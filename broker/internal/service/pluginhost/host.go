@@ -117,7 +117,8 @@ func Open(opts Options) (*Host, error) {
 	plugins := map[string]*plugin{}
 	for _, r := range records {
 		p, loadErr := h.load(r)
-		if err = errors.Join(err, loadErr); loadErr == nil {
+		err = errors.Join(err, loadErr)
+		if loadErr == nil {
 			plugins[p.name] = p
 		}
 	}

@@ -82,7 +82,8 @@ func (h *Host) deploy(ctx context.Context, next program, name string, audited au
 		return nil, notStarted(process, err)
 	}
 	p, known := (*h.plugins.Load())[declaration.GetName()]
-	if err = cmp.Or(h.checkSettled(declaration.GetName()), h.checkFit(declaration)); name != "" && name != declaration.GetName() {
+	err = cmp.Or(h.checkSettled(declaration.GetName()), h.checkFit(declaration))
+	if name != "" && name != declaration.GetName() {
 		err = fault.New(fault.Conflict,
 			"The program of %s now calls itself %s. Install it again.", name, declaration.GetName())
 	}

@@ -70,7 +70,10 @@ func (o *output) add(line string) {
 	event := o.log.WithLevel(level)
 	if message := fields.Text("msg"); message != "" {
 		line = message
-		if fields = slices.DeleteFunc(fields, func(m mcp.Member) bool { return m.Name == "msg" || m.Name == "level" || m.Name == "time" }); len(fields) > 0 {
+		fields = slices.DeleteFunc(fields, func(m mcp.Member) bool {
+			return m.Name == "msg" || m.Name == "level" || m.Name == "time"
+		})
+		if len(fields) > 0 {
 			event = event.RawJSON("fields", mcp.OneLine(fields.JSON()))
 		}
 	}
@@ -104,7 +107,8 @@ func (l *lines) Write(p []byte) (int, error) {
 
 func (l *lines) flush() {
 	line := strings.ToValidUTF8(strings.TrimSpace(string(l.line)), "\ufffd")
-	if l.line = l.line[:0]; line != "" && (l.taken == nil || !l.taken(line)) {
+	l.line = l.line[:0]
+	if line != "" && (l.taken == nil || !l.taken(line)) {
 		l.output.add(line)
 	}
 }

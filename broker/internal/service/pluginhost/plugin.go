@@ -63,7 +63,8 @@ type plugin struct {
 func (p *plugin) update(change func()) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if change(); p.current != nil {
+	change()
+	if p.current != nil {
 		p.started.Store(true)
 	}
 	close(p.changed)

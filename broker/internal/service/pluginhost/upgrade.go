@@ -22,7 +22,8 @@ func Outdated(db store.Store, bundled []Bundled) (names string, err error) {
 		if errors.Is(err, store.ErrNotFound) || err == nil && stored.Enabled {
 			name, err = outdated(db, b.Manifest)
 		}
-		if names += name; err != nil {
+		names += name
+		if err != nil {
 			return "", err
 		}
 	}

@@ -34,7 +34,8 @@ func (p *Period) add(other *Period) {
 func (p *Period) Quantile(share float64) float64 {
 	left := math.Ceil(share * float64(p.Calls))
 	for class, count := range p.durations {
-		if left -= float64(count); left <= 0 && count > 0 {
+		left -= float64(count)
+		if left <= 0 && count > 0 {
 			return shortestMS * math.Exp2((float64(class)+0.5)/2)
 		}
 	}
@@ -68,7 +69,8 @@ func (t *Trend) Count(record *audit.Record) {
 		p = &Period{Start: minute}
 		t.ring[slot(minute)] = p
 	}
-	if p.Calls++; record.Failed() {
+	p.Calls++
+	if record.Failed() {
 		p.Errors++
 	}
 	p.durations[min(int(2*math.Log2(max(record.DurationMS/shortestMS, 1))), classes-1)]++

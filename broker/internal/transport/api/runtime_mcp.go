@@ -71,7 +71,8 @@ func (a *API) setVariable(r request) (any, error) {
 func withoutValue(err error, value string) error {
 	const telling = 6 // bytes; fewer occur in any sentence
 	refusal, coded := errors.AsType[*fault.Error](err)
-	if value = strings.TrimSpace(value); !coded || len(value) < telling {
+	value = strings.TrimSpace(value)
+	if !coded || len(value) < telling {
 		return err
 	}
 	if before, _, quoted := strings.Cut(refusal.Message, value[:telling]); quoted {

@@ -63,7 +63,8 @@ func fieldsOf(schema mcp.Object) (fields []field) {
 func onlyType(declared mcp.Raw) (kind string) {
 	var kinds []string
 	if json.Unmarshal(declared, &kind) != nil && json.Unmarshal(declared, &kinds) == nil {
-		if kinds = slices.DeleteFunc(kinds, func(k string) bool { return k == "null" }); len(kinds) == 1 {
+		kinds = slices.DeleteFunc(kinds, func(k string) bool { return k == "null" })
+		if len(kinds) == 1 {
 			return kinds[0]
 		}
 	}

@@ -35,7 +35,8 @@ func (v *visit) ask(ctx context.Context, method, target string, body, answer any
 		return err
 	}
 	got := newCapture(0)
-	switch v.console.management.ServeHTTP(got, r); {
+	v.console.management.ServeHTTP(got, r)
+	switch {
 	case got.status/100 == 3: // the mux has cleaned the path
 		return errDamaged
 	case got.status/100 != 2:
@@ -69,7 +70,8 @@ func (c *capture) WriteHeader(status int) { c.status = status }
 func (c *capture) Flush()                 {}
 
 func (c *capture) Write(p []byte) (int, error) {
-	if c.cut = c.limit > 0 && c.body.Len()+len(p) > c.limit; c.cut {
+	c.cut = c.limit > 0 && c.body.Len()+len(p) > c.limit
+	if c.cut {
 		return 0, io.ErrShortWrite
 	}
 	return c.body.Write(p)

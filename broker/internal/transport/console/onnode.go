@@ -56,7 +56,8 @@ func chosen(serve func(onNode) error) serve {
 			if isForm {
 				return errDamaged
 			}
-			if named = v.console.Owner.Preference(v.Request, nodePreference); named == "" {
+			named = v.console.Owner.Preference(v.Request, nodePreference)
+			if named == "" {
 				return v.redirect(n.Section + chooser)
 			}
 		}

@@ -108,7 +108,8 @@ func (v *visit) protectForms(whole *bytes.Buffer) []byte {
 	protected := make([]byte, 0, whole.Len()+1024)
 	for tokens := html.NewTokenizer(whole); ; {
 		kind := tokens.Next()
-		if protected = append(protected, tokens.Raw()...); kind == html.ErrorToken {
+		protected = append(protected, tokens.Raw()...)
+		if kind == html.ErrorToken {
 			return protected
 		}
 		if kind == html.StartTagToken && postsHere(tokens) {

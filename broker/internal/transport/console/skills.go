@@ -46,7 +46,8 @@ func showSkill(n onNode) error {
 		found, files := map[string]any{"Skill": skill}, skill.List("files")
 		if files == nil {
 			listed, err := n.skill(ctx, "files")
-			if files = listed.List("files"); err != nil {
+			files = listed.List("files")
+			if err != nil {
 				found["NoFiles"] = fault.Public(ctx, err)
 			}
 		}

@@ -12,7 +12,8 @@ type snippet struct{ Client, Where, Text string }
 func snippets(endpoint, token string) []snippet {
 	bearer := "Bearer " + token
 	inFile := func(list, addressKey string, server map[string]any) string {
-		if server[addressKey] = endpoint; token != "" {
+		server[addressKey] = endpoint
+		if token != "" {
 			server["headers"] = map[string]string{"Authorization": bearer}
 		}
 		return serversFile(list, server)

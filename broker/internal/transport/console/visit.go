@@ -56,7 +56,8 @@ func (v *visit) readForm(limit int64) error {
 	control := http.NewResponseController(v.w)
 	_ = control.SetReadDeadline(time.Now().Add(formTimeout)) // ParseForm reports a dead connection
 	defer control.SetReadDeadline(time.Time{})
-	if v.Body = http.MaxBytesReader(v.w, v.Body, limit); v.ParseForm() != nil {
+	v.Body = http.MaxBytesReader(v.w, v.Body, limit)
+	if v.ParseForm() != nil {
 		return fault.New(fault.InvalidArgument,
 			"The form did not arrive whole, or is over %s.", humanize.IBytes(uint64(limit)))
 	}

@@ -40,7 +40,8 @@ func (e *Edge) startACME(dataDir string, log zerolog.Logger) (*acme, error) {
 		if err != nil {
 			return nil, fmt.Errorf("--acme-ca-root: %w", err)
 		}
-		if template.TrustedRoots = x509.NewCertPool(); !template.TrustedRoots.AppendCertsFromPEM(roots) {
+		template.TrustedRoots = x509.NewCertPool()
+		if !template.TrustedRoots.AppendCertsFromPEM(roots) {
 			return nil, fmt.Errorf("--acme-ca-root: %s holds no PEM certificate", s.ACMECARoot)
 		}
 	}

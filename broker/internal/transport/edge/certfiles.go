@@ -33,7 +33,8 @@ func (c *certFiles) load() error {
 		return nil
 	}
 	pair, err := tls.LoadX509KeyPair(c.certPath, c.keyPath)
-	if c.problem.Store(&err); err != nil {
+	c.problem.Store(&err)
+	if err != nil {
 		return fmt.Errorf("cannot use --tls-cert and --tls-key, which must be a matching pair in PEM: %w", err)
 	}
 	c.current = &pair

@@ -61,7 +61,8 @@ func (g *Gateway) open(r *http.Request, caller *authn.Principal, body []byte) (*
 	stated, header := x.meta.Text(mcp.MetaVersion), r.Header.Get(mcp.HeaderVersion)
 	switch {
 	case x.Method == "initialize" && stated == "":
-		if x.version = x.params.Text("protocolVersion"); !slices.Contains(legacyVersions, x.version) {
+		x.version = x.params.Text("protocolVersion")
+		if !slices.Contains(legacyVersions, x.version) {
 			x.version = mcp.LatestLegacy
 		}
 		return x, nil
@@ -72,7 +73,8 @@ func (g *Gateway) open(r *http.Request, caller *authn.Principal, body []byte) (*
 		return x, unsupported(header)
 	}
 	if id := r.Header.Get(mcp.HeaderSession); id != "" {
-		if x.session = g.sessions.find(caller, id); x.session == nil {
+		x.session = g.sessions.find(caller, id)
+		if x.session == nil {
 			return x, errUnknownSession
 		}
 	}

@@ -29,7 +29,8 @@ func FuzzEnvelope(f *testing.F) {
 		x, why := new(Gateway).open(r, &authn.Principal{}, body)
 		if why != nil {
 			w := httptest.NewRecorder()
-			if refuse(w, x.ID, why); !json.Valid(w.Body.Bytes()) {
+			refuse(w, x.ID, why)
+			if !json.Valid(w.Body.Bytes()) {
 				t.Fatalf("refused with %s", w.Body)
 			}
 			return

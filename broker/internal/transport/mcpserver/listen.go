@@ -58,7 +58,8 @@ func (g *Gateway) listen(ctx context.Context, x *exchange, out *reply) (mcp.Obje
 	acknowledged, listed := make(chan struct{}), g.opts.Tools.View(x.caller, g.place).Digest
 	watch, closeIt, err := g.streams.open(ctx, x.caller.ID, "", func(ctx context.Context) *tools.Watch {
 		return g.opts.Tools.Watch(ctx, x.caller, g.place, listed, func(method string, params mcp.Raw) {
-			if <-acknowledged; wanted.has(method) {
+			<-acknowledged
+			if wanted.has(method) {
 				out.notify(mcp.Message{Method: method, Params: tagged(mcp.AsObject(params)).JSON()}.JSON())
 			}
 		})
@@ -108,7 +109,8 @@ func (g *Gateway) serveStream(w http.ResponseWriter, r *http.Request, caller *au
 		}
 		closeIt()
 	}
-	if out.stop(); err != nil && !out.started {
+	out.stop()
+	if err != nil && !out.started {
 		refuseWith(w, r, err)
 	}
 }

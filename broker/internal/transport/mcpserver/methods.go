@@ -22,7 +22,8 @@ func (g *Gateway) answer(ctx context.Context, x *exchange, out *reply) (answer m
 	if x.modern() {
 		meta := result.Object("_meta")
 		meta.Set(mcp.MetaServerInfo, g.serverInfo)
-		if result.Set("_meta", meta.JSON()); result.Text("resultType") != mcp.InputRequired {
+		result.Set("_meta", meta.JSON())
+		if result.Text("resultType") != mcp.InputRequired {
 			result.Set("resultType", mcp.Raw(`"complete"`))
 		}
 	}

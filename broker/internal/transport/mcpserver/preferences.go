@@ -90,7 +90,8 @@ func (p *preferences) change(credential, key string, change func(*preference)) e
 	if next.LogLevel == "" && len(next.URIs) == 0 {
 		dropped = []string{key}
 	} else if !exists && !p.usage.Allows(p.limit, credential, 1) {
-		if dropped = p.replaceable(credential); dropped == nil {
+		dropped = p.replaceable(credential)
+		if dropped == nil {
 			return fault.New(fault.RateLimited,
 				"Too many sessions have subscriptions or a log level. Nothing was changed.")
 		}

@@ -53,7 +53,8 @@ func (g *Gateway) relay(ctx context.Context, x *exchange, out *reply) (mcp.Objec
 }
 
 func (g *Gateway) requestOf(x *exchange, out *reply) (request tools.Request, refusal *mcp.Error) {
-	if request.Place = g.place; x.Method != mcp.CallTool {
+	request.Place = g.place
+	if x.Method != mcp.CallTool {
 		request.Method = x.Method
 	} else if request.Tool, request.Arguments = x.params.Text("name"), x.params.Get("arguments"); request.Tool == "" {
 		return request, mcp.Errorf(mcp.CodeInvalidParams, `tools/call needs the "name" of a tool.`)

@@ -115,7 +115,8 @@ func (o *reply) sendElement(answer []byte) {
 
 // finishBatch sends the answers that sendElement has not.
 func (o *reply) finishBatch(answers []mcp.Raw) {
-	if o.stop(); !o.started {
+	o.stop()
+	if !o.started {
 		o.finish(http.StatusOK, mcp.Array(answers))
 		return
 	}

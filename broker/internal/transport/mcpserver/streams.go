@@ -54,7 +54,8 @@ func (s *streams) open(
 		opened.Close()
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		if s.byCaller[callerID]--; s.byCaller[callerID] == 0 {
+		s.byCaller[callerID]--
+		if s.byCaller[callerID] == 0 {
 			delete(s.byCaller, callerID)
 		}
 		if s.byKey[key] == opened {

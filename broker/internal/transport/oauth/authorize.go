@@ -59,14 +59,16 @@ func (s *Server) Read(ctx context.Context, query url.Values) (*Request, error) {
 			"The client asked to be answered at an address that it has not registered, so it gets no answer.")
 	}
 	redirect, _ := url.Parse(r.RedirectURI) // it is safe, so it parses
-	if r.Destination, r.Local = redirect.Hostname(), wire.IsLoopback(redirect.Hostname()); redirect.Scheme != "http" && redirect.Scheme != "https" {
+	r.Destination, r.Local = redirect.Hostname(), wire.IsLoopback(redirect.Hostname())
+	if redirect.Scheme != "http" && redirect.Scheme != "https" {
 		r.Destination, r.Local = redirect.Scheme+":", true
 	}
 	if document, err := url.Parse(c.ID); err == nil {
 		r.DocumentHost = document.Hostname()
 	}
 	r.Resource = s.resourceOf(query["resource"], fleetPath)
-	switch r.NodeID, r.Server, _ = endpointOf(r.Resource); {
+	r.NodeID, r.Server, _ = endpointOf(r.Resource)
+	switch {
 	case query.Get("response_type") != string(oidc.ResponseTypeCode):
 		r.Refusal = r.refuse(&oidc.Error{
 			ErrorType: "unsupported_response_type", Description: "Only the response_type code is supported.",

@@ -61,7 +61,8 @@ func (s *Server) resourceOf(indicators []string, standard string) string {
 			return ""
 		}
 		earlier := resource
-		if resource = s.resourceAt(u.EscapedPath()); i > 0 && resource != earlier {
+		resource = s.resourceAt(u.EscapedPath())
+		if i > 0 && resource != earlier {
 			return ""
 		}
 	}

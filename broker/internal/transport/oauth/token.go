@@ -34,7 +34,8 @@ func (c *codes) issue(challenge string, grant authn.Grant) string {
 	secret, hash := authn.NewSecret("nxo_")
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if maps.DeleteFunc(c.byHash, func(_ authn.Hash, old *code) bool { return time.Now().After(old.expires) }); c.byHash == nil {
+	maps.DeleteFunc(c.byHash, func(_ authn.Hash, old *code) bool { return time.Now().After(old.expires) })
+	if c.byHash == nil {
 		c.byHash = map[authn.Hash]*code{}
 	}
 	c.byHash[hash] = &code{challenge, grant, time.Now().Add(codeLife)}

@@ -157,7 +157,8 @@ func (op Operation) parameters() (parameters []object) {
 		if p.Enum != nil {
 			schema["enum"] = p.Enum
 		}
-		if parameter["schema"] = schema; p.Description != "" {
+		parameter["schema"] = schema
+		if p.Description != "" {
 			parameter["description"] = p.Description
 		}
 	}

@@ -37,7 +37,8 @@ func newSearch(text string) search {
 	for _, r := range s.folded {
 		switch {
 		case unspaced(r):
-			if spaced.WriteString(" " + string(r) + " "); unspaced(previous) {
+			spaced.WriteString(" " + string(r) + " ")
+			if unspaced(previous) {
 				s.terms[string([]rune{previous, r})] = true
 			}
 		case unicode.IsLetter(r) || unicode.IsNumber(r) || unicode.IsMark(r):

@@ -34,7 +34,8 @@ func latestRuns(ctx context.Context, most int) ([]Run, error) {
 		if err != nil {
 			return nil, fmt.Errorf("reading the history of Stage 3: %w", err)
 		}
-		if runs = append(runs, run); len(runs) == most {
+		runs = append(runs, run)
+		if len(runs) == most {
 			break
 		}
 	}

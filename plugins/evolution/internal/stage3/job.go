@@ -159,7 +159,8 @@ func (j *Job) History(ctx context.Context, _ struct{}) (History, error) {
 	runs, err := latestRuns(ctx, runsKept)
 	h := History{Enabled: s.Enabled, Runs: runs}
 	if s.Enabled {
-		if h.NextRunAt = time.Now().UTC(); len(runs) > 0 && s.dueAt(runs[0]).After(h.NextRunAt) {
+		h.NextRunAt = time.Now().UTC()
+		if len(runs) > 0 && s.dueAt(runs[0]).After(h.NextRunAt) {
 			h.NextRunAt = s.dueAt(runs[0])
 		}
 	}

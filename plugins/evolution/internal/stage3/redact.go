@@ -71,7 +71,8 @@ func cleanEach(texts ...*string) {
 func cleanList(texts []string, most, room int) (cleaned []string) {
 	for _, text := range texts[:min(len(texts), most)] {
 		text = clean(text)
-		if room -= len(text); room < 0 {
+		room -= len(text)
+		if room < 0 {
 			break
 		}
 		cleaned = append(cleaned, text)

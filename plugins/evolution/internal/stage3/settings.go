@@ -76,7 +76,8 @@ func chatURL(address string) (string, error) {
 	case u.User != nil:
 		return "", invalid("endpoint may not hold a user name or a password; set api_key instead.")
 	}
-	if u.Path = strings.TrimRight(u.Path, "/"); u.Path == "" {
+	u.Path = strings.TrimRight(u.Path, "/")
+	if u.Path == "" {
 		u.Path = "/v1"
 	}
 	u.Path = strings.TrimSuffix(u.Path, "/chat/completions") + "/chat/completions"

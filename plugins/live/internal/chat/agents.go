@@ -57,7 +57,8 @@ func (s *Service) describe(record agentRecord) Agent {
 // findAgent takes a name, in any letter case, or an id.
 func findAgent(ctx context.Context, nameOrID string) (agentRecord, error) {
 	missing := sdk.Errorf(sdk.NotFound, "There is no agent %.64q.", nameOrID)
-	if nameOrID = strings.TrimSpace(nameOrID); !agentName.MatchString(nameOrID) {
+	nameOrID = strings.TrimSpace(nameOrID)
+	if !agentName.MatchString(nameOrID) {
 		return agentRecord{}, missing
 	}
 	record, version, err := load[agentRecord](ctx, agentKey(nameOrID))
@@ -123,7 +124,8 @@ func (s *Service) Agent(ctx context.Context, nameOrID string) (Agent, error) {
 
 // CreateAgent makes an agent and its key.
 func (s *Service) CreateAgent(ctx context.Context, name string) (Enrolment, error) {
-	if name = strings.TrimSpace(name); !agentName.MatchString(name) || strings.EqualFold(name, owner) {
+	name = strings.TrimSpace(name)
+	if !agentName.MatchString(name) || strings.EqualFold(name, owner) {
 		return Enrolment{}, sdk.Errorf(sdk.InvalidArgument,
 			`An agent's name has up to 64 letters, digits, '_', '.' and '-', starts with a letter or digit, and is not "owner". Try one like claude-laptop.`)
 	}

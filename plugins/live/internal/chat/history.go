@@ -95,7 +95,8 @@ func readIndexed(
 		if err != nil {
 			return nil, false, err
 		}
-		if more = len(keys) == limit; more {
+		more = len(keys) == limit
+		if more {
 			break
 		}
 		keys = append(keys, numbered(messagePrefix, numberOf(entry.Key)))
@@ -104,7 +105,8 @@ func readIndexed(
 		if err != nil {
 			return nil, false, err
 		}
-		if budget -= len(m.Text); budget < 0 && len(records) > 0 {
+		budget -= len(m.Text)
+		if budget < 0 && len(records) > 0 {
 			return records, true, nil
 		}
 		records = append(records, m)

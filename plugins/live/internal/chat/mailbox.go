@@ -140,11 +140,13 @@ func (box *mailbox) take(ctx context.Context, agent Member, poll Poll) (Batch, e
 	}
 	batch := Batch{Cursor: after, Missed: box.Dropped > after && len(records) > 0}
 	for _, m := range records {
-		if batch.Cursor = m.ID; m.ID <= box.Given {
+		batch.Cursor = m.ID
+		if m.ID <= box.Given {
 			batch.Redelivered++
 		}
 	}
-	if box.Given, box.Done = max(box.Given, batch.Cursor), max(box.Done, after); poll.Cursor == nil {
+	box.Given, box.Done = max(box.Given, batch.Cursor), max(box.Done, after)
+	if poll.Cursor == nil {
 		box.Done = box.Given
 	}
 	batch.Events, err = eventsOf(ctx, records)

@@ -56,7 +56,8 @@ func TestOneAgentCannotHoldEveryOpenRequest(t *testing.T) {
 	if opens("ada") || !opens("bob") {
 		t.Fatal("the limit is not one agent's")
 	}
-	if closeFirst(); !opens("ada") {
+	closeFirst()
+	if !opens("ada") {
 		t.Fatal("a closed poll still counts")
 	}
 }

@@ -70,7 +70,9 @@ func (s *Service) eraseExcess(ctx context.Context, e eraser) error {
 		largest := s.largest(threads, e.head)
 		posts := postPrefix(largest.ID)
 		var oldest []messageRecord
-		if oldest, _, err = readIndexed(ctx, sdk.Range{Prefix: posts, After: numbered(posts, erasedThrough[largest.ID])}, 1, 0); len(oldest) == 0 {
+		oldest, _, err = readIndexed(ctx, sdk.Range{Prefix: posts, After: numbered(posts, erasedThrough[largest.ID])},
+			1, 0)
+		if len(oldest) == 0 {
 			break // another process has written, so this change will not hold
 		}
 		err = e.erase(ctx, oldest[0])
@@ -100,7 +102,8 @@ func (s *Service) DeleteThread(ctx context.Context, idOrName string) (Thread, er
 	for more := true; more && err == nil; {
 		err = s.transact(ctx, func(c *change) error {
 			records, _, err := readIndexed(ctx, sdk.Range{Prefix: postPrefix(t.ID)}, LargestPage, pageBytes)
-			if more = len(records) > 0; err == nil && !more {
+			more = len(records) > 0
+			if err == nil && !more {
 				return c.removeGroup(ctx, t.ID)
 			}
 			for e := newEraser(c); err == nil && len(records) > 0 && !e.full(); records = records[1:] {
@@ -178,7 +181,8 @@ func (e eraser) updateThread(ctx context.Context, m messageRecord, size int64) (
 	if t.Last != nil && t.Last.ID == m.ID {
 		t.Last = nil
 	}
-	if e.threads[m.Thread] = t; t.Last == nil && t.Kind != Group {
+	e.threads[m.Thread] = t
+	if t.Last == nil && t.Kind != Group {
 		e.remove(threadKey(m.Thread))
 	} else {
 		e.put(threadKey(m.Thread), t)

@@ -213,7 +213,8 @@ func (s *Service) shown(ctx context.Context, t threadRecord, err error) (Thread,
 
 // CreateGroup makes a thread in which the owner and these agents all see each other.
 func (s *Service) CreateGroup(ctx context.Context, name string, agents []string) (Thread, error) {
-	if name = strings.TrimSpace(name); !isLabel(name) {
+	name = strings.TrimSpace(name)
+	if !isLabel(name) {
 		return Thread{}, errLabel("a group")
 	}
 	t := threadRecord{ID: groupID(name), Kind: Group, Name: name, ActiveAt: s.now().UTC()}

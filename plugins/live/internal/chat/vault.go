@@ -80,7 +80,8 @@ func (v VaultChange) check() error {
 
 // SetSecret stores a key, replaces its value, or changes who may use it.
 func (s *Service) SetSecret(ctx context.Context, name string, v VaultChange) (VaultEntry, error) {
-	if name = strings.TrimSpace(name); !isLabel(name) {
+	name = strings.TrimSpace(name)
+	if !isLabel(name) {
 		return VaultEntry{}, errLabel("a key")
 	}
 	if err := v.check(); err != nil {
@@ -89,7 +90,8 @@ func (s *Service) SetSecret(ctx context.Context, name string, v VaultChange) (Va
 	var record secretRecord
 	err := s.transact(ctx, func(c *change) (err error) {
 		var found bool
-		switch record, found, err = loadSecret(ctx, name); {
+		record, found, err = loadSecret(ctx, name)
+		switch {
 		case err != nil:
 			return err
 		case found && v.OnlyNew:
@@ -105,7 +107,8 @@ func (s *Service) SetSecret(ctx context.Context, name string, v VaultChange) (Va
 			c.Secrets++
 			record = secretRecord{Name: name, AllAgents: len(v.AddAgents) == 0, CreatedAt: s.now().UTC()}
 		}
-		if record.UpdatedAt = s.now().UTC(); v.Value != nil {
+		record.UpdatedAt = s.now().UTC()
+		if v.Value != nil {
 			record.Value = *v.Value
 		}
 		if err := record.grant(ctx, v); err != nil {
@@ -122,7 +125,8 @@ func (s *Service) SetSecret(ctx context.Context, name string, v VaultChange) (Va
 
 func (r *secretRecord) grant(ctx context.Context, v VaultChange) error {
 	names := v.Agents
-	if r.AllAgents = r.AllAgents && names == nil; names == nil {
+	r.AllAgents = r.AllAgents && names == nil
+	if names == nil {
 		kept, err := remaining(ctx, r.Agents)
 		if err != nil {
 			return err
@@ -133,7 +137,8 @@ func (r *secretRecord) grant(ctx context.Context, v VaultChange) error {
 	if v.AllAgents != nil {
 		r.AllAgents = *v.AllAgents
 	}
-	if r.Agents = agents; r.AllAgents {
+	r.Agents = agents
+	if r.AllAgents {
 		r.Agents = nil
 	}
 	return err
@@ -192,7 +197,8 @@ func (s *Service) SecretNames(ctx context.Context, agent Member) ([]string, erro
 // Pull returns a value to an agent, once the audit log has that on disk. A key
 // that it may not use is one that does not exist.
 func (s *Service) Pull(ctx context.Context, agent Member, name string) (string, error) {
-	if name = strings.TrimSpace(name); !isLabel(name) {
+	name = strings.TrimSpace(name)
+	if !isLabel(name) {
 		return "", errLabel("a key")
 	}
 	if err := s.pace(agent); err != nil {

@@ -121,7 +121,8 @@ func (c *Catalog) put(d library.Document) {
 	if d.Exists() {
 		p := Parse(d.Path, d.Text())
 		head, body, entry.Size = p.head(), p.Rest, len(p.Block)+len(p.Rest)
-		if entry.Status, entry.Fingerprint = strings.Clone(p.Status()), fingerprint(p.Body()); p.Choice("confidence") == "high" {
+		entry.Status, entry.Fingerprint = strings.Clone(p.Status()), fingerprint(p.Body())
+		if p.Choice("confidence") == "high" {
 			entry.Verified = p.Fields.Time("verified_at")
 		}
 	}

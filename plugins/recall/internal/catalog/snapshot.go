@@ -20,7 +20,8 @@ func snapshotPath(ctx context.Context) string { return filepath.Join(sdk.CacheDi
 func (c *Catalog) load(ctx context.Context) {
 	loaded, err := readSnapshot(snapshotPath(ctx), c.format())
 	if err != nil {
-		if loaded = index.New[*Entry](); !errors.Is(err, fs.ErrNotExist) {
+		loaded = index.New[*Entry]()
+		if !errors.Is(err, fs.ErrNotExist) {
 			sdk.Log(ctx).Info("the saved search index cannot be used, and is built again", "cause", err.Error())
 		}
 	}

@@ -75,7 +75,8 @@ func (ix *Index[T]) Put(key string, value T, head, body string) {
 	var positions []uint32
 	var scratch []byte
 	for i, place := range places {
-		if positions = append(positions, uint32(place)); i+1 == len(places) || places[i+1]>>32 != place>>32 {
+		positions = append(positions, uint32(place))
+		if i+1 == len(places) || places[i+1]>>32 != place>>32 {
 			scratch, positions = ix.terms[place>>32].addPositions(uint32(len(ix.docs)), doc.Head, positions,
 				scratch), positions[:0]
 		}
@@ -130,7 +131,8 @@ func (ix *Index[T]) Compact() {
 	old, renumbered := ix.docs, make([]uint32, len(ix.docs))
 	ix.docs, ix.texts, ix.length, ix.waste = make([]document[T], 0, len(ix.numbers)), 0, 0, 0
 	for number, doc := range old {
-		if renumbered[number] = uint32(len(ix.docs)); doc.live() {
+		renumbered[number] = uint32(len(ix.docs))
+		if doc.live() {
 			ix.append(doc)
 		}
 	}

@@ -49,7 +49,8 @@ func (m *Matcher) Find(text string) (found []Found) {
 				found = append(found, Found{previous.Start, token.End, clause})
 			}
 		}
-		if previous = token; m.mayMatch(token.Text) {
+		previous = token
+		if m.mayMatch(token.Text) {
 			if clause := m.clauseOf(token.Text); clause >= 0 {
 				found = append(found, Found{token.Start, token.End, clause})
 			}
@@ -71,7 +72,8 @@ func (m *Matcher) clauseOf(token []byte) int {
 	clause, known := m.bySpelling[string(token)]
 	if !known {
 		spelling := string(token)
-		if clause, known = m.byStem[words.Stem(spelling)]; !known {
+		clause, known = m.byStem[words.Stem(spelling)]
+		if !known {
 			clause = -1
 		}
 		m.bySpelling[spelling] = clause
@@ -98,11 +100,13 @@ func (m *Matcher) Densest(found []Found) (start int) {
 	counts, first := make([]int, len(m.typed)), 0
 	var score, best float64
 	for _, f := range found {
-		if counts[f.clause]++; counts[f.clause] == 1 {
+		counts[f.clause]++
+		if counts[f.clause] == 1 {
 			score += m.weights[f.clause]
 		}
 		for ; found[first].End+snippetLength-snippetLead < f.End; first++ {
-			if counts[found[first].clause]--; counts[found[first].clause] == 0 {
+			counts[found[first].clause]--
+			if counts[found[first].clause] == 0 {
 				score -= m.weights[found[first].clause]
 			}
 		}

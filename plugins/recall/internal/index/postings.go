@@ -22,7 +22,8 @@ func (p *postings) addPositions(doc, head uint32, positions []uint32, scratch []
 	var count, last uint32
 	scratch = scratch[:0]
 	for _, position := range positions {
-		if count++; position < head {
+		count++
+		if position < head {
 			count += headWeight - 1
 		}
 		scratch, last = binary.AppendUvarint(scratch, uint64(position-last)), position

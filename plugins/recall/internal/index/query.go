@@ -56,7 +56,8 @@ type queryToken struct {
 
 func tokensOf(text string) (tokens []queryToken) {
 	for token := range words.Tokens(text) {
-		if tokens = append(tokens, queryToken{token, string(token.Text)}); len(tokens) == MaxTokens {
+		tokens = append(tokens, queryToken{token, string(token.Text)})
+		if len(tokens) == MaxTokens {
 			break
 		}
 	}
@@ -83,7 +84,8 @@ func (ix *Index[T]) Parse(text string) *Query {
 			return true
 		}
 		frequency := float64(ix.frequency(c.term))
-		if seen[stem] = frequency > 0; seen[stem] {
+		seen[stem] = frequency > 0
+		if seen[stem] {
 			c.weight *= math.Log(1 + (float64(ix.texts)-frequency+0.5)/(frequency+0.5))
 			q.clauses = append(q.clauses, c)
 		}

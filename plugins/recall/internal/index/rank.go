@@ -86,7 +86,8 @@ func (ix *Index[T]) scores(q *Query) []float32 {
 func (ix *Index[T]) best(scores []float32, count int, factor func(T) float64) []candidate {
 	kept, floor := make([]candidate, 0, 2*count), 0.0
 	trim := func() {
-		if slices.SortFunc(kept, ix.byScore); len(kept) > count {
+		slices.SortFunc(kept, ix.byScore)
+		if len(kept) > count {
 			kept, floor = kept[:count], kept[count-1].score
 		}
 	}
@@ -96,7 +97,8 @@ func (ix *Index[T]) best(scores []float32, count int, factor func(T) float64) []
 			continue
 		}
 		if f := factor(ix.docs[number].Value); f > 0 {
-			if kept = append(kept, candidate{number: uint32(number), score: f * float64(score), factor: f}); len(kept) == cap(kept) {
+			kept = append(kept, candidate{number: uint32(number), score: f * float64(score), factor: f})
+			if len(kept) == cap(kept) {
 				trim()
 			}
 		}
@@ -140,7 +142,8 @@ func bestPassage(q *Query, matches []match, head uint32, counts []int) (best flo
 		score += q.clauses[m.clause].weight * (saturated(float64(counts[m.clause]), 0.25) - before)
 	}
 	for i, m := range matches {
-		if change(m, 1); m.position < head {
+		change(m, 1)
+		if m.position < head {
 			first = i + 1
 		}
 		for ; first < i && matches[first].position+passageLength <= m.position; first++ {

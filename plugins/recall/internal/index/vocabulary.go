@@ -30,7 +30,8 @@ func (v *vocabulary) add(spelling []byte) uint32 {
 		return number
 	}
 	stem := maphash.String(v.seed, words.Stem(string(spelling)))
-	if number, known = v.byStem[stem]; !known {
+	number, known = v.byStem[stem]
+	if !known {
 		number = uint32(len(v.byStem))
 		v.byStem[stem] = number
 	}
@@ -51,7 +52,8 @@ func eachSpelling(spellings []byte) iter.Seq[[]byte] {
 	return func(yield func([]byte) bool) {
 		for rest := spellings; len(rest) > 0; {
 			var spelling []byte
-			if spelling, rest, _ = bytes.Cut(rest, []byte{' '}); !yield(spelling) {
+			spelling, rest, _ = bytes.Cut(rest, []byte{' '})
+			if !yield(spelling) {
 				return
 			}
 		}

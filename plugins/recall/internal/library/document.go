@@ -146,7 +146,8 @@ func Changes(ctx context.Context, after uint64, limit int) (changes []Change, er
 		return c, err
 	}
 	for change, err := range decoded(sdk.Scan(ctx, sdk.Range{Prefix: changePrefix, After: changeKey(after)}), read) {
-		if changes = append(changes, change); err != nil || len(changes) == limit {
+		changes = append(changes, change)
+		if err != nil || len(changes) == limit {
 			return changes, err
 		}
 	}

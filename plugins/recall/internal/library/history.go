@@ -79,10 +79,12 @@ func (d Document) At(ctx context.Context, number int) (Document, error) {
 			if err != nil {
 				return d, err
 			}
-			if next--; e.Number != next { // the rest was purged
+			next--
+			if e.Number != next { // the rest was purged
 				break
 			}
-			if file = slices.Replace(file, e.Prefix, len(file)-e.Suffix, e.middle...); e.Number == number {
+			file = slices.Replace(file, e.Prefix, len(file)-e.Suffix, e.middle...)
+			if e.Number == number {
 				return Document{Path: d.Path, Revision: e.Revision, Modified: e.Time, File: file}, nil
 			}
 		}

@@ -91,7 +91,8 @@ func (t Targets) Follow(from string, link markdown.Link) (to string, broken bool
 		to = t.endings[wikiName(beside)]
 	}
 	// Obsidian writes the shortest path that names a file, in both kinds of link.
-	switch to = cmp.Or(to, t.endings[wikiName(target)]); {
+	to = cmp.Or(to, t.endings[wikiName(target)])
+	switch {
 	case to != "":
 		return to, false
 	case library.IsDocument(target):

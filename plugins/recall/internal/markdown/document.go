@@ -72,7 +72,8 @@ func trimBlankLines(text string) string {
 
 // Tidy returns typed text with LF line ends, no blank lines around it and one line end, or "" if it is blank.
 func Tidy(text string) string {
-	if text = strings.TrimRight(trimBlankLines(Decode([]byte(text))), " \t\n"); text == "" {
+	text = strings.TrimRight(trimBlankLines(Decode([]byte(text))), " \t\n")
+	if text == "" {
 		return ""
 	}
 	return text + "\n"
@@ -85,7 +86,8 @@ func OneLine(text string, characters int) string {
 		if len(line) > 0 {
 			line = append(line, ' ')
 		}
-		if line = append(line, []rune(word[:min(len(word), 4*characters+4)])...); len(line) > characters {
+		line = append(line, []rune(word[:min(len(word), 4*characters+4)])...)
+		if len(line) > characters {
 			return string(line[:characters-1]) + "…"
 		}
 	}

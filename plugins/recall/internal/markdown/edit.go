@@ -46,7 +46,8 @@ func ReplaceSection(text, name, content string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	if content = Tidy(content); content != "" {
+	content = Tidy(content)
+	if content != "" {
 		content = "\n" + content
 	}
 	if end < len(text) {
@@ -106,7 +107,8 @@ func factLead(line, key string) (lead string, ok bool) {
 	if strings.HasPrefix(rest, "- ") || strings.HasPrefix(rest, "* ") {
 		rest = rest[2:]
 	}
-	if rest, ok = strings.CutPrefix(rest, key); !ok {
+	rest, ok = strings.CutPrefix(rest, key)
+	if !ok {
 		return "", false
 	}
 	for _, separator := range []string{":", "：", "=", " ="} {
@@ -128,7 +130,8 @@ func replaceValue(text string, at int, lead, value string) string {
 		end = at + length
 	}
 	if block := Split(text).Block; at < len(block) {
-		if value = Scalar(value); !continues(text[at:]) {
+		value = Scalar(value)
+		if !continues(text[at:]) {
 			end = at + len(strings.TrimRight(entriesOf(block[at:])[0], "\n"))
 		}
 	}

@@ -35,7 +35,8 @@ func (d Document) Fields() (Fields, error) {
 		if _, repeated := fields[key]; repeated {
 			err = errors.New("it is there twice")
 		}
-		if fields[key] = value; err != nil {
+		fields[key] = value
+		if err != nil {
 			problems = append(problems, fmt.Errorf("%.40s: %w", key, err))
 		}
 	}
@@ -52,7 +53,8 @@ func entriesOf(block string) (entries []string) {
 			if start >= 0 {
 				entries = append(entries, block[start:end])
 			}
-			if start = end; isFence(line) {
+			start = end
+			if isFence(line) {
 				start = -1
 			}
 		}

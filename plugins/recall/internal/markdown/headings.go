@@ -68,7 +68,8 @@ func Headings(text string) iter.Seq[Heading] {
 		var last, beforeLast line
 		for l := range prose(text) {
 			heading, isUnderline := underlined(beforeLast, last, l)
-			if beforeLast, last = last, l; isUnderline && !yield(heading) {
+			beforeLast, last = last, l
+			if isUnderline && !yield(heading) {
 				return
 			}
 			run, after := l.marks()

@@ -95,7 +95,8 @@ func IsStop(word string) bool { return stopWords[word] }
 func contraction(text string) int {
 	rest, found := strings.CutPrefix(text, "'")
 	if !found {
-		if rest, found = strings.CutPrefix(text, "’"); !found {
+		rest, found = strings.CutPrefix(text, "’")
+		if !found {
 			return 0
 		}
 	}

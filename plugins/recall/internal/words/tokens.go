@@ -59,7 +59,8 @@ func Tokens(text string) iter.Seq[Token] {
 				s.compound()
 				afterCharacter = false
 			default:
-				if s.at += size; afterCharacter {
+				s.at += size
+				if afterCharacter {
 					s.position++
 				}
 				afterCharacter = false
@@ -129,7 +130,9 @@ func (s *scanner) word() (more bool) {
 			previous = 'a'
 		}
 		r, size := s.peek(0)
-		if more = unicode.IsUpper(r) && inWord(r) && (unicode.IsLower(previous) || unicode.IsUpper(previous) && s.startsWord(size)); more || !inWord(r) {
+		more = unicode.IsUpper(r) && inWord(r) &&
+			(unicode.IsLower(previous) || unicode.IsUpper(previous) && s.startsWord(size))
+		if more || !inWord(r) {
 			break
 		}
 		s.at, previous = s.at+size, r
@@ -153,7 +156,8 @@ func (s *scanner) emit(kind Kind, start, position int) {
 	if s.at-start > longest || s.stopped {
 		return
 	}
-	if s.folded = fold(s.folded[:0], singular(s.text[start:s.at]), kind); len(s.folded) > 0 {
+	s.folded = fold(s.folded[:0], singular(s.text[start:s.at]), kind)
+	if len(s.folded) > 0 {
 		s.stopped = !s.yield(Token{s.folded, kind, start, s.at, position})
 	}
 }
@@ -178,7 +182,8 @@ func fold(into []byte, text string, kind Kind) []byte {
 
 func foldUnicode(into []byte, text string) []byte {
 	for _, r := range norm.NFKD.String(text) {
-		switch r = unicode.ToLower(unicode.ToUpper(r)); {
+		r = unicode.ToLower(unicode.ToUpper(r))
+		switch {
 		case r == 'ß':
 			into = append(into, "ss"...)
 		case r != '-' && r != ' ' && (r < 0x300 || r > 0x36f): // those are the accents

@@ -23,7 +23,8 @@ func (b *Builder) nextBatch() (batch []text) {
 			if b.store.has(t.digest) || slices.Contains(batch, t) {
 				continue
 			}
-			if batch = append(batch, t); len(batch) == b.batchSize {
+			batch = append(batch, t)
+			if len(batch) == b.batchSize {
 				return batch
 			}
 		}
@@ -83,8 +84,10 @@ func (b *Builder) narrow(ctx context.Context, batch []text, failure error) error
 		b.strikes = 0
 		return err
 	}
-	if b.batchSize = half; len(batch) == 1 {
-		if b.strikes++; refused || b.strikes == maxStrikes {
+	b.batchSize = half
+	if len(batch) == 1 {
+		b.strikes++
+		if refused || b.strikes == maxStrikes {
 			sdk.Log(ctx).Warn("the endpoint refuses a section, which is left out", "source", b.source, "cause",
 				failure.Error())
 			b.unsaved[batch[0].digest], b.strikes = nil, 0

@@ -40,7 +40,8 @@ func changeOf(item vectors.Item) change {
 func fitting(changes []change) (count int, full bool) {
 	sections := 0
 	for i, c := range changes {
-		if sections += len(c.Parts); i+1 == maxChanges || sections >= maxSections {
+		sections += len(c.Parts)
+		if i+1 == maxChanges || sections >= maxSections {
 			return i + 1, true
 		}
 	}

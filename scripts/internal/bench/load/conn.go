@@ -107,7 +107,8 @@ func (c *conn) readFields(h *head) error {
 		if err != nil || !isField {
 			return err
 		}
-		switch value = bytes.TrimSpace(value); {
+		value = bytes.TrimSpace(value)
+		switch {
 		case bytes.EqualFold(name, []byte("Content-Length")):
 			if h.length, err = strconv.ParseInt(string(value), 10, 64); err != nil {
 				return err

@@ -54,7 +54,8 @@ func runDock(args []string) error {
 	defer answering.Wait()
 	for err == nil {
 		var call invoke
-		if err = wsjson.Read(ctx, socket, &call); call.Type == "tool.invoke" {
+		err = wsjson.Read(ctx, socket, &call)
+		if call.Type == "tool.invoke" {
 			answering.Go(func() {
 				_ = wsjson.Write(ctx, socket,
 					object{"type": "tool.result", "request_id": call.RequestID, "result": d.answer(call)})

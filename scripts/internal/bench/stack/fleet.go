@@ -51,7 +51,8 @@ func (n *Nexusd) Crash(ctx context.Context, outage time.Duration) (Recovery, err
 	recovery := Recovery{Took: last.Sub(started), PeakLinks: n.links.peak(time.Second)}
 	err := n.site.Await(ctx, "the node list to agree with the log", linkTimeout, func() error {
 		online, onTransport, err := n.census(ctx)
-		if recovery.FellBack = online - onTransport; err == nil && online != n.nodes {
+		recovery.FellBack = online - onTransport
+		if err == nil && online != n.nodes {
 			err = fmt.Errorf("%d of %d nodes are online", online, n.nodes)
 		}
 		return err

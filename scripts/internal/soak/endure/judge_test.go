@@ -43,7 +43,8 @@ func TestEachOutcomeIsHeldToItsPromise(t *testing.T) {
 		l := newLedger()
 		c.deed.mark, c.deed.place, c.deed.answer.Code = "mark", "here", c.code
 		l.record(c.deed)
-		if l.reconcile(map[string][]string{"mark": strings.Fields(c.traces)}); found(l) != c.found {
+		l.reconcile(map[string][]string{"mark": strings.Fields(c.traces)})
+		if found(l) != c.found {
 			t.Errorf("%+v: %q", c, found(l))
 		}
 	}
@@ -71,7 +72,8 @@ func TestALeakIsToldFromNoise(t *testing.T) {
 			u[c.gauge] = value
 			s.add(2, u)
 		}
-		if s.judge(l); found(l) != c.found {
+		s.judge(l)
+		if found(l) != c.found {
 			t.Errorf("%+v: %q", c, found(l))
 		}
 	}

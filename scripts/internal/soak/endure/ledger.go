@@ -79,7 +79,8 @@ func (l *ledger) blame(what, format string, args ...any) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	f := l.findings[what]
-	if f.count++; f.count <= maxExamples {
+	f.count++
+	if f.count <= maxExamples {
 		f.examples = append(f.examples, fmt.Sprintf(format, args...))
 	}
 	l.findings[what] = f
@@ -101,7 +102,8 @@ func (l *ledger) record(d deed) {
 		l.outcomes[d.kind] = map[fault.Code]int{}
 	}
 	l.outcomes[d.kind][code]++
-	if d.answer = (rig.Answer{Code: code}); d.mark != "" {
+	d.answer = (rig.Answer{Code: code})
+	if d.mark != "" {
 		l.marked = append(l.marked, d)
 	}
 }

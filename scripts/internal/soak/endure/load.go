@@ -42,7 +42,8 @@ func (s *soak) startLoad(ctx, running context.Context, workers *sync.WaitGroup) 
 				for proc.Sleep(running, around(w.random, pause)) == nil {
 					era := s.faults.era.Load()
 					// An absent broker is tried less often, or its refused connections would swamp the figures.
-					if step(w, ctx); era%2 == 1 {
+					step(w, ctx)
+					if era%2 == 1 {
 						_ = proc.Sleep(running, around(w.random, 500*time.Millisecond)) // the loop asks again
 					}
 				}
@@ -130,14 +131,17 @@ func (w *worker) callPlugin(ctx context.Context) {
 func (w *worker) download(ctx context.Context, node string) {
 	d, disturbed := deed{kind: download, place: node}, w.faults.watch()
 	if time.Now().After(w.renewal) {
-		if d.answer = w.client.Publish(ctx, "file_publish", fmt.Sprintf(`{"node_id":%q,"path":%q,"retention_seconds":300}`, node, stack.FileName)); d.answer.Code == rig.OK {
+		d.answer = w.client.Publish(ctx, "file_publish",
+			fmt.Sprintf(`{"node_id":%q,"path":%q,"retention_seconds":300}`, node, stack.FileName))
+		if d.answer.Code == rig.OK {
 			w.file, w.renewal = d.answer.Text, time.Now().Add(time.Minute)
 		}
 	}
 	if time.Now().Before(w.renewal) {
 		first := w.random.IntN(2) * w.random.IntN(fileSize)
 		var response *http.Response
-		if response, d.answer = w.client.Open(ctx, http.MethodGet, w.file, "", "Range", fmt.Sprintf("bytes=%d-", first)); response != nil {
+		response, d.answer = w.client.Open(ctx, http.MethodGet, w.file, "", "Range", fmt.Sprintf("bytes=%d-", first))
+		if response != nil {
 			defer response.Body.Close()
 			d.answer, d.wrong = compare(response.Body, w.fleet.file[first:], 5*time.Millisecond)
 		}
@@ -161,7 +165,8 @@ func compare(body io.Reader, wanted []byte, pause time.Duration) (answer rig.Ans
 				Code: rig.OK, Text: fmt.Sprintf("the bytes up to %d before the end", len(rest)),
 			}, !right || len(rest) > 0
 		}
-		if wanted = rest; err != nil {
+		wanted = rest
+		if err != nil {
 			return rig.Broken(err), false
 		}
 	}

@@ -91,16 +91,19 @@ func (r *relay) carry(node net.Conn) {
 	defer broker.Close()
 	p := &pipe{node: node, broker: broker}
 	r.mu.Lock()
-	if r.pipes = append(r.pipes, p); r.closed {
+	r.pipes = append(r.pipes, p)
+	if r.closed {
 		shut(node, broker)
 	}
 	r.mu.Unlock()
 	r.workers.Go(func() {
-		if pour(broker, node); !p.silent.Load() {
+		pour(broker, node)
+		if !p.silent.Load() {
 			shut(broker)
 		}
 	})
-	if pour(node, broker); p.silent.Load() {
+	pour(node, broker)
+	if p.silent.Load() {
 		pour(io.Discard, broker)
 	}
 	r.mu.Lock()

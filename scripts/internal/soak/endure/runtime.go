@@ -84,7 +84,8 @@ func (l layout) read(pid int, u *usage) error {
 	read(slice.Start, all)
 	for _, address := range all {
 		var status uint32
-		if read(address+l.status, &status); status != dead {
+		read(address+l.status, &status)
+		if status != dead {
 			u[goroutines]++
 		}
 	}

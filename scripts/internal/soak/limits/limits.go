@@ -155,7 +155,8 @@ func (t *trial) expect(what string, code fault.Code, answer rig.Answer) {
 func (t *trial) expectAll(what string, answers []rig.Answer, codes ...fault.Code) {
 	counts := map[fault.Code]int{}
 	for _, answer := range answers {
-		if counts[answer.Code]++; counts[answer.Code] == 1 && !slices.Contains(codes, answer.Code) {
+		counts[answer.Code]++
+		if counts[answer.Code] == 1 && !slices.Contains(codes, answer.Code) {
 			t.fail(fmt.Errorf("%s: wanted %v, got %v", what, codes, answer))
 		}
 	}
@@ -164,7 +165,8 @@ func (t *trial) expectAll(what string, answers []rig.Answer, codes ...fault.Code
 	}
 	var parts []string
 	for _, code := range slices.Sorted(maps.Keys(counts)) {
-		if parts = append(parts, string(code)); len(answers) > 1 {
+		parts = append(parts, string(code))
+		if len(answers) > 1 {
 			parts[len(parts)-1] = fmt.Sprint(counts[code], " ", code)
 		}
 	}

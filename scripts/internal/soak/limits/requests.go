@@ -54,7 +54,8 @@ func (t *trial) fetch(i int, message string, size int, dawdle time.Duration) rig
 	if len(head)+int(rest) >= size {
 		return answer
 	}
-	if answer = rig.ToolAnswer(rig.Answer{Code: rig.OK, Text: string(head)}); answer.Code == rig.OK {
+	answer = rig.ToolAnswer(rig.Answer{Code: rig.OK, Text: string(head)})
+	if answer.Code == rig.OK {
 		answer.Code = "too short"
 	}
 	return answer
@@ -92,11 +93,13 @@ func (t *trial) stallDownloads(count int, meanwhile func()) []rig.Answer {
 		begun.Add(1)
 		ended.Go(func() {
 			var response *http.Response
-			if answers[i] = files[i%len(files)]; answers[i].Code == rig.OK {
+			answers[i] = files[i%len(files)]
+			if answers[i].Code == rig.OK {
 				// Over HTTP/1.1 the kernel's buffers would take the whole file.
 				response, answers[i] = t.Client(1).Open(t.ctx, http.MethodGet, answers[i].Text, "")
 			}
-			if begun.Done(); response == nil {
+			begun.Done()
+			if response == nil {
 				return
 			}
 			defer response.Body.Close()

@@ -39,7 +39,8 @@ func watch(broker *proc.Process, capMiB int64) *watchdog {
 				resident, _ := proc.MemoryOf(pid) // likewise
 				total += resident.Anonymous
 			}
-			if w.peak.Store(max(w.peak.Load(), int64(total))); int64(total) > capMiB*kib {
+			w.peak.Store(max(w.peak.Load(), int64(total)))
+			if int64(total) > capMiB*kib {
 				w.overCap = errors.Join(fmt.Errorf("killed at %.0f MiB, %.0f of them the broker's own", total/kib,
 					own/kib), syscall.Kill(broker.PID(), syscall.SIGKILL))
 			}

@@ -62,7 +62,8 @@ func (p *peer) attach(c *connection) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.current != nil {
-		if p.current.end(errReplaced); time.Since(p.evictedAt) > evictionMemory {
+		p.current.end(errReplaced)
+		if time.Since(p.evictedAt) > evictionMemory {
 			p.evictions = 0
 		}
 		p.evictions, p.evictedAt = p.evictions+1, time.Now()

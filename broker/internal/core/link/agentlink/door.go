@@ -68,7 +68,8 @@ func (d Handler) ServeLink(w http.ResponseWriter, r *http.Request) {
 
 func (d Handler) serveSession(c *connection, session wire.Session) {
 	defer c.peer.leave()
-	if c.Conn = d.firstStream(c.permit, session); c.Conn != nil {
+	c.Conn = d.firstStream(c.permit, session)
+	if c.Conn != nil {
 		c.serve(func() {})
 	}
 }

@@ -25,7 +25,8 @@ func (p *peer) ReadFile(ctx context.Context, read wire.FileRead, buffer []byte, 
 		if err := via.readFile(ctx, read, buffer); !errors.Is(err, wire.ErrLinkLost) {
 			return err
 		}
-		if limit = p.hub.opts.Timing.Grace; via == c {
+		limit = p.hub.opts.Timing.Grace
+		if via == c {
 			lost = c
 		}
 	}
