@@ -21,8 +21,11 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
-	"github.com/nexusd/nexusd/broker/internal/routing/tools"
+	"github.com/nexusd/nexusd/broker/internal/routing/call"
+	"github.com/nexusd/nexusd/broker/internal/routing/job"
+	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/broker/internal/routing/transfer"
+	"github.com/nexusd/nexusd/broker/internal/service/fleettools"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/broker/internal/service/trend"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
@@ -52,7 +55,8 @@ type Broker struct {
 	nodes     agentlink.Handler
 	docks     *agentdock.Hub
 	downloads *transfer.Service
-	tools     *tools.Service
+	calls     *call.Pipeline
+	jobs      *job.Table
 	gateway   *mcpserver.Gateway
 	api       *api.API
 	plugins   *pluginhost.Host
@@ -144,25 +148,30 @@ func (b *Broker) wireCalls() (err error) {
 		PublicURL: b.URL(), PerNode: c.Limits.NodeDownloads, Buffer: c.Limits.DownloadBuffer,
 		Linger: c.Timing.Heartbeat,
 	})
-	b.tools = tools.New(tools.Options{
-		Fleet: nodes, Downloads: b.downloads, Audit: b.audit, Approvals: b.approvals, MaxResult: c.Limits.ResultBytes,
-		MaxDepth:  c.Limits.JSONDepth,
-		MaxListed: c.Limits.ListedTools, Sealer: store.NewSealer(b.store.Key("request states")),
-		StateLife: c.Timing.RequestState, Results: b.results, Copies: memory.NewPool(c.Limits.requestPool()),
-		MaxKept: c.Limits.keptByFleetCalls(), Log: c.Log,
+	tools := toolset.New(toolset.Options{
+		Fleet: nodes, MaxListed: c.Limits.ListedTools, Builtins: fleettools.Definitions,
 	})
+	b.calls = call.New(call.Options{
+		Fleet: nodes, Tools: tools, Approvals: b.approvals, Transfers: b.downloads, Audit: b.audit, Log: c.Log,
+		Results: b.results, ArgumentCopies: memory.NewPool(c.Limits.requestPool()),
+		MaxResult: c.Limits.ResultBytes, MaxDepth: c.Limits.JSONDepth,
+		Sealer: store.NewSealer(b.store.Key("request states")), StateTTL: c.Timing.RequestState,
+	})
+	b.jobs = job.NewTable(context.WithoutCancel(b.lifetime), c.Limits.ResultBytes, c.Limits.keptByFleetCalls())
+	fleettools.Register(b.calls, b.jobs)
 	b.gateway, err = mcpserver.Open(mcpserver.Options{
-		Tools: b.tools, Limits: b.requests, Store: b.store, Access: b.access,
+		Calls: b.calls, Limits: b.requests, Store: b.store, Access: b.access,
 		Version: c.Version, BrokerID: b.id(), KeepAlive: c.Timing.KeepAlive, MaxOpen: c.Limits.openRequests(),
 	})
 	if err != nil {
 		return err
 	}
 	b.plugins, err = pluginhost.Open(pluginhost.Options{
-		DataDir: c.DataDir, PublicURL: b.URL(), Store: b.store, Access: b.access, Fleet: nodes, Tools: b.tools,
+		DataDir: c.DataDir, PublicURL: b.URL(), Store: b.store, Access: b.access, Fleet: nodes, Calls: b.calls,
 		Audit: b.audit, Log: c.Log,
-		Bundled: c.Bundled, ReservedTools: tools.Own(), ReservedPaths: reservedPaths(), Quota: c.Limits.PluginBytes,
-		Timeout: c.Timing.PluginTimeout, Requests: b.requests, MaxResult: c.Limits.ResultBytes, OwnCA: b.edge.OwnCA,
+		Bundled: c.Bundled, ReservedTools: toolset.BuiltinNames(), ReservedPaths: reservedPaths(),
+		Quota: c.Limits.PluginBytes, Timeout: c.Timing.PluginTimeout, Requests: b.requests,
+		MaxResult: c.Limits.ResultBytes, OwnCA: b.edge.OwnCA,
 		BackUp: func(outdated string) error { return backUpFirst(b.backupSource(), store.Format(), outdated, c.Log) },
 		ServeMCP: func(w http.ResponseWriter, r *http.Request, caller *authn.Principal, endpoint string) {
 			b.gateway.At(endpoint).Serve(w, r, caller)
@@ -187,7 +196,7 @@ func (b *Broker) wireOwner() (err error) {
 		Lives:     authn.Lives{Access: c.Timing.AccessTokenTTL, Grace: c.Timing.RefreshGrace},
 	})
 	b.api = &api.API{
-		Plugins: b.plugins, Fleet: nodes, Access: b.access, Tools: b.tools, Owner: b.owner, Approvals: b.approvals,
+		Plugins: b.plugins, Fleet: nodes, Access: b.access, Calls: b.calls, Owner: b.owner, Approvals: b.approvals,
 		Audit: b.audit, Log: c.Log, Limits: b.requests, PublicURL: b.URL(), CAPin: b.edge.CAPin, BrokerID: b.id(),
 	}
 	calls := trend.New()
@@ -200,7 +209,7 @@ func (b *Broker) wireOwner() (err error) {
 
 // reservedTools are served once for the whole fleet. An AgentDock lists copies of them, which are hidden.
 func (b *Broker) reservedTools() []string {
-	names := tools.Own()
+	names := toolset.BuiltinNames()
 	for _, plugin := range b.config.Bundled {
 		names = append(names, plugin.ToolNames()...)
 	}
@@ -216,8 +225,9 @@ func (b *Broker) Addr() net.Addr { return b.edge.Listener.Addr() }
 // close also serves a broker that is half open.
 func (b *Broker) close() error {
 	b.end(nil)
-	if b.tools != nil {
-		b.tools.Close()
+	if b.calls != nil {
+		b.jobs.Close()
+		b.calls.Close()
 	}
 	if b.plugins != nil {
 		b.plugins.Close()

@@ -57,7 +57,7 @@ func (b *Broker) ownRoutes() *web.Mux {
 
 	// None.
 	b.oauth.Register(mux)
-	mux.Handle(agentdock.CallbackPattern, agentdock.Callback(b.nodes.Fleet, b.tools))
+	mux.Handle(oauth.NodeCallbackPattern, oauth.NodeCallback(b.nodes.Fleet, b.calls))
 	mux.Handle("GET /health", serveHealth)
 	mux.Handle("GET /healthz", serveHealth)
 	mux.Handle("GET /readyz", b.serveReadiness)

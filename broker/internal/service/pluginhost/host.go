@@ -24,7 +24,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
-	"github.com/nexusd/nexusd/broker/internal/routing/tools"
+	"github.com/nexusd/nexusd/broker/internal/routing/call"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/hostcore"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
@@ -40,7 +40,7 @@ type Options struct {
 	Store              store.Store
 	Access             *authn.Registry
 	Fleet              *fleet.Fleet
-	Tools              *tools.Service
+	Calls              *call.Pipeline
 	Audit              *audit.Log
 	Log                zerolog.Logger
 	// ServeMCP serves a plugin's own MCP endpoint.

@@ -7,7 +7,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
-	"github.com/nexusd/nexusd/broker/internal/routing/tools"
+	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/hostcore"
 	"github.com/nexusd/nexusd/internal/mcp"
@@ -19,8 +19,8 @@ import (
 func (h *Host) publish(plugins map[string]*plugin) {
 	h.plugins.Store(&plugins)
 	places := map[string]*plugin{}
-	var all []*tools.CentralTool
-	var sharers []tools.Sharer
+	var all []*toolset.PluginTool
+	var sources []toolset.ContextSource
 	for _, p := range h.sorted() {
 		v := p.version.Load()
 		for _, place := range v.Claims {
@@ -30,20 +30,21 @@ func (h *Host) publish(plugins map[string]*plugin) {
 			all = append(all, p.centralTool(v, declared))
 		}
 		if v.enabled && v.GetSharesContext() {
-			sharers = append(sharers, tools.Sharer{Name: p.name, Access: v.contextAccess, Part: p.sharedContext})
+			sources = append(sources,
+				toolset.ContextSource{Name: p.name, Access: v.contextAccess, Part: p.sharedContext})
 		}
 	}
 	h.places.Store(&places)
-	h.opts.Tools.SetCentral(all, sharers)
+	h.opts.Calls.Tools.SetPlugins(all, sources)
 }
 
 func definitionOf(tool *pb.Tool) (mcp.Object, error) {
 	return catalog.Central(tool.GetDefinitionJson(), tool.GetName(), tool.GetAccess() == pb.Access_ACCESS_READS)
 }
 
-func (p *plugin) centralTool(v *version, declared *pb.Tool) *tools.CentralTool {
+func (p *plugin) centralTool(v *version, declared *pb.Tool) *toolset.PluginTool {
 	definition, malformed := definitionOf(declared) // checkFit has refused those
-	return &tools.CentralTool{
+	return &toolset.PluginTool{
 		Name: declared.GetName(), Endpoint: declared.GetEndpoint(), Definition: definition,
 		Access: func(caller *authn.Principal) authz.Level {
 			if !v.enabled || malformed != nil {

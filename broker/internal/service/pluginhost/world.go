@@ -9,8 +9,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
-	"github.com/nexusd/nexusd/broker/internal/core/fleet"
-	"github.com/nexusd/nexusd/broker/internal/routing/tools"
+	"github.com/nexusd/nexusd/broker/internal/routing/call"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/hostcore"
 	"github.com/nexusd/nexusd/internal/mcp"
@@ -86,19 +85,24 @@ func (w world) onward(caller hostcore.Caller, input []byte, call func() ([]byte,
 }
 
 func (w world) Nodes(caller hostcore.Caller) (nodes []*pb.Node) {
-	w.host.opts.Tools.EachNode(principalOf(caller), func(node *fleet.Node, names []string) {
+	tools := w.host.opts.Calls.Tools.For(principalOf(caller))
+	for _, node := range tools.Nodes() {
+		var names []string
+		for tool := range tools.Tools(node) {
+			names = append(names, tool.Name)
+		}
 		record, offer := node.Record(), node.Offer()
 		nodes = append(nodes, &pb.Node{
 			Id: node.ID, Name: record.Name, Online: node.Link.Status().Online, Os: offer.OS, Arch: offer.Arch,
 			Tags: record.Tags, Tools: names,
 		})
-	})
+	}
 	return nodes
 }
 
 func (w world) CallTool(ctx context.Context, caller hostcore.Caller, tool string, arguments []byte) ([]byte, error) {
 	return w.onward(caller, arguments, func() ([]byte, error) {
-		result, err := w.host.opts.Tools.Call(ctx, principalOf(caller), tools.Request{
+		result, err := w.host.opts.Calls.Call(ctx, principalOf(caller), call.Request{
 			Via: w.plugin.name, Declares: caller.UsesTool, Tool: tool, Arguments: arguments,
 		})
 		return result.JSON(), err
@@ -107,7 +111,7 @@ func (w world) CallTool(ctx context.Context, caller hostcore.Caller, tool string
 
 func (w world) RequestNode(ctx context.Context, caller hostcore.Caller, request *pb.NodeRequest) ([]byte, error) {
 	return w.onward(caller, request.GetBodyJson(), func() ([]byte, error) {
-		return w.host.opts.Tools.RequestNode(ctx, principalOf(caller), tools.NodeRequest{
+		return w.host.opts.Calls.CallRuntime(ctx, principalOf(caller), call.RuntimeRequest{
 			Via: w.plugin.name, Node: request.GetNode(), Method: request.GetMethod(), Target: request.GetTarget(),
 			Body: request.GetBodyJson(),
 		})

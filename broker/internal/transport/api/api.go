@@ -17,7 +17,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
-	"github.com/nexusd/nexusd/broker/internal/routing/tools"
+	"github.com/nexusd/nexusd/broker/internal/routing/call"
 	"github.com/nexusd/nexusd/broker/internal/service/doctor"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/internal/fault"
@@ -27,7 +27,7 @@ import (
 type API struct {
 	Fleet     *fleet.Fleet
 	Access    *authn.Registry
-	Tools     *tools.Service
+	Calls     *call.Pipeline
 	Plugins   *pluginhost.Host
 	Owner     *owner.Account
 	Approvals *approval.Queue

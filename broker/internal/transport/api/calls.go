@@ -6,18 +6,19 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
-	"github.com/nexusd/nexusd/broker/internal/routing/tools"
+	"github.com/nexusd/nexusd/broker/internal/routing/call"
+	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 
 func (a *API) listTools(r request) (any, error) {
-	list := a.Tools.View(r.owner, tools.Place{}).Tools
-	return map[string]mcp.Raw{"tools": list}, a.Tools.Reserve(r.Context(), r.owner, r.room, int64(len(list)))
+	list := a.Calls.Tools.For(r.owner).List(toolset.Endpoint{}).Tools
+	return map[string]mcp.Raw{"tools": list}, a.Calls.ReserveResult(r.Context(), r.owner, r.room, int64(len(list)))
 }
 
 // callTool takes the arguments as its body, and answers with the MCP result.
 func (a *API) callTool(r request) (any, error) {
-	result, err := a.Tools.Call(r.Context(), r.owner, tools.Request{
+	result, err := a.Calls.Call(r.Context(), r.owner, call.Request{
 		Tool: r.PathValue("tool"), Arguments: bytes.TrimSpace(r.body), Caller: fleet.Caller{Memory: r.room},
 	})
 	if refused, ok := errors.AsType[*mcp.Error](err); ok {

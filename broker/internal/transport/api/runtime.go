@@ -7,7 +7,7 @@ import (
 	"unicode"
 	"unicode/utf8"
 
-	"github.com/nexusd/nexusd/broker/internal/routing/tools"
+	"github.com/nexusd/nexusd/broker/internal/routing/call"
 	"github.com/nexusd/nexusd/internal/fault"
 )
 
@@ -19,7 +19,7 @@ const (
 )
 
 // askNode passes a request to the node that r names, and does not wait for one that is away.
-func (a *API) askNode(r request, ask tools.NodeRequest) (any, error) {
+func (a *API) askNode(r request, ask call.RuntimeRequest) (any, error) {
 	node, err := a.Fleet.Find(r.PathValue("node"))
 	if err != nil {
 		return nil, err
@@ -36,7 +36,7 @@ func (a *API) askNode(r request, ask tools.NodeRequest) (any, error) {
 			"A request to a node's runtime has at most %d KiB. Nothing was sent.", maxRuntimeBody>>10)
 	}
 	ask.Node = node.ID
-	return a.Tools.RequestNode(r.Context(), r.owner, ask)
+	return a.Calls.CallRuntime(r.Context(), r.owner, ask)
 }
 
 // readNode gets the route that segments spell, with those of r's query parameters that are passed.
@@ -54,7 +54,7 @@ func (a *API) readNode(r request, segments []string, passed ...string) (any, err
 	if len(query) > 0 {
 		target += "?" + query.Encode()
 	}
-	return a.askNode(r, tools.NodeRequest{Method: http.MethodGet, Target: target})
+	return a.askNode(r, call.RuntimeRequest{Method: http.MethodGet, Target: target})
 }
 
 func runtimePath(segments ...string) (string, error) {

@@ -7,7 +7,7 @@ import (
 	"strings"
 
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
-	"github.com/nexusd/nexusd/broker/internal/routing/tools"
+	"github.com/nexusd/nexusd/broker/internal/routing/call"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 )
@@ -98,7 +98,7 @@ func (a *API) manageServer(r request, action, name string, fields mcp.Object) (a
 	}
 	fields.Set("action", mcp.Quote(action))
 	fields.Set("name", mcp.Quote(name))
-	ask := tools.NodeRequest{Method: http.MethodPost, Target: runtimeRoot + "/mcp", Body: fields.JSON()}
+	ask := call.RuntimeRequest{Method: http.MethodPost, Target: runtimeRoot + "/mcp", Body: fields.JSON()}
 	if action != listVariablesAction {
 		ask.Change, ask.Subject = "node.mcp."+action, strings.TrimSpace(name+" "+fields.Text("key"))
 	}

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"strconv"
 
-	"github.com/nexusd/nexusd/broker/internal/routing/tools"
+	"github.com/nexusd/nexusd/broker/internal/routing/call"
 	"github.com/nexusd/nexusd/internal/fault"
 )
 
@@ -31,7 +31,7 @@ func (a *API) deleteTask(r request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	return a.askNode(r, tools.NodeRequest{
+	return a.askNode(r, call.RuntimeRequest{
 		Method: http.MethodDelete, Target: target, Change: "node.task.delete", Subject: r.PathValue("task"),
 	})
 }

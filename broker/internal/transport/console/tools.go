@@ -6,7 +6,7 @@ import (
 	"strings"
 
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
-	"github.com/nexusd/nexusd/broker/internal/routing/tools"
+	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/sdk/page"
 )
@@ -15,14 +15,14 @@ const namedNodes, shownRejected = 3, 100
 
 // tool is an entry of the catalogue, with what its definition says.
 type tool struct {
-	tools.Entry
+	toolset.Entry
 	Description, Summary  string
 	ReadOnly, Destructive bool
 
 	definition mcp.Object
 }
 
-func describeTool(entry tools.Entry) tool {
+func describeTool(entry toolset.Entry) tool {
 	definition := entry.Definition()
 	hints, description := definition.Object("annotations"), definition.Text("description")
 	summary, _, _ := strings.Cut(strings.Replace(description, ". ", ".\n", 1), "\n")
@@ -54,7 +54,7 @@ type rejectedTool struct {
 
 func (c *Console) showTools(v *visit) error {
 	words := strings.ToLower(strings.TrimSpace(v.Asked("q")))
-	entries := slices.DeleteFunc(c.Tools.Catalogue(v.SignIn.Principal), func(e tools.Entry) bool {
+	entries := slices.DeleteFunc(c.Calls.Tools.For(v.SignIn.Principal).Entries(), func(e toolset.Entry) bool {
 		return !strings.Contains(strings.ToLower(e.Name), words)
 	})
 	pager := page.Paginate(v.Request, len(entries), 50)

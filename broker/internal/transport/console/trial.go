@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
-	"github.com/nexusd/nexusd/broker/internal/routing/tools"
+	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/sdk/page"
@@ -29,8 +29,8 @@ type trial struct {
 }
 
 func (c *Console) findTrial(v *visit) (trial, error) {
-	entries := c.Tools.Catalogue(v.SignIn.Principal)
-	at := slices.IndexFunc(entries, func(e tools.Entry) bool { return e.Name == v.PathValue("tool") })
+	entries := c.Calls.Tools.For(v.SignIn.Principal).Entries()
+	at := slices.IndexFunc(entries, func(e toolset.Entry) bool { return e.Name == v.PathValue("tool") })
 	if at < 0 {
 		if node := chosenNode(v); node != "" {
 			return trial{}, c.errNodeGone(node)

@@ -8,7 +8,7 @@ import (
 	"slices"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
-	"github.com/nexusd/nexusd/broker/internal/routing/tools"
+	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 )
@@ -48,16 +48,16 @@ func (g *Gateway) listen(ctx context.Context, x *exchange, out *reply) (mcp.Obje
 	if err := checkURIs(wanted.URIs); err != nil {
 		return nil, rpcError(mcp.CodeInvalidParams, fault.Public(ctx, err))
 	}
-	wanted = wanted.within(g.opts.Tools.Greeting(x.caller, g.place).Capabilities)
+	wanted = wanted.within(g.tools(x.caller).Describe(g.endpoint).Capabilities)
 	tagged := func(params mcp.Object) mcp.Object {
 		meta := params.Object("_meta")
 		meta.Set(mcp.MetaSubscription, x.ID)
 		params.Set("_meta", meta.JSON())
 		return params
 	}
-	acknowledged, listed := make(chan struct{}), g.opts.Tools.View(x.caller, g.place).Digest
-	watch, closeIt, err := g.streams.open(ctx, x.caller.ID, "", func(ctx context.Context) *tools.Watch {
-		return g.opts.Tools.Watch(ctx, x.caller, g.place, listed, func(method string, params mcp.Raw) {
+	acknowledged, listed := make(chan struct{}), g.tools(x.caller).List(g.endpoint).Digest
+	watch, closeIt, err := g.streams.open(ctx, x.caller.ID, "", func(ctx context.Context) *toolset.Watch {
+		return g.tools(x.caller).Watch(ctx, g.endpoint, listed, func(method string, params mcp.Raw) {
 			<-acknowledged
 			if wanted.has(method) {
 				out.notify(mcp.Message{Method: method, Params: tagged(mcp.AsObject(params)).JSON()}.JSON())
@@ -69,7 +69,7 @@ func (g *Gateway) listen(ctx context.Context, x *exchange, out *reply) (mcp.Obje
 	}
 	defer closeIt()
 	accepted := wanted
-	if accepted.URIs, err = watch.Subscribe(func() tools.Wishes { return tools.Wishes{URIs: wanted.URIs} }); err != nil {
+	if accepted.URIs, err = watch.Subscribe(func() toolset.Subscription { return toolset.Subscription{URIs: wanted.URIs} }); err != nil {
 		wanted = interest{}
 		close(acknowledged)
 		return nil, rpcError(mcp.CodeInternal, fault.Public(ctx, err))
@@ -86,15 +86,15 @@ func (g *Gateway) listen(ctx context.Context, x *exchange, out *reply) (mcp.Obje
 // serveStream answers a legacy session's GET.
 func (g *Gateway) serveStream(w http.ResponseWriter, r *http.Request, caller *authn.Principal, s *session) {
 	key := g.keyOf(s)
-	wanted := interest{Tools: true, Prompts: true, Resources: true}.within(g.opts.Tools.Greeting(caller,
-		g.place).Capabilities)
+	wanted := interest{Tools: true, Prompts: true, Resources: true}.within(g.tools(caller).Describe(g.endpoint).
+		Capabilities)
 	out := newReply(w, r, g.opts.KeepAlive)
 	defer out.stop()
-	watch, closeIt, err := g.streams.open(r.Context(), caller.ID, key, func(ctx context.Context) *tools.Watch {
-		return g.opts.Tools.Watch(ctx, caller, g.place, s.listed.Load(), func(method string, raw mcp.Raw) {
+	watch, closeIt, err := g.streams.open(r.Context(), caller.ID, key, func(ctx context.Context) *toolset.Watch {
+		return g.tools(caller).Watch(ctx, g.endpoint, s.listed.Load(), func(method string, raw mcp.Raw) {
 			params, asked := mcp.AsObject(raw), g.preferences.get(key)
 			if method == mcp.ToolsChanged {
-				s.listed.Store(g.opts.Tools.View(caller, g.place).Digest)
+				s.listed.Store(g.tools(caller).List(g.endpoint).Digest)
 			}
 			if wanted.has(method) || method == mcp.ResourceUpdated && len(asked.URIs) > 0 ||
 				method == mcp.LogMessage && isAtLevel(params, asked.LogLevel) {
@@ -103,7 +103,7 @@ func (g *Gateway) serveStream(w http.ResponseWriter, r *http.Request, caller *au
 		})
 	})
 	if err == nil {
-		if _, err = watch.Subscribe(g.wishesOf(s)); err == nil {
+		if _, err = watch.Subscribe(g.subscriptionOf(s)); err == nil {
 			out.keepAlive()
 			<-watch.Context.Done()
 		}
@@ -115,19 +115,19 @@ func (g *Gateway) serveStream(w http.ResponseWriter, r *http.Request, caller *au
 	}
 }
 
-func (g *Gateway) wishesOf(s *session) func() tools.Wishes {
-	return func() tools.Wishes {
+func (g *Gateway) subscriptionOf(s *session) func() toolset.Subscription {
+	return func() toolset.Subscription {
 		asked := g.preferences.get(g.keyOf(s))
-		return tools.Wishes{URIs: asked.URIs, LogLevel: asked.LogLevel, Session: s.tag}
+		return toolset.Subscription{URIs: asked.URIs, LogLevel: asked.LogLevel, Session: s.tag}
 	}
 }
 
 // prefer serves the requests by which a legacy session sets its state.
 func (g *Gateway) prefer(ctx context.Context, x *exchange) *mcp.Error {
-	if refusal := g.opts.Tools.CheckBeyondTools(x.caller, g.place, x.Method); refusal != nil {
+	if refusal := g.tools(x.caller).CheckMethod(g.endpoint, x.Method); refusal != nil {
 		return refusal
 	}
-	offered, key := g.opts.Tools.Greeting(x.caller, g.place).Capabilities, g.keyOf(x.session)
+	offered, key := g.tools(x.caller).Describe(g.endpoint).Capabilities, g.keyOf(x.session)
 	level, uri, isLevel := x.params.Text("level"), x.params.Text("uri"), x.Method == "logging/setLevel"
 	switch {
 	case isLevel && offered.Get("logging") == nil, !isLevel && !offered.Object("resources").Flag("subscribe"):
@@ -151,7 +151,7 @@ func (g *Gateway) prefer(ctx context.Context, x *exchange) *mcp.Error {
 	})
 	if open := g.streams.find(key); err == nil && open != nil {
 		var accepted []string
-		accepted, err = open.Subscribe(g.wishesOf(x.session))
+		accepted, err = open.Subscribe(g.subscriptionOf(x.session))
 		if subscribes && !slices.Contains(accepted, uri) && open.Context.Err() == nil {
 			if err = cmp.Or(g.preferences.change(x.caller.ID, key, without), err); err == nil {
 				return mcp.Errorf(mcp.CodeResourceNotFound,

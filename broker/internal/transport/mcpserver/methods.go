@@ -55,12 +55,12 @@ func (g *Gateway) dispatch(ctx context.Context, x *exchange, out *reply) (mcp.Ob
 }
 
 func (g *Gateway) introduction(x *exchange, versionField string, version mcp.Raw) mcp.Object {
-	greeting := g.opts.Tools.Greeting(x.caller, g.place)
+	description := g.tools(x.caller).Describe(g.endpoint)
 	result := mcp.Object{
-		{Name: versionField, Value: version}, {Name: "capabilities", Value: greeting.Capabilities.JSON()},
+		{Name: versionField, Value: version}, {Name: "capabilities", Value: description.Capabilities.JSON()},
 	}
-	if greeting.Instructions != "" {
-		result.Set("instructions", mcp.Quote(greeting.Instructions))
+	if description.Instructions != "" {
+		result.Set("instructions", mcp.Quote(description.Instructions))
 	}
 	return result
 }
@@ -78,8 +78,8 @@ func (g *Gateway) listTools(ctx context.Context, x *exchange) (mcp.Object, *mcp.
 	if cursor := x.params.Get("cursor"); !mcp.Absent(cursor) && string(cursor) != `""` {
 		return nil, mcp.Errorf(mcp.CodeInvalidParams, "The tool list has one page, so no cursor is valid.")
 	}
-	view := g.opts.Tools.View(x.caller, g.place)
-	if err := g.opts.Tools.Reserve(ctx, x.caller, &x.room, int64(len(view.Tools))); err != nil {
+	view := g.tools(x.caller).List(g.endpoint)
+	if err := g.opts.Calls.ReserveResult(ctx, x.caller, &x.room, int64(len(view.Tools))); err != nil {
 		return nil, rpcError(mcp.CodeInternal, fault.Public(ctx, err))
 	}
 	if x.modern() {

@@ -61,7 +61,9 @@ func openPreferences(db store.Store, credentials *authn.Registry) (*preferences,
 	})
 }
 
-func (g *Gateway) keyOf(s *session) string { return preferenceKeyPrefix + s.tag + "/" + g.place.ID() }
+func (g *Gateway) keyOf(s *session) string {
+	return preferenceKeyPrefix + s.tag + "/" + g.endpoint.ID()
+}
 
 func (p *preferences) get(key string) preference {
 	p.mu.RLock()

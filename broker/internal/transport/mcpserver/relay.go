@@ -7,7 +7,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/nexusd/nexusd/broker/internal/routing/tools"
+	"github.com/nexusd/nexusd/broker/internal/routing/call"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 )
@@ -33,7 +33,7 @@ func (g *Gateway) relay(ctx context.Context, x *exchange, out *reply) (mcp.Objec
 		defer done()
 	}
 
-	result, err := g.opts.Tools.Call(ctx, x.caller, request)
+	result, err := g.opts.Calls.Call(ctx, x.caller, request)
 	if err == nil {
 		return fitResult(result, x.Method, x.version), nil
 	}
@@ -52,8 +52,8 @@ func (g *Gateway) relay(ctx context.Context, x *exchange, out *reply) (mcp.Objec
 	}
 }
 
-func (g *Gateway) requestOf(x *exchange, out *reply) (request tools.Request, refusal *mcp.Error) {
-	request.Place = g.place
+func (g *Gateway) requestOf(x *exchange, out *reply) (request call.Request, refusal *mcp.Error) {
+	request.Endpoint = g.endpoint
 	if x.Method != mcp.CallTool {
 		request.Method = x.Method
 	} else if request.Tool, request.Arguments = x.params.Text("name"), x.params.Get("arguments"); request.Tool == "" {
@@ -63,15 +63,15 @@ func (g *Gateway) requestOf(x *exchange, out *reply) (request tools.Request, ref
 		if refusal := g.checkParamHeaders(x, out, request); refusal != nil {
 			return request, refusal
 		}
-		request.Dialogue = tools.Dialogue{
-			Rounds: true, State: x.params.Get("requestState"), Responses: x.params.Get("inputResponses"),
+		request.Questions = call.Questions{
+			AsResults: true, State: x.params.Get("requestState"), Responses: x.params.Get("inputResponses"),
 		}
 		if declared := relayable(x.meta.Object(mcp.MetaCapabilities)); len(declared) > 0 {
 			request.Client.Capabilities = declared.JSON()
 		}
 	} else if request.Client.Session = x.session.tag; x.session.capabilities != nil && out.canStream() {
 		request.Client.Capabilities = x.session.capabilities
-		request.Ask = func(ctx context.Context, method string, params mcp.Raw) (mcp.Raw, *mcp.Error) {
+		request.Questions.Ask = func(ctx context.Context, method string, params mcp.Raw) (mcp.Raw, *mcp.Error) {
 			return g.running.ask(ctx, x, out, method, params)
 		}
 	}
@@ -87,7 +87,7 @@ func (g *Gateway) requestOf(x *exchange, out *reply) (request tools.Request, ref
 
 // logLevel is empty if the client gets no log messages with this request.
 func (g *Gateway) logLevel(x *exchange) string {
-	if g.place.Node == nil || g.opts.Tools.Greeting(x.caller, g.place).Capabilities.Get("logging") == nil {
+	if g.endpoint.Node == nil || g.tools(x.caller).Describe(g.endpoint).Capabilities.Get("logging") == nil {
 		return ""
 	}
 	if !x.modern() {
@@ -100,8 +100,8 @@ func (g *Gateway) logLevel(x *exchange) string {
 }
 
 // checkParamHeaders keeps whatever routes by a header from acting on another value than the server does.
-func (g *Gateway) checkParamHeaders(x *exchange, out *reply, request tools.Request) *mcp.Error {
-	for _, param := range g.opts.Tools.ParamHeaders(x.caller, g.place, request.Tool) {
+func (g *Gateway) checkParamHeaders(x *exchange, out *reply, request call.Request) *mcp.Error {
+	for _, param := range g.tools(x.caller).ParamHeaders(g.endpoint, request.Tool) {
 		text, wanted := param.Value(request.Arguments)
 		if sent := out.r.Header.Values(param.Name); wanted != (len(sent) > 0) || wanted && mcp.DecodeHeader(sent[0]) != text {
 			return headerMismatch(param.Name)

@@ -13,7 +13,8 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
-	"github.com/nexusd/nexusd/broker/internal/routing/tools"
+	"github.com/nexusd/nexusd/broker/internal/routing/call"
+	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
@@ -27,7 +28,7 @@ const (
 
 // Options are a Gateway's parts and limits.
 type Options struct {
-	Tools   *tools.Service
+	Calls   *call.Pipeline
 	Limits  web.BodyLimits
 	Store   store.Store
 	Access  *authn.Registry
@@ -42,7 +43,7 @@ type Options struct {
 
 // Gateway serves one endpoint: /mcp, a plugin's own, or a single server's.
 type Gateway struct {
-	place       tools.Place
+	endpoint    toolset.Endpoint
 	opts        Options
 	serverInfo  mcp.Raw
 	sessions    *sessions
@@ -70,19 +71,19 @@ func Open(opts Options) (g *Gateway, err error) {
 // At returns the Gateway of a plugin's endpoint.
 func (g *Gateway) At(endpoint string) *Gateway {
 	at := *g
-	at.place.Endpoint = endpoint
+	at.endpoint.Path = endpoint
 	return &at
 }
 
 // ServeServer is Serve at the endpoint of one server of one node.
 func (g *Gateway) ServeServer(w http.ResponseWriter, r *http.Request, caller *authn.Principal, node, server string) {
-	place, err := g.opts.Tools.FindServer(r.Context(), caller, node, server)
+	endpoint, err := g.tools(caller).FindServer(r.Context(), node, server)
 	if err != nil {
 		refuseWith(w, r, err)
 		return
 	}
 	at := *g
-	at.place, at.serverInfo = place, g.presenting(g.opts.Tools.Greeting(caller, place).Info)
+	at.endpoint, at.serverInfo = endpoint, g.presenting(g.tools(caller).Describe(endpoint).Info)
 	at.Serve(w, r, caller)
 }
 
@@ -167,7 +168,7 @@ func (g *Gateway) post(w http.ResponseWriter, r *http.Request, caller *authn.Pri
 	defer g.unanswered.release(caller.ID, 1)
 	if x.Method == "initialize" && !x.modern() {
 		begun := g.sessions.begin(caller, x.version, x.params.Object("capabilities"))
-		begun.listed.Store(g.opts.Tools.View(caller, g.place).Digest)
+		begun.listed.Store(g.tools(caller).List(g.endpoint).Digest)
 		w.Header().Set(mcp.HeaderSession, begun.id)
 	}
 	out := newReply(w, r, g.opts.KeepAlive)
@@ -243,3 +244,5 @@ func (g *Gateway) batch(w http.ResponseWriter, r *http.Request, caller *authn.Pr
 	running.Wait()
 	out.finishBatch(slices.DeleteFunc(answers, func(answer mcp.Raw) bool { return answer == nil }))
 }
+
+func (g *Gateway) tools(caller *authn.Principal) toolset.Set { return g.opts.Calls.Tools.For(caller) }

@@ -5,7 +5,7 @@ import (
 	"crypto/rand"
 	"sync"
 
-	"github.com/nexusd/nexusd/broker/internal/routing/tools"
+	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/internal/fault"
 )
 
@@ -20,7 +20,7 @@ type streams struct {
 }
 
 type stream struct {
-	*tools.Watch
+	*toolset.Watch
 	end context.CancelFunc
 }
 
@@ -28,8 +28,8 @@ func newStreams() *streams { return &streams{byKey: map[string]*stream{}, byCall
 
 // open starts a watch, in place of any other under the same key. An empty key is no other's.
 func (s *streams) open(
-	ctx context.Context, callerID, key string, watch func(context.Context) *tools.Watch,
-) (_ *tools.Watch, closeIt func(), err error) {
+	ctx context.Context, callerID, key string, watch func(context.Context) *toolset.Watch,
+) (_ *toolset.Watch, closeIt func(), err error) {
 	if key == "" {
 		key = rand.Text()
 	}

@@ -1,4 +1,4 @@
-package agentdock
+package oauth
 
 import (
 	"fmt"
@@ -10,13 +10,13 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/platform/throttle"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
-	"github.com/nexusd/nexusd/broker/internal/routing/tools"
+	"github.com/nexusd/nexusd/broker/internal/routing/call"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 
-// CallbackPattern is the redirect URI that a node gives the OAuth provider of one of its MCP servers.
-const CallbackPattern = "GET /oauth/mcp/nodes/{node}/callback"
+// NodeCallbackPattern is the redirect URI that a node gives the OAuth provider of one of its MCP servers.
+const NodeCallbackPattern = "GET /oauth/mcp/nodes/{node}/callback"
 
 const maxCallback = 16 << 10
 
@@ -24,8 +24,8 @@ const maxCallback = 16 << 10
 var errNotTaken = fault.New(fault.InvalidArgument,
 	"No node took this sign-in. It may have expired, or its node is offline. Start it again.")
 
-// Callback passes a provider's answer to the node, which checks its state and exchanges the code itself.
-func Callback(nodes *fleet.Fleet, calls *tools.Service) http.HandlerFunc {
+// NodeCallback passes a provider's answer to the node, which checks its state and exchanges the code itself.
+func NodeCallback(nodes *fleet.Fleet, calls *call.Pipeline) http.HandlerFunc {
 	tries := throttle.New(10, 6*time.Second)
 	relay := func(r *http.Request) error {
 		answer := map[string]string{}
@@ -49,7 +49,7 @@ func Callback(nodes *fleet.Fleet, calls *tools.Service) http.HandlerFunc {
 		}
 		stranger := authn.NewPrincipal(r.Context(), "public", "", "OAuth callback",
 			authz.ScopeSpec{Nodes: []string{node.ID}}.Scope())
-		result, err := calls.RequestNode(r.Context(), stranger, tools.NodeRequest{
+		result, err := calls.CallRuntime(r.Context(), stranger, call.RuntimeRequest{
 			Node: node.ID, Method: http.MethodPost, Target: "/internal/runtime/mcp/oauth/callback", Body: body,
 		})
 		if err != nil || !mcp.AsObject(result).Flag("accepted") {

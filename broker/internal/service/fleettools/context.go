@@ -1,4 +1,4 @@
-package tools
+package fleettools
 
 import (
 	"context"
@@ -6,28 +6,32 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
-	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/routing/call"
+	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-// One answer stays well within what clients let a model read. A client gets it
-// twice, as text and as data.
+// One result stays well within what clients let a model read. A client gets it twice, as text and as data.
 const (
-	contextNodes    = 50
-	contextBytes    = 32 << 10
-	contextTools    = 100 // of one node
-	contextServers  = 20
-	contextWarnings = 10
+	maxResultBytes     = 32 << 10
+	maxContextNodes    = 50
+	maxContextTools    = 100 // of one node
+	maxContextServers  = 20
+	maxContextWarnings = 10
 )
+
+// partTimeout is how long one plugin or node may delay agentdock_context.
+const partTimeout = 2 * time.Second
 
 var sharedRules = []string{
 	"Pass a node's id or name as node_id. A node runs only the tools in its capabilities.",
-	"If a tool is not in your list, find it with " + searchTool + " and run it with " + fanOutTool + ".",
+	"If a tool is not in your list, find it with " + toolset.SearchTool + " and run it with " + toolset.CallTool + ".",
 	"After OUTCOME_UNKNOWN or RESULT_LOST the call may have taken effect: check before repeating it.",
 	"A result with a url describes a file. Anyone who has that url can download the file until it expires.",
 }
@@ -38,7 +42,7 @@ type contextQuery struct {
 	Offset uint   `json:"offset"`
 }
 
-type contextAnswer struct {
+type contextOutput struct {
 	Nodes      []mcp.Raw `json:"nodes"`
 	Shared     mcp.Raw   `json:"shared"`
 	TotalNodes uint      `json:"total_nodes"`
@@ -76,70 +80,69 @@ type warning struct {
 	Message string `json:"message"`
 }
 
-// fleetContext asks plugins, and nodes that describe themselves, all at once. It waits for none beyond sharedTimeout.
-func (s *Service) fleetContext(
-	ctx context.Context, caller *authn.Principal, _ Request, arguments mcp.Object,
-) (mcp.Raw, error) {
-	query, err := readOwn[contextQuery](ContextTool, arguments)
+// describeFleet is agentdock_context. It asks plugins, and nodes that describe themselves, all at once.
+func describeFleet(ctx context.Context, tools toolset.Set, _ call.Request, args mcp.Object) (mcp.Raw, error) {
+	query, err := decode[contextQuery](toolset.ContextTool, args)
 	if err != nil {
 		return nil, err
 	}
 	for {
-		scope := caller.Scope()
-		answer := s.describeFleet(ctx, caller, query)
-		if scope == caller.Scope() { // or else the credential was edited during the wait
-			return answer, nil
+		scope := tools.Caller.Scope()
+		output := query.run(ctx, tools)
+		if scope == tools.Caller.Scope() { // or else the credential was edited during the wait
+			return output, nil
 		}
 	}
 }
 
-func (s *Service) describeFleet(ctx context.Context, caller *authn.Principal, query contextQuery) mcp.Raw {
-	central := s.central.Load()
-	answer := contextAnswer{Nodes: []mcp.Raw{}}
+func (q contextQuery) run(ctx context.Context, tools toolset.Set) mcp.Raw {
+	output := contextOutput{Nodes: []mcp.Raw{}}
 	var entries []*nodeEntry
 	var asking sync.WaitGroup
-	for _, node := range s.opts.Fleet.Nodes() {
-		if !sees(caller, node) || !query.selects(central, caller, node) {
+	for _, node := range tools.Nodes() {
+		if !q.selects(tools, node) {
 			continue
 		}
-		answer.TotalNodes++
-		if answer.TotalNodes <= query.Offset || len(entries) == contextNodes {
+		output.TotalNodes++
+		if output.TotalNodes <= q.Offset || len(entries) == maxContextNodes {
 			continue
 		}
-		entry := describe(central, caller, node)
+		entry := describeNode(tools, node)
 		entries = append(entries, &entry)
-		// A node's own words may name tools that a narrowed caller does not see.
-		if link, describes := node.Link.(fleet.SelfDescribing); describes && entry.Online && caller.Scope().AllowsAnyTool() {
+		// A node's own text may name tools that a narrowed caller does not see.
+		link, describes := node.Link.(fleet.SelfDescribing)
+		if describes && entry.Online && tools.Caller.Scope().AllowsAnyTool() {
 			asking.Go(func() { entry.ask(ctx, link) })
 		}
 	}
-	answer.Shared = central.shared(ctx, caller)
+	output.Shared = sharedContext(ctx, tools)
 	asking.Wait()
-	shareRoom(entries)
+	fitLocalContexts(entries)
 	size := 0
 	for _, entry := range entries {
 		encoded := mcp.Encode(entry)
 		size += len(encoded)
-		if len(answer.Nodes) > 0 && size > contextBytes {
+		if len(output.Nodes) > 0 && size > maxResultBytes {
 			break
 		}
-		answer.Nodes = append(answer.Nodes, encoded)
+		output.Nodes = append(output.Nodes, encoded)
 	}
-	if next := query.Offset + uint(len(answer.Nodes)); next < answer.TotalNodes {
-		answer.Truncated, answer.NextOffset = true, next
-		answer.Note = fmt.Sprintf("This shows %d of %d nodes. Call again with a filter, or with offset %d.",
-			len(answer.Nodes), answer.TotalNodes, answer.NextOffset)
+	if next := q.Offset + uint(len(output.Nodes)); next < output.TotalNodes {
+		output.Truncated = true
+		output.NextOffset = next
+		output.Note = fmt.Sprintf("This shows %d of %d nodes. Call again with a filter, or with offset %d.",
+			len(output.Nodes), output.TotalNodes, output.NextOffset)
 	}
-	return mcp.StructuredResult(mcp.Encode(answer))
+	return mcp.StructuredResult(mcp.Encode(output))
 }
 
-func (q contextQuery) selects(central *central, caller *authn.Principal, node *fleet.Node) bool {
+func (q contextQuery) selects(tools toolset.Set, node *fleet.Node) bool {
 	if q.Online != nil && node.Link.Status().Online != *q.Online {
 		return false
 	}
 	filter := strings.TrimSpace(q.Filter)
 	if tool, isTool := strings.CutPrefix(filter, "tool:"); isTool {
-		return central.mayUse(caller, node.Offer().Find(tool))
+		return tools.MayUse(node.Offer().Find(tool))
 	}
 	filter = strings.ToLower(filter)
 	record := node.Record()
@@ -149,26 +152,24 @@ func (q contextQuery) selects(central *central, caller *authn.Principal, node *f
 	return filter == "" || filter == node.ID || strings.Contains(strings.ToLower(record.Name), filter)
 }
 
-func describe(central *central, caller *authn.Principal, node *fleet.Node) nodeEntry {
-	record, offer := node.Record(), node.Offer()
+func describeNode(tools toolset.Set, node *fleet.Node) nodeEntry {
+	record := node.Record()
+	offer := node.Offer()
 	entry := nodeEntry{
 		NodeID: node.ID, Name: record.Name, Online: node.Link.Status().Online, Tags: record.Tags,
 		Version: offer.Version, OS: offer.OS, Arch: offer.Arch, Capabilities: []string{},
 	}
 	usable := map[string]int{} // by server
-	for _, tool := range offer.Tools {
-		if !central.mayUse(caller, &tool) {
-			continue
-		}
+	for tool := range tools.Tools(node) {
 		usable[tool.Server]++
-		if len(entry.Capabilities) < contextTools {
+		if len(entry.Capabilities) < maxContextTools {
 			entry.Capabilities = append(entry.Capabilities, tool.Name)
 		} else {
 			entry.MoreTools++
 		}
 	}
 	if entry.Online {
-		entry.Context = describeServers(offer.Set, usable, caller.Scope().AllowsAnyTool())
+		entry.Context = describeServers(offer.Set, usable, tools.Caller.Scope().AllowsAnyTool())
 	} else {
 		entry.Error = "node is offline"
 	}
@@ -184,16 +185,18 @@ func describeServers(set *catalog.Set, usable map[string]int, unrestricted bool)
 			if server.Description != "" {
 				local.Rules = append(local.Rules, server.Description)
 			}
-		case len(local.DynamicMCP) < contextServers:
-			// A server's own words may name tools that this caller does not see.
+		case len(local.DynamicMCP) < maxContextServers:
+			// A server's own text may name tools that this caller does not see.
 			if !unrestricted {
-				server.Description, server.Error, server.ToolCount = "", "", usable[server.Name]
+				server.Description = ""
+				server.Error = ""
+				server.ToolCount = usable[server.Name]
 			}
 			local.DynamicMCP = append(local.DynamicMCP, server)
 		}
 	}
 	for _, tool := range set.Rejected {
-		if unrestricted && !tool.Central && len(local.Warnings) < contextWarnings {
+		if unrestricted && !tool.Central && len(local.Warnings) < maxContextWarnings {
 			local.Warnings = append(local.Warnings,
 				warning{tool.Server, fmt.Sprintf("The tool %q is set aside: %s.", tool.Tool, tool.Reason)})
 		}

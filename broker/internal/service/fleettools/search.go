@@ -1,4 +1,4 @@
-package tools
+package fleettools
 
 import (
 	"cmp"
@@ -7,14 +7,18 @@ import (
 	"strings"
 	"unicode"
 
-	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/routing/call"
+	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 
-const searchTools, maxSearchWords = 25, 32
+const (
+	maxSearchResults = 25
+	maxSearchWords   = 32
+)
 
 type searchQuery struct {
 	Query  string `json:"query"`
@@ -27,7 +31,7 @@ type searchQuery struct {
 type variant struct {
 	name, server string
 	definition   mcp.Object
-	providers
+	toolset.Providers
 	score int
 }
 
@@ -37,18 +41,17 @@ type foundNode struct {
 	Online bool   `json:"online"`
 }
 
-func (s *Service) searchFleet(
-	_ context.Context, caller *authn.Principal, _ Request, arguments mcp.Object,
-) (mcp.Raw, error) {
-	query, err := readOwn[searchQuery](searchTool, arguments)
+// search is fleet_tools.
+func (b builtins) search(_ context.Context, tools toolset.Set, _ call.Request, args mcp.Object) (mcp.Raw, error) {
+	query, err := decode[searchQuery](toolset.SearchTool, args)
 	if err != nil {
 		return nil, err
 	}
-	nodes, unknown := s.selectNodes(caller, []string{cmp.Or(query.NodeID, everyNode)})
-	if len(unknown) > 0 {
-		return nil, errUnknownNode(query.NodeID)
+	selected := b.selectNodes(tools, selectors{cmp.Or(query.NodeID, everyNode)})
+	if len(selected.unknown) > 0 {
+		return nil, toolset.ErrUnknownNode(query.NodeID)
 	}
-	variants := s.variants(caller, nodes, query)
+	variants := variantsOn(tools, selected.nodes, query)
 	if query.Tool != "" && len(variants) == 0 {
 		return nil, fault.New(fault.NotFound,
 			"No node that was asked for has a tool named %.128q. Search with query instead.", query.Tool)
@@ -64,37 +67,38 @@ func (s *Service) searchFleet(
 		return cmp.Or(b.score-a.score, cmp.Compare(a.name, b.name))
 	})
 
-	found, size := []mcp.Raw{}, 0
-	answer := map[string]any{"total": len(variants), "truncated": false}
+	found := []mcp.Raw{}
+	size := 0
+	output := map[string]any{"total": len(variants), "truncated": false}
 	for _, v := range variants[min(query.Offset, uint(len(variants))):] {
 		entry := v.describe()
 		size += len(entry)
-		if len(found) == searchTools || len(found) > 0 && size > contextBytes {
-			answer["truncated"], answer["next_offset"] = true, query.Offset+uint(len(found))
+		if len(found) == maxSearchResults || len(found) > 0 && size > maxResultBytes {
+			output["truncated"] = true
+			output["next_offset"] = query.Offset + uint(len(found))
 			break
 		}
 		found = append(found, entry)
 	}
-	answer["tools"] = found
-	return mcp.StructuredResult(mcp.Encode(answer)), nil
+	output["tools"] = found
+	return mcp.StructuredResult(mcp.Encode(output)), nil
 }
 
-// variants lists the tools that the caller may use on nodes, and the central ones unless nodes were asked for.
-func (s *Service) variants(caller *authn.Principal, nodes []*fleet.Node, query searchQuery) (all []*variant) {
+// variantsOn lists the tools that the caller may use on nodes, and the central ones unless nodes were asked for.
+func variantsOn(tools toolset.Set, nodes []*fleet.Node, query searchQuery) (all []*variant) {
 	type key struct {
 		name       string
 		definition *catalog.Definition
 	}
-	central, known := s.central.Load(), map[key]*variant{}
-	for _, definition := range central.listed(caller, "") {
+	known := map[key]*variant{}
+	for _, definition := range tools.PluginDefinitions("") {
 		if name := definition.Text("name"); query.NodeID == "" && cmp.Or(query.Tool, name) == name {
 			all = append(all, &variant{name: name, definition: definition})
 		}
 	}
 	for _, node := range nodes {
-		for _, tool := range node.Offer().Tools {
-			if !central.mayUse(caller, &tool) ||
-				query.Tool != "" && query.Tool != tool.Name && query.Tool != tool.Full {
+		for tool := range tools.Tools(node) {
+			if query.Tool != "" && query.Tool != tool.Name && query.Tool != tool.Full {
 				continue
 			}
 			k := key{tool.Name, tool.Definition}
@@ -102,7 +106,7 @@ func (s *Service) variants(caller *authn.Principal, nodes []*fleet.Node, query s
 				known[k] = &variant{name: tool.Name, server: tool.Server, definition: tool.AsItIs()}
 				all = append(all, known[k])
 			}
-			known[k].add(node)
+			known[k].Add(node)
 		}
 	}
 	return all
@@ -139,16 +143,16 @@ func (v *variant) describe() mcp.Raw {
 			entry.Set(member, value)
 		}
 	}
-	if v.count == 0 {
+	if v.Count == 0 {
 		entry.Set("central", mcp.Raw("true"))
 		return entry.JSON()
 	}
-	nodes := make([]foundNode, len(v.first))
-	for i, node := range v.first {
+	nodes := make([]foundNode, len(v.First))
+	for i, node := range v.First {
 		nodes[i] = foundNode{node.ID, node.Record().Name, node.Link.Status().Online}
 	}
 	return append(entry, mcp.Object{
 		{Name: "server", Value: mcp.Quote(v.server)}, {Name: "nodes", Value: mcp.Encode(nodes)},
-		{Name: "node_count", Value: mcp.Encode(v.count)},
+		{Name: "node_count", Value: mcp.Encode(v.Count)},
 	}...).JSON()
 }

@@ -1,0 +1,166 @@
+package call
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"time"
+
+	"github.com/rs/zerolog"
+
+	"github.com/nexusd/nexusd/broker/internal/core/audit"
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/catalog"
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/platform/memory"
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/routing/approval"
+	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
+	"github.com/nexusd/nexusd/broker/internal/routing/transfer"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/wire"
+)
+
+// ErrNotStarted is the outcome of a call that was cancelled while it waited for its turn.
+var ErrNotStarted = fault.New(fault.Cancelled, "The call was cancelled before its turn. It did not run.")
+
+var errClientLeft = fault.New(fault.NotApproved,
+	"The client left before the owner had approved the call. It did not run.")
+
+// Options are a Pipeline's parts and limits.
+type Options struct {
+	Fleet     *fleet.Fleet
+	Tools     *toolset.Registry
+	Approvals *approval.Queue
+	Transfers *transfer.Service
+	Audit     *audit.Log
+	// Results is the memory for results on their way to clients.
+	Results *memory.Pool
+	// ArgumentCopies is the memory for a fleet_call's arguments on their way to nodes.
+	ArgumentCopies *memory.Pool
+	MaxResult      int64
+	MaxDepth       int
+	// Sealer seals the state that a client gets with a question, which is valid for StateTTL.
+	Sealer   store.Sealer
+	StateTTL time.Duration
+	Log      zerolog.Logger
+}
+
+// Pipeline runs calls.
+type Pipeline struct {
+	Options
+	builtins  map[string]Builtin
+	questions *openQuestions
+}
+
+// New returns a Pipeline, which must be closed.
+func New(opts Options) *Pipeline {
+	return &Pipeline{opts, map[string]Builtin{}, newOpenQuestions(opts.Log.WithContext(context.Background()))}
+}
+
+// Close ends the pipeline's background work, and waits for it.
+func (p *Pipeline) Close() { p.questions.close() }
+
+// Request is a call of a tool, another MCP request for a single server, or a request to a node's runtime API.
+type Request struct {
+	Endpoint toolset.Endpoint
+	// Method is empty for a tool.
+	Method    string
+	Tool      string
+	Arguments mcp.Raw
+	// Extra holds further params for the server, such as _meta.
+	Extra        mcp.Raw
+	WantProgress bool
+	Client       wire.Client
+	Questions    Questions
+	fleet.Caller
+
+	// Runtime is set for a request to a node's runtime API.
+	Runtime *RuntimeRequest
+
+	// Via names the plugin or built-in tool that makes the call on the caller's behalf, if one does.
+	Via string
+	// Declares is set for a plugin's call. It limits the tools that fleet_call runs for that plugin.
+	Declares func(tool string) bool
+
+	// fleet_call sets the rest. Node stands in for the argument node_id.
+	Node *fleet.Node
+	// SharesArguments says that other calls run with the same Arguments.
+	SharesArguments bool
+	// Authorized receives the call's Permit, so that a result that is kept can be checked when it is read.
+	Authorized func(Permit)
+}
+
+// A Permit reports whether the caller's scope still allows a call that it allowed once. It must not block.
+type Permit = func() bool
+
+func permitAlways() bool { return true }
+
+// Progress returns the function that reports progress to the client, or nil if the client wants none.
+func (r Request) Progress() func(params mcp.Raw) {
+	if !r.WantProgress {
+		return nil
+	}
+	return func(params mcp.Raw) { r.Notify(mcp.Progress, params) }
+}
+
+func (r Request) record(caller *authn.Principal) audit.Record {
+	record := audit.Record{
+		Time: time.Now(), Who: caller.Name, WhoID: caller.ID, Via: r.Via, Action: cmp.Or(r.Method, "call"),
+		Tool: catalog.Clip(r.Tool, 128), Subject: r.Endpoint.Server, RequestBytes: int64(len(r.Arguments)),
+	}
+	if r.Runtime != nil {
+		record.Action, record.Subject = r.Runtime.auditNames()
+	}
+	return record
+}
+
+func parseArguments(raw mcp.Raw) (mcp.Object, error) {
+	args, err := mcp.ParseObject(raw)
+	if errors.Is(err, mcp.ErrTooMany) {
+		return nil, fault.New(fault.RequestTooLarge, "The arguments have %v. Nothing was run.", err)
+	}
+	if err != nil && !mcp.Absent(raw) {
+		return nil, fault.New(fault.InvalidArgument, "The arguments must be a JSON object.")
+	}
+	return args, nil
+}
+
+// parseResult trusts no target to have kept the limits.
+func (p *Pipeline) parseResult(raw mcp.Raw) (mcp.Object, error) {
+	if int64(len(raw)) > p.MaxResult {
+		return nil, wire.ResultTooLarge(p.MaxResult)
+	}
+	if mcp.DeeperThan(raw, p.MaxDepth) {
+		return nil, fault.New(fault.ResultTooLarge,
+			"The call ran, but its result is nested deeper than the limit of %d levels.", p.MaxDepth)
+	}
+	result, err := mcp.ParseObject(raw)
+	if errors.Is(err, mcp.ErrTooMany) {
+		return nil, fault.New(fault.ResultTooLarge, "The call ran, but its result has %v.", err)
+	}
+	if err != nil {
+		return nil, fault.New(fault.InvalidResult,
+			"The call ran, but its result is not a JSON object. That is a fault of the tool's server.")
+	}
+	// These lists are split later, to fit a client's revision and to add a link.
+	for _, name := range [...]string{"content", "messages"} {
+		list := result.Get(name)
+		if bytes.Count(list, []byte(",")) >= mcp.MaxElements && mcp.WiderThan(list, mcp.MaxElements) {
+			return nil, fault.New(fault.ResultTooLarge,
+				"The call ran, but its %s has over %d items.", name, mcp.MaxElements)
+		}
+	}
+	return result, nil
+}
+
+// ReserveResult waits for the memory that a response of size bytes needs, and puts the reservation in into.
+func (p *Pipeline) ReserveResult(
+	ctx context.Context, caller *authn.Principal, into *memory.Reservation, size int64,
+) error {
+	reserved, err := p.Results.Wait(ctx, caller.ID, size)
+	into.Merge(&reserved)
+	return err
+}

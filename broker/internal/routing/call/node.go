@@ -1,0 +1,152 @@
+package call
+
+import (
+	"cmp"
+	"context"
+
+	"github.com/nexusd/nexusd/broker/internal/core/catalog"
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/routing/approval"
+	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/wire"
+)
+
+// nodeTarget is a tool of a node, or any request to one of its servers.
+type nodeTarget struct {
+	// nodeID is the id or name that the caller gave. It is empty at a server's own endpoint.
+	nodeID   string
+	atServer bool
+}
+
+// resolveNode finds the node that the argument node_id names, and gives the arguments their server's names.
+func resolveNode(nodes *fleet.Fleet, c *state) nodeTarget {
+	var t nodeTarget
+	if c.Node != nil {
+		t.nodeID = c.Node.ID
+	} else {
+		t.nodeID = mcp.Unquote(c.args.Take(catalog.NodeID))
+	}
+	if node, _ := nodes.Find(t.nodeID); node != nil {
+		c.setNode(node)
+		c.tool = node.Offer().Find(c.Tool)
+	}
+	if c.tool == nil {
+		return t
+	}
+	// A model may copy our node_id into fleet_call's arguments. It stays only if it can be the tool's own.
+	if alias := c.tool.NodeIDAlias(); c.Node != nil && (alias == "" || c.args.Get(alias) != nil) {
+		c.args.Take(catalog.NodeID)
+	}
+	for i, member := range c.args {
+		if original, renamed := c.tool.Aliases[member.Name]; renamed {
+			c.args[i].Name = original
+		}
+	}
+	return t
+}
+
+func resolveServer(c *state) nodeTarget {
+	c.setNode(c.Endpoint.Node)
+	if c.Method == "" {
+		c.tool = c.node.Offer().FindOriginal(c.Endpoint.Server, c.Tool)
+	}
+	return nodeTarget{atServer: true}
+}
+
+func (t nodeTarget) authorize(c *state) (Permit, error) {
+	switch {
+	case c.Method != "":
+		if refusal := c.tools.CheckMethod(c.Endpoint, c.Method); refusal != nil {
+			return nil, refusal
+		}
+	case t.atServer:
+		if !c.tools.Sees(c.node) || !c.tools.MayUseAtServer(c.node, c.tool) {
+			return nil, toolset.ErrUnknownTool(c.Tool)
+		}
+	case !c.tools.Sees(c.node) || !c.tools.MayUse(c.tool):
+		return nil, c.tools.Explain(c.Tool, t.nodeID, c.node)
+	}
+	return nodePermit(c.tools, c.node, c.tool, t.atServer), nil
+}
+
+// nodePermit takes values, not the call's state, so that a kept permit does not keep the arguments and the result.
+func nodePermit(tools toolset.Set, node *fleet.Node, tool *catalog.Tool, atServer bool) Permit {
+	return func() bool {
+		return tools.InScope(node, tool) && (!atServer || tool == nil || tools.MayUseAtServer(node, tool))
+	}
+}
+
+func (nodeTarget) approval(c *state) (*approval.Call, error) {
+	if c.tool == nil || !c.tool.Destructive {
+		return nil, nil
+	}
+	return &approval.Call{Server: c.tool.Server, Tool: c.tool.Original, Arguments: c.args.JSON()}, nil
+}
+
+func (t nodeTarget) dispatch(p *Pipeline, c *state) (mcp.Object, error) {
+	sent := wire.Call{
+		Server: c.Endpoint.Server, Method: c.Method, Extra: c.Extra, WantProgress: c.WantProgress, Client: c.Client,
+	}
+	if c.tool != nil {
+		sent.Server = c.tool.Server
+		sent.Tool = c.tool.Original
+		sent.Arguments = c.args.JSON()
+	}
+	defer p.Audit.Begin(&c.record).End()
+	result, err := p.callNode(c, sent)
+	if fault.Is(err, fault.NodeOffline) && !t.atServer && c.Node == nil {
+		if others := p.Tools.For(c.caller).Providers(c.Tool); others != nil && others.Count > 1 {
+			err = fault.New(fault.NodeOffline, "%s %s", fault.Public(c.ctx, err).Message, others)
+		}
+	}
+	return result, err
+}
+
+// callNode sends a call over its node's link, once for each round of the server's questions.
+func (p *Pipeline) callNode(c *state, first wire.Call) (mcp.Object, error) {
+	first.Credential = c.caller.ID
+	server := questioner{c.caller, c.node, first.Server}
+	responses := c.Questions.Responses
+	requestState, err := p.openState(server, first, c.Questions.State)
+	if err != nil {
+		return nil, err
+	}
+	for range maxRounds {
+		round := first
+		round.Extra = withInput(first.Extra, requestState, responses)
+		c.node.Calls.Add(1)
+		raw, err := c.node.Link.Call(c.ctx, round, c.Caller)
+		if err != nil {
+			return nil, err
+		}
+		c.record.ResultBytes += int64(len(raw))
+		result, err := p.parseResult(raw)
+		if err != nil || !asksForInput(result) {
+			return result, err
+		}
+		questions := result.Object("inputRequests")
+		requestState = result.Get("requestState")
+		mayAsk := mcp.NameParam(cmp.Or(first.Method, mcp.CallTool)) != ""
+		if !mayAsk || len(questions) > maxQuestions || len(questions) == 0 && requestState == nil {
+			return nil, fault.New(fault.InvalidResult, "The server asked for input in a way that MCP does not allow.")
+		}
+		if c.Questions.AsResults {
+			p.questions.add(server, requestState)
+			if requestState != nil {
+				result.Set("requestState", p.sealState(server, first, requestState))
+			}
+			return result, nil
+		}
+		responses = c.askClient(server, requestState, questions)
+		if c.ctx.Err() != nil {
+			server.abandonParked(c.ctx, requestState)
+			return nil, context.Cause(c.ctx)
+		}
+	}
+	server.abandonParked(c.ctx, requestState)
+	return nil, fault.New(fault.InvalidResult,
+		"The server asked for input %d times in one call, which is the limit. The call may have run in part.",
+		maxRounds)
+}

@@ -1,0 +1,203 @@
+// Package call is the one path of every call, whether it comes from /mcp, a server's endpoint, /v1, fleet_call or a
+// plugin. This file has the stages, and each kind of target has a file of its own.
+package call
+
+import (
+	"context"
+	"errors"
+
+	"github.com/nexusd/nexusd/broker/internal/core/audit"
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/catalog"
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/platform/memory"
+	"github.com/nexusd/nexusd/broker/internal/routing/approval"
+	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/mcp"
+)
+
+// A stage takes a call one step further. An error skips the remaining stages, except for finish.
+type stage func(*Pipeline, *state) error
+
+// stages run in this order, and then finish does.
+var stages = []stage{
+	(*Pipeline).resolve,
+	(*Pipeline).authorize,
+	(*Pipeline).limit,
+	(*Pipeline).approve,
+	(*Pipeline).dispatch,
+}
+
+// target is what a call is addressed to. resolve makes one for each call.
+type target interface {
+	// authorize refuses what the caller may not use in the same words as what does not exist.
+	authorize(*state) (Permit, error)
+	// approval returns what the owner must be shown, or nil if the call destroys nothing.
+	approval(*state) (*approval.Call, error)
+	// dispatch runs the call, at most once.
+	dispatch(*Pipeline, *state) (mcp.Object, error)
+}
+
+// state is one call on its way through the stages.
+type state struct {
+	Request
+	// From authorize on, ctx also ends when the credential is revoked or no longer allows the call.
+	ctx    context.Context
+	unbind context.CancelFunc
+	caller *authn.Principal
+	tools  toolset.Set
+	record audit.Record
+
+	// Set by resolve. node and tool are nil unless the target is on a node.
+	args   mcp.Object
+	target target
+	node   *fleet.Node
+	tool   *catalog.Tool
+
+	argsMemory memory.Reservation // set by limit
+	result     mcp.Object         // set by dispatch
+}
+
+// Call runs a request and returns its result. An *mcp.Error goes to the client as it is; for any other error,
+// fault.Public says what the client may learn.
+func (p *Pipeline) Call(ctx context.Context, caller *authn.Principal, request Request) (mcp.Object, error) {
+	c := &state{Request: request, ctx: ctx, caller: caller, tools: p.Tools.For(caller), record: request.record(caller)}
+	var err error
+	for _, run := range stages {
+		err = fault.Contain(ctx, func() error { return run(p, c) })
+		if err != nil {
+			break
+		}
+	}
+	return p.finish(c, err)
+}
+
+// resolve reads the arguments and picks the target. Whether that exists is for authorize to say.
+func (p *Pipeline) resolve(c *state) (err error) {
+	if c.args, err = parseArguments(c.Arguments); err != nil {
+		return err
+	}
+	pluginTool := c.tools.PluginTool(c.Endpoint.Path, c.Tool)
+	switch {
+	case c.Runtime != nil:
+		c.target = runtimeTarget{p.Fleet}
+	case c.Endpoint.IsFleet() && c.Method != "" && c.tools.ServesAsApp(c.Method):
+		c.target = appTarget{}
+	case c.Endpoint.Node != nil || c.Method != "":
+		c.target = resolveServer(c)
+	case c.Endpoint.IsFleet() && p.builtins[c.Tool] != nil:
+		c.target = p.builtins[c.Tool]
+	case pluginTool != nil || c.Endpoint.Path != "":
+		c.target = &pluginTarget{tool: pluginTool}
+	default:
+		c.target = resolveNode(p.Fleet, c)
+	}
+	return nil
+}
+
+// authorize checks the caller's scope, and has the call cancelled if a revocation or an edit later takes it away.
+func (p *Pipeline) authorize(c *state) error {
+	permit, err := c.target.authorize(c)
+	if err != nil {
+		return err
+	}
+	if c.Authorized != nil {
+		c.Authorized(permit)
+	}
+	c.ctx, c.unbind = c.caller.BindWhile(c.ctx, permit)
+	return context.Cause(c.ctx)
+}
+
+// limit waits for the memory that the call's copy of its arguments needs. A handler has reserved that with the
+// request's body, but the calls of one fleet_call share a body.
+func (p *Pipeline) limit(c *state) (err error) {
+	if !c.SharesArguments {
+		return nil
+	}
+	if c.argsMemory, err = p.ArgumentCopies.Wait(c.ctx, c.caller.ID, int64(len(c.Arguments))); err != nil {
+		return ErrNotStarted
+	}
+	return nil
+}
+
+// approve holds a destructive call until the owner decides, if the caller's credential demands that.
+func (p *Pipeline) approve(c *state) error {
+	if !c.caller.Scope().Approve {
+		return nil
+	}
+	shown, err := c.target.approval(c)
+	if err != nil || shown == nil {
+		return err
+	}
+	shown.Who = c.caller.Name
+	shown.WhoID = c.caller.ID
+	shown.Via = c.Via
+	shown.Node = c.record.Node
+	shown.NodeID = c.record.NodeID
+	shown.Extra = withInput(c.Extra, nil, c.Questions.Responses)
+
+	ctx, release := c.caller.BindUntilExpiry(c.ctx)
+	defer release()
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	if c.Connection != nil { // a legacy call outlives its connection, but one that nobody waits for must not begin
+		stop := context.AfterFunc(c.Connection, func() { cancel(errClientLeft) })
+		defer stop()
+	}
+	if err := p.Approvals.Hold(ctx, *shown); err != nil {
+		return err
+	}
+	if c.node != nil && !c.tools.Sees(c.node) { // it may have been disabled meanwhile, or lost a tag
+		return toolset.ErrUnknownNode(c.node.ID)
+	}
+	return nil
+}
+
+// dispatch runs the call on its target.
+func (p *Pipeline) dispatch(c *state) (err error) {
+	c.result, err = c.target.dispatch(p, c)
+	return err
+}
+
+// finish adds a download link to a result that describes a file, audits the call and releases what it holds.
+func (p *Pipeline) finish(c *state, err error) (mcp.Object, error) {
+	if err == nil && c.tool != nil {
+		err = fault.Contain(c.ctx, func() error {
+			p.Transfers.AddLink(c.ctx, c.caller, c.node, c.tool, &c.result)
+			return nil
+		})
+	}
+	c.argsMemory.Release()
+	if c.unbind != nil {
+		c.unbind()
+	}
+
+	c.record.Finish(err)
+	_, refused := errors.AsType[*mcp.Error](err)
+	switch {
+	case c.Runtime != nil: // its answer is not an MCP result
+	case refused || c.result.Flag("isError"):
+		c.record.Outcome = audit.ToolError
+	case asksForInput(c.result):
+		c.record.Outcome = audit.Asked
+	}
+	if c.Runtime != nil && c.Runtime.Change != "" {
+		p.Audit.AddManagement(c.record)
+	} else {
+		p.Audit.Add(c.record)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return c.result, nil
+}
+
+// setNode names the call's node in its audit record, even if the caller may not see that node.
+func (c *state) setNode(node *fleet.Node) {
+	if node != nil {
+		c.node = node
+		c.record.Node = node.Record().Name
+		c.record.NodeID = node.ID
+	}
+}

@@ -1,0 +1,52 @@
+package call
+
+import (
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/platform/memory"
+	"github.com/nexusd/nexusd/broker/internal/routing/approval"
+	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
+	"github.com/nexusd/nexusd/internal/mcp"
+)
+
+// pluginTarget is a tool of a plugin. tool is nil if the plugin's endpoint has none of that name.
+type pluginTarget struct {
+	tool  *toolset.PluginTool
+	level authz.Level
+}
+
+func (t *pluginTarget) authorize(c *state) (Permit, error) {
+	if t.tool != nil && t.tool.Name == c.Tool {
+		t.level = t.tool.Access(c.caller)
+	}
+	if t.level == authz.NoAccess {
+		return nil, toolset.ErrUnknownTool(c.Tool)
+	}
+	return t.tool.Permit(c.caller, t.level), nil
+}
+
+func (t *pluginTarget) approval(c *state) (*approval.Call, error) {
+	if t.level < authz.WriteAccess {
+		return nil, nil
+	}
+	arguments := c.args.JSON()
+	destroys, err := t.tool.Destroys(c.ctx, c.caller, arguments)
+	if err != nil || !destroys {
+		return nil, err
+	}
+	return &approval.Call{Tool: t.tool.Name, Arguments: arguments}, nil
+}
+
+func (t *pluginTarget) dispatch(p *Pipeline, c *state) (mcp.Object, error) {
+	defer p.Audit.Begin(&c.record).End()
+	raw, err := t.tool.Call(c.ctx, c.caller, t.level, c.args.JSON(), c.Progress())
+	if err != nil {
+		return nil, err
+	}
+	reserved, ok := p.Results.Try(c.caller.ID, int64(len(raw))) // the result is in memory already, so it cannot wait
+	c.Memory.Merge(&reserved)
+	if !ok {
+		return nil, memory.ErrResultLost
+	}
+	c.record.ResultBytes = int64(len(raw))
+	return p.parseResult(raw)
+}

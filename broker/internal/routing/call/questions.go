@@ -1,0 +1,151 @@
+package call
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/base64"
+	"encoding/binary"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/go-json-experiment/json/jsontext"
+
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/internal/clock"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/wire"
+)
+
+const (
+	maxRounds    = 64
+	maxQuestions = 64 // in one round
+	// idlePause follows a round that asks nothing, and only wants to be called again.
+	idlePause  = 50 * time.Millisecond
+	retryPause = time.Second
+)
+
+// Questions says how a server's questions, such as elicitations, reach the client. The zero value refuses them.
+type Questions struct {
+	// AsResults is set for a client that takes input_required results. Its next call then brings their sealed State,
+	// and its Responses.
+	AsResults        bool
+	State, Responses mcp.Raw
+	// Ask puts one question to any other client, and waits for the answer.
+	Ask func(ctx context.Context, method string, params mcp.Raw) (mcp.Raw, *mcp.Error)
+}
+
+// questioner is a server that asks one caller's questions.
+type questioner struct {
+	caller *authn.Principal
+	node   *fleet.Node
+	server string
+}
+
+// send sends a request about the question that has this state.
+func (q questioner) send(ctx context.Context, method string, requestState mcp.Raw) error {
+	request := wire.Call{Server: q.server, Method: method, Extra: withInput(nil, requestState, nil)}
+	request.Credential = q.caller.ID
+	_, err := q.node.Link.Call(ctx, request, fleet.Caller{})
+	return err
+}
+
+func asksForInput(result mcp.Object) bool {
+	kind := result.Get("resultType")
+	return kind != nil && mcp.Unquote(kind) == mcp.InputRequired
+}
+
+func withInput(extra, requestState, responses mcp.Raw) mcp.Raw {
+	if requestState == nil && responses == nil {
+		return extra
+	}
+	params := append(mcp.AsObject(extra),
+		mcp.Member{Name: "requestState", Value: requestState}, mcp.Member{Name: "inputResponses", Value: responses})
+	return slices.DeleteFunc(params, func(m mcp.Member) bool { return m.Value == nil }).JSON()
+}
+
+// isParked reports whether the state is that of a legacy server's call, which waits on the node for the answer.
+func isParked(requestState mcp.Raw) bool {
+	return strings.HasPrefix(mcp.Unquote(requestState), wire.ParkedPrefix)
+}
+
+// askClient asks the questions one by one, until the call ends or the server takes one of them back.
+func (c *state) askClient(server questioner, requestState mcp.Raw, questions mcp.Object) mcp.Raw {
+	var watcher sync.WaitGroup
+	defer watcher.Wait()
+	ctx, cancel := context.WithCancel(c.ctx)
+	defer cancel()
+	if isParked(requestState) {
+		watcher.Go(func() {
+			defer fault.LogPanic(ctx)
+			for server.send(ctx, mcp.Listen, requestState) != nil { // it succeeds when a question is taken back
+				if !clock.Sleep(ctx, retryPause) {
+					return
+				}
+			}
+			cancel()
+		})
+	}
+	if len(questions) == 0 {
+		clock.Sleep(ctx, idlePause)
+		return nil
+	}
+	var responses mcp.Object
+	for _, question := range questions {
+		asked := mcp.AsObject(question.Value)
+		method := asked.Text("method")
+		params := asked.Object("params")
+		var response mcp.Raw
+		refusal := mcp.Errorf(mcp.CodeInvalidRequest, "The client does not support %.100s.", method)
+		if c.Questions.Ask != nil && mcp.CanAnswer(c.Client.Capabilities, method, params) && ctx.Err() == nil {
+			response, refusal = c.Questions.Ask(ctx, method, params.JSON())
+		}
+		if refusal != nil && ctx.Err() != nil {
+			break // the questions that are still open come again
+		}
+		if refusal != nil {
+			response = mcp.Object{{Name: wire.Refusal, Value: refusal.JSON()}}.JSON()
+		}
+		responses = append(responses, mcp.Member{Name: question.Name, Value: response})
+	}
+	return responses.JSON()
+}
+
+// stateLabel ties a state to one caller and one request, however the client spells its JSON the next time.
+func stateLabel(q questioner, request wire.Call) string {
+	params := mcp.AsObject(request.Extra)
+	arguments := jsontext.Value(slices.Concat(request.Arguments, params.Get("arguments")))
+	_ = arguments.Canonicalize() // what is not quite JSON counts as it is
+	name := request.Tool + params.Text(mcp.NameParam(request.Method))
+	sum := sha256.Sum256(arguments)
+	return fmt.Sprintf("%q %q %q %q %q %x", q.caller.ID, q.node.ID, q.server, request.Method, name, sum)
+}
+
+func (p *Pipeline) sealState(q questioner, request wire.Call, requestState mcp.Raw) mcp.Raw {
+	expiry := binary.BigEndian.AppendUint64(nil, uint64(time.Now().Add(p.StateTTL).UnixMilli()))
+	sealed := p.Sealer.Seal(append(expiry, requestState...), stateLabel(q, request))
+	return mcp.Quote(base64.RawURLEncoding.EncodeToString(sealed))
+}
+
+func (p *Pipeline) openState(q questioner, request wire.Call, sealed mcp.Raw) (mcp.Raw, error) {
+	if mcp.Absent(sealed) {
+		return nil, nil
+	}
+	opened, err := base64.RawURLEncoding.Strict().DecodeString(mcp.Unquote(sealed))
+	if err == nil {
+		opened, err = p.Sealer.Open(opened, stateLabel(q, request))
+	}
+	if err != nil {
+		return nil, mcp.Errorf(mcp.CodeInvalidParams,
+			"The requestState was altered, or is that of another caller or request. Nothing was run.")
+	}
+	if time.Now().UnixMilli() > int64(binary.BigEndian.Uint64(opened)) {
+		return nil, mcp.Errorf(mcp.CodeInvalidParams,
+			"The requestState has expired. The call may have run in part; start it again without the state.")
+	}
+	return opened[8:], nil
+}

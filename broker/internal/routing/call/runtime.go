@@ -1,0 +1,77 @@
+package call
+
+import (
+	"context"
+	"net/http"
+
+	"github.com/nexusd/nexusd/broker/internal/core/audit"
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/catalog"
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/routing/approval"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/mcp"
+)
+
+// RuntimeRequest is a request to a node's runtime API, which manages its servers, skills and tasks.
+type RuntimeRequest struct {
+	Via, Node, Method, Target string
+	Body                      mcp.Raw
+	// Change and Subject, if set, name a management change in the audit log. No transaction spans a node, so one
+	// record is on disk before the request is sent, and another follows with the outcome.
+	Change, Subject string
+}
+
+func (r *RuntimeRequest) auditNames() (action, subject string) {
+	if r.Change != "" {
+		return r.Change, r.Subject
+	}
+	return "node.request", catalog.Clip(r.Method, 16)
+}
+
+// CallRuntime is Call for a RuntimeRequest.
+func (p *Pipeline) CallRuntime(ctx context.Context, caller *authn.Principal, request RuntimeRequest) (mcp.Raw, error) {
+	answer, err := p.Call(ctx, caller, Request{Via: request.Via, Runtime: &request})
+	if err != nil {
+		return nil, err
+	}
+	return answer.JSON(), nil
+}
+
+// runtimeTarget serves only callers who may use all tools, since the runtime API describes and changes them all.
+type runtimeTarget struct{ nodes *fleet.Fleet }
+
+func (t runtimeTarget) authorize(c *state) (Permit, error) {
+	if !c.caller.Scope().AllowsAnyTool() {
+		return nil, fault.New(fault.Forbidden,
+			"A token that is narrowed to some tools, or to reading, makes no node requests.")
+	}
+	node, _ := t.nodes.Find(c.Runtime.Node)
+	if !c.tools.Sees(node) {
+		return nil, fault.New(fault.UnknownNode, "There is no node %.100q.", c.Runtime.Node)
+	}
+	c.setNode(node)
+	return nodePermit(c.tools, node, nil, false), nil
+}
+
+func (runtimeTarget) approval(c *state) (*approval.Call, error) {
+	if c.Runtime.Method == http.MethodGet {
+		return nil, nil
+	}
+	arguments := mcp.Encode(map[string]any{"target": c.Runtime.Target, "body": c.Runtime.Body})
+	return &approval.Call{Tool: c.Runtime.Method, Arguments: arguments}, nil
+}
+
+func (runtimeTarget) dispatch(p *Pipeline, c *state) (mcp.Object, error) {
+	if c.Runtime.Change != "" {
+		c.record.Outcome = audit.Running
+		if err := p.Audit.Commit(c.record, nil); err != nil {
+			return nil, err
+		}
+	}
+	raw, err := c.node.Link.Request(c.ctx, c.caller.ID, c.Runtime.Method, c.Runtime.Target, c.Runtime.Body)
+	if err != nil {
+		return nil, err
+	}
+	return p.parseResult(raw)
+}

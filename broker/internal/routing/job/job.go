@@ -1,0 +1,187 @@
+// Package job runs the calls of a fleet_call side by side, and keeps their results for its handle.
+package job
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/nexusd/nexusd/broker/internal/core/catalog"
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/platform/memory"
+	"github.com/nexusd/nexusd/broker/internal/platform/signal"
+	"github.com/nexusd/nexusd/broker/internal/routing/call"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/mcp"
+)
+
+const (
+	maxParallel = 64 // calls of one job
+	maxRowError = 500
+)
+
+// The states of a row.
+const (
+	Succeeded = "ok"
+	Failed    = "error"
+	Running   = "running"
+)
+
+var (
+	errCancelled = fault.New(fault.Cancelled, "The call was cancelled by its handle. It may have run in part.")
+	errWithheld  = fault.New(fault.Forbidden,
+		"The credential no longer allows this call, so its outcome is withheld. The call may have run.")
+)
+
+// Row is the call on one node. A row that has Failed before its job starts is not run.
+type Row struct {
+	NodeID string       `json:"node_id,omitempty"`
+	Name   string       `json:"name,omitempty"`
+	Status string       `json:"status"`
+	Result mcp.Raw      `json:"result,omitempty"`
+	Error  *fault.Error `json:"error,omitempty"`
+
+	// Node is nil for a plugin's tool.
+	Node *fleet.Node `json:"-"`
+	// Permit is set while the call runs, if it was authorized. Once it is false, the outcome is withheld.
+	Permit call.Permit `json:"-"`
+}
+
+// size is about what the row takes, in memory and in a report.
+func (r *Row) size() int64 {
+	const fixed = 200
+	size := fixed + len(r.NodeID) + len(r.Name) + len(r.Result)
+	if r.Error != nil {
+		size += len(r.Error.Code) + len(r.Error.Message)
+	}
+	return int64(size)
+}
+
+// Func makes one row's call, and reserves the result's memory in reserved.
+type Func func(ctx context.Context, row *Row, reserved *memory.Reservation) (mcp.Object, error)
+
+// Job is one fleet_call.
+type Job struct {
+	Handle, Tool string
+
+	table   *Table
+	owner   string
+	cancel  context.CancelCauseFunc
+	changed signal.Signal
+
+	// Guarded by table.mu.
+	rows       []*Row
+	running    int
+	size       int64 // of the rows
+	resultSize int64 // of the results in them
+	ended      time.Time
+}
+
+func (j *Job) run(ctx context.Context, rows []*Row, run Func) {
+	var calls errgroup.Group
+	calls.SetLimit(maxParallel)
+	for _, row := range rows {
+		if ctx.Err() != nil {
+			j.finish(row, nil, call.ErrNotStarted)
+			continue
+		}
+		calls.Go(func() error {
+			var reserved memory.Reservation
+			defer reserved.Release()
+			result, err := run(ctx, row, &reserved)
+			j.finish(row, result, err)
+			return nil
+		})
+	}
+	_ = calls.Wait() // each failure is in its row
+}
+
+func (j *Job) finish(row *Row, result mcp.Object, err error) {
+	var raw mcp.Raw
+	if refusal, refused := errors.AsType[*mcp.Error](err); refused {
+		err = fault.New("FAILED", "%s", refusal.Error())
+	} else if err == nil {
+		raw = result.JSON()
+	}
+	size := int64(len(raw))
+	t := j.table
+	defer j.changed.Broadcast()
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if err == nil && (j.resultSize+size > t.maxResults || !t.evictFor(j.owner, 0, size)) {
+		err = fault.New(fault.ResultTooLarge, "The call ran, but its result does not fit: "+
+			"those of one fleet call may have %d bytes together. Call the tool by itself.", t.maxResults)
+	}
+	before := row.size()
+	row.Status = Failed
+	if err != nil {
+		failure := fault.Public(t.ctx, err)
+		code := fault.Code(catalog.Clip(string(failure.Code), maxRowError))
+		row.Error = &fault.Error{Code: code, Message: catalog.Clip(failure.Message, maxRowError)}
+	} else {
+		row.Result = raw
+		j.resultSize += size
+		if !result.Flag("isError") {
+			row.Status = Succeeded
+		}
+	}
+	j.size += row.size() - before
+	t.sizes.Add(j.owner, row.size()-before)
+	j.running--
+	j.ended = time.Now()
+}
+
+// Wait returns when the job or ctx has ended. progress may be nil.
+func (j *Job) Wait(ctx context.Context, progress func(params mcp.Raw)) {
+	for ctx.Err() == nil {
+		changed := j.changed.Next()
+		j.table.mu.Lock()
+		running := j.running
+		j.table.mu.Unlock()
+		if running == 0 {
+			return
+		}
+		if progress != nil {
+			progress(mcp.Encode(map[string]int{"progress": len(j.rows) - running, "total": len(j.rows)}))
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+		}
+	}
+}
+
+// Size is about the size of the Rows as JSON.
+func (j *Job) Size() int64 {
+	j.table.mu.Lock()
+	defer j.table.mu.Unlock()
+	return j.size
+}
+
+// Rows returns the rows as their caller may see them now.
+func (j *Job) Rows() []Row {
+	j.table.mu.Lock()
+	defer j.table.mu.Unlock()
+	rows := make([]Row, len(j.rows))
+	for i, r := range j.rows {
+		rows[i] = Row{NodeID: r.NodeID, Name: r.Name, Status: r.Status, Result: r.Result, Error: r.Error}
+		if r.Status != Running && r.Permit != nil && !r.Permit() {
+			rows[i] = Row{NodeID: r.NodeID, Name: r.Name, Status: Failed, Error: errWithheld}
+		}
+	}
+	return rows
+}
+
+// Cancel stops the calls that still run.
+func (j *Job) Cancel() { j.cancel(errCancelled) }
+
+// Discard cancels a job whose handle nobody has, and forgets it once its calls have ended.
+func (j *Job) Discard() {
+	j.Cancel()
+	j.Wait(context.Background(), nil)
+	j.table.mu.Lock()
+	defer j.table.mu.Unlock()
+	j.table.forget(func(other *Job) bool { return other == j })
+}

@@ -1,0 +1,142 @@
+// Package toolset says which nodes and tools each caller sees. Calls, lists and error messages all ask a Set, so what
+// a caller may not use, it cannot see.
+package toolset
+
+import (
+	"iter"
+	"slices"
+	"strings"
+	"sync/atomic"
+
+	lru "github.com/hashicorp/golang-lru/v2"
+
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/catalog"
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/platform/signal"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/mcp"
+)
+
+// The built-in tools.
+const (
+	ContextTool = "agentdock_context"
+	CallTool    = "fleet_call"
+	ResultTool  = "fleet_result"
+	SearchTool  = "fleet_tools"
+)
+
+// BuiltinNames lists the built-in tools.
+func BuiltinNames() []string { return []string{ContextTool, CallTool, ResultTool, SearchTool} }
+
+// Options are a Registry's parts and limits.
+type Options struct {
+	Fleet *fleet.Fleet
+	// MaxListed is how many tools /mcp lists, unless the built-in and the plugins' tools are more.
+	MaxListed int
+	// Builtins defines the built-in tools for a caller. unlisted counts the tools that its list leaves out.
+	Builtins func(caller *authn.Principal, unlisted int) []mcp.Object
+}
+
+// Registry has the tools of all nodes and plugins.
+type Registry struct {
+	opts           Options
+	lists          *lru.Cache[string, *List] // of /mcp, by principal
+	plugins        atomic.Pointer[plugins]
+	pluginsChanged signal.Signal
+}
+
+// New returns a Registry with no plugins.
+func New(opts Options) *Registry {
+	lists, _ := lru.New[string, *List](128) // fails only for a size below 1
+	r := &Registry{opts: opts, lists: lists}
+	r.SetPlugins(nil, nil)
+	return r
+}
+
+// Set is the tools of one caller. It follows the fleet and the caller's scope, but has the plugins as they were when
+// it was made, so make one for each request.
+type Set struct {
+	Caller   *authn.Principal
+	registry *Registry
+	plugins  *plugins
+}
+
+// For returns the caller's Set.
+func (r *Registry) For(caller *authn.Principal) Set { return Set{caller, r, r.plugins.Load()} }
+
+// Sees reports whether a node exists, is enabled and is in the caller's scope.
+func (s Set) Sees(node *fleet.Node) bool {
+	if node == nil {
+		return false
+	}
+	record := node.Record()
+	return record.Enabled && s.Caller.Scope().AllowsNode(record.ID, record.Tags)
+}
+
+// MayUse reports whether the caller may call a node's tool on /mcp, where a plugin's tool of that name hides it.
+func (s Set) MayUse(tool *catalog.Tool) bool {
+	return tool != nil && s.Caller.Scope().AllowsTool(tool) && s.PluginTool("", tool.Name) == nil
+}
+
+// InScope is the check for work that has begun, which only the caller's scope can end. A nil tool means all tools.
+func (s Set) InScope(node *fleet.Node, tool *catalog.Tool) bool {
+	return s.Caller.Scope().AllowsOnNode(node.ID, node.Record().Tags, tool)
+}
+
+// Nodes returns the nodes that the caller sees, by name.
+func (s Set) Nodes() []*fleet.Node {
+	return slices.DeleteFunc(slices.Clone(s.registry.opts.Fleet.Nodes()), func(n *fleet.Node) bool {
+		return !s.Sees(n)
+	})
+}
+
+// Tools yields the tools that the caller may use on a node, by name.
+func (s Set) Tools(node *fleet.Node) iter.Seq[*catalog.Tool] {
+	return func(yield func(*catalog.Tool) bool) {
+		tools := node.Offer().Tools
+		for i := range tools {
+			if s.MayUse(&tools[i]) && !yield(&tools[i]) {
+				return
+			}
+		}
+	}
+}
+
+// ListedAs returns the names under which the caller may use a node's tools that their servers call original.
+func (s Set) ListedAs(node *fleet.Node, original string) (names []string) {
+	for tool := range s.Tools(node) {
+		if tool.Original == original {
+			names = append(names, tool.Name)
+		}
+	}
+	return names
+}
+
+// ErrUnknownTool is the error for a tool that does not exist, or that the caller may not use.
+func ErrUnknownTool(name string) error {
+	return fault.New(fault.UnknownTool, "There is no tool named %.128q. List the tools again.", name)
+}
+
+// ErrUnknownNode is the error for a node that does not exist, or that the caller does not see.
+func ErrUnknownNode(name string) *fault.Error {
+	return fault.New(fault.UnknownNode, "There is no node %.100q. %s lists them.", name, ContextTool)
+}
+
+// Explain says why the caller cannot call a tool on a node, and where it can. node is nil if nodeID names none.
+func (s Set) Explain(tool, nodeID string, node *fleet.Node) error {
+	providers := s.Providers(tool)
+	switch {
+	case providers == nil:
+		return ErrUnknownTool(tool)
+	case nodeID == "":
+		return fault.New(fault.InvalidArgument, "%s needs a node_id, as a string. %s", tool, providers)
+	case !s.Sees(node):
+		return fault.New(fault.UnknownNode, "There is no node %.100q. %s", nodeID, providers)
+	}
+	if listed := s.ListedAs(node, tool); len(listed) > 0 {
+		return fault.New(fault.NotFound,
+			"The node %q has %s as %s. Call one of those.", node.Record().Name, tool, strings.Join(listed, ", "))
+	}
+	return fault.New(fault.NotFound, "The node %q does not have %s. %s", node.Record().Name, tool, providers)
+}
