@@ -19,9 +19,12 @@ import (
 )
 
 // The fair limits on the calls that wait.
-const maxCalls, maxBytes = 64, 32 << 20
+const (
+	maxCalls = 64
+	maxBytes = 32 << 20
+)
 
-// Call is one that waits.
+// Call is a call that waits for the owner.
 type Call struct {
 	ID     string `json:"id"`
 	Who    string `json:"who"`
@@ -41,7 +44,7 @@ func (c Call) size() int64 { return int64(len(c.Arguments) + len(c.Extra)) }
 
 type held struct {
 	Call
-	verdict chan error
+	decision chan error
 }
 
 // Queue is the calls that wait.
@@ -61,20 +64,21 @@ func (q *Queue) Hold(ctx context.Context, call Call) error {
 		return fault.New(fault.InvalidArgument,
 			"The arguments are not UTF-8, so the owner cannot be shown them. The call did not run.")
 	}
-	call.ID, call.ExpiresAt = authn.NewID("call_"), time.Now().Add(q.Timeout).UTC()
+	call.ID = authn.NewID("call_")
+	call.ExpiresAt = time.Now().Add(q.Timeout).UTC()
 	h := &held{call, make(chan error, 1)}
 	if err := q.add(h); err != nil {
 		return err
 	}
 	select {
-	case verdict := <-h.verdict:
-		return verdict
+	case decision := <-h.decision:
+		return decision
 	case <-time.After(q.Timeout):
 	case <-ctx.Done():
 	}
 	switch {
 	case q.take(h.ID) == nil && ctx.Err() == nil: // the owner was just in time
-		return <-h.verdict
+		return <-h.decision
 	case ctx.Err() != nil:
 		return context.Cause(ctx)
 	}
@@ -107,9 +111,10 @@ func (q *Queue) Close() {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	for _, h := range q.calls {
-		h.verdict <- errClosed
+		h.decision <- errClosed
 	}
-	q.calls, q.closed = nil, true
+	q.calls = nil
+	q.closed = true
 }
 
 func (q *Queue) take(id string) (h *held) {
@@ -140,7 +145,8 @@ func (q *Queue) Decide(by *authn.Principal, id string, allow bool) (Call, error)
 	h := q.take(id)
 	if h == nil {
 		return Call{}, fault.New(fault.NotFound,
-			`No call with that id is waiting: it may have expired, or its client has left. "nexusd approval list" shows those that are.`)
+			"No call with that id is waiting: it may have expired, or its client has left. "+
+				`"nexusd approval list" shows those that are.`)
 	}
 	record := audit.Record{
 		Who: by.Name, WhoID: by.ID, Action: "approval.deny", Tool: h.Tool, Node: h.Node, NodeID: h.NodeID,
@@ -152,11 +158,11 @@ func (q *Queue) Decide(by *authn.Principal, id string, allow bool) (Call, error)
 	err := q.Audit.Commit(record, nil)
 	switch {
 	case err != nil:
-		h.verdict <- unrecorded(err)
+		h.decision <- unrecorded(err)
 	case allow:
-		h.verdict <- nil
+		h.decision <- nil
 	default:
-		h.verdict <- fault.New(fault.NotApproved,
+		h.decision <- fault.New(fault.NotApproved,
 			"The owner denied this call, so it did not run. Do not repeat it unless they ask you to.")
 	}
 	return h.Call, err

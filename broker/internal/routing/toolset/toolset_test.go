@@ -1,0 +1,91 @@
+package toolset_test
+
+import (
+	"bytes"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/routing/call"
+	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
+	"github.com/nexusd/nexusd/broker/internal/testbed/inmemory"
+	"github.com/nexusd/nexusd/internal/mcp"
+)
+
+func some(random *rand.Rand, all ...string) []string {
+	return slices.DeleteFunc(slices.Clone(all), func(string) bool { return random.IntN(2) == 0 })
+}
+
+func TestACallerSeesExactlyWhatItCanCall(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 5))
+	names := []string{"read_log", "read_mail", "wipe", "restart"}
+	b := inmemory.New(t)
+	var ids []string
+	for i := range 4 {
+		node, _ := b.AddNode(fmt.Sprint("host", i), some(random, names...)...)
+		ids = append(ids, node.ID)
+	}
+	for i := range 200 {
+		spec := authz.ScopeSpec{
+			Nodes: some(random, ids...), Tools: some(random, "read_*", "wipe", "!read_mail"),
+			ReadOnly: random.IntN(4) == 0,
+		}
+		caller := authn.NewPrincipal(t.Context(), authn.MCPToken, fmt.Sprint(i), "token", spec.Scope())
+		tools := b.Tools.For(caller)
+		listed := map[string][]*fleet.Node{}
+		for _, entry := range tools.Entries() {
+			listed[entry.Name] = entry.Nodes
+		}
+		for _, name := range names {
+			quoted := mcp.Quote(name)
+			if inList := bytes.Contains(tools.List(toolset.Endpoint{}).Tools, quoted); inList != (listed[name] != nil) {
+				t.Fatalf("%+v: %s is in the list: %t", spec, name, inList)
+			}
+			for _, node := range b.Fleet.Nodes() {
+				want := slices.Contains(listed[name], node)
+				server := toolset.Endpoint{Node: node, Server: "app"}
+				_, atServer := b.Call(t.Context(), caller, call.Request{Tool: name, Endpoint: server})
+				_, atFleet := b.Call(t.Context(), caller, call.Request{Tool: name, Node: node})
+				if (atFleet == nil) != want || (atServer == nil) != want ||
+					bytes.Contains(tools.List(server).Tools, quoted) != want {
+					t.Fatalf("%+v: %s is listed: %t, but got %v and %v", spec, name, want, atFleet, atServer)
+				}
+				for _, other := range b.Fleet.Nodes() {
+					if !want && !tools.Sees(other) && strings.Contains(atFleet.Error(), other.Record().Name) {
+						t.Fatalf("%+v: the refusal names a hidden node: %v", spec, atFleet)
+					}
+				}
+			}
+		}
+	}
+}
+
+func TestTheListIsCachedUntilSomethingChanges(t *testing.T) {
+	b := inmemory.New(t)
+	caller := b.Token(authz.ScopeSpec{})
+	list := func() *toolset.List { return b.Tools.For(caller).List(toolset.Endpoint{}) }
+	hidden := &toolset.PluginTool{Name: "WIPE", Access: func(*authn.Principal) authz.Level { return authz.NoAccess }}
+	for _, step := range []struct {
+		change func()
+		listed bool
+	}{
+		{func() { b.AddNode("pi", "wipe") }, true},
+		{func() { b.Tools.SetPlugins([]*toolset.PluginTool{hidden}, nil) }, false},
+		{func() { b.Tools.SetPlugins(nil, nil) }, true},
+	} {
+		before := list()
+		if list() != before {
+			t.Error("the list was merged again")
+		}
+		step.change()
+		after := list()
+		if after.Digest == before.Digest || bytes.Contains(after.Tools, []byte(`"wipe"`)) != step.listed {
+			t.Errorf("want wipe listed: %t, got %s", step.listed, after.Tools)
+		}
+	}
+}
