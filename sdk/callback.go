@@ -6,7 +6,7 @@ import (
 	"net/http"
 	"sort"
 
-	"github.com/nexusd/nexusd/sdk/protocol"
+	"github.com/nexusd/nexusd/internal/fault"
 )
 
 // maxCallbackAnswer is the most that an AgentDock node reads of an answer.
@@ -22,12 +22,12 @@ func Callback[In any](statuses map[string]int, handler func(*http.Request, In) (
 			out, err = handler(r, in)
 		}
 		if err == nil && !FitsNode(out) {
-			err = Errorf(protocol.ResultTooLarge,
+			err = Errorf(fault.ResultTooLarge,
 				"The answer is over the %d MiB that an AgentDock node reads. "+
 					"Use the broker's own tool on /mcp instead.", maxCallbackAnswer>>20)
 			// The node asked for too much, and a status of 5xx would invite it to ask again.
-			status := cmp.Or(statuses[protocol.ResultTooLarge], http.StatusBadRequest)
-			writeError(w, err, map[string]int{protocol.ResultTooLarge: status})
+			status := cmp.Or(statuses[fault.ResultTooLarge], http.StatusBadRequest)
+			writeError(w, err, map[string]int{fault.ResultTooLarge: status})
 			return
 		}
 		if err != nil {

@@ -9,7 +9,7 @@ import (
 	"net/http"
 	"strings"
 
-	"github.com/nexusd/nexusd/sdk/protocol"
+	"github.com/nexusd/nexusd/internal/fault"
 )
 
 // JSON returns a route's handler that reads In from the body, if there is one, and
@@ -36,15 +36,15 @@ func readJSON[In any](r *http.Request) (in In, err error) {
 
 // Status returns the HTTP status that stands for err, as the broker's own routes do.
 // A code of the plugin's own gets 400.
-func Status(err error) int { return cmp.Or(protocol.Status(Code(err)), http.StatusBadRequest) }
+func Status(err error) int { return cmp.Or(fault.Status(fault.Code(Code(err))), http.StatusBadRequest) }
 
 // WriteError answers in the form of the broker's own failures.
 func WriteError(w http.ResponseWriter, err error) { writeError(w, err, nil) }
 
 func writeError(w http.ResponseWriter, err error, own map[string]int) {
 	failure := coded(err)
-	writeJSON(w, cmp.Or(own[failure.Code], Status(err)),
-		map[string]any{"ok": false, "error": map[string]string{"code": failure.Code, "message": failure.Message}})
+	writeJSON(w, cmp.Or(own[Code(err)], Status(err)),
+		map[string]any{"ok": false, "error": map[string]string{"code": Code(err), "message": failure.Message}})
 }
 
 func writeJSON(w http.ResponseWriter, status int, value any) {

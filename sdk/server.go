@@ -2,7 +2,6 @@ package sdk
 
 import (
 	"context"
-	"fmt"
 	"log/slog"
 	"net/http"
 	"runtime/debug"
@@ -12,6 +11,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/nexusd/nexusd/internal/fault"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
@@ -38,22 +38,18 @@ func (s *server) serve(ctx context.Context, c call, handler func(context.Context
 		if value == nil {
 			return
 		}
-		// The panic's value may quote arguments, unless the runtime made it.
-		what := fmt.Sprintf("%T", value)
-		if fault, ok := value.(interface{ RuntimeError() }); ok {
-			what = fmt.Sprint(fault)
-		}
-		id := protocol.NewErrorID()
+		id := fault.NewID()
 		if value != http.ErrAbortHandler { //nolint:errorlint // a panic's value, compared as net/http does
-			s.log.Error("a handler panicked", "error_id", id, "panic", what, "stack", string(debug.Stack()))
+			s.log.Error("a handler panicked", "error_id", id, "panic", fault.DescribePanic(value), "stack",
+				string(debug.Stack()))
 		}
-		err = Errorf(protocol.Internal,
+		err = protocol.Encode(fault.New(fault.Internal,
 			"The plugin %s failed unexpectedly, and may have done part of its work. The log has the cause under %s.",
-			s.plugin.manifest.GetName(), id)
+			s.plugin.manifest.GetName(), id))
 	}()
 	c.server = s
 	if err := handler(context.WithValue(ctx, callKey{}, &c)); err != nil {
-		return coded(err)
+		return protocol.Encode(coded(err))
 	}
 	return nil
 }

@@ -1,4 +1,4 @@
-// Package fault defines the failures that keep their meaning across the link
+// Package fault defines the one error type that keeps its meaning across the link, plugins
 // and HTTP: a stable code, and a sentence that says what to do next.
 package fault
 
@@ -10,36 +10,40 @@ import (
 // Code names a kind of failure. Programs may rely on it; messages may change.
 type Code string
 
-// The codes. docs/reference.md says what each means for a caller.
+// The codes. docs/reference.md says what each means for a caller. Plugins and nodes may add their own.
+// The constants are untyped because package sdk exports some of them as plain strings.
 const (
-	InvalidArgument    Code = "INVALID_ARGUMENT"
-	Unauthorized       Code = "UNAUTHORIZED"
-	Forbidden          Code = "FORBIDDEN"
-	NotApproved        Code = "NOT_APPROVED"
-	NotFound           Code = "NOT_FOUND"
-	Conflict           Code = "CONFLICT"
-	Expired            Code = "EXPIRED"
-	RateLimited        Code = "RATE_LIMITED"
-	RequestTooLarge    Code = "REQUEST_TOO_LARGE"
-	ResultTooLarge     Code = "RESULT_TOO_LARGE"
-	InvalidResult      Code = "INVALID_RESULT"
-	Cancelled          Code = "CANCELLED"
-	Unavailable        Code = "UNAVAILABLE"
-	DiskFull           Code = "DISK_FULL"
-	Internal           Code = "INTERNAL"
-	UnknownTool        Code = "UNKNOWN_TOOL"
-	UnknownNode        Code = "UNKNOWN_NODE"
-	NodeOffline        Code = "NODE_OFFLINE"
-	NodeDisabled       Code = "NODE_DISABLED"
-	NodeBusy           Code = "NODE_BUSY"
-	OutcomeUnknown     Code = "OUTCOME_UNKNOWN"
-	ResultLost         Code = "RESULT_LOST"
-	ServerUnavailable  Code = "SERVER_UNAVAILABLE"
-	PluginUnavailable  Code = "PLUGIN_UNAVAILABLE"
-	FileCorrupt        Code = "FILE_CORRUPT"
-	PairingCodeInvalid Code = "PAIRING_CODE_INVALID"
-	DuplicateIdentity  Code = "DUPLICATE_IDENTITY"
-	VersionMismatch    Code = "VERSION_MISMATCH"
+	InvalidArgument      = "INVALID_ARGUMENT"
+	Unauthorized         = "UNAUTHORIZED"
+	Forbidden            = "FORBIDDEN"
+	NotApproved          = "NOT_APPROVED"
+	NotFound             = "NOT_FOUND"
+	Conflict             = "CONFLICT"
+	Expired              = "EXPIRED"
+	RateLimited          = "RATE_LIMITED"
+	RequestTooLarge      = "REQUEST_TOO_LARGE"
+	ResultTooLarge       = "RESULT_TOO_LARGE"
+	InvalidResult        = "INVALID_RESULT"
+	Cancelled            = "CANCELLED"
+	Unavailable          = "UNAVAILABLE"
+	DiskFull             = "DISK_FULL"
+	Internal             = "INTERNAL"
+	UnknownTool          = "UNKNOWN_TOOL"
+	UnknownNode          = "UNKNOWN_NODE"
+	NodeOffline          = "NODE_OFFLINE"
+	NodeDisabled         = "NODE_DISABLED"
+	NodeBusy             = "NODE_BUSY"
+	OutcomeUnknown       = "OUTCOME_UNKNOWN"
+	ResultLost           = "RESULT_LOST"
+	ServerUnavailable    = "SERVER_UNAVAILABLE"
+	PluginUnavailable    = "PLUGIN_UNAVAILABLE"
+	FileCorrupt          = "FILE_CORRUPT"
+	PairingCodeInvalid   = "PAIRING_CODE_INVALID"
+	DuplicateIdentity    = "DUPLICATE_IDENTITY"
+	VersionMismatch      = "VERSION_MISMATCH"
+	QuotaExceeded        = "QUOTA_EXCEEDED"
+	ConfirmationRequired = "CONFIRMATION_REQUIRED"
+	Failed               = "FAILED"
 )
 
 // Error is a failure whose message is fit to show to the caller.

@@ -65,18 +65,28 @@ func Contain(ctx context.Context, work func() error) (err error) {
 
 // Panicked returns the error for a value that has just been recovered.
 func Panicked(ctx context.Context, value any) *Error {
-	what := fmt.Sprintf("%T", value) // the value may quote arguments, unless the runtime made it
-	if failure, ok := value.(runtime.Error); ok {
-		what = failure.Error()
-	}
-	event := zerolog.Ctx(ctx).Error().Str("panic", what).Bytes("stack", debug.Stack())
+	event := zerolog.Ctx(ctx).Error().Str("panic", DescribePanic(value)).Bytes("stack", debug.Stack())
 	return logUnderID(event, "Something crashed, and may have done part of its work.")
 }
 
-func logUnderID(cause *zerolog.Event, message string) *Error {
+// DescribePanic returns what may be logged of a recovered value. Only a runtime error is quoted,
+// because any other value may hold a call's arguments.
+func DescribePanic(value any) string {
+	if failure, ok := value.(runtime.Error); ok {
+		return failure.Error()
+	}
+	return fmt.Sprintf("%T", value)
+}
+
+// NewID returns an id to put in an INTERNAL error's message, and to log its cause under as error_id.
+func NewID() string {
 	var random [6]byte
 	_, _ = rand.Read(random[:]) // never fails
-	id := "err_" + hex.EncodeToString(random[:])
+	return "err_" + hex.EncodeToString(random[:])
+}
+
+func logUnderID(cause *zerolog.Event, message string) *Error {
+	id := NewID()
 	cause.Str("error_id", id).Msg("internal error")
 	return New(Internal, "%s The log has the cause under %s.", message, id)
 }

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"unicode"
 
+	"github.com/nexusd/nexusd/internal/fault"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
@@ -34,7 +35,7 @@ func (c *credential) message() *pb.Credential {
 
 func hashOf(secret string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(secret))) }
 
-var errNoCredential = protocol.Errorf(protocol.NotFound, "There is no such credential.")
+var errNoCredential = fault.New(fault.NotFound, "There is no such credential.")
 
 func (s *Site) loadCredentials() error {
 	return s.KV.View(func(tx Tx) error {
@@ -69,13 +70,13 @@ func (s *Site) Authenticate(kind, secret string) (Caller, context.Context, error
 
 func (s *Site) issue(by Caller, kind, name string) (*pb.Credential, error) {
 	if name == "" || len(name) > maxCredentialName || strings.ContainsFunc(name, unicode.IsControl) {
-		return nil, protocol.Errorf(protocol.InvalidArgument,
+		return nil, fault.New(fault.InvalidArgument,
 			"A credential needs a name of up to %d bytes, on one line.", maxCredentialName)
 	}
 	s.writing.Lock()
 	defer s.writing.Unlock()
 	if len(s.credentials) >= maxCredentials { // only a holder of s.writing changes the map
-		return nil, protocol.Errorf(protocol.QuotaExceeded,
+		return nil, fault.New(fault.QuotaExceeded,
 			"The plugin %s has %d credentials, which is the limit.", s.Name, maxCredentials)
 	}
 	c := &credential{ID: kind + "_" + strings.ToLower(rand.Text()[:16]), Kind: kind, Name: name}

@@ -15,6 +15,7 @@ import (
 	"github.com/google/jsonschema-go/jsonschema"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/nexusd/nexusd/internal/fault"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
@@ -65,7 +66,7 @@ func Declare(manifest *pb.Manifest) (*Declaration, error) {
 		err = errors.Join(d.checkPermissions(), d.checkDoors(), d.checkTools(), d.checkSettings())
 	}
 	if err != nil {
-		return nil, protocol.Errorf(protocol.InvalidArgument,
+		return nil, fault.New(fault.InvalidArgument,
 			"The plugin describes itself wrongly: %s.", strings.ReplaceAll(err.Error(), "\n", "; "))
 	}
 	return d, nil

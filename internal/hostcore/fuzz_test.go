@@ -11,6 +11,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/nexusd/nexusd/internal/fault"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
@@ -160,7 +161,7 @@ func FuzzHostRequest(f *testing.F) {
 		if err == nil {
 			_, err = proto.Marshal(answer.(proto.Message))
 			orFatal(t, err)
-		} else if _, coded := errors.AsType[*protocol.Error](err); !coded && !errors.Is(err, proto.Error) {
+		} else if _, coded := errors.AsType[*fault.Error](err); !coded && !errors.Is(err, proto.Error) {
 			t.Fatalf("a failure with no code: %v", err)
 		}
 		var stored int64

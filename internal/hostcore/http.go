@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/nexusd/nexusd/internal/fault"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
@@ -34,7 +35,7 @@ func (s *Site) Admit(
 	if slices.Contains(door.Callers, protocol.Public) {
 		return Caller{Kind: protocol.Public, Name: protocol.Public}, context.Background(), nil
 	}
-	return Caller{}, nil, protocol.Errorf(protocol.Unauthorized,
+	return Caller{}, nil, fault.New(fault.Unauthorized,
 		"This route needs a bearer token of: %s.", strings.Join(door.Callers, ", "))
 }
 
@@ -107,10 +108,10 @@ func (in *Instance) Relay(w http.ResponseWriter, r *http.Request, caller Caller,
 
 func writeHead(w http.ResponseWriter, first *pb.HttpResponse) error {
 	if first.GetStatus() < http.StatusOK || first.GetStatus() > 599 {
-		return protocol.Errorf(protocol.InvalidResult, "The plugin answered with the status %d.", first.GetStatus())
+		return fault.New(fault.InvalidResult, "The plugin answered with the status %d.", first.GetStatus())
 	}
 	if proto.Size(first)-len(first.GetBody()) > http.DefaultMaxHeaderBytes {
-		return protocol.Errorf(protocol.InvalidResult, "The plugin answered with over 1 MiB of headers.")
+		return fault.New(fault.InvalidResult, "The plugin answered with over 1 MiB of headers.")
 	}
 	protocol.AddHeaders(w.Header(), without(first.GetHeaders(), hopHeaders))
 	// The owner's sign-in counts on this origin.
@@ -152,9 +153,9 @@ func sendBody(
 	copying.Go(func() {
 		err := u.copy(r.Body, stream)
 		if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
-			fail(protocol.Errorf(protocol.RequestTooLarge, "The request's body is over the broker's limit."))
+			fail(fault.New(fault.RequestTooLarge, "The request's body is over the broker's limit."))
 		} else if err != nil {
-			fail(protocol.Errorf(protocol.InvalidArgument, "The request's body did not arrive whole."))
+			fail(fault.New(fault.InvalidArgument, "The request's body did not arrive whole."))
 		}
 	})
 	// Cutting an upload off leaves an HTTP/1 connection unfit for another request.

@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/nexusd/nexusd/internal/fault"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
@@ -61,7 +62,7 @@ func NewInstance(site *Site, d *Declaration, conn grpc.ClientConnInterface) *Ins
 func (in *Instance) as(ctx context.Context, caller Caller, call func(context.Context, *pb.Caller) error) error {
 	depth, _ := ctx.Value(depthKey{}).(int)
 	if depth > maxDepth {
-		return protocol.Errorf(protocol.Forbidden,
+		return fault.New(fault.Forbidden,
 			"Plugins have called each other %d deep, which is the limit.", maxDepth)
 	}
 	told := &pb.Caller{
@@ -135,14 +136,14 @@ func (in *Instance) CallTool(
 ) (result []byte, err error) {
 	tool := in.tools[name]
 	if tool == nil || !in.Allows(caller, tool) {
-		return nil, protocol.Errorf(protocol.UnknownTool, "There is no tool named %.128q. List the tools again.", name)
+		return nil, fault.New(fault.UnknownTool, "There is no tool named %.128q. List the tools again.", name)
 	}
 	request := &pb.ToolCall{Tool: name, ArgumentsJson: arguments, WantsProgress: progress != nil}
 	if caller.ReadOnly && tool.GetAccess() == pb.Access_ACCESS_PER_CALL {
 		if onlyReads, err := in.OnlyReads(ctx, name, arguments); err != nil {
 			return nil, err
 		} else if !onlyReads {
-			return nil, protocol.Errorf(protocol.Forbidden,
+			return nil, fault.New(fault.Forbidden,
 				"This call of %s would change something, and the credential is read-only for this plugin. "+
 					"It did not run.", name)
 		}
@@ -164,7 +165,7 @@ func (in *Instance) CallTool(
 		case result != nil: // whatever became of the plugin afterwards
 			return nil
 		case errors.Is(err, io.EOF):
-			return protocol.Errorf(protocol.InvalidResult,
+			return fault.New(fault.InvalidResult,
 				"The call ran, but the plugin %s sent no result.", in.GetName())
 		}
 		return err
@@ -181,7 +182,7 @@ func (in *Instance) SharedContext(ctx context.Context, caller Caller) (part []by
 	})
 	if err == nil && (len(part) > MaxShared || !isJSON(part) ||
 		json.Unmarshal(part, new(map[string]json.RawMessage)) != nil) {
-		return nil, protocol.Errorf(protocol.InvalidResult,
+		return nil, fault.New(fault.InvalidResult,
 			"A plugin's shared context must be an object of at most %d KiB.", MaxShared>>10)
 	}
 	return part, err
@@ -190,7 +191,7 @@ func (in *Instance) SharedContext(ctx context.Context, caller Caller) (part []by
 // Invoke calls one of the plugin's methods.
 func (in *Instance) Invoke(ctx context.Context, caller Caller, method string, input []byte) (output []byte, err error) {
 	if !slices.Contains(in.GetMethods(), method) {
-		return nil, protocol.Errorf(protocol.NotFound, "The plugin %s has no method %.64q.", in.GetName(), method)
+		return nil, fault.New(fault.NotFound, "The plugin %s has no method %.64q.", in.GetName(), method)
 	}
 	err = in.as(ctx, caller, func(ctx context.Context, told *pb.Caller) error {
 		answer, err := in.client.Invoke(ctx, &pb.Invocation{Caller: told, Method: method, InputJson: input})
@@ -198,7 +199,7 @@ func (in *Instance) Invoke(ctx context.Context, caller Caller, method string, in
 		return err
 	})
 	if err == nil && !isJSON(output) {
-		return nil, protocol.Errorf(protocol.InvalidResult,
+		return nil, fault.New(fault.InvalidResult,
 			"The method ran, but the plugin %s did not answer with JSON in UTF-8.", in.GetName())
 	}
 	return output, err

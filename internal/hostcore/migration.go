@@ -4,7 +4,7 @@ import (
 	"errors"
 	"strings"
 
-	"github.com/nexusd/nexusd/sdk/protocol"
+	"github.com/nexusd/nexusd/internal/fault"
 )
 
 // NeedsMigration reports whether a plugin of this format must migrate what is
@@ -12,7 +12,7 @@ import (
 func (s *Site) NeedsMigration(format uint32) (bool, error) {
 	st, err := s.state()
 	if err == nil && st.Used > 0 && st.Format > format {
-		err = protocol.Errorf(protocol.Conflict,
+		err = fault.New(fault.Conflict,
 			"The stored data of %s has format %d, but this version knows only up to %d. "+
 				"Install a newer one, or remove the plugin with --purge.",
 			s.Name, st.Format, format)

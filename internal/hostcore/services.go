@@ -11,6 +11,7 @@ import (
 
 	"google.golang.org/grpc"
 
+	"github.com/nexusd/nexusd/internal/fault"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
@@ -33,7 +34,7 @@ type services struct {
 	in *Instance
 }
 
-// Guard runs one request of a plugin's. It must turn a panic, and any failure that is no *protocol.Error, into
+// Guard runs one request of a plugin's. It must turn a panic, and any failure that is no *fault.Error, into
 // one that says nothing of the cause, since the plugin would show that to its caller.
 type Guard func(ctx context.Context, serve func(context.Context) error) error
 
@@ -45,7 +46,7 @@ func (in *Instance) NewHostServer(maxRequest int64, guard Guard) *grpc.Server {
 		var answer any
 		err := guard(ctx, func(ctx context.Context) (err error) {
 			answer, err = handler(ctx, request)
-			if coded, ok := errors.AsType[*protocol.Error](err); ok {
+			if coded, ok := errors.AsType[*fault.Error](err); ok {
 				return coded
 			}
 			if errors.Is(err, context.Canceled) {
@@ -54,7 +55,7 @@ func (in *Instance) NewHostServer(maxRequest int64, guard Guard) *grpc.Server {
 			return err
 		})
 		if err != nil {
-			return nil, err
+			return nil, protocol.Encode(err)
 		}
 		return answer, nil
 	}
@@ -66,7 +67,7 @@ func (in *Instance) NewHostServer(maxRequest int64, guard Guard) *grpc.Server {
 	return server
 }
 
-var errVoidHandle = protocol.Errorf(protocol.Forbidden,
+var errVoidHandle = fault.New(fault.Forbidden,
 	"The call that this context belongs to has ended. Work that outlasts a call belongs in Run.")
 
 func (s services) grant(handle uint64) (*grant, error) {
@@ -119,7 +120,7 @@ func (s services) Apply(ctx context.Context, batch *pb.Batch) (*pb.Applied, erro
 	return s.in.site.apply(batch, func() error {
 		g, err := s.grant(batch.GetHandle())
 		if err == nil && g.ReadOnly {
-			return protocol.Errorf(protocol.Forbidden,
+			return fault.New(fault.Forbidden,
 				"The credential is read-only for this plugin, so nothing was written.")
 		}
 		return err
@@ -133,7 +134,7 @@ func (s services) Audit(ctx context.Context, request *pb.AuditRequest) (*pb.Empt
 	}
 	defer release()
 	if !toolForm.MatchString(request.GetAction()) || len(request.GetSubject()) > maxAuditText {
-		return nil, protocol.Errorf(protocol.InvalidArgument,
+		return nil, fault.New(fault.InvalidArgument,
 			"An audited action needs a name such as note.read, and a subject of at most %d bytes.", maxAuditText)
 	}
 	return &pb.Empty{}, s.in.site.World.Audit(g.Caller, request.GetAction(), request.GetSubject(), nil)
@@ -165,7 +166,7 @@ func (s services) ListNodes(_ context.Context, request *pb.Handle) (*pb.NodeList
 }
 
 func (s services) undeclared(what string) error {
-	return protocol.Errorf(protocol.Forbidden,
+	return fault.New(fault.Forbidden,
 		"The plugin %s does not declare in its Uses that it uses %.128s.", s.in.GetName(), what)
 }
 
@@ -178,7 +179,7 @@ func (s services) onward(
 		return nil, err
 	}
 	if toFleet && !g.reachesFleet() {
-		return nil, protocol.Errorf(protocol.Forbidden, "This caller's credential opens no tool or node.")
+		return nil, fault.New(fault.Forbidden, "This caller's credential opens no tool or node.")
 	}
 	ctx, cancel := context.WithCancel(context.WithValue(ctx, depthKey{}, g.depth+1))
 	defer cancel()
@@ -194,12 +195,12 @@ func checkJSON(name string, field []byte) error {
 	if isJSON(field) {
 		return nil
 	}
-	return protocol.Errorf(protocol.InvalidArgument, "The request's %s is not JSON in UTF-8. Nothing was sent.", name)
+	return fault.New(fault.InvalidArgument, "The request's %s is not JSON in UTF-8. Nothing was sent.", name)
 }
 
 func (s services) CallTool(ctx context.Context, request *pb.HostToolCall) (*pb.Json, error) {
 	if len(request.GetTool()) > maxToolName {
-		return nil, protocol.Errorf(protocol.InvalidArgument, "A tool's name has at most %d bytes.", maxToolName)
+		return nil, fault.New(fault.InvalidArgument, "A tool's name has at most %d bytes.", maxToolName)
 	}
 	if err := checkJSON("arguments_json", request.GetArgumentsJson()); err != nil {
 		return nil, err
@@ -218,7 +219,7 @@ func (s services) RequestNode(ctx context.Context, request *pb.NodeRequest) (*pb
 		return nil, s.undeclared("node requests")
 	}
 	if !methodForm.MatchString(request.GetMethod()) || len(request.GetTarget()) > maxTarget {
-		return nil, protocol.Errorf(protocol.InvalidArgument,
+		return nil, fault.New(fault.InvalidArgument,
 			"A node request needs a method such as GET, and a target of at most %d KiB.", maxTarget>>10)
 	}
 	if err := checkJSON("body_json", request.GetBodyJson()); err != nil {
@@ -243,7 +244,7 @@ func (s services) Invoke(ctx context.Context, request *pb.HostInvocation) (*pb.J
 
 func (s services) credentialGrant(request *pb.CredentialRequest) (*grant, error) {
 	if !slices.Contains(s.in.GetCredentialKinds(), request.GetKind()) {
-		return nil, protocol.Errorf(protocol.Forbidden,
+		return nil, fault.New(fault.Forbidden,
 			"The plugin %s declares no credential of the kind %.64q.", s.in.GetName(), request.GetKind())
 	}
 	return s.grant(request.GetHandle())
@@ -256,7 +257,7 @@ func (s services) manager(request *pb.CredentialRequest) (Caller, error) {
 		return Caller{}, err
 	}
 	if g.Kind != protocol.Owner && !s.in.isSelf(g.Caller) {
-		return Caller{}, protocol.Errorf(protocol.Forbidden, "Only the owner can issue and revoke credentials.")
+		return Caller{}, fault.New(fault.Forbidden, "Only the owner can issue and revoke credentials.")
 	}
 	return g.Caller, nil
 }

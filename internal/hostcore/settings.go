@@ -7,7 +7,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/nexusd/nexusd/sdk/protocol"
+	"github.com/nexusd/nexusd/internal/fault"
 )
 
 const maxSettings = 256 << 10
@@ -81,7 +81,7 @@ func (s *Site) Configure(
 	values, valuesErr := json.Marshal(stored.Values)
 	whole, err := json.Marshal(stored)
 	if len(values) > maxSettings {
-		err = protocol.Errorf(protocol.RequestTooLarge, "A plugin's settings may be %d KiB in all.", maxSettings>>10)
+		err = fault.New(fault.RequestTooLarge, "A plugin's settings may be %d KiB in all.", maxSettings>>10)
 	}
 	if err := cmp.Or(valuesErr, err); err != nil {
 		return err
@@ -95,7 +95,7 @@ func (s *Site) Configure(
 func (d *Declaration) checkSetting(name string, raw json.RawMessage) error {
 	properties := d.settings.Schema().Properties
 	if properties[name] == nil {
-		return protocol.Errorf(protocol.InvalidArgument, "The plugin %s has no setting %.64q. It has: %s.",
+		return fault.New(fault.InvalidArgument, "The plugin %s has no setting %.64q. It has: %s.",
 			d.GetName(), name, cmp.Or(strings.Join(slices.Sorted(maps.Keys(properties)), ", "), "none"))
 	}
 	var value any
@@ -107,9 +107,9 @@ func (d *Declaration) checkSetting(name string, raw json.RawMessage) error {
 	case err == nil:
 		return nil
 	case d.secrets[name]: // the validator's message quotes the value
-		return protocol.Errorf(protocol.InvalidArgument, "The value does not fit the setting %s.", name)
+		return fault.New(fault.InvalidArgument, "The value does not fit the setting %s.", name)
 	default:
-		return protocol.Errorf(protocol.InvalidArgument,
+		return fault.New(fault.InvalidArgument,
 			"The value does not fit the setting %s: %s.", name, strings.TrimPrefix(err.Error(), "validating root: "))
 	}
 }

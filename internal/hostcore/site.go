@@ -30,7 +30,7 @@ type Caller struct {
 }
 
 // World is the rest of the broker. It holds each caller to its scope; a
-// plugin's declaration has been checked by then. Its errors are *protocol.Error.
+// plugin's declaration has been checked by then. Its errors are *fault.Error.
 type World interface {
 	Nodes(caller Caller) []*pb.Node
 	CallTool(ctx context.Context, caller Caller, tool string, arguments []byte) ([]byte, error)

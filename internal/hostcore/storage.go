@@ -6,6 +6,7 @@ import (
 	"errors"
 	"strings"
 
+	"github.com/nexusd/nexusd/internal/fault"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
@@ -68,12 +69,12 @@ func costOf(key string, stored []byte) int64 {
 	return int64(len(key) + len(stored) + entryCost)
 }
 
-var errNoEntry = protocol.Errorf(protocol.NotFound, "Nothing is stored under that key.")
+var errNoEntry = fault.New(fault.NotFound, "Nothing is stored under that key.")
 
 func (s *Site) read(tx Tx, key string) (*pb.Entry, error) {
 	stored, err := tx.Get(dataPrefix + key)
 	if err != nil || stored == nil {
-		return nil, cmp.Or(err, errNoEntry)
+		return nil, cmp.Or[error](err, errNoEntry)
 	}
 	entry := &pb.Entry{Key: key, Version: versionOf(stored), Value: stored[entryHeader:]}
 	if stored[entryHeader-1] == 1 {
@@ -155,7 +156,7 @@ func (s *Site) apply(batch *pb.Batch, allowed func() error) (*pb.Applied, error)
 			}
 		}
 		if st.Used > s.Quota && st.Used > before {
-			return protocol.Errorf(protocol.QuotaExceeded,
+			return fault.New(fault.QuotaExceeded,
 				"The plugin %s would store more than its quota of %d bytes. Nothing was written. "+
 					"Delete some, or raise --plugin-quota.", s.Name, s.Quota)
 		}
@@ -170,7 +171,7 @@ func (s *Site) applyOne(tx Tx, st *state, op *pb.Operation) error {
 		return err
 	}
 	if op.IfVersion != nil && op.GetIfVersion() != versionOf(old) {
-		return protocol.Errorf(protocol.Conflict,
+		return fault.New(fault.Conflict,
 			"The key %q has changed since it was read. Nothing was written.", op.GetKey())
 	}
 	var stored []byte

@@ -27,8 +27,6 @@ const (
 	// SettingsWarningMethod is the method that a plugin may offer the host. It takes the settings as
 	// Configure would, and answers with a string: what they would delete or give away, or "".
 	SettingsWarningMethod = "nexus-settings-warning"
-	// ConfirmationRequired is the code that refuses settings with such a warning, until the owner confirms them.
-	ConfirmationRequired = "CONFIRMATION_REQUIRED"
 )
 
 // Handshake returns go-plugin's handshake. The cookie is no secret.

@@ -3,6 +3,7 @@ package protocol
 import (
 	"unicode/utf8"
 
+	"github.com/nexusd/nexusd/internal/fault"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 )
 
@@ -18,7 +19,7 @@ const (
 func CheckKeys(keys ...string) error {
 	for _, key := range keys {
 		if len(key) > MaxKey || !utf8.ValidString(key) {
-			return Errorf(InvalidArgument, "A storage key must be UTF-8 text of at most %d bytes.", MaxKey)
+			return fault.New(fault.InvalidArgument, "A storage key must be UTF-8 text of at most %d bytes.", MaxKey)
 		}
 	}
 	return nil
@@ -32,12 +33,12 @@ func CheckBatch(batch *pb.Batch) error {
 			return err
 		}
 		if op.GetKey() == "" || seen[op.GetKey()] || pb.Operation_Kind_name[int32(op.GetKind())] == "" {
-			return Errorf(InvalidArgument,
+			return fault.New(fault.InvalidArgument,
 				"Each operation of a batch needs a known kind, and a key of its own that is not empty.")
 		}
 		seen[op.GetKey()], size = true, size+len(op.GetValue())
 		if len(op.GetValue()) > MaxValue || size > MaxBatch || len(seen) > MaxOperations {
-			return Errorf(RequestTooLarge,
+			return fault.New(fault.RequestTooLarge,
 				"A value may be %d MiB, and a batch %d MiB in %d operations. Nothing was written.",
 				MaxValue>>20, MaxBatch>>20, MaxOperations)
 		}

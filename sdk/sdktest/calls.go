@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/hostcore"
 	"github.com/nexusd/nexusd/sdk"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
@@ -89,10 +90,10 @@ func (h *Host) holderOf(secret string) (hostcore.Caller, error) {
 			}
 		}
 	}
-	return hostcore.Caller{}, protocol.Errorf(protocol.Unauthorized, "No plugin has issued this credential.")
+	return hostcore.Caller{}, fault.New(fault.Unauthorized, "No plugin has issued this credential.")
 }
 
-var errUnknownTool = protocol.Errorf(protocol.UnknownTool, "There is no tool of that name.")
+var errUnknownTool = fault.New(fault.UnknownTool, "There is no tool of that name.")
 
 func (h *Host) callPlugin(
 	ctx context.Context, caller hostcore.Caller, wanted func(*pb.Tool) bool, arguments []byte, progress func([]byte),
@@ -195,7 +196,7 @@ func (h *Host) serveHTTP(w http.ResponseWriter, r *http.Request) {
 		}
 		return http.NewResponseController(w).Flush()
 	})
-	if sdk.Code(err) == protocol.RequestTooLarge {
+	if sdk.Code(err) == fault.RequestTooLarge {
 		http.Error(w, err.Error(), http.StatusRequestEntityTooLarge)
 	} else if err != nil {
 		http.Error(w, err.Error(), http.StatusInternalServerError)

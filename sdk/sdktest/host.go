@@ -19,6 +19,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/test/bufconn"
 
+	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/hostcore"
 	"github.com/nexusd/nexusd/sdk"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
@@ -90,11 +91,11 @@ func pipe(maxMessage int) (*grpc.ClientConn, net.Listener) {
 // guard fails the test for a failure that the broker would log.
 func (h *Host) guard(ctx context.Context, serve func(context.Context) error) error {
 	err := serve(ctx)
-	if _, coded := errors.AsType[*protocol.Error](err); err == nil || coded {
+	if _, coded := errors.AsType[*fault.Error](err); err == nil || coded {
 		return err
 	}
 	h.t.Error(err)
-	return protocol.Errorf(protocol.Internal, "Something failed unexpectedly in the host.")
+	return fault.New(fault.Internal, "Something failed unexpectedly in the host.")
 }
 
 // Install starts a plugin. If one of that name is installed, this is its next

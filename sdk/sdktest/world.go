@@ -7,10 +7,10 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/hostcore"
 	"github.com/nexusd/nexusd/sdk"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
-	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
 // Node stands in for a machine. Its id is "node_" and its name.
@@ -68,12 +68,12 @@ func (w world) reach(idOrName string) (Node, error) {
 		switch {
 		case idOrName != "node_"+n.Name && !strings.EqualFold(idOrName, n.Name):
 		case n.Offline:
-			return n, protocol.Errorf("NODE_OFFLINE", "The node %q is offline.", n.Name)
+			return n, fault.New(fault.NodeOffline, "The node %q is offline.", n.Name)
 		default:
 			return n, nil
 		}
 	}
-	return Node{}, protocol.Errorf("UNKNOWN_NODE", "There is no node %q.", idOrName)
+	return Node{}, fault.New(fault.UnknownNode, "There is no node %q.", idOrName)
 }
 
 func (w world) CallTool(ctx context.Context, caller hostcore.Caller, tool string, arguments []byte) ([]byte, error) {
@@ -85,14 +85,14 @@ func (w world) CallTool(ctx context.Context, caller hostcore.Caller, tool string
 	var members map[string]json.RawMessage
 	var nodeID string
 	if json.Unmarshal(arguments, &members) != nil || json.Unmarshal(members["node_id"], &nodeID) != nil {
-		return nil, protocol.Errorf(protocol.InvalidArgument, "%s needs a node_id, as a string.", tool)
+		return nil, fault.New(fault.InvalidArgument, "%s needs a node_id, as a string.", tool)
 	}
 	node, err := w.reach(nodeID)
 	if err != nil {
 		return nil, err
 	}
 	if !slices.Contains(node.usable(caller), tool) {
-		return nil, protocol.Errorf(protocol.NotFound, "The node %q does not have %s.", node.Name, tool)
+		return nil, fault.New(fault.NotFound, "The node %q does not have %s.", node.Name, tool)
 	}
 	delete(members, "node_id")
 	if arguments, err = json.Marshal(members); err != nil {
@@ -103,14 +103,14 @@ func (w world) CallTool(ctx context.Context, caller hostcore.Caller, tool string
 
 func (w world) RequestNode(_ context.Context, caller hostcore.Caller, request *pb.NodeRequest) ([]byte, error) {
 	if caller.ReadOnly {
-		return nil, protocol.Errorf(protocol.Forbidden, "A token that is narrowed to reading makes no node requests.")
+		return nil, fault.New(fault.Forbidden, "A token that is narrowed to reading makes no node requests.")
 	}
 	node, err := w.reach(request.GetNode())
 	if err != nil {
 		return nil, err
 	}
 	if node.Runtime == nil {
-		return nil, protocol.Errorf(protocol.NotFound, "The node has no such route.")
+		return nil, fault.New(fault.NotFound, "The node has no such route.")
 	}
 	answer, err := node.Runtime(request.GetMethod(), request.GetTarget(), request.GetBodyJson())
 	if err != nil {
@@ -125,7 +125,7 @@ func (w world) Invoke(
 	if p := w.host.find(plugin); p != nil {
 		return p.Invoke(ctx, caller, method, input)
 	}
-	return nil, protocol.Errorf(protocol.Unavailable, "The plugin %s is not installed.", plugin)
+	return nil, fault.New(fault.PluginUnavailable, "The plugin %s is not installed.", plugin)
 }
 
 func (w world) Audit(_ hostcore.Caller, action, subject string, change func(hostcore.Tx) error) error {

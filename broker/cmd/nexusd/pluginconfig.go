@@ -18,7 +18,6 @@ import (
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/hostcore"
 	"github.com/nexusd/nexusd/internal/mcp"
-	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
 func pluginConfigCommand(client *api.Client) *cobra.Command {
@@ -46,7 +45,7 @@ func pluginConfigCommand(client *api.Client) *cobra.Command {
 				err = client.Do(cmd.Context(), http.MethodPatch, fmt.Sprint(path, "?confirmed=", sure), changes,
 					&settings)
 			}
-			if fault.Is(err, protocol.ConfirmationRequired) {
+			if fault.Is(err, fault.ConfirmationRequired) {
 				return fmt.Errorf("%w Nothing was changed; add --yes to go on", err)
 			}
 			if err != nil {

@@ -11,12 +11,11 @@ import (
 
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
-	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
 // Status returns the HTTP status that stands for a code. One that a node or a plugin made up gets 502.
 func Status(code fault.Code) int {
-	return cmp.Or(protocol.Status(string(code)), http.StatusBadGateway)
+	return cmp.Or(fault.Status(code), http.StatusBadGateway)
 }
 
 // JSON answers with value.

@@ -9,6 +9,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/hostcore"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 	"github.com/nexusd/nexusd/sdk/protocol"
@@ -50,7 +51,7 @@ func FuzzDeclaration(f *testing.F) {
 			tool.DefinitionJson = []byte(definition)
 		}
 		d, err := hostcore.Declare(manifest)
-		if _, coded := errors.AsType[*protocol.Error](err); err != nil && !coded {
+		if _, coded := errors.AsType[*fault.Error](err); err != nil && !coded {
 			t.Fatalf("a refusal with no code: %v", err)
 		}
 		if err != nil || host.checkFit(d) != nil {

@@ -38,7 +38,7 @@ func (h *Host) manage(ctx context.Context, change func(context.Context) error) e
 		return h.ctx.Err()
 	}
 	defer h.sweepFiles()
-	return toFault(change(ctx))
+	return change(ctx)
 }
 
 // aside lets other plugins be managed during a long wait. Host.deploying keeps

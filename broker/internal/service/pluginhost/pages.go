@@ -32,7 +32,7 @@ func (h *Host) ServePage(w http.ResponseWriter, r *http.Request, page Page, owne
 	if !p.takesCalls() {
 		return p.unavailable()
 	}
-	return toFault(p.serveHTTP(w, r, func(*http.Request) (*authn.Principal, error) { return owner, nil }))
+	return p.serveHTTP(w, r, func(*http.Request) (*authn.Principal, error) { return owner, nil })
 }
 
 func (p *plugin) takesCalls() bool {

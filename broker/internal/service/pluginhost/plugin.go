@@ -201,6 +201,5 @@ func (p *plugin) call(
 		return nil, err
 	}
 	defer process.leave(callUse)
-	answer, err := call(process.instance)
-	return answer, toFault(err)
+	return call(process.instance)
 }

@@ -129,7 +129,7 @@ func (pr *process) connect() (*hostcore.Declaration, error) {
 // fail ends the process, and returns the best account of why. A lost connection
 // says less than the exit that follows it.
 func (pr *process) fail(err error) error {
-	if coded, ok := errors.AsType[*protocol.Error](err); ok && coded.Code == protocol.OutcomeUnknown {
+	if fault.Is(err, fault.OutcomeUnknown) {
 		clock.Sleep(pr.ctx, exitTimeout)
 	}
 	pr.end(err)

@@ -31,7 +31,7 @@ func (h *Host) Routes(
 		} else if page := p.version.Load().PageOf(r); page != nil && frame != nil {
 			frame(w, r, Page{page, p.name})
 		} else if err := p.serveHTTP(w, r, owner); err != nil {
-			web.Error(w, r, toFault(err))
+			web.Error(w, r, err)
 		}
 	})
 }

@@ -10,7 +10,7 @@ import (
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
-// CheckSettings changes nothing. It fails with protocol.ConfirmationRequired if the plugin warns of these changes.
+// CheckSettings changes nothing. It fails with fault.ConfirmationRequired if the plugin warns of these changes.
 func (h *Host) CheckSettings(ctx context.Context, name string, changes map[string]json.RawMessage) error {
 	return h.manageOne(ctx, name, func(ctx context.Context, p *plugin, v *version) error {
 		if !slices.Contains(v.GetMethods(), protocol.SettingsWarningMethod) {
@@ -25,7 +25,7 @@ func (h *Host) CheckSettings(ctx context.Context, name string, changes map[strin
 func (h *Host) settingsWarning(ctx context.Context, p *plugin, name string, settings []byte) error {
 	process := p.running()
 	if process == nil {
-		return fault.New(protocol.ConfirmationRequired,
+		return fault.New(fault.ConfirmationRequired,
 			"The plugin %s is not running, so it cannot say whether these settings would delete data or send "+
 				"it elsewhere.", name)
 	}
@@ -43,5 +43,5 @@ func (h *Host) settingsWarning(ctx context.Context, p *plugin, name string, sett
 	if warning == "" {
 		return nil
 	}
-	return fault.New(protocol.ConfirmationRequired, "%.1000s", warning)
+	return fault.New(fault.ConfirmationRequired, "%.1000s", warning)
 }

@@ -24,7 +24,7 @@ func (s storage) View(read func(hostcore.Tx) error) error {
 }
 
 func (s storage) Update(change func(hostcore.Tx) error) error {
-	return toProtocol(s.store.Update(s.within(change)))
+	return s.store.Update(s.within(change))
 }
 
 // within turns a use of the plugin's part into one of the whole store. Nil stays nil.

@@ -33,20 +33,10 @@ func callerAt(p *authn.Principal, level authz.Level) hostcore.Caller {
 
 func principalOf(c hostcore.Caller) *authn.Principal { return c.Principal.(*authn.Principal) }
 
-// toFault and toProtocol carry a code between the broker's errors and the contract's.
-func toFault(err error) error {
-	if coded, ok := errors.AsType[*protocol.Error](err); ok {
-		return &fault.Error{Code: fault.Code(coded.Code), Message: coded.Message}
-	}
-	return err
-}
-
-func toProtocol(err error) error {
-	if coded, ok := errors.AsType[*fault.Error](err); ok {
-		return &protocol.Error{Code: string(coded.Code), Message: coded.Message}
-	}
+// codeRPCError gives a server's JSON-RPC error a code, so that the plugin gets its text and not INTERNAL.
+func codeRPCError(err error) error {
 	if refused, ok := errors.AsType[*mcp.Error](err); ok {
-		return &protocol.Error{Code: protocol.Failed, Message: refused.Error()}
+		return fault.New(fault.Failed, "%v", refused)
 	}
 	return err
 }
@@ -65,7 +55,7 @@ func guard(log zerolog.Logger) hostcore.Guard {
 		if err == nil {
 			return nil
 		}
-		return toProtocol(fault.Public(ctx, toFault(err)))
+		return fault.Public(ctx, err)
 	}
 }
 
@@ -73,15 +63,15 @@ func guard(log zerolog.Logger) hostcore.Guard {
 func (w world) onward(caller hostcore.Caller, input []byte, call func() ([]byte, error)) ([]byte, error) {
 	limits := w.host.opts.Requests
 	if int64(len(input)) > limits.Bytes || mcp.DeeperThan(input, limits.Depth) {
-		return nil, protocol.Errorf(protocol.RequestTooLarge,
+		return nil, fault.New(fault.RequestTooLarge,
 			"A request may have %d bytes, nested %d levels deep. Nothing was sent.", limits.Bytes, limits.Depth)
 	}
 	if err := w.plugin.onward.begin(w.plugin.name, caller.ID); err != nil {
-		return nil, toProtocol(err)
+		return nil, err
 	}
 	defer w.plugin.onward.end(caller.ID)
 	answer, err := call()
-	return answer, toProtocol(err)
+	return answer, codeRPCError(err)
 }
 
 func (w world) Nodes(caller hostcore.Caller) (nodes []*pb.Node) {
@@ -123,7 +113,7 @@ func (w world) Invoke(
 ) ([]byte, error) {
 	p, _ := w.host.find(plugin)
 	if p == nil {
-		return nil, protocol.Errorf(protocol.Unavailable, "The plugin %s is not installed.", plugin)
+		return nil, fault.New(fault.PluginUnavailable, "The plugin %s is not installed.", plugin)
 	}
 	invoke := func(in *hostcore.Instance) ([]byte, error) { return in.Invoke(ctx, caller, method, input) }
 	return w.onward(caller, input, func() ([]byte, error) { return p.call(ctx, caller.ID, invoke) })
@@ -138,5 +128,5 @@ func (w world) Audit(caller hostcore.Caller, action, subject string, change func
 	record := audit.Record{
 		Who: caller.Name, WhoID: caller.ID, Via: name, Action: name + "." + action, Subject: subject,
 	}
-	return toProtocol(commit(record, storageOf(opts.Store, name).within(change)))
+	return commit(record, storageOf(opts.Store, name).within(change))
 }

@@ -8,7 +8,6 @@ import (
 
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
-	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
 // saveSettings is the "do" of a plugin's settings, which on the plugin's own page is kept from it.
@@ -48,7 +47,7 @@ func (c *Console) settingsForm(v *visit, plugin string) (*settingsForm, error) {
 		return nil, err
 	}
 	form := &settingsForm{Fields: fields}
-	if fault.Is(v.problem, protocol.ConfirmationRequired) {
+	if fault.Is(v.problem, fault.ConfirmationRequired) {
 		form.Confirmation = v.digestOf(fields)
 	}
 	return form, nil
