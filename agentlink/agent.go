@@ -7,26 +7,23 @@ package agentlink
 import (
 	"cmp"
 	"context"
-	"crypto/rand"
 	"errors"
 	"io"
 	"path/filepath"
+	"runtime"
 	"sync"
-	"time"
 
 	"github.com/rs/zerolog"
 
 	"github.com/nexusd/nexusd/agentlink/internal/publish"
 	"github.com/nexusd/nexusd/agentlink/internal/roster"
 	"github.com/nexusd/nexusd/agentlink/internal/share"
+	"github.com/nexusd/nexusd/agentlink/internal/tunnel"
 	"github.com/nexusd/nexusd/agentlink/internal/upstream"
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
-
-// drainTimeout is how long running calls may delay a stop.
-const drainTimeout = 5 * time.Second
 
 // Config says what a node serves. With no Tools, Servers or Shares it exposes nothing.
 type Config struct {
@@ -55,19 +52,12 @@ type Config struct {
 	ServerStderr io.Writer
 }
 
+// agent joins the sources of a node's tools to its tunnel.
 type agent struct {
-	log      zerolog.Logger
-	version  string
-	boot     string
-	dialer   *dialer
-	files    *publish.Store
-	builtin  *builtinServer
-	servers  *roster.Roster
-	calls    *callTable
-	changed  chan struct{}      // a server's state has
-	flush    chan chan struct{} // asks the link to send the manifest, and then to close the channel
-	redial   redial
-	attempts uint64 // the link generation
+	version string
+	tunnel  *tunnel.Tunnel
+	builtin *builtinServer
+	servers *roster.Roster
 }
 
 // Run serves the node until ctx ends, through any number of lost links. It
@@ -89,15 +79,14 @@ func Run(ctx context.Context, config Config) error {
 		}
 	}
 
-	defer a.markRunning(config.StateDir)()
+	defer markRunning(config.StateDir, config.Log)()
 
 	// Files and servers outlast ctx, so that running calls can finish.
 	background, stop := context.WithCancel(context.WithoutCancel(ctx))
 	var workers sync.WaitGroup
-	workers.Go(func() { a.files.Run(background) })
+	workers.Go(func() { a.builtin.files.Run(background) })
 	a.servers.Start(ctx)
-	a.keepLinked(ctx)
-	a.calls.close()
+	a.tunnel.Run(ctx)
 	stop()
 	a.servers.Close()
 	workers.Wait()
@@ -110,7 +99,7 @@ func (c Config) Check() error {
 	if err != nil {
 		return err
 	}
-	if _, err := newDialer(identity, c.Transport, c.Log); err != nil {
+	if _, err := tunnel.New(c.tunnelOptions(identity)); err != nil {
 		return err
 	}
 	folders, err := c.openShares()
@@ -128,43 +117,45 @@ func (c Config) openShares() (*share.Folders, error) {
 	return share.Open(c.Shares, private, c.ShareHidden)
 }
 
+func (c Config) tunnelOptions(identity Identity) tunnel.Options {
+	broker := tunnel.Broker{Endpoint: identity.Endpoint, Token: identity.Token, CA: identity.CA}
+	return tunnel.Options{Broker: broker, Transport: c.Transport, Log: c.Log}
+}
+
 func newAgent(config Config) (*agent, error) {
 	identity, err := LoadIdentity(config.StateDir)
 	if err != nil {
 		return nil, err
 	}
-	a := &agent{
-		log: config.Log, version: cmp.Or(config.Version, "unknown"), boot: rand.Text(),
-		changed: make(chan struct{}, 1), flush: make(chan chan struct{}),
-	}
-	a.calls = newCallTable(a.execute, a.log)
-	if a.dialer, err = newDialer(identity, config.Transport, a.log); err != nil {
+	a := &agent{version: cmp.Or(config.Version, "unknown"), builtin: &builtinServer{handlers: map[string]Handler{}}}
+	opts := config.tunnelOptions(identity)
+	opts.Execute = a.execute
+	opts.Manifest = a.manifest
+	opts.ReadFile = func(read wire.FileRead, buffer []byte) error { return a.builtin.files.Read(read, buffer) }
+	if a.tunnel, err = tunnel.New(opts); err != nil {
 		return nil, err
 	}
-	if a.files, err = publish.Open(filepath.Join(config.StateDir, "published")); err != nil {
+	if a.builtin.files, err = publish.Open(filepath.Join(config.StateDir, "published")); err != nil {
 		return nil, err
 	}
-	a.builtin = &builtinServer{files: a.files, handlers: map[string]Handler{}}
-	return a, errors.Join(a.builtin.add(config.Tools), a.attach(config))
-}
-
-func (a *agent) attach(config Config) (err error) {
 	a.servers, err = roster.Open(roster.Options{
 		Dir: filepath.Join(config.StateDir, "servers"), Local: config.Servers, AllowManage: config.AllowRemoteManage,
-		Interrupt: a.calls.interrupt,
+		Interrupt: a.tunnel.Interrupt,
 		Upstream: upstream.Options{
-			Log: a.log, Version: a.version, BrokerID: a.dialer.identity.BrokerID, Stderr: config.ServerStderr,
-			MaxResult: a.calls.maxResult.Load, Changed: a.noteChange,
+			Log: config.Log, Version: a.version, BrokerID: identity.BrokerID, Stderr: config.ServerStderr,
+			MaxResult: a.tunnel.MaxResult, Changed: a.tunnel.ManifestChanged,
 		},
 	})
-	return err
+	return a, errors.Join(a.builtin.add(config.Tools), err)
 }
 
-func (a *agent) noteChange() {
-	select {
-	case a.changed <- struct{}{}:
-	default:
+func (a *agent) manifest() wire.Manifest {
+	manifest := wire.Manifest{Version: a.version, OS: runtime.GOOS, Arch: runtime.GOARCH}
+	if len(a.builtin.definitions) > 0 {
+		manifest.Servers = append(manifest.Servers, a.builtin.state())
 	}
+	manifest.Servers = append(manifest.Servers, a.servers.Offered()...)
+	return manifest
 }
 
 func (a *agent) execute(ctx context.Context, call wire.Call, notify wire.Notify) (mcp.Raw, error) {

@@ -9,6 +9,7 @@ import (
 	"os"
 	"time"
 
+	"github.com/nexusd/nexusd/agentlink/internal/tunnel"
 	"github.com/nexusd/nexusd/internal/diag"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/wire"
@@ -103,10 +104,10 @@ func newExamination(opts DiagnoseOptions) (e *examination, err error) {
 	if e.identity, err = LoadIdentity(opts.StateDir); err != nil {
 		return nil, err
 	}
-	if e.route.URL, err = parseEndpoint(e.identity.Endpoint); err != nil {
+	if e.route.URL, err = tunnel.ParseEndpoint(e.identity.Endpoint); err != nil {
 		return nil, err
 	}
-	if e.trust, err = e.identity.tlsConfig(); err != nil {
+	if e.trust, err = tunnel.TLSConfig(e.identity.CA); err != nil {
 		return nil, err
 	}
 	e.route.Proxy, err = http.ProxyFromEnvironment(&http.Request{URL: e.route.URL})
@@ -183,7 +184,7 @@ func (e *examination) upgrade(ctx context.Context) diag.Finding {
 }
 
 func (e *examination) tryUDP(ctx context.Context) diag.Finding {
-	if reason := whyNotQUIC(e.route.URL); reason != "" {
+	if reason := tunnel.WhyNotQUIC(e.route.URL); reason != "" {
 		return diag.UDP.Skipped("QUIC is not used, because %s.", reason)
 	}
 	if !e.seen.QUIC {

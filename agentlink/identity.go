@@ -5,13 +5,10 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"net/url"
 	"os"
 	"path/filepath"
-	"strings"
 
 	"github.com/nexusd/nexusd/agentlink/internal/private"
-	"github.com/nexusd/nexusd/internal/wire"
 )
 
 const identityFormat = 1
@@ -64,21 +61,4 @@ func (i Identity) saveTo(file *os.File, stateDir string) error {
 		return err
 	}
 	return os.Rename(file.Name(), identityPath(stateDir))
-}
-
-// parseEndpoint refuses any address to which the token would travel in the clear.
-func parseEndpoint(endpoint string) (*url.URL, error) {
-	u, err := url.Parse(strings.TrimRight(strings.TrimSpace(endpoint), "/"))
-	switch {
-	case err != nil || u.Hostname() == "" || u.Scheme != "https" && u.Scheme != "http":
-		return nil, errors.New("the endpoint must be a URL such as https://nexus.example.com")
-	case u.User != nil || u.RawQuery != "" || u.ForceQuery || u.Fragment != "":
-		return nil, errors.New("the endpoint must have no user name, query or fragment")
-	case u.Path == "/mcp":
-		return nil, fmt.Errorf("that is the address for MCP clients; a node's endpoint is %s://%s", u.Scheme, u.Host)
-	case u.Scheme == "http" && !wire.IsLoopback(u.Hostname()):
-		return nil, fmt.Errorf("plain HTTP to %s would expose the device token; use https://, which nexusd serves "+
-			"with --domain or --self-signed", u.Host)
-	}
-	return u, nil
 }

@@ -15,6 +15,7 @@ import (
 	"strings"
 
 	"github.com/nexusd/nexusd/agentlink/internal/private"
+	"github.com/nexusd/nexusd/agentlink/internal/tunnel"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
@@ -33,14 +34,15 @@ type PairOptions struct {
 
 // Pair spends a pairing code and saves the node's identity, in place of any other.
 func Pair(ctx context.Context, opts PairOptions) (Identity, error) {
-	endpoint, err := parseEndpoint(opts.Endpoint)
+	endpoint, err := tunnel.ParseEndpoint(opts.Endpoint)
 	if err != nil {
 		return Identity{}, err
 	}
 	identity := Identity{Format: identityFormat, Endpoint: endpoint.String()}
 	var tlsConfig *tls.Config
 	if opts.CAPin != "" {
-		if tlsConfig, err = pinnedTLS(opts.CAPin, endpoint.Hostname(), func(ca string) { identity.CA = ca }); err != nil {
+		tlsConfig, err = tunnel.PinnedTLS(opts.CAPin, endpoint.Hostname(), func(ca string) { identity.CA = ca })
+		if err != nil {
 			return Identity{}, err
 		}
 	}
@@ -62,7 +64,9 @@ func Pair(ctx context.Context, opts PairOptions) (Identity, error) {
 		Name: cmp.Or(opts.Name, hostname, "node"), Kind: wire.NodeKind,
 	}
 	var paired wire.PairResponse
-	if err := identity.request(ctx, newHTTPTransport(tlsConfig), http.MethodPost, wire.PairPath, mcp.Encode(request), &paired); err != nil {
+	transport := tunnel.NewHTTPTransport(tlsConfig)
+	err = identity.request(ctx, transport, http.MethodPost, wire.PairPath, mcp.Encode(request), &paired)
+	if err != nil {
 		return Identity{}, err
 	}
 	if paired.Node.ID == "" || paired.DeviceToken == "" {
@@ -84,10 +88,10 @@ func (i Identity) request(
 	if i.Token != "" {
 		req.Header.Set("Authorization", "Bearer "+i.Token)
 	}
-	client := http.Client{Transport: transport, CheckRedirect: wire.NoRedirects, Timeout: dialTimeout}
+	client := http.Client{Transport: transport, CheckRedirect: wire.NoRedirects, Timeout: tunnel.DialTimeout}
 	resp, err := client.Do(req)
 	if err != nil {
-		return fmt.Errorf("cannot reach %s: %w", i.Endpoint, explainTLS(errors.Unwrap(err)))
+		return fmt.Errorf("cannot reach %s: %w", i.Endpoint, tunnel.ExplainTLS(errors.Unwrap(err)))
 	}
 	defer resp.Body.Close()
 	if resp.StatusCode/100 != 2 || json.NewDecoder(io.LimitReader(resp.Body, 1<<20)).Decode(answer) != nil {

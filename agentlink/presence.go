@@ -7,16 +7,17 @@ import (
 	"time"
 
 	"github.com/gofrs/flock"
+	"github.com/rs/zerolog"
 )
 
 func presencePath(stateDir string) string { return filepath.Join(stateDir, "running.lock") }
 
 // markRunning holds a lock that ends with the process, however that ends. It is
 // shared, because it is the broker that decides between two processes.
-func (a *agent) markRunning(stateDir string) (unmark func()) {
+func markRunning(stateDir string, log zerolog.Logger) (unmark func()) {
 	lock := flock.New(presencePath(stateDir))
 	if err := lock.RLock(); err != nil {
-		a.log.Warn().Err(err).Msg(`"agentlink status" will not see this process`)
+		log.Warn().Err(err).Msg(`"agentlink status" will not see this process`)
 	}
 	return func() { _ = lock.Close() } // the process's end releases it too
 }

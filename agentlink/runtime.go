@@ -55,7 +55,7 @@ func (a *agent) routeRuntime(ctx context.Context, request string, body mcp.Raw) 
 		}
 		result, err := a.manageServer(ctx, change)
 		if err == nil {
-			a.flushManifest()
+			a.tunnel.FlushManifest()
 			result["action"], result["name"] = change.Action, change.Name
 		}
 		return result, err

@@ -1,4 +1,4 @@
-package agentlink
+package tunnel
 
 import (
 	"context"
@@ -12,7 +12,7 @@ import (
 func (l *link) serveFiles(conn *wire.Conn) {
 	stream, err := conn.Session.Accept(conn.Context())
 	if err == nil {
-		err = wire.ServeFiles(l.calls.base, stream, l.files.Read)
+		err = wire.ServeFiles(l.calls.base, stream, l.opts.ReadFile)
 	}
 	// Any other failure also ends the calls stream, where a Goodbye may still wait.
 	if errors.Is(err, wire.ErrProtocol) {
@@ -26,7 +26,7 @@ func (l *link) openLanes() {
 		l.helpers.Go(func() {
 			defer l.lanes.Add(-1)
 			// Without lanes, files still travel over the link itself.
-			l.log.Debug().Err(l.serveLane(l.conn.Context())).Msg("a lane for files ended")
+			l.opts.Log.Debug().Err(l.serveLane(l.conn.Context())).Msg("a lane for files ended")
 		})
 	}
 }

@@ -1,4 +1,4 @@
-package agentlink
+package tunnel
 
 import (
 	"cmp"
@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"net"
 	"net/http"
-	"net/url"
 	"strings"
 	"sync"
 	"time"
@@ -21,16 +20,25 @@ import (
 )
 
 const (
-	dialTimeout = 15 * time.Second
+	// DialTimeout bounds one attempt to reach the broker.
+	DialTimeout = 15 * time.Second
 	// Blocked UDP shows only as silence, so TCP starts after quicHeadStart.
 	quicHeadStart = 200 * time.Millisecond
 	// quicLastChance is what QUIC gets after TCP has failed.
 	quicLastChance = 700 * time.Millisecond
 )
 
+// Broker says where a node's broker is, and how each end recognises the other.
+type Broker struct {
+	Endpoint string
+	Token    string
+	// CA is the pinned certificate, in PEM. Empty means the system's roots.
+	CA string
+}
+
 // dialer opens sessions to the broker.
 type dialer struct {
-	identity    Identity
+	broker      Broker
 	tls         *tls.Config
 	transport   http.RoundTripper
 	preferQUIC  bool
@@ -61,20 +69,20 @@ func (d *dialer) strikes() int {
 	return d.diedYoung
 }
 
-func newDialer(identity Identity, transport string, log zerolog.Logger) (*dialer, error) {
-	endpoint, err := parseEndpoint(identity.Endpoint)
+func newDialer(broker Broker, transport string, log zerolog.Logger) (*dialer, error) {
+	endpoint, err := ParseEndpoint(broker.Endpoint)
 	if err != nil {
 		return nil, err
 	}
-	d := &dialer{identity: identity, quicAddress: net.JoinHostPort(endpoint.Hostname(), cmp.Or(endpoint.Port(), "443"))}
-	if d.tls, err = identity.tlsConfig(); err != nil {
+	d := &dialer{broker: broker, quicAddress: net.JoinHostPort(endpoint.Hostname(), cmp.Or(endpoint.Port(), "443"))}
+	if d.tls, err = TLSConfig(broker.CA); err != nil {
 		return nil, err
 	}
-	d.transport = newHTTPTransport(d.tls)
+	d.transport = NewHTTPTransport(d.tls)
 	switch strings.ToLower(transport) {
 	case "", wire.TransportTCP:
 	case wire.TransportQUIC:
-		if reason := whyNotQUIC(endpoint); reason != "" {
+		if reason := WhyNotQUIC(endpoint); reason != "" {
 			log.Warn().Msg("using TCP in place of QUIC, because " + reason)
 		} else {
 			d.preferQUIC = true
@@ -85,35 +93,10 @@ func newDialer(identity Identity, transport string, log zerolog.Logger) (*dialer
 	return d, nil
 }
 
-func whyNotQUIC(endpoint *url.URL) string {
-	if endpoint.Scheme != "https" {
-		return "the endpoint is plain HTTP"
-	}
-	if proxy, _ := http.ProxyFromEnvironment(&http.Request{URL: endpoint}); proxy != nil {
-		return "a proxy variable is set, and QUIC would go around it"
-	}
-	return ""
-}
-
-// newHTTPTransport speaks HTTP/1.1, which a WebSocket needs, and keeps no idle connection.
-func newHTTPTransport(tlsConfig *tls.Config) http.RoundTripper {
-	return &http.Transport{
-		Proxy: http.ProxyFromEnvironment, TLSClientConfig: tlsConfig, DisableKeepAlives: true,
-		TLSHandshakeTimeout: 10 * time.Second,
-		DialContext: func(ctx context.Context, network, address string) (net.Conn, error) {
-			conn, err := (&net.Dialer{Timeout: 5 * time.Second, KeepAlive: -1}).DialContext(ctx, network, address)
-			if err != nil {
-				return nil, err
-			}
-			return wire.NewRecordConn(conn), nil
-		},
-	}
-}
-
 func (d *dialer) dialTCP(ctx context.Context) (wire.Session, error) {
-	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
+	ctx, cancel := context.WithTimeout(ctx, DialTimeout)
 	defer cancel()
-	return wire.DialWebSocket(ctx, d.transport, d.identity.Endpoint, d.identity.Token)
+	return wire.DialWebSocket(ctx, d.transport, d.broker.Endpoint, d.broker.Token)
 }
 
 func (d *dialer) dialQUIC(ctx context.Context) (wire.Session, error) {

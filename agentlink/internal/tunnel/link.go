@@ -1,4 +1,4 @@
-package agentlink
+package tunnel
 
 import (
 	"bytes"
@@ -7,48 +7,23 @@ import (
 	"fmt"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-// maxWelcome bounds the broker's frames until its Welcome states the real limit.
-const maxWelcome = 1 << 20
-
-// keepLinked runs one link after another, never two at once, until ctx ends.
-func (a *agent) keepLinked(ctx context.Context) {
-	var next wire.Session
-	var lastFailure fault.Code
-	for ctx.Err() == nil {
-		var err error
-		var welcomed bool
-		if next == nil {
-			next, err = a.dialer.dial(ctx)
-		}
-		if err == nil {
-			l := &link{agent: a}
-			err = l.run(ctx, next)
-			next, welcomed = l.successor, l.welcomed
-		}
-		if next != nil || ctx.Err() != nil {
-			continue
-		}
-		// Through a long outage, one line says it all.
-		if code := fault.CodeOf(err); welcomed || code != lastFailure {
-			lastFailure = code
-			a.log.Warn().Err(explainTLS(err)).Msg("no link to the broker; dialling again")
-		}
-		a.redial.wait(ctx, err)
-	}
-	if next != nil {
-		_ = next.Close() // never used
-	}
-}
+const (
+	// maxWelcome bounds the broker's frames until its Welcome states the real limit.
+	maxWelcome = 1 << 20
+	// drainTimeout is how long running calls may delay a stop.
+	drainTimeout = 5 * time.Second
+)
 
 // link is one connection to the broker.
 type link struct {
-	*agent
+	*Tunnel
 	conn      *wire.Conn
 	helpers   sync.WaitGroup
 	welcomed  bool
@@ -75,7 +50,7 @@ func (l *link) run(ctx context.Context, session wire.Session) (err error) {
 		return err
 	}
 	l.welcomed = true
-	l.log.Info().Str("node", welcome.Name).Str("transport", session.Transport()).Msg("linked to the broker")
+	l.opts.Log.Info().Str("node", welcome.Name).Str("transport", session.Transport()).Msg("linked to the broker")
 	l.redial.reset()
 	l.redial.advise(welcome.Advice)
 	l.timing = welcome.Timing
@@ -95,7 +70,7 @@ func (l *link) run(ctx context.Context, session wire.Session) (err error) {
 
 // openConn takes over session, and closes it if it fails.
 func openConn(ctx context.Context, session wire.Session, timing wire.Timing) (*wire.Conn, error) {
-	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
+	ctx, cancel := context.WithTimeout(ctx, DialTimeout)
 	defer cancel()
 	stream, err := session.Open(ctx)
 	if err != nil {
@@ -112,7 +87,7 @@ func (l *link) shakeHands(ctx context.Context, manifest mcp.Raw) (wire.Welcome, 
 	defer stop()
 
 	if l.conn.Session.Transport() == wire.TransportQUIC {
-		l.conn.Send(wire.Frame{Kind: wire.KindAuth, Payload: mcp.Quote(l.dialer.identity.Token)})
+		l.conn.Send(wire.Frame{Kind: wire.KindAuth, Payload: mcp.Quote(l.dialer.broker.Token)})
 	}
 	l.attempts++
 	hello := wire.Hello{Version: wire.Version, Boot: l.boot, Generation: l.attempts, Manifest: manifest}
