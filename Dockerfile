@@ -1,4 +1,4 @@
-# The broker, with nothing beside it. See docs/install.md.
+# The broker, with nothing beside it. See docs/guides/install.md.
 FROM --platform=$BUILDPLATFORM golang:1.26 AS build
 WORKDIR /src
 COPY go.mod go.sum ./

@@ -10,7 +10,7 @@ import (
 // Code names a kind of failure. Programs may rely on it; messages may change.
 type Code string
 
-// The codes. docs/reference.md says what each means for a caller. Plugins and nodes may add their own.
+// The codes. docs/reference/errors.md says what each means for a caller. Plugins and nodes may add their own.
 // The constants are untyped because package sdk exports some of them as plain strings.
 const (
 	InvalidArgument      = "INVALID_ARGUMENT"

@@ -1,5 +1,5 @@
 // Package evolution is the bundled plugin that stores the lessons which AgentDock
-// nodes learn, and can ask a model for more. docs/evolution.md is its manual.
+// nodes learn, and can ask a model for more. docs/guides/evolution.md is its manual.
 package evolution
 
 import (

@@ -1,5 +1,5 @@
 // Package live is the bundled plugin through which the owner talks to running
-// agents, and lends them keys. docs/live.md is its manual.
+// agents, and lends them keys. docs/guides/live.md is its manual.
 package live
 
 import (

@@ -11,7 +11,7 @@ var callbackStatuses = map[string]int{
 	codeBodyMissing: http.StatusInternalServerError, codeIdentityInvalid: http.StatusServiceUnavailable,
 }
 
-// addCallbacks translates the requests of AgentDock nodes. docs/callbacks.md lists them.
+// addCallbacks translates the requests of AgentDock nodes. docs/reference/callbacks.md lists them.
 func addCallbacks(p *sdk.Plugin, v *vault) {
 	for _, route := range [][2]string{
 		{"search", "search"}, {"read", "read"}, {"write", "write"}, {"delete", "delete"}, {"status", "status"},

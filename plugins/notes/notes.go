@@ -1,5 +1,5 @@
 // Package notes is the bundled plugin for private notes, which it stores only in
-// encrypted form. docs/notes.md is its manual.
+// encrypted form. docs/guides/notes.md is its manual.
 //
 // No error, log line, audit record, link or storage key of this package may hold a
 // note's path or text. They name a note by its random id.

@@ -20,7 +20,7 @@ var callbackStatuses = map[string]int{
 	"EMBEDDING_UNAVAILABLE": http.StatusServiceUnavailable,
 }
 
-// callbacks translates the requests of AgentDock nodes. docs/callbacks.md lists them.
+// callbacks translates the requests of AgentDock nodes. docs/reference/callbacks.md lists them.
 type callbacks struct {
 	recall     *recall
 	readings   readings

@@ -1,5 +1,5 @@
 // Package vector is the bundled plugin that embeds the texts of Recall and
-// Workflow, and finds those nearest to a query. docs/vector.md is its manual.
+// Workflow, and finds those nearest to a query. docs/guides/vector.md is its manual.
 package vector
 
 import (

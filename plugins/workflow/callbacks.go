@@ -14,7 +14,7 @@ var callbackStatuses = map[string]int{
 	codeDamaged: http.StatusInternalServerError,
 }
 
-// addCallbacks translates the requests of AgentDock nodes. docs/callbacks.md lists them.
+// addCallbacks translates the requests of AgentDock nodes. docs/reference/callbacks.md lists them.
 func addCallbacks(p *sdk.Plugin, r *registry) {
 	p.AddNodePermission(writePermission, "Publish and retire workflow templates.")
 	handle := func(method, suffix string, handler func(*http.Request, input) (any, error)) {

@@ -1,5 +1,5 @@
 // Package workflow is the bundled plugin that keeps the fleet's workflow templates,
-// and finds the one that fits a goal. docs/workflow.md is its manual.
+// and finds the one that fits a goal. docs/guides/workflow.md is its manual.
 package workflow
 
 import (

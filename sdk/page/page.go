@@ -1,6 +1,6 @@
 // Package page helps to write the handlers of Plugin.AddPage. A handler answers with a
 // fragment of HTML, and the console puts its frame, stylesheet and script around it.
-// docs/pages.md lists the classes and attributes that those offer.
+// docs/reference/pages.md lists the classes and attributes that those offer.
 package page
 
 import (

@@ -10,13 +10,13 @@ import (
 )
 
 func TestTheManualHasEveryFlagOfServe(t *testing.T) {
-	page, err := os.ReadFile("../../../docs/configuration.md")
+	page, err := os.ReadFile("../../../docs/reference/configuration.md")
 	if err != nil {
 		t.Fatal(err)
 	}
 	serveCommand(new(string)).Flags().VisitAll(func(flag *pflag.Flag) {
 		if !strings.Contains(string(page), "`--"+flag.Name+"`") {
-			t.Errorf("docs/configuration.md lacks --%s", flag.Name)
+			t.Errorf("docs/reference/configuration.md lacks --%s", flag.Name)
 		}
 	})
 }

@@ -1,4 +1,4 @@
-// Package index is an inverted index in memory, with ranked search. docs/recall.md
+// Package index is an inverted index in memory, with ranked search. docs/guides/recall.md
 // describes the ranking.
 package index
 

@@ -1,5 +1,5 @@
 // Package nexusdock reads NexusDock's folders, and hands what is in them to the
-// plugins' import routes. It only reads, and writes no file. docs/migration.md is its manual.
+// plugins' import routes. It only reads, and writes no file. docs/guides/migration.md is its manual.
 package nexusdock
 
 import (

@@ -1,4 +1,4 @@
-// What data attributes add to a page. docs/pages.md describes them; without this script, links and forms still work.
+// What data attributes add to a page; docs/reference/pages.md lists them. Links and forms work without this script.
 
 import "./choices.js";
 import "./forms.js";
