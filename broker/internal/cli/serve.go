@@ -1,0 +1,138 @@
+package cli
+
+import (
+	"errors"
+	"math"
+	"strings"
+
+	"github.com/dustin/go-humanize"
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/nexusd/nexusd/broker"
+	"github.com/nexusd/nexusd/broker/internal/transport/edge"
+	"github.com/nexusd/nexusd/internal/cliutil"
+	"github.com/nexusd/nexusd/internal/sysdir"
+)
+
+// A shorter API token could be guessed.
+const shortestAuthToken = 20
+
+func (p Program) newConfig() broker.Config {
+	config := broker.DefaultConfig()
+	config.Version = p.Version
+	return config
+}
+
+func serveCommand(p Program, dataDir *string) *cobra.Command {
+	config := p.newConfig()
+	cmd := &cobra.Command{
+		Use:   "serve",
+		Short: "Run the broker",
+		Example: `  nexusd serve --domain nexus.example.com
+  nexusd serve --self-signed --listen :8443 --public-url https://nas.example.net:8443
+  nexusd serve --public-url https://nexus.example.com --trusted-proxies 127.0.0.1`,
+		Args: cliutil.Args(0, 0),
+		RunE: func(cmd *cobra.Command, _ []string) (err error) {
+			config.DataDir = *dataDir
+			if err := sysdir.Of("nexusd").RefuseToStandIn(config.DataDir, "--data-dir"); err != nil {
+				return err
+			}
+			if config.Log, err = cliutil.Logger(cmd); err != nil {
+				return err
+			}
+			if config.AuthToken != "" && len(config.AuthToken) < shortestAuthToken {
+				config.Log.Warn().Msg("NEXUS_AUTH_TOKEN is short enough to guess; make one with: openssl rand -hex 24")
+			}
+			config.ShowSetUpLink = announceSetUpLink
+			b, err := p.newBroker(config)
+			if err != nil {
+				return err
+			}
+			cliutil.LimitHeap(config.Limits.HeapLimit())
+			defer cliutil.TuneGC(48 << 20)()
+			return b.Run(cmd.Context())
+		},
+	}
+	cmd.Flags().SortFlags = false
+	networkFlags(cmd.Flags(), &config.Network)
+	cmd.Flags().StringVar(&config.AuthToken, "auth-token", "",
+		"`token` that opens /v1 to the network; give it as NEXUS_AUTH_TOKEN, which ps does not show")
+	cmd.Flags().BoolVar(&config.ClientDocuments.NoFetch, "oauth-no-client-documents", false,
+		"fetch no OAuth client's metadata document, so that clients register instead")
+	cmd.Flags().StringArrayVar(&config.ClientDocuments.Pinned, "oauth-client-document", nil,
+		"`file` that stands in for a client's metadata document (repeatable)")
+	cliutil.AddLogFlag(cmd, "info")
+	limitFlags(cmd.Flags(), &config.Limits)
+	timingFlags(cmd.Flags(), &config.Timing)
+	return cmd
+}
+
+func networkFlags(flags *pflag.FlagSet, n *broker.Network) {
+	flags.StringVar(&n.Listen, "listen", "",
+		"`address` to listen on (default "+edge.DefaultListen+", or :443 with --domain)")
+	flags.StringVar(&n.PublicURL, "public-url", "",
+		"`URL` by which clients and nodes reach the broker (default: from --domain or --listen)")
+	flags.StringSliceVar(&n.TrustedProxies, "trusted-proxies", nil,
+		"`addresses` and networks whose forwarded headers count")
+	flags.StringVar(&n.Domain, "domain", "", "get and renew a certificate for this `name`, accepting the CA's terms")
+	flags.StringVar(&n.ACMEEmail, "acme-email", "", "contact `address` for the CA")
+	flags.StringVar(&n.ACMECA, "acme-ca", "", "the CA's ACME directory `URL` (default: Let's Encrypt)")
+	flags.StringVar(&n.ACMECARoot, "acme-ca-root", "", "PEM `file` with the root of a private CA's HTTPS")
+	flags.StringVar(&n.HTTPListen, "http-listen", "",
+		"`address` for challenges and redirects with --domain (default :80)")
+	flags.StringVar(&n.TLSCert, "tls-cert", "", "certificate `file`, read again when it changes")
+	flags.StringVar(&n.TLSKey, "tls-key", "", "the certificate's key `file`")
+	flags.BoolVar(&n.SelfSigned, "self-signed", false,
+		"serve HTTPS with the broker's own CA, tls/ca.pem in the data directory")
+}
+
+func limitFlags(flags *pflag.FlagSet, l *broker.Limits) {
+	flags.Var((*byteSize)(&l.Memory), "memory",
+		"what the broker and its plugins may use, if not all that the machine or the cgroup has")
+	flags.Var((*byteSize)(&l.RequestBytes), "max-request-size", "largest MCP request")
+	flags.Var((*byteSize)(&l.ResultBytes), "max-result-size", "largest tool result")
+	flags.IntVar(&l.JSONDepth, "max-json-depth", l.JSONDepth, "deepest JSON nesting")
+	flags.IntVar(&l.NodeTools, "max-node-tools", l.NodeTools, "tools of one node")
+	flags.IntVar(&l.ListedTools, "max-listed-tools", l.ListedTools, "tools that /mcp lists; fleet_tools finds the rest")
+	flags.IntVar(&l.NodeCalls, "max-node-calls", l.NodeCalls, "calls in flight on one node")
+	flags.IntVar(&l.NodeDownloads, "max-node-downloads", l.NodeDownloads, "downloads from one node at a time")
+	flags.Var((*byteSize)(&l.DownloadBuffer), "download-buffer", "memory that all downloads share")
+	flags.Var((*byteSize)(&l.PluginBytes), "plugin-quota", "storage of each plugin")
+	flags.Var((*byteSize)(&l.AuditBytes), "audit-max-size", "size at which the oldest audit records go")
+}
+
+func timingFlags(flags *pflag.FlagSet, t *broker.Timing) {
+	flags.Var((*period)(&t.AuditAge), "audit-max-age", "age at which audit records go")
+	flags.Var((*period)(&t.PairingTTL), "pairing-ttl", "life of a pairing code")
+	flags.Var((*period)(&t.SetUpLinkTTL), "setup-link-ttl", "life of a link on which the owner chooses a password")
+	flags.Var((*period)(&t.AccessTokenTTL), "oauth-token-ttl", "life of an OAuth access token")
+	flags.Var((*period)(&t.RefreshGrace), "oauth-refresh-grace", "how long a replaced refresh token still works")
+	flags.Var((*period)(&t.Approval), "approval-timeout", "how long a call waits for the owner's approval")
+	flags.Var((*period)(&t.RequestState), "request-state-ttl",
+		"life of the state that a client gets with a server's question")
+	flags.Var((*period)(&t.Heartbeat), "link-heartbeat", "time between pings on a link")
+	flags.Var((*period)(&t.Silence), "link-silence", "silence after which a link is given up")
+	flags.Var((*period)(&t.Grace), "link-grace", "how long calls and downloads outlive a lost link")
+	flags.Var((*period)(&t.ReconnectWait), "reconnect-wait", "how long a new call waits for a reconnecting node")
+	flags.Var((*period)(&t.KeepAlive), "keep-alive", "time between signs of life on a long call's response")
+	flags.Var((*period)(&t.PluginTimeout), "plugin-timeout",
+		"how long a plugin may take to start or to answer a health check")
+	flags.Var((*period)(&t.Drain), "drain-timeout", "how long running requests may delay a stop")
+}
+
+// byteSize is a flag that takes 1048576 or 1MiB.
+type byteSize int64
+
+func (s *byteSize) Type() string { return "size" }
+
+func (s *byteSize) String() string { return strings.ReplaceAll(humanize.IBytes(uint64(*s)), " ", "") }
+
+func (s *byteSize) Set(text string) error {
+	size, err := humanize.ParseBytes(text)
+	if err != nil || size > math.MaxInt64 {
+		return errors.New("a size is a number of bytes, or one with a unit such as 16MiB")
+	}
+	*s = byteSize(size)
+	return nil
+}
