@@ -1,7 +1,6 @@
 package agentlink
 
 import (
-	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -9,6 +8,7 @@ import (
 	"path/filepath"
 
 	"github.com/nexusd/nexusd/agentlink/internal/private"
+	"github.com/nexusd/nexusd/internal/atomicfile"
 )
 
 const identityFormat = 1
@@ -54,11 +54,11 @@ func LoadIdentity(stateDir string) (Identity, error) {
 
 // saveTo writes the identity through file, a new one in stateDir, so that a crash
 // leaves the old identity or the new.
-func (i Identity) saveTo(file *os.File, stateDir string) error {
+func (i Identity) saveTo(file atomicfile.File, stateDir string) error {
 	encoder := json.NewEncoder(file)
 	encoder.SetIndent("", "  ")
-	if err := cmp.Or(encoder.Encode(i), file.Sync(), file.Close()); err != nil {
+	if err := encoder.Encode(i); err != nil {
 		return err
 	}
-	return os.Rename(file.Name(), identityPath(stateDir))
+	return file.Commit(identityPath(stateDir))
 }

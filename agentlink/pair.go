@@ -55,8 +55,7 @@ func Pair(ctx context.Context, opts PairOptions) (Identity, error) {
 	if err != nil {
 		return Identity{}, fmt.Errorf("cannot write to the state directory: %w", err)
 	}
-	defer os.Remove(file.Name())
-	defer file.Close()
+	defer file.Discard()
 
 	hostname, _ := os.Hostname() // without one, the fallback serves
 	request := wire.PairRequest{

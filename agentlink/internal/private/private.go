@@ -3,9 +3,10 @@
 package private
 
 import (
-	"errors"
 	"fmt"
 	"os"
+
+	"github.com/nexusd/nexusd/internal/atomicfile"
 )
 
 // MkdirAll makes a folder that only this user can open. One that exists stays as
@@ -20,16 +21,16 @@ func MkdirAll(dir string) error {
 	return restrict(dir)
 }
 
-// CreateTemp is os.CreateTemp for a file that will hold a secret.
-func CreateTemp(dir, pattern string) (*os.File, error) {
-	file, err := os.CreateTemp(dir, pattern)
+// CreateTemp is atomicfile.Create for a file that will hold a secret.
+func CreateTemp(dir, pattern string) (atomicfile.File, error) {
+	file, err := atomicfile.Create(dir, pattern)
 	if err != nil {
-		return nil, err
+		return file, err
 	}
-	if err := restrict(file.Name()); err != nil {
-		return nil, errors.Join(err, file.Close(), os.Remove(file.Name()))
+	if err = restrict(file.Name()); err != nil {
+		file.Discard()
 	}
-	return file, nil
+	return file, err
 }
 
 // ReadFile reads a secret, and closes it to others again if it is a copy that

@@ -13,6 +13,7 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink/internal/private"
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
+	"github.com/nexusd/nexusd/internal/atomicfile"
 )
 
 const (
@@ -83,13 +84,13 @@ func (rec record) save(dir string) error {
 	if err != nil {
 		return err
 	}
-	defer os.Remove(draft.Name())
+	defer draft.Discard()
 	rec.Format = recordFormat
-	if err := cmp.Or(json.NewEncoder(draft).Encode(rec), draft.Sync(), draft.Close()); err != nil {
+	if err := json.NewEncoder(draft).Encode(rec); err != nil {
 		return err
 	}
 	defer syncDir(dir)
-	return os.Rename(draft.Name(), filepath.Join(dir, rec.file()))
+	return draft.Commit(filepath.Join(dir, rec.file()))
 }
 
 func (rec record) erase(dir string) error {
@@ -101,8 +102,4 @@ func (rec record) erase(dir string) error {
 }
 
 // syncDir makes a rename outlast a power cut, where the system can.
-func syncDir(dir string) {
-	if folder, err := os.Open(dir); err == nil {
-		_ = cmp.Or(folder.Sync(), folder.Close())
-	}
-}
+func syncDir(dir string) { _ = atomicfile.SyncDir(dir) }

@@ -26,16 +26,16 @@ func (spec Spec) saveSettings() error {
 	if err != nil {
 		return err
 	}
-	defer os.Remove(draft.Name())
+	defer draft.Discard()
 	encoder := json.NewEncoder(draft)
 	encoder.SetIndent("", "  ")
 	if spec.User != nil {
-		err = private.Give(draft, spec.User)
+		err = private.Give(draft.File, spec.User)
 	}
-	if err := cmp.Or(err, encoder.Encode(spec.Settings), draft.Sync(), draft.Close()); err != nil {
+	if err := cmp.Or(err, encoder.Encode(spec.Settings)); err != nil {
 		return err
 	}
-	return os.Rename(draft.Name(), filepath.Join(spec.StateDir, settingsFile))
+	return draft.Commit(filepath.Join(spec.StateDir, settingsFile))
 }
 
 // LoadSettings reads those in stateDir.

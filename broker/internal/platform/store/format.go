@@ -10,6 +10,8 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+
+	"github.com/nexusd/nexusd/internal/atomicfile"
 )
 
 const (
@@ -75,7 +77,7 @@ func checkFormat(s Store, dataDir string) (secret []byte, err error) {
 	secret, err = os.ReadFile(path)
 	if isNew && errors.Is(err, os.ErrNotExist) {
 		secret = []byte(rand.Text() + rand.Text() + "\n")
-		err = WriteFile(path, secret, 0o600)
+		err = atomicfile.WriteFile(path, secret, 0o600)
 	}
 	secret = cleanSecret(secret)
 	switch {

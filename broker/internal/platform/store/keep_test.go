@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -14,6 +13,8 @@ import (
 	"time"
 
 	"github.com/rs/zerolog"
+
+	"github.com/nexusd/nexusd/internal/atomicfile"
 )
 
 func set(s Store, key string, value []byte) error {
@@ -251,7 +252,7 @@ func TestALoadThatFailsOrIsCutShortLeavesNothingThatOpens(t *testing.T) {
 	check(t, os.Mkdir(filepath.Join(dir, "lost+found"), 0o700))
 	err := Load(dir, func(put func(string, []byte) error) error {
 		refuses(t, dir, "already running")
-		check(t, put("k", nil), WriteFile(filepath.Join(dir, SecretFile), nil, 0o600),
+		check(t, put("k", nil), atomicfile.WriteFile(filepath.Join(dir, SecretFile), nil, 0o600),
 			os.Link(filepath.Join(dir, loadingFile), filepath.Join(crashed, loadingFile)))
 		return failure
 	})
@@ -260,16 +261,6 @@ func TestALoadThatFailsOrIsCutShortLeavesNothingThatOpens(t *testing.T) {
 	}
 	check(t, CheckEmpty(dir))
 	refuses(t, crashed, "did not finish")
-}
-
-func TestRenameNewReplacesNothing(t *testing.T) {
-	dir := t.TempDir()
-	a, b := filepath.Join(dir, "a"), filepath.Join(dir, "b")
-	check(t, WriteFile(a, []byte("first"), 0o600), RenameNew(a, b), WriteFile(a, []byte("second"), 0o600))
-	err := RenameNew(a, b)
-	if text, _ := os.ReadFile(b); !errors.Is(err, fs.ErrExist) || string(text) != "first" {
-		t.Fatalf("%v, and it holds %q", err, text)
-	}
 }
 
 // It changes migrations, so it runs before the parallel tests.

@@ -11,6 +11,8 @@ import (
 
 	"github.com/dgraph-io/badger/v4"
 	"github.com/rs/zerolog"
+
+	"github.com/nexusd/nexusd/internal/atomicfile"
 )
 
 // loadingFile marks a data directory that Load has not finished.
@@ -52,7 +54,7 @@ func Load(dataDir string, fill func(put func(key string, value []byte) error) er
 		return err
 	}
 	marker := filepath.Join(dataDir, loadingFile)
-	if err := WriteFile(marker, nil, 0o600); err != nil {
+	if err := atomicfile.WriteFile(marker, nil, 0o600); err != nil {
 		return err
 	}
 	if err = loadRecords(dataDir, fill); err != nil {
@@ -65,7 +67,7 @@ func Load(dataDir string, fill func(put func(key string, value []byte) error) er
 			}
 		}
 	}
-	return errors.Join(err, os.Remove(marker), syncDir(dataDir))
+	return errors.Join(err, os.Remove(marker), atomicfile.SyncDir(dataDir))
 }
 
 func loadRecords(dataDir string, fill func(put func(key string, value []byte) error) error) error {

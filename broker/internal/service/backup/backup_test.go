@@ -20,6 +20,7 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/internal/atomicfile"
 )
 
 const passphrase = "a passphrase"
@@ -60,7 +61,7 @@ func newSource(t *testing.T, records, largest int) Source {
 
 func (s Source) addFile(name string, mode fs.FileMode) {
 	path := filepath.Join(s.DataDir, name)
-	succeed(os.MkdirAll(filepath.Dir(path), 0o700), store.WriteFile(path, []byte(name), mode))
+	succeed(os.MkdirAll(filepath.Dir(path), 0o700), atomicfile.WriteFile(path, []byte(name), mode))
 }
 
 func (s Source) records() map[string]string {

@@ -13,6 +13,7 @@ import (
 	"filippo.io/age"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/internal/atomicfile"
 )
 
 // mostWork keeps a damaged header from having scrypt take over 1 GiB.
@@ -87,7 +88,7 @@ func (f *File) Restore(ctx context.Context, dataDir string) error {
 			if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
 				return err
 			}
-			return store.WriteWhole(path, mode, store.Rename, func(file io.Writer) error {
+			return atomicfile.Write(path, mode, func(file io.Writer) error {
 				_, err := io.Copy(store.Sparing(file, dataDir), content)
 				return err
 			})

@@ -14,6 +14,7 @@ import (
 	"filippo.io/age"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/internal/atomicfile"
 )
 
 const (
@@ -80,7 +81,7 @@ func errExists(path string) error {
 
 // Save is Encrypt into a new file, which appears whole or not at all. It does not fill the disk of dataDir.
 func Save(path, dataDir, passphrase string, archive Archiver) (summary Summary, err error) {
-	err = store.WriteWhole(path, 0o600, store.RenameNew, func(file io.Writer) error {
+	err = atomicfile.WriteNew(path, 0o600, func(file io.Writer) error {
 		if shareDisk(filepath.Dir(path), dataDir) {
 			file = store.Sparing(file, dataDir)
 		}
@@ -103,13 +104,13 @@ func shareDisk(a, b string) bool {
 func (s Source) BeforeUpgrade(formats string) (string, error) {
 	dir := filepath.Join(s.DataDir, upgradeFolder)
 	path := filepath.Join(dir, formats+".backup")
-	leftovers, _ := fs.Glob(os.DirFS(dir), store.UnfinishedFiles) // the pattern is sound
+	leftovers, _ := fs.Glob(os.DirFS(dir), atomicfile.TempPattern) // the pattern is sound
 	for _, name := range leftovers {
 		_ = os.Remove(filepath.Join(dir, name)) // it only takes room
 	}
 	err := os.MkdirAll(dir, 0o700)
 	if err == nil {
-		err = store.WriteWhole(path, 0o600, store.Rename, func(file io.Writer) error {
+		err = atomicfile.Write(path, 0o600, func(file io.Writer) error {
 			_, err := encrypt(store.Sparing(file, s.DataDir), s.Store.SealingKey(), randomWork, s.Archive)
 			return err
 		})

@@ -11,6 +11,7 @@ import (
 	"slices"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/internal/atomicfile"
 	"github.com/nexusd/nexusd/internal/fault"
 )
 
@@ -24,22 +25,22 @@ func (h *Host) storeFile(program io.Reader) (string, error) {
 	if err := os.MkdirAll(h.programDir(), 0o700); err != nil {
 		return "", err
 	}
-	file, err := os.CreateTemp(h.programDir(), store.UnfinishedFiles)
+	file, err := atomicfile.Create(h.programDir(), atomicfile.TempPattern)
 	if err != nil {
 		return "", err
 	}
-	defer os.Remove(file.Name())
+	defer file.Discard()
 	digest := sha256.New()
 	size, err := io.Copy(io.MultiWriter(store.Sparing(file, h.opts.DataDir), digest),
 		io.LimitReader(program, maxProgram+1))
-	if err := cmp.Or(err, file.Chmod(0o500), file.Sync(), file.Close()); err != nil {
+	if err := cmp.Or(err, file.Chmod(0o500)); err != nil {
 		return "", err
 	}
 	if size > maxProgram {
 		return "", fault.New(fault.RequestTooLarge, "A plugin may be %d GiB at most.", maxProgram>>30)
 	}
 	sum := hex.EncodeToString(digest.Sum(nil))
-	return sum, store.Rename(file.Name(), filepath.Join(h.programDir(), sum))
+	return sum, cmp.Or(file.Commit(filepath.Join(h.programDir(), sum)), atomicfile.SyncDir(h.programDir()))
 }
 
 // verifiedFile returns the path of a program, if it is still what was installed.

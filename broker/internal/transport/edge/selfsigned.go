@@ -17,7 +17,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/internal/atomicfile"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
@@ -70,10 +70,10 @@ func createCA(certPath, keyPath string) error {
 	if err := os.MkdirAll(filepath.Dir(keyPath), 0o700); err != nil {
 		return err
 	}
-	if err := store.WriteFile(keyPath, pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key}), 0o600); err != nil {
+	if err := atomicfile.WriteFile(keyPath, pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key}), 0o600); err != nil {
 		return err
 	}
-	return store.WriteFile(certPath, encodeCertificate(ca.Leaf), 0o644)
+	return atomicfile.WriteFile(certPath, encodeCertificate(ca.Leaf), 0o644)
 }
 
 func encodeCertificate(certificate *x509.Certificate) []byte {
