@@ -9,6 +9,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/service/doctor"
 	"github.com/nexusd/nexusd/broker/internal/service/metrics"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
+	"github.com/nexusd/nexusd/broker/internal/transport/edge"
 	"github.com/nexusd/nexusd/broker/internal/transport/openapi"
 )
 
@@ -26,13 +27,17 @@ func OpenAPI(plugins Operations) []byte {
 func (b *Broker) wireOperations() error {
 	c := b.config
 	b.api.Doctor = &doctor.Doctor{
-		Version: c.Version, DataDir: c.DataDir, Edge: b.edge, Fleet: b.nodes.Fleet, Plugins: b.plugins, Audit: b.audit,
+		Version: c.Version, DataDir: c.DataDir, Fleet: b.nodes.Fleet, Plugins: b.plugins, Audit: b.audit,
 		MaxRequest: c.Limits.RequestBytes, PluginQuota: c.Limits.PluginBytes, Resolver: c.Resolver,
+		Network: doctor.Network{
+			Edge: b.edge, Addr: b.edge.Listener.Addr(), OwnCA: b.edge.OwnCA,
+			QUIC: b.edge.UDP != nil, Redirects: b.edge.Redirects != nil, Forwarded: edge.Forwarded, Hops: edge.Hops,
+		},
 	}
 	b.api.OpenAPI = func() []byte { return OpenAPI(c.BundledOperations) }
 	b.metrics = metrics.New(metrics.Options{
-		Version: c.Version, DataDir: c.DataDir, Edge: b.edge, Fleet: b.nodes.Fleet, Plugins: b.plugins, Audit: b.audit,
-		Downloads: b.downloads, Approvals: b.approvals,
+		Version: c.Version, DataDir: c.DataDir, Fleet: b.nodes.Fleet, Plugins: b.plugins, Audit: b.audit,
+		Downloads: b.downloads, Approvals: b.approvals, Certificate: b.edge.Certificate,
 	})
 	return nil
 }

@@ -41,6 +41,17 @@ func Span(d time.Duration) string {
 	return fmt.Sprintf("%.0f s", d.Seconds())
 }
 
+// CertificateSource says how a broker gets its certificate.
+type CertificateSource string
+
+// The sources.
+const (
+	NoTLS     CertificateSource = "none" // plain HTTP, on loopback or behind a proxy
+	FromACME  CertificateSource = "acme"
+	FromFiles CertificateSource = "files"
+	FromOwnCA CertificateSource = "self-signed"
+)
+
 // EndsSoon reports an overdue renewal. That is usual with a third of the life left, so a sixth is late.
 func EndsSoon(leaf *x509.Certificate) bool {
 	return time.Until(leaf.NotAfter) < min(14*24*time.Hour, leaf.NotAfter.Sub(leaf.NotBefore)/6)

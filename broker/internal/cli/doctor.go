@@ -8,6 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/service/doctor"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/internal/cliutil"
@@ -16,7 +17,7 @@ import (
 )
 
 func doctorCommand(client *api.Client) *cobra.Command {
-	var stopped doctor.Stopped
+	var network broker.Network
 	cmd := &cobra.Command{
 		Use:   "doctor",
 		Short: "Check the broker, its public URL and its nodes, and say how to mend what is wrong",
@@ -28,7 +29,7 @@ func doctorCommand(client *api.Client) *cobra.Command {
 	}
 	cmd.Flags().SortFlags = false
 	wait := cliutil.AddWaitFlag(cmd, "a node, a streamed event or an answer over UDP")
-	networkFlags(cmd.Flags(), &stopped.Network)
+	networkFlags(cmd.Flags(), &network)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		// A broker that hangs still takes connections, so a quick question comes first.
 		ctx, cancel := context.WithTimeout(cmd.Context(), diag.StepTimeout(*wait))
@@ -36,12 +37,22 @@ func doctorCommand(client *api.Client) *cobra.Command {
 		err := client.Do(ctx, http.MethodGet, "/v1/owner", nil, new(json.RawMessage))
 		var report diag.Report
 		if _, answered := errors.AsType[*fault.Error](err); err != nil && !answered {
-			stopped.DataDir = client.DataDir
-			report = stopped.Examine(cmd.Context())
+			report = stoppedBroker(client.DataDir, network).Examine(cmd.Context())
 		} else if err := client.Do(cmd.Context(), http.MethodPost, "/v1/doctor", api.DoctorRequest{WaitMS: wait.Milliseconds()}, &report); err != nil {
 			return err
 		}
 		return cliutil.PrintReport(cmd, report, "", report)
 	}
 	return cmd
+}
+
+func stoppedBroker(dataDir string, network broker.Network) doctor.Stopped {
+	plan, err := network.Plan()
+	stopped := doctor.Stopped{
+		DataDir: dataDir, Invalid: err, PublicURL: plan.Public, TLSCert: network.TLSCert, TLSKey: network.TLSKey,
+	}
+	for _, address := range plan.Listen {
+		stopped.Listen = append(stopped.Listen, doctor.Address(address))
+	}
+	return stopped
 }

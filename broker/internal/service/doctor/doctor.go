@@ -4,6 +4,10 @@ package doctor
 
 import (
 	"context"
+	"crypto/x509"
+	"net"
+	"net/http"
+	"net/netip"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -11,7 +15,6 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
-	"github.com/nexusd/nexusd/broker/internal/transport/edge"
 	"github.com/nexusd/nexusd/internal/diag"
 	"github.com/nexusd/nexusd/internal/fault"
 )
@@ -34,10 +37,31 @@ const (
 
 type findings = []diag.Finding
 
+// Edge is the live state of the broker's listener.
+type Edge interface {
+	PublicURL() string
+	Certificate() (*x509.Certificate, diag.CertificateSource)
+	RenewalProblem() error
+	TrustsEveryone() bool
+}
+
+// Network is how a running broker is reached.
+type Network struct {
+	Edge
+	Addr net.Addr
+	// OwnCA is a self-signed broker's CA, as PEM.
+	OwnCA string
+	// QUIC and Redirects report whether the UDP listener and the plain HTTP listener are open.
+	QUIC, Redirects bool
+	// Forwarded reports whether a trusted proxy named a request's source. Hops parses its X-Forwarded-For.
+	Forwarded func(*http.Request) bool
+	Hops      func(*http.Request) []netip.Addr
+}
+
 // Doctor examines the broker that it runs in.
 type Doctor struct {
 	Version, DataDir        string
-	Edge                    *edge.Edge
+	Network                 Network
 	Fleet                   *fleet.Fleet
 	Plugins                 *pluginhost.Host
 	Audit                   *audit.Log
@@ -51,7 +75,7 @@ type Doctor struct {
 
 // Run makes every check, and changes nothing. wait is for the faults that show only as silence.
 func (d *Doctor) Run(ctx context.Context, wait time.Duration) (diag.Report, error) {
-	p := newProbe(ctx)
+	p := newProbe(ctx, d.Network)
 	defer p.end()
 	if !d.probe.CompareAndSwap(nil, p) {
 		return diag.Report{}, fault.New(fault.RateLimited, "The doctor is already at work. Try again in a few seconds.")
@@ -64,7 +88,7 @@ func (d *Doctor) Run(ctx context.Context, wait time.Duration) (diag.Report, erro
 	outside := d.newVisit(p, wait).check(ctx)
 	calling.Wait()
 	return diag.NewReport(
-		findings{d.describe(), checkCertificate(d.Edge)}, outside,
+		findings{d.describe(), checkCertificate(d.Network)}, outside,
 		findings{checkDisk(d.DataDir)}, checkClock(lastWrite(d.Audit), round.skews),
 		checkPlugins(d.Plugins.List(), d.PluginQuota), round.findings(),
 	), ctx.Err()

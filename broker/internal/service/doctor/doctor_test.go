@@ -125,8 +125,10 @@ func TestADomainWhoseCARefuses(t *testing.T) {
 		Domain: "broker.test", ACMECA: ca.URL, ACMEEmail: "owner@broker.test", Listen: "127.0.0.1:0",
 		HTTPListen: "127.0.0.1:0",
 	}
-	expect(t, Stopped{Network: config, Resolver: loopback{}}.checkNetwork(t.Context())[2], diag.OK,
-		"broker.test is 127.0.0.1")
+	plan, err := config.Plan()
+	must(t, err)
+	stopped := Stopped{PublicURL: plan.Public, Resolver: loopback{}}
+	expect(t, stopped.checkNetwork(t.Context())[0], diag.OK, "broker.test is 127.0.0.1")
 	// certmagic cannot be waited for, so a folder that must be empty at the end will not do.
 	dir, err := os.MkdirTemp("", "nexusd-acme-")
 	must(t, err)
@@ -156,5 +158,5 @@ func TestAListenerForAllWithNoPublicURL(t *testing.T) {
 	e, err := edge.Open(edge.Config{Listen: ":0", SelfSigned: true}, t.TempDir(), zerolog.Nop())
 	must(t, err)
 	defer e.Close()
-	expect(t, (&Doctor{Edge: e}).describe(), diag.Warn, "refuses other machines")
+	expect(t, (&Doctor{Network: Network{Edge: e, Addr: e.Listener.Addr()}}).describe(), diag.Warn, "refuses other machines")
 }

@@ -4,27 +4,26 @@ import (
 	"net"
 	"net/url"
 
-	"github.com/nexusd/nexusd/broker/internal/transport/edge"
 	"github.com/nexusd/nexusd/internal/diag"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // renewals are the fixes for an old certificate.
-var renewals = map[edge.CertificateSource]string{
-	edge.FromACME: "Let the CA reach ports 80 and 443 at the domain's address. " +
+var renewals = map[diag.CertificateSource]string{
+	diag.FromACME: "Let the CA reach ports 80 and 443 at the domain's address. " +
 		"The broker keeps trying, and a restart tries at once.",
-	edge.FromFiles: "Put a renewed pair in the files of --tls-cert and --tls-key. " +
+	diag.FromFiles: "Put a renewed pair in the files of --tls-cert and --tls-key. " +
 		"A running broker reads them again by itself.",
-	edge.FromOwnCA: "Restart the broker, which then issues a new one.",
+	diag.FromOwnCA: "Restart the broker, which then issues a new one.",
 }
 
-func publicURL(e *edge.Edge) *url.URL {
+func publicURL(e Edge) *url.URL {
 	public, _ := url.Parse(e.PublicURL()) // the edge has checked it
 	return public
 }
 
 func (d *Doctor) describe() diag.Finding {
-	listen, public := d.Edge.Listener.Addr().(*net.TCPAddr), publicURL(d.Edge)
+	listen, public := d.Network.Addr.(*net.TCPAddr), publicURL(d.Network)
 	switch local := wire.IsLoopback(public.Hostname()); {
 	case local && !listen.IP.IsLoopback():
 		return brokerCheck.Warned("Start it with --public-url, set to the address that clients and nodes use.",
@@ -36,11 +35,11 @@ func (d *Doctor) describe() diag.Finding {
 	return brokerCheck.Passed("nexusd %s runs at %s, and listens on %s.", d.Version, public, listen)
 }
 
-func checkCertificate(e *edge.Edge) diag.Finding {
+func checkCertificate(e Edge) diag.Finding {
 	leaf, source := e.Certificate()
 	problem, renew := e.RenewalProblem(), renewals[source]
 	switch {
-	case source == edge.NoTLS:
+	case source == diag.NoTLS:
 		return certificateCheck.Skipped("The broker serves plain HTTP, and has no certificate of its own.")
 	case leaf == nil && problem != nil:
 		return certificateCheck.Failed(renew, "There is no certificate: %.600s.", problem)

@@ -12,7 +12,6 @@ import (
 	"github.com/coder/websocket"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
-	"github.com/nexusd/nexusd/broker/internal/transport/edge"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/wire"
 )
@@ -28,10 +27,11 @@ const (
 
 // probe is the broker's end of the requests that one run makes to the public URL.
 type probe struct {
-	secret string
-	ctx    context.Context
-	end    context.CancelFunc
-	last   atomic.Pointer[sighting]
+	secret  string
+	network Network
+	ctx     context.Context
+	end     context.CancelFunc
+	last    atomic.Pointer[sighting]
 }
 
 // sighting is a request as it arrived.
@@ -44,8 +44,8 @@ type sighting struct {
 	bodyBytes     int64
 }
 
-func newProbe(ctx context.Context) *probe {
-	p := &probe{secret: rand.Text()}
+func newProbe(ctx context.Context, network Network) *probe {
+	p := &probe{secret: rand.Text(), network: network}
 	p.ctx, p.end = context.WithCancel(ctx)
 	return p
 }
@@ -66,7 +66,7 @@ func (d *Doctor) Register(mux *web.Mux) {
 }
 
 func (p *probe) serveRequest(w http.ResponseWriter, r *http.Request) {
-	seen := &sighting{forwarded: edge.Forwarded(r), hops: edge.Hops(r), authorization: web.Bearer(r)}
+	seen := &sighting{forwarded: p.network.Forwarded(r), hops: p.network.Hops(r), authorization: web.Bearer(r)}
 	from, _ := netip.ParseAddrPort(r.RemoteAddr) // web.Source has the address
 	seen.source = netip.AddrPortFrom(web.Source(r), from.Port())
 	seen.bodyBytes, _ = io.Copy(io.Discard, io.LimitReader(r.Body, uploadSize)) // the count shows a failure

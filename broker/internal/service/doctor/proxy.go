@@ -27,7 +27,7 @@ func (v *visit) checkProxy(ctx context.Context, a *arrival, ownCertificate bool)
 	const shared = "all clients count as one address, and one of them can use up everybody's tries at signing in"
 	source := a.source.Addr()
 	switch {
-	case v.Edge.TrustsEveryone():
+	case v.Network.TrustsEveryone():
 		return proxyCheck.Failed("Narrow --trusted-proxies to the proxies' own addresses.",
 			"--trusted-proxies covers every address, so a client can claim any.")
 	case len(a.hops) > 0 && a.forwarded && source == a.hops[0]:

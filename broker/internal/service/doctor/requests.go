@@ -70,7 +70,7 @@ func (v *visit) arrive(ctx context.Context) (*arrival, diag.Finding) {
 	var err error
 	a.sighting, err = v.knock(a.noteSender(ctx), nil, "Authorization", "Bearer "+marker)
 	forward := fmt.Sprintf("Have every path of that address forwarded to %s, with no sign-in or redirect of a "+
-		"proxy's own; or correct --public-url.", v.Edge.Listener.Addr())
+		"proxy's own; or correct --public-url.", v.Network.Addr)
 	switch stray, _ := errors.AsType[strayAnswer](err); {
 	case stray.refusal != nil && stray.refusal.Code == fault.Forbidden:
 		return nil, urlCheck.Failed(

@@ -5,6 +5,8 @@ import (
 	"crypto/tls"
 	"errors"
 	"io/fs"
+	"net"
+	"net/url"
 	"os"
 	"path/filepath"
 	"time"
@@ -12,16 +14,41 @@ import (
 	"github.com/gofrs/flock"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
-	"github.com/nexusd/nexusd/broker/internal/transport/edge"
 	"github.com/nexusd/nexusd/internal/diag"
 )
 
 // Stopped is a broker that does not answer, with the settings that it would start with.
 type Stopped struct {
 	DataDir string
-	Network edge.Config
+	// Invalid is why the broker would refuse its settings, or nil.
+	Invalid error
+	Listen  []Address
+	// PublicURL is nil if the listener would decide it.
+	PublicURL       *url.URL
+	TLSCert, TLSKey string
 	// Resolver defaults to the system's.
 	Resolver diag.Resolver
+}
+
+// Address is a TCP address, and the flag that sets it.
+type Address struct{ At, Flag string }
+
+func (a Address) check() diag.Finding {
+	listener, err := net.Listen("tcp", a.At) //nolint:noctx // binding does not block
+	if err == nil {
+		err = listener.Close()
+	}
+	switch {
+	case errors.Is(err, os.ErrPermission):
+		return listenCheck.Warned(
+			`Unless its service grants that, run: sudo setcap cap_net_bind_service=+ep "$(command -v nexusd)"`,
+			"This user may not listen on %s.", a.At)
+	case err != nil:
+		return listenCheck.Failed(
+			`"ss -ltnp" or "lsof -i" shows which program has a port. Stop it, or choose another `+a.Flag+".",
+			"The broker could not listen on %s: %s.", a.At, diag.Cause(err))
+	}
+	return listenCheck.Passed("%s is free. Give this command the flags of serve to check others.", a.At)
 }
 
 // Examine looks for what would keep the broker from starting. It leaves the database shut, and creates nothing.
@@ -56,47 +83,29 @@ func (s Stopped) Examine(ctx context.Context) diag.Report {
 }
 
 func (s Stopped) checkNetwork(ctx context.Context) (found findings) {
-	plan, err := s.Network.Plan()
-	if err != nil {
-		return findings{
-			settingsCheck.Failed("Correct that flag, or its NEXUS_ variable.",
-				"The broker would refuse to start: %v.", err),
-		}
+	if s.Invalid != nil {
+		const fix = "Correct that flag, or its NEXUS_ variable."
+		return findings{settingsCheck.Failed(fix, "The broker would refuse to start: %v.", s.Invalid)}
 	}
-	for _, address := range plan.Listen {
-		switch err := address.Try(); {
-		case errors.Is(err, os.ErrPermission):
-			found = append(found,
-				listenCheck.Warned(
-					`Unless its service grants that, run: sudo setcap cap_net_bind_service=+ep "$(command -v nexusd)"`,
-					"This user may not listen on %s.", address.At))
-		case err != nil:
-			found = append(found,
-				listenCheck.Failed(
-					`"ss -ltnp" or "lsof -i" shows which program has a port. Stop it, or choose another `+
-						address.Flag+".",
-					"The broker could not listen on %s: %s.", address.At, diag.Cause(err)))
-		default:
-			found = append(found,
-				listenCheck.Passed("%s is free. Give this command the flags of serve to check others.", address.At))
-		}
+	for _, address := range s.Listen {
+		found = append(found, address.check())
 	}
-	if s.Network.TLSCert != "" {
+	if s.TLSCert != "" {
 		found = append(found, s.checkFiles())
 	}
-	if plan.Public != nil {
-		found = append(found, (&diag.Route{URL: plan.Public, Resolver: s.Resolver}).Resolve(ctx))
+	if s.PublicURL != nil {
+		found = append(found, (&diag.Route{URL: s.PublicURL, Resolver: s.Resolver}).Resolve(ctx))
 	}
 	return found
 }
 
 func (s Stopped) checkFiles() diag.Finding {
-	pair, err := tls.LoadX509KeyPair(s.Network.TLSCert, s.Network.TLSKey)
+	pair, err := tls.LoadX509KeyPair(s.TLSCert, s.TLSKey)
 	if err != nil {
 		return certificateCheck.Failed("Name a matching pair in PEM, which the broker's user may read.",
 			"--tls-cert and --tls-key cannot be used: %v.", err)
 	}
-	return certificateCheck.Lifetime(pair.Leaf, renewals[edge.FromFiles])
+	return certificateCheck.Lifetime(pair.Leaf, renewals[diag.FromFiles])
 }
 
 // nearestFolder is the one in which path would be made.

@@ -25,7 +25,7 @@ type visit struct {
 }
 
 func (d *Doctor) newVisit(p *probe, wait time.Duration) *visit {
-	return &visit{Doctor: d, probe: p, route: diag.Route{URL: publicURL(d.Edge), Resolver: d.Resolver, Wait: wait}}
+	return &visit{Doctor: d, probe: p, route: diag.Route{URL: publicURL(d.Network), Resolver: d.Resolver, Wait: wait}}
 }
 
 func (v *visit) check(ctx context.Context) findings {
@@ -35,7 +35,7 @@ func (v *visit) check(ctx context.Context) findings {
 		diag.UDP,
 	}
 	found = append(found, diag.Blocked(order[len(found):]...)...)
-	if resolved := found[0].Level == diag.OK; resolved && v.Edge.Redirects != nil {
+	if resolved := found[0].Level == diag.OK; resolved && v.Network.Redirects {
 		found = slices.Insert(found, 1, checkChallengePort(ctx, v.route, "80"))
 	}
 	return found
@@ -70,11 +70,11 @@ func (v *visit) connect(ctx context.Context) diag.Finding {
 		fmt.Sprintf("Open that port in each firewall, and have a proxy or the router forward it to %s, where the "+
 			"broker listens. "+
 			"If other machines do get through, the router only fails to loop back: give the name this server's own "+
-			"address in /etc/hosts.", v.Edge.Listener.Addr()))
+			"address in /etc/hosts.", v.Network.Addr))
 }
 
 func (v *visit) isOwn(leaf *x509.Certificate) bool {
-	own, _ := v.Edge.Certificate()
+	own, _ := v.Network.Certificate()
 	return own != nil && own.Equal(leaf)
 }
 
@@ -83,7 +83,7 @@ func (v *visit) handshake(ctx context.Context) (*x509.Certificate, diag.Finding)
 	if err != nil {
 		roots = x509.NewCertPool()
 	}
-	roots.AppendCertsFromPEM([]byte(v.Edge.OwnCA))
+	roots.AppendCertsFromPEM([]byte(v.Network.OwnCA))
 	trust := &tls.Config{MinVersion: tls.VersionTLS12, RootCAs: roots}
 	trusted := true
 	leaf, finding := v.route.Handshake(ctx, trust,
@@ -115,14 +115,14 @@ func trustOnly(leaf *x509.Certificate) *tls.Config {
 }
 
 func (v *visit) checkUDP(ctx context.Context) diag.Finding {
-	own, _ := v.Edge.Certificate()
+	own, source := v.Network.Certificate()
 	switch {
-	case v.Edge.TLS == nil:
+	case source == diag.NoTLS:
 		return diag.UDP.Skipped("QUIC needs a broker that serves TLS itself. Nodes use TCP.")
-	case v.Edge.UDP == nil:
+	case !v.Network.QUIC:
 		return diag.UDP.Warned(
 			"Stop the program that holds that port, and restart the broker. Nodes use TCP meanwhile.",
-			"The broker could not listen on UDP %s, so it serves no QUIC.", v.Edge.Listener.Addr())
+			"The broker could not listen on UDP %s, so it serves no QUIC.", v.Network.Addr)
 	}
 	return v.route.QUIC(ctx, trustOnly(own))
 }

@@ -3,6 +3,7 @@
 package metrics
 
 import (
+	"crypto/x509"
 	"net/http"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -14,14 +15,14 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/routing/transfer"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
-	"github.com/nexusd/nexusd/broker/internal/transport/edge"
+	"github.com/nexusd/nexusd/internal/diag"
 )
 
 // Options are the parts that are measured.
 type Options struct {
 	Version, DataDir string
 	Audit            *audit.Log
-	Edge             *edge.Edge
+	Certificate      func() (*x509.Certificate, diag.CertificateSource)
 	Fleet            *fleet.Fleet
 	Downloads        *transfer.Service
 	Approvals        *approval.Queue

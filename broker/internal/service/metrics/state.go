@@ -22,7 +22,7 @@ func (s state) Collect(out chan<- prometheus.Metric) {
 	scrape(out).gauge("nexusd_downloads_active", "Downloads under way.", float64(s.Downloads.Active()), nil)
 	scrape(out).gauge("nexusd_approvals_waiting",
 		"Calls that wait for the owner.", float64(len(s.Approvals.List())), nil)
-	if leaf, source := s.Edge.Certificate(); leaf != nil {
+	if leaf, source := s.Certificate(); leaf != nil {
 		scrape(out).gauge("nexusd_certificate_expiry_timestamp_seconds", "When the served certificate expires.",
 			float64(leaf.NotAfter.Unix()), prometheus.Labels{"source": string(source)})
 	}

@@ -5,7 +5,6 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
-	"github.com/nexusd/nexusd/broker/internal/transport/edge"
 	"github.com/nexusd/nexusd/internal/diag"
 )
 
@@ -17,11 +16,11 @@ type certificate struct {
 
 func (c *Console) certificate() certificate {
 	leaf, source := c.Edge.Certificate()
-	words := map[edge.CertificateSource]string{
-		edge.FromACME: "Renewed automatically", edge.FromFiles: "From files", edge.FromOwnCA: "Self-signed",
+	words := map[diag.CertificateSource]string{
+		diag.FromACME: "Renewed automatically", diag.FromFiles: "From files", diag.FromOwnCA: "Self-signed",
 	}[source]
 	switch {
-	case source == edge.NoTLS:
+	case source == diag.NoTLS:
 		return certificate{State: "None", Source: "Plain HTTP, for loopback or a proxy"}
 	case leaf == nil:
 		return certificate{State: "Not there yet", Tone: "warn", Source: "The broker's log says why"}

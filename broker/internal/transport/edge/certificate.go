@@ -1,24 +1,16 @@
 package edge
 
-import "crypto/x509"
+import (
+	"crypto/x509"
 
-// CertificateSource says how a broker gets its certificate.
-type CertificateSource string
-
-// The sources.
-const (
-	// NoTLS is a broker that serves plain HTTP, on loopback or behind a proxy.
-	NoTLS     CertificateSource = "none"
-	FromACME  CertificateSource = "acme"
-	FromFiles CertificateSource = "files"
-	FromOwnCA CertificateSource = "self-signed"
+	"github.com/nexusd/nexusd/internal/diag"
 )
 
 // Certificate returns the one that is being served. It is nil without TLS, and until ACME has brought one.
-func (e *Edge) Certificate() (leaf *x509.Certificate, source CertificateSource) {
+func (e *Edge) Certificate() (leaf *x509.Certificate, source diag.CertificateSource) {
 	switch s := e.settings; {
 	case !s.secure():
-		return nil, NoTLS
+		return nil, diag.NoTLS
 	case s.Domain != "":
 		// The cache is read directly, because certmagic's GetCertificate needs a real handshake.
 		for _, cached := range e.acme.cache.AllMatchingCertificates(s.Domain) {
@@ -26,11 +18,11 @@ func (e *Edge) Certificate() (leaf *x509.Certificate, source CertificateSource) 
 				leaf = cached.Leaf
 			}
 		}
-		return leaf, FromACME
+		return leaf, diag.FromACME
 	case s.SelfSigned:
-		source = FromOwnCA
+		source = diag.FromOwnCA
 	default:
-		source = FromFiles
+		source = diag.FromFiles
 	}
 	if served, err := e.TLS.GetCertificate(nil); err == nil {
 		leaf = served.Leaf

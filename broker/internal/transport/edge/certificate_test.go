@@ -5,6 +5,8 @@ import (
 	"testing"
 
 	"github.com/rs/zerolog"
+
+	"github.com/nexusd/nexusd/internal/diag"
 )
 
 func TestTheServedCertificateAndItsSourceAreTold(t *testing.T) {
@@ -12,14 +14,14 @@ func TestTheServedCertificateAndItsSourceAreTold(t *testing.T) {
 	// The self-signed broker leaves the files that the next one serves.
 	for _, c := range []struct {
 		config       Config
-		source       CertificateSource
+		source       diag.CertificateSource
 		served, isCA bool
 	}{
-		{Config{}, NoTLS, false, false},
-		{Config{SelfSigned: true}, FromOwnCA, true, false},
+		{Config{}, diag.NoTLS, false, false},
+		{Config{SelfSigned: true}, diag.FromOwnCA, true, false},
 		{
 			Config{TLSCert: filepath.Join(dir, "tls", "ca.pem"), TLSKey: filepath.Join(dir, "tls", "ca.key")},
-			FromFiles, true, true,
+			diag.FromFiles, true, true,
 		},
 	} {
 		c.config.Listen = "127.0.0.1:0"

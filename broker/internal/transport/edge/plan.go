@@ -1,7 +1,6 @@
 package edge
 
 import (
-	"net"
 	"net/url"
 )
 
@@ -26,13 +25,4 @@ func (c Config) Plan() (Plan, error) {
 		plan.Public = origin("https", s.Domain, "")
 	}
 	return plan, err
-}
-
-// Try listens, and stops at once.
-func (a Address) Try() error {
-	listener, err := net.Listen("tcp", a.At) //nolint:noctx // binding does not block
-	if err != nil {
-		return err
-	}
-	return listener.Close()
 }
