@@ -32,6 +32,9 @@ func Errorf(code, format string, args ...any) error {
 	return fault.New(fault.Code(code), format, args...)
 }
 
+// Invalidf is Errorf with the code InvalidArgument.
+func Invalidf(format string, args ...any) error { return Errorf(InvalidArgument, format, args...) }
+
 // Code returns the code of err, or "" if err is nil.
 func Code(err error) string {
 	if err == nil {

@@ -63,7 +63,7 @@ func (i input[In]) parse(arguments []byte) (in In, ignored []string, err error) 
 	}
 	if err != nil {
 		// The validator quotes a wrong value, however long it is.
-		err = Errorf(InvalidArgument, "The arguments do not fit the schema of %s: %.1000s.", i.tool.Name,
+		err = Invalidf("The arguments do not fit the schema of %s: %.1000s.", i.tool.Name,
 			strings.TrimPrefix(err.Error(), "validating root: "))
 	}
 	return in, ignored, err

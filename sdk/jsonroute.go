@@ -28,7 +28,7 @@ func JSON[In, Out any](handler func(context.Context, In) (Out, error)) http.Hand
 
 func readJSON[In any](r *http.Request) (in In, err error) {
 	if err := json.NewDecoder(r.Body).Decode(&in); err != nil && !errors.Is(err, io.EOF) {
-		return in, Errorf(InvalidArgument,
+		return in, Invalidf(
 			"The request's JSON is not what this route takes: %s.", strings.TrimPrefix(err.Error(), "json: "))
 	}
 	return in, nil

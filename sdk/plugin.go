@@ -156,7 +156,7 @@ func AddMethod[In, Out any](p *Plugin, name string, handler func(context.Context
 	p.methods[name] = func(ctx context.Context, raw []byte) (any, error) {
 		var in In
 		if err := json.Unmarshal(raw, &in); err != nil {
-			return nil, Errorf(InvalidArgument, "The input of %s is wrong: %v.", name, err)
+			return nil, Invalidf("The input of %s is wrong: %v.", name, err)
 		}
 		return handler(ctx, in)
 	}

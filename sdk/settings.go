@@ -73,7 +73,7 @@ func AddSettings[T any](p *Plugin, defaults T) *Settings[T] {
 		err := cmp.Or(json.Unmarshal(encodedDefaults, &merged), json.Unmarshal(changed, &merged))
 		encoded, encodeErr := marshal(merged)
 		if err := cmp.Or(err, encodeErr, json.Unmarshal(encoded, &next)); err != nil {
-			return next, Errorf(InvalidArgument, "The settings do not fit this plugin: %v.", err)
+			return next, Invalidf("The settings do not fit this plugin: %v.", err)
 		}
 		return next, nil
 	}

@@ -2,6 +2,8 @@ package sdk
 
 import (
 	"context"
+	"encoding/json"
+	"errors"
 	"iter"
 
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
@@ -29,6 +31,37 @@ func Get(ctx context.Context, key string) (Entry, error) {
 	}
 	entry, err := host.Get(ctx, &pb.GetRequest{Handle: handle, Key: key})
 	return entryOf(entry), protocol.Decode(ctx, err)
+}
+
+// GetJSON reads a key and decodes its value. A missing key is no error: it gives the zero T and version
+// zero, which suits IfVersion. A value that does not decode gives encoding/json's error, and its version.
+func GetJSON[T any](ctx context.Context, key string) (value T, version uint64, err error) {
+	entry, err := Get(ctx, key)
+	if Code(err) == NotFound {
+		return value, 0, nil
+	}
+	if err == nil {
+		err = json.Unmarshal(entry.Value, &value)
+	}
+	return value, entry.Version, err
+}
+
+// DecodeJSON yields the decoded values of a Scan or a GetMany, and skips missing keys.
+func DecodeJSON[T any](entries iter.Seq2[Entry, error]) iter.Seq2[T, error] {
+	return func(yield func(T, error) bool) {
+		for entry, err := range entries {
+			if err == nil && entry.Version == 0 {
+				continue
+			}
+			var value T
+			if err == nil {
+				err = json.Unmarshal(entry.Value, &value)
+			}
+			if !yield(value, err) {
+				return
+			}
+		}
+	}
 }
 
 // GetMany yields an Entry for each key, in their order, in fewer round trips than
@@ -103,10 +136,17 @@ type Op struct {
 	key       string
 	value     []byte
 	ifVersion *uint64
+	err       error // from encoding the value; Apply returns it
 }
 
 // Put stores a value.
 func Put(key string, value []byte) Op { return Op{kind: pb.Operation_KIND_PUT, key: key, value: value} }
+
+// PutJSON stores a value as json.Marshal encodes it.
+func PutJSON(key string, value any) Op {
+	encoded, err := json.Marshal(value)
+	return Op{kind: pb.Operation_KIND_PUT, key: key, value: encoded, err: err}
+}
 
 // PutSealed stores a secret, which is encrypted on disk; its key is not. Get and
 // Scan return it as it was given.
@@ -132,6 +172,9 @@ func Apply(ctx context.Context, ops ...Op) (version uint64, err error) {
 	host, handle := hostOf(ctx)
 	batch := &pb.Batch{Handle: handle}
 	for _, op := range ops {
+		if op.err != nil {
+			return 0, op.err
+		}
 		batch.Operations = append(batch.Operations,
 			&pb.Operation{Kind: op.kind, Key: op.key, Value: op.value, IfVersion: op.ifVersion})
 	}
@@ -141,4 +184,26 @@ func Apply(ctx context.Context, ops ...Op) (version uint64, err error) {
 	}
 	applied, err := host.Apply(ctx, batch)
 	return applied.GetVersion(), protocol.Decode(ctx, err)
+}
+
+// ErrRetry makes Update call its function again. Return it on finding that earlier reads are already out of date.
+var ErrRetry = errors.New("sdk: the update has to read again")
+
+// Update is an optimistic transaction. prepare reads, and returns operations that are conditional on the
+// versions that it read. Update applies them, and calls prepare again whenever another write came first.
+// If prepare returns an error or no operations, nothing is written and the version is zero.
+func Update(ctx context.Context, prepare func() ([]Op, error)) (version uint64, err error) {
+	for ctx.Err() == nil {
+		ops, err := prepare()
+		if errors.Is(err, ErrRetry) {
+			continue
+		}
+		if err != nil || len(ops) == 0 {
+			return 0, err
+		}
+		if version, err := Apply(ctx, ops...); Code(err) != Conflict {
+			return version, err
+		}
+	}
+	return 0, context.Cause(ctx)
 }

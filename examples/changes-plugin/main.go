@@ -8,7 +8,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"net/http"
 	"time"
 
 	"github.com/nexusd/nexusd/sdk"
@@ -44,7 +43,7 @@ func newPlugin() *sdk.Plugin {
 	config := sdk.AddSettings(p, settings{Keep: 10})
 	config.Apply = func(s settings) error {
 		if s.Keep < 1 || s.Keep > 1000 {
-			return sdk.Errorf(sdk.InvalidArgument, "keep must be from 1 to 1000.")
+			return sdk.Invalidf("keep must be from 1 to 1000.")
 		}
 		return nil
 	}
@@ -52,7 +51,7 @@ func newPlugin() *sdk.Plugin {
 		Name: "file_changed", Description: "Tell whether a file has changed since it was last checked.", Harmless: true,
 	},
 		func(ctx context.Context, f file) (verdict, error) { return check(ctx, f, config.Get().Keep) })
-	p.Handle("GET /v1/changes", http.HandlerFunc(listHistories), sdk.Owner)
+	p.Handle("GET /v1/changes", sdk.JSON(listHistories), sdk.Owner)
 	return p
 }
 
@@ -63,28 +62,22 @@ func check(ctx context.Context, f file, keep int) (verdict, error) {
 		return verdict{}, err
 	}
 	key := fmt.Sprintf("file/%x", sha256.Sum256([]byte(f.Node+"\x00"+f.Path)))
-	for {
-		h := history{file: f}
-		entry, err := sdk.Get(ctx, key)
-		if err == nil {
-			err = json.Unmarshal(entry.Value, &h)
-		}
-		if err != nil && sdk.Code(err) != sdk.NotFound {
-			return verdict{}, err
+	var result verdict
+	// If another call writes the key first, Update runs this function again.
+	_, err = sdk.Update(ctx, func() ([]sdk.Op, error) {
+		h, version, err := sdk.GetJSON[history](ctx, key)
+		if err != nil {
+			return nil, err
 		}
 		if h.SHA256 == sum {
-			return verdict{LastChange: h.Changes[0]}, nil
+			result = verdict{LastChange: h.Changes[0]}
+			return nil, nil
 		}
-		h.SHA256, h.Changes = sum, append([]time.Time{time.Now().UTC()}, h.Changes[:min(len(h.Changes), keep-1)]...)
-		value, err := json.Marshal(h)
-		if err != nil {
-			return verdict{}, err
-		}
-		// If another call has written meanwhile, read again.
-		if _, err := sdk.Apply(ctx, sdk.Put(key, value).IfVersion(entry.Version)); sdk.Code(err) != sdk.Conflict {
-			return verdict{Changed: true, LastChange: h.Changes[0]}, err
-		}
-	}
+		result = verdict{Changed: true, LastChange: time.Now().UTC()}
+		changes := append([]time.Time{result.LastChange}, h.Changes[:min(len(h.Changes), keep-1)]...)
+		return []sdk.Op{sdk.PutJSON(key, history{f, sum, changes}).IfVersion(version)}, nil
+	})
+	return result, err
 }
 
 func checksum(ctx context.Context, f file) (string, error) {
@@ -110,15 +103,13 @@ func checksum(ctx context.Context, f file) (string, error) {
 	}
 }
 
-func listHistories(w http.ResponseWriter, r *http.Request) {
-	histories := []json.RawMessage{}
-	for entry, err := range sdk.Scan(r.Context(), sdk.Range{Prefix: "file/"}) {
+func listHistories(ctx context.Context, _ struct{}) ([]history, error) {
+	histories := []history{}
+	for h, err := range sdk.DecodeJSON[history](sdk.Scan(ctx, sdk.Range{Prefix: "file/"})) {
 		if err != nil {
-			http.Error(w, err.Error(), http.StatusInternalServerError)
-			return
+			return nil, err
 		}
-		histories = append(histories, entry.Value)
+		histories = append(histories, h)
 	}
-	w.Header().Set("Content-Type", "application/json")
-	_ = json.NewEncoder(w).Encode(histories) // the client has left
+	return histories, nil
 }

@@ -43,7 +43,7 @@ func callback[In, Out any](g *gates, handler func(context.Context, In) (Out, err
 		if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
 			return nil, sdk.Errorf(sdk.TooLarge, "A request may take %d MiB.", maxCallback>>20)
 		} else if err != nil {
-			return nil, sdk.Errorf(sdk.InvalidArgument,
+			return nil, sdk.Invalidf(
 				"The request's JSON is not what this route takes: %.200s.", strings.TrimPrefix(err.Error(), "json: "))
 		}
 		return handler(r.Context(), in)

@@ -50,5 +50,5 @@ func (s stage3Pages) act(r *http.Request) (notice string, err error) {
 		}
 		return fmt.Sprintf("%s The model %s answered in %d ms.", tested.Message, tested.Model, tested.LatencyMS), err
 	}
-	return "", sdk.Errorf(sdk.InvalidArgument, "The form is damaged. Load the page again.")
+	return "", sdk.Invalidf("The form is damaged. Load the page again.")
 }

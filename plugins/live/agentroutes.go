@@ -41,7 +41,7 @@ func (d doors) register(r *http.Request, agent chat.Member) (any, error) {
 
 func (d doors) events(r *http.Request, agent chat.Member) (any, error) {
 	if r.Method == http.MethodHead {
-		return nil, sdk.Errorf(sdk.InvalidArgument, "Use GET: an answer without its body would lose messages.")
+		return nil, sdk.Invalidf("Use GET: an answer without its body would lose messages.")
 	}
 	cursor, errCursor := numberIn(r, "cursor")
 	wait, errWait := waitIn(r)

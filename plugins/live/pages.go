@@ -39,7 +39,7 @@ func (d doors) addPages(p *sdk.Plugin) {
 		routes.Handle("POST "+path, page.Handler(func(w http.ResponseWriter, r *http.Request) error {
 			act := forms[r.PostFormValue("do")]
 			if act == nil {
-				return sdk.Errorf(sdk.InvalidArgument, "The form is damaged. Load the page again.")
+				return sdk.Invalidf("The form is damaged. Load the page again.")
 			}
 			if problem := act(w, r); problem != nil {
 				return show(w, r, problem)

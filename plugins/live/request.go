@@ -28,7 +28,7 @@ func route[In any](handler func(*http.Request, In) (any, error)) http.Handler {
 			decoder := json.NewDecoder(bytes.NewReader(body))
 			decoder.DisallowUnknownFields()
 			if err := decoder.Decode(&in); err != nil && len(body) > 0 {
-				return nil, sdk.Errorf(sdk.InvalidArgument, "The request's JSON is not what this route takes: %.200s.",
+				return nil, sdk.Invalidf("The request's JSON is not what this route takes: %.200s.",
 					strings.TrimPrefix(err.Error(), "json: "))
 			}
 			return handler(r, in)
@@ -44,7 +44,7 @@ func numberIn(r *http.Request, name string) (*uint64, error) {
 	}
 	number, err := strconv.ParseUint(text, 10, 63)
 	if err != nil {
-		return nil, sdk.Errorf(sdk.InvalidArgument, "%s must be a whole number, from 0 up.", name)
+		return nil, sdk.Invalidf("%s must be a whole number, from 0 up.", name)
 	}
 	return &number, nil
 }
@@ -63,7 +63,7 @@ func waitIn(r *http.Request) (time.Duration, error) {
 	}
 	seconds, err := strconv.ParseFloat(text, 64)
 	if valid := err == nil && seconds >= 0; !valid {
-		return 0, sdk.Errorf(sdk.InvalidArgument, "wait must be a number of seconds, from 0 up.")
+		return 0, sdk.Invalidf("wait must be a number of seconds, from 0 up.")
 	}
 	return time.Duration(min(seconds, chat.MaxWait.Seconds()) * float64(time.Second)), nil
 }

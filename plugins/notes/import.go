@@ -33,7 +33,7 @@ type importAnswer struct {
 // read leaves the document as it was written, with its times, but for a BOM and CRLF.
 func (in importRequest) read() (m metadata, document []byte, err error) {
 	if !utf8.Valid(in.Content) {
-		return m, nil, sdk.Errorf(sdk.InvalidArgument, "It is not UTF-8 text. Save it as UTF-8.")
+		return m, nil, sdk.Invalidf("It is not UTF-8 text. Save it as UTF-8.")
 	}
 	if _, err := cleanPath(in.Path); err != nil { // a draft would derive one
 		return m, nil, err

@@ -40,7 +40,7 @@ func serveExport(w http.ResponseWriter, r *http.Request, v *vault) {
 	decoder := json.NewDecoder(r.Body)
 	decoder.DisallowUnknownFields()
 	if err := decoder.Decode(&request); err != nil && !errors.Is(err, io.EOF) {
-		sdk.WriteError(w, sdk.Errorf(sdk.InvalidArgument, `The body must be empty, or {"recipients": ["age1..."]}.`))
+		sdk.WriteError(w, sdk.Invalidf(`The body must be empty, or {"recipients": ["age1..."]}.`))
 		return
 	}
 	ctx := r.Context()

@@ -34,7 +34,7 @@ func newVault() *vault {
 func (v *vault) configure(s settings) error {
 	if s.IdentityFile != "" && v.started.Load() {
 		if !filepath.IsAbs(s.IdentityFile) {
-			return sdk.Errorf(sdk.InvalidArgument, "identity_file must be an absolute path on the broker's host.")
+			return sdk.Invalidf("identity_file must be an absolute path on the broker's host.")
 		}
 		if _, err := readIdentityFile(s.IdentityFile); err != nil {
 			return err
@@ -129,24 +129,21 @@ type change struct {
 func (v *vault) update(ctx context.Context, decide func(*index) (change, error)) error {
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	for {
-		if err := v.tryUpdate(ctx, decide); sdk.Code(err) != sdk.Conflict {
-			return err
+	var x *index
+	var c change
+	version, err := sdk.Update(ctx, func() (_ []sdk.Op, err error) {
+		if x, err = v.refresh(ctx); err != nil {
+			return nil, err
 		}
-	}
-}
-
-func (v *vault) tryUpdate(ctx context.Context, decide func(*index) (change, error)) error {
-	x, err := v.refresh(ctx)
-	if err != nil {
-		return err
-	}
-	c, err := decide(x)
-	if err != nil || len(c.ops) == 0 {
-		return err
-	}
-	version, err := sdk.Apply(ctx, append(c.ops, sdk.Put(headKey, nil).IfVersion(x.headVersion))...)
-	if err == nil && !c.altersKey { // otherwise the next use loads the index again
+		if c, err = decide(x); sdk.Code(err) == sdk.Conflict { // a note has changed since x was loaded
+			return nil, sdk.ErrRetry
+		}
+		if err != nil || len(c.ops) == 0 {
+			return nil, err
+		}
+		return append(c.ops, sdk.Put(headKey, nil).IfVersion(x.headVersion)), nil
+	})
+	if version != 0 && !c.altersKey { // after a change of key, the next use loads the index again
 		v.cached.Store(x.after(c, version))
 	}
 	return err

@@ -55,7 +55,7 @@ func (c *callbacks) list(req *http.Request, _ struct{}) (any, error) {
 	query := req.URL.Query()
 	most, err := strconv.Atoi(cmp.Or(query.Get("max_entries"), "0"))
 	if err != nil {
-		return nil, invalid("max_entries must be a whole number.")
+		return nil, sdk.Invalidf("max_entries must be a whole number.")
 	}
 	return c.recall.maintain(req.Context(),
 		maintainInput{Prefix: query.Get("prefix"), MaxEntries: most, Cursor: query.Get("cursor")})

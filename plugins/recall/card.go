@@ -51,20 +51,20 @@ func (in writeInput) card() (c card, err error) {
 	}
 	switch types := catalog.Choices["card_type"]; {
 	case !in.creates():
-		return c, invalid("A card takes only plan and create. For %s, use target markdown with the card's path.",
+		return c, sdk.Invalidf("A card takes only plan and create. For %s, use target markdown with the card's path.",
 			in.Action)
 	case c.Title == "" || c.Content == "":
-		return c, invalid("A card needs a title, and content or a summary.")
+		return c, sdk.Invalidf("A card needs a title, and content or a summary.")
 	case !slices.Contains(types, c.Type):
-		return c, invalid("A card's type is one of %s.", strings.Join(types, ", "))
+		return c, sdk.Invalidf("A card's type is one of %s.", strings.Join(types, ", "))
 	case !slices.Contains([]string{"global", "project", "device"}, c.Scope):
-		return c, invalid("A card's scope is global, project or device.")
+		return c, sdk.Invalidf("A card's scope is global, project or device.")
 	}
 	name := cmp.Or(slug(c.Title), uniqueName())
 	c.Path, err = library.DocumentPath(cmp.Or(strings.TrimSpace(in.Path),
 		strings.Join([]string{library.Cards, c.Project, c.Status, c.Type, name + ".md"}, "/")))
 	if err == nil && !catalog.IsCard(c.Path) {
-		err = invalid("A card's path is under %s/. Leave it out to have one chosen.", library.Cards)
+		err = sdk.Invalidf("A card's path is under %s/. Leave it out to have one chosen.", library.Cards)
 	}
 	return c, err
 }

@@ -48,7 +48,7 @@ func (r *recall) entriesAt(ctx context.Context, in writeInput) (place string, en
 		return "", nil, err
 	}
 	if in.ExpectedRevision != nil && !library.IsDocument(place) {
-		return "", nil, invalid("A folder has no revision. Leave expected_revision out.")
+		return "", nil, sdk.Invalidf("A folder has no revision. Leave expected_revision out.")
 	}
 	entries, err = r.catalog.Entries(ctx, place)
 	return place, entries, err
@@ -98,7 +98,7 @@ func (r *recall) delete(ctx context.Context, in writeInput) (result, error) {
 	case in.DryRun && place != library.Root:
 		return s.result(result{"dry_run": true, "would_delete": true}), nil
 	case place == library.Root:
-		return nil, invalid(
+		return nil, sdk.Invalidf(
 			"That would remove all of Recall, %s, so nothing was deleted. Delete its folders one by one.", s)
 	case !in.Confirmed:
 		return nil, needsConfirmation("Deleting %s would remove %s, which undelete can bring back.", place, s)

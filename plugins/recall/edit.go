@@ -90,7 +90,7 @@ func (in writeInput) nextText(
 	case in.creates() || in.Action == "replace":
 		text, err = in.wholeText(current)
 	case in.Action == "restore" && in.Revision == 0:
-		err = invalid("restore needs a revision. The action history of recall_maintain lists them.")
+		err = sdk.Invalidf("restore needs a revision. The action history of recall_maintain lists them.")
 	case in.Action == "restore":
 		current, err = current.At(ctx, in.Revision)
 		text = current.Text()
@@ -101,7 +101,7 @@ func (in writeInput) nextText(
 	case in.Action == "patch":
 		text, _, err = in.patch(current.Text())
 	case isBlank(in.Append) && isBlank(in.Content):
-		err = invalid("There is nothing to append: give append or content.")
+		err = sdk.Invalidf("There is nothing to append: give append or content.")
 	default:
 		text = markdown.Append(current.Text(), typed(in.Append, in.Content))
 	}
@@ -123,7 +123,7 @@ func (in writeInput) wholeText(current library.Document) (string, error) {
 	text := markdown.Tidy(in.Content)
 	switch {
 	case text == "":
-		return "", invalid("The content is blank.")
+		return "", sdk.Invalidf("The content is blank.")
 	case markdown.Split(text).Block != "":
 	case !current.Exists():
 		text = in.newFrontMatter(current.Path) + "\n" + text
@@ -175,7 +175,7 @@ func (in writeInput) tags() (tags []string) {
 func (in writeInput) patch(text string) (_ string, changes int, err error) {
 	// A replacement that is merely missing must not erase anything.
 	if in.Old != "" && in.New == nil || !isBlank(in.Section) && in.SectionContent == nil && isBlank(in.Content) {
-		return "", 0, invalid(
+		return "", 0, sdk.Invalidf(
 			`old needs new, and section needs section_content, so nothing was changed. Give "" to erase. append by itself adds to the end.`)
 	}
 	if in.Old != "" {
@@ -200,7 +200,7 @@ func (in writeInput) patch(text string) (_ string, changes int, err error) {
 		text, changes = markdown.Append(text, typed(in.Append)), changes+1
 	}
 	if changes == 0 {
-		return "", 0, invalid("%s needs old with new, section with section_content, or append.", in.Action)
+		return "", 0, sdk.Invalidf("%s needs old with new, section with section_content, or append.", in.Action)
 	}
 	return text, changes, nil
 }
@@ -216,7 +216,7 @@ func (in writeInput) updateFacts(text string) (_ string, updates []markdown.Fact
 		values[strings.TrimSpace(key)] = value
 	}
 	if len(values) == 0 || len(values) > maxFacts {
-		return "", nil, invalid("update_fact needs a key with a value, or up to %d facts.", maxFacts)
+		return "", nil, sdk.Invalidf("update_fact needs a key with a value, or up to %d facts.", maxFacts)
 	}
 	for _, key := range slices.Sorted(maps.Keys(values)) {
 		var update markdown.Fact
@@ -236,7 +236,8 @@ func (in writeInput) setFact(text, key, value string) (string, markdown.Fact, er
 	case choices != nil && !slices.Contains(choices, strings.ToLower(value)):
 		rest, fact, err := markdown.SetFact(d.Rest, "", key, value, in.AppendIfMissing)
 		if sdk.Code(err) == markdown.FactNotFound {
-			err = invalid("In front matter, %s is one of %s, and the body has no such line. Nothing was changed.", key,
+			err = sdk.Invalidf("In front matter, %s is one of %s, and the body has no such line. Nothing was changed.",
+				key,
 				strings.Join(choices, ", "))
 		}
 		return d.Block + rest, fact, err

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/plugins/recall/internal/library"
+	"github.com/nexusd/nexusd/sdk"
 )
 
 // Import brings the folder's documents in under into. If that is empty, a folder
@@ -65,7 +66,7 @@ func (f Folder) send(ctx context.Context, names []string, empty Batch, report *R
 		file, err := readFile(root, name, report.Into)
 		file.Source = filepath.Join(dir, name)
 		if other := taken[file.Path]; err == nil && other != "" {
-			err = invalid("Its name is another spelling of %s.", other)
+			err = sdk.Invalidf("Its name is another spelling of %s.", other)
 		}
 		full := false
 		if err != nil {

@@ -9,6 +9,7 @@ import (
 	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
 	"github.com/nexusd/nexusd/plugins/recall/internal/library"
 	"github.com/nexusd/nexusd/plugins/recall/internal/lint"
+	"github.com/nexusd/nexusd/sdk"
 )
 
 const maxTerms, maxTerm = 64, 1000
@@ -17,14 +18,14 @@ func (in maintainInput) lintRule(all []*catalog.Entry) (lint.Rule, error) {
 	var terms []lint.Term
 	for _, term := range in.Terms {
 		if len(term) > maxTerm || len(in.Terms) > maxTerms {
-			return nil, invalid("lint takes %d terms, of %d bytes each.", maxTerms, maxTerm)
+			return nil, sdk.Invalidf("lint takes %d terms, of %d bytes each.", maxTerms, maxTerm)
 		}
 		pattern := term
 		if !in.Regex {
 			pattern = regexp.QuoteMeta(term)
 		}
 		if compiled, err := regexp.Compile(pattern); err != nil {
-			return nil, invalid("The term %.100q is no RE2 pattern: %v.", term, err)
+			return nil, sdk.Invalidf("The term %.100q is no RE2 pattern: %v.", term, err)
 		} else if !isBlank(term) {
 			terms = append(terms, lint.Term{Text: term, Pattern: compiled})
 		}

@@ -80,7 +80,7 @@ func paged(out result, next string) result {
 	return out
 }
 
-var errCursor = invalid("The cursor is not a next_cursor of this action.")
+var errCursor = sdk.Invalidf("The cursor is not a next_cursor of this action.")
 
 type listed struct {
 	Path     string `json:"path"`
@@ -138,7 +138,7 @@ func history(ctx context.Context, in maintainInput) (result, error) {
 		return nil, errCursor
 	}
 	if in.Prefix == "" {
-		return nil, invalid("history needs the path of a document.")
+		return nil, sdk.Invalidf("history needs the path of a document.")
 	}
 	d, err := find(ctx, in.Prefix)
 	if err != nil {

@@ -20,11 +20,11 @@ func (r *recall) move(ctx context.Context, from, asked string) (to string, err e
 	case err != nil:
 		return "", err
 	case library.IsDocument(to) && !library.IsDocument(from):
-		return "", invalid("A folder's name may not end like a document's.")
+		return "", sdk.Invalidf("A folder's name may not end like a document's.")
 	case to == from:
-		return "", invalid("That is where it is now.")
+		return "", sdk.Invalidf("That is where it is now.")
 	case library.Within(to, from):
-		return "", invalid("A folder cannot move into itself.")
+		return "", sdk.Invalidf("A folder cannot move into itself.")
 	}
 	all, err := r.catalog.Entries(ctx, "")
 	if err != nil {

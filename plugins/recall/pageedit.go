@@ -150,7 +150,7 @@ func (r *recall) submitEdit(w http.ResponseWriter, req *http.Request) error {
 // save takes text as the whole document, since the editor shows the front matter too.
 func (r *recall) save(ctx context.Context, path, text string, seen int) (notice string, err error) {
 	if isBlank(text) {
-		return "", invalid("The text is blank. To remove the document, use Delete on its page.")
+		return "", sdk.Invalidf("The text is blank. To remove the document, use Delete on its page.")
 	}
 	o, err := r.change(ctx, writeInput{Action: "replace", ExpectedRevision: &seen}, path, true,
 		func(library.Document) (string, error) { return typed(text), nil })

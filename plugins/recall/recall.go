@@ -110,7 +110,3 @@ func limit(asked, standard, most int) int {
 	}
 	return min(asked, most)
 }
-
-func invalid(format string, args ...any) error {
-	return sdk.Errorf(sdk.InvalidArgument, format, args...)
-}

@@ -8,6 +8,7 @@ import (
 
 	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
 	"github.com/nexusd/nexusd/plugins/recall/internal/library"
+	"github.com/nexusd/nexusd/sdk"
 )
 
 const reviewAction = "review"
@@ -20,7 +21,7 @@ func (r *recall) review(ctx context.Context, in writeInput) error {
 		return err
 	}
 	if !catalog.IsCard(path) || !slices.Contains(catalog.Choices["status"], in.Status) {
-		return invalid("A review needs a card, and one of the statuses %s.",
+		return sdk.Invalidf("A review needs a card, and one of the statuses %s.",
 			strings.Join(catalog.Choices["status"], ", "))
 	}
 	_, err = r.change(ctx, in, path, true, func(current library.Document) (string, error) {
@@ -32,7 +33,8 @@ func (r *recall) review(ctx context.Context, in writeInput) error {
 			d = d.With("evidence", strings.TrimSpace(in.Evidence))
 		}
 		if catalog.Parse(path, d.Text()).Choice("status") != in.Status {
-			return "", invalid("The card's front matter has its status twice, or is too long to read. Edit it first.")
+			return "", sdk.Invalidf(
+				"The card's front matter has its status twice, or is too long to read. Edit it first.")
 		}
 		return d.Text(), current.Missing()
 	})

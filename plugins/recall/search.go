@@ -77,7 +77,7 @@ func (in searchInput) scope() (s scope, err error) {
 	case in.Kind == "card" && library.Within(library.Cards, s.folder):
 		s.folder = library.Cards
 	case in.Kind == "card" && !catalog.IsCard(s.folder):
-		return s, invalid("Cards are under %s, which the prefix leaves out.", library.Cards)
+		return s, sdk.Invalidf("Cards are under %s, which the prefix leaves out.", library.Cards)
 	}
 	return s, nil
 }
@@ -105,7 +105,7 @@ func (r *recall) searchWithin(ctx context.Context, in searchInput, within scope)
 		return searchOutput{}, sdk.Errorf(sdk.TooLarge, "A query may have %d KiB.", maxQuery>>10)
 	}
 	if !catalog.HasWords(in.Query) {
-		return searchOutput{}, invalid("The query has no word to search for.")
+		return searchOutput{}, sdk.Invalidf("The query has no word to search for.")
 	}
 	count := limit(in.MaxResults, usualResults, mostResults)
 	depth := max(2*count, 20)

@@ -79,10 +79,10 @@ func (r *recall) importFiles(ctx context.Context, in Batch) (ImportAnswer, error
 	for i, file := range in.Files {
 		path, err := library.DocumentPath(file.Path)
 		if _, repeated := at[path]; err == nil && repeated {
-			err = invalid("Another file has the same path.")
+			err = sdk.Invalidf("Another file has the same path.")
 		}
 		if err == nil && isPrivateNote(file.Content) {
-			err = invalid("It is a private note, which does not belong in Recall.")
+			err = sdk.Invalidf("It is a private note, which does not belong in Recall.")
 		}
 		if err == nil {
 			err = library.Check(path, file.Content)

@@ -8,6 +8,7 @@ import (
 
 	"github.com/nexusd/nexusd/plugins/vector/internal/build"
 	"github.com/nexusd/nexusd/plugins/vector/internal/endpoint"
+	"github.com/nexusd/nexusd/sdk"
 )
 
 // engine is the plugin under one set of settings. New settings get a new engine,
@@ -55,7 +56,7 @@ func (e *engine) start(ctx context.Context) (stop func()) {
 
 func checkSource(name string) error {
 	if !slices.Contains(sources, name) {
-		return invalid("There is no source %.64q. The sources are %s.", name, strings.Join(sources, " and "))
+		return sdk.Invalidf("There is no source %.64q. The sources are %s.", name, strings.Join(sources, " and "))
 	}
 	return nil
 }

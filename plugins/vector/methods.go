@@ -39,7 +39,7 @@ func (e *engine) search(ctx context.Context, query vectors.Query) (vectors.Answe
 		return answer, err
 	}
 	if query.Limit < 0 {
-		return answer, invalid("The limit may not be negative.")
+		return answer, sdk.Invalidf("The limit may not be negative.")
 	}
 	query.Limit = min(cmp.Or(query.Limit, defaultHits), maxHits)
 	builder := e.builders[query.Source]

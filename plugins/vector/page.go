@@ -75,5 +75,5 @@ func (e *engine) submit(r *http.Request) (notice string, err error) {
 		return fmt.Sprintf("%s The model %s gave %d dimensions in %d ms.", tested.Message, tested.Model,
 			tested.Dimension, tested.LatencyMS), err
 	}
-	return "", invalid("The form is damaged. Load the page again.")
+	return "", sdk.Invalidf("The form is damaged. Load the page again.")
 }

@@ -30,10 +30,6 @@ type settings struct {
 
 var defaults = settings{Enabled: true, TimeoutSeconds: 30, BatchSize: 32}
 
-func invalid(format string, args ...any) error {
-	return sdk.Errorf(sdk.InvalidArgument, format, args...)
-}
-
 // config checks the settings, whether or not they turn the plugin on.
 func (s settings) config() (config endpoint.Config, err error) {
 	config = endpoint.Config{
@@ -43,17 +39,17 @@ func (s settings) config() (config endpoint.Config, err error) {
 	}
 	switch {
 	case s.TimeoutSeconds < 1 || s.TimeoutSeconds > maxTimeoutSeconds:
-		return config, invalid("timeout_seconds must be from 1 to %d.", maxTimeoutSeconds)
+		return config, sdk.Invalidf("timeout_seconds must be from 1 to %d.", maxTimeoutSeconds)
 	case s.BatchSize < 1 || s.BatchSize > maxBatchSize:
-		return config, invalid("batch_size must be from 1 to %d.", maxBatchSize)
+		return config, sdk.Invalidf("batch_size must be from 1 to %d.", maxBatchSize)
 	case max(len(s.Model), len(s.QueryPrefix), len(s.DocumentPrefix)) > maxNameOrPrefix:
-		return config, invalid("model, query_prefix and document_prefix may have %d bytes each.", maxNameOrPrefix)
+		return config, sdk.Invalidf("model, query_prefix and document_prefix may have %d bytes each.", maxNameOrPrefix)
 	case len(config.Key) > maxKey || strings.ContainsFunc(config.Key, unicode.IsControl):
-		return config, invalid("api_key must be one line of at most %d KiB.", maxKey>>10)
+		return config, sdk.Invalidf("api_key must be one line of at most %d KiB.", maxKey>>10)
 	}
 	if address := strings.TrimSpace(s.Endpoint); address != "" {
 		if config.URL, err = endpoint.Resolve(address); err != nil {
-			return config, invalid("The endpoint is wrong: %v.", err)
+			return config, sdk.Invalidf("The endpoint is wrong: %v.", err)
 		}
 	}
 	return config, nil

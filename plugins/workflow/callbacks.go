@@ -73,7 +73,7 @@ type nodeListing struct {
 // gives up the details, then the second copy, and only then entries.
 func listForNode(ctx context.Context, r *registry, status string) (any, error) {
 	if status != "" && status != active && status != retired {
-		return nil, sdk.Errorf(sdk.InvalidArgument, "status is %s or %s.", active, retired)
+		return nil, sdk.Invalidf("status is %s or %s.", active, retired)
 	}
 	l, err := r.listUpTo(ctx, status, 0, maxFamilies)
 	if err != nil {

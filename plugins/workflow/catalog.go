@@ -2,6 +2,7 @@ package workflow
 
 import (
 	"context"
+	"encoding/json"
 
 	"github.com/nexusd/nexusd/sdk"
 )
@@ -42,9 +43,9 @@ func (r *registry) catalog(ctx context.Context) (*catalog, error) {
 		}
 		known := unchanged[entry.Key]
 		if known == nil || known.version != entry.Version {
-			f, err := decode[family](entry)
-			if err != nil {
-				return nil, err
+			var f family
+			if err := json.Unmarshal(entry.Value, &f); err != nil {
+				return nil, errDamaged(entry.Key, err)
 			}
 			known = &knownFamily{f, entry.Key, entry.Version, newMatcher(f.Match)}
 		}

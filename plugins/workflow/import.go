@@ -89,7 +89,7 @@ func (r *registry) importVersion(ctx context.Context, in importRequest) (importA
 	err = r.change(ctx, t.ID, func(f family) (edit, error) {
 		a = arrival{template: t, latest: in.Latest, family: f}
 		err := a.decide(ctx)
-		mark := sdk.Put(importedKey(t.ID, t.Version), encode(true))
+		mark := sdk.PutJSON(importedKey(t.ID, t.Version), true)
 		return edit{versions: a.changed, adds: a.Outcome == "imported", also: []sdk.Op{mark}, dryRun: in.DryRun}, err
 	})
 	if a.Outcome == "imported" && len(ignored) > 0 {

@@ -2,6 +2,7 @@ package workflow
 
 import (
 	"context"
+	"encoding/json"
 	"slices"
 
 	"github.com/nexusd/nexusd/sdk"
@@ -15,7 +16,7 @@ const (
 
 func checkName(argument, name string) error {
 	if name == "" {
-		return sdk.Errorf(sdk.InvalidArgument, "%s is required.", argument)
+		return sdk.Invalidf("%s is required.", argument)
 	}
 	if !isName(name) {
 		return sdk.Errorf(codeNotFound,
@@ -85,7 +86,7 @@ func getMany(ctx context.Context, ids []string) ([]template, error) {
 		}
 	}
 	if len(distinct) < minMerged || len(distinct) > maxMerged {
-		return nil, sdk.Errorf(sdk.InvalidArgument,
+		return nil, sdk.Invalidf(
 			"template_ids needs %d or %d different ids. For one template, use get.", minMerged, maxMerged)
 	}
 	templates := make([]template, len(distinct))
@@ -152,9 +153,9 @@ func retiredVersions(ctx context.Context, id string) (versions []summary, err er
 		if err != nil {
 			return nil, err
 		}
-		t, err := decode[template](entry)
-		if err != nil {
-			return nil, err
+		var t template
+		if err := json.Unmarshal(entry.Value, &t); err != nil {
+			return nil, errDamaged(entry.Key, err)
 		}
 		if t.Status == retired {
 			versions = append(versions, t.summary())

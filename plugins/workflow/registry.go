@@ -98,33 +98,32 @@ type edit struct {
 func (r *registry) change(ctx context.Context, id string, decide func(family) (edit, error)) error {
 	r.writing.Lock()
 	defer r.writing.Unlock()
-	for {
+	_, err := sdk.Update(ctx, func() ([]sdk.Op, error) {
 		h, headVersion, err := load[head](ctx, headKey)
 		if err != nil {
-			return err
+			return nil, err
 		}
 		f, _, err := load[family](ctx, familyKey(id))
 		if err != nil {
-			return err
+			return nil, err
 		}
 		e, err := decide(f)
 		if err == nil && e.adds {
 			err = countVersion(&h, &f, id)
 		}
 		if err != nil || len(e.versions) == 0 || e.dryRun {
-			return err
+			return nil, err
 		}
 		h.Sequence++
 		f.Sequence = h.Sequence
-		ops := append([]sdk.Op{sdk.Put(headKey, encode(h)).IfVersion(headVersion)}, e.also...)
+		ops := append([]sdk.Op{sdk.PutJSON(headKey, h).IfVersion(headVersion)}, e.also...)
 		for _, t := range e.versions {
 			f.note(t)
-			ops = append(ops, sdk.Put(versionKey(id, t.Version), encode(t)))
+			ops = append(ops, sdk.PutJSON(versionKey(id, t.Version), t))
 		}
-		if _, err := sdk.Apply(ctx, append(ops, sdk.Put(familyKey(id), encode(f)))...); sdk.Code(err) != sdk.Conflict {
-			return err
-		}
-	}
+		return append(ops, sdk.PutJSON(familyKey(id), f)), nil
+	})
+	return err
 }
 
 // countVersion counts a new one, if the limits have room for it.

@@ -2,7 +2,6 @@ package workflow
 
 import (
 	"context"
-	"encoding/json"
 
 	"github.com/nexusd/nexusd/sdk"
 )
@@ -59,22 +58,16 @@ func (f family) overview() summary {
 	return s
 }
 
-// load returns the zero value, and version zero, for a missing key.
-func load[T any](ctx context.Context, key string) (value T, version uint64, err error) {
-	entry, err := sdk.Get(ctx, key)
-	if sdk.Code(err) == sdk.NotFound {
-		return value, 0, nil
+// load is sdk.GetJSON with this plugin's error for a damaged value.
+func load[T any](ctx context.Context, key string) (T, uint64, error) {
+	value, version, err := sdk.GetJSON[T](ctx, key)
+	if err != nil && version != 0 {
+		err = errDamaged(key, err)
 	}
-	if err == nil {
-		value, err = decode[T](entry)
-	}
-	return value, entry.Version, err
+	return value, version, err
 }
 
-func decode[T any](entry sdk.Entry) (value T, err error) {
-	if err := json.Unmarshal(entry.Value, &value); err != nil {
-		return value, sdk.Errorf(codeDamaged,
-			"The stored record %q is damaged: %v. Restore the broker's data from a backup.", entry.Key, err)
-	}
-	return value, nil
+func errDamaged(key string, cause error) error {
+	return sdk.Errorf(codeDamaged,
+		"The stored record %q is damaged: %v. Restore the broker's data from a backup.", key, cause)
 }

@@ -15,6 +15,8 @@ import (
 // maxImportedRevision leaves room to count on, in any JSON reader.
 const maxImportedRevision = 1 << 52
 
+const differsFormat = "A different record has its id here, at revision %d against its %d. --overwrite replaces it."
+
 // ImportRequest brings in a record as NexusDock stored it.
 type ImportRequest struct {
 	Record json.RawMessage `json:"record"`
@@ -32,11 +34,11 @@ type Imported struct {
 
 func (r Record) checkHistory() error {
 	if r.Revision < 1 || r.Revision > maxImportedRevision {
-		return invalid("revision must be from 1 to %d.", int64(maxImportedRevision))
+		return sdk.Invalidf("revision must be from 1 to %d.", int64(maxImportedRevision))
 	}
 	for _, field := range [][2]string{{"created_at", r.CreatedAt}, {"updated_at", r.UpdatedAt}} {
 		if _, err := time.Parse(time.RFC3339, field[1]); err != nil {
-			return invalid("%s must be an RFC 3339 time, not %.40q.", field[0], field[1])
+			return sdk.Invalidf("%s must be an RFC 3339 time, not %.40q.", field[0], field[1])
 		}
 	}
 	return nil
@@ -44,7 +46,7 @@ func (r Record) checkHistory() error {
 
 func (request ImportRequest) read() (r Record, dropped string, err error) {
 	if err := json.Unmarshal(request.Record, &r); err != nil {
-		return r, "", invalid("It is not a record: %s.", strings.TrimPrefix(err.Error(), "json: "))
+		return r, "", sdk.Invalidf("It is not a record: %s.", strings.TrimPrefix(err.Error(), "json: "))
 	}
 	strict := json.NewDecoder(bytes.NewReader(request.Record))
 	strict.DisallowUnknownFields()
@@ -55,46 +57,45 @@ func (request ImportRequest) read() (r Record, dropped string, err error) {
 	return r, dropped, cmp.Or(r.check(), r.checkHistory())
 }
 
-// Import stores a record with its history. It replaces only an older revision that was imported and has not changed
-// since.
-func Import(ctx context.Context, request ImportRequest) (Imported, error) {
+// Import stores a record with its history. It replaces only an older revision that was imported and
+// has not changed since.
+func Import(ctx context.Context, request ImportRequest) (answer Imported, err error) {
 	r, dropped, err := request.read()
 	if err != nil {
-		return Imported{}, err
+		return answer, err
 	}
 	offered, err := encode(r)
 	if err != nil {
-		return Imported{}, err
+		return answer, err
 	}
-	for {
+	_, err = sdk.Update(ctx, func() ([]sdk.Op, error) {
 		s, err := load(ctx, r.ID)
 		if err != nil {
-			return Imported{}, err
+			return nil, err
 		}
-		answer := Imported{"imported", dropped}
+		answer = Imported{"imported", dropped}
 		if s.exists() {
 			stored, err := encode(s.Record)
 			if bytes.Equal(stored, offered) {
-				return Imported{Outcome: "unchanged"}, nil
+				answer = Imported{Outcome: "unchanged"}
+				return nil, nil
+			}
+			if !request.Overwrite && (s.Revision != s.ImportedRevision || r.Revision <= s.Revision) {
+				answer = Imported{"kept", fmt.Sprintf(differsFormat, s.Revision, r.Revision)}
+				return nil, err
 			}
 			answer.Outcome = "updated"
-			if !request.Overwrite && (s.Revision != s.ImportedRevision || r.Revision <= s.Revision) {
-				const differs = "A different record has its id here, at revision %d against its %d. " +
-					"--overwrite replaces it."
-				return Imported{"kept", fmt.Sprintf(differs, s.Revision, r.Revision)}, err
-			}
 		} else if !request.Overwrite {
-			removed, err := wasRemoved(ctx, r.ID)
-			if err != nil || removed {
-				return Imported{"kept", "It was removed here. --overwrite brings it back."}, err
+			if _, err := sdk.Get(ctx, removedPrefix+r.ID); sdk.Code(err) != sdk.NotFound {
+				answer = Imported{"kept", "It was removed here. --overwrite brings it back."}
+				return nil, err
 			}
 		}
-		if !request.DryRun {
-			s.ImportedRevision = r.Revision
-			err = s.save(ctx, r)
+		if request.DryRun {
+			return nil, nil
 		}
-		if sdk.Code(err) != sdk.Conflict {
-			return answer, err
-		}
-	}
+		s.ImportedRevision = r.Revision
+		return s.replace(ctx, r)
+	})
+	return answer, err
 }

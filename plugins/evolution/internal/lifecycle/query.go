@@ -5,6 +5,8 @@ import (
 	"context"
 	"slices"
 	"time"
+
+	"github.com/nexusd/nexusd/sdk"
 )
 
 const (
@@ -33,7 +35,7 @@ type Found struct {
 
 func (q Query) check() error {
 	if len(q.Statuses) > maxLimit || len(q.Types) > maxLimit {
-		return invalid("statuses and types may hold %d values each.", maxLimit)
+		return sdk.Invalidf("statuses and types may hold %d values each.", maxLimit)
 	}
 	for _, status := range q.Statuses {
 		if err := checkStatus(status); err != nil {

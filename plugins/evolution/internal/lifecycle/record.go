@@ -70,20 +70,16 @@ type Operation struct {
 	Digest string `json:"digest"`
 }
 
-func invalid(format string, args ...any) error {
-	return sdk.Errorf(sdk.InvalidArgument, format, args...)
-}
-
 func checkID(id string) error {
 	if !idForm.MatchString(id) {
-		return invalid("evolution_id must be evo_ and 16 to 64 hex digits in lower case, not %.80q.", id)
+		return sdk.Invalidf("evolution_id must be evo_ and 16 to 64 hex digits in lower case, not %.80q.", id)
 	}
 	return nil
 }
 
 func checkStatus(status string) error {
 	if !slices.Contains(Statuses, status) {
-		return invalid("%.40q is not a status. Use one of: %s.", status, strings.Join(Statuses, ", "))
+		return sdk.Invalidf("%.40q is not a status. Use one of: %s.", status, strings.Join(Statuses, ", "))
 	}
 	return nil
 }
@@ -97,22 +93,22 @@ func (r Record) check() error {
 		{"policy_version", r.PolicyVersion},
 	} {
 		if strings.TrimSpace(field[1]) == "" {
-			return invalid("%s is required.", field[0])
+			return sdk.Invalidf("%s is required.", field[0])
 		}
 	}
 	switch {
 	case utf8.RuneCountInString(r.Statement) > MaxStatement:
-		return invalid("statement may have %d characters.", MaxStatement)
+		return sdk.Invalidf("statement may have %d characters.", MaxStatement)
 	case len(r.Tags) > maxTags:
-		return invalid("A record may have %d tags.", maxTags)
+		return sdk.Invalidf("A record may have %d tags.", maxTags)
 	case len(r.Evidence) > maxEvidence:
-		return invalid("A record may have %d pieces of evidence.", maxEvidence)
+		return sdk.Invalidf("A record may have %d pieces of evidence.", maxEvidence)
 	case r.SupportCount < 0 || r.ContradictCount < 0:
-		return invalid("support_count and contradict_count may not be negative.")
+		return sdk.Invalidf("support_count and contradict_count may not be negative.")
 	}
 	for i, e := range r.Evidence {
 		if strings.TrimSpace(e.Ref) == "" || e.Relation != "support" && e.Relation != "contradict" {
-			return invalid("evidence[%d] needs a ref, and the relation support or contradict.", i)
+			return sdk.Invalidf("evidence[%d] needs a ref, and the relation support or contradict.", i)
 		}
 	}
 	return checkStatus(r.Status)

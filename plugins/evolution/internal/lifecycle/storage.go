@@ -47,7 +47,7 @@ func load(ctx context.Context, id string) (s slot, err error) {
 	if err := checkID(id); err != nil {
 		return s, err
 	}
-	// The record comes first, so that save notices a write between the two reads.
+	// The record comes first, so that its version notices a write between the two reads.
 	for stored, err := range sdk.GetMany(ctx, recordPrefix+id, indexPrefix+id) {
 		switch {
 		case err != nil || stored.Version == 0:
@@ -72,23 +72,18 @@ func encode(r Record) ([]byte, error) {
 	return value, err
 }
 
-// save replaces what s was loaded from, or fails with sdk.Conflict if that has changed.
-func (s slot) save(ctx context.Context, r Record) error {
+// replace returns the operations that store r, on condition that what s was loaded from has not changed.
+func (s slot) replace(ctx context.Context, r Record) ([]sdk.Op, error) {
 	value, err := encode(r)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	if err := s.charge(ctx, len(value)); err != nil {
-		return err
+		return nil, err
 	}
 	s.Head = r
 	s.Head.Evidence, s.Head.Operations = nil, nil
-	index, err := json.Marshal(s.entry)
-	if err == nil {
-		_, err = sdk.Apply(ctx, sdk.Put(recordPrefix+r.ID, value).IfVersion(s.version),
-			sdk.Put(indexPrefix+r.ID, index))
-	}
-	return err
+	return []sdk.Op{sdk.Put(recordPrefix+r.ID, value).IfVersion(s.version), sdk.PutJSON(indexPrefix+r.ID, s.entry)}, nil
 }
 
 // entries leaves out what is damaged, so that one record cannot hide the rest.
@@ -129,12 +124,4 @@ func Remove(ctx context.Context, id string) error {
 		return err
 	}
 	return sdk.Audit(ctx, "record.remove", id)
-}
-
-func wasRemoved(ctx context.Context, id string) (bool, error) {
-	_, err := sdk.Get(ctx, removedPrefix+id)
-	if sdk.Code(err) == sdk.NotFound {
-		return false, nil
-	}
-	return err == nil, err
 }

@@ -51,12 +51,12 @@ func (c Change) wanted() Record {
 func (c Change) check() error {
 	switch {
 	case !operationForm.MatchString(c.OperationID):
-		return invalid("operation_id must be op_ and 8 to 128 letters, digits, hyphens or underscores.")
+		return sdk.Invalidf("operation_id must be op_ and 8 to 128 letters, digits, hyphens or underscores.")
 	case c.ExpectedRevision < 0:
-		return invalid("expected_revision may not be negative.")
+		return sdk.Invalidf("expected_revision may not be negative.")
 	case len(c.EvidenceRefs) > maxRefs ||
 		slices.ContainsFunc(c.EvidenceRefs, func(ref string) bool { return len(ref) > maxRef }):
-		return invalid("evidence_refs may hold %d references of %d bytes each.", maxRefs, maxRef)
+		return sdk.Invalidf("evidence_refs may hold %d references of %d bytes each.", maxRefs, maxRef)
 	}
 	return c.wanted().check()
 }
@@ -68,24 +68,23 @@ func (c Change) operation() Operation {
 }
 
 // Transition makes a change at most once.
-func Transition(ctx context.Context, c Change) (Changed, error) {
+func Transition(ctx context.Context, c Change) (changed Changed, err error) {
 	if err := c.check(); err != nil {
-		return Changed{}, err
+		return changed, err
 	}
-	for op := c.operation(); ; {
+	op := c.operation()
+	// After a lost race, the next round tells a repeat from a conflict.
+	_, err = sdk.Update(ctx, func() ([]sdk.Op, error) {
 		s, err := load(ctx, c.Record.ID)
 		if err != nil {
-			return Changed{}, err
+			return nil, err
 		}
-		changed, err := s.after(c, op)
-		if err != nil || changed.Idempotent {
-			return changed, err
+		if changed, err = s.after(c, op); err != nil || changed.Idempotent {
+			return nil, err
 		}
-		// After a lost race, the next round tells a repeat from a conflict.
-		if err := s.save(ctx, changed.Record); sdk.Code(err) != sdk.Conflict {
-			return changed, err
-		}
-	}
+		return s.replace(ctx, changed.Record)
+	})
+	return changed, err
 }
 
 func (s slot) after(c Change, op Operation) (Changed, error) {

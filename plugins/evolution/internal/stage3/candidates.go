@@ -9,6 +9,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/nexusd/nexusd/plugins/evolution/internal/lifecycle"
+	"github.com/nexusd/nexusd/sdk"
 )
 
 const maxCandidates, maxRefs = 12, 32
@@ -75,24 +76,25 @@ func proposalOf(raw json.RawMessage, citable map[string]string) (proposal, error
 	}
 	if err := json.Unmarshal(raw, &c); err != nil {
 		if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok && wrong.Field != "" {
-			return proposal{}, invalid("Its %s has the wrong JSON type.",
+			return proposal{}, sdk.Invalidf("Its %s has the wrong JSON type.",
 				wrong.Field[strings.LastIndex(wrong.Field, ".")+1:])
 		}
-		return proposal{}, invalid("It is not a JSON object.")
+		return proposal{}, sdk.Invalidf("It is not a JSON object.")
 	}
 	tooLong := len(c.Statement) > maxText || utf8.RuneCountInString(c.Statement) > lifecycle.MaxStatement
 	said := strings.TrimSpace(c.Statement)
 	cleanEach(&c.Type, &c.Statement, &c.Scope, &c.Project, &c.Device, &c.CanonicalKey, &c.Rationale)
 	switch {
 	case !slices.Contains(candidateTypes, c.Type):
-		return proposal{}, invalid("Its type %.40q is unknown.", c.Type)
+		return proposal{}, sdk.Invalidf("Its type %.40q is unknown.", c.Type)
 	case c.Statement == "":
-		return proposal{}, invalid("It has no statement.")
+		return proposal{}, sdk.Invalidf("It has no statement.")
 	case tooLong: // a lesson cut short may say something else
-		return proposal{}, invalid("Its statement has more than %d characters or %d bytes.", lifecycle.MaxStatement,
+		return proposal{}, sdk.Invalidf("Its statement has more than %d characters or %d bytes.",
+			lifecycle.MaxStatement,
 			maxText)
 	case c.Statement != said: // so may one with words taken out, and a statement can never be mended
-		return proposal{}, invalid("Its statement seems to hold a secret.")
+		return proposal{}, sdk.Invalidf("Its statement seems to hold a secret.")
 	}
 	c.Tags = cleanList(c.Tags, maxTags, maxText)
 	p := proposal{"propose", c.candidate, grounds{Rationale: c.Rationale}}

@@ -2,7 +2,6 @@ package stage3
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 
 	"github.com/nexusd/nexusd/sdk"
@@ -16,21 +15,14 @@ const (
 func runKey(number int) string { return fmt.Sprintf("%s%012d", runPrefix, number) }
 
 func (r Run) save(ctx context.Context) error {
-	value, err := json.Marshal(r)
-	if err == nil {
-		_, err = sdk.Apply(ctx, sdk.Put(runKey(r.Number), value), sdk.Delete(runKey(r.Number-runsKept)))
-	}
+	_, err := sdk.Apply(ctx, sdk.PutJSON(runKey(r.Number), r), sdk.Delete(runKey(r.Number-runsKept)))
 	return err
 }
 
 // latestRuns returns the newest first.
 func latestRuns(ctx context.Context, most int) ([]Run, error) {
 	runs := []Run{}
-	for stored, err := range sdk.Scan(ctx, sdk.Range{Prefix: runPrefix, Reverse: true}) {
-		var run Run
-		if err == nil {
-			err = json.Unmarshal(stored.Value, &run)
-		}
+	for run, err := range sdk.DecodeJSON[Run](sdk.Scan(ctx, sdk.Range{Prefix: runPrefix, Reverse: true})) {
 		if err != nil {
 			return nil, fmt.Errorf("reading the history of Stage 3: %w", err)
 		}

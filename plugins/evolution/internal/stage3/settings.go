@@ -35,25 +35,21 @@ var errNotConfigured = sdk.Errorf("STAGE3_NOT_CONFIGURED",
 
 func (s Settings) configured() bool { return s.Endpoint != "" && s.Model != "" }
 
-func invalid(format string, args ...any) error {
-	return sdk.Errorf(sdk.InvalidArgument, format, args...)
-}
-
 // resolved checks the settings, and completes the endpoint.
 func (s Settings) resolved() (_ Settings, err error) {
 	s.Endpoint, s.Model, s.APIKey = strings.TrimSpace(s.Endpoint), strings.TrimSpace(s.Model), strings.TrimSpace(
 		s.APIKey)
 	switch {
 	case s.TimeoutSeconds < 1 || s.TimeoutSeconds > maxTimeoutSeconds:
-		err = invalid("timeout_seconds must be from 1 to %d.", maxTimeoutSeconds)
+		err = sdk.Invalidf("timeout_seconds must be from 1 to %d.", maxTimeoutSeconds)
 	case s.IntervalMinutes < minInterval || s.IntervalMinutes > maxInterval:
-		err = invalid("interval_minutes must be from %d to %d.", minInterval, maxInterval)
+		err = sdk.Invalidf("interval_minutes must be from %d to %d.", minInterval, maxInterval)
 	case len(s.Model) > maxModel:
-		err = invalid("model may have %d bytes.", maxModel)
+		err = sdk.Invalidf("model may have %d bytes.", maxModel)
 	case len(s.APIKey) > maxKey || strings.ContainsFunc(s.APIKey, unicode.IsControl):
-		err = invalid("api_key must be one line of at most %d KiB.", maxKey>>10)
+		err = sdk.Invalidf("api_key must be one line of at most %d KiB.", maxKey>>10)
 	case s.Enabled && !s.configured():
-		err = invalid("Stage 3 cannot be enabled without an endpoint and a model.")
+		err = sdk.Invalidf("Stage 3 cannot be enabled without an endpoint and a model.")
 	case s.Endpoint != "":
 		s.Endpoint, err = chatURL(s.Endpoint)
 	}
@@ -72,9 +68,9 @@ func chatURL(address string) (string, error) {
 	u, err := url.Parse(address)
 	switch {
 	case err != nil || u.Scheme != "http" && u.Scheme != "https" || u.Hostname() == "":
-		return "", invalid("endpoint must be an http or https URL, such as http://127.0.0.1:11434.")
+		return "", sdk.Invalidf("endpoint must be an http or https URL, such as http://127.0.0.1:11434.")
 	case u.User != nil:
-		return "", invalid("endpoint may not hold a user name or a password; set api_key instead.")
+		return "", sdk.Invalidf("endpoint may not hold a user name or a password; set api_key instead.")
 	}
 	u.Path = strings.TrimRight(u.Path, "/")
 	if u.Path == "" {

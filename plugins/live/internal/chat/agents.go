@@ -61,12 +61,12 @@ func findAgent(ctx context.Context, nameOrID string) (agentRecord, error) {
 	if !agentName.MatchString(nameOrID) {
 		return agentRecord{}, missing
 	}
-	record, version, err := load[agentRecord](ctx, agentKey(nameOrID))
+	record, version, err := sdk.GetJSON[agentRecord](ctx, agentKey(nameOrID))
 	if err != nil || version != 0 {
 		return record, err
 	}
 	if strings.HasPrefix(nameOrID, "agent_") {
-		for record, err := range decoded[agentRecord](sdk.Scan(ctx, sdk.Range{Prefix: agentPrefix})) {
+		for record, err := range scan[agentRecord](ctx, agentPrefix) {
 			if err != nil || record.ID == nameOrID {
 				return record, err
 			}
@@ -95,7 +95,7 @@ var errNoAgent = sdk.Errorf(sdk.Forbidden, "This is not the key of an agent. Ask
 // Caller returns the agent whose key made the call. Any call is a sign of life.
 func (s *Service) Caller(ctx context.Context) (Member, error) {
 	caller := sdk.CallerOf(ctx)
-	record, _, err := load[agentRecord](ctx, agentKey(caller.Name))
+	record, _, err := sdk.GetJSON[agentRecord](ctx, agentKey(caller.Name))
 	if err != nil {
 		return Member{}, err
 	}
@@ -126,12 +126,12 @@ func (s *Service) Agent(ctx context.Context, nameOrID string) (Agent, error) {
 func (s *Service) CreateAgent(ctx context.Context, name string) (Enrolment, error) {
 	name = strings.TrimSpace(name)
 	if !agentName.MatchString(name) || strings.EqualFold(name, owner) {
-		return Enrolment{}, sdk.Errorf(sdk.InvalidArgument,
+		return Enrolment{}, sdk.Invalidf(
 			`An agent's name has up to 64 letters, digits, '_', '.' and '-', starts with a letter or digit, and is not "owner". Try one like claude-laptop.`)
 	}
 	return s.enrol(ctx, func(c *change) (agentRecord, error) {
-		record, version, errAgent := load[agentRecord](ctx, agentKey(name))
-		_, group, errGroup := load[threadRecord](ctx, threadKey(groupID(name)))
+		record, version, errAgent := sdk.GetJSON[agentRecord](ctx, agentKey(name))
+		_, group, errGroup := sdk.GetJSON[threadRecord](ctx, threadKey(groupID(name)))
 		switch err := cmp.Or(errAgent, errGroup); {
 		case err != nil:
 			return record, err
@@ -226,7 +226,7 @@ func remaining(ctx context.Context, members []Member) (left []Member, err error)
 	for _, member := range members {
 		keys = append(keys, agentKey(member.Name))
 	}
-	for record, err := range decoded[agentRecord](sdk.GetMany(ctx, keys...)) {
+	for record, err := range sdk.DecodeJSON[agentRecord](sdk.GetMany(ctx, keys...)) {
 		if err != nil {
 			return nil, err
 		}

@@ -52,7 +52,7 @@ type Page struct {
 // History reads a thread that reader is in. It marks nothing as read.
 func (s *Service) History(ctx context.Context, reader Member, idOrName string, span Span) (Page, error) {
 	if span.Limit < 0 || span.Before != 0 && span.After != nil {
-		return Page{}, sdk.Errorf(sdk.InvalidArgument, "Give before or after, not both, and a limit above zero.")
+		return Page{}, sdk.Invalidf("Give before or after, not both, and a limit above zero.")
 	}
 	t, err := findThread(ctx, reader, idOrName)
 	if err != nil {
@@ -101,7 +101,7 @@ func readIndexed(
 		}
 		keys = append(keys, numbered(messagePrefix, numberOf(entry.Key)))
 	}
-	for m, err := range decoded[messageRecord](sdk.GetMany(ctx, keys...)) {
+	for m, err := range sdk.DecodeJSON[messageRecord](sdk.GetMany(ctx, keys...)) {
 		if err != nil {
 			return nil, false, err
 		}

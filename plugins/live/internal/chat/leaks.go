@@ -34,7 +34,7 @@ func checkForSecrets(ctx context.Context, from Member, text string) error {
 	} else if found {
 		return refuse("an agent key", "an agent key")
 	}
-	for record, err := range decoded[secretRecord](sdk.Scan(ctx, sdk.Range{Prefix: vaultPrefix})) {
+	for record, err := range scan[secretRecord](ctx, vaultPrefix) {
 		switch {
 		case err != nil:
 			return err

@@ -1,6 +1,7 @@
 package chat
 
 import (
+	"cmp"
 	"context"
 	"time"
 
@@ -24,24 +25,20 @@ type mailbox struct {
 	Dropped uint64 `json:"dropped,omitempty"`
 }
 
-// changeMailbox is apart from transact, so that polls never wait for senders.
+// changeMailbox does not use transact, so that polls never wait for senders. Like commit, it waits for its write.
 func changeMailbox(ctx context.Context, agent Member, edit func(*mailbox) error) error {
-	for {
-		before, version, err := load[mailbox](ctx, mailboxKey(agent.ID))
-		if err != nil {
-			return err
-		}
-		if version == 0 {
-			return errNoAgent
+	_, err := sdk.Update(context.WithoutCancel(ctx), func() ([]sdk.Op, error) {
+		before, version, err := sdk.GetJSON[mailbox](ctx, mailboxKey(agent.ID))
+		if err != nil || version == 0 {
+			return nil, cmp.Or(err, errNoAgent)
 		}
 		after := before
 		if err := edit(&after); err != nil || after == before {
-			return err
+			return nil, err
 		}
-		if err := apply(ctx, sdk.Put(mailboxKey(agent.ID), encode(after)).IfVersion(version)); sdk.Code(err) != sdk.Conflict {
-			return err
-		}
-	}
+		return []sdk.Op{sdk.PutJSON(mailboxKey(agent.ID), after).IfVersion(version)}, nil
+	})
+	return err
 }
 
 // Registration is what a listener starts from.
@@ -129,7 +126,7 @@ func (box *mailbox) take(ctx context.Context, agent Member, poll Poll) (Batch, e
 		return Batch{}, sdk.Errorf(sdk.Conflict,
 			"A newer listener of %s has taken over, and gets the messages. Do not start this one again.", agent.Name)
 	case after > box.Given:
-		return Batch{}, sdk.Errorf(sdk.InvalidArgument,
+		return Batch{}, sdk.Invalidf(
 			"The cursor %d was never given to %s. Register again for the one to go on from.", after, agent.Name)
 	}
 	records, _, err := readIndexed(ctx, sdk.Range{
@@ -159,7 +156,7 @@ func eventsOf(ctx context.Context, records []messageRecord) ([]Event, error) {
 	for _, m := range records {
 		if t.ID != m.Thread {
 			var err error
-			if t, _, err = load[threadRecord](ctx, threadKey(m.Thread)); err != nil {
+			if t, _, err = sdk.GetJSON[threadRecord](ctx, threadKey(m.Thread)); err != nil {
 				return nil, err
 			}
 		}

@@ -49,7 +49,7 @@ func (s *Service) trim(ctx context.Context) (err error) {
 
 func (s *Service) eraseExpired(ctx context.Context, e eraser) error {
 	oldest := s.now().AddDate(0, 0, -s.settings.Get().KeepDays)
-	for m, err := range decoded[messageRecord](sdk.Scan(ctx, sdk.Range{Prefix: messagePrefix})) {
+	for m, err := range scan[messageRecord](ctx, messagePrefix) {
 		if err != nil || e.full() || m.At.After(oldest) {
 			return err
 		}
@@ -117,7 +117,7 @@ func (s *Service) DeleteThread(ctx context.Context, idOrName string) (Thread, er
 
 // removeGroup ends the one kind of thread that outlasts its messages.
 func (c *change) removeGroup(ctx context.Context, id string) error {
-	_, version, err := load[threadRecord](ctx, threadKey(id))
+	_, version, err := sdk.GetJSON[threadRecord](ctx, threadKey(id))
 	if version != 0 {
 		c.Groups--
 		c.remove(threadKey(id))
@@ -159,11 +159,11 @@ func (e eraser) erase(ctx context.Context, m messageRecord) (err error) {
 func (e eraser) noteDropped(ctx context.Context, agent string, id uint64) (err error) {
 	box, known := e.mailboxes[agent]
 	if !known {
-		box.mailbox, box.version, err = load[mailbox](ctx, mailboxKey(agent))
+		box.mailbox, box.version, err = sdk.GetJSON[mailbox](ctx, mailboxKey(agent))
 	}
 	if box.version != 0 && id > max(box.Done, box.Dropped) {
 		box.Dropped = id
-		e.ops[mailboxKey(agent)] = sdk.Put(mailboxKey(agent), encode(box.mailbox)).IfVersion(box.version)
+		e.ops[mailboxKey(agent)] = sdk.PutJSON(mailboxKey(agent), box.mailbox).IfVersion(box.version)
 	}
 	e.mailboxes[agent] = box
 	return err
@@ -172,7 +172,7 @@ func (e eraser) noteDropped(ctx context.Context, agent string, id uint64) (err e
 func (e eraser) updateThread(ctx context.Context, m messageRecord, size int64) (err error) {
 	t, known := e.threads[m.Thread]
 	if !known {
-		t, _, err = load[threadRecord](ctx, threadKey(m.Thread))
+		t, _, err = sdk.GetJSON[threadRecord](ctx, threadKey(m.Thread))
 	}
 	t.Messages, t.Bytes = t.Messages-1, t.Bytes-size
 	if m.From != Owner() && m.ID > t.ReadThrough {

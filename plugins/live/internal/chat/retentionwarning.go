@@ -16,7 +16,7 @@ func (s *Service) warnOfDeletion(ctx context.Context, current, next settings) (s
 		next.KeepMiB >= current.KeepMiB {
 		return "", nil
 	}
-	stored, _, err := load[head](ctx, headKey)
+	stored, _, err := sdk.GetJSON[head](ctx, headKey)
 	if err != nil {
 		return "", err
 	}
@@ -41,7 +41,7 @@ func (s *Service) warnOfDeletion(ctx context.Context, current, next settings) (s
 // unexpired takes from h the messages that are older than so many days.
 func (s *Service) unexpired(ctx context.Context, h head, days int) (head, error) {
 	oldest := s.now().AddDate(0, 0, -days)
-	for m, err := range decoded[messageRecord](sdk.Scan(ctx, sdk.Range{Prefix: messagePrefix})) {
+	for m, err := range scan[messageRecord](ctx, messagePrefix) {
 		if err != nil || m.At.After(oldest) {
 			return h, err
 		}

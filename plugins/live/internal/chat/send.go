@@ -79,9 +79,9 @@ func (d Draft) check() error {
 		return sdk.Errorf(sdk.TooLarge,
 			"The text is over the limit of %d KiB, and was not sent. Send it in parts.", MaxText>>10)
 	case strings.TrimSpace(d.Text) == "" || !utf8.ValidString(d.Text):
-		return sdk.Errorf(sdk.InvalidArgument, "A message needs a text, in UTF-8.")
+		return sdk.Invalidf("A message needs a text, in UTF-8.")
 	case d.To == "" && d.Thread == "":
-		return sdk.Errorf(sdk.InvalidArgument, `A message needs "to" (owner, or an agent's name), or a "thread".`)
+		return sdk.Invalidf(`A message needs "to" (owner, or an agent's name), or a "thread".`)
 	}
 	return nil
 }
@@ -127,23 +127,23 @@ func threadFor(ctx context.Context, from Member, d Draft) (threadRecord, error) 
 	if d.Thread != "" {
 		t, err := findThread(ctx, from, d.Thread)
 		if err == nil && !t.admits(to) {
-			err = sdk.Errorf(sdk.InvalidArgument,
+			err = sdk.Invalidf(
 				"%s is not in this thread. Leave the thread out to write to them.", to.Name)
 		}
 		return t, err
 	}
 	if to == from {
-		return threadRecord{}, sdk.Errorf(sdk.InvalidArgument, "You are %s. Name another recipient.", from.Name)
+		return threadRecord{}, sdk.Invalidf("You are %s. Name another recipient.", from.Name)
 	}
 	return threadOf(ctx, slices.DeleteFunc([]Member{from, to}, func(m Member) bool { return m == Owner() })...)
 }
 
 func earlierReceipt(ctx context.Context, m messageRecord) (Receipt, error) {
-	id, version, err := load[uint64](ctx, m.Receipt)
+	id, version, err := sdk.GetJSON[uint64](ctx, m.Receipt)
 	if err != nil || version == 0 {
 		return Receipt{}, err
 	}
-	earlier, _, err := load[messageRecord](ctx, numbered(messagePrefix, id))
+	earlier, _, err := sdk.GetJSON[messageRecord](ctx, numbered(messagePrefix, id))
 	if err == nil && (earlier.Thread != m.Thread || earlier.Text != m.Text) {
 		err = sdk.Errorf(sdk.Conflict,
 			"You have already sent message %d with this idempotency key, so this different one was not sent. "+

@@ -43,38 +43,12 @@ func digest(text string) string { return fmt.Sprintf("%.16x", sha256.Sum256([]by
 
 func newID(kind string) string { return kind + "_" + strings.ToLower(rand.Text()[:16]) }
 
-// load returns the version zero for a missing key.
-func load[T any](ctx context.Context, key string) (value T, version uint64, err error) {
-	entry, err := sdk.Get(ctx, key)
-	if sdk.Code(err) == sdk.NotFound {
-		return value, 0, nil
-	}
-	if err == nil {
-		err = json.Unmarshal(entry.Value, &value)
-	}
-	return value, entry.Version, err
-}
-
-// decoded passes over missing keys.
-func decoded[T any](entries iter.Seq2[sdk.Entry, error]) iter.Seq2[T, error] {
-	return func(yield func(T, error) bool) {
-		for entry, err := range entries {
-			var value T
-			if err == nil && entry.Version == 0 {
-				continue
-			}
-			if err == nil {
-				err = json.Unmarshal(entry.Value, &value)
-			}
-			if !yield(value, err) {
-				return
-			}
-		}
-	}
+func scan[T any](ctx context.Context, prefix string) iter.Seq2[T, error] {
+	return sdk.DecodeJSON[T](sdk.Scan(ctx, sdk.Range{Prefix: prefix}))
 }
 
 func loadAll[T any](ctx context.Context, prefix string) (values []T, err error) {
-	for value, err := range decoded[T](sdk.Scan(ctx, sdk.Range{Prefix: prefix})) {
+	for value, err := range scan[T](ctx, prefix) {
 		if err != nil {
 			return nil, err
 		}
@@ -107,7 +81,7 @@ type change struct {
 	wake []string
 }
 
-func (c *change) put(key string, value any) { c.ops[key] = sdk.Put(key, encode(value)) }
+func (c *change) put(key string, value any) { c.ops[key] = sdk.PutJSON(key, value) }
 
 func (c *change) remove(key string) { c.ops[key] = sdk.Delete(key) }
 
@@ -127,27 +101,21 @@ func (s *Service) transact(ctx context.Context, build func(*change) error) error
 	return nil
 }
 
-func (s *Service) commit(ctx context.Context, build func(*change) error) (*change, error) {
+// commit waits for its write even if the caller leaves, or the write could succeed without being announced.
+func (s *Service) commit(ctx context.Context, build func(*change) error) (c *change, err error) {
 	s.writing.Lock()
 	defer s.writing.Unlock()
-	for {
-		before, version, err := load[head](ctx, headKey)
+	_, err = sdk.Update(context.WithoutCancel(ctx), func() ([]sdk.Op, error) {
+		before, version, err := sdk.GetJSON[head](ctx, headKey)
 		if err != nil {
 			return nil, err
 		}
-		c := &change{head: before, ops: map[string]sdk.Op{}}
+		c = &change{head: before, ops: map[string]sdk.Op{}}
 		if err := build(c); err != nil || len(c.ops) == 0 {
-			return c, err
+			return nil, err
 		}
-		c.ops[headKey] = sdk.Put(headKey, encode(c.head)).IfVersion(version)
-		if err := apply(ctx, slices.Collect(maps.Values(c.ops))...); sdk.Code(err) != sdk.Conflict {
-			return c, err
-		}
-	}
-}
-
-// apply waits for the outcome even if the caller leaves, or a write could land unannounced.
-func apply(ctx context.Context, ops ...sdk.Op) error {
-	_, err := sdk.Apply(context.WithoutCancel(ctx), ops...)
-	return err
+		c.ops[headKey] = sdk.PutJSON(headKey, c.head).IfVersion(version)
+		return slices.Collect(maps.Values(c.ops)), nil
+	})
+	return c, err
 }

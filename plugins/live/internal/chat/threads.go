@@ -110,7 +110,7 @@ func unbegun(agents ...Member) threadRecord {
 // threadOf returns the thread of one agent or of two, which need not have begun.
 func threadOf(ctx context.Context, agents ...Member) (threadRecord, error) {
 	fresh := unbegun(agents...)
-	stored, version, err := load[threadRecord](ctx, threadKey(fresh.ID))
+	stored, version, err := sdk.GetJSON[threadRecord](ctx, threadKey(fresh.ID))
 	if version == 0 {
 		return fresh, err
 	}
@@ -128,7 +128,7 @@ func findThread(ctx context.Context, reader Member, idOrName string) (threadReco
 
 func anyThread(ctx context.Context, idOrName string) (threadRecord, error) {
 	if isLabel(idOrName) {
-		if t, version, err := load[threadRecord](ctx, threadKey(idOrName)); err != nil || version != 0 {
+		if t, version, err := sdk.GetJSON[threadRecord](ctx, threadKey(idOrName)); err != nil || version != 0 {
 			return t, err
 		}
 	}
@@ -137,12 +137,12 @@ func anyThread(ctx context.Context, idOrName string) (threadRecord, error) {
 		return threadOf(ctx, agents...)
 	}
 	if sdk.Code(notAgents) == sdk.NotFound {
-		if t, version, err := load[threadRecord](ctx, threadKey(groupID(idOrName))); err != nil || version != 0 {
+		if t, version, err := sdk.GetJSON[threadRecord](ctx, threadKey(groupID(idOrName))); err != nil || version != 0 {
 			return t, err
 		}
 	}
 	if strings.HasPrefix(idOrName, threadIDPrefix) { // an agent's own thread lasts as long as it does
-		for agent, err := range decoded[agentRecord](sdk.Scan(ctx, sdk.Range{Prefix: agentPrefix})) {
+		for agent, err := range scan[agentRecord](ctx, agentPrefix) {
 			if t := unbegun(agent.Member); err != nil || t.ID == idOrName {
 				return t, err
 			}
@@ -158,7 +158,7 @@ func isLabel(text string) bool {
 }
 
 func errLabel(what string) error {
-	return sdk.Errorf(sdk.InvalidArgument,
+	return sdk.Invalidf(
 		"The name of %s is one line of up to %d bytes, and more than dots and slashes.", what, maxLabel)
 }
 
@@ -224,7 +224,7 @@ func (s *Service) CreateGroup(ctx context.Context, name string, agents []string)
 		}
 		switch _, err := anyThread(ctx, name); {
 		case len(t.Members) < 2 || len(t.Members) > maxMembers:
-			return sdk.Errorf(sdk.InvalidArgument, "A group has 2 to %d agents.", maxMembers)
+			return sdk.Invalidf("A group has 2 to %d agents.", maxMembers)
 		case err == nil:
 			return sdk.Errorf(sdk.Conflict, "A group or an agent has the name %q already.", name)
 		case sdk.Code(err) != sdk.NotFound:
@@ -249,8 +249,8 @@ func (s *Service) MarkRead(ctx context.Context, idOrName string, through uint64)
 			return err
 		}
 		t.ReadThrough, t.Unread = min(through, t.Last.ID), 0
-		for sender, err := range decoded[string](sdk.Scan(ctx,
-			sdk.Range{Prefix: postPrefix(t.ID), After: numbered(postPrefix(t.ID), t.ReadThrough)})) {
+		unread := sdk.Range{Prefix: postPrefix(t.ID), After: numbered(postPrefix(t.ID), t.ReadThrough)}
+		for sender, err := range sdk.DecodeJSON[string](sdk.Scan(ctx, unread)) {
 			if err != nil {
 				return err
 			}

@@ -57,7 +57,7 @@ func (r secretRecord) entry(ctx context.Context) (VaultEntry, error) {
 }
 
 func loadSecret(ctx context.Context, name string) (record secretRecord, found bool, err error) {
-	record, version, err := load[secretRecord](ctx, vaultKey(strings.TrimSpace(name)))
+	record, version, err := sdk.GetJSON[secretRecord](ctx, vaultKey(strings.TrimSpace(name)))
 	return record, version != 0, err
 }
 
@@ -68,12 +68,12 @@ func errNoSecret(name string) error {
 func (v VaultChange) check() error {
 	switch {
 	case v.Agents != nil && v.AllAgents != nil && *v.AllAgents:
-		return sdk.Errorf(sdk.InvalidArgument, "A key is for all agents or for chosen ones. Say only one of the two.")
+		return sdk.Invalidf("A key is for all agents or for chosen ones. Say only one of the two.")
 	case v.Value == nil:
 	case len(*v.Value) > maxValue:
 		return sdk.Errorf(sdk.TooLarge, "A vault value may be %d KiB.", maxValue>>10)
 	case strings.TrimSpace(*v.Value) == "" || !utf8.ValidString(*v.Value) || strings.ContainsRune(*v.Value, 0):
-		return sdk.Errorf(sdk.InvalidArgument, "A vault value is text that is not blank. Store binary data as Base64.")
+		return sdk.Invalidf("A vault value is text that is not blank. Store binary data as Base64.")
 	}
 	return nil
 }

@@ -4,8 +4,6 @@ import (
 	"bytes"
 	"cmp"
 	"context"
-	"errors"
-	"strconv"
 	"strings"
 	"time"
 	"unicode/utf8"
@@ -110,45 +108,36 @@ type batch struct {
 }
 
 // commit writes as many of the first paths as fit one batch.
-func (w *Writer) commit(ctx context.Context, paths []string, group int, edit Editor) (*batch, error) {
+func (w *Writer) commit(ctx context.Context, paths []string, group int, edit Editor) (b *batch, err error) {
 	if err := w.turn.Acquire(ctx, 1); err != nil {
 		return nil, err
 	}
 	defer w.turn.Release(1)
-	for {
-		counter, err := sdk.Get(ctx, sequenceKey)
-		if err != nil && sdk.Code(err) != sdk.NotFound {
+	_, err = sdk.Update(ctx, func() ([]sdk.Op, error) {
+		sequence, version, err := sdk.GetJSON[uint64](ctx, sequenceKey)
+		if err != nil {
 			return nil, err
 		}
-		b := &batch{}
-		if b.sequence, err = strconv.ParseUint(cmp.Or(string(counter.Value), "0"), 10, 64); err != nil {
+		b = &batch{sequence: sequence}
+		if err := b.fill(ctx, paths, group, edit); err != nil || len(b.ops) == 0 {
 			return nil, err
 		}
-		if err := b.fill(ctx, paths, group, edit); errors.Is(err, errOvertaken) {
-			continue
-		} else if err != nil || len(b.ops) == 0 {
-			return b, err
-		}
-		_, err = sdk.Apply(ctx,
-			append(b.ops, sdk.Put(sequenceKey, strconv.AppendUint(nil, b.sequence, 10)).IfVersion(counter.Version))...)
-		if sdk.Code(err) == sdk.Conflict {
-			continue
-		}
+		return append(b.ops, sdk.PutJSON(sequenceKey, b.sequence).IfVersion(version)), nil
+	})
+	if b != nil && len(b.ops) > 0 { // after an error too, since the write may have happened
 		select {
 		case w.Written <- struct{}{}:
 		default:
 		}
-		return b, err
 	}
+	return b, err
 }
-
-var errOvertaken = errors.New("another process has written since the counter was read")
 
 func (b *batch) fill(ctx context.Context, paths []string, group int, edit Editor) error {
 	counted := b.sequence
 	for d, err := range GetMany(ctx, paths) {
-		if d.Sequence > counted {
-			return errOvertaken
+		if d.Sequence > counted { // another process has written since the counter was read
+			return sdk.ErrRetry
 		}
 		var draft *Draft
 		if err == nil {

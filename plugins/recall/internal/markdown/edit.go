@@ -72,7 +72,7 @@ type Fact struct {
 func SetFact(text, within, key, value string, appendIfMissing bool) (string, Fact, error) {
 	fact, start, end := Fact{Key: key, Value: value}, 0, len(text)
 	if key == "" || strings.Contains(key+value, "\n") {
-		return "", fact, sdk.Errorf(sdk.InvalidArgument,
+		return "", fact, sdk.Invalidf(
 			"A fact needs a key, and is one line. Use the action patch for more.")
 	}
 	if within != "" {

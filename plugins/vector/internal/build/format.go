@@ -4,11 +4,8 @@ import (
 	"crypto/sha256"
 	"encoding/binary"
 	"encoding/hex"
-	"encoding/json"
 	"fmt"
 	"math"
-
-	"github.com/nexusd/nexusd/sdk"
 )
 
 // digest names a section, an item or a space in storage, in a fixed length.
@@ -48,11 +45,6 @@ type record struct {
 type part struct {
 	Digest string `json:"digest"`
 	Offset int    `json:"offset"`
-}
-
-func putJSON[T generation | record](key string, value T) sdk.Op {
-	encoded, _ := json.Marshal(value) // strings and integers always encode
-	return sdk.Put(key, encoded)
 }
 
 const floatSize = 4

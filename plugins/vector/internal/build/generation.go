@@ -26,15 +26,13 @@ func (s *store) clear() {
 // load reads the stored generation, or starts the first. It leaves one of another space alone.
 func (s *store) load(ctx context.Context) error {
 	s.clear()
-	entry, err := sdk.Get(ctx, s.keys.generation())
-	if err != nil && sdk.Code(err) != sdk.NotFound {
+	stored, version, err := sdk.GetJSON[generation](ctx, s.keys.generation())
+	switch {
+	case err != nil && version == 0:
 		return err
-	}
-	var stored generation
-	if json.Unmarshal(entry.Value, &stored) != nil {
+	case err != nil || version == 0: // damaged or missing
 		return s.startGeneration(ctx)
-	}
-	if stored.Space != s.space {
+	case stored.Space != s.space:
 		return errOtherSpace
 	}
 	s.generation = stored

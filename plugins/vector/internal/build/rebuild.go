@@ -13,7 +13,7 @@ const maxPrefix = 400
 // to be embedded again. Whichever process runs next finds it there.
 func (b *Builder) RequestRebuild(ctx context.Context, prefix string) error {
 	if len(prefix) > maxPrefix {
-		return sdk.Errorf(sdk.InvalidArgument,
+		return sdk.Invalidf(
 			"The prefix has %d bytes, and no ID has more than %d.", len(prefix), maxPrefix)
 	}
 	_, err := sdk.Apply(ctx, sdk.Put(layout(b.source).rebuilds()+digest(prefix), []byte(prefix)))

@@ -51,7 +51,7 @@ func (s *store) apply(ctx context.Context, ops ...sdk.Op) error {
 
 // applyWith writes ops and the generation together.
 func (s *store) applyWith(ctx context.Context, next generation, ops ...sdk.Op) error {
-	err := s.apply(ctx, append(ops, putJSON(s.keys.generation(), next))...)
+	err := s.apply(ctx, append(ops, sdk.PutJSON(s.keys.generation(), next))...)
 	if err == nil {
 		s.generation = next
 	}
@@ -113,7 +113,7 @@ func (s *store) commit(ctx context.Context, changes []change) error {
 		if c.deleted {
 			ops = append(ops, sdk.Delete(s.keys.item(id)))
 		} else {
-			ops = append(ops, putJSON(s.keys.item(id), c.record))
+			ops = append(ops, sdk.PutJSON(s.keys.item(id), c.record))
 		}
 	}
 	if err := s.applyWith(ctx, next, ops...); err != nil {
