@@ -3,7 +3,6 @@ package evolution
 import (
 	"embed"
 	"html/template"
-	"net/http"
 	"strings"
 	"time"
 
@@ -21,13 +20,14 @@ var templates = page.Parse(pageFiles, "pages/*.html",
 	template.FuncMap{"clip": clip, "words": words, "moment": moment, "tone": tone})
 
 func addPages(p *sdk.Plugin, job *stage3.Job) {
-	routes, s := http.NewServeMux(), stage3Pages{job}
-	for pattern, serve := range map[string]page.Handler{
-		"GET " + recordsPage: showRecords, "GET " + recordsPage + "/{id}": showRecord,
-		"POST " + recordsPage + "/{id}": submitRemoval, "GET " + stage3Page: s.show, "POST " + stage3Page: s.submit,
-	} {
-		routes.Handle(pattern, serve)
-	}
+	s := stage3Pages{job}
+	routes := page.Routes(map[string]page.Handler{
+		"GET " + recordsPage:            showRecords,
+		"GET " + recordsPage + "/{id}":  showRecord,
+		"POST " + recordsPage + "/{id}": submitRemoval,
+		"GET " + stage3Page:             page.View(s.show).Show,
+		"POST " + stage3Page:            page.View(s.show).Submit(s.submit),
+	})
 	p.AddPage(sdk.Page{Path: recordsPage, Title: "Evolution records", SectionOf: "Recall"}, routes)
 	p.AddPage(sdk.Page{Path: stage3Page, Title: "Stage 3", SectionOf: "Settings: AI & Vector"}, routes)
 }

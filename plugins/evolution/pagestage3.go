@@ -1,6 +1,7 @@
 package evolution
 
 import (
+	"cmp"
 	"fmt"
 	"net/http"
 	"time"
@@ -14,16 +15,10 @@ const runsOfAPage = 10
 
 type stage3Pages struct{ job *stage3.Job }
 
-func (s stage3Pages) show(w http.ResponseWriter, r *http.Request) error {
-	return s.showProblem(w, r, nil)
-}
-
-func (s stage3Pages) showProblem(w http.ResponseWriter, r *http.Request, problem error) error {
+func (s stage3Pages) show(w http.ResponseWriter, r *http.Request, problem error) error {
 	state := s.job.State() // first, so that a run which is over by it is over in the history too
 	history, err := s.job.History(r.Context(), struct{}{})
-	if problem == nil {
-		problem = err // the settings are still of use
-	}
+	problem = cmp.Or(problem, err) // the settings are still useful without the history
 	pager := page.Paginate(r, len(history.Runs), runsOfAPage)
 	return templates.ShowProblem(w, "stage3.html", map[string]any{
 		"State": state, "History": history, "Due": history.Enabled && !history.NextRunAt.After(time.Now()),
@@ -32,23 +27,19 @@ func (s stage3Pages) showProblem(w http.ResponseWriter, r *http.Request, problem
 }
 
 func (s stage3Pages) submit(w http.ResponseWriter, r *http.Request) error {
-	notice, err := s.act(r)
-	if err != nil {
-		return s.showProblem(w, r, err)
-	}
-	return page.Done(w, stage3Page, notice)
-}
-
-func (s stage3Pages) act(r *http.Request) (notice string, err error) {
 	switch r.PostFormValue("do") {
 	case "run":
-		return "The run has begun. It goes on if you leave this page.", s.job.Start(r.Context())
+		if err := s.job.Start(r.Context()); err != nil {
+			return err
+		}
+		return page.Done(w, stage3Page, "The run has begun. It goes on if you leave this page.")
 	case "test":
 		tested, err := s.job.Test(r.Context(), struct{}{})
-		if err == nil && !tested.OK {
-			err = sdk.Errorf(sdk.Unavailable, "The test failed. %s", tested.Message)
+		if err != nil || !tested.OK {
+			return cmp.Or(err, sdk.Errorf(sdk.Unavailable, "The test failed. %s", tested.Message))
 		}
-		return fmt.Sprintf("%s The model %s answered in %d ms.", tested.Message, tested.Model, tested.LatencyMS), err
+		return page.Done(w, stage3Page,
+			fmt.Sprintf("%s The model %s answered in %d ms.", tested.Message, tested.Model, tested.LatencyMS))
 	}
-	return "", sdk.Invalidf("The form is damaged. Load the page again.")
+	return sdk.Invalidf("The form is damaged. Load the page again.")
 }

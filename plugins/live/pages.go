@@ -24,27 +24,19 @@ var templates = page.Parse(pageFiles, "pages/*.html", template.FuncMap{"threadPa
 
 func threadPage(idOrName string) string { return chatPage + "/chat/" + url.PathEscape(idOrName) }
 
-// shower shows a page, with the problem of a form if there is one.
-type shower func(w http.ResponseWriter, r *http.Request, problem error) error
-
 // actions take a page's forms, by their field "do".
 type actions map[string]page.Handler
 
 func (d doors) addPages(p *sdk.Plugin) {
 	routes := http.NewServeMux()
-	add := func(path string, show shower, forms actions) {
-		routes.Handle("GET "+path, page.Handler(func(w http.ResponseWriter, r *http.Request) error {
-			return show(w, r, nil)
-		}))
+	add := func(path string, view page.View, forms actions) {
+		routes.Handle("GET "+path, page.Handler(view.Show))
 		routes.Handle("POST "+path, page.Handler(func(w http.ResponseWriter, r *http.Request) error {
-			act := forms[r.PostFormValue("do")]
-			if act == nil {
+			action := forms[r.PostFormValue("do")]
+			if action == nil {
 				return sdk.Invalidf("The form is damaged. Load the page again.")
 			}
-			if problem := act(w, r); problem != nil {
-				return show(w, r, problem)
-			}
-			return nil
+			return view.Submit(action)(w, r)
 		}))
 	}
 	add(chatPage, d.showChat, nil)

@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
 const (
@@ -49,7 +50,7 @@ func (v *vault) read(ctx context.Context, path string, maxBytes int) (reading, e
 	case maxBytes == maxBody: // or front matter would push the end of the largest note out of reach
 		maxBytes = len(document)
 	}
-	content := truncate(string(document), maxBytes)
+	content := textutil.Truncate(string(document), maxBytes)
 	return reading{
 		n.reference(), content, len(content) < len(document), len(document), n.ContainsSecret, n.version,
 	}, nil

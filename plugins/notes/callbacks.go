@@ -4,6 +4,7 @@ import (
 	"net/http"
 
 	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
 var callbackStatuses = map[string]int{
@@ -39,7 +40,7 @@ func cutForNode(out any, offset int) any {
 	case readResult:
 		return sdk.CutForNode(len(whole.Content), func(n int) any {
 			cut := whole
-			cut.Content, cut.Truncated = truncate(whole.Content, n), whole.Truncated || n < len(whole.Content)
+			cut.Content, cut.Truncated = textutil.Truncate(whole.Content, n), whole.Truncated || n < len(whole.Content)
 			return cut
 		})
 	case searchResult:

@@ -9,6 +9,8 @@ import (
 	"unicode/utf8"
 
 	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/secrets"
+	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
 const (
@@ -19,11 +21,6 @@ const (
 	maxTag     = 100
 	maxTags    = 50
 )
-
-// secretSigns mark a note as holding a secret. They refuse nothing.
-var secretSigns = []string{
-	"password", "passwd", "token", "secret", "private key", "recovery code", "密码", "密钥", "恢复码", "验证码",
-}
 
 // draft is a note as its author sent it. What is empty, or for tags nil, was not sent.
 type draft struct {
@@ -46,7 +43,7 @@ var errTooLarge = sdk.Errorf(sdk.TooLarge,
 
 // read lets the draft's own title, summary and tags win over those in its content.
 func (d draft) read() (s submission, err error) {
-	content := cleanText(d.content)
+	content := textutil.Normalize(d.content)
 	if len(content) > maxBody+2*maxFrontMatter { // before any of it is parsed
 		return s, errTooLarge
 	}
@@ -80,7 +77,7 @@ func (d draft) read() (s submission, err error) {
 // compose returns the note that s makes of previous, the document that it replaces, if any.
 func (s submission) compose(previous []byte) (metadata, []byte, error) {
 	kept, keptBody := splitDocument(string(previous))
-	if strings.TrimSpace(cleanText(s.body)) == "" && strings.TrimSpace(keptBody) != "" {
+	if strings.TrimSpace(textutil.Normalize(s.body)) == "" && strings.TrimSpace(keptBody) != "" {
 		return metadata{}, nil, sdk.Errorf(codeMissingContent,
 			"The text is empty, which would erase the note's text for good. Nothing was saved. "+
 				"To remove the note, delete it.")
@@ -112,9 +109,7 @@ func (s submission) showsSecret() bool {
 	ownFields := slices.DeleteFunc(slices.Collect(maps.Keys(s.fields)), func(name string) bool {
 		return slices.Contains(leadingFields, name)
 	})
-	text := strings.ToLower(strings.Join(append(ownFields, s.body), "\n"))
-	return s.fields.isTrue("contains_secret") ||
-		slices.ContainsFunc(secretSigns, func(sign string) bool { return strings.Contains(text, sign) })
+	return s.fields.isTrue("contains_secret") || secrets.Mentioned(strings.Join(append(ownFields, s.body), "\n"))
 }
 
 // describe returns the title, summary and tags that fields hold.
@@ -148,4 +143,4 @@ func shortText(fields frontMatter, name string, most int) (string, error) {
 	return text, err
 }
 
-func oneLine(text string) string { return strings.Join(strings.Fields(cleanText(text)), " ") }
+func oneLine(text string) string { return strings.Join(strings.Fields(textutil.Normalize(text)), " ") }

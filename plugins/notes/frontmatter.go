@@ -10,6 +10,7 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
 const (
@@ -26,15 +27,15 @@ var leadingFields = []string{"title", "summary", "type", "contains_secret", "tag
 
 // splitDocument leaves in the body whatever it could not write back without loss.
 func splitDocument(text string) (frontMatter, string) {
-	rest, opened := strings.CutPrefix(text, fence)
-	header, body, closed := strings.Cut(rest, "\n"+fence)
-	if opened && closed {
-		if fields := parseFrontMatter(header + "\n"); fields.describesNote() {
+	if header, body, found := textutil.CutFrontMatter(text, isFence); found {
+		if fields := parseFrontMatter(header); fields.describesNote() {
 			return fields, strings.TrimPrefix(body, "\n")
 		}
 	}
 	return frontMatter{}, text
 }
+
+func isFence(line string) bool { return line == fence }
 
 // describesNote tells a note's front matter from YAML that is the note's text, such as a Kubernetes Secret.
 func (f frontMatter) describesNote() bool {

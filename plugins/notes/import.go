@@ -11,6 +11,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
 type importRequest struct {
@@ -42,7 +43,7 @@ func (in importRequest) read() (m metadata, document []byte, err error) {
 	if err != nil {
 		return m, nil, err
 	}
-	text := cleanText(string(in.Content))
+	text := textutil.Normalize(string(in.Content))
 	if len(s.fields) == 0 {
 		s.fields = salvage(text)
 	}
@@ -59,8 +60,7 @@ func (in importRequest) read() (m metadata, document []byte, err error) {
 // salvage reads a note's front matter line by line, since NexusDock's need not be YAML as a whole.
 func salvage(text string) frontMatter {
 	fields := frontMatter{}
-	rest, opened := strings.CutPrefix(text, fence)
-	if header, _, closed := strings.Cut(rest, "\n"+fence); opened && closed && len(header) <= maxFrontMatter {
+	if header, _, _ := textutil.CutFrontMatter(text, isFence); len(header) <= maxFrontMatter+len("\n") {
 		for line := range strings.Lines(header) {
 			if name, _, _ := strings.Cut(line, ":"); slices.Contains(leadingFields, name) {
 				maps.Copy(fields, parseFrontMatter(line))

@@ -12,6 +12,7 @@ import (
 	"filippo.io/age"
 
 	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
 const (
@@ -33,7 +34,7 @@ func (k key) label() string { return k.public[:labelLength] }
 
 // parseKeys reads what age-keygen writes. age's own error could quote a secret, so it is dropped.
 func parseKeys(text string) (keys []key, ok bool) {
-	identities, err := age.ParseIdentities(strings.NewReader(cleanText(text)))
+	identities, err := age.ParseIdentities(strings.NewReader(textutil.Normalize(text)))
 	for _, identity := range identities {
 		switch identity := identity.(type) {
 		case *age.X25519Identity:

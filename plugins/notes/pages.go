@@ -20,14 +20,13 @@ var errGone = sdk.Errorf(sdk.NotFound, "There is no such note. It may have been 
 
 // Only a POST can bring a note's text, so no link, prefetch or reload of a list does.
 func addPages(p *sdk.Plugin, v *vault) {
-	routes := http.NewServeMux()
-	for pattern, serve := range map[string]sdkpage.Handler{
-		"GET " + listPage: v.showList, "GET " + listPage + "/new": showNew, "POST " + listPage + "/new": v.submitNew,
-		"GET " + listPage + "/{id}": v.serveNote, "POST " + listPage + "/{id}": v.serveNote,
-	} {
-		routes.Handle(pattern, serve)
-	}
-	p.AddPage(sdk.Page{Path: listPage, Title: "Private notes"}, routes)
+	p.AddPage(sdk.Page{Path: listPage, Title: "Private notes"}, sdkpage.Routes(map[string]sdkpage.Handler{
+		"GET " + listPage:            v.showList,
+		"GET " + listPage + "/new":   showNew,
+		"POST " + listPage + "/new":  v.submitNew,
+		"GET " + listPage + "/{id}":  v.serveNote,
+		"POST " + listPage + "/{id}": v.serveNote,
+	}))
 }
 
 func pageOfNote(id string) string { return listPage + "/" + id }

@@ -4,11 +4,11 @@ import (
 	"cmp"
 	"strings"
 	"unicode"
-	"unicode/utf8"
 
 	"golang.org/x/text/unicode/norm"
 
 	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
 const (
@@ -22,7 +22,7 @@ const (
 
 // cleanPath returns the one spelling of a path, under notes/.
 func cleanPath(given string) (string, error) {
-	path := norm.NFC.String(strings.TrimSpace(cleanText(given)))
+	path := norm.NFC.String(strings.TrimSpace(textutil.Normalize(given)))
 	if path == "" {
 		return "", sdk.Errorf(codeMissingPath, "path is required.")
 	}
@@ -80,7 +80,7 @@ func slug(text string) string {
 		return -1
 	}, norm.NFC.String(text))
 	const room = maxPath/2 - len(pathRoot+"/"+pathExtension)
-	return strings.TrimSuffix(truncate(strings.Join(strings.Fields(spaced), "-"), room), "-")
+	return strings.TrimSuffix(textutil.Truncate(strings.Join(strings.Fields(spaced), "-"), room), "-")
 }
 
 // categoryOf returns the first folder, if there is one.
@@ -89,20 +89,4 @@ func categoryOf(path string) string {
 		return folder
 	}
 	return ""
-}
-
-// truncate returns up to limit bytes, and no part of a character.
-func truncate(text string, limit int) string {
-	if len(text) <= limit {
-		return text
-	}
-	for limit > 0 && !utf8.RuneStart(text[limit]) {
-		limit--
-	}
-	return text[:limit]
-}
-
-// cleanText removes a BOM, and the CR of each CRLF.
-func cleanText(text string) string {
-	return strings.ReplaceAll(strings.TrimPrefix(text, "\ufeff"), "\r\n", "\n")
 }

@@ -8,10 +8,8 @@ import (
 	"time"
 	"unicode"
 
-	"golang.org/x/text/cases"
-	"golang.org/x/text/unicode/norm"
-
 	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
 const (
@@ -31,11 +29,10 @@ func searchableOf(m metadata) searchable {
 	// What every path has would match every note.
 	name := m.Path[len(pathRoot) : len(m.Path)-len(pathExtension)]
 	return searchable{
-		fold(m.Title), fold(m.Summary), fold(strings.Join(m.Tags, "\n")), fold(name), fold(categoryOf(m.Path)),
+		textutil.Fold(m.Title), textutil.Fold(m.Summary), textutil.Fold(strings.Join(m.Tags, "\n")),
+		textutil.Fold(name), textutil.Fold(categoryOf(m.Path)),
 	}
 }
-
-func fold(text string) string { return cases.Fold().String(norm.NFKC.String(text)) }
 
 func (s searchable) score(terms []string, whole string) (score int) {
 	bonus := 0
@@ -88,7 +85,7 @@ func (v *vault) search(ctx context.Context, query string, limit int) (findings, 
 	if query == "" {
 		return findings{}, sdk.Errorf(codeMissingQuery, "query is required.")
 	}
-	whole := fold(truncate(query, maxQueryBytes))
+	whole := textutil.Fold(textutil.Truncate(query, maxQueryBytes))
 	terms := termsOf(whole)
 	if len(terms) == 0 || len(query) > maxQueryBytes {
 		return findings{}, sdk.Errorf(codeInvalidQuery,

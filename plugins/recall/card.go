@@ -14,6 +14,7 @@ import (
 	"github.com/nexusd/nexusd/plugins/recall/internal/library"
 	"github.com/nexusd/nexusd/plugins/recall/internal/markdown"
 	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
 // A card's content should have this many characters.
@@ -77,7 +78,7 @@ func slug(text string) string {
 		}
 		return -1
 	}, strings.Join(strings.Fields(text), "-"))
-	return strings.Trim(strings.ToValidUTF8(kept[:min(len(kept), maxSlug)], ""), "-_")
+	return strings.Trim(textutil.Truncate(kept, maxSlug), "-_")
 }
 
 func (c card) text() string {

@@ -2,19 +2,17 @@ package recall
 
 import (
 	"context"
-	"strings"
 
 	"github.com/aymanbagabas/go-udiff"
 
 	"github.com/nexusd/nexusd/plugins/recall/internal/library"
+	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
 func unifiedDiff(path, old, next string, maxBytes int) (diff string, truncated bool) {
-	diff, most := udiff.Unified(path, path, old, next), limit(maxBytes, 60_000, 4*library.MaxSize)
-	if len(diff) <= most {
-		return diff, false
-	}
-	return strings.ToValidUTF8(diff[:most], ""), true
+	whole := udiff.Unified(path, path, old, next)
+	diff = textutil.Truncate(whole, limit(maxBytes, 60_000, 4*library.MaxSize))
+	return diff, len(diff) < len(whole)
 }
 
 // diffAction compares a revision with another, or the document with a proposal.

@@ -4,13 +4,13 @@ import (
 	"cmp"
 	"net/http"
 	"slices"
-	"strings"
 
 	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
 	"github.com/nexusd/nexusd/plugins/recall/internal/library"
 	"github.com/nexusd/nexusd/plugins/recall/internal/links"
 	"github.com/nexusd/nexusd/plugins/recall/internal/markdown"
 	"github.com/nexusd/nexusd/sdk/page"
+	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
 const cardsOfAPage, cardBytes = 12, 4 << 10
@@ -43,12 +43,8 @@ type shownCard struct {
 	start catalog.Parsed
 }
 
-func (r *recall) showCards(w http.ResponseWriter, req *http.Request) error {
-	return r.showShelf(w, req, nil)
-}
-
-// showShelf lists the newest first.
-func (r *recall) showShelf(w http.ResponseWriter, req *http.Request, problem error) error {
+// showCards lists the newest first.
+func (r *recall) showCards(w http.ResponseWriter, req *http.Request, problem error) error {
 	all, err := r.catalog.Entries(req.Context(), "")
 	if err != nil {
 		return err
@@ -83,7 +79,7 @@ func (r *recall) showShelf(w http.ResponseWriter, req *http.Request, problem err
 		}
 		p := catalog.Parse(d.Path, d.Text())
 		cut := len(p.Rest) > cardBytes
-		p.Rest = strings.ToValidUTF8(p.Rest[:min(len(p.Rest), cardBytes)], "")
+		p.Rest = textutil.Truncate(p.Rest, cardBytes)
 		view.Cards, linked = append(view.Cards,
 			shownCard{Latest: d, Fields: p.Fields, Cut: cut, start: p}), append(linked, p.Links()...)
 	}
@@ -98,7 +94,7 @@ func (r *recall) submitReview(w http.ResponseWriter, req *http.Request) error {
 	in := confirmed(req, reviewAction)
 	in.Status, in.Evidence = req.PostFormValue("status"), req.PostFormValue("evidence")
 	if err := r.review(req.Context(), in); err != nil {
-		return r.showShelf(w, req, forOwner(err))
+		return forOwner(err)
 	}
 	notice := "The card is now " + in.Status + "."
 	if in.Status == "inbox" {

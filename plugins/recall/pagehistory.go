@@ -24,11 +24,7 @@ type historyView struct {
 	Shown      *rendered
 }
 
-func (r *recall) showHistory(w http.ResponseWriter, req *http.Request) error {
-	return r.showRevision(w, req, nil)
-}
-
-func (r *recall) showRevision(w http.ResponseWriter, req *http.Request, problem error) error {
+func (r *recall) showHistory(w http.ResponseWriter, req *http.Request, problem error) error {
 	ctx := req.Context()
 	latest, err := find(ctx, req.FormValue("path"))
 	if err != nil {
@@ -96,7 +92,7 @@ func (r *recall) submitRestore(w http.ResponseWriter, req *http.Request) error {
 	in := confirmed(req, "restore")
 	in.Revision = number(req, "revision")
 	if _, err := r.write(req.Context(), in); err != nil {
-		return r.showRevision(w, req, forOwner(err))
+		return forOwner(err)
 	}
 	return page.Done(w, pageOf(in.Path), fmt.Sprintf("Revision %d is restored.", in.Revision))
 }

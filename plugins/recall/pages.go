@@ -28,23 +28,30 @@ var templates = page.Parse(pageFiles, "pages/*.html", template.FuncMap{
 })
 
 func addPages(p *sdk.Plugin, r *recall) {
-	routes := http.NewServeMux()
-	for pattern, serve := range map[string]page.Handler{
-		"GET " + libraryPage: r.showPlace, "GET " + libraryPage + "/{$}": r.showPlace,
-		"GET " + libraryPage + "/search": r.showSearch, "GET " + libraryPage + "/new": showNew,
-		"POST " + libraryPage + "/new": r.submitNew, "GET " + libraryPage + "/edit": showEditor,
-		"POST " + libraryPage + "/edit": r.submitEdit, "GET " + libraryPage + "/move": showMove,
-		"POST " + libraryPage + "/move": r.submitMove, "GET " + libraryPage + "/history": r.showHistory,
-		"POST " + libraryPage + "/history": r.submitRestore, "GET " + libraryPage + "/deleted": r.showDeleted,
+	history := page.View(r.showHistory)
+	cards := page.View(r.showCards)
+	routes := page.Routes(map[string]page.Handler{
+		"GET " + libraryPage:                r.showPlace,
+		"GET " + libraryPage + "/{$}":       r.showPlace,
+		"GET " + libraryPage + "/search":    r.showSearch,
+		"GET " + libraryPage + "/new":       showNew,
+		"POST " + libraryPage + "/new":      r.submitNew,
+		"GET " + libraryPage + "/edit":      showEditor,
+		"POST " + libraryPage + "/edit":     r.submitEdit,
+		"GET " + libraryPage + "/move":      showMove,
+		"POST " + libraryPage + "/move":     r.submitMove,
+		"GET " + libraryPage + "/history":   history.Show,
+		"POST " + libraryPage + "/history":  history.Submit(r.submitRestore),
+		"GET " + libraryPage + "/deleted":   r.showDeleted,
 		"POST " + libraryPage + "/delete":   r.submitDelete,
-		"POST " + libraryPage + "/undelete": r.submitUndelete, "GET " + cardsPage: r.showCards,
-		"POST " + cardsPage: r.submitReview, "GET " + vectorPage: r.showRanking,
+		"POST " + libraryPage + "/undelete": r.submitUndelete,
+		"GET " + cardsPage:                  cards.Show,
+		"POST " + cardsPage:                 cards.Submit(r.submitReview),
+		"GET " + vectorPage:                 r.showRanking,
 		"/": func(http.ResponseWriter, *http.Request) error {
 			return sdk.Errorf(sdk.NotFound, "Recall has no such page.")
 		},
-	} {
-		routes.Handle(pattern, serve)
-	}
+	})
 	p.AddPage(sdk.Page{Path: libraryPage, Title: "Recall"}, routes)
 	p.AddPage(sdk.Page{Path: cardsPage, Title: "Experience cards", SectionOf: "Recall"}, routes)
 	p.AddPage(sdk.Page{Path: vectorPage, Title: "Vector recall", SectionOf: "Recall"}, routes)

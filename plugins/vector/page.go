@@ -1,6 +1,7 @@
 package vector
 
 import (
+	"cmp"
 	"context"
 	"embed"
 	"fmt"
@@ -29,22 +30,13 @@ var templates = page.Parse(pageFiles, "pages/*.html", template.FuncMap{
 })
 
 func addPage(p *sdk.Plugin, s *service) {
-	routes := http.NewServeMux()
-	routes.Handle("GET "+pagePath, page.Handler(func(w http.ResponseWriter, r *http.Request) error {
-		return s.engine.Load().show(w, r, nil)
-	}))
-	routes.Handle("POST "+pagePath, page.Handler(func(w http.ResponseWriter, r *http.Request) error {
-		e := s.engine.Load()
-		notice, err := e.submit(r)
-		if err != nil {
-			return e.show(w, r, err)
-		}
-		return page.Done(w, pagePath, notice)
-	}))
-	p.AddPage(sdk.Page{Path: pagePath, Title: "Embeddings", SectionOf: "Settings: AI & Vector"}, routes)
+	view := page.View(s.showPage)
+	p.AddPage(sdk.Page{Path: pagePath, Title: "Embeddings", SectionOf: "Settings: AI & Vector"},
+		page.Routes(map[string]page.Handler{"GET " + pagePath: view.Show, "POST " + pagePath: view.Submit(s.submit)}))
 }
 
-func (e *engine) show(w http.ResponseWriter, r *http.Request, problem error) error {
+func (s *service) showPage(w http.ResponseWriter, r *http.Request, problem error) error {
+	e := s.engine.Load()
 	ctx, cancel := context.WithTimeout(r.Context(), pageTimeout)
 	defer cancel()
 	overview := e.overviewOf(ctx, sources)
@@ -62,18 +54,20 @@ func rebuildOf(r *http.Request) vectors.RebuildRequest {
 	}
 }
 
-func (e *engine) submit(r *http.Request) (notice string, err error) {
-	switch r.PostFormValue("do") {
+func (s *service) submit(w http.ResponseWriter, r *http.Request) error {
+	switch e := s.engine.Load(); r.PostFormValue("do") {
 	case "rebuild":
-		_, err := e.rebuildForOwner(r.Context(), rebuildOf(r))
-		return "The rebuild has begun. It goes on if you leave this page.", err
+		if _, err := e.rebuildForOwner(r.Context(), rebuildOf(r)); err != nil {
+			return err
+		}
+		return page.Done(w, pagePath, "The rebuild has begun. It goes on if you leave this page.")
 	case "test":
 		tested, err := e.test(r.Context(), struct{}{})
-		if err == nil && !tested.OK {
-			err = sdk.Errorf(sdk.Unavailable, "The test failed. %s", tested.Message)
+		if err != nil || !tested.OK {
+			return cmp.Or(err, sdk.Errorf(sdk.Unavailable, "The test failed. %s", tested.Message))
 		}
-		return fmt.Sprintf("%s The model %s gave %d dimensions in %d ms.", tested.Message, tested.Model,
-			tested.Dimension, tested.LatencyMS), err
+		return page.Done(w, pagePath, fmt.Sprintf("%s The model %s gave %d dimensions in %d ms.",
+			tested.Message, tested.Model, tested.Dimension, tested.LatencyMS))
 	}
-	return "", sdk.Invalidf("The form is damaged. Load the page again.")
+	return sdk.Invalidf("The form is damaged. Load the page again.")
 }

@@ -6,6 +6,8 @@ import (
 	"maps"
 	"slices"
 	"strings"
+
+	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
 // draft is a template as its author sent it.
@@ -92,7 +94,7 @@ func (o object) texts(name string) (distinct []string) {
 	seen := map[string]bool{"": true}
 	for _, text := range take[[]string](o, name, "a list of strings") {
 		text = clean(text)
-		if folded := fold(text); !seen[folded] {
+		if folded := textutil.Fold(text); !seen[folded] {
 			seen[folded], distinct = true, append(distinct, text)
 		}
 	}
@@ -110,6 +112,4 @@ func (o object) finish() {
 }
 
 // clean removes what an editor adds: a BOM, CRs and surrounding space.
-func clean(text string) string {
-	return strings.TrimSpace(strings.ReplaceAll(strings.TrimPrefix(text, "\ufeff"), "\r\n", "\n"))
-}
+func clean(text string) string { return strings.TrimSpace(textutil.Normalize(text)) }

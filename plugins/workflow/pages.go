@@ -26,13 +26,11 @@ var fragments = page.Parse(pageFiles, "pages/*.html", htmltemplate.FuncMap{
 })
 
 func addPages(p *sdk.Plugin, r *registry) {
-	routes := http.NewServeMux()
-	routes.Handle("GET "+listPage, page.Handler(r.showList))
-	routes.Handle("GET "+templatePage, page.Handler(func(w http.ResponseWriter, req *http.Request) error {
-		return showTemplate(w, req, nil)
+	p.AddPage(sdk.Page{Path: listPage, Title: "Workflow"}, page.Routes(map[string]page.Handler{
+		"GET " + listPage:      r.showList,
+		"GET " + templatePage:  page.View(showTemplate).Show,
+		"POST " + templatePage: page.View(showTemplate).Submit(r.submitRetirement),
 	}))
-	routes.Handle("POST "+templatePage, page.Handler(r.submitRetirement))
-	p.AddPage(sdk.Page{Path: listPage, Title: "Workflow"}, routes)
 }
 
 // pageOf has the names in its query, since ".." is one.
@@ -121,7 +119,7 @@ func showTemplate(w http.ResponseWriter, req *http.Request, problem error) error
 func (r *registry) submitRetirement(w http.ResponseWriter, req *http.Request) error {
 	t, err := r.retire(req.Context(), req.FormValue("id"), req.PostFormValue("retire"))
 	if err != nil {
-		return showTemplate(w, req, err)
+		return err
 	}
 	_ = sdk.Audit(req.Context(), "retire", t.ID+" "+t.Version) // the change is made either way
 	return page.Done(w, pageOf(t.ID, t.Version), "The version is retired, and no goal matches it any more.")

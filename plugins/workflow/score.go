@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
 const (
@@ -34,7 +36,8 @@ type question struct {
 
 func newQuestion(goal, taskType, device string) question {
 	return question{
-		newPassage(goal), fold(taskType), fold(device), [2]passage{newPassage(taskType), newPassage(device)},
+		newPassage(goal), textutil.Fold(taskType), textutil.Fold(device),
+		[2]passage{newPassage(taskType), newPassage(device)},
 	}
 }
 
@@ -55,7 +58,7 @@ type keyword struct {
 }
 
 func newMatcher(rules matchRules) matcher {
-	m := matcher{rules: rules, taskType: fold(rules.Type)}
+	m := matcher{rules: rules, taskType: textutil.Fold(rules.Type)}
 	for _, text := range rules.Keywords {
 		k := keyword{text: text, words: wordsOf(text)}
 		for _, earlier := range m.keywords {
@@ -66,7 +69,7 @@ func newMatcher(rules matchRules) matcher {
 		m.keywords = append(m.keywords, k)
 	}
 	for _, device := range rules.Devices {
-		m.devices = append(m.devices, fold(device))
+		m.devices = append(m.devices, textutil.Fold(device))
 	}
 	return m
 }

@@ -5,8 +5,7 @@ import (
 	"slices"
 	"strings"
 
-	"golang.org/x/text/cases"
-	"golang.org/x/text/unicode/norm"
+	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
 // unspaced are the scripts in which no space ends a word. Each of their characters
@@ -19,12 +18,9 @@ var wordForm = regexp.MustCompile(`[` + unspaced + `\p{So}]|(?:[^\PL` + unspaced
 // fillers may stand between the words of a keyword: "rotate logs" is in "rotate the logs".
 var fillers = wordsOf("a an the my our your this that these those all 个 的")
 
-// fold makes texts equal that differ only in letter case or character width.
-func fold(text string) string { return cases.Fold().String(norm.NFKC.String(text)) }
-
 // wordsOf returns the words of text, without their English inflections.
 func wordsOf(text string) []string {
-	words := wordForm.FindAllString(fold(text), -1)
+	words := wordForm.FindAllString(textutil.Fold(text), -1)
 	for i, word := range words {
 		words[i] = stem(word)
 	}

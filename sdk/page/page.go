@@ -24,6 +24,31 @@ func (h Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
+// Routes returns one handler for several, by their http.ServeMux patterns.
+func Routes(handlers map[string]Handler) http.Handler {
+	mux := http.NewServeMux()
+	for pattern, handler := range handlers {
+		mux.Handle(pattern, handler)
+	}
+	return mux
+}
+
+// View renders a page that has forms. problem is why a form was refused, or nil.
+type View func(w http.ResponseWriter, r *http.Request, problem error) error
+
+// Show is the page's Handler for GET.
+func (v View) Show(w http.ResponseWriter, r *http.Request) error { return v(w, r, nil) }
+
+// Submit returns the page's Handler for POST. If action fails, the page is rendered again with that problem.
+func (v View) Submit(action Handler) Handler {
+	return func(w http.ResponseWriter, r *http.Request) error {
+		if problem := action(w, r); problem != nil {
+			return v(w, r, problem)
+		}
+		return nil
+	}
+}
+
 // Templates are a plugin's fragments, by their files' names.
 type Templates struct{ set *template.Template }
 

@@ -2,6 +2,7 @@ package page_test
 
 import (
 	"errors"
+	"fmt"
 	"html/template"
 	"io"
 	"math/rand/v2"
@@ -16,6 +17,7 @@ import (
 
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/page"
+	"github.com/nexusd/nexusd/sdk/sdktest"
 )
 
 func TestMarkdownKeepsWordsAndLoadsNothing(t *testing.T) {
@@ -136,4 +138,24 @@ func BenchmarkMarkdownAtItsWorst(b *testing.B) {
 			})
 		}
 	}
+}
+
+func TestARefusedFormShowsItsPageWithTheProblem(t *testing.T) {
+	view := page.View(func(w http.ResponseWriter, _ *http.Request, problem error) error {
+		_, err := fmt.Fprint(w, "page: ", problem)
+		return err
+	})
+	save := func(w http.ResponseWriter, r *http.Request) error {
+		if r.PostFormValue("name") == "" {
+			return sdk.Invalidf("No name.")
+		}
+		return page.Done(w, "/things", "Saved.")
+	}
+	p := sdk.New("things")
+	routes := page.Routes(map[string]page.Handler{"GET /things": view.Show, "POST /things": view.Submit(save)})
+	p.AddPage(sdk.Page{Path: "/things", Title: "Things"}, routes)
+	host := sdktest.New(t, p)
+	sdktest.Contains(t, host.Visit("/things", "name", "").Body, "page: INVALID_ARGUMENT: No name.")
+	saved := host.Visit("/things", "name", "a")
+	sdktest.Contains(t, saved.Body+saved.Notice, "page: <nil>Saved.")
 }

@@ -5,8 +5,7 @@ import (
 	"unicode"
 	"unicode/utf8"
 
-	"golang.org/x/text/cases"
-	"golang.org/x/text/unicode/norm"
+	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
 const (
@@ -28,10 +27,8 @@ func unspaced(r rune) bool {
 
 // newSearch takes words as terms, and pairs of characters where no space ends a word.
 func newSearch(text string) search {
-	s := search{
-		folded: cases.Fold().String(norm.NFKC.String(strings.TrimSpace(text[:min(len(text), maxSearched)]))),
-		terms:  map[string]bool{},
-	}
+	text = strings.TrimSpace(text[:min(len(text), maxSearched)])
+	s := search{folded: textutil.Fold(text), terms: map[string]bool{}}
 	var spaced strings.Builder
 	var previous rune
 	for _, r := range s.folded {

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/secrets"
 )
 
 const maxReply = 4 << 20
@@ -91,7 +92,7 @@ func (s Settings) explanation(body []byte) string {
 		return "Check endpoint, model and api_key."
 	}
 	if s.APIKey != "" {
-		reply.Error.Message = strings.ReplaceAll(reply.Error.Message, s.APIKey, redacted)
+		reply.Error.Message = strings.ReplaceAll(reply.Error.Message, s.APIKey, secrets.Redacted)
 	}
 	return brief(reply.Error.Message)
 }

@@ -13,13 +13,11 @@ import (
 	"strings"
 
 	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/secrets"
 )
 
 // A value shorter than distinctive turns up inside other words by chance.
 const distinctive = 8
-
-// The broker keeps only hashes of its credentials, so keys are known by their form, revoked ones too.
-var keyForm = regexp.MustCompile(`(?i)nxp_[a-z2-7]{40}`)
 
 // checkForSecrets refuses, and audits, a text that holds an agent key, or a vault value that its sender may use.
 // A refusal for any other value would confirm a guess at it.
@@ -45,13 +43,14 @@ func checkForSecrets(ctx context.Context, from Member, text string) error {
 	return nil
 }
 
+// holdsKey goes by format, because the broker keeps only hashes. So it finds revoked keys too.
 func holdsKey(ctx context.Context, text, squeezed string) (bool, error) {
-	if keyForm.MatchString(text) {
+	if secrets.PluginCredential.MatchString(text) {
 		return true, nil
 	}
 	// Without its spaces, prose about keys has their form too, so the broker must know these.
 	const mostAsked = 16
-	for _, candidate := range keyForm.FindAllString(squeezed, mostAsked) {
+	for _, candidate := range secrets.PluginCredential.FindAllString(squeezed, mostAsked) {
 		if _, err := sdk.CheckCredential(ctx, keyKind, strings.ToLower(candidate)); sdk.Code(err) != sdk.NotFound {
 			return err == nil, err
 		}

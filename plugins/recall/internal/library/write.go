@@ -12,6 +12,7 @@ import (
 
 	"github.com/nexusd/nexusd/plugins/recall/internal/markdown"
 	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/secrets"
 )
 
 // A document takes four operations of a batch, one more with a receipt, and twice its size.
@@ -48,6 +49,18 @@ func Check(path string, file []byte) error {
 		return TooLarge(len(text))
 	}
 	return cmp.Or(checkCredentials(text), checkCredentials(path))
+}
+
+// checkCredentials refuses text that holds a credential, without repeating it.
+func checkCredentials(text string) error {
+	kind, at := secrets.Find(text)
+	if kind == "" {
+		return nil
+	}
+	return sdk.Errorf("CREDENTIAL_REFUSED",
+		"The document would hold what looks like %s, starting %q in its line %d, so nothing was written: "+
+			"every model can read Recall. Keep it in a private note with private_note_manage, and name that note here.",
+		kind, text[at:at+3], 1+strings.Count(text[:at], "\n"))
 }
 
 // TooLarge is the error for a document of this size.

@@ -3,9 +3,12 @@ package markdown
 
 import (
 	"strings"
+	"unicode"
 
-	"golang.org/x/text/encoding/unicode"
+	utf "golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
+
+	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
 // Document is a text with LF line ends, in its two parts.
@@ -18,7 +21,7 @@ var lineEnds = strings.NewReplacer("\r\n", "\n", "\r", "\n")
 
 // Decode returns a file's text, without its byte order mark and with LF line ends.
 func Decode(file []byte) string {
-	text, _, _ := transform.Bytes(unicode.BOMOverride(transform.Nop), file) // it replaces what it cannot decode
+	text, _, _ := transform.Bytes(utf.BOMOverride(transform.Nop), file) // it replaces what it cannot decode
 	return Unix(string(text))
 }
 
@@ -34,29 +37,31 @@ func isFence(line string) bool { return strings.TrimRight(line, " \t\n") == "---
 
 // Split finds the front matter: a block between two lines of --- that starts with a key, or is empty.
 func Split(text string) Document {
-	var opened, hasKey, hasComment, afterBlank bool
-	end := 0
-	for line := range strings.Lines(text) {
-		end += len(line)
+	blank := len(text) - len(strings.TrimLeftFunc(text, unicode.IsSpace))
+	firstLine := strings.LastIndexByte(text[:blank], '\n') + 1
+	header, rest, found := textutil.CutFrontMatter(text[firstLine:], isFence)
+	if !found || !isHeader(header) {
+		return Document{Rest: text}
+	}
+	return Document{text[:len(text)-len(rest)], rest}
+}
+
+// isHeader tells front matter from headings and paragraphs between two horizontal rules.
+func isHeader(header string) bool {
+	var hasKey, hasComment, afterBlank bool
+	for line := range strings.Lines(header) {
 		switch content := strings.TrimSpace(line); {
-		case isFence(line) && !opened:
-			opened = true
-		case isFence(line) && (hasKey || !hasComment):
-			return Document{text[:end], text[end:]}
 		case content == "":
 			afterBlank = true
-			// a paragraph would show it to be text between two rules
-		case hasKey && (!afterBlank || continues(line) || keyLine.MatchString(line)):
-			afterBlank = false
-		case opened && content[0] == '#': // or a heading, under a rule
-			hasComment = true
-		case opened && keyLine.MatchString(line):
+		case hasKey && (!afterBlank || continues(line)), keyLine.MatchString(line):
 			hasKey, afterBlank = true, false
+		case content[0] == '#':
+			hasComment = true
 		default:
-			return Document{Rest: text}
+			return false
 		}
 	}
-	return Document{Rest: text}
+	return hasKey || !hasComment
 }
 
 // Text is the whole document.

@@ -1,0 +1,48 @@
+// Package textutil has the text handling that several plugins share.
+package textutil
+
+import (
+	"strings"
+	"unicode/utf8"
+
+	"golang.org/x/text/cases"
+	"golang.org/x/text/unicode/norm"
+)
+
+// Truncate returns at most limit bytes of text, and never part of a character.
+func Truncate(text string, limit int) string {
+	if len(text) <= limit {
+		return text
+	}
+	for limit > 0 && !utf8.RuneStart(text[limit]) {
+		limit--
+	}
+	return text[:limit]
+}
+
+// Fold makes texts equal that differ only in letter case or character width.
+func Fold(text string) string { return cases.Fold().String(norm.NFKC.String(text)) }
+
+// Normalize removes what editors add: a byte order mark, and the CR of each CRLF.
+func Normalize(text string) string {
+	return strings.ReplaceAll(strings.TrimPrefix(text, "\ufeff"), "\r\n", "\n")
+}
+
+// CutFrontMatter splits text into the header between two fence lines at its start, and the rest after them.
+// isFence gets each line with its line end, since formats differ in what may follow the "---".
+// Without both fences, rest is the whole text.
+func CutFrontMatter(text string, isFence func(line string) bool) (header, rest string, found bool) {
+	var start, end int
+	for line := range strings.Lines(text) {
+		switch fence := isFence(line); {
+		case end == 0 && !fence:
+			return "", text, false
+		case end == 0:
+			start = len(line)
+		case fence:
+			return text[start:end], text[end+len(line):], true
+		}
+		end += len(line)
+	}
+	return "", text, false
+}
