@@ -10,6 +10,7 @@ import (
 
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/sdk/page"
+	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
 // skillDocument is the file that a Skill's "document" holds.
@@ -65,7 +66,7 @@ type skillFile struct {
 	Failure                 *fault.Error
 }
 
-var frontMatter = regexp.MustCompile(`(?s)\A---[ \t]*\r?\n(.*?)\r?\n---[ \t]*(?:\r?\n|\z)`)
+var fenceLine = regexp.MustCompile(`^---[ \t]*(\r?\n)?$`)
 
 func (n onNode) skillFile(ctx context.Context, skill answer, files []answer) skillFile {
 	file := skillFile{Path: n.Asked("file")}
@@ -82,10 +83,8 @@ func (n onNode) skillFile(ctx context.Context, skill answer, files []answer) ski
 	if kind := strings.ToLower(path.Ext(file.Path)); kind != ".md" && kind != ".markdown" {
 		return file
 	}
-	body := strings.TrimPrefix(file.Text, "\ufeff")
-	if found := frontMatter.FindStringSubmatch(body); found != nil {
-		file.FrontMatter, body = found[1], body[len(found[0]):]
-	}
+	header, body, _ := textutil.CutFrontMatter(strings.TrimPrefix(file.Text, "\ufeff"), fenceLine.MatchString)
+	file.FrontMatter = strings.TrimSuffix(strings.TrimSuffix(header, "\n"), "\r")
 	links := map[string]string{}
 	for _, other := range files {
 		links[other.Text("path")] = n.FileLink(other.Text("path"))
