@@ -87,9 +87,9 @@ func applyEnv(flags *pflag.FlagSet, prefix string) (err error) {
 }
 
 // Args demands between least and most arguments, and shows the usage otherwise.
-func Args(least, most int) cobra.PositionalArgs {
+func Args(minArgs, maxArgs int) cobra.PositionalArgs {
 	return func(cmd *cobra.Command, args []string) error {
-		if len(args) < least || len(args) > most {
+		if len(args) < minArgs || len(args) > maxArgs {
 			return fmt.Errorf("wrong number of arguments; usage: %s", cmd.UseLine())
 		}
 		return nil

@@ -41,7 +41,7 @@ func Complete(cmd *cobra.Command, sources map[string]Names) {
 			if last := len(placeholders) - 1; len(args) <= last || last >= 0 && strings.Contains(placeholders[last], "...") {
 				placeholder = strings.Trim(placeholders[min(len(args), last)], "[].")
 			}
-			return offer(cmd, placeholder, sources[placeholder], args, typed)
+			return complete(cmd, placeholder, sources[placeholder], args, typed)
 		}
 	}
 	cmd.LocalFlags().VisitAll(func(flag *pflag.Flag) {
@@ -53,13 +53,13 @@ func Complete(cmd *cobra.Command, sources map[string]Names) {
 			// It fails only for a flag that has its own already.
 			_ = cmd.RegisterFlagCompletionFunc(
 				flag.Name, func(cmd *cobra.Command, args []string, typed string) ([]string, cobra.ShellCompDirective) {
-					return offer(cmd, strings.ToUpper(kind), source, args, typed)
+					return complete(cmd, strings.ToUpper(kind), source, args, typed)
 				})
 		}
 	})
 }
 
-func offer(
+func complete(
 	cmd *cobra.Command, placeholder string, source Names, args []string, typed string,
 ) (words []string, _ cobra.ShellCompDirective) {
 	switch {

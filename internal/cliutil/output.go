@@ -21,10 +21,10 @@ func AddJSONFlag(cmd *cobra.Command) {
 	cmd.PersistentFlags().Bool("json", false, "print JSON")
 }
 
-// Print writes value as JSON if --json was given, and calls forPeople otherwise.
-func Print(cmd *cobra.Command, value any, forPeople func(w io.Writer)) error {
+// Print writes value as JSON if --json was given, and calls printText otherwise.
+func Print(cmd *cobra.Command, value any, printText func(w io.Writer)) error {
 	if asJSON, _ := cmd.Flags().GetBool("json"); !asJSON {
-		forPeople(cmd.OutOrStdout())
+		printText(cmd.OutOrStdout())
 		return nil
 	}
 	encoder := json.NewEncoder(cmd.OutOrStdout())
@@ -47,8 +47,8 @@ func Printable(text string) string {
 var LogLevels = OneOf("debug", "info", "warn", "error")
 
 // AddLogFlag gives cmd --log-level, which Logger obeys.
-func AddLogFlag(cmd *cobra.Command, standard string) {
-	cmd.Flags().String("log-level", standard, "debug, info, warn or error")
+func AddLogFlag(cmd *cobra.Command, defaultLevel string) {
+	cmd.Flags().String("log-level", defaultLevel, "debug, info, warn or error")
 }
 
 // Logger logs to stderr: readably on a terminal, and as JSON elsewhere. It also

@@ -31,17 +31,17 @@ func in(parent, program string) Service {
 // Reachable reports whether this process can open the service's folder.
 func (s Service) Reachable() bool { return s.Dir != "" && (os.Geteuid() == 0 || os.Geteuid() == s.uid) }
 
-// Has reports whether dir is the service's folder.
-func (s Service) Has(dir string) bool {
+// Owns reports whether dir is the service's folder.
+func (s Service) Owns(dir string) bool {
 	ours, err := os.Stat(s.Dir)
 	theirs, otherErr := os.Stat(dir)
 	return err == nil && otherErr == nil && os.SameFile(ours, theirs)
 }
 
-// Enter turns root into the service's user for good, if dir is the service's. A
+// DropPrivileges turns root into the service's user for good, if dir is the service's. A
 // command calls it before it writes there: the service could not open root's files.
-func (s Service) Enter(dir string) error {
-	if !s.Has(dir) || os.Geteuid() != 0 || s.uid == 0 {
+func (s Service) DropPrivileges(dir string) error {
+	if !s.Owns(dir) || os.Geteuid() != 0 || s.uid == 0 {
 		return nil
 	}
 	if err := become(s.uid, s.gid); err != nil {
@@ -50,9 +50,9 @@ func (s Service) Enter(dir string) error {
 	return nil
 }
 
-// RefuseToStandIn keeps another user from running the program on the service's folder.
-func (s Service) RefuseToStandIn(dir, flag string) error {
-	if !s.Has(dir) || os.Geteuid() == s.uid {
+// CheckUser keeps another user from running the program on the service's folder.
+func (s Service) CheckUser(dir, flag string) error {
+	if !s.Owns(dir) || os.Geteuid() == s.uid {
 		return nil
 	}
 	return fmt.Errorf("%s belongs to the %s service. %s To run one of your own, give it another %s", dir, s.program,

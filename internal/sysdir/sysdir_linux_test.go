@@ -9,7 +9,7 @@ import (
 
 func TestOnlyItsOwnUserRunsOnAServicesFolder(t *testing.T) {
 	parent := t.TempDir()
-	if none := in(parent, "nexusd"); none.Reachable() || none.Has(parent) || none.Has("") || none.Enter(parent) != nil {
+	if none := in(parent, "nexusd"); none.Reachable() || none.Owns(parent) || none.Owns("") || none.DropPrivileges(parent) != nil {
 		t.Fatalf("a machine without the service has %+v", none)
 	}
 	dir, link := filepath.Join(parent, "nexusd"), filepath.Join(parent, "link")
@@ -17,14 +17,14 @@ func TestOnlyItsOwnUserRunsOnAServicesFolder(t *testing.T) {
 		t.Fatal("cannot make the folder")
 	}
 	service := in(parent, "nexusd")
-	if err := service.RefuseToStandIn(dir, "--data-dir"); err != nil || !service.Reachable() {
+	if err := service.CheckUser(dir, "--data-dir"); err != nil || !service.Reachable() {
 		t.Fatalf("its own user: %v", err)
 	}
 	service.uid++
-	if err := service.RefuseToStandIn(link+"/", "--data-dir"); err == nil || !strings.Contains(err.Error(), "sudo systemctl restart nexusd") {
+	if err := service.CheckUser(link+"/", "--data-dir"); err == nil || !strings.Contains(err.Error(), "sudo systemctl restart nexusd") {
 		t.Errorf("another user, by another name of the folder: %v", err)
 	}
-	if err := service.RefuseToStandIn(parent, "--data-dir"); err != nil {
+	if err := service.CheckUser(parent, "--data-dir"); err != nil {
 		t.Errorf("another folder: %v", err)
 	}
 	if service.Reachable() != (os.Geteuid() == 0) {

@@ -52,13 +52,13 @@ func installCommand(stateDir *string) *cobra.Command {
 		if err != nil {
 			return err
 		}
-		if err := checkForService(config, spec.User, len(args) > 0); err != nil {
+		if err := checkServiceConfig(config, spec.User, len(args) > 0); err != nil {
 			return err
 		}
 		if spec.Command, err = serviceCommandLine(spec.StateDir, runFlags, args); err != nil {
 			return err
 		}
-		if spec.Settings, err = keptSettings(config, *keep); err != nil {
+		if spec.Settings, err = captureSettings(config, *keep); err != nil {
 			return err
 		}
 		spec.Password = func() (string, error) { return askPassword(spec.User.Username) }
@@ -90,14 +90,14 @@ func install(cmd *cobra.Command, spec service.Spec) error {
 	})
 }
 
-// checkForService finds now what would otherwise show only in the service's log.
-func checkForService(config agentlink.Config, account *user.User, hasCommand bool) error {
+// checkServiceConfig finds now what would otherwise show only in the service's log.
+func checkServiceConfig(config agentlink.Config, account *user.User, hasCommand bool) error {
 	if err := config.Check(); errors.Is(err, agentlink.ErrNotPaired) && account != nil {
 		return fmt.Errorf("%w, as %s", err, account.Username)
 	} else if err != nil {
 		return err
 	}
-	if account != nil && private.ClosedTo(config.StateDir, account) {
+	if account != nil && private.OwnedByOther(config.StateDir, account) {
 		return fmt.Errorf("%s does not belong to %s; pair as that user, or hand it over with chown -R", config.StateDir,
 			account.Username)
 	}

@@ -25,7 +25,7 @@ func pairCommand(stateDir *string) *cobra.Command {
 			}
 			opts.StateDir = *stateDir
 			packaged := sysdir.Of("agentlink")
-			if err := packaged.Enter(opts.StateDir); err != nil {
+			if err := packaged.DropPrivileges(opts.StateDir); err != nil {
 				return err
 			}
 			earlier, notPaired := agentlink.LoadIdentity(opts.StateDir)
@@ -42,7 +42,7 @@ func pairCommand(stateDir *string) *cobra.Command {
 					fmt.Fprintf(w, "This replaces the pairing as %q. On %s, run: nexusd node remove %s\n", earlier.Name,
 						earlier.Endpoint, earlier.NodeID)
 				}
-				if packaged.Has(opts.StateDir) {
+				if packaged.Owns(opts.StateDir) {
 					fmt.Fprintf(w, "\nNow choose what the system service offers. %s\n", packaged.HowToConfigure())
 					return
 				}

@@ -31,14 +31,14 @@ func runCommand(stateDir *string) *cobra.Command {
 	}
 	configure := addRunFlags(cmd, stateDir)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		if err := sysdir.Of("agentlink").RefuseToStandIn(*stateDir, "--state-dir"); err != nil {
+		if err := sysdir.Of("agentlink").CheckUser(*stateDir, "--state-dir"); err != nil {
 			return err
 		}
 		config, err := configure(args)
 		if err != nil {
 			return err
 		}
-		warn(config)
+		warnAboutRisks(config)
 		defer cliutil.TuneGC(12 << 20)()
 		return agentlink.Run(cmd.Context(), config)
 	}
@@ -101,7 +101,7 @@ func addRunFlags(cmd *cobra.Command, stateDir *string) func(args []string) (agen
 	}
 }
 
-func warn(config agentlink.Config) {
+func warnAboutRisks(config agentlink.Config) {
 	if os.Geteuid() == 0 {
 		config.Log.Warn().
 			Msg("running as root: every tool and shared folder has root's rights; prefer an ordinary user")

@@ -19,8 +19,8 @@ func restrict(path string) error {
 	return os.Chmod(path, info.Mode().Perm()&^0o077)
 }
 
-// Give makes a private file another user's, which only root may do.
-func Give(file *os.File, to *user.User) error {
+// Chown makes a private file another user's, which only root may do.
+func Chown(file *os.File, to *user.User) error {
 	uid, uidErr := strconv.Atoi(to.Uid)
 	gid, gidErr := strconv.Atoi(to.Gid)
 	if err := cmp.Or(uidErr, gidErr); err != nil {
@@ -29,8 +29,8 @@ func Give(file *os.File, to *user.User) error {
 	return file.Chown(uid, gid)
 }
 
-// ClosedTo reports whether a private folder is known to be another's than this user's.
-func ClosedTo(dir string, who *user.User) bool {
+// OwnedByOther reports whether a private folder is known to be another's than this user's.
+func OwnedByOther(dir string, who *user.User) bool {
 	info, err := os.Stat(dir)
 	return err == nil && who.Uid != "0" && who.Uid != fmt.Sprint(info.Sys().(*syscall.Stat_t).Uid)
 }

@@ -26,12 +26,12 @@ func restrict(path string) error {
 	return allowOnly(path, self.User.Sid.String())
 }
 
-// Give makes a private file another user's.
-func Give(file *os.File, to *user.User) error { return allowOnly(file.Name(), to.Uid) }
+// Chown makes a private file another user's.
+func Chown(file *os.File, to *user.User) error { return allowOnly(file.Name(), to.Uid) }
 
-// ClosedTo reports whether a private folder is known to be another's than this
+// OwnedByOther reports whether a private folder is known to be another's than this
 // user's. Here its owner does not tell, who may be the administrators.
-func ClosedTo(string, *user.User) bool { return false }
+func OwnedByOther(string, *user.User) bool { return false }
 
 func allowOnly(path, sid string) error {
 	info, err := os.Stat(path)

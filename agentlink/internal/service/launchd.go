@@ -28,23 +28,23 @@ func (l launchd) target() string { return l.domain + "/" + label }
 
 func (l launchd) Install(ctx context.Context, spec Spec) (Installed, error) {
 	log := filepath.Join(spec.StateDir, "service.log")
-	done := Installed{Definition: l.path(), Logs: log}
+	installed := Installed{Definition: l.path(), Logs: log}
 	if l.domain != systemDomain {
-		done.Note = "It runs while you are logged in at the screen. To start it at boot, install it with sudo instead."
+		installed.Note = "It runs while you are logged in at the screen. To start it at boot, install it with sudo instead."
 		if err := control(ctx, "launchctl", "print", l.domain); err != nil {
-			return done, fmt.Errorf("%w. Where a user is not logged in at the screen, repeat this with sudo", err)
+			return installed, fmt.Errorf("%w. Where a user is not logged in at the screen, repeat this with sudo", err)
 		}
 	}
 	if err := l.unload(ctx); err != nil {
-		return done, err
+		return installed, err
 	}
 	if err := writeDefinition(spec, l.path(), plist(spec, log)); err != nil {
-		return done, err
+		return installed, err
 	}
 	if err := control(ctx, "launchctl", "enable", l.target()); err != nil {
-		return done, err
+		return installed, err
 	}
-	return done, control(ctx, "launchctl", "bootstrap", l.domain, l.path())
+	return installed, control(ctx, "launchctl", "bootstrap", l.domain, l.path())
 }
 
 func (l launchd) Uninstall(ctx context.Context) error {

@@ -33,42 +33,42 @@ func connect() (*mgr.Mgr, error) {
 	return manager, err
 }
 
-func (controlManager) Install(ctx context.Context, spec Spec) (done Installed, err error) {
-	done = Installed{Definition: "the service " + name, Logs: "Event Viewer, Application log, source " + name}
+func (controlManager) Install(ctx context.Context, spec Spec) (installed Installed, err error) {
+	installed = Installed{Definition: "the service " + name, Logs: "Event Viewer, Application log, source " + name}
 	config := mgr.Config{
 		ServiceType: windows.SERVICE_WIN32_OWN_PROCESS, StartType: mgr.StartAutomatic, ErrorControl: mgr.ErrorNormal,
 		DisplayName: name, Description: description, BinaryPathName: windows.ComposeCommandLine(spec.Command),
 	}
 	if expanded, err := registry.ExpandString(config.BinaryPathName); err != nil || expanded != config.BinaryPathName {
-		return done, errors.New(
+		return installed, errors.New(
 			"an argument holds a %VARIABLE%, which Windows would fill in; put that server in an --mcp-config file")
 	}
 	manager, err := connect()
 	if err != nil {
-		return done, err
+		return installed, err
 	}
 	defer manager.Disconnect()
 	if config.ServiceStartName, config.Password, err = logOnAs(spec); err != nil {
-		return done, err
+		return installed, err
 	}
 	if err := spec.saveSettings(); err != nil {
-		return done, err
+		return installed, err
 	}
 	service, err := createOrChange(ctx, manager, config, spec.Command)
 	if err != nil {
-		return done, err
+		return installed, err
 	}
 	defer service.Close()
 	_ = eventlog.InstallAsEventCreate(name, eventlog.Error|eventlog.Warning|eventlog.Info) // an earlier install has
 	restart := []mgr.RecoveryAction{{Type: mgr.ServiceRestart, Delay: 5 * time.Second}}
 	if err := cmp.Or(service.SetRecoveryActions(restart, 60), service.SetRecoveryActionsOnNonCrashFailures(true)); err != nil {
-		done.Note = "Windows will not restart it after a failure: " + err.Error()
+		installed.Note = "Windows will not restart it after a failure: " + err.Error()
 	}
 	if err = service.Start(); errors.Is(err, windows.ERROR_SERVICE_LOGON_FAILED) {
 		err = fmt.Errorf("the service could not log on as %s; repeat this with the account's password, which is "+
 			"not its PIN", spec.User.Username)
 	}
-	return done, err
+	return installed, err
 }
 
 // createOrChange leaves a stopped service. An earlier one is not deleted, because

@@ -22,20 +22,20 @@ type Settings struct {
 }
 
 func (spec Spec) saveSettings() error {
-	draft, err := private.CreateTemp(spec.StateDir, ".service-*")
+	file, err := private.CreateTemp(spec.StateDir, ".service-*")
 	if err != nil {
 		return err
 	}
-	defer draft.Discard()
-	encoder := json.NewEncoder(draft)
+	defer file.Discard()
+	encoder := json.NewEncoder(file)
 	encoder.SetIndent("", "  ")
 	if spec.User != nil {
-		err = private.Give(draft.File, spec.User)
+		err = private.Chown(file.File, spec.User)
 	}
 	if err := cmp.Or(err, encoder.Encode(spec.Settings)); err != nil {
 		return err
 	}
-	return draft.Commit(filepath.Join(spec.StateDir, settingsFile))
+	return file.Commit(filepath.Join(spec.StateDir, settingsFile))
 }
 
 // LoadSettings reads those in stateDir.

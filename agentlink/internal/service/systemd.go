@@ -35,38 +35,38 @@ func (s systemd) control(ctx context.Context, args ...string) error {
 }
 
 func (s systemd) Install(ctx context.Context, spec Spec) (Installed, error) {
-	done := Installed{Definition: s.path(), Logs: "sudo journalctl --unit " + name}
+	installed := Installed{Definition: s.path(), Logs: "sudo journalctl --unit " + name}
 	if _, err := os.Stat(s.packaged); err == nil {
-		return done, fmt.Errorf(
+		return installed, fmt.Errorf(
 			"the agentlink package has a system service already, which takes its settings from /etc/default/%s. "+
 				"For one that runs as you, repeat this without sudo", name)
 	}
 	if strings.ContainsAny(spec.Command[0], "\"'\\\t\r\n") {
-		return done, fmt.Errorf("systemd runs no program that has a quote or backslash in its path; move %s",
+		return installed, fmt.Errorf("systemd runs no program that has a quote or backslash in its path; move %s",
 			spec.Command[0])
 	}
 	if err := s.control(ctx, "daemon-reload"); err != nil {
 		if s.system {
-			return done, fmt.Errorf(`%w. Without systemd, have your init system start "agentlink run"`, err)
+			return installed, fmt.Errorf(`%w. Without systemd, have your init system start "agentlink run"`, err)
 		}
-		return done, fmt.Errorf("%w. Where a user has no systemd session, as after su, repeat this with sudo", err)
+		return installed, fmt.Errorf("%w. Where a user has no systemd session, as after su, repeat this with sudo", err)
 	}
 	if err := writeDefinition(spec, s.path(), s.unit(spec)); err != nil {
-		return done, err
+		return installed, err
 	}
 	if !s.system {
-		done.Logs = "journalctl --user-unit " + name
+		installed.Logs = "journalctl --user-unit " + name
 		if control(ctx, "loginctl", "--no-ask-password", "enable-linger") != nil {
-			done.Note = `It runs only while you are logged in. To start it at boot, run: sudo loginctl enable-linger "$USER"`
+			installed.Note = `It runs only while you are logged in. To start it at boot, run: sudo loginctl enable-linger "$USER"`
 		}
 	}
 	for _, step := range [][]string{{"daemon-reload"}, {"enable", unitName}, {"restart", unitName}} {
 		if err := s.control(ctx, step...); err != nil {
-			return done, fmt.Errorf(`%s is written, but did not start; "agentlink service uninstall" removes it. %w`,
+			return installed, fmt.Errorf(`%s is written, but did not start; "agentlink service uninstall" removes it. %w`,
 				s.path(), err)
 		}
 	}
-	return done, nil
+	return installed, nil
 }
 
 func (s systemd) Uninstall(ctx context.Context) error {

@@ -40,7 +40,7 @@ func resetCommand(client *api.Client, name, short string, replace bool) *cobra.C
 					return err
 				}
 			}
-			if err := sysdir.Of("nexusd").Enter(client.DataDir); err != nil {
+			if err := sysdir.Of("nexusd").DropPrivileges(client.DataDir); err != nil {
 				return err
 			}
 			var link owner.Link

@@ -146,7 +146,7 @@ func restoreCommand(dataDir *string) *cobra.Command {
 				return err
 			}
 			next := `Start "nexusd serve" on it with the flags that it had.`
-			if service := sysdir.Of("nexusd"); service.Has(*dataDir) {
+			if service := sysdir.Of("nexusd"); service.Owns(*dataDir) {
 				next = service.HowToConfigure()
 			}
 			return cliutil.Print(cmd, report, func(w io.Writer) {
@@ -164,12 +164,12 @@ func restoreCommand(dataDir *string) *cobra.Command {
 // a backup.
 func prepareRestore(dataDir string) error {
 	service := sysdir.Of("nexusd")
-	if err := service.Enter(dataDir); err != nil {
+	if err := service.DropPrivileges(dataDir); err != nil {
 		return err
 	}
 	err := broker.CheckRestorable(dataDir)
 	switch {
-	case err == nil || !service.Has(dataDir):
+	case err == nil || !service.Owns(dataDir):
 		return err
 	case !service.Reachable():
 		return fmt.Errorf("%s belongs to the nexusd service; repeat this command with sudo", dataDir)

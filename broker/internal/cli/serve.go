@@ -35,7 +35,7 @@ func serveCommand(p Program, dataDir *string) *cobra.Command {
 		Args: cliutil.Args(0, 0),
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
 			config.DataDir = *dataDir
-			if err := sysdir.Of("nexusd").RefuseToStandIn(config.DataDir, "--data-dir"); err != nil {
+			if err := sysdir.Of("nexusd").CheckUser(config.DataDir, "--data-dir"); err != nil {
 				return err
 			}
 			if config.Log, err = cliutil.Logger(cmd); err != nil {

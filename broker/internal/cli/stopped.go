@@ -22,7 +22,7 @@ const serviceArchiveName = "archive-service"
 // archiveStopped streams a stopped broker's archive. The service's database must be opened as the
 // service's user, who cannot write where root wants the backup, so root leaves that half to a second process.
 func archiveStopped(dataDir, version string, w io.Writer) error {
-	if os.Geteuid() != 0 || !sysdir.Of("nexusd").Has(dataDir) {
+	if os.Geteuid() != 0 || !sysdir.Of("nexusd").Owns(dataDir) {
 		return broker.ArchiveStopped(dataDir, version, w)
 	}
 	self, err := os.Executable()
@@ -55,7 +55,7 @@ func serviceArchiveCommand(version string, dataDir *string) *cobra.Command {
 		Use: serviceArchiveName, Hidden: true, Args: cliutil.Args(0, 0),
 		RunE: func(*cobra.Command, []string) error {
 			signal.Ignore(syscall.SIGPIPE) // so that the database is closed if the reader gives up
-			if err := sysdir.Of("nexusd").Enter(*dataDir); err != nil {
+			if err := sysdir.Of("nexusd").DropPrivileges(*dataDir); err != nil {
 				return err
 			}
 			return broker.ArchiveStopped(*dataDir, version, os.Stdout)

@@ -170,7 +170,7 @@ func TestAnArchiveThatWouldNotOpenIsRefused(t *testing.T) {
 		_, err := read(rewritten(s, func(header *tar.Header, content string) string {
 			header.Name = strings.Replace(header.Name, c[0], c[1], 1)
 			return strings.Replace(content, c[0], c[1], 1)
-		}), nowhere)
+		}), discard)
 		if !strings.Contains(fmt.Sprint(err), c[2]) {
 			t.Errorf("with %q: %v", c[1], err)
 		}

@@ -16,8 +16,8 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 )
 
-// No key or value of the store is larger than largestField, and no label or sealing key than largestText.
-const largestField, largestText = 64 << 20, 64 << 10
+// No key or value of the store is larger than maxField, and no label or sealing key than maxText.
+const maxField, maxText = 64 << 20, 64 << 10
 
 // Summary describes an archive that has been read to its end.
 type Summary struct {
@@ -27,12 +27,12 @@ type Summary struct {
 }
 
 // target takes an archive's contents.
-type target struct {
+type sink struct {
 	record func(key string, value []byte) error
 	file   func(name string, mode fs.FileMode, content io.Reader) error
 }
 
-var nowhere = target{
+var discard = sink{
 	func(string, []byte) error { return nil },
 	func(string, fs.FileMode, io.Reader) error { return nil },
 }
@@ -40,7 +40,7 @@ var nowhere = target{
 var errNoArchive = errors.New("it is not a backup of nexusd")
 
 // read fails unless the archive is whole, and holds a data directory that this program would open.
-func read(r io.Reader, into target) (Summary, error) {
+func read(r io.Reader, into sink) (Summary, error) {
 	unpacked, err := gzip.NewReader(r)
 	if errors.Is(err, gzip.ErrHeader) {
 		return Summary{}, errNoArchive
@@ -71,7 +71,7 @@ func read(r io.Reader, into target) (Summary, error) {
 
 type reader struct {
 	*tar.Reader
-	into           target
+	into           sink
 	summary        Summary
 	format, secret []byte
 }
@@ -83,7 +83,7 @@ func (a *reader) readLabel() error {
 	case err != nil || header.Name != labelEntry:
 		return errNoArchive
 	}
-	if err := json.NewDecoder(io.LimitReader(a, largestText)).Decode(&a.summary.Label); err != nil {
+	if err := json.NewDecoder(io.LimitReader(a, maxText)).Decode(&a.summary.Label); err != nil {
 		return err
 	}
 	if a.summary.Layout != layout {
@@ -99,7 +99,7 @@ func (a *reader) readEntry(header *tar.Header) (err error) {
 	case header.Typeflag == tar.TypeReg && strings.HasPrefix(header.Name, recordsFolder):
 		return a.readRecords()
 	case header.Typeflag == tar.TypeReg && header.Name == store.SecretFile:
-		if a.secret, err = io.ReadAll(io.LimitReader(a, largestText)); err != nil {
+		if a.secret, err = io.ReadAll(io.LimitReader(a, maxText)); err != nil {
 			return err
 		}
 		content = strings.NewReader(string(a.secret))
@@ -137,7 +137,7 @@ func readField(r *bufio.Reader) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	if size > largestField {
+	if size > maxField {
 		return nil, errors.New("one of its records is damaged")
 	}
 	field := make([]byte, size)

@@ -16,8 +16,8 @@ import (
 	"github.com/nexusd/nexusd/internal/atomicfile"
 )
 
-// mostWork keeps a damaged header from having scrypt take over 1 GiB.
-const mostWork = 20
+// maxWorkFactor keeps a damaged header from having scrypt take over 1 GiB.
+const maxWorkFactor = 20
 
 // File is a backup that has been verified.
 type File struct {
@@ -38,16 +38,16 @@ func Verify(ctx context.Context, content io.ReaderAt, passphrase string) (*File,
 	if err != nil {
 		return nil, err
 	}
-	identity.SetMaxWorkFactor(mostWork)
+	identity.SetMaxWorkFactor(maxWorkFactor)
 	key, err := age.DecryptHeader(header, identity)
 	if _, wrong := errors.AsType[*age.NoIdentityMatchError](err); wrong {
 		return nil, errors.New("the passphrase is wrong")
 	} else if err != nil {
 		return nil, damaged(err)
 	}
-	forgetScrypt()
+	freeScryptMemory()
 	f.identity = age.NewInjectedFileKeyIdentity(key)
-	f.Summary, err = f.read(ctx, nowhere)
+	f.Summary, err = f.read(ctx, discard)
 	return f, err
 }
 
@@ -67,7 +67,7 @@ type readerFunc func([]byte) (int, error)
 
 func (f readerFunc) Read(buffer []byte) (int, error) { return f(buffer) }
 
-func (f *File) read(ctx context.Context, into target) (Summary, error) {
+func (f *File) read(ctx context.Context, into sink) (Summary, error) {
 	plain, err := age.Decrypt(f.reader(ctx), f.identity)
 	if err != nil {
 		return Summary{}, damaged(err)
@@ -83,7 +83,7 @@ func (f *File) read(ctx context.Context, into target) (Summary, error) {
 // Restore fills an empty directory. The data keeps its format, so the nexusd that made the backup can open it.
 func (f *File) Restore(ctx context.Context, dataDir string) error {
 	return store.Load(dataDir, func(put func(string, []byte) error) error {
-		_, err := f.read(ctx, target{put, func(name string, mode fs.FileMode, content io.Reader) error {
+		_, err := f.read(ctx, sink{put, func(name string, mode fs.FileMode, content io.Reader) error {
 			path := filepath.Join(dataDir, name)
 			if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
 				return err

@@ -18,11 +18,11 @@ import (
 )
 
 const (
-	// typedWork is scrypt's cost for a passphrase that a person chose. It takes 128 MiB, half of age's own, which a
+	// passphraseWorkFactor is scrypt's cost for a passphrase that a person chose. It takes 128 MiB, half of age's own, which a
 	// small server may not have.
-	typedWork = 17
-	// randomWork is for a sealing key, which nobody can guess.
-	randomWork = 10
+	passphraseWorkFactor = 17
+	// keyWorkFactor is for a sealing key, which nobody can guess.
+	keyWorkFactor = 10
 	// upgradeFolder, in the data directory, has the backups that migrations took.
 	upgradeFolder = "backups"
 )
@@ -35,7 +35,7 @@ func (s Source) Archive(w io.Writer) error { return s.Write(w, func() {}) }
 
 // Encrypt writes a backup to w. It checks the archive as a restore would, and gives one that fails no end.
 func Encrypt(w io.Writer, passphrase string, archive Archiver) (Summary, error) {
-	return encrypt(w, passphrase, typedWork, archive)
+	return encrypt(w, passphrase, passphraseWorkFactor, archive)
 }
 
 func encrypt(w io.Writer, passphrase string, work int, archive Archiver) (Summary, error) {
@@ -48,21 +48,21 @@ func encrypt(w io.Writer, passphrase string, work int, archive Archiver) (Summar
 	if err != nil {
 		return Summary{}, err
 	}
-	forgetScrypt()
+	freeScryptMemory()
 	plain, pipe := io.Pipe()
 	var archiving sync.WaitGroup
 	archiving.Go(func() { pipe.CloseWithError(archive(pipe)) })
 	defer archiving.Wait()
 	defer plain.Close()
-	summary, err := read(io.TeeReader(plain, encrypted), nowhere)
+	summary, err := read(io.TeeReader(plain, encrypted), discard)
 	if err != nil {
 		return Summary{}, err
 	}
 	return summary, encrypted.Close()
 }
 
-// forgetScrypt keeps the garbage collector from letting the heap grow to twice what scrypt took.
-func forgetScrypt() { runtime.GC() }
+// freeScryptMemory keeps the garbage collector from letting the heap grow to twice what scrypt took.
+func freeScryptMemory() { runtime.GC() }
 
 // CheckNew refuses a path at which Save would fail, so that this is known before a passphrase is typed.
 func CheckNew(path string) error {
@@ -82,7 +82,7 @@ func errExists(path string) error {
 // Save is Encrypt into a new file, which appears whole or not at all. It does not fill the disk of dataDir.
 func Save(path, dataDir, passphrase string, archive Archiver) (summary Summary, err error) {
 	err = atomicfile.WriteNew(path, 0o600, func(file io.Writer) error {
-		if shareDisk(filepath.Dir(path), dataDir) {
+		if sameDevice(filepath.Dir(path), dataDir) {
 			file = store.Sparing(file, dataDir)
 		}
 		summary, err = Encrypt(file, passphrase, archive)
@@ -94,7 +94,7 @@ func Save(path, dataDir, passphrase string, archive Archiver) (summary Summary, 
 	return summary, err
 }
 
-func shareDisk(a, b string) bool {
+func sameDevice(a, b string) bool {
 	var first, second syscall.Stat_t
 	return syscall.Stat(a, &first) == nil && syscall.Stat(b, &second) == nil && first.Dev == second.Dev
 }
@@ -111,7 +111,7 @@ func (s Source) BeforeUpgrade(formats string) (string, error) {
 	err := os.MkdirAll(dir, 0o700)
 	if err == nil {
 		err = atomicfile.Write(path, 0o600, func(file io.Writer) error {
-			_, err := encrypt(store.Sparing(file, s.DataDir), s.Store.SealingKey(), randomWork, s.Archive)
+			_, err := encrypt(store.Sparing(file, s.DataDir), s.Store.SealingKey(), keyWorkFactor, s.Archive)
 			return err
 		})
 	}

@@ -10,7 +10,7 @@ import (
 )
 
 // skew is how far a node's clock is ahead of the broker's.
-type skew struct {
+type clockOffset struct {
 	node string
 	by   time.Duration
 }
@@ -22,13 +22,13 @@ func lastWrite(log *audit.Log) time.Time {
 }
 
 // checkClock has no time server to ask. It goes by what was written earlier, and by the nodes' majority.
-func checkClock(written time.Time, skews []skew) (found findings) {
+func checkClock(written time.Time, offsets []clockOffset) (found findings) {
 	if ahead := time.Until(written); ahead > diag.ClockTolerance {
 		found = append(found, diag.Clock.Warned("Unless the clock was wrong then and is right now, "+diag.SetClock+".",
 			"The clock has gone back: the broker has written data that is dated %s from now.", diag.Span(ahead)))
 	}
-	var ahead, behind []skew
-	for _, s := range skews {
+	var ahead, behind []clockOffset
+	for _, s := range offsets {
 		if s.by > diag.ClockTolerance {
 			ahead = append(ahead, s)
 		} else if s.by < -diag.ClockTolerance {
@@ -40,11 +40,11 @@ func checkClock(written time.Time, skews []skew) (found findings) {
 		majority = behind
 	}
 	switch {
-	case len(majority) > 1 && 2*len(majority) > len(skews):
-		slices.SortFunc(majority, func(a, b skew) int { return cmp.Compare(a.by, b.by) })
+	case len(majority) > 1 && 2*len(majority) > len(offsets):
+		slices.SortFunc(majority, func(a, b clockOffset) int { return cmp.Compare(a.by, b.by) })
 		return append(found, diag.Clock.Failed("On the broker's machine, "+diag.SetClock+".",
 			"The broker's clock is about %s those of %d of %d nodes. Second factors and all that expires depend on it.",
-			diag.Offset(-majority[len(majority)/2].by), len(majority), len(skews)))
+			diag.Offset(-majority[len(majority)/2].by), len(majority), len(offsets)))
 	case len(off) > 0:
 		g := group{example: "its clock is " + diag.Offset(off[0].by) + " the broker's"}
 		for _, s := range off {
@@ -54,10 +54,10 @@ func checkClock(written time.Time, skews []skew) (found findings) {
 			"With another time than the broker"))
 	case len(found) > 0:
 		return found
-	case len(skews) == 0:
+	case len(offsets) == 0:
 		return findings{
 			diag.Clock.Passed("The clock has not gone back. No agentlink node is there to compare it with."),
 		}
 	}
-	return findings{diag.Clock.Passed("The clock agrees with that of %s.", countNodes(len(skews)))}
+	return findings{diag.Clock.Passed("The clock agrees with that of %s.", countNodes(len(offsets)))}
 }

@@ -20,10 +20,10 @@ func checkDisk(dataDir string) diag.Finding {
 		return diskCheck.Failed("Mount its disk for writing, and give the folder to the user that runs the broker.",
 			"%s cannot be written: %v.", dataDir, err)
 	}
-	return judgeSpace(dataDir, space.Free, space.Threshold)
+	return checkFreeSpace(dataDir, space.Free, space.Threshold)
 }
 
-func judgeSpace(dataDir string, free, threshold int64) diag.Finding {
+func checkFreeSpace(dataDir string, free, threshold int64) diag.Finding {
 	const fix = `Free some space, or enlarge the disk. "nexusd plugin list" shows what plugins store, and --audit-max-size bounds the audit log.`
 	has, needs := humanize.IBytes(uint64(free)), humanize.IBytes(uint64(threshold))
 	switch {

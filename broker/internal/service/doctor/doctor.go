@@ -89,7 +89,7 @@ func (d *Doctor) Run(ctx context.Context, wait time.Duration) (diag.Report, erro
 	calling.Wait()
 	return diag.NewReport(
 		findings{d.describe(), checkCertificate(d.Network)}, outside,
-		findings{checkDisk(d.DataDir)}, checkClock(lastWrite(d.Audit), round.skews),
+		findings{checkDisk(d.DataDir)}, checkClock(lastWrite(d.Audit), round.offsets),
 		checkPlugins(d.Plugins.List(), d.PluginQuota), round.findings(),
 	), ctx.Err()
 }

@@ -39,18 +39,18 @@ func must(t *testing.T, err error) {
 }
 
 // crowd is the link of every node of a fleet.
-type crowd struct {
+type fakeLink struct {
 	fleet.Link
-	deaf bool
+	silent bool
 
 	mu         sync.Mutex
 	open, most int
 }
 
-func (*crowd) Status() fleet.Status { return fleet.Status{Online: true} }
+func (*fakeLink) Status() fleet.Status { return fleet.Status{Online: true} }
 
-func (c *crowd) Request(ctx context.Context, _, _, _ string, _ mcp.Raw) (mcp.Raw, error) {
-	if !c.deaf {
+func (c *fakeLink) Request(ctx context.Context, _, _, _ string, _ mcp.Raw) (mcp.Raw, error) {
+	if !c.silent {
 		return mcp.Raw("{}"), nil
 	}
 	c.mu.Lock()
@@ -64,7 +64,7 @@ func (c *crowd) Request(ctx context.Context, _, _, _ string, _ mcp.Raw) (mcp.Raw
 	return nil, ctx.Err()
 }
 
-func TestALargeFleetIsCalledInBoundsAndToldInBrief(t *testing.T) {
+func TestALargeFleetIsCalledWithinBoundsAndSummarized(t *testing.T) {
 	t.Parallel()
 	const size = 5_000
 	db, err := store.Open(t.TempDir(), zerolog.Nop())
@@ -76,17 +76,17 @@ func TestALargeFleetIsCalledInBoundsAndToldInBrief(t *testing.T) {
 		}
 		return err
 	}))
-	link := &crowd{}
+	link := &fakeLink{}
 	nodes, err := fleet.Open(fleet.Options{
 		Store: db, Catalog: &catalog.Builder{}, NewLink: func(*fleet.Node) fleet.Link { return link },
 	})
 	must(t, err)
 	expect(t, callNodes(t.Context(), nodes.Nodes(), time.Minute).findings()[0], diag.OK, "5000 of 5000 nodes")
 
-	link.deaf = true
+	link.silent = true
 	r := callNodes(t.Context(), nodes.Nodes(), 20*time.Millisecond)
 	called, left := len(r.byState[silent].names), len(r.byState[unasked].names)
-	if called+left != size || called > (waitsInARound+1)*callsAtOnce+1 || link.most > callsAtOnce {
+	if called+left != size || called > (maxWaits+1)*maxConcurrentCalls+1 || link.most > maxConcurrentCalls {
 		t.Errorf("%d called, %d at once; %d left", called, link.most, left)
 	}
 	found := r.findings()
@@ -96,15 +96,15 @@ func TestALargeFleetIsCalledInBoundsAndToldInBrief(t *testing.T) {
 	}
 }
 
-func TestTheDiskIsJudgedByItsFreeSpace(t *testing.T) {
+func TestDiskLevelsFollowFreeSpace(t *testing.T) {
 	dir := t.TempDir()
 	if space, err := store.Room(dir); err != nil || space.Free <= 0 {
 		t.Errorf("got %+v, %v", space, err)
 	}
 	expect(t, checkDisk(filepath.Join(dir, "gone")), diag.Fail, "cannot be written")
-	expect(t, judgeSpace(dir, 99<<20, 100<<20), diag.Fail, "Only 99 MiB")
-	expect(t, judgeSpace(dir, 100<<20, 100<<20), diag.Warn, "100 MiB is free")
-	expect(t, judgeSpace(dir, 2<<30, 100<<20), diag.OK, "2.0 GiB")
+	expect(t, checkFreeSpace(dir, 99<<20, 100<<20), diag.Fail, "Only 99 MiB")
+	expect(t, checkFreeSpace(dir, 100<<20, 100<<20), diag.Warn, "100 MiB is free")
+	expect(t, checkFreeSpace(dir, 2<<30, 100<<20), diag.OK, "2.0 GiB")
 }
 
 type loopback struct{}

@@ -59,7 +59,7 @@ type round struct {
 	doubled, serversDown, setAside group
 	mismatched                     group
 	slowest                        time.Duration
-	skews                          []skew
+	offsets                        []clockOffset
 }
 
 func summarize(nodes []*fleet.Node, replies []reply) *round {
@@ -67,8 +67,8 @@ func summarize(nodes []*fleet.Node, replies []reply) *round {
 	for i, node := range nodes {
 		name, reply := node.Record().Name, replies[i]
 		r.byState[reply.state].add(name, reply.cause)
-		if reply.skew != nil {
-			r.skews = append(r.skews, skew{name, *reply.skew})
+		if reply.clockOffset != nil {
+			r.offsets = append(r.offsets, clockOffset{name, *reply.clockOffset})
 		}
 		if warning := node.Link.Status().Warning; strings.HasPrefix(warning, string(fault.VersionMismatch)) {
 			r.mismatched.add(name, warning)
@@ -93,7 +93,7 @@ func (r *round) noteOffer(name string, offer *fleet.Offer) {
 }
 
 func (r *round) findings() (found findings) {
-	const lookThere = `Run "agentlink status" on each, or read its AgentDock's log.`
+	const checkNode = `Run "agentlink status" on each, or read its AgentDock's log.`
 	count := func(s state) int { return len(r.byState[s].names) }
 	enabled := r.paired - count(disabled)
 	switch {
@@ -123,12 +123,12 @@ func (r *round) findings() (found findings) {
 		},
 		{
 			&r.byState[lost], offline, "Offline, after losing the link",
-			"See that the machine is awake and on the network. " + lookThere,
+			"See that the machine is awake and on the network. " + checkNode,
 		},
 		{
 			&r.byState[stopped], offline, "Offline",
 			`Start agentlink or AgentDock there; "nexusd node remove NODE" forgets one that is gone for good. ` +
-				lookThere,
+				checkNode,
 		},
 		{
 			&r.byState[declined], nodeCheck.Warned, "Linked, but not taking this call",

@@ -13,15 +13,15 @@ import (
 func checkPlugins(plugins []pluginhost.Info, quota int64) (found findings) {
 	var running []string
 	for _, p := range plugins {
-		mend := fmt.Sprintf(
+		fix := fmt.Sprintf(
 			`"nexusd plugin list" shows its last output. Mend that and run "nexusd plugin restart %[1]s", or run "nexusd plugin disable %[1]s".`, p.Name)
 		switch cause := cmp.Or(p.LastError, "it has just ended"); {
 		case p.State == pluginhost.Disabled:
 			continue
 		case p.State == pluginhost.CrashLoop:
-			found = append(found, pluginCheck.Failed(mend, "%s keeps crashing: %.300s.", p.Name, cause))
+			found = append(found, pluginCheck.Failed(fix, "%s keeps crashing: %.300s.", p.Name, cause))
 		case p.State == pluginhost.Restarting:
-			found = append(found, pluginCheck.Warned(mend, "%s is being started again: %.300s.", p.Name, cause))
+			found = append(found, pluginCheck.Warned(fix, "%s is being started again: %.300s.", p.Name, cause))
 		case p.State != pluginhost.Running:
 			found = append(found,
 				pluginCheck.Warned("Look again in a moment; its calls wait meanwhile.", "%s is %s.", p.Name, p.State))

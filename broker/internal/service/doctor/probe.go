@@ -22,7 +22,7 @@ const (
 	linkProbePath = wire.LinkPath + "/probe/"
 
 	eventStream = "text/event-stream"
-	greeting    = ": probe\n\n"
+	probeEvent  = ": probe\n\n"
 )
 
 // probe is the broker's end of the requests that one run makes to the public URL.
@@ -31,11 +31,11 @@ type probe struct {
 	network Network
 	ctx     context.Context
 	end     context.CancelFunc
-	last    atomic.Pointer[sighting]
+	last    atomic.Pointer[seenRequest]
 }
 
 // sighting is a request as it arrived.
-type sighting struct {
+type seenRequest struct {
 	source netip.AddrPort
 	// forwarded is whether source is what a trusted proxy has named.
 	forwarded     bool
@@ -66,7 +66,7 @@ func (d *Doctor) Register(mux *web.Mux) {
 }
 
 func (p *probe) serveRequest(w http.ResponseWriter, r *http.Request) {
-	seen := &sighting{forwarded: p.network.Forwarded(r), hops: p.network.Hops(r), authorization: web.Bearer(r)}
+	seen := &seenRequest{forwarded: p.network.Forwarded(r), hops: p.network.Hops(r), authorization: web.Bearer(r)}
 	from, _ := netip.ParseAddrPort(r.RemoteAddr) // web.Source has the address
 	seen.source = netip.AddrPortFrom(web.Source(r), from.Port())
 	seen.bodyBytes, _ = io.Copy(io.Discard, io.LimitReader(r.Body, uploadSize)) // the count shows a failure
@@ -77,7 +77,7 @@ func (p *probe) serveRequest(w http.ResponseWriter, r *http.Request) {
 	}
 	// The stream stays open, so its first event arrives only if nothing waits for its end.
 	web.StartStream(w, eventStream)
-	_ = web.Flush(w, r, []byte(greeting)) // the doctor notices
+	_ = web.Flush(w, r, []byte(probeEvent)) // the doctor notices
 	select {
 	case <-r.Context().Done():
 	case <-p.ctx.Done():

@@ -10,11 +10,11 @@ import (
 
 // arrival is one request, as both of its ends saw it.
 type arrival struct {
-	*sighting
+	*seenRequest
 	sender netip.AddrPort
 }
 
-func (a *arrival) noteSender(ctx context.Context) context.Context {
+func (a *arrival) traceSender(ctx context.Context) context.Context {
 	return httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(got httptrace.GotConnInfo) {
 		local, _ := netip.ParseAddrPort(got.Conn.LocalAddr().String()) // the zero address equals no source
 		a.sender = netip.AddrPortFrom(local.Addr().Unmap().WithZone(""), local.Port())
@@ -22,7 +22,7 @@ func (a *arrival) noteSender(ctx context.Context) context.Context {
 }
 
 // checkProxy asks whether the broker learns a client's true address, on which its limits on guessing rest.
-func (v *visit) checkProxy(ctx context.Context, a *arrival, ownCertificate bool) diag.Finding {
+func (v *urlChecker) checkProxy(ctx context.Context, a *arrival, ownCertificate bool) diag.Finding {
 	const setHeader = `Have the proxy add the client's address. In nginx: "proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for;"`
 	const shared = "all clients count as one address, and one of them can use up everybody's tries at signing in"
 	source := a.source.Addr()
@@ -39,7 +39,7 @@ func (v *visit) checkProxy(ctx context.Context, a *arrival, ownCertificate bool)
 		return proxyCheck.Passed("Requests arrive directly.")
 	}
 	// This address is set aside for examples, and only ever stands in a header.
-	if claim, err := v.knock(ctx, nil, "X-Forwarded-For", "192.0.2.1"); err == nil && claim.forwarded {
+	if claim, err := v.sendProbe(ctx, nil, "X-Forwarded-For", "192.0.2.1"); err == nil && claim.forwarded {
 		return proxyCheck.Failed(setHeader+" If it cannot, take it out of --trusted-proxies.",
 			"The trusted proxy at %s passes on whatever address a client claims, so the limits on guessing "+
 				"do not hold.", source)

@@ -36,20 +36,20 @@ func send(
 	return client.Do(req)
 }
 
-func (v *visit) at(path string) string { return v.route.URL.String() + path }
+func (v *urlChecker) at(path string) string { return v.route.URL.String() + path }
 
-// strayAnswer is one that did not come from the probe.
-type strayAnswer struct {
-	status  int
-	refusal *fault.Error // nil unless a broker has answered
+// unexpectedResponse is one that did not come from the probe.
+type unexpectedResponse struct {
+	status    int
+	brokerErr *fault.Error // nil unless a broker has answered
 }
 
-func (s strayAnswer) Error() string {
+func (s unexpectedResponse) Error() string {
 	return strings.TrimSpace(fmt.Sprint("the answer is ", s.status, " ", http.StatusText(s.status)))
 }
 
 // knock returns a request to the probe as this broker saw it.
-func (v *visit) knock(ctx context.Context, body []byte, headers ...string) (*sighting, error) {
+func (v *urlChecker) sendProbe(ctx context.Context, body []byte, headers ...string) (*seenRequest, error) {
 	v.probe.last.Store(nil)
 	resp, err := send(ctx, v.client, http.MethodPost, v.at(mcpProbePath+v.probe.secret), body, headers...)
 	if err != nil {
@@ -59,24 +59,24 @@ func (v *visit) knock(ctx context.Context, body []byte, headers ...string) (*sig
 	if seen := v.probe.last.Load(); seen != nil && resp.StatusCode == http.StatusNoContent {
 		return seen, nil
 	}
-	refusal, _ := errors.AsType[*fault.Error](fault.FromResponse(resp))
-	return nil, strayAnswer{resp.StatusCode, refusal}
+	brokerErr, _ := errors.AsType[*fault.Error](fault.FromResponse(resp))
+	return nil, unexpectedResponse{resp.StatusCode, brokerErr}
 }
 
 // arrive returns nil unless the public URL leads to this very process.
-func (v *visit) arrive(ctx context.Context) (*arrival, diag.Finding) {
+func (v *urlChecker) checkArrival(ctx context.Context) (*arrival, diag.Finding) {
 	const marker = "probe"
 	a := &arrival{}
 	var err error
-	a.sighting, err = v.knock(a.noteSender(ctx), nil, "Authorization", "Bearer "+marker)
+	a.seenRequest, err = v.sendProbe(a.traceSender(ctx), nil, "Authorization", "Bearer "+marker)
 	forward := fmt.Sprintf("Have every path of that address forwarded to %s, with no sign-in or redirect of a "+
 		"proxy's own; or correct --public-url.", v.Network.Addr)
-	switch stray, _ := errors.AsType[strayAnswer](err); {
-	case stray.refusal != nil && stray.refusal.Code == fault.Forbidden:
+	switch unexpected, _ := errors.AsType[unexpectedResponse](err); {
+	case unexpected.brokerErr != nil && unexpected.brokerErr.Code == fault.Forbidden:
 		return nil, urlCheck.Failed(
 			`Unless it is another broker that refuses, name the proxy in --trusted-proxies, and have it pass the host on. In nginx: "proxy_set_header Host $http_host;"`,
-			"%s is refused on arrival: %.300s", v.route.URL, stray.refusal.Message)
-	case stray.refusal != nil:
+			"%s is refused on arrival: %.300s", v.route.URL, unexpected.brokerErr.Message)
+	case unexpected.brokerErr != nil:
 		return nil, urlCheck.Failed(
 			"Stop the other broker, or point the name, the router or the proxy at this one; or correct --public-url.",
 			"%s leads to another broker.", v.route.URL)
@@ -90,7 +90,7 @@ func (v *visit) arrive(ctx context.Context) (*arrival, diag.Finding) {
 }
 
 // checkOAuth takes a client's first steps. It compares the URLs that it is given, and follows none.
-func (v *visit) checkOAuth(ctx context.Context) diag.Finding {
+func (v *urlChecker) checkOAuth(ctx context.Context) diag.Finding {
 	const resourcePath, serverPath = "/.well-known/oauth-protected-resource/mcp", "/.well-known/oauth-authorization-server"
 	resp, err := send(ctx, v.client, http.MethodPost, v.at("/mcp"), nil)
 	if err == nil {
@@ -114,14 +114,14 @@ func (v *visit) checkOAuth(ctx context.Context) diag.Finding {
 	return oauthCheck.Passed("Clients can discover where to sign in.")
 }
 
-func (v *visit) expect(ctx context.Context, path, member, want string) error {
+func (v *urlChecker) expect(ctx context.Context, path, member, want string) error {
 	resp, err := send(ctx, v.client, http.MethodGet, v.at(path), nil)
 	if err != nil {
 		return err
 	}
 	defer resp.Body.Close()
 	if resp.StatusCode != http.StatusOK {
-		return strayAnswer{status: resp.StatusCode}
+		return unexpectedResponse{status: resp.StatusCode}
 	}
 	var document map[string]any
 	if json.NewDecoder(io.LimitReader(resp.Body, 64<<10)).Decode(&document) != nil || document[member] != want {
@@ -130,7 +130,7 @@ func (v *visit) expect(ctx context.Context, path, member, want string) error {
 	return nil
 }
 
-func (v *visit) checkWebSocket(ctx context.Context) diag.Finding {
+func (v *urlChecker) checkWebSocket(ctx context.Context) diag.Finding {
 	ctx, cancel := context.WithTimeout(ctx, diag.StepTimeout(v.route.Wait))
 	defer cancel()
 	//nolint:bodyclose // the library owns the body
@@ -139,11 +139,11 @@ func (v *visit) checkWebSocket(ctx context.Context) diag.Finding {
 	switch {
 	case err == nil:
 		defer socket.CloseNow()
-		if err = socket.Write(ctx, websocket.MessageBinary, []byte(greeting)); err == nil {
+		if err = socket.Write(ctx, websocket.MessageBinary, []byte(probeEvent)); err == nil {
 			_, _, err = socket.Read(ctx)
 		}
 	case resp != nil && resp.StatusCode != http.StatusSwitchingProtocols:
-		err = strayAnswer{status: resp.StatusCode}
+		err = unexpectedResponse{status: resp.StatusCode}
 	}
 	if err != nil {
 		return diag.WebSocket.Failed(diag.PassUpgrades,
@@ -152,16 +152,16 @@ func (v *visit) checkWebSocket(ctx context.Context) diag.Finding {
 	return diag.WebSocket.Passed("A WebSocket gets through, both ways.")
 }
 
-func (v *visit) checkStream(ctx context.Context) diag.Finding {
+func (v *urlChecker) checkStream(ctx context.Context) diag.Finding {
 	ctx, cancel := context.WithTimeout(ctx, v.route.Wait)
 	defer cancel()
 	resp, err := send(ctx, v.client, http.MethodPost, v.at(mcpProbePath+v.probe.secret), nil, "Accept", eventStream)
 	if err == nil {
 		defer resp.Body.Close()
 		if resp.StatusCode != http.StatusOK {
-			err = strayAnswer{status: resp.StatusCode}
+			err = unexpectedResponse{status: resp.StatusCode}
 		} else {
-			_, err = io.ReadFull(resp.Body, make([]byte, len(greeting)))
+			_, err = io.ReadFull(resp.Body, make([]byte, len(probeEvent)))
 		}
 	}
 	if err != nil {
@@ -173,10 +173,10 @@ func (v *visit) checkStream(ctx context.Context) diag.Finding {
 	return streamCheck.Passed("Events arrive while their stream is open.")
 }
 
-func (v *visit) checkUpload(ctx context.Context) diag.Finding {
+func (v *urlChecker) checkUpload(ctx context.Context) diag.Finding {
 	size := min(uploadSize, v.MaxRequest)
 	// Asking first lets a refusal arrive before the connection is cut.
-	seen, err := v.knock(ctx, make([]byte, size), "Expect", "100-continue")
+	seen, err := v.sendProbe(ctx, make([]byte, size), "Expect", "100-continue")
 	if err != nil || seen.bodyBytes != size {
 		return uploadCheck.Warned(
 			fmt.Sprintf(`Let the proxy take requests of %s. In nginx: "client_max_body_size %dk;"`,

@@ -15,10 +15,10 @@ import (
 
 const (
 	// statusTarget is a call that both kinds of node answer themselves, and that runs no tool.
-	statusTarget = "/internal/runtime/status"
-	callsAtOnce  = 256
+	statusTarget       = "/internal/runtime/status"
+	maxConcurrentCalls = 256
 	// After this many waits no further call starts, so that a fleet of silent nodes cannot hold up the report.
-	waitsInARound = 3
+	maxWaits = 3
 )
 
 // state is what came of calling a node.
@@ -40,14 +40,14 @@ type reply struct {
 	cause string
 	took  time.Duration
 	// skew is nil for a node that does not tell its time.
-	skew *time.Duration
+	clockOffset *time.Duration
 }
 
 // callNodes goes straight to each link: an audit record for each node of each run would crowd out those that matter.
 func callNodes(ctx context.Context, nodes []*fleet.Node, wait time.Duration) *round {
-	replies, lastStart := make([]reply, len(nodes)), time.Now().Add(waitsInARound*wait)
+	replies, lastStart := make([]reply, len(nodes)), time.Now().Add(maxWaits*wait)
 	var calls errgroup.Group
-	calls.SetLimit(callsAtOnce)
+	calls.SetLimit(maxConcurrentCalls)
 	for i, node := range nodes {
 		switch online := node.Link.Status().Online; {
 		case !node.Record().Enabled:
@@ -82,7 +82,7 @@ func call(ctx context.Context, link fleet.Link, wait time.Duration) reply {
 	}
 	r := reply{took: time.Since(asked)}
 	if theirs, err := time.Parse(time.RFC3339, mcp.AsObject(status).Text("time")); err == nil {
-		r.skew = new(diag.Skew(theirs, asked, asked.Add(r.took)))
+		r.clockOffset = new(diag.Skew(theirs, asked, asked.Add(r.took)))
 	}
 	return r
 }

@@ -61,7 +61,7 @@ func (s Stopped) Examine(ctx context.Context) diag.Report {
 	case errors.Is(err, fs.ErrNotExist):
 		never := brokerCheck.Failed(start+" If it runs elsewhere, name its --data-dir.",
 			"No broker has ever run on %s.", s.DataDir)
-		return diag.NewReport(findings{never}, s.checkNetwork(ctx), findings{checkDisk(nearestFolder(s.DataDir))})
+		return diag.NewReport(findings{never}, s.checkNetwork(ctx), findings{checkDisk(existingAncestor(s.DataDir))})
 	case err != nil:
 		return diag.NewReport(
 			findings{brokerCheck.Failed("Run this command as the user that runs the broker, with its --data-dir.",
@@ -79,7 +79,7 @@ func (s Stopped) Examine(ctx context.Context) diag.Report {
 				"The database does not open without sealing.key: %s.", diag.Cause(err)))
 	}
 	return diag.NewReport(found, s.checkNetwork(ctx), findings{checkDisk(s.DataDir)},
-		checkClock(newestFile(filepath.Join(s.DataDir, store.DatabaseFolder)), nil))
+		checkClock(newestModTime(filepath.Join(s.DataDir, store.DatabaseFolder)), nil))
 }
 
 func (s Stopped) checkNetwork(ctx context.Context) (found findings) {
@@ -105,11 +105,11 @@ func (s Stopped) checkFiles() diag.Finding {
 		return certificateCheck.Failed("Name a matching pair in PEM, which the broker's user may read.",
 			"--tls-cert and --tls-key cannot be used: %v.", err)
 	}
-	return certificateCheck.Lifetime(pair.Leaf, renewals[diag.FromFiles])
+	return certificateCheck.Lifetime(pair.Leaf, renewalFixes[diag.FromFiles])
 }
 
-// nearestFolder is the one in which path would be made.
-func nearestFolder(path string) string {
+// existingAncestor is the one in which path would be made.
+func existingAncestor(path string) string {
 	for {
 		if _, err := os.Stat(path); err == nil || path == filepath.Dir(path) {
 			return path
@@ -118,7 +118,7 @@ func nearestFolder(path string) string {
 	}
 }
 
-func newestFile(dir string) (newest time.Time) {
+func newestModTime(dir string) (newest time.Time) {
 	entries, _ := os.ReadDir(dir) // with no file, the clock has no witness
 	for _, entry := range entries {
 		if info, err := entry.Info(); err == nil && info.ModTime().After(newest) {

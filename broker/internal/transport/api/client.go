@@ -22,7 +22,7 @@ var ErrNoBroker = errors.New("no broker is running")
 
 // ErrOtherUser refuses a command on another user's data directory.
 func ErrOtherUser(dataDir string) error {
-	if sysdir.Of("nexusd").Has(dataDir) {
+	if sysdir.Of("nexusd").Owns(dataDir) {
 		return fmt.Errorf(`%s belongs to the nexusd service; repeat this command after "sudo -u nexusd"`, dataDir)
 	}
 	return fmt.Errorf("%s belongs to another user; run this command as the user that runs the broker", dataDir)
@@ -80,7 +80,7 @@ func (c Client) howToFindOne() string {
 	switch service := sysdir.Of("nexusd"); {
 	case service.Dir == "":
 		return `start one with "nexusd serve", or name its --data-dir`
-	case service.Has(c.DataDir):
+	case service.Owns(c.DataDir):
 		return `start it with "sudo systemctl start nexusd"; "sudo journalctl --unit nexusd" has its log`
 	case service.Reachable():
 		return "for the system service's, add --data-dir " + service.Dir

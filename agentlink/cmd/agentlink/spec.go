@@ -28,7 +28,7 @@ var accountVariables = []string{"HOME", "USER", "LOGNAME", "USERNAME", "USERPROF
 
 // serviceCommandLine repeats the flags that were set, by the command line or by variables.
 func serviceCommandLine(stateDir string, runFlags []*pflag.Flag, args []string) ([]string, error) {
-	program, err := ownPath()
+	program, err := executablePath()
 	if err != nil {
 		return nil, err
 	}
@@ -59,8 +59,8 @@ func serviceCommandLine(stateDir string, runFlags []*pflag.Flag, args []string) 
 	return line, nil
 }
 
-// ownPath prefers the name that was typed to the file behind it, since a link outlasts an upgrade.
-func ownPath() (string, error) {
+// executablePath prefers the name that was typed to the file behind it, since a link outlasts an upgrade.
+func executablePath() (string, error) {
 	path, err := os.Executable()
 	if err != nil {
 		return "", err
@@ -76,7 +76,7 @@ func ownPath() (string, error) {
 	return path, nil
 }
 
-func keptSettings(config agentlink.Config, asked []string) (settings service.Settings, err error) {
+func captureSettings(config agentlink.Config, asked []string) (settings service.Settings, err error) {
 	for _, name := range asked {
 		if _, set := os.LookupEnv(name); !set {
 			name, _, _ = strings.Cut(name, "=") // what follows may be a key

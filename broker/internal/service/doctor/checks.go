@@ -9,7 +9,7 @@ import (
 )
 
 // renewals are the fixes for an old certificate.
-var renewals = map[diag.CertificateSource]string{
+var renewalFixes = map[diag.CertificateSource]string{
 	diag.FromACME: "Let the CA reach ports 80 and 443 at the domain's address. " +
 		"The broker keeps trying, and a restart tries at once.",
 	diag.FromFiles: "Put a renewed pair in the files of --tls-cert and --tls-key. " +
@@ -37,7 +37,7 @@ func (d *Doctor) describe() diag.Finding {
 
 func checkCertificate(e Edge) diag.Finding {
 	leaf, source := e.Certificate()
-	problem, renew := e.RenewalProblem(), renewals[source]
+	problem, renew := e.RenewalProblem(), renewalFixes[source]
 	switch {
 	case source == diag.NoTLS:
 		return certificateCheck.Skipped("The broker serves plain HTTP, and has no certificate of its own.")

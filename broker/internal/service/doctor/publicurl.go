@@ -16,7 +16,7 @@ import (
 )
 
 // visit comes to the broker by its public URL, as a client or a node would.
-type visit struct {
+type urlChecker struct {
 	*Doctor
 	probe *probe
 	route diag.Route
@@ -24,11 +24,11 @@ type visit struct {
 	client *http.Client
 }
 
-func (d *Doctor) newVisit(p *probe, wait time.Duration) *visit {
-	return &visit{Doctor: d, probe: p, route: diag.Route{URL: publicURL(d.Network), Resolver: d.Resolver, Wait: wait}}
+func (d *Doctor) newVisit(p *probe, wait time.Duration) *urlChecker {
+	return &urlChecker{Doctor: d, probe: p, route: diag.Route{URL: publicURL(d.Network), Resolver: d.Resolver, Wait: wait}}
 }
 
-func (v *visit) check(ctx context.Context) findings {
+func (v *urlChecker) check(ctx context.Context) findings {
 	found := v.walk(ctx)
 	order := []diag.Check{
 		diag.DNS, diag.Port, diag.TLS, urlCheck, proxyCheck, oauthCheck, diag.WebSocket, streamCheck, uploadCheck,
@@ -42,7 +42,7 @@ func (v *visit) check(ctx context.Context) findings {
 }
 
 // walk stops where there is no way on.
-func (v *visit) walk(ctx context.Context) (found findings) {
+func (v *urlChecker) walk(ctx context.Context) (found findings) {
 	passes := func(finding diag.Finding) bool {
 		found = append(found, finding)
 		return finding.Level != diag.Fail
@@ -55,7 +55,7 @@ func (v *visit) walk(ctx context.Context) (found findings) {
 		return found
 	}
 	v.client = v.route.Client(trustOnly(leaf))
-	arrival, reached := v.arrive(ctx)
+	arrival, reached := v.checkArrival(ctx)
 	found = append(found, reached)
 	if arrival == nil {
 		return found
@@ -65,7 +65,7 @@ func (v *visit) walk(ctx context.Context) (found findings) {
 		v.checkUpload(ctx), v.checkUDP(ctx))
 }
 
-func (v *visit) connect(ctx context.Context) diag.Finding {
+func (v *urlChecker) connect(ctx context.Context) diag.Finding {
 	return v.route.Connect(ctx,
 		fmt.Sprintf("Open that port in each firewall, and have a proxy or the router forward it to %s, where the "+
 			"broker listens. "+
@@ -73,12 +73,12 @@ func (v *visit) connect(ctx context.Context) diag.Finding {
 			"address in /etc/hosts.", v.Network.Addr))
 }
 
-func (v *visit) isOwn(leaf *x509.Certificate) bool {
+func (v *urlChecker) isOwn(leaf *x509.Certificate) bool {
 	own, _ := v.Network.Certificate()
 	return own != nil && own.Equal(leaf)
 }
 
-func (v *visit) handshake(ctx context.Context) (*x509.Certificate, diag.Finding) {
+func (v *urlChecker) handshake(ctx context.Context) (*x509.Certificate, diag.Finding) {
 	roots, err := x509.SystemCertPool()
 	if err != nil {
 		roots = x509.NewCertPool()
@@ -114,7 +114,7 @@ func trustOnly(leaf *x509.Certificate) *tls.Config {
 	}
 }
 
-func (v *visit) checkUDP(ctx context.Context) diag.Finding {
+func (v *urlChecker) checkUDP(ctx context.Context) diag.Finding {
 	own, source := v.Network.Certificate()
 	switch {
 	case source == diag.NoTLS:
