@@ -3,8 +3,11 @@ package notes
 import (
 	"archive/tar"
 	"context"
+	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
+	"net/http"
 	"strings"
 
 	"filippo.io/age"
@@ -145,4 +148,53 @@ func (v *vault) revealIdentity(ctx context.Context) (identity, error) {
 	}
 	markExported(ctx, false)
 	return identity{secret, k.public}, nil
+}
+
+// exportedKey is there from an export to the stored key until the owner is shown that key.
+const exportedKey = "exported"
+
+// markExported must not stop an export, which may be wanted because storage is full.
+func markExported(ctx context.Context, needsKey bool) {
+	op := sdk.Delete(exportedKey)
+	if needsKey {
+		op = sdk.Put(exportedKey, nil)
+	}
+	if _, err := sdk.Apply(ctx, op); err != nil {
+		sdk.Log(ctx).Warn("cannot record whether an export needs the stored key", "error", err.Error())
+	}
+}
+
+// warnOfKeyLoss speaks up before the move to an outside key deletes the only key that opens an export.
+func warnOfKeyLoss(ctx context.Context, current, next settings) (string, error) {
+	if current.IdentityFile != "" || next.IdentityFile == "" {
+		return "", nil
+	}
+	exported, err := getOptional(ctx, exportedKey)
+	if err != nil || exported.Version == 0 {
+		return "", err
+	}
+	return `This deletes the stored key, which an earlier export needs. Save it first: "nexusd notes identity" prints it.`, nil
+}
+
+func serveExport(w http.ResponseWriter, r *http.Request, v *vault) {
+	var request ExportRequest
+	// A misspelt field must not pass for a wish for the notes' own key.
+	decoder := json.NewDecoder(r.Body)
+	decoder.DisallowUnknownFields()
+	if err := decoder.Decode(&request); err != nil && !errors.Is(err, io.EOF) {
+		sdk.WriteError(w, sdk.Invalidf(`The body must be empty, or {"recipients": ["age1..."]}.`))
+		return
+	}
+	ctx := r.Context()
+	prepared, err := v.prepareExport(ctx, request.Recipients)
+	if err != nil {
+		sdk.WriteError(w, err)
+		return
+	}
+	w.Header().Set("Content-Type", "application/octet-stream")
+	w.Header().Set("Cache-Control", "no-store")
+	if err := prepared.writeTo(ctx, w); err != nil {
+		sdk.Log(ctx).Error("an export was cut short", "error", err.Error())
+		panic(http.ErrAbortHandler)
+	}
 }

@@ -2,6 +2,7 @@ package notes
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"io"
 	"io/fs"
@@ -97,4 +98,101 @@ func (k key) decrypt(sealed []byte) ([]byte, error) {
 		return nil, err
 	}
 	return io.ReadAll(r)
+}
+
+// One batch stays well within what storage takes, and delays other writers only briefly.
+const (
+	rekeyNotes = 100
+	rekeyBytes = 4 << 20
+)
+
+// followKey moves the notes to the outside key whenever that may have changed, and
+// at the start, which finishes a move that a crash cut short.
+func (v *vault) followKey(ctx context.Context) error {
+	for {
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-v.keyChanged:
+		}
+		if *v.identityFile.Load() == "" {
+			continue
+		}
+		if moved, err := v.rekey(ctx); err != nil && ctx.Err() == nil {
+			sdk.Log(ctx).Error("the notes cannot be brought under the key of identity_file", "error", err.Error())
+		} else if moved > 0 {
+			sdk.Log(ctx).Info("notes were encrypted again, to the key of identity_file", "count", moved)
+		}
+	}
+}
+
+// rekey encrypts to the first key every note that is under another, and only then
+// removes the stored key. Each note names its key, so it can stop anywhere.
+//
+// Notes are encrypted afresh because the database keeps old values for a while:
+// a key that was merely wrapped again could be recovered, and would open later notes too.
+func (v *vault) rekey(ctx context.Context) (moved int, err error) {
+	for {
+		var step change
+		err := v.update(ctx, func(x *index) (c change, err error) {
+			step, err = saveReceiptSecrets(ctx, x)
+			if err != nil || len(step.ops) > 0 {
+				return step, err
+			}
+			if remaining := x.underOldKeys(); len(remaining) > 0 {
+				step, err = reencrypt(ctx, remaining, x.keys()[0])
+			} else {
+				step, err = dropSpareKey(ctx, x)
+			}
+			return step, err
+		})
+		if err != nil || len(step.ops) == 0 {
+			return moved, err
+		}
+		moved += len(step.written)
+	}
+}
+
+// reencrypt takes as many of notes as fit one batch. It fails for a lost text only when no other
+// note is left, and so the old key stays until the owner has dealt with that.
+func reencrypt(ctx context.Context, notes []*note, to key) (c change, err error) {
+	var lost error
+	size := 0
+	for _, old := range notes {
+		document, err := old.document(ctx)
+		if isLostText(err) {
+			lost = err
+			continue
+		}
+		if err != nil {
+			return c, err
+		}
+		n := newNote(old.id, to, old.metadata)
+		ops, err := n.seal(document)
+		if err != nil {
+			return c, err
+		}
+		c.ops, c.written = append(c.ops, ops...), append(c.written, n)
+		size += len(document)
+		if size >= rekeyBytes || len(c.written) == rekeyNotes {
+			break
+		}
+	}
+	if len(c.written) == 0 {
+		return c, lost
+	}
+	return c, nil
+}
+
+func dropSpareKey(ctx context.Context, x *index) (change, error) {
+	if !x.holdsSpareKey() {
+		return change{}, nil
+	}
+	if x.stored.public == x.outside[0].public {
+		sdk.Log(ctx).
+			Warn("identity_file holds the key that was in the data directory, where copies of it may linger; put a " +
+				"new key before it in the file")
+	}
+	return change{ops: []sdk.Op{sdk.Delete(identityKey)}, altersKey: true}, sdk.Audit(ctx, "key.remove",
+		x.stored.label())
 }

@@ -7,6 +7,7 @@ package notes
 
 import (
 	"context"
+	"net/http"
 
 	"github.com/nexusd/nexusd/sdk"
 )
@@ -58,4 +59,28 @@ func pluginOf(v *vault) *sdk.Plugin {
 	addRoutes(p, v)
 	addPages(p, v)
 	return p
+}
+
+// The bodies of the owner's routes.
+type (
+	// Identity is the notes' own key.
+	Identity = identity
+	// ImportRequest offers one note.
+	ImportRequest = importRequest
+	// ImportAnswer says what became of it.
+	ImportAnswer = importAnswer
+	// ExportRequest names the keys that are to open an export.
+	ExportRequest struct {
+		Recipients []string `json:"recipients"`
+	}
+)
+
+func addRoutes(p *sdk.Plugin, v *vault) {
+	p.Handle("POST /v1/notes/identity", sdk.JSON(func(ctx context.Context, _ struct{}) (identity, error) {
+		return v.revealIdentity(ctx)
+	}), sdk.Owner)
+	p.Handle("POST /v1/notes/import", sdk.JSON(v.importNote), sdk.Owner)
+	p.Handle("POST /v1/notes/export", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		serveExport(w, r, v)
+	}), sdk.Owner)
 }

@@ -4,6 +4,8 @@ import (
 	"context"
 	"embed"
 	"net/http"
+	"strconv"
+	"strings"
 
 	"github.com/nexusd/nexusd/sdk"
 	sdkpage "github.com/nexusd/nexusd/sdk/page"
@@ -105,4 +107,127 @@ func (v *vault) serveNote(w http.ResponseWriter, r *http.Request) error {
 		}
 	}
 	return templates.ShowProblem(w, "note.html", view, err)
+}
+
+const tagSeparator = ", "
+
+// editor is a note as the fields of a form. ID is empty for a new one.
+type editor struct {
+	ID, Folder, Title, Summary, Tags, Text string
+	// Others is the rest of the front matter, as YAML.
+	Others string
+	Seen   uint64
+	// Refused says that it holds unsaved text, and Outdated that Seen is a version which the owner has not seen.
+	Refused, Outdated bool
+}
+
+// reveal is audited, as any read is.
+func (v *vault) reveal(ctx context.Context, n *note) (*editor, error) {
+	read, err := v.read(ctx, n.Path, maxBody)
+	if err != nil {
+		return nil, err
+	}
+	fields, body := splitDocument(read.Content)
+	m, err := describe(fields)
+	if err != nil || len(fields) == 0 { // an imported one may have its metadata in the index alone
+		m = n.metadata
+	}
+	e := &editor{
+		ID: n.id, Title: m.Title, Summary: m.Summary, Tags: strings.Join(m.Tags, tagSeparator), Text: body,
+		Seen: read.version,
+	}
+	for _, name := range leadingFields {
+		if name != "type" || fields.isWhole() {
+			delete(fields, name)
+		}
+	}
+	if len(fields) == 0 {
+		return e, nil
+	}
+	others, err := writeFrontMatter(fields)
+	e.Others = string(others)
+	return e, err
+}
+
+func typedInto(r *http.Request) editor {
+	seen, _ := strconv.ParseUint(r.PostFormValue("seen"), 10, 64) // a new note has none
+	return editor{
+		ID: r.PathValue("id"), Folder: r.PostFormValue("folder"), Title: r.PostFormValue("title"),
+		Summary: r.PostFormValue("summary"),
+		Tags:    r.PostFormValue("tags"), Text: sdkpage.Text(r, "text"), Others: sdkpage.Text(r, "others"), Seen: seen,
+		Refused: true,
+	}
+}
+
+// draft has whole front matter, so that an emptied field is removed, and a text that starts with "---" stays text.
+func (e editor) draft(old metadata) (draft, error) {
+	fields := frontMatter{}
+	if strings.TrimSpace(e.Others) != "" {
+		fields = parseFrontMatter(e.Others)
+		if fields == nil {
+			return draft{}, sdk.Errorf(codeMetadataInvalid,
+				"The other fields must be lines of YAML such as “pin: 0012”, each name once, and without comments "+
+					"or anchors.")
+		}
+	}
+	tags := old.Tags // a client's may have commas in them
+	if e.Tags != strings.Join(tags, tagSeparator) {
+		tags = strings.Split(oneLine(e.Tags), ",")
+	}
+	fields["title"], fields["summary"], fields["tags"] = quoted(oneLine(e.Title)), quoted(
+		oneLine(e.Summary)), quotedList(tags)
+	if fields["type"] == nil {
+		fields["type"] = bare(noteType)
+	}
+	content, err := joinDocument(fields, e.Text)
+	return draft{path: old.Path, category: e.Folder, content: string(content), seen: e.Seen}, err
+}
+
+// save makes a new note if old has no path.
+func (v *vault) save(w http.ResponseWriter, r *http.Request, e editor, old metadata) error {
+	d, err := e.draft(old)
+	if err != nil {
+		return err
+	}
+	written, err := v.write(r.Context(), d, old.Path != "", true)
+	switch sdk.Code(err) { // the advice of these two is for a model
+	case "":
+		return sdkpage.Done(w, pageOfNote(written.ID), "The note is saved.")
+	case codeExists:
+		return sdk.Errorf(sdk.Conflict,
+			"That folder already has a note with such a title. Choose another title or folder.")
+	case codeMissingPath:
+		return sdk.Errorf(codeMissingPath, "The title needs a letter or a digit.")
+	}
+	return err
+}
+
+func showNew(w http.ResponseWriter, _ *http.Request) error {
+	return templates.Show(w, "editor.html", editor{Folder: defaultCategory})
+}
+
+func (v *vault) submitNew(w http.ResponseWriter, r *http.Request) error {
+	e := typedInto(r)
+	if err := v.save(w, r, e, metadata{}); err != nil {
+		return templates.ShowProblem(w, "editor.html", e, err)
+	}
+	return nil
+}
+
+func (v *vault) submitEdit(w http.ResponseWriter, r *http.Request) error {
+	e := typedInto(r)
+	old, err := v.byID(r.Context(), e.ID)
+	if err == nil {
+		err = v.save(w, r, e, old.metadata)
+	}
+	switch sdk.Code(err) {
+	case "":
+		return nil
+	case codeChanged:
+		e.Seen, e.Outdated = old.version, true
+	case sdk.NotFound:
+		e.ID, e.Seen, e.Folder = "", 0, defaultCategory
+		err = sdk.Errorf(sdk.NotFound, "The note has been deleted meanwhile. You can save your text as a new one.")
+	}
+	return templates.ShowProblem(w, "editor.html", e, err)
 }

@@ -1,13 +1,22 @@
 package recall
 
 import (
+	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
+	"net/http"
+	"os"
+	"path"
 	"path/filepath"
+	"slices"
 	"strings"
+	"time"
 
+	"github.com/nexusd/nexusd/plugins/recall/internal/library"
 	"github.com/nexusd/nexusd/sdk"
 )
 
@@ -69,4 +78,241 @@ func failed(err error) Imported {
 		return Imported{leftOut, fmt.Sprintf("It failed to %s: %v.", strings.TrimSuffix(pathErr.Op, "at"), pathErr.Err)}
 	}
 	return Imported{leftOut, sdk.Message(err)}
+}
+
+// Import brings the folder's documents in under into. If that is empty, a folder
+// that is laid out as an export keeps its paths, and any other goes under recall/docs.
+// A document that was changed, moved or deleted since is kept, unless overwrite is set.
+func (f Folder) Import(ctx context.Context, into string, overwrite bool) (report Report, err error) {
+	names, err := documentsIn(f.Dir, func(string) bool { return false }, &report)
+	if err == nil {
+		report.Into, err = destination(names, into)
+	}
+	if err != nil {
+		return report, err
+	}
+	err = f.send(ctx, names, Batch{Overwrite: overwrite}, &report)
+	return report, err
+}
+
+// Migrate brings in NexusDock's folder, and keeps whatever was changed or deleted here.
+// It passes in silence over the files and folders that the caller takes elsewhere.
+func (f Folder) Migrate(
+	ctx context.Context, elsewhere func(name string) bool, dryRun, overwrite bool,
+) (report Report, err error) {
+	names, err := documentsIn(f.Dir, elsewhere, &report)
+	if err != nil {
+		return report, err
+	}
+	// A stray file is moved under recall/docs, where it must not take another's path.
+	strays := slices.DeleteFunc(slices.Clone(names), keepsPath)
+	names = append(slices.DeleteFunc(names, func(name string) bool { return !keepsPath(name) }), strays...)
+	err = f.send(ctx, names, Batch{Migrate: true, DryRun: dryRun, Overwrite: overwrite}, &report)
+	return report, err
+}
+
+// send starts each batch as a copy of empty.
+func (f Folder) send(ctx context.Context, names []string, empty Batch, report *Report) error {
+	dir, err := f.realDir()
+	if err != nil {
+		return err
+	}
+	root, err := os.OpenRoot(dir)
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	batch := empty
+	var sent []string
+	taken := map[string]string{}
+	for i, name := range names {
+		file, err := readFile(root, name, report.Into)
+		file.Source = filepath.Join(dir, name)
+		if other := taken[file.Path]; err == nil && other != "" {
+			err = sdk.Invalidf("Its name is another spelling of %s.", other)
+		}
+		full := false
+		if err != nil {
+			report.count(name, failed(err))
+		} else {
+			full, sent, taken[file.Path] = batch.add(file), append(sent, name), name
+		}
+		if !full && i < len(names)-1 {
+			continue
+		}
+		var answer ImportAnswer
+		if err := f.Do(ctx, http.MethodPost, ImportPath, batch, &answer); err != nil {
+			return err
+		}
+		for j, result := range answer.Results {
+			report.count(sent[j], result)
+			if empty.Migrate && result.Outcome == "created" && !keepsPath(sent[j]) {
+				report.Moved = append(report.Moved, LeftOut{sent[j], "It is now " + batch.Files[j].Path + "."})
+			}
+		}
+		batch, sent = empty, nil
+		f.Progress(i+1, len(names))
+	}
+	return nil
+}
+
+func destination(names []string, into string) (string, error) {
+	into = strings.Trim(filepath.ToSlash(into), " /")
+	if into == "" {
+		if isExport(names) {
+			return "", nil
+		}
+		return library.Docs, nil
+	}
+	if !library.Within(into, library.Root) {
+		into = library.Root + "/" + into
+	}
+	if _, err := library.Place(into + "/name.md"); err != nil {
+		return "", err
+	}
+	return library.Place(into)
+}
+
+// isExport tells an export, or NexusDock's folder, from a vault that happens to have a folder named recall.
+func isExport(names []string) bool {
+	return !slices.ContainsFunc(names, func(name string) bool { return !keepsPath(name) }) ||
+		slices.ContainsFunc(names, func(name string) bool {
+			return library.Within(name, library.Docs) || library.Within(name, library.Cards)
+		})
+}
+
+func keepsPath(name string) bool {
+	return name == library.Profile || library.Within(name, library.Root)
+}
+
+// documentsIn lists the files to import, and reports the rest.
+func documentsIn(dir string, skip func(name string) bool, report *Report) (names []string, err error) {
+	report.LeftOut = []LeftOut{}
+	dir += string(filepath.Separator) // so that it may be a link itself
+	err = filepath.WalkDir(dir, func(full string, entry fs.DirEntry, err error) error {
+		if full == dir {
+			return err
+		}
+		name, relErr := filepath.Rel(dir, full)
+		name = filepath.ToSlash(name)
+		var result Imported
+		switch {
+		case skip(name) && entry.IsDir():
+			return fs.SkipDir
+		case skip(name):
+			return nil
+		case cmp.Or(err, relErr) != nil:
+			result = failed(cmp.Or(err, relErr))
+		case strings.HasPrefix(entry.Name(), "."):
+			result.Cause = "It is hidden."
+		case entry.IsDir() && library.NamesPrivateNotes(entry.Name()):
+			result.Cause = "It holds private notes, which do not belong in Recall."
+		case entry.IsDir():
+			return nil
+		case !entry.Type().IsRegular():
+			result.Cause = "It is a link or a special file."
+		case !library.IsDocument(name):
+			result.Cause = "It is not a .md, .markdown or .txt file."
+		default:
+			names = append(names, name)
+			return nil
+		}
+		if !entry.IsDir() {
+			report.count(name, result)
+			return nil
+		}
+		report.count(name+"/", result)
+		return fs.SkipDir
+	})
+	return names, err
+}
+
+func readFile(root *os.Root, name, into string) (file File, err error) {
+	if into == "" && !keepsPath(name) {
+		into = library.Docs
+	}
+	if file.Path, err = library.DocumentPath(path.Join(into, name)); err != nil {
+		return file, err
+	}
+	opened, err := root.Open(name)
+	if err != nil {
+		return file, err
+	}
+	defer opened.Close()
+	info, err := opened.Stat()
+	if err != nil {
+		return file, err
+	}
+	if info.Size() > library.MaxSize {
+		return file, library.TooLarge(int(info.Size()))
+	}
+	if info.ModTime().Before(time.Now()) && info.ModTime().Unix() > 0 {
+		file.Modified = info.ModTime()
+	}
+	file.Content, err = io.ReadAll(io.LimitReader(opened, library.MaxSize+1))
+	return file, err
+}
+
+// Export writes every document under its path. A file that is there and differs is left alone, unless overwrite is set.
+func (f Folder) Export(ctx context.Context, overwrite bool) (report Report, err error) {
+	var page Batch
+	if err := f.Do(ctx, http.MethodPost, ExportPath, ExportRequest{}, &page); err != nil {
+		return report, err
+	}
+	if err := os.MkdirAll(filepath.Join(f.Dir, library.Root), 0o700); err != nil {
+		return report, err
+	}
+	dir, err := f.realDir()
+	if err != nil {
+		return report, err
+	}
+	root, err := os.OpenRoot(dir)
+	if err != nil {
+		return report, err
+	}
+	defer root.Close()
+	report.LeftOut = []LeftOut{}
+	// Where letter case makes no difference, two paths can be one file.
+	exported := map[string]bool{}
+	for done := 0; len(page.Files) > 0; {
+		written := Batch{Exported: true}
+		for _, file := range page.Files {
+			folded := strings.ToLower(file.Path)
+			result := writeFile(root, file, overwrite && !exported[folded])
+			report.count(file.Path, result)
+			exported[folded], file.Source = true, filepath.Join(dir, file.Path)
+			if result.Outcome != leftOut {
+				written.add(file)
+			}
+		}
+		// An export must work when storage is full. Without this record, importing an edited file reports a conflict.
+		_ = f.Do(ctx, http.MethodPost, ImportPath, written, &ImportAnswer{})
+		done += len(page.Files)
+		f.Progress(done, max(done, page.Total))
+		request := ExportRequest{page.Files[len(page.Files)-1].Path}
+		page = Batch{}
+		if err := f.Do(ctx, http.MethodPost, ExportPath, request, &page); err != nil {
+			return report, err
+		}
+	}
+	return report, nil
+}
+
+func writeFile(root *os.Root, file File, overwrite bool) Imported {
+	result := Imported{Outcome: "created"}
+	switch there, err := root.ReadFile(file.Path); {
+	case errors.Is(err, fs.ErrNotExist):
+	case err != nil:
+		return failed(err)
+	case bytes.Equal(there, file.Content):
+		return Imported{Outcome: unchanged}
+	case !overwrite:
+		return Imported{leftOut, "A different file of that name is there. --overwrite replaces it."}
+	default:
+		result.Outcome = "updated"
+	}
+	if err := cmp.Or(root.MkdirAll(path.Dir(file.Path), 0o700), root.WriteFile(file.Path, file.Content, 0o600), root.Chtimes(file.Path, file.Modified, file.Modified)); err != nil {
+		return failed(err)
+	}
+	return result
 }

@@ -5,6 +5,10 @@ import (
 	"context"
 	"fmt"
 	"net/http"
+	"slices"
+	"strings"
+
+	"github.com/aymanbagabas/go-udiff"
 
 	"github.com/nexusd/nexusd/plugins/recall/internal/library"
 	"github.com/nexusd/nexusd/sdk"
@@ -95,4 +99,107 @@ func (r *recall) submitRestore(w http.ResponseWriter, req *http.Request) error {
 		return forOwner(err)
 	}
 	return page.Done(w, pageOf(in.Path), fmt.Sprintf("Revision %d is restored.", in.Revision))
+}
+
+const contextLines, mostDiffLines = 3, 5000
+
+// difference is a diff for reading.
+type difference struct {
+	Hunks          []hunk
+	Added, Removed int
+	// Omitted counts the lines past mostDiffLines.
+	Omitted int
+}
+
+type hunk struct {
+	// Line is its first in the newer text.
+	Line  int
+	Lines []diffLine
+}
+
+// diffLine is Before, Changed and After. Changed is set where a line was reworded.
+type diffLine struct {
+	// Kind is insert, delete or equal.
+	Kind                   string
+	Before, Changed, After string
+}
+
+func compare(old, next string) *difference {
+	// the edits are of this very text
+	unified, _ := udiff.ToUnifiedDiff("", "", old, udiff.Lines(old, next), contextLines)
+	d, room := &difference{}, mostDiffLines
+	for _, h := range unified.Hunks {
+		lines := make([]diffLine, len(h.Lines))
+		for i, line := range h.Lines {
+			lines[i] = (diffLine{Kind: line.Kind.String(), Before: strings.TrimSuffix(line.Content, "\n")})
+			switch line.Kind {
+			case udiff.Insert:
+				d.Added++
+			case udiff.Delete:
+				d.Removed++
+			case udiff.Equal:
+			}
+		}
+		markRewording(lines)
+		shown := min(len(lines), room)
+		room, d.Omitted = room-shown, d.Omitted+len(lines)-shown
+		if shown > 0 {
+			d.Hunks = append(d.Hunks, hunk{h.ToLine, lines[:shown]})
+		}
+	}
+	return d
+}
+
+// markRewording pairs the lines of each run of deletions with those of as many insertions after it.
+func markRewording(lines []diffLine) {
+	run := func(start int, kind string) (length int) {
+		for start+length < len(lines) && lines[start+length].Kind == kind {
+			length++
+		}
+		return length
+	}
+	for at := 0; at < len(lines); at++ {
+		removed := run(at, udiff.Delete.String())
+		if removed > 0 && run(at+removed, udiff.Insert.String()) == removed {
+			for i := at; i < at+removed; i++ {
+				markWords(&lines[i], &lines[i+removed])
+			}
+		}
+		at += removed
+	}
+}
+
+// markWords sets apart what lies between the first and the last words that two lines share.
+func markWords(old, next *diffLine) {
+	a, b := strings.SplitAfter(old.Before, " "), strings.SplitAfter(next.Before, " ")
+	first, last, shortest := 0, 0, min(len(a), len(b))
+	for first < shortest && a[first] == b[first] {
+		first++
+	}
+	for first+last < shortest && a[len(a)-1-last] == b[len(b)-1-last] {
+		last++
+	}
+	if first+last == 0 {
+		return
+	}
+	for line, words := range map[*diffLine][]string{old: a, next: b} {
+		line.Before, line.Changed, line.After = strings.Join(words[:first],
+			""), strings.Join(words[first:len(words)-last], ""), strings.Join(words[len(words)-last:], "")
+	}
+}
+
+// merge makes both changes of a text, unless they touch the same line.
+func merge(base, theirs, yours string) (merged string, ok bool) {
+	endLine := func(text string) string { return strings.TrimSuffix(text, "\n") + "\n" } // or two last lines would join
+	base = endLine(base)
+	a, b := udiff.Lines(base, endLine(theirs)), udiff.Lines(base, endLine(yours))
+	// Merge would cut some overlapping edits to fit.
+	for _, x := range a {
+		if slices.ContainsFunc(b, func(y udiff.Edit) bool { return x != y && x.Start < y.End && y.Start < x.End }) {
+			return "", false
+		}
+	}
+	edits, ok := udiff.Merge(a, b)
+	merged, err := udiff.Apply(base, edits)
+	return merged, ok && err == nil
 }

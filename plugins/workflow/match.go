@@ -5,8 +5,10 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
 const (
@@ -105,4 +107,132 @@ func recommend(best candidate) (recommended, reason string) {
 	}
 	return considerTemplate, fmt.Sprintf(
 		"%s matches, but little in the goal itself points to it. Get it and check before you use it.", best.ID)
+}
+
+const (
+	useFrom      = 85
+	considerFrom = 60
+
+	// Three keywords outrank a type with every hint, and a type with one keyword is enough to use.
+	keywordPoints = 25
+	typePoints    = 60
+	hintPoints    = 5
+
+	// relatedCosine is the least that shows by itself that a goal is about a template.
+	relatedCosine = 0.75
+)
+
+var cosineBands = []struct {
+	from   float64
+	points int
+}{{0.85, 50}, {relatedCosine, 35}, {0.65, 25}, {0.55, 15}}
+
+// question is what a caller asks to have matched, prepared for comparing.
+type question struct {
+	goal             passage
+	taskType, device string
+	// circumstances are the words of the type, and of the device.
+	circumstances [2]passage
+}
+
+func newQuestion(goal, taskType, device string) question {
+	return question{
+		newPassage(goal), textutil.Fold(taskType), textutil.Fold(device),
+		[2]passage{newPassage(taskType), newPassage(device)},
+	}
+}
+
+// matcher is a template's rules, prepared likewise.
+type matcher struct {
+	rules    matchRules
+	keywords []keyword
+	taskType string
+	devices  []string
+}
+
+type keyword struct {
+	text  string
+	words []string
+	// repeats counts the earlier keywords that are other forms of the same words.
+	// Each needs an occurrence of its own, or "logs" would hit log, logs and logging.
+	repeats int
+}
+
+func newMatcher(rules matchRules) matcher {
+	m := matcher{rules: rules, taskType: textutil.Fold(rules.Type)}
+	for _, text := range rules.Keywords {
+		k := keyword{text: text, words: wordsOf(text)}
+		for _, earlier := range m.keywords {
+			if slices.Equal(earlier.words, k.words) {
+				k.repeats++
+			}
+		}
+		m.keywords = append(m.keywords, k)
+	}
+	for _, device := range rules.Devices {
+		m.devices = append(m.devices, textutil.Fold(device))
+	}
+	return m
+}
+
+// signal is one thing that speaks for a template.
+type signal struct {
+	Kind, Value string
+	Points      int
+}
+
+type verdict struct {
+	score   int
+	signals []signal
+	// strong is false if there were only hints.
+	strong bool
+	// related says that the goal itself speaks for the template.
+	related bool
+}
+
+func (v *verdict) add(points int, kind, value string) {
+	v.score, v.signals, v.strong = v.score+points, append(v.signals, signal{kind, value, points}), v.strong ||
+		points > hintPoints
+}
+
+func (v *verdict) reason() string {
+	reasons := make([]string, len(v.signals))
+	for i, s := range v.signals {
+		reasons[i] = s.Kind + ":" + s.Value
+	}
+	return strings.Join(reasons, ", ")
+}
+
+// judge takes a cosine of zero where there is none.
+func (m matcher) judge(q question, cosine float64) (v verdict) {
+	hint := ""
+	for _, k := range m.keywords {
+		circumstantial := q.circumstances[0].count(k.words)+q.circumstances[1].count(k.words) > 0
+		if q.goal.count(k.words) > k.repeats {
+			v.add(keywordPoints, "keyword", k.text)
+			v.related = v.related || !circumstantial
+		} else if circumstantial && hint == "" && k.repeats == 0 {
+			hint = k.text
+		}
+	}
+	if m.taskType != "" && m.taskType == q.taskType {
+		v.add(typePoints, "type", m.rules.Type)
+	}
+	for _, band := range cosineBands {
+		if cosine >= band.from {
+			v.add(band.points, "vector", fmt.Sprintf("%.2f", cosine))
+			v.related = v.related || cosine >= relatedCosine
+			break
+		}
+	}
+	if at := slices.Index(m.devices, q.device); at >= 0 {
+		v.add(hintPoints, "device", m.rules.Devices[at])
+	}
+	if hint != "" {
+		v.add(hintPoints, "keyword_in_type_or_device", hint)
+	}
+	if !v.related {
+		v.score = min(v.score, useFrom-1)
+	}
+	return v
 }

@@ -4,9 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"maps"
-	"net/http"
 	"slices"
-	"strings"
 
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/hostcore"
@@ -14,9 +12,6 @@ import (
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
-
-// OwnerToken is the bearer token that opens the owner's routes at Host.URL.
-const OwnerToken = "sdktest-owner"
 
 // Caller is who makes a call.
 type Caller struct {
@@ -154,51 +149,3 @@ func (h *Host) Audited() []string {
 
 // StorageUses counts the reads and writes that have reached a plugin's storage.
 func (h *Host) StorageUses(plugin string) int64 { return h.must(plugin).site.KV.(*memory).uses.Load() }
-
-func (h *Host) serveHTTP(w http.ResponseWriter, r *http.Request) {
-	plugins := h.all()
-	i := slices.IndexFunc(plugins, func(p *installed) bool {
-		return slices.Contains(p.Claims, hostcore.Claim(r.URL.Path))
-	})
-	if i < 0 {
-		http.NotFound(w, r)
-		return
-	}
-	p := plugins[i]
-	door, otherwise := p.Door(r)
-	if door == nil {
-		otherwise.ServeHTTP(w, r)
-		return
-	}
-	secret := strings.TrimPrefix(r.Header.Get("Authorization"), "Bearer ")
-	caller, valid, err := p.site.Admit(door, secret, func(audience string) (hostcore.Caller, bool) {
-		if audience == protocol.Node {
-			return nodeOf(secret)
-		}
-		return Owner.known(), audience == protocol.Owner && secret == OwnerToken
-	})
-	if err != nil {
-		http.Error(w, err.Error(), http.StatusUnauthorized)
-		return
-	}
-	if door.Endpoint != "" {
-		http.Error(w, "sdktest speaks no MCP; use Host.Call.", http.StatusNotImplemented)
-		return
-	}
-	ctx, cancel := context.WithCancel(r.Context())
-	defer cancel()
-	defer context.AfterFunc(valid, cancel)()
-	r = r.WithContext(ctx)
-	r.Body = http.MaxBytesReader(w, r.Body, maxRequest)
-	err = p.Relay(w, r, caller, func(part []byte) error {
-		if _, err := w.Write(part); err != nil {
-			return err
-		}
-		return http.NewResponseController(w).Flush()
-	})
-	if sdk.Code(err) == fault.RequestTooLarge {
-		http.Error(w, err.Error(), http.StatusRequestEntityTooLarge)
-	} else if err != nil {
-		http.Error(w, err.Error(), http.StatusInternalServerError)
-	}
-}

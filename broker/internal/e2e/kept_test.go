@@ -144,11 +144,11 @@ func postpone(dataDir string) {
 // notKeys are texts of the source that look like a part of a key, and are none that lasts.
 var notKeys = []string{
 	"broker/internal/download/ticket.go /artifacts/", "broker/internal/backup/write.go records/",
-	"plugins/notes/path.go notes/", "plugins/notes/records.go damaged/", "plugins/recall/context.go /runbooks/",
+	"plugins/notes/path.go notes/", "plugins/notes/index.go damaged/", "plugins/recall/context.go /runbooks/",
 	// a request, which is taken at once
 	"plugins/live/pages.go /chat/", "plugins/vector/internal/build/format.go /rebuild/",
 	// it needs a key outside the data directory, which an archive cannot name
-	"plugins/notes/receipts.go receipt-secrets",
+	"plugins/notes/import.go receipt-secrets",
 }
 
 // keyKindsInTheSource returns a pattern for each kind of key, with the file that names it. It relies on how keys are

@@ -2,9 +2,15 @@
 package markdown
 
 import (
+	"errors"
+	"fmt"
+	"regexp"
+	"strconv"
 	"strings"
+	"time"
 	"unicode"
 
+	"go.yaml.in/yaml/v3"
 	utf "golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 
@@ -103,4 +109,139 @@ func OneLine(text string, characters int) string {
 func (d Document) Unclosed() bool {
 	first, rest, _ := strings.Cut(d.Body(), "\n")
 	return d.Block == "" && isFence(first) && keyLine.MatchString(rest) && !strings.Contains(rest, "\n---")
+}
+
+// maxBlock bounds the work of the YAML parser.
+const maxBlock = 64 << 10
+
+var keyLine = regexp.MustCompile(`^["']?[\pL\pN_$][^:\n]{0,200}:`)
+
+// Fields is front matter as text, by key in small letters. A list's items are joined by commas.
+type Fields map[string]string
+
+// Fields reads the front matter. An entry that is not YAML, such as "title: a: b",
+// is taken as it is written and named in the error; the others are not affected.
+func (d Document) Fields() (Fields, error) {
+	fields := Fields{}
+	if d.Block == "" {
+		return fields, nil
+	}
+	if len(d.Block) > maxBlock {
+		return fields, fmt.Errorf("it is over %d KiB, and is not read", maxBlock>>10)
+	}
+	var problems []error
+	for _, entry := range entriesOf(d.Block) {
+		key, value, err := readEntry(entry)
+		if _, repeated := fields[key]; repeated {
+			err = errors.New("it is there twice")
+		}
+		fields[key] = value
+		if err != nil {
+			problems = append(problems, fmt.Errorf("%.40s: %w", key, err))
+		}
+	}
+	return fields, errors.Join(problems...)
+}
+
+func continues(line string) bool { return strings.ContainsAny(line[:1], " \t\n-#]}") && !isFence(line) }
+
+// entriesOf cuts a block before each line that starts a key.
+func entriesOf(block string) (entries []string) {
+	start, end := -1, 0
+	for line := range strings.Lines(block) {
+		if !continues(line) {
+			if start >= 0 {
+				entries = append(entries, block[start:end])
+			}
+			start = end
+			if isFence(line) {
+				start = -1
+			}
+		}
+		end += len(line)
+	}
+	return entries
+}
+
+func readEntry(entry string) (key, value string, err error) {
+	key, value, hasColon := strings.Cut(entry, ":")
+	key, value = strings.ToLower(strings.Trim(key, " \t\n\"'")), strings.TrimSpace(value)
+	if hasColon && isPlain(value) {
+		return key, value, nil
+	}
+	var parsed yaml.Node
+	if yaml.Unmarshal([]byte(entry), &parsed) != nil || len(parsed.Content) == 0 ||
+		len(parsed.Content[0].Content) != 2 {
+		return key, value, errors.New("it is not valid YAML; put its value in quotes")
+	}
+	return key, flatten(parsed.Content[0].Content[1]), nil
+}
+
+// isPlain reports whether YAML reads value as the very text that it is.
+func isPlain(value string) bool {
+	return value != "" && value != "null" && value == strings.TrimSpace(value) &&
+		!strings.ContainsAny(value[:1], "\"'[]{}|>&*!%@`#-?:,~") &&
+		!strings.HasSuffix(value, ":") && !strings.Contains(value, ": ") && !strings.Contains(value, " #") &&
+		!strings.ContainsFunc(value, func(r rune) bool { return !strconv.IsPrint(r) })
+}
+
+func flatten(node *yaml.Node) string {
+	if node.Kind == yaml.ScalarNode && node.Tag != "!!null" {
+		return strings.TrimSpace(node.Value)
+	}
+	var parts []string
+	for i, part := range node.Content {
+		if node.Kind == yaml.MappingNode && i%2 == 1 {
+			parts[len(parts)-1] += ": " + flatten(part)
+		} else {
+			parts = append(parts, flatten(part))
+		}
+	}
+	return strings.Join(parts, ", ")
+}
+
+// Scalar writes value on one line of YAML, so that it stays text.
+func Scalar(value string) string {
+	if isPlain(value) {
+		return value
+	}
+	return strconv.Quote(value) // each of its escapes is one of YAML's
+}
+
+// NewBlock writes front matter from keys and values in turn, less the empty values.
+func NewBlock(pairs ...string) string {
+	var block strings.Builder
+	for i := 0; i < len(pairs); i += 2 {
+		if pairs[i+1] != "" {
+			fmt.Fprintf(&block, "%s: %s\n", pairs[i], Scalar(pairs[i+1]))
+		}
+	}
+	return "---\n" + block.String() + "---\n"
+}
+
+// With returns the document with one field set, and all else as it was.
+func (d Document) With(key, value string) Document {
+	line := key + ": " + Scalar(value) + "\n"
+	if d.Block == "" {
+		return Document{"---\n" + line + "---\n", "\n" + d.Rest}
+	}
+	for _, entry := range entriesOf(d.Block) {
+		if name, _, _ := readEntry(entry); name == key {
+			return Document{strings.Replace(d.Block, "\n"+entry, "\n"+line, 1), d.Rest}
+		}
+	}
+	end := strings.LastIndex(d.Block, "---")
+	return Document{d.Block[:end] + line + d.Block[end:], d.Rest}
+}
+
+// Time reads a date, with or without a time of day. It is zero if there is none.
+func (f Fields) Time(key string) time.Time {
+	for _, layout := range []string{
+		time.RFC3339, time.DateOnly, time.DateTime, "2006-01-02T15:04:05", "2006-01-02T15:04", "2006-01-02 15:04",
+	} {
+		if at, err := time.Parse(layout, f[key]); err == nil {
+			return at
+		}
+	}
+	return time.Time{}
 }

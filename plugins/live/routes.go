@@ -1,0 +1,218 @@
+package live
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"io"
+	"net/http"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/nexusd/nexusd/plugins/live/internal/chat"
+	"github.com/nexusd/nexusd/sdk"
+)
+
+// The places of the owner's routes.
+const (
+	AgentsPath   = "/v1/agents"
+	VaultPath    = "/v1/vault"
+	ThreadsPath  = "/v1/chat/threads"
+	MessagesPath = "/v1/chat/messages"
+	ChangesPath  = "/v1/chat/changes"
+)
+
+func (d doors) addOwnerRoutes(p *sdk.Plugin) {
+	handle := func(pattern string, handler http.Handler) { p.Handle(pattern, handler, sdk.Owner) }
+
+	handle("GET "+AgentsPath, route(func(r *http.Request, _ none) (any, error) {
+		agents, err := d.chat.Agents(r.Context())
+		return map[string]any{"agents": agents}, err
+	}))
+	handle("POST "+AgentsPath, route(func(r *http.Request, in struct{ Name string }) (any, error) {
+		return invite(r.Context(), d.chat.CreateAgent, in.Name)
+	}))
+	handle("POST "+AgentsPath+"/{agent}/key", route(func(r *http.Request, _ none) (any, error) {
+		return invite(r.Context(), d.chat.Rekey, r.PathValue("agent"))
+	}))
+	handle("DELETE "+AgentsPath+"/{agent}", route(func(r *http.Request, _ none) (any, error) {
+		return d.chat.Revoke(r.Context(), r.PathValue("agent"))
+	}))
+
+	handle("GET "+VaultPath, route(func(r *http.Request, _ none) (any, error) {
+		entries, err := d.chat.Vault(r.Context())
+		return map[string]any{"entries": entries}, err
+	}))
+	handle("PUT "+VaultPath+"/{name...}", route(func(r *http.Request, in VaultChange) (any, error) {
+		return d.chat.SetSecret(r.Context(), r.PathValue("name"), in)
+	}))
+	handle("DELETE "+VaultPath+"/{name...}", route(func(r *http.Request, _ none) (any, error) {
+		return d.chat.RemoveSecret(r.Context(), r.PathValue("name"))
+	}))
+
+	handle("GET "+ThreadsPath, route(func(r *http.Request, _ none) (any, error) {
+		threads, err := d.chat.Threads(r.Context(), chat.Owner())
+		return map[string]any{"threads": threads}, err
+	}))
+	handle("POST "+ThreadsPath, route(d.createGroup))
+	handle("GET "+ThreadsPath+"/{thread}", route(func(r *http.Request, _ none) (any, error) {
+		return d.chat.Thread(r.Context(), r.PathValue("thread"))
+	}))
+	handle("DELETE "+ThreadsPath+"/{thread}", route(func(r *http.Request, _ none) (any, error) {
+		return d.chat.DeleteThread(r.Context(), r.PathValue("thread"))
+	}))
+	handle("GET "+ThreadsPath+"/{thread}/messages", route(d.history))
+	handle("POST "+ThreadsPath+"/{thread}/read", route(func(r *http.Request, in struct{ Through uint64 }) (any, error) {
+		return d.chat.MarkRead(r.Context(), r.PathValue("thread"), in.Through)
+	}))
+	handle("POST "+MessagesPath, route(func(r *http.Request, in Draft) (any, error) {
+		return d.chat.Send(r.Context(), chat.Owner(), in)
+	}))
+	handle("GET "+ChangesPath, route(d.changes))
+}
+
+// NewGroup asks for a group.
+type NewGroup struct {
+	Name   string   `json:"name"`
+	Agents []string `json:"agents"`
+}
+
+func (d doors) createGroup(r *http.Request, in NewGroup) (any, error) {
+	return d.chat.CreateGroup(r.Context(), in.Name, in.Agents)
+}
+
+func (d doors) history(r *http.Request, _ none) (any, error) {
+	before, errBefore := numberIn(r, "before")
+	after, errAfter := numberIn(r, "after")
+	limit, errLimit := numberIn(r, "limit")
+	if err := cmp.Or(errBefore, errAfter, errLimit); err != nil {
+		return nil, err
+	}
+	return d.chat.History(r.Context(), chat.Owner(), r.PathValue("thread"),
+		chat.Span{Before: orZero(before), After: after, Limit: int(orZero(limit))})
+}
+
+func (d doors) changes(r *http.Request, _ none) (any, error) {
+	wait, err := waitIn(r)
+	if err != nil {
+		return nil, err
+	}
+	version, err := d.chat.AwaitChange(r.Context(), r.URL.Query().Get("version"), wait)
+	return map[string]string{"version": version}, err
+}
+
+func (d doors) addAgentRoutes(p *sdk.Plugin) {
+	handle := func(pattern string, handler func(*http.Request, chat.Member) (any, error)) {
+		p.Handle(pattern, route(func(r *http.Request, _ none) (any, error) {
+			agent, err := d.chat.Caller(r.Context())
+			if err != nil {
+				return nil, err
+			}
+			return handler(r, agent)
+		}), d.chat.KeyHolders)
+	}
+	handle("GET /api/agents/me", func(r *http.Request, agent chat.Member) (any, error) {
+		return d.chat.Agent(r.Context(), agent.Name)
+	})
+	handle("POST /api/agents/presence", d.register)
+	handle("GET /api/agents/events", d.events)
+	handle("GET /api/agents/vault", func(r *http.Request, agent chat.Member) (any, error) {
+		names, err := d.chat.SecretNames(r.Context(), agent)
+		return map[string]any{"names": names}, err
+	})
+	p.Handle("GET /api/agents/vault/pull/{name...}", http.HandlerFunc(d.pull), d.chat.KeyHolders)
+}
+
+func (d doors) register(r *http.Request, agent chat.Member) (any, error) {
+	cursor, err := numberIn(r, "cursor")
+	if err != nil {
+		return nil, err
+	}
+	return d.chat.Register(r.Context(), agent, orZero(cursor))
+}
+
+func (d doors) events(r *http.Request, agent chat.Member) (any, error) {
+	if r.Method == http.MethodHead {
+		return nil, sdk.Invalidf("Use GET: an answer without its body would lose messages.")
+	}
+	cursor, errCursor := numberIn(r, "cursor")
+	wait, errWait := waitIn(r)
+	if err := cmp.Or(errCursor, errWait); err != nil {
+		return nil, err
+	}
+	return d.chat.Events(r.Context(), agent,
+		chat.Poll{Cursor: cursor, PresenceID: r.URL.Query().Get("presence"), Wait: wait})
+}
+
+// pull also answers with the bare value, because a shell cannot decode JSON.
+func (d doors) pull(w http.ResponseWriter, r *http.Request) {
+	var value string
+	agent, err := d.chat.Caller(r.Context())
+	if err == nil {
+		value, err = d.chat.Pull(r.Context(), agent, r.PathValue("name"))
+	}
+	if err != nil || r.Header.Get("Accept") != "text/plain" {
+		route(func(*http.Request, none) (any, error) { return map[string]string{"value": value}, err }).ServeHTTP(w, r)
+		return
+	}
+	w.Header().Set("Content-Type", "text/plain; charset=utf-8")
+	w.Header().Set("Cache-Control", "no-store")
+	_, _ = io.WriteString(w, value) //nolint:gosec // it is plain text, and an error means that the client has left
+}
+
+// defaultWait is below the idle timeout of common proxies.
+const defaultWait = 25 * time.Second
+
+// none is the body of a route that takes none.
+type none struct{}
+
+// route is sdk.JSON for a handler that needs the request. It refuses an unknown
+// field, since a misspelt "agents" would lend a key to all of them.
+func route[In any](handler func(*http.Request, In) (any, error)) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		sdk.JSON(func(_ context.Context, body json.RawMessage) (any, error) {
+			var in In
+			decoder := json.NewDecoder(bytes.NewReader(body))
+			decoder.DisallowUnknownFields()
+			if err := decoder.Decode(&in); err != nil && len(body) > 0 {
+				return nil, sdk.Invalidf("The request's JSON is not what this route takes: %.200s.",
+					strings.TrimPrefix(err.Error(), "json: "))
+			}
+			return handler(r, in)
+		}).ServeHTTP(w, r)
+	})
+}
+
+// numberIn returns nil for a parameter that is missing or empty.
+func numberIn(r *http.Request, name string) (*uint64, error) {
+	text := strings.TrimSpace(r.URL.Query().Get(name))
+	if text == "" {
+		return nil, nil
+	}
+	number, err := strconv.ParseUint(text, 10, 63)
+	if err != nil {
+		return nil, sdk.Invalidf("%s must be a whole number, from 0 up.", name)
+	}
+	return &number, nil
+}
+
+func orZero(number *uint64) uint64 {
+	if number == nil {
+		return 0
+	}
+	return *number
+}
+
+func waitIn(r *http.Request) (time.Duration, error) {
+	text := strings.TrimSpace(r.URL.Query().Get("wait"))
+	if text == "" {
+		return defaultWait, nil
+	}
+	seconds, err := strconv.ParseFloat(text, 64)
+	if valid := err == nil && seconds >= 0; !valid {
+		return 0, sdk.Invalidf("wait must be a number of seconds, from 0 up.")
+	}
+	return time.Duration(min(seconds, chat.MaxWait.Seconds()) * float64(time.Second)), nil
+}

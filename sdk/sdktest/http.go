@@ -1,0 +1,143 @@
+package sdktest
+
+import (
+	"context"
+	"io"
+	"net/http"
+	"net/url"
+	"slices"
+	"strings"
+
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/hostcore"
+	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/protocol"
+)
+
+// Page is what the owner gets for a visit, without the console's frame.
+type Page struct {
+	Status int
+	// Body is a fragment of HTML, or an error as JSON.
+	Body string
+	// Target is the path and query that any redirects led to, and Notice what page.Done said on the way.
+	Target, Notice string
+}
+
+// Visit gets a page as the owner. With fields, which are names and values in turn, it posts them as a form.
+func (h *Host) Visit(target string, fields ...string) (got Page) {
+	h.t.Helper()
+	method, form := http.MethodGet, url.Values{}
+	for i := 0; i < len(fields); i += 2 {
+		method = http.MethodPost
+		form.Add(fields[i], fields[i+1])
+	}
+	r, err := http.NewRequestWithContext(h.t.Context(), method, h.URL+target, strings.NewReader(form.Encode()))
+	if err != nil {
+		h.t.Fatal(err)
+	}
+	r.Header = http.Header{
+		"Authorization": {"Bearer " + OwnerToken}, "Content-Type": {"application/x-www-form-urlencoded"},
+	}
+	resp, err := http.DefaultClient.Do(r)
+	if err != nil {
+		h.t.Fatal(err)
+	}
+	defer resp.Body.Close()
+	body, err := io.ReadAll(resp.Body)
+	if redirect := resp.Request.Response; err == nil && redirect != nil {
+		got.Notice, err = url.QueryUnescape(redirect.Header.Get(protocol.NoticeHeader))
+	}
+	if err != nil {
+		h.t.Fatal(err)
+	}
+	got.Status, got.Body, got.Target = resp.StatusCode, string(body), resp.Request.URL.RequestURI()
+	return got
+}
+
+const dockTokenPrefix = "sdktest-dock:" //nolint:gosec // opens only a host in memory
+
+// NodeToken returns the bearer token of an AgentDock node with this name, the id node_NAME, and these permissions.
+func NodeToken(name string, permissions ...string) string {
+	return dockTokenPrefix + name + ":" + strings.Join(permissions, " ")
+}
+
+func nodeOf(secret string) (hostcore.Caller, bool) {
+	rest, isNode := strings.CutPrefix(secret, dockTokenPrefix)
+	name, permissions, _ := strings.Cut(rest, ":")
+	return hostcore.Caller{
+		Kind: protocol.Node, ID: "node_" + name, Name: name, Permissions: strings.Fields(permissions),
+	}, isNode
+}
+
+// CallBack sends a request, such as "GET /v1/hello", as the AgentDock node "dock",
+// with the id node_dock and these permissions, each as PLUGIN.NAME.
+func (h *Host) CallBack(request, body string, permissions ...string) (status int, answer string) {
+	h.t.Helper()
+	method, target, _ := strings.Cut(request, " ")
+	r, err := http.NewRequestWithContext(h.t.Context(), method, h.URL+target, strings.NewReader(body))
+	if err != nil {
+		h.t.Fatal(err)
+	}
+	r.Header.Set("Authorization", "Bearer "+NodeToken("dock", permissions...))
+	resp, err := http.DefaultTransport.RoundTrip(r) // a node follows no redirect
+	if err != nil {
+		h.t.Fatal(err)
+	}
+	defer resp.Body.Close()
+	read, err := io.ReadAll(resp.Body)
+	if err != nil {
+		h.t.Fatal(err)
+	}
+	return resp.StatusCode, string(read)
+}
+
+// OwnerToken is the bearer token that opens the owner's routes at Host.URL.
+const OwnerToken = "sdktest-owner"
+
+func (h *Host) serveHTTP(w http.ResponseWriter, r *http.Request) {
+	plugins := h.all()
+	i := slices.IndexFunc(plugins, func(p *installed) bool {
+		return slices.Contains(p.Claims, hostcore.Claim(r.URL.Path))
+	})
+	if i < 0 {
+		http.NotFound(w, r)
+		return
+	}
+	p := plugins[i]
+	door, otherwise := p.Door(r)
+	if door == nil {
+		otherwise.ServeHTTP(w, r)
+		return
+	}
+	secret := strings.TrimPrefix(r.Header.Get("Authorization"), "Bearer ")
+	caller, valid, err := p.site.Admit(door, secret, func(audience string) (hostcore.Caller, bool) {
+		if audience == protocol.Node {
+			return nodeOf(secret)
+		}
+		return Owner.known(), audience == protocol.Owner && secret == OwnerToken
+	})
+	if err != nil {
+		http.Error(w, err.Error(), http.StatusUnauthorized)
+		return
+	}
+	if door.Endpoint != "" {
+		http.Error(w, "sdktest speaks no MCP; use Host.Call.", http.StatusNotImplemented)
+		return
+	}
+	ctx, cancel := context.WithCancel(r.Context())
+	defer cancel()
+	defer context.AfterFunc(valid, cancel)()
+	r = r.WithContext(ctx)
+	r.Body = http.MaxBytesReader(w, r.Body, maxRequest)
+	err = p.Relay(w, r, caller, func(part []byte) error {
+		if _, err := w.Write(part); err != nil {
+			return err
+		}
+		return http.NewResponseController(w).Flush()
+	})
+	if sdk.Code(err) == fault.RequestTooLarge {
+		http.Error(w, err.Error(), http.StatusRequestEntityTooLarge)
+	} else if err != nil {
+		http.Error(w, err.Error(), http.StatusInternalServerError)
+	}
+}
