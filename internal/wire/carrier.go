@@ -14,17 +14,17 @@ import (
 // arrive, and joins the library's many small writes into one.
 type socket struct {
 	io.Closer
-	gatherer
-	records *RecordConn // or nil
-	source  io.Reader
-	born    time.Time
-	heard   atomic.Int64 // wall clock, nanoseconds
-	since   atomic.Int64 // monotonic clock, from born
+	coalescer
+	records      *RecordConn // or nil
+	source       io.Reader
+	start        time.Time
+	lastRead     atomic.Int64 // wall clock, nanoseconds
+	lastReadMono atomic.Int64 // monotonic clock, from born
 }
 
 func newSocket(conn io.ReadWriteCloser, records *RecordConn) *socket {
-	s := &socket{Closer: conn, gatherer: gatherer{to: conn}, records: records, source: conn, born: time.Now()}
-	s.heard.Store(s.born.UnixNano())
+	s := &socket{Closer: conn, coalescer: coalescer{to: conn}, records: records, source: conn, start: time.Now()}
+	s.lastRead.Store(s.start.UnixNano())
 	return s
 }
 
@@ -32,8 +32,8 @@ func (s *socket) Read(p []byte) (int, error) {
 	n, err := s.source.Read(p)
 	if n > 0 {
 		now := time.Now()
-		s.heard.Store(now.UnixNano())
-		s.since.Store(int64(now.Sub(s.born)))
+		s.lastRead.Store(now.UnixNano())
+		s.lastReadMono.Store(int64(now.Sub(s.start)))
 	}
 	return n, err
 }
@@ -42,7 +42,7 @@ func (s *socket) Read(p []byte) (int, error) {
 // a laptop sleeps, and the wall clock can be set back.
 func (s *socket) silence() time.Duration {
 	now := time.Now()
-	return max(now.Sub(s.born)-time.Duration(s.since.Load()), time.Duration(now.UnixNano()-s.heard.Load()))
+	return max(now.Sub(s.start)-time.Duration(s.lastReadMono.Load()), time.Duration(now.UnixNano()-s.lastRead.Load()))
 }
 
 // carrier is the byte stream that yamux runs on.
@@ -63,7 +63,7 @@ func newCarrier(ws *websocket.Conn, s *socket) *carrier {
 func (c *carrier) Read(p []byte) (n int, err error) {
 	for n == 0 && err == nil {
 		if c.message == nil {
-			c.letReaderRun()
+			c.yieldToReader()
 			if _, c.message, err = c.ws.Reader(context.Background()); err != nil {
 				return 0, err
 			}
@@ -77,10 +77,10 @@ func (c *carrier) Read(p []byte) (n int, err error) {
 	return n, err
 }
 
-// letReaderRun yields between large frames. yamux holds a stream's lock while it
+// yieldToReader yields between large frames. yamux holds a stream's lock while it
 // reads one; with frames back to back the stream's reader would starve, and
 // megabytes would pile up in yamux's buffer.
-func (c *carrier) letReaderRun() {
+func (c *carrier) yieldToReader() {
 	if c.sinceYield >= 2*pieceSize {
 		c.sinceYield = 0
 		runtime.Gosched()

@@ -16,7 +16,7 @@ const (
 	// Slack is what a frame may hold beyond the request or result in it.
 	Slack = 64 << 10
 	// farewell is how long a Goodbye may take to reach the peer.
-	farewell = time.Second
+	goodbyeTimeout = time.Second
 )
 
 // ErrSilent ends a link whose peer has sent nothing for Timing.Silence.
@@ -27,26 +27,26 @@ var ErrSilent = errors.New("the peer went silent")
 type Conn struct {
 	Session Session
 
-	in      inbox
-	out     outbox
-	born    time.Time
-	ctx     context.Context
-	cancel  context.CancelCauseFunc
-	closed  chan struct{} // closed once the session is
-	rtt     atomic.Int64
-	ponged  atomic.Uint64 // the id of the last ping that was answered
-	leaving atomic.Bool
+	in       inbox
+	out      outbox
+	start    time.Time
+	ctx      context.Context
+	cancel   context.CancelCauseFunc
+	closed   chan struct{} // closed once the session is
+	rtt      atomic.Int64
+	lastPong atomic.Uint64 // the id of the last ping that was answered
+	closing  atomic.Bool
 
-	mu       sync.Mutex
-	timing   Timing
-	lastPing time.Time
-	pulse    *time.Timer
-	onBeat   func()
+	mu          sync.Mutex
+	timing      Timing
+	lastPing    time.Time
+	timer       *time.Timer
+	onHeartbeat func()
 }
 
 // NewConn serves stream, the first of session, and accepts payloads up to limit.
 func NewConn(session Session, stream io.ReadWriter, timing Timing, limit int64) *Conn {
-	c := &Conn{Session: session, born: time.Now(), closed: make(chan struct{}), timing: timing}
+	c := &Conn{Session: session, start: time.Now(), closed: make(chan struct{}), timing: timing}
 	c.ctx, c.cancel = context.WithCancelCause(context.Background())
 	c.in = inbox{stream: stream, limit: limit}
 	c.out.stream, c.out.fail = stream, c.Close
@@ -56,8 +56,8 @@ func NewConn(session Session, stream io.ReadWriter, timing Timing, limit int64) 
 	})
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.lastPing = c.born
-	c.pulse = time.AfterFunc(timing.Heartbeat, c.beat)
+	c.lastPing = c.start
+	c.timer = time.AfterFunc(timing.Heartbeat, c.heartbeat)
 	return c
 }
 
@@ -75,22 +75,22 @@ func (c *Conn) SetTiming(timing Timing) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.timing = timing
-	c.pulse.Reset(0)
+	c.timer.Reset(0)
 }
 
-// OnBeat has f called before each heartbeat. It may only send frames, or close the link.
-func (c *Conn) OnBeat(f func()) {
+// OnHeartbeat has f called before each heartbeat. It may only send frames, or close the link.
+func (c *Conn) OnHeartbeat(f func()) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.onBeat = f
+	c.onHeartbeat = f
 }
 
 // beat pings and checks for silence. Each end pings by itself, because an
 // answer could wait for long behind a large payload.
-func (c *Conn) beat() {
+func (c *Conn) heartbeat() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.ctx.Err() != nil || c.leaving.Load() {
+	if c.ctx.Err() != nil || c.closing.Load() {
 		return
 	}
 	silence := c.Session.Silence()
@@ -100,28 +100,28 @@ func (c *Conn) beat() {
 	}
 	if time.Since(c.lastPing) >= c.timing.Heartbeat {
 		c.lastPing = time.Now()
-		if c.onBeat != nil {
-			c.onBeat()
+		if c.onHeartbeat != nil {
+			c.onHeartbeat()
 		}
 		c.Ping()
 	}
-	c.pulse.Reset(min(c.timing.Silence-silence, c.timing.Heartbeat-time.Since(c.lastPing)))
+	c.timer.Reset(min(c.timing.Silence-silence, c.timing.Heartbeat-time.Since(c.lastPing)))
 }
 
 // Ping asks the peer for a sign of life, which also measures the round trip.
 func (c *Conn) Ping() {
-	c.out.offer(Frame{Kind: kindPing, ID: uint64(time.Since(c.born))})
+	c.out.offer(Frame{Kind: kindPing, ID: uint64(time.Since(c.start))})
 }
 
-// Answers reports whether the peer answers a ping within timeout.
-func (c *Conn) Answers(timeout time.Duration) bool {
-	asked := time.Since(c.born)
+// RespondsWithin reports whether the peer answers a ping within timeout.
+func (c *Conn) RespondsWithin(timeout time.Duration) bool {
+	asked := time.Since(c.start)
 	c.Ping()
 	poll := time.NewTicker(5 * time.Millisecond)
 	defer poll.Stop()
-	for c.ponged.Load() < uint64(asked) {
+	for c.lastPong.Load() < uint64(asked) {
 		<-poll.C
-		if c.ctx.Err() != nil || time.Since(c.born) > asked+timeout {
+		if c.ctx.Err() != nil || time.Since(c.start) > asked+timeout {
 			return false
 		}
 	}
@@ -147,9 +147,9 @@ func (c *Conn) Receive() (Frame, error) {
 			c.Session.Silence() // QUIC dates the peer's last packet only when asked
 			c.out.offer(Frame{Kind: kindPong, ID: frame.ID})
 		case frame.Kind == kindPong:
-			c.ponged.Store(frame.ID)
-			c.rtt.Store(int64(time.Since(c.born)) - int64(frame.ID))
-		case !c.leaving.Load():
+			c.lastPong.Store(frame.ID)
+			c.rtt.Store(int64(time.Since(c.start)) - int64(frame.ID))
+		case !c.closing.Load():
 			return frame, nil
 		}
 	}
@@ -192,10 +192,10 @@ func (c *Conn) Abort(id uint64) { c.out.abort(id) }
 func (c *Conn) Goodbye(reason *fault.Error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if !c.leaving.Swap(true) {
+	if !c.closing.Swap(true) {
 		c.out.sendLast(Frame{Kind: KindGoodbye, Payload: mcp.Encode(reason)})
-		c.pulse.Stop()
-		c.pulse = time.AfterFunc(farewell, func() { c.Close(reason) })
+		c.timer.Stop()
+		c.timer = time.AfterFunc(goodbyeTimeout, func() { c.Close(reason) })
 	}
 }
 
@@ -209,7 +209,7 @@ func (c *Conn) Context() context.Context { return c.ctx }
 func (c *Conn) Wait() {
 	<-c.closed
 	c.mu.Lock()
-	c.pulse.Stop()
+	c.timer.Stop()
 	c.mu.Unlock()
 	c.out.close()
 }

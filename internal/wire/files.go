@@ -70,7 +70,7 @@ func ServeFiles(ctx context.Context, stream io.ReadWriter, fill func(FileRead, [
 			*buffer = appendFrame((*buffer)[:0], KindFailure, frame.ID, mcp.Encode(fault.Public(ctx, err)))
 		}
 		_, err = stream.Write(*buffer)
-		recycle(buffer)
+		putBuffer(buffer)
 		if err != nil {
 			return err
 		}

@@ -8,7 +8,7 @@
 //	node → broker                      broker → node
 //	Auth (QUIC only)
 //	Hello                              Welcome, or Goodbye
-//	Manifest, when its tools change    Advice, WantLanes
+//	Manifest, when its tools change    FleetHints, WantLanes
 //	                                   Call
 //	Notice..., then one of             Ack, once the outcome has arrived
 //	  Result, RPCError or Failure      Cancel, Hold, Resend
@@ -32,29 +32,29 @@ type Kind byte
 
 // The frame kinds. Their numbers are on the wire: add at the end.
 const (
-	KindAuth      Kind = iota + 1 // the device token
-	KindHello                     // Hello
-	KindWelcome                   // Welcome
-	KindGoodbye                   // fault.Error: why this end is leaving
-	KindManifest                  // Manifest
-	KindAdvice                    // Advice
-	KindWantLanes                 // open lanes, until there are MaxLanes
-	KindCall                      // Call
-	KindCancel                    // stop the call and forget it
-	KindAck                       // the outcome arrived; forget it
-	KindNotice                    // an MCP notification: its method, a space and its params
-	KindResult                    // an MCP result
-	KindRPCError                  // a JSON-RPC error object from an attached server
-	KindFailure                   // fault.Error
-	kindPing                      // the id is the sender's clock
-	kindPong                      // the id of the ping
-	kindBegin                     // the kind and size of a frame that follows in pieces
-	kindPiece                     // its next bytes
-	kindAbort                     // no more of them will come
-	kindRead                      // FileRead
-	kindChunk                     // the bytes that were asked for
-	KindHold                      // there is no room for the outcome; stop sending it, and keep it
-	KindResend                    // now there is
+	KindAuth       Kind = iota + 1 // the device token
+	KindHello                      // Hello
+	KindWelcome                    // Welcome
+	KindGoodbye                    // fault.Error: why this end is leaving
+	KindManifest                   // Manifest
+	KindFleetHints                 // FleetHints
+	KindWantLanes                  // open lanes, until there are MaxLanes
+	KindCall                       // Call
+	KindCancel                     // stop the call and forget it
+	KindAck                        // the outcome arrived; forget it
+	KindNotice                     // an MCP notification: its method, a space and its params
+	KindResult                     // an MCP result
+	KindRPCError                   // a JSON-RPC error object from an attached server
+	KindFailure                    // fault.Error
+	kindPing                       // the id is the sender's clock
+	kindPong                       // the id of the ping
+	kindBegin                      // the kind and size of a frame that follows in pieces
+	kindPiece                      // its next bytes
+	kindAbort                      // no more of them will come
+	kindRead                       // FileRead
+	kindChunk                      // the bytes that were asked for
+	KindHold                       // there is no room for the outcome; stop sending it, and keep it
+	KindResend                     // now there is
 )
 
 // Frame is one message. Its ID names the call that it belongs to, if any.

@@ -12,7 +12,7 @@ type inbox struct {
 	limit   int64 // the largest payload
 	header  header
 	admit   Admitter // nil takes all
-	partial map[uint64]*arrival
+	partial map[uint64]*partialFrame
 	pieces  atomic.Int64 // the bytes of all so far
 }
 
@@ -25,7 +25,7 @@ type Admitter interface {
 }
 
 // arrival is a frame of which left bytes are still to come. One that is passed over has no Payload.
-type arrival struct {
+type partialFrame struct {
 	Frame
 	left int
 }
@@ -72,9 +72,9 @@ func (in *inbox) begin(id uint64, announcement []byte) error {
 		return violation("a payload of %d bytes, over the limit of %d", size, in.limit)
 	}
 	if in.partial == nil {
-		in.partial = map[uint64]*arrival{}
+		in.partial = map[uint64]*partialFrame{}
 	}
-	frame := &arrival{Frame{Kind: Kind(announcement[0]), ID: id}, int(size)}
+	frame := &partialFrame{Frame{Kind: Kind(announcement[0]), ID: id}, int(size)}
 	if in.admit == nil || in.admit.Admit(frame.Kind, id, size) {
 		frame.Payload = make([]byte, size)
 	}

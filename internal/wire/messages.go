@@ -87,16 +87,16 @@ type Welcome struct {
 	// Epoch names the broker's process. Call ids are unique within it.
 	Epoch string `json:"epoch"`
 	// Wanted lists the held calls whose caller still waits. The node cancels the rest.
-	Wanted     []uint64 `json:"wanted,omitempty"`
-	Name       string   `json:"name"`
-	Timing     Timing   `json:"timing"`
-	Advice     Advice   `json:"advice"`
-	MaxRequest int64    `json:"max_request"`
-	MaxResult  int64    `json:"max_result"`
+	Wanted     []uint64   `json:"wanted,omitempty"`
+	Name       string     `json:"name"`
+	Timing     Timing     `json:"timing"`
+	FleetHints FleetHints `json:"advice"`
+	MaxRequest int64      `json:"max_request"`
+	MaxResult  int64      `json:"max_result"`
 }
 
-// Advice keeps a large fleet from overwhelming its broker.
-type Advice struct {
+// FleetHints keeps a large fleet from overwhelming its broker.
+type FleetHints struct {
 	// Spread is the time over which the fleet should return after a broker restart.
 	Spread time.Duration `json:"spread_ns"`
 	// Probe is how often a node checks that UDP still passes.
@@ -162,7 +162,7 @@ type View struct {
 
 // widths bounds the values at each level of a frame's JSON. In a Manifest,
 // those are its members, its servers, their members, and their tools.
-var widths = map[Kind][]int{
+var maxWidths = map[Kind][]int{
 	KindHello:    {64, 1 << 16},
 	KindManifest: {64, 1 << 12, 1 << 16, MaxTools},
 }
@@ -170,7 +170,7 @@ var widths = map[Kind][]int{
 // Decode reads a JSON payload.
 func Decode[T any](f Frame) (T, error) {
 	var value T
-	if limits := widths[f.Kind]; limits != nil && mcp.WiderThan(f.Payload, limits...) {
+	if limits := maxWidths[f.Kind]; limits != nil && mcp.WiderThan(f.Payload, limits...) {
 		return value, violation("frame kind %d has too many servers, tools or members", f.Kind)
 	}
 	if err := json.Unmarshal(f.Payload, &value); err != nil {

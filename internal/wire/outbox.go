@@ -15,8 +15,8 @@ const (
 	// Past maxBacklog the link is given up. Calls survive that.
 	maxBacklog = 64 << 20
 	// Past congested, frames that may be lost are dropped.
-	congested   = 1 << 20
-	batchFrames = 16
+	congestionLimit = 1 << 20
+	batchFrames     = 16
 )
 
 var errBacklog = errors.New("the peer has stopped reading")
@@ -24,8 +24,8 @@ var errBacklog = errors.New("the peer has stopped reading")
 // buffers lends write buffers, so that an idle link holds none.
 var buffers = sync.Pool{New: func() any { return new([]byte) }}
 
-func recycle(buffer *[]byte) {
-	if cap(*buffer) <= congested {
+func putBuffer(buffer *[]byte) {
+	if cap(*buffer) <= congestionLimit {
 		*buffer = (*buffer)[:0]
 		buffers.Put(buffer)
 	}
@@ -42,10 +42,10 @@ type outbox struct {
 	mu    sync.Mutex
 	small *[]byte // encoded frames, or nil
 	// transfers leave side by side, and waiting ones follow in their order, as far as turns allows.
-	transfers, waiting []*transfer
+	transfers, waiting []*queuedFrame
 	turns              fair.Usage
 	// backlog has the credentials' small frames that did not fit in the next batch, in their order.
-	backlog      []transfer
+	backlog      []queuedFrame
 	backlogBytes fair.Usage
 	frames       int // queued since the last batch
 	writing      bool
@@ -53,7 +53,7 @@ type outbox struct {
 }
 
 // transfer is a frame that waits its turn, or leaves in pieces.
-type transfer struct {
+type queuedFrame struct {
 	Frame
 	credential string
 	sent       int
@@ -84,7 +84,7 @@ func (o *outbox) sendFor(credential string, f Frame) {
 func (o *outbox) offerFor(credential string, f Frame) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if !f.Large() && o.backlogBytes.Held(credential) < congested {
+	if !f.Large() && o.backlogBytes.Held(credential) < congestionLimit {
 		o.queueFor(credential, f)
 	}
 }
@@ -93,16 +93,16 @@ func (o *outbox) queueFor(credential string, f Frame) {
 	switch {
 	case o.closed:
 	case f.Large():
-		o.takeBacklog(func(t transfer) bool { // a call's notices must not follow its result
+		o.removeBacklog(func(t queuedFrame) bool { // a call's notices must not follow its result
 			if t.ID == f.ID {
 				o.queue(t.Frame)
 			}
 			return t.ID == f.ID
 		})
-		o.waiting = append(o.waiting, &transfer{Frame: f, credential: credential})
+		o.waiting = append(o.waiting, &queuedFrame{Frame: f, credential: credential})
 		o.startTransfers()
 	case len(o.backlog) > 0 || len(*o.buffer()) >= pieceSize:
-		o.backlog = append(o.backlog, transfer{Frame: f, credential: credential})
+		o.backlog = append(o.backlog, queuedFrame{Frame: f, credential: credential})
 		o.backlogBytes.Add(credential, f.size())
 	default:
 		o.queue(f)
@@ -110,9 +110,9 @@ func (o *outbox) queueFor(credential string, f Frame) {
 	o.wake()
 }
 
-// takeBacklog removes the frames that take picks.
-func (o *outbox) takeBacklog(take func(transfer) bool) {
-	o.backlog = slices.DeleteFunc(o.backlog, func(t transfer) bool {
+// removeBacklog removes the frames that take picks.
+func (o *outbox) removeBacklog(take func(queuedFrame) bool) {
+	o.backlog = slices.DeleteFunc(o.backlog, func(t queuedFrame) bool {
 		taken := take(t)
 		if taken {
 			o.backlogBytes.Release(t.credential, t.size())
@@ -125,12 +125,12 @@ func (o *outbox) takeBacklog(take func(transfer) bool) {
 }
 
 // advance moves about limit bytes of each credential's backlog into the next batch.
-func (o *outbox) advance(limit int64) {
+func (o *outbox) promoteBacklog(limit int64) {
 	if len(o.backlog) == 0 {
 		return
 	}
 	moved := map[string]int64{}
-	o.takeBacklog(func(t transfer) bool {
+	o.removeBacklog(func(t queuedFrame) bool {
 		fits := moved[t.credential] < limit
 		if fits {
 			moved[t.credential] += t.size()
@@ -144,13 +144,13 @@ func (o *outbox) advance(limit int64) {
 func (o *outbox) sendLast(f Frame) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	o.advance(maxBacklog)
+	o.promoteBacklog(maxBacklog)
 	o.queue(f)
 	o.wake()
 }
 
 func (o *outbox) startTransfers() {
-	o.waiting = slices.DeleteFunc(o.waiting, func(t *transfer) bool {
+	o.waiting = slices.DeleteFunc(o.waiting, func(t *queuedFrame) bool {
 		starts := o.turns.Take(maxTransfers/2, t.credential, 1)
 		if starts {
 			o.transfers = append(o.transfers, t)
@@ -170,7 +170,7 @@ func (o *outbox) endTransfer(i int) {
 func (o *outbox) offer(f Frame) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if !f.Large() && (o.small == nil || len(*o.small) < congested) {
+	if !f.Large() && (o.small == nil || len(*o.small) < congestionLimit) {
 		o.queue(f)
 		o.wake()
 	}
@@ -187,8 +187,8 @@ func (o *outbox) sendLater(f Frame) {
 func (o *outbox) abort(id uint64) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	o.takeBacklog(func(t transfer) bool { return t.ID == id })
-	hasID := func(t *transfer) bool { return t.ID == id }
+	o.removeBacklog(func(t queuedFrame) bool { return t.ID == id })
+	hasID := func(t *queuedFrame) bool { return t.ID == id }
 	o.waiting = slices.DeleteFunc(o.waiting, hasID)
 	i := slices.IndexFunc(o.transfers, hasID)
 	if i < 0 {
@@ -241,7 +241,7 @@ func (o *outbox) yieldAndWrite() {
 func (o *outbox) write() {
 	for batch := o.nextBatch(false); batch != nil; batch = o.nextBatch(true) {
 		_, err := o.stream.Write(*batch)
-		recycle(batch)
+		putBuffer(batch)
 		if err != nil {
 			o.fail(err)
 			return
@@ -257,7 +257,7 @@ func (o *outbox) nextBatch(isWriter bool) *[]byte {
 		return nil
 	}
 	o.frames = 0
-	o.advance(pieceSize)
+	o.promoteBacklog(pieceSize)
 	o.writing = !o.closed && (o.small != nil || len(o.transfers) > 0)
 	if !o.writing {
 		return nil

@@ -42,14 +42,14 @@ func DialQUIC(ctx context.Context, address string, tlsConfig *tls.Config) (*QUIC
 type QUICSession struct {
 	conn *quic.Conn
 
-	mu      sync.Mutex
-	packets uint64
-	heard   time.Time
+	mu       sync.Mutex
+	packets  uint64
+	lastRead time.Time
 }
 
 // NewQUICSession wraps a connection whose handshake is complete.
 func NewQUICSession(conn *quic.Conn) *QUICSession {
-	return &QUICSession{conn: conn, heard: time.Now()}
+	return &QUICSession{conn: conn, lastRead: time.Now()}
 }
 
 // Open implements Session.
@@ -79,9 +79,9 @@ func (s *QUICSession) Silence() time.Duration {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if packets := s.Packets(); packets != s.packets {
-		s.packets, s.heard = packets, time.Now()
+		s.packets, s.lastRead = packets, time.Now()
 	}
-	return time.Since(s.heard)
+	return time.Since(s.lastRead)
 }
 
 // Packets counts those that have arrived.

@@ -145,7 +145,7 @@ func TestAPeerThatStopsReadingCostsBoundedMemory(t *testing.T) {
 	for range 1000 {
 		out.offer(frame)
 	}
-	if size := len(*out.small); size > congested+2*pieceSize || failure != nil {
+	if size := len(*out.small); size > congestionLimit+2*pieceSize || failure != nil {
 		t.Fatalf("offers queued %d bytes: %v", size, failure)
 	}
 	for range maxBacklog/pieceSize + 1 {

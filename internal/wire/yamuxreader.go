@@ -15,8 +15,8 @@ const (
 )
 
 const (
-	// maxPart is the longest data frame that yamux gets. It holds a chunk of a file.
-	maxPart = 2 * MaxChunk
+	// maxSegment is the longest data frame that yamux gets. It holds a chunk of a file.
+	maxSegment = 2 * MaxChunk
 	// maxUnread is more than the streams that yamux has not handed over can hold, so they stall no other.
 	maxUnread = 1 << 20
 )
@@ -36,9 +36,9 @@ type yamuxReader struct {
 	// Only the broker pauses. If both ends did, each could wait to send a window update to the other.
 	pauses bool
 
-	header             [yamuxHeaderSize]byte
-	headerLeft         []byte // what yamux has not read of it
-	partLeft, bodyLeft uint32 // bodyLeft is what follows this part
+	header                [yamuxHeaderSize]byte
+	headerLeft            []byte // what yamux has not read of it
+	segmentLeft, bodyLeft uint32 // bodyLeft is what follows this part
 
 	unread  atomic.Int64
 	drained chan struct{}
@@ -51,8 +51,8 @@ func newYamuxReader(source io.Reader, pauses bool) *yamuxReader {
 }
 
 func (r *yamuxReader) Read(p []byte) (int, error) {
-	if len(r.headerLeft) == 0 && r.partLeft == 0 {
-		if err := r.nextPart(); err != nil {
+	if len(r.headerLeft) == 0 && r.segmentLeft == 0 {
+		if err := r.nextSegment(); err != nil {
 			return 0, err
 		}
 	}
@@ -61,12 +61,12 @@ func (r *yamuxReader) Read(p []byte) (int, error) {
 		r.headerLeft = r.headerLeft[n:]
 		return n, nil
 	}
-	n, err := r.source.Read(p[:min(len(p), int(r.partLeft))])
-	r.partLeft -= uint32(n)
+	n, err := r.source.Read(p[:min(len(p), int(r.segmentLeft))])
+	r.segmentLeft -= uint32(n)
 	return n, err
 }
 
-func (r *yamuxReader) nextPart() error {
+func (r *yamuxReader) nextSegment() error {
 	if r.bodyLeft > 0 {
 		binary.BigEndian.PutUint16(r.header[2:], 0) // the first part had the flags
 	} else {
@@ -90,10 +90,10 @@ func (r *yamuxReader) nextPart() error {
 			return net.ErrClosed
 		}
 	}
-	r.partLeft = min(r.bodyLeft, maxPart)
-	r.bodyLeft -= r.partLeft
-	r.unread.Add(int64(r.partLeft))
-	binary.BigEndian.PutUint32(r.header[8:], r.partLeft)
+	r.segmentLeft = min(r.bodyLeft, maxSegment)
+	r.bodyLeft -= r.segmentLeft
+	r.unread.Add(int64(r.segmentLeft))
+	binary.BigEndian.PutUint32(r.header[8:], r.segmentLeft)
 	return nil
 }
 

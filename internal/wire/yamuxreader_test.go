@@ -16,27 +16,27 @@ func yamuxFrame(flags uint16, body []byte) []byte {
 }
 
 // bodies returns the data of whole frames, and the longest that one announces.
-func bodies(frames []byte) (data []byte, longest int) {
+func bodies(frames []byte) (data []byte, maxSize int) {
 	for len(frames) >= yamuxHeaderSize && frames[1] != yamuxPing {
 		size := int(yamuxBodySize(frames))
 		end := min(yamuxHeaderSize+size, len(frames))
-		data, frames, longest = append(data, frames[yamuxHeaderSize:end]...), frames[end:], max(longest, size)
+		data, frames, maxSize = append(data, frames[yamuxHeaderSize:end]...), frames[end:], max(maxSize, size)
 	}
-	return data, longest
+	return data, maxSize
 }
 
 func FuzzYamuxReader(f *testing.F) {
 	f.Add(append(yamuxFrame(1, []byte("abc")), openStream1...), uint32(0))
-	f.Add(yamuxFrame(1, nil), uint32(3*maxPart+1))
-	f.Add([]byte("\x00\x00\x00\x00\x00\x00\x00\x01\xff\xff\xff\xff"), uint32(maxPart))
+	f.Add(yamuxFrame(1, nil), uint32(3*maxSegment+1))
+	f.Add([]byte("\x00\x00\x00\x00\x00\x00\x00\x01\xff\xff\xff\xff"), uint32(maxSegment))
 	f.Fuzz(func(t *testing.T, sent []byte, long uint32) {
-		body := make([]byte, long%(4*maxPart))
+		body := make([]byte, long%(4*maxSegment))
 		_, _ = rand.NewChaCha8([32]byte{}).Read(body)
 		sent = append(bytes.Clone(sent), yamuxFrame(1, body)...)
 		passed, _ := io.ReadAll(newYamuxReader(bytes.NewReader(sent), false))
 		want, _ := bodies(sent)
-		if got, longest := bodies(passed); !bytes.Equal(got, want) || longest > maxPart {
-			t.Fatalf("%d bytes became %d, in parts of up to %d", len(want), len(got), longest)
+		if got, maxSize := bodies(passed); !bytes.Equal(got, want) || maxSize > maxSegment {
+			t.Fatalf("%d bytes became %d, in parts of up to %d", len(want), len(got), maxSize)
 		}
 	})
 }
@@ -47,12 +47,12 @@ func TestAConnectionIsNotReadFarAheadOfItsStreams(t *testing.T) {
 		r := newYamuxReader(source, true)
 		go func() { _, _ = io.Copy(io.Discard, r) }()
 		defer r.close()
-		for consumed := int64(0); consumed < 4<<20; consumed += maxPart {
+		for consumed := int64(0); consumed < 4<<20; consumed += maxSegment {
 			synctest.Wait()
-			if ahead := source.Size() - int64(source.Len()) - consumed - yamuxHeaderSize; ahead != maxUnread+maxPart {
+			if ahead := source.Size() - int64(source.Len()) - consumed - yamuxHeaderSize; ahead != maxUnread+maxSegment {
 				t.Fatalf("%d bytes ahead", ahead)
 			}
-			r.consumed(maxPart)
+			r.consumed(maxSegment)
 		}
 	})
 }

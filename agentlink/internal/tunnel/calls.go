@@ -19,12 +19,12 @@ import (
 )
 
 const (
-	// keptResults is how many results of the largest size may wait for a link.
-	keptResults = 2
-	// With as much as unsentResults of them still to deliver, a credential can start no call.
-	unsentResults = 4
-	// leastUnsent is more than the small results that only wait for their Ack.
-	leastUnsent = 64 << 20
+	// maxOfflineResults is how many results of the largest size may wait for a link.
+	maxOfflineResults = 2
+	// With as much as maxUnsentResults of them still to deliver, a credential can start no call.
+	maxUnsentResults = 4
+	// minUnsentLimit is more than the small results that only wait for their Ack.
+	minUnsentLimit = 64 << 20
 )
 
 var (
@@ -49,19 +49,19 @@ type callTable struct {
 	maxResult atomic.Int64
 	running   sync.WaitGroup
 
-	mu       sync.Mutex
-	epoch    string
-	conn     *wire.Conn // nil between links
-	held     map[uint64]*heldCall
-	kept     fair.Usage // bytes of outcomes, by credential
-	grace    *time.Timer
-	draining bool
+	mu           sync.Mutex
+	epoch        string
+	conn         *wire.Conn // nil between links
+	held         map[uint64]*heldCall
+	outcomeBytes fair.Usage // bytes of outcomes, by credential
+	grace        *time.Timer
+	draining     bool
 }
 
 type heldCall struct {
 	cancel             context.CancelFunc
 	server, credential string
-	endless            bool
+	listener           bool
 	outcome            wire.Frame // of kind zero while the call runs
 }
 
@@ -70,7 +70,7 @@ func newCallTable(execute executor, log zerolog.Logger) *callTable {
 }
 
 // inventory is for a Hello. No link may be read while it is taken.
-func (t *callTable) inventory() (epoch string, held []uint64) {
+func (t *callTable) snapshot() (epoch string, held []uint64) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return t.epoch, slices.Collect(maps.Keys(t.held))
@@ -122,22 +122,22 @@ func (t *callTable) abandon() {
 	for id, call := range t.held {
 		call.cancel()
 		if call.outcome.Kind == 0 {
-			t.keep(call, wire.FailureFrame(id, errAbandoned))
+			t.setOutcome(call, wire.FailureFrame(id, errAbandoned))
 		} else if call.outcome.Kind != wire.KindFailure {
-			t.keep(call, wire.FailureFrame(id, errEvicted))
+			t.setOutcome(call, wire.FailureFrame(id, errEvicted))
 		}
 	}
 }
 
-func (t *callTable) keep(call *heldCall, outcome wire.Frame) {
-	t.kept.Add(call.credential, int64(len(outcome.Payload)-len(call.outcome.Payload)))
+func (t *callTable) setOutcome(call *heldCall, outcome wire.Frame) {
+	t.outcomeBytes.Add(call.credential, int64(len(outcome.Payload)-len(call.outcome.Payload)))
 	call.outcome = outcome
 }
 
 func (t *callTable) drop(id uint64) {
 	if call := t.held[id]; call != nil {
 		call.cancel()
-		t.keep(call, wire.Frame{})
+		t.setOutcome(call, wire.Frame{})
 		delete(t.held, id)
 	}
 }
@@ -183,17 +183,17 @@ func (t *callTable) start(conn *wire.Conn, id uint64, request wire.Call) {
 	}
 	ctx, cancel := context.WithCancel(t.base)
 	call := &heldCall{
-		cancel: cancel, server: request.Server, credential: request.Credential, endless: request.Method == mcp.Listen,
+		cancel: cancel, server: request.Server, credential: request.Credential, listener: request.Method == mcp.Listen,
 	}
 	t.held[id] = call
 	// This refusal is held like any outcome, or the next link could run a call that was said not to have run.
-	if t.kept.Held(call.credential) >= max(unsentResults*t.maxResult.Load(), leastUnsent) {
-		t.conclude(call, wire.FailureFrame(id, errUnsent))
+	if t.outcomeBytes.Held(call.credential) >= max(maxUnsentResults*t.maxResult.Load(), minUnsentLimit) {
+		t.complete(call, wire.FailureFrame(id, errUnsent))
 		return
 	}
 	var notify wire.Notify
-	if request.WantProgress || request.LogLevel != "" || call.endless {
-		notify = func(method string, params mcp.Raw) { t.report(call, method, wire.NoticeFrame(id, method, params)) }
+	if request.WantProgress || request.LogLevel != "" || call.listener {
+		notify = func(method string, params mcp.Raw) { t.sendNotice(call, method, wire.NoticeFrame(id, method, params)) }
 	}
 	t.running.Go(func() {
 		defer cancel()
@@ -221,15 +221,15 @@ func growStack(i int) byte {
 }
 
 // live reports whether the call runs and is wanted. Ids repeat across epochs.
-func (t *callTable) live(id uint64, call *heldCall) bool {
+func (t *callTable) isRunning(id uint64, call *heldCall) bool {
 	return t.held[id] == call && call.outcome.Kind == 0
 }
 
-func (t *callTable) report(call *heldCall, method string, notice wire.Frame) {
+func (t *callTable) sendNotice(call *heldCall, method string, notice wire.Frame) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	switch {
-	case t.conn == nil || !t.live(notice.ID, call) || notice.Large():
+	case t.conn == nil || !t.isRunning(notice.ID, call) || notice.Large():
 	case method == mcp.Acknowledged: // it comes once, and is waited for
 		t.conn.Send(notice)
 	default:
@@ -253,13 +253,13 @@ func (t *callTable) outcome(id uint64, result mcp.Raw, err error) wire.Frame {
 func (t *callTable) finish(call *heldCall, outcome wire.Frame) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.live(outcome.ID, call) {
-		t.conclude(call, outcome)
+	if t.isRunning(outcome.ID, call) {
+		t.complete(call, outcome)
 	}
 }
 
-func (t *callTable) conclude(call *heldCall, outcome wire.Frame) {
-	t.keep(call, outcome)
+func (t *callTable) complete(call *heldCall, outcome wire.Frame) {
+	t.setOutcome(call, outcome)
 	if t.conn != nil {
 		t.conn.SendFor(call.credential, outcome)
 	} else {
@@ -270,7 +270,7 @@ func (t *callTable) conclude(call *heldCall, outcome wire.Frame) {
 // trim bounds what waits for a link. While there is one, every outcome will be
 // delivered, and start refuses new calls instead.
 func (t *callTable) trim() {
-	for t.kept.Total() > keptResults*t.maxResult.Load() {
+	for t.outcomeBytes.Total() > maxOfflineResults*t.maxResult.Load() {
 		if !t.evictLargest() {
 			break
 		}
@@ -289,17 +289,17 @@ func (t *callTable) evictLargest() bool {
 	}
 	largest := slices.MaxFunc(candidates, func(a, b *heldCall) int {
 		return cmp.Or(
-			cmp.Compare(t.kept.Held(a.credential), t.kept.Held(b.credential)),
+			cmp.Compare(t.outcomeBytes.Held(a.credential), t.outcomeBytes.Held(b.credential)),
 			cmp.Compare(len(a.outcome.Payload), len(b.outcome.Payload)))
 	})
 	tombstone.ID = largest.outcome.ID
-	t.keep(largest, tombstone)
+	t.setOutcome(largest, tombstone)
 	return true
 }
 
 // drain refuses new calls, and waits until the others have been answered or ctx ends.
 func (t *callTable) drain(ctx context.Context) {
-	for t.refuseAndCheckBusy() {
+	for t.markDraining() {
 		select {
 		case <-time.After(10 * time.Millisecond):
 		case <-ctx.Done():
@@ -308,13 +308,13 @@ func (t *callTable) drain(ctx context.Context) {
 	}
 }
 
-func (t *callTable) refuseAndCheckBusy() bool {
+func (t *callTable) markDraining() bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.draining = true
 	for _, call := range t.held {
 		// A Goodbye would overtake a large outcome; the broker acknowledges those at once.
-		if call.outcome.Kind == 0 && !call.endless || call.outcome.Large() {
+		if call.outcome.Kind == 0 && !call.listener || call.outcome.Large() {
 			return true
 		}
 	}

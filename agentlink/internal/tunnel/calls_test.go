@@ -25,8 +25,8 @@ func TestWithoutALinkTheCredentialThatKeepsMostLosesItsResults(t *testing.T) {
 	for id := range uint64(20) {
 		run(id+2, "greedy", 2_000)
 	}
-	if kind := table.held[1].outcome.Kind; kind != wire.KindResult || table.kept.Total() > keptResults*10_000 {
-		t.Errorf("the other's outcome is of kind %d, and %d bytes are kept", kind, table.kept.Total())
+	if kind := table.held[1].outcome.Kind; kind != wire.KindResult || table.outcomeBytes.Total() > maxOfflineResults*10_000 {
+		t.Errorf("the other's outcome is of kind %d, and %d bytes are kept", kind, table.outcomeBytes.Total())
 	}
 }
 
@@ -35,14 +35,14 @@ func TestARefusedCallStaysRefusedWhenItComesAgain(t *testing.T) {
 		t.Error("the call ran")
 		return nil, nil
 	}, zerolog.Nop())
-	table.maxResult.Store(leastUnsent)
-	table.kept.Add("a", unsentResults*leastUnsent)
+	table.maxResult.Store(minUnsentLimit)
+	table.outcomeBytes.Add("a", maxUnsentResults*minUnsentLimit)
 	call := wire.Call{Client: wire.Client{Credential: "a"}}
 	table.start(nil, 1, call)
-	table.kept.Release("a", unsentResults*leastUnsent)
+	table.outcomeBytes.Release("a", maxUnsentResults*minUnsentLimit)
 	table.start(nil, 1, call)
 	table.running.Wait()
-	if _, held := table.inventory(); len(held) != 1 || table.held[1].outcome.Kind != wire.KindFailure {
+	if _, held := table.snapshot(); len(held) != 1 || table.held[1].outcome.Kind != wire.KindFailure {
 		t.Errorf("the node holds %v", held)
 	}
 }

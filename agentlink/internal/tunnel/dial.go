@@ -24,8 +24,8 @@ const (
 	DialTimeout = 15 * time.Second
 	// Blocked UDP shows only as silence, so TCP starts after quicHeadStart.
 	quicHeadStart = 200 * time.Millisecond
-	// quicLastChance is what QUIC gets after TCP has failed.
-	quicLastChance = 700 * time.Millisecond
+	// quicGracePeriod is what QUIC gets after TCP has failed.
+	quicGracePeriod = 700 * time.Millisecond
 )
 
 // Broker says where a node's broker is, and how each end recognises the other.
@@ -44,29 +44,29 @@ type dialer struct {
 	preferQUIC  bool
 	quicAddress string
 
-	mu        sync.Mutex
-	judged    *wire.QUICSession
-	diedYoung int // QUIC sessions, in a row
+	mu            sync.Mutex
+	lastRecorded  *wire.QUICSession
+	earlyFailures int // QUIC sessions, in a row
 }
 
 // judge notes how a QUIC session has fared. Some firewalls pass a handshake and
 // little more, and there QUIC would win every race and serve none.
-func (d *dialer) judge(session *wire.QUICSession) {
-	const provenPackets = 32
+func (d *dialer) recordQUIC(session *wire.QUICSession) {
+	const healthyPackets = 32
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if session.Packets() >= provenPackets {
-		d.diedYoung = 0
-	} else if d.judged != session {
-		d.diedYoung++
+	if session.Packets() >= healthyPackets {
+		d.earlyFailures = 0
+	} else if d.lastRecorded != session {
+		d.earlyFailures++
 	}
-	d.judged = session
+	d.lastRecorded = session
 }
 
-func (d *dialer) strikes() int {
+func (d *dialer) quicFailures() int {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return d.diedYoung
+	return d.earlyFailures
 }
 
 func newDialer(broker Broker, transport string, log zerolog.Logger) (*dialer, error) {
@@ -112,7 +112,7 @@ func (d *dialer) dial(ctx context.Context) (wire.Session, error) {
 	if !d.preferQUIC {
 		return d.dialTCP(ctx)
 	}
-	if d.strikes() >= 2 { // one may be chance
+	if d.quicFailures() >= 2 { // one may be chance
 		if session, err := d.dialTCP(ctx); err == nil {
 			return session, nil
 		}
@@ -134,7 +134,7 @@ func (d *dialer) dial(ctx context.Context) (wire.Session, error) {
 	<-headStart.Done()
 	overTCP, err := d.dialTCP(race)
 	if _, refused := errors.AsType[*fault.Error](err); err != nil && !refused {
-		clock.Sleep(race, quicLastChance)
+		clock.Sleep(race, quicGracePeriod)
 	}
 	finish()
 	if session := <-overQUIC; session != nil {

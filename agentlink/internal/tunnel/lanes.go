@@ -23,7 +23,7 @@ func (l *link) serveFiles(conn *wire.Conn) {
 func (l *link) openLanes() {
 	for range wire.MaxLanes - l.lanes.Load() {
 		l.lanes.Add(1)
-		l.helpers.Go(func() {
+		l.workers.Go(func() {
 			defer l.lanes.Add(-1)
 			// Without lanes, files still travel over the link itself.
 			l.opts.Log.Debug().Err(l.serveLane(l.conn.Context())).Msg("a lane for files ended")
@@ -44,9 +44,9 @@ func (l *link) serveLane(ctx context.Context) error {
 	defer lane.Wait()
 	stop := context.AfterFunc(ctx, func() { lane.Close(context.Cause(ctx)) })
 	defer stop()
-	hello := wire.Hello{Version: wire.Version, Boot: l.boot, Generation: l.attempts, Lane: true}
+	hello := wire.Hello{Version: wire.Version, Boot: l.boot, Generation: l.generation, Lane: true}
 	lane.Send(wire.Frame{Kind: wire.KindHello, Payload: mcp.Encode(hello)})
-	l.helpers.Go(func() { l.serveFiles(lane) })
+	l.workers.Go(func() { l.serveFiles(lane) })
 	_, err = lane.Receive()
 	lane.Close(err)
 	return err

@@ -24,12 +24,12 @@ const (
 // link is one connection to the broker.
 type link struct {
 	*Tunnel
-	conn      *wire.Conn
-	helpers   sync.WaitGroup
-	welcomed  bool
-	timing    wire.Timing
-	lanes     atomic.Int32
-	successor wire.Session // the connection that takes over, if one was found
+	conn        *wire.Conn
+	workers     sync.WaitGroup
+	welcomed    bool
+	timing      wire.Timing
+	lanes       atomic.Int32
+	replacement wire.Session // the connection that takes over, if one was found
 }
 
 // run serves session and returns why it ended, with no goroutine left.
@@ -40,25 +40,25 @@ func (l *link) run(ctx context.Context, session wire.Session) (err error) {
 	defer func() {
 		l.conn.Close(err)
 		l.conn.Wait()
-		l.helpers.Wait()
+		l.workers.Wait()
 	}()
-	l.helpers.Go(func() { l.seekSuccessor(ctx) })
+	l.workers.Go(func() { l.watchTransport(ctx) })
 
 	manifest := l.manifest()
-	welcome, err := l.shakeHands(ctx, manifest)
+	welcome, err := l.handshake(ctx, manifest)
 	if err != nil {
 		return err
 	}
 	l.welcomed = true
 	l.opts.Log.Info().Str("node", welcome.Name).Str("transport", session.Transport()).Msg("linked to the broker")
 	l.redial.reset()
-	l.redial.advise(welcome.Advice)
+	l.redial.setHints(welcome.FleetHints)
 	l.timing = welcome.Timing
 	l.conn.SetTiming(welcome.Timing)
 	l.conn.SetLimit(welcome.MaxRequest + wire.Slack)
 	l.calls.attach(l.conn, welcome)
-	l.helpers.Go(func() { l.serveFiles(l.conn) })
-	l.helpers.Go(func() { l.announce(ctx, manifest) })
+	l.workers.Go(func() { l.serveFiles(l.conn) })
+	l.workers.Go(func() { l.sendUpdates(ctx, manifest) })
 
 	err = l.receive()
 	if fault.Is(err, fault.NodeDisabled) || fault.Is(err, fault.Unauthorized) {
@@ -79,7 +79,7 @@ func openConn(ctx context.Context, session wire.Session, timing wire.Timing) (*w
 	return wire.NewConn(session, stream, timing, maxWelcome), nil
 }
 
-func (l *link) shakeHands(ctx context.Context, manifest mcp.Raw) (wire.Welcome, error) {
+func (l *link) handshake(ctx context.Context, manifest mcp.Raw) (wire.Welcome, error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, wire.HandshakeTimeout,
 		errors.New("the broker did not answer the hello"))
 	defer cancel()
@@ -89,9 +89,9 @@ func (l *link) shakeHands(ctx context.Context, manifest mcp.Raw) (wire.Welcome, 
 	if l.conn.Session.Transport() == wire.TransportQUIC {
 		l.conn.Send(wire.Frame{Kind: wire.KindAuth, Payload: mcp.Quote(l.dialer.broker.Token)})
 	}
-	l.attempts++
-	hello := wire.Hello{Version: wire.Version, Boot: l.boot, Generation: l.attempts, Manifest: manifest}
-	hello.Epoch, hello.Held = l.calls.inventory()
+	l.generation++
+	hello := wire.Hello{Version: wire.Version, Boot: l.boot, Generation: l.generation, Manifest: manifest}
+	hello.Epoch, hello.Held = l.calls.snapshot()
 	l.conn.Send(wire.Frame{Kind: wire.KindHello, Payload: mcp.Encode(hello)})
 	return wire.Expect[wire.Welcome](l.conn, wire.KindWelcome)
 }
@@ -115,12 +115,12 @@ func (l *link) receive() error {
 			l.conn.Abort(frame.ID)
 		case wire.KindResend:
 			l.calls.resend(l.conn, frame.ID)
-		case wire.KindAdvice:
-			advice, err := wire.Decode[wire.Advice](frame)
+		case wire.KindFleetHints:
+			hints, err := wire.Decode[wire.FleetHints](frame)
 			if err != nil {
 				return err
 			}
-			l.redial.advise(advice)
+			l.redial.setHints(hints)
 		case wire.KindWantLanes:
 			l.openLanes()
 		default:
@@ -130,7 +130,7 @@ func (l *link) receive() error {
 }
 
 // announce tells the broker of changed tools, and of the node's end.
-func (l *link) announce(ctx context.Context, known mcp.Raw) {
+func (l *link) sendUpdates(ctx context.Context, known mcp.Raw) {
 	send := func() {
 		if manifest := l.manifest(); !bytes.Equal(manifest, known) {
 			known = manifest

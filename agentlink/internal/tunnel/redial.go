@@ -13,9 +13,9 @@ import (
 )
 
 const (
-	firstRedial = 100 * time.Millisecond
-	// lastRedial brings a lone node back within 3 s of its broker.
-	lastRedial = 2 * time.Second
+	minRedial = 100 * time.Millisecond
+	// maxRedial brings a lone node back within 3 s of its broker.
+	maxRedial = 2 * time.Second
 	// refusedRedial applies where only a person can mend the cause.
 	refusedRedial = 10 * time.Second
 )
@@ -24,7 +24,7 @@ const (
 type redial struct {
 	mu       sync.Mutex
 	failures int
-	advice   wire.Advice
+	hints    wire.FleetHints
 }
 
 func (r *redial) reset() {
@@ -33,16 +33,16 @@ func (r *redial) reset() {
 	r.failures = 0
 }
 
-func (r *redial) advise(advice wire.Advice) {
+func (r *redial) setHints(hints wire.FleetHints) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.advice = advice
+	r.hints = hints
 }
 
-func (r *redial) advised() wire.Advice {
+func (r *redial) currentHints() wire.FleetHints {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return r.advice
+	return r.hints
 }
 
 func (r *redial) wait(ctx context.Context, cause error) { clock.Sleep(ctx, r.next(cause)) }
@@ -51,23 +51,23 @@ func (r *redial) next(cause error) time.Duration {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	code := fault.CodeOf(cause)
-	longest := min(firstRedial<<min(r.failures, 16), lastRedial)
+	ceiling := min(minRedial<<min(r.failures, 16), maxRedial)
 	switch {
 	case code == fault.Unauthorized, code == fault.VersionMismatch, code == fault.DuplicateIdentity:
-		longest = refusedRedial
+		ceiling = refusedRedial
 	case errors.Is(cause, wire.ErrProtocol):
-		longest = lastRedial
+		ceiling = maxRedial
 	}
-	pause := longest/2 + jitter(longest/2)
+	pause := ceiling/2 + jitter(ceiling/2)
 	// One lost link is mended at once. If the broker said it is stopping, or does
 	// not answer, the whole fleet is waiting too.
 	if r.failures > 0 || code == fault.Unavailable {
-		pause += jitter(r.advice.Spread)
+		pause += jitter(r.hints.Spread)
 	}
 	r.failures++
 	return pause
 }
 
-func jitter(most time.Duration) time.Duration {
-	return rand.N(max(most, 1)) //nolint:gosec // not a secret
+func jitter(limit time.Duration) time.Duration {
+	return rand.N(max(limit, 1)) //nolint:gosec // not a secret
 }

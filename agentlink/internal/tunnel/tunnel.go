@@ -36,14 +36,14 @@ type Options struct {
 
 // Tunnel keeps a node linked to its broker.
 type Tunnel struct {
-	opts     Options
-	dialer   *dialer
-	calls    *callTable
-	redial   redial
-	boot     string             // names this process to the broker
-	attempts uint64             // the link generation
-	changed  chan struct{}      // the manifest may have changed
-	flush    chan chan struct{} // asks the link to send the manifest, and then to close the channel
+	opts       Options
+	dialer     *dialer
+	calls      *callTable
+	redial     redial
+	boot       string             // names this process to the broker
+	generation uint64             // the link generation
+	changed    chan struct{}      // the manifest may have changed
+	flush      chan chan struct{} // asks the link to send the manifest, and then to close the channel
 }
 
 // New checks the options, and dials nothing yet.
@@ -72,7 +72,7 @@ func (t *Tunnel) Run(ctx context.Context) {
 		if err == nil {
 			l := &link{Tunnel: t}
 			err = l.run(ctx, next)
-			next, welcomed = l.successor, l.welcomed
+			next, welcomed = l.replacement, l.welcomed
 		}
 		if next != nil || ctx.Err() != nil {
 			continue

@@ -329,7 +329,7 @@ func TestDisablingClosesALinkDuringItsHandshake(t *testing.T) {
 			_, err := conn.Receive()
 			return err
 		})
-		equal(t, "authenticated, with no hello yet", conn.Answers(timeout), true)
+		equal(t, "authenticated, with no hello yet", conn.RespondsWithin(timeout), true)
 		w.change("n", fleet.Change{Enabled: new(false)})
 		equal(t, "goodbye", fault.Is(receive(t, ended), fault.NodeDisabled), true)
 	})

@@ -15,7 +15,7 @@ import (
 
 const maxTags = 64
 
-var tagForm = regexp.MustCompile(`^[\pL\pN][\pL\pN_.-]{0,62}$`)
+var tagPattern = regexp.MustCompile(`^[\pL\pN][\pL\pN_.-]{0,62}$`)
 
 // Change is an owner's edit of a node. A nil field stays as it is.
 type Change struct {
@@ -62,17 +62,17 @@ func (change Change) summary() string {
 func (n *Node) Apply(by *authn.Principal, change Change) error {
 	return n.edit(by.AuditRecord("node.change", change.summary()), func(stored *storedNode) (err error) {
 		if change.Name != nil {
-			if stored.Name, err = n.freeName(*change.Name); err != nil {
+			if stored.Name, err = n.checkName(*change.Name); err != nil {
 				return err
 			}
 		}
 		if change.Enabled != nil {
 			stored.Enabled = *change.Enabled
 		}
-		if stored.Permissions, err = regrant(stored.Record, change); err != nil {
+		if stored.Permissions, err = applyPermissions(stored.Record, change); err != nil {
 			return err
 		}
-		stored.Tags, err = retag(stored.Tags, change)
+		stored.Tags, err = applyTags(stored.Tags, change)
 		return err
 	})
 }
@@ -86,10 +86,10 @@ func (n *Node) Remove(by *authn.Principal) error {
 }
 
 func (n *Node) edit(record audit.Record, change func(*storedNode) error) error {
-	n.fleet.naming.Lock()
-	defer n.fleet.naming.Unlock()
-	n.changing.Lock()
-	defer n.changing.Unlock()
+	n.fleet.nameMu.Lock()
+	defer n.fleet.nameMu.Unlock()
+	n.writeMu.Lock()
+	defer n.writeMu.Unlock()
 	stored := *n.stored.Load()
 	if stored.removed {
 		return fault.New(fault.UnknownNode, "The node has been removed.")
@@ -104,9 +104,9 @@ func (n *Node) edit(record audit.Record, change func(*storedNode) error) error {
 	}
 	n.fleet.index(n, &stored)
 	lost := slices.ContainsFunc(had, func(name string) bool { return !slices.Contains(stored.Permissions, name) })
-	if n.standing != nil && (lost || !stored.Enabled) {
-		n.endStanding()
-		n.standing = nil
+	if n.grantCtx != nil && (lost || !stored.Enabled) {
+		n.revokeGrant()
+		n.grantCtx = nil
 	}
 	if refusal := n.Refusal(); refusal != nil {
 		n.Link.Drop(refusal)
@@ -125,8 +125,8 @@ func (n *Node) save(stored *storedNode, update store.Updater) error {
 
 // SetExpected records whether the node means to come back by itself.
 func (n *Node) SetExpected(expected bool) error {
-	n.changing.Lock()
-	defer n.changing.Unlock()
+	n.writeMu.Lock()
+	defer n.writeMu.Unlock()
 	stored := *n.stored.Load()
 	if stored.Expected == expected {
 		return nil
@@ -136,7 +136,7 @@ func (n *Node) SetExpected(expected bool) error {
 	return n.save(&stored, n.fleet.opts.Store.Update)
 }
 
-func (n *Node) freeName(name string) (string, error) {
+func (n *Node) checkName(name string) (string, error) {
 	name, err := authn.CleanName(name, nodeIDPrefix)
 	if other, _ := n.fleet.Find(name); other != nil && other != n {
 		return "", fault.New(fault.Conflict, "The node %s is already named %q. Choose another name.", other.ID, name)
@@ -146,14 +146,14 @@ func (n *Node) freeName(name string) (string, error) {
 
 func cleanTag(tag string) (string, error) {
 	tag = strings.TrimPrefix(strings.ToLower(strings.TrimSpace(tag)), authz.TagPrefix)
-	if !tagForm.MatchString(tag) {
+	if !tagPattern.MatchString(tag) {
 		return "", fault.New(fault.InvalidArgument,
 			"The tag %.100q must be 1 to 63 letters, digits, '_', '.' or '-'.", tag)
 	}
 	return tag, nil
 }
 
-func retag(current []string, change Change) ([]string, error) {
+func applyTags(current []string, change Change) ([]string, error) {
 	tags := slices.Clone(current)
 	for i, text := range slices.Concat(change.AddTags, change.RemoveTags) {
 		tag, err := cleanTag(text)
@@ -172,7 +172,7 @@ func retag(current []string, change Change) ([]string, error) {
 	return tags, nil
 }
 
-func regrant(record Record, change Change) ([]string, error) {
+func applyPermissions(record Record, change Change) ([]string, error) {
 	if len(change.Allow) > 0 && !record.CallsBack() {
 		return nil, fault.New(fault.InvalidArgument,
 			"%q runs agentlink, which makes no call-backs. Only an AgentDock node takes permissions.", record.Name)

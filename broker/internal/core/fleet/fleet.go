@@ -47,7 +47,7 @@ type Fleet struct {
 	opts     Options
 	revision atomic.Uint64
 
-	naming  sync.Mutex // held across a write that takes or frees a name
+	nameMu  sync.Mutex // held across a write that takes or frees a name
 	mu      sync.RWMutex
 	byID    map[string]*Node
 	byName  map[string]*Node // in lower case
@@ -73,7 +73,7 @@ func Open(opts Options) (*Fleet, error) {
 func (f *Fleet) add(stored *storedNode, manifest wire.Manifest) *Node {
 	node := &Node{ID: stored.ID, fleet: f}
 	node.stored.Store(stored)
-	node.adopt(manifest, sha256.Sum256(mcp.Encode(manifest)))
+	node.setOffer(manifest, sha256.Sum256(mcp.Encode(manifest)))
 	node.Link = f.opts.NewLink(node)
 	f.index(node, stored)
 	return node
@@ -91,10 +91,10 @@ func (f *Fleet) index(node *Node, stored *storedNode) {
 		f.byID[node.ID], f.byName[strings.ToLower(stored.Name)], f.byToken[stored.TokenHash] = node, node, node
 	}
 	f.sorted = nil
-	f.revise()
+	f.bumpRevision()
 }
 
-func (f *Fleet) revise() {
+func (f *Fleet) bumpRevision() {
 	f.revision.Add(1)
 	f.Changed.Broadcast()
 }

@@ -15,8 +15,8 @@ const maxLabel = 64
 
 // Announce adopts what a node says of itself, and keeps it for when the node is offline.
 func (n *Node) Announce(manifest wire.Manifest) error {
-	n.changing.Lock()
-	defer n.changing.Unlock()
+	n.writeMu.Lock()
+	defer n.writeMu.Unlock()
 	if n.stored.Load().removed {
 		return nil
 	}
@@ -30,8 +30,8 @@ func (n *Node) Announce(manifest wire.Manifest) error {
 		return nil
 	}
 	earlier := n.Offer().Rejected
-	n.adopt(manifest, hash)
-	n.fleet.revise()
+	n.setOffer(manifest, hash)
+	n.fleet.bumpRevision()
 	for _, tool := range n.Offer().Rejected {
 		if !tool.Central && !slices.Contains(earlier, tool) {
 			n.fleet.opts.Log.Warn().Str("node", n.Record().Name).Str("server", tool.Server).Str("tool", tool.Tool).
@@ -59,11 +59,11 @@ func keepUnlistedTools(tx store.Tx, key string, manifest wire.Manifest) error {
 	for _, server := range last.Servers {
 		earlier[server.Name] = server
 	}
-	room := 2*wire.MaxManifest - len(mcp.Encode(manifest))
+	budget := 2*wire.MaxManifest - len(mcp.Encode(manifest))
 	for i, server := range manifest.Servers {
 		if was, known := earlier[server.Name]; known && server.Tools == nil {
-			room -= len(mcp.Encode(was))
-			if room < 0 {
+			budget -= len(mcp.Encode(was))
+			if budget < 0 {
 				break
 			}
 			was.Status, was.Error, was.Warning = server.Status, server.Error, server.Warning
@@ -73,7 +73,7 @@ func keepUnlistedTools(tx store.Tx, key string, manifest wire.Manifest) error {
 	return nil
 }
 
-func (n *Node) adopt(manifest wire.Manifest, hash [sha256.Size]byte) {
+func (n *Node) setOffer(manifest wire.Manifest, hash [sha256.Size]byte) {
 	n.manifestHash = hash
 	n.offer.Store(&Offer{
 		Version: catalog.Clip(manifest.Version, maxLabel), OS: catalog.Clip(manifest.OS, maxLabel),

@@ -99,24 +99,24 @@ type Node struct {
 	stored atomic.Pointer[storedNode]
 	offer  atomic.Pointer[Offer]
 
-	changing     sync.Mutex // held across a write to the store
+	writeMu      sync.Mutex // held across a write to the store
 	manifestHash [sha256.Size]byte
-	standing     context.Context // nil until it is asked for
-	endStanding  context.CancelFunc
+	grantCtx     context.Context // nil until it is asked for
+	revokeGrant  context.CancelFunc
 }
 
 // Record returns the node's current record.
 func (n *Node) Record() Record { return n.stored.Load().Record }
 
-// Standing returns the current record, and a context that ends when the node is
+// Grant returns the current record, and a context that ends when the node is
 // disabled or removed, or loses one of that record's permissions.
-func (n *Node) Standing() (Record, context.Context) {
-	n.changing.Lock()
-	defer n.changing.Unlock()
-	if n.standing == nil {
-		n.standing, n.endStanding = context.WithCancel(context.Background())
+func (n *Node) Grant() (Record, context.Context) {
+	n.writeMu.Lock()
+	defer n.writeMu.Unlock()
+	if n.grantCtx == nil {
+		n.grantCtx, n.revokeGrant = context.WithCancel(context.Background())
 	}
-	return n.Record(), n.standing
+	return n.Record(), n.grantCtx
 }
 
 // Offer returns the node's tools. They stay while it is offline.

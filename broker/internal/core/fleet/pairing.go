@@ -17,12 +17,12 @@ import (
 const (
 	codeKeyPrefix = "pairing/"
 	maxOpenCodes  = 1_000
-	// unnamedKind is the kind of a node that does not say: AgentDock never does.
-	unnamedKind = "agentdock"
+	// defaultKind is the kind of a node that does not say: AgentDock never does.
+	defaultKind = "agentdock"
 )
 
 var (
-	deviceIDForm = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]{7,127}$`)
+	deviceIDPattern = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]{7,127}$`)
 
 	errBadCode = fault.New(fault.PairingCodeInvalid,
 		`The pairing code is unknown, expired or already used. Get a new one with "nexusd pair".`)
@@ -59,14 +59,14 @@ func (f *Fleet) NewPairingCode(by *authn.Principal, permissions []string) (code 
 // fails leaves the code unspent.
 func (f *Fleet) Pair(request wire.PairRequest) (*Node, string, error) {
 	code := strings.TrimSpace(request.Code)
-	stored, err := describe(code, request)
+	stored, err := newStoredNode(code, request)
 	if err != nil {
 		return nil, "", err
 	}
 	codeKey := codeKeyPrefix + string(authn.HashOf(code))
 	// Looking before locking keeps strangers from holding up the owner's changes.
 	err = f.opts.Store.View(func(tx store.Tx) error {
-		open, err := openCode(tx, codeKey)
+		open, err := loadCode(tx, codeKey)
 		if stored.CallsBack() {
 			stored.Permissions = open.Permissions
 		}
@@ -75,8 +75,8 @@ func (f *Fleet) Pair(request wire.PairRequest) (*Node, string, error) {
 	if err != nil {
 		return nil, "", err
 	}
-	f.naming.Lock()
-	defer f.naming.Unlock()
+	f.nameMu.Lock()
+	defer f.nameMu.Unlock()
 	if f.hasDevice(request.DeviceID) {
 		return nil, "", fault.New(fault.Conflict, "This device_id is already paired. Remove that node first.")
 	}
@@ -88,7 +88,7 @@ func (f *Fleet) Pair(request wire.PairRequest) (*Node, string, error) {
 		Subject: Change{Allow: stored.Permissions}.summary(),
 	}
 	err = f.opts.Audit.Commit(record, func(tx store.Tx) error {
-		if _, err := openCode(tx, codeKey); err != nil {
+		if _, err := loadCode(tx, codeKey); err != nil {
 			return err
 		}
 		return errors.Join(tx.Delete(codeKey), store.SetJSON(tx, nodeKeyPrefix+stored.ID, stored))
@@ -99,17 +99,17 @@ func (f *Fleet) Pair(request wire.PairRequest) (*Node, string, error) {
 	return f.add(stored, wire.Manifest{}), token, nil
 }
 
-func describe(code string, request wire.PairRequest) (*storedNode, error) {
+func newStoredNode(code string, request wire.PairRequest) (*storedNode, error) {
 	name, err := authn.CleanName(request.Name, nodeIDPrefix)
 	switch {
 	case code == "":
 		return nil, fault.New(fault.InvalidArgument, `The request has no "code".`)
-	case !deviceIDForm.MatchString(request.DeviceID):
+	case !deviceIDPattern.MatchString(request.DeviceID):
 		return nil, fault.New(fault.InvalidArgument, `"device_id" must be 8 to 128 letters, digits, '.', '_' or '-'.`)
 	case err != nil:
 		return nil, err
 	case request.Kind == "":
-		request.Kind = unnamedKind
+		request.Kind = defaultKind
 	case request.Kind != wire.NodeKind:
 		return nil, fault.New(fault.InvalidArgument, "This broker knows no node of the kind %.40q.", request.Kind)
 	}
@@ -119,7 +119,7 @@ func describe(code string, request wire.PairRequest) (*storedNode, error) {
 	}}, nil
 }
 
-func openCode(tx store.Tx, key string) (pairingCode, error) {
+func loadCode(tx store.Tx, key string) (pairingCode, error) {
 	code, err := store.GetJSON[pairingCode](tx, key)
 	if errors.Is(err, store.ErrNotFound) || err == nil && time.Now().After(code.ExpiresAt) {
 		return code, errBadCode

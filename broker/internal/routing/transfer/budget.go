@@ -9,10 +9,10 @@ import (
 )
 
 // guaranteed is the buffer that a download keeps whatever the others hold.
-const guaranteed = 4 * wire.MinChunk
+const minReserved = 4 * wire.MinChunk
 
 // MinBuffer is the smallest budget that serves a download.
-const MinBuffer = 16 * guaranteed
+const MinBuffer = 16 * minReserved
 
 // budget shares one amount of memory among all downloads, of which one credential may have half.
 type budget struct {
@@ -23,27 +23,27 @@ type budget struct {
 }
 
 // enter sets aside a download's guaranteed buffer, if there is room.
-func (b *budget) enter(credential string) bool {
+func (b *budget) admit(credential string) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	return b.usage.Take(b.total/2, credential, guaranteed)
+	return b.usage.Take(b.total/2, credential, minReserved)
 }
 
-func (b *budget) exit(credential string) {
+func (b *budget) release(credential string) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.usage.Release(credential, guaranteed)
+	b.usage.Release(credential, minReserved)
 }
 
 // resize changes what a download holds, if it may. An eighth of a credential's share is kept for its
 // new downloads, and a quarter of the budget for everyone's. Of the rest no download holds more than
 // is still free, so stalled ones cannot take it all.
 func (b *budget) resize(credential string, from, to int64) bool {
-	extra := max(to, guaranteed) - max(from, guaranteed)
+	extra := max(to, minReserved) - max(from, minReserved)
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	free := b.total*3/4 - b.usage.Total() - extra
-	if extra > 0 && (to-guaranteed > free || !b.usage.Allows(b.total/2*7/8, credential, extra)) {
+	if extra > 0 && (to-minReserved > free || !b.usage.Allows(b.total/2*7/8, credential, extra)) {
 		return false
 	}
 	b.usage.Add(credential, extra)
@@ -53,11 +53,11 @@ func (b *budget) resize(credential string, from, to int64) bool {
 // pools lends buffers whose sizes are powers of two, by the size's bit length.
 var pools [20]sync.Pool
 
-func borrow(size int64) *[]byte {
+func getBuffer(size int64) *[]byte {
 	if buffer, ok := pools[bits.Len64(uint64(size))].Get().(*[]byte); ok {
 		return buffer
 	}
 	return new(make([]byte, size))
 }
 
-func giveBack(buffer *[]byte) { pools[bits.Len(uint(len(*buffer)))].Put(buffer) }
+func putBuffer(buffer *[]byte) { pools[bits.Len(uint(len(*buffer)))].Put(buffer) }

@@ -12,7 +12,7 @@ import (
 // simulate runs a pacer against a path with one bottleneck, on a made-up clock.
 // It returns the share of the rate that was used, and the usual round trip, over the second half.
 func simulate(
-	rate float64, base func(time.Duration) time.Duration, jitter time.Duration, calling bool,
+	rate float64, baseRTT func(time.Duration) time.Duration, jitter time.Duration, calling bool,
 ) (used float64, roundTrip time.Duration) {
 	const length, size = 60 * time.Second, wire.MinChunk
 	type read struct {
@@ -28,7 +28,7 @@ func simulate(
 	for now.Sub(start) < length {
 		for len(reads) == 0 || p.inFlight+size/2 <= p.currentWindow() {
 			p.inFlight += size
-			if earliest := now.Add(base(now.Sub(start)) + time.Duration(random.Int64N(int64(jitter)+1))); earliest.After(free) {
+			if earliest := now.Add(baseRTT(now.Sub(start)) + time.Duration(random.Int64N(int64(jitter)+1))); earliest.After(free) {
 				free = earliest
 			}
 			free = free.Add(time.Duration(size / rate * float64(time.Second)))
@@ -40,7 +40,7 @@ func simulate(
 		now, p.inFlight = reads[0].arrives, p.inFlight-size
 		p.observe(reads[0].sample, now)
 		if now.Sub(start) > length/2 {
-			count, roundTrip = count+1, roundTrip+reads[0].took
+			count, roundTrip = count+1, roundTrip+reads[0].rtt
 		}
 		reads = reads[1:]
 	}
@@ -49,8 +49,8 @@ func simulate(
 
 func TestThePacerFillsAPathWithoutFloodingIt(t *testing.T) {
 	const ms, megabit = time.Millisecond, 125_000.0
-	fixed := func(base time.Duration) func(time.Duration) time.Duration {
-		return func(time.Duration) time.Duration { return base }
+	fixed := func(baseRTT time.Duration) func(time.Duration) time.Duration {
+		return func(time.Duration) time.Duration { return baseRTT }
 	}
 	rerouted := func(at time.Duration) time.Duration {
 		if at < 5*time.Second {
@@ -59,12 +59,12 @@ func TestThePacerFillsAPathWithoutFloodingIt(t *testing.T) {
 		return 100 * ms
 	}
 	for name, c := range map[string]struct {
-		rate      float64
-		base      func(time.Duration) time.Duration
-		jitter    time.Duration
-		calling   bool
-		leastUsed float64
-		longest   time.Duration
+		rate    float64
+		baseRTT func(time.Duration) time.Duration
+		jitter  time.Duration
+		calling bool
+		minUsed float64
+		maxRTT  time.Duration
 	}{
 		"alone":               {100 * megabit, fixed(50 * ms), 0, false, 0.97, 170 * ms},
 		"alone and far":       {200 * megabit, fixed(300 * ms), 0, false, 0.9, 1000 * ms},
@@ -73,7 +73,7 @@ func TestThePacerFillsAPathWithoutFloodingIt(t *testing.T) {
 		"beside calls, shaky": {50 * megabit, fixed(30 * ms), 15 * ms, true, 0.6, 60 * ms},
 		"after a new route":   {100 * megabit, rerouted, 0, true, 0.9, 125 * ms},
 	} {
-		if used, roundTrip := simulate(c.rate, c.base, c.jitter, c.calling); used < c.leastUsed || roundTrip > c.longest {
+		if used, roundTrip := simulate(c.rate, c.baseRTT, c.jitter, c.calling); used < c.minUsed || roundTrip > c.maxRTT {
 			t.Errorf("%s: %.0f%% of the rate, at a round trip of %v", name, 100*used, roundTrip)
 		}
 	}
@@ -82,9 +82,9 @@ func TestThePacerFillsAPathWithoutFloodingIt(t *testing.T) {
 func TestCredentialsGetEqualPartsOfANodesWindow(t *testing.T) {
 	p := newPacer(new(atomic.Uint64))
 	many := newFlow(p, "a")
-	many.asked(1)
+	many.readStarted(1)
 	for range 15 {
-		newFlow(p, "a").asked(1)
+		newFlow(p, "a").readStarted(1)
 	}
 	ofMany, _ := many.allowance()
 	single, _ := newFlow(p, "b").allowance()
@@ -99,7 +99,7 @@ func TestTheBudgetIsNeverExceededAndLeavesRoomForNewcomers(t *testing.T) {
 	var held []int64
 	for range 20_000 {
 		if len(held) < 16 && random.IntN(100) == 0 || len(held) == 0 {
-			if !b.enter("a") {
+			if !b.admit("a") {
 				t.Fatalf("no room for download %d", len(held)+1)
 			}
 			held = append(held, 0)
@@ -108,7 +108,7 @@ func TestTheBudgetIsNeverExceededAndLeavesRoomForNewcomers(t *testing.T) {
 		to := max(held[i]+[]int64{wire.MinChunk, wire.MaxChunk, -wire.MaxChunk}[random.IntN(3)], 0)
 		if b.resize("a", held[i], to) {
 			held[i] = to
-		} else if to <= max(held[i], guaranteed) {
+		} else if to <= max(held[i], minReserved) {
 			t.Fatalf("refused %d bytes to a download that holds %d", to, held[i])
 		}
 		for _, bytes := range held {
@@ -120,7 +120,7 @@ func TestTheBudgetIsNeverExceededAndLeavesRoomForNewcomers(t *testing.T) {
 	}
 	for _, bytes := range held {
 		b.resize("a", bytes, 0)
-		b.exit("a")
+		b.release("a")
 	}
 	if b.usage.Total() != 0 {
 		t.Fatalf("%d bytes were never given back", b.usage.Total())

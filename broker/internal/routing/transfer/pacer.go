@@ -11,13 +11,13 @@ import (
 )
 
 const (
-	firstWindow = 8 * wire.MinChunk
-	minWindow   = 2 * wire.MinChunk
-	maxWindow   = 16 << 20
-	// Downloads make way until callQuiet after the node's last call.
-	callQuiet = 2 * time.Second
-	// The unloaded round trip is measured again after baseLife, as routes change.
-	baseLife = 10 * time.Second
+	initialWindow = 8 * wire.MinChunk
+	minWindow     = 2 * wire.MinChunk
+	maxWindow     = 16 << 20
+	// Downloads make way until callIdleTime after the node's last call.
+	callIdleTime = 2 * time.Second
+	// The unloaded round trip is measured again after baseRTTMaxAge, as routes change.
+	baseRTTMaxAge = 10 * time.Second
 )
 
 // pacer decides how many bytes the downloads from one node keep in flight. More
@@ -37,24 +37,24 @@ type pacer struct {
 	seenCalls uint64
 	lastCall  time.Time
 
-	base       time.Duration // the shortest round trip
-	baseAt     time.Time
-	remeasures int // rounds left in which the window is small, to empty the queue
+	baseRTT     time.Duration // the shortest round trip
+	baseRTTAt   time.Time
+	probeRounds int // rounds left in which the window is small, to empty the queue
 
-	roundStart time.Time
-	bestRate   float64 // of this round, in bytes a second
-	shortest   time.Duration
+	roundStart  time.Time
+	bestRate    float64 // of this round, in bytes a second
+	roundMinRTT time.Duration
 }
 
 func newPacer(calls *atomic.Uint64) *pacer {
-	return &pacer{calls: calls, queueShare: 0.1, seenCalls: calls.Load(), window: firstWindow, baseAt: time.Now()}
+	return &pacer{calls: calls, queueShare: 0.1, seenCalls: calls.Load(), window: initialWindow, baseRTTAt: time.Now()}
 }
 
 // sample is one read's measure of the path.
 type sample struct {
 	size  int
 	ahead int64 // bytes in flight when it was asked for, its own included
-	took  time.Duration
+	rtt   time.Duration
 }
 
 // observe adjusts the window once in each round trip, by that round's best
@@ -63,45 +63,45 @@ func (p *pacer) observe(s sample, now time.Time) {
 	if calls := p.calls.Load(); calls != p.seenCalls {
 		p.seenCalls, p.lastCall = calls, now
 	}
-	s.took = max(s.took, time.Microsecond)
-	if p.base == 0 || s.took < p.base {
-		p.base = s.took
+	s.rtt = max(s.rtt, time.Microsecond)
+	if p.baseRTT == 0 || s.rtt < p.baseRTT {
+		p.baseRTT = s.rtt
 	}
-	if p.shortest == 0 || s.took < p.shortest {
-		p.shortest = s.took
+	if p.roundMinRTT == 0 || s.rtt < p.roundMinRTT {
+		p.roundMinRTT = s.rtt
 	}
-	p.bestRate = max(p.bestRate, float64(s.ahead)/s.took.Seconds())
-	if now.Add(-s.took).Before(p.roundStart) {
+	p.bestRate = max(p.bestRate, float64(s.ahead)/s.rtt.Seconds())
+	if now.Add(-s.rtt).Before(p.roundStart) {
 		return
 	}
 	switch {
-	case p.remeasures > 0:
-		p.remeasures--
-		if p.remeasures == 1 {
-			p.base, p.baseAt = p.shortest, now
+	case p.probeRounds > 0:
+		p.probeRounds--
+		if p.probeRounds == 1 {
+			p.baseRTT, p.baseRTTAt = p.roundMinRTT, now
 		}
-	case now.Sub(p.baseAt) > baseLife:
-		p.remeasures = 3
+	case now.Sub(p.baseRTTAt) > baseRTTMaxAge:
+		p.probeRounds = 3
 	default:
-		p.window = p.nextWindow(now.Sub(p.lastCall) < callQuiet)
+		p.window = p.nextWindow(now.Sub(p.lastCall) < callIdleTime)
 	}
-	p.roundStart, p.bestRate, p.shortest = now, 0, 0
+	p.roundStart, p.bestRate, p.roundMinRTT = now, 0, 0
 }
 
-func (p *pacer) nextWindow(makeWay bool) int64 {
-	queue := 2*p.base + 4*time.Millisecond
-	if makeWay {
-		queue = time.Duration(float64(p.base)*p.queueShare) + 2*time.Millisecond
+func (p *pacer) nextWindow(yieldToCalls bool) int64 {
+	queue := 2*p.baseRTT + 4*time.Millisecond
+	if yieldToCalls {
+		queue = time.Duration(float64(p.baseRTT)*p.queueShare) + 2*time.Millisecond
 	}
-	window := p.bestRate * (p.base + queue).Seconds()
-	if makeWay && p.shortest-p.base < queue/3 {
+	window := p.bestRate * (p.baseRTT + queue).Seconds()
+	if yieldToCalls && p.roundMinRTT-p.baseRTT < queue/3 {
 		window *= 1.25 // the path is not full yet
 	}
 	return min(max(int64(window), p.window/2, minWindow), 3*p.window, maxWindow)
 }
 
 func (p *pacer) currentWindow() int64 {
-	if p.remeasures > 1 {
+	if p.probeRounds > 1 {
 		return p.window / 4
 	}
 	return p.window
@@ -114,14 +114,14 @@ type flow struct {
 	reads      int // in flight; guarded by pacer.mu
 
 	// A slow client needs no deep read-ahead. Only the download's goroutine uses these.
-	appetite int64
-	since    time.Time
-	taken    int64
-	base     time.Duration
+	readAhead int64
+	since     time.Time
+	taken     int64
+	baseRTT   time.Duration
 }
 
 func newFlow(p *pacer, credential string) *flow {
-	return &flow{pacer: p, credential: credential, appetite: firstWindow, since: time.Now()}
+	return &flow{pacer: p, credential: credential, readAhead: initialWindow, since: time.Now()}
 }
 
 // allowance returns how many bytes the download may hold, and in chunks of what size.
@@ -137,12 +137,12 @@ func (f *flow) allowance() (total, chunk int64) {
 	if f.reads == 0 {
 		flows++
 	}
-	f.base = p.base
-	total = min(p.currentWindow()/credentials/flows, f.appetite)
+	f.baseRTT = p.baseRTT
+	total = min(p.currentWindow()/credentials/flows, f.readAhead)
 	return total, min(max(int64(1)<<bits.Len64(uint64(total/16)), wire.MinChunk), wire.MaxChunk)
 }
 
-func (f *flow) asked(size int) (ahead int64) {
+func (f *flow) readStarted(size int) (ahead int64) {
 	p := f.pacer
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -154,7 +154,7 @@ func (f *flow) asked(size int) (ahead int64) {
 	return p.inFlight
 }
 
-func (f *flow) arrived(s sample, ok bool) {
+func (f *flow) readFinished(s sample, ok bool) {
 	p := f.pacer
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -172,9 +172,9 @@ func (f *flow) arrived(s sample, ok bool) {
 // what the client takes in a few round trips.
 func (f *flow) consumed(size int) {
 	f.taken += int64(size)
-	if elapsed := time.Since(f.since); elapsed >= max(f.base, 5*time.Millisecond) {
+	if elapsed := time.Since(f.since); elapsed >= max(f.baseRTT, 5*time.Millisecond) {
 		rate := float64(f.taken) / elapsed.Seconds()
-		f.appetite = max(int64(rate*(4*f.base+3*time.Millisecond).Seconds()), f.appetite*3/4, guaranteed)
+		f.readAhead = max(int64(rate*(4*f.baseRTT+3*time.Millisecond).Seconds()), f.readAhead*3/4, minReserved)
 		f.since, f.taken = time.Now(), 0
 	}
 }

@@ -60,7 +60,7 @@ var errCorrupt = fault.New(fault.FileCorrupt,
 
 // ServeHTTP serves Pattern. The link is the credential.
 func (s *Service) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	t, holder, node, err := s.redeem(r)
+	t, holder, node, err := s.authorize(r)
 	if err != nil {
 		web.Error(w, r, err)
 		return
@@ -71,7 +71,7 @@ func (s *Service) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	ctx, release := holder.BindWhile(r.Context(), func() bool { return t.allowedTo(holder, node) })
 	defer release()
-	d := &transfer{service: s, ticket: t, node: node, response: planResponse(r, t), w: w, r: r}
+	d := &download{service: s, ticket: t, node: node, response: planResponse(r, t), w: w, r: r}
 	work := s.opts.Audit.Begin(&record)
 	err = d.serve(ctx)
 	work.End()
@@ -90,7 +90,7 @@ func (s *Service) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-func (s *Service) redeem(r *http.Request) (t ticket, holder *authn.Principal, node *fleet.Node, err error) {
+func (s *Service) authorize(r *http.Request) (t ticket, holder *authn.Principal, node *fleet.Node, err error) {
 	t, ok := openTicket(s.opts.Key, r.PathValue("ticket"), r.PathValue("name"))
 	if !ok {
 		return t, nil, nil, fault.New(fault.NotFound,

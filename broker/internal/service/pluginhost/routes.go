@@ -146,7 +146,7 @@ func (h *Host) nodePrincipal(secret string) *authn.Principal {
 	if err != nil {
 		return nil
 	}
-	record, valid := node.Standing()
+	record, valid := node.Grant()
 	if !record.Enabled || !record.CallsBack() {
 		return nil
 	}

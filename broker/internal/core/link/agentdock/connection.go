@@ -18,8 +18,8 @@ import (
 
 const (
 	writeTimeout = 2 * time.Minute
-	// cancelAgain is when a cancel is repeated: the node loses one that arrives right behind its call.
-	cancelAgain = 250 * time.Millisecond
+	// cancelRepeatDelay is when a cancel is repeated: the node loses one that arrives right behind its call.
+	cancelRepeatDelay = 250 * time.Millisecond
 )
 
 // connection is one WebSocket. Its requests end with it.
@@ -33,48 +33,48 @@ type connection struct {
 	// outbox is unbuffered, so a request that has not been taken has surely not run.
 	outbox chan []byte
 	// queued bounds the bytes that each credential has waiting for outbox, ahead of the others.
-	queued           *memory.Pool
-	cancels          chan string
-	born             time.Time
-	heard, roundTrip atomic.Int64 // durations; heard counts from born
+	queued              *memory.Pool
+	cancels             chan string
+	start               time.Time
+	lastRead, roundTrip atomic.Int64 // durations; heard counts from born
 
 	mu      sync.Mutex
 	lastID  uint64
 	waiting map[string]*request
 	calls   fair.Usage // those among them that count against the limit
-	// stopWaiting ends the reader's wait for room for an answer to the credential waitsFor.
-	stopWaiting context.CancelFunc
-	waitsFor    string
+	// cancelWait ends the reader's wait for room for an answer to the credential waitingCredential.
+	cancelWait        context.CancelFunc
+	waitingCredential string
 }
 
 func newConnection(p *peer) *connection {
 	c := &connection{
-		peer: p, serves: map[string]bool{}, born: time.Now(), waiting: map[string]*request{},
+		peer: p, serves: map[string]bool{}, start: time.Now(), waiting: map[string]*request{},
 		outbox: make(chan []byte), cancels: make(chan string, 4*p.hub.MaxCalls),
-		queued: memory.NewPool(maxMessage), stopWaiting: func() {},
+		queued: memory.NewPool(maxMessage), cancelWait: func() {},
 	}
 	c.ctx, c.end = context.WithCancelCause(p.hub.Log.WithContext(context.Background()))
 	return c
 }
 
-func (c *connection) hear() { c.heard.Store(int64(time.Since(c.born))) }
+func (c *connection) markActive() { c.lastRead.Store(int64(time.Since(c.start))) }
 
 func (c *connection) silence() time.Duration {
-	return time.Since(c.born) - time.Duration(c.heard.Load())
+	return time.Since(c.start) - time.Duration(c.lastRead.Load())
 }
 
 // serve returns when the connection has ended, with no goroutine left. A panic ends only this connection.
 func (c *connection) serve() {
 	defer c.socket.CloseNow()
-	defer c.peer.forget(c)
+	defer c.peer.remove(c)
 	log := c.peer.hub.Log.With().Str("node", c.peer.node.Record().Name).Str("transport", Transport).Logger()
-	if err := fault.Contain(c.ctx, c.greet); err != nil {
+	if err := fault.Contain(c.ctx, c.handshake); err != nil {
 		log.Warn().Err(err).Msg("link refused")
 		return
 	}
 	log.Info().Msg("node linked")
 	var workers sync.WaitGroup
-	for _, work := range []func() error{c.send, c.watch, c.ping} {
+	for _, work := range []func() error{c.send, c.watchSilence, c.ping} {
 		workers.Go(func() { c.end(fault.Contain(c.ctx, work)) })
 	}
 	c.end(fault.Contain(c.ctx, c.receive))
@@ -93,7 +93,7 @@ func (c *connection) send() (err error) {
 		message []byte
 		due     time.Time
 	}
-	var repeats []repeat // those of the last cancelAgain
+	var repeats []repeat // those of the last cancelRepeatDelay
 	for err == nil {
 		var due <-chan time.Time
 		if len(repeats) > 0 {
@@ -104,7 +104,7 @@ func (c *connection) send() (err error) {
 			err = c.write(message)
 		case id := <-c.cancels:
 			message := mcp.Encode(map[string]string{"type": "tool.cancel", "request_id": id})
-			err, repeats = c.write(message), append(repeats, repeat{message, time.Now().Add(cancelAgain)})
+			err, repeats = c.write(message), append(repeats, repeat{message, time.Now().Add(cancelRepeatDelay)})
 		case <-due:
 			err, repeats = c.write(repeats[0].message), repeats[1:]
 		case <-c.ctx.Done():
@@ -114,7 +114,7 @@ func (c *connection) send() (err error) {
 	return err
 }
 
-func (c *connection) watch() error {
+func (c *connection) watchSilence() error {
 	for limit := c.peer.hub.Timing.Silence; c.silence() < limit; {
 		if !clock.Sleep(c.ctx, limit-c.silence()) {
 			return nil
@@ -128,7 +128,7 @@ func (c *connection) ping() error {
 	for more := true; more; more = clock.Sleep(c.ctx, c.peer.hub.Timing.Heartbeat) {
 		if sent := time.Now(); c.socket.Ping(c.ctx) == nil { // watch judges a node that does not answer
 			c.roundTrip.Store(int64(time.Since(sent)))
-			c.hear()
+			c.markActive()
 		}
 	}
 	return nil

@@ -13,43 +13,43 @@ const maxContext = 1 << 20
 
 // localContext is a node's last answer to readContext.
 type localContext struct {
-	mu     sync.Mutex
-	asking chan struct{} // closed with the answer; nil if none is awaited
-	last   mcp.Raw
-	err    error
+	mu      sync.Mutex
+	pending chan struct{} // closed with the answer; nil if none is awaited
+	last    mcp.Raw
+	err     error
 }
 
 // LocalContext implements fleet.SelfDescribing. All callers share one request, which outlasts them.
 func (p *peer) LocalContext(ctx context.Context) (mcp.Raw, error) {
 	l := &p.local
 	select {
-	case <-p.askForContext():
+	case <-p.startContextRequest():
 	case <-ctx.Done():
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.asking != nil && l.last == nil {
+	if l.pending != nil && l.last == nil {
 		return nil, fault.New(fault.Unavailable,
 			"The node has not yet described itself. Its tools may still be called.")
 	}
 	return l.last, l.err
 }
 
-func (p *peer) askForContext() <-chan struct{} {
+func (p *peer) startContextRequest() <-chan struct{} {
 	l := &p.local
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.asking != nil {
-		return l.asking
+	if l.pending != nil {
+		return l.pending
 	}
 	answered := make(chan struct{})
-	l.asking = answered
+	l.pending = answered
 	if !p.hub.workers.Go(func() {
 		defer close(answered)
 		described, err := p.fetchContext()
 		l.mu.Lock()
 		defer l.mu.Unlock()
-		l.asking, l.last, l.err = nil, described, err
+		l.pending, l.last, l.err = nil, described, err
 	}) {
 		close(answered)
 	}
@@ -69,10 +69,10 @@ func (p *peer) fetchContext() (_ mcp.Raw, err error) {
 	if len(raw) > maxContext {
 		return nil, fault.New(fault.ResultTooLarge, "The node's description of itself is too long.")
 	}
-	const deepest = 32
+	const maxDepth = 32
 	result := mcp.AsObject(raw)
 	local := result.Object("structuredContent")
-	if local == nil || result.Flag("isError") || mcp.DeeperThan(result.Get("structuredContent"), deepest) {
+	if local == nil || result.Flag("isError") || mcp.DeeperThan(result.Get("structuredContent"), maxDepth) {
 		return nil, fault.New(fault.InvalidResult, "The node could not describe itself.")
 	}
 	local.Take("workflow_templates") // both are the fleet's to tell

@@ -12,8 +12,8 @@ import (
 
 const (
 	chunkTimeout = time.Minute
-	// slowestHashing is in bytes a second. The node hashes the whole file before it answers a read at its start.
-	slowestHashing = 5 << 20
+	// minHashRate is in bytes a second. The node hashes the whole file before it answers a read at its start.
+	minHashRate = 5 << 20
 )
 
 // QueueShare implements fleet.Queueing. Each chunk is a whole message, which the node encodes first and sends by
@@ -26,7 +26,7 @@ func (p *peer) ReadFile(ctx context.Context, read wire.FileRead, buffer []byte, 
 	arguments := mcp.Encode(map[string]any{"artifact_id": read.ID, "offset": read.Offset, "max_bytes": len(buffer)})
 	timeout := chunkTimeout
 	if read.Offset == 0 && len(buffer) > 0 {
-		timeout += time.Duration(min(read.Size/slowestHashing, 3600)) * time.Second
+		timeout += time.Duration(min(read.Size/minHashRate, 3600)) * time.Second
 	}
 	for {
 		used, _ := p.link()
@@ -34,7 +34,7 @@ func (p *peer) ReadFile(ctx context.Context, read wire.FileRead, buffer []byte, 
 		lost := used == nil || used.ctx.Err() != nil
 		switch {
 		case err == nil:
-			return takeChunk(result, read, buffer)
+			return decodeChunk(result, read, buffer)
 		case fault.Is(err, nodeFailure): // it gives every cause this code
 			return fault.New(fault.Expired, "The node no longer has this file, or it has changed. Publish it again.")
 		case !lost || ctx.Err() != nil:
@@ -49,7 +49,7 @@ func (p *peer) ReadFile(ctx context.Context, read wire.FileRead, buffer []byte, 
 	}
 }
 
-func takeChunk(result mcp.Raw, read wire.FileRead, buffer []byte) error {
+func decodeChunk(result mcp.Raw, read wire.FileRead, buffer []byte) error {
 	var chunk struct {
 		ID     string `json:"artifact_id"`
 		Size   int64  `json:"size_bytes"`

@@ -51,20 +51,20 @@ func FuzzAnswer(f *testing.F) {
 		}
 		c, r := newConnection(&peer{hub: hub, node: &fleet.Node{ID: "n"}}), &request{credential: "a"}
 		defer c.end(nil)
-		if _, err := c.enter(r); err != nil {
+		if _, err := c.register(r); err != nil {
 			t.Fatal(err)
 		}
-		_ = c.take(
+		_ = c.readMessage(
 			bytes.NewReader(bytes.Join([][]byte{head, bytes.Repeat([]byte(" "), int(padding%(3*limit))), tail}, nil)))
 		select {
 		case o := <-r.outcome:
 			if o.err == nil && !json.Valid(o.result) || o.err != nil && fault.CodeOf(o.err) == fault.Internal {
 				t.Fatalf("the call got %.100s, %v", o.result, o.err)
 			}
-			_ = takeChunk(o.result, wire.FileRead{ID: "a", Size: 1}, make([]byte, 1))
+			_ = decodeChunk(o.result, wire.FileRead{ID: "a", Size: 1}, make([]byte, 1))
 		default:
 		}
-		r.room.Release()
+		r.reservation.Release()
 		for holder, pool := range map[string]*memory.Pool{"a": hub.Results, "n": hub.Manifests} {
 			for _, whole := range []int64{memory.Medium, limit} {
 				if _, free := pool.Try(holder, whole); !free {

@@ -84,7 +84,7 @@ func parseFirst(data []byte) (first firstMessage, err error) {
 }
 
 // readHello fills room, which the caller must release.
-func (c *connection) readHello(room *memory.Reservation) (hello, error) {
+func (c *connection) readHello(reservation *memory.Reservation) (hello, error) {
 	ctx, cancel := context.WithTimeout(c.ctx, helloTimeout)
 	defer cancel()
 	c.socket.SetReadLimit(-1) // each message has a limit of ours, which for an answer costs only its call
@@ -93,7 +93,7 @@ func (c *connection) readHello(room *memory.Reservation) (hello, error) {
 		return hello{}, err
 	}
 	data, err := io.ReadAll(memory.Reserving(message, wire.MaxManifest, func(size int64) bool {
-		return c.peer.hub.Manifests.TryGrow(room, c.peer.node.ID, size)
+		return c.peer.hub.Manifests.TryGrow(reservation, c.peer.node.ID, size)
 	}))
 	if err != nil {
 		return hello{}, err
@@ -113,21 +113,21 @@ func (c *connection) readHello(room *memory.Reservation) (hello, error) {
 }
 
 // greet makes c the node's link. Its first message has to be node.ready.
-func (c *connection) greet() error {
-	var room memory.Reservation
-	defer room.Release()
-	said, err := c.readHello(&room)
+func (c *connection) handshake() error {
+	var reservation memory.Reservation
+	defer reservation.Release()
+	received, err := c.readHello(&reservation)
 	if err != nil {
 		return err
 	}
 	p := c.peer
-	p.greeted.Lock()
-	defer p.greeted.Unlock()
-	if err := p.node.Announce(said.manifest()); err != nil { // a node works on while the disk does not
+	p.helloMu.Lock()
+	defer p.helloMu.Unlock()
+	if err := p.node.Announce(received.manifest()); err != nil { // a node works on while the disk does not
 		p.hub.Log.Error().Err(err).Str("node", p.node.Record().Name).Msg("cannot save the node's state")
 	}
 	for _, operation := range []string{callTool, readContext, requestRuntime, readResource, readArtifact} {
-		c.serves[operation] = said.serves(operation)
+		c.serves[operation] = received.serves(operation)
 	}
 	ready := map[string]any{
 		"type": "node.ready", "protocol_version": protocolVersion,
@@ -138,7 +138,7 @@ func (c *connection) greet() error {
 	}
 	// Attaching first leaves no moment in which the node is ready but offline. Nothing is sent before serve's writer
 	// runs.
-	c.hear()
+	c.markActive()
 	p.attach(c)
 	return c.write(mcp.Encode(ready))
 }

@@ -59,11 +59,11 @@ func (h *Hub) Handler(nodes *fleet.Fleet) http.HandlerFunc {
 			return
 		}
 		if c.socket, err = websocket.Accept(w, r, nil); err != nil { // it has answered
-			c.peer.forget(c)
+			c.peer.remove(c)
 			return
 		}
 		if !h.workers.Go(c.serve) {
-			c.peer.forget(c)
+			c.peer.remove(c)
 			_ = c.socket.CloseNow() // never used
 		}
 	}

@@ -18,8 +18,8 @@ const (
 	Transport = "agentdock"
 	// maxConnections bounds one node's link and its attempts at another.
 	maxConnections = 4
-	// A second process shows as this many evictions, each within evictionMemory of the last.
-	suspiciousEvictions, evictionMemory = 3, 2 * time.Minute
+	// A second process shows as this many evictions, each within evictionWindow of the last.
+	suspiciousEvictions, evictionWindow = 3, 2 * time.Minute
 )
 
 var errReplaced = errors.New("the node opened a newer link")
@@ -30,7 +30,7 @@ type peer struct {
 	node    *fleet.Node
 	linked  signal.Signal
 	local   localContext
-	greeted sync.Mutex // one hello at a time, so that the tools are those of the link that wins
+	helloMu sync.Mutex // one hello at a time, so that the tools are those of the link that wins
 	// mismatched is set from a hello of another version until one is taken.
 	mismatched atomic.Bool
 
@@ -63,7 +63,7 @@ func (p *peer) attach(c *connection) {
 	defer p.mu.Unlock()
 	if p.current != nil {
 		p.current.end(errReplaced)
-		if time.Since(p.evictedAt) > evictionMemory {
+		if time.Since(p.evictedAt) > evictionWindow {
 			p.evictions = 0
 		}
 		p.evictions, p.evictedAt = p.evictions+1, time.Now()
@@ -73,7 +73,7 @@ func (p *peer) attach(c *connection) {
 	p.linked.Broadcast()
 }
 
-func (p *peer) forget(c *connection) {
+func (p *peer) remove(c *connection) {
 	c.end(nil)
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -134,7 +134,7 @@ func (p *peer) Status() fleet.Status {
 			Add(-silence), float64(time.Duration(c.roundTrip.Load()).Microseconds())/1000
 	}
 	status.LastSeen = status.LastSeen.UTC().Truncate(time.Second)
-	if p.evictions >= suspiciousEvictions && time.Since(p.evictedAt) < evictionMemory {
+	if p.evictions >= suspiciousEvictions && time.Since(p.evictedAt) < evictionWindow {
 		status.Warning = "Its links keep replacing each other. " +
 			"If two AgentDocks share one device.json, pair one of them again."
 	} else if p.mismatched.Load() && p.current == nil {

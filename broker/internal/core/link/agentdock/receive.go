@@ -14,8 +14,8 @@ import (
 )
 
 const (
-	// roomTimeout is short, since nothing else is read from the node meanwhile.
-	roomTimeout = 10 * time.Second
+	// memoryTimeout is short, since nothing else is read from the node meanwhile.
+	memoryTimeout = 10 * time.Second
 	// headSize is how far into a message its request_id is looked for.
 	headSize = 1 << 10
 )
@@ -23,14 +23,14 @@ const (
 // leadingID finds the request of a message that has not been read whole.
 var leadingID = regexp.MustCompile(`^\s*\{[^{]*"request_id"\s*:\s*"(\w+)"`)
 
-// heardReader counts each part of a long message as a sign of life.
-type heardReader struct {
+// activityReader counts each part of a long message as a sign of life.
+type activityReader struct {
 	io.Reader
 	*connection
 }
 
-func (r heardReader) Read(p []byte) (int, error) {
-	defer r.hear()
+func (r activityReader) Read(p []byte) (int, error) {
+	defer r.markActive()
 	return r.Reader.Read(p)
 }
 
@@ -40,7 +40,7 @@ func (c *connection) receive() error {
 		if err != nil {
 			return err
 		}
-		if err := c.take(heardReader{reader, c}); err != nil {
+		if err := c.readMessage(activityReader{reader, c}); err != nil {
 			return err
 		}
 	}
@@ -48,22 +48,22 @@ func (c *connection) receive() error {
 
 // take reads one message to its end. An AgentDock cannot send an answer
 // again, so a call fails if its answer is too large or gets no room.
-func (c *connection) take(message io.Reader) error {
-	var room memory.Reservation
-	defer room.Release()
+func (c *connection) readMessage(message io.Reader) error {
+	var reservation memory.Reservation
+	defer reservation.Release()
 	head, err := io.ReadAll(io.LimitReader(message, headSize))
 	if err != nil {
 		return err
 	}
 	if len(head) < headSize {
-		return c.handle(head, &room)
+		return c.handle(head, &reservation)
 	}
 	id, limit := requestOf(head), max(c.peer.hub.MaxResult, 2*wire.MaxChunk)+wire.Slack
 	whole := io.MultiReader(bytes.NewReader(head), message)
-	data, err := io.ReadAll(memory.Reserving(whole, limit, func(size int64) bool { return c.reserve(&room, id, size) }))
+	data, err := io.ReadAll(memory.Reserving(whole, limit, func(size int64) bool { return c.reserve(&reservation, id, size) }))
 	switch {
 	case err == nil:
-		return c.handle(data, &room)
+		return c.handle(data, &reservation)
 	case !errors.Is(err, memory.ErrExhausted) && !errors.Is(err, mcp.ErrTooLarge):
 		return err
 	case id == "":
@@ -73,35 +73,35 @@ func (c *connection) take(message io.Reader) error {
 	default:
 		c.settle(id, outcome{err: wire.ResultTooLarge(c.peer.hub.MaxResult)}, nil)
 	}
-	room.Release()
+	reservation.Release()
 	_, err = io.Copy(io.Discard, whole)
 	return err
 }
 
 // reserve grows room to size, for the answer to the request id.
-func (c *connection) reserve(room *memory.Reservation, id string, size int64) bool {
+func (c *connection) reserve(reservation *memory.Reservation, id string, size int64) bool {
 	hub := c.peer.hub
 	c.mu.Lock()
 	r := c.waiting[id]
 	c.mu.Unlock()
 	switch {
 	case id == "":
-		return hub.Manifests.TryGrow(room, c.peer.node.ID, size)
+		return hub.Manifests.TryGrow(reservation, c.peer.node.ID, size)
 	case r == nil:
 		return false
-	case !r.counts(): // its download has reserved memory for a chunk
+	case !r.countsAsCall(): // its download has reserved memory for a chunk
 		return size <= memory.Medium
-	case hub.Results.TryGrow(room, r.credential, size):
+	case hub.Results.TryGrow(reservation, r.credential, size):
 		return true
 	}
 	// One credential's slow client must not hold up the answers to others.
-	ctx, cancel := context.WithTimeout(c.ctx, min(roomTimeout, hub.Timing.Silence/2))
+	ctx, cancel := context.WithTimeout(c.ctx, min(memoryTimeout, hub.Timing.Silence/2))
 	defer cancel()
-	return c.waitAlone(r.credential, cancel) && hub.Results.Grow(ctx, room, r.credential, size) == nil
+	return c.canWait(r.credential, cancel) && hub.Results.Grow(ctx, reservation, r.credential, size) == nil
 }
 
-// waitAlone reports whether no other credential waits for the node, and has stop called when one does.
-func (c *connection) waitAlone(credential string, stop context.CancelFunc) bool {
+// canWait reports whether no other credential waits for the node, and has stop called when one does.
+func (c *connection) canWait(credential string, stop context.CancelFunc) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, r := range c.waiting {
@@ -109,7 +109,7 @@ func (c *connection) waitAlone(credential string, stop context.CancelFunc) bool 
 			return false
 		}
 	}
-	c.waitsFor, c.stopWaiting = credential, stop
+	c.waitingCredential, c.cancelWait = credential, stop
 	return true
 }
 
@@ -122,7 +122,7 @@ func requestOf(head []byte) string {
 }
 
 // handle ignores heartbeats, which have been heard, and types that it does not know.
-func (c *connection) handle(data []byte, room *memory.Reservation) error {
+func (c *connection) handle(data []byte, reservation *memory.Reservation) error {
 	message, err := mcp.ParseObject(data)
 	if err != nil {
 		return errors.New("the node sent a message that is not a JSON object")
@@ -133,10 +133,10 @@ func (c *connection) handle(data []byte, room *memory.Reservation) error {
 		if result == nil { // empty fields are left out
 			result = mcp.Raw("{}")
 		}
-		room.Shrink(int64(len(data)))
-		c.settle(id, outcome{result: result}, room)
+		reservation.Shrink(int64(len(data)))
+		c.settle(id, outcome{result: result}, reservation)
 	case "tool.error":
-		c.settle(id, outcome{err: failureOf(message.Object("error"))}, nil)
+		c.settle(id, outcome{err: decodeError(message.Object("error"))}, nil)
 	}
 	return nil
 }

@@ -29,7 +29,7 @@ const (
 	nodeFailure fault.Code = "NODE_OPERATION_FAILED"
 )
 
-var codeForm = regexp.MustCompile(`^[A-Z][A-Z0-9_]{0,63}$`)
+var codePattern = regexp.MustCompile(`^[A-Z][A-Z0-9_]{0,63}$`)
 
 // request is one tool.invoke. It is sent once at most, since the node keeps nothing across links.
 type request struct {
@@ -44,7 +44,7 @@ type request struct {
 
 	outcome chan outcome
 	// room is guarded by connection.mu while the request waits.
-	room memory.Reservation
+	reservation memory.Reservation
 }
 
 type outcome struct {
@@ -53,9 +53,9 @@ type outcome struct {
 }
 
 // counts leaves out the reads of downloads, which their own budget bounds.
-func (r *request) counts() bool { return r.operation != readArtifact }
+func (r *request) countsAsCall() bool { return r.operation != readArtifact }
 
-func failureOf(reported mcp.Object) error {
+func decodeError(reported mcp.Object) error {
 	code := fault.Code(reported.Text("code"))
 	switch category := reported.Text("category"); {
 	case category == "not_found":
@@ -63,7 +63,7 @@ func failureOf(reported mcp.Object) error {
 	case category == "validation":
 		code = fault.InvalidArgument
 		// those would pass for the broker's own
-	case !codeForm.MatchString(string(code)) || code == fault.Unauthorized || code == fault.Internal:
+	case !codePattern.MatchString(string(code)) || code == fault.Unauthorized || code == fault.Internal:
 		code = nodeFailure
 	}
 	return fault.New(code, "The node says: %s (%.64s)", catalog.Clip(reported.Text("message"), 2000),
@@ -79,12 +79,12 @@ func (p *peer) invoke(ctx context.Context, r *request) (mcp.Raw, error) {
 		return nil, fault.New(fault.NotFound,
 			"The AgentDock on the node %q does not offer %s.", p.node.Record().Name, r.operation)
 	}
-	id, err := c.enter(r)
+	id, err := c.register(r)
 	if err != nil {
 		return nil, err
 	}
 	r.caller.Memory.Release() // that of an earlier round
-	defer r.caller.Memory.Merge(&r.room)
+	defer r.caller.Memory.Merge(&r.reservation)
 	defer c.settle(id, outcome{}, nil)
 	message := append(mcp.Object{
 		{Name: "type", Value: mcp.Quote("tool.invoke")}, {Name: "request_id", Value: mcp.Quote(id)},
@@ -147,17 +147,17 @@ func (c *connection) cancel(id string) {
 	}
 }
 
-func (c *connection) enter(r *request) (id string, err error) {
+func (c *connection) register(r *request) (id string, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if r.counts() {
+	if r.countsAsCall() {
 		if !c.calls.Allows(int64(c.peer.hub.MaxCalls), r.credential, 1) && !c.evictOrphan(r.credential) {
 			return "", c.peer.node.Busy(c.calls.Held(r.credential))
 		}
 		c.calls.Add(r.credential, 1)
 	}
-	if r.credential != c.waitsFor {
-		c.stopWaiting()
+	if r.credential != c.waitingCredential {
+		c.cancelWait()
 	}
 	c.lastID++
 	id, r.outcome = "req_"+strconv.FormatUint(c.lastID, 10), make(chan outcome, 1)
@@ -179,11 +179,11 @@ func (c *connection) evictOrphan(credential string) bool {
 
 // settle gives a request its outcome and, if that is not nil, the outcome's room.
 // It drops the answer to a request that nobody waits for.
-func (c *connection) settle(id string, o outcome, room *memory.Reservation) {
+func (c *connection) settle(id string, o outcome, reservation *memory.Reservation) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if r := c.waiting[id]; r != nil && room != nil {
-		r.room.Merge(room)
+	if r := c.waiting[id]; r != nil && reservation != nil {
+		r.reservation.Merge(reservation)
 	}
 	c.finish(id, o)
 }
@@ -194,7 +194,7 @@ func (c *connection) finish(id string, o outcome) {
 		return
 	}
 	delete(c.waiting, id)
-	if r.counts() {
+	if r.countsAsCall() {
 		c.calls.Release(r.credential, 1)
 	}
 	r.outcome <- o

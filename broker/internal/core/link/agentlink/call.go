@@ -21,19 +21,19 @@ type call struct {
 	frame      wire.Frame // kept, in case the node never receives it
 	credential string
 	caller     fleet.Caller
-	endless    bool
+	listener   bool
 	wake       chan struct{} // never closed
 
 	// Guarded by peer.mu.
-	sent    bool
-	notices []notice
-	done    bool
-	result  mcp.Raw
-	err     error
-	room    memory.Reservation // that of a large outcome, once it has arrived
+	sent        bool
+	notices     []notice
+	done        bool
+	result      mcp.Raw
+	err         error
+	reservation memory.Reservation // that of a large outcome, once it has arrived
 	// postponed is the size of an outcome that waits on the node for room, or zero.
-	postponed   int64
-	stopWaiting context.CancelFunc
+	heldSize   int64
+	cancelWait context.CancelFunc
 }
 
 func (c *call) sendOn(link *connection) {
@@ -52,7 +52,7 @@ func (c *call) signal() {
 func (p *peer) Call(ctx context.Context, request wire.Call, caller fleet.Caller) (mcp.Raw, error) {
 	c := &call{
 		frame: wire.Frame{Kind: wire.KindCall, Payload: request.Encode()}, credential: request.Credential,
-		caller: caller, endless: request.Method == mcp.Listen, wake: make(chan struct{}, 1),
+		caller: caller, listener: request.Method == mcp.Listen, wake: make(chan struct{}, 1),
 	}
 	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)
@@ -77,7 +77,7 @@ func (p *peer) Call(ctx context.Context, request wire.Call, caller fleet.Caller)
 		}
 		p.mu.Lock()
 		notice, hasNotice := p.nextNotice(c)
-		done, postponed := c.done, c.postponed > 0
+		done, heldSize := c.done, c.heldSize > 0
 		p.mu.Unlock()
 		switch {
 		case hasNotice:
@@ -85,8 +85,8 @@ func (p *peer) Call(ctx context.Context, request wire.Call, caller fleet.Caller)
 			c.signal() // more may wait
 		case done:
 			return c.result, c.err
-		case postponed:
-			p.fetchPostponed(ctx, c)
+		case heldSize:
+			p.requestHeldOutcome(ctx, c)
 		}
 	}
 }
@@ -108,11 +108,11 @@ func (p *peer) begin(c *call) (sent bool, err error) {
 			"The call is over the limit of %d bytes. It did not run.", p.hub.opts.MaxRequest)
 	case p.current == nil && !p.reconnecting():
 		return false, p.offline()
-	case c.endless && !p.listeners.Allows(maxListeners, c.credential, 1):
+	case c.listener && !p.listeners.Allows(maxListeners, c.credential, 1):
 		return false, fault.New(fault.NodeBusy,
 			"This credential has %d streams open on the node %q, which is its limit.",
 			p.listeners.Held(c.credential), p.node.Record().Name)
-	case !c.endless && !p.hasPlace(c.credential) && !p.evictOrphan(c.credential):
+	case !c.listener && !p.hasCapacity(c.credential) && !p.evictOrphan(c.credential):
 		return false, p.node.Busy(p.running.Held(c.credential))
 	case p.calls == nil:
 		p.calls = map[uint64]*call{}
@@ -126,12 +126,12 @@ func (p *peer) begin(c *call) (sent bool, err error) {
 	return c.sent, nil
 }
 
-func (p *peer) hasPlace(credential string) bool {
+func (p *peer) hasCapacity(credential string) bool {
 	return p.running.Total() < wire.MaxCalls && p.running.Allows(int64(p.hub.opts.MaxCalls), credential, 1)
 }
 
 func (p *peer) usageOf(c *call) *fair.Usage {
-	if c.endless {
+	if c.listener {
 		return &p.listeners
 	}
 	return &p.running
@@ -151,12 +151,12 @@ func (p *peer) end(c *call) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if !c.done {
-		p.withdraw(c, nil)
+		p.cancel(c, nil)
 	}
 	for _, unread := range c.notices {
 		p.hub.notices.release(c.credential, unread)
 	}
-	c.caller.Memory.Merge(&c.room)
+	c.caller.Memory.Merge(&c.reservation)
 }
 
 var errEvicted = fault.New(fault.Cancelled, "The client had gone, and a new call needed this one's place.")
@@ -170,12 +170,12 @@ func (p *peer) evictOrphan(credential string) bool {
 		}
 	}
 	if oldest != nil {
-		p.withdraw(oldest, errEvicted)
+		p.cancel(oldest, errEvicted)
 	}
 	return oldest != nil
 }
 
-func (p *peer) withdraw(c *call, reason error) {
+func (p *peer) cancel(c *call, reason error) {
 	defer p.settle(c.frame.ID, nil, reason)
 	if p.current != nil && c.sent && !c.done {
 		p.current.Abort(c.frame.ID)
@@ -190,17 +190,17 @@ func (p *peer) settle(id uint64, result mcp.Raw, err error) {
 		c.done, c.result, c.err = true, result, err
 		if p.current != nil {
 			p.current.Abort(id) // a node that answers calls unread must not leave them queued
-			p.current.handOver(id, &c.room)
+			p.current.transferReservation(id, &c.reservation)
 		}
-		if c.stopWaiting != nil {
-			c.stopWaiting()
+		if c.cancelWait != nil {
+			c.cancelWait()
 		}
 		c.signal()
 	}
 }
 
 // conclude takes a call's outcome from the node, and lets the node forget it.
-func (p *peer) conclude(from *connection, frame wire.Frame) {
+func (p *peer) handleOutcome(from *connection, frame wire.Frame) {
 	var result mcp.Raw
 	var err error
 	switch frame.Kind {

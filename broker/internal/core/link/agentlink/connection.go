@@ -14,9 +14,9 @@ import (
 )
 
 const (
-	// rivalTimeout is how long a node's link has to prove itself alive when
+	// livenessTimeout is how long a node's link has to prove itself alive when
 	// another process arrives with the same identity.
-	rivalTimeout = time.Second
+	livenessTimeout = time.Second
 )
 
 var errDuplicate = fault.New(fault.DuplicateIdentity,
@@ -26,8 +26,8 @@ var errDuplicate = fault.New(fault.DuplicateIdentity,
 // connection is one authenticated session of a node.
 type connection struct {
 	*wire.Conn
-	peer   *peer
-	permit context.Context
+	peer    *peer
+	authCtx context.Context
 
 	openFiles  sync.Once
 	fileClient *wire.FileClient
@@ -36,28 +36,28 @@ type connection struct {
 	lanes      lanes
 
 	// Guarded by peer.mu.
-	arrivals   map[uint64]*arrival // by frame id; nil if there is none
+	inbound    map[uint64]*inboundFrame // by frame id; nil if there is none
 	stallTimer *time.Timer
 }
 
 // serve runs the connection to its end, and leaves no goroutine. A panic ends only this connection.
 // linked is called if it becomes the node's link.
 func (c *connection) serve(linked func()) {
-	stop := context.AfterFunc(c.permit, func() { c.Goodbye(fault.Public(c.permit, context.Cause(c.permit))) })
+	stop := context.AfterFunc(c.authCtx, func() { c.Goodbye(fault.Public(c.authCtx, context.Cause(c.authCtx))) })
 	defer stop()
 	defer c.waitForFiles()
-	defer c.releaseArrivals()
+	defer c.releaseInbound()
 	c.SetAdmitter(c)
-	err := fault.Contain(c.permit, c.handshake)
+	err := fault.Contain(c.authCtx, c.handshake)
 	if err != nil {
-		hangUp(c.Conn, err)
+		reject(c.Conn, err)
 	} else {
 		linked()
-		err = fault.Contain(c.permit, c.receive)
+		err = fault.Contain(c.authCtx, c.receive)
 		c.Close(err)
 	}
 	c.lanes.close()
-	c.part(err)
+	c.unregister(err)
 	c.Wait()
 }
 
@@ -70,11 +70,11 @@ func (c *connection) handshake() error {
 	if hello.Lane {
 		return c.serveLane(hello.Boot, hello.Generation)
 	}
-	return c.greet(hello)
+	return c.register(hello)
 }
 
-// hangUp ends a connection that was not welcomed, and gives a coded reason to the node.
-func hangUp(conn *wire.Conn, reason error) {
+// reject ends a connection that was not welcomed, and gives a coded reason to the node.
+func reject(conn *wire.Conn, reason error) {
 	if coded, ok := errors.AsType[*fault.Error](reason); ok {
 		conn.Goodbye(coded)
 		_, _ = conn.Receive() // returns when the node has hung up
@@ -96,13 +96,13 @@ func (c *connection) readHello() (wire.Hello, error) {
 		return wire.Hello{}, fmt.Errorf("%w: frame kind %d in place of a hello", wire.ErrProtocol, frame.Kind)
 	}
 	// Of another version's hello, only this member has a known form.
-	said, err := wire.Decode[struct{ Version int }](frame)
+	versioned, err := wire.Decode[struct{ Version int }](frame)
 	if err != nil {
 		return wire.Hello{}, err
 	}
-	if said.Version != wire.Version {
-		mismatch := errVersion(said.Version)
-		if c.peer.noteMismatch(mismatch) {
+	if versioned.Version != wire.Version {
+		mismatch := errVersion(versioned.Version)
+		if c.peer.recordMismatch(mismatch) {
 			opts.Log.Warn().Str("node", c.peer.node.Record().Name).Msg(mismatch.Error())
 		}
 		return wire.Hello{}, mismatch
@@ -119,45 +119,45 @@ func errVersion(nodes int) *fault.Error {
 		"The node speaks link version %d and the broker %d. Upgrade %s.", nodes, wire.Version, older)
 }
 
-func (c *connection) greet(hello wire.Hello) error {
+func (c *connection) register(hello wire.Hello) error {
 	p, opts := c.peer, c.peer.hub.opts
 	name := p.node.Record().Name
-	p.greeting.Lock()
-	defer p.greeting.Unlock()
-	rival, err := p.judge(hello)
+	p.helloMu.Lock()
+	defer p.helloMu.Unlock()
+	existing, err := p.checkHello(hello)
 	if err != nil {
 		return err
 	}
 	// A restart and a copy look alike, except that a copy's original still answers.
-	if rival != nil && rival.Answers(rivalTimeout+2*min(rival.RoundTrip(), rivalTimeout)) {
-		if p.noteDuplicate() {
+	if existing != nil && existing.RespondsWithin(livenessTimeout+2*min(existing.RoundTrip(), livenessTimeout)) {
+		if p.recordDuplicate() {
 			opts.Log.Warn().Str("node", name).Msg(errDuplicate.Error())
 		}
 		return errDuplicate
 	}
-	if err := c.announce(wire.Frame{Kind: wire.KindManifest, Payload: hello.Manifest}); err != nil {
+	if err := c.applyManifest(wire.Frame{Kind: wire.KindManifest, Payload: hello.Manifest}); err != nil {
 		return err
 	}
 	c.logSaveError(p.node.SetExpected(true))
-	advice := p.hub.advice()
+	hints := p.hub.hints()
 	err = p.attach(c, hello, wire.Welcome{
-		Epoch: p.hub.epoch, Name: name, Timing: opts.Timing, Advice: advice,
+		Epoch: p.hub.epoch, Name: name, Timing: opts.Timing, FleetHints: hints,
 		MaxRequest: opts.MaxRequest, MaxResult: opts.MaxResult,
 	})
 	if err != nil {
 		return err
 	}
-	c.OnBeat(func() {
-		if latest := p.hub.advice(); latest != advice {
-			advice = latest
-			c.SendLater(wire.Frame{Kind: wire.KindAdvice, Payload: mcp.Encode(advice)})
+	c.OnHeartbeat(func() {
+		if latest := p.hub.hints(); latest != hints {
+			hints = latest
+			c.SendLater(wire.Frame{Kind: wire.KindFleetHints, Payload: mcp.Encode(hints)})
 		}
 	})
 	opts.Log.Info().Str("node", name).Str("transport", c.Session.Transport()).Msg("node linked")
 	return nil
 }
 
-func (c *connection) announce(frame wire.Frame) error {
+func (c *connection) applyManifest(frame wire.Frame) error {
 	defer c.releaseManifest()
 	if len(frame.Payload) > wire.MaxManifest {
 		return fmt.Errorf("%w: a manifest of %d bytes", wire.ErrProtocol, len(frame.Payload))
@@ -184,11 +184,11 @@ func (c *connection) receive() error {
 		}
 		switch frame.Kind {
 		case wire.KindResult, wire.KindRPCError, wire.KindFailure:
-			c.peer.conclude(c, frame)
+			c.peer.handleOutcome(c, frame)
 		case wire.KindNotice:
-			c.peer.report(frame)
+			c.peer.queueNotice(frame)
 		case wire.KindManifest:
-			err = c.reannounce(frame)
+			err = c.updateManifest(frame)
 		default:
 			err = fmt.Errorf("%w: frame kind %d from the node", wire.ErrProtocol, frame.Kind)
 		}
@@ -199,19 +199,19 @@ func (c *connection) receive() error {
 }
 
 // reannounce never overwrites the manifest of a link that has replaced this one.
-func (c *connection) reannounce(frame wire.Frame) error {
-	c.peer.greeting.Lock()
-	defer c.peer.greeting.Unlock()
+func (c *connection) updateManifest(frame wire.Frame) error {
+	c.peer.helloMu.Lock()
+	defer c.peer.helloMu.Unlock()
 	if c.Context().Err() != nil {
 		return nil
 	}
-	return c.announce(frame)
+	return c.applyManifest(frame)
 }
 
-func (c *connection) part(cause error) {
+func (c *connection) unregister(cause error) {
 	p := c.peer
-	p.greeting.Lock()
-	defer p.greeting.Unlock()
+	p.helloMu.Lock()
+	defer p.helloMu.Unlock()
 	goodbye := fault.Is(cause, fault.NodeOffline)
 	if !p.detach(c, goodbye) {
 		return

@@ -37,7 +37,7 @@ func (p *peer) await(ctx context.Context, limit time.Duration, lost *connection)
 	var timeout <-chan time.Time
 	for {
 		p.mu.Lock()
-		c, hope := p.current, p.current != nil || p.reconnecting()
+		c, expected := p.current, p.current != nil || p.reconnecting()
 		if p.changed == nil {
 			p.changed = make(chan struct{})
 		}
@@ -46,7 +46,7 @@ func (p *peer) await(ctx context.Context, limit time.Duration, lost *connection)
 		switch {
 		case c != nil && c != lost:
 			return c, nil
-		case !hope:
+		case !expected:
 			return nil, p.offline()
 		case timeout == nil:
 			timeout = time.After(limit)
@@ -78,7 +78,7 @@ func (c *connection) files() *wire.FileClient {
 			return
 		}
 		c.fileClient = wire.NewFileClient(c.Conn, stream)
-		c.fileReader.Go(func() { c.fileClient.Run(c.permit) })
+		c.fileReader.Go(func() { c.fileClient.Run(c.authCtx) })
 	})
 	return c.fileClient
 }

@@ -55,16 +55,16 @@ func (h *Hub) NewLink(node *fleet.Node) fleet.Link {
 	h.nodes.Add(1)
 	p := &peer{hub: h, node: node}
 	if node.Expected() {
-		p.returnBy = time.Now().Add(h.opts.Timing.Grace)
+		p.reconnectBy = time.Now().Add(h.opts.Timing.Grace)
 	}
 	return p
 }
 
 // advice has the fleet return at about 500 nodes a second, and probe UDP a
 // thousand times a second at most.
-func (h *Hub) advice() wire.Advice {
+func (h *Hub) hints() wire.FleetHints {
 	const step = 100 * time.Millisecond // so that it seldom changes
-	return wire.Advice{
+	return wire.FleetHints{
 		Spread: (time.Duration(h.nodes.Load()) * 2 * time.Millisecond).Round(step),
 		Probe:  max((time.Duration(h.quicLinks.Load()) * time.Millisecond).Round(step), wire.MinProbe),
 	}
@@ -76,7 +76,7 @@ func (h *Hub) Drain(nodes []*fleet.Node) {
 	for _, node := range nodes {
 		if p, ours := node.Link.(*peer); ours {
 			p.mu.Lock()
-			p.giveUpIfShutOut()
+			p.failCallsIfDraining()
 			p.mu.Unlock()
 		}
 	}

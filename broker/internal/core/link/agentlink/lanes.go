@@ -93,7 +93,7 @@ func (c *connection) serveLane(boot string, generation uint64) error {
 		return errNoLink
 	}
 	defer link.lanes.remove(c)
-	c.OnBeat(func() {
+	c.OnHeartbeat(func() {
 		if c.reading.Load() == 0 && link.lanes.idle() {
 			c.Close(errLaneIdle)
 		}

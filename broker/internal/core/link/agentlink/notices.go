@@ -44,7 +44,7 @@ func (b *noticeBudget) release(credential string, n notice) {
 
 // report queues a notice for its caller, and drops older ones to make room.
 // The first always stays, since it may be a stream's acknowledgement.
-func (p *peer) report(frame wire.Frame) {
+func (p *peer) queueNotice(frame wire.Frame) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	c, budget := p.calls[frame.ID], &p.hub.notices

@@ -17,7 +17,7 @@ func TestUnreadNoticesAreBoundedForEachCredential(t *testing.T) {
 		}
 		p.calls[id] = c
 		for i := range count {
-			p.report(wire.Frame{ID: id, Payload: append(make([]byte, 0, size), byte(i))[:size]})
+			p.queueNotice(wire.Frame{ID: id, Payload: append(make([]byte, 0, size), byte(i))[:size]})
 		}
 		if first, last := c.notices[0].payload[0], c.notices[len(c.notices)-1].payload[0]; first != 0 || last != byte(count-1) {
 			t.Fatalf("call %d keeps the notices %d to %d", id, first, last)

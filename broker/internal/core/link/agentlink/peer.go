@@ -21,8 +21,8 @@ import (
 const (
 	// maxConnections bounds one node's link, its lanes and its attempts at another.
 	maxConnections = 8 + 2*wire.MaxLanes
-	// duplicateMemory is how long a second process stays reported after its last try.
-	duplicateMemory = time.Minute
+	// duplicateWarningTTL is how long a second process stays reported after its last try.
+	duplicateWarningTTL = time.Minute
 )
 
 var (
@@ -35,13 +35,13 @@ type peer struct {
 	hub  *Hub
 	node *fleet.Node
 
-	greeting sync.Mutex // one hello or goodbye at a time; held across I/O
+	helloMu sync.Mutex // one hello or goodbye at a time; held across I/O
 	// mismatch is why its last hello was refused, until one is taken.
 	mismatch atomic.Pointer[fault.Error]
 
 	mu          sync.Mutex      // never held across I/O
-	permit      context.Context // ends when Drop does; nil until a connection needs it
-	revoke      context.CancelCauseFunc
+	authCtx     context.Context // ends when Drop does; nil until a connection needs it
+	cancelAuth  context.CancelCauseFunc
 	connections int
 	current     *connection // nil between links
 	boot        string
@@ -50,9 +50,9 @@ type peer struct {
 	calls       map[uint64]*call
 	// running and listeners count the calls, and the endless ones, by credential.
 	running, listeners fair.Usage
-	arrivals           *memory.Pool // see arriving
-	// Without a link, the node counts as reconnecting until returnBy.
-	returnBy    time.Time
+	inbound            *memory.Pool // see arriving
+	// Without a link, the node counts as reconnecting until reconnectBy.
+	reconnectBy time.Time
 	grace       *time.Timer
 	changed     chan struct{} // closed when a link comes or hope ends; nil if nobody waits
 	lastSeen    time.Time
@@ -71,14 +71,14 @@ func (p *peer) admit() (context.Context, *fault.Error) {
 	if p.connections == maxConnections {
 		return nil, fault.New(fault.RateLimited, "This node has too many connections open.")
 	}
-	if p.permit == nil {
-		p.permit, p.revoke = context.WithCancelCause(p.hub.ctx)
+	if p.authCtx == nil {
+		p.authCtx, p.cancelAuth = context.WithCancelCause(p.hub.ctx)
 	}
 	p.connections++
-	return p.permit, nil
+	return p.authCtx, nil
 }
 
-func (p *peer) leave() {
+func (p *peer) release() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.connections--
@@ -88,21 +88,21 @@ func (p *peer) leave() {
 func (p *peer) Drop(reason *fault.Error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.permit != nil {
-		p.revoke(reason)
-		p.permit = nil
+	if p.authCtx != nil {
+		p.cancelAuth(reason)
+		p.authCtx = nil
 	}
 	p.unlink()
 	if reason.Code == fault.Unavailable {
-		p.giveUp("the broker stopped")
+		p.failCalls("the broker stopped")
 	} else {
-		p.giveUp("the owner disconnected it")
+		p.failCalls("the owner disconnected it")
 	}
 }
 
 // judge refuses a hello that a later one of its process has overtaken. For a
 // hello from another process, it returns the link that the first may still hold.
-func (p *peer) judge(hello wire.Hello) (rival *connection, err error) {
+func (p *peer) checkHello(hello wire.Hello) (existing *connection, err error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	switch {
@@ -124,22 +124,22 @@ func (p *peer) linkOf(boot string, generation uint64) *connection {
 	return p.current
 }
 
-// noteDuplicate reports whether this is news.
-func (p *peer) noteDuplicate() bool {
+// recordDuplicate reports whether this is news.
+func (p *peer) recordDuplicate() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	news := time.Since(p.duplicateAt) > duplicateMemory
+	isNew := time.Since(p.duplicateAt) > duplicateWarningTTL
 	p.duplicateAt = time.Now()
-	return news
+	return isNew
 }
 
-// noteMismatch reports whether this is news. No call should wait for a node that cannot link.
-func (p *peer) noteMismatch(mismatch *fault.Error) bool {
+// recordMismatch reports whether this is news. No call should wait for a node that cannot link.
+func (p *peer) recordMismatch(mismatch *fault.Error) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	last := p.mismatch.Swap(mismatch)
 	if p.current == nil {
-		p.giveUp("its agentlink came back with another link version")
+		p.failCalls("its agentlink came back with another link version")
 	}
 	return last == nil || *last != *mismatch
 }
@@ -148,8 +148,8 @@ func (p *peer) noteMismatch(mismatch *fault.Error) bool {
 func (p *peer) attach(c *connection, hello wire.Hello, welcome wire.Welcome) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if c.permit.Err() != nil {
-		return context.Cause(c.permit)
+	if c.authCtx.Err() != nil {
+		return context.Cause(c.authCtx)
 	}
 	if p.current != nil {
 		p.current.Close(errReplaced)
@@ -192,26 +192,26 @@ func (p *peer) detach(c *connection, goodbye bool) bool {
 	}
 	p.unlink()
 	if goodbye {
-		p.giveUp("its agentlink was stopped")
+		p.failCalls("its agentlink was stopped")
 		return true
 	}
-	p.returnBy = time.Now().Add(p.hub.opts.Timing.Grace)
+	p.reconnectBy = time.Now().Add(p.hub.opts.Timing.Grace)
 	var timer *time.Timer
 	timer = time.AfterFunc(p.hub.opts.Timing.Grace, func() {
 		p.mu.Lock()
 		defer p.mu.Unlock()
 		if p.grace == timer {
-			p.giveUp("its link was lost and did not return in time")
+			p.failCalls("its link was lost and did not return in time")
 		}
 	})
 	p.grace = timer
-	p.giveUpIfShutOut()
+	p.failCallsIfDraining()
 	return true
 }
 
-func (p *peer) giveUpIfShutOut() {
+func (p *peer) failCallsIfDraining() {
 	if p.hub.draining.Load() && p.current == nil && p.transport != wire.TransportQUIC {
-		p.giveUp("its link was lost, and the broker is stopping")
+		p.failCalls("its link was lost, and the broker is stopping")
 	}
 }
 
@@ -221,7 +221,7 @@ func (p *peer) unlink() {
 		p.current = nil
 	}
 	for id, call := range p.calls {
-		if call.endless && call.sent { // its caller must learn that notices may be missing
+		if call.listener && call.sent { // its caller must learn that notices may be missing
 			p.settle(id, nil, p.offline())
 		}
 	}
@@ -231,9 +231,9 @@ func (p *peer) unlink() {
 	}
 }
 
-// giveUp fails every call, and makes new ones fail at once.
-func (p *peer) giveUp(why string) {
-	p.returnBy = time.Time{}
+// failCalls fails every call, and makes new ones fail at once.
+func (p *peer) failCalls(why string) {
+	p.reconnectBy = time.Time{}
 	for id, call := range p.calls {
 		if call.sent {
 			p.settle(id, nil, p.node.OutcomeUnknown(why))
@@ -251,7 +251,7 @@ func (p *peer) wakeWaiters() {
 	}
 }
 
-func (p *peer) reconnecting() bool { return time.Now().Before(p.returnBy) }
+func (p *peer) reconnecting() bool { return time.Now().Before(p.reconnectBy) }
 
 func (p *peer) offline() error {
 	if mismatch := p.mismatch.Load(); mismatch != nil {
@@ -273,7 +273,7 @@ func (p *peer) Status() fleet.Status {
 		status.LastSeen, status.RoundTripMS = time.Now().Add(-silence), float64(c.RoundTrip().Microseconds())/1000
 	}
 	status.LastSeen = status.LastSeen.UTC().Truncate(time.Second)
-	if time.Since(p.duplicateAt) < duplicateMemory {
+	if time.Since(p.duplicateAt) < duplicateWarningTTL {
 		status.Warning = errDuplicate.Error()
 	} else if mismatch := p.mismatch.Load(); mismatch != nil && p.current == nil {
 		status.Warning = mismatch.Error()

@@ -14,23 +14,23 @@ import (
 )
 
 const (
-	// maxStrangers bounds the QUIC connections that have not shown a token yet.
+	// maxUnauthenticated bounds the QUIC connections that have not shown a token yet.
 	// Past it a node is turned away, and comes over TCP.
-	maxStrangers = 256
+	maxUnauthenticated = 256
 	// Past this many handshakes a second, a client must first prove its address.
-	unprovenRate = 100
+	unvalidatedRate = 100
 )
 
 // ListenQUIC serves links on socket. Close the result after the Hub.
-func (d Handler) ListenQUIC(socket net.PacketConn, tlsConfig *tls.Config) (io.Closer, error) {
+func (h Handler) ListenQUIC(socket net.PacketConn, tlsConfig *tls.Config) (io.Closer, error) {
 	tlsConfig = tlsConfig.Clone()
 	tlsConfig.NextProtos = []string{wire.ALPN}
-	unproven := rate.NewLimiter(unprovenRate, unprovenRate)
-	transport := &quic.Transport{Conn: socket, VerifySourceAddress: func(net.Addr) bool { return !unproven.Allow() }}
-	config := wire.QUICConfig(d.Hub.opts.Timing)
+	unvalidated := rate.NewLimiter(unvalidatedRate, unvalidatedRate)
+	transport := &quic.Transport{Conn: socket, VerifySourceAddress: func(net.Addr) bool { return !unvalidated.Allow() }}
+	config := wire.QUICConfig(h.Hub.opts.Timing)
 	// A node may have many connections, but only its link can make the broker buffer much.
 	config.AllowConnectionWindowIncrease = func(conn *quic.Conn, _ uint64) bool {
-		_, linked := d.Hub.linkedQUIC.Load(conn)
+		_, linked := h.Hub.linkedQUIC.Load(conn)
 		return linked
 	}
 	// Listen, unlike ListenEarly, takes no 0-RTT data, which could be replayed.
@@ -38,21 +38,21 @@ func (d Handler) ListenQUIC(socket net.PacketConn, tlsConfig *tls.Config) (io.Cl
 	if err != nil {
 		return nil, err
 	}
-	d.Hub.workers.Go(func() { d.acceptQUIC(listener) })
+	h.Hub.workers.Go(func() { h.acceptQUIC(listener) })
 	return transport, nil
 }
 
-func (d Handler) acceptQUIC(listener *quic.Listener) {
+func (h Handler) acceptQUIC(listener *quic.Listener) {
 	defer listener.Close()
-	strangers := make(chan struct{}, maxStrangers)
+	unauthenticated := make(chan struct{}, maxUnauthenticated)
 	for {
-		conn, err := listener.Accept(d.Hub.ctx)
+		conn, err := listener.Accept(h.Hub.ctx)
 		if err != nil {
 			return
 		}
 		select {
-		case strangers <- struct{}{}:
-			if d.Hub.workers.Go(func() { d.serveQUIC(conn, strangers) }) {
+		case unauthenticated <- struct{}{}:
+			if h.Hub.workers.Go(func() { h.serveQUIC(conn, unauthenticated) }) {
 				continue
 			}
 		default:
@@ -61,23 +61,23 @@ func (d Handler) acceptQUIC(listener *quic.Listener) {
 	}
 }
 
-func (d Handler) serveQUIC(conn *quic.Conn, strangers <-chan struct{}) {
-	c := d.authenticate(wire.NewQUICSession(conn))
-	<-strangers
+func (h Handler) serveQUIC(conn *quic.Conn, unauthenticated <-chan struct{}) {
+	c := h.authenticate(wire.NewQUICSession(conn))
+	<-unauthenticated
 	if c != nil {
-		defer c.peer.leave()
-		d.Hub.quicLinks.Add(1)
-		defer d.Hub.quicLinks.Add(-1)
-		defer d.Hub.linkedQUIC.Delete(conn)
-		c.serve(func() { d.Hub.linkedQUIC.Store(conn, true) })
+		defer c.peer.release()
+		h.Hub.quicLinks.Add(1)
+		defer h.Hub.quicLinks.Add(-1)
+		defer h.Hub.linkedQUIC.Delete(conn)
+		c.serve(func() { h.Hub.linkedQUIC.Store(conn, true) })
 	}
 }
 
 // authenticate reads one small frame from a stranger, and nothing else.
-func (d Handler) authenticate(session wire.Session) *connection {
-	ctx, cancel := context.WithTimeout(d.Hub.ctx, streamTimeout)
+func (h Handler) authenticate(session wire.Session) *connection {
+	ctx, cancel := context.WithTimeout(h.Hub.ctx, streamTimeout)
 	defer cancel()
-	conn := d.firstStream(ctx, session)
+	conn := h.firstStream(ctx, session)
 	if conn == nil {
 		return nil
 	}
@@ -87,12 +87,12 @@ func (d Handler) authenticate(session wire.Session) *connection {
 	err := fault.Contain(ctx, func() error {
 		token, err := wire.Expect[string](conn, wire.KindAuth)
 		if err == nil {
-			c, err = d.admit(token)
+			c, err = h.admit(token)
 		}
 		return err
 	})
 	if err != nil {
-		hangUp(conn, err)
+		reject(conn, err)
 		return nil
 	}
 	c.Conn = conn

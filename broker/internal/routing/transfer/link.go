@@ -20,13 +20,13 @@ import (
 )
 
 const (
-	maxLife      = 7 * 24 * time.Hour
+	maxLinkTTL   = 7 * 24 * time.Hour
 	maxName      = 1024
 	maxMIME      = 128
 	fallbackMIME = "application/octet-stream"
 )
 
-var fileIDForm = regexp.MustCompile(`^[\w.-]{1,128}$`)
+var fileIDPattern = regexp.MustCompile(`^[\w.-]{1,128}$`)
 
 // AddLink gives a result that describes a published file the URL of that file,
 // if the node's link can serve it. Other results stay as they are.
@@ -80,11 +80,11 @@ func readDescription(described mcp.Object) (ticket, bool) {
 	size, sizeErr := strconv.ParseInt(string(described.Get("size_bytes")), 10, 64)
 	expires, timeErr := time.Parse(time.RFC3339, described.Text("expires_at"))
 	if digestErr != nil || sizeErr != nil || timeErr != nil || len(digest) != sha256.Size || size < 0 ||
-		!expires.After(time.Now()) || !fileIDForm.MatchString(t.fileID) || t.name == "" || len(t.name) > maxName {
+		!expires.After(time.Now()) || !fileIDPattern.MatchString(t.fileID) || t.name == "" || len(t.name) > maxName {
 		return t, false
 	}
 	t.size, t.digest = size, [sha256.Size]byte(digest)
-	t.expires = time.Now().Add(min(time.Until(expires)+time.Millisecond, maxLife))
+	t.expires = time.Now().Add(min(time.Until(expires)+time.Millisecond, maxLinkTTL))
 	// A name that is a path could lead a careless client out of its folder.
 	t.name = strings.ReplaceAll(t.name, "/", "_")
 	if t.name == "." || t.name == ".." {

@@ -8,14 +8,14 @@ import (
 )
 
 // gatherer joins the writes between hold and release into one.
-type gatherer struct {
+type coalescer struct {
 	to io.Writer
 
 	mu   sync.Mutex
 	held *[]byte // not nil while writes are held back
 }
 
-func (g *gatherer) Write(p []byte) (int, error) {
+func (g *coalescer) Write(p []byte) (int, error) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.held == nil {
@@ -25,7 +25,7 @@ func (g *gatherer) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-func (g *gatherer) hold() {
+func (g *coalescer) hold() {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.held == nil {
@@ -33,11 +33,11 @@ func (g *gatherer) hold() {
 	}
 }
 
-func (g *gatherer) release(write func(io.Writer, []byte) (int, error)) error {
+func (g *coalescer) release(write func(io.Writer, []byte) (int, error)) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	_, err := write(g.to, *g.held)
-	recycle(g.held)
+	putBuffer(g.held)
 	g.held = nil
 	return err
 }
@@ -46,11 +46,11 @@ func (g *gatherer) release(write func(io.Writer, []byte) (int, error)) error {
 // 16 KiB, and can send many records in one.
 type RecordConn struct {
 	net.Conn
-	out gatherer
+	out coalescer
 }
 
 // NewRecordConn wraps a connection that TLS is about to run on.
-func NewRecordConn(conn net.Conn) *RecordConn { return &RecordConn{conn, gatherer{to: conn}} }
+func NewRecordConn(conn net.Conn) *RecordConn { return &RecordConn{conn, coalescer{to: conn}} }
 
 // RecordsOf returns the RecordConn beneath conn, or nil.
 func RecordsOf(conn net.Conn) *RecordConn {

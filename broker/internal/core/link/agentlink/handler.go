@@ -24,8 +24,8 @@ type Handler struct {
 }
 
 // admit authenticates a node. The caller must leave the peer afterwards.
-func (d Handler) admit(token string) (*connection, error) {
-	node, err := d.Fleet.Authenticate(token)
+func (h Handler) admit(token string) (*connection, error) {
+	node, err := h.Fleet.Authenticate(token)
 	if err != nil {
 		return nil, err
 	}
@@ -33,22 +33,22 @@ func (d Handler) admit(token string) (*connection, error) {
 	if !ours {
 		return nil, fault.New(fault.Unauthorized, "This device token was not paired by agentlink.")
 	}
-	permit, refusal := p.admit()
+	authCtx, refusal := p.admit()
 	if refusal != nil {
 		return nil, refusal
 	}
-	return &connection{peer: p, permit: permit}, nil
+	return &connection{peer: p, authCtx: authCtx}, nil
 }
 
 // ServeLink turns a request with a device token into that node's link.
-func (d Handler) ServeLink(w http.ResponseWriter, r *http.Request) {
-	c, err := d.admit(web.Bearer(r))
+func (h Handler) ServeLink(w http.ResponseWriter, r *http.Request) {
+	c, err := h.admit(web.Bearer(r))
 	if err != nil {
 		web.Error(w, r, err)
 		return
 	}
 	if !strings.EqualFold(r.Header.Get("Upgrade"), "websocket") {
-		c.peer.leave()
+		c.peer.release()
 		web.Error(w, r, fault.New(fault.InvalidArgument,
 			"The link is a WebSocket, but no Upgrade header reached the broker. "+
 				"Let the proxy in front of it pass WebSockets."))
@@ -56,26 +56,26 @@ func (d Handler) ServeLink(w http.ResponseWriter, r *http.Request) {
 	}
 	session, err := wire.AcceptWebSocket(w, r)
 	if err != nil {
-		c.peer.leave()
+		c.peer.release()
 		return
 	}
 	// Returning frees the request and its stack, which matters with thousands of nodes.
-	if !d.Hub.workers.Go(func() { d.serveSession(c, session) }) {
-		c.peer.leave()
+	if !h.Hub.workers.Go(func() { h.serveSession(c, session) }) {
+		c.peer.release()
 		_ = session.Close() // the broker is stopping
 	}
 }
 
-func (d Handler) serveSession(c *connection, session wire.Session) {
-	defer c.peer.leave()
-	c.Conn = d.firstStream(c.permit, session)
+func (h Handler) serveSession(c *connection, session wire.Session) {
+	defer c.peer.release()
+	c.Conn = h.firstStream(c.authCtx, session)
 	if c.Conn != nil {
 		c.serve(func() {})
 	}
 }
 
 // firstStream waits for the calls stream. If none comes it closes the session.
-func (d Handler) firstStream(ctx context.Context, session wire.Session) *wire.Conn {
+func (h Handler) firstStream(ctx context.Context, session wire.Session) *wire.Conn {
 	ctx, cancel := context.WithTimeout(ctx, streamTimeout)
 	defer cancel()
 	stream, err := session.Accept(ctx)
@@ -84,17 +84,17 @@ func (d Handler) firstStream(ctx context.Context, session wire.Session) *wire.Co
 		return nil
 	}
 	const maxAuth = 1 << 10
-	return wire.NewConn(session, stream, d.Hub.opts.Timing, maxAuth)
+	return wire.NewConn(session, stream, h.Hub.opts.Timing, maxAuth)
 }
 
 // ServeStatus tells a node what the broker knows of it.
-func (d Handler) ServeStatus(w http.ResponseWriter, r *http.Request) {
-	node, err := d.Fleet.Authenticate(web.Bearer(r))
+func (h Handler) ServeStatus(w http.ResponseWriter, r *http.Request) {
+	node, err := h.Fleet.Authenticate(web.Bearer(r))
 	if err != nil {
 		web.Error(w, r, err)
 		return
 	}
 	status := node.Summary()
-	status.Time, status.QUIC = time.Now().UTC(), d.QUIC
+	status.Time, status.QUIC = time.Now().UTC(), h.QUIC
 	web.JSON(w, http.StatusOK, status)
 }

@@ -19,7 +19,7 @@ var errClientLeft = fault.New(fault.Cancelled, "The client left, or stopped read
 
 // transfer is one download. It keeps several chunk reads in flight, and writes
 // them to the client in order.
-type transfer struct {
+type download struct {
 	service  *Service
 	ticket   ticket
 	node     *fleet.Node
@@ -43,7 +43,7 @@ type chunk struct {
 	done   chan error
 }
 
-func (t *transfer) serve(ctx context.Context) error {
+func (t *download) serve(ctx context.Context) error {
 	if t.response.start == 0 && t.response.end == t.ticket.size {
 		t.digest = sha256.New()
 	}
@@ -60,18 +60,18 @@ func (t *transfer) serve(ctx context.Context) error {
 	return nil
 }
 
-func (t *transfer) stream(ctx context.Context) (err error) {
+func (t *download) stream(ctx context.Context) (err error) {
 	credential := t.ticket.holderID
 	pacer, err := t.service.join(t.node, credential)
 	if err != nil {
 		return err
 	}
 	defer t.service.leave(t.node, credential)
-	if !t.service.budget.enter(credential) {
+	if !t.service.budget.admit(credential) {
 		return fault.New(fault.RateLimited,
 			"The broker is serving as many downloads as --download-buffer allows. Try again shortly.")
 	}
-	defer t.service.budget.exit(credential)
+	defer t.service.budget.release(credential)
 
 	reading, cancel := context.WithCancel(context.WithoutCancel(ctx))
 	defer cancel()
@@ -89,7 +89,7 @@ func (t *transfer) stream(ctx context.Context) (err error) {
 		}
 	}()
 	t.flow, t.next = newFlow(pacer, credential), t.response.start
-	for t.askAhead(reading); len(t.queue) > 0; t.askAhead(reading) {
+	for t.prefetch(reading); len(t.queue) > 0; t.prefetch(reading) {
 		head := t.queue[0]
 		select {
 		case err = <-head.done:
@@ -110,8 +110,8 @@ func (t *transfer) stream(ctx context.Context) (err error) {
 	return nil
 }
 
-// askAhead starts as many reads as the pacer and the budget allow, and at least one.
-func (t *transfer) askAhead(ctx context.Context) {
+// prefetch starts as many reads as the pacer and the budget allow, and at least one.
+func (t *download) prefetch(ctx context.Context) {
 	allowance, size := t.flow.allowance()
 	for t.next < t.response.end && (t.held == 0 || t.held+size/2 <= allowance) {
 		for !t.service.budget.resize(t.ticket.holderID, t.held, t.held+size) {
@@ -120,33 +120,33 @@ func (t *transfer) askAhead(ctx context.Context) {
 				return
 			}
 		}
-		c := &chunk{buffer: borrow(size), done: make(chan error, 1)}
+		c := &chunk{buffer: getBuffer(size), done: make(chan error, 1)}
 		offset := t.next
 		t.next = min(offset+size-offset%wire.MinChunk, t.response.end)
 		c.data = (*c.buffer)[:t.next-offset]
 		t.queue, t.held = append(t.queue, c), t.held+size
-		ahead, asked, underWay := t.flow.asked(len(c.data)), time.Now(), t.started
+		ahead, readStarted, started := t.flow.readStarted(len(c.data)), time.Now(), t.started
 		t.readers.Go(func() {
 			err := fault.Contain(ctx, func() error {
-				return t.node.Link.ReadFile(ctx, t.ticket.at(offset), c.data, underWay)
+				return t.node.Link.ReadFile(ctx, t.ticket.at(offset), c.data, started)
 			})
-			t.flow.arrived(sample{len(c.data), ahead, time.Since(asked)}, err == nil)
+			t.flow.readFinished(sample{len(c.data), ahead, time.Since(readStarted)}, err == nil)
 			c.done <- err
 		})
 	}
 }
 
-func (t *transfer) discardHead() {
+func (t *download) discardHead() {
 	buffer := t.queue[0].buffer
 	size := int64(len(*buffer))
 	t.service.budget.resize(t.ticket.holderID, t.held, t.held-size)
 	t.queue[0] = nil
 	t.queue, t.held = t.queue[1:], t.held-size
-	giveBack(buffer)
+	putBuffer(buffer)
 }
 
 // deliver holds back a file's last chunk unless the whole has the right SHA-256.
-func (t *transfer) deliver(data []byte) error {
+func (t *download) deliver(data []byte) error {
 	if t.digest != nil {
 		t.digest.Write(data)
 		last := t.written+int64(len(data)) == t.ticket.size
