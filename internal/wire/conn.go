@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/group"
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 
@@ -36,6 +37,8 @@ type Conn struct {
 	rtt      atomic.Int64
 	lastPong atomic.Uint64 // the id of the last ping that was answered
 	closing  atomic.Bool
+	features []Feature   // that both ends have
+	streams  group.Group // serves those that the peer has opened
 
 	mu          sync.Mutex
 	timing      Timing
@@ -212,4 +215,5 @@ func (c *Conn) Wait() {
 	c.timer.Stop()
 	c.mu.Unlock()
 	c.out.close()
+	c.streams.Wait()
 }

@@ -159,10 +159,12 @@ func (c *FileClient) deliver() (err error) {
 	if h.length() > MaxChunk {
 		return violation("a chunk of %d bytes", h.length())
 	}
+	if h.kind().skipped() {
+		return skip(c.stream, h.length())
+	}
 	request := c.claim(h.id())
 	if request == nil {
-		_, err := io.CopyN(io.Discard, c.stream, h.length())
-		return err
+		return skip(c.stream, h.length())
 	}
 	outcome := ErrLinkLost
 	defer func() { request.done <- outcome }()

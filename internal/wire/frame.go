@@ -15,6 +15,9 @@
 //	Ping, Pong, Goodbye                Ping, Pong, Goodbye
 //
 //	Chunk or Failure                   Read        (files stream, in order)
+//
+// The protocol grows without a new Version. The Hello and the Welcome list each end's Features.
+// An end refuses a stream whose type it does not know, and skips such an optional frame; the link lives on.
 package wire
 
 import (
@@ -24,13 +27,13 @@ import (
 	"io"
 )
 
-// Version is the link protocol's version. Both ends must have the same.
+// Version is the link protocol's version. Both ends must have the same, so additions are Features.
 const Version = 1
 
 // Kind is a frame's type.
 type Kind byte
 
-// The frame kinds. Their numbers are on the wire: add at the end.
+// The required frame kinds: an unknown one ends the link. Their numbers are on the wire, so add at the end.
 const (
 	KindAuth       Kind = iota + 1 // the device token
 	KindHello                      // Hello
@@ -53,9 +56,26 @@ const (
 	kindAbort                      // no more of them will come
 	kindRead                       // FileRead
 	kindChunk                      // the bytes that were asked for
-	KindHold                       // there is no room for the outcome; stop sending it, and keep it
+	KindHold                       // there is no memory for the outcome; stop sending it, and keep it
 	KindResend                     // now there is
+	endRequired
 )
+
+const firstOptional Kind = 128
+
+// The optional frame kinds, which a peer may skip. Add them before endOptional.
+const (
+	endOptional = firstOptional + iota
+)
+
+// FilesStream is the type of the stream that ServeFiles answers.
+const FilesStream = kindRead
+
+// skipped reports an optional kind that this build does not know.
+func (k Kind) skipped() bool { return k >= endOptional }
+
+// invalid reports a required kind that this build does not know.
+func (k Kind) invalid() bool { return k == 0 || k >= endRequired && k < firstOptional }
 
 // Frame is one message. Its ID names the call that it belongs to, if any.
 type Frame struct {
@@ -102,4 +122,10 @@ func appendHeader(out []byte, kind Kind, id uint64, length int) []byte {
 
 func appendFrame(out []byte, kind Kind, id uint64, payload []byte) []byte {
 	return append(appendHeader(out, kind, id, len(payload)), payload...)
+}
+
+// skip discards n bytes of r.
+func skip(r io.Reader, n int64) error {
+	_, err := io.CopyN(io.Discard, r, n)
+	return err
 }

@@ -68,7 +68,8 @@ type NodeStatus struct {
 
 // Hello is the node's first frame.
 type Hello struct {
-	Version int `json:"version"`
+	Version  int       `json:"version"`
+	Features []Feature `json:"features,omitempty"`
 	// Boot names the node's process. With another, the calls of the last are gone.
 	Boot string `json:"boot"`
 	// Generation counts that process's links. The node has stopped reading all
@@ -84,6 +85,7 @@ type Hello struct {
 
 // Welcome accepts a Hello.
 type Welcome struct {
+	Features []Feature `json:"features,omitempty"`
 	// Epoch names the broker's process. Call ids are unique within it.
 	Epoch string `json:"epoch"`
 	// Wanted lists the held calls whose caller still waits. The node cancels the rest.

@@ -17,7 +17,7 @@ const ALPN = "nexusd-link"
 func QUICConfig(timing Timing) *quic.Config {
 	return &quic.Config{
 		MaxIdleTimeout:             timing.Silence,
-		MaxIncomingStreams:         1, // each end opens one
+		MaxIncomingStreams:         1 + maxStreams,
 		MaxIncomingUniStreams:      -1,
 		MaxStreamReceiveWindow:     streamWindow,
 		MaxConnectionReceiveWindow: 2 * streamWindow,
@@ -53,17 +53,20 @@ func NewQUICSession(conn *quic.Conn) *QUICSession {
 }
 
 // Open implements Session.
-func (s *QUICSession) Open(ctx context.Context) (io.ReadWriter, error) {
+func (s *QUICSession) Open(ctx context.Context) (io.ReadWriteCloser, error) {
 	return prioritize(s.conn.OpenStreamSync(ctx))
 }
 
 // Accept implements Session.
-func (s *QUICSession) Accept(ctx context.Context) (io.ReadWriter, error) {
+func (s *QUICSession) Accept(ctx context.Context) (io.ReadWriteCloser, error) {
 	return prioritize(s.conn.AcceptStream(ctx))
 }
 
+// AfterStreamOpens implements Session. quic-go tells of a stream only through Accept.
+func (s *QUICSession) AfterStreamOpens(f func()) { f() }
+
 // prioritize lets the calls stream, which is the first, go ahead of files.
-func prioritize(stream *quic.Stream, err error) (io.ReadWriter, error) {
+func prioritize(stream *quic.Stream, err error) (io.ReadWriteCloser, error) {
 	if err != nil {
 		return nil, err
 	}

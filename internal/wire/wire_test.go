@@ -29,7 +29,8 @@ func FuzzInbox(f *testing.F) {
 			if err != nil {
 				return
 			}
-			if read, length, err := decodeRead(frame); err == nil && (read.Offset < 0 || length > MaxChunk || read.Size-read.Offset < int64(length)) {
+			read, length, err := decodeRead(frame)
+			if err == nil && (read.Offset < 0 || length > MaxChunk || read.Size-read.Offset < int64(length)) {
 				t.Fatalf("accepted %d bytes of %+v", length, read)
 			}
 			if DecodeFailure(frame) == nil {
@@ -102,7 +103,8 @@ func TestFramesOfAnySizeArriveWholeAndSmallOnesInOrder(t *testing.T) {
 		}
 		for lastSmall := uint64(0); len(sent) > 0; {
 			frame, err := in.receive()
-			if want, expected := sent[frame.ID]; err != nil || !expected || frame.Kind != KindResult || !bytes.Equal(frame.Payload, want) {
+			want, expected := sent[frame.ID]
+			if err != nil || !expected || frame.Kind != KindResult || !bytes.Equal(frame.Payload, want) {
 				t.Fatalf("seed %d: frame %d is wrong: %v", seed, frame.ID, err)
 			}
 			delete(sent, frame.ID)

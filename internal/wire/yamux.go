@@ -31,7 +31,7 @@ func (c yamuxConn) Close() error {
 
 func newYamuxSession(c *carrier, client bool) (Session, error) {
 	config := &yamux.Config{
-		AcceptBacklog:       2,         // a link has two streams
+		AcceptBacklog:       2,         // see maxUnread
 		KeepAliveInterval:   time.Hour, // unused, but must be set: Conn has the heartbeat
 		MaxStreamWindowSize: streamWindow,
 		// A slow link is not a dead one. Silence decides that.
@@ -51,15 +51,17 @@ func newYamuxSession(c *carrier, client bool) (Session, error) {
 	return &yamuxSession{mux, c, reader}, nil
 }
 
-func (s *yamuxSession) Open(context.Context) (io.ReadWriter, error) {
+func (s *yamuxSession) Open(context.Context) (io.ReadWriteCloser, error) {
 	stream, err := s.mux.OpenStream()
 	return &yamuxStream{Stream: stream, reader: s.reader}, err
 }
 
-func (s *yamuxSession) Accept(ctx context.Context) (io.ReadWriter, error) {
+func (s *yamuxSession) Accept(ctx context.Context) (io.ReadWriteCloser, error) {
 	stream, err := s.mux.AcceptStreamWithContext(ctx)
 	return &yamuxStream{Stream: stream, reader: s.reader}, err
 }
+
+func (s *yamuxSession) AfterStreamOpens(f func()) { context.AfterFunc(s.reader.streamOpened, f) }
 
 func (s *yamuxSession) Silence() time.Duration { return s.carrier.socket.silence() }
 func (s *yamuxSession) Transport() string      { return TransportTCP }

@@ -1,6 +1,7 @@
 package wire
 
 import (
+	"context"
 	"encoding/binary"
 	"io"
 	"net"
@@ -10,8 +11,11 @@ import (
 
 // The parts of a yamux header that matter here: a version, a type, flags, a stream id and a length.
 const (
-	yamuxHeaderSize      = 12
-	yamuxData, yamuxPing = 0, 2
+	yamuxHeaderSize  = 12
+	yamuxData        = 0 // a type
+	yamuxPing        = 2 // a type
+	yamuxSYN         = 1 // the flag that opens a stream
+	yamuxCallsStream = 1 // the id of the client's first stream
 )
 
 const (
@@ -40,6 +44,10 @@ type yamuxReader struct {
 	headerLeft            []byte // what yamux has not read of it
 	segmentLeft, bodyLeft uint32 // bodyLeft is what follows this part
 
+	// streamOpened ends when the peer opens a stream other than the calls stream.
+	streamOpened context.Context
+	noteStream   context.CancelFunc
+
 	unread  atomic.Int64
 	drained chan struct{}
 	closed  chan struct{}
@@ -47,7 +55,9 @@ type yamuxReader struct {
 }
 
 func newYamuxReader(source io.Reader, pauses bool) *yamuxReader {
-	return &yamuxReader{source: source, pauses: pauses, drained: make(chan struct{}, 1), closed: make(chan struct{})}
+	r := &yamuxReader{source: source, pauses: pauses, drained: make(chan struct{}, 1), closed: make(chan struct{})}
+	r.streamOpened, r.noteStream = context.WithCancel(context.Background())
+	return r
 }
 
 func (r *yamuxReader) Read(p []byte) (int, error) {
@@ -78,6 +88,9 @@ func (r *yamuxReader) nextSegment() error {
 	// Neither end sends yamux's pings, and it would start a goroutine for each that a peer did send.
 	if r.header[1] == yamuxPing {
 		return violation("a yamux ping")
+	}
+	if r.header[3]&yamuxSYN != 0 && binary.BigEndian.Uint32(r.header[4:]) != yamuxCallsStream {
+		r.noteStream()
 	}
 	r.headerLeft = r.header[:]
 	if r.bodyLeft == 0 {

@@ -20,7 +20,9 @@ func bodies(frames []byte) (data []byte, maxSize int) {
 	for len(frames) >= yamuxHeaderSize && frames[1] != yamuxPing {
 		size := int(yamuxBodySize(frames))
 		end := min(yamuxHeaderSize+size, len(frames))
-		data, frames, maxSize = append(data, frames[yamuxHeaderSize:end]...), frames[end:], max(maxSize, size)
+		data = append(data, frames[yamuxHeaderSize:end]...)
+		frames = frames[end:]
+		maxSize = max(maxSize, size)
 	}
 	return data, maxSize
 }
@@ -49,7 +51,8 @@ func TestAConnectionIsNotReadFarAheadOfItsStreams(t *testing.T) {
 		defer r.close()
 		for consumed := int64(0); consumed < 4<<20; consumed += maxSegment {
 			synctest.Wait()
-			if ahead := source.Size() - int64(source.Len()) - consumed - yamuxHeaderSize; ahead != maxUnread+maxSegment {
+			ahead := source.Size() - int64(source.Len()) - consumed - yamuxHeaderSize
+			if ahead != maxUnread+maxSegment {
 				t.Fatalf("%d bytes ahead", ahead)
 			}
 			r.consumed(maxSegment)

@@ -2,22 +2,19 @@ package tunnel
 
 import (
 	"context"
-	"errors"
+	"io"
 
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-// serveFiles answers the files stream of the link, or of one of its lanes.
-func (l *link) serveFiles(conn *wire.Conn) {
-	stream, err := conn.Session.Accept(conn.Context())
-	if err == nil {
-		err = wire.ServeFiles(l.calls.base, stream, l.opts.ReadFile)
-	}
-	// Any other failure also ends the calls stream, where a Goodbye may still wait.
-	if errors.Is(err, wire.ErrProtocol) {
-		conn.Close(err)
-	}
+// serveStreams answers the streams that the broker opens on the link, or on one of its lanes.
+func (l *link) serveStreams(conn *wire.Conn) {
+	conn.ServeStreams(l.calls.base, wire.StreamHandlers{
+		wire.FilesStream: func(ctx context.Context, stream io.ReadWriter) error {
+			return wire.ServeFiles(ctx, stream, l.opts.ReadFile)
+		},
+	})
 }
 
 func (l *link) openLanes() {
@@ -46,7 +43,7 @@ func (l *link) serveLane(ctx context.Context) error {
 	defer stop()
 	hello := wire.Hello{Version: wire.Version, Boot: l.boot, Generation: l.generation, Lane: true}
 	lane.Send(wire.Frame{Kind: wire.KindHello, Payload: mcp.Encode(hello)})
-	l.workers.Go(func() { l.serveFiles(lane) })
+	l.serveStreams(lane)
 	_, err = lane.Receive()
 	lane.Close(err)
 	return err

@@ -54,10 +54,11 @@ func (l *link) run(ctx context.Context, session wire.Session) (err error) {
 	l.redial.reset()
 	l.redial.setHints(welcome.FleetHints)
 	l.timing = welcome.Timing
+	l.conn.SetPeerFeatures(welcome.Features)
 	l.conn.SetTiming(welcome.Timing)
 	l.conn.SetLimit(welcome.MaxRequest + wire.Slack)
 	l.calls.attach(l.conn, welcome)
-	l.workers.Go(func() { l.serveFiles(l.conn) })
+	l.serveStreams(l.conn)
 	l.workers.Go(func() { l.sendUpdates(ctx, manifest) })
 
 	err = l.receive()
@@ -90,7 +91,9 @@ func (l *link) handshake(ctx context.Context, manifest mcp.Raw) (wire.Welcome, e
 		l.conn.Send(wire.Frame{Kind: wire.KindAuth, Payload: mcp.Quote(l.dialer.broker.Token)})
 	}
 	l.generation++
-	hello := wire.Hello{Version: wire.Version, Boot: l.boot, Generation: l.generation, Manifest: manifest}
+	hello := wire.Hello{
+		Version: wire.Version, Features: wire.Features(), Boot: l.boot, Generation: l.generation, Manifest: manifest,
+	}
 	hello.Epoch, hello.Held = l.calls.snapshot()
 	l.conn.Send(wire.Frame{Kind: wire.KindHello, Payload: mcp.Encode(hello)})
 	return wire.Expect[wire.Welcome](l.conn, wire.KindWelcome)

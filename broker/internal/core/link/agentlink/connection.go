@@ -53,6 +53,7 @@ func (c *connection) serve(linked func()) {
 		reject(c.Conn, err)
 	} else {
 		linked()
+		c.ServeStreams(c.authCtx, nil) // no stream of a node's has a handler yet
 		err = fault.Contain(c.authCtx, c.receive)
 		c.Close(err)
 	}
@@ -140,9 +141,10 @@ func (c *connection) register(hello wire.Hello) error {
 	}
 	c.logSaveError(p.node.SetExpected(true))
 	hints := p.hub.hints()
+	c.SetPeerFeatures(hello.Features)
 	err = p.attach(c, hello, wire.Welcome{
 		Epoch: p.hub.epoch, Name: name, Timing: opts.Timing, FleetHints: hints,
-		MaxRequest: opts.MaxRequest, MaxResult: opts.MaxResult,
+		Features: wire.Features(), MaxRequest: opts.MaxRequest, MaxResult: opts.MaxResult,
 	})
 	if err != nil {
 		return err
