@@ -7,7 +7,7 @@ import (
 	"sync"
 )
 
-// gatherer joins the writes between hold and release into one.
+// coalescer joins the writes between hold and release into one.
 type coalescer struct {
 	to io.Writer
 

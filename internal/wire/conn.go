@@ -16,7 +16,7 @@ import (
 const (
 	// Slack is what a frame may hold beyond the request or result in it.
 	Slack = 64 << 10
-	// farewell is how long a Goodbye may take to reach the peer.
+	// goodbyeTimeout is how long a Goodbye may take to reach the peer.
 	goodbyeTimeout = time.Second
 )
 
@@ -27,9 +27,9 @@ var ErrSilent = errors.New("the peer went silent")
 // One goroutine calls Receive until it fails, and then Wait.
 type Conn struct {
 	Session Session
+	outbox  // has the methods that send frames
 
 	in       inbox
-	out      outbox
 	start    time.Time
 	ctx      context.Context
 	cancel   context.CancelCauseFunc
@@ -52,7 +52,7 @@ func NewConn(session Session, stream io.ReadWriter, timing Timing, limit int64) 
 	c := &Conn{Session: session, start: time.Now(), closed: make(chan struct{}), timing: timing}
 	c.ctx, c.cancel = context.WithCancelCause(context.Background())
 	c.in = inbox{stream: stream, limit: limit}
-	c.out.stream, c.out.fail = stream, c.Close
+	c.outbox = outbox{stream: stream, fail: c.Close}
 	context.AfterFunc(c.ctx, func() {
 		_ = session.Close() // the cause is already known
 		close(c.closed)
@@ -67,7 +67,7 @@ func NewConn(session Session, stream io.ReadWriter, timing Timing, limit int64) 
 // SetLimit changes the largest payload. Only the receiving goroutine may call it.
 func (c *Conn) SetLimit(limit int64) { c.in.limit = limit }
 
-// SetAdmitter has admit judge each large frame. Only the receiving goroutine may call it.
+// SetAdmitter has admit decide on each large frame. Only the receiving goroutine may call it.
 func (c *Conn) SetAdmitter(admit Admitter) { c.in.admit = admit }
 
 // PieceBytes is how much of large frames has arrived so far. Pings do not count.
@@ -88,7 +88,7 @@ func (c *Conn) OnHeartbeat(f func()) {
 	c.onHeartbeat = f
 }
 
-// beat pings and checks for silence. Each end pings by itself, because an
+// heartbeat pings and checks for silence. Each end pings by itself, because an
 // answer could wait for long behind a large payload.
 func (c *Conn) heartbeat() {
 	c.mu.Lock()
@@ -111,9 +111,9 @@ func (c *Conn) heartbeat() {
 	c.timer.Reset(min(c.timing.Silence-silence, c.timing.Heartbeat-time.Since(c.lastPing)))
 }
 
-// Ping asks the peer for a sign of life, which also measures the round trip.
+// Ping asks the peer for a Pong, which also measures the round trip.
 func (c *Conn) Ping() {
-	c.out.offer(Frame{Kind: kindPing, ID: uint64(time.Since(c.start))})
+	c.Offer(Frame{Kind: kindPing, ID: uint64(time.Since(c.start))})
 }
 
 // RespondsWithin reports whether the peer answers a ping within timeout.
@@ -148,7 +148,7 @@ func (c *Conn) Receive() (Frame, error) {
 			return Frame{}, reason
 		case frame.Kind == kindPing:
 			c.Session.Silence() // QUIC dates the peer's last packet only when asked
-			c.out.offer(Frame{Kind: kindPong, ID: frame.ID})
+			c.Offer(Frame{Kind: kindPong, ID: frame.ID})
 		case frame.Kind == kindPong:
 			c.lastPong.Store(frame.ID)
 			c.rtt.Store(int64(time.Since(c.start)) - int64(frame.ID))
@@ -171,38 +171,19 @@ func Expect[T any](c *Conn, kind Kind) (T, error) {
 	return Decode[T](frame)
 }
 
-// Send queues a frame and never blocks. A payload must not change afterwards,
-// and small frames may overtake a large one.
-func (c *Conn) Send(f Frame) { c.out.send(f) }
-
-// SendFor is Send for a credential's frame. Credentials take turns, so Send may overtake it.
-func (c *Conn) SendFor(credential string, f Frame) { c.out.sendFor(credential, f) }
-
-// Offer is Send for a frame that is better lost than left waiting.
-func (c *Conn) Offer(f Frame) { c.out.offer(f) }
-
-// OfferFor is SendFor for a small frame that is better lost than left waiting.
-func (c *Conn) OfferFor(credential string, f Frame) { c.out.offerFor(credential, f) }
-
-// SendLater queues a small frame to leave with the next one, or with the heartbeat.
-func (c *Conn) SendLater(f Frame) { c.out.sendLater(f) }
-
-// Abort withdraws what has not left of the large or credential's frames with this id.
-func (c *Conn) Abort(id uint64) { c.out.abort(id) }
-
 // Goodbye tells the peer why this end is leaving. Receive delivers nothing more,
 // and fails when the peer has hung up, or after a second.
 func (c *Conn) Goodbye(reason *fault.Error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if !c.closing.Swap(true) {
-		c.out.sendLast(Frame{Kind: KindGoodbye, Payload: mcp.Encode(reason)})
+		c.sendLast(Frame{Kind: KindGoodbye, Payload: mcp.Encode(reason)})
 		c.timer.Stop()
 		c.timer = time.AfterFunc(goodbyeTimeout, func() { c.Close(reason) })
 	}
 }
 
-// Close ends the link without a word. It never blocks, and the first cause counts.
+// Close ends the link without a Goodbye. It never blocks, and the first cause counts.
 func (c *Conn) Close(cause error) { c.cancel(cause) }
 
 // Context ends when the link does.
@@ -214,6 +195,6 @@ func (c *Conn) Wait() {
 	c.mu.Lock()
 	c.timer.Stop()
 	c.mu.Unlock()
-	c.out.close()
+	c.outbox.close()
 	c.streams.Wait()
 }

@@ -19,10 +19,10 @@ const (
 	MinChunk = 16 << 10
 )
 
-// ErrLinkLost reports a read that the link did not outlast. It is safe to repeat.
+// ErrLinkLost reports a read whose link ended first. It is safe to repeat.
 var ErrLinkLost = errors.New("the link was lost")
 
-// FileRead names the place of some bytes in a published file.
+// FileRead names a position in a published file.
 type FileRead struct {
 	ID     string
 	Size   int64 // of the whole file, as the reader knows it
@@ -96,9 +96,9 @@ type fileRequest struct {
 
 // NewFileClient wraps the files stream of conn. Its owner must call Run.
 func NewFileClient(conn *Conn, stream io.ReadWriter) *FileClient {
-	c := &FileClient{conn: conn, stream: stream, waiting: map[uint64]*fileRequest{}}
-	c.out.stream, c.out.fail = stream, conn.Close
-	return c
+	return &FileClient{
+		conn: conn, stream: stream, out: outbox{stream: stream, fail: conn.Close}, waiting: map[uint64]*fileRequest{},
+	}
 }
 
 // Read fills buffer, which holds at most MaxChunk bytes. It never touches the
@@ -113,7 +113,7 @@ func (c *FileClient) Read(ctx context.Context, read FileRead, buffer []byte) err
 	c.lastID++
 	id := c.lastID
 	c.waiting[id] = request
-	c.out.send(Frame{kindRead, id, read.encode(len(buffer))})
+	c.out.Send(Frame{kindRead, id, read.encode(len(buffer))})
 	c.mu.Unlock()
 
 	select {

@@ -24,7 +24,7 @@ type Admitter interface {
 	Ended(id uint64)
 }
 
-// arrival is a frame of which left bytes are still to come. One that is skipped has no Payload.
+// partialFrame is a frame of which left bytes are still to come. One that is skipped has no Payload.
 type partialFrame struct {
 	Frame
 	left int64

@@ -97,7 +97,7 @@ type Welcome struct {
 	MaxResult  int64      `json:"max_result"`
 }
 
-// FleetHints keeps a large fleet from overwhelming its broker.
+// FleetHints keep a large fleet from overwhelming its broker.
 type FleetHints struct {
 	// Spread is the time over which the fleet should return after a broker restart.
 	Spread time.Duration `json:"spread_ns"`
@@ -162,7 +162,7 @@ type View struct {
 	MIMEType string `json:"mime_type"`
 }
 
-// widths bounds the values at each level of a frame's JSON. In a Manifest,
+// maxWidths bounds the values at each level of a frame's JSON. In a Manifest,
 // those are its members, its servers, their members, and their tools.
 var maxWidths = map[Kind][]int{
 	KindHello:    {64, 1 << 16},

@@ -14,7 +14,7 @@ import (
 const (
 	// Past maxBacklog the link is given up. Calls survive that.
 	maxBacklog = 64 << 20
-	// Past congested, frames that may be lost are dropped.
+	// Past congestionLimit, frames that may be lost are dropped.
 	congestionLimit = 1 << 20
 	batchFrames     = 16
 )
@@ -52,18 +52,18 @@ type outbox struct {
 	closed       bool
 }
 
-// transfer is a frame that waits its turn, or leaves in pieces.
+// queuedFrame is a frame that waits its turn, or leaves in pieces.
 type queuedFrame struct {
 	Frame
 	credential string
 	sent       int
 }
 
-// send queues a frame. A large payload must not change afterwards, and later
+// Send queues a frame and never blocks. A large payload must not change afterwards, and later
 // small frames may overtake it.
-func (o *outbox) send(f Frame) {
+func (o *outbox) Send(f Frame) {
 	if f.Large() {
-		o.sendFor("", f)
+		o.SendFor("", f)
 		return
 	}
 	o.mu.Lock()
@@ -72,16 +72,16 @@ func (o *outbox) send(f Frame) {
 	o.wake()
 }
 
-// sendFor queues a frame that takes turns with other credentials'. Its payload
-// must not change afterwards, and the frames of send may overtake it.
-func (o *outbox) sendFor(credential string, f Frame) {
+// SendFor queues a frame that takes turns with other credentials'. Its payload
+// must not change afterwards, and the frames of Send may overtake it.
+func (o *outbox) SendFor(credential string, f Frame) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.queueFor(credential, f)
 }
 
-// offerFor is sendFor for a small frame that is dropped if the credential has a long backlog.
-func (o *outbox) offerFor(credential string, f Frame) {
+// OfferFor is SendFor for a small frame that is dropped if the credential has a long backlog.
+func (o *outbox) OfferFor(credential string, f Frame) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if !f.Large() && o.backlogBytes.Held(credential) < congestionLimit {
@@ -124,7 +124,7 @@ func (o *outbox) removeBacklog(take func(queuedFrame) bool) {
 	}
 }
 
-// advance moves about limit bytes of each credential's backlog into the next batch.
+// promoteBacklog moves about limit bytes of each credential's backlog into the next batch.
 func (o *outbox) promoteBacklog(limit int64) {
 	if len(o.backlog) == 0 {
 		return
@@ -166,8 +166,8 @@ func (o *outbox) endTransfer(i int) {
 	o.startTransfers()
 }
 
-// offer queues a small frame unless the stream is congested.
-func (o *outbox) offer(f Frame) {
+// Offer queues a small frame unless the stream is congested.
+func (o *outbox) Offer(f Frame) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if !f.Large() && (o.small == nil || len(*o.small) < congestionLimit) {
@@ -176,15 +176,15 @@ func (o *outbox) offer(f Frame) {
 	}
 }
 
-// sendLater queues a small frame to leave with the next one.
-func (o *outbox) sendLater(f Frame) {
+// SendLater queues a small frame to leave with the next one, or with the heartbeat.
+func (o *outbox) SendLater(f Frame) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.queue(f)
 }
 
-// abort withdraws what still waits, or is left, of the frames with this id.
-func (o *outbox) abort(id uint64) {
+// Abort withdraws what still waits, or is left, of the frames with this id.
+func (o *outbox) Abort(id uint64) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.removeBacklog(func(t queuedFrame) bool { return t.ID == id })
@@ -284,7 +284,8 @@ func (o *outbox) nextBatch(isWriter bool) *[]byte {
 // close drops what is queued and waits for the writer. The stream must have ended.
 func (o *outbox) close() {
 	o.mu.Lock()
-	o.closed, o.small, o.transfers, o.waiting, o.backlog = true, nil, nil, nil, nil
+	o.closed = true
+	o.small, o.transfers, o.waiting, o.backlog = nil, nil, nil, nil
 	o.mu.Unlock()
 	o.writer.Wait()
 }

@@ -99,7 +99,7 @@ func TestFramesOfAnySizeArriveWholeAndSmallOnesInOrder(t *testing.T) {
 			size := []int{0, random.IntN(100), pieceSize, pieceSize + 1, random.IntN(10 * pieceSize)}[random.IntN(5)]
 			sent[id] = make([]byte, size)
 			_, _ = rand.NewChaCha8([32]byte{byte(id)}).Read(sent[id])
-			out.send(Frame{KindResult, id, sent[id]})
+			out.Send(Frame{KindResult, id, sent[id]})
 		}
 		for lastSmall := uint64(0); len(sent) > 0; {
 			frame, err := in.receive()
@@ -126,11 +126,11 @@ func TestSmallFramesOvertakeALargeOneWhichCanBeAborted(t *testing.T) {
 			t.Fatalf("got frame %d, want %d: %v", frame.ID, id, err)
 		}
 	}
-	out.send(Frame{KindCall, 1, make([]byte, 4<<20)})
-	out.send(Frame{KindCall, 2, make([]byte, 2*pieceSize)})
+	out.Send(Frame{KindCall, 1, make([]byte, 4<<20)})
+	out.Send(Frame{KindCall, 2, make([]byte, 2*pieceSize)})
 	expect(2)
-	out.abort(1)
-	out.send(Frame{Kind: KindCancel, ID: 1})
+	out.Abort(1)
+	out.Send(Frame{Kind: KindCancel, ID: 1})
 	expect(1)
 	if len(in.partial) != 0 {
 		t.Fatal("the aborted frame is still held")
@@ -145,13 +145,13 @@ func TestAPeerThatStopsReadingCostsBoundedMemory(t *testing.T) {
 	out.mu.Unlock()
 	frame := Frame{KindNotice, 1, make([]byte, pieceSize)}
 	for range 1000 {
-		out.offer(frame)
+		out.Offer(frame)
 	}
 	if size := len(*out.small); size > congestionLimit+2*pieceSize || failure != nil {
 		t.Fatalf("offers queued %d bytes: %v", size, failure)
 	}
 	for range maxBacklog/pieceSize + 1 {
-		out.send(frame)
+		out.Send(frame)
 	}
 	if !errors.Is(failure, errBacklog) {
 		t.Fatalf("got %v", failure)
@@ -161,9 +161,9 @@ func TestAPeerThatStopsReadingCostsBoundedMemory(t *testing.T) {
 func TestOneCredentialsLargeFramesDoNotQueueAheadOfAnothers(t *testing.T) {
 	out, in := pipe(t)
 	for id := range uint64(50) {
-		out.sendFor("greedy", Frame{KindResult, id + 1, make([]byte, 20*pieceSize)})
+		out.SendFor("greedy", Frame{KindResult, id + 1, make([]byte, 20*pieceSize)})
 	}
-	out.sendFor("other", Frame{KindResult, 99, make([]byte, 2*pieceSize)})
+	out.SendFor("other", Frame{KindResult, 99, make([]byte, 2*pieceSize)})
 	if frame, err := in.receive(); err != nil || frame.ID != 99 {
 		t.Fatalf("frame %d came first: %v", frame.ID, err)
 	}
@@ -173,12 +173,12 @@ func TestOneCredentialsSmallFramesTakeTurnsWithAnothers(t *testing.T) {
 	out, in := pipe(t)
 	const count = 200
 	for id := range uint64(count) {
-		out.sendFor("greedy", Frame{KindResult, id + 1, make([]byte, pieceSize)})
-		out.offerFor("greedy", Frame{KindNotice, id + 1, make([]byte, pieceSize)})
+		out.SendFor("greedy", Frame{KindResult, id + 1, make([]byte, pieceSize)})
+		out.OfferFor("greedy", Frame{KindNotice, id + 1, make([]byte, pieceSize)})
 	}
-	out.sendFor("other", Frame{KindResult, 1001, make([]byte, 4*pieceSize)})
-	out.offerFor("other", Frame{KindNotice, 1002, nil})
-	out.abort(count)
+	out.SendFor("other", Frame{KindResult, 1001, make([]byte, 4*pieceSize)})
+	out.OfferFor("other", Frame{KindNotice, 1002, nil})
+	out.Abort(count)
 	var last uint64
 	for others := 0; others < 2; {
 		frame, err := in.receive()
@@ -207,9 +207,9 @@ func TestALargeResultFollowsItsCallsNotices(t *testing.T) {
 	out, in := pipe(t)
 	const notices = 200
 	for range notices {
-		out.offerFor("a", Frame{KindNotice, 1, make([]byte, 1000)})
+		out.OfferFor("a", Frame{KindNotice, 1, make([]byte, 1000)})
 	}
-	out.sendFor("a", Frame{KindResult, 1, make([]byte, pieceSize+1)})
+	out.SendFor("a", Frame{KindResult, 1, make([]byte, pieceSize+1)})
 	for i := range notices + 1 {
 		if frame, err := in.receive(); err != nil || (frame.Kind == KindResult) != (i == notices) {
 			t.Fatalf("frame %d is of kind %d: %v", i, frame.Kind, err)

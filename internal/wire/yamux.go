@@ -3,11 +3,15 @@ package wire
 import (
 	"context"
 	"io"
+	"log"
 	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/yamux"
 )
+
+// discardLog drops yamux's log: each failure also reaches us as an error.
+var discardLog = log.New(io.Discard, "", 0)
 
 // yamuxSession is a Session over a WebSocket.
 type yamuxSession struct {
@@ -36,7 +40,7 @@ func newYamuxSession(c *carrier, client bool) (Session, error) {
 		MaxStreamWindowSize: streamWindow,
 		// A slow link is not a dead one. Silence decides that.
 		ConnectionWriteTimeout: time.Hour,
-		Logger:                 quiet{},
+		Logger:                 discardLog,
 	}
 	start := yamux.Server
 	if client {
@@ -88,10 +92,3 @@ func (s *yamuxStream) Read(p []byte) (int, error) {
 	}
 	return n, err
 }
-
-// quiet drops yamux's log: each failure also reaches us as an error.
-type quiet struct{}
-
-func (quiet) Print(...any)          {}
-func (quiet) Printf(string, ...any) {}
-func (quiet) Println(...any)        {}

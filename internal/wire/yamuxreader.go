@@ -5,7 +5,6 @@ import (
 	"encoding/binary"
 	"io"
 	"net"
-	"sync"
 	"sync/atomic"
 )
 
@@ -33,7 +32,7 @@ func yamuxBodySize(header []byte) uint32 {
 }
 
 // yamuxReader passes a peer's frames to yamux, which by itself would allocate whatever length a frame
-// announces, and buffer a whole window for a reader that is busy. This cuts long frames into parts
+// announces, and buffer a whole window for a reader that is busy. This cuts long frames into segments
 // and, if it pauses, stops reading the connection while too much is unread.
 type yamuxReader struct {
 	source io.Reader
@@ -42,7 +41,7 @@ type yamuxReader struct {
 
 	header                [yamuxHeaderSize]byte
 	headerLeft            []byte // what yamux has not read of it
-	segmentLeft, bodyLeft uint32 // bodyLeft is what follows this part
+	segmentLeft, bodyLeft uint32 // bodyLeft is what follows this segment
 
 	// streamOpened ends when the peer opens a stream other than the calls stream.
 	streamOpened context.Context
@@ -50,12 +49,13 @@ type yamuxReader struct {
 
 	unread  atomic.Int64
 	drained chan struct{}
-	closed  chan struct{}
-	closing sync.Once
+	closed  context.Context
+	close   context.CancelFunc
 }
 
 func newYamuxReader(source io.Reader, pauses bool) *yamuxReader {
-	r := &yamuxReader{source: source, pauses: pauses, drained: make(chan struct{}, 1), closed: make(chan struct{})}
+	r := &yamuxReader{source: source, pauses: pauses, drained: make(chan struct{}, 1)}
+	r.closed, r.close = context.WithCancel(context.Background())
 	r.streamOpened, r.noteStream = context.WithCancel(context.Background())
 	return r
 }
@@ -78,7 +78,7 @@ func (r *yamuxReader) Read(p []byte) (int, error) {
 
 func (r *yamuxReader) nextSegment() error {
 	if r.bodyLeft > 0 {
-		binary.BigEndian.PutUint16(r.header[2:], 0) // the first part had the flags
+		binary.BigEndian.PutUint16(r.header[2:], 0) // the first segment had the flags
 	} else {
 		if _, err := io.ReadFull(r.source, r.header[:]); err != nil {
 			return err
@@ -99,7 +99,7 @@ func (r *yamuxReader) nextSegment() error {
 	for r.pauses && r.unread.Load() > maxUnread {
 		select {
 		case <-r.drained:
-		case <-r.closed:
+		case <-r.closed.Done():
 			return net.ErrClosed
 		}
 	}
@@ -120,5 +120,3 @@ func (r *yamuxReader) consumed(n int) {
 		}
 	}
 }
-
-func (r *yamuxReader) close() { r.closing.Do(func() { close(r.closed) }) }

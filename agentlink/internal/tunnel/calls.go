@@ -12,6 +12,7 @@ import (
 
 	"github.com/rs/zerolog"
 
+	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/fair"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
@@ -54,7 +55,7 @@ type callTable struct {
 	conn         *wire.Conn // nil between links
 	held         map[uint64]*heldCall
 	outcomeBytes fair.Usage // bytes of outcomes, by credential
-	grace        *time.Timer
+	grace        clock.Timer
 	draining     bool
 }
 
@@ -69,7 +70,7 @@ func newCallTable(execute executor, log zerolog.Logger) *callTable {
 	return &callTable{execute: execute, base: log.WithContext(context.Background()), held: map[uint64]*heldCall{}}
 }
 
-// inventory is for a Hello. No link may be read while it is taken.
+// snapshot is for a Hello. No link may be read while it is taken.
 func (t *callTable) snapshot() (epoch string, held []uint64) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -81,8 +82,9 @@ func (t *callTable) attach(conn *wire.Conn, welcome wire.Welcome) {
 	t.maxResult.Store(welcome.MaxResult)
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.stopGrace()
-	t.conn, t.epoch = conn, welcome.Epoch
+	t.grace.Stop()
+	t.conn = conn
+	t.epoch = welcome.Epoch
 	slices.Sort(welcome.Wanted)
 	for id, call := range t.held {
 		if _, wanted := slices.BinarySearch(welcome.Wanted, id); !wanted {
@@ -99,22 +101,7 @@ func (t *callTable) detach(grace time.Duration) {
 	defer t.mu.Unlock()
 	t.conn = nil
 	t.trim()
-	var timer *time.Timer
-	timer = time.AfterFunc(grace, func() {
-		t.mu.Lock()
-		defer t.mu.Unlock()
-		if t.grace == timer {
-			t.abandon()
-		}
-	})
-	t.grace = timer
-}
-
-func (t *callTable) stopGrace() {
-	if t.grace != nil {
-		t.grace.Stop()
-		t.grace = nil
-	}
+	t.grace.Start(grace, &t.mu, t.abandon)
 }
 
 // abandon leaves tombstones, because the broker's grace may end later than ours.
@@ -193,7 +180,9 @@ func (t *callTable) start(conn *wire.Conn, id uint64, request wire.Call) {
 	}
 	var notify wire.Notify
 	if request.WantProgress || request.LogLevel != "" || call.listener {
-		notify = func(method string, params mcp.Raw) { t.sendNotice(call, method, wire.NoticeFrame(id, method, params)) }
+		notify = func(method string, params mcp.Raw) {
+			t.sendNotice(call, method, wire.NoticeFrame(id, method, params))
+		}
 	}
 	t.running.Go(func() {
 		defer cancel()
@@ -220,7 +209,7 @@ func growStack(i int) byte {
 	return frame[i]
 }
 
-// live reports whether the call runs and is wanted. Ids repeat across epochs.
+// isRunning reports whether the call runs and is wanted. Ids repeat across epochs.
 func (t *callTable) isRunning(id uint64, call *heldCall) bool {
 	return t.held[id] == call && call.outcome.Kind == 0
 }
@@ -240,7 +229,7 @@ func (t *callTable) sendNotice(call *heldCall, method string, notice wire.Frame)
 func (t *callTable) outcome(id uint64, result mcp.Raw, err error) wire.Frame {
 	frame := wire.Frame{Kind: wire.KindResult, ID: id, Payload: result}
 	if refusal, ok := errors.AsType[*mcp.Error](err); ok {
-		frame.Kind, frame.Payload = wire.KindRPCError, refusal.JSON()
+		frame = wire.Frame{Kind: wire.KindRPCError, ID: id, Payload: refusal.JSON()}
 	} else if err != nil {
 		return wire.FailureFrame(id, fault.Public(t.base, err))
 	}
@@ -300,15 +289,14 @@ func (t *callTable) evictLargest() bool {
 // drain refuses new calls, and waits until the others have been answered or ctx ends.
 func (t *callTable) drain(ctx context.Context) {
 	for t.markDraining() {
-		select {
-		case <-time.After(10 * time.Millisecond):
-		case <-ctx.Done():
+		if !clock.Sleep(ctx, 10*time.Millisecond) {
 			return
 		}
 	}
 }
 
-func (t *callTable) markDraining() bool {
+// markDraining reports whether a call has yet to be answered.
+func (t *callTable) markDraining() (busy bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.draining = true
@@ -324,7 +312,7 @@ func (t *callTable) markDraining() bool {
 // close cancels every call and waits for its handler.
 func (t *callTable) close() {
 	t.mu.Lock()
-	t.stopGrace()
+	t.grace.Stop()
 	t.abandon()
 	t.mu.Unlock()
 	t.running.Wait()

@@ -25,7 +25,8 @@ func TestWithoutALinkTheCredentialThatKeepsMostLosesItsResults(t *testing.T) {
 	for id := range uint64(20) {
 		run(id+2, "greedy", 2_000)
 	}
-	if kind := table.held[1].outcome.Kind; kind != wire.KindResult || table.outcomeBytes.Total() > maxOfflineResults*10_000 {
+	kind := table.held[1].outcome.Kind
+	if kind != wire.KindResult || table.outcomeBytes.Total() > maxOfflineResults*10_000 {
 		t.Errorf("the other's outcome is of kind %d, and %d bytes are kept", kind, table.outcomeBytes.Total())
 	}
 }

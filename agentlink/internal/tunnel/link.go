@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -52,7 +53,7 @@ func (l *link) run(ctx context.Context, session wire.Session) (err error) {
 	l.welcomed = true
 	l.opts.Log.Info().Str("node", welcome.Name).Str("transport", session.Transport()).Msg("linked to the broker")
 	l.redial.reset()
-	l.redial.setHints(welcome.FleetHints)
+	l.redial.hints.Store(&welcome.FleetHints)
 	l.timing = welcome.Timing
 	l.conn.SetPeerFeatures(welcome.Features)
 	l.conn.SetTiming(welcome.Timing)
@@ -123,7 +124,7 @@ func (l *link) receive() error {
 			if err != nil {
 				return err
 			}
-			l.redial.setHints(hints)
+			l.redial.hints.Store(&hints)
 		case wire.KindWantLanes:
 			l.openLanes()
 		default:
@@ -132,7 +133,7 @@ func (l *link) receive() error {
 	}
 }
 
-// announce tells the broker of changed tools, and of the node's end.
+// sendUpdates tells the broker of changed tools, and of the node's end.
 func (l *link) sendUpdates(ctx context.Context, known mcp.Raw) {
 	send := func() {
 		if manifest := l.manifest(); !bytes.Equal(manifest, known) {
@@ -158,4 +159,45 @@ func (l *link) sendUpdates(ctx context.Context, known mcp.Raw) {
 			return
 		}
 	}
+}
+
+// serveStreams answers the streams that the broker opens on the link, or on one of its lanes.
+func (l *link) serveStreams(conn *wire.Conn) {
+	conn.ServeStreams(l.calls.base, wire.StreamHandlers{
+		wire.FilesStream: func(ctx context.Context, stream io.ReadWriter) error {
+			return wire.ServeFiles(ctx, stream, l.opts.ReadFile)
+		},
+	})
+}
+
+func (l *link) openLanes() {
+	for range wire.MaxLanes - l.lanes.Load() {
+		l.lanes.Add(1)
+		l.workers.Go(func() {
+			defer l.lanes.Add(-1)
+			// Without lanes, files still travel over the link itself.
+			l.opts.Log.Debug().Err(l.serveLane(l.conn.Context())).Msg("a lane for files ended")
+		})
+	}
+}
+
+// serveLane runs a further connection until the broker closes it, or ctx ends.
+func (l *link) serveLane(ctx context.Context) error {
+	session, err := l.dialer.dialTCP(ctx)
+	if err != nil {
+		return err
+	}
+	lane, err := openConn(ctx, session, l.timing)
+	if err != nil {
+		return err
+	}
+	defer lane.Wait()
+	stop := context.AfterFunc(ctx, func() { lane.Close(context.Cause(ctx)) })
+	defer stop()
+	hello := wire.Hello{Version: wire.Version, Boot: l.boot, Generation: l.generation, Lane: true}
+	lane.Send(wire.Frame{Kind: wire.KindHello, Payload: mcp.Encode(hello)})
+	l.serveStreams(lane)
+	_, err = lane.Receive()
+	lane.Close(err)
+	return err
 }

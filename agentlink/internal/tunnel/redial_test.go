@@ -12,7 +12,7 @@ import (
 
 func TestALoneNodeRedialsSoonAndNeverWaitsLong(t *testing.T) {
 	for range 100 {
-		var r redial
+		r := newRedial()
 		if first := r.next(io.EOF); first > minRedial {
 			t.Fatalf("the first pause is %v", first)
 		}
@@ -37,10 +37,31 @@ func TestAFleetSpreadsItsReturnButOneLostLinkDoesNot(t *testing.T) {
 	} {
 		perSecond := make([]int, 12)
 		for range nodes {
-			perSecond[pause(&redial{hints: wire.FleetHints{Spread: spread}})/time.Second]++
+			r := newRedial()
+			r.hints.Store(&wire.FleetHints{Spread: spread})
+			perSecond[pause(r)/time.Second]++
 		}
 		if slices.Max(perSecond) > nodes/7 {
 			t.Errorf("%s, the nodes return by the second as %v", name, perSecond)
 		}
+	}
+}
+
+func TestThePauseDoublesUpToItsLimitAndALinkResetsIt(t *testing.T) {
+	r := newRedial()
+	expect := func(cause error, ceiling time.Duration) {
+		t.Helper()
+		if pause := r.next(cause); pause < ceiling/2 || pause > ceiling {
+			t.Fatalf("after %v the pause is %v, under a ceiling of %v", cause, pause, ceiling)
+		}
+	}
+	for range 100 {
+		for _, milliseconds := range []time.Duration{100, 200, 400, 800, 1600, 2000, 2000} {
+			expect(io.EOF, milliseconds*time.Millisecond)
+		}
+		r.reset()
+		expect(wire.ErrProtocol, 2*time.Second)
+		expect(fault.New(fault.Unauthorized, "removed"), 10*time.Second)
+		r.reset()
 	}
 }

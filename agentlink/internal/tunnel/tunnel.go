@@ -39,7 +39,7 @@ type Tunnel struct {
 	opts       Options
 	dialer     *dialer
 	calls      *callTable
-	redial     redial
+	redial     *redial
 	boot       string             // names this process to the broker
 	generation uint64             // the link generation
 	changed    chan struct{}      // the manifest may have changed
@@ -53,7 +53,8 @@ func New(opts Options) (*Tunnel, error) {
 		return nil, err
 	}
 	return &Tunnel{
-		opts: opts, dialer: dialer, calls: newCallTable(opts.Execute, opts.Log), boot: rand.Text(),
+		opts: opts, dialer: dialer, calls: newCallTable(opts.Execute, opts.Log), redial: newRedial(),
+		boot:    rand.Text(),
 		changed: make(chan struct{}, 1), flush: make(chan chan struct{}),
 	}, nil
 }
@@ -72,12 +73,13 @@ func (t *Tunnel) Run(ctx context.Context) {
 		if err == nil {
 			l := &link{Tunnel: t}
 			err = l.run(ctx, next)
-			next, welcomed = l.replacement, l.welcomed
+			next = l.replacement
+			welcomed = l.welcomed
 		}
 		if next != nil || ctx.Err() != nil {
 			continue
 		}
-		// Through a long outage, one line says it all.
+		// A long outage is logged once.
 		if code := fault.CodeOf(err); welcomed || code != lastFailure {
 			lastFailure = code
 			t.opts.Log.Warn().Err(ExplainTLS(err)).Msg("no link to the broker; dialling again")
@@ -114,7 +116,7 @@ func (t *Tunnel) FlushManifest() {
 }
 
 // manifest encodes what the node offers now. If that is too much for the link,
-// the largest servers give way, and say so.
+// the largest servers are listed as failed instead.
 func (t *Tunnel) manifest() mcp.Raw {
 	manifest := t.opts.Manifest()
 	encoded := mcp.Encode(manifest)
