@@ -14,6 +14,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/core/link"
 	"github.com/nexusd/nexusd/broker/internal/core/link/agentdock"
 	"github.com/nexusd/nexusd/broker/internal/core/link/agentlink"
 	"github.com/nexusd/nexusd/broker/internal/core/owner"
@@ -105,15 +106,13 @@ func (b *Broker) open() (err error) {
 		Bytes: c.Limits.RequestBytes, Depth: c.Limits.JSONDepth, Pool: memory.NewPool(c.Limits.requestPool()),
 	}
 	b.results = memory.NewPool(c.Limits.resultPool())
-	manifests := memory.NewPool(c.Limits.requestPool())
-	b.nodes.Hub = agentlink.NewHub(agentlink.Options{
-		Timing: c.Timing.Timing, Wait: c.Timing.ReconnectWait, Results: b.results, Manifests: manifests, Log: c.Log,
+	links := link.NewHost(link.Options{
+		Timing: c.Timing.Timing, ReconnectWait: c.Timing.ReconnectWait, PublicURL: b.URL(), Log: c.Log,
 		MaxCalls: c.Limits.NodeCalls, MaxRequest: c.Limits.RequestBytes, MaxResult: c.Limits.ResultBytes,
+		Results: b.results, Manifests: memory.NewPool(c.Limits.requestPool()),
 	})
-	b.docks = &agentdock.Hub{Options: agentdock.Options{
-		Timing: c.Timing.Timing, MaxCalls: c.Limits.NodeCalls, MaxResult: c.Limits.ResultBytes, PublicURL: b.URL(),
-		Log: c.Log, Results: b.results, Manifests: manifests,
-	}}
+	b.nodes.Hub = agentlink.NewHub(links)
+	b.docks = &agentdock.Hub{Host: links}
 	b.nodes.Fleet, err = fleet.Open(fleet.Options{
 		Store: b.store, Audit: b.audit, NewLink: b.newLink, PairingTTL: c.Timing.PairingTTL, Log: c.Log,
 		Catalog: &catalog.Builder{Reserved: b.reservedTools(), MaxTools: c.Limits.NodeTools},

@@ -47,7 +47,6 @@ func (b *Broker) Run(ctx context.Context) error {
 	b.nodes.Hub.Drain(b.nodes.Fleet.Nodes())
 	doors.drain(b.config.Timing.Drain)
 	b.nodes.Hub.Close(b.nodes.Fleet.Nodes())
-	b.docks.Close(b.nodes.Fleet.Nodes())
 	b.plugins.Close()
 	doors.drain(lastWords)
 	b.end(errStopping)

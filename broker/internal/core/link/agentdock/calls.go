@@ -15,12 +15,15 @@ import (
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-// A read is answered from what the node has at hand. A change may have to start a server.
-const readTimeout, changeTimeout = 8 * time.Second, time.Minute
+const (
+	readTimeout   = 8 * time.Second
+	changeTimeout = time.Minute // a change may have to start a server
+)
 
 // Call implements fleet.Link. The node is presented as an MCP server whose resources are its views.
 func (p *peer) Call(ctx context.Context, call wire.Call, caller fleet.Caller) (mcp.Raw, error) {
-	switch params := mcp.AsObject(call.Extra); call.Method {
+	params := mcp.AsObject(call.Extra)
+	switch call.Method {
 	case "":
 		arguments := mcp.Object{{Name: "tool", Value: mcp.Quote(call.Tool)}, {Name: "arguments", Value: call.Arguments}}
 		trace := slices.DeleteFunc(params.Object("_meta"), func(m mcp.Member) bool {
@@ -39,9 +42,9 @@ func (p *peer) Call(ctx context.Context, call wire.Call, caller fleet.Caller) (m
 	return nil, mcp.Errorf(mcp.CodeMethodNotFound, "An AgentDock has no method %.100q.", call.Method)
 }
 
-// listen has nothing to tell but the link's end, after which the views may be others.
+// listen reports only the link's end, after which the views may be others.
 func (p *peer) listen(ctx context.Context, caller fleet.Caller) error {
-	c, err := p.link()
+	c, err := p.connected()
 	if err != nil {
 		return err
 	}
@@ -71,20 +74,14 @@ func (p *peer) readView(ctx context.Context, credential, uri string, caller flee
 		return nil, err
 	}
 	for _, raw := range mcp.AsObject(result).Array("contents") {
-		if content := mcp.AsObject(raw); content.Text("uri") == uri && content.Text("mimeType") == views[at].MIMEType && content.Text("text") != "" {
-			ui := map[string]any{
-				"csp": mcp.Raw(`{"connectDomains":[],"resourceDomains":[]}`), "prefersBorder": true,
-				"domain": p.hub.PublicURL,
-			}
-			return mcp.Encode(map[string][]map[string]any{
-				"contents": {
-					{
-						"uri": uri, "mimeType": views[at].MIMEType, "text": content.Get("text"),
-						"_meta": map[string]any{"ui": ui},
-					},
-				},
-			}), nil
+		content := mcp.AsObject(raw)
+		if content.Text("uri") != uri || content.Text("mimeType") != views[at].MIMEType || content.Text("text") == "" {
+			continue
 		}
+		csp := mcp.Raw(`{"connectDomains":[],"resourceDomains":[]}`)
+		meta := map[string]any{"ui": map[string]any{"csp": csp, "prefersBorder": true, "domain": p.hub.PublicURL}}
+		view := map[string]any{"uri": uri, "mimeType": views[at].MIMEType, "text": content.Get("text"), "_meta": meta}
+		return mcp.Encode(map[string][]any{"contents": {view}}), nil
 	}
 	return nil, fault.New(fault.InvalidResult, "The node did not answer with the view that it had announced.")
 }
@@ -116,4 +113,58 @@ func (p *peer) Request(ctx context.Context, credential, method, target string, b
 		err = fault.New(fault.Unavailable, "The node %q did not answer. Try again.", p.node.Record().Name)
 	}
 	return answer, err
+}
+
+const (
+	chunkTimeout = time.Minute
+	// minHashRate is in bytes a second. The node hashes the whole file before it answers a read at its start.
+	minHashRate = 5 << 20
+)
+
+// QueueShare implements fleet.Queueing. The node encodes each chunk as a whole message before it sends any of it.
+func (*peer) QueueShare() float64 { return 0.5 }
+
+// ReadFile implements fleet.Link. A read of a download that is under way is sent again on the next link.
+func (p *peer) ReadFile(ctx context.Context, read wire.FileRead, buffer []byte, underWay bool) error {
+	arguments := mcp.Encode(map[string]any{"artifact_id": read.ID, "offset": read.Offset, "max_bytes": len(buffer)})
+	timeout := chunkTimeout
+	if read.Offset == 0 && len(buffer) > 0 {
+		timeout += time.Duration(min(read.Size/minHashRate, 3600)) * time.Second
+	}
+	for {
+		used, _ := p.connected()
+		result, err := p.invoke(ctx, &request{operation: readArtifact, arguments: arguments, timeout: timeout})
+		lost := used == nil || used.ctx.Err() != nil
+		switch {
+		case err == nil:
+			return decodeChunk(result, read, buffer)
+		case fault.Is(err, nodeFailure): // it gives every cause this code
+			return fault.New(fault.Expired, "The node no longer has this file, or it has changed. Publish it again.")
+		case !lost || ctx.Err() != nil:
+			return err
+		// Reads that were asked for before the first byte went out belong to the download too.
+		case !underWay && (used == nil || len(buffer) == 0):
+			return p.offline()
+		}
+		if err := p.awaitLink(ctx); err != nil {
+			return err
+		}
+	}
+}
+
+func decodeChunk(result mcp.Raw, read wire.FileRead, buffer []byte) error {
+	var chunk struct {
+		ID     string `json:"artifact_id"`
+		Size   int64  `json:"size_bytes"`
+		Offset int64  `json:"offset"`
+		Data   []byte `json:"data_base64"`
+	}
+	if json.Unmarshal(result, &chunk) != nil ||
+		(wire.FileRead{ID: chunk.ID, Size: chunk.Size, Offset: chunk.Offset}) != read ||
+		len(chunk.Data) != len(buffer) {
+		return fault.New(fault.FileCorrupt,
+			"The node answered with other bytes than those that were asked for. Publish the file again.")
+	}
+	copy(buffer, chunk.Data)
+	return nil
 }

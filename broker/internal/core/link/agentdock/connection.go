@@ -36,13 +36,13 @@ type connection struct {
 	queued              *memory.Pool
 	cancels             chan string
 	start               time.Time
-	lastRead, roundTrip atomic.Int64 // durations; heard counts from born
+	lastRead, roundTrip atomic.Int64 // durations; lastRead counts from start
 
 	mu      sync.Mutex
 	lastID  uint64
 	waiting map[string]*request
 	calls   fair.Usage // those among them that count against the limit
-	// cancelWait ends the reader's wait for room for an answer to the credential waitingCredential.
+	// cancelWait ends the reader's wait for memory for an answer to the credential waitingCredential.
 	cancelWait        context.CancelFunc
 	waitingCredential string
 }
@@ -104,9 +104,11 @@ func (c *connection) send() (err error) {
 			err = c.write(message)
 		case id := <-c.cancels:
 			message := mcp.Encode(map[string]string{"type": "tool.cancel", "request_id": id})
-			err, repeats = c.write(message), append(repeats, repeat{message, time.Now().Add(cancelRepeatDelay)})
+			err = c.write(message)
+			repeats = append(repeats, repeat{message, time.Now().Add(cancelRepeatDelay)})
 		case <-due:
-			err, repeats = c.write(repeats[0].message), repeats[1:]
+			err = c.write(repeats[0].message)
+			repeats = repeats[1:]
 		case <-c.ctx.Done():
 			err = c.ctx.Err()
 		}
@@ -126,7 +128,8 @@ func (c *connection) watchSilence() error {
 // ping measures the round trip, and gives proxies traffic in this direction too.
 func (c *connection) ping() error {
 	for more := true; more; more = clock.Sleep(c.ctx, c.peer.hub.Timing.Heartbeat) {
-		if sent := time.Now(); c.socket.Ping(c.ctx) == nil { // watch judges a node that does not answer
+		sent := time.Now()
+		if c.socket.Ping(c.ctx) == nil { // watchSilence drops a node that does not answer
 			c.roundTrip.Store(int64(time.Since(sent)))
 			c.markActive()
 		}

@@ -44,12 +44,13 @@ func (p *peer) startContextRequest() <-chan struct{} {
 	}
 	answered := make(chan struct{})
 	l.pending = answered
-	if !p.hub.workers.Go(func() {
+	if !p.hub.Workers.Go(func() {
 		defer close(answered)
 		described, err := p.fetchContext()
 		l.mu.Lock()
 		defer l.mu.Unlock()
-		l.pending, l.last, l.err = nil, described, err
+		l.pending = nil
+		l.last, l.err = described, err
 	}) {
 		close(answered)
 	}
@@ -75,7 +76,7 @@ func (p *peer) fetchContext() (_ mcp.Raw, err error) {
 	if local == nil || result.Flag("isError") || mcp.DeeperThan(result.Get("structuredContent"), maxDepth) {
 		return nil, fault.New(fault.InvalidResult, "The node could not describe itself.")
 	}
-	local.Take("workflow_templates") // both are the fleet's to tell
+	local.Take("workflow_templates") // the broker supplies both for the whole fleet
 	local.Take("recall")
 	for _, name := range []string{"skills", "dynamic_mcp", "rules"} {
 		local.Set(name, mcp.Array(local.Array(name)))

@@ -8,6 +8,7 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/core/link"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
@@ -15,9 +16,9 @@ import (
 )
 
 func FuzzHello(f *testing.F) {
-	f.Add([]byte(
-		`{"type":"node.hello","protocol_version":"2","hello":{"device_id":"d","bridge_capabilities":["bridge.artifact.read.v1"],` +
-			`"tools":[{"name":"t","inputSchema":{}}],"ui_resources":[{"uri":"ui://a","mime_type":"text/html;profile=mcp-app"}]}}`))
+	f.Add([]byte(`{"type":"node.hello","protocol_version":"2","hello":{"device_id":"d",` +
+		`"bridge_capabilities":["bridge.artifact.read.v1"],"tools":[{"name":"t","inputSchema":{}}],` +
+		`"ui_resources":[{"uri":"ui://a","mime_type":"text/html;profile=mcp-app"}]}}`))
 	f.Add([]byte(`{"type":"node.hello","protocol_version":"3","hello":{"tools":7}}`))
 	f.Fuzz(func(t *testing.T, data []byte) {
 		first, err := parseFirst(data)
@@ -44,11 +45,9 @@ func FuzzAnswer(f *testing.F) {
 			[]byte(`"type":"tool.error","request_id":"req_1","error":{"code":"INTERNAL","message":7}}`))
 	}
 	f.Fuzz(func(t *testing.T, head []byte, padding uint32, tail []byte) {
-		hub := &Hub{
-			Options: Options{
-				MaxCalls: 1, MaxResult: limit, Results: memory.NewPool(limit), Manifests: memory.NewPool(limit),
-			},
-		}
+		hub := &Hub{link.NewHost(link.Options{
+			MaxCalls: 1, MaxResult: limit, Results: memory.NewPool(limit), Manifests: memory.NewPool(limit),
+		})}
 		c, r := newConnection(&peer{hub: hub, node: &fleet.Node{ID: "n"}}), &request{credential: "a"}
 		defer c.end(nil)
 		if _, err := c.register(r); err != nil {

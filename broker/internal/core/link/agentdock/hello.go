@@ -59,7 +59,8 @@ func (h hello) manifest() wire.Manifest {
 		repeated := slices.ContainsFunc(server.Views, func(other wire.View) bool { return other.URI == view.URI })
 		if h.serves(readResource) && strings.HasPrefix(view.URI, "ui://") &&
 			len(view.URI)+len(view.MIMEType) <= maxViewURI && malformed == nil && !repeated {
-			server.Views, server.Capabilities = append(server.Views, view), mcp.Raw(`{"tools":{},"resources":{}}`)
+			server.Views = append(server.Views, view)
+			server.Capabilities = mcp.Raw(`{"tools":{},"resources":{}}`)
 		}
 	}
 	return wire.Manifest{Version: h.Version, OS: h.OS, Arch: h.Arch, Servers: []wire.Server{server}}
@@ -83,7 +84,7 @@ func parseFirst(data []byte) (first firstMessage, err error) {
 	return first, nil
 }
 
-// readHello fills room, which the caller must release.
+// readHello fills reservation, which the caller must release.
 func (c *connection) readHello(reservation *memory.Reservation) (hello, error) {
 	ctx, cancel := context.WithTimeout(c.ctx, helloTimeout)
 	defer cancel()
@@ -112,7 +113,7 @@ func (c *connection) readHello(reservation *memory.Reservation) (hello, error) {
 	return first.Hello, nil
 }
 
-// greet makes c the node's link. Its first message has to be node.ready.
+// handshake makes c the node's link. Its first message has to be node.ready.
 func (c *connection) handshake() error {
 	var reservation memory.Reservation
 	defer reservation.Release()
@@ -123,9 +124,7 @@ func (c *connection) handshake() error {
 	p := c.peer
 	p.helloMu.Lock()
 	defer p.helloMu.Unlock()
-	if err := p.node.Announce(received.manifest()); err != nil { // a node works on while the disk does not
-		p.hub.Log.Error().Err(err).Str("node", p.node.Record().Name).Msg("cannot save the node's state")
-	}
+	p.hub.LogSaveError(p.node, p.node.Announce(received.manifest()))
 	for _, operation := range []string{callTool, readContext, requestRuntime, readResource, readArtifact} {
 		c.serves[operation] = received.serves(operation)
 	}
@@ -136,8 +135,8 @@ func (c *connection) handshake() error {
 	if strings.HasPrefix(p.hub.PublicURL, "https:") { // it takes no other
 		ready["public_url"] = p.hub.PublicURL
 	}
-	// Attaching first leaves no moment in which the node is ready but offline. Nothing is sent before serve's writer
-	// runs.
+	// Attaching first leaves no moment in which the node is ready but offline.
+	// Nothing is sent before serve's writer runs.
 	c.markActive()
 	p.attach(c)
 	return c.write(mcp.Encode(ready))

@@ -1,17 +1,57 @@
+// Package agentdock is the broker's end of AgentDock's WebSocket protocol, version 2.
 package agentdock
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"net/http"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/coder/websocket"
+
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/core/link"
 	"github.com/nexusd/nexusd/broker/internal/platform/signal"
+	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/internal/fault"
 )
+
+// ConnectPath is where an AgentDock dials.
+const ConnectPath = "/v1/nodes/connect"
+
+// Hub makes and serves the links to AgentDocks.
+type Hub struct{ *link.Host }
+
+// NewLink returns the link to a node that has not connected yet.
+func (h *Hub) NewLink(node *fleet.Node) fleet.Link { return &peer{hub: h, node: node} }
+
+// Handler serves ConnectPath.
+func (h *Hub) Handler(nodes *fleet.Fleet) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		p, err := link.Authenticate[*peer](nodes, web.Bearer(r), "an AgentDock")
+		if err != nil {
+			web.Error(w, r, err)
+			return
+		}
+		c, err := p.admit()
+		if err != nil {
+			web.Error(w, r, err)
+			return
+		}
+		if c.socket, err = websocket.Accept(w, r, nil); err != nil { // it has answered
+			p.remove(c)
+			return
+		}
+		if !h.Workers.Go(c.serve) {
+			p.remove(c)
+			_ = c.socket.CloseNow() // never used
+		}
+	}
+}
 
 const (
 	// Transport is that of every such link. It also names the server that holds the node's tools.
@@ -19,7 +59,8 @@ const (
 	// maxConnections bounds one node's link and its attempts at another.
 	maxConnections = 4
 	// A second process shows as this many evictions, each within evictionWindow of the last.
-	suspiciousEvictions, evictionWindow = 3, 2 * time.Minute
+	suspiciousEvictions = 3
+	evictionWindow      = 2 * time.Minute
 )
 
 var errReplaced = errors.New("the node opened a newer link")
@@ -31,7 +72,7 @@ type peer struct {
 	linked  signal.Signal
 	local   localContext
 	helloMu sync.Mutex // one hello at a time, so that the tools are those of the link that wins
-	// mismatched is set from a hello of another version until one is taken.
+	// mismatched is set from a hello of another version until one is accepted.
 	mismatched atomic.Bool
 
 	mu          sync.Mutex
@@ -42,22 +83,18 @@ type peer struct {
 	evictedAt   time.Time
 }
 
-// admit checks under the lock, which leaves no moment in which a disabled node slips in.
 func (p *peer) admit() (*connection, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if refusal := p.node.Refusal(); refusal != nil {
-		return nil, refusal
-	}
-	if len(p.connections) == maxConnections {
-		return nil, fault.New(fault.RateLimited, "This node has too many connections open.")
+	if err := link.Admit(p.node, len(p.connections), maxConnections); err != nil {
+		return nil, err
 	}
 	c := newConnection(p)
 	p.connections = append(p.connections, c)
 	return c, nil
 }
 
-// attach lets the newcomer win, since a node that has lost its link cannot say so on it.
+// attach replaces an older connection, since a node that has lost its link cannot say so on it.
 func (p *peer) attach(c *connection) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -66,7 +103,8 @@ func (p *peer) attach(c *connection) {
 		if time.Since(p.evictedAt) > evictionWindow {
 			p.evictions = 0
 		}
-		p.evictions, p.evictedAt = p.evictions+1, time.Now()
+		p.evictions++
+		p.evictedAt = time.Now()
 	}
 	p.current = c
 	p.mismatched.Store(false)
@@ -79,7 +117,8 @@ func (p *peer) remove(c *connection) {
 	defer p.mu.Unlock()
 	p.connections = slices.DeleteFunc(p.connections, func(other *connection) bool { return other == c })
 	if p.current == c {
-		p.current, p.lastSeen = nil, time.Now().Add(-c.silence())
+		p.current = nil
+		p.lastSeen = time.Now().Add(-c.silence())
 	}
 }
 
@@ -93,7 +132,7 @@ func (p *peer) Drop(reason *fault.Error) {
 	p.linked.Broadcast()
 }
 
-func (p *peer) link() (*connection, error) {
+func (p *peer) connected() (*connection, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.current == nil || p.current.ctx.Err() != nil {
@@ -104,36 +143,26 @@ func (p *peer) link() (*connection, error) {
 
 // awaitLink gives a node that has lost its link the grace to return.
 func (p *peer) awaitLink(ctx context.Context) error {
-	grace := time.After(p.hub.Timing.Grace)
-	for {
-		linked := p.linked.Next()
-		if _, err := p.link(); err == nil || p.node.Refusal() != nil {
-			return err
-		}
-		select {
-		case <-linked:
-		case <-grace:
-			return p.offline()
-		case <-ctx.Done():
-			return context.Cause(ctx)
-		}
-	}
+	var offline error
+	err := link.Await(ctx, &p.linked, p.hub.Timing.Grace, func() bool {
+		_, offline = p.connected()
+		return offline == nil || p.node.Refusal() != nil
+	})
+	return cmp.Or(err, offline)
 }
 
-func (p *peer) offline() error { return p.node.Offline("AgentDock") }
+func (p *peer) offline() error { return link.Offline(p.node, "AgentDock") }
 
 // Status implements fleet.Link.
 func (p *peer) Status() fleet.Status {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	status := fleet.Status{Transport: Transport, LastSeen: p.lastSeen}
+	status := link.NewStatus(Transport, p.lastSeen, 0)
 	if c := p.current; c != nil {
 		silence := c.silence()
+		status = link.NewStatus(Transport, time.Now().Add(-silence), time.Duration(c.roundTrip.Load()))
 		status.Online = silence < p.hub.Timing.Heartbeat*3/2 && c.ctx.Err() == nil
-		status.LastSeen, status.RoundTripMS = time.Now().
-			Add(-silence), float64(time.Duration(c.roundTrip.Load()).Microseconds())/1000
 	}
-	status.LastSeen = status.LastSeen.UTC().Truncate(time.Second)
 	if p.evictions >= suspiciousEvictions && time.Since(p.evictedAt) < evictionWindow {
 		status.Warning = "Its links keep replacing each other. " +
 			"If two AgentDocks share one device.json, pair one of them again."

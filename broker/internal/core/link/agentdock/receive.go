@@ -23,7 +23,7 @@ const (
 // leadingID finds the request of a message that has not been read whole.
 var leadingID = regexp.MustCompile(`^\s*\{[^{]*"request_id"\s*:\s*"(\w+)"`)
 
-// activityReader counts each part of a long message as a sign of life.
+// activityReader counts each part of a long message as activity.
 type activityReader struct {
 	io.Reader
 	*connection
@@ -46,8 +46,8 @@ func (c *connection) receive() error {
 	}
 }
 
-// take reads one message to its end. An AgentDock cannot send an answer
-// again, so a call fails if its answer is too large or gets no room.
+// readMessage reads one message to its end. An AgentDock cannot send an answer
+// again, so a call fails if its answer is too large or gets no memory.
 func (c *connection) readMessage(message io.Reader) error {
 	var reservation memory.Reservation
 	defer reservation.Release()
@@ -58,9 +58,11 @@ func (c *connection) readMessage(message io.Reader) error {
 	if len(head) < headSize {
 		return c.handle(head, &reservation)
 	}
-	id, limit := requestOf(head), max(c.peer.hub.MaxResult, 2*wire.MaxChunk)+wire.Slack
+	id := requestOf(head)
+	limit := max(c.peer.hub.MaxResult, 2*wire.MaxChunk) + wire.Slack
 	whole := io.MultiReader(bytes.NewReader(head), message)
-	data, err := io.ReadAll(memory.Reserving(whole, limit, func(size int64) bool { return c.reserve(&reservation, id, size) }))
+	grow := func(size int64) bool { return c.reserve(&reservation, id, size) }
+	data, err := io.ReadAll(memory.Reserving(whole, limit, grow))
 	switch {
 	case err == nil:
 		return c.handle(data, &reservation)
@@ -78,7 +80,7 @@ func (c *connection) readMessage(message io.Reader) error {
 	return err
 }
 
-// reserve grows room to size, for the answer to the request id.
+// reserve grows reservation to size, for the answer to the request id.
 func (c *connection) reserve(reservation *memory.Reservation, id string, size int64) bool {
 	hub := c.peer.hub
 	c.mu.Lock()
@@ -121,7 +123,7 @@ func requestOf(head []byte) string {
 	return ""
 }
 
-// handle ignores heartbeats, which have been heard, and types that it does not know.
+// handle ignores heartbeats, which count as activity by now, and types that it does not know.
 func (c *connection) handle(data []byte, reservation *memory.Reservation) error {
 	message, err := mcp.ParseObject(data)
 	if err != nil {

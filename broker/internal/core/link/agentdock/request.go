@@ -8,6 +8,7 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/core/link"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
@@ -43,7 +44,7 @@ type request struct {
 	caller  fleet.Caller
 
 	outcome chan outcome
-	// room is guarded by connection.mu while the request waits.
+	// reservation is guarded by connection.mu while the request waits.
 	reservation memory.Reservation
 }
 
@@ -52,7 +53,7 @@ type outcome struct {
 	err    error
 }
 
-// counts leaves out the reads of downloads, which their own budget bounds.
+// countsAsCall leaves out the reads of downloads, which their own budget bounds.
 func (r *request) countsAsCall() bool { return r.operation != readArtifact }
 
 func decodeError(reported mcp.Object) error {
@@ -62,16 +63,15 @@ func decodeError(reported mcp.Object) error {
 		code = fault.NotFound
 	case category == "validation":
 		code = fault.InvalidArgument
-		// those would pass for the broker's own
 	case !codePattern.MatchString(string(code)) || code == fault.Unauthorized || code == fault.Internal:
-		code = nodeFailure
+		code = nodeFailure // the last two would pass for the broker's own
 	}
 	return fault.New(code, "The node says: %s (%.64s)", catalog.Clip(reported.Text("message"), 2000),
 		reported.Text("code"))
 }
 
 func (p *peer) invoke(ctx context.Context, r *request) (mcp.Raw, error) {
-	c, err := p.link()
+	c, err := p.connected()
 	if err != nil {
 		return nil, err
 	}
@@ -97,7 +97,7 @@ func (p *peer) invoke(ctx context.Context, r *request) (mcp.Raw, error) {
 	if r.timeout > 0 {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeoutCause(ctx, r.timeout,
-			p.node.OutcomeUnknown("no answer came within "+r.timeout.String()))
+			link.OutcomeUnknown(p.node, "no answer came within "+r.timeout.String()))
 		defer cancel()
 	}
 	if err := c.enqueue(ctx, r.credential, message); err != nil {
@@ -136,7 +136,7 @@ func (c *connection) await(ctx context.Context, id string, r *request) (mcp.Raw,
 	case o := <-r.outcome: // it came just before the end
 		return o.result, o.err
 	default:
-		return nil, c.peer.node.OutcomeUnknown("its link ended, and an AgentDock cannot resume a call")
+		return nil, link.OutcomeUnknown(c.peer.node, "its link ended, and an AgentDock cannot resume a call")
 	}
 }
 
@@ -152,7 +152,7 @@ func (c *connection) register(r *request) (id string, err error) {
 	defer c.mu.Unlock()
 	if r.countsAsCall() {
 		if !c.calls.Allows(int64(c.peer.hub.MaxCalls), r.credential, 1) && !c.evictOrphan(r.credential) {
-			return "", c.peer.node.Busy(c.calls.Held(r.credential))
+			return "", link.Busy(c.peer.node, c.calls.Held(r.credential))
 		}
 		c.calls.Add(r.credential, 1)
 	}
@@ -160,7 +160,8 @@ func (c *connection) register(r *request) (id string, err error) {
 		c.cancelWait()
 	}
 	c.lastID++
-	id, r.outcome = "req_"+strconv.FormatUint(c.lastID, 10), make(chan outcome, 1)
+	id = "req_" + strconv.FormatUint(c.lastID, 10)
+	r.outcome = make(chan outcome, 1)
 	c.waiting[id] = r
 	return id, nil
 }
@@ -177,7 +178,7 @@ func (c *connection) evictOrphan(credential string) bool {
 	return false
 }
 
-// settle gives a request its outcome and, if that is not nil, the outcome's room.
+// settle gives a request its outcome and, if that is not nil, the outcome's reservation.
 // It drops the answer to a request that nobody waits for.
 func (c *connection) settle(id string, o outcome, reservation *memory.Reservation) {
 	c.mu.Lock()

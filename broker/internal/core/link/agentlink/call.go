@@ -6,6 +6,7 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/core/link"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/internal/fair"
 	"github.com/nexusd/nexusd/internal/fault"
@@ -13,7 +14,7 @@ import (
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-// maxListeners is the limit of the endless calls, which take no place from the others.
+// maxListeners is the limit of the mcp.Listen calls, which do not count against MaxCalls.
 const maxListeners = 256
 
 // call is one tool call, from its start until its caller has the outcome.
@@ -31,14 +32,14 @@ type call struct {
 	result      mcp.Raw
 	err         error
 	reservation memory.Reservation // that of a large outcome, once it has arrived
-	// postponed is the size of an outcome that waits on the node for room, or zero.
+	// heldSize is the size of an outcome that waits on the node for memory, or zero.
 	heldSize   int64
 	cancelWait context.CancelFunc
 }
 
-func (c *call) sendOn(link *connection) {
+func (c *call) sendOn(conn *connection) {
 	c.sent = true
-	link.SendFor(c.credential, c.frame)
+	conn.SendFor(c.credential, c.frame)
 }
 
 func (c *call) signal() {
@@ -65,7 +66,7 @@ func (p *peer) Call(ctx context.Context, request wire.Call, caller fleet.Caller)
 	defer p.end(c)
 	var timeout <-chan time.Time
 	if !sent {
-		timeout = time.After(p.hub.opts.Wait)
+		timeout = time.After(p.hub.ReconnectWait)
 	}
 	for {
 		select {
@@ -77,7 +78,7 @@ func (p *peer) Call(ctx context.Context, request wire.Call, caller fleet.Caller)
 		}
 		p.mu.Lock()
 		notice, hasNotice := p.nextNotice(c)
-		done, heldSize := c.done, c.heldSize > 0
+		done, held := c.done, c.heldSize > 0
 		p.mu.Unlock()
 		switch {
 		case hasNotice:
@@ -85,7 +86,7 @@ func (p *peer) Call(ctx context.Context, request wire.Call, caller fleet.Caller)
 			c.signal() // more may wait
 		case done:
 			return c.result, c.err
-		case heldSize:
+		case held:
 			p.requestHeldOutcome(ctx, c)
 		}
 	}
@@ -103,9 +104,9 @@ func (p *peer) begin(c *call) (sent bool, err error) {
 	defer p.mu.Unlock()
 	switch {
 	// Renaming members can make a call longer than its request, and the node would hang up.
-	case int64(len(c.frame.Payload)) > p.hub.opts.MaxRequest+wire.Slack:
+	case int64(len(c.frame.Payload)) > p.hub.MaxRequest+wire.Slack:
 		return false, fault.New(fault.RequestTooLarge,
-			"The call is over the limit of %d bytes. It did not run.", p.hub.opts.MaxRequest)
+			"The call is over the limit of %d bytes. It did not run.", p.hub.MaxRequest)
 	case p.current == nil && !p.reconnecting():
 		return false, p.offline()
 	case c.listener && !p.listeners.Allows(maxListeners, c.credential, 1):
@@ -113,13 +114,14 @@ func (p *peer) begin(c *call) (sent bool, err error) {
 			"This credential has %d streams open on the node %q, which is its limit.",
 			p.listeners.Held(c.credential), p.node.Record().Name)
 	case !c.listener && !p.hasCapacity(c.credential) && !p.evictOrphan(c.credential):
-		return false, p.node.Busy(p.running.Held(c.credential))
+		return false, link.Busy(p.node, p.running.Held(c.credential))
 	case p.calls == nil:
 		p.calls = map[uint64]*call{}
 	}
 	p.lastID++
 	p.usageOf(c).Add(c.credential, 1)
-	c.frame.ID, p.calls[p.lastID] = p.lastID, c
+	c.frame.ID = p.lastID
+	p.calls[p.lastID] = c
 	if p.current != nil {
 		c.sendOn(p.current)
 	}
@@ -127,7 +129,7 @@ func (p *peer) begin(c *call) (sent bool, err error) {
 }
 
 func (p *peer) hasCapacity(credential string) bool {
-	return p.running.Total() < wire.MaxCalls && p.running.Allows(int64(p.hub.opts.MaxCalls), credential, 1)
+	return p.running.Total() < wire.MaxCalls && p.running.Allows(int64(p.hub.MaxCalls), credential, 1)
 }
 
 func (p *peer) usageOf(c *call) *fair.Usage {
@@ -187,7 +189,8 @@ func (p *peer) settle(id uint64, result mcp.Raw, err error) {
 	if c := p.calls[id]; c != nil {
 		delete(p.calls, id)
 		p.usageOf(c).Release(c.credential, 1)
-		c.done, c.result, c.err = true, result, err
+		c.done = true
+		c.result, c.err = result, err
 		if p.current != nil {
 			p.current.Abort(id) // a node that answers calls unread must not leave them queued
 			p.current.transferReservation(id, &c.reservation)
@@ -199,7 +202,7 @@ func (p *peer) settle(id uint64, result mcp.Raw, err error) {
 	}
 }
 
-// conclude takes a call's outcome from the node, and lets the node forget it.
+// handleOutcome takes a call's outcome from the node, and lets the node forget it.
 func (p *peer) handleOutcome(from *connection, frame wire.Frame) {
 	var result mcp.Raw
 	var err error
@@ -211,16 +214,17 @@ func (p *peer) handleOutcome(from *connection, frame wire.Frame) {
 	default:
 		err = wire.DecodeFailure(frame)
 		if fault.Is(err, fault.Internal) { // so that its id leads from the broker's log to the node's
-			p.hub.opts.Log.Error().Str("node", p.node.Record().Name).Str("error", catalog.Clip(err.Error(), 300)).
+			p.hub.Log.Error().Str("node", p.node.Record().Name).Str("error", catalog.Clip(err.Error(), 300)).
 				Msg("internal error on a node, whose own log has the cause")
 		}
 	}
-	switch ack := (wire.Frame{Kind: wire.KindAck, ID: frame.ID}); {
+	ack := wire.Frame{Kind: wire.KindAck, ID: frame.ID}
+	switch {
 	case !p.settleOpen(frame.ID, result, err):
 		from.Offer(ack) // the node has been told to forget it already
 	case frame.Large():
 		from.Send(ack)
-	default: // a small outcome costs the node little to keep, so its Ack waits for a lift
+	default: // a small outcome costs the node little to keep, so its Ack leaves with the next frame
 		from.SendLater(ack)
 	}
 }

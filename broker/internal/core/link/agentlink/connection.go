@@ -8,16 +8,14 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-const (
-	// livenessTimeout is how long a node's link has to prove itself alive when
-	// another process arrives with the same identity.
-	livenessTimeout = time.Second
-)
+// livenessTimeout is how long a node's link has to answer a ping when another process arrives with the same identity.
+const livenessTimeout = time.Second
 
 var errDuplicate = fault.New(fault.DuplicateIdentity,
 	"Two agentlink processes share this node's identity; the first keeps the link. "+
@@ -37,7 +35,7 @@ type connection struct {
 
 	// Guarded by peer.mu.
 	inbound    map[uint64]*inboundFrame // by frame id; nil if there is none
-	stallTimer *time.Timer
+	stallTimer clock.Timer
 }
 
 // serve runs the connection to its end, and leaves no goroutine. A panic ends only this connection.
@@ -53,7 +51,7 @@ func (c *connection) serve(linked func()) {
 		reject(c.Conn, err)
 	} else {
 		linked()
-		c.ServeStreams(c.authCtx, nil) // no stream of a node's has a handler yet
+		c.ServeStreams(c.authCtx, nil) // the broker serves no type of stream, so it refuses all
 		err = fault.Contain(c.authCtx, c.receive)
 		c.Close(err)
 	}
@@ -85,10 +83,10 @@ func reject(conn *wire.Conn, reason error) {
 }
 
 func (c *connection) readHello() (wire.Hello, error) {
-	opts := c.peer.hub.opts
+	hub := c.peer.hub
 	deadline := time.AfterFunc(wire.HandshakeTimeout, func() { c.Close(context.DeadlineExceeded) })
 	defer deadline.Stop()
-	c.SetLimit(max(opts.MaxResult, wire.MaxManifest) + 16*wire.Slack)
+	c.SetLimit(max(hub.MaxResult, wire.MaxManifest) + 16*wire.Slack)
 	frame, err := c.Receive()
 	if err != nil {
 		return wire.Hello{}, err
@@ -104,7 +102,7 @@ func (c *connection) readHello() (wire.Hello, error) {
 	if versioned.Version != wire.Version {
 		mismatch := errVersion(versioned.Version)
 		if c.peer.recordMismatch(mismatch) {
-			opts.Log.Warn().Str("node", c.peer.node.Record().Name).Msg(mismatch.Error())
+			hub.Log.Warn().Str("node", c.peer.node.Record().Name).Msg(mismatch.Error())
 		}
 		return wire.Hello{}, mismatch
 	}
@@ -120,8 +118,9 @@ func errVersion(nodes int) *fault.Error {
 		"The node speaks link version %d and the broker %d. Upgrade %s.", nodes, wire.Version, older)
 }
 
+// register makes c the node's link, unless its hello is stale or another process has the link.
 func (c *connection) register(hello wire.Hello) error {
-	p, opts := c.peer, c.peer.hub.opts
+	p, hub := c.peer, c.peer.hub
 	name := p.node.Record().Name
 	p.helloMu.Lock()
 	defer p.helloMu.Unlock()
@@ -132,19 +131,19 @@ func (c *connection) register(hello wire.Hello) error {
 	// A restart and a copy look alike, except that a copy's original still answers.
 	if existing != nil && existing.RespondsWithin(livenessTimeout+2*min(existing.RoundTrip(), livenessTimeout)) {
 		if p.recordDuplicate() {
-			opts.Log.Warn().Str("node", name).Msg(errDuplicate.Error())
+			hub.Log.Warn().Str("node", name).Msg(errDuplicate.Error())
 		}
 		return errDuplicate
 	}
 	if err := c.applyManifest(wire.Frame{Kind: wire.KindManifest, Payload: hello.Manifest}); err != nil {
 		return err
 	}
-	c.logSaveError(p.node.SetExpected(true))
+	p.hub.LogSaveError(p.node, p.node.SetExpected(true))
 	hints := p.hub.hints()
 	c.SetPeerFeatures(hello.Features)
 	err = p.attach(c, hello, wire.Welcome{
-		Epoch: p.hub.epoch, Name: name, Timing: opts.Timing, FleetHints: hints,
-		Features: wire.Features(), MaxRequest: opts.MaxRequest, MaxResult: opts.MaxResult,
+		Epoch: p.hub.epoch, Name: name, Timing: hub.Timing, FleetHints: hints,
+		Features: wire.Features(), MaxRequest: hub.MaxRequest, MaxResult: hub.MaxResult,
 	})
 	if err != nil {
 		return err
@@ -155,7 +154,7 @@ func (c *connection) register(hello wire.Hello) error {
 			c.SendLater(wire.Frame{Kind: wire.KindFleetHints, Payload: mcp.Encode(hints)})
 		}
 	})
-	opts.Log.Info().Str("node", name).Str("transport", c.Session.Transport()).Msg("node linked")
+	hub.Log.Info().Str("node", name).Str("transport", c.Session.Transport()).Msg("node linked")
 	return nil
 }
 
@@ -166,16 +165,9 @@ func (c *connection) applyManifest(frame wire.Frame) error {
 	}
 	manifest, err := wire.Decode[wire.Manifest](frame)
 	if err == nil {
-		c.logSaveError(c.peer.node.Announce(manifest))
+		c.peer.hub.LogSaveError(c.peer.node, c.peer.node.Announce(manifest))
 	}
 	return err
-}
-
-// logSaveError lets a node work on while the disk does not.
-func (c *connection) logSaveError(err error) {
-	if err != nil {
-		c.peer.hub.opts.Log.Error().Err(err).Str("node", c.peer.node.Record().Name).Msg("cannot save the node's state")
-	}
 }
 
 func (c *connection) receive() error {
@@ -200,7 +192,7 @@ func (c *connection) receive() error {
 	}
 }
 
-// reannounce never overwrites the manifest of a link that has replaced this one.
+// updateManifest never overwrites the manifest of a link that has replaced this one.
 func (c *connection) updateManifest(frame wire.Frame) error {
 	c.peer.helloMu.Lock()
 	defer c.peer.helloMu.Unlock()
@@ -210,6 +202,7 @@ func (c *connection) updateManifest(frame wire.Frame) error {
 	return c.applyManifest(frame)
 }
 
+// unregister records the end of c, if it was the node's link.
 func (c *connection) unregister(cause error) {
 	p := c.peer
 	p.helloMu.Lock()
@@ -218,9 +211,9 @@ func (c *connection) unregister(cause error) {
 	if !p.detach(c, goodbye) {
 		return
 	}
-	log := p.hub.opts.Log.Info().Str("node", p.node.Record().Name)
+	log := p.hub.Log.Info().Str("node", p.node.Record().Name)
 	if goodbye {
-		c.logSaveError(p.node.SetExpected(false))
+		p.hub.LogSaveError(p.node, p.node.SetExpected(false))
 		log.Msg("node said goodbye")
 	} else {
 		log.AnErr("cause", cause).Msg("node's link was lost")

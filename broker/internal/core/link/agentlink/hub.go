@@ -4,63 +4,44 @@ package agentlink
 import (
 	"context"
 	"crypto/rand"
+	"net/http"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/rs/zerolog"
-
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
-	"github.com/nexusd/nexusd/broker/internal/platform/memory"
-	"github.com/nexusd/nexusd/internal/group"
+	"github.com/nexusd/nexusd/broker/internal/core/link"
+	"github.com/nexusd/nexusd/broker/internal/platform/web"
+	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-// Options are the settings of all links.
-type Options struct {
-	Timing wire.Timing
-	// Wait is how long a new call waits for a node that is reconnecting.
-	Wait                  time.Duration
-	MaxCalls              int
-	MaxRequest, MaxResult int64
-	// Results is shared among credentials, and Manifests among nodes.
-	Results, Manifests *memory.Pool
-	Log                zerolog.Logger
-}
-
-// Hub owns the links of one broker process.
+// Hub has the state that the links of one broker process share.
 type Hub struct {
-	opts  Options
+	*link.Host
 	epoch string
-	ctx   context.Context
-	stop  context.CancelCauseFunc
 	// nodes counts those that were paired at the start or since.
 	nodes, quicLinks atomic.Int64
 	draining         atomic.Bool
 	linkedQUIC       sync.Map // has each *quic.Conn that is a node's link
-
-	notices noticeBudget
-	workers group.Group
+	notices          noticeBudget
 }
 
 // NewHub starts a new epoch.
-func NewHub(opts Options) *Hub {
-	h := &Hub{opts: opts, epoch: rand.Text()}
-	h.ctx, h.stop = context.WithCancelCause(opts.Log.WithContext(context.Background()))
-	return h
-}
+func NewHub(host *link.Host) *Hub { return &Hub{Host: host, epoch: rand.Text()} }
 
 // NewLink returns the link to a node that has not connected yet.
 func (h *Hub) NewLink(node *fleet.Node) fleet.Link {
 	h.nodes.Add(1)
 	p := &peer{hub: h, node: node}
 	if node.Expected() {
-		p.reconnectBy = time.Now().Add(h.opts.Timing.Grace)
+		p.reconnectBy = time.Now().Add(h.Timing.Grace)
 	}
 	return p
 }
 
-// advice has the fleet return at about 500 nodes a second, and probe UDP a
+// hints has the fleet return at about 500 nodes a second, and probe UDP a
 // thousand times a second at most.
 func (h *Hub) hints() wire.FleetHints {
 	const step = 100 * time.Millisecond // so that it seldom changes
@@ -82,12 +63,81 @@ func (h *Hub) Drain(nodes []*fleet.Node) {
 	}
 }
 
-// Close says goodbye to the nodes, fails their calls and waits for every link.
-func (h *Hub) Close(nodes []*fleet.Node) {
-	h.workers.Close()
-	h.stop(fleet.ErrStopping)
-	for _, node := range nodes {
-		node.Link.Drop(fleet.ErrStopping)
+// streamTimeout is how long a new session has to open its stream and authenticate.
+const streamTimeout = 10 * time.Second
+
+// Handler accepts the connections of nodes.
+type Handler struct {
+	Hub   *Hub
+	Fleet *fleet.Fleet
+	// QUIC is whether the broker has its UDP port.
+	QUIC bool
+}
+
+// admit authenticates a node. The caller must release the peer afterwards.
+func (h Handler) admit(token string) (*connection, error) {
+	p, err := link.Authenticate[*peer](h.Fleet, token, "agentlink")
+	if err != nil {
+		return nil, err
 	}
-	h.workers.Wait()
+	return p.admit()
+}
+
+// ServeLink turns a request with a device token into that node's link.
+func (h Handler) ServeLink(w http.ResponseWriter, r *http.Request) {
+	c, err := h.admit(web.Bearer(r))
+	if err != nil {
+		web.Error(w, r, err)
+		return
+	}
+	if !strings.EqualFold(r.Header.Get("Upgrade"), "websocket") {
+		c.peer.release()
+		web.Error(w, r, fault.New(fault.InvalidArgument,
+			"The link is a WebSocket, but no Upgrade header reached the broker. "+
+				"Let the proxy in front of it pass WebSockets."))
+		return
+	}
+	session, err := wire.AcceptWebSocket(w, r)
+	if err != nil {
+		c.peer.release()
+		return
+	}
+	// Returning frees the request and its stack, which matters with thousands of nodes.
+	if !h.Hub.Workers.Go(func() { h.serveSession(c, session) }) {
+		c.peer.release()
+		_ = session.Close() // the broker is stopping
+	}
+}
+
+func (h Handler) serveSession(c *connection, session wire.Session) {
+	defer c.peer.release()
+	c.Conn = h.firstStream(c.authCtx, session)
+	if c.Conn != nil {
+		c.serve(func() {})
+	}
+}
+
+// firstStream waits for the calls stream. If none comes it closes the session.
+func (h Handler) firstStream(ctx context.Context, session wire.Session) *wire.Conn {
+	ctx, cancel := context.WithTimeout(ctx, streamTimeout)
+	defer cancel()
+	stream, err := session.Accept(ctx)
+	if err != nil {
+		_ = session.Close() // never used
+		return nil
+	}
+	const maxAuth = 1 << 10
+	return wire.NewConn(session, stream, h.Hub.Timing, maxAuth)
+}
+
+// ServeStatus tells a node what the broker knows of it.
+func (h Handler) ServeStatus(w http.ResponseWriter, r *http.Request) {
+	node, err := h.Fleet.Authenticate(web.Bearer(r))
+	if err != nil {
+		web.Error(w, r, err)
+		return
+	}
+	status := node.Summary()
+	status.Time, status.QUIC = time.Now().UTC(), h.QUIC
+	web.JSON(w, http.StatusOK, status)
 }

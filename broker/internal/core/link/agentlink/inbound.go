@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/internal/fault"
@@ -12,7 +11,7 @@ import (
 )
 
 const (
-	// A node that has been given room must send minProgress in each stallSilences times Timing.Silence.
+	// A node that has a reservation must send minProgress in each stallSilences times Timing.Silence.
 	minProgress   = 32 << 10
 	stallSilences = 3
 	// manifestID is the frame id of a Hello and of a Manifest.
@@ -25,19 +24,19 @@ var (
 	errManifestMemory = fault.New(fault.RateLimited, "The broker is reading as many tool lists as its memory allows.")
 )
 
-// arrival is the memory that is reserved for a frame that comes in pieces.
+// inboundFrame is the memory that is reserved for a frame that comes in pieces.
 // It belongs to the connection, because a frame may outlast its call.
 type inboundFrame struct {
 	size int64
-	// room passes to the caller with an outcome. nodeShare is its part of peer.arriving.
+	// reservation passes to the caller with an outcome. nodeShare is its part of peer.inboundPool.
 	reservation, nodeShare memory.Reservation
 	// open is set while the connection has a buffer for the frame.
 	open bool
 }
 
-func (a *inboundFrame) release() {
-	a.reservation.Release()
-	a.nodeShare.Release()
+func (frame *inboundFrame) release() {
+	frame.reservation.Release()
+	frame.nodeShare.Release()
 }
 
 // Admit implements wire.Admitter. The reader never waits for memory: an outcome stays on its
@@ -60,7 +59,7 @@ func (c *connection) admitManifest(id uint64, size int64) bool {
 		return false
 	}
 	c.dropInbound(id) // one that the node withdrew
-	reservation, free := c.peer.hub.opts.Manifests.Try(c.peer.node.ID, size)
+	reservation, free := c.peer.hub.Manifests.Try(c.peer.node.ID, size)
 	if !free {
 		c.Goodbye(errManifestMemory)
 		return false
@@ -79,31 +78,31 @@ func (c *connection) admitOutcome(id uint64, size int64) bool {
 		c.Offer(wire.Frame{Kind: wire.KindAck, ID: id})
 		return false
 	}
-	if a := c.inbound[id]; a != nil && a.size == size {
-		a.open = true
+	if frame := c.inbound[id]; frame != nil && frame.size == size {
+		frame.open = true
 		return true
 	}
 	c.dropInbound(id)
-	a := &inboundFrame{size: size, open: true}
-	results := p.hub.opts.Results
-	if p.inboundPool().TryGrow(&a.nodeShare, call.credential, size) && results.TryGrow(&a.reservation, call.credential, size) {
+	frame := &inboundFrame{size: size, open: true}
+	if p.inboundPool().TryGrow(&frame.nodeShare, call.credential, size) &&
+		p.hub.Results.TryGrow(&frame.reservation, call.credential, size) {
 		call.heldSize = 0
-		c.addInbound(id, a)
+		c.addInbound(id, frame)
 		return true
 	}
-	a.release()
+	frame.release()
 	call.heldSize = size
 	c.Offer(wire.Frame{Kind: wire.KindHold, ID: id})
 	call.signal()
 	return false
 }
 
-// arriving limits the outcomes that are on their way from this node, so that a slow
+// inboundPool limits the outcomes that are on their way from this node, so that a slow
 // node holds at most half of what a credential may have, and half of the whole pool.
 // The caller holds p.mu.
 func (p *peer) inboundPool() *memory.Pool {
 	if p.inbound == nil {
-		p.inbound = memory.NewPool(p.hub.opts.Results.Limit() / 2)
+		p.inbound = memory.NewPool(p.hub.Results.Limit() / 2)
 	}
 	return p.inbound
 }
@@ -112,68 +111,62 @@ func (p *peer) inboundPool() *memory.Pool {
 func (c *connection) Ended(id uint64) {
 	c.peer.mu.Lock()
 	defer c.peer.mu.Unlock()
-	if a := c.inbound[id]; a != nil {
-		a.open = false
+	if frame := c.inbound[id]; frame != nil {
+		frame.open = false
 	}
 	if id != manifestID && c.peer.calls[id] == nil {
 		c.dropInbound(id)
 	}
 }
 
-// expect needs peer.mu, as do the next three methods.
-func (c *connection) addInbound(id uint64, a *inboundFrame) {
+// addInbound needs peer.mu, as do the next three methods.
+func (c *connection) addInbound(id uint64, frame *inboundFrame) {
 	if c.inbound == nil {
 		c.inbound = map[uint64]*inboundFrame{}
 		c.watchInbound()
 	}
-	c.inbound[id] = a
+	c.inbound[id] = frame
 }
 
-// transferReservation gives a call that ends the room of its outcome, unless the connection still uses that.
+// transferReservation gives a call that ends the memory of its outcome, unless the connection still uses that.
 func (c *connection) transferReservation(id uint64, to *memory.Reservation) {
-	if a := c.inbound[id]; a != nil && !a.open {
-		to.Merge(&a.reservation)
+	if frame := c.inbound[id]; frame != nil && !frame.open {
+		to.Merge(&frame.reservation)
 		c.dropInbound(id)
 	}
 }
 
 func (c *connection) dropInbound(id uint64) {
-	a := c.inbound[id]
-	if a == nil {
+	frame := c.inbound[id]
+	if frame == nil {
 		return
 	}
-	a.release()
+	frame.release()
 	delete(c.inbound, id)
 	if len(c.inbound) == 0 {
 		c.stallTimer.Stop()
-		c.inbound, c.stallTimer = nil, nil
+		c.inbound = nil
 	}
 }
 
-// watchInbound ends a link that lives on while the frames that have room do not come. Its calls survive.
+// watchInbound ends a link that stays up while the frames that have reservations do not come. Its calls survive.
 // All of the link's pieces count as progress, because a node sends only a few frames at a time.
 func (c *connection) watchInbound() {
-	p, before := c.peer, c.PieceBytes()
-	var timer *time.Timer
-	timer = time.AfterFunc(stallSilences*p.hub.opts.Timing.Silence, func() {
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		switch {
-		case c.stallTimer != timer:
-		case c.PieceBytes()-before < minProgress:
+	before := c.PieceBytes()
+	c.stallTimer.Start(stallSilences*c.peer.hub.Timing.Silence, &c.peer.mu, func() {
+		if c.PieceBytes()-before < minProgress {
 			c.Close(errStalled)
-		default:
+		} else {
 			c.watchInbound()
 		}
 	})
-	c.stallTimer = timer
 }
 
-// releaseManifest is for when a hello or a manifest has been taken in.
+// releaseManifest is for when a hello or a manifest has been applied.
 func (c *connection) releaseManifest() {
 	c.peer.mu.Lock()
 	defer c.peer.mu.Unlock()
-	if a := c.inbound[manifestID]; a != nil && !a.open {
+	if frame := c.inbound[manifestID]; frame != nil && !frame.open {
 		c.dropInbound(manifestID)
 	}
 }
@@ -187,7 +180,7 @@ func (c *connection) releaseInbound() {
 	}
 }
 
-// requestHeldOutcome waits for room for a call's outcome, if Admit found none, and asks for it again.
+// requestHeldOutcome waits for memory for a call's outcome, if Admit found none, and asks for it again.
 func (p *peer) requestHeldOutcome(ctx context.Context, c *call) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -196,19 +189,20 @@ func (p *peer) requestHeldOutcome(ctx context.Context, c *call) {
 	}
 	ctx, c.cancelWait = context.WithCancel(ctx)
 	defer c.cancelWait()
-	a, nodeShare := &inboundFrame{size: c.heldSize}, p.inboundPool()
+	frame := &inboundFrame{size: c.heldSize}
+	pool := p.inboundPool()
 	p.mu.Unlock()
-	err := nodeShare.Grow(ctx, &a.nodeShare, c.credential, a.size)
+	err := pool.Grow(ctx, &frame.nodeShare, c.credential, frame.size)
 	if err == nil {
-		err = p.hub.opts.Results.Grow(ctx, &a.reservation, c.credential, a.size)
+		err = p.hub.Results.Grow(ctx, &frame.reservation, c.credential, frame.size)
 	}
 	p.mu.Lock()
-	// Without a link the room is of no use, and the next link offers the outcome anew.
-	if err != nil || c.heldSize != a.size || c.done || p.current == nil || p.current.Context().Err() != nil {
-		a.release()
+	// Without a link the reservation is of no use, and the next link offers the outcome anew.
+	if err != nil || c.heldSize != frame.size || c.done || p.current == nil || p.current.Context().Err() != nil {
+		frame.release()
 		return
 	}
 	c.heldSize = 0
-	p.current.addInbound(c.frame.ID, a)
+	p.current.addInbound(c.frame.ID, frame)
 	p.current.Send(wire.Frame{Kind: wire.KindResend, ID: c.frame.ID})
 }

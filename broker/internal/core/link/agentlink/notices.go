@@ -9,8 +9,8 @@ import (
 )
 
 const (
-	// maxNotices bounds those that wait for one slow caller, and maxNoticeBytes those of one credential.
-	maxNotices, maxNoticeBytes = 256, 8 << 20
+	maxNotices     = 256     // that wait for one slow caller
+	maxNoticeBytes = 8 << 20 // that wait for one credential
 	// freeNotices of a call are not counted, so that one slow client silences no other of its credential.
 	freeNotices = 2
 )
@@ -42,7 +42,7 @@ func (b *noticeBudget) release(credential string, n notice) {
 	b.usage.Release(credential, int64(len(n.payload)))
 }
 
-// report queues a notice for its caller, and drops older ones to make room.
+// queueNotice queues a notice for its caller, and drops older ones if there are too many.
 // The first always stays, since it may be a stream's acknowledgement.
 func (p *peer) queueNotice(frame wire.Frame) {
 	p.mu.Lock()

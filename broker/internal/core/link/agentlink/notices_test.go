@@ -19,7 +19,8 @@ func TestUnreadNoticesAreBoundedForEachCredential(t *testing.T) {
 		for i := range count {
 			p.queueNotice(wire.Frame{ID: id, Payload: append(make([]byte, 0, size), byte(i))[:size]})
 		}
-		if first, last := c.notices[0].payload[0], c.notices[len(c.notices)-1].payload[0]; first != 0 || last != byte(count-1) {
+		first, last := c.notices[0].payload[0], c.notices[len(c.notices)-1].payload[0]
+		if first != 0 || last != byte(count-1) {
 			t.Fatalf("call %d keeps the notices %d to %d", id, first, last)
 		}
 		return c

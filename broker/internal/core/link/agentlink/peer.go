@@ -11,7 +11,10 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/core/link"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
+	"github.com/nexusd/nexusd/broker/internal/platform/signal"
+	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/fair"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
@@ -36,7 +39,7 @@ type peer struct {
 	node *fleet.Node
 
 	helloMu sync.Mutex // one hello or goodbye at a time; held across I/O
-	// mismatch is why its last hello was refused, until one is taken.
+	// mismatch is why its last hello was refused, until one is accepted.
 	mismatch atomic.Pointer[fault.Error]
 
 	mu          sync.Mutex      // never held across I/O
@@ -48,34 +51,30 @@ type peer struct {
 	generation  uint64
 	lastID      uint64
 	calls       map[uint64]*call
-	// running and listeners count the calls, and the endless ones, by credential.
+	// running and listeners count the calls, and the mcp.Listen calls, by credential.
 	running, listeners fair.Usage
-	inbound            *memory.Pool // see arriving
+	inbound            *memory.Pool // see inboundPool
 	// Without a link, the node counts as reconnecting until reconnectBy.
 	reconnectBy time.Time
-	grace       *time.Timer
-	changed     chan struct{} // closed when a link comes or hope ends; nil if nobody waits
+	grace       clock.Timer
+	changed     signal.Signal // a link has come, or none is expected any more
 	lastSeen    time.Time
 	transport   string
 	duplicateAt time.Time
 }
 
-// admit counts a new connection, and returns the context that Drop will end.
-// Checking under the lock leaves no moment in which a disabled node slips in.
-func (p *peer) admit() (context.Context, *fault.Error) {
+// admit counts a new connection, whose context Drop will end.
+func (p *peer) admit() (*connection, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if refusal := p.node.Refusal(); refusal != nil {
-		return nil, refusal
-	}
-	if p.connections == maxConnections {
-		return nil, fault.New(fault.RateLimited, "This node has too many connections open.")
+	if err := link.Admit(p.node, p.connections, maxConnections); err != nil {
+		return nil, err
 	}
 	if p.authCtx == nil {
-		p.authCtx, p.cancelAuth = context.WithCancelCause(p.hub.ctx)
+		p.authCtx, p.cancelAuth = context.WithCancelCause(p.hub.Context)
 	}
 	p.connections++
-	return p.authCtx, nil
+	return &connection{peer: p, authCtx: p.authCtx}, nil
 }
 
 func (p *peer) release() {
@@ -100,7 +99,7 @@ func (p *peer) Drop(reason *fault.Error) {
 	}
 }
 
-// judge refuses a hello that a later one of its process has overtaken. For a
+// checkHello refuses a hello that a later one of its process has overtaken. For a
 // hello from another process, it returns the link that the first may still hold.
 func (p *peer) checkHello(hello wire.Hello) (existing *connection, err error) {
 	p.mu.Lock()
@@ -124,7 +123,7 @@ func (p *peer) linkOf(boot string, generation uint64) *connection {
 	return p.current
 }
 
-// recordDuplicate reports whether this is news.
+// recordDuplicate reports whether the problem is new.
 func (p *peer) recordDuplicate() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -133,7 +132,7 @@ func (p *peer) recordDuplicate() bool {
 	return isNew
 }
 
-// recordMismatch reports whether this is news. No call should wait for a node that cannot link.
+// recordMismatch reports whether the problem is new. No call should wait for a node that cannot link.
 func (p *peer) recordMismatch(mismatch *fault.Error) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -166,20 +165,22 @@ func (p *peer) attach(c *connection, hello wire.Hello, welcome wire.Welcome) err
 		_, held := slices.BinarySearch(hello.Held, id)
 		switch {
 		case call.sent && hello.Boot != p.boot:
-			p.settle(id, nil, p.node.OutcomeUnknown("its agentlink restarted"))
+			p.settle(id, nil, link.OutcomeUnknown(p.node, "its agentlink restarted"))
 		case call.sent && held:
 			welcome.Wanted = append(welcome.Wanted, id)
 		default:
 			unsent = append(unsent, call)
 		}
 	}
-	p.current, p.boot, p.generation, p.transport = c, hello.Boot, hello.Generation, c.Session.Transport()
+	p.current = c
+	p.boot, p.generation = hello.Boot, hello.Generation
+	p.transport = c.Session.Transport()
 	c.Send(wire.Frame{Kind: wire.KindWelcome, Payload: mcp.Encode(welcome)})
 	for _, call := range unsent {
 		call.sendOn(c)
 	}
 	c.Ping()
-	p.wakeWaiters()
+	p.changed.Broadcast()
 	return nil
 }
 
@@ -195,16 +196,8 @@ func (p *peer) detach(c *connection, goodbye bool) bool {
 		p.failCalls("its agentlink was stopped")
 		return true
 	}
-	p.reconnectBy = time.Now().Add(p.hub.opts.Timing.Grace)
-	var timer *time.Timer
-	timer = time.AfterFunc(p.hub.opts.Timing.Grace, func() {
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		if p.grace == timer {
-			p.failCalls("its link was lost and did not return in time")
-		}
-	})
-	p.grace = timer
+	p.reconnectBy = time.Now().Add(p.hub.Timing.Grace)
+	p.grace.Start(p.hub.Timing.Grace, &p.mu, func() { p.failCalls("its link was lost and did not return in time") })
 	p.failCallsIfDraining()
 	return true
 }
@@ -225,10 +218,7 @@ func (p *peer) unlink() {
 			p.settle(id, nil, p.offline())
 		}
 	}
-	if p.grace != nil {
-		p.grace.Stop()
-		p.grace = nil
-	}
+	p.grace.Stop()
 }
 
 // failCalls fails every call, and makes new ones fail at once.
@@ -236,19 +226,12 @@ func (p *peer) failCalls(why string) {
 	p.reconnectBy = time.Time{}
 	for id, call := range p.calls {
 		if call.sent {
-			p.settle(id, nil, p.node.OutcomeUnknown(why))
+			p.settle(id, nil, link.OutcomeUnknown(p.node, why))
 		} else {
 			p.settle(id, nil, p.offline())
 		}
 	}
-	p.wakeWaiters()
-}
-
-func (p *peer) wakeWaiters() {
-	if p.changed != nil {
-		close(p.changed)
-		p.changed = nil
-	}
+	p.changed.Broadcast()
 }
 
 func (p *peer) reconnecting() bool { return time.Now().Before(p.reconnectBy) }
@@ -258,21 +241,20 @@ func (p *peer) offline() error {
 		return fault.New(fault.NodeOffline,
 			"The node %q cannot link, so the request did not reach it. %s", p.node.Record().Name, mismatch.Message)
 	}
-	return p.node.Offline("agentlink")
+	return link.Offline(p.node, "agentlink")
 }
 
 // Status implements fleet.Link.
 func (p *peer) Status() fleet.Status {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	status := fleet.Status{Transport: cmp.Or(p.transport, wire.TransportTCP), LastSeen: p.lastSeen}
+	status := link.NewStatus(cmp.Or(p.transport, wire.TransportTCP), p.lastSeen, 0)
 	if c := p.current; c != nil {
-		// A link that has missed a heartbeat is kept, but no longer vouched for.
+		// A link that has missed a heartbeat is kept, but not shown as online.
 		silence := c.Session.Silence()
-		status.Online = silence < p.hub.opts.Timing.Heartbeat*5/4 && c.Context().Err() == nil
-		status.LastSeen, status.RoundTripMS = time.Now().Add(-silence), float64(c.RoundTrip().Microseconds())/1000
+		status = link.NewStatus(p.transport, time.Now().Add(-silence), c.RoundTrip())
+		status.Online = silence < p.hub.Timing.Heartbeat*5/4 && c.Context().Err() == nil
 	}
-	status.LastSeen = status.LastSeen.UTC().Truncate(time.Second)
 	if time.Since(p.duplicateAt) < duplicateWarningTTL {
 		status.Warning = errDuplicate.Error()
 	} else if mismatch := p.mismatch.Load(); mismatch != nil && p.current == nil {

@@ -21,13 +21,13 @@ const (
 	unvalidatedRate = 100
 )
 
-// ListenQUIC serves links on socket. Close the result after the Hub.
+// ListenQUIC serves links on socket. Close the result after the Host.
 func (h Handler) ListenQUIC(socket net.PacketConn, tlsConfig *tls.Config) (io.Closer, error) {
 	tlsConfig = tlsConfig.Clone()
 	tlsConfig.NextProtos = []string{wire.ALPN}
 	unvalidated := rate.NewLimiter(unvalidatedRate, unvalidatedRate)
 	transport := &quic.Transport{Conn: socket, VerifySourceAddress: func(net.Addr) bool { return !unvalidated.Allow() }}
-	config := wire.QUICConfig(h.Hub.opts.Timing)
+	config := wire.QUICConfig(h.Hub.Timing)
 	// A node may have many connections, but only its link can make the broker buffer much.
 	config.AllowConnectionWindowIncrease = func(conn *quic.Conn, _ uint64) bool {
 		_, linked := h.Hub.linkedQUIC.Load(conn)
@@ -38,7 +38,7 @@ func (h Handler) ListenQUIC(socket net.PacketConn, tlsConfig *tls.Config) (io.Cl
 	if err != nil {
 		return nil, err
 	}
-	h.Hub.workers.Go(func() { h.acceptQUIC(listener) })
+	h.Hub.Workers.Go(func() { h.acceptQUIC(listener) })
 	return transport, nil
 }
 
@@ -46,13 +46,13 @@ func (h Handler) acceptQUIC(listener *quic.Listener) {
 	defer listener.Close()
 	unauthenticated := make(chan struct{}, maxUnauthenticated)
 	for {
-		conn, err := listener.Accept(h.Hub.ctx)
+		conn, err := listener.Accept(h.Hub.Context)
 		if err != nil {
 			return
 		}
 		select {
 		case unauthenticated <- struct{}{}:
-			if h.Hub.workers.Go(func() { h.serveQUIC(conn, unauthenticated) }) {
+			if h.Hub.Workers.Go(func() { h.serveQUIC(conn, unauthenticated) }) {
 				continue
 			}
 		default:
@@ -73,9 +73,9 @@ func (h Handler) serveQUIC(conn *quic.Conn, unauthenticated <-chan struct{}) {
 	}
 }
 
-// authenticate reads one small frame from a stranger, and nothing else.
+// authenticate reads one small frame from an unknown client, and nothing else.
 func (h Handler) authenticate(session wire.Session) *connection {
-	ctx, cancel := context.WithTimeout(h.Hub.ctx, streamTimeout)
+	ctx, cancel := context.WithTimeout(h.Hub.Context, streamTimeout)
 	defer cancel()
 	conn := h.firstStream(ctx, session)
 	if conn == nil {
