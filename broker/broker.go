@@ -26,6 +26,8 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/routing/job"
 	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/broker/internal/routing/transfer"
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
+	"github.com/nexusd/nexusd/broker/internal/service/doctor"
 	"github.com/nexusd/nexusd/broker/internal/service/fleettools"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/broker/internal/service/trend"
@@ -65,6 +67,7 @@ type Broker struct {
 	approvals *approval.Queue
 	oauth     *oauth.Server
 	console   *console.Console
+	doctor    *doctor.Doctor
 	metrics   http.Handler
 }
 
@@ -120,7 +123,7 @@ func (b *Broker) open() (err error) {
 	if err != nil {
 		return err
 	}
-	for _, step := range []func() error{b.wireCalls, b.wireOwner, b.wireOperations} {
+	for _, step := range []func() error{b.wireCalls, b.wireOperations, b.wireOwner} {
 		if err := step(); err != nil {
 			return err
 		}
@@ -194,14 +197,20 @@ func (b *Broker) wireOwner() (err error) {
 		Documents: c.ClientDocuments,
 		Lives:     authn.Lives{Access: c.Timing.AccessTokenTTL, Grace: c.Timing.RefreshGrace},
 	})
+	management := admin.New(admin.Options{
+		Fleet: nodes, Credentials: b.access, Owner: b.owner, Calls: b.calls, Approvals: b.approvals, Plugins: b.plugins,
+		Audit: b.audit, Doctor: b.doctor.Run, PublicURL: b.URL(), CAPin: b.edge.CAPin,
+	})
 	b.api = &api.API{
-		Plugins: b.plugins, Fleet: nodes, Access: b.access, Calls: b.calls, Owner: b.owner, Approvals: b.approvals,
-		Audit: b.audit, Log: c.Log, Limits: b.requests, PublicURL: b.URL(), CAPin: b.edge.CAPin, BrokerID: b.id(),
+		Admin: management, Calls: b.calls, Fleet: nodes, BrokerID: b.id(), Log: c.Log, Limits: b.requests,
+		OpenAPI: func() []byte { return OpenAPI(c.BundledOperations) },
 	}
 	calls := trend.New()
 	b.audit.Observe(calls.Count)
 	b.console = console.New(console.Options{
-		API: b.api, OAuth: b.oauth, Edge: b.edge, Trend: calls, Version: c.Version, Timeout: c.Timing.PageTimeout,
+		Access: b.access, Plugins: b.plugins, Owner: b.owner, Approvals: b.approvals, Audit: b.audit,
+		PublicURL: b.URL(),
+		API:       b.api, OAuth: b.oauth, Edge: b.edge, Trend: calls, Version: c.Version, Timeout: c.Timing.PageTimeout,
 	})
 	return err
 }

@@ -5,20 +5,18 @@ import (
 	"net/http"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
-	"github.com/nexusd/nexusd/broker/internal/core/link/agentdock"
 	"github.com/nexusd/nexusd/broker/internal/core/owner"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/broker/internal/routing/transfer"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/broker/internal/transport/oauth"
 	"github.com/nexusd/nexusd/internal/fault"
-	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // reservedPaths are where the broker has routes, or keeps room for them.
 func reservedPaths() []string {
 	return append(api.Paths(), BackupPath, "/mcp", "/artifacts", "/health", "/healthz", "/readyz", "/nodes", "/metrics",
-		"/v1/doctor", "/v1/openapi.json", "/console", "/oauth", "/.well-known")
+		"/console", "/oauth", "/.well-known")
 }
 
 // Routes returns the patterns of the broker's own public routes.
@@ -42,25 +40,25 @@ func (b *Broker) ownRoutes() *web.Mux {
 	b.console.Register(mux)
 
 	// A pairing code.
-	mux.Handle("POST "+wire.PairPath, b.api.Pair())
+	mux.Handle(api.PairNode.Pattern, b.api.Pair())
 
 	// A device token.
-	mux.Handle("GET "+wire.LinkPath, b.nodes.ServeLink)
-	mux.Handle("GET "+wire.StatusPath, b.nodes.ServeStatus)
-	mux.Handle("GET "+agentdock.ConnectPath, b.docks.Handler(b.nodes.Fleet))
+	mux.Handle(api.LinkAgentlink.Pattern, b.nodes.ServeLink)
+	mux.Handle(api.GetLinkStatus.Pattern, b.nodes.ServeStatus)
+	mux.Handle(api.LinkAgentDock.Pattern, b.docks.Handler(b.nodes.Fleet))
 
 	// The link's signature.
 	mux.Handle(transfer.Pattern, b.downloads.ServeHTTP)
 
 	// The secret of a doctor that is at work.
-	b.api.Doctor.Register(mux)
+	b.doctor.Register(mux)
 
 	// None.
 	b.oauth.Register(mux)
 	mux.Handle(oauth.NodeCallbackPattern, oauth.NodeCallback(b.nodes.Fleet, b.calls))
 	mux.Handle("GET /health", serveHealth)
 	mux.Handle("GET /healthz", serveHealth)
-	mux.Handle("GET /readyz", b.serveReadiness)
+	mux.Handle(api.Readiness.Pattern, b.serveReadiness)
 	mux.Handle("/", func(w http.ResponseWriter, r *http.Request) {
 		web.Error(w, r, fault.New(fault.NotFound, "There is nothing here. The MCP endpoint is %s/mcp.", b.URL()))
 	})
@@ -78,7 +76,7 @@ func (b *Broker) localRoutes() http.Handler {
 	mux, local := &web.Mux{}, func(*http.Request) (*authn.Principal, error) { return b.access.Local(), nil }
 	b.api.Register(mux, local)
 	b.registerMetrics(mux, local)
-	mux.Handle("GET /readyz", b.serveReadiness)
+	mux.Handle(api.Readiness.Pattern, b.serveReadiness)
 	mux.Handle("POST "+BackupPath, b.serveBackup)
 	return b.plugins.Routes(local, nil, mux)
 }

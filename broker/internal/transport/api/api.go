@@ -1,57 +1,152 @@
-// Package api serves /v1: management for the owner, and pairing for nodes. It
-// also has the client that the nexusd commands use.
+// Package api serves /v1. It translates requests into operations of package admin, and holds no rules.
+//
+// Each route is declared once, as a Route. The mux, the OpenAPI description and the commands' calls all come from that
+// declaration.
 package api
 
 import (
 	"bytes"
 	"encoding/json"
 	"net/http"
+	"slices"
 	"strings"
 
 	"github.com/rs/zerolog"
 
-	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
-	"github.com/nexusd/nexusd/broker/internal/core/owner"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
-	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/routing/call"
-	"github.com/nexusd/nexusd/broker/internal/service/doctor"
-	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
+	"github.com/nexusd/nexusd/broker/internal/transport/openapi"
 	"github.com/nexusd/nexusd/internal/fault"
 )
 
-// API holds the parts that the routes reach.
+// API holds what the routes reach.
 type API struct {
-	Fleet     *fleet.Fleet
-	Access    *authn.Registry
-	Calls     *call.Pipeline
-	Plugins   *pluginhost.Host
-	Owner     *owner.Account
-	Approvals *approval.Queue
-	Doctor    *doctor.Doctor
-	Audit     *audit.Log
-	Log       zerolog.Logger
-	Limits    web.BodyLimits
-	PublicURL string
-	CAPin     string
-	BrokerID  string
-	OpenAPI   func() []byte
+	Admin *admin.Service
+	Calls *call.Pipeline
+	// Fleet and BrokerID are for pairing, which has no principal yet.
+	Fleet    *fleet.Fleet
+	BrokerID string
+	Log      zerolog.Logger
+	Limits   web.BodyLimits
+	OpenAPI  func() []byte
 }
 
-// request is a management request of the owner.
+// ownRoutes lists the broker's own routes under /v1.
+var ownRoutes = Routes{
+	"nodes": {CreatePairingCode, ListNodes, GetNode, ChangeNode, RemoveNode},
+	"runtime": {
+		ListTasks, GetTask, DeleteTask, ListSkills, GetSkill, ListSkillFiles, GetSkillFile,
+		ListServers, AddServer, GetServer, RemoveServer, EnableServer, DisableServer, RefreshServer, AuthorizeServer,
+		ListVariables, SetVariable, UnsetVariable,
+	},
+	"access": {
+		ListTokens, CreateToken, EditToken, RevokeToken, ListGrants, EditGrant, RevokeGrant,
+		ListApprovals, AllowCall, DenyCall, GetOwner, ResetOwner, EndSignIn,
+	},
+	"tools":   {ListTools, CallTool},
+	"plugins": {ListPlugins, InstallPlugin, GetPlugin, RemovePlugin, ControlPlugin, GetSettings, ChangeSettings},
+	"broker":  {ListAudit, RunDoctor, GetOpenAPI},
+	"link":    {PairNode, GetLinkStatus, LinkAgentlink, LinkAgentDock, ProbeLink},
+}
+
+// Describe returns the OpenAPI description of the broker's own routes and those of plugins.
+func Describe(plugins Routes) []byte {
+	var operations []openapi.Operation
+	for _, groups := range []Routes{ownRoutes, plugins} {
+		for tag, routes := range groups {
+			for _, route := range routes {
+				operations = append(operations, route.operation(tag))
+			}
+		}
+	}
+	return openapi.Document(operations)
+}
+
+// Paths returns the paths directly below /v1 at which Register adds routes. No plugin may have them.
+func Paths() (paths []string) {
+	for _, routes := range ownRoutes {
+		for _, route := range routes {
+			if pattern, serve := route.handler(); serve != nil {
+				paths = append(paths, "/v1/"+strings.Split(pattern, "/")[2])
+			}
+		}
+	}
+	slices.Sort(paths)
+	return slices.Compact(paths)
+}
+
+// Register adds the management routes. authenticate guards every one of them.
+func (a *API) Register(mux *web.Mux, authenticate func(*http.Request) (*authn.Principal, error)) {
+	handle := func(pattern string, serve handler) {
+		mux.Handle(pattern, func(w http.ResponseWriter, r *http.Request) {
+			req := &request{Request: r, api: a, w: w}
+			defer req.answerMemory.Release()
+			status, answer, err := req.run(authenticate, serve)
+			if err != nil {
+				web.Error(w, r, err)
+				return
+			}
+			web.LongJSON(w, r, status, answer)
+		})
+	}
+	for _, routes := range ownRoutes {
+		for _, route := range routes {
+			if pattern, serve := route.handler(); serve != nil {
+				handle(pattern, serve)
+			}
+		}
+	}
+	handle("/v1/", func(r *request) (int, any, error) {
+		if err := r.readBody(); err != nil {
+			return 0, nil, err
+		}
+		return 0, nil, fault.New(fault.NotFound, "The management API has no route %s %.200s.", r.Method, r.URL.Path)
+	})
+}
+
+// handler answers an authenticated request.
+type handler func(*request) (status int, answer any, err error)
+
+// request is one management request.
 type request struct {
 	*http.Request
-	owner *authn.Principal
+	api   *API
+	w     http.ResponseWriter
+	actor *authn.Principal
+	admin *admin.Session
 	body  []byte
-	// room is for a large answer.
-	room *memory.Reservation
+
+	bodyMemory, answerMemory memory.Reservation
+}
+
+// run frees the body before the answer is written, since a client may be slow to read that.
+func (r *request) run(
+	authenticate func(*http.Request) (*authn.Principal, error), serve handler,
+) (status int, answer any, err error) {
+	defer func() {
+		r.body = nil
+		r.bodyMemory.Release()
+	}()
+	if r.actor, err = authenticate(r.Request); err != nil {
+		return 0, nil, err
+	}
+	if r.admin, err = r.api.Admin.As(r.actor); err != nil {
+		return 0, nil, err
+	}
+	return serve(r)
+}
+
+func (r *request) readBody() (err error) {
+	r.body, err = r.api.Limits.Read(r.w, r.Request, r.actor.ID, &r.bodyMemory)
+	return err
 }
 
 // decode refuses unknown fields: a misspelt scope must not yield a token for everything.
-func (r request) decode(into any) error {
+func (r *request) decode(into any) error {
 	if len(bytes.TrimSpace(r.body)) == 0 {
 		return nil
 	}
@@ -67,90 +162,6 @@ func (r request) decode(into any) error {
 	return nil
 }
 
-// Paths are where the routes of Register lie. No plugin may have them.
-func Paths() []string {
-	return []string{
-		"/v1/pairing-codes", "/v1/nodes", "/v1/tokens", "/v1/tools", "/v1/audit", "/v1/plugins", "/v1/owner",
-		"/v1/grants", "/v1/approvals",
-	}
-}
+func (r *request) query(name string) string { return r.URL.Query().Get(name) }
 
-// Register adds the owner's routes. authenticate guards every one of them.
-func (a *API) Register(mux *web.Mux, authenticate func(*http.Request) (*authn.Principal, error)) {
-	route := func(pattern string, status int, serve func(request) (any, error)) {
-		mux.Handle(pattern, func(w http.ResponseWriter, r *http.Request) {
-			var bodyRoom memory.Reservation
-			req := request{Request: r, room: new(memory.Reservation)}
-			defer bodyRoom.Release()
-			defer req.room.Release()
-			var answer any
-			var err error
-			if req.owner, err = authenticate(r); err == nil && pattern != installPattern {
-				req.body, err = a.Limits.Read(w, r, req.owner.ID, &bodyRoom)
-			}
-			if err == nil {
-				answer, err = serve(req)
-			}
-			req.body = nil
-			bodyRoom.Release()
-			if err != nil {
-				web.Error(w, r, err)
-				return
-			}
-			web.LongJSON(w, r, status, answer)
-		})
-	}
-	route("POST /v1/pairing-codes", http.StatusCreated, a.createPairingCode)
-	route("GET /v1/nodes", http.StatusOK, a.listNodes)
-	route("GET /v1/nodes/{node}", http.StatusOK, a.showNode)
-	route("PATCH /v1/nodes/{node}", http.StatusOK, a.changeNode)
-	route("DELETE /v1/nodes/{node}", http.StatusOK, a.removeNode)
-	route("GET /v1/nodes/{node}/tasks", http.StatusOK, a.listTasks)
-	route("GET /v1/nodes/{node}/tasks/{task}", http.StatusOK, a.showTask)
-	route("DELETE /v1/nodes/{node}/tasks/{task}", http.StatusOK, a.deleteTask)
-	route("GET /v1/nodes/{node}/skills", http.StatusOK, a.listSkills)
-	route("GET /v1/nodes/{node}/skills/{skill}", http.StatusOK, a.showSkill)
-	route("GET /v1/nodes/{node}/skills/{skill}/files", http.StatusOK, a.listSkillFiles)
-	route("GET /v1/nodes/{node}/skills/{skill}/files/{path...}", http.StatusOK, a.showSkillFile)
-	route("GET /v1/nodes/{node}/mcp", http.StatusOK, a.listServers)
-	route("POST /v1/nodes/{node}/mcp", http.StatusCreated, a.addServer)
-	route("GET /v1/nodes/{node}/mcp/{server}", http.StatusOK, a.showServer)
-	route("DELETE /v1/nodes/{node}/mcp/{server}", http.StatusOK, a.controlServer("remove"))
-	route("POST /v1/nodes/{node}/mcp/{server}/enable", http.StatusOK, a.controlServer("enable"))
-	route("POST /v1/nodes/{node}/mcp/{server}/disable", http.StatusOK, a.controlServer("disable"))
-	route("POST /v1/nodes/{node}/mcp/{server}/refresh", http.StatusOK, a.controlServer("refresh"))
-	route("POST /v1/nodes/{node}/mcp/{server}/authorize", http.StatusOK, a.authorizeServer)
-	route("GET /v1/nodes/{node}/mcp/{server}/env", http.StatusOK, a.listVariables)
-	route("PUT /v1/nodes/{node}/mcp/{server}/env/{key}", http.StatusOK, a.setVariable)
-	route("DELETE /v1/nodes/{node}/mcp/{server}/env/{key}", http.StatusOK, a.unsetVariable)
-	route("GET /v1/tokens", http.StatusOK, a.listTokens)
-	route("POST /v1/tokens", http.StatusCreated, a.createToken)
-	route("PATCH /v1/tokens/{token}", http.StatusOK, a.editToken)
-	route("DELETE /v1/tokens/{token}", http.StatusOK, a.revokeToken)
-	route("GET /v1/grants", http.StatusOK, a.listGrants)
-	route("PATCH /v1/grants/{grant}", http.StatusOK, a.editGrant)
-	route("DELETE /v1/grants/{grant}", http.StatusOK, a.revokeGrant)
-	route("GET /v1/approvals", http.StatusOK, a.listApprovals)
-	route("POST /v1/approvals/{call}/allow", http.StatusOK, a.decide(true))
-	route("POST /v1/approvals/{call}/deny", http.StatusOK, a.decide(false))
-	route("GET /v1/owner", http.StatusOK, a.showOwner)
-	route("PUT /v1/owner", http.StatusOK, a.resetOwner)
-	route("DELETE /v1/owner/sign-ins/{id}", http.StatusOK, a.endSignIn)
-	route("GET /v1/tools", http.StatusOK, a.listTools)
-	route("POST /v1/tools/{tool}/call", http.StatusOK, a.callTool)
-	route("GET /v1/audit", http.StatusOK, a.listAudit)
-	route("POST /v1/doctor", http.StatusOK, a.runDoctor)
-	route("GET /v1/openapi.json", http.StatusOK, func(request) (any, error) {
-		return json.RawMessage(a.OpenAPI()), nil
-	})
-	route("GET /v1/plugins", http.StatusOK, a.listPlugins)
-	route(installPattern, http.StatusCreated, a.installPlugin)
-	route("GET /v1/plugins/{plugin}", http.StatusOK, a.showPlugin)
-	route("DELETE /v1/plugins/{plugin}", http.StatusOK, a.removePlugin)
-	route("POST /v1/plugins/{plugin}/{action}", http.StatusOK, a.controlPlugin)
-	route("GET /v1/plugins/{plugin}/settings", http.StatusOK, a.showSettings)
-	route("PATCH /v1/plugins/{plugin}/settings", http.StatusOK, a.changeSettings)
-	route("/v1/", 0, func(r request) (any, error) {
-		return nil, fault.New(fault.NotFound, "The management API has no route %s %.200s.", r.Method, r.URL.Path)
-	})
-}
+func (r *request) runtime() admin.Runtime { return r.admin.Runtime(r.PathValue("node")) }

@@ -47,7 +47,12 @@ func (c Client) Open(ctx context.Context, method, path string, body any) (io.Rea
 	if body != nil && !isReader {
 		content = bytes.NewReader(mcp.Encode(body))
 	}
-	req, err := http.NewRequestWithContext(ctx, method, "http://localhost"+path, content)
+	return c.roundTrip(ctx, method, path, content)
+}
+
+// roundTrip returns the body of a successful answer.
+func (c Client) roundTrip(ctx context.Context, method, target string, body io.Reader) (io.ReadCloser, error) {
+	req, err := http.NewRequestWithContext(ctx, method, "http://localhost"+target, body)
 	if err != nil {
 		return nil, err
 	}

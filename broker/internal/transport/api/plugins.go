@@ -1,78 +1,76 @@
 package api
 
 import (
-	"context"
-	"encoding/json"
+	"io"
+	"net/http"
 
-	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
-	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/broker/internal/transport/openapi"
+	"github.com/nexusd/nexusd/internal/hostcore"
 )
 
-// installPattern takes a program as its body, not JSON.
-const installPattern = "POST /v1/plugins"
-
-// PluginList answers GET /v1/plugins.
+// PluginList answers ListPlugins.
 type PluginList struct {
 	Plugins []pluginhost.Info `json:"plugins"`
 }
 
-func (a *API) listPlugins(request) (any, error) { return PluginList{a.Plugins.List()}, nil }
-
-func (a *API) showPlugin(r request) (any, error) { return a.Plugins.Info(r.PathValue("plugin")) }
-
-// installPlugin runs a program as the broker's user, which the API token does not earn.
-func (a *API) installPlugin(r request) (any, error) {
-	if r.owner != a.Access.Local() {
-		return nil, fault.New(fault.Forbidden,
-			`Plugins are installed on the broker's host only, with "nexusd plugin install".`)
-	}
-	return a.Plugins.Install(r.Context(), r.owner, r.Body)
-}
-
-func (a *API) controlPlugin(r request) (any, error) {
-	name, action := r.PathValue("plugin"), r.PathValue("action")
-	control := map[string]func(context.Context, *authn.Principal, string) error{
-		"restart": a.Plugins.Restart, "enable": a.Plugins.Enable, "disable": a.Plugins.Disable,
-	}[action]
-	if control == nil {
-		return nil, fault.New(fault.NotFound, "A plugin can be told to restart, enable or disable.")
-	}
-	if err := control(r.Context(), r.owner, name); err != nil {
-		return nil, err
-	}
-	return a.Plugins.Info(name)
-}
-
-// RemovedPlugin answers DELETE /v1/plugins/{plugin}.
+// RemovedPlugin answers RemovePlugin.
 type RemovedPlugin struct {
 	Name   string `json:"name"`
 	Purged bool   `json:"purged"`
 }
 
-func (a *API) removePlugin(r request) (any, error) {
-	name, purge := r.PathValue("plugin"), r.URL.Query().Get("purge") == "true"
-	if err := a.Plugins.Remove(r.Context(), r.owner, name, purge); err != nil {
-		return nil, err
+// The routes that manage plugins.
+var (
+	ListPlugins = Route[None, PluginList]{
+		Pattern: "GET /v1/plugins", ID: "listPlugins", Summary: "List the plugins",
+		serve: func(r *request, _ None) (PluginList, error) { return PluginList{r.admin.Plugins()}, nil },
 	}
-	return RemovedPlugin{name, purge}, nil
-}
-
-func (a *API) showSettings(r request) (any, error) { return a.Plugins.Settings(r.PathValue("plugin")) }
-
-func (a *API) changeSettings(r request) (any, error) {
-	var changes map[string]json.RawMessage
-	if err := r.decode(&changes); err != nil {
-		return nil, err
+	InstallPlugin = Route[io.Reader, pluginhost.Info]{
+		Pattern: "POST /v1/plugins", ID: "installPlugin",
+		Summary: "Install or upgrade a plugin; the body is its program", Status: http.StatusCreated, Auth: openapi.Host,
+		serve: func(r *request, program io.Reader) (pluginhost.Info, error) {
+			return r.admin.InstallPlugin(r.Context(), program)
+		},
 	}
-	name := r.PathValue("plugin")
-	if r.URL.Query().Get("confirmed") != "true" {
-		if err := a.Plugins.CheckSettings(r.Context(), name, changes); err != nil {
-			return nil, err
-		}
+	GetPlugin = Route[None, pluginhost.Info]{
+		Pattern: "GET /v1/plugins/{plugin}", ID: "getPlugin", Summary: "Show a plugin",
+		serve: func(r *request, _ None) (pluginhost.Info, error) { return r.admin.Plugin(r.PathValue("plugin")) },
 	}
-	if err := a.Plugins.Configure(r.Context(), r.owner, name, changes); err != nil {
-		return nil, err
+	RemovePlugin = Route[None, RemovedPlugin]{
+		Pattern: "DELETE /v1/plugins/{plugin}", ID: "removePlugin", Summary: "Uninstall a plugin",
+		Params: []Param{{Name: "purge", Type: "boolean", Description: "Delete its data too."}},
+		serve: func(r *request, _ None) (RemovedPlugin, error) {
+			removed := RemovedPlugin{Name: r.PathValue("plugin"), Purged: r.query("purge") == "true"}
+			return removed, r.admin.RemovePlugin(r.Context(), removed.Name, removed.Purged)
+		},
 	}
-	return a.Plugins.Settings(name)
-}
+	ControlPlugin = Route[None, pluginhost.Info]{
+		Pattern: "POST /v1/plugins/{plugin}/{action}", ID: "controlPlugin",
+		Summary: "Restart, enable or disable a plugin",
+		Params:  []Param{{Name: "action", Enum: []string{"restart", "enable", "disable"}}},
+		serve: func(r *request, _ None) (pluginhost.Info, error) {
+			return r.admin.ControlPlugin(r.Context(), r.PathValue("plugin"), r.PathValue("action"))
+		},
+	}
+	GetSettings = Route[None, hostcore.Settings]{
+		Pattern: "GET /v1/plugins/{plugin}/settings", ID: "getSettings",
+		Summary: "Show a plugin's settings, without its secrets",
+		serve:   func(r *request, _ None) (hostcore.Settings, error) { return r.admin.Settings(r.PathValue("plugin")) },
+	}
+	ChangeSettings = Route[anyObject, hostcore.Settings]{
+		Pattern: "PATCH /v1/plugins/{plugin}/settings", ID: "changeSettings",
+		Summary: "Change settings; null resets one",
+		Params: []Param{{
+			Name: "confirmed", Type: "boolean",
+			Description: "Go on although the plugin warns, as when data would be deleted.",
+		}},
+		serve: func(r *request, changes anyObject) (hostcore.Settings, error) {
+			plugin := r.PathValue("plugin")
+			if err := r.admin.ChangeSettings(r.Context(), plugin, changes, r.query("confirmed") == "true"); err != nil {
+				return hostcore.Settings{}, err
+			}
+			return r.admin.Settings(plugin)
+		},
+	}
+)

@@ -11,9 +11,12 @@ import (
 
 	lru "github.com/hashicorp/golang-lru/v2"
 
+	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/owner"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
+	"github.com/nexusd/nexusd/broker/internal/routing/approval"
+	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/broker/internal/service/trend"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/broker/internal/transport/edge"
@@ -39,10 +42,16 @@ var files embed.FS
 // Options are the parts that the pages reach.
 type Options struct {
 	*api.API
-	OAuth   *oauth.Server
-	Edge    *edge.Edge
-	Trend   *trend.Trend
-	Version string
+	Access    *authn.Registry
+	Plugins   *pluginhost.Host
+	Owner     *owner.Account
+	Approvals *approval.Queue
+	Audit     *audit.Log
+	PublicURL string
+	OAuth     *oauth.Server
+	Edge      *edge.Edge
+	Trend     *trend.Trend
+	Version   string
 	// Timeout is how long a page waits to read from a node.
 	Timeout time.Duration
 }

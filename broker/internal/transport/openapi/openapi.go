@@ -5,6 +5,7 @@ package openapi
 import (
 	"cmp"
 	"encoding/json"
+	"io"
 	"net/http"
 	"reflect"
 	"regexp"
@@ -16,22 +17,15 @@ import (
 
 type object = map[string]any
 
-// Operation describes one route.
+// Operation describes one route. The fields are those of api.Route.
 type Operation struct {
-	// Route is its pattern, as the mux has it.
-	Route string
-	// ID is what a generated client calls it.
-	ID, Summary string
-	// Params describes the query, and those parts of the path that need it.
-	Params []Param
-	// Body and Answer are values of the types that are sent, or nil for nothing.
-	Body, Answer any
-	// Required names the members that Body must have.
-	Required []string
-	// Status is that of a success; the default is 200.
-	Status int
-	// OpenedBy defaults to Owner.
-	OpenedBy Credential
+	Pattern, ID, Summary, Tag string
+	Params                    []Param
+	// Body and Answer are nil for nothing, and io.Reader for bytes that are not JSON.
+	Body, Answer reflect.Type
+	Required     []string
+	Status       int
+	Auth         Auth
 }
 
 // Param is a parameter.
@@ -42,15 +36,12 @@ type Param struct {
 	Enum []string
 }
 
-// Bytes is a Body or an Answer that is not JSON.
-type Bytes struct{}
-
-// Credential says who may call an Operation.
-type Credential int
+// Auth names the credential that an Operation takes.
+type Auth int
 
 // The credentials.
 const (
-	Owner Credential = iota
+	Owner Auth = iota
 	// Host is the local socket.
 	Host
 	Device
@@ -58,24 +49,25 @@ const (
 	InRequest
 )
 
-var pathParam = regexp.MustCompile(`\{(\w+)(?:\.\.\.)?\}`)
+// Wildcard matches a wildcard of a pattern, and captures its name.
+var Wildcard = regexp.MustCompile(`\{(\w+)(?:\.\.\.)?\}`)
 
-// Document returns the JSON that describes the groups of operations, which are keyed by their tags.
-func Document(groups map[string][]Operation) []byte {
+var byteStream = reflect.TypeFor[io.Reader]()
+
+// Document returns the JSON that describes the operations.
+func Document(operations []Operation) []byte {
 	shared := components{}
 	paths := map[string]object{}
-	for tag, operations := range groups {
-		for _, op := range operations {
-			method, path, _ := strings.Cut(pathParam.ReplaceAllString(op.Route, "{$1}"), " ")
-			if paths[path] == nil {
-				paths[path] = object{}
-			}
-			paths[path][strings.ToLower(method)] = op.describe(tag, shared)
+	for _, op := range operations {
+		method, path, _ := strings.Cut(Wildcard.ReplaceAllString(op.Pattern, "{$1}"), " ")
+		if paths[path] == nil {
+			paths[path] = object{}
 		}
+		paths[path][strings.ToLower(method)] = op.describe(shared)
 	}
 	failure := object{
 		"description": "A failure, with a stable code and a sentence that says what to do.",
-		"content":     shared.content(fault.Body{}),
+		"content":     shared.content(reflect.TypeFor[fault.Body]()),
 	}
 	document, _ := json.MarshalIndent(object{ // it holds only maps, lists and strings
 		"openapi": "3.1.0",
@@ -105,23 +97,23 @@ func Document(groups map[string][]Operation) []byte {
 	return append(document, '\n')
 }
 
-func (op Operation) describe(tag string, shared components) object {
-	status := cmp.Or(op.Status, http.StatusOK)
-	success := object{"description": http.StatusText(status)}
+func (op Operation) describe(shared components) object {
+	success := object{"description": http.StatusText(op.Status)}
 	if op.Answer != nil {
 		success["content"] = shared.content(op.Answer)
 	}
+	failure := object{"$ref": "#/components/responses/Failure"}
 	described := object{
-		"operationId": op.ID, "summary": op.Summary, "tags": []string{tag},
-		"responses": object{strconv.Itoa(status): success, "default": object{"$ref": "#/components/responses/Failure"}},
+		"operationId": op.ID, "summary": op.Summary, "tags": []string{op.Tag},
+		"responses": object{strconv.Itoa(op.Status): success, "default": failure},
 	}
 	if parameters := op.parameters(); len(parameters) > 0 {
 		described["parameters"] = parameters
 	}
-	if op.Body == (Bytes{}) {
+	if op.Body == byteStream {
 		described["requestBody"] = object{"required": true, "content": shared.content(op.Body)}
 	} else if op.Body != nil {
-		schema := schemaOf(reflect.TypeOf(op.Body), nil)
+		schema := schemaOf(op.Body, nil)
 		if len(op.Required) > 0 {
 			schema["required"] = op.Required
 		}
@@ -129,10 +121,10 @@ func (op Operation) describe(tag string, shared components) object {
 			"required": len(op.Required) > 0, "content": object{"application/json": object{"schema": schema}},
 		}
 	}
-	switch op.OpenedBy {
+	switch op.Auth {
 	case Host:
-		described["security"], described["description"] = []object{}, "Only the socket in the data directory "+
-			"opens this."
+		described["security"] = []object{}
+		described["description"] = "Only the socket in the data directory opens this."
 	case Device:
 		described["security"] = []object{{"deviceToken": []string{}}}
 	case InRequest:
@@ -143,7 +135,7 @@ func (op Operation) describe(tag string, shared components) object {
 
 func (op Operation) parameters() (parameters []object) {
 	inPath := map[string]object{}
-	for _, match := range pathParam.FindAllStringSubmatch(op.Route, -1) {
+	for _, match := range Wildcard.FindAllStringSubmatch(op.Pattern, -1) {
 		inPath[match[1]] = object{"name": match[1], "in": "path", "required": true, "schema": object{"type": "string"}}
 		parameters = append(parameters, inPath[match[1]])
 	}

@@ -14,11 +14,11 @@ import (
 // every place that has it, and a generated client would have as many types.
 type components map[string]reflect.Type
 
-func (c components) content(value any) object {
-	if value == (Bytes{}) {
+func (c components) content(t reflect.Type) object {
+	if t == byteStream {
 		return object{"application/octet-stream": object{}}
 	}
-	return object{"application/json": object{"schema": schemaOf(reflect.TypeOf(value), c)}}
+	return object{"application/json": object{"schema": schemaOf(t, c)}}
 }
 
 // publishedNames has the schemas that are not named after their Go types. Generated clients use these names.
@@ -31,10 +31,10 @@ var publishedNames = map[string]string{
 }
 
 func (c components) refer(t reflect.Type) object {
-	title := func(word string) string { return strings.ToUpper(word[:1]) + word[1:] }
-	name, owner := title(t.Name()), title(path.Base(t.PkgPath()))
-	if owner != "Api" && !strings.HasPrefix(name, owner) {
-		name = owner + name
+	name := title(t.Name())
+	pkg := title(path.Base(t.PkgPath()))
+	if pkg != "Api" && pkg != "Admin" && !strings.HasPrefix(name, pkg) {
+		name = pkg + name
 	}
 	name = cmp.Or(publishedNames[name], name)
 	if other, known := c[name]; known && other != t {
@@ -43,6 +43,8 @@ func (c components) refer(t reflect.Type) object {
 	c[name] = t
 	return object{"$ref": "#/components/schemas/" + name}
 }
+
+func title(word string) string { return strings.ToUpper(word[:1]) + word[1:] }
 
 func (c components) schemas() object {
 	schemas := object{}
@@ -85,21 +87,22 @@ func schemaOf(t reflect.Type, shared components) object {
 }
 
 func structSchema(t reflect.Type, shared components) object {
-	properties, required := object{}, []string{}
+	properties := object{}
+	var required []string
 	for _, field := range reflect.VisibleFields(t) {
 		tag := strings.Split(field.Tag.Get("json"), ",")
 		if field.Anonymous || !field.IsExported() || tag[0] == "-" {
 			continue
 		}
-		name, options, schema := tag[0], tag[1:], schemaOf(field.Type, shared)
-		if name == "" {
-			name = field.Name
-		}
+		name := cmp.Or(tag[0], field.Name)
+		options := tag[1:]
+		schema := schemaOf(field.Type, shared)
 		if slices.Contains(options, "string") {
 			schema = object{"type": "string"}
 		}
 		if shared != nil && !slices.Contains(options, "omitempty") && !slices.Contains(options, "omitzero") {
-			required, schema = append(required, name), orNull(field.Type, schema)
+			required = append(required, name)
+			schema = orNull(field.Type, schema)
 		}
 		properties[name] = schema
 	}

@@ -1,10 +1,10 @@
 package bundled
 
 import (
-	"reflect"
+	"io"
 
 	"github.com/nexusd/nexusd/broker"
-	"github.com/nexusd/nexusd/broker/internal/transport/openapi"
+	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/plugins/evolution"
 	"github.com/nexusd/nexusd/plugins/live"
 	"github.com/nexusd/nexusd/plugins/notes"
@@ -14,154 +14,165 @@ import (
 	"github.com/nexusd/nexusd/sdk/vectors"
 )
 
-// Operations describes the owner's routes of the bundled plugins. A test holds it to them.
+// Operations lists the owner's routes of the bundled plugins. A test holds it to what the plugins serve.
 func Operations() broker.Operations {
 	return broker.Operations{
-		"live": liveOperations(),
-		"recall": {
-			{
-				Route: "POST " + recall.ImportPath, ID: "importDocuments", Summary: "Write a batch of files",
-				Body: recall.Batch{}, Answer: recall.ImportAnswer{},
-			},
-			{
-				Route: "POST " + recall.ExportPath, ID: "exportDocuments", Summary: "Read a page of all documents",
-				Body: recall.ExportRequest{}, Answer: recall.Batch{},
-			},
-			{
-				Route: "POST " + recall.PurgePath, ID: "purgeDocuments",
-				Summary: "Erase a document or a folder, with its history", Body: recall.PurgeRequest{},
-				Required: []string{"path"}, Answer: recall.Purged{},
-			},
+		"live": {
+			listAgents, createAgent, rekeyAgent, revokeAgent, listVault, setVaultEntry, removeVaultEntry,
+			listThreads, createGroup, getThread, deleteThread, listMessages, markRead, sendMessage, awaitChatChange,
 		},
-		"vector": {
-			{
-				Route: "GET " + vector.StatusPath, ID: "getVectorStatus", Summary: "Show the state of each source",
-				Answer: vector.Overview{},
-			},
-			{
-				Route: "POST " + vector.TestPath, ID: "testEmbeddings", Summary: "Make one tiny call to the endpoint",
-				Answer: vector.TestResult{},
-			},
-			{
-				Route: "POST " + vector.RebuildPath, ID: "rebuildVectors",
-				Summary: "Delete the vectors and embed again", Body: vectors.RebuildRequest{},
-				Answer: vector.Overview{},
-			},
-		},
-		"workflow": {
-			{
-				Route: "POST /v1/workflow/import", ID: "importTemplate", Summary: "Import one version of a template",
-				Body: workflow.ImportRequest{}, Required: []string{"template"}, Answer: workflow.ImportAnswer{},
-			},
-		},
-		"notes": {
-			{
-				Route: "POST /v1/notes/identity", ID: "revealNotesIdentity", Summary: "Reveal the notes' own age key",
-				Answer: notes.Identity{},
-			},
-			{
-				Route: "POST /v1/notes/import", ID: "importNote", Summary: "Import one note",
-				Body: notes.ImportRequest{}, Required: []string{"path", "content"}, Answer: notes.ImportAnswer{},
-			},
-			{
-				Route: "POST /v1/notes/export", ID: "exportNotes", Summary: "Export all notes, encrypted",
-				Body: notes.ExportRequest{}, Answer: openapi.Bytes{},
-			},
-		},
+		"recall":   {importDocuments, exportDocuments, purgeDocuments},
+		"vector":   {getVectorStatus, testEmbeddings, rebuildVectors},
+		"workflow": {importTemplate},
+		"notes":    {revealNotesIdentity, importNote, exportAllNotes},
 		"evolution": {
-			{
-				Route: "POST " + evolution.QueryPath, ID: "queryLessons", Summary: "List the records that match",
-				Body: evolution.Query{}, Answer: evolution.Listing{},
-			},
-			{
-				Route: "GET " + evolution.RecordPath + "{id}", ID: "getLesson",
-				Summary: "Show a record, with its evidence", Answer: evolution.Record{},
-			},
-			{
-				Route: "DELETE " + evolution.RecordPath + "{id}", ID: "removeLesson", Summary: "Remove a record",
-				Answer: map[string]string{},
-			},
-			{
-				Route: "POST " + evolution.ImportPath, ID: "importLesson", Summary: "Import one record",
-				Body: evolution.ImportRequest{}, Required: []string{"record"}, Answer: evolution.Imported{},
-			},
-			{
-				Route: "POST " + evolution.TestPath, ID: "testEvolutionModel",
-				Summary: "Make one tiny call to the model", Answer: evolution.TestResult{},
-			},
-			{
-				Route: "POST " + evolution.RunsPath, ID: "runEvolution", Summary: "Run Stage 3 now",
-				Answer: evolution.Run{},
-			},
-			{
-				Route: "GET " + evolution.RunsPath, ID: "listEvolutionRuns",
-				Summary: "Show the schedule and the latest runs", Answer: evolution.History{},
-			},
+			queryLessons, getLesson, removeLesson, importLesson, testEvolutionModel, runEvolution, listEvolutionRuns,
 		},
 	}
 }
 
-// member is an object that holds value under name.
-func member(name string, value any) any {
-	field := reflect.StructField{
-		Name: "Value", Type: reflect.TypeOf(value), Tag: reflect.StructTag(`json:"` + name + `"`),
+var (
+	importDocuments = api.Route[recall.Batch, recall.ImportAnswer]{
+		Pattern: "POST " + recall.ImportPath, ID: "importDocuments", Summary: "Write a batch of files",
 	}
-	return reflect.Zero(reflect.StructOf([]reflect.StructField{field})).Interface()
-}
+	exportDocuments = api.Route[recall.ExportRequest, recall.Batch]{
+		Pattern: "POST " + recall.ExportPath, ID: "exportDocuments", Summary: "Read a page of all documents",
+	}
+	purgeDocuments = api.Route[recall.PurgeRequest, recall.Purged]{
+		Pattern: "POST " + recall.PurgePath, ID: "purgeDocuments",
+		Summary: "Erase a document or a folder, with its history", Required: []string{"path"},
+	}
 
-func liveOperations() []openapi.Operation {
-	const agent, secret, thread = live.AgentsPath + "/{agent}", live.VaultPath + "/{name...}", live.ThreadsPath +
-		"/{thread}"
-	return []openapi.Operation{
-		{
-			Route: "GET " + live.AgentsPath, ID: "listAgents", Summary: "List the agents",
-			Answer: member("agents", []live.Agent{}),
-		},
-		{
-			Route: "POST " + live.AgentsPath, ID: "createAgent", Summary: "Make an agent, whose key is shown only now",
-			Body: member("name", ""), Required: []string{"name"}, Answer: live.Invitation{},
-		},
-		{
-			Route: "POST " + agent + "/key", ID: "rekeyAgent", Summary: "Replace an agent's key",
-			Answer: live.Invitation{},
-		},
-		{Route: "DELETE " + agent, ID: "revokeAgent", Summary: "End an agent, by name or id", Answer: live.Agent{}},
-		{
-			Route: "GET " + live.VaultPath, ID: "listVault", Summary: "List the vault's entries, without their values",
-			Answer: member("entries", []live.VaultEntry{}),
-		},
-		{
-			Route: "PUT " + secret, ID: "setVaultEntry", Summary: "Set an entry's value, or who may use it",
-			Body: live.VaultChange{}, Answer: live.VaultEntry{},
-		},
-		{Route: "DELETE " + secret, ID: "removeVaultEntry", Summary: "Delete an entry", Answer: live.VaultEntry{}},
-		{
-			Route: "GET " + live.ThreadsPath, ID: "listThreads", Summary: "List the threads",
-			Answer: member("threads", []live.Thread{}),
-		},
-		{
-			Route: "POST " + live.ThreadsPath, ID: "createGroup", Summary: "Make a group", Body: live.NewGroup{},
-			Required: []string{"name", "agents"}, Answer: live.Thread{},
-		},
-		{Route: "GET " + thread, ID: "getThread", Summary: "Show a thread", Answer: live.Thread{}},
-		{Route: "DELETE " + thread, ID: "deleteThread", Summary: "Delete a thread", Answer: live.Thread{}},
-		{Route: "GET " + thread + "/messages", ID: "listMessages", Summary: "Read a page of messages, oldest first",
-			Answer: live.Page{}, Params: []openapi.Param{
-				{Name: "before", Type: "integer"}, {Name: "after", Type: "integer"},
-				{Name: "limit", Type: "integer", Description: "Up to 200; the default is 50."},
-			}},
-		{
-			Route: "POST " + thread + "/read", ID: "markRead", Summary: "Mark a thread as read, through a message's id",
-			Body: member("through", 0), Answer: live.Thread{},
-		},
-		{
-			Route: "POST " + live.MessagesPath, ID: "sendMessage", Summary: "Send a message as the owner",
-			Body: live.Draft{}, Required: []string{"text"}, Answer: live.Receipt{},
-		},
-		{Route: "GET " + live.ChangesPath, ID: "awaitChatChange", Summary: "Wait for anything to change",
-			Answer: member("version", ""), Params: []openapi.Param{
-				{Name: "version", Description: "That of an earlier answer."},
-				{Name: "wait", Type: "number", Description: "Seconds."},
-			}},
+	getVectorStatus = api.Route[api.None, vector.Overview]{
+		Pattern: "GET " + vector.StatusPath, ID: "getVectorStatus", Summary: "Show the state of each source",
 	}
-}
+	testEmbeddings = api.Route[api.None, vector.TestResult]{
+		Pattern: "POST " + vector.TestPath, ID: "testEmbeddings", Summary: "Make one tiny call to the endpoint",
+	}
+	rebuildVectors = api.Route[vectors.RebuildRequest, vector.Overview]{
+		Pattern: "POST " + vector.RebuildPath, ID: "rebuildVectors", Summary: "Delete the vectors and embed again",
+	}
+
+	importTemplate = api.Route[workflow.ImportRequest, workflow.ImportAnswer]{
+		Pattern: "POST /v1/workflow/import", ID: "importTemplate", Summary: "Import one version of a template",
+		Required: []string{"template"},
+	}
+
+	revealNotesIdentity = api.Route[api.None, notes.Identity]{
+		Pattern: "POST /v1/notes/identity", ID: "revealNotesIdentity", Summary: "Reveal the notes' own age key",
+	}
+	importNote = api.Route[notes.ImportRequest, notes.ImportAnswer]{
+		Pattern: "POST /v1/notes/import", ID: "importNote", Summary: "Import one note",
+		Required: []string{"path", "content"},
+	}
+	exportAllNotes = api.Route[notes.ExportRequest, io.Reader]{
+		Pattern: "POST /v1/notes/export", ID: "exportNotes", Summary: "Export all notes, encrypted",
+	}
+
+	queryLessons = api.Route[evolution.Query, evolution.Listing]{
+		Pattern: "POST " + evolution.QueryPath, ID: "queryLessons", Summary: "List the records that match",
+	}
+	getLesson = api.Route[api.None, evolution.Record]{
+		Pattern: "GET " + evolution.RecordPath + "{id}", ID: "getLesson", Summary: "Show a record, with its evidence",
+	}
+	removeLesson = api.Route[api.None, map[string]string]{
+		Pattern: "DELETE " + evolution.RecordPath + "{id}", ID: "removeLesson", Summary: "Remove a record",
+	}
+	importLesson = api.Route[evolution.ImportRequest, evolution.Imported]{
+		Pattern: "POST " + evolution.ImportPath, ID: "importLesson", Summary: "Import one record",
+		Required: []string{"record"},
+	}
+	testEvolutionModel = api.Route[api.None, evolution.TestResult]{
+		Pattern: "POST " + evolution.TestPath, ID: "testEvolutionModel", Summary: "Make one tiny call to the model",
+	}
+	runEvolution = api.Route[api.None, evolution.Run]{
+		Pattern: "POST " + evolution.RunsPath, ID: "runEvolution", Summary: "Run Stage 3 now",
+	}
+	listEvolutionRuns = api.Route[api.None, evolution.History]{
+		Pattern: "GET " + evolution.RunsPath, ID: "listEvolutionRuns", Summary: "Show the schedule and the latest runs",
+	}
+)
+
+// These are aliases, because the description gives a named type a schema of its own.
+type (
+	agentList = struct {
+		Agents []live.Agent `json:"agents"`
+	}
+	newAgent = struct {
+		Name string `json:"name"`
+	}
+	vaultList = struct {
+		Entries []live.VaultEntry `json:"entries"`
+	}
+	threadList = struct {
+		Threads []live.Thread `json:"threads"`
+	}
+	readMark = struct {
+		Through int64 `json:"through"`
+	}
+	chatVersion = struct {
+		Version string `json:"version"`
+	}
+)
+
+var (
+	listAgents = api.Route[api.None, agentList]{
+		Pattern: "GET " + live.AgentsPath, ID: "listAgents", Summary: "List the agents",
+	}
+	createAgent = api.Route[newAgent, live.Invitation]{
+		Pattern: "POST " + live.AgentsPath, ID: "createAgent", Summary: "Make an agent, whose key is shown only now",
+		Required: []string{"name"},
+	}
+	rekeyAgent = api.Route[api.None, live.Invitation]{
+		Pattern: "POST " + live.AgentsPath + "/{agent}/key", ID: "rekeyAgent", Summary: "Replace an agent's key",
+	}
+	revokeAgent = api.Route[api.None, live.Agent]{
+		Pattern: "DELETE " + live.AgentsPath + "/{agent}", ID: "revokeAgent", Summary: "End an agent, by name or id",
+	}
+	listVault = api.Route[api.None, vaultList]{
+		Pattern: "GET " + live.VaultPath, ID: "listVault", Summary: "List the vault's entries, without their values",
+	}
+	setVaultEntry = api.Route[live.VaultChange, live.VaultEntry]{
+		Pattern: "PUT " + live.VaultPath + "/{name...}", ID: "setVaultEntry",
+		Summary: "Set an entry's value, or who may use it",
+	}
+	removeVaultEntry = api.Route[api.None, live.VaultEntry]{
+		Pattern: "DELETE " + live.VaultPath + "/{name...}", ID: "removeVaultEntry", Summary: "Delete an entry",
+	}
+	listThreads = api.Route[api.None, threadList]{
+		Pattern: "GET " + live.ThreadsPath, ID: "listThreads", Summary: "List the threads",
+	}
+	createGroup = api.Route[live.NewGroup, live.Thread]{
+		Pattern: "POST " + live.ThreadsPath, ID: "createGroup", Summary: "Make a group",
+		Required: []string{"name", "agents"},
+	}
+	getThread = api.Route[api.None, live.Thread]{
+		Pattern: "GET " + live.ThreadsPath + "/{thread}", ID: "getThread", Summary: "Show a thread",
+	}
+	deleteThread = api.Route[api.None, live.Thread]{
+		Pattern: "DELETE " + live.ThreadsPath + "/{thread}", ID: "deleteThread", Summary: "Delete a thread",
+	}
+	listMessages = api.Route[api.None, live.Page]{
+		Pattern: "GET " + live.ThreadsPath + "/{thread}/messages", ID: "listMessages",
+		Summary: "Read a page of messages, oldest first",
+		Params: []api.Param{
+			{Name: "before", Type: "integer"}, {Name: "after", Type: "integer"},
+			{Name: "limit", Type: "integer", Description: "Up to 200; the default is 50."},
+		},
+	}
+	markRead = api.Route[readMark, live.Thread]{
+		Pattern: "POST " + live.ThreadsPath + "/{thread}/read", ID: "markRead",
+		Summary: "Mark a thread as read, through a message's id",
+	}
+	sendMessage = api.Route[live.Draft, live.Receipt]{
+		Pattern: "POST " + live.MessagesPath, ID: "sendMessage", Summary: "Send a message as the owner",
+		Required: []string{"text"},
+	}
+	awaitChatChange = api.Route[api.None, chatVersion]{
+		Pattern: "GET " + live.ChangesPath, ID: "awaitChatChange", Summary: "Wait for anything to change",
+		Params: []api.Param{
+			{Name: "version", Description: "That of an earlier answer."},
+			{Name: "wait", Type: "number", Description: "Seconds."},
+		},
+	}
+)

@@ -1,0 +1,127 @@
+// Package admin holds the management rules, once, for the API and the console: who may manage the broker, what makes
+// a change valid, and how it is audited.
+//
+// Every operation is a method of a Session, which carries the acting principal. An operation passes that principal to
+// the package that stores the change, which commits the change and its audit record in one transaction.
+package admin
+
+import (
+	"cmp"
+	"context"
+	"time"
+
+	"github.com/nexusd/nexusd/broker/internal/core/audit"
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/broker/internal/routing/approval"
+	"github.com/nexusd/nexusd/broker/internal/routing/call"
+	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
+	"github.com/nexusd/nexusd/internal/diag"
+	"github.com/nexusd/nexusd/internal/fault"
+)
+
+// Options are the parts of the broker that are managed.
+type Options struct {
+	Fleet       *fleet.Fleet
+	Credentials *authn.Registry
+	Owner       *owner.Account
+	Calls       *call.Pipeline
+	Approvals   *approval.Queue
+	Plugins     *pluginhost.Host
+	Audit       *audit.Log
+	// Doctor checks the broker, and waits so long where a fault shows only as silence.
+	Doctor    func(ctx context.Context, wait time.Duration) (diag.Report, error)
+	PublicURL string
+	// CAPin is empty unless the broker has its own certificate authority.
+	CAPin string
+}
+
+// Service manages one broker.
+type Service struct{ opts Options }
+
+// New returns the service.
+func New(opts Options) *Service { return &Service{opts} }
+
+// Session runs management operations as one principal.
+type Session struct {
+	opts  *Options
+	actor *authn.Principal
+}
+
+// As returns a session for actor, if it may manage the broker. There is no other way to reach an operation.
+func (s *Service) As(actor *authn.Principal) (*Session, error) {
+	session := &Session{opts: &s.opts, actor: actor}
+	if err := session.Authorize(Manage); err != nil {
+		return nil, err
+	}
+	return session, nil
+}
+
+// Action is something that a principal needs a right to do.
+type Action int
+
+// The actions. Manage covers every operation that has no action of its own.
+const (
+	Manage Action = iota
+	// InstallPlugin runs a program as the broker's user.
+	InstallPlugin
+	// ResetOwner bypasses the password and the second factor.
+	ResetOwner
+)
+
+// Authorize is the one place that decides what a principal may manage. Operations call it themselves; a transport
+// needs it only to refuse a request before parsing it.
+func (s *Session) Authorize(action Action) error {
+	onHost := s.actor == s.opts.Credentials.Local()
+	switch {
+	case s.actor.Kind != authn.Owner:
+		return fault.New(fault.Forbidden, "Only the owner manages the broker.")
+	case action == InstallPlugin && !onHost:
+		return fault.New(fault.Forbidden,
+			`Plugins are installed on the broker's host only, with "nexusd plugin install".`)
+	case action == ResetOwner && !onHost:
+		return fault.New(fault.Forbidden,
+			`The owner's account is set up and recovered on the broker's host only, with "nexusd admin".`)
+	}
+	return nil
+}
+
+// Owner describes the owner's account and its sign-ins.
+func (s *Session) Owner() owner.Summary { return s.opts.Owner.Summary() }
+
+// ResetOwner sets up or recovers the owner's account.
+func (s *Session) ResetOwner(ctx context.Context, reset owner.Reset) (owner.Link, error) {
+	if err := s.Authorize(ResetOwner); err != nil {
+		return owner.Link{}, err
+	}
+	return s.opts.Owner.Reset(ctx, s.actor, reset)
+}
+
+// EndSignIn signs one browser out.
+func (s *Session) EndSignIn(id string) error { return s.opts.Owner.End(s.actor, id) }
+
+// Approvals lists the calls that wait for a decision.
+func (s *Session) Approvals() []approval.Call { return s.opts.Approvals.List() }
+
+// Decide lets a waiting call run, or fails it.
+func (s *Session) Decide(id string, allow bool) (approval.Call, error) {
+	return s.opts.Approvals.Decide(s.actor, id, allow)
+}
+
+// RecentAudit returns the latest records that match, oldest first.
+func (s *Session) RecentAudit(q audit.Query) (audit.Page, error) { return s.opts.Audit.Recent(q) }
+
+// AuditAfter returns the matching records that follow the cursor of an earlier page.
+func (s *Session) AuditAfter(cursor int64, q audit.Query) (audit.Page, error) {
+	return s.opts.Audit.After(cursor, q)
+}
+
+// RunDoctor checks the broker, its public URL and its nodes. A wait of zero means the default.
+func (s *Session) RunDoctor(ctx context.Context, wait time.Duration) (diag.Report, error) {
+	record := audit.Record{Time: time.Now(), Who: s.actor.Name, WhoID: s.actor.ID, Action: "doctor"}
+	report, err := s.opts.Doctor(ctx, cmp.Or(wait, diag.DefaultWait))
+	record.Finish(err)
+	s.opts.Audit.Add(record) // not Commit: a full disk must not swallow the report that names it
+	return report, err
+}

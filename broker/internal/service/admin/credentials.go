@@ -1,0 +1,142 @@
+package admin
+
+import (
+	"reflect"
+	"time"
+
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/internal/fault"
+)
+
+// Tokens lists the MCP tokens.
+func (s *Session) Tokens() []authn.Token { return s.opts.Credentials.Tokens() }
+
+// Grants lists the OAuth grants.
+func (s *Session) Grants() []authn.Grant { return s.opts.Credentials.Grants() }
+
+// TokenRequest asks for an MCP token. Its Nodes may be names.
+type TokenRequest struct {
+	Name string `json:"name"`
+	authz.ScopeSpec
+	// Without names default permissions that the token is not to get.
+	Without   []string  `json:"without,omitempty"`
+	ExpiresAt time.Time `json:"expires_at,omitzero"`
+}
+
+// NewToken is a token with its secret, which is shown only this once.
+type NewToken struct {
+	authn.Token
+	Secret string `json:"token"`
+	MCPURL string `json:"mcp_url"`
+}
+
+// CreateToken makes an MCP token.
+func (s *Session) CreateToken(request TokenRequest) (created NewToken, err error) {
+	scope := request.ScopeSpec
+	if isEmptyList(scope.Nodes) || isEmptyList(scope.Tools) {
+		return created, fault.New(fault.InvalidArgument,
+			`"nodes" or "tools" is an empty list. Name some, or leave it out to allow all.`)
+	}
+	if scope.Nodes, err = s.opts.Fleet.Selectors(scope.Nodes); err != nil {
+		return created, err
+	}
+	if scope.Permissions, err = s.opts.Plugins.PermissionsFor(scope, request.Without); err != nil {
+		return created, err
+	}
+	created.MCPURL = s.opts.PublicURL + "/mcp"
+	created.Token, created.Secret, err = s.opts.Credentials.Create(s.actor, request.Name, scope, request.ExpiresAt)
+	return created, err
+}
+
+// isEmptyList detects a script's list that came out empty, which must not mean "everything".
+func isEmptyList(list []string) bool { return list != nil && len(list) == 0 }
+
+// RevokeToken revokes a token, by id or name.
+func (s *Session) RevokeToken(idOrName string) (authn.Token, error) {
+	return s.opts.Credentials.Revoke(s.actor, idOrName)
+}
+
+// RevokeGrant revokes a grant.
+func (s *Session) RevokeGrant(id string) (authn.Grant, error) {
+	return s.opts.Credentials.RevokeGrant(s.actor, id)
+}
+
+// EditToken changes a token's scope or expiry, by id or name.
+func (s *Session) EditToken(idOrName string, change ScopeChange) (authn.Token, error) {
+	edit, err := s.newEdit(change)
+	if err != nil {
+		return authn.Token{}, err
+	}
+	return s.opts.Credentials.EditToken(s.actor, idOrName, edit)
+}
+
+// EditGrant changes a grant's scope or expiry.
+func (s *Session) EditGrant(id string, change ScopeChange) (authn.Grant, error) {
+	edit, err := s.newEdit(change)
+	if err != nil {
+		return authn.Grant{}, err
+	}
+	return s.opts.Credentials.EditGrant(s.actor, id, edit)
+}
+
+// ScopeChange is an edit of a token or a grant. What it leaves out stays.
+type ScopeChange struct {
+	// Nodes and Tools replace their lists. Nodes may be names.
+	Nodes    []string `json:"nodes,omitzero"`
+	AllNodes bool     `json:"all_nodes,omitempty"`
+	Tools    []string `json:"tools,omitzero"`
+	AllTools bool     `json:"all_tools,omitempty"`
+	ReadOnly *bool    `json:"read_only,omitempty"`
+	Approve  *bool    `json:"approve,omitempty"`
+	// Permissions adds to those that it has. Without takes some away, and wins.
+	Permissions  []string  `json:"permissions,omitempty"`
+	Without      []string  `json:"without,omitempty"`
+	ExpiresAt    time.Time `json:"expires_at,omitzero"`
+	NeverExpires bool      `json:"never_expires,omitempty"`
+}
+
+// IsZero reports whether it changes nothing.
+func (c ScopeChange) IsZero() bool { return reflect.ValueOf(c).IsZero() }
+
+func (c ScopeChange) check() error {
+	switch {
+	case c.IsZero():
+		return fault.New(fault.InvalidArgument, "The request names nothing to change.")
+	case isEmptyList(c.Nodes) || isEmptyList(c.Tools):
+		return fault.New(fault.InvalidArgument,
+			`"nodes" or "tools" is an empty list. Name some, or set "all_nodes" or "all_tools" to allow all.`)
+	case c.AllNodes && c.Nodes != nil, c.AllTools && c.Tools != nil, c.NeverExpires && !c.ExpiresAt.IsZero():
+		return fault.New(fault.InvalidArgument, "The request both sets and lifts the limit on nodes, tools or time.")
+	}
+	return authz.ScopeSpec{Tools: c.Tools}.Check()
+}
+
+func (s *Session) newEdit(change ScopeChange) (authn.Edit, error) {
+	if err := change.check(); err != nil {
+		return nil, err
+	}
+	nodes, err := s.opts.Fleet.Selectors(change.Nodes)
+	if err != nil {
+		return nil, err
+	}
+	return func(scope *authz.ScopeSpec, expires *time.Time) (err error) {
+		if change.AllNodes || len(nodes) > 0 {
+			scope.Nodes = nodes
+		}
+		if change.AllTools || len(change.Tools) > 0 {
+			scope.Tools = change.Tools
+		}
+		if change.ReadOnly != nil {
+			scope.ReadOnly = *change.ReadOnly
+		}
+		if change.Approve != nil {
+			scope.Approve = *change.Approve
+		}
+		if change.NeverExpires || !change.ExpiresAt.IsZero() {
+			*expires = change.ExpiresAt
+		}
+		scope.Permissions, err = s.opts.Plugins.ChangePermissions(*scope, change.Permissions, change.Without)
+		return err
+	}, nil
+}

@@ -1,0 +1,65 @@
+package admin
+
+import (
+	"context"
+	"encoding/json"
+	"io"
+
+	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/hostcore"
+)
+
+// Plugins lists the plugins.
+func (s *Session) Plugins() []pluginhost.Info { return s.opts.Plugins.List() }
+
+// Plugin describes a plugin.
+func (s *Session) Plugin(name string) (pluginhost.Info, error) { return s.opts.Plugins.Info(name) }
+
+// InstallPlugin installs or upgrades the plugin whose executable is program.
+func (s *Session) InstallPlugin(ctx context.Context, program io.Reader) (pluginhost.Info, error) {
+	if err := s.Authorize(InstallPlugin); err != nil {
+		return pluginhost.Info{}, err
+	}
+	return s.opts.Plugins.Install(ctx, s.actor, program)
+}
+
+// ControlPlugin restarts, enables or disables a plugin.
+func (s *Session) ControlPlugin(ctx context.Context, name, action string) (info pluginhost.Info, err error) {
+	switch action {
+	case "restart":
+		err = s.opts.Plugins.Restart(ctx, s.actor, name)
+	case "enable":
+		err = s.opts.Plugins.Enable(ctx, s.actor, name)
+	case "disable":
+		err = s.opts.Plugins.Disable(ctx, s.actor, name)
+	default:
+		err = fault.New(fault.NotFound, "A plugin can be told to restart, enable or disable.")
+	}
+	if err != nil {
+		return info, err
+	}
+	return s.Plugin(name)
+}
+
+// RemovePlugin uninstalls a plugin. With purge it deletes the plugin's data too.
+func (s *Session) RemovePlugin(ctx context.Context, name string, purge bool) error {
+	return s.opts.Plugins.Remove(ctx, s.actor, name, purge)
+}
+
+// Settings returns a plugin's settings, without its secrets.
+func (s *Session) Settings(plugin string) (hostcore.Settings, error) {
+	return s.opts.Plugins.Settings(plugin)
+}
+
+// ChangeSettings changes a plugin's settings; null resets one. Unless confirmed, it stops at the plugin's warning.
+func (s *Session) ChangeSettings(
+	ctx context.Context, plugin string, changes map[string]json.RawMessage, confirmed bool,
+) error {
+	if !confirmed {
+		if err := s.opts.Plugins.CheckSettings(ctx, plugin, changes); err != nil {
+			return err
+		}
+	}
+	return s.opts.Plugins.Configure(ctx, s.actor, plugin, changes)
+}

@@ -1,0 +1,96 @@
+package api
+
+import (
+	"cmp"
+	"net/http"
+
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/broker/internal/routing/approval"
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
+	"github.com/nexusd/nexusd/broker/internal/transport/openapi"
+)
+
+// The answers of the routes that list.
+type (
+	TokenList struct {
+		Tokens []authn.Token `json:"tokens"`
+	}
+	GrantList struct {
+		Grants []authn.Grant `json:"grants"`
+	}
+	ApprovalList struct {
+		Approvals []approval.Call `json:"approvals"`
+	}
+)
+
+// The routes that manage credentials, approvals and the owner's account.
+var (
+	ListTokens = Route[None, TokenList]{
+		Pattern: "GET /v1/tokens", ID: "listTokens", Summary: "List the MCP tokens",
+		serve: func(r *request, _ None) (TokenList, error) { return TokenList{r.admin.Tokens()}, nil },
+	}
+	CreateToken = Route[admin.TokenRequest, admin.NewToken]{
+		Pattern: "POST /v1/tokens", ID: "createToken", Summary: "Make an MCP token, which is shown only now",
+		Required: []string{"name"}, Status: http.StatusCreated,
+		serve: func(r *request, body admin.TokenRequest) (admin.NewToken, error) { return r.admin.CreateToken(body) },
+	}
+	EditToken = Route[admin.ScopeChange, authn.Token]{
+		Pattern: "PATCH /v1/tokens/{token}", ID: "editToken",
+		Summary: "Change a token's scope or expiry, by id or name",
+		serve: func(r *request, change admin.ScopeChange) (authn.Token, error) {
+			return r.admin.EditToken(r.PathValue("token"), change)
+		},
+	}
+	RevokeToken = Route[None, authn.Token]{
+		Pattern: "DELETE /v1/tokens/{token}", ID: "revokeToken", Summary: "Revoke a token, by id or name",
+		serve: func(r *request, _ None) (authn.Token, error) { return r.admin.RevokeToken(r.PathValue("token")) },
+	}
+	ListGrants = Route[None, GrantList]{
+		Pattern: "GET /v1/grants", ID: "listGrants", Summary: "List the OAuth grants",
+		serve: func(r *request, _ None) (GrantList, error) { return GrantList{r.admin.Grants()}, nil },
+	}
+	EditGrant = Route[admin.ScopeChange, authn.Grant]{
+		Pattern: "PATCH /v1/grants/{grant}", ID: "editGrant", Summary: "Change a grant's scope or expiry",
+		serve: func(r *request, change admin.ScopeChange) (authn.Grant, error) {
+			return r.admin.EditGrant(r.PathValue("grant"), change)
+		},
+	}
+	RevokeGrant = Route[None, authn.Grant]{
+		Pattern: "DELETE /v1/grants/{grant}", ID: "revokeGrant", Summary: "Revoke a grant",
+		serve: func(r *request, _ None) (authn.Grant, error) { return r.admin.RevokeGrant(r.PathValue("grant")) },
+	}
+	ListApprovals = Route[None, ApprovalList]{
+		Pattern: "GET /v1/approvals", ID: "listApprovals", Summary: "List the calls that wait for the owner",
+		serve: func(r *request, _ None) (ApprovalList, error) { return ApprovalList{r.admin.Approvals()}, nil },
+	}
+	AllowCall = Route[None, approval.Call]{
+		Pattern: "POST /v1/approvals/{call}/allow", ID: "allowCall", Summary: "Let a waiting call run",
+		serve: func(r *request, _ None) (approval.Call, error) { return r.admin.Decide(r.PathValue("call"), true) },
+	}
+	DenyCall = Route[None, approval.Call]{
+		Pattern: "POST /v1/approvals/{call}/deny", ID: "denyCall", Summary: "Fail a waiting call",
+		serve: func(r *request, _ None) (approval.Call, error) { return r.admin.Decide(r.PathValue("call"), false) },
+	}
+	GetOwner = Route[None, owner.Summary]{
+		Pattern: "GET /v1/owner", ID: "getOwner", Summary: "Show the owner's account and sign-ins",
+		serve: func(r *request, _ None) (owner.Summary, error) { return r.admin.Owner(), nil },
+	}
+	ResetOwner = Route[owner.Reset, owner.Link]{
+		Pattern: "PUT /v1/owner", ID: "resetOwner",
+		Summary: "Set up or recover the account; with no password, get a link", Auth: openapi.Host,
+		decode: func(r *request, reset *owner.Reset) error {
+			return cmp.Or(r.admin.Authorize(admin.ResetOwner), r.decode(reset)) // a refusal outranks a bad body
+		},
+		serve: func(r *request, reset owner.Reset) (owner.Link, error) {
+			return r.admin.ResetOwner(r.Context(), reset)
+		},
+	}
+	EndSignIn = Route[None, owner.Summary]{
+		Pattern: "DELETE /v1/owner/sign-ins/{id}", ID: "endSignIn", Summary: "End a sign-in",
+		serve: func(r *request, _ None) (owner.Summary, error) {
+			err := r.admin.EndSignIn(r.PathValue("id"))
+			return r.admin.Owner(), err
+		},
+	}
+)

@@ -1,0 +1,77 @@
+package api
+
+import (
+	"cmp"
+	"strconv"
+	"time"
+
+	"github.com/nexusd/nexusd/broker/internal/core/audit"
+	"github.com/nexusd/nexusd/internal/diag"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/mcp"
+)
+
+// MaxAuditRecords is the largest limit of ListAudit.
+const MaxAuditRecords = 10_000
+
+// DoctorRequest is the body of RunDoctor, if it has one.
+type DoctorRequest struct {
+	// WaitMS is how long to wait where a fault shows only as silence.
+	WaitMS int64 `json:"wait_ms,omitempty"`
+}
+
+// The routes about the broker itself.
+var (
+	ListAudit = Route[None, audit.Page]{
+		Pattern: "GET /v1/audit", ID: "listAudit", Summary: "Read the audit log, oldest first",
+		Params: []Param{
+			{Name: "who"}, {Name: "node"}, {Name: "tool"},
+			{Name: "action", Description: "An action, or the part before its dot."},
+			{Name: "outcome", Description: `An outcome, or "failed" for any failure.`},
+			{Name: "since", Description: "A time such as 2030-01-31T12:00:00Z."},
+			{Name: "limit", Type: "integer", Description: "From 1 to 10,000; the default is 100."},
+			{Name: "after", Description: "The cursor of an earlier answer."},
+		},
+		serve: listAudit,
+	}
+	RunDoctor = Route[DoctorRequest, diag.Report]{
+		Pattern: "POST /v1/doctor", ID: "runDoctor", Summary: "Check the broker, its public URL and its nodes",
+		serve: func(r *request, body DoctorRequest) (diag.Report, error) {
+			if maxMS := diag.MaxWait.Milliseconds(); body.WaitMS < 0 || body.WaitMS > maxMS {
+				return diag.Report{}, fault.New(fault.InvalidArgument, "wait_ms must be from 1 to %d.", maxMS)
+			}
+			return r.admin.RunDoctor(r.Context(), time.Duration(body.WaitMS)*time.Millisecond)
+		},
+	}
+	GetOpenAPI = Route[None, mcp.Raw]{
+		Pattern: "GET /v1/openapi.json", ID: "getOpenAPI", Summary: "This document",
+		serve: func(r *request, _ None) (mcp.Raw, error) { return r.api.OpenAPI(), nil },
+	}
+)
+
+// Readiness lies outside /v1 and takes no credential. The broker serves it itself.
+var Readiness = Route[None, map[string]bool]{Pattern: "GET /readyz"}
+
+func listAudit(r *request, _ None) (page audit.Page, err error) {
+	params := r.URL.Query()
+	q := audit.Query{
+		Who: params.Get("who"), Node: params.Get("node"), Tool: params.Get("tool"), Action: params.Get("action"),
+		Outcome: params.Get("outcome"),
+	}
+	q.Limit, err = strconv.Atoi(cmp.Or(params.Get("limit"), "100"))
+	if err != nil || q.Limit < 1 || q.Limit > MaxAuditRecords {
+		return page, fault.New(fault.InvalidArgument, "The limit must be a number from 1 to %d.", MaxAuditRecords)
+	}
+	q.Since, err = time.Parse(time.RFC3339, cmp.Or(params.Get("since"), "1970-01-01T00:00:00Z"))
+	if err != nil {
+		return page, fault.New(fault.InvalidArgument, "since must be a time such as 2030-01-31T12:00:00Z.")
+	}
+	if !params.Has("after") {
+		return r.admin.RecentAudit(q)
+	}
+	cursor, err := strconv.ParseInt(params.Get("after"), 10, 64)
+	if err != nil || cursor < 0 {
+		return page, fault.New(fault.InvalidArgument, "after must be the cursor of an earlier answer.")
+	}
+	return r.admin.AuditAfter(cursor, q)
+}

@@ -1,0 +1,166 @@
+package api
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"reflect"
+	"strings"
+
+	"github.com/nexusd/nexusd/broker/internal/transport/openapi"
+	"github.com/nexusd/nexusd/internal/mcp"
+)
+
+// Route declares one route, which takes a Body and gives an Answer. Each is JSON, unless it is None or an io.Reader.
+type Route[Body, Answer any] struct {
+	// Pattern is the method and the path, as http.ServeMux takes them.
+	Pattern string
+	// ID is what a generated client calls the route.
+	ID, Summary string
+	// Params describes the query, and those parts of the path that need it.
+	Params []Param
+	// Required names the members that the body must have.
+	Required []string
+	// Status is that of a success; the default is 200.
+	Status int
+	// Auth defaults to the owner's credentials.
+	Auth openapi.Auth
+	// Shape is a value whose type describes an Answer that passes through undecoded.
+	Shape any
+
+	// serve is nil for a route that another package or a plugin serves.
+	serve func(*request, Body) (Answer, error)
+	// decode replaces request.decode.
+	decode func(*request, *Body) error
+	// query is set by WithQuery.
+	query url.Values
+}
+
+// None is the Body or the Answer of a route that has none.
+type None struct{}
+
+// Param describes a parameter.
+type Param = openapi.Param
+
+// AnyRoute is a Route, whatever its types.
+type AnyRoute interface {
+	operation(tag string) openapi.Operation
+	handler() (pattern string, serve handler)
+}
+
+// Routes groups routes by their OpenAPI tag.
+type Routes = map[string][]AnyRoute
+
+type anyObject = map[string]json.RawMessage
+
+func (route Route[Body, Answer]) status() int { return cmp.Or(route.Status, http.StatusOK) }
+
+func (route Route[Body, Answer]) operation(tag string) openapi.Operation {
+	return openapi.Operation{
+		Pattern: route.Pattern, ID: route.ID, Summary: route.Summary, Tag: tag, Params: route.Params,
+		Required: route.Required, Status: route.status(), Auth: route.Auth,
+		Body: describedType[Body](), Answer: cmp.Or(reflect.TypeOf(route.Shape), describedType[Answer]()),
+	}
+}
+
+// describedType is nil for None. Undecoded JSON is described as an object.
+func describedType[T any]() reflect.Type {
+	switch any(new(T)).(type) {
+	case *None:
+		return nil
+	case *mcp.Raw:
+		return reflect.TypeFor[anyObject]()
+	}
+	return reflect.TypeFor[T]()
+}
+
+func (route Route[Body, Answer]) handler() (string, handler) {
+	if route.serve == nil {
+		return route.Pattern, nil
+	}
+	return route.Pattern, func(r *request) (int, any, error) {
+		var body Body
+		if err := route.read(r, &body); err != nil {
+			return 0, nil, err
+		}
+		answer, err := route.serve(r, body)
+		return route.status(), answer, err
+	}
+}
+
+func (route Route[Body, Answer]) read(r *request, body *Body) error {
+	if stream, ok := any(body).(*io.Reader); ok {
+		*stream = r.Body
+		return nil
+	}
+	if err := r.readBody(); err != nil {
+		return err
+	}
+	if _, ignored := any(body).(*None); ignored {
+		return nil
+	}
+	if route.decode != nil {
+		return route.decode(r, body)
+	}
+	return r.decode(body)
+}
+
+// WithQuery returns the route with a query, for Call, Send or Open.
+func (route Route[Body, Answer]) WithQuery(query url.Values) Route[Body, Answer] {
+	route.query = query
+	return route
+}
+
+// Call requests the route with no body. args are the values of the pattern's wildcards, in order.
+func (route Route[Body, Answer]) Call(ctx context.Context, client *Client, args ...string) (Answer, error) {
+	return decodeAnswer[Answer](route.open(ctx, client, nil, args))
+}
+
+// Send is Call with a body.
+func (route Route[Body, Answer]) Send(ctx context.Context, client *Client, body Body, args ...string) (Answer, error) {
+	return decodeAnswer[Answer](route.Open(ctx, client, body, args...))
+}
+
+// Open is Send for an answer that the caller reads, and closes, itself.
+func (route Route[Body, Answer]) Open(
+	ctx context.Context, client *Client, body Body, args ...string,
+) (io.ReadCloser, error) {
+	switch body := any(body).(type) {
+	case None:
+		return route.open(ctx, client, nil, args)
+	case io.Reader:
+		return route.open(ctx, client, body, args)
+	}
+	return route.open(ctx, client, bytes.NewReader(mcp.Encode(body)), args)
+}
+
+func (route Route[Body, Answer]) open(
+	ctx context.Context, client *Client, body io.Reader, args []string,
+) (io.ReadCloser, error) {
+	method, target, _ := strings.Cut(route.Pattern, " ")
+	wildcards := openapi.Wildcard.FindAllString(target, -1)
+	if len(wildcards) != len(args) {
+		return nil, fmt.Errorf("%s takes %d arguments, not %d", route.Pattern, len(wildcards), len(args))
+	}
+	for i, wildcard := range wildcards {
+		target = strings.Replace(target, wildcard, url.PathEscape(args[i]), 1)
+	}
+	if len(route.query) > 0 {
+		target += "?" + route.query.Encode()
+	}
+	return client.roundTrip(ctx, method, target, body)
+}
+
+func decodeAnswer[Answer any](content io.ReadCloser, err error) (answer Answer, _ error) {
+	if err != nil {
+		return answer, err
+	}
+	defer content.Close()
+	err = json.NewDecoder(content).Decode(&answer)
+	return answer, err
+}
