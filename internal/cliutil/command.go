@@ -14,6 +14,8 @@ import (
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
+
+	"github.com/nexusd/nexusd/internal/home"
 )
 
 // Version returns the one that the linker has set, or else that of the module which this program was built from.
@@ -27,7 +29,7 @@ func Version(linked string) string {
 	return "dev"
 }
 
-// ErrReported ends a command with status 1 after it has printed its own account.
+// ErrReported ends a command with status 1 after it has printed the problem itself.
 var ErrReported = errors.New("already reported")
 
 // Main runs root and exits. Each flag can also be set by a variable: envPrefix
@@ -36,7 +38,8 @@ var ErrReported = errors.New("already reported")
 func Main(root *cobra.Command, envPrefix, dirFlag string) {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	context.AfterFunc(ctx, stop)
-	root.SilenceUsage, root.SilenceErrors = true, true
+	root.SilenceUsage = true
+	root.SilenceErrors = true
 	root.Long += fmt.Sprintf("\n\nEvery flag is also a variable: --%s is %s.", dirFlag, variableFor(envPrefix, dirFlag))
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see %s --help", err, cmd.CommandPath())
@@ -47,10 +50,11 @@ func Main(root *cobra.Command, envPrefix, dirFlag string) {
 		}
 		// A package's build prints the completion scripts, as a user who may have no home.
 		completes := cmd.Name() == cobra.ShellCompRequestCmd || cmd.HasParent() && cmd.Parent().Name() == "completion"
-		if dir := cmd.Flags().Lookup(dirFlag); !completes && dir != nil && dir.Value.String() == "" {
+		dir := root.PersistentFlags().Lookup(dirFlag)
+		if !completes && dir.Value.String() == "" {
 			return fmt.Errorf("--%s is needed: it is empty, or this user has no home folder", dirFlag)
 		}
-		return expandHome(cmd.Flags().Lookup(dirFlag))
+		return dir.Value.Set(home.Expand(dir.Value.String()))
 	}
 	if err := root.ExecuteContext(ctx); err != nil {
 		if !errors.Is(err, ErrReported) {
@@ -86,7 +90,7 @@ func applyEnv(flags *pflag.FlagSet, prefix string) (err error) {
 	return err
 }
 
-// Args demands between least and most arguments, and shows the usage otherwise.
+// Args requires between minArgs and maxArgs arguments, and shows the usage otherwise.
 func Args(minArgs, maxArgs int) cobra.PositionalArgs {
 	return func(cmd *cobra.Command, args []string) error {
 		if len(args) < minArgs || len(args) > maxArgs {

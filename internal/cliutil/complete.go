@@ -13,7 +13,7 @@ import (
 
 const completionTimeout = 2 * time.Second
 
-// PlainWord is text that no shell takes for more than a word. Only such is offered, since nodes choose their own names.
+// PlainWord matches text that needs no shell quoting. Nothing else is offered, since nodes choose their own names.
 var PlainWord = regexp.MustCompile(`^[\pL\pN_][\pL\pN_.:@+-]*$`)
 
 // Names lists what can stand for a placeholder, after the arguments that come before it.
@@ -34,14 +34,13 @@ func Complete(cmd *cobra.Command, sources map[string]Names) {
 		return word != strings.ToUpper(word)
 	})
 	if !cmd.HasSubCommands() && cmd.ValidArgsFunction == nil {
-		cmd.ValidArgsFunction = func(
-			cmd *cobra.Command, args []string, typed string,
-		) ([]string, cobra.ShellCompDirective) {
+		cmd.ValidArgsFunction = func(cmd *cobra.Command, args []string, typed string) ([]string, directive) {
 			var placeholder string
-			if last := len(placeholders) - 1; len(args) <= last || last >= 0 && strings.Contains(placeholders[last], "...") {
+			last := len(placeholders) - 1
+			if len(args) <= last || last >= 0 && strings.Contains(placeholders[last], "...") {
 				placeholder = strings.Trim(placeholders[min(len(args), last)], "[].")
 			}
-			return complete(cmd, placeholder, sources[placeholder], args, typed)
+			return completer(placeholder, sources[placeholder])(cmd, args, typed)
 		}
 	}
 	cmd.LocalFlags().VisitAll(func(flag *pflag.Flag) {
@@ -50,20 +49,25 @@ func Complete(cmd *cobra.Command, sources map[string]Names) {
 			kind = "dir"
 		}
 		if source := sources["--"+flag.Name]; source != nil || kind == "dir" || kind == "folder" {
-			// It fails only for a flag that has its own already.
-			_ = cmd.RegisterFlagCompletionFunc(
-				flag.Name, func(cmd *cobra.Command, args []string, typed string) ([]string, cobra.ShellCompDirective) {
-					return complete(cmd, strings.ToUpper(kind), source, args, typed)
-				})
+			// It fails only for a flag that has a completion already.
+			_ = cmd.RegisterFlagCompletionFunc(flag.Name, completer(strings.ToUpper(kind), source))
 		}
 	})
 }
 
-func complete(
-	cmd *cobra.Command, placeholder string, source Names, args []string, typed string,
-) (words []string, _ cobra.ShellCompDirective) {
+type directive = cobra.ShellCompDirective
+
+func completer(placeholder string, source Names) cobra.CompletionFunc {
 	switch {
 	case source != nil:
+	case placeholder == "DIR" || placeholder == "FOLDER":
+		return cobra.FixedCompletions(nil, cobra.ShellCompDirectiveFilterDirs)
+	case slices.Contains([]string{"FILE", "--", "COMMAND", "ARGS"}, placeholder):
+		return cobra.FixedCompletions(nil, cobra.ShellCompDirectiveDefault)
+	default:
+		return cobra.NoFileCompletions
+	}
+	return func(cmd *cobra.Command, args []string, typed string) (words []string, _ directive) {
 		ctx, cancel := context.WithTimeout(cmd.Context(), completionTimeout)
 		defer cancel()
 		for _, name := range source(ctx, args) {
@@ -71,10 +75,6 @@ func complete(
 				words = append(words, name)
 			}
 		}
-	case placeholder == "DIR" || placeholder == "FOLDER":
-		return nil, cobra.ShellCompDirectiveFilterDirs
-	case slices.Contains([]string{"FILE", "--", "COMMAND", "ARGS"}, placeholder):
-		return nil, cobra.ShellCompDirectiveDefault
+		return words, cobra.ShellCompDirectiveNoFileComp
 	}
-	return words, cobra.ShellCompDirectiveNoFileComp
 }

@@ -5,9 +5,6 @@ import (
 	"path/filepath"
 	"runtime"
 
-	"github.com/spf13/pflag"
-
-	"github.com/nexusd/nexusd/internal/home"
 	"github.com/nexusd/nexusd/internal/sysdir"
 )
 
@@ -46,11 +43,4 @@ func DirInHome(homeDir, program string) string {
 		return filepath.Join(homeDir, "Library", "Application Support", program)
 	}
 	return filepath.Join(homeDir, ".config", program)
-}
-
-func expandHome(path *pflag.Flag) error {
-	if path == nil {
-		return nil
-	}
-	return path.Value.Set(home.Expand(path.Value.String()))
 }

@@ -21,9 +21,15 @@ func AddJSONFlag(cmd *cobra.Command) {
 	cmd.PersistentFlags().Bool("json", false, "print JSON")
 }
 
+// WantsJSON reports whether --json was given.
+func WantsJSON(cmd *cobra.Command) bool {
+	asJSON, _ := cmd.Flags().GetBool("json") // the root has that flag
+	return asJSON
+}
+
 // Print writes value as JSON if --json was given, and calls printText otherwise.
 func Print(cmd *cobra.Command, value any, printText func(w io.Writer)) error {
-	if asJSON, _ := cmd.Flags().GetBool("json"); !asJSON {
+	if !WantsJSON(cmd) {
 		printText(cmd.OutOrStdout())
 		return nil
 	}
@@ -33,7 +39,7 @@ func Print(cmd *cobra.Command, value any, printText func(w io.Writer)) error {
 	return encoder.Encode(value)
 }
 
-// Printable keeps text from another machine from steering the terminal.
+// Printable keeps text from another machine from sending control codes to the terminal.
 func Printable(text string) string {
 	return strings.Map(func(r rune) rune {
 		if unicode.IsControl(r) && r != '\n' && r != '\t' && r != '\r' {
@@ -42,6 +48,9 @@ func Printable(text string) string {
 		return r
 	}, text)
 }
+
+// OneLine is Printable for text that must also keep to its line.
+func OneLine(text string) string { return strings.Join(strings.Fields(Printable(text)), " ") }
 
 // LogLevels completes --log-level.
 var LogLevels = OneOf("debug", "info", "warn", "error")

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -12,7 +11,7 @@ import (
 	"github.com/nexusd/nexusd/internal/diag"
 )
 
-// AddWaitFlag gives a command that checks things --wait. what is that for which it waits.
+// AddWaitFlag gives a command that checks things --wait. what names the thing that it waits for.
 func AddWaitFlag(cmd *cobra.Command, what string) *time.Duration {
 	wait := cmd.Flags().Duration("wait", diag.DefaultWait, "how long to wait for "+what)
 	cmd.PreRunE = func(*cobra.Command, []string) error {
@@ -55,6 +54,3 @@ func printFindings(w io.Writer, findings []diag.Finding) {
 		fmt.Fprintf(w, "\nFailures: %d. Warnings: %d.\n", counts[diag.Fail], counts[diag.Warn])
 	}
 }
-
-// OneLine is Printable for text that must also keep to its line.
-func OneLine(text string) string { return strings.Join(strings.Fields(Printable(text)), " ") }

@@ -1,5 +1,5 @@
-// Package diag holds what "nexusd doctor" and "agentlink status" do alike: the
-// form of a finding, and the checks of the way to a broker.
+// Package diag has what "nexusd doctor" and "agentlink status" share: findings, and the checks of the network path
+// to a broker.
 package diag
 
 import (

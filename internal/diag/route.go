@@ -3,9 +3,12 @@ package diag
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"net"
+	"net/http"
 	"net/netip"
 	"net/url"
 	"strings"
@@ -24,10 +27,10 @@ type Resolver interface {
 	LookupNetIP(ctx context.Context, network, host string) ([]netip.Addr, error)
 }
 
-// Route is the way to a broker, which is checked step by step: Resolve, Connect, and then the rest.
+// Route is the network path to a broker, which is checked step by step: Resolve, Connect, and then the rest.
 type Route struct {
 	URL *url.URL
-	// Proxy, if set, is the HTTP proxy that is dialled in the URL's place.
+	// Proxy, if set, is the HTTP proxy that is dialled instead of the URL's host.
 	Proxy *url.URL
 	// Resolver defaults to the system's.
 	Resolver Resolver
@@ -40,8 +43,8 @@ type Route struct {
 func (r *Route) firstHop() *url.URL { return cmp.Or(r.Proxy, r.URL) }
 
 func (r *Route) port() string {
-	// or SOCKS
-	return cmp.Or(r.firstHop().Port(), map[string]string{"http": "80", "https": "443"}[r.firstHop().Scheme], "1080")
+	const socksPort = "1080"
+	return cmp.Or(r.firstHop().Port(), map[string]string{"http": "80", "https": "443"}[r.firstHop().Scheme], socksPort)
 }
 
 func (r *Route) address() string { return net.JoinHostPort(r.reached.String(), r.port()) }
@@ -56,7 +59,8 @@ func (r *Route) Resolve(ctx context.Context) Finding {
 	ctx, cancel := context.WithTimeout(ctx, StepTimeout(r.Wait))
 	defer cancel()
 	found, err := cmp.Or[Resolver](r.Resolver, net.DefaultResolver).LookupNetIP(ctx, "ip", host)
-	switch failure, _ := errors.AsType[*net.DNSError](err); {
+	failure, _ := errors.AsType[*net.DNSError](err)
+	switch {
 	case err != nil && (failure == nil || !failure.IsNotFound):
 		return DNS.Failed("Check this machine's network and its DNS servers.", "%s cannot be looked up: %v.", host, err)
 	case len(found) == 0:
@@ -65,7 +69,8 @@ func (r *Route) Resolve(ctx context.Context) Finding {
 	}
 	var texts []string
 	for _, address := range found[:min(len(found), maxAddresses)] {
-		r.addresses, texts = append(r.addresses, address.Unmap()), append(texts, address.Unmap().String())
+		r.addresses = append(r.addresses, address.Unmap())
+		texts = append(texts, address.Unmap().String())
 	}
 	return DNS.Passed("%s is %s.", host, strings.Join(texts, ", "))
 }
@@ -73,11 +78,11 @@ func (r *Route) Resolve(ctx context.Context) Finding {
 // Connect tries every address, since a client may pick any. open is the fix if none answers.
 func (r *Route) Connect(ctx context.Context, open string) Finding {
 	failures := make([]error, len(r.addresses))
+	dialer := net.Dialer{Timeout: StepTimeout(r.Wait)}
 	var dials sync.WaitGroup
 	for i, address := range r.addresses {
 		dials.Go(func() {
-			conn, err := (&net.Dialer{Timeout: StepTimeout(r.Wait)}).DialContext(ctx, "tcp",
-				net.JoinHostPort(address.String(), r.port()))
+			conn, err := dialer.DialContext(ctx, "tcp", net.JoinHostPort(address.String(), r.port()))
 			failures[i] = err
 			if err == nil {
 				_ = conn.Close() // never used
@@ -125,4 +130,70 @@ func Cause(err error) string {
 		err = request.Err
 	}
 	return fmt.Sprintf("%.300s", strings.TrimSuffix(err.Error(), "."))
+}
+
+// PassUpgrades is the fix for a proxy that lets no WebSocket through.
+const PassUpgrades = `Let the proxy in front of the broker pass WebSockets. In nginx: "proxy_http_version 1.1; ` +
+	`proxy_set_header Upgrade $http_upgrade; proxy_set_header Connection $http_connection;"`
+
+// Client makes its requests to the address that Connect has reached, and follows no redirect.
+func (r *Route) Client(trust *tls.Config) *http.Client {
+	return &http.Client{CheckRedirect: wire.NoRedirects, Timeout: StepTimeout(r.Wait), Transport: &http.Transport{
+		Proxy: http.ProxyURL(r.Proxy), TLSClientConfig: trust, DisableKeepAlives: true,
+		TLSHandshakeTimeout: StepTimeout(r.Wait), ExpectContinueTimeout: r.Wait,
+		DialContext: func(ctx context.Context, network, _ string) (net.Conn, error) {
+			return new(net.Dialer).DialContext(ctx, network, r.address())
+		},
+	}}
+}
+
+// Handshake checks the certificate at the URL, and returns it even if it is refused. It sends no
+// credential. renew is the fix for an old certificate, and unknownCA the finding for an untrusted one.
+func (r *Route) Handshake(
+	ctx context.Context, trust *tls.Config, renew string, unknownCA func(issuer string) Finding,
+) (*x509.Certificate, Finding) {
+	if r.URL.Scheme != "https" {
+		return nil, TLS.Skipped("The URL is plain HTTP, on loopback.")
+	}
+	req, err := http.NewRequestWithContext(ctx, http.MethodHead, r.URL.String()+"/healthz", nil)
+	var resp *http.Response
+	if err == nil {
+		resp, err = r.Client(trust).Do(req)
+	}
+	if err == nil {
+		defer resp.Body.Close()
+		return resp.TLS.PeerCertificates[0], TLS.Lifetime(resp.TLS.PeerCertificates[0], renew)
+	}
+	refused, ok := errors.AsType[*tls.CertificateVerificationError](err)
+	if !ok {
+		return nil, TLS.Failed("Serve HTTPS on that port: start the broker with --domain, --tls-cert or "+
+			"--self-signed, or give its proxy a certificate. "+
+			"With --domain, handshakes fail until the CA has issued one.",
+			"No HTTPS at %s: %s.", r.URL.Host, Cause(err))
+	}
+	leaf, host := refused.UnverifiedCertificates[0], r.URL.Hostname()
+	if dates := TLS.Lifetime(leaf, renew); dates.Level == Fail {
+		return leaf, dates
+	}
+	if err := leaf.VerifyHostname(host); err != nil {
+		return leaf, TLS.Failed("Serve a certificate for "+host+", or point that name at the right server.",
+			"The certificate is for another name: %s.", Cause(err))
+	}
+	return leaf, unknownCA(leaf.Issuer.String())
+}
+
+// QUIC makes a handshake, and leaves before it would have to show a token. UDP is optional, so it only warns.
+func (r *Route) QUIC(ctx context.Context, trust *tls.Config) Finding {
+	ctx, cancel := context.WithTimeout(ctx, r.Wait)
+	defer cancel()
+	trust = trust.Clone()
+	trust.ServerName = r.URL.Hostname()
+	session, err := wire.DialQUIC(ctx, r.address(), trust)
+	if err != nil {
+		return UDP.Warned("Open UDP port "+r.port()+" in each firewall and router on the way. "+
+			"Only nodes with --transport quic need it, and they use TCP meanwhile.",
+			"No QUIC handshake with %s: %s.", r.address(), Cause(err))
+	}
+	_ = session.Close() // never used
+	return UDP.Passed("%s answers QUIC.", r.address())
 }

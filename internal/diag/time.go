@@ -52,15 +52,16 @@ const (
 	FromOwnCA CertificateSource = "self-signed"
 )
 
-// EndsSoon reports an overdue renewal. That is usual with a third of the life left, so a sixth is late.
+// EndsSoon reports an overdue renewal. Renewal is due with a third of the lifetime left, so a sixth is late.
 func EndsSoon(leaf *x509.Certificate) bool {
 	return time.Until(leaf.NotAfter) < min(14*24*time.Hour, leaf.NotAfter.Sub(leaf.NotBefore)/6)
 }
 
-// Lifetime judges a certificate's dates. renew is the fix for an old one.
+// Lifetime checks a certificate's dates. renew is the fix for an old one.
 func (c Check) Lifetime(leaf *x509.Certificate, renew string) Finding {
 	left := time.Until(leaf.NotAfter)
-	switch early := time.Until(leaf.NotBefore); {
+	early := time.Until(leaf.NotBefore)
+	switch {
 	case early > 0:
 		return c.Failed("This machine's clock is probably behind: "+SetClock+".",
 			"The certificate is not valid for another %s.", Span(early))

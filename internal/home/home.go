@@ -15,7 +15,7 @@ func Cut(path string) (rest string, found bool) {
 	return path, false
 }
 
-// Expand puts this user's home folder in the place of a leading ~.
+// Expand replaces a leading ~ with this user's home folder.
 func Expand(path string) string {
 	dir, err := os.UserHomeDir()
 	if rest, found := Cut(path); found && err == nil {

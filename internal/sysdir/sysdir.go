@@ -38,8 +38,8 @@ func (s Service) Owns(dir string) bool {
 	return err == nil && otherErr == nil && os.SameFile(ours, theirs)
 }
 
-// DropPrivileges turns root into the service's user for good, if dir is the service's. A
-// command calls it before it writes there: the service could not open root's files.
+// DropPrivileges turns root into the service's user for good, if dir is the service's.
+// A command calls it before it writes there: the service could not open root's files.
 func (s Service) DropPrivileges(dir string) error {
 	if !s.Owns(dir) || os.Geteuid() != 0 || s.uid == 0 {
 		return nil

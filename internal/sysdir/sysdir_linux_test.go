@@ -9,7 +9,8 @@ import (
 
 func TestOnlyItsOwnUserRunsOnAServicesFolder(t *testing.T) {
 	parent := t.TempDir()
-	if none := in(parent, "nexusd"); none.Reachable() || none.Owns(parent) || none.Owns("") || none.DropPrivileges(parent) != nil {
+	none := in(parent, "nexusd")
+	if none.Reachable() || none.Owns(parent) || none.Owns("") || none.DropPrivileges(parent) != nil {
 		t.Fatalf("a machine without the service has %+v", none)
 	}
 	dir, link := filepath.Join(parent, "nexusd"), filepath.Join(parent, "link")
@@ -21,7 +22,8 @@ func TestOnlyItsOwnUserRunsOnAServicesFolder(t *testing.T) {
 		t.Fatalf("its own user: %v", err)
 	}
 	service.uid++
-	if err := service.CheckUser(link+"/", "--data-dir"); err == nil || !strings.Contains(err.Error(), "sudo systemctl restart nexusd") {
+	err := service.CheckUser(link+"/", "--data-dir")
+	if err == nil || !strings.Contains(err.Error(), "sudo systemctl restart nexusd") {
 		t.Errorf("another user, by another name of the folder: %v", err)
 	}
 	if err := service.CheckUser(parent, "--data-dir"); err != nil {

@@ -45,7 +45,7 @@ func runCommand(stateDir *string) *cobra.Command {
 	return cmd
 }
 
-// addRunFlags returns the function that reads them.
+// addRunFlags adds the flags of "run", and returns the function that makes a Config of them.
 func addRunFlags(cmd *cobra.Command, stateDir *string) func(args []string) (agentlink.Config, error) {
 	config := agentlink.Config{Version: cliutil.Version(version)}
 	var configFile, isolation string
@@ -70,7 +70,8 @@ func addRunFlags(cmd *cobra.Command, stateDir *string) func(args []string) (agen
 			return config, fmt.Errorf(
 				`unexpected argument %q: a folder goes after --share, and a server's command after "--"`, args[0])
 		}
-		config.StateDir, configFile = *stateDir, home.Expand(configFile)
+		config.StateDir = *stateDir
+		configFile = home.Expand(configFile)
 		if config.Log, err = cliutil.Logger(cmd); err != nil {
 			return config, err
 		}

@@ -18,10 +18,11 @@ func statusCommand(stateDir *string) *cobra.Command {
 	wait := cliutil.AddWaitFlag(cmd, "an answer over UDP")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		d := agentlink.Diagnose(cmd.Context(), agentlink.DiagnoseOptions{StateDir: *stateDir, Wait: *wait})
-		state, heading := "offline", ""
+		state := "offline"
 		if d.Online {
 			state = "online over " + d.Transport
 		}
+		var heading string
 		if d.NodeID != "" {
 			heading = fmt.Sprintf("Node    %s (%s)\nBroker  %s\nState   %s\n\n", d.Name, d.NodeID, d.Endpoint, state)
 		}

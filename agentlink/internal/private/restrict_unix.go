@@ -29,7 +29,7 @@ func Chown(file *os.File, to *user.User) error {
 	return file.Chown(uid, gid)
 }
 
-// OwnedByOther reports whether a private folder is known to be another's than this user's.
+// OwnedByOther reports whether a private folder is known to belong to someone other than this user.
 func OwnedByOther(dir string, who *user.User) bool {
 	info, err := os.Stat(dir)
 	return err == nil && who.Uid != "0" && who.Uid != fmt.Sprint(info.Sys().(*syscall.Stat_t).Uid)

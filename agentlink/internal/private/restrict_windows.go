@@ -29,8 +29,7 @@ func restrict(path string) error {
 // Chown makes a private file another user's.
 func Chown(file *os.File, to *user.User) error { return allowOnly(file.Name(), to.Uid) }
 
-// OwnedByOther reports whether a private folder is known to be another's than this
-// user's. Here its owner does not tell, who may be the administrators.
+// OwnedByOther is always false on Windows, where the administrators may own a user's private folder.
 func OwnedByOther(string, *user.User) bool { return false }
 
 func allowOnly(path, sid string) error {

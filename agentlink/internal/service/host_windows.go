@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/windows/svc/eventlog"
 )
 
-// Host runs the service's work, and gives it the place for its log. Only the
+// Host runs the service's work, and gives it the writer for its log. Only the
 // service manager stops it: Go also takes another user's logging off for SIGTERM.
 func Host(ctx context.Context, work func(context.Context, io.Writer) error) error {
 	events, err := eventlog.Open(name)

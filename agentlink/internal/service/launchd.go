@@ -30,7 +30,8 @@ func (l launchd) Install(ctx context.Context, spec Spec) (Installed, error) {
 	log := filepath.Join(spec.StateDir, "service.log")
 	installed := Installed{Definition: l.path(), Logs: log}
 	if l.domain != systemDomain {
-		installed.Note = "It runs while you are logged in at the screen. To start it at boot, install it with sudo instead."
+		installed.Note = "It runs while you are logged in at the screen. " +
+			"To start it at boot, install it with sudo instead."
 		if err := control(ctx, "launchctl", "print", l.domain); err != nil {
 			return installed, fmt.Errorf("%w. Where a user is not logged in at the screen, repeat this with sudo", err)
 		}

@@ -29,7 +29,7 @@ func NewManager() (Manager, error) {
 	return systemd{unitDir: filepath.Join(config, "systemd", "user")}, err
 }
 
-// Host runs the service's work, and gives it the place for its log.
+// Host runs the service's work, and gives it the writer for its log.
 func Host(ctx context.Context, work func(context.Context, io.Writer) error) error {
 	return work(ctx, os.Stderr)
 }

@@ -59,9 +59,10 @@ func (controlManager) Install(ctx context.Context, spec Spec) (installed Install
 		return installed, err
 	}
 	defer service.Close()
-	_ = eventlog.InstallAsEventCreate(name, eventlog.Error|eventlog.Warning|eventlog.Info) // an earlier install has
+	_ = eventlog.InstallAsEventCreate(name, eventlog.Error|eventlog.Warning|eventlog.Info) // fails on a reinstall
 	restart := []mgr.RecoveryAction{{Type: mgr.ServiceRestart, Delay: 5 * time.Second}}
-	if err := cmp.Or(service.SetRecoveryActions(restart, 60), service.SetRecoveryActionsOnNonCrashFailures(true)); err != nil {
+	err = cmp.Or(service.SetRecoveryActions(restart, 60), service.SetRecoveryActionsOnNonCrashFailures(true))
+	if err != nil {
 		installed.Note = "Windows will not restart it after a failure: " + err.Error()
 	}
 	if err = service.Start(); errors.Is(err, windows.ERROR_SERVICE_LOGON_FAILED) {
@@ -150,7 +151,7 @@ func (controlManager) Uninstall(ctx context.Context) error {
 	if err := stop(ctx, service); err != nil {
 		return err
 	}
-	_ = eventlog.Remove(name) // it is only untidy
+	_ = eventlog.Remove(name) // a leftover source is harmless
 	return service.Delete()
 }
 
@@ -163,7 +164,7 @@ func stop(ctx context.Context, service *mgr.Service) error {
 			return err
 		}
 		if status.State == svc.Running {
-			_, _ = service.Control(svc.Stop) // the next look tells
+			_, _ = service.Control(svc.Stop) // the next query shows the outcome
 		}
 		if !clock.Sleep(ctx, 100*time.Millisecond) {
 			return errNotStopped

@@ -5,6 +5,7 @@ package service
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
@@ -13,6 +14,8 @@ import (
 	"path/filepath"
 	"strings"
 	"time"
+
+	"github.com/nexusd/nexusd/agentlink/internal/private"
 )
 
 const (
@@ -77,4 +80,48 @@ func checkInstalled(path string, system bool) error {
 		return fmt.Errorf("there is no %s; a user's own service is removed without sudo", path)
 	}
 	return fmt.Errorf("there is no %s; a system service is removed with sudo", path)
+}
+
+const settingsFile = "service.json"
+
+// Settings are what the service keeps of the shell that installed it. Variables
+// may be keys, and every user can read a service's definition, so these are in
+// the state directory.
+type Settings struct {
+	Dir string            `json:"dir"`
+	Env map[string]string `json:"env"`
+}
+
+func (spec Spec) saveSettings() error {
+	file, err := private.CreateTemp(spec.StateDir, ".service-*")
+	if err != nil {
+		return err
+	}
+	defer file.Discard()
+	encoder := json.NewEncoder(file)
+	encoder.SetIndent("", "  ")
+	if spec.User != nil {
+		err = private.Chown(file.File, spec.User)
+	}
+	if err := cmp.Or(err, encoder.Encode(spec.Settings)); err != nil {
+		return err
+	}
+	return file.Commit(filepath.Join(spec.StateDir, settingsFile))
+}
+
+// LoadSettings reads those in stateDir.
+func LoadSettings(stateDir string) (s Settings, err error) {
+	data, err := private.ReadFile(filepath.Join(stateDir, settingsFile))
+	if err = cmp.Or(err, json.Unmarshal(data, &s)); err != nil {
+		return s, fmt.Errorf(`cannot read %s; run "agentlink service install" again: %w`, settingsFile, err)
+	}
+	return s, nil
+}
+
+// RemoveSettings removes those in stateDir, if it has any.
+func RemoveSettings(stateDir string) error {
+	if err := os.Remove(filepath.Join(stateDir, settingsFile)); !errors.Is(err, os.ErrNotExist) {
+		return err
+	}
+	return nil
 }

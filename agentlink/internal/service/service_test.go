@@ -70,7 +70,8 @@ func TestASystemUnitRunsAsItsUserAndKeepsArgumentsAsText(t *testing.T) {
 	has(t, string(unit), "\nUser=alice\n", "\nWantedBy=multi-user.target\n",
 		`ExecStart="/opt/my $bin/100%%/agentlink" "" "a b" "\"q\" \\" "$$HOME $${X} %%h" ";" "<&>'é" "one\ntwo\t\r"`+
 			"\n")
-	if kept, err := LoadSettings(spec.StateDir); err != nil || kept.Env["KEY"] != "secret" || strings.Contains(string(unit), "secret") {
+	kept, err := LoadSettings(spec.StateDir)
+	if err != nil || kept.Env["KEY"] != "secret" || strings.Contains(string(unit), "secret") {
 		t.Fatalf("variables belong in the settings alone: %v, %v", kept, err)
 	}
 	must(t, manager.Uninstall(t.Context()))

@@ -57,12 +57,14 @@ func (s systemd) Install(ctx context.Context, spec Spec) (Installed, error) {
 	if !s.system {
 		installed.Logs = "journalctl --user-unit " + name
 		if control(ctx, "loginctl", "--no-ask-password", "enable-linger") != nil {
-			installed.Note = `It runs only while you are logged in. To start it at boot, run: sudo loginctl enable-linger "$USER"`
+			installed.Note = `It runs only while you are logged in. ` +
+				`To start it at boot, run: sudo loginctl enable-linger "$USER"`
 		}
 	}
 	for _, step := range [][]string{{"daemon-reload"}, {"enable", unitName}, {"restart", unitName}} {
 		if err := s.control(ctx, step...); err != nil {
-			return installed, fmt.Errorf(`%s is written, but did not start; "agentlink service uninstall" removes it. %w`,
+			return installed, fmt.Errorf(
+				`%s is written, but did not start; "agentlink service uninstall" removes it. %w`,
 				s.path(), err)
 		}
 	}

@@ -96,11 +96,13 @@ func TestARestoreHasEveryRecordAndEveryFileThatCannotBeMadeAgain(t *testing.T) {
 	})
 	file := must(Verify(t.Context(), bytes.NewReader(data), passphrase))
 	succeed(file.Restore(t.Context(), dir))
-	if restored := openSource(t, dir); !maps.Equal(restored.records(), s.records()) || file.Records != 1_201 || file.Files != len(kept)+1 {
+	restored := openSource(t, dir)
+	if !maps.Equal(restored.records(), s.records()) || file.Records != 1_201 || file.Files != len(kept)+1 {
 		t.Fatalf("%d records came back of %+v", len(restored.records()), file.Summary)
 	}
 	for name, mode := range kept {
-		if path := filepath.Join(dir, name); string(must(os.ReadFile(path))) != name || must(os.Stat(path)).Mode() != mode {
+		path := filepath.Join(dir, name)
+		if string(must(os.ReadFile(path))) != name || must(os.Stat(path)).Mode() != mode {
 			t.Errorf("%s has changed", name)
 		}
 	}
@@ -130,7 +132,8 @@ func TestNoDamageGoesUnnoticed(t *testing.T) {
 		for how, damaged := range map[string][]byte{
 			"flipped": flipped, "cut": data[:at], "lengthened": slices.Concat(data, data[at:]),
 		} {
-			if _, err := Verify(t.Context(), bytes.NewReader(damaged), passphrase); !strings.Contains(fmt.Sprint(err), "damaged") {
+			_, err := Verify(t.Context(), bytes.NewReader(damaged), passphrase)
+			if !strings.Contains(fmt.Sprint(err), "damaged") {
 				t.Errorf("%s at %d of %d: %v", how, at, len(data), err)
 			}
 		}
@@ -187,7 +190,8 @@ func TestAnArchiveThatEndsEarlyGivesNoBackup(t *testing.T) {
 			_, err := w.Write(archive.Bytes()[:size])
 			return err
 		})
-		if _, verified := Verify(t.Context(), bytes.NewReader(file.Bytes()), passphrase); err == nil || verified == nil {
+		_, verified := Verify(t.Context(), bytes.NewReader(file.Bytes()), passphrase)
+		if err == nil || verified == nil {
 			t.Errorf("%d bytes: writing gave %v, and verifying %v", size, err, verified)
 		}
 	}

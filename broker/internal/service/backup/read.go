@@ -3,6 +3,7 @@ package backup
 import (
 	"archive/tar"
 	"bufio"
+	"bytes"
 	"compress/gzip"
 	"encoding/binary"
 	"encoding/json"
@@ -16,8 +17,10 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 )
 
-// No key or value of the store is larger than maxField, and no label or sealing key than maxText.
-const maxField, maxText = 64 << 20, 64 << 10
+const (
+	maxField = 64 << 20 // a key or a value of the store
+	maxText  = 64 << 10 // the label or the sealing key
+)
 
 // Summary describes an archive that has been read to its end.
 type Summary struct {
@@ -26,7 +29,7 @@ type Summary struct {
 	Files   int `json:"files"`
 }
 
-// target takes an archive's contents.
+// sink takes an archive's contents.
 type sink struct {
 	record func(key string, value []byte) error
 	file   func(name string, mode fs.FileMode, content io.Reader) error
@@ -63,7 +66,8 @@ func read(r io.Reader, into sink) (Summary, error) {
 			return Summary{}, err
 		}
 	}
-	if _, err := io.Copy(io.Discard, unpacked); err != nil { //nolint:gosec // nothing is kept; the checks are at the end
+	//nolint:gosec // nothing is kept, and the checksums are at the end
+	if _, err := io.Copy(io.Discard, unpacked); err != nil {
 		return Summary{}, err
 	}
 	return a.summary, store.CheckDump(a.format, a.secret)
@@ -77,7 +81,8 @@ type reader struct {
 }
 
 func (a *reader) readLabel() error {
-	switch header, err := a.Next(); {
+	header, err := a.Next()
+	switch {
 	case err != nil && !errors.Is(err, tar.ErrHeader):
 		return err
 	case err != nil || header.Name != labelEntry:
@@ -95,14 +100,15 @@ func (a *reader) readLabel() error {
 
 func (a *reader) readEntry(header *tar.Header) (err error) {
 	var content io.Reader = a
-	switch folder, _, nested := strings.Cut(header.Name, "/"); {
+	folder, _, nested := strings.Cut(header.Name, "/")
+	switch {
 	case header.Typeflag == tar.TypeReg && strings.HasPrefix(header.Name, recordsFolder):
 		return a.readRecords()
 	case header.Typeflag == tar.TypeReg && header.Name == store.SecretFile:
 		if a.secret, err = io.ReadAll(io.LimitReader(a, maxText)); err != nil {
 			return err
 		}
-		content = strings.NewReader(string(a.secret))
+		content = bytes.NewReader(a.secret)
 	case header.Typeflag != tar.TypeReg || !nested || !slices.Contains(folders, folder) || !fs.ValidPath(header.Name):
 		return fmt.Errorf("it holds %.200q, which is no file of a data directory", header.Name)
 	}

@@ -73,7 +73,8 @@ func (f *File) read(ctx context.Context, into sink) (Summary, error) {
 		return Summary{}, damaged(err)
 	}
 	return read(readerFunc(func(buffer []byte) (n int, err error) {
-		if n, err = plain.Read(buffer); err != nil && err != io.EOF && ctx.Err() == nil { //nolint:errorlint // age wraps the EOF of a short file
+		n, err = plain.Read(buffer)
+		if err != nil && err != io.EOF && ctx.Err() == nil { //nolint:errorlint // age wraps the EOF of a short file
 			err = damaged(errors.New(err.Error()))
 		}
 		return n, err
@@ -82,17 +83,18 @@ func (f *File) read(ctx context.Context, into sink) (Summary, error) {
 
 // Restore fills an empty directory. The data keeps its format, so the nexusd that made the backup can open it.
 func (f *File) Restore(ctx context.Context, dataDir string) error {
+	writeFile := func(name string, mode fs.FileMode, content io.Reader) error {
+		path := filepath.Join(dataDir, name)
+		if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
+			return err
+		}
+		return atomicfile.Write(path, mode, func(file io.Writer) error {
+			_, err := io.Copy(store.Sparing(file, dataDir), content)
+			return err
+		})
+	}
 	return store.Load(dataDir, func(put func(string, []byte) error) error {
-		_, err := f.read(ctx, sink{put, func(name string, mode fs.FileMode, content io.Reader) error {
-			path := filepath.Join(dataDir, name)
-			if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
-				return err
-			}
-			return atomicfile.Write(path, mode, func(file io.Writer) error {
-				_, err := io.Copy(store.Sparing(file, dataDir), content)
-				return err
-			})
-		}})
+		_, err := f.read(ctx, sink{put, writeFile})
 		return err
 	})
 }

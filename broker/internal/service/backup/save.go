@@ -18,8 +18,8 @@ import (
 )
 
 const (
-	// passphraseWorkFactor is scrypt's cost for a passphrase that a person chose. It takes 128 MiB, half of age's own, which a
-	// small server may not have.
+	// passphraseWorkFactor is scrypt's cost for a passphrase that a person chose. It takes 128 MiB: age's default
+	// takes twice that, which a small server may not have.
 	passphraseWorkFactor = 17
 	// keyWorkFactor is for a sealing key, which nobody can guess.
 	keyWorkFactor = 10
@@ -33,7 +33,7 @@ type Archiver func(io.Writer) error
 // Archive is the Archiver of a source whose plugins are not being changed.
 func (s Source) Archive(w io.Writer) error { return s.Write(w, func() {}) }
 
-// Encrypt writes a backup to w. It checks the archive as a restore would, and gives one that fails no end.
+// Encrypt writes a backup to w. It checks the archive as a restore would, and leaves a bad one unfinished.
 func Encrypt(w io.Writer, passphrase string, archive Archiver) (Summary, error) {
 	return encrypt(w, passphrase, passphraseWorkFactor, archive)
 }
@@ -106,7 +106,7 @@ func (s Source) BeforeUpgrade(formats string) (string, error) {
 	path := filepath.Join(dir, formats+".backup")
 	leftovers, _ := fs.Glob(os.DirFS(dir), atomicfile.TempPattern) // the pattern is sound
 	for _, name := range leftovers {
-		_ = os.Remove(filepath.Join(dir, name)) // it only takes room
+		_ = os.Remove(filepath.Join(dir, name)) // it only wastes space
 	}
 	err := os.MkdirAll(dir, 0o700)
 	if err == nil {

@@ -55,11 +55,10 @@ func (s Source) Write(w io.Writer, fixed func()) error {
 		return err
 	}
 	packed, _ := gzip.NewWriterLevel(w, gzip.BestSpeed) // the level is valid
-	a := &archive{
-		Writer: tar.NewWriter(packed), label: Label{layout, format, s.Version, time.Now().UTC().Truncate(time.Second)},
-	}
+	label := Label{layout, format, s.Version, time.Now().UTC().Truncate(time.Second)}
+	a := &archive{Writer: tar.NewWriter(packed), label: label}
 	if err := s.Store.Dump(func() error { return s.writeFiles(a, fixed) }, a.addRecord); err != nil {
-		return err // with no end, the archive cannot pass for whole
+		return err // without its trailer, the archive cannot pass for complete
 	}
 	if err := cmp.Or(a.flushRecords(), a.Close()); err != nil {
 		return err
@@ -78,7 +77,8 @@ func (s Source) writeFiles(a *archive, fixed func()) error {
 	fixed()
 	label, _ := json.Marshal(a.label) // it has only plain fields
 	// The key in use is the right one, whatever has become of its file.
-	if err := cmp.Or(a.addBytes(labelEntry, label), a.addBytes(store.SecretFile, []byte(s.Store.SealingKey()+"\n"))); err != nil {
+	key := []byte(s.Store.SealingKey() + "\n")
+	if err := cmp.Or(a.addBytes(labelEntry, label), a.addBytes(store.SecretFile, key)); err != nil {
 		return err
 	}
 	for _, f := range files {
@@ -97,21 +97,21 @@ type openFile struct {
 
 // openFiles pins the files: each is only ever replaced whole, or removed.
 func (s Source) openFiles() (files []openFile, err error) {
+	collect := func(name string, entry fs.DirEntry, err error) error {
+		if err == nil && !entry.IsDir() && !strings.HasPrefix(entry.Name(), ".") &&
+			!strings.HasPrefix(name, "acme/locks/") {
+			var f openFile
+			if f, err = s.open(name); err == nil {
+				files = append(files, f)
+			}
+		}
+		if errors.Is(err, fs.ErrNotExist) {
+			return nil
+		}
+		return err
+	}
 	for _, folder := range folders {
-		err = errors.Join(err,
-			fs.WalkDir(os.DirFS(s.DataDir), folder, func(name string, entry fs.DirEntry, err error) error {
-				if err == nil && !entry.IsDir() && !strings.HasPrefix(entry.Name(), ".") &&
-					!strings.HasPrefix(name, "acme/locks/") {
-					var f openFile
-					if f, err = s.open(name); err == nil {
-						files = append(files, f)
-					}
-				}
-				if errors.Is(err, fs.ErrNotExist) {
-					return nil
-				}
-				return err
-			}))
+		err = errors.Join(err, fs.WalkDir(os.DirFS(s.DataDir), folder, collect))
 	}
 	return files, err
 }
@@ -140,7 +140,8 @@ type archive struct {
 }
 
 func (a *archive) add(name string, mode fs.FileMode, size int64, content io.Reader) error {
-	if err := a.WriteHeader(&tar.Header{Typeflag: tar.TypeReg, Name: name, Mode: int64(mode), Size: size, ModTime: a.label.CreatedAt}); err != nil {
+	header := &tar.Header{Typeflag: tar.TypeReg, Name: name, Mode: int64(mode), Size: size, ModTime: a.label.CreatedAt}
+	if err := a.WriteHeader(header); err != nil {
 		return err
 	}
 	_, err := io.CopyN(a, content, size)
@@ -162,6 +163,7 @@ func (a *archive) addRecord(key string, value []byte) error {
 
 func (a *archive) flushRecords() error {
 	part := a.records
-	a.records, a.parts = a.records[:0], a.parts+1
+	a.records = a.records[:0]
+	a.parts++
 	return a.addBytes(fmt.Sprintf("%s%06d", recordsFolder, a.parts), part)
 }

@@ -1,14 +1,23 @@
 package doctor
 
 import (
+	"cmp"
+	"fmt"
 	"net"
 	"net/url"
+	"slices"
+	"strings"
 
+	"github.com/dustin/go-humanize"
+	"golang.org/x/sys/unix"
+
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/internal/diag"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-// renewals are the fixes for an old certificate.
+// renewalFixes say how to replace an old certificate.
 var renewalFixes = map[diag.CertificateSource]string{
 	diag.FromACME: "Let the CA reach ports 80 and 443 at the domain's address. " +
 		"The broker keeps trying, and a restart tries at once.",
@@ -23,8 +32,10 @@ func publicURL(e Edge) *url.URL {
 }
 
 func (d *Doctor) describe() diag.Finding {
-	listen, public := d.Network.Addr.(*net.TCPAddr), publicURL(d.Network)
-	switch local := wire.IsLoopback(public.Hostname()); {
+	listen := d.Network.Addr.(*net.TCPAddr)
+	public := publicURL(d.Network)
+	local := wire.IsLoopback(public.Hostname())
+	switch {
 	case local && !listen.IP.IsLoopback():
 		return brokerCheck.Warned("Start it with --public-url, set to the address that clients and nodes use.",
 			"nexusd %s listens on %s, but refuses other machines, because its public URL is %s.", d.Version, listen,
@@ -37,7 +48,8 @@ func (d *Doctor) describe() diag.Finding {
 
 func checkCertificate(e Edge) diag.Finding {
 	leaf, source := e.Certificate()
-	problem, renew := e.RenewalProblem(), renewalFixes[source]
+	problem := e.RenewalProblem()
+	renew := renewalFixes[source]
 	switch {
 	case source == diag.NoTLS:
 		return certificateCheck.Skipped("The broker serves plain HTTP, and has no certificate of its own.")
@@ -50,9 +62,72 @@ func checkCertificate(e Edge) diag.Finding {
 	if problem == nil {
 		return finding
 	}
-	judge := certificateCheck.Warned
-	if finding.Level == diag.Fail {
-		judge = certificateCheck.Failed
+	if finding.Level != diag.Fail {
+		finding.Level = diag.Warn
 	}
-	return judge(renew, "%s Its renewal fails: %.600s.", finding.Summary, problem)
+	finding.Summary += fmt.Sprintf(" Its renewal fails: %.600s.", problem)
+	finding.Fix = renew
+	return finding
+}
+
+// diskMargin is how far above the threshold a warning starts.
+const diskMargin = 1 << 30
+
+func checkDisk(dataDir string) diag.Finding {
+	space, err := store.Room(dataDir)
+	if err == nil {
+		err = unix.Access(dataDir, unix.W_OK)
+	}
+	if err != nil {
+		return diskCheck.Failed("Mount its disk for writing, and give the folder to the user that runs the broker.",
+			"%s cannot be written: %v.", dataDir, err)
+	}
+	return checkFreeSpace(dataDir, space.Free, space.Threshold)
+}
+
+func checkFreeSpace(dataDir string, free, threshold int64) diag.Finding {
+	const fix = `Free some space, or enlarge the disk. "nexusd plugin list" shows what plugins store, ` +
+		`and --audit-max-size bounds the audit log.`
+	has, needs := humanize.IBytes(uint64(free)), humanize.IBytes(uint64(threshold))
+	switch {
+	case free < threshold:
+		return diskCheck.Failed(fix, "Only %s is free under %s, and new data needs %s.", has, dataDir, needs)
+	case free < threshold+diskMargin:
+		return diskCheck.Warned(fix, "%s is free under %s. New data needs %s.", has, dataDir, needs)
+	}
+	return diskCheck.Passed("%s is free under %s.", has, dataDir)
+}
+
+func checkPlugins(plugins []pluginhost.Info, quota int64) (found findings) {
+	var running []string
+	for _, p := range plugins {
+		fix := fmt.Sprintf(`"nexusd plugin list" shows its last output. `+
+			`Mend that and run "nexusd plugin restart %[1]s", or run "nexusd plugin disable %[1]s".`, p.Name)
+		cause := cmp.Or(p.LastError, "it has just ended")
+		switch {
+		case p.State == pluginhost.Disabled:
+			continue
+		case p.State == pluginhost.CrashLoop:
+			found = append(found, pluginCheck.Failed(fix, "%s keeps crashing: %.300s.", p.Name, cause))
+		case p.State == pluginhost.Restarting:
+			found = append(found, pluginCheck.Warned(fix, "%s is being started again: %.300s.", p.Name, cause))
+		case p.State != pluginhost.Running:
+			found = append(found,
+				pluginCheck.Warned("Look again in a moment; its calls wait meanwhile.", "%s is %s.", p.Name, p.State))
+		case p.Restarts > 0:
+			running = append(running, fmt.Sprintf("%s (restarts: %d)", p.Name, p.Restarts))
+		default:
+			running = append(running, p.Name)
+		}
+		if p.StoredBytes > quota-quota/10 {
+			found = append(found,
+				pluginCheck.Warned("Delete some of its data, or start the broker with a larger --plugin-quota.",
+					"%s stores %s, of the %s that it may.", p.Name, humanize.IBytes(uint64(p.StoredBytes)),
+					humanize.IBytes(uint64(quota))))
+		}
+	}
+	if len(running) > 0 || len(found) == 0 {
+		found = slices.Insert(found, 0, pluginCheck.Passed("Running: %s.", cmp.Or(strings.Join(running, ", "), "none")))
+	}
+	return found
 }

@@ -9,7 +9,7 @@ import (
 	"github.com/nexusd/nexusd/internal/diag"
 )
 
-// skew is how far a node's clock is ahead of the broker's.
+// clockOffset is how far a node's clock is ahead of the broker's.
 type clockOffset struct {
 	node string
 	by   time.Duration
@@ -35,7 +35,8 @@ func checkClock(written time.Time, offsets []clockOffset) (found findings) {
 			behind = append(behind, s)
 		}
 	}
-	majority, off := ahead, slices.Concat(ahead, behind)
+	off := slices.Concat(ahead, behind)
+	majority := ahead
 	if len(behind) > len(ahead) {
 		majority = behind
 	}
@@ -46,11 +47,11 @@ func checkClock(written time.Time, offsets []clockOffset) (found findings) {
 			"The broker's clock is about %s those of %d of %d nodes. Second factors and all that expires depend on it.",
 			diag.Offset(-majority[len(majority)/2].by), len(majority), len(offsets)))
 	case len(off) > 0:
-		g := group{example: "its clock is " + diag.Offset(off[0].by) + " the broker's"}
+		var group nodeGroup
 		for _, s := range off {
-			g.names = append(g.names, s.node)
+			group.add(s.node, "its clock is "+diag.Offset(s.by)+" the broker's")
 		}
-		return append(found, g.finding(diag.Clock.Warned, "On the machine whose clock is wrong, "+diag.SetClock+".",
+		return append(found, group.warning(diag.Clock, "On the machine whose clock is wrong, "+diag.SetClock+".",
 			"With another time than the broker"))
 	case len(found) > 0:
 		return found

@@ -1,4 +1,4 @@
-// Package doctor finds what is wrong with a broker, and says how to mend it. It
+// Package doctor finds what is wrong with a broker, and says how to fix it. It
 // contacts nothing but the broker's own public address and its nodes.
 package doctor
 
@@ -69,11 +69,11 @@ type Doctor struct {
 	// Resolver defaults to the system's.
 	Resolver diag.Resolver
 
-	// probe is that of the run which is under way, or nil.
+	// probe belongs to the run in progress, and is nil between runs.
 	probe atomic.Pointer[probe]
 }
 
-// Run makes every check, and changes nothing. wait is for the faults that show only as silence.
+// Run makes every check, and changes nothing. wait bounds the checks whose only symptom is silence.
 func (d *Doctor) Run(ctx context.Context, wait time.Duration) (diag.Report, error) {
 	p := newProbe(ctx, d.Network)
 	defer p.end()
@@ -82,14 +82,14 @@ func (d *Doctor) Run(ctx context.Context, wait time.Duration) (diag.Report, erro
 	}
 	defer d.probe.Store(nil)
 
-	var round *round
+	var nodes *survey
 	var calling sync.WaitGroup
-	calling.Go(func() { round = callNodes(ctx, d.Fleet.Nodes(), wait) })
-	outside := d.newVisit(p, wait).check(ctx)
+	calling.Go(func() { nodes = callNodes(ctx, d.Fleet.Nodes(), wait) })
+	outside := d.checkPublicURL(ctx, p, wait)
 	calling.Wait()
 	return diag.NewReport(
 		findings{d.describe(), checkCertificate(d.Network)}, outside,
-		findings{checkDisk(d.DataDir)}, checkClock(lastWrite(d.Audit), round.offsets),
-		checkPlugins(d.Plugins.List(), d.PluginQuota), round.findings(),
+		findings{checkDisk(d.DataDir)}, checkClock(lastWrite(d.Audit), nodes.offsets),
+		checkPlugins(d.Plugins.List(), d.PluginQuota), nodes.findings(),
 	), ctx.Err()
 }

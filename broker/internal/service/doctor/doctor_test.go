@@ -38,10 +38,10 @@ func must(t *testing.T, err error) {
 	}
 }
 
-// crowd is the link of every node of a fleet.
+// fakeLink is the link of every node of a fleet.
 type fakeLink struct {
 	fleet.Link
-	silent bool
+	hangs bool
 
 	mu         sync.Mutex
 	open, most int
@@ -50,7 +50,7 @@ type fakeLink struct {
 func (*fakeLink) Status() fleet.Status { return fleet.Status{Online: true} }
 
 func (c *fakeLink) Request(ctx context.Context, _, _, _ string, _ mcp.Raw) (mcp.Raw, error) {
-	if !c.silent {
+	if !c.hangs {
 		return mcp.Raw("{}"), nil
 	}
 	c.mu.Lock()
@@ -83,9 +83,9 @@ func TestALargeFleetIsCalledWithinBoundsAndSummarized(t *testing.T) {
 	must(t, err)
 	expect(t, callNodes(t.Context(), nodes.Nodes(), time.Minute).findings()[0], diag.OK, "5000 of 5000 nodes")
 
-	link.silent = true
+	link.hangs = true
 	r := callNodes(t.Context(), nodes.Nodes(), 20*time.Millisecond)
-	called, left := len(r.byState[silent].names), len(r.byState[unasked].names)
+	called, left := r.count(silent), r.count(notCalled)
 	if called+left != size || called > (maxWaits+1)*maxConcurrentCalls+1 || link.most > maxConcurrentCalls {
 		t.Errorf("%d called, %d at once; %d left", called, link.most, left)
 	}
@@ -158,5 +158,14 @@ func TestAListenerForAllWithNoPublicURL(t *testing.T) {
 	e, err := edge.Open(edge.Config{Listen: ":0", SelfSigned: true}, t.TempDir(), zerolog.Nop())
 	must(t, err)
 	defer e.Close()
-	expect(t, (&Doctor{Network: Network{Edge: e, Addr: e.Listener.Addr()}}).describe(), diag.Warn, "refuses other machines")
+	expect(t, (&Doctor{Network: Network{Edge: e, Addr: e.Listener.Addr()}}).describe(), diag.Warn,
+		"refuses other machines")
+}
+
+func TestOneWildClockDoesNotSetTheOffsetThatIsReported(t *testing.T) {
+	found := checkClock(time.Time{},
+		[]clockOffset{{"a", 10 * time.Minute}, {"b", 900 * time.Hour}, {"c", 10 * time.Minute}})
+	if len(found) != 1 || !strings.Contains(found[0].Summary, "about 10 minutes behind those of 3 of 3 nodes") {
+		t.Fatalf("got %+v", found)
+	}
 }

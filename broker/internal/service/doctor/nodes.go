@@ -1,37 +1,87 @@
 package doctor
 
 import (
+	"context"
 	"fmt"
+	"net/http"
 	"slices"
 	"strings"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/internal/diag"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/mcp"
 )
 
-// A finding has this many names in its sentence, and in its list.
-const namesInSummary, namesInList = 5, 100
+const (
+	// statusTarget is a request that both kinds of node answer themselves, without running a tool.
+	statusTarget       = "/internal/runtime/status"
+	maxConcurrentCalls = 256
+	// After maxWaits timeouts no further call starts, so that many silent nodes cannot hold up the report.
+	maxWaits = 3
 
-// group is the nodes that have one kind of trouble. They make one finding, however many they are.
-type group struct {
-	names []string
-	// example is the trouble of the first.
-	example string
+	// A finding names this many nodes in its summary, and in its list.
+	namesInSummary = 5
+	namesInList    = 100
+)
+
+// condition is the outcome of calling a node, or another problem that it has. Problems are reported in this order.
+type condition int
+
+const (
+	answered condition = iota
+	disabled
+	silent
+	lost
+	stopped
+	declined
+	notCalled
+	versionMismatch
+	sharedIdentity
+	serverDown
+	rejectedTools
+	numConditions
+)
+
+const checkNode = `Run "agentlink status" on each, or read its AgentDock's log.`
+
+var problems = [numConditions]struct{ label, fix string }{
+	silent: {"Linked, but not answering a call",
+		"If its line is slow, try a longer --wait. Otherwise restart agentlink or AgentDock there."},
+	lost: {"Offline, after losing the link", "See that the machine is awake and on the network. " + checkNode},
+	stopped: {"Offline",
+		`Start agentlink or AgentDock there; "nexusd node remove NODE" forgets one that is gone for good. ` +
+			checkNode},
+	declined: {"Linked, but not taking this call",
+		"If it is busy, try later or raise --max-node-calls. If it lacks the request, upgrade it."},
+	notCalled: {"Not called, for lack of time", "Mend the nodes that do not answer, or try a longer --wait."},
+	versionMismatch: {"Refused for the version of the link",
+		`Upgrade the older end; "nexusd node list" names it for each.`},
+	sharedIdentity: {"Two processes share the identity of", "Stop one of them, or pair it anew as a node of its own."},
+	serverDown: {"With an MCP server that is down",
+		`"nexusd mcp list NODE" gives each cause, and "nexusd mcp refresh NODE SERVER" tries again.`},
+	rejectedTools: {"With tools that are set aside",
+		`"nexusd node list" gives each reason. Mend the tool's definition in its server.`},
 }
 
-func (g *group) add(name, trouble string) {
-	g.names = append(g.names, name)
-	if len(g.names) == 1 {
-		g.example = trouble
+// nodeGroup is the nodes in one condition. They make one finding, however many they are.
+type nodeGroup struct {
+	names   []string
+	example string // the first node's details
+}
+
+func (g *nodeGroup) add(name, details string) {
+	if len(g.names) == 0 {
+		g.example = details
 	}
+	g.names = append(g.names, name)
 }
 
-type verdict func(fix, format string, args ...any) diag.Finding
-
-func (g *group) finding(judge verdict, fix, label string) diag.Finding {
+func (g *nodeGroup) warning(check diag.Check, fix, label string) diag.Finding {
 	shown := slices.Clone(g.names[:min(len(g.names), namesInSummary)])
 	if g.example != "" {
 		shown[0] += fmt.Sprintf(" (%.300s)", strings.TrimSuffix(g.example, "."))
@@ -40,7 +90,7 @@ func (g *group) finding(judge verdict, fix, label string) diag.Finding {
 	if more := len(g.names) - len(shown); more > 0 {
 		names += fmt.Sprintf(" and %d more", more)
 	}
-	finding := judge(fix, "%s: %s.", label, names)
+	finding := check.Warned(fix, "%s: %s.", label, names)
 	finding.Nodes = g.names[:min(len(g.names), namesInList)]
 	return finding
 }
@@ -52,112 +102,120 @@ func countNodes(n int) string {
 	return fmt.Sprintf("%d nodes", n)
 }
 
-// round is the outcome of calling the fleet.
-type round struct {
-	paired                         int
-	byState                        [unasked + 1]group
-	doubled, serversDown, setAside group
-	mismatched                     group
-	slowest                        time.Duration
-	offsets                        []clockOffset
+// reply is the outcome of calling one node.
+type reply struct {
+	condition condition
+	cause     string
+	took      time.Duration
+	skew      *time.Duration // nil if the node does not report its time
 }
 
-func summarize(nodes []*fleet.Node, replies []reply) *round {
-	r := &round{paired: len(nodes)}
+// survey is the outcome of calling every node.
+type survey struct {
+	paired  int
+	groups  [numConditions]nodeGroup
+	slowest time.Duration
+	offsets []clockOffset
+}
+
+// callNodes bypasses the call pipeline: an audit record per node and run would crowd out those that matter.
+func callNodes(ctx context.Context, nodes []*fleet.Node, wait time.Duration) *survey {
+	replies := make([]reply, len(nodes))
+	lastStart := time.Now().Add(maxWaits * wait)
+	var calls errgroup.Group
+	calls.SetLimit(maxConcurrentCalls)
 	for i, node := range nodes {
-		name, reply := node.Record().Name, replies[i]
-		r.byState[reply.state].add(name, reply.cause)
-		if reply.clockOffset != nil {
-			r.offsets = append(r.offsets, clockOffset{name, *reply.clockOffset})
+		online := node.Link.Status().Online
+		switch {
+		case !node.Record().Enabled:
+			replies[i].condition = disabled
+		case !online && node.Expected():
+			replies[i].condition = lost
+		case !online:
+			replies[i].condition = stopped
+		case time.Now().After(lastStart):
+			replies[i].condition = notCalled
+		default:
+			calls.Go(func() error {
+				replies[i] = call(ctx, node.Link, wait)
+				return nil
+			})
 		}
-		if warning := node.Link.Status().Warning; strings.HasPrefix(warning, string(fault.VersionMismatch)) {
-			r.mismatched.add(name, warning)
-		} else if warning != "" {
-			r.doubled.add(name, "")
-		}
-		if reply.state == answered {
-			r.slowest = max(r.slowest, reply.took)
-			r.noteOffer(name, node.Offer())
-		}
+	}
+	_ = calls.Wait() // no call returns an error
+	s := &survey{paired: len(nodes)}
+	for i, node := range nodes {
+		s.add(node, replies[i])
+	}
+	return s
+}
+
+func call(ctx context.Context, link fleet.Link, wait time.Duration) reply {
+	ctx, cancel := context.WithTimeout(ctx, wait)
+	defer cancel()
+	asked := time.Now()
+	status, err := link.Request(ctx, "doctor", http.MethodGet, statusTarget, nil)
+	switch {
+	case fault.Is(err, fault.NodeBusy) || fault.Is(err, fault.NotFound):
+		return reply{condition: declined, cause: diag.Cause(err)}
+	case err != nil:
+		return reply{condition: silent, cause: diag.Cause(err)}
+	}
+	r := reply{took: time.Since(asked)}
+	if theirs, err := time.Parse(time.RFC3339, mcp.AsObject(status).Text("time")); err == nil {
+		r.skew = new(diag.Skew(theirs, asked, asked.Add(r.took)))
 	}
 	return r
 }
 
-func (r *round) noteOffer(name string, offer *fleet.Offer) {
-	if at := slices.IndexFunc(offer.Servers, func(s catalog.Server) bool { return s.Error != "" }); at >= 0 {
-		r.serversDown.add(name, fmt.Sprintf("%q: %s", offer.Servers[at].Name, offer.Servers[at].Error))
+func (s *survey) add(node *fleet.Node, r reply) {
+	name := node.Record().Name
+	s.groups[r.condition].add(name, r.cause)
+	if r.skew != nil {
+		s.offsets = append(s.offsets, clockOffset{name, *r.skew})
 	}
-	if at := slices.IndexFunc(offer.Rejected, func(t catalog.RejectedTool) bool { return !t.Central }); at >= 0 {
-		r.setAside.add(name, fmt.Sprintf("%q: %s", offer.Rejected[at].Tool, offer.Rejected[at].Reason))
+	if warning := node.Link.Status().Warning; strings.HasPrefix(warning, string(fault.VersionMismatch)) {
+		s.groups[versionMismatch].add(name, warning)
+	} else if warning != "" {
+		s.groups[sharedIdentity].add(name, "")
+	}
+	if r.condition != answered {
+		return
+	}
+	s.slowest = max(s.slowest, r.took)
+	offer := node.Offer()
+	if i := slices.IndexFunc(offer.Servers, func(s catalog.Server) bool { return s.Error != "" }); i >= 0 {
+		s.groups[serverDown].add(name, fmt.Sprintf("%q: %s", offer.Servers[i].Name, offer.Servers[i].Error))
+	}
+	if i := slices.IndexFunc(offer.Rejected, func(t catalog.RejectedTool) bool { return !t.Central }); i >= 0 {
+		s.groups[rejectedTools].add(name, fmt.Sprintf("%q: %s", offer.Rejected[i].Tool, offer.Rejected[i].Reason))
 	}
 }
 
-func (r *round) findings() (found findings) {
-	const checkNode = `Run "agentlink status" on each, or read its AgentDock's log.`
-	count := func(s state) int { return len(r.byState[s].names) }
-	enabled := r.paired - count(disabled)
+func (s *survey) count(c condition) int { return len(s.groups[c].names) }
+
+func (s *survey) findings() (found findings) {
+	enabled := s.paired - s.count(disabled)
 	switch {
-	case r.paired == 0:
+	case s.paired == 0:
 		return findings{nodeCheck.Warned(`"nexusd pair" prints the command that adds one.`, "No node is paired.")}
 	case enabled == 0:
 		return findings{nodeCheck.Warned(`"nexusd node enable NODE" lets one link again.`, "Every node is disabled.")}
-	case count(answered) > 0:
-		found = findings{
-			nodeCheck.Passed("%d of %s answered a call, the slowest in %v.", count(answered), countNodes(enabled),
-				r.slowest.Round(100*time.Microsecond)),
-		}
+	case s.count(answered) > 0:
+		found = append(found, nodeCheck.Passed("%d of %s answered a call, the slowest in %v.",
+			s.count(answered), countNodes(enabled), s.slowest.Round(100*time.Microsecond)))
 	}
 	// Machines sleep, so being offline is a failure only if it leaves nothing to call.
-	offline := nodeCheck.Warned
-	if count(lost)+count(stopped) == enabled {
-		offline = nodeCheck.Failed
-	}
-	for _, trouble := range []struct {
-		*group
-		judge      verdict
-		label, fix string
-	}{
-		{
-			&r.byState[silent], nodeCheck.Failed, "Linked, but not answering a call",
-			"If its line is slow, try a longer --wait. Otherwise restart agentlink or AgentDock there.",
-		},
-		{
-			&r.byState[lost], offline, "Offline, after losing the link",
-			"See that the machine is awake and on the network. " + checkNode,
-		},
-		{
-			&r.byState[stopped], offline, "Offline",
-			`Start agentlink or AgentDock there; "nexusd node remove NODE" forgets one that is gone for good. ` +
-				checkNode,
-		},
-		{
-			&r.byState[declined], nodeCheck.Warned, "Linked, but not taking this call",
-			"If it is busy, try later or raise --max-node-calls. If it lacks the request, upgrade it.",
-		},
-		{
-			&r.byState[unasked], nodeCheck.Warned, "Not called, for lack of time",
-			"Mend the nodes that do not answer, or try a longer --wait.",
-		},
-		{
-			&r.mismatched, nodeCheck.Failed, "Refused for the version of the link",
-			`Upgrade the older end; "nexusd node list" names it for each.`,
-		},
-		{
-			&r.doubled, nodeCheck.Warned, "Two processes share the identity of",
-			"Stop one of them, or pair it anew as a node of its own.",
-		},
-		{
-			&r.serversDown, nodeCheck.Warned, "With an MCP server that is down",
-			`"nexusd mcp list NODE" gives each cause, and "nexusd mcp refresh NODE SERVER" tries again.`,
-		},
-		{
-			&r.setAside, nodeCheck.Warned, "With tools that are set aside",
-			`"nexusd node list" gives each reason. Mend the tool's definition in its server.`,
-		},
-	} {
-		if len(trouble.names) > 0 {
-			found = append(found, trouble.finding(trouble.judge, trouble.fix, trouble.label))
+	allOffline := s.count(lost)+s.count(stopped) == enabled
+	for c := silent; c < numConditions; c++ {
+		if s.count(c) == 0 {
+			continue
 		}
+		finding := s.groups[c].warning(nodeCheck, problems[c].fix, problems[c].label)
+		if c == silent || c == versionMismatch || allOffline && (c == lost || c == stopped) {
+			finding.Level = diag.Fail
+		}
+		found = append(found, finding)
 	}
 	return found
 }

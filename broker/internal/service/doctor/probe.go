@@ -34,7 +34,7 @@ type probe struct {
 	last    atomic.Pointer[seenRequest]
 }
 
-// sighting is a request as it arrived.
+// seenRequest is a probe request as it reached the broker.
 type seenRequest struct {
 	source netip.AddrPort
 	// forwarded is whether source is what a trusted proxy has named.
@@ -52,16 +52,18 @@ func newProbe(ctx context.Context, network Network) *probe {
 
 // Register adds the routes that a run's secret opens, while that run lasts.
 func (d *Doctor) Register(mux *web.Mux) {
-	for pattern, serve := range map[string]func(*probe, http.ResponseWriter, *http.Request){
-		"POST " + mcpProbePath: (*probe).serveRequest, "GET " + linkProbePath: (*probe).serveWebSocket,
-	} {
-		mux.Handle(pattern+"{probe}", func(w http.ResponseWriter, r *http.Request) {
-			if p := d.probe.Load(); p != nil && subtle.ConstantTimeCompare([]byte(r.PathValue("probe")), []byte(p.secret)) == 1 {
-				serve(p, w, r)
-			} else {
-				web.Error(w, r, fault.New(fault.Unauthorized, "This is not a probe of this broker's doctor."))
-			}
-		})
+	mux.Handle("POST "+mcpProbePath+"{probe}", d.withProbe((*probe).serveRequest))
+	mux.Handle("GET "+linkProbePath+"{probe}", d.withProbe((*probe).serveWebSocket))
+}
+
+func (d *Doctor) withProbe(serve func(*probe, http.ResponseWriter, *http.Request)) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		p := d.probe.Load()
+		if p == nil || subtle.ConstantTimeCompare([]byte(r.PathValue("probe")), []byte(p.secret)) != 1 {
+			web.Error(w, r, fault.New(fault.Unauthorized, "This is not a probe of this broker's doctor."))
+			return
+		}
+		serve(p, w, r)
 	}
 }
 

@@ -15,7 +15,7 @@ import (
 	"github.com/nexusd/nexusd/internal/diag"
 )
 
-// visit comes to the broker by its public URL, as a client or a node would.
+// urlChecker reaches the broker by its public URL, as a client or a node would.
 type urlChecker struct {
 	*Doctor
 	probe *probe
@@ -24,77 +24,74 @@ type urlChecker struct {
 	client *http.Client
 }
 
-func (d *Doctor) newVisit(p *probe, wait time.Duration) *urlChecker {
-	return &urlChecker{Doctor: d, probe: p, route: diag.Route{URL: publicURL(d.Network), Resolver: d.Resolver, Wait: wait}}
-}
-
-func (v *urlChecker) check(ctx context.Context) findings {
-	found := v.walk(ctx)
+func (d *Doctor) checkPublicURL(ctx context.Context, p *probe, wait time.Duration) findings {
+	route := diag.Route{URL: publicURL(d.Network), Resolver: d.Resolver, Wait: wait}
+	c := &urlChecker{Doctor: d, probe: p, route: route}
+	found := c.run(ctx)
 	order := []diag.Check{
 		diag.DNS, diag.Port, diag.TLS, urlCheck, proxyCheck, oauthCheck, diag.WebSocket, streamCheck, uploadCheck,
 		diag.UDP,
 	}
 	found = append(found, diag.Blocked(order[len(found):]...)...)
-	if resolved := found[0].Level == diag.OK; resolved && v.Network.Redirects {
-		found = slices.Insert(found, 1, checkChallengePort(ctx, v.route, "80"))
+	if resolved := found[0].Level == diag.OK; resolved && c.Network.Redirects {
+		found = slices.Insert(found, 1, checkChallengePort(ctx, c.route, "80"))
 	}
 	return found
 }
 
-// walk stops where there is no way on.
-func (v *urlChecker) walk(ctx context.Context) (found findings) {
+// run stops at the first failure that blocks the later checks.
+func (c *urlChecker) run(ctx context.Context) (found findings) {
 	passes := func(finding diag.Finding) bool {
 		found = append(found, finding)
 		return finding.Level != diag.Fail
 	}
-	if !passes(v.route.Resolve(ctx)) || !passes(v.connect(ctx)) {
+	if !passes(c.route.Resolve(ctx)) || !passes(c.connect(ctx)) {
 		return found
 	}
-	leaf, secured := v.handshake(ctx)
+	leaf, secured := c.handshake(ctx)
 	if !passes(secured) && leaf == nil {
 		return found
 	}
-	v.client = v.route.Client(trustOnly(leaf))
-	arrival, reached := v.checkArrival(ctx)
+	c.client = c.route.Client(trustOnly(leaf))
+	arrival, reached := c.checkArrival(ctx)
 	found = append(found, reached)
 	if arrival == nil {
 		return found
 	}
 	return append(found,
-		v.checkProxy(ctx, arrival, v.isOwn(leaf)), v.checkOAuth(ctx), v.checkWebSocket(ctx), v.checkStream(ctx),
-		v.checkUpload(ctx), v.checkUDP(ctx))
+		c.checkProxy(ctx, arrival, c.isOwn(leaf)), c.checkOAuth(ctx), c.checkWebSocket(ctx), c.checkStream(ctx),
+		c.checkUpload(ctx), c.checkUDP(ctx))
 }
 
-func (v *urlChecker) connect(ctx context.Context) diag.Finding {
-	return v.route.Connect(ctx,
-		fmt.Sprintf("Open that port in each firewall, and have a proxy or the router forward it to %s, where the "+
-			"broker listens. "+
-			"If other machines do get through, the router only fails to loop back: give the name this server's own "+
-			"address in /etc/hosts.", v.Network.Addr))
+func (c *urlChecker) connect(ctx context.Context) diag.Finding {
+	const fix = "Open that port in each firewall, and have a proxy or the router forward it to %s, where the broker " +
+		"listens. If other machines do get through, the router only fails to loop back: give the name this server's " +
+		"own address in /etc/hosts."
+	return c.route.Connect(ctx, fmt.Sprintf(fix, c.Network.Addr))
 }
 
-func (v *urlChecker) isOwn(leaf *x509.Certificate) bool {
-	own, _ := v.Network.Certificate()
+func (c *urlChecker) isOwn(leaf *x509.Certificate) bool {
+	own, _ := c.Network.Certificate()
 	return own != nil && own.Equal(leaf)
 }
 
-func (v *urlChecker) handshake(ctx context.Context) (*x509.Certificate, diag.Finding) {
+func (c *urlChecker) handshake(ctx context.Context) (*x509.Certificate, diag.Finding) {
 	roots, err := x509.SystemCertPool()
 	if err != nil {
 		roots = x509.NewCertPool()
 	}
-	roots.AppendCertsFromPEM([]byte(v.Network.OwnCA))
+	roots.AppendCertsFromPEM([]byte(c.Network.OwnCA))
 	trust := &tls.Config{MinVersion: tls.VersionTLS12, RootCAs: roots}
 	trusted := true
-	leaf, finding := v.route.Handshake(ctx, trust,
-		"Renew it in the proxy or CDN that serves it.", func(issuer string) diag.Finding {
-			trusted = false
-			return diag.TLS.Warned("Serve the whole chain (fullchain.pem, not cert.pem). "+
-				"With a private CA, each client must trust it, and nodes pair with --ca-pin.",
-				"The certificate is from %.200q, which this machine does not trust.", issuer)
-		})
-	// The dates of the broker's own are the certificate check's to judge.
-	if v.isOwn(leaf) && trusted && leaf.VerifyHostname(v.route.URL.Hostname()) == nil {
+	unknownCA := func(issuer string) diag.Finding {
+		trusted = false
+		return diag.TLS.Warned("Serve the whole chain (fullchain.pem, not cert.pem). "+
+			"With a private CA, each client must trust it, and nodes pair with --ca-pin.",
+			"The certificate is from %.200q, which this machine does not trust.", issuer)
+	}
+	leaf, finding := c.route.Handshake(ctx, trust, "Renew it in the proxy or CDN that serves it.", unknownCA)
+	// checkCertificate reports on the dates of the broker's own certificate.
+	if c.isOwn(leaf) && trusted && leaf.VerifyHostname(c.route.URL.Hostname()) == nil {
 		return leaf, diag.TLS.Passed("The public URL shows the broker's own certificate.")
 	}
 	return leaf, finding
@@ -104,7 +101,7 @@ func (v *urlChecker) handshake(ctx context.Context) (*x509.Certificate, diag.Fin
 func trustOnly(leaf *x509.Certificate) *tls.Config {
 	return &tls.Config{
 		MinVersion:         tls.VersionTLS12,
-		InsecureSkipVerify: true, //nolint:gosec // the handshake check has judged this very certificate
+		InsecureSkipVerify: true, //nolint:gosec // the handshake check has examined this very certificate
 		VerifyConnection: func(state tls.ConnectionState) error {
 			if !state.PeerCertificates[0].Equal(leaf) {
 				return errors.New("another certificate is shown than a moment ago")
@@ -114,17 +111,17 @@ func trustOnly(leaf *x509.Certificate) *tls.Config {
 	}
 }
 
-func (v *urlChecker) checkUDP(ctx context.Context) diag.Finding {
-	own, source := v.Network.Certificate()
+func (c *urlChecker) checkUDP(ctx context.Context) diag.Finding {
+	own, source := c.Network.Certificate()
 	switch {
 	case source == diag.NoTLS:
 		return diag.UDP.Skipped("QUIC needs a broker that serves TLS itself. Nodes use TCP.")
-	case !v.Network.QUIC:
+	case !c.Network.QUIC:
 		return diag.UDP.Warned(
 			"Stop the program that holds that port, and restart the broker. Nodes use TCP meanwhile.",
-			"The broker could not listen on UDP %s, so it serves no QUIC.", v.Network.Addr)
+			"The broker could not listen on UDP %s, so it serves no QUIC.", c.Network.Addr)
 	}
-	return v.route.QUIC(ctx, trustOnly(own))
+	return c.route.QUIC(ctx, trustOnly(own))
 }
 
 // checkChallengePort only warns, since the CA can also validate on port 443.
@@ -133,7 +130,8 @@ func checkChallengePort(ctx context.Context, route diag.Route, port string) diag
 		"Without it, certificates depend on the CA's reaching port 443, and http:// links lead nowhere."
 	public := route.URL.String()
 	route.URL = &url.URL{Scheme: "http", Host: net.JoinHostPort(route.URL.Hostname(), port)}
-	if connected := route.Connect(ctx, fix); connected.Level == diag.Fail {
+	connected := route.Connect(ctx, fix)
+	if connected.Level == diag.Fail {
 		return challengeCheck.Warned(fix, "%s", connected.Summary)
 	}
 	resp, err := send(ctx, route.Client(nil), http.MethodGet, route.URL.String(), nil)

@@ -51,35 +51,35 @@ func (a Address) check() diag.Finding {
 	return listenCheck.Passed("%s is free. Give this command the flags of serve to check others.", a.At)
 }
 
-// Examine looks for what would keep the broker from starting. It leaves the database shut, and creates nothing.
+// Examine looks for what would keep the broker from starting. It leaves the database closed, and creates nothing.
 func (s Stopped) Examine(ctx context.Context) diag.Report {
 	const start = `Start it with "nexusd serve" or its service. If it ends at once, the last line of its log says why.`
+	fail := func(fix, format string, args ...any) findings {
+		return findings{brokerCheck.Failed(fix, format, args...)}
+	}
 	lock := flock.New(filepath.Join(s.DataDir, store.LockFile), flock.SetFlag(os.O_RDWR))
-	defer lock.Close()
 	free, err := lock.TryLock()
+	_ = lock.Close() // a broker that starts now must not find it taken
+	disk := findings{checkDisk(existingAncestor(s.DataDir))}
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
-		never := brokerCheck.Failed(start+" If it runs elsewhere, name its --data-dir.",
-			"No broker has ever run on %s.", s.DataDir)
-		return diag.NewReport(findings{never}, s.checkNetwork(ctx), findings{checkDisk(existingAncestor(s.DataDir))})
+		found := fail(start+" If it runs elsewhere, name its --data-dir.", "No broker has ever run on %s.", s.DataDir)
+		return diag.NewReport(found, s.checkNetwork(ctx), disk)
 	case err != nil:
-		return diag.NewReport(
-			findings{brokerCheck.Failed("Run this command as the user that runs the broker, with its --data-dir.",
-				"%s cannot be examined: %s.", s.DataDir, diag.Cause(err))})
+		return diag.NewReport(fail("Run this command as the user that runs the broker, with its --data-dir.",
+			"%s cannot be examined: %s.", s.DataDir, diag.Cause(err)))
 	case !free:
-		return diag.NewReport(
-			findings{brokerCheck.Failed("If it is starting or stopping, look again shortly. Otherwise restart it.",
-				"A broker holds %s, but does not answer on its socket.", s.DataDir), checkDisk(s.DataDir)})
+		return diag.NewReport(fail("If it is starting or stopping, look again shortly. Otherwise restart it.",
+			"A broker holds %s, but does not answer on its socket.", s.DataDir), disk)
 	}
-	_ = lock.Close() // a broker that starts now must not find it taken
-	found := findings{brokerCheck.Failed(start, "No broker is running on %s.", s.DataDir)}
+	found := fail(start, "No broker is running on %s.", s.DataDir)
 	if _, err := os.ReadFile(filepath.Join(s.DataDir, store.SecretFile)); err != nil {
 		found = append(found,
 			brokerCheck.Failed("Restore that file from a backup, readable by the broker's user alone.",
 				"The database does not open without sealing.key: %s.", diag.Cause(err)))
 	}
-	return diag.NewReport(found, s.checkNetwork(ctx), findings{checkDisk(s.DataDir)},
-		checkClock(newestModTime(filepath.Join(s.DataDir, store.DatabaseFolder)), nil))
+	lastWrite := newestModTime(filepath.Join(s.DataDir, store.DatabaseFolder))
+	return diag.NewReport(found, s.checkNetwork(ctx), disk, checkClock(lastWrite, nil))
 }
 
 func (s Stopped) checkNetwork(ctx context.Context) (found findings) {
@@ -108,7 +108,7 @@ func (s Stopped) checkFiles() diag.Finding {
 	return certificateCheck.Lifetime(pair.Leaf, renewalFixes[diag.FromFiles])
 }
 
-// existingAncestor is the one in which path would be made.
+// existingAncestor returns path, or the nearest folder above it that exists.
 func existingAncestor(path string) string {
 	for {
 		if _, err := os.Stat(path); err == nil || path == filepath.Dir(path) {
@@ -119,7 +119,7 @@ func existingAncestor(path string) string {
 }
 
 func newestModTime(dir string) (newest time.Time) {
-	entries, _ := os.ReadDir(dir) // with no file, the clock has no witness
+	entries, _ := os.ReadDir(dir) // without files there is no time to compare with
 	for _, entry := range entries {
 		if info, err := entry.Info(); err == nil && info.ModTime().After(newest) {
 			newest = info.ModTime()

@@ -1,6 +1,8 @@
 package metrics
 
 import (
+	"cmp"
+
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
@@ -14,11 +16,9 @@ const otherOutcome = "other"
 var (
 	callOutcomes = []fault.Code{
 		audit.OK, audit.ToolError, audit.Asked, fault.InvalidArgument, fault.Unauthorized, fault.Forbidden,
-		fault.NotApproved, fault.UnknownTool,
-		fault.UnknownNode, fault.NodeOffline, fault.NodeBusy, fault.RateLimited, fault.ServerUnavailable,
-		fault.PluginUnavailable, fault.OutcomeUnknown,
-		fault.ResultLost, fault.RequestTooLarge, fault.ResultTooLarge, fault.Cancelled, fault.Unavailable,
-		fault.Internal,
+		fault.NotApproved, fault.UnknownTool, fault.UnknownNode, fault.NodeOffline, fault.NodeBusy, fault.RateLimited,
+		fault.ServerUnavailable, fault.PluginUnavailable, fault.OutcomeUnknown, fault.ResultLost,
+		fault.RequestTooLarge, fault.ResultTooLarge, fault.Cancelled, fault.Unavailable, fault.Internal,
 	}
 	downloadOutcomes = []fault.Code{
 		audit.OK, fault.Cancelled, fault.NodeOffline, fault.NodeBusy, fault.Expired, fault.FileCorrupt,
@@ -39,11 +39,7 @@ func newOutcomes(counters *prometheus.CounterVec, known []fault.Code) outcomes {
 }
 
 func (o outcomes) count(outcome string) {
-	counter := o[outcome]
-	if counter == nil {
-		counter = o[otherOutcome]
-	}
-	counter.Inc()
+	cmp.Or(o[outcome], o[otherOutcome]).Inc()
 }
 
 type calls struct {
@@ -51,7 +47,7 @@ type calls struct {
 	durations prometheus.Observer
 }
 
-// events counts audit records, which are shown to it off the path of a call.
+// events counts audit records, which the log hands it outside the call path.
 type events struct {
 	onNodes, onBroker calls
 	downloads         outcomes
@@ -76,12 +72,11 @@ func newEvents(registry prometheus.Registerer) *events {
 		}
 	}
 	decisions := counters("nexusd_approval_decisions_total", "The owner's decisions on calls that waited.", "decision")
+	downloads := counters("nexusd_downloads_total", "Downloads that have ended.", "outcome")
+	downloaded := counters("nexusd_download_bytes_total", "Bytes sent by downloads that have ended.")
 	return &events{
 		onNodes: callsTo("node"), onBroker: callsTo("broker"),
-		downloads: newOutcomes(counters("nexusd_downloads_total", "Downloads that have ended.", "outcome"),
-			downloadOutcomes),
-		downloaded: counters("nexusd_download_bytes_total",
-			"Bytes sent by downloads that have ended.").WithLabelValues(),
+		downloads: newOutcomes(downloads, downloadOutcomes), downloaded: downloaded.WithLabelValues(),
 		allowed: decisions.WithLabelValues("allow"), denied: decisions.WithLabelValues("deny"),
 	}
 }

@@ -1,4 +1,4 @@
-// Package metrics shows a broker to Prometheus. No label takes its values from a client
+// Package metrics exports a broker's metrics to Prometheus. No label takes its values from a client
 // or a node, so the number of series does not grow with the fleet or its use.
 package metrics
 
@@ -12,10 +12,13 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/core/link/agentdock"
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/routing/transfer"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/internal/diag"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // Options are the parts that are measured.
@@ -36,4 +39,79 @@ func New(opts Options) http.Handler {
 		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}), state(opts))
 	opts.Audit.Observe(newEvents(registry).count)
 	return promhttp.HandlerFor(registry, promhttp.HandlerOpts{ErrorHandling: promhttp.ContinueOnError})
+}
+
+// state reads the broker's parts at each scrape, so they keep no count for it.
+type state Options
+
+// Describe implements prometheus.Collector. It describes nothing, since series come and go with plugins and
+// certificates.
+func (state) Describe(chan<- *prometheus.Desc) {}
+
+// Collect implements prometheus.Collector.
+func (s state) Collect(metrics chan<- prometheus.Metric) {
+	out := scrape(metrics)
+	out.gauge("nexusd_build_info", "The broker's version.", 1, prometheus.Labels{"version": s.Version})
+	out.gauge("nexusd_downloads_active", "Downloads under way.", float64(s.Downloads.Active()), nil)
+	out.gauge("nexusd_approvals_waiting", "Calls that wait for the owner.", float64(len(s.Approvals.List())), nil)
+	if leaf, source := s.Certificate(); leaf != nil {
+		out.gauge("nexusd_certificate_expiry_timestamp_seconds", "When the served certificate expires.",
+			float64(leaf.NotAfter.Unix()), prometheus.Labels{"source": string(source)})
+	}
+	if space, err := store.Room(s.DataDir); err == nil {
+		out.gauge("nexusd_disk_free_bytes", "Free space under the data directory.", float64(space.Free), nil)
+	}
+	s.collectNodes(out)
+	s.collectPlugins(out)
+}
+
+func (s state) collectNodes(out scrape) {
+	states := map[string]float64{"online": 0, "offline": 0, "disabled": 0}
+	links := map[string]float64{wire.TransportTCP: 0, wire.TransportQUIC: 0, agentdock.Transport: 0}
+	for _, node := range s.Fleet.Nodes() {
+		status := node.Link.Status()
+		switch {
+		case !node.Record().Enabled:
+			states["disabled"]++
+		case status.Online:
+			states["online"]++
+			links[status.Transport]++
+		default:
+			states["offline"]++
+		}
+	}
+	for state, count := range states {
+		out.gauge("nexusd_nodes", "Paired nodes.", count, prometheus.Labels{"state": state})
+	}
+	for transport, count := range links {
+		out.gauge("nexusd_links", "Nodes that are online.", count, prometheus.Labels{"transport": transport})
+	}
+}
+
+// collectPlugins uses their names as labels, since only the owner of the host can install one.
+func (s state) collectPlugins(out scrape) {
+	for _, p := range s.Plugins.List() {
+		plugin := prometheus.Labels{"plugin": p.Name}
+		out.add(prometheus.CounterValue, "nexusd_plugin_restarts_total",
+			"Times that a plugin has failed and been started again.", float64(p.Restarts), plugin)
+		out.gauge("nexusd_plugin_stored_bytes",
+			"What a plugin stores, as its quota counts it.", float64(p.StoredBytes), plugin)
+		if p.State != pluginhost.Disabled {
+			var up float64
+			if p.State == pluginhost.Running {
+				up = 1
+			}
+			out.gauge("nexusd_plugin_up", "Whether an enabled plugin is running.", up, plugin)
+		}
+	}
+}
+
+type scrape chan<- prometheus.Metric
+
+func (s scrape) gauge(name, help string, value float64, labels prometheus.Labels) {
+	s.add(prometheus.GaugeValue, name, help, value, labels)
+}
+
+func (s scrape) add(kind prometheus.ValueType, name, help string, value float64, labels prometheus.Labels) {
+	s <- prometheus.MustNewConstMetric(prometheus.NewDesc(name, help, nil, labels), kind, value)
 }
