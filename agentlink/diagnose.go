@@ -7,7 +7,11 @@ import (
 	"errors"
 	"net/http"
 	"os"
+	"path/filepath"
 	"time"
+
+	"github.com/gofrs/flock"
+	"github.com/rs/zerolog"
 
 	"github.com/nexusd/nexusd/agentlink/internal/tunnel"
 	"github.com/nexusd/nexusd/internal/diag"
@@ -20,9 +24,9 @@ const (
 	tokenCheck   diag.Check = "token"
 	processCheck diag.Check = "process"
 
-	pairAgain = `Run "nexusd pair" on the broker, and here the command that it prints.`
-	asItsUser = "Run this command as the user that runs agentlink."
-	askDoctor = `Run "nexusd doctor" on the broker.`
+	remedyPair   = `Run "nexusd pair" on the broker, and here the command that it prints.`
+	remedyUser   = "Run this command as the user that runs agentlink."
+	remedyDoctor = `Run "nexusd doctor" on the broker.`
 )
 
 // The types of a Diagnosis and its options.
@@ -62,45 +66,45 @@ type Diagnosis struct {
 
 // Diagnose takes each step that a link takes, but says no hello, so a link that is up stays as it is.
 func Diagnose(ctx context.Context, opts DiagnoseOptions) Diagnosis {
-	e, err := newExamination(opts)
+	e, err := newDiagnoser(opts)
 	if err != nil {
-		return Diagnosis{Report: diag.NewReport([]diag.Finding{judgeIdentity(opts.StateDir, err)})}
+		return Diagnosis{Report: diag.NewReport([]diag.Finding{identityFinding(opts.StateDir, err)})}
 	}
-	way := e.checkWay(ctx)
+	routeFindings := e.checkRoute(ctx)
 	running, err := isRunning(opts.StateDir)
 	d := Diagnosis{
-		NodeID: e.identity.NodeID, Name: cmp.Or(e.seen.Name, e.identity.Name), Endpoint: e.identity.Endpoint,
-		Running: running, Online: e.seen.Online,
-		Report: diag.NewReport(way, []diag.Finding{e.judgeProcess(running, err)}),
+		NodeID: e.identity.NodeID, Name: cmp.Or(e.status.Name, e.identity.Name), Endpoint: e.identity.Endpoint,
+		Running: running, Online: e.status.Online,
+		Report: diag.NewReport(routeFindings, []diag.Finding{e.checkProcess(running, err)}),
 	}
 	if d.Online {
-		d.Transport = e.seen.Transport
+		d.Transport = e.status.Transport
 	}
 	return d
 }
 
-func judgeIdentity(stateDir string, err error) diag.Finding {
+func identityFinding(stateDir string, err error) diag.Finding {
 	switch {
 	case errors.Is(err, ErrNotPaired):
-		return pairingCheck.Failed(pairAgain+" If it was paired as another user, or as a service, name that "+
+		return pairingCheck.Failed(remedyPair+" If it was paired as another user, or as a service, name that "+
 			"--state-dir.", "This node is not paired: %s holds no identity.", stateDir)
 	case errors.Is(err, os.ErrPermission):
-		return pairingCheck.Failed(asItsUser, "The identity cannot be read: %v.", err)
+		return pairingCheck.Failed(remedyUser, "The identity cannot be read: %v.", err)
 	}
-	return pairingCheck.Failed(pairAgain, "The identity cannot be used: %v.", err)
+	return pairingCheck.Failed(remedyPair, "The identity cannot be used: %v.", err)
 }
 
-type examination struct {
+type diagnoser struct {
 	identity Identity
 	trust    *tls.Config
 	route    diag.Route
-	// seen and skew are the broker's answer, if it has given one.
-	seen wire.NodeStatus
-	skew time.Duration
+	// status and skew are the broker's answer, if it has given one.
+	status wire.NodeStatus
+	skew   time.Duration
 }
 
-func newExamination(opts DiagnoseOptions) (e *examination, err error) {
-	e = &examination{route: diag.Route{Resolver: opts.Resolver, Wait: cmp.Or(opts.Wait, diag.DefaultWait)}}
+func newDiagnoser(opts DiagnoseOptions) (e *diagnoser, err error) {
+	e = &diagnoser{route: diag.Route{Resolver: opts.Resolver, Wait: cmp.Or(opts.Wait, diag.DefaultWait)}}
 	if e.identity, err = LoadIdentity(opts.StateDir); err != nil {
 		return nil, err
 	}
@@ -114,24 +118,24 @@ func newExamination(opts DiagnoseOptions) (e *examination, err error) {
 	return e, err
 }
 
-func (e *examination) checkWay(ctx context.Context) (findings []diag.Finding) {
+func (e *diagnoser) checkRoute(ctx context.Context) (findings []diag.Finding) {
 	order := []diag.Check{diag.DNS, diag.Port, diag.TLS, tokenCheck, diag.WebSocket, diag.UDP, diag.Clock}
 	// Each of these needs the one before it.
-	for _, step := range []func(context.Context) diag.Finding{e.route.Resolve, e.connect, e.handshake, e.showToken} {
+	for _, step := range []func(context.Context) diag.Finding{e.route.Resolve, e.connect, e.handshake, e.checkToken} {
 		finding := step(ctx)
 		findings = append(findings, finding)
 		if finding.Level == diag.Fail {
 			return append(findings, diag.Blocked(order[len(findings):]...)...)
 		}
 	}
-	return append(findings, e.upgrade(ctx), e.tryUDP(ctx), e.judgeClock())
+	return append(findings, e.checkUpgrade(ctx), e.checkUDP(ctx), e.checkClock())
 }
 
-func (e *examination) connect(ctx context.Context) diag.Finding {
-	return e.route.Connect(ctx, "Start the broker, and open that port in each firewall on the way. "+askDoctor)
+func (e *diagnoser) connect(ctx context.Context) diag.Finding {
+	return e.route.Connect(ctx, "Start the broker, and open that port in each firewall on the way. "+remedyDoctor)
 }
 
-func (e *examination) handshake(ctx context.Context) diag.Finding {
+func (e *diagnoser) handshake(ctx context.Context) diag.Finding {
 	_, finding := e.route.Handshake(ctx, e.trust,
 		`Renew it on the broker, where "nexusd doctor" says how.`, func(issuer string) diag.Finding {
 			if e.identity.CA != "" {
@@ -146,29 +150,29 @@ func (e *examination) handshake(ctx context.Context) diag.Finding {
 	return finding
 }
 
-func (e *examination) showToken(ctx context.Context) diag.Finding {
-	asked := time.Now()
-	err := e.identity.request(ctx, e.route.Client(e.trust).Transport, http.MethodGet, wire.StatusPath, nil, &e.seen)
-	e.skew = diag.Skew(e.seen.Time, asked, time.Now())
+func (e *diagnoser) checkToken(ctx context.Context) diag.Finding {
+	start := time.Now()
+	err := e.identity.request(ctx, e.route.Client(e.trust).Transport, http.MethodGet, wire.StatusPath, nil, &e.status)
+	e.skew = diag.Skew(e.status.Time, start, time.Now())
 	switch {
 	case fault.Is(err, fault.Unauthorized):
-		return tokenCheck.Failed(pairAgain+
+		return tokenCheck.Failed(remedyPair+
 			` If "nexusd node list" still has this node, a proxy drops the Authorization header.`,
 			"The broker does not know this node's token. The node was removed, or this is another broker.")
-	case err == nil && e.seen.ID != e.identity.NodeID:
+	case err == nil && e.status.ID != e.identity.NodeID:
 		err = errors.New("the answer is not about this node")
-	case err == nil && !e.seen.Enabled:
+	case err == nil && !e.status.Enabled:
 		return tokenCheck.Failed("On the broker, run: nexusd node enable "+e.identity.NodeID,
 			"The owner has disabled this node.")
 	}
 	if err != nil {
-		e.seen = wire.NodeStatus{}
-		return tokenCheck.Failed(askDoctor, "The broker could not be asked about this node: %s.", diag.Cause(err))
+		e.status = wire.NodeStatus{}
+		return tokenCheck.Failed(remedyDoctor, "The broker could not be asked about this node: %s.", diag.Cause(err))
 	}
 	return tokenCheck.Passed("The broker accepts this node's token.")
 }
 
-func (e *examination) upgrade(ctx context.Context) diag.Finding {
+func (e *diagnoser) checkUpgrade(ctx context.Context) diag.Finding {
 	ctx, cancel := context.WithTimeout(ctx, diag.StepTimeout(e.route.Wait))
 	defer cancel()
 	session, err := wire.DialWebSocket(ctx, e.route.Client(e.trust).Transport, e.identity.Endpoint, e.identity.Token)
@@ -183,17 +187,17 @@ func (e *examination) upgrade(ctx context.Context) diag.Finding {
 	return diag.WebSocket.Passed("The link's WebSocket opens.")
 }
 
-func (e *examination) tryUDP(ctx context.Context) diag.Finding {
+func (e *diagnoser) checkUDP(ctx context.Context) diag.Finding {
 	if reason := tunnel.WhyNotQUIC(e.route.URL); reason != "" {
 		return diag.UDP.Skipped("QUIC is not used, because %s.", reason)
 	}
-	if !e.seen.QUIC {
+	if !e.status.QUIC {
 		return diag.UDP.Skipped("The broker does not serve QUIC.")
 	}
 	return e.route.QUIC(ctx, e.trust)
 }
 
-func (e *examination) judgeClock() diag.Finding {
+func (e *diagnoser) checkClock() diag.Finding {
 	if e.skew.Abs() > diag.ClockTolerance {
 		return diag.Clock.Warned("On the machine whose clock is wrong, "+diag.SetClock+".",
 			"The broker's clock is %s this machine's, so download links end too early or too late.",
@@ -202,24 +206,54 @@ func (e *examination) judgeClock() diag.Finding {
 	return diag.Clock.Passed("This machine's clock agrees with the broker's.")
 }
 
-func (e *examination) judgeProcess(running bool, unknown error) diag.Finding {
+func (e *diagnoser) checkProcess(running bool, lockErr error) diag.Finding {
 	switch {
-	case unknown != nil:
-		return processCheck.Warned(asItsUser, "Cannot tell whether agentlink runs: %v.", unknown)
-	case running && e.seen.Online:
+	case lockErr != nil:
+		return processCheck.Warned(remedyUser, "Cannot tell whether agentlink runs: %v.", lockErr)
+	case running && e.status.Online:
 		return processCheck.Passed("agentlink runs, and is linked.")
-	case running && e.seen.ID == "":
+	case running && e.status.ID == "":
 		return processCheck.Passed("agentlink runs.")
-	case running && e.seen.Warning != "":
+	case running && e.status.Warning != "":
 		return processCheck.Failed("It dials again by itself once that is mended.",
-			"agentlink runs, but the broker refuses its link. %s", e.seen.Warning)
+			"agentlink runs, but the broker refuses its link. %s", e.status.Warning)
 	case running:
 		return processCheck.Failed("Mend any failure above; it dials again by itself. Otherwise its log says why.",
 			"agentlink runs, but has no link.")
-	case e.seen.Online:
+	case e.status.Online:
 		return processCheck.Warned("If it has only just ended, look again. "+
 			"Otherwise a copy of this state directory is in use: pair each machine by itself.",
 			"No agentlink runs on this state directory, yet the broker has the node's link.")
 	}
 	return processCheck.Failed(`Start "agentlink run", or its service.`, "No agentlink runs on this state directory.")
+}
+
+func lockPath(stateDir string) string { return filepath.Join(stateDir, "running.lock") }
+
+// markRunning holds a lock that ends with the process, however that ends. It is
+// shared, because it is the broker that decides between two processes.
+func markRunning(stateDir string, log zerolog.Logger) (unmark func()) {
+	lock := flock.New(lockPath(stateDir))
+	if err := lock.RLock(); err != nil {
+		log.Warn().Err(err).Msg(`"agentlink status" will not see this process`)
+	}
+	return func() { _ = lock.Close() } // the process's end releases it too
+}
+
+// isRunning reports whether a process serves the node in stateDir.
+func isRunning(stateDir string) (bool, error) {
+	lock := flock.New(lockPath(stateDir), flock.SetFlag(os.O_RDWR))
+	for range 3 { // another check may hold it for a moment
+		free, err := lock.TryLock()
+		switch {
+		case errors.Is(err, os.ErrNotExist):
+			return false, nil
+		case err != nil:
+			return false, err
+		case free:
+			return false, lock.Close()
+		}
+		time.Sleep(5 * time.Millisecond)
+	}
+	return true, nil
 }

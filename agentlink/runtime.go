@@ -106,8 +106,8 @@ func (a *agent) manageServer(ctx context.Context, request serverRequest) (answer
 		if request.Value == nil {
 			return nil, fault.New(fault.InvalidArgument, `env_set needs a "value".`)
 		}
-		return answer{"key": request.Key, "configured": true}, a.servers.SetVariable(ctx, name, request.Key,
-			*request.Value)
+		err := a.servers.SetVariable(ctx, name, request.Key, *request.Value)
+		return answer{"key": request.Key, "configured": true}, err
 	case "env_unset":
 		removed, err := a.servers.UnsetVariable(ctx, name, request.Key)
 		return answer{"key": request.Key, "removed": removed}, err

@@ -15,8 +15,10 @@ import (
 )
 
 const (
-	defaultEntries, maxEntries = 500, 5_000
-	defaultRead, maxRead       = 128 << 10, 2 << 20
+	defaultEntries = 500
+	maxEntries     = 5_000
+	defaultRead    = 128 << 10
+	maxRead        = 2 << 20
 
 	pathSchema = `"path":{"type":"string","description":"Absolute, or relative to the node's first shared folder."}`
 )
@@ -75,18 +77,18 @@ func offsetSchema(unit string) string {
 		` to skip: the next_offset of a truncated result."}`
 }
 
-func countSchema(name string, standard, most int) string {
-	return fmt.Sprintf(`%q:{"type":"integer","minimum":1,"maximum":%d,"default":%d}`, name, most, standard)
+func countSchema(name string, defaultValue, maximum int) string {
+	return fmt.Sprintf(`%q:{"type":"integer","minimum":1,"maximum":%d,"default":%d}`, name, maximum, defaultValue)
 }
 
 func parseShareArgs(raw json.RawMessage, needsPath bool) (shareArgs, error) {
 	var args shareArgs
 	err := json.Unmarshal(raw, &args)
-	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
-		if wrong.Field == "path" {
+	if typeErr, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
+		if typeErr.Field == "path" {
 			return args, errors.New("path must be a string")
 		}
-		return args, fmt.Errorf("%s must be a whole number within the limits of the tool's schema", wrong.Field)
+		return args, fmt.Errorf("%s must be a whole number within the limits of the tool's schema", typeErr.Field)
 	}
 	args.Path = cmp.Or(args.Path, new(string))
 	if needsPath && *args.Path == "" {

@@ -82,7 +82,8 @@ func (s *QUICSession) Silence() time.Duration {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if packets := s.Packets(); packets != s.packets {
-		s.packets, s.lastRead = packets, time.Now()
+		s.packets = packets
+		s.lastRead = time.Now()
 	}
 	return time.Since(s.lastRead)
 }

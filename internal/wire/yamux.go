@@ -2,8 +2,10 @@ package wire
 
 import (
 	"context"
+	"encoding/binary"
 	"io"
 	"log"
+	"net"
 	"sync/atomic"
 	"time"
 
@@ -91,4 +93,117 @@ func (s *yamuxStream) Read(p []byte) (int, error) {
 		})
 	}
 	return n, err
+}
+
+// The parts of a yamux header that matter here: a version, a type, flags, a stream id and a length.
+const (
+	yamuxHeaderSize  = 12
+	yamuxData        = 0 // a type
+	yamuxPing        = 2 // a type
+	yamuxSYN         = 1 // the flag that opens a stream
+	yamuxCallsStream = 1 // the id of the client's first stream
+)
+
+const (
+	// maxSegment is the longest data frame that yamux gets. It holds a chunk of a file.
+	maxSegment = 2 * MaxChunk
+	// maxUnread is more than the streams that yamux has not handed over can hold, so they stall no other.
+	maxUnread = 1 << 20
+)
+
+func yamuxBodySize(header []byte) uint32 {
+	if header[1] != yamuxData {
+		return 0
+	}
+	return binary.BigEndian.Uint32(header[8:])
+}
+
+// yamuxReader passes a peer's frames to yamux, which by itself would allocate whatever length a frame
+// announces, and buffer a whole window for a reader that is busy. This cuts long frames into segments
+// and, if it pauses, stops reading the connection while too much is unread.
+type yamuxReader struct {
+	source io.Reader
+	// Only the broker pauses. If both ends did, each could wait to send a window update to the other.
+	pauses bool
+
+	header                [yamuxHeaderSize]byte
+	headerLeft            []byte // what yamux has not read of it
+	segmentLeft, bodyLeft uint32 // bodyLeft is what follows this segment
+
+	// streamOpened ends when the peer opens a stream other than the calls stream.
+	streamOpened context.Context
+	noteStream   context.CancelFunc
+
+	unread  atomic.Int64
+	drained chan struct{}
+	closed  context.Context
+	close   context.CancelFunc
+}
+
+func newYamuxReader(source io.Reader, pauses bool) *yamuxReader {
+	r := &yamuxReader{source: source, pauses: pauses, drained: make(chan struct{}, 1)}
+	r.closed, r.close = context.WithCancel(context.Background())
+	r.streamOpened, r.noteStream = context.WithCancel(context.Background())
+	return r
+}
+
+func (r *yamuxReader) Read(p []byte) (int, error) {
+	if len(r.headerLeft) == 0 && r.segmentLeft == 0 {
+		if err := r.nextSegment(); err != nil {
+			return 0, err
+		}
+	}
+	if len(r.headerLeft) > 0 {
+		n := copy(p, r.headerLeft)
+		r.headerLeft = r.headerLeft[n:]
+		return n, nil
+	}
+	n, err := r.source.Read(p[:min(len(p), int(r.segmentLeft))])
+	r.segmentLeft -= uint32(n)
+	return n, err
+}
+
+func (r *yamuxReader) nextSegment() error {
+	if r.bodyLeft > 0 {
+		binary.BigEndian.PutUint16(r.header[2:], 0) // the first segment had the flags
+	} else {
+		if _, err := io.ReadFull(r.source, r.header[:]); err != nil {
+			return err
+		}
+		r.bodyLeft = yamuxBodySize(r.header[:])
+	}
+	// Neither end sends yamux's pings, and it would start a goroutine for each that a peer did send.
+	if r.header[1] == yamuxPing {
+		return violation("a yamux ping")
+	}
+	if r.header[3]&yamuxSYN != 0 && binary.BigEndian.Uint32(r.header[4:]) != yamuxCallsStream {
+		r.noteStream()
+	}
+	r.headerLeft = r.header[:]
+	if r.bodyLeft == 0 {
+		return nil
+	}
+	for r.pauses && r.unread.Load() > maxUnread {
+		select {
+		case <-r.drained:
+		case <-r.closed.Done():
+			return net.ErrClosed
+		}
+	}
+	r.segmentLeft = min(r.bodyLeft, maxSegment)
+	r.bodyLeft -= r.segmentLeft
+	r.unread.Add(int64(r.segmentLeft))
+	binary.BigEndian.PutUint32(r.header[8:], r.segmentLeft)
+	return nil
+}
+
+// consumed notes that n bytes have been read from a stream.
+func (r *yamuxReader) consumed(n int) {
+	left := r.unread.Add(-int64(n))
+	if left <= maxUnread && left+int64(n) > maxUnread {
+		select {
+		case r.drained <- struct{}{}:
+		default:
+		}
+	}
 }

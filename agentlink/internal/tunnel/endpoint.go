@@ -18,7 +18,7 @@ import (
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-var pinForm = regexp.MustCompile(`^sha256:[0-9a-f]{64}$`)
+var pinPattern = regexp.MustCompile(`^sha256:[0-9a-f]{64}$`)
 
 // ParseEndpoint refuses any address to which the token would travel in the clear.
 func ParseEndpoint(endpoint string) (*url.URL, error) {
@@ -79,7 +79,7 @@ func TLSConfig(ca string) (*tls.Config, error) {
 // present in its chain, and passes that certificate to found.
 func PinnedTLS(pin, host string, found func(certificatePEM string)) (*tls.Config, error) {
 	pin = strings.ToLower(strings.TrimSpace(pin))
-	if !pinForm.MatchString(pin) {
+	if !pinPattern.MatchString(pin) {
 		return nil, errors.New(`the CA pin must be "sha256:" and 64 hex digits, as "nexusd pair" prints it`)
 	}
 	return &tls.Config{

@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"errors"
 	"maps"
@@ -41,7 +42,7 @@ type Options struct {
 
 // Fleet is all paired nodes.
 type Fleet struct {
-	// Changed flashes when the Revision rises.
+	// Changed is broadcast when the Revision rises.
 	Changed signal.Signal
 
 	opts     Options
@@ -88,7 +89,9 @@ func (f *Fleet) index(node *Node, stored *storedNode) {
 		delete(f.byID, node.ID)
 		delete(f.byToken, stored.TokenHash)
 	} else {
-		f.byID[node.ID], f.byName[strings.ToLower(stored.Name)], f.byToken[stored.TokenHash] = node, node, node
+		f.byID[node.ID] = node
+		f.byName[strings.ToLower(stored.Name)] = node
+		f.byToken[stored.TokenHash] = node
 	}
 	f.sorted = nil
 	f.bumpRevision()
@@ -128,10 +131,8 @@ func (f *Fleet) Find(idOrName string) (*Node, error) {
 	key := strings.ToLower(strings.TrimSpace(idOrName))
 	f.mu.RLock()
 	defer f.mu.RUnlock()
-	for _, node := range []*Node{f.byID[key], f.byName[key]} {
-		if node != nil {
-			return node, nil
-		}
+	if node := cmp.Or(f.byID[key], f.byName[key]); node != nil {
+		return node, nil
 	}
 	return nil, fault.New(fault.UnknownNode,
 		`No node has the id or name %.100q. "nexusd node list" shows them.`, idOrName)

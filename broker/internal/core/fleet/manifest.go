@@ -13,14 +13,15 @@ import (
 
 const maxLabel = 64
 
-// Announce adopts what a node says of itself, and keeps it for when the node is offline.
+// Announce applies what a node says of itself, and keeps it for when the node is offline.
 func (n *Node) Announce(manifest wire.Manifest) error {
 	n.writeMu.Lock()
 	defer n.writeMu.Unlock()
 	if n.stored.Load().removed {
 		return nil
 	}
-	db, key := n.fleet.opts.Store, manifestKeyPrefix+n.ID
+	db := n.fleet.opts.Store
+	key := manifestKeyPrefix + n.ID
 	if err := db.View(func(tx store.Tx) error { return keepUnlistedTools(tx, key, manifest) }); err != nil {
 		return err
 	}

@@ -34,14 +34,26 @@ type Link interface {
 	Drop(reason *fault.Error)
 }
 
+// SelfDescribing is a Link whose node has more context for a model than its manifest holds.
+type SelfDescribing interface {
+	// LocalContext returns a JSON object of bounded size. If ctx ends first, it is the last one.
+	LocalContext(ctx context.Context) (mcp.Raw, error)
+}
+
+// Queueing is a Link whose downloads need a longer queue than the usual tenth of a round trip to keep their rate.
+type Queueing interface {
+	// QueueShare is the part of a round trip by which downloads may delay a call.
+	QueueShare() float64
+}
+
 // Caller is the side that waits for a call. Its fields are optional.
 type Caller struct {
 	// Notify is called on the caller's goroutine. It gets whatever the node sends, so it must choose.
 	Notify wire.Notify
 	// Connection is for a call that runs on when its client has gone. Once this has
-	// ended, the call gives up its place if a new one of its credential needs it.
+	// ended, the call is cancelled if a new one of its credential needs its slot.
 	Connection context.Context
-	// Memory gets the room that the result takes, for the caller to release when it has passed that on.
+	// Memory gets the result's reservation, for the caller to release when it has passed that on.
 	Memory *memory.Reservation
 }
 
@@ -92,7 +104,7 @@ type Offer struct {
 type Node struct {
 	ID   string
 	Link Link
-	// Calls counts the calls that were started, so that downloads can make way.
+	// Calls counts the calls that were started, so that downloads can yield to them.
 	Calls atomic.Uint64
 
 	fleet  *Fleet
@@ -118,6 +130,9 @@ func (n *Node) Grant() (Record, context.Context) {
 	}
 	return n.Record(), n.grantCtx
 }
+
+// DeviceID is what the node called itself when it paired.
+func (n *Node) DeviceID() string { return n.stored.Load().DeviceID }
 
 // Offer returns the node's tools. They stay while it is offline.
 func (n *Node) Offer() *Offer { return n.offer.Load() }

@@ -64,7 +64,7 @@ func (f *Fleet) Pair(request wire.PairRequest) (*Node, string, error) {
 		return nil, "", err
 	}
 	codeKey := codeKeyPrefix + string(authn.HashOf(code))
-	// Looking before locking keeps strangers from holding up the owner's changes.
+	// Checking the code before locking keeps requests without one from delaying the owner's changes.
 	err = f.opts.Store.View(func(tx store.Tx) error {
 		open, err := loadCode(tx, codeKey)
 		if stored.CallsBack() {
@@ -142,7 +142,8 @@ func (f *Fleet) hasDevice(id string) bool {
 func (f *Fleet) unusedName(wanted string) string {
 	f.mu.RLock()
 	defer f.mu.RUnlock()
-	name, letters := wanted, []rune(wanted)
+	name := wanted
+	letters := []rune(wanted)
 	for n := 2; f.byName[strings.ToLower(name)] != nil; n++ {
 		suffix := fmt.Sprintf("-%d", n)
 		name = string(letters[:min(len(letters), authn.MaxName-len(suffix))]) + suffix

@@ -8,7 +8,7 @@ import (
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-// guaranteed is the buffer that a download keeps whatever the others hold.
+// minReserved is the buffer that a download is guaranteed, whatever the others hold.
 const minReserved = 4 * wire.MinChunk
 
 // MinBuffer is the smallest budget that serves a download.
@@ -22,7 +22,7 @@ type budget struct {
 	usage fair.Usage
 }
 
-// enter sets aside a download's guaranteed buffer, if there is room.
+// admit sets aside minReserved for a download, if the budget allows.
 func (b *budget) admit(credential string) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()

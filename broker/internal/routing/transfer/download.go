@@ -17,7 +17,7 @@ import (
 
 var errClientLeft = fault.New(fault.Cancelled, "The client left, or stopped reading.")
 
-// transfer is one download. It keeps several chunk reads in flight, and writes
+// download is one response with a file. It keeps several chunk reads in flight, and writes
 // them to the client in order.
 type download struct {
 	service  *Service
@@ -43,54 +43,55 @@ type chunk struct {
 	done   chan error
 }
 
-func (t *download) serve(ctx context.Context) error {
-	if t.response.start == 0 && t.response.end == t.ticket.size {
-		t.digest = sha256.New()
+func (d *download) serve(ctx context.Context) error {
+	if d.response.start == 0 && d.response.end == d.ticket.size {
+		d.digest = sha256.New()
 	}
-	if t.r.Method != http.MethodHead && t.response.end > t.response.start {
-		return t.stream(ctx)
+	if d.r.Method != http.MethodHead && d.response.end > d.response.start {
+		return d.stream(ctx)
 	}
-	if err := t.node.Link.ReadFile(ctx, t.ticket.at(0), nil, false); err != nil {
+	if err := d.node.Link.ReadFile(ctx, d.ticket.at(0), nil, false); err != nil {
 		return err
 	}
-	if t.ticket.size == 0 {
-		return t.deliver(nil)
+	if d.ticket.size == 0 {
+		return d.deliver(nil)
 	}
-	t.response.sendHeader(t.w)
+	d.response.sendHeader(d.w)
 	return nil
 }
 
-func (t *download) stream(ctx context.Context) (err error) {
-	credential := t.ticket.holderID
-	pacer, err := t.service.join(t.node, credential)
+func (d *download) stream(ctx context.Context) (err error) {
+	credential := d.ticket.holderID
+	pacer, err := d.service.join(d.node, credential)
 	if err != nil {
 		return err
 	}
-	defer t.service.leave(t.node, credential)
-	if !t.service.budget.admit(credential) {
+	defer d.service.leave(d.node, credential)
+	if !d.service.budget.admit(credential) {
 		return fault.New(fault.RateLimited,
 			"The broker is serving as many downloads as --download-buffer allows. Try again shortly.")
 	}
-	defer t.service.budget.release(credential)
+	defer d.service.budget.release(credential)
 
 	reading, cancel := context.WithCancel(context.WithoutCancel(ctx))
 	defer cancel()
 	defer func() {
 		// The node sends what was asked for even if the client has left. Until that has come, the download
-		// keeps its place, or a client could queue any amount ahead of others by leaving again and again.
+		// stays counted, or a client could queue any amount ahead of others by leaving again and again.
 		if errors.Is(err, errClientLeft) || errors.Is(err, context.Canceled) {
-			defer time.AfterFunc(t.service.opts.Linger, cancel).Stop()
+			defer time.AfterFunc(d.service.opts.Linger, cancel).Stop()
 		} else {
 			cancel()
 		}
-		t.readers.Wait()
-		for len(t.queue) > 0 {
-			t.discardHead()
+		d.readers.Wait()
+		for len(d.queue) > 0 {
+			d.discardHead()
 		}
 	}()
-	t.flow, t.next = newFlow(pacer, credential), t.response.start
-	for t.prefetch(reading); len(t.queue) > 0; t.prefetch(reading) {
-		head := t.queue[0]
+	d.flow = newFlow(pacer, credential)
+	d.next = d.response.start
+	for d.prefetch(reading); len(d.queue) > 0; d.prefetch(reading) {
+		head := d.queue[0]
 		select {
 		case err = <-head.done:
 		case <-ctx.Done():
@@ -99,68 +100,72 @@ func (t *download) stream(ctx context.Context) (err error) {
 			return context.Cause(ctx)
 		}
 		if err == nil {
-			err = t.deliver(head.data)
+			err = d.deliver(head.data)
 		}
 		if err != nil {
 			return err
 		}
-		t.flow.consumed(len(head.data))
-		t.discardHead()
+		d.flow.consumed(len(head.data))
+		d.discardHead()
 	}
 	return nil
 }
 
 // prefetch starts as many reads as the pacer and the budget allow, and at least one.
-func (t *download) prefetch(ctx context.Context) {
-	allowance, size := t.flow.allowance()
-	for t.next < t.response.end && (t.held == 0 || t.held+size/2 <= allowance) {
-		for !t.service.budget.resize(t.ticket.holderID, t.held, t.held+size) {
+func (d *download) prefetch(ctx context.Context) {
+	allowance, size := d.flow.allowance()
+	for d.next < d.response.end && (d.held == 0 || d.held+size/2 <= allowance) {
+		for !d.service.budget.resize(d.ticket.holderID, d.held, d.held+size) {
 			size /= 2
 			if size < wire.MinChunk {
 				return
 			}
 		}
 		c := &chunk{buffer: getBuffer(size), done: make(chan error, 1)}
-		offset := t.next
-		t.next = min(offset+size-offset%wire.MinChunk, t.response.end)
-		c.data = (*c.buffer)[:t.next-offset]
-		t.queue, t.held = append(t.queue, c), t.held+size
-		ahead, readStarted, started := t.flow.readStarted(len(c.data)), time.Now(), t.started
-		t.readers.Go(func() {
+		offset := d.next
+		d.next = min(offset+size-offset%wire.MinChunk, d.response.end)
+		c.data = (*c.buffer)[:d.next-offset]
+		d.queue = append(d.queue, c)
+		d.held += size
+		ahead := d.flow.readStarted(len(c.data))
+		start := time.Now()
+		underWay := d.started
+		d.readers.Go(func() {
 			err := fault.Contain(ctx, func() error {
-				return t.node.Link.ReadFile(ctx, t.ticket.at(offset), c.data, started)
+				return d.node.Link.ReadFile(ctx, d.ticket.at(offset), c.data, underWay)
 			})
-			t.flow.readFinished(sample{len(c.data), ahead, time.Since(readStarted)}, err == nil)
+			d.flow.readFinished(sample{len(c.data), ahead, time.Since(start)}, err == nil)
 			c.done <- err
 		})
 	}
 }
 
-func (t *download) discardHead() {
-	buffer := t.queue[0].buffer
+func (d *download) discardHead() {
+	buffer := d.queue[0].buffer
 	size := int64(len(*buffer))
-	t.service.budget.resize(t.ticket.holderID, t.held, t.held-size)
-	t.queue[0] = nil
-	t.queue, t.held = t.queue[1:], t.held-size
+	d.service.budget.resize(d.ticket.holderID, d.held, d.held-size)
+	d.queue[0] = nil
+	d.queue = d.queue[1:]
+	d.held -= size
 	putBuffer(buffer)
 }
 
 // deliver holds back a file's last chunk unless the whole has the right SHA-256.
-func (t *download) deliver(data []byte) error {
-	if t.digest != nil {
-		t.digest.Write(data)
-		last := t.written+int64(len(data)) == t.ticket.size
-		if last && [sha256.Size]byte(t.digest.Sum(nil)) != t.ticket.digest {
+func (d *download) deliver(data []byte) error {
+	if d.digest != nil {
+		d.digest.Write(data)
+		last := d.written+int64(len(data)) == d.ticket.size
+		if last && [sha256.Size]byte(d.digest.Sum(nil)) != d.ticket.digest {
 			return errCorrupt
 		}
 	}
-	if !t.started {
-		t.started = true
-		t.response.sendHeader(t.w)
+	if !d.started {
+		d.started = true
+		d.response.sendHeader(d.w)
 	}
-	if web.Write(t.w, t.r, data) != nil {
+	if web.Write(d.w, d.r, data) != nil {
 		return errClientLeft
 	}
-	t.written += int64(len(data))
+	d.written += int64(len(data))
 	return nil
 }

@@ -28,7 +28,8 @@ func simulate(
 	for now.Sub(start) < length {
 		for len(reads) == 0 || p.inFlight+size/2 <= p.currentWindow() {
 			p.inFlight += size
-			if earliest := now.Add(baseRTT(now.Sub(start)) + time.Duration(random.Int64N(int64(jitter)+1))); earliest.After(free) {
+			earliest := now.Add(baseRTT(now.Sub(start)) + time.Duration(random.Int64N(int64(jitter)+1)))
+			if earliest.After(free) {
 				free = earliest
 			}
 			free = free.Add(time.Duration(size / rate * float64(time.Second)))
@@ -73,7 +74,8 @@ func TestThePacerFillsAPathWithoutFloodingIt(t *testing.T) {
 		"beside calls, shaky": {50 * megabit, fixed(30 * ms), 15 * ms, true, 0.6, 60 * ms},
 		"after a new route":   {100 * megabit, rerouted, 0, true, 0.9, 125 * ms},
 	} {
-		if used, roundTrip := simulate(c.rate, c.baseRTT, c.jitter, c.calling); used < c.minUsed || roundTrip > c.maxRTT {
+		used, roundTrip := simulate(c.rate, c.baseRTT, c.jitter, c.calling)
+		if used < c.minUsed || roundTrip > c.maxRTT {
 			t.Errorf("%s: %.0f%% of the rate, at a round trip of %v", name, 100*used, roundTrip)
 		}
 	}
@@ -94,13 +96,13 @@ func TestCredentialsGetEqualPartsOfANodesWindow(t *testing.T) {
 	}
 }
 
-func TestTheBudgetIsNeverExceededAndLeavesRoomForNewcomers(t *testing.T) {
+func TestTheBudgetIsNeverExceededAndLeavesMemoryForNewcomers(t *testing.T) {
 	b, random := budget{total: 4 << 20}, rand.New(rand.NewPCG(1, 1))
 	var held []int64
 	for range 20_000 {
 		if len(held) < 16 && random.IntN(100) == 0 || len(held) == 0 {
 			if !b.admit("a") {
-				t.Fatalf("no room for download %d", len(held)+1)
+				t.Fatalf("no memory for download %d", len(held)+1)
 			}
 			held = append(held, 0)
 		}

@@ -14,7 +14,7 @@ const (
 	initialWindow = 8 * wire.MinChunk
 	minWindow     = 2 * wire.MinChunk
 	maxWindow     = 16 << 20
-	// Downloads make way until callIdleTime after the node's last call.
+	// Downloads yield to calls until callIdleTime after the node's last call.
 	callIdleTime = 2 * time.Second
 	// The unloaded round trip is measured again after baseRTTMaxAge, as routes change.
 	baseRTTMaxAge = 10 * time.Second
@@ -61,7 +61,8 @@ type sample struct {
 // sample: jitter and loss make single reads late, but only a queue delays them all.
 func (p *pacer) observe(s sample, now time.Time) {
 	if calls := p.calls.Load(); calls != p.seenCalls {
-		p.seenCalls, p.lastCall = calls, now
+		p.seenCalls = calls
+		p.lastCall = now
 	}
 	s.rtt = max(s.rtt, time.Microsecond)
 	if p.baseRTT == 0 || s.rtt < p.baseRTT {
@@ -85,7 +86,8 @@ func (p *pacer) observe(s sample, now time.Time) {
 	default:
 		p.window = p.nextWindow(now.Sub(p.lastCall) < callIdleTime)
 	}
-	p.roundStart, p.bestRate, p.roundMinRTT = now, 0, 0
+	p.roundStart = now
+	p.bestRate, p.roundMinRTT = 0, 0
 }
 
 func (p *pacer) nextWindow(yieldToCalls bool) int64 {
@@ -175,6 +177,7 @@ func (f *flow) consumed(size int) {
 	if elapsed := time.Since(f.since); elapsed >= max(f.baseRTT, 5*time.Millisecond) {
 		rate := float64(f.taken) / elapsed.Seconds()
 		f.readAhead = max(int64(rate*(4*f.baseRTT+3*time.Millisecond).Seconds()), f.readAhead*3/4, minReserved)
-		f.since, f.taken = time.Now(), 0
+		f.since = time.Now()
+		f.taken = 0
 	}
 }

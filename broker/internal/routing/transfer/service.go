@@ -13,7 +13,6 @@ import (
 	"time"
 
 	lru "github.com/hashicorp/golang-lru/v2"
-
 	"github.com/rs/zerolog"
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
@@ -170,7 +169,7 @@ func (p *response) sendHeader(w http.ResponseWriter) {
 	w.WriteHeader(p.status)
 }
 
-// planResponse lets net/http judge Range and the preconditions, by asking it for
+// planResponse lets net/http evaluate Range and the preconditions, by asking it for
 // the HEAD of the same request and noting where it seeks.
 func planResponse(r *http.Request, t ticket) *response {
 	p := &response{header: http.Header{

@@ -120,7 +120,8 @@ func errVersion(nodes int) *fault.Error {
 
 // register makes c the node's link, unless its hello is stale or another process has the link.
 func (c *connection) register(hello wire.Hello) error {
-	p, hub := c.peer, c.peer.hub
+	p := c.peer
+	hub := p.hub
 	name := p.node.Record().Name
 	p.helloMu.Lock()
 	defer p.helloMu.Unlock()

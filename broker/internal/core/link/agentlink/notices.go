@@ -47,7 +47,8 @@ func (b *noticeBudget) release(credential string, n notice) {
 func (p *peer) queueNotice(frame wire.Frame) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	c, budget := p.calls[frame.ID], &p.hub.notices
+	c := p.calls[frame.ID]
+	budget := &p.hub.notices
 	if c == nil || c.caller.Notify == nil {
 		return
 	}
