@@ -15,6 +15,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/broker/internal/service/backup"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
@@ -75,7 +76,7 @@ func recordBackup(log *audit.Log, credentials *authn.Registry, action, subject s
 
 // recordStopped audits a backup or a restore with no broker running. Data that awaits a migration is not written to.
 func recordStopped(db store.Store, action, subject string) error {
-	if format, err := store.StoredFormat(db); err != nil || format < store.Format() {
+	if format, err := store.StoredFormat(context.Background(), db); err != nil || format < store.Format() {
 		return err
 	}
 	return withRecords(db, func(log *audit.Log, credentials *authn.Registry) error {
@@ -99,7 +100,7 @@ func CheckRestorable(dataDir string) error {
 	if dir, err := os.Stat(dataDir); err == nil && os.Geteuid() == 0 && dir.Sys().(*syscall.Stat_t).Uid != 0 {
 		return api.ErrOtherUser(dataDir)
 	}
-	return store.CheckEmpty(dataDir)
+	return badger.CheckEmpty(dataDir)
 }
 
 // Restore fills an empty data directory, and opens it once.
@@ -110,7 +111,7 @@ func Restore(ctx context.Context, file *backup.File, dataDir string) error {
 	if err := file.Restore(ctx, dataDir); err != nil {
 		return fmt.Errorf("nothing was restored: %w", err)
 	}
-	db, err := store.Open(dataDir, zerolog.Nop())
+	db, err := badger.Open(dataDir, zerolog.Nop())
 	if err != nil {
 		return err
 	}

@@ -20,6 +20,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/owner"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/routing/call"
@@ -87,7 +88,7 @@ func New(config Config) (*Broker, error) {
 
 func (b *Broker) open() (err error) {
 	c := b.config
-	if b.store, err = store.Open(c.DataDir, c.Log); err != nil {
+	if b.store, err = badger.Open(c.DataDir, c.Log); err != nil {
 		return err
 	}
 	if err := upgrade(b.backupSource(), c.Bundled, c.Log); err != nil {
@@ -139,14 +140,14 @@ func (b *Broker) newLink(node *fleet.Node) fleet.Link {
 	return b.docks.NewLink(node)
 }
 
-func (b *Broker) id() string { return hex.EncodeToString(b.store.Key("public id")[:8]) }
+func (b *Broker) id() string { return hex.EncodeToString(b.store.Keyring().Key("public id")[:8]) }
 
 // wireCalls makes the parts that a call goes through.
 func (b *Broker) wireCalls() (err error) {
 	c, nodes := b.config, b.nodes.Fleet
 	b.approvals = &approval.Queue{Audit: b.audit, Timeout: c.Timing.Approval}
 	b.downloads = transfer.New(transfer.Options{
-		Fleet: nodes, Access: b.access, Audit: b.audit, Log: c.Log, Key: b.store.Key("download links"),
+		Fleet: nodes, Access: b.access, Audit: b.audit, Log: c.Log, Key: b.store.Keyring().Key("download links"),
 		PublicURL: b.URL(), PerNode: c.Limits.NodeDownloads, Buffer: c.Limits.DownloadBuffer,
 		Linger: c.Timing.Heartbeat,
 	})
@@ -157,7 +158,7 @@ func (b *Broker) wireCalls() (err error) {
 		Fleet: nodes, Tools: tools, Approvals: b.approvals, Transfers: b.downloads, Audit: b.audit, Log: c.Log,
 		Results: b.results, ArgumentCopies: memory.NewPool(c.Limits.requestPool()),
 		MaxResult: c.Limits.ResultBytes, MaxDepth: c.Limits.JSONDepth,
-		Sealer: store.NewSealer(b.store.Key("request states")), StateTTL: c.Timing.RequestState,
+		Sealer: b.store.Keyring().Sealer("request states"), StateTTL: c.Timing.RequestState,
 	})
 	b.jobs = job.NewTable(context.WithoutCancel(b.lifetime), c.Limits.ResultBytes, c.Limits.keptByFleetCalls())
 	fleettools.Register(b.calls, b.jobs)

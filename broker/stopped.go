@@ -13,20 +13,21 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
 // withStopped opens the store of a broker that is not running, as it is.
 func withStopped(dataDir string, mustExist bool, use func(store.Store) error) error {
-	_, missing := os.Stat(filepath.Join(dataDir, store.DatabaseFolder))
-	switch lock, err := os.Stat(filepath.Join(dataDir, store.LockFile)); {
+	_, missing := os.Stat(filepath.Join(dataDir, badger.DatabaseFolder))
+	switch lock, err := os.Stat(filepath.Join(dataDir, badger.LockFile)); {
 	case missing != nil && mustExist:
 		return fmt.Errorf("no broker has used %s; name its --data-dir", dataDir)
 		// root would leave files that the broker cannot open
 	case err == nil && int(lock.Sys().(*syscall.Stat_t).Uid) != os.Geteuid():
 		return api.ErrOtherUser(dataDir)
 	}
-	db, err := store.Open(dataDir, zerolog.Nop())
+	db, err := badger.Open(dataDir, zerolog.Nop())
 	if err != nil {
 		return err
 	}

@@ -1,6 +1,7 @@
 package broker
 
 import (
+	"context"
 	"fmt"
 
 	"github.com/rs/zerolog"
@@ -13,13 +14,14 @@ import (
 // upgrade migrates the store. One backup comes before that, and before the migrations that bundled plugins will run
 // when they start.
 func upgrade(source backup.Source, bundled []Bundled, log zerolog.Logger) error {
-	format, err := store.StoredFormat(source.Store)
+	ctx := context.Background() // a migration is not interrupted
+	format, err := store.StoredFormat(ctx, source.Store)
 	if err != nil {
 		return err
 	}
 	if format < store.Format() {
 		log.Info().Int("from", format).Int("to", store.Format()).Msg("migrating the data")
-		return store.Migrate(source.Store, func() error { return backUpFirst(source, format, "", log) })
+		return store.Migrate(ctx, source.Store, func() error { return backUpFirst(source, format, "", log) })
 	}
 	outdated, err := pluginhost.Outdated(source.Store, bundled)
 	if err != nil || outdated == "" {

@@ -35,7 +35,7 @@ func (s *Site) storedSettings() (storedSettings, error) {
 		if err != nil || sealed == nil {
 			return err
 		}
-		data, err := s.unseal(settingsKey, sealed)
+		data, err := s.sealer.Open(sealed, settingsKey)
 		return cmp.Or(err, json.Unmarshal(data, &stored))
 	})
 	return stored, err
@@ -89,7 +89,7 @@ func (s *Site) Configure(
 	if err := apply(values); err != nil {
 		return err
 	}
-	return save(func(tx Tx) error { return tx.Set(settingsKey, s.seal(settingsKey, whole)) })
+	return save(func(tx Tx) error { return tx.Set(settingsKey, s.sealer.Seal(whole, settingsKey)) })
 }
 
 func (d *Declaration) checkSetting(name string, raw json.RawMessage) error {

@@ -5,13 +5,12 @@ package hostcore
 
 import (
 	"context"
-	"crypto/aes"
-	"crypto/cipher"
 	"encoding/json"
 	"errors"
 	"sync"
 
 	"github.com/nexusd/nexusd/internal/percaller"
+	"github.com/nexusd/nexusd/internal/seal"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 )
 
@@ -87,7 +86,7 @@ type SiteOptions struct {
 // settings and credentials.
 type Site struct {
 	SiteOptions
-	sealer cipher.AEAD
+	sealer seal.Sealer
 
 	writers percaller.Semaphore
 	writing sync.Mutex // one change at a time, so that none conflicts
@@ -98,24 +97,8 @@ type Site struct {
 
 // OpenSite also undoes a migration that a crash cut short.
 func OpenSite(opts SiteOptions) (*Site, error) {
-	block, err := aes.NewCipher(opts.Key)
-	if err != nil {
-		return nil, err
-	}
-	s := &Site{SiteOptions: opts, credentials: map[string]*credential{}}
-	if s.sealer, err = cipher.NewGCMWithRandomNonce(block); err != nil {
-		return nil, err
-	}
+	s := &Site{SiteOptions: opts, sealer: seal.New(opts.Key), credentials: map[string]*credential{}}
 	return s, errors.Join(s.settleMigration(), s.loadCredentials())
-}
-
-// A sealed value is bound to its key, so that it cannot be moved to another.
-func (s *Site) seal(key string, value []byte) []byte {
-	return s.sealer.Seal(nil, nil, value, []byte(key))
-}
-
-func (s *Site) unseal(key string, sealed []byte) ([]byte, error) {
-	return s.sealer.Open(nil, nil, sealed, []byte(key))
 }
 
 // getJSON leaves into as it is if the key is missing.

@@ -78,7 +78,7 @@ func (s *Site) read(tx Tx, key string) (*pb.Entry, error) {
 	}
 	entry := &pb.Entry{Key: key, Version: versionOf(stored), Value: stored[entryHeader:]}
 	if stored[entryHeader-1] == 1 {
-		entry.Value, err = s.unseal(dataPrefix+key, entry.GetValue())
+		entry.Value, err = s.sealer.Open(entry.GetValue(), dataPrefix+key)
 	}
 	return entry, err
 }
@@ -181,7 +181,7 @@ func (s *Site) applyOne(tx Tx, st *state, op *pb.Operation) error {
 	case pb.Operation_KIND_PUT:
 		stored = append(append(version, 0), op.GetValue()...)
 	case pb.Operation_KIND_PUT_SEALED:
-		stored = append(append(version, 1), s.seal(key, op.GetValue())...)
+		stored = append(append(version, 1), s.sealer.Seal(op.GetValue(), key)...)
 	}
 	st.Used += costOf(op.GetKey(), stored) - costOf(op.GetKey(), old)
 	if st.UsedBefore != nil {

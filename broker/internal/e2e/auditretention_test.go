@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"bytes"
+	"context"
 	"fmt"
 	"net/http"
 	"slices"
@@ -12,7 +13,7 @@ import (
 
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
-	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
@@ -59,8 +60,8 @@ func TestTheRecordsOfFormat1KeepTheirOrderAndAreProtected(t *testing.T) {
 	t.Parallel()
 	k := unpackKept(t, 1)
 	var stored []audit.Record
-	db := value(store.Open(k.dataDir, zerolog.Nop()))
-	must(db.Dump(func() error { return nil }, func(key string, lines []byte) error {
+	db := value(badger.Open(k.dataDir, zerolog.Nop()))
+	must(db.Dump(context.Background(), func() error { return nil }, func(key string, lines []byte) error {
 		for line := range bytes.Lines(lines) {
 			if strings.HasPrefix(key, "audit/") {
 				stored = append(stored, decode[audit.Record](string(line)))
@@ -97,11 +98,11 @@ func TestACallerLearnsThatItsApprovalCouldNotBeRecorded(t *testing.T) {
 		return strings.HasPrefix(listed, "call_")
 	})
 	h.sh("nexusd audit") // no write is under way when the last byte goes
-	h.leaveFree(func(store.Space) int64 { return 0 })
+	h.leaveFree(func(badger.Space) int64 { return 0 })
 	contains(t, h.refused("nexusd approval allow "+strings.Fields(listed)[0]), "DISK_FULL")
 	answer := receive(t, call)
 	answer.fails(t, "DISK_FULL", "audit log", "did not run")
 	lacks(t, answer.body, "denied")
-	h.leaveFree(func(store.Space) int64 { return 1 << 30 })
+	h.leaveFree(func(badger.Space) int64 { return 1 << 30 })
 	lacks(t, h.sh("nexusd audit"), "approval.allow")
 }

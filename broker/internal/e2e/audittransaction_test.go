@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"bytes"
+	"context"
 	"fmt"
 	"net/http"
 	"regexp"
@@ -16,6 +17,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/owner"
 	"github.com/nexusd/nexusd/broker/internal/e2e/fixture"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/storetest"
 )
 
@@ -99,8 +101,10 @@ func TestAPurgeThatWasCutShortFinishesAtTheNextStart(t *testing.T) {
 	w.mustInstall(alpha)
 	w.ask("apply", "put k purged").text(t)
 	w.stop()
-	db := value(store.Open(w.config.DataDir, zerolog.Nop()))
-	must(db.Update(func(tx store.Tx) error { return tx.Set("plugin/alpha", []byte(`{"purging":true}`)) }))
+	db := value(badger.Open(w.config.DataDir, zerolog.Nop()))
+	must(db.Update(context.Background(), func(tx store.Tx) error {
+		return tx.Set("plugin/alpha", []byte(`{"purging":true}`))
+	}))
 	must(db.Close())
 
 	w.start()

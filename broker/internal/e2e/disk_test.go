@@ -12,7 +12,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 )
 
 // smallDisk mounts a tmpfs in a mount namespace of its own, and returns a path that leads into it from outside.
@@ -38,11 +38,11 @@ func smallDisk(t *testing.T, size string) string {
 }
 
 // leaveFree plays another program, whose file takes all but this much of the data directory's disk.
-func (m *machine) leaveFree(free func(store.Space) int64) {
+func (m *machine) leaveFree(free func(badger.Space) int64) {
 	file := value(os.OpenFile(filepath.Join(m.dataDir, "..", "filler"), os.O_WRONLY|os.O_CREATE, 0o600))
 	defer file.Close()
 	for {
-		space, size := value(store.Room(m.dataDir)), value(file.Stat()).Size()
+		space, size := value(badger.MeasureSpace(m.dataDir)), value(file.Stat()).Size()
 		more := space.Free - free(space)
 		if more <= 0 {
 			must(file.Truncate(max(size+more, 0)))
@@ -54,7 +54,7 @@ func (m *machine) leaveFree(free func(store.Space) int64) {
 	}
 }
 
-func nearlyFull(space store.Space) int64 { return space.Threshold - 3<<20 }
+func nearlyFull(space badger.Space) int64 { return space.Threshold - 3<<20 }
 
 func newHubOnASmallDisk(t *testing.T) *hub {
 	dataDir := filepath.Join(smallDisk(t, "112m"), "data")
@@ -125,7 +125,7 @@ func TestAWhollyFullDiskKillsNothingAndLosesNothing(t *testing.T) {
 	dock := h.newDock("dock", "")
 	h.recallEdit("create", journal, `"content":"Before."`).text(t)
 	h.sh("nexusd audit") // no write is under way when the last byte goes
-	none, plenty := func(store.Space) int64 { return 0 }, func(store.Space) int64 { return 1 << 30 }
+	none, plenty := func(badger.Space) int64 { return 0 }, func(badger.Space) int64 { return 1 << 30 }
 
 	h.leaveFree(none)
 	dock.connect()

@@ -21,6 +21,7 @@ import (
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/internal/diag"
 	"github.com/nexusd/nexusd/internal/mcp"
@@ -270,8 +271,8 @@ func TestTheDoctorTellsWhoseClockIsWrong(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t, func(c *broker.Config) {
 		// This is what a broker leaves whose clock was three days further on.
-		db := value(store.Open(c.DataDir, zerolog.Nop()))
-		must(db.Update(func(tx store.Tx) error {
+		db := value(badger.Open(c.DataDir, zerolog.Nop()))
+		must(db.Update(context.Background(), func(tx store.Tx) error {
 			return tx.Set(fmt.Sprintf("audit/%020d/3", time.Now().Add(3*day).UnixNano()), []byte("{}\n"))
 		}))
 		must(db.Close())

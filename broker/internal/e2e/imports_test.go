@@ -36,8 +36,9 @@ func forbids(file, target string) string {
 		return "agentlink knows neither the broker nor its plugins"
 	case isOurs && within(ours, "plugins") && !within(file, "plugins", "broker/cmd/nexusd"):
 		return "only the nexusd command names plugins"
-	case within(target, "github.com/dgraph-io/badger") && !within(file, "broker/internal/platform/store"):
-		return "only store imports badger"
+	case within(target, "github.com/dgraph-io/badger") &&
+		!within(file, "broker/internal/platform/store/badger", "broker/internal/platform/store/storetest"):
+		return "only store/badger, and the tests' view into it, import badger"
 	case within(target, "github.com/caddyserver/certmagic") && !within(file, "broker/internal/transport/edge"):
 		return "only edge imports certmagic"
 	case within(target, "github.com/modelcontextprotocol/go-sdk") && !isTest:

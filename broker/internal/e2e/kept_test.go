@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"context"
 	"flag"
 	"fmt"
 	"go/ast"
@@ -21,6 +22,7 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 )
 
 var writeKeptData = flag.Bool("write-kept-data", false, "write the present format's archive, if there is none")
@@ -83,10 +85,10 @@ func TestTheKeptDataHasEveryKindOfKey(t *testing.T) {
 	}
 	t.Parallel()
 	k := unpackKept(t, store.Format())
-	db := value(store.Open(k.dataDir, zerolog.Nop()))
+	db := value(badger.Open(k.dataDir, zerolog.Nop()))
 	defer db.Close()
 	var keys []string
-	must(db.Dump(func() error { return nil }, func(key string, _ []byte) error {
+	must(db.Dump(context.Background(), func() error { return nil }, func(key string, _ []byte) error {
 		keys = append(keys, key)
 		return nil
 	}))
@@ -128,11 +130,11 @@ func writeKept(t *testing.T) {
 // postpone moves the times of the records that expire a century ahead. The audit log's age has a flag, and the CA lasts
 // 30 years.
 func postpone(dataDir string) {
-	db := value(store.Open(dataDir, zerolog.Nop()))
+	db := value(badger.Open(dataDir, zerolog.Nop()))
 	year := regexp.MustCompile(`"20(\d\d-\d\d-\d\dT)`)
-	must(db.Update(func(tx store.Tx) error {
+	must(db.Update(context.Background(), func(tx store.Tx) error {
 		for _, prefix := range []string{"owner", "grant/", "client/", "pairing/"} {
-			must(tx.Scan(prefix, "", store.Ascending, func(key string) (bool, error) {
+			must(tx.ScanKeys(prefix, "", store.Ascending, func(key string) (bool, error) {
 				return true, tx.Set(key, year.ReplaceAll(value(tx.Get(key)), []byte(`"21$1`)))
 			}))
 		}

@@ -3,6 +3,7 @@ package audit
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"slices"
 	"sync"
@@ -49,8 +50,8 @@ type Log struct {
 // Open returns the log that is kept in s.
 func Open(s store.Store, retention Retention, log zerolog.Logger) (*Log, error) {
 	l := &Log{store: s, log: log, space: space{Retention: retention, oldest: map[string]int64{}}}
-	err := s.View(func(tx store.Tx) error {
-		return tx.Scan(prefix, "", store.Ascending, func(key string) (bool, error) {
+	err := s.View(context.Background(), func(tx store.Tx) error {
+		return tx.ScanKeys(prefix, "", store.Ascending, func(key string) (bool, error) {
 			p := parseKey(key)
 			l.lastKey = p.at
 			l.space.add(p)
@@ -208,7 +209,7 @@ func (l *Log) requeue(entries []entry) {
 func (l *Log) write(entries []entry, change func(store.Tx) error) error {
 	l.lastKey = max(l.lastKey+1, time.Now().UnixNano())
 	parts := encodeBatch(l.lastKey, entries)
-	err := l.store.Update(func(tx store.Tx) (err error) {
+	err := store.Detached(l.store)(func(tx store.Tx) (err error) {
 		if change != nil {
 			err = change(tx)
 		}

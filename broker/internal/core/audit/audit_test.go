@@ -1,6 +1,7 @@
 package audit
 
 import (
+	"context"
 	"fmt"
 	"slices"
 	"strconv"
@@ -11,16 +12,8 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/storetest"
 )
-
-func newStore(t *testing.T) store.Store {
-	s, err := store.Open(t.TempDir(), zerolog.Nop())
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { _ = s.Close() })
-	return s
-}
 
 // write opens the log, adds count records by add, and returns all that it then holds.
 func write(t *testing.T, s store.Store, retention Retention, count int, add func(*Log, Record)) []Record {
@@ -48,7 +41,7 @@ func addNow(l *Log, record Record) {
 
 func TestEveryFieldIsStored(t *testing.T) {
 	want := Record{time.Unix(1e9, 5e6).UTC(), `a"`, "b", "c", "d\n", "é", "f", "g", "via", "h", 12.345, 6, 7}
-	got := write(t, newStore(t), Retention{time.Hour, 1 << 30, 1 << 30}, 1, func(l *Log, _ Record) { l.Add(want) })
+	got := write(t, storetest.New(t), Retention{time.Hour, 1 << 30, 1 << 30}, 1, func(l *Log, _ Record) { l.Add(want) })
 	if got[0] != want {
 		t.Fatalf("got %+v", got[0])
 	}
@@ -56,7 +49,7 @@ func TestEveryFieldIsStored(t *testing.T) {
 
 func TestABurstLosesNoRecord(t *testing.T) {
 	const count = maxQueued + 1000
-	records := write(t, newStore(t), Retention{time.Hour, 1 << 30, 1 << 30}, count, (*Log).Add)
+	records := write(t, storetest.New(t), Retention{time.Hour, 1 << 30, 1 << 30}, count, (*Log).Add)
 	for i, record := range records {
 		if record.Tool != strconv.Itoa(i) {
 			t.Fatalf("record %d is %+v", i, record)
@@ -68,7 +61,7 @@ func TestABurstLosesNoRecord(t *testing.T) {
 }
 
 func TestTheOldestRecordsGoBySizeAndAge(t *testing.T) {
-	s := newStore(t)
+	s := storetest.New(t)
 	write(t, s, Retention{time.Hour, 1 << 30, 1 << 30}, 30, addNow)
 	records := write(t, s, Retention{time.Hour, 1000, 1 << 30}, 3, addNow)
 	if len(records) < 5 || len(records) > 15 || records[len(records)-1].Tool != "2" ||
@@ -86,15 +79,15 @@ type fullDisk struct {
 	full bool
 }
 
-func (d *fullDisk) Update(change func(store.Tx) error) error {
+func (d *fullDisk) Update(ctx context.Context, change func(store.Tx) error) error {
 	if d.full {
 		return syscall.ENOSPC
 	}
-	return d.Store.Update(change)
+	return d.Store.Update(ctx, change)
 }
 
 func TestRecordsOutlastAFailedWrite(t *testing.T) {
-	disk := &fullDisk{Store: newStore(t)}
+	disk := &fullDisk{Store: storetest.New(t)}
 	records := write(t, disk, Retention{time.Hour, 1 << 30, 1 << 30}, 3, func(l *Log, record Record) {
 		l.writing.Lock()
 		disk.full = record.Tool != "2"
@@ -107,7 +100,7 @@ func TestRecordsOutlastAFailedWrite(t *testing.T) {
 }
 
 func TestOnlyWorkThatLastsIsRecordedAsRunning(t *testing.T) {
-	log, err := Open(newStore(t), Retention{Age: time.Hour, Bytes: 1 << 20}, zerolog.Nop())
+	log, err := Open(storetest.New(t), Retention{Age: time.Hour, Bytes: 1 << 20}, zerolog.Nop())
 	if err != nil {
 		t.Fatal(err)
 	}

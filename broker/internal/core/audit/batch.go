@@ -3,6 +3,7 @@ package audit
 import (
 	"bytes"
 	"cmp"
+	"context"
 	"encoding/json"
 	"fmt"
 	"slices"
@@ -120,14 +121,13 @@ func (l *Log) eachBatch(start string, order store.Order, visit func(at int64, li
 		lines = lines[:0]
 		return more
 	}
-	err := l.store.View(func(tx store.Tx) error {
-		return tx.Scan(prefix, start, order, func(key string) (bool, error) {
+	err := l.store.View(context.Background(), func(tx store.Tx) error {
+		return tx.Scan(prefix, start, order, func(key string, value []byte) (bool, error) {
 			next := parseKey(key).at
 			if next != at && !visitLines() {
 				return false, nil
 			}
 			at = next
-			value, err := tx.Get(key)
 			for text := range bytes.Lines(value) {
 				stored := line{size: len(text)}
 				if err := json.Unmarshal(text, &stored); err != nil {
@@ -135,7 +135,7 @@ func (l *Log) eachBatch(start string, order store.Order, visit func(at int64, li
 				}
 				lines = append(lines, stored)
 			}
-			return true, err
+			return true, nil
 		})
 	})
 	if err == nil {

@@ -2,6 +2,7 @@ package audit
 
 import (
 	"cmp"
+	"context"
 	"maps"
 	"slices"
 	"time"
@@ -61,7 +62,7 @@ func (s *space) count(holder string, size int64) (held int64) {
 // tooOld returns up to pruneStep parts that are past the age.
 func (s *space) tooOld(tx store.Tx) (parts []part, err error) {
 	limit := time.Now().Add(-s.Age).UnixNano()
-	err = tx.Scan(prefix, "", store.Ascending, func(key string) (bool, error) {
+	err = tx.ScanKeys(prefix, "", store.Ascending, func(key string) (bool, error) {
 		p := parseKey(key)
 		if p.at < limit {
 			parts = append(parts, p)
@@ -82,7 +83,7 @@ func (s *space) tooMuch(tx store.Tx) (parts []part, err error) {
 			continue
 		}
 		// On its way the scan serves the holders that come later, which then need none of their own.
-		err = tx.Scan(prefix, before(s.oldest[holder]), store.Ascending, func(key string) (bool, error) {
+		err = tx.ScanKeys(prefix, before(s.oldest[holder]), store.Ascending, func(key string) (bool, error) {
 			p := parseKey(key)
 			if excess[p.holder] > 0 && p.at > taken[p.holder] {
 				parts, taken[p.holder] = append(parts, p), p.at
@@ -107,7 +108,7 @@ func (l *Log) prune() {
 func (l *Log) deleteAll(find func(store.Tx) ([]part, error)) error {
 	for {
 		var parts []part
-		err := l.store.Update(func(tx store.Tx) (err error) {
+		err := l.store.Update(context.Background(), func(tx store.Tx) (err error) {
 			parts, err = find(tx)
 			for _, p := range parts {
 				err = cmp.Or(err, tx.Delete(p.key()))

@@ -1,6 +1,7 @@
 package audit
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"math/rand/v2"
@@ -12,6 +13,7 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/storetest"
 )
 
 func check(t *testing.T, err error) {
@@ -47,7 +49,7 @@ func recent(t *testing.T, l *Log, who string) []int {
 }
 
 func TestEveryReaderSeesAllHoldersRecordsInOrder(t *testing.T) {
-	l, random := openLog(t, newStore(t), 1<<30, 1<<30), rand.New(rand.NewPCG(5, 6))
+	l, random := openLog(t, storetest.New(t), 1<<30, 1<<30), rand.New(rand.NewPCG(5, 6))
 	var want, followed, browsed []int
 	var cursor int64
 	follow := func() int {
@@ -88,7 +90,7 @@ func TestEveryReaderSeesAllHoldersRecordsInOrder(t *testing.T) {
 
 func TestEachHolderKeepsItsNewestRecordsWithinItsShare(t *testing.T) {
 	const limit = 4 << 10
-	s, random := newStore(t), rand.New(rand.NewPCG(7, 8))
+	s, random := storetest.New(t), rand.New(rand.NewPCG(7, 8))
 	l, added := openLog(t, s, limit, limit), map[string][]int{}
 	l.Add(numbered("quiet", 0))
 	for n := range 3000 {
@@ -124,7 +126,7 @@ func TestEachHolderKeepsItsNewestRecordsWithinItsShare(t *testing.T) {
 }
 
 func TestAFloodWhileTheDiskIsFullDropsOnlyItsOwnRecords(t *testing.T) {
-	disk := &fullDisk{Store: newStore(t), full: true}
+	disk := &fullDisk{Store: storetest.New(t), full: true}
 	l := openLog(t, disk, 1<<30, 1<<30)
 	l.Add(numbered("quiet", 0))
 	l.AddManagement(numbered("local", 0))
@@ -140,13 +142,13 @@ func TestAFloodWhileTheDiskIsFullDropsOnlyItsOwnRecords(t *testing.T) {
 }
 
 func TestAFailedChangeLeavesNeitherItselfNorARecord(t *testing.T) {
-	s, refused := newStore(t), errors.New("refused")
+	s, refused := storetest.New(t), errors.New("refused")
 	l := openLog(t, s, 1<<30, 1<<30)
 	l.Observe(func(r *Record) { t.Errorf("observed %+v", r) })
 	err := l.Commit(numbered("local", 0), func(tx store.Tx) error {
 		return errors.Join(tx.Set("k", []byte("v")), refused)
 	})
-	missing := s.View(func(tx store.Tx) error {
+	missing := s.View(context.Background(), func(tx store.Tx) error {
 		_, err := tx.Get("k")
 		return err
 	})

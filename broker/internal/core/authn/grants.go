@@ -114,7 +114,7 @@ func (r *Registry) authenticateGrant(hash Hash) *Principal {
 	if before := g.used.Swap(now.Unix()); stale && before != now.Unix() && r.changing.TryLock() {
 		defer r.changing.Unlock()
 		if g.record.ID != "" {
-			_ = r.saveGrant(g, g.record, r.store.Update)
+			_ = r.saveGrant(g, g.record, store.Detached(r.store))
 		}
 	}
 	return g.principal

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 )
 
@@ -42,7 +43,7 @@ func (r *Registry) CreateGrant(grant Grant, lives Lives) (Issued, error) {
 	defer r.changing.Unlock()
 	for _, old := range slices.Collect(maps.Values(r.grants)) {
 		if old.ended() {
-			if _, err := r.dropGrant(old, r.store.Update); err != nil {
+			if _, err := r.dropGrant(old, store.Detached(r.store)); err != nil {
 				return Issued{}, err
 			}
 		}
@@ -76,7 +77,7 @@ func newest(all []datedHash, after time.Time) []datedHash {
 // so that a broker restored from a backup recognises those that it issued later.
 func (r *Registry) refreshToken(family string, generation uint64) string {
 	numbered := family + "." + strconv.FormatUint(generation, 10) + "_"
-	return numbered + hex.EncodeToString(store.Sign(r.refreshKey, numbered)[:24])
+	return numbered + hex.EncodeToString(keyring.Sign(r.refreshKey, numbered)[:24])
 }
 
 // parseRefresh reports whether this broker issued refresh.
@@ -111,10 +112,10 @@ func (r *Registry) Refresh(clientID, refresh string, lives Lives, check func(Gra
 	family, generation, ours := r.parseRefresh(refresh)
 	if ours && generation >= next.Generation {
 		next.Generation, next.Replaced = generation+1, append(newest(next.Replaced, since), datedHash{hash, time.Now()})
-		return r.issue(g, next, family, lives, r.store.Update)
+		return r.issue(g, next, family, lives, store.Detached(r.store))
 	}
 	if slices.ContainsFunc(next.Replaced, func(h datedHash) bool { return h.Hash == hash && h.Time.After(since) }) {
-		return r.issue(g, next, family, lives, r.store.Update)
+		return r.issue(g, next, family, lives, store.Detached(r.store))
 	}
 	return Issued{}, cmp.Or(r.revokeAsClient(g, "an old refresh token was used"), ErrReused)
 }

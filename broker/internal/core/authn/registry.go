@@ -13,6 +13,7 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/internal/fault"
 )
@@ -66,16 +67,17 @@ type Registry struct {
 func Open(s store.Store, log *audit.Log, apiToken string) (*Registry, error) {
 	r := &Registry{
 		store: s, audit: log, byID: map[string]*liveToken{}, byHash: map[Hash]*liveToken{},
-		grants: map[string]*liveGrant{}, grantsByHash: map[Hash]*liveGrant{}, refreshKey: s.Key("refresh tokens"),
-		local: NewPrincipal(context.Background(), Owner, "local", "owner (local)", authz.FullScope()),
+		grants: map[string]*liveGrant{}, grantsByHash: map[Hash]*liveGrant{},
+		refreshKey: s.Keyring().Key("refresh tokens"),
+		local:      NewPrincipal(context.Background(), Owner, "local", "owner (local)", authz.FullScope()),
 	}
 	if apiToken != "" {
 		// With another token comes another id, which ends the old one's download links.
-		id := "api_" + hex.EncodeToString(store.Sign(s.Key("api token id"), apiToken)[:4])
+		id := "api_" + hex.EncodeToString(keyring.Sign(s.Keyring().Key("api token id"), apiToken)[:4])
 		r.api, r.apiHash = NewPrincipal(context.Background(), Owner, id, "owner (API)",
 			authz.FullScope()), HashOf(apiToken)
 	}
-	return r, s.View(func(tx store.Tx) error {
+	return r, s.View(context.Background(), func(tx store.Tx) error {
 		return errors.Join(
 			store.EachJSON(tx, tokenKeyPrefix, func(_ string, record tokenRecord) error {
 				r.add(record)

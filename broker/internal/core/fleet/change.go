@@ -133,7 +133,7 @@ func (n *Node) SetExpected(expected bool) error {
 	}
 	stored.Expected = expected
 	n.stored.Store(&stored)
-	return n.save(&stored, n.fleet.opts.Store.Update)
+	return n.save(&stored, store.Detached(n.fleet.opts.Store))
 }
 
 func (n *Node) checkName(name string) (string, error) {

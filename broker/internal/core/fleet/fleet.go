@@ -2,6 +2,7 @@ package fleet
 
 import (
 	"cmp"
+	"context"
 	"crypto/sha256"
 	"errors"
 	"maps"
@@ -59,7 +60,7 @@ type Fleet struct {
 // Open loads the nodes.
 func Open(opts Options) (*Fleet, error) {
 	f := &Fleet{opts: opts, byID: map[string]*Node{}, byName: map[string]*Node{}, byToken: map[authn.Hash]*Node{}}
-	return f, opts.Store.View(func(tx store.Tx) error {
+	return f, opts.Store.View(context.Background(), func(tx store.Tx) error {
 		return store.EachJSON(tx, nodeKeyPrefix, func(_ string, stored storedNode) error {
 			manifest, err := store.GetJSON[wire.Manifest](tx, manifestKeyPrefix+stored.ID)
 			if err != nil && !errors.Is(err, store.ErrNotFound) {

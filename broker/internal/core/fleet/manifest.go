@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"context"
 	"crypto/sha256"
 	"errors"
 	"slices"
@@ -22,7 +23,8 @@ func (n *Node) Announce(manifest wire.Manifest) error {
 	}
 	db := n.fleet.opts.Store
 	key := manifestKeyPrefix + n.ID
-	if err := db.View(func(tx store.Tx) error { return keepUnlistedTools(tx, key, manifest) }); err != nil {
+	err := db.View(context.Background(), func(tx store.Tx) error { return keepUnlistedTools(tx, key, manifest) })
+	if err != nil {
 		return err
 	}
 	encoded := mcp.Encode(manifest)
@@ -39,7 +41,7 @@ func (n *Node) Announce(manifest wire.Manifest) error {
 				Str("reason", tool.Reason).Msg("tool set aside")
 		}
 	}
-	err := db.Update(func(tx store.Tx) error { return tx.Set(key, encoded) })
+	err = db.Update(context.Background(), func(tx store.Tx) error { return tx.Set(key, encoded) })
 	if err != nil {
 		n.manifestHash = [sha256.Size]byte{} // so that the next link tries again
 	}

@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"regexp"
@@ -65,7 +66,7 @@ func (f *Fleet) Pair(request wire.PairRequest) (*Node, string, error) {
 	}
 	codeKey := codeKeyPrefix + string(authn.HashOf(code))
 	// Checking the code before locking keeps requests without one from delaying the owner's changes.
-	err = f.opts.Store.View(func(tx store.Tx) error {
+	err = f.opts.Store.View(context.Background(), func(tx store.Tx) error {
 		open, err := loadCode(tx, codeKey)
 		if stored.CallsBack() {
 			stored.Permissions = open.Permissions

@@ -17,6 +17,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/throttle"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/seal"
 )
 
 // SetUpPath is the page that a set-up link opens.
@@ -61,7 +62,7 @@ type link struct {
 // Account is the owner's.
 type Account struct {
 	opts   Options
-	sealer store.Sealer
+	sealer seal.Sealer
 	key    []byte // signs what a browser is given to hand back
 	hasher hasher
 	// guesses is by address or browser, and strangers for all browsers together that have never signed in.
@@ -79,11 +80,11 @@ type Account struct {
 // Open loads the account, which may not be set up yet.
 func Open(opts Options) (*Account, error) {
 	a := &Account{
-		opts: opts, sealer: store.NewSealer(opts.Store.Key("second factor")), key: opts.Store.Key("browsers"),
+		opts: opts, sealer: opts.Store.Keyring().Sealer("second factor"), key: opts.Store.Keyring().Key("browsers"),
 		hasher: newHasher(opts.Memory), guesses: throttle.New(10, 6*time.Second),
 		strangers: throttle.New(60, 2*time.Second),
 	}
-	err := opts.Store.View(func(tx store.Tx) (err error) {
+	err := opts.Store.View(context.Background(), func(tx store.Tx) (err error) {
 		a.record, err = store.GetJSON[record](tx, recordKey)
 		return err
 	})
@@ -113,7 +114,7 @@ func (a *Account) change(audited *audit.Record, change func(*record) error) erro
 	if err := change(&next); err != nil {
 		return err
 	}
-	update := a.opts.Store.Update
+	update := store.Detached(a.opts.Store)
 	if audited != nil {
 		update = a.opts.Audit.Updater(*audited)
 	}

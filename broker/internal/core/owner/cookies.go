@@ -9,7 +9,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
 	"github.com/nexusd/nexusd/internal/fault"
 )
 
@@ -32,7 +32,7 @@ var (
 		"The request did not come from this broker's own page, so nothing was changed. Load the page again.")
 )
 
-func (a *Account) sign(text string) string { return hex.EncodeToString(store.Sign(a.key, text)[:24]) }
+func (a *Account) sign(text string) string { return hex.EncodeToString(keyring.Sign(a.key, text)[:24]) }
 
 // cookie has, over HTTPS, the prefix that keeps other hosts of the domain from setting it.
 func (a *Account) cookie(name, value string, life time.Duration) *http.Cookie {

@@ -1,25 +1,29 @@
 package store
 
 import (
-	"bytes"
+	"cmp"
+	"context"
 	"crypto/hmac"
-	"crypto/rand"
-	"crypto/sha256"
 	"encoding/json"
 	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
 
-	"github.com/nexusd/nexusd/internal/atomicfile"
+	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
 )
 
-const (
-	// FormatKey holds the record that says what the others are.
-	FormatKey = "format"
-	// SecretFile holds the sealing key.
-	SecretFile = "sealing.key"
-)
+// FormatKey holds the record that says which format the data has.
+const FormatKey = "format"
+
+// keyCheckPurpose derives formatRecord.KeyCheck.
+const keyCheckPurpose = "key check"
+
+// migrations[n] turns format n+1 into the next; only append to it. Add one for each change that an older broker would
+// misread. It may take many transactions, and must be able to run again over its own unfinished work.
+var migrations = []func(context.Context, Store) error{splitManagementRecords}
+
+// Format is the version of the data that this program writes.
+func Format() int { return len(migrations) + 1 }
 
 type formatRecord struct {
 	// Version rises before a migration begins, so that an older broker refuses what is half done.
@@ -30,21 +34,19 @@ type formatRecord struct {
 	KeyCheck []byte `json:"key_check"`
 }
 
-func readFormat(s Store) (record formatRecord, err error) {
-	err = s.View(func(tx Tx) error {
-		record, err = GetJSON[formatRecord](tx, FormatKey)
-		return err
-	})
-	return record, err
+func (r formatRecord) save(ctx context.Context, s Store) error {
+	return s.Update(ctx, func(tx Tx) error { return SetJSON(tx, FormatKey, r) })
 }
 
-func keyCheck(secret []byte) []byte { return Sign(secret, "key check") }
+func (r formatRecord) matches(keys keyring.Keyring) bool {
+	return hmac.Equal(keys.Key(keyCheckPurpose), r.KeyCheck)
+}
 
-func (r formatRecord) checkVersion(holder string) error {
+func (r formatRecord) checkVersion(subject string) error {
 	if r.Version > Format() {
 		return fmt.Errorf(
 			"%s has data format %d, but this nexusd knows only up to %d; run the newer nexusd that wrote it, "+
-				"or restore a backup from before the upgrade", holder, r.Version, Format())
+				"or restore a backup from before the upgrade", subject, r.Version, Format())
 	}
 	return nil
 }
@@ -52,52 +54,64 @@ func (r formatRecord) checkVersion(holder string) error {
 // CheckDump says why a dump with this value of FormatKey and this sealing key would not open.
 func CheckDump(format, secret []byte) error {
 	var record formatRecord
-	if json.Unmarshal(format, &record) != nil || !hmac.Equal(keyCheck(cleanSecret(secret)), record.KeyCheck) {
+	if json.Unmarshal(format, &record) != nil || !record.matches(keyring.Parse(secret)) {
 		return errors.New("it lacks a database, or that database's sealing key")
 	}
 	return record.checkVersion("it")
 }
 
-// cleanSecret undoes what an editor does to a key that was put back by hand.
-func cleanSecret(file []byte) []byte {
-	return bytes.TrimSpace(bytes.TrimPrefix(file, []byte("\ufeff")))
-}
-
-// checkFormat returns the sealing key, and makes one only for a new database.
-func checkFormat(s Store, dataDir string) (secret []byte, err error) {
-	record, err := readFormat(s)
+// Init checks a store that has just been opened, and loads its keys from dataDir. Only a new store gets new keys.
+func Init(ctx context.Context, s Store, dataDir string) (keys keyring.Keyring, err error) {
+	record, err := ReadJSON[formatRecord](ctx, s, FormatKey)
 	isNew := errors.Is(err, ErrNotFound)
 	if err != nil && !isNew {
-		return nil, err
+		return keys, err
 	}
 	if err := record.checkVersion(dataDir); err != nil {
-		return nil, err
+		return keys, err
 	}
-	path := filepath.Join(dataDir, SecretFile)
-	secret, err = os.ReadFile(path)
-	if isNew && errors.Is(err, os.ErrNotExist) {
-		secret = []byte(rand.Text() + rand.Text() + "\n")
-		err = atomicfile.WriteFile(path, secret, 0o600)
-	}
-	secret = cleanSecret(secret)
+	path := filepath.Join(dataDir, keyring.File)
+	keys, err = keyring.Load(path, isNew)
 	switch {
 	case err != nil:
-		return nil, fmt.Errorf("the database needs its sealing key; restore the file from a backup: %w", err)
-	case len(secret) < 32:
-		return nil, fmt.Errorf("%s is too short to be a sealing key; restore it from a backup", path)
+		return keys, err
 	case isNew:
-		return secret, s.Update(func(tx Tx) error {
-			return SetJSON(tx, FormatKey, formatRecord{Version: Format(), KeyCheck: keyCheck(secret)})
-		})
-	case !hmac.Equal(keyCheck(secret), record.KeyCheck):
-		return nil, fmt.Errorf("%s is not this database's sealing key; restore the right one from a backup", path)
+		return keys, formatRecord{Version: Format(), KeyCheck: keys.Key(keyCheckPurpose)}.save(ctx, s)
+	case !record.matches(keys):
+		return keys, fmt.Errorf("%s is not this database's sealing key; restore the right one from a backup", path)
 	}
-	return secret, nil
+	return keys, nil
 }
 
-// Sign returns the HMAC-SHA256 of text under key.
-func Sign(key []byte, text string) []byte {
-	mac := hmac.New(sha256.New, key)
-	mac.Write([]byte(text))
-	return mac.Sum(nil)
+// StoredFormat returns the format that the data has reached. Below Format, it needs Migrate before any other use than
+// Dump.
+func StoredFormat(ctx context.Context, s Store) (int, error) {
+	record, err := ReadJSON[formatRecord](ctx, s, FormatKey)
+	return cmp.Or(record.Reached, record.Version), err
+}
+
+// Migrate brings the data to Format. It first calls backUp, unless it resumes a migration that did: half-migrated data
+// is no way back.
+func Migrate(ctx context.Context, s Store, backUp func() error) error {
+	record, err := ReadJSON[formatRecord](ctx, s, FormatKey)
+	if err != nil || record.Version == Format() && record.Reached == 0 {
+		return err
+	}
+	if record.Reached == 0 {
+		if err := backUp(); err != nil {
+			return err
+		}
+		record.Reached = record.Version
+	}
+	for record.Version = Format(); record.Reached < record.Version; record.Reached++ {
+		if err = record.save(ctx, s); err == nil {
+			err = migrations[record.Reached-1](ctx, s)
+		}
+		if err != nil {
+			return fmt.Errorf("cannot migrate the data from format %d; the next start tries again, and the data "+
+				"directory's backups folder has the way back: %w", record.Reached, err)
+		}
+	}
+	record.Reached = 0
+	return record.save(ctx, s)
 }

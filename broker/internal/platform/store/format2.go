@@ -2,6 +2,7 @@ package store
 
 import (
 	"bytes"
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -11,14 +12,14 @@ import (
 
 // splitManagementRecords turns format 1 into 2. It moves the management records of each audit batch to a key of their
 // own. It shares no code with package audit, whose format may change again.
-func splitManagementRecords(s Store) error {
+func splitManagementRecords(ctx context.Context, s Store) error {
 	const keysAtOnce, bytesAtOnce = 256, 4 << 20
 	for after, more := "", true; more; {
 		var last string
-		err := s.Update(func(tx Tx) error {
+		err := s.Update(ctx, func(tx Tx) error {
 			tx.Raise(Routine)
 			var keys []string
-			err := tx.Scan("audit/", after, Ascending, func(key string) (bool, error) {
+			err := tx.ScanKeys("audit/", after, Ascending, func(key string) (bool, error) {
 				keys = append(keys, key)
 				return len(keys) < keysAtOnce, nil
 			})

@@ -1,34 +1,37 @@
-// Package store keeps the broker's durable state: keys and values in
-// transactions, and the secret from which its signing keys derive.
+// Package store defines the broker's durable state: keys and values in transactions. Package badger implements it,
+// and package storetest holds the contract that each implementation must pass.
 package store
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
+
+	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
 )
 
 // ErrNotFound reports a key that has no value.
 var ErrNotFound = errors.New("no such key")
 
-// Store is a transactional key-value store.
+// Store is a transactional key-value store. Keys sort as bytes.
 type Store interface {
-	View(read func(Tx) error) error
-	// Update returns once the change is on disk. It may call change again after
-	// a conflict, so change must have no effect outside its Tx, nor call Update. On a nearly full
-	// disk it fails with fault.DiskFull, unless it only deletes or amends.
-	Update(change func(Tx) error) error
-	// Dump visits every record as it was at one moment, while writes go on. It calls fixed once that moment has passed.
-	Dump(fixed func() error, visit func(key string, value []byte) error) error
-	// Key returns this broker's secret key for purpose. It never changes.
-	Key(purpose string) []byte
-	// SealingKey returns what every Key derives from. Only a backup needs it.
-	SealingKey() string
+	// View runs read on a snapshot.
+	View(ctx context.Context, read func(Tx) error) error
+	// Update returns once the change is on disk. ctx can stop it only before the commit begins, so a cancelled Update
+	// has written nothing. It may call change again after a conflict, so change must have no effect outside its Tx,
+	// nor call Update. On a nearly full disk it fails with fault.DiskFull, unless it only deletes or amends.
+	Update(ctx context.Context, change func(Tx) error) error
+	// Dump visits every record of a snapshot, while writes go on. It calls taken once it has the snapshot.
+	Dump(ctx context.Context, taken func() error, visit func(key string, value []byte) error) error
+	// Watch reports, in commit order, the keys under prefix that each later commit sets or deletes. It never slows
+	// a writer: the channel is closed if its reader falls behind, as it is when ctx ends or the store closes.
+	// So a cache calls Watch, loads its keys, reads each reported key again, and starts over after a close.
+	Watch(ctx context.Context, prefix string) <-chan []string
+	// Keyring returns the keys that belong to this data.
+	Keyring() keyring.Keyring
 	Close() error
 }
-
-// Updater is Store.Update, or a function that adds writes of its own to the same transaction.
-type Updater func(change func(Tx) error) error
 
 // Tx is one transaction.
 type Tx interface {
@@ -36,15 +39,17 @@ type Tx interface {
 	Get(key string) ([]byte, error)
 	Set(key string, value []byte) error
 	Delete(key string) error
+	// Scan visits the records whose keys start with prefix, in order, while visit returns true.
+	// It starts past after, unless that is empty.
+	Scan(prefix, after string, order Order, visit func(key string, value []byte) (more bool, err error)) error
+	// ScanKeys is Scan without the cost of reading values.
+	ScanKeys(prefix, after string, order Order, visit func(key string) (more bool, err error)) error
 	// Raise lets the transaction add data to a nearly full disk.
 	Raise(Priority)
-	// Cap keeps the transaction from more of a nearly full disk than this.
+	// Cap limits the priority that the transaction would have.
 	Cap(Priority)
 	// Attach is Set for a new key that only describes the transaction. It does not count as added data.
 	Attach(key string, value []byte) error
-	// Scan visits the keys that start with prefix, in order, while visit returns true.
-	// It starts past after, unless that is empty.
-	Scan(prefix, after string, order Order, visit func(key string) (more bool, err error)) error
 }
 
 // Order is the direction of a Scan.
@@ -56,17 +61,25 @@ const (
 	Descending Order = true
 )
 
-// GetJSON reads a value that SetJSON wrote.
-func GetJSON[T any](tx Tx, key string) (T, error) {
-	var value T
-	data, err := tx.Get(key)
-	if err != nil {
-		return value, err
-	}
-	if err := json.Unmarshal(data, &value); err != nil {
-		return value, fmt.Errorf("the record %s is damaged: %w", key, err)
-	}
-	return value, nil
+// Priority says how much of a nearly full disk's reserve a transaction may use.
+type Priority int
+
+const (
+	// Ordinary writes use none.
+	Ordinary Priority = iota
+	// Routine writes keep the broker at work, and may use half.
+	Routine
+	// Vital writes let the owner shut someone out or free space, and may use all.
+	Vital
+)
+
+// Updater commits a change, perhaps with writes of its own, such as an audit record. It takes no context: these
+// changes must happen, and be mirrored in memory, even if the client that caused them has left.
+type Updater func(change func(Tx) error) error
+
+// Detached returns the Updater that adds no writes.
+func Detached(s Store) Updater {
+	return func(change func(Tx) error) error { return s.Update(context.Background(), change) }
 }
 
 // SetJSON writes value as JSON.
@@ -78,13 +91,49 @@ func SetJSON(tx Tx, key string, value any) error {
 	return tx.Set(key, data)
 }
 
+// GetJSON reads a value that SetJSON wrote.
+func GetJSON[T any](tx Tx, key string) (value T, err error) {
+	data, err := tx.Get(key)
+	if err != nil {
+		return value, err
+	}
+	return decode[T](key, data)
+}
+
 // EachJSON visits every value whose key starts with prefix.
 func EachJSON[T any](tx Tx, prefix string, visit func(key string, value T) error) error {
-	return tx.Scan(prefix, "", Ascending, func(key string) (bool, error) {
-		value, err := GetJSON[T](tx, key)
+	return tx.Scan(prefix, "", Ascending, func(key string, data []byte) (bool, error) {
+		value, err := decode[T](key, data)
 		if err != nil {
 			return false, err
 		}
 		return true, visit(key, value)
 	})
+}
+
+// ReadJSON is GetJSON in a transaction of its own.
+func ReadJSON[T any](ctx context.Context, s Store, key string) (value T, err error) {
+	err = s.View(ctx, func(tx Tx) error {
+		value, err = GetJSON[T](tx, key)
+		return err
+	})
+	return value, err
+}
+
+// ReadAllJSON returns, by key, every value whose key starts with prefix.
+func ReadAllJSON[T any](ctx context.Context, s Store, prefix string) (map[string]T, error) {
+	all := map[string]T{}
+	return all, s.View(ctx, func(tx Tx) error {
+		return EachJSON(tx, prefix, func(key string, value T) error {
+			all[key] = value
+			return nil
+		})
+	})
+}
+
+func decode[T any](key string, data []byte) (value T, err error) {
+	if err := json.Unmarshal(data, &value); err != nil {
+		return value, fmt.Errorf("the record %s is damaged: %w", key, err)
+	}
+	return value, nil
 }

@@ -14,12 +14,12 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
-	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/broker/internal/routing/transfer"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/seal"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
@@ -43,7 +43,7 @@ type Options struct {
 	MaxResult      int64
 	MaxDepth       int
 	// Sealer seals the state that a client gets with a question, which is valid for StateTTL.
-	Sealer   store.Sealer
+	Sealer   seal.Sealer
 	StateTTL time.Duration
 	Log      zerolog.Logger
 }

@@ -21,7 +21,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
-	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
@@ -67,7 +67,7 @@ func (t ticket) path(key []byte) string {
 }
 
 func seal(key, body []byte, name string) string {
-	signature := store.Sign(key, encoding.EncodeToString(body)+"/"+name)[:signatureSize]
+	signature := keyring.Sign(key, encoding.EncodeToString(body)+"/"+name)[:signatureSize]
 	return encoding.EncodeToString(append(signature, body...))
 }
 

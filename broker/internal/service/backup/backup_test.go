@@ -4,6 +4,7 @@ import (
 	"archive/tar"
 	"bytes"
 	"compress/gzip"
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -19,7 +20,9 @@ import (
 	"filippo.io/age"
 	"github.com/rs/zerolog"
 
+	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 	"github.com/nexusd/nexusd/internal/atomicfile"
 )
 
@@ -37,7 +40,7 @@ func succeed(errs ...error) {
 }
 
 func openSource(t *testing.T, dir string) Source {
-	db := must(store.Open(dir, zerolog.Nop()))
+	db := must(badger.Open(dir, zerolog.Nop()))
 	t.Cleanup(func() { succeed(db.Close()) })
 	return Source{db, dir, "test"}
 }
@@ -45,7 +48,7 @@ func openSource(t *testing.T, dir string) Source {
 // newSource has records of random sizes below largest, and one of that size.
 func newSource(t *testing.T, records, largest int) Source {
 	s, seed := openSource(t, t.TempDir()), rand.NewChaCha8([32]byte{1})
-	succeed(s.Store.Update(func(tx store.Tx) error {
+	succeed(s.Store.Update(context.Background(), func(tx store.Tx) error {
 		for i := range records {
 			value := make([]byte, largest)
 			if i > 0 {
@@ -66,7 +69,7 @@ func (s Source) addFile(name string, mode fs.FileMode) {
 
 func (s Source) records() map[string]string {
 	all := map[string]string{}
-	succeed(s.Store.Dump(func() error { return nil }, func(key string, value []byte) error {
+	succeed(s.Store.Dump(context.Background(), func() error { return nil }, func(key string, value []byte) error {
 		all[key] = string(value)
 		return nil
 	}))
@@ -90,7 +93,7 @@ func TestARestoreHasEveryRecordAndEveryFileThatCannotBeMadeAgain(t *testing.T) {
 	for _, name := range slices.Concat(left, slices.Collect(maps.Keys(kept))) {
 		s.addFile(name, max(kept[name], 0o400))
 	}
-	succeed(os.Remove(filepath.Join(s.DataDir, store.SecretFile)))
+	succeed(os.Remove(filepath.Join(s.DataDir, keyring.File)))
 	data := encrypted(func(w io.Writer) error {
 		return s.Write(w, func() { succeed(os.Remove(filepath.Join(s.DataDir, "plugins/0123"))) })
 	})
@@ -167,7 +170,7 @@ func TestAnArchiveThatWouldNotOpenIsRefused(t *testing.T) {
 		{labelEntry, "notes.md", "not a backup"},
 		{`"layout":1`, `"layout":2`, "a later one"},
 		{fmt.Sprintf(`{"version":%d`, store.Format()), `{"version":9`, "data format 9"},
-		{s.Store.SealingKey(), "another", "sealing key"},
+		{s.Store.Keyring().Secret(), "another", "sealing key"},
 		{"\x06format", "\xff\xff\xff\xff\x0f", "damaged"},
 	} {
 		_, err := read(rewritten(s, func(header *tar.Header, content string) string {

@@ -14,6 +14,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 )
 
@@ -104,7 +105,7 @@ func (a *reader) readEntry(header *tar.Header) (err error) {
 	switch {
 	case header.Typeflag == tar.TypeReg && strings.HasPrefix(header.Name, recordsFolder):
 		return a.readRecords()
-	case header.Typeflag == tar.TypeReg && header.Name == store.SecretFile:
+	case header.Typeflag == tar.TypeReg && header.Name == keyring.File:
 		if a.secret, err = io.ReadAll(io.LimitReader(a, maxText)); err != nil {
 			return err
 		}

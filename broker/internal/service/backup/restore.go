@@ -12,7 +12,7 @@ import (
 
 	"filippo.io/age"
 
-	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 	"github.com/nexusd/nexusd/internal/atomicfile"
 )
 
@@ -89,11 +89,11 @@ func (f *File) Restore(ctx context.Context, dataDir string) error {
 			return err
 		}
 		return atomicfile.Write(path, mode, func(file io.Writer) error {
-			_, err := io.Copy(store.Sparing(file, dataDir), content)
+			_, err := io.Copy(badger.LimitToFreeSpace(file, dataDir), content)
 			return err
 		})
 	}
-	return store.Load(dataDir, func(put func(string, []byte) error) error {
+	return badger.Load(dataDir, func(put func(string, []byte) error) error {
 		_, err := f.read(ctx, sink{put, writeFile})
 		return err
 	})

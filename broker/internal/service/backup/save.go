@@ -13,7 +13,7 @@ import (
 
 	"filippo.io/age"
 
-	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 	"github.com/nexusd/nexusd/internal/atomicfile"
 )
 
@@ -83,7 +83,7 @@ func errExists(path string) error {
 func Save(path, dataDir, passphrase string, archive Archiver) (summary Summary, err error) {
 	err = atomicfile.WriteNew(path, 0o600, func(file io.Writer) error {
 		if sameDevice(filepath.Dir(path), dataDir) {
-			file = store.Sparing(file, dataDir)
+			file = badger.LimitToFreeSpace(file, dataDir)
 		}
 		summary, err = Encrypt(file, passphrase, archive)
 		return err
@@ -111,7 +111,8 @@ func (s Source) BeforeUpgrade(formats string) (string, error) {
 	err := os.MkdirAll(dir, 0o700)
 	if err == nil {
 		err = atomicfile.Write(path, 0o600, func(file io.Writer) error {
-			_, err := encrypt(store.Sparing(file, s.DataDir), s.Store.SealingKey(), keyWorkFactor, s.Archive)
+			_, err := encrypt(badger.LimitToFreeSpace(file, s.DataDir), s.Store.Keyring().Secret(), keyWorkFactor,
+				s.Archive)
 			return err
 		})
 	}

@@ -7,6 +7,7 @@ import (
 	"bytes"
 	"cmp"
 	"compress/gzip"
+	"context"
 	"encoding/binary"
 	"encoding/json"
 	"errors"
@@ -18,6 +19,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 )
 
@@ -50,14 +52,15 @@ type Source struct {
 // Write streams an archive that is not yet encrypted. The caller keeps plugins from being installed or
 // removed until it is told that the contents are fixed, which is before the first byte is written.
 func (s Source) Write(w io.Writer, fixed func()) error {
-	format, err := store.StoredFormat(s.Store)
+	ctx := context.Background() // a client that leaves ends the backup by a failed write
+	format, err := store.StoredFormat(ctx, s.Store)
 	if err != nil {
 		return err
 	}
 	packed, _ := gzip.NewWriterLevel(w, gzip.BestSpeed) // the level is valid
 	label := Label{layout, format, s.Version, time.Now().UTC().Truncate(time.Second)}
 	a := &archive{Writer: tar.NewWriter(packed), label: label}
-	if err := s.Store.Dump(func() error { return s.writeFiles(a, fixed) }, a.addRecord); err != nil {
+	if err := s.Store.Dump(ctx, func() error { return s.writeFiles(a, fixed) }, a.addRecord); err != nil {
 		return err // without its trailer, the archive cannot pass for complete
 	}
 	if err := cmp.Or(a.flushRecords(), a.Close()); err != nil {
@@ -77,8 +80,8 @@ func (s Source) writeFiles(a *archive, fixed func()) error {
 	fixed()
 	label, _ := json.Marshal(a.label) // it has only plain fields
 	// The key in use is the right one, whatever has become of its file.
-	key := []byte(s.Store.SealingKey() + "\n")
-	if err := cmp.Or(a.addBytes(labelEntry, label), a.addBytes(store.SecretFile, key)); err != nil {
+	key := []byte(s.Store.Keyring().Secret() + "\n")
+	if err := cmp.Or(a.addBytes(labelEntry, label), a.addBytes(keyring.File, key)); err != nil {
 		return err
 	}
 	for _, f := range files {

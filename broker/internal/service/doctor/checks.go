@@ -11,7 +11,7 @@ import (
 	"github.com/dustin/go-humanize"
 	"golang.org/x/sys/unix"
 
-	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/internal/diag"
 	"github.com/nexusd/nexusd/internal/wire"
@@ -74,7 +74,7 @@ func checkCertificate(e Edge) diag.Finding {
 const diskMargin = 1 << 30
 
 func checkDisk(dataDir string) diag.Finding {
-	space, err := store.Room(dataDir)
+	space, err := badger.MeasureSpace(dataDir)
 	if err == nil {
 		err = unix.Access(dataDir, unix.W_OK)
 	}

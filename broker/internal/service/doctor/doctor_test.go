@@ -19,6 +19,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 	"github.com/nexusd/nexusd/broker/internal/transport/edge"
 	"github.com/nexusd/nexusd/internal/diag"
 	"github.com/nexusd/nexusd/internal/mcp"
@@ -67,10 +68,10 @@ func (c *fakeLink) Request(ctx context.Context, _, _, _ string, _ mcp.Raw) (mcp.
 func TestALargeFleetIsCalledWithinBoundsAndSummarized(t *testing.T) {
 	t.Parallel()
 	const size = 5_000
-	db, err := store.Open(t.TempDir(), zerolog.Nop())
+	db, err := badger.Open(t.TempDir(), zerolog.Nop())
 	must(t, err)
 	defer db.Close()
-	must(t, db.Update(func(tx store.Tx) (err error) {
+	must(t, db.Update(context.Background(), func(tx store.Tx) (err error) {
 		for i := 0; i < size && err == nil; i++ {
 			err = tx.Set(fmt.Sprint("node/", i), fmt.Appendf(nil, `{"id":"%d","name":"n%04[1]d","enabled":true}`, i))
 		}
@@ -98,7 +99,7 @@ func TestALargeFleetIsCalledWithinBoundsAndSummarized(t *testing.T) {
 
 func TestDiskLevelsFollowFreeSpace(t *testing.T) {
 	dir := t.TempDir()
-	if space, err := store.Room(dir); err != nil || space.Free <= 0 {
+	if space, err := badger.MeasureSpace(dir); err != nil || space.Free <= 0 {
 		t.Errorf("got %+v, %v", space, err)
 	}
 	expect(t, checkDisk(filepath.Join(dir, "gone")), diag.Fail, "cannot be written")

@@ -13,7 +13,8 @@ import (
 
 	"github.com/gofrs/flock"
 
-	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 	"github.com/nexusd/nexusd/internal/diag"
 )
 
@@ -57,7 +58,7 @@ func (s Stopped) Examine(ctx context.Context) diag.Report {
 	fail := func(fix, format string, args ...any) findings {
 		return findings{brokerCheck.Failed(fix, format, args...)}
 	}
-	lock := flock.New(filepath.Join(s.DataDir, store.LockFile), flock.SetFlag(os.O_RDWR))
+	lock := flock.New(filepath.Join(s.DataDir, badger.LockFile), flock.SetFlag(os.O_RDWR))
 	free, err := lock.TryLock()
 	_ = lock.Close() // a broker that starts now must not find it taken
 	disk := findings{checkDisk(existingAncestor(s.DataDir))}
@@ -73,12 +74,12 @@ func (s Stopped) Examine(ctx context.Context) diag.Report {
 			"A broker holds %s, but does not answer on its socket.", s.DataDir), disk)
 	}
 	found := fail(start, "No broker is running on %s.", s.DataDir)
-	if _, err := os.ReadFile(filepath.Join(s.DataDir, store.SecretFile)); err != nil {
+	if _, err := os.ReadFile(filepath.Join(s.DataDir, keyring.File)); err != nil {
 		found = append(found,
 			brokerCheck.Failed("Restore that file from a backup, readable by the broker's user alone.",
 				"The database does not open without sealing.key: %s.", diag.Cause(err)))
 	}
-	lastWrite := newestModTime(filepath.Join(s.DataDir, store.DatabaseFolder))
+	lastWrite := newestModTime(filepath.Join(s.DataDir, badger.DatabaseFolder))
 	return diag.NewReport(found, s.checkNetwork(ctx), disk, checkClock(lastWrite, nil))
 }
 

@@ -13,7 +13,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/core/link/agentdock"
-	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/routing/transfer"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
@@ -58,7 +58,7 @@ func (s state) Collect(metrics chan<- prometheus.Metric) {
 		out.gauge("nexusd_certificate_expiry_timestamp_seconds", "When the served certificate expires.",
 			float64(leaf.NotAfter.Unix()), prometheus.Labels{"source": string(source)})
 	}
-	if space, err := store.Room(s.DataDir); err == nil {
+	if space, err := badger.MeasureSpace(s.DataDir); err == nil {
 		out.gauge("nexusd_disk_free_bytes", "Free space under the data directory.", float64(space.Free), nil)
 	}
 	s.collectNodes(out)

@@ -10,7 +10,7 @@ import (
 	"path/filepath"
 	"slices"
 
-	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 	"github.com/nexusd/nexusd/internal/atomicfile"
 	"github.com/nexusd/nexusd/internal/fault"
 )
@@ -31,7 +31,7 @@ func (h *Host) storeFile(program io.Reader) (string, error) {
 	}
 	defer file.Discard()
 	digest := sha256.New()
-	size, err := io.Copy(io.MultiWriter(store.Sparing(file, h.opts.DataDir), digest),
+	size, err := io.Copy(io.MultiWriter(badger.LimitToFreeSpace(file, h.opts.DataDir), digest),
 		io.LimitReader(program, maxProgram+1))
 	if err := cmp.Or(err, file.Chmod(0o500)); err != nil {
 		return "", err

@@ -12,7 +12,7 @@ import (
 	"github.com/rs/zerolog"
 	"google.golang.org/grpc"
 
-	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 	"github.com/nexusd/nexusd/internal/hostcore"
 	"github.com/nexusd/nexusd/sdk"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
@@ -27,7 +27,7 @@ func orPanic[T any](value T, err error) T {
 }
 
 func newTestSite(tb testing.TB, world hostcore.World) *hostcore.Site {
-	db := orPanic(store.Open(tb.TempDir(), zerolog.Nop()))
+	db := orPanic(badger.Open(tb.TempDir(), zerolog.Nop()))
 	tb.Cleanup(func() { _ = db.Close() })
 	return orPanic(hostcore.OpenSite(hostcore.SiteOptions{
 		Name: "p", KV: storageOf(db, "p"), World: world, Key: make([]byte, 32), Quota: 1 << 20,

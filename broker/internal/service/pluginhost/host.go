@@ -101,7 +101,7 @@ func Open(opts Options) (*Host, error) {
 	h.ctx, h.stop = context.WithCancel(context.Background())
 	h.longRequests, h.endLongRequests = context.WithCancel(h.ctx)
 	records := map[string]record{}
-	err = opts.Store.View(func(tx store.Tx) error {
+	err = opts.Store.View(context.Background(), func(tx store.Tx) error {
 		return store.EachJSON(tx, recordKeyPrefix, func(key string, r record) error {
 			records[strings.TrimPrefix(key, recordKeyPrefix)] = r
 			return nil
@@ -154,9 +154,9 @@ func (h *Host) newPlugin(name string) (p *plugin, err error) {
 	self := authn.NewPrincipal(installed, protocol.Plugin, "plugin_"+name, name, authz.FullScope())
 	h.opts.Access.Register(self)
 	p.site, err = hostcore.OpenSite(hostcore.SiteOptions{
-		Name: name, KV: storageOf(h.opts.Store, name), World: world{h, p}, Key: h.opts.Store.Key("plugin " + name),
-		Quota: h.opts.Quota, Self: callerOf(self), CacheDir: h.cacheDir(name), PublicURL: h.opts.PublicURL,
-		OwnCA: h.opts.OwnCA,
+		Name: name, KV: storageOf(h.opts.Store, name), World: world{h, p},
+		Key: h.opts.Store.Keyring().Key("plugin " + name), Quota: h.opts.Quota, Self: callerOf(self),
+		CacheDir: h.cacheDir(name), PublicURL: h.opts.PublicURL, OwnCA: h.opts.OwnCA,
 	})
 	return p, err
 }

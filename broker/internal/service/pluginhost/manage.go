@@ -107,7 +107,7 @@ func (h *Host) Remove(ctx context.Context, by *authn.Principal, name string, pur
 // finishPurge deletes a plugin's data if its record says so. That takes many transactions, and can be repeated.
 func (h *Host) finishPurge(name string) error {
 	var stored record
-	err := h.opts.Store.View(func(tx store.Tx) (err error) {
+	err := h.opts.Store.View(context.Background(), func(tx store.Tx) (err error) {
 		stored, err = store.GetJSON[record](tx, recordKeyPrefix+name)
 		return err
 	})
@@ -120,7 +120,9 @@ func (h *Host) finishPurge(name string) error {
 	if err := hostcore.Purge(storageOf(h.opts.Store, name)); err != nil {
 		return err
 	}
-	return h.opts.Store.Update(func(tx store.Tx) error { return tx.Delete(recordKeyPrefix + name) })
+	return h.opts.Store.Update(context.Background(), func(tx store.Tx) error {
+		return tx.Delete(recordKeyPrefix + name)
+	})
 }
 
 func (p *plugin) remove() error {

@@ -1,6 +1,7 @@
 package pluginhost
 
 import (
+	"context"
 	"errors"
 	"strings"
 
@@ -20,11 +21,11 @@ func storageOf(db store.Store, name string) storage {
 }
 
 func (s storage) View(read func(hostcore.Tx) error) error {
-	return s.store.View(s.within(read))
+	return s.store.View(context.Background(), s.within(read))
 }
 
 func (s storage) Update(change func(hostcore.Tx) error) error {
-	return s.store.Update(s.within(change))
+	return s.store.Update(context.Background(), s.within(change))
 }
 
 // within turns a use of the plugin's part into one of the whole store. Nil stays nil.
@@ -56,7 +57,7 @@ func (t storageTx) Scan(prefix, after string, reverse bool, visit func(string) (
 	if after != "" {
 		after = t.prefix + after
 	}
-	return t.tx.Scan(t.prefix+prefix, after, store.Order(reverse), func(key string) (bool, error) {
+	return t.tx.ScanKeys(t.prefix+prefix, after, store.Order(reverse), func(key string) (bool, error) {
 		return visit(strings.TrimPrefix(key, t.prefix))
 	})
 }

@@ -14,7 +14,7 @@ import (
 func Outdated(db store.Store, bundled []Bundled) (names string, err error) {
 	for _, b := range bundled {
 		var stored record
-		err := db.View(func(tx store.Tx) (err error) {
+		err := db.View(context.Background(), func(tx store.Tx) (err error) {
 			stored, err = store.GetJSON[record](tx, recordKeyPrefix+b.Manifest.GetName())
 			return err
 		})

@@ -18,7 +18,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
-	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/routing/call"
 	"github.com/nexusd/nexusd/broker/internal/routing/job"
@@ -40,7 +40,7 @@ type Broker struct {
 // New returns a Broker that is closed with the test.
 func New(t testing.TB) *Broker {
 	b := &Broker{t: t}
-	db, err := store.Open(t.TempDir(), zerolog.Nop())
+	db, err := badger.Open(t.TempDir(), zerolog.Nop())
 	b.check(err)
 	t.Cleanup(func() { b.check(db.Close()) })
 	log, err := audit.Open(db, audit.Retention{Age: time.Hour, Bytes: 1 << 30, ManagementBytes: 1 << 30}, zerolog.Nop())
@@ -58,7 +58,7 @@ func New(t testing.TB) *Broker {
 		Tools:     toolset.New(toolset.Options{Fleet: nodes, MaxListed: 100, Builtins: fleettools.Definitions}),
 		Approvals: &approval.Queue{Audit: log, Timeout: time.Minute},
 		Results:   memory.NewPool(8 << 20), ArgumentCopies: memory.NewPool(1 << 20),
-		Sealer: store.NewSealer(db.Key("request states")), StateTTL: time.Minute,
+		Sealer: db.Keyring().Sealer("request states"), StateTTL: time.Minute,
 	})
 	t.Cleanup(b.Close)
 	jobs := job.NewTable(context.Background(), b.MaxResult, 8<<20)

@@ -2,6 +2,7 @@ package mcpserver
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"maps"
 	"slices"
@@ -48,8 +49,8 @@ func deletedKey(credential, tag string) string { return deletedKeyPrefix + crede
 
 func openDeletedSessions(db store.Store) (*deletedSessions, error) {
 	d := &deletedSessions{store: db, limit: maxDeleted, byCredential: map[string]*deletions{}}
-	err := db.View(func(tx store.Tx) error {
-		return tx.Scan(deletedKeyPrefix, "", store.Ascending, func(key string) (_ bool, err error) {
+	err := db.View(context.Background(), func(tx store.Tx) error {
+		return tx.ScanKeys(deletedKeyPrefix, "", store.Ascending, func(key string) (_ bool, err error) {
 			credential, tag, isSession := strings.Cut(strings.TrimPrefix(key, deletedKeyPrefix), "/")
 			if isSession {
 				d.mark(credential, tag)
@@ -102,7 +103,7 @@ func (d *deletedSessions) add(credential, tag string, inUse func(credential stri
 	d.changing.Lock()
 	defer d.changing.Unlock()
 	d.mark(credential, tag)
-	err := d.store.Update(func(tx store.Tx) error {
+	err := d.store.Update(context.Background(), func(tx store.Tx) error {
 		tx.Raise(store.Routine)
 		return tx.Set(deletedKey(credential, tag), []byte("{}"))
 	})
@@ -127,7 +128,7 @@ func (d *deletedSessions) cutOff(credential string, count int64, inUse []string)
 			next.Exempt = append(next.Exempt, tag)
 		}
 	}
-	err := d.store.Update(func(tx store.Tx) error {
+	err := d.store.Update(context.Background(), func(tx store.Tx) error {
 		err := store.SetJSON(tx, deletedKeyPrefix+credential, next)
 		for _, tag := range oldest {
 			err = cmp.Or(err, tx.Delete(deletedKey(credential, tag)))

@@ -2,6 +2,7 @@ package mcpserver
 
 import (
 	"cmp"
+	"context"
 	"encoding/json"
 	"slices"
 	"sync"
@@ -12,6 +13,7 @@ import (
 	"github.com/nexusd/nexusd/internal/fair"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/seal"
 )
 
 const (
@@ -34,7 +36,7 @@ type preference struct {
 // and its client would never learn that its subscriptions were gone.
 type preferences struct {
 	store  store.Store
-	sealer store.Sealer
+	sealer seal.Sealer
 	access *authn.Registry
 	limit  int64
 
@@ -46,10 +48,10 @@ type preferences struct {
 
 func openPreferences(db store.Store, credentials *authn.Registry) (*preferences, error) {
 	p := &preferences{
-		store: db, sealer: store.NewSealer(db.Key("mcp session preferences")), access: credentials,
+		store: db, sealer: db.Keyring().Sealer("mcp session preferences"), access: credentials,
 		limit: maxPreferences, byKey: map[string]preference{},
 	}
-	return p, db.View(func(tx store.Tx) error {
+	return p, db.View(context.Background(), func(tx store.Tx) error {
 		return store.EachJSON(tx, preferenceKeyPrefix, func(key string, sealed []byte) error {
 			var stored preference
 			opened, err := p.sealer.Open(sealed, key)
@@ -98,7 +100,7 @@ func (p *preferences) change(credential, key string, change func(*preference)) e
 				"Too many sessions have subscriptions or a log level. Nothing was changed.")
 		}
 	}
-	err := p.store.Update(func(tx store.Tx) error {
+	err := p.store.Update(context.Background(), func(tx store.Tx) error {
 		err := store.SetJSON(tx, key, p.sealer.Seal(mcp.Encode(next), key))
 		for _, other := range dropped {
 			err = cmp.Or(err, tx.Delete(other))

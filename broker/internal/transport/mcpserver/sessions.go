@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/internal/fair"
 	"github.com/nexusd/nexusd/internal/mcp"
@@ -68,11 +69,13 @@ type sessions struct {
 
 func openSessions(db store.Store) (*sessions, error) {
 	deleted, err := openDeletedSessions(db)
-	return &sessions{key: db.Key("mcp sessions"), deleted: deleted, known: map[string]map[string]*session{}}, err
+	return &sessions{
+		key: db.Keyring().Key("mcp sessions"), deleted: deleted, known: map[string]map[string]*session{},
+	}, err
 }
 
 func (s *sessions) sign(caller *authn.Principal, body string) string {
-	return base64.RawURLEncoding.EncodeToString(store.Sign(s.key, caller.ID+" "+body)[:18]) + "." + body
+	return base64.RawURLEncoding.EncodeToString(keyring.Sign(s.key, caller.ID+" "+body)[:18]) + "." + body
 }
 
 func (s *sessions) begin(caller *authn.Principal, version string, capabilities mcp.Object) *session {

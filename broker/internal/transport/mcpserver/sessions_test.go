@@ -1,6 +1,7 @@
 package mcpserver
 
 import (
+	"context"
 	"fmt"
 	"math"
 	"math/rand/v2"
@@ -14,6 +15,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/storetest"
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 
@@ -24,15 +26,9 @@ func orPanic[T any](value T, err error) T {
 	return value
 }
 
-func newTestStore(t *testing.T) store.Store {
-	db := orPanic(store.Open(t.TempDir(), zerolog.Nop()))
-	t.Cleanup(func() { _ = db.Close() })
-	return db
-}
-
 func countKeys(t *testing.T, db store.Store, prefix string) (count int) {
-	err := db.View(func(tx store.Tx) error {
-		return tx.Scan(prefix, "", store.Ascending, func(string) (bool, error) {
+	err := db.View(context.Background(), func(tx store.Tx) error {
+		return tx.ScanKeys(prefix, "", store.Ascending, func(string) (bool, error) {
 			count++
 			return true, nil
 		})
@@ -45,7 +41,7 @@ func countKeys(t *testing.T, db store.Store, prefix string) (count int) {
 
 func TestNoDeletedSessionComesBackAndNoneInUseEnds(t *testing.T) {
 	const limit = 16
-	db, random := newTestStore(t), rand.New(rand.NewPCG(3, 4))
+	db, random := storetest.New(t), rand.New(rand.NewPCG(3, 4))
 	callers := []*authn.Principal{{ID: "a"}, {ID: "a2"}, {ID: ""}}
 	var s *sessions
 	restart := func() {
@@ -89,7 +85,7 @@ func TestNoDeletedSessionComesBackAndNoneInUseEnds(t *testing.T) {
 }
 
 func TestAFloodOfSessionsLeavesAnothersAlone(t *testing.T) {
-	db, noisy, quiet := newTestStore(t), &authn.Principal{ID: "noisy"}, &authn.Principal{ID: "quiet"}
+	db, noisy, quiet := storetest.New(t), &authn.Principal{ID: "noisy"}, &authn.Principal{ID: "quiet"}
 	s := orPanic(openSessions(db))
 	idle, deleted := s.begin(quiet, mcp.March2025, nil), s.begin(quiet, mcp.March2025, nil)
 	orPanic(0, s.delete(deleted))
@@ -111,7 +107,7 @@ func TestAFloodOfSessionsLeavesAnothersAlone(t *testing.T) {
 
 func TestACredentialReplacesOnlyItsOwnPreferencesAndThoseOfTheRevoked(t *testing.T) {
 	const limit = 8
-	db := newTestStore(t)
+	db := storetest.New(t)
 	log := orPanic(audit.Open(db, audit.Retention{Age: time.Hour, ManagementBytes: math.MaxInt32}, zerolog.Nop()))
 	defer log.Close()
 	credentials := orPanic(authn.Open(db, log, ""))

@@ -2,6 +2,7 @@ package oauth
 
 import (
 	"cmp"
+	"context"
 	"encoding/json"
 	"net/http"
 	"slices"
@@ -30,7 +31,7 @@ type clients struct {
 
 func openClients(db store.Store) (*clients, error) {
 	c := &clients{byID: map[string]client{}}
-	return c, db.View(func(tx store.Tx) error {
+	return c, db.View(context.Background(), func(tx store.Tx) error {
 		return store.EachJSON(tx, clientKeyPrefix, func(_ string, stored client) error {
 			c.byID[stored.ID] = stored
 			return nil
@@ -126,7 +127,7 @@ func (s *Server) register(w http.ResponseWriter, r *http.Request) {
 		answer["client_secret_expires_at"], answer["token_endpoint_auth_method"] = 0, described.AuthMethod
 	}
 	c.source = throttle.Source(r)
-	if err := s.clients.save(c, s.opts.Store.Update); err != nil {
+	if err := s.clients.save(c, store.Detached(s.opts.Store)); err != nil {
 		web.Error(w, r, err)
 		return
 	}

@@ -1,4 +1,4 @@
-package store
+package badger
 
 import (
 	"cmp"
@@ -9,9 +9,10 @@ import (
 	"path/filepath"
 	"slices"
 
-	"github.com/dgraph-io/badger/v4"
+	badgerdb "github.com/dgraph-io/badger/v4"
 	"github.com/rs/zerolog"
 
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/internal/atomicfile"
 )
 
@@ -50,7 +51,7 @@ func Load(dataDir string, fill func(put func(key string, value []byte) error) er
 		return err
 	}
 	defer func() { err = errors.Join(err, lock.Unlock()) }()
-	if err := cmp.Or(CheckEmpty(dataDir), checkRoom(dataDir, 0, Ordinary)); err != nil {
+	if err := cmp.Or(CheckEmpty(dataDir), checkSpace(dataDir, 0, store.Ordinary)); err != nil {
 		return err
 	}
 	marker := filepath.Join(dataDir, loadingFile)
@@ -76,14 +77,15 @@ func loadRecords(dataDir string, fill func(put func(key string, value []byte) er
 		return err
 	}
 	// Badger's own WriteBatch counts no large value, and would hold gigabytes.
-	const batchBytes, batchKeys = 512 << 10, 1_000
-	var batch []*badger.Entry
+	const batchBytes = 512 << 10
+	const batchKeys = 1_000
+	var batch []*badgerdb.Entry
 	var size int
 	commit := func() error {
-		if err := checkRoom(dataDir, int64(size), Ordinary); err != nil {
+		if err := checkSpace(dataDir, int64(size), store.Ordinary); err != nil {
 			return err
 		}
-		return db.Update(func(txn *badger.Txn) (err error) {
+		return db.Update(func(txn *badgerdb.Txn) (err error) {
 			for _, entry := range batch {
 				err = cmp.Or(err, txn.SetEntry(entry))
 			}
@@ -92,7 +94,8 @@ func loadRecords(dataDir string, fill func(put func(key string, value []byte) er
 		})
 	}
 	err = fill(func(key string, value []byte) error {
-		batch, size = append(batch, badger.NewEntry([]byte(key), value)), size+len(key)+len(value)
+		batch = append(batch, badgerdb.NewEntry([]byte(key), value))
+		size += len(key) + len(value)
 		if size < batchBytes && len(batch) < batchKeys {
 			return nil
 		}

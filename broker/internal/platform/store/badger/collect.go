@@ -1,4 +1,4 @@
-package store
+package badger
 
 import (
 	"cmp"
@@ -7,40 +7,43 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/dgraph-io/badger/v4"
+	badgerdb "github.com/dgraph-io/badger/v4"
 
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/internal/clock"
 )
 
 const (
-	lookEvery = 2 * time.Second
-	// muchStale bytes are collected at once. So are someStale on a nearly full disk, and otherwise after collectEvery.
+	checkInterval = 2 * time.Second
+	// muchStale bytes are collected at once. So are someStale on a nearly full disk, and otherwise after
+	// collectInterval.
 	muchStale, someStale = 32 << 20, 1 << 20
-	collectEvery         = 10 * time.Minute
+	collectInterval      = 10 * time.Minute
 	// restFactor keeps collection to a tenth of the time.
 	restFactor = 9
-	// Keys under scratch exist only within a collection.
-	scratch  = "~"
-	flushKey = scratch + "flush"
+	// Keys under scratchPrefix exist only within a collection.
+	scratchPrefix = "~"
+	flushKey      = scratchPrefix + "flush"
 )
 
-// tend reports on the disk, and gives it back the space of replaced values, which badger never does unasked.
-func (s *badgerStore) tend(ctx context.Context) {
-	s.stale.Add(someStale)     // what the last process left is not known
-	last, _ := Room(s.dataDir) // Open has just measured it
+// maintain logs the disk's state and reclaims the space of replaced values, which Badger never does by itself.
+func (s *Store) maintain(ctx context.Context) {
+	s.stale.Add(someStale)             // what the last process left is not known
+	last, _ := MeasureSpace(s.dataDir) // Open has just measured it
 	s.report(Space{}, last)
 	collected := time.Now()
-	for pause := lookEvery; clock.Sleep(ctx, pause); {
-		pause = lookEvery
-		space, err := Room(s.dataDir)
+	for pause := checkInterval; clock.Sleep(ctx, pause); {
+		pause = checkInterval
+		space, err := MeasureSpace(s.dataDir)
 		if err != nil {
 			continue // each write reports it
 		}
 		s.report(last, space)
-		// On a disk that something is filling, the room for a compaction could be gone before it ends.
+		// On a disk that something is filling, the space for a compaction could be gone before it ends.
 		safe := !space.NearlyFull() || space.Free >= max(space.Least, last.Free-someStale)
 		last = space
-		stale, full, late := s.stale.Load(), space.NearlyFull(), time.Since(collected) > collectEvery
+		stale, full := s.stale.Load(), space.NearlyFull()
+		late := time.Since(collected) > collectInterval
 		due := stale >= muchStale || stale >= someStale && (full || late) || full && late
 		// An open dump still needs the old values, so a compaction would pass them over.
 		if !due || !safe || s.dumps.Load() > 0 {
@@ -55,7 +58,7 @@ func (s *badgerStore) tend(ctx context.Context) {
 	}
 }
 
-func (s *badgerStore) report(last, now Space) {
+func (s *Store) report(last, now Space) {
 	if now.NearlyFull() && !last.NearlyFull() {
 		s.log.Error().Str("data_dir", s.dataDir).Int64("free_bytes", now.Free).Int64("needed_bytes", now.Threshold).
 			Msg("the disk is nearly full; new data is refused until there is room, and calls go on")
@@ -65,7 +68,7 @@ func (s *badgerStore) report(last, now Space) {
 }
 
 // collect leaves out the value log that is being written, unless it is to be thorough.
-func (s *badgerStore) collect(ctx context.Context, thorough bool) (err error) {
+func (s *Store) collect(ctx context.Context, thorough bool) (err error) {
 	// Badger tries only the log with the most stale bytes. If each had to be half stale, one that
 	// never gets there would keep all smaller ones for ever. So the whole is given a target instead.
 	live := s.liveLogBytes()
@@ -74,8 +77,8 @@ func (s *badgerStore) collect(ctx context.Context, thorough bool) (err error) {
 		target = live + live/32 + someStale/2
 	}
 	logs, largest := diskUse(s.dataDir, ".vlog")
-	// With less room, the filler itself might have to stay.
-	if thorough && logs > target && checkRoom(s.dataDir, largest/2+2*valueLogEntries*largeValue, Vital) == nil {
+	// With less free space, the filler itself might have to stay.
+	if thorough && logs > target && checkSpace(s.dataDir, largest/2+2*valueLogEntries*largeValue, store.Vital) == nil {
 		err = s.endLog()
 	}
 	if err == nil {
@@ -87,7 +90,7 @@ func (s *badgerStore) collect(ctx context.Context, thorough bool) (err error) {
 	if left, _ := diskUse(s.dataDir, ".vlog"); left <= target {
 		return nil
 	}
-	err = s.keepingDeletes(func() error { return s.shrinkLogs(ctx, target) })
+	err = s.preservingDeletes(func() error { return s.shrinkLogs(ctx, target) })
 	// Short of the target, a reader may have held the rest, so another try is worth it.
 	if left, _ := diskUse(s.dataDir, ".vlog"); left > target && left < logs {
 		s.stale.Add(someStale)
@@ -96,16 +99,16 @@ func (s *badgerStore) collect(ctx context.Context, thorough bool) (err error) {
 }
 
 // shrinkLogs rewrites value logs until they take target bytes, or none is stale enough.
-func (s *badgerStore) shrinkLogs(ctx context.Context, target int64) error {
+func (s *Store) shrinkLogs(ctx context.Context, target int64) error {
 	for ctx.Err() == nil {
 		logs, largest := diskUse(s.dataDir, ".vlog")
-		space, err := Room(s.dataDir)
+		space, err := MeasureSpace(s.dataDir)
 		if err != nil || logs <= target || space.Free < space.Least {
 			return err
 		}
-		// A log's live values are copied before it is removed, so with little room it must be almost all stale.
+		// A log's live values are copied before it is removed, so with little free space it must be almost all stale.
 		err = s.db.RunValueLogGC(min(max(1-float64(space.Free-space.Least)/float64(largest), 0.02), 0.95))
-		if errors.Is(err, badger.ErrNoRewrite) {
+		if errors.Is(err, badgerdb.ErrNoRewrite) {
 			break
 		} else if err != nil {
 			return err
@@ -115,10 +118,10 @@ func (s *badgerStore) shrinkLogs(ctx context.Context, target int64) error {
 }
 
 // liveLogBytes reads keys only.
-func (s *badgerStore) liveLogBytes() (size int64) {
+func (s *Store) liveLogBytes() (size int64) {
 	txn := s.db.NewTransaction(false)
 	defer txn.Discard()
-	it := txn.NewIterator(badger.IteratorOptions{})
+	it := txn.NewIterator(badgerdb.IteratorOptions{})
 	defer it.Close()
 	for it.Rewind(); it.Valid(); it.Next() {
 		if it.Item().ValueSize() >= largeValue {
@@ -129,27 +132,26 @@ func (s *badgerStore) liveLogBytes() (size int64) {
 }
 
 // endLog has badger begin a new value log. Its one way to ask for that is to fill the present one.
-func (s *badgerStore) endLog() error {
+func (s *Store) endLog() error {
 	filler := make([]byte, largeValue)
-	forEach := func(change func(txn *badger.Txn, key []byte) error) error {
-		return s.db.Update(func(txn *badger.Txn) (err error) {
+	forEach := func(change func(txn *badgerdb.Txn, key []byte) error) error {
+		return s.db.Update(func(txn *badgerdb.Txn) (err error) {
 			for i := range valueLogEntries + 1 {
-				err = cmp.Or(err, change(txn, fmt.Append([]byte(scratch), i)))
+				err = cmp.Or(err, change(txn, fmt.Append([]byte(scratchPrefix), i)))
 			}
 			return err
 		})
 	}
-	return errors.Join(forEach(func(txn *badger.Txn, key []byte) error {
-		return txn.Set(key, filler)
-	}), forEach((*badger.Txn).Delete))
+	fill := func(txn *badgerdb.Txn, key []byte) error { return txn.Set(key, filler) }
+	return errors.Join(forEach(fill), forEach((*badgerdb.Txn).Delete))
 }
 
 // compact lets badger learn which values are stale. It finds that out only when it merges tables, which by itself
 // it does after some 40 MiB of keys: on a small broker, never. Dropping a prefix is its one way to ask for a merge.
-func (s *badgerStore) compact() error {
+func (s *Store) compact() error {
 	s.writing.Lock() // badger fails the writes that arrive during a drop
-	err := s.db.Update(func(txn *badger.Txn) error {
-		// Marks at both ends make every table take part, also one whose old values a reader held last time.
+	err := s.db.Update(func(txn *badgerdb.Txn) error {
+		// Tombstones at both ends make every table take part, also one whose old values a reader held last time.
 		return errors.Join(txn.Delete([]byte{0}), txn.Delete([]byte{0xff}), txn.Set([]byte(flushKey), nil))
 	})
 	if err == nil {
@@ -160,8 +162,8 @@ func (s *badgerStore) compact() error {
 		return err
 	}
 	// A large database has further levels, and merging those may copy them all.
-	space, err := Room(s.dataDir)
-	if err != nil || space.Free < flushRoom+space.tables {
+	space, err := MeasureSpace(s.dataDir)
+	if err != nil || space.Free < flushSpace+space.tables {
 		return err
 	}
 	return s.db.Flatten(1)

@@ -1,12 +1,12 @@
-package store
+package badger
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -14,15 +14,38 @@ import (
 
 	"github.com/rs/zerolog"
 
+	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/internal/atomicfile"
 )
 
-func set(s Store, key string, value []byte) error {
-	return s.Update(func(tx Tx) error { return tx.Set(key, value) })
+func check(t *testing.T, errs ...error) {
+	t.Helper()
+	if err := errors.Join(errs...); err != nil {
+		t.Fatal(err)
+	}
 }
 
-func get(s Store, key string) (value []byte, err error) {
-	err = s.View(func(tx Tx) error {
+func open(t *testing.T, dir string) *Store {
+	t.Helper()
+	s, err := Open(dir, zerolog.Nop())
+	check(t, err)
+	return s.(*Store)
+}
+
+func refuses(t *testing.T, dir, want string) {
+	t.Helper()
+	if _, err := Open(dir, zerolog.Nop()); err == nil || !strings.Contains(err.Error(), want) {
+		t.Fatalf("got %v, want %q", err, want)
+	}
+}
+
+func set(s store.Store, key string, value []byte) error {
+	return s.Update(context.Background(), func(tx store.Tx) error { return tx.Set(key, value) })
+}
+
+func get(s store.Store, key string) (value []byte, err error) {
+	err = s.View(context.Background(), func(tx store.Tx) error {
 		value, err = tx.Get(key)
 		return err
 	})
@@ -49,7 +72,7 @@ func TestTheSpaceOfDeletedValuesComesBackUnasked(t *testing.T) {
 	defer s.Close()
 	before := sizeOf(dir)
 	for i := kept; i < count; i++ {
-		check(t, s.Update(func(tx Tx) error { return tx.Delete(fmt.Sprint(i)) }))
+		check(t, s.Update(t.Context(), func(tx store.Tx) error { return tx.Delete(fmt.Sprint(i)) }))
 	}
 	for deadline := time.Now().Add(time.Minute); sizeOf(dir) > (kept+2)<<20; time.Sleep(50 * time.Millisecond) {
 		if time.Now().After(deadline) {
@@ -69,7 +92,7 @@ func TestAThoroughCollectionAlsoTakesTheLogThatIsBeingWritten(t *testing.T) {
 	s := open(t, dir)
 	defer s.Close()
 	check(t, set(s, "k", make([]byte, 8<<20)), set(s, "k", make([]byte, 4<<10)),
-		s.(*badgerStore).collect(t.Context(), true))
+		s.collect(t.Context(), true))
 	if value, err := get(s, "k"); len(value) != 4<<10 || sizeOf(dir) > 4<<20 {
 		t.Fatalf("the value has %d bytes, and the database %d: %v", len(value), sizeOf(dir), err)
 	}
@@ -86,7 +109,7 @@ func TestALargeLogThatIsMostlyLiveDoesNotKeepSmallStaleOnes(t *testing.T) {
 		check(t, set(s, "k", make([]byte, size)))
 	}
 	defer s.Close()
-	check(t, s.(*badgerStore).collect(t.Context(), false))
+	check(t, s.collect(t.Context(), false))
 	if logs, _ := diskUse(dir, ".vlog"); logs > 5<<20 {
 		t.Fatalf("the logs have %d bytes, for 3 MiB of data", logs)
 	}
@@ -99,8 +122,8 @@ func TestWhatAReaderHeldDuringOneCollectionGoesInTheNext(t *testing.T) {
 	check(t, set(s, "k", make([]byte, 2<<20)), s.Close())
 	s = open(t, dir)
 	defer s.Close()
-	collect := func() error { return s.(*badgerStore).collect(t.Context(), false) }
-	check(t, s.View(func(Tx) error { return errors.Join(set(s, "k", nil), collect()) }), collect())
+	collect := func() error { return s.collect(t.Context(), false) }
+	check(t, s.View(t.Context(), func(store.Tx) error { return errors.Join(set(s, "k", nil), collect()) }), collect())
 	if logs, _ := diskUse(dir, ".vlog"); logs > 1<<20 {
 		t.Fatalf("the logs still have %d bytes", logs)
 	}
@@ -114,7 +137,7 @@ func TestADeletedValueThatACollectionMovedStaysDeleted(t *testing.T) {
 	s := open(t, dir)
 	fill := func(prefix string, megabytes int) {
 		for batch := range megabytes {
-			check(t, s.Update(func(tx Tx) (err error) {
+			check(t, s.Update(t.Context(), func(tx store.Tx) (err error) {
 				for i := range 1000 {
 					err = errors.Join(err, tx.Set(fmt.Sprint(prefix, batch, "/", i), make([]byte, largeValue-24)))
 				}
@@ -122,21 +145,21 @@ func TestADeletedValueThatACollectionMovedStaysDeleted(t *testing.T) {
 			}))
 		}
 	}
-	collect := func() error { return s.(*badgerStore).collect(t.Context(), false) }
+	collect := func() error { return s.collect(t.Context(), false) }
 	fill("a", 12)
 	check(t, set(s, "gone", make([]byte, 4<<10)), set(s, "stale", make([]byte, 2<<20)), set(s, "stale", nil), s.Close())
 	s = open(t, dir)
 	defer s.Close()
 	check(t, set(s, "tick", nil), set(s, "tick", nil))
-	check(t, s.View(func(Tx) error {
-		return errors.Join(s.Update(func(tx Tx) error { return tx.Delete("gone") }), collect())
+	check(t, s.View(t.Context(), func(store.Tx) error {
+		return errors.Join(s.Update(t.Context(), func(tx store.Tx) error { return tx.Delete("gone") }), collect())
 	}))
 	if logs, _ := diskUse(dir, ".vlog"); logs > 1<<20 {
 		t.Fatalf("nothing was moved: the logs still have %d bytes", logs)
 	}
 	fill("b", 3)
 	check(t, collect())
-	if value, err := get(s, "gone"); !errors.Is(err, ErrNotFound) {
+	if value, err := get(s, "gone"); !errors.Is(err, store.ErrNotFound) {
 		t.Fatalf("it is back, with %d bytes: %v", len(value), err)
 	}
 }
@@ -145,9 +168,9 @@ func TestDeletingAgainSparesAKeyThatHasAValueOnceMore(t *testing.T) {
 	t.Parallel()
 	s := open(t, t.TempDir())
 	defer s.Close()
-	remove := func(tx Tx) error { return tx.Delete("k") }
-	check(t, set(s, "k", make([]byte, largeValue)), s.Update(remove), set(s, "k", []byte("new")))
-	check(t, s.(*badgerStore).deleteAgain(), s.(*badgerStore).deleteAbsent([]string{"k"}))
+	remove := func(tx store.Tx) error { return tx.Delete("k") }
+	check(t, set(s, "k", make([]byte, largeValue)), s.Update(t.Context(), remove), set(s, "k", []byte("new")))
+	check(t, s.deleteAgain(), s.deleteAbsent([]string{"k"}))
 	if value, err := get(s, "k"); string(value) != "new" {
 		t.Fatalf("it holds %q: %v", value, err)
 	}
@@ -159,7 +182,7 @@ func TestADumpIsOneMomentWhileWritesAndCollectionsGoOn(t *testing.T) {
 	defer s.Close()
 	const keys = 8
 	writeAll := func(round int) error {
-		return s.Update(func(tx Tx) (err error) {
+		return s.Update(t.Context(), func(tx store.Tx) (err error) {
 			for i := range keys { // some go to the value log
 				err = errors.Join(err, tx.Set(fmt.Sprint("k", i), bytes.Repeat([]byte{byte(round)}, 1+i*400)))
 			}
@@ -172,13 +195,13 @@ func TestADumpIsOneMomentWhileWritesAndCollectionsGoOn(t *testing.T) {
 		var collection error
 		var collecting sync.WaitGroup
 		round++
-		collecting.Go(func() { collection = s.(*badgerStore).collect(t.Context(), round == 1) })
+		collecting.Go(func() { collection = s.collect(t.Context(), round == 1) })
 		err := writeAll(round)
 		collecting.Wait()
 		return errors.Join(err, collection)
 	}
-	check(t, s.Dump(moveOn, func(key string, value []byte) error {
-		if key == FormatKey {
+	check(t, s.Dump(t.Context(), moveOn, func(key string, value []byte) error {
+		if key == store.FormatKey {
 			return nil
 		}
 		seen++
@@ -205,7 +228,8 @@ func TestADamagedValueIsAnErrorAndNeverAnEmptyOne(t *testing.T) {
 	defer s.Close()
 	_, err = get(s, "empty")
 	check(t, err)
-	if err := s.Dump(func() error { return nil }, func(string, []byte) error { return nil }); !strings.Contains(fmt.Sprint(err), `"large" is damaged`) {
+	err = s.Dump(t.Context(), func() error { return nil }, func(string, []byte) error { return nil })
+	if !strings.Contains(fmt.Sprint(err), `"large" is damaged`) {
 		t.Fatalf("the dump ended with %v", err)
 	}
 }
@@ -226,19 +250,21 @@ func TestTheEmptyLogsOfACrashDoNotStopTheStart(t *testing.T) {
 func TestOnlyWhatDeletesOrAmendsMayUseTheReserve(t *testing.T) {
 	for name, c := range map[string]struct {
 		cost
-		want Priority
+		want store.Priority
 	}{
-		"a new record":                 {cost{written: 100, added: 1}, Ordinary},
-		"a new record that was raised": {cost{written: 100, added: 1, raised: Routine}, Routine},
-		"a delete":                     {cost{written: 20, replaced: 100, deleted: 1}, Vital},
-		"a small change":               {cost{written: 300, replaced: 100}, Vital},
-		"a record that grows much":     {cost{written: 5000, replaced: 100}, Ordinary},
+		"a new record":                 {cost{written: 100, added: 1}, store.Ordinary},
+		"a new record that was raised": {cost{written: 100, added: 1, raised: store.Routine}, store.Routine},
+		"a delete":                     {cost{written: 20, replaced: 100, deleted: 1}, store.Vital},
+		"a small change":               {cost{written: 300, replaced: 100}, store.Vital},
+		"a record that grows much":     {cost{written: 5000, replaced: 100}, store.Ordinary},
 		"deletes that each leave a trace": {
-			cost{written: 30_000, replaced: 10_000, added: 120, deleted: 60}, Vital,
+			cost{written: 30_000, replaced: 10_000, added: 120, deleted: 60}, store.Vital,
 		},
-		"much new data beside a delete":       {cost{written: 30_000, replaced: 100, added: 1, deleted: 1}, Ordinary},
-		"a small change to a large record":    {cost{written: 1 << 20, replaced: 1 << 20}, Routine},
-		"a large record that becomes smaller": {cost{written: 1 << 19, replaced: 1 << 20}, Vital},
+		"much new data beside a delete": {
+			cost{written: 30_000, replaced: 100, added: 1, deleted: 1}, store.Ordinary,
+		},
+		"a small change to a large record":    {cost{written: 1 << 20, replaced: 1 << 20}, store.Routine},
+		"a large record that becomes smaller": {cost{written: 1 << 19, replaced: 1 << 20}, store.Vital},
 	} {
 		if got := c.priority(); got != c.want {
 			t.Errorf("%s: got %d, want %d", name, got, c.want)
@@ -252,7 +278,7 @@ func TestALoadThatFailsOrIsCutShortLeavesNothingThatOpens(t *testing.T) {
 	check(t, os.Mkdir(filepath.Join(dir, "lost+found"), 0o700))
 	err := Load(dir, func(put func(string, []byte) error) error {
 		refuses(t, dir, "already running")
-		check(t, put("k", nil), atomicfile.WriteFile(filepath.Join(dir, SecretFile), nil, 0o600),
+		check(t, put("k", nil), atomicfile.WriteFile(filepath.Join(dir, keyring.File), nil, 0o600),
 			os.Link(filepath.Join(dir, loadingFile), filepath.Join(crashed, loadingFile)))
 		return failure
 	})
@@ -261,49 +287,4 @@ func TestALoadThatFailsOrIsCutShortLeavesNothingThatOpens(t *testing.T) {
 	}
 	check(t, CheckEmpty(dir))
 	refuses(t, crashed, "did not finish")
-}
-
-// It changes migrations, so it runs before the parallel tests.
-func TestAMigrationTakesOneBackupFirstAndResumes(t *testing.T) {
-	dir, present := t.TempDir(), migrations
-	defer func() { migrations = present }()
-	check(t, open(t, dir).Close())
-	var events []string
-	failing := "backup"
-	event := func(name string) error {
-		events = append(events, name)
-		if name == failing {
-			return errors.New(name + " fails")
-		}
-		return nil
-	}
-	later := slices.Concat(present, []func(Store) error{func(Store) error {
-		return event("a")
-	}, func(Store) error { return event("b") }})
-	start := func(known []func(Store) error, want string) {
-		t.Helper()
-		migrations, events = known, nil
-		s, err := Open(dir, zerolog.Nop())
-		got := "refused"
-		if err == nil {
-			err = Migrate(s, func() error { return event("backup") })
-			reached, readErr := StoredFormat(s)
-			check(t, readErr, s.Close())
-			got = fmt.Sprint(events, " +", reached-len(present)-1, " ", err == nil)
-		}
-		if got != want {
-			t.Fatalf("got %s (%v), want %s", got, err, want)
-		}
-	}
-	start(later, "[backup] +0 false")
-	start(present, "[] +0 true")
-	failing = "b"
-	start(later, "[backup a b] +1 false")
-	start(present, "refused")
-	start(later[:len(later)-1], "refused")
-	failing = ""
-	start(later, "[b] +2 true")
-	start(later, "[] +2 true")
-	dir = t.TempDir()
-	start(later, "[] +2 true")
 }

@@ -1,4 +1,4 @@
-package store
+package badger
 
 import (
 	"fmt"
@@ -11,15 +11,16 @@ import (
 
 	"github.com/dustin/go-humanize"
 
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/internal/fault"
 )
 
 // Badger writes through memory maps, so a full disk gives it no error: it kills the process.
 // These margins keep it from getting there.
 const (
-	// flushRoom takes a memtable's log, and the table that it becomes.
-	flushRoom = 2 * memTableSize
-	// largestCompaction caps the room for tables that are written before those that they replace are removed.
+	// flushSpace takes a memtable's log, and the table that it becomes.
+	flushSpace = 2 * memTableSize
+	// largestCompaction caps the space for tables that are written before those that they replace are removed.
 	largestCompaction = 112 << 20
 	// reserve lies between the refusal of new data and that of every write.
 	reserve = 64 << 20
@@ -42,12 +43,12 @@ type Space struct {
 // NearlyFull reports whether new data is refused.
 func (s Space) NearlyFull() bool { return s.Free < s.Threshold }
 
-// Room measures the disk under dataDir, on which a broker may be running.
-func Room(dataDir string) (Space, error) {
+// MeasureSpace measures the disk under dataDir, on which a broker may be running.
+func MeasureSpace(dataDir string) (Space, error) {
 	free, err := freeSpace(dataDir)
 	space := Space{Free: free}
 	space.tables, _ = diskUse(dataDir, ".sst", ".mem")
-	space.Least = flushRoom + min(space.tables, largestCompaction)
+	space.Least = flushSpace + min(space.tables, largestCompaction)
 	space.Threshold = space.Least + reserve
 	return space, err
 }
@@ -61,7 +62,8 @@ func diskUse(dataDir string, kinds ...string) (total, largest int64) {
 		}
 		if info, err := entry.Info(); err == nil { // else a compaction has just removed it
 			size := info.Sys().(*syscall.Stat_t).Blocks * 512
-			total, largest = total+size, max(largest, size)
+			total += size
+			largest = max(largest, size)
 		}
 	}
 	return total, largest
@@ -75,29 +77,17 @@ func freeSpace(dir string) (int64, error) {
 	if stat.Blocks == 0 { // the file system states no size
 		return math.MaxInt64, nil
 	}
-	return int64(min(stat.Bavail,
-		math.MaxInt64/uint64(stat.Bsize))) * int64(stat.Bsize), nil //nolint:unconvert // the types differ by system
+	blocks := min(stat.Bavail, math.MaxInt64/uint64(stat.Bsize))
+	return int64(blocks) * int64(stat.Bsize), nil //nolint:unconvert // the types differ by system
 }
 
-// Priority says how much of a nearly full disk's reserve a transaction may use.
-type Priority int
-
-const (
-	// Ordinary writes use none.
-	Ordinary Priority = iota
-	// Routine writes keep the broker at work, and may use half.
-	Routine
-	// Vital writes let the owner shut someone out or free space, and may use all.
-	Vital
-)
-
-// checkRoom refuses to write size bytes if the disk cannot spare them.
-func checkRoom(dataDir string, size int64, priority Priority) error {
-	if free, err := freeSpace(dataDir); err != nil || free-size >= flushRoom+largestCompaction+reserve {
+// checkSpace refuses to write size bytes if the disk cannot spare them.
+func checkSpace(dataDir string, size int64, priority store.Priority) error {
+	if free, err := freeSpace(dataDir); err != nil || free-size >= flushSpace+largestCompaction+reserve {
 		return err
 	}
-	space, err := Room(dataDir)
-	needed := space.Threshold - int64(priority)*reserve/int64(Vital) + size
+	space, err := MeasureSpace(dataDir)
+	needed := space.Threshold - int64(priority)*reserve/int64(store.Vital) + size
 	if err != nil || space.Free >= needed {
 		return err
 	}
@@ -107,45 +97,19 @@ func checkRoom(dataDir string, size int64, priority Priority) error {
 		humanize.IBytes(uint64(space.Free)), humanize.IBytes(uint64(needed)))
 }
 
-// Sparing returns a writer for a file on dataDir's disk, which fails before it would bring that below its Threshold.
-func Sparing(file io.Writer, dataDir string) io.Writer { return sparing{file, dataDir} }
+// LimitToFreeSpace wraps a file on dataDir's disk, so that a write fails instead of passing the Threshold.
+func LimitToFreeSpace(file io.Writer, dataDir string) io.Writer {
+	return spaceLimitedWriter{file, dataDir}
+}
 
-type sparing struct {
+type spaceLimitedWriter struct {
 	file    io.Writer
 	dataDir string
 }
 
-func (s sparing) Write(data []byte) (int, error) {
-	if err := checkRoom(s.dataDir, int64(len(data)), Ordinary); err != nil {
+func (s spaceLimitedWriter) Write(data []byte) (int, error) {
+	if err := checkSpace(s.dataDir, int64(len(data)), store.Ordinary); err != nil {
 		return 0, err
 	}
 	return s.file.Write(data)
-}
-
-// cost is what a transaction does to the disk.
-type cost struct {
-	// written, attached and replaced are bytes; added and deleted are keys.
-	written, attached, replaced int64
-	added, deleted              int64
-	raised                      Priority
-	capped                      *Priority
-}
-
-func (c *cost) priority() Priority {
-	if c.capped != nil {
-		return min(c.earned(), *c.capped)
-	}
-	return c.earned()
-}
-
-// earned favours a transaction that only amends what exists. Each key that it deletes may leave a small trace.
-func (c *cost) earned() Priority {
-	growth := c.written - c.replaced
-	switch {
-	case c.added > 0 && c.deleted == 0, growth > smallChange*max(c.deleted, 1):
-		return c.raised
-	case c.written > smallWrite && growth > -smallWrite:
-		return max(c.raised, Routine)
-	}
-	return Vital
 }

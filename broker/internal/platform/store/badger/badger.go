@@ -1,0 +1,239 @@
+// Package badger keeps a store in a data directory, with the Badger database. It also keeps that directory's disk
+// from filling up.
+package badger
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"sync/atomic"
+
+	badgerdb "github.com/dgraph-io/badger/v4"
+	"github.com/dgraph-io/badger/v4/options"
+	"github.com/gofrs/flock"
+	"github.com/rs/zerolog"
+
+	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
+)
+
+// These are in every data directory that has been opened.
+const (
+	LockFile       = "lock"
+	DatabaseFolder = "db"
+)
+
+const (
+	conflictRetries            = 16
+	memTableSize, valueLogSize = 8 << 20, 64 << 20
+	// A value of largeValue bytes goes to a value log, which holds valueLogEntries at most.
+	largeValue, valueLogEntries = 1 << 10, 4096
+)
+
+// Store implements store.Store.
+type Store struct {
+	feed
+	db          *badgerdb.DB
+	dataDir     string
+	log         zerolog.Logger
+	lock        *flock.Flock
+	keys        keyring.Keyring
+	stop        context.CancelFunc
+	maintenance sync.WaitGroup
+
+	writing sync.RWMutex // read-locked by each Update
+	// unwritten counts the bytes of commits under way, and stale those replaced since the last collection.
+	unwritten, stale atomic.Int64
+	dumps            atomic.Int32
+
+	ordering sync.Mutex
+	// published is closed when the feed has the newest commit.
+	published chan struct{}
+}
+
+// Open opens the store in dataDir, or creates it. One process can have it open. store.Migrate must follow.
+func Open(dataDir string, log zerolog.Logger) (_ store.Store, err error) {
+	s := &Store{dataDir: dataDir, log: log, published: make(chan struct{})}
+	close(s.published)
+	s.watchers = map[chan []string]watcher{}
+	if s.lock, err = lockDir(dataDir); err != nil {
+		return nil, err
+	}
+	if _, err = os.Stat(filepath.Join(dataDir, loadingFile)); err == nil {
+		err = fmt.Errorf("a restore into %s did not finish; empty the directory, and restore again", dataDir)
+	} else {
+		s.db, err = openBadger(dataDir, log)
+	}
+	if err != nil {
+		return nil, errors.Join(err, s.lock.Unlock())
+	}
+	var ctx context.Context
+	ctx, s.stop = context.WithCancel(context.Background())
+	if s.keys, err = store.Init(ctx, s, dataDir); err != nil {
+		return nil, errors.Join(err, s.Close())
+	}
+	if err := s.deleteAgain(); err != nil { // a crash may have cut a rewrite short
+		log.Error().Err(err).Msg("cannot renew the marks of deleted data")
+	}
+	s.maintenance.Go(func() { s.maintain(ctx) })
+	return s, nil
+}
+
+func lockDir(dataDir string) (*flock.Flock, error) {
+	if err := os.MkdirAll(dataDir, 0o700); err != nil {
+		return nil, fmt.Errorf("cannot create the data directory: %w", err)
+	}
+	lock := flock.New(filepath.Join(dataDir, LockFile))
+	if locked, err := lock.TryLock(); err != nil {
+		return nil, fmt.Errorf("cannot lock the data directory: %w", err)
+	} else if !locked {
+		return nil, fmt.Errorf("another nexusd is already running on %s; stop it, or give this one another --data-dir",
+			dataDir)
+	}
+	return lock, nil
+}
+
+func openBadger(dataDir string, log zerolog.Logger) (db *badgerdb.DB, err error) {
+	dir := filepath.Join(dataDir, DatabaseFolder)
+	if err = checkSpace(dataDir, 0, store.Vital); err == nil {
+		err = cmp.Or(os.MkdirAll(dir, 0o700), removeEmptyLogs(dir))
+	}
+	if err == nil {
+		db, err = badgerdb.Open(badgerOptions(dir, log))
+	}
+	if err != nil {
+		return nil, fmt.Errorf("cannot open the database in %s: %w", dir, err)
+	}
+	return db, nil
+}
+
+// removeEmptyLogs removes the empty files that a crash can leave, with which Badger does not open.
+func removeEmptyLogs(dir string) error {
+	entries, err := os.ReadDir(dir)
+	for _, entry := range entries {
+		kind := filepath.Ext(entry.Name())
+		if info, _ := entry.Info(); info != nil && info.Size() == 0 && (kind == ".mem" || kind == ".vlog") {
+			err = errors.Join(err, os.Remove(filepath.Join(dir, entry.Name())))
+		}
+	}
+	return err
+}
+
+// badgerOptions trades throughput that a broker does not need for memory. A
+// transaction holds 15% of a memtable, counting only values below the threshold:
+// enough for a plugin's largest batch twice over, as a migration needs.
+func badgerOptions(dir string, log zerolog.Logger) badgerdb.Options {
+	return badgerdb.DefaultOptions(dir).
+		WithSyncWrites(true).
+		WithMemTableSize(memTableSize).WithNumMemtables(2).
+		WithCompression(options.None).WithBlockCacheSize(0).
+		WithValueLogFileSize(valueLogSize).WithValueLogMaxEntries(valueLogEntries).WithValueThreshold(largeValue).
+		WithVerifyValueChecksum(true).
+		WithNumCompactors(2).WithNumGoroutines(1).
+		WithMetricsEnabled(false).
+		WithLogger(logAdapter{log})
+}
+
+// View implements store.Store.
+func (s *Store) View(ctx context.Context, read func(store.Tx) error) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	return s.db.View(func(txn *badgerdb.Txn) error { return read(&transaction{ctx: ctx, txn: txn}) })
+}
+
+// Update implements store.Store.
+func (s *Store) Update(ctx context.Context, change func(store.Tx) error) (err error) {
+	for range conflictRetries {
+		if err = s.tryUpdate(ctx, change); !errors.Is(err, badgerdb.ErrConflict) {
+			break
+		}
+	}
+	return err
+}
+
+func (s *Store) tryUpdate(ctx context.Context, change func(store.Tx) error) error {
+	s.writing.RLock() // first, since a transaction that waited would keep old values from the compaction
+	defer s.writing.RUnlock()
+	tx := &transaction{ctx: ctx, txn: s.db.NewTransaction(true)}
+	defer tx.txn.Discard()
+	err := cmp.Or(change(tx), ctx.Err())
+	size := tx.written + tx.attached
+	if err != nil || size == 0 {
+		return err
+	}
+	defer s.unwritten.Add(-size)
+	if err := checkSpace(s.dataDir, s.unwritten.Add(size), tx.priority()); err != nil {
+		return err
+	}
+	return s.commit(tx)
+}
+
+// commit publishes transactions in the order in which Badger numbers them. It holds no lock while it waits for the
+// disk, so concurrent commits still share one sync.
+func (s *Store) commit(tx *transaction) error {
+	result, published := make(chan error, 1), make(chan struct{})
+	defer close(published)
+	s.ordering.Lock()
+	previous := s.published
+	s.published = published
+	tx.txn.CommitWith(func(err error) { result <- err })
+	s.ordering.Unlock()
+
+	<-previous
+	if err := <-result; err != nil {
+		return err
+	}
+	s.stale.Add(tx.replaced)
+	s.publish(tx.keys)
+	return nil
+}
+
+// Dump implements store.Store.
+func (s *Store) Dump(ctx context.Context, taken func() error, visit func(key string, value []byte) error) error {
+	s.dumps.Add(1)
+	defer s.dumps.Add(-1)
+	return s.View(ctx, func(tx store.Tx) error {
+		if err := taken(); err != nil {
+			return err
+		}
+		return tx.Scan("", "", store.Ascending, func(key string, value []byte) (bool, error) {
+			if strings.HasPrefix(key, scratchPrefix) {
+				return true, nil
+			}
+			return true, visit(key, value)
+		})
+	})
+}
+
+// Keyring implements store.Store.
+func (s *Store) Keyring() keyring.Keyring { return s.keys }
+
+// Close implements store.Store.
+func (s *Store) Close() error {
+	s.feed.close()
+	s.stop()
+	s.maintenance.Wait()
+	if checkSpace(s.dataDir, 0, store.Vital) != nil { // closing writes a table
+		s.log.Warn().Msg("the disk is too full to close the database; nothing is lost, and the next start needs room")
+		return s.lock.Unlock()
+	}
+	return errors.Join(s.db.Close(), s.lock.Unlock())
+}
+
+// logAdapter passes on warnings and errors only.
+type logAdapter struct{ log zerolog.Logger }
+
+func (l logAdapter) write(level zerolog.Level, format string, args []any) {
+	l.log.WithLevel(level).Str("from", "database").Msg(strings.TrimSpace(fmt.Sprintf(format, args...)))
+}
+
+func (l logAdapter) Errorf(format string, args ...any)   { l.write(zerolog.ErrorLevel, format, args) }
+func (l logAdapter) Warningf(format string, args ...any) { l.write(zerolog.WarnLevel, format, args) }
+func (logAdapter) Infof(string, ...any)                  {}
+func (logAdapter) Debugf(string, ...any)                 {}

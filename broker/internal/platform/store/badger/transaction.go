@@ -1,0 +1,134 @@
+package badger
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	badgerdb "github.com/dgraph-io/badger/v4"
+
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
+)
+
+// transaction implements store.Tx.
+type transaction struct {
+	ctx  context.Context
+	txn  *badgerdb.Txn
+	keys []string // that it has written
+	cost
+}
+
+func (tx *transaction) Get(key string) ([]byte, error) {
+	// Badger returns a value that it cannot read as empty. If a collection has just moved it, a second try finds it.
+	for range 2 {
+		item, err := tx.txn.Get([]byte(key))
+		if errors.Is(err, badgerdb.ErrKeyNotFound) {
+			return nil, store.ErrNotFound
+		}
+		if err != nil {
+			return nil, err
+		}
+		if value, err := item.ValueCopy(nil); err != nil || len(value) > 0 || item.ValueSize() == 0 {
+			return value, err
+		}
+	}
+	return nil, fmt.Errorf("the record %q is damaged on disk; restore a backup", key)
+}
+
+func (tx *transaction) Set(key string, value []byte) error {
+	if !tx.replace(key, len(value)) {
+		tx.added++
+	}
+	return tx.txn.Set([]byte(key), value)
+}
+
+func (tx *transaction) Delete(key string) error {
+	if tx.replace(key, 0) {
+		tx.deleted++
+	}
+	return tx.txn.Delete([]byte(key))
+}
+
+// replace counts a write, and reports whether the key had a value.
+func (tx *transaction) replace(key string, size int) bool {
+	tx.keys = append(tx.keys, key)
+	tx.written += int64(len(key) + size)
+	old, err := tx.txn.Get([]byte(key))
+	if err == nil {
+		tx.replaced += old.EstimatedSize()
+	}
+	return err == nil
+}
+
+func (tx *transaction) Raise(priority store.Priority) { tx.raised = priority }
+
+func (tx *transaction) Cap(priority store.Priority) { tx.capped = &priority }
+
+func (tx *transaction) Attach(key string, value []byte) error {
+	tx.keys = append(tx.keys, key)
+	tx.attached += int64(len(key) + len(value))
+	return tx.txn.Set([]byte(key), value)
+}
+
+func (tx *transaction) Scan(prefix, after string, order store.Order, visit func(string, []byte) (bool, error)) error {
+	return tx.ScanKeys(prefix, after, order, func(key string) (bool, error) {
+		value, err := tx.Get(key)
+		if err != nil {
+			return false, err
+		}
+		return visit(key, value)
+	})
+}
+
+func (tx *transaction) ScanKeys(prefix, after string, order store.Order, visit func(string) (bool, error)) error {
+	it := tx.txn.NewIterator(badgerdb.IteratorOptions{Prefix: []byte(prefix), Reverse: order == store.Descending})
+	defer it.Close()
+	start := prefix
+	if order == store.Descending {
+		start += "\xff" // no UTF-8 key sorts after this
+	}
+	if after != "" && after < start == (order == store.Descending) {
+		start = after
+	}
+	for it.Seek([]byte(start)); it.Valid(); it.Next() {
+		if err := tx.ctx.Err(); err != nil {
+			return err
+		}
+		key := string(it.Item().Key())
+		if key == after {
+			continue
+		}
+		if more, err := visit(key); err != nil || !more {
+			return err
+		}
+	}
+	return nil
+}
+
+// cost is what a transaction does to the disk.
+type cost struct {
+	// written, attached and replaced are bytes; added and deleted are keys.
+	written, attached, replaced int64
+	added, deleted              int64
+	raised                      store.Priority
+	capped                      *store.Priority
+}
+
+func (c *cost) priority() store.Priority {
+	if c.capped != nil {
+		return min(c.basePriority(), *c.capped)
+	}
+	return c.basePriority()
+}
+
+// basePriority favours a transaction that only amends what exists. Each key that it deletes may leave a small trace.
+func (c *cost) basePriority() store.Priority {
+	growth := c.written - c.replaced
+	switch {
+	case c.added > 0 && c.deleted == 0, growth > smallChange*max(c.deleted, 1):
+		return c.raised
+	case c.written > smallWrite && growth > -smallWrite:
+		return max(c.raised, store.Routine)
+	}
+	return store.Vital
+}
