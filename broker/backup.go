@@ -30,7 +30,7 @@ func (b *Broker) backupSource() backup.Source {
 }
 
 func (b *Broker) serveBackup(w http.ResponseWriter, r *http.Request) {
-	if err := recordBackup(b.audit, b.access, "backup.create", ""); err != nil {
+	if err := recordBackup(b.audit, b.credentials, "backup.create", ""); err != nil {
 		web.Error(w, r, err)
 		return
 	}

@@ -51,25 +51,25 @@ type Broker struct {
 	requests web.BodyLimits
 	results  *memory.Pool
 
-	store     store.Store
-	edge      *edge.Edge
-	local     net.Listener
-	audit     *audit.Log
-	access    *authn.Registry
-	nodes     agentlink.Handler
-	docks     *agentdock.Hub
-	downloads *transfer.Service
-	calls     *call.Pipeline
-	jobs      *job.Table
-	gateway   *mcpserver.Gateway
-	api       *api.API
-	plugins   *pluginhost.Host
-	owner     *owner.Account
-	approvals *approval.Queue
-	oauth     *oauth.Server
-	console   *console.Console
-	doctor    *doctor.Doctor
-	metrics   http.Handler
+	store       store.Store
+	edge        *edge.Edge
+	local       net.Listener
+	audit       *audit.Log
+	credentials *authn.Registry
+	nodes       agentlink.Handler
+	docks       *agentdock.Hub
+	downloads   *transfer.Service
+	calls       *call.Pipeline
+	jobs        *job.Table
+	mcpServer   *mcpserver.Server
+	api         *api.API
+	plugins     *pluginhost.Host
+	owner       *owner.Account
+	approvals   *approval.Queue
+	oauth       *oauth.Server
+	console     *console.Console
+	doctor      *doctor.Doctor
+	metrics     http.Handler
 }
 
 // New opens the data directory and binds the listeners. Run must follow: it
@@ -102,7 +102,7 @@ func (b *Broker) open() (err error) {
 	if b.audit, err = audit.Open(b.store, retention, c.Log); err != nil {
 		return err
 	}
-	if b.access, err = authn.Open(b.store, b.audit, c.AuthToken); err != nil {
+	if b.credentials, err = authn.Open(b.store, b.audit, c.AuthToken); err != nil {
 		return err
 	}
 	b.nodes.QUIC = b.edge.UDP != nil
@@ -147,9 +147,9 @@ func (b *Broker) wireCalls() (err error) {
 	c, nodes := b.config, b.nodes.Fleet
 	b.approvals = &approval.Queue{Audit: b.audit, Timeout: c.Timing.Approval}
 	b.downloads = transfer.New(transfer.Options{
-		Fleet: nodes, Access: b.access, Audit: b.audit, Log: c.Log, Key: b.store.Keyring().Key("download links"),
-		PublicURL: b.URL(), PerNode: c.Limits.NodeDownloads, Buffer: c.Limits.DownloadBuffer,
-		Linger: c.Timing.Heartbeat,
+		Fleet: nodes, Credentials: b.credentials, Audit: b.audit, Log: c.Log,
+		Key: b.store.Keyring().Key("download links"), PublicURL: b.URL(), PerNode: c.Limits.NodeDownloads,
+		Buffer: c.Limits.DownloadBuffer, Linger: c.Timing.Heartbeat,
 	})
 	tools := toolset.New(toolset.Options{
 		Fleet: nodes, MaxListed: c.Limits.ListedTools, Builtins: fleettools.Definitions,
@@ -162,22 +162,22 @@ func (b *Broker) wireCalls() (err error) {
 	})
 	b.jobs = job.NewTable(context.WithoutCancel(b.lifetime), c.Limits.ResultBytes, c.Limits.keptByFleetCalls())
 	fleettools.Register(b.calls, b.jobs)
-	b.gateway, err = mcpserver.Open(mcpserver.Options{
-		Calls: b.calls, Limits: b.requests, Store: b.store, Access: b.access,
+	b.mcpServer, err = mcpserver.Open(mcpserver.Options{
+		Calls: b.calls, Limits: b.requests, Store: b.store, Credentials: b.credentials,
 		Version: c.Version, BrokerID: b.id(), KeepAlive: c.Timing.KeepAlive, MaxOpen: c.Limits.openRequests(),
 	})
 	if err != nil {
 		return err
 	}
 	b.plugins, err = pluginhost.Open(pluginhost.Options{
-		DataDir: c.DataDir, PublicURL: b.URL(), Store: b.store, Access: b.access, Fleet: nodes, Calls: b.calls,
-		Audit: b.audit, Log: c.Log,
+		DataDir: c.DataDir, PublicURL: b.URL(), Store: b.store, Credentials: b.credentials, Fleet: nodes,
+		Calls: b.calls, Audit: b.audit, Log: c.Log,
 		Bundled: c.Bundled, ReservedTools: toolset.BuiltinNames(), ReservedPaths: reservedPaths(),
 		Quota: c.Limits.PluginBytes, Timeout: c.Timing.PluginTimeout, Requests: b.requests,
 		MaxResult: c.Limits.ResultBytes, OwnCA: b.edge.OwnCA,
 		BackUp: func(outdated string) error { return backUpFirst(b.backupSource(), store.Format(), outdated, c.Log) },
 		ServeMCP: func(w http.ResponseWriter, r *http.Request, caller *authn.Principal, endpoint string) {
-			b.gateway.At(endpoint).Serve(w, r, caller)
+			b.mcpServer.At(endpoint).Serve(w, r, caller)
 		},
 	})
 	return err
@@ -187,20 +187,20 @@ func (b *Broker) wireCalls() (err error) {
 func (b *Broker) wireOwner() (err error) {
 	c, nodes := b.config, b.nodes.Fleet
 	b.owner, err = owner.Open(owner.Options{
-		Store: b.store, Access: b.access, Audit: b.audit, PublicURL: b.URL(), LinkLife: c.Timing.SetUpLinkTTL,
+		Store: b.store, Credentials: b.credentials, Audit: b.audit, PublicURL: b.URL(), LinkTTL: c.Timing.SetUpLinkTTL,
 		Memory: c.Limits.Memory,
 	})
 	if err != nil {
 		return err
 	}
 	b.oauth, err = oauth.Open(oauth.Options{
-		Store: b.store, Access: b.access, Fleet: nodes, Audit: b.audit, PublicURL: b.URL(),
+		Store: b.store, Credentials: b.credentials, Fleet: nodes, Audit: b.audit, PublicURL: b.URL(),
 		Documents: c.ClientDocuments,
-		Lives:     authn.Lives{Access: c.Timing.AccessTokenTTL, Grace: c.Timing.RefreshGrace},
+		TTLs:      authn.TokenTTLs{Access: c.Timing.AccessTokenTTL, Grace: c.Timing.RefreshGrace},
 	})
 	management := admin.New(admin.Options{
-		Fleet: nodes, Credentials: b.access, Owner: b.owner, Calls: b.calls, Approvals: b.approvals, Plugins: b.plugins,
-		Audit: b.audit, Doctor: b.doctor.Run, PublicURL: b.URL(), CAPin: b.edge.CAPin,
+		Fleet: nodes, Credentials: b.credentials, Owner: b.owner, Calls: b.calls, Approvals: b.approvals,
+		Plugins: b.plugins, Audit: b.audit, Doctor: b.doctor.Run, PublicURL: b.URL(), CAPin: b.edge.CAPin,
 	})
 	b.api = &api.API{
 		Admin: management, Calls: b.calls, Fleet: nodes, BrokerID: b.id(), Log: c.Log, Limits: b.requests,
@@ -209,7 +209,7 @@ func (b *Broker) wireOwner() (err error) {
 	calls := trend.New()
 	b.audit.Observe(calls.Count)
 	b.console = console.New(console.Options{
-		Access: b.access, Plugins: b.plugins, Owner: b.owner, Approvals: b.approvals, Audit: b.audit,
+		Credentials: b.credentials, Plugins: b.plugins, Owner: b.owner, Approvals: b.approvals, Audit: b.audit,
 		PublicURL: b.URL(),
 		API:       b.api, OAuth: b.oauth, Edge: b.edge, Trend: calls, Version: c.Version, Timeout: c.Timing.PageTimeout,
 	})

@@ -35,7 +35,7 @@ func ResetOwner(ctx context.Context, dataDir string, reset owner.Reset) (link Se
 		}
 		return withRecords(db, func(log *audit.Log, credentials *authn.Registry) error {
 			account, err := owner.Open(owner.Options{
-				Store: db, Access: credentials, Audit: log, LinkLife: DefaultConfig().Timing.SetUpLinkTTL,
+				Store: db, Credentials: credentials, Audit: log, LinkTTL: DefaultConfig().Timing.SetUpLinkTTL,
 			})
 			if err == nil {
 				link, err = account.Reset(ctx, credentials.Local(), reset)

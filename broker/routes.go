@@ -73,7 +73,7 @@ func (b *Broker) publicRoutes() http.Handler {
 
 // localRoutes are for whoever can open the socket in the data directory.
 func (b *Broker) localRoutes() http.Handler {
-	mux, local := &web.Mux{}, func(*http.Request) (*authn.Principal, error) { return b.access.Local(), nil }
+	mux, local := &web.Mux{}, func(*http.Request) (*authn.Principal, error) { return b.credentials.Local(), nil }
 	b.api.Register(mux, local)
 	b.registerMetrics(mux, local)
 	mux.Handle(api.Readiness.Pattern, b.serveReadiness)
@@ -82,22 +82,22 @@ func (b *Broker) localRoutes() http.Handler {
 }
 
 func (b *Broker) authenticateOwner(r *http.Request) (*authn.Principal, error) {
-	switch signIn, err := b.owner.Recognise(r); {
+	switch signIn, err := b.owner.Authenticate(r); {
 	case err == nil:
 		return signIn.Principal, nil
 	case !errors.Is(err, owner.ErrSignedOut) && web.Bearer(r) == "":
 		return nil, err
 	}
-	return b.access.AuthenticateAPI(web.Bearer(r))
+	return b.credentials.AuthenticateAPI(web.Bearer(r))
 }
 
 func (b *Broker) serveMCP(w http.ResponseWriter, r *http.Request) {
 	switch caller, node := b.oauth.Authenticate(w, r), r.PathValue("node"); {
 	case caller == nil:
 	case node != "":
-		b.gateway.ServeServer(w, r, caller, node, r.PathValue("server"))
+		b.mcpServer.ServeNodeServer(w, r, caller, node, r.PathValue("server"))
 	default:
-		b.gateway.Serve(w, r, caller)
+		b.mcpServer.Serve(w, r, caller)
 	}
 }
 

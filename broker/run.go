@@ -42,7 +42,7 @@ func (b *Broker) Run(ctx context.Context) error {
 	b.ready.Store(false)
 	b.config.Log.Info().Msg("stopping; running requests may finish first")
 	b.plugins.EndLongRequests()
-	b.gateway.EndStreams()
+	b.mcpServer.EndStreams()
 	b.approvals.Close()
 	b.nodes.Hub.Drain(b.nodes.Fleet.Nodes())
 	doors.drain(b.config.Timing.Drain)

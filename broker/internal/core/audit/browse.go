@@ -11,8 +11,8 @@ import (
 // browseBytes is how much one Browse reads, so that a rare match in a long log holds nobody up.
 const browseBytes = 8 << 20
 
-// Leaf is a stretch of the log, the newest record first.
-type Leaf struct {
+// BrowseResult is a stretch of the log, the newest record first.
+type BrowseResult struct {
 	Records []Record
 	// Older is where Browse goes on, or empty at the log's beginning.
 	Older string
@@ -20,8 +20,9 @@ type Leaf struct {
 	Reached time.Time
 }
 
-// Browse goes back from a Leaf's Older, or else from the newest record. It may return few records although more match.
-func (l *Log) Browse(from string, q Query) (leaf Leaf, err error) {
+// Browse goes back from a BrowseResult's Older, or else from the newest record. It may return few records although more
+// match.
+func (l *Log) Browse(from string, q Query) (result BrowseResult, err error) {
 	var fromBatch int64
 	var fromLine, read int
 	start := ""
@@ -33,16 +34,16 @@ func (l *Log) Browse(from string, q Query) (leaf Leaf, err error) {
 			if at == fromBatch && i > fromLine {
 				continue
 			}
-			if len(leaf.Records) == q.Limit || read > browseBytes {
-				leaf.Older = fmt.Sprintf("%d.%d", at, i)
+			if len(result.Records) == q.Limit || read > browseBytes {
+				result.Older = fmt.Sprintf("%d.%d", at, i)
 				return false
 			}
-			read, leaf.Reached = read+stored.size, stored.Time
+			read, result.Reached = read+stored.size, stored.Time
 			if q.matches(stored.Record) {
-				leaf.Records = append(leaf.Records, stored.Record)
+				result.Records = append(result.Records, stored.Record)
 			}
 		}
 		return true
 	})
-	return leaf, err
+	return result, err
 }

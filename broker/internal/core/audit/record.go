@@ -14,8 +14,8 @@ const (
 	OK = "ok"
 	// ToolError is a call that the tool itself answered with a failure.
 	ToolError = "tool_error"
-	// Asked is a call that ended with a question to its client.
-	Asked = "input_required"
+	// InputRequired is a call that ended with a question to its client.
+	InputRequired = "input_required"
 	// Running is a call, a download or a change on a node that has not ended yet. Another record follows when it does.
 	Running = "running"
 	// Received is a request to a plugin's route, which is recorded before the plugin gets it.
@@ -43,7 +43,7 @@ type Record struct {
 
 // Failed reports whether the outcome is a failure.
 func (r *Record) Failed() bool {
-	return r.Outcome != OK && r.Outcome != Asked && r.Outcome != Running && r.Outcome != Received
+	return r.Outcome != OK && r.Outcome != InputRequired && r.Outcome != Running && r.Outcome != Received
 }
 
 // Finish fills in the duration since r.Time, and the outcome that err stands for.

@@ -76,9 +76,9 @@ func TestEveryReaderSeesAllHoldersRecordsInOrder(t *testing.T) {
 		more = follow() > 0
 	}
 	for from, more := "", true; more; more = from != "" {
-		leaf, err := l.Browse(from, Query{Limit: 97})
+		result, err := l.Browse(from, Query{Limit: 97})
 		check(t, err)
-		browsed, from = append(browsed, numbers(leaf.Records)...), leaf.Older
+		browsed, from = append(browsed, numbers(result.Records)...), result.Older
 	}
 	slices.Reverse(browsed)
 	for name, got := range map[string][]int{"Recent": recent(t, l, ""), "After": followed, "Browse": browsed} {

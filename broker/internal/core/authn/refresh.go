@@ -24,8 +24,8 @@ var (
 	ErrReused  = errors.New("the refresh token was used before, so its grant is revoked")
 )
 
-// Lives are those of a grant's tokens.
-type Lives struct {
+// TokenTTLs are those of a grant's tokens.
+type TokenTTLs struct {
 	Access time.Duration
 	// Grace is how long a refresh token still works once it has been replaced, for processes that share it.
 	Grace time.Duration
@@ -38,7 +38,7 @@ type Issued struct {
 }
 
 // CreateGrant gives grant its id and its first tokens.
-func (r *Registry) CreateGrant(grant Grant, lives Lives) (Issued, error) {
+func (r *Registry) CreateGrant(grant Grant, ttls TokenTTLs) (Issued, error) {
 	r.changing.Lock()
 	defer r.changing.Unlock()
 	for _, old := range slices.Collect(maps.Values(r.grants)) {
@@ -52,16 +52,16 @@ func (r *Registry) CreateGrant(grant Grant, lives Lives) (Issued, error) {
 	family, familyHash := NewSecret("nxr_")
 	record := grantRecord{Grant: grant, Family: familyHash}
 	g := newLiveGrant(record)
-	return r.issue(g, record, family, lives, r.audit.Updater(g.principal.AuditRecord("grant.create", grant.Resource)))
+	return r.issue(g, record, family, ttls, r.audit.Updater(g.principal.AuditRecord("grant.create", grant.Resource)))
 }
 
 // issue gives out the refresh token of next's generation.
 func (r *Registry) issue(
-	g *liveGrant, next grantRecord, family string, lives Lives, save store.Updater,
+	g *liveGrant, next grantRecord, family string, ttls TokenTTLs, save store.Updater,
 ) (Issued, error) {
 	secret, hash := NewSecret("nxa_")
 	now := time.Now()
-	next.Access = append(newest(next.Access, now), datedHash{hash, now.Add(lives.Access)})
+	next.Access = append(newest(next.Access, now), datedHash{hash, now.Add(ttls.Access)})
 	g.used.Store(now.Unix())
 	return Issued{next.Grant, secret, r.refreshToken(family, next.Generation)}, r.saveGrant(g, next, save)
 }
@@ -98,7 +98,7 @@ func (r *Registry) grantOf(clientID, token string) *liveGrant {
 }
 
 // Refresh replaces a refresh token, and issues an access token. check may refuse first.
-func (r *Registry) Refresh(clientID, refresh string, lives Lives, check func(Grant) error) (Issued, error) {
+func (r *Registry) Refresh(clientID, refresh string, ttls TokenTTLs, check func(Grant) error) (Issued, error) {
 	r.changing.Lock()
 	defer r.changing.Unlock()
 	g := r.grantOf(clientID, refresh)
@@ -108,14 +108,14 @@ func (r *Registry) Refresh(clientID, refresh string, lives Lives, check func(Gra
 	if err := check(g.record.Grant); err != nil {
 		return Issued{}, err
 	}
-	next, hash, since := g.record, HashOf(refresh), time.Now().Add(-lives.Grace)
+	next, hash, since := g.record, HashOf(refresh), time.Now().Add(-ttls.Grace)
 	family, generation, ours := r.parseRefresh(refresh)
 	if ours && generation >= next.Generation {
 		next.Generation, next.Replaced = generation+1, append(newest(next.Replaced, since), datedHash{hash, time.Now()})
-		return r.issue(g, next, family, lives, store.Detached(r.store))
+		return r.issue(g, next, family, ttls, store.Detached(r.store))
 	}
 	if slices.ContainsFunc(next.Replaced, func(h datedHash) bool { return h.Hash == hash && h.Time.After(since) }) {
-		return r.issue(g, next, family, lives, store.Detached(r.store))
+		return r.issue(g, next, family, ttls, store.Detached(r.store))
 	}
 	return Issued{}, cmp.Or(r.revokeAsClient(g, "an old refresh token was used"), ErrReused)
 }

@@ -258,7 +258,7 @@ func TestSchemasThatClientsRefuseAreRepaired(t *testing.T) {
 		`{"type":"object","default":{"type":"array"}}`:                 `{"type":"object","default":{"type":"array"}}`,
 	} {
 		schema := `{"properties":{"a":` + broken + `}}`
-		own := build(`{"name":"t","inputSchema":` + schema + `}`).Tools[0].AsItIs().Get("inputSchema")
+		own := build(`{"name":"t","inputSchema":` + schema + `}`).Tools[0].Unmerged().Get("inputSchema")
 		for _, repaired := range []mcp.Raw{listed(t, schema), own} {
 			if got := mcp.AsObject(repaired).Object("properties").Get("a"); string(got) != want {
 				t.Errorf("%s became %s", broken, got)

@@ -39,8 +39,8 @@ type Definition struct {
 	ownInput mcp.Raw
 }
 
-// AsItIs returns the definition with its own name and input schema, repaired only where clients would refuse it.
-func (d *Definition) AsItIs() mcp.Object {
+// Unmerged returns the definition with its own name and input schema, repaired only where clients would refuse it.
+func (d *Definition) Unmerged() mcp.Object {
 	members := slices.Clone(d.members)
 	members.Set("inputSchema", d.ownInput)
 	return members
@@ -107,7 +107,7 @@ func Central(raw mcp.Raw, name string, readOnly bool) (mcp.Object, error) {
 	}
 	d.members.Set("inputSchema", repair(d.members.Get("inputSchema")))
 	if d.Aliases != nil {
-		d.members = d.AsItIs() // its arguments reach it under the names that are listed
+		d.members = d.Unmerged() // its arguments reach it under the names that are listed
 	}
 	annotations := d.members.Object("annotations")
 	annotations.Set("readOnlyHint", mcp.Encode(readOnly))

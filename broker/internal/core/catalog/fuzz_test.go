@@ -33,7 +33,7 @@ func FuzzManifests(f *testing.F) {
 			mcp.Encode(announced) // as it is stored
 			for _, tool := range builder.Build(announced.Servers).Tools {
 				lister.Add(tool)
-				listed = append(listed, tool.AsItIs())
+				listed = append(listed, tool.Unmerged())
 			}
 		}
 		merged, _ := lister.Tools(100)

@@ -31,12 +31,12 @@ const (
 
 // Options are an Account's parts.
 type Options struct {
-	Store  store.Store
-	Access *authn.Registry
-	Audit  *audit.Log
+	Store       store.Store
+	Credentials *authn.Registry
+	Audit       *audit.Log
 	// PublicURL is empty while the broker is stopped. The last one then serves for links.
 	PublicURL string
-	LinkLife  time.Duration
+	LinkTTL   time.Duration
 	// Memory is the broker's. With little, passwords are checked one at a time.
 	Memory int64
 }
@@ -181,7 +181,7 @@ func (a *Account) Reset(ctx context.Context, by *authn.Principal, reset Reset) (
 		return made, err
 	}
 	secret, hash := authn.NewSecret("nxs_")
-	made.ExpiresAt = time.Now().Add(a.opts.LinkLife).UTC().Truncate(time.Millisecond)
+	made.ExpiresAt = time.Now().Add(a.opts.LinkTTL).UTC().Truncate(time.Millisecond)
 	err = a.change(new(by.AuditRecord("owner.link", "")), func(r *record) error {
 		made.URL = r.PublicURL + SetUpPath + "?" + url.Values{"token": {secret}}.Encode()
 		r.Links = append(r.Links[max(len(r.Links)-maxLinks+1, 0):], link{hash, reset.User, made.ExpiresAt})

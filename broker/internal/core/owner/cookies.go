@@ -102,8 +102,8 @@ func CheckOrigin(r *http.Request) error {
 	return nil
 }
 
-// Recognise returns a request's sign-in. A form must have been parsed already.
-func (a *Account) Recognise(r *http.Request) (*SignIn, error) {
+// Authenticate returns a request's sign-in. A form must have been parsed already.
+func (a *Account) Authenticate(r *http.Request) (*SignIn, error) {
 	s := a.find(a.valueOf(r, signInCookie))
 	switch token := cmp.Or(r.Header.Get(CSRFHeader), r.PostForm.Get(CSRFField)); {
 	case s == nil:

@@ -18,8 +18,8 @@ func (a *Account) Invite() string {
 	return a.opts.PublicURL + InvitationPath + "?" + url.Values{"token": {secret}}.Encode()
 }
 
-// Enter spends an invitation.
-func (a *Account) Enter(w http.ResponseWriter, r *http.Request, secret string) error {
+// AcceptInvitation spends an invitation.
+func (a *Account) AcceptInvitation(w http.ResponseWriter, r *http.Request, secret string) error {
 	if open := a.invitation.Load(); open == nil || *open != authn.HashOf(secret) || !a.invitation.CompareAndSwap(open, nil) {
 		return fault.New(fault.Unauthorized, "This link is unknown or used. Sign in with the password.")
 	}

@@ -69,7 +69,7 @@ func (a *Account) adoptSignIns() {
 				authn.NewPrincipal(valid, authn.Owner, stored.ID, a.record.User, authz.FullScope()),
 				a.sign("csrf " + string(stored.Hash)), end,
 			}
-			a.opts.Access.Register(s.Principal)
+			a.opts.Credentials.Register(s.Principal)
 		}
 		live[stored.Hash] = s
 	}

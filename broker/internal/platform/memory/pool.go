@@ -196,8 +196,8 @@ func (r *Reservation) Shrink(size int64) {
 // Release gives all back. It may be repeated, and r may be nil.
 func (r *Reservation) Release() { r.Shrink(0) }
 
-// Merge takes over what other holds, in place of its own. A nil r releases it.
-func (r *Reservation) Merge(other *Reservation) {
+// Replace releases r, and moves what other holds into it. With a nil r it releases other.
+func (r *Reservation) Replace(other *Reservation) {
 	if r == nil {
 		other.Release()
 		return

@@ -22,7 +22,7 @@ func TestAPoolKeepsItsBoundsAndGetsAllBack(t *testing.T) {
 			pool.TryGrow(room, holder, random.Int64N(1<<random.IntN(25)))
 		default:
 			taken, free := pool.Try(holder, random.Int64N(1<<random.IntN(25)))
-			room.Merge(&taken)
+			room.Replace(&taken)
 			if !free {
 				refusals++
 			}
@@ -37,7 +37,7 @@ func TestAPoolKeepsItsBoundsAndGetsAllBack(t *testing.T) {
 		}
 	}
 	for i := range rooms {
-		(*Reservation)(nil).Merge(&rooms[i])
+		(*Reservation)(nil).Replace(&rooms[i])
 	}
 	for _, holder := range []string{"0", "1"} {
 		for _, whole := range []int64{2 * limit, Medium} {

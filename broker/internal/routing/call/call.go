@@ -161,6 +161,6 @@ func (p *Pipeline) ReserveResult(
 	ctx context.Context, caller *authn.Principal, into *memory.Reservation, size int64,
 ) error {
 	reserved, err := p.Results.Wait(ctx, caller.ID, size)
-	into.Merge(&reserved)
+	into.Replace(&reserved)
 	return err
 }

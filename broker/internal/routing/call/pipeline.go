@@ -180,7 +180,7 @@ func (p *Pipeline) finish(c *state, err error) (mcp.Object, error) {
 	case refused || c.result.Flag("isError"):
 		c.record.Outcome = audit.ToolError
 	case asksForInput(c.result):
-		c.record.Outcome = audit.Asked
+		c.record.Outcome = audit.InputRequired
 	}
 	if c.Runtime != nil && c.Runtime.Change != "" {
 		p.Audit.AddManagement(c.record)

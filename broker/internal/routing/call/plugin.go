@@ -43,7 +43,7 @@ func (t *pluginTarget) dispatch(p *Pipeline, c *state) (mcp.Object, error) {
 		return nil, err
 	}
 	reserved, ok := p.Results.Try(c.caller.ID, int64(len(raw))) // the result is in memory already, so it cannot wait
-	c.Memory.Merge(&reserved)
+	c.Memory.Replace(&reserved)
 	if !ok {
 		return nil, memory.ErrResultLost
 	}

@@ -107,7 +107,7 @@ func (s Set) serverDefinitions(endpoint Endpoint) (definitions []mcp.Object) {
 	tools := s.serverTools(endpoint)
 	slices.SortFunc(tools, func(a, b *catalog.Tool) int { return strings.Compare(a.Original, b.Original) })
 	for _, tool := range tools {
-		definitions = append(definitions, tool.AsItIs())
+		definitions = append(definitions, tool.Unmerged())
 	}
 	return definitions
 }

@@ -24,13 +24,13 @@ import (
 
 // Options are a Service's parts and limits.
 type Options struct {
-	Fleet     *fleet.Fleet
-	Access    *authn.Registry
-	Audit     *audit.Log
-	Log       zerolog.Logger
-	Key       []byte
-	PublicURL string
-	PerNode   int
+	Fleet       *fleet.Fleet
+	Credentials *authn.Registry
+	Audit       *audit.Log
+	Log         zerolog.Logger
+	Key         []byte
+	PublicURL   string
+	PerNode     int
 	// Buffer is the memory that all downloads share, in bytes.
 	Buffer int64
 	// Linger is how long a download whose client has left waits for the reads that it had sent.
@@ -98,7 +98,7 @@ func (s *Service) authorize(r *http.Request) (t ticket, holder *authn.Principal,
 	if !time.Now().Before(t.expires) {
 		return t, nil, nil, fault.New(fault.Expired, "This link has expired. Publish the file again.")
 	}
-	holder, ok = s.opts.Access.Lookup(t.holderID)
+	holder, ok = s.opts.Credentials.Lookup(t.holderID)
 	if !ok {
 		return t, nil, nil, fault.New(fault.Expired, "The token that obtained this link has expired or been revoked.")
 	}

@@ -103,7 +103,7 @@ func variantsOn(tools toolset.Set, nodes []*fleet.Node, query searchQuery) (all 
 			}
 			k := key{tool.Name, tool.Definition}
 			if known[k] == nil {
-				known[k] = &variant{name: tool.Name, server: tool.Server, definition: tool.AsItIs()}
+				known[k] = &variant{name: tool.Name, server: tool.Server, definition: tool.Unmerged()}
 				all = append(all, known[k])
 			}
 			known[k].Add(node)

@@ -15,7 +15,7 @@ const otherOutcome = "other"
 
 var (
 	callOutcomes = []fault.Code{
-		audit.OK, audit.ToolError, audit.Asked, fault.InvalidArgument, fault.Unauthorized, fault.Forbidden,
+		audit.OK, audit.ToolError, audit.InputRequired, fault.InvalidArgument, fault.Unauthorized, fault.Forbidden,
 		fault.NotApproved, fault.UnknownTool, fault.UnknownNode, fault.NodeOffline, fault.NodeBusy, fault.RateLimited,
 		fault.ServerUnavailable, fault.PluginUnavailable, fault.OutcomeUnknown, fault.ResultLost,
 		fault.RequestTooLarge, fault.ResultTooLarge, fault.Cancelled, fault.Unavailable, fault.Internal,

@@ -38,7 +38,7 @@ type Options struct {
 	DataDir, PublicURL string
 	OwnCA              string
 	Store              store.Store
-	Access             *authn.Registry
+	Credentials        *authn.Registry
 	Fleet              *fleet.Fleet
 	Calls              *call.Pipeline
 	Audit              *audit.Log
@@ -152,7 +152,7 @@ func (h *Host) newPlugin(name string) (p *plugin, err error) {
 	var installed context.Context
 	installed, p.uninstall = context.WithCancel(h.ctx)
 	self := authn.NewPrincipal(installed, protocol.Plugin, "plugin_"+name, name, authz.FullScope())
-	h.opts.Access.Register(self)
+	h.opts.Credentials.Register(self)
 	p.site, err = hostcore.OpenSite(hostcore.SiteOptions{
 		Name: name, KV: storageOf(h.opts.Store, name), World: world{h, p},
 		Key: h.opts.Store.Keyring().Key("plugin " + name), Quota: h.opts.Quota, Self: callerOf(self),

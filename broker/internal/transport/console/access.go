@@ -28,12 +28,12 @@ func (c *Console) describeCredential(grant authn.Grant) credential {
 
 func (c *Console) showAccess(v *visit) error {
 	var tokens, grants []credential
-	all := c.Access.Tokens()
+	all := c.Credentials.Tokens()
 	pager := page.Paginate(v.Request, len(all), 50)
 	for _, token := range all[pager.Start:pager.End] {
 		tokens = append(tokens, c.describeCredential(authn.Grant{Token: token}))
 	}
-	for _, grant := range c.Access.Grants() {
+	for _, grant := range c.Credentials.Grants() {
 		grants = append(grants, c.describeCredential(grant))
 	}
 	endpoint := c.PublicURL + "/mcp"

@@ -83,7 +83,7 @@ func (c *Console) askForConsent(v *visit, request *oauth.Request, form scopeForm
 func (c *Console) consent(v *visit) (err error) {
 	c.keepChoice(v)
 	form := readScopeForm(v.PostForm)
-	v.SignIn, err = c.Owner.Recognise(v.Request)
+	v.SignIn, err = c.Owner.Authenticate(v.Request)
 	if errors.Is(err, owner.ErrSignedOut) {
 		return v.sendToSignIn()
 	}
@@ -106,7 +106,7 @@ func (c *Console) consent(v *visit) (err error) {
 func (c *Console) askAfterNewSignIn(v *visit, form scopeForm) (err error) {
 	reading := v.Clone(v.Context())
 	reading.Method = http.MethodGet
-	v.SignIn, err = c.Owner.Recognise(reading)
+	v.SignIn, err = c.Owner.Authenticate(reading)
 	if err != nil {
 		return err
 	}

@@ -42,16 +42,16 @@ var files embed.FS
 // Options are the parts that the pages reach.
 type Options struct {
 	*api.API
-	Access    *authn.Registry
-	Plugins   *pluginhost.Host
-	Owner     *owner.Account
-	Approvals *approval.Queue
-	Audit     *audit.Log
-	PublicURL string
-	OAuth     *oauth.Server
-	Edge      *edge.Edge
-	Trend     *trend.Trend
-	Version   string
+	Credentials *authn.Registry
+	Plugins     *pluginhost.Host
+	Owner       *owner.Account
+	Approvals   *approval.Queue
+	Audit       *audit.Log
+	PublicURL   string
+	OAuth       *oauth.Server
+	Edge        *edge.Edge
+	Trend       *trend.Trend
+	Version     string
 	// Timeout is how long a page waits to read from a node.
 	Timeout time.Duration
 }

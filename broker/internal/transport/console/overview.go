@@ -45,7 +45,7 @@ func (c *Console) showOverview(v *visit) error {
 			return p.State == pluginhost.Running || p.State == pluginhost.Disabled
 		}),
 	}
-	hasCredential := len(c.Access.Tokens()) > 0 || len(c.Access.Grants()) > 0
+	hasCredential := len(c.Credentials.Tokens()) > 0 || len(c.Credentials.Grants()) > 0
 	if nodes.All == 0 || !hasCredential || c.awaitsFirstCall() {
 		data["Guide"] = guide{nodes.All > 0, nodes.Online > 0, hasCredential}
 	}

@@ -17,8 +17,8 @@ import (
 const keepLife = "keep"
 
 func (c *Console) findCredential(id string) (authn.Grant, error) {
-	all := c.Access.Grants()
-	for _, token := range c.Access.Tokens() {
+	all := c.Credentials.Grants()
+	for _, token := range c.Credentials.Tokens() {
 		all = append(all, authn.Grant{Token: token})
 	}
 	at := slices.IndexFunc(all, func(grant authn.Grant) bool { return grant.ID == id })

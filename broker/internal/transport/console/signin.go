@@ -44,8 +44,8 @@ func (c *Console) setUp(v *visit) error {
 }
 
 func (c *Console) enter(v *visit) error {
-	if _, err := c.Owner.Recognise(v.Request); err != nil {
-		if err := c.Owner.Enter(v.w, v.Request, v.Asked("token")); err != nil {
+	if _, err := c.Owner.Authenticate(v.Request); err != nil {
+		if err := c.Owner.AcceptInvitation(v.w, v.Request, v.Asked("token")); err != nil {
 			return err
 		}
 	}
@@ -65,7 +65,7 @@ func (v *visit) next() string {
 }
 
 func (c *Console) showSignIn(v *visit) error {
-	if _, err := c.Owner.Recognise(v.Request); err == nil {
+	if _, err := c.Owner.Authenticate(v.Request); err == nil {
 		return v.redirect(v.next())
 	}
 	return c.askToSignIn(v)

@@ -76,13 +76,13 @@ func signedOut(serve serve) serve {
 func signedIn(serve serve) serve {
 	return func(v *visit) (err error) {
 		// Asked first, so that no stranger's form is read.
-		if _, err := v.console.Owner.Recognise(v.Request); errors.Is(err, owner.ErrSignedOut) {
+		if _, err := v.console.Owner.Authenticate(v.Request); errors.Is(err, owner.ErrSignedOut) {
 			return v.sendToSignIn()
 		}
 		if err := v.readForm(v.console.Limits.Bytes); err != nil {
 			return err
 		}
-		if v.SignIn, err = v.console.Owner.Recognise(v.Request); err != nil {
+		if v.SignIn, err = v.console.Owner.Authenticate(v.Request); err != nil {
 			return err
 		}
 		return serve(v)

@@ -45,7 +45,7 @@ func (x *exchange) status(answer mcp.Message) int {
 }
 
 // open parses a message and checks it by the rules of its era.
-func (g *Gateway) open(r *http.Request, caller *authn.Principal, body []byte) (*exchange, *refusal) {
+func (g *Server) open(r *http.Request, caller *authn.Principal, body []byte) (*exchange, *refusal) {
 	message, malformed := mcp.ParseMessage(body)
 	x := &exchange{Message: message, caller: caller, session: noSession, params: mcp.AsObject(message.Params)}
 	if len(x.ID) > maxID {

@@ -26,7 +26,7 @@ func FuzzEnvelope(f *testing.F) {
 		r.Header.Set(mcp.HeaderVersion, version)
 		r.Header.Set(mcp.HeaderMethod, mcp.CallTool)
 		r.Header.Set(mcp.HeaderName, name)
-		x, why := new(Gateway).open(r, &authn.Principal{}, body)
+		x, why := new(Server).open(r, &authn.Principal{}, body)
 		if why != nil {
 			w := httptest.NewRecorder()
 			refuse(w, x.ID, why)

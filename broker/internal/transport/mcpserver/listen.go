@@ -37,7 +37,7 @@ func (i interest) has(method string) bool {
 }
 
 // listen serves the modern era's subscriptions/listen, and answers it only when it ends.
-func (g *Gateway) listen(ctx context.Context, x *exchange, out *reply) (mcp.Object, *mcp.Error) {
+func (g *Server) listen(ctx context.Context, x *exchange, out *reply) (mcp.Object, *mcp.Error) {
 	var wanted interest
 	asked := x.params.Get("notifications")
 	if mcp.WiderThan(asked, mcp.MaxMembers, mcp.MaxMembers) || json.Unmarshal(asked, &wanted) != nil ||
@@ -84,7 +84,7 @@ func (g *Gateway) listen(ctx context.Context, x *exchange, out *reply) (mcp.Obje
 }
 
 // serveStream answers a legacy session's GET.
-func (g *Gateway) serveStream(w http.ResponseWriter, r *http.Request, caller *authn.Principal, s *session) {
+func (g *Server) serveStream(w http.ResponseWriter, r *http.Request, caller *authn.Principal, s *session) {
 	key := g.keyOf(s)
 	wanted := interest{Tools: true, Prompts: true, Resources: true}.within(g.tools(caller).Describe(g.endpoint).
 		Capabilities)
@@ -115,7 +115,7 @@ func (g *Gateway) serveStream(w http.ResponseWriter, r *http.Request, caller *au
 	}
 }
 
-func (g *Gateway) subscriptionOf(s *session) func() toolset.Subscription {
+func (g *Server) subscriptionOf(s *session) func() toolset.Subscription {
 	return func() toolset.Subscription {
 		asked := g.preferences.get(g.keyOf(s))
 		return toolset.Subscription{URIs: asked.URIs, LogLevel: asked.LogLevel, Session: s.tag}
@@ -123,7 +123,7 @@ func (g *Gateway) subscriptionOf(s *session) func() toolset.Subscription {
 }
 
 // prefer serves the requests by which a legacy session sets its state.
-func (g *Gateway) prefer(ctx context.Context, x *exchange) *mcp.Error {
+func (g *Server) prefer(ctx context.Context, x *exchange) *mcp.Error {
 	if refusal := g.tools(x.caller).CheckMethod(g.endpoint, x.Method); refusal != nil {
 		return refusal
 	}
@@ -166,7 +166,7 @@ func (g *Gateway) prefer(ctx context.Context, x *exchange) *mcp.Error {
 }
 
 // endSession serves a legacy session's DELETE.
-func (g *Gateway) endSession(s *session) error {
+func (g *Server) endSession(s *session) error {
 	err := g.sessions.delete(s)
 	g.running.endSession(s.id)
 	if open := g.streams.find(g.keyOf(s)); open != nil {

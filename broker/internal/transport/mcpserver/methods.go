@@ -9,7 +9,7 @@ import (
 )
 
 // answer confines a panic to its own message.
-func (g *Gateway) answer(ctx context.Context, x *exchange, out *reply) (answer mcp.Message) {
+func (g *Server) answer(ctx context.Context, x *exchange, out *reply) (answer mcp.Message) {
 	defer func() {
 		if value := recover(); value != nil {
 			answer = mcp.Message{ID: x.ID, Error: rpcError(mcp.CodeInternal, fault.Panicked(ctx, value))}
@@ -30,7 +30,7 @@ func (g *Gateway) answer(ctx context.Context, x *exchange, out *reply) (answer m
 	return mcp.Message{ID: x.ID, Result: result.JSON()}
 }
 
-func (g *Gateway) dispatch(ctx context.Context, x *exchange, out *reply) (mcp.Object, *mcp.Error) {
+func (g *Server) dispatch(ctx context.Context, x *exchange, out *reply) (mcp.Object, *mcp.Error) {
 	switch {
 	case x.Method == mcp.CallTool || mcp.IsRelayed(x.Method):
 		return g.relay(ctx, x, out)
@@ -54,7 +54,7 @@ func (g *Gateway) dispatch(ctx context.Context, x *exchange, out *reply) (mcp.Ob
 	return nil, mcp.Errorf(mcp.CodeMethodNotFound, "This endpoint has no method %.100q.", x.Method)
 }
 
-func (g *Gateway) introduction(x *exchange, versionField string, version mcp.Raw) mcp.Object {
+func (g *Server) introduction(x *exchange, versionField string, version mcp.Raw) mcp.Object {
 	description := g.tools(x.caller).Describe(g.endpoint)
 	result := mcp.Object{
 		{Name: versionField, Value: version}, {Name: "capabilities", Value: description.Capabilities.JSON()},
@@ -66,7 +66,7 @@ func (g *Gateway) introduction(x *exchange, versionField string, version mcp.Raw
 }
 
 // presenting returns a server's own serverInfo, with our id in it, or else ours.
-func (g *Gateway) presenting(own mcp.Object) mcp.Raw {
+func (g *Server) presenting(own mcp.Object) mcp.Raw {
 	if mcp.Kind(own.Get("name")) != '"' || mcp.Kind(own.Get("version")) != '"' {
 		return g.serverInfo
 	}
@@ -74,7 +74,7 @@ func (g *Gateway) presenting(own mcp.Object) mcp.Raw {
 	return own.JSON()
 }
 
-func (g *Gateway) listTools(ctx context.Context, x *exchange) (mcp.Object, *mcp.Error) {
+func (g *Server) listTools(ctx context.Context, x *exchange) (mcp.Object, *mcp.Error) {
 	if cursor := x.params.Get("cursor"); !mcp.Absent(cursor) && string(cursor) != `""` {
 		return nil, mcp.Errorf(mcp.CodeInvalidParams, "The tool list has one page, so no cursor is valid.")
 	}

@@ -35,10 +35,10 @@ type preference struct {
 // preferences are stored, sealed, because a session outlives the broker's process
 // and its client would never learn that its subscriptions were gone.
 type preferences struct {
-	store  store.Store
-	sealer seal.Sealer
-	access *authn.Registry
-	limit  int64
+	store       store.Store
+	sealer      seal.Sealer
+	credentials *authn.Registry
+	limit       int64
 
 	changing sync.Mutex // held across a write
 	usage    fair.Usage // guarded by changing
@@ -48,7 +48,7 @@ type preferences struct {
 
 func openPreferences(db store.Store, credentials *authn.Registry) (*preferences, error) {
 	p := &preferences{
-		store: db, sealer: db.Keyring().Sealer("mcp session preferences"), access: credentials,
+		store: db, sealer: db.Keyring().Sealer("mcp session preferences"), credentials: credentials,
 		limit: maxPreferences, byKey: map[string]preference{},
 	}
 	return p, db.View(context.Background(), func(tx store.Tx) error {
@@ -63,7 +63,7 @@ func openPreferences(db store.Store, credentials *authn.Registry) (*preferences,
 	})
 }
 
-func (g *Gateway) keyOf(s *session) string {
+func (g *Server) keyOf(s *session) string {
 	return preferenceKeyPrefix + s.tag + "/" + g.endpoint.ID()
 }
 
@@ -137,7 +137,7 @@ func (p *preferences) replaceable(credential string) (keys []string) {
 			if oldest == "" || stored.Changed.Before(p.byKey[oldest].Changed) {
 				oldest = key
 			}
-		} else if _, holds := p.access.Lookup(stored.Credential); !holds && stored.Credential != "" {
+		} else if _, holds := p.credentials.Lookup(stored.Credential); !holds && stored.Credential != "" {
 			keys = append(keys, key)
 		}
 	}

@@ -20,7 +20,7 @@ const (
 )
 
 // relay serves a tool call, or another request that goes to a server.
-func (g *Gateway) relay(ctx context.Context, x *exchange, out *reply) (mcp.Object, *mcp.Error) {
+func (g *Server) relay(ctx context.Context, x *exchange, out *reply) (mcp.Object, *mcp.Error) {
 	request, refusal := g.requestOf(x, out)
 	if refusal != nil {
 		return nil, refusal
@@ -52,7 +52,7 @@ func (g *Gateway) relay(ctx context.Context, x *exchange, out *reply) (mcp.Objec
 	}
 }
 
-func (g *Gateway) requestOf(x *exchange, out *reply) (request call.Request, refusal *mcp.Error) {
+func (g *Server) requestOf(x *exchange, out *reply) (request call.Request, refusal *mcp.Error) {
 	request.Endpoint = g.endpoint
 	if x.Method != mcp.CallTool {
 		request.Method = x.Method
@@ -86,7 +86,7 @@ func (g *Gateway) requestOf(x *exchange, out *reply) (request call.Request, refu
 }
 
 // logLevel is empty if the client gets no log messages with this request.
-func (g *Gateway) logLevel(x *exchange) string {
+func (g *Server) logLevel(x *exchange) string {
 	if g.endpoint.Node == nil || g.tools(x.caller).Describe(g.endpoint).Capabilities.Get("logging") == nil {
 		return ""
 	}
@@ -100,7 +100,7 @@ func (g *Gateway) logLevel(x *exchange) string {
 }
 
 // checkParamHeaders keeps whatever routes by a header from acting on another value than the server does.
-func (g *Gateway) checkParamHeaders(x *exchange, out *reply, request call.Request) *mcp.Error {
+func (g *Server) checkParamHeaders(x *exchange, out *reply, request call.Request) *mcp.Error {
 	for _, param := range g.tools(x.caller).ParamHeaders(g.endpoint, request.Tool) {
 		text, wanted := param.Value(request.Arguments)
 		if sent := out.r.Header.Values(param.Name); wanted != (len(sent) > 0) || wanted && mcp.DecodeHeader(sent[0]) != text {

@@ -26,13 +26,13 @@ const (
 	maxID = 1 << 10
 )
 
-// Options are a Gateway's parts and limits.
+// Options are a Server's parts and limits.
 type Options struct {
-	Calls   *call.Pipeline
-	Limits  web.BodyLimits
-	Store   store.Store
-	Access  *authn.Registry
-	Version string
+	Calls       *call.Pipeline
+	Limits      web.BodyLimits
+	Store       store.Store
+	Credentials *authn.Registry
+	Version     string
 	// BrokerID lets a node recognise its own broker among its servers.
 	BrokerID string
 	// KeepAlive is the time between signs of life on a long call's response.
@@ -41,8 +41,8 @@ type Options struct {
 	MaxOpen int64
 }
 
-// Gateway serves one endpoint: /mcp, a plugin's own, or a single server's.
-type Gateway struct {
+// Server serves one endpoint: /mcp, a plugin's own, or a single server's.
+type Server struct {
 	endpoint    toolset.Endpoint
 	opts        Options
 	serverInfo  mcp.Raw
@@ -53,9 +53,9 @@ type Gateway struct {
 	preferences *preferences
 }
 
-// Open returns the Gateway of /mcp.
-func Open(opts Options) (g *Gateway, err error) {
-	g = &Gateway{
+// Open returns the Server of /mcp.
+func Open(opts Options) (g *Server, err error) {
+	g = &Server{
 		opts: opts, running: newRunning(), streams: newStreams(), unanswered: &openMessages{limit: opts.MaxOpen},
 		serverInfo: mcp.Encode(map[string]string{
 			"name": "nexusd", "title": "Nexusd", "version": opts.Version, wire.BrokerIDField: opts.BrokerID,
@@ -64,19 +64,19 @@ func Open(opts Options) (g *Gateway, err error) {
 	if g.sessions, err = openSessions(opts.Store); err != nil {
 		return nil, err
 	}
-	g.preferences, err = openPreferences(opts.Store, opts.Access)
+	g.preferences, err = openPreferences(opts.Store, opts.Credentials)
 	return g, err
 }
 
-// At returns the Gateway of a plugin's endpoint.
-func (g *Gateway) At(endpoint string) *Gateway {
+// At returns the Server of a plugin's endpoint.
+func (g *Server) At(endpoint string) *Server {
 	at := *g
 	at.endpoint.Path = endpoint
 	return &at
 }
 
-// ServeServer is Serve at the endpoint of one server of one node.
-func (g *Gateway) ServeServer(w http.ResponseWriter, r *http.Request, caller *authn.Principal, node, server string) {
+// ServeNodeServer is Serve at the endpoint of one server of one node.
+func (g *Server) ServeNodeServer(w http.ResponseWriter, r *http.Request, caller *authn.Principal, node, server string) {
 	endpoint, err := g.tools(caller).FindServer(r.Context(), node, server)
 	if err != nil {
 		refuseWith(w, r, err)
@@ -88,7 +88,7 @@ func (g *Gateway) ServeServer(w http.ResponseWriter, r *http.Request, caller *au
 }
 
 // Serve answers one HTTP request of an authenticated caller.
-func (g *Gateway) Serve(w http.ResponseWriter, r *http.Request, caller *authn.Principal) {
+func (g *Server) Serve(w http.ResponseWriter, r *http.Request, caller *authn.Principal) {
 	if r.Method == http.MethodPost {
 		g.post(w, r, caller)
 		return
@@ -139,7 +139,7 @@ func rpcError(code int, failure *fault.Error) *mcp.Error {
 	}
 }
 
-func (g *Gateway) post(w http.ResponseWriter, r *http.Request, caller *authn.Principal) {
+func (g *Server) post(w http.ResponseWriter, r *http.Request, caller *authn.Principal) {
 	var room memory.Reservation
 	defer room.Release()
 	body, err := g.opts.Limits.Read(w, r, caller.ID, &room)
@@ -187,7 +187,7 @@ func (g *Gateway) post(w http.ResponseWriter, r *http.Request, caller *authn.Pri
 }
 
 // batch serves the JSON-RPC batches that the revision of March 2025 requires.
-func (g *Gateway) batch(w http.ResponseWriter, r *http.Request, caller *authn.Principal, body []byte) {
+func (g *Server) batch(w http.ResponseWriter, r *http.Request, caller *authn.Principal, body []byte) {
 	items, err := mcp.ParseArrayUpTo(body, maxBatch)
 	if err != nil && !errors.Is(err, mcp.ErrTooMany) {
 		refuse(w, nil, badRequest(mcp.Errorf(mcp.CodeParse, "The batch is not valid JSON: %v.", err)))
@@ -245,4 +245,4 @@ func (g *Gateway) batch(w http.ResponseWriter, r *http.Request, caller *authn.Pr
 	out.finishBatch(slices.DeleteFunc(answers, func(answer mcp.Raw) bool { return answer == nil }))
 }
 
-func (g *Gateway) tools(caller *authn.Principal) toolset.Set { return g.opts.Calls.Tools.For(caller) }
+func (g *Server) tools(caller *authn.Principal) toolset.Set { return g.opts.Calls.Tools.For(caller) }

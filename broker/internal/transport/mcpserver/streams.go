@@ -71,7 +71,7 @@ func (s *streams) find(key string) *stream {
 }
 
 // EndStreams ends the responses that never end by themselves, so that they do not hold up a stop.
-func (g *Gateway) EndStreams() {
+func (g *Server) EndStreams() {
 	g.streams.mu.Lock()
 	defer g.streams.mu.Unlock()
 	g.streams.stopped = true

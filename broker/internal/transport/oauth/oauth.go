@@ -32,13 +32,13 @@ const (
 
 // Options are a Server's parts and settings.
 type Options struct {
-	Store     store.Store
-	Access    *authn.Registry
-	Fleet     *fleet.Fleet
-	Audit     *audit.Log
-	PublicURL string
-	Lives     authn.Lives
-	Documents Documents
+	Store       store.Store
+	Credentials *authn.Registry
+	Fleet       *fleet.Fleet
+	Audit       *audit.Log
+	PublicURL   string
+	TTLs        authn.TokenTTLs
+	Documents   Documents
 }
 
 // Server is the authorization server.

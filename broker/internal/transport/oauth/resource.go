@@ -81,7 +81,7 @@ func (s *Server) originOf(r *http.Request) string {
 // Authenticate returns the caller at an MCP endpoint, or answers with the challenge and returns nil.
 func (s *Server) Authenticate(w http.ResponseWriter, r *http.Request) *authn.Principal {
 	token := web.Bearer(r)
-	caller, err := s.opts.Access.AuthenticateMCP(token)
+	caller, err := s.opts.Credentials.AuthenticateMCP(token)
 	if err == nil && caller.Resource != "" {
 		if s.resourceAt(r.URL.EscapedPath()) != caller.Resource {
 			err = fault.New(fault.Unauthorized, "This access token was granted for another endpoint.")

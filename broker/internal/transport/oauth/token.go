@@ -70,7 +70,7 @@ func (s *Server) CodeExchange(_ context.Context, r *op.ClientRequest[oidc.Access
 			"The code is unknown or expired, or is not that of this client, redirect_uri and code_verifier.")
 	}
 	if c.grant.ID != "" {
-		if err := s.opts.Access.RevokeMisused(c.grant.ID, "its code was used twice"); err != nil {
+		if err := s.opts.Credentials.RevokeMisused(c.grant.ID, "its code was used twice"); err != nil {
 			return nil, withheld(err)
 		}
 		return nil, oidc.ErrInvalidGrant().WithDescription("The code was used before, so its grant is revoked.")
@@ -78,7 +78,7 @@ func (s *Server) CodeExchange(_ context.Context, r *op.ClientRequest[oidc.Access
 	if err := s.checkResource(r.Data.Resource, c.grant); err != nil {
 		return nil, err
 	}
-	issued, err := s.opts.Access.CreateGrant(c.grant, s.opts.Lives)
+	issued, err := s.opts.Credentials.CreateGrant(c.grant, s.opts.TTLs)
 	if err == nil {
 		c.grant = issued.Grant
 	}
@@ -94,8 +94,8 @@ func (s *Server) checkResource(indicators []string, grant authn.Grant) error {
 
 // RefreshToken implements op.Server.
 func (s *Server) RefreshToken(_ context.Context, r *op.ClientRequest[oidc.RefreshTokenRequest]) (*op.Response, error) {
-	issued, err := s.opts.Access.Refresh(r.Client.GetID(), r.Data.RefreshToken,
-		s.opts.Lives, func(grant authn.Grant) error {
+	issued, err := s.opts.Credentials.Refresh(r.Client.GetID(), r.Data.RefreshToken,
+		s.opts.TTLs, func(grant authn.Grant) error {
 			return s.checkResource(r.Data.Resource, grant)
 		})
 	switch {
@@ -114,7 +114,7 @@ func (s *Server) respond(issued authn.Issued, err error) (*op.Response, error) {
 	}
 	return op.NewResponse(oidc.AccessTokenResponse{
 		AccessToken: issued.AccessToken, TokenType: oidc.BearerToken, RefreshToken: issued.RefreshToken,
-		ExpiresIn: uint64(max(s.opts.Lives.Access/time.Second, 1)), Scope: []string{scope},
+		ExpiresIn: uint64(max(s.opts.TTLs.Access/time.Second, 1)), Scope: []string{scope},
 	}), nil
 }
 
@@ -131,7 +131,7 @@ func withheld(err error) error {
 
 // Revocation implements op.Server. Either kind of token ends its whole grant.
 func (s *Server) Revocation(_ context.Context, r *op.ClientRequest[oidc.RevocationRequest]) (*op.Response, error) {
-	if err := s.opts.Access.RevokeByToken(r.Client.GetID(), r.Data.Token); err != nil {
+	if err := s.opts.Credentials.RevokeByToken(r.Client.GetID(), r.Data.Token); err != nil {
 		return nil, withheld(err)
 	}
 	return op.NewResponse(struct{}{}), nil

@@ -84,7 +84,7 @@ func (p *peer) invoke(ctx context.Context, r *request) (mcp.Raw, error) {
 		return nil, err
 	}
 	r.caller.Memory.Release() // that of an earlier round
-	defer r.caller.Memory.Merge(&r.reservation)
+	defer r.caller.Memory.Replace(&r.reservation)
 	defer c.settle(id, outcome{}, nil)
 	message := append(mcp.Object{
 		{Name: "type", Value: mcp.Quote("tool.invoke")}, {Name: "request_id", Value: mcp.Quote(id)},
@@ -184,7 +184,7 @@ func (c *connection) settle(id string, o outcome, reservation *memory.Reservatio
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if r := c.waiting[id]; r != nil && reservation != nil {
-		r.reservation.Merge(reservation)
+		r.reservation.Replace(reservation)
 	}
 	c.finish(id, o)
 }

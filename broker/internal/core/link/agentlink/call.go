@@ -158,7 +158,7 @@ func (p *peer) end(c *call) {
 	for _, unread := range c.notices {
 		p.hub.notices.release(c.credential, unread)
 	}
-	c.caller.Memory.Merge(&c.reservation)
+	c.caller.Memory.Replace(&c.reservation)
 }
 
 var errEvicted = fault.New(fault.Cancelled, "The client had gone, and a new call needed this one's place.")

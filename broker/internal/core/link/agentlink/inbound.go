@@ -131,7 +131,7 @@ func (c *connection) addInbound(id uint64, frame *inboundFrame) {
 // transferReservation gives a call that ends the memory of its outcome, unless the connection still uses that.
 func (c *connection) transferReservation(id uint64, to *memory.Reservation) {
 	if frame := c.inbound[id]; frame != nil && !frame.open {
-		to.Merge(&frame.reservation)
+		to.Replace(&frame.reservation)
 		c.dropInbound(id)
 	}
 }
