@@ -3,6 +3,7 @@ package main
 
 import (
 	"github.com/nexusd/nexusd/broker/cmd/nexusd/internal/bundled"
+	"github.com/nexusd/nexusd/broker/cmd/nexusd/internal/routes"
 	"github.com/nexusd/nexusd/broker/internal/cli"
 	"github.com/nexusd/nexusd/plugins/evolution"
 	"github.com/nexusd/nexusd/plugins/live"
@@ -24,8 +25,8 @@ func main() {
 	cli.Main(cli.Program{
 		Version:     version,
 		Plugins:     plugins,
-		Operations:  bundled.Operations(),
-		Commands:    bundled.Commands,
-		Completions: bundled.Completions,
+		Operations:  routes.Operations(),
+		Commands:    bundled.Commands(),
+		Completions: bundled.Completions(),
 	})
 }

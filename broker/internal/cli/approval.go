@@ -4,10 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"io"
-	"math"
-	"net/http"
-	"net/url"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -17,21 +13,16 @@ import (
 	"github.com/nexusd/nexusd/internal/cliutil"
 )
 
-func approvalCommand(client *api.Client) *cobra.Command {
-	list := &cobra.Command{
-		Use: "list", Aliases: []string{"ls"}, Short: "Show the calls that wait, with their exact arguments",
-		Args: cliutil.Args(0, 0),
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			var list api.ApprovalList
-			if err := client.Do(cmd.Context(), http.MethodGet, "/v1/approvals", nil, &list); err != nil {
-				return err
-			}
-			return cliutil.Print(cmd, list.Approvals, func(w io.Writer) { printApprovals(w, list.Approvals) })
-		},
-	}
-	return group("approval", "Allow or deny the destructive calls of credentials that need approval",
-		list, decideCommand(client, "allow", "Let calls run", "Allowed"), decideCommand(client, "deny",
-			"Fail calls without running them", "Denied"))
+func approvalCommand() *cobra.Command {
+	return cliutil.Group("approval", "Allow or deny the destructive calls of credentials that need approval",
+		Command("list", "Show the calls that wait, with their exact arguments", listApprovals, printApprovals),
+		decideCommand("allow ID...", "Let calls run", api.AllowCall, "Allowed"),
+		decideCommand("deny ID...", "Fail calls without running them", api.DenyCall, "Denied"))
+}
+
+func listApprovals(c *Context) ([]approval.Call, error) {
+	list, err := api.ListApprovals.Call(c, c.Client)
+	return list.Approvals, err
 }
 
 func describeCall(call approval.Call) string {
@@ -43,40 +34,36 @@ func describeCall(call approval.Call) string {
 	if call.Via != "" {
 		text += " via " + call.Via
 	}
-	return oneLine(text)
+	return cliutil.OneLine(text)
 }
 
-func printApprovals(w io.Writer, calls []approval.Call) {
+func printApprovals(c *Context, calls []approval.Call) {
 	if len(calls) == 0 {
-		fmt.Fprintln(w, "No call is waiting.")
+		c.Println("No call is waiting.")
 	}
 	for _, call := range calls {
-		fmt.Fprintf(w, "%s  %s; denied in %v\n  %s\n", call.ID, describeCall(call),
+		c.Printf("%s  %s; denied in %v\n  %s\n", call.ID, describeCall(call),
 			time.Until(call.ExpiresAt).Round(time.Second), approval.Legible(call.Arguments))
 		if call.Extra != nil {
-			fmt.Fprintf(w, "  with %s\n", approval.Legible(call.Extra))
+			c.Printf("  with %s\n", approval.Legible(call.Extra))
 		}
 	}
 }
 
-func decideCommand(client *api.Client, verb, short, done string) *cobra.Command {
-	return &cobra.Command{
-		Use: verb + " ID...", Short: short, Args: cliutil.Args(1, math.MaxInt),
-		RunE: func(cmd *cobra.Command, ids []string) (failures error) {
-			decided := []approval.Call{}
-			for _, id := range ids {
-				var call approval.Call
-				if err := client.Do(cmd.Context(), http.MethodPost, "/v1/approvals/"+url.PathEscape(id)+"/"+verb, nil, &call); err != nil {
-					failures = errors.Join(failures, fmt.Errorf("%s: %w", id, err))
-				} else {
-					decided = append(decided, call)
-				}
+func decideCommand(use, short string, route api.Route[api.None, approval.Call], done string) *cobra.Command {
+	return Action(use, short, func(c *Context) (failures error) {
+		decided := []approval.Call{}
+		for _, id := range c.Args {
+			if call, err := route.Call(c, c.Client, id); err != nil {
+				failures = errors.Join(failures, fmt.Errorf("%s: %w", id, err))
+			} else {
+				decided = append(decided, call)
 			}
-			return errors.Join(failures, cliutil.Print(cmd, decided, func(w io.Writer) {
-				for _, call := range decided {
-					fmt.Fprintf(w, "%s %s.\n", done, describeCall(call))
-				}
-			}))
-		},
-	}
+		}
+		return errors.Join(failures, c.Print(decided, func() {
+			for _, call := range decided {
+				c.Printf("%s %s.\n", done, describeCall(call))
+			}
+		}))
+	})
 }

@@ -6,9 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net/http"
 	"os"
-	"time"
+	"os/exec"
+	"os/signal"
+	"strings"
+	"syscall"
 
 	"github.com/mattn/go-isatty"
 	"github.com/spf13/cobra"
@@ -16,9 +18,12 @@ import (
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/service/backup"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
-	"github.com/nexusd/nexusd/internal/cliutil"
 	"github.com/nexusd/nexusd/internal/sysdir"
 )
+
+const archiveServiceName = "archive-service"
+
+var streamBackup = api.Route[api.None, io.Reader]{Pattern: "POST " + broker.BackupPath}
 
 type backupReport struct {
 	File string `json:"file"`
@@ -26,138 +31,171 @@ type backupReport struct {
 }
 
 func (r backupReport) contents() string {
-	return fmt.Sprintf("%d records and %d files, as of %s", r.Records, r.Files,
-		r.CreatedAt.Local().Format(time.DateTime))
+	return fmt.Sprintf("%d records and %d files, as of %s", r.Records, r.Files, LocalTime(r.CreatedAt))
 }
 
-func backupCommand(version string, client *api.Client) *cobra.Command {
+func backupCommand() *cobra.Command {
 	var source passphraseSource
-	cmd := &cobra.Command{
-		Use: "backup FILE", Short: "Write the broker's data, keys and plugins to a new, encrypted file",
-		Args: cliutil.Args(1, 1),
-		Long: "Write the broker's data, keys and plugins to a new, encrypted file, or with - to standard " +
-			"output.\nThe broker may be running. " + passphraseHelp,
-		Example: "  nexusd backup nexusd-$(date +%F).backup",
-		RunE: func(cmd *cobra.Command, args []string) (err error) {
-			report, piped := backupReport{File: args[0]}, args[0] == "-"
-			if !piped {
-				err = backup.CheckNew(report.File)
-			} else if isatty.IsTerminal(os.Stdout.Fd()) {
-				err = errors.New("standard output is a terminal; redirect it, or name a file")
-			}
-			if err != nil {
-				return err
-			}
-			passphrase, err := source.choose(cmd)
-			if err != nil {
-				return err
-			}
-			if archive := archiver(cmd.Context(), version, client); piped {
-				report.Summary, err = backup.Encrypt(os.Stdout, passphrase, archive)
-				cmd.SetOut(os.Stderr)
-			} else {
-				report.Summary, err = backup.Save(report.File, client.DataDir, passphrase, archive)
-			}
-			if err != nil {
-				return fmt.Errorf("no backup was made: %w", cmp.Or(context.Cause(cmd.Context()), err))
-			}
-			return cliutil.Print(cmd, report, func(w io.Writer) {
-				fmt.Fprintf(w,
-					"Backed up %s.\nKeep the file and its passphrase away from this machine; nothing opens it "+
-						"without that.\n", report.contents())
-			})
-		},
-	}
+	const short = "Write the broker's data, keys and plugins to a new, encrypted file"
+	cmd := Command("backup FILE", short, func(c *Context) (report backupReport, err error) {
+		report.File = c.Args[0]
+		piped := report.File == "-"
+		if !piped {
+			err = backup.CheckNew(report.File)
+		} else if isatty.IsTerminal(os.Stdout.Fd()) {
+			err = errors.New("standard output is a terminal; redirect it, or name a file")
+		}
+		if err != nil {
+			return report, err
+		}
+		passphrase, err := source.choose(c.Cmd)
+		if err != nil {
+			return report, err
+		}
+		archive := func(w io.Writer) error { return writeArchive(c, contextWriter{c, w}) }
+		if piped {
+			report.Summary, err = backup.Encrypt(os.Stdout, passphrase, archive)
+			c.Cmd.SetOut(os.Stderr)
+		} else {
+			report.Summary, err = backup.Save(report.File, c.Client.DataDir, passphrase, archive)
+		}
+		if err != nil {
+			err = fmt.Errorf("no backup was made: %w", cmp.Or(context.Cause(c), err))
+		}
+		return report, err
+	}, func(c *Context, report backupReport) {
+		c.Printf("Backed up %s.\n", report.contents())
+		c.Println("Keep the file and its passphrase away from this machine; nothing opens it without that.")
+	})
+	cmd.Long = short + ", or with - to standard output.\nThe broker may be running. " + passphraseHelp
+	cmd.Example = "  nexusd backup nexusd-$(date +%F).backup"
 	source.addFlag(cmd)
 	return cmd
 }
 
-func archiver(ctx context.Context, version string, client *api.Client) backup.Archiver {
-	return func(w io.Writer) error {
-		w = stoppable{ctx, w}
-		archive, err := client.Open(ctx, http.MethodPost, broker.BackupPath, nil)
-		if errors.Is(err, api.ErrNoBroker) {
-			return archiveStopped(client.DataDir, version, w)
-		} else if err != nil {
-			return err
-		}
-		defer archive.Close()
-		if _, err = io.Copy(w, archive); errors.Is(err, io.ErrUnexpectedEOF) {
-			return errors.New("the broker broke it off; its log has the cause")
-		}
-		return err
-	}
-}
-
-// stoppable fails once the command has been interrupted.
-type stoppable struct {
+// contextWriter fails once the command has been interrupted.
+type contextWriter struct {
 	ctx context.Context
 	w   io.Writer
 }
 
-func (s stoppable) Write(data []byte) (int, error) {
-	if err := s.ctx.Err(); err != nil {
+func (cw contextWriter) Write(data []byte) (int, error) {
+	if err := cw.ctx.Err(); err != nil {
 		return 0, err
 	}
-	return s.w.Write(data)
+	return cw.w.Write(data)
 }
 
-func restoreCommand(dataDir *string) *cobra.Command {
+func writeArchive(c *Context, w io.Writer) error {
+	archive, err := streamBackup.Open(c, c.Client, api.None{})
+	if errors.Is(err, api.ErrNoBroker) {
+		return archiveStopped(c.Client.DataDir, c.Cmd.Root().Version, w)
+	} else if err != nil {
+		return err
+	}
+	defer archive.Close()
+	if _, err = io.Copy(w, archive); errors.Is(err, io.ErrUnexpectedEOF) {
+		return errors.New("the broker broke it off; its log has the cause")
+	}
+	return err
+}
+
+// archiveStopped streams a stopped broker's archive. The service's database must be opened as the
+// service's user, who cannot write where root wants the backup, so root leaves that half to a second process.
+func archiveStopped(dataDir, version string, w io.Writer) error {
+	if os.Geteuid() != 0 || !sysdir.Of("nexusd").Owns(dataDir) {
+		return broker.ArchiveStopped(dataDir, version, w)
+	}
+	self, err := os.Executable()
+	if err != nil {
+		return err
+	}
+	var stderr strings.Builder
+	//nolint:gosec,noctx // this program; it ends when its pipe closes
+	child := exec.Command(self, archiveServiceName, "--data-dir", dataDir)
+	child.Env = []string{} // root's variables may hold the passphrase
+	child.Stderr = &stderr
+	archive, err := child.StdoutPipe()
+	if err != nil {
+		return err
+	}
+	if err := child.Start(); err != nil {
+		return err
+	}
+	_, copyErr := io.Copy(w, archive)
+	_ = archive.Close() // Wait has the outcome
+	if err = child.Wait(); err != nil && stderr.Len() > 0 {
+		err = errors.New(strings.TrimSpace(strings.TrimPrefix(stderr.String(), "nexusd: ")))
+	}
+	return cmp.Or(copyErr, err)
+}
+
+// archiveServiceCommand is the second process of archiveStopped.
+func archiveServiceCommand() *cobra.Command {
+	cmd := Action(archiveServiceName, "", func(c *Context) error {
+		signal.Ignore(syscall.SIGPIPE) // so that the database is closed if the reader gives up
+		if err := sysdir.Of("nexusd").DropPrivileges(c.Client.DataDir); err != nil {
+			return err
+		}
+		return broker.ArchiveStopped(c.Client.DataDir, c.Cmd.Root().Version, os.Stdout)
+	})
+	cmd.Hidden = true
+	return cmd
+}
+
+func restoreCommand() *cobra.Command {
 	var source passphraseSource
 	var dryRun bool
-	cmd := &cobra.Command{
-		Use: "restore FILE", Short: "Verify a backup, and unpack it into an empty data directory",
-		Args: cliutil.Args(1, 1),
-		Long: "Verify a backup, and unpack it into an empty data directory.\n" + passphraseHelp,
-		RunE: func(cmd *cobra.Command, args []string) error {
-			if info, err := os.Stat(args[0]); args[0] == "-" || err == nil && !info.Mode().IsRegular() {
-				return fmt.Errorf("%s is not a regular file; a backup is read twice, to verify it and to unpack it",
-					args[0])
-			}
-			content, err := os.Open(args[0])
-			if err != nil {
-				return err
-			}
-			defer content.Close()
-			// The files are read first, since the service's user may not open them.
-			if err := source.load(); err != nil {
-				return err
-			}
-			if !dryRun {
-				if err := prepareRestore(*dataDir); err != nil {
-					return err
-				}
-			}
-			passphrase, err := source.read(cmd)
-			if err != nil {
-				return err
-			}
-			file, err := backup.Verify(cmd.Context(), content, passphrase)
-			if err != nil {
-				return fmt.Errorf("%s cannot be restored, and nothing was written: %w", args[0], err)
-			}
-			report := backupReport{args[0], file.Summary}
-			if dryRun {
-				return cliutil.Print(cmd, report, func(w io.Writer) {
-					fmt.Fprintf(w, "The backup is whole: %s.\n", report.contents())
-				})
-			}
-			if err := broker.Restore(cmd.Context(), file, *dataDir); err != nil {
-				return err
-			}
-			next := `Start "nexusd serve" on it with the flags that it had.`
-			if service := sysdir.Of("nexusd"); service.Owns(*dataDir) {
-				next = service.HowToConfigure()
-			}
-			return cliutil.Print(cmd, report, func(w io.Writer) {
-				fmt.Fprintf(w, "Restored %s, into %s.\n%s What was revoked since then works again: revoke it anew.\n",
-					report.contents(), *dataDir, next)
-			})
-		},
-	}
+	const short = "Verify a backup, and unpack it into an empty data directory"
+	cmd := Action("restore FILE", short, func(c *Context) error { return restore(c, &source, dryRun) })
+	cmd.Long = short + ".\n" + passphraseHelp
 	source.addFlag(cmd)
 	cmd.Flags().BoolVar(&dryRun, "dry-run", false, "only verify the backup")
 	return cmd
+}
+
+func restore(c *Context, source *passphraseSource, dryRun bool) error {
+	path, dataDir := c.Args[0], c.Client.DataDir
+	if info, err := os.Stat(path); path == "-" || err == nil && !info.Mode().IsRegular() {
+		return fmt.Errorf("%s is not a regular file; a backup is read twice, to verify it and to unpack it", path)
+	}
+	// Both files are opened first, since the service's user may not have access to them.
+	content, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer content.Close()
+	if err := source.load(); err != nil {
+		return err
+	}
+	if !dryRun {
+		if err := prepareRestore(dataDir); err != nil {
+			return err
+		}
+	}
+	passphrase, err := source.read(c.Cmd)
+	if err != nil {
+		return err
+	}
+	file, err := backup.Verify(c, content, passphrase)
+	if err != nil {
+		return fmt.Errorf("%s cannot be restored, and nothing was written: %w", path, err)
+	}
+	report := backupReport{path, file.Summary}
+	if dryRun {
+		return c.Print(report, func() { c.Printf("The backup is whole: %s.\n", report.contents()) })
+	}
+	if err := broker.Restore(c, file, dataDir); err != nil {
+		return err
+	}
+	next := `Start "nexusd serve" on it with the flags that it had.`
+	if service := sysdir.Of("nexusd"); service.Owns(dataDir) {
+		next = service.HowToConfigure()
+	}
+	return c.Print(report, func() {
+		c.Printf("Restored %s, into %s.\n", report.contents(), dataDir)
+		c.Println(next, "What was revoked since then works again: revoke it anew.")
+	})
 }
 
 // prepareRestore turns root into the service's user if the directory is the service's, and refuses one that cannot take

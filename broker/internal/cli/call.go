@@ -2,45 +2,35 @@ package cli
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"io"
-	"net/http"
-	"net/url"
 	"strings"
 
 	"github.com/spf13/cobra"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/internal/cliutil"
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 
-func callCommand(client *api.Client) *cobra.Command {
-	return &cobra.Command{
-		Use:   "call TOOL [JSON]",
-		Short: "Call a tool as the owner; a JSON of - is read from standard input",
-		Example: `  nexusd call agentdock_context
-  nexusd call list_dir '{"node_id": "laptop"}'`,
-		Args: cliutil.Args(1, 2),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			arguments, err := readArguments(cmd.InOrStdin(), args[1:])
-			if err != nil {
-				return err
-			}
-			var raw mcp.Raw
-			if err := client.Do(cmd.Context(), http.MethodPost, "/v1/tools/"+url.PathEscape(args[0])+"/call", arguments, &raw); err != nil {
-				return err
-			}
-			result := mcp.AsObject(raw)
-			if err := cliutil.Print(cmd, raw, func(w io.Writer) { printResult(w, result) }); err != nil || !result.Flag("isError") {
-				return err
-			}
-			return cliutil.ErrReported
-		},
-	}
+func callCommand() *cobra.Command {
+	const short = "Call a tool as the owner; a JSON of - is read from standard input"
+	cmd := Action("call TOOL [JSON]", short, func(c *Context) error {
+		arguments, err := readArguments(c.Cmd.InOrStdin(), c.Args[1:])
+		if err != nil {
+			return err
+		}
+		raw, err := api.CallTool.Send(c, c.Client, arguments, c.Args[0])
+		if err != nil {
+			return err
+		}
+		result := mcp.AsObject(raw)
+		return cmp.Or(c.Print(raw, func() { printResult(c, result) }), FailIf(result.Flag("isError")))
+	})
+	cmd.Example = "  nexusd call agentdock_context\n" + `  nexusd call list_dir '{"node_id": "laptop"}'`
+	return cmd
 }
 
 func readArguments(stdin io.Reader, args []string) (arguments mcp.Raw, err error) {
@@ -48,7 +38,7 @@ func readArguments(stdin io.Reader, args []string) (arguments mcp.Raw, err error
 	case len(args) == 0:
 		return mcp.Raw("{}"), nil
 	case args[0] == "-":
-		arguments, err = ReadText(stdin)
+		arguments, err = readText(stdin)
 	default:
 		arguments = mcp.Raw(args[0])
 	}
@@ -61,11 +51,7 @@ func readArguments(stdin io.Reader, args []string) (arguments mcp.Raw, err error
 	return arguments, nil
 }
 
-func ReadText(stdin io.Reader) ([]byte, error) {
-	return io.ReadAll(transform.NewReader(stdin, unicode.BOMOverride(transform.Nop)))
-}
-
-func printResult(w io.Writer, result mcp.Object) {
+func printResult(c *Context, result mcp.Object) {
 	blocks := result.Array("content")
 	if data := result.Get("structuredContent"); len(blocks) == 0 && data != nil {
 		blocks = append(blocks, mcp.TextBlock(string(data)))
@@ -80,6 +66,6 @@ func printResult(w io.Writer, result mcp.Object) {
 			json.Indent(&indented, []byte(text), "", "  ") == nil {
 			text = indented.String()
 		}
-		fmt.Fprintln(w, strings.TrimSuffix(cliutil.Printable(text), "\n"))
+		c.Println(strings.TrimSuffix(cliutil.Printable(text), "\n"))
 	}
 }

@@ -1,21 +1,19 @@
-// Package cli has the commands of nexusd.
+// Package cli has the commands of nexusd. Most call one route of the running broker and print its answer: see Command.
 package cli
 
 import (
-	"cmp"
-	"fmt"
-	"io"
-	"maps"
-	"strings"
-	"unicode/utf8"
+	"os"
+	"runtime"
 
 	"github.com/spf13/cobra"
 
 	"github.com/nexusd/nexusd/broker"
-	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/internal/cliutil"
 	"github.com/nexusd/nexusd/sdk"
 )
+
+// pluginCommandName starts this program as one of its bundled plugins.
+const pluginCommandName = "bundled-plugin"
 
 // Program is what a main package adds to the broker's own commands.
 type Program struct {
@@ -23,68 +21,71 @@ type Program struct {
 	Version string
 	// Plugins returns the bundled plugins.
 	Plugins func() []*sdk.Plugin
-	// Operations describes their routes under /v1.
-	Operations broker.Operations
-	// Commands returns their commands.
-	Commands func(*api.Client) []*cobra.Command
-	// Completions returns the names that their commands complete.
-	Completions func(*api.Client) map[string]cliutil.Names
+	// Operations, Commands and Completions are those of the bundled plugins.
+	Operations  broker.Operations
+	Commands    []*cobra.Command
+	Completions Completions
 }
 
 // Main runs the command line and exits.
 func Main(p Program) {
 	p.Version = cliutil.Version(p.Version)
-	p.serveBundledIfAsked()
-	root := &cobra.Command{
-		Use: "nexusd",
-		Long: "Nexusd gives MCP clients one URL for the tools and files of all your machines.\nTry it with: " +
-			"nexusd demo",
+	// This comes before the commands, whose flags and signal handling are not a plugin's.
+	if len(os.Args) == 3 && os.Args[1] == pluginCommandName {
+		for _, plugin := range p.plugins() {
+			if plugin.Manifest().GetName() == os.Args[2] {
+				plugin.Serve()
+			}
+		}
 	}
-	client := &api.Client{}
-	root.PersistentFlags().StringVar(&client.DataDir, "data-dir", cliutil.DefaultDir("nexusd"),
-		"the broker's data directory")
+	root := &cobra.Command{
+		Use: "nexusd", Version: p.Version,
+		Long: "Nexusd gives MCP clients one URL for the tools and files of all your machines.\n" +
+			"Try it with: nexusd demo",
+	}
+	root.PersistentFlags().String(dataDirFlag, cliutil.DefaultDir("nexusd"), "the broker's data directory")
 	cliutil.AddJSONFlag(root)
 	root.AddCommand(
-		serveCommand(p, &client.DataDir), demoCommand(p), pairCommand(client), nodeCommand(client),
-		tokenCommand(client), callCommand(client), auditCommand(client), pluginCommand(client),
-		taskCommand(client), skillCommand(client), mcpCommand(client), healthCommand(client),
-		adminCommand(client), grantCommand(client), approvalCommand(client),
-		doctorCommand(client), openAPICommand(p),
-		backupCommand(p.Version, client), restoreCommand(&client.DataDir), serviceArchiveCommand(p.Version, &client.DataDir),
+		p.serveCommand(), p.demoCommand(), p.openAPICommand(), healthCommand(), doctorCommand(), auditCommand(),
+		pairCommand(), nodeCommand(), taskCommand(), skillCommand(), mcpCommand(), callCommand(), pluginCommand(),
+		adminCommand(), tokenCommand(), grantCommand(), approvalCommand(),
+		backupCommand(), restoreCommand(), archiveServiceCommand(),
 	)
-	root.Version = p.Version
-	root.AddCommand(p.Commands(client)...)
-	names := completions(client)
-	maps.Copy(names, p.Completions(client))
-	cliutil.Complete(root, names)
-	cliutil.Main(root, "NEXUS_", "data-dir")
+	root.AddCommand(p.Commands...)
+	addCompletions(root, p.Completions)
+	cliutil.Main(root, "NEXUS_", dataDirFlag)
 }
 
-var group = cliutil.Group
-
-// table prints aligned columns. An empty cell shows as a dash.
-func Table(w io.Writer, rows [][]string) { new(columns).print(w, rows) }
-
-// columns are the widths of a table that is printed in parts. They only grow.
-type columns []int
-
-func (c *columns) print(w io.Writer, rows [][]string) {
-	for _, row := range rows {
-		for i, cell := range row {
-			row[i] = cmp.Or(oneLine(cell), "-")
-			if i == len(*c) {
-				*c = append(*c, 0)
-			}
-			(*c)[i] = max((*c)[i], utf8.RuneCountInString(row[i]))
-		}
+func (p Program) plugins() []*sdk.Plugin {
+	plugins := p.Plugins()
+	for _, plugin := range plugins {
+		plugin.Version = p.Version
 	}
-	for _, row := range rows {
-		var line string
-		for i, cell := range row {
-			line += fmt.Sprintf("%-*s  ", (*c)[i], cell)
-		}
-		fmt.Fprintln(w, strings.TrimSpace(line))
-	}
+	return plugins
 }
 
-func oneLine(text string) string { return cliutil.OneLine(text) }
+func (p Program) newBroker(config broker.Config) (*broker.Broker, error) {
+	self, err := os.Executable()
+	if err != nil {
+		return nil, err
+	}
+	path := self
+	if runtime.GOOS == "linux" {
+		path = "/proc/self/exe" // still this version, after an upgrade has replaced the file
+	}
+	for _, plugin := range p.plugins() {
+		manifest := plugin.Manifest()
+		args := []string{self, pluginCommandName, manifest.GetName()}
+		config.Bundled = append(config.Bundled, broker.Bundled{Manifest: manifest, Path: path, Args: args})
+	}
+	config.Version = p.Version
+	config.BundledOperations = p.Operations
+	return broker.New(config)
+}
+
+func (p Program) openAPICommand() *cobra.Command {
+	return Action("openapi", "Print the OpenAPI description of /v1", func(c *Context) error {
+		_, err := c.Write(broker.OpenAPI(p.Operations))
+		return err
+	})
+}

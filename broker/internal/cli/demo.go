@@ -5,8 +5,6 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
-	"io"
-	"net/http"
 	"os"
 	"path/filepath"
 	"time"
@@ -18,6 +16,7 @@ import (
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/broker/internal/transport/edge"
 	"github.com/nexusd/nexusd/internal/cliutil"
@@ -25,89 +24,7 @@ import (
 
 const demoNode = "demo"
 
-func demoCommand(p Program) *cobra.Command {
-	config := p.newConfig()
-	cmd := &cobra.Command{
-		Use: "demo", Short: "Run a broker and a node in a temporary folder, to try things out",
-		Args: cliutil.Args(0, 0),
-		RunE: func(cmd *cobra.Command, _ []string) (err error) {
-			if config.Log, err = cliutil.Logger(cmd); err != nil {
-				return err
-			}
-			dir, err := os.MkdirTemp("", "nexusd-demo-")
-			if err != nil {
-				return err
-			}
-			defer os.RemoveAll(dir)
-			config.DataDir = filepath.Join(dir, "broker")
-			b, err := p.newBroker(config)
-			if err != nil {
-				return err
-			}
-			// The node stops first, so that it does not complain of its broker's absence.
-			brokerCtx, stopBroker := context.WithCancel(context.Background())
-			running, ctx := errgroup.WithContext(cmd.Context())
-			running.Go(func() error { return b.Run(brokerCtx) })
-			running.Go(func() error {
-				defer stopBroker()
-				return runDemoNode(ctx, cmd, config, dir, b.SignInLink())
-			})
-			if err := running.Wait(); !errors.Is(err, context.Canceled) {
-				return err
-			}
-			return nil
-		},
-	}
-	cmd.Flags().StringVar(&config.Listen, "listen", edge.DefaultListen, "loopback `address` to listen on")
-	cliutil.AddLogFlag(cmd, "warn")
-	return cmd
-}
-
-func runDemoNode(ctx context.Context, cmd *cobra.Command, config broker.Config, dir, signInLink string) error {
-	client := api.Client{DataDir: config.DataDir}
-	shared, state := filepath.Join(dir, "shared"), filepath.Join(dir, "node")
-	var pairing api.Pairing
-	var token api.NewToken
-	account := owner.Reset{User: "admin", Password: rand.Text()}
-	err := errors.Join(
-		os.Mkdir(shared, 0o700),
-		os.WriteFile(filepath.Join(shared, "hello.txt"), []byte("Hello from the other end of the tunnel.\n"), 0o600),
-		client.Do(ctx, http.MethodPost, "/v1/pairing-codes", nil, &pairing),
-		client.Do(ctx, http.MethodPost, "/v1/tokens", api.TokenRequest{Name: "demo"}, &token),
-		client.Do(ctx, http.MethodPut, "/v1/owner", account, &owner.Link{}),
-	)
-	if err != nil {
-		return err
-	}
-	if _, err := agentlink.Pair(ctx, agentlink.PairOptions{StateDir: state, Endpoint: pairing.Endpoint, Code: pairing.Code, Name: demoNode}); err != nil {
-		return err
-	}
-	running, ctx := errgroup.WithContext(ctx)
-	running.Go(func() error {
-		return agentlink.Run(ctx,
-			agentlink.Config{StateDir: state, Shares: []string{shared}, Version: config.Version, Log: config.Log})
-	})
-	running.Go(func() error {
-		for node := (fleet.Info{}); !node.Online; time.Sleep(10 * time.Millisecond) {
-			if err := client.Do(ctx, http.MethodGet, "/v1/nodes/"+demoNode, nil, &node); err != nil {
-				return err
-			}
-		}
-		return printDemo(cmd, token, account, signInLink, config.DataDir, shared)
-	})
-	return running.Wait()
-}
-
-func printDemo(cmd *cobra.Command, token api.NewToken, account owner.Reset, signInLink, dataDir, shared string) error {
-	curl := fmt.Sprintf(`curl -s '%s' -H 'Authorization: Bearer %s' -H 'Content-Type: application/json' `+
-		`-d '{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"read_file","arguments":{"node_id":"%s","path":"hello.txt"}}}'`,
-		token.MCPURL, token.Secret, demoNode)
-	facts := map[string]string{
-		"mcp_url": token.MCPURL, "token": token.Secret, "curl": curl, "data_dir": dataDir, "shared_dir": shared,
-		"console_url": signInLink, "user": account.User, "password": account.Password,
-	}
-	return cliutil.Print(cmd, facts, func(w io.Writer) {
-		fmt.Fprintf(w, `A broker is running. The node %q is linked to it through the tunnel, and shares %s.
+const demoText = `A broker is running. The node %q is linked to it through the tunnel, and shares %s.
 
   MCP URL  %s
   Token    %s
@@ -126,7 +43,89 @@ For an MCP client's configuration:
 
 The other nexusd commands reach this broker with --data-dir %s
 Ctrl-C stops the demo and removes its folder.
-`, demoNode, shared, token.MCPURL, token.Secret, signInLink, account.User, account.Password, curl, clientSnippet(token),
-			dataDir)
+`
+
+func (p Program) demoCommand() *cobra.Command {
+	config := broker.DefaultConfig()
+	const short = "Run a broker and a node in a temporary folder, to try things out"
+	cmd := Action("demo", short, func(c *Context) (err error) {
+		if config.Log, err = cliutil.Logger(c.Cmd); err != nil {
+			return err
+		}
+		dir, err := os.MkdirTemp("", "nexusd-demo-")
+		if err != nil {
+			return err
+		}
+		defer os.RemoveAll(dir)
+		config.DataDir = filepath.Join(dir, "broker")
+		c.Client.DataDir = config.DataDir
+		b, err := p.newBroker(config)
+		if err != nil {
+			return err
+		}
+		node := agentlink.Config{
+			StateDir: filepath.Join(dir, "node"), Shares: []string{filepath.Join(dir, "shared")},
+			Version: p.Version, Log: config.Log,
+		}
+		// The node stops first, so that it does not log the loss of its broker.
+		brokerCtx, stopBroker := context.WithCancel(context.Background())
+		running, ctx := errgroup.WithContext(c.Context)
+		running.Go(func() error { return b.Run(brokerCtx) })
+		running.Go(func() error {
+			defer stopBroker()
+			return runDemoNode(ctx, c, node, b.SignInLink())
+		})
+		if err := running.Wait(); !errors.Is(err, context.Canceled) {
+			return err
+		}
+		return nil
+	})
+	cmd.Flags().StringVar(&config.Listen, "listen", edge.DefaultListen, "loopback `address` to listen on")
+	cliutil.AddLogFlag(cmd, "warn")
+	return cmd
+}
+
+func runDemoNode(ctx context.Context, c *Context, node agentlink.Config, signInLink string) error {
+	shared := node.Shares[0]
+	account := owner.Reset{User: "admin", Password: rand.Text()}
+	pairing, pairingErr := api.CreatePairingCode.Send(ctx, c.Client, api.PairingRequest{})
+	token, tokenErr := api.CreateToken.Send(ctx, c.Client, admin.TokenRequest{Name: "demo"})
+	_, ownerErr := api.ResetOwner.Send(ctx, c.Client, account)
+	err := errors.Join(pairingErr, tokenErr, ownerErr, os.Mkdir(shared, 0o700),
+		os.WriteFile(filepath.Join(shared, "hello.txt"), []byte("Hello from the other end of the tunnel.\n"), 0o600))
+	if err != nil {
+		return err
+	}
+	pair := agentlink.PairOptions{
+		StateDir: node.StateDir, Endpoint: pairing.Endpoint, Code: pairing.Code, Name: demoNode,
+	}
+	if _, err := agentlink.Pair(ctx, pair); err != nil {
+		return err
+	}
+	running, ctx := errgroup.WithContext(ctx)
+	running.Go(func() error { return agentlink.Run(ctx, node) })
+	running.Go(func() (err error) {
+		for info := (fleet.Info{}); !info.Online; time.Sleep(10 * time.Millisecond) {
+			if info, err = api.GetNode.Call(ctx, c.Client, demoNode); err != nil {
+				return err
+			}
+		}
+		return printDemo(c, token, account, signInLink, shared)
+	})
+	return running.Wait()
+}
+
+func printDemo(c *Context, token admin.NewToken, account owner.Reset, signInLink, shared string) error {
+	curl := fmt.Sprintf(`curl -s '%s' -H 'Authorization: Bearer %s' -H 'Content-Type: application/json' `+
+		`-d '{"jsonrpc":"2.0","id":1,"method":"tools/call",`+
+		`"params":{"name":"read_file","arguments":{"node_id":"%s","path":"hello.txt"}}}'`,
+		token.MCPURL, token.Secret, demoNode)
+	facts := map[string]string{
+		"mcp_url": token.MCPURL, "token": token.Secret, "curl": curl, "console_url": signInLink,
+		"user": account.User, "password": account.Password, "data_dir": c.Client.DataDir, "shared_dir": shared,
+	}
+	return c.Print(facts, func() {
+		c.Printf(demoText, demoNode, shared, token.MCPURL, token.Secret, signInLink, account.User, account.Password,
+			curl, clientSnippet(token), c.Client.DataDir)
 	})
 }

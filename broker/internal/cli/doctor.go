@@ -2,9 +2,9 @@ package cli
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
-	"net/http"
+	"fmt"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -16,43 +16,56 @@ import (
 	"github.com/nexusd/nexusd/internal/fault"
 )
 
-func doctorCommand(client *api.Client) *cobra.Command {
-	var network broker.Network
-	cmd := &cobra.Command{
-		Use:   "doctor",
-		Short: "Check the broker, its public URL and its nodes, and say how to mend what is wrong",
-		Long: "Check the broker, its public URL and its nodes, and say how to mend what is wrong. " +
-			"It exits with 1 if a check fails.\n\n" +
-			"A running broker is checked with its own settings. " +
-			"While none runs, give the network flags of \"nexusd serve\" to have those checked.",
-		Args: cliutil.Args(0, 0),
-	}
-	cmd.Flags().SortFlags = false
-	wait := cliutil.AddWaitFlag(cmd, "a node, a streamed event or an answer over UDP")
-	networkFlags(cmd.Flags(), &network)
-	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		// A broker that hangs still takes connections, so a quick question comes first.
-		ctx, cancel := context.WithTimeout(cmd.Context(), diag.StepTimeout(*wait))
+const healthTimeout = 5 * time.Second
+
+// healthCommand asks over the local socket, so it needs to know no port or certificate.
+func healthCommand() *cobra.Command {
+	const short = "Exit with 0 if the broker is ready, as a container's health check"
+	return Command("health", short, func(c *Context) (map[string]bool, error) {
+		timeout := fmt.Errorf("the broker did not answer within %v", healthTimeout)
+		ctx, cancel := context.WithTimeoutCause(c, healthTimeout, timeout)
 		defer cancel()
-		err := client.Do(ctx, http.MethodGet, "/v1/owner", nil, new(json.RawMessage))
-		var report diag.Report
-		if _, answered := errors.AsType[*fault.Error](err); err != nil && !answered {
-			report = stoppedBroker(client.DataDir, network).Examine(cmd.Context())
-		} else if err := client.Do(cmd.Context(), http.MethodPost, "/v1/doctor", api.DoctorRequest{WaitMS: wait.Milliseconds()}, &report); err != nil {
+		return api.Readiness.Call(ctx, c.Client)
+	}, func(c *Context, _ map[string]bool) {
+		c.Println("The broker is ready.")
+	})
+}
+
+func doctorCommand() *cobra.Command {
+	var network broker.Network
+	var wait *time.Duration
+	const short = "Check the broker, its public URL and its nodes, and say how to mend what is wrong"
+	cmd := Action("doctor", short, func(c *Context) error {
+		report, err := diagnose(c, network, *wait)
+		if err != nil {
 			return err
 		}
-		return cliutil.PrintReport(cmd, report, "", report)
-	}
+		return cliutil.PrintReport(c.Cmd, report, "", report)
+	})
+	cmd.Long = short + ". It exits with 1 if a check fails.\n\nA running broker is checked with its own settings. " +
+		`While none runs, give the network flags of "nexusd serve" to have those checked.`
+	cmd.Flags().SortFlags = false
+	wait = cliutil.AddWaitFlag(cmd, "a node, a streamed event or an answer over UDP")
+	networkFlags(cmd.Flags(), &network)
 	return cmd
 }
 
-func stoppedBroker(dataDir string, network broker.Network) doctor.Stopped {
+// diagnose has the broker check itself, or examines it from outside if it does not answer.
+func diagnose(c *Context, network broker.Network, wait time.Duration) (diag.Report, error) {
+	// A broker that hangs still takes connections, so a quick request comes first.
+	ctx, cancel := context.WithTimeout(c, diag.StepTimeout(wait))
+	defer cancel()
+	_, err := api.GetOwner.Call(ctx, c.Client)
+	if _, answered := errors.AsType[*fault.Error](err); err == nil || answered {
+		return api.RunDoctor.Send(c, c.Client, api.DoctorRequest{WaitMS: wait.Milliseconds()})
+	}
 	plan, err := network.Plan()
 	stopped := doctor.Stopped{
-		DataDir: dataDir, Invalid: err, PublicURL: plan.Public, TLSCert: network.TLSCert, TLSKey: network.TLSKey,
+		DataDir: c.Client.DataDir, Invalid: err,
+		PublicURL: plan.Public, TLSCert: network.TLSCert, TLSKey: network.TLSKey,
 	}
 	for _, address := range plan.Listen {
 		stopped.Listen = append(stopped.Listen, doctor.Address(address))
 	}
-	return stopped
+	return stopped.Examine(c), nil
 }

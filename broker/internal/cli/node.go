@@ -4,10 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"io"
-	"math"
-	"net/http"
-	"net/url"
 	"strconv"
 	"strings"
 	"time"
@@ -15,157 +11,127 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/internal/cliutil"
 )
 
-func pairCommand(client *api.Client) *cobra.Command {
+func pairCommand() *cobra.Command {
 	var request api.PairingRequest
-	pair := &cobra.Command{
-		Use:   "pair",
-		Short: "Make a one-time code that pairs a machine",
-		Args:  cliutil.Args(0, 0),
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			var pairing api.Pairing
-			if err := client.Do(cmd.Context(), http.MethodPost, "/v1/pairing-codes", request, &pairing); err != nil {
-				return err
-			}
-			return cliutil.Print(cmd, pairing, func(w io.Writer) {
-				fmt.Fprintf(w, "On the machine to connect, run this before %s. It works once.\n\n  %s\n",
-					pairing.ExpiresAt.Local().Format("15:04 MST"), pairing.Command)
-				fmt.Fprintf(w, "\nOr, if it runs AgentDock:\n\n  %s\n", pairing.AgentDockCommand)
-				if pairing.CAPin != "" {
-					fmt.Fprintln(w,
-						"\nAgentDock takes no pin, so that machine must first trust tls/ca.pem of the broker's "+
-							"data directory.")
-				}
-				if len(pairing.Permissions) > 0 {
-					fmt.Fprintf(w,
-						"\nAn AgentDock node that uses this code gets: %s.\n", strings.Join(pairing.Permissions, ", "))
-				}
-			})
-		},
-	}
-	pair.Flags().BoolVar(&request.Trust, "trust", false,
-		"let an AgentDock node rewrite shared data and use private notes, as \"node allow --all\" does")
-	return pair
+	cmd := Command("pair", "Make a one-time code that pairs a machine", func(c *Context) (admin.Pairing, error) {
+		return api.CreatePairingCode.Send(c, c.Client, request)
+	}, printPairing)
+	cmd.Flags().BoolVar(&request.Trust, "trust", false,
+		`let an AgentDock node rewrite shared data and use private notes, as "node allow --all" does`)
+	return cmd
 }
 
-func nodeAllowCommand(client *api.Client) *cobra.Command {
-	var all, remove bool
-	allow := &cobra.Command{
-		Use: "allow NODE [PERMISSION...]", Short: "Grant permissions, such as recall.write, to an AgentDock node",
-		Args: cliutil.Args(1, math.MaxInt),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			if all == (len(args) > 1) {
-				return errors.New(`give either permissions or --all; "nexusd plugin list --json" shows the permissions`)
-			}
-			change := fleet.Change{Allow: args[1:], AllowAll: all}
-			if remove {
-				change = fleet.Change{Disallow: args[1:], DisallowAll: all}
-			}
-			var node fleet.Info
-			if err := client.Do(cmd.Context(), http.MethodPatch, "/v1/nodes/"+url.PathEscape(args[0]), change, &node); err != nil {
-				return err
-			}
-			return cliutil.Print(cmd, node, func(w io.Writer) {
-				fmt.Fprintf(w, "The permissions of %q (%s): %s.\n", node.Name, node.ID,
-					cmp.Or(strings.Join(node.Permissions, ", "), "none"))
-			})
-		},
+func printPairing(c *Context, pairing admin.Pairing) {
+	c.Printf("On the machine to connect, run this before %s. It works once.\n\n  %s\n",
+		pairing.ExpiresAt.Local().Format("15:04 MST"), pairing.Command)
+	c.Printf("\nOr, if it runs AgentDock:\n\n  %s\n", pairing.AgentDockCommand)
+	if pairing.CAPin != "" {
+		c.Println("\nAgentDock takes no pin, so that machine must first trust tls/ca.pem of the broker's " +
+			"data directory.")
 	}
-	allow.Flags().BoolVar(&all, "all", false, "every permission that plugins now offer to nodes")
-	allow.Flags().BoolVar(&remove, "remove", false, "take the permissions back instead")
-	return allow
+	if len(pairing.Permissions) > 0 {
+		c.Printf("\nAn AgentDock node that uses this code gets: %s.\n", strings.Join(pairing.Permissions, ", "))
+	}
 }
 
-func nodeCommand(client *api.Client) *cobra.Command {
-	// edit is a command that changes the node named by its first argument.
-	edit := func(use, short string, least, most int, method, done string, change func(
-		args []string,
-	) any) *cobra.Command {
-		return &cobra.Command{
-			Use: use, Short: short, Args: cliutil.Args(least, most),
-			RunE: func(cmd *cobra.Command, args []string) error {
-				var node fleet.Info
-				if err := client.Do(cmd.Context(), method, "/v1/nodes/"+url.PathEscape(args[0]), change(args[1:]), &node); err != nil {
-					return err
-				}
-				return cliutil.Print(cmd, node, func(w io.Writer) {
-					fmt.Fprintf(w, "%s %q (%s).\n", done, node.Name, node.ID)
-				})
-			},
-		}
-	}
-	var untag bool
-	tag := edit("tag NODE TAG...", "Add tags to a node, for scopes such as --node tag:lab", 2, math.MaxInt,
-		http.MethodPatch, "Changed the tags of",
-		func(tags []string) any {
-			if untag {
-				return fleet.Change{RemoveTags: tags}
-			}
-			return fleet.Change{AddTags: tags}
-		})
-	tag.Flags().BoolVar(&untag, "remove", false, "remove the tags instead")
-	return group("node", "List and manage nodes, by id or name",
-		nodeListCommand(client), nodeAllowCommand(client), tag,
-		edit("rename NODE NAME", "Rename a node", 2, 2, http.MethodPatch, "Renamed to",
-			func(args []string) any { return fleet.Change{Name: &args[0]} }),
-		edit("disable NODE", "Close a node's link and hide it until it is enabled", 1, 1, http.MethodPatch, "Disabled",
-			func([]string) any { return fleet.Change{Enabled: new(false)} }),
-		edit("enable NODE", "Let a disabled node link again", 1, 1, http.MethodPatch, "Enabled",
-			func([]string) any { return fleet.Change{Enabled: new(true)} }),
-		edit("remove NODE",
-			"Close a node's link and forget it, with its device token", 1, 1, http.MethodDelete, "Removed",
-			func([]string) any { return nil }),
+func nodeCommand() *cobra.Command {
+	rename := func(c *Context) (fleet.Info, error) { return changeNode(c, fleet.Change{Name: &c.Args[1]}) }
+	disable := func(c *Context) (fleet.Info, error) { return changeNode(c, fleet.Change{Enabled: new(false)}) }
+	enable := func(c *Context) (fleet.Info, error) { return changeNode(c, fleet.Change{Enabled: new(true)}) }
+	return cliutil.Group("node", "List and manage nodes, by id or name", nodeAllowCommand(), nodeTagCommand(),
+		Command("list", "List the nodes, and what is wrong with their servers and tools", listNodes, printNodes),
+		Command("rename NODE NAME", "Rename a node", rename, printNodeAfter("Renamed to")),
+		Command("disable NODE", "Close a node's link and hide it until it is enabled", disable,
+			printNodeAfter("Disabled")),
+		Command("enable NODE", "Let a disabled node link again", enable, printNodeAfter("Enabled")),
+		Command("remove NODE", "Close a node's link and forget it, with its device token", Call(api.RemoveNode),
+			printNodeAfter("Removed")),
 	)
 }
 
-func nodeListCommand(client *api.Client) *cobra.Command {
-	return &cobra.Command{
-		Use: "list", Aliases: []string{"ls"}, Short: "List the nodes, and what is wrong with their servers and tools",
-		Args: cliutil.Args(0, 0),
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			var list api.NodeList
-			if err := client.Do(cmd.Context(), http.MethodGet, "/v1/nodes", nil, &list); err != nil {
-				return err
-			}
-			return cliutil.Print(cmd, list.Nodes, func(w io.Writer) { printNodes(w, list.Nodes) })
-		},
+func changeNode(c *Context, change fleet.Change) (fleet.Info, error) {
+	return api.ChangeNode.Send(c, c.Client, change, c.Args[0])
+}
+
+func printNodeAfter(words string) func(*Context, fleet.Info) {
+	return func(c *Context, node fleet.Info) { c.Printf("%s %q (%s).\n", words, node.Name, node.ID) }
+}
+
+func nodeTagCommand() *cobra.Command {
+	var remove bool
+	const short = "Add tags to a node, for scopes such as --node tag:lab"
+	cmd := Command("tag NODE TAG...", short, func(c *Context) (fleet.Info, error) {
+		if remove {
+			return changeNode(c, fleet.Change{RemoveTags: c.Args[1:]})
+		}
+		return changeNode(c, fleet.Change{AddTags: c.Args[1:]})
+	}, printNodeAfter("Changed the tags of"))
+	cmd.Flags().BoolVar(&remove, "remove", false, "remove the tags instead")
+	return cmd
+}
+
+func nodeAllowCommand() *cobra.Command {
+	var all, remove bool
+	const short = "Grant permissions, such as recall.write, to an AgentDock node"
+	cmd := Command("allow NODE [PERMISSION...]", short, func(c *Context) (node fleet.Info, _ error) {
+		if all == (len(c.Args) > 1) {
+			return node, errors.New(
+				`give either permissions or --all; "nexusd plugin list --json" shows the permissions`)
+		}
+		if remove {
+			return changeNode(c, fleet.Change{Disallow: c.Args[1:], DisallowAll: all})
+		}
+		return changeNode(c, fleet.Change{Allow: c.Args[1:], AllowAll: all})
+	}, func(c *Context, node fleet.Info) {
+		permissions := cmp.Or(strings.Join(node.Permissions, ", "), "none")
+		c.Printf("The permissions of %q (%s): %s.\n", node.Name, node.ID, permissions)
+	})
+	cmd.Flags().BoolVar(&all, "all", false, "every permission that plugins now offer to nodes")
+	cmd.Flags().BoolVar(&remove, "remove", false, "take the permissions back instead")
+	return cmd
+}
+
+func listNodes(c *Context) ([]fleet.Info, error) {
+	list, err := api.ListNodes.Call(c, c.Client)
+	return list.Nodes, err
+}
+
+func printNodes(c *Context, nodes []fleet.Info) {
+	header := []string{"NAME", "ID", "STATE", "LINK", "PLATFORM", "TOOLS", "TAGS", "ALLOWED"}
+	PrintList(c, nodes, `No node is paired yet. "nexusd pair" adds one.`, header, nodeRow)
+	var problems []string
+	for _, node := range nodes {
+		problems = append(problems, nodeProblems(node)...)
+	}
+	if len(problems) > 0 {
+		c.Printf("\n%s\n", strings.Join(problems, "\n"))
 	}
 }
 
-func printNodes(w io.Writer, nodes []fleet.Info) {
-	if len(nodes) == 0 {
-		fmt.Fprintln(w, `No node is paired yet. "nexusd pair" adds one.`)
-		return
+func nodeRow(node fleet.Info) []string {
+	state := "offline"
+	var link string
+	if !node.Enabled {
+		state = "disabled"
+	} else if node.Online {
+		state = "online"
+		roundTrip := time.Duration(node.RoundTripMS * float64(time.Millisecond))
+		link = fmt.Sprintf("%s %s", node.Transport, roundTrip.Round(100*time.Microsecond))
 	}
-	rows := [][]string{{"NAME", "ID", "STATE", "LINK", "PLATFORM", "TOOLS", "TAGS", "ALLOWED"}}
-	var problems []string
-	for _, node := range nodes {
-		state, link := "offline", ""
-		if !node.Enabled {
-			state = "disabled"
-		} else if node.Online {
-			roundTrip := time.Duration(node.RoundTripMS * float64(time.Millisecond))
-			state, link = "online", fmt.Sprintf("%s %s", node.Transport, roundTrip.Round(100*time.Microsecond))
-		}
-		platform := strings.Trim(node.OS+"/"+node.Arch, "/")
-		rows = append(rows, []string{
-			node.Name, node.ID, state, link, platform, strconv.Itoa(len(node.Tools)), strings.Join(node.Tags, ","),
-			strings.Join(node.Permissions, ","),
-		})
-		problems = append(problems, nodeProblems(node)...)
-	}
-	Table(w, rows)
-	if len(problems) > 0 {
-		fmt.Fprintf(w, "\n%s\n", strings.Join(problems, "\n"))
+	return []string{
+		node.Name, node.ID, state, link, strings.Trim(node.OS+"/"+node.Arch, "/"), strconv.Itoa(len(node.Tools)),
+		strings.Join(node.Tags, ","), strings.Join(node.Permissions, ","),
 	}
 }
 
 func nodeProblems(node fleet.Info) (problems []string) {
 	add := func(format string, args ...any) {
-		problems = append(problems, node.Name+": "+oneLine(fmt.Sprintf(format, args...)))
+		problems = append(problems, node.Name+": "+cliutil.OneLine(fmt.Sprintf(format, args...)))
 	}
 	if node.Warning != "" {
 		add("%s", node.Warning)

@@ -2,11 +2,13 @@ package cli
 
 import (
 	"cmp"
+	"encoding/json"
 	"fmt"
 	"io"
-	"net/http"
+	"maps"
 	"net/url"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -16,132 +18,179 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/internal/cliutil"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/hostcore"
+	"github.com/nexusd/nexusd/internal/mcp"
 )
 
-func pluginPath(name string) string { return "/v1/plugins/" + url.PathEscape(name) }
-
-func pluginCommand(client *api.Client) *cobra.Command {
-	control := func(action, short string) *cobra.Command {
-		return &cobra.Command{
-			Use: action + " PLUGIN", Short: short, Args: cliutil.Args(1, 1),
-			RunE: func(cmd *cobra.Command, args []string) error {
-				var plugin pluginhost.Info
-				if err := client.Do(cmd.Context(), http.MethodPost, pluginPath(args[0])+"/"+action, nil, &plugin); err != nil {
-					return err
-				}
-				return cliutil.Print(cmd, plugin, func(w io.Writer) {
-					fmt.Fprintf(w, "The plugin %s is %s.\n", plugin.Name, plugin.State)
-				})
-			},
-		}
-	}
-	return group("plugin", "Install and manage plugins",
-		pluginInstallCommand(client), pluginListCommand(client), pluginConfigCommand(client),
-		pluginRemoveCommand(client),
-		control("restart", "Swap in a new process, without failing a call"),
-		control("enable", "Start a disabled plugin"),
-		control("disable", "Stop a plugin at once, and keep it stopped"),
+func pluginCommand() *cobra.Command {
+	return cliutil.Group("plugin", "Install and manage plugins", pluginConfigCommand(), pluginRemoveCommand(),
+		Command("install FILE",
+			"Copy a plugin into the broker and start it, or upgrade it; it runs with the broker's rights",
+			installPlugin, printInstalled),
+		Command("list", "List the plugins, with the last output of any that fail", listPlugins, printPlugins),
+		Command("restart PLUGIN", "Swap in a new process, without failing a call", controlPlugin, printPluginState),
+		Command("enable PLUGIN", "Start a disabled plugin", controlPlugin, printPluginState),
+		Command("disable PLUGIN", "Stop a plugin at once, and keep it stopped", controlPlugin, printPluginState),
 	)
 }
 
-func pluginInstallCommand(client *api.Client) *cobra.Command {
-	return &cobra.Command{
-		Use:   "install FILE",
-		Short: "Copy a plugin into the broker and start it, or upgrade it; it runs with the broker's rights",
-		Args:  cliutil.Args(1, 1),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			program, err := os.Open(args[0])
-			if err != nil {
-				return err
-			}
-			defer program.Close()
-			if info, err := program.Stat(); err == nil && info.IsDir() {
-				return fmt.Errorf("%s is a folder; build the plugin with go build, and name the program", args[0])
-			}
-			var plugin pluginhost.Info
-			if err := client.Do(cmd.Context(), http.MethodPost, "/v1/plugins", program, &plugin); err != nil {
-				return err
-			}
-			return cliutil.Print(cmd, plugin, func(w io.Writer) { printInstalled(w, plugin) })
-		},
-	}
+// controlPlugin takes the command's name for the action.
+func controlPlugin(c *Context) (pluginhost.Info, error) {
+	return api.ControlPlugin.Call(c, c.Client, c.Args[0], c.Cmd.Name())
 }
 
-func printInstalled(w io.Writer, plugin pluginhost.Info) {
-	fmt.Fprintf(w, "Installed %s. It is running.\n", oneLine(plugin.Name+" "+plugin.Version))
+func printPluginState(c *Context, plugin pluginhost.Info) {
+	c.Printf("The plugin %s is %s.\n", plugin.Name, plugin.State)
+}
+
+func installPlugin(c *Context) (plugin pluginhost.Info, _ error) {
+	program, err := os.Open(c.Args[0])
+	if err != nil {
+		return plugin, err
+	}
+	defer program.Close()
+	if info, err := program.Stat(); err == nil && info.IsDir() {
+		return plugin, fmt.Errorf("%s is a folder; build the plugin with go build, and name the program", c.Args[0])
+	}
+	return api.InstallPlugin.Send(c, c.Client, program)
+}
+
+func printInstalled(c *Context, plugin pluginhost.Info) {
+	c.Printf("Installed %s. It is running.\n", cliutil.OneLine(plugin.Name+" "+plugin.Version))
 	rows := [][]string{{"SHA-256", plugin.SHA256}}
-	add := func(label string, items []string) {
+	add := func(label string, items ...string) {
 		if len(items) > 0 {
 			rows = append(rows, []string{label, strings.Join(items, ", ")})
 		}
 	}
-	add("Tools", plugin.Tools)
+	add("Tools", plugin.Tools...)
 	for _, route := range plugin.Routes {
-		add("Route", []string{route.GetPattern() + " for " + strings.Join(route.GetCallers(), " and ")})
+		add("Route", route.GetPattern()+" for "+strings.Join(route.GetCallers(), " and "))
 	}
 	for _, endpoint := range plugin.Endpoints {
-		add("MCP at", []string{endpoint.GetPath() + " for " + strings.Join(endpoint.GetCallers(), " and ")})
+		add("MCP at", endpoint.GetPath()+" for "+strings.Join(endpoint.GetCallers(), " and "))
 	}
 	for _, permission := range plugin.Permissions {
-		add("Permission", []string{plugin.Name + "." + permission.GetName() + ": " + permission.GetDescription()})
+		add("Permission", plugin.Name+"."+permission.GetName()+": "+permission.GetDescription())
 	}
-	add("Calls tools", plugin.Uses.GetTools())
-	add("Calls plugins", plugin.Uses.GetPlugins())
-	Table(w, rows)
+	add("Calls tools", plugin.Uses.GetTools()...)
+	add("Calls plugins", plugin.Uses.GetPlugins()...)
+	c.Table(rows)
 }
 
-func pluginListCommand(client *api.Client) *cobra.Command {
-	return &cobra.Command{
-		Use: "list", Aliases: []string{"ls"}, Short: "List the plugins, with the last output of any that fail",
-		Args: cliutil.Args(0, 0),
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			var list api.PluginList
-			if err := client.Do(cmd.Context(), http.MethodGet, "/v1/plugins", nil, &list); err != nil {
-				return err
-			}
-			return cliutil.Print(cmd, list.Plugins, func(w io.Writer) { printPlugins(w, list.Plugins) })
-		},
-	}
+func listPlugins(c *Context) ([]pluginhost.Info, error) {
+	list, err := api.ListPlugins.Call(c, c.Client)
+	return list.Plugins, err
 }
 
-func printPlugins(w io.Writer, plugins []pluginhost.Info) {
-	rows := [][]string{{"NAME", "VERSION", "STATE", "PID", "RESTARTS", "STORED", "TOOLS"}}
-	for _, p := range plugins {
-		pid := map[bool]string{true: strconv.Itoa(p.PID)}[p.PID > 0]
-		rows = append(rows, []string{
-			p.Name, p.Version, p.State, pid, strconv.Itoa(p.Restarts), humanize.IBytes(uint64(p.StoredBytes)),
-			strings.Join(p.Tools, ","),
-		})
-	}
-	Table(w, rows)
+func printPlugins(c *Context, plugins []pluginhost.Info) {
+	header := []string{"NAME", "VERSION", "STATE", "PID", "RESTARTS", "STORED", "TOOLS"}
+	c.Table(Rows(plugins, header, func(p pluginhost.Info) []string {
+		stored := humanize.IBytes(uint64(p.StoredBytes))
+		tools := strings.Join(p.Tools, ",")
+		return []string{p.Name, p.Version, p.State, Positive(p.PID), strconv.Itoa(p.Restarts), stored, tools}
+	}))
 	for _, p := range plugins {
 		if p.State == pluginhost.CrashLoop || p.State == pluginhost.Restarting {
-			fmt.Fprintf(w, "\n%s: %s\n", p.Name, oneLine(cmp.Or(p.LastError, "it has just ended")))
+			c.Printf("\n%s: %s\n", p.Name, cliutil.OneLine(cmp.Or(p.LastError, "it has just ended")))
 			for _, line := range p.Log {
-				fmt.Fprintln(w, "  |", oneLine(line))
+				c.Println("  |", cliutil.OneLine(line))
 			}
 		}
 	}
 }
 
-func pluginRemoveCommand(client *api.Client) *cobra.Command {
+func pluginRemoveCommand() *cobra.Command {
 	var purge bool
-	cmd := &cobra.Command{
-		Use: "remove PLUGIN", Short: "Uninstall a plugin, and keep its data", Args: cliutil.Args(1, 1),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			var removed map[string]any
-			if err := client.Do(cmd.Context(), http.MethodDelete, pluginPath(args[0])+"?purge="+strconv.FormatBool(purge), nil, &removed); err != nil {
-				return err
-			}
-			return cliutil.Print(cmd, removed, func(w io.Writer) {
-				if purge {
-					fmt.Fprintf(w, "Removed %s and all its data.\n", args[0])
-				} else {
-					fmt.Fprintf(w, "Removed %s. Its data is kept for a later install; --purge deletes it.\n", args[0])
-				}
-			})
-		},
-	}
+	const short = "Uninstall a plugin, and keep its data"
+	cmd := Command("remove PLUGIN", short, func(c *Context) (api.RemovedPlugin, error) {
+		return api.RemovePlugin.WithQuery(url.Values{"purge": {strconv.FormatBool(purge)}}).Call(c, c.Client, c.Args...)
+	}, func(c *Context, removed api.RemovedPlugin) {
+		if removed.Purged {
+			c.Printf("Removed %s and all its data.\n", removed.Name)
+		} else {
+			c.Printf("Removed %s. Its data is kept for a later install; --purge deletes it.\n", removed.Name)
+		}
+	})
 	cmd.Flags().BoolVar(&purge, "purge", false, "also delete its storage, settings and credentials")
 	return cmd
+}
+
+func pluginConfigCommand() *cobra.Command {
+	var unset []string
+	var confirmed bool
+	const short = "Show or change a plugin's settings; a VALUE of - is read from standard input"
+	cmd := Command("config PLUGIN [NAME=VALUE...]", short, func(c *Context) (hostcore.Settings, error) {
+		settings, err := api.GetSettings.Call(c, c.Client, c.Args[0])
+		if err != nil {
+			return settings, err
+		}
+		changes, err := parseSettings(c.Cmd.InOrStdin(), mcp.AsObject(settings.Schema).Object("properties"), c.Args[1:])
+		for _, name := range unset {
+			changes[name] = mcp.Raw("null")
+		}
+		if err != nil || len(changes) == 0 {
+			return settings, err
+		}
+		query := url.Values{"confirmed": {strconv.FormatBool(confirmed)}}
+		settings, err = api.ChangeSettings.WithQuery(query).Send(c, c.Client, changes, c.Args[0])
+		if fault.Is(err, fault.ConfirmationRequired) {
+			err = fmt.Errorf("%w Nothing was changed; add --yes to go on", err)
+		}
+		return settings, err
+	}, printSettings)
+	cmd.Example = "  nexusd plugin config changes\n  nexusd plugin config changes keep=20\n" +
+		"  nexusd plugin config my-plugin api_key=- < key.txt"
+	cmd.Flags().StringSliceVar(&unset, "unset", nil, "return this `setting` to its default (repeatable)")
+	cmd.Flags().BoolVar(&confirmed, "yes", false, "go on although the plugin warns, as when data would be deleted")
+	return cmd
+}
+
+// parseSettings takes a value as text if its setting is a string, and as JSON otherwise.
+func parseSettings(stdin io.Reader, properties mcp.Object, args []string) (map[string]mcp.Raw, error) {
+	changes := map[string]mcp.Raw{}
+	for i, arg := range args {
+		name, text, ok := strings.Cut(arg, "=")
+		if !ok {
+			return changes, fmt.Errorf("setting %d is not NAME=VALUE", i+1) // it may be a secret, so it is not repeated
+		}
+		if text == "-" {
+			data, err := readText(stdin)
+			if err != nil {
+				return changes, err
+			}
+			text = bareValue(os.Stderr, string(data))
+			if text == "" { // as from a command that failed, which must not erase a stored secret
+				return changes, fmt.Errorf("standard input holds no value for setting %d; --unset removes one", i+1)
+			}
+		}
+		changes[name] = mcp.Raw(text)
+		if strings.Contains(string(properties.Object(name).Get("type")), `"string"`) || !json.Valid([]byte(text)) {
+			changes[name] = mcp.Quote(text)
+		}
+	}
+	return changes, nil
+}
+
+func printSettings(c *Context, settings hostcore.Settings) {
+	shown := map[string]string{}
+	for name, value := range settings.Values {
+		shown[name] = string(value)
+	}
+	for name, set := range settings.Secrets {
+		shown[name] = "(secret, " + setOrNot(set) + ")"
+	}
+	properties := mcp.AsObject(settings.Schema).Object("properties")
+	header := []string{"SETTING", "VALUE", "MEANING"}
+	PrintList(c, slices.Sorted(maps.Keys(shown)), "This plugin has no settings.", header, func(name string) []string {
+		return []string{name, shown[name], properties.Object(name).Text("description")}
+	})
+}
+
+func setOrNot(set bool) string {
+	if set {
+		return "set"
+	}
+	return "not set"
 }

@@ -1,62 +1,82 @@
 package cli
 
 import (
-	"encoding/json"
+	"cmp"
 	"errors"
 	"fmt"
-	"io"
 	"net/url"
+	"os"
+	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/internal/cliutil"
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 
-// runtimeRequest asks about a node's live runtime, and says how to show the answer.
-type runtimeRequest struct {
-	method string
-	path   []string // below the node's own
-	query  url.Values
-	body   any
-	// list names the member that --json prints in place of the whole answer.
-	list  string
-	print func(w io.Writer, answer mcp.Object)
+// view shows an answer of a node's runtime, which the broker passes on undecoded.
+type view struct {
+	// list names the member that --json prints instead of the whole answer.
+	list string
+	text func(c *Context, answer mcp.Object)
 }
 
-// runtimeCommand takes the arguments that use names, of which the first is the node.
-func runtimeCommand(client *api.Client, use, short string, build func(args []string) runtimeRequest) *cobra.Command {
-	count := len(strings.Fields(use)) - 1
-	cmd := &cobra.Command{
-		Use: use, Short: short, Args: cliutil.Args(count, count),
-		RunE: func(cmd *cobra.Command, args []string) error { return build(args[1:]).run(cmd, client, args[0]) },
-	}
-	if cmd.Name() == "list" {
-		cmd.Aliases = []string{"ls"}
-	}
-	return cmd
+// listView shows the array under member as a table.
+func listView(member, ifEmpty string, header []string, row func(mcp.Object) []string) view {
+	return view{member, func(c *Context, answer mcp.Object) {
+		PrintList(c, objects(answer.Array(member)), ifEmpty, header, row)
+	}}
 }
 
-func (r runtimeRequest) run(cmd *cobra.Command, client *api.Client, node string) error {
-	target := "/v1/nodes/" + url.PathEscape(node)
-	for _, segment := range r.path {
-		if err := api.CheckSegment(segment); err != nil { // the broker would redirect some of these
-			return err
-		}
-		target += "/" + url.PathEscape(segment)
-	}
-	var raw json.RawMessage
-	if err := client.Do(cmd.Context(), r.method, target+"?"+r.query.Encode(), r.body, &raw); err != nil {
-		return errors.New(oneLine(err.Error())) // the words may be the node's
+// messageView ignores the answer, and formats the command's second argument.
+func messageView(format string) view {
+	return view{text: func(c *Context, _ mcp.Object) { c.Printf(format, c.Args[1]) }}
+}
+
+func (v view) print(c *Context, raw mcp.Raw, err error) error {
+	if err != nil {
+		return errors.New(cliutil.OneLine(err.Error())) // the text may be the node's
 	}
 	answer := mcp.AsObject(raw)
-	if r.list != "" {
-		raw = mcp.Array(answer.Array(r.list))
+	if v.list != "" {
+		raw = mcp.Array(answer.Array(v.list))
 	}
-	return cliutil.Print(cmd, mcp.Raw(approval.Legible(raw)), func(w io.Writer) { r.print(w, answer) })
+	return c.Print(mcp.Raw(approval.Legible(raw)), func() { v.text(c, answer) })
+}
+
+// runtimeCommand takes a node, and then names that go into the route's path.
+func runtimeCommand(use, short string, fetch Fetch[mcp.Raw], v view) *cobra.Command {
+	return Action(use, short, func(c *Context) error {
+		segments := c.Args[1:]
+		if last := len(segments) - 1; strings.HasSuffix(use, " PATH") {
+			segments = slices.Concat(segments[:last], strings.Split(segments[last], "/"))
+		}
+		if err := checkSegments(segments); err != nil {
+			return err
+		}
+		raw, err := fetch(c)
+		return v.print(c, raw, err)
+	})
+}
+
+// checkSegments repeats the broker's check, because its router would redirect some bad names first.
+func checkSegments(segments []string) (err error) {
+	for _, segment := range segments {
+		err = cmp.Or(err, admin.CheckSegment(segment))
+	}
+	return err
+}
+
+func objects(items []mcp.Raw) (parsed []mcp.Object) {
+	for _, item := range items {
+		parsed = append(parsed, mcp.AsObject(item))
+	}
+	return parsed
 }
 
 // field returns a member as text, whatever its type.
@@ -68,35 +88,108 @@ func field(object mcp.Object, name string) string {
 	return string(value)
 }
 
-// printRows prints a row for each item, or none if there are no items.
-func printRows(w io.Writer, items []mcp.Raw, none string, header []string, row func(mcp.Object) []string) {
-	if len(items) == 0 {
-		fmt.Fprintln(w, none)
-		return
-	}
-	rows := [][]string{header}
-	for _, item := range items {
-		rows = append(rows, row(mcp.AsObject(item)))
-	}
-	Table(w, rows)
-}
-
 // printFields prints those of the named members that have a value.
-func printFields(w io.Writer, object mcp.Object, names ...string) {
+func printFields(c *Context, object mcp.Object, names ...string) {
 	var rows [][]string
 	for _, name := range names {
 		if value := field(object, name); value != "" {
 			rows = append(rows, []string{strings.ReplaceAll(name, "_", " ") + ":", value})
 		}
 	}
-	Table(w, rows)
+	c.Table(rows)
 }
 
 // printDocument drops carriage returns, with which a line could hide its own start.
-func printDocument(w io.Writer, text string) {
-	fmt.Fprintln(w, strings.TrimSuffix(strings.ReplaceAll(cliutil.Printable(text), "\r", ""), "\n"))
+func printDocument(c *Context, text string) {
+	c.Println(strings.TrimSuffix(strings.ReplaceAll(cliutil.Printable(text), "\r", ""), "\n"))
 }
 
-func saying(format string, args ...any) func(io.Writer, mcp.Object) {
-	return func(w io.Writer, _ mcp.Object) { fmt.Fprintf(w, format+"\n", args...) }
+func taskCommand() *cobra.Command {
+	var status string
+	var limit int
+	header := []string{"ID", "STATUS", "PHASE", "STEPS", "UPDATED", "TITLE"}
+	list := runtimeCommand("list NODE", "List a node's tasks", func(c *Context) (mcp.Raw, error) {
+		query := url.Values{"status": {status}, "limit": {strconv.Itoa(limit)}}
+		return api.ListTasks.WithQuery(query).Call(c, c.Client, c.Args...)
+	}, listView("tasks", "The node has no such tasks.", header, taskRow))
+	list.Flags().StringVar(&status, "status", "", "only tasks that are active, blocked or completed")
+	list.Flags().IntVar(&limit, "limit", 50, "the most tasks to list, up to 200")
+	return cliutil.Group("task", "List, inspect and delete the tasks of an AgentDock node", list,
+		runtimeCommand("inspect NODE TASK", "Show a task with its conditions, steps and events", Call(api.GetTask),
+			view{text: printTask}),
+		runtimeCommand("delete NODE TASK", "Delete a task on its node", Call(api.DeleteTask),
+			messageView("Deleted the task %q.\n")),
+	)
+}
+
+func taskRow(task mcp.Object) []string {
+	steps := cmp.Or(field(task, "completed_step_count"), "0") + "/" + cmp.Or(field(task, "step_count"), "0")
+	id := cmp.Or(task.Text("id"), task.Text("task_id")) // as older nodes call it
+	return []string{id, task.Text("status"), task.Text("phase"), steps, task.Text("updated_at"), task.Text("title")}
+}
+
+func printTask(c *Context, answer mcp.Object) {
+	task := answer.Object("task")
+	printFields(c, task, "id", "task_id", "title", "goal", "project", "device", "status", "phase", "blocker", "summary",
+		"created_at", "updated_at", "completed_at")
+	for _, section := range []struct{ list, heading, label, text string }{
+		{"conditions", "CONDITION", "id", "text"}, {"steps", "STEP", "status", "title"},
+		{"events", "EVENT", "created_at", "summary"},
+	} {
+		if items := task.Array(section.list); len(items) > 0 {
+			c.Println()
+			c.Table(Rows(objects(items), []string{section.heading, "TEXT"}, func(item mcp.Object) []string {
+				return []string{field(item, section.label), item.Text(section.text)}
+			}))
+		}
+	}
+	if review := task.Object("final_review"); len(review) > 0 {
+		c.Println("\nFINAL REVIEW")
+		printFields(c, review, "status", "summary", "verified_facts", "open_risks", "missing_checks", "reviewed_at")
+	}
+}
+
+func skillCommand() *cobra.Command {
+	var ref string
+	read := func(use, short string, route api.Route[api.None, mcp.Raw], v view) *cobra.Command {
+		cmd := runtimeCommand(use, short, func(c *Context) (mcp.Raw, error) {
+			return route.WithQuery(url.Values{"skill_ref": {ref}}).Call(c, c.Client, c.Args...)
+		}, v)
+		cmd.Flags().StringVar(&ref, "skill-ref", "", "the `REF` that the list shows, where Skills share a name")
+		return cmd
+	}
+	skills := listView("skills", "The node has no Skills.", []string{"SKILL", "REF", "FILES", "DESCRIPTION"}, skillRow)
+	files := listView("files", "The Skill has no files.", []string{"PATH", "KIND", "BYTES", "UPDATED"}, skillFileRow)
+	return cliutil.Group("skill", "List and read the Skills of an AgentDock node",
+		runtimeCommand("list NODE", "List a node's Skills", Call(api.ListSkills), skills),
+		read("inspect NODE SKILL", "Show a Skill and its document", api.GetSkill, view{text: printSkill}),
+		read("files NODE SKILL", "List a Skill's files", api.ListSkillFiles, files),
+		read("file NODE SKILL PATH", "Show one of a Skill's files", api.GetSkillFile, view{text: printSkillFile}),
+	)
+}
+
+func skillRow(skill mcp.Object) []string {
+	name := cmp.Or(skill.Text("skill"), skill.Text("name"))
+	return []string{name, skill.Text("skill_ref"), field(skill, "file_count"), skill.Text("description")}
+}
+
+func skillFileRow(file mcp.Object) []string {
+	return []string{file.Text("path"), file.Text("kind"), field(file, "size_bytes"), file.Text("updated_at")}
+}
+
+func printSkill(c *Context, skill mcp.Object) {
+	printFields(c, skill, "skill", "name", "description", "skill_ref", "source_type", "plugin_name", "content_digest",
+		"file_count")
+	if document := field(skill, "document"); document != "" {
+		c.Println()
+		printDocument(c, document)
+	}
+}
+
+func printSkillFile(c *Context, answer mcp.Object) {
+	file := answer.Object("file")
+	printDocument(c, file.Text("content"))
+	if file.Flag("truncated") {
+		fmt.Fprintln(os.Stderr, "The node sent only the start of this file.")
+	}
 }

@@ -3,17 +3,13 @@ package cli
 import (
 	"errors"
 	"fmt"
-	"io"
-	"net/http"
-	"net/url"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
-	"github.com/nexusd/nexusd/broker/internal/transport/api"
-	"github.com/nexusd/nexusd/internal/cliutil"
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
 )
 
 // never is the value of --expires for no expiry.
@@ -72,9 +68,9 @@ func (f *scopeFlags) read(cmd *cobra.Command) (time.Time, error) {
 	return parseTime("--expires", f.expires, ahead)
 }
 
-func (f *scopeFlags) change(cmd *cobra.Command) (api.ScopeChange, error) {
+func (f *scopeFlags) change(cmd *cobra.Command) (admin.ScopeChange, error) {
 	expires, err := f.read(cmd)
-	change := api.ScopeChange{
+	change := admin.ScopeChange{
 		Nodes: f.Nodes, AllNodes: f.allNodes, Tools: f.Tools, AllTools: f.allTools, Permissions: f.Permissions,
 		Without: f.without, ExpiresAt: expires, NeverExpires: strings.EqualFold(f.expires, never),
 	}
@@ -88,29 +84,4 @@ func (f *scopeFlags) change(cmd *cobra.Command) (api.ScopeChange, error) {
 		err = errors.New("no flag says what to change; see " + cmd.CommandPath() + " --help")
 	}
 	return change, err
-}
-
-// editCommand edits one of the credentials under path, and prints it as it is then.
-func editCommand[T any](
-	client *api.Client, cmd *cobra.Command, path string, show func(io.Writer, []T, map[string]string),
-) *cobra.Command {
-	var flags scopeFlags
-	cmd.Long, cmd.Args = cmd.Short+".\n\n"+editHelp, cliutil.Args(1, 1)
-	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		change, err := flags.change(cmd)
-		if err != nil {
-			return err
-		}
-		names, err := nodeNames(cmd.Context(), client)
-		if err != nil {
-			return err
-		}
-		var edited T
-		if err := client.Do(cmd.Context(), http.MethodPatch, path+url.PathEscape(args[0]), change, &edited); err != nil {
-			return err
-		}
-		return cliutil.Print(cmd, edited, func(w io.Writer) { show(w, []T{edited}, names) })
-	}
-	flags.addForEdit(cmd)
-	return cmd
 }

@@ -1,11 +1,6 @@
 package cli
 
 import (
-	"errors"
-	"math"
-	"strings"
-
-	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
@@ -16,44 +11,33 @@ import (
 )
 
 // A shorter API token could be guessed.
-const shortestAuthToken = 20
+const minAuthToken = 20
 
-func (p Program) newConfig() broker.Config {
+func (p Program) serveCommand() *cobra.Command {
 	config := broker.DefaultConfig()
-	config.Version = p.Version
-	return config
-}
-
-func serveCommand(p Program, dataDir *string) *cobra.Command {
-	config := p.newConfig()
-	cmd := &cobra.Command{
-		Use:   "serve",
-		Short: "Run the broker",
-		Example: `  nexusd serve --domain nexus.example.com
+	cmd := Action("serve", "Run the broker", func(c *Context) (err error) {
+		config.DataDir = c.Client.DataDir
+		if err := sysdir.Of("nexusd").CheckUser(config.DataDir, "--data-dir"); err != nil {
+			return err
+		}
+		if config.Log, err = cliutil.Logger(c.Cmd); err != nil {
+			return err
+		}
+		if config.AuthToken != "" && len(config.AuthToken) < minAuthToken {
+			config.Log.Warn().Msg("NEXUS_AUTH_TOKEN is short enough to guess; make one with: openssl rand -hex 24")
+		}
+		config.ShowSetUpLink = announceSetUpLink
+		b, err := p.newBroker(config)
+		if err != nil {
+			return err
+		}
+		cliutil.LimitHeap(config.Limits.HeapLimit())
+		defer cliutil.TuneGC(48 << 20)()
+		return b.Run(c.Context)
+	})
+	cmd.Example = `  nexusd serve --domain nexus.example.com
   nexusd serve --self-signed --listen :8443 --public-url https://nas.example.net:8443
-  nexusd serve --public-url https://nexus.example.com --trusted-proxies 127.0.0.1`,
-		Args: cliutil.Args(0, 0),
-		RunE: func(cmd *cobra.Command, _ []string) (err error) {
-			config.DataDir = *dataDir
-			if err := sysdir.Of("nexusd").CheckUser(config.DataDir, "--data-dir"); err != nil {
-				return err
-			}
-			if config.Log, err = cliutil.Logger(cmd); err != nil {
-				return err
-			}
-			if config.AuthToken != "" && len(config.AuthToken) < shortestAuthToken {
-				config.Log.Warn().Msg("NEXUS_AUTH_TOKEN is short enough to guess; make one with: openssl rand -hex 24")
-			}
-			config.ShowSetUpLink = announceSetUpLink
-			b, err := p.newBroker(config)
-			if err != nil {
-				return err
-			}
-			cliutil.LimitHeap(config.Limits.HeapLimit())
-			defer cliutil.TuneGC(48 << 20)()
-			return b.Run(cmd.Context())
-		},
-	}
+  nexusd serve --public-url https://nexus.example.com --trusted-proxies 127.0.0.1`
 	cmd.Flags().SortFlags = false
 	networkFlags(cmd.Flags(), &config.Network)
 	cmd.Flags().StringVar(&config.AuthToken, "auth-token", "",
@@ -103,36 +87,20 @@ func limitFlags(flags *pflag.FlagSet, l *broker.Limits) {
 }
 
 func timingFlags(flags *pflag.FlagSet, t *broker.Timing) {
-	flags.Var((*period)(&t.AuditAge), "audit-max-age", "age at which audit records go")
-	flags.Var((*period)(&t.PairingTTL), "pairing-ttl", "life of a pairing code")
-	flags.Var((*period)(&t.SetUpLinkTTL), "setup-link-ttl", "life of a link on which the owner chooses a password")
-	flags.Var((*period)(&t.AccessTokenTTL), "oauth-token-ttl", "life of an OAuth access token")
-	flags.Var((*period)(&t.RefreshGrace), "oauth-refresh-grace", "how long a replaced refresh token still works")
-	flags.Var((*period)(&t.Approval), "approval-timeout", "how long a call waits for the owner's approval")
-	flags.Var((*period)(&t.RequestState), "request-state-ttl",
+	flags.Var((*duration)(&t.AuditAge), "audit-max-age", "age at which audit records go")
+	flags.Var((*duration)(&t.PairingTTL), "pairing-ttl", "life of a pairing code")
+	flags.Var((*duration)(&t.SetUpLinkTTL), "setup-link-ttl", "life of a link on which the owner chooses a password")
+	flags.Var((*duration)(&t.AccessTokenTTL), "oauth-token-ttl", "life of an OAuth access token")
+	flags.Var((*duration)(&t.RefreshGrace), "oauth-refresh-grace", "how long a replaced refresh token still works")
+	flags.Var((*duration)(&t.Approval), "approval-timeout", "how long a call waits for the owner's approval")
+	flags.Var((*duration)(&t.RequestState), "request-state-ttl",
 		"life of the state that a client gets with a server's question")
-	flags.Var((*period)(&t.Heartbeat), "link-heartbeat", "time between pings on a link")
-	flags.Var((*period)(&t.Silence), "link-silence", "silence after which a link is given up")
-	flags.Var((*period)(&t.Grace), "link-grace", "how long calls and downloads outlive a lost link")
-	flags.Var((*period)(&t.ReconnectWait), "reconnect-wait", "how long a new call waits for a reconnecting node")
-	flags.Var((*period)(&t.KeepAlive), "keep-alive", "time between signs of life on a long call's response")
-	flags.Var((*period)(&t.PluginTimeout), "plugin-timeout",
+	flags.Var((*duration)(&t.Heartbeat), "link-heartbeat", "time between pings on a link")
+	flags.Var((*duration)(&t.Silence), "link-silence", "silence after which a link is given up")
+	flags.Var((*duration)(&t.Grace), "link-grace", "how long calls and downloads outlive a lost link")
+	flags.Var((*duration)(&t.ReconnectWait), "reconnect-wait", "how long a new call waits for a reconnecting node")
+	flags.Var((*duration)(&t.KeepAlive), "keep-alive", "time between signs of life on a long call's response")
+	flags.Var((*duration)(&t.PluginTimeout), "plugin-timeout",
 		"how long a plugin may take to start or to answer a health check")
-	flags.Var((*period)(&t.Drain), "drain-timeout", "how long running requests may delay a stop")
-}
-
-// byteSize is a flag that takes 1048576 or 1MiB.
-type byteSize int64
-
-func (s *byteSize) Type() string { return "size" }
-
-func (s *byteSize) String() string { return strings.ReplaceAll(humanize.IBytes(uint64(*s)), " ", "") }
-
-func (s *byteSize) Set(text string) error {
-	size, err := humanize.ParseBytes(text)
-	if err != nil || size > math.MaxInt64 {
-		return errors.New("a size is a number of bytes, or one with a unit such as 16MiB")
-	}
-	*s = byteSize(size)
-	return nil
+	flags.Var((*duration)(&t.Drain), "drain-timeout", "how long running requests may delay a stop")
 }

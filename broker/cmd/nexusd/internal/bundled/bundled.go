@@ -1,42 +1,45 @@
-// Package bundled has the commands and the route descriptions of the plugins that come with nexusd.
+// Package bundled has the commands of the plugins that come with nexusd.
 package bundled
 
 import (
-	"context"
+	"cmp"
+	"errors"
 	"slices"
 
 	"github.com/spf13/cobra"
 
+	"github.com/nexusd/nexusd/broker/cmd/nexusd/internal/nexusdock"
+	"github.com/nexusd/nexusd/broker/cmd/nexusd/internal/routes"
 	"github.com/nexusd/nexusd/broker/internal/cli"
-	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/internal/cliutil"
-	"github.com/nexusd/nexusd/plugins/live"
 )
 
 // Commands returns the plugins' commands, and "nexusd import".
-func Commands(client *api.Client) []*cobra.Command {
+func Commands() []*cobra.Command {
 	return []*cobra.Command{
-		recallCommand(client), vectorCommand(client), notesCommand(client), evolutionCommand(client),
-		importCommand(client),
-		agentCommand(client), chatCommand(client), vaultCommand(client),
+		recallCommand(), vectorCommand(), notesCommand(), evolutionCommand(),
+		agentCommand(), chatCommand(), vaultCommand(),
+		cliutil.Group("import", "Bring in the data of another broker", nexusdock.Command()),
 	}
 }
 
 // Completions returns the names that those commands complete.
-func Completions(client *api.Client) map[string]cliutil.Names {
-	agents := func(ctx context.Context, _ []string) []string {
-		return cli.ListNames(ctx, client, live.AgentsPath, "agents")
-	}
-	return map[string]cliutil.Names{
-		"AGENT": agents,
-		"THREAD": func(ctx context.Context, _ []string) []string { // an agent has no thread before the first message
-			names := append(cli.ListNames(ctx, client, live.ThreadsPath, "threads"), cli.ListNames(ctx, client, "/v1/agents", "agents")...)
+func Completions() cli.Completions {
+	agents := cli.Names(routes.ListAgents, "agents")
+	return cli.Completions{
+		"AGENT": agents, "--agent": agents, "--add-agent": agents, "KEY": cli.Names(routes.ListVault, "entries"),
+		"THREAD": func(c *cli.Context) []string { // an agent has no thread before the first message
+			names := append(cli.Names(routes.ListThreads, "threads")(c), agents(c)...)
 			slices.Sort(names)
 			return slices.Compact(names)
 		},
-		"KEY": func(ctx context.Context, _ []string) []string {
-			return cli.ListNames(ctx, client, live.VaultPath, "entries")
-		},
-		"--agent": agents, "--add-agent": agents,
 	}
+}
+
+// printTest prints the result of a plugin's test of its model service, and fails if the test did.
+func printTest(c *cli.Context, result any, ok bool, failure, success string) error {
+	if !ok {
+		return cmp.Or(c.Print(result, func() {}), errors.New(failure))
+	}
+	return c.Print(result, func() { c.Println(success) })
 }

@@ -1,12 +1,8 @@
 package bundled
 
 import (
-	"context"
 	"errors"
 	"fmt"
-	"io"
-	"math"
-	"net/http"
 	"net/url"
 	"strconv"
 	"strings"
@@ -14,41 +10,42 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/nexusd/nexusd/broker/cmd/nexusd/internal/routes"
 	"github.com/nexusd/nexusd/broker/internal/cli"
-	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/internal/cliutil"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/plugins/live"
 )
 
-func chatCommand(client *api.Client) *cobra.Command {
-	newGroup := &cobra.Command{
-		Use: "group NAME AGENT AGENT...", Short: "Make a thread in which you and these agents see each other",
-		Args: cliutil.Args(3, math.MaxInt),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			return askAndPrint(cmd, client, http.MethodPost, live.ThreadsPath,
-				live.NewGroup{Name: args[0], Agents: args[1:]}, func(w io.Writer, t live.Thread) {
-					fmt.Fprintf(w, "Made the group %q (%s).\n", t.Name, t.ID)
-				})
-		},
-	}
-	remove := &cobra.Command{
-		Use: "delete THREAD", Short: "Delete a thread and its messages", Args: cliutil.Args(1, 1),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			return askAndPrint(cmd, client, http.MethodDelete, threadPath(args[0]),
-				nil, func(w io.Writer, t live.Thread) {
-					fmt.Fprintf(w, "Deleted %q (%s).\n", t.Name, t.ID)
-				})
-		},
-	}
-	list := listCommand(client, "List the threads, the latest activity first", live.ThreadsPath, "threads",
-		`There is no thread yet. "nexusd chat send AGENT TEXT" begins one.`,
-		[]string{"NAME", "ID", "UNREAD", "ACTIVE", "LAST"}, threadRow)
+func chatCommand() *cobra.Command {
+	send := cli.Command("send THREAD [TEXT...]", "Send a message; without TEXT, what standard input holds",
+		sendMessage, func(c *cli.Context, receipt live.Receipt) {
+			c.Printf("Sent message %d. For the answer: nexusd chat read %s --follow\n", receipt.ID, receipt.Thread)
+		})
+	send.Example = "  nexusd chat send claude 'Are the tests green?'\n  nexusd chat send reviewers < plan.md"
 	return cliutil.Group("chat", "Talk to your agents; a THREAD is an agent's name, a group's, AGENT+AGENT, or an id",
-		list, chatSendCommand(client), chatReadCommand(client), newGroup, remove)
+		send, chatReadCommand(),
+		cli.Command("list", "List the threads, the latest activity first", listThreads, printThreads),
+		cli.Command("group NAME AGENT AGENT...", "Make a thread in which you and these agents see each other",
+			createGroup, func(c *cli.Context, t live.Thread) { c.Printf("Made the group %q (%s).\n", t.Name, t.ID) }),
+		cli.Command("delete THREAD", "Delete a thread and its messages", cli.Call(routes.DeleteThread),
+			func(c *cli.Context, t live.Thread) { c.Printf("Deleted %q (%s).\n", t.Name, t.ID) }),
+	)
 }
 
-func threadPath(thread string) string { return live.ThreadsPath + "/" + url.PathEscape(thread) }
+func createGroup(c *cli.Context) (live.Thread, error) {
+	return routes.CreateGroup.Send(c, c.Client, live.NewGroup{Name: c.Args[0], Agents: c.Args[1:]})
+}
+
+func listThreads(c *cli.Context) ([]live.Thread, error) {
+	list, err := routes.ListThreads.Call(c, c.Client)
+	return list.Threads, err
+}
+
+func printThreads(c *cli.Context, threads []live.Thread) {
+	const ifEmpty = `There is no thread yet. "nexusd chat send AGENT TEXT" begins one.`
+	cli.PrintList(c, threads, ifEmpty, []string{"NAME", "ID", "UNREAD", "ACTIVE", "LAST"}, threadRow)
+}
 
 func threadRow(t live.Thread) []string {
 	var last string
@@ -58,121 +55,101 @@ func threadRow(t live.Thread) []string {
 	if t.Halted {
 		last = "(halted until you write) " + last
 	}
-	return []string{t.Name, t.ID, strconv.Itoa(t.Unread), localTime(t.ActiveAt), last}
+	return []string{t.Name, t.ID, strconv.Itoa(t.Unread), optionalTime(t.ActiveAt), last}
 }
 
-func chatSendCommand(client *api.Client) *cobra.Command {
-	return &cobra.Command{
-		Use: "send THREAD [TEXT...]", Short: "Send a message; without TEXT, what standard input holds",
-		Args:    cliutil.Args(1, math.MaxInt),
-		Example: "  nexusd chat send claude 'Are the tests green?'\n  nexusd chat send reviewers < plan.md",
-		RunE: func(cmd *cobra.Command, args []string) error {
-			draft := live.Draft{Thread: args[0], Text: strings.Join(args[1:], " ")}
-			if len(args) == 1 {
-				data, err := cli.ReadText(io.LimitReader(cmd.InOrStdin(), cli.MaxValueInput))
-				if err != nil {
-					return err
-				}
-				draft.Text = strings.TrimRight(strings.ReplaceAll(string(data), "\r\n", "\n"), "\n")
-			}
-			if !utf8.ValidString(draft.Text) {
-				return errors.New("a message must be text in UTF-8, of up to 256 KiB")
-			}
-			return askAndPrint(cmd, client, http.MethodPost, live.MessagesPath,
-				draft, func(w io.Writer, receipt live.Receipt) {
-					fmt.Fprintf(w,
-						"Sent message %d. For the answer: nexusd chat read %s --follow\n", receipt.ID, receipt.Thread)
-				})
-		},
+func sendMessage(c *cli.Context) (live.Receipt, error) {
+	draft := live.Draft{Thread: c.Args[0], Text: strings.Join(c.Args[1:], " ")}
+	if len(c.Args) == 1 {
+		data, err := c.ReadInput()
+		if err != nil {
+			return live.Receipt{}, err
+		}
+		draft.Text = strings.TrimRight(strings.ReplaceAll(string(data), "\r\n", "\n"), "\n")
 	}
+	if !utf8.ValidString(draft.Text) {
+		return live.Receipt{}, errors.New("a message must be text in UTF-8, of up to 256 KiB")
+	}
+	return routes.SendMessage.Send(c, c.Client, draft)
 }
 
-func chatReadCommand(client *api.Client) *cobra.Command {
+func chatReadCommand() *cobra.Command {
 	var limit, before uint64
 	var follow bool
-	cmd := &cobra.Command{
-		Use: "read THREAD", Short: "Show a thread's latest messages, and mark them as read", Args: cliutil.Args(1, 1),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			r := chatReader{client, threadPath(args[0])}
-			query := fmt.Sprintf("limit=%d&before=%d", limit, before)
+	cmd := cli.Action("read THREAD",
+		"Show a thread's latest messages, and mark them as read", func(c *cli.Context) error {
+			query := url.Values{"limit": {fmt.Sprint(limit)}, "before": {fmt.Sprint(before)}}
 			if follow {
-				return r.follow(cmd, query)
+				return followThread(c, query)
 			}
-			page, err := r.read(cmd.Context(), query)
+			page, err := readMessages(c, query)
 			if err != nil {
 				return err
 			}
-			return cliutil.Print(cmd, page.Messages, func(w io.Writer) {
+			return c.Print(page.Messages, func() {
 				if len(page.Messages) == 0 {
-					fmt.Fprintln(w, "There is no message.")
+					c.Println("There is no message.")
 				} else if page.More {
-					fmt.Fprintf(w, "(For earlier messages, add --before %d.)\n\n", page.Messages[0].ID)
+					c.Printf("(For earlier messages, add --before %d.)\n\n", page.Messages[0].ID)
 				}
 				for _, m := range page.Messages {
-					printMessage(w, m)
+					printMessage(c, m)
 				}
 			})
-		},
-	}
+		})
 	cmd.Flags().Uint64Var(&limit, "limit", 20, "how many messages, up to 200")
 	cmd.Flags().Uint64Var(&before, "before", 0, "show those before the message with this `id`")
 	cmd.Flags().BoolVarP(&follow, "follow", "f", false, "go on to show new messages; with --json, one on each line")
 	return cmd
 }
 
-type chatReader struct {
-	client *api.Client
-	path   string
-}
-
-func (r chatReader) read(ctx context.Context, query string) (page live.Page, err error) {
-	if err := r.client.Do(ctx, http.MethodGet, r.path+"/messages?"+query, nil, &page); err != nil || len(page.Messages) == 0 {
-		return page, err
+// readMessages returns a page of the thread, and marks it as read.
+func readMessages(c *cli.Context, query url.Values) (live.Page, error) {
+	page, err := routes.ListMessages.WithQuery(query).Call(c, c.Client, c.Args...)
+	if err == nil && len(page.Messages) > 0 {
+		mark := routes.ReadMark{Through: int64(page.Messages[len(page.Messages)-1].ID)}
+		_, err = routes.MarkRead.Send(c, c.Client, mark, c.Args...)
 	}
-	return page, r.client.Do(ctx, http.MethodPost, r.path+"/read",
-		map[string]uint64{"through": page.Messages[len(page.Messages)-1].ID}, new(live.Thread))
+	return page, err
 }
 
-func (r chatReader) follow(cmd *cobra.Command, query string) (err error) {
-	ctx := cmd.Context()
-	asJSON, _ := cmd.Flags().GetBool("json")
-	var seen struct{ Version string }
+func followThread(c *cli.Context, query url.Values) (err error) {
+	var seen routes.ChatVersion
 	var page live.Page
-	for last := uint64(0); err == nil; query = fmt.Sprint("after=", last) {
+	for last := uint64(0); err == nil; query = (url.Values{"after": {fmt.Sprint(last)}}) {
 		if len(page.Messages) == 0 {
-			err = r.client.Do(ctx, http.MethodGet, live.ChangesPath+"?version="+url.QueryEscape(seen.Version), nil,
-				&seen)
+			seen, err = routes.AwaitChatChange.WithQuery(url.Values{"version": {seen.Version}}).Call(c, c.Client)
 		}
 		if err == nil {
-			page, err = r.read(ctx, query)
+			page, err = readMessages(c, query)
 		}
 		for _, m := range page.Messages {
 			last = m.ID
-			if asJSON {
-				fmt.Fprintf(cmd.OutOrStdout(), "%s\n", mcp.Encode(m))
+			if cliutil.WantsJSON(c.Cmd) {
+				c.Printf("%s\n", mcp.Encode(m))
 			} else {
-				printMessage(cmd.OutOrStdout(), m)
+				printMessage(c, m)
 			}
 		}
 	}
-	if ctx.Err() != nil {
+	if c.Err() != nil {
 		return nil
 	}
 	return err
 }
 
 // printMessage indents the text, so that none can pass for another's message.
-func printMessage(w io.Writer, m live.Message) {
+func printMessage(c *cli.Context, m live.Message) {
 	text := strings.NewReplacer("\r", "", "\n", "\n  ").Replace(cliutil.Printable(m.Text))
-	fmt.Fprintf(w, "%s, %s (%d)\n  %s\n", m.From, localTime(m.At), m.ID, text)
+	c.Printf("%s, %s (%d)\n  %s\n", m.From, optionalTime(m.At), m.ID, text)
 	for _, need := range m.Needs {
 		name := "'" + strings.ReplaceAll(need.Name, "'", `'\''`) + "'"
 		switch need.State {
 		case live.KeyMissing:
-			fmt.Fprintf(w, "To lend that key: nexusd vault set --add-agent %s -- %s\n", m.From, name)
+			c.Printf("To lend that key: nexusd vault set --add-agent %s -- %s\n", m.From, name)
 		case live.KeyWithheld:
-			fmt.Fprintf(w, "To lend that key: nexusd vault set --add-agent %s --keep-value -- %s\n", m.From, name)
+			c.Printf("To lend that key: nexusd vault set --add-agent %s --keep-value -- %s\n", m.From, name)
 		}
 	}
-	fmt.Fprintln(w)
+	c.Println()
 }

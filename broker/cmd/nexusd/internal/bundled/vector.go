@@ -1,56 +1,42 @@
 package bundled
 
 import (
-	"context"
 	"fmt"
-	"io"
-	"net/http"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 
+	"github.com/nexusd/nexusd/broker/cmd/nexusd/internal/routes"
 	"github.com/nexusd/nexusd/broker/internal/cli"
-	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/internal/cliutil"
+	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/plugins/vector"
 	"github.com/nexusd/nexusd/sdk/vectors"
 )
 
 const (
 	vectorPollInterval = 200 * time.Millisecond
-	// vectorOutageTimeout lets a rebuild's watcher sit out a hiccup of the endpoint.
+	// vectorOutageTimeout is how long the endpoint may be unavailable before "rebuild" stops waiting.
 	vectorOutageTimeout = 10 * time.Second
 )
 
-func vectorCommand(client *api.Client) *cobra.Command {
+func vectorCommand() *cobra.Command {
 	return cliutil.Group("vector", `Check and rebuild semantic search; set it up with "nexusd plugin config vector"`,
-		vectorStatusCommand(client), vectorTestCommand(client), vectorRebuildCommand(client))
+		cli.Command("status", "Show how much of each source is embedded", cli.Call(routes.GetVectorStatus),
+			printVectorOverview),
+		cli.Action("test", "Make one tiny call to the embeddings endpoint", testEmbeddings),
+		vectorRebuildCommand())
 }
 
-func vectorStatusCommand(client *api.Client) *cobra.Command {
-	return &cobra.Command{
-		Use: "status", Short: "Show how much of each source is embedded", Args: cliutil.Args(0, 0),
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			var overview vector.Overview
-			if err := client.Do(cmd.Context(), http.MethodGet, vector.StatusPath, nil, &overview); err != nil {
-				return err
-			}
-			return cliutil.Print(cmd, overview, func(w io.Writer) { printVectorOverview(w, overview) })
-		},
-	}
-}
-
-func printVectorOverview(w io.Writer, overview vector.Overview) {
+func printVectorOverview(c *cli.Context, overview vector.Overview) {
 	rows := [][]string{{"SOURCE", "STATE", "EMBEDDED", "MODEL", "DIMENSION", "UPDATED"}}
 	var notes []string
 	for _, s := range overview.Sources {
-		dimension := map[bool]string{true: strconv.Itoa(s.Dimension)}[s.Dimension > 0]
-		rows = append(rows, []string{
-			s.Source, string(s.State), fmt.Sprintf("%d of %d", s.Items, s.Total), s.Model, dimension, s.UpdatedAt,
-		})
+		embedded := fmt.Sprintf("%d of %d", s.Items, s.Total)
+		dimension := cli.Positive(s.Dimension)
+		rows = append(rows, []string{s.Source, string(s.State), embedded, s.Model, dimension, s.UpdatedAt})
 		if s.Reason != "" && !slices.Contains(notes, s.Reason) {
 			notes = append(notes, s.Reason)
 		}
@@ -59,43 +45,33 @@ func printVectorOverview(w io.Writer, overview vector.Overview) {
 				s.Refused, s.Source, strings.Join(s.RefusedIDs, ", ")))
 		}
 	}
-	cli.Table(w, rows)
+	c.Table(rows)
 	for _, note := range notes {
-		fmt.Fprintf(w, "\n%s\n", cliutil.OneLine(note))
+		c.Printf("\n%s\n", cliutil.OneLine(note))
 	}
 }
 
-func vectorTestCommand(client *api.Client) *cobra.Command {
-	return endpointTestCommand(client,
-		"Make one tiny call to the embeddings endpoint", vector.TestPath, func(r vector.TestResult) (bool, string) {
-			if !r.OK {
-				return false, r.Message
-			}
-			return true, fmt.Sprintf("%s %s gave %d dimensions in %d ms.", r.Message, cliutil.OneLine(r.Model), r.Dimension,
-				r.LatencyMS)
-		})
+func testEmbeddings(c *cli.Context) error {
+	r, err := routes.TestEmbeddings.Call(c, c.Client)
+	if err != nil {
+		return err
+	}
+	model := cliutil.OneLine(r.Model)
+	success := fmt.Sprintf("%s %s gave %d dimensions in %d ms.", r.Message, model, r.Dimension, r.LatencyMS)
+	return printTest(c, r, r.OK, r.Message, success)
 }
 
-func vectorRebuildCommand(client *api.Client) *cobra.Command {
+func vectorRebuildCommand() *cobra.Command {
 	var request vectors.RebuildRequest
 	var noWait bool
-	cmd := &cobra.Command{
-		Use: "rebuild", Short: "Embed everything again; the broker goes on with it if you leave",
-		Args: cliutil.Args(0, 0),
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			var overview vector.Overview
-			err := client.Do(cmd.Context(), http.MethodPost, vector.RebuildPath, request, &overview)
-			if err == nil && !noWait {
-				bar := cli.NewProgress("Embedding")
-				overview, err = awaitVectors(cmd.Context(), client, request.Source, bar)
-				bar.Clear()
-			}
-			if err != nil {
-				return err
-			}
-			return cliutil.Print(cmd, overview, func(w io.Writer) { printVectorOverview(w, overview) })
-		},
-	}
+	const short = "Embed everything again; the broker goes on with it if you leave"
+	cmd := cli.Command("rebuild", short, func(c *cli.Context) (vector.Overview, error) {
+		overview, err := routes.RebuildVectors.Send(c, c.Client, request)
+		if err != nil || noWait {
+			return overview, err
+		}
+		return awaitVectors(c, request.Source)
+	}, printVectorOverview)
 	cmd.Flags().StringVar(&request.Source, "source", "", "only this source: recall or workflow")
 	cmd.Flags().StringVar(&request.Prefix, "prefix", "", "only the items whose path or ID starts with this")
 	cmd.Flags().BoolVar(&noWait, "no-wait", false, "return as soon as the rebuild is on record")
@@ -103,36 +79,38 @@ func vectorRebuildCommand(client *api.Client) *cobra.Command {
 }
 
 // awaitVectors returns when the source is ready, or all are if it is empty.
-func awaitVectors(ctx context.Context, client *api.Client, source string, bar *cli.Progress) (vector.Overview, error) {
+func awaitVectors(c *cli.Context, source string) (vector.Overview, error) {
+	bar := cli.Progress{Label: "Embedding"}
+	defer bar.Clear()
+	unavailable := func(s vector.SourceStatus) bool { return s.State == vectors.Unavailable }
 	for lastAvailable := time.Now(); ; {
-		var overview vector.Overview
-		if err := client.Do(ctx, http.MethodGet, vector.StatusPath, nil, &overview); err != nil {
+		overview, err := routes.GetVectorStatus.Call(c, c.Client)
+		if err != nil {
 			return overview, err
 		}
 		overview.Sources = slices.DeleteFunc(overview.Sources, func(s vector.SourceStatus) bool {
 			return source != "" && s.Source != source
 		})
-		if !slices.ContainsFunc(overview.Sources, func(s vector.SourceStatus) bool {
-			return s.State == vectors.Unavailable
-		}) {
+		if !slices.ContainsFunc(overview.Sources, unavailable) {
 			lastAvailable = time.Now()
 		}
-		items, total, ready := 0, 0, true
+		var items, total int
+		ready := true
 		for _, s := range overview.Sources {
 			if s.Stalled || s.State == vectors.NotConfigured || time.Since(lastAvailable) > vectorOutageTimeout {
 				return overview, fmt.Errorf("the rebuild of %s is held up, and goes on by itself once this is "+
 					"put right: %s", s.Source, s.Reason)
 			}
-			items, total, ready = items+s.Items, total+s.Total, ready && s.State == vectors.Ready
+			items += s.Items
+			total += s.Total
+			ready = ready && s.State == vectors.Ready
 		}
 		if ready {
 			return overview, nil
 		}
 		bar.Show(items, total)
-		select {
-		case <-ctx.Done():
-			return overview, ctx.Err()
-		case <-time.After(vectorPollInterval):
+		if !clock.Sleep(c, vectorPollInterval) {
+			return overview, c.Err()
 		}
 	}
 }

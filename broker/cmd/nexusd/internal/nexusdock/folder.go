@@ -54,19 +54,19 @@ func (f *folder) leaveOut(name, cause string) {
 	f.report.LeftOut = append(f.report.LeftOut, f.remark(name, cause))
 }
 
-// within reports whether name, in any letter case, is place or lies below it.
-func within(name, place string) bool {
-	return place == "." || strings.HasPrefix(strings.ToLower(name)+"/", place+"/")
+// within reports whether name, in any letter case, is dir or lies below it.
+func within(name, dir string) bool {
+	return dir == "." || strings.HasPrefix(strings.ToLower(name)+"/", dir+"/")
 }
 
-// walk offers each regular file under place to take, and reports all that is not taken.
-func (f *folder) walk(place string, take func(name string) bool) {
+// walk offers each regular file under dir to take, and reports all that is not taken.
+func (f *folder) walk(dir string, take func(name string) bool) {
 	// it returns no error of its own
 	_ = fs.WalkDir(f.FS(), ".", func(name string, entry fs.DirEntry, err error) error {
 		isDir := entry != nil && entry.IsDir()
 		switch {
-		case !within(name, place):
-			if isDir && !within(place, strings.ToLower(name)) {
+		case !within(name, dir):
+			if isDir && !within(dir, strings.ToLower(name)) {
 				return fs.SkipDir
 			}
 		case err != nil:

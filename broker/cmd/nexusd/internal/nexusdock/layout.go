@@ -11,7 +11,7 @@ import (
 	"strings"
 )
 
-// NexusDock's places, in lower case.
+// NexusDock's paths, in lower case.
 const (
 	recordsDir   = "recall/managed/lifecycle"
 	privateDir   = "private-notes"
@@ -41,8 +41,8 @@ var knownCauses = map[string]string{ //nolint:gosec // the names of files, and a
 	privateDir + "/.keys/recipients.txt": "Notes are encrypted to this broker's key. " +
 		"An export takes other keys with --recipient.",
 
-	workflowDir +
-		"/drafts": "Drafts do not come over. Publish those that you want with workflow_template_manage.",
+	workflowDir + "/drafts": "Drafts do not come over. " +
+		"Publish those that you want with workflow_template_manage.",
 	workflowDir + "/vector-index.json": rebuilt,
 
 	"nexus.db": "Settings, the account, tokens, clients' sign-ins and devices do not come over. " +
@@ -66,18 +66,18 @@ func isJSONIn(dir, name string) bool {
 	return path.Dir(name) == dir && path.Ext(name) == ".json" && !strings.HasPrefix(path.Base(name), "._")
 }
 
-// open refuses a folder that has visible entries, but none of signs.
-func open(flag, dir string, report *Report, signs ...string) (*folder, error) {
+// open refuses a folder that has visible entries, but none of markers.
+func open(flag, dir string, report *Report, markers ...string) (*folder, error) {
 	root, err := os.OpenRoot(dir)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", flag, err)
 	}
 	entries, err := fs.ReadDir(root.FS(), ".")
 	entries = slices.DeleteFunc(entries, func(e fs.DirEntry) bool { return e.Name()[0] == '.' })
-	isSign := func(e fs.DirEntry) bool { return slices.Contains(signs, strings.ToLower(e.Name())) }
-	if err == nil && len(entries) > 0 && !slices.ContainsFunc(entries, isSign) {
+	isMarker := func(e fs.DirEntry) bool { return slices.Contains(markers, strings.ToLower(e.Name())) }
+	if err == nil && len(entries) > 0 && !slices.ContainsFunc(entries, isMarker) {
 		err = fmt.Errorf("%s is not that folder of NexusDock's, since it has none of %s", dir,
-			strings.Join(signs, ", "))
+			strings.Join(markers, ", "))
 	}
 	if err != nil {
 		defer root.Close()
@@ -92,9 +92,10 @@ func openDataDir(dir string, report *Report) (*folder, error) {
 
 func openRecallDir(dir string, report *Report) (*folder, error) {
 	// NexusDock's folder is named recall and holds another, so its parent is easily taken for it.
-	for _, sign := range []string{"recall/docs", "recall/managed", privateDir} {
-		inner := filepath.Join(dir, "recall")
-		if _, err := os.Stat(filepath.Join(inner, sign)); err == nil && !exists(inner, "docs") && !exists(inner, "managed") {
+	inner := filepath.Join(dir, "recall")
+	for _, marker := range []string{"recall/docs", "recall/managed", privateDir} {
+		_, err := os.Stat(filepath.Join(inner, marker))
+		if err == nil && !exists(inner, "docs") && !exists(inner, "managed") {
 			return nil, fmt.Errorf("--recall-dir: NexusDock's folder seems to be %s; name that one", inner)
 		}
 	}

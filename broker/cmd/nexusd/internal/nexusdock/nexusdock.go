@@ -5,8 +5,8 @@ package nexusdock
 import (
 	"context"
 	"errors"
-	"net/http"
 	"slices"
+	"strings"
 
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/plugins/recall"
@@ -29,7 +29,7 @@ type Import struct {
 type item struct {
 	from  *folder
 	name  string
-	route string
+	route string // a route's pattern
 	tally *Tally
 	// request makes the route's body of the file.
 	request func(file) (map[string]any, error)
@@ -79,8 +79,8 @@ func (m Import) Run(ctx context.Context) (*Report, error) {
 }
 
 func (m Import) sendDocuments(ctx context.Context, from *folder, progress func(done, total int)) error {
-	sent, err := recall.Folder{Dir: from.Name(), Do: m.Do, Progress: progress}.Migrate(ctx, isNoDocument, m.DryRun,
-		m.Overwrite)
+	source := recall.Folder{Dir: from.Name(), Do: m.Do, Progress: progress}
+	sent, err := source.Migrate(ctx, isNoDocument, m.DryRun, m.Overwrite)
 	from.report.Recall = Tally{sent.Created, sent.Updated, sent.Unchanged, len(sent.Kept)}
 	for _, kept := range sent.Kept {
 		from.report.Kept = append(from.report.Kept, from.remark(kept.File, kept.Cause))
@@ -106,15 +106,16 @@ func (m Import) send(ctx context.Context, it item) error {
 	}
 	body["dry_run"] = m.DryRun
 	var answer struct{ Outcome, Cause string }
-	if err := m.Do(ctx, http.MethodPost, it.route, body, &answer); err != nil {
+	method, path, _ := strings.Cut(it.route, " ")
+	if err := m.Do(ctx, method, path, body, &answer); err != nil {
 		return it.from.refused(it.name, "", err)
 	}
 	it.from.report.count(it.tally, answer.Outcome, it.from.remark(it.name, answer.Cause))
 	return nil
 }
 
-// brokerTroubles are refusals that are not the file's fault.
-var brokerTroubles = []fault.Code{
+// brokerFailures are errors that are not the file's fault.
+var brokerFailures = []fault.Code{
 	fault.PluginUnavailable, fault.Unavailable, fault.NotFound, fault.Internal, fault.Cancelled, sdk.Failed,
 	sdk.QuotaExceeded, fault.DiskFull, "PRIVATE_NOTES_AGE_IDENTITY_INVALID",
 }
@@ -126,6 +127,53 @@ func (f *folder) refused(name, preface string, err error) error {
 		return err
 	}
 	f.leaveOut(name, preface+refusal.Message)
-	f.report.Incomplete = f.report.Incomplete || slices.Contains(brokerTroubles, refusal.Code)
+	f.report.Incomplete = f.report.Incomplete || slices.Contains(brokerFailures, refusal.Code)
 	return nil
+}
+
+// Report is what an import did, or in a dry run would do.
+type Report struct {
+	DryRun    bool  `json:"dry_run"`
+	Recall    Tally `json:"recall"`
+	Evolution Tally `json:"evolution"`
+	Workflow  Tally `json:"workflow"`
+	Notes     Tally `json:"notes"`
+	// Kept gave way to what is here. Adjusted came in, but not quite as they were.
+	Kept     []Remark `json:"kept"`
+	Adjusted []Remark `json:"adjusted"`
+	LeftOut  []Remark `json:"left_out"`
+	// Incomplete says that the broker could not take files that may be sound.
+	Incomplete bool `json:"incomplete"`
+}
+
+// Tally counts the files of one kind.
+type Tally struct {
+	Imported  int `json:"imported"`
+	Updated   int `json:"updated"`
+	Unchanged int `json:"unchanged"`
+	Kept      int `json:"kept"`
+}
+
+// Remark says why something happened to a file.
+type Remark struct {
+	File  string `json:"file"`
+	Cause string `json:"cause"`
+}
+
+func (r *Report) count(tally *Tally, outcome string, remark Remark) {
+	switch outcome {
+	case "imported":
+		tally.Imported++
+	case "updated":
+		tally.Updated++
+	case "unchanged":
+		tally.Unchanged++
+	default:
+		tally.Kept++
+		r.Kept = append(r.Kept, remark)
+		return
+	}
+	if remark.Cause != "" {
+		r.Adjusted = append(r.Adjusted, remark)
+	}
 }

@@ -39,7 +39,8 @@ func TestRecordsGoVerbatimUntilTheBrokerIsLost(t *testing.T) {
 		RecallDir: dir, DryRun: true,
 		Progress: func(done, total int) { progress += fmt.Sprintf("%d/%d ", done, total) },
 		Do: func(_ context.Context, _, route string, body, answer any) error {
-			if sent, _ := json.Marshal(body); route+string(sent) != `/v1/evolution/import{"dry_run":true,"overwrite":false,"record":`+record+"}" {
+			sent, _ := json.Marshal(body)
+			if route+string(sent) != `/v1/evolution/import{"dry_run":true,"overwrite":false,"record":`+record+"}" {
 				t.Errorf("%s got %s", route, sent)
 			}
 			reply := replies[0]

@@ -10,6 +10,8 @@ import (
 
 	"filippo.io/age"
 	"golang.org/x/text/unicode/norm"
+
+	"github.com/nexusd/nexusd/broker/cmd/nexusd/internal/routes"
 )
 
 // privateNotes prefers a note's plaintext, since NexusDock serves only that and its age file may be older.
@@ -17,7 +19,8 @@ import (
 func privateNotes(from *folder, keys []age.Identity) (items []item) {
 	var plain, encrypted []string
 	from.walk(privateDir, func(name string) bool {
-		switch extension := strings.ToLower(path.Ext(name)); {
+		extension := strings.ToLower(path.Ext(name))
+		switch {
 		case within(name, plainDir) && extension == ".md":
 			plain = append(plain, name)
 		case within(name, encryptedDir) && extension == ".age":
@@ -32,7 +35,7 @@ func privateNotes(from *folder, keys []age.Identity) (items []item) {
 	taken := map[string]string{}
 	add := func(name, notePath string, backup bool, open func(file) (file, error)) {
 		taken[notePath] = name
-		items = append(items, item{from, name, "/v1/notes/import", &from.report.Notes,
+		items = append(items, item{from, name, routes.ImportNote.Pattern, &from.report.Notes,
 			func(f file) (map[string]any, error) {
 				f, err := open(f)
 				if err != nil {

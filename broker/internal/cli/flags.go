@@ -3,15 +3,37 @@ package cli
 import (
 	"errors"
 	"fmt"
+	"math"
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/dustin/go-humanize"
 )
 
-// The directions in which a period counts from now.
-const ahead, behind = 1, -1
+// byteSize is a flag that takes 1048576 or 1MiB.
+type byteSize int64
 
-// parseTime reads a period or a date. An empty text is the zero time.
+func (s *byteSize) Type() string { return "size" }
+
+func (s *byteSize) String() string { return strings.ReplaceAll(humanize.IBytes(uint64(*s)), " ", "") }
+
+func (s *byteSize) Set(text string) error {
+	size, err := humanize.ParseBytes(text)
+	if err != nil || size > math.MaxInt64 {
+		return errors.New("a size is a number of bytes, or one with a unit such as 16MiB")
+	}
+	*s = byteSize(size)
+	return nil
+}
+
+// The directions in which a duration counts from now.
+const (
+	ahead  = 1
+	behind = -1
+)
+
+// parseTime reads a duration or a date. An empty text is the zero time.
 func parseTime(flag, text string, direction int) (time.Time, error) {
 	if text == "" {
 		return time.Time{}, nil
@@ -36,20 +58,20 @@ func parseDays(text string) (int, bool) {
 	return int(days), inDays && err == nil
 }
 
-// period is a flag that takes 90s or 30d.
-type period time.Duration
+// duration is a flag that takes 90s or 30d.
+type duration time.Duration
 
-func (p *period) Type() string { return "duration" }
+func (p *duration) Type() string { return "duration" }
 
-func (p *period) String() string { return time.Duration(*p).String() }
+func (p *duration) String() string { return time.Duration(*p).String() }
 
-func (p *period) Set(text string) error {
+func (p *duration) Set(text string) error {
 	length, err := time.ParseDuration(strings.ToLower(text))
 	if days, ok := parseDays(text); ok {
 		length = time.Duration(days) * 24 * time.Hour
 	} else if err != nil {
 		return errors.New("a duration is a number with a unit, such as 90s, 5m, 12h or 30d")
 	}
-	*p = period(length)
+	*p = duration(length)
 	return nil
 }

@@ -4,6 +4,8 @@ import (
 	"encoding/json"
 	"path"
 	"strings"
+
+	"github.com/nexusd/nexusd/broker/cmd/nexusd/internal/routes"
 )
 
 func templates(from *folder) (items []item) {
@@ -24,10 +26,11 @@ func templates(from *folder) (items []item) {
 	var last []item
 	for _, name := range names {
 		latest := strings.EqualFold(path.Base(name), interrupted)
-		it := item{from, name, "/v1/workflow/import", &from.report.Workflow, func(f file) (map[string]any, error) {
-			template, err := f.object()
-			return map[string]any{"template": template, "modified": f.modified, "latest": latest}, err
-		}}
+		it := item{from, name, routes.ImportTemplate.Pattern, &from.report.Workflow,
+			func(f file) (map[string]any, error) {
+				template, err := f.object()
+				return map[string]any{"template": template, "modified": f.modified, "latest": latest}, err
+			}}
 		if latest {
 			last = append(last, it)
 		} else {
@@ -53,4 +56,19 @@ func interruptedPublish(from *folder, name string) string {
 		return ""
 	}
 	return intent.ID + "@" + intent.Version + ".json"
+}
+
+func records(from *folder, overwrite bool) (items []item) {
+	from.walk(recordsDir, func(name string) bool {
+		if !isJSONIn(recordsDir, name) {
+			return false
+		}
+		items = append(items, item{from, name, routes.ImportLesson.Pattern, &from.report.Evolution,
+			func(f file) (map[string]any, error) {
+				record, err := f.object()
+				return map[string]any{"record": record, "overwrite": overwrite}, err
+			}})
+		return true
+	})
+	return items
 }

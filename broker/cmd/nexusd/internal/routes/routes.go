@@ -1,4 +1,5 @@
-package bundled
+// Package routes declares the owner's routes of the bundled plugins, for the commands and the OpenAPI description.
+package routes
 
 import (
 	"io"
@@ -14,145 +15,147 @@ import (
 	"github.com/nexusd/nexusd/sdk/vectors"
 )
 
-// Operations lists the owner's routes of the bundled plugins. A test holds it to what the plugins serve.
+// Operations lists them by plugin. A test holds it to what the plugins serve.
 func Operations() broker.Operations {
 	return broker.Operations{
 		"live": {
-			listAgents, createAgent, rekeyAgent, revokeAgent, listVault, setVaultEntry, removeVaultEntry,
-			listThreads, createGroup, getThread, deleteThread, listMessages, markRead, sendMessage, awaitChatChange,
+			ListAgents, CreateAgent, RekeyAgent, RevokeAgent, ListVault, SetVaultEntry, RemoveVaultEntry,
+			ListThreads, CreateGroup, GetThread, DeleteThread, ListMessages, MarkRead, SendMessage, AwaitChatChange,
 		},
-		"recall":   {importDocuments, exportDocuments, purgeDocuments},
-		"vector":   {getVectorStatus, testEmbeddings, rebuildVectors},
-		"workflow": {importTemplate},
-		"notes":    {revealNotesIdentity, importNote, exportAllNotes},
+		"recall":   {ImportDocuments, ExportDocuments, PurgeDocuments},
+		"vector":   {GetVectorStatus, TestEmbeddings, RebuildVectors},
+		"workflow": {ImportTemplate},
+		"notes":    {RevealNotesIdentity, ImportNote, ExportNotes},
 		"evolution": {
-			queryLessons, getLesson, removeLesson, importLesson, testEvolutionModel, runEvolution, listEvolutionRuns,
+			QueryLessons, GetLesson, RemoveLesson, ImportLesson, TestEvolutionModel, RunEvolution, ListEvolutionRuns,
 		},
 	}
 }
 
+// The routes of recall, vector, workflow, notes and evolution.
 var (
-	importDocuments = api.Route[recall.Batch, recall.ImportAnswer]{
+	ImportDocuments = api.Route[recall.Batch, recall.ImportAnswer]{
 		Pattern: "POST " + recall.ImportPath, ID: "importDocuments", Summary: "Write a batch of files",
 	}
-	exportDocuments = api.Route[recall.ExportRequest, recall.Batch]{
+	ExportDocuments = api.Route[recall.ExportRequest, recall.Batch]{
 		Pattern: "POST " + recall.ExportPath, ID: "exportDocuments", Summary: "Read a page of all documents",
 	}
-	purgeDocuments = api.Route[recall.PurgeRequest, recall.Purged]{
+	PurgeDocuments = api.Route[recall.PurgeRequest, recall.Purged]{
 		Pattern: "POST " + recall.PurgePath, ID: "purgeDocuments",
 		Summary: "Erase a document or a folder, with its history", Required: []string{"path"},
 	}
 
-	getVectorStatus = api.Route[api.None, vector.Overview]{
+	GetVectorStatus = api.Route[api.None, vector.Overview]{
 		Pattern: "GET " + vector.StatusPath, ID: "getVectorStatus", Summary: "Show the state of each source",
 	}
-	testEmbeddings = api.Route[api.None, vector.TestResult]{
+	TestEmbeddings = api.Route[api.None, vector.TestResult]{
 		Pattern: "POST " + vector.TestPath, ID: "testEmbeddings", Summary: "Make one tiny call to the endpoint",
 	}
-	rebuildVectors = api.Route[vectors.RebuildRequest, vector.Overview]{
+	RebuildVectors = api.Route[vectors.RebuildRequest, vector.Overview]{
 		Pattern: "POST " + vector.RebuildPath, ID: "rebuildVectors", Summary: "Delete the vectors and embed again",
 	}
 
-	importTemplate = api.Route[workflow.ImportRequest, workflow.ImportAnswer]{
+	ImportTemplate = api.Route[workflow.ImportRequest, workflow.ImportAnswer]{
 		Pattern: "POST /v1/workflow/import", ID: "importTemplate", Summary: "Import one version of a template",
 		Required: []string{"template"},
 	}
 
-	revealNotesIdentity = api.Route[api.None, notes.Identity]{
+	RevealNotesIdentity = api.Route[api.None, notes.Identity]{
 		Pattern: "POST /v1/notes/identity", ID: "revealNotesIdentity", Summary: "Reveal the notes' own age key",
 	}
-	importNote = api.Route[notes.ImportRequest, notes.ImportAnswer]{
+	ImportNote = api.Route[notes.ImportRequest, notes.ImportAnswer]{
 		Pattern: "POST /v1/notes/import", ID: "importNote", Summary: "Import one note",
 		Required: []string{"path", "content"},
 	}
-	exportAllNotes = api.Route[notes.ExportRequest, io.Reader]{
+	ExportNotes = api.Route[notes.ExportRequest, io.Reader]{
 		Pattern: "POST /v1/notes/export", ID: "exportNotes", Summary: "Export all notes, encrypted",
 	}
 
-	queryLessons = api.Route[evolution.Query, evolution.Listing]{
+	QueryLessons = api.Route[evolution.Query, evolution.Listing]{
 		Pattern: "POST " + evolution.QueryPath, ID: "queryLessons", Summary: "List the records that match",
 	}
-	getLesson = api.Route[api.None, evolution.Record]{
+	GetLesson = api.Route[api.None, evolution.Record]{
 		Pattern: "GET " + evolution.RecordPath + "{id}", ID: "getLesson", Summary: "Show a record, with its evidence",
 	}
-	removeLesson = api.Route[api.None, map[string]string]{
+	RemoveLesson = api.Route[api.None, map[string]string]{
 		Pattern: "DELETE " + evolution.RecordPath + "{id}", ID: "removeLesson", Summary: "Remove a record",
 	}
-	importLesson = api.Route[evolution.ImportRequest, evolution.Imported]{
+	ImportLesson = api.Route[evolution.ImportRequest, evolution.Imported]{
 		Pattern: "POST " + evolution.ImportPath, ID: "importLesson", Summary: "Import one record",
 		Required: []string{"record"},
 	}
-	testEvolutionModel = api.Route[api.None, evolution.TestResult]{
+	TestEvolutionModel = api.Route[api.None, evolution.TestResult]{
 		Pattern: "POST " + evolution.TestPath, ID: "testEvolutionModel", Summary: "Make one tiny call to the model",
 	}
-	runEvolution = api.Route[api.None, evolution.Run]{
+	RunEvolution = api.Route[api.None, evolution.Run]{
 		Pattern: "POST " + evolution.RunsPath, ID: "runEvolution", Summary: "Run Stage 3 now",
 	}
-	listEvolutionRuns = api.Route[api.None, evolution.History]{
+	ListEvolutionRuns = api.Route[api.None, evolution.History]{
 		Pattern: "GET " + evolution.RunsPath, ID: "listEvolutionRuns", Summary: "Show the schedule and the latest runs",
 	}
 )
 
 // These are aliases, because the description gives a named type a schema of its own.
 type (
-	agentList = struct {
+	AgentList = struct {
 		Agents []live.Agent `json:"agents"`
 	}
-	newAgent = struct {
+	NewAgent = struct {
 		Name string `json:"name"`
 	}
-	vaultList = struct {
+	VaultList = struct {
 		Entries []live.VaultEntry `json:"entries"`
 	}
-	threadList = struct {
+	ThreadList = struct {
 		Threads []live.Thread `json:"threads"`
 	}
-	readMark = struct {
+	ReadMark = struct {
 		Through int64 `json:"through"`
 	}
-	chatVersion = struct {
+	ChatVersion = struct {
 		Version string `json:"version"`
 	}
 )
 
+// The routes of live.
 var (
-	listAgents = api.Route[api.None, agentList]{
+	ListAgents = api.Route[api.None, AgentList]{
 		Pattern: "GET " + live.AgentsPath, ID: "listAgents", Summary: "List the agents",
 	}
-	createAgent = api.Route[newAgent, live.Invitation]{
+	CreateAgent = api.Route[NewAgent, live.Invitation]{
 		Pattern: "POST " + live.AgentsPath, ID: "createAgent", Summary: "Make an agent, whose key is shown only now",
 		Required: []string{"name"},
 	}
-	rekeyAgent = api.Route[api.None, live.Invitation]{
+	RekeyAgent = api.Route[api.None, live.Invitation]{
 		Pattern: "POST " + live.AgentsPath + "/{agent}/key", ID: "rekeyAgent", Summary: "Replace an agent's key",
 	}
-	revokeAgent = api.Route[api.None, live.Agent]{
+	RevokeAgent = api.Route[api.None, live.Agent]{
 		Pattern: "DELETE " + live.AgentsPath + "/{agent}", ID: "revokeAgent", Summary: "End an agent, by name or id",
 	}
-	listVault = api.Route[api.None, vaultList]{
+	ListVault = api.Route[api.None, VaultList]{
 		Pattern: "GET " + live.VaultPath, ID: "listVault", Summary: "List the vault's entries, without their values",
 	}
-	setVaultEntry = api.Route[live.VaultChange, live.VaultEntry]{
+	SetVaultEntry = api.Route[live.VaultChange, live.VaultEntry]{
 		Pattern: "PUT " + live.VaultPath + "/{name...}", ID: "setVaultEntry",
 		Summary: "Set an entry's value, or who may use it",
 	}
-	removeVaultEntry = api.Route[api.None, live.VaultEntry]{
+	RemoveVaultEntry = api.Route[api.None, live.VaultEntry]{
 		Pattern: "DELETE " + live.VaultPath + "/{name...}", ID: "removeVaultEntry", Summary: "Delete an entry",
 	}
-	listThreads = api.Route[api.None, threadList]{
+	ListThreads = api.Route[api.None, ThreadList]{
 		Pattern: "GET " + live.ThreadsPath, ID: "listThreads", Summary: "List the threads",
 	}
-	createGroup = api.Route[live.NewGroup, live.Thread]{
+	CreateGroup = api.Route[live.NewGroup, live.Thread]{
 		Pattern: "POST " + live.ThreadsPath, ID: "createGroup", Summary: "Make a group",
 		Required: []string{"name", "agents"},
 	}
-	getThread = api.Route[api.None, live.Thread]{
+	GetThread = api.Route[api.None, live.Thread]{
 		Pattern: "GET " + live.ThreadsPath + "/{thread}", ID: "getThread", Summary: "Show a thread",
 	}
-	deleteThread = api.Route[api.None, live.Thread]{
+	DeleteThread = api.Route[api.None, live.Thread]{
 		Pattern: "DELETE " + live.ThreadsPath + "/{thread}", ID: "deleteThread", Summary: "Delete a thread",
 	}
-	listMessages = api.Route[api.None, live.Page]{
+	ListMessages = api.Route[api.None, live.Page]{
 		Pattern: "GET " + live.ThreadsPath + "/{thread}/messages", ID: "listMessages",
 		Summary: "Read a page of messages, oldest first",
 		Params: []api.Param{
@@ -160,15 +163,15 @@ var (
 			{Name: "limit", Type: "integer", Description: "Up to 200; the default is 50."},
 		},
 	}
-	markRead = api.Route[readMark, live.Thread]{
+	MarkRead = api.Route[ReadMark, live.Thread]{
 		Pattern: "POST " + live.ThreadsPath + "/{thread}/read", ID: "markRead",
 		Summary: "Mark a thread as read, through a message's id",
 	}
-	sendMessage = api.Route[live.Draft, live.Receipt]{
+	SendMessage = api.Route[live.Draft, live.Receipt]{
 		Pattern: "POST " + live.MessagesPath, ID: "sendMessage", Summary: "Send a message as the owner",
 		Required: []string{"text"},
 	}
-	awaitChatChange = api.Route[api.None, chatVersion]{
+	AwaitChatChange = api.Route[api.None, ChatVersion]{
 		Pattern: "GET " + live.ChangesPath, ID: "awaitChatChange", Summary: "Wait for anything to change",
 		Params: []api.Param{
 			{Name: "version", Description: "That of an earlier answer."},

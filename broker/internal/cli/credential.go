@@ -1,0 +1,158 @@
+package cli
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
+	"github.com/nexusd/nexusd/broker/internal/transport/api"
+	"github.com/nexusd/nexusd/internal/cliutil"
+)
+
+func tokenCommand() *cobra.Command {
+	edit := editCommand("edit TOKEN", "Change a token's scope or expiry, by id or name", api.EditToken, printTokens)
+	edit.Example = "  nexusd token edit reader --permission recall.read\n" +
+		"  nexusd token edit reader --all-nodes --expires never"
+	list := credentialsCommand("List the tokens, without their secrets", listTokens, printTokens)
+	revoke := Command("revoke TOKEN", "End a token, by id or name, with its open calls and download links",
+		Call(api.RevokeToken), func(c *Context, t authn.Token) { c.Printf("Revoked %q (%s).\n", t.Name, t.ID) })
+	return cliutil.Group("token", "Make, list, edit and revoke the tokens of MCP clients",
+		tokenCreateCommand(), list, edit, revoke)
+}
+
+func grantCommand() *cobra.Command {
+	edit := editCommand("edit GRANT", "Change a grant's scope or expiry, by its id", api.EditGrant, printGrants)
+	edit.Example = "  nexusd grant edit grant_0123456789abcdef --permission recall.read"
+	list := credentialsCommand("List the grants, with their last use", listGrants, printGrants)
+	revoke := Command("revoke GRANT", "End a grant, with its open calls and download links", Call(api.RevokeGrant),
+		func(c *Context, g authn.Grant) { c.Printf("Revoked the grant of %q (%s).\n", g.Name, g.ID) })
+	return cliutil.Group("grant", "List, edit and revoke what you have allowed OAuth clients", list, edit, revoke)
+}
+
+func tokenCreateCommand() *cobra.Command {
+	var flags scopeFlags
+	const short = "Make a token; without flags it reaches every tool on every node"
+	cmd := Command("create NAME", short, func(c *Context) (admin.NewToken, error) {
+		expires, err := flags.read(c.Cmd)
+		if err != nil {
+			return admin.NewToken{}, err
+		}
+		return api.CreateToken.Send(c, c.Client, admin.TokenRequest{
+			Name: c.Args[0], ScopeSpec: flags.ScopeSpec, Without: flags.without, ExpiresAt: expires,
+		})
+	}, func(c *Context, token admin.NewToken) {
+		c.Printf("Made the token %q (%s). It is shown only now:\n\n  %s\n\n", token.Name, token.ID, token.Secret)
+		c.Printf("For an MCP client's configuration:\n\n%s\n", clientSnippet(token))
+	})
+	cmd.Example = "  nexusd token create claude\n  nexusd token create reader --node laptop --read-only --expires 30d"
+	flags.add(cmd)
+	return cmd
+}
+
+func clientSnippet(token admin.NewToken) string {
+	return fmt.Sprintf(`  {
+    "mcpServers": {
+      "nexusd": {
+        "type": "http",
+        "url": %q,
+        "headers": {"Authorization": "Bearer %s"}
+      }
+    }
+  }`, token.MCPURL, token.Secret)
+}
+
+// credentialPrinter prints tokens or grants, whose scopes hold the ids of nodes.
+type credentialPrinter[T any] func(c *Context, credentials []T, nodes []fleet.Info)
+
+func credentialsCommand[T any](short string, list Fetch[[]T], text credentialPrinter[T]) *cobra.Command {
+	return Action("list", short, func(c *Context) error {
+		nodes, nodesErr := listNodes(c)
+		credentials, err := list(c)
+		if err := cmp.Or(nodesErr, err); err != nil {
+			return err
+		}
+		return c.Print(credentials, func() { text(c, credentials, nodes) })
+	})
+}
+
+func editCommand[T any](
+	use, short string, route api.Route[admin.ScopeChange, T], text credentialPrinter[T],
+) *cobra.Command {
+	var flags scopeFlags
+	cmd := Action(use, short, func(c *Context) error {
+		change, err := flags.change(c.Cmd)
+		if err != nil {
+			return err
+		}
+		nodes, err := listNodes(c)
+		if err != nil {
+			return err
+		}
+		edited, err := route.Send(c, c.Client, change, c.Args...)
+		if err != nil {
+			return err
+		}
+		return c.Print(edited, func() { text(c, []T{edited}, nodes) })
+	})
+	cmd.Long = short + ".\n\n" + editHelp
+	flags.addForEdit(cmd)
+	return cmd
+}
+
+func listTokens(c *Context) ([]authn.Token, error) {
+	list, err := api.ListTokens.Call(c, c.Client)
+	return list.Tokens, err
+}
+
+func listGrants(c *Context) ([]authn.Grant, error) {
+	list, err := api.ListGrants.Call(c, c.Client)
+	return list.Grants, err
+}
+
+func printTokens(c *Context, tokens []authn.Token, nodes []fleet.Info) {
+	const ifEmpty = `There is no token yet. "nexusd token create NAME" makes one.`
+	header := []string{"NAME", "ID", "NODES", "TOOLS", "EXPIRES"}
+	PrintList(c, tokens, ifEmpty, header, func(token authn.Token) []string { return tokenRow(token, nodes) })
+}
+
+func printGrants(c *Context, grants []authn.Grant, nodes []fleet.Info) {
+	const ifEmpty = "There is no grant. A client gets one when you allow it on the consent page."
+	header := []string{"NAME", "ID", "NODES", "TOOLS", "EXPIRES", "LAST USED", "ENDPOINT", "REDIRECT"}
+	PrintList(c, grants, ifEmpty, header, func(grant authn.Grant) []string {
+		return append(tokenRow(grant.Token, nodes), LocalTime(grant.LastUsed), grant.Resource, grant.RedirectURI)
+	})
+}
+
+func tokenRow(token authn.Token, known []fleet.Info) []string {
+	var nodes []string
+	for _, selector := range token.Nodes {
+		if i := slices.IndexFunc(known, func(node fleet.Info) bool { return node.ID == selector }); i >= 0 {
+			selector = known[i].Name
+		}
+		nodes = append(nodes, selector)
+	}
+	tools := cmp.Or(strings.Join(token.Tools, ","), "all")
+	if token.ReadOnly {
+		tools += " (read-only)"
+	}
+	if token.Approve {
+		tools += " (with approval)"
+	}
+	for _, permission := range token.Permissions {
+		tools += " +" + permission
+	}
+	expires := LocalTime(token.ExpiresAt)
+	if token.ExpiresAt.IsZero() {
+		expires = never
+	} else if token.ExpiresAt.Before(time.Now()) {
+		expires += " (expired)"
+	}
+	return []string{token.Name, token.ID, cmp.Or(strings.Join(nodes, ","), "all"), tools, expires}
+}
