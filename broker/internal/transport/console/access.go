@@ -26,7 +26,7 @@ func (c *Console) describeCredential(grant authn.Grant) credential {
 	return credential{grant, strings.Join(names, ", "), !grant.ExpiresAt.IsZero() && time.Now().After(grant.ExpiresAt)}
 }
 
-func (c *Console) showAccess(v *visit) error {
+func (c *Console) showAccess(v *request) error {
 	var tokens, grants []credential
 	all := c.Credentials.Tokens()
 	pager := page.Paginate(v.Request, len(all), 50)
@@ -49,16 +49,16 @@ func credentialRoute(id string) string {
 	return route("tokens", id)
 }
 
-func (c *Console) revoke(v *visit) error {
+func (c *Console) revoke(v *request) error {
 	err := v.change(http.MethodDelete, credentialRoute(v.PostFormValue("id")), nil)
 	return v.again(err, "It is revoked, and its open requests have ended.")
 }
 
-func (c *Console) showTokenForm(v *visit) error {
+func (c *Console) showTokenForm(v *request) error {
 	return v.show("tokenform.html", c.scopeChoices(v.scopeForm(scopeFormOf(authz.ScopeSpec{}))))
 }
 
-func (c *Console) createToken(v *visit) error {
+func (c *Console) createToken(v *request) error {
 	form := readScopeForm(v.PostForm)
 	spec, err := form.spec()
 	if err != nil {

@@ -9,9 +9,9 @@ import (
 	"github.com/pquerna/otp"
 )
 
-func (c *Console) showAccount(v *visit) error { return v.show("account.html", c.Owner.Summary()) }
+func (c *Console) showAccount(v *request) error { return v.show("account.html", c.Owner.Summary()) }
 
-func (c *Console) changePassword(v *visit) error {
+func (c *Console) changePassword(v *request) error {
 	password, err := v.newPassword()
 	if err == nil {
 		err = c.Owner.ChangePassword(v.w, v.Request, v.SignIn, v.PostFormValue("password"), password)
@@ -19,17 +19,17 @@ func (c *Console) changePassword(v *visit) error {
 	return v.again(err, "Your password is changed, and every other browser is signed out.")
 }
 
-func (c *Console) endSignIn(v *visit) error {
+func (c *Console) endSignIn(v *request) error {
 	return v.again(c.Owner.End(v.SignIn.Principal, v.PostFormValue("id")), "That browser is signed out.")
 }
 
-func (c *Console) showSecondFactor(v *visit) error {
+func (c *Console) showSecondFactor(v *request) error {
 	key, err := c.Owner.NewSecondFactor()
 	if v.PostForm.Has("key") { // the app already has that one
 		key, err = otp.NewKeyFromURL(v.PostFormValue("key"))
 	}
 	if err != nil {
-		return errDamaged
+		return errBadForm
 	}
 	const pixels = 400
 	var picture bytes.Buffer
@@ -45,17 +45,17 @@ func (c *Console) showSecondFactor(v *visit) error {
 	return v.show("secondfactor.html", map[string]any{"Key": key, "Picture": source})
 }
 
-func (c *Console) enableSecondFactor(v *visit) error {
+func (c *Console) enableSecondFactor(v *request) error {
 	key, err := otp.NewKeyFromURL(v.PostFormValue("key"))
 	if err != nil {
-		return errDamaged
+		return errBadForm
 	}
 	err = c.Owner.EnableSecondFactor(v.Context(), v.SignIn, v.PostFormValue("password"), key.Secret(),
 		v.PostFormValue("code"))
 	return v.done(err, accountPath, "The second factor is on.")
 }
 
-func (c *Console) disableSecondFactor(v *visit) error {
+func (c *Console) disableSecondFactor(v *request) error {
 	return v.again(c.Owner.DisableSecondFactor(v.Context(), v.SignIn, v.PostFormValue("password")),
 		"The second factor is off.")
 }

@@ -15,8 +15,8 @@ import (
 )
 
 const (
-	// choiceLife is how long a browser keeps what was chosen for one request.
-	choiceLife = time.Hour
+	// choiceTTL is how long a browser keeps what was chosen for one request.
+	choiceTTL = time.Hour
 	// maxChoice leaves room for the name in a cookie of 4 KiB.
 	maxChoice = 3800
 )
@@ -28,13 +28,13 @@ var (
 )
 
 // choiceName names the cookie of one request. The choice is not carried in the URL, where a client could preset it.
-func (v *visit) choiceName() string {
+func (v *request) choiceName() string {
 	sum := sha256.Sum256([]byte(v.URL.Query().Encode()))
 	return fmt.Sprintf("consent_%x", sum[:8])
 }
 
 // keepChoice lets the page show the choice again after a sign-in, a reload or the Back button.
-func (c *Console) keepChoice(v *visit) {
+func (c *Console) keepChoice(v *request) {
 	fields := url.Values{}
 	for _, name := range []string{"level", "reach", "node", "more_nodes", "permission", "tools", "life"} {
 		fields[name] = v.PostForm[name]
@@ -43,11 +43,11 @@ func (c *Console) keepChoice(v *visit) {
 	if len(kept) > maxChoice {
 		kept = "lost=true" // which reads as the narrowest choice
 	}
-	c.Owner.SetPreferenceFor(v.w, v.choiceName(), kept, choiceLife)
+	c.Owner.SetPreferenceFor(v.w, v.choiceName(), kept, choiceTTL)
 }
 
 // withRequest serves a client's request, unless the client is to be told that it is malformed.
-func (c *Console) withRequest(v *visit, serve func(*oauth.Request) error) error {
+func (c *Console) withRequest(v *request, serve func(*oauth.Request) error) error {
 	request, err := c.OAuth.Read(v.Context(), v.URL.Query())
 	switch {
 	case err != nil:
@@ -58,7 +58,7 @@ func (c *Console) withRequest(v *visit, serve func(*oauth.Request) error) error 
 	return serve(request)
 }
 
-func (c *Console) showConsent(v *visit) error {
+func (c *Console) showConsent(v *request) error {
 	form := scopeFormOf(authz.ScopeSpec{})
 	kept, _ := url.ParseQuery(c.Owner.Preference(v.Request, v.choiceName())) // what is damaged reads as narrow
 	if len(kept) > 0 {
@@ -70,7 +70,7 @@ func (c *Console) showConsent(v *visit) error {
 	return c.withRequest(v, func(request *oauth.Request) error { return c.askForConsent(v, request, form) })
 }
 
-func (c *Console) askForConsent(v *visit, request *oauth.Request, form scopeForm) error {
+func (c *Console) askForConsent(v *request, request *oauth.Request, form scopeForm) error {
 	data := c.scopeChoices(form)
 	if request.NodeID != "" {
 		data["Node"] = c.selectorName(request.NodeID)
@@ -80,7 +80,7 @@ func (c *Console) askForConsent(v *visit, request *oauth.Request, form scopeForm
 }
 
 // consent checks the sign-in itself, so that it can keep the choice of a form whose sign-in has ended.
-func (c *Console) consent(v *visit) (err error) {
+func (c *Console) consent(v *request) (err error) {
 	c.keepChoice(v)
 	form := readScopeForm(v.PostForm)
 	v.SignIn, err = c.Owner.Authenticate(v.Request)
@@ -103,7 +103,7 @@ func (c *Console) consent(v *visit) (err error) {
 }
 
 // askAfterNewSignIn answers a form from this origin that has the CSRF token of another sign-in.
-func (c *Console) askAfterNewSignIn(v *visit, form scopeForm) (err error) {
+func (c *Console) askAfterNewSignIn(v *request, form scopeForm) (err error) {
 	reading := v.Clone(v.Context())
 	reading.Method = http.MethodGet
 	v.SignIn, err = c.Owner.Authenticate(reading)
@@ -115,7 +115,7 @@ func (c *Console) askAfterNewSignIn(v *visit, form scopeForm) (err error) {
 	})
 }
 
-func (c *Console) allow(v *visit, request *oauth.Request, form scopeForm) (answer string, err error) {
+func (c *Console) allow(v *request, request *oauth.Request, form scopeForm) (answer string, err error) {
 	if request.NodeID != "" { // a grant for one server reaches no other node, and no plugin
 		form.Nodes, form.MoreNodes, form.Permissions = []string{request.NodeID}, "", nil
 	}

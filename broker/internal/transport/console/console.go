@@ -59,22 +59,22 @@ type Options struct {
 // Console is the pages.
 type Console struct {
 	Options
-	management web.Mux
-	notices    *lru.Cache[string, string] // by sign-in, until its next page
-	glances    glances
+	management   web.Mux
+	notices      *lru.Cache[string, string] // by sign-in, until its next page
+	summaryCache summaryCache
 }
 
 // New returns the console.
 func New(opts Options) *Console {
 	notices, _ := lru.New[string, string](128) // fails only for a size below 1
-	c := &Console{Options: opts, notices: notices, glances: newGlances()}
+	c := &Console{Options: opts, notices: notices, summaryCache: newSummaryCache()}
 	opts.Register(&c.management, func(r *http.Request) (*authn.Principal, error) {
 		return r.Context().Value(askerKey{}).(*authn.Principal), nil
 	})
 	return c
 }
 
-type serve func(*visit) error
+type serve func(*request) error
 
 // actions take a page's forms, by their field "do". If one fails, the page shows why.
 type actions map[string]serve
@@ -83,7 +83,7 @@ type actions map[string]serve
 func (c *Console) Register(mux *web.Mux) {
 	mux.Handle("GET "+staticPath+"{version}/{file}", serveStatic)
 	for pattern, serve := range map[string]serve{
-		"GET /{$}": c.showEntrance, "GET " + owner.InvitationPath: c.enter,
+		"GET /{$}": c.showLanding, "GET " + owner.InvitationPath: c.acceptInvitation,
 		"GET " + owner.SetUpPath: c.showSetUp, "POST " + owner.SetUpPath: c.setUp,
 		"GET " + signInPath: c.showSignIn, "POST " + signInPath: c.signIn,
 		"POST " + oauth.AuthorizePath: c.consent,
@@ -91,7 +91,7 @@ func (c *Console) Register(mux *web.Mux) {
 		mux.Handle(pattern, c.open(signedOut(serve)))
 	}
 	for pattern, serve := range map[string]serve{
-		"GET " + homePath + "/": c.showNothing, "POST /console/sign-out": c.signOut,
+		"GET " + homePath + "/": c.showNotFound, "POST /console/sign-out": c.signOut,
 		"GET " + oauth.AuthorizePath: c.showConsent,
 	} {
 		mux.Handle(pattern, c.open(signedIn(serve)))
@@ -99,13 +99,13 @@ func (c *Console) Register(mux *web.Mux) {
 	page := func(path string, show serve, forms actions) {
 		mux.Handle("GET "+path, c.open(signedIn(show)))
 		if forms != nil {
-			mux.Handle("POST "+path, c.open(signedIn(func(v *visit) error { return v.act(forms, show) })))
+			mux.Handle("POST "+path, c.open(signedIn(func(v *request) error { return v.act(forms, show) })))
 		}
 	}
 	approvals := actions{"allow": c.decide, "deny": c.decide}
 	page(homePath, c.showOverview, approvals)
 	page(activityPath, c.showActivity, approvals)
-	page(activityPath+"/waiting", func(v *visit) error { return v.show("waiting.html", nil) }, nil)
+	page(activityPath+"/waiting", func(v *request) error { return v.show("waiting.html", nil) }, nil)
 	page(toolsPath, c.showTools, nil)
 	page(toolsPath+"/{tool}", c.showTool, actions{"call": c.callTool})
 	c.registerNodePages(page)
@@ -119,25 +119,25 @@ func (c *Console) Register(mux *web.Mux) {
 	page(nodesPath+"/{node}", c.showNode,
 		actions{"save": c.saveNode, "enable": c.switchNode, "disable": c.switchNode, "remove": c.removeNode})
 	page(pairPath, c.showPairing, actions{"create": c.createPairing})
-	page(pairPath+"/arrivals", c.showArrivals, nil)
+	page(pairPath+"/arrivals", c.showNewNodes, nil)
 	page(pluginsPath, c.showPlugins, nil)
 	page(pluginsPath+"/{plugin}", c.showPlugin, actions{
 		"restart": c.controlPlugin, "enable": c.controlPlugin, "disable": c.controlPlugin, "remove": c.removePlugin,
-		saveSettings: func(v *visit) error { return c.saveSettings(v, v.PathValue("plugin")) },
+		saveSettings: func(v *request) error { return c.saveSettings(v, v.PathValue("plugin")) },
 	})
 }
 
-// showEntrance leaves it to the script where to go, since only a browser sees the part of a link after "#".
-func (c *Console) showEntrance(v *visit) error {
+// showLanding leaves it to the script where to go, since only a browser sees the part of a link after "#".
+func (c *Console) showLanding(v *request) error {
 	if strings.Contains(v.Header.Get("Accept"), "text/html") {
-		return v.show("entrance.html", c.PublicURL)
+		return v.show("landing.html", c.PublicURL)
 	}
 	fmt.Fprintf(v.w,
 		"This is a Nexusd broker. Its MCP endpoint is %[1]s/mcp\nIts owner signs in at %[1]s/console\n", c.PublicURL)
 	return nil
 }
 
-func (c *Console) showNothing(v *visit) error {
+func (c *Console) showNotFound(v *request) error {
 	if v.URL.Path == homePath+"/" {
 		return v.redirect(homePath)
 	}

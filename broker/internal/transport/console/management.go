@@ -24,7 +24,7 @@ func route(segments ...string) string {
 }
 
 // ask makes a request of the management API as the visitor, so that a form has a command's checks and audit records.
-func (v *visit) ask(ctx context.Context, method, target string, body, answer any) error {
+func (v *request) ask(ctx context.Context, method, target string, body, answer any) error {
 	var content []byte
 	if body != nil {
 		content = mcp.Encode(body)
@@ -38,7 +38,7 @@ func (v *visit) ask(ctx context.Context, method, target string, body, answer any
 	v.console.management.ServeHTTP(got, r)
 	switch {
 	case got.status/100 == 3: // the mux has cleaned the path
-		return errDamaged
+		return errBadForm
 	case got.status/100 != 2:
 		return got.failure()
 	case answer == nil:
@@ -48,7 +48,7 @@ func (v *visit) ask(ctx context.Context, method, target string, body, answer any
 }
 
 // change is ask for a request whose answer does not matter.
-func (v *visit) change(method, target string, body any) error {
+func (v *request) change(method, target string, body any) error {
 	return v.ask(v.Context(), method, target, body, nil)
 }
 

@@ -17,8 +17,8 @@ type nodeList struct {
 	All, Online int
 }
 
-func (c *Console) listNodes(v *visit, perPage int) nodeList {
-	words, state := strings.ToLower(strings.TrimSpace(v.Asked("q"))), v.Asked("state")
+func (c *Console) listNodes(v *request, perPage int) nodeList {
+	words, state := strings.ToLower(strings.TrimSpace(v.Query("q"))), v.Query("state")
 	nodes := c.Fleet.Nodes()
 	list := nodeList{All: len(nodes)}
 	var selected []*fleet.Node
@@ -45,15 +45,15 @@ func describe(nodes []*fleet.Node) (infos []fleet.Info) {
 	return infos
 }
 
-func (c *Console) showNodes(v *visit) error { return v.show("nodes.html", c.listNodes(v, 50)) }
+func (c *Console) showNodes(v *request) error { return v.show("nodes.html", c.listNodes(v, 50)) }
 
 // grant is a permission that a node has, or could have.
-type grant struct {
+type nodePermission struct {
 	Name, Description string
 	Held              bool
 }
 
-func (c *Console) showNode(v *visit) error {
+func (c *Console) showNode(v *request) error {
 	node, err := c.Fleet.Find(v.PathValue("node"))
 	if err != nil {
 		return err
@@ -63,13 +63,13 @@ func (c *Console) showNode(v *visit) error {
 		return v.redirect(nodesPath + "/" + node.ID)
 	}
 	info := node.Info()
-	var grants []grant
+	var grants []nodePermission
 	for _, offered := range c.Plugins.PermissionsOfNodes() {
 		held := slices.Contains(info.Permissions, offered.Name)
 		if v.PostFormValue("do") == "save" {
-			held = v.Ticked("permission", offered.Name)
+			held = v.Checked("permission", offered.Name)
 		}
-		grants = append(grants, grant{offered.Name, offered.Description, held})
+		grants = append(grants, nodePermission{offered.Name, offered.Description, held})
 	}
 	return v.show("node.html", map[string]any{"Node": info, "Grants": grants})
 }
@@ -80,12 +80,12 @@ func without(list, others []string) []string {
 
 func common(list, others []string) []string { return without(list, without(list, others)) }
 
-func (c *Console) saveNode(v *visit) error {
+func (c *Console) saveNode(v *request) error {
 	node, err := c.Fleet.Find(v.PathValue("node"))
 	if err != nil {
 		return err
 	}
-	record, tags, ticked := node.Record(), listed(strings.ToLower(v.PostFormValue("tags")),
+	record, tags, ticked := node.Record(), splitList(strings.ToLower(v.PostFormValue("tags")),
 		", "), v.PostForm["permission"]
 	had := func(name string, stored []string) []string {
 		return strings.Fields(v.Was(name, strings.Join(stored, " ")))
@@ -102,13 +102,13 @@ func (c *Console) saveNode(v *visit) error {
 		"The node is saved.")
 }
 
-func (c *Console) switchNode(v *visit) error {
+func (c *Console) switchNode(v *request) error {
 	action := v.PostFormValue("do")
 	return v.again(v.change(http.MethodPatch, route("nodes", v.PathValue("node")),
 		fleet.Change{Enabled: new(action == "enable")}), "The node is "+action+"d.")
 }
 
-func (c *Console) removeNode(v *visit) error {
+func (c *Console) removeNode(v *request) error {
 	return v.done(v.change(http.MethodDelete, route("nodes", v.PathValue("node")), nil), nodesPath,
 		"The node is removed.")
 }

@@ -35,13 +35,13 @@ func (c *Console) certificate() certificate {
 // guide is the way from a new broker to its first call.
 type guide struct{ Paired, Linked, HasCredential bool }
 
-func (c *Console) showOverview(v *visit) error {
+func (c *Console) showOverview(v *request) error {
 	nodes, plugins := c.listNodes(v, 12), c.Plugins.List()
 	data := map[string]any{
 		"Version": c.Version, "URL": c.PublicURL, "Began": c.Trend.Began, "Certificate": c.certificate(),
-		"Nodes": nodes, "Approvals": c.Approvals.List(), "Charts": c.charts(v.Asked("period") == "day"),
+		"Nodes": nodes, "Approvals": c.Approvals.List(), "Charts": c.charts(v.Query("period") == "day"),
 		"Plugins": len(plugins),
-		"Troubled": slices.DeleteFunc(plugins, func(p pluginhost.Info) bool {
+		"Failing": slices.DeleteFunc(plugins, func(p pluginhost.Info) bool {
 			return p.State == pluginhost.Running || p.State == pluginhost.Disabled
 		}),
 	}

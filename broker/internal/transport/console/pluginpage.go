@@ -26,19 +26,19 @@ const (
 
 // ServePluginPage shows a plugin's answer in the console's frame.
 func (c *Console) ServePluginPage(w http.ResponseWriter, r *http.Request, page pluginhost.Page) {
-	c.open(signedIn(func(v *visit) error {
+	c.open(signedIn(func(v *request) error {
 		if v.PostFormValue("do") != saveSettings {
 			return c.showPluginPage(v, page, v.Method, v.PostForm)
 		}
-		return v.act(actions{saveSettings: func(v *visit) error { return c.saveSettings(v, page.Plugin) }},
-			func(v *visit) error { return c.showPluginPage(v, page, http.MethodGet, nil) })
+		return v.act(actions{saveSettings: func(v *request) error { return c.saveSettings(v, page.Plugin) }},
+			func(v *request) error { return c.showPluginPage(v, page, http.MethodGet, nil) })
 	}))(w, r)
 }
 
-func (c *Console) showPluginPage(v *visit, page pluginhost.Page, method string, form url.Values) error {
+func (c *Console) showPluginPage(v *request, page pluginhost.Page, method string, form url.Values) error {
 	ctx := v.Context()
 	// a form may be slow, and a region may long-poll
-	if v.Method != http.MethodPost && !v.isPart() && v.Asked("wait") == "" {
+	if v.Method != http.MethodPost && !v.isFragment() && v.Query("wait") == "" {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, c.Timeout)
 		defer cancel()
@@ -47,7 +47,7 @@ func (c *Console) showPluginPage(v *visit, page pluginhost.Page, method string, 
 	// the plugin may see the deadline first
 	if deadline, limited := ctx.Deadline(); err != nil && limited && time.Until(deadline) < c.Timeout/100 {
 		return v.showAs(http.StatusGatewayTimeout, "slow.html",
-			map[string]any{"Plugin": page.Plugin, "Timeout": c.Timeout, "Patient": v.with("wait", "yes")})
+			map[string]any{"Plugin": page.Plugin, "Timeout": c.Timeout, "WaitURL": v.with("wait", "yes")})
 	}
 	if fault.Is(err, fault.PluginUnavailable) && v.Method != http.MethodPost {
 		info, _ := c.Plugins.Info(page.Plugin) // one that is gone has nothing to say
@@ -72,11 +72,11 @@ func (c *Console) showPluginPage(v *visit, page pluginhost.Page, method string, 
 			return err
 		}
 	}
-	return v.showAs(got.status, "framed.html", data)
+	return v.showAs(got.status, "pluginpage.html", data)
 }
 
 func (c *Console) askPlugin(
-	ctx context.Context, v *visit, page pluginhost.Page, method string, form url.Values,
+	ctx context.Context, v *request, page pluginhost.Page, method string, form url.Values,
 ) (got *capture, err error) {
 	form = maps.Clone(form)
 	form.Del(owner.CSRFField)

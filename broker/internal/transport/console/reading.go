@@ -15,40 +15,40 @@ import (
 const changeTimeout = time.Minute
 
 // reading is a page whose content comes from its node, after the page itself has arrived.
-type reading struct {
-	onNode
-	// Found is nil until the node has answered.
-	Found   map[string]any
+type nodePage struct {
+	nodeRequest
+	// Content is nil until the node has answered.
+	Content map[string]any
 	Failure *fault.Error
 	// From, if set, is where the content is loaded from.
 	From string
 }
 
-// Patient is the address at which a browser without the script waits for the node.
-func (n onNode) Patient() string { return n.with("wait", "yes") }
+// WaitURL is the address at which a browser without the script waits for the node.
+func (n nodeRequest) WaitURL() string { return n.with("wait", "yes") }
 
-// read shows a page. It asks the node only for the script's request, or at the Patient address.
-func (r reading) read(name string, find func(context.Context) (map[string]any, error)) error {
-	if !r.Reachable() || !r.isPart() && r.Asked("wait") == "" {
+// read shows a page. It asks the node only for the script's request, or at the WaitURL address.
+func (r nodePage) read(name string, find func(context.Context) (map[string]any, error)) error {
+	if !r.Reachable() || !r.isFragment() && r.Query("wait") == "" {
 		return r.show(name, r)
 	}
-	ctx, cancel := r.patiently(r.Context())
+	ctx, cancel := r.withTimeout(r.Context())
 	defer cancel()
 	found, err := find(ctx)
 	status := http.StatusOK
 	if err != nil {
 		status, r.Failure = web.Explain(r.w, r.Request, err)
 	} else {
-		r.Found = found
+		r.Content = found
 	}
 	return r.showAs(status, name, r)
 }
 
-func (n onNode) read(name string, find func(context.Context) (map[string]any, error)) error {
-	return reading{onNode: n}.read(name, find)
+func (n nodeRequest) read(name string, find func(context.Context) (map[string]any, error)) error {
+	return nodePage{nodeRequest: n}.read(name, find)
 }
 
-func (n onNode) patiently(ctx context.Context) (context.Context, context.CancelFunc) {
+func (n nodeRequest) withTimeout(ctx context.Context) (context.Context, context.CancelFunc) {
 	return context.WithTimeoutCause(ctx, n.console.Timeout,
 		fault.New(fault.Unavailable,
 			"The node %q did not answer within %v. It may be busy, or its link may be failing.", n.Node.Name,
@@ -56,9 +56,9 @@ func (n onNode) patiently(ctx context.Context) (context.Context, context.CancelF
 }
 
 // request goes to the route that segments spell below the node's own.
-func (n onNode) request(
+func (n nodeRequest) send(
 	ctx context.Context, method string, segments []string, body any, query ...any,
-) (got answer, err error) {
+) (got object, err error) {
 	for _, segment := range segments {
 		if err := api.CheckSegment(segment); err != nil { // the API's mux would redirect some of these
 			return nil, err
@@ -69,23 +69,23 @@ func (n onNode) request(
 	return got, err
 }
 
-func (n onNode) get(ctx context.Context, segments []string, query ...any) (answer, error) {
-	return n.request(ctx, http.MethodGet, segments, nil, query...)
+func (n nodeRequest) get(ctx context.Context, segments []string, query ...any) (object, error) {
+	return n.send(ctx, http.MethodGet, segments, nil, query...)
 }
 
 // alter makes a change on the node.
-func (n onNode) alter(method string, body any, segments ...string) (answer, error) {
+func (n nodeRequest) alter(method string, body any, segments ...string) (object, error) {
 	ctx, cancel := context.WithTimeoutCause(n.Context(), changeTimeout,
 		fault.New(fault.OutcomeUnknown,
 			"The node %q did not answer within a minute. It may have made the change: check before repeating it.",
 			n.Node.Name))
 	defer cancel()
-	defer n.console.glances.forget(n.Node.ID)
-	return n.request(ctx, method, segments, body)
+	defer n.console.summaryCache.forget(n.Node.ID)
+	return n.send(ctx, method, segments, body)
 }
 
 // paged returns one page of items, with its pager.
-func (v *visit) paged(items []answer, perPage int) ([]answer, page.Pager) {
+func (v *request) paginate(items []object, perPage int) ([]object, page.Pager) {
 	pager := page.Paginate(v.Request, len(items), perPage)
 	return items[pager.Start:pager.End], pager
 }

@@ -60,7 +60,7 @@ func milliseconds(ms float64) string {
 
 // view is what a template sees.
 type view struct {
-	*visit
+	*request
 	Data    any
 	Problem *fault.Error
 	Notice  string
@@ -69,10 +69,10 @@ type view struct {
 	Menu *menu
 }
 
-func (v *visit) show(name string, data any) error { return v.showAs(http.StatusOK, name, data) }
+func (v *request) show(name string, data any) error { return v.showAs(http.StatusOK, name, data) }
 
-func (v *visit) showAs(status int, name string, data any) error {
-	shown := view{visit: v, Data: data, Nonce: rand.Text()}
+func (v *request) showAs(status int, name string, data any) error {
+	shown := view{request: v, Data: data, Nonce: rand.Text()}
 	rules := fmt.Sprintf(policy, shown.Nonce)
 	if v.problem != nil {
 		status, shown.Problem = web.Explain(v.w, v.Request, v.problem)
@@ -83,7 +83,7 @@ func (v *visit) showAs(status int, name string, data any) error {
 	if v.SignIn != nil && v.URL.Path != oauth.AuthorizePath {
 		// Not on the way to an OAuth client, since Chromium holds a form's redirects to this too.
 		shown.Menu, rules = v.console.menu(v.URL.Path), rules+"; form-action 'self'"
-		if !v.isPart() {
+		if !v.isFragment() {
 			shown.Notice, _ = v.console.notices.Get(v.SignIn.ID)
 			v.console.notices.Remove(v.SignIn.ID)
 		}
@@ -101,7 +101,7 @@ func (v *visit) showAs(status int, name string, data any) error {
 
 // protectForms puts the sign-in's token into each form that posts to this broker, so that no page can forget it, and no
 // plugin sees it.
-func (v *visit) protectForms(whole *bytes.Buffer) []byte {
+func (v *request) protectForms(whole *bytes.Buffer) []byte {
 	if v.SignIn == nil {
 		return whole.Bytes()
 	}

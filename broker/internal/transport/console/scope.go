@@ -13,12 +13,12 @@ import (
 )
 
 // offered bounds the tags, and the nodes, that get a box to tick. The rest can be typed.
-const offered = 24
+const maxChoices = 24
 
 // choice is a box to tick, or an option.
 type choice struct{ Value, Label string }
 
-var lives = []choice{
+var expiryChoices = []choice{
 	{"", "When I revoke it"}, {"1h", "In an hour"}, {"24h", "In a day"}, {"168h", "In 7 days"}, {"720h", "In 30 days"},
 	{"2160h", "In 90 days"},
 }
@@ -62,7 +62,7 @@ func scopeFormOf(spec authz.ScopeSpec) scopeForm {
 }
 
 // scopeForm returns the form that was sent, or else initial.
-func (v *visit) scopeForm(initial scopeForm) scopeForm {
+func (v *request) scopeForm(initial scopeForm) scopeForm {
 	if len(v.PostForm) > 0 {
 		return readScopeForm(v.PostForm)
 	}
@@ -77,7 +77,7 @@ func (f scopeForm) Has(value string) bool {
 // spec returns what is chosen, with its nodes as they were typed.
 func (f scopeForm) spec() (authz.ScopeSpec, error) {
 	spec := authz.ScopeSpec{
-		Nodes: slices.Concat(f.Nodes, listed(f.MoreNodes, ",")), Tools: listed(f.Tools, ", \t\r\n"),
+		Nodes: slices.Concat(f.Nodes, splitList(f.MoreNodes, ",")), Tools: splitList(f.Tools, ", \t\r\n"),
 		ReadOnly: f.Level == levelRead, Approve: f.Level == levelApprove, Permissions: f.Permissions,
 	}
 	if f.SomeNodes && len(spec.Nodes) == 0 {
@@ -114,7 +114,7 @@ func (c *Console) scopeChoices(form scopeForm) map[string]any {
 		}
 	}
 	return map[string]any{
-		"Form": form, "Lives": lives, "Nodes": nodes, "MoreNodes": more || form.MoreNodes != "",
+		"Form": form, "Expiries": expiryChoices, "Nodes": nodes, "MoreNodes": more || form.MoreNodes != "",
 		"Plugins": plugins, "Permissions": permissions,
 	}
 }
@@ -134,20 +134,20 @@ func (c *Console) nodeChoices() (choices []choice, more bool) {
 	nodes := c.Fleet.Nodes()
 	for i, node := range nodes {
 		record := node.Record()
-		if i < offered {
+		if i < maxChoices {
 			choices = append(choices, choice{node.ID, record.Name})
 		}
 		for _, tag := range record.Tags {
 			tags[authz.TagPrefix+tag] = true
 		}
 	}
-	for _, tag := range slices.Sorted(maps.Keys(tags))[:min(len(tags), offered)] {
+	for _, tag := range slices.Sorted(maps.Keys(tags))[:min(len(tags), maxChoices)] {
 		choices = append(choices, choice{tag, tag})
 	}
-	return choices, max(len(nodes), len(tags)) > offered
+	return choices, max(len(nodes), len(tags)) > maxChoices
 }
 
-func listed(text, separators string) (items []string) {
+func splitList(text, separators string) (items []string) {
 	for item := range strings.FieldsFuncSeq(text, func(r rune) bool { return strings.ContainsRune(separators, r) }) {
 		item = strings.TrimSpace(item)
 		if item != "" {

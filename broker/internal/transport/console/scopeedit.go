@@ -13,8 +13,8 @@ import (
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 
-// keepLife is the value of the field "life" that leaves the expiry alone.
-const keepLife = "keep"
+// keepExpiry is the value of the field "life" that leaves the expiry alone.
+const keepExpiry = "keep"
 
 func (c *Console) findCredential(id string) (authn.Grant, error) {
 	all := c.Credentials.Grants()
@@ -28,16 +28,16 @@ func (c *Console) findCredential(id string) (authn.Grant, error) {
 	return all[at], nil
 }
 
-func (c *Console) showCredential(v *visit) error {
+func (c *Console) showCredential(v *request) error {
 	grant, err := c.findCredential(v.PathValue("id"))
 	if err != nil {
 		return err
 	}
 	stored := scopeFormOf(grant.ScopeSpec)
-	stored.Life = keepLife
+	stored.Life = keepExpiry
 	data := c.scopeChoices(v.scopeForm(stored))
-	data["Lives"] = append([]choice{{keepLife, "As it is now"}}, lives...)
-	data["Credential"], data["Was"] = c.describeCredential(grant), v.Typed("was", string(mcp.Encode(stored)))
+	data["Expiries"] = append([]choice{{keepExpiry, "As it is now"}}, expiryChoices...)
+	data["Credential"], data["Was"] = c.describeCredential(grant), v.Submitted("was", string(mcp.Encode(stored)))
 	if grant.ForOneServer() {
 		data["Node"] = c.describeCredential(grant).Where
 	}
@@ -45,14 +45,14 @@ func (c *Console) showCredential(v *visit) error {
 }
 
 // editCredential sends only what differs from the form as it was opened, so that it undoes no other edit.
-func (c *Console) editCredential(v *visit) error {
+func (c *Console) editCredential(v *request) error {
 	grant, err := c.findCredential(v.PathValue("id"))
 	if err != nil {
 		return err
 	}
 	var was scopeForm
 	if json.Unmarshal([]byte(v.PostFormValue("was")), &was) != nil {
-		return errDamaged
+		return errBadForm
 	}
 	form := readScopeForm(v.PostForm)
 	if grant.ForOneServer() { // its form has no such fields
@@ -76,7 +76,7 @@ func (f scopeForm) changeFrom(was scopeForm) (change api.ScopeChange, err error)
 	}
 	before, err := was.spec()
 	if err != nil {
-		return change, errDamaged
+		return change, errBadForm
 	}
 	if len(without(now.Nodes, before.Nodes))+len(without(before.Nodes, now.Nodes)) > 0 {
 		change.Nodes, change.AllNodes = now.Nodes, len(now.Nodes) == 0
@@ -87,7 +87,7 @@ func (f scopeForm) changeFrom(was scopeForm) (change api.ScopeChange, err error)
 	if f.Level != was.Level {
 		change.ReadOnly, change.Approve = &now.ReadOnly, &now.Approve
 	}
-	if f.Life != keepLife {
+	if f.Life != keepExpiry {
 		change.ExpiresAt, change.NeverExpires = f.expires(), f.Life == ""
 	}
 	for _, name := range now.Permissions {

@@ -11,13 +11,13 @@ import (
 	"github.com/nexusd/nexusd/sdk/page"
 )
 
-func showServerForm(n onNode) error {
+func showServerForm(n nodeRequest) error {
 	_, kept, _ := parseSources(n.PostFormValue("sources"))
 	return n.show("serverform.html",
-		reading{onNode: n, Found: map[string]any{"ByURL": n.Asked("by") == "url", "Sources": kept}})
+		nodePage{nodeRequest: n, Content: map[string]any{"ByURL": n.Query("by") == "url", "Sources": kept}})
 }
 
-func addServer(n onNode) error {
+func addServer(n nodeRequest) error {
 	server, err := n.typedServer()
 	if err == nil {
 		_, err = n.alter(http.MethodPost, server, "mcp")
@@ -25,10 +25,10 @@ func addServer(n onNode) error {
 	return n.done(err, n.Link(serverPath, "name", server.Name), "The server is added.")
 }
 
-func (v *visit) typedServer() (server mcpconfig.Dynamic, err error) {
+func (v *request) typedServer() (server mcpconfig.Dynamic, err error) {
 	typed := func(name string) string { return strings.TrimSpace(page.Text(v.Request, name)) }
 	server = mcpconfig.Dynamic{
-		Name: typed("name"), Description: typed("description"), Enabled: new(!v.Ticked("disabled", "yes")),
+		Name: typed("name"), Description: typed("description"), Enabled: new(!v.Checked("disabled", "yes")),
 	}
 	server.Isolation = mcpconfig.Isolation(typed("isolation"))
 	if seconds := typed("timeout"); seconds != "" {
@@ -43,7 +43,7 @@ func (v *visit) typedServer() (server mcpconfig.Dynamic, err error) {
 	if err != nil {
 		return server, err
 	}
-	if v.Asked("by") == "url" {
+	if v.Query("by") == "url" {
 		server.URL, server.HeaderEnv = typed("url"), sources
 		return server, nil
 	}
@@ -61,7 +61,7 @@ var sourceLine = regexp.MustCompile(`^([\w.-]+)\s*[:=]\s*(.*)$`)
 // stands in a variable's place and is no name, since that is likely its value.
 func parseSources(text string) (sources map[string]string, kept string, err error) {
 	sources = map[string]string{}
-	for _, line := range listed(text, "\r\n") {
+	for _, line := range splitList(text, "\r\n") {
 		switch found := sourceLine.FindStringSubmatch(line); {
 		case found == nil:
 			err = errSource

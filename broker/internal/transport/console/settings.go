@@ -36,11 +36,11 @@ type settingsForm struct {
 }
 
 // settingsForm keeps what a refused form had. It is nil for a plugin without settings.
-func (c *Console) settingsForm(v *visit, plugin string) (*settingsForm, error) {
+func (c *Console) settingsForm(v *request, plugin string) (*settingsForm, error) {
 	fields, err := c.storedFields(plugin)
 	for i, f := range fields {
 		if !f.Secret {
-			fields[i].Value, fields[i].Was = plainLines(v.Typed(f.Input(), f.Value)), v.Was(f.Input(), f.Value)
+			fields[i].Value, fields[i].Was = plainLines(v.Submitted(f.Input(), f.Value)), v.Was(f.Input(), f.Value)
 		}
 	}
 	if err != nil || len(fields) == 0 {
@@ -54,7 +54,7 @@ func (c *Console) settingsForm(v *visit, plugin string) (*settingsForm, error) {
 }
 
 // digestOf ties a confirmation to the values that were warned of, so that it covers no later edit.
-func (v *visit) digestOf(fields []field) string {
+func (v *request) digestOf(fields []field) string {
 	digest := sha256.New()
 	for _, f := range fields {
 		if !f.Secret {
@@ -66,7 +66,7 @@ func (v *visit) digestOf(fields []field) string {
 
 // saveSettings sends only what was edited, so that the rest goes on following its default. An emptied field returns to
 // that.
-func (c *Console) saveSettings(v *visit, plugin string) error {
+func (c *Console) saveSettings(v *request, plugin string) error {
 	fields, err := c.storedFields(plugin)
 	if err != nil {
 		return err
@@ -77,7 +77,7 @@ func (c *Console) saveSettings(v *visit, plugin string) error {
 		switch {
 		case err != nil:
 			return err
-		case f.typed(v.PostForm) == v.Was(f.Input(), f.Value) && !v.Ticked("forget", f.Name) ||
+		case f.typed(v.PostForm) == v.Was(f.Input(), f.Value) && !v.Checked("forget", f.Name) ||
 			!v.PostForm.Has(f.Input()):
 		case value == nil:
 			changes.Set(f.Name, mcp.Raw("null"))
@@ -88,6 +88,6 @@ func (c *Console) saveSettings(v *visit, plugin string) error {
 	if len(changes) == 0 {
 		return v.again(nil, "Nothing was different.")
 	}
-	target := fmt.Sprint(route("plugins", plugin, "settings"), "?confirmed=", v.Ticked("confirmed", v.digestOf(fields)))
+	target := fmt.Sprint(route("plugins", plugin, "settings"), "?confirmed=", v.Checked("confirmed", v.digestOf(fields)))
 	return v.again(v.change(http.MethodPatch, target, changes.JSON()), "The settings are saved, and in effect.")
 }

@@ -10,14 +10,14 @@ import (
 )
 
 // newPassword is typed twice, since it is not shown.
-func (v *visit) newPassword() (string, error) {
+func (v *request) newPassword() (string, error) {
 	if password := v.PostFormValue("new_password"); password == v.PostFormValue("repeated") {
 		return password, nil
 	}
 	return "", fault.New(fault.InvalidArgument, "The two new passwords differ.")
 }
 
-func (c *Console) showSetUp(v *visit) error {
+func (c *Console) showSetUp(v *request) error {
 	user, err := c.Owner.LinkUser(v.FormValue("token"))
 	if err != nil {
 		return err
@@ -25,7 +25,7 @@ func (c *Console) showSetUp(v *visit) error {
 	return v.show("setup.html", user)
 }
 
-func (c *Console) setUp(v *visit) error {
+func (c *Console) setUp(v *request) error {
 	token, user := v.FormValue("token"), v.PostFormValue("user")
 	if _, err := c.Owner.LinkUser(token); err != nil {
 		return err
@@ -43,9 +43,9 @@ func (c *Console) setUp(v *visit) error {
 	return v.redirect(homePath)
 }
 
-func (c *Console) enter(v *visit) error {
+func (c *Console) acceptInvitation(v *request) error {
 	if _, err := c.Owner.Authenticate(v.Request); err != nil {
-		if err := c.Owner.AcceptInvitation(v.w, v.Request, v.Asked("token")); err != nil {
+		if err := c.Owner.AcceptInvitation(v.w, v.Request, v.Query("token")); err != nil {
 			return err
 		}
 	}
@@ -53,7 +53,7 @@ func (c *Console) enter(v *visit) error {
 }
 
 // next is where to go after a sign-in: one of our own pages, whatever a link says.
-func (v *visit) next() string {
+func (v *request) next() string {
 	asked, err := url.Parse(v.URL.Query().Get("next"))
 	if err != nil {
 		return homePath
@@ -64,14 +64,14 @@ func (v *visit) next() string {
 	return homePath
 }
 
-func (c *Console) showSignIn(v *visit) error {
+func (c *Console) showSignIn(v *request) error {
 	if _, err := c.Owner.Authenticate(v.Request); err == nil {
 		return v.redirect(v.next())
 	}
 	return c.askToSignIn(v)
 }
 
-func (c *Console) askToSignIn(v *visit) error {
+func (c *Console) askToSignIn(v *request) error {
 	account := c.Owner.Summary()
 	return v.show("signin.html", map[string]bool{
 		"HasOwner": account.User != "", "SecondFactor": account.SecondFactor,
@@ -79,14 +79,14 @@ func (c *Console) askToSignIn(v *visit) error {
 	})
 }
 
-func (c *Console) signIn(v *visit) error {
+func (c *Console) signIn(v *request) error {
 	if err := c.Owner.SignIn(v.w, v.Request, v.PostFormValue("user"), v.PostFormValue("password"), v.PostFormValue("code")); err != nil {
 		return c.askToSignIn(v.refused(err))
 	}
 	return v.redirect(v.next())
 }
 
-func (c *Console) signOut(v *visit) error {
+func (c *Console) signOut(v *request) error {
 	if err := c.Owner.SignOut(v.w, v.SignIn); err != nil {
 		return err
 	}

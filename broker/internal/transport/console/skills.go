@@ -17,28 +17,28 @@ import (
 const skillDocument = "SKILL.md"
 
 // SkillLink leads to a Skill of the list. Its reference tells it from others of the same name.
-func (n onNode) SkillLink(skill answer) string {
+func (n nodeRequest) SkillLink(skill object) string {
 	return n.Link(skillPath, "name", skill.Text("skill", "name"), "ref", skill.Text("skill_ref"))
 }
 
 // FileLink leads to a file of this page's Skill.
-func (n onNode) FileLink(file string) string {
-	return n.Link(skillPath, "name", n.Asked("name"), "ref", n.Asked("ref"), "file", file, "page", n.Asked("page"))
+func (n nodeRequest) FileLink(file string) string {
+	return n.Link(skillPath, "name", n.Query("name"), "ref", n.Query("ref"), "file", file, "page", n.Query("page"))
 }
 
-func showSkills(n onNode) error {
+func showSkills(n nodeRequest) error {
 	return n.read("skills.html", func(ctx context.Context) (map[string]any, error) {
 		got, err := n.get(ctx, []string{"skills"})
-		skills, pager := n.paged(n.matching(got.List("skills"), "skill", "name", "description", "plugin_name"), 50)
+		skills, pager := n.paginate(n.matching(got.List("skills"), "skill", "name", "description", "plugin_name"), 50)
 		return map[string]any{"Skills": skills, "Pager": pager}, err
 	})
 }
 
-func (n onNode) skill(ctx context.Context, below ...string) (answer, error) {
-	return n.get(ctx, append([]string{"skills", n.Asked("name")}, below...), "skill_ref", n.Asked("ref"))
+func (n nodeRequest) skill(ctx context.Context, below ...string) (object, error) {
+	return n.get(ctx, append([]string{"skills", n.Query("name")}, below...), "skill_ref", n.Query("ref"))
 }
 
-func showSkill(n onNode) error {
+func showSkill(n nodeRequest) error {
 	return n.read("skill.html", func(ctx context.Context) (map[string]any, error) {
 		skill, err := n.skill(ctx)
 		if err != nil {
@@ -46,13 +46,13 @@ func showSkill(n onNode) error {
 		}
 		found, files := map[string]any{"Skill": skill}, skill.List("files")
 		if files == nil {
-			listed, err := n.skill(ctx, "files")
-			files = listed.List("files")
+			listing, err := n.skill(ctx, "files")
+			files = listing.List("files")
 			if err != nil {
 				found["NoFiles"] = fault.Public(ctx, err)
 			}
 		}
-		found["Files"], found["Pager"] = n.paged(files, 100)
+		found["Files"], found["Pager"] = n.paginate(files, 100)
 		found["File"] = n.skillFile(ctx, skill, files)
 		return found, nil
 	})
@@ -68,8 +68,8 @@ type skillFile struct {
 
 var fenceLine = regexp.MustCompile(`^---[ \t]*(\r?\n)?$`)
 
-func (n onNode) skillFile(ctx context.Context, skill answer, files []answer) skillFile {
-	file := skillFile{Path: n.Asked("file")}
+func (n nodeRequest) skillFile(ctx context.Context, skill object, files []object) skillFile {
+	file := skillFile{Path: n.Query("file")}
 	if file.Path == "" {
 		file.Path, file.Text = skillDocument, skill.Text("document")
 	}
@@ -78,7 +78,7 @@ func (n onNode) skillFile(ctx context.Context, skill answer, files []answer) ski
 		if err != nil {
 			return skillFile{Failure: fault.Public(ctx, err)}
 		}
-		file.Text, file.Truncated = got.Part("file").Text("content"), got.Part("file").Text("truncated") == "true"
+		file.Text, file.Truncated = got.Object("file").Text("content"), got.Object("file").Text("truncated") == "true"
 	}
 	if kind := strings.ToLower(path.Ext(file.Path)); kind != ".md" && kind != ".markdown" {
 		return file

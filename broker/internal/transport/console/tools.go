@@ -11,7 +11,7 @@ import (
 	"github.com/nexusd/nexusd/sdk/page"
 )
 
-const namedNodes, shownRejected = 3, 100
+const maxNamedNodes, maxRejected = 3, 100
 
 // tool is an entry of the catalogue, with what its definition says.
 type tool struct {
@@ -36,14 +36,14 @@ func describeTool(entry toolset.Entry) tool {
 // Where names its first few nodes.
 func (t tool) Where() string {
 	var names []string
-	for _, node := range t.Nodes[:min(len(t.Nodes), namedNodes)] {
+	for _, node := range t.Nodes[:min(len(t.Nodes), maxNamedNodes)] {
 		names = append(names, node.Record().Name)
 	}
 	return cmp.Or(strings.Join(names, ", "), "The broker")
 }
 
 // Unnamed counts the nodes that Where leaves out.
-func (t tool) Unnamed() int { return max(len(t.Nodes)-namedNodes, 0) }
+func (t tool) Unnamed() int { return max(len(t.Nodes)-maxNamedNodes, 0) }
 
 // rejectedTool is one reason, and the nodes that it holds for.
 type rejectedTool struct {
@@ -52,8 +52,8 @@ type rejectedTool struct {
 	Others int
 }
 
-func (c *Console) showTools(v *visit) error {
-	words := strings.ToLower(strings.TrimSpace(v.Asked("q")))
+func (c *Console) showTools(v *request) error {
+	words := strings.ToLower(strings.TrimSpace(v.Query("q")))
 	entries := slices.DeleteFunc(c.Calls.Tools.For(v.SignIn.Principal).Entries(), func(e toolset.Entry) bool {
 		return !strings.Contains(strings.ToLower(e.Name), words)
 	})
@@ -64,8 +64,8 @@ func (c *Console) showTools(v *visit) error {
 	}
 	reasons := c.rejectedTool(words)
 	return v.show("tools.html", map[string]any{
-		"Tools": shown, "Pager": pager, "Rejected": reasons[:min(len(reasons), shownRejected)],
-		"MoreRejected": max(len(reasons)-shownRejected, 0), "HasNodes": c.Fleet.Len() > 0,
+		"Tools": shown, "Pager": pager, "Rejected": reasons[:min(len(reasons), maxRejected)],
+		"MoreRejected": max(len(reasons)-maxRejected, 0), "HasNodes": c.Fleet.Len() > 0,
 	})
 }
 

@@ -11,15 +11,15 @@ import (
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 
-// Past offeredNodes, a tool's node is typed and not chosen.
-const offeredNodes = 200
+// Past maxNodeChoices, a tool's node is typed and not chosen.
+const maxNodeChoices = 200
 
 // chosenNode is the name or id that a tool's form was sent with, or else the one that its link named.
-func chosenNode(v *visit) string {
+func chosenNode(v *request) string {
 	typed := field{Name: catalog.NodeID}.typed(v.PostForm)
 	var picked string
 	_ = json.Unmarshal([]byte(typed), &picked) // an option's value is JSON, and a typed name is not
-	return cmp.Or(picked, typed, v.Asked("node"))
+	return cmp.Or(picked, typed, v.Query("node"))
 }
 
 // nodeField never puts another node in the place of the chosen one. If that is not among nodes, it says so.
@@ -29,7 +29,7 @@ func (c *Console) nodeField(nodes []*fleet.Node, chosen string) (f field, gone *
 	if chosen != "" && !slices.Contains(nodes, wanted) {
 		gone = c.errNodeGone(chosen)
 	}
-	if len(nodes) > offeredNodes {
+	if len(nodes) > maxNodeChoices {
 		return f, gone
 	}
 	f.Kind, f.Help, f.Value = "choice", "", ""

@@ -3,7 +3,7 @@
 import { keyOf, targetOf } from "./identity.js";
 import { all, toast } from "./page.js";
 
-/** Seconds that it takes to notice a change, and to stop a finger. */
+/** Seconds that a user needs to notice a change. */
 const reactionTime = 1;
 
 const controls =
@@ -23,7 +23,7 @@ let pointer = new DOMRect(-1, -1, 0, 0);
  */
 const overlap = (a, b) => a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
 
-/** The controls in sight, with what each would do. */
+/** The visible controls, with what each would do. */
 function layout() {
   const view = new DOMRect(0, 0, innerWidth, innerHeight);
   return all(document, controls).flatMap((control) => {

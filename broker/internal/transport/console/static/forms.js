@@ -2,10 +2,10 @@
 
 import { targetOf } from "./identity.js";
 import { transcript, update } from "./morph.js";
-import { all, byId, complain, dialog, edited, load, next, problemOf, sent, toast } from "./page.js";
+import { all, byId, showProblem, dialog, edited, load, nextEvent, problemOf, sent, toast } from "./page.js";
 import { followRegions } from "./regions.js";
 
-/** Seconds within which a form's second press is taken for a slip of the finger. */
+/** Seconds within which a form's second press counts as a double click. */
 const doubleClick = 1.5;
 
 let confirmed = false;
@@ -15,13 +15,13 @@ let confirmed = false;
  * @param {HTMLElement} button
  * @param {string} question
  */
-async function askFirst(form, button, question) {
+async function confirmSubmit(form, button, question) {
   const target = targetOf(form);
   byId("question").textContent = question;
   Object.assign(byId("confirmed"), { textContent: button.textContent, className: button.classList.contains("danger") ? "danger" : "" });
   dialog.returnValue = "";
   dialog.showModal();
-  await next(dialog, "close");
+  await nextEvent(dialog, "close");
   if (dialog.returnValue === "yes") resubmit(form, button, target);
 }
 
@@ -44,7 +44,7 @@ function resubmit(form, button, target) {
  * @param {HTMLFormElement} form
  * @param {HTMLElement | null} button
  */
-async function sendInPlace(form, button) {
+async function submitInPlace(form, button) {
   if (form.ariaBusy) return;
   const fields = new URLSearchParams([...new FormData(form, button)].map(([name, value]) => [name, String(value)]));
   const typed = [...form.querySelectorAll("textarea")].filter((field) => !field.matches(".secret")).map((field) => ({ field, text: field.value }));
@@ -68,23 +68,23 @@ async function sendInPlace(form, button) {
   form.ariaBusy = null;
   if (problem) {
     for (const { field, text } of typed) field.value = text + field.value;
-    complain(form, problem);
+    showProblem(form, problem);
   }
   if (form.dataset.guard !== undefined) guard(form);
 }
 
-/** One that is sent in place holds something only while a text area does. @param {HTMLFormElement} form */
+/** Tracks unsaved input. A form that is sent in place has some only while a text area holds text. @param {HTMLFormElement} form */
 function guard(form) {
   if (form.dataset.into === undefined || [...form.querySelectorAll("textarea")].some((field) => field.value)) edited.add(form);
   else edited.delete(form);
 }
 
 /**
- * Makes sure that a form would be taken, since the page that refused it could not give its text back.
+ * Checks first that the form would be accepted, since an error page could not restore its text.
  * @param {HTMLFormElement} form
  * @param {HTMLElement | null} button
  */
-async function sendIfSignedIn(form, button) {
+async function submitIfSignedIn(form, button) {
   const target = targetOf(form);
   sent.set(form, Date.now());
   const { page, signedOut } = await load(location.pathname + location.search, {}).catch(() => ({ page: null, signedOut: false }));
@@ -93,7 +93,7 @@ async function sendIfSignedIn(form, button) {
   if (!page || signedOut || stopped) {
     let problem = signedOut ? "You are signed out. Sign in in another tab, and then try again here." : "The broker does not answer. Try again shortly.";
     if (page && stopped) problem = `${problemOf(page)} Try again here once it is.`;
-    complain(form, problem);
+    showProblem(form, problem);
     form.scrollIntoView();
     return;
   }
@@ -110,16 +110,16 @@ document.addEventListener("submit", (event) => {
   if (sentAt && !confirmed) {
     // It asks, and does not refuse, since a page is not told when its loading is stopped.
     event.preventDefault();
-    if (button && Date.now() - sentAt > doubleClick * 1000) void askFirst(form, button, "This form is sent, and has no answer yet. Send it again?");
+    if (button && Date.now() - sentAt > doubleClick * 1000) void confirmSubmit(form, button, "This form is sent, and has no answer yet. Send it again?");
   } else if (button?.dataset.confirm && !confirmed) {
     event.preventDefault();
-    void askFirst(form, button, button.dataset.confirm);
+    void confirmSubmit(form, button, button.dataset.confirm);
   } else if (form.dataset.into !== undefined) {
     event.preventDefault();
-    void sendInPlace(form, button);
+    void submitInPlace(form, button);
   } else if (edited.has(form)) {
     event.preventDefault();
-    void sendIfSignedIn(form, button);
+    void submitIfSignedIn(form, button);
   } else if (form.getAttribute("method")?.toLowerCase() === "post" && edited.size === 0) {
     // With another form unsaved, the browser asks first, and may stay.
     sent.set(form, Date.now());

@@ -18,7 +18,7 @@ export function targetOf(form) {
   return [form.getAttribute("action"), ...all(form, `${hiddenFields}, button, [type=submit]`).map(controlKey)].join();
 }
 
-/** Empty for a node that only its place can tell from others. @param {Node} node */
+/** Empty for a node that only its position can tell from others. @param {Node} node */
 export function keyOf(node) {
   if (!(node instanceof Element)) return "";
   const id = node.getAttribute("id"); // a field named "id" hides a form's property
@@ -46,7 +46,7 @@ function isChanged(field) {
 }
 
 /** The first field at or below a node in which something was typed or chosen. @param {Node} node */
-export function typedIn(node) {
+export function changedField(node) {
   if (!(node instanceof Element)) return undefined;
   return (node.matches(fields) ? [node] : all(node, fields)).find(isChanged);
 }
@@ -57,7 +57,7 @@ export function typedIn(node) {
  */
 export function holdsInput(node) {
   const sending = "form[aria-busy]";
-  return Boolean(typedIn(node) || (node instanceof Element && (node.matches(sending) || node.querySelector(sending))));
+  return Boolean(changedField(node) || (node instanceof Element && (node.matches(sending) || node.querySelector(sending))));
 }
 
 /**
@@ -65,17 +65,17 @@ export function holdsInput(node) {
  * @param {Element} element
  * @returns {string[]}
  */
-function marksOf(element) {
-  return [...element.children].flatMap((child) => (child.matches("a:not([id])") ? [] : keyOf(child) || marksOf(child)));
+function innerKeys(element) {
+  return [...element.children].flatMap((child) => (child.matches("a:not([id])") ? [] : keyOf(child) || innerKeys(child)));
 }
 
-/** The keyless children by each mark that only one of them has. @param {Element} parent */
-function byMark(parent) {
+/** The keyless children by each inner key that only one of them has. @param {Element} parent */
+function byInnerKey(parent) {
   /** @type {Map<string, Element | null>} */
   const owners = new Map();
   for (const child of parent.children) {
-    for (const mark of keyOf(child) ? [] : new Set(marksOf(child))) {
-      const key = `${child.nodeName} ${mark}`;
+    for (const inner of keyOf(child) ? [] : new Set(innerKeys(child))) {
+      const key = `${child.nodeName} ${inner}`;
       owners.set(key, owners.has(key) ? null : child);
     }
   }
@@ -88,27 +88,27 @@ function byMark(parent) {
  * @param {Element} fresh
  */
 function wouldRetarget(old, fresh) {
-  const field = typedIn(old);
+  const field = changedField(old);
   if (!field || old.contains(field.parentElement?.closest("form, [id]") ?? null)) return false;
   return all(old, hiddenFields).map(controlKey).join() !== all(fresh, hiddenFields).map(controlKey).join();
 }
 
 /**
- * Pairs children by their keys, then by their marks, and the rest by their places.
+ * Pairs children by their keys, then by their inner keys, and the rest by their positions.
  * @param {Element} old
  * @param {Element} fresh
- * @returns {Map<ChildNode, ChildNode>} The twin in old of each child of fresh that has one.
+ * @returns {Map<ChildNode, ChildNode>} The match in old of each child of fresh that has one.
  */
-export function twinsOf(old, fresh) {
+export function matchChildren(old, fresh) {
   /** @type {Map<ChildNode, ChildNode>} */
-  const twins = new Map();
+  const matches = new Map();
   /** @type {Set<ChildNode>} */
   const taken = new Set();
-  /** @type {(child: ChildNode, twin: ChildNode | null | undefined) => void} */
-  const pair = (child, twin) => {
-    if (!twin || twins.has(child) || taken.has(twin)) return;
-    twins.set(child, twin);
-    taken.add(twin);
+  /** @type {(child: ChildNode, match: ChildNode | null | undefined) => void} */
+  const pair = (child, match) => {
+    if (!match || matches.has(child) || taken.has(match)) return;
+    matches.set(child, match);
+    taken.add(match);
   };
 
   /** @type {Map<string, Element[]>} */
@@ -119,29 +119,29 @@ export function twinsOf(old, fresh) {
   }
   for (const child of fresh.children) pair(child, byKey.get(keyOf(child))?.shift());
 
-  const oldOwners = byMark(old);
-  for (const [mark, child] of byMark(fresh)) {
-    const twin = oldOwners.get(mark);
-    if (child && twin && !twins.has(child) && !wouldRetarget(twin, child)) pair(child, twin);
+  const oldOwners = byInnerKey(old);
+  for (const [key, child] of byInnerKey(fresh)) {
+    const match = oldOwners.get(key);
+    if (child && match && !matches.has(child) && !wouldRetarget(match, child)) pair(child, match);
   }
 
-  let place = old.firstChild;
+  let position = old.firstChild;
   for (const child of fresh.childNodes) {
-    if (!twins.has(child) && !keyOf(child)) pair(child, nextLike(child, place, taken));
-    const twin = twins.get(child);
-    if (twin) place = twin.nextSibling;
+    if (!matches.has(child) && !keyOf(child)) pair(child, nextSimilar(child, position, taken));
+    const match = matches.get(child);
+    if (match) position = match.nextSibling;
   }
-  return twins;
+  return matches;
 }
 
 /**
- * Looks from place to the next node that is taken. A place alone never gives typed text to other content.
+ * Looks from position to the next node that is taken. A position alone never gives typed text to other content.
  * @param {ChildNode} child
- * @param {ChildNode | null} place
+ * @param {ChildNode | null} position
  * @param {Set<ChildNode>} taken
  */
-function nextLike(child, place, taken) {
-  for (let node = place; node && !taken.has(node); node = node.nextSibling) {
+function nextSimilar(child, position, taken) {
+  for (let node = position; node && !taken.has(node); node = node.nextSibling) {
     const alike = node.nodeName === child.nodeName && !keyOf(node);
     if (alike && (!holdsInput(node) || node.isEqualNode(child))) return node;
     if (!(child instanceof Element)) break;

@@ -1,8 +1,8 @@
-// Makes an element like its twin in a fresh page.
+// Makes an element like its match in a fresh page.
 
 import { guardClicks } from "./clicks.js";
-import { holdsInput, targetOf, twinsOf, typedIn } from "./identity.js";
-import { all, complain } from "./page.js";
+import { holdsInput, targetOf, matchChildren, changedField } from "./identity.js";
+import { all, showProblem } from "./page.js";
 
 /** Pixels from a transcript's end within which it follows what is added. */
 const nearEnd = 24;
@@ -19,14 +19,14 @@ function morph(old, fresh) {
     return copyAttributes(old, fresh, ["data-live", "data-from"]);
   }
   // A new default would change a field that was left as it was on purpose.
-  if (old.matches("input:not([type=hidden]), textarea") && typedIn(old.closest("form") ?? old)) return;
+  if (old.matches("input:not([type=hidden]), textarea") && changedField(old.closest("form") ?? old)) return;
   const chosen = old instanceof HTMLSelectElement ? [...old.selectedOptions] : null;
   const names = new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()]);
   names.delete("open");
   if (old.matches("form")) names.delete("aria-busy");
   copyAttributes(old, fresh, names);
   morphChildren(old, fresh);
-  if (old instanceof HTMLSelectElement && chosen) chooseAgain(old, chosen);
+  if (old instanceof HTMLSelectElement && chosen) restoreSelection(old, chosen);
 }
 
 /**
@@ -47,34 +47,34 @@ function copyAttributes(old, fresh, names) {
  * @param {Element} fresh
  */
 function morphChildren(old, fresh) {
-  const twins = twinsOf(old, fresh);
-  const wanted = new Set([...fresh.childNodes].map((child) => twins.get(child) ?? child));
+  const matches = matchChildren(old, fresh);
+  const wanted = new Set([...fresh.childNodes].map((child) => matches.get(child) ?? child));
   for (const node of Array.from(old.childNodes)) {
-    if (!wanted.has(node)) removeUnlessTyped(node);
+    if (!wanted.has(node)) removeUnlessEdited(node);
   }
-  let place = old.firstChild;
+  let position = old.firstChild;
   for (const node of wanted) {
-    while (place && !wanted.has(place)) place = place.nextSibling;
+    while (position && !wanted.has(position)) position = position.nextSibling;
     // Moving an element would take its focus, so the others move around it.
-    if (node === place || node.contains(document.activeElement)) place = node.nextSibling;
-    else old.insertBefore(node, place);
+    if (node === position || node.contains(document.activeElement)) position = node.nextSibling;
+    else old.insertBefore(node, position);
   }
-  for (const [child, twin] of twins) {
-    if (!(twin instanceof Element && child instanceof Element)) {
-      if (twin.nodeValue !== child.nodeValue) twin.nodeValue = child.nodeValue;
+  for (const [child, match] of matches) {
+    if (!(match instanceof Element && child instanceof Element)) {
+      if (match.nodeValue !== child.nodeValue) match.nodeValue = child.nodeValue;
     } else if (!child.hasAttribute("data-from")) {
-      morph(twin, child);
+      morph(match, child);
     }
   }
 }
 
 /** @param {ChildNode} node */
-function removeUnlessTyped(node) {
+function removeUnlessEdited(node) {
   if (!holdsInput(node)) return node.remove();
-  const field = typedIn(node);
+  const field = changedField(node);
   const form = field?.closest("form");
-  const place = form && node.contains(form) ? form : field?.parentElement;
-  if (place) complain(place, "This has changed or is gone. It stays here until you clear what you have entered.");
+  const container = form && node.contains(form) ? form : field?.parentElement;
+  if (container) showProblem(container, "This has changed or is gone. It stays here until you clear what you have entered.");
 }
 
 /**
@@ -82,7 +82,7 @@ function removeUnlessTyped(node) {
  * @param {HTMLSelectElement} select
  * @param {HTMLOptionElement[]} chosen
  */
-function chooseAgain(select, chosen) {
+function restoreSelection(select, chosen) {
   const values = chosen.map((option) => option.value);
   for (const option of chosen) {
     const { value, text, dataset } = option;
@@ -97,7 +97,7 @@ function chooseAgain(select, chosen) {
 export const transcript = () => document.querySelector(".transcript");
 /** A transcript scrolls from its end, where it stays by itself. */
 const scrolledBack = () => (transcript()?.scrollTop ?? 0) < -nearEnd;
-const behind = all(document, "[data-behind]").at(0);
+const unreadButton = all(document, "[data-behind]").at(0);
 
 /**
  * Morphs, and leaves a reader who has scrolled back in a transcript at the same message. Safari would not.
@@ -108,12 +108,12 @@ function morphInPlace(old, fresh) {
   const pane = transcript();
   if (!pane || !scrolledBack()) return morph(old, fresh);
   const messages = all(pane, ".message");
-  const mark = messages.find((message) => message.getBoundingClientRect().bottom > pane.getBoundingClientRect().top) ?? pane;
-  const before = mark.getBoundingClientRect().top;
+  const anchor = messages.find((message) => message.getBoundingClientRect().bottom > pane.getBoundingClientRect().top) ?? pane;
+  const before = anchor.getBoundingClientRect().top;
   morph(old, fresh);
-  const moved = mark.getBoundingClientRect().top - before;
-  if (mark.isConnected && moved) pane.scrollTop += moved;
-  if (behind && scrolledBack() && all(pane, ".message").at(-1) !== messages.at(-1)) behind.hidden = false;
+  const moved = anchor.getBoundingClientRect().top - before;
+  if (anchor.isConnected && moved) pane.scrollTop += moved;
+  if (unreadButton && scrolledBack() && all(pane, ".message").at(-1) !== messages.at(-1)) unreadButton.hidden = false;
 }
 
 /**
@@ -122,5 +122,5 @@ function morphInPlace(old, fresh) {
  */
 export const update = (old, fresh) => guardClicks(() => morphInPlace(old, fresh));
 
-behind?.addEventListener("click", () => transcript()?.scrollTo({ top: 0 }));
-document.addEventListener("scroll", () => behind && !scrolledBack() && (behind.hidden = true), { capture: true });
+unreadButton?.addEventListener("click", () => transcript()?.scrollTo({ top: 0 }));
+document.addEventListener("scroll", () => unreadButton && !scrolledBack() && (unreadButton.hidden = true), { capture: true });

@@ -1,7 +1,7 @@
-// What the other modules share: the document, what the user has in hand, and loading another page.
+// What the other modules share: the document, the state of its forms, and loading another page.
 
 /** Seconds until a region that could not be loaded is tried again. */
-export const retry = 3;
+export const retryDelay = 3;
 
 /** @param {string} id */
 export const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
@@ -19,7 +19,7 @@ export const sleep = (seconds) => new Promise((resolve) => setTimeout(resolve, s
  * @param {EventTarget} target
  * @param {string} type
  */
-export const next = (target, type) => new Promise((resolve) => target.addEventListener(type, resolve, { once: true }));
+export const nextEvent = (target, type) => new Promise((resolve) => target.addEventListener(type, resolve, { once: true }));
 
 export const dialog = /** @type {HTMLDialogElement} */ (byId("confirm"));
 
@@ -33,7 +33,7 @@ export function showLocalTimes(root) {
 
 /** @type {Set<HTMLFormElement>} Those with data-guard that hold something unsaved. */
 export const edited = new Set([...document.forms].filter((form) => form.dataset.guard === "unsaved"));
-/** @type {Map<HTMLFormElement, number>} When each form left that has no answer yet. */
+/** @type {Map<HTMLFormElement, number>} When each form that has no answer yet was sent. */
 export const sent = new Map();
 
 /**
@@ -50,15 +50,15 @@ export async function load(url, request) {
 }
 
 /**
- * @param {Element} place
+ * @param {Element} container
  * @param {string} message
  */
-export function complain(place, message) {
-  const problem = place.querySelector(":scope > [data-complaint]") ?? document.createElement("p");
+export function showProblem(container, message) {
+  const problem = container.querySelector(":scope > [data-complaint]") ?? document.createElement("p");
   if (problem.textContent === message) return;
   Object.assign(problem, { className: "problem", role: "alert", textContent: message });
   problem.setAttribute("data-complaint", "");
-  place.prepend(problem);
+  container.prepend(problem);
 }
 
 /** Says something until the next press, over the page, so that nothing moves. @param {string} message */
@@ -67,7 +67,7 @@ export function toast(message) {
   Object.assign(shown, { className: "problem toast", role: "alert", textContent: message });
   document.querySelector(".toast")?.remove();
   byId("main").append(shown);
-  void next(document, "pointerdown").then(() => shown.remove());
+  void nextEvent(document, "pointerdown").then(() => shown.remove());
 }
 
 /** @param {Document} page */

@@ -3,25 +3,25 @@
 import { guardClicks } from "./clicks.js";
 import { holdsInput } from "./identity.js";
 import { update } from "./morph.js";
-import { all, byId, complain, dialog, edited, load, next, problemOf, retry, sent, sleep } from "./page.js";
+import { all, byId, showProblem, dialog, edited, load, nextEvent, problemOf, retryDelay, sent, sleep } from "./page.js";
 
 /** Over HTTP/1.1 a browser has six connections, and slow regions must leave some for the next page. */
-const slowAtOnce = 3;
+const maxSlowRequests = 3;
 
 let leaving = false;
 
 addEventListener("beforeunload", () => {
   leaving = true;
-  void sleep(retry).then(() => (leaving = false)); // it may have been a download
+  void sleep(retryDelay).then(() => (leaving = false)); // it may have been a download
 });
 
 /** A form's answer is the next page, and until then nothing should move under a second click. */
-const justSent = () => [...sent.values()].some((time) => Date.now() - time < retry * 1000);
+const formJustSent = () => [...sent.values()].some((time) => Date.now() - time < retryDelay * 1000);
 
 /** Whether the user is in the middle of something that a change would disturb. @param {Element} region */
 function inUse(region) {
   const selection = getSelection();
-  return dialog.open || justSent() || Boolean(selection && !selection.isCollapsed && selection.containsNode(region, true));
+  return dialog.open || formJustSent() || Boolean(selection && !selection.isCollapsed && selection.containsNode(region, true));
 }
 
 /** @param {boolean} reachable */
@@ -51,7 +51,7 @@ async function refresh(region) {
       location.replace(here);
     } else {
       const problem = signedOut ? "You are signed out, so this is out of date. Copy what you have typed, and load the page again." : problemOf(page);
-      guardClicks(() => complain(region, problem));
+      guardClicks(() => showProblem(region, problem));
     }
     return Boolean(fresh);
   } catch {
@@ -63,26 +63,26 @@ async function refresh(region) {
 }
 
 /** @param {Element} element */
-const inSight = (element) =>
+const whenVisible = (element) =>
   new Promise((resolve) => {
     new IntersectionObserver((changes, observer) => changes.some((change) => change.isIntersecting) && resolve(observer.disconnect())).observe(element);
   });
 
-let slowNow = 0;
+let slowRequests = 0;
 
 /** @param {HTMLElement} region */
 async function follow(region) {
-  if ("lazy" in region.dataset) await inSight(region);
+  if ("lazy" in region.dataset) await whenVisible(region);
   while (region.isConnected && region.dataset.live !== undefined) {
     const pause = Number(region.dataset.live);
     const slow = pause === 0 ? 1 : 0;
     await sleep(pause);
-    while (document.hidden) await next(document, "visibilitychange");
-    while (slow && slowNow >= slowAtOnce) await sleep(0.1); // oxlint-disable-line no-unmodified-loop-condition -- other regions lower it
-    slowNow += slow;
+    while (document.hidden) await nextEvent(document, "visibilitychange");
+    while (slow && slowRequests >= maxSlowRequests) await sleep(0.1); // oxlint-disable-line no-unmodified-loop-condition -- other regions lower it
+    slowRequests += slow;
     const worked = !region.isConnected || (await refresh(region));
-    slowNow -= slow;
-    if (!worked) await sleep(retry);
+    slowRequests -= slow;
+    if (!worked) await sleep(retryDelay);
   }
   followed.delete(region);
 }

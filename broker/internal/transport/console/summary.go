@@ -16,52 +16,52 @@ import (
 	"github.com/nexusd/nexusd/sdk/page"
 )
 
-// Each read of a node is audited. So all pages share a glance for glanceLife, and one that stays open renews it only
-// after glancePause.
-const glanceLife, glancePause = time.Minute, 5 * time.Minute
+// Each read of a node is audited. So all pages share a glance for summaryTTL, and one that stays open renews it only
+// after summaryRefresh.
+const summaryTTL, summaryRefresh = time.Minute, 5 * time.Minute
 
-const sampledNames, sampledTasks, maxSampled, maxLink = 4, 3, 80, 2000
+const previewItems, previewTasks, maxPreviewName, maxLink = 4, 3, 80, 2000
 
 // sample is the start of one of a node's lists, for its card.
-type sample struct {
+type preview struct {
 	Title, Link, Failure string
 	// None, if set, says that there are no items.
 	None  string
-	Items []sampled
+	Items []previewItem
 	More  int
 	// Long is for items that need a line each.
 	Long bool
 }
 
-type sampled struct{ Name, Link, State, Tone string }
+type previewItem struct{ Name, Link, State, Tone string }
 
 // add notes a status only if it needs attention, and lets such an item displace another. It clips, since a sample is
 // kept.
-func (s *sample) add(name, link, status string) {
-	item := sampled{Name: catalog.Clip(name, maxSampled), Link: link}
+func (s *preview) add(name, link, status string) {
+	item := previewItem{Name: catalog.Clip(name, maxPreviewName), Link: link}
 	if state := stateOf(status); state.Tone == "warn" || state.Tone == "bad" {
-		item.State, item.Tone = state.Words, state.Tone
+		item.State, item.Tone = state.Label, state.Tone
 	}
 	if len(link) > maxLink {
 		item.Link = s.Link
 	}
-	if len(s.Items) < sampledNames {
+	if len(s.Items) < previewItems {
 		s.Items = append(s.Items, item)
 		return
 	}
 	s.More++
-	if calm := slices.IndexFunc(s.Items, func(other sampled) bool { return other.State == "" }); calm >= 0 && item.State != "" {
+	if calm := slices.IndexFunc(s.Items, func(other previewItem) bool { return other.State == "" }); calm >= 0 && item.State != "" {
 		s.Items[calm] = item
 	}
 }
 
 // ServersOf is what an agentlink has announced, so it takes no request. It is nil for an AgentDock.
-func (v *visit) ServersOf(node fleet.Info) *sample {
+func (v *request) ServersOf(node fleet.Info) *preview {
 	if node.CallsBack() {
 		return nil
 	}
-	n := onNode{Node: node}
-	servers := &sample{Title: "MCP servers", Link: n.Link(serversPath), None: "None running"}
+	n := nodeRequest{Node: node}
+	servers := &preview{Title: "MCP servers", Link: n.Link(serversPath), None: "None running"}
 	for _, server := range node.Servers {
 		if server.Name != wire.BuiltinServer {
 			servers.add(server.Name, n.Link(serverPath, "name", server.Name), server.Status)
@@ -71,17 +71,17 @@ func (v *visit) ServersOf(node fleet.Info) *sample {
 }
 
 // glance is what an AgentDock said for its card. Failure is why it has not every sample.
-type glance struct {
-	At      time.Time
-	Samples []sample
-	Failure string
+type summary struct {
+	At       time.Time
+	Previews []preview
+	Failure  string
 }
 
-func (n onNode) glance(ctx context.Context) *glance {
-	ctx, cancel := n.patiently(ctx)
+func (n nodeRequest) summary(ctx context.Context) *summary {
+	ctx, cancel := n.withTimeout(ctx)
 	defer cancel()
-	taken := &glance{At: time.Now()}
-	take := func(s sample, fill func(*sample) error) {
+	taken := &summary{At: time.Now()}
+	take := func(s preview, fill func(*preview) error) {
 		if taken.Failure != "" {
 			return
 		}
@@ -91,27 +91,27 @@ func (n onNode) glance(ctx context.Context) *glance {
 			taken.Failure = fault.Public(ctx, err).Message
 			return
 		default: // an older node may lack one list
-			s.Failure = catalog.Clip(fault.Public(ctx, err).Message, 2*maxSampled)
+			s.Failure = catalog.Clip(fault.Public(ctx, err).Message, 2*maxPreviewName)
 		}
-		taken.Samples = append(taken.Samples, s)
+		taken.Previews = append(taken.Previews, s)
 	}
-	take(sample{Title: "MCP servers", Link: n.Link(serversPath)}, func(s *sample) error {
+	take(preview{Title: "MCP servers", Link: n.Link(serversPath)}, func(s *preview) error {
 		got, err := n.get(ctx, []string{"mcp"})
 		for _, server := range got.List("servers") {
 			s.add(server.Text("display_name", "name"), n.Link(serverPath, "name", server.Text("name")), server.Status())
 		}
 		return err
 	})
-	take(sample{Title: "Skills", Link: n.Link(skillsPath)}, func(s *sample) error {
+	take(preview{Title: "Skills", Link: n.Link(skillsPath)}, func(s *preview) error {
 		got, err := n.get(ctx, []string{"skills"})
 		for _, skill := range got.List("skills") {
 			s.add(skill.Text("name", "skill"), n.SkillLink(skill), "")
 		}
 		return err
 	})
-	take(sample{Title: "Recent tasks", Link: n.Link(tasksPath), Long: true}, func(s *sample) error {
+	take(preview{Title: "Recent tasks", Link: n.Link(tasksPath), Long: true}, func(s *preview) error {
 		tasks, err := n.tasks(ctx, "")
-		for _, task := range tasks[:min(len(tasks), sampledTasks)] {
+		for _, task := range tasks[:min(len(tasks), previewTasks)] {
 			s.add(task.TaskTitle(), n.Link(taskPath, "id", task.TaskID()), task.Status())
 		}
 		return err
@@ -120,64 +120,64 @@ func (n onNode) glance(ctx context.Context) *glance {
 }
 
 // glances has the last one of each node that was lately on a page.
-type glances struct {
-	last   *lru.Cache[string, *glance]
+type summaryCache struct {
+	last   *lru.Cache[string, *summary]
 	taking *singleflight.Group
 }
 
-func newGlances() glances {
-	last, _ := lru.New[string, *glance](512) // fails only for a size below 1
-	return glances{last, &singleflight.Group{}}
+func newSummaryCache() summaryCache {
+	last, _ := lru.New[string, *summary](512) // fails only for a size below 1
+	return summaryCache{last, &singleflight.Group{}}
 }
 
-func (g glances) forget(nodeID string) { g.last.Remove(nodeID) }
+func (g summaryCache) forget(nodeID string) { g.last.Remove(nodeID) }
 
-func (g glances) of(nodeID string) (last *glance, fresh bool) {
+func (g summaryCache) of(nodeID string) (last *summary, fresh bool) {
 	last, _ = g.last.Get(nodeID)
-	return last, last != nil && time.Since(last.At) < glanceLife
+	return last, last != nil && time.Since(last.At) < summaryTTL
 }
 
-func (g glances) renew(n onNode) {
+func (g summaryCache) renew(n nodeRequest) {
 	_, _, _ = g.taking.Do(n.Node.ID, func() (any, error) { // a glance holds its own failure
 		if _, fresh := g.of(n.Node.ID); !fresh {
-			g.last.Add(n.Node.ID, n.glance(context.WithoutCancel(n.Context()))) // other tabs may be waiting for it
+			g.last.Add(n.Node.ID, n.summary(context.WithoutCancel(n.Context()))) // other tabs may be waiting for it
 		}
 		return nil, nil
 	})
 }
 
-// glanceRegion shows the last glance, and loads itself From after Pause seconds.
-type glanceRegion struct {
+// summaryRegion shows the last glance, and loads itself From after Pause seconds.
+type summaryRegion struct {
 	NodeID, From string
 	Pause        int
-	Last         *glance
+	Last         *summary
 }
 
-// GlanceAt never asks the node. It is nil unless that is an AgentDock that is online.
-func (v *visit) GlanceAt(node fleet.Info) *glanceRegion {
+// SummaryOf never asks the node. It is nil unless that is an AgentDock that is online.
+func (v *request) SummaryOf(node fleet.Info) *summaryRegion {
 	if !node.CallsBack() || !node.Online {
 		return nil
 	}
-	last, fresh := v.console.glances.of(node.ID)
-	region := &glanceRegion{NodeID: node.ID, From: nodesPath + "/" + node.ID + "/glance", Last: last}
+	last, fresh := v.console.summaryCache.of(node.ID)
+	region := &summaryRegion{NodeID: node.ID, From: nodesPath + "/" + node.ID + "/glance", Last: last}
 	switch {
 	case !fresh: // with no pause, the script counts it among the slow regions, of which it loads few at once
 		region.From = page.Link(region.From, "wait", "yes")
 	case last.Failure != "":
-		region.Pause = int(glanceLife.Seconds())
+		region.Pause = int(summaryTTL.Seconds())
 	default:
-		region.Pause = int(glancePause.Seconds())
+		region.Pause = int(summaryRefresh.Seconds())
 	}
 	return region
 }
 
-func (c *Console) showGlance(v *visit) error {
+func (c *Console) showSummary(v *request) error {
 	node, err := c.Fleet.Find(v.PathValue("node"))
 	if err != nil {
 		return err
 	}
-	if info := node.Info(); v.Asked("wait") != "" && v.GlanceAt(info) != nil {
-		c.glances.renew(onNode{visit: v, Node: info})
+	if info := node.Info(); v.Query("wait") != "" && v.SummaryOf(info) != nil {
+		c.summaryCache.renew(nodeRequest{request: v, Node: info})
 	}
-	return v.show("glance.html", node.Info())
+	return v.show("summary.html", node.Info())
 }

@@ -23,23 +23,23 @@ func (c *Console) registerNodePages(add func(string, serve, actions)) {
 	for _, section := range []string{tasksPath, skillsPath, serversPath} {
 		add(section+chooser, c.showChooser, nil)
 	}
-	add(tasksPath, chosen(showTasks), nil)
-	add(taskPath, chosen(showTask), actions{"delete": chosen(deleteTask)})
-	add(skillsPath, chosen(showSkills), nil)
-	add(skillPath, chosen(showSkill), nil)
-	add(serversPath, chosen(showServers), nil)
-	add(serversPath+"/add", chosen(showServerForm), actions{"add": chosen(addServer)})
-	add(serverPath, chosen(showServer), actions{
-		"enable": chosen(switchServer), "disable": chosen(switchServer), "refresh": chosen(refreshServer),
-		"authorize": chosen(authorizeServer), "remove": chosen(removeServer), "set": chosen(setVariable),
-		"unset": chosen(unsetVariable),
+	add(tasksPath, withNode(showTasks), nil)
+	add(taskPath, withNode(showTask), actions{"delete": withNode(deleteTask)})
+	add(skillsPath, withNode(showSkills), nil)
+	add(skillPath, withNode(showSkill), nil)
+	add(serversPath, withNode(showServers), nil)
+	add(serversPath+"/add", withNode(showServerForm), actions{"add": withNode(addServer)})
+	add(serverPath, withNode(showServer), actions{
+		"enable": withNode(switchServer), "disable": withNode(switchServer), "refresh": withNode(refreshServer),
+		"authorize": withNode(authorizeServer), "remove": withNode(removeServer), "set": withNode(setVariable),
+		"unset": withNode(unsetVariable),
 	})
-	add(nodesPath+"/{node}/glance", c.showGlance, nil)
+	add(nodesPath+"/{node}/glance", c.showSummary, nil)
 }
 
-// onNode is a visit to a page about one node.
-type onNode struct {
-	*visit
+// nodeRequest is a visit to a page about one node.
+type nodeRequest struct {
+	*request
 	Node fleet.Info
 	// Section is the path of the menu's entry.
 	Section string
@@ -47,14 +47,14 @@ type onNode struct {
 
 // chosen serves a page for the node whose id is in its address. A page is shown at no other
 // address, so its forms reach the node that it showed, whatever has been chosen or renamed since.
-func chosen(serve func(onNode) error) serve {
-	return func(v *visit) error {
+func withNode(serve func(nodeRequest) error) serve {
+	return func(v *request) error {
 		area, _, _ := strings.Cut(strings.TrimPrefix(v.URL.Path, homePath+"/"), "/")
-		n, named, isForm := onNode{visit: v, Section: homePath + "/" +
-			area}, v.Asked("node"), v.Method == http.MethodPost
+		n, named, isForm := nodeRequest{request: v, Section: homePath + "/" +
+			area}, v.Query("node"), v.Method == http.MethodPost
 		if named == "" {
 			if isForm {
-				return errDamaged
+				return errBadForm
 			}
 			named = v.console.Owner.Preference(v.Request, nodePreference)
 			if named == "" {
@@ -65,10 +65,10 @@ func chosen(serve func(onNode) error) serve {
 		if err != nil {
 			return v.showAs(http.StatusNotFound, "nodegone.html", n)
 		}
-		if !isForm && v.Asked("node") != node.ID {
+		if !isForm && v.Query("node") != node.ID {
 			return v.redirect(v.with("node", node.ID))
 		}
-		if !isForm && !v.isPart() { // a tab that updates itself chooses nothing
+		if !isForm && !v.isFragment() { // a tab that updates itself chooses nothing
 			v.console.Owner.SetPreference(v.w, nodePreference, node.ID)
 		}
 		n.Node = node.Info()
@@ -77,24 +77,24 @@ func chosen(serve func(onNode) error) serve {
 }
 
 // with is this page's address, with one parameter set.
-func (v *visit) with(name, value string) string {
+func (v *request) with(name, value string) string {
 	query := v.URL.Query()
 	query.Set(name, value)
 	return v.URL.Path + "?" + query.Encode()
 }
 
 // Link leads to another page about the same node.
-func (n onNode) Link(path string, query ...any) string {
+func (n nodeRequest) Link(path string, query ...any) string {
 	return page.Link(path, append(query, "node", n.Node.ID)...)
 }
 
-// Unfit reports a page that the node's kind has nothing for.
-func (n onNode) Unfit() bool { return n.Section != serversPath && !n.Node.CallsBack() }
+// Unsupported reports a page that the node's kind has nothing for.
+func (n nodeRequest) Unsupported() bool { return n.Section != serversPath && !n.Node.CallsBack() }
 
 // Reachable reports whether the node can be asked for this page.
-func (n onNode) Reachable() bool { return n.Node.Enabled && n.Node.Online && !n.Unfit() }
+func (n nodeRequest) Reachable() bool { return n.Node.Enabled && n.Node.Online && !n.Unsupported() }
 
-func (c *Console) showChooser(v *visit) error {
+func (c *Console) showChooser(v *request) error {
 	section := path.Dir(v.URL.Path)
 	return v.show("chooser.html", map[string]any{
 		"Nodes": c.listNodes(v, 50), "Section": section, "DocksOnly": section != serversPath,

@@ -17,10 +17,10 @@ import (
 	"github.com/nexusd/nexusd/sdk/page"
 )
 
-const shownResult = 256 << 10
+const maxShownResult = 256 << 10
 
 // trial is a tool's page, on which it can be called.
-type trial struct {
+type toolPage struct {
 	tool
 	Fields []field
 	Result *result
@@ -28,16 +28,16 @@ type trial struct {
 	GoneNode *fault.Error
 }
 
-func (c *Console) findTrial(v *visit) (trial, error) {
+func (c *Console) findToolPage(v *request) (toolPage, error) {
 	entries := c.Calls.Tools.For(v.SignIn.Principal).Entries()
 	at := slices.IndexFunc(entries, func(e toolset.Entry) bool { return e.Name == v.PathValue("tool") })
 	if at < 0 {
 		if node := chosenNode(v); node != "" {
-			return trial{}, c.errNodeGone(node)
+			return toolPage{}, c.errNodeGone(node)
 		}
-		return trial{}, fault.New(fault.UnknownTool, "No node or plugin has a tool of that name.")
+		return toolPage{}, fault.New(fault.UnknownTool, "No node or plugin has a tool of that name.")
 	}
-	t := trial{tool: describeTool(entries[at])}
+	t := toolPage{tool: describeTool(entries[at])}
 	t.Fields = fieldsOf(t.definition.Object("inputSchema"))
 	slices.SortStableFunc(t.Fields, func(a, b field) int { return t.rank(a) - t.rank(b) })
 	for i := range t.Fields {
@@ -50,7 +50,7 @@ func (c *Console) findTrial(v *visit) (trial, error) {
 	return t, nil
 }
 
-func (t trial) rank(f field) int {
+func (t toolPage) rank(f field) int {
 	switch {
 	case f.Name == catalog.NodeID && len(t.Nodes) > 0:
 		return 0
@@ -60,18 +60,18 @@ func (t trial) rank(f field) int {
 	return 2
 }
 
-func (c *Console) showTool(v *visit) error {
-	t, err := c.findTrial(v)
+func (c *Console) showTool(v *request) error {
+	t, err := c.findToolPage(v)
 	if err != nil {
 		return err
 	}
 	if v.problem == nil && t.GoneNode != nil {
 		v.problem = t.GoneNode
 	}
-	return v.showTrial(t)
+	return v.showToolPage(t)
 }
 
-func (v *visit) showTrial(t trial) error {
+func (v *request) showToolPage(t toolPage) error {
 	pager := page.Paginate(v.Request, len(t.Nodes), 20)
 	return v.show("tool.html", map[string]any{
 		"Tool": t, "Nodes": describe(t.Nodes[pager.Start:pager.End]), "Pager": pager,
@@ -79,8 +79,8 @@ func (v *visit) showTrial(t trial) error {
 	})
 }
 
-func (c *Console) callTool(v *visit) error {
-	t, err := c.findTrial(v)
+func (c *Console) callTool(v *request) error {
+	t, err := c.findToolPage(v)
 	if err != nil {
 		return err
 	}
@@ -108,7 +108,7 @@ func (c *Console) callTool(v *visit) error {
 		return err
 	}
 	t.Result = c.readResult(mcp.AsObject(answer), time.Since(began))
-	return v.showTrial(t)
+	return v.showToolPage(t)
 }
 
 type result struct {
@@ -134,7 +134,7 @@ func (c *Console) readResult(answer mcp.Object, took time.Duration) *result {
 			texts = append(texts, indented([]byte(text)))
 		}
 	}
-	r.Text = catalog.Clip(strings.Join(texts, "\n\n"), shownResult)
+	r.Text = catalog.Clip(strings.Join(texts, "\n\n"), maxShownResult)
 	if link := answer.Object("structuredContent").Text("url"); strings.HasPrefix(link, c.PublicURL+"/artifacts/") {
 		r.Download = link
 	}
@@ -145,8 +145,8 @@ func (c *Console) readResult(answer mcp.Object, took time.Duration) *result {
 func indented(text []byte) string {
 	const deepest = 32 // each level widens every line
 	var laidOut bytes.Buffer
-	if len(text) <= shownResult && !mcp.DeeperThan(text, deepest) && json.Indent(&laidOut, text, "", "  ") == nil {
+	if len(text) <= maxShownResult && !mcp.DeeperThan(text, deepest) && json.Indent(&laidOut, text, "", "  ") == nil {
 		text = laidOut.Bytes()
 	}
-	return catalog.Clip(string(text), shownResult)
+	return catalog.Clip(string(text), maxShownResult)
 }

@@ -15,13 +15,13 @@ import (
 )
 
 const (
-	strangersForm, formTimeout = 64 << 10, time.Minute
-	// partHeader marks the script's requests, whose pages are not shown whole.
-	partHeader = "X-Console-Part"
+	maxAnonymousForm, formTimeout = 64 << 10, time.Minute
+	// fragmentHeader marks the script's requests, whose pages are not shown whole.
+	fragmentHeader = "X-Console-Part"
 )
 
 // visit is one request for a page.
-type visit struct {
+type request struct {
 	*http.Request
 	w       http.ResponseWriter
 	console *Console
@@ -37,19 +37,19 @@ func (c *Console) open(serve serve) http.HandlerFunc {
 		w.Header().Set("Cache-Control", "no-store")
 		w.Header().Set("X-Content-Type-Options", "nosniff")
 		w.Header().Set("Referrer-Policy", "same-origin") // with no-referrer a form's Origin is null
-		v := &visit{Request: r, w: w, console: c}
+		v := &request{Request: r, w: w, console: c}
 		if err := serve(v); err != nil {
 			_ = v.refused(err).show("problem.html", nil) // it has no data that could fail it
 		}
 	}
 }
 
-func (v *visit) refused(problem error) *visit {
+func (v *request) refused(problem error) *request {
 	v.problem = problem
 	return v
 }
 
-func (v *visit) readForm(limit int64) error {
+func (v *request) readForm(limit int64) error {
 	if v.Method == http.MethodGet || v.Method == http.MethodHead {
 		return nil
 	}
@@ -65,8 +65,8 @@ func (v *visit) readForm(limit int64) error {
 }
 
 func signedOut(serve serve) serve {
-	return func(v *visit) error {
-		if err := v.readForm(strangersForm); err != nil {
+	return func(v *request) error {
+		if err := v.readForm(maxAnonymousForm); err != nil {
 			return err
 		}
 		return serve(v)
@@ -74,8 +74,8 @@ func signedOut(serve serve) serve {
 }
 
 func signedIn(serve serve) serve {
-	return func(v *visit) (err error) {
-		// Asked first, so that no stranger's form is read.
+	return func(v *request) (err error) {
+		// Query first, so that no stranger's form is read.
 		if _, err := v.console.Owner.Authenticate(v.Request); errors.Is(err, owner.ErrSignedOut) {
 			return v.sendToSignIn()
 		}
@@ -89,17 +89,17 @@ func signedIn(serve serve) serve {
 	}
 }
 
-func (v *visit) sendToSignIn() error {
+func (v *request) sendToSignIn() error {
 	if v.Method == http.MethodPost && v.URL.Path != oauth.AuthorizePath {
 		return v.redirect(signInPath)
 	}
 	return v.redirect(signInPath + "?" + url.Values{"next": {v.URL.RequestURI()}}.Encode())
 }
 
-func (v *visit) act(forms actions, show serve) error {
+func (v *request) act(forms actions, show serve) error {
 	action := forms[v.PostFormValue("do")]
 	if action == nil {
-		return errDamaged
+		return errBadForm
 	}
 	if err := action(v); err != nil {
 		return show(v.refused(err))
@@ -107,13 +107,13 @@ func (v *visit) act(forms actions, show serve) error {
 	return nil
 }
 
-var errDamaged = fault.New(fault.InvalidArgument, "The form is damaged. Load the page again.")
+var errBadForm = fault.New(fault.InvalidArgument, "The form is damaged. Load the page again.")
 
-// Ticked reports whether the form that was sent had this value.
-func (v *visit) Ticked(name, value string) bool { return slices.Contains(v.PostForm[name], value) }
+// Checked reports whether the form that was sent had this value.
+func (v *request) Checked(name, value string) bool { return slices.Contains(v.PostForm[name], value) }
 
-// Typed is what a refused form had in a field, or else stored.
-func (v *visit) Typed(name, stored string) string {
+// Submitted is what a refused form had in a field, or else stored.
+func (v *request) Submitted(name, stored string) string {
 	if v.PostForm.Has(name) {
 		return v.PostForm.Get(name)
 	}
@@ -122,14 +122,16 @@ func (v *visit) Typed(name, stored string) string {
 
 // Was is what a field held when its form was opened, which the form carries along as "was.NAME". A save
 // compares with that and not with stored, so that it undoes nothing that was changed elsewhere meanwhile.
-func (v *visit) Was(name, stored string) string { return plainLines(v.Typed("was."+name, stored)) }
+func (v *request) Was(name, stored string) string {
+	return plainLines(v.Submitted("was."+name, stored))
+}
 
-// Asked is a parameter of the query.
-func (v *visit) Asked(name string) string { return v.URL.Query().Get(name) }
+// Query is a parameter of the query.
+func (v *request) Query(name string) string { return v.URL.Query().Get(name) }
 
-func (v *visit) isPart() bool { return v.Header.Get(partHeader) != "" }
+func (v *request) isFragment() bool { return v.Header.Get(fragmentHeader) != "" }
 
-func (v *visit) redirect(to string) error {
+func (v *request) redirect(to string) error {
 	v.w.Header().Set("Location", to)
 	v.w.WriteHeader(http.StatusSeeOther)
 	return nil
@@ -137,15 +139,17 @@ func (v *visit) redirect(to string) error {
 
 // done ends a form that has worked, unless err says otherwise. The notice stays
 // here, so that no link can put words on a page.
-func (v *visit) done(err error, to, notice string) error {
+func (v *request) done(err error, to, notice string) error {
 	if err != nil {
 		return err
 	}
-	if !v.isPart() {
+	if !v.isFragment() {
 		v.console.notices.Add(v.SignIn.ID, notice)
 	}
 	return v.redirect(to)
 }
 
 // again is done for a form that stays on its page.
-func (v *visit) again(err error, notice string) error { return v.done(err, v.URL.RequestURI(), notice) }
+func (v *request) again(err error, notice string) error {
+	return v.done(err, v.URL.RequestURI(), notice)
+}
