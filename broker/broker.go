@@ -209,9 +209,8 @@ func (b *Broker) wireOwner() (err error) {
 	calls := trend.New()
 	b.audit.Observe(calls.Count)
 	b.console = console.New(console.Options{
-		Credentials: b.credentials, Plugins: b.plugins, Owner: b.owner, Approvals: b.approvals, Audit: b.audit,
-		PublicURL: b.URL(),
-		API:       b.api, OAuth: b.oauth, Edge: b.edge, Trend: calls, Version: c.Version, Timeout: c.Timing.PageTimeout,
+		Admin: management, Calls: b.calls, Owner: b.owner, OAuth: b.oauth, Edge: b.edge, Trend: calls,
+		Limits: b.requests, Version: c.Version, PublicURL: b.URL(), Timeout: c.Timing.PageTimeout,
 	})
 	return err
 }

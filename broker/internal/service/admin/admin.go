@@ -117,6 +117,11 @@ func (s *Session) AuditAfter(cursor int64, q audit.Query) (audit.Page, error) {
 	return s.opts.Audit.After(cursor, q)
 }
 
+// BrowseAudit goes back through the matching records, from a page's Older or else from the newest.
+func (s *Session) BrowseAudit(from string, q audit.Query) (audit.BrowseResult, error) {
+	return s.opts.Audit.Browse(from, q)
+}
+
 // RunDoctor checks the broker, its public URL and its nodes. A wait of zero means the default.
 func (s *Session) RunDoctor(ctx context.Context, wait time.Duration) (diag.Report, error) {
 	record := audit.Record{Time: time.Now(), Who: s.actor.Name, WhoID: s.actor.ID, Action: "doctor"}

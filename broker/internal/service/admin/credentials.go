@@ -52,6 +52,16 @@ func (s *Session) CreateToken(request TokenRequest) (created NewToken, err error
 // isEmptyList detects a script's list that came out empty, which must not mean "everything".
 func isEmptyList(list []string) bool { return list != nil && len(list) == 0 }
 
+// GrantScope validates the scope that was chosen for a new OAuth grant, and replaces its nodes' names with ids. Unlike
+// a token, a grant gets no permission by default.
+func (s *Session) GrantScope(scope authz.ScopeSpec) (_ authz.ScopeSpec, err error) {
+	if scope.Nodes, err = s.opts.Fleet.Selectors(scope.Nodes); err != nil {
+		return scope, err
+	}
+	scope.Permissions, err = s.opts.Plugins.ChangePermissions(authz.ScopeSpec{}, scope.Permissions, nil)
+	return scope, err
+}
+
 // RevokeToken revokes a token, by id or name.
 func (s *Session) RevokeToken(idOrName string) (authn.Token, error) {
 	return s.opts.Credentials.Revoke(s.actor, idOrName)

@@ -13,6 +13,9 @@ import (
 // Nodes lists the paired nodes. The caller must not change them except through the session.
 func (s *Session) Nodes() []*fleet.Node { return s.opts.Fleet.Nodes() }
 
+// FindNode returns a node, by id or name. Like those of Nodes, it is for reading.
+func (s *Session) FindNode(idOrName string) (*fleet.Node, error) { return s.opts.Fleet.Find(idOrName) }
+
 // Node describes a node, by id or name.
 func (s *Session) Node(idOrName string) (fleet.Info, error) {
 	return s.withNode(idOrName, func(*fleet.Node) error { return nil })

@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"io"
+	"net/http"
 
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/internal/fault"
@@ -62,4 +63,23 @@ func (s *Session) ChangeSettings(
 		}
 	}
 	return s.opts.Plugins.Configure(ctx, s.actor, plugin, changes)
+}
+
+// TokenPermissions lists the permissions that plugins offer to tokens and grants.
+func (s *Session) TokenPermissions() []pluginhost.Permission { return s.opts.Plugins.Permissions() }
+
+// NodePermissions lists the permissions that plugins offer to nodes.
+func (s *Session) NodePermissions() []pluginhost.Permission {
+	return s.opts.Plugins.PermissionsOfNodes()
+}
+
+// SharedData lists the plugins for which PLUGIN.read and PLUGIN.write open something.
+func (s *Session) SharedData() []pluginhost.Offer { return s.opts.Plugins.Offers() }
+
+// Pages lists the plugins' console pages. It needs no session, because a sign-in may lead only to a known page.
+func (s *Service) Pages() []pluginhost.Page { return s.opts.Plugins.Pages() }
+
+// ServePage passes the request for a console page to its plugin.
+func (s *Session) ServePage(w http.ResponseWriter, r *http.Request, page pluginhost.Page) error {
+	return s.opts.Plugins.ServePage(w, r, page, s.actor)
 }

@@ -2,31 +2,29 @@ package console
 
 import (
 	"bytes"
-	"encoding/base64"
-	"html/template"
 	"image/png"
 
 	"github.com/pquerna/otp"
 )
 
-func (c *Console) showAccount(v *request) error { return v.show("account.html", c.Owner.Summary()) }
+func showAccount(r *request) error { return r.show("account.html", r.admin.Owner()) }
 
-func (c *Console) changePassword(v *request) error {
-	password, err := v.newPassword()
+func changePassword(r *request) error {
+	password, err := r.newPassword()
 	if err == nil {
-		err = c.Owner.ChangePassword(v.w, v.Request, v.SignIn, v.PostFormValue("password"), password)
+		err = r.console.Owner.ChangePassword(r.w, r.Request, r.SignIn, r.PostFormValue("password"), password)
 	}
-	return v.again(err, "Your password is changed, and every other browser is signed out.")
+	return r.reload(err, "Your password is changed, and every other browser is signed out.")
 }
 
-func (c *Console) endSignIn(v *request) error {
-	return v.again(c.Owner.End(v.SignIn.Principal, v.PostFormValue("id")), "That browser is signed out.")
+func endSignIn(r *request) error {
+	return r.reload(r.admin.EndSignIn(r.PostFormValue("id")), "That browser is signed out.")
 }
 
-func (c *Console) showSecondFactor(v *request) error {
-	key, err := c.Owner.NewSecondFactor()
-	if v.PostForm.Has("key") { // the app already has that one
-		key, err = otp.NewKeyFromURL(v.PostFormValue("key"))
+func showSecondFactor(r *request) error {
+	key, err := r.console.Owner.NewSecondFactor()
+	if r.PostForm.Has("key") { // the app already has that one
+		key, err = otp.NewKeyFromURL(r.PostFormValue("key"))
 	}
 	if err != nil {
 		return errBadForm
@@ -40,22 +38,20 @@ func (c *Console) showSecondFactor(v *request) error {
 	if err != nil {
 		return err
 	}
-	source := template.URL("data:image/png;base64," +
-		base64.StdEncoding.EncodeToString(picture.Bytes())) //nolint:gosec // it is base64
-	return v.show("secondfactor.html", map[string]any{"Key": key, "Picture": source})
+	return r.show("secondfactor.html", map[string]any{"Key": key, "Picture": dataURL("image/png", picture.Bytes())})
 }
 
-func (c *Console) enableSecondFactor(v *request) error {
-	key, err := otp.NewKeyFromURL(v.PostFormValue("key"))
+func enableSecondFactor(r *request) error {
+	key, err := otp.NewKeyFromURL(r.PostFormValue("key"))
 	if err != nil {
 		return errBadForm
 	}
-	err = c.Owner.EnableSecondFactor(v.Context(), v.SignIn, v.PostFormValue("password"), key.Secret(),
-		v.PostFormValue("code"))
-	return v.done(err, accountPath, "The second factor is on.")
+	err = r.console.Owner.EnableSecondFactor(r.Context(), r.SignIn, r.PostFormValue("password"), key.Secret(),
+		r.PostFormValue("code"))
+	return r.finish(err, accountPath, "The second factor is on.")
 }
 
-func (c *Console) disableSecondFactor(v *request) error {
-	return v.again(c.Owner.DisableSecondFactor(v.Context(), v.SignIn, v.PostFormValue("password")),
+func disableSecondFactor(r *request) error {
+	return r.reload(r.console.Owner.DisableSecondFactor(r.Context(), r.SignIn, r.PostFormValue("password")),
 		"The second factor is off.")
 }

@@ -27,27 +27,30 @@ type chart struct {
 }
 
 func (c *Console) charts(wholeDay bool) []chart {
-	count, each, now := 60, time.Minute, time.Now()
+	count, each := 60, time.Minute
 	if wholeDay {
 		count, each = 48, 30*time.Minute
 	}
-	periods, sum := c.Trend.Last(now, count, each)
+	periods, sum := c.Trend.Last(time.Now(), count, each)
 	whole := func(n float64) string { return humanize.Comma(int64(n)) }
 	calls := plot("Calls", periods, func(p *trend.Period) float64 { return float64(p.Calls) }, whole)
 	failures := plot("Errors", periods, func(p *trend.Period) float64 { return float64(p.Errors) }, whole)
 	latency := plot("Latency", periods, func(p *trend.Period) float64 { return p.Quantile(0.5) }, milliseconds)
-	calls.Figure, failures.Figure, failures.Tone, latency.Figure = whole(float64(sum.Calls)), whole(
-		float64(sum.Errors)), "bad", "–"
+	calls.Figure = humanize.Comma(int64(sum.Calls))
+	failures.Figure = humanize.Comma(int64(sum.Errors))
+	failures.Tone = "bad"
+	latency.Figure = "–"
 	if sum.Calls > 0 {
 		failures.Aside = fmt.Sprintf("%.1f%% of calls", 100*float64(sum.Errors)/float64(sum.Calls))
-		latency.Figure, latency.Aside = milliseconds(sum.Quantile(0.5)), "median; 95% within "+
-			milliseconds(sum.Quantile(0.95))
+		latency.Figure = milliseconds(sum.Quantile(0.5))
+		latency.Aside = "median; 95% within " + milliseconds(sum.Quantile(0.95))
 	}
 	return []chart{calls, failures, latency}
 }
 
 func plot(title string, periods []trend.Period, measure func(*trend.Period) float64, write func(float64) string) chart {
-	plotted, peak := chart{Title: title, Width: 4 * len(periods)}, 0.0
+	plotted := chart{Title: title, Width: 4 * len(periods)}
+	var peak float64
 	for i := range periods {
 		peak = max(peak, measure(&periods[i]))
 	}

@@ -28,108 +28,104 @@ var (
 )
 
 // choiceName names the cookie of one request. The choice is not carried in the URL, where a client could preset it.
-func (v *request) choiceName() string {
-	sum := sha256.Sum256([]byte(v.URL.Query().Encode()))
+func (r *request) choiceName() string {
+	sum := sha256.Sum256([]byte(r.URL.Query().Encode()))
 	return fmt.Sprintf("consent_%x", sum[:8])
 }
 
 // keepChoice lets the page show the choice again after a sign-in, a reload or the Back button.
-func (c *Console) keepChoice(v *request) {
+func keepChoice(r *request) {
 	fields := url.Values{}
 	for _, name := range []string{"level", "reach", "node", "more_nodes", "permission", "tools", "life"} {
-		fields[name] = v.PostForm[name]
+		fields[name] = r.PostForm[name]
 	}
 	kept := fields.Encode()
 	if len(kept) > maxChoice {
 		kept = "lost=true" // which reads as the narrowest choice
 	}
-	c.Owner.SetPreferenceFor(v.w, v.choiceName(), kept, choiceTTL)
+	r.console.Owner.SetPreferenceFor(r.w, r.choiceName(), kept, choiceTTL)
 }
 
-// withRequest serves a client's request, unless the client is to be told that it is malformed.
-func (c *Console) withRequest(v *request, serve func(*oauth.Request) error) error {
-	request, err := c.OAuth.Read(v.Context(), v.URL.Query())
+// withAuthRequest serves a client's request, unless the client is to be told that it is malformed.
+func withAuthRequest(r *request, serve func(*oauth.Request) error) error {
+	authRequest, err := r.console.OAuth.Read(r.Context(), r.URL.Query())
 	switch {
 	case err != nil:
 		return err
-	case request.Refusal != "":
-		return v.redirect(request.Refusal)
+	case authRequest.Refusal != "":
+		return r.redirect(authRequest.Refusal)
 	}
-	return serve(request)
+	return serve(authRequest)
 }
 
-func (c *Console) showConsent(v *request) error {
+func showConsent(r *request) error {
 	form := scopeFormOf(authz.ScopeSpec{})
-	kept, _ := url.ParseQuery(c.Owner.Preference(v.Request, v.choiceName())) // what is damaged reads as narrow
+	kept, _ := url.ParseQuery(r.console.Owner.Preference(r.Request, r.choiceName())) // what is damaged reads as narrow
 	if len(kept) > 0 {
 		form = readScopeForm(kept)
 	}
 	if kept.Has("lost") {
-		v.refused(errLongChoice)
+		r.withProblem(errLongChoice)
 	}
-	return c.withRequest(v, func(request *oauth.Request) error { return c.askForConsent(v, request, form) })
+	return withAuthRequest(r, func(authRequest *oauth.Request) error { return askForConsent(r, authRequest, form) })
 }
 
-func (c *Console) askForConsent(v *request, request *oauth.Request, form scopeForm) error {
-	data := c.scopeChoices(form)
-	if request.NodeID != "" {
-		data["Node"] = c.selectorName(request.NodeID)
+func askForConsent(r *request, authRequest *oauth.Request, form scopeForm) error {
+	data := r.scopeChoices(form)
+	if authRequest.NodeID != "" {
+		data["Node"] = r.selectorName(authRequest.NodeID)
 	}
-	data["Request"] = request
-	return v.show("consent.html", data)
+	data["Request"] = authRequest
+	return r.show("consent.html", data)
 }
 
 // consent checks the sign-in itself, so that it can keep the choice of a form whose sign-in has ended.
-func (c *Console) consent(v *request) (err error) {
-	c.keepChoice(v)
-	form := readScopeForm(v.PostForm)
-	v.SignIn, err = c.Owner.Authenticate(v.Request)
+func consent(r *request) error {
+	keepChoice(r)
+	form := readScopeForm(r.PostForm)
+	err := r.authenticate(r.Request)
 	if errors.Is(err, owner.ErrSignedOut) {
-		return v.sendToSignIn()
+		return r.sendToSignIn()
 	}
 	if err != nil {
-		return c.askAfterNewSignIn(v, form)
+		return askAfterNewSignIn(r, form)
 	}
-	return c.withRequest(v, func(request *oauth.Request) error {
-		if v.PostFormValue("decision") != "allow" {
-			return v.redirect(request.Deny())
+	return withAuthRequest(r, func(authRequest *oauth.Request) error {
+		if r.PostFormValue("decision") != "allow" {
+			return r.redirect(authRequest.Deny())
 		}
-		answer, err := c.allow(v, request, form)
+		callback, err := allowGrant(r, authRequest, form)
 		if err != nil {
-			return c.askForConsent(v.refused(err), request, form)
+			return askForConsent(r.withProblem(err), authRequest, form)
 		}
-		return v.redirect(answer)
+		return r.redirect(callback)
 	})
 }
 
 // askAfterNewSignIn answers a form from this origin that has the CSRF token of another sign-in.
-func (c *Console) askAfterNewSignIn(v *request, form scopeForm) (err error) {
-	reading := v.Clone(v.Context())
-	reading.Method = http.MethodGet
-	v.SignIn, err = c.Owner.Authenticate(reading)
-	if err != nil {
+func askAfterNewSignIn(r *request, form scopeForm) error {
+	asGet := r.Clone(r.Context())
+	asGet.Method = http.MethodGet
+	if err := r.authenticate(asGet); err != nil {
 		return err
 	}
-	return c.withRequest(v, func(request *oauth.Request) error {
-		return c.askForConsent(v.refused(errNewSignIn), request, form)
+	return withAuthRequest(r, func(authRequest *oauth.Request) error {
+		return askForConsent(r.withProblem(errNewSignIn), authRequest, form)
 	})
 }
 
-func (c *Console) allow(v *request, request *oauth.Request, form scopeForm) (answer string, err error) {
-	if request.NodeID != "" { // a grant for one server reaches no other node, and no plugin
-		form.Nodes, form.MoreNodes, form.Permissions = []string{request.NodeID}, "", nil
+func allowGrant(r *request, authRequest *oauth.Request, form scopeForm) (callback string, err error) {
+	if authRequest.NodeID != "" { // a grant for one server reaches no other node, and no plugin
+		form.Nodes = []string{authRequest.NodeID}
+		form.MoreNodes = ""
+		form.Permissions = nil
 	}
 	spec, err := form.spec()
 	if err != nil {
 		return "", err
 	}
-	spec.Nodes, err = c.Fleet.Selectors(spec.Nodes)
-	if err != nil {
+	if spec, err = r.admin.GrantScope(spec); err != nil {
 		return "", err
 	}
-	spec.Permissions, err = c.Plugins.ChangePermissions(authz.ScopeSpec{}, spec.Permissions, nil)
-	if err != nil {
-		return "", err
-	}
-	return request.Allow(v.SignIn.Principal, spec, form.expires())
+	return authRequest.Allow(r.SignIn.Principal, spec, form.expires())
 }

@@ -1,27 +1,22 @@
-// Package console serves the owner's pages, and frames those of plugins. It translates
-// forms, and holds no rules: a change goes through the management API.
+// Package console serves the owner's pages, and frames those of plugins. It holds no rules: it translates pages and
+// forms into operations of package admin, and tool calls into calls of the pipeline.
 package console
 
 import (
 	"embed"
 	"fmt"
-	"net/http"
 	"strings"
 	"time"
 
 	lru "github.com/hashicorp/golang-lru/v2"
 
-	"github.com/nexusd/nexusd/broker/internal/core/audit"
-	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/owner"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
-	"github.com/nexusd/nexusd/broker/internal/routing/approval"
-	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
+	"github.com/nexusd/nexusd/broker/internal/routing/call"
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/service/trend"
-	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/broker/internal/transport/edge"
 	"github.com/nexusd/nexusd/broker/internal/transport/oauth"
-	"github.com/nexusd/nexusd/internal/fault"
 )
 
 const (
@@ -41,105 +36,100 @@ var files embed.FS
 
 // Options are the parts that the pages reach.
 type Options struct {
-	*api.API
-	Credentials *authn.Registry
-	Plugins     *pluginhost.Host
-	Owner       *owner.Account
-	Approvals   *approval.Queue
-	Audit       *audit.Log
-	PublicURL   string
-	OAuth       *oauth.Server
-	Edge        *edge.Edge
-	Trend       *trend.Trend
-	Version     string
-	// Timeout is how long a page waits to read from a node.
+	Admin *admin.Service
+	Calls *call.Pipeline
+	// Owner signs browsers in, and keeps their cookies.
+	Owner              *owner.Account
+	OAuth              *oauth.Server
+	Edge               *edge.Edge
+	Trend              *trend.Trend
+	Limits             web.BodyLimits
+	Version, PublicURL string
+	// Timeout is how long a page waits to read from a node or a plugin.
 	Timeout time.Duration
 }
 
 // Console is the pages.
 type Console struct {
 	Options
-	management   web.Mux
-	notices      *lru.Cache[string, string] // by sign-in, until its next page
-	summaryCache summaryCache
+	notices   *lru.Cache[string, string] // by sign-in, until its next page
+	summaries summaryCache
 }
 
 // New returns the console.
 func New(opts Options) *Console {
-	notices, _ := lru.New[string, string](128) // fails only for a size below 1
-	c := &Console{Options: opts, notices: notices, summaryCache: newSummaryCache()}
-	opts.Register(&c.management, func(r *http.Request) (*authn.Principal, error) {
-		return r.Context().Value(askerKey{}).(*authn.Principal), nil
-	})
+	c := &Console{Options: opts}
+	c.notices, _ = lru.New[string, string](128) // fails only for a size below 1
+	c.summaries.last, _ = lru.New[string, *summary](512)
 	return c
 }
 
-type serve func(*request) error
+// handler answers a request, or returns the error to show.
+type handler func(*request) error
 
-// actions take a page's forms, by their field "do". If one fails, the page shows why.
-type actions map[string]serve
+// actions handle a page's forms, by their field "do". If one fails, the page shows why.
+type actions map[string]handler
 
 // Register adds the pages.
 func (c *Console) Register(mux *web.Mux) {
 	mux.Handle("GET "+staticPath+"{version}/{file}", serveStatic)
-	for pattern, serve := range map[string]serve{
-		"GET /{$}": c.showLanding, "GET " + owner.InvitationPath: c.acceptInvitation,
-		"GET " + owner.SetUpPath: c.showSetUp, "POST " + owner.SetUpPath: c.setUp,
-		"GET " + signInPath: c.showSignIn, "POST " + signInPath: c.signIn,
-		"POST " + oauth.AuthorizePath: c.consent,
-	} {
-		mux.Handle(pattern, c.open(signedOut(serve)))
-	}
-	for pattern, serve := range map[string]serve{
-		"GET " + homePath + "/": c.showNotFound, "POST /console/sign-out": c.signOut,
-		"GET " + oauth.AuthorizePath: c.showConsent,
-	} {
-		mux.Handle(pattern, c.open(signedIn(serve)))
-	}
-	page := func(path string, show serve, forms actions) {
-		mux.Handle("GET "+path, c.open(signedIn(show)))
+	public := func(pattern string, serve handler) { mux.Handle(pattern, c.handle(anonymous(serve))) }
+	private := func(pattern string, serve handler) { mux.Handle(pattern, c.handle(signedIn(serve))) }
+	page := func(path string, show handler, forms actions) {
+		private("GET "+path, show)
 		if forms != nil {
-			mux.Handle("POST "+path, c.open(signedIn(func(v *request) error { return v.act(forms, show) })))
+			private("POST "+path, func(r *request) error { return r.submit(forms, show) })
 		}
 	}
-	approvals := actions{"allow": c.decide, "deny": c.decide}
-	page(homePath, c.showOverview, approvals)
-	page(activityPath, c.showActivity, approvals)
-	page(activityPath+"/waiting", func(v *request) error { return v.show("waiting.html", nil) }, nil)
-	page(toolsPath, c.showTools, nil)
-	page(toolsPath+"/{tool}", c.showTool, actions{"call": c.callTool})
-	c.registerNodePages(page)
-	page(accountPath, c.showAccount,
-		actions{"password": c.changePassword, "end": c.endSignIn, "second-factor-off": c.disableSecondFactor})
-	page(accountPath+"/second-factor", c.showSecondFactor, actions{"enable": c.enableSecondFactor})
-	page(accessPath, c.showAccess, actions{"revoke": c.revoke})
-	page(accessPath+"/token", c.showTokenForm, actions{"create": c.createToken})
-	page(accessPath+"/edit/{id}", c.showCredential, actions{"save": c.editCredential})
-	page(nodesPath, c.showNodes, nil)
-	page(nodesPath+"/{node}", c.showNode,
-		actions{"save": c.saveNode, "enable": c.switchNode, "disable": c.switchNode, "remove": c.removeNode})
-	page(pairPath, c.showPairing, actions{"create": c.createPairing})
-	page(pairPath+"/arrivals", c.showNewNodes, nil)
-	page(pluginsPath, c.showPlugins, nil)
-	page(pluginsPath+"/{plugin}", c.showPlugin, actions{
-		"restart": c.controlPlugin, "enable": c.controlPlugin, "disable": c.controlPlugin, "remove": c.removePlugin,
-		saveSettings: func(v *request) error { return c.saveSettings(v, v.PathValue("plugin")) },
+	public("GET /{$}", showLanding)
+	public("GET "+owner.InvitationPath, acceptInvitation)
+	public("GET "+owner.SetUpPath, showSetUp)
+	public("POST "+owner.SetUpPath, setUp)
+	public("GET "+signInPath, showSignIn)
+	public("POST "+signInPath, signIn)
+	public("POST "+oauth.AuthorizePath, consent)
+	private("GET "+oauth.AuthorizePath, showConsent)
+	private("POST "+homePath+"/sign-out", signOut)
+	private("GET "+homePath+"/", showNotFound)
+
+	approvals := actions{"allow": decide, "deny": decide}
+	page(homePath, showOverview, approvals)
+	page(activityPath, showActivity, approvals)
+	page(activityPath+"/waiting", func(r *request) error { return r.show("waiting.html", nil) }, nil)
+	page(toolsPath, showTools, nil)
+	page(toolsPath+"/{tool}", showTool, actions{"call": callTool})
+	registerNodePages(page)
+	page(accountPath, showAccount,
+		actions{"password": changePassword, "end": endSignIn, "second-factor-off": disableSecondFactor})
+	page(accountPath+"/second-factor", showSecondFactor, actions{"enable": enableSecondFactor})
+	page(accessPath, showAccess, actions{"revoke": revoke})
+	page(accessPath+"/token", showTokenForm, actions{"create": createToken})
+	page(accessPath+"/edit/{id}", showCredential, actions{"save": editCredential})
+	page(nodesPath, showNodes, nil)
+	page(nodesPath+"/{node}", showNode,
+		actions{"save": saveNode, "enable": switchNode, "disable": switchNode, "remove": removeNode})
+	page(pairPath, showPairing, actions{"create": createPairing})
+	page(pairPath+"/arrivals", showNewNodes, nil)
+	page(pluginsPath, showPlugins, nil)
+	page(pluginsPath+"/{plugin}", showPlugin, actions{
+		"restart": controlPlugin, "enable": controlPlugin, "disable": controlPlugin, "remove": removePlugin,
+		settingsAction: func(r *request) error { return r.saveSettings(r.PathValue("plugin")) },
 	})
 }
 
 // showLanding leaves it to the script where to go, since only a browser sees the part of a link after "#".
-func (c *Console) showLanding(v *request) error {
-	if strings.Contains(v.Header.Get("Accept"), "text/html") {
-		return v.show("landing.html", c.PublicURL)
+func showLanding(r *request) error {
+	if strings.Contains(r.Header.Get("Accept"), "text/html") {
+		return r.show("landing.html", r.console.PublicURL)
 	}
-	fmt.Fprintf(v.w,
-		"This is a Nexusd broker. Its MCP endpoint is %[1]s/mcp\nIts owner signs in at %[1]s/console\n", c.PublicURL)
+	fmt.Fprintf(r.w, "This is a Nexusd broker. Its MCP endpoint is %[1]s/mcp\nIts owner signs in at %[1]s/console\n",
+		r.console.PublicURL)
 	return nil
 }
 
-func (c *Console) showNotFound(v *request) error {
-	if v.URL.Path == homePath+"/" {
-		return v.redirect(homePath)
+func showNotFound(r *request) error {
+	if r.URL.Path == homePath+"/" {
+		return r.redirect(homePath)
 	}
-	return fault.New(fault.NotFound, "The console has no such page.")
+	return errNoPage
 }

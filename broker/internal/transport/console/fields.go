@@ -46,7 +46,8 @@ func fieldsOf(schema mcp.Object) (fields []field) {
 		case f.Choices != nil:
 			f.Kind = "choice"
 		case kind == "boolean":
-			f.Kind, f.Choices = "choice", []choice{{"true", "Yes"}, {"false", "No"}}
+			f.Kind = "choice"
+			f.Choices = []choice{{"true", "Yes"}, {"false", "No"}}
 		case kind == "string":
 			f.Kind = "text"
 		case kind == "integer" || kind == "number":

@@ -36,39 +36,41 @@ type menu struct {
 	Waiting int
 }
 
+// single is an entry with one page.
 func single(title, path string) *entry { return &entry{title, []*tab{{Title: title, Path: path}}} }
 
 func (c *Console) menu(path string) *menu {
 	shared := &group{Title: "Shared"}
 	settings := &group{"Settings", []*entry{
 		single("Account & Sessions", accountPath), single("MCP Access", accessPath),
-		{
-			"System & Nodes",
-			[]*tab{
-				{Title: "Nodes", Path: nodesPath}, {Title: "Pair device", Path: pairPath},
-				{Title: "Plugins", Path: pluginsPath},
-			},
-		},
+		{"System & Nodes", []*tab{
+			{Title: "Nodes", Path: nodesPath}, {Title: "Pair device", Path: pairPath},
+			{Title: "Plugins", Path: pluginsPath},
+		}},
 	}}
-	m := &menu{Waiting: len(c.Approvals.List()), Groups: []*group{
+	m := &menu{Groups: []*group{
 		{"", []*entry{single("Overview", homePath), single("Tools", toolsPath), single("Activity", activityPath)}},
 		shared,
-		{
-			"On a node",
-			[]*entry{single("Tasks", tasksPath), single("Skills", skillsPath), single("MCP servers", serversPath)},
-		},
+		{"On a node", []*entry{
+			single("Tasks", tasksPath), single("Skills", skillsPath), single("MCP servers", serversPath),
+		}},
 		settings,
 	}}
-	pages := c.Plugins.Pages()
+	pages := c.Admin.Pages()
 	slices.SortStableFunc(pages, func(a, b pluginhost.Page) int { return cmp.Compare(a.GetTitle(), b.GetTitle()) })
 	for _, sections := range []bool{false, true} { // a page comes before its sections
 		for _, page := range pages {
-			title, isSetting := strings.CutPrefix(cmp.Or(page.GetSectionOf(), page.GetTitle()), settingsPrefix)
-			if sections == (page.GetSectionOf() != "") {
-				e := m.entry(title, map[bool]*group{false: shared, true: settings}[isSetting])
-				e.Tabs = append(e.Tabs,
-					&tab{Title: strings.TrimPrefix(page.GetTitle(), settingsPrefix), Path: page.GetPath()})
+			if sections != (page.GetSectionOf() != "") {
+				continue
 			}
+			parent := shared
+			title, isSetting := strings.CutPrefix(cmp.Or(page.GetSectionOf(), page.GetTitle()), settingsPrefix)
+			if isSetting {
+				parent = settings
+			}
+			e := m.entry(title, parent)
+			tabTitle := strings.TrimPrefix(page.GetTitle(), settingsPrefix)
+			e.Tabs = append(e.Tabs, &tab{Title: tabTitle, Path: page.GetPath()})
 		}
 	}
 	for _, g := range []*group{shared, settings} {

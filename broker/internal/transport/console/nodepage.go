@@ -1,27 +1,36 @@
 package console
 
 import (
+	"context"
 	"net/http"
 	"path"
 	"strings"
+	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/platform/web"
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/sdk/page"
 )
 
 // The pages about one node. A name goes in the query, where a browser leaves ".." alone.
 const (
-	tasksPath, taskPath     = homePath + "/tasks", tasksPath + "/task"
-	skillsPath, skillPath   = homePath + "/skills", skillsPath + "/skill"
-	serversPath, serverPath = homePath + "/mcp", serversPath + "/server"
+	tasksPath   = homePath + "/tasks"
+	taskPath    = tasksPath + "/task"
+	skillsPath  = homePath + "/skills"
+	skillPath   = skillsPath + "/skill"
+	serversPath = homePath + "/mcp"
+	serverPath  = serversPath + "/server"
 
 	chooser        = "/choose"
 	nodePreference = "node"
 )
 
-func (c *Console) registerNodePages(add func(string, serve, actions)) {
+func registerNodePages(add func(string, handler, actions)) {
 	for _, section := range []string{tasksPath, skillsPath, serversPath} {
-		add(section+chooser, c.showChooser, nil)
+		add(section+chooser, showChooser, nil)
 	}
 	add(tasksPath, withNode(showTasks), nil)
 	add(taskPath, withNode(showTask), actions{"delete": withNode(deleteTask)})
@@ -31,13 +40,13 @@ func (c *Console) registerNodePages(add func(string, serve, actions)) {
 	add(serversPath+"/add", withNode(showServerForm), actions{"add": withNode(addServer)})
 	add(serverPath, withNode(showServer), actions{
 		"enable": withNode(switchServer), "disable": withNode(switchServer), "refresh": withNode(refreshServer),
-		"authorize": withNode(authorizeServer), "remove": withNode(removeServer), "set": withNode(setVariable),
-		"unset": withNode(unsetVariable),
+		"authorize": withNode(authorizeServer), "remove": withNode(removeServer),
+		"set": withNode(setVariable), "unset": withNode(unsetVariable),
 	})
-	add(nodesPath+"/{node}/glance", c.showSummary, nil)
+	add(nodesPath+"/{node}/glance", showSummary, nil)
 }
 
-// nodeRequest is a visit to a page about one node.
+// nodeRequest is a request for a page about one node.
 type nodeRequest struct {
 	*request
 	Node fleet.Info
@@ -45,42 +54,36 @@ type nodeRequest struct {
 	Section string
 }
 
-// chosen serves a page for the node whose id is in its address. A page is shown at no other
+// withNode serves a page for the node whose id is in its address. A page is shown at no other
 // address, so its forms reach the node that it showed, whatever has been chosen or renamed since.
-func withNode(serve func(nodeRequest) error) serve {
-	return func(v *request) error {
-		area, _, _ := strings.Cut(strings.TrimPrefix(v.URL.Path, homePath+"/"), "/")
-		n, named, isForm := nodeRequest{request: v, Section: homePath + "/" +
-			area}, v.Query("node"), v.Method == http.MethodPost
+func withNode(serve func(nodeRequest) error) handler {
+	return func(r *request) error {
+		area, _, _ := strings.Cut(strings.TrimPrefix(r.URL.Path, homePath+"/"), "/")
+		n := nodeRequest{request: r, Section: homePath + "/" + area}
+		isForm := r.Method == http.MethodPost
+		named := r.Query("node")
 		if named == "" {
 			if isForm {
 				return errBadForm
 			}
-			named = v.console.Owner.Preference(v.Request, nodePreference)
+			named = r.console.Owner.Preference(r.Request, nodePreference)
 			if named == "" {
-				return v.redirect(n.Section + chooser)
+				return r.redirect(n.Section + chooser)
 			}
 		}
-		node, err := v.console.Fleet.Find(named)
+		node, err := r.admin.Node(named)
 		if err != nil {
-			return v.showAs(http.StatusNotFound, "nodegone.html", n)
+			return r.showAs(http.StatusNotFound, "nodegone.html", n)
 		}
-		if !isForm && v.Query("node") != node.ID {
-			return v.redirect(v.with("node", node.ID))
+		if !isForm && r.Query("node") != node.ID {
+			return r.redirect(r.with("node", node.ID))
 		}
-		if !isForm && !v.isFragment() { // a tab that updates itself chooses nothing
-			v.console.Owner.SetPreference(v.w, nodePreference, node.ID)
+		if !isForm && !r.isFragment() { // a tab that updates itself chooses nothing
+			r.console.Owner.SetPreference(r.w, nodePreference, node.ID)
 		}
-		n.Node = node.Info()
+		n.Node = node
 		return serve(n)
 	}
-}
-
-// with is this page's address, with one parameter set.
-func (v *request) with(name, value string) string {
-	query := v.URL.Query()
-	query.Set(name, value)
-	return v.URL.Path + "?" + query.Encode()
 }
 
 // Link leads to another page about the same node.
@@ -94,10 +97,65 @@ func (n nodeRequest) Unsupported() bool { return n.Section != serversPath && !n.
 // Reachable reports whether the node can be asked for this page.
 func (n nodeRequest) Reachable() bool { return n.Node.Enabled && n.Node.Online && !n.Unsupported() }
 
-func (c *Console) showChooser(v *request) error {
-	section := path.Dir(v.URL.Path)
-	return v.show("chooser.html", map[string]any{
-		"Nodes": c.listNodes(v, 50), "Section": section, "DocksOnly": section != serversPath,
-		"Chosen": c.Owner.Preference(v.Request, nodePreference),
+func showChooser(r *request) error {
+	section := path.Dir(r.URL.Path)
+	return r.show("chooser.html", map[string]any{
+		"Nodes": r.listNodes(50), "Section": section, "DocksOnly": section != serversPath,
+		"Chosen": r.console.Owner.Preference(r.Request, nodePreference),
 	})
+}
+
+// changeTimeout is long, since a change may have to start a server.
+const changeTimeout = time.Minute
+
+// nodePage is a page whose content comes from its node, after the page itself has arrived.
+type nodePage struct {
+	nodeRequest
+	// Content is nil until the node has answered.
+	Content map[string]any
+	Failure *fault.Error
+	// From, if set, is where the content is loaded from.
+	From string
+}
+
+// loader reads a page's content from its node.
+type loader func(context.Context) (map[string]any, error)
+
+// load shows a page. It asks the node only for the script's request, or at the WaitURL.
+func (p nodePage) load(name string, load loader) error {
+	if !p.Reachable() || !p.isFragment() && p.Query("wait") == "" {
+		return p.show(name, p)
+	}
+	ctx, cancel := p.withTimeout(p.Context())
+	defer cancel()
+	content, err := load(ctx)
+	status := http.StatusOK
+	if err != nil {
+		status, p.Failure = web.Explain(p.w, p.Request, err)
+	} else {
+		p.Content = content
+	}
+	return p.showAs(status, name, p)
+}
+
+func (n nodeRequest) load(name string, load loader) error {
+	return nodePage{nodeRequest: n}.load(name, load)
+}
+
+func (n nodeRequest) withTimeout(ctx context.Context) (context.Context, context.CancelFunc) {
+	timeout := n.console.Timeout
+	return context.WithTimeoutCause(ctx, timeout, fault.New(fault.Unavailable,
+		"The node %q did not answer within %v. It may be busy, or its link may be failing.", n.Node.Name, timeout))
+}
+
+func (n nodeRequest) runtime() admin.Runtime { return n.admin.Runtime(n.Node.ID) }
+
+// change runs a form's change on the node.
+func (n nodeRequest) change(do func(context.Context) (mcp.Raw, error)) (object, error) {
+	ctx, cancel := context.WithTimeoutCause(n.Context(), changeTimeout, fault.New(fault.OutcomeUnknown,
+		"The node %q did not answer within a minute. It may have made the change: check before repeating it.",
+		n.Node.Name))
+	defer cancel()
+	defer n.console.summaries.last.Remove(n.Node.ID)
+	return asObject(do(ctx))
 }

@@ -3,7 +3,9 @@ package console
 import (
 	"net/http"
 	"slices"
+	"strconv"
 	"strings"
+	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
@@ -17,13 +19,15 @@ type nodeList struct {
 	All, Online int
 }
 
-func (c *Console) listNodes(v *request, perPage int) nodeList {
-	words, state := strings.ToLower(strings.TrimSpace(v.Query("q"))), v.Query("state")
-	nodes := c.Fleet.Nodes()
+func (r *request) listNodes(perPage int) nodeList {
+	words := r.search()
+	state := r.Query("state")
+	nodes := r.admin.Nodes()
 	list := nodeList{All: len(nodes)}
 	var selected []*fleet.Node
 	for _, node := range nodes {
-		record, online := node.Record(), node.Link.Status().Online
+		record := node.Record()
+		online := node.Link.Status().Online
 		if online {
 			list.Online++
 		}
@@ -33,8 +37,8 @@ func (c *Console) listNodes(v *request, perPage int) nodeList {
 			selected = append(selected, node)
 		}
 	}
-	list.Pager = page.Paginate(v.Request, len(selected), perPage)
-	list.Nodes = describe(selected[list.Start:list.End])
+	selected, list.Pager = paginate(r, selected, perPage)
+	list.Nodes = describe(selected)
 	return list
 }
 
@@ -45,33 +49,32 @@ func describe(nodes []*fleet.Node) (infos []fleet.Info) {
 	return infos
 }
 
-func (c *Console) showNodes(v *request) error { return v.show("nodes.html", c.listNodes(v, 50)) }
+func showNodes(r *request) error { return r.show("nodes.html", r.listNodes(50)) }
 
-// grant is a permission that a node has, or could have.
+// nodePermission is a permission that a node has, or could have.
 type nodePermission struct {
 	Name, Description string
 	Held              bool
 }
 
-func (c *Console) showNode(v *request) error {
-	node, err := c.Fleet.Find(v.PathValue("node"))
+func showNode(r *request) error {
+	node, err := r.admin.Node(r.PathValue("node"))
 	if err != nil {
 		return err
 	}
-	// its forms must reach this node, whoever has the name by then
-	if v.Method != http.MethodPost && v.PathValue("node") != node.ID {
-		return v.redirect(nodesPath + "/" + node.ID)
+	// Its forms must reach this node, whoever has the name by then.
+	if r.Method != http.MethodPost && r.PathValue("node") != node.ID {
+		return r.redirect(nodesPath + "/" + node.ID)
 	}
-	info := node.Info()
-	var grants []nodePermission
-	for _, offered := range c.Plugins.PermissionsOfNodes() {
-		held := slices.Contains(info.Permissions, offered.Name)
-		if v.PostFormValue("do") == "save" {
-			held = v.Checked("permission", offered.Name)
+	var permissions []nodePermission
+	for _, offered := range r.admin.NodePermissions() {
+		held := slices.Contains(node.Permissions, offered.Name)
+		if r.PostFormValue("do") == "save" {
+			held = r.Checked("permission", offered.Name)
 		}
-		grants = append(grants, nodePermission{offered.Name, offered.Description, held})
+		permissions = append(permissions, nodePermission{offered.Name, offered.Description, held})
 	}
-	return v.show("node.html", map[string]any{"Node": info, "Grants": grants})
+	return r.show("node.html", map[string]any{"Node": node, "Grants": permissions})
 }
 
 func without(list, others []string) []string {
@@ -80,35 +83,67 @@ func without(list, others []string) []string {
 
 func common(list, others []string) []string { return without(list, without(list, others)) }
 
-func (c *Console) saveNode(v *request) error {
-	node, err := c.Fleet.Find(v.PathValue("node"))
+func saveNode(r *request) error {
+	node, err := r.admin.FindNode(r.PathValue("node"))
 	if err != nil {
 		return err
 	}
-	record, tags, ticked := node.Record(), splitList(strings.ToLower(v.PostFormValue("tags")),
-		", "), v.PostForm["permission"]
-	had := func(name string, stored []string) []string {
-		return strings.Fields(v.Was(name, strings.Join(stored, " ")))
-	}
-	oldTags, oldPermissions := had("tags", record.Tags), had("permission", record.Permissions)
+	record := node.Record()
+	tags := splitList(strings.ToLower(r.PostFormValue("tags")), ", ")
+	oldTags := strings.Fields(r.Was("tags", strings.Join(record.Tags, " ")))
+	checked := r.PostForm["permission"]
+	oldPermissions := strings.Fields(r.Was("permission", strings.Join(record.Permissions, " ")))
 	change := fleet.Change{
 		AddTags: without(tags, oldTags), RemoveTags: common(without(oldTags, tags), record.Tags),
-		Allow: without(ticked, oldPermissions), Disallow: common(without(oldPermissions, ticked), record.Permissions),
+		Allow: without(checked, oldPermissions), Disallow: common(without(oldPermissions, checked), record.Permissions),
 	}
-	if name := v.PostFormValue("name"); name != v.Was("name", record.Name) {
+	if name := r.PostFormValue("name"); name != r.Was("name", record.Name) {
 		change.Name = &name
 	}
-	return v.done(v.change(http.MethodPatch, route("nodes", node.ID), change), nodesPath+"/"+node.ID,
-		"The node is saved.")
+	_, err = r.admin.ChangeNode(node.ID, change)
+	return r.finish(err, nodesPath+"/"+node.ID, "The node is saved.")
 }
 
-func (c *Console) switchNode(v *request) error {
-	action := v.PostFormValue("do")
-	return v.again(v.change(http.MethodPatch, route("nodes", v.PathValue("node")),
-		fleet.Change{Enabled: new(action == "enable")}), "The node is "+action+"d.")
+func switchNode(r *request) error {
+	action := r.PostFormValue("do")
+	_, err := r.admin.ChangeNode(r.PathValue("node"), fleet.Change{Enabled: new(action == "enable")})
+	return r.reload(err, "The node is "+action+"d.")
 }
 
-func (c *Console) removeNode(v *request) error {
-	return v.done(v.change(http.MethodDelete, route("nodes", v.PathValue("node")), nil), nodesPath,
-		"The node is removed.")
+func removeNode(r *request) error {
+	_, err := r.admin.RemoveNode(r.PathValue("node"))
+	return r.finish(err, nodesPath, "The node is removed.")
+}
+
+const maxNewNodes = 20
+
+// newNodes are the nodes that were paired since a code was made.
+type newNodes struct {
+	Since int64
+	Nodes []fleet.Info
+}
+
+func showPairing(r *request) error { return r.show("pair.html", nil) }
+
+func createPairing(r *request) error {
+	since := time.Now().Unix()
+	pairing, err := r.admin.CreatePairing(r.Checked("trust", "yes"))
+	if err != nil {
+		return err
+	}
+	return r.show("pair.html", map[string]any{
+		"Pairing": pairing, "CA": r.console.Edge.OwnCA, "SecondsLeft": int(time.Until(pairing.ExpiresAt).Seconds()),
+		"NewNodes": newNodes{Since: since},
+	})
+}
+
+func showNewNodes(r *request) error {
+	since, _ := strconv.ParseInt(r.Query("since"), 10, 64) // without one, every node is new
+	found := newNodes{Since: since}
+	for _, node := range r.admin.Nodes() {
+		if node.Record().PairedAt.Unix() >= since && len(found.Nodes) < maxNewNodes {
+			found.Nodes = append(found.Nodes, node.Info())
+		}
+	}
+	return r.show("newnodes.html", found)
 }

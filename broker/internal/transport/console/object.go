@@ -1,7 +1,6 @@
 package console
 
 import (
-	"bytes"
 	"strconv"
 	"strings"
 	"time"
@@ -9,19 +8,16 @@ import (
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 
-// answer is an object from a node's runtime. Its shape varies with the node's
+// object is a JSON object from a node's runtime. Its shape varies with the node's
 // version, so a member that is missing, or of another type, reads as empty.
 type object mcp.Object
 
-func (a *object) UnmarshalJSON(data []byte) error {
-	*a = object(mcp.AsObject(bytes.Clone(data)))
-	return nil
-}
+func asObject(raw mcp.Raw, err error) (object, error) { return object(mcp.AsObject(raw)), err }
 
 // Text is the first of these members that holds a string, a number or a truth value.
-func (a object) Text(names ...string) string {
+func (o object) Text(names ...string) string {
 	for _, name := range names {
-		if text := scalar(mcp.Object(a).Get(name)); text != "" {
+		if text := scalar(mcp.Object(o).Get(name)); text != "" {
 			return text
 		}
 	}
@@ -39,33 +35,33 @@ func scalar(value mcp.Raw) string {
 }
 
 // Number is a whole number, or else 0.
-func (a object) Number(name string) int64 {
-	number, _ := strconv.ParseInt(a.Text(name), 10, 64)
+func (o object) Number(name string) int64 {
+	number, _ := strconv.ParseInt(o.Text(name), 10, 64)
 	return number
 }
 
 // Milliseconds is Number for the template function of that name.
-func (a object) Milliseconds(name string) float64 { return float64(a.Number(name)) }
+func (o object) Milliseconds(name string) float64 { return float64(o.Number(name)) }
 
 // Time is nil unless the member holds one.
-func (a object) Time(name string) *time.Time {
-	if at := a.instant(name); !at.IsZero() {
+func (o object) Time(name string) *time.Time {
+	if at := o.parseTime(name); !at.IsZero() {
 		return &at
 	}
 	return nil
 }
 
-func (a object) instant(name string) time.Time {
-	at, _ := time.Parse(time.RFC3339, a.Text(name))
+func (o object) parseTime(name string) time.Time {
+	at, _ := time.Parse(time.RFC3339, o.Text(name))
 	return at
 }
 
 // Object is a member that is an object.
-func (a object) Object(name string) object { return object(mcp.Object(a).Object(name)) }
+func (o object) Object(name string) object { return object(mcp.Object(o).Object(name)) }
 
 // List has the objects of an array.
-func (a object) List(name string) (items []object) {
-	for _, raw := range mcp.Object(a).Array(name) {
+func (o object) List(name string) (items []object) {
+	for _, raw := range mcp.Object(o).Array(name) {
 		if item := mcp.AsObject(raw); item != nil {
 			items = append(items, object(item))
 		}
@@ -74,15 +70,15 @@ func (a object) List(name string) (items []object) {
 }
 
 // Texts has the items of an array as text.
-func (a object) Texts(name string) (texts []string) {
-	for _, raw := range mcp.Object(a).Array(name) {
+func (o object) Texts(name string) (texts []string) {
+	for _, raw := range mcp.Object(o).Array(name) {
 		texts = append(texts, scalar(raw))
 	}
 	return texts
 }
 
 // Label is a member such as "not_started", for people.
-func (a object) Label(name string) string { return strings.ReplaceAll(a.Text(name), "_", " ") }
+func (o object) Label(name string) string { return strings.ReplaceAll(o.Text(name), "_", " ") }
 
 // state is the status of a task, step, review or server. Tone is the class of its badge.
 type state struct{ Label, Tone string }
@@ -104,12 +100,12 @@ func stateOf(status string) state {
 }
 
 // Status counts a server as disabled, whatever else it says.
-func (a object) Status() string {
-	if a.Text("enabled") == "false" {
+func (o object) Status() string {
+	if o.Text("enabled") == "false" {
 		return "disabled"
 	}
-	return a.Text("status")
+	return o.Text("status")
 }
 
 // State describes Status.
-func (a object) State() state { return stateOf(a.Status()) }
+func (o object) State() state { return stateOf(o.Status()) }

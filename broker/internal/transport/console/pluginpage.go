@@ -1,7 +1,9 @@
 package console
 
 import (
+	"bytes"
 	"context"
+	"encoding/json"
 	"html/template"
 	"io"
 	"maps"
@@ -25,33 +27,35 @@ const (
 )
 
 // ServePluginPage shows a plugin's answer in the console's frame.
-func (c *Console) ServePluginPage(w http.ResponseWriter, r *http.Request, page pluginhost.Page) {
-	c.open(signedIn(func(v *request) error {
-		if v.PostFormValue("do") != saveSettings {
-			return c.showPluginPage(v, page, v.Method, v.PostForm)
+func (c *Console) ServePluginPage(w http.ResponseWriter, httpRequest *http.Request, page pluginhost.Page) {
+	c.handle(signedIn(func(r *request) error {
+		if r.PostFormValue("do") != settingsAction {
+			return showPluginPage(r, page, r.Method, r.PostForm)
 		}
-		return v.act(actions{saveSettings: func(v *request) error { return c.saveSettings(v, page.Plugin) }},
-			func(v *request) error { return c.showPluginPage(v, page, http.MethodGet, nil) })
-	}))(w, r)
+		if err := r.saveSettings(page.Plugin); err != nil {
+			return showPluginPage(r.withProblem(err), page, http.MethodGet, nil)
+		}
+		return nil
+	}))(w, httpRequest)
 }
 
-func (c *Console) showPluginPage(v *request, page pluginhost.Page, method string, form url.Values) error {
-	ctx := v.Context()
-	// a form may be slow, and a region may long-poll
-	if v.Method != http.MethodPost && !v.isFragment() && v.Query("wait") == "" {
+func showPluginPage(r *request, page pluginhost.Page, method string, form url.Values) error {
+	ctx := r.Context()
+	// A form may be slow, and a region may long-poll.
+	if r.Method != http.MethodPost && !r.isFragment() && r.Query("wait") == "" {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, c.Timeout)
+		ctx, cancel = context.WithTimeout(ctx, r.console.Timeout)
 		defer cancel()
 	}
-	got, err := c.askPlugin(ctx, v, page, method, form)
-	// the plugin may see the deadline first
-	if deadline, limited := ctx.Deadline(); err != nil && limited && time.Until(deadline) < c.Timeout/100 {
-		return v.showAs(http.StatusGatewayTimeout, "slow.html",
-			map[string]any{"Plugin": page.Plugin, "Timeout": c.Timeout, "WaitURL": v.with("wait", "yes")})
+	got, err := r.fetchPluginPage(ctx, page, method, form)
+	// The plugin may see the deadline first.
+	if deadline, limited := ctx.Deadline(); err != nil && limited && time.Until(deadline) < r.console.Timeout/100 {
+		return r.showAs(http.StatusGatewayTimeout, "slow.html",
+			map[string]any{"Plugin": page.Plugin, "Timeout": r.console.Timeout})
 	}
-	if fault.Is(err, fault.PluginUnavailable) && v.Method != http.MethodPost {
-		info, _ := c.Plugins.Info(page.Plugin) // one that is gone has nothing to say
-		return v.showAs(http.StatusServiceUnavailable, "stopped.html", info)
+	if fault.Is(err, fault.PluginUnavailable) && r.Method != http.MethodPost {
+		info, _ := r.admin.Plugin(page.Plugin) // one that is gone has nothing to say
+		return r.showAs(http.StatusServiceUnavailable, "stopped.html", info)
 	}
 	if err != nil {
 		return err
@@ -60,42 +64,78 @@ func (c *Console) showPluginPage(v *request, page pluginhost.Page, method string
 	switch {
 	case got.status/100 == 3:
 		notice, _ := url.QueryUnescape(got.header.Get(protocol.NoticeHeader)) // a damaged one is left out
-		return v.done(nil, got.header.Get("Location"), catalog.Clip(notice, 1000))
+		return r.finish(nil, got.header.Get("Location"), catalog.Clip(notice, 1000))
 	case kind != "text/html":
 		return got.failure()
 	}
 	before, after, wantsSettings := strings.Cut(got.body.String(), settingsMark)
-	data := map[string]any{"Before": template.HTML(before), "After": template.HTML(
-		after)} //nolint:gosec // a plugin is a trusted program
+	//nolint:gosec // a plugin is a trusted program
+	data := map[string]any{"Before": template.HTML(before), "After": template.HTML(after)}
 	if wantsSettings {
-		if data["Settings"], err = c.settingsForm(v, page.Plugin); err != nil {
+		if data["Settings"], err = r.settingsForm(page.Plugin); err != nil {
 			return err
 		}
 	}
-	return v.showAs(got.status, "pluginpage.html", data)
+	return r.showAs(got.status, "pluginpage.html", data)
 }
 
-func (c *Console) askPlugin(
-	ctx context.Context, v *request, page pluginhost.Page, method string, form url.Values,
-) (got *capture, err error) {
+func (r *request) fetchPluginPage(
+	ctx context.Context, page pluginhost.Page, method string, form url.Values,
+) (got *recorder, err error) {
 	form = maps.Clone(form)
 	form.Del(owner.CSRFField)
-	body, r := form.Encode(), v.Clone(ctx)
-	r.Method, r.Body, r.ContentLength = method, io.NopCloser(strings.NewReader(body)), int64(len(body))
-	r.ProtoMajor = 0 // the answer does not go to the browser's connection
-	got = newCapture(maxFragment)
+	body := form.Encode()
+	out := r.Clone(ctx)
+	out.Method = method
+	out.Body = io.NopCloser(strings.NewReader(body))
+	out.ContentLength = int64(len(body))
+	out.ProtoMajor = 0 // the answer does not go to the browser's connection
+	got = &recorder{header: http.Header{}, status: http.StatusOK}
 	defer func() {
 		// This is how a relay says that the answer broke off.
-		switch cause := recover(); {
+		cause := recover()
+		switch {
 		case cause == nil:
 		case cause != http.ErrAbortHandler: //nolint:errorlint // it is never wrapped
 			panic(cause)
-		case got.cut:
+		case got.overflowed:
 			err = fault.New(fault.ResultTooLarge,
 				"The page of the plugin %s is over %d MiB.", page.Plugin, maxFragment>>20)
 		default:
 			err = fault.New(fault.PluginUnavailable, "The plugin %s stopped in the middle of its page.", page.Plugin)
 		}
 	}()
-	return got, c.Plugins.ServePage(got, r, page, v.SignIn.Principal)
+	return got, r.admin.ServePage(got, out, page)
+}
+
+// recorder keeps a plugin's answer, up to maxFragment.
+type recorder struct {
+	header     http.Header
+	status     int
+	body       bytes.Buffer
+	overflowed bool
+}
+
+func (rec *recorder) Header() http.Header    { return rec.header }
+func (rec *recorder) WriteHeader(status int) { rec.status = status }
+func (rec *recorder) Flush()                 {}
+
+func (rec *recorder) Write(p []byte) (int, error) {
+	rec.overflowed = rec.body.Len()+len(p) > maxFragment
+	if rec.overflowed {
+		return 0, io.ErrShortWrite
+	}
+	return rec.body.Write(p)
+}
+
+// failure is the error that the body holds in the broker's form, or one that describes the status.
+func (rec *recorder) failure() error {
+	var body fault.Body
+	switch {
+	case json.Unmarshal(rec.body.Bytes(), &body) == nil && body.Error != nil:
+		return body.Error
+	case rec.status == http.StatusNotFound:
+		return errNoPage
+	}
+	return fault.New(fault.InvalidResult, "The answer is no page of HTML, and has the status %d.", rec.status)
 }

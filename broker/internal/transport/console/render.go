@@ -4,6 +4,9 @@ import (
 	"bytes"
 	"cmp"
 	"crypto/rand"
+	"crypto/sha256"
+	"encoding/base64"
+	"encoding/hex"
 	"fmt"
 	"html/template"
 	"io/fs"
@@ -25,9 +28,10 @@ import (
 	"github.com/nexusd/nexusd/sdk/page"
 )
 
-// policy names the script by a nonce: 'self' would also trust a node's file, which is downloaded from this origin.
-const policy = "default-src 'none'; script-src 'nonce-%s'; connect-src 'self'; style-src 'self'; img-src 'self' " +
-	"data:; base-uri 'none'; frame-ancestors 'none'"
+// contentPolicy names the script by a nonce: 'self' would also trust a node's file, which is downloaded from this
+// origin.
+const contentPolicy = "default-src 'none'; script-src 'nonce-%s'; connect-src 'self'; style-src 'self'; " +
+	"img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'"
 
 // commandHint is an error's last sentence, if that names a command whose work a page does too.
 var commandHint = regexp.MustCompile(
@@ -58,6 +62,11 @@ func milliseconds(ms float64) string {
 	return fmt.Sprintf("%.1f ms", ms)
 }
 
+func dataURL(mediaType string, content []byte) template.URL {
+	encoded := base64.StdEncoding.EncodeToString(content)
+	return template.URL("data:" + mediaType + ";base64," + encoded) //nolint:gosec // the type is ours
+}
+
 // view is what a template sees.
 type view struct {
 	*request
@@ -69,44 +78,46 @@ type view struct {
 	Menu *menu
 }
 
-func (v *request) show(name string, data any) error { return v.showAs(http.StatusOK, name, data) }
+func (r *request) show(name string, data any) error { return r.showAs(http.StatusOK, name, data) }
 
-func (v *request) showAs(status int, name string, data any) error {
-	shown := view{request: v, Data: data, Nonce: rand.Text()}
-	rules := fmt.Sprintf(policy, shown.Nonce)
-	if v.problem != nil {
-		status, shown.Problem = web.Explain(v.w, v.Request, v.problem)
+func (r *request) showAs(status int, name string, data any) error {
+	shown := view{request: r, Data: data, Nonce: rand.Text()}
+	policy := fmt.Sprintf(contentPolicy, shown.Nonce)
+	if r.problem != nil {
+		status, shown.Problem = web.Explain(r.w, r.Request, r.problem)
 		reworded := *shown.Problem
 		reworded.Message = commandHint.ReplaceAllString(reworded.Message, ".")
 		shown.Problem = &reworded
 	}
-	if v.SignIn != nil && v.URL.Path != oauth.AuthorizePath {
-		// Not on the way to an OAuth client, since Chromium holds a form's redirects to this too.
-		shown.Menu, rules = v.console.menu(v.URL.Path), rules+"; form-action 'self'"
-		if !v.isFragment() {
-			shown.Notice, _ = v.console.notices.Get(v.SignIn.ID)
-			v.console.notices.Remove(v.SignIn.ID)
+	if r.SignIn != nil && r.URL.Path != oauth.AuthorizePath {
+		// Not on the way to an OAuth client, since Chromium applies form-action to redirects too.
+		policy += "; form-action 'self'"
+		shown.Menu = r.console.menu(r.URL.Path)
+		shown.Menu.Waiting = len(r.admin.Approvals())
+		if !r.isFragment() {
+			shown.Notice, _ = r.console.notices.Get(r.SignIn.ID)
+			r.console.notices.Remove(r.SignIn.ID)
 		}
 	}
-	var whole bytes.Buffer
-	if err := templates()[name].Execute(&whole, shown); err != nil {
+	var body bytes.Buffer
+	if err := templates()[name].Execute(&body, shown); err != nil {
 		return err
 	}
-	v.w.Header().Set("Content-Security-Policy", rules)
-	v.w.Header().Set("Content-Type", "text/html; charset=utf-8")
-	v.w.WriteHeader(status)
-	_ = web.Write(v.w, v.Request, v.protectForms(&whole)) // the browser has left
+	r.w.Header().Set("Content-Security-Policy", policy)
+	r.w.Header().Set("Content-Type", "text/html; charset=utf-8")
+	r.w.WriteHeader(status)
+	_ = web.Write(r.w, r.Request, r.protectForms(&body)) // the browser has left
 	return nil
 }
 
 // protectForms puts the sign-in's token into each form that posts to this broker, so that no page can forget it, and no
 // plugin sees it.
-func (v *request) protectForms(whole *bytes.Buffer) []byte {
-	if v.SignIn == nil {
-		return whole.Bytes()
+func (r *request) protectForms(body *bytes.Buffer) []byte {
+	if r.SignIn == nil {
+		return body.Bytes()
 	}
-	protected := make([]byte, 0, whole.Len()+1024)
-	for tokens := html.NewTokenizer(whole); ; {
+	protected := make([]byte, 0, body.Len()+1024)
+	for tokens := html.NewTokenizer(body); ; {
 		kind := tokens.Next()
 		protected = append(protected, tokens.Raw()...)
 		if kind == html.ErrorToken {
@@ -114,7 +125,7 @@ func (v *request) protectForms(whole *bytes.Buffer) []byte {
 		}
 		if kind == html.StartTagToken && postsHere(tokens) {
 			protected = fmt.Appendf(protected,
-				`<input type="hidden" name=%q value=%q>`, owner.CSRFField, v.SignIn.CSRFToken)
+				`<input type="hidden" name=%q value=%q>`, owner.CSRFField, r.SignIn.CSRFToken)
 		}
 	}
 }
@@ -130,4 +141,27 @@ func postsHere(tag *html.Tokenizer) bool {
 	action, err := url.Parse(cmp.Or(attributes["action"], "."))
 	return strings.EqualFold(attributes["method"], http.MethodPost) && err == nil && action.Scheme == "" &&
 		action.Host == ""
+}
+
+const staticPath = homePath + "/static/"
+
+// staticVersion is in each file's address, so that a browser can keep the files until one changes.
+var staticVersion = sync.OnceValue(func() string {
+	digest := sha256.New()
+	names, _ := fs.Glob(files, "static/*") // the pattern is sound
+	for _, name := range names {
+		content, _ := files.ReadFile(name) // it was just listed
+		digest.Write(content)
+	}
+	return hex.EncodeToString(digest.Sum(nil)[:6])
+})
+
+func staticURL(file string) string { return staticPath + staticVersion() + "/" + file }
+
+func serveStatic(w http.ResponseWriter, r *http.Request) {
+	if r.PathValue("version") == staticVersion() {
+		w.Header().Set("Cache-Control", "max-age=31536000, immutable")
+	}
+	static, _ := fs.Sub(files, "static") // the name is sound
+	http.StripPrefix(staticPath+r.PathValue("version"), http.FileServerFS(static)).ServeHTTP(w, r)
 }

@@ -1,155 +1,205 @@
 package console
 
 import (
+	"bytes"
 	"errors"
+	"io"
 	"net/http"
 	"net/url"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/dustin/go-humanize"
 
 	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/broker/internal/platform/memory"
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/transport/oauth"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/sdk/page"
 )
 
 const (
-	maxAnonymousForm, formTimeout = 64 << 10, time.Minute
-	// fragmentHeader marks the script's requests, whose pages are not shown whole.
+	maxAnonymousForm = 64 << 10
+	formTimeout      = time.Minute
+	// fragmentHeader marks the script's requests, of whose pages it shows only a fragment.
 	fragmentHeader = "X-Console-Part"
 )
 
-// visit is one request for a page.
+// request is one request for a page.
 type request struct {
 	*http.Request
 	w       http.ResponseWriter
 	console *Console
-	// SignIn is nil on the pages that lead to one.
+	// SignIn and admin are nil on the pages that lead to a sign-in.
 	SignIn *owner.SignIn
+	admin  *admin.Session
 	// problem is shown above the page.
 	problem error
 }
 
-// open shows the error of serve as a page.
-func (c *Console) open(serve serve) http.HandlerFunc {
-	return func(w http.ResponseWriter, r *http.Request) {
+// handle shows the error of serve as a page.
+func (c *Console) handle(serve handler) http.HandlerFunc {
+	return func(w http.ResponseWriter, httpRequest *http.Request) {
 		w.Header().Set("Cache-Control", "no-store")
 		w.Header().Set("X-Content-Type-Options", "nosniff")
 		w.Header().Set("Referrer-Policy", "same-origin") // with no-referrer a form's Origin is null
-		v := &request{Request: r, w: w, console: c}
-		if err := serve(v); err != nil {
-			_ = v.refused(err).show("problem.html", nil) // it has no data that could fail it
+		r := &request{Request: httpRequest, w: w, console: c}
+		if err := serve(r); err != nil {
+			_ = r.withProblem(err).show("problem.html", nil) // it has no data that could fail it
 		}
 	}
 }
 
-func (v *request) refused(problem error) *request {
-	v.problem = problem
-	return v
+func (r *request) withProblem(problem error) *request {
+	r.problem = problem
+	return r
 }
 
-func (v *request) readForm(limit int64) error {
-	if v.Method == http.MethodGet || v.Method == http.MethodHead {
+func (r *request) readForm(limit int64) error {
+	if r.Method == http.MethodGet || r.Method == http.MethodHead {
 		return nil
 	}
-	control := http.NewResponseController(v.w)
+	control := http.NewResponseController(r.w)
 	_ = control.SetReadDeadline(time.Now().Add(formTimeout)) // ParseForm reports a dead connection
 	defer control.SetReadDeadline(time.Time{})
-	v.Body = http.MaxBytesReader(v.w, v.Body, limit)
-	if v.ParseForm() != nil {
+	r.Body = http.MaxBytesReader(r.w, r.Body, limit)
+	if r.ParseForm() != nil {
 		return fault.New(fault.InvalidArgument,
 			"The form did not arrive whole, or is over %s.", humanize.IBytes(uint64(limit)))
 	}
-	return owner.CheckOrigin(v.Request)
+	return owner.CheckOrigin(r.Request)
 }
 
-func signedOut(serve serve) serve {
-	return func(v *request) error {
-		if err := v.readForm(maxAnonymousForm); err != nil {
+func anonymous(serve handler) handler {
+	return func(r *request) error {
+		if err := r.readForm(maxAnonymousForm); err != nil {
 			return err
 		}
-		return serve(v)
+		return serve(r)
 	}
 }
 
-func signedIn(serve serve) serve {
-	return func(v *request) (err error) {
-		// Query first, so that no stranger's form is read.
-		if _, err := v.console.Owner.Authenticate(v.Request); errors.Is(err, owner.ErrSignedOut) {
-			return v.sendToSignIn()
+func signedIn(serve handler) handler {
+	return func(r *request) error {
+		// Checked first too, so that no anonymous form is read.
+		if _, err := r.console.Owner.Authenticate(r.Request); errors.Is(err, owner.ErrSignedOut) {
+			return r.sendToSignIn()
 		}
-		if err := v.readForm(v.console.Limits.Bytes); err != nil {
+		if err := r.readForm(r.console.Limits.Bytes); err != nil {
 			return err
 		}
-		if v.SignIn, err = v.console.Owner.Authenticate(v.Request); err != nil {
+		if err := r.authenticate(r.Request); err != nil {
 			return err
 		}
-		return serve(v)
+		return serve(r)
 	}
 }
 
-func (v *request) sendToSignIn() error {
-	if v.Method == http.MethodPost && v.URL.Path != oauth.AuthorizePath {
-		return v.redirect(signInPath)
+// authenticate sets SignIn and admin from the cookies of from.
+func (r *request) authenticate(from *http.Request) error {
+	signIn, err := r.console.Owner.Authenticate(from)
+	if err != nil {
+		return err
 	}
-	return v.redirect(signInPath + "?" + url.Values{"next": {v.URL.RequestURI()}}.Encode())
+	if r.admin, err = r.console.Admin.As(signIn.Principal); err != nil {
+		return err
+	}
+	r.SignIn = signIn
+	return nil
 }
 
-func (v *request) act(forms actions, show serve) error {
-	action := forms[v.PostFormValue("do")]
+// admit holds the JSON that a form has yielded to the limits of a request to /v1. The caller must release into.
+func (r *request) admit(body []byte, into *memory.Reservation) error {
+	asRequest := &http.Request{Body: io.NopCloser(bytes.NewReader(body)), ContentLength: int64(len(body))}
+	_, err := r.console.Limits.Read(r.w, asRequest, r.SignIn.Principal.ID, into)
+	return err
+}
+
+func (r *request) sendToSignIn() error {
+	if r.Method == http.MethodPost && r.URL.Path != oauth.AuthorizePath {
+		return r.redirect(signInPath)
+	}
+	return r.redirect(signInPath + "?" + url.Values{"next": {r.URL.RequestURI()}}.Encode())
+}
+
+func (r *request) submit(forms actions, show handler) error {
+	action := forms[r.PostFormValue("do")]
 	if action == nil {
 		return errBadForm
 	}
-	if err := action(v); err != nil {
-		return show(v.refused(err))
+	if err := action(r); err != nil {
+		return show(r.withProblem(err))
 	}
 	return nil
 }
 
-var errBadForm = fault.New(fault.InvalidArgument, "The form is damaged. Load the page again.")
+var (
+	errBadForm = fault.New(fault.InvalidArgument, "The form is damaged. Load the page again.")
+	errNoPage  = fault.New(fault.NotFound, "The console has no such page.")
+)
 
 // Checked reports whether the form that was sent had this value.
-func (v *request) Checked(name, value string) bool { return slices.Contains(v.PostForm[name], value) }
+func (r *request) Checked(name, value string) bool { return slices.Contains(r.PostForm[name], value) }
 
 // Submitted is what a refused form had in a field, or else stored.
-func (v *request) Submitted(name, stored string) string {
-	if v.PostForm.Has(name) {
-		return v.PostForm.Get(name)
+func (r *request) Submitted(name, stored string) string {
+	if r.PostForm.Has(name) {
+		return r.PostForm.Get(name)
 	}
 	return stored
 }
 
 // Was is what a field held when its form was opened, which the form carries along as "was.NAME". A save
 // compares with that and not with stored, so that it undoes nothing that was changed elsewhere meanwhile.
-func (v *request) Was(name, stored string) string {
-	return plainLines(v.Submitted("was."+name, stored))
+func (r *request) Was(name, stored string) string {
+	return plainLines(r.Submitted("was."+name, stored))
 }
 
 // Query is a parameter of the query.
-func (v *request) Query(name string) string { return v.URL.Query().Get(name) }
+func (r *request) Query(name string) string { return r.URL.Query().Get(name) }
 
-func (v *request) isFragment() bool { return v.Header.Get(fragmentHeader) != "" }
+func (r *request) isFragment() bool { return r.Header.Get(fragmentHeader) != "" }
 
-func (v *request) redirect(to string) error {
-	v.w.Header().Set("Location", to)
-	v.w.WriteHeader(http.StatusSeeOther)
+func (r *request) redirect(to string) error {
+	r.w.Header().Set("Location", to)
+	r.w.WriteHeader(http.StatusSeeOther)
 	return nil
 }
 
-// done ends a form that has worked, unless err says otherwise. The notice stays
-// here, so that no link can put words on a page.
-func (v *request) done(err error, to, notice string) error {
+// finish redirects after a form, unless err is set. The notice for the next page stays
+// on the server, so that no link can put words on a page.
+func (r *request) finish(err error, to, notice string) error {
 	if err != nil {
 		return err
 	}
-	if !v.isFragment() {
-		v.console.notices.Add(v.SignIn.ID, notice)
+	if !r.isFragment() {
+		r.console.notices.Add(r.SignIn.ID, notice)
 	}
-	return v.redirect(to)
+	return r.redirect(to)
 }
 
-// again is done for a form that stays on its page.
-func (v *request) again(err error, notice string) error {
-	return v.done(err, v.URL.RequestURI(), notice)
+// reload is finish for a form that stays on its page.
+func (r *request) reload(err error, notice string) error {
+	return r.finish(err, r.URL.RequestURI(), notice)
+}
+
+// with is this page's address, with one parameter set.
+func (r *request) with(name, value string) string {
+	query := r.URL.Query()
+	query.Set(name, value)
+	return r.URL.Path + "?" + query.Encode()
+}
+
+// WaitURL is the address at which this page waits for its node or plugin, for a browser without the script.
+func (r *request) WaitURL() string { return r.with("wait", "yes") }
+
+// search is the query's "q", in lower case.
+func (r *request) search() string { return strings.ToLower(strings.TrimSpace(r.Query("q"))) }
+
+// paginate returns the page of items that the request asks for, with its pager.
+func paginate[T any](r *request, items []T, perPage int) ([]T, page.Pager) {
+	pager := page.Paginate(r.Request, len(items), perPage)
+	return items[pager.Start:pager.End], pager
 }

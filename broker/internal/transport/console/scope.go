@@ -8,11 +8,12 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/internal/fault"
 )
 
-// offered bounds the tags, and the nodes, that get a box to tick. The rest can be typed.
+// maxChoices bounds the tags, and the nodes, that get a box to tick. The rest can be typed.
 const maxChoices = 24
 
 // choice is a box to tick, or an option.
@@ -24,7 +25,11 @@ var expiryChoices = []choice{
 }
 
 // The values of the field "level".
-const levelFull, levelApprove, levelRead = "full", "approve", "read"
+const (
+	levelFull    = "full"
+	levelApprove = "approve"
+	levelRead    = "read"
+)
 
 // scopeForm is the state of the part "scope". It is both shown and granted, so the two cannot differ.
 type scopeForm struct {
@@ -62,9 +67,9 @@ func scopeFormOf(spec authz.ScopeSpec) scopeForm {
 }
 
 // scopeForm returns the form that was sent, or else initial.
-func (v *request) scopeForm(initial scopeForm) scopeForm {
-	if len(v.PostForm) > 0 {
-		return readScopeForm(v.PostForm)
+func (r *request) scopeForm(initial scopeForm) scopeForm {
+	if len(r.PostForm) > 0 {
+		return readScopeForm(r.PostForm)
 	}
 	return initial
 }
@@ -95,14 +100,15 @@ func (f scopeForm) expires() time.Time {
 }
 
 // scopeChoices is the data of the part "scope". Whatever the form has chosen is among the choices.
-func (c *Console) scopeChoices(form scopeForm) map[string]any {
-	nodes, more := c.nodeChoices()
+func (r *request) scopeChoices(form scopeForm) map[string]any {
+	nodes, more := r.nodeChoices()
 	for _, selector := range form.Nodes {
 		if !slices.ContainsFunc(nodes, func(node choice) bool { return node.Value == selector }) {
-			nodes = append(nodes, choice{selector, c.selectorName(selector)})
+			nodes = append(nodes, choice{selector, r.selectorName(selector)})
 		}
 	}
-	plugins, permissions := c.Plugins.Offers(), c.Plugins.Permissions()
+	plugins := r.admin.SharedData()
+	permissions := r.admin.TokenPermissions()
 	var shown []string
 	for _, plugin := range plugins {
 		shown = append(shown, plugin.Name+"."+authz.ReadPermission, plugin.Name+"."+authz.WritePermission)
@@ -119,19 +125,19 @@ func (c *Console) scopeChoices(form scopeForm) map[string]any {
 	}
 }
 
-func (c *Console) selectorName(selector string) string {
+func (r *request) selectorName(selector string) string {
 	if strings.HasPrefix(selector, authz.TagPrefix) {
 		return selector
 	}
-	if node, _ := c.Fleet.Find(selector); node != nil {
+	if node, _ := r.admin.FindNode(selector); node != nil {
 		return node.Record().Name
 	}
 	return "a removed node"
 }
 
-func (c *Console) nodeChoices() (choices []choice, more bool) {
+func (r *request) nodeChoices() (choices []choice, more bool) {
 	tags := map[string]bool{}
-	nodes := c.Fleet.Nodes()
+	nodes := r.admin.Nodes()
 	for i, node := range nodes {
 		record := node.Record()
 		if i < maxChoices {
@@ -155,4 +161,47 @@ func splitList(text, separators string) (items []string) {
 		}
 	}
 	return items
+}
+
+func (f scopeForm) changeFrom(was scopeForm) (change admin.ScopeChange, err error) {
+	now, err := f.spec()
+	if err != nil {
+		return change, err
+	}
+	before, err := was.spec()
+	if err != nil {
+		return change, errBadForm
+	}
+	if len(without(now.Nodes, before.Nodes))+len(without(before.Nodes, now.Nodes)) > 0 {
+		change.Nodes = now.Nodes
+		change.AllNodes = len(now.Nodes) == 0
+	}
+	if !slices.Equal(now.Tools, before.Tools) {
+		change.Tools = now.Tools
+		change.AllTools = len(now.Tools) == 0
+	}
+	if f.Level != was.Level {
+		change.ReadOnly, change.Approve = &now.ReadOnly, &now.Approve
+	}
+	if f.Life != keepExpiry {
+		change.ExpiresAt = f.expires()
+		change.NeverExpires = f.Life == ""
+	}
+	for _, name := range now.Permissions {
+		if !was.Has(name) {
+			change.Permissions = append(change.Permissions, name)
+		}
+	}
+	for _, name := range before.Permissions {
+		if !f.grants(name) {
+			change.Without = append(change.Without, name)
+		}
+	}
+	return change, nil
+}
+
+// grants is Has for a permission, where write includes read.
+func (f scopeForm) grants(permission string) bool {
+	plugin, reads := strings.CutSuffix(permission, "."+authz.ReadPermission)
+	return f.Has(permission) || reads && f.Has(plugin+"."+authz.WritePermission)
 }

@@ -1,13 +1,14 @@
 package console
 
 import (
-	"net/http"
+	"context"
 	"regexp"
 	"strings"
 	"time"
 
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/sdk/page"
 )
 
@@ -18,20 +19,20 @@ func showServerForm(n nodeRequest) error {
 }
 
 func addServer(n nodeRequest) error {
-	server, err := n.typedServer()
+	server, err := n.readServerForm()
 	if err == nil {
-		_, err = n.alter(http.MethodPost, server, "mcp")
+		_, err = n.change(func(ctx context.Context) (mcp.Raw, error) { return n.runtime().AddServer(ctx, server) })
 	}
-	return n.done(err, n.Link(serverPath, "name", server.Name), "The server is added.")
+	return n.finish(err, n.Link(serverPath, "name", server.Name), "The server is added.")
 }
 
-func (v *request) typedServer() (server mcpconfig.Dynamic, err error) {
-	typed := func(name string) string { return strings.TrimSpace(page.Text(v.Request, name)) }
+func (r *request) readServerForm() (server mcpconfig.Dynamic, err error) {
+	value := func(name string) string { return strings.TrimSpace(page.Text(r.Request, name)) }
 	server = mcpconfig.Dynamic{
-		Name: typed("name"), Description: typed("description"), Enabled: new(!v.Checked("disabled", "yes")),
+		Name: value("name"), Description: value("description"), Enabled: new(!r.Checked("disabled", "yes")),
 	}
-	server.Isolation = mcpconfig.Isolation(typed("isolation"))
-	if seconds := typed("timeout"); seconds != "" {
+	server.Isolation = mcpconfig.Isolation(value("isolation"))
+	if seconds := value("timeout"); seconds != "" {
 		limit, err := time.ParseDuration(seconds + "s")
 		if err != nil || limit < time.Millisecond {
 			return server, fault.New(fault.InvalidArgument,
@@ -39,19 +40,21 @@ func (v *request) typedServer() (server mcpconfig.Dynamic, err error) {
 		}
 		server.TimeoutMS = int(limit.Milliseconds())
 	}
-	sources, _, err := parseSources(typed("sources"))
+	sources, _, err := parseSources(value("sources"))
 	if err != nil {
 		return server, err
 	}
-	if v.Query("by") == "url" {
-		server.URL, server.HeaderEnv = typed("url"), sources
+	if r.Query("by") == "url" {
+		server.URL = value("url")
+		server.HeaderEnv = sources
 		return server, nil
 	}
-	words, err := splitCommand(typed("command"))
+	words, err := splitCommand(value("command"))
 	if len(words) > 0 {
 		server.Command, server.Args = words[0], words[1:]
 	}
-	server.Cwd, server.EnvFromEnv = typed("cwd"), sources
+	server.Cwd = value("cwd")
+	server.EnvFromEnv = sources
 	return server, err
 }
 
@@ -62,23 +65,27 @@ var sourceLine = regexp.MustCompile(`^([\w.-]+)\s*[:=]\s*(.*)$`)
 func parseSources(text string) (sources map[string]string, kept string, err error) {
 	sources = map[string]string{}
 	for _, line := range splitList(text, "\r\n") {
-		switch found := sourceLine.FindStringSubmatch(line); {
-		case found == nil:
+		match := sourceLine.FindStringSubmatch(line)
+		switch {
+		case match == nil:
 			err = errSource
-		case mcpconfig.CheckVariable(found[2]) != nil:
-			kept, err = kept+found[1]+"=\n", errSource
-		case sources[found[1]] != "":
-			kept, err = kept+line+"\n", fault.New(fault.InvalidArgument,
-				"%.100s is on two lines. Remove one.", found[1])
+		case mcpconfig.CheckVariable(match[2]) != nil:
+			kept += match[1] + "=\n"
+			err = errSource
+		case sources[match[1]] != "":
+			kept += line + "\n"
+			err = fault.New(fault.InvalidArgument, "%.100s is on two lines. Remove one.", match[1])
 		default:
-			kept, sources[found[1]] = kept+line+"\n", found[2]
+			kept += line + "\n"
+			sources[match[1]] = match[2]
 		}
 	}
 	return sources, kept, err
 }
 
 var errSource = fault.New(fault.InvalidArgument,
-	`Each line needs a name, "=" and the name of a variable, as in Authorization=WIKI_AUTH. Set the variable's value once the server is added.`)
+	`Each line needs a name, "=" and the name of a variable, as in Authorization=WIKI_AUTH. `+
+		"Set the variable's value once the server is added.")
 
 var (
 	commandWord = regexp.MustCompile(`(?:"[^"]*"|'[^']*'|[^\s"'])+`)

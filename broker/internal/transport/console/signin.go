@@ -10,85 +10,88 @@ import (
 )
 
 // newPassword is typed twice, since it is not shown.
-func (v *request) newPassword() (string, error) {
-	if password := v.PostFormValue("new_password"); password == v.PostFormValue("repeated") {
+func (r *request) newPassword() (string, error) {
+	if password := r.PostFormValue("new_password"); password == r.PostFormValue("repeated") {
 		return password, nil
 	}
 	return "", fault.New(fault.InvalidArgument, "The two new passwords differ.")
 }
 
-func (c *Console) showSetUp(v *request) error {
-	user, err := c.Owner.LinkUser(v.FormValue("token"))
+func showSetUp(r *request) error {
+	user, err := r.console.Owner.LinkUser(r.FormValue("token"))
 	if err != nil {
 		return err
 	}
-	return v.show("setup.html", user)
+	return r.show("setup.html", user)
 }
 
-func (c *Console) setUp(v *request) error {
-	token, user := v.FormValue("token"), v.PostFormValue("user")
-	if _, err := c.Owner.LinkUser(token); err != nil {
+func setUp(r *request) error {
+	token, user := r.FormValue("token"), r.PostFormValue("user")
+	if _, err := r.console.Owner.LinkUser(token); err != nil {
 		return err
 	}
-	password, err := v.newPassword()
+	password, err := r.newPassword()
 	if err == nil {
-		err = c.Owner.SetUp(v.Context(), token, user, password)
+		err = r.console.Owner.SetUp(r.Context(), token, user, password)
 	}
 	if err != nil {
-		return v.refused(err).show("setup.html", user)
+		return r.withProblem(err).show("setup.html", user)
 	}
-	if err := c.Owner.Begin(v.w, v.Request); err != nil {
+	if err := r.console.Owner.Begin(r.w, r.Request); err != nil {
 		return err
 	}
-	return v.redirect(homePath)
+	return r.redirect(homePath)
 }
 
-func (c *Console) acceptInvitation(v *request) error {
-	if _, err := c.Owner.Authenticate(v.Request); err != nil {
-		if err := c.Owner.AcceptInvitation(v.w, v.Request, v.Query("token")); err != nil {
+func acceptInvitation(r *request) error {
+	if _, err := r.console.Owner.Authenticate(r.Request); err != nil {
+		if err := r.console.Owner.AcceptInvitation(r.w, r.Request, r.Query("token")); err != nil {
 			return err
 		}
 	}
-	return v.redirect(homePath)
+	return r.redirect(homePath)
 }
 
 // next is where to go after a sign-in: one of our own pages, whatever a link says.
-func (v *request) next() string {
-	asked, err := url.Parse(v.URL.Query().Get("next"))
+func (r *request) next() string {
+	target, err := url.Parse(r.URL.Query().Get("next"))
 	if err != nil {
 		return homePath
 	}
-	if page := path.Clean(asked.Path); page == oauth.AuthorizePath || v.console.menu(page).Tab != nil && page != signInPath {
-		return (&url.URL{Path: page, RawQuery: asked.RawQuery}).String()
+	page := path.Clean(target.Path)
+	if page == oauth.AuthorizePath || r.console.menu(page).Tab != nil && page != signInPath {
+		return (&url.URL{Path: page, RawQuery: target.RawQuery}).String()
 	}
 	return homePath
 }
 
-func (c *Console) showSignIn(v *request) error {
-	if _, err := c.Owner.Authenticate(v.Request); err == nil {
-		return v.redirect(v.next())
+func showSignIn(r *request) error {
+	if _, err := r.console.Owner.Authenticate(r.Request); err == nil {
+		return r.redirect(r.next())
 	}
-	return c.askToSignIn(v)
+	return askToSignIn(r)
 }
 
-func (c *Console) askToSignIn(v *request) error {
-	account := c.Owner.Summary()
-	return v.show("signin.html", map[string]bool{
+func askToSignIn(r *request) error {
+	account := r.console.Owner.Summary()
+	return r.show("signin.html", map[string]bool{
 		"HasOwner": account.User != "", "SecondFactor": account.SecondFactor,
-		"ForClient": strings.HasPrefix(v.next(), oauth.AuthorizePath),
+		"ForClient": strings.HasPrefix(r.next(), oauth.AuthorizePath),
 	})
 }
 
-func (c *Console) signIn(v *request) error {
-	if err := c.Owner.SignIn(v.w, v.Request, v.PostFormValue("user"), v.PostFormValue("password"), v.PostFormValue("code")); err != nil {
-		return c.askToSignIn(v.refused(err))
+func signIn(r *request) error {
+	form := r.PostForm
+	err := r.console.Owner.SignIn(r.w, r.Request, form.Get("user"), form.Get("password"), form.Get("code"))
+	if err != nil {
+		return askToSignIn(r.withProblem(err))
 	}
-	return v.redirect(v.next())
+	return r.redirect(r.next())
 }
 
-func (c *Console) signOut(v *request) error {
-	if err := c.Owner.SignOut(v.w, v.SignIn); err != nil {
+func signOut(r *request) error {
+	if err := r.console.Owner.SignOut(r.w, r.SignIn); err != nil {
 		return err
 	}
-	return v.redirect(signInPath)
+	return r.redirect(signInPath)
 }

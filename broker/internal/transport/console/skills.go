@@ -27,34 +27,32 @@ func (n nodeRequest) FileLink(file string) string {
 }
 
 func showSkills(n nodeRequest) error {
-	return n.read("skills.html", func(ctx context.Context) (map[string]any, error) {
-		got, err := n.get(ctx, []string{"skills"})
-		skills, pager := n.paginate(n.matching(got.List("skills"), "skill", "name", "description", "plugin_name"), 50)
+	return n.load("skills.html", func(ctx context.Context) (map[string]any, error) {
+		got, err := asObject(n.runtime().Skills(ctx))
+		skills := n.matching(got.List("skills"), "skill", "name", "description", "plugin_name")
+		skills, pager := paginate(n.request, skills, 50)
 		return map[string]any{"Skills": skills, "Pager": pager}, err
 	})
 }
 
-func (n nodeRequest) skill(ctx context.Context, below ...string) (object, error) {
-	return n.get(ctx, append([]string{"skills", n.Query("name")}, below...), "skill_ref", n.Query("ref"))
-}
-
 func showSkill(n nodeRequest) error {
-	return n.read("skill.html", func(ctx context.Context) (map[string]any, error) {
-		skill, err := n.skill(ctx)
+	return n.load("skill.html", func(ctx context.Context) (map[string]any, error) {
+		skill, err := asObject(n.runtime().Skill(ctx, n.Query("name"), n.Query("ref")))
 		if err != nil {
 			return nil, err
 		}
-		found, files := map[string]any{"Skill": skill}, skill.List("files")
+		content := map[string]any{"Skill": skill}
+		files := skill.List("files")
 		if files == nil {
-			listing, err := n.skill(ctx, "files")
+			listing, err := asObject(n.runtime().SkillFiles(ctx, n.Query("name"), n.Query("ref")))
 			files = listing.List("files")
 			if err != nil {
-				found["NoFiles"] = fault.Public(ctx, err)
+				content["NoFiles"] = fault.Public(ctx, err)
 			}
 		}
-		found["Files"], found["Pager"] = n.paginate(files, 100)
-		found["File"] = n.skillFile(ctx, skill, files)
-		return found, nil
+		content["Files"], content["Pager"] = paginate(n.request, files, 100)
+		content["File"] = n.skillFile(ctx, skill, files)
+		return content, nil
 	})
 }
 
@@ -71,14 +69,16 @@ var fenceLine = regexp.MustCompile(`^---[ \t]*(\r?\n)?$`)
 func (n nodeRequest) skillFile(ctx context.Context, skill object, files []object) skillFile {
 	file := skillFile{Path: n.Query("file")}
 	if file.Path == "" {
-		file.Path, file.Text = skillDocument, skill.Text("document")
+		file.Path = skillDocument
+		file.Text = skill.Text("document")
 	}
 	if file.Text == "" {
-		got, err := n.skill(ctx, strings.Split("files/"+file.Path, "/")...)
+		got, err := asObject(n.runtime().SkillFile(ctx, n.Query("name"), n.Query("ref"), file.Path))
 		if err != nil {
 			return skillFile{Failure: fault.Public(ctx, err)}
 		}
-		file.Text, file.Truncated = got.Object("file").Text("content"), got.Object("file").Text("truncated") == "true"
+		file.Text = got.Object("file").Text("content")
+		file.Truncated = got.Object("file").Text("truncated") == "true"
 	}
 	if kind := strings.ToLower(path.Ext(file.Path)); kind != ".md" && kind != ".markdown" {
 		return file

@@ -18,8 +18,8 @@ func snippets(endpoint, token string) []snippet {
 		}
 		return serversFile(list, server)
 	}
-	claudeCode, codex := fmt.Sprintf("claude mcp add --transport http nexusd '%s'",
-		endpoint), fmt.Sprintf("[mcp_servers.nexusd]\nurl = %q", endpoint)
+	claudeCode := fmt.Sprintf("claude mcp add --transport http nexusd '%s'", endpoint)
+	codex := fmt.Sprintf("[mcp_servers.nexusd]\nurl = %q", endpoint)
 	hosted := snippet{
 		"ChatGPT and Claude", "Add a custom connector with this URL. They need a public certificate on port 443.",
 		endpoint,
@@ -43,7 +43,7 @@ func snippets(endpoint, token string) []snippet {
 }
 
 func serversFile(list string, server map[string]any) string {
-	// it holds only strings
+	// It holds only strings, so it cannot fail.
 	text, _ := json.MarshalIndent(map[string]any{list: map[string]any{"nexusd": server}}, "", "  ")
 	return string(text)
 }

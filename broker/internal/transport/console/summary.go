@@ -16,13 +16,19 @@ import (
 	"github.com/nexusd/nexusd/sdk/page"
 )
 
-// Each read of a node is audited. So all pages share a glance for summaryTTL, and one that stays open renews it only
-// after summaryRefresh.
-const summaryTTL, summaryRefresh = time.Minute, 5 * time.Minute
+const (
+	// Each read of a node is audited. So all pages share a summary for summaryTTL, and a page that stays open renews
+	// it only after summaryRefresh.
+	summaryTTL     = time.Minute
+	summaryRefresh = 5 * time.Minute
 
-const previewItems, previewTasks, maxPreviewName, maxLink = 4, 3, 80, 2000
+	previewItems   = 4
+	previewTasks   = 3
+	maxPreviewName = 80
+	maxLink        = 2000
+)
 
-// sample is the start of one of a node's lists, for its card.
+// preview is the start of one of a node's lists, for its card.
 type preview struct {
 	Title, Link, Failure string
 	// None, if set, says that there are no items.
@@ -35,28 +41,29 @@ type preview struct {
 
 type previewItem struct{ Name, Link, State, Tone string }
 
-// add notes a status only if it needs attention, and lets such an item displace another. It clips, since a sample is
-// kept.
-func (s *preview) add(name, link, status string) {
+// add notes a status only if it needs attention, and lets such an item displace another. It clips, since a preview
+// is cached.
+func (p *preview) add(name, link, status string) {
 	item := previewItem{Name: catalog.Clip(name, maxPreviewName), Link: link}
 	if state := stateOf(status); state.Tone == "warn" || state.Tone == "bad" {
 		item.State, item.Tone = state.Label, state.Tone
 	}
 	if len(link) > maxLink {
-		item.Link = s.Link
+		item.Link = p.Link
 	}
-	if len(s.Items) < previewItems {
-		s.Items = append(s.Items, item)
+	if len(p.Items) < previewItems {
+		p.Items = append(p.Items, item)
 		return
 	}
-	s.More++
-	if calm := slices.IndexFunc(s.Items, func(other previewItem) bool { return other.State == "" }); calm >= 0 && item.State != "" {
-		s.Items[calm] = item
+	p.More++
+	healthy := slices.IndexFunc(p.Items, func(other previewItem) bool { return other.State == "" })
+	if healthy >= 0 && item.State != "" {
+		p.Items[healthy] = item
 	}
 }
 
 // ServersOf is what an agentlink has announced, so it takes no request. It is nil for an AgentDock.
-func (v *request) ServersOf(node fleet.Info) *preview {
+func (r *request) ServersOf(node fleet.Info) *preview {
 	if node.CallsBack() {
 		return nil
 	}
@@ -70,83 +77,77 @@ func (v *request) ServersOf(node fleet.Info) *preview {
 	return servers
 }
 
-// glance is what an AgentDock said for its card. Failure is why it has not every sample.
+// summary is what an AgentDock said for its card. Failure is why a preview is missing.
 type summary struct {
 	At       time.Time
 	Previews []preview
 	Failure  string
 }
 
-func (n nodeRequest) summary(ctx context.Context) *summary {
+func (n nodeRequest) readSummary(ctx context.Context) *summary {
 	ctx, cancel := n.withTimeout(ctx)
 	defer cancel()
-	taken := &summary{At: time.Now()}
-	take := func(s preview, fill func(*preview) error) {
-		if taken.Failure != "" {
+	result := &summary{At: time.Now()}
+	collect := func(p preview, fill func(*preview) error) {
+		if result.Failure != "" {
 			return
 		}
-		switch err := fill(&s); {
+		err := fill(&p)
+		switch {
 		case err == nil:
 		case ctx.Err() != nil || fault.Is(err, fault.Unavailable) || fault.Is(err, fault.NodeOffline):
-			taken.Failure = fault.Public(ctx, err).Message
+			result.Failure = fault.Public(ctx, err).Message
 			return
 		default: // an older node may lack one list
-			s.Failure = catalog.Clip(fault.Public(ctx, err).Message, 2*maxPreviewName)
+			p.Failure = catalog.Clip(fault.Public(ctx, err).Message, 2*maxPreviewName)
 		}
-		taken.Previews = append(taken.Previews, s)
+		result.Previews = append(result.Previews, p)
 	}
-	take(preview{Title: "MCP servers", Link: n.Link(serversPath)}, func(s *preview) error {
-		got, err := n.get(ctx, []string{"mcp"})
+	collect(preview{Title: "MCP servers", Link: n.Link(serversPath)}, func(p *preview) error {
+		got, err := asObject(n.runtime().Servers(ctx))
 		for _, server := range got.List("servers") {
-			s.add(server.Text("display_name", "name"), n.Link(serverPath, "name", server.Text("name")), server.Status())
+			p.add(server.Text("display_name", "name"), n.Link(serverPath, "name", server.Text("name")), server.Status())
 		}
 		return err
 	})
-	take(preview{Title: "Skills", Link: n.Link(skillsPath)}, func(s *preview) error {
-		got, err := n.get(ctx, []string{"skills"})
+	collect(preview{Title: "Skills", Link: n.Link(skillsPath)}, func(p *preview) error {
+		got, err := asObject(n.runtime().Skills(ctx))
 		for _, skill := range got.List("skills") {
-			s.add(skill.Text("name", "skill"), n.SkillLink(skill), "")
+			p.add(skill.Text("name", "skill"), n.SkillLink(skill), "")
 		}
 		return err
 	})
-	take(preview{Title: "Recent tasks", Link: n.Link(tasksPath), Long: true}, func(s *preview) error {
+	collect(preview{Title: "Recent tasks", Link: n.Link(tasksPath), Long: true}, func(p *preview) error {
 		tasks, err := n.tasks(ctx, "")
 		for _, task := range tasks[:min(len(tasks), previewTasks)] {
-			s.add(task.TaskTitle(), n.Link(taskPath, "id", task.TaskID()), task.Status())
+			p.add(task.TaskTitle(), n.Link(taskPath, "id", task.TaskID()), task.Status())
 		}
 		return err
 	})
-	return taken
+	return result
 }
 
-// glances has the last one of each node that was lately on a page.
+// summaryCache has the last summary of each node that was lately on a page.
 type summaryCache struct {
-	last   *lru.Cache[string, *summary]
-	taking *singleflight.Group
+	last    *lru.Cache[string, *summary]
+	reading singleflight.Group
 }
 
-func newSummaryCache() summaryCache {
-	last, _ := lru.New[string, *summary](512) // fails only for a size below 1
-	return summaryCache{last, &singleflight.Group{}}
-}
-
-func (g summaryCache) forget(nodeID string) { g.last.Remove(nodeID) }
-
-func (g summaryCache) of(nodeID string) (last *summary, fresh bool) {
-	last, _ = g.last.Get(nodeID)
+func (c *summaryCache) get(nodeID string) (last *summary, fresh bool) {
+	last, _ = c.last.Get(nodeID)
 	return last, last != nil && time.Since(last.At) < summaryTTL
 }
 
-func (g summaryCache) renew(n nodeRequest) {
-	_, _, _ = g.taking.Do(n.Node.ID, func() (any, error) { // a glance holds its own failure
-		if _, fresh := g.of(n.Node.ID); !fresh {
-			g.last.Add(n.Node.ID, n.summary(context.WithoutCancel(n.Context()))) // other tabs may be waiting for it
+func (c *summaryCache) renew(n nodeRequest) {
+	_, _, _ = c.reading.Do(n.Node.ID, func() (any, error) { // a summary holds its own failure
+		if _, fresh := c.get(n.Node.ID); !fresh {
+			c.last.Add(n.Node.ID, n.readSummary(context.WithoutCancel(n.Context()))) // other tabs may be waiting for it
 		}
 		return nil, nil
 	})
 }
 
-// summaryRegion shows the last glance, and loads itself From after Pause seconds.
+// summaryRegion shows the last summary, and loads itself From after Pause seconds.
 type summaryRegion struct {
 	NodeID, From string
 	Pause        int
@@ -154,11 +155,11 @@ type summaryRegion struct {
 }
 
 // SummaryOf never asks the node. It is nil unless that is an AgentDock that is online.
-func (v *request) SummaryOf(node fleet.Info) *summaryRegion {
+func (r *request) SummaryOf(node fleet.Info) *summaryRegion {
 	if !node.CallsBack() || !node.Online {
 		return nil
 	}
-	last, fresh := v.console.summaryCache.of(node.ID)
+	last, fresh := r.console.summaries.get(node.ID)
 	region := &summaryRegion{NodeID: node.ID, From: nodesPath + "/" + node.ID + "/glance", Last: last}
 	switch {
 	case !fresh: // with no pause, the script counts it among the slow regions, of which it loads few at once
@@ -171,13 +172,13 @@ func (v *request) SummaryOf(node fleet.Info) *summaryRegion {
 	return region
 }
 
-func (c *Console) showSummary(v *request) error {
-	node, err := c.Fleet.Find(v.PathValue("node"))
+func showSummary(r *request) error {
+	node, err := r.admin.Node(r.PathValue("node"))
 	if err != nil {
 		return err
 	}
-	if info := node.Info(); v.Query("wait") != "" && v.SummaryOf(info) != nil {
-		c.summaryCache.renew(nodeRequest{request: v, Node: info})
+	if r.Query("wait") != "" && r.SummaryOf(node) != nil {
+		r.console.summaries.renew(nodeRequest{request: r, Node: node})
 	}
-	return v.show("summary.html", node.Info())
+	return r.show("summary.html", node)
 }

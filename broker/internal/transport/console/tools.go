@@ -8,10 +8,12 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/internal/mcp"
-	"github.com/nexusd/nexusd/sdk/page"
 )
 
-const maxNamedNodes, maxRejected = 3, 100
+const (
+	maxNamedNodes = 3
+	maxRejected   = 100
+)
 
 // tool is an entry of the catalogue, with what its definition says.
 type tool struct {
@@ -24,12 +26,13 @@ type tool struct {
 
 func describeTool(entry toolset.Entry) tool {
 	definition := entry.Definition()
-	hints, description := definition.Object("annotations"), definition.Text("description")
+	hints := definition.Object("annotations")
+	description := definition.Text("description")
 	summary, _, _ := strings.Cut(strings.Replace(description, ". ", ".\n", 1), "\n")
 	readOnly := hints.Flag("readOnlyHint")
 	return tool{
-		entry, description, catalog.Clip(summary, 160), readOnly,
-		!readOnly && string(hints.Get("destructiveHint")) != "false", definition,
+		Entry: entry, Description: description, Summary: catalog.Clip(summary, 160), definition: definition,
+		ReadOnly: readOnly, Destructive: !readOnly && string(hints.Get("destructiveHint")) != "false",
 	}
 }
 
@@ -52,35 +55,40 @@ type rejectedTool struct {
 	Others int
 }
 
-func (c *Console) showTools(v *request) error {
-	words := strings.ToLower(strings.TrimSpace(v.Query("q")))
-	entries := slices.DeleteFunc(c.Calls.Tools.For(v.SignIn.Principal).Entries(), func(e toolset.Entry) bool {
+func (r *request) tools() []toolset.Entry {
+	return r.console.Calls.Tools.For(r.SignIn.Principal).Entries()
+}
+
+func showTools(r *request) error {
+	words := r.search()
+	entries := slices.DeleteFunc(r.tools(), func(e toolset.Entry) bool {
 		return !strings.Contains(strings.ToLower(e.Name), words)
 	})
-	pager := page.Paginate(v.Request, len(entries), 50)
+	entries, pager := paginate(r, entries, 50)
 	var shown []tool
-	for _, entry := range entries[pager.Start:pager.End] {
+	for _, entry := range entries {
 		shown = append(shown, describeTool(entry))
 	}
-	reasons := c.rejectedTool(words)
-	return v.show("tools.html", map[string]any{
+	reasons := r.rejectedTools(words)
+	return r.show("tools.html", map[string]any{
 		"Tools": shown, "Pager": pager, "Rejected": reasons[:min(len(reasons), maxRejected)],
-		"MoreRejected": max(len(reasons)-maxRejected, 0), "HasNodes": c.Fleet.Len() > 0,
+		"MoreRejected": max(len(reasons)-maxRejected, 0), "HasNodes": len(r.admin.Nodes()) > 0,
 	})
 }
 
-// rejectedTool lists the copies of central tools last, since they are no fault.
-func (c *Console) rejectedTool(words string) []*rejectedTool {
-	seen, found := map[catalog.RejectedTool]*rejectedTool{}, map[bool][]*rejectedTool{}
-	for _, node := range c.Fleet.Nodes() {
+// rejectedTools lists the copies of central tools last, since they are no fault.
+func (r *request) rejectedTools(words string) []*rejectedTool {
+	seen := map[catalog.RejectedTool]*rejectedTool{}
+	byCentral := map[bool][]*rejectedTool{}
+	for _, node := range r.admin.Nodes() {
 		for _, reason := range node.Offer().Rejected {
 			if known := seen[reason]; known != nil {
 				known.Others++
 			} else if strings.Contains(strings.ToLower(reason.Tool), words) {
 				seen[reason] = &rejectedTool{RejectedTool: reason, First: node.Record().Name}
-				found[reason.Central] = append(found[reason.Central], seen[reason])
+				byCentral[reason.Central] = append(byCentral[reason.Central], seen[reason])
 			}
 		}
 	}
-	return append(found[false], found[true]...)
+	return append(byCentral[false], byCentral[true]...)
 }
