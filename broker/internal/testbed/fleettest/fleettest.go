@@ -1,0 +1,63 @@
+// Package fleettest opens a real fleet over a temporary store, for quick tests of the fleet and its links.
+package fleettest
+
+import (
+	"crypto/rand"
+	"testing"
+	"time"
+
+	"github.com/rs/zerolog"
+
+	"github.com/nexusd/nexusd/broker/internal/core/audit"
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/catalog"
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/storetest"
+	"github.com/nexusd/nexusd/internal/wire"
+)
+
+// Fleet is a fleet and its owner.
+type Fleet struct {
+	*fleet.Fleet
+	Options fleet.Options
+	Owner   *authn.Principal
+}
+
+// Must panics if err is not nil.
+func Must[T any](value T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return value
+}
+
+// New returns an empty fleet, whose store is closed with the test.
+func New(t testing.TB, newLink func(*fleet.Node) fleet.Link) *Fleet {
+	db := storetest.New(t)
+	retention := audit.Retention{Age: time.Hour, Bytes: 1 << 30, ManagementBytes: 1 << 30}
+	log := Must(audit.Open(db, retention, zerolog.Nop()))
+	t.Cleanup(log.Close)
+	f := &Fleet{
+		Owner: Must(authn.Open(db, log, "")).Local(),
+		Options: fleet.Options{
+			Store: db, Audit: log, NewLink: newLink, PairingTTL: time.Hour, Catalog: &catalog.Builder{MaxTools: 100},
+		},
+	}
+	f.Reopen()
+	return f
+}
+
+// Reopen loads the nodes from the store again, as a restart does.
+func (f *Fleet) Reopen() { f.Fleet = Must(fleet.Open(f.Options)) }
+
+// NewCode returns a pairing code.
+func (f *Fleet) NewCode(permissions ...string) string {
+	code, _, err := f.NewPairingCode(f.Owner, permissions)
+	return Must(code, err)
+}
+
+// Add pairs a node of a kind, and returns it with its device token. AgentDock's kind is empty.
+func (f *Fleet) Add(name, kind string) (node *fleet.Node, token string) {
+	node, token, err := f.Pair(wire.PairRequest{Code: f.NewCode(), Name: name, DeviceID: rand.Text(), Kind: kind})
+	return Must(node, err), token
+}
