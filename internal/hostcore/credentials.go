@@ -37,7 +37,7 @@ func hashOf(secret string) string { return fmt.Sprintf("%x", sha256.Sum256([]byt
 
 var errNoCredential = fault.New(fault.NotFound, "There is no such credential.")
 
-func (s *Site) loadCredentials() error {
+func (s *State) loadCredentials() error {
 	return s.KV.View(func(tx Tx) error {
 		return tx.Scan(credentialPrefix, "", false, func(key string) (bool, error) {
 			c := &credential{}
@@ -48,7 +48,7 @@ func (s *Site) loadCredentials() error {
 	})
 }
 
-func (s *Site) addCredential(hash string, c *credential) {
+func (s *State) addCredential(hash string, c *credential) {
 	c.valid, c.revoke = context.WithCancel(context.Background())
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -57,7 +57,7 @@ func (s *Site) addCredential(hash string, c *credential) {
 
 // Authenticate returns the holder of one of the plugin's credentials, and a
 // context that ends when it is revoked.
-func (s *Site) Authenticate(kind, secret string) (Caller, context.Context, error) {
+func (s *State) Authenticate(kind, secret string) (Caller, context.Context, error) {
 	hash := hashOf(secret)
 	s.mu.RLock()
 	defer s.mu.RUnlock()
@@ -68,7 +68,7 @@ func (s *Site) Authenticate(kind, secret string) (Caller, context.Context, error
 	return Caller{Kind: protocol.Credential, ID: c.ID, Name: c.Name, Issuer: s.Name, CredentialKind: kind}, c.valid, nil
 }
 
-func (s *Site) issue(by Caller, kind, name string) (*pb.Credential, error) {
+func (s *State) issue(by Caller, kind, name string) (*pb.Credential, error) {
 	if name == "" || len(name) > maxCredentialName || strings.ContainsFunc(name, unicode.IsControl) {
 		return nil, fault.New(fault.InvalidArgument,
 			"A credential needs a name of up to %d bytes, on one line.", maxCredentialName)
@@ -84,14 +84,14 @@ func (s *Site) issue(by Caller, kind, name string) (*pb.Credential, error) {
 	issued.Secret = "nxp_" + strings.ToLower((rand.Text() + rand.Text())[:40])
 	hash := hashOf(issued.GetSecret())
 	save := func(tx Tx) error { return setJSON(tx, credentialPrefix+hash, c) }
-	if err := s.World.Audit(by, "credential.issue", c.Name+" "+c.ID, save); err != nil {
+	if err := s.Broker.Audit(by, "credential.issue", c.Name+" "+c.ID, save); err != nil {
 		return nil, err
 	}
 	s.addCredential(hash, c)
 	return issued, nil
 }
 
-func (s *Site) revoke(by Caller, kind, id string) (*pb.Credential, error) {
+func (s *State) revoke(by Caller, kind, id string) (*pb.Credential, error) {
 	s.writing.Lock()
 	defer s.writing.Unlock()
 	for hash, c := range s.credentials {
@@ -99,7 +99,7 @@ func (s *Site) revoke(by Caller, kind, id string) (*pb.Credential, error) {
 			continue
 		}
 		remove := func(tx Tx) error { return tx.Delete(credentialPrefix + hash) }
-		if err := s.World.Audit(by, "credential.revoke", c.Name+" "+c.ID, remove); err != nil {
+		if err := s.Broker.Audit(by, "credential.revoke", c.Name+" "+c.ID, remove); err != nil {
 			return nil, err
 		}
 		s.mu.Lock()
@@ -111,7 +111,7 @@ func (s *Site) revoke(by Caller, kind, id string) (*pb.Credential, error) {
 	return nil, errNoCredential
 }
 
-func (s *Site) listCredentials(kind string) *pb.CredentialList {
+func (s *State) listCredentials(kind string) *pb.CredentialList {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
 	list := &pb.CredentialList{}

@@ -26,21 +26,21 @@ const (
 )
 
 var (
-	nameForm = regexp.MustCompile(`^[a-z][a-z0-9-]{0,31}$`)
-	toolForm = regexp.MustCompile(`^[A-Za-z0-9_.-]{1,64}$`)
-	pageForm = regexp.MustCompile(`^(/[A-Za-z0-9_-]+)+$`)
+	namePattern = regexp.MustCompile(`^[a-z][a-z0-9-]{0,31}$`)
+	toolPattern = regexp.MustCompile(`^[A-Za-z0-9_.-]{1,64}$`)
+	pagePattern = regexp.MustCompile(`^(/[A-Za-z0-9_-]+)+$`)
 	// Below these, it is the second segment of a path that has an owner.
 	sharedRoots = []string{"v1", "api", "internal", "plugins"}
 )
 
 // ValidName reports whether name can be a plugin's.
-func ValidName(name string) bool { return nameForm.MatchString(name) }
+func ValidName(name string) bool { return namePattern.MatchString(name) }
 
 // Declaration is a manifest that has been checked.
 type Declaration struct {
 	*pb.Manifest
-	// Claims are the places, such as /v1/recall, at and below which all its routes lie.
-	Claims []string
+	// Prefixes are the places, such as /v1/recall, at and below which all its routes lie.
+	Prefixes []string
 
 	tools    map[string]*pb.Tool
 	routes   *http.ServeMux
@@ -48,9 +48,9 @@ type Declaration struct {
 	secrets  map[string]bool
 }
 
-// Door is a route or an MCP endpoint of a plugin.
-type Door struct {
-	http.Handler // never called: a ServeMux only finds the Door
+// Route is a route or an MCP endpoint of a plugin.
+type Route struct {
+	http.Handler // never called: a ServeMux only finds the Route
 
 	Pattern string
 	Callers []string
@@ -63,7 +63,7 @@ func Declare(manifest *pb.Manifest) (*Declaration, error) {
 	d := &Declaration{Manifest: manifest, tools: map[string]*pb.Tool{}, routes: http.NewServeMux()}
 	err := d.checkNames()
 	if err == nil {
-		err = errors.Join(d.checkPermissions(), d.checkDoors(), d.checkTools(), d.checkSettings())
+		err = errors.Join(d.checkPermissions(), d.checkRoutes(), d.checkTools(), d.checkSettings())
 	}
 	if err != nil {
 		return nil, fault.New(fault.InvalidArgument,
@@ -124,7 +124,7 @@ func (d *Declaration) checkTools() error {
 		name, endpoint := tool.GetName(), tool.GetEndpoint()
 		var definition struct{ InputSchema struct{ Type string } }
 		switch {
-		case !toolForm.MatchString(name) || d.tools[name] != nil:
+		case !toolPattern.MatchString(name) || d.tools[name] != nil:
 			return fmt.Errorf("the tool %.64q needs a name of its own, of up to 64 letters, digits, '_', '.' or '-'",
 				name)
 		case json.Unmarshal(tool.GetDefinitionJson(), &definition) != nil || definition.InputSchema.Type != "object":
@@ -160,19 +160,19 @@ func (d *Declaration) checkSettings() error {
 	return nil
 }
 
-func (d *Declaration) checkDoors() (err error) {
+func (d *Declaration) checkRoutes() (err error) {
 	for _, route := range d.GetRoutes() {
 		err = errors.Join(err,
-			d.addDoor(route.GetPattern(), &Door{Pattern: route.GetPattern(), Callers: route.GetCallers()}))
+			d.addRoute(route.GetPattern(), &Route{Pattern: route.GetPattern(), Callers: route.GetCallers()}))
 	}
 	for _, endpoint := range d.GetEndpoints() {
 		err = errors.Join(err,
-			d.addDoor(endpoint.GetPath(), &Door{Callers: endpoint.GetCallers(), Endpoint: endpoint.GetPath()}))
+			d.addRoute(endpoint.GetPath(), &Route{Callers: endpoint.GetCallers(), Endpoint: endpoint.GetPath()}))
 	}
 	for _, page := range d.GetPages() {
-		isItsRoute := func(route *pb.Route) bool { return route.GetPattern() == page.GetPath() }
-		if page.GetTitle() == "" || !pageForm.MatchString(page.GetPath()) ||
-			!slices.ContainsFunc(d.GetRoutes(), isItsRoute) {
+		servesPage := func(route *pb.Route) bool { return route.GetPattern() == page.GetPath() }
+		if page.GetTitle() == "" || !pagePattern.MatchString(page.GetPath()) ||
+			!slices.ContainsFunc(d.GetRoutes(), servesPage) {
 			err = errors.Join(err,
 				fmt.Errorf("the page %.100q needs a title, and a plain path that is one of its routes", page.GetPath()))
 		}
@@ -180,17 +180,17 @@ func (d *Declaration) checkDoors() (err error) {
 	return err
 }
 
-func (d *Declaration) addDoor(pattern string, door *Door) (err error) {
+func (d *Declaration) addRoute(pattern string, route *Route) (err error) {
 	fields := strings.Fields(pattern)
-	var claim string
+	var prefix string
 	if len(fields) > 0 {
-		claim = Claim(fields[len(fields)-1])
+		prefix = RoutePrefix(fields[len(fields)-1])
 	}
-	if claim == "" || strings.ContainsAny(claim, "{%") {
+	if prefix == "" || strings.ContainsAny(prefix, "{%") {
 		return fmt.Errorf("the route %.100q must start with a fixed place of its own, such as /%s or /v1/%[2]s",
 			pattern, d.GetName())
 	}
-	if len(door.Callers) == 0 || slices.ContainsFunc(door.Callers, d.unknownAudience) {
+	if len(route.Callers) == 0 || slices.ContainsFunc(route.Callers, d.unknownAudience) {
 		return fmt.Errorf("the route %.100q must name who may call it: owner, node, public, or a declared credential",
 			pattern)
 	}
@@ -199,9 +199,9 @@ func (d *Declaration) addDoor(pattern string, door *Door) (err error) {
 			err = fmt.Errorf("the route %.100q is malformed, or conflicts with another", pattern)
 		}
 	}()
-	d.routes.Handle(pattern, door)
-	if !slices.Contains(d.Claims, claim) {
-		d.Claims = append(d.Claims, claim)
+	d.routes.Handle(pattern, route)
+	if !slices.Contains(d.Prefixes, prefix) {
+		d.Prefixes = append(d.Prefixes, prefix)
 	}
 	return nil
 }
@@ -213,8 +213,8 @@ func (d *Declaration) unknownAudience(audience string) bool {
 	return audience != protocol.Owner && audience != protocol.Node && audience != protocol.Public
 }
 
-// Claim returns the place that a path lies in, or "" if it names none.
-func Claim(urlPath string) string {
+// RoutePrefix returns the place that a path lies in, or "" if it names none.
+func RoutePrefix(urlPath string) string {
 	segments := append(strings.SplitN(urlPath, "/", 4), "", "")
 	switch {
 	case segments[0] != "" || segments[1] == "":
@@ -227,19 +227,19 @@ func Claim(urlPath string) string {
 	return "/" + segments[1] + "/" + segments[2]
 }
 
-// Door returns the door that serves r. If there is none, it returns the handler
+// Route returns the door that serves r. If there is none, it returns the handler
 // that says so.
-func (d *Declaration) Door(r *http.Request) (*Door, http.Handler) {
+func (d *Declaration) RouteOf(r *http.Request) (*Route, http.Handler) {
 	handler, _ := d.routes.Handler(r)
-	door, _ := handler.(*Door)
-	return door, handler
+	route, _ := handler.(*Route)
+	return route, handler
 }
 
 // PageOf returns the page that r asks for, or nil.
 func (d *Declaration) PageOf(r *http.Request) *pb.Page {
-	door, _ := d.Door(r)
+	route, _ := d.RouteOf(r)
 	for _, page := range d.GetPages() {
-		if door != nil && strings.TrimSuffix(door.Pattern, "/") == page.GetPath() {
+		if route != nil && strings.TrimSuffix(route.Pattern, "/") == page.GetPath() {
 			return page
 		}
 	}

@@ -58,39 +58,39 @@ func (m *mapKV) Scan(prefix, after string, reverse bool, visit func(string) (boo
 	return nil
 }
 
-// strictWorld fails the test for anything that the rest of the broker must never be given.
-type strictWorld struct {
+// strictBroker fails the test for anything that the rest of the broker must never be given.
+type strictBroker struct {
 	t  *testing.T
 	kv KV
 }
 
-func (w strictWorld) take(field []byte) ([]byte, error) {
+func (w strictBroker) take(field []byte) ([]byte, error) {
 	if len(field) > 0 && !json.Valid(field) {
 		w.t.Errorf("the broker was given %q", field)
 	}
 	return []byte("{}"), nil
 }
 
-func (strictWorld) Nodes(Caller) []*pb.Node {
+func (strictBroker) Nodes(Caller) []*pb.Node {
 	return []*pb.Node{{Name: "n", Tools: []string{"echo", "wipe"}}}
 }
 
-func (w strictWorld) CallTool(_ context.Context, _ Caller, tool string, arguments []byte) ([]byte, error) {
+func (w strictBroker) CallTool(_ context.Context, _ Caller, tool string, arguments []byte) ([]byte, error) {
 	if !strings.HasPrefix(tool, "echo") {
 		w.t.Errorf("the undeclared tool %q was called", tool)
 	}
 	return w.take(arguments)
 }
 
-func (w strictWorld) RequestNode(_ context.Context, _ Caller, request *pb.NodeRequest) ([]byte, error) {
+func (w strictBroker) RequestNode(_ context.Context, _ Caller, request *pb.NodeRequest) ([]byte, error) {
 	return w.take(request.GetBodyJson())
 }
 
-func (w strictWorld) Invoke(_ context.Context, _ Caller, _, _ string, input []byte) ([]byte, error) {
+func (w strictBroker) Invoke(_ context.Context, _ Caller, _, _ string, input []byte) ([]byte, error) {
 	return w.take(input)
 }
 
-func (w strictWorld) Audit(_ Caller, action, subject string, change func(Tx) error) error {
+func (w strictBroker) Audit(_ Caller, action, subject string, change func(Tx) error) error {
 	if len(action)+len(subject) > 2*maxAuditText {
 		w.t.Errorf("a record of %d bytes", len(action)+len(subject))
 	}
@@ -110,10 +110,10 @@ func orFatal(tb testing.TB, err error) {
 }
 
 // newServices returns those of a plugin that has a plain and a sealed value, and one handle of the owner's.
-func newServices(t *testing.T) (services, *mapKV) {
+func newServices(t *testing.T) (hostServer, *mapKV) {
 	kv := &mapKV{map[string][]byte{}}
-	site, err := OpenSite(SiteOptions{
-		Name: "p", KV: kv, World: strictWorld{t, kv}, Key: make([]byte, 32), Quota: 1 << 10,
+	state, err := OpenState(StateOptions{
+		Name: "p", KV: kv, Broker: strictBroker{t, kv}, Key: make([]byte, 32), Quota: 1 << 10,
 	})
 	orFatal(t, err)
 	d, err := Declare(&pb.Manifest{
@@ -121,8 +121,8 @@ func newServices(t *testing.T) (services, *mapKV) {
 		Uses: &pb.Uses{Tools: []string{"echo*"}, Plugins: []string{"other"}, NodeRequests: true},
 	})
 	orFatal(t, err)
-	s := services{in: NewInstance(site, d, nil)}
-	s.in.grants[testHandle] = &grant{Caller: Caller{Kind: protocol.Owner}, ctx: t.Context()}
+	s := hostServer{in: NewInstance(state, d, nil)}
+	s.in.calls[testHandle] = &activeCall{Caller: Caller{Kind: protocol.Owner}, ctx: t.Context()}
 	_, err = s.Apply(t.Context(), &pb.Batch{Handle: testHandle, Operations: []*pb.Operation{
 		{Key: "a", Kind: pb.Operation_KIND_PUT, Value: []byte("plain")},
 		{Key: "b", Kind: pb.Operation_KIND_PUT_SEALED, Value: []byte("sealed")},
@@ -170,8 +170,8 @@ func FuzzHostRequest(f *testing.F) {
 				stored += costOf(name, value)
 			}
 		}
-		used, err := s.in.site.Used()
-		if err != nil || used != stored || used > s.in.site.Quota {
+		used, err := s.in.state.Used()
+		if err != nil || used != stored || used > s.in.state.Quota {
 			t.Fatalf("%d bytes are counted and %d stored: %v", used, stored, err)
 		}
 	})

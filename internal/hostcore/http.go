@@ -18,25 +18,25 @@ import (
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
-// Admit returns who presents secret at a door, and a context that ends when their
+// AuthenticateRoute returns who presents secret at a door, and a context that ends when their
 // credential does. other judges the audiences that the host knows by itself.
-func (s *Site) Admit(
-	door *Door, secret string, other func(audience string) (Caller, bool),
+func (s *State) AuthenticateRoute(
+	route *Route, secret string, authenticateHost func(audience string) (Caller, bool),
 ) (Caller, context.Context, error) {
-	for _, audience := range door.Callers {
+	for _, audience := range route.Callers {
 		if kind, ours := strings.CutPrefix(audience, protocol.Credential+":"); ours {
 			if caller, valid, err := s.Authenticate(kind, secret); err == nil {
 				return caller, valid, nil
 			}
-		} else if caller, ok := other(audience); ok {
+		} else if caller, ok := authenticateHost(audience); ok {
 			return caller, context.Background(), nil
 		}
 	}
-	if slices.Contains(door.Callers, protocol.Public) {
+	if slices.Contains(route.Callers, protocol.Public) {
 		return Caller{Kind: protocol.Public, Name: protocol.Public}, context.Background(), nil
 	}
 	return Caller{}, nil, fault.New(fault.Unauthorized,
-		"This route needs a bearer token of: %s.", strings.Join(door.Callers, ", "))
+		"This route needs a bearer token of: %s.", strings.Join(route.Callers, ", "))
 }
 
 // Headers that carry a credential, or that belong to one hop.
@@ -63,21 +63,21 @@ func (in *Instance) Relay(w http.ResponseWriter, r *http.Request, caller Caller,
 	ctx, fail := context.WithCancelCause(r.Context())
 	defer fail(nil)
 	started := false
-	err := in.as(ctx, caller, func(ctx context.Context, told *pb.Caller) error {
-		ctx, hangUp := context.WithCancel(ctx)
-		defer hangUp()
+	err := in.withHandle(ctx, caller, func(ctx context.Context, described *pb.Caller) error {
+		ctx, closeStream := context.WithCancel(ctx)
+		defer closeStream()
 		stream, err := in.client.ServeHttp(ctx)
 		if err != nil {
 			return err
 		}
 		// If a Send fails, Recv says why.
 		_ = stream.Send(&pb.HttpRequest{Head: &pb.HttpRequest_Head{
-			Caller: told, Method: r.Method, Target: []byte(r.URL.RequestURI()), RemoteAddress: r.RemoteAddr,
+			Caller: described, Method: r.Method, Target: []byte(r.URL.RequestURI()), RemoteAddress: r.RemoteAddr,
 			Headers: without(protocol.Headers(r.Header), withheldHeaders), ContentLength: r.ContentLength,
 		}})
-		answering, stopBody := sendBody(w, r, stream, fail)
+		beforeHead, stopBody := sendBody(w, r, stream, fail)
 		defer func() {
-			hangUp() // first, in case the body waits for the plugin to read it
+			closeStream() // first, in case the body waits for the plugin to read it
 			stopBody()
 		}()
 		for {
@@ -89,7 +89,7 @@ func (in *Instance) Relay(w http.ResponseWriter, r *http.Request, caller Caller,
 				return err
 			}
 			if !started {
-				answering()
+				beforeHead()
 				if err := writeHead(w, part); err != nil {
 					return err
 				}
@@ -135,14 +135,14 @@ const bodyStep, bodyTimeout = 64 << 10, time.Minute
 type upload struct {
 	control *http.ResponseController
 
-	mu      sync.Mutex
-	settled bool // no further read may wait
+	mu       sync.Mutex
+	finished bool // no further read may wait
 }
 
 // sendBody starts an upload, which runs until stop is called. answering comes before the answer's head.
 func sendBody(
 	w http.ResponseWriter, r *http.Request, stream httpStream, fail context.CancelCauseFunc,
-) (answering, stop func()) {
+) (beforeHead, stop func()) {
 	if r.ContentLength == 0 {
 		_ = stream.CloseSend()
 		return func() {}, func() {}
@@ -159,15 +159,15 @@ func sendBody(
 		}
 	})
 	// Cutting an upload off leaves an HTTP/1 connection unfit for another request.
-	answering = func() {
+	beforeHead = func() {
 		u.mu.Lock()
 		defer u.mu.Unlock()
-		if !u.settled && r.ProtoMajor == 1 {
+		if !u.finished && r.ProtoMajor == 1 {
 			w.Header().Set("Connection", "close")
 		}
 	}
-	return answering, func() {
-		answering() // for an error, which is yet to be answered
+	return beforeHead, func() {
+		beforeHead() // for an error, which is yet to be answered
 		u.setDeadline(time.Now(), true)
 		copying.Wait()
 	}
@@ -177,10 +177,10 @@ func sendBody(
 func (u *upload) setDeadline(deadline time.Time, last bool) bool {
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	if u.settled {
+	if u.finished {
 		return false
 	}
-	u.settled = last
+	u.finished = last
 	_ = u.control.SetReadDeadline(deadline) // Read reports a dead connection
 	return true
 }

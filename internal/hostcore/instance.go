@@ -28,15 +28,15 @@ const (
 // Instance is one running process of a plugin. A call to it is never repeated.
 type Instance struct {
 	*Declaration
-	site   *Site
+	state  *State
 	client pb.PluginClient
 
-	mu     sync.RWMutex
-	grants map[uint64]*grant // by handle
+	mu    sync.RWMutex
+	calls map[uint64]*activeCall // by handle
 }
 
 // grant is what a handle stands for.
-type grant struct {
+type activeCall struct {
 	Caller
 	ctx   context.Context // ends with the call that brought the handle
 	depth int
@@ -54,44 +54,44 @@ func Describe(ctx context.Context, conn grpc.ClientConnInterface) (*Declaration,
 }
 
 // NewInstance binds the plugin on conn to its site. Serve its Host before Start.
-func NewInstance(site *Site, d *Declaration, conn grpc.ClientConnInterface) *Instance {
-	return &Instance{Declaration: d, site: site, client: pb.NewPluginClient(conn), grants: map[uint64]*grant{}}
+func NewInstance(state *State, d *Declaration, conn grpc.ClientConnInterface) *Instance {
+	return &Instance{Declaration: d, state: state, client: pb.NewPluginClient(conn), calls: map[uint64]*activeCall{}}
 }
 
 // as runs call with a handle for caller, which is void when it returns.
-func (in *Instance) as(ctx context.Context, caller Caller, call func(context.Context, *pb.Caller) error) error {
+func (in *Instance) withHandle(ctx context.Context, caller Caller, call func(context.Context, *pb.Caller) error) error {
 	depth, _ := ctx.Value(depthKey{}).(int)
 	if depth > maxDepth {
 		return fault.New(fault.Forbidden,
 			"Plugins have called each other %d deep, which is the limit.", maxDepth)
 	}
-	told := &pb.Caller{
+	described := &pb.Caller{
 		Handle: rand.Uint64(), Kind: caller.Kind, Id: caller.ID, Name: caller.Name, ReadOnly: caller.ReadOnly,
 	} //nolint:gosec // it only must not repeat
 	if caller.Issuer == in.GetName() {
-		told.CredentialKind = caller.CredentialKind
+		described.CredentialKind = caller.CredentialKind
 	}
-	told.Permissions = slices.DeleteFunc(in.permissionNames(), func(name string) bool {
+	described.Permissions = slices.DeleteFunc(in.permissionNames(), func(name string) bool {
 		return !in.granted(caller, name)
 	})
 
 	granted, end := context.WithCancel(ctx)
 	in.mu.Lock()
-	in.grants[told.GetHandle()] = &grant{caller, granted, depth}
+	in.calls[described.GetHandle()] = &activeCall{caller, granted, depth}
 	in.mu.Unlock()
 	defer func() {
 		end()
 		in.mu.Lock()
 		defer in.mu.Unlock()
-		delete(in.grants, told.GetHandle())
+		delete(in.calls, described.GetHandle())
 	}()
-	return protocol.Decode(ctx, call(granted, told))
+	return protocol.Decode(ctx, call(granted, described))
 }
 
 // Start has the plugin migrate its data, if need be, and get ready. If that succeeds it calls commit, once:
 // whatever the host writes there is stored together with the migration, or neither is.
 func (in *Instance) Start(ctx context.Context, commit Updater) error {
-	stored, err := in.site.storedSettings()
+	stored, err := in.state.storedSettings()
 	if err != nil {
 		return err
 	}
@@ -99,11 +99,11 @@ func (in *Instance) Start(ctx context.Context, commit Updater) error {
 	if err != nil {
 		return err
 	}
-	return in.site.migrate(in.GetStorageFormat(), commit, func(format uint32) error {
-		return in.as(ctx, in.site.Self, func(ctx context.Context, self *pb.Caller) error {
+	return in.state.migrate(in.GetStorageFormat(), commit, func(format uint32) error {
+		return in.withHandle(ctx, in.state.Self, func(ctx context.Context, self *pb.Caller) error {
 			_, err := in.client.Start(ctx, &pb.StartRequest{
-				Caller: self, SettingsJson: settings, CacheDir: in.site.CacheDir, PublicUrl: in.site.PublicURL,
-				StoredFormat: format, OwnCaPem: in.site.OwnCA,
+				Caller: self, SettingsJson: settings, CacheDir: in.state.CacheDir, PublicUrl: in.state.PublicURL,
+				StoredFormat: format, OwnCaPem: in.state.OwnCA,
 			})
 			return optional(err)
 		})
@@ -112,7 +112,7 @@ func (in *Instance) Start(ctx context.Context, commit Updater) error {
 
 // Run lets the plugin do its background work until ctx ends.
 func (in *Instance) Run(ctx context.Context) error {
-	return in.as(ctx, in.site.Self, func(ctx context.Context, self *pb.Caller) error {
+	return in.withHandle(ctx, in.state.Self, func(ctx context.Context, self *pb.Caller) error {
 		_, err := in.client.Run(ctx, self)
 		return optional(err)
 	})
@@ -148,8 +148,8 @@ func (in *Instance) CallTool(
 					"It did not run.", name)
 		}
 	}
-	err = in.as(ctx, caller, func(ctx context.Context, told *pb.Caller) error {
-		request.Caller = told
+	err = in.withHandle(ctx, caller, func(ctx context.Context, described *pb.Caller) error {
+		request.Caller = described
 		events, err := in.client.CallTool(ctx, request)
 		for err == nil {
 			var event *pb.ToolEvent
@@ -175,8 +175,8 @@ func (in *Instance) CallTool(
 
 // SharedContext returns the plugin's part of the shared context, a JSON object.
 func (in *Instance) SharedContext(ctx context.Context, caller Caller) (part []byte, err error) {
-	err = in.as(ctx, caller, func(ctx context.Context, told *pb.Caller) error {
-		answer, err := in.client.SharedContext(ctx, told)
+	err = in.withHandle(ctx, caller, func(ctx context.Context, described *pb.Caller) error {
+		answer, err := in.client.SharedContext(ctx, described)
 		part = answer.GetValueJson()
 		return err
 	})
@@ -193,8 +193,8 @@ func (in *Instance) Invoke(ctx context.Context, caller Caller, method string, in
 	if !slices.Contains(in.GetMethods(), method) {
 		return nil, fault.New(fault.NotFound, "The plugin %s has no method %.64q.", in.GetName(), method)
 	}
-	err = in.as(ctx, caller, func(ctx context.Context, told *pb.Caller) error {
-		answer, err := in.client.Invoke(ctx, &pb.Invocation{Caller: told, Method: method, InputJson: input})
+	err = in.withHandle(ctx, caller, func(ctx context.Context, described *pb.Caller) error {
+		answer, err := in.client.Invoke(ctx, &pb.Invocation{Caller: described, Method: method, InputJson: input})
 		output = answer.GetValueJson()
 		return err
 	})

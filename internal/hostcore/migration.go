@@ -9,29 +9,29 @@ import (
 
 // NeedsMigration reports whether a plugin of this format must migrate what is
 // stored. No other process of the plugin may run while it does.
-func (s *Site) NeedsMigration(format uint32) (bool, error) {
-	st, err := s.state()
-	if err == nil && st.Used > 0 && st.Format > format {
+func (s *State) NeedsMigration(format uint32) (bool, error) {
+	h, err := s.header()
+	if err == nil && h.Used > 0 && h.Format > format {
 		err = fault.New(fault.Conflict,
 			"The stored data of %s has format %d, but this version knows only up to %d. "+
 				"Install a newer one, or remove the plugin with --purge.",
-			s.Name, st.Format, format)
+			s.Name, h.Format, format)
 	}
-	return st.Format != format, err
+	return h.Format != format, err
 }
 
 // StoredFormat returns the format of a plugin's data, and whether it has any.
 func StoredFormat(kv KV) (format uint32, hasData bool, err error) {
-	var st state
-	err = kv.View(func(tx Tx) error { return getJSON(tx, stateKey, &st) })
-	return st.Format, st.Used > 0 || st.UsedBefore != nil && *st.UsedBefore > 0, err
+	var h header
+	err = kv.View(func(tx Tx) error { return getJSON(tx, headerKey, &h) })
+	return h.Format, h.Used > 0 || h.UsedBefore != nil && *h.UsedBefore > 0, err
 }
 
 // migrate runs start, which is given the stored format, as one transaction
 // however many batches it takes: each batch first saves what it replaces.
-func (s *Site) migrate(format uint32, commit Updater, start func(stored uint32) error) error {
+func (s *State) migrate(format uint32, commit Updater, start func(stored uint32) error) error {
 	// The undoing of an earlier one may have failed, for instance on a full disk.
-	if err := s.settleMigration(); err != nil {
+	if err := s.recoverMigration(); err != nil {
 		return err
 	}
 	needed, err := s.NeedsMigration(format)
@@ -45,9 +45,9 @@ func (s *Site) migrate(format uint32, commit Updater, start func(stored uint32) 
 		return commit(func(Tx) error { return nil })
 	}
 	var stored uint32
-	err = s.alone(s.KV.Update, func(_ Tx, st *state) error {
-		stored, st.UsedBefore = st.Format, new(st.Used)
-		if st.Used == 0 {
+	err = s.updateHeader(s.KV.Update, func(_ Tx, h *header) error {
+		stored, h.UsedBefore = h.Format, new(h.Used)
+		if h.Used == 0 {
 			stored = format // there is nothing to migrate
 		}
 		return nil
@@ -56,45 +56,45 @@ func (s *Site) migrate(format uint32, commit Updater, start func(stored uint32) 
 		err = start(stored)
 	}
 	if err == nil {
-		err = s.alone(commit, func(_ Tx, st *state) error {
-			st.Format, st.UsedBefore = format, nil
+		err = s.updateHeader(commit, func(_ Tx, h *header) error {
+			h.Format, h.UsedBefore = format, nil
 			return nil
 		})
 	}
 	if err != nil {
-		return errors.Join(err, s.settleMigration())
+		return errors.Join(err, s.recoverMigration())
 	}
-	_ = s.settleMigration() // the migration is committed, and the next start deletes the copies that are left
+	_ = s.recoverMigration() // the migration is committed, and the next start deletes the copies that are left
 	return nil
 }
 
-func (s *Site) alone(update Updater, change func(Tx, *state) error) error {
+func (s *State) updateHeader(update Updater, change func(Tx, *header) error) error {
 	s.writing.Lock()
 	defer s.writing.Unlock()
-	return changeState(update, change)
+	return changeHeader(update, change)
 }
 
 // remember keeps what a key held before the migration, behind a byte that lets it be empty.
-func remember(tx Tx, key string, old []byte) error {
+func saveUndo(tx Tx, key string, old []byte) error {
 	if saved, err := tx.Get(undoPrefix + key); err != nil || saved != nil {
 		return err
 	}
 	return tx.Set(undoPrefix+key, append([]byte{0}, old...))
 }
 
-// settleMigration undoes one that did not finish, and tidies up after one that
+// recoverMigration undoes one that did not finish, and tidies up after one that
 // did. It can be cut short and repeated.
-func (s *Site) settleMigration() error {
+func (s *State) recoverMigration() error {
 	s.writing.Lock()
 	defer s.writing.Unlock()
-	st, err := s.state()
+	h, err := s.header()
 	if err != nil {
 		return err
 	}
-	if st.UsedBefore == nil {
-		return drain(s.KV, undoPrefix, func(Tx, string) error { return nil })
+	if h.UsedBefore == nil {
+		return deleteEach(s.KV, undoPrefix, func(Tx, string) error { return nil })
 	}
-	err = drain(s.KV, undoPrefix, func(tx Tx, key string) error {
+	err = deleteEach(s.KV, undoPrefix, func(tx Tx, key string) error {
 		saved, err := tx.Get(key)
 		if err != nil {
 			return err
@@ -104,8 +104,8 @@ func (s *Site) settleMigration() error {
 	if err != nil {
 		return err
 	}
-	return changeState(s.KV.Update, func(_ Tx, st *state) error {
-		st.Used, st.UsedBefore = *st.UsedBefore, nil
+	return changeHeader(s.KV.Update, func(_ Tx, h *header) error {
+		h.Used, h.UsedBefore = *h.UsedBefore, nil
 		return nil
 	})
 }

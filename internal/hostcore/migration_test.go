@@ -24,15 +24,15 @@ func (f *failingKV) Update(change func(Tx) error) error {
 
 func TestTheOldVersionNeverStartsOnAMigrationThatWasNotCommitted(t *testing.T) {
 	s, _ := newServices(t)
-	site := s.in.site
-	disk := &failingKV{KV: site.KV}
-	site.KV = disk
+	state := s.in.state
+	disk := &failingKV{KV: state.KV}
+	state.KV = disk
 	// The disk fills up at the commit, so the undoing fails too.
 	commit := func(change func(Tx) error) error {
 		disk.full = true
 		return disk.Update(change)
 	}
-	err := site.migrate(1, commit, func(uint32) error {
+	err := state.migrate(1, commit, func(uint32) error {
 		put := &pb.Operation{Key: "a", Kind: pb.Operation_KIND_PUT, Value: []byte("migrated")}
 		_, err := s.Apply(t.Context(), &pb.Batch{Handle: testHandle, Operations: []*pb.Operation{put}})
 		return err
@@ -42,8 +42,8 @@ func TestTheOldVersionNeverStartsOnAMigrationThatWasNotCommitted(t *testing.T) {
 	}
 	var seen []string
 	for _, disk.full = range []bool{true, false} {
-		_ = site.migrate(0, disk.Update, func(uint32) error {
-			entry, err := site.get("a")
+		_ = state.migrate(0, disk.Update, func(uint32) error {
+			entry, err := state.get("a")
 			seen = append(seen, string(entry.GetValue()))
 			return err
 		})

@@ -17,10 +17,10 @@ func configured(t *testing.T, schema, name, value string) (Settings, error) {
 		t.Fatal(err)
 	}
 	s, _ := newServices(t)
-	site := s.in.site
+	state := s.in.state
 	changes := map[string]json.RawMessage{name: json.RawMessage(value)}
-	refusal := site.Configure(d, changes, func([]byte) error { return nil }, site.KV.Update)
-	shown, err := site.Settings(d)
+	refusal := state.Configure(d, changes, func([]byte) error { return nil }, state.KV.Update)
+	shown, err := state.Settings(d)
 	if err != nil {
 		t.Fatal(err)
 	}

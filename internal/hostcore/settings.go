@@ -28,7 +28,7 @@ type storedSettings struct {
 	Secret map[string]bool `json:"secret"`
 }
 
-func (s *Site) storedSettings() (storedSettings, error) {
+func (s *State) storedSettings() (storedSettings, error) {
 	stored := storedSettings{map[string]json.RawMessage{}, map[string]bool{}}
 	err := s.KV.View(func(tx Tx) error {
 		sealed, err := tx.Get(settingsKey)
@@ -42,7 +42,7 @@ func (s *Site) storedSettings() (storedSettings, error) {
 }
 
 // Settings shows the settings of a plugin with this declaration.
-func (s *Site) Settings(d *Declaration) (Settings, error) {
+func (s *State) Settings(d *Declaration) (Settings, error) {
 	stored, err := s.storedSettings()
 	shown := Settings{map[string]json.RawMessage{}, map[string]bool{}, d.GetSettingsSchemaJson()}
 	for name, property := range d.settings.Schema().Properties {
@@ -61,7 +61,7 @@ func (s *Site) Settings(d *Declaration) (Settings, error) {
 
 // Configure changes some settings; null resets one. apply is given all that are
 // set, and can refuse them; save stores them. Only one Configure may run at a time.
-func (s *Site) Configure(
+func (s *State) Configure(
 	d *Declaration, changes map[string]json.RawMessage, apply func(settings []byte) error, save Updater,
 ) error {
 	stored, err := s.storedSettings()

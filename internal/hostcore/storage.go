@@ -22,7 +22,7 @@ const (
 )
 
 // state is a plugin's storage as a whole.
-type state struct {
+type header struct {
 	// Version is that of the last batch.
 	Version uint64 `json:"version"`
 	Used    int64  `json:"used"`
@@ -31,28 +31,28 @@ type state struct {
 	UsedBefore *int64 `json:"used_before,omitempty"`
 }
 
-func (s *Site) state() (st state, err error) {
-	err = s.KV.View(func(tx Tx) error { return getJSON(tx, stateKey, &st) })
-	return st, err
+func (s *State) header() (h header, err error) {
+	err = s.KV.View(func(tx Tx) error { return getJSON(tx, headerKey, &h) })
+	return h, err
 }
 
-func changeState(update Updater, change func(Tx, *state) error) error {
+func changeHeader(update Updater, change func(Tx, *header) error) error {
 	return update(func(tx Tx) error {
-		var st state
-		if err := getJSON(tx, stateKey, &st); err != nil {
+		var h header
+		if err := getJSON(tx, headerKey, &h); err != nil {
 			return err
 		}
-		if err := change(tx, &st); err != nil {
+		if err := change(tx, &h); err != nil {
 			return err
 		}
-		return setJSON(tx, stateKey, st)
+		return setJSON(tx, headerKey, h)
 	})
 }
 
 // Used returns the bytes that count against the quota.
-func (s *Site) Used() (int64, error) {
-	st, err := s.state()
-	return st.Used, err
+func (s *State) Used() (int64, error) {
+	h, err := s.header()
+	return h.Used, err
 }
 
 func versionOf(stored []byte) uint64 {
@@ -71,7 +71,7 @@ func costOf(key string, stored []byte) int64 {
 
 var errNoEntry = fault.New(fault.NotFound, "Nothing is stored under that key.")
 
-func (s *Site) read(tx Tx, key string) (*pb.Entry, error) {
+func (s *State) read(tx Tx, key string) (*pb.Entry, error) {
 	stored, err := tx.Get(dataPrefix + key)
 	if err != nil || stored == nil {
 		return nil, cmp.Or[error](err, errNoEntry)
@@ -83,7 +83,7 @@ func (s *Site) read(tx Tx, key string) (*pb.Entry, error) {
 	return entry, err
 }
 
-func (s *Site) get(key string) (entry *pb.Entry, err error) {
+func (s *State) get(key string) (entry *pb.Entry, err error) {
 	err = s.KV.View(func(tx Tx) error {
 		entry, err = s.read(tx, key)
 		return err
@@ -91,7 +91,7 @@ func (s *Site) get(key string) (entry *pb.Entry, err error) {
 	return entry, err
 }
 
-func (s *Site) getMany(keys []string) (*pb.ScanResponse, error) {
+func (s *State) getMany(keys []string) (*pb.ScanResponse, error) {
 	page, size := &pb.ScanResponse{}, 0
 	return page, s.KV.View(func(tx Tx) error {
 		for _, key := range keys {
@@ -111,7 +111,7 @@ func (s *Site) getMany(keys []string) (*pb.ScanResponse, error) {
 	})
 }
 
-func (s *Site) scan(request *pb.ScanRequest) (*pb.ScanResponse, error) {
+func (s *State) scan(request *pb.ScanRequest) (*pb.ScanResponse, error) {
 	limit, size := int(min(cmp.Or(request.GetLimit(), pageEntries), pageEntries)), 0
 	after := request.GetAfter()
 	if after != "" {
@@ -136,7 +136,7 @@ func (s *Site) scan(request *pb.ScanRequest) (*pb.ScanResponse, error) {
 }
 
 // apply asks allowed under the lock, so that no batch of a failed migration lands after its undoing.
-func (s *Site) apply(batch *pb.Batch, allowed func() error) (*pb.Applied, error) {
+func (s *State) apply(batch *pb.Batch, allowed func() error) (*pb.Applied, error) {
 	if err := protocol.CheckBatch(batch); err != nil {
 		return nil, err
 	}
@@ -146,16 +146,16 @@ func (s *Site) apply(batch *pb.Batch, allowed func() error) (*pb.Applied, error)
 		return nil, err
 	}
 	applied := &pb.Applied{}
-	return applied, changeState(s.KV.Update, func(tx Tx, st *state) error {
-		before := st.Used
-		st.Version++
-		applied.Version = st.Version
+	return applied, changeHeader(s.KV.Update, func(tx Tx, h *header) error {
+		before := h.Used
+		h.Version++
+		applied.Version = h.Version
 		for _, op := range batch.GetOperations() {
-			if err := s.applyOne(tx, st, op); err != nil {
+			if err := s.applyOne(tx, h, op); err != nil {
 				return err
 			}
 		}
-		if st.Used > s.Quota && st.Used > before {
+		if h.Used > s.Quota && h.Used > before {
 			return fault.New(fault.QuotaExceeded,
 				"The plugin %s would store more than its quota of %d bytes. Nothing was written. "+
 					"Delete some, or raise --plugin-quota.", s.Name, s.Quota)
@@ -164,7 +164,7 @@ func (s *Site) apply(batch *pb.Batch, allowed func() error) (*pb.Applied, error)
 	})
 }
 
-func (s *Site) applyOne(tx Tx, st *state, op *pb.Operation) error {
+func (s *State) applyOne(tx Tx, h *header, op *pb.Operation) error {
 	key := dataPrefix + op.GetKey()
 	old, err := tx.Get(key)
 	if err != nil {
@@ -175,7 +175,7 @@ func (s *Site) applyOne(tx Tx, st *state, op *pb.Operation) error {
 			"The key %q has changed since it was read. Nothing was written.", op.GetKey())
 	}
 	var stored []byte
-	switch version := binary.BigEndian.AppendUint64(nil, st.Version); op.GetKind() {
+	switch version := binary.BigEndian.AppendUint64(nil, h.Version); op.GetKind() {
 	case pb.Operation_KIND_CHECK:
 		return nil
 	case pb.Operation_KIND_PUT:
@@ -183,9 +183,9 @@ func (s *Site) applyOne(tx Tx, st *state, op *pb.Operation) error {
 	case pb.Operation_KIND_PUT_SEALED:
 		stored = append(append(version, 1), s.sealer.Seal(op.GetValue(), key)...)
 	}
-	st.Used += costOf(op.GetKey(), stored) - costOf(op.GetKey(), old)
-	if st.UsedBefore != nil {
-		err = remember(tx, op.GetKey(), old)
+	h.Used += costOf(op.GetKey(), stored) - costOf(op.GetKey(), old)
+	if h.UsedBefore != nil {
+		err = saveUndo(tx, op.GetKey(), old)
 	}
 	return errors.Join(err, put(tx, key, stored))
 }

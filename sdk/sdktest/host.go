@@ -49,7 +49,7 @@ type Host struct {
 }
 
 type installed struct {
-	site *hostcore.Site
+	site *hostcore.State
 	*hostcore.Instance
 	stop func()
 }
@@ -152,13 +152,13 @@ func (h *Host) Install(plugin *sdk.Plugin) (err error) {
 	return nil
 }
 
-func (h *Host) siteFor(name string, old *installed) (*hostcore.Site, error) {
+func (h *Host) siteFor(name string, old *installed) (*hostcore.State, error) {
 	if old != nil {
 		return old.site, nil
 	}
 	kv := &memory{values: map[string][]byte{}}
-	return hostcore.OpenSite(hostcore.SiteOptions{
-		Name: name, KV: kv, World: world{h, name, kv}, Key: make([]byte, 32),
+	return hostcore.OpenState(hostcore.StateOptions{
+		Name: name, KV: kv, Broker: world{h, name, kv}, Key: make([]byte, 32),
 		Quota: cmp.Or(h.Quota, defaultQuota),
 		Self:  hostcore.Caller{Kind: protocol.Plugin, ID: "plugin_" + name, Name: name}, CacheDir: h.t.TempDir(),
 		PublicURL: h.URL,

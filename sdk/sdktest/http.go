@@ -97,20 +97,20 @@ const OwnerToken = "sdktest-owner"
 func (h *Host) serveHTTP(w http.ResponseWriter, r *http.Request) {
 	plugins := h.all()
 	i := slices.IndexFunc(plugins, func(p *installed) bool {
-		return slices.Contains(p.Claims, hostcore.Claim(r.URL.Path))
+		return slices.Contains(p.Prefixes, hostcore.RoutePrefix(r.URL.Path))
 	})
 	if i < 0 {
 		http.NotFound(w, r)
 		return
 	}
 	p := plugins[i]
-	door, otherwise := p.Door(r)
+	door, otherwise := p.RouteOf(r)
 	if door == nil {
 		otherwise.ServeHTTP(w, r)
 		return
 	}
 	secret := strings.TrimPrefix(r.Header.Get("Authorization"), "Bearer ")
-	caller, valid, err := p.site.Admit(door, secret, func(audience string) (hostcore.Caller, bool) {
+	caller, valid, err := p.site.AuthenticateRoute(door, secret, func(audience string) (hostcore.Caller, bool) {
 		if audience == protocol.Node {
 			return nodeOf(secret)
 		}

@@ -43,11 +43,11 @@ func (h *Host) programOf(name, sha256 string) program {
 	return program{sha256: sha256}
 }
 
-func (h *Host) commandOf(what program) (path string, args []string, err error) {
-	if what.bundled != nil {
-		return what.bundled.Path, what.bundled.Args, nil
+func (h *Host) commandOf(prog program) (path string, args []string, err error) {
+	if prog.bundled != nil {
+		return prog.bundled.Path, prog.bundled.Args, nil
 	}
-	path, err = h.verifiedFile(what.sha256)
+	path, err = h.verifiedFile(prog.sha256)
 	return path, nil, err
 }
 

@@ -47,21 +47,21 @@ type child struct {
 }
 
 func (c *child) Start(context.Context) error {
-	var toLibrary *io.PipeWriter
-	c.handshake, toLibrary = io.Pipe()
+	var toGoPlugin *io.PipeWriter
+	c.handshake, toGoPlugin = io.Pipe()
 	started := make(chan error)
 	c.reaper.Go(func() {
 		// The parent-death signal follows the thread that started the child.
 		runtime.LockOSThread()
 		defer runtime.UnlockOSThread()
-		defer toLibrary.Close()
-		stdout, stderr := c.output.newLines(c.handshakeFinder(toLibrary)), c.output.newLines(nil)
+		defer toGoPlugin.Close()
+		stdout, stderr := c.output.newLines(c.handshakeFinder(toGoPlugin)), c.output.newLines(nil)
 		err := c.start(stdout, stderr)
 		started <- err
 		if err != nil {
 			return
 		}
-		stop := context.AfterFunc(c.ctx, func() { _ = toLibrary.Close() })
+		stop := context.AfterFunc(c.ctx, func() { _ = toGoPlugin.Close() })
 		defer stop()
 		_ = c.cmd.Wait() // ProcessState says how it went
 		c.kill()         // whatever it started
@@ -110,7 +110,7 @@ func (c *child) start(stdout, stderr io.Writer) (err error) {
 }
 
 // handshakeFinder returns a filter that takes the first handshake line out of stdout.
-func (c *child) handshakeFinder(toLibrary *io.PipeWriter) func(string) bool {
+func (c *child) handshakeFinder(toGoPlugin *io.PipeWriter) func(string) bool {
 	found := false
 	return func(line string) bool {
 		if found {
@@ -132,7 +132,7 @@ func (c *child) handshakeFinder(toLibrary *io.PipeWriter) func(string) bool {
 				errors.New("its handshake line has more than five fields; this broker uses neither TLS nor " +
 					"multiplexing with a plugin"))
 		default:
-			_, _ = io.WriteString(toLibrary, match[0]+"\n") // the start has been given up
+			_, _ = io.WriteString(toGoPlugin, match[0]+"\n") // the start has been given up
 		}
 		return true
 	}

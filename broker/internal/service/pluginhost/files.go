@@ -65,7 +65,7 @@ func (h *Host) sweepFiles() {
 		used = append(used, v.sha256)
 	}
 	for _, p := range h.sorted() {
-		for _, old := range p.retiring {
+		for _, old := range p.draining {
 			used = append(used, filepath.Base(old.child.path))
 		}
 	}

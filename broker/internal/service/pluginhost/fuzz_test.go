@@ -39,7 +39,7 @@ func FuzzDeclaration(f *testing.F) {
 		f.Add(seed, definition, schema, `[1,{"a":"b"}]`)
 	}
 	f.Add(seed, `{"inputSchema":{"type":"object"},"INPUTSCHEMA":7}`, ``, `1e999`)
-	site, host := newTestSite(f, nil), &Host{}
+	state, host := newTestState(f, nil), &Host{}
 	host.plugins.Store(&map[string]*plugin{})
 	f.Fuzz(func(t *testing.T, encoded []byte, definition, schema, setting string) {
 		manifest := &pb.Manifest{}
@@ -54,7 +54,7 @@ func FuzzDeclaration(f *testing.F) {
 		if _, coded := errors.AsType[*fault.Error](err); err != nil && !coded {
 			t.Fatalf("a refusal with no code: %v", err)
 		}
-		if err != nil || host.checkFit(d) != nil {
+		if err != nil || host.checkConflicts(d) != nil {
 			return
 		}
 		for _, tool := range d.GetTools() {
@@ -62,10 +62,10 @@ func FuzzDeclaration(f *testing.F) {
 				t.Fatalf("listed as %s", listed)
 			}
 		}
-		for _, place := range d.Claims {
-			d.PageOf(&http.Request{Method: http.MethodGet, URL: &url.URL{Path: place}})
+		for _, prefix := range d.Prefixes {
+			d.PageOf(&http.Request{Method: http.MethodGet, URL: &url.URL{Path: prefix}})
 		}
-		shown := orPanic(site.Settings(d))
+		shown := orPanic(state.Settings(d))
 		orPanic(json.Marshal(shown))
 		apply := func(settings []byte) error {
 			if !json.Valid(settings) {
@@ -73,9 +73,9 @@ func FuzzDeclaration(f *testing.F) {
 			}
 			return nil
 		}
-		unsaved := func(func(hostcore.Tx) error) error { return nil }
+		saveErr := func(func(hostcore.Tx) error) error { return nil }
 		for name := range shown.Values {
-			_ = site.Configure(d, map[string]json.RawMessage{name: []byte(setting)}, apply, unsaved) // it may refuse
+			_ = state.Configure(d, map[string]json.RawMessage{name: []byte(setting)}, apply, saveErr) // it may refuse
 		}
 	})
 }

@@ -26,11 +26,11 @@ func orPanic[T any](value T, err error) T {
 	return value
 }
 
-func newTestSite(tb testing.TB, world hostcore.World) *hostcore.Site {
+func newTestState(tb testing.TB, brokerView hostcore.Broker) *hostcore.State {
 	db := orPanic(badger.Open(tb.TempDir(), zerolog.Nop()))
 	tb.Cleanup(func() { _ = db.Close() })
-	return orPanic(hostcore.OpenSite(hostcore.SiteOptions{
-		Name: "p", KV: storageOf(db, "p"), World: world, Key: make([]byte, 32), Quota: 1 << 20,
+	return orPanic(hostcore.OpenState(hostcore.StateOptions{
+		Name: "p", KV: storageOf(db, "p"), Broker: brokerView, Key: make([]byte, 32), Quota: 1 << 20,
 	}))
 }
 
@@ -48,9 +48,9 @@ func connect(t *testing.T) (*grpc.ClientConn, func(*grpc.Server)) {
 	}
 }
 
-type panickingWorld struct{ hostcore.World }
+type panickingBroker struct{ hostcore.Broker }
 
-func (panickingWorld) Audit(_ hostcore.Caller, _, subject string, _ func(hostcore.Tx) error) error {
+func (panickingBroker) Audit(_ hostcore.Caller, _, subject string, _ func(hostcore.Tx) error) error {
 	panic(subject)
 }
 
@@ -67,9 +67,9 @@ func TestAPanicFailsOnlyThePluginsRequest(t *testing.T) {
 	pb.RegisterPluginServer(server, p.Service(toHost, slog.New(slog.DiscardHandler)))
 	servePlugin(server)
 	var log bytes.Buffer
-	site := newTestSite(t, panickingWorld{})
-	in := hostcore.NewInstance(site, orPanic(hostcore.Describe(t.Context(), toPlugin)), toPlugin)
-	serveHost(in.NewHostServer(1<<20, guard(zerolog.New(&log))))
+	state := newTestState(t, panickingBroker{})
+	in := hostcore.NewInstance(state, orPanic(hostcore.Describe(t.Context(), toPlugin)), toPlugin)
+	serveHost(in.NewHostServer(1<<20, containPanics(zerolog.New(&log))))
 	orPanic(0, in.Start(t.Context(), func(func(hostcore.Tx) error) error { return nil }))
 
 	result := string(orPanic(in.CallTool(t.Context(), hostcore.Caller{Kind: protocol.Owner}, "try", []byte("{}"), nil)))

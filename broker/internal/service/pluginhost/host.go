@@ -61,7 +61,7 @@ type Host struct {
 	opts    Options
 	ctx     context.Context // ends at Close
 	stop    context.CancelFunc
-	sockets *socketFolder
+	sockets *socketDir
 	// longRequests ends when the broker begins to stop.
 	longRequests    context.Context
 	endLongRequests context.CancelFunc
@@ -73,8 +73,8 @@ type Host struct {
 	deploying map[string]*version
 	processes sync.WaitGroup
 
-	plugins atomic.Pointer[map[string]*plugin] // by name; replaced, never changed
-	places  atomic.Pointer[map[string]*plugin]
+	plugins  atomic.Pointer[map[string]*plugin] // by name; replaced, never changed
+	byPrefix atomic.Pointer[map[string]*plugin]
 }
 
 // record is the durable part of an installed plugin.
@@ -96,7 +96,7 @@ func Open(opts Options) (*Host, error) {
 	}
 	h := &Host{
 		opts: opts, managing: make(chan struct{}, 1), deploying: map[string]*version{},
-		sockets: openSocketFolder(opts.DataDir),
+		sockets: openSocketDir(opts.DataDir),
 	}
 	h.ctx, h.stop = context.WithCancel(context.Background())
 	h.longRequests, h.endLongRequests = context.WithCancel(h.ctx)
@@ -153,8 +153,8 @@ func (h *Host) newPlugin(name string) (p *plugin, err error) {
 	installed, p.uninstall = context.WithCancel(h.ctx)
 	self := authn.NewPrincipal(installed, protocol.Plugin, "plugin_"+name, name, authz.FullScope())
 	h.opts.Credentials.Register(self)
-	p.site, err = hostcore.OpenSite(hostcore.SiteOptions{
-		Name: name, KV: storageOf(h.opts.Store, name), World: world{h, p},
+	p.state, err = hostcore.OpenState(hostcore.StateOptions{
+		Name: name, KV: storageOf(h.opts.Store, name), Broker: brokerView{h, p},
 		Key: h.opts.Store.Keyring().Key("plugin " + name), Quota: h.opts.Quota, Self: callerOf(self),
 		CacheDir: h.cacheDir(name), PublicURL: h.opts.PublicURL, OwnCA: h.opts.OwnCA,
 	})

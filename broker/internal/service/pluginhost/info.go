@@ -71,19 +71,19 @@ func (p *plugin) info() Info {
 	for _, tool := range v.GetTools() {
 		info.Tools = append(info.Tools, tool.GetName())
 	}
-	info.StoredBytes, _ = p.site.Used() // a list is no place to fail
+	info.StoredBytes, _ = p.state.Used() // a list is no place to fail
 
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	info.Restarts, info.LastError, info.Log = p.restarts, p.lastError, orEmpty(p.lastLines)
 	running := p.current != nil && p.current.ctx.Err() == nil
 	// One that keeps failing soon after its start is in a loop even while it runs.
-	looping := p.failures >= crashLoop && (!running || time.Since(p.current.born) < steadyAfter)
+	looping := p.failures >= crashLoopFailures && (!running || time.Since(p.current.startedAt) < stableAfter)
 	if running {
 		info.PID = p.current.pid()
 	}
 	switch {
-	case p.holding:
+	case p.migrating:
 		info.State = Migrating
 	case !v.enabled:
 		info.State = Disabled

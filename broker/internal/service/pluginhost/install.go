@@ -18,8 +18,8 @@ import (
 	"github.com/nexusd/nexusd/internal/hostcore"
 )
 
-// maxRetiring bounds the old processes of one plugin that are still finishing calls.
-const maxRetiring = 8
+// maxDraining bounds the old processes of one plugin that are still finishing calls.
+const maxDraining = 8
 
 // manage runs one change of the owner's, alone. It is cancelled with ctx, or when the host closes.
 func (h *Host) manage(ctx context.Context, change func(context.Context) error) error {
@@ -43,13 +43,13 @@ func (h *Host) manage(ctx context.Context, change func(context.Context) error) e
 
 // aside lets other plugins be managed during a long wait. Host.deploying keeps
 // them from this one's name, claims and file.
-func (h *Host) aside(wait func() error) error {
+func (h *Host) unlocked(wait func() error) error {
 	<-h.managing
 	defer func() { h.managing <- struct{}{} }()
 	return wait()
 }
 
-func (h *Host) checkSettled(name string) error {
+func (h *Host) checkNotDeploying(name string) error {
 	if h.deploying[name] != nil {
 		return fault.New(fault.Conflict,
 			"A new process of %s is starting, so nothing was changed. Try again when that command has ended.", name)
@@ -76,13 +76,13 @@ func (h *Host) Install(ctx context.Context, by *authn.Principal, file io.Reader)
 
 // deploy starts a program, and makes it its plugin's enabled version.
 // If name is set, that is the plugin which it must turn out to be. audited gets its subject here.
-func (h *Host) deploy(ctx context.Context, next program, name string, audited audit.Record) (*plugin, error) {
+func (h *Host) deploy(ctx context.Context, next program, name string, entry audit.Record) (*plugin, error) {
 	process, declaration, err := h.launch(ctx, next, h.opts.Log)
 	if err != nil {
 		return nil, notStarted(process, err)
 	}
 	p, known := (*h.plugins.Load())[declaration.GetName()]
-	err = cmp.Or(h.checkSettled(declaration.GetName()), h.checkFit(declaration))
+	err = cmp.Or(h.checkNotDeploying(declaration.GetName()), h.checkConflicts(declaration))
 	if name != "" && name != declaration.GetName() {
 		err = fault.New(fault.Conflict,
 			"The program of %s now calls itself %s. Install it again.", name, declaration.GetName())
@@ -100,8 +100,8 @@ func (h *Host) deploy(ctx context.Context, next program, name string, audited au
 		process.output.setLog(p.log)
 		h.deploying[p.name] = &version{declaration, next, true}
 		defer delete(h.deploying, p.name)
-		audited.Subject = cmp.Or(name, p.name+" sha256:"+next.sha256)
-		err = p.swap(ctx, process, h.deploying[p.name], audited)
+		entry.Subject = cmp.Or(name, p.name+" sha256:"+next.sha256)
+		err = p.swap(ctx, process, h.deploying[p.name], entry)
 	}
 	if err != nil {
 		process.stopAndWait()
@@ -114,25 +114,25 @@ func (h *Host) deploy(ctx context.Context, next program, name string, audited au
 }
 
 func notStarted(process *process, cause error) error {
-	var lastWords string
+	var lastOutput string
 	if process != nil {
 		if lines := process.output.lastLines(); len(lines) > 0 {
-			lastWords = " Its last output:\n" + strings.Join(lines[max(len(lines)-12, 0):], "\n")
+			lastOutput = " Its last output:\n" + strings.Join(lines[max(len(lines)-12, 0):], "\n")
 		}
 	}
 	return fault.New(fault.PluginUnavailable,
-		"The plugin did not start, and nothing was changed: %s.%s", strings.TrimSuffix(cause.Error(), "."), lastWords)
+		"The plugin did not start, and nothing was changed: %s.%s", strings.TrimSuffix(cause.Error(), "."), lastOutput)
 }
 
 // swap starts next beside the current process, unless it has data to migrate:
 // then calls wait, and the two never run at once.
-func (p *plugin) swap(ctx context.Context, next *process, v *version, audited audit.Record) error {
-	p.retiring = slices.DeleteFunc(p.retiring, func(old *process) bool { return old.ctx.Err() != nil })
-	migrating, err := p.site.NeedsMigration(v.GetStorageFormat())
+func (p *plugin) swap(ctx context.Context, next *process, v *version, entry audit.Record) error {
+	p.draining = slices.DeleteFunc(p.draining, func(old *process) bool { return old.ctx.Err() != nil })
+	migrating, err := p.state.NeedsMigration(v.GetStorageFormat())
 	if err != nil {
 		return err
 	}
-	if len(p.retiring) >= maxRetiring {
+	if len(p.draining) >= maxDraining {
 		return p.stillBusy()
 	}
 	defer func() {
@@ -141,32 +141,32 @@ func (p *plugin) swap(ctx context.Context, next *process, v *version, audited au
 		}
 	}()
 	if migrating {
-		p.update(func() { p.holding = true })
-		defer p.update(func() { p.holding = false })
-		if err := p.quiesce(ctx); err != nil {
+		p.update(func() { p.migrating = true })
+		defer p.update(func() { p.migrating = false })
+		if err := p.stopWhenIdle(ctx); err != nil {
 			return err
 		}
 		if err := p.backUpFirst(v); err != nil {
 			return err
 		}
 	}
-	var unsaved error
+	var saveErr error
 	commit := func(migration func(hostcore.Tx) error) error {
-		unsaved = p.save(v, audited, migration)
-		return unsaved
+		saveErr = p.save(v, entry, migration)
+		return saveErr
 	}
-	err = p.host.aside(func() error { return next.start(ctx, p.site, v.Declaration, commit) })
+	err = p.host.unlocked(func() error { return next.start(ctx, p.state, v.Declaration, commit) })
 	if err != nil {
-		return cmp.Or(unsaved, notStarted(next, err))
+		return cmp.Or(saveErr, notStarted(next, err))
 	}
 
 	p.stopSupervising()
 	old := p.running()
 	p.update(func() { p.current, p.failures, p.lastError, p.lastLines = next, 0, "", nil })
-	p.adopt(v)
+	p.activate(v)
 	if old != nil {
-		p.retiring = append(p.retiring, old)
-		old.retire()
+		p.draining = append(p.draining, old)
+		old.drain()
 	}
 	p.log.Info().Int("pid", next.pid()).Str("version", v.GetVersion()).Msg("plugin is running")
 	return nil
@@ -179,11 +179,11 @@ func (p *plugin) stillBusy() error {
 
 // quiesce stops the plugin's processes once their calls have ended. If that
 // takes too long it leaves them alone.
-func (p *plugin) quiesce(ctx context.Context) error {
+func (p *plugin) stopWhenIdle(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, 3*p.host.opts.Timeout)
 	defer cancel()
-	err := p.host.aside(func() error {
-		if slices.ContainsFunc(p.processes(), func(old *process) bool { return !old.idle(ctx, callUse) }) {
+	err := p.host.unlocked(func() error {
+		if slices.ContainsFunc(p.processes(), func(old *process) bool { return !old.awaitIdle(ctx, callWork) }) {
 			return p.stillBusy()
 		}
 		for _, old := range p.processes() {
@@ -200,9 +200,9 @@ func (p *plugin) quiesce(ctx context.Context) error {
 
 func (p *plugin) processes() []*process {
 	if current := p.running(); current != nil {
-		return append(slices.Clone(p.retiring), current)
+		return append(slices.Clone(p.draining), current)
 	}
-	return p.retiring
+	return p.draining
 }
 
 // stopProcesses needs the supervisor to have stopped.
@@ -212,16 +212,16 @@ func (p *plugin) stopProcesses() {
 	for _, old := range all {
 		old.stopAndWait()
 	}
-	p.retiring = nil
+	p.draining = nil
 }
 
 // save commits the plugin's record, the audit record, and the end of a migration unless that is nil.
-func (p *plugin) save(v *version, audited audit.Record, migration func(hostcore.Tx) error) error {
+func (p *plugin) save(v *version, entry audit.Record, migration func(hostcore.Tx) error) error {
 	manifest, err := proto.Marshal(v.Manifest)
 	if err != nil {
 		return fmt.Errorf("encoding the manifest: %w", err)
 	}
-	return p.host.opts.Audit.Commit(audited, func(tx store.Tx) error {
+	return p.host.opts.Audit.Commit(entry, func(tx store.Tx) error {
 		tx.Raise(store.Vital) // a bundled plugin gets its first record when it is disabled
 		if migration != nil {
 			if err := storageOf(p.host.opts.Store, p.name).within(migration)(tx); err != nil {
@@ -234,7 +234,7 @@ func (p *plugin) save(v *version, audited audit.Record, migration func(hostcore.
 }
 
 // adopt makes v the version whose tools and routes the broker offers.
-func (p *plugin) adopt(v *version) {
+func (p *plugin) activate(v *version) {
 	p.update(func() { p.version.Store(v) })
 	plugins := maps.Clone(*p.host.plugins.Load())
 	plugins[p.name] = p

@@ -8,14 +8,14 @@ import (
 	"github.com/nexusd/nexusd/internal/hostcore"
 )
 
-// openWork counts one kind of work that callers have open at a plugin. Strangers count as one caller.
-type openWork struct {
+// openRequests counts one kind of work that callers have open at a plugin. Strangers count as one caller.
+type openRequests struct {
 	mu    sync.Mutex
 	usage fair.Usage
 }
 
 // begin needs an end, unless it fails.
-func (o *openWork) begin(plugin, callerID string) error {
+func (o *openRequests) begin(plugin, callerID string) error {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if o.usage.Take(hostcore.MaxOpen, callerID, 1) {
@@ -26,7 +26,7 @@ func (o *openWork) begin(plugin, callerID string) error {
 		o.usage.Held(callerID), plugin)
 }
 
-func (o *openWork) end(callerID string) {
+func (o *openRequests) end(callerID string) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.usage.Release(callerID, 1)

@@ -21,7 +21,7 @@ func (h *Host) manageOne(
 ) error {
 	return h.manage(ctx, func(ctx context.Context) error {
 		p, err := h.find(name)
-		if err := cmp.Or(h.checkSettled(name), err); err != nil {
+		if err := cmp.Or(h.checkNotDeploying(name), err); err != nil {
 			return err
 		}
 		return change(ctx, p, p.version.Load())
@@ -42,11 +42,11 @@ func (h *Host) Restart(ctx context.Context, by *authn.Principal, name string) er
 // Enable starts a disabled plugin. If that fails it stays disabled.
 func (h *Host) Enable(ctx context.Context, by *authn.Principal, name string) error {
 	return h.manageOne(ctx, name, func(ctx context.Context, _ *plugin, v *version) error {
-		audited := by.AuditRecord("plugin.enable", name)
+		entry := by.AuditRecord("plugin.enable", name)
 		if v.enabled {
-			return h.opts.Audit.Commit(audited, nil)
+			return h.opts.Audit.Commit(entry, nil)
 		}
-		_, err := h.deploy(ctx, v.program, name, audited)
+		_, err := h.deploy(ctx, v.program, name, entry)
 		return err
 	})
 }
@@ -64,7 +64,7 @@ func (h *Host) Disable(ctx context.Context, by *authn.Principal, name string) er
 }
 
 func (p *plugin) shutDown(disabled *version) {
-	p.adopt(disabled)
+	p.activate(disabled)
 	p.stopSupervising()
 	p.stopProcesses()
 }
@@ -73,7 +73,7 @@ func (p *plugin) shutDown(disabled *version) {
 // next of that name, unless purge is set; that also serves one already removed.
 func (h *Host) Remove(ctx context.Context, by *authn.Principal, name string, purge bool) error {
 	return h.manage(ctx, func(context.Context) error {
-		if err := h.checkSettled(name); err != nil {
+		if err := h.checkNotDeploying(name); err != nil {
 			return err
 		}
 		p, err := h.find(name)
@@ -150,7 +150,7 @@ func (h *Host) Settings(name string) (hostcore.Settings, error) {
 	if err != nil {
 		return hostcore.Settings{}, err
 	}
-	return p.site.Settings(p.version.Load().Declaration)
+	return p.state.Settings(p.version.Load().Declaration)
 }
 
 // Configure changes settings. A running plugin applies or refuses them first; one
@@ -158,15 +158,15 @@ func (h *Host) Settings(name string) (hostcore.Settings, error) {
 func (h *Host) Configure(
 	ctx context.Context, by *authn.Principal, name string, changes map[string]json.RawMessage,
 ) error {
-	audited := by.AuditRecord("plugin.config", name+" "+strings.Join(slices.Sorted(maps.Keys(changes)), ","))
+	entry := by.AuditRecord("plugin.config", name+" "+strings.Join(slices.Sorted(maps.Keys(changes)), ","))
 	save := func(change func(hostcore.Tx) error) error {
-		return h.opts.Audit.Commit(audited, storageOf(h.opts.Store, name).within(change))
+		return h.opts.Audit.Commit(entry, storageOf(h.opts.Store, name).within(change))
 	}
 	return h.manageOne(ctx, name, func(ctx context.Context, p *plugin, v *version) error {
 		p.configuring.Lock()
 		defer p.configuring.Unlock()
 		process, applied := p.running(), false
-		err := p.site.Configure(v.Declaration, changes, func(settings []byte) error {
+		err := p.state.Configure(v.Declaration, changes, func(settings []byte) error {
 			if process == nil {
 				return nil
 			}

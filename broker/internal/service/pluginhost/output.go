@@ -86,11 +86,11 @@ func (o *output) add(line string) {
 // lines splits one stream of an output, and cuts each line that is too long.
 type lines struct {
 	output *output
-	taken  func(line string) bool // may take a line out, or is nil
+	filter func(line string) bool // may take a line out, or is nil
 	line   []byte
 }
 
-func (o *output) newLines(taken func(string) bool) *lines { return &lines{output: o, taken: taken} }
+func (o *output) newLines(filter func(string) bool) *lines { return &lines{output: o, filter: filter} }
 
 func (l *lines) Write(p []byte) (int, error) {
 	const lineCost = 256 // a flood of empty lines is work too
@@ -108,7 +108,7 @@ func (l *lines) Write(p []byte) (int, error) {
 func (l *lines) flush() {
 	line := strings.ToValidUTF8(strings.TrimSpace(string(l.line)), "\ufffd")
 	l.line = l.line[:0]
-	if line != "" && (l.taken == nil || !l.taken(line)) {
+	if line != "" && (l.filter == nil || !l.filter(line)) {
 		l.output.add(line)
 	}
 }

@@ -38,5 +38,5 @@ func (h *Host) ServePage(w http.ResponseWriter, r *http.Request, page Page, owne
 func (p *plugin) takesCalls() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.current != nil && !p.holding && p.current.ctx.Err() == nil
+	return p.current != nil && !p.migrating && p.current.ctx.Err() == nil
 }

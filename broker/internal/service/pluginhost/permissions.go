@@ -75,7 +75,7 @@ type Offer struct {
 func (h *Host) Offers() (offers []Offer) {
 	for _, p := range h.sorted() {
 		v := p.version.Load()
-		offer, tools := Offer{Name: p.name, Description: v.GetDescription()}, v.fleetTools()
+		offer, tools := Offer{Name: p.name, Description: v.GetDescription()}, v.mcpTools()
 		offer.Title = strings.ToUpper(p.name[:1]) + p.name[1:]
 		for _, tool := range tools {
 			needed := p.name + "." + tool.GetPermission()
@@ -127,7 +127,7 @@ func (h *Host) ChangePermissions(spec authz.ScopeSpec, add, remove []string) ([]
 		return slices.Contains(remove, name) || writes && slices.Contains(remove, plugin+"."+authz.ReadPermission)
 	})
 	for _, name := range remove {
-		if !slices.Contains(held, name) && h.reachesWithout(spec.Scope(), name) {
+		if !slices.Contains(held, name) && h.allowsWithout(spec.Scope(), name) {
 			return nil, fault.New(fault.InvalidArgument, "Leaving out %s withholds nothing, since this scope reaches "+
 				"that plugin without it. Exclude its tools with --tool '!NAME', or narrow the scope with --node.", name)
 		}
@@ -161,15 +161,15 @@ func levelOf(permission string) authz.Level {
 	return authz.NoAccess
 }
 
-// reachesWithout reports whether name is PLUGIN.read or PLUGIN.write, and scope gives that access although it lacks it.
-func (h *Host) reachesWithout(scope authz.Scope, name string) bool {
+// allowsWithout reports whether name is PLUGIN.read or PLUGIN.write, and scope gives that access although it lacks it.
+func (h *Host) allowsWithout(scope authz.Scope, name string) bool {
 	pluginName, permission, _ := strings.Cut(name, ".")
 	p, _ := h.find(pluginName)
 	level := levelOf(permission)
 	if p == nil || level == authz.NoAccess || p.version.Load().declares(permission) {
 		return false
 	}
-	return slices.ContainsFunc(p.version.Load().fleetTools(), func(tool *pb.Tool) bool {
+	return slices.ContainsFunc(p.version.Load().mcpTools(), func(tool *pb.Tool) bool {
 		counts := level == authz.ReadAccess || tool.GetAccess() != pb.Access_ACCESS_READS
 		unlocked := tool.GetPermission() == "" ||
 			slices.Contains(scope.Permissions, pluginName+"."+tool.GetPermission())

@@ -15,12 +15,12 @@ import (
 )
 
 const (
-	firstRestart = 100 * time.Millisecond
-	lastRestart  = 30 * time.Second
-	// A process that lived for steadyAfter restarts as if it had never failed.
-	steadyAfter = 30 * time.Second
-	// After crashLoop failures in a row, calls no longer wait for the next start.
-	crashLoop = 5
+	minRestartDelay = 100 * time.Millisecond
+	maxRestartDelay = 30 * time.Second
+	// A process that lived for stableAfter restarts as if it had never failed.
+	stableAfter = 30 * time.Second
+	// After crashLoopFailures failures in a row, calls no longer wait for the next start.
+	crashLoopFailures = 5
 )
 
 // version is what is installed under a plugin's name. It never changes.
@@ -35,7 +35,7 @@ type plugin struct {
 	host      *Host
 	name      string
 	log       zerolog.Logger
-	site      *hostcore.Site
+	state     *hostcore.State
 	uninstall context.CancelFunc
 	version   atomic.Pointer[version]
 	// started is set once a process has got ready.
@@ -43,15 +43,15 @@ type plugin struct {
 	// configuring keeps a start and a change of settings apart.
 	configuring sync.Mutex
 	// calls and requests are open at the plugin; onward are its own calls, by the caller that they are for.
-	calls, requests, onward openWork
+	calls, requests, outbound openRequests
 
 	// Guarded by Host.managing.
 	endSupervisor func() // nil while there is none
-	retiring      []*process
+	draining      []*process
 
 	mu        sync.Mutex
 	current   *process // the one that takes calls, or nil
-	holding   bool     // calls wait, for a migration
+	migrating bool     // calls wait, for a migration
 	changed   chan struct{}
 	failures  int // in a row
 	restarts  int
@@ -124,7 +124,7 @@ func (p *plugin) startInstalled(ctx context.Context) (*process, error) {
 	}
 	p.configuring.Lock()
 	defer p.configuring.Unlock()
-	if err := process.start(ctx, p.site, declaration, p.site.KV.Update); err != nil {
+	if err := process.start(ctx, p.state, declaration, p.state.KV.Update); err != nil {
 		return process, err
 	}
 	p.update(func() { p.current = process })
@@ -139,10 +139,10 @@ func (p *plugin) failed(process *process, cause error) (pause time.Duration) {
 		if process != nil {
 			p.lastLines = process.output.lastLines()
 		}
-		if process != nil && time.Since(process.born) > steadyAfter {
+		if process != nil && time.Since(process.startedAt) > stableAfter {
 			p.failures = 0
 		}
-		pause = min(firstRestart<<min(p.failures, 16), lastRestart)
+		pause = min(minRestartDelay<<min(p.failures, 16), maxRestartDelay)
 		p.failures++
 		p.restarts++
 	})
@@ -152,19 +152,19 @@ func (p *plugin) failed(process *process, cause error) (pause time.Duration) {
 
 // acquire returns the process that takes calls, counted as in use. It waits for
 // one that is starting, and as long as a migration takes.
-func (p *plugin) acquire(ctx context.Context, kind use) (*process, error) {
+func (p *plugin) acquire(ctx context.Context, kind workKind) (*process, error) {
 	var timeout <-chan time.Time
 	for {
 		p.mu.Lock()
-		process, holding, looping, changed := p.current, p.holding, p.failures >= crashLoop, p.changed
-		if process != nil && !holding && process.ctx.Err() == nil {
+		process, migrating, looping, changed := p.current, p.migrating, p.failures >= crashLoopFailures, p.changed
+		if process != nil && !migrating && process.ctx.Err() == nil {
 			defer p.mu.Unlock()
 			process.enter(kind)
 			return process, nil
 		}
 		p.mu.Unlock()
 		switch {
-		case holding:
+		case migrating:
 			timeout = nil
 		case looping || !p.version.Load().enabled || p.host.ctx.Err() != nil:
 			return nil, p.unavailable()
@@ -196,10 +196,10 @@ func (p *plugin) call(
 		return nil, err
 	}
 	defer p.calls.end(callerID)
-	process, err := p.acquire(ctx, callUse)
+	process, err := p.acquire(ctx, callWork)
 	if err != nil {
 		return nil, err
 	}
-	defer process.leave(callUse)
+	defer process.leave(callWork)
 	return call(process.instance)
 }

@@ -37,39 +37,39 @@ const (
 )
 
 // use is a kind of work that a process has open.
-type use int
+type workKind int
 
 const (
-	callUse use = iota
-	requestUse
+	callWork workKind = iota
+	requestWork
 )
 
 var errStopped = errors.New("it was stopped")
 
 // process is one life of a plugin's program.
 type process struct {
-	host   *Host
-	born   time.Time
-	output *output
-	child  *child
-	client *goplugin.Client
-	conn   *grpc.ClientConn
+	host      *Host
+	startedAt time.Time
+	output    *output
+	child     *child
+	client    *goplugin.Client
+	conn      *grpc.ClientConn
 	// instance is set by start, before the process takes calls.
 	instance *hostcore.Instance
 
-	ctx         context.Context // ends when the process has to, with the reason
-	end         context.CancelCauseFunc
-	requests    context.Context // ends the requests to its routes
-	cutRequests context.CancelFunc
-	workers     sync.WaitGroup
-	gone        chan struct{} // closed when nothing of it is left
-	uses        [2]atomic.Int32
+	ctx            context.Context // ends when the process has to, with the reason
+	end            context.CancelCauseFunc
+	requests       context.Context // ends the requests to its routes
+	cancelRequests context.CancelFunc
+	workers        sync.WaitGroup
+	gone           chan struct{} // closed when nothing of it is left
+	open           [2]atomic.Int32
 }
 
 // launch starts a program and asks what it is. A process that comes with
 // an error is gone.
-func (h *Host) launch(ctx context.Context, what program, log zerolog.Logger) (*process, *hostcore.Declaration, error) {
-	path, args, err := h.commandOf(what)
+func (h *Host) launch(ctx context.Context, prog program, log zerolog.Logger) (*process, *hostcore.Declaration, error) {
+	path, args, err := h.commandOf(prog)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -77,9 +77,9 @@ func (h *Host) launch(ctx context.Context, what program, log zerolog.Logger) (*p
 	if err != nil {
 		return nil, nil, err
 	}
-	pr := &process{host: h, born: time.Now(), output: newOutput(log), gone: make(chan struct{})}
+	pr := &process{host: h, startedAt: time.Now(), output: newOutput(log), gone: make(chan struct{})}
 	pr.ctx, pr.end = context.WithCancelCause(h.ctx)
-	pr.requests, pr.cutRequests = context.WithCancel(context.Background())
+	pr.requests, pr.cancelRequests = context.WithCancel(context.Background())
 	pr.child = &child{ctx: pr.ctx, path: path, args: args, output: pr.output, exited: pr.end}
 	pr.client = goplugin.NewClient(&goplugin.ClientConfig{
 		HandshakeConfig:  protocol.Handshake(),
@@ -139,19 +139,19 @@ func (pr *process) fail(err error) error {
 
 // start binds the process to its plugin's site and has it get ready. commit is that of Instance.Start.
 func (pr *process) start(
-	ctx context.Context, site *hostcore.Site, d *hostcore.Declaration, commit hostcore.Updater,
+	ctx context.Context, state *hostcore.State, d *hostcore.Declaration, commit hostcore.Updater,
 ) error {
-	migrating, err := site.NeedsMigration(d.GetStorageFormat())
-	if err := cmp.Or(err, os.MkdirAll(site.CacheDir, 0o700)); err != nil {
+	migrating, err := state.NeedsMigration(d.GetStorageFormat())
+	if err := cmp.Or(err, os.MkdirAll(state.CacheDir, 0o700)); err != nil {
 		return pr.fail(err)
 	}
 	listener, err := net.Listen("unix", filepath.Join(pr.child.dir, hostSocket))
 	if err != nil {
 		return pr.fail(err)
 	}
-	pr.instance = hostcore.NewInstance(site, d, pr.conn)
-	log := pr.host.opts.Log.With().Str("plugin", site.Name).Logger()
-	server := pr.instance.NewHostServer(pr.host.opts.Requests.Bytes, guard(log))
+	pr.instance = hostcore.NewInstance(state, d, pr.conn)
+	log := pr.host.opts.Log.With().Str("plugin", state.Name).Logger()
+	server := pr.instance.NewHostServer(pr.host.opts.Requests.Bytes, containPanics(log))
 	pr.host.processes.Go(func() { _ = server.Serve(listener) }) // it ends with Stop
 	pr.host.processes.Go(func() {
 		<-pr.gone
@@ -203,9 +203,9 @@ func (pr *process) checkHealth() {
 // reap waits for the process's end to be decided, and brings it about.
 func (pr *process) reap() {
 	defer close(pr.gone)
-	defer pr.cutRequests()
+	defer pr.cancelRequests()
 	if !sleepUntil(pr.ctx, pr.host.longRequests) && clock.Sleep(pr.ctx, requestTimeout) {
-		pr.cutRequests()
+		pr.cancelRequests()
 	}
 	<-pr.ctx.Done()
 	// go-plugin's Kill asks first, and would wait for ever for a frozen process.
@@ -238,15 +238,15 @@ func (pr *process) stopAndWait() {
 
 func (pr *process) pid() int { return pr.child.pid() }
 
-func (pr *process) enter(kind use) { pr.uses[kind].Add(1) }
+func (pr *process) enter(kind workKind) { pr.open[kind].Add(1) }
 
-func (pr *process) leave(kind use) { pr.uses[kind].Add(-1) }
+func (pr *process) leave(kind workKind) { pr.open[kind].Add(-1) }
 
-func (pr *process) releaser(kind use) func() { return sync.OnceFunc(func() { pr.leave(kind) }) }
+func (pr *process) releaser(kind workKind) func() { return sync.OnceFunc(func() { pr.leave(kind) }) }
 
 // idle waits until the process has no work of this kind open, and reports whether it came to that.
-func (pr *process) idle(ctx context.Context, kind use) bool {
-	for pr.uses[kind].Load() > 0 && pr.ctx.Err() == nil {
+func (pr *process) awaitIdle(ctx context.Context, kind workKind) bool {
+	for pr.open[kind].Load() > 0 && pr.ctx.Err() == nil {
 		if !clock.Sleep(ctx, 5*time.Millisecond) {
 			return false
 		}
@@ -258,15 +258,15 @@ func (pr *process) idle(ctx context.Context, kind use) bool {
 func (pr *process) finishRequests() {
 	ctx, cancel := context.WithTimeout(pr.ctx, requestTimeout)
 	defer cancel()
-	pr.idle(ctx, requestUse)
-	pr.cutRequests()
+	pr.awaitIdle(ctx, requestWork)
+	pr.cancelRequests()
 }
 
 // retire lets a process that takes no more calls finish those that it has.
-func (pr *process) retire() {
+func (pr *process) drain() {
 	pr.host.processes.Go(func() {
 		pr.finishRequests()
-		pr.idle(pr.ctx, callUse)
+		pr.awaitIdle(pr.ctx, callWork)
 		pr.stopAndWait()
 	})
 }

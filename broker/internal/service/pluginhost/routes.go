@@ -23,8 +23,8 @@ func (h *Host) Routes(
 ) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		var p *plugin
-		if places := *h.places.Load(); len(places) > 0 {
-			p = places[hostcore.Claim(r.URL.Path)]
+		if byPrefix := *h.byPrefix.Load(); len(byPrefix) > 0 {
+			p = byPrefix[hostcore.RoutePrefix(r.URL.Path)]
 		}
 		if p == nil {
 			next.ServeHTTP(w, r)
@@ -40,28 +40,28 @@ func (p *plugin) serveHTTP(
 	w http.ResponseWriter, r *http.Request, owner func(*http.Request) (*authn.Principal, error),
 ) error {
 	// A door is judged by the version that will serve it, so that has to be known first.
-	process, unavailable := p.acquire(r.Context(), requestUse)
+	process, unavailable := p.acquire(r.Context(), requestWork)
 	declaration := p.version.Load().Declaration
 	release := func() {}
 	if unavailable == nil {
-		declaration, release = process.instance.Declaration, process.releaser(requestUse)
+		declaration, release = process.instance.Declaration, process.releaser(requestWork)
 		defer release()
 	}
-	door, otherwise := declaration.Door(r)
-	if door == nil {
+	route, notFound := declaration.RouteOf(r)
+	if route == nil {
 		if p.host.nodePrincipal(web.Bearer(r)) != nil {
 			return errNoCallback
 		}
-		otherwise.ServeHTTP(w, r)
+		notFound.ServeHTTP(w, r)
 		return nil
 	}
-	caller, err := p.admit(r, door, owner)
+	caller, err := p.authenticate(r, route, owner)
 	switch {
 	case err != nil:
 		return err
-	case door.Endpoint != "":
+	case route.Endpoint != "":
 		release() // each of its calls finds a process for itself
-		p.host.opts.ServeMCP(w, r, caller, door.Endpoint)
+		p.host.opts.ServeMCP(w, r, caller, route.Endpoint)
 		return nil
 	case unavailable != nil:
 		return unavailable
@@ -75,15 +75,15 @@ func (p *plugin) serveHTTP(
 	defer unbind()
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	defer context.AfterFunc(process.requests, func() { cancel(errRequestCut) })()
+	defer context.AfterFunc(process.requests, func() { cancel(errRequestCancelled) })()
 	r = r.WithContext(ctx)
 	// The plugin, which shares the broker's memory, may keep the body whole.
-	var room memory.Reservation
-	defer room.Release()
-	if err := p.host.opts.Requests.Admit(w, r, caller.ID, &room, cancel); err != nil {
+	var reservation memory.Reservation
+	defer reservation.Release()
+	if err := p.host.opts.Requests.Admit(w, r, caller.ID, &reservation, cancel); err != nil {
 		return err
 	}
-	if err := p.audit(r, door, caller); err != nil {
+	if err := p.audit(r, route, caller); err != nil {
 		return err
 	}
 	r.Body = http.MaxBytesReader(w, r.Body, p.host.opts.Requests.Bytes)
@@ -91,9 +91,9 @@ func (p *plugin) serveHTTP(
 }
 
 // audit records a node's request, and durably any change that the owner asks for, so that no plugin can forget to.
-func (p *plugin) audit(r *http.Request, door *hostcore.Door, caller *authn.Principal) error {
+func (p *plugin) audit(r *http.Request, route *hostcore.Route, caller *authn.Principal) error {
 	record := audit.Record{
-		Time: time.Now(), Who: caller.Name, WhoID: caller.ID, Action: "route." + p.name, Subject: door.Pattern,
+		Time: time.Now(), Who: caller.Name, WhoID: caller.ID, Action: "route." + p.name, Subject: route.Pattern,
 		Outcome: audit.Received,
 	}
 	switch {
@@ -109,14 +109,14 @@ func (p *plugin) audit(r *http.Request, door *hostcore.Door, caller *authn.Princ
 var errNoCallback = fault.New(fault.NotFound,
 	`No route has this method and path. No part of a path may be empty, "." or "..".`)
 
-var errRequestCut = fault.New(fault.PluginUnavailable,
+var errRequestCancelled = fault.New(fault.PluginUnavailable,
 	"The plugin was stopped or replaced during the request, which may have taken effect.")
 
-func (p *plugin) admit(
-	r *http.Request, door *hostcore.Door, owner func(*http.Request) (*authn.Principal, error),
+func (p *plugin) authenticate(
+	r *http.Request, route *hostcore.Route, owner func(*http.Request) (*authn.Principal, error),
 ) (*authn.Principal, error) {
 	secret := web.Bearer(r)
-	caller, valid, err := p.site.Admit(door, secret, func(audience string) (hostcore.Caller, bool) {
+	caller, valid, err := p.state.AuthenticateRoute(route, secret, func(audience string) (hostcore.Caller, bool) {
 		switch audience {
 		case protocol.Owner:
 			if principal, err := owner(r); err == nil {

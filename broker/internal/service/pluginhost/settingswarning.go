@@ -18,7 +18,7 @@ func (h *Host) CheckSettings(ctx context.Context, name string, changes map[strin
 		}
 		warn := func(settings []byte) error { return h.settingsWarning(ctx, p, name, settings) }
 		saveNothing := func(func(hostcore.Tx) error) error { return nil }
-		return p.site.Configure(v.Declaration, changes, warn, saveNothing)
+		return p.state.Configure(v.Declaration, changes, warn, saveNothing)
 	})
 }
 
@@ -31,7 +31,7 @@ func (h *Host) settingsWarning(ctx context.Context, p *plugin, name string, sett
 	}
 	ctx, cancel := context.WithTimeoutCause(ctx, h.opts.Timeout, errSlowSettings)
 	defer cancel()
-	answer, err := process.instance.Invoke(ctx, p.site.Self, protocol.SettingsWarningMethod, settings)
+	answer, err := process.instance.Invoke(ctx, p.state.Self, protocol.SettingsWarningMethod, settings)
 	if err != nil {
 		return err
 	}

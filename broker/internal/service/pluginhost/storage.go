@@ -29,11 +29,11 @@ func (s storage) Update(change func(hostcore.Tx) error) error {
 }
 
 // within turns a use of the plugin's part into one of the whole store. Nil stays nil.
-func (s storage) within(use func(hostcore.Tx) error) func(store.Tx) error {
-	if use == nil {
+func (s storage) within(workKind func(hostcore.Tx) error) func(store.Tx) error {
+	if workKind == nil {
 		return nil
 	}
-	return func(tx store.Tx) error { return use(storageTx{tx, s.prefix}) }
+	return func(tx store.Tx) error { return workKind(storageTx{tx, s.prefix}) }
 }
 
 type storageTx struct {

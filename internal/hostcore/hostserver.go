@@ -26,31 +26,31 @@ const (
 	MaxOpen = 4096
 )
 
-var methodForm = regexp.MustCompile(`^[A-Za-z]{1,16}$`)
+var methodPattern = regexp.MustCompile(`^[A-Za-z]{1,16}$`)
 
 // services is the Host of one Instance.
-type services struct {
+type hostServer struct {
 	pb.UnimplementedHostServer
 	in *Instance
 }
 
-// Guard runs one request of a plugin's. It must turn a panic, and any failure that is no *fault.Error, into
+// Interceptor runs one request of a plugin's. It must turn a panic, and any failure that is no *fault.Error, into
 // one that says nothing of the cause, since the plugin would show that to its caller.
-type Guard func(ctx context.Context, serve func(context.Context) error) error
+type Interceptor func(ctx context.Context, serve func(context.Context) error) error
 
 // NewHostServer returns a server for this instance alone.
-func (in *Instance) NewHostServer(maxRequest int64, guard Guard) *grpc.Server {
+func (in *Instance) NewHostServer(maxRequest int64, interceptor Interceptor) *grpc.Server {
 	intercept := func(
 		ctx context.Context, request any, _ *grpc.UnaryServerInfo, handler grpc.UnaryHandler,
 	) (any, error) {
 		var answer any
-		err := guard(ctx, func(ctx context.Context) (err error) {
+		err := interceptor(ctx, func(ctx context.Context) (err error) {
 			answer, err = handler(ctx, request)
 			if coded, ok := errors.AsType[*fault.Error](err); ok {
 				return coded
 			}
 			if errors.Is(err, context.Canceled) {
-				return errVoidHandle
+				return errExpiredHandle
 			}
 			return err
 		})
@@ -63,63 +63,63 @@ func (in *Instance) NewHostServer(maxRequest int64, guard Guard) *grpc.Server {
 	const slack, maxStreams = 1 << 20, 3 * 2 * MaxOpen
 	server := grpc.NewServer(append(protocol.ServerOptions(int(max(maxRequest, protocol.MaxBatch))+slack),
 		grpc.UnaryInterceptor(intercept), grpc.MaxConcurrentStreams(maxStreams))...)
-	pb.RegisterHostServer(server, services{in: in})
+	pb.RegisterHostServer(server, hostServer{in: in})
 	return server
 }
 
-var errVoidHandle = fault.New(fault.Forbidden,
+var errExpiredHandle = fault.New(fault.Forbidden,
 	"The call that this context belongs to has ended. Work that outlasts a call belongs in Run.")
 
-func (s services) grant(handle uint64) (*grant, error) {
+func (s hostServer) lookup(handle uint64) (*activeCall, error) {
 	s.in.mu.RLock()
 	defer s.in.mu.RUnlock()
-	if g := s.in.grants[handle]; g != nil && g.ctx.Err() == nil {
-		return g, nil
+	if active := s.in.calls[handle]; active != nil && active.ctx.Err() == nil {
+		return active, nil
 	}
-	return nil, errVoidHandle
+	return nil, errExpiredHandle
 }
 
-func (s services) Get(_ context.Context, request *pb.GetRequest) (*pb.Entry, error) {
-	_, err := s.grant(request.GetHandle())
+func (s hostServer) Get(_ context.Context, request *pb.GetRequest) (*pb.Entry, error) {
+	_, err := s.lookup(request.GetHandle())
 	if err := cmp.Or(err, protocol.CheckKeys(request.GetKey())); err != nil {
 		return nil, err
 	}
-	return s.in.site.get(request.GetKey())
+	return s.in.state.get(request.GetKey())
 }
 
-func (s services) GetMany(_ context.Context, request *pb.GetManyRequest) (*pb.ScanResponse, error) {
-	_, err := s.grant(request.GetHandle())
+func (s hostServer) GetMany(_ context.Context, request *pb.GetManyRequest) (*pb.ScanResponse, error) {
+	_, err := s.lookup(request.GetHandle())
 	if err := cmp.Or(err, protocol.CheckKeys(request.GetKeys()...)); err != nil {
 		return nil, err
 	}
-	return s.in.site.getMany(request.GetKeys())
+	return s.in.state.getMany(request.GetKeys())
 }
 
-func (s services) Scan(_ context.Context, request *pb.ScanRequest) (*pb.ScanResponse, error) {
-	_, err := s.grant(request.GetHandle())
+func (s hostServer) Scan(_ context.Context, request *pb.ScanRequest) (*pb.ScanResponse, error) {
+	_, err := s.lookup(request.GetHandle())
 	if err := cmp.Or(err, protocol.CheckKeys(request.GetPrefix(), request.GetAfter())); err != nil {
 		return nil, err
 	}
-	return s.in.site.scan(request)
+	return s.in.state.scan(request)
 }
 
-// awaitTurn comes before a write. Each caller has one at a time, so that its backlog delays nobody else's.
-func (s services) awaitTurn(ctx context.Context, handle uint64) (g *grant, release func(), err error) {
-	if g, err = s.grant(handle); err == nil {
-		release, err = s.in.site.writers.Acquire(ctx, g.ID, 1)
+// acquireWriter comes before a write. Each caller has one at a time, so that its backlog delays nobody else's.
+func (s hostServer) acquireWriter(ctx context.Context, handle uint64) (active *activeCall, release func(), err error) {
+	if active, err = s.lookup(handle); err == nil {
+		release, err = s.in.state.writers.Acquire(ctx, active.ID, 1)
 	}
-	return g, release, err
+	return active, release, err
 }
 
-func (s services) Apply(ctx context.Context, batch *pb.Batch) (*pb.Applied, error) {
-	_, release, err := s.awaitTurn(ctx, batch.GetHandle())
+func (s hostServer) Apply(ctx context.Context, batch *pb.Batch) (*pb.Applied, error) {
+	_, release, err := s.acquireWriter(ctx, batch.GetHandle())
 	if err != nil {
 		return nil, err
 	}
 	defer release()
-	return s.in.site.apply(batch, func() error {
-		g, err := s.grant(batch.GetHandle())
-		if err == nil && g.ReadOnly {
+	return s.in.state.apply(batch, func() error {
+		active, err := s.lookup(batch.GetHandle())
+		if err == nil && active.ReadOnly {
 			return fault.New(fault.Forbidden,
 				"The credential is read-only for this plugin, so nothing was written.")
 		}
@@ -127,26 +127,26 @@ func (s services) Apply(ctx context.Context, batch *pb.Batch) (*pb.Applied, erro
 	})
 }
 
-func (s services) Audit(ctx context.Context, request *pb.AuditRequest) (*pb.Empty, error) {
-	g, release, err := s.awaitTurn(ctx, request.GetHandle())
+func (s hostServer) Audit(ctx context.Context, request *pb.AuditRequest) (*pb.Empty, error) {
+	active, release, err := s.acquireWriter(ctx, request.GetHandle())
 	if err != nil {
 		return nil, err
 	}
 	defer release()
-	if !toolForm.MatchString(request.GetAction()) || len(request.GetSubject()) > maxAuditText {
+	if !toolPattern.MatchString(request.GetAction()) || len(request.GetSubject()) > maxAuditText {
 		return nil, fault.New(fault.InvalidArgument,
 			"An audited action needs a name such as note.read, and a subject of at most %d bytes.", maxAuditText)
 	}
-	return &pb.Empty{}, s.in.site.World.Audit(g.Caller, request.GetAction(), request.GetSubject(), nil)
+	return &pb.Empty{}, s.in.state.Broker.Audit(active.Caller, request.GetAction(), request.GetSubject(), nil)
 }
 
 // reachesFleet tells the callers that have a scope from those whose credential opens only plugins' routes.
-func (g *grant) reachesFleet() bool {
-	return g.Kind == protocol.Owner || g.Kind == protocol.Token || g.Kind == protocol.Plugin
+func (active *activeCall) reachesFleet() bool {
+	return active.Kind == protocol.Owner || active.Kind == protocol.Token || active.Kind == protocol.Plugin
 }
 
-func (s services) ListNodes(_ context.Context, request *pb.Handle) (*pb.NodeList, error) {
-	g, err := s.grant(request.GetHandle())
+func (s hostServer) ListNodes(_ context.Context, request *pb.Handle) (*pb.NodeList, error) {
+	active, err := s.lookup(request.GetHandle())
 	if err != nil {
 		return nil, err
 	}
@@ -154,8 +154,8 @@ func (s services) ListNodes(_ context.Context, request *pb.Handle) (*pb.NodeList
 		return nil, s.undeclared("any tool or node request")
 	}
 	list := &pb.NodeList{}
-	if g.reachesFleet() {
-		list.Nodes = s.in.site.World.Nodes(g.Caller)
+	if active.reachesFleet() {
+		list.Nodes = s.in.state.Broker.Nodes(active.Caller)
 	}
 	for _, node := range list.GetNodes() {
 		node.Tools = slices.DeleteFunc(slices.Clone(node.GetTools()), func(name string) bool {
@@ -165,26 +165,26 @@ func (s services) ListNodes(_ context.Context, request *pb.Handle) (*pb.NodeList
 	return list, nil
 }
 
-func (s services) undeclared(what string) error {
+func (s hostServer) undeclared(what string) error {
 	return fault.New(fault.Forbidden,
 		"The plugin %s does not declare in its Uses that it uses %.128s.", s.in.GetName(), what)
 }
 
 // onward makes a call beyond the plugin, which ends when the handle's call does.
-func (s services) onward(
-	ctx context.Context, handle uint64, toFleet bool, call func(context.Context, Caller) ([]byte, error),
+func (s hostServer) outbound(
+	ctx context.Context, handle uint64, toFleet bool, do func(context.Context, Caller) ([]byte, error),
 ) (*pb.Json, error) {
-	g, err := s.grant(handle)
+	active, err := s.lookup(handle)
 	if err != nil {
 		return nil, err
 	}
-	if toFleet && !g.reachesFleet() {
+	if toFleet && !active.reachesFleet() {
 		return nil, fault.New(fault.Forbidden, "This caller's credential opens no tool or node.")
 	}
-	ctx, cancel := context.WithCancel(context.WithValue(ctx, depthKey{}, g.depth+1))
+	ctx, cancel := context.WithCancel(context.WithValue(ctx, depthKey{}, active.depth+1))
 	defer cancel()
-	defer context.AfterFunc(g.ctx, cancel)()
-	answer, err := call(ctx, g.Caller)
+	defer context.AfterFunc(active.ctx, cancel)()
+	answer, err := do(ctx, active.Caller)
 	return &pb.Json{ValueJson: answer}, err
 }
 
@@ -198,7 +198,7 @@ func checkJSON(name string, field []byte) error {
 	return fault.New(fault.InvalidArgument, "The request's %s is not JSON in UTF-8. Nothing was sent.", name)
 }
 
-func (s services) CallTool(ctx context.Context, request *pb.HostToolCall) (*pb.Json, error) {
+func (s hostServer) CallTool(ctx context.Context, request *pb.HostToolCall) (*pb.Json, error) {
 	if len(request.GetTool()) > maxToolName {
 		return nil, fault.New(fault.InvalidArgument, "A tool's name has at most %d bytes.", maxToolName)
 	}
@@ -208,87 +208,87 @@ func (s services) CallTool(ctx context.Context, request *pb.HostToolCall) (*pb.J
 	if !s.in.usesTool(request.GetTool()) {
 		return nil, s.undeclared("the tool " + request.GetTool())
 	}
-	return s.onward(ctx, request.GetHandle(), true, func(ctx context.Context, caller Caller) ([]byte, error) {
+	return s.outbound(ctx, request.GetHandle(), true, func(ctx context.Context, caller Caller) ([]byte, error) {
 		caller.UsesTool = s.in.usesTool
-		return s.in.site.World.CallTool(ctx, caller, request.GetTool(), request.GetArgumentsJson())
+		return s.in.state.Broker.CallTool(ctx, caller, request.GetTool(), request.GetArgumentsJson())
 	})
 }
 
-func (s services) RequestNode(ctx context.Context, request *pb.NodeRequest) (*pb.Json, error) {
+func (s hostServer) RequestNode(ctx context.Context, request *pb.NodeRequest) (*pb.Json, error) {
 	if !s.in.GetUses().GetNodeRequests() {
 		return nil, s.undeclared("node requests")
 	}
-	if !methodForm.MatchString(request.GetMethod()) || len(request.GetTarget()) > maxTarget {
+	if !methodPattern.MatchString(request.GetMethod()) || len(request.GetTarget()) > maxTarget {
 		return nil, fault.New(fault.InvalidArgument,
 			"A node request needs a method such as GET, and a target of at most %d KiB.", maxTarget>>10)
 	}
 	if err := checkJSON("body_json", request.GetBodyJson()); err != nil {
 		return nil, err
 	}
-	return s.onward(ctx, request.GetHandle(), true, func(ctx context.Context, caller Caller) ([]byte, error) {
-		return s.in.site.World.RequestNode(ctx, caller, request)
+	return s.outbound(ctx, request.GetHandle(), true, func(ctx context.Context, caller Caller) ([]byte, error) {
+		return s.in.state.Broker.RequestNode(ctx, caller, request)
 	})
 }
 
-func (s services) Invoke(ctx context.Context, request *pb.HostInvocation) (*pb.Json, error) {
+func (s hostServer) Invoke(ctx context.Context, request *pb.HostInvocation) (*pb.Json, error) {
 	if !slices.Contains(s.in.GetUses().GetPlugins(), request.GetPlugin()) {
 		return nil, s.undeclared("the plugin " + request.GetPlugin())
 	}
 	if err := checkJSON("input_json", request.GetInputJson()); err != nil {
 		return nil, err
 	}
-	return s.onward(ctx, request.GetHandle(), false, func(ctx context.Context, caller Caller) ([]byte, error) {
-		return s.in.site.World.Invoke(ctx, caller, request.GetPlugin(), request.GetMethod(), request.GetInputJson())
+	return s.outbound(ctx, request.GetHandle(), false, func(ctx context.Context, caller Caller) ([]byte, error) {
+		return s.in.state.Broker.Invoke(ctx, caller, request.GetPlugin(), request.GetMethod(), request.GetInputJson())
 	})
 }
 
-func (s services) credentialGrant(request *pb.CredentialRequest) (*grant, error) {
+func (s hostServer) credentialCall(request *pb.CredentialRequest) (*activeCall, error) {
 	if !slices.Contains(s.in.GetCredentialKinds(), request.GetKind()) {
 		return nil, fault.New(fault.Forbidden,
 			"The plugin %s declares no credential of the kind %.64q.", s.in.GetName(), request.GetKind())
 	}
-	return s.grant(request.GetHandle())
+	return s.lookup(request.GetHandle())
 }
 
 // manager returns who may issue and revoke credentials: the owner, or the plugin itself.
-func (s services) manager(request *pb.CredentialRequest) (Caller, error) {
-	g, err := s.credentialGrant(request)
+func (s hostServer) manager(request *pb.CredentialRequest) (Caller, error) {
+	active, err := s.credentialCall(request)
 	if err != nil {
 		return Caller{}, err
 	}
-	if g.Kind != protocol.Owner && !s.in.isSelf(g.Caller) {
+	if active.Kind != protocol.Owner && !s.in.isSelf(active.Caller) {
 		return Caller{}, fault.New(fault.Forbidden, "Only the owner can issue and revoke credentials.")
 	}
-	return g.Caller, nil
+	return active.Caller, nil
 }
 
-func (s services) IssueCredential(_ context.Context, request *pb.CredentialRequest) (*pb.Credential, error) {
+func (s hostServer) IssueCredential(_ context.Context, request *pb.CredentialRequest) (*pb.Credential, error) {
 	by, err := s.manager(request)
 	if err != nil {
 		return nil, err
 	}
-	return s.in.site.issue(by, request.GetKind(), request.GetName())
+	return s.in.state.issue(by, request.GetKind(), request.GetName())
 }
 
-func (s services) RevokeCredential(_ context.Context, request *pb.CredentialRequest) (*pb.Credential, error) {
+func (s hostServer) RevokeCredential(_ context.Context, request *pb.CredentialRequest) (*pb.Credential, error) {
 	by, err := s.manager(request)
 	if err != nil {
 		return nil, err
 	}
-	return s.in.site.revoke(by, request.GetKind(), request.GetId())
+	return s.in.state.revoke(by, request.GetKind(), request.GetId())
 }
 
-func (s services) CheckCredential(_ context.Context, request *pb.CredentialRequest) (*pb.Credential, error) {
-	if _, err := s.credentialGrant(request); err != nil {
+func (s hostServer) CheckCredential(_ context.Context, request *pb.CredentialRequest) (*pb.Credential, error) {
+	if _, err := s.credentialCall(request); err != nil {
 		return nil, err
 	}
-	holder, _, err := s.in.site.Authenticate(request.GetKind(), request.GetSecret())
+	holder, _, err := s.in.state.Authenticate(request.GetKind(), request.GetSecret())
 	return &pb.Credential{Id: holder.ID, Kind: holder.CredentialKind, Name: holder.Name}, err
 }
 
-func (s services) ListCredentials(_ context.Context, request *pb.CredentialRequest) (*pb.CredentialList, error) {
-	if _, err := s.credentialGrant(request); err != nil {
+func (s hostServer) ListCredentials(_ context.Context, request *pb.CredentialRequest) (*pb.CredentialList, error) {
+	if _, err := s.credentialCall(request); err != nil {
 		return nil, err
 	}
-	return s.in.site.listCredentials(request.GetKind()), nil
+	return s.in.state.listCredentials(request.GetKind()), nil
 }

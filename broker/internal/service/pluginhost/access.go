@@ -9,8 +9,8 @@ import (
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 )
 
-// fleetTools are the plugin's tools on /mcp.
-func (v *version) fleetTools() []*pb.Tool {
+// mcpTools are the plugin's tools on /mcp.
+func (v *version) mcpTools() []*pb.Tool {
 	return slices.DeleteFunc(slices.Clone(v.GetTools()), func(tool *pb.Tool) bool { return tool.GetEndpoint() != "" })
 }
 
@@ -28,7 +28,7 @@ func (v *version) toolAccess(caller *authn.Principal, tool *pb.Tool) authz.Level
 
 // contextAccess returns the level at which a caller gets the plugin's part of the context.
 func (v *version) contextAccess(caller *authn.Principal) (level authz.Level) {
-	scope, offered := caller.Scope(), v.fleetTools()
+	scope, offered := caller.Scope(), v.mcpTools()
 	if len(offered) == 0 {
 		return scope.PluginAccess(v.GetName(), "")
 	}

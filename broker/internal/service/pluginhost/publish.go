@@ -18,23 +18,23 @@ import (
 // the broker. A disabled plugin keeps its names, but offers nothing.
 func (h *Host) publish(plugins map[string]*plugin) {
 	h.plugins.Store(&plugins)
-	places := map[string]*plugin{}
+	byPrefix := map[string]*plugin{}
 	var all []*toolset.PluginTool
 	var sources []toolset.ContextSource
 	for _, p := range h.sorted() {
 		v := p.version.Load()
-		for _, place := range v.Claims {
-			places[place] = p
+		for _, prefix := range v.Prefixes {
+			byPrefix[prefix] = p
 		}
 		for _, declared := range v.GetTools() {
-			all = append(all, p.centralTool(v, declared))
+			all = append(all, p.pluginTool(v, declared))
 		}
 		if v.enabled && v.GetSharesContext() {
 			sources = append(sources,
 				toolset.ContextSource{Name: p.name, Access: v.contextAccess, Part: p.sharedContext})
 		}
 	}
-	h.places.Store(&places)
+	h.byPrefix.Store(&byPrefix)
 	h.opts.Calls.Tools.SetPlugins(all, sources)
 }
 
@@ -42,8 +42,8 @@ func definitionOf(tool *pb.Tool) (mcp.Object, error) {
 	return catalog.Central(tool.GetDefinitionJson(), tool.GetName(), tool.GetAccess() == pb.Access_ACCESS_READS)
 }
 
-func (p *plugin) centralTool(v *version, declared *pb.Tool) *toolset.PluginTool {
-	definition, malformed := definitionOf(declared) // checkFit has refused those
+func (p *plugin) pluginTool(v *version, declared *pb.Tool) *toolset.PluginTool {
+	definition, malformed := definitionOf(declared) // checkConflicts has refused those
 	return &toolset.PluginTool{
 		Name: declared.GetName(), Endpoint: declared.GetEndpoint(), Definition: definition,
 		Access: func(caller *authn.Principal) authz.Level {
@@ -91,15 +91,15 @@ func (p *plugin) sharedContext(ctx context.Context, caller *authn.Principal, lev
 	return part, err
 }
 
-// checkFit refuses a plugin that wants what is the broker's, or another plugin's.
-func (h *Host) checkFit(d *hostcore.Declaration) error {
+// checkConflicts refuses a plugin that wants what is the broker's, or another plugin's.
+func (h *Host) checkConflicts(d *hostcore.Declaration) error {
 	const broker = "the broker"
 	owners := map[string]string{}
 	for _, name := range h.opts.ReservedTools {
 		owners["the tool name "+strings.ToLower(name)] = broker
 	}
-	for _, place := range h.opts.ReservedPaths {
-		owners["the route "+place] = broker
+	for _, prefix := range h.opts.ReservedPaths {
+		owners["the route "+prefix] = broker
 	}
 	for _, other := range h.versions() {
 		for _, claim := range claimsOf(other.Declaration) {
@@ -128,8 +128,8 @@ func claimsOf(d *hostcore.Declaration) (claims []string) {
 			claims = append(claims, "the tool name "+strings.ToLower(tool.GetName()))
 		}
 	}
-	for _, place := range d.Claims {
-		claims = append(claims, "the route "+place)
+	for _, prefix := range d.Prefixes {
+		claims = append(claims, "the route "+prefix)
 	}
 	return claims
 }

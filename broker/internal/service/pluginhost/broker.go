@@ -42,13 +42,13 @@ func codeRPCError(err error) error {
 }
 
 // world is the broker as one plugin reaches it: by the same path as any caller.
-type world struct {
+type brokerView struct {
 	host   *Host
 	plugin *plugin
 }
 
 // guard contains a panic to the plugin's request that raised it, and logs what the plugin may not learn.
-func guard(log zerolog.Logger) hostcore.Guard {
+func containPanics(log zerolog.Logger) hostcore.Interceptor {
 	return func(ctx context.Context, serve func(context.Context) error) error {
 		ctx = log.WithContext(ctx)
 		err := fault.Contain(ctx, func() error { return serve(ctx) })
@@ -60,21 +60,21 @@ func guard(log zerolog.Logger) hostcore.Guard {
 }
 
 // onward holds a call beyond the plugin to the limits of a client's request, and to its caller's share.
-func (w world) onward(caller hostcore.Caller, input []byte, call func() ([]byte, error)) ([]byte, error) {
+func (w brokerView) outbound(caller hostcore.Caller, input []byte, call func() ([]byte, error)) ([]byte, error) {
 	limits := w.host.opts.Requests
 	if int64(len(input)) > limits.Bytes || mcp.DeeperThan(input, limits.Depth) {
 		return nil, fault.New(fault.RequestTooLarge,
 			"A request may have %d bytes, nested %d levels deep. Nothing was sent.", limits.Bytes, limits.Depth)
 	}
-	if err := w.plugin.onward.begin(w.plugin.name, caller.ID); err != nil {
+	if err := w.plugin.outbound.begin(w.plugin.name, caller.ID); err != nil {
 		return nil, err
 	}
-	defer w.plugin.onward.end(caller.ID)
+	defer w.plugin.outbound.end(caller.ID)
 	answer, err := call()
 	return answer, codeRPCError(err)
 }
 
-func (w world) Nodes(caller hostcore.Caller) (nodes []*pb.Node) {
+func (w brokerView) Nodes(caller hostcore.Caller) (nodes []*pb.Node) {
 	tools := w.host.opts.Calls.Tools.For(principalOf(caller))
 	for _, node := range tools.Nodes() {
 		var names []string
@@ -90,8 +90,10 @@ func (w world) Nodes(caller hostcore.Caller) (nodes []*pb.Node) {
 	return nodes
 }
 
-func (w world) CallTool(ctx context.Context, caller hostcore.Caller, tool string, arguments []byte) ([]byte, error) {
-	return w.onward(caller, arguments, func() ([]byte, error) {
+func (w brokerView) CallTool(
+	ctx context.Context, caller hostcore.Caller, tool string, arguments []byte,
+) ([]byte, error) {
+	return w.outbound(caller, arguments, func() ([]byte, error) {
 		result, err := w.host.opts.Calls.Call(ctx, principalOf(caller), call.Request{
 			Via: w.plugin.name, Declares: caller.UsesTool, Tool: tool, Arguments: arguments,
 		})
@@ -99,8 +101,8 @@ func (w world) CallTool(ctx context.Context, caller hostcore.Caller, tool string
 	})
 }
 
-func (w world) RequestNode(ctx context.Context, caller hostcore.Caller, request *pb.NodeRequest) ([]byte, error) {
-	return w.onward(caller, request.GetBodyJson(), func() ([]byte, error) {
+func (w brokerView) RequestNode(ctx context.Context, caller hostcore.Caller, request *pb.NodeRequest) ([]byte, error) {
+	return w.outbound(caller, request.GetBodyJson(), func() ([]byte, error) {
 		return w.host.opts.Calls.CallRuntime(ctx, principalOf(caller), call.RuntimeRequest{
 			Via: w.plugin.name, Node: request.GetNode(), Method: request.GetMethod(), Target: request.GetTarget(),
 			Body: request.GetBodyJson(),
@@ -108,7 +110,7 @@ func (w world) RequestNode(ctx context.Context, caller hostcore.Caller, request 
 	})
 }
 
-func (w world) Invoke(
+func (w brokerView) Invoke(
 	ctx context.Context, caller hostcore.Caller, plugin, method string, input []byte,
 ) ([]byte, error) {
 	p, _ := w.host.find(plugin)
@@ -116,10 +118,10 @@ func (w world) Invoke(
 		return nil, fault.New(fault.PluginUnavailable, "The plugin %s is not installed.", plugin)
 	}
 	invoke := func(in *hostcore.Instance) ([]byte, error) { return in.Invoke(ctx, caller, method, input) }
-	return w.onward(caller, input, func() ([]byte, error) { return p.call(ctx, caller.ID, invoke) })
+	return w.outbound(caller, input, func() ([]byte, error) { return p.call(ctx, caller.ID, invoke) })
 }
 
-func (w world) Audit(caller hostcore.Caller, action, subject string, change func(hostcore.Tx) error) error {
+func (w brokerView) Audit(caller hostcore.Caller, action, subject string, change func(hostcore.Tx) error) error {
 	opts, name := &w.host.opts, w.plugin.name
 	commit := opts.Audit.CommitActivity
 	if caller.Kind == protocol.Owner {

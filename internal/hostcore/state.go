@@ -22,15 +22,15 @@ type Caller struct {
 	Permissions []string
 	// Issuer and CredentialKind are set for the holder of a plugin's credential.
 	Issuer, CredentialKind string
-	// UsesTool is set for World.CallTool. It holds a tool that calls other tools to the plugin's declaration.
+	// UsesTool is set for Broker.CallTool. It holds a tool that calls other tools to the plugin's declaration.
 	UsesTool func(name string) bool
 	// Principal is the host's own notion of the caller.
 	Principal any
 }
 
-// World is the rest of the broker. It holds each caller to its scope; a
+// Broker is the rest of the broker. It holds each caller to its scope; a
 // plugin's declaration has been checked by then. Its errors are *fault.Error.
-type World interface {
+type Broker interface {
 	Nodes(caller Caller) []*pb.Node
 	CallTool(ctx context.Context, caller Caller, tool string, arguments []byte) ([]byte, error)
 	RequestNode(ctx context.Context, caller Caller, request *pb.NodeRequest) ([]byte, error)
@@ -60,18 +60,18 @@ type Tx interface {
 
 // The keys of a KV.
 const (
-	stateKey         = "state"
+	headerKey        = "state"
 	settingsKey      = "settings"
 	dataPrefix       = "data/"
 	undoPrefix       = "undo/"
 	credentialPrefix = "credential/" //nolint:gosec // the start of a key, not a credential
 )
 
-// SiteOptions are a Site's parts.
-type SiteOptions struct {
-	Name  string
-	KV    KV
-	World World
+// StateOptions are a State's parts.
+type StateOptions struct {
+	Name   string
+	KV     KV
+	Broker Broker
 	// Key is 32 secret bytes, for this plugin alone.
 	Key   []byte
 	Quota int64
@@ -82,10 +82,10 @@ type SiteOptions struct {
 	OwnCA string
 }
 
-// Site is what a plugin keeps across its processes and versions: its storage,
+// State is what a plugin keeps across its processes and versions: its storage,
 // settings and credentials.
-type Site struct {
-	SiteOptions
+type State struct {
+	StateOptions
 	sealer seal.Sealer
 
 	writers percaller.Semaphore
@@ -95,10 +95,10 @@ type Site struct {
 	credentials map[string]*credential // by hash
 }
 
-// OpenSite also undoes a migration that a crash cut short.
-func OpenSite(opts SiteOptions) (*Site, error) {
-	s := &Site{SiteOptions: opts, sealer: seal.New(opts.Key), credentials: map[string]*credential{}}
-	return s, errors.Join(s.settleMigration(), s.loadCredentials())
+// OpenState also undoes a migration that a crash cut short.
+func OpenState(opts StateOptions) (*State, error) {
+	s := &State{StateOptions: opts, sealer: seal.New(opts.Key), credentials: map[string]*credential{}}
+	return s, errors.Join(s.recoverMigration(), s.loadCredentials())
 }
 
 // getJSON leaves into as it is if the key is missing.
@@ -120,7 +120,7 @@ func setJSON(tx Tx, key string, value any) error {
 
 // drain calls each for every key with prefix and deletes the key, in transactions
 // of a size that any store takes.
-func drain(kv KV, prefix string, each func(tx Tx, key string) error) error {
+func deleteEach(kv KV, prefix string, each func(tx Tx, key string) error) error {
 	const keysAtOnce = 64
 	for after, more := "", true; more; {
 		var keys []string
@@ -146,5 +146,5 @@ func drain(kv KV, prefix string, each func(tx Tx, key string) error) error {
 	return nil
 }
 
-// Purge deletes all that a plugin has stored. No Site may be in use on kv.
-func Purge(kv KV) error { return drain(kv, "", func(Tx, string) error { return nil }) }
+// Purge deletes all that a plugin has stored. No State may be in use on kv.
+func Purge(kv KV) error { return deleteEach(kv, "", func(Tx, string) error { return nil }) }
