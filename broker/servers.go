@@ -14,6 +14,7 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
+	"github.com/nexusd/nexusd/broker/internal/transport/edge"
 	"github.com/nexusd/nexusd/internal/fault"
 )
 
@@ -39,7 +40,7 @@ func (s *servers) start(listener net.Listener, routes http.Handler, tlsConfig *t
 		Handler:           s.counted(routes),
 		TLSConfig:         tlsConfig.Clone(),
 		BaseContext:       func(net.Listener) context.Context { return s.base },
-		ConnContext:       web.WithConn,
+		ConnContext:       edge.ConnContext,
 		ReadHeaderTimeout: 10 * time.Second,
 		IdleTimeout:       2 * time.Minute,
 		MaxHeaderBytes:    64 << 10,
@@ -50,7 +51,7 @@ func (s *servers) start(listener net.Listener, routes http.Handler, tlsConfig *t
 	s.serving.Go(func() {
 		var err error
 		if tlsConfig != nil {
-			err = server.ServeTLS(web.RecordListener{Listener: listener}, "", "")
+			err = server.ServeTLS(edge.RecordListener{Listener: listener}, "", "")
 		} else {
 			err = server.Serve(listener)
 		}

@@ -7,6 +7,8 @@ import (
 	"strings"
 	"testing"
 	"unicode/utf8"
+
+	"github.com/nexusd/nexusd/internal/bounds"
 )
 
 var seeds = []string{
@@ -60,7 +62,7 @@ func FuzzValues(f *testing.F) {
 		if (objectErr == nil) != (valid && Kind(data) == '{') || (arrayErr == nil) != (valid && Kind(data) == '[') {
 			t.Fatalf("valid: %v; as object: %v; as array: %v", valid, objectErr, arrayErr)
 		}
-		deeper := DeeperThan(data, 3)
+		deeper := bounds.DeeperThan(data, 3)
 		if !bytes.Equal(data, before) {
 			t.Fatal("parsing changed its input")
 		}

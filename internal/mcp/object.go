@@ -158,21 +158,6 @@ func ParseArrayUpTo(data []byte, limit int) ([]Raw, error) {
 	return elements, nil
 }
 
-// DeeperThan reports whether data nests more than limit levels.
-func DeeperThan(data []byte, limit int) bool {
-	if bytes.Count(data, []byte("{"))+bytes.Count(data, []byte("[")) <= limit {
-		return false
-	}
-	s := scan(data)
-	defer s.release()
-	for s.StackDepth() <= limit {
-		if _, err := s.ReadToken(); err != nil {
-			return false
-		}
-	}
-	return true
-}
-
 // Get returns a member's value, or nil. Of repeated names the last counts, as
 // it does in JavaScript, Python and Go.
 func (o Object) Get(name string) Raw {

@@ -19,6 +19,7 @@ import (
 	"golang.org/x/net/http/httpguts"
 
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
+	"github.com/nexusd/nexusd/internal/bounds"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
@@ -140,8 +141,8 @@ func (t *httpTransport) send(ctx context.Context, _ string, message mcp.Message,
 	case succeeded && isEventStream(resp):
 		return t.awaitAnswer(ctx, resp.Body, message.ID)
 	}
-	body, err := mcp.ReadBody(resp.Body, resp.ContentLength, int64(t.session.lineLimit()))
-	if errors.Is(err, mcp.ErrTooLarge) {
+	body, err := bounds.ReadBody(resp.Body, resp.ContentLength, int64(t.session.lineLimit()))
+	if errors.Is(err, bounds.ErrTooLarge) {
 		return wire.ResultTooLarge(t.session.opts.MaxResult())
 	}
 	if err != nil {

@@ -7,6 +7,7 @@ import (
 	"regexp"
 	"slices"
 
+	"github.com/nexusd/nexusd/internal/bounds"
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 
@@ -58,7 +59,7 @@ func (d *Definition) NodeIDAlias() string {
 
 // parseDefinition refuses what would make a client reject the whole list.
 func parseDefinition(raw mcp.Raw) (*Definition, error) {
-	if len(raw) > maxDefinitionSize || mcp.DeeperThan(raw, maxDefinitionDepth) {
+	if len(raw) > maxDefinitionSize || bounds.DeeperThan(raw, maxDefinitionDepth) {
 		return nil, fmt.Errorf("its definition is over %d KiB or %d levels", maxDefinitionSize>>10, maxDefinitionDepth)
 	}
 	members, err := mcp.ParseObject(bytes.Clone(raw))

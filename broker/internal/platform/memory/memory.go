@@ -3,15 +3,19 @@
 package memory
 
 import (
+	"errors"
+	"io"
+
 	"github.com/KimMachineGun/automemlimit/memlimit"
 
+	"github.com/nexusd/nexusd/internal/bounds"
 	"github.com/nexusd/nexusd/internal/fault"
 )
 
 const (
-	// Small messages need no room: one costs about what its connection does.
+	// Small messages need no reservation: one costs about what its connection does.
 	Small = 32 << 10
-	// Medium ones have room of their own, so that they never wait for large ones.
+	// Medium ones have a budget of their own, so that they never wait for large ones.
 	Medium = 1 << 20
 )
 
@@ -32,4 +36,34 @@ func least(sources ...memlimit.Provider) int64 {
 		}
 	}
 	return int64(size)
+}
+
+// ErrExhausted reports a message that was cut off for lack of memory.
+var ErrExhausted = errors.New("there is no memory for the message")
+
+// Reserving reads a message of unknown length, and past Small has reserve cover it as it doubles.
+// It fails with ErrExhausted if reserve refuses, and with bounds.ErrTooLarge past limit.
+func Reserving(r io.Reader, limit int64, reserve func(size int64) bool) io.Reader {
+	return &reservingReader{source: r, limit: limit, reserve: reserve, covered: Small}
+}
+
+type reservingReader struct {
+	source               io.Reader
+	reserve              func(size int64) bool
+	limit, read, covered int64
+}
+
+func (r *reservingReader) Read(p []byte) (int, error) {
+	n, err := r.source.Read(p)
+	r.read += int64(n)
+	if r.read > r.limit {
+		return n, bounds.ErrTooLarge
+	}
+	if r.read > r.covered {
+		r.covered = min(max(2*r.covered, r.read), r.limit)
+		if !r.reserve(r.covered) {
+			return 0, ErrExhausted
+		}
+	}
+	return n, err
 }

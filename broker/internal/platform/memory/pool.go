@@ -10,68 +10,68 @@ import (
 
 // Pool is memory for messages, which holders share by the rule of package fair.
 // A holder's messages that wait get it in their order.
-type Pool struct{ medium, large class }
+type Pool struct{ medium, large sizeClass }
 
 // NewPool gives one holder up to limit bytes for large messages, and a quarter as much for
 // medium ones. A message that is larger than that counts as the whole of it.
 func NewPool(limit int64) *Pool {
-	return &Pool{class{limit: limit / 4}, class{limit: limit}}
+	return &Pool{sizeClass{limit: limit / 4}, sizeClass{limit: limit}}
 }
 
 // Limit is that of NewPool.
 func (p *Pool) Limit() int64 { return p.large.limit }
 
 // Try reserves size bytes for holder, if it may have them now.
-func (p *Pool) Try(holder string, size int64) (room Reservation, ok bool) {
-	ok = p.TryGrow(&room, holder, size)
-	return room, ok
+func (p *Pool) Try(holder string, size int64) (r Reservation, ok bool) {
+	ok = p.TryGrow(&r, holder, size)
+	return r, ok
 }
 
 // Wait reserves size bytes when holder may have them. The caller must hold none of this
 // pool meanwhile, or two could wait for each other.
-func (p *Pool) Wait(ctx context.Context, holder string, size int64) (room Reservation, err error) {
-	err = p.Grow(ctx, &room, holder, size)
-	return room, err
+func (p *Pool) Wait(ctx context.Context, holder string, size int64) (r Reservation, err error) {
+	err = p.Grow(ctx, &r, holder, size)
+	return r, err
 }
 
-// TryGrow is Try for a message whose size shows as it arrives. On failure room stays as it is.
-func (p *Pool) TryGrow(room *Reservation, holder string, size int64) bool {
-	from, more := p.lacking(room, size)
-	if more > 0 && !from.try(holder, room.in(from), more) {
+// TryGrow is Try for a message whose size shows as it arrives. On failure r stays as it is.
+func (p *Pool) TryGrow(r *Reservation, holder string, size int64) bool {
+	class, more := p.shortfall(r, size)
+	if more > 0 && !class.try(holder, r.in(class), more) {
 		return false
 	}
-	room.add(from, holder, more)
+	r.add(class, holder, more)
 	return true
 }
 
-// Grow is TryGrow that waits. Since it keeps room meanwhile, ctx must have a deadline unless room is empty.
-func (p *Pool) Grow(ctx context.Context, room *Reservation, holder string, size int64) error {
-	if p.TryGrow(room, holder, size) {
+// Grow is TryGrow that waits. Since it keeps what r holds meanwhile, ctx must have a deadline unless r is empty.
+func (p *Pool) Grow(ctx context.Context, r *Reservation, holder string, size int64) error {
+	if p.TryGrow(r, holder, size) {
 		return nil
 	}
-	from, more := p.lacking(room, size)
-	if err := from.wait(ctx, holder, room.in(from), more); err != nil {
+	class, more := p.shortfall(r, size)
+	if err := class.wait(ctx, holder, r.in(class), more); err != nil {
 		return err
 	}
-	room.add(from, holder, more)
+	r.add(class, holder, more)
 	return nil
 }
 
-// lacking says how much more room needs, and of which class, to hold size bytes.
-func (p *Pool) lacking(room *Reservation, size int64) (from *class, more int64) {
+// shortfall says how much more r needs, and of which class, to hold size bytes.
+func (p *Pool) shortfall(r *Reservation, size int64) (class *sizeClass, more int64) {
 	switch {
 	case size <= Small:
 		return nil, 0
 	case size <= Medium:
-		from = &p.medium
+		class = &p.medium
 	default:
-		from = &p.large
+		class = &p.large
 	}
-	return from, min(size, from.limit) - room.in(from)
+	return class, min(size, class.limit) - r.in(class)
 }
 
-// class is the part of a Pool for one range of sizes.
-type class struct {
+// sizeClass is the part of a Pool for one range of sizes.
+type sizeClass struct {
 	limit int64
 
 	mu      sync.Mutex
@@ -85,14 +85,14 @@ type waiter struct {
 }
 
 // try lets only a message that has begun go ahead of those that wait, since they wait for its end.
-func (c *class) try(holder string, has, more int64) bool {
+func (c *sizeClass) try(holder string, has, more int64) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return (has > 0 || len(c.waiting[holder]) == 0) && c.take(holder, has, more)
 }
 
-// take judges a message that grows as one that asks for its whole size. It needs c.mu.
-func (c *class) take(holder string, has, more int64) bool {
+// take treats a message that grows as one that asks for its whole size. It needs c.mu.
+func (c *sizeClass) take(holder string, has, more int64) bool {
 	c.usage.Release(holder, has)
 	allowed := c.usage.Take(c.limit, holder, has+more)
 	if !allowed {
@@ -101,7 +101,7 @@ func (c *class) take(holder string, has, more int64) bool {
 	return allowed
 }
 
-func (c *class) wait(ctx context.Context, holder string, has, more int64) error {
+func (c *sizeClass) wait(ctx context.Context, holder string, has, more int64) error {
 	w := &waiter{has, more, make(chan struct{})}
 	c.mu.Lock()
 	if c.waiting == nil {
@@ -131,7 +131,7 @@ func (c *class) wait(ctx context.Context, holder string, has, more int64) error 
 	return context.Cause(ctx)
 }
 
-func (c *class) release(holder string, size int64) {
+func (c *sizeClass) release(holder string, size int64) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.usage.Release(holder, size)
@@ -139,7 +139,7 @@ func (c *class) release(holder string, size int64) {
 }
 
 // grant needs c.mu.
-func (c *class) grant() {
+func (c *sizeClass) grant() {
 	for holder, queue := range c.waiting {
 		for len(queue) > 0 && c.take(holder, queue[0].has, queue[0].more) {
 			close(queue[0].granted)
@@ -155,27 +155,27 @@ func (c *class) grant() {
 
 // Reservation is what one message holds of a Pool. The zero Reservation holds nothing.
 type Reservation struct {
-	from   *class
+	class  *sizeClass
 	holder string
 	size   int64
 }
 
 // in returns what r holds of one class.
-func (r *Reservation) in(from *class) int64 {
-	if r.from != from {
+func (r *Reservation) in(class *sizeClass) int64 {
+	if r.class != class {
 		return 0
 	}
 	return r.size
 }
 
-func (r *Reservation) add(from *class, holder string, more int64) {
+func (r *Reservation) add(class *sizeClass, holder string, more int64) {
 	if more <= 0 {
 		return
 	}
-	if r.from != from {
+	if r.class != class {
 		r.Release()
 	}
-	*r = Reservation{from, holder, r.size + more}
+	*r = Reservation{class, holder, r.size + more}
 }
 
 // Held reports whether r holds anything.
@@ -186,7 +186,7 @@ func (r *Reservation) Shrink(size int64) {
 	if r == nil || r.size <= size {
 		return
 	}
-	r.from.release(r.holder, r.size-size)
+	r.class.release(r.holder, r.size-size)
 	r.size = size
 	if size == 0 {
 		*r = Reservation{}

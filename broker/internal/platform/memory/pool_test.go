@@ -10,39 +10,39 @@ import (
 
 func TestAPoolKeepsItsBoundsAndGetsAllBack(t *testing.T) {
 	const limit = 4 << 20
-	random, pool, rooms, refusals := rand.New(rand.NewPCG(1, 2)), NewPool(limit), make([]Reservation, 16), 0
+	random, pool, reservations, refusals := rand.New(rand.NewPCG(1, 2)), NewPool(limit), make([]Reservation, 16), 0
 	for range 10_000 {
-		i := random.IntN(len(rooms))
-		switch room, holder := &rooms[i], strconv.Itoa(i%3); random.IntN(5) {
+		i := random.IntN(len(reservations))
+		switch r, holder := &reservations[i], strconv.Itoa(i%3); random.IntN(5) {
 		case 0:
-			room.Shrink(random.Int64N(limit))
+			r.Shrink(random.Int64N(limit))
 		case 1:
-			room.Release()
+			r.Release()
 		case 2:
-			pool.TryGrow(room, holder, random.Int64N(1<<random.IntN(25)))
+			pool.TryGrow(r, holder, random.Int64N(1<<random.IntN(25)))
 		default:
 			taken, free := pool.Try(holder, random.Int64N(1<<random.IntN(25)))
-			room.Replace(&taken)
+			r.Replace(&taken)
 			if !free {
 				refusals++
 			}
 		}
 		lent, all := map[string]int64{}, int64(0)
-		for _, room := range rooms {
-			lent[room.holder] += room.size
-			all += room.size
+		for _, r := range reservations {
+			lent[r.holder] += r.size
+			all += r.size
 		}
 		if most := max(lent["0"], lent["1"], lent["2"]); most > limit+limit/4 || all > 2*(limit+limit/4) {
 			t.Fatalf("%v bytes are lent", lent)
 		}
 	}
-	for i := range rooms {
-		(*Reservation)(nil).Replace(&rooms[i])
+	for i := range reservations {
+		(*Reservation)(nil).Replace(&reservations[i])
 	}
 	for _, holder := range []string{"0", "1"} {
 		for _, whole := range []int64{2 * limit, Medium} {
 			if _, free := pool.Try(holder, whole); !free || refusals == 0 {
-				t.Fatalf("no room for %d bytes, after %d refusals", whole, refusals)
+				t.Fatalf("no memory for %d bytes, after %d refusals", whole, refusals)
 			}
 		}
 	}

@@ -1,8 +1,10 @@
-// Package web holds what the broker's HTTP doors do alike.
+// Package web holds what the broker's HTTP handlers share: bounded reads, paced writes and error responses.
 package web
 
 import (
+	"bytes"
 	"cmp"
+	"encoding/json"
 	"net/http"
 	"net/netip"
 	"strings"
@@ -10,7 +12,6 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/nexusd/nexusd/internal/fault"
-	"github.com/nexusd/nexusd/internal/mcp"
 )
 
 // Status returns the HTTP status that stands for a code. One that a node or a plugin made up gets 502.
@@ -28,11 +29,17 @@ func LongJSON(w http.ResponseWriter, r *http.Request, status int, value any) {
 	_ = Write(w, r, beginJSON(w, status, value)) // the client has left
 }
 
-func beginJSON(w http.ResponseWriter, status int, value any) (body []byte) {
+func beginJSON(w http.ResponseWriter, status int, value any) []byte {
 	w.Header().Set("Content-Type", "application/json")
 	w.Header().Set("Cache-Control", "no-store")
 	w.WriteHeader(status)
-	return append(mcp.Encode(value), '\n')
+	var body bytes.Buffer
+	encoder := json.NewEncoder(&body)
+	encoder.SetEscapeHTML(false)
+	if err := encoder.Encode(value); err != nil {
+		panic(err) // every response type can be encoded
+	}
+	return body.Bytes()
 }
 
 // Error answers with what the caller may know of err.
@@ -70,3 +77,17 @@ func Source(r *http.Request) netip.Addr {
 	source, _ := netip.ParseAddrPort(r.RemoteAddr) // the zero address stands for any other
 	return source.Addr().Unmap().WithZone("")
 }
+
+// Mux is a ServeMux that can list its routes, so that a test can hold each to a rule.
+type Mux struct {
+	mux      http.ServeMux
+	Patterns []string
+}
+
+// Handle adds a route.
+func (m *Mux) Handle(pattern string, handler http.HandlerFunc) {
+	m.mux.Handle(pattern, handler)
+	m.Patterns = append(m.Patterns, pattern)
+}
+
+func (m *Mux) ServeHTTP(w http.ResponseWriter, r *http.Request) { m.mux.ServeHTTP(w, r) }

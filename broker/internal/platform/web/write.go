@@ -2,40 +2,31 @@ package web
 
 import (
 	"context"
-	"net"
+	"io"
 	"net/http"
 	"time"
-
-	"github.com/nexusd/nexusd/internal/wire"
 )
 
-// A client must take each step of a response within stallTimeout. There is no
-// limit on the whole.
+// A client must read or send each chunk of a body within stallTimeout. There is no limit on the whole.
 const (
 	stallTimeout = time.Minute
-	step         = 64 << 10
+	chunkSize    = 64 << 10
 )
 
-// Buffered is what the server holds by itself, so that such a write never waits.
+// Buffered bytes fit in net/http's own buffer, so such a write never waits.
 const Buffered = 1 << 10
 
-// RecordListener goes beneath TLS, so that Write needs fewer system calls.
-type RecordListener struct{ net.Listener }
-
-// Accept implements net.Listener.
-func (l RecordListener) Accept() (net.Conn, error) {
-	conn, err := l.Listener.Accept()
-	if err != nil {
-		return nil, err
-	}
-	return wire.NewRecordConn(conn), nil
+// A Coalescer lies beneath a TLS connection, and sends all the records of one write in one system call.
+type Coalescer interface {
+	// WriteThrough writes p to w, which must end in the Coalescer's connection.
+	WriteThrough(w io.Writer, p []byte) (int, error)
 }
 
-type connKey struct{}
+type coalescerKey struct{}
 
-// WithConn is the ConnContext of a server that has a RecordListener.
-func WithConn(ctx context.Context, conn net.Conn) context.Context {
-	return context.WithValue(ctx, connKey{}, wire.RecordsOf(conn))
+// WithCoalescer returns the context for a connection's requests, which lets Write use c.
+func WithCoalescer(ctx context.Context, c Coalescer) context.Context {
+	return context.WithValue(ctx, coalescerKey{}, c)
 }
 
 // Write writes data however slowly the client reads, as long as it does.
@@ -61,9 +52,9 @@ func Flush(w http.ResponseWriter, r *http.Request, parts ...[]byte) error {
 }
 
 func write(w http.ResponseWriter, r *http.Request, flush bool, parts ...[]byte) error {
-	var records *wire.RecordConn
-	if r.ProtoMajor == 1 { // HTTP/2 shares its connection
-		records, _ = r.Context().Value(connKey{}).(*wire.RecordConn)
+	send := io.Writer.Write
+	if c, ok := r.Context().Value(coalescerKey{}).(Coalescer); ok && r.ProtoMajor == 1 { // HTTP/2 shares its connection
+		send = c.WriteThrough
 	}
 	control := http.NewResponseController(w)
 	// Over HTTP/2 a deadline fires even when nothing is being written.
@@ -71,7 +62,7 @@ func write(w http.ResponseWriter, r *http.Request, flush bool, parts ...[]byte) 
 	for _, data := range parts {
 		for len(data) > 0 {
 			_ = control.SetWriteDeadline(time.Now().Add(stallTimeout)) // Write reports a dead connection
-			n, err := records.WriteThrough(w, data[:min(len(data), step)])
+			n, err := send(w, data[:min(len(data), chunkSize)])
 			if err != nil {
 				return err
 			}

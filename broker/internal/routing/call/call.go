@@ -17,6 +17,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/broker/internal/routing/transfer"
+	"github.com/nexusd/nexusd/internal/bounds"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/seal"
@@ -133,7 +134,7 @@ func (p *Pipeline) parseResult(raw mcp.Raw) (mcp.Object, error) {
 	if int64(len(raw)) > p.MaxResult {
 		return nil, wire.ResultTooLarge(p.MaxResult)
 	}
-	if mcp.DeeperThan(raw, p.MaxDepth) {
+	if bounds.DeeperThan(raw, p.MaxDepth) {
 		return nil, fault.New(fault.ResultTooLarge,
 			"The call ran, but its result is nested deeper than the limit of %d levels.", p.MaxDepth)
 	}

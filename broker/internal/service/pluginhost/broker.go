@@ -10,6 +10,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/routing/call"
+	"github.com/nexusd/nexusd/internal/bounds"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/hostcore"
 	"github.com/nexusd/nexusd/internal/mcp"
@@ -62,7 +63,7 @@ func containPanics(log zerolog.Logger) hostcore.Interceptor {
 // onward holds a call beyond the plugin to the limits of a client's request, and to its caller's share.
 func (w brokerView) outbound(caller hostcore.Caller, input []byte, call func() ([]byte, error)) ([]byte, error) {
 	limits := w.host.opts.Requests
-	if int64(len(input)) > limits.Bytes || mcp.DeeperThan(input, limits.Depth) {
+	if int64(len(input)) > limits.Bytes || bounds.DeeperThan(input, limits.Depth) {
 		return nil, fault.New(fault.RequestTooLarge,
 			"A request may have %d bytes, nested %d levels deep. Nothing was sent.", limits.Bytes, limits.Depth)
 	}

@@ -8,6 +8,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
+	"github.com/nexusd/nexusd/internal/bounds"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/hostcore"
 	"github.com/nexusd/nexusd/internal/mcp"
@@ -85,7 +86,7 @@ func (p *plugin) sharedContext(ctx context.Context, caller *authn.Principal, lev
 		return in.SharedContext(ctx, callerAt(caller, level))
 	})
 	const around = 2 // levels of the result that holds it, which would otherwise fail as a whole
-	if err == nil && mcp.DeeperThan(part, p.host.opts.Requests.Depth-around) {
+	if err == nil && bounds.DeeperThan(part, p.host.opts.Requests.Depth-around) {
 		return nil, fault.New(fault.InvalidResult, "The plugin's shared context is nested too deeply.")
 	}
 	return part, err

@@ -17,6 +17,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/routing/call"
 	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
+	"github.com/nexusd/nexusd/internal/bounds"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 )
@@ -162,7 +163,8 @@ func (r *request) readResult(answer mcp.Object, took time.Duration) *result {
 func indented(text []byte) string {
 	const maxDepth = 32 // each level widens every line
 	var laidOut bytes.Buffer
-	if len(text) <= maxShownResult && !mcp.DeeperThan(text, maxDepth) && json.Indent(&laidOut, text, "", "  ") == nil {
+	if len(text) <= maxShownResult && !bounds.DeeperThan(text, maxDepth) &&
+		json.Indent(&laidOut, text, "", "  ") == nil {
 		text = laidOut.Bytes()
 	}
 	return catalog.Clip(string(text), maxShownResult)

@@ -2,6 +2,7 @@ package edge
 
 import (
 	"cmp"
+	"context"
 	"crypto/tls"
 	"errors"
 	"fmt"
@@ -14,6 +15,9 @@ import (
 	"syscall"
 
 	"github.com/rs/zerolog"
+
+	"github.com/nexusd/nexusd/broker/internal/platform/web"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // Edge is the broker's open listeners.
@@ -151,4 +155,21 @@ func (e *Edge) Close() {
 			_ = socket.Close() // its server may have closed it
 		}
 	}
+}
+
+// RecordListener goes beneath TLS, so that web.Write needs fewer system calls.
+type RecordListener struct{ net.Listener }
+
+// Accept implements net.Listener.
+func (l RecordListener) Accept() (net.Conn, error) {
+	conn, err := l.Listener.Accept()
+	if err != nil {
+		return nil, err
+	}
+	return wire.NewRecordConn(conn), nil
+}
+
+// ConnContext is for an http.Server that has a RecordListener.
+func ConnContext(ctx context.Context, conn net.Conn) context.Context {
+	return web.WithCoalescer(ctx, wire.RecordsOf(conn))
 }

@@ -18,7 +18,7 @@ import (
 
 	lru "github.com/hashicorp/golang-lru/v2"
 
-	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/bounds"
 )
 
 const (
@@ -135,8 +135,8 @@ func (d *documents) fetch(ctx context.Context, id string) ([]byte, error) {
 		return nil, fmt.Errorf("its server answered HTTP %d; --oauth-client-document can pin a copy",
 			response.StatusCode)
 	}
-	text, err := mcp.ReadBody(response.Body, response.ContentLength, maxDocument)
-	if errors.Is(err, mcp.ErrTooLarge) {
+	text, err := bounds.ReadBody(response.Body, response.ContentLength, maxDocument)
+	if errors.Is(err, bounds.ErrTooLarge) {
 		err = fmt.Errorf("it is over %d KiB", maxDocument>>10)
 	}
 	return text, err

@@ -4,6 +4,7 @@ import (
 	"context"
 	"sync"
 
+	"github.com/nexusd/nexusd/internal/bounds"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 )
@@ -73,7 +74,7 @@ func (p *peer) fetchContext() (_ mcp.Raw, err error) {
 	const maxDepth = 32
 	result := mcp.AsObject(raw)
 	local := result.Object("structuredContent")
-	if local == nil || result.Flag("isError") || mcp.DeeperThan(result.Get("structuredContent"), maxDepth) {
+	if local == nil || result.Flag("isError") || bounds.DeeperThan(result.Get("structuredContent"), maxDepth) {
 		return nil, fault.New(fault.InvalidResult, "The node could not describe itself.")
 	}
 	local.Take("workflow_templates") // the broker supplies both for the whole fleet

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
+	"github.com/nexusd/nexusd/internal/bounds"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
@@ -66,7 +67,7 @@ func (c *connection) readMessage(message io.Reader) error {
 	switch {
 	case err == nil:
 		return c.handle(data, &reservation)
-	case !errors.Is(err, memory.ErrExhausted) && !errors.Is(err, mcp.ErrTooLarge):
+	case !errors.Is(err, memory.ErrExhausted) && !errors.Is(err, bounds.ErrTooLarge):
 		return err
 	case id == "":
 		return errors.New("the node sent a message that is too large and answers no request")

@@ -1,8 +1,12 @@
-package mcp
+// Package bounds limits the size and depth of input from a peer.
+package bounds
 
 import (
+	"bytes"
 	"errors"
 	"io"
+
+	"github.com/go-json-experiment/json/jsontext"
 )
 
 // ErrTooLarge reports a body that is over its limit.
@@ -25,4 +29,19 @@ func ReadBody(body io.Reader, length, limit int64) ([]byte, error) {
 		return nil, ErrTooLarge
 	}
 	return data, err
+}
+
+// DeeperThan reports whether JSON nests more than limit levels.
+func DeeperThan(data []byte, limit int) bool {
+	if bytes.Count(data, []byte("{"))+bytes.Count(data, []byte("[")) <= limit {
+		return false
+	}
+	// jsontext reads a bytes.Buffer in place.
+	d := jsontext.NewDecoder(bytes.NewBuffer(data), jsontext.AllowDuplicateNames(true), jsontext.AllowInvalidUTF8(true))
+	for d.StackDepth() <= limit {
+		if _, err := d.ReadToken(); err != nil {
+			return false
+		}
+	}
+	return true
 }
