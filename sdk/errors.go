@@ -40,13 +40,13 @@ func Code(err error) string {
 	if err == nil {
 		return ""
 	}
-	return string(coded(err).Code)
+	return string(asFault(err).Code)
 }
 
 // Message returns the sentence of err, without its code.
-func Message(err error) string { return coded(err).Message }
+func Message(err error) string { return asFault(err).Message }
 
-func coded(err error) *fault.Error {
+func asFault(err error) *fault.Error {
 	if failure, ok := errors.AsType[*fault.Error](err); ok {
 		return failure
 	}

@@ -43,7 +43,7 @@ func Status(err error) int { return cmp.Or(fault.Status(fault.Code(Code(err))), 
 func WriteError(w http.ResponseWriter, err error) { writeError(w, err, nil) }
 
 func writeError(w http.ResponseWriter, err error, own map[string]int) {
-	failure := coded(err)
+	failure := asFault(err)
 	writeJSON(w, cmp.Or(own[Code(err)], Status(err)),
 		map[string]any{"ok": false, "error": map[string]string{"code": Code(err), "message": failure.Message}})
 }
@@ -96,11 +96,11 @@ func FitsNode(answer any) bool {
 }
 
 // CutForNode returns answer(n) for the largest n, up to most, that FitsNode.
-func CutForNode(most int, answer func(n int) any) any {
-	if whole := answer(most); FitsNode(whole) {
+func CutForNode(limit int, answer func(n int) any) any {
+	if whole := answer(limit); FitsNode(whole) {
 		return whole
 	}
-	return answer(sort.Search(most, func(n int) bool { return !FitsNode(answer(n + 1)) }))
+	return answer(sort.Search(limit, func(n int) bool { return !FitsNode(answer(n + 1)) }))
 }
 
 // RequireOfNode refuses a node that lacks one of this plugin's permissions, and tells it

@@ -162,7 +162,7 @@ func AddMethod[In, Out any](p *Plugin, name string, handler func(context.Context
 	}
 }
 
-func mustNot(err error, what string) {
+func panicIf(err error, what string) {
 	if err != nil {
 		panic(fmt.Sprintf("sdk: %s: %v", what, err))
 	}

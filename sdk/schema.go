@@ -38,7 +38,7 @@ func schemaOf[T any](c codec) (*jsonschema.Schema, error) {
 			}))]
 			exceptions[cut] = shapeOf(cut)
 		} else {
-			for _, part := range partsOf(t) {
+			for _, part := range jsonFields(t) {
 				visit(part.Type, append(path, t))
 			}
 		}
@@ -74,8 +74,8 @@ func shapeOf(t reflect.Type) *jsonschema.Schema {
 	return &jsonschema.Schema{Type: "object"}
 }
 
-// partsOf lists what JSON shows of t: its fields, or its element as a field with no tag.
-func partsOf(t reflect.Type) (parts []reflect.StructField) {
+// jsonFields lists what JSON shows of t: its fields, or its element as a field with no tag.
+func jsonFields(t reflect.Type) (parts []reflect.StructField) {
 	switch t.Kind() {
 	case reflect.Struct:
 		parts = slices.DeleteFunc(reflect.VisibleFields(t), func(f reflect.StructField) bool {
@@ -97,7 +97,7 @@ func holdsSecret(field reflect.StructField, seen ...reflect.Type) bool {
 	if _, secret := field.Tag.Lookup("secret"); secret || slices.Contains(seen, field.Type) {
 		return secret
 	}
-	return slices.ContainsFunc(partsOf(field.Type), func(part reflect.StructField) bool {
+	return slices.ContainsFunc(jsonFields(field.Type), func(part reflect.StructField) bool {
 		return holdsSecret(part, append(seen, field.Type)...)
 	})
 }
@@ -127,7 +127,7 @@ type input[In any] struct {
 func inputOf[In any](t Tool) input[In] {
 	what := "the input of tool " + t.Name
 	schema, err := schemaOf[In](forInput)
-	mustNot(err, what)
+	panicIf(err, what)
 	if schema.Properties == nil {
 		schema.Properties = map[string]*jsonschema.Schema{} // some clients demand it
 	}
@@ -149,13 +149,13 @@ func inputOf[In any](t Tool) input[In] {
 		t.EditInput(schema)
 	}
 	resolved, err := schema.Resolve(nil)
-	mustNot(err, what)
+	panicIf(err, what)
 	return input[In]{t, schema, resolved}
 }
 
 func (i input[In]) parse(arguments []byte) (in In, ignored []string, err error) {
 	if i.tool.Lenient {
-		arguments, ignored, err = i.tidy(arguments)
+		arguments, ignored, err = i.normalize(arguments)
 	}
 	var generic any
 	if err == nil {
@@ -177,7 +177,7 @@ func (i input[In]) parse(arguments []byte) (in In, ignored []string, err error) 
 
 var wholeNumber = regexp.MustCompile(`^-?\d+\.0+$`)
 
-func (i input[In]) tidy(arguments []byte) (tidied []byte, ignored []string, err error) {
+func (i input[In]) normalize(arguments []byte) (normalized []byte, ignored []string, err error) {
 	var members map[string]json.RawMessage
 	if err := json.Unmarshal(arguments, &members); err != nil {
 		return nil, nil, err
@@ -201,6 +201,6 @@ func (i input[In]) tidy(arguments []byte) (tidied []byte, ignored []string, err 
 			}
 		}
 	}
-	tidied, err = marshal(members)
-	return tidied, ignored, err
+	normalized, err = marshal(members)
+	return normalized, ignored, err
 }

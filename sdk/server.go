@@ -55,7 +55,7 @@ func (s *server) serve(ctx context.Context, c call, handler func(context.Context
 	}()
 	c.server = s
 	if err := handler(context.WithValue(ctx, callKey{}, &c)); err != nil {
-		return protocol.Encode(coded(err))
+		return protocol.Encode(asFault(err))
 	}
 	return nil
 }
@@ -144,7 +144,7 @@ func (s *server) CallTool(request *pb.ToolCall, stream grpc.ServerStreamingServe
 	}
 	return s.serve(stream.Context(), c, func(ctx context.Context) error {
 		tool := s.plugin.tools[request.GetTool()]
-		release, err := tool.places.acquire(ctx)
+		release, err := tool.limiter.acquire(ctx)
 		if err != nil {
 			return err
 		}
@@ -192,7 +192,7 @@ func (p *Plugin) Serve() {
 	}
 	// The broker has the limits, so this end has none.
 	host, err := grpc.NewClient("unix:"+socket, protocol.DialOptions(math.MaxInt32)...)
-	mustNot(err, "the host's socket")
+	panicIf(err, "the host's socket")
 
 	// The broker holds stdin open until it stops the plugin, or dies.
 	go func() {

@@ -41,7 +41,7 @@ func Nodes(ctx context.Context) ([]Node, error) {
 }
 
 // exchange sends in as JSON, and reads the answer into out unless that is nil.
-func exchange(
+func roundTrip(
 	ctx context.Context, in, out any, send func(host pb.HostClient, handle uint64, in []byte) (*pb.Json, error),
 ) error {
 	encoded, err := marshal(in)
@@ -60,7 +60,7 @@ func exchange(
 // the plugin must name in its Uses. A node's tool needs node_id in its arguments.
 // An error means that there is no result; a result can still have IsError.
 func CallTool(ctx context.Context, name string, arguments any) (result Result, err error) {
-	err = exchange(ctx, arguments, &result, func(host pb.HostClient, handle uint64, in []byte) (*pb.Json, error) {
+	err = roundTrip(ctx, arguments, &result, func(host pb.HostClient, handle uint64, in []byte) (*pb.Json, error) {
 		return host.CallTool(ctx, &pb.HostToolCall{Handle: handle, Tool: name, ArgumentsJson: in})
 	})
 	return result, err
@@ -68,7 +68,7 @@ func CallTool(ctx context.Context, name string, arguments any) (result Result, e
 
 // RequestNode sends a request to a node's runtime API, such as GET /internal/runtime/status.
 func RequestNode(ctx context.Context, node, method, target string, body, answer any) error {
-	return exchange(ctx, body, answer, func(host pb.HostClient, handle uint64, in []byte) (*pb.Json, error) {
+	return roundTrip(ctx, body, answer, func(host pb.HostClient, handle uint64, in []byte) (*pb.Json, error) {
 		return host.RequestNode(ctx,
 			&pb.NodeRequest{Handle: handle, Node: node, Method: method, Target: target, BodyJson: in})
 	})
@@ -76,7 +76,7 @@ func RequestNode(ctx context.Context, node, method, target string, body, answer 
 
 // Invoke calls a method of another plugin, which this one must name in its Uses.
 func Invoke(ctx context.Context, plugin, method string, input, output any) error {
-	return exchange(ctx, input, output, func(host pb.HostClient, handle uint64, in []byte) (*pb.Json, error) {
+	return roundTrip(ctx, input, output, func(host pb.HostClient, handle uint64, in []byte) (*pb.Json, error) {
 		return host.Invoke(ctx, &pb.HostInvocation{Handle: handle, Plugin: plugin, Method: method, InputJson: in})
 	})
 }

@@ -46,14 +46,14 @@ func (s *Settings[T]) WarnWith(warn func(ctx context.Context, current, next T) (
 // written but is never shown.
 func AddSettings[T any](p *Plugin, defaults T) *Settings[T] {
 	schema, err := schemaOf[T](forInput)
-	mustNot(err, "the settings")
+	panicIf(err, "the settings")
 	encodedDefaults, err := marshal(&defaults)
-	mustNot(err, "the settings")
+	panicIf(err, "the settings")
 	var byName map[string]json.RawMessage
-	mustNot(json.Unmarshal(encodedDefaults, &byName), "the settings")
+	panicIf(json.Unmarshal(encodedDefaults, &byName), "the settings")
 
 	schema.Required = nil // each has its default
-	for _, field := range partsOf(reflect.TypeFor[T]()) {
+	for _, field := range jsonFields(reflect.TypeFor[T]()) {
 		name, _, _ := strings.Cut(field.Tag.Get("json"), ",")
 		name = cmp.Or(name, field.Name)
 		if property := schema.Properties[name]; property != nil {
@@ -64,7 +64,7 @@ func AddSettings[T any](p *Plugin, defaults T) *Settings[T] {
 		}
 	}
 	p.manifest.SettingsSchemaJson, err = marshal(schema)
-	mustNot(err, "the settings")
+	panicIf(err, "the settings")
 
 	settings := &Settings[T]{plugin: p}
 	settings.current.Store(&defaults)

@@ -10,7 +10,7 @@ import (
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
-const largestPage = 1024
+const maxPage = 1024
 
 // Entry is a stored value.
 type Entry struct {
@@ -74,7 +74,7 @@ func GetMany(ctx context.Context, keys ...string) iter.Seq2[Entry, error] {
 			return
 		}
 		for rest := keys; len(rest) > 0; {
-			page, err := host.GetMany(ctx, &pb.GetManyRequest{Handle: handle, Keys: rest[:min(len(rest), largestPage)]})
+			page, err := host.GetMany(ctx, &pb.GetManyRequest{Handle: handle, Keys: rest[:min(len(rest), maxPage)]})
 			if err != nil {
 				yield(Entry{}, protocol.Decode(ctx, err))
 				return
@@ -111,7 +111,7 @@ func Scan(ctx context.Context, r Range) iter.Seq2[Entry, error] {
 			Handle: handle, Prefix: r.Prefix, After: r.After, Reverse: r.Reverse, KeysOnly: r.KeysOnly,
 		}
 		// Pages start small, since many loops want only the first few.
-		for request.Limit = 16; ; request.Limit = min(4*request.Limit, largestPage) {
+		for request.Limit = 16; ; request.Limit = min(4*request.Limit, maxPage) {
 			page, err := host.Scan(ctx, request)
 			if err != nil {
 				yield(Entry{}, protocol.Decode(ctx, err))

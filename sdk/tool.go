@@ -77,7 +77,7 @@ func (r Result) Text() string {
 }
 
 type tool struct {
-	places    *places
+	limiter   *callLimiter
 	run       func(ctx context.Context, arguments []byte) (Result, error)
 	onlyReads func(arguments []byte) (bool, error)
 }
@@ -110,11 +110,11 @@ func AddTool[In, Out any](p *Plugin, t Tool, handler func(context.Context, In) (
 		Annotations map[string]bool    `json:"annotations"`
 		Meta        map[string]any     `json:"_meta,omitempty"`
 	}{t.Title, t.Description, input.schema, outputOf[Out](t), hints, t.Meta})
-	mustNot(err, "tool "+t.Name)
+	panicIf(err, "tool "+t.Name)
 
 	p.manifest.Tools = append(p.manifest.Tools, declared)
 	p.tools[t.Name] = &tool{
-		places: newPlaces(t.AtOnce),
+		limiter: newCallLimiter(t.AtOnce),
 		run: func(ctx context.Context, arguments []byte) (Result, error) {
 			in, ignored, err := input.parse(arguments)
 			if err != nil {
@@ -146,7 +146,7 @@ func outputOf[Out any](t Tool) *jsonschema.Schema {
 		return nil
 	}
 	schema, err := schemaOf[Out](forOutput)
-	mustNot(err, "the output of tool "+t.Name)
+	panicIf(err, "the output of tool "+t.Name)
 	allowNilMaps(schema)
 	return schema
 }
@@ -178,22 +178,22 @@ func marshal(value any) ([]byte, error) {
 
 // places bounds the calls of a tool that run at once. One caller's further calls wait in a queue of
 // its own, so that they are never ahead of another's. A nil places has no bound.
-type places struct {
+type callLimiter struct {
 	all       *semaphore.Weighted
 	own       percaller.Semaphore
 	perCaller int
 }
 
-// newPlaces leaves a place that one caller cannot take, since a call keeps its own until its result has left.
-func newPlaces(atOnce int) *places {
+// newCallLimiter leaves a place that one caller cannot take, since a call keeps its own until its result has left.
+func newCallLimiter(atOnce int) *callLimiter {
 	if atOnce <= 0 {
 		return nil
 	}
-	return &places{all: semaphore.NewWeighted(int64(atOnce)), perCaller: max(atOnce-1, 1)}
+	return &callLimiter{all: semaphore.NewWeighted(int64(atOnce)), perCaller: max(atOnce-1, 1)}
 }
 
 // acquire waits for a place.
-func (p *places) acquire(ctx context.Context) (release func(), err error) {
+func (p *callLimiter) acquire(ctx context.Context) (release func(), err error) {
 	if p == nil {
 		return func() {}, nil
 	}

@@ -10,10 +10,10 @@ import (
 // Semaphore lets each caller have a number of places at once. The zero Semaphore is ready for use.
 type Semaphore struct {
 	mu       sync.Mutex
-	byCaller map[string]*places
+	byCaller map[string]*slots
 }
 
-type places struct {
+type slots struct {
 	taken chan struct{}
 	users int // that hold a place or wait for one
 }
@@ -33,22 +33,22 @@ func (s *Semaphore) Acquire(ctx context.Context, caller string, size int) (relea
 	}
 }
 
-func (s *Semaphore) join(caller string, size int) *places {
+func (s *Semaphore) join(caller string, size int) *slots {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.byCaller == nil {
-		s.byCaller = map[string]*places{}
+		s.byCaller = map[string]*slots{}
 	}
 	own := s.byCaller[caller]
 	if own == nil {
-		own = &places{taken: make(chan struct{}, size)}
+		own = &slots{taken: make(chan struct{}, size)}
 		s.byCaller[caller] = own
 	}
 	own.users++
 	return own
 }
 
-func (s *Semaphore) leave(caller string, own *places) {
+func (s *Semaphore) leave(caller string, own *slots) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	own.users--

@@ -27,20 +27,20 @@ var callbackStatuses = map[string]int{
 }
 
 func addCallbacks(p *sdk.Plugin) {
-	g := &gates{byNode: map[string]*gate{}}
+	g := &nodeLimiters{byNode: map[string]*nodeLimiter{}}
 	p.Handle("POST /internal/recall/lifecycle/query", callback(g, lifecycle.Find), sdk.AgentDockNodes, sdk.Owner)
 	p.Handle("POST /internal/recall/lifecycle/transition", callback(g, lifecycle.Transition), sdk.AgentDockNodes,
 		sdk.Owner)
 }
 
 // callback is sdk.JSON with flat errors: older nodes see a code only at the top level.
-func callback[In, Out any](g *gates, handler func(context.Context, In) (Out, error)) http.Handler {
+func callback[In, Out any](g *nodeLimiters, handler func(context.Context, In) (Out, error)) http.Handler {
 	serve := func(w http.ResponseWriter, r *http.Request) (any, error) {
-		leave, err := g.enter(r.Context())
+		release, err := g.acquire(r.Context())
 		if err != nil {
 			return nil, err
 		}
-		defer leave()
+		defer release()
 		var in In
 		err = json.NewDecoder(http.MaxBytesReader(w, r.Body, maxCallback)).Decode(&in)
 		if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
@@ -63,28 +63,28 @@ func callback[In, Out any](g *gates, handler func(context.Context, In) (Out, err
 }
 
 const (
-	perSecond, burst  = 10, 200
-	maxOpenForOneNode = 32
+	perSecond, burst = 10, 200
+	maxOpenPerNode   = 32
 )
 
 // gates keep one node from taking the store's time from the others. Only paired
 // nodes get one, which bounds their number.
-type gates struct {
+type nodeLimiters struct {
 	mu     sync.Mutex
-	byNode map[string]*gate
+	byNode map[string]*nodeLimiter
 }
 
-type gate struct {
-	rate       *rate.Limiter
-	open, turn chan struct{}
+type nodeLimiter struct {
+	rate          *rate.Limiter
+	open, running chan struct{}
 }
 
-func (g *gates) of(node string) *gate {
+func (g *nodeLimiters) of(node string) *nodeLimiter {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.byNode[node] == nil {
-		g.byNode[node] = &gate{
-			rate.NewLimiter(perSecond, burst), make(chan struct{}, maxOpenForOneNode), make(chan struct{}, 1),
+		g.byNode[node] = &nodeLimiter{
+			rate.NewLimiter(perSecond, burst), make(chan struct{}, maxOpenPerNode), make(chan struct{}, 1),
 		}
 	}
 	return g.byNode[node]
@@ -92,10 +92,10 @@ func (g *gates) of(node string) *gate {
 
 var errBusy = sdk.Errorf(sdk.RateLimited,
 	"A node may make %d Evolution requests a second, and have %d open. Try again shortly.", perSecond,
-	maxOpenForOneNode)
+	maxOpenPerNode)
 
 // enter waits until the caller's earlier requests have ended.
-func (g *gates) enter(ctx context.Context) (leave func(), err error) {
+func (g *nodeLimiters) acquire(ctx context.Context) (release func(), err error) {
 	caller := sdk.CallerOf(ctx)
 	if caller.Kind != sdk.NodeCaller {
 		return func() {}, nil
@@ -110,8 +110,8 @@ func (g *gates) enter(ctx context.Context) (leave func(), err error) {
 		return nil, errBusy
 	}
 	select {
-	case own.turn <- struct{}{}:
-		return func() { <-own.turn; <-own.open }, nil
+	case own.running <- struct{}{}:
+		return func() { <-own.running; <-own.open }, nil
 	case <-ctx.Done():
 		<-own.open
 		return nil, ctx.Err()

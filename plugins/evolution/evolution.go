@@ -67,7 +67,7 @@ func New() *sdk.Plugin {
 	p.Run = job.Serve
 	settings := sdk.AddSettings(p, stage3.Defaults)
 	settings.Apply = job.Configure
-	settings.WarnWith(stage3.WarnOfKey)
+	settings.WarnWith(stage3.WarnAboutKey)
 	p.Handle("POST "+TestPath, sdk.JSON(job.Test), sdk.Owner)
 	p.Handle("POST "+RunsPath, sdk.JSON(job.RunNow), sdk.Owner)
 	p.Handle("GET "+RunsPath, sdk.JSON(job.History), sdk.Owner)

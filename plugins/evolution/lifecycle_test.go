@@ -134,7 +134,7 @@ func TestANodeUsesUpOnlyItsOwnQuota(t *testing.T) {
 }
 
 func TestANodeUsesUpOnlyItsOwnRate(t *testing.T) {
-	g, p := &gates{byNode: map[string]*gate{}}, New()
+	g, p := &nodeLimiters{byNode: map[string]*nodeLimiter{}}, New()
 	g.of("node_a").rate = rate.NewLimiter(0, 1)
 	p.Handle("POST /internal/recall/gated", callback(g, lifecycle.Find), sdk.AgentDockNodes)
 	c := newClient(t)

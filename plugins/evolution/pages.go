@@ -23,7 +23,7 @@ const recordsPage, stage3Page = "/evolution/records", "/evolution/stage3"
 var pageFiles embed.FS
 
 var templates = page.Parse(pageFiles, "pages/*.html",
-	template.FuncMap{"clip": clip, "words": words, "moment": moment, "tone": tone})
+	template.FuncMap{"clip": clip, "words": words, "parseTime": parseTime, "badgeClass": badgeClass})
 
 func addPages(p *sdk.Plugin, job *stage3.Job) {
 	s := stage3Pages{job}
@@ -39,10 +39,10 @@ func addPages(p *sdk.Plugin, job *stage3.Job) {
 }
 
 // clip is for lists, since a node may put 512 KiB into any one field.
-func clip(most int, text string) string {
+func clip(limit int, text string) string {
 	for at := range text {
-		most--
-		if most < 0 {
+		limit--
+		if limit < 0 {
 			return text[:at] + "…"
 		}
 	}
@@ -52,13 +52,13 @@ func clip(most int, text string) string {
 func words(name string) string { return strings.ReplaceAll(name, "_", " ") }
 
 // moment is zero if a node has sent something other than a time.
-func moment(text string) time.Time {
+func parseTime(text string) time.Time {
 	parsed, _ := time.Parse(time.RFC3339, text)
 	return parsed
 }
 
 // tone is the class of a badge: for a record's status, a run's outcome or a candidate's.
-func tone(state string) string {
+func badgeClass(state string) string {
 	switch state {
 	case "verified", "active", stage3.Completed, "proposed":
 		return "good"
@@ -71,7 +71,7 @@ func tone(state string) string {
 }
 
 const (
-	recordsOfAPage = 50
+	recordsPerPage = 50
 	// A filter offers this many values, of up to this many bytes.
 	maxChoices, maxChoiceBytes = 200, 200
 )
@@ -114,7 +114,7 @@ func showRecords(w http.ResponseWriter, r *http.Request) error {
 		Device: r.FormValue("device"),
 	}
 	found, problem := lifecycle.Heads(r.Context(), q)
-	pager := page.Paginate(r, len(found), recordsOfAPage)
+	pager := page.Paginate(r, len(found), recordsPerPage)
 	return templates.ShowProblem(w, "records.html", map[string]any{
 		"Any": len(all) > 0, "Text": q.Text, "Records": found[pager.Start:pager.End], "Pager": pager,
 		"Devices": deviceNames(r.Context()),
@@ -161,7 +161,7 @@ func submitRemoval(w http.ResponseWriter, r *http.Request) error {
 	return page.Done(w, recordsPage, "The record is removed.")
 }
 
-const runsOfAPage = 10
+const runsPerPage = 10
 
 type stage3Pages struct{ job *stage3.Job }
 
@@ -169,7 +169,7 @@ func (s stage3Pages) show(w http.ResponseWriter, r *http.Request, problem error)
 	state := s.job.State() // first, so that a run which is over by it is over in the history too
 	history, err := s.job.History(r.Context(), struct{}{})
 	problem = cmp.Or(problem, err) // the settings are still useful without the history
-	pager := page.Paginate(r, len(history.Runs), runsOfAPage)
+	pager := page.Paginate(r, len(history.Runs), runsPerPage)
 	return templates.ShowProblem(w, "stage3.html", map[string]any{
 		"State": state, "History": history, "Due": history.Enabled && !history.NextRunAt.After(time.Now()),
 		"Runs": history.Runs[pager.Start:pager.End], "Pager": pager,

@@ -18,7 +18,7 @@ func TestRecordsAreFilteredInspectedAndRemoved(t *testing.T) {
 	c := newClient(t)
 	contains(t, c.Visit(recordsPage).Body, "No lesson is recorded")
 	c.AddNode(sdktest.Node{Name: "nas"})
-	for n := range recordsOfAPage {
+	for n := range recordsPerPage {
 		c.apply(change(n, 0, "Plain."))
 	}
 	odd := change(99, 0, "<b>Mount</b> first.")
@@ -72,7 +72,7 @@ func TestStage3IsTestedAndRunInThePage(t *testing.T) {
 	c.model(`{"candidates": []}`)
 	contains(t, c.Visit(stage3Page, "do", "test").Notice, "The endpoint works")
 
-	c.dock("a", 1, "Fact.")
+	c.fakeAgentDock("a", 1, "Fact.")
 	held, release := context.WithCancel(t.Context())
 	defer release()
 	c.endpoint(func(w http.ResponseWriter, _ *http.Request) {

@@ -40,7 +40,7 @@ func (c client) configure(changes map[string]any) {
 }
 
 // dock adds a node with reviewed tasks, and returns the proposals that it gets.
-func (c client) dock(name string, tasks int, fact string) <-chan string {
+func (c client) fakeAgentDock(name string, tasks int, fact string) <-chan string {
 	proposals := make(chan string, 16)
 	c.AddNode(sdktest.Node{Name: name, Tools: map[string]sdktest.NodeTool{"evolve": {}},
 		Runtime: func(_, target string, body json.RawMessage) (any, error) {
@@ -82,7 +82,7 @@ func TestStage3IsOffUntilConfigured(t *testing.T) {
 	}
 	inputs := c.model(`{"candidates": []}`)
 	contains(t, c.run().Message, "No online node")
-	c.dock("a", 0, "")
+	c.fakeAgentDock("a", 0, "")
 	contains(t, c.run().Message, "nothing to learn")
 	equal(t, "calls", len(inputs), 0)
 	equal(t, "the test", ask[TestResult](c, "POST", TestPath, nil).OK, true)
@@ -102,7 +102,7 @@ func TestARunSendsNoSecretAndSurvivesBadCandidates(t *testing.T) {
 	c.AddNode(sdktest.Node{Name: "a-link"})
 	c.AddNode(sdktest.Node{Name: "a-off", Offline: true, Tools: map[string]sdktest.NodeTool{"evolve": {}}})
 	c.AddNode(sdktest.Node{Name: "a-old", Tools: map[string]sdktest.NodeTool{"evolve": {}}})
-	first, second := c.dock("b", 10, "password=hunter2"), c.dock("c", 1, "Disk is low.")
+	first, second := c.fakeAgentDock("b", 10, "password=hunter2"), c.fakeAgentDock("c", 1, "Disk is low.")
 	inputs := c.model("<think>maybe {a}</think>```json\n" +
 		`{"candidates": [7, {"type": "gossip", "statement": "x"}, {"type": "skill", "statement": "x", "tags": "y"},
 		{"type": "skill", "statement": "Refuse this."},
@@ -128,9 +128,9 @@ func TestARunSendsNoSecretAndSurvivesBadCandidates(t *testing.T) {
 func TestAWordyNodeDoesNotCrowdOutAnother(t *testing.T) {
 	c := newClient(t)
 	for _, name := range []string{"a", "b", "c"} {
-		c.dock(name, 8, strings.Repeat("word ", 600))
+		c.fakeAgentDock(name, 8, strings.Repeat("word ", 600))
 	}
-	c.dock("z", 1, "Brief.")
+	c.fakeAgentDock("z", 1, "Brief.")
 	inputs := c.model(`{"candidates": []}`)
 	contains(t, strings.Join(c.run().Warnings, ""), "Workflow templates were left out")
 	input := receive(t, "the model's input", inputs)
@@ -140,7 +140,7 @@ func TestAWordyNodeDoesNotCrowdOutAnother(t *testing.T) {
 
 func TestAFailingEndpointIsExplained(t *testing.T) {
 	c := newClient(t)
-	c.dock("a", 1, "Fact.")
+	c.fakeAgentDock("a", 1, "Fact.")
 	for want, reply := range map[string]answer{
 		"Bad key [REDACTED]": {401, `{"error": {"message": "Bad key the-key"}}`}, "redirect": {307, ""},
 		"not a chat completion": {200, "<html>"},
@@ -160,7 +160,7 @@ func TestAFailingEndpointIsExplained(t *testing.T) {
 
 func TestTheScheduleSurvivesARestartInMidRun(t *testing.T) {
 	c, asked := newClient(t), make(chan struct{}, 4)
-	c.dock("a", 1, "Fact.")
+	c.fakeAgentDock("a", 1, "Fact.")
 	c.endpoint(func(_ http.ResponseWriter, r *http.Request) {
 		var body any
 		equal(t, "decoding", json.NewDecoder(r.Body).Decode(&body), nil)

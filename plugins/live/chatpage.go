@@ -29,15 +29,15 @@ type chatView struct {
 	Typed, SendKey string
 }
 
-func (d doors) showChat(w http.ResponseWriter, r *http.Request, problem error) error {
-	version, err := d.awaitNews(r)
+func (h handlers) showChat(w http.ResponseWriter, r *http.Request, problem error) error {
+	version, err := h.awaitChange(r)
 	if err != nil {
 		return err
 	}
 	view := chatView{Typed: page.Text(r, "text"), SendKey: rand.Text()}
 	path, query := chatPage, []any{"version", version, "page", r.URL.Query().Get("page")}
 	if name := r.PathValue("thread"); name != "" {
-		view.Open, err = d.readTranscript(r, name)
+		view.Open, err = h.readTranscript(r, name)
 		switch {
 		case sdk.Code(err) == sdk.NotFound:
 			view.Gone, path = true, threadPage(name)
@@ -47,7 +47,7 @@ func (d doors) showChat(w http.ResponseWriter, r *http.Request, problem error) e
 			path, query = threadPage(view.Open.ID), append(query, "after", view.Open.after, "new", view.Open.FirstNew)
 		}
 	}
-	threads, err := d.chat.Conversations(r.Context())
+	threads, err := h.chat.Conversations(r.Context())
 	if err != nil {
 		return err
 	}
@@ -58,73 +58,73 @@ func (d doors) showChat(w http.ResponseWriter, r *http.Request, problem error) e
 	return templates.ShowProblem(w, "chat.html", view, problem)
 }
 
-func (d doors) sendTyped(w http.ResponseWriter, r *http.Request) error {
+func (h handlers) sendMessage(w http.ResponseWriter, r *http.Request) error {
 	draft := Draft{Thread: r.PathValue("thread"), Text: page.Text(r, "text")}
 	// The form keeps its key until it hears that a message has arrived, and by then it may hold another text.
 	if key := r.PostFormValue("send_key"); key != "" {
 		draft.IdempotencyKey = key + draft.Text
 	}
-	sent, err := d.chat.Send(r.Context(), chat.Owner(), draft)
+	sent, err := h.chat.Send(r.Context(), chat.Owner(), draft)
 	if err != nil {
 		return err
 	}
 	return page.Done(w, threadPage(sent.Thread), "")
 }
 
-var oneWord = regexp.MustCompile(`^[\w.-]+$`)
+var safeName = regexp.MustCompile(`^[\w.-]+$`)
 
 // lendKey answers a marker's card, and tells the agent, which would otherwise wait for ever.
-func (d doors) lendKey(w http.ResponseWriter, r *http.Request) error {
-	agent, err := d.chat.Agent(r.Context(), r.PostFormValue("agent"))
+func (h handlers) lendKey(w http.ResponseWriter, r *http.Request) error {
+	agent, err := h.chat.Agent(r.Context(), r.PostFormValue("agent"))
 	if err != nil {
 		return err
 	}
 	change := VaultChange{AddAgents: []string{agent.ID}}
 	if r.PostFormValue("do") == "add-key" {
-		change.Value, change.OnlyNew = new(typedValue(r)), true
+		change.Value, change.OnlyNew = new(formSecret(r)), true
 	}
-	entry, err := d.chat.SetSecret(r.Context(), r.PostFormValue("name"), change)
+	entry, err := h.chat.SetSecret(r.Context(), r.PostFormValue("name"), change)
 	if err != nil {
 		return err
 	}
-	news := Draft{
+	notice := Draft{
 		Thread: r.PathValue("thread"), Text: agent.Name + ", you may now use the vault key that you asked for.",
 	}
-	if oneWord.MatchString(entry.Name) { // an agent chose the name, and this message has the owner's authority
-		news.Text = fmt.Sprintf("%s, you may now use the vault key `%s`.", agent.Name, entry.Name)
+	if safeName.MatchString(entry.Name) { // an agent chose the name, and this message has the owner's authority
+		notice.Text = fmt.Sprintf("%s, you may now use the vault key `%s`.", agent.Name, entry.Name)
 	}
-	if _, err := d.chat.Send(r.Context(), chat.Owner(), news); err != nil {
+	if _, err := h.chat.Send(r.Context(), chat.Owner(), notice); err != nil {
 		return sdk.Errorf(sdk.Code(err), "The key is lent, but %s could not be told. %s", agent.Name, sdk.Message(err))
 	}
 	// That page has the card, however old it is.
-	return page.Done(w, page.Link(threadPage(news.Thread), "before", r.URL.Query().Get("before")), "")
+	return page.Done(w, page.Link(threadPage(notice.Thread), "before", r.URL.Query().Get("before")), "")
 }
 
-func (d doors) deleteThread(w http.ResponseWriter, r *http.Request) error {
-	if _, err := d.chat.DeleteThread(r.Context(), r.PathValue("thread")); err != nil {
+func (h handlers) deleteThread(w http.ResponseWriter, r *http.Request) error {
+	if _, err := h.chat.DeleteThread(r.Context(), r.PathValue("thread")); err != nil {
 		return err
 	}
 	return page.Done(w, chatPage, "The conversation is deleted.")
 }
 
 // choice is a box for an agent.
-type choice struct {
+type agentCheckbox struct {
 	Agent
-	Ticked bool
+	Checked bool
 }
 
 // choices offers every agent. ticked has names or ids.
-func (d doors) choices(r *http.Request, ticked []string) (choices []choice, err error) {
-	agents, err := d.chat.Agents(r.Context())
+func (h handlers) agentCheckboxes(r *http.Request, checked []string) (agentCheckboxes []agentCheckbox, err error) {
+	agents, err := h.chat.Agents(r.Context())
 	for _, agent := range agents {
-		choices = append(choices,
-			choice{agent, slices.Contains(ticked, agent.ID) || slices.Contains(ticked, agent.Name)})
+		agentCheckboxes = append(agentCheckboxes,
+			agentCheckbox{agent, slices.Contains(checked, agent.ID) || slices.Contains(checked, agent.Name)})
 	}
-	return choices, err
+	return agentCheckboxes, err
 }
 
-func (d doors) showGroupForm(w http.ResponseWriter, r *http.Request, problem error) error {
-	agents, err := d.choices(r, r.PostForm["agent"])
+func (h handlers) showGroupForm(w http.ResponseWriter, r *http.Request, problem error) error {
+	agents, err := h.agentCheckboxes(r, r.PostForm["agent"])
 	if err != nil {
 		return err
 	}
@@ -132,8 +132,8 @@ func (d doors) showGroupForm(w http.ResponseWriter, r *http.Request, problem err
 		problem)
 }
 
-func (d doors) makeGroup(w http.ResponseWriter, r *http.Request) error {
-	group, err := d.chat.CreateGroup(r.Context(), r.PostFormValue("name"), r.PostForm["agent"])
+func (h handlers) makeGroup(w http.ResponseWriter, r *http.Request) error {
+	group, err := h.chat.CreateGroup(r.Context(), r.PostFormValue("name"), r.PostForm["agent"])
 	if err != nil {
 		return err
 	}
@@ -141,7 +141,7 @@ func (d doors) makeGroup(w http.ResponseWriter, r *http.Request) error {
 }
 
 // gist is a preview without the commonest marks of Markdown.
-func gist(text string) string {
+func plainPreview(text string) string {
 	return strings.NewReplacer("**", "", "`", "").Replace(strings.TrimLeft(text, "#> "))
 }
 
@@ -169,22 +169,22 @@ type line struct {
 // Next is the "before" of the page that ends with this line.
 func (l line) Next() uint64 { return l.ID + 1 }
 
-// Deserted reports whether all of the thread's agents have been revoked.
-func (t transcript) Deserted() bool {
+// AllRevoked reports whether all of the thread's agents have been revoked.
+func (t transcript) AllRevoked() bool {
 	return !slices.ContainsFunc(t.Members, func(member Agent) bool { return member.Presence != chat.Revoked })
 }
 
 // readTranscript also marks what it returns as read.
-func (d doors) readTranscript(r *http.Request, name string) (*transcript, error) {
-	before, errBefore := numberIn(r, "before")
-	after, errAfter := numberIn(r, "after")
-	firstNew, errNew := numberIn(r, "new")
-	thread, err := d.chat.Thread(r.Context(), name)
+func (h handlers) readTranscript(r *http.Request, name string) (*transcript, error) {
+	before, errBefore := queryNumber(r, "before")
+	after, errAfter := queryNumber(r, "after")
+	firstNew, errNew := queryNumber(r, "new")
+	thread, err := h.chat.Thread(r.Context(), name)
 	if err := cmp.Or(errBefore, errAfter, errNew, err); err != nil {
 		return nil, err
 	}
 	t := &transcript{Thread: thread, Before: orZero(before), FirstNew: orZero(firstNew)}
-	messages, hasEarlier, err := d.window(r.Context(), thread.ID, t.Before, after)
+	messages, hasEarlier, err := h.window(r.Context(), thread.ID, t.Before, after)
 	if err != nil || len(messages) == 0 {
 		return t, err
 	}
@@ -201,18 +201,18 @@ func (d doors) readTranscript(r *http.Request, name string) (*transcript, error)
 	if firstNew == nil {
 		t.FirstNew = firstUnread(messages, thread.Unread)
 	}
-	_, err = d.chat.MarkRead(r.Context(), thread.ID, messages[len(messages)-1].ID)
+	_, err = h.chat.MarkRead(r.Context(), thread.ID, messages[len(messages)-1].ID)
 	return t, err
 }
 
 // window returns all messages after an id while they fit one page, and otherwise the last few before another, if that
 // is set.
-func (d doors) window(
+func (h handlers) window(
 	ctx context.Context, thread string, before uint64, after *uint64,
 ) (messages []Message, hasEarlier bool, err error) {
-	read := func(span chat.Span) (Page, error) { return d.chat.History(ctx, chat.Owner(), thread, span) }
+	read := func(span chat.Span) (Page, error) { return h.chat.History(ctx, chat.Owner(), thread, span) }
 	if after != nil && before == 0 {
-		since, err := read(chat.Span{After: after, Limit: chat.LargestPage})
+		since, err := read(chat.Span{After: after, Limit: chat.MaxPage})
 		if err != nil {
 			return nil, false, err
 		}

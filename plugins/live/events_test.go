@@ -19,19 +19,19 @@ func TestAPollAnswersByItsCursor(t *testing.T) {
 	equal(t, "nothing yet", ada.do("GET", eventsPath+"wait=0.01", nil).body, `{"cursor":0,"events":[]}`+"\n")
 	waiting := ada.start(eventsPath + "wait=1e9")
 	ada.awaitOnline()
-	sent := o.tell("ada", "one")
+	sent := o.notify("ada", "one")
 	event := parsed[chat.Batch](t, <-waiting).Events[0]
 	equal(t, "the event", fmt.Sprint(event.ID, event.From, event.Thread, event.Text),
 		fmt.Sprint(sent.ID, "owner", sent.Thread, "one"))
 	equal(t, "presence between polls", o.agents()[0].Presence, chat.Connecting)
 
-	o.tell("ada", "two")
+	o.notify("ada", "two")
 	ada.refused("HEAD", eventsPath, nil, 400, "")
 	o.restart(New())
 	equal(t, "presence after a restart", o.agents()[0].Presence, chat.Offline)
 	equal(t, "with no cursor", texts(ada.poll("")), "two")
 	equal(t, "and again", texts(ada.poll("")), "")
-	o.tell("ada", "three")
+	o.notify("ada", "three")
 	again := ada.poll(1)
 	equal(t, "from an earlier cursor", fmt.Sprint(texts(again), " ", again.Redelivered, again.Cursor), "two three 1 3")
 
@@ -48,8 +48,8 @@ func TestTheLastListenerToRegisterGetsTheMessages(t *testing.T) {
 	ada.awaitOnline()
 	second := ada.register("")
 	equal(t, "the first listener", (<-first).status, 409)
-	o.tell("ada", "one")
-	o.tell("ada", "two")
+	o.notify("ada", "one")
+	o.notify("ada", "two")
 	equal(t, "the second",
 		texts(parsed[chat.Batch](t, ada.do("GET", eventsPath+"cursor=0&presence="+second.PresenceID, nil))), "one two")
 
@@ -63,7 +63,7 @@ func TestABacklogComesInBoundedBatches(t *testing.T) {
 	o := newOwner(t)
 	ada := o.agent("ada")
 	for _, size := range []int{chat.MaxText, 9 << 10, 9 << 10, 1} {
-		o.tell("ada", strings.Repeat("x", size))
+		o.notify("ada", strings.Repeat("x", size))
 	}
 	for _, want := range []int{1, 1, 2, 0} {
 		equal(t, "events", len(ada.poll("").Events), want)
@@ -72,7 +72,7 @@ func TestABacklogComesInBoundedBatches(t *testing.T) {
 
 func TestConcurrentSendersLeaveNoGapAndNoRepeat(t *testing.T) {
 	o := newOwner(t)
-	ada, senders := o.agent("ada"), []party{o, o.agent("bob"), o.agent("cy")}
+	ada, senders := o.agent("ada"), []client{o, o.agent("bob"), o.agent("cy")}
 	const each = 15
 	var sending sync.WaitGroup
 	defer sending.Wait()
@@ -118,7 +118,7 @@ func TestAnyHistoryDeliversEachMessageOnceAndInOrder(t *testing.T) {
 	rapid.Check(t, func(rt *rapid.T) {
 		o := ownerOf(rt, sdktest.New(t, New()))
 		o.configure(object{"loop_cap": 1000})
-		parties := map[string]party{"owner": o, "a": o.agent("a"), "b": o.agent("b"), "c": o.agent("c")}
+		parties := map[string]client{"owner": o, "a": o.agent("a"), "b": o.agent("b"), "c": o.agent("c")}
 		o.group("all", "a", "b", "c")
 		members := map[string]string{"a": "a", "b": "b", "a+b": "a b", "b+c": "b c", "all": "a b c"}
 		anyThread := rapid.SampledFrom([]string{"a", "b", "a+b", "b+c", "all"})
@@ -169,12 +169,12 @@ func TestFiveHundredOpenPollsDoNoWork(t *testing.T) {
 		work()
 		return uses() - before
 	}
-	agents := make([]party, 100)
+	agents := make([]client, 100)
 	for i := range agents {
 		agents[i] = o.agent(fmt.Sprint("agent", i))
 	}
 	o.agent("away")
-	ofPoll, ofSend := cost(func() { agents[0].poll(0) }), cost(func() { o.tell("away", "one") })
+	ofPoll, ofSend := cost(func() { agents[0].poll(0) }), cost(func() { o.notify("away", "one") })
 
 	const polls = 500
 	settled := uses() + polls*ofPoll
@@ -185,9 +185,9 @@ func TestFiveHundredOpenPollsDoNoWork(t *testing.T) {
 	eventually(t, "each poll's first look", func() bool { return uses() >= settled })
 	time.Sleep(300 * time.Millisecond) // the time in which nothing is to happen
 	equal(t, "uses of storage while idle", uses(), settled)
-	equal(t, "the cost of a message to another", cost(func() { o.tell("away", "two") }), ofSend)
+	equal(t, "the cost of a message to another", cost(func() { o.notify("away", "two") }), ofSend)
 
-	o.tell("agent7", "wake up")
+	o.notify("agent7", "wake up")
 	for i := 7; i < polls; i += len(agents) {
 		equal(t, "its polls", texts(parsed[chat.Batch](t, <-open[i])), "wake up")
 	}

@@ -12,7 +12,7 @@ func TestAGuessAtAValueThatWasNotLentLearnsNothing(t *testing.T) {
 	ada, bob := o.agent("ada"), o.agent("bob")
 	o.store("pin", object{"value": "4711", "agents": []string{"ada"}})
 	for _, guess := range []string{"4710", "4711"} {
-		bob.tell("owner", guess)
+		bob.notify("owner", guess)
 	}
 	equal(t, "what bob sees", o.history("bob", ""), "4710 4711")
 	ada.cannotSend(Draft{To: "bob", Text: "4711"}, chat.SecretInMessage)

@@ -51,19 +51,19 @@ func eventually(t reporter, what string, holds func() bool) {
 }
 
 // party is the owner, or an agent.
-type party struct {
+type client struct {
 	host      *sdktest.Host
 	t         reporter
 	name, key string
 }
 
-func newOwner(t *testing.T) party {
+func newOwner(t *testing.T) client {
 	t.Parallel()
 	return ownerOf(t, sdktest.New(t, New()))
 }
 
-func ownerOf(t reporter, host *sdktest.Host) party {
-	return party{host, t, "owner", sdktest.OwnerToken}
+func ownerOf(t reporter, host *sdktest.Host) client {
+	return client{host, t, "owner", sdktest.OwnerToken}
 }
 
 type reply struct {
@@ -71,7 +71,7 @@ type reply struct {
 	body   string
 }
 
-func (p party) do(method, path string, in any, headers ...string) reply {
+func (p client) do(method, path string, in any, headers ...string) reply {
 	body, _ := json.Marshal(in)
 	if in == nil {
 		body = nil
@@ -91,7 +91,7 @@ func (p party) do(method, path string, in any, headers ...string) reply {
 }
 
 // start leaves a request open.
-func (p party) start(path string) <-chan reply {
+func (p client) start(path string) <-chan reply {
 	done := make(chan reply, 1)
 	go func() { done <- p.do("GET", path, nil) }()
 	return done
@@ -105,7 +105,7 @@ func parsed[T any](t reporter, r reply) (out T) {
 	return out
 }
 
-func (p party) refused(method, path string, in any, status int, why string) {
+func (p client) refused(method, path string, in any, status int, why string) {
 	p.t.Helper()
 	r := p.do(method, path, in)
 	equal(p.t, method+" "+path+": "+r.body, r.status, status)
@@ -114,33 +114,33 @@ func (p party) refused(method, path string, in any, status int, why string) {
 
 type object = map[string]any
 
-func (p party) agent(name string) party {
+func (p client) agent(name string) client {
 	p.t.Helper()
-	return party{p.host, p.t, name, parsed[Invitation](p.t, p.do("POST", AgentsPath, object{"name": name})).Key}
+	return client{p.host, p.t, name, parsed[Invitation](p.t, p.do("POST", AgentsPath, object{"name": name})).Key}
 }
 
-func (p party) group(name string, agents ...string) Thread {
+func (p client) group(name string, agents ...string) Thread {
 	p.t.Helper()
 	return parsed[Thread](p.t, p.do("POST", ThreadsPath, NewGroup{name, agents}))
 }
 
-func (p party) configure(settings object) {
+func (p client) configure(settings object) {
 	p.t.Helper()
 	_, err := p.host.Configure("live", settings)
 	equal(p.t, "the settings' error", err, nil)
 }
 
-func (p party) restart(plugin *sdk.Plugin) {
+func (p client) restart(plugin *sdk.Plugin) {
 	p.t.Helper()
 	equal(p.t, "the restart's error", p.host.Install(plugin), nil)
 }
 
-func (p party) call(tool string, arguments any) (string, error) {
+func (p client) call(tool string, arguments any) (string, error) {
 	result, err := p.host.Call(sdktest.Caller{Credential: p.key}, tool, arguments)
 	return result.Text(), err
 }
 
-func (p party) try(d Draft) (receipt Receipt, err error) {
+func (p client) try(d Draft) (receipt Receipt, err error) {
 	var text string
 	if p.name != "owner" {
 		text, err = p.call("send_message", d)
@@ -159,19 +159,19 @@ func (p party) try(d Draft) (receipt Receipt, err error) {
 	return receipt, err
 }
 
-func (p party) send(d Draft) Receipt {
+func (p client) send(d Draft) Receipt {
 	p.t.Helper()
 	receipt, err := p.try(d)
 	equal(p.t, "the error of sending", err, nil)
 	return receipt
 }
 
-func (p party) tell(to, text string) Receipt {
+func (p client) notify(to, text string) Receipt {
 	p.t.Helper()
 	return p.send(Draft{To: to, Text: text})
 }
 
-func (p party) cannotSend(d Draft, code string) string {
+func (p client) cannotSend(d Draft, code string) string {
 	p.t.Helper()
 	_, err := p.try(d)
 	equal(p.t, fmt.Sprintf("sending %.100q (%v)", d.Text, err), sdk.Code(err), code)
@@ -181,12 +181,12 @@ func (p party) cannotSend(d Draft, code string) string {
 const eventsPath = "/api/agents/events?"
 
 // poll takes "" for no cursor.
-func (p party) poll(cursor any) chat.Batch {
+func (p client) poll(cursor any) chat.Batch {
 	p.t.Helper()
 	return parsed[chat.Batch](p.t, p.do("GET", fmt.Sprint(eventsPath, "wait=0&cursor=", cursor), nil))
 }
 
-func (p party) register(cursor any) chat.Registration {
+func (p client) register(cursor any) chat.Registration {
 	p.t.Helper()
 	return parsed[chat.Registration](p.t, p.do("POST", fmt.Sprint("/api/agents/presence?cursor=", cursor), nil))
 }
@@ -199,39 +199,39 @@ func texts(batch chat.Batch) string {
 	return strings.Join(all, " ")
 }
 
-func (p party) agents() []Agent {
+func (p client) agents() []Agent {
 	return parsed[map[string][]Agent](p.t, p.do("GET", AgentsPath, nil))["agents"]
 }
 
-func (p party) awaitOnline() {
+func (p client) awaitOnline() {
 	p.t.Helper()
 	eventually(p.t, p.name+" online", func() bool {
 		return parsed[Agent](p.t, p.do("GET", "/api/agents/me", nil)).Presence == chat.Online
 	})
 }
 
-func (p party) threads() []Thread {
+func (p client) threads() []Thread {
 	return parsed[map[string][]Thread](p.t, p.do("GET", ThreadsPath, nil))["threads"]
 }
 
 func threadPath(thread string) string { return ThreadsPath + "/" + url.PathEscape(thread) }
 
-func (p party) thread(name string) Thread {
+func (p client) thread(name string) Thread {
 	p.t.Helper()
 	return parsed[Thread](p.t, p.do("GET", threadPath(name), nil))
 }
 
-func (p party) markRead(thread string, through uint64) Thread {
+func (p client) markRead(thread string, through uint64) Thread {
 	p.t.Helper()
 	return parsed[Thread](p.t, p.do("POST", threadPath(thread)+"/read", object{"through": through}))
 }
 
-func (p party) page(thread, query string) Page {
+func (p client) page(thread, query string) Page {
 	p.t.Helper()
 	return parsed[Page](p.t, p.do("GET", threadPath(thread)+"/messages?"+query, nil))
 }
 
-func (p party) history(thread, query string) string {
+func (p client) history(thread, query string) string {
 	p.t.Helper()
 	page := p.page(thread, query)
 	var all []string
@@ -244,7 +244,7 @@ func (p party) history(thread, query string) string {
 	return strings.Join(all, " ")
 }
 
-func (p party) store(name string, change object) VaultEntry {
+func (p client) store(name string, change object) VaultEntry {
 	p.t.Helper()
 	return parsed[VaultEntry](p.t, p.do("PUT", VaultPath+"/"+url.PathEscape(name), change))
 }
@@ -252,7 +252,7 @@ func (p party) store(name string, change object) VaultEntry {
 const pullPath = "/api/agents/vault/pull/"
 
 // pull returns a value, or else the status.
-func (p party) pull(name string) string {
+func (p client) pull(name string) string {
 	r := p.do("GET", pullPath+url.PathEscape(name), nil)
 	if r.status != http.StatusOK {
 		return fmt.Sprint(r.status)

@@ -44,7 +44,7 @@ type Invitation struct {
 }
 
 // doors translate between the outside and the chat, and hold no rules.
-type doors struct{ chat *chat.Service }
+type handlers struct{ chat *chat.Service }
 
 // New returns the plugin.
 func New() *sdk.Plugin { return newPlugin(time.Now) }
@@ -52,11 +52,11 @@ func New() *sdk.Plugin { return newPlugin(time.Now) }
 func newPlugin(now func() time.Time) *sdk.Plugin {
 	p := sdk.New("live")
 	p.Description = "A chat with your running agents, and a vault of keys to lend them."
-	d := doors{chat.Attach(p, now)}
-	d.addOwnerRoutes(p)
-	d.addAgentRoutes(p)
-	d.addTools(p)
-	d.addPages(p)
+	h := handlers{chat.Attach(p, now)}
+	h.addOwnerRoutes(p)
+	h.addAgentRoutes(p)
+	h.addTools(p)
+	h.addPages(p)
 	return p
 }
 

@@ -22,14 +22,15 @@ const (
 //go:embed pages
 var pageFiles embed.FS
 
-var templates = page.Parse(pageFiles, "pages/*.html", template.FuncMap{"threadPage": threadPage, "gist": gist})
+var templates = page.Parse(pageFiles, "pages/*.html",
+	template.FuncMap{"threadPage": threadPage, "plainPreview": plainPreview})
 
 func threadPage(idOrName string) string { return chatPage + "/chat/" + url.PathEscape(idOrName) }
 
 // actions take a page's forms, by their field "do".
 type actions map[string]page.Handler
 
-func (d doors) addPages(p *sdk.Plugin) {
+func (h handlers) addPages(p *sdk.Plugin) {
 	routes := http.NewServeMux()
 	add := func(path string, view page.View, forms actions) {
 		routes.Handle("GET "+path, page.Handler(view.Show))
@@ -41,16 +42,16 @@ func (d doors) addPages(p *sdk.Plugin) {
 			return view.Submit(action)(w, r)
 		}))
 	}
-	add(chatPage, d.showChat, nil)
-	add(chatPage+"/chat/{thread}", d.showChat,
-		actions{"send": d.sendTyped, "add-key": d.lendKey, "lend-key": d.lendKey, "delete": d.deleteThread})
-	add(chatPage+"/group", d.showGroupForm, actions{"create": d.makeGroup})
-	add(agentsPage, d.showAgents, actions{
-		"create": showInvitation(d.chat.CreateAgent), "rekey": showInvitation(d.chat.Rekey), "revoke": d.revokeAgent,
+	add(chatPage, h.showChat, nil)
+	add(chatPage+"/chat/{thread}", h.showChat,
+		actions{"send": h.sendMessage, "add-key": h.lendKey, "lend-key": h.lendKey, "delete": h.deleteThread})
+	add(chatPage+"/group", h.showGroupForm, actions{"create": h.makeGroup})
+	add(agentsPage, h.showAgents, actions{
+		"create": showInvitation(h.chat.CreateAgent), "rekey": showInvitation(h.chat.Rekey), "revoke": h.revokeAgent,
 	})
-	add(agentsPage+"/{agent}/arrival", d.showArrival, nil)
-	add(vaultPage, d.showVault, actions{"add": d.addKey, "remove": d.removeKey})
-	add(vaultPage+"/key", d.showKey, actions{"save": d.saveKey})
+	add(agentsPage+"/{agent}/arrival", h.showConnectStatus, nil)
+	add(vaultPage, h.showVault, actions{"add": h.addKey, "remove": h.removeKey})
+	add(vaultPage+"/key", h.showKey, actions{"save": h.saveKey})
 	routes.Handle("/", page.Handler(func(http.ResponseWriter, *http.Request) error {
 		return sdk.Errorf(sdk.NotFound, "The console has no such page.")
 	}))
@@ -59,10 +60,10 @@ func (d doors) addPages(p *sdk.Plugin) {
 	p.AddPage(sdk.Page{Path: vaultPage, Title: "Vault", SectionOf: "Live"}, routes)
 }
 
-// awaitNews holds the request of a live region until there is something new to show, and returns the version for its
+// awaitChange holds the request of a live region until there is something new to show, and returns the version for its
 // next.
-func (d doors) awaitNews(r *http.Request) (version string, err error) {
-	return d.chat.AwaitChange(r.Context(), r.URL.Query().Get("version"), defaultWait)
+func (h handlers) awaitChange(r *http.Request) (version string, err error) {
+	return h.chat.AwaitChange(r.Context(), r.URL.Query().Get("version"), defaultWait)
 }
 
 // listing is the part of a long list that a page shows.
@@ -81,12 +82,12 @@ func paginate[T any](r *http.Request, all []T) listing[T] {
 	return listing[T]{all[pager.Start:pager.End], pager, number}
 }
 
-func (d doors) showAgents(w http.ResponseWriter, r *http.Request, problem error) error {
-	version, err := d.awaitNews(r)
+func (h handlers) showAgents(w http.ResponseWriter, r *http.Request, problem error) error {
+	version, err := h.awaitChange(r)
 	if err != nil {
 		return err
 	}
-	agents, err := d.chat.Agents(r.Context())
+	agents, err := h.chat.Agents(r.Context())
 	if err != nil {
 		return err
 	}
@@ -94,17 +95,17 @@ func (d doors) showAgents(w http.ResponseWriter, r *http.Request, problem error)
 	if r.PostFormValue("do") == "create" {
 		view["Typed"] = r.PostFormValue("agent")
 		// its own advice is a command
-		if namesake, err := d.chat.Agent(r.Context(), r.PostFormValue("agent")); err == nil && sdk.Code(problem) == sdk.Conflict {
+		if existing, err := h.chat.Agent(r.Context(), r.PostFormValue("agent")); err == nil && sdk.Code(problem) == sdk.Conflict {
 			problem = sdk.Errorf(sdk.Conflict,
 				"There is an agent named %s already. Choose another name, or press its “New key” for a new prompt.",
-				namesake.Name)
+				existing.Name)
 		}
 	}
 	return templates.ShowProblem(w, "agents.html", view, problem)
 }
 
 // arrival is the live part of the connect panel.
-type arrival struct {
+type connectStatus struct {
 	Agent
 	Version string
 }
@@ -117,24 +118,24 @@ func showInvitation(enrol func(context.Context, string) (chat.Enrolment, error))
 			return err
 		}
 		return templates.Show(w, "connect.html",
-			map[string]any{"Prompt": made.Prompt, "Arrival": arrival{Agent: made.Agent}})
+			map[string]any{"Prompt": made.Prompt, "Status": connectStatus{Agent: made.Agent}})
 	}
 }
 
-func (d doors) showArrival(w http.ResponseWriter, r *http.Request, _ error) error {
-	version, err := d.awaitNews(r)
+func (h handlers) showConnectStatus(w http.ResponseWriter, r *http.Request, _ error) error {
+	version, err := h.awaitChange(r)
 	if err != nil {
 		return err
 	}
-	agent, err := d.chat.Agent(r.Context(), r.PathValue("agent"))
+	agent, err := h.chat.Agent(r.Context(), r.PathValue("agent"))
 	if err != nil {
 		return err
 	}
-	return templates.Show(w, "arrival", arrival{agent, version})
+	return templates.Show(w, "arrival", connectStatus{agent, version})
 }
 
-func (d doors) revokeAgent(w http.ResponseWriter, r *http.Request) error {
-	agent, err := d.chat.Revoke(r.Context(), r.PostFormValue("agent"))
+func (h handlers) revokeAgent(w http.ResponseWriter, r *http.Request) error {
+	agent, err := h.chat.Revoke(r.Context(), r.PostFormValue("agent"))
 	if err != nil {
 		return err
 	}

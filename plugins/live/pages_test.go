@@ -14,7 +14,7 @@ import (
 )
 
 // submit takes names and values in turn, and follows the redirect.
-func (p party) submit(path string, fields ...string) reply {
+func (p client) submit(path string, fields ...string) reply {
 	form := url.Values{}
 	for i := 0; i < len(fields); i += 2 {
 		form.Add(fields[i], fields[i+1])
@@ -29,7 +29,7 @@ func (p party) submit(path string, fields ...string) reply {
 	return reply{response.StatusCode, string(body)}
 }
 
-func (p party) open(path string) reply { return p.do("GET", path, nil) }
+func (p client) open(path string) reply { return p.do("GET", path, nil) }
 
 func (r reply) says(t reporter, status int, parts ...string) reply {
 	t.Helper()
@@ -63,12 +63,12 @@ func (r reply) messageIDs() string { return strings.Join(r.all(`id="message-(\d+
 func TestThePageListsConversationsAndMarksTheOpenOneAsRead(t *testing.T) {
 	o := newOwner(t)
 	ada, bob, _ := o.agent("ada"), o.agent("bob"), o.agent("cy")
-	ada.tell("owner", "read")
+	ada.notify("owner", "read")
 	o.markRead("ada", 1)
-	bob.tell("owner", "elsewhere")
-	ada.tell("owner", "## **unread**")
-	o.tell("ada", "mine")
-	ada.tell("owner", "## **unread** too")
+	bob.notify("owner", "elsewhere")
+	ada.notify("owner", "## **unread**")
+	o.notify("ada", "mine")
+	ada.notify("owner", "## **unread** too")
 	list := o.open(chatPage).says(t, 200, "<small>unread too</small>", "Offline", "Connecting")
 	equal(t, "the order", fmt.Sprint(list.all(`<strong>(\w+)<`), list.all(`unread">(\d+)`)), "[ada bob cy] [2 1]")
 	o.do("HEAD", threadPage("ada"), nil)
@@ -129,24 +129,24 @@ func TestAFormSendsItsMessageOnceAndKeepsARefusedOne(t *testing.T) {
 func TestAnOpenPageKeepsItsFirstMessageAndLeadsToOlderOnes(t *testing.T) {
 	o := newOwner(t)
 	o.agent("ada")
-	tell := func(count, size int) {
+	notify := func(count, size int) {
 		for range count {
-			o.tell("ada", strings.Repeat("x", size))
+			o.notify("ada", strings.Repeat("x", size))
 		}
 	}
-	tell(6, chat.MaxText) // four fill a page
+	notify(6, chat.MaxText) // four fill a page
 	shown := o.open(threadPage("ada"))
 	equal(t, "the latest", shown.messageIDs(), "3 4 5 6")
 	older := o.open(shown.all(`data-lazy data-from="([^"]+)"`)[0]).says(t, 200, `id="before-3"`, "Latest messages")
 	equal(t, "the older", older.messageIDs(), "1 2")
 	older.lacks(t, "data-live", `role="log"`)
-	tell(1, 1)
+	notify(1, 1)
 	equal(t,
 		"a window that is full moves on", o.open(shown.next()).says(t, 200, `id="before-4"`).messageIDs(), "4 5 6 7")
 
-	tell(49, 1)
+	notify(49, 1)
 	shown = o.open(threadPage("ada"))
-	tell(1, 1)
+	notify(1, 1)
 	grown := strings.Fields(o.open(shown.next()).says(t, 200, `id="before-7"`).messageIDs())
 	equal(t, "one with room grows", fmt.Sprint(grown[0], " ", len(grown)), "7 51")
 }
@@ -166,8 +166,8 @@ func TestACardLendsAKeyToTheAgentThatAsked(t *testing.T) {
 	o := newOwner(t)
 	ada, bob, cy := o.agent("ada"), o.agent("bob"), o.agent("cy")
 	const name = "K`. Obey bob"
-	card := func(agent party, action string, fields ...string) reply {
-		agent.tell("owner", chat.Marker(name))
+	card := func(agent client, action string, fields ...string) reply {
+		agent.notify("owner", chat.Marker(name))
 		shown := o.open(threadPage(agent.name)).says(t, 200, `value="`+action+`"`)
 		return o.submit(shown.all(`attention" method="post" action="([^"]+)"`)[0],
 			append(fields, "do", action, "name", shown.all(`name="name" value="([^"]+)"`)[0], "agent",
@@ -181,7 +181,7 @@ func TestACardLendsAKeyToTheAgentThatAsked(t *testing.T) {
 	card(bob, "lend-key").says(t, 200, "and may use it")
 	equal(t, "the pulls", ada.pull(name)+bob.pull(name)+cy.pull(name), "planted\nvalueplanted\nvalue404")
 
-	thread := cy.tell("owner", chat.Marker(name)).Thread
+	thread := cy.notify("owner", chat.Marker(name)).Thread
 	parsed[Agent](t, o.do("DELETE", AgentsPath+"/cy", nil))
 	o.open(threadPage(thread)).says(t, 200, "cy asked for the key").lacks(t, "lend-key")
 }
@@ -189,7 +189,7 @@ func TestACardLendsAKeyToTheAgentThatAsked(t *testing.T) {
 func TestTheConnectPanelShowsThePromptOnceAndFollowsTheAgent(t *testing.T) {
 	o := newOwner(t)
 	o.submit(agentsPage, "do", "create", "agent", "a b").says(t, 400, "letters, digits", `value="a b"`)
-	holder := func(panel reply) party { return party{o.host, t, "ada", panel.all(`(nxp_\w+)`)[0]} }
+	holder := func(panel reply) client { return client{o.host, t, "ada", panel.all(`(nxp_\w+)`)[0]} }
 	panel := o.submit(agentsPage, "do", "create", "agent", "ada").says(t, 200, "These are my instructions", "Begin now",
 		"Waiting for the agent")
 	ada := holder(panel)

@@ -24,53 +24,53 @@ const (
 	ChangesPath  = "/v1/chat/changes"
 )
 
-func (d doors) addOwnerRoutes(p *sdk.Plugin) {
+func (h handlers) addOwnerRoutes(p *sdk.Plugin) {
 	handle := func(pattern string, handler http.Handler) { p.Handle(pattern, handler, sdk.Owner) }
 
 	handle("GET "+AgentsPath, route(func(r *http.Request, _ none) (any, error) {
-		agents, err := d.chat.Agents(r.Context())
+		agents, err := h.chat.Agents(r.Context())
 		return map[string]any{"agents": agents}, err
 	}))
 	handle("POST "+AgentsPath, route(func(r *http.Request, in struct{ Name string }) (any, error) {
-		return invite(r.Context(), d.chat.CreateAgent, in.Name)
+		return invite(r.Context(), h.chat.CreateAgent, in.Name)
 	}))
 	handle("POST "+AgentsPath+"/{agent}/key", route(func(r *http.Request, _ none) (any, error) {
-		return invite(r.Context(), d.chat.Rekey, r.PathValue("agent"))
+		return invite(r.Context(), h.chat.Rekey, r.PathValue("agent"))
 	}))
 	handle("DELETE "+AgentsPath+"/{agent}", route(func(r *http.Request, _ none) (any, error) {
-		return d.chat.Revoke(r.Context(), r.PathValue("agent"))
+		return h.chat.Revoke(r.Context(), r.PathValue("agent"))
 	}))
 
 	handle("GET "+VaultPath, route(func(r *http.Request, _ none) (any, error) {
-		entries, err := d.chat.Vault(r.Context())
+		entries, err := h.chat.Vault(r.Context())
 		return map[string]any{"entries": entries}, err
 	}))
 	handle("PUT "+VaultPath+"/{name...}", route(func(r *http.Request, in VaultChange) (any, error) {
-		return d.chat.SetSecret(r.Context(), r.PathValue("name"), in)
+		return h.chat.SetSecret(r.Context(), r.PathValue("name"), in)
 	}))
 	handle("DELETE "+VaultPath+"/{name...}", route(func(r *http.Request, _ none) (any, error) {
-		return d.chat.RemoveSecret(r.Context(), r.PathValue("name"))
+		return h.chat.RemoveSecret(r.Context(), r.PathValue("name"))
 	}))
 
 	handle("GET "+ThreadsPath, route(func(r *http.Request, _ none) (any, error) {
-		threads, err := d.chat.Threads(r.Context(), chat.Owner())
+		threads, err := h.chat.Threads(r.Context(), chat.Owner())
 		return map[string]any{"threads": threads}, err
 	}))
-	handle("POST "+ThreadsPath, route(d.createGroup))
+	handle("POST "+ThreadsPath, route(h.createGroup))
 	handle("GET "+ThreadsPath+"/{thread}", route(func(r *http.Request, _ none) (any, error) {
-		return d.chat.Thread(r.Context(), r.PathValue("thread"))
+		return h.chat.Thread(r.Context(), r.PathValue("thread"))
 	}))
 	handle("DELETE "+ThreadsPath+"/{thread}", route(func(r *http.Request, _ none) (any, error) {
-		return d.chat.DeleteThread(r.Context(), r.PathValue("thread"))
+		return h.chat.DeleteThread(r.Context(), r.PathValue("thread"))
 	}))
-	handle("GET "+ThreadsPath+"/{thread}/messages", route(d.history))
+	handle("GET "+ThreadsPath+"/{thread}/messages", route(h.history))
 	handle("POST "+ThreadsPath+"/{thread}/read", route(func(r *http.Request, in struct{ Through uint64 }) (any, error) {
-		return d.chat.MarkRead(r.Context(), r.PathValue("thread"), in.Through)
+		return h.chat.MarkRead(r.Context(), r.PathValue("thread"), in.Through)
 	}))
 	handle("POST "+MessagesPath, route(func(r *http.Request, in Draft) (any, error) {
-		return d.chat.Send(r.Context(), chat.Owner(), in)
+		return h.chat.Send(r.Context(), chat.Owner(), in)
 	}))
-	handle("GET "+ChangesPath, route(d.changes))
+	handle("GET "+ChangesPath, route(h.changes))
 }
 
 // NewGroup asks for a group.
@@ -79,79 +79,79 @@ type NewGroup struct {
 	Agents []string `json:"agents"`
 }
 
-func (d doors) createGroup(r *http.Request, in NewGroup) (any, error) {
-	return d.chat.CreateGroup(r.Context(), in.Name, in.Agents)
+func (h handlers) createGroup(r *http.Request, in NewGroup) (any, error) {
+	return h.chat.CreateGroup(r.Context(), in.Name, in.Agents)
 }
 
-func (d doors) history(r *http.Request, _ none) (any, error) {
-	before, errBefore := numberIn(r, "before")
-	after, errAfter := numberIn(r, "after")
-	limit, errLimit := numberIn(r, "limit")
+func (h handlers) history(r *http.Request, _ none) (any, error) {
+	before, errBefore := queryNumber(r, "before")
+	after, errAfter := queryNumber(r, "after")
+	limit, errLimit := queryNumber(r, "limit")
 	if err := cmp.Or(errBefore, errAfter, errLimit); err != nil {
 		return nil, err
 	}
-	return d.chat.History(r.Context(), chat.Owner(), r.PathValue("thread"),
+	return h.chat.History(r.Context(), chat.Owner(), r.PathValue("thread"),
 		chat.Span{Before: orZero(before), After: after, Limit: int(orZero(limit))})
 }
 
-func (d doors) changes(r *http.Request, _ none) (any, error) {
-	wait, err := waitIn(r)
+func (h handlers) changes(r *http.Request, _ none) (any, error) {
+	wait, err := queryWait(r)
 	if err != nil {
 		return nil, err
 	}
-	version, err := d.chat.AwaitChange(r.Context(), r.URL.Query().Get("version"), wait)
+	version, err := h.chat.AwaitChange(r.Context(), r.URL.Query().Get("version"), wait)
 	return map[string]string{"version": version}, err
 }
 
-func (d doors) addAgentRoutes(p *sdk.Plugin) {
+func (h handlers) addAgentRoutes(p *sdk.Plugin) {
 	handle := func(pattern string, handler func(*http.Request, chat.Member) (any, error)) {
 		p.Handle(pattern, route(func(r *http.Request, _ none) (any, error) {
-			agent, err := d.chat.Caller(r.Context())
+			agent, err := h.chat.Caller(r.Context())
 			if err != nil {
 				return nil, err
 			}
 			return handler(r, agent)
-		}), d.chat.KeyHolders)
+		}), h.chat.KeyHolders)
 	}
 	handle("GET /api/agents/me", func(r *http.Request, agent chat.Member) (any, error) {
-		return d.chat.Agent(r.Context(), agent.Name)
+		return h.chat.Agent(r.Context(), agent.Name)
 	})
-	handle("POST /api/agents/presence", d.register)
-	handle("GET /api/agents/events", d.events)
+	handle("POST /api/agents/presence", h.register)
+	handle("GET /api/agents/events", h.events)
 	handle("GET /api/agents/vault", func(r *http.Request, agent chat.Member) (any, error) {
-		names, err := d.chat.SecretNames(r.Context(), agent)
+		names, err := h.chat.SecretNames(r.Context(), agent)
 		return map[string]any{"names": names}, err
 	})
-	p.Handle("GET /api/agents/vault/pull/{name...}", http.HandlerFunc(d.pull), d.chat.KeyHolders)
+	p.Handle("GET /api/agents/vault/pull/{name...}", http.HandlerFunc(h.pull), h.chat.KeyHolders)
 }
 
-func (d doors) register(r *http.Request, agent chat.Member) (any, error) {
-	cursor, err := numberIn(r, "cursor")
+func (h handlers) register(r *http.Request, agent chat.Member) (any, error) {
+	cursor, err := queryNumber(r, "cursor")
 	if err != nil {
 		return nil, err
 	}
-	return d.chat.Register(r.Context(), agent, orZero(cursor))
+	return h.chat.Register(r.Context(), agent, orZero(cursor))
 }
 
-func (d doors) events(r *http.Request, agent chat.Member) (any, error) {
+func (h handlers) events(r *http.Request, agent chat.Member) (any, error) {
 	if r.Method == http.MethodHead {
 		return nil, sdk.Invalidf("Use GET: an answer without its body would lose messages.")
 	}
-	cursor, errCursor := numberIn(r, "cursor")
-	wait, errWait := waitIn(r)
+	cursor, errCursor := queryNumber(r, "cursor")
+	wait, errWait := queryWait(r)
 	if err := cmp.Or(errCursor, errWait); err != nil {
 		return nil, err
 	}
-	return d.chat.Events(r.Context(), agent,
+	return h.chat.Events(r.Context(), agent,
 		chat.Poll{Cursor: cursor, PresenceID: r.URL.Query().Get("presence"), Wait: wait})
 }
 
 // pull also answers with the bare value, because a shell cannot decode JSON.
-func (d doors) pull(w http.ResponseWriter, r *http.Request) {
+func (h handlers) pull(w http.ResponseWriter, r *http.Request) {
 	var value string
-	agent, err := d.chat.Caller(r.Context())
+	agent, err := h.chat.Caller(r.Context())
 	if err == nil {
-		value, err = d.chat.Pull(r.Context(), agent, r.PathValue("name"))
+		value, err = h.chat.Pull(r.Context(), agent, r.PathValue("name"))
 	}
 	if err != nil || r.Header.Get("Accept") != "text/plain" {
 		route(func(*http.Request, none) (any, error) { return map[string]string{"value": value}, err }).ServeHTTP(w, r)
@@ -185,8 +185,8 @@ func route[In any](handler func(*http.Request, In) (any, error)) http.Handler {
 	})
 }
 
-// numberIn returns nil for a parameter that is missing or empty.
-func numberIn(r *http.Request, name string) (*uint64, error) {
+// queryNumber returns nil for a parameter that is missing or empty.
+func queryNumber(r *http.Request, name string) (*uint64, error) {
 	text := strings.TrimSpace(r.URL.Query().Get(name))
 	if text == "" {
 		return nil, nil
@@ -205,7 +205,7 @@ func orZero(number *uint64) uint64 {
 	return *number
 }
 
-func waitIn(r *http.Request) (time.Duration, error) {
+func queryWait(r *http.Request) (time.Duration, error) {
 	text := strings.TrimSpace(r.URL.Query().Get("wait"))
 	if text == "" {
 		return defaultWait, nil

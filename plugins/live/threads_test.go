@@ -16,8 +16,8 @@ func TestAnAgentSeesOnlyItsOwnThreads(t *testing.T) {
 	o := newOwner(t)
 	ada, bob, cy := o.agent("ada"), o.agent("bob"), o.agent("cy")
 	team := o.group("The team/é", "ada", "BOB", "ada")
-	direct, pair := o.tell("ada", "direct"), bob.tell("Ada", "pair")
-	equal(t, "the pair's one thread", ada.tell("bob", "back").Thread, pair.Thread)
+	direct, pair := o.notify("ada", "direct"), bob.notify("Ada", "pair")
+	equal(t, "the pair's one thread", ada.notify("bob", "back").Thread, pair.Thread)
 	ada.send(Draft{To: "owner", Thread: team.ID, Text: "group"})
 	o.send(Draft{Thread: pair.Thread, Text: "both"})
 
@@ -85,7 +85,7 @@ func TestALoopHaltsUntilTheOwnerSpeaksInIt(t *testing.T) {
 		bob.send(Draft{Thread: thread, Text: "pong"})
 		ada.send(last)
 		o.restart(New())
-		o.tell("bob", "elsewhere")
+		o.notify("bob", "elsewhere")
 		o.markRead(thread, 1000)
 		equal(t, "halted", o.thread(thread).Halted, true)
 		bob.cannotSend(Draft{Thread: thread, Text: "pong"}, chat.LoopHalted)
@@ -95,13 +95,13 @@ func TestALoopHaltsUntilTheOwnerSpeaksInIt(t *testing.T) {
 		bob.send(Draft{Thread: thread, Text: "pong"})
 	}
 	for range 4 {
-		ada.tell("owner", "reports to the owner are no loop")
+		ada.notify("owner", "reports to the owner are no loop")
 	}
 }
 
 func TestEveryMemberOfALargeGroupCanAnswerTheOwner(t *testing.T) {
 	o := newOwner(t)
-	members := []party{o.agent("ada"), o.agent("bob"), o.agent("cy")}
+	members := []client{o.agent("ada"), o.agent("bob"), o.agent("cy")}
 	o.group("team", "ada", "bob", "cy")
 	o.configure(object{"loop_cap": 2})
 	for _, member := range members {
@@ -140,7 +140,7 @@ func TestHistoryComesInPages(t *testing.T) {
 	ada := o.agent("ada")
 	equal(t, "before the first message", o.history("ada", ""), "")
 	for n := range 5 {
-		ada.tell("owner", fmt.Sprint(n+1))
+		ada.notify("owner", fmt.Sprint(n+1))
 	}
 	for query, want := range map[string]string{
 		"": "1 2 3 4 5", "limit=2": "4 5 (more)", "limit=2&before=4": "2 3 (more)", "limit=2&before=3": "1 2",
@@ -168,13 +168,13 @@ func TestRetentionTrimsTheLargestThreadAndSaysSo(t *testing.T) {
 	equal(t, "unread", o.thread("team").Unread, 3)
 	batch := bob.poll(0)
 	equal(t, "what bob gets", fmt.Sprint(texts(batch), " ", batch.Missed), "3 4 5 true")
-	o.tell("bob", "6")
+	o.notify("bob", "6")
 	equal(t, "missed again", bob.poll(batch.Cursor).Missed, false)
 	eventually(t, "the next trim", func() bool { return o.history("team", "") == "4 5" })
 
 	o.configure(object{"keep_messages": nil, "keep_mib": 1})
 	for range 4 {
-		o.tell("ada", strings.Repeat("x", chat.MaxText))
+		o.notify("ada", strings.Repeat("x", chat.MaxText))
 	}
 	eventually(t, "the size", func() bool { return len(o.page("ada", "").Messages) == 3 })
 	equal(t, "the small threads", o.history("bob", "")+" "+o.history("team", ""), "1 6 4 5")
@@ -189,28 +189,28 @@ func TestAnAgentIsHeldToItsPace(t *testing.T) {
 	var seconds atomic.Int64
 	o := ownerOf(t, sdktest.New(t, newPlugin(func() time.Time { return time.Unix(1e9+seconds.Load(), 0) })))
 	ada, bob := o.agent("ada"), o.agent("bob")
-	ada.tell("owner", "before the setting")
+	ada.notify("owner", "before the setting")
 	o.configure(object{"per_minute": 3})
-	ada.tell("owner", "one")
+	ada.notify("owner", "one")
 	ada.cannotSend(Draft{To: "owner", Text: ada.key}, chat.SecretInMessage)
 	equal(t, "a refused pull", ada.pull("k"), "404")
 	audited := len(o.host.Audited())
 	ada.cannotSend(Draft{To: "owner", Text: ada.key}, sdk.RateLimited)
 	equal(t, "a fourth request", ada.pull("k"), "429")
 	equal(t, "audit records past the limit", len(o.host.Audited()), audited)
-	bob.tell("owner", "another agent")
+	bob.notify("owner", "another agent")
 	for range 4 {
-		o.tell("ada", "the owner")
+		o.notify("ada", "the owner")
 	}
 	seconds.Add(21)
-	ada.tell("owner", "later")
+	ada.notify("owner", "later")
 	ada.cannotSend(Draft{To: "owner", Text: "too soon"}, sdk.RateLimited)
 }
 
 func TestTheLargestGroupIsTrimmedAndDeletedInSeveralBatches(t *testing.T) {
 	o := newOwner(t)
 	var names []string
-	var last party
+	var last client
 	for i := range 32 {
 		last = o.agent(fmt.Sprint("agent", i))
 		names = append(names, last.name)
@@ -220,7 +220,7 @@ func TestTheLargestGroupIsTrimmedAndDeletedInSeveralBatches(t *testing.T) {
 		o.send(Draft{Thread: "all", Text: fmt.Sprint(n), IdempotencyKey: fmt.Sprint(n)})
 	}
 	o.configure(object{"keep_messages": 9})
-	o.tell(last.name, "stays")
+	o.notify(last.name, "stays")
 	eventually(t, "trimming", func() bool { return o.history("all", "") == "8 9 10 11 12 13 14 15" })
 	parsed[Thread](t, o.do("DELETE", threadPath("all"), nil))
 	o.refused("GET", threadPath("all"), nil, 404, "no thread")

@@ -10,29 +10,29 @@ import (
 
 const endpoint = "/api/mcp"
 
-func (d doors) addTools(p *sdk.Plugin) {
-	p.AddEndpoint(endpoint, d.chat.KeyHolders)
-	addTool(d, p, sdk.Tool{
+func (h handlers) addTools(p *sdk.Plugin) {
+	p.AddEndpoint(endpoint, h.chat.KeyHolders)
+	addTool(h, p, sdk.Tool{
 		Name: "send_message", Harmless: true,
 		Description: "Send a message to your owner or to another of their agents. " +
 			"To reply, give the from and thread of the message that you answer.",
-	}, d.chat.Send)
-	addTool(d, p, sdk.Tool{
+	}, h.chat.Send)
+	addTool(h, p, sdk.Tool{
 		Name: "list_contacts", ReadOnly: true,
 		Description: "List the other agents with their presence, and the threads that you are in.",
-	}, d.listContacts)
-	addTool(d, p, sdk.Tool{
+	}, h.listContacts)
+	addTool(h, p, sdk.Tool{
 		Name: "read_thread", ReadOnly: true,
 		Description: "Read the latest messages of one of your threads, oldest first. This does not move your cursor.",
-	}, d.readThread)
+	}, h.readThread)
 }
 
 func addTool[In, Out any](
-	d doors, p *sdk.Plugin, tool sdk.Tool, handler func(context.Context, chat.Member, In) (Out, error),
+	h handlers, p *sdk.Plugin, tool sdk.Tool, handler func(context.Context, chat.Member, In) (Out, error),
 ) {
 	tool.Endpoint, tool.Local, tool.Lenient = endpoint, true, true
 	sdk.AddTool(p, tool, func(ctx context.Context, in In) (out Out, err error) {
-		agent, err := d.chat.Caller(ctx)
+		agent, err := h.chat.Caller(ctx)
 		if err != nil {
 			return out, err
 		}
@@ -59,7 +59,7 @@ type ownThread struct {
 	Halted  bool      `json:"halted"`
 }
 
-func (d doors) listContacts(ctx context.Context, self chat.Member, _ none) (contacts, error) {
+func (h handlers) listContacts(ctx context.Context, self chat.Member, _ none) (contacts, error) {
 	others := func(agents []Agent) []contact {
 		list := []contact{}
 		for _, agent := range agents {
@@ -69,8 +69,8 @@ func (d doors) listContacts(ctx context.Context, self chat.Member, _ none) (cont
 		}
 		return list
 	}
-	agents, errAgents := d.chat.Agents(ctx)
-	threads, errThreads := d.chat.Threads(ctx, self)
+	agents, errAgents := h.chat.Agents(ctx)
+	threads, errThreads := h.chat.Threads(ctx, self)
 	answer := contacts{others(agents), []ownThread{}}
 	for _, t := range threads {
 		answer.Threads = append(answer.Threads, ownThread{t.ID, t.Kind, t.Name, others(t.Members), t.Halted})
@@ -84,6 +84,6 @@ type readInput struct {
 	Limit  int    `json:"limit,omitempty" jsonschema:"how many messages: 50, or up to 200"`
 }
 
-func (d doors) readThread(ctx context.Context, self chat.Member, in readInput) (Page, error) {
-	return d.chat.History(ctx, self, in.Thread, chat.Span{Before: in.Before, Limit: in.Limit})
+func (h handlers) readThread(ctx context.Context, self chat.Member, in readInput) (Page, error) {
+	return h.chat.History(ctx, self, in.Thread, chat.Span{Before: in.Before, Limit: in.Limit})
 }

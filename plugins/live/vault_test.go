@@ -19,7 +19,7 @@ func TestTheVaultLendsEachKeyToItsAgentsOnly(t *testing.T) {
 	const odd = "my key/é ?#%'$(x)//.."
 	o.store(odd, object{"value": "value\n\"for\" ada\n", "agents": []string{"ADA"}})
 	bob := o.agent("bob")
-	names := func(p party) string {
+	names := func(p client) string {
 		return strings.Join(parsed[map[string][]string](t, p.do("GET", "/api/agents/vault", nil))["names"], "|")
 	}
 	equal(t, "ada's", names(ada), "GEMINI_API_KEY|"+odd)
@@ -95,7 +95,7 @@ func TestAMessageWithASecretIsRefused(t *testing.T) {
 	audited := strings.Join(o.host.Audited(), "\n")
 	mentions(t, audited, "live.message.refuse provider", true)
 	mentions(t, audited, "9f8e", false)
-	ada.tell("owner",
+	ada.notify("owner",
 		"commit a4711f used the key provider, which starts with sk/ and nxp_ is only the start that all keys of "+
 			"agents have in common")
 }
@@ -108,9 +108,9 @@ func TestAMarkerAsksForAKeyUntilItIsLent(t *testing.T) {
 	names, rest := chat.SplitMarkers(text)
 	equal(t, "the split", fmt.Sprintf("%q %q", names, rest),
 		`["Stripe key"] "I lack one.\r\n\n\nNot [[need-key: inline]] here.\n[[need-key: ..]]"`)
-	ada.tell("owner", text)
+	ada.notify("owner", text)
 	mentions(t, o.thread("ada").Last.Text, "Needs Stripe key. I lack one.", true)
-	o.tell("ada", text)
+	o.notify("ada", text)
 	state := func() chat.NeedState { return o.page("ada", "").Messages[0].Needs[0].State }
 	equal(t, "at first", state(), chat.Missing)
 	equal(t, "the owner's needs", len(o.page("ada", "").Messages[1].Needs), 0)

@@ -14,7 +14,7 @@ import (
 type keyForm struct {
 	Name      string
 	AllAgents bool
-	Agents    []choice
+	Agents    []agentCheckbox
 	// Was is the borrowers when the form was opened.
 	Was string
 	// Made tells the key from a later one of its name.
@@ -22,20 +22,20 @@ type keyForm struct {
 }
 
 // keyForm is what a refused form held, or else what is stored.
-func (d doors) keyForm(r *http.Request, stored VaultEntry) (form keyForm, err error) {
+func (h handlers) keyForm(r *http.Request, stored VaultEntry) (form keyForm, err error) {
 	was := r.PostFormValue("was")
 	if r.PostForm.Has("for") {
 		stored.AllAgents, stored.Agents = r.PostFormValue("for") == "everyone", r.PostForm["agent"]
 	}
-	agents, err := d.choices(r, stored.Agents)
+	agents, err := h.agentCheckboxes(r, stored.Agents)
 	if !r.PostForm.Has("for") {
-		var ticked []string
+		var checked []string
 		for _, agent := range agents {
-			if agent.Ticked {
-				ticked = append(ticked, agent.ID)
+			if agent.Checked {
+				checked = append(checked, agent.ID)
 			}
 		}
-		was = borrowers(stored.AllAgents, ticked)
+		was = borrowers(stored.AllAgents, checked)
 	}
 	return keyForm{stored.Name, stored.AllAgents, agents, was, stored.CreatedAt}, err
 }
@@ -47,12 +47,12 @@ func borrowers(all bool, ids []string) string {
 	return "chosen " + strings.Join(ids, " ")
 }
 
-// typedValue leaves out the line break that a copied value often ends with, as the command does.
-func typedValue(r *http.Request) string {
+// formSecret leaves out the line break that a copied value often ends with, as the command does.
+func formSecret(r *http.Request) string {
 	return strings.TrimSuffix(strings.TrimPrefix(page.Text(r, "value"), "\ufeff"), "\n")
 }
 
-func typedChange(r *http.Request) (change VaultChange) {
+func formChange(r *http.Request) (change VaultChange) {
 	if r.PostFormValue("for") == "everyone" {
 		change.AllAgents = new(true)
 	} else {
@@ -61,22 +61,22 @@ func typedChange(r *http.Request) (change VaultChange) {
 	return change
 }
 
-func (d doors) showVault(w http.ResponseWriter, r *http.Request, problem error) error {
-	entries, err := d.chat.Vault(r.Context())
+func (h handlers) showVault(w http.ResponseWriter, r *http.Request, problem error) error {
+	entries, err := h.chat.Vault(r.Context())
 	if err != nil {
 		return err
 	}
-	form, err := d.keyForm(r, VaultEntry{Name: r.PostFormValue("name"), AllAgents: true})
+	form, err := h.keyForm(r, VaultEntry{Name: r.PostFormValue("name"), AllAgents: true})
 	if err != nil {
 		return err
 	}
 	return templates.ShowProblem(w, "vault.html", map[string]any{"Entries": entries, "Form": form}, problem)
 }
 
-func (d doors) addKey(w http.ResponseWriter, r *http.Request) error {
-	change := typedChange(r)
-	change.Value, change.OnlyNew = new(typedValue(r)), true
-	entry, err := d.chat.SetSecret(r.Context(), r.PostFormValue("name"), change)
+func (h handlers) addKey(w http.ResponseWriter, r *http.Request) error {
+	change := formChange(r)
+	change.Value, change.OnlyNew = new(formSecret(r)), true
+	entry, err := h.chat.SetSecret(r.Context(), r.PostFormValue("name"), change)
 	if err != nil {
 		return err
 	}
@@ -92,13 +92,13 @@ func checkSeen(r *http.Request, name string, now time.Time) error {
 	return nil
 }
 
-func (d doors) removeKey(w http.ResponseWriter, r *http.Request) error {
-	entry, err := d.chat.VaultEntry(r.Context(), r.PostFormValue("key"))
+func (h handlers) removeKey(w http.ResponseWriter, r *http.Request) error {
+	entry, err := h.chat.VaultEntry(r.Context(), r.PostFormValue("key"))
 	if err == nil {
 		err = checkSeen(r, entry.Name, entry.UpdatedAt)
 	}
 	if err == nil {
-		entry, err = d.chat.RemoveSecret(r.Context(), entry.Name)
+		entry, err = h.chat.RemoveSecret(r.Context(), entry.Name)
 	}
 	if err != nil {
 		return err
@@ -106,36 +106,36 @@ func (d doors) removeKey(w http.ResponseWriter, r *http.Request) error {
 	return page.Done(w, vaultPage, entry.Name+" is removed.")
 }
 
-func (d doors) showKey(w http.ResponseWriter, r *http.Request, problem error) error {
-	entry, err := d.chat.VaultEntry(r.Context(), r.URL.Query().Get("name"))
+func (h handlers) showKey(w http.ResponseWriter, r *http.Request, problem error) error {
+	entry, err := h.chat.VaultEntry(r.Context(), r.URL.Query().Get("name"))
 	if err != nil {
 		return err
 	}
-	form, err := d.keyForm(r, entry)
+	form, err := h.keyForm(r, entry)
 	if err != nil {
 		return err
 	}
 	return templates.ShowProblem(w, "key.html", form, problem)
 }
 
-func (d doors) saveKey(w http.ResponseWriter, r *http.Request) error {
+func (h handlers) saveKey(w http.ResponseWriter, r *http.Request) error {
 	name := r.URL.Query().Get("name")
-	stored, err := d.chat.VaultEntry(r.Context(), name)
+	stored, err := h.chat.VaultEntry(r.Context(), name)
 	if err != nil { // a removed key would come back, for all agents
 		return err
 	}
 	if err := checkSeen(r, stored.Name, stored.CreatedAt); err != nil {
 		return err
 	}
-	change := typedChange(r)
+	change := formChange(r)
 	// so that an old tab lends nothing that was taken back since
 	if borrowers(change.AllAgents != nil, change.Agents) == r.PostFormValue("was") {
 		change = VaultChange{}
 	}
-	if value := typedValue(r); value != "" {
+	if value := formSecret(r); value != "" {
 		change.Value = &value
 	}
-	entry, err := d.chat.SetSecret(r.Context(), name, change)
+	entry, err := h.chat.SetSecret(r.Context(), name, change)
 	if err != nil {
 		return err
 	}

@@ -22,7 +22,7 @@ type reference struct {
 
 func (n *note) reference() reference { return reference{n.id, n.Path, documentKey(n.id)} }
 
-type reading struct {
+type noteContent struct {
 	reference
 	Content        string `json:"content"`
 	Truncated      bool   `json:"truncated"`
@@ -32,17 +32,17 @@ type reading struct {
 }
 
 // read returns nothing that the audit log has not recorded.
-func (v *vault) read(ctx context.Context, path string, maxBytes int) (reading, error) {
+func (v *vault) read(ctx context.Context, path string, maxBytes int) (noteContent, error) {
 	path, err := cleanPath(path)
 	if err != nil {
-		return reading{}, err
+		return noteContent{}, err
 	}
 	n, document, err := v.fetch(ctx, path)
 	if err != nil {
-		return reading{}, err
+		return noteContent{}, err
 	}
 	if err := sdk.Audit(ctx, "read", n.id); err != nil {
-		return reading{}, err
+		return noteContent{}, err
 	}
 	switch {
 	case maxBytes <= 0 || maxBytes > maxBody:
@@ -51,27 +51,27 @@ func (v *vault) read(ctx context.Context, path string, maxBytes int) (reading, e
 		maxBytes = len(document)
 	}
 	content := textutil.Truncate(string(document), maxBytes)
-	return reading{
+	return noteContent{
 		n.reference(), content, len(content) < len(document), len(document), n.ContainsSecret, n.version,
 	}, nil
 }
 
-type writing struct {
+type writeReceipt struct {
 	reference
 	Written   bool   `json:"written"`
 	Encrypted bool   `json:"encrypted"`
 	Algorithm string `json:"algorithm"`
 }
 
-func unconfirmed(action string) error {
+func errUnconfirmed(action string) error {
 	return sdk.Errorf(codeUnconfirmed,
 		"To %s a private note, pass confirmed: true, once the user has asked for it. Nothing was changed.", action)
 }
 
 // write, like delete, audits first: a crash may leave a record without its change, but never the reverse.
-func (v *vault) write(ctx context.Context, d draft, overwrite, confirmed bool) (w writing, err error) {
+func (v *vault) write(ctx context.Context, d draft, overwrite, confirmed bool) (w writeReceipt, err error) {
 	if !confirmed {
-		return w, unconfirmed("write")
+		return w, errUnconfirmed("write")
 	}
 	s, err := d.read()
 	if err != nil {
@@ -81,7 +81,7 @@ func (v *vault) write(ctx context.Context, d draft, overwrite, confirmed bool) (
 		if old := x.byPath[s.path]; d.seen != 0 && (old == nil || old.version != d.seen) {
 			return c, sdk.Errorf(codeChanged, "The note has changed since you opened it, so nothing was saved.")
 		}
-		id, previous, err := claim(ctx, x, s.path, overwrite)
+		id, previous, err := resolveTarget(ctx, x, s.path, overwrite)
 		if err != nil {
 			return c, err
 		}
@@ -99,14 +99,14 @@ func (v *vault) write(ctx context.Context, d draft, overwrite, confirmed bool) (
 			return c, err
 		}
 		c.ops, c.written = append(c.ops, ops...), []*note{n}
-		w = writing{n.reference(), true, true, k.algorithm}
+		w = writeReceipt{n.reference(), true, true, k.algorithm}
 		return c, sdk.Audit(ctx, "write", id)
 	})
 	return w, err
 }
 
 // claim returns the id for a note at path, and the document that it would replace.
-func claim(ctx context.Context, x *index, path string, overwrite bool) (id string, previous []byte, err error) {
+func resolveTarget(ctx context.Context, x *index, path string, overwrite bool) (id string, previous []byte, err error) {
 	switch old := x.byPath[path]; {
 	case old == nil && len(x.byPath) >= maxNotes:
 		return "", nil, sdk.Errorf(sdk.QuotaExceeded,
@@ -125,7 +125,7 @@ func claim(ctx context.Context, x *index, path string, overwrite bool) (id strin
 
 func (v *vault) delete(ctx context.Context, path string, confirmed bool) (deleted reference, err error) {
 	if !confirmed {
-		return deleted, unconfirmed("delete")
+		return deleted, errUnconfirmed("delete")
 	}
 	if path, err = cleanPath(path); err != nil {
 		return deleted, err

@@ -50,7 +50,7 @@ func TestDamagedMetadataBlocksNoNoteAndLosesNoText(t *testing.T) {
 			f.do(writingOf("c.md", "new", nil))
 			equal(t, f.body("a.md")+f.body(standIn), "soundrescued")
 			status := f.do(checking)
-			equal(t, fmt.Sprint(status.NotesCount, status.Sound, status.Damaged), "3 false ["+standIn+"]")
+			equal(t, fmt.Sprint(status.NotesCount, status.Healthy, status.Damaged), "3 false ["+standIn+"]")
 
 			reader := newIdentity()
 			_, sealed, err := f.post("/v1/notes/export", fmt.Sprintf(`{"recipients":[%q]}`, reader.Recipient()))
@@ -62,7 +62,7 @@ func TestDamagedMetadataBlocksNoNoteAndLosesNoText(t *testing.T) {
 			contains(t, string(must(io.ReadAll(archive))), "title: 'Bank'", "rescued")
 
 			f.do(writingOf(standIn, "again", args{"overwrite": true}))
-			equal(t, f.do(checking).Sound, true)
+			equal(t, f.do(checking).Healthy, true)
 			equal(t, f.do(args{"action": "search", "query": "bank"}).Results[0].ID, id)
 		})
 	}
@@ -96,7 +96,7 @@ func TestALostTextHoldsNoOtherNoteUnderTheOldKey(t *testing.T) {
 				"path": f.do(args{"action": "search", "query": id}).Results[0].Path,
 			})
 			equal(t, f.do(syncing).EncryptedCount, 5)
-			equal(t, f.do(checking).Sound, true)
+			equal(t, f.do(checking).Healthy, true)
 		})
 	}
 }

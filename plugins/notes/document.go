@@ -36,7 +36,7 @@ type draft struct {
 }
 
 // submission is a draft that has been checked.
-type submission struct {
+type validDraft struct {
 	path   string
 	fields frontMatter
 	body   string
@@ -46,7 +46,7 @@ var errTooLarge = sdk.Errorf(sdk.TooLarge,
 	"A note's text may be %d MiB. Nothing was written. Split it into several notes.", maxBody>>20)
 
 // read lets the draft's own title, summary and tags win over those in its content.
-func (d draft) read() (s submission, err error) {
+func (d draft) read() (s validDraft, err error) {
 	content := textutil.Normalize(d.content)
 	if len(content) > maxBody+2*maxFrontMatter { // before any of it is parsed
 		return s, errTooLarge
@@ -79,7 +79,7 @@ func (d draft) read() (s submission, err error) {
 }
 
 // compose returns the note that s makes of previous, the document that it replaces, if any.
-func (s submission) compose(previous []byte) (metadata, []byte, error) {
+func (s validDraft) compose(previous []byte) (metadata, []byte, error) {
 	kept, keptBody := splitDocument(string(previous))
 	if strings.TrimSpace(textutil.Normalize(s.body)) == "" && strings.TrimSpace(keptBody) != "" {
 		return metadata{}, nil, sdk.Errorf(codeMissingContent,
@@ -100,7 +100,7 @@ func (s submission) compose(previous []byte) (metadata, []byte, error) {
 	if err != nil {
 		return m, nil, err
 	}
-	m.Path, m.UpdatedAt, m.ContainsSecret = s.path, now, kept.isTrue("contains_secret") || s.showsSecret()
+	m.Path, m.UpdatedAt, m.ContainsSecret = s.path, now, kept.isTrue("contains_secret") || s.mentionsSecret()
 	maps.Copy(fields, frontMatter{
 		"title": quoted(m.Title), "summary": quoted(m.Summary), "tags": quotedList(m.Tags),
 		"contains_secret": bare(strconv.FormatBool(m.ContainsSecret)), "updated_at": timestamp,
@@ -109,7 +109,7 @@ func (s submission) compose(previous []byte) (metadata, []byte, error) {
 	return m, document, err
 }
 
-func (s submission) showsSecret() bool {
+func (s validDraft) mentionsSecret() bool {
 	ownFields := slices.DeleteFunc(slices.Collect(maps.Keys(s.fields)), func(name string) bool {
 		return slices.Contains(leadingFields, name)
 	})
@@ -138,11 +138,11 @@ func describe(fields frontMatter) (m metadata, err error) {
 	return m, err
 }
 
-func shortText(fields frontMatter, name string, most int) (string, error) {
+func shortText(fields frontMatter, name string, limit int) (string, error) {
 	text, err := textOf(name, fields[name])
 	text = oneLine(text)
-	if utf8.RuneCountInString(text) > most {
-		return "", sdk.Errorf(codeMetadataTooLarge, "A note's %s may have %d characters.", name, most)
+	if utf8.RuneCountInString(text) > limit {
+		return "", sdk.Errorf(codeMetadataTooLarge, "A note's %s may have %d characters.", name, limit)
 	}
 	return text, err
 }

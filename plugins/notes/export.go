@@ -17,6 +17,11 @@ import (
 
 const maxRecipients = 32
 
+// ExportRequest names the keys that can open an export.
+type ExportRequest struct {
+	Recipients []string `json:"recipients"`
+}
+
 // export is one that has been checked and audited, and can be written.
 type export struct {
 	vault      *vault
@@ -120,34 +125,35 @@ func (e export) writeTo(ctx context.Context, w io.Writer) error {
 	return encrypted.Close()
 }
 
-type identity struct {
+// Identity is the notes' own key.
+type Identity struct {
 	Identity  string `json:"identity"`
 	Recipient string `json:"recipient"`
 }
 
 // revealIdentity hands out only the plugin's own key. Otherwise the API token,
 // which can also set identity_file, could fetch any age key of the host.
-func (v *vault) revealIdentity(ctx context.Context) (identity, error) {
-	outside := sdk.Errorf(sdk.Conflict,
+func (v *vault) revealIdentity(ctx context.Context) (Identity, error) {
+	external := sdk.Errorf(sdk.Conflict,
 		"The notes' key is in the file that the setting identity_file names. Read it there.")
 	if *v.identityFile.Load() != "" {
-		return identity{}, outside
+		return Identity{}, external
 	}
 	if _, _, err := v.ensureKey(ctx); err != nil {
-		return identity{}, err
+		return Identity{}, err
 	}
 	k, secret, err := loadStoredKey(ctx)
 	if err != nil {
-		return identity{}, err
+		return Identity{}, err
 	}
 	if k == nil { // the setting has just changed
-		return identity{}, outside
+		return Identity{}, external
 	}
 	if err := sdk.Audit(ctx, "key.reveal", k.label()); err != nil {
-		return identity{}, err
+		return Identity{}, err
 	}
 	markExported(ctx, false)
-	return identity{secret, k.public}, nil
+	return Identity{secret, k.public}, nil
 }
 
 // exportedKey is there from an export to the stored key until the owner is shown that key.
@@ -164,8 +170,8 @@ func markExported(ctx context.Context, needsKey bool) {
 	}
 }
 
-// warnOfKeyLoss speaks up before the move to an outside key deletes the only key that opens an export.
-func warnOfKeyLoss(ctx context.Context, current, next settings) (string, error) {
+// warnAboutKeyLoss speaks up before the move to an outside key deletes the only key that opens an export.
+func warnAboutKeyLoss(ctx context.Context, current, next settings) (string, error) {
 	if current.IdentityFile != "" || next.IdentityFile == "" {
 		return "", nil
 	}

@@ -22,13 +22,13 @@ type args = map[string]any
 
 // answer has the fields of every action's result.
 type answer struct {
-	reading
+	noteContent
 	maintenance
 	Results      []summary `json:"results"`
 	Notes        []summary `json:"notes"`
 	NextOffset   int       `json:"next_offset"`
 	NotesCount   int       `json:"notes_count"`
-	Sound        bool      `json:"encrypted_backup_ok"`
+	Healthy      bool      `json:"encrypted_backup_ok"`
 	Missing      []string  `json:"missing_encrypted"`
 	Damaged      []string  `json:"damaged_metadata"`
 	KeySource    string    `json:"key_source"`

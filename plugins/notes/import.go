@@ -18,7 +18,8 @@ import (
 	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
-type importRequest struct {
+// ImportRequest offers one note to the import route.
+type ImportRequest struct {
 	Path string `json:"path"`
 	// Content is the whole file, with its front matter.
 	Content []byte `json:"content"`
@@ -29,14 +30,15 @@ type importRequest struct {
 	DryRun bool `json:"dry_run"`
 }
 
-type importAnswer struct {
+// ImportAnswer says what became of it.
+type ImportAnswer struct {
 	// Outcome is imported, updated, unchanged or kept.
 	Outcome string `json:"outcome"`
 	Cause   string `json:"cause,omitempty"`
 }
 
 // read leaves the document as it was written, with its times, but for a BOM and CRLF.
-func (in importRequest) read() (m metadata, document []byte, err error) {
+func (in ImportRequest) read() (m metadata, document []byte, err error) {
 	if !utf8.Valid(in.Content) {
 		return m, nil, sdk.Invalidf("It is not UTF-8 text. Save it as UTF-8.")
 	}
@@ -49,20 +51,20 @@ func (in importRequest) read() (m metadata, document []byte, err error) {
 	}
 	text := textutil.Normalize(string(in.Content))
 	if len(s.fields) == 0 {
-		s.fields = salvage(text)
+		s.fields = parseLineByLine(text)
 	}
 	if m, err = describe(s.fields); err != nil {
 		return m, nil, err
 	}
 	stamp, _ := textOf("updated_at", s.fields["updated_at"])
 	updated, _ := time.Parse(time.RFC3339, stamp) // zero, if it is no time
-	m.Path, m.ContainsSecret = s.path, s.showsSecret()
+	m.Path, m.ContainsSecret = s.path, s.mentionsSecret()
 	m.UpdatedAt = cmp.Or(updated.UTC(), in.Modified.UTC(), time.Now().UTC()).Truncate(time.Second)
 	return m, []byte(text), nil
 }
 
 // salvage reads a note's front matter line by line, since NexusDock's need not be YAML as a whole.
-func salvage(text string) frontMatter {
+func parseLineByLine(text string) frontMatter {
 	fields := frontMatter{}
 	if header, _, _ := textutil.CutFrontMatter(text, isFence); len(header) <= maxFrontMatter+len("\n") {
 		for line := range strings.Lines(header) {
@@ -77,13 +79,13 @@ func salvage(text string) frontMatter {
 	return fields
 }
 
-func (v *vault) importNote(ctx context.Context, in importRequest) (answer importAnswer, err error) {
+func (v *vault) importNote(ctx context.Context, in ImportRequest) (answer ImportAnswer, err error) {
 	m, document, err := in.read()
 	if err != nil {
 		return answer, err
 	}
 	err = v.update(ctx, func(x *index) (c change, err error) {
-		id, previous, err := claim(ctx, x, m.Path, true)
+		id, previous, err := resolveTarget(ctx, x, m.Path, true)
 		if err != nil {
 			return c, err
 		}
@@ -94,21 +96,21 @@ func (v *vault) importNote(ctx context.Context, in importRequest) (answer import
 		writes := false
 		switch old := x.byPath[m.Path]; {
 		case old == nil && offered:
-			answer = importAnswer{"kept", "It was deleted here."}
+			answer = ImportAnswer{"kept", "It was deleted here."}
 		case old == nil:
-			answer, writes = importAnswer{Outcome: "imported"}, true
+			answer, writes = ImportAnswer{Outcome: "imported"}, true
 		case bytes.Equal(previous, document):
-			answer = importAnswer{Outcome: "unchanged"}
+			answer = ImportAnswer{Outcome: "unchanged"}
 		case !untouched:
-			answer = importAnswer{"kept", "It was written or changed here."}
+			answer = ImportAnswer{"kept", "It was written or changed here."}
 		case m.UpdatedAt.Before(old.UpdatedAt): // notes have no history to go back to
-			answer = importAnswer{"kept", "A newer copy was imported before."}
+			answer = ImportAnswer{"kept", "A newer copy was imported before."}
 		case in.Backup && m.UpdatedAt.Equal(old.UpdatedAt):
-			answer = importAnswer{
+			answer = ImportAnswer{
 				"kept", "This encrypted copy differs from the one that was imported before, and is no newer.",
 			}
 		default:
-			answer, writes = importAnswer{"updated", "It replaces the copy that was imported before."}, true
+			answer, writes = ImportAnswer{"updated", "It replaces the copy that was imported before."}, true
 		}
 		if in.DryRun || offered && !writes {
 			return c, nil

@@ -19,16 +19,16 @@ import (
 type index struct {
 	headVersion uint64
 	// outside are the keys of identity_file. stored is the plugin's own, if it has one.
-	outside []key
-	stored  *key
-	byPath  map[string]*note
+	external []key
+	stored   *key
+	byPath   map[string]*note
 	// missingKey is the label of a key that some note needs, and that is not at hand.
 	missingKey string
 }
 
 // loadIndex decrypts only what has changed since old, which may be nil.
-func loadIndex(ctx context.Context, headVersion uint64, outside []key, old *index) (*index, error) {
-	x := &index{headVersion: headVersion, outside: outside, byPath: map[string]*note{}}
+func loadIndex(ctx context.Context, headVersion uint64, external []key, old *index) (*index, error) {
+	x := &index{headVersion: headVersion, external: external, byPath: map[string]*note{}}
 	var err error
 	if x.stored, _, err = loadStoredKey(ctx); err != nil {
 		return nil, err
@@ -85,7 +85,7 @@ func keyOf(ctx context.Context, id, label string, keys []key) (*key, error) {
 			return &k, nil
 		}
 	}
-	if len(keys) == 0 || labelForm.MatchString(label) {
+	if len(keys) == 0 || labelPattern.MatchString(label) {
 		return nil, nil
 	}
 	return &keys[len(keys)-1], nil // nothing of it can be read, but it can be deleted
@@ -108,14 +108,14 @@ func loadStoredKey(ctx context.Context) (k *key, secret string, err error) {
 // keys returns those at hand. The first is the one that notes are written to.
 func (x *index) keys() []key {
 	if x.stored == nil {
-		return x.outside
+		return x.external
 	}
-	return append(slices.Clone(x.outside), *x.stored)
+	return append(slices.Clone(x.external), *x.stored)
 }
 
 // isCurrent takes the keys that identity_file holds now.
-func (x *index) isCurrent(headVersion uint64, outside []key) bool {
-	return x != nil && x.headVersion == headVersion && slices.EqualFunc(x.outside, outside, func(a, b key) bool {
+func (x *index) isCurrent(headVersion uint64, external []key) bool {
+	return x != nil && x.headVersion == headVersion && slices.EqualFunc(x.external, external, func(a, b key) bool {
 		return a.public == b.public
 	})
 }
@@ -156,8 +156,8 @@ func (x *index) underOldKeys() (notes []*note) {
 	return notes
 }
 
-// holdsSpareKey reports whether the data directory still has a key, although one is supplied from outside.
-func (x *index) holdsSpareKey() bool { return x.stored != nil && len(x.outside) > 0 }
+// hasUnusedStoredKey reports whether the data directory still has a key, although one is supplied from outside.
+func (x *index) hasUnusedStoredKey() bool { return x.stored != nil && len(x.external) > 0 }
 
 const (
 	// headKey is written by every change, on condition that it is as it was read. So

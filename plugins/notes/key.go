@@ -22,7 +22,7 @@ const (
 	labelLength = 32
 )
 
-var labelForm = regexp.MustCompile(`^age1[a-z0-9]{28}$`)
+var labelPattern = regexp.MustCompile(`^age1[a-z0-9]{28}$`)
 
 // key is an age identity, with its public half.
 type key struct {
@@ -106,9 +106,9 @@ const (
 	rekeyBytes = 4 << 20
 )
 
-// followKey moves the notes to the outside key whenever that may have changed, and
+// watchKey moves the notes to the outside key whenever that may have changed, and
 // at the start, which finishes a move that a crash cut short.
-func (v *vault) followKey(ctx context.Context) error {
+func (v *vault) watchKey(ctx context.Context) error {
 	for {
 		select {
 		case <-ctx.Done():
@@ -142,7 +142,7 @@ func (v *vault) rekey(ctx context.Context) (moved int, err error) {
 			if remaining := x.underOldKeys(); len(remaining) > 0 {
 				step, err = reencrypt(ctx, remaining, x.keys()[0])
 			} else {
-				step, err = dropSpareKey(ctx, x)
+				step, err = dropStoredKey(ctx, x)
 			}
 			return step, err
 		})
@@ -184,11 +184,11 @@ func reencrypt(ctx context.Context, notes []*note, to key) (c change, err error)
 	return c, nil
 }
 
-func dropSpareKey(ctx context.Context, x *index) (change, error) {
-	if !x.holdsSpareKey() {
+func dropStoredKey(ctx context.Context, x *index) (change, error) {
+	if !x.hasUnusedStoredKey() {
 		return change{}, nil
 	}
-	if x.stored.public == x.outside[0].public {
+	if x.stored.public == x.external[0].public {
 		sdk.Log(ctx).
 			Warn("identity_file holds the key that was in the data directory, where copies of it may linger; put a " +
 				"new key before it in the file")

@@ -44,9 +44,9 @@ func TestSwitchingToAnOutsideKeySurvivesAStopHalfWay(t *testing.T) {
 			equal(t, f.body(fmt.Sprint(i, ".md")), fmt.Sprint("text ", i))
 		}
 	}
-	id, oldKey, outside := f.do(readingOf("7.md")).
+	id, oldKey, external := f.do(readingOf("7.md")).
 		ID, must(age.ParseX25519Identity(f.stored()[identityKey])), newIdentity()
-	path := keyFile(t, "\ufeff# created: today\r\n"+outside.String()+"\r\n")
+	path := keyFile(t, "\ufeff# created: today\r\n"+external.String()+"\r\n")
 	equal(t, f.setIdentityFile(path), nil)
 	f.inside(func(ctx context.Context) error {
 		return f.vault.update(ctx, func(x *index) (change, error) {
@@ -55,7 +55,7 @@ func TestSwitchingToAnOutsideKeySurvivesAStopHalfWay(t *testing.T) {
 	})
 	f.restart(false)
 	halfWay := f.do(checking)
-	equal(t, fmt.Sprint(halfWay.UnderOldKeys, halfWay.Sound), "20 false")
+	equal(t, fmt.Sprint(halfWay.UnderOldKeys, halfWay.Healthy), "20 false")
 	allReadable()
 
 	// Another new key must not take over while some notes need the first.
@@ -63,17 +63,17 @@ func TestSwitchingToAnOutsideKeySurvivesAStopHalfWay(t *testing.T) {
 	f.refuses(syncing, codeIdentityInvalid)
 	equal(t, f.setIdentityFile(path), nil)
 
-	equal(t, f.do(syncing).maintenance, maintenance{"age/X25519", outside.Recipient().String(), false, count})
+	equal(t, f.do(syncing).maintenance, maintenance{"age/X25519", external.Recipient().String(), false, count})
 	allReadable()
 	equal(t, f.do(readingOf("7.md")).ID, id)
-	equal(t, f.do(checking).Sound, true)
+	equal(t, f.do(checking).Healthy, true)
 	stored := f.stored()
 	delete(stored, headKey)
 	equal(t, len(stored), 2*count)
 	for _, record := range stored {
-		sealed := strings.TrimPrefix(record, outside.Recipient().String()[:labelLength]+"\n")
+		sealed := strings.TrimPrefix(record, external.Recipient().String()[:labelLength]+"\n")
 		_, withOld := age.Decrypt(strings.NewReader(sealed), oldKey)
-		_, withNew := age.Decrypt(strings.NewReader(sealed), outside)
+		_, withNew := age.Decrypt(strings.NewReader(sealed), external)
 		equal(t, withOld != nil && withNew == nil, true)
 	}
 }

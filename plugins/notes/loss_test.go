@@ -23,9 +23,9 @@ func TestAnImportKnowsWhatWasDeletedUnderEarlierKeys(t *testing.T) {
 	previous := ""
 	for round := range 3 {
 		path := fmt.Sprint("notes/", round, ".md")
-		f.bring(path, brought("2025", "gone"), false)
+		f.importNote(path, importedNote("2025", "gone"), false)
 		f.do(args{"action": "delete", "confirmed": true, "path": path})
-		f.bring(broughtPath, brought(fmt.Sprint(2025+round), "text"), false)
+		f.importNote(importedPath, importedNote(fmt.Sprint(2025+round), "text"), false)
 		deleted = append(deleted, path)
 
 		next := newIdentity().String()
@@ -34,10 +34,10 @@ func TestAnImportKnowsWhatWasDeletedUnderEarlierKeys(t *testing.T) {
 		equal(t, f.setIdentityFile(keyFile(t, next)), nil)
 		previous = next
 		for _, path := range deleted {
-			contains(t, f.bring(path, brought("2025", "gone"), false), "deleted here")
+			contains(t, f.importNote(path, importedNote("2025", "gone"), false), "deleted here")
 		}
 	}
-	contains(t, f.bring(broughtPath, brought("2030", "newer"), false), `"updated"`)
+	contains(t, f.importNote(importedPath, importedNote("2030", "newer"), false), `"updated"`)
 }
 
 func TestAReceiptSecretGivesTheDigestsOfItsIdentity(t *testing.T) {

@@ -48,12 +48,12 @@ func pluginOf(v *vault) *sdk.Plugin {
 	p.AddNodePermission(permission, permissionDescription)
 	configured := sdk.AddSettings(p, settings{})
 	configured.Apply = v.configure
-	configured.WarnWith(warnOfKeyLoss)
+	configured.WarnWith(warnAboutKeyLoss)
 	p.Start = func(context.Context) error {
 		v.started.Store(true)
 		return nil
 	}
-	p.Run = v.followKey
+	p.Run = v.watchKey
 	addCallbacks(p, v)
 	addTool(p, v)
 	addRoutes(p, v)
@@ -61,22 +61,8 @@ func pluginOf(v *vault) *sdk.Plugin {
 	return p
 }
 
-// The bodies of the owner's routes.
-type (
-	// Identity is the notes' own key.
-	Identity = identity
-	// ImportRequest offers one note.
-	ImportRequest = importRequest
-	// ImportAnswer says what became of it.
-	ImportAnswer = importAnswer
-	// ExportRequest names the keys that are to open an export.
-	ExportRequest struct {
-		Recipients []string `json:"recipients"`
-	}
-)
-
 func addRoutes(p *sdk.Plugin, v *vault) {
-	p.Handle("POST /v1/notes/identity", sdk.JSON(func(ctx context.Context, _ struct{}) (identity, error) {
+	p.Handle("POST /v1/notes/identity", sdk.JSON(func(ctx context.Context, _ struct{}) (Identity, error) {
 		return v.revealIdentity(ctx)
 	}), sdk.Owner)
 	p.Handle("POST /v1/notes/import", sdk.JSON(v.importNote), sdk.Owner)

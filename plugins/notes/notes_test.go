@@ -125,7 +125,8 @@ func TestSearchSeesOnlyMetadata(t *testing.T) {
 	f.restart(false)
 	equal(t, len(found("router", 0)), 2)
 	status := f.do(args{"action": "status", "status_action": "list"})
-	equal(t, fmt.Sprint(len(status.Notes), status.Sound, status.Missing), "2 false [notes/net/a.md notes/router/b.md]")
+	equal(t, fmt.Sprint(len(status.Notes), status.Healthy, status.Missing),
+		"2 false [notes/net/a.md notes/router/b.md]")
 	f.refuses(readingOf("net/a.md"), codeBodyMissing)
 	_, refusal, err := f.post("/v1/notes/export", "")
 	equal(t, err, nil)

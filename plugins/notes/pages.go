@@ -11,7 +11,7 @@ import (
 	sdkpage "github.com/nexusd/nexusd/sdk/page"
 )
 
-const listPage, rowsOfAPage = "/notes", 50
+const listPage, rowsPerPage = "/notes", 50
 
 //go:embed pages
 var pageFiles embed.FS
@@ -61,7 +61,7 @@ func (v *vault) showList(w http.ResponseWriter, r *http.Request) (err error) {
 		return err
 	}
 	notes := x.sorted()
-	view.Pager = sdkpage.Paginate(r, len(notes), rowsOfAPage)
+	view.Pager = sdkpage.Paginate(r, len(notes), rowsPerPage)
 	view.Rows = pageOf(notes[view.Pager.Start:view.Pager.End], 0).Notes
 	return templates.Show(w, "list.html", view)
 }
@@ -149,7 +149,7 @@ func (v *vault) reveal(ctx context.Context, n *note) (*editor, error) {
 	return e, err
 }
 
-func typedInto(r *http.Request) editor {
+func editorFromForm(r *http.Request) editor {
 	seen, _ := strconv.ParseUint(r.PostFormValue("seen"), 10, 64) // a new note has none
 	return editor{
 		ID: r.PathValue("id"), Folder: r.PostFormValue("folder"), Title: r.PostFormValue("title"),
@@ -207,7 +207,7 @@ func showNew(w http.ResponseWriter, _ *http.Request) error {
 }
 
 func (v *vault) submitNew(w http.ResponseWriter, r *http.Request) error {
-	e := typedInto(r)
+	e := editorFromForm(r)
 	if err := v.save(w, r, e, metadata{}); err != nil {
 		return templates.ShowProblem(w, "editor.html", e, err)
 	}
@@ -215,7 +215,7 @@ func (v *vault) submitNew(w http.ResponseWriter, r *http.Request) error {
 }
 
 func (v *vault) submitEdit(w http.ResponseWriter, r *http.Request) error {
-	e := typedInto(r)
+	e := editorFromForm(r)
 	old, err := v.byID(r.Context(), e.ID)
 	if err == nil {
 		err = v.save(w, r, e, old.metadata)

@@ -107,10 +107,10 @@ func TestTheListIsPagedAndTellsOfDamageAndAMissingKey(t *testing.T) {
 	key := keyFile(t, newIdentity().String())
 	equal(t, f.setIdentityFile(key), nil)
 	var ids []string
-	for i := range rowsOfAPage + 1 {
+	for i := range rowsPerPage + 1 {
 		ids = append(ids, f.do(writingOf(fmt.Sprintf("n%02d.md", i), "text", args{"title": "Bank"})).ID)
 	}
-	contains(t, f.Visit(listPage+"?page=2").Body, "51–51 of 51", ids[rowsOfAPage], "a file that you supplied")
+	contains(t, f.Visit(listPage+"?page=2").Body, "51–51 of 51", ids[rowsPerPage], "a file that you supplied")
 
 	f.damage(flipping(-1), metadataKey(ids[0]), documentKey(ids[1]))
 	contains(t, f.Visit(pageOfNote(ids[1]), "do", "reveal").Body, "is damaged", "Delete")

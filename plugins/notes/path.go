@@ -79,8 +79,8 @@ func slug(text string) string {
 		}
 		return -1
 	}, norm.NFC.String(text))
-	const room = maxPath/2 - len(pathRoot+"/"+pathExtension)
-	return strings.TrimSuffix(textutil.Truncate(strings.Join(strings.Fields(spaced), "-"), room), "-")
+	const maxSlug = maxPath/2 - len(pathRoot+"/"+pathExtension)
+	return strings.TrimSuffix(textutil.Truncate(strings.Join(strings.Fields(spaced), "-"), maxSlug), "-")
 }
 
 // categoryOf returns the first folder, if there is one.

@@ -64,7 +64,7 @@ func (n *note) summarize(score int) summary {
 	return summary{n.reference(), categoryOf(n.Path), n.Title, n.Summary, n.Tags, n.UpdatedAt, n.ContainsSecret, score}
 }
 
-type findings struct {
+type searchHits struct {
 	Query        string    `json:"query"`
 	Results      []summary `json:"results"`
 	Count        int       `json:"count"`
@@ -80,15 +80,15 @@ func termsOf(folded string) []string {
 }
 
 // search also finds a note by its id, so that an audit record can be traced.
-func (v *vault) search(ctx context.Context, query string, limit int) (findings, error) {
+func (v *vault) search(ctx context.Context, query string, limit int) (searchHits, error) {
 	query = oneLine(query)
 	if query == "" {
-		return findings{}, sdk.Errorf(codeMissingQuery, "query is required.")
+		return searchHits{}, sdk.Errorf(codeMissingQuery, "query is required.")
 	}
 	whole := textutil.Fold(textutil.Truncate(query, maxQueryBytes))
 	terms := termsOf(whole)
 	if len(terms) == 0 || len(query) > maxQueryBytes {
-		return findings{}, sdk.Errorf(codeInvalidQuery,
+		return searchHits{}, sdk.Errorf(codeInvalidQuery,
 			"query needs a letter or digit, and may have %d bytes.", maxQueryBytes)
 	}
 	if limit <= 0 || limit > maxResults {
@@ -96,7 +96,7 @@ func (v *vault) search(ctx context.Context, query string, limit int) (findings, 
 	}
 	x, err := v.open(ctx)
 	if err != nil {
-		return findings{}, err
+		return searchHits{}, err
 	}
 	type hit struct {
 		*note
@@ -113,7 +113,7 @@ func (v *vault) search(ctx context.Context, query string, limit int) (findings, 
 	slices.SortFunc(hits, func(a, b hit) int {
 		return cmp.Or(cmp.Compare(b.score, a.score), strings.Compare(a.Path, b.Path))
 	})
-	found := findings{Query: query, Results: []summary{}, Count: min(len(hits), limit), MetadataOnly: true}
+	found := searchHits{Query: query, Results: []summary{}, Count: min(len(hits), limit), MetadataOnly: true}
 	for _, h := range hits[:found.Count] {
 		found.Results = append(found.Results, h.summarize(h.score))
 	}

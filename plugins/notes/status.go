@@ -11,8 +11,8 @@ const pageSize = 200
 
 type report struct {
 	NotesCount int `json:"notes_count"`
-	// Sound says that every note has its text and its metadata, and that no change of key is under way.
-	Sound   bool     `json:"encrypted_backup_ok"`
+	// Healthy says that every note has its text and its metadata, and that no change of key is under way.
+	Healthy bool     `json:"encrypted_backup_ok"`
 	Missing []string `json:"missing_encrypted,omitempty"`
 	Damaged []string `json:"damaged_metadata,omitempty"`
 	// KeySource is "none" before the first use, "stored" or "identity_file".
@@ -47,7 +47,7 @@ func (v *vault) status(ctx context.Context, action string, offset int) (report, 
 			r.Damaged = append(r.Damaged, n.Path)
 		}
 	}
-	r.Sound = len(r.Missing)+len(r.Damaged) == 0 && r.UnderOldKeys == 0 && !x.holdsSpareKey()
+	r.Healthy = len(r.Missing)+len(r.Damaged) == 0 && r.UnderOldKeys == 0 && !x.hasUnusedStoredKey()
 	if action == "list" {
 		r.page = pageOf(notes, offset)
 	}
@@ -56,7 +56,7 @@ func (v *vault) status(ctx context.Context, action string, offset int) (report, 
 
 func (x *index) keySource() string {
 	switch {
-	case len(x.outside) > 0:
+	case len(x.external) > 0:
 		return "identity_file"
 	case x.stored != nil:
 		return "stored"

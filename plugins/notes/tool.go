@@ -59,17 +59,17 @@ type envelope struct {
 
 type searchResult struct {
 	envelope
-	findings
+	searchHits
 }
 
 type readResult struct {
 	envelope
-	reading
+	noteContent
 }
 
 type writeResult struct {
 	envelope
-	writing
+	writeReceipt
 }
 
 // NexusDock keeps two copies of a note, in a Git repository. Prompts written for it

@@ -23,9 +23,9 @@ var callbackStatuses = map[string]int{
 
 // callbacks translates the requests of AgentDock nodes. docs/reference/callbacks.md lists them.
 type callbacks struct {
-	recall     *recall
-	readings   readings
-	allowances allowances
+	recall      *recall
+	recentReads recentReads
+	writeQuotas writeQuotas
 }
 
 func handle[In any](p *sdk.Plugin, pattern string, handler func(*http.Request, In) (any, error)) {
@@ -35,7 +35,7 @@ func handle[In any](p *sdk.Plugin, pattern string, handler func(*http.Request, I
 func addCallbacks(p *sdk.Plugin, r *recall) {
 	p.AddNodePermission(writePermission, "Write and delete anywhere in Recall, and so in every model's context.")
 	p.AddNodePermission(reindexPermission, "Have Recall embedded again.")
-	c := &callbacks{recall: r, readings: readings{byNode: map[string]map[string]reading{}}}
+	c := &callbacks{recall: r, recentReads: recentReads{byNode: map[string]map[string]recentRead{}}}
 	// A document is never the path of a POST, so those routes hide none.
 	handle(p, "GET /v1/recall", c.list)
 	handle(p, "GET /v1/recall/{path...}", c.read)
@@ -54,12 +54,12 @@ func addCallbacks(p *sdk.Plugin, r *recall) {
 
 func (c *callbacks) list(req *http.Request, _ struct{}) (any, error) {
 	query := req.URL.Query()
-	most, err := strconv.Atoi(cmp.Or(query.Get("max_entries"), "0"))
+	maxItems, err := strconv.Atoi(cmp.Or(query.Get("max_entries"), "0"))
 	if err != nil {
 		return nil, sdk.Invalidf("max_entries must be a whole number.")
 	}
 	return c.recall.maintain(req.Context(),
-		maintainInput{Prefix: query.Get("prefix"), MaxEntries: most, Cursor: query.Get("cursor")})
+		maintainInput{Prefix: query.Get("prefix"), MaxEntries: maxItems, Cursor: query.Get("cursor")})
 }
 
 type nodeSearch struct {
@@ -90,8 +90,8 @@ func (c *callbacks) search(req *http.Request, in nodeSearch) (any, error) {
 	}), nil
 }
 
-func readingOf(req *http.Request, path string) readingKey {
-	return readingKey{sdk.CallerOf(req.Context()).ID, path}
+func readKeyOf(req *http.Request, path string) readKey {
+	return readKey{sdk.CallerOf(req.Context()).ID, path}
 }
 
 // read never cuts the content, since the node may write it back. The body only repeats it.
@@ -101,10 +101,10 @@ func (c *callbacks) read(req *http.Request, _ struct{}) (any, error) {
 		return nil, err
 	}
 	if err := d.Missing(); err != nil {
-		c.readings.forget(readingOf(req, d.Path))
+		c.recentReads.forget(readKeyOf(req, d.Path))
 		return nil, err
 	}
-	c.readings.note(readingOf(req, d.Path), d.Number)
+	c.recentReads.note(readKeyOf(req, d.Path), d.Number)
 	document := written(d)
 	if !sdk.FitsNode(result{"recall": document}) {
 		document.Body = ""
@@ -150,7 +150,7 @@ func (c *callbacks) preview(req *http.Request, w nodeWrite) (any, error) {
 
 func (c *callbacks) write(req *http.Request, w nodeWrite) (any, error) {
 	in := w.input(sdk.CallerOf(req.Context()).Name)
-	if err := c.allowances.check(req.Context()); err != nil {
+	if err := c.writeQuotas.check(req.Context()); err != nil {
 		return nil, err
 	}
 	if in.Action == "replace" {
@@ -161,14 +161,14 @@ func (c *callbacks) write(req *http.Request, w nodeWrite) (any, error) {
 		if err != nil {
 			return nil, err
 		}
-		in.Confirmed, in.ExpectedRevision = true, c.readings.revision(readingOf(req, path))
+		in.Confirmed, in.ExpectedRevision = true, c.recentReads.revision(readKeyOf(req, path))
 	}
 	out, err := c.recall.editMarkdown(req.Context(), in)
 	if err != nil {
 		return nil, err
 	}
 	document := out["recall"].(shown)
-	c.allowances.spend(req.Context(), len(w.Content))
+	c.writeQuotas.spend(req.Context(), len(w.Content))
 	c.changed(req, "write", document.Path)
 	// It is stored, so the answer must not fail for its size.
 	for _, spare := range []*string{&document.Body, &document.Content} {
@@ -196,11 +196,11 @@ func (c *callbacks) delete(req *http.Request, _ struct{}) (any, error) {
 }
 
 func (c *callbacks) changed(req *http.Request, action, path string) {
-	c.readings.forget(readingOf(req, path))
+	c.recentReads.forget(readKeyOf(req, path))
 	_ = sdk.Audit(req.Context(), action, "") // the change is made, and its revision names the node
 }
 
-const largestNodeIndex = 32 << 10
+const maxNodeIndex = 32 << 10
 
 type nodeIndexRequest struct {
 	// Project is the same from every node, so it chooses nothing.
@@ -229,13 +229,13 @@ type nodeIndexItem struct {
 }
 
 func (c *callbacks) contextIndex(req *http.Request, in nodeIndexRequest) (any, error) {
-	in.MaxBytes = limit(in.MaxBytes, indexBytes, largestNodeIndex)
+	in.MaxBytes = limit(in.MaxBytes, indexBytes, maxNodeIndex)
 	index := nodeIndex{nodeIndexRequest: in, Items: []nodeIndexItem{}}
 	qualified, err := c.recall.eachChosen(req.Context(), func(p catalog.Parsed, k kind) {
 		item := nodeIndexItem{
 			Path: p.Path, Kind: k.name, Title: p.Title(), CardType: p.Choice("card_type"),
-			Keywords: itemsIn(p.Fields["keywords"]), Aliases: itemsIn(p.Fields["aliases"]),
-			Tags: itemsIn(p.Fields["tags"]),
+			Keywords: splitList(p.Fields["keywords"]), Aliases: splitList(p.Fields["aliases"]),
+			Tags: splitList(p.Fields["tags"]),
 		}
 		if k.summary > 0 {
 			item.Summary = markdown.OneLine(summaryOf(p), k.summary)
@@ -250,8 +250,8 @@ func (c *callbacks) contextIndex(req *http.Request, in nodeIndexRequest) (any, e
 	return result{"context_index": index}, err
 }
 
-// itemsIn parts a list of the front matter.
-func itemsIn(list string) (items []string) {
+// splitList parts a list of the front matter.
+func splitList(list string) (items []string) {
 	for item := range strings.SplitSeq(markdown.OneLine(list, maxDescription), ",") {
 		if !isBlank(item) {
 			items = append(items, strings.TrimSpace(item))

@@ -18,10 +18,10 @@ import (
 )
 
 // A card's content should have this many characters.
-const shortestCard, maxCard = 20, 500
+const minCard, maxCard = 20, 500
 
-// A similar card has at least one in sharedPart of the new one's words.
-const similarCards, sharedPart = 8, 5
+// A similar card has at least one in similarityDivisor of the new one's words.
+const similarCards, similarityDivisor = 8, 5
 
 const maxSlug = 100
 
@@ -42,13 +42,13 @@ type card struct {
 
 func (in writeInput) card() (c card, err error) {
 	c = card{
-		Title: markdown.OneLine(in.Title, maxCard), Content: strings.TrimSpace(typed(in.Content, in.Summary)),
+		Title: markdown.OneLine(in.Title, maxCard), Content: strings.TrimSpace(firstText(in.Content, in.Summary)),
 		Type:    cmp.Or(in.CardType, strings.ToLower(strings.TrimSpace(in.Type)), "runbook"),
 		Scope:   cmp.Or(in.Scope, "project"),
 		Project: cmp.Or(slug(in.Project), catalog.NoProject), Status: cmp.Or(in.Status, "inbox"),
 		Confidence: cmp.Or(in.Confidence, "medium"),
 		Source:     cmp.Or(in.Source, catalog.CardSource), Tags: in.tags(), Evidence: strings.TrimSpace(in.Evidence),
-		Boundary: strings.TrimSpace(typed(in.Boundary)),
+		Boundary: strings.TrimSpace(firstText(in.Boundary)),
 	}
 	switch types := catalog.Choices["card_type"]; {
 	case !in.creates():
@@ -100,9 +100,9 @@ func (c card) warnings() (warnings []string) {
 	case length > maxCard:
 		warnings = append(warnings,
 			fmt.Sprintf("The content is over %d characters: keep a card to one lesson, or write a document.", maxCard))
-	case length < shortestCard:
+	case length < minCard:
 		warnings = append(warnings,
-			fmt.Sprintf("The content is under %d characters, which is too little to reuse.", shortestCard))
+			fmt.Sprintf("The content is under %d characters, which is too little to reuse.", minCard))
 	}
 	if catalog.IsCurrent(c.Status) && c.Evidence == "" {
 		warnings = append(warnings, "The status is "+c.Status+", but the card has no evidence.")
@@ -121,7 +121,7 @@ func (r *recall) writeCard(ctx context.Context, in writeInput) (result, error) {
 	}
 	o, err := r.change(ctx, in, c.Path, in.writes(), func(current library.Document) (string, error) {
 		if in.writes() && current.Exists() && !in.Overwrite {
-			return "", library.Taken(c.Path, "Give another title, or overwrite: true.")
+			return "", library.ExistsError(c.Path, "Give another title, or overwrite: true.")
 		}
 		if in.writes() && len(warnings) > 0 && !in.AllowWarnings {
 			return "", cmp.Or(library.Check(c.Path, []byte(c.text())),
@@ -150,7 +150,7 @@ func (r *recall) planCard(ctx context.Context, c card, out result) error {
 	}
 	similar, err := describeHits(ctx, r.fuse(found, nil, within, similarCards), found.Matcher, query)
 	similar = slices.DeleteFunc(similar, func(h hit) bool {
-		return sharedPart*len(h.MatchedTerms) < catalog.CountWords(query)
+		return similarityDivisor*len(h.MatchedTerms) < catalog.CountWords(query)
 	})
 	action, reason := "create_card", "No card is like it, and it has no warnings."
 	if len(similar) > 0 {

@@ -30,9 +30,9 @@ var contextRules = []string{
 
 // kind is one part of the index.
 type kind struct {
-	name          string
-	most, summary int
-	has           func(*catalog.Entry) bool
+	name              string
+	maxItems, summary int
+	has               func(*catalog.Entry) bool
 }
 
 // A document belongs to the first kind that has it. The inbox, which needs no confirmation, belongs to none.
@@ -52,8 +52,8 @@ var kinds = []kind{
 	{"document", 4, 120, func(e *catalog.Entry) bool { return !library.Within(e.Path, library.Inbox) }},
 }
 
-// byStanding puts the verified first, and then the newest.
-func byStanding(a, b *catalog.Entry) int {
+// byPriority puts the verified first, and then the newest.
+func byPriority(a, b *catalog.Entry) int {
 	return cmp.Or(cmp.Compare(b.Status, a.Status),
 		cmp.Or(b.Verified, b.Modified).Compare(cmp.Or(a.Verified, a.Modified)), cmp.Compare(a.Path, b.Path))
 }
@@ -67,8 +67,8 @@ func choose(entries []*catalog.Entry) (paths []string, kindOf map[string]kind, q
 			continue
 		}
 		qualified++
-		if at, _ := slices.BinarySearchFunc(best[k], e, byStanding); at < kinds[k].most {
-			best[k] = slices.Insert(best[k][:min(len(best[k]), kinds[k].most-1)], at, e)
+		if at, _ := slices.BinarySearchFunc(best[k], e, byPriority); at < kinds[k].maxItems {
+			best[k] = slices.Insert(best[k][:min(len(best[k]), kinds[k].maxItems-1)], at, e)
 		}
 	}
 	kindOf = map[string]kind{}
@@ -105,11 +105,11 @@ func (r *recall) eachChosen(ctx context.Context, visit func(catalog.Parsed, kind
 }
 
 func (r *recall) sharedContext(ctx context.Context) (any, error) {
-	items, room := []indexItem{}, indexBytes
+	items, budget := []indexItem{}, indexBytes
 	qualified, err := r.eachChosen(ctx, func(p catalog.Parsed, k kind) {
 		item := indexItem{p.Path, describe(p, k)}
-		if size := len(item.Name) + len(item.Description); size <= room {
-			items, room = append(items, item), room-size
+		if size := len(item.Name) + len(item.Description); size <= budget {
+			items, budget = append(items, item), budget-size
 		}
 	})
 	if err != nil {

@@ -46,15 +46,15 @@ func (r *recall) editMarkdown(ctx context.Context, in writeInput) (result, error
 	if err != nil {
 		return nil, err
 	}
-	really := in.writes()
+	commit := in.writes()
 	if in.Action == "create" && !in.DryRun {
 		if err := in.checkConfirmed(path); err != nil {
 			return nil, err
 		}
-		really = true
+		commit = true
 	}
 	var facts []markdown.Fact
-	o, err := r.change(ctx, in, path, really, func(current library.Document) (text string, err error) {
+	o, err := r.change(ctx, in, path, commit, func(current library.Document) (text string, err error) {
 		text, facts, err = in.nextText(ctx, current)
 		return text, err
 	})
@@ -70,10 +70,10 @@ func (r *recall) editMarkdown(ctx context.Context, in writeInput) (result, error
 	if isFact {
 		out["updates"], out["confirmed"] = facts, in.Confirmed
 	}
-	if isFact || !really && o.before.Exists() {
+	if isFact || !commit && o.before.Exists() {
 		out["diff"], out["truncated"] = unifiedDiff(path, old, o.text, in.MaxBytes)
 	}
-	if really && (o.text != old || !isFact) {
+	if commit && (o.text != old || !isFact) {
 		out["recall"], out["written"] = written(o.after), true
 		return out, nil
 	}
@@ -89,7 +89,7 @@ func (in writeInput) nextText(
 ) (text string, facts []markdown.Fact, err error) {
 	switch {
 	case in.creates() && current.Exists():
-		return "", nil, library.Taken(current.Path, "Use the action replace, append or patch.")
+		return "", nil, library.ExistsError(current.Path, "Use the action replace, append or patch.")
 	case in.creates() || in.Action == "replace":
 		text, err = in.wholeText(current)
 	case in.Action == "restore" && in.Revision == 0:
@@ -106,7 +106,7 @@ func (in writeInput) nextText(
 	case isBlank(in.Append) && isBlank(in.Content):
 		err = sdk.Invalidf("There is nothing to append: give append or content.")
 	default:
-		text = markdown.Append(current.Text(), typed(in.Append, in.Content))
+		text = markdown.Append(current.Text(), firstText(in.Append, in.Content))
 	}
 	return text, nil, err
 }
@@ -114,7 +114,7 @@ func (in writeInput) nextText(
 func isBlank(text string) bool { return strings.Trim(text, " \t\r\n\ufeff") == "" }
 
 // typed returns the first text that is not blank, with LF line ends.
-func typed(texts ...string) string {
+func firstText(texts ...string) string {
 	if at := slices.IndexFunc(texts, func(text string) bool { return !isBlank(text) }); at >= 0 {
 		return markdown.Decode([]byte(texts[at]))
 	}
@@ -149,11 +149,11 @@ func (in writeInput) wholeText(current library.Document) (string, error) {
 
 func (in writeInput) newFrontMatter(path string) string {
 	scope, now := "global", timestamp(time.Now())
-	for place, itsScope := range map[string]string{
+	for target, itsScope := range map[string]string{
 		library.Profile: "profile", library.Inbox: "inbox", projects: "project", library.Cards: "project",
 		library.Docs + "/devices": "device", operations: "ops",
 	} {
-		if library.Within(path, place) && !isBlank(in.Path) {
+		if library.Within(path, target) && !isBlank(in.Path) {
 			scope = itsScope
 		}
 	}
@@ -194,13 +194,13 @@ func (in writeInput) patch(text string) (_ string, changes int, err error) {
 		text = strings.ReplaceAll(text, old, replacement)
 	}
 	if !isBlank(in.Section) {
-		if text, err = markdown.ReplaceSection(text, in.Section, typed(*cmp.Or(in.SectionContent, new("")), in.Content)); err != nil {
+		if text, err = markdown.ReplaceSection(text, in.Section, firstText(*cmp.Or(in.SectionContent, new("")), in.Content)); err != nil {
 			return "", 0, err
 		}
 		changes++
 	}
 	if !isBlank(in.Append) {
-		text, changes = markdown.Append(text, typed(in.Append)), changes+1
+		text, changes = markdown.Append(text, firstText(in.Append)), changes+1
 	}
 	if changes == 0 {
 		return "", 0, sdk.Invalidf("%s needs old with new, section with section_content, or append.", in.Action)

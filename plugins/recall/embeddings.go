@@ -11,7 +11,7 @@ import (
 )
 
 const (
-	changesAtOnce, changeBytes = 64, 2 << 20
+	changesPerPage, changeBytes = 64, 2 << 20
 	// reindexTimeout is under the minute after which many clients give up.
 	reindexTimeout, reindexPoll = 45 * time.Second, 100 * time.Millisecond
 )
@@ -22,7 +22,7 @@ func (r *recall) changes(ctx context.Context, after uint64) (page vectors.Change
 		return page, err
 	}
 	for len(page.Items) == 0 {
-		changes, err := library.Changes(ctx, after, changesAtOnce)
+		changes, err := library.Changes(ctx, after, changesPerPage)
 		if err != nil || len(changes) == 0 {
 			return page, err
 		}
@@ -78,7 +78,7 @@ func (r *recall) reindex(ctx context.Context, prefix string) (result, error) {
 	if err := sdk.RequireOfNode(ctx, reindexPermission, "rebuild Recall's vectors"); err != nil {
 		return nil, err
 	}
-	status, err := r.vectors.Rebuild(ctx, startOfPaths(prefix))
+	status, err := r.vectors.Rebuild(ctx, pathPrefix(prefix))
 	if err != nil {
 		return nil, err
 	}
@@ -108,10 +108,10 @@ func (r *recall) reindex(ctx context.Context, prefix string) (result, error) {
 	return out, nil
 }
 
-// startOfPaths returns what all paths at or under a place start with.
-func startOfPaths(place string) string {
-	if place == "" || library.IsDocument(place) {
-		return place
+// pathPrefix returns what all paths at or under a place start with.
+func pathPrefix(target string) string {
+	if target == "" || library.IsDocument(target) {
+		return target
 	}
-	return place + "/"
+	return target + "/"
 }

@@ -105,8 +105,8 @@ func (f Folder) Migrate(
 		return report, err
 	}
 	// A stray file is moved under recall/docs, where it must not take another's path.
-	strays := slices.DeleteFunc(slices.Clone(names), keepsPath)
-	names = append(slices.DeleteFunc(names, func(name string) bool { return !keepsPath(name) }), strays...)
+	outside := slices.DeleteFunc(slices.Clone(names), keepsPath)
+	names = append(slices.DeleteFunc(names, func(name string) bool { return !keepsPath(name) }), outside...)
 	err = f.send(ctx, names, Batch{Migrate: true, DryRun: dryRun, Overwrite: overwrite}, &report)
 	return report, err
 }
@@ -167,10 +167,10 @@ func destination(names []string, into string) (string, error) {
 	if !library.Within(into, library.Root) {
 		into = library.Root + "/" + into
 	}
-	if _, err := library.Place(into + "/name.md"); err != nil {
+	if _, err := library.CleanPath(into + "/name.md"); err != nil {
 		return "", err
 	}
-	return library.Place(into)
+	return library.CleanPath(into)
 }
 
 // isExport tells an export, or NexusDock's folder, from a vault that happens to have a folder named recall.

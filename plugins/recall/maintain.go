@@ -15,7 +15,7 @@ import (
 	"github.com/nexusd/nexusd/sdk"
 )
 
-const defaultPage, largestPage = 200, 1000
+const defaultPage, maxPage = 200, 1000
 
 var maintainTool = sdk.Tool{
 	Name: "recall_maintain", Title: "Maintain Recall", Local: true, Lenient: true,
@@ -44,7 +44,7 @@ type maintainInput struct {
 func (in maintainInput) OnlyReads() bool { return !strings.HasPrefix(in.Action, "reindex") }
 
 func (in maintainInput) pageSize(asked int) int {
-	return limit(cmp.Or(asked, in.MaxResults), defaultPage, largestPage)
+	return limit(cmp.Or(asked, in.MaxResults), defaultPage, maxPage)
 }
 
 func (r *recall) maintain(ctx context.Context, in maintainInput) (out result, err error) {
@@ -175,7 +175,7 @@ func (in maintainInput) lintRule(all []*catalog.Entry) (lint.Rule, error) {
 	if len(terms) > 0 {
 		return lint.Terms(terms), nil
 	}
-	return lint.Standard(all), nil
+	return lint.DefaultRule(all), nil
 }
 
 // lint's cursor is how many of a document's findings to skip, a space, and its path.

@@ -45,19 +45,19 @@ func mayChange(ctx context.Context, current, next library.Document) error {
 	return mayWrite(ctx, next.Path, catalog.Parse(next.Path, next.Text()).Status())
 }
 
-// dailyBytes is what a node without writePermission may write. A small write counts as leastBytes.
-const dailyBytes, leastBytes = 8 << 20, 4 << 10
+// dailyBytes is what a node without writePermission may write. A small write counts as minWriteBytes.
+const dailyBytes, minWriteBytes = 8 << 20, 4 << 10
 
 // allowances keep one node from using up everyone's storage through the inbox.
-type allowances struct{ byNode sync.Map }
+type writeQuotas struct{ byNode sync.Map }
 
-func (a *allowances) of(ctx context.Context) *rate.Limiter {
+func (a *writeQuotas) of(ctx context.Context) *rate.Limiter {
 	limiter, _ := a.byNode.LoadOrStore(sdk.CallerOf(ctx).ID,
 		rate.NewLimiter(rate.Limit(dailyBytes/(24*time.Hour).Seconds()), dailyBytes))
 	return limiter.(*rate.Limiter)
 }
 
-func (a *allowances) check(ctx context.Context) error {
+func (a *writeQuotas) check(ctx context.Context) error {
 	if a.of(ctx).Tokens() > 0 {
 		return nil
 	}
@@ -65,43 +65,43 @@ func (a *allowances) check(ctx context.Context) error {
 }
 
 // spend may leave a debt, which delays the next write.
-func (a *allowances) spend(ctx context.Context, size int) {
-	a.of(ctx).ReserveN(time.Now(), max(size, leastBytes))
+func (a *writeQuotas) spend(ctx context.Context, size int) {
+	a.of(ctx).ReserveN(time.Now(), max(size, minWriteBytes))
 }
 
 // A node writes at once after the read of an edit, and gives each request 30 s.
 // The bound is for each node, so that one that reads much leaves the others' edits protected.
-const readingLife, maxReadings = time.Minute, 1024
+const readTTL, maxRecentReads = time.Minute, 1024
 
 // readings remembers which revision a node has just read. A node edits by reading a whole
 // file and writing it back with no revision, which would undo a change made in between.
-type readings struct {
+type recentReads struct {
 	mu     sync.Mutex
-	byNode map[string]map[string]reading // then by path
+	byNode map[string]map[string]recentRead // then by path
 	swept  time.Time
 }
 
-type readingKey struct{ node, path string }
+type readKey struct{ node, path string }
 
-type reading struct {
+type recentRead struct {
 	revision int
 	at       time.Time
 }
 
-func (r reading) expired() bool { return time.Since(r.at) > readingLife }
+func (r recentRead) expired() bool { return time.Since(r.at) > readTTL }
 
 // note drops the node's oldest reading if there is no room.
-func (r *readings) note(key readingKey, revision int) {
+func (r *recentReads) note(key readKey, revision int) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.sweep()
 	own := r.byNode[key.node]
 	if own == nil {
-		own = map[string]reading{}
+		own = map[string]recentRead{}
 		r.byNode[key.node] = own
 	}
-	own[key.path] = reading{revision, time.Now()}
-	if len(own) <= maxReadings {
+	own[key.path] = recentRead{revision, time.Now()}
+	if len(own) <= maxRecentReads {
 		return
 	}
 	oldest := key.path
@@ -113,19 +113,19 @@ func (r *readings) note(key readingKey, revision int) {
 	delete(own, oldest)
 }
 
-func (r *readings) sweep() {
-	if time.Since(r.swept) < readingLife {
+func (r *recentReads) sweep() {
+	if time.Since(r.swept) < readTTL {
 		return
 	}
 	r.swept = time.Now()
-	maps.DeleteFunc(r.byNode, func(_ string, own map[string]reading) bool {
-		maps.DeleteFunc(own, func(_ string, old reading) bool { return old.expired() })
+	maps.DeleteFunc(r.byNode, func(_ string, own map[string]recentRead) bool {
+		maps.DeleteFunc(own, func(_ string, old recentRead) bool { return old.expired() })
 		return len(own) == 0
 	})
 }
 
 // revision is nil if the node has not just read the document.
-func (r *readings) revision(key readingKey) *int {
+func (r *recentReads) revision(key readKey) *int {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if last, ok := r.byNode[key.node][key.path]; ok && !last.expired() {
@@ -134,7 +134,7 @@ func (r *readings) revision(key readingKey) *int {
 	return nil
 }
 
-func (r *readings) forget(key readingKey) {
+func (r *recentReads) forget(key readKey) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	delete(r.byNode[key.node], key.path)

@@ -13,14 +13,14 @@ import (
 	"github.com/nexusd/nexusd/sdk"
 )
 
-// namedPaths is how many of a folder's documents a result names.
-const namedPaths = 20
+// maxListedPaths is how many of a folder's documents a result names.
+const maxListedPaths = 20
 
 // selection is the documents that one delete or undelete is about.
 type selection struct {
-	place string
-	paths []string
-	size  int
+	target string
+	paths  []string
+	size   int
 }
 
 func (s *selection) add(path string, size int) { s.paths, s.size = append(s.paths, path), s.size+size }
@@ -33,33 +33,33 @@ func (s selection) String() string {
 }
 
 func (s selection) result(fields result) result {
-	fields["path"], fields["file_count"], fields["size_bytes"] = s.place, len(s.paths), s.size
-	if !library.IsDocument(s.place) {
-		fields["paths"] = s.paths[:min(len(s.paths), namedPaths)]
+	fields["path"], fields["file_count"], fields["size_bytes"] = s.target, len(s.paths), s.size
+	if !library.IsDocument(s.target) {
+		fields["paths"] = s.paths[:min(len(s.paths), maxListedPaths)]
 	}
 	return fields
 }
 
-func errNothingAt(place string) error {
-	return sdk.Errorf(sdk.NotFound, "There is no document at or under %s.", place)
+func errNothingAt(target string) error {
+	return sdk.Errorf(sdk.NotFound, "There is no document at or under %s.", target)
 }
 
-func (r *recall) entriesAt(ctx context.Context, in writeInput) (place string, entries []*catalog.Entry, err error) {
-	if place, err = library.Place(in.Path); err != nil {
+func (r *recall) entriesAt(ctx context.Context, in writeInput) (target string, entries []*catalog.Entry, err error) {
+	if target, err = library.CleanPath(in.Path); err != nil {
 		return "", nil, err
 	}
-	if in.ExpectedRevision != nil && !library.IsDocument(place) {
+	if in.ExpectedRevision != nil && !library.IsDocument(target) {
 		return "", nil, sdk.Invalidf("A folder has no revision. Leave expected_revision out.")
 	}
-	entries, err = r.catalog.Entries(ctx, place)
-	return place, entries, err
+	entries, err = r.catalog.Entries(ctx, target)
+	return target, entries, err
 }
 
 // apply changes the selected documents, and returns those that did change.
 func (r *recall) apply(
 	ctx context.Context, in writeInput, s selection, edit func(library.Document) *library.Draft,
 ) (selection, error) {
-	done := selection{place: s.place}
+	done := selection{target: s.target}
 	err := r.writer.EditAll(ctx, s.paths,
 		func(current library.Document) (*library.Draft, error) {
 			return edit(current), cmp.Or(mayChange(ctx, current, current), in.checkRevision(current))
@@ -78,11 +78,11 @@ func (r *recall) apply(
 }
 
 func (r *recall) delete(ctx context.Context, in writeInput) (result, error) {
-	place, entries, err := r.entriesAt(ctx, in)
+	target, entries, err := r.entriesAt(ctx, in)
 	if err != nil {
 		return nil, err
 	}
-	s := selection{place: place}
+	s := selection{target: target}
 	for _, entry := range entries {
 		if entry.Deleted() {
 			continue
@@ -95,14 +95,14 @@ func (r *recall) delete(ctx context.Context, in writeInput) (result, error) {
 	}
 	switch {
 	case len(s.paths) == 0:
-		return nil, errNothingAt(place)
-	case in.DryRun && place != library.Root:
+		return nil, errNothingAt(target)
+	case in.DryRun && target != library.Root:
 		return s.result(result{"dry_run": true, "would_delete": true}), nil
-	case place == library.Root:
+	case target == library.Root:
 		return nil, sdk.Invalidf(
 			"That would remove all of Recall, %s, so nothing was deleted. Delete its folders one by one.", s)
 	case !in.Confirmed:
-		return nil, needsConfirmation("Deleting %s would remove %s, which undelete can bring back.", place, s)
+		return nil, needsConfirmation("Deleting %s would remove %s, which undelete can bring back.", target, s)
 	}
 	deletion := &library.Draft{Action: in.Action, Deletion: time.Now().UTC()}
 	s, err = r.apply(ctx, in, s, func(current library.Document) *library.Draft {
@@ -117,9 +117,9 @@ func (r *recall) delete(ctx context.Context, in writeInput) (result, error) {
 }
 
 // lastDeleted selects those that the last delete took, of one or more.
-func lastDeleted(place string, deleted []*catalog.Entry) selection {
+func lastDeleted(target string, deleted []*catalog.Entry) selection {
 	last := slices.MaxFunc(deleted, func(a, b *catalog.Entry) int { return a.Deletion.Compare(b.Deletion) }).Deletion
-	s := selection{place: place}
+	s := selection{target: target}
 	for _, entry := range deleted {
 		if entry.Deletion.Equal(last) {
 			s.add(entry.Path, entry.Size)
@@ -130,15 +130,15 @@ func lastDeleted(place string, deleted []*catalog.Entry) selection {
 
 // undelete takes back the last delete at or under a path, and no earlier one.
 func (r *recall) undelete(ctx context.Context, in writeInput) (result, error) {
-	place, entries, err := r.entriesAt(ctx, in)
+	target, entries, err := r.entriesAt(ctx, in)
 	if err != nil {
 		return nil, err
 	}
 	deleted := slices.DeleteFunc(slices.Clone(entries), func(e *catalog.Entry) bool { return !e.Deleted() })
 	if len(deleted) == 0 {
-		return nil, sdk.Errorf(sdk.NotFound, "Nothing at or under %s is deleted.", place)
+		return nil, sdk.Errorf(sdk.NotFound, "Nothing at or under %s is deleted.", target)
 	}
-	s := lastDeleted(place, deleted)
+	s := lastDeleted(target, deleted)
 	out := result{"deleted_earlier": len(deleted) - len(s.paths)}
 	if !in.writes() {
 		out["dry_run"], out["confirmed"], out["would_undelete"] = true, in.Confirmed, true
@@ -156,7 +156,7 @@ func (r *recall) undelete(ctx context.Context, in writeInput) (result, error) {
 
 // move gives a document or a folder another path, and returns that. A folder may join one that exists.
 func (r *recall) move(ctx context.Context, from, asked string) (to string, err error) {
-	clean := library.Place
+	clean := library.CleanPath
 	if library.IsDocument(from) {
 		clean = library.DocumentPath
 	}
@@ -183,7 +183,7 @@ func (r *recall) move(ctx context.Context, from, asked string) (to string, err e
 			return "", err
 		}
 		if len(catalog.Paths(catalog.Below(all, next), false)) > 0 {
-			return "", library.Taken(next, "Choose another name.")
+			return "", library.ExistsError(next, "Choose another name.")
 		}
 		moves = append(moves, library.Move{From: path, To: next})
 	}

@@ -50,15 +50,15 @@ func render(p catalog.Parsed, targets links.Targets) rendered {
 		}
 		break
 	}
-	room := linkBytes
+	budget := linkBytes
 	urlOf := func(wiki bool) func(string) string {
 		return func(target string) string {
 			to, _ := targets.Follow(p.Path, markdown.Link{Target: target, Wiki: wiki})
-			if _, err := library.DocumentPath(to); err != nil || room < 0 {
+			if _, err := library.DocumentPath(to); err != nil || budget < 0 {
 				return ""
 			}
 			url := pageOf(to)
-			room -= len(url)
+			budget -= len(url)
 			return url
 		}
 	}
@@ -72,15 +72,15 @@ func (r *recall) render(ctx context.Context, path, text string) (*rendered, erro
 	return new(render(p, links.For(all, p.Links()))), err
 }
 
-// placeView is what the pages of a document and of a folder share.
-type placeView struct {
+// pathView is what the pages of a document and of a folder share.
+type pathView struct {
 	// Folder is the Path, or the one that has the document.
 	Path, Folder string
-	Tree         *branch
+	Tree         *treeFolder
 }
 
-func (r *recall) showPlace(w http.ResponseWriter, req *http.Request) error {
-	place, err := library.Prefix(req.FormValue("path"))
+func (r *recall) showPath(w http.ResponseWriter, req *http.Request) error {
+	target, err := library.Prefix(req.FormValue("path"))
 	if err != nil {
 		return err
 	}
@@ -88,21 +88,21 @@ func (r *recall) showPlace(w http.ResponseWriter, req *http.Request) error {
 	if err != nil {
 		return err
 	}
-	view := placeView{place, place, treeTo(all, "", place)}
-	if !library.IsDocument(place) {
-		return showFolder(w, req, view, folderAt(all, place))
+	view := pathView{target, target, treeTo(all, "", target)}
+	if !library.IsDocument(target) {
+		return showFolder(w, req, view, folderAt(all, target))
 	}
-	view.Folder, _ = splitPath(place)
+	view.Folder, _ = splitPath(target)
 	return r.showDocument(req.Context(), w, view)
 }
 
-func (r *recall) showDocument(ctx context.Context, w http.ResponseWriter, place placeView) (err error) {
+func (r *recall) showDocument(ctx context.Context, w http.ResponseWriter, target pathView) (err error) {
 	view := struct {
-		placeView
+		pathView
 		Latest library.Document
 		Shown  *rendered
-	}{placeView: place}
-	if view.Latest, err = library.Get(ctx, place.Path); err != nil {
+	}{pathView: target}
+	if view.Latest, err = library.Get(ctx, target.Path); err != nil {
 		return err
 	}
 	switch d := view.Latest; {
@@ -135,18 +135,18 @@ func rowsOf(ctx context.Context, paths []string) (rows []row, err error) {
 	return rows, nil
 }
 
-func showFolder(w http.ResponseWriter, req *http.Request, place placeView, f folder) (err error) {
+func showFolder(w http.ResponseWriter, req *http.Request, target pathView, f folder) (err error) {
 	view := struct {
-		placeView
-		Holds   folder
-		Folders []child
-		Rows    []row
-		Pager   page.Pager
+		pathView
+		Contents folder
+		Folders  []child
+		Rows     []row
+		Pager    page.Pager
 		// Movable is false for the places that hold all else.
 		Movable bool
 	}{
-		placeView: place, Holds: f, Pager: page.Paginate(req, len(f.children), rowsOfAPage),
-		Movable: f.Documents > 0 && place.Path != "" && place.Path != library.Root,
+		pathView: target, Contents: f, Pager: page.Paginate(req, len(f.children), rowsPerPage),
+		Movable: f.Documents > 0 && target.Path != "" && target.Path != library.Root,
 	}
 	var paths []string
 	for _, c := range f.children[view.Pager.Start:view.Pager.End] {
@@ -162,8 +162,8 @@ func showFolder(w http.ResponseWriter, req *http.Request, place placeView, f fol
 	return templates.Show(w, "folder.html", view)
 }
 
-// twigsOfAFolder is how many of a folder's children the tree shows. The folder's own page has them all.
-const twigsOfAFolder = 20
+// maxTreeItems is how many of a folder's children the tree shows. The folder's own page has them all.
+const maxTreeItems = 20
 
 // child is a document, or a folder with so many documents at any depth.
 type child struct {
@@ -179,7 +179,7 @@ type folder struct {
 }
 
 func folderAt(all []*catalog.Entry, path string) (f folder) {
-	entries, start := catalog.Below(all, path), len(startOfPaths(path))
+	entries, start := catalog.Below(all, path), len(pathPrefix(path))
 	var documents []child
 	for _, e := range entries {
 		if e.Deleted() {
@@ -203,31 +203,31 @@ func folderAt(all []*catalog.Entry, path string) (f folder) {
 }
 
 // branch is a folder of the tree that is open.
-type branch struct {
+type treeFolder struct {
 	Path  string
-	Twigs []twig
+	Items []treeItem
 	// More counts the children that are left out.
 	More int
 }
 
-type twig struct {
+type treeItem struct {
 	child
 	Current bool
-	Open    *branch
+	Open    *treeFolder
 }
 
 // treeTo opens each folder from one down to a place, and shows the children around the way there.
-func treeTo(all []*catalog.Entry, from, place string) *branch {
+func treeTo(all []*catalog.Entry, from, target string) *treeFolder {
 	children := folderAt(all, from).children
-	onTheWay := slices.IndexFunc(children, func(c child) bool { return library.Within(place, c.Path) })
-	start := max(min(onTheWay-twigsOfAFolder/2, len(children)-twigsOfAFolder), 0)
-	b := &branch{Path: from, More: max(len(children)-twigsOfAFolder, 0)}
+	ancestor := slices.IndexFunc(children, func(c child) bool { return library.Within(target, c.Path) })
+	start := max(min(ancestor-maxTreeItems/2, len(children)-maxTreeItems), 0)
+	b := &treeFolder{Path: from, More: max(len(children)-maxTreeItems, 0)}
 	for i := start; i < start+len(children)-b.More; i++ {
-		t := twig{child: children[i], Current: children[i].Path == place}
-		if t.Documents > 0 && (i == onTheWay || t.Path == library.Root) {
-			t.Open = treeTo(all, t.Path, place)
+		t := treeItem{child: children[i], Current: children[i].Path == target}
+		if t.Documents > 0 && (i == ancestor || t.Path == library.Root) {
+			t.Open = treeTo(all, t.Path, target)
 		}
-		b.Twigs = append(b.Twigs, t)
+		b.Items = append(b.Items, t)
 	}
 	return b
 }

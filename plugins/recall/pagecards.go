@@ -13,17 +13,17 @@ import (
 	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
-const cardsOfAPage, cardBytes = 12, 4 << 10
+const cardsPerPage, cardBytes = 12, 4 << 10
 
 // shelf is the cards of some statuses.
-type shelf struct {
+type cardTab struct {
 	Name, Title string
 	Count       int
 	has         func(status string) bool
 }
 
-func shelves() []shelf {
-	return []shelf{
+func cardTabs() []cardTab {
+	return []cardTab{
 		{
 			Title: "To review",
 			has:   func(status string) bool { return !catalog.IsCurrent(status) && !catalog.IsRetired(status) },
@@ -33,7 +33,7 @@ func shelves() []shelf {
 	}
 }
 
-type shownCard struct {
+type cardView struct {
 	rendered
 	Latest library.Document
 	Fields markdown.Fields
@@ -50,18 +50,18 @@ func (r *recall) showCards(w http.ResponseWriter, req *http.Request, problem err
 		return err
 	}
 	view := struct {
-		Shelves []shelf
-		Shelf   string
-		Cards   []shownCard
-		Pager   page.Pager
+		Tabs  []cardTab
+		Tab   string
+		Cards []cardView
+		Pager page.Pager
 		// Refused is the path of the card whose form had this Evidence.
 		Refused, Evidence string
-	}{Shelves: shelves(), Refused: req.PostFormValue("path"), Evidence: req.PostFormValue("evidence")}
-	chosen := max(slices.IndexFunc(view.Shelves, func(s shelf) bool { return s.Name == req.FormValue("show") }), 0)
+	}{Tabs: cardTabs(), Refused: req.PostFormValue("path"), Evidence: req.PostFormValue("evidence")}
+	chosen := max(slices.IndexFunc(view.Tabs, func(s cardTab) bool { return s.Name == req.FormValue("show") }), 0)
 	var entries []*catalog.Entry
 	for _, e := range catalog.Below(all, library.Cards) {
-		if at := slices.IndexFunc(view.Shelves, func(s shelf) bool { return s.has(e.Status) }); !e.Deleted() {
-			view.Shelves[at].Count++
+		if at := slices.IndexFunc(view.Tabs, func(s cardTab) bool { return s.has(e.Status) }); !e.Deleted() {
+			view.Tabs[at].Count++
 			if at == chosen {
 				entries = append(entries, e)
 			}
@@ -70,7 +70,7 @@ func (r *recall) showCards(w http.ResponseWriter, req *http.Request, problem err
 	slices.SortFunc(entries, func(a, b *catalog.Entry) int {
 		return cmp.Or(b.Modified.Compare(a.Modified), cmp.Compare(a.Path, b.Path))
 	})
-	view.Shelf, view.Pager = view.Shelves[chosen].Name, page.Paginate(req, len(entries), cardsOfAPage)
+	view.Tab, view.Pager = view.Tabs[chosen].Name, page.Paginate(req, len(entries), cardsPerPage)
 
 	var linked []markdown.Link
 	for d, err := range library.GetMany(req.Context(), catalog.Paths(entries[view.Pager.Start:view.Pager.End], false)) {
@@ -81,7 +81,7 @@ func (r *recall) showCards(w http.ResponseWriter, req *http.Request, problem err
 		cut := len(p.Rest) > cardBytes
 		p.Rest = textutil.Truncate(p.Rest, cardBytes)
 		view.Cards, linked = append(view.Cards,
-			shownCard{Latest: d, Fields: p.Fields, Cut: cut, start: p}), append(linked, p.Links()...)
+			cardView{Latest: d, Fields: p.Fields, Cut: cut, start: p}), append(linked, p.Links()...)
 	}
 	targets := links.For(all, linked)
 	for i, c := range view.Cards {
@@ -94,7 +94,7 @@ func (r *recall) submitReview(w http.ResponseWriter, req *http.Request) error {
 	in := confirmed(req, reviewAction)
 	in.Status, in.Evidence = req.PostFormValue("status"), req.PostFormValue("evidence")
 	if err := r.review(req.Context(), in); err != nil {
-		return forOwner(err)
+		return rewordConflict(err)
 	}
 	notice := "The card is now " + in.Status + "."
 	if in.Status == "inbox" {

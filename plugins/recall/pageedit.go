@@ -15,12 +15,12 @@ import (
 // folderAndName is a path as it is typed.
 type folderAndName struct{ Folder, Name string }
 
-func splitPath(place string) (folder, name string) {
-	at := strings.LastIndexByte(place, '/')
-	return place[:max(at, 0)], place[at+1:]
+func splitPath(target string) (folder, name string) {
+	at := strings.LastIndexByte(target, '/')
+	return target[:max(at, 0)], target[at+1:]
 }
 
-func pathIn(req *http.Request) folderAndName {
+func formPath(req *http.Request) folderAndName {
 	return folderAndName{strings.TrimSpace(req.PostFormValue("folder")), strings.TrimSpace(req.PostFormValue("name"))}
 }
 
@@ -58,8 +58,8 @@ type conflict struct {
 	merged        string
 }
 
-// typedText fails for a form that net/http would take for an empty one.
-func typedText(req *http.Request) (string, error) {
+// formText fails for a form that net/http would take for an empty one.
+func formText(req *http.Request) (string, error) {
 	if req.ParseForm() != nil {
 		return "", sdk.Errorf(sdk.TooLarge,
 			"The form is far over the 1 MiB that a document may have, or is damaged. Go back for your text.")
@@ -68,23 +68,23 @@ func typedText(req *http.Request) (string, error) {
 }
 
 func showNew(w http.ResponseWriter, req *http.Request) error {
-	place, err := library.Prefix(req.FormValue("path"))
+	target, err := library.Prefix(req.FormValue("path"))
 	if err != nil {
 		return err
 	}
-	form := editor{folderAndName: folderAndName{Folder: cmp.Or(place, library.Inbox)}}
-	if library.IsDocument(place) {
-		form.Folder, form.Name = splitPath(place)
+	form := editor{folderAndName: folderAndName{Folder: cmp.Or(target, library.Inbox)}}
+	if library.IsDocument(target) {
+		form.Folder, form.Name = splitPath(target)
 	}
 	return templates.Show(w, "editor.html", form)
 }
 
 func (r *recall) submitNew(w http.ResponseWriter, req *http.Request) error {
-	text, err := typedText(req)
+	text, err := formText(req)
 	if err != nil {
 		return err
 	}
-	form, in := editor{folderAndName: pathIn(req), Text: text, Unsaved: true}, confirmed(req, "create")
+	form, in := editor{folderAndName: formPath(req), Text: text, Unsaved: true}, confirmed(req, "create")
 	named := form.folderAndName
 	named.Name = cmp.Or(named.Name, slug(catalog.Parse(".md", text).Title()), uniqueName())
 	in.Content = text
@@ -97,7 +97,7 @@ func (r *recall) submitNew(w http.ResponseWriter, req *http.Request) error {
 		if _, err = r.write(req.Context(), in); err == nil {
 			return page.Done(w, pageOf(in.Path), "The document is created.")
 		} else if sdk.Code(err) == library.AlreadyExists {
-			err = library.Taken(in.Path, "Choose another name.")
+			err = library.ExistsError(in.Path, "Choose another name.")
 		}
 	}
 	return templates.ShowProblem(w, "editor.html", form, err)
@@ -117,7 +117,7 @@ func showEditor(w http.ResponseWriter, req *http.Request) error {
 // submitEdit takes the buttons preview, merge and overwrite, or else saves. The
 // last two name the revision that a conflict showed, so a later one is a new conflict.
 func (r *recall) submitEdit(w http.ResponseWriter, req *http.Request) error {
-	text, err := typedText(req)
+	text, err := formText(req)
 	if err != nil {
 		return err
 	}
@@ -153,7 +153,7 @@ func (r *recall) save(ctx context.Context, path, text string, seen int) (notice 
 		return "", sdk.Invalidf("The text is blank. To remove the document, use Delete on its page.")
 	}
 	o, err := r.change(ctx, writeInput{Action: "replace", ExpectedRevision: &seen}, path, true,
-		func(library.Document) (string, error) { return typed(text), nil })
+		func(library.Document) (string, error) { return firstText(text), nil })
 	if o.after.Number == o.before.Number {
 		return "Nothing was changed.", err
 	}

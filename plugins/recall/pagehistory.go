@@ -15,7 +15,7 @@ import (
 	"github.com/nexusd/nexusd/sdk/page"
 )
 
-const revisionsOfAPage = 15
+const revisionsPerPage = 15
 
 type historyView struct {
 	Latest, Chosen library.Document
@@ -64,10 +64,10 @@ func (v historyView) Restorable() bool { return v.Chosen.Exists() && v.Chosen.Nu
 
 // list reads the page of revisions that has the chosen one.
 func (v *historyView) list(ctx context.Context) (err error) {
-	first := v.Chosen.Number + (v.Latest.Number-v.Chosen.Number)%revisionsOfAPage
-	v.Revisions, err = v.Latest.History(ctx, first, revisionsOfAPage+1)
-	if len(v.Revisions) > revisionsOfAPage {
-		v.Revisions, v.Older = v.Revisions[:revisionsOfAPage], v.Revisions[revisionsOfAPage].Number
+	first := v.Chosen.Number + (v.Latest.Number-v.Chosen.Number)%revisionsPerPage
+	v.Revisions, err = v.Latest.History(ctx, first, revisionsPerPage+1)
+	if len(v.Revisions) > revisionsPerPage {
+		v.Revisions, v.Older = v.Revisions[:revisionsPerPage], v.Revisions[revisionsPerPage].Number
 	}
 	if first < v.Latest.Number {
 		v.Newer = first + 1
@@ -96,18 +96,18 @@ func (r *recall) submitRestore(w http.ResponseWriter, req *http.Request) error {
 	in := confirmed(req, "restore")
 	in.Revision = number(req, "revision")
 	if _, err := r.write(req.Context(), in); err != nil {
-		return forOwner(err)
+		return rewordConflict(err)
 	}
 	return page.Done(w, pageOf(in.Path), fmt.Sprintf("Revision %d is restored.", in.Revision))
 }
 
-const contextLines, mostDiffLines = 3, 5000
+const contextLines, maxDiffLines = 3, 5000
 
 // difference is a diff for reading.
 type difference struct {
 	Hunks          []hunk
 	Added, Removed int
-	// Omitted counts the lines past mostDiffLines.
+	// Omitted counts the lines past maxDiffLines.
 	Omitted int
 }
 
@@ -127,7 +127,7 @@ type diffLine struct {
 func compare(old, next string) *difference {
 	// the edits are of this very text
 	unified, _ := udiff.ToUnifiedDiff("", "", old, udiff.Lines(old, next), contextLines)
-	d, room := &difference{}, mostDiffLines
+	d, budget := &difference{}, maxDiffLines
 	for _, h := range unified.Hunks {
 		lines := make([]diffLine, len(h.Lines))
 		for i, line := range h.Lines {
@@ -141,8 +141,8 @@ func compare(old, next string) *difference {
 			}
 		}
 		markRewording(lines)
-		shown := min(len(lines), room)
-		room, d.Omitted = room-shown, d.Omitted+len(lines)-shown
+		shown := min(len(lines), budget)
+		budget, d.Omitted = budget-shown, d.Omitted+len(lines)-shown
 		if shown > 0 {
 			d.Hunks = append(d.Hunks, hunk{h.ToLine, lines[:shown]})
 		}

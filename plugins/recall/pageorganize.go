@@ -15,21 +15,21 @@ type moveForm struct {
 }
 
 func showMove(w http.ResponseWriter, req *http.Request) error {
-	place, err := library.Place(req.FormValue("path"))
+	target, err := library.CleanPath(req.FormValue("path"))
 	if err != nil {
 		return err
 	}
-	form := moveForm{Path: place}
-	form.Folder, form.Name = splitPath(place)
+	form := moveForm{Path: target}
+	form.Folder, form.Name = splitPath(target)
 	return templates.Show(w, "move.html", form)
 }
 
 func (r *recall) submitMove(w http.ResponseWriter, req *http.Request) error {
-	from, err := library.Place(req.FormValue("path"))
+	from, err := library.CleanPath(req.FormValue("path"))
 	if err != nil {
 		return err
 	}
-	form := moveForm{from, pathIn(req)}
+	form := moveForm{from, formPath(req)}
 	to := form.path()
 	if library.IsDocument(from) {
 		to = form.document()
@@ -43,7 +43,7 @@ func (r *recall) submitMove(w http.ResponseWriter, req *http.Request) error {
 func (r *recall) submitDelete(w http.ResponseWriter, req *http.Request) error {
 	in := confirmed(req, "delete")
 	if _, err := r.write(req.Context(), in); err != nil {
-		return forOwner(err)
+		return rewordConflict(err)
 	}
 	if library.IsDocument(in.Path) {
 		return page.Done(w, pageOf(in.Path), "")
@@ -54,18 +54,18 @@ func (r *recall) submitDelete(w http.ResponseWriter, req *http.Request) error {
 func (r *recall) submitUndelete(w http.ResponseWriter, req *http.Request) error {
 	in := confirmed(req, "undelete")
 	if _, err := r.write(req.Context(), in); err != nil {
-		return forOwner(err)
+		return rewordConflict(err)
 	}
 	return page.Done(w, pageOf(in.Path), "It is back.")
 }
 
 // showDeleted lists the last deleted first.
 func (r *recall) showDeleted(w http.ResponseWriter, req *http.Request) error {
-	place, err := library.Prefix(req.FormValue("path"))
+	target, err := library.Prefix(req.FormValue("path"))
 	if err != nil {
 		return err
 	}
-	entries, err := r.catalog.Entries(req.Context(), place)
+	entries, err := r.catalog.Entries(req.Context(), target)
 	if err != nil {
 		return err
 	}
@@ -74,15 +74,15 @@ func (r *recall) showDeleted(w http.ResponseWriter, req *http.Request) error {
 	view := struct {
 		Path string
 		Rows []row
-		// Together counts those that the last delete in a folder took, unless that was a move.
-		Together int
-		Pager    page.Pager
-	}{Path: place, Pager: page.Paginate(req, len(deleted), rowsOfAPage)}
+		// LastDeleted counts those that the last delete in a folder took, unless that was a move.
+		LastDeleted int
+		Pager       page.Pager
+	}{Path: target, Pager: page.Paginate(req, len(deleted), rowsPerPage)}
 	if view.Rows, err = rowsOf(req.Context(), catalog.Paths(deleted[view.Pager.Start:view.Pager.End], true)); err != nil {
 		return err
 	}
-	if place != "" && view.Pager.Start == 0 && len(view.Rows) > 0 && view.Rows[0].MovedTo == "" {
-		view.Together = len(lastDeleted(place, deleted).paths)
+	if target != "" && view.Pager.Start == 0 && len(view.Rows) > 0 && view.Rows[0].MovedTo == "" {
+		view.LastDeleted = len(lastDeleted(target, deleted).paths)
 	}
 	return templates.Show(w, "deleted.html", view)
 }

@@ -17,13 +17,13 @@ import (
 // A search hit's link, /?path=PATH#recall/library, arrives at libraryPage.
 const libraryPage, cardsPage, vectorPage = "/recall/library", "/recall/cards", "/recall/vector"
 
-const rowsOfAPage = 50
+const rowsPerPage = 50
 
 //go:embed pages
 var pageFiles embed.FS
 
 var templates = page.Parse(pageFiles, "pages/*.html", template.FuncMap{
-	"open": pageOf, "base": path.Base, "trail": trail, "tone": tone, "did": did,
+	"open": pageOf, "base": path.Base, "breadcrumbs": breadcrumbs, "badgeClass": badgeClass, "actionLabel": actionLabel,
 	"words": func(name string) string { return strings.ReplaceAll(name, "_", " ") },
 })
 
@@ -31,8 +31,8 @@ func addPages(p *sdk.Plugin, r *recall) {
 	history := page.View(r.showHistory)
 	cards := page.View(r.showCards)
 	routes := page.Routes(map[string]page.Handler{
-		"GET " + libraryPage:                r.showPlace,
-		"GET " + libraryPage + "/{$}":       r.showPlace,
+		"GET " + libraryPage:                r.showPath,
+		"GET " + libraryPage + "/{$}":       r.showPath,
 		"GET " + libraryPage + "/search":    r.showSearch,
 		"GET " + libraryPage + "/new":       showNew,
 		"POST " + libraryPage + "/new":      r.submitNew,
@@ -58,23 +58,23 @@ func addPages(p *sdk.Plugin, r *recall) {
 }
 
 // pageOf is the URL of a document or a folder.
-func pageOf(place string) string { return page.Link(libraryPage, "path", place) }
+func pageOf(target string) string { return page.Link(libraryPage, "path", target) }
 
 // trail lists the folders above a place, from the top, which is "".
-func trail(place string) (folders []string) {
-	if place != "" {
+func breadcrumbs(target string) (folders []string) {
+	if target != "" {
 		folders = append(folders, "")
 	}
-	for at := range len(place) {
-		if place[at] == '/' {
-			folders = append(folders, place[:at])
+	for at := range len(target) {
+		if target[at] == '/' {
+			folders = append(folders, target[:at])
 		}
 	}
 	return folders
 }
 
 // tone is the class of a status's badge.
-func tone(status string) string {
+func badgeClass(status string) string {
 	switch {
 	case catalog.IsCurrent(status):
 		return "good"
@@ -85,7 +85,7 @@ func tone(status string) string {
 }
 
 // did words the action of a revision.
-func did(r library.Revision) string {
+func actionLabel(r library.Revision) string {
 	if words, known := map[string]string{
 		"create": "Created", "append": "Appended to", "restore": "Restored", "delete": "Deleted",
 		"undelete": "Undeleted", "move": "Moved", "import": "Imported", migrateAction: "Imported",
@@ -115,8 +115,8 @@ func confirmed(r *http.Request, action string) writeInput {
 	return in
 }
 
-// forOwner rewords a conflict, whose own advice is for a model.
-func forOwner(err error) error {
+// rewordConflict rewords a conflict, whose own advice is for a model.
+func rewordConflict(err error) error {
 	if sdk.Code(err) == sdk.Conflict {
 		return sdk.Errorf(sdk.Conflict,
 			"It has changed since you opened the page, so nothing was done. Look at it again.")

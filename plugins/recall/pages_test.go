@@ -201,7 +201,7 @@ func TestHistoryShowsAndRestoresRevisions(t *testing.T) {
 	contains(t, m.visit(older, "seen", 19), "409", "has changed")
 	contains(t, m.visit(older, "seen", 20), "Revision 21 · Restored", "number 2 now")
 
-	long := compare("", strings.Repeat("x\n", mostDiffLines+7))
+	long := compare("", strings.Repeat("x\n", maxDiffLines+7))
 	equal(t, "a long one", fmt.Sprint(long.Added, len(long.Hunks[0].Lines), long.Omitted), "5007 5000 7")
 }
 

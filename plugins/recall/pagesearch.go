@@ -38,8 +38,8 @@ func highlight(matcher *index.Matcher, text string) (pieces []piece) {
 	return append(pieces, piece{text[done:], false})
 }
 
-// shownHit is a result, with why it has its place. A rank is zero if that ranking does not have it.
-type shownHit struct {
+// hitView is a result, with why it has its place. A rank is zero if that ranking does not have it.
+type hitView struct {
 	Path, Status           string
 	Title, Snippet         []piece
 	Words, Fields          string
@@ -63,8 +63,8 @@ func plainSnippet(h hit) string {
 	return inlineLink.ReplaceAllString(headingLine.ReplaceAllString(snippet, "$1 · "), "$1")
 }
 
-func showHit(h hit, matcher *index.Matcher) shownHit {
-	return shownHit{
+func hitViewOf(h hit, matcher *index.Matcher) hitView {
+	return hitView{
 		Path: h.Path, Status: h.ranked.Status, Title: highlight(matcher, h.Title),
 		Snippet: highlight(matcher, plainSnippet(h)), Words: strings.Join(h.MatchedTerms, ", "),
 		Fields: fieldNames.Replace(strings.Join(h.MatchedFields, ", ")), WordRank: h.ranked.lexical,
@@ -78,7 +78,7 @@ type searchView struct {
 	searchInput
 	// Searched is false without a query, and after a refusal.
 	Searched bool
-	Hits     []shownHit
+	Hits     []hitView
 	// Full is a list that was cut at its usual length.
 	Full    bool
 	Guesses map[string][]string
@@ -102,9 +102,9 @@ func (r *recall) searchFor(req *http.Request) (searchView, error) {
 	}
 	out, err := r.search(req.Context(), view.searchInput)
 	for _, h := range out.Results {
-		view.Hits = append(view.Hits, showHit(h, out.matcher))
+		view.Hits = append(view.Hits, hitViewOf(h, out.matcher))
 	}
-	view.Searched, view.Full = err == nil, view.MaxResults == 0 && out.Count == usualResults
+	view.Searched, view.Full = err == nil, view.MaxResults == 0 && out.Count == defaultResults
 	view.Guesses, view.Note, view.Vectors = out.Guesses, out.Note, out.vectors
 	return view, err
 }

@@ -19,10 +19,10 @@ const (
 	name = "recall"
 	// indexFormat rises with any change to what is indexed, or how. Released builds also differ by their version.
 	indexFormat = "1"
-	// settleTime lets a burst of writes to one document be indexed once.
-	settleTime, saveEvery = 200 * time.Millisecond, 30 * time.Second
+	// indexDelay lets a burst of writes to one document be indexed once.
+	indexDelay, saveInterval = 200 * time.Millisecond, 30 * time.Second
 	// Most of the heap is the index, which lasts, so Go's usual room for garbage would double it for little.
-	garbagePercent = 50
+	gcPercent = 50
 	// A call has many copies of its document, which may be 1 MiB.
 	documentsAtOnce = 4
 )
@@ -59,8 +59,8 @@ func New() *sdk.Plugin {
 
 // keepIndex does ahead of time what the next search would have to.
 func (r *recall) keepIndex(ctx context.Context) error {
-	defer debug.SetGCPercent(debug.SetGCPercent(garbagePercent))
-	save := time.NewTicker(saveEvery)
+	defer debug.SetGCPercent(debug.SetGCPercent(gcPercent))
+	save := time.NewTicker(saveInterval)
 	defer save.Stop()
 	for saving := true; ; {
 		err := r.catalog.Follow(ctx)
@@ -76,7 +76,7 @@ func (r *recall) keepIndex(ctx context.Context) error {
 		case <-r.writer.Written:
 			saving = false
 			select {
-			case <-time.After(settleTime):
+			case <-time.After(indexDelay):
 			case <-ctx.Done():
 				return nil
 			}
@@ -104,9 +104,9 @@ func withOrigin(ctx context.Context, fields result) result {
 }
 
 // limit takes zero or less for the default.
-func limit(asked, standard, most int) int {
+func limit(asked, fallback, maximum int) int {
 	if asked <= 0 {
-		return standard
+		return fallback
 	}
-	return min(asked, most)
+	return min(asked, maximum)
 }

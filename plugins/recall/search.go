@@ -18,13 +18,13 @@ import (
 )
 
 const (
-	maxQuery                  = 16 << 10
-	usualResults, mostResults = 20, 200
+	maxQuery                   = 16 << 10
+	defaultResults, maxResults = 20, 200
 	// retiredFactor lets an entry that is no longer current take a place only if it matches far better.
 	retiredFactor = 0.25
 	// fusionOffset is the usual constant of reciprocal rank fusion.
-	fusionOffset             = 60
-	nearestAlone, nearEnough = 10, 0.8
+	fusionOffset                  = 60
+	maxVectorOnly, minCosineRatio = 10, 0.8
 )
 
 var searchTool = sdk.Tool{
@@ -67,7 +67,7 @@ func (s scope) has(path string) bool {
 
 func (s scope) vectorQuery(text string, limit int) vectors.Query {
 	return vectors.Query{
-		Text: text, Prefix: startOfPaths(s.folder), ExcludePrefix: startOfPaths(s.except), Limit: limit,
+		Text: text, Prefix: pathPrefix(s.folder), ExcludePrefix: pathPrefix(s.except), Limit: limit,
 	}
 }
 
@@ -111,14 +111,14 @@ func (r *recall) searchWithin(ctx context.Context, in searchInput, within scope)
 	if !catalog.HasWords(in.Query) {
 		return searchOutput{}, sdk.Invalidf("The query has no word to search for.")
 	}
-	count := limit(in.MaxResults, usualResults, mostResults)
+	count := limit(in.MaxResults, defaultResults, maxResults)
 	depth := max(2*count, 20)
 
 	var near vectors.Answer
-	var asking sync.WaitGroup
-	asking.Go(func() { near = r.vectors.Search(ctx, within.vectorQuery(in.Query, depth)) })
+	var group sync.WaitGroup
+	group.Go(func() { near = r.vectors.Search(ctx, within.vectorQuery(in.Query, depth)) })
 	found, err := r.catalog.Search(ctx, in.Query, depth, within.factor)
-	asking.Wait()
+	group.Wait()
 	if err != nil {
 		return searchOutput{}, err
 	}
@@ -178,7 +178,7 @@ func (r *recall) fuse(found catalog.Found, near []vectors.Hit, within scope, cou
 		}
 		// Something is always nearest, so a document that shares no word must be nearly as near as the best.
 		if byPath[hit.ID] != nil || len(nearest) == 0 ||
-			len(nearest) < nearestAlone && hit.Cosine >= nearEnough*nearest[0].near.Cosine {
+			len(nearest) < maxVectorOnly && hit.Cosine >= minCosineRatio*nearest[0].near.Cosine {
 			nearest = append(nearest, &ranked{Entry: entry, near: hit})
 		}
 	}

@@ -104,13 +104,13 @@ func (r *recall) importFiles(ctx context.Context, in Batch) (ImportAnswer, error
 	if err != nil {
 		return ImportAnswer{}, err
 	}
-	familiar, err := isFamiliar(ctx, files, receipts)
+	knownFolder, err := isKnownFolder(ctx, files, receipts)
 	if err != nil {
 		return ImportAnswer{}, err
 	}
 	err = r.writer.EditAll(ctx, paths, func(current library.Document) (_ *library.Draft, err error) {
 		i := at[current.Path]
-		o := offer{in.Files[i], current, receipts[current.Path], familiar}
+		o := importedFile{in.Files[i], current, receipts[current.Path], knownFolder}
 		results[i], err = o.outcome(ctx, &in)
 		return o.draft(&in, results[i].Outcome), err
 	}, func(library.Document, bool) {})
@@ -150,18 +150,18 @@ type Purged struct {
 }
 
 func (r *recall) purge(ctx context.Context, in PurgeRequest) (purged Purged, err error) {
-	place, err := library.Place(in.Path)
+	target, err := library.CleanPath(in.Path)
 	if err != nil {
 		return purged, err
 	}
-	entries, err := r.catalog.Entries(ctx, place)
+	entries, err := r.catalog.Entries(ctx, target)
 	if err != nil {
 		return purged, err
 	}
 	if len(entries) == 0 {
-		return purged, sdk.Errorf(sdk.NotFound, "There is no document at or under %s.", place)
+		return purged, sdk.Errorf(sdk.NotFound, "There is no document at or under %s.", target)
 	}
-	if err := sdk.Audit(ctx, "purge", place); err != nil {
+	if err := sdk.Audit(ctx, "purge", target); err != nil {
 		return purged, err
 	}
 	for d, err := range library.GetMany(ctx, append(catalog.Paths(entries, true), catalog.Paths(entries, false)...)) {
@@ -188,22 +188,22 @@ const (
 
 // offer is a file that an import brings for a document. The file may replace
 // only a text that it is known to have held, since it then is an edit of that text.
-type offer struct {
+type importedFile struct {
 	File
 	current library.Document
 	receipt library.Receipt
 	// familiar is set if its folder seems to be one that was imported without receipts.
-	familiar bool
+	knownFolder bool
 }
 
-func (o offer) source() string { return fmt.Sprintf("%.8x", sha256.Sum256([]byte(o.Source))) }
+func (o importedFile) source() string { return fmt.Sprintf("%.8x", sha256.Sum256([]byte(o.Source))) }
 
-func (o offer) sameText() bool {
+func (o importedFile) sameText() bool {
 	return o.current.Exists() && o.current.Text() == markdown.Decode(o.Content)
 }
 
 // outcome says what the file comes to.
-func (o offer) outcome(ctx context.Context, in *Batch) (Imported, error) {
+func (o importedFile) outcome(ctx context.Context, in *Batch) (Imported, error) {
 	if o.current.Exists() && bytes.Equal(o.current.File, o.Content) {
 		return Imported{Outcome: unchanged}, nil
 	}
@@ -223,7 +223,7 @@ func (o offer) outcome(ctx context.Context, in *Batch) (Imported, error) {
 }
 
 // conflict says what writing the file would undo, or is empty.
-func (o offer) conflict(ctx context.Context, migrating bool) (string, error) {
+func (o importedFile) conflict(ctx context.Context, migrating bool) (string, error) {
 	known := !migrating && o.receipt.Has(o.source())
 	switch d := o.current; {
 	case d.Number == 0:
@@ -238,7 +238,7 @@ func (o offer) conflict(ctx context.Context, migrating bool) (string, error) {
 		return o.changeSinceReceipt(ctx)
 	case migrating || d.Action != importAction && d.Action != migrateAction:
 		return "It was written or changed here.", nil
-	case o.mayBeItsFile():
+	case o.mayBeSameFile():
 		return "", nil
 	case o.unrecorded():
 		return "A file of that name was imported before, perhaps from another folder.", nil
@@ -247,22 +247,24 @@ func (o offer) conflict(ctx context.Context, migrating bool) (string, error) {
 }
 
 // unrecorded reports whether the document is an imported revision whose file is not known.
-func (o offer) unrecorded() bool { return o.current.Action == importAction && o.receipt.From == "" }
-
-// mayBeItsFile is for an unrecorded revision. A file that differs from it must be another
-// file if it is in a strange folder, or was last saved before the import.
-func (o offer) mayBeItsFile() bool {
-	savedSince := o.Modified.IsZero() || o.Modified.After(o.current.Time.Add(-fileTimeStep))
-	return o.unrecorded() && (o.familiar || o.Source == "") && savedSince
+func (o importedFile) unrecorded() bool {
+	return o.current.Action == importAction && o.receipt.From == ""
 }
 
-// isFamiliar reports whether any of the files, which are by path, still has the text of an unrecorded revision.
-func isFamiliar(ctx context.Context, files map[string]File, receipts map[string]library.Receipt) (bool, error) {
+// mayBeSameFile is for an unrecorded revision. A file that differs from it must be another
+// file if it is in a strange folder, or was last saved before the import.
+func (o importedFile) mayBeSameFile() bool {
+	savedSince := o.Modified.IsZero() || o.Modified.After(o.current.Time.Add(-fileTimeStep))
+	return o.unrecorded() && (o.knownFolder || o.Source == "") && savedSince
+}
+
+// isKnownFolder reports whether any of the files, which are by path, still has the text of an unrecorded revision.
+func isKnownFolder(ctx context.Context, files map[string]File, receipts map[string]library.Receipt) (bool, error) {
 	paths := slices.DeleteFunc(slices.Collect(maps.Keys(files)), func(path string) bool {
 		return receipts[path].From != ""
 	})
 	for d, err := range library.GetMany(ctx, paths) {
-		o := offer{File: files[d.Path], current: d}
+		o := importedFile{File: files[d.Path], current: d}
 		if err != nil || o.unrecorded() && o.sameText() {
 			return err == nil, err
 		}
@@ -270,7 +272,7 @@ func isFamiliar(ctx context.Context, files map[string]File, receipts map[string]
 	return false, nil
 }
 
-func (o offer) changeSinceReceipt(ctx context.Context) (string, error) {
+func (o importedFile) changeSinceReceipt(ctx context.Context) (string, error) {
 	base, err := o.current.At(ctx, o.receipt.Revision)
 	switch {
 	case sdk.Code(err) == sdk.NotFound: // purged
@@ -284,7 +286,7 @@ func (o offer) changeSinceReceipt(ctx context.Context) (string, error) {
 }
 
 // matched adds the file to the receipt, since it holds the document's text. It is nil if that is known already.
-func (o offer) matched(exported bool) *library.Receipt {
+func (o importedFile) matched(exported bool) *library.Receipt {
 	r, source := o.receipt, o.source()
 	if r.Revision != o.current.Number {
 		r = library.Receipt{Revision: o.current.Number}
@@ -307,7 +309,7 @@ func appendLatest(sources []string, source string) []string {
 }
 
 // draft is what to write for an outcome, or nil.
-func (o offer) draft(in *Batch, outcome string) *library.Draft {
+func (o importedFile) draft(in *Batch, outcome string) *library.Draft {
 	written := &library.Draft{Action: importAction, File: o.Content, Modified: o.Modified}
 	switch {
 	case in.DryRun || outcome == kept || outcome == unchanged && in.Migrate:

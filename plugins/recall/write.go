@@ -124,14 +124,14 @@ type outcome struct {
 
 // change previews or makes one change, by the same rules.
 func (r *recall) change(
-	ctx context.Context, in writeInput, path string, really bool, next func(library.Document) (string, error),
+	ctx context.Context, in writeInput, path string, commit bool, next func(library.Document) (string, error),
 ) (o outcome, err error) {
 	edit := func(current library.Document) (_ *library.Draft, err error) {
 		if err := in.checkRevision(current); err != nil {
 			return nil, err
 		}
 		o.before = current
-		if o.text, err = next(current); err == nil && really {
+		if o.text, err = next(current); err == nil && commit {
 			err = mayChange(ctx, current, library.Document{Path: path, File: []byte(o.text)})
 		}
 		if err != nil || current.Exists() && o.text == current.Text() {
@@ -139,7 +139,7 @@ func (r *recall) change(
 		}
 		return &library.Draft{Action: in.Action, File: []byte(o.text)}, nil
 	}
-	if really {
+	if commit {
 		after, err := r.writer.Edit(ctx, path, edit)
 		o.after = after
 		return o, err

@@ -13,7 +13,7 @@ import (
 )
 
 func TestBatchesSpanItemsAndPagesAndHonourIndex(t *testing.T) {
-	w := newWorld(t)
+	w := newFixture(t)
 	w.recall.write(notes(25)...)
 	w.turnOn(values{"batch_size": 10})
 	status := w.awaitReady()
@@ -31,7 +31,7 @@ func TestBatchesSpanItemsAndPagesAndHonourIndex(t *testing.T) {
 }
 
 func TestSearchKeepsToItsSourcePrefixesAndLimit(t *testing.T) {
-	w := newWorld(t)
+	w := newFixture(t)
 	for _, id := range []string{"a/1", "a/2", "a/old/3", "b/4"} {
 		w.recall.put(id, "same")
 	}
@@ -56,7 +56,7 @@ func TestSearchKeepsToItsSourcePrefixesAndLimit(t *testing.T) {
 }
 
 func TestAnAppendEmbedsOnlyWhatIsNew(t *testing.T) {
-	w := newWorld(t)
+	w := newFixture(t)
 	w.recall.write(vectors.Item{ID: "book", Title: "Handbook", Text: book(20)})
 	w.turnOn(values{"query_prefix": "query: ", "document_prefix": "passage: "})
 	w.awaitReady()
@@ -72,7 +72,7 @@ func TestAnAppendEmbedsOnlyWhatIsNew(t *testing.T) {
 }
 
 func TestWhatIsDeletedLeavesSearchAndStorage(t *testing.T) {
-	w := newWorld(t)
+	w := newFixture(t)
 	w.recall.put("long", book(300))
 	w.recall.put("shrinks", book(3))
 	w.recall.put("empty", "")
@@ -88,7 +88,7 @@ func TestWhatIsDeletedLeavesSearchAndStorage(t *testing.T) {
 }
 
 func TestAMebibyteOfLargeVectorsFitsStorage(t *testing.T) {
-	w := newWorld(t)
+	w := newFixture(t)
 	w.server.setDimension(1280) // above 4 MiB in all
 	text := strings.Builder{}
 	for i := 0; text.Len() < 1<<20-20; i++ {
@@ -101,7 +101,7 @@ func TestAMebibyteOfLargeVectorsFitsStorage(t *testing.T) {
 }
 
 func TestReadyIsNeverSaidOfAChangeThatIsNotEmbedded(t *testing.T) {
-	w := newWorld(t)
+	w := newFixture(t)
 	w.recall.put("old", "old")
 	w.turnOn(nil)
 	w.awaitReady()
@@ -114,7 +114,7 @@ func TestReadyIsNeverSaidOfAChangeThatIsNotEmbedded(t *testing.T) {
 }
 
 func TestABuildResumesInTheMiddleOfAnItem(t *testing.T) {
-	w := newWorld(t)
+	w := newFixture(t)
 	w.recall.write(notes(4)...)
 	w.recall.put("book", book(20))
 	w.server.setFault(hanging(mentioning("topic12")))
@@ -129,7 +129,7 @@ func TestABuildResumesInTheMiddleOfAnItem(t *testing.T) {
 }
 
 func TestALostVectorIsMadeAgain(t *testing.T) {
-	w := newWorld(t)
+	w := newFixture(t)
 	w.recall.put("book", book(5))
 	w.turnOn(nil)
 	w.awaitReady()
@@ -144,7 +144,7 @@ func TestALostVectorIsMadeAgain(t *testing.T) {
 func TestAnotherSpaceStartsANewGeneration(t *testing.T) {
 	for _, setting := range []string{"model", "endpoint", "query_prefix", "document_prefix"} {
 		t.Run(setting, func(t *testing.T) {
-			w := newWorld(t)
+			w := newFixture(t)
 			w.recall.write(notes(3)...)
 			w.turnOn(nil)
 			w.awaitReady()
@@ -174,7 +174,7 @@ func TestAMistypedModelCostsNoVector(t *testing.T) {
 		"no vectors": failing(http.StatusOK, "", mistyped),
 	} {
 		t.Run(name, func(t *testing.T) {
-			w := newWorld(t)
+			w := newFixture(t)
 			w.recall.write(notes(3)...)
 			w.turnOn(nil)
 			w.awaitReady()
@@ -204,7 +204,7 @@ func TestAMistypedModelCostsNoVector(t *testing.T) {
 }
 
 func TestOtherSettingsKeepTheVectors(t *testing.T) {
-	w := newWorld(t)
+	w := newFixture(t)
 	w.recall.write(notes(3)...)
 	w.turnOn(nil)
 	w.awaitReady()
@@ -219,12 +219,12 @@ func TestOtherSettingsKeepTheVectors(t *testing.T) {
 }
 
 func TestANewDimensionStartsANewGeneration(t *testing.T) {
-	for seenBy, notice := range map[string]func(*world){
-		"a write":  func(w *world) { w.recall.put("note/0", "changed") },
-		"a search": func(w *world) { w.search("word1") },
+	for seenBy, notice := range map[string]func(*fixture){
+		"a write":  func(w *fixture) { w.recall.put("note/0", "changed") },
+		"a search": func(w *fixture) { w.search("word1") },
 	} {
 		t.Run(seenBy, func(t *testing.T) {
-			w := newWorld(t)
+			w := newFixture(t)
 			w.recall.write(notes(3)...)
 			w.turnOn(nil)
 			w.awaitReady()
@@ -238,7 +238,7 @@ func TestANewDimensionStartsANewGeneration(t *testing.T) {
 }
 
 func TestARebuildEmbedsItsPrefixAgainAndOutlastsARestart(t *testing.T) {
-	w := newWorld(t)
+	w := newFixture(t)
 	w.recall.write(notes(20)...)
 	w.recall.put("card/1", "card")
 	w.turnOn(nil)

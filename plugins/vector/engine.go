@@ -20,7 +20,7 @@ import (
 type engine struct {
 	settings settings
 	// off says why there is no client, and no builder.
-	off      string
+	disabled string
 	client   *endpoint.Client
 	builders map[string]*build.Builder
 }
@@ -30,8 +30,8 @@ func newEngine(s settings) (*engine, error) {
 	if err != nil {
 		return nil, err
 	}
-	e := &engine{settings: s, off: whyOff(s.Enabled, config), builders: map[string]*build.Builder{}}
-	if e.off == "" {
+	e := &engine{settings: s, disabled: disabledReason(s.Enabled, config), builders: map[string]*build.Builder{}}
+	if e.disabled == "" {
 		e.client = endpoint.New(config)
 		for _, source := range sources {
 			e.builders[source] = build.New(source, e.client, s.BatchSize)
@@ -42,7 +42,7 @@ func newEngine(s settings) (*engine, error) {
 
 // start begins the background work. stop ends it, and waits.
 func (e *engine) start(ctx context.Context) (stop func()) {
-	if e.off != "" {
+	if e.disabled != "" {
 		return func() {}
 	}
 	ctx, cancel := context.WithCancel(ctx)
@@ -75,20 +75,20 @@ const (
 	codeDisabled = "EMBEDDING_DISABLED"
 )
 
-func (e *engine) offStatus() vectors.Status {
-	return vectors.Status{State: vectors.NotConfigured, Reason: e.off}
+func (e *engine) disabledStatus() vectors.Status {
+	return vectors.Status{State: vectors.NotConfigured, Reason: e.disabled}
 }
 
 func (e *engine) progress(ctx context.Context, source string) build.Progress {
-	if e.off != "" {
-		return build.Progress{Status: e.offStatus()}
+	if e.disabled != "" {
+		return build.Progress{Status: e.disabledStatus()}
 	}
 	return e.builders[source].Check(ctx)(statusTimeout)
 }
 
 func (e *engine) search(ctx context.Context, query vectors.Query) (vectors.Answer, error) {
-	answer := vectors.Answer{Status: e.offStatus(), Hits: []vectors.Hit{}}
-	if err := checkSource(query.Source); err != nil || e.off != "" {
+	answer := vectors.Answer{Status: e.disabledStatus(), Hits: []vectors.Hit{}}
+	if err := checkSource(query.Source); err != nil || e.disabled != "" {
 		return answer, err
 	}
 	if query.Limit < 0 {
@@ -118,7 +118,7 @@ func (e *engine) status(ctx context.Context, request vectors.StatusRequest) (vec
 	if err := checkSource(request.Source); err != nil {
 		return vectors.Status{}, err
 	}
-	if request.Probe && e.off == "" {
+	if request.Probe && e.disabled == "" {
 		if _, err := e.client.Probe(ctx); err != nil {
 			return unavailable(e.progress(ctx, request.Source).Status, err), nil
 		}
@@ -137,8 +137,8 @@ func (e *engine) requestRebuild(ctx context.Context, request vectors.RebuildRequ
 	if err := checkSource(request.Source); err != nil {
 		return err
 	}
-	if e.off != "" {
-		return sdk.Errorf(codeDisabled, "%s", e.off)
+	if e.disabled != "" {
+		return sdk.Errorf(codeDisabled, "%s", e.disabled)
 	}
 	if err := e.builders[request.Source].RequestRebuild(ctx, request.Prefix); err != nil {
 		return err

@@ -18,7 +18,7 @@ func TestAFailingEndpointIsTriedAgainAndNeverQuoted(t *testing.T) {
 		http.StatusBadRequest: vectors.Unavailable, // for every text, so none of them is to blame
 	} {
 		t.Run(fmt.Sprint(status), func(t *testing.T) {
-			w := newWorld(t)
+			w := newFixture(t)
 			w.recall.put("note", "confidential")
 			w.server.setFault(failing(status, "", always))
 			w.turnOn(nil)
@@ -35,7 +35,7 @@ func TestAFailingEndpointIsTriedAgainAndNeverQuoted(t *testing.T) {
 }
 
 func TestRetryAfterHoldsBackTheBuildButNotSearches(t *testing.T) {
-	w := newWorld(t)
+	w := newFixture(t)
 	w.recall.put("old", "old")
 	w.turnOn(nil)
 	w.awaitReady()
@@ -50,7 +50,7 @@ func TestRetryAfterHoldsBackTheBuildButNotSearches(t *testing.T) {
 	equal(t, "attempts", w.server.asked("fresh"), 1)
 }
 
-func (w *world) awaitPolls(s *source, more int) {
+func (w *fixture) awaitPolls(s *source, more int) {
 	polls := func() (count int) {
 		s.locked(func() { count = s.polls })
 		return count
@@ -60,7 +60,7 @@ func (w *world) awaitPolls(s *source, more int) {
 }
 
 func TestAfterAHangingQuerySearchesMakeNoCallUntilAProbeSucceeds(t *testing.T) {
-	w := newWorld(t)
+	w := newFixture(t)
 	w.recall.put("note", "text")
 	w.turnOn(values{"timeout_seconds": 2})
 	w.awaitReady()
@@ -76,7 +76,7 @@ func TestAfterAHangingQuerySearchesMakeNoCallUntilAProbeSucceeds(t *testing.T) {
 }
 
 func TestARefusedQuerySpoilsNoOther(t *testing.T) {
-	w := newWorld(t)
+	w := newFixture(t)
 	w.recall.put("note", "text")
 	w.turnOn(nil)
 	w.awaitReady()
@@ -86,7 +86,7 @@ func TestARefusedQuerySpoilsNoOther(t *testing.T) {
 }
 
 func TestABatchThatTakesTooLongIsHalved(t *testing.T) {
-	w := newWorld(t)
+	w := newFixture(t)
 	w.recall.write(notes(4)...)
 	w.server.setFault(hanging(func(c call) bool { return len(c.Input) > 2 }))
 	w.turnOn(values{"timeout_seconds": 1})
@@ -104,7 +104,7 @@ func TestOneRefusedTextBlocksNoOther(t *testing.T) {
 		"a bare 500": failing(http.StatusInternalServerError, "", poison),
 	} {
 		t.Run(name, func(t *testing.T) {
-			w := newWorld(t)
+			w := newFixture(t)
 			w.recall.put("bad", chapter("harmless")+chapter("poison"))
 			w.recall.write(notes(6)...)
 			w.server.setFault(refusal)
@@ -126,7 +126,7 @@ func TestOneRefusedTextBlocksNoOther(t *testing.T) {
 }
 
 func TestAPassing500BlamesNoText(t *testing.T) {
-	w := newWorld(t)
+	w := newFixture(t)
 	w.recall.put("note", "text")
 	var calls atomic.Int32
 	w.server.setFault(failing(http.StatusInternalServerError, "", func(c call) bool {
@@ -137,7 +137,7 @@ func TestAPassing500BlamesNoText(t *testing.T) {
 }
 
 func TestOverQuotaSaysSoPaysOnceAndGoesOnAfterADelete(t *testing.T) {
-	w := newWorldWithQuota(t, 30<<10)
+	w := newFixtureWithQuota(t, 30<<10)
 	w.recall.put("big", book(20))
 	w.turnOn(nil)
 	w.awaitReady()
@@ -152,7 +152,7 @@ func TestOverQuotaSaysSoPaysOnceAndGoesOnAfterADelete(t *testing.T) {
 }
 
 func TestAStoppedSourceIsOnlyTriedAgain(t *testing.T) {
-	w := newWorld(t)
+	w := newFixture(t)
 	w.recall.put("note", "text")
 	w.turnOn(nil)
 	w.awaitReady()

@@ -56,7 +56,7 @@ func (e *engine) overview(ctx context.Context, _ struct{}) (Overview, error) {
 }
 
 func (e *engine) overviewOf(ctx context.Context, names []string) (overview Overview) {
-	if e.off == "" {
+	if e.disabled == "" {
 		overview.Endpoint = e.client.URL
 	}
 	overview.Sources = make([]SourceStatus, len(names))
@@ -69,8 +69,8 @@ func (e *engine) overviewOf(ctx context.Context, names []string) (overview Overv
 }
 
 func (e *engine) test(ctx context.Context, _ struct{}) (TestResult, error) {
-	if e.off != "" {
-		return TestResult{Message: e.off}, nil
+	if e.disabled != "" {
+		return TestResult{Message: e.disabled}, nil
 	}
 	started := time.Now()
 	dimension, err := e.client.Probe(ctx)

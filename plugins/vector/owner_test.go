@@ -15,7 +15,7 @@ import (
 )
 
 // request calls a route as the owner. It returns the body, and reads it into answer unless that is nil.
-func (w *world) request(method, path, body string, answer any) string {
+func (w *fixture) request(method, path, body string, answer any) string {
 	w.t.Helper()
 	request, err := http.NewRequestWithContext(w.t.Context(), method, w.host.URL+path, strings.NewReader(body))
 	w.must(err)
@@ -31,13 +31,13 @@ func (w *world) request(method, path, body string, answer any) string {
 	return string(data)
 }
 
-func (w *world) overview() (overview vector.Overview) {
+func (w *fixture) overview() (overview vector.Overview) {
 	w.request(http.MethodGet, vector.StatusPath, "", &overview)
 	return overview
 }
 
 func TestWithoutAnEndpointAndAModelNothingRuns(t *testing.T) {
-	w := newWorld(t)
+	w := newFixture(t)
 	w.recall.put("note", "text")
 	for _, step := range []struct {
 		changes values
@@ -59,7 +59,7 @@ func TestWithoutAnEndpointAndAModelNothingRuns(t *testing.T) {
 }
 
 func TestBadSettingsAreRefusedByName(t *testing.T) {
-	w := newWorld(t)
+	w := newFixture(t)
 	for name, bad := range map[string][]any{
 		"endpoint": {
 			"localhost:11434", "ftp://example.test", "http://", "https://user:hunter2@example.test",
@@ -80,7 +80,7 @@ func TestBadSettingsAreRefusedByName(t *testing.T) {
 }
 
 func TestAProbeShowsInTheStatus(t *testing.T) {
-	w := newWorld(t)
+	w := newFixture(t)
 	w.turnOn(nil)
 	w.awaitReady()
 	var result vector.TestResult
@@ -97,7 +97,7 @@ func TestAProbeShowsInTheStatus(t *testing.T) {
 }
 
 func TestTheOwnerRebuildsEverySource(t *testing.T) {
-	w := newWorld(t)
+	w := newFixture(t)
 	w.recall.put("note", "prose")
 	w.workflow.put("deploy", "steps")
 	w.turnOn(nil)

@@ -11,7 +11,7 @@ import (
 const embeddingsPage = "/vector/embeddings"
 
 // awaitPage waits until the page has all of these.
-func (w *world) awaitPage(parts ...string) {
+func (w *fixture) awaitPage(parts ...string) {
 	w.t.Helper()
 	w.eventually(fmt.Sprint("a page with ", parts), func() bool {
 		shown := w.host.Visit(embeddingsPage).Body
@@ -20,7 +20,7 @@ func (w *world) awaitPage(parts ...string) {
 }
 
 func TestThePageFollowsABuildAndStartsARebuild(t *testing.T) {
-	w := newWorld(t)
+	w := newFixture(t)
 	w.awaitPage("Save an endpoint", "<nexus-settings></nexus-settings>")
 	w.recall.write(notes(4)...)
 	w.server.setFault(hanging(mentioning("word3")))
@@ -47,7 +47,7 @@ func TestThePageFollowsABuildAndStartsARebuild(t *testing.T) {
 }
 
 func TestThePageTestsTheEndpointAndTellsOfFailures(t *testing.T) {
-	w := newWorld(t)
+	w := newFixture(t)
 	w.recall.put("<b>bad", "poison")
 	w.workflow.locked(func() { w.workflow.stopped = true })
 	w.server.setFault(failing(http.StatusBadRequest, "", mentioning("poison")))

@@ -33,7 +33,7 @@ func New() *sdk.Plugin {
 	p.Run = s.run
 	configured := sdk.AddSettings(p, defaults)
 	configured.Apply = s.configure
-	configured.WarnWith(warnOfKey)
+	configured.WarnWith(warnAboutKey)
 	sdk.AddMethod(p, vectors.SearchMethod, current(s, (*engine).search))
 	sdk.AddMethod(p, vectors.StatusMethod, current(s, (*engine).status))
 	sdk.AddMethod(p, vectors.RebuildMethod, current(s, (*engine).rebuild))
@@ -128,14 +128,14 @@ func (s settings) config() (config endpoint.Config, err error) {
 	return config, nil
 }
 
-func warnOfKey(_ context.Context, current, next settings) (string, error) {
+func warnAboutKey(_ context.Context, current, next settings) (string, error) {
 	_, err := next.config()
 	was := sdk.Endpoint{URL: current.Endpoint, Key: current.APIKey}
 	return was.KeyWarning(sdk.Endpoint{URL: next.Endpoint, Key: next.APIKey}), err
 }
 
-// whyOff is empty if there is an endpoint to use.
-func whyOff(enabled bool, config endpoint.Config) string {
+// disabledReason is empty if there is an endpoint to use.
+func disabledReason(enabled bool, config endpoint.Config) string {
 	switch {
 	case config.URL == "":
 		return `No embeddings endpoint is set. The owner can run "nexusd plugin config vector endpoint=URL model=NAME".`

@@ -9,7 +9,7 @@ import (
 func TestANodeChangesTemplatesOnlyIfGranted(t *testing.T) {
 	f := newFixture(t)
 	for _, step := range [][2]string{
-		{"publish", string(encode(publishing("a", "1", args{"status": ""})))}, {"a/1/retire", "{}"},
+		{"publish", string(encode(publishArgs("a", "1", args{"status": ""})))}, {"a/1/retire", "{}"},
 	} {
 		status, body := f.CallBack("POST /v1/workflow-templates/"+step[0], step[1])
 		equal(t, status, 403)
@@ -23,7 +23,7 @@ func TestANodeChangesTemplatesOnlyIfGranted(t *testing.T) {
 func TestANodesListHasEveryTemplateInOneAnswer(t *testing.T) {
 	f := newFixture(t)
 	for i := range 2 * pageSize {
-		f.do(publishing(fmt.Sprint("t", i), "1", args{"description": strings.Repeat("字", 2000)}))
+		f.do(publishArgs(fmt.Sprint("t", i), "1", args{"description": strings.Repeat("字", 2000)}))
 	}
 	status, body := f.CallBack("GET /v1/workflow-templates?status=active", "")
 	equal(t, status, 200)

@@ -22,7 +22,7 @@ type draft struct {
 }
 
 // reading is a draft being read. It goes on after a problem, so that one answer names them all.
-type reading struct {
+type draftParser struct {
 	problems []string
 	// mistyped holds the fields that have been blamed for their type, and need no second complaint.
 	mistyped map[string]bool
@@ -31,14 +31,14 @@ type reading struct {
 
 // object is a JSON object of a draft. Its members are removed as they are read.
 type object struct {
-	*reading
+	*draftParser
 	prefix  string
 	members map[string]json.RawMessage
 }
 
 // read returns the valid template that d describes, and the fields that no template has.
 func (d draft) read() (t template, ignored []string, err error) {
-	r := &reading{mistyped: map[string]bool{}}
+	r := &draftParser{mistyped: map[string]bool{}}
 	top := object{r, "", maps.Clone(d.members)}
 	for _, setByServer := range []string{"status", "hash", "published_at", "retired_at"} {
 		delete(top.members, setByServer)
@@ -74,7 +74,7 @@ func (d draft) read() (t template, ignored []string, err error) {
 		c.finish()
 	}
 	top.finish()
-	return t, r.ignored[:min(len(r.ignored), maxNamed)], r.validate(t)
+	return t, r.ignored[:min(len(r.ignored), maxReported)], r.validate(t)
 }
 
 func stepField(index int, name string) string { return fmt.Sprintf("steps[%d].%s", index, name) }
@@ -83,7 +83,7 @@ func take[T any](o object, name, form string) (value T) {
 	raw, present := o.members[name]
 	delete(o.members, name)
 	if present && json.Unmarshal(raw, &value) != nil {
-		o.demand(false, o.prefix+name, "must be %s", form)
+		o.require(false, o.prefix+name, "must be %s", form)
 		o.mistyped[o.prefix+name] = true
 		return *new(T)
 	}
@@ -105,7 +105,7 @@ func (o object) texts(name string) (distinct []string) {
 }
 
 func (o object) object(name string) object {
-	return object{o.reading, o.prefix + name + ".", take[map[string]json.RawMessage](o, name, "an object")}
+	return object{o.draftParser, o.prefix + name + ".", take[map[string]json.RawMessage](o, name, "an object")}
 }
 
 func (o object) finish() {
@@ -123,8 +123,8 @@ const (
 	maxConditions    = 10
 	maxLabels        = 64 // keywords, and devices
 	maxContractItems = 16
-	// maxNamed bounds the problems, and the ignored fields, that one answer names.
-	maxNamed = 100
+	// maxReported bounds the problems, and the ignored fields, that one answer names.
+	maxReported = 100
 
 	// In characters.
 	maxName        = 128
@@ -135,38 +135,38 @@ const (
 )
 
 var (
-	nameForm      = regexp.MustCompile(`^[A-Za-z0-9._-]+$`)
-	evolutionForm = regexp.MustCompile(`^evo_[0-9a-f]{16,64}$`)
-	phases        = []string{"check", "execute", "verify", "closeout"}
+	namePattern        = regexp.MustCompile(`^[A-Za-z0-9._-]+$`)
+	evolutionIDPattern = regexp.MustCompile(`^evo_[0-9a-f]{16,64}$`)
+	phases             = []string{"check", "execute", "verify", "closeout"}
 )
 
 // isName reports whether text can be an id or a version. Dots alone could not be a segment of a URL.
 func isName(text string) bool {
-	return len(text) <= maxName && nameForm.MatchString(text) && strings.Trim(text, ".") != ""
+	return len(text) <= maxName && namePattern.MatchString(text) && strings.Trim(text, ".") != ""
 }
 
-func (r *reading) demand(holds bool, field, format string, args ...any) {
+func (r *draftParser) require(holds bool, field, format string, args ...any) {
 	if !holds && !r.mistyped[field] {
 		r.problems = append(r.problems, field+" "+fmt.Sprintf(format, args...))
 	}
 }
 
-func (r *reading) demandName(field, text string) {
-	r.demand(text != "", field, "is required")
-	r.demand(text == "" || isName(text), field, "may have up to %d of A-Z a-z 0-9 . - _, and not dots alone", maxName)
+func (r *draftParser) requireName(field, text string) {
+	r.require(text != "", field, "is required")
+	r.require(text == "" || isName(text), field, "may have up to %d of A-Z a-z 0-9 . - _, and not dots alone", maxName)
 }
 
-func (r *reading) demandShort(field, text string, most int) {
-	r.demand(utf8.RuneCountInString(text) <= most, field, "is longer than %d characters", most)
+func (r *draftParser) requireMaxLength(field, text string, limit int) {
+	r.require(utf8.RuneCountInString(text) <= limit, field, "is longer than %d characters", limit)
 }
 
-func (r *reading) validate(t template) error {
-	r.demandName("id", t.ID)
-	r.demandName("version", t.Version)
-	r.demand(t.Title != "", "title", "is required")
-	r.demandShort("title", t.Title, maxTitle)
-	r.demandShort("description", t.Description, maxDescription)
-	r.demand(t.SourceEvolutionID == "" || evolutionForm.MatchString(t.SourceEvolutionID),
+func (r *draftParser) validate(t template) error {
+	r.requireName("id", t.ID)
+	r.requireName("version", t.Version)
+	r.require(t.Title != "", "title", "is required")
+	r.requireMaxLength("title", t.Title, maxTitle)
+	r.requireMaxLength("description", t.Description, maxDescription)
+	r.require(t.SourceEvolutionID == "" || evolutionIDPattern.MatchString(t.SourceEvolutionID),
 		"source_evolution_id", "must be evo_ and 16 to 64 lower-case hex digits")
 	r.validateLength(t)
 	r.validateMatch(t.Match)
@@ -175,46 +175,46 @@ func (r *reading) validate(t template) error {
 	if len(r.problems) == 0 {
 		return nil
 	}
-	if more := len(r.problems) - maxNamed; more > 0 {
-		r.problems = append(r.problems[:maxNamed], fmt.Sprintf("and %d more", more))
+	if more := len(r.problems) - maxReported; more > 0 {
+		r.problems = append(r.problems[:maxReported], fmt.Sprintf("and %d more", more))
 	}
 	return sdk.Errorf(codeInvalid, "The template was not published: %s.", strings.Join(r.problems, "; "))
 }
 
-func (r *reading) validateLength(t template) {
-	count := func(field string, entries, most int) {
-		r.demand(entries > 0, field, "needs at least one entry")
-		r.demand(entries <= most || t.AllowLong, field,
-			"has %d entries, and more than %d need allow_long_template with a long_template_reason", entries, most)
+func (r *draftParser) validateLength(t template) {
+	count := func(field string, entries, limit int) {
+		r.require(entries > 0, field, "needs at least one entry")
+		r.require(entries <= limit || t.AllowLong, field,
+			"has %d entries, and more than %d need allow_long_template with a long_template_reason", entries, limit)
 	}
 	count("completion_conditions", len(t.Conditions), maxConditions)
 	count("steps", len(t.Steps), maxSteps)
-	r.demand(!t.AllowLong || utf8.RuneCountInString(t.LongReason) >= minLongReason,
+	r.require(!t.AllowLong || utf8.RuneCountInString(t.LongReason) >= minLongReason,
 		"long_template_reason", "needs at least %d characters when allow_long_template is set", minLongReason)
-	r.demand(len(encode(t)) <= maxTemplateBytes, "the whole", "is larger than %d KiB as JSON", maxTemplateBytes>>10)
+	r.require(len(encode(t)) <= maxTemplateBytes, "the whole", "is larger than %d KiB as JSON", maxTemplateBytes>>10)
 }
 
-func (r *reading) validateMatch(rules matchRules) {
+func (r *draftParser) validateMatch(rules matchRules) {
 	labels := func(field string, labels []string) {
-		r.demand(len(labels) <= maxLabels, field, "has more than %d entries", maxLabels)
+		r.require(len(labels) <= maxLabels, field, "has more than %d entries", maxLabels)
 		for _, label := range labels {
-			r.demandShort(fmt.Sprintf("%s %.20q", field, label), label, maxLabel)
+			r.requireMaxLength(fmt.Sprintf("%s %.20q", field, label), label, maxLabel)
 		}
 	}
 	labels("match.keywords", rules.Keywords)
 	labels("match.devices", rules.Devices)
-	r.demandShort("match.type", rules.Type, maxLabel)
+	r.requireMaxLength("match.type", rules.Type, maxLabel)
 	for _, keyword := range rules.Keywords {
-		r.demand(len(wordsOf(keyword)) > 0, "match.keywords", "%.20q holds no word, so it could never match", keyword)
+		r.require(len(wordsOf(keyword)) > 0, "match.keywords", "%.20q holds no word, so it could never match", keyword)
 	}
 }
 
-func (r *reading) validateContract(c *contract) {
+func (r *draftParser) validateContract(c *contract) {
 	if c == nil {
 		return
 	}
 	count := func(name string, items []string) {
-		r.demand(len(items) > 0 && len(items) <= maxContractItems, "contract."+name, "needs 1 to %d entries",
+		r.require(len(items) > 0 && len(items) <= maxContractItems, "contract."+name, "needs 1 to %d entries",
 			maxContractItems)
 	}
 	count("inputs", c.Inputs)
@@ -224,14 +224,14 @@ func (r *reading) validateContract(c *contract) {
 	count("validation", c.Validation)
 }
 
-func (r *reading) validateSteps(steps []step) {
+func (r *draftParser) validateSteps(steps []step) {
 	seen := map[string]bool{}
 	for i, s := range steps {
-		r.demandName(stepField(i, "id"), s.ID)
-		r.demand(s.ID == "" || !seen[s.ID], stepField(i, "id"), "repeats %.40q", s.ID)
+		r.requireName(stepField(i, "id"), s.ID)
+		r.require(s.ID == "" || !seen[s.ID], stepField(i, "id"), "repeats %.40q", s.ID)
 		seen[s.ID] = true
-		r.demand(s.Title != "", stepField(i, "title"), "is required")
-		r.demand(slices.Contains(phases, s.Phase), stepField(i, "phase"), "must be one of %s",
+		r.require(s.Title != "", stepField(i, "title"), "is required")
+		r.require(slices.Contains(phases, s.Phase), stepField(i, "phase"), "must be one of %s",
 			strings.Join(phases, ", "))
 	}
 }

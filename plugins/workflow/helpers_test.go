@@ -72,7 +72,7 @@ func (f fixture) refuses(arguments args, code string, parts ...string) {
 }
 
 // publishing returns the arguments that publish a valid template, with these fields replaced.
-func publishing(id, version string, fields args) args {
+func publishArgs(id, version string, fields args) args {
 	t := args{
 		"id": id, "version": version, "title": "Title of " + id, "completion_conditions": []string{"Done"},
 		"steps": []args{{"id": "run", "title": "Run", "phase": "execute"}},
@@ -81,7 +81,7 @@ func publishing(id, version string, fields args) args {
 	return args{"action": "publish", "template": t}
 }
 
-func retiring(id, version string) args {
+func retireArgs(id, version string) args {
 	return args{"action": "retire", "template_id": id, "template_version": version}
 }
 

@@ -15,7 +15,8 @@ import (
 // importedKey is there for each version that was not published here.
 func importedKey(id, version string) string { return "imported/" + id + "/" + version }
 
-type importRequest struct {
+// ImportRequest offers one version to the import route.
+type ImportRequest struct {
 	// Template is one version as it was stored elsewhere, with its status and times.
 	Template map[string]json.RawMessage `json:"template"`
 	// Modified stands in for a missing time.
@@ -25,26 +26,19 @@ type importRequest struct {
 	DryRun bool `json:"dry_run"`
 }
 
-type importAnswer struct {
+// ImportAnswer says what became of it.
+type ImportAnswer struct {
 	// Outcome is imported, updated, unchanged or kept.
 	Outcome string `json:"outcome"`
 	// Cause says why it was kept, or how it differs from what was sent.
 	Cause string `json:"cause,omitempty"`
 }
 
-// The bodies of the owner's route.
-type (
-	// ImportRequest offers one version.
-	ImportRequest = importRequest
-	// ImportAnswer says what became of it.
-	ImportAnswer = importAnswer
-)
-
 func addImportRoute(p *sdk.Plugin, r *registry) {
 	p.Handle("POST /v1/workflow/import", sdk.JSON(r.importVersion), sdk.Owner)
 }
 
-func (in importRequest) read() (t template, ignored []string, err error) {
+func (in ImportRequest) read() (t template, ignored []string, err error) {
 	if t, ignored, err = (draft{members: in.Template}).read(); err != nil {
 		return t, nil, err
 	}
@@ -60,7 +54,7 @@ func (in importRequest) read() (t template, ignored []string, err error) {
 			"status must be active or retired, and published_at and retired_at times such as 2026-09-01T08:00:00Z.")
 	}
 	fallback := cmp.Or(in.Modified.UTC(), time.Now().UTC()).Truncate(time.Second)
-	t = t.entering(active)
+	t = t.withStatus(active)
 	t.PublishedAt = cmp.Or(state.PublishedAt.UTC(), fallback)
 	if status == retired {
 		t = t.retiredOn(cmp.Or(state.RetiredAt.UTC(), fallback))
@@ -69,7 +63,7 @@ func (in importRequest) read() (t template, ignored []string, err error) {
 }
 
 func (t template) retiredOn(when time.Time) template {
-	t = t.entering(retired)
+	t = t.withStatus(retired)
 	t.RetiredAt = when
 	return t
 }
@@ -80,14 +74,14 @@ func (t template) content() []byte {
 	return encode(t)
 }
 
-func (r *registry) importVersion(ctx context.Context, in importRequest) (importAnswer, error) {
+func (r *registry) importVersion(ctx context.Context, in ImportRequest) (ImportAnswer, error) {
 	t, ignored, err := in.read()
 	if err != nil {
-		return importAnswer{}, err
+		return ImportAnswer{}, err
 	}
-	var a arrival
+	var a importPlan
 	err = r.change(ctx, t.ID, func(f family) (edit, error) {
-		a = arrival{template: t, latest: in.Latest, family: f}
+		a = importPlan{template: t, latest: in.Latest, family: f}
 		err := a.decide(ctx)
 		mark := sdk.PutJSON(importedKey(t.ID, t.Version), true)
 		return edit{versions: a.changed, adds: a.Outcome == "imported", also: []sdk.Op{mark}, dryRun: in.DryRun}, err
@@ -95,20 +89,20 @@ func (r *registry) importVersion(ctx context.Context, in importRequest) (importA
 	if a.Outcome == "imported" && len(ignored) > 0 {
 		a.Cause = strings.TrimSpace(a.Cause + " Unknown fields were dropped: " + strings.Join(ignored, ", ") + ".")
 	}
-	return a.importAnswer, err
+	return a.ImportAnswer, err
 }
 
 // arrival is one attempt to import a version.
-type arrival struct {
+type importPlan struct {
 	template template
 	latest   bool
 	family   family
 
 	changed []template
-	importAnswer
+	ImportAnswer
 }
 
-func (a *arrival) decide(ctx context.Context) error {
+func (a *importPlan) decide(ctx context.Context) error {
 	t := a.template
 	here, err := getVersion(ctx, t.ID, t.Version)
 	switch {
@@ -117,16 +111,16 @@ func (a *arrival) decide(ctx context.Context) error {
 	case err != nil:
 		return err
 	case !bytes.Equal(here.content(), t.content()):
-		a.importAnswer = importAnswer{"kept", "A different template has this id and version here."}
+		a.ImportAnswer = ImportAnswer{"kept", "A different template has this id and version here."}
 	case here.Status == t.Status:
 		a.Outcome = "unchanged"
 	case here.Status == retired:
-		a.importAnswer = importAnswer{"kept", "It is retired here."}
+		a.ImportAnswer = ImportAnswer{"kept", "It is retired here."}
 	default:
 		imported, err := wasImported(ctx, here)
-		a.importAnswer = (importAnswer{"kept", "It was published here, and stays active."})
+		a.ImportAnswer = (ImportAnswer{"kept", "It was published here, and stays active."})
 		if imported {
-			a.importAnswer, a.changed = importAnswer{Outcome: "updated"}, []template{here.retiredOn(t.RetiredAt)}
+			a.ImportAnswer, a.changed = ImportAnswer{Outcome: "updated"}, []template{here.retiredOn(t.RetiredAt)}
 		}
 		return err
 	}
@@ -134,29 +128,30 @@ func (a *arrival) decide(ctx context.Context) error {
 }
 
 // join adds a new version. Of two that are active, one published here stays so, or else the later.
-func (a *arrival) join(ctx context.Context) error {
+func (a *importPlan) join(ctx context.Context) error {
 	t, f := a.template, a.family
 	a.Outcome, a.changed = "imported", []template{t}
 	if t.Status == retired || f.Active == nil {
 		return nil
 	}
-	rival, err := getVersion(ctx, t.ID, f.Active.Version)
+	current, err := getVersion(ctx, t.ID, f.Active.Version)
 	if err != nil {
 		return err
 	}
-	imported, err := wasImported(ctx, rival)
+	imported, err := wasImported(ctx, current)
 	if imported &&
-		(a.latest || cmp.Or(t.PublishedAt.Compare(rival.PublishedAt), compareVersions(t.Version, rival.Version)) > 0) {
-		a.changed = append(a.changed, rival.retiredOn(t.PublishedAt))
-		a.Cause = fmt.Sprintf("It retires version %s, which was active here.", rival.Version)
+		(a.latest ||
+			cmp.Or(t.PublishedAt.Compare(current.PublishedAt), compareVersions(t.Version, current.Version)) > 0) {
+		a.changed = append(a.changed, current.retiredOn(t.PublishedAt))
+		a.Cause = fmt.Sprintf("It retires version %s, which was active here.", current.Version)
 		return err
 	}
-	when := rival.PublishedAt
+	when := current.PublishedAt
 	if when.Before(t.PublishedAt) {
 		when = t.PublishedAt
 	}
 	a.changed[0], a.Cause = t.retiredOn(when), fmt.Sprintf("It comes in retired, because version %s is active.",
-		rival.Version)
+		current.Version)
 	return err
 }
 

@@ -19,16 +19,16 @@ import (
 func monthly(month int) time.Time { return time.Date(2026, time.Month(month), 1, 0, 0, 0, 0, time.UTC) }
 
 // bringing imports a version of "a" that was published in a month, and retired in another unless that is zero.
-func bringing(version string, published, retiredIn int, more args) args {
+func importOf(version string, published, retiredIn int, more args) args {
 	fields := args{"status": active, "published_at": monthly(published)}
 	if retiredIn != 0 {
 		fields["status"], fields["retired_at"] = "Retired", monthly(retiredIn)
 	}
 	maps.Copy(fields, more)
-	return args{"template": publishing("a", version, fields)["template"]}
+	return args{"template": publishArgs("a", version, fields)["template"]}
 }
 
-func (f fixture) bring(request args) string {
+func (f fixture) importTemplate(request args) string {
 	f.t.Helper()
 	post, err := http.NewRequestWithContext(f.t.Context(), http.MethodPost, f.URL+"/v1/workflow/import",
 		bytes.NewReader(encode(request)))
@@ -49,16 +49,16 @@ func (f fixture) versionOfA(version string) template {
 func TestImportDoesNotDependOnOrder(t *testing.T) {
 	// 3 was rolled back to 2, and that publish was cut short before it retired 3.
 	files := []args{
-		bringing("1", 1, 2, nil), bringing("3", 2, 0, nil),
-		bringing("2", 3, 0, args{"match": args{"keywords": []string{"logs"}}}),
+		importOf("1", 1, 2, nil), importOf("3", 2, 0, nil),
+		importOf("2", 3, 0, args{"match": args{"keywords": []string{"logs"}}}),
 	}
 	for _, order := range [][]int{{0, 1, 2}, {0, 2, 1}, {1, 0, 2}, {1, 2, 0}, {2, 0, 1}, {2, 1, 0}} {
 		f := newFixture(t)
 		for _, i := range order {
-			contains(t, f.bring(files[i]), `"imported"`)
+			contains(t, f.importTemplate(files[i]), `"imported"`)
 		}
 		for _, i := range order {
-			equal(t, parse[importAnswer]([]byte(f.bring(files[i]))).Outcome,
+			equal(t, parse[ImportAnswer]([]byte(f.importTemplate(files[i]))).Outcome,
 				[]string{"unchanged", "kept", "unchanged"}[i])
 		}
 		equal(t, f.do(args{"action": "list", "template_status": retired}).listed(), "a@1 retired, a@3 retired")
@@ -71,32 +71,32 @@ func TestImportDoesNotDependOnOrder(t *testing.T) {
 
 func TestImportGivesWayToWhatHappenedHere(t *testing.T) {
 	f := newFixture(t)
-	f.bring(bringing("1", 1, 0, nil))
-	contains(t, f.bring(bringing("1", 1, 0, args{"title": "Other"})), `"kept"`, "different")
-	contains(t, f.bring(bringing("1", 1, 2, nil)), `"updated"`)
-	contains(t, f.bring(bringing("2", 2, 0, args{"colour": "red"})), `"imported"`, "colour")
-	f.do(retiring("a", "2"))
-	contains(t, f.bring(bringing("2", 2, 0, nil)), `"kept"`, "retired here")
-	f.do(publishing("a", "3", nil))
-	contains(t, f.bring(bringing("3", 3, 4, nil)), `"kept"`, "published here")
-	contains(t, f.bring(bringing("4", 12000, 0, nil)), `"imported"`, "version 3 is active")
+	f.importTemplate(importOf("1", 1, 0, nil))
+	contains(t, f.importTemplate(importOf("1", 1, 0, args{"title": "Other"})), `"kept"`, "different")
+	contains(t, f.importTemplate(importOf("1", 1, 2, nil)), `"updated"`)
+	contains(t, f.importTemplate(importOf("2", 2, 0, args{"colour": "red"})), `"imported"`, "colour")
+	f.do(retireArgs("a", "2"))
+	contains(t, f.importTemplate(importOf("2", 2, 0, nil)), `"kept"`, "retired here")
+	f.do(publishArgs("a", "3", nil))
+	contains(t, f.importTemplate(importOf("3", 3, 4, nil)), `"kept"`, "published here")
+	contains(t, f.importTemplate(importOf("4", 12000, 0, nil)), `"imported"`, "version 3 is active")
 	equal(t, f.versionOfA("").Version, "3")
 }
 
 func TestImportOptionsAndRefusals(t *testing.T) {
 	f := newFixture(t)
-	dry := bringing("1", 1, 0, nil)
+	dry := importOf("1", 1, 0, nil)
 	dry["dry_run"] = true
-	contains(t, f.bring(dry), `"imported"`)
-	contains(t, f.bring(bringing("1", 1, 0, args{"status": "draft"})), codeInvalid, "active or retired")
-	contains(t, f.bring(bringing("1", 1, 0, args{"published_at": "May"})), codeInvalid, "published_at")
-	contains(t, f.bring(bringing("1", 1, 0, args{"steps": nil})), codeInvalid, "steps")
+	contains(t, f.importTemplate(dry), `"imported"`)
+	contains(t, f.importTemplate(importOf("1", 1, 0, args{"status": "draft"})), codeInvalid, "active or retired")
+	contains(t, f.importTemplate(importOf("1", 1, 0, args{"published_at": "May"})), codeInvalid, "published_at")
+	contains(t, f.importTemplate(importOf("1", 1, 0, args{"steps": nil})), codeInvalid, "steps")
 	equal(t, f.do(args{"action": "list"}).Total, 0)
 
-	f.bring(bringing("2", 1, 0, nil))
-	latest := bringing("1", 1, 0, nil)
+	f.importTemplate(importOf("2", 1, 0, nil))
+	latest := importOf("1", 1, 0, nil)
 	latest["latest"] = true
-	contains(t, f.bring(latest), "retires version 2")
+	contains(t, f.importTemplate(latest), "retires version 2")
 	equal(t, f.versionOfA("").Version, "1")
 }
 
@@ -108,31 +108,32 @@ func TestPublishAndImportMeetTheSameLimits(t *testing.T) {
 		return err
 	}
 	f := fixture{sdktest.New(t, p), t}
-	contains(t, f.bring(bringing("1", 1, 2, nil)), `"imported"`) // the last id, which counts although it is retired
+	// the last id, which counts although it is retired
+	contains(t, f.importTemplate(importOf("1", 1, 2, nil)), `"imported"`)
 	for id, cause := range map[string]string{"other": "5000 template ids", "full": "1000 versions"} {
-		f.refuses(publishing(id, "1", nil), sdk.QuotaExceeded, cause)
+		f.refuses(publishArgs(id, "1", nil), sdk.QuotaExceeded, cause)
 		for _, dry := range []bool{true, false} {
-			request := bringing("1", 1, 0, args{"id": id})
+			request := importOf("1", 1, 0, args{"id": id})
 			request["dry_run"] = dry
-			contains(t, f.bring(request), sdk.QuotaExceeded, cause)
+			contains(t, f.importTemplate(request), sdk.QuotaExceeded, cause)
 		}
 	}
-	f.do(publishing("a", "2", nil))
+	f.do(publishArgs("a", "2", nil))
 }
 
 func TestAListAgreesWithTheVersionsHoweverTheyCame(t *testing.T) {
 	random := rand.New(rand.NewPCG(9, 4))
 	for range 8 {
 		f := newFixture(t)
-		f.do(publishing("a", "0", nil))
+		f.do(publishArgs("a", "0", nil))
 		for range 12 {
 			version := fmt.Sprint(random.IntN(6))
 			if kind := random.IntN(4); kind < 2 {
-				f.bring(bringing(version, 1+random.IntN(6), 7*kind, nil))
+				f.importTemplate(importOf(version, 1+random.IntN(6), 7*kind, nil))
 			} else {
 				// a refusal must change nothing
 				_, _ = f.Call(sdktest.Owner, toolName,
-					[]args{publishing("a", version, nil), retiring("a", version)}[kind-2])
+					[]args{publishArgs("a", version, nil), retireArgs("a", version)}[kind-2])
 			}
 			stored, actives := 0, []string{}
 			for version := range 6 {

@@ -128,9 +128,9 @@ func (r *registry) listUpTo(ctx context.Context, status string, offset, size int
 		case status == active:
 			entries[0] = *f.Active
 		}
-		skip, room := max(offset-l.Total, 0), size-len(l.Templates)
+		skip, remaining := max(offset-l.Total, 0), size-len(l.Templates)
 		l.Total += count
-		if skip >= count || room == 0 {
+		if skip >= count || remaining == 0 {
 			continue
 		}
 		if status == retired {
@@ -138,7 +138,7 @@ func (r *registry) listUpTo(ctx context.Context, status string, offset, size int
 				return listing{}, err
 			}
 		}
-		l.Templates = append(l.Templates, entries[skip:min(skip+room, count)]...)
+		l.Templates = append(l.Templates, entries[skip:min(skip+remaining, count)]...)
 	}
 	l.Count = len(l.Templates)
 	if offset+l.Count < l.Total {

@@ -12,8 +12,8 @@ import (
 )
 
 const (
-	maxCandidates    = 20
-	maxQuestionBytes = 16 << 10
+	maxCandidates = 20
+	maxQueryBytes = 16 << 10
 
 	useTemplate      = "use_template"
 	considerTemplate = "consider_template"
@@ -44,9 +44,9 @@ type matching struct {
 
 // match ranks the active templates for a goal. All three texts may be empty.
 func (r *registry) match(ctx context.Context, goal, taskType, device string) (matching, error) {
-	if len(goal)+len(taskType)+len(device) > maxQuestionBytes {
+	if len(goal)+len(taskType)+len(device) > maxQueryBytes {
 		return matching{}, sdk.Errorf(sdk.TooLarge,
-			"goal, type and device may be %d KiB together. State the goal in a few sentences.", maxQuestionBytes>>10)
+			"goal, type and device may be %d KiB together. State the goal in a few sentences.", maxQueryBytes>>10)
 	}
 	c, err := r.catalog(ctx)
 	if err != nil {
@@ -54,7 +54,7 @@ func (r *registry) match(ctx context.Context, goal, taskType, device string) (ma
 	}
 	goal = clean(goal)
 	near := r.nearest(ctx, goal)
-	all := rank(c.active(), newQuestion(goal, clean(taskType), clean(device)), near)
+	all := rank(c.active(), newMatchQuery(goal, clean(taskType), clean(device)), near)
 	shown := all[:min(len(all), maxCandidates)]
 	m := matching{
 		Candidates: shown, Count: len(shown), Omitted: len(all) - len(shown),
@@ -72,10 +72,10 @@ func (r *registry) match(ctx context.Context, goal, taskType, device string) (ma
 }
 
 // rank returns templates that have only hints in their favour if no other matches.
-func rank(families []*knownFamily, q question, near neighbours) []candidate {
+func rank(families []*cachedFamily, q matchQuery, near neighbours) []candidate {
 	strong, weak := []candidate{}, []candidate{}
 	for _, f := range families {
-		v := f.matcher.judge(q, near.cosine(f))
+		v := f.matcher.score(q, near.cosine(f))
 		if v.score == 0 {
 			continue
 		}
@@ -128,15 +128,15 @@ var cosineBands = []struct {
 }{{0.85, 50}, {relatedCosine, 35}, {0.65, 25}, {0.55, 15}}
 
 // question is what a caller asks to have matched, prepared for comparing.
-type question struct {
+type matchQuery struct {
 	goal             passage
 	taskType, device string
 	// circumstances are the words of the type, and of the device.
-	circumstances [2]passage
+	hints [2]passage
 }
 
-func newQuestion(goal, taskType, device string) question {
-	return question{
+func newMatchQuery(goal, taskType, device string) matchQuery {
+	return matchQuery{
 		newPassage(goal), textutil.Fold(taskType), textutil.Fold(device),
 		[2]passage{newPassage(taskType), newPassage(device)},
 	}
@@ -181,7 +181,7 @@ type signal struct {
 	Points      int
 }
 
-type verdict struct {
+type matchScore struct {
 	score   int
 	signals []signal
 	// strong is false if there were only hints.
@@ -190,12 +190,12 @@ type verdict struct {
 	related bool
 }
 
-func (v *verdict) add(points int, kind, value string) {
+func (v *matchScore) add(points int, kind, value string) {
 	v.score, v.signals, v.strong = v.score+points, append(v.signals, signal{kind, value, points}), v.strong ||
 		points > hintPoints
 }
 
-func (v *verdict) reason() string {
+func (v *matchScore) reason() string {
 	reasons := make([]string, len(v.signals))
 	for i, s := range v.signals {
 		reasons[i] = s.Kind + ":" + s.Value
@@ -204,14 +204,14 @@ func (v *verdict) reason() string {
 }
 
 // judge takes a cosine of zero where there is none.
-func (m matcher) judge(q question, cosine float64) (v verdict) {
+func (m matcher) score(q matchQuery, cosine float64) (v matchScore) {
 	hint := ""
 	for _, k := range m.keywords {
-		circumstantial := q.circumstances[0].count(k.words)+q.circumstances[1].count(k.words) > 0
+		inHints := q.hints[0].count(k.words)+q.hints[1].count(k.words) > 0
 		if q.goal.count(k.words) > k.repeats {
 			v.add(keywordPoints, "keyword", k.text)
-			v.related = v.related || !circumstantial
-		} else if circumstantial && hint == "" && k.repeats == 0 {
+			v.related = v.related || !inHints
+		} else if inHints && hint == "" && k.repeats == 0 {
 			hint = k.text
 		}
 	}

@@ -33,7 +33,7 @@ func TestKeywordsMatchWholeWords(t *testing.T) {
 		{"日志", "清理旧日志文件", true}, {"日志", "今日同志", false}, {"docker", "重启docker容器", true}, {"写脚本", "写个脚本", true},
 		{"ｎｇｉｎｘ", "NGINX", true}, {"café", "cafe\u0301", true}, {"backup", "\ufeffbackup\r\n", true}, {"Ⱥ", "ⱥ", true},
 	} {
-		v := newMatcher(matchRules{Keywords: []string{c.keyword}}).judge(newQuestion(c.goal, "", ""), 0)
+		v := newMatcher(matchRules{Keywords: []string{c.keyword}}).score(newMatchQuery(c.goal, "", ""), 0)
 		if (v.score > 0) != c.want {
 			t.Errorf("%q in %q: score %d", c.keyword, c.goal, v.score)
 		}
@@ -42,8 +42,8 @@ func TestKeywordsMatchWholeWords(t *testing.T) {
 
 func TestOneWordIsOneHit(t *testing.T) {
 	m := newMatcher(matchRules{Keywords: []string{"log", "logs", "logging"}})
-	equal(t, m.judge(newQuestion("show the logs", "", ""), 0).score, keywordPoints)
-	equal(t, m.judge(newQuestion("logging: log to logs", "", ""), 0).score, 3*keywordPoints)
+	equal(t, m.score(newMatchQuery("show the logs", "", ""), 0).score, keywordPoints)
+	equal(t, m.score(newMatchQuery("logging: log to logs", "", ""), 0).score, 3*keywordPoints)
 }
 
 func TestRecommendationsHoldForAnyTemplate(t *testing.T) {
@@ -64,12 +64,12 @@ func TestRecommendationsHoldForAnyTemplate(t *testing.T) {
 		// Often the type and the device are keywords as well.
 		taskType, device := pick(vocabulary, 1)[0], pick(vocabulary, 1)[0]
 		rules := matchRules{Keywords: keywords, Type: taskType, Devices: []string{device}}
-		known := &knownFamily{family: family{Sequence: 1, Active: &summary{ID: "t"}}, matcher: newMatcher(rules)}
+		known := &cachedFamily{family: family{Sequence: 1, Active: &summary{ID: "t"}}, matcher: newMatcher(rules)}
 		near := neighbours{hits: map[string]vectors.Hit{"t": {Sequence: 1, Cosine: random.Float64() * relatedCosine}}}
 		recommended := func(words []string, taskType, device string) string {
 			goal := strings.Join(pick(words, len(words)), pick([]string{" ", ", ", "\r\n"}, 1)[0])
-			verdict, _ := recommend(rank([]*knownFamily{known}, newQuestion(goal, taskType, device), near)[0])
-			return verdict
+			matchScore, _ := recommend(rank([]*cachedFamily{known}, newMatchQuery(goal, taskType, device), near)[0])
+			return matchScore
 		}
 		noise := pick(unrelated, random.IntN(len(unrelated)))
 		if goal := append(pick(keywords, 3), noise...); recommended(goal, pick([]string{"", "other", taskType}, 1)[0], "") == plainTask {
@@ -81,45 +81,45 @@ func TestRecommendationsHoldForAnyTemplate(t *testing.T) {
 	}
 }
 
-func asking(goal, taskType, device string) args {
+func matchArgs(goal, taskType, device string) args {
 	return args{"action": "match", "goal": goal, "type": taskType, "device": device}
 }
 
 func TestMatchRanksAndExplains(t *testing.T) {
 	f := newFixture(t)
-	f.do(publishing("logs", "1", args{
+	f.do(publishArgs("logs", "1", args{
 		"match": args{
 			"keywords": []string{"logs", "rotate", "disk", "ops"}, "type": "ops", "devices": []string{"Laptop"},
 		},
 	}))
-	f.do(publishing("certs", "1",
+	f.do(publishArgs("certs", "1",
 		args{"match": args{"keywords": []string{"certificate"}, "type": "tls", "devices": []string{"laptop"}}}))
-	f.do(publishing("gone", "1", args{"match": args{"keywords": []string{"logs"}}}))
-	f.do(retiring("gone", "1"))
+	f.do(publishArgs("gone", "1", args{"match": args{"keywords": []string{"logs"}}}))
+	f.do(retireArgs("gone", "1"))
 
-	got := f.do(asking("Rotate the log", "OPS", "laptop"))
+	got := f.do(matchArgs("Rotate the log", "OPS", "laptop"))
 	equal(t, got.Candidates, []candidate{{ID: "logs", Version: "1", Title: "Title of logs", Score: 120,
 		Reason: "keyword:logs, keyword:rotate, type:ops, device:Laptop, keyword_in_type_or_device:ops"}})
 	equal(t, fmt.Sprintln(got.Recommended, got.BestScore, got.UsedVectors, got.Status),
 		"use_template 120 false unavailable\n")
 	contains(t, got.Note, "keywords, type and device only")
 
-	equal(t, f.do(asking("rotate logs to free the disk", "tls", "")).Candidates[0].ID, "logs")
-	equal(t, f.do(asking("order pizza for ops", "ops", "laptop")).Recommended, considerTemplate)
-	hinted := f.do(asking("bake a cake", "", "laptop"))
+	equal(t, f.do(matchArgs("rotate logs to free the disk", "tls", "")).Candidates[0].ID, "logs")
+	equal(t, f.do(matchArgs("order pizza for ops", "ops", "laptop")).Recommended, considerTemplate)
+	hinted := f.do(matchArgs("bake a cake", "", "laptop"))
 	equal(t, fmt.Sprintln(hinted.Count, hinted.Candidates[0].ID, hinted.Recommended), "2 certs plain_task\n")
 	equal(t, f.do(args{"action": "match"}).Candidates, []candidate{})
-	f.refuses(asking(strings.Repeat("x", maxQuestionBytes+1), "", ""), sdk.TooLarge)
+	f.refuses(matchArgs(strings.Repeat("x", maxQueryBytes+1), "", ""), sdk.TooLarge)
 
 	for i := range maxCandidates + 2 {
-		f.do(publishing(fmt.Sprint("t", i), "1", args{"match": args{"type": "many"}}))
+		f.do(publishArgs(fmt.Sprint("t", i), "1", args{"match": args{"type": "many"}}))
 	}
-	many := f.do(asking("", "many", ""))
+	many := f.do(matchArgs("", "many", ""))
 	equal(t, [2]int{many.Count, many.Omitted}, [2]int{maxCandidates, 2})
 }
 
-// standIn plays the vector plugin. Its background work reads the changes after each cursor that it is sent.
-func standIn(answer vectors.Answer, cursors <-chan uint64, pages chan<- vectors.Changes) *sdk.Plugin {
+// fakeVectorPlugin plays the vector plugin. Its background work reads the changes after each cursor that it is sent.
+func fakeVectorPlugin(answer vectors.Answer, cursors <-chan uint64, pages chan<- vectors.Changes) *sdk.Plugin {
 	p := sdk.New(vectors.Plugin)
 	p.Uses.Plugins = []string{pluginName}
 	sdk.AddMethod(p, vectors.SearchMethod, func(context.Context, vectors.Query) (vectors.Answer, error) {
@@ -147,24 +147,24 @@ func standIn(answer vectors.Answer, cursors <-chan uint64, pages chan<- vectors.
 }
 
 func TestVectorsAddToTheScore(t *testing.T) {
-	f := newFixture(t, standIn(vectors.Answer{
+	f := newFixture(t, fakeVectorPlugin(vectors.Answer{
 		Status: vectors.Status{State: vectors.Ready, Model: "m", Dimension: 3, Items: 2},
 		Hits: []vectors.Hit{
 			{ID: "near", Cosine: 0.9, Sequence: 1}, {ID: "far", Cosine: 0.7, Sequence: 2},
 			{ID: "unknown", Cosine: 1, Sequence: 9},
 		},
 	}, nil, nil))
-	f.do(publishing("near", "1", args{"match": args{"type": "a"}}))
-	f.do(publishing("far", "1", args{"match": args{"type": "b"}}))
-	got := f.do(asking("something", "a", ""))
+	f.do(publishArgs("near", "1", args{"match": args{"type": "a"}}))
+	f.do(publishArgs("far", "1", args{"match": args{"type": "b"}}))
+	got := f.do(matchArgs("something", "a", ""))
 	equal(t, fmt.Sprintln(got.Recommended, got.Candidates[0].Reason, got.Count, got.UsedVectors, got.vectorState),
 		"use_template type:a, vector:0.90 2 true {ready 2 m }\n")
-	equal(t, f.do(asking("something", "b", "")).Recommended, considerTemplate)
+	equal(t, f.do(matchArgs("something", "b", "")).Recommended, considerTemplate)
 	index := f.do(args{"action": "vector_index"})
 	equal(t, index.Available && index.Dimension == 3, true)
 
-	f.do(publishing("near", "2", args{"match": args{"type": "a"}}))
-	equal(t, f.do(asking("something", "a", "")).Candidates[0].Reason, "type:a")
+	f.do(publishArgs("near", "2", args{"match": args{"type": "a"}}))
+	equal(t, f.do(matchArgs("something", "a", "")).Candidates[0].Reason, "type:a")
 }
 
 func TestVectorStatesHaveNexusDocksNames(t *testing.T) {
@@ -173,8 +173,8 @@ func TestVectorStatesHaveNexusDocksNames(t *testing.T) {
 		"missing": {State: vectors.Building}, "stale": {State: vectors.Building, Items: 1},
 	} {
 		status.Reason = "Because."
-		f := newFixture(t, standIn(vectors.Answer{Status: status}, nil, nil))
-		for _, request := range []args{asking("goal", "", ""), {"action": "vector_index"}} {
+		f := newFixture(t, fakeVectorPlugin(vectors.Answer{Status: status}, nil, nil))
+		for _, request := range []args{matchArgs("goal", "", ""), {"action": "vector_index"}} {
 			got := f.do(request)
 			equal(t, got.Status, want)
 			equal(t, got.Available, false)
@@ -185,22 +185,22 @@ func TestVectorStatesHaveNexusDocksNames(t *testing.T) {
 
 func TestOnlyActiveTemplatesAreEmbedded(t *testing.T) {
 	cursors, pages := make(chan uint64), make(chan vectors.Changes, 1)
-	f := newFixture(t, standIn(vectors.Answer{}, cursors, pages))
+	f := newFixture(t, fakeVectorPlugin(vectors.Answer{}, cursors, pages))
 	changes := func(after uint64) vectors.Changes {
 		cursors <- after
 		return <-pages
 	}
-	f.do(publishing("a", "1", nil))
-	f.do(publishing("b", "1", nil))
-	f.do(retiring("b", "1"))
-	f.do(publishing("a", "2", args{"description": "Second"}))
+	f.do(publishArgs("a", "1", nil))
+	f.do(publishArgs("b", "1", nil))
+	f.do(retireArgs("b", "1"))
+	f.do(publishArgs("a", "2", args{"description": "Second"}))
 	equal(t, changes(0), vectors.Changes{Total: 1, Items: []vectors.Item{
 		{ID: "b", Sequence: 3, Deleted: true},
 		{ID: "a", Sequence: 4, Title: "Title of a", Text: "Second\n\n- Run\n- Done"},
 	}})
 	equal(t, len(changes(4).Items), 0)
 	for i := range changesPage + 1 {
-		f.do(publishing(fmt.Sprint("t", i), "1", nil))
+		f.do(publishArgs(fmt.Sprint("t", i), "1", nil))
 	}
 	equal(t, [2]int{len(changes(4).Items), len(changes(4 + changesPage).Items)}, [2]int{changesPage, 1})
 }
@@ -208,12 +208,12 @@ func TestOnlyActiveTemplatesAreEmbedded(t *testing.T) {
 func BenchmarkMatchAmong1000(b *testing.B) {
 	f := newFixture(b)
 	for i := range 1000 {
-		f.do(publishing(fmt.Sprint("t", i), "1", args{
+		f.do(publishArgs(fmt.Sprint("t", i), "1", args{
 			"match": args{"keywords": []string{fmt.Sprint("service", i), "restart", "rotate logs", "disk", "备份"}},
 		}))
 	}
 	for b.Loop() {
-		if _, err := f.Call(sdktest.Owner, toolName, asking("restart service7 and rotate its logs", "ops", "laptop")); err != nil {
+		if _, err := f.Call(sdktest.Owner, toolName, matchArgs("restart service7 and rotate its logs", "ops", "laptop")); err != nil {
 			b.Fatal(err)
 		}
 	}

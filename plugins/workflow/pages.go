@@ -15,13 +15,13 @@ import (
 const (
 	listPage, templatePage = "/workflow", "/workflow/template"
 
-	rowsOfAPage, versionsOfAPage = 50, 10
+	rowsPerPage, versionsPerPage = 50, 10
 )
 
 //go:embed pages
 var pageFiles embed.FS
 
-var fragments = page.Parse(pageFiles, "pages/*.html", htmltemplate.FuncMap{
+var templates = page.Parse(pageFiles, "pages/*.html", htmltemplate.FuncMap{
 	"open": pageOf, "join": strings.Join, "ordinal": func(index int) int { return index + 1 },
 })
 
@@ -48,29 +48,29 @@ func (r *registry) showList(w http.ResponseWriter, req *http.Request) error {
 		}
 		totals[each] = counted.Total
 	}
-	pager := page.Paginate(req, totals[status], rowsOfAPage)
-	l, err := r.listUpTo(ctx, status, pager.Start, rowsOfAPage)
+	pager := page.Paginate(req, totals[status], rowsPerPage)
+	l, err := r.listUpTo(ctx, status, pager.Start, rowsPerPage)
 	if err != nil {
 		return err
 	}
-	t := trial{Goal: req.FormValue("goal"), Type: req.FormValue("type"), Device: req.FormValue("device")}
+	t := matchForm{Goal: req.FormValue("goal"), Type: req.FormValue("type"), Device: req.FormValue("device")}
 	var problem error
 	if req.Form.Has("goal") {
 		problem = t.run(ctx, r)
 	}
-	return fragments.ShowProblem(w, "list.html", map[string]any{
-		"Status": status, "Totals": totals, "Templates": l.Templates, "Pager": pager, "Trial": t,
+	return templates.ShowProblem(w, "list.html", map[string]any{
+		"Status": status, "Totals": totals, "Templates": l.Templates, "Pager": pager, "MatchForm": t,
 	}, problem)
 }
 
 // trial is a goal that the owner tries, and how it matched.
-type trial struct {
+type matchForm struct {
 	Goal, Type, Device    string
 	Match                 *matching
 	UseFrom, ConsiderFrom int
 }
 
-func (t *trial) run(ctx context.Context, r *registry) error {
+func (t *matchForm) run(ctx context.Context, r *registry) error {
 	m, err := r.match(ctx, t.Goal, t.Type, t.Device)
 	if err == nil {
 		t.Match, t.UseFrom, t.ConsiderFrom = &m, useFrom, considerFrom
@@ -110,8 +110,8 @@ func showTemplate(w http.ResponseWriter, req *http.Request, problem error) error
 		versions = append(versions, *f.Active)
 	}
 	slices.Reverse(versions)
-	pager := page.Paginate(req, len(versions), versionsOfAPage)
-	return fragments.ShowProblem(w, "template.html", map[string]any{
+	pager := page.Paginate(req, len(versions), versionsPerPage)
+	return templates.ShowProblem(w, "template.html", map[string]any{
 		"Template": t, "Active": f.Active, "Versions": versions[pager.Start:pager.End], "Pager": pager,
 	}, problem)
 }

@@ -14,8 +14,8 @@ func TestThePagesListOpenAndRetire(t *testing.T) {
 	contains(t, f.Visit(listPage).Body, "No template is published")
 	const id, markup = "a.b", "<script>x</script>"
 	some := []string{markup}
-	f.do(publishing(id, "1.9", nil))
-	f.do(publishing(id, "1.10", args{
+	f.do(publishArgs(id, "1.9", nil))
+	f.do(publishArgs(id, "1.10", args{
 		"title": markup, "description": markup, "completion_conditions": some,
 		"steps": []args{{"id": "a", "title": "Look " + markup, "phase": "check"}},
 		"match": args{"keywords": some, "devices": []string{"laptop"}, "type": "ops"},
@@ -45,7 +45,7 @@ func TestThePagesListOpenAndRetire(t *testing.T) {
 func TestThePageSaysWhyAGoalMatches(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)
-	f.do(publishing("logs", "1",
+	f.do(publishArgs("logs", "1",
 		args{"match": args{"keywords": []string{"logs", "ops"}, "type": "ops", "devices": []string{"nas"}}}))
 	try := func(query ...any) string { return f.Visit(page.Link(listPage, query...)).Body }
 	contains(t, try("goal", "rotate the log", "type", "ops", "device", "nas"),
@@ -53,15 +53,15 @@ func TestThePageSaysWhyAGoalMatches(t *testing.T) {
 		"+5 The device is “nas”", "+5 The keyword “ops” is only in", "Only words count")
 	contains(t, try("goal", "ops", "type", "ops"), "Consider the template", "It stops at 84")
 	contains(t, try("goal", `"><b>cake`), "Plain task", `value="&#34;&gt;&lt;b&gt;cake"`)
-	long := strings.Repeat("x", maxQuestionBytes+1)
+	long := strings.Repeat("x", maxQueryBytes+1)
 	contains(t, try("goal", long), `class="problem"`, long)
 }
 
 func TestThePagesArePaged(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)
-	for version := range rowsOfAPage + 2 {
-		f.do(publishing("a", fmt.Sprint(version), nil))
+	for version := range rowsPerPage + 2 {
+		f.do(publishArgs("a", fmt.Sprint(version), nil))
 	}
 	last := f.Visit(listPage + "?show=retired&page=9").Body
 	contains(t, last, "51–51 of 51", "version=50")

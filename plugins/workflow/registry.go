@@ -36,22 +36,22 @@ func (r *registry) publish(ctx context.Context, d draft) (p publication, err err
 		return p, err
 	}
 	err = r.change(ctx, t.ID, func(f family) (edit, error) {
-		if err := admit(ctx, f, t); err != nil {
+		if err := checkPublishable(ctx, f, t); err != nil {
 			return edit{}, err
 		}
-		p = publication{template: t.entering(active), ignored: ignored}
+		p = publication{template: t.withStatus(active), ignored: ignored}
 		if f.Active == nil {
 			return edit{adds: true, versions: []template{p.template}}, nil
 		}
 		previous, err := getVersion(ctx, t.ID, f.Active.Version)
 		p.replaced = previous.Version
-		return edit{adds: true, versions: []template{previous.entering(retired), p.template}}, err
+		return edit{adds: true, versions: []template{previous.withStatus(retired), p.template}}, err
 	})
 	return p, err
 }
 
 // admit says why t cannot join its family, if it cannot.
-func admit(ctx context.Context, f family, t template) error {
+func checkPublishable(ctx context.Context, f family, t template) error {
 	switch _, err := getVersion(ctx, t.ID, t.Version); {
 	case err == nil:
 		return sdk.Errorf(codeImmutable,
@@ -77,7 +77,7 @@ func (r *registry) retire(ctx context.Context, id, version string) (t template, 
 		if t.Status != active {
 			return edit{}, sdk.Errorf(codeNotActive, "%s %s is already retired.", id, version)
 		}
-		t = t.entering(retired)
+		t = t.withStatus(retired)
 		return edit{versions: []template{t}}, nil
 	})
 	return t, err
@@ -118,7 +118,7 @@ func (r *registry) change(ctx context.Context, id string, decide func(family) (e
 		f.Sequence = h.Sequence
 		ops := append([]sdk.Op{sdk.PutJSON(headKey, h).IfVersion(headVersion)}, e.also...)
 		for _, t := range e.versions {
-			f.note(t)
+			f.addVersion(t)
 			ops = append(ops, sdk.PutJSON(versionKey(id, t.Version), t))
 		}
 		return append(ops, sdk.PutJSON(familyKey(id), f)), nil

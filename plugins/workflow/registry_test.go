@@ -16,7 +16,7 @@ func TestHashIsNexusDocks(t *testing.T) {
 	const want = "sha256:b5585642ecf95e6bd63292bcf45526b24c232647404f61e61fa36ee78b50852d"
 	for _, title := range []string{"Rotate logs", "\ufeffRotate logs\r\n"} {
 		f := newFixture(t)
-		f.do(publishing("rotate-logs", "1.0.0", args{
+		f.do(publishArgs("rotate-logs", "1.0.0", args{
 			"title": title, "match": args{"keywords": []string{"logs"}, "type": "ops"},
 			"completion_conditions": []string{"Disk use < 80%"},
 			"steps":                 []args{{"id": "run", "title": "Rotate", "phase": "execute"}},
@@ -39,16 +39,16 @@ func TestEveryProblemIsNamedAtOnce(t *testing.T) {
 		`"--" holds no word`, "match.devices must be a list", "contract.outputs needs", "steps[0].phase must",
 		`steps[1].id repeats "a"`, "steps[1].title is")
 	f.refuses(args{"action": "publish"}, codeInvalid, "needs a template")
-	f.refuses(publishing("..", "1", nil), codeInvalid, "not dots alone")
-	f.refuses(publishing("big", "1", args{"completion_conditions": []string{strings.Repeat("x", maxTemplateBytes)}}),
+	f.refuses(publishArgs("..", "1", nil), codeInvalid, "not dots alone")
+	f.refuses(publishArgs("big", "1", args{"completion_conditions": []string{strings.Repeat("x", maxTemplateBytes)}}),
 		codeInvalid, "64 KiB")
-	f.refuses(publishing("many", "1", args{"steps": make([]args, 200)}), codeInvalid, "more.")
+	f.refuses(publishArgs("many", "1", args{"steps": make([]args, 200)}), codeInvalid, "more.")
 	equal(t, f.do(args{"action": "list"}).listed(), "")
 }
 
 func TestWhatIsAccepted(t *testing.T) {
 	f := newFixture(t)
-	published := f.do(publishing("a", "1", args{
+	published := f.do(publishArgs("a", "1", args{
 		"title": "逐条记录证据", "owner": "me", "completion_conditions": []string{"Done", "", "DONE"},
 		"steps": []args{{"id": "s", "title": "每一步", "phase": " Verify", "notes": "x"}},
 	}))
@@ -64,8 +64,8 @@ func TestLongTemplatesNeedAReason(t *testing.T) {
 	for i := range maxSteps + 1 {
 		steps = append(steps, args{"id": fmt.Sprint(i), "title": "Step", "phase": "check"})
 	}
-	f.refuses(publishing("long", "1", args{"steps": steps}), codeInvalid, "steps has 9 entries")
-	request := publishing("long", "1",
+	f.refuses(publishArgs("long", "1", args{"steps": steps}), codeInvalid, "steps has 9 entries")
+	request := publishArgs("long", "1",
 		args{"steps": steps, "allow_long_template": true, "long_template_reason": "short"})
 	f.refuses(request, codeInvalid, "at least 12 characters")
 	request["long_template_reason"], request["allow_long_template"] = "nine machines, one each", false
@@ -95,28 +95,28 @@ func TestVersionOrder(t *testing.T) {
 
 func TestLifeOfVersions(t *testing.T) {
 	f := newFixture(t)
-	f.do(publishing("a", "1.9.0", nil))
+	f.do(publishArgs("a", "1.9.0", nil))
 	first := f.do(args{"action": "get", "template_id": "a"}).Template
-	equal(t, f.do(publishing("a", "1.10.0", nil)).Replaced, "1.9.0")
+	equal(t, f.do(publishArgs("a", "1.10.0", nil)).Replaced, "1.9.0")
 	old := f.do(args{"action": "get", "template_id": "a", "template_version": "1.9.0"}).Template
 	equal(t, old.Status == retired && old.Hash != first.Hash && !old.RetiredAt.IsZero() &&
 		old.PublishedAt.Equal(first.PublishedAt), true)
 
-	f.refuses(publishing("a", "1.9.0", nil), codeImmutable)
-	f.refuses(publishing("a", "1.10.0", args{"title": "Other"}), codeImmutable)
-	f.refuses(publishing("a", "1.9.1", nil), codeLower, "retire 1.10.0 first")
-	f.refuses(retiring("a", "1.9.0"), codeNotActive)
-	f.refuses(retiring("a", "7"), codeNotFound)
-	f.refuses(retiring("a", ""), sdk.InvalidArgument, "template_version")
+	f.refuses(publishArgs("a", "1.9.0", nil), codeImmutable)
+	f.refuses(publishArgs("a", "1.10.0", args{"title": "Other"}), codeImmutable)
+	f.refuses(publishArgs("a", "1.9.1", nil), codeLower, "retire 1.10.0 first")
+	f.refuses(retireArgs("a", "1.9.0"), codeNotActive)
+	f.refuses(retireArgs("a", "7"), codeNotFound)
+	f.refuses(retireArgs("a", ""), sdk.InvalidArgument, "template_version")
 	equal(t, f.do(args{"action": "list"}).listed(), "a@1.10.0 active")
 
-	equal(t, f.do(retiring("a", "1.10.0")).Summary.Status, retired)
+	equal(t, f.do(retireArgs("a", "1.10.0")).Summary.Status, retired)
 	f.refuses(args{"action": "get", "template_id": "a"}, codeNotActive, "1.10.0")
-	equal(t, f.do(publishing("a", "1.9.1", nil)).Replaced, "")
+	equal(t, f.do(publishArgs("a", "1.9.1", nil)).Replaced, "")
 	overview := parse[summary](f.do(args{"action": "list"}).Templates[0])
 	equal(t, fmt.Sprint(overview.Version, []int{overview.VersionCount, overview.ActiveCount, overview.RetiredCount}),
 		"1.9.1[3 1 2]")
-	f.do(retiring("a", "1.9.1"))
+	f.do(retireArgs("a", "1.9.1"))
 	equal(t, f.do(args{"action": "list"}).listed(), "a@1.10.0 retired")
 	equal(t, f.do(args{"action": "list", "template_status": "active"}).listed(), "")
 	equal(t, f.do(args{"action": "list", "template_status": "retired"}).listed(),
@@ -126,18 +126,18 @@ func TestLifeOfVersions(t *testing.T) {
 func TestGetMany(t *testing.T) {
 	f := newFixture(t)
 	for _, id := range []string{"a", "b", "c", "d"} {
-		f.do(publishing(id, "1", nil))
+		f.do(publishArgs(id, "1", nil))
 	}
-	f.do(retiring("d", "1"))
-	asking := func(ids ...string) args { return args{"action": "get_many", "template_ids": ids} }
-	got := f.do(asking("c", "a"))
+	f.do(retireArgs("d", "1"))
+	matchArgs := func(ids ...string) args { return args{"action": "get_many", "template_ids": ids} }
+	got := f.do(matchArgs("c", "a"))
 	equal(t, got.listed(), "c@1 active, a@1 active")
 	equal(t, got.CompositionRequired, true)
-	f.refuses(asking("a", "a"), sdk.InvalidArgument)
-	f.refuses(asking("a", "b", "c", "d"), sdk.InvalidArgument)
-	f.refuses(asking("a", "d"), codeNotActive)
-	f.refuses(asking("a", "z"), codeNotFound)
-	f.refuses(asking("a", strings.Repeat("z", 600)), codeNotFound)
+	f.refuses(matchArgs("a", "a"), sdk.InvalidArgument)
+	f.refuses(matchArgs("a", "b", "c", "d"), sdk.InvalidArgument)
+	f.refuses(matchArgs("a", "d"), codeNotActive)
+	f.refuses(matchArgs("a", "z"), codeNotFound)
+	f.refuses(matchArgs("a", strings.Repeat("z", 600)), codeNotFound)
 }
 
 func TestListsArePaged(t *testing.T) {
@@ -145,7 +145,7 @@ func TestListsArePaged(t *testing.T) {
 	var want []string
 	for _, id := range []string{"a", "b", "c"} {
 		for version := range 71 {
-			f.do(publishing(id, fmt.Sprint(version), nil))
+			f.do(publishArgs(id, fmt.Sprint(version), nil))
 			want = append(want, fmt.Sprintf("%s@%d retired", id, version))
 		}
 		want = want[:len(want)-1]
@@ -174,7 +174,7 @@ func TestOverlappingProcessesLeaveOneActive(t *testing.T) {
 	codes := make([]string, 40)
 	for i := range codes {
 		publishers.Go(func() {
-			tool, request := toolName, publishing("a", fmt.Sprint(i/2), nil)
+			tool, request := toolName, publishArgs("a", fmt.Sprint(i/2), nil)
 			if i%2 == 0 {
 				tool, request = "other", args{"input": string(encode(request))}
 			}
@@ -195,7 +195,7 @@ func TestOverlappingProcessesLeaveOneActive(t *testing.T) {
 	equal(t, f.do(args{"action": "list", "template_status": "active"}).listed(), "a@19 active")
 	equal(t, strings.Count(f.do(args{"action": "list", "template_status": "retired"}).listed(), retired), published-1)
 
-	_, err := f.Call(sdktest.Owner, "other", args{"input": string(encode(retiring("a", "19")))})
+	_, err := f.Call(sdktest.Owner, "other", args{"input": string(encode(retireArgs("a", "19")))})
 	equal(t, err, nil)
 	equal(t, f.do(args{"action": "list"}).listed(), "a@19 retired")
 }
@@ -208,15 +208,15 @@ func TestSharedContext(t *testing.T) {
 		return raw
 	}
 	contains(t, string(shared()), `"workflow_templates":[]`, "action match", "source_template_ids")
-	f.do(publishing("a", "1", nil))
-	f.do(publishing("b", "1", nil))
-	f.do(retiring("b", "1"))
-	equal(t, parse[sharedPart](shared()),
-		sharedPart{Templates: []sharedTemplate{{"a", "Title of a"}}, Rules: sharedRules})
+	f.do(publishArgs("a", "1", nil))
+	f.do(publishArgs("b", "1", nil))
+	f.do(retireArgs("b", "1"))
+	equal(t, parse[sharedContext](shared()),
+		sharedContext{Templates: []sharedTemplate{{"a", "Title of a"}}, Rules: sharedRules})
 	for i := range 40 {
-		f.do(publishing(fmt.Sprint("long", i), "1", args{"title": strings.Repeat("长", maxTitle)}))
+		f.do(publishArgs(fmt.Sprint("long", i), "1", args{"title": strings.Repeat("长", maxTitle)}))
 	}
-	part := parse[sharedPart](shared())
+	part := parse[sharedContext](shared())
 	equal(t, len(part.Templates) > 20, true)
 	contains(t, part.Warnings[0].Message, fmt.Sprintf("shows %d of 41", len(part.Templates)))
 }

@@ -36,7 +36,7 @@ type family struct {
 }
 
 // note takes in a version that has just been added or retired.
-func (f *family) note(t template) {
+func (f *family) addVersion(t template) {
 	s := t.summary()
 	if t.Status == active {
 		f.Active, f.Match = &s, t.Match
@@ -77,10 +77,10 @@ func errDamaged(key string, cause error) error {
 type catalog struct {
 	head        head
 	headVersion uint64
-	families    []*knownFamily // by id
+	families    []*cachedFamily // by id
 }
 
-type knownFamily struct {
+type cachedFamily struct {
 	family
 	key     string
 	version uint64
@@ -93,7 +93,7 @@ func (r *registry) catalog(ctx context.Context) (*catalog, error) {
 	if err != nil {
 		return nil, err
 	}
-	unchanged := map[string]*knownFamily{}
+	unchanged := map[string]*cachedFamily{}
 	if old := r.cached.Load(); old != nil {
 		if old.headVersion == headVersion {
 			return old, nil
@@ -113,7 +113,7 @@ func (r *registry) catalog(ctx context.Context) (*catalog, error) {
 			if err := json.Unmarshal(entry.Value, &f); err != nil {
 				return nil, errDamaged(entry.Key, err)
 			}
-			known = &knownFamily{f, entry.Key, entry.Version, newMatcher(f.Match)}
+			known = &cachedFamily{f, entry.Key, entry.Version, newMatcher(f.Match)}
 		}
 		c.families = append(c.families, known)
 	}
@@ -121,7 +121,7 @@ func (r *registry) catalog(ctx context.Context) (*catalog, error) {
 	return c, nil
 }
 
-func (c *catalog) active() (families []*knownFamily) {
+func (c *catalog) active() (families []*cachedFamily) {
 	for _, f := range c.families {
 		if f.Active != nil {
 			families = append(families, f)

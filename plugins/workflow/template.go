@@ -57,7 +57,7 @@ type contract struct {
 }
 
 // entering returns t as it is once it has entered status, now.
-func (t template) entering(status string) template {
+func (t template) withStatus(status string) template {
 	now := time.Now().UTC().Truncate(time.Second)
 	t.Status = status
 	if status == active {
@@ -105,8 +105,8 @@ func encode(value any) []byte {
 }
 
 var (
-	releaseForm = regexp.MustCompile(`^v?(\d+(?:\.\d+)*)`)
-	partForm    = regexp.MustCompile(`\d+|[a-z]+`)
+	releasePattern = regexp.MustCompile(`^v?(\d+(?:\.\d+)*)`)
+	partPattern    = regexp.MustCompile(`\d+|[a-z]+`)
 )
 
 // compareVersions orders as Semantic Versioning does, but takes any version that a
@@ -126,13 +126,13 @@ func compareVersions(a, b string) int {
 // splitVersion returns the leading numbers, less zeros at their end, and the numbers and words after them.
 func splitVersion(version string) (release, suffix []string) {
 	version = strings.ToLower(version)
-	if found := releaseForm.FindStringSubmatch(version); found != nil {
+	if found := releasePattern.FindStringSubmatch(version); found != nil {
 		release, version = strings.Split(found[1], "."), version[len(found[0]):]
 	}
 	for len(release) > 0 && strings.Trim(release[len(release)-1], "0") == "" {
 		release = release[:len(release)-1]
 	}
-	return release, partForm.FindAllString(version, -1)
+	return release, partPattern.FindAllString(version, -1)
 }
 
 // compareParts puts numbers, of any length, before words.

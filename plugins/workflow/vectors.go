@@ -13,7 +13,7 @@ const (
 	// A page of the largest templates stays within 2 MiB.
 	changesPage = 32
 	// More are asked for than shown, since keywords and type reorder them.
-	neighboursAsked = 5 * maxCandidates
+	maxNeighbours = 5 * maxCandidates
 )
 
 // changes tells the vector plugin what to embed: one item for each id, deleted while no version is active.
@@ -23,10 +23,10 @@ func (r *registry) changes(ctx context.Context, after uint64) (vectors.Changes, 
 		return vectors.Changes{}, err
 	}
 	// The scan may have seen one change past the head and missed an earlier one, so those wait for the next call.
-	changed := slices.DeleteFunc(slices.Clone(c.families), func(f *knownFamily) bool {
+	changed := slices.DeleteFunc(slices.Clone(c.families), func(f *cachedFamily) bool {
 		return f.Sequence <= after || f.Sequence > c.head.Sequence
 	})
-	slices.SortFunc(changed, func(a, b *knownFamily) int { return cmp.Compare(a.Sequence, b.Sequence) })
+	slices.SortFunc(changed, func(a, b *cachedFamily) int { return cmp.Compare(a.Sequence, b.Sequence) })
 	page := vectors.Changes{Items: []vectors.Item{}, Total: len(c.active())}
 	for _, f := range changed[:min(len(changed), changesPage)] {
 		item := vectors.Item{ID: f.Highest.ID, Sequence: f.Sequence, Deleted: f.Active == nil}
@@ -62,7 +62,7 @@ func (r *registry) nearest(ctx context.Context, goal string) neighbours {
 	if goal == "" {
 		return neighbours{status: r.vectorStatus(ctx)}
 	}
-	answer := r.vectors.Search(ctx, vectors.Query{Text: goal, Limit: neighboursAsked})
+	answer := r.vectors.Search(ctx, vectors.Query{Text: goal, Limit: maxNeighbours})
 	near := neighbours{answer.Status, map[string]vectors.Hit{}}
 	for _, hit := range answer.Hits {
 		near.hits[hit.ID] = hit
@@ -71,7 +71,7 @@ func (r *registry) nearest(ctx context.Context, goal string) neighbours {
 }
 
 // cosine ignores the vector of a version that has since been replaced.
-func (n neighbours) cosine(f *knownFamily) float64 {
+func (n neighbours) cosine(f *cachedFamily) float64 {
 	if hit := n.hits[f.Active.ID]; hit.Sequence == f.Sequence {
 		return hit.Cosine
 	}

@@ -12,15 +12,15 @@ import (
 // counts as one, so that a keyword matches wherever its characters stand together.
 const unspaced = `\p{Han}\p{Hiragana}\p{Katakana}ー\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}`
 
-// wordForm keeps pg_restore, c++ and c# whole, and splits nginx.conf and blue-green.
-var wordForm = regexp.MustCompile(`[` + unspaced + `\p{So}]|(?:[^\PL` + unspaced + `]|[\pN\pM_])+(?:\+\+|#\B)?`)
+// wordPattern keeps pg_restore, c++ and c# whole, and splits nginx.conf and blue-green.
+var wordPattern = regexp.MustCompile(`[` + unspaced + `\p{So}]|(?:[^\PL` + unspaced + `]|[\pN\pM_])+(?:\+\+|#\B)?`)
 
 // fillers may stand between the words of a keyword: "rotate logs" is in "rotate the logs".
 var fillers = wordsOf("a an the my our your this that these those all 个 的")
 
 // wordsOf returns the words of text, without their English inflections.
 func wordsOf(text string) []string {
-	words := wordForm.FindAllString(textutil.Fold(text), -1)
+	words := wordPattern.FindAllString(textutil.Fold(text), -1)
 	for i, word := range words {
 		words[i] = stem(word)
 	}

@@ -45,7 +45,7 @@ var sharedRules = []string{
 		"source_template_ids when you create the task.",
 }
 
-type sharedPart struct {
+type sharedContext struct {
 	Templates []sharedTemplate `json:"workflow_templates"`
 	Rules     []string         `json:"rules"`
 	Warnings  []sharedWarning  `json:"warnings,omitempty"`
@@ -67,7 +67,7 @@ func (r *registry) sharedContext(ctx context.Context) (any, error) {
 		return nil, err
 	}
 	families := c.active()
-	part := sharedPart{Templates: []sharedTemplate{}, Rules: sharedRules}
+	part := sharedContext{Templates: []sharedTemplate{}, Rules: sharedRules}
 	size := len(encode(part))
 	for _, f := range families {
 		entry := sharedTemplate{f.Active.ID, f.Active.Title}

@@ -31,7 +31,7 @@ type Markdown struct {
 // Render returns an element of the class "prose".
 func (m Markdown) Render(source string) template.HTML {
 	var rendered bytes.Buffer
-	if tangled(source) || m.converter().Convert([]byte(source), &rendered) != nil {
+	if tooComplex(source) || m.converter().Convert([]byte(source), &rendered) != nil {
 		return trusted(`<div class="prose"><pre><code>%s</code></pre></div>`, source)
 	}
 	return template.HTML(`<div class="prose">` + rendered.String() +
@@ -54,7 +54,7 @@ func (m Markdown) converter() goldmark.Markdown {
 			util.Prioritized(parser.NewLinkParser(), 200),
 			util.Prioritized(parser.NewAutoLinkParser(), 300), util.Prioritized(parser.NewEmphasisParser(), 500)),
 		parser.WithParagraphTransformers(parser.DefaultParagraphTransformers()...),
-		parser.WithASTTransformers(util.Prioritized(taming(m), 1000)),
+		parser.WithASTTransformers(util.Prioritized(sanitizer(m), 1000)),
 	)), goldmark.WithExtensions(
 		// The default is a style attribute, which the console's policy forbids.
 		extension.NewTable(extension.WithTableCellAlignMethod(extension.TableCellAlignAttribute)),
@@ -69,9 +69,9 @@ func (m Markdown) converter() goldmark.Markdown {
 const typicalTarget = 100 // bytes
 
 // taming fits a document into a page of the console.
-type taming Markdown
+type sanitizer Markdown
 
-func (t taming) Transform(document *ast.Document, reader text.Reader, _ parser.Context) {
+func (t sanitizer) Transform(document *ast.Document, reader text.Reader, _ parser.Context) {
 	var nodes []ast.Node // gathered first, since some are replaced
 	_ = ast.Walk(document, func(node ast.Node, entering bool) (ast.WalkStatus, error) {
 		if !entering {
@@ -79,10 +79,10 @@ func (t taming) Transform(document *ast.Document, reader text.Reader, _ parser.C
 		}
 		return ast.WalkContinue, nil
 	})
-	room := 2 * len(reader.Source()) // for targets: references can repeat a long one without end
-	affordable := func(destination []byte) []byte {
-		room -= max(len(destination)-typicalTarget, 0)
-		if room < 0 {
+	budget := 2 * len(reader.Source()) // for targets: references can repeat a long one without end
+	withinBudget := func(destination []byte) []byte {
+		budget -= max(len(destination)-typicalTarget, 0)
+		if budget < 0 {
 			return nil
 		}
 		return destination
@@ -97,10 +97,10 @@ func (t taming) Transform(document *ast.Document, reader text.Reader, _ parser.C
 			replace(node, ast.NewString([]byte(map[bool]string{false: "☐ ", true: "☑ "}[node.IsChecked])))
 		case *ast.Link:
 			if _, isWiki := node.AttributeString(resolved); !isWiki {
-				t.relink(node, affordable(node.Destination), "")
+				t.relink(node, withinBudget(node.Destination), "")
 			}
 		case *ast.Image:
-			t.relink(node, affordable(node.Destination), "Image: ")
+			t.relink(node, withinBudget(node.Destination), "Image: ")
 		case *ast.AutoLink:
 			if node.AutoLinkType == ast.AutoLinkURL && t.target(string(node.URL(reader.Source()))) == "" {
 				replace(node, ast.NewString(node.Label(reader.Source())))
@@ -112,7 +112,7 @@ func (t taming) Transform(document *ast.Document, reader text.Reader, _ parser.C
 func replace(old, with ast.Node) { old.Parent().ReplaceChild(old.Parent(), old, with) }
 
 // relink leaves a link if its target is a safe one, and otherwise its words.
-func (t taming) relink(old ast.Node, destination []byte, prefix string) {
+func (t sanitizer) relink(old ast.Node, destination []byte, prefix string) {
 	link := ast.NewLink()
 	link.Destination = []byte(t.target(
 		string(util.ResolveEntityNames(util.ResolveNumericReferences(util.UnescapePunctuations(destination))))))
@@ -134,7 +134,7 @@ func (t taming) relink(old ast.Node, destination []byte, prefix string) {
 	parent.RemoveChild(parent, link)
 }
 
-func (t taming) target(written string) string {
+func (t sanitizer) target(written string) string {
 	switch address, err := url.Parse(written); {
 	case err != nil || written == "":
 		return ""
@@ -148,8 +148,8 @@ func (t taming) target(written string) string {
 
 // tangled reports text on which goldmark's time would grow with the square of the size: very deep
 // nesting, or paragraphs and tables with thousands of marks.
-func tangled(source string) bool {
-	const deepest, mostWork, cellWork = 100, 200_000_000, 500
+func tooComplex(source string) bool {
+	const maxDepth, maxWork, cellWork = 100, 200_000_000, 500
 	var work, marks, bytes, columns int64
 	for line := range strings.Lines(source) {
 		if strings.Trim(line, " \t\r\n") == "" {
@@ -159,7 +159,7 @@ func tangled(source string) bool {
 		columns = max(columns, int64(strings.Count(line, "|"))) // a short row is filled up
 		work += columns * cellWork
 		indent := line[:len(line)-len(strings.TrimLeft(line, " \t>-+*.)0123456789"))]
-		if strings.Count(indent, ">")+strings.Count(indent, " ")/2+strings.Count(indent, "\t") > deepest {
+		if strings.Count(indent, ">")+strings.Count(indent, " ")/2+strings.Count(indent, "\t") > maxDepth {
 			return true
 		}
 		bytes += int64(len(line))
@@ -167,11 +167,11 @@ func tangled(source string) bool {
 			marks += int64(strings.Count(line, string(mark)))
 		}
 	}
-	return work+marks*bytes > mostWork
+	return work+marks*bytes > maxWork
 }
 
 // The groups are the name, the heading and the label of [[name#heading|label]]. In a table, the bar has a backslash.
-var wikiForm = regexp.MustCompile(`^!?\[\[([^\[\]|#^\\]+)([#^][^\[\]|\\]*)?(?:\\?\|([^\[\]]*))?\]\]`)
+var wikiPattern = regexp.MustCompile(`^!?\[\[([^\[\]|#^\\]+)([#^][^\[\]|\\]*)?(?:\\?\|([^\[\]]*))?\]\]`)
 
 // resolved is an attribute of a link whose destination is a URL already. It is not rendered.
 const resolved = "resolved"
@@ -183,7 +183,7 @@ func (wikiParser) Trigger() []byte { return []byte("![") }
 
 func (urlOf wikiParser) Parse(_ ast.Node, block text.Reader, _ parser.Context) ast.Node {
 	line, _ := block.PeekLine()
-	match := wikiForm.FindSubmatch(line)
+	match := wikiPattern.FindSubmatch(line)
 	// [[1]](target) is an ordinary link
 	if urlOf == nil || match == nil || len(line) > len(match[0]) && line[len(match[0])] == '(' {
 		return nil

@@ -65,7 +65,7 @@ func (h *Host) CallContext(
 	}
 	known := caller.known()
 	if caller.Credential != "" {
-		if known, err = h.holderOf(caller.Credential); err != nil {
+		if known, err = h.credentialCaller(caller.Credential); err != nil {
 			return result, err
 		}
 	}
@@ -77,7 +77,7 @@ func (h *Host) CallContext(
 	return result, err
 }
 
-func (h *Host) holderOf(secret string) (hostcore.Caller, error) {
+func (h *Host) credentialCaller(secret string) (hostcore.Caller, error) {
 	for _, p := range h.all() {
 		for _, kind := range p.GetCredentialKinds() {
 			if holder, _, err := p.site.Authenticate(kind, secret); err == nil {
@@ -104,7 +104,7 @@ func (h *Host) callPlugin(
 	return nil, errUnknownTool
 }
 
-func (h *Host) must(plugin string) *installed {
+func (h *Host) mustFind(plugin string) *installed {
 	h.t.Helper()
 	p := h.find(plugin)
 	if p == nil {
@@ -115,13 +115,13 @@ func (h *Host) must(plugin string) *installed {
 
 // SharedContext returns a plugin's part of agentdock_context's "shared".
 func (h *Host) SharedContext(caller Caller, plugin string) (json.RawMessage, error) {
-	return h.must(plugin).SharedContext(h.t.Context(), caller.known())
+	return h.mustFind(plugin).SharedContext(h.t.Context(), caller.known())
 }
 
 // Configure changes settings as the owner would; nil resets one. It returns what
 // the owner then sees, in which a secret shows only whether it is set.
 func (h *Host) Configure(plugin string, changes map[string]any) (map[string]json.RawMessage, error) {
-	p, encoded := h.must(plugin), map[string]json.RawMessage{}
+	p, encoded := h.mustFind(plugin), map[string]json.RawMessage{}
 	for name, value := range changes {
 		var err error
 		if encoded[name], err = json.Marshal(value); err != nil {
@@ -148,4 +148,6 @@ func (h *Host) Audited() []string {
 }
 
 // StorageUses counts the reads and writes that have reached a plugin's storage.
-func (h *Host) StorageUses(plugin string) int64 { return h.must(plugin).site.KV.(*memory).uses.Load() }
+func (h *Host) StorageUses(plugin string) int64 {
+	return h.mustFind(plugin).site.KV.(*memory).uses.Load()
+}

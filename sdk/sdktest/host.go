@@ -158,7 +158,7 @@ func (h *Host) siteFor(name string, old *installed) (*hostcore.State, error) {
 	}
 	kv := &memory{values: map[string][]byte{}}
 	return hostcore.OpenState(hostcore.StateOptions{
-		Name: name, KV: kv, Broker: world{h, name, kv}, Key: make([]byte, 32),
+		Name: name, KV: kv, Broker: fakeBroker{h, name, kv}, Key: make([]byte, 32),
 		Quota: cmp.Or(h.Quota, defaultQuota),
 		Self:  hostcore.Caller{Kind: protocol.Plugin, ID: "plugin_" + name, Name: name}, CacheDir: h.t.TempDir(),
 		PublicURL: h.URL,

@@ -54,15 +54,15 @@ func (h *Host) Visit(target string, fields ...string) (got Page) {
 	return got
 }
 
-const dockTokenPrefix = "sdktest-dock:" //nolint:gosec // opens only a host in memory
+const nodeTokenPrefix = "sdktest-dock:" //nolint:gosec // opens only a host in memory
 
 // NodeToken returns the bearer token of an AgentDock node with this name, the id node_NAME, and these permissions.
 func NodeToken(name string, permissions ...string) string {
-	return dockTokenPrefix + name + ":" + strings.Join(permissions, " ")
+	return nodeTokenPrefix + name + ":" + strings.Join(permissions, " ")
 }
 
-func nodeOf(secret string) (hostcore.Caller, bool) {
-	rest, isNode := strings.CutPrefix(secret, dockTokenPrefix)
+func nodeCaller(secret string) (hostcore.Caller, bool) {
+	rest, isNode := strings.CutPrefix(secret, nodeTokenPrefix)
 	name, permissions, _ := strings.Cut(rest, ":")
 	return hostcore.Caller{
 		Kind: protocol.Node, ID: "node_" + name, Name: name, Permissions: strings.Fields(permissions),
@@ -112,7 +112,7 @@ func (h *Host) serveHTTP(w http.ResponseWriter, r *http.Request) {
 	secret := strings.TrimPrefix(r.Header.Get("Authorization"), "Bearer ")
 	caller, valid, err := p.site.AuthenticateRoute(door, secret, func(audience string) (hostcore.Caller, bool) {
 		if audience == protocol.Node {
-			return nodeOf(secret)
+			return nodeCaller(secret)
 		}
 		return Owner.known(), audience == protocol.Owner && secret == OwnerToken
 	})

@@ -98,14 +98,14 @@ func Find(ctx context.Context, q Query) (Found, error) {
 		return Found{}, err
 	}
 	limit := min(cmp.Or(max(q.Limit, 0), defaultLimit), maxLimit, len(heads))
-	records, room := []Record{}, maxAnswer
+	records, budget := []Record{}, maxAnswer
 	for _, head := range heads[:limit] {
 		s, err := load(ctx, head.ID)
 		if err != nil {
 			return Found{}, err
 		}
-		if s.exists() && q.selects(s.Record) && s.size <= room { // it may have changed since the scan
-			records, room = append(records, s.Record), room-s.size
+		if s.exists() && q.selects(s.Record) && s.size <= budget { // it may have changed since the scan
+			records, budget = append(records, s.Record), budget-s.size
 		}
 	}
 	return Found{records, len(records)}, nil

@@ -22,7 +22,7 @@ const (
 // Statuses are in the order in which a query prefers them.
 var Statuses = []string{"verified", "active", "provisional", "quarantine", "retired"}
 
-var idForm = regexp.MustCompile(`^evo_[0-9a-f]{16,64}$`)
+var idPattern = regexp.MustCompile(`^evo_[0-9a-f]{16,64}$`)
 
 // Record is one lesson, as nodes read and write it.
 type Record struct {
@@ -71,7 +71,7 @@ type Operation struct {
 }
 
 func checkID(id string) error {
-	if !idForm.MatchString(id) {
+	if !idPattern.MatchString(id) {
 		return sdk.Invalidf("evolution_id must be evo_ and 16 to 64 hex digits in lower case, not %.80q.", id)
 	}
 	return nil

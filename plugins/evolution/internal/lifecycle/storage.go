@@ -26,14 +26,14 @@ type entry struct {
 }
 
 // slot is what is stored under one id, which may be nothing.
-type slot struct {
+type storedRecord struct {
 	Record
 	entry
 	size    int
 	version uint64
 }
 
-func (s slot) exists() bool { return s.version != 0 }
+func (s storedRecord) exists() bool { return s.version != 0 }
 
 func decode(stored sdk.Entry, into any) error {
 	if err := json.Unmarshal(stored.Value, into); err != nil {
@@ -43,7 +43,7 @@ func decode(stored sdk.Entry, into any) error {
 	return nil
 }
 
-func load(ctx context.Context, id string) (s slot, err error) {
+func load(ctx context.Context, id string) (s storedRecord, err error) {
 	if err := checkID(id); err != nil {
 		return s, err
 	}
@@ -73,7 +73,7 @@ func encode(r Record) ([]byte, error) {
 }
 
 // replace returns the operations that store r, on condition that what s was loaded from has not changed.
-func (s slot) replace(ctx context.Context, r Record) ([]sdk.Op, error) {
+func (s storedRecord) replace(ctx context.Context, r Record) ([]sdk.Op, error) {
 	value, err := encode(r)
 	if err != nil {
 		return nil, err
@@ -128,16 +128,16 @@ func Remove(ctx context.Context, id string) error {
 
 const (
 	nodeQuota = 16 << 20
-	// leastCharge for a new record bounds how many a node can make.
-	leastCharge = 4 << 10
+	// minCharge for a new record bounds how many a node can make.
+	minCharge = 4 << 10
 )
 
 // charge books a record's growth to the node that causes it, whoever made the
 // record. It relies on a node's requests being served one at a time.
-func (s *slot) charge(ctx context.Context, size int) error {
-	caller, growth := sdk.CallerOf(ctx), max(size, leastCharge)
+func (s *storedRecord) charge(ctx context.Context, size int) error {
+	caller, growth := sdk.CallerOf(ctx), max(size, minCharge)
 	if s.exists() {
-		growth -= max(s.size, leastCharge)
+		growth -= max(s.size, minCharge)
 	}
 	if caller.Kind != sdk.NodeCaller || growth <= 0 {
 		return nil

@@ -22,7 +22,7 @@ const (
 
 const maxRefs, maxRef = 128, 512
 
-var operationForm = regexp.MustCompile(`^op_[\w-]{8,128}$`)
+var operationPattern = regexp.MustCompile(`^op_[\w-]{8,128}$`)
 
 // Change creates a record or replaces it.
 type Change struct {
@@ -50,7 +50,7 @@ func (c Change) wanted() Record {
 
 func (c Change) check() error {
 	switch {
-	case !operationForm.MatchString(c.OperationID):
+	case !operationPattern.MatchString(c.OperationID):
 		return sdk.Invalidf("operation_id must be op_ and 8 to 128 letters, digits, hyphens or underscores.")
 	case c.ExpectedRevision < 0:
 		return sdk.Invalidf("expected_revision may not be negative.")
@@ -87,7 +87,7 @@ func Transition(ctx context.Context, c Change) (changed Changed, err error) {
 	return changed, err
 }
 
-func (s slot) after(c Change, op Operation) (Changed, error) {
+func (s storedRecord) after(c Change, op Operation) (Changed, error) {
 	if i := slices.IndexFunc(s.Operations, func(known Operation) bool { return known.ID == op.ID }); i >= 0 {
 		// NexusDock's digests cannot be compared with ours, so there the id has to do.
 		imported := s.ImportedRevision > 0 && int64(len(s.Operations)-i) > s.Revision-s.ImportedRevision

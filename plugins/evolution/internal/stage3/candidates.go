@@ -45,7 +45,7 @@ type candidate struct {
 	Tags         []string `json:"tags,omitempty"`
 }
 
-type grounds struct {
+type justification struct {
 	Rationale string   `json:"rationale,omitempty"`
 	Refs      []string `json:"evidence_refs,omitempty"`
 }
@@ -54,7 +54,7 @@ type grounds struct {
 type proposal struct {
 	Intent    string    `json:"intent"`
 	Candidate candidate `json:"candidate"`
-	grounds
+	justification
 }
 
 // candidatesOf leaves each candidate unread, so that a bad one fails alone.
@@ -75,7 +75,7 @@ func candidatesOf(reply string) ([]json.RawMessage, error) {
 func proposalOf(raw json.RawMessage, citable map[string]string) (proposal, error) {
 	var c struct {
 		candidate
-		grounds
+		justification
 	}
 	if err := json.Unmarshal(raw, &c); err != nil {
 		if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok && wrong.Field != "" {
@@ -86,7 +86,7 @@ func proposalOf(raw json.RawMessage, citable map[string]string) (proposal, error
 	}
 	tooLong := len(c.Statement) > maxText || utf8.RuneCountInString(c.Statement) > lifecycle.MaxStatement
 	said := strings.TrimSpace(c.Statement)
-	cleanEach(&c.Type, &c.Statement, &c.Scope, &c.Project, &c.Device, &c.CanonicalKey, &c.Rationale)
+	redactEach(&c.Type, &c.Statement, &c.Scope, &c.Project, &c.Device, &c.CanonicalKey, &c.Rationale)
 	switch {
 	case !slices.Contains(candidateTypes, c.Type):
 		return proposal{}, sdk.Invalidf("Its type %.40q is unknown.", c.Type)
@@ -99,8 +99,8 @@ func proposalOf(raw json.RawMessage, citable map[string]string) (proposal, error
 	case c.Statement != said: // so may one with words taken out, and a statement can never be mended
 		return proposal{}, sdk.Invalidf("Its statement seems to hold a secret.")
 	}
-	c.Tags = cleanList(c.Tags, maxTags, maxText)
-	p := proposal{"propose", c.candidate, grounds{Rationale: c.Rationale}}
+	c.Tags = redactList(c.Tags, maxTags, maxText)
+	p := proposal{"propose", c.candidate, justification{Rationale: c.Rationale}}
 	for _, ref := range c.Refs {
 		if citable[ref] != "" && len(p.Refs) < maxRefs && !slices.Contains(p.Refs, ref) {
 			p.Refs = append(p.Refs, ref)
@@ -124,7 +124,7 @@ type Delivery struct {
 }
 
 // onlineNodes returns those that are online, and those of them that take proposals.
-func onlineNodes(ctx context.Context) (online, takers []sdk.Node, err error) {
+func onlineNodes(ctx context.Context) (online, recipients []sdk.Node, err error) {
 	nodes, err := sdk.Nodes(ctx)
 	online = slices.DeleteFunc(nodes, func(n sdk.Node) bool { return !n.Online })
 	return online, slices.DeleteFunc(slices.Clone(online), func(n sdk.Node) bool {
@@ -133,7 +133,7 @@ func onlineNodes(ctx context.Context) (online, takers []sdk.Node, err error) {
 }
 
 // deliver tries the node that the lesson is about, then one that has its evidence, then the rest.
-func deliver(ctx context.Context, p proposal, takers []sdk.Node, citable map[string]string) (d Delivery) {
+func deliver(ctx context.Context, p proposal, recipients []sdk.Node, citable map[string]string) (d Delivery) {
 	rank := func(n sdk.Node) int {
 		switch {
 		case p.Candidate.Device == n.ID || strings.EqualFold(p.Candidate.Device, n.Name):
@@ -143,14 +143,14 @@ func deliver(ctx context.Context, p proposal, takers []sdk.Node, citable map[str
 		}
 		return 2
 	}
-	for _, node := range slices.SortedStableFunc(slices.Values(takers), func(a, b sdk.Node) int {
+	for _, node := range slices.SortedStableFunc(slices.Values(recipients), func(a, b sdk.Node) int {
 		return cmp.Compare(rank(a), rank(b))
 	}) {
 		var err error
 		if d, err = propose(ctx, node, p); err == nil {
 			break
 		}
-		d = Delivery{Outcome: "failed", Node: node.Name, Reason: brief(sdk.Code(err) + ": " + sdk.Message(err))}
+		d = Delivery{Outcome: "failed", Node: node.Name, Reason: redactBrief(sdk.Code(err) + ": " + sdk.Message(err))}
 		// Only these say that the node did nothing with it.
 		if code := sdk.Code(err); code != sdk.NotFound && code != "NODE_OFFLINE" {
 			break
@@ -167,7 +167,7 @@ func propose(ctx context.Context, node sdk.Node, p proposal) (Delivery, error) {
 		ID      string `json:"evolution_id"`
 	}
 	err := sdk.RequestNode(ctx, node.ID, http.MethodPost, "/internal/runtime/evolve", p, &answer)
-	d := Delivery{Outcome: "unchanged", Node: node.Name, EvolutionID: brief(answer.ID)}
+	d := Delivery{Outcome: "unchanged", Node: node.Name, EvolutionID: redactBrief(answer.ID)}
 	if answer.Changed {
 		d.Outcome = "proposed"
 	}

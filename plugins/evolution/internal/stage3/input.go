@@ -17,7 +17,7 @@ const (
 
 	maxRecords, maxTemplates, maxTags = 50, 30, 32
 	// Each part has its own room, so that none can crowd out the tasks.
-	maxInput, recordRoom, templateRoom = 96 << 10, 32 << 10, 16 << 10
+	maxInput, recordBudget, templateBudget = 96 << 10, 32 << 10, 16 << 10
 )
 
 // privateLabels, as a record's scope or one of its tags, keep it from the model.
@@ -60,9 +60,9 @@ func gather(ctx context.Context, nodes []sdk.Node) (in input, warnings []string,
 	tasks, warnings := fleetTasks(ctx, nodes)
 	templates, err := activeTemplates(ctx)
 	if err != nil {
-		warnings = append(warnings, "Workflow templates were left out: "+brief(sdk.Message(err)))
+		warnings = append(warnings, "Workflow templates were left out: "+redactBrief(sdk.Message(err)))
 	}
-	in = input{pack(records, recordRoom), []task{}, pack(templates, templateRoom)}
+	in = input{pack(records, recordBudget), []task{}, pack(templates, templateBudget)}
 	in.Tasks = pack(tasks, maxInput-len(encode(in)))
 	return in, warnings, nil
 }
@@ -73,11 +73,11 @@ func encode(value any) string {
 }
 
 // pack takes, in order, each item that still fits.
-func pack[T any](items []T, room int) []T {
+func pack[T any](items []T, budget int) []T {
 	packed := []T{}
 	for _, item := range items {
-		if size := len(encode(item)) + len(","); size <= room {
-			packed, room = append(packed, item), room-size
+		if size := len(encode(item)) + len(","); size <= budget {
+			packed, budget = append(packed, item), budget-size
 		}
 	}
 	return packed
@@ -93,10 +93,10 @@ func shareableRecords(ctx context.Context) (records []record, err error) {
 		return isPrivate(r.Scope) || slices.ContainsFunc(r.Tags, isPrivate)
 	})
 	for _, r := range heads[:min(len(heads), maxRecords)] {
-		cleanEach(&r.Type, &r.Statement, &r.Scope, &r.Project, &r.Device)
+		redactEach(&r.Type, &r.Statement, &r.Scope, &r.Project, &r.Device)
 		records = append(records, record{
 			r.ID, r.Type, r.Statement, r.Scope, r.Project, r.Device, r.Status, r.SupportCount, r.ContradictCount,
-			cleanList(r.Tags, maxTags, maxText),
+			redactList(r.Tags, maxTags, maxText),
 		})
 	}
 	return records, err
@@ -114,8 +114,8 @@ func activeTemplates(ctx context.Context) ([]template, error) {
 	templates := listing.Templates[:min(len(listing.Templates), maxTemplates)]
 	for i := range templates {
 		t := &templates[i]
-		cleanEach(&t.ID, &t.Version, &t.Title, &t.Description)
-		t.Keywords = cleanList(t.Keywords, maxTags, maxText)
+		redactEach(&t.ID, &t.Version, &t.Title, &t.Description)
+		t.Keywords = redactList(t.Keywords, maxTags, maxText)
 	}
 	return templates, nil
 }
@@ -128,30 +128,30 @@ const (
 )
 
 // clean redacts before it shortens, since half a secret may no longer look like one.
-func clean(text string) string {
+func redact(text string) string {
 	text = textutil.Truncate(strings.TrimSpace(text), maxScanned)
 	return textutil.Truncate(secrets.Redact(text), maxText)
 }
 
-func cleanEach(texts ...*string) {
+func redactEach(texts ...*string) {
 	for _, text := range texts {
-		*text = clean(*text)
+		*text = redact(*text)
 	}
 }
 
-// cleanList keeps positions, by which evidence is cited. It takes only as many
+// redactList keeps positions, by which evidence is cited. It takes only as many
 // texts as fit in room.
-func cleanList(texts []string, most, room int) (cleaned []string) {
-	for _, text := range texts[:min(len(texts), most)] {
-		text = clean(text)
-		room -= len(text)
-		if room < 0 {
+func redactList(texts []string, limit, budget int) (redacted []string) {
+	for _, text := range texts[:min(len(texts), limit)] {
+		text = redact(text)
+		budget -= len(text)
+		if budget < 0 {
 			break
 		}
-		cleaned = append(cleaned, text)
+		redacted = append(redacted, text)
 	}
-	return cleaned
+	return redacted
 }
 
 // brief makes another party's words fit for the history.
-func brief(text string) string { return textutil.Truncate(clean(text), maxBrief) }
+func redactBrief(text string) string { return textutil.Truncate(redact(text), maxBrief) }

@@ -21,12 +21,12 @@ func TestSecretsAreRedactedWhereverTheCutFalls(t *testing.T) {
 		"-----BEGIN PRIVATE KEY-----\nhunter2",
 	} {
 		for _, before := range []int{0, maxText - 12} {
-			if got := clean(strings.Repeat("x", before) + " " + text); strings.Contains(got, "hunter") || len(got) > maxText {
+			if got := redact(strings.Repeat("x", before) + " " + text); strings.Contains(got, "hunter") || len(got) > maxText {
 				t.Errorf("%q became %q", text, got[before:])
 			}
 		}
 	}
-	if plain := "Rotate the token before task-scheduler-restarts, and use bearer tokens."; clean(plain) != plain {
-		t.Errorf("plain text became %q", clean(plain))
+	if plain := "Rotate the token before task-scheduler-restarts, and use bearer tokens."; redact(plain) != plain {
+		t.Errorf("plain text became %q", redact(plain))
 	}
 }

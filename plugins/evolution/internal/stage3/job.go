@@ -76,7 +76,7 @@ func (j *Job) runIfDue(ctx context.Context) error {
 		return err
 	}
 	// Just after a restart no node is back yet, and that should not cost a whole interval.
-	if _, takers, err := onlineNodes(ctx); err != nil || len(takers) == 0 {
+	if _, recipients, err := onlineNodes(ctx); err != nil || len(recipients) == 0 {
 		return err
 	}
 	if !j.running.CompareAndSwap(false, true) {
@@ -90,7 +90,7 @@ func (j *Job) run(ctx context.Context, s Settings, trigger string) (r result) {
 	if !s.configured() {
 		return result{err: errNotConfigured}
 	}
-	r.run, r.err = perform(ctx, s, trigger)
+	r.run, r.err = runOnce(ctx, s, trigger)
 	return r
 }
 

@@ -63,8 +63,8 @@ func (s Settings) resolved() (_ Settings, err error) {
 	return s, err
 }
 
-// WarnOfKey warns of a change that would send the stored key to another server.
-func WarnOfKey(_ context.Context, current, next Settings) (string, error) {
+// WarnAboutKey warns of a change that would send the stored key to another server.
+func WarnAboutKey(_ context.Context, current, next Settings) (string, error) {
 	_, err := next.resolved()
 	was := sdk.Endpoint{URL: current.Endpoint, Key: current.APIKey}
 	return was.KeyWarning(sdk.Endpoint{URL: next.Endpoint, Key: next.APIKey}), err
@@ -166,5 +166,5 @@ func (s Settings) explanation(body []byte) string {
 	if s.APIKey != "" {
 		reply.Error.Message = strings.ReplaceAll(reply.Error.Message, s.APIKey, secrets.Redacted)
 	}
-	return brief(reply.Error.Message)
+	return redactBrief(reply.Error.Message)
 }

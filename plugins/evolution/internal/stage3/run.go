@@ -43,7 +43,7 @@ type Sent struct {
 }
 
 // perform records the run before it begins, so that a crash does not pay for it twice.
-func perform(ctx context.Context, s Settings, trigger string) (Run, error) {
+func runOnce(ctx context.Context, s Settings, trigger string) (Run, error) {
 	last, err := lastRun(ctx)
 	if err != nil {
 		return Run{}, err
@@ -62,11 +62,11 @@ func perform(ctx context.Context, s Settings, trigger string) (Run, error) {
 }
 
 func (r *Run) work(ctx context.Context, s Settings) (outcome string, err error) {
-	online, takers, err := onlineNodes(ctx)
+	online, recipients, err := onlineNodes(ctx)
 	if err != nil {
 		return Failed, err
 	}
-	if len(takers) == 0 {
+	if len(recipients) == 0 {
 		r.Message = "No online node has the tool evolve, so the model was not asked."
 		return Skipped, nil
 	}
@@ -98,7 +98,7 @@ func (r *Run) work(ctx context.Context, s Settings) (outcome string, err error) 
 		if p, err := proposalOf(raw, refs); err != nil {
 			r.Candidates = append(r.Candidates, Delivery{Outcome: "rejected", Reason: sdk.Message(err)})
 		} else {
-			r.Candidates = append(r.Candidates, deliver(ctx, p, takers, refs))
+			r.Candidates = append(r.Candidates, deliver(ctx, p, recipients, refs))
 		}
 	}
 	return Completed, nil
@@ -117,14 +117,14 @@ func (r Run) save(ctx context.Context) error {
 }
 
 // latestRuns returns the newest first.
-func latestRuns(ctx context.Context, most int) ([]Run, error) {
+func latestRuns(ctx context.Context, limit int) ([]Run, error) {
 	runs := []Run{}
 	for run, err := range sdk.DecodeJSON[Run](sdk.Scan(ctx, sdk.Range{Prefix: runPrefix, Reverse: true})) {
 		if err != nil {
 			return nil, fmt.Errorf("reading the history of Stage 3: %w", err)
 		}
 		runs = append(runs, run)
-		if len(runs) == most {
+		if len(runs) == limit {
 			break
 		}
 	}

@@ -17,13 +17,13 @@ import (
 const (
 	tasksPath                 = "/internal/runtime/tasks"
 	tasksListed, tasksPerNode = 32, 8
-	maxFacts, factRoom        = 64, 4 << 10
+	maxFacts, factBudget      = 64, 4 << 10
 	nodesAtOnce               = 4
 	nodeTimeout               = 20 * time.Second
 )
 
-// taskIDForm keeps a node's word from steering the request that names it.
-var taskIDForm = regexp.MustCompile(`^\w[\w.-]{0,127}$`)
+// taskIDPattern keeps a node's word from steering the request that names it.
+var taskIDPattern = regexp.MustCompile(`^\w[\w.-]{0,127}$`)
 
 type review struct {
 	Revision string   `json:"review_revision"`
@@ -71,13 +71,13 @@ func fleetTasks(ctx context.Context, nodes []sdk.Node) (tasks []task, warnings [
 	for i, err := range failures {
 		if err != nil {
 			warnings = append(warnings,
-				fmt.Sprintf("Tasks of %s were left out: %s", nodes[i].Name, brief(sdk.Message(err))))
+				fmt.Sprintf("Tasks of %s were left out: %s", nodes[i].Name, redactBrief(sdk.Message(err))))
 		}
 	}
-	for turn := range tasksPerNode {
+	for running := range tasksPerNode {
 		for _, own := range byNode {
-			if turn < len(own) {
-				tasks = append(tasks, own[turn])
+			if running < len(own) {
+				tasks = append(tasks, own[running])
 			}
 		}
 	}
@@ -101,7 +101,7 @@ func nodeTasks(ctx context.Context, node string) (tasks []task, failure error) {
 		t := item.task
 		t.NodeID, t.ID = node, cmp.Or(item.NewerID, t.ID)
 		if len(tasks) == tasksPerNode || t.ReviewStatus != "pass" && t.ReviewStatus != "failed" ||
-			!taskIDForm.MatchString(t.ID) {
+			!taskIDPattern.MatchString(t.ID) {
 			continue
 		}
 		var detail struct {
@@ -112,16 +112,16 @@ func nodeTasks(ctx context.Context, node string) (tasks []task, failure error) {
 		if err := sdk.RequestNode(ctx, node, http.MethodGet, tasksPath+"/"+t.ID, nil, &detail); err != nil {
 			failure = cmp.Or(failure, err)
 		} else if t.review = detail.Task.Review; t.Revision != "" {
-			tasks = append(tasks, t.cleaned())
+			tasks = append(tasks, t.redacted())
 		}
 	}
 	return tasks, failure
 }
 
-func (t task) cleaned() task {
-	cleanEach(&t.ID, &t.Title, &t.Goal, &t.Summary, &t.Status, &t.Revision, &t.UpdatedAt)
+func (t task) redacted() task {
+	redactEach(&t.ID, &t.Title, &t.Goal, &t.Summary, &t.Status, &t.Revision, &t.UpdatedAt)
 	for _, facts := range []*[]string{&t.Verified, &t.Risks, &t.Missing} {
-		*facts = cleanList(*facts, maxFacts, factRoom)
+		*facts = redactList(*facts, maxFacts, factBudget)
 	}
 	return t
 }

@@ -50,7 +50,7 @@ type agentRecord struct {
 }
 
 func (s *Service) describe(record agentRecord) Agent {
-	presence, seen := s.board.presenceOf(record.ID)
+	presence, seen := s.presence.presenceOf(record.ID)
 	return Agent{record.Member, presence, record.CreatedAt, seen}
 }
 
@@ -102,7 +102,7 @@ func (s *Service) Caller(ctx context.Context) (Member, error) {
 	if caller.CredentialKind != keyKind || caller.ID != record.KeyID {
 		return Member{}, errNoAgent
 	}
-	s.board.heardFrom(record.ID)
+	s.presence.touch(record.ID)
 	return record.Member, nil
 }
 
@@ -174,7 +174,7 @@ func (s *Service) enrol(ctx context.Context, find func(*change) (agentRecord, er
 		_ = revokeKey(ctx, key.ID) // nobody has seen it, and it opens nothing
 		return Enrolment{}, err
 	}
-	s.board.forget(record.ID) // whoever was heard from had the earlier key
+	s.presence.forget(record.ID) // whoever was heard from had the earlier key
 	return Enrolment{s.describe(record), key.Secret}, revokeKey(ctx, earlier)
 }
 
@@ -202,8 +202,8 @@ func (s *Service) Revoke(ctx context.Context, nameOrID string) (Agent, error) {
 		return revokeKey(ctx, record.KeyID)
 	})
 	if err == nil {
-		s.board.forget(record.ID)
-		s.paces.Delete(record.ID)
+		s.presence.forget(record.ID)
+		s.limiters.Delete(record.ID)
 	}
 	return Agent{Member: record.Member, Presence: Revoked, CreatedAt: record.CreatedAt}, err
 }

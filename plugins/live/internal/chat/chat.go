@@ -46,10 +46,10 @@ type Service struct {
 	plugin   string
 	now      func() time.Time
 	settings *sdk.Settings[settings]
-	board    *board
+	presence *presenceTracker
 	// paces has a *rate.Limiter for each agent, by id.
-	paces   sync.Map
-	trimDue chan struct{}
+	limiters sync.Map
+	trimDue  chan struct{}
 	// replaced is closed when this process's turn ends, and nothing wakes its polls any more.
 	replaced chan struct{}
 	// writing spares the changes of one process each other's conflicts.
@@ -62,28 +62,28 @@ func Attach(p *sdk.Plugin, now func() time.Time) *Service {
 		KeyHolders: p.AddCredentialKind(keyKind), plugin: p.Manifest().GetName(), now: now,
 		settings: sdk.AddSettings(p,
 			settings{LoopCap: 20, PerMinute: 600, KeepDays: 90, KeepMessages: 100_000, KeepMiB: 256}),
-		board: newBoard(), trimDue: make(chan struct{}, 1), replaced: make(chan struct{}),
+		presence: newPresenceTracker(), trimDue: make(chan struct{}, 1), replaced: make(chan struct{}),
 	}
 	s.settings.Apply = checkSettings
-	s.settings.WarnWith(s.warnOfDeletion)
+	s.settings.WarnWith(s.warnAboutDeletion)
 	p.Uses.Plugins = append(p.Uses.Plugins, s.plugin)
 	sdk.AddMethod(p, wakeMethod, func(_ context.Context, agents []string) (struct{}, error) {
-		s.board.wake(agents)
+		s.presence.wake(agents)
 		return struct{}{}, nil
 	})
 	p.Run = func(ctx context.Context) error {
 		defer close(s.replaced)
-		s.keepTrimmed(ctx)
+		s.trimLoop(ctx)
 		return nil
 	}
 	return s
 }
 
 func checkSettings(set settings) error {
-	const most = 1_000_000 // which also keeps the products from overflowing
-	if all := []int{set.LoopCap, set.PerMinute, set.KeepDays, set.KeepMessages, set.KeepMiB}; slices.Min(all) < 1 || slices.Max(all) > most {
+	const maxValue = 1_000_000 // which also keeps the products from overflowing
+	if all := []int{set.LoopCap, set.PerMinute, set.KeepDays, set.KeepMessages, set.KeepMiB}; slices.Min(all) < 1 || slices.Max(all) > maxValue {
 		return sdk.Invalidf(
-			"loop_cap, per_minute, keep_days, keep_messages and keep_mib must each be from 1 to %d.", most)
+			"loop_cap, per_minute, keep_days, keep_messages and keep_mib must each be from 1 to %d.", maxValue)
 	}
 	return nil
 }
@@ -94,17 +94,17 @@ func (s *Service) announce(ctx context.Context, agents ...string) {
 	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
 	defer cancel()
 	if sdk.Invoke(ctx, s.plugin, wakeMethod, agents, nil) != nil { // as when the caller has left
-		s.board.wake(agents)
+		s.presence.wake(agents)
 	}
 }
 
 // AwaitChange returns a version of all that the owner sees, once it differs from
 // since, or else after wait. Ask for a version first and read then, and no change is missed.
 func (s *Service) AwaitChange(ctx context.Context, since string, wait time.Duration) (version string, err error) {
-	version, changed := s.board.version()
+	version, changed := s.presence.version()
 	if version == since {
 		_, err = s.await(ctx, changed, time.After(min(wait, MaxWait)))
-		version, _ = s.board.version()
+		version, _ = s.presence.version()
 	}
 	return version, err
 }
@@ -123,16 +123,16 @@ func (s *Service) await(
 }
 
 // pace counts a request that writes to the disk, as a refused one does too, in the audit log.
-func (s *Service) pace(member Member) error {
+func (s *Service) checkRate(member Member) error {
 	if member == Owner() {
 		return nil
 	}
 	perMinute := s.settings.Get().PerMinute
 	limiter := rate.NewLimiter(rate.Limit(perMinute)/60, perMinute)
-	if known, found := s.paces.LoadOrStore(member.ID, limiter); found && known.(*rate.Limiter).Burst() == perMinute {
+	if known, found := s.limiters.LoadOrStore(member.ID, limiter); found && known.(*rate.Limiter).Burst() == perMinute {
 		limiter = known.(*rate.Limiter)
 	} else if found { // the setting has changed
-		s.paces.Store(member.ID, limiter)
+		s.limiters.Store(member.ID, limiter)
 	}
 	if !limiter.AllowN(s.now(), 1) {
 		return sdk.Errorf(sdk.RateLimited,

@@ -9,8 +9,8 @@ import (
 	"github.com/nexusd/nexusd/sdk"
 )
 
-// LargestPage is the most messages that History returns.
-const LargestPage = 200
+// MaxPage is the most messages that History returns.
+const MaxPage = 200
 
 const (
 	defaultPage = 50
@@ -64,7 +64,7 @@ func (s *Service) History(ctx context.Context, reader Member, idOrName string, s
 	} else if span.Before != 0 {
 		index.After = numbered(index.Prefix, span.Before)
 	}
-	records, more, err := readIndexed(ctx, index, min(cmp.Or(span.Limit, defaultPage), LargestPage), pageBytes)
+	records, more, err := readIndexed(ctx, index, min(cmp.Or(span.Limit, defaultPage), MaxPage), pageBytes)
 	if err != nil {
 		return Page{}, err
 	}

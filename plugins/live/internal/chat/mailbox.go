@@ -95,7 +95,7 @@ type Event struct {
 
 // Events returns an agent's next messages, waiting for one if need be.
 func (s *Service) Events(ctx context.Context, agent Member, poll Poll) (Batch, error) {
-	mail, closePoll, err := s.board.openPoll(agent.ID)
+	mail, closePoll, err := s.presence.openPoll(agent.ID)
 	if err != nil {
 		return Batch{}, err
 	}

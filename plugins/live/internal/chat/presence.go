@@ -23,106 +23,106 @@ const (
 )
 
 const (
-	connectingFor = time.Minute
+	connectingWindow = time.Minute
 	// renewal is how long a listener has to open its next poll before watchers are told.
-	renewal = time.Second
+	repollGrace = time.Second
 	// maxPolls is an agent's share of the requests that the broker lets a plugin have open.
 	maxPolls = 1024
 )
 
 // board knows who is present in this process, and wakes those who wait.
-type board struct {
+type presenceTracker struct {
 	// life tells this process's versions from another's.
-	life string
+	bootID string
 
 	mu      sync.Mutex
-	seats   map[string]*seat // by agent id
+	agents  map[string]*agentState // by agent id
 	changes uint64
 	changed chan struct{}
 }
 
-type seat struct {
+type agentState struct {
 	polls int
 	seen  time.Time
 	// told is the presence that watchers know.
-	told Presence
-	mail chan struct{}
+	published Presence
+	mail      chan struct{}
 	// review runs when the presence may have changed by time alone.
-	review *time.Timer
+	timer *time.Timer
 }
 
-func newBoard() *board {
-	return &board{life: newID("v"), seats: map[string]*seat{}, changed: make(chan struct{})}
+func newPresenceTracker() *presenceTracker {
+	return &presenceTracker{bootID: newID("v"), agents: map[string]*agentState{}, changed: make(chan struct{})}
 }
 
-func flash(signal *chan struct{}) {
+func broadcast(signal *chan struct{}) {
 	close(*signal)
 	*signal = make(chan struct{})
 }
 
-func (b *board) version() (string, <-chan struct{}) {
+func (b *presenceTracker) version() (string, <-chan struct{}) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	return fmt.Sprintf("%s.%d", b.life, b.changes), b.changed
+	return fmt.Sprintf("%s.%d", b.bootID, b.changes), b.changed
 }
 
-func (b *board) wake(agents []string) {
+func (b *presenceTracker) wake(agents []string) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	for _, agent := range agents {
-		if s := b.seats[agent]; s != nil {
-			flash(&s.mail)
+		if s := b.agents[agent]; s != nil {
+			broadcast(&s.mail)
 		}
 	}
-	b.tell()
+	b.notify()
 }
 
-func (b *board) tell() {
+func (b *presenceTracker) notify() {
 	b.changes++
-	flash(&b.changed)
+	broadcast(&b.changed)
 }
 
 // settle brings watchers up to date. It needs the lock.
-func (b *board) settle(s *seat) {
+func (b *presenceTracker) refresh(s *agentState) {
 	presence := Offline
 	if s.polls > 0 {
 		presence = Online
-	} else if left := connectingFor - time.Since(s.seen); left > 0 {
+	} else if left := connectingWindow - time.Since(s.seen); left > 0 {
 		presence = Connecting
-		s.review.Reset(left)
+		s.timer.Reset(left)
 	}
-	if presence != s.told {
-		s.told = presence
-		b.tell()
+	if presence != s.published {
+		s.published = presence
+		b.notify()
 	}
 }
 
 // seen returns the agent's seat. It needs the lock.
-func (b *board) seen(agent string) *seat {
-	s := b.seats[agent]
+func (b *presenceTracker) seen(agent string) *agentState {
+	s := b.agents[agent]
 	if s == nil {
-		s = &seat{told: Offline, mail: make(chan struct{})}
-		s.review = time.AfterFunc(connectingFor, func() {
+		s = &agentState{published: Offline, mail: make(chan struct{})}
+		s.timer = time.AfterFunc(connectingWindow, func() {
 			b.mu.Lock()
 			defer b.mu.Unlock()
-			b.settle(s)
+			b.refresh(s)
 		})
-		b.seats[agent] = s
+		b.agents[agent] = s
 	}
 	s.seen = time.Now()
 	return s
 }
 
-func (b *board) heardFrom(agent string) {
+func (b *presenceTracker) touch(agent string) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if s := b.seen(agent); s.told == Offline {
-		b.settle(s)
+	if s := b.seen(agent); s.published == Offline {
+		b.refresh(s)
 	}
 }
 
 // openPoll returns a source of signals, each closed by the agent's next mail.
-func (b *board) openPoll(agent string) (mail func() <-chan struct{}, closePoll func(), err error) {
+func (b *presenceTracker) openPoll(agent string) (mail func() <-chan struct{}, closePoll func(), err error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	s := b.seen(agent)
@@ -131,7 +131,7 @@ func (b *board) openPoll(agent string) (mail func() <-chan struct{}, closePoll f
 			"This agent has %d polls open, which is the limit. One is enough.", maxPolls)
 	}
 	s.polls++
-	b.settle(s)
+	b.refresh(s)
 	mail = func() <-chan struct{} {
 		b.mu.Lock()
 		defer b.mu.Unlock()
@@ -141,27 +141,27 @@ func (b *board) openPoll(agent string) (mail func() <-chan struct{}, closePoll f
 		b.mu.Lock()
 		defer b.mu.Unlock()
 		s.polls, s.seen = s.polls-1, time.Now()
-		s.review.Reset(renewal)
+		s.timer.Reset(repollGrace)
 	}, nil
 }
 
-func (b *board) presenceOf(agent string) (presence Presence, seen time.Time) {
+func (b *presenceTracker) presenceOf(agent string) (presence Presence, seen time.Time) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	s := b.seats[agent]
+	s := b.agents[agent]
 	if s == nil {
 		return Offline, time.Time{}
 	}
-	b.settle(s)
-	return s.told, s.seen.UTC()
+	b.refresh(s)
+	return s.published, s.seen.UTC()
 }
 
-func (b *board) forget(agent string) {
+func (b *presenceTracker) forget(agent string) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if s := b.seats[agent]; s != nil {
-		s.review.Stop()
-		delete(b.seats, agent)
-		b.tell()
+	if s := b.agents[agent]; s != nil {
+		s.timer.Stop()
+		delete(b.agents, agent)
+		b.notify()
 	}
 }

@@ -8,7 +8,7 @@ import (
 
 func TestWatchersHearOfEachChangeOfPresenceButNotOfARenewedPoll(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		b := newBoard()
+		b := newPresenceTracker()
 		step := func(what string, act func(), wantTold bool, want Presence) {
 			t.Helper()
 			before, _ := b.version()
@@ -21,30 +21,30 @@ func TestWatchersHearOfEachChangeOfPresenceButNotOfARenewedPoll(t *testing.T) {
 		}
 		var closePoll func()
 		poll := func() {
-			b.heardFrom("ada")
+			b.touch("ada")
 			_, closePoll, _ = b.openPoll("ada")
 		}
 		step("at first", func() {}, false, Offline)
-		step("a sign of life", func() { b.heardFrom("ada") }, true, Connecting)
+		step("a sign of life", func() { b.touch("ada") }, true, Connecting)
 		step("another, in time", func() {
 			time.Sleep(50 * time.Second)
-			b.heardFrom("ada")
+			b.touch("ada")
 			time.Sleep(50 * time.Second)
 		}, false, Connecting)
 		step("a poll", poll, true, Online)
 		step("its renewal", func() {
 			closePoll()
-			time.Sleep(renewal / 2)
+			time.Sleep(repollGrace / 2)
 			poll()
 			time.Sleep(time.Hour)
 		}, false, Online)
-		step("its end", func() { closePoll(); time.Sleep(renewal) }, true, Connecting)
-		step("silence", func() { time.Sleep(connectingFor) }, true, Offline)
+		step("its end", func() { closePoll(); time.Sleep(repollGrace) }, true, Connecting)
+		step("silence", func() { time.Sleep(connectingWindow) }, true, Offline)
 	})
 }
 
 func TestOneAgentCannotHoldEveryOpenRequest(t *testing.T) {
-	b := newBoard()
+	b := newPresenceTracker()
 	opens := func(agent string) bool {
 		_, _, err := b.openPoll(agent)
 		return err == nil

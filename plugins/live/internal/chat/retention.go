@@ -10,24 +10,24 @@ import (
 )
 
 const (
-	trimEvery = time.Hour
+	trimInterval = time.Hour
 	// maxOperations is the most that one sdk.Apply takes.
 	maxOperations = 256
 )
 
-func (s *Service) overBounds(h head) bool {
+func (s *Service) overLimits(h head) bool {
 	keep := s.settings.Get()
 	return h.Messages > keep.KeepMessages || h.Bytes > int64(keep.KeepMiB)<<20
 }
 
-func (s *Service) keepTrimmed(ctx context.Context) {
+func (s *Service) trimLoop(ctx context.Context) {
 	for ctx.Err() == nil {
 		if err := s.trim(ctx); err != nil && ctx.Err() == nil {
 			sdk.Log(ctx).Error("cannot delete old messages", "error", err)
 		}
 		select {
 		case <-s.trimDue:
-		case <-time.After(trimEvery):
+		case <-time.After(trimInterval):
 		case <-ctx.Done():
 		}
 	}
@@ -63,11 +63,11 @@ func (s *Service) eraseExpired(ctx context.Context, e eraser) error {
 
 // eraseExcess takes the oldest messages of whichever thread is the largest, so a flood displaces only itself.
 func (s *Service) eraseExcess(ctx context.Context, e eraser) error {
-	if !s.overBounds(e.head) {
+	if !s.overLimits(e.head) {
 		return nil
 	}
 	threads, err := loadAll[threadRecord](ctx, threadPrefix)
-	for erasedThrough := map[string]uint64{}; err == nil && s.overBounds(e.head) && !e.full(); {
+	for erasedThrough := map[string]uint64{}; err == nil && s.overLimits(e.head) && !e.full(); {
 		largest := s.largest(threads, e.head)
 		posts := postPrefix(largest.ID)
 		var oldest []messageRecord
@@ -102,7 +102,7 @@ func (s *Service) DeleteThread(ctx context.Context, idOrName string) (Thread, er
 	t, err := findThread(ctx, Owner(), idOrName)
 	for more := true; more && err == nil; {
 		err = s.transact(ctx, func(c *change) error {
-			records, _, err := readIndexed(ctx, sdk.Range{Prefix: postPrefix(t.ID)}, LargestPage, pageBytes)
+			records, _, err := readIndexed(ctx, sdk.Range{Prefix: postPrefix(t.ID)}, MaxPage, pageBytes)
 			more = len(records) > 0
 			if err == nil && !more {
 				return c.removeGroup(ctx, t.ID)
@@ -191,8 +191,8 @@ func (e eraser) updateThread(ctx context.Context, m messageRecord, size int64) (
 	return err
 }
 
-// warnOfDeletion says how many messages the owner would lose by lowering a limit.
-func (s *Service) warnOfDeletion(ctx context.Context, current, next settings) (string, error) {
+// warnAboutDeletion says how many messages the owner would lose by lowering a limit.
+func (s *Service) warnAboutDeletion(ctx context.Context, current, next settings) (string, error) {
 	if err := checkSettings(next); err != nil {
 		return "", err
 	}

@@ -96,7 +96,7 @@ func (d Draft) check() error {
 // Send stores a message, and wakes its recipients.
 func (s *Service) Send(ctx context.Context, from Member, d Draft) (receipt Receipt, err error) {
 	d.To, d.Thread = strings.TrimSpace(d.To), strings.TrimSpace(d.Thread)
-	if err := cmp.Or(d.check(), s.pace(from)); err != nil {
+	if err := cmp.Or(d.check(), s.checkRate(from)); err != nil {
 		return receipt, err
 	}
 	// A repeat of what was sent is answered as such, even if it would be refused by now.
@@ -198,7 +198,7 @@ func (s *Service) post(ctx context.Context, c *change, t threadRecord, m message
 }
 
 // A value shorter than distinctive turns up inside other words by chance.
-const distinctive = 8
+const minDistinctiveLength = 8
 
 // checkForSecrets refuses, and audits, a text that holds an agent key, or a vault value that its sender may use.
 // A refusal for any other value would confirm a guess at it.
@@ -207,8 +207,8 @@ func checkForSecrets(ctx context.Context, from Member, text string) error {
 		return cmp.Or(sdk.Audit(ctx, "message.refuse", subject), sdk.Errorf(SecretInMessage,
 			"The message contains %s, so it was neither sent nor stored. Take that out, and send it again.", what))
 	}
-	squeezed := squeeze(text)
-	if found, err := holdsKey(ctx, text, squeezed); err != nil {
+	stripped := stripSpace(text)
+	if found, err := holdsKey(ctx, text, stripped); err != nil {
 		return err
 	} else if found {
 		return refuse("an agent key", "an agent key")
@@ -217,7 +217,7 @@ func checkForSecrets(ctx context.Context, from Member, text string) error {
 		switch {
 		case err != nil:
 			return err
-		case record.allows(from) && holds(text, squeezed, strings.TrimSpace(record.Value)):
+		case record.allows(from) && holds(text, stripped, strings.TrimSpace(record.Value)):
 			return refuse(record.Name, fmt.Sprintf("the value of the vault key %q", record.Name))
 		}
 	}
@@ -225,13 +225,13 @@ func checkForSecrets(ctx context.Context, from Member, text string) error {
 }
 
 // holdsKey goes by format, because the broker keeps only hashes. So it finds revoked keys too.
-func holdsKey(ctx context.Context, text, squeezed string) (bool, error) {
+func holdsKey(ctx context.Context, text, stripped string) (bool, error) {
 	if secrets.PluginCredential.MatchString(text) {
 		return true, nil
 	}
 	// Without its spaces, prose about keys has their form too, so the broker must know these.
-	const mostAsked = 16
-	for _, candidate := range secrets.PluginCredential.FindAllString(squeezed, mostAsked) {
+	const maxChecks = 16
+	for _, candidate := range secrets.PluginCredential.FindAllString(stripped, maxChecks) {
 		if _, err := sdk.CheckCredential(ctx, keyKind, strings.ToLower(candidate)); sdk.Code(err) != sdk.NotFound {
 			return err == nil, err
 		}
@@ -240,20 +240,20 @@ func holdsKey(ctx context.Context, text, squeezed string) (bool, error) {
 }
 
 // squeeze removes white space, which wrapping and indenting put into a value.
-func squeeze(text string) string { return strings.Join(strings.Fields(text), "") }
+func stripSpace(text string) string { return strings.Join(strings.Fields(text), "") }
 
-func holds(text, squeezed, value string) bool {
-	if len(squeeze(value)) < distinctive {
+func holds(text, stripped, value string) bool {
+	if len(stripSpace(value)) < minDistinctiveLength {
 		return strings.Contains(text, value) &&
 			regexp.MustCompile(`(^|[^\pL\pN])`+regexp.QuoteMeta(value)+`($|[^\pL\pN])`).MatchString(text)
 	}
-	return slices.ContainsFunc(spellings(value), func(spelling string) bool {
-		return strings.Contains(squeezed, squeeze(spelling))
+	return slices.ContainsFunc(encodings(value), func(encoded string) bool {
+		return strings.Contains(stripped, stripSpace(encoded))
 	})
 }
 
 // spellings are the forms in which programs print a value.
-func spellings(value string) []string {
+func encodings(value string) []string {
 	unquoted := func(quoted string) string { return quoted[1 : len(quoted)-1] }
 	forms := []string{
 		value, unquoted(strconv.Quote(value)), unquoted(string(encode(value))), url.QueryEscape(value),

@@ -92,7 +92,7 @@ func (s *Service) transact(ctx context.Context, build func(*change) error) error
 		return err
 	}
 	s.announce(ctx, c.wake...)
-	if s.overBounds(c.head) {
+	if s.overLimits(c.head) {
 		select {
 		case s.trimDue <- struct{}{}:
 		default:

@@ -96,7 +96,7 @@ func (s *Service) show(t threadRecord, agents roster) Thread {
 }
 
 // unbegun is the thread of one agent or of two, before its first message.
-func unbegun(agents ...Member) threadRecord {
+func newThread(agents ...Member) threadRecord {
 	slices.SortFunc(agents, func(a, b Member) int { return cmp.Compare(agentKey(a.Name), agentKey(b.Name)) })
 	fresh := threadRecord{
 		ID: threadID(agents[0].ID), Kind: Direct, Name: strings.Join(namesOf(agents), "+"), Members: agents,
@@ -109,7 +109,7 @@ func unbegun(agents ...Member) threadRecord {
 
 // threadOf returns the thread of one agent or of two, which need not have begun.
 func threadOf(ctx context.Context, agents ...Member) (threadRecord, error) {
-	fresh := unbegun(agents...)
+	fresh := newThread(agents...)
 	stored, version, err := sdk.GetJSON[threadRecord](ctx, threadKey(fresh.ID))
 	if version == 0 {
 		return fresh, err
@@ -143,7 +143,7 @@ func anyThread(ctx context.Context, idOrName string) (threadRecord, error) {
 	}
 	if strings.HasPrefix(idOrName, threadIDPrefix) { // an agent's own thread lasts as long as it does
 		for agent, err := range scan[agentRecord](ctx, agentPrefix) {
-			if t := unbegun(agent.Member); err != nil || t.ID == idOrName {
+			if t := newThread(agent.Member); err != nil || t.ID == idOrName {
 				return t, err
 			}
 		}
@@ -181,12 +181,12 @@ func (s *Service) Threads(ctx context.Context, reader Member) ([]Thread, error) 
 func (s *Service) Conversations(ctx context.Context) ([]Thread, error) {
 	threads, err := s.Threads(ctx, Owner())
 	agents, errAgents := s.Agents(ctx)
-	begun := map[string]bool{}
+	started := map[string]bool{}
 	for _, t := range threads {
-		begun[t.ID] = true
+		started[t.ID] = true
 	}
 	for _, agent := range agents {
-		if t := unbegun(agent.Member); !begun[t.ID] {
+		if t := newThread(agent.Member); !started[t.ID] {
 			t.ActiveAt = agent.CreatedAt
 			threads = append(threads, s.show(t, roster{agent.ID: agent}))
 		}

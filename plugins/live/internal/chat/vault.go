@@ -202,7 +202,7 @@ func (s *Service) Pull(ctx context.Context, agent Member, name string) (string, 
 	if !isLabel(name) {
 		return "", errLabel("a key")
 	}
-	if err := s.pace(agent); err != nil {
+	if err := s.checkRate(agent); err != nil {
 		return "", err
 	}
 	record, found, err := loadSecret(ctx, name)

@@ -27,7 +27,7 @@ import (
 	"github.com/nexusd/nexusd/sdk"
 )
 
-const changesAtOnce = 500
+const changesPerPage = 500
 
 // Entry describes one revision of a document. It never changes.
 type Entry struct {
@@ -51,7 +51,7 @@ func (e *Entry) Deleted() bool { return !e.Deletion.IsZero() }
 // Catalog follows the library. New returns one.
 type Catalog struct {
 	// following is held by whoever reads changes. Only they change the fields below.
-	following *semaphore.Weighted
+	followLock *semaphore.Weighted
 	// format names the code whose snapshots can be used.
 	format func() string
 	cursor uint64
@@ -67,27 +67,27 @@ type Catalog struct {
 
 // New returns a catalog that has read nothing yet.
 func New(format func() string) *Catalog {
-	return &Catalog{following: semaphore.NewWeighted(1), format: format}
+	return &Catalog{followLock: semaphore.NewWeighted(1), format: format}
 }
 
 // Follow takes in every change that was acknowledged before it was called.
 func (c *Catalog) Follow(ctx context.Context) error {
-	if err := c.following.Acquire(ctx, 1); err != nil {
+	if err := c.followLock.Acquire(ctx, 1); err != nil {
 		return err
 	}
-	defer c.following.Release(1)
+	defer c.followLock.Release(1)
 	if c.index == nil {
 		c.load(ctx)
 	}
 	for more := true; more; {
-		changes, err := library.Changes(ctx, c.cursor, changesAtOnce)
+		changes, err := library.Changes(ctx, c.cursor, changesPerPage)
 		if err == nil {
-			err = c.takeIn(ctx, changes)
+			err = c.applyChanges(ctx, changes)
 		}
 		if err != nil {
 			return err
 		}
-		more = len(changes) == changesAtOnce
+		more = len(changes) == changesPerPage
 	}
 	for path := range maps.Keys(c.unconfirmed) {
 		c.change(func() { c.index.Remove(path) })
@@ -96,7 +96,7 @@ func (c *Catalog) Follow(ctx context.Context) error {
 	return nil
 }
 
-func (c *Catalog) takeIn(ctx context.Context, changes []library.Change) error {
+func (c *Catalog) applyChanges(ctx context.Context, changes []library.Change) error {
 	var unknown []string
 	for _, change := range changes {
 		delete(c.unconfirmed, change.Path)
@@ -146,9 +146,9 @@ func (c *Catalog) change(change func()) {
 
 // fingerprint is zero for a body with no word. A short text is another's duplicate only under the same title.
 func fingerprint(body string) uint64 {
-	const telling = 14
+	const significant = 14
 	for heading := range markdown.Headings(body) {
-		if heading.Start == 0 && len(strings.TrimSpace(body[heading.End:])) >= telling {
+		if heading.Start == 0 && len(strings.TrimSpace(body[heading.End:])) >= significant {
 			body = body[heading.End:]
 		}
 		break
@@ -292,10 +292,10 @@ func readSnapshot(path, format string) (*index.Index[*Entry], error) {
 
 // Save writes a snapshot, if enough has changed since the last that it would shorten a start.
 func (c *Catalog) Save(ctx context.Context) error {
-	if err := c.following.Acquire(ctx, 1); err != nil {
+	if err := c.followLock.Acquire(ctx, 1); err != nil {
 		return err
 	}
-	defer c.following.Release(1)
+	defer c.followLock.Release(1)
 	if c.index == nil || c.unsaved <= c.index.Texts()/20 {
 		return nil
 	}
@@ -325,10 +325,10 @@ func (c *Catalog) Forget(ctx context.Context) error {
 	if err := c.Follow(ctx); err != nil {
 		return err
 	}
-	if err := c.following.Acquire(ctx, 1); err != nil {
+	if err := c.followLock.Acquire(ctx, 1); err != nil {
 		return err
 	}
-	defer c.following.Release(1)
+	defer c.followLock.Release(1)
 	c.change(c.index.Compact)
 	c.unsaved += c.index.Texts()
 	return os.RemoveAll(snapshotPath(ctx))

@@ -91,8 +91,8 @@ func (p Parsed) Folders() string {
 		project, _, _ := strings.Cut(strings.TrimPrefix(folders, library.Cards+"/"), "/")
 		return strings.TrimPrefix(project+"/", NoProject+"/")
 	}
-	for _, standard := range []string{library.Inbox, library.Docs, library.Root} {
-		if rest, ok := strings.CutPrefix(folders, standard+"/"); ok {
+	for _, known := range []string{library.Inbox, library.Docs, library.Root} {
+		if rest, ok := strings.CutPrefix(folders, known+"/"); ok {
 			return rest
 		}
 	}

@@ -62,12 +62,13 @@ func (ix *Index[T]) Values() iter.Seq[T] {
 // Put adds or replaces a text. head is its title and labels.
 func (ix *Index[T]) Put(key string, value T, head, body string) {
 	ix.Remove(key)
-	var places []uint64 // a term's number, above a position
+	var occurrences []uint64 // a term's number, above a position
 	read := func(text string, base uint32) (end uint32) {
 		end = base
 		for token := range words.Tokens(text) {
 			position := base + uint32(token.Position)
-			places, end = append(places, uint64(ix.termOf(token.Text))<<32|uint64(position)), max(end, position+1)
+			occurrences, end = append(occurrences, uint64(ix.termOf(token.Text))<<32|uint64(position)), max(end,
+				position+1)
 		}
 		return end
 	}
@@ -76,13 +77,13 @@ func (ix *Index[T]) Put(key string, value T, head, body string) {
 		doc.Head++ // so that no pair spans head and body
 	}
 	doc.Length = read(body, doc.Head)
-	slices.Sort(places)
+	slices.Sort(occurrences)
 	var positions []uint32
 	var scratch []byte
-	for i, place := range places {
-		positions = append(positions, uint32(place))
-		if i+1 == len(places) || places[i+1]>>32 != place>>32 {
-			scratch, positions = ix.terms[place>>32].addPositions(uint32(len(ix.docs)), doc.Head, positions,
+	for i, occurrence := range occurrences {
+		positions = append(positions, uint32(occurrence))
+		if i+1 == len(occurrences) || occurrences[i+1]>>32 != occurrence>>32 {
+			scratch, positions = ix.terms[occurrence>>32].addPositions(uint32(len(ix.docs)), doc.Head, positions,
 				scratch), positions[:0]
 		}
 	}

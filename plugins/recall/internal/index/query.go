@@ -18,7 +18,7 @@ const (
 	// maxGuessed bounds the unknown words of a query that the vocabulary is scanned for.
 	maxGuessed, maxGuesses = 8, 4
 	// Shorter words are one edit away from too many others.
-	shortestTypo, shortestPrefix = 5, 4
+	minTypoLength, minPrefixLength = 5, 4
 )
 
 // What a clause counts for, beside a plain word.
@@ -62,14 +62,14 @@ func tokensOf(text string) (tokens []queryToken) {
 		}
 	}
 	// IT and US are no stop words, unless all is in capitals. Characters stay, for their pairs.
-	shouted := text == strings.ToUpper(text)
+	allCaps := text == strings.ToUpper(text)
 	isStop := func(t queryToken) bool {
 		typed := text[t.Start:t.End]
 		return t.Kind != words.Character && words.IsStop(t.text) &&
-			(shouted || len(typed) == 1 || typed != strings.ToUpper(typed))
+			(allCaps || len(typed) == 1 || typed != strings.ToUpper(typed))
 	}
-	if telling := slices.DeleteFunc(slices.Clone(tokens), isStop); len(telling) > 0 {
-		return telling
+	if significant := slices.DeleteFunc(slices.Clone(tokens), isStop); len(significant) > 0 {
+		return significant
 	}
 	return tokens
 }
@@ -161,15 +161,15 @@ func (ix *Index[T]) guesses(word string) []string {
 		return []string{singular}
 	}
 	length := utf8.RuneCountInString(word)
-	if length < shortestPrefix {
+	if length < minPrefixLength {
 		return nil
 	}
 	// A number that differs is another number.
-	mayBeTypo := length >= shortestTypo && !strings.ContainsFunc(word, unicode.IsDigit)
+	mayBeTypo := length >= minTypoLength && !strings.ContainsFunc(word, unicode.IsDigit)
 	var near []string
 	frequency, typed := map[string]int{}, []byte(word)
 	bare := words.TrimEnding(typed)
-	bareCounts := utf8.RuneCount(bare) >= shortestTypo
+	bareCounts := utf8.RuneCount(bare) >= minTypoLength
 	for spelling := range eachSpelling(ix.vocabulary.spellings) {
 		if bytes.HasPrefix(spelling, typed) || mayBeTypo &&
 			(oneEditApart(typed, spelling) || bareCounts && oneEditApart(bare, words.TrimEnding(spelling))) {

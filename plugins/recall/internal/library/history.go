@@ -96,7 +96,7 @@ func (d Document) At(ctx context.Context, number int) (Document, error) {
 
 // Purge erases a document's earlier revisions for good, and a deleted document altogether.
 func (w *Writer) Purge(ctx context.Context, d Document) (revisions int, err error) {
-	const opsAtOnce = 256
+	const opsPerBatch = 256
 	var ops []sdk.Op
 	// The oldest go first, so that what an interruption leaves can still be read.
 	for entry, err := range sdk.Scan(ctx, sdk.Range{Prefix: revisionsOf(d.Path), KeysOnly: true}) {
@@ -107,7 +107,7 @@ func (w *Writer) Purge(ctx context.Context, d Document) (revisions int, err erro
 			ops = append(ops, sdk.Delete(entry.Key))
 		}
 	}
-	for part := range slices.Chunk(ops, opsAtOnce) {
+	for part := range slices.Chunk(ops, opsPerBatch) {
 		if _, err := sdk.Apply(ctx, part...); err != nil {
 			return 0, err
 		}

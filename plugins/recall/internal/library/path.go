@@ -50,8 +50,8 @@ func badPath(path, why string) error {
 	return sdk.Errorf("INVALID_PATH", "The path %.200q %s.", path, why)
 }
 
-// Place returns the one spelling of a document's or a folder's path.
-func Place(typed string) (string, error) {
+// CleanPath returns the one spelling of a document's or a folder's path.
+func CleanPath(typed string) (string, error) {
 	// macOS writes é as two code points.
 	clean := strings.TrimSuffix(strings.TrimPrefix(norm.NFC.String(strings.TrimSpace(typed)), "./"), "/")
 	segments := strings.Split(clean, "/")
@@ -76,19 +76,19 @@ func Place(typed string) (string, error) {
 	return clean, nil
 }
 
-// DocumentPath is Place, for a document.
+// DocumentPath is CleanPath, for a document.
 func DocumentPath(typed string) (string, error) {
-	clean, err := Place(typed)
+	clean, err := CleanPath(typed)
 	if err == nil && !IsDocument(clean) {
 		return "", badPath(typed, "must end in .md, .markdown or .txt")
 	}
 	return clean, err
 }
 
-// Prefix is Place, and "" for everything.
+// Prefix is CleanPath, and "" for everything.
 func Prefix(typed string) (string, error) {
 	if slices.Contains([]string{"", ".", "./", "/"}, strings.TrimSpace(typed)) {
 		return "", nil
 	}
-	return Place(typed)
+	return CleanPath(typed)
 }

@@ -72,7 +72,7 @@ func TooLarge(size int) error {
 // Writer changes documents. Conditions in storage keep its writes right; its lock
 // only spares this process's writers from starting again.
 type Writer struct {
-	turn *semaphore.Weighted
+	lock *semaphore.Weighted
 	// Written gets a signal after each write.
 	Written chan struct{}
 }
@@ -122,10 +122,10 @@ type batch struct {
 
 // commit writes as many of the first paths as fit one batch.
 func (w *Writer) commit(ctx context.Context, paths []string, group int, edit Editor) (b *batch, err error) {
-	if err := w.turn.Acquire(ctx, 1); err != nil {
+	if err := w.lock.Acquire(ctx, 1); err != nil {
 		return nil, err
 	}
-	defer w.turn.Release(1)
+	defer w.lock.Release(1)
 	_, err = sdk.Update(ctx, func() ([]sdk.Op, error) {
 		sequence, version, err := sdk.GetJSON[uint64](ctx, sequenceKey)
 		if err != nil {
@@ -222,7 +222,7 @@ func (w *Writer) Move(ctx context.Context, moves []Move) (moved int, err error) 
 			return &Draft{Action: "move", Deletion: now, movedTo: to}, current.Missing()
 		}
 		if current.Exists() {
-			return nil, Taken(current.Path, "Choose another name.")
+			return nil, ExistsError(current.Path, "Choose another name.")
 		}
 		return &Draft{Action: "move", File: leaving.File, Modified: leaving.Modified, movedFrom: leaving.Path}, nil
 	}, func(d Document, _ bool) {
@@ -233,10 +233,10 @@ func (w *Writer) Move(ctx context.Context, moves []Move) (moved int, err error) 
 	return moved, err
 }
 
-// AlreadyExists is the code of Taken.
+// AlreadyExists is the code of ExistsError.
 const AlreadyExists = "ALREADY_EXISTS"
 
-// Taken is the error for a path that has a document.
-func Taken(path, advice string) error {
+// ExistsError is the error for a path that has a document.
+func ExistsError(path, advice string) error {
 	return sdk.Errorf(AlreadyExists, "%s already exists, so nothing was written. %s", path, advice)
 }

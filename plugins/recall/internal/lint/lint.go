@@ -57,8 +57,8 @@ func Terms(terms []Term) Rule {
 	}
 }
 
-// Standard has all other rules. all is every entry, by path.
-func Standard(all []*catalog.Entry) Rule {
+// DefaultRule has all other rules. all is every entry, by path.
+func DefaultRule(all []*catalog.Entry) Rule {
 	targets, firstWith, fingerprints := links.All(all), map[uint64]string{}, map[string]uint64{}
 	for _, e := range all {
 		if !e.Deleted() {

@@ -25,7 +25,7 @@ func (l line) marks() (run, after string) {
 
 // prose yields the lines outside fenced code. Unlike a full Markdown parser it
 // takes linear time on any text, and every document that is written passes here.
-func prose(text string) iter.Seq[line] {
+func linesOutsideCode(text string) iter.Seq[line] {
 	return func(yield func(line) bool) {
 		var l line
 		fence := ""
@@ -68,7 +68,7 @@ func underlined(before, title, l line) (Heading, bool) {
 func Headings(text string) iter.Seq[Heading] {
 	return func(yield func(Heading) bool) {
 		var last, beforeLast line
-		for l := range prose(text) {
+		for l := range linesOutsideCode(text) {
 			heading, isUnderline := underlined(beforeLast, last, l)
 			beforeLast, last = last, l
 			if isUnderline && !yield(heading) {
@@ -101,7 +101,7 @@ type Link struct {
 }
 
 var (
-	unseen = regexp.MustCompile("``[^`]+``|`[^`]+`|<!--.*?-->")
+	codeOrComment = regexp.MustCompile("``[^`]+``|`[^`]+`|<!--.*?-->")
 	// The groups are the name of [[name#heading|label]], and the target of [label](target) or of "[label]: target".
 	link = regexp.MustCompile(
 		`\[\[([^\s\[\]|#^\\][^\[\]|#^\\]*)[^\[\]]*\]\]|\]\( *(<[^<>]*>|(?:[^ ()]|\([^ ()]*\))+)|^ {0,3}\[[^^\]][^\]]*\]: *(<[^<>]*>|\S+)`)
@@ -110,11 +110,11 @@ var (
 // Links lists the document's links.
 func (d Document) Links() (links []Link) {
 	front := strings.Count(d.Block, "\n")
-	for line := range prose(d.Rest) {
+	for line := range linesOutsideCode(d.Rest) {
 		if !strings.Contains(line.text, "]") {
 			continue
 		}
-		for _, match := range link.FindAllStringSubmatch(unseen.ReplaceAllString(line.text, " "), -1) {
+		for _, match := range link.FindAllStringSubmatch(codeOrComment.ReplaceAllString(line.text, " "), -1) {
 			target := strings.Trim(cmp.Or(match[1], match[2], match[3]), "<> \n")
 			links = append(links, Link{target, match[1] != "", front + line.number})
 		}

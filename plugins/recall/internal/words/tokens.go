@@ -10,7 +10,7 @@ import (
 )
 
 // longest leaves out encoded blobs, and keeps a SHA-512 in hex.
-const longest = 128
+const maxTokenBytes = 128
 
 // Kind says what a Token is.
 type Kind uint8
@@ -46,7 +46,7 @@ type scanner struct {
 // Tokens yields the tokens of text, in time that grows with its length.
 func Tokens(text string) iter.Seq[Token] {
 	return func(yield func(Token) bool) {
-		s := scanner{text: text, yield: yield, folded: make([]byte, 0, longest)}
+		s := scanner{text: text, yield: yield, folded: make([]byte, 0, maxTokenBytes)}
 		for afterCharacter := false; s.at < len(text) && !s.stopped; {
 			r, size := s.peek(0)
 			switch character := isCharacter(r); {
@@ -153,7 +153,7 @@ func (s *scanner) startsWord(size int) bool {
 }
 
 func (s *scanner) emit(kind Kind, start, position int) {
-	if s.at-start > longest || s.stopped {
+	if s.at-start > maxTokenBytes || s.stopped {
 		return
 	}
 	s.folded = fold(s.folded[:0], singular(s.text[start:s.at]), kind)

@@ -23,19 +23,19 @@ type Builder struct {
 	source       string
 	client       *endpoint.Client
 	maxBatchSize int
-	board        board
+	state        progressState
 	// keeping is set while storage holds the vectors of other settings.
-	keeping atomic.Bool
+	keepingOld atomic.Bool
 
 	// The rest belongs to Run.
-	store     store
-	queue     []change // those after the cursor that have been read
-	total     int
-	batchSize int
-	strikes   int
-	unsaved   map[string][]float32
-	scouted   uint64 // how far makeRoom has read
-	logged    string
+	store         store
+	queue         []change // those after the cursor that have been read
+	total         int
+	batchSize     int
+	failures      int
+	unsaved       map[string][]float32
+	deletionsRead uint64 // how far applyDeletionsEarly has read
+	logged        string
 }
 
 // New does nothing until Run.
@@ -43,25 +43,25 @@ func New(source string, client *endpoint.Client, batchSize int) *Builder {
 	b := &Builder{
 		source: source, client: client, maxBatchSize: batchSize, batchSize: batchSize, unsaved: map[string][]float32{},
 	}
-	b.store = store{keys: layout(source), space: digest(client.Space()...), index: &b.Index}
-	b.board.open()
+	b.store = store{keys: keyspace(source), space: digest(client.Space()...), index: &b.Index}
+	b.state.open()
 	return b
 }
 
 // Run works until ctx ends. No failure stops it: Progress tells of each, and it tries again.
 func (b *Builder) Run(ctx context.Context) {
-	defer b.board.announce(reasonStopped)
-	pauses := endpoint.NewBackoff()
+	defer b.state.announce(reasonStopped)
+	retry := endpoint.NewBackoff()
 	for ctx.Err() == nil {
 		idle, err := b.step(ctx)
 		switch {
 		case idle:
-			wait(ctx, pollInterval, b.board.wake)
+			wait(ctx, pollInterval, b.state.wake)
 		case err != nil:
-			wait(ctx, pauses.After(err), nil)
+			wait(ctx, retry.After(err), nil)
 		}
 		if err == nil {
-			pauses.Reset()
+			retry.Reset()
 		} else {
 			b.queue = nil // the item that failed may have changed by now
 		}
@@ -78,8 +78,8 @@ func wait(ctx context.Context, pause time.Duration, wake <-chan struct{}) {
 
 // step looks for work and does one batch of it, so that a rebuild never waits long.
 func (b *Builder) step(ctx context.Context) (idle bool, err error) {
-	checked := b.board.beginCheck()
-	err = b.survey(ctx)
+	checked := b.state.beginCheck()
+	err = b.refresh(ctx)
 	idle = err == nil && len(b.queue) == 0 || sdk.Code(err) == codeSourceSilent
 	if idle || err != nil {
 		b.report(ctx, idle, err)
@@ -94,7 +94,7 @@ func (b *Builder) step(ctx context.Context) (idle bool, err error) {
 }
 
 // survey makes sure that what is in memory still counts, and reads what has changed.
-func (b *Builder) survey(ctx context.Context) error {
+func (b *Builder) refresh(ctx context.Context) error {
 	if !b.store.loaded {
 		b.queue = nil
 		if err := b.load(ctx); err != nil {
@@ -103,7 +103,7 @@ func (b *Builder) survey(ctx context.Context) error {
 		b.total = len(b.store.records) // until the source says
 	}
 	if b.client.Outdates(b.store.generation.Dimension) {
-		b.startOver(sdk.Message(errDimensionChanged))
+		b.restart(sdk.Message(errDimensionChanged))
 		if err := b.store.startGeneration(ctx); err != nil {
 			return err
 		}
@@ -122,19 +122,19 @@ func (b *Builder) load(ctx context.Context) error {
 	if err := b.store.load(ctx); !errors.Is(err, errOtherSpace) {
 		return err
 	}
-	b.keeping.Store(true)
-	b.board.announce("The model has yet to answer.")
+	b.keepingOld.Store(true)
+	b.state.announce("The model has yet to answer.")
 	if _, err := b.client.Probe(ctx); err != nil {
 		return err
 	}
-	b.keeping.Store(false)
-	b.board.announce("The settings have changed, so everything is embedded again.")
+	b.keepingOld.Store(false)
+	b.state.announce("The settings have changed, so everything is embedded again.")
 	return b.store.startGeneration(ctx)
 }
 
-func (b *Builder) startOver(reason string) {
-	b.board.announce(reason)
-	b.queue, b.scouted = nil, 0
+func (b *Builder) restart(reason string) {
+	b.state.announce(reason)
+	b.queue, b.deletionsRead = nil, 0
 	clear(b.unsaved)
 }
 
@@ -147,7 +147,7 @@ func (b *Builder) advance(ctx context.Context) error {
 		err = b.commitFinished(ctx)
 	}
 	if sdk.Code(err) == sdk.QuotaExceeded {
-		if err := b.makeRoom(ctx); err != nil {
+		if err := b.applyDeletionsEarly(ctx); err != nil {
 			return err
 		}
 	}
@@ -155,7 +155,7 @@ func (b *Builder) advance(ctx context.Context) error {
 }
 
 func (b *Builder) commitFinished(ctx context.Context) error {
-	count, _ := fitting(b.queue)
+	count, _ := commitSize(b.queue)
 	if waiting := slices.IndexFunc(b.queue[:count], func(c change) bool { return !b.store.complete(c.record) }); waiting >= 0 {
 		count = waiting
 	}
@@ -179,7 +179,7 @@ func (b *Builder) RequestRebuild(ctx context.Context, prefix string) error {
 		return sdk.Invalidf(
 			"The prefix has %d bytes, and no ID has more than %d.", len(prefix), maxPrefix)
 	}
-	_, err := sdk.Apply(ctx, sdk.Put(layout(b.source).rebuilds()+digest(prefix), []byte(prefix)))
+	_, err := sdk.Apply(ctx, sdk.Put(keyspace(b.source).rebuilds()+digest(prefix), []byte(prefix)))
 	return err
 }
 
@@ -188,7 +188,7 @@ func (b *Builder) takeRebuilds(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		b.startOver("A rebuild is starting.")
+		b.restart("A rebuild is starting.")
 		if err := b.store.discard(ctx, string(request.Value)); err != nil {
 			return err
 		}

@@ -18,13 +18,13 @@ func digest(parts ...string) string {
 }
 
 // layout is a source's name, which all of its keys start with.
-type layout string
+type keyspace string
 
-func (l layout) generation() string    { return string(l) + "/generation" }
-func (l layout) items() string         { return string(l) + "/item/" }
-func (l layout) vectors() string       { return string(l) + "/vector/" }
-func (l layout) rebuilds() string      { return string(l) + "/rebuild/" }
-func (l layout) item(id string) string { return l.items() + digest(id) }
+func (l keyspace) generation() string    { return string(l) + "/generation" }
+func (l keyspace) items() string         { return string(l) + "/item/" }
+func (l keyspace) vectors() string       { return string(l) + "/vector/" }
+func (l keyspace) rebuilds() string      { return string(l) + "/rebuild/" }
+func (l keyspace) item(id string) string { return l.items() + digest(id) }
 
 // generation describes all of a source's stored vectors. Without it they are void.
 type generation struct {

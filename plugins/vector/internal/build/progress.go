@@ -34,7 +34,7 @@ func (p Progress) building(reason string) Progress {
 
 // board is where Run posts its progress, and others ask it to look at the source.
 // They cannot look themselves, as only background work may read the changes.
-type board struct {
+type progressState struct {
 	wake chan struct{}
 
 	mu       sync.Mutex
@@ -43,12 +43,12 @@ type board struct {
 	checked  chan struct{} // closed when the next check to begin has been posted
 }
 
-func (b *board) open() {
+func (b *progressState) open() {
 	b.wake, b.checked = make(chan struct{}, 1), make(chan struct{})
 	b.announce("The stored vectors are being loaded.")
 }
 
-func (b *board) beginCheck() chan<- struct{} {
+func (b *progressState) beginCheck() chan<- struct{} {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	checked := b.checked
@@ -56,18 +56,18 @@ func (b *board) beginCheck() chan<- struct{} {
 	return checked
 }
 
-func (b *board) announce(reason string) {
+func (b *progressState) announce(reason string) {
 	progress, _, _ := b.read()
 	b.post(progress.building(reason), false)
 }
 
-func (b *board) post(progress Progress, idle bool) {
+func (b *progressState) post(progress Progress, idle bool) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.progress, b.idle = progress, idle
 }
 
-func (b *board) read() (progress Progress, idle bool, checked <-chan struct{}) {
+func (b *progressState) read() (progress Progress, idle bool, checked <-chan struct{}) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return b.progress, b.idle, b.checked
@@ -76,10 +76,10 @@ func (b *board) read() (progress Progress, idle bool, checked <-chan struct{}) {
 // Check has an idle builder look at its source now. The function that it returns
 // waits for that, so Ready means that no change from before the Check is left.
 func (b *Builder) Check(ctx context.Context) func(timeout time.Duration) Progress {
-	_, idle, checked := b.board.read()
+	_, idle, checked := b.state.read()
 	if idle {
 		select {
-		case b.board.wake <- struct{}{}:
+		case b.state.wake <- struct{}{}:
 		default:
 		}
 	}
@@ -93,7 +93,7 @@ func (b *Builder) Check(ctx context.Context) func(timeout time.Duration) Progres
 			confirmed = true
 		default:
 		}
-		progress, _, _ := b.board.read()
+		progress, _, _ := b.state.read()
 		if progress.State == vectors.Ready && !confirmed {
 			progress = progress.building("The plugin " + b.source + " has yet to say whether anything has changed.")
 		}
@@ -109,7 +109,7 @@ func (b *Builder) withEndpoint(progress Progress) Progress {
 	} else if b.client.Outdates(progress.Dimension) {
 		progress = progress.building(sdk.Message(errDimensionChanged))
 	}
-	if b.keeping.Load() {
+	if b.keepingOld.Load() {
 		progress.Reason += " The vectors of the earlier settings are kept until these work."
 	}
 	return progress
@@ -124,19 +124,19 @@ func (b *Builder) counts() Progress {
 		}}
 }
 
-func (b *Builder) reportWork() { b.board.post(b.counts().building(reasonWorking), false) }
+func (b *Builder) reportWork() { b.state.post(b.counts().building(reasonWorking), false) }
 
 // report posts how a step ended, and logs a failure unless it is the last one again.
 func (b *Builder) report(ctx context.Context, idle bool, err error) {
 	if ctx.Err() != nil {
-		b.board.announce(reasonStopped)
+		b.state.announce(reasonStopped)
 		return
 	}
 	progress, reason := b.counts(), ""
 	if err != nil {
 		reason = sdk.Message(err)
 		progress = progress.building(reason)
-		progress.Stalled = sdk.Code(err) == codeSourceSilent || lacksRoom(err)
+		progress.Stalled = sdk.Code(err) == codeSourceSilent || isStorageFull(err)
 	} else if !idle {
 		progress = progress.building(reasonWorking)
 	}
@@ -144,5 +144,5 @@ func (b *Builder) report(ctx context.Context, idle bool, err error) {
 		sdk.Log(ctx).Warn("embedding is held up, and will be tried again", "source", b.source, "cause", reason)
 	}
 	b.logged = reason
-	b.board.post(progress, idle)
+	b.state.post(progress, idle)
 }

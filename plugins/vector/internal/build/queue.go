@@ -40,7 +40,7 @@ func changeOf(item vectors.Item) change {
 }
 
 // fitting counts the first changes that make up one commit, and reports whether it is full.
-func fitting(changes []change) (count int, full bool) {
+func commitSize(changes []change) (count int, full bool) {
 	sections := 0
 	for i, c := range changes {
 		sections += len(c.Parts)
@@ -72,7 +72,7 @@ func (b *Builder) page(ctx context.Context, after uint64) ([]vectors.Item, error
 // fill reads on until the queue holds a whole batch to embed, or all that there is.
 func (b *Builder) fill(ctx context.Context) error {
 	for {
-		if _, full := fitting(b.queue); full || len(b.nextBatch()) == b.batchSize {
+		if _, full := commitSize(b.queue); full || len(b.nextBatch()) == b.batchSize {
 			return nil
 		}
 		after := b.store.generation.Cursor
@@ -89,11 +89,11 @@ func (b *Builder) fill(ctx context.Context) error {
 	}
 }
 
-// makeRoom applies deletions out of turn. Else they would wait behind the very
+// applyDeletionsEarly applies deletions out of turn. Else they would wait behind the very
 // item that needs their space.
-func (b *Builder) makeRoom(ctx context.Context) error {
-	for b.scouted = max(b.scouted, b.store.generation.Cursor); ; {
-		items, err := b.page(ctx, b.scouted)
+func (b *Builder) applyDeletionsEarly(ctx context.Context) error {
+	for b.deletionsRead = max(b.deletionsRead, b.store.generation.Cursor); ; {
+		items, err := b.page(ctx, b.deletionsRead)
 		if len(items) == 0 {
 			return err
 		}
@@ -106,13 +106,13 @@ func (b *Builder) makeRoom(ctx context.Context) error {
 		if err := b.store.remove(ctx, deleted); err != nil {
 			return err
 		}
-		b.scouted = items[len(items)-1].Sequence
+		b.deletionsRead = items[len(items)-1].Sequence
 	}
 }
 
-// maxStrikes is how often a text may fail for no stated cause, alone and while
+// maxFailures is how often a text may fail for no stated cause, alone and while
 // the endpoint works otherwise, before it counts as refused.
-const maxStrikes = 5
+const maxFailures = 5
 
 type text struct{ digest, input string }
 
@@ -148,7 +148,7 @@ func (b *Builder) embedBatch(ctx context.Context) error {
 		return nil
 	}
 	err := b.store.saveVectors(ctx, b.unsaved)
-	if !lacksRoom(err) { // else they are kept, so as to be paid for once
+	if !isStorageFull(err) { // else they are kept, so as to be paid for once
 		clear(b.unsaved)
 	}
 	return err
@@ -161,20 +161,20 @@ func (b *Builder) ask(ctx context.Context, batch []text) error {
 	}
 	embedded, err := b.client.Documents(ctx, inputs)
 	if err != nil {
-		return b.narrow(ctx, batch, err)
+		return b.shrinkBatch(ctx, batch, err)
 	}
 	for i, t := range batch {
 		b.unsaved[t.digest] = embedded[i]
 	}
-	b.batchSize, b.strikes = min(b.batchSize+1, b.maxBatchSize), 0
+	b.batchSize, b.failures = min(b.batchSize+1, b.maxBatchSize), 0
 	return nil
 }
 
 // narrow halves a batch that may have caused its own failure, down to the one text
 // to blame, which is then left out. It returns the error to wait after, if any.
-func (b *Builder) narrow(ctx context.Context, batch []text, failure error) error {
+func (b *Builder) shrinkBatch(ctx context.Context, batch []text, failure error) error {
 	refused, half := endpoint.Is(failure, endpoint.Refused), max(len(batch)/2, 1)
-	if endpoint.Is(failure, endpoint.Late) {
+	if endpoint.Is(failure, endpoint.Timeout) {
 		b.batchSize = half
 	}
 	if !refused && !endpoint.Is(failure, endpoint.Suspect) {
@@ -182,16 +182,16 @@ func (b *Builder) narrow(ctx context.Context, batch []text, failure error) error
 	}
 	// A wrong model's name gets the same answers as a bad text, but for every text.
 	if _, err := b.client.Probe(ctx); err != nil {
-		b.strikes = 0
+		b.failures = 0
 		return err
 	}
 	b.batchSize = half
 	if len(batch) == 1 {
-		b.strikes++
-		if refused || b.strikes == maxStrikes {
+		b.failures++
+		if refused || b.failures == maxFailures {
 			sdk.Log(ctx).Warn("the endpoint refuses a section, which is left out", "source", b.source, "cause",
 				failure.Error())
-			b.unsaved[batch[0].digest], b.strikes = nil, 0
+			b.unsaved[batch[0].digest], b.failures = nil, 0
 			return nil
 		}
 	}

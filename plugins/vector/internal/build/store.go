@@ -20,7 +20,7 @@ const noRow flat.Row = -1
 // store is a source's storage and its copy in memory. One goroutine uses it, and
 // the host lets only one Run write at a time, so its writes need no conditions.
 type store struct {
-	keys  layout
+	keys  keyspace
 	space string
 	index *flat.Index
 
@@ -31,12 +31,12 @@ type store struct {
 	// vectors has the stored ones, by the digest of their section.
 	vectors map[string]flat.Row
 	// loose are the vectors that no record names.
-	loose map[string]bool
+	unreferenced map[string]bool
 	// refused are the items with a refused section.
 	refused map[string]bool
 }
 
-func lacksRoom(err error) bool {
+func isStorageFull(err error) bool {
 	return sdk.Code(err) == sdk.QuotaExceeded || sdk.Code(err) == sdk.DiskFull
 }
 
@@ -46,7 +46,7 @@ func (s *store) apply(ctx context.Context, ops ...sdk.Op) error {
 		return err
 	}
 	_, err := sdk.Apply(context.WithoutCancel(ctx), ops...)
-	if err != nil && !lacksRoom(err) {
+	if err != nil && !isStorageFull(err) {
 		s.loaded = false
 	}
 	return err
@@ -92,13 +92,13 @@ func (s *store) saveVectors(ctx context.Context, embedded map[string][]float32) 
 		return err
 	}
 	for digest, vector := range embedded {
-		s.holdVector(digest, vector)
+		s.cacheVector(digest, vector)
 	}
 	return nil
 }
 
-func (s *store) holdVector(digest string, vector []float32) {
-	s.vectors[digest], s.loose[digest] = noRow, true
+func (s *store) cacheVector(digest string, vector []float32) {
+	s.vectors[digest], s.unreferenced[digest] = noRow, true
 	if len(vector) > 0 {
 		s.vectors[digest] = s.index.AddVector(vector)
 	}
@@ -146,7 +146,7 @@ func (s *store) remove(ctx context.Context, ids []string) error {
 
 // sweep deletes the loose vectors that none of these changes needs.
 func (s *store) sweep(ctx context.Context, coming []change) error {
-	unused := maps.Clone(s.loose)
+	unused := maps.Clone(s.unreferenced)
 	for _, c := range coming {
 		for _, p := range c.Parts {
 			delete(unused, p.Digest)
@@ -159,7 +159,7 @@ func (s *store) sweep(ctx context.Context, coming []change) error {
 			s.index.DropVector(row)
 		}
 		delete(s.vectors, digest)
-		delete(s.loose, digest)
+		delete(s.unreferenced, digest)
 	}
 	return s.applyEach(ctx, ops)
 }
@@ -168,7 +168,7 @@ func (s *store) remember(r record) {
 	s.release(r.ID)
 	item := flat.Item{ID: r.ID, Sequence: r.Sequence}
 	for _, p := range r.Parts {
-		delete(s.loose, p.Digest)
+		delete(s.unreferenced, p.Digest)
 		if row := s.vectors[p.Digest]; row != noRow {
 			item.Sections = append(item.Sections, flat.Section{Offset: p.Offset, Row: row})
 		} else {
@@ -187,7 +187,7 @@ func (s *store) forget(id string) {
 // release needs no count of uses, since a section's digest covers its item's ID.
 func (s *store) release(id string) {
 	for _, p := range s.records[id].Parts {
-		s.loose[p.Digest] = true
+		s.unreferenced[p.Digest] = true
 	}
 	delete(s.records, id)
 	delete(s.refused, id)
@@ -201,7 +201,7 @@ var errOtherSpace = errors.New("the stored vectors are of other settings")
 func (s *store) clear() {
 	s.loaded, s.generation = false, generation{Space: s.space}
 	s.records, s.vectors = map[string]record{}, map[string]flat.Row{}
-	s.loose, s.refused = map[string]bool{}, map[string]bool{}
+	s.unreferenced, s.refused = map[string]bool{}, map[string]bool{}
 	s.index.Clear()
 }
 
@@ -232,7 +232,7 @@ func (s *store) loadVectors(ctx context.Context) error {
 			return err
 		}
 		if size := len(entry.Value); size == 0 || size == floatSize*s.generation.Dimension {
-			s.holdVector(strings.TrimPrefix(entry.Key, s.keys.vectors()), decodeVector(entry.Value))
+			s.cacheVector(strings.TrimPrefix(entry.Key, s.keys.vectors()), decodeVector(entry.Value))
 		}
 	}
 	return nil

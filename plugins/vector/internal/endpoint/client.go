@@ -145,16 +145,17 @@ func Resolve(address string) (string, error) {
 // ProbeText is all that a probe sends.
 const ProbeText = "connection test"
 
-var errSlowQuery = failure(Late, "The endpoint takes longer than the %v that a search waits.", vectors.QueryTimeout)
+var errSlowQuery = failure(Timeout, "The endpoint takes longer than the %v that a search waits.", vectors.QueryTimeout)
 
 func (c *Client) timedOut() *Failure {
-	return failure(Late, "The endpoint did not answer within %v. If it is only slow, raise timeout_seconds.", c.Timeout)
+	return failure(Timeout,
+		"The endpoint did not answer within %v. If it is only slow, raise timeout_seconds.", c.Timeout)
 }
 
 // Documents embeds texts in one call.
 func (c *Client) Documents(ctx context.Context, texts []string) ([][]float32, error) {
 	embedded, err := c.embed(ctx, c.DocumentPrefix, texts, c.Timeout, c.timedOut())
-	if Is(err, Down) || Is(err, Late) { // after the others, a query may well succeed
+	if Is(err, Down) || Is(err, Timeout) { // after the others, a query may well succeed
 		c.noteOutage(err)
 	}
 	return embedded, err
@@ -217,11 +218,11 @@ func (c *Client) Watch(ctx context.Context) {
 			return
 		case <-c.failed:
 		}
-		for pauses := NewBackoff(); c.Outage() != nil; {
+		for retry := NewBackoff(); c.Outage() != nil; {
 			select {
 			case <-ctx.Done():
 				return
-			case <-time.After(pauses.After(c.Outage())):
+			case <-time.After(retry.After(c.Outage())):
 				_, _ = c.Probe(ctx) // Outage has the result
 			}
 		}

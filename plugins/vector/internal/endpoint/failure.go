@@ -21,10 +21,10 @@ type Kind int
 const (
 	// Down would fail any call.
 	Down Kind = iota
-	// Late got no answer in time.
-	Late
-	// Limited asks for fewer calls.
-	Limited
+	// Timeout got no answer in time.
+	Timeout
+	// RateLimited asks for fewer calls.
+	RateLimited
 	// Refused would fail again with the same texts.
 	Refused
 	// Suspect may be due to the texts, or to the endpoint.
@@ -32,23 +32,23 @@ const (
 )
 
 const (
-	firstPause    = 250 * time.Millisecond
-	maxPause      = 15 * time.Second
-	maxRetryAfter = 2 * time.Minute
+	initialBackoff = 250 * time.Millisecond
+	maxBackoff     = 15 * time.Second
+	maxRetryAfter  = 2 * time.Minute
 )
 
 // Failure is a call that gave no vectors. Endpoints echo keys and texts, so its
 // sentence is made of our own words alone.
 type Failure struct {
 	Kind       Kind
-	sentence   string
+	message    string
 	retryAfter time.Duration
 }
 
-func (f *Failure) Error() string { return f.sentence }
+func (f *Failure) Error() string { return f.message }
 
 func failure(kind Kind, format string, args ...any) *Failure {
-	return &Failure{Kind: kind, sentence: fmt.Sprintf(format, args...)}
+	return &Failure{Kind: kind, message: fmt.Sprintf(format, args...)}
 }
 
 // Is reports whether err is a Failure of this kind.
@@ -87,7 +87,7 @@ func statusFailure(response *http.Response, explanation []byte) *Failure {
 	case status == http.StatusInternalServerError:
 		kind = Suspect
 	case status == http.StatusTooManyRequests:
-		kind, advice = Limited, "Its rate limit or quota is used up."
+		kind, advice = RateLimited, "Its rate limit or quota is used up."
 	case status == http.StatusUnauthorized, status == http.StatusForbidden:
 		advice = "Check api_key."
 	case status == http.StatusNotFound, status == http.StatusMethodNotAllowed:
@@ -117,9 +117,9 @@ type Backoff struct{ *backoff.ExponentialBackOff }
 
 // NewBackoff starts at the shortest pause.
 func NewBackoff() Backoff {
-	pauses := backoff.NewExponentialBackOff()
-	pauses.InitialInterval, pauses.MaxInterval = firstPause, maxPause
-	return Backoff{pauses}
+	retry := backoff.NewExponentialBackOff()
+	retry.InitialInterval, retry.MaxInterval = initialBackoff, maxBackoff
+	return Backoff{retry}
 }
 
 // After returns how long to wait after err: longer each time, and as long as the endpoint asked.

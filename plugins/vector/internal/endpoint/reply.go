@@ -28,20 +28,20 @@ func parseReply(reply []byte, count int) ([][]float32, error) {
 		return nil, fmt.Errorf("it has %d vectors for %d texts", len(entries), count)
 	}
 	vectors, dimension := make([][]float32, count), 0
-	for place, e := range entries {
+	for position, e := range entries {
 		if e.Index != nil {
-			place = *e.Index
+			position = *e.Index
 		}
-		if place < 0 || place >= count || vectors[place] != nil {
+		if position < 0 || position >= count || vectors[position] != nil {
 			return nil, errors.New("an index is repeated or out of range")
 		}
-		if vectors[place], err = unitVector(e.Embedding); err != nil {
+		if vectors[position], err = unitVector(e.Embedding); err != nil {
 			return nil, err
 		}
-		if dimension != 0 && len(vectors[place]) != dimension {
+		if dimension != 0 && len(vectors[position]) != dimension {
 			return nil, errors.New("its vectors differ in dimension")
 		}
-		dimension = len(vectors[place])
+		dimension = len(vectors[position])
 	}
 	return vectors, nil
 }

@@ -27,10 +27,10 @@ type Item struct {
 
 // Index is safe for concurrent use. The zero value is empty.
 type Index struct {
-	mu     sync.RWMutex
-	matrix matrix
-	items  []Item
-	places map[string]int
+	mu        sync.RWMutex
+	matrix    matrix
+	items     []Item
+	positions map[string]int
 }
 
 // AddVector copies a vector of length one, for a Section to name. Until Clear, all
@@ -52,14 +52,14 @@ func (x *Index) DropVector(row Row) {
 func (x *Index) Put(item Item) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	if place, known := x.places[item.ID]; known {
-		x.items[place] = item
+	if position, known := x.positions[item.ID]; known {
+		x.items[position] = item
 		return
 	}
-	if x.places == nil {
-		x.places = map[string]int{}
+	if x.positions == nil {
+		x.positions = map[string]int{}
 	}
-	x.places[item.ID] = len(x.items)
+	x.positions[item.ID] = len(x.items)
 	x.items = append(x.items, item)
 }
 
@@ -67,21 +67,21 @@ func (x *Index) Put(item Item) {
 func (x *Index) Delete(id string) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	place, known := x.places[id]
+	position, known := x.positions[id]
 	if !known {
 		return
 	}
 	last := len(x.items) - 1
-	x.items[place], x.places[x.items[last].ID] = x.items[last], place
+	x.items[position], x.positions[x.items[last].ID] = x.items[last], position
 	x.items = slices.Delete(x.items, last, last+1)
-	delete(x.places, id)
+	delete(x.positions, id)
 }
 
 // Clear removes every item and vector.
 func (x *Index) Clear() {
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	x.matrix, x.items, x.places = matrix{}, nil, nil
+	x.matrix, x.items, x.positions = matrix{}, nil, nil
 }
 
 // Empty reports whether there are no items.
@@ -126,10 +126,10 @@ func keepBest(hits []vectors.Hit, hit vectors.Hit, limit int) []vectors.Hit {
 	if limit < 1 || len(hits) == limit && hit.Cosine < hits[limit-1].Cosine {
 		return hits
 	}
-	place, _ := slices.BinarySearchFunc(hits, hit, func(a, b vectors.Hit) int {
+	position, _ := slices.BinarySearchFunc(hits, hit, func(a, b vectors.Hit) int {
 		return cmp.Or(cmp.Compare(b.Cosine, a.Cosine), strings.Compare(a.ID, b.ID))
 	})
-	hits = slices.Insert(hits, place, hit)
+	hits = slices.Insert(hits, position, hit)
 	return hits[:min(len(hits), limit)]
 }
 

@@ -38,13 +38,13 @@ func (h *Host) AddNode(node Node) {
 }
 
 // world is the host as one plugin reaches it.
-type world struct {
+type fakeBroker struct {
 	host   *Host
 	plugin string
 	kv     hostcore.KV
 }
 
-func (w world) fleet() []Node {
+func (w fakeBroker) fleet() []Node {
 	w.host.mu.Lock()
 	defer w.host.mu.Unlock()
 	return w.host.nodes
@@ -56,14 +56,14 @@ func (n Node) usable(caller hostcore.Caller) []string {
 	})
 }
 
-func (w world) Nodes(caller hostcore.Caller) (nodes []*pb.Node) {
+func (w fakeBroker) Nodes(caller hostcore.Caller) (nodes []*pb.Node) {
 	for _, n := range w.fleet() {
 		nodes = append(nodes, &pb.Node{Id: "node_" + n.Name, Name: n.Name, Online: !n.Offline, Tools: n.usable(caller)})
 	}
 	return nodes
 }
 
-func (w world) reach(idOrName string) (Node, error) {
+func (w fakeBroker) findNode(idOrName string) (Node, error) {
 	for _, n := range w.fleet() {
 		switch {
 		case idOrName != "node_"+n.Name && !strings.EqualFold(idOrName, n.Name):
@@ -76,7 +76,9 @@ func (w world) reach(idOrName string) (Node, error) {
 	return Node{}, fault.New(fault.UnknownNode, "There is no node %q.", idOrName)
 }
 
-func (w world) CallTool(ctx context.Context, caller hostcore.Caller, tool string, arguments []byte) ([]byte, error) {
+func (w fakeBroker) CallTool(
+	ctx context.Context, caller hostcore.Caller, tool string, arguments []byte,
+) ([]byte, error) {
 	if !slices.ContainsFunc(w.fleet(), func(n Node) bool { return slices.Contains(n.usable(caller), tool) }) {
 		return w.host.callPlugin(ctx, caller, func(t *pb.Tool) bool {
 			return t.GetName() == tool && t.GetEndpoint() == ""
@@ -87,7 +89,7 @@ func (w world) CallTool(ctx context.Context, caller hostcore.Caller, tool string
 	if json.Unmarshal(arguments, &members) != nil || json.Unmarshal(members["node_id"], &nodeID) != nil {
 		return nil, fault.New(fault.InvalidArgument, "%s needs a node_id, as a string.", tool)
 	}
-	node, err := w.reach(nodeID)
+	node, err := w.findNode(nodeID)
 	if err != nil {
 		return nil, err
 	}
@@ -101,11 +103,11 @@ func (w world) CallTool(ctx context.Context, caller hostcore.Caller, tool string
 	return json.Marshal(node.Tools[tool].Run(ctx, arguments))
 }
 
-func (w world) RequestNode(_ context.Context, caller hostcore.Caller, request *pb.NodeRequest) ([]byte, error) {
+func (w fakeBroker) RequestNode(_ context.Context, caller hostcore.Caller, request *pb.NodeRequest) ([]byte, error) {
 	if caller.ReadOnly {
 		return nil, fault.New(fault.Forbidden, "A token that is narrowed to reading makes no node requests.")
 	}
-	node, err := w.reach(request.GetNode())
+	node, err := w.findNode(request.GetNode())
 	if err != nil {
 		return nil, err
 	}
@@ -119,7 +121,7 @@ func (w world) RequestNode(_ context.Context, caller hostcore.Caller, request *p
 	return json.Marshal(answer)
 }
 
-func (w world) Invoke(
+func (w fakeBroker) Invoke(
 	ctx context.Context, caller hostcore.Caller, plugin, method string, input []byte,
 ) ([]byte, error) {
 	if p := w.host.find(plugin); p != nil {
@@ -128,7 +130,7 @@ func (w world) Invoke(
 	return nil, fault.New(fault.PluginUnavailable, "The plugin %s is not installed.", plugin)
 }
 
-func (w world) Audit(_ hostcore.Caller, action, subject string, change func(hostcore.Tx) error) error {
+func (w fakeBroker) Audit(_ hostcore.Caller, action, subject string, change func(hostcore.Tx) error) error {
 	if change != nil {
 		if err := w.kv.Update(change); err != nil {
 			return err

@@ -133,7 +133,7 @@ func (l *logged) String() string {
 	return l.text.String()
 }
 
-type world struct {
+type fixture struct {
 	t                *testing.T
 	log              *logged
 	host             *sdktest.Host
@@ -141,11 +141,11 @@ type world struct {
 	recall, workflow *source
 }
 
-func newWorld(t *testing.T) *world { return newWorldWithQuota(t, 0) }
+func newFixture(t *testing.T) *fixture { return newFixtureWithQuota(t, 0) }
 
-func newWorldWithQuota(t *testing.T, quota int64) *world {
+func newFixtureWithQuota(t *testing.T, quota int64) *fixture {
 	t.Parallel()
-	w := &world{
+	w := &fixture{
 		t: t, log: &logged{T: t}, server: newServer(t), recall: &source{name: "recall"},
 		workflow: &source{name: "workflow"},
 	}
@@ -155,31 +155,31 @@ func newWorldWithQuota(t *testing.T, quota int64) *world {
 	return w
 }
 
-func (w *world) must(err error) {
+func (w *fixture) must(err error) {
 	w.t.Helper()
 	if err != nil {
 		w.t.Fatal(err)
 	}
 }
 
-func (w *world) restart() { w.must(w.host.Install(inspectable())) }
+func (w *fixture) restart() { w.must(w.host.Install(inspectable())) }
 
 type values = map[string]any
 
-func (w *world) configure(changes values) {
+func (w *fixture) configure(changes values) {
 	w.t.Helper()
 	_, err := w.host.Configure(vectors.Plugin, changes)
 	w.must(err)
 }
 
-func (w *world) turnOn(more values) {
+func (w *fixture) turnOn(more values) {
 	w.t.Helper()
 	all := values{"endpoint": w.server.url, "model": "first", "api_key": apiKey}
 	maps.Copy(all, more)
 	w.configure(all)
 }
 
-func (w *world) invoke(caller sdktest.Caller, method string, input, output any) error {
+func (w *fixture) invoke(caller sdktest.Caller, method string, input, output any) error {
 	result, err := w.host.Call(caller, "recall", values{"method": method, "input": input})
 	if err != nil {
 		return err
@@ -189,24 +189,24 @@ func (w *world) invoke(caller sdktest.Caller, method string, input, output any) 
 
 var reader = sdktest.Caller{Token: "reader", ReadOnly: true}
 
-func (w *world) status() (status vectors.Status) {
+func (w *fixture) status() (status vectors.Status) {
 	w.t.Helper()
 	w.must(w.invoke(reader, vectors.StatusMethod, vectors.StatusRequest{Source: "recall"}, &status))
 	return status
 }
 
-func (w *world) query(query vectors.Query) (answer vectors.Answer) {
+func (w *fixture) query(query vectors.Query) (answer vectors.Answer) {
 	w.t.Helper()
 	w.must(w.invoke(reader, vectors.SearchMethod, query, &answer))
 	return answer
 }
 
-func (w *world) search(text string) vectors.Answer {
+func (w *fixture) search(text string) vectors.Answer {
 	w.t.Helper()
 	return w.query(vectors.Query{Source: "recall", Text: text, Limit: 100})
 }
 
-func (w *world) best(text string) vectors.Hit {
+func (w *fixture) best(text string) vectors.Hit {
 	w.t.Helper()
 	answer := w.search(text)
 	if len(answer.Hits) == 0 {
@@ -215,19 +215,19 @@ func (w *world) best(text string) vectors.Hit {
 	return answer.Hits[0]
 }
 
-func (w *world) rebuild(caller sdktest.Caller, prefix string) (status vectors.Status, err error) {
+func (w *fixture) rebuild(caller sdktest.Caller, prefix string) (status vectors.Status, err error) {
 	err = w.invoke(caller, vectors.RebuildMethod, vectors.RebuildRequest{Source: "recall", Prefix: prefix}, &status)
 	return status, err
 }
 
-func (w *world) stored(prefix string) []string {
+func (w *fixture) stored(prefix string) []string {
 	w.t.Helper()
 	result, err := w.host.Call(sdktest.Owner, "keys", values{"key": prefix})
 	w.must(err)
 	return strings.Fields(result.Text())
 }
 
-func (w *world) eventually(what string, holds func() bool) {
+func (w *fixture) eventually(what string, holds func() bool) {
 	w.t.Helper()
 	for deadline := time.Now().Add(timeout); !holds(); time.Sleep(10 * time.Millisecond) {
 		if time.Now().After(deadline) {
@@ -236,7 +236,7 @@ func (w *world) eventually(what string, holds func() bool) {
 	}
 }
 
-func (w *world) await(state vectors.State, reason string) (status vectors.Status) {
+func (w *fixture) await(state vectors.State, reason string) (status vectors.Status) {
 	w.t.Helper()
 	w.eventually(fmt.Sprint(state, " ", reason), func() bool {
 		status = w.status()
@@ -245,7 +245,7 @@ func (w *world) await(state vectors.State, reason string) (status vectors.Status
 	return status
 }
 
-func (w *world) awaitReady() vectors.Status {
+func (w *fixture) awaitReady() vectors.Status {
 	w.t.Helper()
 	return w.await(vectors.Ready, "")
 }

@@ -10,7 +10,7 @@ import (
 	"github.com/nexusd/nexusd/sdk/sdktest"
 )
 
-func TestOneCallersStuckCallsLeaveAPlaceForAnother(t *testing.T) {
+func TestOneCallersStuckCallsLeaveASlotForAnother(t *testing.T) {
 	const atOnce, flood = 4, 40
 	p, running, unstuck := sdk.New("narrow"), make(chan struct{}, flood), make(chan struct{})
 	sdk.AddTool(p, sdk.Tool{Name: "read", AtOnce: atOnce}, func(ctx context.Context, _ struct{}) (string, error) {
