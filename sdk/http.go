@@ -72,7 +72,8 @@ func (w *responseWriter) Header() http.Header { return w.header }
 
 func (w *responseWriter) WriteHeader(status int) {
 	if !w.started && status >= http.StatusOK {
-		w.started, w.next = true, &pb.HttpResponse{Status: uint32(status), Headers: protocol.Headers(w.header)}
+		w.started = true
+		w.next = &pb.HttpResponse{Status: uint32(status), Headers: protocol.Headers(w.header)}
 	}
 }
 
@@ -83,7 +84,8 @@ func (w *responseWriter) Write(p []byte) (written int, err error) {
 			w.next = &pb.HttpResponse{}
 		}
 		n := min(len(p)-written, protocol.BodyPart-len(w.next.Body))
-		w.next.Body, written = append(w.next.Body, p[written:written+n]...), written+n
+		w.next.Body = append(w.next.Body, p[written:written+n]...)
+		written += n
 		if len(w.next.Body) == protocol.BodyPart {
 			err = w.FlushError()
 		}

@@ -112,7 +112,8 @@ func allowNilMaps(schema *jsonschema.Schema) {
 	}
 	allowNilMaps(schema.Items)
 	if values := schema.AdditionalProperties; values != nil && values.Not == nil {
-		schema.Type, schema.Types = "", []string{"object", "null"}
+		schema.Type = ""
+		schema.Types = []string{"object", "null"}
 		allowNilMaps(values)
 	}
 }

@@ -100,7 +100,8 @@ type Endpoint struct{ URL, Key string }
 
 // KeyWarning is a warning for Settings.WarnWith if moving to next would send e's key to another server, or else "".
 func (e Endpoint) KeyWarning(next Endpoint) string {
-	from, to := originOf(e.URL), originOf(next.URL)
+	from := originOf(e.URL)
+	to := originOf(next.URL)
 	if e.Key == "" || e.Key != next.Key || from == "" || to == "" || from == to {
 		return ""
 	}

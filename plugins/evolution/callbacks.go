@@ -63,8 +63,9 @@ func callback[In, Out any](g *nodeLimiters, handler func(context.Context, In) (O
 }
 
 const (
-	perSecond, burst = 10, 200
-	maxOpenPerNode   = 32
+	perSecond      = 10
+	burst          = 200
+	maxOpenPerNode = 32
 )
 
 // gates keep one node from taking the store's time from the others. Only paired

@@ -17,7 +17,10 @@ import (
 	"github.com/nexusd/nexusd/sdk/page"
 )
 
-const recordsPage, stage3Page = "/evolution/records", "/evolution/stage3"
+const (
+	recordsPage = "/evolution/records"
+	stage3Page  = "/evolution/stage3"
+)
 
 //go:embed pages
 var pageFiles embed.FS
@@ -73,7 +76,8 @@ func badgeClass(state string) string {
 const (
 	recordsPerPage = 50
 	// A filter offers this many values, of up to this many bytes.
-	maxChoices, maxChoiceBytes = 200, 200
+	maxChoices     = 200
+	maxChoiceBytes = 200
 )
 
 // filter is one field by which records can be selected.

@@ -35,16 +35,19 @@ func (h handlers) showChat(w http.ResponseWriter, r *http.Request, problem error
 		return err
 	}
 	view := chatView{Typed: page.Text(r, "text"), SendKey: rand.Text()}
-	path, query := chatPage, []any{"version", version, "page", r.URL.Query().Get("page")}
+	path := chatPage
+	query := []any{"version", version, "page", r.URL.Query().Get("page")}
 	if name := r.PathValue("thread"); name != "" {
 		view.Open, err = h.readTranscript(r, name)
 		switch {
 		case sdk.Code(err) == sdk.NotFound:
-			view.Gone, path = true, threadPage(name)
+			view.Gone = true
+			path = threadPage(name)
 		case err != nil:
 			return err
 		default:
-			path, query = threadPage(view.Open.ID), append(query, "after", view.Open.after, "new", view.Open.FirstNew)
+			path = threadPage(view.Open.ID)
+			query = append(query, "after", view.Open.after, "new", view.Open.FirstNew)
 		}
 	}
 	threads, err := h.chat.Conversations(r.Context())
@@ -54,7 +57,8 @@ func (h handlers) showChat(w http.ResponseWriter, r *http.Request, problem error
 	for _, t := range threads {
 		view.UnreadElsewhere += t.Unread
 	}
-	view.listing, view.Next = paginate(r, threads), page.Link(path, query...)
+	view.listing = paginate(r, threads)
+	view.Next = page.Link(path, query...)
 	return templates.ShowProblem(w, "chat.html", view, problem)
 }
 
@@ -81,7 +85,8 @@ func (h handlers) lendKey(w http.ResponseWriter, r *http.Request) error {
 	}
 	change := VaultChange{AddAgents: []string{agent.ID}}
 	if r.PostFormValue("do") == "add-key" {
-		change.Value, change.OnlyNew = new(formSecret(r)), true
+		change.Value = new(formSecret(r))
+		change.OnlyNew = true
 	}
 	entry, err := h.chat.SetSecret(r.Context(), r.PostFormValue("name"), change)
 	if err != nil {
@@ -235,7 +240,8 @@ func firstUnread(messages []Message, unread int) (id uint64) {
 }
 
 func lineOf(m Message, thread Thread) line {
-	l, text := line{Message: m}, m.Text
+	l := line{Message: m}
+	text := m.Text
 	if len(m.Needs) > 0 {
 		_, text = chat.SplitMarkers(text)
 		l.Answerable = slices.ContainsFunc(thread.Members, func(member Agent) bool {

@@ -25,7 +25,8 @@ type keyForm struct {
 func (h handlers) keyForm(r *http.Request, stored VaultEntry) (form keyForm, err error) {
 	was := r.PostFormValue("was")
 	if r.PostForm.Has("for") {
-		stored.AllAgents, stored.Agents = r.PostFormValue("for") == "everyone", r.PostForm["agent"]
+		stored.AllAgents = r.PostFormValue("for") == "everyone"
+		stored.Agents = r.PostForm["agent"]
 	}
 	agents, err := h.agentCheckboxes(r, stored.Agents)
 	if !r.PostForm.Has("for") {
@@ -75,7 +76,8 @@ func (h handlers) showVault(w http.ResponseWriter, r *http.Request, problem erro
 
 func (h handlers) addKey(w http.ResponseWriter, r *http.Request) error {
 	change := formChange(r)
-	change.Value, change.OnlyNew = new(formSecret(r)), true
+	change.Value = new(formSecret(r))
+	change.OnlyNew = true
 	entry, err := h.chat.SetSecret(r.Context(), r.PostFormValue("name"), change)
 	if err != nil {
 		return err

@@ -98,7 +98,8 @@ func (v *vault) write(ctx context.Context, d draft, overwrite, confirmed bool) (
 		if err != nil {
 			return c, err
 		}
-		c.ops, c.written = append(c.ops, ops...), []*note{n}
+		c.ops = append(c.ops, ops...)
+		c.written = []*note{n}
 		w = writeReceipt{n.reference(), true, true, k.algorithm}
 		return c, sdk.Audit(ctx, "write", id)
 	})

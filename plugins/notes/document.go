@@ -100,7 +100,9 @@ func (s validDraft) compose(previous []byte) (metadata, []byte, error) {
 	if err != nil {
 		return m, nil, err
 	}
-	m.Path, m.UpdatedAt, m.ContainsSecret = s.path, now, kept.isTrue("contains_secret") || s.mentionsSecret()
+	m.Path = s.path
+	m.UpdatedAt = now
+	m.ContainsSecret = kept.isTrue("contains_secret") || s.mentionsSecret()
 	maps.Copy(fields, frontMatter{
 		"title": quoted(m.Title), "summary": quoted(m.Summary), "tags": quotedList(m.Tags),
 		"contains_secret": bare(strconv.FormatBool(m.ContainsSecret)), "updated_at": timestamp,

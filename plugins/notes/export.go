@@ -40,7 +40,8 @@ func (v *vault) prepareExport(ctx context.Context, publicKeys []string) (export,
 		if err != nil {
 			return export{}, err
 		}
-		recipients, publicKeys = []age.Recipient{k.recipient}, []string{k.public}
+		recipients = []age.Recipient{k.recipient}
+		publicKeys = []string{k.public}
 		if *v.identityFile.Load() == "" {
 			markExported(ctx, true)
 		}

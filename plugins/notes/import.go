@@ -58,7 +58,8 @@ func (in ImportRequest) read() (m metadata, document []byte, err error) {
 	}
 	stamp, _ := textOf("updated_at", s.fields["updated_at"])
 	updated, _ := time.Parse(time.RFC3339, stamp) // zero, if it is no time
-	m.Path, m.ContainsSecret = s.path, s.mentionsSecret()
+	m.Path = s.path
+	m.ContainsSecret = s.mentionsSecret()
 	m.UpdatedAt = cmp.Or(updated.UTC(), in.Modified.UTC(), time.Now().UTC()).Truncate(time.Second)
 	return m, []byte(text), nil
 }
@@ -98,7 +99,8 @@ func (v *vault) importNote(ctx context.Context, in ImportRequest) (answer Import
 		case old == nil && offered:
 			answer = ImportAnswer{"kept", "It was deleted here."}
 		case old == nil:
-			answer, writes = ImportAnswer{Outcome: "imported"}, true
+			answer = ImportAnswer{Outcome: "imported"}
+			writes = true
 		case bytes.Equal(previous, document):
 			answer = ImportAnswer{Outcome: "unchanged"}
 		case !untouched:
@@ -110,7 +112,8 @@ func (v *vault) importNote(ctx context.Context, in ImportRequest) (answer Import
 				"kept", "This encrypted copy differs from the one that was imported before, and is no newer.",
 			}
 		default:
-			answer, writes = ImportAnswer{"updated", "It replaces the copy that was imported before."}, true
+			answer = ImportAnswer{"updated", "It replaces the copy that was imported before."}
+			writes = true
 		}
 		if in.DryRun || offered && !writes {
 			return c, nil
@@ -128,7 +131,8 @@ func (v *vault) importNote(ctx context.Context, in ImportRequest) (answer Import
 		if err != nil {
 			return c, err
 		}
-		c.ops, c.written = append(c.ops, ops...), []*note{n}
+		c.ops = append(c.ops, ops...)
+		c.written = []*note{n}
 		return c, sdk.Audit(ctx, "import", id)
 	})
 	return answer, err

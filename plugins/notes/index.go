@@ -123,7 +123,8 @@ func (x *index) isCurrent(headVersion uint64, external []key) bool {
 // after returns the index as it is once c has been applied, at version.
 func (x *index) after(c change, version uint64) *index {
 	next := *x
-	next.headVersion, next.byPath = version, maps.Clone(x.byPath)
+	next.headVersion = version
+	next.byPath = maps.Clone(x.byPath)
 	for _, n := range c.written {
 		n.version, next.byPath[n.Path] = version, n
 	}

@@ -172,7 +172,8 @@ func reencrypt(ctx context.Context, notes []*note, to key) (c change, err error)
 		if err != nil {
 			return c, err
 		}
-		c.ops, c.written = append(c.ops, ops...), append(c.written, n)
+		c.ops = append(c.ops, ops...)
+		c.written = append(c.written, n)
 		size += len(document)
 		if size >= rekeyBytes || len(c.written) == rekeyNotes {
 			break

@@ -12,7 +12,10 @@ import (
 	"github.com/nexusd/nexusd/sdk"
 )
 
-const permission, permissionDescription = "private", "Search, read, write and delete private notes."
+const (
+	permission            = "private"
+	permissionDescription = "Search, read, write and delete private notes."
+)
 
 const (
 	codeUnconfirmed        = "CONFIRMATION_REQUIRED"

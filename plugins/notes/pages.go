@@ -11,7 +11,10 @@ import (
 	sdkpage "github.com/nexusd/nexusd/sdk/page"
 )
 
-const listPage, rowsPerPage = "/notes", 50
+const (
+	listPage    = "/notes"
+	rowsPerPage = 50
+)
 
 //go:embed pages
 var pageFiles embed.FS
@@ -43,7 +46,8 @@ type listView struct {
 }
 
 func (v *vault) showList(w http.ResponseWriter, r *http.Request) (err error) {
-	ctx, view := r.Context(), listView{Query: oneLine(r.FormValue("q"))}
+	ctx := r.Context()
+	view := listView{Query: oneLine(r.FormValue("q"))}
 	view.report, err = v.status(ctx, "check", 0)
 	if sdk.Code(err) == codeIdentityInvalid {
 		return templates.ShowProblem(w, "locked.html", nil, err)
@@ -87,7 +91,8 @@ type noteView struct {
 }
 
 func (v *vault) serveNote(w http.ResponseWriter, r *http.Request) error {
-	ctx, do := r.Context(), r.PostFormValue("do")
+	ctx := r.Context()
+	do := r.PostFormValue("do")
 	if do == "save" {
 		return v.submitEdit(w, r)
 	}
@@ -174,8 +179,9 @@ func (e editor) draft(old metadata) (draft, error) {
 	if e.Tags != strings.Join(tags, tagSeparator) {
 		tags = strings.Split(oneLine(e.Tags), ",")
 	}
-	fields["title"], fields["summary"], fields["tags"] = quoted(oneLine(e.Title)), quoted(
-		oneLine(e.Summary)), quotedList(tags)
+	fields["title"] = quoted(oneLine(e.Title))
+	fields["summary"] = quoted(oneLine(e.Summary))
+	fields["tags"] = quotedList(tags)
 	if fields["type"] == nil {
 		fields["type"] = bare(noteType)
 	}

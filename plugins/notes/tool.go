@@ -154,7 +154,8 @@ func cutForNode(out any, offset int) any {
 	case readResult:
 		return sdk.CutForNode(len(whole.Content), func(n int) any {
 			cut := whole
-			cut.Content, cut.Truncated = textutil.Truncate(whole.Content, n), whole.Truncated || n < len(whole.Content)
+			cut.Content = textutil.Truncate(whole.Content, n)
+			cut.Truncated = whole.Truncated || n < len(whole.Content)
 			return cut
 		})
 	case searchResult:

@@ -159,7 +159,8 @@ func (x *index) writingKey(c *change) (key, error) {
 	if err != nil {
 		return key{}, err
 	}
-	c.ops, c.altersKey = append(c.ops, sdk.PutSealed(identityKey, []byte(identity.String())).IfVersion(0)), true
+	c.ops = append(c.ops, sdk.PutSealed(identityKey, []byte(identity.String())).IfVersion(0))
+	c.altersKey = true
 	keys, _ := parseKeys(identity.String()) // age reads what it wrote
 	return keys[0], nil
 }

@@ -127,9 +127,12 @@ func (w nodeWrite) input(node string) writeInput {
 	if markdown.Split(markdown.Tidy(w.Content)).Block != "" {
 		return in
 	}
-	in.documentType, in.Project, in.Source, in.Tags = strings.TrimSpace(w.Type), w.Project, cmp.Or(w.Source,
-		"node "+node), w.Tags
-	in.Scope, in.Confidence = listedChoice("scope", w.Scope), listedChoice("confidence", w.Confidence)
+	in.documentType = strings.TrimSpace(w.Type)
+	in.Project = w.Project
+	in.Source = cmp.Or(w.Source, "node "+node)
+	in.Tags = w.Tags
+	in.Scope = listedChoice("scope", w.Scope)
+	in.Confidence = listedChoice("confidence", w.Confidence)
 	return in
 }
 
@@ -161,7 +164,8 @@ func (c *callbacks) write(req *http.Request, w nodeWrite) (any, error) {
 		if err != nil {
 			return nil, err
 		}
-		in.Confirmed, in.ExpectedRevision = true, c.recentReads.revision(readKeyOf(req, path))
+		in.Confirmed = true
+		in.ExpectedRevision = c.recentReads.revision(readKeyOf(req, path))
 	}
 	out, err := c.recall.editMarkdown(req.Context(), in)
 	if err != nil {
@@ -242,7 +246,8 @@ func (c *callbacks) contextIndex(req *http.Request, in nodeIndexRequest) (any, e
 		}
 		encoded, _ := json.Marshal(item) // strings always encode
 		if total := index.TotalBytes + len(encoded); total <= in.MaxBytes {
-			index.Items, index.TotalBytes = append(index.Items, item), total
+			index.Items = append(index.Items, item)
+			index.TotalBytes = total
 		}
 	})
 	index.Omitted = qualified - len(index.Items)

@@ -18,10 +18,16 @@ import (
 )
 
 // A card's content should have this many characters.
-const minCard, maxCard = 20, 500
+const (
+	minCard = 20
+	maxCard = 500
+)
 
 // A similar card has at least one in similarityDivisor of the new one's words.
-const similarCards, similarityDivisor = 8, 5
+const (
+	similarCards      = 8
+	similarityDivisor = 5
+)
 
 const maxSlug = 100
 
@@ -115,7 +121,8 @@ func (r *recall) writeCard(ctx context.Context, in writeInput) (result, error) {
 	if err != nil {
 		return nil, err
 	}
-	out, warnings := result{"card": c}, c.warnings()
+	out := result{"card": c}
+	warnings := c.warnings()
 	if len(warnings) > 0 {
 		out["warnings"] = warnings
 	}
@@ -134,7 +141,8 @@ func (r *recall) writeCard(ctx context.Context, in writeInput) (result, error) {
 		return nil, err
 	}
 	if in.writes() {
-		out["recall"], out["index_policy"] = written(o.after), "Search finds the card now. "+
+		out["recall"] = written(o.after)
+		out["index_policy"] = "Search finds the card now. " +
 			"It joins agentdock_context's index while its status is active or verified."
 		return out, nil
 	}
@@ -143,7 +151,8 @@ func (r *recall) writeCard(ctx context.Context, in writeInput) (result, error) {
 
 // planCard adds to a preview what the model should do next.
 func (r *recall) planCard(ctx context.Context, c card, out result) error {
-	query, within := markdown.OneLine(c.Title+" "+c.Content, 2*maxCard), scope{folder: library.Cards}
+	query := markdown.OneLine(c.Title+" "+c.Content, 2*maxCard)
+	within := scope{folder: library.Cards}
 	found, err := r.catalog.Search(ctx, query, similarCards, within.factor)
 	if err != nil {
 		return err
@@ -155,8 +164,8 @@ func (r *recall) planCard(ctx context.Context, c card, out result) error {
 	action, reason := "create_card", "No card is like it, and it has no warnings."
 	if len(similar) > 0 {
 		out["similar_results"] = similar
-		action, reason = "review_similar_then_merge_or_supersede", "Other cards share its words. "+
-			"If one says the same, edit that one instead."
+		action = "review_similar_then_merge_or_supersede"
+		reason = "Other cards share its words. " + "If one says the same, edit that one instead."
 	}
 	if out["warnings"] != nil {
 		action, reason = "review_before_write", "The card has warnings."

@@ -17,7 +17,8 @@ const (
 	operations = library.Docs + "/ops"
 
 	// indexBytes keeps the index a small part of every model's context.
-	indexBytes, maxDescription = 4000, 360
+	indexBytes     = 4000
+	maxDescription = 360
 )
 
 var contextRules = []string{
@@ -74,7 +75,8 @@ func choose(entries []*catalog.Entry) (paths []string, kindOf map[string]kind, q
 	kindOf = map[string]kind{}
 	for k := range kinds {
 		for _, e := range best[k] {
-			paths, kindOf[e.Path] = append(paths, e.Path), kinds[k]
+			paths = append(paths, e.Path)
+			kindOf[e.Path] = kinds[k]
 		}
 	}
 	return paths, kindOf, qualified
@@ -109,7 +111,8 @@ func (r *recall) sharedContext(ctx context.Context) (any, error) {
 	qualified, err := r.eachChosen(ctx, func(p catalog.Parsed, k kind) {
 		item := indexItem{p.Path, describe(p, k)}
 		if size := len(item.Name) + len(item.Description); size <= budget {
-			items, budget = append(items, item), budget-size
+			items = append(items, item)
+			budget -= size
 		}
 	})
 	if err != nil {

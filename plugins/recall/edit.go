@@ -66,7 +66,8 @@ func (r *recall) editMarkdown(ctx context.Context, in writeInput) (result, error
 	if o.before.Exists() {
 		old = o.before.Text()
 	}
-	out, isFact := result{"path": path, "changed": o.text != old}, in.Action == "update_fact"
+	out := result{"path": path, "changed": o.text != old}
+	isFact := in.Action == "update_fact"
 	if isFact {
 		out["updates"], out["confirmed"] = facts, in.Confirmed
 	}
@@ -74,12 +75,14 @@ func (r *recall) editMarkdown(ctx context.Context, in writeInput) (result, error
 		out["diff"], out["truncated"] = unifiedDiff(path, old, o.text, in.MaxBytes)
 	}
 	if commit && (o.text != old || !isFact) {
-		out["recall"], out["written"] = written(o.after), true
+		out["recall"] = written(o.after)
+		out["written"] = true
 		return out, nil
 	}
 	out["dry_run"], out["confirmed"], out["revision"] = true, in.Confirmed, o.before.Number
 	if !isFact {
-		out["proposed_content"], out["overwrite"] = o.text, o.before.Exists()
+		out["proposed_content"] = o.text
+		out["overwrite"] = o.before.Exists()
 	}
 	return out, nil
 }
@@ -148,7 +151,8 @@ func (in writeInput) wholeText(current library.Document) (string, error) {
 }
 
 func (in writeInput) newFrontMatter(path string) string {
-	scope, now := "global", timestamp(time.Now())
+	scope := "global"
+	now := timestamp(time.Now())
 	for target, itsScope := range map[string]string{
 		library.Profile: "profile", library.Inbox: "inbox", projects: "project", library.Cards: "project",
 		library.Docs + "/devices": "device", operations: "ops",
@@ -182,7 +186,8 @@ func (in writeInput) patch(text string) (_ string, changes int, err error) {
 			`old needs new, and section needs section_content, so nothing was changed. Give "" to erase. append by itself adds to the end.`)
 	}
 	if in.Old != "" {
-		old, replacement := markdown.Unix(in.Old), markdown.Unix(*in.New)
+		old := markdown.Unix(in.Old)
+		replacement := markdown.Unix(*in.New)
 		changes = strings.Count(text, old)
 		if changes == 0 {
 			return "", 0, sdk.Errorf("TEXT_NOT_FOUND",
@@ -200,7 +205,8 @@ func (in writeInput) patch(text string) (_ string, changes int, err error) {
 		changes++
 	}
 	if !isBlank(in.Append) {
-		text, changes = markdown.Append(text, firstText(in.Append)), changes+1
+		text = markdown.Append(text, firstText(in.Append))
+		changes++
 	}
 	if changes == 0 {
 		return "", 0, sdk.Invalidf("%s needs old with new, section with section_content, or append.", in.Action)
@@ -233,7 +239,8 @@ func (in writeInput) updateFacts(text string) (_ string, updates []markdown.Fact
 
 // setFact knows the keys that mean something only in front matter, and the values that they may have there.
 func (in writeInput) setFact(text, key, value string) (string, markdown.Fact, error) {
-	section, choices := strings.TrimSpace(in.Section), catalog.Choices[key]
+	section := strings.TrimSpace(in.Section)
+	choices := catalog.Choices[key]
 	switch d := markdown.Split(text); {
 	case section != "" || choices == nil && key != "verified_at":
 	case choices != nil && !slices.Contains(choices, strings.ToLower(value)):
@@ -270,7 +277,8 @@ func diffAction(ctx context.Context, in writeInput) (result, error) {
 		return nil, err
 	}
 	var next string
-	old, changes := from.Text(), 0
+	old := from.Text()
+	changes := 0
 	switch {
 	case !isBlank(in.Content) && isBlank(in.Section):
 		next, err = in.wholeText(from)

@@ -11,9 +11,11 @@ import (
 )
 
 const (
-	changesPerPage, changeBytes = 64, 2 << 20
+	changesPerPage = 64
+	changeBytes    = 2 << 20
 	// reindexTimeout is under the minute after which many clients give up.
-	reindexTimeout, reindexPoll = 45 * time.Second, 100 * time.Millisecond
+	reindexTimeout = 45 * time.Second
+	reindexPoll    = 100 * time.Millisecond
 )
 
 // changes feeds the vector plugin. Front matter is left out, as it is of the lexical index.
@@ -50,9 +52,11 @@ func itemsOf(ctx context.Context, changes []library.Change) (items []vectors.Ite
 		}
 		if d.Exists() {
 			p := catalog.Parse(d.Path, d.Text())
-			item.Title, item.Text = p.Title(), p.Body()
+			item.Title = p.Title()
+			item.Text = p.Body()
 		}
-		items, size = append(items, item), size+len(item.Text)
+		items = append(items, item)
+		size += len(item.Text)
 	}
 	return items, nil
 }

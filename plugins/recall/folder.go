@@ -135,7 +135,9 @@ func (f Folder) send(ctx context.Context, names []string, empty Batch, report *R
 		if err != nil {
 			report.count(name, failed(err))
 		} else {
-			full, sent, taken[file.Path] = batch.add(file), append(sent, name), name
+			full = batch.add(file)
+			sent = append(sent, name)
+			taken[file.Path] = name
 		}
 		if !full && i < len(names)-1 {
 			continue
@@ -280,7 +282,8 @@ func (f Folder) Export(ctx context.Context, overwrite bool) (report Report, err 
 			folded := strings.ToLower(file.Path)
 			result := writeFile(root, file, overwrite && !exported[folded])
 			report.count(file.Path, result)
-			exported[folded], file.Source = true, filepath.Join(dir, file.Path)
+			exported[folded] = true
+			file.Source = filepath.Join(dir, file.Path)
 			if result.Outcome != leftOut {
 				written.add(file)
 			}

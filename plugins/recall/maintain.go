@@ -15,7 +15,10 @@ import (
 	"github.com/nexusd/nexusd/sdk"
 )
 
-const defaultPage, maxPage = 200, 1000
+const (
+	defaultPage = 200
+	maxPage     = 1000
+)
 
 var maintainTool = sdk.Tool{
 	Name: "recall_maintain", Title: "Maintain Recall", Local: true, Lenient: true,
@@ -103,7 +106,9 @@ func (r *recall) list(ctx context.Context, in maintainInput) (result, error) {
 	if err != nil {
 		return nil, err
 	}
-	page, last, size := []listed{}, in.Cursor, in.pageSize(in.MaxEntries)
+	page := []listed{}
+	last := in.Cursor
+	size := in.pageSize(in.MaxEntries)
 	for _, e := range entries[catalog.From(entries, in.Cursor):] {
 		key := ""
 		for segment := range strings.SplitAfterSeq(e.Path, "/") {
@@ -114,7 +119,8 @@ func (r *recall) list(ctx context.Context, in maintainInput) (result, error) {
 			if len(page) == size {
 				return paged(result{"entries": page, "count": len(page)}, last), nil
 			}
-			page, last = append(page, listedAt(e, key)), key
+			page = append(page, listedAt(e, key))
+			last = key
 		}
 	}
 	return paged(result{"entries": page, "count": len(page)}, ""), nil
@@ -146,7 +152,8 @@ func history(ctx context.Context, in maintainInput) (result, error) {
 	if err != nil {
 		return nil, err
 	}
-	size, next := in.pageSize(in.MaxEntries), ""
+	size := in.pageSize(in.MaxEntries)
+	next := ""
 	revisions, err := d.History(ctx, from, size+1)
 	if len(revisions) > size {
 		revisions, next = revisions[:size], strconv.Itoa(revisions[size].Number)
@@ -154,7 +161,10 @@ func history(ctx context.Context, in maintainInput) (result, error) {
 	return paged(result{"path": d.Path, "revisions": revisions, "count": len(revisions)}, next), err
 }
 
-const maxTerms, maxTerm = 64, 1000
+const (
+	maxTerms = 64
+	maxTerm  = 1000
+)
 
 func (in maintainInput) lintRule(all []*catalog.Entry) (lint.Rule, error) {
 	var terms []lint.Term
@@ -194,7 +204,9 @@ func (r *recall) lint(ctx context.Context, in maintainInput) (result, error) {
 		return nil, err
 	}
 	entries := catalog.Below(all, in.Prefix)
-	findings, scanned, size := []lint.Finding{}, 0, in.pageSize(in.MaxFindings)
+	findings := []lint.Finding{}
+	scanned := 0
+	size := in.pageSize(in.MaxFindings)
 	page := func(next string) result {
 		return paged(result{
 			"terms": append([]string{}, in.Terms...), "regex": in.Regex, "files_scanned": scanned,

@@ -14,7 +14,10 @@ import (
 )
 
 // The permissions of a node.
-const writePermission, reindexPermission = "write", "reindex"
+const (
+	writePermission   = "write"
+	reindexPermission = "reindex"
+)
 
 // inInbox reports whether a document is one that the context index never shows. A card's
 // front matter wins over its folder, so both must say so.
@@ -46,7 +49,10 @@ func mayChange(ctx context.Context, current, next library.Document) error {
 }
 
 // dailyBytes is what a node without writePermission may write. A small write counts as minWriteBytes.
-const dailyBytes, minWriteBytes = 8 << 20, 4 << 10
+const (
+	dailyBytes    = 8 << 20
+	minWriteBytes = 4 << 10
+)
 
 // allowances keep one node from using up everyone's storage through the inbox.
 type writeQuotas struct{ byNode sync.Map }
@@ -71,7 +77,10 @@ func (a *writeQuotas) spend(ctx context.Context, size int) {
 
 // A node writes at once after the read of an edit, and gives each request 30 s.
 // The bound is for each node, so that one that reads much leaves the others' edits protected.
-const readTTL, maxRecentReads = time.Minute, 1024
+const (
+	readTTL        = time.Minute
+	maxRecentReads = 1024
+)
 
 // readings remembers which revision a node has just read. A node edits by reading a whole
 // file and writing it back with no revision, which would undo a change made in between.

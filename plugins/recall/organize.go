@@ -23,7 +23,10 @@ type selection struct {
 	size   int
 }
 
-func (s *selection) add(path string, size int) { s.paths, s.size = append(s.paths, path), s.size+size }
+func (s *selection) add(path string, size int) {
+	s.paths = append(s.paths, path)
+	s.size += size
+}
 
 func (s selection) String() string {
 	if len(s.paths) == 1 {

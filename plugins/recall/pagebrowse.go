@@ -34,7 +34,8 @@ type fact struct{ Name, Value string }
 
 // render leaves out a first heading that is the title.
 func render(p catalog.Parsed, targets links.Targets) rendered {
-	shown, body := rendered{Title: p.Title(), Status: p.Status()}, p.Body()
+	shown := rendered{Title: p.Title(), Status: p.Status()}
+	body := p.Body()
 	for _, key := range slices.Sorted(maps.Keys(p.Fields)) {
 		if value := p.Fields[key]; value != "" && (key != "title" || value != shown.Title) {
 			shown.Facts = append(shown.Facts, fact{key, value})
@@ -179,7 +180,8 @@ type folder struct {
 }
 
 func folderAt(all []*catalog.Entry, path string) (f folder) {
-	entries, start := catalog.Below(all, path), len(pathPrefix(path))
+	entries := catalog.Below(all, path)
+	start := len(pathPrefix(path))
 	var documents []child
 	for _, e := range entries {
 		if e.Deleted() {
@@ -187,7 +189,8 @@ func folderAt(all []*catalog.Entry, path string) (f folder) {
 			continue
 		}
 		f.Documents++
-		end, last := start+strings.IndexByte(e.Path[start:], '/'), len(f.children)-1
+		end := start + strings.IndexByte(e.Path[start:], '/')
+		last := len(f.children) - 1
 		switch {
 		case end < start:
 			documents = append(documents, child{Path: e.Path})

@@ -13,7 +13,10 @@ import (
 	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
-const cardsPerPage, cardBytes = 12, 4 << 10
+const (
+	cardsPerPage = 12
+	cardBytes    = 4 << 10
+)
 
 // shelf is the cards of some statuses.
 type cardTab struct {
@@ -70,7 +73,8 @@ func (r *recall) showCards(w http.ResponseWriter, req *http.Request, problem err
 	slices.SortFunc(entries, func(a, b *catalog.Entry) int {
 		return cmp.Or(b.Modified.Compare(a.Modified), cmp.Compare(a.Path, b.Path))
 	})
-	view.Tab, view.Pager = view.Tabs[chosen].Name, page.Paginate(req, len(entries), cardsPerPage)
+	view.Tab = view.Tabs[chosen].Name
+	view.Pager = page.Paginate(req, len(entries), cardsPerPage)
 
 	var linked []markdown.Link
 	for d, err := range library.GetMany(req.Context(), catalog.Paths(entries[view.Pager.Start:view.Pager.End], false)) {
@@ -80,8 +84,8 @@ func (r *recall) showCards(w http.ResponseWriter, req *http.Request, problem err
 		p := catalog.Parse(d.Path, d.Text())
 		cut := len(p.Rest) > cardBytes
 		p.Rest = textutil.Truncate(p.Rest, cardBytes)
-		view.Cards, linked = append(view.Cards,
-			cardView{Latest: d, Fields: p.Fields, Cut: cut, start: p}), append(linked, p.Links()...)
+		view.Cards = append(view.Cards, cardView{Latest: d, Fields: p.Fields, Cut: cut, start: p})
+		linked = append(linked, p.Links()...)
 	}
 	targets := links.For(all, linked)
 	for i, c := range view.Cards {
@@ -92,7 +96,8 @@ func (r *recall) showCards(w http.ResponseWriter, req *http.Request, problem err
 
 func (r *recall) submitReview(w http.ResponseWriter, req *http.Request) error {
 	in := confirmed(req, reviewAction)
-	in.Status, in.Evidence = req.PostFormValue("status"), req.PostFormValue("evidence")
+	in.Status = req.PostFormValue("status")
+	in.Evidence = req.PostFormValue("evidence")
 	if err := r.review(req.Context(), in); err != nil {
 		return rewordConflict(err)
 	}

@@ -84,7 +84,8 @@ func (r *recall) submitNew(w http.ResponseWriter, req *http.Request) error {
 	if err != nil {
 		return err
 	}
-	form, in := editor{folderAndName: formPath(req), Text: text, Unsaved: true}, confirmed(req, "create")
+	form := editor{folderAndName: formPath(req), Text: text, Unsaved: true}
+	in := confirmed(req, "create")
 	named := form.folderAndName
 	named.Name = cmp.Or(named.Name, slug(catalog.Parse(".md", text).Title()), uniqueName())
 	in.Content = text
@@ -125,7 +126,8 @@ func (r *recall) submitEdit(w http.ResponseWriter, req *http.Request) error {
 	if err != nil {
 		return err
 	}
-	ctx, form := req.Context(), editor{Path: path, Text: text, Seen: number(req, "seen"), Unsaved: true}
+	ctx := req.Context()
+	form := editor{Path: path, Text: text, Seen: number(req, "seen"), Unsaved: true}
 	var problem error
 	switch {
 	case req.PostForm.Has("preview"):
@@ -139,7 +141,10 @@ func (r *recall) submitEdit(w http.ResponseWriter, req *http.Request) error {
 	}
 	form.Conflict, err = form.conflict(ctx)
 	if c := form.Conflict; c != nil && c.Mergeable && c.Latest.Number == number(req, "merge") {
-		form.Text, form.Seen, form.Conflict, form.Merged = c.merged, c.Latest.Number, nil, true
+		form.Text = c.merged
+		form.Seen = c.Latest.Number
+		form.Conflict = nil
+		form.Merged = true
 	} else if c != nil && (problem == nil || sdk.Code(problem) == sdk.Conflict) {
 		problem = sdk.Errorf(sdk.Conflict,
 			"The document has changed since you opened it. Your text is below, and is not saved yet.")

@@ -37,10 +37,11 @@ func (r *recall) showHistory(w http.ResponseWriter, req *http.Request, problem e
 	if latest.Number == 0 || latest.Purged {
 		return page.Done(w, pageOf(latest.Path), "")
 	}
-	view, chosen := historyView{Latest: latest, View: req.FormValue("view")}, cmp.Or(number(req, "revision"),
-		latest.Number)
+	view := historyView{Latest: latest, View: req.FormValue("view")}
+	chosen := cmp.Or(number(req, "revision"), latest.Number)
 	if view.Chosen, err = latest.At(ctx, chosen); sdk.Code(err) == sdk.NotFound {
-		problem, view.Chosen = sdk.Errorf(sdk.NotFound, "It has no revision %d. This is its latest.", chosen), latest
+		problem = sdk.Errorf(sdk.NotFound, "It has no revision %d. This is its latest.", chosen)
+		view.Chosen = latest
 	} else if err != nil {
 		return err
 	}
@@ -101,7 +102,10 @@ func (r *recall) submitRestore(w http.ResponseWriter, req *http.Request) error {
 	return page.Done(w, pageOf(in.Path), fmt.Sprintf("Revision %d is restored.", in.Revision))
 }
 
-const contextLines, maxDiffLines = 3, 5000
+const (
+	contextLines = 3
+	maxDiffLines = 5000
+)
 
 // difference is a diff for reading.
 type difference struct {
@@ -171,8 +175,11 @@ func markRewording(lines []diffLine) {
 
 // markWords sets apart what lies between the first and the last words that two lines share.
 func markWords(old, next *diffLine) {
-	a, b := strings.SplitAfter(old.Before, " "), strings.SplitAfter(next.Before, " ")
-	first, last, shortest := 0, 0, min(len(a), len(b))
+	a := strings.SplitAfter(old.Before, " ")
+	b := strings.SplitAfter(next.Before, " ")
+	first := 0
+	last := 0
+	shortest := min(len(a), len(b))
 	for first < shortest && a[first] == b[first] {
 		first++
 	}
@@ -183,8 +190,9 @@ func markWords(old, next *diffLine) {
 		return
 	}
 	for line, words := range map[*diffLine][]string{old: a, next: b} {
-		line.Before, line.Changed, line.After = strings.Join(words[:first],
-			""), strings.Join(words[first:len(words)-last], ""), strings.Join(words[len(words)-last:], "")
+		line.Before = strings.Join(words[:first], "")
+		line.Changed = strings.Join(words[first:len(words)-last], "")
+		line.After = strings.Join(words[len(words)-last:], "")
 	}
 }
 
@@ -192,7 +200,8 @@ func markWords(old, next *diffLine) {
 func merge(base, theirs, yours string) (merged string, ok bool) {
 	endLine := func(text string) string { return strings.TrimSuffix(text, "\n") + "\n" } // or two last lines would join
 	base = endLine(base)
-	a, b := udiff.Lines(base, endLine(theirs)), udiff.Lines(base, endLine(yours))
+	a := udiff.Lines(base, endLine(theirs))
+	b := udiff.Lines(base, endLine(yours))
 	// Merge would cut some overlapping edits to fit.
 	for _, x := range a {
 		if slices.ContainsFunc(b, func(y udiff.Edit) bool { return x != y && x.Start < y.End && y.Start < x.End }) {

@@ -15,7 +15,11 @@ import (
 )
 
 // A search hit's link, /?path=PATH#recall/library, arrives at libraryPage.
-const libraryPage, cardsPage, vectorPage = "/recall/library", "/recall/cards", "/recall/vector"
+const (
+	libraryPage = "/recall/library"
+	cardsPage   = "/recall/cards"
+	vectorPage  = "/recall/vector"
+)
 
 const rowsPerPage = 50
 

@@ -26,14 +26,16 @@ type piece struct {
 
 // highlight joins matches that overlap, as a word and its parts do.
 func highlight(matcher *index.Matcher, text string) (pieces []piece) {
-	found, done := matcher.Find(text), 0
+	found := matcher.Find(text)
+	done := 0
 	slices.SortFunc(found, func(a, b index.Found) int { return cmp.Compare(a.Start, b.Start) })
 	for len(found) > 0 {
 		start, end := found[0].Start, found[0].End
 		for ; len(found) > 0 && found[0].Start <= end; found = found[1:] {
 			end = max(end, found[0].End)
 		}
-		pieces, done = append(pieces, piece{text[done:start], false}, piece{text[start:end], true}), end
+		pieces = append(pieces, piece{text[done:start], false}, piece{text[start:end], true})
+		done = end
 	}
 	return append(pieces, piece{text[done:], false})
 }
@@ -54,8 +56,11 @@ type hitView struct {
 var fieldNames = strings.NewReplacer("filename", "file name", "frontmatter", "front matter", "path", "folders",
 	"exact_query", "as a phrase")
 
-var headingLine, inlineLink = regexp.MustCompile(`(?m)^#{1,6} +(.*)\n+`), regexp.MustCompile(
-	`\[([^\[\]]+)\]\([^()\s]*\)`)
+var (
+	headingLine = regexp.MustCompile(`(?m)^#{1,6} +(.*)\n+`)
+	inlineLink  = regexp.MustCompile(
+		`\[([^\[\]]+)\]\([^()\s]*\)`)
+)
 
 // plainSnippet leaves out the title, and the marks of Markdown that disturb most.
 func plainSnippet(h hit) string {

@@ -20,7 +20,8 @@ const (
 	// indexFormat rises with any change to what is indexed, or how. Released builds also differ by their version.
 	indexFormat = "1"
 	// indexDelay lets a burst of writes to one document be indexed once.
-	indexDelay, saveInterval = 200 * time.Millisecond, 30 * time.Second
+	indexDelay   = 200 * time.Millisecond
+	saveInterval = 30 * time.Second
 	// Most of the heap is the index, which lasts, so Go's usual room for garbage would double it for little.
 	gcPercent = 50
 	// A call has many copies of its document, which may be 1 MiB.

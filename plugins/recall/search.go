@@ -18,13 +18,15 @@ import (
 )
 
 const (
-	maxQuery                   = 16 << 10
-	defaultResults, maxResults = 20, 200
+	maxQuery       = 16 << 10
+	defaultResults = 20
+	maxResults     = 200
 	// retiredFactor lets an entry that is no longer current take a place only if it matches far better.
 	retiredFactor = 0.25
 	// fusionOffset is the usual constant of reciprocal rank fusion.
-	fusionOffset                  = 60
-	maxVectorOnly, minCosineRatio = 10, 0.8
+	fusionOffset   = 60
+	maxVectorOnly  = 10
+	minCosineRatio = 0.8
 )
 
 var searchTool = sdk.Tool{
@@ -134,8 +136,8 @@ func (r *recall) searchWithin(ctx context.Context, in searchInput, within scope)
 	case vectors.Ready, vectors.Building:
 		out.Mode = "hybrid"
 		if len(near.Hits) == 0 && near.State == vectors.Building {
-			out.Mode, out.Note = "lexical", "These results are lexical only, since no vectors are ready yet. "+
-				near.Reason
+			out.Mode = "lexical"
+			out.Note = "These results are lexical only, since no vectors are ready yet. " + near.Reason
 		}
 	case vectors.NotConfigured:
 	}
@@ -248,9 +250,12 @@ func describeHit(d library.Document, item *ranked, matcher *index.Matcher, query
 	p := catalog.Parse(d.Path, d.Text())
 	h := hit{ID: d.Path, Path: d.Path, Title: p.Title(), Author: d.Author, FrontMatter: p.Fields, ranked: item}
 	if item.vector > 0 {
-		h.LexicalRank, h.VectorRank, h.Cosine = item.lexical, item.vector, math.Round(1000*item.near.Cosine)/1000
+		h.LexicalRank = item.lexical
+		h.VectorRank = item.vector
+		h.Cosine = math.Round(1000*item.near.Cosine) / 1000
 	}
-	body, around := p.Body(), 0
+	body := p.Body()
+	around := 0
 	if item.near.Sequence == d.Sequence {
 		around = item.near.Offset
 		h.section, h.sectionStart = sectionAt(body, around)
@@ -263,7 +268,8 @@ func describeHit(d library.Document, item *ranked, matcher *index.Matcher, query
 		} {
 			found = matcher.Find(field[1])
 			if len(found) > 0 {
-				all, h.MatchedFields = append(all, found...), append(h.MatchedFields, field[0])
+				all = append(all, found...)
+				h.MatchedFields = append(h.MatchedFields, field[0])
 			}
 		}
 		h.MatchedTerms = matcher.Terms(all)
@@ -280,7 +286,10 @@ func describeHit(d library.Document, item *ranked, matcher *index.Matcher, query
 
 // sectionAt returns the last heading that starts at or before a byte, and the words after both.
 func sectionAt(body string, offset int) (heading, start string) {
-	const maxHeading, maxStart = 120, 200
+	const (
+		maxHeading = 120
+		maxStart   = 200
+	)
 	end := 0
 	for h := range markdown.Headings(body) {
 		if h.Start > offset {

@@ -24,7 +24,10 @@ const (
 )
 
 // A Batch is full at this many files or bytes.
-const batchFiles, batchBytes = 480, 2 << 20
+const (
+	batchFiles = 480
+	batchBytes = 2 << 20
+)
 
 // File is a document as it is on disk.
 type File struct {
@@ -53,7 +56,8 @@ type Batch struct {
 }
 
 func (b *Batch) add(file File) (full bool) {
-	b.Files, b.size = append(b.Files, file), b.size+len(file.Content)
+	b.Files = append(b.Files, file)
+	b.size += len(file.Content)
 	return len(b.Files) == batchFiles || b.size >= batchBytes
 }
 
@@ -69,7 +73,11 @@ type ImportAnswer struct {
 	Results []Imported `json:"results"`
 }
 
-const leftOut, kept, unchanged = "left_out", "kept", "unchanged"
+const (
+	leftOut   = "left_out"
+	kept      = "kept"
+	unchanged = "unchanged"
+)
 
 // isPrivateNote knows one that was copied out of its folder by its front matter.
 func isPrivateNote(file []byte) bool {
@@ -96,7 +104,9 @@ func (r *recall) importFiles(ctx context.Context, in Batch) (ImportAnswer, error
 			results[i] = Imported{leftOut, sdk.Message(err)}
 			continue
 		}
-		paths, at[path], files[path] = append(paths, path), i, file
+		paths = append(paths, path)
+		at[path] = i
+		files[path] = file
 	}
 	r.importing.Lock()
 	defer r.importing.Unlock()
@@ -179,7 +189,8 @@ func (r *recall) purge(ctx context.Context, in PurgeRequest) (purged Purged, err
 
 const (
 	// The actions of revisions that nobody has made here.
-	importAction, migrateAction = "import", "migrate"
+	importAction  = "import"
+	migrateAction = "migrate"
 	// maxCopies bounds each list of a receipt, since each day's export may go to a new folder.
 	maxCopies = 4
 	// fileTimeStep is the coarsest that file systems keep times.
@@ -287,7 +298,8 @@ func (o importedFile) changeSinceReceipt(ctx context.Context) (string, error) {
 
 // matched adds the file to the receipt, since it holds the document's text. It is nil if that is known already.
 func (o importedFile) matched(exported bool) *library.Receipt {
-	r, source := o.receipt, o.source()
+	r := o.receipt
+	source := o.source()
 	if r.Revision != o.current.Number {
 		r = library.Receipt{Revision: o.current.Number}
 	}
@@ -319,7 +331,8 @@ func (o importedFile) draft(in *Batch, outcome string) *library.Draft {
 	case outcome != unchanged:
 		written.Receipt = &library.Receipt{Revision: o.current.Number + 1, From: o.source()}
 	default:
-		written.File, written.Receipt = o.current.File, o.matched(in.Exported)
+		written.File = o.current.File
+		written.Receipt = o.matched(in.Exported)
 		if written.Receipt == nil {
 			return nil
 		}

@@ -110,7 +110,8 @@ func (e *engine) search(ctx context.Context, query vectors.Query) (vectors.Answe
 }
 
 func unavailable(status vectors.Status, cause error) vectors.Status {
-	status.State, status.Reason = vectors.Unavailable, sdk.Message(cause)
+	status.State = vectors.Unavailable
+	status.Reason = sdk.Message(cause)
 	return status
 }
 

@@ -98,7 +98,8 @@ func (o object) texts(name string) (distinct []string) {
 	for _, text := range take[[]string](o, name, "a list of strings") {
 		text = clean(text)
 		if folded := textutil.Fold(text); !seen[folded] {
-			seen[folded], distinct = true, append(distinct, text)
+			seen[folded] = true
+			distinct = append(distinct, text)
 		}
 	}
 	return distinct

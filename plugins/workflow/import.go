@@ -70,7 +70,10 @@ func (t template) retiredOn(when time.Time) template {
 
 // content is what never changes of a version.
 func (t template) content() []byte {
-	t.Status, t.Hash, t.PublishedAt, t.RetiredAt = "", "", time.Time{}, time.Time{}
+	t.Status = ""
+	t.Hash = ""
+	t.PublishedAt = time.Time{}
+	t.RetiredAt = time.Time{}
 	return encode(t)
 }
 
@@ -120,7 +123,8 @@ func (a *importPlan) decide(ctx context.Context) error {
 		imported, err := wasImported(ctx, here)
 		a.ImportAnswer = (ImportAnswer{"kept", "It was published here, and stays active."})
 		if imported {
-			a.ImportAnswer, a.changed = ImportAnswer{Outcome: "updated"}, []template{here.retiredOn(t.RetiredAt)}
+			a.ImportAnswer = ImportAnswer{Outcome: "updated"}
+			a.changed = []template{here.retiredOn(t.RetiredAt)}
 		}
 		return err
 	}
@@ -130,7 +134,8 @@ func (a *importPlan) decide(ctx context.Context) error {
 // join adds a new version. Of two that are active, one published here stays so, or else the later.
 func (a *importPlan) join(ctx context.Context) error {
 	t, f := a.template, a.family
-	a.Outcome, a.changed = "imported", []template{t}
+	a.Outcome = "imported"
+	a.changed = []template{t}
 	if t.Status == retired || f.Active == nil {
 		return nil
 	}
@@ -150,8 +155,8 @@ func (a *importPlan) join(ctx context.Context) error {
 	if when.Before(t.PublishedAt) {
 		when = t.PublishedAt
 	}
-	a.changed[0], a.Cause = t.retiredOn(when), fmt.Sprintf("It comes in retired, because version %s is active.",
-		current.Version)
+	a.changed[0] = t.retiredOn(when)
+	a.Cause = fmt.Sprintf("It comes in retired, because version %s is active.", current.Version)
 	return err
 }
 

@@ -11,7 +11,8 @@ import (
 const (
 	pageSize = 100
 	// A model merges this many templates well.
-	minMerged, maxMerged = 2, 3
+	minMerged = 2
+	maxMerged = 3
 )
 
 func checkName(argument, name string) error {
@@ -116,10 +117,12 @@ func (r *registry) listUpTo(ctx context.Context, status string, offset, size int
 	if err != nil {
 		return listing{}, err
 	}
-	l, offset := listing{Templates: []summary{}}, max(offset, 0)
+	l := listing{Templates: []summary{}}
+	offset = max(offset, 0)
 	for _, f := range c.families {
 		overview := f.overview()
-		entries, count := []summary{overview}, 1
+		entries := []summary{overview}
+		count := 1
 		switch {
 		case status == retired:
 			count = overview.RetiredCount
@@ -128,7 +131,8 @@ func (r *registry) listUpTo(ctx context.Context, status string, offset, size int
 		case status == active:
 			entries[0] = *f.Active
 		}
-		skip, remaining := max(offset-l.Total, 0), size-len(l.Templates)
+		skip := max(offset-l.Total, 0)
+		remaining := size - len(l.Templates)
 		l.Total += count
 		if skip >= count || remaining == 0 {
 			continue

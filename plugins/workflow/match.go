@@ -191,8 +191,9 @@ type matchScore struct {
 }
 
 func (v *matchScore) add(points int, kind, value string) {
-	v.score, v.signals, v.strong = v.score+points, append(v.signals, signal{kind, value, points}), v.strong ||
-		points > hintPoints
+	v.score += points
+	v.signals = append(v.signals, signal{kind, value, points})
+	v.strong = v.strong || points > hintPoints
 }
 
 func (v *matchScore) reason() string {

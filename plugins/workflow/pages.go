@@ -13,9 +13,11 @@ import (
 )
 
 const (
-	listPage, templatePage = "/workflow", "/workflow/template"
+	listPage     = "/workflow"
+	templatePage = "/workflow/template"
 
-	rowsPerPage, versionsPerPage = 50, 10
+	rowsPerPage     = 50
+	versionsPerPage = 10
 )
 
 //go:embed pages
@@ -37,7 +39,9 @@ func addPages(p *sdk.Plugin, r *registry) {
 func pageOf(id, version string) string { return page.Link(templatePage, "id", id, "version", version) }
 
 func (r *registry) showList(w http.ResponseWriter, req *http.Request) error {
-	ctx, status, totals := req.Context(), active, map[string]int{}
+	ctx := req.Context()
+	status := active
+	totals := map[string]int{}
 	if req.FormValue("show") == retired {
 		status = retired
 	}

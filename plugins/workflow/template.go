@@ -127,7 +127,8 @@ func compareVersions(a, b string) int {
 func splitVersion(version string) (release, suffix []string) {
 	version = strings.ToLower(version)
 	if found := releasePattern.FindStringSubmatch(version); found != nil {
-		release, version = strings.Split(found[1], "."), version[len(found[0]):]
+		release = strings.Split(found[1], ".")
+		version = version[len(found[0]):]
 	}
 	for len(release) > 0 && strings.Trim(release[len(release)-1], "0") == "" {
 		release = release[:len(release)-1]
@@ -140,6 +141,7 @@ func compareParts(a, b string) int {
 	if a[0] > '9' || b[0] > '9' {
 		return strings.Compare(a, b)
 	}
-	a, b = strings.TrimLeft(a, "0"), strings.TrimLeft(b, "0")
+	a = strings.TrimLeft(a, "0")
+	b = strings.TrimLeft(b, "0")
 	return cmp.Or(cmp.Compare(len(a), len(b)), strings.Compare(a, b))
 }

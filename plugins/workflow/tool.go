@@ -151,7 +151,9 @@ func addCallbacks(p *sdk.Plugin, r *registry) {
 	}
 	action := func(name string) func(*http.Request, input) (any, error) {
 		return func(req *http.Request, in input) (any, error) {
-			in.Action, in.ID, in.Version = name, req.PathValue("id"), req.PathValue("version")
+			in.Action = name
+			in.ID = req.PathValue("id")
+			in.Version = req.PathValue("version")
 			if in.OnlyReads() {
 				return runAction(req.Context(), r, in)
 			}

@@ -35,7 +35,8 @@ func (r *registry) changes(ctx context.Context, after uint64) (vectors.Changes, 
 			if err != nil {
 				return vectors.Changes{}, err
 			}
-			item.Title, item.Text = t.Title, embeddedText(t)
+			item.Title = t.Title
+			item.Text = embeddedText(t)
 		}
 		page.Items = append(page.Items, item)
 	}

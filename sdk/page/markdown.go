@@ -149,11 +149,18 @@ func (t sanitizer) target(written string) string {
 // tangled reports text on which goldmark's time would grow with the square of the size: very deep
 // nesting, or paragraphs and tables with thousands of marks.
 func tooComplex(source string) bool {
-	const maxDepth, maxWork, cellWork = 100, 200_000_000, 500
+	const (
+		maxDepth = 100
+		maxWork  = 200_000_000
+		cellWork = 500
+	)
 	var work, marks, bytes, columns int64
 	for line := range strings.Lines(source) {
 		if strings.Trim(line, " \t\r\n") == "" {
-			work, marks, bytes, columns = work+marks*bytes, 0, 0, 0
+			work += marks * bytes
+			marks = 0
+			bytes = 0
+			columns = 0
 			continue
 		}
 		columns = max(columns, int64(strings.Count(line, "|"))) // a short row is filled up
@@ -188,7 +195,8 @@ func (urlOf wikiParser) Parse(_ ast.Node, block text.Reader, _ parser.Context) a
 	if urlOf == nil || match == nil || len(line) > len(match[0]) && line[len(match[0])] == '(' {
 		return nil
 	}
-	name, link := strings.TrimSpace(string(match[1])), ast.NewLink()
+	name := strings.TrimSpace(string(match[1]))
+	link := ast.NewLink()
 	link.Destination = []byte(urlOf(name))
 	if len(link.Destination) == 0 {
 		return nil

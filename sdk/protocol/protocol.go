@@ -131,7 +131,8 @@ func CheckBatch(batch *pb.Batch) error {
 			return fault.New(fault.InvalidArgument,
 				"Each operation of a batch needs a known kind, and a key of its own that is not empty.")
 		}
-		seen[op.GetKey()], size = true, size+len(op.GetValue())
+		seen[op.GetKey()] = true
+		size += len(op.GetValue())
 		if len(op.GetValue()) > MaxValue || size > MaxBatch || len(seen) > MaxOperations {
 			return fault.New(fault.RequestTooLarge,
 				"A value may be %d MiB, and a batch %d MiB in %d operations. Nothing was written.",

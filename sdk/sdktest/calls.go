@@ -121,7 +121,8 @@ func (h *Host) SharedContext(caller Caller, plugin string) (json.RawMessage, err
 // Configure changes settings as the owner would; nil resets one. It returns what
 // the owner then sees, in which a secret shows only whether it is set.
 func (h *Host) Configure(plugin string, changes map[string]any) (map[string]json.RawMessage, error) {
-	p, encoded := h.mustFind(plugin), map[string]json.RawMessage{}
+	p := h.mustFind(plugin)
+	encoded := map[string]json.RawMessage{}
 	for name, value := range changes {
 		var err error
 		if encoded[name], err = json.Marshal(value); err != nil {

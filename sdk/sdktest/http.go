@@ -50,7 +50,9 @@ func (h *Host) Visit(target string, fields ...string) (got Page) {
 	if err != nil {
 		h.t.Fatal(err)
 	}
-	got.Status, got.Body, got.Target = resp.StatusCode, string(body), resp.Request.URL.RequestURI()
+	got.Status = resp.StatusCode
+	got.Body = string(body)
+	got.Target = resp.Request.URL.RequestURI()
 	return got
 }
 

@@ -14,7 +14,8 @@ import (
 )
 
 const (
-	defaultLimit, maxLimit = 20, 100
+	defaultLimit = 20
+	maxLimit     = 100
 	// maxAnswer keeps an answer within the 4 MiB that a node reads.
 	maxAnswer = 4<<20 - 4<<10
 )
@@ -105,7 +106,8 @@ func Find(ctx context.Context, q Query) (Found, error) {
 			return Found{}, err
 		}
 		if s.exists() && q.selects(s.Record) && s.size <= budget { // it may have changed since the scan
-			records, budget = append(records, s.Record), budget-s.size
+			records = append(records, s.Record)
+			budget -= s.size
 		}
 	}
 	return Found{records, len(records)}, nil
@@ -115,7 +117,8 @@ const (
 	// maxSearched is more than the longest statement takes.
 	maxSearched = 16 << 10
 	// A field that has all of the query in a row, or is the query, beats scattered words.
-	phraseBonus, exactBonus = 100, 100_000
+	phraseBonus = 100
+	exactBonus  = 100_000
 )
 
 // search is a text in the forms in which it is compared.

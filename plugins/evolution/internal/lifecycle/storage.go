@@ -54,7 +54,9 @@ func load(ctx context.Context, id string) (s storedRecord, err error) {
 		case stored.Key == indexPrefix+id:
 			err = decode(stored, &s.entry)
 		default:
-			s.size, s.version, err = len(stored.Value), stored.Version, decode(stored, &s.Record)
+			s.size = len(stored.Value)
+			s.version = stored.Version
+			err = decode(stored, &s.Record)
 		}
 		if err != nil {
 			return s, err
@@ -135,7 +137,8 @@ const (
 // charge books a record's growth to the node that causes it, whoever made the
 // record. It relies on a node's requests being served one at a time.
 func (s *storedRecord) charge(ctx context.Context, size int) error {
-	caller, growth := sdk.CallerOf(ctx), max(size, minCharge)
+	caller := sdk.CallerOf(ctx)
+	growth := max(size, minCharge)
 	if s.exists() {
 		growth -= max(s.size, minCharge)
 	}

@@ -20,7 +20,10 @@ const (
 	TransitionFailed  = "LIFECYCLE_TRANSITION_FAILED"
 )
 
-const maxRefs, maxRef = 128, 512
+const (
+	maxRefs = 128
+	maxRef  = 512
+)
 
 var operationPattern = regexp.MustCompile(`^op_[\w-]{8,128}$`)
 
@@ -44,7 +47,10 @@ type Changed struct {
 func (c Change) wanted() Record {
 	r := c.Record
 	r.Status, r.PolicyVersion = c.NextState, c.PolicyVersion
-	r.Revision, r.Operations, r.CreatedAt, r.UpdatedAt = 0, nil, "", ""
+	r.Revision = 0
+	r.Operations = nil
+	r.CreatedAt = ""
+	r.UpdatedAt = ""
 	return r
 }
 
@@ -109,7 +115,9 @@ func (s storedRecord) after(c Change, op Operation) (Changed, error) {
 		return Changed{}, sdk.Errorf(TransitionFailed,
 			"type, statement, scope, project, device and canonical_key never change. Supersede the record instead.")
 	}
-	next.Revision, next.CreatedAt, next.UpdatedAt = s.Revision+1, s.CreatedAt, time.Now().UTC().Format(time.RFC3339Nano)
+	next.Revision = s.Revision + 1
+	next.CreatedAt = s.CreatedAt
+	next.UpdatedAt = time.Now().UTC().Format(time.RFC3339Nano)
 	if !s.exists() {
 		next.CreatedAt = next.UpdatedAt
 	}

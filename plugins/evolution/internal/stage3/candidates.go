@@ -15,7 +15,10 @@ import (
 	"github.com/nexusd/nexusd/sdk"
 )
 
-const maxCandidates, maxRefs = 12, 32
+const (
+	maxCandidates = 12
+	maxRefs       = 32
+)
 
 var candidateTypes = []string{
 	"preference", "user_preference", "decision", "explicit_decision", "constraint", "runbook", "bug_pattern",
@@ -63,7 +66,8 @@ func candidatesOf(reply string) ([]json.RawMessage, error) {
 	if _, rest, thought := strings.Cut(reply, "</think>"); thought && !strings.HasPrefix(strings.TrimSpace(reply), "{") {
 		reply = rest
 	}
-	start, end := strings.Index(reply, "{"), strings.LastIndex(reply, "}")
+	start := strings.Index(reply, "{")
+	end := strings.LastIndex(reply, "}")
 	var answer struct{ Candidates []json.RawMessage }
 	if start < 0 || end < start || json.Unmarshal([]byte(reply[start:end+1]), &answer) != nil ||
 		answer.Candidates == nil {

@@ -15,9 +15,13 @@ import (
 const (
 	templateTool = "workflow_template_manage"
 
-	maxRecords, maxTemplates, maxTags = 50, 30, 32
+	maxRecords   = 50
+	maxTemplates = 30
+	maxTags      = 32
 	// Each part has its own room, so that none can crowd out the tasks.
-	maxInput, recordBudget, templateBudget = 96 << 10, 32 << 10, 16 << 10
+	maxInput       = 96 << 10
+	recordBudget   = 32 << 10
+	templateBudget = 16 << 10
 )
 
 // privateLabels, as a record's scope or one of its tags, keep it from the model.
@@ -77,7 +81,8 @@ func pack[T any](items []T, budget int) []T {
 	packed := []T{}
 	for _, item := range items {
 		if size := len(encode(item)) + len(","); size <= budget {
-			packed, budget = append(packed, item), budget-size
+			packed = append(packed, item)
+			budget -= size
 		}
 	}
 	return packed

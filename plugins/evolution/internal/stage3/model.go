@@ -19,9 +19,11 @@ import (
 )
 
 const (
-	maxTimeoutSeconds        = 300
-	minInterval, maxInterval = 60, 7 * 24 * 60
-	maxModel, maxKey         = 512, 64 << 10
+	maxTimeoutSeconds = 300
+	minInterval       = 60
+	maxInterval       = 7 * 24 * 60
+	maxModel          = 512
+	maxKey            = 64 << 10
 )
 
 // Settings are the owner's.
@@ -44,8 +46,9 @@ func (s Settings) configured() bool { return s.Endpoint != "" && s.Model != "" }
 
 // resolved checks the settings, and completes the endpoint.
 func (s Settings) resolved() (_ Settings, err error) {
-	s.Endpoint, s.Model, s.APIKey = strings.TrimSpace(s.Endpoint), strings.TrimSpace(s.Model), strings.TrimSpace(
-		s.APIKey)
+	s.Endpoint = strings.TrimSpace(s.Endpoint)
+	s.Model = strings.TrimSpace(s.Model)
+	s.APIKey = strings.TrimSpace(s.APIKey)
 	switch {
 	case s.TimeoutSeconds < 1 || s.TimeoutSeconds > maxTimeoutSeconds:
 		err = sdk.Invalidf("timeout_seconds must be from 1 to %d.", maxTimeoutSeconds)

@@ -55,7 +55,8 @@ func runOnce(ctx context.Context, s Settings, trigger string) (Run, error) {
 	if run.Outcome, err = run.work(ctx, s); err != nil {
 		run.Message = sdk.Message(err)
 	}
-	run.FinishedAt, run.Warnings = time.Now().UTC(), run.Warnings[:min(len(run.Warnings), maxWarnings)]
+	run.FinishedAt = time.Now().UTC()
+	run.Warnings = run.Warnings[:min(len(run.Warnings), maxWarnings)]
 	sdk.Log(ctx).Info("Stage 3 ran", "number", run.Number, "outcome", run.Outcome, "code", sdk.Code(err), "candidates",
 		len(run.Candidates))
 	return run, run.save(ctx)
@@ -146,7 +147,7 @@ func closeInterrupted(ctx context.Context) error {
 	if err != nil || last.Outcome != Running {
 		return err
 	}
-	last.Outcome, last.Message = Interrupted, "The plugin stopped during this run. "+
-		"Some proposals may have been delivered."
+	last.Outcome = Interrupted
+	last.Message = "The plugin stopped during this run. " + "Some proposals may have been delivered."
 	return last.save(ctx)
 }

@@ -15,11 +15,13 @@ import (
 )
 
 const (
-	tasksPath                 = "/internal/runtime/tasks"
-	tasksListed, tasksPerNode = 32, 8
-	maxFacts, factBudget      = 64, 4 << 10
-	nodesAtOnce               = 4
-	nodeTimeout               = 20 * time.Second
+	tasksPath    = "/internal/runtime/tasks"
+	tasksListed  = 32
+	tasksPerNode = 8
+	maxFacts     = 64
+	factBudget   = 4 << 10
+	nodesAtOnce  = 4
+	nodeTimeout  = 20 * time.Second
 )
 
 // taskIDPattern keeps a node's word from steering the request that names it.
@@ -99,7 +101,8 @@ func nodeTasks(ctx context.Context, node string) (tasks []task, failure error) {
 	slices.SortStableFunc(listed, func(a, b listedTask) int { return b.updated().Compare(a.updated()) })
 	for _, item := range listed {
 		t := item.task
-		t.NodeID, t.ID = node, cmp.Or(item.NewerID, t.ID)
+		t.NodeID = node
+		t.ID = cmp.Or(item.NewerID, t.ID)
 		if len(tasks) == tasksPerNode || t.ReviewStatus != "pass" && t.ReviewStatus != "failed" ||
 			!taskIDPattern.MatchString(t.ID) {
 			continue

@@ -84,7 +84,8 @@ func findAgents(ctx context.Context, names []string) (members []Member, err erro
 			return nil, err
 		}
 		if !found[record.ID] {
-			found[record.ID], members = true, append(members, record.Member)
+			found[record.ID] = true
+			members = append(members, record.Member)
 		}
 	}
 	return members, nil

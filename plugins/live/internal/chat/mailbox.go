@@ -142,7 +142,8 @@ func (box *mailbox) take(ctx context.Context, agent Member, poll Poll) (Batch, e
 			batch.Redelivered++
 		}
 	}
-	box.Given, box.Done = max(box.Given, batch.Cursor), max(box.Done, after)
+	box.Given = max(box.Given, batch.Cursor)
+	box.Done = max(box.Done, after)
 	if poll.Cursor == nil {
 		box.Done = box.Given
 	}

@@ -140,7 +140,8 @@ func (b *presenceTracker) openPoll(agent string) (mail func() <-chan struct{}, c
 	return mail, func() {
 		b.mu.Lock()
 		defer b.mu.Unlock()
-		s.polls, s.seen = s.polls-1, time.Now()
+		s.polls--
+		s.seen = time.Now()
 		s.timer.Reset(repollGrace)
 	}, nil
 }

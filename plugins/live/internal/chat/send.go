@@ -95,7 +95,8 @@ func (d Draft) check() error {
 
 // Send stores a message, and wakes its recipients.
 func (s *Service) Send(ctx context.Context, from Member, d Draft) (receipt Receipt, err error) {
-	d.To, d.Thread = strings.TrimSpace(d.To), strings.TrimSpace(d.Thread)
+	d.To = strings.TrimSpace(d.To)
+	d.Thread = strings.TrimSpace(d.Thread)
 	if err := cmp.Or(d.check(), s.checkRate(from)); err != nil {
 		return receipt, err
 	}
@@ -186,14 +187,18 @@ func (s *Service) post(ctx context.Context, c *change, t threadRecord, m message
 	if m.From != Owner() {
 		t.Unread++
 	}
-	t.Last, t.ActiveAt = m.preview(), m.At
+	t.Last = m.preview()
+	t.ActiveAt = m.At
 	values, size := m.entries()
 	t.Messages, t.Bytes = t.Messages+1, t.Bytes+size
 	c.put(threadKey(t.ID), t)
 	for key, value := range values {
 		c.ops[key] = sdk.Put(key, value)
 	}
-	c.LastID, c.Messages, c.Bytes, c.wake = m.ID, c.Messages+1, c.Bytes+size, m.Recipients
+	c.LastID = m.ID
+	c.Messages++
+	c.Bytes += size
+	c.wake = m.Recipients
 	return nil
 }
 

@@ -102,7 +102,8 @@ func newThread(agents ...Member) threadRecord {
 		ID: threadID(agents[0].ID), Kind: Direct, Name: strings.Join(namesOf(agents), "+"), Members: agents,
 	}
 	if len(agents) > 1 {
-		fresh.ID, fresh.Kind = threadID(agents[0].ID+agents[1].ID), Pair
+		fresh.ID = threadID(agents[0].ID + agents[1].ID)
+		fresh.Kind = Pair
 	}
 	return fresh
 }
@@ -248,7 +249,8 @@ func (s *Service) MarkRead(ctx context.Context, idOrName string, through uint64)
 		if t, err = findThread(ctx, Owner(), idOrName); err != nil || t.Unread == 0 || through <= t.ReadThrough {
 			return err
 		}
-		t.ReadThrough, t.Unread = min(through, t.Last.ID), 0
+		t.ReadThrough = min(through, t.Last.ID)
+		t.Unread = 0
 		unread := sdk.Range{Prefix: postPrefix(t.ID), After: numbered(postPrefix(t.ID), t.ReadThrough)}
 		for sender, err := range sdk.DecodeJSON[string](sdk.Scan(ctx, unread)) {
 			if err != nil {

@@ -127,8 +127,11 @@ func (c *Catalog) put(d library.Document) {
 	var head, body string
 	if d.Exists() {
 		p := Parse(d.Path, d.Text())
-		head, body, entry.Size = p.head(), p.Rest, len(p.Block)+len(p.Rest)
-		entry.Status, entry.Fingerprint = strings.Clone(p.Status()), fingerprint(p.Body())
+		head = p.head()
+		body = p.Rest
+		entry.Size = len(p.Block) + len(p.Rest)
+		entry.Status = strings.Clone(p.Status())
+		entry.Fingerprint = fingerprint(p.Body())
 		if p.Choice("confidence") == "high" {
 			entry.Verified = p.Fields.Time("verified_at")
 		}

@@ -115,7 +115,8 @@ func (p Parsed) Labels() string {
 
 // head is what search weighs above the body.
 func (p Parsed) head() string {
-	title, name := p.Title(), p.Name()
+	title := p.Title()
+	name := p.Name()
 	if strings.EqualFold(strings.NewReplacer("-", " ", "_", " ").Replace(name), title) || name == title {
 		name = ""
 	}

@@ -67,8 +67,8 @@ func (ix *Index[T]) Put(key string, value T, head, body string) {
 		end = base
 		for token := range words.Tokens(text) {
 			position := base + uint32(token.Position)
-			occurrences, end = append(occurrences, uint64(ix.termOf(token.Text))<<32|uint64(position)), max(end,
-				position+1)
+			occurrences = append(occurrences, uint64(ix.termOf(token.Text))<<32|uint64(position))
+			end = max(end, position+1)
 		}
 		return end
 	}
@@ -83,8 +83,8 @@ func (ix *Index[T]) Put(key string, value T, head, body string) {
 	for i, occurrence := range occurrences {
 		positions = append(positions, uint32(occurrence))
 		if i+1 == len(occurrences) || occurrences[i+1]>>32 != occurrence>>32 {
-			scratch, positions = ix.terms[occurrence>>32].addPositions(uint32(len(ix.docs)), doc.Head, positions,
-				scratch), positions[:0]
+			scratch = ix.terms[occurrence>>32].addPositions(uint32(len(ix.docs)), doc.Head, positions, scratch)
+			positions = positions[:0]
 		}
 	}
 	ix.append(doc)
@@ -93,7 +93,8 @@ func (ix *Index[T]) Put(key string, value T, head, body string) {
 func (ix *Index[T]) append(doc document[T]) {
 	if doc.live() {
 		ix.numbers[doc.Key] = uint32(len(ix.docs))
-		ix.texts, ix.length = ix.texts+min(int(doc.Length), 1), ix.length+int(doc.Length)
+		ix.texts += min(int(doc.Length), 1)
+		ix.length += int(doc.Length)
 	} else {
 		ix.waste += int(doc.Length) + 1
 	}
@@ -123,8 +124,9 @@ func (ix *Index[T]) Remove(key string) {
 		return
 	}
 	doc := &ix.docs[number]
-	ix.texts, ix.length, ix.waste = ix.texts-min(int(doc.Length),
-		1), ix.length-int(doc.Length), ix.waste+int(doc.Length)+1
+	ix.texts -= min(int(doc.Length), 1)
+	ix.length -= int(doc.Length)
+	ix.waste = ix.waste + int(doc.Length) + 1
 	*doc = document[T]{Length: doc.Length, Head: doc.Head}
 	delete(ix.numbers, key)
 	if ix.waste > (ix.length+len(ix.numbers))/4 {
@@ -135,7 +137,10 @@ func (ix *Index[T]) Remove(key string) {
 // Compact drops all that removed texts left behind.
 func (ix *Index[T]) Compact() {
 	old, renumbered := ix.docs, make([]uint32, len(ix.docs))
-	ix.docs, ix.texts, ix.length, ix.waste = make([]document[T], 0, len(ix.numbers)), 0, 0, 0
+	ix.docs = make([]document[T], 0, len(ix.numbers))
+	ix.texts = 0
+	ix.length = 0
+	ix.waste = 0
 	for number, doc := range old {
 		renumbered[number] = uint32(len(ix.docs))
 		if doc.live() {
@@ -151,7 +156,8 @@ func (ix *Index[T]) Compact() {
 			}
 		}
 	}
-	ix.terms, ix.vocabulary = nil, newVocabulary()
+	ix.terms = nil
+	ix.vocabulary = newVocabulary()
 	for spelling := range eachSpelling(vocabulary.spellings) {
 		if term := terms[vocabulary.numberOf(spelling)]; term.Data != nil {
 			number := ix.termOf(spelling)
@@ -213,7 +219,8 @@ func Load[T any](r io.Reader, format string) (*Index[T], error) {
 	if err != nil {
 		return nil, err
 	}
-	decoder, ix := gob.NewDecoder(checked), New[T]()
+	decoder := gob.NewDecoder(checked)
+	ix := New[T]()
 	var head snapshotHead
 	if err = decoder.Decode(&head); err == nil && head.Format != format {
 		err = errors.New("it is of another version")

@@ -10,7 +10,10 @@ import (
 )
 
 // A snippet has about this many characters, of which snippetLead come before the match.
-const snippetLength, snippetLead = 280, 70
+const (
+	snippetLength = 280
+	snippetLead   = 70
+)
 
 // Matcher finds a query's words in texts. One goroutine may use it.
 type Matcher struct {
@@ -31,7 +34,9 @@ func (q *Query) Matcher() *Matcher {
 	m := &Matcher{byStem: map[string]int{}, bySpelling: map[string]int{}}
 	for _, c := range q.clauses {
 		if !c.supporting {
-			m.byStem[c.stem], m.typed, m.weights = len(m.typed), append(m.typed, c.typed), append(m.weights, c.weight)
+			m.byStem[c.stem] = len(m.typed)
+			m.typed = append(m.typed, c.typed)
+			m.weights = append(m.weights, c.weight)
 			for _, beginning := range words.Beginnings(c.stem) {
 				m.beginnings[beginning[0]] = append(m.beginnings[beginning[0]], beginning)
 			}

@@ -21,7 +21,8 @@ func (p *postings) add(doc, count uint32, positions []byte) {
 	p.Data = binary.AppendUvarint(p.Data, uint64(doc-p.Last))
 	p.Data = binary.AppendUvarint(p.Data, uint64(count))
 	p.Data = binary.AppendUvarint(p.Data, uint64(len(positions)))
-	p.Data, p.Last = append(p.Data, positions...), doc
+	p.Data = append(p.Data, positions...)
+	p.Last = doc
 }
 
 // addPositions takes them in rising order. Those below head count for more.
@@ -33,7 +34,8 @@ func (p *postings) addPositions(doc, head uint32, positions []uint32, scratch []
 		if position < head {
 			count += headWeight - 1
 		}
-		scratch, last = binary.AppendUvarint(scratch, uint64(position-last)), position
+		scratch = binary.AppendUvarint(scratch, uint64(position-last))
+		last = position
 	}
 	p.add(doc, count, scratch)
 	return scratch
@@ -79,7 +81,8 @@ func uvarint(data []byte) (uint32, []byte) {
 // for each query spares the index a term for every pair of Chinese characters.
 func (ix *Index[T]) pairs(first, second *postings) *postings {
 	joined := &postings{}
-	a, b := cursor{rest: first.Data}, cursor{rest: second.Data}
+	a := cursor{rest: first.Data}
+	b := cursor{rest: second.Data}
 	var left, right []uint32
 	var scratch []byte
 	for more := a.next() && b.next(); more; {
@@ -89,7 +92,8 @@ func (ix *Index[T]) pairs(first, second *postings) *postings {
 		case a.doc > b.doc:
 			more = b.next()
 		default:
-			left, right = a.appendPositions(left[:0]), b.appendPositions(right[:0])
+			left = a.appendPositions(left[:0])
+			right = b.appendPositions(right[:0])
 			if shared := followed(left, right); len(shared) > 0 {
 				scratch = joined.addPositions(a.doc, ix.docs[a.doc].Head, shared, scratch)
 			}
@@ -140,7 +144,8 @@ func (v *vocabulary) add(spelling []byte) uint32 {
 		number = uint32(len(v.byStem))
 		v.byStem[stem] = number
 	}
-	v.bySpelling[hash], v.spellings = number, append(append(v.spellings, spelling...), ' ')
+	v.bySpelling[hash] = number
+	v.spellings = append(append(v.spellings, spelling...), ' ')
 	return number
 }
 

@@ -16,9 +16,11 @@ const (
 	// MaxTokens is how many tokens of a query count.
 	MaxTokens = 256
 	// maxGuessed bounds the unknown words of a query that the vocabulary is scanned for.
-	maxGuessed, maxGuesses = 8, 4
+	maxGuessed = 8
+	maxGuesses = 4
 	// Shorter words are one edit away from too many others.
-	minTypoLength, minPrefixLength = 5, 4
+	minTypoLength   = 5
+	minPrefixLength = 4
 )
 
 // What a clause counts for, beside a plain word.
@@ -77,7 +79,8 @@ func tokensOf(text string) (tokens []queryToken) {
 // Parse prepares a query.
 func (ix *Index[T]) Parse(text string) *Query {
 	tokens := tokensOf(text)
-	q, seen := &Query{Guesses: map[string][]string{}}, map[string]bool{}
+	q := &Query{Guesses: map[string][]string{}}
+	seen := map[string]bool{}
 	add := func(stem string, c clause) bool {
 		c.stem = stem
 		if seen[stem] {
@@ -96,10 +99,12 @@ func (ix *Index[T]) Parse(text string) *Query {
 		stem := words.Stem(token.text)
 		c := clause{typed: strings.ToLower(text[token.Start:token.End]), term: ix.term(stem), weight: 1, order: i}
 		if token.Kind == words.Character {
-			before, after := i > 0 && adjacent(tokens[i-1], token), i+1 < len(tokens) && adjacent(token, tokens[i+1])
+			before := i > 0 && adjacent(tokens[i-1], token)
+			after := i+1 < len(tokens) && adjacent(token, tokens[i+1])
 			if before && c.term != nil && ix.term(tokens[i-1].text) != nil && !seen[tokens[i-1].text+stem] {
 				pair := c
-				pair.typed, pair.term = tokens[i-1].text+stem, ix.pairs(ix.term(tokens[i-1].text), c.term)
+				pair.typed = tokens[i-1].text + stem
+				pair.term = ix.pairs(ix.term(tokens[i-1].text), c.term)
 				add(pair.typed, pair)
 			}
 			if before || after {
@@ -112,7 +117,8 @@ func (ix *Index[T]) Parse(text string) *Query {
 		case !seen[stem] && token.Kind != words.Character && guessed < maxGuessed:
 			guessed++
 			for _, guess := range ix.guesses(token.text) {
-				c.term, c.weight = ix.term(words.Stem(guess)), guessWeight
+				c.term = ix.term(words.Stem(guess))
+				c.weight = guessWeight
 				add(words.Stem(guess), c)
 				q.Guesses[c.typed] = append(q.Guesses[c.typed], guess)
 			}
@@ -167,14 +173,16 @@ func (ix *Index[T]) guesses(word string) []string {
 	// A number that differs is another number.
 	mayBeTypo := length >= minTypoLength && !strings.ContainsFunc(word, unicode.IsDigit)
 	var near []string
-	frequency, typed := map[string]int{}, []byte(word)
+	frequency := map[string]int{}
+	typed := []byte(word)
 	bare := words.TrimEnding(typed)
 	bareCounts := utf8.RuneCount(bare) >= minTypoLength
 	for spelling := range eachSpelling(ix.vocabulary.spellings) {
 		if bytes.HasPrefix(spelling, typed) || mayBeTypo &&
 			(oneEditApart(typed, spelling) || bareCounts && oneEditApart(bare, words.TrimEnding(spelling))) {
 			if documents := ix.frequency(&ix.terms[ix.vocabulary.numberOf(spelling)]); documents > 0 {
-				near, frequency[string(spelling)] = append(near, string(spelling)), documents
+				near = append(near, string(spelling))
+				frequency[string(spelling)] = documents
 			}
 		}
 	}

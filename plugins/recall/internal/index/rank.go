@@ -69,7 +69,8 @@ func saturated(count, norm float64) float64 {
 
 // scores is BM25, by document number.
 func (ix *Index[T]) scores(q *Query) []float32 {
-	scores, perLength := make([]float32, len(ix.docs)), lengthBias*float64(ix.texts)/float64(max(ix.length, 1))
+	scores := make([]float32, len(ix.docs))
+	perLength := lengthBias * float64(ix.texts) / float64(max(ix.length, 1))
 	for _, supporting := range []bool{false, true} {
 		for _, clause := range q.clauses {
 			for c := (cursor{rest: clause.term.Data}); clause.supporting == supporting && c.next(); {

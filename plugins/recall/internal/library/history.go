@@ -28,7 +28,8 @@ func revisionKey(path string, number int) string {
 }
 
 func encodeEarlier(old Document, next []byte) []byte {
-	e, shortest := earlier{Revision: old.Revision}, min(len(old.File), len(next))
+	e := earlier{Revision: old.Revision}
+	shortest := min(len(old.File), len(next))
 	for e.Prefix < shortest && old.File[e.Prefix] == next[e.Prefix] {
 		e.Prefix++
 	}
@@ -74,7 +75,8 @@ func (d Document) At(ctx context.Context, number int) (Document, error) {
 		return d, nil
 	}
 	if 0 < number && number < d.Number {
-		file, next := slices.Clone(d.File), d.Number
+		file := slices.Clone(d.File)
+		next := d.Number
 		for e, err := range before(ctx, d.Path, d.Number) {
 			if err != nil {
 				return d, err

@@ -25,7 +25,10 @@ const (
 	privateNotes = "private-notes"
 )
 
-const maxPath, maxName = 400, 255
+const (
+	maxPath = 400
+	maxName = 255
+)
 
 // Within reports whether path is folder, or lies below it. Everything lies below "".
 func Within(path, folder string) bool {

@@ -16,7 +16,11 @@ import (
 )
 
 // A document takes four operations of a batch, one more with a receipt, and twice its size.
-const batchDocuments, batchOperations, batchBytes = 60, 240, 4 << 20
+const (
+	batchDocuments  = 60
+	batchOperations = 240
+	batchBytes      = 4 << 20
+)
 
 // Draft is a document's next revision.
 type Draft struct {
@@ -169,7 +173,9 @@ func (b *batch) fill(ctx context.Context, paths []string, group int, edit Editor
 		if draft != nil && draft.Receipt != nil {
 			b.ops = append(b.ops, draft.Receipt.put(d.Path))
 		}
-		b.documents, b.changed, b.size = append(b.documents, d), append(b.changed, changed), b.size+len(d.File)
+		b.documents = append(b.documents, d)
+		b.changed = append(b.changed, changed)
+		b.size += len(d.File)
 		if (b.size > batchBytes || len(b.ops) >= batchOperations) && len(b.documents)%group == 0 {
 			break
 		}
@@ -196,7 +202,8 @@ func (b *batch) add(author sdk.Caller, old Document, draft *Draft) Document {
 		sdk.Put(documentPrefix+old.Path, encode(next, next.File)).IfVersion(old.version),
 		sdk.Put(changeKey(next.Sequence), encode(Change{old.Path, next.Sequence, now}, nil)))
 	if old.Number > 0 {
-		b.ops, b.size = append(b.ops, sdk.Delete(changeKey(old.Sequence))), b.size+len(old.File)
+		b.ops = append(b.ops, sdk.Delete(changeKey(old.Sequence)))
+		b.size += len(old.File)
 	}
 	if old.Number > 0 && !old.Purged && !next.Purged {
 		b.ops = append(b.ops, sdk.Put(revisionKey(old.Path, old.Number), encodeEarlier(old, next.File)))
@@ -212,7 +219,8 @@ type Move struct{ From, To string }
 func (w *Writer) Move(ctx context.Context, moves []Move) (moved int, err error) {
 	paths, next := make([]string, 0, 2*len(moves)), map[string]string{}
 	for _, move := range moves {
-		paths, next[move.From] = append(paths, move.From, move.To), move.To
+		paths = append(paths, move.From, move.To)
+		next[move.From] = move.To
 	}
 	var leaving Document
 	now := time.Now().UTC()

@@ -15,7 +15,10 @@ import (
 )
 
 // A card is stale after this many days in the inbox, or without being verified or edited.
-const inboxDays, currentDays = 30, 180
+const (
+	inboxDays   = 30
+	currentDays = 180
+)
 
 const (
 	maxText = 300
@@ -59,10 +62,13 @@ func Terms(terms []Term) Rule {
 
 // DefaultRule has all other rules. all is every entry, by path.
 func DefaultRule(all []*catalog.Entry) Rule {
-	targets, firstWith, fingerprints := links.All(all), map[uint64]string{}, map[string]uint64{}
+	targets := links.All(all)
+	firstWith := map[uint64]string{}
+	fingerprints := map[string]uint64{}
 	for _, e := range all {
 		if !e.Deleted() {
-			firstWith[e.Fingerprint], fingerprints[e.Path] = cmp.Or(firstWith[e.Fingerprint], e.Path), e.Fingerprint
+			firstWith[e.Fingerprint] = cmp.Or(firstWith[e.Fingerprint], e.Path)
+			fingerprints[e.Path] = e.Fingerprint
 		}
 	}
 	return func(d library.Document) (findings []Finding) {

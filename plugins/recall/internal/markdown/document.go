@@ -165,7 +165,8 @@ func entriesOf(block string) (entries []string) {
 
 func readEntry(entry string) (key, value string, err error) {
 	key, value, hasColon := strings.Cut(entry, ":")
-	key, value = strings.ToLower(strings.Trim(key, " \t\n\"'")), strings.TrimSpace(value)
+	key = strings.ToLower(strings.Trim(key, " \t\n\"'"))
+	value = strings.TrimSpace(value)
 	if hasColon && isPlain(value) {
 		return key, value, nil
 	}

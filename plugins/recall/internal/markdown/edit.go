@@ -18,7 +18,8 @@ func Append(text, added string) string {
 // section returns the bytes under the first heading of that name, up to the next of the same or a higher rank.
 func section(text, name string) (start, end int, err error) {
 	const named = 20
-	d, level := Split(text), 0
+	d := Split(text)
+	level := 0
 	name = strings.TrimSpace(name)
 	var others []string
 	for heading := range Headings(d.Rest) {
@@ -70,7 +71,9 @@ type Fact struct {
 // SetFact gives a new value to the first line such as "key: value" or "- key = value",
 // in a section or in the whole text. The line keeps its own style.
 func SetFact(text, within, key, value string, appendIfMissing bool) (string, Fact, error) {
-	fact, start, end := Fact{Key: key, Value: value}, 0, len(text)
+	fact := Fact{Key: key, Value: value}
+	start := 0
+	end := len(text)
 	if key == "" || strings.Contains(key+value, "\n") {
 		return "", fact, sdk.Invalidf(
 			"A fact needs a key, and is one line. Use the action patch for more.")

@@ -55,7 +55,8 @@ type Heading struct {
 
 // underlined takes only a paragraph of one line for a heading.
 func underlined(before, title, l line) (Heading, bool) {
-	rule, text := strings.TrimSpace(l.text), strings.TrimSpace(title.text)
+	rule := strings.TrimSpace(l.text)
+	text := strings.TrimSpace(title.text)
 	if len(rule) < 3 || text == "" || strings.TrimSpace(before.text) != "" || title.number+1 != l.number ||
 		strings.ContainsAny(title.text[:1], "#-*>| \t") {
 		return Heading{}, false

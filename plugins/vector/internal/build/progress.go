@@ -105,7 +105,8 @@ func (b *Builder) Check(ctx context.Context) func(timeout time.Duration) Progres
 func (b *Builder) withEndpoint(progress Progress) Progress {
 	progress.Model = b.client.Model
 	if err := b.client.Outage(); err != nil {
-		progress.State, progress.Reason = vectors.Unavailable, err.Error()
+		progress.State = vectors.Unavailable
+		progress.Reason = err.Error()
 	} else if b.client.Outdates(progress.Dimension) {
 		progress = progress.building(sdk.Message(errDimensionChanged))
 	}
@@ -132,7 +133,8 @@ func (b *Builder) report(ctx context.Context, idle bool, err error) {
 		b.state.announce(reasonStopped)
 		return
 	}
-	progress, reason := b.counts(), ""
+	progress := b.counts()
+	reason := ""
 	if err != nil {
 		reason = sdk.Message(err)
 		progress = progress.building(reason)

@@ -34,7 +34,8 @@ func changeOf(item vectors.Item) change {
 	}
 	for _, s := range section.Split(item.Title, item.Text) {
 		input := s.Input()
-		c.Parts, c.inputs = append(c.Parts, part{digest(item.ID, input), s.Offset}), append(c.inputs, input)
+		c.Parts = append(c.Parts, part{digest(item.ID, input), s.Offset})
+		c.inputs = append(c.inputs, input)
 	}
 	return c
 }
@@ -166,14 +167,16 @@ func (b *Builder) ask(ctx context.Context, batch []text) error {
 	for i, t := range batch {
 		b.unsaved[t.digest] = embedded[i]
 	}
-	b.batchSize, b.failures = min(b.batchSize+1, b.maxBatchSize), 0
+	b.batchSize = min(b.batchSize+1, b.maxBatchSize)
+	b.failures = 0
 	return nil
 }
 
 // narrow halves a batch that may have caused its own failure, down to the one text
 // to blame, which is then left out. It returns the error to wait after, if any.
 func (b *Builder) shrinkBatch(ctx context.Context, batch []text, failure error) error {
-	refused, half := endpoint.Is(failure, endpoint.Refused), max(len(batch)/2, 1)
+	refused := endpoint.Is(failure, endpoint.Refused)
+	half := max(len(batch)/2, 1)
 	if endpoint.Is(failure, endpoint.Timeout) {
 		b.batchSize = half
 	}

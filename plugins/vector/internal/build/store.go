@@ -199,7 +199,8 @@ var errDimensionChanged = sdk.Errorf(sdk.Conflict,
 var errOtherSpace = errors.New("the stored vectors are of other settings")
 
 func (s *store) clear() {
-	s.loaded, s.generation = false, generation{Space: s.space}
+	s.loaded = false
+	s.generation = generation{Space: s.space}
 	s.records, s.vectors = map[string]record{}, map[string]flat.Row{}
 	s.unreferenced, s.refused = map[string]bool{}, map[string]bool{}
 	s.index.Clear()

@@ -131,7 +131,8 @@ func Resolve(address string) (string, error) {
 	case u.User != nil:
 		return "", errors.New("it may not hold a user name or a password; set api_key instead")
 	}
-	u.Path, u.Fragment = strings.TrimRight(u.Path, "/"), ""
+	u.Path = strings.TrimRight(u.Path, "/")
+	u.Fragment = ""
 	switch path.Base(u.Path) {
 	case ".":
 		u.Path = "/v1/embeddings"

@@ -116,7 +116,8 @@ func (x *Index) Nearest(vector []float32, query vectors.Query) []vectors.Hit {
 func (item Item) nearest(cosines []float32) (hit vectors.Hit, found bool) {
 	for _, section := range item.Sections {
 		if cosine := float64(cosines[section.Row]); !found || cosine > hit.Cosine {
-			hit, found = vectors.Hit{ID: item.ID, Cosine: cosine, Offset: section.Offset, Sequence: item.Sequence}, true
+			hit = vectors.Hit{ID: item.ID, Cosine: cosine, Offset: section.Offset, Sequence: item.Sequence}
+			found = true
 		}
 	}
 	return hit, found

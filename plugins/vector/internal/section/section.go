@@ -44,7 +44,8 @@ func Split(title, markdown string) (sections []Section) {
 			if strings.TrimSpace(body) != "" {
 				sections = append(sections, Section{at, body, context})
 			}
-			at, context = at+len(body), strings.TrimSpace(title+"\n"+c.heading)
+			at += len(body)
+			context = strings.TrimSpace(title + "\n" + c.heading)
 		}
 	}
 	if len(sections) == 0 && title != "" {
@@ -100,7 +101,8 @@ func chapters(markdown string) []chapter {
 		if node.Kind() != ast.KindHeading || node.Lines().Len() == 0 {
 			continue
 		}
-		line, last := node.Lines().At(0), &all[len(all)-1]
+		line := node.Lines().At(0)
+		last := &all[len(all)-1]
 		if start := strings.LastIndexByte(markdown[:line.Start], '\n') + 1; start-last.start >= minBody {
 			last.end = start
 			all = append(all, chapter{start: start, end: len(markdown)})
