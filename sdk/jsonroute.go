@@ -17,13 +17,16 @@ import (
 // answers with Out, or as WriteError does.
 func JSON[In, Out any](handler func(context.Context, In) (Out, error)) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if in, err := readJSON[In](r); err != nil {
-			WriteError(w, err)
-		} else if out, err := handler(r.Context(), in); err != nil {
-			WriteError(w, err)
-		} else {
-			writeJSON(w, http.StatusOK, &out)
+		var out Out
+		in, err := readJSON[In](r)
+		if err == nil {
+			out, err = handler(r.Context(), in)
 		}
+		if err != nil {
+			WriteError(w, err)
+			return
+		}
+		writeJSON(w, http.StatusOK, &out)
 	})
 }
 
@@ -40,12 +43,11 @@ func readJSON[In any](r *http.Request) (in In, err error) {
 func Status(err error) int { return cmp.Or(fault.Status(fault.Code(Code(err))), http.StatusBadRequest) }
 
 // WriteError answers in the form of the broker's own failures.
-func WriteError(w http.ResponseWriter, err error) { writeError(w, err, nil) }
+func WriteError(w http.ResponseWriter, err error) { writeError(w, Status(err), err) }
 
-func writeError(w http.ResponseWriter, err error, own map[string]int) {
-	failure := asFault(err)
-	writeJSON(w, cmp.Or(own[Code(err)], Status(err)),
-		map[string]any{"ok": false, "error": map[string]string{"code": Code(err), "message": failure.Message}})
+func writeError(w http.ResponseWriter, status int, err error) {
+	writeJSON(w, status,
+		map[string]any{"ok": false, "error": map[string]string{"code": Code(err), "message": Message(err)}})
 }
 
 func writeJSON(w http.ResponseWriter, status int, value any) {
@@ -63,6 +65,10 @@ func writeJSON(w http.ResponseWriter, status int, value any) {
 // maxCallbackAnswer is the most that an AgentDock node reads of an answer.
 const maxCallbackAnswer = 2 << 20
 
+var errTooLargeForNode = Errorf(fault.ResultTooLarge,
+	"The answer is over the %d MiB that an AgentDock node reads. Use the broker's own tool on /mcp instead.",
+	maxCallbackAnswer>>20)
+
 // Callback is JSON for a route of AgentDockNodes. statuses gives the HTTP status of the
 // plugin's own codes. An answer that the node could not read whole becomes an error.
 func Callback[In any](statuses map[string]int, handler func(*http.Request, In) (any, error)) http.Handler {
@@ -72,20 +78,15 @@ func Callback[In any](statuses map[string]int, handler func(*http.Request, In) (
 		if err == nil {
 			out, err = handler(r, in)
 		}
-		if err == nil && !FitsNode(out) {
-			err = Errorf(fault.ResultTooLarge,
-				"The answer is over the %d MiB that an AgentDock node reads. "+
-					"Use the broker's own tool on /mcp instead.", maxCallbackAnswer>>20)
+		switch {
+		case err != nil:
+			writeError(w, cmp.Or(statuses[Code(err)], Status(err)), err)
+		case !FitsNode(out):
 			// The node asked for too much, and a status of 5xx would invite it to ask again.
-			status := cmp.Or(statuses[fault.ResultTooLarge], http.StatusBadRequest)
-			writeError(w, err, map[string]int{fault.ResultTooLarge: status})
-			return
+			writeError(w, cmp.Or(statuses[fault.ResultTooLarge], http.StatusBadRequest), errTooLargeForNode)
+		default:
+			writeJSON(w, http.StatusOK, out)
 		}
-		if err != nil {
-			writeError(w, err, statuses)
-			return
-		}
-		writeJSON(w, http.StatusOK, out)
 	})
 }
 

@@ -197,7 +197,8 @@ func (i input[In]) normalize(arguments []byte) (normalized []byte, ignored []str
 		case strings.TrimSpace(text) == "":
 			delete(members, name)
 		default:
-			if at := slices.IndexFunc(choices, func(c string) bool { return strings.EqualFold(c, strings.TrimSpace(text)) }); at >= 0 {
+			matches := func(choice string) bool { return strings.EqualFold(choice, strings.TrimSpace(text)) }
+			if at := slices.IndexFunc(choices, matches); at >= 0 {
 				members[name], _ = marshal(choices[at]) // a string always encodes
 			}
 		}

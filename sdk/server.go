@@ -138,7 +138,7 @@ func (s *server) CallTool(request *pb.ToolCall, stream grpc.ServerStreamingServe
 	c := call{caller: request.GetCaller()}
 	if request.GetWantsProgress() {
 		c.progress = func(params []byte) {
-			// the context ends too
+			// If the stream has failed, the handler's context ends too.
 			_ = send(&pb.ToolEvent{Event: &pb.ToolEvent_ProgressJson{ProgressJson: params}}, false)
 		}
 	}
@@ -157,7 +157,8 @@ func (s *server) CallTool(request *pb.ToolCall, stream grpc.ServerStreamingServe
 		if err != nil {
 			return err
 		}
-		if err := send(&pb.ToolEvent{Event: &pb.ToolEvent_ResultJson{ResultJson: encoded}}, true); err != nil || len(encoded) <= protocol.BodyPart {
+		err = send(&pb.ToolEvent{Event: &pb.ToolEvent_ResultJson{ResultJson: encoded}}, true)
+		if err != nil || len(encoded) <= protocol.BodyPart {
 			return err
 		}
 		// Send only queues, but the next waits for the queue. So the call keeps its place until its result has left.

@@ -142,7 +142,8 @@ func AddTool[In, Out any](p *Plugin, t Tool, handler func(context.Context, In) (
 
 // outputOf describes only structs, whose encoding is always an object.
 func outputOf[Out any](t Tool) *jsonschema.Schema {
-	if out := reflect.TypeFor[Out](); out.Kind() != reflect.Struct || out == reflect.TypeFor[Result]() || forOutput.ownSchema(out) != nil {
+	out := reflect.TypeFor[Out]()
+	if out.Kind() != reflect.Struct || out == reflect.TypeFor[Result]() || forOutput.ownSchema(out) != nil {
 		return nil
 	}
 	schema, err := schemaOf[Out](forOutput)

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"sync"
 
+	"golang.org/x/sync/semaphore"
 	"golang.org/x/time/rate"
 
 	"github.com/nexusd/nexusd/plugins/evolution/internal/lifecycle"
@@ -17,26 +18,31 @@ import (
 
 const maxCallback = 2 << 20
 
+// callbackStatuses is complete: any other code is a 500.
 var callbackStatuses = map[string]int{
-	lifecycle.RevisionConflict: http.StatusConflict, lifecycle.PolicyConflict: http.StatusConflict,
+	lifecycle.RevisionConflict:  http.StatusConflict,
+	lifecycle.PolicyConflict:    http.StatusConflict,
 	lifecycle.OperationConflict: http.StatusConflict,
-	lifecycle.TransitionFailed:  http.StatusBadRequest, sdk.InvalidArgument: http.StatusBadRequest,
-	sdk.Forbidden: http.StatusForbidden,
-	sdk.TooLarge:  http.StatusRequestEntityTooLarge, sdk.QuotaExceeded: http.StatusInsufficientStorage,
-	sdk.RateLimited: http.StatusTooManyRequests, sdk.DiskFull: http.StatusInsufficientStorage,
+	lifecycle.TransitionFailed:  http.StatusBadRequest,
+	sdk.InvalidArgument:         http.StatusBadRequest,
+	sdk.Forbidden:               http.StatusForbidden,
+	sdk.TooLarge:                http.StatusRequestEntityTooLarge,
+	sdk.RateLimited:             http.StatusTooManyRequests,
+	sdk.QuotaExceeded:           http.StatusInsufficientStorage,
+	sdk.DiskFull:                http.StatusInsufficientStorage,
 }
 
 func addCallbacks(p *sdk.Plugin) {
-	g := &nodeLimiters{byNode: map[string]*nodeLimiter{}}
-	p.Handle("POST /internal/recall/lifecycle/query", callback(g, lifecycle.Find), sdk.AgentDockNodes, sdk.Owner)
-	p.Handle("POST /internal/recall/lifecycle/transition", callback(g, lifecycle.Transition), sdk.AgentDockNodes,
+	limiters := &nodeLimiters{}
+	p.Handle("POST /internal/recall/lifecycle/query", callback(limiters, lifecycle.Find), sdk.AgentDockNodes, sdk.Owner)
+	p.Handle("POST /internal/recall/lifecycle/transition", callback(limiters, lifecycle.Transition), sdk.AgentDockNodes,
 		sdk.Owner)
 }
 
 // callback is sdk.JSON with flat errors: older nodes see a code only at the top level.
-func callback[In, Out any](g *nodeLimiters, handler func(context.Context, In) (Out, error)) http.Handler {
+func callback[In, Out any](limiters *nodeLimiters, handler func(context.Context, In) (Out, error)) http.Handler {
 	serve := func(w http.ResponseWriter, r *http.Request) (any, error) {
-		release, err := g.acquire(r.Context())
+		release, err := limiters.acquire(r.Context())
 		if err != nil {
 			return nil, err
 		}
@@ -70,51 +76,38 @@ const (
 
 // gates keep one node from taking the store's time from the others. Only paired
 // nodes get one, which bounds their number.
-type nodeLimiters struct {
-	mu     sync.Mutex
-	byNode map[string]*nodeLimiter
-}
+type nodeLimiters struct{ byNode sync.Map }
 
 type nodeLimiter struct {
 	rate          *rate.Limiter
-	open, running chan struct{}
+	open, running *semaphore.Weighted
 }
 
-func (g *nodeLimiters) of(node string) *nodeLimiter {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if g.byNode[node] == nil {
-		g.byNode[node] = &nodeLimiter{
-			rate.NewLimiter(perSecond, burst), make(chan struct{}, maxOpenPerNode), make(chan struct{}, 1),
-		}
-	}
-	return g.byNode[node]
+func newNodeLimiter(limiter *rate.Limiter) *nodeLimiter {
+	return &nodeLimiter{limiter, semaphore.NewWeighted(maxOpenPerNode), semaphore.NewWeighted(1)}
 }
 
 var errBusy = sdk.Errorf(sdk.RateLimited,
 	"A node may make %d Evolution requests a second, and have %d open. Try again shortly.", perSecond,
 	maxOpenPerNode)
 
-// enter waits until the caller's earlier requests have ended.
-func (g *nodeLimiters) acquire(ctx context.Context) (release func(), err error) {
+// acquire waits until the calling node's earlier requests have ended.
+func (l *nodeLimiters) acquire(ctx context.Context) (release func(), err error) {
 	caller := sdk.CallerOf(ctx)
 	if caller.Kind != sdk.NodeCaller {
 		return func() {}, nil
 	}
-	own := g.of(caller.ID)
-	if !own.rate.Allow() {
+	stored, _ := l.byNode.LoadOrStore(caller.ID, newNodeLimiter(rate.NewLimiter(perSecond, burst)))
+	own := stored.(*nodeLimiter)
+	if !own.rate.Allow() || !own.open.TryAcquire(1) {
 		return nil, errBusy
 	}
-	select {
-	case own.open <- struct{}{}:
-	default:
-		return nil, errBusy
+	if err := own.running.Acquire(ctx, 1); err != nil {
+		own.open.Release(1)
+		return nil, err
 	}
-	select {
-	case own.running <- struct{}{}:
-		return func() { <-own.running; <-own.open }, nil
-	case <-ctx.Done():
-		<-own.open
-		return nil, ctx.Err()
-	}
+	return func() {
+		own.running.Release(1)
+		own.open.Release(1)
+	}, nil
 }

@@ -134,8 +134,8 @@ func TestANodeUsesUpOnlyItsOwnQuota(t *testing.T) {
 }
 
 func TestANodeUsesUpOnlyItsOwnRate(t *testing.T) {
-	g, p := &nodeLimiters{byNode: map[string]*nodeLimiter{}}, New()
-	g.of("node_a").rate = rate.NewLimiter(0, 1)
+	g, p := &nodeLimiters{}, New()
+	g.byNode.Store("node_a", newNodeLimiter(rate.NewLimiter(0, 1)))
 	p.Handle("POST /internal/recall/gated", callback(g, lifecycle.Find), sdk.AgentDockNodes)
 	c := newClient(t)
 	equal(t, "installing", c.Install(p), nil)

@@ -89,7 +89,9 @@ type filter struct {
 func filterBy(r *http.Request, name string, all []Record, field func(Record) string) filter {
 	f := filter{Name: name, Chosen: r.FormValue(name)}
 	for _, record := range all {
-		if value := field(record); value != "" && len(value) <= maxChoiceBytes && len(f.Choices) < maxChoices && !slices.Contains(f.Choices, value) {
+		value := field(record)
+		if value != "" && len(value) <= maxChoiceBytes && len(f.Choices) < maxChoices &&
+			!slices.Contains(f.Choices, value) {
 			f.Choices = append(f.Choices, value)
 		}
 	}

@@ -94,8 +94,8 @@ func (h handlers) showAgents(w http.ResponseWriter, r *http.Request, problem err
 	view := map[string]any{"Agents": paginate(r, agents), "Version": version}
 	if r.PostFormValue("do") == "create" {
 		view["Typed"] = r.PostFormValue("agent")
-		// its own advice is a command
-		if existing, err := h.chat.Agent(r.Context(), r.PostFormValue("agent")); err == nil && sdk.Code(problem) == sdk.Conflict {
+		existing, err := h.chat.Agent(r.Context(), r.PostFormValue("agent"))
+		if err == nil && sdk.Code(problem) == sdk.Conflict { // the original message advises a shell command
 			problem = sdk.Errorf(sdk.Conflict,
 				"There is an agent named %s already. Choose another name, or press its “New key” for a new prompt.",
 				existing.Name)

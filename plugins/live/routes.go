@@ -37,9 +37,7 @@ func (h handlers) addOwnerRoutes(p *sdk.Plugin) {
 	handle("POST "+AgentsPath+"/{agent}/key", route(func(r *http.Request, _ none) (any, error) {
 		return invite(r.Context(), h.chat.Rekey, r.PathValue("agent"))
 	}))
-	handle("DELETE "+AgentsPath+"/{agent}", route(func(r *http.Request, _ none) (any, error) {
-		return h.chat.Revoke(r.Context(), r.PathValue("agent"))
-	}))
+	handle("DELETE "+AgentsPath+"/{agent}", byPathValue("agent", h.chat.Revoke))
 
 	handle("GET "+VaultPath, route(func(r *http.Request, _ none) (any, error) {
 		entries, err := h.chat.Vault(r.Context())
@@ -48,21 +46,17 @@ func (h handlers) addOwnerRoutes(p *sdk.Plugin) {
 	handle("PUT "+VaultPath+"/{name...}", route(func(r *http.Request, in VaultChange) (any, error) {
 		return h.chat.SetSecret(r.Context(), r.PathValue("name"), in)
 	}))
-	handle("DELETE "+VaultPath+"/{name...}", route(func(r *http.Request, _ none) (any, error) {
-		return h.chat.RemoveSecret(r.Context(), r.PathValue("name"))
-	}))
+	handle("DELETE "+VaultPath+"/{name...}", byPathValue("name", h.chat.RemoveSecret))
 
 	handle("GET "+ThreadsPath, route(func(r *http.Request, _ none) (any, error) {
 		threads, err := h.chat.Threads(r.Context(), chat.Owner())
 		return map[string]any{"threads": threads}, err
 	}))
-	handle("POST "+ThreadsPath, route(h.createGroup))
-	handle("GET "+ThreadsPath+"/{thread}", route(func(r *http.Request, _ none) (any, error) {
-		return h.chat.Thread(r.Context(), r.PathValue("thread"))
+	handle("POST "+ThreadsPath, route(func(r *http.Request, in NewGroup) (any, error) {
+		return h.chat.CreateGroup(r.Context(), in.Name, in.Agents)
 	}))
-	handle("DELETE "+ThreadsPath+"/{thread}", route(func(r *http.Request, _ none) (any, error) {
-		return h.chat.DeleteThread(r.Context(), r.PathValue("thread"))
-	}))
+	handle("GET "+ThreadsPath+"/{thread}", byPathValue("thread", h.chat.Thread))
+	handle("DELETE "+ThreadsPath+"/{thread}", byPathValue("thread", h.chat.DeleteThread))
 	handle("GET "+ThreadsPath+"/{thread}/messages", route(h.history))
 	handle("POST "+ThreadsPath+"/{thread}/read", route(func(r *http.Request, in struct{ Through uint64 }) (any, error) {
 		return h.chat.MarkRead(r.Context(), r.PathValue("thread"), in.Through)
@@ -77,10 +71,6 @@ func (h handlers) addOwnerRoutes(p *sdk.Plugin) {
 type NewGroup struct {
 	Name   string   `json:"name"`
 	Agents []string `json:"agents"`
-}
-
-func (h handlers) createGroup(r *http.Request, in NewGroup) (any, error) {
-	return h.chat.CreateGroup(r.Context(), in.Name, in.Agents)
 }
 
 func (h handlers) history(r *http.Request, _ none) (any, error) {
@@ -183,6 +173,11 @@ func route[In any](handler func(*http.Request, In) (any, error)) http.Handler {
 			return handler(r, in)
 		}).ServeHTTP(w, r)
 	})
+}
+
+// byPathValue is a route whose only input is one wildcard of its pattern.
+func byPathValue[Out any](name string, handler func(context.Context, string) (Out, error)) http.Handler {
+	return route(func(r *http.Request, _ none) (any, error) { return handler(r.Context(), r.PathValue(name)) })
 }
 
 // queryNumber returns nil for a parameter that is missing or empty.

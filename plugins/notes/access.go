@@ -51,9 +51,8 @@ func (v *vault) read(ctx context.Context, path string, maxBytes int) (noteConten
 		maxBytes = len(document)
 	}
 	content := textutil.Truncate(string(document), maxBytes)
-	return noteContent{
-		n.reference(), content, len(content) < len(document), len(document), n.ContainsSecret, n.version,
-	}, nil
+	truncated := len(content) < len(document)
+	return noteContent{n.reference(), content, truncated, len(document), n.ContainsSecret, n.version}, nil
 }
 
 type writeReceipt struct {
@@ -93,13 +92,10 @@ func (v *vault) write(ctx context.Context, d draft, overwrite, confirmed bool) (
 		if err != nil {
 			return c, err
 		}
-		n := newNote(id, k, m)
-		ops, err := n.seal(document)
+		n, err := c.write(id, k, m, document)
 		if err != nil {
 			return c, err
 		}
-		c.ops = append(c.ops, ops...)
-		c.written = []*note{n}
 		w = writeReceipt{n.reference(), true, true, k.algorithm}
 		return c, sdk.Audit(ctx, "write", id)
 	})
@@ -137,9 +133,8 @@ func (v *vault) delete(ctx context.Context, path string, confirmed bool) (delete
 			return change{}, err
 		}
 		deleted = n.reference()
-		return change{
-			ops: []sdk.Op{sdk.Delete(metadataKey(n.id)), sdk.Delete(documentKey(n.id))}, deleted: n,
-		}, sdk.Audit(ctx, "delete", n.id)
+		ops := []sdk.Op{sdk.Delete(metadataKey(n.id)), sdk.Delete(documentKey(n.id))}
+		return change{ops: ops, deleted: n}, sdk.Audit(ctx, "delete", n.id)
 	})
 	return deleted, err
 }

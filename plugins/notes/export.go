@@ -61,7 +61,8 @@ func (v *vault) prepareExport(ctx context.Context, publicKeys []string) (export,
 			"Some notes have lost their text, and the action status names them. Restore a backup, or delete them.")
 	}
 	for _, public := range publicKeys {
-		if err := sdk.Audit(ctx, "export", fmt.Sprintf("%d notes to %.*s", len(notes), labelLength, oneLine(public))); err != nil {
+		subject := fmt.Sprintf("%d notes to %.*s", len(notes), labelLength, oneLine(public))
+		if err := sdk.Audit(ctx, "export", subject); err != nil {
 			return export{}, err
 		}
 	}
@@ -134,7 +135,7 @@ type Identity struct {
 
 // revealIdentity hands out only the plugin's own key. Otherwise the API token,
 // which can also set identity_file, could fetch any age key of the host.
-func (v *vault) revealIdentity(ctx context.Context) (Identity, error) {
+func (v *vault) revealIdentity(ctx context.Context, _ struct{}) (Identity, error) {
 	external := sdk.Errorf(sdk.Conflict,
 		"The notes' key is in the file that the setting identity_file names. Read it there.")
 	if *v.identityFile.Load() != "" {
@@ -180,10 +181,11 @@ func warnAboutKeyLoss(ctx context.Context, current, next settings) (string, erro
 	if err != nil || exported.Version == 0 {
 		return "", err
 	}
-	return `This deletes the stored key, which an earlier export needs. Save it first: "nexusd notes identity" prints it.`, nil
+	return `This deletes the stored key, which an earlier export needs. ` +
+		`Save it first: "nexusd notes identity" prints it.`, nil
 }
 
-func serveExport(w http.ResponseWriter, r *http.Request, v *vault) {
+func (v *vault) serveExport(w http.ResponseWriter, r *http.Request) {
 	var request ExportRequest
 	// A misspelt field must not pass for a wish for the notes' own key.
 	decoder := json.NewDecoder(r.Body)

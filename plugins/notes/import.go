@@ -126,13 +126,9 @@ func (v *vault) importNote(ctx context.Context, in ImportRequest) (answer Import
 		if !writes {
 			return c, nil
 		}
-		n := newNote(id, k, m)
-		ops, err := n.seal(document)
-		if err != nil {
+		if _, err := c.write(id, k, m, document); err != nil {
 			return c, err
 		}
-		c.ops = append(c.ops, ops...)
-		c.written = []*note{n}
 		return c, sdk.Audit(ctx, "import", id)
 	})
 	return answer, err

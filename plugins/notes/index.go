@@ -45,7 +45,8 @@ func loadIndex(ctx context.Context, headVersion uint64, external []key, old *ind
 			return nil, err
 		}
 		id := strings.TrimPrefix(entry.Key, metadataPrefix)
-		label, sealed := splitRecord(entry.Value)
+		firstLine, sealed, _ := bytes.Cut(entry.Value, []byte("\n"))
+		label := string(firstLine)
 		if label != "" && label == x.missingKey {
 			continue
 		}
@@ -204,29 +205,6 @@ type note struct {
 
 func newNote(id string, k key, m metadata) *note {
 	return &note{metadata: m, id: id, key: k, searchable: searchableOf(m)}
-}
-
-// seal returns the operations that store n with this document.
-func (n *note) seal(document []byte) ([]sdk.Op, error) {
-	encoded, err := json.Marshal(n.metadata)
-	if err != nil {
-		return nil, err
-	}
-	sealedMetadata, err := n.key.encrypt(encoded)
-	if err != nil {
-		return nil, err
-	}
-	sealedDocument, err := n.key.encrypt(document)
-	return []sdk.Op{
-		sdk.Put(metadataKey(n.id), append([]byte(n.key.label()+"\n"), sealedMetadata...)),
-		sdk.Put(documentKey(n.id), sealedDocument),
-	}, err
-}
-
-// splitRecord parts a metadata record into its key's label and the age file.
-func splitRecord(record []byte) (label string, sealed []byte) {
-	first, sealed, _ := bytes.Cut(record, []byte("\n"))
-	return string(first), sealed
 }
 
 // unsealNote gives a note with damaged metadata a path, at which its text can still be read, exported or deleted.

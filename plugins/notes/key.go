@@ -167,13 +167,9 @@ func reencrypt(ctx context.Context, notes []*note, to key) (c change, err error)
 		if err != nil {
 			return c, err
 		}
-		n := newNote(old.id, to, old.metadata)
-		ops, err := n.seal(document)
-		if err != nil {
+		if _, err := c.write(old.id, to, old.metadata, document); err != nil {
 			return c, err
 		}
-		c.ops = append(c.ops, ops...)
-		c.written = append(c.written, n)
 		size += len(document)
 		if size >= rekeyBytes || len(c.written) == rekeyNotes {
 			break
@@ -194,6 +190,6 @@ func dropStoredKey(ctx context.Context, x *index) (change, error) {
 			Warn("identity_file holds the key that was in the data directory, where copies of it may linger; put a " +
 				"new key before it in the file")
 	}
-	return change{ops: []sdk.Op{sdk.Delete(identityKey)}, altersKey: true}, sdk.Audit(ctx, "key.remove",
-		x.stored.label())
+	c := change{ops: []sdk.Op{sdk.Delete(identityKey)}, altersKey: true}
+	return c, sdk.Audit(ctx, "key.remove", x.stored.label())
 }

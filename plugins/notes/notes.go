@@ -59,17 +59,9 @@ func pluginOf(v *vault) *sdk.Plugin {
 	p.Run = v.watchKey
 	addCallbacks(p, v)
 	addTool(p, v)
-	addRoutes(p, v)
+	p.Handle("POST /v1/notes/identity", sdk.JSON(v.revealIdentity), sdk.Owner)
+	p.Handle("POST /v1/notes/import", sdk.JSON(v.importNote), sdk.Owner)
+	p.Handle("POST /v1/notes/export", http.HandlerFunc(v.serveExport), sdk.Owner)
 	addPages(p, v)
 	return p
-}
-
-func addRoutes(p *sdk.Plugin, v *vault) {
-	p.Handle("POST /v1/notes/identity", sdk.JSON(func(ctx context.Context, _ struct{}) (Identity, error) {
-		return v.revealIdentity(ctx)
-	}), sdk.Owner)
-	p.Handle("POST /v1/notes/import", sdk.JSON(v.importNote), sdk.Owner)
-	p.Handle("POST /v1/notes/export", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		serveExport(w, r, v)
-	}), sdk.Owner)
 }

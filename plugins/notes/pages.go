@@ -8,7 +8,7 @@ import (
 	"strings"
 
 	"github.com/nexusd/nexusd/sdk"
-	sdkpage "github.com/nexusd/nexusd/sdk/page"
+	"github.com/nexusd/nexusd/sdk/page"
 )
 
 const (
@@ -19,13 +19,13 @@ const (
 //go:embed pages
 var pageFiles embed.FS
 
-var templates = sdkpage.Parse(pageFiles, "pages/*.html", nil)
+var templates = page.Parse(pageFiles, "pages/*.html", nil)
 
 var errGone = sdk.Errorf(sdk.NotFound, "There is no such note. It may have been deleted.")
 
 // Only a POST can bring a note's text, so no link, prefetch or reload of a list does.
 func addPages(p *sdk.Plugin, v *vault) {
-	p.AddPage(sdk.Page{Path: listPage, Title: "Private notes"}, sdkpage.Routes(map[string]sdkpage.Handler{
+	p.AddPage(sdk.Page{Path: listPage, Title: "Private notes"}, page.Routes(map[string]page.Handler{
 		"GET " + listPage:            v.showList,
 		"GET " + listPage + "/new":   showNew,
 		"POST " + listPage + "/new":  v.submitNew,
@@ -40,7 +40,7 @@ type listView struct {
 	report
 	Query string
 	Rows  []summary
-	Pager sdkpage.Pager
+	Pager page.Pager
 	// Cut says that the search has found as many as it returns.
 	Cut bool
 }
@@ -65,7 +65,7 @@ func (v *vault) showList(w http.ResponseWriter, r *http.Request) (err error) {
 		return err
 	}
 	notes := x.sorted()
-	view.Pager = sdkpage.Paginate(r, len(notes), rowsPerPage)
+	view.Pager = page.Paginate(r, len(notes), rowsPerPage)
 	view.Rows = pageOf(notes[view.Pager.Start:view.Pager.End], 0).Notes
 	return templates.Show(w, "list.html", view)
 }
@@ -108,7 +108,7 @@ func (v *vault) serveNote(w http.ResponseWriter, r *http.Request) error {
 		}
 	case "delete":
 		if _, err = v.delete(ctx, n.Path, true); err == nil {
-			return sdkpage.Done(w, listPage, "The note is deleted.")
+			return page.Done(w, listPage, "The note is deleted.")
 		}
 	}
 	return templates.ShowProblem(w, "note.html", view, err)
@@ -159,7 +159,7 @@ func editorFromForm(r *http.Request) editor {
 	return editor{
 		ID: r.PathValue("id"), Folder: r.PostFormValue("folder"), Title: r.PostFormValue("title"),
 		Summary: r.PostFormValue("summary"),
-		Tags:    r.PostFormValue("tags"), Text: sdkpage.Text(r, "text"), Others: sdkpage.Text(r, "others"), Seen: seen,
+		Tags:    r.PostFormValue("tags"), Text: page.Text(r, "text"), Others: page.Text(r, "others"), Seen: seen,
 		Refused: true,
 	}
 }
@@ -198,7 +198,7 @@ func (v *vault) save(w http.ResponseWriter, r *http.Request, e editor, old metad
 	written, err := v.write(r.Context(), d, old.Path != "", true)
 	switch sdk.Code(err) { // the advice of these two is for a model
 	case "":
-		return sdkpage.Done(w, pageOfNote(written.ID), "The note is saved.")
+		return page.Done(w, pageOfNote(written.ID), "The note is saved.")
 	case codeExists:
 		return sdk.Errorf(sdk.Conflict,
 			"That folder already has a note with such a title. Choose another title or folder.")

@@ -18,10 +18,10 @@ type report struct {
 	// KeySource is "none" before the first use, "stored" or "identity_file".
 	KeySource    string `json:"key_source"`
 	UnderOldKeys int    `json:"notes_under_old_key,omitempty"`
-	*page
+	*notePage
 }
 
-type page struct {
+type notePage struct {
 	Notes      []summary `json:"notes"`
 	Count      int       `json:"count"`
 	NextOffset int       `json:"next_offset,omitempty"`
@@ -49,7 +49,7 @@ func (v *vault) status(ctx context.Context, action string, offset int) (report, 
 	}
 	r.Healthy = len(r.Missing)+len(r.Damaged) == 0 && r.UnderOldKeys == 0 && !x.hasUnusedStoredKey()
 	if action == "list" {
-		r.page = pageOf(notes, offset)
+		r.notePage = pageOf(notes, offset)
 	}
 	return r, nil
 }
@@ -89,10 +89,10 @@ func missingDocuments(ctx context.Context, notes []*note) (paths []string, err e
 	return paths, nil
 }
 
-func pageOf(notes []*note, offset int) *page {
+func pageOf(notes []*note, offset int) *notePage {
 	start := min(max(offset, 0), len(notes))
 	end := min(start+pageSize, len(notes))
-	p := &page{Notes: []summary{}, Count: end - start}
+	p := &notePage{Notes: []summary{}, Count: end - start}
 	for _, n := range notes[start:end] {
 		p.Notes = append(p.Notes, n.summarize(0))
 	}

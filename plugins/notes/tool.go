@@ -165,11 +165,11 @@ func cutForNode(out any, offset int) any {
 			return cut
 		})
 	case statusResult:
-		if whole.page != nil {
+		if whole.notePage != nil {
 			return sdk.CutForNode(whole.Count, func(n int) any {
 				cut := whole
 				if n < whole.Count {
-					cut.page = &page{whole.Notes[:n], n, offset + n}
+					cut.notePage = &notePage{whole.Notes[:n], n, offset + n}
 				}
 				return cut
 			})

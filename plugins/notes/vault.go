@@ -2,6 +2,7 @@ package notes
 
 import (
 	"context"
+	"encoding/json"
 	"path/filepath"
 	"sync"
 	"sync/atomic"
@@ -123,6 +124,28 @@ type change struct {
 	deleted *note
 	// altersKey says that ops make or remove the stored key.
 	altersKey bool
+}
+
+// write adds the operations that store a note and its document, encrypted to k.
+func (c *change) write(id string, k key, m metadata, document []byte) (*note, error) {
+	encoded, err := json.Marshal(m)
+	if err != nil {
+		return nil, err
+	}
+	sealedMetadata, err := k.encrypt(encoded)
+	if err != nil {
+		return nil, err
+	}
+	sealedDocument, err := k.encrypt(document)
+	if err != nil {
+		return nil, err
+	}
+	n := newNote(id, k, m)
+	c.written = append(c.written, n)
+	c.ops = append(c.ops,
+		sdk.Put(metadataKey(id), append([]byte(k.label()+"\n"), sealedMetadata...)),
+		sdk.Put(documentKey(id), sealedDocument))
+	return n, nil
 }
 
 // update applies what decide returns. If another process has written meanwhile, it decides again.

@@ -8,6 +8,8 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/hashicorp/golang-lru/v2/simplelru"
+
 	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
 	"github.com/nexusd/nexusd/plugins/recall/internal/library"
 	"github.com/nexusd/nexusd/plugins/recall/internal/markdown"
@@ -17,7 +19,8 @@ import (
 const nodeResults = 8
 
 var callbackStatuses = map[string]int{
-	"ALREADY_EXISTS": http.StatusConflict, "EMBEDDING_DISABLED": http.StatusServiceUnavailable,
+	library.AlreadyExists:   http.StatusConflict,
+	"EMBEDDING_DISABLED":    http.StatusServiceUnavailable,
 	"EMBEDDING_UNAVAILABLE": http.StatusServiceUnavailable,
 }
 
@@ -35,7 +38,7 @@ func handle[In any](p *sdk.Plugin, pattern string, handler func(*http.Request, I
 func addCallbacks(p *sdk.Plugin, r *recall) {
 	p.AddNodePermission(writePermission, "Write and delete anywhere in Recall, and so in every model's context.")
 	p.AddNodePermission(reindexPermission, "Have Recall embedded again.")
-	c := &callbacks{recall: r, recentReads: recentReads{byNode: map[string]map[string]recentRead{}}}
+	c := &callbacks{recall: r, recentReads: recentReads{byNode: map[string]*simplelru.LRU[string, recentRead]{}}}
 	// A document is never the path of a POST, so those routes hide none.
 	handle(p, "GET /v1/recall", c.list)
 	handle(p, "GET /v1/recall/{path...}", c.read)
@@ -54,12 +57,12 @@ func addCallbacks(p *sdk.Plugin, r *recall) {
 
 func (c *callbacks) list(req *http.Request, _ struct{}) (any, error) {
 	query := req.URL.Query()
-	maxItems, err := strconv.Atoi(cmp.Or(query.Get("max_entries"), "0"))
+	maxEntries, err := strconv.Atoi(cmp.Or(query.Get("max_entries"), "0"))
 	if err != nil {
 		return nil, sdk.Invalidf("max_entries must be a whole number.")
 	}
 	return c.recall.maintain(req.Context(),
-		maintainInput{Prefix: query.Get("prefix"), MaxEntries: maxItems, Cursor: query.Get("cursor")})
+		maintainInput{Prefix: query.Get("prefix"), MaxEntries: maxEntries, Cursor: query.Get("cursor")})
 }
 
 type nodeSearch struct {
@@ -90,10 +93,6 @@ func (c *callbacks) search(req *http.Request, in nodeSearch) (any, error) {
 	}), nil
 }
 
-func readKeyOf(req *http.Request, path string) readKey {
-	return readKey{sdk.CallerOf(req.Context()).ID, path}
-}
-
 // read never cuts the content, since the node may write it back. The body only repeats it.
 func (c *callbacks) read(req *http.Request, _ struct{}) (any, error) {
 	d, err := find(req.Context(), req.PathValue("path"))
@@ -101,10 +100,10 @@ func (c *callbacks) read(req *http.Request, _ struct{}) (any, error) {
 		return nil, err
 	}
 	if err := d.Missing(); err != nil {
-		c.recentReads.forget(readKeyOf(req, d.Path))
+		c.recentReads.forget(req.Context(), d.Path)
 		return nil, err
 	}
-	c.recentReads.note(readKeyOf(req, d.Path), d.Number)
+	c.recentReads.add(req.Context(), d.Path, d.Number)
 	document := written(d)
 	if !sdk.FitsNode(result{"recall": document}) {
 		document.Body = ""
@@ -165,7 +164,7 @@ func (c *callbacks) write(req *http.Request, w nodeWrite) (any, error) {
 			return nil, err
 		}
 		in.Confirmed = true
-		in.ExpectedRevision = c.recentReads.revision(readKeyOf(req, path))
+		in.ExpectedRevision = c.recentReads.revision(req.Context(), path)
 	}
 	out, err := c.recall.editMarkdown(req.Context(), in)
 	if err != nil {
@@ -200,7 +199,7 @@ func (c *callbacks) delete(req *http.Request, _ struct{}) (any, error) {
 }
 
 func (c *callbacks) changed(req *http.Request, action, path string) {
-	c.recentReads.forget(readKeyOf(req, path))
+	c.recentReads.forget(req.Context(), path)
 	_ = sdk.Audit(req.Context(), action, "") // the change is made, and its revision names the node
 }
 

@@ -91,9 +91,8 @@ func (c card) text() string {
 	now := timestamp(time.Now())
 	text := markdown.NewBlock(
 		"type", catalog.CardType, "card_type", c.Type, "scope", c.Scope, "project", c.Project, "status", c.Status,
-		"confidence", c.Confidence,
-		"source", c.Source, "tags", strings.Join(c.Tags, ","), "evidence", c.Evidence, "created_at", now, "updated_at",
-		now,
+		"confidence", c.Confidence, "source", c.Source, "tags", strings.Join(c.Tags, ","), "evidence", c.Evidence,
+		"created_at", now, "updated_at", now,
 	) + "\n# " + c.Title + "\n\n" + c.Content + "\n"
 	if c.Boundary != "" {
 		text += "\n## Where it applies\n\n" + c.Boundary + "\n"

@@ -162,9 +162,9 @@ func (in writeInput) newFrontMatter(path string) string {
 		}
 	}
 	return markdown.NewBlock(
-		"type", cmp.Or(in.documentType, catalog.DocumentType), "scope", scope, "status", catalog.Parse(path,
-			"").Status(),
-		"source", catalog.DocumentSource, "confidence", "medium", "created_at", now, "updated_at", now)
+		"type", cmp.Or(in.documentType, catalog.DocumentType), "scope", scope,
+		"status", catalog.Parse(path, "").Status(), "source", catalog.DocumentSource, "confidence", "medium",
+		"created_at", now, "updated_at", now)
 }
 
 func (in writeInput) tags() (tags []string) {
@@ -182,8 +182,8 @@ func (in writeInput) tags() (tags []string) {
 func (in writeInput) patch(text string) (_ string, changes int, err error) {
 	// A replacement that is merely missing must not erase anything.
 	if in.Old != "" && in.New == nil || !isBlank(in.Section) && in.SectionContent == nil && isBlank(in.Content) {
-		return "", 0, sdk.Invalidf(
-			`old needs new, and section needs section_content, so nothing was changed. Give "" to erase. append by itself adds to the end.`)
+		return "", 0, sdk.Invalidf(`old needs new, and section needs section_content, so nothing was changed. ` +
+			`Give "" to erase. append by itself adds to the end.`)
 	}
 	if in.Old != "" {
 		old := markdown.Unix(in.Old)
@@ -199,7 +199,8 @@ func (in writeInput) patch(text string) (_ string, changes int, err error) {
 		text = strings.ReplaceAll(text, old, replacement)
 	}
 	if !isBlank(in.Section) {
-		if text, err = markdown.ReplaceSection(text, in.Section, firstText(*cmp.Or(in.SectionContent, new("")), in.Content)); err != nil {
+		content := firstText(*cmp.Or(in.SectionContent, new("")), in.Content)
+		if text, err = markdown.ReplaceSection(text, in.Section, content); err != nil {
 			return "", 0, err
 		}
 		changes++

@@ -86,8 +86,9 @@ func (r *recall) reindex(ctx context.Context, prefix string) (result, error) {
 	if err != nil {
 		return nil, err
 	}
-	for reported, began := -1, time.Now(); status.State == vectors.Building &&
-		time.Since(began) < reindexTimeout; status = r.vectors.Status(ctx, false) {
+	reported := -1
+	deadline := time.Now().Add(reindexTimeout)
+	for ; status.State == vectors.Building && time.Now().Before(deadline); status = r.vectors.Status(ctx, false) {
 		if status.Items > reported {
 			reported = status.Items
 			sdk.Progress(ctx, float64(status.Items), float64(status.Total), "embedding")

@@ -29,13 +29,16 @@ type Folder struct {
 	Progress func(done, total int)
 }
 
-// realDir is the one spelling of the folder's path.
-func (f Folder) realDir() (string, error) {
-	absolute, err := filepath.Abs(f.Dir)
-	if err != nil {
-		return "", err
+// open returns the folder under its canonical path, which is its Name.
+func (f Folder) open() (*os.Root, error) {
+	dir, err := filepath.Abs(f.Dir)
+	if err == nil {
+		dir, err = filepath.EvalSymlinks(dir)
 	}
-	return filepath.EvalSymlinks(absolute)
+	if err != nil {
+		return nil, err
+	}
+	return os.OpenRoot(dir)
 }
 
 // Report is what an import or an export did.
@@ -113,11 +116,7 @@ func (f Folder) Migrate(
 
 // send starts each batch as a copy of empty.
 func (f Folder) send(ctx context.Context, names []string, empty Batch, report *Report) error {
-	dir, err := f.realDir()
-	if err != nil {
-		return err
-	}
-	root, err := os.OpenRoot(dir)
+	root, err := f.open()
 	if err != nil {
 		return err
 	}
@@ -127,7 +126,7 @@ func (f Folder) send(ctx context.Context, names []string, empty Batch, report *R
 	taken := map[string]string{}
 	for i, name := range names {
 		file, err := readFile(root, name, report.Into)
-		file.Source = filepath.Join(dir, name)
+		file.Source = filepath.Join(root.Name(), name)
 		if other := taken[file.Path]; err == nil && other != "" {
 			err = sdk.Invalidf("Its name is another spelling of %s.", other)
 		}
@@ -264,11 +263,7 @@ func (f Folder) Export(ctx context.Context, overwrite bool) (report Report, err 
 	if err := os.MkdirAll(filepath.Join(f.Dir, library.Root), 0o700); err != nil {
 		return report, err
 	}
-	dir, err := f.realDir()
-	if err != nil {
-		return report, err
-	}
-	root, err := os.OpenRoot(dir)
+	root, err := f.open()
 	if err != nil {
 		return report, err
 	}
@@ -283,7 +278,7 @@ func (f Folder) Export(ctx context.Context, overwrite bool) (report Report, err 
 			result := writeFile(root, file, overwrite && !exported[folded])
 			report.count(file.Path, result)
 			exported[folded] = true
-			file.Source = filepath.Join(dir, file.Path)
+			file.Source = filepath.Join(root.Name(), file.Path)
 			if result.Outcome != leftOut {
 				written.add(file)
 			}
@@ -314,7 +309,9 @@ func writeFile(root *os.Root, file File, overwrite bool) Imported {
 	default:
 		result.Outcome = "updated"
 	}
-	if err := cmp.Or(root.MkdirAll(path.Dir(file.Path), 0o700), root.WriteFile(file.Path, file.Content, 0o600), root.Chtimes(file.Path, file.Modified, file.Modified)); err != nil {
+	err := cmp.Or(root.MkdirAll(path.Dir(file.Path), 0o700), root.WriteFile(file.Path, file.Content, 0o600),
+		root.Chtimes(file.Path, file.Modified, file.Modified))
+	if err != nil {
 		return failed(err)
 	}
 	return result

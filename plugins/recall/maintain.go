@@ -156,7 +156,8 @@ func history(ctx context.Context, in maintainInput) (result, error) {
 	next := ""
 	revisions, err := d.History(ctx, from, size+1)
 	if len(revisions) > size {
-		revisions, next = revisions[:size], strconv.Itoa(revisions[size].Number)
+		next = strconv.Itoa(revisions[size].Number)
+		revisions = revisions[:size]
 	}
 	return paged(result{"path": d.Path, "revisions": revisions, "count": len(revisions)}, next), err
 }

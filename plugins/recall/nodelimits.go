@@ -3,9 +3,11 @@ package recall
 import (
 	"context"
 	"maps"
+	"slices"
 	"sync"
 	"time"
 
+	"github.com/hashicorp/golang-lru/v2/simplelru"
 	"golang.org/x/time/rate"
 
 	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
@@ -82,69 +84,54 @@ const (
 	maxRecentReads = 1024
 )
 
-// readings remembers which revision a node has just read. A node edits by reading a whole
+// recentReads remembers which revision a node has just read. A node edits by reading a whole
 // file and writing it back with no revision, which would undo a change made in between.
 type recentReads struct {
 	mu     sync.Mutex
-	byNode map[string]map[string]recentRead // then by path
+	byNode map[string]*simplelru.LRU[string, recentRead] // then by path
 	swept  time.Time
 }
-
-type readKey struct{ node, path string }
 
 type recentRead struct {
 	revision int
 	at       time.Time
 }
 
-func (r recentRead) expired() bool { return time.Since(r.at) > readTTL }
+func (r recentRead) fresh() bool { return time.Since(r.at) <= readTTL }
 
-// note drops the node's oldest reading if there is no room.
-func (r *recentReads) note(key readKey, revision int) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.sweep()
-	own := r.byNode[key.node]
-	if own == nil {
-		own = map[string]recentRead{}
-		r.byNode[key.node] = own
+// of returns the calling node's reads, and now and then drops the nodes that have no fresh one. The caller holds mu.
+func (r *recentReads) of(ctx context.Context) *simplelru.LRU[string, recentRead] {
+	if time.Since(r.swept) >= readTTL {
+		r.swept = time.Now()
+		maps.DeleteFunc(r.byNode, func(_ string, reads *simplelru.LRU[string, recentRead]) bool {
+			return !slices.ContainsFunc(reads.Values(), recentRead.fresh)
+		})
 	}
-	own[key.path] = recentRead{revision, time.Now()}
-	if len(own) <= maxRecentReads {
-		return
+	node := sdk.CallerOf(ctx).ID
+	if r.byNode[node] == nil {
+		r.byNode[node], _ = simplelru.NewLRU[string, recentRead](maxRecentReads, nil) // the size is positive
 	}
-	oldest := key.path
-	for path, other := range own {
-		if other.at.Before(own[oldest].at) {
-			oldest = path
-		}
-	}
-	delete(own, oldest)
+	return r.byNode[node]
 }
 
-func (r *recentReads) sweep() {
-	if time.Since(r.swept) < readTTL {
-		return
-	}
-	r.swept = time.Now()
-	maps.DeleteFunc(r.byNode, func(_ string, own map[string]recentRead) bool {
-		maps.DeleteFunc(own, func(_ string, old recentRead) bool { return old.expired() })
-		return len(own) == 0
-	})
+func (r *recentReads) add(ctx context.Context, path string, revision int) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.of(ctx).Add(path, recentRead{revision, time.Now()})
 }
 
 // revision is nil if the node has not just read the document.
-func (r *recentReads) revision(key readKey) *int {
+func (r *recentReads) revision(ctx context.Context, path string) *int {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if last, ok := r.byNode[key.node][key.path]; ok && !last.expired() {
+	if last, ok := r.of(ctx).Peek(path); ok && last.fresh() {
 		return &last.revision
 	}
 	return nil
 }
 
-func (r *recentReads) forget(key readKey) {
+func (r *recentReads) forget(ctx context.Context, path string) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	delete(r.byNode[key.node], key.path)
+	r.of(ctx).Remove(path)
 }

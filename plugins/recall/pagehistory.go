@@ -135,7 +135,7 @@ func compare(old, next string) *difference {
 	for _, h := range unified.Hunks {
 		lines := make([]diffLine, len(h.Lines))
 		for i, line := range h.Lines {
-			lines[i] = (diffLine{Kind: line.Kind.String(), Before: strings.TrimSuffix(line.Content, "\n")})
+			lines[i] = diffLine{Kind: line.Kind.String(), Before: strings.TrimSuffix(line.Content, "\n")}
 			switch line.Kind {
 			case udiff.Insert:
 				d.Added++

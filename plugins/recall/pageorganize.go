@@ -78,7 +78,8 @@ func (r *recall) showDeleted(w http.ResponseWriter, req *http.Request) error {
 		LastDeleted int
 		Pager       page.Pager
 	}{Path: target, Pager: page.Paginate(req, len(deleted), rowsPerPage)}
-	if view.Rows, err = rowsOf(req.Context(), catalog.Paths(deleted[view.Pager.Start:view.Pager.End], true)); err != nil {
+	paths := catalog.Paths(deleted[view.Pager.Start:view.Pager.End], true)
+	if view.Rows, err = rowsOf(req.Context(), paths); err != nil {
 		return err
 	}
 	if target != "" && view.Pager.Start == 0 && len(view.Rows) > 0 && view.Rows[0].MovedTo == "" {

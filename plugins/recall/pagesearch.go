@@ -58,8 +58,7 @@ var fieldNames = strings.NewReplacer("filename", "file name", "frontmatter", "fr
 
 var (
 	headingLine = regexp.MustCompile(`(?m)^#{1,6} +(.*)\n+`)
-	inlineLink  = regexp.MustCompile(
-		`\[([^\[\]]+)\]\([^()\s]*\)`)
+	inlineLink  = regexp.MustCompile(`\[([^\[\]]+)\]\([^()\s]*\)`)
 )
 
 // plainSnippet leaves out the title, and the marks of Markdown that disturb most.
@@ -96,12 +95,10 @@ func (searchView) FusionOffset() int { return fusionOffset }
 
 // searchFor asks as recall_search would be asked.
 func (r *recall) searchFor(req *http.Request) (searchView, error) {
-	view := searchView{
-		searchInput: searchInput{
-			Query: req.FormValue("q"), Kind: req.FormValue("kind"), Prefix: req.FormValue("path"),
-			MaxResults: number(req, "most"),
-		},
-	}
+	view := searchView{searchInput: searchInput{
+		Query: req.FormValue("q"), Kind: req.FormValue("kind"), Prefix: req.FormValue("path"),
+		MaxResults: number(req, "most"),
+	}}
 	if isBlank(view.Query) {
 		return view, nil
 	}

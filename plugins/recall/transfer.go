@@ -169,7 +169,7 @@ func (r *recall) purge(ctx context.Context, in PurgeRequest) (purged Purged, err
 		return purged, err
 	}
 	if len(entries) == 0 {
-		return purged, sdk.Errorf(sdk.NotFound, "There is no document at or under %s.", target)
+		return purged, errNothingAt(target)
 	}
 	if err := sdk.Audit(ctx, "purge", target); err != nil {
 		return purged, err

@@ -140,8 +140,7 @@ func (r *recall) change(
 		return &library.Draft{Action: in.Action, File: []byte(o.text)}, nil
 	}
 	if commit {
-		after, err := r.writer.Edit(ctx, path, edit)
-		o.after = after
+		o.after, err = r.writer.Edit(ctx, path, edit)
 		return o, err
 	}
 	current, err := library.Get(ctx, path)

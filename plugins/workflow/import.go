@@ -34,10 +34,6 @@ type ImportAnswer struct {
 	Cause string `json:"cause,omitempty"`
 }
 
-func addImportRoute(p *sdk.Plugin, r *registry) {
-	p.Handle("POST /v1/workflow/import", sdk.JSON(r.importVersion), sdk.Owner)
-}
-
 func (in ImportRequest) read() (t template, ignored []string, err error) {
 	if t, ignored, err = (draft{members: in.Template}).read(); err != nil {
 		return t, nil, err
@@ -121,7 +117,7 @@ func (a *importPlan) decide(ctx context.Context) error {
 		a.ImportAnswer = ImportAnswer{"kept", "It is retired here."}
 	default:
 		imported, err := wasImported(ctx, here)
-		a.ImportAnswer = (ImportAnswer{"kept", "It was published here, and stays active."})
+		a.ImportAnswer = ImportAnswer{"kept", "It was published here, and stays active."}
 		if imported {
 			a.ImportAnswer = ImportAnswer{Outcome: "updated"}
 			a.changed = []template{here.retiredOn(t.RetiredAt)}

@@ -107,12 +107,8 @@ type listing struct {
 	NextOffset int       `json:"next_offset,omitempty"`
 }
 
-// list returns a page of the versions that have status, or of one entry to an id if that is empty.
-func (r *registry) list(ctx context.Context, status string, offset int) (listing, error) {
-	return r.listUpTo(ctx, status, offset, pageSize)
-}
-
-func (r *registry) listUpTo(ctx context.Context, status string, offset, size int) (listing, error) {
+// list returns up to size of the versions that have status. With no status, it has one entry for each id.
+func (r *registry) list(ctx context.Context, status string, offset, size int) (listing, error) {
 	c, err := r.catalog(ctx)
 	if err != nil {
 		return listing{}, err

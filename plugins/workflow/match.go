@@ -27,7 +27,8 @@ type candidate struct {
 	Score   int    `json:"score"`
 	Reason  string `json:"reason"`
 	related bool
-	signals []signal
+	// Signals are for the page.
+	Signals []signal `json:"-"`
 }
 
 type matching struct {

@@ -46,14 +46,14 @@ func (r *registry) showList(w http.ResponseWriter, req *http.Request) error {
 		status = retired
 	}
 	for _, each := range []string{active, retired} {
-		counted, err := r.listUpTo(ctx, each, 0, 0)
+		counted, err := r.list(ctx, each, 0, 0)
 		if err != nil {
 			return err
 		}
 		totals[each] = counted.Total
 	}
 	pager := page.Paginate(req, totals[status], rowsPerPage)
-	l, err := r.listUpTo(ctx, status, pager.Start, rowsPerPage)
+	l, err := r.list(ctx, status, pager.Start, rowsPerPage)
 	if err != nil {
 		return err
 	}
@@ -82,12 +82,9 @@ func (t *matchForm) run(ctx context.Context, r *registry) error {
 	return err
 }
 
-// Signals are for the page.
-func (c candidate) Signals() []signal { return c.signals }
-
 // Points can be more than the score, which stops short if the goal itself does not speak for the template.
 func (c candidate) Points() (sum int) {
-	for _, s := range c.signals {
+	for _, s := range c.Signals {
 		sum += s.Points
 	}
 	return sum

@@ -211,12 +211,12 @@ func TestSharedContext(t *testing.T) {
 	f.do(publishArgs("a", "1", nil))
 	f.do(publishArgs("b", "1", nil))
 	f.do(retireArgs("b", "1"))
-	equal(t, parse[sharedContext](shared()),
-		sharedContext{Templates: []sharedTemplate{{"a", "Title of a"}}, Rules: sharedRules})
+	equal(t, parse[contextPart](shared()),
+		contextPart{Templates: []sharedTemplate{{"a", "Title of a"}}, Rules: sharedRules})
 	for i := range 40 {
 		f.do(publishArgs(fmt.Sprint("long", i), "1", args{"title": strings.Repeat("长", maxTitle)}))
 	}
-	part := parse[sharedContext](shared())
+	part := parse[contextPart](shared())
 	equal(t, len(part.Templates) > 20, true)
 	contains(t, part.Warnings[0].Message, fmt.Sprintf("shows %d of 41", len(part.Templates)))
 }

@@ -126,7 +126,7 @@ func runAction(ctx context.Context, r *registry, in input) (any, error) {
 		templates, err := getMany(ctx, in.IDs)
 		return getManyResult{e, templates, len(templates), true, compositionAdvice}, err
 	case "list":
-		l, err := r.list(ctx, in.Status, in.Offset)
+		l, err := r.list(ctx, in.Status, in.Offset, pageSize)
 		return listResult{e, l}, err
 	case "match":
 		m, err := r.match(ctx, in.Goal, in.Type, in.Device)
@@ -206,7 +206,7 @@ func listForNode(ctx context.Context, r *registry, status string) (any, error) {
 	if status != "" && status != active && status != retired {
 		return nil, sdk.Invalidf("status is %s or %s.", active, retired)
 	}
-	l, err := r.listUpTo(ctx, status, 0, maxFamilies)
+	l, err := r.list(ctx, status, 0, maxFamilies)
 	if err != nil {
 		return nil, err
 	}

@@ -39,7 +39,8 @@ func stem(word string) string {
 		word = strings.TrimSuffix(word, "s")
 	}
 	for _, ending := range []string{"ing", "ed"} {
-		if rest, ok := strings.CutSuffix(word, ending); ok && len(rest) > 1 && strings.ContainsAny(rest, "aeiouy") && !strings.HasSuffix(word, "eed") {
+		rest, ok := strings.CutSuffix(word, ending)
+		if ok && len(rest) > 1 && strings.ContainsAny(rest, "aeiouy") && !strings.HasSuffix(word, "eed") {
 			word = rest
 			if shortSyllable.MatchString(rest) {
 				word += "e"

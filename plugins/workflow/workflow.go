@@ -28,7 +28,7 @@ func New() *sdk.Plugin {
 	r := &registry{vectors: vectors.Client{Source: pluginName}}
 	addCallbacks(p, r)
 	addTool(p, r)
-	addImportRoute(p, r)
+	p.Handle("POST /v1/workflow/import", sdk.JSON(r.importVersion), sdk.Owner)
 	addPages(p, r)
 	vectors.Offer(p, r.changes)
 	p.SharedContext = r.sharedContext
@@ -45,7 +45,7 @@ var sharedRules = []string{
 		"source_template_ids when you create the task.",
 }
 
-type sharedContext struct {
+type contextPart struct {
 	Templates []sharedTemplate `json:"workflow_templates"`
 	Rules     []string         `json:"rules"`
 	Warnings  []sharedWarning  `json:"warnings,omitempty"`
@@ -67,15 +67,15 @@ func (r *registry) sharedContext(ctx context.Context) (any, error) {
 		return nil, err
 	}
 	families := c.active()
-	part := sharedContext{Templates: []sharedTemplate{}, Rules: sharedRules}
+	part := contextPart{Templates: []sharedTemplate{}, Rules: sharedRules}
 	size := len(encode(part))
 	for _, f := range families {
 		entry := sharedTemplate{f.Active.ID, f.Active.Title}
 		size += len(encode(entry)) + len(",")
 		if size > sharedBudget {
-			part.Warnings = []sharedWarning{{pluginName, fmt.Sprintf(
-				"workflow_templates shows %d of %d active templates. The actions match and list reach them all.", len(
-					part.Templates), len(families))}}
+			const format = "workflow_templates shows %d of %d active templates. " +
+				"The actions match and list reach them all."
+			part.Warnings = []sharedWarning{{pluginName, fmt.Sprintf(format, len(part.Templates), len(families))}}
 			break
 		}
 		part.Templates = append(part.Templates, entry)

@@ -70,6 +70,6 @@ func Link(path string, query ...any) string {
 
 // copyable shows text whole, with a button that copies it. what completes the button's name.
 func copyable(what, text string) template.HTML {
-	return trusted(
-		`<div class="copy"><pre><code>%s</code></pre><button type="button" class="quiet small" data-copy aria-label="Copy %s">Copy</button></div>`, text, what)
+	return trusted(`<div class="copy"><pre><code>%s</code></pre>`+
+		`<button type="button" class="quiet small" data-copy aria-label="Copy %s">Copy</button></div>`, text, what)
 }

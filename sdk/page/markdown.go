@@ -34,25 +34,29 @@ func (m Markdown) Render(source string) template.HTML {
 	if tooComplex(source) || m.converter().Convert([]byte(source), &rendered) != nil {
 		return trusted(`<div class="prose"><pre><code>%s</code></pre></div>`, source)
 	}
-	return template.HTML(`<div class="prose">` + rendered.String() +
-		`</div>`) //nolint:gosec // the converter knows no HTML
+	//nolint:gosec // the converter has no HTML parser
+	return template.HTML(`<div class="prose">` + rendered.String() + `</div>`)
 }
 
 // converter has goldmark's parsers but for the two that read HTML.
 func (m Markdown) converter() goldmark.Markdown {
 	converter := goldmark.New(goldmark.WithParser(parser.NewParser(
 		parser.WithBlockParsers(
-			util.Prioritized(parser.NewSetextHeadingParser(), 100), util.Prioritized(parser.NewThematicBreakParser(),
-				200),
-			util.Prioritized(parser.NewListParser(), 300), util.Prioritized(parser.NewListItemParser(), 400),
-			util.Prioritized(parser.NewCodeBlockParser(), 500), util.Prioritized(parser.NewATXHeadingParser(), 600),
-			util.Prioritized(parser.NewFencedCodeBlockParser(), 700), util.Prioritized(parser.NewBlockquoteParser(),
-				800),
+			util.Prioritized(parser.NewSetextHeadingParser(), 100),
+			util.Prioritized(parser.NewThematicBreakParser(), 200),
+			util.Prioritized(parser.NewListParser(), 300),
+			util.Prioritized(parser.NewListItemParser(), 400),
+			util.Prioritized(parser.NewCodeBlockParser(), 500),
+			util.Prioritized(parser.NewATXHeadingParser(), 600),
+			util.Prioritized(parser.NewFencedCodeBlockParser(), 700),
+			util.Prioritized(parser.NewBlockquoteParser(), 800),
 			util.Prioritized(parser.NewParagraphParser(), 1000)),
 		parser.WithInlineParsers(
-			util.Prioritized(parser.NewCodeSpanParser(), 100), util.Prioritized(wikiParser(m.Wiki), 150),
+			util.Prioritized(parser.NewCodeSpanParser(), 100),
+			util.Prioritized(wikiParser(m.Wiki), 150),
 			util.Prioritized(parser.NewLinkParser(), 200),
-			util.Prioritized(parser.NewAutoLinkParser(), 300), util.Prioritized(parser.NewEmphasisParser(), 500)),
+			util.Prioritized(parser.NewAutoLinkParser(), 300),
+			util.Prioritized(parser.NewEmphasisParser(), 500)),
 		parser.WithParagraphTransformers(parser.DefaultParagraphTransformers()...),
 		parser.WithASTTransformers(util.Prioritized(sanitizer(m), 1000)),
 	)), goldmark.WithExtensions(

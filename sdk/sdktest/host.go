@@ -9,10 +9,12 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"maps"
 	"math"
 	"net"
 	"net/http"
 	"net/http/httptest"
+	"slices"
 	"sync"
 	"testing"
 
@@ -103,7 +105,7 @@ func (h *Host) guard(ctx context.Context, serve func(context.Context) error) err
 func (h *Host) Install(plugin *sdk.Plugin) (err error) {
 	toPlugin, pluginEnd := pipe(maxResult)
 	toHost, hostEnd := pipe(math.MaxInt32)
-	server := grpc.NewServer(append(protocol.ServerOptions(math.MaxInt32), grpc.WaitForHandlers(true))...)
+	server := grpc.NewServer(protocol.ServerOptions(math.MaxInt32)...)
 	pb.RegisterPluginServer(server, plugin.Service(toHost, slog.New(slog.NewTextHandler(h.t.Output(), nil))))
 	ctx, cancel := context.WithCancel(context.Background())
 	servers := []*grpc.Server{server}
@@ -114,7 +116,8 @@ func (h *Host) Install(plugin *sdk.Plugin) (err error) {
 		for _, server := range servers {
 			server.Stop()
 		}
-		_, _ = toPlugin.Close(), toHost.Close()
+		_ = toPlugin.Close()
+		_ = toHost.Close()
 		workers.Wait()
 	}}
 	defer func() {
@@ -171,11 +174,8 @@ func (h *Host) find(name string) *installed {
 	return h.plugins[name]
 }
 
-func (h *Host) all() (plugins []*installed) {
+func (h *Host) all() []*installed {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	for _, p := range h.plugins {
-		plugins = append(plugins, p)
-	}
-	return plugins
+	return slices.Collect(maps.Values(h.plugins))
 }

@@ -24,35 +24,24 @@ type Page struct {
 }
 
 // Visit gets a page as the owner. With fields, which are names and values in turn, it posts them as a form.
-func (h *Host) Visit(target string, fields ...string) (got Page) {
+func (h *Host) Visit(target string, fields ...string) Page {
 	h.t.Helper()
 	method, form := http.MethodGet, url.Values{}
 	for i := 0; i < len(fields); i += 2 {
 		method = http.MethodPost
 		form.Add(fields[i], fields[i+1])
 	}
-	r, err := http.NewRequestWithContext(h.t.Context(), method, h.URL+target, strings.NewReader(form.Encode()))
-	if err != nil {
-		h.t.Fatal(err)
-	}
-	r.Header = http.Header{
+	header := http.Header{
 		"Authorization": {"Bearer " + OwnerToken}, "Content-Type": {"application/x-www-form-urlencoded"},
 	}
-	resp, err := http.DefaultClient.Do(r)
-	if err != nil {
-		h.t.Fatal(err)
+	resp, body := h.send(http.DefaultClient.Do, method, target, header, form.Encode()) //nolint:bodyclose // send does
+	got := Page{Status: resp.StatusCode, Body: body, Target: resp.Request.URL.RequestURI()}
+	if redirect := resp.Request.Response; redirect != nil {
+		var err error
+		if got.Notice, err = url.QueryUnescape(redirect.Header.Get(protocol.NoticeHeader)); err != nil {
+			h.t.Fatal(err)
+		}
 	}
-	defer resp.Body.Close()
-	body, err := io.ReadAll(resp.Body)
-	if redirect := resp.Request.Response; err == nil && redirect != nil {
-		got.Notice, err = url.QueryUnescape(redirect.Header.Get(protocol.NoticeHeader))
-	}
-	if err != nil {
-		h.t.Fatal(err)
-	}
-	got.Status = resp.StatusCode
-	got.Body = string(body)
-	got.Target = resp.Request.URL.RequestURI()
 	return got
 }
 
@@ -76,21 +65,33 @@ func nodeCaller(secret string) (hostcore.Caller, bool) {
 func (h *Host) CallBack(request, body string, permissions ...string) (status int, answer string) {
 	h.t.Helper()
 	method, target, _ := strings.Cut(request, " ")
+	header := http.Header{"Authorization": {"Bearer " + NodeToken("dock", permissions...)}}
+	// RoundTrip, because a node follows no redirect.
+	resp, answer := h.send(http.DefaultTransport.RoundTrip, method, target, header,
+		body) //nolint:bodyclose // send does
+	return resp.StatusCode, answer
+}
+
+// send makes a request and reads the whole answer. A failure ends the test.
+func (h *Host) send(
+	do func(*http.Request) (*http.Response, error), method, target string, header http.Header, body string,
+) (*http.Response, string) {
+	h.t.Helper()
 	r, err := http.NewRequestWithContext(h.t.Context(), method, h.URL+target, strings.NewReader(body))
 	if err != nil {
 		h.t.Fatal(err)
 	}
-	r.Header.Set("Authorization", "Bearer "+NodeToken("dock", permissions...))
-	resp, err := http.DefaultTransport.RoundTrip(r) // a node follows no redirect
+	r.Header = header
+	resp, err := do(r)
 	if err != nil {
 		h.t.Fatal(err)
 	}
 	defer resp.Body.Close()
-	read, err := io.ReadAll(resp.Body)
+	answer, err := io.ReadAll(resp.Body)
 	if err != nil {
 		h.t.Fatal(err)
 	}
-	return resp.StatusCode, string(read)
+	return resp, string(answer)
 }
 
 // OwnerToken is the bearer token that opens the owner's routes at Host.URL.

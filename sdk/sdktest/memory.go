@@ -1,6 +1,7 @@
 package sdktest
 
 import (
+	"maps"
 	"slices"
 	"strings"
 	"sync"
@@ -62,20 +63,15 @@ func (tx transaction) Delete(key string) error { return tx.Set(key, nil) }
 
 // Scan is never used after a change in the same transaction.
 func (tx transaction) Scan(prefix, after string, reverse bool, visit func(string) (bool, error)) error {
-	var keys []string
-	for key := range tx.values {
-		if strings.HasPrefix(key, prefix) {
-			keys = append(keys, key)
-		}
-	}
+	keys := slices.DeleteFunc(slices.Collect(maps.Keys(tx.values)), func(key string) bool {
+		passed := after != "" && (key == after || key < after != reverse)
+		return passed || !strings.HasPrefix(key, prefix)
+	})
 	slices.Sort(keys)
 	if reverse {
 		slices.Reverse(keys)
 	}
 	for _, key := range keys {
-		if after != "" && (key == after || key < after != reverse) {
-			continue
-		}
 		if more, err := visit(key); err != nil || !more {
 			return err
 		}

@@ -154,7 +154,8 @@ func (s *storedRecord) charge(ctx context.Context, size int) error {
 	}
 	if used > nodeQuota {
 		return sdk.Errorf(sdk.QuotaExceeded,
-			`This node has used its %d MiB for Evolution records. The owner can free some with "nexusd evolution remove".`, nodeQuota>>20)
+			`This node has used its %d MiB for Evolution records. `+
+				`The owner can free some with "nexusd evolution remove".`, nodeQuota>>20)
 	}
 	if s.Charged == nil {
 		s.Charged = map[string]int{}

@@ -128,7 +128,8 @@ func (s *Service) CreateAgent(ctx context.Context, name string) (Enrolment, erro
 	name = strings.TrimSpace(name)
 	if !agentName.MatchString(name) || strings.EqualFold(name, owner) {
 		return Enrolment{}, sdk.Invalidf(
-			`An agent's name has up to 64 letters, digits, '_', '.' and '-', starts with a letter or digit, and is not "owner". Try one like claude-laptop.`)
+			`An agent's name has up to 64 letters, digits, '_', '.' and '-', starts with a letter or digit, ` +
+				`and is not "owner". Try one like claude-laptop.`)
 	}
 	return s.enrol(ctx, func(c *change) (agentRecord, error) {
 		record, version, errAgent := sdk.GetJSON[agentRecord](ctx, agentKey(name))

@@ -80,10 +80,11 @@ func Attach(p *sdk.Plugin, now func() time.Time) *Service {
 }
 
 func checkSettings(set settings) error {
-	const maxValue = 1_000_000 // which also keeps the products from overflowing
-	if all := []int{set.LoopCap, set.PerMinute, set.KeepDays, set.KeepMessages, set.KeepMiB}; slices.Min(all) < 1 || slices.Max(all) > maxValue {
+	const maxSetting = 1_000_000 // which also keeps the products from overflowing
+	all := []int{set.LoopCap, set.PerMinute, set.KeepDays, set.KeepMessages, set.KeepMiB}
+	if slices.Min(all) < 1 || slices.Max(all) > maxSetting {
 		return sdk.Invalidf(
-			"loop_cap, per_minute, keep_days, keep_messages and keep_mib must each be from 1 to %d.", maxValue)
+			"loop_cap, per_minute, keep_days, keep_messages and keep_mib must each be from 1 to %d.", maxSetting)
 	}
 	return nil
 }

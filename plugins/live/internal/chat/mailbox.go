@@ -129,9 +129,9 @@ func (box *mailbox) take(ctx context.Context, agent Member, poll Poll) (Batch, e
 		return Batch{}, sdk.Invalidf(
 			"The cursor %d was never given to %s. Register again for the one to go on from.", after, agent.Name)
 	}
-	records, _, err := readIndexed(ctx, sdk.Range{
-		Prefix: inboxPrefix(agent.ID), After: numbered(inboxPrefix(agent.ID), after),
-	}, batchEvents, batchBytes)
+	inbox := inboxPrefix(agent.ID)
+	records, _, err := readIndexed(ctx, sdk.Range{Prefix: inbox, After: numbered(inbox, after)}, batchEvents,
+		batchBytes)
 	if err != nil {
 		return Batch{}, err
 	}

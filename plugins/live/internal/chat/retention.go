@@ -7,13 +7,10 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
-const (
-	trimInterval = time.Hour
-	// maxOperations is the most that one sdk.Apply takes.
-	maxOperations = 256
-)
+const trimInterval = time.Hour
 
 func (s *Service) overLimits(h head) bool {
 	keep := s.settings.Get()
@@ -70,9 +67,9 @@ func (s *Service) eraseExcess(ctx context.Context, e eraser) error {
 	for erasedThrough := map[string]uint64{}; err == nil && s.overLimits(e.head) && !e.full(); {
 		largest := s.largest(threads, e.head)
 		posts := postPrefix(largest.ID)
+		rest := sdk.Range{Prefix: posts, After: numbered(posts, erasedThrough[largest.ID])}
 		var oldest []messageRecord
-		oldest, _, err = readIndexed(ctx, sdk.Range{Prefix: posts, After: numbered(posts, erasedThrough[largest.ID])},
-			1, 0)
+		oldest, _, err = readIndexed(ctx, rest, 1, 0)
 		if len(oldest) == 0 {
 			break // another process has written, so this change will not hold
 		}
@@ -143,7 +140,7 @@ func newEraser(c *change) eraser {
 }
 
 // full leaves room for the head, and for one more message with its indexes, thread and mailboxes.
-func (e eraser) full() bool { return len(e.ops) > maxOperations-5-2*maxMembers }
+func (e eraser) full() bool { return len(e.ops) > protocol.MaxOperations-5-2*maxMembers }
 
 func (e eraser) erase(ctx context.Context, m messageRecord) (err error) {
 	values, size := m.entries()

@@ -10,7 +10,6 @@ import (
 	"errors"
 	"hash/fnv"
 	"io/fs"
-	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -89,7 +88,7 @@ func (c *Catalog) Follow(ctx context.Context) error {
 		}
 		more = len(changes) == changesPerPage
 	}
-	for path := range maps.Keys(c.unconfirmed) {
+	for path := range c.unconfirmed {
 		c.change(func() { c.index.Remove(path) })
 	}
 	c.unconfirmed = nil

@@ -78,7 +78,8 @@ func IsCard(path string) bool { return library.Within(path, library.Cards) }
 // Status is that of the front matter, or else of a card's folder, or else active.
 func (p Parsed) Status() string {
 	status := p.Choice("status")
-	if folders := strings.Split(strings.TrimPrefix(p.Path, library.Cards), "/"); IsCard(p.Path) && len(folders) > 3 && slices.Contains(Choices["status"], folders[2]) {
+	folders := strings.Split(strings.TrimPrefix(p.Path, library.Cards), "/")
+	if IsCard(p.Path) && len(folders) > 3 && slices.Contains(Choices["status"], folders[2]) {
 		status = cmp.Or(status, folders[2])
 	}
 	return cmp.Or(status, "active")

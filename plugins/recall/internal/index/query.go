@@ -133,7 +133,9 @@ func (ix *Index[T]) Parse(text string) *Query {
 func (q *Query) freeCharacters(tokens []queryToken) {
 	paired := map[int]bool{}
 	for _, c := range q.clauses {
-		if token := tokens[c.order]; token.Kind == words.Character && c.stem != token.text && !words.IsStop(token.text) && !words.IsStop(tokens[c.order-1].text) {
+		token := tokens[c.order]
+		isPair := token.Kind == words.Character && c.stem != token.text
+		if isPair && !words.IsStop(token.text) && !words.IsStop(tokens[c.order-1].text) {
 			paired[c.order-1], paired[c.order] = true, true
 		}
 	}
@@ -162,8 +164,8 @@ func (q *Query) discountParts(tokens []queryToken, compound int) {
 
 // guesses returns the commonest words that are a typo away from word, or start with it.
 func (ix *Index[T]) guesses(word string) []string {
-	// such as gpus
-	if singular, plural := strings.CutSuffix(word, "s"); plural && len(singular) > 1 && ix.frequency(ix.term(singular)) > 0 {
+	singular, plural := strings.CutSuffix(word, "s") // such as gpus
+	if plural && len(singular) > 1 && ix.frequency(ix.term(singular)) > 0 {
 		return []string{singular}
 	}
 	length := utf8.RuneCountInString(word)

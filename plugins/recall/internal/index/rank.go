@@ -45,8 +45,8 @@ func (ix *Index[T]) Search(q *Query, limit int, factor func(T) float64) []Hit[T]
 	counts := make([]int, len(q.clauses))
 	for i := range candidates {
 		c := &candidates[i]
-		c.score += c.factor * (passageWeight*bestPassage(q, c.matches, ix.docs[c.number].Head,
-			counts) + phraseWeight*phrases(q, c.matches, counts))
+		passage := bestPassage(q, c.matches, ix.docs[c.number].Head, counts)
+		c.score += c.factor * (passageWeight*passage + phraseWeight*phrases(q, c.matches, counts))
 	}
 	slices.SortFunc(candidates, ix.byScore)
 	hits := make([]Hit[T], min(limit, len(candidates)))
@@ -75,8 +75,8 @@ func (ix *Index[T]) scores(q *Query) []float32 {
 		for _, clause := range q.clauses {
 			for c := (cursor{rest: clause.term.Data}); clause.supporting == supporting && c.next(); {
 				if !supporting || scores[c.doc] > 0 {
-					scores[c.doc] += float32(clause.weight * saturated(float64(c.count),
-						1-lengthBias+perLength*float64(ix.docs[c.doc].Length)))
+					norm := 1 - lengthBias + perLength*float64(ix.docs[c.doc].Length)
+					scores[c.doc] += float32(clause.weight * saturated(float64(c.count), norm))
 				}
 			}
 		}

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
 // earlier is a revision, as its difference from the next: it has the same first
@@ -98,7 +99,6 @@ func (d Document) At(ctx context.Context, number int) (Document, error) {
 
 // Purge erases a document's earlier revisions for good, and a deleted document altogether.
 func (w *Writer) Purge(ctx context.Context, d Document) (revisions int, err error) {
-	const opsPerBatch = 256
 	var ops []sdk.Op
 	// The oldest go first, so that what an interruption leaves can still be read.
 	for entry, err := range sdk.Scan(ctx, sdk.Range{Prefix: revisionsOf(d.Path), KeysOnly: true}) {
@@ -109,7 +109,7 @@ func (w *Writer) Purge(ctx context.Context, d Document) (revisions int, err erro
 			ops = append(ops, sdk.Delete(entry.Key))
 		}
 	}
-	for part := range slices.Chunk(ops, opsPerBatch) {
+	for part := range slices.Chunk(ops, protocol.MaxOperations) {
 		if _, err := sdk.Apply(ctx, part...); err != nil {
 			return 0, err
 		}

@@ -104,8 +104,8 @@ type Link struct {
 var (
 	codeOrComment = regexp.MustCompile("``[^`]+``|`[^`]+`|<!--.*?-->")
 	// The groups are the name of [[name#heading|label]], and the target of [label](target) or of "[label]: target".
-	link = regexp.MustCompile(
-		`\[\[([^\s\[\]|#^\\][^\[\]|#^\\]*)[^\[\]]*\]\]|\]\( *(<[^<>]*>|(?:[^ ()]|\([^ ()]*\))+)|^ {0,3}\[[^^\]][^\]]*\]: *(<[^<>]*>|\S+)`)
+	link = regexp.MustCompile(`\[\[([^\s\[\]|#^\\][^\[\]|#^\\]*)[^\[\]]*\]\]|` +
+		`\]\( *(<[^<>]*>|(?:[^ ()]|\([^ ()]*\))+)|^ {0,3}\[[^^\]][^\]]*\]: *(<[^<>]*>|\S+)`)
 )
 
 // Links lists the document's links.

@@ -36,7 +36,9 @@ var irregularForms = func() map[string][]string {
 
 // singular drops the s of an abbreviation's plural, such as GPUs, which the stemmer would leave.
 func singular(word string) string {
-	if letters, plural := strings.CutSuffix(word, "s"); plural && len(letters) > 1 && letters[len(letters)-1] <= 'Z' && strings.Trim(letters, "ABCDEFGHIJKLMNOPQRSTUVWXYZ") == "" {
+	letters, plural := strings.CutSuffix(word, "s")
+	if plural && len(letters) > 1 && letters[len(letters)-1] <= 'Z' &&
+		strings.Trim(letters, "ABCDEFGHIJKLMNOPQRSTUVWXYZ") == "" {
 		return letters
 	}
 	return word
@@ -56,15 +58,17 @@ func TrimEnding(word []byte) []byte {
 var irregular = func() map[string]string {
 	plain := map[string]string{}
 	for forms := range strings.SplitSeq(
-		`become became, begin began begun, break broke broken, bring brought, build built, buy bought,
-		catch caught, child children, choose chose chosen, come came, deal dealt, die dying, lie lying, tie tying, draw drew drawn, drink drank, drive drove driven,
-		eat ate eaten, fall fell fallen, feel felt, fight fought, find found, fly flew flown, foot feet, forget forgot forgotten,
-		freeze froze frozen, get got gotten, give gave given, go goes went gone, grow grew grown, hang hung, hear heard, hide hid hidden,
-		hold held, index indices, keep kept, know knew known, learn learnt, lose lost, make made, man men, mean meant, meet met,
-		mouse mice, pay paid, ride rode ridden, run ran, say said, see saw seen, sell sold, send sent, show shown, sing sang sung,
-		sit sat, sleep slept, speak spoke spoken, spend spent, stand stood, steal stole stolen, swim swam, take took taken,
-		teach taught, tell told, think thought, throw threw thrown, tooth teeth, understand understood, wake woke woken,
-		wear wore worn, win won, woman women, write wrote written`, ",") {
+		`become became, begin began begun, break broke broken, bring brought, build built, buy bought, catch caught,
+		child children, choose chose chosen, come came, deal dealt, die dying, lie lying, tie tying,
+		draw drew drawn, drink drank, drive drove driven, eat ate eaten, fall fell fallen, feel felt, fight fought,
+		find found, fly flew flown, foot feet, forget forgot forgotten, freeze froze frozen, get got gotten,
+		give gave given, go goes went gone, grow grew grown, hang hung, hear heard, hide hid hidden, hold held,
+		index indices, keep kept, know knew known, learn learnt, lose lost, make made, man men, mean meant,
+		meet met, mouse mice, pay paid, ride rode ridden, run ran, say said, see saw seen, sell sold, send sent,
+		show shown, sing sang sung, sit sat, sleep slept, speak spoke spoken, spend spent, stand stood,
+		steal stole stolen, swim swam, take took taken, teach taught, tell told, think thought, throw threw thrown,
+		tooth teeth, understand understood, wake woke woken, wear wore worn, win won, woman women,
+		write wrote written`, ",") {
 		fields := strings.Fields(forms)
 		for _, form := range fields[1:] {
 			plain[form] = fields[0]
@@ -76,7 +80,8 @@ var irregular = func() map[string]string {
 var stopWords = func() map[string]bool {
 	set := map[string]bool{}
 	for word := range strings.FieldsSeq(`a an the this that these those some any each both either such
-		i me my mine myself we us our ours you your yours he him his himself she her hers herself it its itself they them their theirs themselves
+		i me my mine myself we us our ours you your yours he him his himself she her hers herself it its itself
+		they them their theirs themselves
 		what which who whom whose when where why how there here
 		am is are was were be been being do does did doing done have has had having
 		can could shall should will would might must don doesn didn isn aren wasn weren hasn haven hadn couldn shouldn wouldn

@@ -156,7 +156,8 @@ func (b *Builder) advance(ctx context.Context) error {
 
 func (b *Builder) commitFinished(ctx context.Context) error {
 	count, _ := commitSize(b.queue)
-	if waiting := slices.IndexFunc(b.queue[:count], func(c change) bool { return !b.store.complete(c.record) }); waiting >= 0 {
+	waiting := slices.IndexFunc(b.queue[:count], func(c change) bool { return !b.store.complete(c.record) })
+	if waiting >= 0 {
 		count = waiting
 	}
 	if count == 0 {
