@@ -9,7 +9,7 @@ import (
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
-// CallerKind says by what a caller is known.
+// CallerKind is the kind of credential that a caller used.
 type CallerKind string
 
 // The kinds of caller.

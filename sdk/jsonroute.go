@@ -38,8 +38,7 @@ func readJSON[In any](r *http.Request) (in In, err error) {
 	return in, nil
 }
 
-// Status returns the HTTP status that stands for err, as the broker's own routes do.
-// A code of the plugin's own gets 400.
+// Status returns the HTTP status for err, as the broker's own routes do. A code of the plugin's own gets 400.
 func Status(err error) int { return cmp.Or(fault.Status(fault.Code(Code(err))), http.StatusBadRequest) }
 
 // WriteError answers in the form of the broker's own failures.

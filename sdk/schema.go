@@ -31,9 +31,9 @@ func schemaOf[T any](c codec) (*jsonschema.Schema, error) {
 		if own := c.ownSchema(t); own != nil && len(path) > 0 {
 			exceptions[t] = own
 		} else if at := slices.Index(path, t); at >= 0 {
-			// Cutting the circle at a list or map keeps the struct's other fields described.
-			circle := path[at:]
-			cut := circle[max(0, slices.IndexFunc(circle, func(t reflect.Type) bool {
+			// Cutting the cycle at a list or map keeps the struct's other fields described.
+			cycle := path[at:]
+			cut := cycle[max(0, slices.IndexFunc(cycle, func(t reflect.Type) bool {
 				return t.Kind() == reflect.Slice || t.Kind() == reflect.Map
 			}))]
 			exceptions[cut] = shapeOf(cut)

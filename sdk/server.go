@@ -161,7 +161,8 @@ func (s *server) CallTool(request *pb.ToolCall, stream grpc.ServerStreamingServe
 		if err != nil || len(encoded) <= protocol.BodyPart {
 			return err
 		}
-		// Send only queues, but the next waits for the queue. So the call keeps its place until its result has left.
+		// Send only queues, but a second Send waits for the queue. So the call holds its slot
+		// until its result has been sent.
 		return stream.Send(&pb.ToolEvent{})
 	})
 }

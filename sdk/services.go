@@ -40,7 +40,7 @@ func Nodes(ctx context.Context) ([]Node, error) {
 	return nodes, protocol.Decode(ctx, err)
 }
 
-// exchange sends in as JSON, and reads the answer into out unless that is nil.
+// roundTrip sends in as JSON, and reads the answer into out unless that is nil.
 func roundTrip(
 	ctx context.Context, in, out any, send func(host pb.HostClient, handle uint64, in []byte) (*pb.Json, error),
 ) error {

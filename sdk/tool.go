@@ -177,15 +177,16 @@ func marshal(value any) ([]byte, error) {
 	return []byte(strings.TrimSuffix(out.String(), "\n")), err
 }
 
-// places bounds the calls of a tool that run at once. One caller's further calls wait in a queue of
-// its own, so that they are never ahead of another's. A nil places has no bound.
+// callLimiter bounds a tool's concurrent calls. A caller's excess calls wait in its own queue, so they never get ahead
+// of another caller's. A nil callLimiter has no bound.
 type callLimiter struct {
 	all       *semaphore.Weighted
 	own       percaller.Semaphore
 	perCaller int
 }
 
-// newCallLimiter leaves a place that one caller cannot take, since a call keeps its own until its result has left.
+// newCallLimiter keeps one slot from any single caller, since a slow reader holds its slot
+// until its result has been sent.
 func newCallLimiter(atOnce int) *callLimiter {
 	if atOnce <= 0 {
 		return nil
@@ -193,7 +194,7 @@ func newCallLimiter(atOnce int) *callLimiter {
 	return &callLimiter{all: semaphore.NewWeighted(int64(atOnce)), perCaller: max(atOnce-1, 1)}
 }
 
-// acquire waits for a place.
+// acquire waits for a slot.
 func (p *callLimiter) acquire(ctx context.Context) (release func(), err error) {
 	if p == nil {
 		return func() {}, nil

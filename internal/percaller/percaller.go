@@ -7,7 +7,7 @@ import (
 	"sync"
 )
 
-// Semaphore lets each caller have a number of places at once. The zero Semaphore is ready for use.
+// Semaphore lets each caller have a number of slots at once. The zero Semaphore is ready for use.
 type Semaphore struct {
 	mu       sync.Mutex
 	byCaller map[string]*slots
@@ -15,10 +15,10 @@ type Semaphore struct {
 
 type slots struct {
 	taken chan struct{}
-	users int // that hold a place or wait for one
+	users int // that hold a slot or wait for one
 }
 
-// Acquire waits until caller has fewer than size places. size must be the same in every call.
+// Acquire waits until caller has fewer than size slots. size must be the same in every call.
 func (s *Semaphore) Acquire(ctx context.Context, caller string, size int) (release func(), err error) {
 	own := s.join(caller, size)
 	select {

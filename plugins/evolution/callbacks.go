@@ -74,8 +74,7 @@ const (
 	maxOpenPerNode = 32
 )
 
-// gates keep one node from taking the store's time from the others. Only paired
-// nodes get one, which bounds their number.
+// nodeLimiters keep one node from monopolising the store. Only paired nodes get one, which bounds their number.
 type nodeLimiters struct{ byNode sync.Map }
 
 type nodeLimiter struct {

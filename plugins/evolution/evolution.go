@@ -34,7 +34,7 @@ type (
 	ImportRequest = lifecycle.ImportRequest
 	// Imported says what became of it.
 	Imported = lifecycle.Imported
-	// TestResult tells of one tiny call to the model.
+	// TestResult is the outcome of one small call to the model.
 	TestResult = stage3.TestResult
 	// Run is one attempt of Stage 3.
 	Run = stage3.Run

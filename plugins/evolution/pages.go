@@ -54,13 +54,13 @@ func clip(limit int, text string) string {
 
 func words(name string) string { return strings.ReplaceAll(name, "_", " ") }
 
-// moment is zero if a node has sent something other than a time.
+// parseTime is zero if a node has sent something other than a time.
 func parseTime(text string) time.Time {
 	parsed, _ := time.Parse(time.RFC3339, text)
 	return parsed
 }
 
-// tone is the class of a badge: for a record's status, a run's outcome or a candidate's.
+// badgeClass is the class of a badge: for a record's status, a run's outcome or a candidate's.
 func badgeClass(state string) string {
 	switch state {
 	case "verified", "active", stage3.Completed, "proposed":

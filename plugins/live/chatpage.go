@@ -21,7 +21,7 @@ type chatView struct {
 	// Open is nil on the list's own page, and when the thread is Gone.
 	Open *transcript
 	Gone bool
-	// UnreadElsewhere is for a phone, which has no room for the list.
+	// UnreadElsewhere is shown on a phone, where the list of threads is hidden.
 	UnreadElsewhere int
 	// Next is the address that answers when this page is out of date.
 	Next string
@@ -112,13 +112,13 @@ func (h handlers) deleteThread(w http.ResponseWriter, r *http.Request) error {
 	return page.Done(w, chatPage, "The conversation is deleted.")
 }
 
-// choice is a box for an agent.
+// agentCheckbox is an agent in a form.
 type agentCheckbox struct {
 	Agent
 	Checked bool
 }
 
-// choices offers every agent. ticked has names or ids.
+// agentCheckboxes lists every agent. checked has names or ids.
 func (h handlers) agentCheckboxes(r *http.Request, checked []string) (agentCheckboxes []agentCheckbox, err error) {
 	agents, err := h.chat.Agents(r.Context())
 	for _, agent := range agents {
@@ -145,7 +145,7 @@ func (h handlers) makeGroup(w http.ResponseWriter, r *http.Request) error {
 	return page.Done(w, threadPage(group.ID), "")
 }
 
-// gist is a preview without the commonest marks of Markdown.
+// plainPreview is a preview without the commonest marks of Markdown.
 func plainPreview(text string) string {
 	return strings.NewReplacer("**", "", "`", "").Replace(strings.TrimLeft(text, "#> "))
 }
@@ -154,8 +154,8 @@ func plainPreview(text string) string {
 type transcript struct {
 	Thread
 	Lines []line
-	// Before is set on a page of older messages, and Earlier if there are older ones still. Each is for the parameter
-	// "before".
+	// Before is set on a page of older messages, and Earlier if still older ones exist. Both
+	// are values for the query parameter "before".
 	Before, Earlier uint64
 	// FirstNew is the first message that was unread when the page was opened.
 	FirstNew uint64
@@ -210,8 +210,8 @@ func (h handlers) readTranscript(r *http.Request, name string) (*transcript, err
 	return t, err
 }
 
-// window returns all messages after an id while they fit one page, and otherwise the last few before another, if that
-// is set.
+// window returns the messages following after, if they fit one page. Otherwise it returns the last page preceding
+// before, where zero means the end.
 func (h handlers) window(
 	ctx context.Context, thread string, before uint64, after *uint64,
 ) (messages []Message, hasEarlier bool, err error) {

@@ -43,7 +43,7 @@ type Invitation struct {
 	Prompt string `json:"prompt"`
 }
 
-// doors translate between the outside and the chat, and hold no rules.
+// handlers translate HTTP and MCP requests into calls of the chat. They hold no rules.
 type handlers struct{ chat *chat.Service }
 
 // New returns the plugin.

@@ -60,8 +60,7 @@ func (h handlers) addPages(p *sdk.Plugin) {
 	p.AddPage(sdk.Page{Path: vaultPage, Title: "Vault", SectionOf: "Live"}, routes)
 }
 
-// awaitChange holds the request of a live region until there is something new to show, and returns the version for its
-// next.
+// awaitChange holds a live region's request until something changes, and returns the next version to wait for.
 func (h handlers) awaitChange(r *http.Request) (version string, err error) {
 	return h.chat.AwaitChange(r.Context(), r.URL.Query().Get("version"), defaultWait)
 }
@@ -104,7 +103,7 @@ func (h handlers) showAgents(w http.ResponseWriter, r *http.Request, problem err
 	return templates.ShowProblem(w, "agents.html", view, problem)
 }
 
-// arrival is the live part of the connect panel.
+// connectStatus is the live part of the connect panel.
 type connectStatus struct {
 	Agent
 	Version string

@@ -13,7 +13,7 @@ import (
 	"github.com/nexusd/nexusd/plugins/live/internal/chat"
 )
 
-// submit takes names and values in turn, and follows the redirect.
+// submit takes alternating names and values, and follows the redirect.
 func (p client) submit(path string, fields ...string) reply {
 	form := url.Values{}
 	for i := 0; i < len(fields); i += 2 {

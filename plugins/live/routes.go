@@ -15,7 +15,7 @@ import (
 	"github.com/nexusd/nexusd/sdk"
 )
 
-// The places of the owner's routes.
+// The paths of the owner's routes.
 const (
 	AgentsPath   = "/v1/agents"
 	VaultPath    = "/v1/vault"

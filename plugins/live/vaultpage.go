@@ -10,14 +10,14 @@ import (
 	"github.com/nexusd/nexusd/sdk/page"
 )
 
-// keyForm has no place for a value, so no page can show one.
+// keyForm has no field for the value, so no page can show it.
 type keyForm struct {
 	Name      string
 	AllAgents bool
 	Agents    []agentCheckbox
-	// Was is the borrowers when the form was opened.
+	// Was is who could use the key when the form was opened.
 	Was string
-	// Made tells the key from a later one of its name.
+	// Made distinguishes the key from a later one with the same name.
 	Made time.Time
 }
 
@@ -130,7 +130,7 @@ func (h handlers) saveKey(w http.ResponseWriter, r *http.Request) error {
 		return err
 	}
 	change := formChange(r)
-	// so that an old tab lends nothing that was taken back since
+	// If the boxes were not touched, leave the grants alone: an old tab must not restore one that was since removed.
 	if borrowers(change.AllAgents != nil, change.Agents) == r.PostFormValue("was") {
 		change = VaultChange{}
 	}

@@ -31,7 +31,7 @@ type noteContent struct {
 	version        uint64
 }
 
-// read returns nothing that the audit log has not recorded.
+// read audits the access before it returns the note.
 func (v *vault) read(ctx context.Context, path string, maxBytes int) (noteContent, error) {
 	path, err := cleanPath(path)
 	if err != nil {
@@ -102,7 +102,7 @@ func (v *vault) write(ctx context.Context, d draft, overwrite, confirmed bool) (
 	return w, err
 }
 
-// claim returns the id for a note at path, and the document that it would replace.
+// resolveTarget returns the id for a note at path, and the document that it would replace.
 func resolveTarget(ctx context.Context, x *index, path string, overwrite bool) (id string, previous []byte, err error) {
 	switch old := x.byPath[path]; {
 	case old == nil && len(x.byPath) >= maxNotes:

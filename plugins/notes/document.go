@@ -35,7 +35,7 @@ type draft struct {
 	seen uint64
 }
 
-// submission is a draft that has been checked.
+// validDraft is a draft that has been checked.
 type validDraft struct {
 	path   string
 	fields frontMatter
@@ -45,7 +45,7 @@ type validDraft struct {
 var errTooLarge = sdk.Errorf(sdk.TooLarge,
 	"A note's text may be %d MiB. Nothing was written. Split it into several notes.", maxBody>>20)
 
-// read lets the draft's own title, summary and tags win over those in its content.
+// read validates a draft. Its title, summary and tags override those in its front matter.
 func (d draft) read() (s validDraft, err error) {
 	content := textutil.Normalize(d.content)
 	if len(content) > maxBody+2*maxFrontMatter { // before any of it is parsed
@@ -163,7 +163,7 @@ type frontMatter map[string]*yaml.Node
 // leadingFields come first, in this order. Others follow by name.
 var leadingFields = []string{"title", "summary", "type", "contains_secret", "tags", "created_at", "updated_at"}
 
-// splitDocument leaves in the body whatever it could not write back without loss.
+// splitDocument parses the front matter. If that could not be written back without loss, it stays in the body.
 func splitDocument(text string) (frontMatter, string) {
 	if header, body, found := textutil.CutFrontMatter(text, isFence); found {
 		if fields := parseFrontMatter(header); fields.describesNote() {
@@ -180,7 +180,7 @@ func (f frontMatter) describesNote() bool {
 	return f.isWhole() || f["title"] != nil || f["summary"] != nil || f["tags"] != nil || f["contains_secret"] != nil
 }
 
-// isWhole reports whether it is as a read gave it, so that a field that is missing was removed.
+// isWhole reports whether the front matter came from a read, in which case a missing field was removed on purpose.
 func (f frontMatter) isWhole() bool { return f["type"] != nil && f["type"].Value == noteType }
 
 func parseFrontMatter(header string) frontMatter {
@@ -210,7 +210,7 @@ func quoted(text string) *yaml.Node {
 	return &yaml.Node{Kind: yaml.ScalarNode, Tag: "!!str", Style: yaml.SingleQuotedStyle, Value: text}
 }
 
-// bare is for values of our own, never for a user's text.
+// bare is an unquoted scalar. Never use it for a user's text.
 func bare(value string) *yaml.Node { return &yaml.Node{Kind: yaml.ScalarNode, Value: value} }
 
 func quotedList(texts []string) *yaml.Node {

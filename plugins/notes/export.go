@@ -22,7 +22,7 @@ type ExportRequest struct {
 	Recipients []string `json:"recipients"`
 }
 
-// export is one that has been checked and audited, and can be written.
+// export has been checked and audited, and is ready to be written.
 type export struct {
 	vault      *vault
 	notes      []*note
@@ -172,7 +172,7 @@ func markExported(ctx context.Context, needsKey bool) {
 	}
 }
 
-// warnAboutKeyLoss speaks up before the move to an outside key deletes the only key that opens an export.
+// warnAboutKeyLoss warns if switching to an external key would delete the only key that opens an export.
 func warnAboutKeyLoss(ctx context.Context, current, next settings) (string, error) {
 	if current.IdentityFile != "" || next.IdentityFile == "" {
 		return "", nil
@@ -187,7 +187,7 @@ func warnAboutKeyLoss(ctx context.Context, current, next settings) (string, erro
 
 func (v *vault) serveExport(w http.ResponseWriter, r *http.Request) {
 	var request ExportRequest
-	// A misspelt field must not pass for a wish for the notes' own key.
+	// A misspelt field must not fall back to the notes' own key.
 	decoder := json.NewDecoder(r.Body)
 	decoder.DisallowUnknownFields()
 	if err := decoder.Decode(&request); err != nil && !errors.Is(err, io.EOF) {

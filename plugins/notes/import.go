@@ -64,7 +64,7 @@ func (in ImportRequest) read() (m metadata, document []byte, err error) {
 	return m, []byte(text), nil
 }
 
-// salvage reads a note's front matter line by line, since NexusDock's need not be YAML as a whole.
+// parseLineByLine reads a note's front matter line by line, since NexusDock's need not be YAML as a whole.
 func parseLineByLine(text string) frontMatter {
 	fields := frontMatter{}
 	if header, _, _ := textutil.CutFrontMatter(text, isFence); len(header) <= maxFrontMatter+len("\n") {

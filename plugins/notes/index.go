@@ -18,11 +18,11 @@ import (
 // only, and never changes.
 type index struct {
 	headVersion uint64
-	// outside are the keys of identity_file. stored is the plugin's own, if it has one.
+	// external are the keys in identity_file. stored is the plugin's own, if it has one.
 	external []key
 	stored   *key
 	byPath   map[string]*note
-	// missingKey is the label of a key that some note needs, and that is not at hand.
+	// missingKey is the label of an unavailable key that some note needs.
 	missingKey string
 }
 
@@ -72,7 +72,8 @@ func loadIndex(ctx context.Context, headVersion uint64, external []key, old *ind
 	return x, nil
 }
 
-// keyOf returns nil if a note's key is not at hand. That locks all notes, so a damaged label must not pass for it.
+// keyOf returns nil if a note's key is unavailable. That locks all notes, so a damaged label
+// must not be mistaken for a missing key.
 func keyOf(ctx context.Context, id, label string, keys []key) (*key, error) {
 	if at := slices.IndexFunc(keys, func(k key) bool { return k.label() == label }); at >= 0 {
 		return &keys[at], nil
@@ -106,7 +107,7 @@ func loadStoredKey(ctx context.Context) (k *key, secret string, err error) {
 	return &keys[0], string(entry.Value), nil
 }
 
-// keys returns those at hand. The first is the one that notes are written to.
+// keys returns the available keys. New notes are encrypted to the first.
 func (x *index) keys() []key {
 	if x.stored == nil {
 		return x.external
@@ -158,7 +159,7 @@ func (x *index) underOldKeys() (notes []*note) {
 	return notes
 }
 
-// hasUnusedStoredKey reports whether the data directory still has a key, although one is supplied from outside.
+// hasUnusedStoredKey reports whether the data directory still has a key, although one is supplied by identity_file.
 func (x *index) hasUnusedStoredKey() bool { return x.stored != nil && len(x.external) > 0 }
 
 const (
@@ -177,7 +178,7 @@ func metadataKey(id string) string { return metadataPrefix + id }
 
 func documentKey(id string) string { return documentPrefix + id }
 
-// newID owes nothing to the note, and so lasts through a change of key.
+// newID is random, so it reveals nothing and survives a change of key.
 func newID() string { return "note_" + strings.ToLower(rand.Text()[:16]) }
 
 // metadata is all that searching and listing see of a note.
@@ -199,7 +200,7 @@ type note struct {
 	// version is that of both its records, which are always written together.
 	version    uint64
 	searchable searchable
-	// damaged says that its metadata is made up, since its own cannot be read.
+	// damaged means that the metadata could not be read, and is a placeholder.
 	damaged bool
 }
 

@@ -106,8 +106,8 @@ const (
 	rekeyBytes = 4 << 20
 )
 
-// watchKey moves the notes to the outside key whenever that may have changed, and
-// at the start, which finishes a move that a crash cut short.
+// watchKey moves the notes to the external key whenever that may have changed, and at the
+// start, which finishes a move that a crash cut short.
 func (v *vault) watchKey(ctx context.Context) error {
 	for {
 		select {

@@ -122,11 +122,11 @@ type editor struct {
 	// Others is the rest of the front matter, as YAML.
 	Others string
 	Seen   uint64
-	// Refused says that it holds unsaved text, and Outdated that Seen is a version which the owner has not seen.
+	// Refused means that the form holds unsaved text. Outdated means that the owner has not seen the version in Seen.
 	Refused, Outdated bool
 }
 
-// reveal is audited, as any read is.
+// reveal reads a note into an editor. The read is audited.
 func (v *vault) reveal(ctx context.Context, n *note) (*editor, error) {
 	read, err := v.read(ctx, n.Path, maxBody)
 	if err != nil {

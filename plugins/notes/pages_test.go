@@ -14,7 +14,7 @@ import (
 var formField = regexp.MustCompile(
 	`(?s)<input [^>]*name="(\w+)" value="([^"]*)"|<textarea [^>]*name="(\w+)"[^>]*>\n(.*?)</textarea>`)
 
-// saving is what a browser sends from an editor, once changes are typed: names and values in turn.
+// saving is what a browser sends from an editor, once changes are typed: alternating names and values.
 func saving(editor string, changes ...string) []string {
 	fields := slices.Concat([]string{"do", "save"}, changes) // the first of a name counts
 	for _, found := range formField.FindAllStringSubmatch(editor, -1) {

@@ -84,7 +84,7 @@ func (v *vault) open(ctx context.Context) (*index, error) {
 	return v.refresh(ctx)
 }
 
-// refresh is open for one who holds mu. A scan is no snapshot, so it loads until the head stands still.
+// refresh is open for a caller that holds mu. A scan is not a snapshot, so it reloads until the head stops changing.
 func (v *vault) refresh(ctx context.Context) (*index, error) {
 	outside, err := v.outsideKeys()
 	if err != nil {
@@ -117,7 +117,7 @@ func (v *vault) refresh(ctx context.Context) (*index, error) {
 	}
 }
 
-// change is one atomic step. One without operations does nothing.
+// change is one atomic write. Without operations it does nothing.
 type change struct {
 	ops     []sdk.Op
 	written []*note

@@ -135,7 +135,7 @@ func (w nodeWrite) input(node string) writeInput {
 	return in
 }
 
-// listedChoice leaves a value that is not ours to the default, since nodes are not bound to our lists.
+// listedChoice returns "" for an unknown value, which then gets the default: nodes may send any.
 func listedChoice(key, value string) string {
 	value = strings.ToLower(strings.TrimSpace(value))
 	if slices.Contains(catalog.Choices[key], value) {
@@ -254,7 +254,7 @@ func (c *callbacks) contextIndex(req *http.Request, in nodeIndexRequest) (any, e
 	return result{"context_index": index}, err
 }
 
-// splitList parts a list of the front matter.
+// splitList splits a comma-separated field of the front matter.
 func splitList(list string) (items []string) {
 	for item := range strings.SplitSeq(markdown.OneLine(list, maxDescription), ",") {
 		if !isBlank(item) {

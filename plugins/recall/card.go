@@ -179,8 +179,8 @@ func (r *recall) planCard(ctx context.Context, c card, out result) error {
 
 const reviewAction = "review"
 
-// review gives a card in.Status, and in.Evidence if there is any. It keeps its path, since front matter wins over the
-// folder.
+// review sets a card's status, and its evidence if there is any. The card keeps its path, since the status in front
+// matter overrides the folder's.
 func (r *recall) review(ctx context.Context, in writeInput) error {
 	path, err := library.DocumentPath(in.Path)
 	if err != nil {

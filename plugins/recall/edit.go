@@ -116,7 +116,7 @@ func (in writeInput) nextText(
 
 func isBlank(text string) bool { return strings.Trim(text, " \t\r\n\ufeff") == "" }
 
-// typed returns the first text that is not blank, with LF line ends.
+// firstText returns the first text that is not blank, with LF line ends.
 func firstText(texts ...string) string {
 	if at := slices.IndexFunc(texts, func(text string) bool { return !isBlank(text) }); at >= 0 {
 		return markdown.Decode([]byte(texts[at]))
@@ -238,7 +238,7 @@ func (in writeInput) updateFacts(text string) (_ string, updates []markdown.Fact
 	return text, updates, nil
 }
 
-// setFact knows the keys that mean something only in front matter, and the values that they may have there.
+// setFact treats specially the keys that have a meaning only in front matter, and checks their values there.
 func (in writeInput) setFact(text, key, value string) (string, markdown.Fact, error) {
 	section := strings.TrimSpace(in.Section)
 	choices := catalog.Choices[key]

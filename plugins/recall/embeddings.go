@@ -113,7 +113,7 @@ func (r *recall) reindex(ctx context.Context, prefix string) (result, error) {
 	return out, nil
 }
 
-// pathPrefix returns what all paths at or under a place start with.
+// pathPrefix returns what all paths at or under a document or folder start with.
 func pathPrefix(target string) string {
 	if target == "" || library.IsDocument(target) {
 		return target

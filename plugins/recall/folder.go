@@ -98,8 +98,8 @@ func (f Folder) Import(ctx context.Context, into string, overwrite bool) (report
 	return report, err
 }
 
-// Migrate brings in NexusDock's folder, and keeps whatever was changed or deleted here.
-// It passes in silence over the files and folders that the caller takes elsewhere.
+// Migrate brings in NexusDock's folder, and keeps whatever was changed or deleted here. It skips, without reporting
+// them, the names for which elsewhere is true.
 func (f Folder) Migrate(
 	ctx context.Context, elsewhere func(name string) bool, dryRun, overwrite bool,
 ) (report Report, err error) {
@@ -107,7 +107,8 @@ func (f Folder) Migrate(
 	if err != nil {
 		return report, err
 	}
-	// A stray file is moved under recall/docs, where it must not take another's path.
+	// Other files are moved under recall/docs. They go last, so that they cannot take the path
+	// of a file that belongs there.
 	outside := slices.DeleteFunc(slices.Clone(names), keepsPath)
 	names = append(slices.DeleteFunc(names, func(name string) bool { return !keepsPath(name) }), outside...)
 	err = f.send(ctx, names, Batch{Migrate: true, DryRun: dryRun, Overwrite: overwrite}, &report)

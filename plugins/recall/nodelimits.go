@@ -39,7 +39,7 @@ func mayWrite(ctx context.Context, path, status string) error {
 
 // mayChange is mayWrite for a document as it is and as it would be.
 func mayChange(ctx context.Context, current, next library.Document) error {
-	if sdk.CallerOf(ctx).Kind != sdk.NodeCaller { // spares all others the parsing
+	if sdk.CallerOf(ctx).Kind != sdk.NodeCaller { // other callers need no parsing
 		return nil
 	}
 	if current.Exists() {
@@ -56,7 +56,7 @@ const (
 	minWriteBytes = 4 << 10
 )
 
-// allowances keep one node from using up everyone's storage through the inbox.
+// writeQuotas keep one node from using up everyone's storage through the inbox.
 type writeQuotas struct{ byNode sync.Map }
 
 func (a *writeQuotas) of(ctx context.Context) *rate.Limiter {

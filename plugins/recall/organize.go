@@ -90,7 +90,7 @@ func (r *recall) delete(ctx context.Context, in writeInput) (result, error) {
 		if entry.Deleted() {
 			continue
 		}
-		// Asked here too, so that a refusal cannot come when half of a folder is gone.
+		// Checked here too, so that a refusal cannot come when half of a folder is gone.
 		if err := mayWrite(ctx, entry.Path, entry.Status); err != nil {
 			return nil, err
 		}
@@ -119,7 +119,7 @@ func (r *recall) delete(ctx context.Context, in writeInput) (result, error) {
 	}), err
 }
 
-// lastDeleted selects those that the last delete took, of one or more.
+// lastDeleted selects the entries that the latest delete removed. deleted must not be empty.
 func lastDeleted(target string, deleted []*catalog.Entry) selection {
 	last := slices.MaxFunc(deleted, func(a, b *catalog.Entry) int { return a.Deletion.Compare(b.Deletion) }).Deletion
 	s := selection{target: target}
@@ -180,7 +180,7 @@ func (r *recall) move(ctx context.Context, from, asked string) (to string, err e
 	}
 	var moves []library.Move
 	for _, path := range catalog.Paths(catalog.Below(all, from), false) {
-		// Asked here, so that a refusal cannot come when half of a folder has moved.
+		// Checked first, so that a refusal cannot come when half of a folder has moved.
 		next, err := library.DocumentPath(to + strings.TrimPrefix(path, from))
 		if err != nil {
 			return "", err

@@ -143,7 +143,7 @@ func showFolder(w http.ResponseWriter, req *http.Request, target pathView, f fol
 		Folders  []child
 		Rows     []row
 		Pager    page.Pager
-		// Movable is false for the places that hold all else.
+		// Movable is false for the top-level folders.
 		Movable bool
 	}{
 		pathView: target, Contents: f, Pager: page.Paginate(req, len(f.children), rowsPerPage),
@@ -205,7 +205,7 @@ func folderAt(all []*catalog.Entry, path string) (f folder) {
 	return f
 }
 
-// branch is a folder of the tree that is open.
+// treeFolder is a folder of the tree that is open.
 type treeFolder struct {
 	Path  string
 	Items []treeItem
@@ -219,7 +219,7 @@ type treeItem struct {
 	Open    *treeFolder
 }
 
-// treeTo opens each folder from one down to a place, and shows the children around the way there.
+// treeTo opens each folder on the way down to target, and lists the children around that way.
 func treeTo(all []*catalog.Entry, from, target string) *treeFolder {
 	children := folderAt(all, from).children
 	ancestor := slices.IndexFunc(children, func(c child) bool { return library.Within(target, c.Path) })

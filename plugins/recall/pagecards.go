@@ -18,7 +18,7 @@ const (
 	cardBytes    = 4 << 10
 )
 
-// shelf is the cards of some statuses.
+// cardTab is a tab of the cards page, which lists the cards of some statuses.
 type cardTab struct {
 	Name, Title string
 	Count       int

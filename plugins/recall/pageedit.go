@@ -12,7 +12,7 @@ import (
 	"github.com/nexusd/nexusd/sdk/page"
 )
 
-// folderAndName is a path as it is typed.
+// folderAndName is a path as a form has it.
 type folderAndName struct{ Folder, Name string }
 
 func splitPath(target string) (folder, name string) {

@@ -84,7 +84,7 @@ func textOf(d library.Document) string {
 	return d.Text()
 }
 
-// changeOf takes all of a revision for new if none before it is kept.
+// changeOf compares a revision with the one before it, or with an empty text if that was purged.
 func changeOf(ctx context.Context, latest, revision library.Document) (*difference, error) {
 	before, err := latest.At(ctx, revision.Number-1)
 	if sdk.Code(err) == sdk.NotFound {

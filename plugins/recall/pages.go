@@ -64,7 +64,7 @@ func addPages(p *sdk.Plugin, r *recall) {
 // pageOf is the URL of a document or a folder.
 func pageOf(target string) string { return page.Link(libraryPage, "path", target) }
 
-// trail lists the folders above a place, from the top, which is "".
+// breadcrumbs lists the folders above a path, starting with the root, which is "".
 func breadcrumbs(target string) (folders []string) {
 	if target != "" {
 		folders = append(folders, "")
@@ -77,7 +77,7 @@ func breadcrumbs(target string) (folders []string) {
 	return folders
 }
 
-// tone is the class of a status's badge.
+// badgeClass is the class of a status's badge.
 func badgeClass(status string) string {
 	switch {
 	case catalog.IsCurrent(status):
@@ -88,7 +88,7 @@ func badgeClass(status string) string {
 	return "warn"
 }
 
-// did words the action of a revision.
+// actionLabel is the past tense of a revision's action.
 func actionLabel(r library.Revision) string {
 	if words, known := map[string]string{
 		"create": "Created", "append": "Appended to", "restore": "Restored", "delete": "Deleted",
@@ -109,8 +109,7 @@ func number(r *http.Request, name string) int {
 	return max(n, 0)
 }
 
-// confirmed is the owner's change of the request's path. It is refused if the document has left the revision that the
-// form names.
+// confirmed is the owner's change to the request's path. It fails if the form's revision is out of date.
 func confirmed(r *http.Request, action string) writeInput {
 	in := writeInput{Target: "markdown", Action: action, Path: r.FormValue("path"), Confirmed: true}
 	if r.PostForm.Has("seen") {

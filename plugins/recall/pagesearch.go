@@ -40,7 +40,7 @@ func highlight(matcher *index.Matcher, text string) (pieces []piece) {
 	return append(pieces, piece{text[done:], false})
 }
 
-// hitView is a result, with why it has its place. A rank is zero if that ranking does not have it.
+// hitView is a result with the reasons for its rank. A rank is zero if that ranking does not have it.
 type hitView struct {
 	Path, Status           string
 	Title, Snippet         []piece
@@ -93,7 +93,7 @@ type searchView struct {
 // FusionOffset is for the page's explanation of a score.
 func (searchView) FusionOffset() int { return fusionOffset }
 
-// searchFor asks as recall_search would be asked.
+// searchFor runs the request's query as recall_search would.
 func (r *recall) searchFor(req *http.Request) (searchView, error) {
 	view := searchView{searchInput: searchInput{
 		Query: req.FormValue("q"), Kind: req.FormValue("kind"), Prefix: req.FormValue("path"),

@@ -59,7 +59,7 @@ func find(ctx context.Context, typedPath string) (library.Document, error) {
 	return library.Get(ctx, path)
 }
 
-// atRevision takes zero for the document as it is, which must then exist.
+// atRevision returns an earlier revision. Zero means the current document, which must then exist.
 func atRevision(ctx context.Context, d library.Document, revision int) (library.Document, error) {
 	if revision == 0 {
 		return d, d.Missing()

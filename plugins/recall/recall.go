@@ -22,7 +22,7 @@ const (
 	// indexDelay lets a burst of writes to one document be indexed once.
 	indexDelay   = 200 * time.Millisecond
 	saveInterval = 30 * time.Second
-	// Most of the heap is the index, which lasts, so Go's usual room for garbage would double it for little.
+	// Most of the heap is the long-lived index, so the default GC target would double memory for little gain.
 	gcPercent = 50
 	// A call has many copies of its document, which may be 1 MiB.
 	documentsAtOnce = 4
@@ -58,7 +58,7 @@ func New() *sdk.Plugin {
 	return p
 }
 
-// keepIndex does ahead of time what the next search would have to.
+// keepIndex updates the index in the background, so that the next search does not have to.
 func (r *recall) keepIndex(ctx context.Context) error {
 	defer debug.SetGCPercent(debug.SetGCPercent(gcPercent))
 	save := time.NewTicker(saveInterval)
@@ -104,7 +104,7 @@ func withOrigin(ctx context.Context, fields result) result {
 	return fields
 }
 
-// limit takes zero or less for the default.
+// limit returns fallback for zero or less, and otherwise asked, up to maximum.
 func limit(asked, fallback, maximum int) int {
 	if asked <= 0 {
 		return fallback

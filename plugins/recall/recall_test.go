@@ -74,7 +74,7 @@ func (m memory) refused(tool string, arguments args, code string, parts ...strin
 	contains(m.t, err.Error(), parts...)
 }
 
-// edit returns the arguments of a confirmed change, with more names and values in turn.
+// edit returns the arguments of a confirmed change, with more alternating names and values.
 func edit(action, path string, more ...any) args {
 	arguments := args{"target": "markdown", "action": action, "path": path, "confirmed": true}
 	for i := 0; i < len(more); i += 2 {

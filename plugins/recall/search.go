@@ -21,7 +21,7 @@ const (
 	maxQuery       = 16 << 10
 	defaultResults = 20
 	maxResults     = 200
-	// retiredFactor lets an entry that is no longer current take a place only if it matches far better.
+	// retiredFactor scales the score of a retired entry, so that it ranks only if it matches far better.
 	retiredFactor = 0.25
 	// fusionOffset is the usual constant of reciprocal rank fusion.
 	fusionOffset   = 60
@@ -146,7 +146,7 @@ func (r *recall) searchWithin(ctx context.Context, in searchInput, within scope)
 	return out, err
 }
 
-// ranked is a document with its place in either ranking, from 1, or zero.
+// ranked is a document with its rank in each ranking, from 1, or zero if it is absent.
 type ranked struct {
 	*catalog.Entry
 	lexical, vector int
@@ -154,7 +154,7 @@ type ranked struct {
 	score           float64
 }
 
-// share is what a place in one ranking adds to the score.
+// share is what a rank in one ranking adds to the score.
 func share(rank int) float64 { return 1 / float64(fusionOffset+rank) }
 
 // fuse takes the best of both rankings, and puts those that are no longer current last.

@@ -48,8 +48,8 @@ type Batch struct {
 	DryRun  bool `json:"dry_run,omitempty"`
 	// Overwrite makes each file win its conflict.
 	Overwrite bool `json:"overwrite,omitempty"`
-	// Exported changes no document. It records that an export has written these files, so that edits of them can be
-	// imported.
+	// Exported changes no document. It records that an export wrote these files, so that later
+	// edits of them can be imported.
 	Exported bool `json:"exported,omitempty"`
 
 	size int
@@ -79,7 +79,7 @@ const (
 	unchanged = "unchanged"
 )
 
-// isPrivateNote knows one that was copied out of its folder by its front matter.
+// isPrivateNote recognises a private note by its front matter, in case it was copied out of its folder.
 func isPrivateNote(file []byte) bool {
 	fields, _ := markdown.Split(markdown.Decode(file)).Fields() // it reads on past a bad entry
 	return strings.EqualFold(fields["type"], "private-note")
@@ -197,13 +197,13 @@ const (
 	fileTimeStep = 2 * time.Second
 )
 
-// offer is a file that an import brings for a document. The file may replace
-// only a text that it is known to have held, since it then is an edit of that text.
+// importedFile is a file that an import brings for a document. It may replace only a text that the file is known to
+// have held, because only then is it an edit of that text.
 type importedFile struct {
 	File
 	current library.Document
 	receipt library.Receipt
-	// familiar is set if its folder seems to be one that was imported without receipts.
+	// knownFolder is set if the file's folder seems to have been imported before receipts existed.
 	knownFolder bool
 }
 
@@ -213,7 +213,7 @@ func (o importedFile) sameText() bool {
 	return o.current.Exists() && o.current.Text() == markdown.Decode(o.Content)
 }
 
-// outcome says what the file comes to.
+// outcome decides what the import does with the file.
 func (o importedFile) outcome(ctx context.Context, in *Batch) (Imported, error) {
 	if o.current.Exists() && bytes.Equal(o.current.File, o.Content) {
 		return Imported{Outcome: unchanged}, nil
@@ -262,8 +262,8 @@ func (o importedFile) unrecorded() bool {
 	return o.current.Action == importAction && o.receipt.From == ""
 }
 
-// mayBeSameFile is for an unrecorded revision. A file that differs from it must be another
-// file if it is in a strange folder, or was last saved before the import.
+// mayBeSameFile applies to an unrecorded revision. A differing file must be another file if its folder is unknown, or
+// if it was last saved before the import.
 func (o importedFile) mayBeSameFile() bool {
 	savedSince := o.Modified.IsZero() || o.Modified.After(o.current.Time.Add(-fileTimeStep))
 	return o.unrecorded() && (o.knownFolder || o.Source == "") && savedSince

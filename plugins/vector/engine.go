@@ -19,7 +19,7 @@ import (
 // so a query never meets the vectors of another model.
 type engine struct {
 	settings settings
-	// off says why there is no client, and no builder.
+	// disabled is why there is no client and no builder, or empty.
 	disabled string
 	client   *endpoint.Client
 	builders map[string]*build.Builder

@@ -42,7 +42,7 @@ type SourceStatus struct {
 	build.Progress
 }
 
-// TestResult tells of one tiny call to the endpoint.
+// TestResult is the outcome of one small call to the endpoint.
 type TestResult struct {
 	OK        bool   `json:"ok"`
 	Model     string `json:"model"`

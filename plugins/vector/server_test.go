@@ -24,7 +24,7 @@ func (c call) mentions(word string) bool {
 	return slices.ContainsFunc(c.Input, func(text string) bool { return strings.Contains(text, word) })
 }
 
-// A fault may answer a call in the server's place.
+// A fault may answer a call instead of the server.
 type fault func(w http.ResponseWriter, r *http.Request, c call) (answered bool)
 
 // server speaks the embeddings API. Its vectors count words, and its replies come last text first.

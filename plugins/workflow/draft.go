@@ -21,10 +21,10 @@ type draft struct {
 	longReason string
 }
 
-// reading is a draft being read. It goes on after a problem, so that one answer names them all.
+// draftParser collects a draft's problems, so that one answer names them all.
 type draftParser struct {
 	problems []string
-	// mistyped holds the fields that have been blamed for their type, and need no second complaint.
+	// mistyped holds the fields that have the wrong type, and so need no second message.
 	mistyped map[string]bool
 	ignored  []string
 }

@@ -91,7 +91,7 @@ func (r *registry) importVersion(ctx context.Context, in ImportRequest) (ImportA
 	return a.ImportAnswer, err
 }
 
-// arrival is one attempt to import a version.
+// importPlan is one attempt to import a version.
 type importPlan struct {
 	template template
 	latest   bool

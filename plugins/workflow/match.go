@@ -128,11 +128,11 @@ var cosineBands = []struct {
 	points int
 }{{0.85, 50}, {relatedCosine, 35}, {0.65, 25}, {0.55, 15}}
 
-// question is what a caller asks to have matched, prepared for comparing.
+// matchQuery is what a caller wants matched, prepared for comparing.
 type matchQuery struct {
 	goal             passage
 	taskType, device string
-	// circumstances are the words of the type, and of the device.
+	// hints are the words of the type, and of the device.
 	hints [2]passage
 }
 
@@ -176,7 +176,7 @@ func newMatcher(rules matchRules) matcher {
 	return m
 }
 
-// signal is one thing that speaks for a template.
+// signal is one reason why a template matches.
 type signal struct {
 	Kind, Value string
 	Points      int
@@ -187,7 +187,7 @@ type matchScore struct {
 	signals []signal
 	// strong is false if there were only hints.
 	strong bool
-	// related says that the goal itself speaks for the template.
+	// related means that the goal itself matches, and not only its type or device.
 	related bool
 }
 
@@ -205,7 +205,7 @@ func (v *matchScore) reason() string {
 	return strings.Join(reasons, ", ")
 }
 
-// judge takes a cosine of zero where there is none.
+// score rates a template for a query. cosine is zero if there is no vector.
 func (m matcher) score(q matchQuery, cosine float64) (v matchScore) {
 	hint := ""
 	for _, k := range m.keywords {

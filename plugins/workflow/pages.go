@@ -67,7 +67,7 @@ func (r *registry) showList(w http.ResponseWriter, req *http.Request) error {
 	}, problem)
 }
 
-// trial is a goal that the owner tries, and how it matched.
+// matchForm is a goal that the owner tries on the page, with its result.
 type matchForm struct {
 	Goal, Type, Device    string
 	Match                 *matching
@@ -82,7 +82,7 @@ func (t *matchForm) run(ctx context.Context, r *registry) error {
 	return err
 }
 
-// Points can be more than the score, which stops short if the goal itself does not speak for the template.
+// Points can exceed the score, which is capped if the goal itself does not match.
 func (c candidate) Points() (sum int) {
 	for _, s := range c.Signals {
 		sum += s.Points

@@ -18,7 +18,7 @@ const (
 type registry struct {
 	vectors vectors.Client
 
-	// writing only spares this process's writers from retrying; the head keeps them right.
+	// writing only avoids retries within this process; the condition on the head keeps writes correct.
 	writing sync.Mutex
 	cached  atomic.Pointer[catalog]
 }
@@ -50,7 +50,7 @@ func (r *registry) publish(ctx context.Context, d draft) (p publication, err err
 	return p, err
 }
 
-// admit says why t cannot join its family, if it cannot.
+// checkPublishable says why t cannot join its family, if it cannot.
 func checkPublishable(ctx context.Context, f family, t template) error {
 	switch _, err := getVersion(ctx, t.ID, t.Version); {
 	case err == nil:
@@ -126,7 +126,7 @@ func (r *registry) change(ctx context.Context, id string, decide func(family) (e
 	return err
 }
 
-// countVersion counts a new one, if the limits have room for it.
+// countVersion counts a new version, or refuses it at a limit.
 func countVersion(h *head, f *family, id string) error {
 	f.Versions++
 	if f.Versions > maxVersions {

@@ -35,7 +35,7 @@ type family struct {
 	Highest summary    `json:"highest"`
 }
 
-// note takes in a version that has just been added or retired.
+// addVersion records a version that has just been added or retired.
 func (f *family) addVersion(t template) {
 	s := t.summary()
 	if t.Status == active {
@@ -48,7 +48,7 @@ func (f *family) addVersion(t template) {
 	}
 }
 
-// overview stands for the family in a list: the active version, or else the highest.
+// overview represents the family in a list: the active version, or else the highest.
 func (f family) overview() summary {
 	s := f.Highest
 	if f.Active != nil {
@@ -73,7 +73,7 @@ func errDamaged(key string, cause error) error {
 		"The stored record %q is damaged: %v. Restore the broker's data from a backup.", key, cause)
 }
 
-// catalog is every family, as of one head or a little later. It never changes.
+// catalog is an immutable list of every family, as of one head or slightly later.
 type catalog struct {
 	head        head
 	headVersion uint64

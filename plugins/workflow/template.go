@@ -56,7 +56,7 @@ type contract struct {
 	NextSkill        string   `json:"next_skill,omitempty"`
 }
 
-// entering returns t as it is once it has entered status, now.
+// withStatus returns t with a new status, the time of that change, and a new hash.
 func (t template) withStatus(status string) template {
 	now := time.Now().UTC().Truncate(time.Second)
 	t.Status = status

@@ -35,7 +35,7 @@ func New() *sdk.Plugin {
 	return p
 }
 
-// sharedBudget is the broker's limit for a plugin's part, less room for the warning.
+// sharedBudget is the broker's limit for a plugin's part, less the size of the warning.
 const sharedBudget = 16<<10 - 256
 
 var sharedRules = []string{

@@ -57,7 +57,7 @@ func count(number any, noun ...string) string {
 
 func size(bytes any) string { return humanize.IBytes(uint64(max(integer(bytes), 0))) }
 
-// Link returns path with a query of names and values in turn. An empty value is left out.
+// Link returns path with a query of alternating names and values. An empty value is left out.
 func Link(path string, query ...any) string {
 	values := url.Values{}
 	for i := 0; i+1 < len(query); i += 2 {

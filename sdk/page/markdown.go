@@ -72,7 +72,7 @@ func (m Markdown) converter() goldmark.Markdown {
 
 const typicalTarget = 100 // bytes
 
-// taming fits a document into a page of the console.
+// sanitizer adapts a document to the console: safe links, no images, and lower headings.
 type sanitizer Markdown
 
 func (t sanitizer) Transform(document *ast.Document, reader text.Reader, _ parser.Context) {
@@ -150,8 +150,8 @@ func (t sanitizer) target(written string) string {
 	return t.Resolve(written)
 }
 
-// tangled reports text on which goldmark's time would grow with the square of the size: very deep
-// nesting, or paragraphs and tables with thousands of marks.
+// tooComplex reports text on which goldmark's time would grow with the square of the size: very deep nesting, or
+// paragraphs and tables with thousands of marks.
 func tooComplex(source string) bool {
 	const (
 		maxDepth = 100

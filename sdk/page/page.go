@@ -16,7 +16,7 @@ import (
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
-// Handler serves a page. The console shows its error in the page's place.
+// Handler serves a page. The console shows an error instead of the page.
 type Handler func(http.ResponseWriter, *http.Request) error
 
 func (h Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {

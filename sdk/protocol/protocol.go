@@ -81,8 +81,7 @@ func AddHeaders(into http.Header, headers []*pb.Header) {
 	}
 }
 
-// Both ends are on one machine, so a fixed window serves, and spares each call
-// the pings by which gRPC would measure the path.
+// Both ends are on one machine, so a fixed window is enough, and avoids gRPC's pings to estimate bandwidth.
 const window = 1 << 20
 
 // ServerOptions are those of both ends' gRPC servers.

@@ -37,7 +37,7 @@ func (h *Host) AddNode(node Node) {
 	slices.SortFunc(h.nodes, func(a, b Node) int { return strings.Compare(a.Name, b.Name) })
 }
 
-// world is the host as one plugin reaches it.
+// fakeBroker is the rest of the broker as one plugin sees it.
 type fakeBroker struct {
 	host   *Host
 	plugin string

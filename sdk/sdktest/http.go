@@ -14,7 +14,7 @@ import (
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
-// Page is what the owner gets for a visit, without the console's frame.
+// Page is the result of a Visit, without the console's frame.
 type Page struct {
 	Status int
 	// Body is a fragment of HTML, or an error as JSON.
@@ -23,7 +23,7 @@ type Page struct {
 	Target, Notice string
 }
 
-// Visit gets a page as the owner. With fields, which are names and values in turn, it posts them as a form.
+// Visit gets a page as the owner. With fields, which are alternating names and values, it posts them as a form.
 func (h *Host) Visit(target string, fields ...string) Page {
 	h.t.Helper()
 	method, form := http.MethodGet, url.Values{}

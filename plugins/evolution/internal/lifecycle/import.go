@@ -12,7 +12,7 @@ import (
 	"github.com/nexusd/nexusd/sdk"
 )
 
-// maxImportedRevision leaves room to count on, in any JSON reader.
+// maxImportedRevision keeps later revisions exact in JSON readers that use floats.
 const maxImportedRevision = 1 << 52
 
 const differsFormat = "A different record has its id here, at revision %d against its %d. --overwrite replaces it."

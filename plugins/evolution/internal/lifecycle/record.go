@@ -54,7 +54,7 @@ type Identity struct {
 	CanonicalKey string `json:"canonical_key,omitempty"`
 }
 
-// Evidence speaks for or against a record.
+// Evidence supports or contradicts a record.
 type Evidence struct {
 	Ref            string `json:"ref"`
 	Relation       string `json:"relation"`

@@ -25,7 +25,7 @@ type entry struct {
 	ImportedRevision int64 `json:"imported_revision,omitempty"`
 }
 
-// slot is what is stored under one id, which may be nothing.
+// storedRecord is what is stored under one id, which may be nothing.
 type storedRecord struct {
 	Record
 	entry

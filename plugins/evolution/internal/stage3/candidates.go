@@ -109,7 +109,7 @@ func proposalOf(raw json.RawMessage, citable map[string]string) (proposal, error
 		return proposal{}, sdk.Invalidf("Its statement has more than %d characters or %d bytes.",
 			lifecycle.MaxStatement,
 			maxText)
-	case c.Statement != said: // so may one with words taken out, and a statement can never be mended
+	case c.Statement != said: // so may a redacted one, and a statement can never be edited
 		return proposal{}, sdk.Invalidf("Its statement seems to hold a secret.")
 	}
 	c.Tags = redactList(c.Tags, maxTags, maxText)

@@ -18,7 +18,7 @@ const (
 	maxRecords   = 50
 	maxTemplates = 30
 	maxTags      = 32
-	// Each part has its own room, so that none can crowd out the tasks.
+	// Records and templates have their own budgets, so that they cannot crowd out the tasks.
 	maxInput       = 96 << 10
 	recordBudget   = 32 << 10
 	templateBudget = 16 << 10
@@ -132,7 +132,7 @@ const (
 	maxScanned = 8 * maxText
 )
 
-// clean redacts before it shortens, since half a secret may no longer look like one.
+// redact redacts before it shortens, since half a secret may no longer look like one.
 func redact(text string) string {
 	text = textutil.Truncate(strings.TrimSpace(text), maxScanned)
 	return textutil.Truncate(secrets.Redact(text), maxText)
@@ -144,8 +144,7 @@ func redactEach(texts ...*string) {
 	}
 }
 
-// redactList keeps positions, by which evidence is cited. It takes only as many
-// texts as fit in room.
+// redactList keeps positions, by which evidence is cited. It takes only as many texts as fit the budget.
 func redactList(texts []string, limit, budget int) (redacted []string) {
 	for _, text := range texts[:min(len(texts), limit)] {
 		text = redact(text)
@@ -158,5 +157,5 @@ func redactList(texts []string, limit, budget int) (redacted []string) {
 	return redacted
 }
 
-// brief makes another party's words fit for the history.
+// redactBrief redacts and shortens a node's or a model's text for the history.
 func redactBrief(text string) string { return textutil.Truncate(redact(text), maxBrief) }

@@ -167,7 +167,7 @@ func (j *Job) History(ctx context.Context, _ struct{}) (History, error) {
 	return h, err
 }
 
-// TestResult tells of one tiny call to the model.
+// TestResult is the outcome of one small call to the model.
 type TestResult struct {
 	OK        bool   `json:"ok"`
 	Model     string `json:"model"`

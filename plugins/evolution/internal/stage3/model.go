@@ -92,7 +92,7 @@ func chatURL(address string) (string, error) {
 
 const maxReply = 4 << 20
 
-// A redirect would take the input to a place that the owner did not choose.
+// A redirect would take the input to a server that the owner did not choose.
 var chatClient = &http.Client{
 	CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
 }
@@ -160,7 +160,7 @@ func (s Settings) post(ctx context.Context, payload any) (status int, body []byt
 	return response.StatusCode, body, err
 }
 
-// explanation is the endpoint's own account of a failure, which may quote the key.
+// explanation is the endpoint's error message, without the API key, which it may quote.
 func (s Settings) explanation(body []byte) string {
 	var reply struct{ Error struct{ Message string } }
 	if json.Unmarshal(body, &reply) != nil || reply.Error.Message == "" {

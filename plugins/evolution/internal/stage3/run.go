@@ -42,7 +42,7 @@ type Sent struct {
 	Bytes     int `json:"bytes"`
 }
 
-// perform records the run before it begins, so that a crash does not pay for it twice.
+// runOnce records the run before it begins, so that a crash does not pay for it twice.
 func runOnce(ctx context.Context, s Settings, trigger string) (Run, error) {
 	last, err := lastRun(ctx)
 	if err != nil {

@@ -24,7 +24,7 @@ const (
 	nodeTimeout  = 20 * time.Second
 )
 
-// taskIDPattern keeps a node's word from steering the request that names it.
+// taskIDPattern keeps an id from a node from changing the path of the request that uses it.
 var taskIDPattern = regexp.MustCompile(`^\w[\w.-]{0,127}$`)
 
 type review struct {

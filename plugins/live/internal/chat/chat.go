@@ -1,5 +1,5 @@
-// Package chat has the rules of live agents: their keys and presence, threads,
-// messages and the vault. Storage is the only truth; memory holds just who is waiting, and each agent's pace.
+// Package chat has the rules of live agents: their keys and presence, threads, messages and the vault. Storage is the
+// only truth; memory holds only open polls and rate limiters.
 package chat
 
 import (
@@ -21,7 +21,7 @@ const (
 	SecretInMessage = "SECRET_IN_MESSAGE"
 )
 
-// MaxWait is the longest that a poll is held.
+// MaxWait is how long a poll may be held.
 const MaxWait = time.Minute
 
 const (
@@ -37,8 +37,8 @@ type settings struct {
 	KeepMiB      int `json:"keep_mib" jsonschema:"how many MiB of messages are kept"`
 }
 
-// Service is the chat as one process sees it. A method that takes no
-// Member is for the owner alone: whoever routes to it must see to that.
+// Service is one process's view of the chat. Methods that take no Member are for the owner
+// only, which their callers must enforce.
 type Service struct {
 	// KeyHolders are the agents, as the audience of routes.
 	KeyHolders sdk.Audience
@@ -47,12 +47,12 @@ type Service struct {
 	now      func() time.Time
 	settings *sdk.Settings[settings]
 	presence *presenceTracker
-	// paces has a *rate.Limiter for each agent, by id.
+	// limiters has a *rate.Limiter for each agent, by id.
 	limiters sync.Map
 	trimDue  chan struct{}
-	// replaced is closed when this process's turn ends, and nothing wakes its polls any more.
+	// replaced is closed when another process takes over. After that, nothing wakes this one's polls.
 	replaced chan struct{}
-	// writing spares the changes of one process each other's conflicts.
+	// writing serializes this process's changes, so that they do not conflict with each other.
 	writing sync.Mutex
 }
 
@@ -123,7 +123,7 @@ func (s *Service) await(
 	return false, ctx.Err()
 }
 
-// pace counts a request that writes to the disk, as a refused one does too, in the audit log.
+// checkRate limits an agent's requests that write to disk. Refused ones count too, because they are audited.
 func (s *Service) checkRate(member Member) error {
 	if member == Owner() {
 		return nil

@@ -24,15 +24,15 @@ const (
 
 const (
 	connectingWindow = time.Minute
-	// renewal is how long a listener has to open its next poll before watchers are told.
+	// repollGrace is how long a listener has to open its next poll before watchers are notified.
 	repollGrace = time.Second
 	// maxPolls is an agent's share of the requests that the broker lets a plugin have open.
 	maxPolls = 1024
 )
 
-// board knows who is present in this process, and wakes those who wait.
+// presenceTracker knows which agents are connected to this process, and wakes polls and watchers.
 type presenceTracker struct {
-	// life tells this process's versions from another's.
+	// bootID distinguishes this process's versions from another's.
 	bootID string
 
 	mu      sync.Mutex
@@ -44,10 +44,10 @@ type presenceTracker struct {
 type agentState struct {
 	polls int
 	seen  time.Time
-	// told is the presence that watchers know.
+	// published is the presence that watchers last saw.
 	published Presence
 	mail      chan struct{}
-	// review runs when the presence may have changed by time alone.
+	// timer fires when the presence may have expired.
 	timer *time.Timer
 }
 
@@ -82,7 +82,7 @@ func (b *presenceTracker) notify() {
 	broadcast(&b.changed)
 }
 
-// settle brings watchers up to date. It needs the lock.
+// refresh recomputes an agent's presence, and notifies watchers of a change. The caller holds mu.
 func (b *presenceTracker) refresh(s *agentState) {
 	presence := Offline
 	if s.polls > 0 {
@@ -97,7 +97,7 @@ func (b *presenceTracker) refresh(s *agentState) {
 	}
 }
 
-// seen returns the agent's seat. It needs the lock.
+// seen records activity, and returns the agent's state. The caller holds mu.
 func (b *presenceTracker) seen(agent string) *agentState {
 	s := b.agents[agent]
 	if s == nil {

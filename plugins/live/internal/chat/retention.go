@@ -79,7 +79,7 @@ func (s *Service) eraseExcess(ctx context.Context, e eraser) error {
 	return err
 }
 
-// largest goes by the bound that is passed. Of equal threads, it is the one that has been quiet longest.
+// largest measures by whichever limit is exceeded. A tie goes to the thread that has been quiet longest.
 func (s *Service) largest(threads []threadRecord, h head) *threadRecord {
 	size := func(t *threadRecord) int64 { return t.Bytes }
 	if h.Messages > s.settings.Get().KeepMessages {
@@ -139,7 +139,7 @@ func newEraser(c *change) eraser {
 	return eraser{c, map[string]threadRecord{}, map[string]storedMailbox{}}
 }
 
-// full leaves room for the head, and for one more message with its indexes, thread and mailboxes.
+// full reserves operations for the head, and for one more message with its indexes, thread and mailboxes.
 func (e eraser) full() bool { return len(e.ops) > protocol.MaxOperations-5-2*maxMembers }
 
 func (e eraser) erase(ctx context.Context, m messageRecord) (err error) {

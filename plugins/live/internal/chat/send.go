@@ -244,7 +244,7 @@ func holdsKey(ctx context.Context, text, stripped string) (bool, error) {
 	return false, nil
 }
 
-// squeeze removes white space, which wrapping and indenting put into a value.
+// stripSpace removes white space, which wrapping and indenting put into a value.
 func stripSpace(text string) string { return strings.Join(strings.Fields(text), "") }
 
 func holds(text, stripped, value string) bool {
@@ -257,7 +257,7 @@ func holds(text, stripped, value string) bool {
 	})
 }
 
-// spellings are the forms in which programs print a value.
+// encodings are the forms in which programs print a value.
 func encodings(value string) []string {
 	unquoted := func(quoted string) string { return quoted[1 : len(quoted)-1] }
 	forms := []string{

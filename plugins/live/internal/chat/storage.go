@@ -73,7 +73,7 @@ type head struct {
 	Secrets  int    `json:"secrets"`
 }
 
-// change is a transaction in the making.
+// change is a transaction that is being built.
 type change struct {
 	head
 	ops map[string]sdk.Op

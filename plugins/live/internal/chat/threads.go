@@ -80,7 +80,7 @@ func (t threadRecord) admits(member Member) bool {
 	return member == Owner() || slices.Contains(t.Members, member)
 }
 
-// halted leaves room for each member of a large group to answer the owner.
+// halted raises the cap in a large group, so that each member can answer the owner.
 func (s *Service) halted(t threadRecord) bool {
 	return t.Streak >= max(s.settings.Get().LoopCap, len(t.Members))
 }
@@ -95,7 +95,7 @@ func (s *Service) show(t threadRecord, agents roster) Thread {
 	return shown
 }
 
-// unbegun is the thread of one agent or of two, before its first message.
+// newThread is the thread of one agent or of two, before its first message.
 func newThread(agents ...Member) threadRecord {
 	slices.SortFunc(agents, func(a, b Member) int { return cmp.Compare(agentKey(a.Name), agentKey(b.Name)) })
 	fresh := threadRecord{
@@ -177,8 +177,7 @@ func (s *Service) Threads(ctx context.Context, reader Member) ([]Thread, error) 
 	return threads, cmp.Or(err, scanErr)
 }
 
-// Conversations lists the owner's threads, and among them those of the agents that have none yet, by when they were
-// made.
+// Conversations is Threads for the owner, plus an empty thread for each agent that has none yet.
 func (s *Service) Conversations(ctx context.Context) ([]Thread, error) {
 	threads, err := s.Threads(ctx, Owner())
 	agents, errAgents := s.Agents(ctx)

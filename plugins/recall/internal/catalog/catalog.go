@@ -49,7 +49,7 @@ func (e *Entry) Deleted() bool { return !e.Deletion.IsZero() }
 
 // Catalog follows the library. New returns one.
 type Catalog struct {
-	// following is held by whoever reads changes. Only they change the fields below.
+	// followLock is held while reading changes. Only its holder changes the fields below.
 	followLock *semaphore.Weighted
 	// format names the code whose snapshots can be used.
 	format func() string
@@ -189,7 +189,7 @@ func Below(sorted []*Entry, prefix string) []*Entry {
 	return sorted[From(sorted, prefix+"/"):From(sorted, prefix+"0")] // 0 follows /
 }
 
-// From returns the place of the first entry whose path is not before this one.
+// From returns the index of the first entry whose path is not before this one.
 func From(sorted []*Entry, path string) int {
 	at, _ := slices.BinarySearchFunc(sorted, path, func(e *Entry, path string) int {
 		return strings.Compare(e.Path, path)
@@ -264,8 +264,8 @@ func (c *Catalog) Count(ctx context.Context) (count int, err error) {
 
 func snapshotPath(ctx context.Context) string { return filepath.Join(sdk.CacheDir(ctx), "index") }
 
-// load starts from the snapshot, if there is a sound one. Nothing in it is
-// believed until the library's list of changes has confirmed it.
+// load starts from the snapshot, if there is a valid one. Its entries count only once the
+// library's list of changes has confirmed them.
 func (c *Catalog) load(ctx context.Context) {
 	loaded, err := readSnapshot(snapshotPath(ctx), c.format())
 	if err != nil {
@@ -302,9 +302,9 @@ func (c *Catalog) Save(ctx context.Context) error {
 		return nil
 	}
 	// An earlier process may have been killed while it saved.
-	leftovers, _ := filepath.Glob(filepath.Join(sdk.CacheDir(ctx), "new-*")) // the pattern is sound
+	leftovers, _ := filepath.Glob(filepath.Join(sdk.CacheDir(ctx), "new-*")) // the pattern is valid
 	for _, path := range leftovers {
-		_ = os.Remove(path) // it is only untidy
+		_ = os.Remove(path) // a leftover is harmless
 	}
 	if err := os.MkdirAll(sdk.CacheDir(ctx), 0o700); err != nil {
 		return err

@@ -77,8 +77,8 @@ func uvarint(data []byte) (uint32, []byte) {
 	return uint32(value), data[size:]
 }
 
-// pairs returns the places where second directly follows first. Working them out
-// for each query spares the index a term for every pair of Chinese characters.
+// pairs returns the positions where second directly follows first. Computing them for each query avoids indexing every
+// pair of Chinese characters.
 func (ix *Index[T]) pairs(first, second *postings) *postings {
 	joined := &postings{}
 	a := cursor{rest: first.Data}

@@ -40,7 +40,7 @@ type clause struct {
 	weight float64
 	// A supporting clause adds to a hit's score, but makes no hit by itself.
 	supporting bool
-	// order is its place among the query's tokens.
+	// order is its position among the query's tokens.
 	order int
 }
 

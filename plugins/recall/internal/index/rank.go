@@ -13,7 +13,7 @@ const (
 )
 
 const (
-	// reranked is how many of the best documents are also judged by their best passage.
+	// reranked is how many of the best documents are also scored by their best passage.
 	reranked = 100
 	// passageLength is a few sentences.
 	passageLength = 50
@@ -35,7 +35,7 @@ type candidate struct {
 	matches       []match
 }
 
-// match is one place of one clause.
+// match is one occurrence of one clause.
 type match struct{ position, clause uint32 }
 
 // Search returns the best hits, the best first. factor scales a document's score; zero leaves it out.

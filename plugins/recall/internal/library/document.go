@@ -157,8 +157,8 @@ func Changes(ctx context.Context, after uint64, limit int) (changes []Change, er
 
 const receiptPrefix = "receipt/"
 
-// Receipt records which files on disk are known to have held one revision of a document.
-// A file is named by a digest of its place.
+// Receipt records which files on disk are known to have held one revision of a document. A
+// file is named by a digest of its absolute path.
 type Receipt struct {
 	Revision int `json:"revision"`
 	// From is the first file that was imported with this text, if that is known.

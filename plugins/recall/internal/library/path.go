@@ -12,7 +12,7 @@ import (
 	"github.com/nexusd/nexusd/sdk"
 )
 
-// The places that have a meaning.
+// The paths that have a meaning.
 const (
 	Profile = "profile.md"
 	Root    = "recall"

@@ -73,8 +73,8 @@ func TooLarge(size int) error {
 		"It would have %d bytes, and a document may have %d (1 MiB). Nothing was written; split it.", size, MaxSize)
 }
 
-// Writer changes documents. Conditions in storage keep its writes right; its lock
-// only spares this process's writers from starting again.
+// Writer changes documents. Version conditions keep its writes correct; the lock only avoids
+// retries within this process.
 type Writer struct {
 	lock *semaphore.Weighted
 	// Written gets a signal after each write.

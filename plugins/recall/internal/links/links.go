@@ -15,7 +15,7 @@ import (
 	"github.com/nexusd/nexusd/plugins/recall/internal/markdown"
 )
 
-// attachment is the name of a file that Recall does not hold, and so cannot judge.
+// attachment is the name of a file that Recall does not hold, so a link to it is not checked.
 var attachment = regexp.MustCompile(`\.[A-Za-z][A-Za-z0-9]{1,5}$`)
 
 // Targets has the names by which documents can be linked to.
@@ -26,10 +26,10 @@ type Targets struct {
 	endings map[string]string
 }
 
-// All serves any link. all is every entry, by path.
+// All resolves any link. all is every entry, sorted by path.
 func All(all []*catalog.Entry) Targets { return targets(all, func(string) bool { return true }) }
 
-// For serves these links, and is much quicker to make.
+// For resolves only the given links, and is much faster to build than All.
 func For(all []*catalog.Entry, links []markdown.Link) Targets {
 	names := map[string]bool{}
 	for _, link := range links {

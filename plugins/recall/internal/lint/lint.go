@@ -36,7 +36,7 @@ type Finding struct {
 	Text string `json:"text"`
 }
 
-// Rule judges one document.
+// Rule checks one document.
 type Rule func(library.Document) []Finding
 
 // Term is something to look for.

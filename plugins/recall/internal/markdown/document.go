@@ -209,7 +209,7 @@ func Scalar(value string) string {
 	return strconv.Quote(value) // each of its escapes is one of YAML's
 }
 
-// NewBlock writes front matter from keys and values in turn, less the empty values.
+// NewBlock writes front matter from alternating keys and values, omitting empty values.
 func NewBlock(pairs ...string) string {
 	var block strings.Builder
 	for i := 0; i < len(pairs); i += 2 {

@@ -23,8 +23,8 @@ func (l line) marks() (run, after string) {
 	return content[:len(content)-len(after)], after
 }
 
-// prose yields the lines outside fenced code. Unlike a full Markdown parser it
-// takes linear time on any text, and every document that is written passes here.
+// linesOutsideCode yields the lines outside fenced code. Unlike a full Markdown parser it takes linear time on any
+// text, and every document that is written passes here.
 func linesOutsideCode(text string) iter.Seq[line] {
 	return func(yield func(line) bool) {
 		var l line
@@ -53,7 +53,7 @@ type Heading struct {
 	Start, End int
 }
 
-// underlined takes only a paragraph of one line for a heading.
+// underlined recognises a setext heading, but only if its text is a single line.
 func underlined(before, title, l line) (Heading, bool) {
 	rule := strings.TrimSpace(l.text)
 	text := strings.TrimSpace(title.text)

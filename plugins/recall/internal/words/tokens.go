@@ -9,7 +9,7 @@ import (
 	"golang.org/x/text/unicode/norm"
 )
 
-// longest leaves out encoded blobs, and keeps a SHA-512 in hex.
+// maxTokenBytes excludes encoded blobs, but not a SHA-512 in hex.
 const maxTokenBytes = 128
 
 // Kind says what a Token is.
@@ -21,7 +21,7 @@ const (
 	// Compound is an identifier such as pg_restore, getUser or 10.0.0.1. It follows
 	// its parts, and has the position of the first.
 	Compound
-	// Character is one of a script that does not part its words by spaces.
+	// Character is one character of a script that does not separate words by spaces.
 	Character
 )
 
@@ -111,7 +111,7 @@ func (s *scanner) compound() {
 	s.at += contraction(s.text[s.at:])
 }
 
-// identifier reads words that underscores or capitals part.
+// identifier reads words that are separated by underscores or capitals.
 func (s *scanner) identifier() {
 	start, position := s.at, s.position
 	for more := true; more; {

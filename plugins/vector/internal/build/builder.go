@@ -24,7 +24,7 @@ type Builder struct {
 	client       *endpoint.Client
 	maxBatchSize int
 	state        progressState
-	// keeping is set while storage holds the vectors of other settings.
+	// keepingOld is set while storage holds the vectors of other settings.
 	keepingOld atomic.Bool
 
 	// The rest belongs to Run.
@@ -48,7 +48,7 @@ func New(source string, client *endpoint.Client, batchSize int) *Builder {
 	return b
 }
 
-// Run works until ctx ends. No failure stops it: Progress tells of each, and it tries again.
+// Run works until ctx ends. After a failure it reports that in Progress, and retries.
 func (b *Builder) Run(ctx context.Context) {
 	defer b.state.announce(reasonStopped)
 	retry := endpoint.NewBackoff()
@@ -93,7 +93,7 @@ func (b *Builder) step(ctx context.Context) (idle bool, err error) {
 	return false, err
 }
 
-// survey makes sure that what is in memory still counts, and reads what has changed.
+// refresh checks that the vectors in memory are still valid, and reads the source's changes.
 func (b *Builder) refresh(ctx context.Context) error {
 	if !b.store.loaded {
 		b.queue = nil
@@ -117,7 +117,7 @@ func (b *Builder) refresh(ctx context.Context) error {
 	return b.store.sweep(ctx, b.queue)
 }
 
-// load gives up the vectors of other settings only once these have brought one, so a typing mistake costs nothing.
+// load discards the vectors of other settings only after the new settings have worked once, so a typo loses nothing.
 func (b *Builder) load(ctx context.Context) error {
 	if err := b.store.load(ctx); !errors.Is(err, errOtherSpace) {
 		return err

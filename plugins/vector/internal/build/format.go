@@ -17,7 +17,7 @@ func digest(parts ...string) string {
 	return hex.EncodeToString(hash.Sum(nil)[:16])
 }
 
-// layout is a source's name, which all of its keys start with.
+// keyspace is a source's name, which all of its keys start with.
 type keyspace string
 
 func (l keyspace) generation() string    { return string(l) + "/generation" }

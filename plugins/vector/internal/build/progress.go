@@ -32,8 +32,8 @@ func (p Progress) building(reason string) Progress {
 	return p
 }
 
-// board is where Run posts its progress, and others ask it to look at the source.
-// They cannot look themselves, as only background work may read the changes.
+// progressState is where Run publishes its progress, and where others ask it to check the source. They cannot check
+// themselves, because only background work may read the changes.
 type progressState struct {
 	wake chan struct{}
 

@@ -40,7 +40,7 @@ func changeOf(item vectors.Item) change {
 	return c
 }
 
-// fitting counts the first changes that make up one commit, and reports whether it is full.
+// commitSize counts the first changes that make up one commit, and reports whether it is full.
 func commitSize(changes []change) (count int, full bool) {
 	sections := 0
 	for i, c := range changes {
@@ -90,8 +90,7 @@ func (b *Builder) fill(ctx context.Context) error {
 	}
 }
 
-// applyDeletionsEarly applies deletions out of turn. Else they would wait behind the very
-// item that needs their space.
+// applyDeletionsEarly applies deletions out of order. Otherwise they would wait behind the item that needs their space.
 func (b *Builder) applyDeletionsEarly(ctx context.Context) error {
 	for b.deletionsRead = max(b.deletionsRead, b.store.generation.Cursor); ; {
 		items, err := b.page(ctx, b.deletionsRead)
@@ -172,8 +171,8 @@ func (b *Builder) ask(ctx context.Context, batch []text) error {
 	return nil
 }
 
-// narrow halves a batch that may have caused its own failure, down to the one text
-// to blame, which is then left out. It returns the error to wait after, if any.
+// shrinkBatch halves a batch that may have caused its own failure, down to the one text to blame, which is then left
+// out. It returns the error to wait after, if any.
 func (b *Builder) shrinkBatch(ctx context.Context, batch []text, failure error) error {
 	refused := endpoint.Is(failure, endpoint.Refused)
 	half := max(len(batch)/2, 1)

@@ -14,7 +14,7 @@ import (
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
-// noRow stands for the empty vector of a section that the endpoint refused.
+// noRow marks a section that the endpoint refused.
 const noRow flat.Row = -1
 
 // store is a source's storage and its copy in memory. One goroutine uses it, and
@@ -30,7 +30,7 @@ type store struct {
 	records    map[string]record
 	// vectors has the stored ones, by the digest of their section.
 	vectors map[string]flat.Row
-	// loose are the vectors that no record names.
+	// unreferenced are the vectors that no record names.
 	unreferenced map[string]bool
 	// refused are the items with a refused section.
 	refused map[string]bool
@@ -40,7 +40,7 @@ func isStorageFull(err error) bool {
 	return sdk.Code(err) == sdk.QuotaExceeded || sdk.Code(err) == sdk.DiskFull
 }
 
-// apply sees a write through, lest it land after the next builder has loaded.
+// apply waits for the write even after a cancel, so that it cannot complete after the next builder has loaded.
 func (s *store) apply(ctx context.Context, ops ...sdk.Op) error {
 	if err := ctx.Err(); err != nil {
 		return err

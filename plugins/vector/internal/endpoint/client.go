@@ -1,5 +1,4 @@
-// Package endpoint speaks to an OpenAI-compatible embeddings service, and keeps
-// track of whether it works.
+// Package endpoint calls an OpenAI-compatible embeddings service, and keeps track of whether it works.
 package endpoint
 
 import (
@@ -48,7 +47,7 @@ type Client struct {
 func New(config Config) *Client {
 	return &Client{Config: config, failed: make(chan struct{}, 1), http: &http.Client{
 		Transport: http.DefaultTransport.(*http.Transport).Clone(),
-		// A redirect would take the texts to a place that the owner did not choose.
+		// A redirect would take the texts to a server that the owner did not choose.
 		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
 	}}
 }

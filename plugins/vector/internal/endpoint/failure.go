@@ -37,8 +37,7 @@ const (
 	maxRetryAfter  = 2 * time.Minute
 )
 
-// Failure is a call that gave no vectors. Endpoints echo keys and texts, so its
-// sentence is made of our own words alone.
+// Failure is a call that gave no vectors. Endpoints echo keys and texts, so its message quotes nothing from the reply.
 type Failure struct {
 	Kind       Kind
 	message    string

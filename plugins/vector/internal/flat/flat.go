@@ -137,7 +137,7 @@ func keepBest(hits []vectors.Hit, hit vectors.Hit, limit int) []vectors.Hit {
 // blockRows lets a matrix grow without being copied.
 const blockRows = 256
 
-// Row is a vector's place in an Index.
+// Row is a vector's position in an Index.
 type Row int
 
 // matrix keeps vectors of one dimension side by side. Reading them in that order

@@ -56,7 +56,7 @@ func Split(title, markdown string) (sections []Section) {
 
 func label(s string) string { return Head(strings.TrimSpace(s), maxLabel) }
 
-// breaks are the places to cut after, the best kind first.
+// breaks are the separators to cut after, the best kind first.
 var breaks = [][]string{
 	{"\n\n", "\n\r\n"},
 	{"\n"},
@@ -65,8 +65,7 @@ var breaks = [][]string{
 	{" ", "\t", "\u3000"},
 }
 
-// Head returns s if it fits in limit bytes, and else its start, up to the best
-// break in the second half of that room.
+// Head returns s if it fits in limit bytes, and else its start, up to the best break in the second half of the limit.
 func Head(s string, limit int) string {
 	if len(s) <= limit {
 		return s
