@@ -87,8 +87,7 @@ func newNodeLimiter(limiter *rate.Limiter) *nodeLimiter {
 }
 
 var errBusy = sdk.Errorf(sdk.RateLimited,
-	"A node may make %d Evolution requests a second, and have %d open. Try again shortly.", perSecond,
-	maxOpenPerNode)
+	"A node may make %d Evolution requests a second, and have %d open. Try again shortly.", perSecond, maxOpenPerNode)
 
 // acquire waits until the calling node's earlier requests have ended.
 func (l *nodeLimiters) acquire(ctx context.Context) (release func(), err error) {

@@ -99,9 +99,8 @@ func (v *vault) refresh(ctx context.Context) (*index, error) {
 		if x.isCurrent(head.Version, outside) {
 			if x.missingKey != "" {
 				return nil, sdk.Errorf(codeIdentityInvalid,
-					"Notes are encrypted to the key whose public half starts with %.*s, which the broker "+
-						"does not have. "+
-						"No note was changed. "+
+					"Notes are encrypted to the key whose public half starts with %.*s, which the broker does not "+
+						"have. No note was changed. "+
 						"The owner must set the notes plugin's identity_file to a file that holds it.", labelLength,
 					x.missingKey)
 			}

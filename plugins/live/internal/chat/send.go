@@ -135,8 +135,7 @@ func threadFor(ctx context.Context, from Member, d Draft) (threadRecord, error) 
 	if d.Thread != "" {
 		t, err := findThread(ctx, from, d.Thread)
 		if err == nil && !t.admits(to) {
-			err = sdk.Invalidf(
-				"%s is not in this thread. Leave the thread out to write to them.", to.Name)
+			err = sdk.Invalidf("%s is not in this thread. Leave the thread out to write to them.", to.Name)
 		}
 		return t, err
 	}
@@ -177,9 +176,8 @@ func (s *Service) post(ctx context.Context, c *change, t threadRecord, m message
 		t.Streak = 0
 	case s.halted(t):
 		return sdk.Errorf(LoopHalted,
-			"Agents have sent %d messages in this thread since the owner spoke, so it is halted until they "+
-				"write in it. "+
-				"Nothing was sent. Do not try again; if the matter cannot wait, write to owner, with no thread.",
+			"Agents have sent %d messages in this thread since the owner spoke, so it is halted until they write in "+
+				"it. Nothing was sent. Do not try again; if the matter cannot wait, write to owner, with no thread.",
 			t.Streak)
 	case len(m.Recipients) > 0:
 		t.Streak++

@@ -159,8 +159,7 @@ func isLabel(text string) bool {
 }
 
 func errLabel(what string) error {
-	return sdk.Invalidf(
-		"The name of %s is one line of up to %d bytes, and more than dots and slashes.", what, maxLabel)
+	return sdk.Invalidf("The name of %s is one line of up to %d bytes, and more than dots and slashes.", what, maxLabel)
 }
 
 // Threads lists those that reader is in, the latest activity first.

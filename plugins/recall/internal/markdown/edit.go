@@ -75,8 +75,7 @@ func SetFact(text, within, key, value string, appendIfMissing bool) (string, Fac
 	start := 0
 	end := len(text)
 	if key == "" || strings.Contains(key+value, "\n") {
-		return "", fact, sdk.Invalidf(
-			"A fact needs a key, and is one line. Use the action patch for more.")
+		return "", fact, sdk.Invalidf("A fact needs a key, and is one line. Use the action patch for more.")
 	}
 	if within != "" {
 		var err error

@@ -177,8 +177,7 @@ const maxPrefix = 400
 // to be embedded again. Whichever process runs next finds it there.
 func (b *Builder) RequestRebuild(ctx context.Context, prefix string) error {
 	if len(prefix) > maxPrefix {
-		return sdk.Invalidf(
-			"The prefix has %d bytes, and no ID has more than %d.", len(prefix), maxPrefix)
+		return sdk.Invalidf("The prefix has %d bytes, and no ID has more than %d.", len(prefix), maxPrefix)
 	}
 	_, err := sdk.Apply(ctx, sdk.Put(keyspace(b.source).rebuilds()+digest(prefix), []byte(prefix)))
 	return err
