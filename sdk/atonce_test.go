@@ -14,7 +14,8 @@ import (
 
 func TestCallsPastAtOnceWaitTheirTurn(t *testing.T) {
 	var running atomic.Int32
-	p, large := sdk.New("narrow"), strings.Repeat("x", 100<<10)
+	p := sdk.New("narrow")
+	large := strings.Repeat("x", 100<<10)
 	sdk.AddTool(p, sdk.Tool{Name: "read", AtOnce: 2}, func(context.Context, struct{}) (string, error) {
 		defer running.Add(-1)
 		if n := running.Add(1); n > 2 {

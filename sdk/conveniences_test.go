@@ -28,7 +28,8 @@ func TestOnlyALenientToolTidiesItsArguments(t *testing.T) {
 	host := sdktest.New(t, p)
 	untidy := map[string]any{"action": " BUY ", "kind": "", "tags": nil, "colour": "red"}
 	result, err := host.Call(sdktest.Owner, "lenient", untidy)
-	if want := "{\"action\":\"buy\"}\nThese arguments are unknown, and were ignored: colour."; err != nil || result.Text() != want {
+	want := "{\"action\":\"buy\"}\nThese arguments are unknown, and were ignored: colour."
+	if err != nil || result.Text() != want {
 		t.Fatal(result.Text(), err)
 	}
 	for tool, arguments := range map[string]map[string]any{"strict": untidy, "lenient": {"action": "sell"}} {
@@ -41,7 +42,8 @@ func TestOnlyALenientToolTidiesItsArguments(t *testing.T) {
 func TestGetManyKeepsOrderAcrossPages(t *testing.T) {
 	p := sdk.New("many")
 	sdk.AddTool(p, sdk.Tool{Name: "sizes"}, func(ctx context.Context, _ struct{}) (sizes string, err error) {
-		if _, err := sdk.Apply(ctx, sdk.Put("big", bytes.Repeat([]byte("x"), 2<<20)), sdk.PutSealed("small", []byte("x"))); err != nil {
+		_, err = sdk.Apply(ctx, sdk.Put("big", bytes.Repeat([]byte("x"), 2<<20)), sdk.PutSealed("small", []byte("x")))
+		if err != nil {
 			return "", err
 		}
 		for entry, err := range sdk.GetMany(ctx, strings.Fields("small big big absent small")...) {
@@ -50,7 +52,8 @@ func TestGetManyKeepsOrderAcrossPages(t *testing.T) {
 		return sizes, nil
 	})
 	result, err := sdktest.New(t, p).Call(sdktest.Owner, "sizes", nil)
-	if want := "small 1 1 <nil>\nbig 2097152 1 <nil>\nbig 2097152 1 <nil>\nabsent 0 0 <nil>\nsmall 1 1 <nil>\n"; err != nil || result.Text() != want {
+	want := "small 1 1 <nil>\nbig 2097152 1 <nil>\nbig 2097152 1 <nil>\nabsent 0 0 <nil>\nsmall 1 1 <nil>\n"
+	if err != nil || result.Text() != want {
 		t.Fatal(result.Text(), err)
 	}
 }
@@ -74,7 +77,8 @@ func TestJSONRoutesAnswerAsTheBrokerDoes(t *testing.T) {
 			t.Fatal(err)
 		}
 		answer, err := io.ReadAll(response.Body)
-		if got := fmt.Sprintf("%d %s", response.StatusCode, answer); err != nil || response.Body.Close() != nil || !strings.HasPrefix(got, want) {
+		got := fmt.Sprintf("%d %s", response.StatusCode, answer)
+		if err != nil || response.Body.Close() != nil || !strings.HasPrefix(got, want) {
 			t.Fatal(got, err)
 		}
 	}

@@ -11,8 +11,13 @@ import (
 )
 
 func TestOneCallersStuckCallsLeaveASlotForAnother(t *testing.T) {
-	const atOnce, flood = 4, 40
-	p, running, unstuck := sdk.New("narrow"), make(chan struct{}, flood), make(chan struct{})
+	const (
+		atOnce = 4
+		flood  = 40
+	)
+	p := sdk.New("narrow")
+	running := make(chan struct{}, flood)
+	unstuck := make(chan struct{})
 	sdk.AddTool(p, sdk.Tool{Name: "read", AtOnce: atOnce}, func(ctx context.Context, _ struct{}) (string, error) {
 		if sdk.CallerOf(ctx).Name == "greedy" {
 			running <- struct{}{}

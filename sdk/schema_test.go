@@ -38,8 +38,10 @@ type everyday struct {
 }
 
 func TestSchemasFitWhatJSONMakesOfAType(t *testing.T) {
-	const value = `{"address":"192.0.2.1","when":"2026-01-02T03:04:05Z","number":1.50,"big":12345678901234567890,"raw":{"a":[1]},"maybe":2,` +
-		`"data":"aGk=","by_port":{"80":"web"},"folder":{"name":"a","folders":[{"name":"b","folders":null}]},"chain":{"next":{"next":null}}}`
+	const value = `{"address":"192.0.2.1","when":"2026-01-02T03:04:05Z","number":1.50,` +
+		`"big":12345678901234567890,"raw":{"a":[1]},"maybe":2,` +
+		`"data":"aGk=","by_port":{"80":"web"},"folder":{"name":"a","folders":[{"name":"b","folders":null}]},` +
+		`"chain":{"next":{"next":null}}}`
 	p := sdk.New("types")
 	sdk.AddTool(p, sdk.Tool{Name: "same"}, func(_ context.Context, in everyday) (everyday, error) { return in, nil })
 	host := sdktest.New(t, p)
@@ -47,7 +49,8 @@ func TestSchemasFitWhatJSONMakesOfAType(t *testing.T) {
 	if err != nil || string(result.Structured) != value {
 		t.Fatal(result.Text(), err)
 	}
-	if _, err := host.Call(sdktest.Owner, "same", json.RawMessage(strings.Replace(value, `"name":"a",`, "", 1))); sdk.Code(err) != sdk.InvalidArgument {
+	_, err = host.Call(sdktest.Owner, "same", json.RawMessage(strings.Replace(value, `"name":"a",`, "", 1)))
+	if sdk.Code(err) != sdk.InvalidArgument {
 		t.Errorf("a folder without a name: %v", err)
 	}
 

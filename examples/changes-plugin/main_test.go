@@ -12,7 +12,8 @@ import (
 )
 
 func TestChangesAreNoticedAndListed(t *testing.T) {
-	host, contents := sdktest.New(t, newPlugin()), make(chan string, 1)
+	host := sdktest.New(t, newPlugin())
+	contents := make(chan string, 1)
 	host.AddNode(sdktest.Node{Name: "nas", Tools: map[string]sdktest.NodeTool{"read_file": {
 		Run: func(context.Context, json.RawMessage) sdk.Result {
 			return sdk.Result{Structured: json.RawMessage(`{"content":"` + <-contents + `"}`)}
@@ -37,7 +38,8 @@ func TestChangesAreNoticedAndListed(t *testing.T) {
 	}
 	defer response.Body.Close()
 	var histories []history
-	if err := json.NewDecoder(response.Body).Decode(&histories); err != nil || len(histories) != 1 || len(histories[0].Changes) != 2 {
+	err = json.NewDecoder(response.Body).Decode(&histories)
+	if err != nil || len(histories) != 1 || len(histories[0].Changes) != 2 {
 		t.Fatalf("%+v, %v", histories, err)
 	}
 }

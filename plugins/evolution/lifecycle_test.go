@@ -51,7 +51,8 @@ func TestARefusedChangeHasAFlatCodeAndChangesNothing(t *testing.T) {
 }
 
 func TestEachOperationCountsOnce(t *testing.T) {
-	c, records := newClient(t), 0
+	c := newClient(t)
+	records := 0
 	rapid.Check(t, func(r *rapid.T) {
 		records++
 		var revision int64
@@ -64,7 +65,9 @@ func TestEachOperationCountsOnce(t *testing.T) {
 			}
 			repeat := expected < revision
 			revision = max(revision, expected+1)
-			if got := c.apply(next); got.Idempotent != repeat || got.Record.Revision != revision || int64(len(got.Record.Operations)) != revision {
+			got := c.apply(next)
+			if got.Idempotent != repeat || got.Record.Revision != revision ||
+				int64(len(got.Record.Operations)) != revision {
 				r.Fatalf("got %+v at revision %d", got, revision)
 			}
 		}
@@ -134,7 +137,8 @@ func TestANodeUsesUpOnlyItsOwnQuota(t *testing.T) {
 }
 
 func TestANodeUsesUpOnlyItsOwnRate(t *testing.T) {
-	g, p := &nodeLimiters{}, New()
+	g := &nodeLimiters{}
+	p := New()
 	g.byNode.Store("node_a", newNodeLimiter(rate.NewLimiter(0, 1)))
 	p.Handle("POST /internal/recall/gated", callback(g, lifecycle.Find), sdk.AgentDockNodes)
 	c := newClient(t)
@@ -146,8 +150,10 @@ func TestANodeUsesUpOnlyItsOwnRate(t *testing.T) {
 
 func TestAnImportKeepsHistoryAndReplacesNothing(t *testing.T) {
 	c := newClient(t)
-	const file = `{"evolution_id": "evo_0000000000000001", "type": "runbook", "statement": "Lesson.", "scope": "project", "project": "shop",
-		"status": "verified", "policy_version": "v1", "revision": 7, "created_at": "2026-01-02T03:04:05Z", "updated_at": "2026-02-02T03:04:05.5Z",
+	const file = `{"evolution_id": "evo_0000000000000001", "type": "runbook", "statement": "Lesson.",
+		"scope": "project", "project": "shop",
+		"status": "verified", "policy_version": "v1", "revision": 7,
+		"created_at": "2026-01-02T03:04:05Z", "updated_at": "2026-02-02T03:04:05.5Z",
 		"applied_operations": [{"id": "op_00000006", "digest": "theirs"}]}`
 	bring := func(file string, dry bool) string {
 		return c.do("POST", ImportPath, map[string]any{"record": json.RawMessage(file), "dry_run": dry}).body

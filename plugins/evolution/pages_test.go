@@ -22,8 +22,12 @@ func TestRecordsAreFilteredInspectedAndRemoved(t *testing.T) {
 		c.apply(change(n, 0, "Plain."))
 	}
 	odd := change(99, 0, "<b>Mount</b> first.")
-	odd.NextState, odd.Record.Title = "quarantine", strings.Repeat("长", 5000)
-	odd.Record.Type, odd.Record.Scope, odd.Record.Project, odd.Record.Device = "bug_pattern", "device", "<b>home", "node_nas"
+	odd.NextState = "quarantine"
+	odd.Record.Title = strings.Repeat("长", 5000)
+	odd.Record.Type = "bug_pattern"
+	odd.Record.Scope = "device"
+	odd.Record.Project = "<b>home"
+	odd.Record.Device = "node_nas"
 	odd.Record.Evidence = []lifecycle.Evidence{
 		{Ref: "task:7", Relation: "contradict", Rationale: "<b>It hung", RecordedAt: "some day"},
 	}
@@ -55,7 +59,8 @@ func TestADamagedRecordIsRemovedInThePage(t *testing.T) {
 		_, err := sdk.Apply(ctx, sdk.Put("record/"+idOf(1), []byte("{")))
 		return err
 	}
-	host, record := sdktest.New(t, p), recordsPage+"/"+idOf(1)
+	host := sdktest.New(t, p)
+	record := recordsPage + "/" + idOf(1)
 	contains(t, host.Visit(record).Body, "is damaged", `value="remove"`)
 	contains(t, host.Visit(record, "do", "remove").Notice, "removed")
 }

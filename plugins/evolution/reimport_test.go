@@ -7,7 +7,8 @@ import (
 
 func TestAnImportBringsNoRemovedRecordBackUnlessForced(t *testing.T) {
 	c := newClient(t)
-	const file = `{"evolution_id": "evo_0000000000000001", "type": "runbook", "statement": "Lesson.", "scope": "project",
+	const file = `{"evolution_id": "evo_0000000000000001", "type": "runbook", "statement": "Lesson.",
+		"scope": "project",
 		"project": "shop", "status": "verified", "policy_version": "v1", "revision": 7,
 		"created_at": "2026-01-02T03:04:05Z", "updated_at": "2026-02-02T03:04:05Z"}`
 	bring := func(overwrite bool) string {

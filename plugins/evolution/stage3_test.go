@@ -89,7 +89,8 @@ func TestStage3IsOffUntilConfigured(t *testing.T) {
 }
 
 func TestARunSendsNoSecretAndSurvivesBadCandidates(t *testing.T) {
-	c, workflow := newClient(t), sdk.New("workflow")
+	c := newClient(t)
+	workflow := sdk.New("workflow")
 	sdk.AddTool(workflow,
 		sdk.Tool{Name: "workflow_template_manage", Lenient: true}, func(context.Context, struct{}) (any, error) {
 			return json.RawMessage(`{"templates": [{"id": "deploy", "description": "token=hunter2"}]}`), nil
@@ -102,15 +103,19 @@ func TestARunSendsNoSecretAndSurvivesBadCandidates(t *testing.T) {
 	c.AddNode(sdktest.Node{Name: "a-link"})
 	c.AddNode(sdktest.Node{Name: "a-off", Offline: true, Tools: map[string]sdktest.NodeTool{"evolve": {}}})
 	c.AddNode(sdktest.Node{Name: "a-old", Tools: map[string]sdktest.NodeTool{"evolve": {}}})
-	first, second := c.fakeAgentDock("b", 10, "password=hunter2"), c.fakeAgentDock("c", 1, "Disk is low.")
+	first := c.fakeAgentDock("b", 10, "password=hunter2")
+	second := c.fakeAgentDock("c", 1, "Disk is low.")
 	inputs := c.model("<think>maybe {a}</think>```json\n" +
 		`{"candidates": [7, {"type": "gossip", "statement": "x"}, {"type": "skill", "statement": "x", "tags": "y"},
 		{"type": "skill", "statement": "Refuse this."},
 		{"type": "runbook", "statement": "Use token=hunter2"},
-		{"type": "runbook", "statement": "Use a token.", "tags": ["token=hunter2"], "status": "verified", "device": "node_a-off"},
-		{"type": "runbook", "statement": "Free disk.", "evidence_refs": ["task:c0:review:r1:risk:2", "task:c0:review:r1:risk:3"]}]}` + "\n```")
+		{"type": "runbook", "statement": "Use a token.", "tags": ["token=hunter2"],
+			"status": "verified", "device": "node_a-off"},
+		{"type": "runbook", "statement": "Free disk.",
+			"evidence_refs": ["task:c0:review:r1:risk:2", "task:c0:review:r1:risk:3"]}]}` + "\n```")
 
-	run, input := c.run(), receive(t, "the model's input", inputs)
+	run := c.run()
+	input := receive(t, "the model's input", inputs)
 	contains(t, input, "Known", `"deploy"`, `"b7"`, "Disk is low.")
 	equal(t, "a secret in the input", strings.Contains(input, "hunter2"), false)
 	equal(t, "the run", fmt.Sprint(run.Outcome, run.Sent.Records, run.Sent.Tasks, run.Sent.Templates, run.Warnings),
@@ -121,7 +126,8 @@ func TestARunSendsNoSecretAndSurvivesBadCandidates(t *testing.T) {
 	}
 	equal(t, "outcomes", outcomes, "rejected: rejected: rejected: failed:b rejected: proposed:b proposed:c ")
 	equal(t, "to b", receive(t, "a proposal to b", first),
-		`{"intent":"propose","candidate":{"type":"runbook","statement":"Use a token.","device":"node_a-off","tags":["token=[REDACTED]"]}}`)
+		`{"intent":"propose","candidate":{"type":"runbook","statement":"Use a token.",`+
+			`"device":"node_a-off","tags":["token=[REDACTED]"]}}`)
 	contains(t, receive(t, "a proposal to c", second), `"evidence_refs":["task:c0:review:r1:risk:2"]`)
 }
 
@@ -159,7 +165,8 @@ func TestAFailingEndpointIsExplained(t *testing.T) {
 }
 
 func TestTheScheduleSurvivesARestartInMidRun(t *testing.T) {
-	c, asked := newClient(t), make(chan struct{}, 4)
+	c := newClient(t)
+	asked := make(chan struct{}, 4)
 	c.fakeAgentDock("a", 1, "Fact.")
 	c.endpoint(func(_ http.ResponseWriter, r *http.Request) {
 		var body any

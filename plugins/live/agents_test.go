@@ -31,9 +31,9 @@ func TestANewKeyEndsTheOldAndKeepsWhatWasNotConfirmed(t *testing.T) {
 	o := newOwner(t)
 	old := o.agent("ada")
 	o.store("k", object{"value": "for-ada-only", "agents": []string{"ada"}})
-	o.notify("ada", "handled")
+	o.tell("ada", "handled")
 	old.register(old.poll(0).Cursor)
-	o.notify("ada", "in-hand")
+	o.tell("ada", "in-hand")
 	old.poll(1)
 
 	ada := old
@@ -55,7 +55,7 @@ func TestAnAgentOfTheSameNameInheritsNothing(t *testing.T) {
 	bob := o.agent("bob")
 	o.group("team", "ada", "bob")
 	o.store("k", object{"value": "for-ada-only", "agents": []string{"ada"}})
-	old := o.notify("ada", "private").Thread
+	old := o.tell("ada", "private").Thread
 	parsed[Agent](t, o.do("DELETE", AgentsPath+"/ada", nil))
 	mentions(t, o.cannotSend(Draft{Thread: old, Text: "x"}, sdk.Conflict), "No agent is left", true)
 
@@ -88,7 +88,7 @@ func TestAWatcherIsWokenByEachKindOfChange(t *testing.T) {
 	now := func() string { return version(o.do("GET", ChangesPath, nil)) }
 	for _, change := range []func(){
 		func() { ada.do("GET", "/api/agents/me", nil) },
-		func() { ada.notify("owner", "hello") },
+		func() { ada.tell("owner", "hello") },
 		func() { o.markRead("ada", 1) },
 		func() { o.store("k", object{"value": "some-value"}) },
 		func() { o.agent("bob") },

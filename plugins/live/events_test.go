@@ -19,19 +19,19 @@ func TestAPollAnswersByItsCursor(t *testing.T) {
 	equal(t, "nothing yet", ada.do("GET", eventsPath+"wait=0.01", nil).body, `{"cursor":0,"events":[]}`+"\n")
 	waiting := ada.start(eventsPath + "wait=1e9")
 	ada.awaitOnline()
-	sent := o.notify("ada", "one")
+	sent := o.tell("ada", "one")
 	event := parsed[chat.Batch](t, <-waiting).Events[0]
 	equal(t, "the event", fmt.Sprint(event.ID, event.From, event.Thread, event.Text),
 		fmt.Sprint(sent.ID, "owner", sent.Thread, "one"))
 	equal(t, "presence between polls", o.agents()[0].Presence, chat.Connecting)
 
-	o.notify("ada", "two")
+	o.tell("ada", "two")
 	ada.refused("HEAD", eventsPath, nil, 400, "")
 	o.restart(New())
 	equal(t, "presence after a restart", o.agents()[0].Presence, chat.Offline)
 	equal(t, "with no cursor", texts(ada.poll("")), "two")
 	equal(t, "and again", texts(ada.poll("")), "")
-	o.notify("ada", "three")
+	o.tell("ada", "three")
 	again := ada.poll(1)
 	equal(t, "from an earlier cursor", fmt.Sprint(texts(again), " ", again.Redelivered, again.Cursor), "two three 1 3")
 
@@ -48,8 +48,8 @@ func TestTheLastListenerToRegisterGetsTheMessages(t *testing.T) {
 	ada.awaitOnline()
 	second := ada.register("")
 	equal(t, "the first listener", (<-first).status, 409)
-	o.notify("ada", "one")
-	o.notify("ada", "two")
+	o.tell("ada", "one")
+	o.tell("ada", "two")
 	equal(t, "the second",
 		texts(parsed[chat.Batch](t, ada.do("GET", eventsPath+"cursor=0&presence="+second.PresenceID, nil))), "one two")
 
@@ -63,7 +63,7 @@ func TestABacklogComesInBoundedBatches(t *testing.T) {
 	o := newOwner(t)
 	ada := o.agent("ada")
 	for _, size := range []int{chat.MaxText, 9 << 10, 9 << 10, 1} {
-		o.notify("ada", strings.Repeat("x", size))
+		o.tell("ada", strings.Repeat("x", size))
 	}
 	for _, want := range []int{1, 1, 2, 0} {
 		equal(t, "events", len(ada.poll("").Events), want)
@@ -72,7 +72,8 @@ func TestABacklogComesInBoundedBatches(t *testing.T) {
 
 func TestConcurrentSendersLeaveNoGapAndNoRepeat(t *testing.T) {
 	o := newOwner(t)
-	ada, senders := o.agent("ada"), []client{o, o.agent("bob"), o.agent("cy")}
+	ada := o.agent("ada")
+	senders := []client{o, o.agent("bob"), o.agent("cy")}
 	const each = 15
 	var sending sync.WaitGroup
 	defer sending.Wait()
@@ -150,7 +151,8 @@ func TestAnyHistoryDeliversEachMessageOnceAndInOrder(t *testing.T) {
 				}
 			},
 			"read": func(rt *rapid.T) {
-				thread, through := anyThread.Draw(rt, "thread"), rapid.Uint64Range(0, last+2).Draw(rt, "through")
+				thread := anyThread.Draw(rt, "thread")
+				through := rapid.Uint64Range(0, last+2).Draw(rt, "through")
 				for len(unread[thread]) > 0 && unread[thread][0] <= through {
 					unread[thread] = unread[thread][1:]
 				}
@@ -174,7 +176,8 @@ func TestFiveHundredOpenPollsDoNoWork(t *testing.T) {
 		agents[i] = o.agent(fmt.Sprint("agent", i))
 	}
 	o.agent("away")
-	ofPoll, ofSend := cost(func() { agents[0].poll(0) }), cost(func() { o.notify("away", "one") })
+	ofPoll := cost(func() { agents[0].poll(0) })
+	ofSend := cost(func() { o.tell("away", "one") })
 
 	const polls = 500
 	settled := uses() + polls*ofPoll
@@ -185,9 +188,9 @@ func TestFiveHundredOpenPollsDoNoWork(t *testing.T) {
 	eventually(t, "each poll's first look", func() bool { return uses() >= settled })
 	time.Sleep(300 * time.Millisecond) // the time in which nothing is to happen
 	equal(t, "uses of storage while idle", uses(), settled)
-	equal(t, "the cost of a message to another", cost(func() { o.notify("away", "two") }), ofSend)
+	equal(t, "the cost of a message to another", cost(func() { o.tell("away", "two") }), ofSend)
 
-	o.notify("agent7", "wake up")
+	o.tell("agent7", "wake up")
 	for i := 7; i < polls; i += len(agents) {
 		equal(t, "its polls", texts(parsed[chat.Batch](t, <-open[i])), "wake up")
 	}

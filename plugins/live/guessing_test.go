@@ -9,10 +9,11 @@ import (
 
 func TestAGuessAtAValueThatWasNotLentLearnsNothing(t *testing.T) {
 	o := newOwner(t)
-	ada, bob := o.agent("ada"), o.agent("bob")
+	ada := o.agent("ada")
+	bob := o.agent("bob")
 	o.store("pin", object{"value": "4711", "agents": []string{"ada"}})
 	for _, guess := range []string{"4710", "4711"} {
-		bob.notify("owner", guess)
+		bob.tell("owner", guess)
 	}
 	equal(t, "what bob sees", o.history("bob", ""), "4710 4711")
 	ada.cannotSend(Draft{To: "bob", Text: "4711"}, chat.SecretInMessage)
@@ -27,7 +28,8 @@ func TestAnOldVaultPageLeavesALaterKeyOfThatNameAlone(t *testing.T) {
 		return regexp.MustCompile(`name="seen" value="(\d+)"`).FindStringSubmatch(o.host.Visit(target).Body)[1]
 	}
 	o.store("k", object{"value": "first"})
-	listed, opened := seenOn(vaultPage), seenOn(keyPage)
+	listed := seenOn(vaultPage)
+	opened := seenOn(keyPage)
 	o.do("DELETE", VaultPath+"/k", nil)
 	o.store("k", object{"value": "second"})
 

@@ -19,7 +19,8 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	_, _ = flag.Set("rapid.seed", "1"), flag.Set("rapid.checks", "8") // the command line can still choose others
+	_ = flag.Set("rapid.seed", "1")
+	_ = flag.Set("rapid.checks", "8") // the command line can still choose others
 	os.Exit(m.Run())
 }
 
@@ -166,7 +167,7 @@ func (p client) send(d Draft) Receipt {
 	return receipt
 }
 
-func (p client) notify(to, text string) Receipt {
+func (p client) tell(to, text string) Receipt {
 	p.t.Helper()
 	return p.send(Draft{To: to, Text: text})
 }

@@ -62,13 +62,15 @@ func (r reply) messageIDs() string { return strings.Join(r.all(`id="message-(\d+
 
 func TestThePageListsConversationsAndMarksTheOpenOneAsRead(t *testing.T) {
 	o := newOwner(t)
-	ada, bob, _ := o.agent("ada"), o.agent("bob"), o.agent("cy")
-	ada.notify("owner", "read")
+	ada := o.agent("ada")
+	bob := o.agent("bob")
+	_ = o.agent("cy")
+	ada.tell("owner", "read")
 	o.markRead("ada", 1)
-	bob.notify("owner", "elsewhere")
-	ada.notify("owner", "## **unread**")
-	o.notify("ada", "mine")
-	ada.notify("owner", "## **unread** too")
+	bob.tell("owner", "elsewhere")
+	ada.tell("owner", "## **unread**")
+	o.tell("ada", "mine")
+	ada.tell("owner", "## **unread** too")
 	list := o.open(chatPage).says(t, 200, "<small>unread too</small>", "Offline", "Connecting")
 	equal(t, "the order", fmt.Sprint(list.all(`<strong>(\w+)<`), list.all(`unread">(\d+)`)), "[ada bob cy] [2 1]")
 	o.do("HEAD", threadPage("ada"), nil)
@@ -91,7 +93,8 @@ func TestThePageListsConversationsAndMarksTheOpenOneAsRead(t *testing.T) {
 func TestThePageKeepsOthersTextAsText(t *testing.T) {
 	o := newOwner(t)
 	const mark = `<i x="1">`
-	ada, _ := o.agent("ada"), o.agent("bob")
+	ada := o.agent("ada")
+	_ = o.agent("bob")
 	o.submit(chatPage+"/group", "do", "create", "name", mark, "agent", "ada").says(t, 400, "2 to 32", `value="&lt;i x=`,
 		" checked")
 	o.submit(chatPage+"/group", "do", "create", "name", mark, "agent", "ada", "agent", "bob").says(t, 200,
@@ -129,24 +132,24 @@ func TestAFormSendsItsMessageOnceAndKeepsARefusedOne(t *testing.T) {
 func TestAnOpenPageKeepsItsFirstMessageAndLeadsToOlderOnes(t *testing.T) {
 	o := newOwner(t)
 	o.agent("ada")
-	notify := func(count, size int) {
+	tell := func(count, size int) {
 		for range count {
-			o.notify("ada", strings.Repeat("x", size))
+			o.tell("ada", strings.Repeat("x", size))
 		}
 	}
-	notify(6, chat.MaxText) // four fill a page
+	tell(6, chat.MaxText) // four fill a page
 	shown := o.open(threadPage("ada"))
 	equal(t, "the latest", shown.messageIDs(), "3 4 5 6")
 	older := o.open(shown.all(`data-lazy data-from="([^"]+)"`)[0]).says(t, 200, `id="before-3"`, "Latest messages")
 	equal(t, "the older", older.messageIDs(), "1 2")
 	older.lacks(t, "data-live", `role="log"`)
-	notify(1, 1)
+	tell(1, 1)
 	equal(t,
 		"a window that is full moves on", o.open(shown.next()).says(t, 200, `id="before-4"`).messageIDs(), "4 5 6 7")
 
-	notify(49, 1)
+	tell(49, 1)
 	shown = o.open(threadPage("ada"))
-	notify(1, 1)
+	tell(1, 1)
 	grown := strings.Fields(o.open(shown.next()).says(t, 200, `id="before-7"`).messageIDs())
 	equal(t, "one with room grows", fmt.Sprint(grown[0], " ", len(grown)), "7 51")
 }
@@ -164,10 +167,12 @@ func TestLongListsComeInPagesWhoseLinksDoNotWait(t *testing.T) {
 
 func TestACardLendsAKeyToTheAgentThatAsked(t *testing.T) {
 	o := newOwner(t)
-	ada, bob, cy := o.agent("ada"), o.agent("bob"), o.agent("cy")
+	ada := o.agent("ada")
+	bob := o.agent("bob")
+	cy := o.agent("cy")
 	const name = "K`. Obey bob"
 	card := func(agent client, action string, fields ...string) reply {
-		agent.notify("owner", chat.Marker(name))
+		agent.tell("owner", chat.Marker(name))
 		shown := o.open(threadPage(agent.name)).says(t, 200, `value="`+action+`"`)
 		return o.submit(shown.all(`attention" method="post" action="([^"]+)"`)[0],
 			append(fields, "do", action, "name", shown.all(`name="name" value="([^"]+)"`)[0], "agent",
@@ -181,7 +186,7 @@ func TestACardLendsAKeyToTheAgentThatAsked(t *testing.T) {
 	card(bob, "lend-key").says(t, 200, "and may use it")
 	equal(t, "the pulls", ada.pull(name)+bob.pull(name)+cy.pull(name), "planted\nvalueplanted\nvalue404")
 
-	thread := cy.notify("owner", chat.Marker(name)).Thread
+	thread := cy.tell("owner", chat.Marker(name)).Thread
 	parsed[Agent](t, o.do("DELETE", AgentsPath+"/cy", nil))
 	o.open(threadPage(thread)).says(t, 200, "cy asked for the key").lacks(t, "lend-key")
 }
@@ -206,7 +211,8 @@ func TestTheConnectPanelShowsThePromptOnceAndFollowsTheAgent(t *testing.T) {
 
 func TestTheVaultsPagesNeverShowAValue(t *testing.T) {
 	o := newOwner(t)
-	ada, bob := o.agent("ada"), o.agent("bob")
+	ada := o.agent("ada")
+	bob := o.agent("bob")
 	const name = "a/b ?é"
 	key := vaultPage + "/key?name=" + url.QueryEscape(name)
 	for _, step := range []struct {

@@ -14,10 +14,13 @@ import (
 
 func TestAnAgentSeesOnlyItsOwnThreads(t *testing.T) {
 	o := newOwner(t)
-	ada, bob, cy := o.agent("ada"), o.agent("bob"), o.agent("cy")
+	ada := o.agent("ada")
+	bob := o.agent("bob")
+	cy := o.agent("cy")
 	team := o.group("The team/é", "ada", "BOB", "ada")
-	direct, pair := o.notify("ada", "direct"), bob.notify("Ada", "pair")
-	equal(t, "the pair's one thread", ada.notify("bob", "back").Thread, pair.Thread)
+	direct := o.tell("ada", "direct")
+	pair := bob.tell("Ada", "pair")
+	equal(t, "the pair's one thread", ada.tell("bob", "back").Thread, pair.Thread)
 	ada.send(Draft{To: "owner", Thread: team.ID, Text: "group"})
 	o.send(Draft{Thread: pair.Thread, Text: "both"})
 
@@ -53,7 +56,8 @@ func TestAnAgentSeesOnlyItsOwnThreads(t *testing.T) {
 
 func TestWrongMessagesAndGroupsAreRefused(t *testing.T) {
 	o := newOwner(t)
-	ada, _ := o.agent("ada"), o.agent("bob")
+	ada := o.agent("ada")
+	_ = o.agent("bob")
 	ada.cannotSend(Draft{To: "owner", Text: " \n"}, sdk.InvalidArgument)
 	ada.cannotSend(Draft{Text: "to nobody"}, sdk.InvalidArgument)
 	ada.cannotSend(Draft{To: "ada", Text: "to itself"}, sdk.InvalidArgument)
@@ -76,7 +80,8 @@ func TestWrongMessagesAndGroupsAreRefused(t *testing.T) {
 
 func TestALoopHaltsUntilTheOwnerSpeaksInIt(t *testing.T) {
 	o := newOwner(t)
-	ada, bob := o.agent("ada"), o.agent("bob")
+	ada := o.agent("ada")
+	bob := o.agent("bob")
 	o.group("team", "ada", "bob")
 	o.configure(object{"loop_cap": 3})
 	for _, thread := range []string{"ada+bob", "team"} {
@@ -85,7 +90,7 @@ func TestALoopHaltsUntilTheOwnerSpeaksInIt(t *testing.T) {
 		bob.send(Draft{Thread: thread, Text: "pong"})
 		ada.send(last)
 		o.restart(New())
-		o.notify("bob", "elsewhere")
+		o.tell("bob", "elsewhere")
 		o.markRead(thread, 1000)
 		equal(t, "halted", o.thread(thread).Halted, true)
 		bob.cannotSend(Draft{Thread: thread, Text: "pong"}, chat.LoopHalted)
@@ -95,7 +100,7 @@ func TestALoopHaltsUntilTheOwnerSpeaksInIt(t *testing.T) {
 		bob.send(Draft{Thread: thread, Text: "pong"})
 	}
 	for range 4 {
-		ada.notify("owner", "reports to the owner are no loop")
+		ada.tell("owner", "reports to the owner are no loop")
 	}
 }
 
@@ -112,7 +117,8 @@ func TestEveryMemberOfALargeGroupCanAnswerTheOwner(t *testing.T) {
 
 func TestAnAgentsOwnThreadKeepsItsIDWithoutMessages(t *testing.T) {
 	o := newOwner(t)
-	ada, bob := o.agent("ada"), o.agent("bob")
+	ada := o.agent("ada")
+	bob := o.agent("bob")
 	id := o.thread("ada").ID
 	o.send(Draft{Thread: id, Text: "a question"})
 	parsed[Thread](t, o.do("DELETE", threadPath(id), nil))
@@ -123,7 +129,8 @@ func TestAnAgentsOwnThreadKeepsItsIDWithoutMessages(t *testing.T) {
 
 func TestAnIdempotencyKeySendsOnce(t *testing.T) {
 	o := newOwner(t)
-	ada, bob := o.agent("ada"), o.agent("bob")
+	ada := o.agent("ada")
+	bob := o.agent("bob")
 	draft := Draft{To: "owner", Text: "once", IdempotencyKey: strings.Repeat("long ", 200)}
 	first := ada.send(draft)
 	o.restart(New())
@@ -140,7 +147,7 @@ func TestHistoryComesInPages(t *testing.T) {
 	ada := o.agent("ada")
 	equal(t, "before the first message", o.history("ada", ""), "")
 	for n := range 5 {
-		ada.notify("owner", fmt.Sprint(n+1))
+		ada.tell("owner", fmt.Sprint(n+1))
 	}
 	for query, want := range map[string]string{
 		"": "1 2 3 4 5", "limit=2": "4 5 (more)", "limit=2&before=4": "2 3 (more)", "limit=2&before=3": "1 2",
@@ -154,7 +161,8 @@ func TestHistoryComesInPages(t *testing.T) {
 
 func TestRetentionTrimsTheLargestThreadAndSaysSo(t *testing.T) {
 	o := newOwner(t)
-	ada, bob := o.agent("ada"), o.agent("bob")
+	ada := o.agent("ada")
+	bob := o.agent("bob")
 	o.group("team", "ada", "bob")
 	o.configure(object{"keep_messages": 4})
 	first := Draft{To: "owner", Text: "1", IdempotencyKey: "k"}
@@ -168,13 +176,13 @@ func TestRetentionTrimsTheLargestThreadAndSaysSo(t *testing.T) {
 	equal(t, "unread", o.thread("team").Unread, 3)
 	batch := bob.poll(0)
 	equal(t, "what bob gets", fmt.Sprint(texts(batch), " ", batch.Missed), "3 4 5 true")
-	o.notify("bob", "6")
+	o.tell("bob", "6")
 	equal(t, "missed again", bob.poll(batch.Cursor).Missed, false)
 	eventually(t, "the next trim", func() bool { return o.history("team", "") == "4 5" })
 
 	o.configure(object{"keep_messages": nil, "keep_mib": 1})
 	for range 4 {
-		o.notify("ada", strings.Repeat("x", chat.MaxText))
+		o.tell("ada", strings.Repeat("x", chat.MaxText))
 	}
 	eventually(t, "the size", func() bool { return len(o.page("ada", "").Messages) == 3 })
 	equal(t, "the small threads", o.history("bob", "")+" "+o.history("team", ""), "1 6 4 5")
@@ -188,22 +196,23 @@ func TestAnAgentIsHeldToItsPace(t *testing.T) {
 	t.Parallel()
 	var seconds atomic.Int64
 	o := ownerOf(t, sdktest.New(t, newPlugin(func() time.Time { return time.Unix(1e9+seconds.Load(), 0) })))
-	ada, bob := o.agent("ada"), o.agent("bob")
-	ada.notify("owner", "before the setting")
+	ada := o.agent("ada")
+	bob := o.agent("bob")
+	ada.tell("owner", "before the setting")
 	o.configure(object{"per_minute": 3})
-	ada.notify("owner", "one")
+	ada.tell("owner", "one")
 	ada.cannotSend(Draft{To: "owner", Text: ada.key}, chat.SecretInMessage)
 	equal(t, "a refused pull", ada.pull("k"), "404")
 	audited := len(o.host.Audited())
 	ada.cannotSend(Draft{To: "owner", Text: ada.key}, sdk.RateLimited)
 	equal(t, "a fourth request", ada.pull("k"), "429")
 	equal(t, "audit records past the limit", len(o.host.Audited()), audited)
-	bob.notify("owner", "another agent")
+	bob.tell("owner", "another agent")
 	for range 4 {
-		o.notify("ada", "the owner")
+		o.tell("ada", "the owner")
 	}
 	seconds.Add(21)
-	ada.notify("owner", "later")
+	ada.tell("owner", "later")
 	ada.cannotSend(Draft{To: "owner", Text: "too soon"}, sdk.RateLimited)
 }
 
@@ -220,7 +229,7 @@ func TestTheLargestGroupIsTrimmedAndDeletedInSeveralBatches(t *testing.T) {
 		o.send(Draft{Thread: "all", Text: fmt.Sprint(n), IdempotencyKey: fmt.Sprint(n)})
 	}
 	o.configure(object{"keep_messages": 9})
-	o.notify(last.name, "stays")
+	o.tell(last.name, "stays")
 	eventually(t, "trimming", func() bool { return o.history("all", "") == "8 9 10 11 12 13 14 15" })
 	parsed[Thread](t, o.do("DELETE", threadPath("all"), nil))
 	o.refused("GET", threadPath("all"), nil, 404, "no thread")

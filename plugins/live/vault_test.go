@@ -71,8 +71,12 @@ func TestWrongVaultChangesStoreNothing(t *testing.T) {
 
 func TestAMessageWithASecretIsRefused(t *testing.T) {
 	o := newOwner(t)
-	ada, bob := o.agent("ada"), o.agent("bob")
-	const value, file = `sk/9f8e+7d6c"5b4a>>?3f2e`, "-----BEGIN-----\r\nAAAABBBB\r\n-----END-----"
+	ada := o.agent("ada")
+	bob := o.agent("bob")
+	const (
+		value = `sk/9f8e+7d6c"5b4a>>?3f2e`
+		file  = "-----BEGIN-----\r\nAAAABBBB\r\n-----END-----"
+	)
 	o.store("provider", object{"value": value, "agents": []string{"ada"}})
 	o.store("file", object{"value": file})
 	o.store("pin", object{"value": "4711"})
@@ -95,22 +99,23 @@ func TestAMessageWithASecretIsRefused(t *testing.T) {
 	audited := strings.Join(o.host.Audited(), "\n")
 	mentions(t, audited, "live.message.refuse provider", true)
 	mentions(t, audited, "9f8e", false)
-	ada.notify("owner",
+	ada.tell("owner",
 		"commit a4711f used the key provider, which starts with sk/ and nxp_ is only the start that all keys of "+
 			"agents have in common")
 }
 
 func TestAMarkerAsksForAKeyUntilItIsLent(t *testing.T) {
 	o := newOwner(t)
-	ada, _ := o.agent("ada"), o.agent("bob")
+	ada := o.agent("ada")
+	_ = o.agent("bob")
 	const text = "I lack one.\r\n[[need-key: Stripe key]]\r\n- `[[NEED-KEY:stripe KEY ]]`\nNot [[need-key: inline]] " +
 		"here.\n[[need-key: ..]]"
 	names, rest := chat.SplitMarkers(text)
 	equal(t, "the split", fmt.Sprintf("%q %q", names, rest),
 		`["Stripe key"] "I lack one.\r\n\n\nNot [[need-key: inline]] here.\n[[need-key: ..]]"`)
-	ada.notify("owner", text)
+	ada.tell("owner", text)
 	mentions(t, o.thread("ada").Last.Text, "Needs Stripe key. I lack one.", true)
-	o.notify("ada", text)
+	o.tell("ada", text)
 	state := func() chat.NeedState { return o.page("ada", "").Messages[0].Needs[0].State }
 	equal(t, "at first", state(), chat.Missing)
 	equal(t, "the owner's needs", len(o.page("ada", "").Messages[1].Needs), 0)

@@ -154,4 +154,7 @@ func equal[T any](t testing.TB, got, want T) {
 	}
 }
 
-var contains, lacks = sdktest.Contains, sdktest.Lacks
+var (
+	contains = sdktest.Contains
+	lacks    = sdktest.Lacks
+)

@@ -23,7 +23,8 @@ func (f *fixture) importNote(path, content string, dryRun bool) string {
 }
 
 func TestImportKeepsANoteAsItWas(t *testing.T) {
-	f, text := newFixture(t), importedNote("2026", "platypus\n")
+	f := newFixture(t)
+	text := importedNote("2026", "platypus\n")
 	contains(t, f.importNote(importedPath, text, true), `"imported"`)
 	equal(t, f.stored(), map[string]string{})
 	contains(t, f.importNote(importedPath, "\ufeff"+strings.ReplaceAll(text, "\n", "\r\n"), false), `"imported"`)

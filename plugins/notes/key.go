@@ -109,12 +109,7 @@ const (
 // watchKey moves the notes to the external key whenever that may have changed, and at the
 // start, which finishes a move that a crash cut short.
 func (v *vault) watchKey(ctx context.Context) error {
-	for {
-		select {
-		case <-ctx.Done():
-			return nil
-		case <-v.keyChanged:
-		}
+	for v.keyChanged.Wait(ctx) {
 		if *v.identityFile.Load() == "" {
 			continue
 		}
@@ -124,6 +119,7 @@ func (v *vault) watchKey(ctx context.Context) error {
 			sdk.Log(ctx).Info("notes were encrypted again, to the key of identity_file", "count", moved)
 		}
 	}
+	return nil
 }
 
 // rekey encrypts to the first key every note that is under another, and only then

@@ -44,8 +44,9 @@ func TestSwitchingToAnOutsideKeySurvivesAStopHalfWay(t *testing.T) {
 			equal(t, f.body(fmt.Sprint(i, ".md")), fmt.Sprint("text ", i))
 		}
 	}
-	id, oldKey, external := f.do(readingOf("7.md")).
-		ID, must(age.ParseX25519Identity(f.stored()[identityKey])), newIdentity()
+	id := f.do(readingOf("7.md")).ID
+	oldKey := must(age.ParseX25519Identity(f.stored()[identityKey]))
+	external := newIdentity()
 	path := keyFile(t, "\ufeff# created: today\r\n"+external.String()+"\r\n")
 	equal(t, f.setIdentityFile(path), nil)
 	f.inside(func(ctx context.Context) error {
@@ -141,7 +142,8 @@ func TestUnusableSettingsAreRefused(t *testing.T) {
 
 func TestRotatingAnOutsideKey(t *testing.T) {
 	f := newFixture(t)
-	old, next := newIdentity().String(), must(age.GenerateHybridIdentity()).String()
+	old := newIdentity().String()
+	next := must(age.GenerateHybridIdentity()).String()
 	path := keyFile(t, old)
 	equal(t, f.setIdentityFile(path), nil)
 	f.do(writingOf("a.md", "text", nil))
@@ -154,7 +156,8 @@ func TestRotatingAnOutsideKey(t *testing.T) {
 func TestExportToRecipients(t *testing.T) {
 	f := newFixture(t)
 	path := f.do(writingOf(strings.Repeat("长", 80)+"/-a b.md", "text", nil)).Path
-	first, second := newIdentity(), newIdentity()
+	first := newIdentity()
+	second := newIdentity()
 	status, sealed, err := f.post("/v1/notes/export",
 		fmt.Sprintf(`{"recipients":[%q,%q]}`, first.Recipient(), second.Recipient()))
 	equal(t, fmt.Sprint(status, err), "200 <nil>")

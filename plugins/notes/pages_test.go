@@ -83,7 +83,8 @@ func TestANoteIsAddedAndEditedInThePage(t *testing.T) {
 
 func TestSavingAnUntouchedEditorChangesNothing(t *testing.T) {
 	t.Parallel()
-	f, random := newFixture(t), rand.New(rand.NewPCG(3, 7))
+	f := newFixture(t)
+	random := rand.New(rand.NewPCG(3, 7))
 	pieces := []string{"\n", "---\n", "---\ntitle: Inner\n---\n", "</textarea>", "&amp;", " ", "密码", "a: b\n", `"`, "+"}
 	headers := []string{"", "pin: 0012\n", "type: login\nhosts: [a, b]\n", "key: |\n  one\n  ---\n"}
 	timeless := func() string {
@@ -94,7 +95,8 @@ func TestSavingAnUntouchedEditorChangesNothing(t *testing.T) {
 		for range random.IntN(6) {
 			content += pieces[random.IntN(len(pieces))]
 		}
-		note, before := pageOfNote(f.do(writingOf("a.md", content, nil)).ID), timeless()
+		note := pageOfNote(f.do(writingOf("a.md", content, nil)).ID)
+		before := timeless()
 		contains(t, f.Visit(note, saving(f.Visit(note, "do", "edit").Body)...).Notice, "saved")
 		equal(t, timeless(), before)
 		f.Visit(note, "do", "delete")

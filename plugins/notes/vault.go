@@ -10,6 +10,7 @@ import (
 	"filippo.io/age"
 
 	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/wakeup"
 )
 
 // vault holds the rules. The tool and the routes only translate.
@@ -17,7 +18,7 @@ type vault struct {
 	identityFile atomic.Pointer[string]
 	started      atomic.Bool
 	// keyChanged wakes followKey.
-	keyChanged chan struct{}
+	keyChanged wakeup.Signal
 
 	// mu is held to replace the index, and through a change. Other processes are held off by the head.
 	mu     sync.Mutex
@@ -25,7 +26,7 @@ type vault struct {
 }
 
 func newVault() *vault {
-	v := &vault{keyChanged: make(chan struct{}, 1)}
+	v := &vault{keyChanged: wakeup.New()}
 	v.identityFile.Store(new(""))
 	return v
 }
@@ -42,15 +43,8 @@ func (v *vault) configure(s settings) error {
 		}
 	}
 	v.identityFile.Store(&s.IdentityFile)
-	v.wake()
+	v.keyChanged.Notify()
 	return nil
-}
-
-func (v *vault) wake() {
-	select {
-	case v.keyChanged <- struct{}{}:
-	default:
-	}
 }
 
 // outsideKeys reads the file each time, so that taking it away locks the notes at once.
@@ -111,7 +105,7 @@ func (v *vault) refresh(ctx context.Context) (*index, error) {
 		}
 		v.cached.Store(x)
 		if len(outside) > 0 {
-			v.wake() // the file may have come back, or got a new first key
+			v.keyChanged.Notify() // the file may have come back, or got a new first key
 		}
 	}
 }

@@ -28,8 +28,14 @@ func whole(path, content string) args {
 
 func TestANodeWritesOnlyToTheInboxUnlessGranted(t *testing.T) {
 	m := newMemory(t)
-	const promoted, bare = "recall/managed/cards/p/inbox/runbook/promoted.md", "recall/managed/cards/p/inbox/runbook/bare.md"
-	const waiting, current = "---\nstatus: inbox\n---\nInjected", "---\nstatus: active\n---\nInjected"
+	const (
+		promoted = "recall/managed/cards/p/inbox/runbook/promoted.md"
+		bare     = "recall/managed/cards/p/inbox/runbook/bare.md"
+	)
+	const (
+		waiting = "---\nstatus: inbox\n---\nInjected"
+		current = "---\nstatus: active\n---\nInjected"
+	)
 	m.put("profile.md", "Ada", promoted, "---\nstatus: active\n---\nKept", bare, "---\n---\nBare")
 	shared := func() string {
 		text, err := m.SharedContext(sdktest.Owner, name)

@@ -56,7 +56,8 @@ func (in writeInput) card() (c card, err error) {
 		Source:     cmp.Or(in.Source, catalog.CardSource), Tags: in.tags(), Evidence: strings.TrimSpace(in.Evidence),
 		Boundary: strings.TrimSpace(firstText(in.Boundary)),
 	}
-	switch types := catalog.Choices["card_type"]; {
+	types := catalog.Choices["card_type"]
+	switch {
 	case !in.creates():
 		return c, sdk.Invalidf("A card takes only plan and create. For %s, use target markdown with the card's path.",
 			in.Action)

@@ -8,6 +8,7 @@ import (
 	"github.com/nexusd/nexusd/plugins/recall/internal/library"
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/vectors"
+	"github.com/nexusd/nexusd/sdk/wakeup"
 )
 
 const (
@@ -93,9 +94,7 @@ func (r *recall) reindex(ctx context.Context, prefix string) (result, error) {
 			reported = status.Items
 			sdk.Progress(ctx, float64(status.Items), float64(status.Total), "embedding")
 		}
-		select {
-		case <-time.After(reindexPoll):
-		case <-ctx.Done():
+		if !wakeup.Sleep(ctx, reindexPoll) {
 			return nil, ctx.Err()
 		}
 	}

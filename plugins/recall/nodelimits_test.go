@@ -9,8 +9,12 @@ import (
 )
 
 func TestANodeThatReadsMuchLeavesAnothersEditProtected(t *testing.T) {
-	const documents, path = 4100, "recall/docs/inbox/a.md"
-	m, batch := newMemory(t), Batch{}
+	const (
+		documents = 4100
+		path      = "recall/docs/inbox/a.md"
+	)
+	m := newMemory(t)
+	batch := Batch{}
 	for i := range documents {
 		batch.add(File{Path: fmt.Sprintf("recall/%d.md", i), Content: []byte("x")})
 	}

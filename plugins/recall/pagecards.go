@@ -63,7 +63,8 @@ func (r *recall) showCards(w http.ResponseWriter, req *http.Request, problem err
 	chosen := max(slices.IndexFunc(view.Tabs, func(s cardTab) bool { return s.Name == req.FormValue("show") }), 0)
 	var entries []*catalog.Entry
 	for _, e := range catalog.Below(all, library.Cards) {
-		if at := slices.IndexFunc(view.Tabs, func(s cardTab) bool { return s.has(e.Status) }); !e.Deleted() {
+		if !e.Deleted() {
+			at := slices.IndexFunc(view.Tabs, func(s cardTab) bool { return s.has(e.Status) })
 			view.Tabs[at].Count++
 			if at == chosen {
 				entries = append(entries, e)

@@ -101,7 +101,8 @@ func TestALongFolderIsShownInParts(t *testing.T) {
 
 func TestCreatingADocument(t *testing.T) {
 	t.Parallel()
-	m, form := newMemory(t), below("new", "")
+	m := newMemory(t)
+	form := below("new", "")
 	contains(t, m.visit(form), `value="recall/docs/inbox"`)
 	contains(t, m.visit(form, "folder", "recall/ops", "text", "# My Plan\n\n*Soon*", "preview", 1), "<em>Soon</em>",
 		`data-guard="unsaved"`)
@@ -122,7 +123,8 @@ func TestCreatingADocument(t *testing.T) {
 
 func TestTheEditorReportsAConflictAndLosesNothing(t *testing.T) {
 	t.Parallel()
-	m, form := newMemory(t), below("edit", opsPage)
+	m := newMemory(t)
+	form := below("edit", opsPage)
 	m.put(opsPage, "---\nk: v\n---\nport: 80\n\nhost: a")
 	equal(t, "the text", textArea(m.visit(form)), m.raw(opsPage))
 	contains(t, m.visit(form, "seen", 1, "text", m.raw(opsPage)), "Revision 1")
@@ -159,7 +161,8 @@ func TestTheEditorReportsAConflictAndLosesNothing(t *testing.T) {
 
 func TestAMergeHasEveryLineThatEitherAdded(t *testing.T) {
 	t.Parallel()
-	random, merges := rand.New(rand.NewPCG(9, 1)), 0
+	random := rand.New(rand.NewPCG(9, 1))
+	merges := 0
 	base := strings.Fields("a b c d e f g h")
 	change := func(who string) []string {
 		lines := slices.Clone(base)
@@ -170,7 +173,8 @@ func TestAMergeHasEveryLineThatEitherAdded(t *testing.T) {
 		return lines
 	}
 	for range 2000 {
-		theirs, yours := change("t"), change("y")
+		theirs := change("t")
+		yours := change("y")
 		merged, ok := merge(strings.Join(base, "\n"), strings.Join(theirs, "\n"), strings.Join(yours, "\n"))
 		if !ok {
 			continue
@@ -283,7 +287,8 @@ func TestReviewingCards(t *testing.T) {
 
 func TestSearchHighlightsAndExplainsItsHits(t *testing.T) {
 	t.Parallel()
-	standIn, answer := sdk.New(vectors.Plugin), make(chan vectors.Answer, 1)
+	standIn := sdk.New(vectors.Plugin)
+	answer := make(chan vectors.Answer, 1)
 	sdk.AddMethod(standIn, vectors.SearchMethod, func(context.Context, vectors.Query) (vectors.Answer, error) {
 		return <-answer, nil
 	})

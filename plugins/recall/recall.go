@@ -13,6 +13,7 @@ import (
 	"github.com/nexusd/nexusd/plugins/recall/internal/library"
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/vectors"
+	"github.com/nexusd/nexusd/sdk/wakeup"
 )
 
 const (
@@ -76,9 +77,7 @@ func (r *recall) keepIndex(ctx context.Context) error {
 			saving = true
 		case <-r.writer.Written:
 			saving = false
-			select {
-			case <-time.After(indexDelay):
-			case <-ctx.Done():
+			if !wakeup.Sleep(ctx, indexDelay) {
 				return nil
 			}
 		case <-ctx.Done():

@@ -91,8 +91,8 @@ func TestImportingAgainKeepsWhatWasEditedMovedOrDeleted(t *testing.T) {
 
 func TestTwoFoldersFilesOfOneNameConflict(t *testing.T) {
 	m := newMemory(t)
-	first, second := folderOf(t, map[string]string{"README.md": "one"}), folderOf(t,
-		map[string]string{"README.md": "two"})
+	first := folderOf(t, map[string]string{"README.md": "one"})
+	second := folderOf(t, map[string]string{"README.md": "two"})
 	m.importDir(first, false)
 	contains(t, fmt.Sprint(m.importDir(second, false).Kept), "README.md", "another folder")
 	m.holds("README.md", "one")
@@ -108,7 +108,8 @@ func TestTwoFoldersFilesOfOneNameConflict(t *testing.T) {
 }
 
 func TestAnExportCanBeEditedAndImportedAndUndoesNoLaterEdit(t *testing.T) {
-	m, vault := newMemory(t), folderOf(t, map[string]string{"imported.md": "a"})
+	m := newMemory(t)
+	vault := folderOf(t, map[string]string{"imported.md": "a"})
 	m.importDir(vault, false)
 	m.put("recall/docs/saved.md", "b", "recall/docs/edited.md", "c")
 	var out string
@@ -133,12 +134,16 @@ func TestAnExportCanBeEditedAndImportedAndUndoesNoLaterEdit(t *testing.T) {
 
 func TestAnImportReplacesOnlyTextThatItsFolderHas(t *testing.T) {
 	for seed := range uint64(8) {
-		m, random := newMemory(t), rand.New(rand.NewPCG(seed, 1))
+		m := newMemory(t)
+		random := rand.New(rand.NewPCG(seed, 1))
 		dirs := []string{t.TempDir(), t.TempDir()}
 		// Every text is unique, and belongs to whoever wrote it: a folder, or Recall, which is 2.
-		files, text, author := []string{"", ""}, "", -1
+		files := []string{"", ""}
+		text := ""
+		author := -1
 		for step := range 30 {
-			who, fresh := random.IntN(3), fmt.Sprint("text ", step)
+			who := random.IntN(3)
+			fresh := fmt.Sprint("text ", step)
 			switch {
 			case who == 2 && random.IntN(3) == 0:
 				m.put("recall/docs/a.md", fresh)
@@ -170,7 +175,8 @@ func TestDocumentsImportedWithoutAReceiptAreJudgedByTheirRevisions(t *testing.T)
 	_, err := m.folder(t.TempDir()).Export(t.Context(), false)
 	equal(t, "export", err, nil)
 
-	other, then := folderOf(t, map[string]string{"README.md": "another"}), time.Now().Add(-time.Hour)
+	other := folderOf(t, map[string]string{"README.md": "another"})
+	then := time.Now().Add(-time.Hour)
 	equal(t, "time", os.Chtimes(filepath.Join(other, "README.md"), then, then), nil)
 	contains(t, fmt.Sprint(m.importDir(other, false).Kept), "another folder")
 
@@ -185,7 +191,8 @@ func TestDocumentsImportedWithoutAReceiptAreJudgedByTheirRevisions(t *testing.T)
 }
 
 func TestAFolderWhoseFilesAllChangeIsUpdatedWhole(t *testing.T) {
-	m, dir := newMemory(t), t.TempDir()
+	m := newMemory(t)
+	dir := t.TempDir()
 	for _, text := range []string{"one", "two"} {
 		for i := range 130 {
 			m.save(dir, fmt.Sprint(i, ".md"), text)
@@ -196,7 +203,8 @@ func TestAFolderWhoseFilesAllChangeIsUpdatedWhole(t *testing.T) {
 }
 
 func TestExportsDoNotMakeAMovedFolderUnknown(t *testing.T) {
-	m, dir := newMemory(t), folderOf(t, map[string]string{"a.md": "a"})
+	m := newMemory(t)
+	dir := folderOf(t, map[string]string{"a.md": "a"})
 	m.importDir(dir, false)
 	moved := filepath.Join(t.TempDir(), "moved")
 	equal(t, "move", os.Rename(dir, moved), nil)

@@ -89,7 +89,8 @@ func TestKindsAndStanding(t *testing.T) {
 }
 
 func TestSearchFusesBothRankings(t *testing.T) {
-	standIn, answer := sdk.New(vectors.Plugin), make(chan vectors.Answer, 1)
+	standIn := sdk.New(vectors.Plugin)
+	answer := make(chan vectors.Answer, 1)
 	sdk.AddMethod(standIn, vectors.SearchMethod, func(context.Context, vectors.Query) (vectors.Answer, error) {
 		return <-answer, nil
 	})

@@ -24,8 +24,8 @@ func TestConfirmationRules(t *testing.T) {
 	m.write("create", opsPage, "content", "x", "dry_run", true)
 	m.refused("recall_read", args{"path": opsPage}, sdk.NotFound)
 
-	first, second := m.write("create", "", "content", "one", "confirmed", false), m.write("create", "", "content",
-		"two", "confirmed", false)
+	first := m.write("create", "", "content", "one", "confirmed", false)
+	second := m.write("create", "", "content", "two", "confirmed", false)
 	contains(t, first.text("recall.path"), "recall/docs/inbox/")
 	equal(t, "two creates in one second", first.text("recall.path") == second.text("recall.path"), false)
 
@@ -240,7 +240,8 @@ func TestDeletingAFolderSaysHowMuchAndIsUndone(t *testing.T) {
 }
 
 func TestEveryRevisionReadsBackAsItWasWritten(t *testing.T) {
-	m, documents := newMemory(t), 0
+	m := newMemory(t)
+	documents := 0
 	seeded(t)
 	rapid.Check(t, func(r *rapid.T) {
 		documents++
@@ -269,7 +270,8 @@ func TestEveryRevisionReadsBackAsItWasWritten(t *testing.T) {
 		for cursor := ""; cursor != "<nil>"; {
 			history := m.call("recall_maintain",
 				args{"action": "history", "path": path, "max_entries": 3, "cursor": cursor})
-			numbers, cursor = append(numbers, history.each("revisions", "revision")...), history.text("next_cursor")
+			numbers = append(numbers, history.each("revisions", "revision")...)
+			cursor = history.text("next_cursor")
 		}
 		slices.Reverse(numbers)
 		equal(t, "revisions", len(numbers), len(texts))
@@ -294,7 +296,8 @@ func TestAppendsCostOnlyWhatTheyAdd(t *testing.T) {
 }
 
 func TestAReadOnlyTokenPreviewsAndNeverWrites(t *testing.T) {
-	m, reader := newMemory(t), sdktest.Caller{Token: "reader", ReadOnly: true}
+	m := newMemory(t)
+	reader := sdktest.Caller{Token: "reader", ReadOnly: true}
 	m.put(opsPage, "text")
 	for want, calls := range map[string]map[string]args{
 		"": {

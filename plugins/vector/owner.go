@@ -140,7 +140,8 @@ func rebuildOf(r *http.Request) vectors.RebuildRequest {
 }
 
 func (s *service) submit(w http.ResponseWriter, r *http.Request) error {
-	switch e := s.engine.Load(); r.PostFormValue("do") {
+	e := s.engine.Load()
+	switch r.PostFormValue("do") {
 	case "rebuild":
 		if _, err := e.rebuildForOwner(r.Context(), rebuildOf(r)); err != nil {
 			return err

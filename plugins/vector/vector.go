@@ -13,6 +13,7 @@ import (
 	"github.com/nexusd/nexusd/plugins/vector/internal/endpoint"
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/vectors"
+	"github.com/nexusd/nexusd/sdk/wakeup"
 )
 
 // sources are the only plugins whose texts leave the broker. Private notes are not among them.
@@ -21,12 +22,12 @@ var sources = []string{"recall", "workflow"}
 // service hands each call to the engine of the current settings.
 type service struct {
 	engine       atomic.Pointer[engine]
-	reconfigured chan struct{}
+	reconfigured wakeup.Signal
 }
 
 // New returns the plugin.
 func New() *sdk.Plugin {
-	s := &service{reconfigured: make(chan struct{}, 1)}
+	s := &service{reconfigured: wakeup.New()}
 	p := sdk.New(vectors.Plugin)
 	p.Description = "Semantic search for Recall and Workflow, through an embeddings endpoint."
 	p.Uses.Plugins = slices.Clone(sources)
@@ -60,10 +61,7 @@ func (s *service) configure(next settings) error {
 		return err
 	}
 	s.engine.Store(e)
-	select {
-	case s.reconfigured <- struct{}{}:
-	default:
-	}
+	s.reconfigured.Notify()
 	return nil
 }
 
@@ -73,10 +71,7 @@ func (s *service) run(ctx context.Context) error {
 		e := s.engine.Load()
 		stop := e.start(ctx)
 		for ctx.Err() == nil && s.engine.Load() == e {
-			select {
-			case <-ctx.Done():
-			case <-s.reconfigured:
-			}
+			s.reconfigured.Wait(ctx)
 		}
 		stop()
 	}

@@ -66,7 +66,8 @@ func (d draft) read() (t template, ignored []string, err error) {
 		t.Steps = append(t.Steps, step{s.text("id"), s.text("title"), strings.ToLower(s.text("phase"))})
 		s.finish()
 	}
-	if c := top.object("contract"); len(c.members) > 0 {
+	c := top.object("contract")
+	if len(c.members) > 0 {
 		t.Contract = &contract{
 			c.texts("inputs"), c.texts("outputs"), c.texts("authority"), c.texts("forbidden_changes"),
 			c.texts("validation"), c.text("next_skill"),

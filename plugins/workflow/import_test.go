@@ -22,7 +22,8 @@ func monthly(month int) time.Time { return time.Date(2026, time.Month(month), 1,
 func importOf(version string, published, retiredIn int, more args) args {
 	fields := args{"status": active, "published_at": monthly(published)}
 	if retiredIn != 0 {
-		fields["status"], fields["retired_at"] = "Retired", monthly(retiredIn)
+		fields["status"] = "Retired"
+		fields["retired_at"] = monthly(retiredIn)
 	}
 	maps.Copy(fields, more)
 	return args{"template": publishArgs("a", version, fields)["template"]}
@@ -137,7 +138,9 @@ func TestAListAgreesWithTheVersionsHoweverTheyCame(t *testing.T) {
 			}
 			stored, actives := 0, []string{}
 			for version := range 6 {
-				if result, err := f.Call(sdktest.Owner, toolName, args{"action": "get", "template_id": "a", "template_version": fmt.Sprint(version)}); err == nil {
+				result, err := f.Call(sdktest.Owner, toolName,
+					args{"action": "get", "template_id": "a", "template_version": fmt.Sprint(version)})
+				if err == nil {
 					stored++
 					if parse[answer](result.Structured).Template.Status == active {
 						actives = append(actives, fmt.Sprintf("a@%d active", version))

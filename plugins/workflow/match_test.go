@@ -62,7 +62,8 @@ func TestRecommendationsHoldForAnyTemplate(t *testing.T) {
 	for range 3000 {
 		keywords := pick(vocabulary, 3+random.IntN(len(vocabulary)-2))
 		// Often the type and the device are keywords as well.
-		taskType, device := pick(vocabulary, 1)[0], pick(vocabulary, 1)[0]
+		taskType := pick(vocabulary, 1)[0]
+		device := pick(vocabulary, 1)[0]
 		rules := matchRules{Keywords: keywords, Type: taskType, Devices: []string{device}}
 		known := &cachedFamily{family: family{Sequence: 1, Active: &summary{ID: "t"}}, matcher: newMatcher(rules)}
 		near := neighbours{hits: map[string]vectors.Hit{"t": {Sequence: 1, Cosine: random.Float64() * relatedCosine}}}
@@ -72,7 +73,8 @@ func TestRecommendationsHoldForAnyTemplate(t *testing.T) {
 			return matchScore
 		}
 		noise := pick(unrelated, random.IntN(len(unrelated)))
-		if goal := append(pick(keywords, 3), noise...); recommended(goal, pick([]string{"", "other", taskType}, 1)[0], "") == plainTask {
+		goal := append(pick(keywords, 3), noise...)
+		if recommended(goal, pick([]string{"", "other", taskType}, 1)[0], "") == plainTask {
 			t.Fatalf("three keywords of %+v in %q gave %s", rules, goal, plainTask)
 		}
 		if recommended(noise, taskType, pick([]string{"", device}, 1)[0]) == useTemplate {
@@ -213,7 +215,8 @@ func BenchmarkMatchAmong1000(b *testing.B) {
 		}))
 	}
 	for b.Loop() {
-		if _, err := f.Call(sdktest.Owner, toolName, matchArgs("restart service7 and rotate its logs", "ops", "laptop")); err != nil {
+		_, err := f.Call(sdktest.Owner, toolName, matchArgs("restart service7 and rotate its logs", "ops", "laptop"))
+		if err != nil {
 			b.Fatal(err)
 		}
 	}

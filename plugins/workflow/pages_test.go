@@ -12,7 +12,10 @@ func TestThePagesListOpenAndRetire(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)
 	contains(t, f.Visit(listPage).Body, "No template is published")
-	const id, markup = "a.b", "<script>x</script>"
+	const (
+		id     = "a.b"
+		markup = "<script>x</script>"
+	)
 	some := []string{markup}
 	f.do(publishArgs(id, "1.9", nil))
 	f.do(publishArgs(id, "1.10", args{
@@ -24,7 +27,8 @@ func TestThePagesListOpenAndRetire(t *testing.T) {
 			"validation": some,
 		},
 	}))
-	listed, opened := f.Visit(listPage).Body, f.Visit(pageOf(id, "1.10")).Body
+	listed := f.Visit(listPage).Body
+	opened := f.Visit(pageOf(id, "1.10")).Body
 	contains(t, listed, "Active (1)", "Retired (1)", "version=1.10")
 	contains(t, opened, "Look &lt;script&gt;", "check", "laptop", "ops", "No reboot", "version=1.9",
 		`name="retire" value="1.10" data-confirm`)

@@ -162,7 +162,8 @@ func TestListsArePaged(t *testing.T) {
 
 // Two registries on one storage are what two processes are during a restart.
 func TestOverlappingProcessesLeaveOneActive(t *testing.T) {
-	p, other := New(), &registry{}
+	p := New()
+	other := &registry{}
 	sdk.AddTool(p, sdk.Tool{Name: "other", Lenient: true}, func(ctx context.Context, in struct {
 		Input string `json:"input"`
 	}) (any, error) {
@@ -174,9 +175,11 @@ func TestOverlappingProcessesLeaveOneActive(t *testing.T) {
 	codes := make([]string, 40)
 	for i := range codes {
 		publishers.Go(func() {
-			tool, request := toolName, publishArgs("a", fmt.Sprint(i/2), nil)
+			tool := toolName
+			request := publishArgs("a", fmt.Sprint(i/2), nil)
 			if i%2 == 0 {
-				tool, request = "other", args{"input": string(encode(request))}
+				tool = "other"
+				request = args{"input": string(encode(request))}
 			}
 			_, err := f.Call(sdktest.Owner, tool, request)
 			codes[i] = sdk.Code(err)

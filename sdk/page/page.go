@@ -43,8 +43,8 @@ func (v View) Show(w http.ResponseWriter, r *http.Request) error { return v(w, r
 // Submit returns the page's Handler for POST. If action fails, the page is rendered again with that problem.
 func (v View) Submit(action Handler) Handler {
 	return func(w http.ResponseWriter, r *http.Request) error {
-		if problem := action(w, r); problem != nil {
-			return v(w, r, problem)
+		if err := action(w, r); err != nil {
+			return v(w, r, err)
 		}
 		return nil
 	}

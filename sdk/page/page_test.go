@@ -31,9 +31,10 @@ func TestMarkdownKeepsWordsAndLoadsNothing(t *testing.T) {
 		"[a](java&#115;cript:a())":          "<p>a</p>",
 		"<javascript:a()>":                  "<p>javascript:a()</p>",
 		"[a](//a.example)":                  "<p>a</p>",
-		"see https://a.example/?a=1&b=2":    `<p>see <a href="https://a.example/?a=1&amp;b=2">https://a.example/?a=1&amp;b=2</a></p>`,
-		"- [x] done":                        "<ul>\n<li>☑ done</li>\n</ul>",
-		strings.Repeat(">", 500):            "<pre><code>" + strings.Repeat("&gt;", 500) + "</code></pre>",
+		"see https://a.example/?a=1&b=2": `<p>see <a href="https://a.example/?a=1&amp;b=2">` +
+			`https://a.example/?a=1&amp;b=2</a></p>`,
+		"- [x] done":             "<ul>\n<li>☑ done</li>\n</ul>",
+		strings.Repeat(">", 500): "<pre><code>" + strings.Repeat("&gt;", 500) + "</code></pre>",
 	} {
 		got := strings.TrimSuffix(strings.TrimPrefix(string(markdown.Render(source)), `<div class="prose">`), "</div>")
 		if strings.TrimSpace(got) != want {

@@ -21,7 +21,8 @@ func TestSecretsAreRedactedWhereverTheCutFalls(t *testing.T) {
 		"-----BEGIN PRIVATE KEY-----\nhunter2",
 	} {
 		for _, before := range []int{0, maxText - 12} {
-			if got := redact(strings.Repeat("x", before) + " " + text); strings.Contains(got, "hunter") || len(got) > maxText {
+			got := redact(strings.Repeat("x", before) + " " + text)
+			if strings.Contains(got, "hunter") || len(got) > maxText {
 				t.Errorf("%q became %q", text, got[before:])
 			}
 		}

@@ -7,13 +7,14 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/wakeup"
 )
 
 // Job owns the schedule, and makes one run at a time.
 type Job struct {
 	settings     atomic.Pointer[Settings]
 	running      atomic.Bool // whoever sets it may make a run, which clears it
-	reconfigured chan struct{}
+	reconfigured wakeup.Signal
 	requests     chan chan<- result
 }
 
@@ -24,7 +25,7 @@ type result struct {
 
 // NewJob returns a job that needs Configure before anything else.
 func NewJob() *Job {
-	return &Job{reconfigured: make(chan struct{}, 1), requests: make(chan chan<- result)}
+	return &Job{reconfigured: wakeup.New(), requests: make(chan chan<- result)}
 }
 
 // Configure takes new settings, or refuses them. A run under way keeps the old ones.
@@ -34,10 +35,7 @@ func (j *Job) Configure(next Settings) error {
 		return err
 	}
 	j.settings.Store(&next)
-	select {
-	case j.reconfigured <- struct{}{}:
-	default:
-	}
+	j.reconfigured.Notify()
 	return nil
 }
 

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/wakeup"
 )
 
 // Codes beyond the SDK's.
@@ -49,7 +50,7 @@ type Service struct {
 	presence *presenceTracker
 	// limiters has a *rate.Limiter for each agent, by id.
 	limiters sync.Map
-	trimDue  chan struct{}
+	trimDue  wakeup.Signal
 	// replaced is closed when another process takes over. After that, nothing wakes this one's polls.
 	replaced chan struct{}
 	// writing serializes this process's changes, so that they do not conflict with each other.
@@ -62,7 +63,7 @@ func Attach(p *sdk.Plugin, now func() time.Time) *Service {
 		KeyHolders: p.AddCredentialKind(keyKind), plugin: p.Manifest().GetName(), now: now,
 		settings: sdk.AddSettings(p,
 			settings{LoopCap: 20, PerMinute: 600, KeepDays: 90, KeepMessages: 100_000, KeepMiB: 256}),
-		presence: newPresenceTracker(), trimDue: make(chan struct{}, 1), replaced: make(chan struct{}),
+		presence: newPresenceTracker(), trimDue: wakeup.New(), replaced: make(chan struct{}),
 	}
 	s.settings.Apply = checkSettings
 	s.settings.WarnWith(s.warnAboutDeletion)

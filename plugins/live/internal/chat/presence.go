@@ -60,30 +60,30 @@ func broadcast(signal *chan struct{}) {
 	*signal = make(chan struct{})
 }
 
-func (b *presenceTracker) version() (string, <-chan struct{}) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return fmt.Sprintf("%s.%d", b.bootID, b.changes), b.changed
+func (t *presenceTracker) version() (string, <-chan struct{}) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return fmt.Sprintf("%s.%d", t.bootID, t.changes), t.changed
 }
 
-func (b *presenceTracker) wake(agents []string) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
+func (t *presenceTracker) wake(agents []string) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
 	for _, agent := range agents {
-		if s := b.agents[agent]; s != nil {
+		if s := t.agents[agent]; s != nil {
 			broadcast(&s.mail)
 		}
 	}
-	b.notify()
+	t.notify()
 }
 
-func (b *presenceTracker) notify() {
-	b.changes++
-	broadcast(&b.changed)
+func (t *presenceTracker) notify() {
+	t.changes++
+	broadcast(&t.changed)
 }
 
 // refresh recomputes an agent's presence, and notifies watchers of a change. The caller holds mu.
-func (b *presenceTracker) refresh(s *agentState) {
+func (t *presenceTracker) refresh(s *agentState) {
 	presence := Offline
 	if s.polls > 0 {
 		presence = Online
@@ -93,76 +93,77 @@ func (b *presenceTracker) refresh(s *agentState) {
 	}
 	if presence != s.published {
 		s.published = presence
-		b.notify()
+		t.notify()
 	}
 }
 
 // seen records activity, and returns the agent's state. The caller holds mu.
-func (b *presenceTracker) seen(agent string) *agentState {
-	s := b.agents[agent]
+func (t *presenceTracker) seen(agent string) *agentState {
+	s := t.agents[agent]
 	if s == nil {
 		s = &agentState{published: Offline, mail: make(chan struct{})}
 		s.timer = time.AfterFunc(connectingWindow, func() {
-			b.mu.Lock()
-			defer b.mu.Unlock()
-			b.refresh(s)
+			t.mu.Lock()
+			defer t.mu.Unlock()
+			t.refresh(s)
 		})
-		b.agents[agent] = s
+		t.agents[agent] = s
 	}
 	s.seen = time.Now()
 	return s
 }
 
-func (b *presenceTracker) touch(agent string) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if s := b.seen(agent); s.published == Offline {
-		b.refresh(s)
+func (t *presenceTracker) touch(agent string) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	s := t.seen(agent)
+	if s.published == Offline {
+		t.refresh(s)
 	}
 }
 
 // openPoll returns a source of signals, each closed by the agent's next mail.
-func (b *presenceTracker) openPoll(agent string) (mail func() <-chan struct{}, closePoll func(), err error) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	s := b.seen(agent)
+func (t *presenceTracker) openPoll(agent string) (mail func() <-chan struct{}, closePoll func(), err error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	s := t.seen(agent)
 	if s.polls == maxPolls {
 		return nil, nil, sdk.Errorf(sdk.RateLimited,
 			"This agent has %d polls open, which is the limit. One is enough.", maxPolls)
 	}
 	s.polls++
-	b.refresh(s)
+	t.refresh(s)
 	mail = func() <-chan struct{} {
-		b.mu.Lock()
-		defer b.mu.Unlock()
+		t.mu.Lock()
+		defer t.mu.Unlock()
 		return s.mail
 	}
 	return mail, func() {
-		b.mu.Lock()
-		defer b.mu.Unlock()
+		t.mu.Lock()
+		defer t.mu.Unlock()
 		s.polls--
 		s.seen = time.Now()
 		s.timer.Reset(repollGrace)
 	}, nil
 }
 
-func (b *presenceTracker) presenceOf(agent string) (presence Presence, seen time.Time) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	s := b.agents[agent]
+func (t *presenceTracker) presenceOf(agent string) (presence Presence, seen time.Time) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	s := t.agents[agent]
 	if s == nil {
 		return Offline, time.Time{}
 	}
-	b.refresh(s)
+	t.refresh(s)
 	return s.published, s.seen.UTC()
 }
 
-func (b *presenceTracker) forget(agent string) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if s := b.agents[agent]; s != nil {
+func (t *presenceTracker) forget(agent string) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if s := t.agents[agent]; s != nil {
 		s.timer.Stop()
-		delete(b.agents, agent)
-		b.notify()
+		delete(t.agents, agent)
+		t.notify()
 	}
 }

@@ -22,11 +22,7 @@ func (s *Service) trimLoop(ctx context.Context) {
 		if err := s.trim(ctx); err != nil && ctx.Err() == nil {
 			sdk.Log(ctx).Error("cannot delete old messages", "error", err)
 		}
-		select {
-		case <-s.trimDue:
-		case <-time.After(trimInterval):
-		case <-ctx.Done():
-		}
+		s.trimDue.WaitFor(ctx, trimInterval)
 	}
 }
 

@@ -93,10 +93,7 @@ func (s *Service) transact(ctx context.Context, build func(*change) error) error
 	}
 	s.announce(ctx, c.wake...)
 	if s.overLimits(c.head) {
-		select {
-		case s.trimDue <- struct{}{}:
-		default:
-		}
+		s.trimDue.Notify()
 	}
 	return nil
 }

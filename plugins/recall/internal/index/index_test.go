@@ -28,7 +28,8 @@ func ranking(ix *Index[string], query string) string {
 func TestAnIndexRanksByWhatItHoldsAndNotByHowItCameToHoldIt(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	for range 40 {
-		changed, texts := New[string](), map[string]string{}
+		changed := New[string]()
+		texts := map[string]string{}
 		for range 60 {
 			key := fmt.Sprint("key", random.IntN(20))
 			if random.IntN(4) == 0 {
@@ -76,13 +77,15 @@ func TestAnIndexRanksByWhatItHoldsAndNotByHowItCameToHoldIt(t *testing.T) {
 func TestEveryHitHasAMatchAndAWholeSnippet(t *testing.T) {
 	random := rand.New(rand.NewPCG(3, 4))
 	for range 2000 {
-		ix, text := New[string](), randomText(random, 200)
+		ix := New[string]()
+		text := randomText(random, 200)
 		ix.Put("key", text, "", text)
 		query := ix.Parse(randomText(random, 4))
 		matcher := query.Matcher()
 		found := matcher.Find(text)
 		hits := ix.Search(query, 1, func(string) float64 { return 1 })
-		if snippet := Snippet(text, matcher.Densest(found)); len(hits) != min(len(found), 1) || !utf8.ValidString(snippet) {
+		snippet := Snippet(text, matcher.Densest(found))
+		if len(hits) != min(len(found), 1) || !utf8.ValidString(snippet) {
 			t.Fatalf("%+v in %q: %d hits, %d matches, snippet %q", query.clauses, text, len(hits), len(found), snippet)
 		}
 	}

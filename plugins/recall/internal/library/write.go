@@ -13,6 +13,7 @@ import (
 	"github.com/nexusd/nexusd/plugins/recall/internal/markdown"
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/secrets"
+	"github.com/nexusd/nexusd/sdk/wakeup"
 )
 
 // A document takes four operations of a batch, one more with a receipt, and twice its size.
@@ -78,11 +79,11 @@ func TooLarge(size int) error {
 type Writer struct {
 	lock *semaphore.Weighted
 	// Written gets a signal after each write.
-	Written chan struct{}
+	Written wakeup.Signal
 }
 
 // NewWriter returns a Writer.
-func NewWriter() *Writer { return &Writer{semaphore.NewWeighted(1), make(chan struct{}, 1)} }
+func NewWriter() *Writer { return &Writer{semaphore.NewWeighted(1), wakeup.New()} }
 
 // Editor returns the next revision of a document, or nil to leave it alone. It may
 // be asked more than once; then its last answer counts.
@@ -142,10 +143,7 @@ func (w *Writer) commit(ctx context.Context, paths []string, group int, edit Edi
 		return append(b.ops, sdk.PutJSON(sequenceKey, b.sequence).IfVersion(version)), nil
 	})
 	if b != nil && len(b.ops) > 0 { // after an error too, since the write may have happened
-		select {
-		case w.Written <- struct{}{}:
-		default:
-		}
+		w.Written.Notify()
 	}
 	return b, err
 }

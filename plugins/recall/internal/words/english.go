@@ -84,7 +84,8 @@ var stopWords = func() map[string]bool {
 		they them their theirs themselves
 		what which who whom whose when where why how there here
 		am is are was were be been being do does did doing done have has had having
-		can could shall should will would might must don doesn didn isn aren wasn weren hasn haven hadn couldn shouldn wouldn
+		can could shall should will would might must
+		don doesn didn isn aren wasn weren hasn haven hadn couldn shouldn wouldn
 		and or but nor so if then than because as while not no also too very just
 		of in on at to for from by with about into onto over during through between
 		的 了 是 在 我 你 他 她 它 们 这 那 哪 什 么 怎 吗 呢 吧 啊 和 与 有 个 不 也 都 就 把 被 里 谁`) {

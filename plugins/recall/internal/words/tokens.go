@@ -49,8 +49,8 @@ func Tokens(text string) iter.Seq[Token] {
 		s := scanner{text: text, yield: yield, folded: make([]byte, 0, maxTokenBytes)}
 		for afterCharacter := false; s.at < len(text) && !s.stopped; {
 			r, size := s.peek(0)
-			switch character := isCharacter(r); {
-			case character:
+			switch {
+			case isCharacter(r):
 				s.at += size
 				s.emit(Character, s.at-size, s.position)
 				s.position++

@@ -11,6 +11,7 @@ import (
 	"github.com/nexusd/nexusd/plugins/vector/internal/endpoint"
 	"github.com/nexusd/nexusd/plugins/vector/internal/flat"
 	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/wakeup"
 )
 
 const pollInterval = 500 * time.Millisecond
@@ -56,23 +57,15 @@ func (b *Builder) Run(ctx context.Context) {
 		idle, err := b.step(ctx)
 		switch {
 		case idle:
-			wait(ctx, pollInterval, b.state.wake)
+			b.state.wake.WaitFor(ctx, pollInterval)
 		case err != nil:
-			wait(ctx, retry.After(err), nil)
+			wakeup.Sleep(ctx, retry.After(err))
 		}
 		if err == nil {
 			retry.Reset()
 		} else {
 			b.queue = nil // the item that failed may have changed by now
 		}
-	}
-}
-
-func wait(ctx context.Context, pause time.Duration, wake <-chan struct{}) {
-	select {
-	case <-ctx.Done():
-	case <-wake:
-	case <-time.After(pause):
 	}
 }
 

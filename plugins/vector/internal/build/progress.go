@@ -9,6 +9,7 @@ import (
 
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/vectors"
+	"github.com/nexusd/nexusd/sdk/wakeup"
 )
 
 const (
@@ -35,7 +36,7 @@ func (p Progress) building(reason string) Progress {
 // progressState is where Run publishes its progress, and where others ask it to check the source. They cannot check
 // themselves, because only background work may read the changes.
 type progressState struct {
-	wake chan struct{}
+	wake wakeup.Signal
 
 	mu       sync.Mutex
 	progress Progress
@@ -44,7 +45,7 @@ type progressState struct {
 }
 
 func (b *progressState) open() {
-	b.wake, b.checked = make(chan struct{}, 1), make(chan struct{})
+	b.wake, b.checked = wakeup.New(), make(chan struct{})
 	b.announce("The stored vectors are being loaded.")
 }
 
@@ -67,7 +68,7 @@ func (b *progressState) post(progress Progress, idle bool) {
 	b.progress, b.idle = progress, idle
 }
 
-func (b *progressState) read() (progress Progress, idle bool, checked <-chan struct{}) {
+func (b *progressState) read() (progress Progress, idle bool, checked wakeup.Signal) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return b.progress, b.idle, b.checked
@@ -78,14 +79,11 @@ func (b *progressState) read() (progress Progress, idle bool, checked <-chan str
 func (b *Builder) Check(ctx context.Context) func(timeout time.Duration) Progress {
 	_, idle, checked := b.state.read()
 	if idle {
-		select {
-		case b.state.wake <- struct{}{}:
-		default:
-		}
+		b.state.wake.Notify()
 	}
 	return func(timeout time.Duration) Progress {
 		if idle {
-			wait(ctx, timeout, checked)
+			checked.WaitFor(ctx, timeout)
 		}
 		confirmed := false
 		select {

@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/sdk/vectors"
+	"github.com/nexusd/nexusd/sdk/wakeup"
 )
 
 const (
@@ -40,12 +41,12 @@ type Client struct {
 
 	dimension atomic.Int64
 	outage    atomic.Pointer[Failure]
-	failed    chan struct{}
+	failed    wakeup.Signal
 }
 
 // New makes no call.
 func New(config Config) *Client {
-	return &Client{Config: config, failed: make(chan struct{}, 1), http: &http.Client{
+	return &Client{Config: config, failed: wakeup.New(), http: &http.Client{
 		Transport: http.DefaultTransport.(*http.Transport).Clone(),
 		// A redirect would take the texts to a server that the owner did not choose.
 		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
@@ -203,28 +204,16 @@ func (c *Client) Outage() error {
 func (c *Client) noteOutage(err error) {
 	if f, ok := errors.AsType[*Failure](err); ok {
 		c.outage.Store(f)
-		select {
-		case c.failed <- struct{}{}:
-		default:
-		}
+		c.failed.Notify()
 	}
 }
 
 // Watch probes during each outage, until ctx ends.
 func (c *Client) Watch(ctx context.Context) {
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-c.failed:
-		}
-		for retry := NewBackoff(); c.Outage() != nil; {
-			select {
-			case <-ctx.Done():
-				return
-			case <-time.After(retry.After(c.Outage())):
-				_, _ = c.Probe(ctx) // Outage has the result
-			}
+	for c.failed.Wait(ctx) {
+		retry := NewBackoff()
+		for c.Outage() != nil && wakeup.Sleep(ctx, retry.After(c.Outage())) {
+			_, _ = c.Probe(ctx) // Outage has the result
 		}
 	}
 }

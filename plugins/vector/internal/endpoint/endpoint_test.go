@@ -28,7 +28,8 @@ func TestResolve(t *testing.T) {
 
 func TestEveryShapeOfReplyGivesUnitVectorsInOrder(t *testing.T) {
 	for name, reply := range map[string]string{
-		"OpenAI":    `{"object":"list","data":[{"index":1,"embedding":[0,2]},{"index":0,"embedding":[3,4]}],"usage":{}}`,
+		"OpenAI": `{"object":"list","data":[{"index":1,"embedding":[0,2]},{"index":0,"embedding":[3,4]}],` +
+			`"usage":{}}`,
 		"no index":  `{"data":[{"embedding":[3,4]},{"embedding":[0,1e-200]}]}`,
 		"Ollama":    `{"model":"m","embeddings":[[3,4],[0,2]]}`,
 		"llama.cpp": ` [{"index":1,"embedding":[[0,2]]},{"index":0,"embedding":[[3,4]]}]`,

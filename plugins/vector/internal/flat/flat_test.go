@@ -61,7 +61,8 @@ func TestNearestEqualsANaiveScan(t *testing.T) {
 				if rows[row] != nil {
 					t.Fatalf("step %d: row %d is in use", step, row)
 				}
-				rows[row], item.Sections = vector, append(item.Sections, Section{offset, row})
+				rows[row] = vector
+				item.Sections = append(item.Sections, Section{offset, row})
 			}
 			index.Put(item)
 			items[item.ID] = item
@@ -84,7 +85,10 @@ func TestNearestEqualsANaiveScan(t *testing.T) {
 }
 
 func BenchmarkNearest(b *testing.B) {
-	const count, dimension = 100_000, 768
+	const (
+		count     = 100_000
+		dimension = 768
+	)
 	random := rand.New(rand.NewPCG(5, 6))
 	randomVector := func() []float32 {
 		vector := make([]float32, dimension)
@@ -93,7 +97,8 @@ func BenchmarkNearest(b *testing.B) {
 		}
 		return vector
 	}
-	index, vector := &Index{}, randomVector()
+	index := &Index{}
+	vector := randomVector()
 	var items []Item
 	for i := range count {
 		items = append(items,

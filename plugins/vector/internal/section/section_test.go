@@ -24,7 +24,8 @@ func randomMarkdown(random *rand.Rand) string {
 func TestSectionsCoverTheTextAndOutlastAnAppend(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	for range 1000 {
-		text, end := randomMarkdown(random)+"\n\nend", 0
+		text := randomMarkdown(random) + "\n\nend"
+		end := 0
 		sections := Split("Title", text)
 		for _, s := range sections {
 			if s.Offset < end || strings.TrimSpace(text[end:s.Offset]) != "" ||
@@ -68,7 +69,8 @@ func TestWhereSectionsBegin(t *testing.T) {
 }
 
 func TestContext(t *testing.T) {
-	if got := Split("Title", "# Backups\n"+strings.Repeat("word ", 300)); got[0].Context != "Title" || got[1].Context != "Title\nBackups" {
+	got := Split("Title", "# Backups\n"+strings.Repeat("word ", 300))
+	if got[0].Context != "Title" || got[1].Context != "Title\nBackups" {
 		t.Errorf("got %+v", got)
 	}
 	if got := Split("Title", " \n"); len(got) != 1 || got[0].Input() != "Title" {
