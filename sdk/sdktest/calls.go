@@ -80,7 +80,7 @@ func (h *Host) CallContext(
 func (h *Host) credentialCaller(secret string) (hostcore.Caller, error) {
 	for _, p := range h.all() {
 		for _, kind := range p.GetCredentialKinds() {
-			if holder, _, err := p.site.Authenticate(kind, secret); err == nil {
+			if holder, _, err := p.state.Authenticate(kind, secret); err == nil {
 				return holder, nil
 			}
 		}
@@ -130,10 +130,10 @@ func (h *Host) Configure(plugin string, changes map[string]any) (map[string]json
 		}
 	}
 	apply := func(all []byte) error { return p.Configure(h.t.Context(), all) }
-	if err := p.site.Configure(p.Declaration, encoded, apply, p.site.KV.Update); err != nil {
+	if err := p.state.Configure(p.Declaration, encoded, apply, p.state.KV.Update); err != nil {
 		return nil, err
 	}
-	settings, err := p.site.Settings(p.Declaration)
+	settings, err := p.state.Settings(p.Declaration)
 	shown := maps.Clone(settings.Values)
 	for name, set := range settings.Secrets {
 		shown[name], _ = json.Marshal(set) // a bool always encodes
@@ -150,5 +150,5 @@ func (h *Host) Audited() []string {
 
 // StorageUses counts the reads and writes that have reached a plugin's storage.
 func (h *Host) StorageUses(plugin string) int64 {
-	return h.mustFind(plugin).site.KV.(*memory).uses.Load()
+	return h.mustFind(plugin).state.KV.(*memory).uses.Load()
 }

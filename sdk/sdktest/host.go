@@ -51,7 +51,7 @@ type Host struct {
 }
 
 type installed struct {
-	site *hostcore.State
+	state *hostcore.State
 	*hostcore.Instance
 	stop func()
 }
@@ -131,14 +131,14 @@ func (h *Host) Install(plugin *sdk.Plugin) (err error) {
 		return err
 	}
 	old := h.find(declaration.GetName())
-	if p.site, err = h.siteFor(declaration.GetName(), old); err != nil {
+	if p.state, err = h.stateFor(declaration.GetName(), old); err != nil {
 		return err
 	}
-	p.Instance = hostcore.NewInstance(p.site, declaration, toPlugin)
+	p.Instance = hostcore.NewInstance(p.state, declaration, toPlugin)
 	host := p.NewHostServer(maxRequest, h.guard)
 	servers = append(servers, host)
 	workers.Go(func() { _ = host.Serve(hostEnd) })
-	if err := p.Start(ctx, p.site.KV.Update); err != nil {
+	if err := p.Start(ctx, p.state.KV.Update); err != nil {
 		return err
 	}
 	if old != nil {
@@ -155,9 +155,9 @@ func (h *Host) Install(plugin *sdk.Plugin) (err error) {
 	return nil
 }
 
-func (h *Host) siteFor(name string, old *installed) (*hostcore.State, error) {
+func (h *Host) stateFor(name string, old *installed) (*hostcore.State, error) {
 	if old != nil {
-		return old.site, nil
+		return old.state, nil
 	}
 	kv := &memory{values: map[string][]byte{}}
 	return hostcore.OpenState(hostcore.StateOptions{

@@ -107,13 +107,13 @@ func (h *Host) serveHTTP(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	p := plugins[i]
-	door, otherwise := p.RouteOf(r)
-	if door == nil {
+	route, otherwise := p.RouteOf(r)
+	if route == nil {
 		otherwise.ServeHTTP(w, r)
 		return
 	}
 	secret := strings.TrimPrefix(r.Header.Get("Authorization"), "Bearer ")
-	caller, valid, err := p.site.AuthenticateRoute(door, secret, func(audience string) (hostcore.Caller, bool) {
+	caller, valid, err := p.state.AuthenticateRoute(route, secret, func(audience string) (hostcore.Caller, bool) {
 		if audience == protocol.Node {
 			return nodeCaller(secret)
 		}
@@ -123,7 +123,7 @@ func (h *Host) serveHTTP(w http.ResponseWriter, r *http.Request) {
 		http.Error(w, err.Error(), http.StatusUnauthorized)
 		return
 	}
-	if door.Endpoint != "" {
+	if route.Endpoint != "" {
 		http.Error(w, "sdktest speaks no MCP; use Host.Call.", http.StatusNotImplemented)
 		return
 	}
