@@ -49,7 +49,7 @@ func (v view) print(c *Context, raw mcp.Raw, err error) error {
 	return c.Print(mcp.Raw(approval.Legible(raw)), func() { v.text(c, answer) })
 }
 
-// runtimeCommand takes a node, and then names that go into the route's path.
+// runtimeCommand takes a node, and then names that go into the route's path. Only a final PATH may hold slashes.
 func runtimeCommand(use, short string, fetch Fetch[mcp.Raw], v view) *cobra.Command {
 	return Action(use, short, func(c *Context) error {
 		segments := c.Args[1:]

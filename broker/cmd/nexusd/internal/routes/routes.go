@@ -95,7 +95,9 @@ var (
 	}
 )
 
-// These are aliases, because the description gives a named type a schema of its own.
+// The bodies of live's routes. They are aliases, because OpenAPI would give a named type a schema of its own.
+//
+//nolint:revive // one comment serves them all
 type (
 	AgentList = struct {
 		Agents []live.Agent `json:"agents"`
