@@ -2,25 +2,40 @@ package authn
 
 import (
 	"cmp"
-	"context"
+	"crypto/hmac"
+	"encoding/hex"
+	"errors"
 	"slices"
+	"strconv"
 	"strings"
-	"sync/atomic"
 	"time"
 
+	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/internal/fault"
 )
 
 const (
-	grantKeyPrefix, grantIDPrefix = "grant/", "grant_"
-	// idleGrant is how long a grant lasts without being used.
-	idleGrant = 90 * 24 * time.Hour
-	// usedEvery spares most calls a write.
-	usedEvery = 10 * time.Minute
+	grantKeyPrefix = "grant/"
+	grantIDPrefix  = "grant_"
+	refreshPrefix  = "nxr_"
+
+	grantIdleTimeout = 90 * 24 * time.Hour
+	// saveUseInterval is how often a grant's last use is stored, which spares most calls a write.
+	saveUseInterval = 10 * time.Minute
+	// maxGrantTokens bounds a grant's access tokens, and its refresh tokens that are within their grace.
+	maxGrantTokens = 32
 )
 
-// Grant is the owner's consent to one OAuth client. Its Name is the client's own word.
+// Why a refresh token is refused. After ErrReused its grant is revoked.
+var (
+	ErrNoGrant = errors.New("the refresh token is unknown, or its grant has ended")
+	ErrReused  = errors.New("the refresh token was used before, so its grant is revoked")
+)
+
+var errNoSuchGrant = fault.New(fault.NotFound, `No grant has that id. "nexusd grant list" shows them.`)
+
+// Grant is the owner's consent to one OAuth client. The client chose its Name.
 type Grant struct {
 	Token
 	ClientID    string `json:"client_id"`
@@ -30,17 +45,15 @@ type Grant struct {
 	LastUsed time.Time `json:"last_used"`
 }
 
+// ForOneServer reports whether the grant is for a single server's endpoint.
+func (g Grant) ForOneServer() bool { return isOneServer(g.Resource) }
+
 // IsGrantID tells a grant's id from that of any other credential.
 func IsGrantID(id string) bool { return strings.HasPrefix(id, grantIDPrefix) }
 
-type datedHash struct {
-	Hash Hash      `json:"hash"`
-	Time time.Time `json:"time"`
-}
-
 type grantRecord struct {
 	Grant
-	// Family is the part that all its refresh tokens share, by which an old one is recognised.
+	// Family is the hash of the prefix that all its refresh tokens share, by which an old one is recognised.
 	Family Hash `json:"family"`
 	// Generation is the number of its newest refresh token.
 	Generation uint64 `json:"generation"`
@@ -49,85 +62,43 @@ type grantRecord struct {
 	Access   []datedHash `json:"access"`
 }
 
-type liveGrant struct {
-	record    grantRecord // guarded by Registry.mu; changed also under Registry.changing
-	principal *Principal
-	revoke    context.CancelFunc
-	used      atomic.Int64 // in Unix seconds
+type datedHash struct {
+	Hash Hash      `json:"hash"`
+	Time time.Time `json:"time"`
 }
 
-func (g *liveGrant) lastUsed() time.Time { return time.Unix(g.used.Load(), 0).UTC() }
-
-func (g *liveGrant) ended() bool {
-	return g.principal.expired() || time.Since(g.lastUsed()) > idleGrant
+// containsAfter reports whether the list has hash with a later time than after.
+func containsAfter(list []datedHash, hash Hash, after time.Time) bool {
+	return slices.ContainsFunc(list, func(h datedHash) bool { return h.Hash == hash && h.Time.After(after) })
 }
 
-func newLiveGrant(record grantRecord) *liveGrant {
-	g := &liveGrant{}
-	g.principal, g.revoke = newTokenPrincipal(record.Token, record.Resource)
-	g.used.Store(record.LastUsed.Unix())
-	return g
+// appendAfter returns a bounded copy of the list's entries that are later than after, and added.
+func appendAfter(list []datedHash, added datedHash, after time.Time) []datedHash {
+	newest := slices.Clone(list[max(len(list)-maxGrantTokens+1, 0):])
+	return append(slices.DeleteFunc(newest, func(h datedHash) bool { return !h.Time.After(after) }), added)
 }
 
-// indexGrant makes next the grant's record; the zero record removes it.
-func (r *Registry) indexGrant(g *liveGrant, next grantRecord) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	delete(r.grants, g.record.ID)
-	delete(r.grantsByHash, g.record.Family)
-	for _, token := range g.record.Access {
-		delete(r.grantsByHash, token.Hash)
-	}
-	g.record = next
-	if next.ID == "" {
-		return
-	}
-	r.grants[next.ID], r.grantsByHash[next.Family] = g, g
-	for _, token := range next.Access {
-		r.grantsByHash[token.Hash] = g
-	}
+// TokenTTLs say how long a grant's tokens work.
+type TokenTTLs struct {
+	Access time.Duration
+	// Grace is how long a refresh token still works once it has been replaced, for processes that share it.
+	Grace time.Duration
 }
 
-// saveGrant needs Registry.changing. update is the store's, or for a management change the audit log's.
-func (r *Registry) saveGrant(g *liveGrant, next grantRecord, update store.Updater) error {
-	next.LastUsed = g.lastUsed()
-	err := update(func(tx store.Tx) error { return store.SetJSON(tx, grantKeyPrefix+next.ID, next) })
-	if err == nil {
-		r.indexGrant(g, next)
-	}
-	return err
+// Issued is a grant with its newest tokens.
+type Issued struct {
+	Grant
+	AccessToken, RefreshToken string
 }
 
-// authenticateGrant returns nil if hash is not that of an access token that holds.
-func (r *Registry) authenticateGrant(hash Hash) *Principal {
-	r.mu.RLock()
-	g, now := r.grantsByHash[hash], time.Now()
-	holds := g != nil && !g.ended() && slices.ContainsFunc(g.record.Access, func(t datedHash) bool {
-		return t.Hash == hash && now.Before(t.Time)
-	})
-	stale := holds && now.Sub(g.record.LastUsed) > usedEvery
-	r.mu.RUnlock()
-	if !holds {
-		return nil
-	}
-	// The time is stored once in a while, and a failure to is no reason to refuse the call.
-	if before := g.used.Swap(now.Unix()); stale && before != now.Unix() && r.changing.TryLock() {
-		defer r.changing.Unlock()
-		if g.record.ID != "" {
-			_ = r.saveGrant(g, g.record, store.Detached(r.store))
-		}
-	}
-	return g.principal
-}
-
-// Grants lists those that hold, the newest first.
+// Grants lists those that are valid, the newest first.
 func (r *Registry) Grants() []Grant {
 	r.mu.RLock()
 	defer r.mu.RUnlock()
 	grants := []Grant{}
-	for _, g := range r.grants {
-		if grant := g.record.Grant; !g.ended() {
-			grant.LastUsed = g.lastUsed()
+	for _, c := range r.byID {
+		if grant := c.Grant; c.isGrant() && !c.expired() {
+			grant.LastUsed = c.usedAt()
 			grants = append(grants, grant)
 		}
 	}
@@ -137,39 +108,140 @@ func (r *Registry) Grants() []Grant {
 	return grants
 }
 
-var errNoSuchGrant = fault.New(fault.NotFound, `No grant has that id. "nexusd grant list" shows them.`)
+// useAccessToken reports whether hash is that of a valid access token of the grant, and notes the use.
+func (r *Registry) useAccessToken(c *credential, hash Hash) bool {
+	now := time.Now()
+	r.mu.RLock()
+	valid := !c.expired() && containsAfter(c.Access, hash, now)
+	saveDue := now.Sub(c.LastUsed) > saveUseInterval
+	r.mu.RUnlock()
+	if !valid {
+		return false
+	}
+	firstThisSecond := c.used.Swap(now.Unix()) != now.Unix()
+	if saveDue && firstThisSecond && r.changing.TryLock() {
+		defer r.changing.Unlock()
+		if !c.principal.revoked() {
+			_ = r.save(c, c.record, r.unaudited) // a failure is no reason to refuse the call
+		}
+	}
+	return true
+}
+
+// CreateGrant gives grant its id and its first tokens. It also deletes the grants that have expired.
+func (r *Registry) CreateGrant(grant Grant, ttls TokenTTLs) (Issued, error) {
+	r.changing.Lock()
+	defer r.changing.Unlock()
+	for _, old := range r.byID {
+		if old.isGrant() && old.expired() {
+			if err := r.remove(old, r.unaudited); err != nil {
+				return Issued{}, err
+			}
+		}
+	}
+	grant.ID = NewID(grantIDPrefix)
+	grant.CreatedAt = time.Now().UTC().Truncate(time.Second)
+	family, familyHash := NewSecret(refreshPrefix)
+	c := newCredential(record{grantRecord: grantRecord{Grant: grant, Family: familyHash}})
+	return r.issue(c, c.record, family, ttls, r.audit.Updater(c.principal.AuditRecord("grant.create", grant.Resource)))
+}
+
+// issue saves next with a new access token, and returns that with the refresh token of next's generation.
+func (r *Registry) issue(c *credential, next record, family string, ttls TokenTTLs, by store.Updater) (Issued, error) {
+	secret, hash := NewSecret("nxa_")
+	now := time.Now()
+	next.Access = appendAfter(next.Access, datedHash{hash, now.Add(ttls.Access)}, now)
+	c.used.Store(now.Unix())
+	return Issued{next.Grant, secret, r.refreshToken(family, next.Generation)}, r.save(c, next, by)
+}
+
+// refreshToken is computed, so that it can be given again although none is stored, and
+// so that a broker restored from a backup recognises those that it issued later.
+func (r *Registry) refreshToken(family string, generation uint64) string {
+	numbered := family + "." + strconv.FormatUint(generation, 10) + "_"
+	return numbered + hex.EncodeToString(keyring.Sign(r.refreshKey, numbered)[:24])
+}
+
+// parseRefresh reports whether this broker issued refresh.
+func (r *Registry) parseRefresh(refresh string) (family string, generation uint64, ours bool) {
+	family, rest, _ := strings.Cut(refresh, ".")
+	number, _, _ := strings.Cut(rest, "_")
+	generation, _ = strconv.ParseUint(number, 10, 64) // a bad one fails the comparison
+	return family, generation, hmac.Equal([]byte(refresh), []byte(r.refreshToken(family, generation)))
+}
+
+// grantOf takes an access token or a refresh token. It needs r.changing.
+func (r *Registry) grantOf(clientID, token string) *credential {
+	family, _, _ := strings.Cut(token, ".")
+	if c := r.byHash[HashOf(family)]; c != nil && c.isGrant() && c.ClientID == clientID {
+		return c
+	}
+	return nil
+}
+
+// Refresh replaces a refresh token, and issues an access token. check may refuse first.
+func (r *Registry) Refresh(clientID, refresh string, ttls TokenTTLs, check func(Grant) error) (Issued, error) {
+	r.changing.Lock()
+	defer r.changing.Unlock()
+	c := r.grantOf(clientID, refresh)
+	if c == nil || c.expired() || !strings.HasPrefix(refresh, refreshPrefix) {
+		return Issued{}, ErrNoGrant
+	}
+	if err := check(c.Grant); err != nil {
+		return Issued{}, err
+	}
+	next := c.record
+	graceStart := time.Now().Add(-ttls.Grace)
+	family, generation, ours := r.parseRefresh(refresh)
+	if ours && generation >= next.Generation {
+		next.Generation = generation + 1
+		next.Replaced = appendAfter(next.Replaced, datedHash{HashOf(refresh), time.Now()}, graceStart)
+	} else if !containsAfter(next.Replaced, HashOf(refresh), graceStart) {
+		return Issued{}, cmp.Or(r.revokeAsClient(c, "an old refresh token was used"), ErrReused)
+	}
+	return r.issue(c, next, family, ttls, r.unaudited)
+}
+
+// EditGrant is EditToken for a grant.
+func (r *Registry) EditGrant(by *Principal, id string, edit Edit) (Grant, error) {
+	r.changing.Lock()
+	defer r.changing.Unlock()
+	c := r.byID[id]
+	if c == nil || !c.isGrant() || c.expired() {
+		return Grant{}, errNoSuchGrant
+	}
+	err := r.edit(c, edit, r.audited(by, "grant.edit", c))
+	return c.Grant, err
+}
 
 // RevokeGrant ends a grant, with its tokens, its open calls and its download links.
 func (r *Registry) RevokeGrant(by *Principal, id string) (Grant, error) {
 	r.changing.Lock()
 	defer r.changing.Unlock()
-	if g := r.grants[id]; g != nil {
-		return r.dropGrant(g, r.audit.Updater(by.AuditRecord("grant.revoke", g.record.Name+" "+id)))
+	c := r.byID[id]
+	if c == nil || !c.isGrant() {
+		return Grant{}, errNoSuchGrant
 	}
-	return Grant{}, errNoSuchGrant
+	return c.Grant, r.remove(c, r.audited(by, "grant.revoke", c))
 }
 
-// RevokeMisused ends a grant, if it still holds, for something that its client did.
+// RevokeMisused ends a grant, if it still exists, for something that its client did.
 func (r *Registry) RevokeMisused(id, why string) error {
 	r.changing.Lock()
 	defer r.changing.Unlock()
-	if g := r.grants[id]; g != nil {
-		return r.revokeAsClient(g, why)
-	}
-	return nil
+	return r.revokeAsClient(r.byID[id], why)
 }
 
-func (r *Registry) revokeAsClient(g *liveGrant, why string) error {
-	_, err := r.dropGrant(g, r.audit.Updater(g.principal.AuditRecord("grant.revoke", why)))
-	return err
+// RevokeByToken revokes the grant of a client's token, if there is one.
+func (r *Registry) RevokeByToken(clientID, token string) error {
+	r.changing.Lock()
+	defer r.changing.Unlock()
+	return r.revokeAsClient(r.grantOf(clientID, token), "by its client")
 }
 
-func (r *Registry) dropGrant(g *liveGrant, update store.Updater) (Grant, error) {
-	grant := g.record.Grant
-	if err := update(func(tx store.Tx) error { return tx.Delete(grantKeyPrefix + grant.ID) }); err != nil {
-		return grant, err
+func (r *Registry) revokeAsClient(c *credential, why string) error {
+	if c == nil || !c.isGrant() {
+		return nil
 	}
-	r.indexGrant(g, grantRecord{})
-	g.revoke()
-	return grant, nil
+	return r.remove(c, r.audit.Updater(c.principal.AuditRecord("grant.revoke", why)))
 }

@@ -1,4 +1,4 @@
-// Package authn says who is asking and what they may use.
+// Package authn says who is asking. It keeps MCP tokens and OAuth grants.
 package authn
 
 import (
@@ -8,12 +8,13 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/platform/signal"
 	"github.com/nexusd/nexusd/internal/fault"
 )
 
-// Kind says by what a principal is known.
+// Kind is the sort of credential that a principal has.
 type Kind string
 
 // The kinds that a Registry knows. Plugins add more.
@@ -46,7 +47,7 @@ type limits struct {
 	expires time.Time
 }
 
-// NewPrincipal returns a principal whose credential holds until valid ends.
+// NewPrincipal returns a principal whose credential lasts until valid ends.
 func NewPrincipal(valid context.Context, kind Kind, id, name string, scope authz.Scope) *Principal {
 	p := &Principal{Kind: kind, ID: id, Name: name, valid: valid}
 	p.limits.Store(&limits{scope: scope})
@@ -84,6 +85,11 @@ func (p *Principal) Scope() *authz.Scope {
 	return &authz.Scope{}
 }
 
+// AuditRecord returns the record of an action of p's.
+func (p *Principal) AuditRecord(action, subject string) audit.Record {
+	return audit.Record{Who: p.Name, WhoID: p.ID, Action: action, Subject: subject}
+}
+
 // Edited returns a channel that the next edit closes.
 func (p *Principal) Edited() <-chan struct{} { return p.edited.Next() }
 
@@ -94,6 +100,8 @@ var (
 		"The credential was edited and no longer allows this request, which was cancelled. "+
 			"A call may have run in part.")
 )
+
+func (p *Principal) revoked() bool { return p.valid.Err() != nil }
 
 func (p *Principal) expired() bool {
 	expires := p.limits.Load().expires
@@ -157,7 +165,7 @@ func (p *Principal) Bind(ctx context.Context) (context.Context, context.CancelFu
 }
 
 func (p *Principal) bind(ctx context.Context) (*Binding, context.CancelFunc) {
-	if b, ok := ctx.(*Binding); ok && b.to == p { // a second one would show in the call rate
+	if b, ok := ctx.(*Binding); ok && b.principal == p { // a second binding would slow every call
 		return b, func() {}
 	}
 	b := p.NewBinding(ctx)
@@ -169,15 +177,15 @@ type Binding struct {
 	context.Context
 	Cancel context.CancelCauseFunc
 
-	to   *Principal
-	stop func() bool
+	principal *Principal
+	stop      func() bool
 }
 
-// NewBinding needs a Release.
+// NewBinding returns a Binding, which the caller must Release.
 func (p *Principal) NewBinding(ctx context.Context) *Binding {
-	b := &Binding{to: p}
+	b := &Binding{principal: p}
 	b.Context, b.Cancel = context.WithCancelCause(ctx)
-	if p.valid.Err() != nil {
+	if p.revoked() {
 		b.Cancel(errRevoked)
 	}
 	b.stop = context.AfterFunc(p.valid, func() { b.Cancel(errRevoked) })

@@ -3,12 +3,10 @@ package authn
 import (
 	"cmp"
 	"context"
-	"crypto/subtle"
 	"encoding/hex"
-	"errors"
 	"slices"
-	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
@@ -18,89 +16,175 @@ import (
 	"github.com/nexusd/nexusd/internal/fault"
 )
 
-const (
-	tokenKeyPrefix = "token/"
-	tokenIDPrefix  = "token_"
-)
-
-// Token describes an MCP token, without its secret.
-type Token struct {
-	ID   string `json:"id"`
-	Name string `json:"name"`
-	authz.ScopeSpec
-	CreatedAt time.Time `json:"created_at"`
-	ExpiresAt time.Time `json:"expires_at,omitzero"`
-}
-
-type tokenRecord struct {
-	Token
+// record is a token or a grant. The store has each kind with its own fields only.
+type record struct {
+	grantRecord
+	// Hash is that of a token's secret. A grant has none.
 	Hash Hash `json:"hash"`
 }
 
-type liveToken struct {
-	tokenRecord
+func (r *record) isGrant() bool { return r.Family != "" }
+
+// stored returns the record's key and value in the store.
+func (r *record) stored() (key string, value any) {
+	if r.isGrant() {
+		return grantKeyPrefix + r.ID, r.grantRecord
+	}
+	return tokenKeyPrefix + r.ID, tokenRecord{r.Token, r.Hash}
+}
+
+// hashes returns those of the secrets that lead to the record.
+func (r *record) hashes() []Hash {
+	hashes := []Hash{cmp.Or(r.Hash, r.Family)}
+	for _, token := range r.Access {
+		hashes = append(hashes, token.Hash)
+	}
+	return hashes
+}
+
+// credential is a token or a grant in memory.
+type credential struct {
+	record    // replaced under both of the Registry's locks, so either allows a read
 	principal *Principal
 	revoke    context.CancelFunc
+	used      atomic.Int64 // when a grant was last used, in Unix seconds
+}
+
+func newCredential(stored record) *credential {
+	c := &credential{record: stored}
+	c.principal, c.revoke = newTokenPrincipal(stored.Token, stored.Resource)
+	c.used.Store(stored.LastUsed.Unix())
+	return c
+}
+
+func (c *credential) usedAt() time.Time { return time.Unix(c.used.Load(), 0).UTC() }
+
+func (c *credential) expired() bool {
+	return c.principal.expired() || c.isGrant() && time.Since(c.usedAt()) > grantIdleTimeout
 }
 
 // Registry holds the credentials of callers. Those of nodes are the fleet's.
 type Registry struct {
-	store   store.Store
-	audit   *audit.Log
-	local   *Principal
-	api     *Principal // nil if there is no API token
-	apiHash Hash
+	// unaudited commits the changes that need no audit record.
+	unaudited store.Updater
+	audit     *audit.Log
+	local     *Principal
+	api       *Principal // nil if there is no API token
+	apiHash   Hash
 	// refreshKey signs refresh tokens.
 	refreshKey []byte
+	registered sync.Map // from id to a *Principal that has no record here
 
 	changing sync.Mutex // held across a write to the store, so that readers never wait for the disk
 	mu       sync.RWMutex
-	byID     map[string]*liveToken
-	byHash   map[Hash]*liveToken
-	// grantsByHash finds a grant by its refresh family or by any of its access tokens.
-	grants       map[string]*liveGrant
-	grantsByHash map[Hash]*liveGrant
-	adopted      sync.Map // from id to *Principal
+	byID     map[string]*credential
+	byHash   map[Hash]*credential
 }
 
 // Open loads the tokens and grants in s. An empty apiToken closes the management API.
 func Open(s store.Store, log *audit.Log, apiToken string) (*Registry, error) {
+	ctx := context.Background()
 	r := &Registry{
-		store: s, audit: log, byID: map[string]*liveToken{}, byHash: map[Hash]*liveToken{},
-		grants: map[string]*liveGrant{}, grantsByHash: map[Hash]*liveGrant{},
-		refreshKey: s.Keyring().Key("refresh tokens"),
-		local:      NewPrincipal(context.Background(), Owner, "local", "owner (local)", authz.FullScope()),
+		unaudited: store.Detached(s), audit: log, refreshKey: s.Keyring().Key("refresh tokens"),
+		local: NewPrincipal(ctx, Owner, "local", "owner (local)", authz.FullScope()),
+		byID:  map[string]*credential{}, byHash: map[Hash]*credential{},
 	}
+	r.Register(r.local)
 	if apiToken != "" {
 		// With another token comes another id, which ends the old one's download links.
 		id := "api_" + hex.EncodeToString(keyring.Sign(s.Keyring().Key("api token id"), apiToken)[:4])
-		r.api, r.apiHash = NewPrincipal(context.Background(), Owner, id, "owner (API)",
-			authz.FullScope()), HashOf(apiToken)
+		r.api = NewPrincipal(ctx, Owner, id, "owner (API)", authz.FullScope())
+		r.apiHash = HashOf(apiToken)
+		r.Register(r.api)
 	}
-	return r, s.View(context.Background(), func(tx store.Tx) error {
-		return errors.Join(
-			store.EachJSON(tx, tokenKeyPrefix, func(_ string, record tokenRecord) error {
-				r.add(record)
-				return nil
-			}),
-			store.EachJSON(tx, grantKeyPrefix, func(_ string, record grantRecord) error {
-				r.indexGrant(newLiveGrant(record), record)
-				return nil
-			}))
-	})
+	for _, prefix := range []string{tokenKeyPrefix, grantKeyPrefix} {
+		records, err := store.ReadAllJSON[record](ctx, s, prefix)
+		if err != nil {
+			return nil, err
+		}
+		for _, stored := range records {
+			r.index(newCredential(stored), &stored)
+		}
+	}
+	return r, nil
 }
 
-// AuditRecord returns the record of an action of p's.
-func (p *Principal) AuditRecord(action, subject string) audit.Record {
-	return audit.Record{Who: p.Name, WhoID: p.ID, Action: action, Subject: subject}
-}
-
-func (r *Registry) add(record tokenRecord) {
-	token := &liveToken{tokenRecord: record}
-	token.principal, token.revoke = newTokenPrincipal(record.Token, "")
+// index makes next the credential's record. With nil it removes the credential.
+func (r *Registry) index(c *credential, next *record) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.byID[record.ID], r.byHash[record.Hash] = token, token
+	delete(r.byID, c.ID)
+	for _, hash := range c.hashes() {
+		delete(r.byHash, hash)
+	}
+	if next == nil {
+		return
+	}
+	c.record = *next
+	r.byID[c.ID] = c
+	for _, hash := range c.hashes() {
+		r.byHash[hash] = c
+	}
+}
+
+// save stores a credential's next record, and then puts it in force. It needs r.changing.
+func (r *Registry) save(c *credential, next record, update store.Updater) error {
+	next.LastUsed = c.usedAt()
+	key, value := next.stored()
+	if err := update(func(tx store.Tx) error { return store.SetJSON(tx, key, value) }); err != nil {
+		return err
+	}
+	r.index(c, &next)
+	return nil
+}
+
+// remove revokes a credential, with its open calls and its download links. It needs r.changing.
+func (r *Registry) remove(c *credential, update store.Updater) error {
+	key, _ := c.stored()
+	if err := update(func(tx store.Tx) error { return tx.Delete(key) }); err != nil {
+		return err
+	}
+	r.index(c, nil)
+	c.revoke()
+	return nil
+}
+
+// audited commits a change to c together with its audit record.
+func (r *Registry) audited(by *Principal, action string, c *credential) store.Updater {
+	return r.audit.Updater(by.AuditRecord(action, c.Name+" "+c.ID))
+}
+
+// An Edit changes the scope and the expiry of a credential's copy. No other edit runs meanwhile.
+type Edit func(scope *authz.ScopeSpec, expires *time.Time) error
+
+// edit cancels, before it returns, the work that the credential no longer allows. It needs r.changing.
+func (r *Registry) edit(c *credential, edit Edit, update store.Updater) error {
+	next := c.record
+	if err := edit(&next.ScopeSpec, &next.ExpiresAt); err != nil {
+		return err
+	}
+	if !next.ExpiresAt.Equal(c.ExpiresAt) {
+		next.ExpiresAt = next.ExpiresAt.UTC()
+		if err := checkExpiry(next.ExpiresAt); err != nil {
+			return err
+		}
+	}
+	if next.ForOneServer() && (!slices.Equal(next.Nodes, c.Nodes) || len(next.Permissions) > 0) {
+		return fault.New(fault.InvalidArgument,
+			"This grant opens one server alone, so it takes no other nodes and no permissions.")
+	}
+	if err := r.save(c, next, update); err != nil {
+		return err
+	}
+	c.principal.apply(next.Token)
+	return nil
+}
+
+func checkExpiry(expires time.Time) error {
+	if !expires.IsZero() && !expires.After(time.Now()) {
+		return fault.New(fault.InvalidArgument, "The expiry, %s, is not in the future.", expires.Format(time.RFC3339))
+	}
+	return nil
 }
 
 // Local is the owner, at the data directory's socket.
@@ -108,7 +192,7 @@ func (r *Registry) Local() *Principal { return r.local }
 
 // AuthenticateAPI returns the owner if secret is the API token.
 func (r *Registry) AuthenticateAPI(secret string) (*Principal, error) {
-	if r.api == nil || subtle.ConstantTimeCompare([]byte(HashOf(secret)), []byte(r.apiHash)) != 1 {
+	if r.api == nil || !r.apiHash.Matches(secret) {
 		return nil, fault.New(fault.Unauthorized,
 			"This route needs the broker's NEXUS_AUTH_TOKEN as a bearer token, and is closed if none is set. "+
 				"On the broker's host, the nexusd commands need no token.")
@@ -120,125 +204,39 @@ func (r *Registry) AuthenticateAPI(secret string) (*Principal, error) {
 func (r *Registry) AuthenticateMCP(secret string) (*Principal, error) {
 	hash := HashOf(secret)
 	r.mu.RLock()
-	token := r.byHash[hash]
+	c := r.byHash[hash]
+	isToken := c != nil && !c.isGrant()
 	r.mu.RUnlock()
-	if token == nil {
-		if granted := r.authenticateGrant(hash); granted != nil {
-			return granted, nil
-		}
-		return nil, fault.New(fault.Unauthorized,
-			`This route needs a sign-in through OAuth, or an MCP token as "Authorization: Bearer TOKEN". The owner makes one with "nexusd token create NAME".`)
-	}
-	if token.principal.expired() {
+	switch {
+	case isToken && c.principal.expired():
 		return nil, fault.New(fault.Unauthorized, "This token has expired. Ask the owner for a new one.")
+	case isToken, c != nil && r.useAccessToken(c, hash):
+		return c.principal, nil
 	}
-	return token.principal, nil
+	return nil, fault.New(fault.Unauthorized,
+		`This route needs a sign-in through OAuth, or an MCP token as "Authorization: Bearer TOKEN". `+
+			`The owner makes one with "nexusd token create NAME".`)
 }
 
 // Register lets Lookup find a principal that has no token, such as a plugin's own.
 func (r *Registry) Register(p *Principal) {
-	r.adopted.Range(func(id, other any) bool {
-		if other.(*Principal).valid.Err() != nil {
-			r.adopted.CompareAndDelete(id, other)
+	for id, other := range r.registered.Range {
+		if other.(*Principal).revoked() {
+			r.registered.CompareAndDelete(id, other)
 		}
-		return true
-	})
-	r.adopted.Store(p.ID, p)
+	}
+	r.registered.Store(p.ID, p)
 }
 
-// Lookup returns the principal with this id if its credential still holds.
+// Lookup returns the principal with this id if its credential is still valid.
 func (r *Registry) Lookup(id string) (*Principal, bool) {
-	found, _ := r.adopted.Load(id)
-	adopted, _ := found.(*Principal)
-	for _, p := range []*Principal{r.local, r.api, adopted} {
-		if p != nil && p.ID == id && p.valid.Err() == nil {
-			return p, true
-		}
+	if p, ok := r.registered.Load(id); ok && !p.(*Principal).revoked() {
+		return p.(*Principal), true
 	}
 	r.mu.RLock()
 	defer r.mu.RUnlock()
-	if token := r.byID[id]; token != nil && !token.principal.expired() {
-		return token.principal, true
-	}
-	if g := r.grants[id]; g != nil && !g.ended() {
-		return g.principal, true
+	if c := r.byID[id]; c != nil && !c.expired() {
+		return c.principal, true
 	}
 	return nil, false
-}
-
-// Tokens lists the MCP tokens by name.
-func (r *Registry) Tokens() []Token {
-	r.mu.RLock()
-	defer r.mu.RUnlock()
-	tokens := make([]Token, 0, len(r.byID))
-	for _, token := range r.byID {
-		tokens = append(tokens, token.Token)
-	}
-	slices.SortFunc(tokens, func(a, b Token) int {
-		return cmp.Compare(strings.ToLower(a.Name), strings.ToLower(b.Name))
-	})
-	return tokens
-}
-
-func (r *Registry) find(idOrName string) *liveToken {
-	r.mu.RLock()
-	defer r.mu.RUnlock()
-	for _, token := range r.byID {
-		if token.ID == idOrName || strings.EqualFold(token.Name, idOrName) {
-			return token
-		}
-	}
-	return nil
-}
-
-// Create makes an MCP token and returns its secret, for the only time. With a
-// zero expires it lasts until it is revoked.
-func (r *Registry) Create(by *Principal, name string, scope authz.ScopeSpec, expires time.Time) (Token, string, error) {
-	name, err := CleanName(name, tokenIDPrefix)
-	if err := cmp.Or(err, scope.Check(), checkExpiry(expires)); err != nil {
-		return Token{}, "", err
-	}
-	r.changing.Lock()
-	defer r.changing.Unlock()
-	if r.find(name) != nil {
-		return Token{}, "", fault.New(fault.Conflict,
-			"A token is already named %q. Revoke it, or choose another name.", name)
-	}
-	secret, hash := NewSecret("nxm_")
-	record := tokenRecord{
-		Token{NewID(tokenIDPrefix), name, scope, time.Now().UTC().Truncate(time.Second), expires.UTC()}, hash,
-	}
-	err = r.audit.Commit(by.AuditRecord("token.create", name+" "+record.ID), func(tx store.Tx) error {
-		return store.SetJSON(tx, tokenKeyPrefix+record.ID, record)
-	})
-	if err != nil {
-		return Token{}, "", err
-	}
-	r.add(record)
-	return record.Token, secret, nil
-}
-
-// errNoToken does not repeat the name: people paste the secret itself.
-var errNoToken = fault.New(fault.NotFound, `No token has that id or name. "nexusd token list" shows them.`)
-
-// Revoke ends a token, with its open calls and its download links.
-func (r *Registry) Revoke(by *Principal, idOrName string) (Token, error) {
-	r.changing.Lock()
-	defer r.changing.Unlock()
-	token := r.find(idOrName)
-	if token == nil {
-		return Token{}, errNoToken
-	}
-	err := r.audit.Commit(by.AuditRecord("token.revoke", token.Name+" "+token.ID), func(tx store.Tx) error {
-		return tx.Delete(tokenKeyPrefix + token.ID)
-	})
-	if err != nil {
-		return Token{}, err
-	}
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	delete(r.byID, token.ID)
-	delete(r.byHash, token.Hash)
-	token.revoke()
-	return token.Token, nil
 }

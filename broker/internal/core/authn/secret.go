@@ -1,6 +1,7 @@
 package authn
 
 import (
+	"crypto/hmac"
 	"crypto/rand"
 	"crypto/sha256"
 	"encoding/hex"
@@ -20,6 +21,9 @@ func HashOf(secret string) Hash {
 	sum := sha256.Sum256([]byte(secret))
 	return Hash(hex.EncodeToString(sum[:]))
 }
+
+// Matches compares in constant time.
+func (h Hash) Matches(secret string) bool { return hmac.Equal([]byte(h), []byte(HashOf(secret))) }
 
 // NewSecret returns 192 random bits behind a prefix that tells people and secret
 // scanners what they are.
@@ -46,12 +50,11 @@ func CleanName(name, idPrefix string) (string, error) {
 	name = strings.TrimSpace(name)
 	lower := strings.ToLower(name)
 	random, hasPrefix := strings.CutPrefix(lower, idPrefix)
+	forbidden := func(r rune) bool { return !unicode.IsGraphic(r) || strings.ContainsRune("/,*", r) }
 	switch {
 	case name == "" || utf8.RuneCountInString(name) > MaxName:
 		return "", fault.New(fault.InvalidArgument, "A name must have 1 to %d characters.", MaxName)
-	case strings.ContainsFunc(name, func(r rune) bool {
-		return !unicode.IsGraphic(r) || strings.ContainsRune("/,*", r)
-	}):
+	case strings.ContainsFunc(name, forbidden):
 		return "", fault.New(fault.InvalidArgument,
 			"The name %q has a control character, a slash, a comma or a star; choose another.", name)
 	case name == "." || name == ".." || strings.HasPrefix(lower, authz.TagPrefix) ||
