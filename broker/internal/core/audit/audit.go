@@ -16,12 +16,12 @@ import (
 )
 
 const (
-	flushAfter = 250 * time.Millisecond
+	flushDelay = 250 * time.Millisecond
 	// At maxQueued records, Add writes them itself, which slows the callers.
 	maxQueued = 16_384
 	// maxUnwritten is the fair limit on records that wait after a failed write. It leaves half of the queue to callers.
 	maxUnwritten = maxQueued / 4
-	retryAfter   = 10 * time.Second
+	retryDelay   = 10 * time.Second
 )
 
 var errClosed = errors.New("the audit log is closed")
@@ -40,7 +40,7 @@ type Log struct {
 	writing sync.Mutex // guards what follows, and orders the batches
 	spare   []entry
 	lastKey int64
-	space   space
+	usage   usage
 	closed  bool
 	// observers have seen the first observed of the queued records, which a failed write put back.
 	observers []func(*Record)
@@ -49,12 +49,12 @@ type Log struct {
 
 // Open returns the log that is kept in s.
 func Open(s store.Store, retention Retention, log zerolog.Logger) (*Log, error) {
-	l := &Log{store: s, log: log, space: space{Retention: retention, oldest: map[string]int64{}}}
+	l := &Log{store: s, log: log, usage: usage{Retention: retention, oldest: map[string]int64{}}}
 	err := s.View(context.Background(), func(tx store.Tx) error {
 		return tx.ScanKeys(prefix, "", store.Ascending, func(key string) (bool, error) {
-			p := parseKey(key)
-			l.lastKey = p.at
-			l.space.add(p)
+			c := parseKey(key)
+			l.lastKey = c.at
+			l.usage.add(c)
 			return true, nil
 		})
 	})
@@ -63,7 +63,7 @@ func Open(s store.Store, retention Retention, log zerolog.Logger) (*Log, error) 
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.timer = time.AfterFunc(flushAfter, l.flush)
+	l.timer = time.AfterFunc(flushDelay, l.flush)
 	return l, nil
 }
 
@@ -81,7 +81,7 @@ func (l *Log) Add(record Record) { l.enqueue(entry{Record: record}) }
 // AddManagement records a management action that went ahead outside the store.
 // If the record cannot be written at once, it stays queued.
 func (l *Log) AddManagement(record Record) {
-	e := stamped(record, true)
+	e := newEntry(record, true)
 	if l.commit(e, nil) != nil {
 		l.enqueue(e)
 	}
@@ -89,9 +89,9 @@ func (l *Log) AddManagement(record Record) {
 
 // Commit makes a management change and writes its record, in one transaction. With a nil change it writes the
 // record alone, ahead of an action outside the store. change has the rules of Store.Update, and must not use the log.
-// Nothing that a token, a node or a stranger can repeat at will belongs here.
+// Nothing that a token, a node or an anonymous client can repeat at will belongs here.
 func (l *Log) Commit(record Record, change func(store.Tx) error) error {
-	return l.commit(stamped(record, true), change)
+	return l.commit(newEntry(record, true), change)
 }
 
 // Updater returns Commit with this record, for code that saves both audited and other changes.
@@ -102,15 +102,18 @@ func (l *Log) Updater(record Record) store.Updater {
 // CommitActivity is Commit for a record that counts against its credential's share of the log.
 func (l *Log) CommitActivity(record Record, change func(store.Tx) error) error {
 	if change == nil {
-		change = func(tx store.Tx) error {
-			tx.Cap(store.Routine) // leaves the rest of a nearly full disk to revocations
-			return nil
-		}
+		change = capAtRoutine
 	}
-	return l.commit(stamped(record, false), change)
+	return l.commit(newEntry(record, false), change)
 }
 
-func stamped(record Record, management bool) entry {
+// capAtRoutine leaves the rest of a nearly full disk to revocations.
+func capAtRoutine(tx store.Tx) error {
+	tx.Cap(store.Routine)
+	return nil
+}
+
+func newEntry(record Record, management bool) entry {
 	if record.Time.IsZero() {
 		record.Time = time.Now()
 	}
@@ -123,7 +126,7 @@ func (l *Log) enqueue(e entry) {
 	l.queued = append(l.queued, e)
 	count := len(l.queued)
 	if count == 1 {
-		l.timer.Reset(flushAfter)
+		l.timer.Reset(flushDelay)
 	}
 	l.mu.Unlock()
 	if count >= maxQueued {
@@ -162,7 +165,7 @@ func (l *Log) writeQueued() {
 	entries := l.queued
 	l.queued, l.spare = l.spare[:0], entries
 	if !l.closed {
-		l.timer.Reset(pruneEvery)
+		l.timer.Reset(pruneInterval)
 	}
 	l.mu.Unlock()
 	if l.closed {
@@ -176,11 +179,7 @@ func (l *Log) writeQueued() {
 	l.observed = 0
 	for len(entries) > 0 {
 		count := batchLength(entries)
-		err := l.write(entries[:count], func(tx store.Tx) error {
-			tx.Cap(store.Routine)
-			return nil
-		})
-		if err != nil {
+		if err := l.write(entries[:count], capAtRoutine); err != nil {
 			l.log.Error().Err(err).Int("records", len(entries)).Msg("cannot write the audit log")
 			l.requeue(entries)
 			return
@@ -201,21 +200,22 @@ func (l *Log) requeue(entries []entry) {
 	slices.Reverse(kept)
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.observed, l.queued = len(kept), append(kept, l.queued...)
-	l.timer.Reset(retryAfter)
+	l.observed = len(kept)
+	l.queued = append(kept, l.queued...)
+	l.timer.Reset(retryDelay)
 }
 
-// write stores one batch, in change's transaction.
+// write stores one batch, in change's transaction. No request's context can cancel it.
 func (l *Log) write(entries []entry, change func(store.Tx) error) error {
 	l.lastKey = max(l.lastKey+1, time.Now().UnixNano())
-	parts := encodeBatch(l.lastKey, entries)
-	err := store.Detached(l.store)(func(tx store.Tx) (err error) {
+	chunks := encodeBatch(l.lastKey, entries)
+	err := l.store.Update(context.Background(), func(tx store.Tx) (err error) {
 		if change != nil {
 			err = change(tx)
 		}
-		for p, lines := range parts {
+		for c, lines := range chunks {
 			if err == nil {
-				err = tx.Attach(p.key(), lines)
+				err = tx.Attach(c.key(), lines)
 			}
 		}
 		return err
@@ -223,8 +223,8 @@ func (l *Log) write(entries []entry, change func(store.Tx) error) error {
 	if err != nil {
 		return err
 	}
-	for p := range parts {
-		l.space.add(p)
+	for c := range chunks {
+		l.usage.add(c)
 	}
 	return nil
 }

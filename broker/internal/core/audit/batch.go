@@ -40,27 +40,27 @@ func (e *entry) holder() string {
 	return e.Who + "." + e.Outcome // so that wrong passwords cannot push out a wrong code
 }
 
-// part is one holder's records of a batch, stored as a line of JSON each. Its key holds all of this, so
+// chunk is one holder's records in a batch, stored as a line of JSON each. Its key holds all of this, so
 // retention reads no value. The batches of format 1 have no holder.
-type part struct {
+type chunk struct {
 	at, size int64
 	holder   string
 }
 
-func (p part) key() string {
-	return strings.TrimSuffix(fmt.Sprintf("%s/%d/%s", before(p.at), p.size, p.holder), "/")
+func (c chunk) key() string {
+	return strings.TrimSuffix(fmt.Sprintf("%s/%d/%s", batchKey(c.at), c.size, c.holder), "/")
 }
 
-// before sorts after the keys of earlier batches, and before those of the batch at this time.
-func before(at int64) string { return fmt.Sprintf("%s%020d", prefix, at) }
+// batchKey returns a key that sorts after the keys of earlier batches, and before those of the batch at this time.
+func batchKey(at int64) string { return fmt.Sprintf("%s%020d", prefix, at) }
 
-func parseKey(key string) (p part) {
+func parseKey(key string) (c chunk) {
 	at, rest, _ := strings.Cut(strings.TrimPrefix(key, prefix), "/")
 	size, holder, _ := strings.Cut(rest, "/")
-	p.at, _ = strconv.ParseInt(at, 10, 64)
-	p.size, _ = strconv.ParseInt(size, 10, 64)
-	p.holder = holder
-	return p
+	c.at, _ = strconv.ParseInt(at, 10, 64)
+	c.size, _ = strconv.ParseInt(size, 10, 64)
+	c.holder = holder
+	return c
 }
 
 // batchLength returns how many of the first entries fit in one batch.
@@ -68,7 +68,8 @@ func batchLength(entries []entry) int {
 	holders, last := map[string]bool{}, ""
 	for i := range entries {
 		if holder := entries[i].holder(); holder != last {
-			holders[holder], last = true, holder
+			holders[holder] = true
+			last = holder
 		}
 		if len(holders) > maxHolders {
 			return i
@@ -78,29 +79,23 @@ func batchLength(entries []entry) int {
 }
 
 // encodeBatch splits entries by holder. If there are several, each line gets its position in the batch.
-func encodeBatch(at int64, entries []entry) map[part][]byte {
+func encodeBatch(at int64, entries []entry) map[chunk][]byte {
 	first := entries[0].holder()
-	if !slices.ContainsFunc(entries, func(e entry) bool { return e.holder() != first }) {
-		lines := make([]byte, 0, len(entries)*typicalRecord)
-		for i := range entries {
-			lines = entries[i].appendLine(lines, 0)
-		}
-		return map[part][]byte{{at, int64(len(lines)), first}: lines}
-	}
-	positions := map[string][]int{}
+	several := slices.ContainsFunc(entries, func(e entry) bool { return e.holder() != first })
+	byHolder := map[string][]byte{first: make([]byte, 0, len(entries)*typicalRecord)}
 	for i := range entries {
-		holder := entries[i].holder()
-		positions[holder] = append(positions[holder], i)
-	}
-	parts := map[part][]byte{}
-	for holder, own := range positions {
-		lines := make([]byte, 0, len(own)*typicalRecord)
-		for _, i := range own {
-			lines = entries[i].appendLine(lines, i)
+		position := 0
+		if several {
+			position = i
 		}
-		parts[part{at, int64(len(lines)), holder}] = lines
+		holder := entries[i].holder()
+		byHolder[holder] = entries[i].appendLine(byHolder[holder], position)
 	}
-	return parts
+	chunks := map[chunk][]byte{}
+	for holder, lines := range byHolder {
+		chunks[chunk{at, int64(len(lines)), holder}] = lines
+	}
+	return chunks
 }
 
 // line is a stored record.

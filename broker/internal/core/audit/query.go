@@ -1,6 +1,7 @@
 package audit
 
 import (
+	"fmt"
 	"slices"
 	"strings"
 	"time"
@@ -22,9 +23,8 @@ type Query struct {
 
 func (q Query) matches(r Record) bool {
 	is := func(want string, either ...string) bool {
-		return want == "" || slices.ContainsFunc(either, func(have string) bool {
-			return strings.EqualFold(have, want)
-		})
+		equalsWant := func(have string) bool { return strings.EqualFold(have, want) }
+		return want == "" || slices.ContainsFunc(either, equalsWant)
 	}
 	family, _, _ := strings.Cut(r.Action, ".")
 	return is(q.Who, r.Who, r.WhoID) && is(q.Node, r.Node, r.NodeID) && is(q.Tool, r.Tool) &&
@@ -44,7 +44,8 @@ func (l *Log) Recent(q Query) (Page, error) {
 	page := Page{Records: []Record{}}
 	err := l.scan(q, "", store.Descending, func(at int64, selected []Record) bool {
 		slices.Reverse(selected)
-		page.Records, page.Cursor = append(page.Records, selected...), max(page.Cursor, at)
+		page.Records = append(page.Records, selected...)
+		page.Cursor = max(page.Cursor, at)
 		return len(page.Records) < q.Limit && time.Unix(0, at).After(q.Since)
 	})
 	page.Records = page.Records[:min(len(page.Records), q.Limit)]
@@ -55,8 +56,9 @@ func (l *Log) Recent(q Query) (Page, error) {
 // After returns the records that follow a cursor. It passes the limit to finish a batch.
 func (l *Log) After(cursor int64, q Query) (Page, error) {
 	page := Page{[]Record{}, cursor}
-	err := l.scan(q, before(cursor+1), store.Ascending, func(at int64, selected []Record) bool {
-		page.Records, page.Cursor = append(page.Records, selected...), at
+	err := l.scan(q, batchKey(cursor+1), store.Ascending, func(at int64, selected []Record) bool {
+		page.Records = append(page.Records, selected...)
+		page.Cursor = at
 		return len(page.Records) < q.Limit
 	})
 	return page, err
@@ -72,4 +74,45 @@ func (l *Log) scan(q Query, start string, order store.Order, visit func(int64, [
 		}
 		return visit(at, selected)
 	})
+}
+
+// maxBrowseBytes is how much one Browse reads, so that a rare match in a long log holds nobody up.
+const maxBrowseBytes = 8 << 20
+
+// BrowseResult is a stretch of the log, the newest record first.
+type BrowseResult struct {
+	Records []Record
+	// Older is where Browse goes on, or empty at the log's beginning.
+	Older string
+	// Reached is the time of the oldest record that was looked at.
+	Reached time.Time
+}
+
+// Browse reads backwards from an earlier result's Older, or else from the newest record. It may return few records
+// although more match.
+func (l *Log) Browse(from string, q Query) (result BrowseResult, err error) {
+	var fromBatch int64
+	var fromLine, read int
+	start := ""
+	if _, err := fmt.Sscanf(from, "%d.%d", &fromBatch, &fromLine); err == nil {
+		start = batchKey(fromBatch + 1)
+	}
+	err = l.eachBatch(start, store.Descending, func(at int64, lines []line) bool {
+		for i, stored := range slices.Backward(lines) {
+			if at == fromBatch && i > fromLine {
+				continue
+			}
+			if len(result.Records) == q.Limit || read > maxBrowseBytes {
+				result.Older = fmt.Sprintf("%d.%d", at, i)
+				return false
+			}
+			read += stored.size
+			result.Reached = stored.Time
+			if q.matches(stored.Record) {
+				result.Records = append(result.Records, stored.Record)
+			}
+		}
+		return true
+	})
+	return result, err
 }

@@ -12,10 +12,10 @@ import (
 )
 
 const (
-	pruneEvery = time.Hour
-	pruneStep  = 1_000
+	pruneInterval  = time.Hour
+	pruneBatchSize = 1_000
 
-	// ManagementBytes is the least room that a broker gives management records.
+	// ManagementBytes is the least space that a broker gives management records.
 	ManagementBytes = 256 << 20
 )
 
@@ -26,102 +26,103 @@ type Retention struct {
 	Bytes, ManagementBytes int64
 }
 
-// space counts what each holder has stored.
-type space struct {
+// usage counts what each holder has stored.
+type usage struct {
 	Retention
 	activity   fair.Usage
 	management int64
-	// oldest is, for each holder, a time before which it has no part.
+	// oldest is, for each holder, a time before which it has no chunk.
 	oldest map[string]int64
 }
 
-func (s *space) add(p part) {
-	if _, known := s.oldest[p.holder]; !known {
-		s.oldest[p.holder] = p.at
+func (u *usage) add(c chunk) {
+	if _, known := u.oldest[c.holder]; !known {
+		u.oldest[c.holder] = c.at
 	}
-	s.count(p.holder, p.size)
+	u.count(c.holder, c.size)
 }
 
-// remove takes a holder's oldest part.
-func (s *space) remove(p part) {
-	s.oldest[p.holder] = p.at + 1
-	if s.count(p.holder, -p.size) == 0 {
-		delete(s.oldest, p.holder)
+// remove takes a holder's oldest chunk.
+func (u *usage) remove(c chunk) {
+	u.oldest[c.holder] = c.at + 1
+	if u.count(c.holder, -c.size) == 0 {
+		delete(u.oldest, c.holder)
 	}
 }
 
-func (s *space) count(holder string, size int64) (held int64) {
+func (u *usage) count(holder string, size int64) (held int64) {
 	if holder == management {
-		s.management += size
-		return s.management
+		u.management += size
+		return u.management
 	}
-	s.activity.Add(holder, size)
-	return s.activity.Held(holder)
+	u.activity.Add(holder, size)
+	return u.activity.Held(holder)
 }
 
-// tooOld returns up to pruneStep parts that are past the age.
-func (s *space) tooOld(tx store.Tx) (parts []part, err error) {
-	limit := time.Now().Add(-s.Age).UnixNano()
+// expired returns up to pruneBatchSize chunks that are past the age.
+func (u *usage) expired(tx store.Tx) (chunks []chunk, err error) {
+	limit := time.Now().Add(-u.Age).UnixNano()
 	err = tx.ScanKeys(prefix, "", store.Ascending, func(key string) (bool, error) {
-		p := parseKey(key)
-		if p.at < limit {
-			parts = append(parts, p)
+		c := parseKey(key)
+		if c.at < limit {
+			chunks = append(chunks, c)
 		}
-		return p.at < limit && len(parts) < pruneStep, nil
+		return c.at < limit && len(chunks) < pruneBatchSize, nil
 	})
-	return parts, err
+	return chunks, err
 }
 
-// tooMuch returns up to pruneStep of the oldest parts of the holders that have too much.
-func (s *space) tooMuch(tx store.Tx) (parts []part, err error) {
-	excess := s.activity.Excess(s.Bytes)
-	excess[management] = s.management - s.ManagementBytes
-	taken := map[string]int64{} // the time of each holder's last part in parts
-	byOldest := func(a, b string) int { return cmp.Compare(s.oldest[a], s.oldest[b]) }
+// overQuota returns up to pruneBatchSize of the oldest chunks of the holders that have too much.
+func (u *usage) overQuota(tx store.Tx) (chunks []chunk, err error) {
+	excess := u.activity.Excess(u.Bytes)
+	excess[management] = u.management - u.ManagementBytes
+	taken := map[string]int64{} // the time of each holder's last chunk in chunks
+	byOldest := func(a, b string) int { return cmp.Compare(u.oldest[a], u.oldest[b]) }
 	for _, holder := range slices.SortedFunc(maps.Keys(excess), byOldest) {
-		if err != nil || excess[holder] <= 0 || len(parts) == pruneStep {
+		if err != nil || excess[holder] <= 0 || len(chunks) == pruneBatchSize {
 			continue
 		}
 		// On its way the scan serves the holders that come later, which then need none of their own.
-		err = tx.ScanKeys(prefix, before(s.oldest[holder]), store.Ascending, func(key string) (bool, error) {
-			p := parseKey(key)
-			if excess[p.holder] > 0 && p.at > taken[p.holder] {
-				parts, taken[p.holder] = append(parts, p), p.at
-				excess[p.holder] -= p.size
+		err = tx.ScanKeys(prefix, batchKey(u.oldest[holder]), store.Ascending, func(key string) (bool, error) {
+			c := parseKey(key)
+			if excess[c.holder] > 0 && c.at > taken[c.holder] {
+				chunks = append(chunks, c)
+				taken[c.holder] = c.at
+				excess[c.holder] -= c.size
 			}
-			return excess[holder] > 0 && len(parts) < pruneStep, nil
+			return excess[holder] > 0 && len(chunks) < pruneBatchSize, nil
 		})
 	}
-	return parts, err
+	return chunks, err
 }
 
 func (l *Log) prune() {
-	err := l.deleteAll(l.space.tooOld)
+	err := l.deleteAll(l.usage.expired)
 	if err == nil {
-		err = l.deleteAll(l.space.tooMuch)
+		err = l.deleteAll(l.usage.overQuota)
 	}
 	if err != nil {
 		l.log.Error().Err(err).Msg("cannot delete old audit records")
 	}
 }
 
-func (l *Log) deleteAll(find func(store.Tx) ([]part, error)) error {
+func (l *Log) deleteAll(find func(store.Tx) ([]chunk, error)) error {
 	for {
-		var parts []part
+		var chunks []chunk
 		err := l.store.Update(context.Background(), func(tx store.Tx) (err error) {
-			parts, err = find(tx)
-			for _, p := range parts {
-				err = cmp.Or(err, tx.Delete(p.key()))
+			chunks, err = find(tx)
+			for _, c := range chunks {
+				err = cmp.Or(err, tx.Delete(c.key()))
 			}
 			return err
 		})
 		if err != nil {
 			return err
 		}
-		for _, p := range parts {
-			l.space.remove(p)
+		for _, c := range chunks {
+			l.usage.remove(c)
 		}
-		if len(parts) < pruneStep {
+		if len(chunks) < pruneBatchSize {
 			return nil
 		}
 	}

@@ -1,6 +1,7 @@
 package audit
 
 import (
+	"slices"
 	"sync"
 	"time"
 )
@@ -8,31 +9,32 @@ import (
 // runningAfter spares quick calls a second record.
 const runningAfter = time.Second
 
-// running is the work that has begun and has no record yet. It has one timer, since one for each call shows in the call
-// rate.
+// running is the work that has begun and has no record yet. It has one timer, since a timer for each call would
+// slow calls down.
 type running struct {
-	mu    sync.Mutex
-	work  []*Work
-	swept bool // a sweep is due
+	mu       sync.Mutex
+	work     []*Work
+	sweepDue bool
 }
 
 // Work is something that has begun.
 type Work struct {
-	among  *running
+	list   *running
 	record Record
-	place  int // in among.work, or -1
+	index  int // in list.work, or -1
 }
 
 // Begin records work that is still running a second after record.Time, so that a crash cannot hide it.
 func (l *Log) Begin(record *Record) *Work {
 	r := &l.running
-	w := &Work{among: r, record: *record}
+	w := &Work{list: r, record: *record}
 	w.record.Outcome = Running
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	w.place, r.work = len(r.work), append(r.work, w)
-	if !r.swept {
-		r.swept = true
+	w.index = len(r.work)
+	r.work = append(r.work, w)
+	if !r.sweepDue {
+		r.sweepDue = true
 		time.AfterFunc(runningAfter, l.sweep)
 	}
 	return w
@@ -40,17 +42,20 @@ func (l *Log) Begin(record *Record) *Work {
 
 // End must follow Begin.
 func (w *Work) End() {
-	w.among.mu.Lock()
-	defer w.among.mu.Unlock()
-	w.leave()
+	w.list.mu.Lock()
+	defer w.list.mu.Unlock()
+	w.unlist()
 }
 
-func (w *Work) leave() {
-	if r := w.among; w.place >= 0 {
-		last := len(r.work) - 1
-		r.work[w.place], r.work[last].place = r.work[last], w.place
-		r.work[last], r.work, w.place = nil, r.work[:last], -1
+func (w *Work) unlist() {
+	if w.index < 0 {
+		return
 	}
+	work, last := w.list.work, len(w.list.work)-1
+	work[last].index = w.index
+	work[w.index] = work[last]
+	w.list.work = slices.Delete(work, last, last+1)
+	w.index = -1
 }
 
 func (l *Log) sweep() {
@@ -65,11 +70,11 @@ func (l *Log) sweep() {
 		}
 	}
 	for _, w := range overdue {
-		w.leave()
+		w.unlist()
 	}
-	r.swept = len(r.work) > 0
-	if r.swept {
-		time.AfterFunc(max(next, flushAfter/5), l.sweep)
+	r.sweepDue = len(r.work) > 0
+	if r.sweepDue {
+		time.AfterFunc(max(next, flushDelay/5), l.sweep)
 	}
 	r.mu.Unlock()
 	for _, w := range overdue {

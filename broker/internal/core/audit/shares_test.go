@@ -118,7 +118,7 @@ func TestEachHolderKeepsItsNewestRecordsWithinItsShare(t *testing.T) {
 	if len(recent(t, reopened, "quiet")) != 1 {
 		t.Error("the quiet credential's record has gone")
 	}
-	counted, stored := l.space, reopened.space
+	counted, stored := l.usage, reopened.usage
 	if counted.activity.Total() != stored.activity.Total() || counted.management != stored.management ||
 		stored.activity.Total() > 2*limit || stored.management > limit {
 		t.Errorf("counted %+v, stored %+v", counted, stored)

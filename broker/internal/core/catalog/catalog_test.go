@@ -42,7 +42,7 @@ func listed(t *testing.T, schemas ...string) mcp.Raw {
 	return input.JSON()
 }
 
-// validator is an independent judge of what a schema accepts.
+// validator is an independent check of what a schema accepts.
 func validator(t *testing.T, raw []byte) func(instance string) bool {
 	t.Helper()
 	var schema jsonschema.Schema
@@ -174,7 +174,7 @@ func TestAMergedSchemaLocksNoNodeOut(t *testing.T) {
 	}
 }
 
-func TestWhatWouldBreakAClientsListIsSetAsideOrLeftOut(t *testing.T) {
+func TestWhatWouldBreakAClientsListIsRejectedOrLeftOut(t *testing.T) {
 	tool := func(members string) string { return `{"name":"t","inputSchema":{},` + members + `}` }
 	for members, want := range map[string]string{
 		`"description":7`:                                          `"description" of the wrong type`,
@@ -197,7 +197,8 @@ func TestWhatWouldBreakAClientsListIsSetAsideOrLeftOut(t *testing.T) {
 		`"outputSchema":{"type":"object","properties":{"a":{"type":"strng"}}}`,
 		`"outputSchema":{"$ref":"https://example.com/s"}`,
 	} {
-		if got := string(build(tool(members)).Tools[0].members.JSON()); got != `{"name":"t","inputSchema":{"type":"object","properties":{},"required":[]}}` {
+		got := string(build(tool(members)).Tools[0].members.JSON())
+		if got != `{"name":"t","inputSchema":{"type":"object","properties":{},"required":[]}}` {
 			t.Errorf("%s became %s", members, got)
 		}
 	}
@@ -205,11 +206,14 @@ func TestWhatWouldBreakAClientsListIsSetAsideOrLeftOut(t *testing.T) {
 
 func TestAnOutputSchemaLosesWhatAClientMayNotCompileAndNeverGetsStricter(t *testing.T) {
 	for property, want := range map[string]string{
-		`{"type":"string","pattern":"(?P<n>a)\\-"}`:                                 `{"type":"string"}`,
-		`{"nullable":true}`:                                                         `{}`,
-		`{"type":"null","nullable":false}`:                                          `{"type":"null"}`,
-		`{"type":"string","nullable":true}`:                                         `{"type":"string","nullable":true}`,
-		`{"properties":{"pattern":{}},"additionalProperties":false}`:                `{"properties":{"pattern":{}},"additionalProperties":false}`,
+		`{"type":"string","pattern":"(?P<n>a)\\-"}`: `{"type":"string"}`,
+		`{"nullable":true}`:                         `{}`,
+		`{"type":"null","nullable":false}`:          `{"type":"null"}`,
+		`{"type":"string","nullable":true}`:         `{"type":"string","nullable":true}`,
+
+		`{"properties":{"pattern":{}},"additionalProperties":false}`: `{"properties":{"pattern":{}},` +
+			`"additionalProperties":false}`,
+
 		`{"patternProperties":{"^x":{}},"additionalProperties":false}`:              `{}`,
 		`{"allOf":[{"patternProperties":{"^x":{}}}],"unevaluatedProperties":false}`: "",
 		`{"oneOf":[{"pattern":"a"},{"pattern":"b"}]}`:                               "",
@@ -219,7 +223,8 @@ func TestAnOutputSchemaLosesWhatAClientMayNotCompileAndNeverGetsStricter(t *test
 		if want != "" {
 			want = around + want + "}}"
 		}
-		if got := build(`{"name":"t","inputSchema":{},"outputSchema":` + around + property + `}}}`).Tools[0].members.Get("outputSchema"); string(got) != want {
+		set := build(`{"name":"t","inputSchema":{},"outputSchema":` + around + property + `}}}`)
+		if got := set.Tools[0].members.Get("outputSchema"); string(got) != want {
 			t.Errorf("%s: got %s, want %s", property, got, want)
 		}
 	}
@@ -237,7 +242,7 @@ func TestEveryToolGetsANameOfItsOwn(t *testing.T) {
 	}
 	set := (&Builder{MaxTools: 100, Reserved: []string{"agentdock_context"}}).Build(servers)
 	for i, tool := range set.Tools {
-		if set.Find(tool.Name) != &set.Tools[i] || len(tool.Name) > 40 || unfitForName.MatchString(tool.Name) ||
+		if set.Find(tool.Name) != &set.Tools[i] || len(tool.Name) > 40 || invalidInName.MatchString(tool.Name) ||
 			tool.Name == "agentdock_context" {
 			t.Errorf("%s of %s is named %s", tool.Original, tool.Server, tool.Name)
 		}
@@ -249,10 +254,13 @@ func TestEveryToolGetsANameOfItsOwn(t *testing.T) {
 
 func TestSchemasThatClientsRefuseAreRepaired(t *testing.T) {
 	for broken, want := range map[string]string{
-		`{"type":"array"}`:                                             `{"type":"array","items":{}}`,
-		`{"type":["array","null"],"items":true}`:                       `{"type":["array","null"],"items":{}}`,
-		`{"type":"array","items":[{"type":"string"}]}`:                 `{"type":"array","items":{}}`,
-		`{"anyOf":[{"type":"array","items":{"type":"array"}}]}`:        `{"anyOf":[{"type":"array","items":{"type":"array","items":{}}}]}`,
+		`{"type":"array"}`:                             `{"type":"array","items":{}}`,
+		`{"type":["array","null"],"items":true}`:       `{"type":["array","null"],"items":{}}`,
+		`{"type":"array","items":[{"type":"string"}]}`: `{"type":"array","items":{}}`,
+
+		`{"anyOf":[{"type":"array","items":{"type":"array"}}]}`: `{"anyOf":[{"type":"array",` +
+			`"items":{"type":"array","items":{}}}]}`,
+
 		`{"type":"int","required":true,"description":null,"oneOf":[]}`: `{}`,
 		`{"type":"number","minimum":0,"exclusiveMinimum":true}`:        `{"type":"number","minimum":0}`,
 		`{"type":"object","default":{"type":"array"}}`:                 `{"type":"object","default":{"type":"array"}}`,
@@ -266,7 +274,8 @@ func TestSchemasThatClientsRefuseAreRepaired(t *testing.T) {
 		}
 	}
 	merged := listed(t, `{"properties":{"a":{"type":"array","items":{}}}}`, `{"properties":{"a":{"type":"string"}}}`)
-	if got := mcp.AsObject(merged).Object("properties").Get("a"); string(got) != `{"type":["array","string"],"items":{}}` {
+	got := mcp.AsObject(merged).Object("properties").Get("a")
+	if string(got) != `{"type":["array","string"],"items":{}}` {
 		t.Errorf("merged: %s", got)
 	}
 }

@@ -78,7 +78,8 @@ func parseDefinition(raw mcp.Raw) (*Definition, error) {
 	if err != nil {
 		return nil, fmt.Errorf("its inputSchema %w", err)
 	}
-	d.ownInput, d.Headers = asObjectSchema(input), mcp.ParamHeaders(input)
+	d.ownInput = asObjectSchema(input)
+	d.Headers = mcp.ParamHeaders(input)
 	input, d.Aliases = prepareInput(input)
 	members.Set("inputSchema", input.JSON())
 	if output := safeOutput(members.Get("outputSchema")); output != nil {
@@ -87,8 +88,9 @@ func parseDefinition(raw mcp.Raw) (*Definition, error) {
 		members.Take("outputSchema") // the tool works without it
 	}
 	d.View = members.Object("_meta").Object("ui").Text("resourceUri")
-	d.members, d.ReadOnly, d.Destructive = members, members.Object("annotations").
-		Flag("readOnlyHint"), IsDestructive(members)
+	d.ReadOnly = members.Object("annotations").Flag("readOnlyHint")
+	d.Destructive = IsDestructive(members)
+	d.members = members
 	return d, nil
 }
 
@@ -144,6 +146,12 @@ func (k kinds) check(object *mcp.Object) error {
 	return nil
 }
 
+// allows reports whether check would neither fail nor drop a member.
+func (k kinds) allows(object mcp.Object) bool {
+	checked := slices.Clone(object)
+	return k.check(&checked) == nil && len(checked) == len(object)
+}
+
 func checkMembers(members *mcp.Object) error {
 	annotations := members.Object("annotations")
 	if err := errors.Join(toolKinds.check(members), annotationKinds.check(&annotations)); err != nil {
@@ -152,13 +160,12 @@ func checkMembers(members *mcp.Object) error {
 	if annotations != nil {
 		members.Set("annotations", annotations.JSON())
 	}
-	if support := members.Object("execution").Get("taskSupport"); support != nil &&
-		!slices.Contains([]string{"forbidden", "optional"}, mcp.Unquote(support)) {
+	support := members.Object("execution").Get("taskSupport")
+	if support != nil && !slices.Contains([]string{"forbidden", "optional"}, mcp.Unquote(support)) {
 		return errors.New(`its "taskSupport" does not allow a plain call, and the broker relays no tasks`)
 	}
 	for _, raw := range members.Array("icons") {
-		icon := mcp.AsObject(raw)
-		if size := len(icon); iconKinds.check(&icon) != nil || len(icon) != size || icon.Get("src") == nil {
+		if icon := mcp.AsObject(raw); !iconKinds.allows(icon) || icon.Get("src") == nil {
 			members.Take("icons") // the tool works without them
 		}
 	}

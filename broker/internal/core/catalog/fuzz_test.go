@@ -15,10 +15,13 @@ func FuzzManifests(f *testing.F) {
 			schema +
 			`,"outputSchema":` + schema + `,"annotations":{"readOnlyHint":true},"icons":[{"src":"x"}]}]}]}`)
 	}
-	f.Add(manifest(
-		`{"type":"object","properties":{"node_id":{"type":["string","null"],"x-mcp-header":"A"}},"required":["node_id"]}`),
-		manifest(
-			`{"properties":{"node_id":{"enum":[1]},"a b":true},"anyOf":[{"required":["a b"]},{"$ref":"#/$defs/x"}],"$defs":{"x":{}}}`))
+	const (
+		withHeader = `{"type":"object","properties":{"node_id":{"type":["string","null"],"x-mcp-header":"A"}},` +
+			`"required":["node_id"]}`
+		withChoice = `{"properties":{"node_id":{"enum":[1]},"a b":true},` +
+			`"anyOf":[{"required":["a b"]},{"$ref":"#/$defs/x"}],"$defs":{"x":{}}}`
+	)
+	f.Add(manifest(withHeader), manifest(withChoice))
 	f.Add(manifest(`{"allOf":[{"properties":{"p":{"items":[{"$ref":"#"}],"required":true}}}],"oneOf":[]}`),
 		[]byte(`{"servers":[{"tools":[1,null]}]}`))
 	f.Fuzz(func(t *testing.T, one, other []byte) {

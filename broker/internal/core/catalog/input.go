@@ -10,8 +10,9 @@ import (
 // NodeID is the argument that chooses the node.
 const NodeID = "node_id"
 
-// It has no enum, because clients keep a schema for weeks.
-const nodeIDSchema = `{"type":"string","description":"The id or name of the node to run this on, from agentdock_context."}`
+// nodeIDSchema has no enum, because clients keep a schema for weeks.
+const nodeIDSchema = `{"type":"string",` +
+	`"description":"The id or name of the node to run this on, from agentdock_context."}`
 
 const (
 	// maxBranches bounds the work of flattening one schema.
@@ -20,11 +21,11 @@ const (
 	originalDef = "original_input"
 )
 
-// prepareInput turns an input schema into one flat object with room for node_id.
+// prepareInput turns an input schema into one flat object to which node_id can be added.
 // It accepts at least what the tool accepts, which checks its arguments itself.
 func prepareInput(schema mcp.Object) (flat mcp.Object, aliases map[string]string) {
 	// x-mcp-header concerns the hop to the server, where agentlink honours it.
-	original := walkSchema(schema.JSON(), func(part *mcp.Object) { part.Take("x-mcp-header") })
+	original := walkSchema(schema.JSON(), func(sub *mcp.Object) { sub.Take("x-mcp-header") })
 	f := flattener{newResolver(original), maxBranches}
 	flat = f.flatten(original)
 	for _, keyword := range []string{"maxProperties", "propertyNames", "enum", "const", "not"} {
@@ -32,7 +33,8 @@ func prepareInput(schema mcp.Object) (flat mcp.Object, aliases map[string]string
 	}
 	flat.Set("type", mcp.Raw(`"object"`))
 
-	properties, required := flat.Object("properties"), distinct(names(flat.Get("required")))
+	properties := flat.Object("properties")
+	required := distinct(names(flat.Get("required")))
 	aliases = renameArguments(withObjectSchemas(properties), required)
 	flat.Set("properties", properties.JSON())
 	flat.Set("required", mcp.Encode(append([]string{}, required...)))
@@ -44,10 +46,10 @@ func prepareInput(schema mcp.Object) (flat mcp.Object, aliases map[string]string
 func keepReferences(flat mcp.Object, original mcp.Raw) mcp.Object {
 	before, after := newResolver(original), newResolver(flat.JSON())
 	moved := false
-	redirect := func(part *mcp.Object) {
-		ref := part.Text("$ref")
+	redirect := func(sub *mcp.Object) {
+		ref := sub.Text("$ref")
 		if was := before.resolve(ref); was != nil && (ref == "#" || !slices.Equal(was, after.resolve(ref))) {
-			part.Set("$ref", mcp.Quote("#/$defs/"+originalDef+strings.TrimPrefix(ref, "#")))
+			sub.Set("$ref", mcp.Quote("#/$defs/"+originalDef+strings.TrimPrefix(ref, "#")))
 			moved = true
 		}
 	}
@@ -80,10 +82,10 @@ func (f *flattener) flatten(raw mcp.Raw) mcp.Object {
 	all, _ := mcp.ParseArray(schema.Take("allOf"))
 	choices := []mcp.Raw{schema.Take("anyOf"), schema.Take("oneOf")}
 
-	parts := []mcp.Object{schema}
-	for _, part := range append(all, target) {
-		if part != nil {
-			parts = append(parts, f.flatten(part))
+	schemas := []mcp.Object{schema}
+	for _, sub := range append(all, target) {
+		if sub != nil {
+			schemas = append(schemas, f.flatten(sub))
 		}
 	}
 	for _, choice := range choices {
@@ -92,10 +94,10 @@ func (f *flattener) flatten(raw mcp.Raw) mcp.Object {
 			branches[i] = f.flatten(branches[i]).JSON()
 		}
 		if len(branches) > 0 {
-			parts = append(parts, mcp.AsObject(widen(branches)))
+			schemas = append(schemas, mcp.AsObject(widen(branches)))
 		}
 	}
-	joined := conjoin(parts)
+	joined := intersect(schemas)
 	if f.branches < 0 { // properties may be missing, so the object must stay open
 		joined.Take("additionalProperties")
 		joined.Take("unevaluatedProperties")
@@ -103,10 +105,10 @@ func (f *flattener) flatten(raw mcp.Raw) mcp.Object {
 	return joined
 }
 
-// conjoin joins schemas that all apply. Where two speak of one thing the first
+// intersect joins schemas that all apply. Where two have the same keyword the first
 // counts, which can only accept more.
-func conjoin(parts []mcp.Object) mcp.Object {
-	return combine(parts, func(keyword string, values []mcp.Raw) mcp.Raw {
+func intersect(schemas []mcp.Object) mcp.Object {
+	return combine(schemas, func(keyword string, values []mcp.Raw) mcp.Raw {
 		switch keyword {
 		case "properties":
 			return combine(asObjects(values), func(_ string, schemas []mcp.Raw) mcp.Raw { return schemas[0] }).JSON()

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"maps"
 	"slices"
+	"strings"
 
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
@@ -22,10 +23,10 @@ type variant struct {
 	definition *Definition
 }
 
-// Add includes one node's tool. The first added lends its wording.
+// Add includes one node's tool. The list has the title and description of the first that is added.
 func (l *Lister) Add(tool Tool) {
 	if l.seen == nil {
-		l.variants, l.seen, l.byServer = map[string][]*Definition{}, map[variant]bool{}, map[string][]string{}
+		*l = Lister{map[string][]*Definition{}, map[variant]bool{}, map[string][]string{}}
 	}
 	if key := (variant{tool.Name, tool.Definition}); !l.seen[key] {
 		l.seen[key] = true
@@ -36,23 +37,42 @@ func (l *Lister) Add(tool Tool) {
 	}
 }
 
-// Tools returns up to room merged definitions, by name, and how many are left out. The nodes' own
+// Tools returns up to limit merged definitions, by name, and how many are left out. The nodes' own
 // tools come first. Then each server has one in turn, so that a large one hides no small one.
-func (l *Lister) Tools(room int) (tools []mcp.Object, leftOut int) {
-	turn := map[string]int{}
+func (l *Lister) Tools(limit int) (tools []mcp.Object, omitted int) {
+	rank := map[string]int{}
 	for server, names := range l.byServer {
 		for i, name := range slices.Sorted(slices.Values(names)) {
-			turn[name] = i
+			rank[name] = i
 			if server == wire.BuiltinServer {
-				turn[name] = -1
+				rank[name] = -1
 			}
 		}
 	}
-	names := slices.SortedFunc(maps.Keys(turn), func(a, b string) int {
-		return cmp.Or(turn[a]-turn[b], cmp.Compare(a, b))
+	names := slices.SortedFunc(maps.Keys(rank), func(a, b string) int {
+		return cmp.Or(rank[a]-rank[b], cmp.Compare(a, b))
 	})
-	for _, name := range slices.Sorted(slices.Values(names[:min(max(room, 0), len(names))])) {
+	for _, name := range slices.Sorted(slices.Values(names[:min(max(limit, 0), len(names))])) {
 		tools = append(tools, merge(name, l.variants[name]))
 	}
 	return tools, len(names) - len(tools)
+}
+
+// ListViews answers resources/list, or resources/templates/list, where the only resources are views.
+func ListViews(method string, views []wire.View) mcp.Raw {
+	if method == mcp.ListTemplates {
+		return mcp.Raw(`{"resourceTemplates":[]}`)
+	}
+	resources := []map[string]string{}
+	for _, view := range views {
+		resources = append(resources, map[string]string{
+			"uri": view.URI, "name": strings.TrimPrefix(view.URI, "ui://"), "mimeType": view.MIMEType,
+		})
+	}
+	return mcp.Encode(map[string]any{"resources": resources})
+}
+
+// ErrNoView refuses a resources/read.
+func ErrNoView(uri string) error {
+	return mcp.Errorf(mcp.CodeResourceNotFound, "There is no resource %.200q.", uri)
 }

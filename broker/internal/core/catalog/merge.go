@@ -26,10 +26,10 @@ func merge(name string, definitions []*Definition) mcp.Object {
 		case "title", "description", "icons":
 			return values[0]
 		}
-		if value := agreed(values, len(all)); value != nil || member != "annotations" {
+		if value := commonValue(values, len(all)); value != nil || member != "annotations" {
 			return value
 		}
-		return cautiousAnnotations(values, len(all))
+		return mergeAnnotations(values, len(all))
 	})
 }
 
@@ -39,21 +39,21 @@ func widenInputs(schemas []mcp.Raw) mcp.Raw {
 	if len(distinct(schemas)) == 1 {
 		return schemas[0]
 	}
-	return walkSchema(widen(schemas), func(part *mcp.Object) {
-		refers := func(keyword string) bool { return bytes.Contains(part.Get(keyword), []byte(`"$ref"`)) }
+	return walkSchema(widen(schemas), func(sub *mcp.Object) {
+		refers := func(keyword string) bool { return bytes.Contains(sub.Get(keyword), []byte(`"$ref"`)) }
 		if refers("oneOf") {
-			part.Set("anyOf", part.Take("oneOf"))
+			sub.Set("anyOf", sub.Take("oneOf"))
 		}
 		for cause, rule := range map[string]string{"not": "not", "if": "if", "contains": "maxContains"} {
 			if refers(cause) {
-				part.Take(rule)
+				sub.Take(rule)
 			}
 		}
 	})
 }
 
-// agreed returns the value that all of count variants have, or nil.
-func agreed(values []mcp.Raw, count int) mcp.Raw {
+// commonValue returns the value that all of count variants have, or nil.
+func commonValue(values []mcp.Raw, count int) mcp.Raw {
 	if len(values) < count {
 		return nil
 	}
@@ -77,10 +77,10 @@ func canonical(raw mcp.Raw) mcp.Raw {
 	return mcp.Raw(value)
 }
 
-// cautiousAnnotations promises only what every variant promises.
-func cautiousAnnotations(values []mcp.Raw, count int) mcp.Raw {
+// mergeAnnotations promises only what every variant promises.
+func mergeAnnotations(values []mcp.Raw, count int) mcp.Raw {
 	return combine(asObjects(values), func(hint string, values []mcp.Raw) mcp.Raw {
-		value := agreed(values, count)
+		value := commonValue(values, count)
 		switch {
 		case value != nil:
 			return value
@@ -112,7 +112,7 @@ func widen(schemas []mcp.Raw) mcp.Raw {
 	_, byKeyword := group(variants)
 	return combine(variants, func(keyword string, values []mcp.Raw) mcp.Raw {
 		for _, other := range dependsOn[keyword] {
-			if byKeyword[other] != nil && agreed(byKeyword[other], len(variants)) == nil {
+			if byKeyword[other] != nil && commonValue(byKeyword[other], len(variants)) == nil {
 				return nil
 			}
 		}
@@ -120,16 +120,17 @@ func widen(schemas []mcp.Raw) mcp.Raw {
 	}).JSON()
 }
 
-// widenPart widens schemas below the root. Where one node takes any object, the
+// widenSubschema widens schemas below the root. Where one node takes any object, the
 // properties that another declares must not bind it.
-func widenPart(schemas []mcp.Raw) mcp.Raw {
+func widenSubschema(schemas []mcp.Raw) mcp.Raw {
 	freeForm := func(raw mcp.Raw) bool {
 		schema := mcp.AsObject(raw)
 		allowed := types(schema.Get("type"))
 		return schema.Get("properties") == nil && (len(allowed) == 0 || slices.Contains(allowed, "object"))
 	}
 	widened := widen(schemas)
-	if schema := mcp.AsObject(widened); slices.ContainsFunc(schemas, freeForm) && schema.Take("properties") != nil {
+	if schema := mcp.AsObject(widened); slices.ContainsFunc(schemas, freeForm) && schema.Get("properties") != nil {
+		schema.Take("properties")
 		schema.Take("additionalProperties")
 		return schema.JSON()
 	}
@@ -141,13 +142,12 @@ func widenKeyword(keyword string, values []mcp.Raw, count int) mcp.Raw {
 	case "title", "description":
 		return values[0]
 	case "properties", "$defs", "definitions":
-		return combine(asObjects(values), func(_ string, schemas []mcp.Raw) mcp.Raw {
-			return widenPart(schemas)
-		}).JSON()
+		widenMember := func(_ string, schemas []mcp.Raw) mcp.Raw { return widenSubschema(schemas) }
+		return combine(asObjects(values), widenMember).JSON()
 	case "unevaluatedProperties", "unevaluatedItems":
 		return nil
 	}
-	if value := agreed(values, count); value != nil || len(values) < count {
+	if value := commonValue(values, count); value != nil || len(values) < count {
 		return value
 	}
 	switch keyword {
@@ -163,7 +163,7 @@ func widenKeyword(keyword string, values []mcp.Raw, count int) mcp.Raw {
 	case "required":
 		return commonNames(values)
 	case "items":
-		return widenPart(values)
+		return widenSubschema(values)
 	case "minimum", "minLength", "minItems":
 		return slices.MinFunc(values, compareNumbers)
 	case "maximum", "maxLength", "maxItems":

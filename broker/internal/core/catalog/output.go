@@ -16,34 +16,32 @@ func safeOutput(raw mcp.Raw) mcp.Raw {
 		return nil
 	}
 	var loosened, inverts, lostNames, closes bool
-	safe := walkSchema(raw, func(part *mcp.Object) {
-		has := func(keyword string) bool { return part.Get(keyword) != nil }
+	safe := walkSchema(raw, func(sub *mcp.Object) {
+		has := func(keyword string) bool { return sub.Get(keyword) != nil }
 		// Whether JavaScript takes a regular expression cannot be told here.
-		if part.Take("patternProperties") != nil {
-			part.Take("additionalProperties")
+		if sub.Take("patternProperties") != nil {
+			sub.Take("additionalProperties")
 			loosened, lostNames = true, true
 		}
-		loosened = part.Take("pattern") != nil || loosened
-		if !part.Flag("nullable") || len(types(part.Get("type"))) == 0 {
-			part.Take("nullable")
+		loosened = sub.Take("pattern") != nil || loosened
+		if !sub.Flag("nullable") || len(types(sub.Get("type"))) == 0 {
+			sub.Take("nullable")
 		}
 		inverts = inverts || slices.ContainsFunc([]string{"not", "oneOf", "if", "maxContains"}, has)
 		closes = closes || has("unevaluatedProperties")
 	})
-	// Under those keywords, a part that accepts more can make the whole accept less.
+	// Under those keywords, a subschema that accepts more can make the whole accept less.
 	if loosened && inverts || lostNames && closes || !compiles(safe) {
 		return nil
 	}
 	return safe
 }
 
-// compiles fetches no reference.
+// compiles reports whether a validator can be built from a schema. It fetches no reference.
 func compiles(raw mcp.Raw) bool {
-	sound := true
-	walkSchema(raw, func(part *mcp.Object) {
-		for _, name := range types(part.Get("type")) {
-			sound = sound && slices.Contains(jsonTypes, name)
-		}
+	valid := true
+	walkSchema(raw, func(sub *mcp.Object) {
+		valid = valid && !slices.ContainsFunc(types(sub.Get("type")), isUnknownType)
 	})
 	var schema jsonschema.Schema
 	if json.Unmarshal(raw, &schema) != nil {
@@ -51,9 +49,8 @@ func compiles(raw mcp.Raw) bool {
 	}
 	root := mcp.AsObject(raw)
 	for _, property := range root.Object("properties") {
-		sound = sound && mcp.Kind(property.Value) == '{'
+		valid = valid && mcp.Kind(property.Value) == '{'
 	}
 	_, err := schema.Resolve(nil)
-	size := len(root)
-	return sound && err == nil && schemaKinds.check(&root) == nil && len(root) == size
+	return valid && err == nil && schemaKinds.allows(root)
 }

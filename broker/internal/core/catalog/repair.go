@@ -11,6 +11,8 @@ import (
 
 var jsonTypes = []string{"object", "array", "string", "number", "integer", "boolean", "null"}
 
+func isUnknownType(name string) bool { return !slices.Contains(jsonTypes, name) }
+
 // keywordKinds are those of JSON Schema 2020-12, against which some model services check every tool of a request.
 var keywordKinds = kinds{
 	"type": `"[`, "properties": "{", "required": "[", "enum": "[", "examples": "[", "title": `"`, "description": `"`,
@@ -21,45 +23,45 @@ var keywordKinds = kinds{
 	"maxProperties": "0",
 }
 
+var countKeywords = []string{"minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"}
+
 // outOfRange reports a number that its keyword does not allow.
 func outOfRange(m mcp.Member) bool {
 	number, _ := strconv.ParseFloat(string(m.Value), 64)
-	isCount := slices.Contains([]string{
-		"minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties",
-	}, m.Name)
+	isCount := slices.Contains(countKeywords, m.Name)
 	return isCount && (number < 0 || number != math.Trunc(number)) || m.Name == "multipleOf" && number <= 0
 }
 
 // repair mends what would make a client reject the whole list. It only ever makes a schema accept more.
 func repair(schema mcp.Raw) mcp.Raw {
-	refs, documents := newResolver(schema), map[string]bool{"": true}
-	walkSchema(schema, func(part *mcp.Object) { documents[part.Text("$id")] = true })
-	return walkSchema(schema, func(part *mcp.Object) {
-		*part = slices.DeleteFunc(*part, func(m mcp.Member) bool {
+	refs := newResolver(schema)
+	documents := map[string]bool{"": true}
+	walkSchema(schema, func(sub *mcp.Object) { documents[sub.Text("$id")] = true })
+	return walkSchema(schema, func(sub *mcp.Object) {
+		*sub = slices.DeleteFunc(*sub, func(m mcp.Member) bool {
 			allowed, known := keywordKinds[m.Name]
 			emptyChoice := slices.Contains([]string{"allOf", "anyOf", "oneOf", "prefixItems"}, m.Name) &&
 				len(names(m.Value)) == 0
 			return known && !slices.Contains([]byte(allowed), mcp.Kind(m.Value)) || emptyChoice || outOfRange(m)
 		})
-		ref := part.Text("$ref")
+		ref := sub.Text("$ref")
 		if document, _, _ := strings.Cut(ref, "#"); !documents[document] || isPointer(ref) && refs.resolve(ref) == nil {
-			part.Take("$ref")
+			sub.Take("$ref")
 		}
-		if required := part.Array("required"); len(required) > 0 {
-			part.Set("required", mcp.Array(distinct(slices.DeleteFunc(required, func(name mcp.Raw) bool {
+		if required := sub.Array("required"); len(required) > 0 {
+			sub.Set("required", mcp.Array(distinct(slices.DeleteFunc(required, func(name mcp.Raw) bool {
 				return mcp.Kind(name) != '"'
 			}))))
 		}
-		allowed := types(part.Get("type"))
-		if slices.ContainsFunc(allowed, func(name string) bool { return !slices.Contains(jsonTypes, name) }) ||
-			len(allowed) == 0 {
-			part.Take("type")
+		if allowed := types(sub.Get("type")); len(allowed) == 0 || slices.ContainsFunc(allowed, isUnknownType) {
+			sub.Take("type")
 		}
-		if slices.Contains(types(part.Get("type")), "array") && part.Object("items") == nil {
-			part.Set("items", mcp.Raw("{}"))
+		if slices.Contains(types(sub.Get("type")), "array") && sub.Object("items") == nil {
+			sub.Set("items", mcp.Raw("{}"))
 		}
-		if properties := part.Object("properties"); slices.ContainsFunc(properties, func(m mcp.Member) bool { return mcp.Kind(m.Value) != '{' }) {
-			part.Set("properties", withObjectSchemas(properties).JSON())
+		notObject := func(m mcp.Member) bool { return mcp.Kind(m.Value) != '{' }
+		if properties := sub.Object("properties"); slices.ContainsFunc(properties, notObject) {
+			sub.Set("properties", withObjectSchemas(properties).JSON())
 		}
 	})
 }

@@ -46,7 +46,7 @@ func walkSchema(raw mcp.Raw, edit func(*mcp.Object)) mcp.Raw {
 	return schema.JSON()
 }
 
-// resolver follows references within one schema, and parses each place once.
+// resolver follows references within one schema, and parses each subschema once.
 type resolver struct {
 	root     mcp.Raw
 	children map[string]map[string]mcp.Raw // by pointer
@@ -59,6 +59,8 @@ func newResolver(root mcp.Raw) *resolver {
 // isPointer tells "#" and "#/..." from anchors and references to other documents.
 func isPointer(ref string) bool { return ref == "#" || strings.HasPrefix(ref, "#/") }
 
+var pointerEscapes = strings.NewReplacer("~1", "/", "~0", "~")
+
 // resolve returns what a pointer names, or nil.
 func (r *resolver) resolve(ref string) mcp.Raw {
 	pointer, err := url.PathUnescape(ref)
@@ -70,7 +72,7 @@ func (r *resolver) resolve(ref string) mcp.Raw {
 		if r.children[at] == nil {
 			r.children[at] = childrenOf(value)
 		}
-		value = r.children[at][strings.ReplaceAll(strings.ReplaceAll(step, "~1", "/"), "~0", "~")]
+		value = r.children[at][pointerEscapes.Replace(step)]
 		if value == nil {
 			return nil
 		}

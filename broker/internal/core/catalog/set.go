@@ -19,10 +19,11 @@ import (
 
 const (
 	// maxRejected bounds the reasons that are kept for one node.
-	maxRejected                  = 50
-	maxServers                   = 256
-	maxText                      = 1_000
-	maxInstructions, maxGreeting = 64 << 10, 16 << 10
+	maxRejected     = 50
+	maxServers      = 256
+	maxText         = 1_000
+	maxInstructions = 64 << 10
+	maxServerInfo   = 16 << 10
 )
 
 // MaxViews bounds those of one node.
@@ -73,7 +74,8 @@ type Set struct {
 
 // Find returns the tool with this listed or full name, or nil.
 func (s *Set) Find(name string) *Tool {
-	if i, found := slices.BinarySearchFunc(s.Tools, name, func(t Tool, name string) int { return cmp.Compare(t.Name, name) }); found {
+	byName := func(t Tool, name string) int { return cmp.Compare(t.Name, name) }
+	if i, found := slices.BinarySearchFunc(s.Tools, name, byName); found {
 		return &s.Tools[i]
 	}
 	if i := slices.IndexFunc(s.Tools, func(t Tool) bool { return t.Full == name }); i >= 0 {
@@ -134,23 +136,26 @@ func (b *Builder) Build(servers []wire.Server) *Set {
 			Status: Clip(server.Status, maxName), Error: Clip(server.Error, maxText),
 			Warning:      Clip(server.Warning, maxText),
 			Instructions: Clip(server.Description, maxInstructions),
-			Capabilities: Clip(string(server.Capabilities), maxGreeting), Info: Clip(string(server.Info), maxGreeting),
+			Capabilities: Clip(string(server.Capabilities), maxServerInfo),
+			Info:         Clip(string(server.Info), maxServerInfo),
 		}
 		seen := map[string]bool{}
 		for _, raw := range server.Tools {
 			definition, err := b.admit(raw, len(set.Tools), seen)
-			if errors.Is(err, errCentral) {
+			if err == nil {
+				tool := Tool{Name: definition.Original, Server: server.Name, Definition: definition}
+				set.Tools = append(set.Tools, tool)
+				described.ToolCount++
+				continue
+			}
+			central := errors.Is(err, errCentral)
+			if central {
 				set.Shadowed = append(set.Shadowed, Tool{Server: server.Name, Definition: definition})
 			}
-			if err == nil {
-				set.Tools = append(set.Tools,
-					Tool{Name: definition.Original, Server: server.Name, Definition: definition})
-				described.ToolCount++
-			} else if refused++; refused <= maxRejected {
-				set.Rejected = append(set.Rejected, RejectedTool{
-					described.Name, Clip(mcp.AsObject(raw).Text("name"), maxName), err.Error(),
-					errors.Is(err, errCentral),
-				})
+			refused++
+			if refused <= maxRejected {
+				name := Clip(mcp.AsObject(raw).Text("name"), maxName)
+				set.Rejected = append(set.Rejected, RejectedTool{described.Name, name, err.Error(), central})
 			}
 		}
 		set.Servers = append(set.Servers, described)
@@ -164,7 +169,7 @@ func (b *Builder) Build(servers []wire.Server) *Set {
 		set.Rejected = append(set.Rejected,
 			RejectedTool{Tool: "...", Reason: fmt.Sprintf("the node has more than %d servers", maxServers)})
 	}
-	b.name(set.Tools)
+	b.assignNames(set.Tools)
 	slices.SortFunc(set.Tools, func(x, y Tool) int { return cmp.Compare(x.Name, y.Name) })
 	return set
 }

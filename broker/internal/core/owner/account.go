@@ -29,7 +29,7 @@ const (
 	defaultUser = "admin"
 )
 
-// Options are an Account's parts.
+// Options configure an Account.
 type Options struct {
 	Store       store.Store
 	Credentials *authn.Registry
@@ -59,14 +59,15 @@ type link struct {
 	Expires time.Time  `json:"expires"`
 }
 
-// Account is the owner's.
+// Account is the owner's account.
 type Account struct {
 	opts   Options
 	sealer seal.Sealer
-	key    []byte // signs what a browser is given to hand back
+	key    []byte // signs cookies and CSRF tokens
 	hasher hasher
-	// guesses is by address or browser, and strangers for all browsers together that have never signed in.
-	guesses, strangers *throttle.Throttle
+	// guesses limits wrong passwords by address or browser, and newBrowsers those of all browsers together that have
+	// never signed in.
+	guesses, newBrowsers *throttle.Throttle
 
 	changing sync.Mutex // held across a write
 	codes    codeGuard  // guarded by changing
@@ -79,17 +80,15 @@ type Account struct {
 
 // Open loads the account, which may not be set up yet.
 func Open(opts Options) (*Account, error) {
-	a := &Account{
-		opts: opts, sealer: opts.Store.Keyring().Sealer("second factor"), key: opts.Store.Keyring().Key("browsers"),
-		hasher: newHasher(opts.Memory), guesses: throttle.New(10, 6*time.Second),
-		strangers: throttle.New(60, 2*time.Second),
-	}
-	err := opts.Store.View(context.Background(), func(tx store.Tx) (err error) {
-		a.record, err = store.GetJSON[record](tx, recordKey)
-		return err
-	})
+	stored, err := store.ReadJSON[record](context.Background(), opts.Store, recordKey)
 	if err != nil && !errors.Is(err, store.ErrNotFound) {
 		return nil, err
+	}
+	keys := opts.Store.Keyring()
+	a := &Account{
+		opts: opts, record: stored, sealer: keys.Sealer("second factor"), key: keys.Key("browsers"),
+		hasher: newHasher(opts.Memory), guesses: throttle.New(10, 6*time.Second),
+		newBrowsers: throttle.New(60, 2*time.Second),
 	}
 	return a, a.change(nil, func(r *record) error {
 		r.PublicURL = cmp.Or(opts.PublicURL, r.PublicURL)
@@ -124,7 +123,7 @@ func (a *Account) change(audited *audit.Record, change func(*record) error) erro
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.record = next
-	a.adoptSignIns()
+	a.syncSignIns()
 	return nil
 }
 
@@ -148,7 +147,7 @@ func (a *Account) Summary() Summary {
 	return summary
 }
 
-// Reset is what the host asks for. Without a Password it yields a link on which to choose one.
+// Reset is a request from the broker's host. Without a Password it yields a link on which to choose one.
 type Reset struct {
 	User     string `json:"user"`
 	Password string `json:"password,omitempty"`
@@ -165,8 +164,8 @@ type Link struct {
 var errExists = fault.New(fault.Conflict,
 	`This broker already has its owner. "nexusd admin recover" sets a new password.`)
 
-// Reset serves whoever has the broker's host.
-func (a *Account) Reset(ctx context.Context, by *authn.Principal, reset Reset) (made Link, err error) {
+// Reset sets the password, or returns a set-up link. Only the broker's host may ask for it.
+func (a *Account) Reset(ctx context.Context, by *authn.Principal, reset Reset) (created Link, err error) {
 	reset.User = cmp.Or(reset.User, a.current().User, defaultUser)
 	check := func(r *record) error {
 		if r.User != "" && !reset.Recover {
@@ -175,22 +174,22 @@ func (a *Account) Reset(ctx context.Context, by *authn.Principal, reset Reset) (
 		return nil
 	}
 	if reset.Password != "" {
-		return made, a.replace(ctx, by, reset.User, reset.Password, check)
+		return created, a.replace(ctx, by, reset.User, reset.Password, check)
 	}
 	if reset.User, err = authn.CleanName(reset.User, signInIDPrefix); err != nil {
-		return made, err
+		return created, err
 	}
 	secret, hash := authn.NewSecret("nxs_")
-	made.ExpiresAt = time.Now().Add(a.opts.LinkTTL).UTC().Truncate(time.Millisecond)
+	created.ExpiresAt = time.Now().Add(a.opts.LinkTTL).UTC().Truncate(time.Millisecond)
 	err = a.change(new(by.AuditRecord("owner.link", "")), func(r *record) error {
-		made.URL = r.PublicURL + SetUpPath + "?" + url.Values{"token": {secret}}.Encode()
-		r.Links = append(r.Links[max(len(r.Links)-maxLinks+1, 0):], link{hash, reset.User, made.ExpiresAt})
+		created.URL = r.PublicURL + SetUpPath + "?" + url.Values{"token": {secret}}.Encode()
+		r.Links = append(r.Links[max(len(r.Links)-maxLinks+1, 0):], link{hash, reset.User, created.ExpiresAt})
 		return check(r)
 	})
 	if err != nil {
 		return Link{}, err
 	}
-	return made, nil
+	return created, nil
 }
 
 var errLink = fault.New(fault.Unauthorized,
@@ -198,8 +197,10 @@ var errLink = fault.New(fault.Unauthorized,
 
 func (r *record) linkFor(secret string) (link, error) {
 	hash := authn.HashOf(secret)
-	if at := slices.IndexFunc(r.Links, func(l link) bool { return l.Hash == hash && time.Now().Before(l.Expires) }); at >= 0 {
-		return r.Links[at], nil
+	for _, l := range r.Links {
+		if l.Hash == hash && time.Now().Before(l.Expires) {
+			return l, nil
+		}
 	}
 	return link{}, errLink
 }
@@ -211,7 +212,7 @@ func (a *Account) LinkUser(secret string) (string, error) {
 	return l.User, err
 }
 
-// SetUp spends a link.
+// SetUp sets the name and password, which uses up the link.
 func (a *Account) SetUp(ctx context.Context, secret, user, password string) error {
 	if _, err := a.LinkUser(secret); err != nil {
 		return err
@@ -241,7 +242,8 @@ func (a *Account) replace(
 		if r.User != "" {
 			audited.Action = "owner.recover"
 		}
-		*r, a.codes = record{User: user, Password: hash, PublicURL: r.PublicURL}, codeGuard{}
+		*r = record{User: user, Password: hash, PublicURL: r.PublicURL}
+		a.codes = codeGuard{}
 		return nil
 	})
 }
@@ -254,7 +256,8 @@ func (a *Account) reauthorized(
 		return errThrottled
 	}
 	checked := a.current().Password
-	if right, err := a.hasher.matches(ctx, password, checked, true); !right {
+	right, err := a.hasher.matches(ctx, password, checked, true)
+	if !right {
 		a.opts.Audit.Add(audit.Record{
 			Time: time.Now(), Who: s.Name, WhoID: s.ID, Action: action, Outcome: string(fault.Unauthorized),
 		})
@@ -275,9 +278,8 @@ func (a *Account) ChangePassword(w http.ResponseWriter, request *http.Request, s
 	ctx := request.Context()
 	defer a.rememberBrowser(w, request)
 	return a.reauthorized(ctx, s, old, "owner.password", func(r *record) (err error) {
-		r.SignIns, r.Links = slices.DeleteFunc(r.SignIns, func(other signInRecord) bool {
-			return other.ID != s.ID
-		}), nil
+		r.SignIns = slices.DeleteFunc(r.SignIns, func(other signInRecord) bool { return other.ID != s.ID })
+		r.Links = nil
 		a.codes = codeGuard{}
 		r.Password, err = a.hasher.hash(ctx, password)
 		return err

@@ -20,56 +20,58 @@ const (
 )
 
 const (
-	signInCookie, browserCookie = "nexusd_sign_in", "nexusd_browser"
-	preferencePrefix            = "nexusd_chosen_"
-	browserLife                 = 365 * 24 * time.Hour
+	signInCookie     = "nexusd_sign_in"
+	browserCookie    = "nexusd_browser"
+	preferencePrefix = "nexusd_chosen_"
+	browserTTL       = 365 * 24 * time.Hour
 )
 
 var (
 	// ErrSignedOut is a request that has no sign-in.
 	ErrSignedOut = fault.New(fault.Unauthorized, "You are not signed in.")
-	errForged    = fault.New(fault.Forbidden,
+	errCrossSite = fault.New(fault.Forbidden,
 		"The request did not come from this broker's own page, so nothing was changed. Load the page again.")
 )
 
 func (a *Account) sign(text string) string { return hex.EncodeToString(keyring.Sign(a.key, text)[:24]) }
 
 // cookie has, over HTTPS, the prefix that keeps other hosts of the domain from setting it.
-func (a *Account) cookie(name, value string, life time.Duration) *http.Cookie {
+func (a *Account) cookie(name, value string, ttl time.Duration) *http.Cookie {
 	secure := strings.HasPrefix(a.opts.PublicURL, "https:")
 	if secure {
 		name = "__Host-" + name
 	}
 	// Lax, since an OAuth client sends the browser here from its own site.
-	return &http.Cookie{
-		Name: name, Value: value, Path: "/", MaxAge: int(life.Seconds()), Secure: secure, HttpOnly: true,
+	return &http.Cookie{ //nolint:gosec // plain HTTP is for loopback
+		Name: name, Value: value, Path: "/", MaxAge: int(ttl.Seconds()), Secure: secure, HttpOnly: true,
 		SameSite: http.SameSiteLaxMode,
-	} //nolint:gosec // plain HTTP is for loopback
+	}
 }
 
-func (a *Account) valueOf(r *http.Request, name string) string {
+func (a *Account) cookieValue(r *http.Request, name string) string {
 	if sent, err := r.Cookie(a.cookie(name, "", 0).Name); err == nil {
 		return sent.Value
 	}
 	return ""
 }
 
-// SetPreference has the browser keep a choice, which opens nothing.
+// SetPreference has the browser keep a setting, which grants nothing.
 func (a *Account) SetPreference(w http.ResponseWriter, name, value string) {
-	a.SetPreferenceFor(w, name, value, browserLife)
+	a.SetPreferenceFor(w, name, value, browserTTL)
 }
 
 // SetPreferenceFor is SetPreference for a choice that matters only for a while.
-func (a *Account) SetPreferenceFor(w http.ResponseWriter, name, value string, life time.Duration) {
-	http.SetCookie(w, a.cookie(preferencePrefix+name, value, life))
+func (a *Account) SetPreferenceFor(w http.ResponseWriter, name, value string, ttl time.Duration) {
+	http.SetCookie(w, a.cookie(preferencePrefix+name, value, ttl))
 }
 
 // Preference is what SetPreference left in the browser, or "".
 func (a *Account) Preference(r *http.Request, name string) string {
-	return a.valueOf(r, preferencePrefix+name)
+	return a.cookieValue(r, preferencePrefix+name)
 }
 
-// signBrowser holds until the password changes, so whoever knew the old one loses their tries.
+// signBrowser returns a signature that lasts until the password changes, so whoever knew the old one
+// loses their own rate limit.
 func (a *Account) signBrowser(id string) string {
 	return a.sign("browser " + id + " " + string(a.current().Password.Salt))
 }
@@ -79,12 +81,12 @@ func (a *Account) rememberBrowser(w http.ResponseWriter, r *http.Request) {
 	if !known {
 		browser = rand.Text()
 	}
-	http.SetCookie(w, a.cookie(browserCookie, browser+"."+a.signBrowser(browser), browserLife))
+	http.SetCookie(w, a.cookie(browserCookie, browser+"."+a.signBrowser(browser), browserTTL))
 }
 
-// browserOf recognises a browser that has once signed in. That opens nothing.
+// browserOf recognises a browser that has once signed in. That grants no access.
 func (a *Account) browserOf(r *http.Request) (id string, known bool) {
-	id, signature, _ := strings.Cut(a.valueOf(r, browserCookie), ".")
+	id, signature, _ := strings.Cut(a.cookieValue(r, browserCookie), ".")
 	return id, hmac.Equal([]byte(signature), []byte(a.signBrowser(id)))
 }
 
@@ -97,20 +99,21 @@ func (a *Account) SignOut(w http.ResponseWriter, s *SignIn) error {
 // CheckOrigin refuses a change that a browser says another site asked for. It is for forms that come before a sign-in.
 func CheckOrigin(r *http.Request) error {
 	if new(http.CrossOriginProtection).Check(r) != nil {
-		return errForged
+		return errCrossSite
 	}
 	return nil
 }
 
 // Authenticate returns a request's sign-in. A form must have been parsed already.
 func (a *Account) Authenticate(r *http.Request) (*SignIn, error) {
-	s := a.find(a.valueOf(r, signInCookie))
-	switch token := cmp.Or(r.Header.Get(CSRFHeader), r.PostForm.Get(CSRFField)); {
+	s := a.find(a.cookieValue(r, signInCookie))
+	token := cmp.Or(r.Header.Get(CSRFHeader), r.PostForm.Get(CSRFField))
+	switch {
 	case s == nil:
 		return nil, ErrSignedOut
 	case r.Method == http.MethodGet || r.Method == http.MethodHead:
 	case CheckOrigin(r) != nil || !hmac.Equal([]byte(token), []byte(s.CSRFToken)):
-		return nil, errForged
+		return nil, errCrossSite
 	}
 	return s, nil
 }

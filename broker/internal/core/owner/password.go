@@ -18,8 +18,9 @@ const MinPassword = 10
 const (
 	maxPassword = 1024
 	// Each hash takes 64 MiB, so few run at once, and few wait.
-	hashing, waiting = 2, 16
-	memoryPerHash    = 384 << 20
+	maxHashing    = 2
+	maxWaiting    = 16
+	memoryPerHash = 384 << 20
 )
 
 // passwordHash is Argon2id, with its costs, so that they can rise later.
@@ -35,12 +36,12 @@ type passwordHash struct {
 type hasher struct{ admitted, running chan struct{} }
 
 func newHasher(memory int64) hasher {
-	running := min(max(memory/memoryPerHash, 1), hashing)
-	return hasher{make(chan struct{}, hashing+waiting), make(chan struct{}, running)}
+	running := min(max(memory/memoryPerHash, 1), maxHashing)
+	return hasher{make(chan struct{}, maxHashing+maxWaiting), make(chan struct{}, running)}
 }
 
-// sum lets a browser that is known wait in any case, or a flood would lock the owner out.
-func (h hasher) sum(ctx context.Context, password string, like passwordHash, known bool) ([]byte, error) {
+// sum always queues a known browser, or a flood would lock the owner out.
+func (h hasher) sum(ctx context.Context, password string, params passwordHash, known bool) ([]byte, error) {
 	select {
 	case h.admitted <- struct{}{}:
 		defer func() { <-h.admitted }()
@@ -56,7 +57,8 @@ func (h hasher) sum(ctx context.Context, password string, like passwordHash, kno
 		return nil, ctx.Err()
 	}
 	// Keyboards differ in how they spell the same letters.
-	return argon2.IDKey([]byte(norm.NFKC.String(password)), like.Salt, like.Time, like.KiB, like.Threads, 32), nil
+	return argon2.IDKey([]byte(norm.NFKC.String(password)), params.Salt, params.Time, params.KiB, params.Threads,
+		32), nil
 }
 
 func (h hasher) hash(ctx context.Context, password string) (hash passwordHash, err error) {

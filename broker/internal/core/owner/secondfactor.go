@@ -16,8 +16,8 @@ import (
 const (
 	stepSeconds = 30
 	// wrongCode is the outcome of a sign-in that had the right password.
-	wrongCode = "WRONG_CODE"
-	freeCodes = 5
+	wrongCode        = "WRONG_CODE"
+	codesBeforePause = 5
 )
 
 // codeGuard doubles a pause with each wrong code past the first few, from wherever it comes.
@@ -36,9 +36,9 @@ func (g *codeGuard) try(right func() bool) bool {
 		return true
 	}
 	g.wrong++
-	if g.wrong >= freeCodes {
-		const maxPause = 11 // doublings: 17 hours
-		g.until = time.Now().Add(stepSeconds * time.Second << min(g.wrong-freeCodes, maxPause))
+	if g.wrong >= codesBeforePause {
+		const maxDoublings = 11 // 17 hours
+		g.until = time.Now().Add(stepSeconds * time.Second << min(g.wrong-codesBeforePause, maxDoublings))
 	}
 	return false
 }
@@ -53,8 +53,8 @@ func (a *Account) NewSecondFactor() (*otp.Key, error) {
 	return totp.Generate(totp.GenerateOpts{Issuer: "Nexusd", AccountName: r.User + "@" + public.Hostname()})
 }
 
-// spendCode takes a code of this time step or the one on either side, and each only once.
-func (r *record) spendCode(secret, code string) bool {
+// consumeCode takes a code of this time step or the one on either side, and each only once.
+func (r *record) consumeCode(secret, code string) bool {
 	now := time.Now().Unix() / stepSeconds
 	for step := max(now-1, r.LastStep+1); step <= now+1; step++ {
 		if hotp.Validate(strings.ReplaceAll(code, " ", ""), uint64(step), secret) {
@@ -68,9 +68,9 @@ func (r *record) spendCode(secret, code string) bool {
 // EnableSecondFactor demands a code at every later sign-in.
 func (a *Account) EnableSecondFactor(ctx context.Context, s *SignIn, password, secret, code string) error {
 	return a.reauthorized(ctx, s, password, "owner.second_factor.on", func(r *record) error {
-		const shortestSecret = 32
+		const minSecret = 32
 		r.LastStep = 0
-		if len(secret) < shortestSecret || !r.spendCode(secret, code) {
+		if len(secret) < minSecret || !r.consumeCode(secret, code) {
 			return fault.New(fault.InvalidArgument,
 				"That is not the app's present code, so nothing was changed. Check the clock of both machines.")
 		}

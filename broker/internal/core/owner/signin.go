@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net/http"
+	"net/url"
 	"slices"
 	"strings"
 	"time"
@@ -19,10 +20,11 @@ import (
 
 const (
 	signInIDPrefix = "signin_"
-	signInLife     = 30 * 24 * time.Hour
+	signInAction   = "owner.sign_in"
+	signInTTL      = 30 * 24 * time.Hour
 	maxSignIns     = 50
-	// seenEvery spares most requests a write.
-	seenEvery = 10 * time.Minute
+	// saveSeenInterval is how often LastSeen is stored, which spares most requests a write.
+	saveSeenInterval = 10 * time.Minute
 )
 
 var (
@@ -46,7 +48,7 @@ type signInRecord struct {
 	Hash authn.Hash `json:"hash"`
 }
 
-func (s signInRecord) expired() bool { return time.Since(s.CreatedAt) > signInLife }
+func (s signInRecord) expired() bool { return time.Since(s.CreatedAt) > signInTTL }
 
 // SignIn is the owner in one browser.
 type SignIn struct {
@@ -57,8 +59,8 @@ type SignIn struct {
 	end context.CancelFunc
 }
 
-// adoptSignIns makes the live sign-ins those of the record.
-func (a *Account) adoptSignIns() {
+// syncSignIns makes the live sign-ins those of the record.
+func (a *Account) syncSignIns() {
 	live := map[authn.Hash]*SignIn{}
 	for _, stored := range a.record.SignIns {
 		s := a.live[stored.Hash]
@@ -81,12 +83,12 @@ func (a *Account) adoptSignIns() {
 
 // SignIn checks what was typed, and gives the browser its cookies.
 func (a *Account) SignIn(w http.ResponseWriter, r *http.Request, user, password, code string) error {
-	// A browser that has signed in before has tries of its own, which no stranger can use up.
+	// A browser that has signed in before has a rate limit of its own, which nobody else can use up.
 	key, known := a.browserOf(r)
 	if !known {
 		key = throttle.Source(r)
 	}
-	if !a.guesses.Allow(key) || !known && !a.strangers.Allow("") {
+	if !a.guesses.Allow(key) || !known && !a.newBrowsers.Allow("") {
 		return errThrottled
 	}
 	checked := a.current()
@@ -108,18 +110,16 @@ func (a *Account) SignIn(w http.ResponseWriter, r *http.Request, user, password,
 			return nil
 		}
 		secret, err := a.sealer.Open(now.SecondFactor, recordKey)
-		if err == nil && !a.codes.try(func() bool { return now.spendCode(string(secret), code) }) {
+		if err == nil && !a.codes.try(func() bool { return now.consumeCode(string(secret), code) }) {
 			outcome = wrongCode
 			return errWrong
 		}
 		return err
 	})
 	if errors.Is(err, errWrong) { // what was typed stays out: it may be the password
-		record := audit.Record{
-			Time: time.Now(), Who: "stranger", Action: "owner.sign_in", Subject: web.Source(r).String(),
-			Outcome: outcome,
-		}
-		a.opts.Audit.Add(record)
+		a.opts.Audit.Add(audit.Record{
+			Time: time.Now(), Who: "stranger", Action: signInAction, Subject: web.Source(r).String(), Outcome: outcome,
+		})
 	} else if err == nil {
 		a.guesses.Reset(key)
 	}
@@ -134,17 +134,15 @@ func (a *Account) Begin(w http.ResponseWriter, r *http.Request) error {
 func (a *Account) begin(w http.ResponseWriter, r *http.Request, check func(*record) error) error {
 	secret, hash := authn.NewSecret("nxc_")
 	now := time.Now().UTC().Truncate(time.Second)
-	audited := audit.Record{
-		WhoID: authn.NewID(signInIDPrefix), Action: "owner.sign_in", Subject: web.Source(r).String(),
-	}
+	audited := audit.Record{WhoID: authn.NewID(signInIDPrefix), Action: signInAction, Subject: web.Source(r).String()}
 	err := a.change(&audited, func(stored *record) error {
-		info := SignInInfo{audited.WhoID, now, now, web.Source(r).String(), catalog.Clip(r.UserAgent(), 200)}
+		info := SignInInfo{audited.WhoID, now, now, audited.Subject, catalog.Clip(r.UserAgent(), 200)}
 		audited.Who = stored.User
 		stored.SignIns = append(stored.SignIns[max(len(stored.SignIns)-maxSignIns+1, 0):], signInRecord{info, hash})
 		return check(stored)
 	})
 	if err == nil {
-		http.SetCookie(w, a.cookie(signInCookie, secret, signInLife))
+		http.SetCookie(w, a.cookie(signInCookie, secret, signInTTL))
 		a.rememberBrowser(w, r)
 	}
 	return err
@@ -152,17 +150,17 @@ func (a *Account) begin(w http.ResponseWriter, r *http.Request, check func(*reco
 
 func (a *Account) find(secret string) *SignIn {
 	hash := authn.HashOf(secret)
-	isIt := func(s signInRecord) bool { return s.Hash == hash && !s.expired() }
+	matches := func(s signInRecord) bool { return s.Hash == hash && !s.expired() }
 	a.mu.RLock()
 	s, stored := a.live[hash], a.record.SignIns
 	a.mu.RUnlock()
-	at := slices.IndexFunc(stored, isIt)
+	at := slices.IndexFunc(stored, matches)
 	if at < 0 {
 		return nil
 	}
-	if time.Since(stored[at].LastSeen) > seenEvery {
+	if time.Since(stored[at].LastSeen) > saveSeenInterval {
 		_ = a.change(nil, func(r *record) error { // a full disk must not sign the owner out
-			if at := slices.IndexFunc(r.SignIns, isIt); at >= 0 {
+			if at := slices.IndexFunc(r.SignIns, matches); at >= 0 {
 				r.SignIns[at].LastSeen = time.Now().UTC().Truncate(time.Second)
 			}
 			return nil
@@ -181,4 +179,23 @@ func (a *Account) End(by *authn.Principal, id string) error {
 		r.SignIns = slices.Delete(r.SignIns, at, at+1)
 		return nil
 	})
+}
+
+// InvitationPath is where the link of Invite leads.
+const InvitationPath = "/console/enter"
+
+// Invite returns a link that signs a browser in without the password. It is kept in memory only, and replaces the last.
+func (a *Account) Invite() string {
+	secret, hash := authn.NewSecret("nxi_")
+	a.invitation.Store(&hash)
+	return a.opts.PublicURL + InvitationPath + "?" + url.Values{"token": {secret}}.Encode()
+}
+
+// AcceptInvitation signs a browser in, which uses up the invitation.
+func (a *Account) AcceptInvitation(w http.ResponseWriter, r *http.Request, secret string) error {
+	hash := a.invitation.Load()
+	if hash == nil || !hash.Matches(secret) || !a.invitation.CompareAndSwap(hash, nil) {
+		return fault.New(fault.Unauthorized, "This link is unknown or used. Sign in with the password.")
+	}
+	return a.Begin(w, r)
 }

@@ -1,7 +1,14 @@
 package edge
 
 import (
+	"crypto/tls"
 	"crypto/x509"
+	"fmt"
+	"os"
+	"sync"
+	"sync/atomic"
+
+	"github.com/rs/zerolog"
 
 	"github.com/nexusd/nexusd/internal/diag"
 )
@@ -36,4 +43,53 @@ func (e *Edge) RenewalProblem() error {
 		return *problem
 	}
 	return nil
+}
+
+// certFiles serves a certificate from files that something else renews.
+type certFiles struct {
+	certPath, keyPath string
+	log               zerolog.Logger
+	problem           *atomic.Pointer[error]
+
+	mu      sync.Mutex
+	current *tls.Certificate
+	tried   [2]os.FileInfo
+}
+
+// load reads the files if they have changed since it last tried.
+func (c *certFiles) load() error {
+	changed := c.current == nil
+	for i, path := range []string{c.certPath, c.keyPath} {
+		now, _ := os.Stat(path) // LoadX509KeyPair reports a missing file
+		changed = changed || !unchanged(c.tried[i], now)
+		c.tried[i] = now
+	}
+	if !changed {
+		return nil
+	}
+	pair, err := tls.LoadX509KeyPair(c.certPath, c.keyPath)
+	c.problem.Store(&err)
+	if err != nil {
+		return fmt.Errorf("cannot use --tls-cert and --tls-key, which must be a matching pair in PEM: %w", err)
+	}
+	c.current = &pair
+	c.log.Info().Time("expires", pair.Leaf.NotAfter).Msg("certificate loaded")
+	return nil
+}
+
+func unchanged(was, now os.FileInfo) bool {
+	if was == nil || now == nil {
+		return was == now
+	}
+	return os.SameFile(was, now) && was.ModTime().Equal(now.ModTime()) && was.Size() == now.Size()
+}
+
+// certificate keeps the old pair while a renewal has written only one of the files.
+func (c *certFiles) certificate(*tls.ClientHelloInfo) (*tls.Certificate, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err := c.load(); err != nil {
+		c.log.Warn().Err(err).Msg("keeping the previous certificate")
+	}
+	return c.current, nil
 }

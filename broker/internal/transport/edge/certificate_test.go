@@ -29,7 +29,8 @@ func TestTheServedCertificateAndItsSourceAreTold(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		if leaf, source := e.Certificate(); source != c.source || (leaf != nil) != c.served || c.served && leaf.IsCA != c.isCA {
+		leaf, source := e.Certificate()
+		if source != c.source || (leaf != nil) != c.served || c.served && leaf.IsCA != c.isCA {
 			t.Errorf("%+v: got %v from %s", c.config, leaf, source)
 		}
 		e.Close()

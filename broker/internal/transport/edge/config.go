@@ -1,5 +1,5 @@
-// Package edge is where the network meets the broker: listeners, TLS, and what
-// may be believed of a request.
+// Package edge is where the network meets the broker: listeners, TLS, and the checks
+// of a request's source, host and origin.
 package edge
 
 import (
@@ -54,11 +54,11 @@ func (c Config) secure() bool { return c.Domain != "" || c.TLSCert != "" || c.Se
 
 // Check reports what is wrong with the settings, and opens nothing.
 func (c Config) Check() error {
-	_, err := c.settle()
+	_, err := c.parse()
 	return err
 }
 
-func (c Config) settle() (s settings, err error) {
+func (c Config) parse() (s settings, err error) {
 	s.Config = c
 	switch {
 	case (c.TLSCert == "") != (c.TLSKey == ""):
@@ -69,7 +69,8 @@ func (c Config) settle() (s settings, err error) {
 		if s.Domain, err = cleanHost(c.Domain); err != nil {
 			return s, fmt.Errorf("--domain takes a bare name such as nexus.example.com, not %q", c.Domain)
 		}
-		s.Listen, s.HTTPListen = cmp.Or(c.Listen, ":443"), cmp.Or(c.HTTPListen, ":80")
+		s.Listen = cmp.Or(c.Listen, ":443")
+		s.HTTPListen = cmp.Or(c.HTTPListen, ":80")
 	}
 	s.Listen = cmp.Or(s.Listen, DefaultListen)
 	host, _, err := net.SplitHostPort(s.Listen)
@@ -149,4 +150,25 @@ func parseProxies(texts []string) ([]netip.Prefix, error) {
 		proxies = append(proxies, network)
 	}
 	return proxies, nil
+}
+
+// Plan is what Open would make of a Config.
+type Plan struct {
+	Listen []Address
+	// Public is nil if the listener would decide it.
+	Public *url.URL
+}
+
+// Address is a TCP address, and the flag that sets it.
+type Address struct{ At, Flag string }
+
+// Plan checks the Config without opening anything.
+func (c Config) Plan() (Plan, error) {
+	s, err := c.parse()
+	plan := Plan{[]Address{{s.Listen, "--listen"}}, s.public}
+	if s.Domain != "" {
+		plan.Listen = append(plan.Listen, Address{s.HTTPListen, "--http-listen"})
+		plan.Public = cmp.Or(s.public, origin("https", s.Domain, ""))
+	}
+	return plan, err
 }

@@ -41,7 +41,7 @@ type Edge struct {
 
 // Open binds the listeners and prepares TLS. Certificates are kept in dataDir.
 func Open(config Config, dataDir string, log zerolog.Logger) (*Edge, error) {
-	s, err := config.settle()
+	s, err := config.parse()
 	if err != nil {
 		return nil, err
 	}
@@ -62,14 +62,14 @@ func (e *Edge) bind(log zerolog.Logger) (err error) {
 		if e.Listener, err = listen(s.Listen, "--listen"); err != nil || !s.secure() {
 			break
 		}
-		_, asked, _ := net.SplitHostPort(s.Listen)
+		_, configuredPort, _ := net.SplitHostPort(s.Listen)
 		address := e.Listener.Addr().(*net.TCPAddr)
 		udp, udpErr := net.ListenUDP("udp", &net.UDPAddr{IP: address.IP, Port: address.Port, Zone: address.Zone})
 		if udpErr == nil {
 			e.UDP = udp
 			break
 		}
-		if asked != "0" || attempt == 10 {
+		if configuredPort != "0" || attempt == 10 {
 			log.Warn().Err(udpErr).Msg("cannot serve QUIC; nodes that prefer it will use TCP")
 			break
 		}
@@ -110,9 +110,8 @@ func (e *Edge) derivePublicURL(log zerolog.Logger) {
 	host, _, _ := net.SplitHostPort(s.Listen)
 	if s.Domain == "" && e.Listener.Addr().(*net.TCPAddr).IP.IsUnspecified() {
 		host = "127.0.0.1"
-		log.Warn().
-			Msg("without --public-url, only requests to a loopback name are answered; set it to the address that " +
-				"clients use")
+		log.Warn().Msg("without --public-url, only requests to a loopback name are answered; " +
+			"set it to the address that clients use")
 	}
 	scheme := "http"
 	if s.secure() {
@@ -131,13 +130,17 @@ func (e *Edge) prepareTLS(dataDir string, log zerolog.Logger) (err error) {
 	case s.Domain != "":
 		e.acme, err = e.startACME(dataDir, log)
 	case s.SelfSigned:
-		var own *ownCA
-		if own, err = openOwnCA(dataDir, s.public.Hostname()); err == nil {
-			e.TLS.GetCertificate, e.OwnCA, e.CAPin = own.certificate, string(encodeCertificate(own.ca.Leaf)), own.pin()
+		own, err := openOwnCA(dataDir, s.public.Hostname())
+		if err != nil {
+			return err
 		}
+		e.TLS.GetCertificate = own.certificate
+		e.OwnCA = string(encodeCertificate(own.ca.Leaf))
+		e.CAPin = wire.Pin(own.ca.Leaf)
 	default:
 		files := &certFiles{certPath: s.TLSCert, keyPath: s.TLSKey, log: log, problem: &e.renewal}
-		e.TLS.GetCertificate, err = files.certificate, files.load()
+		e.TLS.GetCertificate = files.certificate
+		err = files.load()
 	}
 	return err
 }

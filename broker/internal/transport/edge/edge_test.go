@@ -48,7 +48,7 @@ func TestThePublicURLIsWrittenOneWay(t *testing.T) {
 		"https://bücher.example.:8443":   "https://xn--bcher-kva.example:8443",
 		"https://[2001:DB8::1]":          "https://[2001:db8::1]", "http://localhost:80": "http://localhost",
 	} {
-		if s, err := (Config{PublicURL: " " + given + "\r"}).settle(); err != nil || s.public.String() != want {
+		if s, err := (Config{PublicURL: " " + given + "\r"}).parse(); err != nil || s.public.String() != want {
 			t.Errorf("%q: got %v, %v", given, s.public, err)
 		}
 	}
@@ -63,7 +63,7 @@ func TestThePublicURLIsWrittenOneWay(t *testing.T) {
 }
 
 func TestPlainHTTPIsTakenOnlyFromTrustedProxies(t *testing.T) {
-	s, err := Config{Listen: ":80", PublicURL: "https://example.com", TrustedProxies: []string{"192.0.2.0/24"}}.settle()
+	s, err := Config{Listen: ":80", PublicURL: "https://example.com", TrustedProxies: []string{"192.0.2.0/24"}}.parse()
 	if err != nil {
 		t.Fatal(err)
 	}

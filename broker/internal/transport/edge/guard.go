@@ -28,7 +28,7 @@ func (e *Edge) Guard(anyOrigin func(path string) bool, next http.Handler) http.H
 func (s *settings) check(r *http.Request, anyOrigin func(path string) bool) error {
 	if len(s.proxies) > 0 {
 		if peer := web.Source(r); s.trusts(peer) {
-			s.believeProxy(r)
+			s.applyForwardedHeaders(r)
 		} else if r.TLS == nil && !peer.IsLoopback() {
 			return fault.New(fault.Forbidden,
 				"This broker takes plain HTTP only from its --trusted-proxies, and %s is not one. Use its public URL.",
@@ -61,13 +61,13 @@ func (s *settings) trusts(address netip.Addr) bool {
 	return slices.ContainsFunc(s.proxies, func(network netip.Prefix) bool { return network.Contains(address) })
 }
 
-// believeProxy reads from the right, where our own proxies wrote; a client can
+// applyForwardedHeaders reads from the right, where our own proxies wrote; a client can
 // put anything on the left.
-func (s *settings) believeProxy(r *http.Request) {
-	if hosts := listed(r.Header["X-Forwarded-Host"]); len(hosts) > 0 {
+func (s *settings) applyForwardedHeaders(r *http.Request) {
+	if hosts := splitHeader(r.Header["X-Forwarded-Host"]); len(hosts) > 0 {
 		r.Host = hosts[len(hosts)-1]
 	}
-	for _, hop := range slices.Backward(listed(r.Header["X-Forwarded-For"])) {
+	for _, hop := range slices.Backward(splitHeader(r.Header["X-Forwarded-For"])) {
 		address := parseHop(hop)
 		if !address.IsValid() {
 			return
@@ -90,7 +90,7 @@ func parseHop(hop string) netip.Addr {
 
 // Hops are the addresses in a request's X-Forwarded-For, the client's first. Anyone can write them.
 func Hops(r *http.Request) (hops []netip.Addr) {
-	for _, hop := range listed(r.Header["X-Forwarded-For"]) {
+	for _, hop := range splitHeader(r.Header["X-Forwarded-For"]) {
 		if address := parseHop(hop); address.IsValid() {
 			hops = append(hops, address)
 		}
@@ -106,6 +106,6 @@ func (e *Edge) TrustsEveryone() bool {
 	return slices.ContainsFunc(e.settings.proxies, func(network netip.Prefix) bool { return network.Bits() == 0 })
 }
 
-func listed(values []string) []string {
+func splitHeader(values []string) []string {
 	return strings.FieldsFunc(strings.Join(values, ","), func(r rune) bool { return r == ',' || r == ' ' || r == '\t' })
 }

@@ -18,14 +18,13 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/internal/atomicfile"
-	"github.com/nexusd/nexusd/internal/wire"
 )
 
 const (
-	caLife   = 30 * 365 * 24 * time.Hour
-	leafLife = 90 * 24 * time.Hour
-	// clockSlack lets in clients whose clocks are behind.
-	clockSlack = 24 * time.Hour
+	caLifetime   = 30 * 365 * 24 * time.Hour
+	leafLifetime = 90 * 24 * time.Hour
+	// maxClockSkew lets in clients whose clocks are behind.
+	maxClockSkew = 24 * time.Hour
 )
 
 // ownCA is a broker's own certificate authority. Nodes pin it, so it is never
@@ -57,7 +56,7 @@ func openOwnCA(dataDir, publicHost string) (*ownCA, error) {
 // createCA writes the certificate last: until then a crash leaves nothing pinned.
 func createCA(certPath, keyPath string) error {
 	ca, err := issue(&x509.Certificate{
-		Subject: pkix.Name{CommonName: "Nexusd CA " + rand.Text()[:8]}, NotAfter: time.Now().Add(caLife),
+		Subject: pkix.Name{CommonName: "Nexusd CA " + rand.Text()[:8]}, NotAfter: time.Now().Add(caLifetime),
 		IsCA: true, BasicConstraintsValid: true, MaxPathLenZero: true, KeyUsage: x509.KeyUsageCertSign,
 	}, nil)
 	if err != nil {
@@ -70,7 +69,8 @@ func createCA(certPath, keyPath string) error {
 	if err := os.MkdirAll(filepath.Dir(keyPath), 0o700); err != nil {
 		return err
 	}
-	if err := atomicfile.WriteFile(keyPath, pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key}), 0o600); err != nil {
+	keyPEM := pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key})
+	if err := atomicfile.WriteFile(keyPath, keyPEM, 0o600); err != nil {
 		return err
 	}
 	return atomicfile.WriteFile(certPath, encodeCertificate(ca.Leaf), 0o644)
@@ -89,7 +89,7 @@ func issue(template *x509.Certificate, issuer *tls.Certificate) (*tls.Certificat
 	if issuer == nil {
 		issuer = &tls.Certificate{Leaf: template, PrivateKey: key}
 	}
-	template.NotBefore = time.Now().Add(-clockSlack)
+	template.NotBefore = time.Now().Add(-maxClockSkew)
 	der, err := x509.CreateCertificate(rand.Reader, template, issuer.Leaf, key.Public(), issuer.PrivateKey)
 	if err != nil {
 		return nil, err
@@ -99,16 +99,14 @@ func issue(template *x509.Certificate, issuer *tls.Certificate) (*tls.Certificat
 	return &tls.Certificate{Certificate: append([][]byte{der}, issuer.Certificate...), PrivateKey: key, Leaf: leaf}, err
 }
 
-func (o *ownCA) pin() string { return wire.Pin(o.ca.Leaf) }
-
 func (o *ownCA) certificate(*tls.ClientHelloInfo) (_ *tls.Certificate, err error) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if o.leaf != nil && time.Until(o.leaf.Leaf.NotAfter) > leafLife/3 {
+	if o.leaf != nil && time.Until(o.leaf.Leaf.NotAfter) > leafLifetime/3 {
 		return o.leaf, nil
 	}
 	template := &x509.Certificate{
-		Subject: pkix.Name{CommonName: "nexusd"}, NotAfter: time.Now().Add(leafLife),
+		Subject: pkix.Name{CommonName: "nexusd"}, NotAfter: time.Now().Add(leafLifetime),
 		KeyUsage: x509.KeyUsageDigitalSignature, ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth},
 		DNSNames: []string{"localhost"}, IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1), net.IPv6loopback},
 	}

@@ -17,11 +17,11 @@ import (
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-var challengeForm = regexp.MustCompile(`^[A-Za-z0-9_-]{43}$`)
+var challengePattern = regexp.MustCompile(`^[A-Za-z0-9_-]{43}$`)
 
 // Request is a client's request for a grant. Its client is known, and its redirect URI is that client's.
 type Request struct {
-	// ClientName is the client's own word. DocumentHost, if it has one, has published that.
+	// ClientName was chosen by the client. DocumentHost, if it has one, has published that.
 	ClientName, DocumentHost string
 	RedirectURI              string
 	// Destination is the redirect URI's host, or its app. Local is set if that is on the browser's machine.
@@ -38,7 +38,7 @@ type Request struct {
 }
 
 // Read checks a request. It may fetch the client's document, and its Refusal would redirect
-// anywhere that a stranger has registered, so it is only for an owner who has signed in.
+// anywhere that an anonymous client has registered, so it is only for an owner who has signed in.
 func (s *Server) Read(ctx context.Context, query url.Values) (*Request, error) {
 	for name, values := range query {
 		if len(values) > 1 && name != "resource" {
@@ -59,9 +59,11 @@ func (s *Server) Read(ctx context.Context, query url.Values) (*Request, error) {
 			"The client asked to be answered at an address that it has not registered, so it gets no answer.")
 	}
 	redirect, _ := url.Parse(r.RedirectURI) // it is safe, so it parses
-	r.Destination, r.Local = redirect.Hostname(), wire.IsLoopback(redirect.Hostname())
+	r.Destination = redirect.Hostname()
+	r.Local = wire.IsLoopback(r.Destination)
 	if redirect.Scheme != "http" && redirect.Scheme != "https" {
-		r.Destination, r.Local = redirect.Scheme+":", true
+		r.Destination = redirect.Scheme + ":"
+		r.Local = true
 	}
 	if document, err := url.Parse(c.ID); err == nil {
 		r.DocumentHost = document.Hostname()
@@ -74,7 +76,7 @@ func (s *Server) Read(ctx context.Context, query url.Values) (*Request, error) {
 			ErrorType: "unsupported_response_type", Description: "Only the response_type code is supported.",
 		})
 	case query.Get("code_challenge_method") != string(oidc.CodeChallengeMethodS256) ||
-		!challengeForm.MatchString(r.challenge):
+		!challengePattern.MatchString(r.challenge):
 		r.Refusal = r.refuse(oidc.ErrInvalidRequest().
 			WithDescription("PKCE with the code_challenge_method S256 is required."))
 	case r.Resource == "" || r.NodeID != "" && !s.hasServer(r.NodeID, r.Server):

@@ -16,7 +16,10 @@ import (
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-const maxRedirects, maxURI = 16, 2000
+const (
+	maxRedirects = 16
+	maxURI       = 2000
+)
 
 var (
 	grantTypes  = []oidc.GrantType{oidc.GrantTypeCode, oidc.GrantTypeRefreshToken}
@@ -32,7 +35,7 @@ type client struct {
 	Redirects []string   `json:"redirect_uris"`
 	Secret    authn.Hash `json:"secret,omitempty"`
 	Created   time.Time  `json:"created"`
-	// Granted is set once the owner has consented. Until then a registration is dropped when it is old, or for room.
+	// Granted is set once the owner has consented. Until then a registration is dropped when it is old, or displaced.
 	Granted bool `json:"granted,omitempty"`
 	// source is the address that registered it. It is not stored.
 	source string
@@ -46,15 +49,15 @@ type metadata struct {
 	AuthMethod oidc.AuthMethod `json:"token_endpoint_auth_method"`
 }
 
-// parsePlain refuses a URL that could mislead the owner about its host.
-func parsePlain(text string) (u *url.URL, ok bool) {
+// parseUnambiguous refuses a URL that could mislead the owner about its host.
+func parseUnambiguous(text string) (u *url.URL, ok bool) {
 	u, err := url.Parse(text)
 	return u, err == nil && len(text) <= maxURI && !strings.Contains(text, "#") && u.User == nil &&
 		!strings.ContainsFunc(u.Host, func(r rune) bool { return r > unicode.MaxASCII })
 }
 
 func isSafeRedirect(text string) bool {
-	u, ok := parsePlain(text)
+	u, ok := parseUnambiguous(text)
 	if !ok {
 		return false
 	}
@@ -64,9 +67,8 @@ func isSafeRedirect(text string) bool {
 
 // client keeps the redirect URIs that are safe, since one that is not must not keep a client from using the others.
 func (m metadata) client(id string) (c client, usable bool) {
-	name := strings.Join(strings.FieldsFunc(m.Name, func(r rune) bool {
-		return !unicode.IsGraphic(r) || unicode.IsSpace(r)
-	}), " ")
+	isBlank := func(r rune) bool { return !unicode.IsGraphic(r) || unicode.IsSpace(r) }
+	name := strings.Join(strings.FieldsFunc(m.Name, isBlank), " ")
 	c = client{ID: id, Name: catalog.Clip(cmp.Or(name, "Unnamed client"), authn.MaxName), Created: time.Now().UTC()}
 	c.Redirects = slices.DeleteFunc(slices.Clone(m.Redirects), func(uri string) bool { return !isSafeRedirect(uri) })
 	return c, len(c.Redirects) > 0 && len(c.Redirects) <= maxRedirects

@@ -13,6 +13,7 @@ import (
 	"net/http"
 	"net/netip"
 	"os"
+	"slices"
 	"strings"
 	"time"
 
@@ -22,11 +23,12 @@ import (
 )
 
 const (
-	maxDocument                = 16 << 10
-	fetchTimeout, documentLife = 5 * time.Second, time.Hour
+	maxDocument  = 16 << 10
+	fetchTimeout = 5 * time.Second
+	documentTTL  = time.Hour
 )
 
-// Documents says how client ID metadata documents are had.
+// Documents says how client ID metadata documents are obtained.
 type Documents struct {
 	// NoFetch leaves only the pinned ones.
 	NoFetch bool
@@ -64,21 +66,19 @@ func newDocuments(opts Documents) (*documents, error) {
 	return d, nil
 }
 
-func (d *documents) supported() bool { return !d.NoFetch }
-
 func isDocumentURL(id string) bool {
-	u, ok := parsePlain(id)
+	u, ok := parseUnambiguous(id)
 	return ok && u.Scheme == "https" && u.Hostname() != "" && len(u.Path) > 1 &&
 		!strings.Contains(u.Path+"/", "/../") && !strings.Contains(u.Path+"/", "/./")
 }
 
 func readDocument(text []byte) (client, error) {
-	var described metadata
-	if json.Unmarshal(bytes.TrimPrefix(text, []byte("\ufeff")), &described) != nil || !isDocumentURL(described.ID) ||
-		described.Name == "" {
+	var meta metadata
+	if json.Unmarshal(bytes.TrimPrefix(text, []byte("\ufeff")), &meta) != nil || !isDocumentURL(meta.ID) ||
+		meta.Name == "" {
 		return client{}, errors.New("it is not a JSON object with an HTTPS client_id, a client_name and redirect_uris")
 	}
-	c, usable := described.client(described.ID)
+	c, usable := meta.client(meta.ID)
 	if !usable {
 		return c, errors.New("it has no redirect URI that is allowed")
 	}
@@ -90,7 +90,7 @@ func (d *documents) find(ctx context.Context, id string) (client, error) {
 	if c, ok := d.pinned[id]; ok {
 		return c, nil
 	}
-	if c, ok := d.fetched.Get(id); ok && time.Since(c.Created) < documentLife {
+	if c, ok := d.fetched.Get(id); ok && time.Since(c.Created) < documentTTL {
 		return c, nil
 	}
 	if d.NoFetch {
@@ -101,16 +101,17 @@ func (d *documents) find(ctx context.Context, id string) (client, error) {
 		return client{}, err
 	}
 	c, err := readDocument(text)
-	if err == nil && c.ID != id {
-		err = errors.New("it names another client_id")
+	if err != nil {
+		return client{}, err
 	}
-	if err == nil {
-		d.fetched.Add(id, c)
+	if c.ID != id {
+		return client{}, errors.New("it names another client_id")
 	}
-	return c, err
+	d.fetched.Add(id, c)
+	return c, nil
 }
 
-// fetch uses no proxy, which would dial past the guard, and follows no redirect.
+// fetch uses no proxy, which would dial past dialPublic, and follows no redirect.
 func (d *documents) fetch(ctx context.Context, id string) ([]byte, error) {
 	ctx, cancel := context.WithTimeout(ctx, fetchTimeout)
 	defer cancel()
@@ -140,4 +141,51 @@ func (d *documents) fetch(ctx context.Context, id string) ([]byte, error) {
 		err = fmt.Errorf("it is over %d KiB", maxDocument>>10)
 	}
 	return text, err
+}
+
+var errNotPublic = errors.New("its host is not a public address")
+
+var (
+	// globalIPv6 leaves out mapped, translated, local and multicast addresses.
+	globalIPv6 = netip.MustParsePrefix("2000::/3")
+	// reserved are the other networks that are not the internet's, or that tunnel to ones that may not be.
+	reserved = func() (networks []netip.Prefix) {
+		for _, text := range []string{
+			"0.0.0.0/8", "100.64.0.0/10", "168.63.129.16/32", "192.0.0.0/24", "192.0.2.0/24", "192.88.99.0/24",
+			"198.18.0.0/15", "198.51.100.0/24", "203.0.113.0/24", "240.0.0.0/4", "2001::/23", "2001:db8::/32",
+			"2002::/16", "3fff::/20",
+		} {
+			networks = append(networks, netip.MustParsePrefix(text))
+		}
+		return networks
+	}()
+)
+
+func isNotPublic(address netip.Addr) bool {
+	return !address.IsGlobalUnicast() || address.IsPrivate() || !address.Is4() && !globalIPv6.Contains(address) ||
+		slices.ContainsFunc(reserved, func(network netip.Prefix) bool { return network.Contains(address) })
+}
+
+// dialPublic dials the addresses that it has checked, so a name cannot change its answer in between.
+func (d *documents) dialPublic(ctx context.Context, hostAndPort string) (conn net.Conn, err error) {
+	host, port, err := net.SplitHostPort(hostAndPort)
+	if err != nil {
+		return nil, err
+	}
+	addresses, err := d.Resolve(ctx, "ip", host)
+	if err != nil {
+		return nil, err
+	}
+	for i := range addresses {
+		addresses[i] = addresses[i].Unmap() // the resolver gives IPv4 addresses in either form
+	}
+	if len(addresses) == 0 || slices.ContainsFunc(addresses, isNotPublic) {
+		return nil, errNotPublic
+	}
+	for _, address := range addresses {
+		if conn, err = d.Dial(ctx, "tcp", net.JoinHostPort(address.String(), port)); err == nil {
+			break
+		}
+	}
+	return conn, err
 }

@@ -20,8 +20,8 @@ const NodeCallbackPattern = "GET /oauth/mcp/nodes/{node}/callback"
 
 const maxCallback = 16 << 10
 
-// errNotTaken is the one answer to a stranger, who learns nothing of the node from it.
-var errNotTaken = fault.New(fault.InvalidArgument,
+// errNotAccepted is the one answer to an anonymous client, who learns nothing of the node from it.
+var errNotAccepted = fault.New(fault.InvalidArgument,
 	"No node took this sign-in. It may have expired, or its node is offline. Start it again.")
 
 // NodeCallback passes a provider's answer to the node, which checks its state and exchanges the code itself.
@@ -45,15 +45,15 @@ func NodeCallback(nodes *fleet.Fleet, calls *call.Pipeline) http.HandlerFunc {
 			return fault.New(fault.RateLimited,
 				"Too many sign-ins have come from this address. Load this page again in a few seconds.")
 		case node == nil || node.ID != r.PathValue("node") || !node.Record().CallsBack():
-			return errNotTaken
+			return errNotAccepted
 		}
-		stranger := authn.NewPrincipal(r.Context(), "public", "", "OAuth callback",
+		anonymous := authn.NewPrincipal(r.Context(), "public", "", "OAuth callback",
 			authz.ScopeSpec{Nodes: []string{node.ID}}.Scope())
-		result, err := calls.CallRuntime(r.Context(), stranger, call.RuntimeRequest{
+		result, err := calls.CallRuntime(r.Context(), anonymous, call.RuntimeRequest{
 			Node: node.ID, Method: http.MethodPost, Target: "/internal/runtime/mcp/oauth/callback", Body: body,
 		})
 		if err != nil || !mcp.AsObject(result).Flag("accepted") {
-			return errNotTaken
+			return errNotAccepted
 		}
 		return nil
 	}

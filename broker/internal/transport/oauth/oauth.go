@@ -1,8 +1,9 @@
 // Package oauth is the broker's OAuth 2.1 authorization server, for MCP clients. The
-// pages on which the owner consents are the console's, and the grants are access's.
+// pages on which the owner consents are the console's, and the grants are authn's.
 package oauth
 
 import (
+	"context"
 	"net/http"
 	"slices"
 	"strings"
@@ -22,7 +23,9 @@ import (
 const AuthorizePath = "/oauth/authorize"
 
 const (
-	tokenPath, revokePath, registerPath = "/oauth/token", "/oauth/revoke", "/oauth/register" //nolint:gosec // paths
+	tokenPath    = "/oauth/token" //nolint:gosec // a path
+	revokePath   = "/oauth/revoke"
+	registerPath = "/oauth/register"
 	// scope is the only one. What a grant allows is chosen on the consent page.
 	scope = "mcp"
 
@@ -30,7 +33,7 @@ const (
 	bodyTimeout = 15 * time.Second
 )
 
-// Options are a Server's parts and settings.
+// Options configure a Server.
 type Options struct {
 	Store       store.Store
 	Credentials *authn.Registry
@@ -52,12 +55,16 @@ type Server struct {
 }
 
 // Open loads the registered clients.
-func Open(opts Options) (s *Server, err error) {
-	s = &Server{opts: opts, registrations: throttle.New(30, 6*time.Second)}
-	if s.documents, err = newDocuments(opts.Documents); err == nil {
-		s.clients, err = openClients(opts.Store)
+func Open(opts Options) (*Server, error) {
+	documents, err := newDocuments(opts.Documents)
+	if err != nil {
+		return nil, err
 	}
-	return s, err
+	registered, err := store.ReadAllJSON[client](context.Background(), opts.Store, clientKeyPrefix)
+	return &Server{
+		opts: opts, documents: documents, clients: &clients{byKey: registered},
+		codes: codes{byHash: map[authn.Hash]*code{}}, registrations: throttle.New(30, 6*time.Second),
+	}, err
 }
 
 // AllowsAnyOrigin reports whether pages of any site may call a path. No cookie counts on these.
@@ -72,10 +79,9 @@ func (s *Server) Register(mux *web.Mux) {
 		mux.Handle(method+" "+path, func(w http.ResponseWriter, r *http.Request) {
 			w.Header().Set("Access-Control-Allow-Origin", "*")
 			w.Header().Set("Cache-Control", "no-store")
-			// Read reports a dead connection
-			_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(bodyTimeout))
-			// The library would take a secret from the query, which proxies log.
-			r.Body, r.URL.RawQuery = http.MaxBytesReader(w, r.Body, maxBody), ""
+			_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(bodyTimeout)) // Read reports a failure
+			r.Body = http.MaxBytesReader(w, r.Body, maxBody)
+			r.URL.RawQuery = "" // the library would take a secret from the query, which proxies log
 			serve(w, r)
 		})
 		mux.Handle(http.MethodOptions+" "+path, func(w http.ResponseWriter, _ *http.Request) {

@@ -2,7 +2,6 @@ package oauth
 
 import (
 	"cmp"
-	"context"
 	"encoding/json"
 	"net/http"
 	"slices"
@@ -20,40 +19,31 @@ import (
 const (
 	clientKeyPrefix = "client/"
 	// Anyone may register, so those that the owner never consented to are bounded.
-	maxUngranted, ungrantedLife = 1000, 7 * 24 * time.Hour
+	maxUngranted = 1000
+	ungrantedTTL = 7 * 24 * time.Hour
 )
 
 // clients are those that registered.
 type clients struct {
-	mu   sync.Mutex
-	byID map[string]client
+	mu    sync.Mutex
+	byKey map[string]client // by key in the store
 }
 
-func openClients(db store.Store) (*clients, error) {
-	c := &clients{byID: map[string]client{}}
-	return c, db.View(context.Background(), func(tx store.Tx) error {
-		return store.EachJSON(tx, clientKeyPrefix, func(_ string, stored client) error {
-			c.byID[stored.ID] = stored
-			return nil
-		})
-	})
-}
-
-func (c client) expired() bool { return !c.Granted && time.Since(c.Created) > ungrantedLife }
+func (c client) expired() bool { return !c.Granted && time.Since(c.Created) > ungrantedTTL }
 
 func (c *clients) find(id string) (client, bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	found, ok := c.byID[id]
+	found, ok := c.byKey[clientKeyPrefix+id]
 	return found, ok && !found.expired()
 }
 
-// displacedBy returns the registrations that have expired, or else one that must make room for saved: the oldest
+// displacedBy returns the registrations that have expired, or else one that must make way for saved: the oldest
 // of the address that has the most, so that a flood replaces only itself.
 func (c *clients) displacedBy(saved client) []client {
 	var expired, waiting []client
 	bySource := map[string]int{}
-	for _, other := range c.byID {
+	for _, other := range c.byKey {
 		switch {
 		case other.Granted || other.ID == saved.ID:
 		case other.expired():
@@ -87,9 +77,9 @@ func (c *clients) save(saved client, update store.Updater) error {
 		return err
 	}
 	for _, old := range dropped {
-		delete(c.byID, old.ID)
+		delete(c.byKey, clientKeyPrefix+old.ID)
 	}
-	c.byID[saved.ID] = saved
+	c.byKey[clientKeyPrefix+saved.ID] = saved
 	return nil
 }
 
@@ -104,13 +94,13 @@ func (s *Server) register(w http.ResponseWriter, r *http.Request) {
 			"This address has registered too many clients. Try again in a few seconds.")
 		return
 	}
-	var described metadata
-	if json.NewDecoder(r.Body).Decode(&described) != nil {
+	var meta metadata
+	if json.NewDecoder(r.Body).Decode(&meta) != nil {
 		refuse(http.StatusBadRequest, "invalid_client_metadata",
 			"The body must be a JSON object of client metadata, of at most 32 KiB.")
 		return
 	}
-	c, usable := described.client(authn.NewID("client_"))
+	c, usable := meta.client(authn.NewID("client_"))
 	if !usable {
 		refuse(http.StatusBadRequest, "invalid_redirect_uri",
 			"redirect_uris needs 1 to 16 URIs that are HTTPS, HTTP on loopback, or of an app's own scheme, with "+
@@ -122,9 +112,10 @@ func (s *Server) register(w http.ResponseWriter, r *http.Request) {
 		"grant_types": grantTypes, "response_types": []string{"code"},
 		"token_endpoint_auth_method": oidc.AuthMethodNone, "scope": scope,
 	}
-	if described.AuthMethod == oidc.AuthMethodPost || described.AuthMethod == oidc.AuthMethodBasic {
+	if meta.AuthMethod == oidc.AuthMethodPost || meta.AuthMethod == oidc.AuthMethodBasic {
 		answer["client_secret"], c.Secret = authn.NewSecret("nxk_")
-		answer["client_secret_expires_at"], answer["token_endpoint_auth_method"] = 0, described.AuthMethod
+		answer["client_secret_expires_at"] = 0
+		answer["token_endpoint_auth_method"] = meta.AuthMethod
 	}
 	c.source = throttle.Source(r)
 	if err := s.clients.save(c, store.Detached(s.opts.Store)); err != nil {

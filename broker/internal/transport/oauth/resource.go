@@ -30,7 +30,7 @@ func endpointOf(path string) (node, server string, ok bool) {
 	return "", "", len(segments) == 1 && segments[0] == "" || len(segments) == 2 && "/"+segments[1] == fleetPath
 }
 
-// resourceAt returns the one spelling of an endpoint's path, or "" if it has none.
+// resourceAt returns the canonical form of an endpoint's path, or "" if it has none.
 func (s *Server) resourceAt(path string) string {
 	name, server, ok := endpointOf(path)
 	if ok && name == "" {
@@ -42,19 +42,19 @@ func (s *Server) resourceAt(path string) string {
 	return ""
 }
 
-// isOurs takes the public URL's origin. If that is on loopback, so it does any other name of loopback.
+// isOurs accepts the public URL's origin, and if that is on loopback, any other name of loopback.
 func (s *Server) isOurs(u *url.URL) bool {
 	public, _ := url.Parse(s.opts.PublicURL) // the edge has checked it
-	standard := map[string]string{"http": "80", "https": "443"}[public.Scheme]
+	defaultPort := map[string]string{"http": "80", "https": "443"}[public.Scheme]
 	sameHost := strings.EqualFold(u.Hostname(), public.Hostname()) ||
 		wire.IsLoopback(u.Hostname()) && wire.IsLoopback(public.Hostname())
-	return sameHost && u.Scheme == public.Scheme && cmp.Or(u.Port(), standard) == cmp.Or(public.Port(), standard)
+	return sameHost && u.Scheme == public.Scheme && cmp.Or(u.Port(), defaultPort) == cmp.Or(public.Port(), defaultPort)
 }
 
 // resourceOf reads a request's resource parameters, all of which must name the same endpoint. With none it returns
-// standard.
-func (s *Server) resourceOf(indicators []string, standard string) string {
-	resource := standard
+// fallback.
+func (s *Server) resourceOf(indicators []string, fallback string) string {
+	resource := fallback
 	for i, text := range indicators {
 		u, err := url.Parse(text)
 		if err != nil || !s.isOurs(u) || u.Fragment != "" || u.User != nil {
@@ -72,8 +72,9 @@ func (s *Server) resourceOf(indicators []string, standard string) string {
 // originOf is the origin as the client has typed it, which it will compare ours with.
 func (s *Server) originOf(r *http.Request) string {
 	scheme, _, _ := strings.Cut(s.opts.PublicURL, ":")
-	if typed := (&url.URL{Scheme: scheme, Host: r.Host}); wire.IsLoopback(typed.Hostname()) && s.isOurs(typed) {
-		return typed.String()
+	requested := &url.URL{Scheme: scheme, Host: r.Host}
+	if wire.IsLoopback(requested.Hostname()) && s.isOurs(requested) {
+		return requested.String()
 	}
 	return s.opts.PublicURL
 }
@@ -82,10 +83,8 @@ func (s *Server) originOf(r *http.Request) string {
 func (s *Server) Authenticate(w http.ResponseWriter, r *http.Request) *authn.Principal {
 	token := web.Bearer(r)
 	caller, err := s.opts.Credentials.AuthenticateMCP(token)
-	if err == nil && caller.Resource != "" {
-		if s.resourceAt(r.URL.EscapedPath()) != caller.Resource {
-			err = fault.New(fault.Unauthorized, "This access token was granted for another endpoint.")
-		}
+	if err == nil && caller.Resource != "" && s.resourceAt(r.URL.EscapedPath()) != caller.Resource {
+		err = fault.New(fault.Unauthorized, "This access token was granted for another endpoint.")
 	}
 	if err == nil {
 		return caller
@@ -134,7 +133,7 @@ func (s *Server) describeServer(w http.ResponseWriter, r *http.Request) {
 			"token_endpoint_auth_methods_supported":          authMethods,
 			"revocation_endpoint_auth_methods_supported":     authMethods,
 			"authorization_response_iss_parameter_supported": true,
-			"client_id_metadata_document_supported":          s.documents.supported(),
+			"client_id_metadata_document_supported":          !s.documents.NoFetch,
 		})
 	}
 }

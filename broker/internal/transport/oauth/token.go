@@ -2,7 +2,6 @@ package oauth
 
 import (
 	"context"
-	"crypto/subtle"
 	"errors"
 	"maps"
 	"net/http"
@@ -16,7 +15,10 @@ import (
 	"github.com/nexusd/nexusd/internal/fault"
 )
 
-const codeLife, shortestVerifier = 2 * time.Minute, 43
+const (
+	codeTTL     = 2 * time.Minute
+	minVerifier = 43
+)
 
 // codes are kept in memory only. Each comes from a consent of the owner's, which bounds them.
 type codes struct {
@@ -30,15 +32,19 @@ type code struct {
 	expires   time.Time
 }
 
+// matches reports whether a request may exchange the code.
+func (c *code) matches(clientID string, r *oidc.AccessTokenRequest) bool {
+	challenge := &oidc.CodeChallenge{Challenge: c.challenge, Method: oidc.CodeChallengeMethodS256}
+	return !time.Now().After(c.expires) && c.grant.ClientID == clientID && c.grant.RedirectURI == r.RedirectURI &&
+		len(r.CodeVerifier) >= minVerifier && oidc.VerifyCodeChallenge(challenge, r.CodeVerifier)
+}
+
 func (c *codes) issue(challenge string, grant authn.Grant) string {
 	secret, hash := authn.NewSecret("nxo_")
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	maps.DeleteFunc(c.byHash, func(_ authn.Hash, old *code) bool { return time.Now().After(old.expires) })
-	if c.byHash == nil {
-		c.byHash = map[authn.Hash]*code{}
-	}
-	c.byHash[hash] = &code{challenge, grant, time.Now().Add(codeLife)}
+	c.byHash[hash] = &code{challenge, grant, time.Now().Add(codeTTL)}
 	return secret
 }
 
@@ -49,8 +55,7 @@ func (s *Server) VerifyClient(_ context.Context, r *op.Request[op.ClientCredenti
 		return libraryClient{client: client{ID: r.Data.ClientID}}, nil
 	}
 	c, known := s.clients.find(r.Data.ClientID)
-	if !known ||
-		c.Secret != "" && subtle.ConstantTimeCompare([]byte(c.Secret), []byte(authn.HashOf(r.Data.ClientSecret))) != 1 {
+	if !known || c.Secret != "" && !c.Secret.Matches(r.Data.ClientSecret) {
 		return nil, op.NewStatusError(oidc.ErrInvalidClient().
 			WithDescription("The client is unknown, or its secret is wrong."), http.StatusUnauthorized)
 	}
@@ -62,16 +67,13 @@ func (s *Server) CodeExchange(_ context.Context, r *op.ClientRequest[oidc.Access
 	s.codes.mu.Lock()
 	defer s.codes.mu.Unlock()
 	c := s.codes.byHash[authn.HashOf(r.Data.Code)]
-	if c == nil || time.Now().After(c.expires) || c.grant.ClientID != r.Client.GetID() ||
-		c.grant.RedirectURI != r.Data.RedirectURI || len(r.Data.CodeVerifier) < shortestVerifier ||
-		!oidc.VerifyCodeChallenge(&oidc.CodeChallenge{Challenge: c.challenge, Method: oidc.CodeChallengeMethodS256},
-			r.Data.CodeVerifier) {
+	if c == nil || !c.matches(r.Client.GetID(), r.Data) {
 		return nil, oidc.ErrInvalidGrant().WithDescription(
 			"The code is unknown or expired, or is not that of this client, redirect_uri and code_verifier.")
 	}
 	if c.grant.ID != "" {
 		if err := s.opts.Credentials.RevokeMisused(c.grant.ID, "its code was used twice"); err != nil {
-			return nil, withheld(err)
+			return nil, publicError(err)
 		}
 		return nil, oidc.ErrInvalidGrant().WithDescription("The code was used before, so its grant is revoked.")
 	}
@@ -94,10 +96,8 @@ func (s *Server) checkResource(indicators []string, grant authn.Grant) error {
 
 // RefreshToken implements op.Server.
 func (s *Server) RefreshToken(_ context.Context, r *op.ClientRequest[oidc.RefreshTokenRequest]) (*op.Response, error) {
-	issued, err := s.opts.Credentials.Refresh(r.Client.GetID(), r.Data.RefreshToken,
-		s.opts.TTLs, func(grant authn.Grant) error {
-			return s.checkResource(r.Data.Resource, grant)
-		})
+	check := func(grant authn.Grant) error { return s.checkResource(r.Data.Resource, grant) }
+	issued, err := s.opts.Credentials.Refresh(r.Client.GetID(), r.Data.RefreshToken, s.opts.TTLs, check)
 	switch {
 	case errors.Is(err, authn.ErrReused):
 		return nil, oidc.ErrInvalidGrant().
@@ -110,7 +110,7 @@ func (s *Server) RefreshToken(_ context.Context, r *op.ClientRequest[oidc.Refres
 
 func (s *Server) respond(issued authn.Issued, err error) (*op.Response, error) {
 	if err != nil {
-		return nil, withheld(err)
+		return nil, publicError(err)
 	}
 	return op.NewResponse(oidc.AccessTokenResponse{
 		AccessToken: issued.AccessToken, TokenType: oidc.BearerToken, RefreshToken: issued.RefreshToken,
@@ -118,8 +118,8 @@ func (s *Server) respond(issued authn.Issued, err error) (*op.Response, error) {
 	}), nil
 }
 
-// withheld keeps the library from showing a cause that may hold a path. It logs that instead.
-func withheld(err error) error {
+// publicError keeps the library from showing a cause that may hold a path. It logs that instead.
+func publicError(err error) error {
 	if _, coded := errors.AsType[*oidc.Error](err); coded {
 		return err
 	}
@@ -132,7 +132,7 @@ func withheld(err error) error {
 // Revocation implements op.Server. Either kind of token ends its whole grant.
 func (s *Server) Revocation(_ context.Context, r *op.ClientRequest[oidc.RevocationRequest]) (*op.Response, error) {
 	if err := s.opts.Credentials.RevokeByToken(r.Client.GetID(), r.Data.Token); err != nil {
-		return nil, withheld(err)
+		return nil, publicError(err)
 	}
 	return op.NewResponse(struct{}{}), nil
 }

@@ -2,6 +2,7 @@ package badger
 
 import (
 	"cmp"
+	"context"
 	"errors"
 
 	badgerdb "github.com/dgraph-io/badger/v4"
@@ -54,7 +55,7 @@ func (s *Store) deleteAgain() error {
 
 // deleteAbsent spares a key that has been given a value meanwhile.
 func (s *Store) deleteAbsent(keys []string) error {
-	return store.Detached(s)(func(tx store.Tx) (err error) {
+	return s.Update(context.Background(), func(tx store.Tx) (err error) {
 		tx.Raise(store.Vital)
 		for _, key := range keys {
 			if _, lookup := tx.Get(key); errors.Is(lookup, store.ErrNotFound) {
