@@ -39,7 +39,7 @@ func ValidName(name string) bool { return namePattern.MatchString(name) }
 // Declaration is a manifest that has been checked.
 type Declaration struct {
 	*pb.Manifest
-	// Prefixes are the places, such as /v1/recall, at and below which all its routes lie.
+	// Prefixes are the paths, such as /v1/recall, at and below which all its routes lie.
 	Prefixes []string
 
 	tools    map[string]*pb.Tool
@@ -121,7 +121,8 @@ func (d *Declaration) checkPermissions() error {
 
 func (d *Declaration) checkTools() error {
 	for _, tool := range d.GetTools() {
-		name, endpoint := tool.GetName(), tool.GetEndpoint()
+		name := tool.GetName()
+		endpoint := tool.GetEndpoint()
 		var definition struct{ InputSchema struct{ Type string } }
 		switch {
 		case !toolPattern.MatchString(name) || d.tools[name] != nil:
@@ -161,13 +162,11 @@ func (d *Declaration) checkSettings() error {
 }
 
 func (d *Declaration) checkRoutes() (err error) {
-	for _, route := range d.GetRoutes() {
-		err = errors.Join(err,
-			d.addRoute(route.GetPattern(), &Route{Pattern: route.GetPattern(), Callers: route.GetCallers()}))
+	for _, declared := range d.GetRoutes() {
+		err = errors.Join(err, d.addRoute(&Route{Pattern: declared.GetPattern(), Callers: declared.GetCallers()}))
 	}
 	for _, endpoint := range d.GetEndpoints() {
-		err = errors.Join(err,
-			d.addRoute(endpoint.GetPath(), &Route{Callers: endpoint.GetCallers(), Endpoint: endpoint.GetPath()}))
+		err = errors.Join(err, d.addRoute(&Route{Callers: endpoint.GetCallers(), Endpoint: endpoint.GetPath()}))
 	}
 	for _, page := range d.GetPages() {
 		servesPage := func(route *pb.Route) bool { return route.GetPattern() == page.GetPath() }
@@ -180,7 +179,8 @@ func (d *Declaration) checkRoutes() (err error) {
 	return err
 }
 
-func (d *Declaration) addRoute(pattern string, route *Route) (err error) {
+func (d *Declaration) addRoute(route *Route) (err error) {
+	pattern := cmp.Or(route.Endpoint, route.Pattern)
 	fields := strings.Fields(pattern)
 	var prefix string
 	if len(fields) > 0 {
@@ -213,7 +213,7 @@ func (d *Declaration) unknownAudience(audience string) bool {
 	return audience != protocol.Owner && audience != protocol.Node && audience != protocol.Public
 }
 
-// RoutePrefix returns the place that a path lies in, or "" if it names none.
+// RoutePrefix returns the prefix that decides which plugin owns a path, or "" if it names none.
 func RoutePrefix(urlPath string) string {
 	segments := append(strings.SplitN(urlPath, "/", 4), "", "")
 	switch {
@@ -227,8 +227,7 @@ func RoutePrefix(urlPath string) string {
 	return "/" + segments[1] + "/" + segments[2]
 }
 
-// Route returns the door that serves r. If there is none, it returns the handler
-// that says so.
+// RouteOf returns the route that serves r. If there is none, it returns the handler that says so.
 func (d *Declaration) RouteOf(r *http.Request) (*Route, http.Handler) {
 	handler, _ := d.routes.Handler(r)
 	route, _ := handler.(*Route)
@@ -246,7 +245,7 @@ func (d *Declaration) PageOf(r *http.Request) *pb.Page {
 	return nil
 }
 
-// Allows reports whether caller sees a tool, as far as the plugin's word decides.
+// Allows reports whether caller sees a tool, as far as the declaration decides.
 func (d *Declaration) Allows(caller Caller, tool *pb.Tool) bool {
 	mayRead := tool.GetAccess() == pb.Access_ACCESS_READS || tool.GetAccess() == pb.Access_ACCESS_PER_CALL
 	return (mayRead || !caller.ReadOnly) && (tool.GetPermission() == "" || d.granted(caller, tool.GetPermission()))
@@ -269,10 +268,14 @@ func (d *Declaration) granted(caller Caller, permission string) bool {
 		held = held || slices.Contains(caller.Permissions, d.GetName()+".write")
 	}
 	// A grant can outlive the version that offered it to such a caller.
-	return held &&
-		slices.ContainsFunc(d.GetPermissions(), func(p *pb.Permission) bool {
-			return p.GetName() == permission && CanHold(holder, p)
-		})
+	return held && d.CanGrant(holder, permission)
+}
+
+// CanGrant reports whether the plugin declares a permission of this name that holder can have.
+func (d *Declaration) CanGrant(holder, name string) bool {
+	return slices.ContainsFunc(d.GetPermissions(), func(p *pb.Permission) bool {
+		return p.GetName() == name && CanHold(holder, p)
+	})
 }
 
 func (d *Declaration) usesTool(name string) bool {

@@ -21,14 +21,14 @@ const (
 	maxToolName  = 256
 	maxTarget    = 8 << 10
 
-	// MaxOpen is the limit by which callers share a plugin's open calls, its open requests, and its own calls
-	// beyond itself, each by itself. The host applies it; all callers together may have twice as many.
+	// MaxOpen limits, separately, a caller's open calls to a plugin, its open requests, and the plugin's
+	// outbound calls for it. The host applies it; all callers together may have twice as many.
 	MaxOpen = 4096
 )
 
 var methodPattern = regexp.MustCompile(`^[A-Za-z]{1,16}$`)
 
-// services is the Host of one Instance.
+// hostServer serves the Host service to one Instance.
 type hostServer struct {
 	pb.UnimplementedHostServer
 	in *Instance
@@ -59,8 +59,9 @@ func (in *Instance) NewHostServer(maxRequest int64, interceptor Interceptor) *gr
 		}
 		return answer, nil
 	}
-	// There is a stream for each open call, each open request and each call beyond the plugin, so none waits for one.
-	const slack, maxStreams = 1 << 20, 3 * 2 * MaxOpen
+	// There is a stream for each open call, each open request and each outbound call, so none waits for one.
+	const maxStreams = 3 * 2 * MaxOpen
+	const slack = 1 << 20
 	server := grpc.NewServer(append(protocol.ServerOptions(int(max(maxRequest, protocol.MaxBatch))+slack),
 		grpc.UnaryInterceptor(intercept), grpc.MaxConcurrentStreams(maxStreams))...)
 	pb.RegisterHostServer(server, hostServer{in: in})
@@ -120,8 +121,7 @@ func (s hostServer) Apply(ctx context.Context, batch *pb.Batch) (*pb.Applied, er
 	return s.in.state.apply(batch, func() error {
 		active, err := s.lookup(batch.GetHandle())
 		if err == nil && active.ReadOnly {
-			return fault.New(fault.Forbidden,
-				"The credential is read-only for this plugin, so nothing was written.")
+			return fault.New(fault.Forbidden, "The credential is read-only for this plugin, so nothing was written.")
 		}
 		return err
 	})
@@ -141,8 +141,8 @@ func (s hostServer) Audit(ctx context.Context, request *pb.AuditRequest) (*pb.Em
 }
 
 // reachesFleet tells the callers that have a scope from those whose credential opens only plugins' routes.
-func (active *activeCall) reachesFleet() bool {
-	return active.Kind == protocol.Owner || active.Kind == protocol.Token || active.Kind == protocol.Plugin
+func (c *activeCall) reachesFleet() bool {
+	return c.Kind == protocol.Owner || c.Kind == protocol.Token || c.Kind == protocol.Plugin
 }
 
 func (s hostServer) ListNodes(_ context.Context, request *pb.Handle) (*pb.NodeList, error) {
@@ -170,7 +170,7 @@ func (s hostServer) undeclared(what string) error {
 		"The plugin %s does not declare in its Uses that it uses %.128s.", s.in.GetName(), what)
 }
 
-// onward makes a call beyond the plugin, which ends when the handle's call does.
+// outbound makes a call beyond the plugin, which ends when the handle's call does.
 func (s hostServer) outbound(
 	ctx context.Context, handle uint64, toFleet bool, do func(context.Context, Caller) ([]byte, error),
 ) (*pb.Json, error) {

@@ -18,8 +18,8 @@ import (
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
-// AuthenticateRoute returns who presents secret at a door, and a context that ends when their
-// credential does. other judges the audiences that the host knows by itself.
+// AuthenticateRoute returns who presents secret at a route, and a context that ends when their credential does.
+// authenticateHost handles the audiences that only the host knows: the owner and nodes.
 func (s *State) AuthenticateRoute(
 	route *Route, secret string, authenticateHost func(audience string) (Caller, bool),
 ) (Caller, context.Context, error) {
@@ -128,8 +128,11 @@ func writeHead(w http.ResponseWriter, first *pb.HttpResponse) error {
 	return nil
 }
 
-// A client must send each bodyStep of a body within bodyTimeout, so that a trickle cannot keep its room in the broker.
-const bodyStep, bodyTimeout = 64 << 10, time.Minute
+// A client must send each bodyStep of a body within bodyTimeout, so that a trickle cannot keep its reservation.
+const (
+	bodyStep    = 64 << 10
+	bodyTimeout = time.Minute
+)
 
 // upload streams a request's body to the plugin, beside the answer.
 type upload struct {
@@ -139,7 +142,7 @@ type upload struct {
 	finished bool // no further read may wait
 }
 
-// sendBody starts an upload, which runs until stop is called. answering comes before the answer's head.
+// sendBody starts an upload, which runs until stop is called. Call beforeHead before writing the answer's head.
 func sendBody(
 	w http.ResponseWriter, r *http.Request, stream httpStream, fail context.CancelCauseFunc,
 ) (beforeHead, stop func()) {
@@ -173,7 +176,7 @@ func sendBody(
 	}
 }
 
-// setDeadline reports whether it was in time to do so.
+// setDeadline does nothing, and returns false, once the last deadline is set.
 func (u *upload) setDeadline(deadline time.Time, last bool) bool {
 	u.mu.Lock()
 	defer u.mu.Unlock()
@@ -186,7 +189,9 @@ func (u *upload) setDeadline(deadline time.Time, last bool) bool {
 }
 
 func (u *upload) copy(body io.Reader, stream httpStream) error {
-	for due, deadline := bodyStep, time.Now().Add(bodyTimeout); u.setDeadline(deadline, false); {
+	due := bodyStep
+	deadline := time.Now().Add(bodyTimeout)
+	for u.setDeadline(deadline, false) {
 		part := make([]byte, protocol.BodyPart) // gRPC may keep it
 		n, err := body.Read(part)
 		read := time.Now()
@@ -203,7 +208,8 @@ func (u *upload) copy(body io.Reader, stream httpStream) error {
 		deadline = deadline.Add(time.Since(read)) // a slow plugin is not the client's fault
 		due -= n
 		if due <= 0 {
-			due, deadline = bodyStep, time.Now().Add(bodyTimeout)
+			due = bodyStep
+			deadline = time.Now().Add(bodyTimeout)
 		}
 	}
 	return nil

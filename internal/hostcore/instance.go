@@ -35,7 +35,7 @@ type Instance struct {
 	calls map[uint64]*activeCall // by handle
 }
 
-// grant is what a handle stands for.
+// activeCall is a call in progress, which the plugin refers to by its handle.
 type activeCall struct {
 	Caller
 	ctx   context.Context // ends with the call that brought the handle
@@ -53,39 +53,39 @@ func Describe(ctx context.Context, conn grpc.ClientConnInterface) (*Declaration,
 	return Declare(manifest)
 }
 
-// NewInstance binds the plugin on conn to its site. Serve its Host before Start.
+// NewInstance binds the plugin on conn to its state. Serve its Host before Start.
 func NewInstance(state *State, d *Declaration, conn grpc.ClientConnInterface) *Instance {
 	return &Instance{Declaration: d, state: state, client: pb.NewPluginClient(conn), calls: map[uint64]*activeCall{}}
 }
 
-// as runs call with a handle for caller, which is void when it returns.
+// withHandle runs call with a handle for caller, which expires when call returns.
 func (in *Instance) withHandle(ctx context.Context, caller Caller, call func(context.Context, *pb.Caller) error) error {
 	depth, _ := ctx.Value(depthKey{}).(int)
 	if depth > maxDepth {
-		return fault.New(fault.Forbidden,
-			"Plugins have called each other %d deep, which is the limit.", maxDepth)
+		return fault.New(fault.Forbidden, "Plugins have called each other %d deep, which is the limit.", maxDepth)
 	}
-	described := &pb.Caller{
-		Handle: rand.Uint64(), Kind: caller.Kind, Id: caller.ID, Name: caller.Name, ReadOnly: caller.ReadOnly,
-	} //nolint:gosec // it only must not repeat
+	handle := rand.Uint64() //nolint:gosec // it only must not repeat
+	pbCaller := &pb.Caller{
+		Handle: handle, Kind: caller.Kind, Id: caller.ID, Name: caller.Name, ReadOnly: caller.ReadOnly,
+	}
 	if caller.Issuer == in.GetName() {
-		described.CredentialKind = caller.CredentialKind
+		pbCaller.CredentialKind = caller.CredentialKind
 	}
-	described.Permissions = slices.DeleteFunc(in.permissionNames(), func(name string) bool {
+	pbCaller.Permissions = slices.DeleteFunc(in.permissionNames(), func(name string) bool {
 		return !in.granted(caller, name)
 	})
 
-	granted, end := context.WithCancel(ctx)
+	callCtx, end := context.WithCancel(ctx)
 	in.mu.Lock()
-	in.calls[described.GetHandle()] = &activeCall{caller, granted, depth}
+	in.calls[handle] = &activeCall{caller, callCtx, depth}
 	in.mu.Unlock()
 	defer func() {
 		end()
 		in.mu.Lock()
 		defer in.mu.Unlock()
-		delete(in.calls, described.GetHandle())
+		delete(in.calls, handle)
 	}()
-	return protocol.Decode(ctx, call(granted, described))
+	return protocol.Decode(ctx, call(callCtx, pbCaller))
 }
 
 // Start has the plugin migrate its data, if need be, and get ready. If that succeeds it calls commit, once:
@@ -140,16 +140,18 @@ func (in *Instance) CallTool(
 	}
 	request := &pb.ToolCall{Tool: name, ArgumentsJson: arguments, WantsProgress: progress != nil}
 	if caller.ReadOnly && tool.GetAccess() == pb.Access_ACCESS_PER_CALL {
-		if onlyReads, err := in.OnlyReads(ctx, name, arguments); err != nil {
+		onlyReads, err := in.OnlyReads(ctx, name, arguments)
+		if err != nil {
 			return nil, err
-		} else if !onlyReads {
+		}
+		if !onlyReads {
 			return nil, fault.New(fault.Forbidden,
 				"This call of %s would change something, and the credential is read-only for this plugin. "+
 					"It did not run.", name)
 		}
 	}
-	err = in.withHandle(ctx, caller, func(ctx context.Context, described *pb.Caller) error {
-		request.Caller = described
+	err = in.withHandle(ctx, caller, func(ctx context.Context, pbCaller *pb.Caller) error {
+		request.Caller = pbCaller
 		events, err := in.client.CallTool(ctx, request)
 		for err == nil {
 			var event *pb.ToolEvent
@@ -165,8 +167,7 @@ func (in *Instance) CallTool(
 		case result != nil: // whatever became of the plugin afterwards
 			return nil
 		case errors.Is(err, io.EOF):
-			return fault.New(fault.InvalidResult,
-				"The call ran, but the plugin %s sent no result.", in.GetName())
+			return fault.New(fault.InvalidResult, "The call ran, but the plugin %s sent no result.", in.GetName())
 		}
 		return err
 	})
@@ -175,8 +176,8 @@ func (in *Instance) CallTool(
 
 // SharedContext returns the plugin's part of the shared context, a JSON object.
 func (in *Instance) SharedContext(ctx context.Context, caller Caller) (part []byte, err error) {
-	err = in.withHandle(ctx, caller, func(ctx context.Context, described *pb.Caller) error {
-		answer, err := in.client.SharedContext(ctx, described)
+	err = in.withHandle(ctx, caller, func(ctx context.Context, pbCaller *pb.Caller) error {
+		answer, err := in.client.SharedContext(ctx, pbCaller)
 		part = answer.GetValueJson()
 		return err
 	})
@@ -193,8 +194,8 @@ func (in *Instance) Invoke(ctx context.Context, caller Caller, method string, in
 	if !slices.Contains(in.GetMethods(), method) {
 		return nil, fault.New(fault.NotFound, "The plugin %s has no method %.64q.", in.GetName(), method)
 	}
-	err = in.withHandle(ctx, caller, func(ctx context.Context, described *pb.Caller) error {
-		answer, err := in.client.Invoke(ctx, &pb.Invocation{Caller: described, Method: method, InputJson: input})
+	err = in.withHandle(ctx, caller, func(ctx context.Context, pbCaller *pb.Caller) error {
+		answer, err := in.client.Invoke(ctx, &pb.Invocation{Caller: pbCaller, Method: method, InputJson: input})
 		output = answer.GetValueJson()
 		return err
 	})

@@ -10,7 +10,7 @@ import (
 // NeedsMigration reports whether a plugin of this format must migrate what is
 // stored. No other process of the plugin may run while it does.
 func (s *State) NeedsMigration(format uint32) (bool, error) {
-	h, err := s.header()
+	h, err := readHeader(s.KV)
 	if err == nil && h.Used > 0 && h.Format > format {
 		err = fault.New(fault.Conflict,
 			"The stored data of %s has format %d, but this version knows only up to %d. "+
@@ -22,8 +22,7 @@ func (s *State) NeedsMigration(format uint32) (bool, error) {
 
 // StoredFormat returns the format of a plugin's data, and whether it has any.
 func StoredFormat(kv KV) (format uint32, hasData bool, err error) {
-	var h header
-	err = kv.View(func(tx Tx) error { return getJSON(tx, headerKey, &h) })
+	h, err := readHeader(kv)
 	return h.Format, h.Used > 0 || h.UsedBefore != nil && *h.UsedBefore > 0, err
 }
 
@@ -46,7 +45,8 @@ func (s *State) migrate(format uint32, commit Updater, start func(stored uint32)
 	}
 	var stored uint32
 	err = s.updateHeader(s.KV.Update, func(_ Tx, h *header) error {
-		stored, h.UsedBefore = h.Format, new(h.Used)
+		stored = h.Format
+		h.UsedBefore = new(h.Used)
 		if h.Used == 0 {
 			stored = format // there is nothing to migrate
 		}
@@ -57,7 +57,8 @@ func (s *State) migrate(format uint32, commit Updater, start func(stored uint32)
 	}
 	if err == nil {
 		err = s.updateHeader(commit, func(_ Tx, h *header) error {
-			h.Format, h.UsedBefore = format, nil
+			h.Format = format
+			h.UsedBefore = nil
 			return nil
 		})
 	}
@@ -74,7 +75,7 @@ func (s *State) updateHeader(update Updater, change func(Tx, *header) error) err
 	return changeHeader(update, change)
 }
 
-// remember keeps what a key held before the migration, behind a byte that lets it be empty.
+// saveUndo keeps what a key held before the migration, behind a byte that lets it be empty.
 func saveUndo(tx Tx, key string, old []byte) error {
 	if saved, err := tx.Get(undoPrefix + key); err != nil || saved != nil {
 		return err
@@ -82,17 +83,17 @@ func saveUndo(tx Tx, key string, old []byte) error {
 	return tx.Set(undoPrefix+key, append([]byte{0}, old...))
 }
 
-// recoverMigration undoes one that did not finish, and tidies up after one that
+// recoverMigration undoes a migration that did not finish, and tidies up after one that
 // did. It can be cut short and repeated.
 func (s *State) recoverMigration() error {
 	s.writing.Lock()
 	defer s.writing.Unlock()
-	h, err := s.header()
+	h, err := readHeader(s.KV)
 	if err != nil {
 		return err
 	}
 	if h.UsedBefore == nil {
-		return deleteEach(s.KV, undoPrefix, func(Tx, string) error { return nil })
+		return deleteAll(s.KV, undoPrefix)
 	}
 	err = deleteEach(s.KV, undoPrefix, func(tx Tx, key string) error {
 		saved, err := tx.Get(key)
@@ -105,7 +106,8 @@ func (s *State) recoverMigration() error {
 		return err
 	}
 	return changeHeader(s.KV.Update, func(_ Tx, h *header) error {
-		h.Used, h.UsedBefore = *h.UsedBefore, nil
+		h.Used = *h.UsedBefore
+		h.UsedBefore = nil
 		return nil
 	})
 }

@@ -9,7 +9,7 @@ import (
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 )
 
-// configured declares a schema, and sets one setting at a new site.
+// configured declares a schema, and sets one setting in a new state.
 func configured(t *testing.T, schema, name, value string) (Settings, error) {
 	t.Helper()
 	d, err := Declare(&pb.Manifest{Name: "p", SettingsSchemaJson: []byte(schema)})

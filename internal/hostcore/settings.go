@@ -75,7 +75,8 @@ func (s *State) Configure(
 		} else if err := d.checkSetting(name, value); err != nil {
 			return err
 		} else if string(value) != "null" {
-			stored.Values[name], stored.Secret[name] = value, d.secrets[name]
+			stored.Values[name] = value
+			stored.Secret[name] = d.secrets[name]
 		}
 	}
 	values, valuesErr := json.Marshal(stored.Values)

@@ -18,7 +18,7 @@ import (
 type Caller struct {
 	Kind, ID, Name string
 	ReadOnly       bool
-	// Permissions holds PLUGIN.NAME. The owner has them all without.
+	// Permissions holds PLUGIN.NAME. The owner needs none.
 	Permissions []string
 	// Issuer and CredentialKind are set for the holder of a plugin's credential.
 	Issuer, CredentialKind string
@@ -118,11 +118,11 @@ func setJSON(tx Tx, key string, value any) error {
 	return tx.Set(key, data)
 }
 
-// drain calls each for every key with prefix and deletes the key, in transactions
+// deleteEach calls each for every key with prefix and deletes the key, in transactions
 // of a size that any store takes.
 func deleteEach(kv KV, prefix string, each func(tx Tx, key string) error) error {
 	const keysAtOnce = 64
-	for after, more := "", true; more; {
+	for after := ""; ; {
 		var keys []string
 		err := kv.Update(func(tx Tx) error {
 			keys = nil
@@ -135,16 +135,16 @@ func deleteEach(kv KV, prefix string, each func(tx Tx, key string) error) error 
 			}
 			return err
 		})
-		if err != nil {
+		if err != nil || len(keys) < keysAtOnce {
 			return err
 		}
-		more = len(keys) == keysAtOnce
-		if more {
-			after = keys[len(keys)-1]
-		}
+		after = keys[len(keys)-1]
 	}
-	return nil
+}
+
+func deleteAll(kv KV, prefix string) error {
+	return deleteEach(kv, prefix, func(Tx, string) error { return nil })
 }
 
 // Purge deletes all that a plugin has stored. No State may be in use on kv.
-func Purge(kv KV) error { return deleteEach(kv, "", func(Tx, string) error { return nil }) }
+func Purge(kv KV) error { return deleteAll(kv, "") }

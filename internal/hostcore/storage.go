@@ -13,7 +13,7 @@ import (
 
 const (
 	// A stored entry is its version, whether it is sealed, and its value.
-	entryHeader = 8 + 1
+	entryPrefix = 8 + 1
 	// entryCost is what a key counts against the quota beyond its bytes.
 	entryCost = 64
 
@@ -21,7 +21,7 @@ const (
 	pageBytes   = 1 << 20
 )
 
-// state is a plugin's storage as a whole.
+// header describes a plugin's storage as a whole.
 type header struct {
 	// Version is that of the last batch.
 	Version uint64 `json:"version"`
@@ -31,8 +31,8 @@ type header struct {
 	UsedBefore *int64 `json:"used_before,omitempty"`
 }
 
-func (s *State) header() (h header, err error) {
-	err = s.KV.View(func(tx Tx) error { return getJSON(tx, headerKey, &h) })
+func readHeader(kv KV) (h header, err error) {
+	err = kv.View(func(tx Tx) error { return getJSON(tx, headerKey, &h) })
 	return h, err
 }
 
@@ -51,7 +51,7 @@ func changeHeader(update Updater, change func(Tx, *header) error) error {
 
 // Used returns the bytes that count against the quota.
 func (s *State) Used() (int64, error) {
-	h, err := s.header()
+	h, err := readHeader(s.KV)
 	return h.Used, err
 }
 
@@ -76,8 +76,8 @@ func (s *State) read(tx Tx, key string) (*pb.Entry, error) {
 	if err != nil || stored == nil {
 		return nil, cmp.Or[error](err, errNoEntry)
 	}
-	entry := &pb.Entry{Key: key, Version: versionOf(stored), Value: stored[entryHeader:]}
-	if stored[entryHeader-1] == 1 {
+	entry := &pb.Entry{Key: key, Version: versionOf(stored), Value: stored[entryPrefix:]}
+	if stored[entryPrefix-1] == 1 {
 		entry.Value, err = s.sealer.Open(entry.GetValue(), dataPrefix+key)
 	}
 	return entry, err
@@ -92,7 +92,8 @@ func (s *State) get(key string) (entry *pb.Entry, err error) {
 }
 
 func (s *State) getMany(keys []string) (*pb.ScanResponse, error) {
-	page, size := &pb.ScanResponse{}, 0
+	page := &pb.ScanResponse{}
+	size := 0
 	return page, s.KV.View(func(tx Tx) error {
 		for _, key := range keys {
 			page.More = len(page.Entries) == pageEntries || size > pageBytes
@@ -105,33 +106,36 @@ func (s *State) getMany(keys []string) (*pb.ScanResponse, error) {
 			} else if err != nil {
 				return err
 			}
-			page.Entries, size = append(page.Entries, entry), size+len(entry.GetValue())
+			page.Entries = append(page.Entries, entry)
+			size += len(entry.GetValue())
 		}
 		return nil
 	})
 }
 
 func (s *State) scan(request *pb.ScanRequest) (*pb.ScanResponse, error) {
-	limit, size := int(min(cmp.Or(request.GetLimit(), pageEntries), pageEntries)), 0
+	limit := int(min(cmp.Or(request.GetLimit(), pageEntries), pageEntries))
+	prefix := dataPrefix + request.GetPrefix()
 	after := request.GetAfter()
 	if after != "" {
 		after = dataPrefix + after
 	}
 	page := &pb.ScanResponse{}
+	size := 0
 	return page, s.KV.View(func(tx Tx) error {
-		return tx.Scan(dataPrefix+request.GetPrefix(), after,
-			request.GetReverse(), func(key string) (more bool, err error) {
-				page.More = len(page.Entries) == limit || size > pageBytes
-				if page.More {
-					return false, nil
-				}
-				entry := &pb.Entry{Key: strings.TrimPrefix(key, dataPrefix)}
-				if !request.GetKeysOnly() {
-					entry, err = s.read(tx, entry.GetKey())
-				}
-				page.Entries, size = append(page.Entries, entry), size+len(entry.GetValue())
-				return true, err
-			})
+		return tx.Scan(prefix, after, request.GetReverse(), func(key string) (more bool, err error) {
+			page.More = len(page.Entries) == limit || size > pageBytes
+			if page.More {
+				return false, nil
+			}
+			entry := &pb.Entry{Key: strings.TrimPrefix(key, dataPrefix)}
+			if !request.GetKeysOnly() {
+				entry, err = s.read(tx, entry.GetKey())
+			}
+			page.Entries = append(page.Entries, entry)
+			size += len(entry.GetValue())
+			return true, err
+		})
 	})
 }
 
@@ -171,11 +175,11 @@ func (s *State) applyOne(tx Tx, h *header, op *pb.Operation) error {
 		return err
 	}
 	if op.IfVersion != nil && op.GetIfVersion() != versionOf(old) {
-		return fault.New(fault.Conflict,
-			"The key %q has changed since it was read. Nothing was written.", op.GetKey())
+		return fault.New(fault.Conflict, "The key %q has changed since it was read. Nothing was written.", op.GetKey())
 	}
 	var stored []byte
-	switch version := binary.BigEndian.AppendUint64(nil, h.Version); op.GetKind() {
+	version := binary.BigEndian.AppendUint64(nil, h.Version)
+	switch op.GetKind() {
 	case pb.Operation_KIND_CHECK:
 		return nil
 	case pb.Operation_KIND_PUT:

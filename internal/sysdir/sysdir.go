@@ -63,3 +63,9 @@ func (s Service) CheckUser(dir, flag string) error {
 func (s Service) HowToConfigure() string {
 	return fmt.Sprintf(`Put its settings in /etc/default/%[1]s, and run "sudo systemctl restart %[1]s".`, s.program)
 }
+
+// ErrSocketPathTooLong reports a data directory whose sockets need /tmp, and cannot have it.
+func ErrSocketPathTooLong(dataDir string) error {
+	return fmt.Errorf("the path of %s is too long for sockets, and /tmp cannot be written; choose a shorter --data-dir",
+		dataDir)
+}

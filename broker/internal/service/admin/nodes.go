@@ -23,7 +23,7 @@ func (s *Session) Node(idOrName string) (fleet.Info, error) {
 
 // ChangeNode changes a node's name, state, tags or permissions.
 func (s *Session) ChangeNode(idOrName string, change fleet.Change) (fleet.Info, error) {
-	offered := s.opts.Plugins.NodePermissions()
+	offered := s.opts.Plugins.NodePermissionNames()
 	if change.AllowAll {
 		change.Allow = append(change.Allow, offered...)
 	}
@@ -83,7 +83,7 @@ type Pairing struct {
 func (s *Session) CreatePairing(trust bool) (Pairing, error) {
 	pairing := Pairing{Endpoint: s.opts.PublicURL, CAPin: s.opts.CAPin}
 	if trust {
-		pairing.Permissions = s.opts.Plugins.NodePermissions()
+		pairing.Permissions = s.opts.Plugins.NodePermissionNames()
 	}
 	var err error
 	pairing.Code, pairing.ExpiresAt, err = s.opts.Fleet.NewPairingCode(s.actor, pairing.Permissions)

@@ -66,11 +66,11 @@ func (s *Session) ChangeSettings(
 }
 
 // TokenPermissions lists the permissions that plugins offer to tokens and grants.
-func (s *Session) TokenPermissions() []pluginhost.Permission { return s.opts.Plugins.Permissions() }
+func (s *Session) TokenPermissions() []pluginhost.Permission { return s.opts.Plugins.TokenPermissions() }
 
 // NodePermissions lists the permissions that plugins offer to nodes.
 func (s *Session) NodePermissions() []pluginhost.Permission {
-	return s.opts.Plugins.PermissionsOfNodes()
+	return s.opts.Plugins.NodePermissions()
 }
 
 // SharedData lists the plugins for which PLUGIN.read and PLUGIN.write open something.

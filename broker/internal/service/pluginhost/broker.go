@@ -42,13 +42,13 @@ func codeRPCError(err error) error {
 	return err
 }
 
-// world is the broker as one plugin reaches it: by the same path as any caller.
+// brokerView is the broker as one plugin reaches it: by the same path as any caller.
 type brokerView struct {
 	host   *Host
 	plugin *plugin
 }
 
-// guard contains a panic to the plugin's request that raised it, and logs what the plugin may not learn.
+// containPanics limits a panic to the plugin's request that raised it, and logs what the plugin may not learn.
 func containPanics(log zerolog.Logger) hostcore.Interceptor {
 	return func(ctx context.Context, serve func(context.Context) error) error {
 		ctx = log.WithContext(ctx)
@@ -60,29 +60,30 @@ func containPanics(log zerolog.Logger) hostcore.Interceptor {
 	}
 }
 
-// onward holds a call beyond the plugin to the limits of a client's request, and to its caller's share.
-func (w brokerView) outbound(caller hostcore.Caller, input []byte, call func() ([]byte, error)) ([]byte, error) {
-	limits := w.host.opts.Requests
+// outbound holds a call beyond the plugin to the limits of a client's request, and to its caller's share.
+func (b brokerView) outbound(caller hostcore.Caller, input []byte, call func() ([]byte, error)) ([]byte, error) {
+	limits := b.host.opts.Requests
 	if int64(len(input)) > limits.Bytes || bounds.DeeperThan(input, limits.Depth) {
 		return nil, fault.New(fault.RequestTooLarge,
 			"A request may have %d bytes, nested %d levels deep. Nothing was sent.", limits.Bytes, limits.Depth)
 	}
-	if err := w.plugin.outbound.begin(w.plugin.name, caller.ID); err != nil {
+	if err := b.plugin.outbound.begin(b.plugin.name, caller.ID); err != nil {
 		return nil, err
 	}
-	defer w.plugin.outbound.end(caller.ID)
+	defer b.plugin.outbound.end(caller.ID)
 	answer, err := call()
 	return answer, codeRPCError(err)
 }
 
-func (w brokerView) Nodes(caller hostcore.Caller) (nodes []*pb.Node) {
-	tools := w.host.opts.Calls.Tools.For(principalOf(caller))
+func (b brokerView) Nodes(caller hostcore.Caller) (nodes []*pb.Node) {
+	tools := b.host.opts.Calls.Tools.For(principalOf(caller))
 	for _, node := range tools.Nodes() {
 		var names []string
 		for tool := range tools.Tools(node) {
 			names = append(names, tool.Name)
 		}
-		record, offer := node.Record(), node.Offer()
+		record := node.Record()
+		offer := node.Offer()
 		nodes = append(nodes, &pb.Node{
 			Id: node.ID, Name: record.Name, Online: node.Link.Status().Online, Os: offer.OS, Arch: offer.Arch,
 			Tags: record.Tags, Tools: names,
@@ -91,39 +92,40 @@ func (w brokerView) Nodes(caller hostcore.Caller) (nodes []*pb.Node) {
 	return nodes
 }
 
-func (w brokerView) CallTool(
+func (b brokerView) CallTool(
 	ctx context.Context, caller hostcore.Caller, tool string, arguments []byte,
 ) ([]byte, error) {
-	return w.outbound(caller, arguments, func() ([]byte, error) {
-		result, err := w.host.opts.Calls.Call(ctx, principalOf(caller), call.Request{
-			Via: w.plugin.name, Declares: caller.UsesTool, Tool: tool, Arguments: arguments,
+	return b.outbound(caller, arguments, func() ([]byte, error) {
+		result, err := b.host.opts.Calls.Call(ctx, principalOf(caller), call.Request{
+			Via: b.plugin.name, Declares: caller.UsesTool, Tool: tool, Arguments: arguments,
 		})
 		return result.JSON(), err
 	})
 }
 
-func (w brokerView) RequestNode(ctx context.Context, caller hostcore.Caller, request *pb.NodeRequest) ([]byte, error) {
-	return w.outbound(caller, request.GetBodyJson(), func() ([]byte, error) {
-		return w.host.opts.Calls.CallRuntime(ctx, principalOf(caller), call.RuntimeRequest{
-			Via: w.plugin.name, Node: request.GetNode(), Method: request.GetMethod(), Target: request.GetTarget(),
+func (b brokerView) RequestNode(ctx context.Context, caller hostcore.Caller, request *pb.NodeRequest) ([]byte, error) {
+	return b.outbound(caller, request.GetBodyJson(), func() ([]byte, error) {
+		return b.host.opts.Calls.CallRuntime(ctx, principalOf(caller), call.RuntimeRequest{
+			Via: b.plugin.name, Node: request.GetNode(), Method: request.GetMethod(), Target: request.GetTarget(),
 			Body: request.GetBodyJson(),
 		})
 	})
 }
 
-func (w brokerView) Invoke(
+func (b brokerView) Invoke(
 	ctx context.Context, caller hostcore.Caller, plugin, method string, input []byte,
 ) ([]byte, error) {
-	p, _ := w.host.find(plugin)
+	p, _ := b.host.find(plugin)
 	if p == nil {
 		return nil, fault.New(fault.PluginUnavailable, "The plugin %s is not installed.", plugin)
 	}
 	invoke := func(in *hostcore.Instance) ([]byte, error) { return in.Invoke(ctx, caller, method, input) }
-	return w.outbound(caller, input, func() ([]byte, error) { return p.call(ctx, caller.ID, invoke) })
+	return b.outbound(caller, input, func() ([]byte, error) { return p.call(ctx, caller.ID, invoke) })
 }
 
-func (w brokerView) Audit(caller hostcore.Caller, action, subject string, change func(hostcore.Tx) error) error {
-	opts, name := &w.host.opts, w.plugin.name
+func (b brokerView) Audit(caller hostcore.Caller, action, subject string, change func(hostcore.Tx) error) error {
+	opts := &b.host.opts
+	name := b.plugin.name
 	commit := opts.Audit.CommitActivity
 	if caller.Kind == protocol.Owner {
 		commit = opts.Audit.Commit

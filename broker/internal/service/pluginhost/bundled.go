@@ -51,7 +51,7 @@ func (h *Host) commandOf(prog program) (path string, args []string, err error) {
 	return path, nil, err
 }
 
-// addBundled gives records this program's bundled plugins, in place of those of the last start.
+// addBundled replaces the records of the last start's bundled plugins with this program's.
 func (h *Host) addBundled(records map[string]record) error {
 	for name, r := range records {
 		if r.SHA256 == "" && h.programOf(name, "").bundled == nil {
@@ -62,8 +62,8 @@ func (h *Host) addBundled(records map[string]record) error {
 		name := b.Manifest.GetName()
 		stored, known := records[name]
 		if stored.SHA256 != "" { // its data is not the bundled one's
-			return fmt.Errorf(
-				`the installed plugin %s has the name of a bundled one; with the nexusd that installed it, run "nexusd plugin remove --purge %[1]s"`, name)
+			return fmt.Errorf("the installed plugin %s has the name of a bundled one; "+
+				`with the nexusd that installed it, run "nexusd plugin remove --purge %[1]s"`, name)
 		}
 		manifest, err := proto.Marshal(b.Manifest)
 		if err != nil {

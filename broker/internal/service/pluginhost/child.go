@@ -55,7 +55,8 @@ func (c *child) Start(context.Context) error {
 		runtime.LockOSThread()
 		defer runtime.UnlockOSThread()
 		defer toGoPlugin.Close()
-		stdout, stderr := c.output.newLines(c.handshakeFinder(toGoPlugin)), c.output.newLines(nil)
+		stdout := c.output.newLines(c.handshakeFinder(toGoPlugin))
+		stderr := c.output.newLines(nil)
 		err := c.start(stdout, stderr)
 		started <- err
 		if err != nil {
@@ -123,14 +124,11 @@ func (c *child) handshakeFinder(toGoPlugin *io.PipeWriter) func(string) bool {
 		found = true
 		switch {
 		case match[1] != strconv.Itoa(protocol.Version):
-			c.exited(
-				fmt.Errorf("it was built for version %.10s of the plugin contract, and this broker speaks version %d; "+
-					"get a build for that, or upgrade the older of the two", match[1], protocol.Version))
-			// go-plugin panics on a certificate that it did not ask for
-		case strings.Trim(line[len(match[0]):], "|\r ") != "":
-			c.exited(
-				errors.New("its handshake line has more than five fields; this broker uses neither TLS nor " +
-					"multiplexing with a plugin"))
+			c.exited(fmt.Errorf("it was built for version %.10s of the plugin contract, and this broker speaks "+
+				"version %d; get a build for that, or upgrade the older of the two", match[1], protocol.Version))
+		case strings.Trim(line[len(match[0]):], "|\r ") != "": // go-plugin panics on an unexpected certificate
+			c.exited(errors.New("its handshake line has more than five fields; " +
+				"this broker uses neither TLS nor multiplexing with a plugin"))
 		default:
 			_, _ = io.WriteString(toGoPlugin, match[0]+"\n") // the start has been given up
 		}

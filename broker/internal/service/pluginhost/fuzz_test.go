@@ -29,17 +29,20 @@ func FuzzDeclaration(f *testing.F) {
 			{Pattern: "/plugins/p", Callers: []string{protocol.Owner}},
 		},
 	}))
-	const definition = `{"inputSchema":{"type":"object","properties":{"a b":{"$ref":"#"}}},"annotations":{"title":null}}`
+	const definition = `{"inputSchema":{"type":"object","properties":{"a b":{"$ref":"#"}}},` +
+		`"annotations":{"title":null}}`
 	for _, schema := range []string{
 		`{"properties":{"a":{"type":"integer","default":1},"key":{"items":{"writeOnly":true}}},"required":["a"]}`,
 		`{"properties":{"a":{"$ref":"#/properties/a"}}}`, `{"properties":{"a":null}}`, `{"allOf":[null]}`, `true`,
 		`{"a":`,
-		`{"$defs":{"d":{"$dynamicAnchor":"d","pattern":"^a+$"}},"properties":{"a":{"$dynamicRef":"#d","multipleOf":0}}}`,
+		`{"$defs":{"d":{"$dynamicAnchor":"d","pattern":"^a+$"}},` +
+			`"properties":{"a":{"$dynamicRef":"#d","multipleOf":0}}}`,
 	} {
 		f.Add(seed, definition, schema, `[1,{"a":"b"}]`)
 	}
 	f.Add(seed, `{"inputSchema":{"type":"object"},"INPUTSCHEMA":7}`, ``, `1e999`)
-	state, host := newTestState(f, nil), &Host{}
+	state := newTestState(f, nil)
+	host := &Host{}
 	host.plugins.Store(&map[string]*plugin{})
 	f.Fuzz(func(t *testing.T, encoded []byte, definition, schema, setting string) {
 		manifest := &pb.Manifest{}
@@ -73,9 +76,10 @@ func FuzzDeclaration(f *testing.F) {
 			}
 			return nil
 		}
-		saveErr := func(func(hostcore.Tx) error) error { return nil }
+		saveNothing := func(func(hostcore.Tx) error) error { return nil }
 		for name := range shown.Values {
-			_ = state.Configure(d, map[string]json.RawMessage{name: []byte(setting)}, apply, saveErr) // it may refuse
+			// it may refuse
+			_ = state.Configure(d, map[string]json.RawMessage{name: []byte(setting)}, apply, saveNothing)
 		}
 	})
 }

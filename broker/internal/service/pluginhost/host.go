@@ -1,5 +1,5 @@
 // Package pluginhost starts and supervises plugin processes, and connects them
-// to the rest of the broker. What a plugin may do is in sdk/hostcore.
+// to the rest of the broker. What a plugin may do is in internal/hostcore.
 package pluginhost
 
 import (
@@ -45,7 +45,7 @@ type Options struct {
 	Log                zerolog.Logger
 	// ServeMCP serves a plugin's own MCP endpoint.
 	ServeMCP func(w http.ResponseWriter, r *http.Request, caller *authn.Principal, endpoint string)
-	// BackUp comes before a migration that the owner's change sets off. It gets a text such as Outdated's.
+	// BackUp runs before a migration that a management change triggers. outdated is as Outdated returns it.
 	BackUp func(outdated string) error
 
 	Bundled                      []Bundled
@@ -65,16 +65,16 @@ type Host struct {
 	// longRequests ends when the broker begins to stop.
 	longRequests    context.Context
 	endLongRequests context.CancelFunc
-	// managing has room for one change of the owner's at a time.
+	// managing is a semaphore that admits one management change at a time.
 	managing chan struct{}
 	// changes is read-locked for the whole of each change, so that Close can wait for all.
 	changes sync.RWMutex
-	// deploying has the versions that are on their way in, by name. Guarded by managing.
+	// deploying has the versions that are being started, by name. Guarded by managing.
 	deploying map[string]*version
 	processes sync.WaitGroup
 
 	plugins  atomic.Pointer[map[string]*plugin] // by name; replaced, never changed
-	byPrefix atomic.Pointer[map[string]*plugin]
+	byPrefix atomic.Pointer[map[string]*plugin] // by route prefix; likewise
 }
 
 // record is the durable part of an installed plugin.
@@ -86,6 +86,10 @@ type record struct {
 	Manifest []byte `json:"manifest"`
 	// Purging is all that is left of a plugin whose data is still being deleted.
 	Purging bool `json:"purging,omitempty"`
+}
+
+func readRecord(db store.Store, name string) (record, error) {
+	return store.ReadJSON[record](context.Background(), db, recordKeyPrefix+name)
 }
 
 // Open loads the installed plugins. Start runs them.
@@ -100,17 +104,14 @@ func Open(opts Options) (*Host, error) {
 	}
 	h.ctx, h.stop = context.WithCancel(context.Background())
 	h.longRequests, h.endLongRequests = context.WithCancel(h.ctx)
+	stored, err := store.ReadAllJSON[record](h.ctx, opts.Store, recordKeyPrefix)
 	records := map[string]record{}
-	err = opts.Store.View(context.Background(), func(tx store.Tx) error {
-		return store.EachJSON(tx, recordKeyPrefix, func(key string, r record) error {
-			records[strings.TrimPrefix(key, recordKeyPrefix)] = r
-			return nil
-		})
-	})
-	for name, r := range records {
+	for key, r := range stored {
+		name := strings.TrimPrefix(key, recordKeyPrefix)
 		if r.Purging {
 			err = errors.Join(err, h.finishPurge(name))
-			delete(records, name)
+		} else {
+			records[name] = r
 		}
 	}
 	err = errors.Join(err, h.addBundled(records))
@@ -189,15 +190,11 @@ func (h *Host) Close() {
 }
 
 func (h *Host) sorted() []*plugin {
-	plugins := *h.plugins.Load()
-	sorted := make([]*plugin, 0, len(plugins))
-	for _, name := range slices.Sorted(maps.Keys(plugins)) {
-		sorted = append(sorted, plugins[name])
-	}
-	return sorted
+	byName := func(a, b *plugin) int { return strings.Compare(a.name, b.name) }
+	return slices.SortedFunc(maps.Values(*h.plugins.Load()), byName)
 }
 
-// versions lists what is installed, and what is on its way in.
+// versions lists those that are installed or being deployed.
 func (h *Host) versions() []*version {
 	all := slices.Collect(maps.Values(h.deploying))
 	for _, p := range h.sorted() {

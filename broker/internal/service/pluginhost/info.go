@@ -71,11 +71,13 @@ func (p *plugin) info() Info {
 	for _, tool := range v.GetTools() {
 		info.Tools = append(info.Tools, tool.GetName())
 	}
-	info.StoredBytes, _ = p.state.Used() // a list is no place to fail
+	info.StoredBytes, _ = p.state.Used() // a list must not fail for one plugin
 
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	info.Restarts, info.LastError, info.Log = p.restarts, p.lastError, orEmpty(p.lastLines)
+	info.Restarts = p.restarts
+	info.LastError = p.lastError
+	info.Log = orEmpty(p.lastLines)
 	running := p.current != nil && p.current.ctx.Err() == nil
 	// One that keeps failing soon after its start is in a loop even while it runs.
 	looping := p.failures >= crashLoopFailures && (!running || time.Since(p.current.startedAt) < stableAfter)
@@ -90,7 +92,8 @@ func (p *plugin) info() Info {
 	case looping:
 		info.State = CrashLoop
 	case running:
-		info.State, info.Log = Running, orEmpty(p.current.output.lastLines())
+		info.State = Running
+		info.Log = orEmpty(p.current.output.lastLines())
 	case p.failures > 0 || p.current != nil:
 		info.State = Restarting
 	default:

@@ -3,6 +3,7 @@ package pluginhost
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"maps"
@@ -16,46 +17,11 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/hostcore"
+	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 )
 
 // maxDraining bounds the old processes of one plugin that are still finishing calls.
 const maxDraining = 8
-
-// manage runs one change of the owner's, alone. It is cancelled with ctx, or when the host closes.
-func (h *Host) manage(ctx context.Context, change func(context.Context) error) error {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	defer context.AfterFunc(h.ctx, cancel)()
-	h.changes.RLock()
-	defer h.changes.RUnlock()
-	select {
-	case h.managing <- struct{}{}:
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-	defer func() { <-h.managing }()
-	if h.ctx.Err() != nil {
-		return h.ctx.Err()
-	}
-	defer h.sweepFiles()
-	return change(ctx)
-}
-
-// aside lets other plugins be managed during a long wait. Host.deploying keeps
-// them from this one's name, claims and file.
-func (h *Host) unlocked(wait func() error) error {
-	<-h.managing
-	defer func() { h.managing <- struct{}{} }()
-	return wait()
-}
-
-func (h *Host) checkNotDeploying(name string) error {
-	if h.deploying[name] != nil {
-		return fault.New(fault.Conflict,
-			"A new process of %s is starting, so nothing was changed. Try again when that command has ended.", name)
-	}
-	return nil
-}
 
 // Install copies a program and starts it. It replaces a plugin of the same name
 // without failing a call, or fails and leaves that one running.
@@ -75,7 +41,7 @@ func (h *Host) Install(ctx context.Context, by *authn.Principal, file io.Reader)
 }
 
 // deploy starts a program, and makes it its plugin's enabled version.
-// If name is set, that is the plugin which it must turn out to be. audited gets its subject here.
+// If name is set, that is the plugin which it must turn out to be. deploy sets the subject of entry.
 func (h *Host) deploy(ctx context.Context, next program, name string, entry audit.Record) (*plugin, error) {
 	process, declaration, err := h.launch(ctx, next, h.opts.Log)
 	if err != nil {
@@ -162,7 +128,12 @@ func (p *plugin) swap(ctx context.Context, next *process, v *version, entry audi
 
 	p.stopSupervising()
 	old := p.running()
-	p.update(func() { p.current, p.failures, p.lastError, p.lastLines = next, 0, "", nil })
+	p.update(func() {
+		p.current = next
+		p.failures = 0
+		p.lastError = ""
+		p.lastLines = nil
+	})
 	p.activate(v)
 	if old != nil {
 		p.draining = append(p.draining, old)
@@ -174,10 +145,11 @@ func (p *plugin) swap(ctx context.Context, next *process, v *version, entry audi
 
 func (p *plugin) stillBusy() error {
 	return fault.New(fault.Conflict,
-		`Earlier calls of %s are still running, so nothing was changed. Try again, or end them with "nexusd plugin disable".`, p.name)
+		`Earlier calls of %s are still running, so nothing was changed. `+
+			`Try again, or end them with "nexusd plugin disable".`, p.name)
 }
 
-// quiesce stops the plugin's processes once their calls have ended. If that
+// stopWhenIdle stops the plugin's processes once their calls have ended. If that
 // takes too long it leaves them alone.
 func (p *plugin) stopWhenIdle(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, 3*p.host.opts.Timeout)
@@ -233,10 +205,43 @@ func (p *plugin) save(v *version, entry audit.Record, migration func(hostcore.Tx
 	})
 }
 
-// adopt makes v the version whose tools and routes the broker offers.
+// activate makes v the version whose tools and routes the broker offers.
 func (p *plugin) activate(v *version) {
 	p.update(func() { p.version.Store(v) })
 	plugins := maps.Clone(*p.host.plugins.Load())
 	plugins[p.name] = p
 	p.host.publish(plugins)
+}
+
+// Outdated names the enabled bundled plugins that will migrate data when they start, each as -NAME-FORMAT.
+func Outdated(db store.Store, bundled []Bundled) (names string, err error) {
+	for _, b := range bundled {
+		stored, err := readRecord(db, b.Manifest.GetName())
+		var name string
+		if errors.Is(err, store.ErrNotFound) || err == nil && stored.Enabled {
+			name, err = outdated(db, b.Manifest)
+		}
+		if err != nil {
+			return "", err
+		}
+		names += name
+	}
+	return names, nil
+}
+
+func outdated(db store.Store, manifest *pb.Manifest) (string, error) {
+	format, hasData, err := hostcore.StoredFormat(storageOf(db, manifest.GetName()))
+	if err != nil || !hasData || format >= manifest.GetStorageFormat() {
+		return "", err
+	}
+	return fmt.Sprintf("-%s-%d", manifest.GetName(), format), nil
+}
+
+// backUpFirst makes a backup if v, which is being installed or enabled, will migrate data.
+func (p *plugin) backUpFirst(v *version) error {
+	name, err := outdated(p.host.opts.Store, v.Manifest)
+	if err != nil || name == "" {
+		return err
+	}
+	return p.host.opts.BackUp(name)
 }

@@ -3,18 +3,60 @@ package pluginhost
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"maps"
 	"os"
-	"slices"
-	"strings"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/hostcore"
 )
+
+// manage runs one management change at a time. It is cancelled with ctx, or when the host closes.
+func (h *Host) manage(ctx context.Context, change func(context.Context) error) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(h.ctx, cancel)()
+	h.changes.RLock()
+	defer h.changes.RUnlock()
+	release, err := h.HoldFiles(ctx)
+	if err != nil {
+		return err
+	}
+	defer release()
+	if h.ctx.Err() != nil {
+		return h.ctx.Err()
+	}
+	defer h.sweepFiles()
+	return change(ctx)
+}
+
+// unlocked lets other plugins be managed during a long wait. Host.deploying keeps
+// them from this one's name, claims and file.
+func (h *Host) unlocked(wait func() error) error {
+	<-h.managing
+	defer func() { h.managing <- struct{}{} }()
+	return wait()
+}
+
+func (h *Host) checkNotDeploying(name string) error {
+	if h.deploying[name] != nil {
+		return fault.New(fault.Conflict,
+			"A new process of %s is starting, so nothing was changed. Try again when that command has ended.", name)
+	}
+	return nil
+}
+
+// HoldFiles blocks management changes until release, so the programs and their records stay as they are.
+func (h *Host) HoldFiles(ctx context.Context) (release func(), err error) {
+	select {
+	case h.managing <- struct{}{}:
+		return func() { <-h.managing }, nil
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+}
 
 func (h *Host) manageOne(
 	ctx context.Context, name string, change func(context.Context, *plugin, *version) error,
@@ -70,7 +112,7 @@ func (p *plugin) shutDown(disabled *version) {
 }
 
 // Remove uninstalls a plugin. Its storage, settings and credentials wait for the
-// next of that name, unless purge is set; that also serves one already removed.
+// next of that name, unless purge is set; purge also works on one already removed.
 func (h *Host) Remove(ctx context.Context, by *authn.Principal, name string, purge bool) error {
 	return h.manage(ctx, func(context.Context) error {
 		if err := h.checkNotDeploying(name); err != nil {
@@ -106,11 +148,7 @@ func (h *Host) Remove(ctx context.Context, by *authn.Principal, name string, pur
 
 // finishPurge deletes a plugin's data if its record says so. That takes many transactions, and can be repeated.
 func (h *Host) finishPurge(name string) error {
-	var stored record
-	err := h.opts.Store.View(context.Background(), func(tx store.Tx) (err error) {
-		stored, err = store.GetJSON[record](tx, recordKeyPrefix+name)
-		return err
-	})
+	stored, err := readRecord(h.opts.Store, name)
 	if errors.Is(err, store.ErrNotFound) {
 		return nil
 	}
@@ -126,7 +164,8 @@ func (h *Host) finishPurge(name string) error {
 }
 
 func (p *plugin) remove() error {
-	h, v := p.host, p.version.Load()
+	h := p.host
+	v := p.version.Load()
 	p.shutDown(&version{v.Declaration, v.program, false})
 	p.uninstall()
 	plugins := maps.Clone(*h.plugins.Load())
@@ -143,45 +182,3 @@ func (h *Host) hasData(name string) (found bool) {
 		})
 	}) == nil && found
 }
-
-// Settings returns a plugin's settings, without the values of secrets.
-func (h *Host) Settings(name string) (hostcore.Settings, error) {
-	p, err := h.find(name)
-	if err != nil {
-		return hostcore.Settings{}, err
-	}
-	return p.state.Settings(p.version.Load().Declaration)
-}
-
-// Configure changes settings. A running plugin applies or refuses them first; one
-// that is not running gets them at its next start.
-func (h *Host) Configure(
-	ctx context.Context, by *authn.Principal, name string, changes map[string]json.RawMessage,
-) error {
-	entry := by.AuditRecord("plugin.config", name+" "+strings.Join(slices.Sorted(maps.Keys(changes)), ","))
-	save := func(change func(hostcore.Tx) error) error {
-		return h.opts.Audit.Commit(entry, storageOf(h.opts.Store, name).within(change))
-	}
-	return h.manageOne(ctx, name, func(ctx context.Context, p *plugin, v *version) error {
-		p.configuring.Lock()
-		defer p.configuring.Unlock()
-		process, applied := p.running(), false
-		err := p.state.Configure(v.Declaration, changes, func(settings []byte) error {
-			if process == nil {
-				return nil
-			}
-			ctx, cancel := context.WithTimeoutCause(context.WithoutCancel(ctx), h.opts.Timeout, errSlowSettings)
-			defer cancel()
-			err := process.instance.Configure(ctx, settings)
-			applied = err == nil || errors.Is(err, errSlowSettings)
-			return err
-		}, save)
-		if err != nil && applied { // it may hold settings that were not stored
-			process.end(errors.New("it was restarted to return to the stored settings"))
-		}
-		return err
-	})
-}
-
-var errSlowSettings = fault.New(fault.PluginUnavailable,
-	"The plugin did not take the settings in time, so nothing was changed.")

@@ -17,8 +17,9 @@ const (
 	maxLine   = 4 << 10
 	keptLines = 40
 	// Past these rates, lines are left out of the log, and the plugin's writes slow down.
-	linesPerSecond, lineBurst = 50, 500
-	bytesPerSecond            = 8 << 20
+	linesPerSecond = 50
+	lineBurst      = 500
+	bytesPerSecond = 8 << 20
 )
 
 // output is all that one process prints. It goes to the broker's log at a
@@ -78,7 +79,8 @@ func (o *output) add(line string) {
 		}
 	}
 	if o.dropped > 0 {
-		event, o.dropped = event.Int("lines_dropped", o.dropped), 0
+		event = event.Int("lines_dropped", o.dropped)
+		o.dropped = 0
 	}
 	event.Str("says", line).Msg("plugin output")
 }

@@ -17,11 +17,11 @@ type Permission struct {
 	Name, Description string
 }
 
-// Permissions lists those that plugins declare for tokens and OAuth grants.
-func (h *Host) Permissions() []Permission { return h.permissionsOf(protocol.Token) }
+// TokenPermissions lists those that plugins declare for tokens and OAuth grants.
+func (h *Host) TokenPermissions() []Permission { return h.permissionsOf(protocol.Token) }
 
-// PermissionsOfNodes lists those of all plugins that a node can have.
-func (h *Host) PermissionsOfNodes() []Permission { return h.permissionsOf(protocol.Node) }
+// NodePermissions lists those of all plugins that a node can have.
+func (h *Host) NodePermissions() []Permission { return h.permissionsOf(protocol.Node) }
 
 func (h *Host) permissionsOf(holder string) (all []Permission) {
 	for _, p := range h.sorted() {
@@ -34,20 +34,16 @@ func (h *Host) permissionsOf(holder string) (all []Permission) {
 	return all
 }
 
-// NodePermissions names the PermissionsOfNodes.
-func (h *Host) NodePermissions() (names []string) {
-	for _, permission := range h.PermissionsOfNodes() {
+// NodePermissionNames names the NodePermissions.
+func (h *Host) NodePermissionNames() (names []string) {
+	for _, permission := range h.NodePermissions() {
 		names = append(names, permission.Name)
 	}
 	return names
 }
 
 // declares reports whether the plugin declares a permission of this name for tokens.
-func (v *version) declares(name string) bool {
-	return slices.ContainsFunc(v.GetPermissions(), func(permission *pb.Permission) bool {
-		return permission.GetName() == name && hostcore.CanHold(protocol.Token, permission)
-	})
-}
+func (v *version) declares(name string) bool { return v.CanGrant(protocol.Token, name) }
 
 // allPermissions returns the declared permissions, and the two that every plugin has.
 func (v *version) allPermissions() []*pb.Permission {
@@ -75,8 +71,8 @@ type Offer struct {
 func (h *Host) Offers() (offers []Offer) {
 	for _, p := range h.sorted() {
 		v := p.version.Load()
-		offer, tools := Offer{Name: p.name, Description: v.GetDescription()}, v.mcpTools()
-		offer.Title = strings.ToUpper(p.name[:1]) + p.name[1:]
+		tools := v.mcpTools()
+		offer := Offer{Name: p.name, Title: strings.ToUpper(p.name[:1]) + p.name[1:], Description: v.GetDescription()}
 		for _, tool := range tools {
 			needed := p.name + "." + tool.GetPermission()
 			if tool.GetPermission() != "" && !slices.Contains(offer.Needs, needed) {
@@ -91,7 +87,7 @@ func (h *Host) Offers() (offers []Offer) {
 }
 
 // PermissionsFor returns those of a new credential: the ones that it asks for,
-// and the standard ones that come with such a scope, less without.
+// and the default ones that come with such a scope, less without.
 func (h *Host) PermissionsFor(spec authz.ScopeSpec, without []string) ([]string, error) {
 	wanted := slices.Clone(spec.Permissions)
 	unnarrowed := len(spec.Nodes) == 0 && spec.Scope().AllowsAnyTool()
@@ -138,11 +134,10 @@ func (h *Host) ChangePermissions(spec authz.ScopeSpec, add, remove []string) ([]
 func (h *Host) checkPermission(name string) error {
 	pluginName, permission, _ := strings.Cut(name, ".")
 	p, _ := h.find(pluginName)
-	installed := p != nil && p.name == pluginName
 	switch {
-	case installed && (levelOf(permission) > authz.NoAccess || p.version.Load().declares(permission)):
+	case p != nil && (levelOf(permission) > authz.NoAccess || p.version.Load().declares(permission)):
 		return nil
-	case slices.Contains(h.NodePermissions(), name):
+	case slices.Contains(h.NodePermissionNames(), name):
 		return fault.New(fault.InvalidArgument,
 			`The permission %s is for AgentDock nodes, and means nothing to a token. "nexusd node allow" grants it.`,
 			name)

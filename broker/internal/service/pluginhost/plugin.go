@@ -10,6 +10,7 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/nexusd/nexusd/internal/clock"
+	"github.com/nexusd/nexusd/internal/fair"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/hostcore"
 )
@@ -19,7 +20,7 @@ const (
 	maxRestartDelay = 30 * time.Second
 	// A process that lived for stableAfter restarts as if it had never failed.
 	stableAfter = 30 * time.Second
-	// After crashLoopFailures failures in a row, calls no longer wait for the next start.
+	// After so many failures in a row, calls no longer wait for the next start.
 	crashLoopFailures = 5
 )
 
@@ -42,7 +43,7 @@ type plugin struct {
 	started atomic.Bool
 	// configuring keeps a start and a change of settings apart.
 	configuring sync.Mutex
-	// calls and requests are open at the plugin; onward are its own calls, by the caller that they are for.
+	// calls and requests are open at the plugin; outbound are its own calls, by the caller that they are for.
 	calls, requests, outbound openRequests
 
 	// Guarded by Host.managing.
@@ -90,7 +91,8 @@ func (p *plugin) supervise() {
 	}
 	supervisor.Go(func() {
 		for {
-			process, err := p.running(), error(nil)
+			var err error
+			process := p.running()
 			if process == nil {
 				process, err = p.startInstalled(ctx)
 			}
@@ -111,7 +113,7 @@ func (p *plugin) stopSupervising() {
 	}
 }
 
-// startInstalled returns the process even if it failed, for its last words.
+// startInstalled returns the process even if it failed, for its last output.
 func (p *plugin) startInstalled(ctx context.Context) (*process, error) {
 	v := p.version.Load()
 	process, declaration, err := p.host.launch(ctx, v.program, p.log)
@@ -135,12 +137,14 @@ func (p *plugin) startInstalled(ctx context.Context) (*process, error) {
 // failed records a failure, and returns the pause before the next start.
 func (p *plugin) failed(process *process, cause error) (pause time.Duration) {
 	p.update(func() {
-		p.current, p.lastError, p.lastLines = nil, cause.Error(), nil
+		p.current = nil
+		p.lastError = cause.Error()
+		p.lastLines = nil
 		if process != nil {
 			p.lastLines = process.output.lastLines()
-		}
-		if process != nil && time.Since(process.startedAt) > stableAfter {
-			p.failures = 0
+			if time.Since(process.startedAt) > stableAfter {
+				p.failures = 0
+			}
 		}
 		pause = min(minRestartDelay<<min(p.failures, 16), maxRestartDelay)
 		p.failures++
@@ -150,18 +154,23 @@ func (p *plugin) failed(process *process, cause error) (pause time.Duration) {
 	return pause
 }
 
-// acquire returns the process that takes calls, counted as in use. It waits for
+// ready reports whether a process takes calls now. The caller holds p.mu.
+func (p *plugin) ready() bool { return p.current != nil && !p.migrating && p.current.ctx.Err() == nil }
+
+// acquire returns the process that takes calls, which the caller must release. It waits for
 // one that is starting, and as long as a migration takes.
 func (p *plugin) acquire(ctx context.Context, kind workKind) (*process, error) {
 	var timeout <-chan time.Time
 	for {
 		p.mu.Lock()
-		process, migrating, looping, changed := p.current, p.migrating, p.failures >= crashLoopFailures, p.changed
-		if process != nil && !migrating && process.ctx.Err() == nil {
+		if p.ready() {
 			defer p.mu.Unlock()
-			process.enter(kind)
-			return process, nil
+			p.current.open[kind].Add(1)
+			return p.current, nil
 		}
+		migrating := p.migrating
+		looping := p.failures >= crashLoopFailures
+		changed := p.changed
 		p.mu.Unlock()
 		switch {
 		case migrating:
@@ -200,6 +209,30 @@ func (p *plugin) call(
 	if err != nil {
 		return nil, err
 	}
-	defer process.leave(callWork)
+	defer process.release(callWork)
 	return call(process.instance)
+}
+
+// openRequests counts one kind of work that callers have open at a plugin. Anonymous callers count as one.
+type openRequests struct {
+	mu    sync.Mutex
+	usage fair.Usage
+}
+
+// begin needs an end, unless it fails.
+func (o *openRequests) begin(plugin, callerID string) error {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if o.usage.Take(hostcore.MaxOpen, callerID, 1) {
+		return nil
+	}
+	return fault.New(fault.RateLimited,
+		"This caller has %d requests open at the plugin %s, which is its share. Nothing was run; try again shortly.",
+		o.usage.Held(callerID), plugin)
+}
+
+func (o *openRequests) end(callerID string) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.usage.Release(callerID, 1)
 }

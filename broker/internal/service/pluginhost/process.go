@@ -31,12 +31,12 @@ const (
 	migrationTimeout = time.Hour
 	// exitTimeout is how long a process has to end when asked.
 	exitTimeout = 2 * time.Second
-	// requestTimeout is how long a request to a route may outlast its plugin's
-	// turn. Unlike a call it may be a long-poll, which would never end by itself.
+	// requestTimeout is how long a request to a route may go on once its process
+	// is to stop. Unlike a call it may be a long-poll, which would never end by itself.
 	requestTimeout = 5 * time.Second
 )
 
-// use is a kind of work that a process has open.
+// workKind is a kind of work that a process has open.
 type workKind int
 
 const (
@@ -46,7 +46,7 @@ const (
 
 var errStopped = errors.New("it was stopped")
 
-// process is one life of a plugin's program.
+// process is one run of a plugin's program.
 type process struct {
 	host      *Host
 	startedAt time.Time
@@ -62,8 +62,8 @@ type process struct {
 	requests       context.Context // ends the requests to its routes
 	cancelRequests context.CancelFunc
 	workers        sync.WaitGroup
-	gone           chan struct{} // closed when nothing of it is left
-	open           [2]atomic.Int32
+	gone           chan struct{}   // closed when nothing of it is left
+	open           [2]atomic.Int32 // by workKind
 }
 
 // launch starts a program and asks what it is. A process that comes with
@@ -86,7 +86,8 @@ func (h *Host) launch(ctx context.Context, prog program, log zerolog.Logger) (*p
 		Plugins:          goplugin.PluginSet{protocol.Name: &protocol.GoPlugin{}},
 		AllowedProtocols: []goplugin.Protocol{goplugin.ProtocolGRPC},
 		RunnerFunc: func(_ hclog.Logger, cmd *exec.Cmd, dir string) (runner.Runner, error) {
-			pr.child.dir, pr.child.env = dir, cmd.Env
+			pr.child.dir = dir
+			pr.child.env = cmd.Env
 			return pr.child, nil
 		},
 		SkipHostEnv:      true,
@@ -126,7 +127,7 @@ func (pr *process) connect() (*hostcore.Declaration, error) {
 	return hostcore.Describe(pr.ctx, pr.conn)
 }
 
-// fail ends the process, and returns the best account of why. A lost connection
+// fail ends the process, and returns the most telling cause. A lost connection
 // says less than the exit that follows it.
 func (pr *process) fail(err error) error {
 	if fault.Is(err, fault.OutcomeUnknown) {
@@ -137,7 +138,7 @@ func (pr *process) fail(err error) error {
 	return context.Cause(pr.ctx)
 }
 
-// start binds the process to its plugin's site and has it get ready. commit is that of Instance.Start.
+// start binds the process to its plugin's state and has it get ready. commit is that of Instance.Start.
 func (pr *process) start(
 	ctx context.Context, state *hostcore.State, d *hostcore.Declaration, commit hostcore.Updater,
 ) error {
@@ -200,12 +201,16 @@ func (pr *process) checkHealth() {
 	}
 }
 
-// reap waits for the process's end to be decided, and brings it about.
+// reap waits until the process has to end, and then stops it.
 func (pr *process) reap() {
 	defer close(pr.gone)
 	defer pr.cancelRequests()
-	if !sleepUntil(pr.ctx, pr.host.longRequests) && clock.Sleep(pr.ctx, requestTimeout) {
-		pr.cancelRequests()
+	select {
+	case <-pr.ctx.Done():
+	case <-pr.host.longRequests.Done():
+		if clock.Sleep(pr.ctx, requestTimeout) {
+			pr.cancelRequests()
+		}
 	}
 	<-pr.ctx.Done()
 	// go-plugin's Kill asks first, and would wait for ever for a frozen process.
@@ -221,16 +226,6 @@ func (pr *process) reap() {
 	pr.workers.Wait()
 }
 
-// sleepUntil waits for either context, and reports whether it was the first.
-func sleepUntil(first, second context.Context) bool {
-	select {
-	case <-first.Done():
-		return true
-	case <-second.Done():
-		return false
-	}
-}
-
 func (pr *process) stopAndWait() {
 	pr.end(errStopped)
 	<-pr.gone
@@ -238,13 +233,9 @@ func (pr *process) stopAndWait() {
 
 func (pr *process) pid() int { return pr.child.pid() }
 
-func (pr *process) enter(kind workKind) { pr.open[kind].Add(1) }
+func (pr *process) release(kind workKind) { pr.open[kind].Add(-1) }
 
-func (pr *process) leave(kind workKind) { pr.open[kind].Add(-1) }
-
-func (pr *process) releaser(kind workKind) func() { return sync.OnceFunc(func() { pr.leave(kind) }) }
-
-// idle waits until the process has no work of this kind open, and reports whether it came to that.
+// awaitIdle waits until the process has no work of this kind open, and reports whether it came to that.
 func (pr *process) awaitIdle(ctx context.Context, kind workKind) bool {
 	for pr.open[kind].Load() > 0 && pr.ctx.Err() == nil {
 		if !clock.Sleep(ctx, 5*time.Millisecond) {
@@ -262,7 +253,7 @@ func (pr *process) finishRequests() {
 	pr.cancelRequests()
 }
 
-// retire lets a process that takes no more calls finish those that it has.
+// drain lets a process that takes no more calls finish those that it has.
 func (pr *process) drain() {
 	pr.host.processes.Go(func() {
 		pr.finishRequests()

@@ -57,7 +57,8 @@ func (p *plugin) pluginTool(v *version, declared *pb.Tool) *toolset.PluginTool {
 			return v.permit(caller, declared, level)
 		},
 		Destroys: func(ctx context.Context, caller *authn.Principal, arguments mcp.Raw) (bool, error) {
-			if destructive := catalog.IsDestructive(definition); !destructive || declared.GetAccess() != pb.Access_ACCESS_PER_CALL {
+			destructive := catalog.IsDestructive(definition)
+			if !destructive || declared.GetAccess() != pb.Access_ACCESS_PER_CALL {
 				return destructive, nil
 			}
 			var onlyReads bool
@@ -85,8 +86,8 @@ func (p *plugin) sharedContext(ctx context.Context, caller *authn.Principal, lev
 	part, err := p.call(ctx, caller.ID, func(in *hostcore.Instance) ([]byte, error) {
 		return in.SharedContext(ctx, callerAt(caller, level))
 	})
-	const around = 2 // levels of the result that holds it, which would otherwise fail as a whole
-	if err == nil && bounds.DeeperThan(part, p.host.opts.Requests.Depth-around) {
+	const enclosing = 2 // levels of the result that holds it, which would otherwise fail as a whole
+	if err == nil && bounds.DeeperThan(part, p.host.opts.Requests.Depth-enclosing) {
 		return nil, fault.New(fault.InvalidResult, "The plugin's shared context is nested too deeply.")
 	}
 	return part, err
@@ -123,6 +124,7 @@ func (h *Host) checkConflicts(d *hostcore.Declaration) error {
 	return nil
 }
 
+// claimsOf lists the tool names and route prefixes that a plugin needs for itself alone.
 func claimsOf(d *hostcore.Declaration) (claims []string) {
 	for _, tool := range d.GetTools() {
 		if tool.GetEndpoint() == "" {

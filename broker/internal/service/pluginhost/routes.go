@@ -3,6 +3,7 @@ package pluginhost
 import (
 	"context"
 	"net/http"
+	"sync"
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
@@ -12,11 +13,12 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/hostcore"
+	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
-// Routes serves the places that plugins have, and leaves all others to next.
-// owner recognises the owner's requests. frame, unless it is nil, takes those for pages, and calls ServePage.
+// Routes serves the route prefixes that plugins own, and leaves all others to next.
+// owner authenticates the owner's requests. frame, unless it is nil, takes those for pages, and calls ServePage.
 func (h *Host) Routes(
 	owner func(*http.Request) (*authn.Principal, error), frame func(http.ResponseWriter, *http.Request, Page),
 	next http.Handler,
@@ -39,12 +41,13 @@ func (h *Host) Routes(
 func (p *plugin) serveHTTP(
 	w http.ResponseWriter, r *http.Request, owner func(*http.Request) (*authn.Principal, error),
 ) error {
-	// A door is judged by the version that will serve it, so that has to be known first.
+	// A request is authorized by the version that will serve it, so the process is acquired first.
 	process, unavailable := p.acquire(r.Context(), requestWork)
 	declaration := p.version.Load().Declaration
 	release := func() {}
 	if unavailable == nil {
-		declaration, release = process.instance.Declaration, process.releaser(requestWork)
+		declaration = process.instance.Declaration
+		release = sync.OnceFunc(func() { process.release(requestWork) })
 		defer release()
 	}
 	route, notFound := declaration.RouteOf(r)
@@ -152,4 +155,35 @@ func (h *Host) nodePrincipal(secret string) *authn.Principal {
 	}
 	return authn.NewPrincipal(valid, protocol.Node, record.ID, record.Name,
 		authz.Scope{Permissions: record.Permissions})
+}
+
+// Page is a plugin's page of the console.
+type Page struct {
+	*pb.Page
+	Plugin string
+}
+
+// Pages lists those of all plugins, running or not.
+func (h *Host) Pages() (pages []Page) {
+	for _, p := range h.sorted() {
+		for _, page := range p.version.Load().GetPages() {
+			pages = append(pages, Page{page, p.name})
+		}
+	}
+	return pages
+}
+
+// ServePage passes the request for a page to its plugin. It does not wait for one that is not running.
+func (h *Host) ServePage(w http.ResponseWriter, r *http.Request, page Page, owner *authn.Principal) error {
+	p, err := h.find(page.Plugin)
+	if err != nil {
+		return err
+	}
+	p.mu.Lock()
+	ready := p.ready()
+	p.mu.Unlock()
+	if !ready {
+		return p.unavailable()
+	}
+	return p.serveHTTP(w, r, func(*http.Request) (*authn.Principal, error) { return owner, nil })
 }

@@ -7,7 +7,7 @@ import (
 	"sync"
 	"syscall"
 
-	"github.com/nexusd/nexusd/broker/internal/transport/edge"
+	"github.com/nexusd/nexusd/internal/sysdir"
 )
 
 const (
@@ -17,10 +17,10 @@ const (
 )
 
 // socketDir holds the private folders of plugin processes. It is in the data
-// directory. If that path is too long it is in /tmp, and a link in its usual place
+// directory. If that path is too long it is in /tmp, and a link in its default path
 // remembers it for the start after a crash.
 type socketDir struct {
-	dataDir string
+	dataDir string // absolute
 
 	mu       sync.Mutex
 	fallback string
@@ -35,21 +35,19 @@ func openSocketDir(dataDir string) *socketDir {
 func (f *socketDir) defaultPath() string { return filepath.Join(f.dataDir, "run", "plugins") }
 
 func (f *socketDir) path() (string, error) {
-	defaultPath, err := filepath.Abs(f.defaultPath())
-	if err != nil {
-		return "", err
-	}
+	defaultPath := f.defaultPath()
 	if len(defaultPath) <= maxSocketDir {
 		return defaultPath, os.MkdirAll(defaultPath, 0o700)
 	}
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	// Cleaners of /tmp remove old folders, and then anyone could make one of that name.
-	if info, err := os.Lstat(f.fallback); err == nil && info.IsDir() && int(info.Sys().(*syscall.Stat_t).Uid) == os.Geteuid() {
+	info, err := os.Lstat(f.fallback)
+	if err == nil && info.IsDir() && int(info.Sys().(*syscall.Stat_t).Uid) == os.Geteuid() {
 		return f.fallback, nil
 	}
 	if f.fallback, err = os.MkdirTemp(filepath.Split(fallbackPrefix)); err != nil {
-		return "", edge.ErrSocketPathTooLong(f.dataDir)
+		return "", sysdir.ErrSocketPathTooLong(f.dataDir)
 	}
 	_ = os.Remove(defaultPath) // there may be none
 	return f.fallback, os.Symlink(f.fallback, defaultPath)

@@ -11,8 +11,9 @@ import (
 
 const (
 	minutes = 24 * 60
-	// Durations are counted in classes, each √2 times as long as the one before, up to a few minutes.
-	classes, shortestMS = 44, 0.05
+	// Durations are counted in buckets, each √2 times as long as the one before, up to a few minutes.
+	buckets = 44
+	minMS   = 0.05
 )
 
 // Period is what happened in a stretch of time.
@@ -20,23 +21,24 @@ type Period struct {
 	Start         time.Time
 	Calls, Errors int
 
-	durations [classes]uint32
+	durations [buckets]uint32
 }
 
 func (p *Period) add(other *Period) {
-	p.Calls, p.Errors = p.Calls+other.Calls, p.Errors+other.Errors
-	for class, count := range other.durations {
-		p.durations[class] += count
+	p.Calls += other.Calls
+	p.Errors += other.Errors
+	for bucket, count := range other.durations {
+		p.durations[bucket] += count
 	}
 }
 
 // Quantile returns, within a fifth, the milliseconds in which that share of the calls ended.
 func (p *Period) Quantile(share float64) float64 {
 	left := math.Ceil(share * float64(p.Calls))
-	for class, count := range p.durations {
+	for bucket, count := range p.durations {
 		left -= float64(count)
 		if left <= 0 && count > 0 {
-			return shortestMS * math.Exp2((float64(class)+0.5)/2)
+			return minMS * math.Exp2((float64(bucket)+0.5)/2)
 		}
 	}
 	return 0
@@ -44,7 +46,7 @@ func (p *Period) Quantile(share float64) float64 {
 
 // Trend is the last day.
 type Trend struct {
-	// Began is when the counting did.
+	// Began is when the counting started.
 	Began time.Time
 
 	mu   sync.Mutex
@@ -73,7 +75,7 @@ func (t *Trend) Count(record *audit.Record) {
 	if record.Failed() {
 		p.Errors++
 	}
-	p.durations[min(int(2*math.Log2(max(record.DurationMS/shortestMS, 1))), classes-1)]++
+	p.durations[min(int(2*math.Log2(max(record.DurationMS/minMS, 1))), buckets-1)]++
 }
 
 // Last returns count periods of whole minutes, the last of which holds now, and their sum.

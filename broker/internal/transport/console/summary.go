@@ -46,7 +46,8 @@ type previewItem struct{ Name, Link, State, Tone string }
 func (p *preview) add(name, link, status string) {
 	item := previewItem{Name: catalog.Clip(name, maxPreviewName), Link: link}
 	if state := stateOf(status); state.Tone == "warn" || state.Tone == "bad" {
-		item.State, item.Tone = state.Label, state.Tone
+		item.State = state.Label
+		item.Tone = state.Tone
 	}
 	if len(link) > maxLink {
 		item.Link = p.Link

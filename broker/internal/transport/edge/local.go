@@ -3,11 +3,12 @@ package edge
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io/fs"
 	"net"
 	"os"
 	"path/filepath"
+
+	"github.com/nexusd/nexusd/internal/sysdir"
 )
 
 const (
@@ -16,12 +17,6 @@ const (
 	// maxSocketPath is what macOS allows; Linux allows a little more.
 	maxSocketPath = 100
 )
-
-// ErrSocketPathTooLong reports a data directory whose sockets need /tmp, and cannot have it.
-func ErrSocketPathTooLong(dataDir string) error {
-	return fmt.Errorf("the path of %s is too long for sockets, and /tmp cannot be written; choose a shorter --data-dir",
-		dataDir)
-}
 
 // ListenLocal opens the owner's socket. The caller must hold the data directory's
 // lock, so that a socket found there is a dead broker's.
@@ -66,7 +61,7 @@ func withSocketPath(dataDir string, use func(path string) error) error {
 	}
 	temp, err := os.MkdirTemp("/tmp", "nexusd")
 	if err != nil {
-		return ErrSocketPathTooLong(dataDir)
+		return sysdir.ErrSocketPathTooLong(dataDir)
 	}
 	defer os.RemoveAll(temp)
 	if err := os.Symlink(dir, filepath.Join(temp, socketDir)); err != nil {

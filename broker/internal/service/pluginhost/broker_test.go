@@ -43,7 +43,8 @@ func connect(t *testing.T) (*grpc.ClientConn, func(*grpc.Server)) {
 		go func() { served <- server.Serve(listener) }()
 		t.Cleanup(func() {
 			server.Stop()
-			_, _ = conn.Close(), <-served
+			_ = conn.Close()
+			<-served
 		})
 	}
 }
