@@ -10,20 +10,21 @@ import (
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-// noticeSender returns a function that sends a call's progress, under the client's own token,
+// newNotifier returns a function that sends a call's progress, under the client's own token,
 // and its log messages. It drops progress that is malformed or does not rise, as MCP demands.
-func noticeSender(out *reply, token mcp.Raw, logLevel string) wire.Notify {
+func newNotifier(out *reply, token mcp.Raw, logLevel string) wire.Notify {
 	last := math.Inf(-1)
 	return func(method string, raw mcp.Raw) {
 		params := mcp.AsObject(raw)
-		switch progress, err := strconv.ParseFloat(string(params.Get("progress")), 64); {
+		progress, err := strconv.ParseFloat(string(params.Get("progress")), 64)
+		switch {
 		case method == mcp.Progress && !mcp.Absent(token) && err == nil && progress > last:
 			last = progress
 			params.Set("progressToken", token)
 		case method != mcp.LogMessage || !isAtLevel(params, logLevel):
 			return
 		}
-		out.notify(mcp.Message{Method: method, Params: params.JSON()}.JSON())
+		out.notifyOf(method, params)
 	}
 }
 
@@ -31,9 +32,9 @@ func isAtLevel(message mcp.Object, level string) bool {
 	return level != "" && mcp.Severity(message.Text("level")) >= mcp.Severity(level)
 }
 
-// uncached marks a modern result as the caller's own and, unless its server
+// markPrivate marks a modern result as the caller's own and, unless its server
 // says otherwise, as one that can change at any time.
-func uncached(result mcp.Object) mcp.Object {
+func markPrivate(result mcp.Object) mcp.Object {
 	if mcp.Kind(result.Get("ttlMs")) != '0' {
 		result.Set("ttlMs", mcp.Raw("0"))
 	}
@@ -41,19 +42,19 @@ func uncached(result mcp.Object) mcp.Object {
 	return result
 }
 
-func fitError(refusal *mcp.Error, version string) *mcp.Error {
+func adaptError(refusal *mcp.Error, version string) *mcp.Error {
 	if version == mcp.Modern && refusal.Code == mcp.CodeResourceNotFound {
 		return &mcp.Error{Code: mcp.CodeInvalidParams, Message: refusal.Message, Data: refusal.Data}
 	}
 	return refusal
 }
 
-// fitResult adds what the client's revision demands, turns what it lacks into text, and changes nothing else.
-func fitResult(result mcp.Object, method, version string) mcp.Object {
+// adaptResult adds what the client's revision demands, turns what it lacks into text, and changes nothing else.
+func adaptResult(result mcp.Object, method, version string) mcp.Object {
 	cacheable := method == mcp.ReadResource || strings.HasSuffix(method, "/list")
 	switch {
 	case version == mcp.Modern && cacheable && result.Get("resultType") == nil:
-		return uncached(result)
+		return markPrivate(result)
 	case version == mcp.Modern:
 		return result
 	case cacheable:
@@ -71,7 +72,7 @@ func fitResult(result mcp.Object, method, version string) mcp.Object {
 	}
 	if data := result.Get("structuredContent"); data != nil && mcp.Kind(data) != '{' {
 		result.Take("structuredContent")
-		if content := result.Array("content"); !mcp.Absent(data) && !repeats(content, data) {
+		if content := result.Array("content"); !mcp.Absent(data) && !startsWithText(content, data) {
 			result.Set("content", mcp.Array(append(content, mcp.TextBlock(string(data)))))
 		}
 	}
@@ -92,6 +93,6 @@ func withoutLink(block mcp.Raw) mcp.Raw {
 	return block
 }
 
-func repeats(content []mcp.Raw, data mcp.Raw) bool {
+func startsWithText(content []mcp.Raw, data mcp.Raw) bool {
 	return len(content) > 0 && mcp.AsObject(content[0]).Text("text") == string(data)
 }

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/session"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/internal/mcp"
 )
@@ -13,6 +14,9 @@ import (
 var (
 	legacyVersions = []string{mcp.LatestLegacy, mcp.June2025, mcp.March2025}
 	allVersions    = append([]string{mcp.Modern}, legacyVersions...)
+
+	// noSession stands in for the session of a client that has none.
+	noSession = &session.Session{}
 )
 
 // exchange is one message from a client, with the revision that it speaks.
@@ -22,11 +26,11 @@ type exchange struct {
 	params  mcp.Object
 	meta    mcp.Object
 	version string
-	session *session
-	// withdrawn is set if the client cancelled the request, and so expects no answer.
-	withdrawn bool
-	// room is that of a large answer, until it has been sent.
-	room memory.Reservation
+	session *session.Session
+	// cancelled is set if the client cancelled the request, and so expects no answer.
+	cancelled bool
+	// resultMemory is held for a large answer until it has been sent.
+	resultMemory memory.Reservation
 }
 
 func (x *exchange) modern() bool { return x.version == mcp.Modern }
@@ -44,12 +48,13 @@ func (x *exchange) status(answer mcp.Message) int {
 	return http.StatusOK
 }
 
-// open parses a message and checks it by the rules of its era.
-func (g *Server) open(r *http.Request, caller *authn.Principal, body []byte) (*exchange, *refusal) {
+// parse reads a message and checks it by the rules of its era.
+func (s *Server) parse(r *http.Request, caller *authn.Principal, body []byte) (*exchange, *refusal) {
 	message, malformed := mcp.ParseMessage(body)
 	x := &exchange{Message: message, caller: caller, session: noSession, params: mcp.AsObject(message.Params)}
 	if len(x.ID) > maxID {
-		x.ID, malformed = nil, mcp.Errorf(mcp.CodeInvalidRequest, `"id" is over %d bytes long.`, maxID)
+		x.ID = nil
+		malformed = mcp.Errorf(mcp.CodeInvalidRequest, `"id" is over %d bytes long.`, maxID)
 	}
 	if malformed != nil {
 		return x, badRequest(malformed)
@@ -58,27 +63,27 @@ func (g *Server) open(r *http.Request, caller *authn.Principal, body []byte) (*e
 	if x.params == nil && mcp.Kind(message.Params) == '{' || x.meta == nil && mcp.Kind(x.params.Get("_meta")) == '{' {
 		return x, badRequest(mcp.Errorf(mcp.CodeInvalidParams, "params, or its _meta, has %v.", mcp.ErrTooMany))
 	}
-	stated, header := x.meta.Text(mcp.MetaVersion), r.Header.Get(mcp.HeaderVersion)
+	metaVersion, header := x.meta.Text(mcp.MetaVersion), r.Header.Get(mcp.HeaderVersion)
 	switch {
-	case x.Method == "initialize" && stated == "":
+	case x.Method == "initialize" && metaVersion == "":
 		x.version = x.params.Text("protocolVersion")
 		if !slices.Contains(legacyVersions, x.version) {
 			x.version = mcp.LatestLegacy
 		}
 		return x, nil
-	case stated != "" || header == mcp.Modern:
+	case metaVersion != "" || header == mcp.Modern:
 		x.version = mcp.Modern
-		return x, x.checkModern(r.Header, stated)
+		return x, x.checkModern(r.Header, metaVersion)
 	case header != "" && !slices.Contains(legacyVersions, header):
 		return x, unsupported(header)
 	}
 	if id := r.Header.Get(mcp.HeaderSession); id != "" {
-		x.session = g.sessions.find(caller, id)
+		x.session = s.sessions.Find(caller, id)
 		if x.session == nil {
 			return x, errUnknownSession
 		}
 	}
-	x.version = cmp.Or(header, x.session.version, mcp.March2025)
+	x.version = cmp.Or(header, x.session.Version, mcp.March2025)
 	return x, nil
 }
 
@@ -92,7 +97,7 @@ func headerMismatch(name string) *mcp.Error {
 	return mcp.Errorf(mcp.CodeHeaderMismatch, "The %s header is missing, or differs from the body.", name)
 }
 
-func (x *exchange) checkModern(header http.Header, stated string) *refusal {
+func (x *exchange) checkModern(header http.Header, metaVersion string) *refusal {
 	if !x.IsRequest() {
 		return nil
 	}
@@ -100,18 +105,19 @@ func (x *exchange) checkModern(header http.Header, stated string) *refusal {
 		return badRequest(mcp.Errorf(mcp.CodeInvalidParams, "params._meta must hold %s.", key))
 	}
 	mismatch := func(name string) *refusal { return badRequest(headerMismatch(name)) }
-	switch about := mcp.NameParam(x.Method); {
-	case stated == "":
+	nameParam := mcp.NameParam(x.Method)
+	switch {
+	case metaVersion == "":
 		return missing(mcp.MetaVersion)
-	case header.Get(mcp.HeaderVersion) != stated:
+	case header.Get(mcp.HeaderVersion) != metaVersion:
 		return mismatch(mcp.HeaderVersion)
-	case stated != mcp.Modern:
-		return unsupported(stated)
+	case metaVersion != mcp.Modern:
+		return unsupported(metaVersion)
 	case mcp.Kind(x.meta.Get(mcp.MetaCapabilities)) != '{':
 		return missing(mcp.MetaCapabilities)
 	case header.Get(mcp.HeaderMethod) != x.Method:
 		return mismatch(mcp.HeaderMethod)
-	case about != "" && mcp.DecodeHeader(header.Get(mcp.HeaderName)) != x.params.Text(about):
+	case nameParam != "" && mcp.DecodeHeader(header.Get(mcp.HeaderName)) != x.params.Text(nameParam):
 		return mismatch(mcp.HeaderName)
 	}
 	return nil

@@ -15,8 +15,10 @@ import (
 
 // FuzzEnvelope checks that a client's message is refused with valid JSON, or forwarded without this hop's members.
 func FuzzEnvelope(f *testing.F) {
-	const call = `{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"t","Name":"u","arguments":{},"_meta":{"progressToken":1,` +
-		`"io.modelcontextprotocol/protocolVersion":"2026-07-28","io.modelcontextprotocol/clientCapabilities":{"tasks":{}}}}}`
+	const call = `{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"t","Name":"u","arguments":{},` +
+		`"_meta":{"progressToken":1,` +
+		`"io.modelcontextprotocol/protocolVersion":"2026-07-28",` +
+		`"io.modelcontextprotocol/clientCapabilities":{"tasks":{}}}}}`
 	f.Add([]byte(call), mcp.Modern, "t")
 	f.Add([]byte(call), mcp.March2025, "=?base64?dA==?=")
 	f.Add([]byte(`{"jsonrpc":"2.0","id":"a","method":"initialize","params":{"protocolVersion":7}}`), "", "")
@@ -26,10 +28,10 @@ func FuzzEnvelope(f *testing.F) {
 		r.Header.Set(mcp.HeaderVersion, version)
 		r.Header.Set(mcp.HeaderMethod, mcp.CallTool)
 		r.Header.Set(mcp.HeaderName, name)
-		x, why := new(Server).open(r, &authn.Principal{}, body)
-		if why != nil {
+		x, refused := new(Server).parse(r, &authn.Principal{}, body)
+		if refused != nil {
 			w := httptest.NewRecorder()
-			refuse(w, x.ID, why)
+			refuse(w, x.ID, refused)
 			if !json.Valid(w.Body.Bytes()) {
 				t.Fatalf("refused with %s", w.Body)
 			}
@@ -51,7 +53,7 @@ func FuzzResult(f *testing.F) {
 		for _, version := range allVersions {
 			for _, method := range []string{mcp.CallTool, mcp.ReadResource} {
 				result := mcp.AsObject(bytes.Clone(raw))
-				if fitted := fitResult(result, method, version).JSON(); !json.Valid(fitted) {
+				if fitted := adaptResult(result, method, version).JSON(); !json.Valid(fitted) {
 					t.Fatalf("%s gets %s", version, fitted)
 				}
 			}

@@ -13,15 +13,15 @@ import (
 )
 
 const (
-	// MetaError is the key of _meta under which a failed result carries our fault.
-	MetaError = "nexusd/error"
+	// metaError is the key of _meta under which a failed result carries our fault.
+	metaError = "nexusd/error"
 	// defaultLogLevel is for a legacy client that has named none.
 	defaultLogLevel = "info"
 )
 
 // relay serves a tool call, or another request that goes to a server.
-func (g *Server) relay(ctx context.Context, x *exchange, out *reply) (mcp.Object, *mcp.Error) {
-	request, refusal := g.requestOf(x, out)
+func (s *Server) relay(ctx context.Context, x *exchange, out *reply) (mcp.Object, *mcp.Error) {
+	request, refusal := s.requestOf(x, out)
 	if refusal != nil {
 		return nil, refusal
 	}
@@ -29,38 +29,43 @@ func (g *Server) relay(ctx context.Context, x *exchange, out *reply) (mcp.Object
 		// A legacy client cancels by a notification; a dropped connection is no cancel.
 		request.Connection = ctx
 		var done func()
-		ctx, done = g.running.track(ctx, x.caller, x.keyFor(x.ID))
+		ctx, done = s.inFlight.track(ctx, x.caller, x.keyFor(x.ID))
 		defer done()
 	}
 
-	result, err := g.opts.Calls.Call(ctx, x.caller, request)
+	result, err := s.opts.Calls.Call(ctx, x.caller, request)
 	if err == nil {
-		return fitResult(result, x.Method, x.version), nil
+		return adaptResult(result, x.Method, x.version), nil
 	}
 	if refused, ok := errors.AsType[*mcp.Error](err); ok {
-		return nil, fitError(refused, x.version)
+		return nil, adaptError(refused, x.version)
 	}
-	x.withdrawn = errors.Is(err, errWithdrawn)
-	switch failure := fault.Public(out.r.Context(), err); {
+	x.cancelled = errors.Is(err, errCancelled)
+	failure := fault.Public(out.r.Context(), err)
+	switch {
 	case failure.Code == fault.UnknownTool:
 		return nil, rpcError(mcp.CodeInvalidParams, failure)
 	case x.Method != mcp.CallTool:
 		return nil, rpcError(mcp.CodeInternal, failure)
 	default: // As a result, the failure reaches the model, which can often mend it.
-		meta := mcp.Member{Name: "_meta", Value: mcp.Encode(map[string]*fault.Error{MetaError: failure})}
+		meta := mcp.Member{Name: "_meta", Value: mcp.Encode(map[string]*fault.Error{metaError: failure})}
 		return mcp.AsObject(mcp.ErrorResult(failure.Error(), meta)), nil
 	}
 }
 
-func (g *Server) requestOf(x *exchange, out *reply) (request call.Request, refusal *mcp.Error) {
-	request.Endpoint = g.endpoint
-	if x.Method != mcp.CallTool {
+func (s *Server) requestOf(x *exchange, out *reply) (request call.Request, refusal *mcp.Error) {
+	request.Endpoint = s.endpoint
+	if x.Method == mcp.CallTool {
+		request.Tool, request.Arguments = x.params.Text("name"), x.params.Get("arguments")
+		if request.Tool == "" {
+			return request, mcp.Errorf(mcp.CodeInvalidParams, `tools/call needs the "name" of a tool.`)
+		}
+	} else {
 		request.Method = x.Method
-	} else if request.Tool, request.Arguments = x.params.Text("name"), x.params.Get("arguments"); request.Tool == "" {
-		return request, mcp.Errorf(mcp.CodeInvalidParams, `tools/call needs the "name" of a tool.`)
 	}
+	request.Client.Session = x.session.Tag
 	if x.modern() {
-		if refusal := g.checkParamHeaders(x, out, request); refusal != nil {
+		if refusal := s.checkParamHeaders(x, out, request); refusal != nil {
 			return request, refusal
 		}
 		request.Questions = call.Questions{
@@ -69,29 +74,31 @@ func (g *Server) requestOf(x *exchange, out *reply) (request call.Request, refus
 		if declared := relayable(x.meta.Object(mcp.MetaCapabilities)); len(declared) > 0 {
 			request.Client.Capabilities = declared.JSON()
 		}
-	} else if request.Client.Session = x.session.tag; x.session.capabilities != nil && out.canStream() {
-		request.Client.Capabilities = x.session.capabilities
+	} else if x.session.Capabilities != nil && out.canStream() {
+		request.Client.Capabilities = x.session.Capabilities
 		request.Questions.Ask = func(ctx context.Context, method string, params mcp.Raw) (mcp.Raw, *mcp.Error) {
-			return g.running.ask(ctx, x, out, method, params)
+			return s.inFlight.ask(ctx, x, out, method, params)
 		}
 	}
 	if token := x.meta.Get("progressToken"); out.canStream() {
-		request.WantProgress, request.Client.LogLevel = !mcp.Absent(token), g.logLevel(x)
+		request.WantProgress = !mcp.Absent(token)
+		request.Client.LogLevel = s.logLevel(x)
 		if request.WantProgress || request.Client.LogLevel != "" {
-			request.Notify = noticeSender(out, token, request.Client.LogLevel)
+			request.Notify = newNotifier(out, token, request.Client.LogLevel)
 		}
 	}
-	request.Extra, request.Memory = x.forwarded(), &x.room
+	request.Extra = x.forwarded()
+	request.Memory = &x.resultMemory
 	return request, nil
 }
 
 // logLevel is empty if the client gets no log messages with this request.
-func (g *Server) logLevel(x *exchange) string {
-	if g.endpoint.Node == nil || g.tools(x.caller).Describe(g.endpoint).Capabilities.Get("logging") == nil {
+func (s *Server) logLevel(x *exchange) string {
+	if s.endpoint.Node == nil || s.tools(x.caller).Describe(s.endpoint).Capabilities.Get("logging") == nil {
 		return ""
 	}
 	if !x.modern() {
-		return cmp.Or(g.preferences.get(g.keyOf(x.session)).LogLevel, defaultLogLevel)
+		return cmp.Or(s.preferences.Get(x.session.Key(s.endpoint.ID())).LogLevel, defaultLogLevel)
 	}
 	if level := x.meta.Text(mcp.MetaLogLevel); mcp.Severity(level) > 0 {
 		return level
@@ -100,10 +107,11 @@ func (g *Server) logLevel(x *exchange) string {
 }
 
 // checkParamHeaders keeps whatever routes by a header from acting on another value than the server does.
-func (g *Server) checkParamHeaders(x *exchange, out *reply, request call.Request) *mcp.Error {
-	for _, param := range g.tools(x.caller).ParamHeaders(g.endpoint, request.Tool) {
+func (s *Server) checkParamHeaders(x *exchange, out *reply, request call.Request) *mcp.Error {
+	for _, param := range s.tools(x.caller).ParamHeaders(s.endpoint, request.Tool) {
 		text, wanted := param.Value(request.Arguments)
-		if sent := out.r.Header.Values(param.Name); wanted != (len(sent) > 0) || wanted && mcp.DecodeHeader(sent[0]) != text {
+		sent := out.r.Header.Values(param.Name)
+		if wanted != (len(sent) > 0) || wanted && mcp.DecodeHeader(sent[0]) != text {
 			return headerMismatch(param.Name)
 		}
 	}
@@ -123,10 +131,10 @@ func relayable(capabilities mcp.Object) mcp.Object {
 // hop. We offer no tasks, so a call that asks for one is a plain call.
 func (x *exchange) forwarded() mcp.Raw {
 	if x.Method == mcp.CallTool {
-		x.params = without(x.params, "name", "arguments")
+		x.params = withoutMembers(x.params, "name", "arguments")
 	}
-	x.params = without(x.params, "_meta", "task", "requestState", "inputResponses")
-	x.meta = without(x.meta, "progressToken", mcp.MetaVersion, mcp.MetaCapabilities, mcp.MetaClientInfo,
+	x.params = withoutMembers(x.params, "_meta", "task", "requestState", "inputResponses")
+	x.meta = withoutMembers(x.meta, "progressToken", mcp.MetaVersion, mcp.MetaCapabilities, mcp.MetaClientInfo,
 		mcp.MetaLogLevel)
 	if len(x.meta) > 0 {
 		x.params.Set("_meta", x.meta.JSON())
@@ -139,10 +147,10 @@ func (x *exchange) forwarded() mcp.Raw {
 
 var separators = strings.NewReplacer("_", "", "-", "")
 
-// without removes members however they are spelt. Many decoders ignore letter
+// withoutMembers removes members however they are spelt. Many decoders ignore letter
 // case, and some separators: to them "Name" would choose another tool than the
 // one that was authorized.
-func without(object mcp.Object, names ...string) mcp.Object {
+func withoutMembers(object mcp.Object, names ...string) mcp.Object {
 	return slices.DeleteFunc(object, func(m mcp.Member) bool {
 		bare := separators.Replace(m.Name)
 		return slices.ContainsFunc(names, func(name string) bool {

@@ -15,11 +15,11 @@ import (
 var jsonType = []string{"application/json"}
 
 // reply is the response to a POST, or a GET. It is plain JSON if the answer comes quickly,
-// and becomes an event stream at the first progress or sign of life.
+// and becomes an event stream at the first progress or keep-alive.
 type reply struct {
-	w     http.ResponseWriter
-	r     *http.Request
-	every time.Duration
+	w        http.ResponseWriter
+	r        *http.Request
+	interval time.Duration
 
 	mu       sync.Mutex
 	timer    *time.Timer
@@ -30,7 +30,7 @@ type reply struct {
 }
 
 func newReply(w http.ResponseWriter, r *http.Request, keepAlive time.Duration) *reply {
-	out := &reply{w: w, r: r, every: keepAlive}
+	out := &reply{w: w, r: r, interval: keepAlive}
 	out.mu.Lock()
 	defer out.mu.Unlock()
 	// The header goes early, because clients wait less for it than for a body.
@@ -38,7 +38,7 @@ func newReply(w http.ResponseWriter, r *http.Request, keepAlive time.Duration) *
 	return out
 }
 
-func (o *reply) canStream() bool { return acceptsStream(o.r) }
+func (out *reply) canStream() bool { return acceptsStream(out.r) }
 
 func acceptsStream(r *http.Request) bool {
 	return slices.ContainsFunc(r.Header["Accept"], func(types string) bool {
@@ -46,103 +46,109 @@ func acceptsStream(r *http.Request) bool {
 	})
 }
 
-func (o *reply) keepAlive() {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	if o.finished {
+func (out *reply) keepAlive() {
+	out.mu.Lock()
+	defer out.mu.Unlock()
+	if out.finished {
 		return
 	}
-	if o.canStream() {
-		o.send([]byte(": keep-alive\n\n"))
+	if out.canStream() {
+		out.send([]byte(": keep-alive\n\n"))
 	} else {
-		o.send([]byte("\n")) // white space before JSON means nothing
+		out.send([]byte("\n")) // white space before JSON means nothing
 	}
-	o.timer.Reset(o.every)
+	out.timer.Reset(out.interval)
 }
 
 // notify sends a message ahead of the answer. The client must accept streams.
-func (o *reply) notify(message []byte) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	o.sendEvent(message)
+func (out *reply) notify(message mcp.Message) {
+	encoded := message.JSON()
+	out.mu.Lock()
+	defer out.mu.Unlock()
+	out.sendEvent(encoded)
 }
 
-func (o *reply) sendEvent(message []byte) {
-	o.send([]byte("event: message\ndata: "), message, []byte("\n\n"))
+// notifyOf sends a notification ahead of the answer.
+func (out *reply) notifyOf(method string, params mcp.Object) {
+	out.notify(mcp.Message{Method: method, Params: params.JSON()})
+}
+
+func (out *reply) sendEvent(message []byte) {
+	out.send([]byte("event: message\ndata: "), message, []byte("\n\n"))
 }
 
 // send ignores errors: a client that has left cancels by its context, or not at all.
-func (o *reply) send(parts ...[]byte) {
-	if !o.started {
-		o.started = true
+func (out *reply) send(parts ...[]byte) {
+	if !out.started {
+		out.started = true
 		contentType := "application/json"
-		if o.canStream() {
+		if out.canStream() {
 			contentType = "text/event-stream"
 		}
-		web.StartStream(o.w, contentType)
+		web.StartStream(out.w, contentType)
 	}
-	_ = web.Flush(o.w, o.r, parts...)
+	_ = web.Flush(out.w, out.r, parts...)
 }
 
 // finishEmpty ends a stream without an answer, which plain JSON cannot do.
-func (o *reply) finishEmpty() {
-	o.stop()
-	o.send()
+func (out *reply) finishEmpty() {
+	out.stop()
+	out.send()
 }
 
 // stop returns when no other goroutine will write.
-func (o *reply) stop() {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	o.finished = true
-	o.timer.Stop()
+func (out *reply) stop() {
+	out.mu.Lock()
+	defer out.mu.Unlock()
+	out.finished = true
+	out.timer.Stop()
 }
 
 // sendElement sends one of a batch's answers.
-func (o *reply) sendElement(answer []byte) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
+func (out *reply) sendElement(answer []byte) {
+	out.mu.Lock()
+	defer out.mu.Unlock()
 	switch {
-	case o.canStream():
-		o.sendEvent(answer)
-	case o.inArray:
-		o.send([]byte(","), answer)
+	case out.canStream():
+		out.sendEvent(answer)
+	case out.inArray:
+		out.send([]byte(","), answer)
 	default:
-		o.inArray = true
-		o.send([]byte("["), answer)
+		out.inArray = true
+		out.send([]byte("["), answer)
 	}
 }
 
 // finishBatch sends the answers that sendElement has not.
-func (o *reply) finishBatch(answers []mcp.Raw) {
-	o.stop()
-	if !o.started {
-		o.finish(http.StatusOK, mcp.Array(answers))
+func (out *reply) finishBatch(answers []mcp.Raw) {
+	out.stop()
+	if !out.started {
+		out.finish(http.StatusOK, mcp.Array(answers))
 		return
 	}
 	for _, answer := range answers {
-		o.sendElement(answer)
+		out.sendElement(answer)
 	}
-	if o.inArray {
-		o.send([]byte("]"))
+	if out.inArray {
+		out.send([]byte("]"))
 	}
 }
 
 // finish sends the answer.
-func (o *reply) finish(status int, answer []byte) {
-	o.stop()
+func (out *reply) finish(status int, answer []byte) {
+	out.stop()
 	switch {
-	case !o.started:
-		header := o.w.Header()
+	case !out.started:
+		header := out.w.Header()
 		header["Content-Type"] = jsonType
 		if len(answer) > web.Buffered { // net/http knows the length of less
 			header.Set("Content-Length", strconv.Itoa(len(answer)))
 		}
-		o.w.WriteHeader(status)
-		_ = web.Write(o.w, o.r, answer)
-	case !o.canStream():
-		o.send(answer)
+		out.w.WriteHeader(status)
+		_ = web.Write(out.w, out.r, answer)
+	case !out.canStream():
+		out.send(answer)
 	default:
-		o.sendEvent(answer)
+		out.sendEvent(answer)
 	}
 }

@@ -1,8 +1,9 @@
-// Package mcpserver serves MCP's Streamable HTTP to clients of both eras. It
-// translates, and leaves every rule to package tools.
+// Package mcpserver serves MCP's Streamable HTTP to clients of both eras. It only translates:
+// packages call and toolset decide what a caller may see and do, and package session keeps a client's state.
 package mcpserver
 
 import (
+	"context"
 	"errors"
 	"net/http"
 	"slices"
@@ -10,6 +11,7 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/session"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
@@ -26,7 +28,7 @@ const (
 	maxID = 1 << 10
 )
 
-// Options are a Server's parts and limits.
+// Options configure a Server.
 type Options struct {
 	Calls       *call.Pipeline
 	Limits      web.BodyLimits
@@ -35,7 +37,7 @@ type Options struct {
 	Version     string
 	// BrokerID lets a node recognise its own broker among its servers.
 	BrokerID string
-	// KeepAlive is the time between signs of life on a long call's response.
+	// KeepAlive is the time between keep-alives on a long call's response.
 	KeepAlive time.Duration
 	// MaxOpen is how many unanswered messages one credential may have.
 	MaxOpen int64
@@ -46,72 +48,70 @@ type Server struct {
 	endpoint    toolset.Endpoint
 	opts        Options
 	serverInfo  mcp.Raw
-	sessions    *sessions
-	running     *running
+	sessions    *session.Table
+	inFlight    *inFlight
 	unanswered  *openMessages
 	streams     *streams
-	preferences *preferences
+	preferences *session.Preferences
 }
 
 // Open returns the Server of /mcp.
-func Open(opts Options) (g *Server, err error) {
-	g = &Server{
-		opts: opts, running: newRunning(), streams: newStreams(), unanswered: &openMessages{limit: opts.MaxOpen},
+func Open(opts Options) (s *Server, err error) {
+	s = &Server{
+		opts: opts, inFlight: newInFlight(), unanswered: &openMessages{limit: opts.MaxOpen},
+		streams: &streams{byKey: map[string]*stream{}},
 		serverInfo: mcp.Encode(map[string]string{
 			"name": "nexusd", "title": "Nexusd", "version": opts.Version, wire.BrokerIDField: opts.BrokerID,
 		}),
 	}
-	if g.sessions, err = openSessions(opts.Store); err != nil {
+	if s.sessions, err = session.Open(opts.Store); err != nil {
 		return nil, err
 	}
-	g.preferences, err = openPreferences(opts.Store, opts.Credentials)
-	return g, err
+	s.preferences, err = session.OpenPreferences(opts.Store, opts.Credentials)
+	return s, err
 }
 
 // At returns the Server of a plugin's endpoint.
-func (g *Server) At(endpoint string) *Server {
-	at := *g
+func (s *Server) At(endpoint string) *Server {
+	at := *s
 	at.endpoint.Path = endpoint
 	return &at
 }
 
 // ServeNodeServer is Serve at the endpoint of one server of one node.
-func (g *Server) ServeNodeServer(w http.ResponseWriter, r *http.Request, caller *authn.Principal, node, server string) {
-	endpoint, err := g.tools(caller).FindServer(r.Context(), node, server)
+func (s *Server) ServeNodeServer(w http.ResponseWriter, r *http.Request, caller *authn.Principal, node, server string) {
+	endpoint, err := s.tools(caller).FindServer(r.Context(), node, server)
 	if err != nil {
 		refuseWith(w, r, err)
 		return
 	}
-	at := *g
-	at.endpoint, at.serverInfo = endpoint, g.presenting(g.tools(caller).Describe(endpoint).Info)
+	at := *s
+	at.endpoint = endpoint
+	at.serverInfo = s.serverInfoFor(s.tools(caller).Describe(endpoint).Info)
 	at.Serve(w, r, caller)
 }
 
 // Serve answers one HTTP request of an authenticated caller.
-func (g *Server) Serve(w http.ResponseWriter, r *http.Request, caller *authn.Principal) {
+func (s *Server) Serve(w http.ResponseWriter, r *http.Request, caller *authn.Principal) {
 	if r.Method == http.MethodPost {
-		g.post(w, r, caller)
+		s.post(w, r, caller)
 		return
 	}
 	id := r.Header.Get(mcp.HeaderSession)
 	if id == "" || r.Header.Get(mcp.HeaderVersion) == mcp.Modern ||
 		r.Method != http.MethodDelete && (r.Method != http.MethodGet || !acceptsStream(r)) {
 		w.Header().Set("Allow", http.MethodPost)
-		refuse(w, nil, &refusal{
-			http.StatusMethodNotAllowed,
-			mcp.Errorf(mcp.CodeInvalidRequest,
-				"This MCP endpoint takes POST, and within a session also GET and DELETE."),
-		})
+		refuse(w, nil, errMethodNotAllowed)
 		return
 	}
-	if s := g.sessions.find(caller, id); s == nil {
+	sess := s.sessions.Find(caller, id)
+	switch {
+	case sess == nil:
 		refuse(w, nil, errUnknownSession)
-	} else if r.Method == http.MethodGet {
-		g.serveStream(w, r, caller, s)
-	} else if err := g.endSession(s); err != nil {
-		refuseWith(w, r, err)
-	} else {
-		w.WriteHeader(http.StatusNoContent)
+	case r.Method == http.MethodGet:
+		s.serveStream(w, r, sess)
+	default:
+		s.endSession(w, r, sess)
 	}
 }
 
@@ -121,10 +121,17 @@ type refusal struct {
 	*mcp.Error
 }
 
+var (
+	errMethodNotAllowed = &refusal{http.StatusMethodNotAllowed, mcp.Errorf(mcp.CodeInvalidRequest,
+		"This MCP endpoint takes POST, and within a session also GET and DELETE.")}
+	errUnknownSession = &refusal{http.StatusNotFound, mcp.Errorf(mcp.CodeInvalidRequest,
+		"The session is unknown or has ended. Send initialize again.")}
+)
+
 func badRequest(err *mcp.Error) *refusal { return &refusal{http.StatusBadRequest, err} }
 
-func refuse(w http.ResponseWriter, id mcp.Raw, why *refusal) {
-	web.JSON(w, why.status, mcp.Raw(mcp.Message{ID: id, Error: why.Error}.JSON()))
+func refuse(w http.ResponseWriter, id mcp.Raw, refused *refusal) {
+	web.JSON(w, refused.status, mcp.Raw(mcp.Message{ID: id, Error: refused.Error}.JSON()))
 }
 
 func refuseWith(w http.ResponseWriter, r *http.Request, err error) {
@@ -139,55 +146,60 @@ func rpcError(code int, failure *fault.Error) *mcp.Error {
 	}
 }
 
-func (g *Server) post(w http.ResponseWriter, r *http.Request, caller *authn.Principal) {
-	var room memory.Reservation
-	defer room.Release()
-	body, err := g.opts.Limits.Read(w, r, caller.ID, &room)
+// internalError is rpcError for what the client may know of err.
+func internalError(ctx context.Context, err error) *mcp.Error {
+	return rpcError(mcp.CodeInternal, fault.Public(ctx, err))
+}
+
+func (s *Server) post(w http.ResponseWriter, r *http.Request, caller *authn.Principal) {
+	var requestMemory memory.Reservation
+	defer requestMemory.Release()
+	body, err := s.opts.Limits.Read(w, r, caller.ID, &requestMemory)
 	if err != nil {
 		refuseWith(w, r, err)
 		return
 	}
 	if mcp.Kind(body) == '[' {
-		g.batch(w, r, caller, body)
+		s.batch(w, r, caller, body)
 		return
 	}
-	x, why := g.open(r, caller, body)
-	if why != nil {
-		refuse(w, x.ID, why)
+	x, refused := s.parse(r, caller, body)
+	if refused != nil {
+		refuse(w, x.ID, refused)
 		return
 	}
 	if !x.IsRequest() {
-		g.running.notice(x)
+		s.inFlight.receive(x)
 		w.WriteHeader(http.StatusAccepted)
 		return
 	}
-	if !g.unanswered.take(caller.ID, 1) {
+	if !s.unanswered.take(caller.ID, 1) {
 		refuseWith(w, r, errTooManyOpen)
 		return
 	}
-	defer g.unanswered.release(caller.ID, 1)
+	defer s.unanswered.release(caller.ID, 1)
 	if x.Method == "initialize" && !x.modern() {
-		begun := g.sessions.begin(caller, x.version, x.params.Object("capabilities"))
-		begun.listed.Store(g.tools(caller).List(g.endpoint).Digest)
-		w.Header().Set(mcp.HeaderSession, begun.id)
+		begun := s.sessions.Begin(caller, x.version, relayable(x.params.Object("capabilities")))
+		begun.Listed.Store(s.tools(caller).List(s.endpoint).Digest)
+		w.Header().Set(mcp.HeaderSession, begun.ID)
 	}
-	out := newReply(w, r, g.opts.KeepAlive)
+	out := newReply(w, r, s.opts.KeepAlive)
 	defer out.stop() // after a panic too, or its timer would write to a finished response
-	defer x.room.Release()
-	answer := g.answer(r.Context(), x, out)
-	if x.withdrawn && out.canStream() {
+	defer x.resultMemory.Release()
+	answer := s.answer(r.Context(), x, out)
+	if x.cancelled && out.canStream() {
 		out.finishEmpty()
 		return
 	}
 	status, encoded := x.status(answer), answer.JSON()
-	// A client that reads slowly must not keep its request in memory, nor a quick one find its own in the way.
+	// A client that reads slowly must not keep its request in memory, nor a quick one wait for its last request's.
 	x.Message, x.params, x.meta = mcp.Message{}, nil, nil
-	room.Release()
+	requestMemory.Release()
 	out.finish(status, encoded)
 }
 
 // batch serves the JSON-RPC batches that the revision of March 2025 requires.
-func (g *Server) batch(w http.ResponseWriter, r *http.Request, caller *authn.Principal, body []byte) {
+func (s *Server) batch(w http.ResponseWriter, r *http.Request, caller *authn.Principal, body []byte) {
 	items, err := mcp.ParseArrayUpTo(body, maxBatch)
 	if err != nil && !errors.Is(err, mcp.ErrTooMany) {
 		refuse(w, nil, badRequest(mcp.Errorf(mcp.CodeParse, "The batch is not valid JSON: %v.", err)))
@@ -197,52 +209,53 @@ func (g *Server) batch(w http.ResponseWriter, r *http.Request, caller *authn.Pri
 		refuse(w, nil, badRequest(mcp.Errorf(mcp.CodeInvalidRequest, "A batch must hold 1 to %d messages.", maxBatch)))
 		return
 	}
-	var requests, notices []*exchange
+	var requests, notifications []*exchange
 	for _, item := range items {
-		x, why := g.open(r, caller, item)
-		if why == nil && (x.version != mcp.March2025 || x.Method == "initialize") {
-			why = badRequest(mcp.Errorf(mcp.CodeInvalidRequest,
+		x, refused := s.parse(r, caller, item)
+		if refused == nil && (x.version != mcp.March2025 || x.Method == "initialize") {
+			refused = badRequest(mcp.Errorf(mcp.CodeInvalidRequest,
 				"Only the revision %s has batches, and not for initialize.", mcp.March2025))
 		}
 		switch {
-		case why != nil:
-			refuse(w, nil, why)
+		case refused != nil:
+			refuse(w, nil, refused)
 			return
 		case x.IsRequest():
 			requests = append(requests, x)
 		default:
-			notices = append(notices, x)
+			notifications = append(notifications, x)
 		}
 	}
-	for _, x := range notices {
-		g.running.notice(x)
+	for _, x := range notifications {
+		s.inFlight.receive(x)
 	}
 	if len(requests) == 0 {
 		w.WriteHeader(http.StatusAccepted)
 		return
 	}
-	if !g.unanswered.take(caller.ID, len(requests)) {
+	if !s.unanswered.take(caller.ID, len(requests)) {
 		refuseWith(w, r, errTooManyOpen)
 		return
 	}
-	defer g.unanswered.release(caller.ID, len(requests))
-	out := newReply(w, r, g.opts.KeepAlive)
+	defer s.unanswered.release(caller.ID, len(requests))
+	out := newReply(w, r, s.opts.KeepAlive)
 	defer out.stop()
 	answers := make([]mcp.Raw, len(requests))
-	var running sync.WaitGroup
+	var handlers sync.WaitGroup
 	for i, x := range requests {
-		running.Go(func() {
-			defer x.room.Release()
-			// A large answer leaves at once, since the others may be waiting for its room.
-			if answer := g.answer(r.Context(), x, out).JSON(); x.room.Held() {
+		handlers.Go(func() {
+			defer x.resultMemory.Release()
+			// A large answer leaves at once, since the others may be waiting for its memory.
+			answer := s.answer(r.Context(), x, out).JSON()
+			if x.resultMemory.Held() {
 				out.sendElement(answer)
 			} else {
 				answers[i] = answer
 			}
 		})
 	}
-	running.Wait()
+	handlers.Wait()
 	out.finishBatch(slices.DeleteFunc(answers, func(answer mcp.Raw) bool { return answer == nil }))
 }
 
-func (g *Server) tools(caller *authn.Principal) toolset.Set { return g.opts.Calls.Tools.For(caller) }
+func (s *Server) tools(caller *authn.Principal) toolset.Set { return s.opts.Calls.Tools.For(caller) }

@@ -5,18 +5,21 @@ import (
 	"crypto/rand"
 	"sync"
 
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
+	"github.com/nexusd/nexusd/internal/fair"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 const maxStreams = 256 // of one credential
 
 // streams are the open responses that carry notifications.
 type streams struct {
-	mu       sync.Mutex
-	byKey    map[string]*stream
-	byCaller map[string]int
-	stopped  bool
+	mu      sync.Mutex
+	byKey   map[string]*stream
+	usage   fair.Usage
+	stopped bool
 }
 
 type stream struct {
@@ -24,42 +27,39 @@ type stream struct {
 	end context.CancelFunc
 }
 
-func newStreams() *streams { return &streams{byKey: map[string]*stream{}, byCaller: map[string]int{}} }
-
-// open starts a watch, in place of any other under the same key. An empty key is no other's.
-func (s *streams) open(
-	ctx context.Context, callerID, key string, watch func(context.Context) *toolset.Watch,
-) (_ *toolset.Watch, closeIt func(), err error) {
+// openStream starts a watch, which replaces any other under the same key. An empty key replaces none.
+// listed is the digest of the tool list that the client knows.
+func (s *Server) openStream(
+	ctx context.Context, caller *authn.Principal, key string, listed uint64, notify wire.Notify,
+) (_ *toolset.Watch, closeStream func(), err error) {
 	if key == "" {
 		key = rand.Text()
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.stopped {
+	all := s.streams
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	if all.stopped {
 		return nil, nil, fault.New(fault.Unavailable, "The broker is stopping. Try again shortly.")
 	}
-	if earlier := s.byKey[key]; earlier != nil {
+	if earlier := all.byKey[key]; earlier != nil {
 		earlier.end()
 	}
-	if s.byCaller[callerID] >= maxStreams {
+	if all.usage.Held(caller.ID) >= maxStreams {
 		return nil, nil, fault.New(fault.RateLimited,
 			"This credential has %d streams open, which is the limit.", maxStreams)
 	}
 	ctx, end := context.WithCancel(ctx)
-	opened := &stream{watch(ctx), end}
-	s.byKey[key] = opened
-	s.byCaller[callerID]++
+	opened := &stream{s.tools(caller).Watch(ctx, s.endpoint, listed, notify), end}
+	all.byKey[key] = opened
+	all.usage.Add(caller.ID, 1)
 	return opened.Watch, func() {
 		end()
 		opened.Close()
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		s.byCaller[callerID]--
-		if s.byCaller[callerID] == 0 {
-			delete(s.byCaller, callerID)
-		}
-		if s.byKey[key] == opened {
-			delete(s.byKey, key)
+		all.mu.Lock()
+		defer all.mu.Unlock()
+		all.usage.Release(caller.ID, 1)
+		if all.byKey[key] == opened {
+			delete(all.byKey, key)
 		}
 	}, nil
 }
@@ -71,11 +71,34 @@ func (s *streams) find(key string) *stream {
 }
 
 // EndStreams ends the responses that never end by themselves, so that they do not hold up a stop.
-func (g *Server) EndStreams() {
-	g.streams.mu.Lock()
-	defer g.streams.mu.Unlock()
-	g.streams.stopped = true
-	for _, open := range g.streams.byKey {
+func (s *Server) EndStreams() {
+	s.streams.mu.Lock()
+	defer s.streams.mu.Unlock()
+	s.streams.stopped = true
+	for _, open := range s.streams.byKey {
 		open.end()
 	}
+}
+
+var errTooManyOpen = fault.New(fault.RateLimited,
+	"This credential has too many requests open. Nothing was run; try again when some have been answered.")
+
+// openMessages counts those that have not been answered. Small ones reserve no memory, so this is their only bound.
+type openMessages struct {
+	limit int64
+
+	mu    sync.Mutex
+	usage fair.Usage
+}
+
+func (o *openMessages) take(credential string, count int) bool {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return o.usage.Take(o.limit, credential, int64(count))
+}
+
+func (o *openMessages) release(credential string, count int) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.usage.Release(credential, int64(count))
 }

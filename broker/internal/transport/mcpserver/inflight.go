@@ -13,10 +13,10 @@ import (
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-var errWithdrawn = fault.New(fault.Cancelled, "The client cancelled the call.")
+var errCancelled = fault.New(fault.Cancelled, "The client cancelled the call.")
 
-// running joins a legacy client's separate POSTs: a cancel to its call, and an answer to its question.
-type running struct {
+// inFlight joins a legacy client's separate POSTs: a cancel to its call, and an answer to its question.
+type inFlight struct {
 	mu        sync.Mutex
 	calls     map[messageKey][]*authn.Binding
 	questions map[messageKey]chan mcp.Message
@@ -25,27 +25,27 @@ type running struct {
 type messageKey struct{ caller, session, id string }
 
 func (x *exchange) keyFor(id mcp.Raw) messageKey {
-	return messageKey{x.caller.ID, x.session.id, string(id)}
+	return messageKey{x.caller.ID, x.session.ID, string(id)}
 }
 
-func newRunning() *running {
-	return &running{calls: map[messageKey][]*authn.Binding{}, questions: map[messageKey]chan mcp.Message{}}
+func newInFlight() *inFlight {
+	return &inFlight{calls: map[messageKey][]*authn.Binding{}, questions: map[messageKey]chan mcp.Message{}}
 }
 
-func (r *running) endSession(id string) {
+func (r *inFlight) endSession(id string) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for key, calls := range r.calls {
 		if key.session == id {
 			for _, call := range calls {
-				call.Cancel(errWithdrawn)
+				call.Cancel(errCancelled)
 			}
 		}
 	}
 }
 
 // track returns a context that outlasts the request's, and that a cancel of key ends, until done is called.
-func (r *running) track(
+func (r *inFlight) track(
 	request context.Context, caller *authn.Principal, key messageKey,
 ) (_ context.Context, done func()) {
 	call := caller.NewBinding(context.WithoutCancel(request))
@@ -56,9 +56,8 @@ func (r *running) track(
 		call.Release()
 		r.mu.Lock()
 		defer r.mu.Unlock()
-		if others := slices.DeleteFunc(r.calls[key], func(other *authn.Binding) bool { return other == call }); len(others) > 0 {
-			r.calls[key] = others
-		} else {
+		r.calls[key] = slices.DeleteFunc(r.calls[key], func(other *authn.Binding) bool { return other == call })
+		if len(r.calls[key]) == 0 {
 			delete(r.calls, key)
 		}
 	}
@@ -66,24 +65,25 @@ func (r *running) track(
 
 // cancel does nothing if a client has several calls under one id, as some do:
 // stopping the wrong one is worse than stopping none.
-func (r *running) cancel(key messageKey) {
+func (r *inFlight) cancel(key messageKey) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if calls := r.calls[key]; len(calls) == 1 {
-		calls[0].Cancel(errWithdrawn)
+		calls[0].Cancel(errCancelled)
 	}
 }
 
 // ask sends a question on the response of the call that caused it.
-func (r *running) ask(
+func (r *inFlight) ask(
 	ctx context.Context, x *exchange, out *reply, method string, params mcp.Raw,
 ) (mcp.Raw, *mcp.Error) {
-	id, answer := mcp.Quote("nexusd-"+rand.Text()), make(chan mcp.Message, 1)
+	id := mcp.Quote("nexusd-" + rand.Text())
+	answer := make(chan mcp.Message, 1)
 	r.mu.Lock()
 	r.questions[x.keyFor(id)] = answer
 	r.mu.Unlock()
 	defer r.takeQuestion(x.keyFor(id))
-	out.notify(mcp.Message{ID: id, Method: method, Params: params}.JSON())
+	out.notify(mcp.Message{ID: id, Method: method, Params: params})
 	select {
 	case got := <-answer:
 		if got.Error == nil && mcp.Kind(got.Result) != '{' {
@@ -94,11 +94,11 @@ func (r *running) ask(
 	case <-out.r.Context().Done():
 	case <-ctx.Done():
 	}
-	out.notify(mcp.Message{Method: mcp.Cancelled, Params: mcp.Object{{Name: "requestId", Value: id}}.JSON()}.JSON())
+	out.notifyOf(mcp.Cancelled, mcp.Object{{Name: "requestId", Value: id}})
 	return nil, mcp.Errorf(mcp.CodeInternal, "The client has left, or did not answer in time.")
 }
 
-func (r *running) takeQuestion(key messageKey) chan mcp.Message {
+func (r *inFlight) takeQuestion(key messageKey) chan mcp.Message {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	answer := r.questions[key]
@@ -106,8 +106,8 @@ func (r *running) takeQuestion(key messageKey) chan mcp.Message {
 	return answer
 }
 
-// notice takes a legacy client's notification or response.
-func (r *running) notice(x *exchange) {
+// receive takes a legacy client's notification or response.
+func (r *inFlight) receive(x *exchange) {
 	switch {
 	case x.modern():
 	case x.Method == mcp.Cancelled:

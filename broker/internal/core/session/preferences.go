@@ -1,4 +1,4 @@
-package mcpserver
+package session
 
 import (
 	"cmp"
@@ -19,12 +19,13 @@ import (
 const (
 	preferenceKeyPrefix = "session/"
 	// maxPreferences is a fair limit. Past its share, a credential loses those that it changed longest ago.
-	maxPreferences       = 1024
-	maxURIs, maxURIBytes = 256, 32 << 10
+	maxPreferences = 1024
+	maxURIs        = 256
+	maxURIBytes    = 32 << 10
 )
 
-// preference is what a legacy session has asked of one server's endpoint.
-type preference struct {
+// Preference is what a legacy session has asked of one server's endpoint.
+type Preference struct {
 	LogLevel string    `json:"log_level,omitempty"`
 	URIs     []string  `json:"uris,omitempty"`
 	Changed  time.Time `json:"changed"`
@@ -32,9 +33,9 @@ type preference struct {
 	Credential string `json:"credential,omitempty"`
 }
 
-// preferences are stored, sealed, because a session outlives the broker's process
+// Preferences are stored, sealed, because a session outlives the broker's process
 // and its client would never learn that its subscriptions were gone.
-type preferences struct {
+type Preferences struct {
 	store       store.Store
 	sealer      seal.Sealer
 	credentials *authn.Registry
@@ -43,17 +44,18 @@ type preferences struct {
 	changing sync.Mutex // held across a write
 	usage    fair.Usage // guarded by changing
 	mu       sync.RWMutex
-	byKey    map[string]preference
+	byKey    map[string]Preference
 }
 
-func openPreferences(db store.Store, credentials *authn.Registry) (*preferences, error) {
-	p := &preferences{
+// OpenPreferences loads them all.
+func OpenPreferences(db store.Store, credentials *authn.Registry) (*Preferences, error) {
+	p := &Preferences{
 		store: db, sealer: db.Keyring().Sealer("mcp session preferences"), credentials: credentials,
-		limit: maxPreferences, byKey: map[string]preference{},
+		limit: maxPreferences, byKey: map[string]Preference{},
 	}
 	return p, db.View(context.Background(), func(tx store.Tx) error {
 		return store.EachJSON(tx, preferenceKeyPrefix, func(key string, sealed []byte) error {
-			var stored preference
+			var stored Preference
 			opened, err := p.sealer.Open(sealed, key)
 			err = cmp.Or(err, json.Unmarshal(opened, &stored))
 			p.byKey[key] = stored
@@ -63,17 +65,20 @@ func openPreferences(db store.Store, credentials *authn.Registry) (*preferences,
 	})
 }
 
-func (g *Server) keyOf(s *session) string {
-	return preferenceKeyPrefix + s.tag + "/" + g.endpoint.ID()
+// Key names the session's Preference at one endpoint.
+func (s *Session) Key(endpointID string) string {
+	return preferenceKeyPrefix + s.Tag + "/" + endpointID
 }
 
-func (p *preferences) get(key string) preference {
+// Get returns the zero Preference for a session that has asked for nothing.
+func (p *Preferences) Get(key string) Preference {
 	p.mu.RLock()
 	defer p.mu.RUnlock()
 	return p.byKey[key]
 }
 
-func checkURIs(uris []string) error {
+// CheckURIs refuses more subscriptions than one client may have.
+func CheckURIs(uris []string) error {
 	if len(uris) > maxURIs || len(mcp.Encode(uris)) > maxURIBytes {
 		return fault.New(fault.RequestTooLarge,
 			"A client may subscribe to %d resources, whose URIs have %d KiB in all.", maxURIs, maxURIBytes>>10)
@@ -81,13 +86,14 @@ func checkURIs(uris []string) error {
 	return nil
 }
 
-func (p *preferences) change(credential, key string, change func(*preference)) error {
+// Change stores what change makes of a session's Preference. An empty one is deleted.
+func (p *Preferences) Change(credential, key string, change func(*Preference)) error {
 	p.changing.Lock()
 	defer p.changing.Unlock()
 	old, exists := p.byKey[key]
-	next := preference{old.LogLevel, slices.Clone(old.URIs), time.Now(), credential}
+	next := Preference{old.LogLevel, slices.Clone(old.URIs), time.Now(), credential}
 	change(&next)
-	if err := checkURIs(next.URIs); err != nil || next.LogLevel == old.LogLevel && slices.Equal(next.URIs, old.URIs) {
+	if err := CheckURIs(next.URIs); err != nil || next.LogLevel == old.LogLevel && slices.Equal(next.URIs, old.URIs) {
 		return err
 	}
 	var dropped []string
@@ -121,23 +127,23 @@ func (p *preferences) change(credential, key string, change func(*preference)) e
 	return nil
 }
 
-func (p *preferences) forget(key string) {
+func (p *Preferences) forget(key string) {
 	if old, exists := p.byKey[key]; exists {
 		p.usage.Release(old.Credential, 1)
 		delete(p.byKey, key)
 	}
 }
 
-// replaceable returns the keys that make room for one more of a credential's: those of credentials
+// replaceable returns the keys to drop so that a credential may store one more: those of credentials
 // that have ended, or else its own oldest.
-func (p *preferences) replaceable(credential string) (keys []string) {
+func (p *Preferences) replaceable(credential string) (keys []string) {
 	var oldest string
 	for key, stored := range p.byKey {
 		if stored.Credential == credential {
 			if oldest == "" || stored.Changed.Before(p.byKey[oldest].Changed) {
 				oldest = key
 			}
-		} else if _, holds := p.credentials.Lookup(stored.Credential); !holds && stored.Credential != "" {
+		} else if _, valid := p.credentials.Lookup(stored.Credential); !valid && stored.Credential != "" {
 			keys = append(keys, key)
 		}
 	}

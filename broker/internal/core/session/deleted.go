@@ -1,4 +1,4 @@
-package mcpserver
+package session
 
 import (
 	"cmp"
@@ -21,14 +21,14 @@ const (
 	maxExempt = 256
 )
 
-// cutoff takes the place of a credential's oldest deleted sessions. It ends all that began before it, unless they
+// cutoff stands in for a credential's oldest deleted sessions. It ends all that began before it, unless they
 // are exempt because they were in use. So no session comes back, and a forgotten one's client has to initialize again.
 type cutoff struct {
 	Before int64    `json:"before"`
 	Exempt []string `json:"exempt,omitempty"`
 }
 
-// deletions are one credential's.
+// deletions are those of one credential.
 type deletions struct {
 	cutoff
 	tags map[string]bool
@@ -63,7 +63,7 @@ func openDeletedSessions(db store.Store) (*deletedSessions, error) {
 	return d, err
 }
 
-// of needs changing and mu.
+// of returns a credential's deletions. It needs changing and mu.
 func (d *deletedSessions) of(credential string) *deletions {
 	if d.byCredential[credential] == nil {
 		d.byCredential[credential] = &deletions{tags: map[string]bool{}}
@@ -88,8 +88,8 @@ func (d *deletedSessions) has(credential, tag string) bool {
 	return own != nil && (own.tags[tag] || beganAt(tag) < own.Before && !slices.Contains(own.Exempt, tag))
 }
 
-// earliestStart returns the time from which a new session is past the cutoff, which a clock may have gone back behind.
-func (d *deletedSessions) earliestStart(credential string) int64 {
+// minStartTime keeps a new session past the cutoff, even if the clock has been set back.
+func (d *deletedSessions) minStartTime(credential string) int64 {
 	d.mu.RLock()
 	defer d.mu.RUnlock()
 	if own := d.byCredential[credential]; own != nil {
@@ -98,7 +98,7 @@ func (d *deletedSessions) earliestStart(credential string) int64 {
 	return 0
 }
 
-// add holds in this process even if it fails. inUse lists a credential's open sessions, the last used first.
+// add takes effect in this process even if it fails. inUse lists a credential's open sessions, the last used first.
 func (d *deletedSessions) add(credential, tag string, inUse func(credential string) []string) error {
 	d.changing.Lock()
 	defer d.changing.Unlock()
@@ -108,7 +108,7 @@ func (d *deletedSessions) add(credential, tag string, inUse func(credential stri
 		return tx.Set(deletedKey(credential, tag), []byte("{}"))
 	})
 	for holder, excess := range d.usage.Excess(d.limit) {
-		err = errors.Join(err, d.cutOff(holder, trimCount(d.usage.Held(holder), excess), inUse(holder)))
+		err = errors.Join(err, d.advanceCutoff(holder, trimCount(d.usage.Held(holder), excess), inUse(holder)))
 	}
 	return err
 }
@@ -116,8 +116,8 @@ func (d *deletedSessions) add(credential, tag string, inUse func(credential stri
 // trimCount adds to an excess, so that the next trim is not due at once.
 func trimCount(held, excess int64) int64 { return max(excess, held/4) }
 
-// cutOff replaces a credential's oldest count deletions by its cutoff. It needs changing.
-func (d *deletedSessions) cutOff(credential string, count int64, inUse []string) error {
+// advanceCutoff replaces a credential's oldest count deletions by its cutoff. It needs changing.
+func (d *deletedSessions) advanceCutoff(credential string, count int64, inUse []string) error {
 	own := d.byCredential[credential]
 	byStart := func(a, b string) int { return cmp.Compare(beganAt(a), beganAt(b)) }
 	oldest := slices.SortedFunc(maps.Keys(own.tags), byStart)[:count]

@@ -1,4 +1,4 @@
-package mcpserver
+package session
 
 import (
 	"context"
@@ -43,39 +43,39 @@ func TestNoDeletedSessionComesBackAndNoneInUseEnds(t *testing.T) {
 	const limit = 16
 	db, random := storetest.New(t), rand.New(rand.NewPCG(3, 4))
 	callers := []*authn.Principal{{ID: "a"}, {ID: "a2"}, {ID: ""}}
-	var s *sessions
+	var s *Table
 	restart := func() {
-		s = orPanic(openSessions(db))
+		s = orPanic(Open(db))
 		s.deleted.limit = limit
 	}
 	restart()
 	// Format 1 gave out ids with no time in their tag.
-	earlier := func(tag string) *session {
+	earlier := func(tag string) *Session {
 		return s.verify(callers[0], s.sign(callers[0], mcp.March2025+"."+tag+".e30"))
 	}
-	open, deleted := []*session{earlier("A"), earlier("B")}, []*session{}
+	open, deleted := []*Session{earlier("A"), earlier("B")}, []*Session{}
 	for step := range 600 {
 		for _, one := range open {
-			if s.find(one.caller, one.id) == nil {
-				t.Fatalf("step %d: the session %s has ended", step, one.tag)
+			if s.Find(one.Caller, one.ID) == nil {
+				t.Fatalf("step %d: the session %s has ended", step, one.Tag)
 			}
 		}
 		switch action := random.IntN(20); {
 		case action == 0:
 			restart()
 		case action < 11 || len(open) < 2:
-			open = append(open, s.begin(callers[random.IntN(4)%3], mcp.March2025, nil))
+			open = append(open, s.Begin(callers[random.IntN(4)%3], mcp.March2025, nil))
 		default:
 			at := 1 + random.IntN(len(open)-1) // the first stays open
-			if err := s.delete(open[at]); err != nil {
+			if err := s.Delete(open[at]); err != nil {
 				t.Fatal(err)
 			}
 			deleted = append(deleted, open[at])
 			open = slices.Delete(open, at, at+1)
 		}
 		for _, one := range deleted {
-			if s.find(one.caller, one.id) != nil {
-				t.Fatalf("step %d: the deleted session %s works", step, one.tag)
+			if s.Find(one.Caller, one.ID) != nil {
+				t.Fatalf("step %d: the deleted session %s works", step, one.Tag)
 			}
 		}
 		if keys := countKeys(t, db, deletedKeyPrefix); keys > 2*limit+len(callers) {
@@ -86,22 +86,22 @@ func TestNoDeletedSessionComesBackAndNoneInUseEnds(t *testing.T) {
 
 func TestAFloodOfSessionsLeavesAnothersAlone(t *testing.T) {
 	db, noisy, quiet := storetest.New(t), &authn.Principal{ID: "noisy"}, &authn.Principal{ID: "quiet"}
-	s := orPanic(openSessions(db))
-	idle, deleted := s.begin(quiet, mcp.March2025, nil), s.begin(quiet, mcp.March2025, nil)
-	orPanic(0, s.delete(deleted))
-	s = orPanic(openSessions(db))
+	s := orPanic(Open(db))
+	idle, deleted := s.Begin(quiet, mcp.March2025, nil), s.Begin(quiet, mcp.March2025, nil)
+	orPanic(0, s.Delete(deleted))
+	s = orPanic(Open(db))
 	s.deleted.limit = 16
-	known := s.begin(quiet, mcp.March2025, nil)
-	for i := range 3 * maxKnown {
-		if begun := s.begin(noisy, mcp.March2025, nil); i%64 == 0 {
-			orPanic(0, s.delete(begun))
+	cached := s.Begin(quiet, mcp.March2025, nil)
+	for i := range 3 * maxCached {
+		if begun := s.Begin(noisy, mcp.March2025, nil); i%64 == 0 {
+			orPanic(0, s.Delete(begun))
 		}
 	}
-	if s.find(quiet, idle.id) == nil || s.find(quiet, deleted.id) != nil || s.find(quiet, known.id) != known {
+	if s.Find(quiet, idle.ID) == nil || s.Find(quiet, deleted.ID) != nil || s.Find(quiet, cached.ID) != cached {
 		t.Error("the other credential's sessions have changed")
 	}
-	if len(s.known[noisy.ID]) > maxKnown {
-		t.Errorf("%d sessions are in memory", len(s.known[noisy.ID]))
+	if len(s.cached[noisy.ID]) > maxCached {
+		t.Errorf("%d sessions are in memory", len(s.cached[noisy.ID]))
 	}
 }
 
@@ -115,15 +115,15 @@ func TestACredentialReplacesOnlyItsOwnPreferencesAndThoseOfTheRevoked(t *testing
 		token, _, err := credentials.Create(credentials.Local(), name, authz.ScopeSpec{}, time.Time{})
 		return orPanic(token.ID, err)
 	}
-	var p *preferences
+	var p *Preferences
 	// fill returns how many of count sessions keep their level, through a restart.
 	fill := func(id string, count int) int {
-		p = orPanic(openPreferences(db, credentials))
+		p = orPanic(OpenPreferences(db, credentials))
 		p.limit = limit
 		for i := range count {
 			key := fmt.Sprint(preferenceKeyPrefix, id, "/", i)
-			orPanic(0, p.change(id, key, func(asked *preference) { asked.LogLevel = "debug" }))
-			if p.get(key).LogLevel != "debug" {
+			orPanic(0, p.Change(id, key, func(asked *Preference) { asked.LogLevel = "debug" }))
+			if p.Get(key).LogLevel != "debug" {
 				t.Fatalf("%s was not kept", key)
 			}
 		}
