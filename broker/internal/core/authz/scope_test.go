@@ -166,3 +166,63 @@ func TestAnExclusionByAnyNameHoldsUnderEveryOther(t *testing.T) {
 		}
 	}
 }
+
+func TestWideningNeverNarrows(t *testing.T) {
+	random := rand.New(rand.NewPCG(14, 4))
+	for range 1000 {
+		spec, oneServer := randomSpec(random), random.IntN(2) == 0
+		before := reach(spec, oneServer)
+
+		// An empty list means all, so a first entry would narrow it.
+		moreNodes, moreTools, permitted := spec, spec, spec
+		if len(spec.Nodes) > 0 {
+			moreNodes.Nodes = append(slices.Clone(spec.Nodes), "tag:lab")
+		}
+		if len(spec.Scope().included) > 0 {
+			moreTools.Tools = append(slices.Clone(spec.Tools), someTools[random.IntN(len(someTools))].Name)
+		}
+		permitted.Permissions = append(slices.Clone(spec.Permissions), "p.read")
+		for _, wider := range []ScopeSpec{moreNodes, moreTools, permitted} {
+			for i, level := range reach(wider, oneServer) {
+				if level < before[i] {
+					t.Fatalf("%+v reaches less far than %+v at %d", wider, spec, i)
+				}
+			}
+		}
+	}
+}
+
+func TestWhatEveryScopeKeeps(t *testing.T) {
+	random := rand.New(rand.NewPCG(14, 5))
+	for range 1000 {
+		spec := randomSpec(random)
+		scope, tool := spec.Scope(), &someTools[random.IntN(len(someTools))]
+		allowed := scope.AllowsTool(tool)
+
+		var stored ScopeSpec
+		if err := json.Unmarshal(mcp.Encode(spec), &stored); err != nil {
+			t.Fatal(err)
+		}
+		for rule, broken := range map[string]bool{
+			"it is valid":                      spec.Check() != nil,
+			"storing it changes nothing":       !slices.Equal(reach(stored, false), reach(spec, false)),
+			"read-only allows no other tool":   spec.ReadOnly && allowed && !tool.ReadOnly,
+			"read-only writes to no plugin":    spec.ReadOnly && scope.PluginAccess("p", "p_edit") == WriteAccess,
+			"any tool means each tool":         scope.AllowsAnyTool() && !allowed,
+			"shadowing allows nothing more":    scope.AllowsShadowedTool(tool) && !allowed,
+			"an unlisted node is out of reach": len(spec.Nodes) > 0 && scope.AllowsOnNode("x", []string{"n"}, tool),
+		} {
+			if broken {
+				t.Fatalf("%+v, with %s, breaks the rule that %s", spec, tool.Name, rule)
+			}
+		}
+	}
+}
+
+func TestMalformedPatternsAreRefused(t *testing.T) {
+	for _, pattern := range []string{"", " ", "!", "!!a", "a!", "a b", "[a", `a\`} {
+		if (ScopeSpec{Tools: []string{"read", pattern}}).Check() == nil {
+			t.Errorf("%q is accepted", pattern)
+		}
+	}
+}
