@@ -66,7 +66,9 @@ func (s *Session) ChangeSettings(
 }
 
 // TokenPermissions lists the permissions that plugins offer to tokens and grants.
-func (s *Session) TokenPermissions() []pluginhost.Permission { return s.opts.Plugins.TokenPermissions() }
+func (s *Session) TokenPermissions() []pluginhost.Permission {
+	return s.opts.Plugins.TokenPermissions()
+}
 
 // NodePermissions lists the permissions that plugins offer to nodes.
 func (s *Session) NodePermissions() []pluginhost.Permission {

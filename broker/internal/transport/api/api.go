@@ -21,6 +21,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/transport/openapi"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/hostcore"
 )
 
 // API holds what the routes reach.
@@ -56,27 +57,19 @@ var ownRoutes = Routes{
 // Describe returns the OpenAPI description of the broker's own routes and those of plugins.
 func Describe(plugins Routes) []byte {
 	var operations []openapi.Operation
-	for _, groups := range []Routes{ownRoutes, plugins} {
-		for tag, routes := range groups {
-			for _, route := range routes {
-				operations = append(operations, route.operation(tag))
-			}
-		}
+	for _, e := range slices.Concat(endpoints(ownRoutes), endpoints(plugins)) {
+		operations = append(operations, e.Operation)
 	}
 	return openapi.Document(operations)
 }
 
-// Paths returns the paths directly below /v1 at which Register adds routes. No plugin may have them.
+// Paths returns the prefixes at which the broker has routes under /v1. No plugin may have them.
 func Paths() (paths []string) {
-	for _, routes := range ownRoutes {
-		for _, route := range routes {
-			if pattern, serve := route.handler(); serve != nil {
-				paths = append(paths, "/v1/"+strings.Split(pattern, "/")[2])
-			}
-		}
+	for _, e := range endpoints(ownRoutes) {
+		_, path, _ := strings.Cut(e.Pattern, " ")
+		paths = append(paths, hostcore.RoutePrefix(path))
 	}
-	slices.Sort(paths)
-	return slices.Compact(paths)
+	return paths
 }
 
 // Register adds the management routes. authenticate guards every one of them.
@@ -93,11 +86,9 @@ func (a *API) Register(mux *web.Mux, authenticate func(*http.Request) (*authn.Pr
 			web.LongJSON(w, r, status, answer)
 		})
 	}
-	for _, routes := range ownRoutes {
-		for _, route := range routes {
-			if pattern, serve := route.handler(); serve != nil {
-				handle(pattern, serve)
-			}
+	for _, e := range endpoints(ownRoutes) {
+		if e.serve != nil {
+			handle(e.Pattern, e.serve)
 		}
 	}
 	handle("/v1/", func(r *request) (int, any, error) {

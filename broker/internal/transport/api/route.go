@@ -48,25 +48,46 @@ type None struct{}
 type Param = openapi.Param
 
 // AnyRoute is a Route, whatever its types.
-type AnyRoute interface {
-	operation(tag string) openapi.Operation
-	handler() (pattern string, serve handler)
-}
+type AnyRoute interface{ endpoint(tag string) endpoint }
 
 // Routes groups routes by their OpenAPI tag.
 type Routes = map[string][]AnyRoute
 
-type anyObject = map[string]json.RawMessage
-
-func (route Route[Body, Answer]) status() int { return cmp.Or(route.Status, http.StatusOK) }
-
-func (route Route[Body, Answer]) operation(tag string) openapi.Operation {
-	return openapi.Operation{
-		Pattern: route.Pattern, ID: route.ID, Summary: route.Summary, Tag: tag, Params: route.Params,
-		Required: route.Required, Status: route.status(), Auth: route.Auth,
-		Body: describedType[Body](), Answer: cmp.Or(reflect.TypeOf(route.Shape), describedType[Answer]()),
-	}
+// endpoint is a Route without its type parameters.
+type endpoint struct {
+	openapi.Operation
+	serve handler // or nil
 }
+
+func endpoints(groups Routes) (all []endpoint) {
+	for tag, routes := range groups {
+		for _, route := range routes {
+			all = append(all, route.endpoint(tag))
+		}
+	}
+	return all
+}
+
+func (route Route[Body, Answer]) endpoint(tag string) endpoint {
+	e := endpoint{Operation: openapi.Operation{
+		Pattern: route.Pattern, ID: route.ID, Summary: route.Summary, Tag: tag, Params: route.Params,
+		Required: route.Required, Status: cmp.Or(route.Status, http.StatusOK), Auth: route.Auth,
+		Body: describedType[Body](), Answer: cmp.Or(reflect.TypeOf(route.Shape), describedType[Answer]()),
+	}}
+	if route.serve != nil {
+		e.serve = func(r *request) (int, any, error) {
+			var body Body
+			if err := route.read(r, &body); err != nil {
+				return 0, nil, err
+			}
+			answer, err := route.serve(r, body)
+			return e.Status, answer, err
+		}
+	}
+	return e
+}
+
+type anyObject = map[string]json.RawMessage
 
 // describedType is nil for None. Undecoded JSON is described as an object.
 func describedType[T any]() reflect.Type {
@@ -77,20 +98,6 @@ func describedType[T any]() reflect.Type {
 		return reflect.TypeFor[anyObject]()
 	}
 	return reflect.TypeFor[T]()
-}
-
-func (route Route[Body, Answer]) handler() (string, handler) {
-	if route.serve == nil {
-		return route.Pattern, nil
-	}
-	return route.Pattern, func(r *request) (int, any, error) {
-		var body Body
-		if err := route.read(r, &body); err != nil {
-			return 0, nil, err
-		}
-		answer, err := route.serve(r, body)
-		return route.status(), answer, err
-	}
 }
 
 func (route Route[Body, Answer]) read(r *request, body *Body) error {

@@ -6,7 +6,6 @@ import (
 	"net/http/httptest"
 	"net/url"
 	"slices"
-	"strings"
 	"testing"
 	"time"
 
@@ -14,7 +13,6 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/transport/edge"
 	"github.com/nexusd/nexusd/broker/internal/transport/openapi"
 	"github.com/nexusd/nexusd/internal/fault"
-	"github.com/nexusd/nexusd/internal/hostcore"
 )
 
 type echo struct{ Pattern, Name, Query, Body string }
@@ -54,20 +52,13 @@ func TestACallReachesItsOwnRoute(t *testing.T) {
 	}
 }
 
-func TestEveryManagementRouteIsServedAndReserved(t *testing.T) {
+func TestEveryManagementRouteIsServed(t *testing.T) {
 	mux := &web.Mux{}
 	new(API).Register(mux, nil)
-	for tag, routes := range ownRoutes {
-		for _, route := range routes {
-			op := route.operation(tag)
-			managed := op.Auth == openapi.Owner || op.Auth == openapi.Host
-			if slices.Contains(mux.Patterns, op.Pattern) != managed {
-				t.Errorf("%s: served is not %v", op.Pattern, managed)
-			}
-			_, path, _ := strings.Cut(op.Pattern, " ")
-			if !slices.Contains(Paths(), hostcore.RoutePrefix(path)) {
-				t.Errorf("a plugin could take %s", path)
-			}
+	for _, e := range endpoints(ownRoutes) {
+		managed := e.Auth == openapi.Owner || e.Auth == openapi.Host
+		if slices.Contains(mux.Patterns, e.Pattern) != managed {
+			t.Errorf("%s: served is not %v", e.Pattern, managed)
 		}
 	}
 }

@@ -3,9 +3,102 @@ package console
 import (
 	"bytes"
 	"image/png"
+	"net/url"
+	"path"
+	"strings"
 
 	"github.com/pquerna/otp"
+
+	"github.com/nexusd/nexusd/broker/internal/transport/oauth"
+	"github.com/nexusd/nexusd/internal/fault"
 )
+
+// newPassword is typed twice, since it is not shown.
+func (r *request) newPassword() (string, error) {
+	if password := r.PostFormValue("new_password"); password == r.PostFormValue("repeated") {
+		return password, nil
+	}
+	return "", fault.New(fault.InvalidArgument, "The two new passwords differ.")
+}
+
+func showSetUp(r *request) error {
+	user, err := r.console.Owner.LinkUser(r.FormValue("token"))
+	if err != nil {
+		return err
+	}
+	return r.show("setup.html", user)
+}
+
+func setUp(r *request) error {
+	token, user := r.FormValue("token"), r.PostFormValue("user")
+	if _, err := r.console.Owner.LinkUser(token); err != nil {
+		return err
+	}
+	password, err := r.newPassword()
+	if err == nil {
+		err = r.console.Owner.SetUp(r.Context(), token, user, password)
+	}
+	if err != nil {
+		return r.withProblem(err).show("setup.html", user)
+	}
+	if err := r.console.Owner.Begin(r.w, r.Request); err != nil {
+		return err
+	}
+	return r.redirect(homePath)
+}
+
+func acceptInvitation(r *request) error {
+	if _, err := r.console.Owner.Authenticate(r.Request); err != nil {
+		if err := r.console.Owner.AcceptInvitation(r.w, r.Request, r.Query("token")); err != nil {
+			return err
+		}
+	}
+	return r.redirect(homePath)
+}
+
+// next is where to go after a sign-in: one of our own pages, whatever a link says.
+func (r *request) next() string {
+	target, err := url.Parse(r.URL.Query().Get("next"))
+	if err != nil {
+		return homePath
+	}
+	page := path.Clean(target.Path)
+	if page == oauth.AuthorizePath || r.console.menu(page).Tab != nil && page != signInPath {
+		return (&url.URL{Path: page, RawQuery: target.RawQuery}).String()
+	}
+	return homePath
+}
+
+func showSignIn(r *request) error {
+	if _, err := r.console.Owner.Authenticate(r.Request); err == nil {
+		return r.redirect(r.next())
+	}
+	return askToSignIn(r)
+}
+
+func askToSignIn(r *request) error {
+	account := r.console.Owner.Summary()
+	return r.show("signin.html", map[string]bool{
+		"HasOwner": account.User != "", "SecondFactor": account.SecondFactor,
+		"ForClient": strings.HasPrefix(r.next(), oauth.AuthorizePath),
+	})
+}
+
+func signIn(r *request) error {
+	form := r.PostForm
+	err := r.console.Owner.SignIn(r.w, r.Request, form.Get("user"), form.Get("password"), form.Get("code"))
+	if err != nil {
+		return askToSignIn(r.withProblem(err))
+	}
+	return r.redirect(r.next())
+}
+
+func signOut(r *request) error {
+	if err := r.console.Owner.SignOut(r.w, r.SignIn); err != nil {
+		return err
+	}
+	return r.redirect(signInPath)
+}
 
 func showAccount(r *request) error { return r.show("account.html", r.admin.Owner()) }
 

@@ -11,7 +11,6 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/internal/fault"
-	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/sdk/page"
 )
 
@@ -33,15 +32,15 @@ func registerNodePages(add func(string, handler, actions)) {
 		add(section+chooser, showChooser, nil)
 	}
 	add(tasksPath, withNode(showTasks), nil)
-	add(taskPath, withNode(showTask), actions{"delete": withNode(deleteTask)})
+	add(taskPath, withNode(showTask), actions{"delete": changeNode(deleteTask)})
 	add(skillsPath, withNode(showSkills), nil)
 	add(skillPath, withNode(showSkill), nil)
 	add(serversPath, withNode(showServers), nil)
-	add(serversPath+"/add", withNode(showServerForm), actions{"add": withNode(addServer)})
+	add(serversPath+"/add", withNode(showServerForm), actions{"add": changeNode(addServer)})
 	add(serverPath, withNode(showServer), actions{
-		"enable": withNode(switchServer), "disable": withNode(switchServer), "refresh": withNode(refreshServer),
-		"authorize": withNode(authorizeServer), "remove": withNode(removeServer),
-		"set": withNode(setVariable), "unset": withNode(unsetVariable),
+		"enable": changeNode(switchServer), "disable": changeNode(switchServer), "refresh": changeNode(refreshServer),
+		"authorize": changeNode(authorizeServer), "remove": changeNode(removeServer),
+		"set": changeNode(setVariable), "unset": changeNode(unsetVariable),
 	})
 	add(nodesPath+"/{node}/glance", showSummary, nil)
 }
@@ -150,12 +149,14 @@ func (n nodeRequest) withTimeout(ctx context.Context) (context.Context, context.
 
 func (n nodeRequest) runtime() admin.Runtime { return n.admin.Runtime(n.Node.ID) }
 
-// change runs a form's change on the node.
-func (n nodeRequest) change(do func(context.Context) (mcp.Raw, error)) (object, error) {
-	ctx, cancel := context.WithTimeoutCause(n.Context(), changeTimeout, fault.New(fault.OutcomeUnknown,
-		"The node %q did not answer within a minute. It may have made the change: check before repeating it.",
-		n.Node.Name))
-	defer cancel()
-	defer n.console.summaries.last.Remove(n.Node.ID)
-	return asObject(do(ctx))
+// changeNode is withNode for a form that makes a change on the node.
+func changeNode(change func(context.Context, nodeRequest) error) handler {
+	return withNode(func(n nodeRequest) error {
+		ctx, cancel := context.WithTimeoutCause(n.Context(), changeTimeout, fault.New(fault.OutcomeUnknown,
+			"The node %q did not answer within a minute. It may have made the change: check before repeating it.",
+			n.Node.Name))
+		defer cancel()
+		defer n.console.summaries.last.Remove(n.Node.ID)
+		return change(ctx, n)
+	})
 }

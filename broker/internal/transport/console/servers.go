@@ -3,12 +3,13 @@ package console
 import (
 	"context"
 	"net/url"
+	"regexp"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/internal/fault"
-	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 	"github.com/nexusd/nexusd/sdk/page"
 )
@@ -69,30 +70,24 @@ func suggestedKey(typed string, variables []object) string {
 	return ""
 }
 
-// controlServer sends the form's action to this page's server.
-func (n nodeRequest) controlServer() error {
-	_, err := n.change(func(ctx context.Context) (mcp.Raw, error) {
-		return n.runtime().ControlServer(ctx, n.Query("name"), n.PostFormValue("do"))
-	})
-	return err
+func switchServer(ctx context.Context, n nodeRequest) error {
+	action := n.PostFormValue("do")
+	_, err := n.runtime().ControlServer(ctx, n.Query("name"), action)
+	return n.reload(err, "The server is "+action+"d.")
 }
 
-func switchServer(n nodeRequest) error {
-	return n.reload(n.controlServer(), "The server is "+n.PostFormValue("do")+"d.")
+func refreshServer(ctx context.Context, n nodeRequest) error {
+	_, err := n.runtime().ControlServer(ctx, n.Query("name"), "refresh")
+	return n.reload(err, "The server has listed its tools again.")
 }
 
-func refreshServer(n nodeRequest) error {
-	return n.reload(n.controlServer(), "The server has listed its tools again.")
+func removeServer(ctx context.Context, n nodeRequest) error {
+	_, err := n.runtime().ControlServer(ctx, n.Query("name"), "remove")
+	return n.finish(err, n.Link(serversPath), "The server is removed.")
 }
 
-func removeServer(n nodeRequest) error {
-	return n.finish(n.controlServer(), n.Link(serversPath), "The server is removed.")
-}
-
-func authorizeServer(n nodeRequest) error {
-	got, err := n.change(func(ctx context.Context) (mcp.Raw, error) {
-		return n.runtime().AuthorizeServer(ctx, n.Query("name"), n.PostFormValue("callback"))
-	})
+func authorizeServer(ctx context.Context, n nodeRequest) error {
+	got, err := asObject(n.runtime().AuthorizeServer(ctx, n.Query("name"), n.PostFormValue("callback")))
 	if err != nil {
 		return err
 	}
@@ -107,10 +102,11 @@ func authorizeServer(n nodeRequest) error {
 	return n.show("authorize.html", nodePage{nodeRequest: n, Content: content})
 }
 
-func setVariable(n nodeRequest) error {
+func setVariable(ctx context.Context, n nodeRequest) error {
 	key := strings.TrimSpace(n.PostFormValue("key"))
 	// A password field drops line breaks, so a value with several lines has a field of its own.
-	line, lines := page.Text(n.Request, "value"), page.Text(n.Request, "lines")
+	line := page.Text(n.Request, "value")
+	lines := page.Text(n.Request, "lines")
 	value := strings.TrimSuffix(line+lines, "\n")
 	if err := mcpconfig.CheckVariable(key); err != nil { // a bad name is reported before a missing value
 		return fault.New(fault.InvalidArgument, "Nothing was sent: %v.", err)
@@ -118,15 +114,104 @@ func setVariable(n nodeRequest) error {
 	if strings.TrimSpace(value) == "" || line != "" && lines != "" {
 		return fault.New(fault.InvalidArgument, "Nothing was sent: type the value into one of the two fields.")
 	}
-	_, err := n.change(func(ctx context.Context) (mcp.Raw, error) {
-		return n.runtime().SetVariable(ctx, n.Query("name"), key, value)
-	})
+	_, err := n.runtime().SetVariable(ctx, n.Query("name"), key, value)
 	return n.reload(err, "The variable is set.")
 }
 
-func unsetVariable(n nodeRequest) error {
-	_, err := n.change(func(ctx context.Context) (mcp.Raw, error) {
-		return n.runtime().UnsetVariable(ctx, n.Query("name"), n.PostFormValue("key"))
-	})
+func unsetVariable(ctx context.Context, n nodeRequest) error {
+	_, err := n.runtime().UnsetVariable(ctx, n.Query("name"), n.PostFormValue("key"))
 	return n.reload(err, "The variable is unset.")
+}
+
+func showServerForm(n nodeRequest) error {
+	_, kept, _ := parseSources(n.PostFormValue("sources"))
+	return n.show("serverform.html",
+		nodePage{nodeRequest: n, Content: map[string]any{"ByURL": n.Query("by") == "url", "Sources": kept}})
+}
+
+func addServer(ctx context.Context, n nodeRequest) error {
+	server, err := n.readServerForm()
+	if err == nil {
+		_, err = n.runtime().AddServer(ctx, server)
+	}
+	return n.finish(err, n.Link(serverPath, "name", server.Name), "The server is added.")
+}
+
+func (r *request) readServerForm() (server mcpconfig.Dynamic, err error) {
+	value := func(name string) string { return strings.TrimSpace(page.Text(r.Request, name)) }
+	server = mcpconfig.Dynamic{
+		Name: value("name"), Description: value("description"), Enabled: new(!r.Checked("disabled", "yes")),
+	}
+	server.Isolation = mcpconfig.Isolation(value("isolation"))
+	if seconds := value("timeout"); seconds != "" {
+		limit, err := time.ParseDuration(seconds + "s")
+		if err != nil || limit < time.Millisecond {
+			return server, fault.New(fault.InvalidArgument,
+				"The time limit must be a number of seconds above zero, or empty.")
+		}
+		server.TimeoutMS = int(limit.Milliseconds())
+	}
+	sources, _, err := parseSources(value("sources"))
+	if err != nil {
+		return server, err
+	}
+	if r.Query("by") == "url" {
+		server.URL = value("url")
+		server.HeaderEnv = sources
+		return server, nil
+	}
+	words, err := splitCommand(value("command"))
+	if len(words) > 0 {
+		server.Command, server.Args = words[0], words[1:]
+	}
+	server.Cwd = value("cwd")
+	server.EnvFromEnv = sources
+	return server, err
+}
+
+var sourceLine = regexp.MustCompile(`^([\w.-]+)\s*[:=]\s*(.*)$`)
+
+// parseSources reads lines of "TARGET=VARIABLE". kept is the text less whatever
+// stands in a variable's place and is no name, since that is likely its value.
+func parseSources(text string) (sources map[string]string, kept string, err error) {
+	sources = map[string]string{}
+	for _, line := range splitList(text, "\r\n") {
+		match := sourceLine.FindStringSubmatch(line)
+		switch {
+		case match == nil:
+			err = errSource
+		case mcpconfig.CheckVariable(match[2]) != nil:
+			kept += match[1] + "=\n"
+			err = errSource
+		case sources[match[1]] != "":
+			kept += line + "\n"
+			err = fault.New(fault.InvalidArgument, "%.100s is on two lines. Remove one.", match[1])
+		default:
+			kept += line + "\n"
+			sources[match[1]] = match[2]
+		}
+	}
+	return sources, kept, err
+}
+
+var errSource = fault.New(fault.InvalidArgument,
+	`Each line needs a name, "=" and the name of a variable, as in Authorization=WIKI_AUTH. `+
+		"Set the variable's value once the server is added.")
+
+var (
+	commandWord = regexp.MustCompile(`(?:"[^"]*"|'[^']*'|[^\s"'])+`)
+	quotedPart  = regexp.MustCompile(`"([^"]*)"|'([^']*)'`)
+)
+
+// splitCommand groups by quotes, and joins continued lines. Unlike a shell it keeps
+// every other backslash, because the node may run Windows.
+func splitCommand(line string) (words []string, err error) {
+	line = strings.ReplaceAll(line, " \\\n", " ")
+	if strings.TrimSpace(commandWord.ReplaceAllString(line, "")) != "" {
+		return nil, fault.New(fault.InvalidArgument, "The command has a quote that is not closed.")
+	}
+	for _, word := range commandWord.FindAllString(line, -1) {
+		words = append(words, quotedPart.ReplaceAllString(word, "$1$2"))
+	}
+	return words, nil
 }

@@ -7,7 +7,6 @@ import (
 	"strings"
 
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
-	"github.com/nexusd/nexusd/internal/mcp"
 )
 
 // TaskID has another name on older nodes.
@@ -55,9 +54,7 @@ func showTask(n nodeRequest) error {
 	})
 }
 
-func deleteTask(n nodeRequest) error {
-	_, err := n.change(func(ctx context.Context) (mcp.Raw, error) {
-		return n.runtime().DeleteTask(ctx, n.Query("id"))
-	})
+func deleteTask(ctx context.Context, n nodeRequest) error {
+	_, err := n.runtime().DeleteTask(ctx, n.Query("id"))
 	return n.finish(err, n.Link(tasksPath), "The task is deleted.")
 }

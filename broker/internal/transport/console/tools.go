@@ -1,12 +1,24 @@
 package console
 
 import (
+	"bytes"
 	"cmp"
+	"encoding/base64"
+	"encoding/json"
+	"errors"
+	"html/template"
+	"net/http"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/platform/memory"
+	"github.com/nexusd/nexusd/broker/internal/routing/call"
 	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
+	"github.com/nexusd/nexusd/internal/bounds"
+	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 
@@ -91,4 +103,202 @@ func (r *request) rejectedTools(words string) []*rejectedTool {
 		}
 	}
 	return append(byCentral[false], byCentral[true]...)
+}
+
+const maxShownResult = 256 << 10
+
+// toolPage is a tool's page, on which it can be called.
+type toolPage struct {
+	tool
+	Fields []field
+	Result *result
+	// GoneNode is set if the node that was chosen does not have the tool any more.
+	GoneNode *fault.Error
+}
+
+func findToolPage(r *request) (toolPage, error) {
+	entries := r.tools()
+	at := slices.IndexFunc(entries, func(e toolset.Entry) bool { return e.Name == r.PathValue("tool") })
+	if at < 0 {
+		if node := chosenNode(r); node != "" {
+			return toolPage{}, r.errNodeGone(node)
+		}
+		return toolPage{}, fault.New(fault.UnknownTool, "No node or plugin has a tool of that name.")
+	}
+	t := toolPage{tool: describeTool(entries[at])}
+	t.Fields = fieldsOf(t.definition.Object("inputSchema"))
+	slices.SortStableFunc(t.Fields, func(a, b field) int { return t.rank(a) - t.rank(b) })
+	for i := range t.Fields {
+		if t.rank(t.Fields[i]) == 0 {
+			t.Fields[i], t.GoneNode = r.nodeField(t.Nodes, chosenNode(r))
+		} else if f := &t.Fields[i]; r.PostForm.Has(f.Input()) {
+			f.Value = f.typed(r.PostForm)
+		}
+	}
+	return t, nil
+}
+
+// rank puts the node first, and then the required fields.
+func (t toolPage) rank(f field) int {
+	switch {
+	case f.Name == catalog.NodeID && len(t.Nodes) > 0:
+		return 0
+	case f.Required:
+		return 1
+	}
+	return 2
+}
+
+func showTool(r *request) error {
+	t, err := findToolPage(r)
+	if err != nil {
+		return err
+	}
+	if r.problem == nil && t.GoneNode != nil {
+		r.problem = t.GoneNode
+	}
+	return r.showToolPage(t)
+}
+
+func (r *request) showToolPage(t toolPage) error {
+	nodes, pager := paginate(r, t.Nodes, 20)
+	return r.show("tool.html", map[string]any{
+		"Tool": t, "Nodes": describe(nodes), "Pager": pager, "Definition": indented(t.definition.JSON()),
+	})
+}
+
+func callTool(r *request) error {
+	t, err := findToolPage(r)
+	if err != nil {
+		return err
+	}
+	if t.GoneNode != nil {
+		return t.GoneNode
+	}
+	more := strings.TrimSpace(r.PostFormValue("more"))
+	arguments, err := mcp.ParseObject(mcp.Raw(more))
+	if err != nil && more != "" {
+		return fault.New(fault.InvalidArgument, `The further arguments must be a JSON object, such as {"a": 1}.`)
+	}
+	for _, f := range t.Fields {
+		value, err := f.read(r.PostForm)
+		switch {
+		case err != nil:
+			return err
+		case value == nil:
+		case arguments.Get(f.Name) != nil:
+			return fault.New(fault.InvalidArgument,
+				"%s is in its field, and in the further arguments too. Give it once.", f.Name)
+		default:
+			arguments.Set(f.Name, value)
+		}
+	}
+	var argumentMemory, resultMemory memory.Reservation
+	defer argumentMemory.Release()
+	defer resultMemory.Release()
+	encoded := mcp.Encode(arguments.JSON())
+	if err := r.admit(encoded, &argumentMemory); err != nil {
+		return err
+	}
+	began := time.Now()
+	answer, err := r.console.Calls.Call(r.Context(), r.SignIn.Principal, call.Request{
+		Tool: t.Name, Arguments: encoded, Caller: fleet.Caller{Memory: &resultMemory},
+	})
+	if refused, ok := errors.AsType[*mcp.Error](err); ok {
+		answer = mcp.AsObject(mcp.ErrorResult(refused.Error()))
+	} else if err != nil {
+		return err
+	}
+	t.Result = r.readResult(answer, time.Since(began))
+	return r.showToolPage(t)
+}
+
+type result struct {
+	Failed       bool
+	Milliseconds float64
+	Text         string
+	Pictures     []template.URL
+	Download     string
+	JSON         string
+}
+
+func (r *request) readResult(answer mcp.Object, took time.Duration) *result {
+	shown := &result{Failed: answer.Flag("isError"), Milliseconds: took.Seconds() * 1000, JSON: indented(answer.JSON())}
+	var texts []string
+	for _, raw := range answer.Array("content") {
+		block := mcp.AsObject(raw)
+		picture, err := base64.StdEncoding.DecodeString(block.Text("data"))
+		if kind := http.DetectContentType(picture); err == nil && strings.HasPrefix(kind, "image/") {
+			shown.Pictures = append(shown.Pictures, dataURL(kind, picture))
+		} else if text := block.Text("text"); text != "" {
+			texts = append(texts, indented([]byte(text)))
+		}
+	}
+	shown.Text = catalog.Clip(strings.Join(texts, "\n\n"), maxShownResult)
+	link := answer.Object("structuredContent").Text("url")
+	if strings.HasPrefix(link, r.console.PublicURL+"/artifacts/") {
+		shown.Download = link
+	}
+	return shown
+}
+
+// indented lays out JSON, leaves other text as it is, and cuts both to fit a page.
+func indented(text []byte) string {
+	const maxDepth = 32 // each level widens every line
+	var laidOut bytes.Buffer
+	if len(text) <= maxShownResult && !bounds.DeeperThan(text, maxDepth) &&
+		json.Indent(&laidOut, text, "", "  ") == nil {
+		text = laidOut.Bytes()
+	}
+	return catalog.Clip(string(text), maxShownResult)
+}
+
+// Past maxNodeChoices, a tool's node is typed and not chosen.
+const maxNodeChoices = 200
+
+// chosenNode is the name or id that a tool's form was sent with, or else the one that its link named.
+func chosenNode(r *request) string {
+	typed := field{Name: catalog.NodeID}.typed(r.PostForm)
+	var picked string
+	_ = json.Unmarshal([]byte(typed), &picked) // an option's value is JSON, and a typed name is not
+	return cmp.Or(picked, typed, r.Query("node"))
+}
+
+// nodeField never substitutes another node for the chosen one. If that is not among nodes, it says so.
+func (r *request) nodeField(nodes []*fleet.Node, chosen string) (f field, gone *fault.Error) {
+	f = field{Name: catalog.NodeID, Label: "Node", Kind: "text", Required: true, Help: "Its name or id.", Value: chosen}
+	wanted, _ := r.admin.FindNode(chosen) // nil for one that is removed
+	if chosen != "" && !slices.Contains(nodes, wanted) {
+		gone = r.errNodeGone(chosen)
+	}
+	if len(nodes) > maxNodeChoices {
+		return f, gone
+	}
+	f = field{Name: f.Name, Label: f.Label, Kind: "choice", Required: true}
+	for _, node := range nodes {
+		option := choice{string(mcp.Quote(node.ID)), node.Record().Name}
+		online := node.Link.Status().Online
+		if node == wanted || chosen == "" && online && f.Value == "" {
+			f.Value = option.Value
+		}
+		if !online {
+			option.Label += " (offline)"
+		}
+		f.Choices = append(f.Choices, option)
+	}
+	return f, gone
+}
+
+func (r *request) errNodeGone(chosen string) *fault.Error {
+	const advice = "No call was made. Choose another node."
+	node, err := r.admin.FindNode(chosen)
+	switch {
+	case err != nil:
+		return fault.New(fault.UnknownNode, "The node that you chose is gone: it was removed or renamed. %s", advice)
+	case !node.Info().Enabled:
+		return fault.New(fault.NodeDisabled,
+			"The node %s is gone from this list: it is disabled. %s", node.Record().Name, advice)
+	}
+	return fault.New(fault.UnknownTool,
+		"The node %s is gone from this list: it does not have this tool. %s", node.Record().Name, advice)
 }
