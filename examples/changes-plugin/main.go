@@ -28,7 +28,7 @@ type history struct {
 	Changes []time.Time `json:"changes"`
 }
 
-type verdict struct {
+type checkResult struct {
 	Changed    bool      `json:"changed" jsonschema:"true the first time too"`
 	LastChange time.Time `json:"last_change" jsonschema:"when a check first saw the present content"`
 }
@@ -50,19 +50,19 @@ func newPlugin() *sdk.Plugin {
 	sdk.AddTool(p, sdk.Tool{
 		Name: "file_changed", Description: "Tell whether a file has changed since it was last checked.", Harmless: true,
 	},
-		func(ctx context.Context, f file) (verdict, error) { return check(ctx, f, config.Get().Keep) })
+		func(ctx context.Context, f file) (checkResult, error) { return check(ctx, f, config.Get().Keep) })
 	p.Handle("GET /v1/changes", sdk.JSON(listHistories), sdk.Owner)
 	return p
 }
 
-func check(ctx context.Context, f file, keep int) (verdict, error) {
+func check(ctx context.Context, f file, keep int) (checkResult, error) {
 	// The call is made with the caller's scope, so a token learns nothing of other nodes.
 	sum, err := checksum(ctx, f)
 	if err != nil {
-		return verdict{}, err
+		return checkResult{}, err
 	}
 	key := fmt.Sprintf("file/%x", sha256.Sum256([]byte(f.Node+"\x00"+f.Path)))
-	var result verdict
+	var result checkResult
 	// If another call writes the key first, Update runs this function again.
 	_, err = sdk.Update(ctx, func() ([]sdk.Op, error) {
 		h, version, err := sdk.GetJSON[history](ctx, key)
@@ -70,10 +70,10 @@ func check(ctx context.Context, f file, keep int) (verdict, error) {
 			return nil, err
 		}
 		if h.SHA256 == sum {
-			result = verdict{LastChange: h.Changes[0]}
+			result = checkResult{LastChange: h.Changes[0]}
 			return nil, nil
 		}
-		result = verdict{Changed: true, LastChange: time.Now().UTC()}
+		result = checkResult{Changed: true, LastChange: time.Now().UTC()}
 		changes := append([]time.Time{result.LastChange}, h.Changes[:min(len(h.Changes), keep-1)]...)
 		return []sdk.Op{sdk.PutJSON(key, history{f, sum, changes}).IfVersion(version)}, nil
 	})

@@ -51,7 +51,7 @@ func eventually(t reporter, what string, holds func() bool) {
 	}
 }
 
-// party is the owner, or an agent.
+// client is the owner, or an agent.
 type client struct {
 	host      *sdktest.Host
 	t         reporter

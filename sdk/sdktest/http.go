@@ -34,7 +34,8 @@ func (h *Host) Visit(target string, fields ...string) Page {
 	header := http.Header{
 		"Authorization": {"Bearer " + OwnerToken}, "Content-Type": {"application/x-www-form-urlencoded"},
 	}
-	resp, body := h.send(http.DefaultClient.Do, method, target, header, form.Encode()) //nolint:bodyclose // send does
+	//nolint:bodyclose // send closes it
+	resp, body := h.send(http.DefaultClient.Do, method, target, header, form.Encode())
 	got := Page{Status: resp.StatusCode, Body: body, Target: resp.Request.URL.RequestURI()}
 	if redirect := resp.Request.Response; redirect != nil {
 		var err error
@@ -67,8 +68,9 @@ func (h *Host) CallBack(request, body string, permissions ...string) (status int
 	method, target, _ := strings.Cut(request, " ")
 	header := http.Header{"Authorization": {"Bearer " + NodeToken("dock", permissions...)}}
 	// RoundTrip, because a node follows no redirect.
+	//nolint:bodyclose // send closes it
 	resp, answer := h.send(http.DefaultTransport.RoundTrip, method, target, header,
-		body) //nolint:bodyclose // send does
+		body)
 	return resp.StatusCode, answer
 }
 
