@@ -51,15 +51,20 @@ var boundary = pattern(`(^|[^A-Za-z0-9]|\\[nrt]|%[[:xdigit:]]{2})$`)
 // and the byte offset. The kind is empty if there is none.
 func Find(text string) (kind string, offset int) {
 	for _, format := range formats {
-		for _, at := range format.pattern.FindAllStringSubmatchIndex(text, -1) {
-			// A row of x is a placeholder, and "task-..." is not "sk-...".
-			placeholder := strings.Trim(text[at[2]:at[3]], "xX_-") == ""
-			if !placeholder && (text[at[0]] == '-' || boundary.MatchString(text[max(at[0]-3, 0):at[0]])) {
-				return format.kind, at[0]
-			}
+		if found := matches(format.pattern, text); len(found) > 0 {
+			return format.kind, found[0][0]
 		}
 	}
 	return "", 0
+}
+
+// matches returns the indexes of each credential of one format.
+func matches(format *regexp.Regexp, text string) [][]int {
+	return slices.DeleteFunc(format.FindAllStringSubmatchIndex(text, -1), func(at []int) bool {
+		// A row of x is a placeholder, and "task-..." is not "sk-...".
+		placeholder := strings.Trim(text[at[2]:at[3]], "xX_-") == ""
+		return placeholder || text[at[0]] != '-' && !boundary.MatchString(text[max(at[0]-3, 0):at[0]])
+	})
 }
 
 const (
@@ -77,6 +82,7 @@ var redactions = []struct {
 }{
 	{pattern(`(?s)-----BEGIN [A-Z0-9 ]*PRIVATE KEY[A-Z ]*-----.*?(?:-----END [A-Z0-9 ]*-----|$)`),
 		"[REDACTED_PRIVATE_KEY]"},
+	{pattern(`(?s)PuTTY-User-Key-File-\d: .*?(?:Private-MAC: \w+|$)`), "[REDACTED_PRIVATE_KEY]"},
 	{pattern(`(?i)(authorization` + assigned + `["']?(?:basic|bearer|token)\s+)[^\s"']+`), keepLabel},
 	// Prose has "bearer tokens", so here the value must look like one.
 	{pattern(`(?i)(\bbearer\s+)(?:[\w.~+/-]*\d[\w.~+/=-]*|[\w.~+/=-]{16,})`), keepLabel},
@@ -90,10 +96,19 @@ var redactions = []struct {
 		`(?:nx[a-z]?_|pair_|hf_|npm_|AIza)[\w.-]{30,}|AKIA[A-Z0-9]{16}|AGE-SECRET-KEY-\w+)`), "[REDACTED_TOKEN]"},
 }
 
-// Redact replaces whatever may be a secret: keys, tokens, and values with a label such as "password".
+// Redact replaces whatever may be a secret: all that Find knows, and values with a label such as "password".
 func Redact(text string) string {
 	for _, redaction := range redactions {
 		text = redaction.pattern.ReplaceAllString(text, redaction.replacement)
+	}
+	for _, format := range formats {
+		var kept strings.Builder
+		end := 0
+		for _, at := range matches(format.pattern, text) {
+			kept.WriteString(text[end:at[0]] + "[REDACTED_TOKEN]")
+			end = at[1]
+		}
+		text = kept.String() + text[end:]
 	}
 	return text
 }

@@ -39,3 +39,23 @@ func TestMentionedIgnoresCase(t *testing.T) {
 		t.Error("a keyword is missed, or a plain text is flagged")
 	}
 }
+
+func TestRedactHidesWhateverFindKnows(t *testing.T) {
+	random := strings.Repeat("A1B2", 4)
+	for _, secret := range []string{
+		"ASIA" + random,
+		"rk_live_" + random + random,
+		"tskey-auth-" + random + "-" + random + random,
+		"pypi-AgE" + strings.Repeat(random, 4),
+		"https://hooks.slack.com/services/T0/B0/" + random + random,
+		"PuTTY-User-Key-File-3: ssh-rsa\nEncryption: none\nPrivate-Lines: 1\n" + random + "\nPrivate-MAC: 00",
+	} {
+		text := "use " + secret + " or " + secret + " today"
+		if kind, _ := Find(text); kind == "" {
+			t.Errorf("Find missed %q", secret)
+		}
+		if got := Redact(text); strings.Contains(got, random) || !strings.HasSuffix(got, " today") {
+			t.Errorf("Redact(%q) = %q", text, got)
+		}
+	}
+}
