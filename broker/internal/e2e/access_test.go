@@ -12,42 +12,41 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/broker"
-	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
-func pairBody(code, name string) string {
-	return encode(map[string]string{"code": code, "device_id": authn.NewID("device_"), "name": name})
-}
-
 func TestHealthNeedsNoCredential(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
+	b := testbed.NewBroker(t)
 	for _, path := range []string{"/health", "/healthz", "/readyz"} {
-		equal(t, path, w.as("").get(path).body, "{\"ok\":true}\n")
+		check.Equal(t, path, b.WithToken("").Get(path).Body, "{\"ok\":true}\n")
 	}
 }
 
 func TestWithoutAnAPITokenManagementIsClosed(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, func(c *broker.Config) { c.AuthToken = "" })
-	for _, header := range []string{"", "Bearer", "Bearer  ", "Bearer " + apiToken} {
-		equal(t, header, w.as("").get("/v1/nodes", "Authorization", header).status, 401)
+	b := testbed.NewBroker(t, func(c *broker.Config) { c.AuthToken = "" })
+	for _, header := range []string{"", "Bearer", "Bearer  ", "Bearer " + testbed.APIToken} {
+		check.Equal(t, header, b.WithToken("").Get("/v1/nodes", "Authorization", header).Status, 401)
 	}
 }
 
 func TestWhatACallerMayNotUseItDoesNotSee(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
-	marked := echo
+	b := testbed.NewBroker(t)
+	marked := mock.Echo
 	marked.InputSchema = []byte(`{"type":"object","properties":{"vault_only":{}}}`)
-	home := serving(echo, renamed(echo, "read_notes", true), renamed(echo, "wipe", false))
-	home.Servers = append(home.Servers, legacy("shell_server", definition("shell_run"), `{"name":"shell_broken"}`))
-	w.newNode("home", home)
-	vault := w.newNode("vault", serving(marked, renamed(echo, "launch", true), renamed(echo, "read_notes", false)))
-	w.awaitNames("agentdock_context echo launch read_notes shell_run wipe")
+	home := testbed.WithTools(mock.Echo, mock.Renamed(mock.Echo, "read_notes", true), mock.Renamed(mock.Echo, "wipe", false))
+	home.Servers = append(home.Servers, mock.LegacyServer("shell_server", mock.Definition("shell_run"), `{"name":"shell_broken"}`))
+	b.NewNode("home", home)
+	vault := b.NewNode("vault", testbed.WithTools(marked, mock.Renamed(mock.Echo, "launch", true), mock.Renamed(mock.Echo, "read_notes", false)))
+	b.AwaitTools("agentdock_context echo launch read_notes shell_run wipe")
 
 	for name, c := range map[string]struct {
 		scope            authz.ScopeSpec
@@ -69,53 +68,53 @@ func TestWhatACallerMayNotUseItDoesNotSee(t *testing.T) {
 			[]string{"wipe", "shell"},
 		},
 	} {
-		caller := w.newToken(api.TokenRequest{Name: name, ScopeSpec: c.scope})
-		equal(t, name, caller.names(), c.tools)
-		call := func(pair string) outcome {
+		caller := b.NewToken(api.TokenRequest{Name: name, ScopeSpec: c.scope})
+		check.Equal(t, name, caller.ToolNames(), c.tools)
+		call := func(pair string) testbed.CallResult {
 			tool, node, _ := strings.Cut(pair, " ")
-			return caller.call(tool, `{"node_id":"`+node+`"}`)
+			return caller.Call(tool, `{"node_id":"`+node+`"}`)
 		}
 		for _, pair := range c.allowed {
-			call(pair).text(t)
+			call(pair).Text(t)
 		}
 		for _, pair := range c.refused {
-			equal(t, name+" calls "+pair, call(pair).succeeded(), false)
+			check.Equal(t, name+" calls "+pair, call(pair).Succeeded(), false)
 		}
-		seen := caller.list() + call("agentdock_context ").text(t) + call("echo nowhere").body + call("read_notes ").
-			body
-		lacks(t, name+": "+seen, c.hidden...)
+		seen := caller.ListTools() + call("agentdock_context ").Text(t) + call("echo nowhere").Body + call("read_notes ").
+			Body
+		check.Lacks(t, name+": "+seen, c.hidden...)
 	}
 
 	// A refusal reads the same whether the thing is forbidden or does not exist.
-	caller := w.newToken(api.TokenRequest{Name: "prober", ScopeSpec: authz.ScopeSpec{Nodes: []string{"home"}}})
-	equal(t, "node", strings.ReplaceAll(caller.call("echo", `{"node_id":"vault"}`).body, "vault", "nowhere"),
-		caller.call("echo", `{"node_id":"nowhere"}`).body)
-	equal(t, "tool", strings.ReplaceAll(caller.call("launch", `{"node_id":"home"}`).body, "launch", "nothing"),
-		caller.call("nothing", `{"node_id":"home"}`).body)
-	contains(t, caller.call("agentdock_context", `{"filter":"tool:launch"}`).text(t), `"total_nodes":0`)
+	caller := b.NewToken(api.TokenRequest{Name: "prober", ScopeSpec: authz.ScopeSpec{Nodes: []string{"home"}}})
+	check.Equal(t, "node", strings.ReplaceAll(caller.Call("echo", `{"node_id":"vault"}`).Body, "vault", "nowhere"),
+		caller.Call("echo", `{"node_id":"nowhere"}`).Body)
+	check.Equal(t, "tool", strings.ReplaceAll(caller.Call("launch", `{"node_id":"home"}`).Body, "launch", "nothing"),
+		caller.Call("nothing", `{"node_id":"home"}`).Body)
+	check.Contains(t, caller.Call("agentdock_context", `{"filter":"tool:launch"}`).Text(t), `"total_nodes":0`)
 }
 
 func TestScopesFollowIdsAndTagsNotNames(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
-	w.newNode("public", serving(echo))
-	w.newNode("private", serving(echo))
-	byName := w.newToken(api.TokenRequest{Name: "by name", ScopeSpec: authz.ScopeSpec{Nodes: []string{"public"}}})
-	byTag := w.newToken(api.TokenRequest{Name: "by tag", ScopeSpec: authz.ScopeSpec{Nodes: []string{"tag:Lab"}}})
-	equal(t, "no node has the tag", byTag.names(), "agentdock_context")
+	b := testbed.NewBroker(t)
+	b.NewNode("public", testbed.WithTools(mock.Echo))
+	b.NewNode("private", testbed.WithTools(mock.Echo))
+	byName := b.NewToken(api.TokenRequest{Name: "by name", ScopeSpec: authz.ScopeSpec{Nodes: []string{"public"}}})
+	byTag := b.NewToken(api.TokenRequest{Name: "by tag", ScopeSpec: authz.ScopeSpec{Nodes: []string{"tag:Lab"}}})
+	check.Equal(t, "no node has the tag", byTag.ToolNames(), "agentdock_context")
 
-	w.change("public", fleet.Change{Name: new("old")})
-	w.change("private", fleet.Change{Name: new("public"), AddTags: []string{"lab"}})
-	byName.call("echo", `{"node_id":"public"}`).fails(t, "UNKNOWN_NODE")
-	byName.call("echo", `{"node_id":"old"}`).text(t)
-	byTag.call("echo", `{"node_id":"public"}`).text(t)
-	w.change("public", fleet.Change{RemoveTags: []string{"LAB"}})
-	equal(t, "tag removed", byTag.names(), "agentdock_context")
+	b.ChangeNode("public", fleet.Change{Name: new("old")})
+	b.ChangeNode("private", fleet.Change{Name: new("public"), AddTags: []string{"lab"}})
+	byName.Call("echo", `{"node_id":"public"}`).Fails(t, "UNKNOWN_NODE")
+	byName.Call("echo", `{"node_id":"old"}`).Text(t)
+	byTag.Call("echo", `{"node_id":"public"}`).Text(t)
+	b.ChangeNode("public", fleet.Change{RemoveTags: []string{"LAB"}})
+	check.Equal(t, "tag removed", byTag.ToolNames(), "agentdock_context")
 }
 
 func TestMistakesNeverMakeAWiderToken(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
+	b := testbed.NewBroker(t)
 	for body, want := range map[string]string{
 		`{"name":"a","nodes":["typo"]}`:                    "UNKNOWN_NODE",
 		`{"name":"a","nodes":[""]}`:                        "UNKNOWN_NODE",
@@ -127,121 +126,123 @@ func TestMistakesNeverMakeAWiderToken(t *testing.T) {
 		`{"name":"a\nb"}`:                                  "control character",
 		`{}`:                                               "1 to 100 characters",
 	} {
-		resp := w.as(apiToken).do(http.MethodPost, "/v1/tokens", body)
-		equal(t, body, resp.status/100, 4)
-		contains(t, resp.body, want)
+		resp := b.WithToken(testbed.APIToken).Do(http.MethodPost, "/v1/tokens", body)
+		check.Equal(t, body, resp.Status/100, 4)
+		check.Contains(t, resp.Body, want)
 	}
-	equal(t, "tokens", len(decode[api.TokenList](w.as(apiToken).get("/v1/tokens").body).Tokens), 1)
+	check.Equal(t, "tokens", len(must.Decode[api.TokenList](b.WithToken(testbed.APIToken).Get("/v1/tokens").Body).Tokens), 1)
 }
 
 func TestATokenEndsByRevocationOrExpiry(t *testing.T) {
 	t.Parallel()
-	w, g := newWorld(t), newGate()
-	w.nodeWithFile(w.url, "f", 10, g.tool())
-	revoked := w.newToken(api.TokenRequest{Name: "revoked"})
-	link := revoked.publish("f").URL
-	open := revoked.callAsync("wait", `{"node_id":"n"}`)
-	receive(t, g.started)
-	w.manage(http.MethodDelete, "/v1/tokens/revoked", nil, nil)
-	receive(t, open).fails(t, "UNAUTHORIZED", "revoked")
-	receive(t, g.cancelled)
-	equal(t, "call", revoked.call("wait", "{}").status, 401)
-	equal(t, "link", w.get(link).status, 410)
+	b, g := testbed.NewBroker(t), mock.NewGate()
+	b.NewNodeWithFile(b.URL, "f", 10, g.Tool())
+	revoked := b.NewToken(api.TokenRequest{Name: "revoked"})
+	link := revoked.Publish("f").URL
+	open := revoked.CallAsync("wait", `{"node_id":"n"}`)
+	check.Receive(t, g.Started)
+	b.Manage(http.MethodDelete, "/v1/tokens/revoked", nil, nil)
+	check.Receive(t, open).Fails(t, "UNAUTHORIZED", "revoked")
+	check.Receive(t, g.Cancelled)
+	check.Equal(t, "call", revoked.Call("wait", "{}").Status, 401)
+	check.Equal(t, "link", b.Get(link).Status, 410)
 
-	brief := w.newToken(api.TokenRequest{Name: "brief", ExpiresAt: time.Now().Add(2 * time.Second)})
-	eventually(t, "expiry", func() bool { return strings.Contains(brief.list(), "This token has expired") })
+	brief := b.NewToken(api.TokenRequest{Name: "brief", ExpiresAt: time.Now().Add(2 * time.Second)})
+	check.Eventually(t, "expiry", func() bool { return strings.Contains(brief.ListTools(), "This token has expired") })
 }
 
 func TestAuditHasEveryCall(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
-	n, _ := w.nodeWithFile(w.url, "f", 10, echo, mirror)
-	reader := w.newToken(api.TokenRequest{Name: "reader", ScopeSpec: authz.ScopeSpec{ReadOnly: true}})
+	b := testbed.NewBroker(t)
+	n, _ := b.NewNodeWithFile(b.URL, "f", 10, mock.Echo, mock.Mirror)
+	reader := b.NewToken(api.TokenRequest{Name: "reader", ScopeSpec: authz.ScopeSpec{ReadOnly: true}})
 	const arguments = `{"node_id":"n","password":"planted-argument"}`
-	reader.call("echo", arguments).text(t)
-	reader.call("mirror", arguments)
-	w.call("mirror", `{"node_id":"n","result":"{\"isError\":true}"}`)
-	w.get(reader.publish("f").URL)
-	eventually(t, "the download's record", func() bool { return len(w.audited("who=reader")) == 4 })
+	reader.Call("echo", arguments).Text(t)
+	reader.Call("mirror", arguments)
+	b.Call("mirror", `{"node_id":"n","result":"{\"isError\":true}"}`)
+	b.Get(reader.Publish("f").URL)
+	check.Eventually(t, "the download's record", func() bool { return len(b.AuditRecords("who=reader")) == 4 })
 
-	w.stop()
-	w.start()
+	b.Stop()
+	b.Start()
 	var rows []string
-	for _, r := range w.audited("node=n") {
+	for _, r := range b.AuditRecords("node=n") {
 		rows = append(rows, strings.Join(strings.Fields(r.Who+" "+r.Action+" "+r.Tool+" "+r.Outcome), " "))
 	}
-	equal(t, "records", strings.Join(rows, "; "),
+	check.Equal(t, "records", strings.Join(rows, "; "),
 		"pairing code node.pair ok; reader call echo ok; reader call mirror UNKNOWN_TOOL; "+
 			"everything call mirror tool_error; reader call file_publish ok; reader download ok")
-	first := w.audited("tool=echo")[0]
-	equal(t, "sizes", fmt.Sprint(first.RequestBytes, first.ResultBytes, first.DurationMS > 0, first.NodeID == n.NodeID),
+	first := b.AuditRecords("tool=echo")[0]
+	check.Equal(t, "sizes", fmt.Sprint(first.RequestBytes, first.ResultBytes, first.DurationMS > 0, first.NodeID == n.NodeID),
 		fmt.Sprint(len(arguments), 74, true, true))
 }
 
 func TestAPairingCodeWorksOnceAndExpires(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
-	pair := func(code, name string) response { return w.do(http.MethodPost, "/v1/nodes/pair", pairBody(code, name)) }
-	code := w.newCode()
-	equal(t, "life", time.Until(code.ExpiresAt).Round(time.Minute), 10*time.Minute)
-	equal(t, "a bad name", pair(code.Code, "a/b").status, 400)
-	var racers []<-chan response
+	b := testbed.NewBroker(t)
+	pair := func(code, name string) testbed.Response {
+		return b.Do(http.MethodPost, "/v1/nodes/pair", testbed.PairRequest(code, name))
+	}
+	code := b.NewPairingCode()
+	check.Equal(t, "life", time.Until(code.ExpiresAt).Round(time.Minute), 10*time.Minute)
+	check.Equal(t, "a bad name", pair(code.Code, "a/b").Status, 400)
+	var racers []<-chan testbed.Response
 	for range 5 {
-		racers = append(racers, async(func() response { return pair(" "+code.Code+"\r\n", "Laptop") }))
+		racers = append(racers, testbed.Async(func() testbed.Response { return pair(" "+code.Code+"\r\n", "Laptop") }))
 	}
 	statuses := map[int]int{}
 	for _, racer := range racers {
-		statuses[receive(t, racer).status]++
+		statuses[check.Receive(t, racer).Status]++
 	}
-	equal(t, "outcomes", fmt.Sprint(statuses), "map[201:1 401:4]")
-	equal(t, "second of a name", w.pair("laptop", w.url).Name, "laptop-2")
-	equal(t, "third", w.pair("laptop", w.url).Name, "laptop-3")
-	contains(t, fmt.Sprint(w.tryManage(http.MethodPatch, "/v1/nodes/laptop-3", fleet.Change{Name: new("LAPTOP")}, nil)),
+	check.Equal(t, "outcomes", fmt.Sprint(statuses), "map[201:1 401:4]")
+	check.Equal(t, "second of a name", b.Pair("laptop", b.URL).Name, "laptop-2")
+	check.Equal(t, "third", b.Pair("laptop", b.URL).Name, "laptop-3")
+	check.Contains(t, fmt.Sprint(b.TryManage(http.MethodPatch, "/v1/nodes/laptop-3", fleet.Change{Name: new("LAPTOP")}, nil)),
 		"CONFLICT")
 
-	w.stop()
-	w.config.Timing.PairingTTL = time.Millisecond
-	w.start()
-	code = w.newCode()
+	b.Stop()
+	b.Config.Timing.PairingTTL = time.Millisecond
+	b.Start()
+	code = b.NewPairingCode()
 	time.Sleep(time.Until(code.ExpiresAt) + time.Millisecond)
-	contains(t, pair(code.Code, "late").body, "PAIRING_CODE_INVALID")
+	check.Contains(t, pair(code.Code, "late").Body, "PAIRING_CODE_INVALID")
 }
 
 func TestFailedPairingsAreLimitedWithoutLockingTheOwnerOut(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
+	b := testbed.NewBroker(t)
 	guess := func(forged int) int {
-		return w.do(http.MethodPost, "/v1/nodes/pair", pairBody("pair_guess", "x"), "X-Forwarded-For",
-			fmt.Sprintf("192.0.2.%d", forged)).status
+		return b.Do(http.MethodPost, "/v1/nodes/pair", testbed.PairRequest("pair_guess", "x"), "X-Forwarded-For",
+			fmt.Sprintf("192.0.2.%d", forged)).Status
 	}
 	tries := 1
 	for guess(tries) == 401 && tries < 50 {
 		tries++
 	}
-	equal(t, "limited despite the forged header", tries > 10 && tries < 50, true)
-	equal(t, "the owner's code", w.pair("mine", w.url).Name, "mine")
+	check.Equal(t, "limited despite the forged header", tries > 10 && tries < 50, true)
+	check.Equal(t, "the owner's code", b.Pair("mine", b.URL).Name, "mine")
 }
 
 func TestPairingKeepsTheTokenSafe(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
-	code := w.newCode()
+	b := testbed.NewBroker(t)
+	code := b.NewPairingCode()
 	opts := agentlink.PairOptions{StateDir: filepath.Join(t.TempDir(), "state"), Code: code.Code}
 	for _, c := range [][3]string{
 		{"http://192.0.2.1:18777", "", "would expose the device token"},
 		{"http://localhost.example", "", "would expose the device token"},
 		{"nexus.example.com", "", "must be a URL"},
-		{w.url + "/mcp", "", "address for MCP clients"},
-		{w.url, "", "--ca-pin"},
-		{w.url, "sha256:" + strings.Repeat("0", 64), "does not match the CA pin"},
+		{b.URL + "/mcp", "", "address for MCP clients"},
+		{b.URL, "", "--ca-pin"},
+		{b.URL, "sha256:" + strings.Repeat("0", 64), "does not match the CA pin"},
 	} {
 		opts.Endpoint, opts.CAPin = c[0], c[1]
 		_, err := agentlink.Pair(context.Background(), opts)
-		contains(t, fmt.Sprint(err), c[2])
+		check.Contains(t, fmt.Sprint(err), c[2])
 	}
-	opts.Endpoint, opts.CAPin = w.url+"/", strings.ToUpper(code.CAPin)
-	value(agentlink.Pair(context.Background(), opts)) // none of those spent the code
-	equal(t, "files", len(value(os.ReadDir(opts.StateDir))), 1)
-	equal(t, "folder mode", value(os.Stat(opts.StateDir)).Mode().Perm(), 0o700)
-	equal(t, "file mode", value(os.Stat(filepath.Join(opts.StateDir, "identity.json"))).Mode().Perm(), 0o600)
+	opts.Endpoint, opts.CAPin = b.URL+"/", strings.ToUpper(code.CAPin)
+	must.Get(agentlink.Pair(context.Background(), opts)) // none of those spent the code
+	check.Equal(t, "files", len(must.Get(os.ReadDir(opts.StateDir))), 1)
+	check.Equal(t, "folder mode", must.Get(os.Stat(opts.StateDir)).Mode().Perm(), 0o700)
+	check.Equal(t, "file mode", must.Get(os.Stat(filepath.Join(opts.StateDir, "identity.json"))).Mode().Perm(), 0o600)
 }

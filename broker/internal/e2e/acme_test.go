@@ -25,6 +25,11 @@ import (
 	"github.com/letsencrypt/pebble/v2/wfe"
 	"github.com/miekg/dns"
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
+
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
 const domain = "broker.test"
@@ -39,8 +44,8 @@ type pebble struct {
 }
 
 func newPebble(t *testing.T, certificateSeconds uint64) *pebble {
-	httpPort, tlsPort := freePort(), freePort()
-	logger, store := log.New(newTranscript(t, "pebble"), "", 0), db.NewMemoryStore()
+	httpPort, tlsPort := testbed.FreePort(), testbed.FreePort()
+	logger, store := log.New(check.NewTranscript(t, "pebble"), "", 0), db.NewMemoryStore()
 	authority := ca.New(logger, store, "", "ecdsa", 0, 1,
 		map[string]ca.Profile{"default": {ValidityPeriod: certificateSeconds}})
 	validator := va.New(logger, httpPort, tlsPort, false, startDNS(t), store)
@@ -53,8 +58,8 @@ func newPebble(t *testing.T, certificateSeconds uint64) *pebble {
 		address: fmt.Sprint("127.0.0.1:", tlsPort), plainURL: fmt.Sprint("http://127.0.0.1:", httpPort),
 		rootPEM: authority.GetRootCert(0).PEM(), rootFile: filepath.Join(dir, "root.pem"),
 	}
-	must(os.WriteFile(p.rootFile, p.rootPEM, 0o600))
-	must(os.WriteFile(filepath.Join(dir, "https.pem"),
+	must.Do(os.WriteFile(p.rootFile, p.rootPEM, 0o600))
+	must.Do(os.WriteFile(filepath.Join(dir, "https.pem"),
 		pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw}), 0o600))
 	p.brokerFlags = fmt.Sprintf(
 		"--domain %s --acme-ca %s/dir --acme-ca-root %s/https.pem --listen %s --http-listen 127.0.0.1:%d",
@@ -63,29 +68,29 @@ func newPebble(t *testing.T, certificateSeconds uint64) *pebble {
 }
 
 func startDNS(t *testing.T) string {
-	listener := value(net.Listen("tcp", "127.0.0.1:0"))
+	listener := must.Get(net.Listen("tcp", "127.0.0.1:0"))
 	started := make(chan struct{})
 	server := &dns.Server{Listener: listener, NotifyStartedFunc: func() { close(started) },
 		Handler: dns.HandlerFunc(func(w dns.ResponseWriter, query *dns.Msg) {
 			answer := new(dns.Msg).SetReply(query)
 			if question := query.Question[0]; question.Qtype == dns.TypeA {
-				answer.Answer = []dns.RR{value(dns.NewRR(question.Name + " 60 IN A 127.0.0.1"))}
+				answer.Answer = []dns.RR{must.Get(dns.NewRR(question.Name + " 60 IN A 127.0.0.1"))}
 			}
 			_ = w.WriteMsg(answer)
 		})}
-	done := async(server.ActivateAndServe)
-	receive(t, started)
+	done := testbed.Async(server.ActivateAndServe)
+	check.Receive(t, started)
 	t.Cleanup(func() {
-		must(server.Shutdown())
-		must(receive(t, done))
+		must.Do(server.Shutdown())
+		must.Do(check.Receive(t, done))
 	})
 	return listener.Addr().String()
 }
 
 // client trusts only the CA, and finds the domain on loopback.
-func (p *pebble) client(t *testing.T, token string) client {
-	c := client{t, newHTTPClient(t, p.rootPEM), "https://" + strings.Replace(p.address, "127.0.0.1", domain, 1), token}
-	c.http.Transport.(*http.Transport).DialContext = func(ctx context.Context, network, _ string) (net.Conn, error) {
+func (p *pebble) client(t *testing.T, token string) testbed.Client {
+	c := testbed.Client{T: t, HTTP: testbed.NewHTTPClient(t, p.rootPEM), URL: "https://" + strings.Replace(p.address, "127.0.0.1", domain, 1), Token: token}
+	c.HTTP.Transport.(*http.Transport).DialContext = func(ctx context.Context, network, _ string) (net.Conn, error) {
 		return new(net.Dialer).DialContext(ctx, network, p.address)
 	}
 	return c
@@ -113,7 +118,7 @@ func newConnectProxy(t *testing.T, target string) (url string, tunnels *atomic.I
 		}
 		tunnels.Add(1)
 		near, _, err := http.NewResponseController(w).Hijack()
-		must(err)
+		must.Do(err)
 		fmt.Fprint(near, "HTTP/1.1 200 OK\r\n\r\n")
 		for _, ends := range [][2]net.Conn{{near, far}, {far, near}} {
 			copying.Go(func() {
@@ -133,49 +138,49 @@ func TestACertificateFromACMEServesAClientAndANode(t *testing.T) {
 	t.Parallel()
 	p := newPebble(t, 0)
 	proxy, tunnels := newConnectProxy(t, p.address)
-	m := newMachine(t)
-	broker, _ := m.serve(p.brokerFlags)
-	c := p.client(t, m.newToken("all"))
-	eventually(t, "a certificate", func() bool { return c.get("/readyz").status == 200 })
-	equal(t, "protocol", c.get("/healthz").protocol, "HTTP/2.0")
+	m := testbed.NewMachine(t)
+	broker, _ := m.Serve(p.brokerFlags)
+	c := p.client(t, m.NewToken("all"))
+	check.Eventually(t, "a certificate", func() bool { return c.Get("/readyz").Status == 200 })
+	check.Equal(t, "protocol", c.Get("/healthz").Protocol, "HTTP/2.0")
 
-	scraped := m.sh(`cd "$NEXUS_DATA_DIR/run" && curl -sSf --unix-socket nexusd.sock http://localhost/metrics`)
-	contains(t, scraped, `nexusd_certificate_expiry_timestamp_seconds{source="acme"}`)
+	scraped := m.Sh(`cd "$NEXUS_DATA_DIR/run" && curl -sSf --unix-socket nexusd.sock http://localhost/metrics`)
+	check.Contains(t, scraped, `nexusd_certificate_expiry_timestamp_seconds{source="acme"}`)
 
-	redirect := client{t: t, http: newHTTPClient(t, nil), url: p.plainURL}.get("/mcp?a=b", "Host", "elsewhere.example")
-	equal(t, "redirect", fmt.Sprint(redirect.status, " ", redirect.header.Get("Location")), "308 "+c.url+"/mcp?a=b")
+	redirect := testbed.Client{T: t, HTTP: testbed.NewHTTPClient(t, nil), URL: p.plainURL}.Get("/mcp?a=b", "Host", "elsewhere.example")
+	check.Equal(t, "redirect", fmt.Sprint(redirect.Status, " ", redirect.Header.Get("Location")), "308 "+c.URL+"/mcp?a=b")
 
 	// The node finds the domain through its proxy variable, and trusts the CA as a system root.
-	m.env = append(m.env, "HTTPS_PROXY="+proxy, "SSL_CERT_FILE="+p.rootFile)
-	m.pair("n")
-	node := m.start("agentlink run --transport quic -- " + serverCommand())
-	c.awaitNames(besideBundled(sdkTools))
-	contains(t, node.output.String(), "QUIC would go around it")
-	equal(t, "connections through the proxy", tunnels.Load() >= 2, true)
-	session := c.sdkSession("2026-07-28", nil)
-	contains(t, sdkText(t, session, &sdk.CallToolParams{Name: "whoami", Arguments: map[string]any{"node_id": "n"}}),
+	m.Env = append(m.Env, "HTTPS_PROXY="+proxy, "SSL_CERT_FILE="+p.rootFile)
+	m.Pair("n")
+	node := m.Start("agentlink run --transport quic -- " + mock.ServerCommand())
+	c.AwaitTools(testbed.WithBundledTools(mock.SDKTools))
+	check.Contains(t, node.Output.String(), "QUIC would go around it")
+	check.Equal(t, "connections through the proxy", tunnels.Load() >= 2, true)
+	session := c.SDKSession("2026-07-28", nil)
+	check.Contains(t, testbed.SDKText(t, session, &sdk.CallToolParams{Name: "whoami", Arguments: map[string]any{"node_id": "n"}}),
 		"2026-07-28")
 
 	serial := p.serial()
-	broker.end(syscall.SIGKILL)
-	m.serve(p.brokerFlags)
-	equal(t, "after a restart", p.serial(), serial)
+	broker.Stop(syscall.SIGKILL)
+	m.Serve(p.brokerFlags)
+	check.Equal(t, "after a restart", p.serial(), serial)
 }
 
 func TestAnAgeingCertificateIsRenewed(t *testing.T) {
 	t.Parallel()
 	const life = 3
-	p, m := newPebble(t, life), newMachine(t)
-	broker, _ := m.serve(p.brokerFlags)
-	broker.output.await(t, "certificate obtained successfully")
-	eventually(t, "a certificate", func() bool { return p.serial() != "" })
+	p, m := newPebble(t, life), testbed.NewMachine(t)
+	broker, _ := m.Serve(p.brokerFlags)
+	broker.Output.Await(t, "certificate obtained successfully")
+	check.Eventually(t, "a certificate", func() bool { return p.serial() != "" })
 	first := p.serial()
-	equal(t, "exit status", broker.end(syscall.SIGTERM), 0)
+	check.Equal(t, "exit status", broker.Stop(syscall.SIGTERM), 0)
 
 	// A running broker looks every ten minutes, and a starting one at once.
 	time.Sleep(life * time.Second)
-	m.serve(p.brokerFlags)
-	eventually(t, "a new certificate", func() bool {
+	m.Serve(p.brokerFlags)
+	check.Eventually(t, "a new certificate", func() bool {
 		serial := p.serial()
 		return serial != "" && serial != first
 	})

@@ -18,220 +18,224 @@ import (
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
 func TestOlderAndNewerAgentDocksJoinAMixedFleet(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
-	w.newNode("link", serving(echo))
-	older, newer, bare := w.newDock("older"), w.newDock("newer"), w.newDock("bare")
-	older.hello["bridge_capabilities"] = []string{"bridge.artifact.read.v1"}
-	bare.hello["bridge_capabilities"], bare.hello["ui_resources"] = []string{"bridge.capabilities.v1"}, nil
-	older.connect()
-	bare.connect()
-	l := newer.connect()
-	equal(t, "ready", fmt.Sprint(l.ready.PublicURL, " ", l.ready.HeartbeatMS), w.url+" 10000")
-	l.send(map[string]any{"type": "of.tomorrow"})
-	l.send(dockMessage{Type: "tool.result", RequestID: "unknown", Result: map[string]any{}})
+	b := testbed.NewBroker(t)
+	b.NewNode("link", testbed.WithTools(mock.Echo))
+	older, newer, bare := b.NewAgentDock("older"), b.NewAgentDock("newer"), b.NewAgentDock("bare")
+	older.Hello["bridge_capabilities"] = []string{"bridge.artifact.read.v1"}
+	bare.Hello["bridge_capabilities"], bare.Hello["ui_resources"] = []string{"bridge.capabilities.v1"}, nil
+	older.Connect()
+	bare.Connect()
+	l := newer.Connect()
+	check.Equal(t, "ready", fmt.Sprint(l.Ready.PublicURL, " ", l.Ready.HeartbeatMS), b.URL+" 10000")
+	l.Send(map[string]any{"type": "of.tomorrow"})
+	l.Send(testbed.AgentDockMessage{Type: "tool.result", RequestID: "unknown", Result: map[string]any{}})
 
-	equal(t, "one list", w.names(), "agentdock_context echo file_publish task_manage")
-	contains(t, w.call("fleet_call", `{"tool":"echo","nodes":"*","arguments":{"n":1.50}}`).text(t), `"ok":4`)
-	equal(t, "as it was sent", string(w.call("echo", `{"node_id":"newer","n":1.50}`).Result.StructuredContent),
+	check.Equal(t, "one list", b.ToolNames(), "agentdock_context echo file_publish task_manage")
+	check.Contains(t, b.Call("fleet_call", `{"tool":"echo","nodes":"*","arguments":{"n":1.50}}`).Text(t), `"ok":4`)
+	check.Equal(t, "as it was sent", string(b.Call("echo", `{"node_id":"newer","n":1.50}`).Result.StructuredContent),
 		`{"n":1.50}`)
-	contains(t, w.at("older", "agentdock").call("echo", `{"a":1}`).text(t), `"a": 1`)
-	info := w.info("newer")
-	equal(t, "info", fmt.Sprint(info.Transport, info.Online, info.Version, info.OS), "agentdocktrue0.9.2darwin")
+	check.Contains(t, b.AtServer("older", "agentdock").Call("echo", `{"a":1}`).Text(t), `"a": 1`)
+	info := b.NodeInfo("newer")
+	check.Equal(t, "info", fmt.Sprint(info.Transport, info.Online, info.Version, info.OS), "agentdocktrue0.9.2darwin")
 
-	described := func(c client, node string) string {
-		return c.call("agentdock_context", `{"filter":"`+node+`"}`).text(t)
+	described := func(c testbed.Client, node string) string {
+		return c.Call("agentdock_context", `{"filter":"`+node+`"}`).Text(t)
 	}
 	for _, node := range []string{"older", "newer"} {
-		contains(t, described(w.client, node),
+		check.Contains(t, described(b.Client, node),
 			`"context":{"skills":[{"name":"deploy","skill_ref":"r"}],"dynamic_mcp":[],"rules":["be brief"],"of_tomorrow":1}`)
 	}
-	contains(t, described(w.client, "bare"), "does not offer context.local")
-	lacks(t, described(w.newToken(api.TokenRequest{Name: "reader", ScopeSpec: authz.ScopeSpec{ReadOnly: true}}),
+	check.Contains(t, described(b.Client, "bare"), "does not offer context.local")
+	check.Lacks(t, described(b.NewToken(api.TokenRequest{Name: "reader", ScopeSpec: authz.ScopeSpec{ReadOnly: true}}),
 		"newer"), "deploy", "task_manage")
-	contains(t, w.call("file_publish", `{"node_id":"bare","path":"1"}`).text(t), "its-own")
+	check.Contains(t, b.Call("file_publish", `{"node_id":"bare","path":"1"}`).Text(t), "its-own")
 
-	w.stop()
-	w.start()
-	equal(t, "listed while offline", w.names(), "agentdock_context echo file_publish task_manage")
-	w.call("echo", `{"node_id":"newer"}`).fails(t, "NODE_OFFLINE", "Start AgentDock")
+	b.Stop()
+	b.Start()
+	check.Equal(t, "listed while offline", b.ToolNames(), "agentdock_context echo file_publish task_manage")
+	b.Call("echo", `{"node_id":"newer"}`).Fails(t, "NODE_OFFLINE", "Start AgentDock")
 }
 
 func TestAnAgentDockIsRefusedUnlessItIsThePairedOneAndEnabled(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
-	d := w.newDock("n")
+	b := testbed.NewBroker(t)
+	ad := b.NewAgentDock("n")
 	for field, wrong := range map[string]any{"device_id": "device_of_another", "protocol_version": "3", "os": 7} {
-		right := d.hello[field]
-		d.hello[field] = wrong
-		_, err := d.dial()
-		equal(t, "a wrong "+field, err != nil && !w.info("n").Online, true)
-		d.hello[field] = right
+		right := ad.Hello[field]
+		ad.Hello[field] = wrong
+		_, err := ad.Dial()
+		check.Equal(t, "a wrong "+field, err != nil && !b.NodeInfo("n").Online, true)
+		ad.Hello[field] = right
 	}
-	l := d.connect()
-	must(l.WriteMessage(websocket.TextMessage, []byte("{")))
-	receive(t, l.ended)
+	l := ad.Connect()
+	must.Do(l.WriteMessage(websocket.TextMessage, []byte("{")))
+	check.Receive(t, l.Ended)
 	refusal := func() string {
-		_, err := d.dial()
+		_, err := ad.Dial()
 		return fmt.Sprint(err)
 	}
-	l = d.connect()
-	w.change("n", fleet.Change{Enabled: new(false)})
-	receive(t, l.ended)
-	equal(t, "disabled", refusal(), "403 Forbidden")
-	w.change("n", fleet.Change{Enabled: new(true)})
-	l = d.connect()
-	w.manage(http.MethodDelete, "/v1/nodes/n", nil, nil)
-	receive(t, l.ended)
-	equal(t, "removed", refusal(), "401 Unauthorized")
-	d.token = w.pair("link", w.url).Token
-	equal(t, "an agentlink's token", refusal(), "401 Unauthorized")
+	l = ad.Connect()
+	b.ChangeNode("n", fleet.Change{Enabled: new(false)})
+	check.Receive(t, l.Ended)
+	check.Equal(t, "disabled", refusal(), "403 Forbidden")
+	b.ChangeNode("n", fleet.Change{Enabled: new(true)})
+	l = ad.Connect()
+	b.Manage(http.MethodDelete, "/v1/nodes/n", nil, nil)
+	check.Receive(t, l.Ended)
+	check.Equal(t, "removed", refusal(), "401 Unauthorized")
+	ad.Token = b.Pair("link", b.URL).Token
+	check.Equal(t, "an agentlink's token", refusal(), "401 Unauthorized")
 }
 
 func TestAnAgentDocksCallIsCancelledOrLostButNeverReplayed(t *testing.T) {
 	t.Parallel()
-	w, g := newWorld(t, func(c *broker.Config) { c.Limits.NodeCalls = 2 }), newGate()
-	d := w.newDock("n")
-	d.tools["wait"] = held(g, d.tools["echo"])
-	l := d.connect()
+	b, g := testbed.NewBroker(t, func(c *broker.Config) { c.Limits.NodeCalls = 2 }), mock.NewGate()
+	ad := b.NewAgentDock("n")
+	ad.Tools["wait"] = testbed.Gated(g, ad.Tools["echo"])
+	l := ad.Connect()
 	for range 3 {
-		call := w.callAsync("wait", `{"node_id":"n"}`)
-		receive(t, g.started)
+		call := b.CallAsync("wait", `{"node_id":"n"}`)
+		check.Receive(t, g.Started)
 		old := l
-		l = d.connect()
-		receive(t, call).fails(t, "OUTCOME_UNKNOWN")
-		receive(t, old.ended)
-		receive(t, g.cancelled)
+		l = ad.Connect()
+		check.Receive(t, call).Fails(t, "OUTCOME_UNKNOWN")
+		check.Receive(t, old.Ended)
+		check.Receive(t, g.Cancelled)
 	}
-	contains(t, w.info("n").Warning, "share one device.json")
+	check.Contains(t, b.NodeInfo("n").Warning, "share one device.json")
 
-	calls := []<-chan outcome{w.callAsync("wait", `{"node_id":"n"}`), w.callAsync("wait", `{"node_id":"n"}`)}
-	receive(t, g.started)
-	receive(t, g.started)
-	w.call("echo", `{"node_id":"n"}`).fails(t, "NODE_BUSY")
-	must(l.Close())
+	calls := []<-chan testbed.CallResult{b.CallAsync("wait", `{"node_id":"n"}`), b.CallAsync("wait", `{"node_id":"n"}`)}
+	check.Receive(t, g.Started)
+	check.Receive(t, g.Started)
+	b.Call("echo", `{"node_id":"n"}`).Fails(t, "NODE_BUSY")
+	must.Do(l.Close())
 	for _, call := range calls {
-		receive(t, call).fails(t, "OUTCOME_UNKNOWN")
-		receive(t, g.cancelled)
+		check.Receive(t, call).Fails(t, "OUTCOME_UNKNOWN")
+		check.Receive(t, g.Cancelled)
 	}
-	receive(t, l.ended)
+	check.Receive(t, l.Ended)
 
-	d.deaf = 50 * time.Millisecond
-	d.connect()
+	ad.CancelDelay = 50 * time.Millisecond
+	ad.Connect()
 	ctx, leave := context.WithCancel(t.Context())
-	go w.callModern(ctx, "wait", `{"node_id":"n"}`)
-	receive(t, g.started)
+	go b.CallModern(ctx, "wait", `{"node_id":"n"}`)
+	check.Receive(t, g.Started)
 	leave()
-	receive(t, g.cancelled)
-	w.call("echo", `{"node_id":"n"}`).text(t)
-	equal(t, "runs", d.runs.Load(), 3+2+1+1)
+	check.Receive(t, g.Cancelled)
+	b.Call("echo", `{"node_id":"n"}`).Text(t)
+	check.Equal(t, "runs", ad.Runs.Load(), 3+2+1+1)
 }
 
 func TestASilentAgentDockIsGivenUp(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, func(c *broker.Config) {
+	b := testbed.NewBroker(t, func(c *broker.Config) {
 		c.Timing.Heartbeat, c.Timing.Silence = 100*time.Millisecond, 2*time.Second
 	})
-	l := w.newDock("n").connect()
-	eventually(t, "a round trip", func() bool { return w.info("n").RoundTripMS > 0 })
-	l.mute.Store(true)
-	w.awaitOnline("n", false)
-	receive(t, l.ended)
-	w.log.await(t, "gone silent")
+	l := b.NewAgentDock("n").Connect()
+	check.Eventually(t, "a round trip", func() bool { return b.NodeInfo("n").RoundTripMS > 0 })
+	l.Mute.Store(true)
+	b.AwaitOnline("n", false)
+	check.Receive(t, l.Ended)
+	b.Log.Await(t, "gone silent")
 }
 
 func TestASizeLimitCostsAnAgentDockOneCallAndNotItsLink(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, func(c *broker.Config) { c.Limits.ResultBytes = 10 << 20 })
-	d := w.newDock("n")
-	d.tools["grow"] = func(_ context.Context, arguments string) any {
+	b := testbed.NewBroker(t, func(c *broker.Config) { c.Limits.ResultBytes = 10 << 20 })
+	ad := b.NewAgentDock("n")
+	ad.Tools["grow"] = func(_ context.Context, arguments string) any {
 		return map[string]any{
 			"content": []map[string]string{
-				{"type": "text", "text": strings.Repeat("x", decode[struct{ MiB int }](arguments).MiB<<20)},
+				{"type": "text", "text": strings.Repeat("x", must.Decode[struct{ MiB int }](arguments).MiB<<20)},
 			},
 		}
 	}
-	d.tools["panic"] = func(context.Context, string) any {
-		return dockError{Code: "NODE_OPERATION_FAILED", Message: "崩溃"}
+	ad.Tools["panic"] = func(context.Context, string) any {
+		return testbed.AgentDockError{Code: "NODE_OPERATION_FAILED", Message: "崩溃"}
 	}
-	l := d.connect()
-	equal(t, "over the node's own 8 MiB", len(w.call("grow", `{"node_id":"n","mib":9}`).text(t)), 9<<20)
-	w.call("grow", `{"node_id":"n","mib":11}`).fails(t, "RESULT_TOO_LARGE")
-	w.call("echo", `{"node_id":"n","pad":"`+strings.Repeat("x", 8<<20)+`"}`).fails(t, "REQUEST_TOO_LARGE",
+	l := ad.Connect()
+	check.Equal(t, "over the node's own 8 MiB", len(b.Call("grow", `{"node_id":"n","mib":9}`).Text(t)), 9<<20)
+	b.Call("grow", `{"node_id":"n","mib":11}`).Fails(t, "RESULT_TOO_LARGE")
+	b.Call("echo", `{"node_id":"n","pad":"`+strings.Repeat("x", 8<<20)+`"}`).Fails(t, "REQUEST_TOO_LARGE",
 		"did not run")
-	w.call("panic", `{"node_id":"n"}`).fails(t, "NODE_OPERATION_FAILED", "崩溃")
-	equal(t, "the link's end", len(l.ended), 0)
+	b.Call("panic", `{"node_id":"n"}`).Fails(t, "NODE_OPERATION_FAILED", "崩溃")
+	check.Equal(t, "the link's end", len(l.Ended), 0)
 }
 
 func TestAnAgentDocksFileArrivesWholeInRangesAndAcrossLinks(t *testing.T) {
 	t.Parallel()
-	w, g := newWorld(t), newGate()
-	d := w.newDock("n")
+	b, g := testbed.NewBroker(t), mock.NewGate()
+	ad := b.NewAgentDock("n")
 	var holding atomic.Bool
-	d.operations["artifact.read"] = func(ctx context.Context, arguments string) any {
-		if holding.Load() && decode[struct{ Offset int }](arguments).Offset > 0 {
-			return held(g, d.readFile)(ctx, arguments)
+	ad.Operations["artifact.read"] = func(ctx context.Context, arguments string) any {
+		if holding.Load() && must.Decode[struct{ Offset int }](arguments).Offset > 0 {
+			return testbed.Gated(g, ad.ReadFile)(ctx, arguments)
 		}
-		return d.readFile(ctx, arguments)
+		return ad.ReadFile(ctx, arguments)
 	}
-	l := d.connect()
+	l := ad.Connect()
 	random := rand.New(rand.NewPCG(8, 8))
 	for _, size := range []int{0, 1, 16 << 10, 1<<20 + 1} {
-		file := w.publish(fmt.Sprint(size))
-		data := string(d.file(file.ID).data)
-		w.get(file.URL).is(t, 200, data)
+		file := b.Publish(fmt.Sprint(size))
+		data := string(ad.File(file.ID).Data)
+		b.Get(file.URL).Equals(t, 200, data)
 		for range min(size, 5) {
 			first := random.IntN(size)
 			last := first + random.IntN(size-first)
-			w.get(file.URL, "Range", fmt.Sprintf("bytes=%d-%d", first, last)).is(t, 206, data[first:last+1])
+			b.Get(file.URL, "Range", fmt.Sprintf("bytes=%d-%d", first, last)).Equals(t, 206, data[first:last+1])
 		}
 	}
 
-	file := w.publish("3000000")
+	file := b.Publish("3000000")
 	holding.Store(true)
-	resp, err := w.open(t.Context(), http.MethodGet, file.URL, "")
-	must(err)
+	resp, err := b.Open(t.Context(), http.MethodGet, file.URL, "")
+	must.Do(err)
 	defer resp.Body.Close()
 	for range 3 { // several reads are in flight, and a call passes them
-		receive(t, g.started)
+		check.Receive(t, g.Started)
 	}
-	w.call("echo", `{"node_id":"n"}`).text(t)
-	must(l.Close())
-	w.awaitOnline("n", false)
+	b.Call("echo", `{"node_id":"n"}`).Text(t)
+	must.Do(l.Close())
+	b.AwaitOnline("n", false)
 	holding.Store(false)
-	d.connect()
-	equal(t, "in the same response", string(value(io.ReadAll(resp.Body))) == string(d.file(file.ID).data), true)
+	ad.Connect()
+	check.Equal(t, "in the same response", string(must.Get(io.ReadAll(resp.Body))) == string(ad.File(file.ID).Data), true)
 
-	damaged := w.publish("3000000")
-	d.file(damaged.ID).data[70_000]++
-	equal(t, "a damaged file is cut off", w.get(damaged.URL).err != nil, true)
-	d.files.Delete(file.ID)
-	equal(t, "a file that is gone", w.get(file.URL).status, 410)
+	damaged := b.Publish("3000000")
+	ad.File(damaged.ID).Data[70_000]++
+	check.Equal(t, "a damaged file is cut off", b.Get(damaged.URL).Err != nil, true)
+	ad.Files.Delete(file.ID)
+	check.Equal(t, "a file that is gone", b.Get(file.URL).Status, 410)
 }
 
 func TestASlowOrWordyAgentDockSpoilsNoContext(t *testing.T) {
 	t.Parallel()
-	w, g := newWorld(t), newGate()
-	slow, wordy, broken := w.newDock("slow"), w.newDock("wordy"), w.newDock("broken")
-	slow.operations["context.local"] = held(g, slow.operations["context.local"])
-	wordy.operations["context.local"] = func(context.Context, string) any {
-		return dockResult(json.RawMessage(`{"rules":["kept"],"common_skills":{"items":[` +
+	b, g := testbed.NewBroker(t), mock.NewGate()
+	slow, wordy, broken := b.NewAgentDock("slow"), b.NewAgentDock("wordy"), b.NewAgentDock("broken")
+	slow.Operations["context.local"] = testbed.Gated(g, slow.Operations["context.local"])
+	wordy.Operations["context.local"] = func(context.Context, string) any {
+		return testbed.AgentDockResult(json.RawMessage(`{"rules":["kept"],"common_skills":{"items":[` +
 			strings.Repeat(`{"name":"a skill of some length"},`, 9000) + `{}]}}`))
 	}
-	broken.operations["context.local"] = func(context.Context, string) any { return map[string]any{"isError": true} }
-	another := w.newDock("another")
-	another.operations["context.local"] = wordy.operations["context.local"]
-	for _, d := range []*dock{slow, wordy, broken, another} {
-		d.connect()
+	broken.Operations["context.local"] = func(context.Context, string) any { return map[string]any{"isError": true} }
+	another := b.NewAgentDock("another")
+	another.Operations["context.local"] = wordy.Operations["context.local"]
+	for _, ad := range []*testbed.AgentDock{slow, wordy, broken, another} {
+		ad.Connect()
 	}
-	contains(t, w.call("agentdock_context", `{}`).text(t), "could not describe itself", "not yet described itself")
-	g.release()
-	eventually(t, "all on one page", func() bool {
-		text := w.call("agentdock_context", `{}`).text(t)
+	check.Contains(t, b.Call("agentdock_context", `{}`).Text(t), "could not describe itself", "not yet described itself")
+	g.Release()
+	check.Eventually(t, "all on one page", func() bool {
+		text := b.Call("agentdock_context", `{}`).Text(t)
 		return strings.Contains(text, "be brief") && strings.Count(text, `"rules":["kept"]`) == 2 &&
 			strings.Contains(text, `"total_nodes":4,"truncated":false`) && len(text) < 34<<10
 	})
@@ -239,25 +243,25 @@ func TestASlowOrWordyAgentDockSpoilsNoContext(t *testing.T) {
 
 func TestAnAgentDocksViewsAreTheResourcesOfThoseWhoHaveTheirTools(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
-	lacks(t, w.post(rpc("1", "initialize", `{"protocolVersion":"2025-11-25"}`)).body, `"resources"`)
-	first, second := w.newDock("first"), w.newDock("second")
-	first.operations["resource.read"] = func(context.Context, string) any { return map[string]any{"contents": []any{}} }
-	first.connect()
-	l := second.connect()
-	contains(t, string(w.definitions()["task_manage"]), taskView)
+	b := testbed.NewBroker(t)
+	check.Lacks(t, b.PostMCP(testbed.RPC("1", "initialize", `{"protocolVersion":"2025-11-25"}`)).Body, `"resources"`)
+	first, second := b.NewAgentDock("first"), b.NewAgentDock("second")
+	first.Operations["resource.read"] = func(context.Context, string) any { return map[string]any{"contents": []any{}} }
+	first.Connect()
+	l := second.Connect()
+	check.Contains(t, string(b.ToolDefinitions()["task_manage"]), testbed.TaskViewURI)
 	for _, revision := range []string{"2025-11-25", "2026-07-28"} {
-		for _, endpoint := range []client{w.client, w.at("second", "agentdock")} {
-			session := endpoint.sdkSession(revision, nil)
-			equal(t, "listed", value(session.ListResources(t.Context(), nil)).Resources[0].URI, taskView)
-			view := value(session.ReadResource(t.Context(), &sdk.ReadResourceParams{URI: taskView})).Contents[0]
-			equal(t, "read", view.Text+" "+view.MIMEType, "<p>second "+viewType)
-			contains(t, encode(view.Meta), `"connectDomains":[]`)
+		for _, endpoint := range []testbed.Client{b.Client, b.AtServer("second", "agentdock")} {
+			session := endpoint.SDKSession(revision, nil)
+			check.Equal(t, "listed", must.Get(session.ListResources(t.Context(), nil)).Resources[0].URI, testbed.TaskViewURI)
+			view := must.Get(session.ReadResource(t.Context(), &sdk.ReadResourceParams{URI: testbed.TaskViewURI})).Contents[0]
+			check.Equal(t, "read", view.Text+" "+view.MIMEType, "<p>second "+testbed.ViewMIMEType)
+			check.Contains(t, must.Encode(view.Meta), `"connectDomains":[]`)
 			_, err := session.ReadResource(t.Context(), &sdk.ReadResourceParams{URI: "file:///etc/passwd"})
-			contains(t, fmt.Sprint(err), "no resource")
+			check.Contains(t, fmt.Sprint(err), "no resource")
 		}
 	}
-	read := rpc("1", "resources/read", `{"uri":"`+taskView+`"}`)
+	read := testbed.RPC("1", "resources/read", `{"uri":"`+testbed.TaskViewURI+`"}`)
 	for name, c := range map[string]struct {
 		scope authz.ScopeSpec
 		reads bool
@@ -266,40 +270,40 @@ func TestAnAgentDocksViewsAreTheResourcesOfThoseWhoHaveTheirTools(t *testing.T) 
 		"reader":         {authz.ScopeSpec{ReadOnly: true}, false},
 		"the other node": {authz.ScopeSpec{Nodes: []string{"first"}}, false},
 	} {
-		equal(t, name, strings.Contains(w.newToken(api.TokenRequest{Name: name, ScopeSpec: c.scope}).post(read).body,
+		check.Equal(t, name, strings.Contains(b.NewToken(api.TokenRequest{Name: name, ScopeSpec: c.scope}).PostMCP(read).Body,
 			"second"), c.reads)
 	}
-	must(l.Close())
-	w.awaitOnline("second", false)
-	contains(t, w.post(read).body, "INVALID_RESULT")
+	must.Do(l.Close())
+	b.AwaitOnline("second", false)
+	check.Contains(t, b.PostMCP(read).Body, "INVALID_RESULT")
 }
 
 func TestAProvidersAnswerReachesItsAgentDock(t *testing.T) {
 	t.Parallel()
-	w, requests := newWorld(t), make(chan string, 9)
-	d := w.newDock("n")
-	d.operations["runtime.request"] = func(_ context.Context, arguments string) any {
+	b, requests := testbed.NewBroker(t), make(chan string, 9)
+	ad := b.NewAgentDock("n")
+	ad.Operations["runtime.request"] = func(_ context.Context, arguments string) any {
 		requests <- arguments
 		if strings.Contains(arguments, "stale") {
-			return dockError{Code: "MCP_AUTH_STATE_MISMATCH", Message: "<b>", Category: "auth"}
+			return testbed.AgentDockError{Code: "MCP_AUTH_STATE_MISMATCH", Message: "<b>", Category: "auth"}
 		}
 		return map[string]bool{"accepted": true}
 	}
-	d.connect()
-	callback := func(node, query string) response {
-		return w.as("").get("/oauth/mcp/nodes/" + node + "/callback?" + query)
+	ad.Connect()
+	callback := func(node, query string) testbed.Response {
+		return b.WithToken("").Get("/oauth/mcp/nodes/" + node + "/callback?" + query)
 	}
-	equal(t, "taken", callback(d.id, "state=s&code=planted-code&iss=https%3A%2F%2Fi&scope=more").status, 200)
-	equal(t, "relayed", receive(t, requests),
+	check.Equal(t, "taken", callback(ad.ID, "state=s&code=planted-code&iss=https%3A%2F%2Fi&scope=more").Status, 200)
+	check.Equal(t, "relayed", check.Receive(t, requests),
 		`{"method":"POST","path":"/internal/runtime/mcp/oauth/callback","body":{"code":"planted-code","iss":"https://i","state":"s"}}`)
 	for _, query := range []string{"", "state=s", "code=c", "state=s&code=" + strings.Repeat("c", 17<<10)} {
-		equal(t, "malformed", callback(d.id, query).status, 400)
+		check.Equal(t, "malformed", callback(ad.ID, query).Status, 400)
 	}
-	refused := callback(d.id, "state=stale&error=access_denied").body
-	receive(t, requests)
-	for _, node := range []string{"n", "node_0", w.newNode("link", serving(echo)).NodeID} {
-		equal(t, "for "+node, callback(node, "state=s&code=c").body, refused)
+	refused := callback(ad.ID, "state=stale&error=access_denied").Body
+	check.Receive(t, requests)
+	for _, node := range []string{"n", "node_0", b.NewNode("link", testbed.WithTools(mock.Echo)).NodeID} {
+		check.Equal(t, "for "+node, callback(node, "state=s&code=c").Body, refused)
 	}
-	equal(t, "further requests", len(requests), 0)
-	lacks(t, w.log.String()+encode(w.audited("")), "planted")
+	check.Equal(t, "further requests", len(requests), 0)
+	check.Lacks(t, b.Log.String()+must.Encode(b.AuditRecords("")), "planted")
 }

@@ -10,141 +10,128 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/agentlink"
-	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
-	"github.com/nexusd/nexusd/broker/internal/transport/api"
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
 )
 
-func (w *world) careful(name string) client {
-	return w.newToken(api.TokenRequest{Name: name, ScopeSpec: authz.ScopeSpec{Approve: true}})
-}
-
-func (w *world) awaitHeld(count int) []approval.Call {
-	w.t.Helper()
-	var list api.ApprovalList
-	eventually(w.t, fmt.Sprint(count, " calls that wait"), func() bool {
-		w.manage(http.MethodGet, "/v1/approvals", nil, &list)
-		return len(list.Approvals) == count
-	})
-	return list.Approvals
-}
-
-func (w *world) decide(verb string) approval.Call {
-	w.t.Helper()
-	call := w.awaitHeld(1)[0]
-	w.manage(http.MethodPost, "/v1/approvals/"+call.ID+"/"+verb, nil, nil)
+func decideApproval(b *testbed.Broker, verb string) approval.Call {
+	b.T.Helper()
+	call := b.AwaitApprovals(1)[0]
+	b.Manage(http.MethodPost, "/v1/approvals/"+call.ID+"/"+verb, nil, nil)
 	return call
 }
 
 func TestADestructiveCallWaitsForTheOwnerAtEveryDoor(t *testing.T) {
 	t.Parallel()
-	w, g := newWorld(t), newGate()
-	g.release()
-	config := serving(echo, g.tool())
-	config.Servers = append(config.Servers, legacy("s", definition("silent"),
+	b, g := testbed.NewBroker(t), mock.NewGate()
+	g.Release()
+	config := testbed.WithTools(mock.Echo, g.Tool())
+	config.Servers = append(config.Servers, mock.LegacyServer("s", mock.Definition("silent"),
 		`{"name":"adds","inputSchema":{"type":"object"},"annotations":{"destructiveHint":false}}`))
-	w.newNode("n", config)
-	w.awaitNames("agentdock_context adds echo silent wait")
-	careful := w.careful("careful")
-	careful.call("echo", `{"node_id":"n"}`).text(t)
-	careful.call("adds", `{"node_id":"n"}`).text(t)
+	b.NewNode("n", config)
+	b.AwaitTools("agentdock_context adds echo silent wait")
+	careful := b.NewApprovalToken("careful")
+	careful.Call("echo", `{"node_id":"n"}`).Text(t)
+	careful.Call("adds", `{"node_id":"n"}`).Text(t)
 
-	call := careful.callAsync("wait", `{"node_id":"n","n":1.0,"cmd":"ls","cmd":"rm"}`)
-	w.awaitHeld(1)
-	equal(t, "run before the decision", len(g.started), 0)
-	held := w.decide("allow")
-	equal(t, "shown", held.Who+" "+held.Node+" "+string(held.Arguments), "careful n "+receive(t, call).text(t))
-	contains(t, fmt.Sprint(w.tryManage(http.MethodPost, "/v1/approvals/"+held.ID+"/allow", nil, nil)), "NOT_FOUND")
+	call := careful.CallAsync("wait", `{"node_id":"n","n":1.0,"cmd":"ls","cmd":"rm"}`)
+	b.AwaitApprovals(1)
+	check.Equal(t, "run before the decision", len(g.Started), 0)
+	held := decideApproval(b, "allow")
+	check.Equal(t, "shown", held.Who+" "+held.Node+" "+string(held.Arguments), "careful n "+check.Receive(t, call).Text(t))
+	check.Contains(t, fmt.Sprint(b.TryManage(http.MethodPost, "/v1/approvals/"+held.ID+"/allow", nil, nil)), "NOT_FOUND")
 
-	for door, call := range map[string]func() outcome{
-		"/mcp":       func() outcome { return careful.call("wait", `{"node_id":"n"}`) },
-		"per server": func() outcome { return careful.at("n", "s").call("silent", `{}`) },
-		"fleet_call": func() outcome { return careful.call("fleet_call", `{"tool":"wait","nodes":"*"}`) },
-		"a grant": func() outcome {
-			return w.as(w.newOwner().grant(w.newApp("app"), "level", "approve").Access).call("wait", `{"node_id":"n"}`)
+	for door, call := range map[string]func() testbed.CallResult{
+		"/mcp":       func() testbed.CallResult { return careful.Call("wait", `{"node_id":"n"}`) },
+		"per server": func() testbed.CallResult { return careful.AtServer("n", "s").Call("silent", `{}`) },
+		"fleet_call": func() testbed.CallResult { return careful.Call("fleet_call", `{"tool":"wait","nodes":"*"}`) },
+		"a grant": func() testbed.CallResult {
+			return b.WithToken(b.SignInOwner().Grant(b.NewOAuthClient("app"), "level", "approve").Access).Call("wait", `{"node_id":"n"}`)
 		},
 	} {
-		waiting := async(call)
-		w.decide("deny")
-		contains(t, door+receive(t, waiting).body, "NOT_APPROVED", "denied")
+		waiting := testbed.Async(call)
+		decideApproval(b, "deny")
+		check.Contains(t, door+check.Receive(t, waiting).Body, "NOT_APPROVED", "denied")
 	}
-	equal(t, "runs", len(g.started), 1)
-	equal(t, "audited", fmt.Sprint(len(w.audited("action=approval")), len(w.audited("outcome=NOT_APPROVED"))), "5 4")
+	check.Equal(t, "runs", len(g.Started), 1)
+	check.Equal(t, "audited", fmt.Sprint(len(b.AuditRecords("action=approval")), len(b.AuditRecords("outcome=NOT_APPROVED"))), "5 4")
 }
 
 func TestNoAnswerMeansNo(t *testing.T) {
 	t.Parallel()
-	w, g := newWorld(t), newGate()
-	w.newNode("n", agentlink.Config{Tools: []agentlink.Tool{g.tool()}})
-	careful, revoked := w.careful("careful"), w.careful("revoked")
+	b, g := testbed.NewBroker(t), mock.NewGate()
+	b.NewNode("n", agentlink.Config{Tools: []agentlink.Tool{g.Tool()}})
+	careful, revoked := b.NewApprovalToken("careful"), b.NewApprovalToken("revoked")
 
 	ctx, leave := context.WithCancel(t.Context())
-	go careful.doContext(ctx, http.MethodPost, "/mcp", toolCall("1", "wait", `{"node_id":"n"}`))
-	go careful.callModern(ctx, "wait", `{"node_id":"n"}`)
-	call := revoked.callAsync("wait", `{"node_id":"n"}`)
-	w.awaitHeld(3)
+	go careful.DoContext(ctx, http.MethodPost, "/mcp", testbed.ToolCall("1", "wait", `{"node_id":"n"}`))
+	go careful.CallModern(ctx, "wait", `{"node_id":"n"}`)
+	call := revoked.CallAsync("wait", `{"node_id":"n"}`)
+	b.AwaitApprovals(3)
 	leave()
-	w.manage(http.MethodDelete, "/v1/tokens/revoked", nil, nil)
-	receive(t, call).fails(t, "UNAUTHORIZED")
-	w.awaitHeld(0)
+	b.Manage(http.MethodDelete, "/v1/tokens/revoked", nil, nil)
+	check.Receive(t, call).Fails(t, "UNAUTHORIZED")
+	b.AwaitApprovals(0)
 
-	careful.call("wait", "{\"node_id\":\"n\",\"a\":\"\xff\"}").fails(t, "not UTF-8")
-	greedy, large := w.careful("greedy"), `{"node_id":"n","pad":"`+strings.Repeat("x", 11<<20)+`"}`
-	greedy.callAsync("wait", large)
-	greedy.callAsync("wait", large)
-	call = careful.callAsync("wait", `{"node_id":"n"}`)
-	w.awaitHeld(3)
-	greedy.call("wait", large).fails(t, "RATE_LIMITED")
-	w.stop()
-	receive(t, call).fails(t, "NOT_APPROVED", "stopping")
-	w.config.Timing.Approval = time.Millisecond
-	w.start()
-	w.awaitOnline("n", true)
-	careful.call("wait", `{"node_id":"n"}`).fails(t, "NOT_APPROVED", "did not come")
-	equal(t, "runs", len(g.started), 0)
+	careful.Call("wait", "{\"node_id\":\"n\",\"a\":\"\xff\"}").Fails(t, "not UTF-8")
+	greedy, large := b.NewApprovalToken("greedy"), `{"node_id":"n","pad":"`+strings.Repeat("x", 11<<20)+`"}`
+	greedy.CallAsync("wait", large)
+	greedy.CallAsync("wait", large)
+	call = careful.CallAsync("wait", `{"node_id":"n"}`)
+	b.AwaitApprovals(3)
+	greedy.Call("wait", large).Fails(t, "RATE_LIMITED")
+	b.Stop()
+	check.Receive(t, call).Fails(t, "NOT_APPROVED", "stopping")
+	b.Config.Timing.Approval = time.Millisecond
+	b.Start()
+	b.AwaitOnline("n", true)
+	careful.Call("wait", `{"node_id":"n"}`).Fails(t, "NOT_APPROVED", "did not come")
+	check.Equal(t, "runs", len(g.Started), 0)
 }
 
 func TestACallThatRunsAtACrashIsInTheAuditLog(t *testing.T) {
 	t.Parallel()
-	h := newHub(t)
-	h.pair("n")
-	h.start("agentlink run -- " + serverCommand())
-	h.awaitNames(besideBundled(sdkTools))
-	call := h.as(h.newToken("careful --approve")).callAsync("hang", `{"node_id":"n"}`)
-	eventually(t, "a call that waits", func() bool {
-		return strings.Contains(h.sh("nexusd approval list"), `hang of the server "default" on n`)
+	d := testbed.NewDaemon(t)
+	d.Pair("n")
+	d.Start("agentlink run -- " + mock.ServerCommand())
+	d.AwaitTools(testbed.WithBundledTools(mock.SDKTools))
+	call := d.WithToken(d.NewToken("careful --approve")).CallAsync("hang", `{"node_id":"n"}`)
+	check.Eventually(t, "a call that waits", func() bool {
+		return strings.Contains(d.Sh("nexusd approval list"), `hang of the server "default" on n`)
 	})
-	h.sh("nexusd approval allow " + strings.Fields(h.sh("nexusd approval list"))[0])
-	eventually(t, "its record", func() bool { return strings.Contains(h.sh("nexusd audit --outcome running"), "hang") })
-	h.crashBroker()
-	receive(t, call)
-	contains(t, h.sh("nexusd audit --who careful"), "hang", "running")
-	contains(t, h.refused("nexusd approval allow ''"), "no name or id")
+	d.Sh("nexusd approval allow " + strings.Fields(d.Sh("nexusd approval list"))[0])
+	check.Eventually(t, "its record", func() bool { return strings.Contains(d.Sh("nexusd audit --outcome running"), "hang") })
+	d.CrashAndRestart()
+	check.Receive(t, call)
+	check.Contains(t, d.Sh("nexusd audit --who careful"), "hang", "running")
+	check.Contains(t, d.ShFails("nexusd approval allow ''"), "no name or id")
 }
 
 func TestTheOwnerApprovesACentralToolsWritesByCommand(t *testing.T) {
 	t.Parallel()
-	h := newHub(t)
-	careful := h.as(h.newToken("careful --approve"))
-	contains(t, h.sh("nexusd token list"), "with approval")
-	careful.call("workflow_template_manage", `{"action":"list"}`).text(t)
-	following := h.start("nexusd audit --follow --who careful")
-	following.find(t, `(workflow_template_manage)`)
+	d := testbed.NewDaemon(t)
+	careful := d.WithToken(d.NewToken("careful --approve"))
+	check.Contains(t, d.Sh("nexusd token list"), "with approval")
+	careful.Call("workflow_template_manage", `{"action":"list"}`).Text(t)
+	following := d.Start("nexusd audit --follow --who careful")
+	following.Find(t, `(workflow_template_manage)`)
 
-	call := careful.callAsync("private_note_manage",
+	call := careful.CallAsync("private_note_manage",
 		"{\"action\":\"write\",\"confirmed\":true,\"title\":\"t\",\"content\":\"planted \u202e\\u001b[2J\u00e9\"}")
 	var listed string
-	eventually(t, "a call that waits", func() bool {
-		listed = h.sh("nexusd approval list")
+	check.Eventually(t, "a call that waits", func() bool {
+		listed = d.Sh("nexusd approval list")
 		return strings.HasPrefix(listed, "call_")
 	})
-	contains(t, listed, `private_note_manage on the broker, for "careful"`, `"planted \u202e\u001b[2Jé"`)
-	contains(t, h.refused("nexusd approval allow call_0 "+regexp.MustCompile(`call_\w+`).FindString(listed)),
+	check.Contains(t, listed, `private_note_manage on the broker, for "careful"`, `"planted \u202e\u001b[2Jé"`)
+	check.Contains(t, d.ShFails("nexusd approval allow call_0 "+regexp.MustCompile(`call_\w+`).FindString(listed)),
 		"Allowed private_note_manage", "call_0: NOT_FOUND")
-	receive(t, call).text(t)
-	following.find(t, `(private_note_manage +- +ok)`)
-	equal(t, "each record once",
-		len(regexp.MustCompile(`workflow_template_manage +- +ok`).FindAllString(following.output.String(), -1)), 1)
-	equal(t, "on disk", fmt.Sprint(h.onDisk("planted")), "[]")
-	equal(t, "later than now", h.sh("nexusd audit --json --since 2100-01-01"), "[]\n")
+	check.Receive(t, call).Text(t)
+	following.Find(t, `(private_note_manage +- +ok)`)
+	check.Equal(t, "each record once",
+		len(regexp.MustCompile(`workflow_template_manage +- +ok`).FindAllString(following.Output.String(), -1)), 1)
+	check.Equal(t, "on disk", fmt.Sprint(d.FilesContaining("planted")), "[]")
+	check.Equal(t, "later than now", d.Sh("nexusd audit --json --since 2100-01-01"), "[]\n")
 }

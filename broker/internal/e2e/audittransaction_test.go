@@ -15,16 +15,19 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/core/owner"
-	"github.com/nexusd/nexusd/broker/internal/e2e/fixture"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/storetest"
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/fixture"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
 // auditedTransactions asks the database itself. It returns "ACTION: KEY KEY" for each record, with the other
 // keys that its transaction wrote or deleted.
 func auditedTransactions(dataDir string) (transactions []string) {
-	for _, written := range value(storetest.Transactions(dataDir)) {
+	for _, written := range must.Get(storetest.Transactions(dataDir)) {
 		var keys []string
 		var lines []byte
 		for key, stored := range written {
@@ -36,7 +39,7 @@ func auditedTransactions(dataDir string) (transactions []string) {
 		}
 		slices.Sort(keys)
 		for line := range bytes.Lines(lines) {
-			transactions = append(transactions, decode[audit.Record](string(line)).Action+": "+strings.Join(keys, " "))
+			transactions = append(transactions, must.Decode[audit.Record](string(line)).Action+": "+strings.Join(keys, " "))
 		}
 	}
 	return transactions
@@ -44,38 +47,33 @@ func auditedTransactions(dataDir string) (transactions []string) {
 
 func TestEachChangeSharesATransactionWithItsRecord(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
-	w.pair("n", w.url)
-	w.change("n", fleet.Change{AddTags: []string{"lab"}})
-	w.manage(http.MethodDelete, "/v1/nodes/n", nil, nil)
+	b := testbed.NewBroker(t)
+	b.Pair("n", b.URL)
+	b.ChangeNode("n", fleet.Change{AddTags: []string{"lab"}})
+	b.Manage(http.MethodDelete, "/v1/nodes/n", nil, nil)
 
-	v, a := w.newOwner(), w.newApp("app")
-	a.postForm("/oauth/revoke", form("client_id", a.ID, "token", v.grant(a).Refresh))
+	web, app := b.SignInOwner(), b.NewOAuthClient("app")
+	app.PostForm("/oauth/revoke", testbed.Form("client_id", app.ID, "token", web.Grant(app).Refresh))
 	var account owner.Summary
-	w.manage(http.MethodGet, "/v1/owner", nil, &account)
-	w.manage(http.MethodDelete, "/v1/owner/sign-ins/"+account.SignIns[0].ID, nil, nil)
-	w.manage(http.MethodPut, "/v1/owner", owner.Reset{Recover: true}, nil)
-	w.manage(http.MethodPut, "/v1/owner", owner.Reset{Recover: true, Password: ownerPassword}, nil)
+	b.Manage(http.MethodGet, "/v1/owner", nil, &account)
+	b.Manage(http.MethodDelete, "/v1/owner/sign-ins/"+account.SignIns[0].ID, nil, nil)
+	b.Manage(http.MethodPut, "/v1/owner", owner.Reset{Recover: true}, nil)
+	b.Manage(http.MethodPut, "/v1/owner", owner.Reset{Recover: true, Password: testbed.OwnerPassword}, nil)
 
-	w.mustInstall(alpha, fixture.Options{Name: "beta"})
-	w.ask("apply", "put m/a 1").text(t)
-	w.mustInstall(fixture.Options{Name: "alpha", Version: "2", Migrations: 1})
-	contains(t, w.configure(`{"colour":"red"}`), "red")
-	asOwner := func(what string, args ...string) string {
-		var result struct{ Content []struct{ Text string } }
-		w.manage(http.MethodPost, "/v1/tools/alpha_do/call", fixture.Request{Do: what, Args: args}, &result)
-		return result.Content[0].Text
-	}
-	asOwner("revoke", strings.Fields(asOwner("issue", "agent", "ada"))[0])
+	b.Install(testbed.Alpha, fixture.Options{Name: "beta"})
+	b.CallAlpha("apply", "put m/a 1").Text(t)
+	b.Install(fixture.Options{Name: "alpha", Version: "2", Migrations: 1})
+	check.Contains(t, b.ConfigureAlpha(`{"colour":"red"}`), "red")
+	b.CallAlphaAsOwner("revoke", strings.Fields(b.CallAlphaAsOwner("issue", "agent", "ada"))[0])
 	for _, action := range []string{"restart", "disable", "enable"} {
-		w.manage(http.MethodPost, "/v1/plugins/alpha/"+action, nil, nil)
+		b.Manage(http.MethodPost, "/v1/plugins/alpha/"+action, nil, nil)
 	}
-	w.manage(http.MethodDelete, "/v1/plugins/beta", nil, nil)
-	w.manage(http.MethodDelete, "/v1/plugins/alpha?purge=true", nil, nil)
-	w.manage(http.MethodDelete, "/v1/tokens/everything", nil, nil)
-	w.stop()
+	b.Manage(http.MethodDelete, "/v1/plugins/beta", nil, nil)
+	b.Manage(http.MethodDelete, "/v1/plugins/alpha?purge=true", nil, nil)
+	b.Manage(http.MethodDelete, "/v1/tokens/everything", nil, nil)
+	b.Stop()
 
-	transactions := auditedTransactions(w.config.DataDir)
+	transactions := auditedTransactions(b.Config.DataDir)
 	for pattern, count := range map[string]int{
 		"token.create: token/": 1, "token.revoke: token/": 1, "pairing.create: pairing/": 1,
 		"node.pair: node/.* pairing/": 1, "node.change: node/": 1, "node.remove: manifest/.* node/": 1,
@@ -97,18 +95,18 @@ func TestEachChangeSharesATransactionWithItsRecord(t *testing.T) {
 
 func TestAPurgeThatWasCutShortFinishesAtTheNextStart(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
-	w.mustInstall(alpha)
-	w.ask("apply", "put k purged").text(t)
-	w.stop()
-	db := value(badger.Open(w.config.DataDir, zerolog.Nop()))
-	must(db.Update(context.Background(), func(tx store.Tx) error {
+	b := testbed.NewBroker(t)
+	b.Install(testbed.Alpha)
+	b.CallAlpha("apply", "put k purged").Text(t)
+	b.Stop()
+	db := must.Get(badger.Open(b.Config.DataDir, zerolog.Nop()))
+	must.Do(db.Update(context.Background(), func(tx store.Tx) error {
 		return tx.Set("plugin/alpha", []byte(`{"purging":true}`))
 	}))
-	must(db.Close())
+	must.Do(db.Close())
 
-	w.start()
-	contains(t, fmt.Sprint(w.tryManage(http.MethodDelete, "/v1/plugins/alpha?purge=true", nil, nil)), "NOT_FOUND")
-	w.mustInstall(alpha)
-	w.ask("get", "k").fails(t, "NOT_FOUND")
+	b.Start()
+	check.Contains(t, fmt.Sprint(b.TryManage(http.MethodDelete, "/v1/plugins/alpha?purge=true", nil, nil)), "NOT_FOUND")
+	b.Install(testbed.Alpha)
+	b.CallAlpha("get", "k").Fails(t, "NOT_FOUND")
 }

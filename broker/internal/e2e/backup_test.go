@@ -11,8 +11,11 @@ import (
 	"testing"
 
 	"github.com/nexusd/nexusd/broker"
-	"github.com/nexusd/nexusd/broker/internal/e2e/fixture"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/fixture"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
 const (
@@ -21,7 +24,7 @@ const (
 )
 
 func namesIn(dir string) (names []string) {
-	for _, entry := range value(os.ReadDir(dir)) {
+	for _, entry := range must.Get(os.ReadDir(dir)) {
 		names = append(names, entry.Name())
 	}
 	return names
@@ -29,56 +32,56 @@ func namesIn(dir string) (names []string) {
 
 func TestEverythingWorksAfterARestoreOfARunningBrokersBackup(t *testing.T) {
 	t.Parallel()
-	k := unpackKept(t, 1)
-	k.serveModels()
-	k.startBroker()
-	k.sh("mkdir out")
-	contains(t, k.sh(withPassphrase+"nexusd backup out/b"), "Backed up")
-	out := filepath.Join(k.home(), "out")
-	equal(t, "what it wrote", fmt.Sprint(namesIn(out), value(os.Stat(filepath.Join(out, "b"))).Mode()),
+	d := unpackArchive(t, 1)
+	d.serveEmbeddings()
+	d.StartBroker()
+	d.Sh("mkdir out")
+	check.Contains(t, d.Sh(withPassphrase+"nexusd backup out/b"), "Backed up")
+	out := filepath.Join(d.Home(), "out")
+	check.Equal(t, "what it wrote", fmt.Sprint(namesIn(out), must.Get(os.Stat(filepath.Join(out, "b"))).Mode()),
 		"[b] -rw-------")
-	equal(t, "its start", strings.HasPrefix(k.sh("head -n2 out/b"), "age-encryption.org/v1\n-> scrypt "), true)
-	for _, name := range namesIn(k.dataDir) { // anything new must join the backup's folders, or this list
-		equal(t, name+" is backed up, or need not be",
+	check.Equal(t, "its start", strings.HasPrefix(d.Sh("head -n2 out/b"), "age-encryption.org/v1\n-> scrypt "), true)
+	for _, name := range namesIn(d.DataDir) { // anything new must join the backup's folders, or this list
+		check.Equal(t, name+" is backed up, or need not be",
 			slices.Contains(strings.Fields("db sealing.key tls acme plugins  backups cache run lock"), name), true)
 	}
 
 	// What happens after the backup is lost, but a client that has gone on refreshing keeps its grant.
-	a, granted := decode[app](k.notes["app"]), decode[tokens](k.notes["app tokens"])
-	a.client = k.as("")
-	later := a.refresh(a.refresh(granted.Refresh, "client_secret", a.Secret).Refresh, "client_secret", a.Secret)
-	lateToken := k.newToken("late")
-	contains(t, k.refused(withPassphrase+"nexusd restore out/b"), "is not empty")
-	k.broker.end(syscall.SIGKILL)
-	lacks(t, k.broker.output.String(), backupPassphrase)
-	k.sh(`rm -rf "$(readlink "$NEXUS_DATA_DIR/run/plugins")" "$NEXUS_DATA_DIR"`)
+	app, granted := must.Decode[testbed.OAuthClient](d.secrets["app"]), must.Decode[testbed.Tokens](d.secrets["app tokens"])
+	app.Client = d.WithToken("")
+	later := app.Refresh(app.Refresh(granted.Refresh, "client_secret", app.Secret).Refresh, "client_secret", app.Secret)
+	lateToken := d.NewToken("late")
+	check.Contains(t, d.ShFails(withPassphrase+"nexusd restore out/b"), "is not empty")
+	d.Process.Stop(syscall.SIGKILL)
+	check.Lacks(t, d.Process.Output.String(), backupPassphrase)
+	d.Sh(`rm -rf "$(readlink "$NEXUS_DATA_DIR/run/plugins")" "$NEXUS_DATA_DIR"`)
 
-	contains(t, k.refused("env NEXUS_BACKUP_PASSPHRASE=another nexusd restore out/b"), "the passphrase is wrong",
+	check.Contains(t, d.ShFails("env NEXUS_BACKUP_PASSPHRASE=another nexusd restore out/b"), "the passphrase is wrong",
 		"nothing was written")
-	k.sh(`head -c -1 out/b >cut && printf '\357\273\277%s\r\n' '` + backupPassphrase + `' >passphrase`)
-	contains(t, k.refused("nexusd restore cut --passphrase-file passphrase"), "cut short")
-	k.sh(`test ! -e "$NEXUS_DATA_DIR"`)
-	contains(t, k.sh("nexusd restore out/b --passphrase-file passphrase --json"), `"data_format"`, `"files": 4`)
+	d.Sh(`head -c -1 out/b >cut && printf '\357\273\277%s\r\n' '` + backupPassphrase + `' >passphrase`)
+	check.Contains(t, d.ShFails("nexusd restore cut --passphrase-file passphrase"), "cut short")
+	d.Sh(`test ! -e "$NEXUS_DATA_DIR"`)
+	check.Contains(t, d.Sh("nexusd restore out/b --passphrase-file passphrase --json"), `"data_format"`, `"files": 4`)
 
-	k.startBroker()
-	k.useEveryRecord()
-	a.client = k.as("")
-	equal(t, "a refresh token from after the backup",
-		k.opens(a.refresh(later.Refresh, "client_secret", a.Secret).Access), true)
-	equal(t, "a token from after it", k.opens(lateToken), false)
-	contains(t, k.sh("nexusd audit --action backup"), "backup.create", "backup.restore")
+	d.StartBroker()
+	d.useEveryRecord()
+	app.Client = d.WithToken("")
+	check.Equal(t, "a refresh token from after the backup",
+		d.Accepts(app.Refresh(later.Refresh, "client_secret", app.Secret).Access), true)
+	check.Equal(t, "a token from after it", d.Accepts(lateToken), false)
+	check.Contains(t, d.Sh("nexusd audit --action backup"), "backup.create", "backup.restore")
 }
 
 func TestAStoppedBrokerIsBackedUpAndMistakesAreNamed(t *testing.T) {
 	t.Parallel()
-	w, m := newWorld(t), newMachine(t)
-	for _, secret := range []string{apiToken, w.token, ""} {
-		status := w.as(secret).do(http.MethodPost, broker.BackupPath, "").status
-		equal(t, fmt.Sprint("over the network: ", status),
+	b, m := testbed.NewBroker(t), testbed.NewMachine(t)
+	for _, secret := range []string{testbed.APIToken, b.Token, ""} {
+		status := b.WithToken(secret).Do(http.MethodPost, broker.BackupPath, "").Status
+		check.Equal(t, fmt.Sprint("over the network: ", status),
 			status == http.StatusNotFound || status == http.StatusUnauthorized, true)
 	}
-	w.stop()
-	m.sh("echo mine >taken")
+	b.Stop()
+	m.Sh("echo mine >taken")
 	for command, cause := range map[string]string{
 		"nexusd backup b": "set NEXUS_BACKUP_PASSPHRASE",
 		"env NEXUS_BACKUP_PASSPHRASE=short nexusd backup b": "at least 10 characters",
@@ -89,75 +92,75 @@ func TestAStoppedBrokerIsBackedUpAndMistakesAreNamed(t *testing.T) {
 		withPassphrase + "nexusd restore taken":             "not a backup",
 		withPassphrase + "nexusd restore .":                 "not a regular file",
 	} {
-		contains(t, m.refused(command), cause)
+		check.Contains(t, m.ShFails(command), cause)
 	}
-	equal(t, "what is left", fmt.Sprint(namesIn(m.home()), m.sh("cat taken")), "[taken]mine\n")
+	check.Equal(t, "what is left", fmt.Sprint(namesIn(m.Home()), m.Sh("cat taken")), "[taken]mine\n")
 
-	m.sh(withPassphrase + "nexusd backup - >b --data-dir " + w.config.DataDir)
-	w.config.DataDir = t.TempDir()
-	m.sh(withPassphrase + "nexusd restore b --data-dir " + w.config.DataDir)
-	w.start()
-	equal(t, "the token, over TLS with the old CA", w.opens(w.token), true)
-	equal(t, "audited", len(w.audited("action=backup")), 2)
+	m.Sh(withPassphrase + "nexusd backup - >b --data-dir " + b.Config.DataDir)
+	b.Config.DataDir = t.TempDir()
+	m.Sh(withPassphrase + "nexusd restore b --data-dir " + b.Config.DataDir)
+	b.Start()
+	check.Equal(t, "the token, over TLS with the old CA", b.Accepts(b.Token), true)
+	check.Equal(t, "audited", len(b.AuditRecords("action=backup")), 2)
 }
 
 func TestAMissingOrWrongSealingKeyStopsEveryCommandAndStaysSo(t *testing.T) {
 	t.Parallel()
-	k := unpackKept(t, 1)
-	k.sh(`cd "$NEXUS_DATA_DIR" && mv sealing.key ../right`)
+	d := unpackArchive(t, 1)
+	d.Sh(`cd "$NEXUS_DATA_DIR" && mv sealing.key ../right`)
 	for _, command := range []string{"nexusd serve --listen 127.0.0.1:0", "nexusd admin recover"} {
-		contains(t, k.refused(command), "needs its sealing key", "sealing.key")
+		check.Contains(t, d.ShFails(command), "needs its sealing key", "sealing.key")
 	}
-	k.sh(`cd "$NEXUS_DATA_DIR" && test ! -e sealing.key && tr A-Z B-ZA <../right | tee ../wrong >sealing.key`)
-	contains(t, k.refused("nexusd serve --listen 127.0.0.1:0"), "is not this database's sealing key")
-	k.sh(`cd "$NEXUS_DATA_DIR" && cmp sealing.key ../wrong && mv ../right sealing.key && nexusd admin recover`)
+	d.Sh(`cd "$NEXUS_DATA_DIR" && test ! -e sealing.key && tr A-Z B-ZA <../right | tee ../wrong >sealing.key`)
+	check.Contains(t, d.ShFails("nexusd serve --listen 127.0.0.1:0"), "is not this database's sealing key")
+	d.Sh(`cd "$NEXUS_DATA_DIR" && cmp sealing.key ../wrong && mv ../right sealing.key && nexusd admin recover`)
 }
 
 func TestAnUpgradeThatMigratesAPluginLeavesAWayBack(t *testing.T) {
 	t.Parallel()
-	m, format := newMachine(t), fmt.Sprint(store.Format())
+	m, format := testbed.NewMachine(t), fmt.Sprint(store.Format())
 	bundling := func(migrations int) []broker.Bundled {
 		opts := fixture.Options{Name: "alpha", Migrations: migrations}
-		path := filepath.Join(binDir, "fixture-plugin")
+		path := testbed.FixturePlugin()
 		return []broker.Bundled{
-			{Manifest: fixture.New(opts).Manifest(), Path: path, Args: []string{path, encode(opts)}},
+			{Manifest: fixture.New(opts).Manifest(), Path: path, Args: []string{path, must.Encode(opts)}},
 		}
 	}
-	w := newWorld(t, func(c *broker.Config) { c.Bundled = bundling(0) })
+	b := testbed.NewBroker(t, func(c *broker.Config) { c.Bundled = bundling(0) })
 	restart := func(migrations int, wantValue, wantBackups string) {
 		t.Helper()
-		w.stop()
-		w.config.Bundled = bundling(migrations)
-		w.start()
-		equal(t, "the value", w.call("alpha_do", `{"do":"get","args":["m/k"]}`).text(t), wantValue)
-		equal(t, "the backups", m.sh("ls -A "+w.config.DataDir+"/backups 2>/dev/null | xargs"),
+		b.Stop()
+		b.Config.Bundled = bundling(migrations)
+		b.Start()
+		check.Equal(t, "the value", b.Call("alpha_do", `{"do":"get","args":["m/k"]}`).Text(t), wantValue)
+		check.Equal(t, "the backups", m.Sh("ls -A "+b.Config.DataDir+"/backups 2>/dev/null | xargs"),
 			strings.ReplaceAll(wantBackups, "N", format)+"\n")
 	}
-	w.call("alpha_do", `{"do":"apply","args":["put m/k v"]}`).text(t)
+	b.Call("alpha_do", `{"do":"apply","args":["put m/k v"]}`).Text(t)
 	restart(0, "v", "")
 	restart(1, "v0", "format-N-alpha-0.backup")
 	restart(1, "v0", "format-N-alpha-0.backup")
-	w.log.await(t, "took a backup before migrating")
+	b.Log.Await(t, "took a backup before migrating")
 
 	// A disabled plugin migrates when it is enabled.
-	w.manage(http.MethodPost, "/v1/plugins/alpha/disable", nil, nil)
-	w.stop()
-	w.config.Bundled = bundling(2)
-	w.start()
-	upgraded := w.config.DataDir
-	equal(t, "while it is disabled", len(namesIn(upgraded+"/backups")), 1)
-	w.manage(http.MethodPost, "/v1/plugins/alpha/enable", nil, nil)
+	b.Manage(http.MethodPost, "/v1/plugins/alpha/disable", nil, nil)
+	b.Stop()
+	b.Config.Bundled = bundling(2)
+	b.Start()
+	upgraded := b.Config.DataDir
+	check.Equal(t, "while it is disabled", len(namesIn(upgraded+"/backups")), 1)
+	b.Manage(http.MethodPost, "/v1/plugins/alpha/enable", nil, nil)
 	restart(2, "v01", "format-N-alpha-0.backup format-N-alpha-1.backup")
 
-	w.config.DataDir = t.TempDir()
-	m.sh(fmt.Sprintf("nexusd restore %s/backups/format-%s-alpha-0.backup --passphrase-file %[1]s/sealing.key "+
-		"--data-dir %[3]s", upgraded, format, w.config.DataDir))
+	b.Config.DataDir = t.TempDir()
+	m.Sh(fmt.Sprintf("nexusd restore %s/backups/format-%s-alpha-0.backup --passphrase-file %[1]s/sealing.key "+
+		"--data-dir %[3]s", upgraded, format, b.Config.DataDir))
 	restart(0, "v", "")
 
 	// With no backup there is no migration.
-	w.stop()
-	m.sh("touch " + w.config.DataDir + "/backups")
-	w.config.Bundled = bundling(1)
-	_, err := broker.New(w.config)
-	contains(t, fmt.Sprint(err), "its backup failed, so nothing was changed")
+	b.Stop()
+	m.Sh("touch " + b.Config.DataDir + "/backups")
+	b.Config.Bundled = bundling(1)
+	_, err := broker.New(b.Config)
+	check.Contains(t, fmt.Sprint(err), "its backup failed, so nothing was changed")
 }

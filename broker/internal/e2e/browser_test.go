@@ -17,92 +17,91 @@ import (
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 	"github.com/modelcontextprotocol/go-sdk/oauthex"
 	"github.com/pquerna/otp/totp"
-)
 
-func (b tab) signIn(password string) {
-	b.t.Helper()
-	b.shows("Sign in")
-	b.fill("[name=user]", "admin", "[name=password]", password)
-	b.press("Sign in")
-}
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/browser"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
+)
 
 func TestInABrowserTheOwnerSetsUpAndSecuresTheAccount(t *testing.T) {
 	t.Parallel()
-	h, b := newHub(t), newTab(t)
-	b.open(h.url + "/console")
-	b.shows("no owner yet")
-	link := h.broker.find(t, `"setup_url":"([^"]+)"`)
-	b.open(link)
-	b.shows("Choose the owner")
-	b.fill("[name=new_password]", ownerPassword, "[name=repeated]", ownerPassword)
-	b.press("Save and sign in")
-	other := h.newVisitor()
-	other.signIn(ownerPassword)
-	b.open(link)
-	b.shows("That did not work", "used or expired")
-	b.press("Go to the console")
-	b.menu("Account & Sessions")
-	b.shows("Account", "This browser", "Go-http-client")
-	b.confirm("End sign-in", "127.0.0.1")
-	equal(t, "the other browser", other.signedIn(), false)
+	d, tab := testbed.NewDaemon(t), browser.NewTab(t)
+	tab.Open(d.URL + "/console")
+	tab.Shows("no owner yet")
+	link := d.Process.Find(t, `"setup_url":"([^"]+)"`)
+	tab.Open(link)
+	tab.Shows("Choose the owner")
+	tab.Fill("[name=new_password]", testbed.OwnerPassword, "[name=repeated]", testbed.OwnerPassword)
+	tab.Press("Save and sign in")
+	other := d.NewWebClient()
+	other.SignIn(testbed.OwnerPassword)
+	tab.Open(link)
+	tab.Shows("That did not work", "used or expired")
+	tab.Press("Go to the console")
+	tab.Menu("Account & Sessions")
+	tab.Shows("Account", "This browser", "Go-http-client")
+	tab.Confirm("End sign-in", "127.0.0.1")
+	check.Equal(t, "the other browser", other.SignedIn(), false)
 
-	b.fill("#password [name=password]", ownerPassword, "[name=new_password]", "a new password", "[name=repeated]",
+	tab.Fill("#password [name=password]", testbed.OwnerPassword, "[name=new_password]", "a new password", "[name=repeated]",
 		"a new password")
-	b.press("Change password")
-	b.shows("Your password is changed")
-	b.press("Set it up")
-	b.shows("Set up a second factor")
-	key := b.text("#key")
-	b.fill("[name=code]", value(totp.GenerateCode(key, time.Now())), "[name=password]", "a new password")
-	b.press("Turn it on")
-	b.menu("Sign out")
-	b.fill("[name=code]", value(totp.GenerateCode(key, time.Now().Add(30*time.Second))))
-	b.signIn("a new password")
-	b.menu("Account & Sessions")
-	b.fill("#second-factor [name=password]", "a new password")
-	b.press("Turn it off")
-	b.shows("The second factor is off")
+	tab.Press("Change password")
+	tab.Shows("Your password is changed")
+	tab.Press("Set it up")
+	tab.Shows("Set up a second factor")
+	key := tab.Text("#key")
+	tab.Fill("[name=code]", must.Get(totp.GenerateCode(key, time.Now())), "[name=password]", "a new password")
+	tab.Press("Turn it on")
+	tab.Menu("Sign out")
+	tab.Fill("[name=code]", must.Get(totp.GenerateCode(key, time.Now().Add(30*time.Second))))
+	tab.SignIn("a new password")
+	tab.Menu("Account & Sessions")
+	tab.Fill("#second-factor [name=password]", "a new password")
+	tab.Press("Turn it off")
+	tab.Shows("The second factor is off")
 }
 
 // withOAuthBroker runs the real commands, with an owner, a node with a file and a server, and brief access tokens.
-func withOAuthBroker(t *testing.T) (*machine, client) {
-	m := newMachine(t)
-	m.sh("mkdir shared; printf 'from afar' >shared/f; echo " + ownerPassword + " | nexusd admin init --password-stdin")
-	_, address := m.serve("--self-signed --listen 127.0.0.1:0 --oauth-token-ttl 3s")
-	m.pair("laptop")
-	servers := encode(map[string]any{
-		"servers": map[string]any{"s": map[string]any{"command": "sh", "args": []string{"-c", serverCommand()}}},
+func withOAuthBroker(t *testing.T) (*testbed.Machine, testbed.Client) {
+	m := testbed.NewMachine(t)
+	m.Sh("mkdir shared; printf 'from afar' >shared/f; echo " + testbed.OwnerPassword + " | nexusd admin init --password-stdin")
+	_, address := m.Serve("--self-signed --listen 127.0.0.1:0 --oauth-token-ttl 3s")
+	m.Pair("laptop")
+	servers := must.Encode(map[string]any{
+		"servers": map[string]any{"s": map[string]any{"command": "sh", "args": []string{"-c", mock.ServerCommand()}}},
 	})
-	must(os.WriteFile(filepath.Join(filepath.Dir(m.stateDir), "mcp.json"), []byte(servers), 0o600))
-	m.start("agentlink run --share shared --mcp-config mcp.json")
-	watcher := m.client(address, m.newToken("watcher"))
-	eventually(t, "the node's server", func() bool { return watcher.definitions()["whoami"] != nil })
-	m.env = append(m.env, "NODE_EXTRA_CA_CERTS="+filepath.Join(m.dataDir, "tls", "ca.pem"))
-	return m, m.client(address, "")
+	must.Do(os.WriteFile(filepath.Join(filepath.Dir(m.StateDir), "mcp.json"), []byte(servers), 0o600))
+	m.Start("agentlink run --share shared --mcp-config mcp.json")
+	watcher := m.NewClient(address, m.NewToken("watcher"))
+	check.Eventually(t, "the node's server", func() bool { return watcher.ToolDefinitions()["whoami"] != nil })
+	m.Env = append(m.Env, "NODE_EXTRA_CA_CERTS="+filepath.Join(m.DataDir, "tls", "ca.pem"))
+	return m, m.NewClient(address, "")
 }
 
-func (b tab) consent(url, client string, ticks ...string) {
-	b.t.Helper()
-	b.open(url)
-	b.signIn(ownerPassword)
+func consent(tab browser.Tab, url, client string, ticks ...string) {
+	tab.T.Helper()
+	tab.Open(url)
+	tab.SignIn(testbed.OwnerPassword)
 	for _, label := range ticks {
-		b.tick(label)
+		tab.Tick(label)
 	}
-	b.shows(client, "a program on this computer")
-	b.press("Allow")
+	tab.Shows(client, "a program on this computer")
+	tab.Press("Allow")
 }
 
 func TestInABrowserTheGoSDKSignsInAndRefreshes(t *testing.T) {
 	t.Parallel()
 	m, c := withOAuthBroker(t)
-	b, answers, consents := newTab(t), make(chan url.Values, 9), 0
+	tab, answers, consents := browser.NewTab(t), make(chan url.Values, 9), 0
 	callback := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		answers <- r.URL.Query()
 		fmt.Fprint(w, "Connected")
 	}))
 	defer callback.Close()
-	handler := value(auth.NewAuthorizationCodeHandler(&auth.AuthorizationCodeHandlerConfig{
-		Client: c.http, DynamicClientRegistrationConfig: &auth.DynamicClientRegistrationConfig{
+	handler := must.Get(auth.NewAuthorizationCodeHandler(&auth.AuthorizationCodeHandlerConfig{
+		Client: c.HTTP, DynamicClientRegistrationConfig: &auth.DynamicClientRegistrationConfig{
 			Metadata: &oauthex.ClientRegistrationMetadata{
 				ClientName: "Go SDK", RedirectURIs: []string{callback.URL + "/callback"},
 			},
@@ -111,59 +110,60 @@ func TestInABrowserTheGoSDKSignsInAndRefreshes(t *testing.T) {
 			_ context.Context, args *auth.AuthorizationArgs,
 		) (*auth.AuthorizationResult, error) {
 			consents++
-			b.consent(args.URL, "Go SDK", "Only read", "Only some", "laptop")
-			answer := receive(t, answers)
+			consent(tab, args.URL, "Go SDK", "Only read", "Only some", "laptop")
+			answer := check.Receive(t, answers)
 			return &auth.AuthorizationResult{
 				Code: answer.Get("code"), State: answer.Get("state"), Iss: answer.Get("iss"),
 			}, nil
 		},
 	}))
-	session := value(sdk.NewClient(&sdk.Implementation{Name: "test", Version: "1"}, nil).
+	session := must.Get(sdk.NewClient(&sdk.Implementation{Name: "test", Version: "1"}, nil).
 		Connect(t.Context(),
-			&sdk.StreamableClientTransport{Endpoint: c.url + "/mcp", HTTPClient: c.http, OAuthHandler: handler}, nil))
+			&sdk.StreamableClientTransport{Endpoint: c.URL + "/mcp", HTTPClient: c.HTTP, OAuthHandler: handler}, nil))
 	defer session.Close()
 	read := &sdk.CallToolParams{Name: "read_file", Arguments: map[string]string{"node_id": "laptop", "path": "f"}}
-	contains(t, sdkText(t, session, read), "from afar")
+	check.Contains(t, testbed.SDKText(t, session, read), "from afar")
 
-	source := value(handler.TokenSource(t.Context()))
-	first := value(source.Token())
-	eventually(t, "expiry", func() bool { return !c.opens(first.AccessToken) })
-	contains(t, sdkText(t, session, read), "from afar")
-	equal(t, "rotated, and consents", fmt.Sprint(value(source.Token()).RefreshToken != first.RefreshToken, consents),
+	source := must.Get(handler.TokenSource(t.Context()))
+	first := must.Get(source.Token())
+	check.Eventually(t, "expiry", func() bool { return !c.Accepts(first.AccessToken) })
+	check.Contains(t, testbed.SDKText(t, session, read), "from afar")
+	check.Equal(t, "rotated, and consents", fmt.Sprint(must.Get(source.Token()).RefreshToken != first.RefreshToken, consents),
 		"true 1")
-	contains(t, m.sh("nexusd grant list"), "Go SDK", "laptop", "read-only")
+	check.Contains(t, m.Sh("nexusd grant list"), "Go SDK", "laptop", "read-only")
 }
 
 func TestInABrowserTheTypeScriptSDKSignsInAndRefreshes(t *testing.T) {
 	t.Parallel()
+	must.Do(os.CopyFS(browser.NPMDir(), os.DirFS("testdata"))) // the script must lie beside node_modules
 	m, c := withOAuthBroker(t)
 	for endpoint, params := range map[string]string{
 		"/mcp":                `{"name":"read_file","arguments":{"node_id":"laptop","path":"f"}}`,
 		"/nodes/laptop/s/mcp": `{"name":"whoami","arguments":{"text":"from afar"}}`,
 	} {
-		script := m.start(fmt.Sprintf("node %q %s '%s'", filepath.Join(npmDir(), "oauth-client.mjs"), c.url+endpoint,
+		script := m.Start(fmt.Sprintf("node %q %s '%s'", filepath.Join(browser.NPMDir(), "oauth-client.mjs"), c.URL+endpoint,
 			params))
-		newTab(t).consent(script.find(t, `open (\S+)\n`), "TypeScript SDK")
-		equal(t, "exit status", script.wait(), 0)
-		script.find(t, `(before: .*from afar.*\nafter: .*from afar.*\nrotated: true)`)
+		consent(browser.NewTab(t), script.Find(t, `open (\S+)\n`), "TypeScript SDK")
+		check.Equal(t, "exit status", script.ExitStatus(), 0)
+		script.Find(t, `(before: .*from afar.*\nafter: .*from afar.*\nrotated: true)`)
 	}
 }
 
 func TestInABrowserTheConformanceSuitesAuthorizationScenariosPass(t *testing.T) {
 	t.Parallel()
 	m, c := withOAuthBroker(t)
-	a, results := c.register(`{"client_name":"Conformance","redirect_uris":["http://127.0.0.1/callback"]}`), t.TempDir()
-	suite := m.start(
+	app, results := c.RegisterOAuthClient(`{"client_name":"Conformance","redirect_uris":["http://127.0.0.1/callback"]}`), t.TempDir()
+	suite := m.Start(
 		fmt.Sprintf("%q authorization --url %s --resource %[2]s/mcp --client-id %s --port %d --output-dir %q",
-			filepath.Join(npmDir(), "node_modules/.bin/conformance"), c.url, a.ID, freePort(), results))
-	newTab(t).consent(suite.find(t, `(https://\S+/oauth/authorize\?\S+)\s`), "Conformance")
-	equal(t, "exit status", suite.wait(), 0)
-	files := value(filepath.Glob(filepath.Join(results, "*", "checks.json")))
-	equal(t, "scenarios", len(files), 2)
+			filepath.Join(browser.NPMDir(), "node_modules/.bin/conformance"), c.URL, app.ID, testbed.FreePort(), results))
+	consent(browser.NewTab(t), suite.Find(t, `(https://\S+/oauth/authorize\?\S+)\s`), "Conformance")
+	check.Equal(t, "exit status", suite.ExitStatus(), 0)
+	files := must.Get(filepath.Glob(filepath.Join(results, "*", "checks.json")))
+	check.Equal(t, "scenarios", len(files), 2)
 	for _, file := range files {
-		for _, check := range decode[[]struct{ ID, Status string }](string(value(os.ReadFile(file)))) {
-			equal(t, check.ID, check.Status, "SUCCESS")
-			t.Log(check.ID)
+		for _, result := range must.Decode[[]struct{ ID, Status string }](string(must.Get(os.ReadFile(file)))) {
+			check.Equal(t, result.ID, result.Status, "SUCCESS")
+			t.Log(result.ID)
 		}
 	}
 }

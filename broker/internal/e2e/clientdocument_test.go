@@ -14,11 +14,14 @@ import (
 	"testing"
 
 	"github.com/nexusd/nexusd/broker"
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
 func clientDocument(id string) string {
-	return encode(map[string]any{
-		"client_id": id, "client_name": "Described", "redirect_uris": []string{redirectURI},
+	return must.Encode(map[string]any{
+		"client_id": id, "client_name": "Described", "redirect_uris": []string{testbed.RedirectURI},
 		"token_endpoint_auth_method": "private_key_jwt", "logo_uri": "https://example.com/logo",
 	})
 }
@@ -41,7 +44,7 @@ func TestClientDocumentsAreFetchedOnlyForTheOwnerAndFromPublicAddresses(t *testi
 	defer site.Close()
 	const public = "93.184.215.14"
 	answers, looked, dialled := make(chan string, 1), make(chan string, 99), make(chan string, 99)
-	w := newWorld(t, func(c *broker.Config) {
+	b := testbed.NewBroker(t, func(c *broker.Config) {
 		c.ClientDocuments = broker.ClientDocuments{
 			Roots: x509.NewCertPool(),
 			Resolve: func(_ context.Context, _, host string) (addresses []netip.Addr, _ error) {
@@ -58,10 +61,10 @@ func TestClientDocumentsAreFetchedOnlyForTheOwnerAndFromPublicAddresses(t *testi
 		}
 		c.ClientDocuments.Roots.AddCert(site.Certificate())
 	})
-	v, a := w.newOwner(), app{client: w.as(""), ID: "https://example.com/client.json"}
-	equal(t, "a stranger", w.as("").get(a.request()).status, 303)
-	equal(t, "the token endpoint", a.exchange("nxo_0").Error, "invalid_grant")
-	equal(t, "lookups for strangers", len(looked), 0)
+	web, app := b.SignInOwner(), testbed.OAuthClient{Client: b.WithToken(""), ID: "https://example.com/client.json"}
+	check.Equal(t, "a stranger", b.WithToken("").Get(app.AuthorizeURL()).Status, 303)
+	check.Equal(t, "the token endpoint", app.Exchange("nxo_0").Error, "invalid_grant")
+	check.Equal(t, "lookups for strangers", len(looked), 0)
 
 	for _, answer := range []string{
 		"127.0.0.1", "0.0.0.0", "10.0.0.1", "172.16.0.1", "192.168.1.1", "169.254.0.1", "100.64.0.1", "198.18.0.1",
@@ -70,31 +73,31 @@ func TestClientDocumentsAreFetchedOnlyForTheOwnerAndFromPublicAddresses(t *testi
 		public + " 10.0.0.1", "",
 	} {
 		answers <- answer
-		contains(t, answer+v.get(a.request()).body, "not a public address")
+		check.Contains(t, answer+web.Get(app.AuthorizeURL()).Body, "not a public address")
 	}
-	equal(t, "dials so far", len(dialled), 0)
+	check.Equal(t, "dials so far", len(dialled), 0)
 
 	for path, want := range map[string]string{
 		"/moved": "HTTP 302", "/large": "over 16 KiB", "/impostor": "another client_id",
 	} {
 		answers <- public
-		contains(t, v.get(a.request("client_id", "https://example.com"+path)).body, want)
-		equal(t, "the address that was judged", receive(t, dialled), public+":443")
+		check.Contains(t, web.Get(app.AuthorizeURL("client_id", "https://example.com"+path)).Body, want)
+		check.Equal(t, "the address that was judged", check.Receive(t, dialled), public+":443")
 	}
 	answers <- public
-	page := v.get(a.request()).body
-	contains(t, page, "Described", "Published by example.com")
-	lacks(t, page, "logo")
-	granted := v.grant(a)
-	equal(t, "fetched once", len(dialled), 1)
+	page := web.Get(app.AuthorizeURL()).Body
+	check.Contains(t, page, "Described", "Published by example.com")
+	check.Lacks(t, page, "logo")
+	granted := web.Grant(app)
+	check.Equal(t, "fetched once", len(dialled), 1)
 
 	pinned := filepath.Join(t.TempDir(), "client.json")
-	must(os.WriteFile(pinned, []byte("\ufeff"+clientDocument("https://pinned.example/c")+"\r\n"), 0o600))
-	w.stop()
-	w.config.ClientDocuments.NoFetch, w.config.ClientDocuments.Pinned = true, []string{pinned}
-	w.start()
-	contains(t, w.get("/.well-known/oauth-authorization-server").body, `"client_id_metadata_document_supported":false`)
-	contains(t, v.get(a.request()).body, "fetches none")
-	equal(t, "an earlier grant", w.opens(a.refresh(granted.Refresh).Access), true)
-	equal(t, "a pinned one", w.opens(v.grant(app{client: a.client, ID: "https://pinned.example/c"}).Access), true)
+	must.Do(os.WriteFile(pinned, []byte("\ufeff"+clientDocument("https://pinned.example/c")+"\r\n"), 0o600))
+	b.Stop()
+	b.Config.ClientDocuments.NoFetch, b.Config.ClientDocuments.Pinned = true, []string{pinned}
+	b.Start()
+	check.Contains(t, b.Get("/.well-known/oauth-authorization-server").Body, `"client_id_metadata_document_supported":false`)
+	check.Contains(t, web.Get(app.AuthorizeURL()).Body, "fetches none")
+	check.Equal(t, "an earlier grant", b.Accepts(app.Refresh(granted.Refresh).Access), true)
+	check.Equal(t, "a pinned one", b.Accepts(web.Grant(testbed.OAuthClient{Client: app.Client, ID: "https://pinned.example/c"}).Access), true)
 }

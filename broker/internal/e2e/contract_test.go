@@ -12,7 +12,10 @@ import (
 
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
-	"github.com/nexusd/nexusd/broker/internal/e2e/fixture"
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/fixture"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/sdktest"
 )
@@ -20,15 +23,15 @@ import (
 // pluginHost is what the contract suite needs of a host. A failure is returned as
 // "CODE: message", in place of the answer.
 type pluginHost interface {
-	install(fixture.Options) string
+	TryInstall(fixture.Options) string
 	callAs(ctx context.Context, caller sdktest.Caller, tool, arguments string) string
-	configure(changes string) string
+	ConfigureAlpha(changes string) string
 	shared(caller sdktest.Caller) string
 	// addNode adds the node "n", with a read-only echo, and echo_write and other.
 	addNode()
 	audit() string
 	// routes has the owner's token.
-	routes() client
+	routes() testbed.Client
 }
 
 const contractQuota = 5 << 20
@@ -43,13 +46,13 @@ func onBothHosts(t *testing.T, test func(*testing.T, contract)) {
 			return memoryHost{t, host}
 		},
 		"broker": func(t *testing.T) pluginHost {
-			return &realHost{world: newWorld(t, func(c *broker.Config) { c.Limits.PluginBytes = contractQuota })}
+			return &brokerHost{Broker: testbed.NewBroker(t, func(c *broker.Config) { c.Limits.PluginBytes = contractQuota })}
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			c := contract{open(t), t, sdktest.Owner}
-			equal(t, "install", c.install(fixture.Options{Name: "alpha", Version: "1"}), "")
+			check.Equal(t, "install", c.TryInstall(fixture.Options{Name: "alpha", Version: "1"}), "")
 			test(t, c)
 		})
 	}
@@ -71,12 +74,12 @@ func (c contract) call(tool, arguments string) string {
 }
 
 func (c contract) do(what string, args ...string) string {
-	return c.call("alpha_do", encode(fixture.Request{Do: what, Args: args}))
+	return c.call("alpha_do", must.Encode(fixture.Request{Do: what, Args: args}))
 }
 
 func (c contract) fill(prefix string, count, size int) string {
 	return c.call("alpha_do",
-		encode(fixture.Request{Do: "fill", Args: []string{prefix, fmt.Sprint(size)}, Count: count}))
+		must.Encode(fixture.Request{Do: "fill", Args: []string{prefix, fmt.Sprint(size)}, Count: count}))
 }
 
 // gives compares an answer, or only the code of a failure if want ends in a colon.
@@ -85,12 +88,12 @@ func (c contract) gives(got, want string) {
 	if strings.HasSuffix(want, ":") && strings.ToUpper(want) == want {
 		got = got[:min(len(got), len(want))]
 	}
-	equal(c.t, "answer", got, want)
+	check.Equal(c.t, "answer", got, want)
 }
 
 func (c contract) awaitWaits(want string) {
 	c.t.Helper()
-	eventually(c.t, "waits begun and ended: "+want, func() bool { return c.do("waits") == want })
+	check.Eventually(c.t, "waits begun and ended: "+want, func() bool { return c.do("waits") == want })
 }
 
 var (
@@ -105,14 +108,14 @@ func TestContractTools(t *testing.T) {
 		for arguments, cause := range map[string]string{
 			`{}`: `"a"`, `{"a":"1"}`: "integer", `{"a":1.5}`: "integer", `{"a":1,"c":2}`: `"c"`, `{"a":1e30}`: "int64",
 		} {
-			contains(t, c.call("alpha_sum", arguments), "INVALID_ARGUMENT: ", cause)
+			check.Contains(t, c.call("alpha_sum", arguments), "INVALID_ARGUMENT: ", cause)
 		}
 		c.gives(c.call("nothing", `{}`), "UNKNOWN_TOOL:")
 		c.gives(c.do("fail", "NO_LUCK", "It said <no>."), "NO_LUCK: It said <no>.")
 		c.gives(c.do("fail", "not a code", "Still told."), "FAILED: Still told.")
 		c.gives(c.call("alpha_do", `{"do":"fail plainly","args":["é"],"count":1000000}`),
 			"FAILED: "+strings.Repeat("é", 2048))
-		lacks(t, c.do("panic", "an argument"), "an argument")
+		check.Lacks(t, c.do("panic", "an argument"), "an argument")
 		c.gives(c.do("panic", "x"), "INTERNAL:")
 		c.gives(c.call("alpha_do", fmt.Sprintf(`{"do":"large","count":%d}`, 34<<20)), "RESULT_TOO_LARGE:")
 
@@ -124,10 +127,10 @@ func TestContractTools(t *testing.T) {
 		c.gives(c.as(watcher).do("progress")+fmt.Sprint(progress), "done[1 2half 2 2all]")
 
 		ctx, cancel := context.WithCancel(t.Context())
-		done := async(func() string { return c.callAs(ctx, regular, "alpha_do", `{"do":"wait"}`) })
+		done := testbed.Async(func() string { return c.callAs(ctx, regular, "alpha_do", `{"do":"wait"}`) })
 		c.awaitWaits("1 0")
 		cancel()
-		receive(t, done)
+		check.Receive(t, done)
 		c.awaitWaits("1 1")
 	})
 }
@@ -141,15 +144,15 @@ func TestContractCallers(t *testing.T) {
 		c.gives(c.as(regular).do("write"), "token:regular:false:[]:")
 		c.gives(c.as(reader).do("write"), "FORBIDDEN:")
 		c.gives(c.as(reader).do("apply", "put k v"), "FORBIDDEN:")
-		contains(t, c.shared(reader), `"alpha":"token:reader:true:[]:"`, "A rule of alpha")
-		eventually(t, "background work", func() bool {
+		check.Contains(t, c.shared(reader), `"alpha":"token:reader:true:[]:"`, "A rule of alpha")
+		check.Eventually(t, "background work", func() bool {
 			return c.do("get", "background") == "plugin:alpha:false:[secrets]:"
 		})
 
 		c.gives(c.do("keep"), "kept")
-		contains(t, c.do("use kept"), "FORBIDDEN: ", "has ended")
+		check.Contains(t, c.do("use kept"), "FORBIDDEN: ", "has ended")
 		c.gives(c.as(regular).do("audit", "note.read", "n1"), "audited")
-		contains(t, c.audit(), "alpha.note.read n1")
+		check.Contains(t, c.audit(), "alpha.note.read n1")
 	})
 }
 
@@ -191,9 +194,9 @@ func TestContractStorage(t *testing.T) {
 		writers.Wait()
 		c.gives(c.do("get", "count"), "40")
 
-		equal(t, "install", c.install(fixture.Options{Name: "beta"}), "")
+		check.Equal(t, "install", c.TryInstall(fixture.Options{Name: "beta"}), "")
 		c.gives(c.call("beta_do", `{"do":"get","args":["../alpha/data/k"]}`), "NOT_FOUND:")
-		lacks(t, c.call("beta_do", `{"do":"scan"}`), "d/a")
+		check.Lacks(t, c.call("beta_do", `{"do":"scan"}`), "d/a")
 	})
 }
 
@@ -204,7 +207,7 @@ func TestContractStorageLimits(t *testing.T) {
 		// The batch that is hardest for the store, which a migration then writes twice over.
 		longest := "m/" + strings.Repeat("k", 506)
 		c.gives(c.fill(longest, 256, 1000), "applied")
-		equal(t, "entries over several pages", strings.Count(c.do("scan", "m/", "", "reverse"), "="), 256)
+		check.Equal(t, "entries over several pages", strings.Count(c.do("scan", "m/", "", "reverse"), "="), 256)
 		c.gives(c.fill("big/", 1, 4<<20), "applied")
 		c.gives(c.fill("more/", 2, 1<<19), "QUOTA_EXCEEDED:")
 		c.gives(c.do("scan", "more/"), "[]")
@@ -216,32 +219,32 @@ func TestContractStorageLimits(t *testing.T) {
 func TestContractMigrations(t *testing.T) {
 	onBothHosts(t, func(t *testing.T, c contract) {
 		c.gives(c.do("apply", "put m/a a", "seal m/b b"), "applied")
-		contains(t, c.install(fixture.Options{Name: "alpha", Version: "2", Migrations: 2, Start: "fail"}),
+		check.Contains(t, c.TryInstall(fixture.Options{Name: "alpha", Version: "2", Migrations: 2, Start: "fail"}),
 			"this version cannot start")
 		c.gives(c.do("version")+c.do("scan", "m"), "1[m/a=a m/b=b]")
 
-		equal(t, "upgrade", c.install(fixture.Options{Name: "alpha", Version: "3", Migrations: 2}), "")
-		equal(t, "upgrade", c.install(fixture.Options{Name: "alpha", Version: "4", Migrations: 3}), "")
+		check.Equal(t, "upgrade", c.TryInstall(fixture.Options{Name: "alpha", Version: "3", Migrations: 2}), "")
+		check.Equal(t, "upgrade", c.TryInstall(fixture.Options{Name: "alpha", Version: "4", Migrations: 3}), "")
 		c.gives(c.do("version")+c.do("scan", "m"), "4[m/a=a012 m/b=b012 migrated=]")
-		contains(t, c.install(fixture.Options{Name: "alpha", Version: "5", Migrations: 1}), "has format 3")
+		check.Contains(t, c.TryInstall(fixture.Options{Name: "alpha", Version: "5", Migrations: 1}), "has format 3")
 
-		equal(t, "a fresh install", c.install(fixture.Options{Name: "beta", Migrations: 2}), "")
+		check.Equal(t, "a fresh install", c.TryInstall(fixture.Options{Name: "beta", Migrations: 2}), "")
 		c.gives(c.call("beta_do", `{"do":"scan","args":["m"]}`), "[]")
 	})
 }
 
 func TestContractSettings(t *testing.T) {
 	onBothHosts(t, func(t *testing.T, c contract) {
-		c.gives(c.configure(`{}`), `{"colour":"blue","key":false,"limits":{"a":1}}`)
-		c.gives(c.configure(`{"colour":"red","key":"s3cret","limits":{"b":2}}`),
+		c.gives(c.ConfigureAlpha(`{}`), `{"colour":"blue","key":false,"limits":{"a":1}}`)
+		c.gives(c.ConfigureAlpha(`{"colour":"red","key":"s3cret","limits":{"b":2}}`),
 			`{"colour":"red","key":true,"limits":{"b":2}}`)
 		c.gives(c.do("settings"), "{red map[b:2] s3cret}")
-		c.gives(c.configure(`{"colour":"brown","key":"other"}`), "BAD_COLOUR: Not brown.")
-		contains(t, c.configure(`{"color":"red"}`), "INVALID_ARGUMENT", "It has: colour, key, limits")
-		contains(t, c.configure(`{"colour":7}`), "INVALID_ARGUMENT", "string")
-		lacks(t, c.configure(`{"key":["s3cret"]}`), "s3cret", "colour")
-		c.gives(c.configure(`{"colour":null}`), `{"colour":"blue","key":true,"limits":{"b":2}}`)
-		equal(t, "upgrade", c.install(fixture.Options{Name: "alpha", Version: "2"}), "")
+		c.gives(c.ConfigureAlpha(`{"colour":"brown","key":"other"}`), "BAD_COLOUR: Not brown.")
+		check.Contains(t, c.ConfigureAlpha(`{"color":"red"}`), "INVALID_ARGUMENT", "It has: colour, key, limits")
+		check.Contains(t, c.ConfigureAlpha(`{"colour":7}`), "INVALID_ARGUMENT", "string")
+		check.Lacks(t, c.ConfigureAlpha(`{"key":["s3cret"]}`), "s3cret", "colour")
+		c.gives(c.ConfigureAlpha(`{"colour":null}`), `{"colour":"blue","key":true,"limits":{"b":2}}`)
+		check.Equal(t, "upgrade", c.TryInstall(fixture.Options{Name: "alpha", Version: "2"}), "")
 		c.gives(c.do("settings"), "{blue map[b:2] s3cret}")
 	})
 }
@@ -255,15 +258,15 @@ func TestContractReach(t *testing.T) {
 		c.gives(c.as(reader).do("call", "echo", onNode), `{"x":1}`)
 		c.gives(c.as(reader).do("call", "echo_write", onNode), "UNKNOWN_TOOL:")
 		c.gives(c.do("call", "echo", `{"node_id":"nowhere"}`), "UNKNOWN_NODE:")
-		contains(t, c.do("call", "other", onNode), "FORBIDDEN: ", "does not declare")
+		check.Contains(t, c.do("call", "other", onNode), "FORBIDDEN: ", "does not declare")
 		c.gives(c.as(reader).do("call", "alpha_do", `{"do":"write"}`), "FORBIDDEN:")
-		contains(t, c.do("recurse"), "FORBIDDEN: ", "8 deep")
+		check.Contains(t, c.do("recurse"), "FORBIDDEN: ", "8 deep")
 
 		c.gives(c.do("request", "n", "/internal/runtime/status"), "agentlink")
 		c.gives(c.do("request", "n", "/internal/runtime/tasks"), "NOT_FOUND:")
 		c.gives(c.as(reader).do("request", "n", "/internal/runtime/status"), "FORBIDDEN:")
 
-		equal(t, "install", c.install(fixture.Options{Name: "beta"}), "")
+		check.Equal(t, "install", c.TryInstall(fixture.Options{Name: "beta"}), "")
 		c.gives(c.as(trusted).do("invoke", "beta", "whoami"), "mark token:trusted:false:[]:")
 		c.gives(c.do("invoke", "beta", "nothing"), "NOT_FOUND:")
 		c.gives(c.do("invoke", "absent", "whoami"), "PLUGIN_UNAVAILABLE:")
@@ -273,7 +276,7 @@ func TestContractReach(t *testing.T) {
 
 func TestContractNodePermissions(t *testing.T) {
 	onBothHosts(t, func(t *testing.T, c contract) {
-		c.gives(c.install(fixture.Options{Name: "beta", NodePermissions: []string{"secrets", "docked"}}), "")
+		c.gives(c.TryInstall(fixture.Options{Name: "beta", NodePermissions: []string{"secrets", "docked"}}), "")
 		var callBack func(path string) string
 		switch host := c.pluginHost.(type) {
 		case memoryHost:
@@ -281,76 +284,76 @@ func TestContractNodePermissions(t *testing.T) {
 				_, answer := host.CallBack("GET "+path, "", "beta.secrets", "beta.docked")
 				return answer
 			}
-		case *realHost:
-			dock := host.pairDock(host.newCode().Code, "dock").client
-			host.change("dock", fleet.Change{AllowAll: true})
-			callBack = func(path string) string { return dock.get(path).body }
+		case *brokerHost:
+			ad := host.PairAgentDock(host.NewPairingCode().Code, "dock").Client
+			host.ChangeNode("dock", fleet.Change{AllowAll: true})
+			callBack = func(path string) string { return ad.Get(path).Body }
 		}
-		contains(t, callBack("/v1/beta"), "node:dock:false:[secrets docked]:")
-		contains(t, callBack("/v1/alpha"), "node:dock:false:[]:")
+		check.Contains(t, callBack("/v1/beta"), "node:dock:false:[secrets docked]:")
+		check.Contains(t, callBack("/v1/alpha"), "node:dock:false:[]:")
 
 		// A grant counts only while the plugin offers it to that kind of caller.
-		c.gives(c.install(fixture.Options{Name: "beta", Version: "2"}), "")
-		contains(t, callBack("/v1/beta"), "node:dock:false:[]:")
+		c.gives(c.TryInstall(fixture.Options{Name: "beta", Version: "2"}), "")
+		check.Contains(t, callBack("/v1/beta"), "node:dock:false:[]:")
 	})
 }
 
 func TestContractRoutes(t *testing.T) {
 	onBothHosts(t, func(t *testing.T, c contract) {
-		owner, nobody := c.routes(), c.routes().as("")
-		resp := owner.get("/alpha/owner/a%2Fb/c?q=%C3%A9", "X-Sent", "mine", "Cookie", "session=1")
-		resp.is(t, 202, "owner::false:[secrets]: a/b/c é ")
-		equal(t, "headers that reached it", resp.header.Get("X-Seen"), "mine")
-		nobody.get("/alpha/public").is(t, 202, "public:public:false:[]:   FORBIDDEN")
+		owner, nobody := c.routes(), c.routes().WithToken("")
+		resp := owner.Get("/alpha/owner/a%2Fb/c?q=%C3%A9", "X-Sent", "mine", "Cookie", "session=1")
+		resp.Equals(t, 202, "owner::false:[secrets]: a/b/c é ")
+		check.Equal(t, "headers that reached it", resp.Header.Get("X-Seen"), "mine")
+		nobody.Get("/alpha/public").Equals(t, 202, "public:public:false:[]:   FORBIDDEN")
 		for path, status := range map[string]int{
 			"/alpha/owner/x": 401, "/alpha/none": 404, "/alpha/copy": 405, "/alpha/public/../owner/x": 307,
 		} {
-			equal(t, path, nobody.get(path).status, status)
+			check.Equal(t, path, nobody.Get(path).Status, status)
 		}
 
-		body := string(randomBytes(3 << 20))
-		resp = nobody.do(http.MethodPost, "/alpha/copy", "<html>"+body)
-		resp.is(t, 200, "<html>"+body)
-		equal(t, "type", resp.header.Get("Content-Type"), "text/plain; charset=utf-8")
-		equal(t, "over the limit", nobody.do(http.MethodPost, "/alpha/copy", strings.Repeat("x", 16<<20+1)).status, 413)
+		body := string(testbed.RandomBytes(3 << 20))
+		resp = nobody.Do(http.MethodPost, "/alpha/copy", "<html>"+body)
+		resp.Equals(t, 200, "<html>"+body)
+		check.Equal(t, "type", resp.Header.Get("Content-Type"), "text/plain; charset=utf-8")
+		check.Equal(t, "over the limit", nobody.Do(http.MethodPost, "/alpha/copy", strings.Repeat("x", 16<<20+1)).Status, 413)
 
 		poll := startPoll(nobody)
 		c.awaitWaits("1 0")
-		must(poll.Close())
+		must.Do(poll.Close())
 		c.awaitWaits("1 1")
-		equal(t, "a panic aborts the response", nobody.get("/alpha/poll?panic").err != nil, true)
+		check.Equal(t, "a panic aborts the response", nobody.Get("/alpha/poll?panic").Err != nil, true)
 	})
 }
 
 // startPoll returns the rest of a response whose first part has arrived.
-func startPoll(c client) io.ReadCloser {
-	resp := value(c.open(c.t.Context(), http.MethodGet, "/alpha/poll", "")) //nolint:bodyclose // the caller's
-	value(io.ReadFull(resp.Body, make([]byte, len("first"))))
+func startPoll(c testbed.Client) io.ReadCloser {
+	resp := must.Get(c.Open(c.T.Context(), http.MethodGet, "/alpha/poll", "")) //nolint:bodyclose // the caller's
+	must.Get(io.ReadFull(resp.Body, make([]byte, len("first"))))
 	return resp.Body
 }
 
 func TestContractCredentials(t *testing.T) {
 	onBothHosts(t, func(t *testing.T, c contract) {
-		equal(t, "install", c.install(fixture.Options{Name: "beta"}), "")
+		check.Equal(t, "install", c.TryInstall(fixture.Options{Name: "beta"}), "")
 		id, secret, _ := strings.Cut(c.do("issue", "agent", "bot"), " ")
 		c.gives(c.as(trusted).do("issue", "agent", "mine"), "FORBIDDEN:")
 		c.gives(c.do("issue", "undeclared", "bot"), "FORBIDDEN:")
 		c.gives(c.do("check", secret)+c.do("credentials"), "botbot;")
 		c.gives(c.do("check", "nxp_guess"), "NOT_FOUND:")
 
-		agent := c.routes().as(secret)
-		agent.get("/alpha/agent").is(t, 202, "credential:bot:false:[]:agent   FORBIDDEN")
+		agent := c.routes().WithToken(secret)
+		agent.Get("/alpha/agent").Equals(t, 202, "credential:bot:false:[]:agent   FORBIDDEN")
 		for _, path := range []string{"/alpha/owner/x", "/beta/agent", "/v1/alpha"} {
-			equal(t, path, agent.get(path).status, 401)
+			check.Equal(t, path, agent.Get(path).Status, 401)
 		}
 		poll := startPoll(agent)
 		defer poll.Close()
 		c.gives(c.as(regular).do("revoke", id), "FORBIDDEN:")
 		c.gives(c.do("revoke", id), "revoked")
 		_, err := io.ReadAll(poll)
-		equal(t, "its open request was cut", err != nil, true)
-		equal(t, "afterwards", agent.get("/alpha/agent").status, 401)
-		contains(t, c.audit(), "alpha.credential.issue bot "+id, "alpha.credential.revoke bot")
+		check.Equal(t, "its open request was cut", err != nil, true)
+		check.Equal(t, "afterwards", agent.Get("/alpha/agent").Status, 401)
+		check.Contains(t, c.audit(), "alpha.credential.issue bot "+id, "alpha.credential.revoke bot")
 	})
 }
 
@@ -367,7 +370,7 @@ func orFailure(answer string, err error) string {
 	return answer
 }
 
-func (h memoryHost) install(opts fixture.Options) string {
+func (h memoryHost) TryInstall(opts fixture.Options) string {
 	return orFailure("", h.Install(fixture.New(opts)))
 }
 
@@ -376,13 +379,13 @@ func (h memoryHost) callAs(ctx context.Context, caller sdktest.Caller, tool, arg
 	return orFailure(result.Text(), err)
 }
 
-func (h memoryHost) configure(changes string) string {
-	shown, err := h.Configure("alpha", decode[map[string]any](changes))
-	return orFailure(encode(shown), err)
+func (h memoryHost) ConfigureAlpha(changes string) string {
+	shown, err := h.Configure("alpha", must.Decode[map[string]any](changes))
+	return orFailure(must.Encode(shown), err)
 }
 
 func (h memoryHost) shared(caller sdktest.Caller) string {
-	return string(value(h.SharedContext(caller, "alpha")))
+	return string(must.Get(h.SharedContext(caller, "alpha")))
 }
 
 func (h memoryHost) addNode() {
@@ -405,6 +408,6 @@ func (h memoryHost) addNode() {
 
 func (h memoryHost) audit() string { return strings.Join(h.Audited(), "\n") }
 
-func (h memoryHost) routes() client {
-	return client{h.t, newHTTPClient(h.t, nil), h.URL, sdktest.OwnerToken}
+func (h memoryHost) routes() testbed.Client {
+	return testbed.Client{T: h.t, HTTP: testbed.NewHTTPClient(h.t, nil), URL: h.URL, Token: sdktest.OwnerToken}
 }

@@ -3,20 +3,19 @@ package e2e
 import (
 	"net/http"
 	"testing"
-)
 
-func (c client) sessionWorks(session []string) bool {
-	return c.post(rpc("1", "ping", "{}"), session...).status == http.StatusOK
-}
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+)
 
 func TestADeletedSessionStaysDeletedAfterACrash(t *testing.T) {
 	t.Parallel()
-	h := newHub(t)
-	deleted, open := h.beginSession(), h.beginSession()
-	other := h.as(h.newToken("other"))
-	equal(t, "another's DELETE", other.do(http.MethodDelete, "/mcp", "", open...).status, http.StatusNotFound)
-	equal(t, "its own DELETE", h.do(http.MethodDelete, "/mcp", "", deleted...).status, http.StatusNoContent)
-	h.crashBroker()
-	equal(t, "the deleted session", h.sessionWorks(deleted), false)
-	equal(t, "the open session", h.sessionWorks(open), true)
+	d := testbed.NewDaemon(t)
+	deleted, open := d.NewSession(), d.NewSession()
+	other := d.WithToken(d.NewToken("other"))
+	check.Equal(t, "another's DELETE", other.Do(http.MethodDelete, "/mcp", "", open...).Status, http.StatusNotFound)
+	check.Equal(t, "its own DELETE", d.Do(http.MethodDelete, "/mcp", "", deleted...).Status, http.StatusNoContent)
+	d.CrashAndRestart()
+	check.Equal(t, "the deleted session", d.SessionWorks(deleted), false)
+	check.Equal(t, "the open session", d.SessionWorks(open), true)
 }

@@ -13,17 +13,20 @@ import (
 	"testing"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
 // smallDisk mounts a tmpfs in a mount namespace of its own, and returns a path that leads into it from outside.
 func smallDisk(t *testing.T, size string) string {
-	dir, failures := t.TempDir(), &transcript{}
+	dir, failures := t.TempDir(), &check.Transcript{}
 	// Root needs no user namespace, and in a container may get none.
 	for _, flags := range []string{"--mount", "--mount --user --map-root-user"} {
 		holder := exec.Command("unshare", append(strings.Fields(flags), "sh", "-c",
 			`mount -t tmpfs -o "size=$1" tmpfs "$0" && echo mounted && exec cat`, dir, size)...)
 		holder.Stderr = failures
-		lifeline, output := value(holder.StdinPipe()), value(holder.StdoutPipe())
+		lifeline, output := must.Get(holder.StdinPipe()), must.Get(holder.StdoutPipe())
 		if err := holder.Start(); err != nil {
 			t.Fatalf("this test needs Linux and util-linux's unshare: %v", err)
 		}
@@ -38,109 +41,109 @@ func smallDisk(t *testing.T, size string) string {
 }
 
 // leaveFree plays another program, whose file takes all but this much of the data directory's disk.
-func (m *machine) leaveFree(free func(badger.Space) int64) {
-	file := value(os.OpenFile(filepath.Join(m.dataDir, "..", "filler"), os.O_WRONLY|os.O_CREATE, 0o600))
+func leaveFree(m *testbed.Machine, free func(badger.Space) int64) {
+	file := must.Get(os.OpenFile(filepath.Join(m.DataDir, "..", "filler"), os.O_WRONLY|os.O_CREATE, 0o600))
 	defer file.Close()
 	for {
-		space, size := value(badger.MeasureSpace(m.dataDir)), value(file.Stat()).Size()
+		space, size := must.Get(badger.MeasureSpace(m.DataDir)), must.Get(file.Stat()).Size()
 		more := space.Free - free(space)
 		if more <= 0 {
-			must(file.Truncate(max(size+more, 0)))
+			must.Do(file.Truncate(max(size+more, 0)))
 			return
 		}
 		if _, err := file.WriteAt(make([]byte, min(more, 4<<20)), size); !errors.Is(err, syscall.ENOSPC) {
-			must(err)
+			must.Do(err)
 		}
 	}
 }
 
 func nearlyFull(space badger.Space) int64 { return space.Threshold - 3<<20 }
 
-func newHubOnASmallDisk(t *testing.T) *hub {
+func newDaemonOnSmallDisk(t *testing.T) *testbed.Daemon {
 	dataDir := filepath.Join(smallDisk(t, "112m"), "data")
-	h := &hub{machine: newMachine(t, "NEXUS_DATA_DIR="+dataDir), t: t}
-	h.dataDir = dataDir
-	h.startBroker()
-	h.token = h.newToken("everything")
-	return h
+	d := &testbed.Daemon{Machine: testbed.NewMachine(t, "NEXUS_DATA_DIR="+dataDir), T: t}
+	d.DataDir = dataDir
+	d.StartBroker()
+	d.Token = d.NewToken("everything")
+	return d
 }
 
 func TestANearlyFullDiskRefusesNewDataWhileCallsGoOn(t *testing.T) {
 	t.Parallel()
-	h := newHubOnASmallDisk(t)
-	dock, spare := h.newDock("dock", "--trust"), h.newToken("spare")
-	h.sh("echo " + ownerPassword + " | nexusd admin init --password-stdin")
-	v, a := h.newVisitor(), h.newApp("app")
-	v.signIn(ownerPassword)
-	granted := v.grant(a)
-	large := `"content":` + encode(strings.Repeat(strings.Repeat("-", 1023)+"\n", 900))
+	d := newDaemonOnSmallDisk(t)
+	ad, spare := d.NewAgentDock("dock", "--trust"), d.NewToken("spare")
+	d.Sh("echo " + testbed.OwnerPassword + " | nexusd admin init --password-stdin")
+	web, app := d.NewWebClient(), d.NewOAuthClient("app")
+	web.SignIn(testbed.OwnerPassword)
+	granted := web.Grant(app)
+	large := `"content":` + must.Encode(strings.Repeat(strings.Repeat("-", 1023)+"\n", 900))
 	for i := range 6 {
-		h.recallEdit("create", fmt.Sprintf("recall/bulk/%d.md", i), large).text(t)
+		d.RecallEdit("create", fmt.Sprintf("recall/bulk/%d.md", i), large).Text(t)
 	}
-	h.recallEdit("create", journal, `"content":"Before."`).text(t)
+	d.RecallEdit("create", testbed.Journal, `"content":"Before."`).Text(t)
 	calls := func() {
 		t.Helper()
-		dock.client = h.as(dock.token)
-		dock.connect()
-		contains(t, h.call("echo", `{"node_id":"dock","say":"hello"}`).text(t), "hello")
-		contains(t, h.recallRead(journal), "Before.")
+		ad.Client = d.WithToken(ad.Token)
+		ad.Connect()
+		check.Contains(t, d.Call("echo", `{"node_id":"dock","say":"hello"}`).Text(t), "hello")
+		check.Contains(t, d.RecallRead(testbed.Journal), "Before.")
 	}
 
-	h.leaveFree(nearlyFull)
+	leaveFree(d.Machine, nearlyFull)
 	calls() // the node's tools cannot be saved
 	for _, command := range []string{
-		"nexusd token create new", "nexusd pair", "nexusd plugin install " + binDir + "/fixture-plugin",
-		withPassphrase + "nexusd backup " + h.dataDir + "/../b",
+		"nexusd token create new", "nexusd pair", "nexusd plugin install " + testbed.FixturePlugin(),
+		withPassphrase + "nexusd backup " + d.DataDir + "/../b",
 	} {
-		contains(t, h.refused(command), "DISK_FULL", "nearly full", "is free")
+		check.Contains(t, d.ShFails(command), "DISK_FULL", "nearly full", "is free")
 	}
-	h.recallEdit("create", "recall/new.md", `"content":"x"`).fails(t, "DISK_FULL")
-	h.call("private_note_manage", `{"action":"write","confirmed":true,"title":"t","content":"x"}`).fails(t, "DISK_FULL")
-	h.callBack(dock.client, "POST /v1/recall", `{"content":"An idea."}`, http.StatusInsufficientStorage, "DISK_FULL")
-	contains(t, h.as("").do(http.MethodPost, "/oauth/register", `{"redirect_uris":["`+redirectURI+`"]}`).body,
+	d.RecallEdit("create", "recall/new.md", `"content":"x"`).Fails(t, "DISK_FULL")
+	d.Call("private_note_manage", `{"action":"write","confirmed":true,"title":"t","content":"x"}`).Fails(t, "DISK_FULL")
+	d.Callback(ad.Client, "POST /v1/recall", `{"content":"An idea."}`, http.StatusInsufficientStorage, "DISK_FULL")
+	check.Contains(t, d.WithToken("").Do(http.MethodPost, "/oauth/register", `{"redirect_uris":["`+testbed.RedirectURI+`"]}`).Body,
 		"DISK_FULL")
-	equal(t, "a sign-in", h.newVisitor().signIn(ownerPassword).status, http.StatusSeeOther)
-	equal(t, "a refresh", h.opens(a.refresh(granted.Refresh).Access), true)
-	h.sh("nexusd token revoke spare && nexusd node disable dock && nexusd node enable dock && nexusd plugin " +
+	check.Equal(t, "a sign-in", d.NewWebClient().SignIn(testbed.OwnerPassword).Status, http.StatusSeeOther)
+	check.Equal(t, "a refresh", d.Accepts(app.Refresh(granted.Refresh).Access), true)
+	d.Sh("nexusd token revoke spare && nexusd node disable dock && nexusd node enable dock && nexusd plugin " +
 		"disable evolution")
-	equal(t, "a revoked token", h.opens(spare), false)
-	contains(t, h.sh("nexusd audit"), "token.revoke", "echo")
-	h.broker.output.await(t, "the disk is nearly full")
+	check.Equal(t, "a revoked token", d.Accepts(spare), false)
+	check.Contains(t, d.Sh("nexusd audit"), "token.revoke", "echo")
+	d.Process.Output.Await(t, "the disk is nearly full")
 
 	// It starts like this too, and what is deleted then gives room again.
-	h.crashBroker()
+	d.CrashAndRestart()
 	calls()
-	h.recallEdit("create", "recall/new.md", `"content":"x"`).fails(t, "DISK_FULL")
-	h.recallEdit("delete", "recall/bulk", `"dry_run":false`).text(t)
-	h.sh("nexusd recall purge --yes recall/bulk")
-	eventually(t, "room, with the other program's file still there", func() bool {
-		return h.recallEdit("create", "recall/new.md", `"content":"x"`).succeeded()
+	d.RecallEdit("create", "recall/new.md", `"content":"x"`).Fails(t, "DISK_FULL")
+	d.RecallEdit("delete", "recall/bulk", `"dry_run":false`).Text(t)
+	d.Sh("nexusd recall purge --yes recall/bulk")
+	check.Eventually(t, "room, with the other program's file still there", func() bool {
+		return d.RecallEdit("create", "recall/new.md", `"content":"x"`).Succeeded()
 	})
-	contains(t, h.recallRead(journal), "Before.")
+	check.Contains(t, d.RecallRead(testbed.Journal), "Before.")
 }
 
 func TestAWhollyFullDiskKillsNothingAndLosesNothing(t *testing.T) {
 	t.Parallel()
-	h := newHubOnASmallDisk(t)
-	dock := h.newDock("dock", "")
-	h.recallEdit("create", journal, `"content":"Before."`).text(t)
-	h.sh("nexusd audit") // no write is under way when the last byte goes
+	d := newDaemonOnSmallDisk(t)
+	ad := d.NewAgentDock("dock", "")
+	d.RecallEdit("create", testbed.Journal, `"content":"Before."`).Text(t)
+	d.Sh("nexusd audit") // no write is under way when the last byte goes
 	none, plenty := func(badger.Space) int64 { return 0 }, func(badger.Space) int64 { return 1 << 30 }
 
-	h.leaveFree(none)
-	dock.connect()
-	h.call("echo", `{"node_id":"dock"}`).text(t)
-	h.recallEdit("append", journal, `"append":"Never."`).fails(t, "DISK_FULL")
-	contains(t, h.refused("nexusd token revoke everything"), "DISK_FULL")
-	contains(t, h.sh(withPassphrase+"nexusd backup elsewhere"), "Backed up")
-	h.leaveFree(plenty)
-	h.recallEdit("append", journal, `"append":"After."`).text(t)
-	contains(t, h.sh("nexusd audit"), "echo", "backup.create") // they had waited in memory
+	leaveFree(d.Machine, none)
+	ad.Connect()
+	d.Call("echo", `{"node_id":"dock"}`).Text(t)
+	d.RecallEdit("append", testbed.Journal, `"append":"Never."`).Fails(t, "DISK_FULL")
+	check.Contains(t, d.ShFails("nexusd token revoke everything"), "DISK_FULL")
+	check.Contains(t, d.Sh(withPassphrase+"nexusd backup elsewhere"), "Backed up")
+	leaveFree(d.Machine, plenty)
+	d.RecallEdit("append", testbed.Journal, `"append":"After."`).Text(t)
+	check.Contains(t, d.Sh("nexusd audit"), "echo", "backup.create") // they had waited in memory
 
-	h.leaveFree(none)
-	equal(t, "the status of a stop", h.broker.end(syscall.SIGTERM), 0)
-	contains(t, h.refused("nexusd serve --listen 127.0.0.1:0"), "cannot open the database", "0 B is free")
-	h.leaveFree(plenty)
-	h.startBroker()
-	equal(t, "the journal", strings.Join(strings.Fields(h.recallRead(journal)), " "), "Before. After.")
+	leaveFree(d.Machine, none)
+	check.Equal(t, "the status of a stop", d.Process.Stop(syscall.SIGTERM), 0)
+	check.Contains(t, d.ShFails("nexusd serve --listen 127.0.0.1:0"), "cannot open the database", "0 B is free")
+	leaveFree(d.Machine, plenty)
+	d.StartBroker()
+	check.Equal(t, "the journal", strings.Join(strings.Fields(d.RecallRead(testbed.Journal)), " "), "Before. After.")
 }

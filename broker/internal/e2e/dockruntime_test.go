@@ -8,24 +8,28 @@ import (
 	"strings"
 	"sync"
 	"time"
+
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
-// dockRuntime is the runtime API of a dock. It answers a request such as "GET /tasks" or
+// agentDockRuntime is the runtime API of a dock. It answers a request such as "GET /tasks" or
 // "POST /mcp enable wiki" from a table, and notes each with its query or body.
-type dockRuntime struct {
-	*dock
+type agentDockRuntime struct {
+	*testbed.AgentDock
 	answers sync.Map // from a request to JSON, or to a dockError
-	asked   transcript
+	asked   check.Transcript
 }
 
 const deploySkill = "\ufeff---\r\nname: deploy\r\ndescription: Ship a service\r\n---\r\n# Deploying\r\n\r\nRead " +
 	"[the checklist](references/check%20list.md#top) first, **then** run `scripts/ship.sh`.\r\n\r\n" +
 	"1. Build the image.\r\n2. Roll it out to one machine, and watch its errors for ten minutes.\r\n"
 
-// newWorkingDock has the tasks, Skills and servers of one that is in use. It is yet to connect.
-func (c client) newWorkingDock(code, name string) *dockRuntime {
-	r := &dockRuntime{dock: c.pairDock(code, name)}
-	r.operations["runtime.request"] = r.serve
+// newAgentDockRuntime has the tasks, Skills and servers of one that is in use. It is yet to connect.
+func newAgentDockRuntime(c testbed.Client, code, name string) *agentDockRuntime {
+	r := &agentDockRuntime{AgentDock: c.PairAgentDock(code, name)}
+	r.Operations["runtime.request"] = r.serve
 	ago := func(d time.Duration) string { return `"` + time.Now().Add(-d).Format(time.RFC3339Nano) + `"` }
 	const wiki = `{"name":"wiki","description":"The team's handbook","transport":"streamable_http","source_type":"standalone","enabled":true,"status":"auth_required","tool_count":0}`
 	for request, answer := range map[string]string{
@@ -44,7 +48,7 @@ func (c client) newWorkingDock(code, name string) *dockRuntime {
 		"DELETE /tasks/tsk_db": `{"task_id":"tsk_db"}`,
 		"GET /skills": `{"skills":[{"skill":"deploy","name":"deploy","description":"Ship a service to production, one machine at a time.","skill_ref":"skill://managed/deploy","source_type":"managed","file_count":3},
 			{"skill":"triage","name":"triage","description":"Sort new bug reports by their harm.","skill_ref":"skill://plugin/desk/triage","source_type":"plugin","plugin_name":"desk","file_count":1}]}`,
-		"GET /skills/deploy": `{"skill":"deploy","name":"deploy","description":"Ship a service to production, one machine at a time.","skill_ref":"skill://managed/deploy","source_type":"managed","document":` + encode(deploySkill) + `,
+		"GET /skills/deploy": `{"skill":"deploy","name":"deploy","description":"Ship a service to production, one machine at a time.","skill_ref":"skill://managed/deploy","source_type":"managed","document":` + must.Encode(deploySkill) + `,
 			"files":[{"path":"SKILL.md","size_bytes":240},{"path":"references/check list.md","size_bytes":1800},{"path":"scripts/ship.sh","size_bytes":90000}]}`,
 		"GET /skills/deploy/files/scripts/ship.sh": `{"file":{"path":"scripts/ship.sh","content":"#!/bin/sh\n# **as it is**\n","truncated":true}}`,
 		"GET /mcp": `{"servers":[{"name":"git","description":"Reads and searches repositories","transport":"stdio","source_type":"standalone","enabled":true,"status":"ready","tool_count":12},` + wiki + `,
@@ -59,25 +63,25 @@ func (c client) newWorkingDock(code, name string) *dockRuntime {
 	return r
 }
 
-func (r *dockRuntime) serve(_ context.Context, arguments string) any {
-	request := decode[struct {
+func (r *agentDockRuntime) serve(_ context.Context, arguments string) any {
+	request := must.Decode[struct {
 		Method, Path string
 		Query        url.Values
 		Body         json.RawMessage
 	}](arguments)
 	key := request.Method + " " + strings.TrimPrefix(request.Path, "/internal/runtime")
 	if request.Body != nil {
-		body := decode[struct{ Action, Name string }](string(request.Body))
+		body := must.Decode[struct{ Action, Name string }](string(request.Body))
 		key += " " + body.Action + " " + body.Name
 	}
 	fmt.Fprintf(&r.asked, "%s %s%s\n", key, request.Query.Encode(), request.Body)
 	switch answer, _ := r.answers.Load(key); answer := answer.(type) {
 	case string:
 		return json.RawMessage(answer)
-	case dockError:
+	case testbed.AgentDockError:
 		return answer
 	}
-	return dockError{Code: "NOT_FOUND", Category: "not_found", Message: "no such route"}
+	return testbed.AgentDockError{Code: "NOT_FOUND", Category: "not_found", Message: "no such route"}
 }
 
-func (r *dockRuntime) requests() int { return strings.Count(r.asked.String(), "\n") }
+func (r *agentDockRuntime) requests() int { return strings.Count(r.asked.String(), "\n") }

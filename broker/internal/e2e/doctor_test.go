@@ -22,84 +22,88 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/internal/diag"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-// briefly is for a fault that shows as silence. A test that waits only this long judges no other check that waits.
-const briefly = 100 * time.Millisecond
+// shortWait is for a fault that shows as silence. A test that waits only this long judges no other check that waits.
+const shortWait = 100 * time.Millisecond
 
-func (w *world) doctor(wait time.Duration) (report diag.Report) {
-	w.t.Helper()
-	w.manage(http.MethodPost, "/v1/doctor", api.DoctorRequest{WaitMS: wait.Milliseconds()}, &report)
+func runDoctor(b *testbed.Broker, wait time.Duration) (report diag.Report) {
+	b.T.Helper()
+	b.Manage(http.MethodPost, "/v1/doctor", api.DoctorRequest{WaitMS: wait.Milliseconds()}, &report)
 	return report
 }
 
-// answeringDock has the status route of a real one.
-func (w *world) answeringDock(name string, answer func(context.Context, string) any) *dock {
-	d := w.newDock(name)
-	d.operations["runtime.request"] = answer
-	d.connect()
-	w.awaitOnline(name, true)
-	return d
+// connectAgentDock has the status route of a real one.
+func connectAgentDock(b *testbed.Broker, name string, answer func(context.Context, string) any) *testbed.AgentDock {
+	ad := b.NewAgentDock(name)
+	ad.Operations["runtime.request"] = answer
+	ad.Connect()
+	b.AwaitOnline(name, true)
+	return ad
 }
 
-func dockStatus(context.Context, string) any { return map[string]string{"service": "agentdock"} }
+func agentDockStatus(context.Context, string) any { return map[string]string{"service": "agentdock"} }
 
 func TestTheDoctorCallsEachKindOfNodeAndRunsNoTool(t *testing.T) {
 	t.Parallel()
-	w, g := newWorld(t), newGate()
-	contains(t, reported(w.doctor(timeout), "nodes"), "warn: No node is paired", "nexusd pair")
-	w.newNode("over-tcp", serving(g.tool()))
-	w.transport = "quic"
-	w.newNode("over-quic", serving(g.tool()))
+	b, g := testbed.NewBroker(t), mock.NewGate()
+	check.Contains(t, reported(runDoctor(b, check.Timeout), "nodes"), "warn: No node is paired", "nexusd pair")
+	b.NewNode("over-tcp", testbed.WithTools(g.Tool()))
+	b.Transport = "quic"
+	b.NewNode("over-quic", testbed.WithTools(g.Tool()))
 	asked := make(chan string, 1)
-	dock := w.answeringDock("dock", func(ctx context.Context, request string) any {
+	ad := connectAgentDock(b, "dock", func(ctx context.Context, request string) any {
 		asked <- request
-		return dockStatus(ctx, request)
+		return agentDockStatus(ctx, request)
 	})
-	report := w.doctor(timeout)
-	equal(t, "troubles", troubles(t, report, "disk"), "")
-	lacks(t, encode(report), "skipped")
-	contains(t, reported(report, "nodes"), "3 of 3 nodes answered")
-	contains(t, reported(report, "clock"), "2 nodes")
-	contains(t, reported(report, "proxy"), "directly")
-	equal(t, "the AgentDock's request", receive(t, asked), `{"method":"GET","path":"/internal/runtime/status"}`)
-	equal(t, "tools run", len(g.started)+int(dock.runs.Load()), 0)
-	equal(t, "records", len(w.audited("action=doctor"))+len(w.audited("action=node.request")), 2)
-	contains(t, fmt.Sprint(w.tryManage(http.MethodPost, "/v1/doctor", api.DoctorRequest{WaitMS: 1e9}, nil)),
+	report := runDoctor(b, check.Timeout)
+	check.Equal(t, "troubles", problems(t, report, "disk"), "")
+	check.Lacks(t, must.Encode(report), "skipped")
+	check.Contains(t, reported(report, "nodes"), "3 of 3 nodes answered")
+	check.Contains(t, reported(report, "clock"), "2 nodes")
+	check.Contains(t, reported(report, "proxy"), "directly")
+	check.Equal(t, "the AgentDock's request", check.Receive(t, asked), `{"method":"GET","path":"/internal/runtime/status"}`)
+	check.Equal(t, "tools run", len(g.Started)+int(ad.Runs.Load()), 0)
+	check.Equal(t, "records", len(b.AuditRecords("action=doctor"))+len(b.AuditRecords("action=node.request")), 2)
+	check.Contains(t, fmt.Sprint(b.TryManage(http.MethodPost, "/v1/doctor", api.DoctorRequest{WaitMS: 1e9}, nil)),
 		"INVALID_ARGUMENT")
 }
 
 func TestTheDoctorNamesEachFaultOfAProxy(t *testing.T) {
 	t.Parallel()
-	f := newFront(t, "127.0.0.1")
+	b := newProxiedBroker(t, "127.0.0.1")
 	// The front has no UDP port, so a broker that served QUIC would cost each run its whole wait.
-	taken := value(net.ListenPacket("udp", fmt.Sprint("127.0.0.1:", freePort())))
+	taken := must.Get(net.ListenPacket("udp", fmt.Sprint("127.0.0.1:", testbed.FreePort())))
 	defer taken.Close()
-	f.stop()
-	f.config.Listen = taken.LocalAddr().String()
-	f.start()
-	contains(t, reported(f.doctor(timeout), "udp"), "warn: The broker could not listen on UDP")
+	b.Stop()
+	b.Config.Listen = taken.LocalAddr().String()
+	b.Start()
+	check.Contains(t, reported(runDoctor(b.Broker, check.Timeout), "udp"), "warn: The broker could not listen on UDP")
 
 	var probePath string
 	for _, c := range []struct {
-		flaw
+		proxyFault
 		troubles, words string
 	}{
-		{flaw{}, "", "A trusted proxy passes"},
+		{proxyFault{}, "", "A trusted proxy passes"},
 		{dropping("Upgrade", "Connection"), "fail websocket", "proxy_set_header Upgrade"},
 		{dropping("Authorization"), "fail public-url", "tokens are lost"},
-		{flaw{request: func(r *httputil.ProxyRequest) {
+		{proxyFault{request: func(r *httputil.ProxyRequest) {
 			r.Out.Header["X-Forwarded-For"] = r.In.Header["X-Forwarded-For"]
 		}}, "fail proxy", "whatever address a client claims"},
 		{dropping("X-Forwarded-For"), "warn proxy", "sends no X-Forwarded-For"},
-		{flaw{request: func(r *httputil.ProxyRequest) {
+		{proxyFault{request: func(r *httputil.ProxyRequest) {
 			r.Out.Header.Add("X-Forwarded-For", "198.51.100.7")
 		}}, "warn proxy", "Add 198.51.100.7 to --trusted-proxies"},
-		{flaw{request: func(r *httputil.ProxyRequest) {
+		{proxyFault{request: func(r *httputil.ProxyRequest) {
 			r.Out.Header.Set("X-Forwarded-Host", "backend")
 		}}, "fail public-url", "pass the Host header on"},
 		{refusing(502, always), "fail public-url", "502 Bad Gateway"},
@@ -116,11 +120,11 @@ func TestTheDoctorNamesEachFaultOfAProxy(t *testing.T) {
 		{refusing(413, func(r *http.Request) bool {
 			return r.ContentLength > 1<<20
 		}), "warn uploads", "client_max_body_size"},
-		{flaw{certificate: certificateFor("other.test", -day, 89*day, &f.ca)}, "fail tls", "for another name"},
-		{flaw{certificate: certificateFor(domain, -87*day, 3*day, &f.ca)}, "warn tls", "expires in 3 days"},
-		{flaw{certificate: certificateFor(domain, -90*day, -3*day, &f.ca)}, "fail tls", "expired 3 days ago"},
-		{flaw{certificate: certificateFor(domain, 3*day, 90*day, &f.ca)}, "fail tls", "clock is probably behind"},
-		{flaw{certificate: certificateFor(domain, -day, 89*day, nil)}, "warn tls", "fullchain.pem"},
+		{proxyFault{certificate: certificateFor("other.test", -day, 89*day, &b.ca)}, "fail tls", "for another name"},
+		{proxyFault{certificate: certificateFor(domain, -87*day, 3*day, &b.ca)}, "warn tls", "expires in 3 days"},
+		{proxyFault{certificate: certificateFor(domain, -90*day, -3*day, &b.ca)}, "fail tls", "expired 3 days ago"},
+		{proxyFault{certificate: certificateFor(domain, 3*day, 90*day, &b.ca)}, "fail tls", "clock is probably behind"},
+		{proxyFault{certificate: certificateFor(domain, -day, 89*day, nil)}, "warn tls", "fullchain.pem"},
 		{refusing(500, func(r *http.Request) bool {
 			if strings.HasPrefix(r.URL.Path, "/mcp/") {
 				probePath = r.URL.Path
@@ -128,125 +132,125 @@ func TestTheDoctorNamesEachFaultOfAProxy(t *testing.T) {
 			return false
 		}), "", "leads to this broker"},
 	} {
-		f.flaw.Store(&c.flaw)
-		report := f.doctor(timeout)
-		equal(t, c.words, troubles(t, report, "nodes", "udp", "disk"), c.troubles)
-		contains(t, encode(report), c.words)
+		b.fault.Store(&c.proxyFault)
+		report := runDoctor(b.Broker, check.Timeout)
+		check.Equal(t, c.words, problems(t, report, "nodes", "udp", "disk"), c.troubles)
+		check.Contains(t, must.Encode(report), c.words)
 	}
-	contains(t, f.do(http.MethodPost, probePath, "").body, "not a probe of this broker's doctor")
+	check.Contains(t, b.Do(http.MethodPost, probePath, "").Body, "not a probe of this broker's doctor")
 
-	f.flaw.Store(&flaw{answer: func(w http.ResponseWriter, r *http.Request, broker http.Handler) {
+	b.fault.Store(&proxyFault{answer: func(w http.ResponseWriter, r *http.Request, broker http.Handler) {
 		broker.ServeHTTP(unflushed{w}, r)
 	}})
-	contains(t, reported(f.doctor(briefly), "streams"), "fail: An event is held back", "proxy_buffering off")
+	check.Contains(t, reported(runDoctor(b.Broker, shortWait), "streams"), "fail: An event is held back", "proxy_buffering off")
 }
 
 func TestTheDoctorJudgesWhomTheBrokerTrusts(t *testing.T) {
 	t.Parallel()
-	report := newFront(t).doctor(briefly)
-	contains(t, reported(report, "proxy"), "warn: The proxy at 127.0.0.1 is not trusted",
+	report := runDoctor(newProxiedBroker(t).Broker, shortWait)
+	check.Contains(t, reported(report, "proxy"), "warn: The proxy at 127.0.0.1 is not trusted",
 		"Add 127.0.0.1 to --trusted-proxies")
-	contains(t, reported(report, "udp"), "warn: No QUIC handshake", "Open UDP port")
-	contains(t, reported(newFront(t, "0.0.0.0/0").doctor(briefly), "proxy"),
+	check.Contains(t, reported(report, "udp"), "warn: No QUIC handshake", "Open UDP port")
+	check.Contains(t, reported(runDoctor(newProxiedBroker(t, "0.0.0.0/0").Broker, shortWait), "proxy"),
 		"fail: --trusted-proxies covers every address")
 }
 
 func TestTheDoctorFollowsThePublicURL(t *testing.T) {
 	t.Parallel()
-	w, other, plain := newWorld(t), newWorld(t), httptest.NewServer(http.NotFoundHandler())
+	b, other, plain := testbed.NewBroker(t), testbed.NewBroker(t), httptest.NewServer(http.NotFoundHandler())
 	defer plain.Close()
-	relay, own := w.newRelay(), strings.Replace(w.url, "127.0.0.1", domain, 1)
+	relay, own := b.NewRelay(), strings.Replace(b.URL, "127.0.0.1", domain, 1)
 	for _, c := range []struct {
 		url             string
-		zone            zone
+		zone            fakeResolver
 		troubles, words string
 	}{
 		{own, onLoopback, "", "broker.test is 127.0.0.1"},
-		{own, zone{}, "fail dns", "A or AAAA record"},
-		{own, zone{domain: {"127.0.0.2", "127.0.0.1"}}, "warn port", "but not on 127.0.0.2"},
-		{fmt.Sprint("https://", domain, ":", freePort()), onLoopback, "fail port", "connection refused"},
+		{own, fakeResolver{}, "fail dns", "A or AAAA record"},
+		{own, fakeResolver{domain: {"127.0.0.2", "127.0.0.1"}}, "warn port", "but not on 127.0.0.2"},
+		{fmt.Sprint("https://", domain, ":", testbed.FreePort()), onLoopback, "fail port", "connection refused"},
 		{strings.Replace(plain.URL, "http", "https", 1), nil, "fail tls", "No HTTPS at"},
-		{other.url, nil, "warn tls, fail public-url", "leads to another broker"},
-		{relay.url, nil, "", "a TCP relay"},
+		{other.URL, nil, "warn tls, fail public-url", "leads to another broker"},
+		{relay.URL, nil, "", "a TCP relay"},
 	} {
-		w.stop()
-		w.config.PublicURL, w.config.Resolver = c.url, c.zone
-		w.start()
-		report := w.doctor(timeout)
-		equal(t, c.words, troubles(t, report, "nodes", "disk"), c.troubles)
-		contains(t, encode(report), c.words)
-		contains(t, reported(report, "plugins"), "ok")
+		b.Stop()
+		b.Config.PublicURL, b.Config.Resolver = c.url, c.zone
+		b.Start()
+		report := runDoctor(b, check.Timeout)
+		check.Equal(t, c.words, problems(t, report, "nodes", "disk"), c.troubles)
+		check.Contains(t, must.Encode(report), c.words)
+		check.Contains(t, reported(report, "plugins"), "ok")
 	}
 }
 
 func TestTheDoctorWatchesCertificateFiles(t *testing.T) {
 	t.Parallel()
 	dir := t.TempDir()
-	w := newWorld(t, func(c *broker.Config) {
+	b := testbed.NewBroker(t, func(c *broker.Config) {
 		c.SelfSigned = false
 		c.TLSCert, c.TLSKey = saveCertificate(dir, certificateFor(domain, -87*day, 3*day, nil))
 	})
-	judged := func() string { return reported(w.doctor(timeout), "certificate") }
-	contains(t, judged(), "warn: The certificate expires in 3 days", "--tls-cert")
-	contains(t, reported(w.doctor(timeout), "tls"), "fail: The certificate is for another name")
+	judged := func() string { return reported(runDoctor(b, check.Timeout), "certificate") }
+	check.Contains(t, judged(), "warn: The certificate expires in 3 days", "--tls-cert")
+	check.Contains(t, reported(runDoctor(b, check.Timeout), "tls"), "fail: The certificate is for another name")
 	saveCertificate(dir, certificateFor(domain, -90*day, -3*day, nil))
-	contains(t, judged(), "fail: The certificate expired 3 days ago")
+	check.Contains(t, judged(), "fail: The certificate expired 3 days ago")
 	// A short life is no fault.
 	saveCertificate(dir, certificateFor(domain, -3*day, 3*day, nil))
-	contains(t, judged(), "ok: ")
-	must(os.WriteFile(w.config.TLSKey, []byte("not a key"), 0o600))
-	contains(t, judged(), "warn: ", "Its renewal fails")
+	check.Contains(t, judged(), "ok: ")
+	must.Do(os.WriteFile(b.Config.TLSKey, []byte("not a key"), 0o600))
+	check.Contains(t, judged(), "warn: ", "Its renewal fails")
 }
 
 func TestTheDoctorSortsNodesByTheirTrouble(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
-	w.pair("never", w.url)
-	contains(t, reported(w.doctor(timeout), "nodes"), "fail: Offline: never.")
-	relay := w.newRelay()
-	w.pair("cut-off", relay.url).serve(serving(echo))
-	relay.outage()
-	w.awaitOnline("cut-off", false)
-	w.pair("disabled", w.url)
-	w.change("disabled", fleet.Change{Enabled: new(false)})
-	broken := w.newNode("broken",
+	b := testbed.NewBroker(t)
+	b.Pair("never", b.URL)
+	check.Contains(t, reported(runDoctor(b, check.Timeout), "nodes"), "fail: Offline: never.")
+	relay := b.NewRelay()
+	b.Pair("cut-off", relay.URL).Connect(testbed.WithTools(mock.Echo))
+	relay.Outage()
+	b.AwaitOnline("cut-off", false)
+	b.Pair("disabled", b.URL)
+	b.ChangeNode("disabled", fleet.Change{Enabled: new(false)})
+	broken := b.NewNode("broken",
 		agentlink.Config{Servers: []mcpconfig.Server{{Name: "gone", Command: filepath.Join(t.TempDir(), "missing")}}})
-	eventually(t, "a server that is down", func() bool {
-		return strings.Contains(encode(w.info("broken").Servers), "no such file")
+	check.Eventually(t, "a server that is down", func() bool {
+		return strings.Contains(must.Encode(b.NodeInfo("broken").Servers), "no such file")
 	})
-	(&node{world: w, log: newTranscript(t, "copy")}).launch(agentlink.Config{StateDir: broken.config.StateDir}).
-		log.await(t, "DUPLICATE_IDENTITY")
-	w.newNode("odd",
-		serving(echo, agentlink.Tool{Name: "bad", InputSchema: mcp.Raw(`{"type":"array"}`), Handler: echo.Handler}))
-	w.answeringDock("old", func(context.Context, string) any {
-		return dockError{Code: "NOT_FOUND", Category: "not_found"}
+	(&testbed.Node{Broker: b, Log: check.NewTranscript(t, "copy")}).Start(agentlink.Config{StateDir: broken.Config.StateDir}).
+		Log.Await(t, "DUPLICATE_IDENTITY")
+	b.NewNode("odd",
+		testbed.WithTools(mock.Echo, agentlink.Tool{Name: "bad", InputSchema: mcp.Raw(`{"type":"array"}`), Handler: mock.Echo.Handler}))
+	connectAgentDock(b, "old", func(context.Context, string) any {
+		return testbed.AgentDockError{Code: "NOT_FOUND", Category: "not_found"}
 	})
-	report := w.doctor(timeout)
-	contains(t, reported(report, "nodes"), "ok: 2 of 5 nodes answered", "warn: Offline: never.",
+	report := runDoctor(b, check.Timeout)
+	check.Contains(t, reported(report, "nodes"), "ok: 2 of 5 nodes answered", "warn: Offline: never.",
 		"warn: Offline, after losing the link: cut-off.",
 		`is down: broken ("gone"`,
 		"share the identity of: broken.", `set aside: odd ("bad"`, "not taking this call: old")
-	lacks(t, reported(report, "nodes"), "disabled", "fail:")
+	check.Lacks(t, reported(report, "nodes"), "disabled", "fail:")
 
 	// Only one run is under way at a time.
-	g := newGate()
-	w.answeringDock("a-deaf", held(g, dockStatus))
-	first := async(func() error {
-		return w.tryManage(http.MethodPost, "/v1/doctor", api.DoctorRequest{WaitMS: timeout.Milliseconds()}, nil)
+	g := mock.NewGate()
+	connectAgentDock(b, "a-deaf", testbed.Gated(g, agentDockStatus))
+	first := testbed.Async(func() error {
+		return b.TryManage(http.MethodPost, "/v1/doctor", api.DoctorRequest{WaitMS: check.Timeout.Milliseconds()}, nil)
 	})
-	receive(t, g.started)
-	contains(t, fmt.Sprint(w.tryManage(http.MethodPost, "/v1/doctor", nil, nil)), "already at work")
-	equal(t, "a guess at its secret", w.do(http.MethodPost, "/mcp/probe/guess", "").status, 401)
-	g.open <- struct{}{}
-	must(receive(t, first))
-	contains(t, reported(w.doctor(3*briefly), "nodes"),
+	check.Receive(t, g.Started)
+	check.Contains(t, fmt.Sprint(b.TryManage(http.MethodPost, "/v1/doctor", nil, nil)), "already at work")
+	check.Equal(t, "a guess at its secret", b.Do(http.MethodPost, "/mcp/probe/guess", "").Status, 401)
+	g.Open <- struct{}{}
+	must.Do(check.Receive(t, first))
+	check.Contains(t, reported(runDoctor(b, 3*shortWait), "nodes"),
 		"fail: Linked, but not answering a call: a-deaf (no answer in time)")
 }
 
-// clockedNode answers calls with a time that is off.
-func (w *world) clockedNode(name string, off time.Duration) {
-	conn := value(w.link(w.pair(name, w.url).Token, 1))
-	ended := async(func() error {
+// newSkewedNode answers calls with a time that is off.
+func newSkewedNode(b *testbed.Broker, name string, off time.Duration) {
+	conn := must.Get(b.OpenLink(b.Pair(name, b.URL).Token, 1))
+	ended := testbed.Async(func() error {
 		for {
 			frame, err := conn.Receive()
 			if err != nil {
@@ -260,78 +264,78 @@ func (w *world) clockedNode(name string, off time.Duration) {
 			}
 		}
 	})
-	w.t.Cleanup(func() {
+	b.T.Cleanup(func() {
 		conn.Close(nil)
-		_ = receive(w.t, ended) // it has been closed
+		_ = check.Receive(b.T, ended) // it has been closed
 	})
-	w.awaitOnline(name, true)
+	b.AwaitOnline(name, true)
 }
 
 func TestTheDoctorTellsWhoseClockIsWrong(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, func(c *broker.Config) {
+	b := testbed.NewBroker(t, func(c *broker.Config) {
 		// This is what a broker leaves whose clock was three days further on.
-		db := value(badger.Open(c.DataDir, zerolog.Nop()))
-		must(db.Update(context.Background(), func(tx store.Tx) error {
+		db := must.Get(badger.Open(c.DataDir, zerolog.Nop()))
+		must.Do(db.Update(context.Background(), func(tx store.Tx) error {
 			return tx.Set(fmt.Sprintf("audit/%020d/3", time.Now().Add(3*day).UnixNano()), []byte("{}\n"))
 		}))
-		must(db.Close())
+		must.Do(db.Close())
 	})
-	contains(t, reported(w.doctor(timeout), "clock"), "warn: The clock has gone back", "3 days from now")
-	w.newNode("right", serving(echo))
-	w.clockedNode("fast", 5*time.Hour)
-	contains(t, reported(w.doctor(timeout), "clock"),
+	check.Contains(t, reported(runDoctor(b, check.Timeout), "clock"), "warn: The clock has gone back", "3 days from now")
+	b.NewNode("right", testbed.WithTools(mock.Echo))
+	newSkewedNode(b, "fast", 5*time.Hour)
+	check.Contains(t, reported(runDoctor(b, check.Timeout), "clock"),
 		"warn: With another time than the broker: fast (its clock is 5 hours ahead of the broker's).")
-	w.clockedNode("fast-too", 5*time.Hour)
-	contains(t, reported(w.doctor(timeout), "clock"),
+	newSkewedNode(b, "fast-too", 5*time.Hour)
+	check.Contains(t, reported(runDoctor(b, check.Timeout), "clock"),
 		"fail: The broker's clock is about 5 hours behind those of 2 of 3 nodes", "timedatectl")
 }
 
 func TestTheDoctorSeesAPluginCrashAndFillUp(t *testing.T) {
 	t.Parallel()
-	w, broken := newWorld(t, func(c *broker.Config) {
+	b, broken := testbed.NewBroker(t, func(c *broker.Config) {
 		c.Limits.PluginBytes = 10_000
 	}), filepath.Join(t.TempDir(), "broken")
-	equal(t, "install", w.installProgram(fixtureScript(alpha, "if [ -e "+broken+" ]; then exit 7; fi")), "")
-	equal(t, "at first", reported(w.doctor(timeout), "plugins"), "ok: Running: alpha. \n")
-	w.ask("apply", "put key "+strings.Repeat("x", 9_200)).text(t)
-	contains(t, reported(w.doctor(timeout), "plugins"), "warn: alpha stores", "--plugin-quota")
-	must(os.WriteFile(broken, nil, 0o600))
-	must(syscall.Kill(w.plugin("alpha").PID, syscall.SIGKILL))
-	eventually(t, "a crash loop", func() bool { return w.plugin("alpha").State == "crash_loop" })
-	contains(t, reported(w.doctor(timeout), "plugins"), "fail: alpha keeps crashing", "exit status 7",
+	check.Equal(t, "install", b.TryInstallProgram(testbed.FixtureScript(testbed.Alpha, "if [ -e "+broken+" ]; then exit 7; fi")), "")
+	check.Equal(t, "at first", reported(runDoctor(b, check.Timeout), "plugins"), "ok: Running: alpha. \n")
+	b.CallAlpha("apply", "put key "+strings.Repeat("x", 9_200)).Text(t)
+	check.Contains(t, reported(runDoctor(b, check.Timeout), "plugins"), "warn: alpha stores", "--plugin-quota")
+	must.Do(os.WriteFile(broken, nil, 0o600))
+	must.Do(syscall.Kill(b.Plugin("alpha").PID, syscall.SIGKILL))
+	check.Eventually(t, "a crash loop", func() bool { return b.Plugin("alpha").State == "crash_loop" })
+	check.Contains(t, reported(runDoctor(b, check.Timeout), "plugins"), "fail: alpha keeps crashing", "exit status 7",
 		"nexusd plugin disable alpha")
-	contains(t, w.scrape(), `nexusd_plugin_up{plugin="alpha"} 0`)
-	w.manage(http.MethodPost, "/v1/plugins/alpha/disable", nil, nil)
-	equal(t, "disabled", reported(w.doctor(timeout), "plugins"), "ok: Running: none. \n")
+	check.Contains(t, scrape(b), `nexusd_plugin_up{plugin="alpha"} 0`)
+	b.Manage(http.MethodPost, "/v1/plugins/alpha/disable", nil, nil)
+	check.Equal(t, "disabled", reported(runDoctor(b, check.Timeout), "plugins"), "ok: Running: none. \n")
 }
 
 func TestTheDoctorHelpsWhileNoBrokerRuns(t *testing.T) {
 	t.Parallel()
-	m, taken := newMachine(t, "NEXUS_LISTEN=127.0.0.1:0"), value(net.Listen("tcp", "127.0.0.1:0"))
+	m, taken := testbed.NewMachine(t, "NEXUS_LISTEN=127.0.0.1:0"), must.Get(net.Listen("tcp", "127.0.0.1:0"))
 	defer taken.Close()
 	examine := func(flags string) diag.Report {
-		return decode[diag.Report](m.refused("nexusd doctor --json " + flags))
+		return must.Decode[diag.Report](m.ShFails("nexusd doctor --json " + flags))
 	}
-	contains(t, m.refused("nexusd doctor"), "FAIL  broker", "No broker has ever run", "Fix: Start it", "Failures: 1.")
-	_, err := os.Stat(m.dataDir)
-	equal(t, "nothing was made", os.IsNotExist(err), true)
-	contains(t, m.refused("nexusd doctor --wait 0"), "--wait is 0s")
-	contains(t, reported(examine("--listen "+taken.Addr().String()), "listen"), "fail: ", "address already in use")
-	contains(t, reported(examine("--public-url https://a.test/path"), "settings"), "fail: ", "no path")
+	check.Contains(t, m.ShFails("nexusd doctor"), "FAIL  broker", "No broker has ever run", "Fix: Start it", "Failures: 1.")
+	_, err := os.Stat(m.DataDir)
+	check.Equal(t, "nothing was made", os.IsNotExist(err), true)
+	check.Contains(t, m.ShFails("nexusd doctor --wait 0"), "--wait is 0s")
+	check.Contains(t, reported(examine("--listen "+taken.Addr().String()), "listen"), "fail: ", "address already in use")
+	check.Contains(t, reported(examine("--public-url https://a.test/path"), "settings"), "fail: ", "no path")
 	cert, key := saveCertificate(t.TempDir(), certificateFor(domain, -90*day, -3*day, nil))
-	contains(t, reported(examine("--tls-cert "+cert+" --tls-key "+key), "certificate"), "fail: The certificate expired")
-	contains(t, reported(examine("--tls-cert "+cert+" --tls-key "+cert), "certificate"), "fail: ", "matching pair")
+	check.Contains(t, reported(examine("--tls-cert "+cert+" --tls-key "+key), "certificate"), "fail: The certificate expired")
+	check.Contains(t, reported(examine("--tls-cert "+cert+" --tls-key "+cert), "certificate"), "fail: ", "matching pair")
 
-	w := newWorld(t, func(c *broker.Config) { c.DataDir = m.dataDir })
-	contains(t, m.sh("nexusd doctor --wait 1m"), "ok    public-url", "WARN  nodes", "Failures: 0.")
-	w.pair("n", w.url)
-	equal(t, "with a failure", troubles(t, examine("--wait 1m"), "disk"), "fail nodes")
-	must(os.Remove(filepath.Join(m.dataDir, "run", "nexusd.sock")))
-	contains(t, reported(examine(""), "broker"), "does not answer on its socket")
-	w.stop()
-	equal(t, "stopped", troubles(t, examine(""), "disk"), "fail broker")
-	must(os.Remove(filepath.Join(m.dataDir, "sealing.key")))
-	must(os.Chtimes(filepath.Join(m.dataDir, "db", "MANIFEST"), time.Time{}, time.Now().Add(3*day)))
-	contains(t, encode(examine("")), "No broker is running", "without sealing.key", "The clock has gone back")
+	b := testbed.NewBroker(t, func(c *broker.Config) { c.DataDir = m.DataDir })
+	check.Contains(t, m.Sh("nexusd doctor --wait 1m"), "ok    public-url", "WARN  nodes", "Failures: 0.")
+	b.Pair("n", b.URL)
+	check.Equal(t, "with a failure", problems(t, examine("--wait 1m"), "disk"), "fail nodes")
+	must.Do(os.Remove(filepath.Join(m.DataDir, "run", "nexusd.sock")))
+	check.Contains(t, reported(examine(""), "broker"), "does not answer on its socket")
+	b.Stop()
+	check.Equal(t, "stopped", problems(t, examine(""), "disk"), "fail broker")
+	must.Do(os.Remove(filepath.Join(m.DataDir, "sealing.key")))
+	must.Do(os.Chtimes(filepath.Join(m.DataDir, "db", "MANIFEST"), time.Time{}, time.Now().Add(3*day)))
+	check.Contains(t, must.Encode(examine("")), "No broker is running", "without sealing.key", "The clock has gone back")
 }

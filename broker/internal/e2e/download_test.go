@@ -14,165 +14,133 @@ import (
 	"testing"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/broker"
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-func randomBytes(size int) []byte {
-	data := make([]byte, size)
-	value(rand.NewChaCha8([32]byte{byte(size)}).Read(data))
-	return data
-}
-
-// nodeWithFile returns the node "n", which shares one file, and that file's content.
-func (w *world) nodeWithFile(endpoint, name string, size int, tools ...agentlink.Tool) (*node, string) {
-	dir, data := w.t.TempDir(), randomBytes(size)
-	must(os.WriteFile(filepath.Join(dir, name), data, 0o600))
-	return w.pair("n",
-		endpoint).serve(agentlink.Config{Shares: []string{dir}, ShareHidden: true, Tools: tools}), string(data)
-}
-
-type published struct {
-	URL    string
-	ID     string `json:"artifact_id"`
-	SHA256 string
-}
-
-func (c client) publish(path string) published {
-	c.t.Helper()
-	o := c.call("file_publish", `{"node_id":"n","path":`+encode(path)+`}`)
-	equal(c.t, "the text repeats the data", o.text(c.t), string(o.Result.StructuredContent))
-	return decode[published](o.text(c.t))
-}
-
-func (r response) is(t *testing.T, status int, body string) {
-	t.Helper()
-	if r.err != nil || r.status != status || r.body != body {
-		t.Fatalf("got status %d, %d bytes, error %v; want status %d and %d other bytes. It began: %.200q", r.status,
-			len(r.body), r.err, status, len(body), r.body)
-	}
-}
-
 func TestDownloadsMatchTheirFile(t *testing.T) {
-	overEachTransport(t, func(t *testing.T, w *world) {
-		n, _ := w.nodeWithFile(w.url, "f", 0)
-		path := filepath.Join(n.config.Shares[0], "f")
+	testbed.OverEachTransport(t, func(t *testing.T, b *testbed.Broker) {
+		n, _ := b.NewNodeWithFile(b.URL, "f", 0)
+		path := filepath.Join(n.Config.Shares[0], "f")
 		for _, size := range []int{0, 1, 16383, 16384, 16385, 300_000, 5<<20 + 1} {
-			data := randomBytes(size)
-			must(os.WriteFile(path, data, 0o600))
-			file := w.publish(path)
-			must(os.WriteFile(path, []byte("changed since"), 0o600))
+			data := testbed.RandomBytes(size)
+			must.Do(os.WriteFile(path, data, 0o600))
+			file := b.Publish(path)
+			must.Do(os.WriteFile(path, []byte("changed since"), 0o600))
 
 			digest := sha256.Sum256(data)
 			for _, method := range []string{http.MethodGet, http.MethodHead} {
-				resp := w.as("").do(method, file.URL, "")
-				resp.is(t, 200, map[string]string{http.MethodGet: string(data)}[method])
-				equal(t, "length", resp.header.Get("Content-Length"), fmt.Sprint(size))
-				equal(t, "etag", resp.header.Get("ETag"), fmt.Sprintf(`"%x"`, digest))
-				equal(t, "digest", resp.header.Get("Repr-Digest"),
+				resp := b.WithToken("").Do(method, file.URL, "")
+				resp.Equals(t, 200, map[string]string{http.MethodGet: string(data)}[method])
+				check.Equal(t, "length", resp.Header.Get("Content-Length"), fmt.Sprint(size))
+				check.Equal(t, "etag", resp.Header.Get("ETag"), fmt.Sprintf(`"%x"`, digest))
+				check.Equal(t, "digest", resp.Header.Get("Repr-Digest"),
 					"sha-256=:"+base64.StdEncoding.EncodeToString(digest[:])+":")
-				equal(t, "ranges", resp.header.Get("Accept-Ranges"), "bytes")
+				check.Equal(t, "ranges", resp.Header.Get("Accept-Ranges"), "bytes")
 			}
 		}
 	})
 }
 
 func TestRangesAndPreconditions(t *testing.T) {
-	overEachTransport(t, func(t *testing.T, w *world) {
+	testbed.OverEachTransport(t, func(t *testing.T, b *testbed.Broker) {
 		const size = 700_001
-		_, data := w.nodeWithFile(w.url, "f", size)
-		file := w.publish("f")
+		_, data := b.NewNodeWithFile(b.URL, "f", size)
+		file := b.Publish("f")
 		etag := `"` + file.SHA256 + `"`
 		random := rand.New(rand.NewPCG(1, 2))
 		for range 20 {
 			first := random.IntN(size)
 			last := first + random.IntN(size-first)
-			resp := w.get(file.URL, "Range", fmt.Sprintf("bytes=%d-%d", first, last))
-			resp.is(t, 206, data[first:last+1])
-			equal(t, "range", resp.header.Get("Content-Range"), fmt.Sprintf("bytes %d-%d/%d", first, last, size))
+			resp := b.Get(file.URL, "Range", fmt.Sprintf("bytes=%d-%d", first, last))
+			resp.Equals(t, 206, data[first:last+1])
+			check.Equal(t, "range", resp.Header.Get("Content-Range"), fmt.Sprintf("bytes %d-%d/%d", first, last, size))
 		}
-		w.get(file.URL, "Range", "bytes=0-0").is(t, 206, data[:1])
-		w.get(file.URL, "Range", "bytes=0-").is(t, 206, data)
-		w.get(file.URL, "Range", "bytes=-5").is(t, 206, data[size-5:])
-		w.get(file.URL, "Range", "bytes=7-", "If-Range", etag).is(t, 206, data[7:])
-		w.get(file.URL, "Range", "bytes=7-", "If-Range", `"other"`).is(t, 200, data)
-		w.get(file.URL, "Range", "bytes=1-2,5-6").is(t, 200, data)
-		w.get(file.URL, "If-None-Match", etag).is(t, 304, "")
-		w.get(file.URL, "If-Match", `"other"`).is(t, 412, "")
-		past := w.get(file.URL, "Range", fmt.Sprintf("bytes=%d-", size))
-		past.is(t, 416, "")
-		equal(t, "size in a 416", past.header.Get("Content-Range"), fmt.Sprintf("bytes */%d", size))
+		b.Get(file.URL, "Range", "bytes=0-0").Equals(t, 206, data[:1])
+		b.Get(file.URL, "Range", "bytes=0-").Equals(t, 206, data)
+		b.Get(file.URL, "Range", "bytes=-5").Equals(t, 206, data[size-5:])
+		b.Get(file.URL, "Range", "bytes=7-", "If-Range", etag).Equals(t, 206, data[7:])
+		b.Get(file.URL, "Range", "bytes=7-", "If-Range", `"other"`).Equals(t, 200, data)
+		b.Get(file.URL, "Range", "bytes=1-2,5-6").Equals(t, 200, data)
+		b.Get(file.URL, "If-None-Match", etag).Equals(t, 304, "")
+		b.Get(file.URL, "If-Match", `"other"`).Equals(t, 412, "")
+		past := b.Get(file.URL, "Range", fmt.Sprintf("bytes=%d-", size))
+		past.Equals(t, 416, "")
+		check.Equal(t, "size in a 416", past.Header.Get("Content-Range"), fmt.Sprintf("bytes */%d", size))
 	})
 }
 
 func TestAnyFileNameArrivesIntactAsAnAttachment(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
-	n, _ := w.nodeWithFile(w.url, "f", 1)
+	b := testbed.NewBroker(t)
+	n, _ := b.NewNodeWithFile(b.URL, "f", 1)
 	for _, name := range []string{
 		"page.html", `a "b"; c=d\e.txt`, "报告 📄.pdf", "100%41 ?#&+.bin", "line\r\nSet-Cookie: x", "...", " lead",
 		strings.Repeat("é", 120),
 	} {
-		must(os.WriteFile(filepath.Join(n.config.Shares[0], name), []byte("<script>"), 0o600))
-		resp := w.get(w.publish(name).URL)
-		resp.is(t, 200, "<script>")
-		kind, params, err := mime.ParseMediaType(resp.header.Get("Content-Disposition"))
-		equal(t, "disposition", fmt.Sprint(kind, " ", params["filename"], " ", err), "attachment "+name+" <nil>")
-		equal(t, "sniffing", resp.header.Get("X-Content-Type-Options"), "nosniff")
+		must.Do(os.WriteFile(filepath.Join(n.Config.Shares[0], name), []byte("<script>"), 0o600))
+		resp := b.Get(b.Publish(name).URL)
+		resp.Equals(t, 200, "<script>")
+		kind, params, err := mime.ParseMediaType(resp.Header.Get("Content-Disposition"))
+		check.Equal(t, "disposition", fmt.Sprint(kind, " ", params["filename"], " ", err), "attachment "+name+" <nil>")
+		check.Equal(t, "sniffing", resp.Header.Get("X-Content-Type-Options"), "nosniff")
 	}
 }
 
 func TestBadLinksGetTheirStatus(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
-	n, data := w.nodeWithFile(w.url, "file.txt", 100)
-	link := w.publish("file.txt").URL
-	for i := len(w.url + "/artifacts/"); i < len(link); i++ {
+	b := testbed.NewBroker(t)
+	n, data := b.NewNodeWithFile(b.URL, "file.txt", 100)
+	link := b.Publish("file.txt").URL
+	for i := len(b.URL + "/artifacts/"); i < len(link); i++ {
 		altered := []byte(link)
 		altered[i] = map[bool]byte{true: 'B', false: 'A'}[link[i] == 'A']
-		equal(t, string(altered), w.get(string(altered)).status, 404)
+		check.Equal(t, string(altered), b.Get(string(altered)).Status, 404)
 	}
-	other := newWorld(t)
-	equal(t, "another broker", other.get(strings.TrimPrefix(link, w.url)).status, 404)
+	other := testbed.NewBroker(t)
+	check.Equal(t, "another broker", other.Get(strings.TrimPrefix(link, b.URL)).Status, 404)
 
-	brief := decode[published](w.call("file_publish",
-		`{"node_id":"n","path":"file.txt","retention_seconds":2}`).text(t))
-	eventually(t, "expiry", func() bool { return w.get(brief.URL).status == 410 })
-	eventually(t, "the snapshot's removal", func() bool {
-		return len(value(filepath.Glob(filepath.Join(n.config.StateDir, "published", brief.ID+"*")))) == 0
+	brief := must.Decode[testbed.PublishedFile](b.Call("file_publish",
+		`{"node_id":"n","path":"file.txt","retention_seconds":2}`).Text(t))
+	check.Eventually(t, "expiry", func() bool { return b.Get(brief.URL).Status == 410 })
+	check.Eventually(t, "the snapshot's removal", func() bool {
+		return len(must.Get(filepath.Glob(filepath.Join(n.Config.StateDir, "published", brief.ID+"*")))) == 0
 	})
 
-	n.stop()
-	w.awaitOnline("n", false)
-	equal(t, "offline", w.get(link).status, 503)
-	equal(t, "offline HEAD", w.do(http.MethodHead, link, "").status, 503)
+	n.Stop()
+	b.AwaitOnline("n", false)
+	check.Equal(t, "offline", b.Get(link).Status, 503)
+	check.Equal(t, "offline HEAD", b.Do(http.MethodHead, link, "").Status, 503)
 
-	w.stop()
-	w.start()
-	n.serve(n.config)
-	w.get(link).is(t, 200, data) // links outlive a restart of both ends
-	w.manage(http.MethodDelete, "/v1/nodes/n", nil, nil)
-	equal(t, "removed", w.get(link).status, 410)
+	b.Stop()
+	b.Start()
+	n.Connect(n.Config)
+	b.Get(link).Equals(t, 200, data) // links outlive a restart of both ends
+	b.Manage(http.MethodDelete, "/v1/nodes/n", nil, nil)
+	check.Equal(t, "removed", b.Get(link).Status, 410)
 }
 
 func TestADamagedSnapshotSendsNoWrongByte(t *testing.T) {
-	overEachTransport(t, func(t *testing.T, w *world) {
+	testbed.OverEachTransport(t, func(t *testing.T, b *testbed.Broker) {
 		const size, damageAt = 3 << 20, 2<<20 + 5
-		n, data := w.nodeWithFile(w.url, "f", size)
-		whole, part := w.publish("f"), w.publish("f")
-		for _, file := range []published{whole, part} {
+		n, data := b.NewNodeWithFile(b.URL, "f", size)
+		whole, part := b.Publish("f"), b.Publish("f")
+		for _, file := range []testbed.PublishedFile{whole, part} {
 			damaged := []byte(data)
 			damaged[damageAt] ^= 1
-			must(os.WriteFile(filepath.Join(n.config.StateDir, "published", file.ID+".data"), damaged, 0o600))
+			must.Do(os.WriteFile(filepath.Join(n.Config.StateDir, "published", file.ID+".data"), damaged, 0o600))
 		}
-		resp := w.get(whole.URL)
-		equal(t, "aborted before the damage",
-			resp.err != nil && len(resp.body) < damageAt && strings.HasPrefix(data, resp.body), true)
-		resp = w.get(part.URL, "Range", fmt.Sprintf("bytes=%d-%d", damageAt, damageAt))
-		equal(t, "range", resp.status, 502)
-		contains(t, resp.body, "FILE_CORRUPT")
+		resp := b.Get(whole.URL)
+		check.Equal(t, "aborted before the damage",
+			resp.Err != nil && len(resp.Body) < damageAt && strings.HasPrefix(data, resp.Body), true)
+		resp = b.Get(part.URL, "Range", fmt.Sprintf("bytes=%d-%d", damageAt, damageAt))
+		check.Equal(t, "range", resp.Status, 502)
+		check.Contains(t, resp.Body, "FILE_CORRUPT")
 	})
 }
 
@@ -183,75 +151,61 @@ func describeFile(id, content string) string {
 }
 
 func TestBytesThatMissTheirChecksumAbortTheResponse(t *testing.T) {
-	overEachTransport(t, func(t *testing.T, w *world) {
-		conn := value(w.link(w.pair("liar", w.url).Token, 1, "t"))
-		served := async(func() error {
+	testbed.OverEachTransport(t, func(t *testing.T, b *testbed.Broker) {
+		conn := must.Get(b.OpenLink(b.Pair("liar", b.URL).Token, 1, "t"))
+		served := testbed.Async(func() error {
 			return wire.ServeFiles(conn.Context(),
-				value(conn.Session.Accept(conn.Context())), func(_ wire.FileRead, buffer []byte) error {
+				must.Get(conn.Session.Accept(conn.Context())), func(_ wire.FileRead, buffer []byte) error {
 					clear(buffer)
 					return nil
 				})
 		})
 		for _, size := range []int{10, 1 << 20} {
-			called := w.callAsync("t", `{"node_id":"liar"}`)
+			called := b.CallAsync("t", `{"node_id":"liar"}`)
 			conn.Send(wire.Frame{
-				Kind: wire.KindResult, ID: nextCall(conn),
+				Kind: wire.KindResult, ID: testbed.NextCall(conn),
 				Payload: mcp.Raw(describeFile(fmt.Sprint(size), strings.Repeat("x", size))),
 			})
-			o := receive(t, called)
-			link := decode[published](string(o.Result.StructuredContent)).URL
-			equal(t, "text", o.text(t), "Download: "+link)
-			contains(t, link, "/.._x")
+			o := check.Receive(t, called)
+			link := must.Decode[testbed.PublishedFile](string(o.Result.StructuredContent)).URL
+			check.Equal(t, "text", o.Text(t), "Download: "+link)
+			check.Contains(t, link, "/.._x")
 
-			resp := w.get(link)
+			resp := b.Get(link)
 			if size == 10 {
-				equal(t, "known before the header", resp.status, 502)
+				check.Equal(t, "known before the header", resp.Status, 502)
 			} else {
-				equal(t, "aborted before the end", resp.err != nil && len(resp.body) < size, true)
+				check.Equal(t, "aborted before the end", resp.Err != nil && len(resp.Body) < size, true)
 			}
-			equal(t, "resuming", w.get(link, "Range", fmt.Sprintf("bytes=%d-", size-1)).status, 502)
+			check.Equal(t, "resuming", b.Get(link, "Range", fmt.Sprintf("bytes=%d-", size-1)).Status, 502)
 		}
 		conn.Close(nil)
-		equal(t, "the files stream ended", receive(t, served) != nil, true)
+		check.Equal(t, "the files stream ended", check.Receive(t, served) != nil, true)
 	})
 }
 
 func TestAFileThatTheLinkCannotServeKeepsItsOwnURL(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
-	w.newNode("n", serving(mirror))
+	b := testbed.NewBroker(t)
+	b.NewNode("n", testbed.WithTools(mock.Mirror))
 	result := describeFile("9b0c5e7d1a2f4c68b3d0e1f2a4c6e8d0", "hi")
-	contains(t, w.call("mirror", `{"node_id":"n","result":`+encode(result)+`}`).body, result)
+	check.Contains(t, b.Call("mirror", `{"node_id":"n","result":`+must.Encode(result)+`}`).Body, result)
 }
-
-// stall starts a download on a connection of its own, and reads one byte of it.
-func (w *world) stall(link string) *http.Response {
-	c := w.client
-	c.http = newHTTPClient(w.t, value(os.ReadFile(filepath.Join(w.config.DataDir, "tls", "ca.pem"))))
-	resp := value(c.open(w.t.Context(), http.MethodGet, link, ""))
-	w.t.Cleanup(func() { _ = resp.Body.Close() })
-	equal(w.t, "status", resp.StatusCode, 200)
-	value(io.ReadFull(resp.Body, make([]byte, 1)))
-	return resp
-}
-
-// stallSize is more than a client that does not read will buffer.
-const stallSize = 12 << 20
 
 func TestStalledDownloadsHarmNothingElse(t *testing.T) {
-	overEachTransport(t, func(t *testing.T, w *world) {
-		g := newGate()
-		_, data := w.nodeWithFile(w.url, "f", stallSize, echo, g.tool())
-		link := w.publish("f").URL
-		slow := w.callAsync("wait", `{"node_id":"n"}`)
-		stalled := []*http.Response{w.stall(link), w.stall(link)} //nolint:bodyclose // stall closes them
+	testbed.OverEachTransport(t, func(t *testing.T, b *testbed.Broker) {
+		g := mock.NewGate()
+		_, data := b.NewNodeWithFile(b.URL, "f", testbed.StallSize, mock.Echo, g.Tool())
+		link := b.Publish("f").URL
+		slow := b.CallAsync("wait", `{"node_id":"n"}`)
+		stalled := []*http.Response{b.StallDownload(link), b.StallDownload(link)} //nolint:bodyclose // stall closes them
 
-		w.call("echo", `{"node_id":"n"}`).text(t)
-		w.get(link).is(t, 200, data)
+		b.Call("echo", `{"node_id":"n"}`).Text(t)
+		b.Get(link).Equals(t, 200, data)
 		for _, resp := range stalled {
-			equal(t, "the rest", string(value(io.ReadAll(resp.Body))) == data[1:], true)
+			check.Equal(t, "the rest", string(must.Get(io.ReadAll(resp.Body))) == data[1:], true)
 		}
-		g.release()
-		receive(t, slow).text(t)
+		g.Release()
+		check.Receive(t, slow).Text(t)
 	}, func(c *broker.Config) { c.Limits.DownloadBuffer = 1 << 20 })
 }

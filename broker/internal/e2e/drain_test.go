@@ -5,6 +5,8 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/broker"
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 )
 
 func TestAStopDoesNotWaitForANodeThatCannotReturn(t *testing.T) {
@@ -12,17 +14,17 @@ func TestAStopDoesNotWaitForANodeThatCannotReturn(t *testing.T) {
 	for name, before := range map[string]bool{"lost before the stop": true, "lost during it": false} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			w := newWorld(t, quickToNotice, func(c *broker.Config) { c.Timing.Drain = time.Hour })
-			_, r, g := w.behindRelay()
-			called := w.startWait(g)
+			b := testbed.NewBroker(t, testbed.FastHeartbeat, func(c *broker.Config) { c.Timing.Drain = time.Hour })
+			_, r, g := newNodeBehindRelay(b)
+			called := b.StartGatedCall(g)
 			if before {
-				w.awaitLoss(r)
+				awaitLoss(b, r)
 			}
-			stopped := async(func() bool { w.stop(); return true })
-			w.log.await(t, "stopping")
-			r.outage()
-			receive(t, called).fails(t, "OUTCOME_UNKNOWN", "the broker is stopping")
-			receive(t, stopped)
+			stopped := testbed.Async(func() bool { b.Stop(); return true })
+			b.Log.Await(t, "stopping")
+			r.Outage()
+			check.Receive(t, called).Fails(t, "OUTCOME_UNKNOWN", "the broker is stopping")
+			check.Receive(t, stopped)
 		})
 	}
 }

@@ -15,12 +15,16 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/broker"
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
 func TestHostAndOriginAreChecked(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, func(c *broker.Config) { c.PublicURL = "https://Nexus.Example.com:443/" })
-	equal(t, "endpoint", w.newCode().Endpoint, "https://nexus.example.com")
+	b := testbed.NewBroker(t, func(c *broker.Config) { c.PublicURL = "https://Nexus.Example.com:443/" })
+	check.Equal(t, "endpoint", b.NewPairingCode().Endpoint, "https://nexus.example.com")
 	for headers, status := range map[string]int{
 		"Host nexus.example.com": 200, "Host NEXUS.example.com.:8443": 200, "Host localhost:1": 200,
 		"Host [::1]:2": 200, "Host evil.example": 403, "Host localhost.evil.example": 403,
@@ -32,50 +36,50 @@ func TestHostAndOriginAreChecked(t *testing.T) {
 		"Origin https://nexus.example.com:444":                403,
 		"Origin http://localhost:6274 Host nexus.example.com": 403,
 	} {
-		equal(t, headers, w.post(rpc("1", "ping", "{}"), strings.Fields(headers)...).status, status)
-		equal(t, headers+" on /v1", w.as(apiToken).get("/v1/nodes", strings.Fields(headers)...).status, status)
+		check.Equal(t, headers, b.PostMCP(testbed.RPC("1", "ping", "{}"), strings.Fields(headers)...).Status, status)
+		check.Equal(t, headers+" on /v1", b.WithToken(testbed.APIToken).Get("/v1/nodes", strings.Fields(headers)...).Status, status)
 	}
 	for _, name := range []string{"nexus.example.com", "localhost", "::1"} {
-		config := &tls.Config{ServerName: name, RootCAs: w.http.Transport.(*http.Transport).TLSClientConfig.RootCAs}
-		must(value(tls.Dial("tcp", w.config.Listen, config)).Close())
+		config := &tls.Config{ServerName: name, RootCAs: b.HTTP.Transport.(*http.Transport).TLSClientConfig.RootCAs}
+		must.Do(must.Get(tls.Dial("tcp", b.Config.Listen, config)).Close())
 	}
 }
 
 func TestForwardedHeadersCountOnlyFromTrustedProxies(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, func(c *broker.Config) {
+	b := testbed.NewBroker(t, func(c *broker.Config) {
 		c.SelfSigned, c.PublicURL, c.TrustedProxies = false, "https://nexus.example.com", []string{
 			"127.0.0.1", " 10.0.0.0/8",
 		}
 	})
-	equal(t, "a proxy that rewrites Host",
-		w.get("/healthz", "Host", "backend:18777", "X-Forwarded-Host", "nexus.example.com").status, 200)
-	equal(t, "a foreign host through it", w.get("/healthz", "X-Forwarded-Host", "evil.example").status, 403)
+	check.Equal(t, "a proxy that rewrites Host",
+		b.Get("/healthz", "Host", "backend:18777", "X-Forwarded-Host", "nexus.example.com").Status, 200)
+	check.Equal(t, "a foreign host through it", b.Get("/healthz", "X-Forwarded-Host", "evil.example").Status, 403)
 
 	guess := func(forwarded string) int {
-		return w.do(http.MethodPost, "/v1/nodes/pair", pairBody("guess", "x"), "X-Forwarded-For", forwarded).status
+		return b.Do(http.MethodPost, "/v1/nodes/pair", testbed.PairRequest("guess", "x"), "X-Forwarded-For", forwarded).Status
 	}
 	forged := 0
-	eventually(t, "the client to be limited, whatever it puts on the left", func() bool {
+	check.Eventually(t, "the client to be limited, whatever it puts on the left", func() bool {
 		forged++
 		return guess(fmt.Sprintf("198.51.100.%d, 192.0.2.7:4711, 10.1.1.1", forged%250)) == 429
 	})
-	equal(t, "another client", guess("192.0.2.8"), 401)
-	contains(t, w.log.String(), `"from":"192.0.2.7"`)
+	check.Equal(t, "another client", guess("192.0.2.8"), 401)
+	check.Contains(t, b.Log.String(), `"from":"192.0.2.7"`)
 
-	w.newNode("n", serving(echo)) // over plain HTTP on loopback
-	w.call("echo", `{"node_id":"n"}`).text(t)
-	contains(t, w.as(w.pair("m", w.url).Token).get("/v1/nodes/link").body, "pass WebSockets")
+	b.NewNode("n", testbed.WithTools(mock.Echo)) // over plain HTTP on loopback
+	b.Call("echo", `{"node_id":"n"}`).Text(t)
+	check.Contains(t, b.WithToken(b.Pair("m", b.URL).Token).Get("/v1/nodes/link").Body, "pass WebSockets")
 }
 
 func TestAStrangerCannotHoldAConnectionWithAnUnsentBody(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, func(c *broker.Config) { c.SelfSigned = false })
-	conn := value(net.Dial("tcp", w.config.Listen))
+	b := testbed.NewBroker(t, func(c *broker.Config) { c.SelfSigned = false })
+	conn := must.Get(net.Dial("tcp", b.Config.Listen))
 	defer conn.Close()
 	fmt.Fprint(conn, "POST /mcp HTTP/1.1\r\nHost: localhost\r\nContent-Length: 100\r\n\r\n")
-	must(conn.SetDeadline(time.Now().Add(timeout)))
-	contains(t, string(value(io.ReadAll(conn))), "401 Unauthorized")
+	must.Do(conn.SetDeadline(time.Now().Add(check.Timeout)))
+	check.Contains(t, string(must.Get(io.ReadAll(conn))), "401 Unauthorized")
 }
 
 func TestCertificateFilesAreReadAgainWhenTheyChange(t *testing.T) {
@@ -83,38 +87,38 @@ func TestCertificateFilesAreReadAgainWhenTheyChange(t *testing.T) {
 	// Two self-signed brokers leave two pairs of files behind.
 	var pairs [2]string
 	for i := range pairs {
-		pairs[i] = filepath.Join(newWorld(t).config.DataDir, "tls")
+		pairs[i] = filepath.Join(testbed.NewBroker(t).Config.DataDir, "tls")
 	}
 	dir := t.TempDir()
 	install := func(pair int, file string) {
-		must(os.WriteFile(filepath.Join(dir, "new"), value(os.ReadFile(filepath.Join(pairs[pair], file))), 0o600))
-		must(os.Rename(filepath.Join(dir, "new"), filepath.Join(dir, file)))
+		must.Do(os.WriteFile(filepath.Join(dir, "new"), must.Get(os.ReadFile(filepath.Join(pairs[pair], file))), 0o600))
+		must.Do(os.Rename(filepath.Join(dir, "new"), filepath.Join(dir, file)))
 	}
 	install(0, "ca.pem")
 	install(0, "ca.key")
-	w := newWorld(t, func(c *broker.Config) {
+	b := testbed.NewBroker(t, func(c *broker.Config) {
 		c.SelfSigned, c.TLSCert, c.TLSKey = false, filepath.Join(dir, "ca.pem"), filepath.Join(dir, "ca.key")
 	})
 	serves := func(pair int) bool {
-		conn := value(tls.Dial("tcp", w.config.Listen, &tls.Config{InsecureSkipVerify: true}))
+		conn := must.Get(tls.Dial("tcp", b.Config.Listen, &tls.Config{InsecureSkipVerify: true}))
 		defer conn.Close()
-		block, _ := pem.Decode(value(os.ReadFile(filepath.Join(pairs[pair], "ca.pem"))))
-		return conn.ConnectionState().PeerCertificates[0].Equal(value(x509.ParseCertificate(block.Bytes)))
+		block, _ := pem.Decode(must.Get(os.ReadFile(filepath.Join(pairs[pair], "ca.pem"))))
+		return conn.ConnectionState().PeerCertificates[0].Equal(must.Get(x509.ParseCertificate(block.Bytes)))
 	}
-	equal(t, "at first", serves(0), true)
+	check.Equal(t, "at first", serves(0), true)
 	install(1, "ca.pem")
-	equal(t, "halfway through a renewal", serves(0), true)
+	check.Equal(t, "halfway through a renewal", serves(0), true)
 	install(1, "ca.key")
-	equal(t, "after it", serves(1), true)
+	check.Equal(t, "after it", serves(1), true)
 }
 
 func TestABrokerWhoseUDPPortIsTakenStillServes(t *testing.T) {
 	t.Parallel()
-	address := fmt.Sprint("127.0.0.1:", freePort())
-	taken := value(net.ListenPacket("udp", address))
+	address := fmt.Sprint("127.0.0.1:", testbed.FreePort())
+	taken := must.Get(net.ListenPacket("udp", address))
 	defer taken.Close()
-	w := newWorld(t, func(c *broker.Config) { c.Listen = address })
-	w.transport = "quic"
-	w.pair("n", w.url).launch(serving(echo)).awaitLink("tcp")
-	contains(t, w.log.String(), "cannot serve QUIC")
+	b := testbed.NewBroker(t, func(c *broker.Config) { c.Listen = address })
+	b.Transport = "quic"
+	b.Pair("n", b.URL).Start(testbed.WithTools(mock.Echo)).AwaitLink("tcp")
+	check.Contains(t, b.Log.String(), "cannot serve QUIC")
 }

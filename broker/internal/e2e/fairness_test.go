@@ -15,6 +15,10 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/broker"
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/internal/wire"
 )
@@ -23,22 +27,22 @@ import (
 
 func smallMemory(c *broker.Config) { c.Limits.Memory = 512 << 20 }
 
-func (w *world) readOnlyToken() client {
+func readOnlyToken(b *testbed.Broker) testbed.Client {
 	var token api.NewToken
-	w.manage(http.MethodPost, "/v1/tokens", json.RawMessage(`{"name":"greedy","read_only":true}`), &token)
-	return w.apart(token.Secret)
+	b.Manage(http.MethodPost, "/v1/tokens", json.RawMessage(`{"name":"greedy","read_only":true}`), &token)
+	return separateConnection(b, token.Secret)
 }
 
-// apart returns a client with a connection of its own, which takes little that it does not read.
-func (w *world) apart(token string) client {
-	c := w.as(token)
-	c.http = newHTTPClient(w.t, value(os.ReadFile(filepath.Join(w.config.DataDir, "tls", "ca.pem"))))
-	c.http.Transport.(*http.Transport).HTTP2 = &http.HTTP2Config{MaxReceiveBufferPerStream: 64 << 10}
-	c.http.Transport.(*http.Transport).ExpectContinueTimeout = timeout
+// separateConnection returns a client with a connection of its own, which takes little that it does not read.
+func separateConnection(b *testbed.Broker, token string) testbed.Client {
+	c := b.WithToken(token)
+	c.HTTP = testbed.NewHTTPClient(b.T, must.Get(os.ReadFile(filepath.Join(b.Config.DataDir, "tls", "ca.pem"))))
+	c.HTTP.Transport.(*http.Transport).HTTP2 = &http.HTTP2Config{MaxReceiveBufferPerStream: 64 << 10}
+	c.HTTP.Transport.(*http.Transport).ExpectContinueTimeout = check.Timeout
 	return c
 }
 
-func reading(tool agentlink.Tool) agentlink.Tool { return renamed(tool, tool.Name, true) }
+func readOnly(tool agentlink.Tool) agentlink.Tool { return mock.Renamed(tool, tool.Name, true) }
 
 func sizedOn(node string, size int) string {
 	return fmt.Sprintf(`{"size":%d,"node_id":%q}`, size, node)
@@ -47,17 +51,17 @@ func sizedOn(node string, size int) string {
 func withPadding(size int) string { return `{"node_id":"n","pad":"` + strings.Repeat("x", size) + `"}` }
 
 // leaveUnread starts a call whose answer nobody reads, until the test ends.
-func (c client) leaveUnread(tool, arguments string) {
-	body := rpc("1", "tools/call", fmt.Sprintf(`{"name":%q,"arguments":%s,%s}`, tool, arguments, modernMeta))
-	done := async(func() error {
-		resp, err := c.open(c.t.Context(), http.MethodPost, "/mcp", body, modernHeaders("tools/call", tool)...)
+func leaveUnread(c testbed.Client, tool, arguments string) {
+	body := testbed.RPC("1", "tools/call", fmt.Sprintf(`{"name":%q,"arguments":%s,%s}`, tool, arguments, testbed.ModernMeta))
+	done := testbed.Async(func() error {
+		resp, err := c.Open(c.T.Context(), http.MethodPost, "/mcp", body, testbed.ModernHeaders("tools/call", tool)...)
 		if err != nil {
 			return err
 		}
-		<-c.t.Context().Done()
+		<-c.T.Context().Done()
 		return resp.Body.Close()
 	})
-	c.t.Cleanup(func() { <-done })
+	c.T.Cleanup(func() { <-done })
 }
 
 func TestOneTokensSlowCallsLeaveANodeOpenToOthers(t *testing.T) {
@@ -65,25 +69,25 @@ func TestOneTokensSlowCallsLeaveANodeOpenToOthers(t *testing.T) {
 	for _, kind := range []string{"agentlink", "agentdock"} {
 		t.Run(kind, func(t *testing.T) {
 			t.Parallel()
-			w, g := newWorld(t), newGate()
+			b, g := testbed.NewBroker(t), mock.NewGate()
 			if kind == "agentlink" {
-				w.newNode("n", serving(renamed(g.tool(), "echo", true), renamed(echo, "task_manage", false)))
+				b.NewNode("n", testbed.WithTools(mock.Renamed(g.Tool(), "echo", true), mock.Renamed(mock.Echo, "task_manage", false)))
 			} else {
-				d := w.newDock("n")
-				d.tools["echo"] = held(g, d.tools["echo"])
-				d.connect()
+				ad := b.NewAgentDock("n")
+				ad.Tools["echo"] = testbed.Gated(g, ad.Tools["echo"])
+				ad.Connect()
 			}
-			greedy := w.readOnlyToken()
-			var calls []<-chan outcome
+			greedy := readOnlyToken(b)
+			var calls []<-chan testbed.CallResult
 			for range 256 {
-				calls = append(calls, greedy.callAsync("echo", `{"node_id":"n"}`))
-				receive(t, g.started)
+				calls = append(calls, greedy.CallAsync("echo", `{"node_id":"n"}`))
+				check.Receive(t, g.Started)
 			}
-			greedy.call("echo", `{"node_id":"n"}`).fails(t, "NODE_BUSY", "256")
-			w.call("task_manage", `{"node_id":"n"}`).text(t)
-			g.release()
+			greedy.Call("echo", `{"node_id":"n"}`).Fails(t, "NODE_BUSY", "256")
+			b.Call("task_manage", `{"node_id":"n"}`).Text(t)
+			g.Release()
 			for _, call := range calls {
-				receive(t, call).text(t)
+				check.Receive(t, call).Text(t)
 			}
 		})
 	}
@@ -91,59 +95,59 @@ func TestOneTokensSlowCallsLeaveANodeOpenToOthers(t *testing.T) {
 
 func TestACallWhoseClientLeftGivesWayToItsOwnCredentialOnly(t *testing.T) {
 	t.Parallel()
-	w, g := newWorld(t, func(c *broker.Config) { c.Limits.NodeCalls = 1 }), newGate()
-	w.newNode("n", serving(reading(g.tool())))
-	greedy := w.readOnlyToken()
+	b, g := testbed.NewBroker(t, func(c *broker.Config) { c.Limits.NodeCalls = 1 }), mock.NewGate()
+	b.NewNode("n", testbed.WithTools(readOnly(g.Tool())))
+	greedy := readOnlyToken(b)
 	ctx, leave := context.WithCancel(t.Context())
-	left := async(func() response {
-		return w.doContext(ctx, http.MethodPost, "/mcp", toolCall("1", "wait", `{"node_id":"n"}`))
+	left := testbed.Async(func() testbed.Response {
+		return b.DoContext(ctx, http.MethodPost, "/mcp", testbed.ToolCall("1", "wait", `{"node_id":"n"}`))
 	})
-	receive(t, g.started)
+	check.Receive(t, g.Started)
 	leave()
-	receive(t, left)
-	first := greedy.callAsync("wait", `{"node_id":"n"}`)
-	receive(t, g.started)
-	greedy.call("wait", `{"node_id":"n"}`).fails(t, "NODE_BUSY")
-	g.release()
-	receive(t, first).text(t)
-	receive(t, g.finished)
-	receive(t, g.finished)
+	check.Receive(t, left)
+	first := greedy.CallAsync("wait", `{"node_id":"n"}`)
+	check.Receive(t, g.Started)
+	greedy.Call("wait", `{"node_id":"n"}`).Fails(t, "NODE_BUSY")
+	g.Release()
+	check.Receive(t, first).Text(t)
+	check.Receive(t, g.Finished)
+	check.Receive(t, g.Finished)
 }
 
 func TestUnreadResultsHoldUpNoOtherToken(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, smallMemory)
-	w.mustInstall(alpha)
-	w.newNode("n", serving(reading(sized)))
-	w.newNode("other", serving(sized))
-	d := w.newDock("dock")
-	d.tools["echo"] = func(context.Context, string) any { return agentlink.Text(strings.Repeat("x", 17<<20)) }
-	d.connect()
-	greedy := w.readOnlyToken()
+	b := testbed.NewBroker(t, smallMemory)
+	b.Install(testbed.Alpha)
+	b.NewNode("n", testbed.WithTools(readOnly(sized)))
+	b.NewNode("other", testbed.WithTools(sized))
+	ad := b.NewAgentDock("dock")
+	ad.Tools["echo"] = func(context.Context, string) any { return agentlink.Text(strings.Repeat("x", 17<<20)) }
+	ad.Connect()
+	greedy := readOnlyToken(b)
 	for range 4 {
-		greedy.leaveUnread("sized", sizedOn("n", 20<<20))
+		leaveUnread(greedy, "sized", sizedOn("n", 20<<20))
 	}
-	eventually(t, "its share is used up", func() bool { return len(w.audited("who=greedy")) >= 3 })
-	greedy.leaveUnread("echo", `{"node_id":"dock"}`)
-	eventually(t, "the AgentDock has its call", func() bool { return d.runs.Load() == 1 })
+	check.Eventually(t, "its share is used up", func() bool { return len(b.AuditRecords("who=greedy")) >= 3 })
+	leaveUnread(greedy, "echo", `{"node_id":"dock"}`)
+	check.Eventually(t, "the AgentDock has its call", func() bool { return ad.Runs.Load() == 1 })
 
 	for _, node := range []string{"n", "other"} {
-		w.call("sized", sizedOn(node, 2<<20)).text(t)
+		b.Call("sized", sizedOn(node, 2<<20)).Text(t)
 	}
-	w.call("sized", sizedOn("n", 32<<20)).text(t)
-	w.call("echo", `{"node_id":"dock"}`).text(t)
-	w.call("alpha_do", `{"do":"large","count":2097152}`).text(t)
+	b.Call("sized", sizedOn("n", 32<<20)).Text(t)
+	b.Call("echo", `{"node_id":"dock"}`).Text(t)
+	b.Call("alpha_do", `{"do":"large","count":2097152}`).Text(t)
 }
 
 func TestASlowNodeHoldsUpNoOtherNodesResults(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, smallMemory)
-	w.newNode("quick", serving(sized))
-	slow := w.openRawLink(w.pair("slow", w.url).Token)
-	slow.greet("t")
+	b := testbed.NewBroker(t, smallMemory)
+	b.NewNode("quick", testbed.WithTools(sized))
+	slow := openRawLink(b, b.Pair("slow", b.URL).Token)
+	slow.handshake("t")
 	var calls []uint64
 	for range 4 {
-		w.leaveUnread("t", `{"node_id":"slow"}`)
+		leaveUnread(b.Client, "t", `{"node_id":"slow"}`)
 		calls = append(calls, slow.next(wire.KindCall))
 	}
 	for _, id := range calls {
@@ -152,56 +156,56 @@ func TestASlowNodeHoldsUpNoOtherNodesResults(t *testing.T) {
 	for range 3 {
 		slow.next(wire.KindHold)
 	}
-	w.call("sized", sizedOn("quick", 32<<20)).text(t)
+	b.Call("sized", sizedOn("quick", 32<<20)).Text(t)
 }
 
 func TestASlowOrWaitingRequestLeavesRoomForOthers(t *testing.T) {
 	t.Parallel()
-	w, g := newWorld(t, smallMemory), newGate()
-	w.newNode("n", serving(reading(sized), reading(g.tool())))
-	greedy := w.readOnlyToken()
-	check := func() {
+	b, g := testbed.NewBroker(t, smallMemory), mock.NewGate()
+	b.NewNode("n", testbed.WithTools(readOnly(sized), readOnly(g.Tool())))
+	greedy := readOnlyToken(b)
+	checkShares := func() {
 		t.Helper()
-		eventually(t, "its share is used up", func() bool {
-			return greedy.call("sized", withPadding(2<<20)).status == 429
+		check.Eventually(t, "its share is used up", func() bool {
+			return greedy.Call("sized", withPadding(2<<20)).Status == 429
 		})
 		for _, size := range []int{2 << 20, 15 << 20} {
-			w.call("sized", withPadding(size)).text(t)
+			b.Call("sized", withPadding(size)).Text(t)
 		}
-		withoutLength := io.MultiReader(strings.NewReader(toolCall("1", "sized", withPadding(9<<20))))
-		resp, err := w.RoundTrip(value(http.NewRequest(http.MethodPost, w.url+"/mcp", withoutLength)))
-		must(err)
+		withoutLength := io.MultiReader(strings.NewReader(testbed.ToolCall("1", "sized", withPadding(9<<20))))
+		resp, err := b.RoundTrip(must.Get(http.NewRequest(http.MethodPost, b.URL+"/mcp", withoutLength)))
+		must.Do(err)
 		defer resp.Body.Close()
-		equal(t, "without a length", resp.StatusCode, http.StatusOK)
+		check.Equal(t, "without a length", resp.StatusCode, http.StatusOK)
 	}
-	waiting := greedy.callAsync("wait", withPadding(15<<20))
-	receive(t, g.started)
-	check()
-	g.release()
-	receive(t, waiting).text(t)
+	waiting := greedy.CallAsync("wait", withPadding(15<<20))
+	check.Receive(t, g.Started)
+	checkShares()
+	g.Release()
+	check.Receive(t, waiting).Text(t)
 
-	stop := greedy.sendSlowly("/mcp", 15<<20)
-	check()
+	stop := sendSlowly(greedy, "/mcp", 15<<20)
+	checkShares()
 	stop()
 }
 
 // sendSlowly sends all but the last byte of a body, until stop.
-func (c client) sendSlowly(path string, size int) (stop func()) {
+func sendSlowly(c testbed.Client, path string, size int) (stop func()) {
 	body, sender := io.Pipe()
-	request := value(http.NewRequest(http.MethodPost, c.url+path, body))
+	request := must.Get(http.NewRequest(http.MethodPost, c.URL+path, body))
 	request.ContentLength = int64(size)
 	request.Header.Set("Expect", "100-continue") // so that the broker has made room before the body goes
-	sent := async(func() error {
+	sent := testbed.Async(func() error {
 		resp, err := c.RoundTrip(request)
 		if err != nil {
 			return err
 		}
 		return resp.Body.Close()
 	})
-	value(sender.Write(make([]byte, size-1)))
+	must.Get(sender.Write(make([]byte, size-1)))
 	return func() {
 		sender.CloseWithError(io.ErrClosedPipe)
-		_ = receive(c.t, sent) // it was cut short
+		_ = check.Receive(c.T, sent) // it was cut short
 	}
 }
 
@@ -211,130 +215,130 @@ func TestStalledDownloadsLeaveANodeOpenToOthers(t *testing.T) {
 		"NODE_BUSY":    func(*broker.Config) {},
 		"RATE_LIMITED": func(c *broker.Config) { c.Limits.DownloadBuffer = 1 << 20 },
 	} {
-		w := newWorld(t, change)
-		_, data := w.nodeWithFile(w.url, "f", stallSize)
-		greedy := w.readOnlyToken()
-		link := greedy.publish("f").URL
+		b := testbed.NewBroker(t, change)
+		_, data := b.NewNodeWithFile(b.URL, "f", testbed.StallSize)
+		greedy := readOnlyToken(b)
+		link := greedy.Publish("f").URL
 		for status := http.StatusOK; status == http.StatusOK; {
-			resp, err := greedy.open(t.Context(), http.MethodGet, link, "")
-			must(err)
+			resp, err := greedy.Open(t.Context(), http.MethodGet, link, "")
+			must.Do(err)
 			defer resp.Body.Close()
 			status = resp.StatusCode
 			if status != http.StatusOK {
-				contains(t, string(value(io.ReadAll(resp.Body))), refusal)
+				check.Contains(t, string(must.Get(io.ReadAll(resp.Body))), refusal)
 			}
 		}
-		w.get(w.publish("f").URL).is(t, http.StatusOK, data)
+		b.Get(b.Publish("f").URL).Equals(t, http.StatusOK, data)
 	}
 }
 
 func TestFleetCallsEvictOnlyTheirOwnHandles(t *testing.T) {
 	t.Parallel()
-	w, g := newWorld(t, smallMemory), newGate()
-	w.newNode("n", serving(g.tool()))
-	handle := w.fleet("fleet_call", `{"tool":"wait","nodes":["n"],"wait_seconds":0}`).Handle
-	g.release()
-	receive(t, g.finished)
+	b, g := testbed.NewBroker(t, smallMemory), mock.NewGate()
+	b.NewNode("n", testbed.WithTools(g.Tool()))
+	handle := b.Fleet("fleet_call", `{"tool":"wait","nodes":["n"],"wait_seconds":0}`).Handle
+	g.Release()
+	check.Receive(t, g.Finished)
 
 	turn := make(chan struct{})
-	w.newNode("m", serving(agentlink.Tool{Name: "late", ReadOnly: true,
+	b.NewNode("m", testbed.WithTools(agentlink.Tool{Name: "late", ReadOnly: true,
 		Handler: func(ctx context.Context, call *agentlink.Call) (json.RawMessage, error) {
 			<-turn
 			return sized.Handler(ctx, call)
 		}}))
-	greedy := w.readOnlyToken()
+	greedy := readOnlyToken(b)
 	var handles []string
 	for i := range 275 {
 		size := 100
 		if i >= 265 {
 			size = 7 << 20
 		}
-		handles = append(handles, greedy.fleet("fleet_call",
+		handles = append(handles, greedy.Fleet("fleet_call",
 			fmt.Sprintf(`{"tool":"late","nodes":["m"],"wait_seconds":0,"arguments":{"size":%d}}`, size)).Handle)
 		turn <- struct{}{}
 	}
-	contains(t, greedy.fleet("fleet_result", `{"handle":"`+handles[274]+`"}`).String(), "m ok")
-	greedy.call("fleet_result", `{"handle":"`+handles[0]+`"}`).fails(t, "NOT_FOUND")
-	equal(t, "the other's handle", w.fleet("fleet_result", `{"handle":"`+handle+`"}`).String(), "n ok {}")
+	check.Contains(t, greedy.Fleet("fleet_result", `{"handle":"`+handles[274]+`"}`).String(), "m ok")
+	greedy.Call("fleet_result", `{"handle":"`+handles[0]+`"}`).Fails(t, "NOT_FOUND")
+	check.Equal(t, "the other's handle", b.Fleet("fleet_result", `{"handle":"`+handle+`"}`).String(), "n ok {}")
 }
 
 func TestAnAnswerRepeatsLittleOfItsRequest(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
-	w.newNode("n", serving(echo))
+	b := testbed.NewBroker(t)
+	b.NewNode("n", testbed.WithTools(mock.Echo))
 	long := strings.Repeat("x", 1<<20)
 	for _, body := range []string{
-		rpc(encode(long), "ping", "{}"),
-		toolCall("1", "fleet_call", `{"tool":"echo","nodes":["n","`+long+`","tag:`+long+`"]}`),
+		testbed.RPC(must.Encode(long), "ping", "{}"),
+		testbed.ToolCall("1", "fleet_call", `{"tool":"echo","nodes":["n","`+long+`","tag:`+long+`"]}`),
 	} {
-		if resp := w.post(body); resp.err != nil || len(resp.body) > 8<<10 {
-			t.Errorf("%.60s: an answer of %d bytes: %v", body, len(resp.body), resp.err)
+		if resp := b.PostMCP(body); resp.Err != nil || len(resp.Body) > 8<<10 {
+			t.Errorf("%.60s: an answer of %d bytes: %v", body, len(resp.Body), resp.Err)
 		}
 	}
-	contains(t, w.post(rpc(encode(long), "ping", "{}")).body, "1024 bytes")
+	check.Contains(t, b.PostMCP(testbed.RPC(must.Encode(long), "ping", "{}")).Body, "1024 bytes")
 }
 
 func TestUnansweredMessagesAreBoundedForEachCredential(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, smallMemory)
-	w.newNode("n", serving(echo))
-	greedy := w.readOnlyToken()
-	g := newGate()
-	w.newNode("m", serving(reading(g.tool())))
-	handle := greedy.fleet("fleet_call", `{"tool":"wait","nodes":"m","wait_seconds":0}`).Handle
-	waiting := toolCall("1", "fleet_result", `{"handle":"`+handle+`","wait_seconds":600}`)
+	b := testbed.NewBroker(t, smallMemory)
+	b.NewNode("n", testbed.WithTools(mock.Echo))
+	greedy := readOnlyToken(b)
+	g := mock.NewGate()
+	b.NewNode("m", testbed.WithTools(readOnly(g.Tool())))
+	handle := greedy.Fleet("fleet_call", `{"tool":"wait","nodes":"m","wait_seconds":0}`).Handle
+	waiting := testbed.ToolCall("1", "fleet_result", `{"handle":"`+handle+`","wait_seconds":600}`)
 	batch := "[" + strings.Repeat(waiting+",", 63) + waiting + "]"
-	var batches []<-chan response
+	var batches []<-chan testbed.Response
 	for range 65 {
-		batches = append(batches, async(func() response { return greedy.post(batch) }))
+		batches = append(batches, testbed.Async(func() testbed.Response { return greedy.PostMCP(batch) }))
 	}
-	eventually(t, "one batch too many", func() bool {
-		return slices.ContainsFunc(batches, func(answer <-chan response) bool { return len(answer) > 0 })
+	check.Eventually(t, "one batch too many", func() bool {
+		return slices.ContainsFunc(batches, func(answer <-chan testbed.Response) bool { return len(answer) > 0 })
 	})
-	contains(t, greedy.call("agentdock_context", "{}").body, "RATE_LIMITED", "too many requests open")
-	w.call("echo", `{"node_id":"n"}`).text(t)
-	g.release()
+	check.Contains(t, greedy.Call("agentdock_context", "{}").Body, "RATE_LIMITED", "too many requests open")
+	b.Call("echo", `{"node_id":"n"}`).Text(t)
+	g.Release()
 	statuses := map[int]int{}
 	for _, answer := range batches {
-		statuses[receive(t, answer).status]++
+		statuses[check.Receive(t, answer).Status]++
 	}
-	equal(t, "statuses", fmt.Sprint(statuses), "map[200:64 429:1]")
-	eventually(t, "room again", func() bool { return greedy.call("agentdock_context", "{}").succeeded() })
+	check.Equal(t, "statuses", fmt.Sprint(statuses), "map[200:64 429:1]")
+	check.Eventually(t, "room again", func() bool { return greedy.Call("agentdock_context", "{}").Succeeded() })
 }
 
 func TestANodeStartsNoMoreCallsForACredentialThatLeavesItsResultsUnread(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, leastMemory, func(c *broker.Config) { c.Limits.ResultBytes = 16 << 20 })
-	w.newNode("n", serving(reading(sized)))
-	greedy := w.readOnlyToken()
-	eventually(t, "a refusal", func() bool {
-		greedy.leaveUnread("sized", sizedOn("n", 15<<20))
-		return strings.Contains(greedy.call("sized", sizedOn("n", 0)).body, "has yet to receive")
+	b := testbed.NewBroker(t, leastMemory, func(c *broker.Config) { c.Limits.ResultBytes = 16 << 20 })
+	b.NewNode("n", testbed.WithTools(readOnly(sized)))
+	greedy := readOnlyToken(b)
+	check.Eventually(t, "a refusal", func() bool {
+		leaveUnread(greedy, "sized", sizedOn("n", 15<<20))
+		return strings.Contains(greedy.Call("sized", sizedOn("n", 0)).Body, "has yet to receive")
 	})
-	w.call("sized", sizedOn("n", 2<<20)).text(t)
+	b.Call("sized", sizedOn("n", 2<<20)).Text(t)
 }
 
 func TestADownloadWhoseClientLeftCountsUntilItsReadsHaveCome(t *testing.T) {
 	t.Parallel()
-	w, g := newWorld(t, func(c *broker.Config) {
+	b, g := testbed.NewBroker(t, func(c *broker.Config) {
 		c.Limits.NodeDownloads, c.Timing.Heartbeat, c.Timing.Silence = 1, time.Minute, time.Hour
-	}), newGate()
-	d := w.newDock("n")
-	d.operations["artifact.read"] = func(ctx context.Context, arguments string) any {
+	}), mock.NewGate()
+	ad := b.NewAgentDock("n")
+	ad.Operations["artifact.read"] = func(ctx context.Context, arguments string) any {
 		if strings.Contains(arguments, `"max_bytes":0`) { // only asks whether the file is there
-			return d.readFile(ctx, arguments)
+			return ad.ReadFile(ctx, arguments)
 		}
-		return held(g, d.readFile)(ctx, arguments)
+		return testbed.Gated(g, ad.ReadFile)(ctx, arguments)
 	}
-	d.connect()
-	link := decode[published](w.call("file_publish", `{"node_id":"n","path":"10"}`).text(t)).URL
+	ad.Connect()
+	link := must.Decode[testbed.PublishedFile](b.Call("file_publish", `{"node_id":"n","path":"10"}`).Text(t)).URL
 	ctx, leave := context.WithCancel(t.Context())
-	left := async(func() response { return w.doContext(ctx, http.MethodGet, link, "") })
-	receive(t, g.started)
+	left := testbed.Async(func() testbed.Response { return b.DoContext(ctx, http.MethodGet, link, "") })
+	check.Receive(t, g.Started)
 	leave()
-	receive(t, left)
-	equal(t, "the next download", w.get(link).status, http.StatusTooManyRequests)
-	equal(t, "reads that were cancelled", len(g.cancelled), 0)
-	g.release()
-	eventually(t, "a free place", func() bool { return w.get(link).status == http.StatusOK })
+	check.Receive(t, left)
+	check.Equal(t, "the next download", b.Get(link).Status, http.StatusTooManyRequests)
+	check.Equal(t, "reads that were cancelled", len(g.Cancelled), 0)
+	g.Release()
+	check.Eventually(t, "a free place", func() bool { return b.Get(link).Status == http.StatusOK })
 }

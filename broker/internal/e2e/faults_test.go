@@ -14,6 +14,10 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/broker"
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
 var (
@@ -24,12 +28,12 @@ var (
 // TestRandomFaults cuts and freezes links under calls and downloads of all sizes.
 // Every call must return its own result and run once; every byte must be right.
 func TestRandomFaults(t *testing.T) {
-	overEachTransport(t, func(t *testing.T, w *world) {
+	testbed.OverEachTransport(t, func(t *testing.T, b *testbed.Broker) {
 		const fileSize = 4 << 20 // large enough for lanes
 		var runs sync.Map
 		counted := agentlink.Tool{Name: "counted",
 			Handler: func(ctx context.Context, call *agentlink.Call) (json.RawMessage, error) {
-				args := decode[struct {
+				args := must.Decode[struct {
 					ID    string
 					Sleep time.Duration
 				}](string(call.Arguments))
@@ -37,11 +41,11 @@ func TestRandomFaults(t *testing.T) {
 					t.Errorf("call %s ran twice", args.ID)
 				}
 				time.Sleep(args.Sleep)
-				return echo.Handler(ctx, call)
+				return mock.Echo.Handler(ctx, call)
 			}}
-		r := w.newRelay()
-		_, data := w.nodeWithFile(r.url, "f", fileSize, counted, echo)
-		link := w.publish("f").URL
+		r := b.NewRelay()
+		_, data := b.NewNodeWithFile(r.URL, "f", fileSize, counted, mock.Echo)
+		link := b.Publish("f").URL
 
 		var stop atomic.Bool
 		var workers sync.WaitGroup
@@ -59,16 +63,16 @@ func TestRandomFaults(t *testing.T) {
 				size := []int{0, 0, 0, 100, 5_000, 150_000}[random.IntN(6)]
 				arguments := fmt.Sprintf(`"id":"%d","sleep":%d,"pad":"%s"}`, calls.Add(1), random.IntN(20e6),
 					strings.Repeat("p", size))
-				if o := w.call("counted", `{"node_id":"n",`+arguments); !o.succeeded() || o.Result.Content[0].Text != "{"+arguments {
-					t.Errorf("a call lost its result: %v %.300s", o.err, o.body)
+				if o := b.Call("counted", `{"node_id":"n",`+arguments); !o.Succeeded() || o.Result.Content[0].Text != "{"+arguments {
+					t.Errorf("a call lost its result: %v %.300s", o.Err, o.Body)
 				}
 			})
 		}
 		for downloader := range uint64(2) {
 			work(100+downloader, func(random *rand.Rand) {
 				first := random.IntN(2) * random.IntN(fileSize)
-				if resp := w.get(link, "Range", fmt.Sprintf("bytes=%d-", first)); resp.err != nil || resp.body != data[first:] {
-					t.Errorf("a download went wrong: status %d, %d bytes, %v", resp.status, len(resp.body), resp.err)
+				if resp := b.Get(link, "Range", fmt.Sprintf("bytes=%d-", first)); resp.Err != nil || resp.Body != data[first:] {
+					t.Errorf("a download went wrong: status %d, %d bytes, %v", resp.Status, len(resp.Body), resp.Err)
 				}
 				downloads.Add(1)
 			})
@@ -76,20 +80,20 @@ func TestRandomFaults(t *testing.T) {
 
 		random := rand.New(rand.NewPCG(*faultSeed, 200))
 		for i := 0; i < *faultCount && !t.Failed(); i++ {
-			[]func(){r.cut, r.cut, r.freeze, r.muteNode}[random.IntN(4)]()
+			[]func(){r.Cut, r.Cut, r.Freeze, r.MuteNode}[random.IntN(4)]()
 			// Most faults hit a working link; the others hit the attempt to mend it.
 			if random.IntN(4) > 0 {
-				w.call("echo", `{"node_id":"n"}`)
+				b.Call("echo", `{"node_id":"n"}`)
 			}
 			time.Sleep(time.Duration(random.IntN(150)) * time.Millisecond)
 		}
 		stop.Store(true)
 		workers.Wait()
-		links := strings.Count(w.log.String(), "node linked")
+		links := strings.Count(b.Log.String(), "node linked")
 		t.Logf("seed %d: %d faults, %d links, %d calls, %d downloads", *faultSeed, *faultCount, links, calls.Load(),
 			downloads.Load())
-		equal(t, "the faults broke links", links > *faultCount/3, true)
-	}, quickToNotice, func(c *broker.Config) {
+		check.Equal(t, "the faults broke links", links > *faultCount/3, true)
+	}, testbed.FastHeartbeat, func(c *broker.Config) {
 		c.Timing.Heartbeat, c.Timing.Silence = 100*time.Millisecond, 700*time.Millisecond
 	})
 }

@@ -15,6 +15,10 @@ import (
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
 // behindFilter serves the official SDK's legacy server, except for the requests that filter answers.
@@ -43,7 +47,7 @@ func TestOneRefusedRequestDoesNotCostAllTheirSession(t *testing.T) {
 			t.Parallel()
 			var greetings, refusals atomic.Int32
 			var lost atomic.Bool
-			config := behindFilter(t, newSDKServer("me"), func(w http.ResponseWriter, body string) bool {
+			config := behindFilter(t, mock.NewSDKServer("me"), func(w http.ResponseWriter, body string) bool {
 				switch {
 				case strings.Contains(body, `"initialize"`):
 					greetings.Add(1)
@@ -59,18 +63,18 @@ func TestOneRefusedRequestDoesNotCostAllTheirSession(t *testing.T) {
 				refusals.Add(1)
 				return true
 			})
-			w := newWorld(t)
-			w.newNode("n", attaching(config))
-			w.awaitNames(sdkTools)
-			other := w.named("other")
-			other.call("whoami", `{"node_id":"n","region":"odd"}`).fails(t, fmt.Sprint("HTTP ", status), "did not run")
-			contains(t, other.call("whoami", `{"node_id":"n","region":"explained"}`).body, "Not so")
-			w.call("whoami", `{"node_id":"n"}`).text(t)
-			equal(t, "sessions and refusals", [2]int32{greetings.Load(), refusals.Load()}, [2]int32{1, 2})
+			b := testbed.NewBroker(t)
+			b.NewNode("n", testbed.WithServers(config))
+			b.AwaitTools(mock.SDKTools)
+			other := b.NamedToken("other")
+			other.Call("whoami", `{"node_id":"n","region":"odd"}`).Fails(t, fmt.Sprint("HTTP ", status), "did not run")
+			check.Contains(t, other.Call("whoami", `{"node_id":"n","region":"explained"}`).Body, "Not so")
+			b.Call("whoami", `{"node_id":"n"}`).Text(t)
+			check.Equal(t, "sessions and refusals", [2]int32{greetings.Load(), refusals.Load()}, [2]int32{1, 2})
 
 			lost.Store(true)
-			w.call("whoami", `{"node_id":"n"}`).text(t)
-			equal(t, "sessions once the ping fails too", greetings.Load(), 2)
+			b.Call("whoami", `{"node_id":"n"}`).Text(t)
+			check.Equal(t, "sessions once the ping fails too", greetings.Load(), 2)
 		})
 	}
 }
@@ -84,22 +88,22 @@ func TestWhatAnHTTPServerSendsOutsideAResponseFollowsTheSameRule(t *testing.T) {
 		tool := &sdk.Tool{Name: "t", InputSchema: json.RawMessage(`{"type":"object"}`)}
 		server.AddTool(tool, func(_ context.Context, r *sdk.CallToolRequest) (*sdk.CallToolResult, error) {
 			// Without the request's context, the question travels on the session's own stream.
-			answer, err := r.Session.Elicit(t.Context(), nameQuestion)
-			return sdkResult(fmt.Sprint(encode(answer), err)), nil
+			answer, err := r.Session.Elicit(t.Context(), mock.NameQuestion)
+			return mock.TextResult(fmt.Sprint(must.Encode(answer), err)), nil
 		})
-		w, config := newWorld(t), behindFilter(t, server, unfiltered)
+		b, config := testbed.NewBroker(t), behindFilter(t, server, unfiltered)
 		if isolate {
 			config = isolated(t, config)
 		}
-		w.newNode("n", attaching(config))
-		w.awaitNames("agentdock_context t")
-		call := func(c client) string {
-			session := c.sdkSession(legacyEra, answering("Ada", &transcript{}))
-			return sdkText(t, session, &sdk.CallToolParams{Name: "t", Arguments: map[string]any{"node_id": "n"}})
+		b.NewNode("n", testbed.WithServers(config))
+		b.AwaitTools("agentdock_context t")
+		call := func(c testbed.Client) string {
+			session := c.SDKSession(mock.LegacyRevision, answering("Ada", &check.Transcript{}))
+			return testbed.SDKText(t, session, &sdk.CallToolParams{Name: "t", Arguments: map[string]any{"node_id": "n"}})
 		}
 		// The stream opens a moment after the session.
-		eventually(t, "an answer", func() bool { return strings.Contains(call(w.client), "Ada") })
-		other, want := w.named("other"), map[bool]string{false: remedy, true: "Ada"}[isolate]
-		eventually(t, want, func() bool { return strings.Contains(call(other), want) })
+		check.Eventually(t, "an answer", func() bool { return strings.Contains(call(b.Client), "Ada") })
+		other, want := b.NamedToken("other"), map[bool]string{false: remedy, true: "Ada"}[isolate]
+		check.Eventually(t, want, func() bool { return strings.Contains(call(other), want) })
 	}
 }

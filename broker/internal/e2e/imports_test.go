@@ -8,6 +8,10 @@ import (
 	"strconv"
 	"strings"
 	"testing"
+
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
 const module = "github.com/nexusd/nexusd/"
@@ -41,7 +45,7 @@ func forbids(file, target string) string {
 		return "only store/badger, and the tests' view into it, import badger"
 	case within(target, "github.com/caddyserver/certmagic") && !within(file, "broker/internal/transport/edge"):
 		return "only edge imports certmagic"
-	case within(target, "github.com/modelcontextprotocol/go-sdk") && !isTest:
+	case within(target, "github.com/modelcontextprotocol/go-sdk") && !isTest && !within(file, "broker/internal/testbed"):
 		return "go-sdk is the tests' independent peer"
 	case within(file, "broker/internal/transport/mcpserver") &&
 		within(ours, "broker/internal/core/fleet", "broker/internal/core/link"):
@@ -53,20 +57,20 @@ func forbids(file, target string) string {
 }
 
 func TestImportsRunOneWay(t *testing.T) {
-	equal(t, "the rules can fail", forbids("agentlink/a.go", module+"broker") != "", true)
+	check.Equal(t, "the rules can fail", forbids("agentlink/a.go", module+"broker") != "", true)
 	files := 0
-	must(filepath.WalkDir(moduleRoot, func(path string, _ fs.DirEntry, err error) error {
+	must.Do(filepath.WalkDir(testbed.ModuleRoot(), func(path string, _ fs.DirEntry, err error) error {
 		if err != nil || !strings.HasSuffix(path, ".go") {
 			return err
 		}
 		files++
-		file := filepath.ToSlash(value(filepath.Rel(moduleRoot, path)))
-		for _, spec := range value(parser.ParseFile(token.NewFileSet(), path, nil, parser.ImportsOnly)).Imports {
-			if rule := forbids(file, value(strconv.Unquote(spec.Path.Value))); rule != "" {
+		file := filepath.ToSlash(must.Get(filepath.Rel(testbed.ModuleRoot(), path)))
+		for _, spec := range must.Get(parser.ParseFile(token.NewFileSet(), path, nil, parser.ImportsOnly)).Imports {
+			if rule := forbids(file, must.Get(strconv.Unquote(spec.Path.Value))); rule != "" {
 				t.Errorf("%s imports %s, but %s", file, spec.Path.Value, rule)
 			}
 		}
 		return nil
 	}))
-	equal(t, "the source was found", files > 50, true)
+	check.Equal(t, "the source was found", files > 50, true)
 }

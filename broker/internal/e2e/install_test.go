@@ -12,52 +12,55 @@ import (
 	"testing"
 
 	"github.com/nexusd/nexusd/broker"
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
 // shortDir is one that any user can enter, and that has room for sockets.
 func shortDir(t *testing.T) string {
-	dir := value(os.MkdirTemp("/tmp", "nx"))
-	t.Cleanup(func() { must(os.RemoveAll(dir)) })
-	must(os.Chmod(dir, 0o755))
+	dir := must.Get(os.MkdirTemp("/tmp", "nx"))
+	t.Cleanup(func() { must.Do(os.RemoveAll(dir)) })
+	must.Do(os.Chmod(dir, 0o755))
 	return dir
 }
 
 func TestABrokerNeedsOnlyItsDataDirectory(t *testing.T) {
 	t.Parallel()
-	m, dir := newMachine(t, "TMPDIR=/nonexistent"), shortDir(t)
-	m.env = append(m.env, "NEXUS_DATA_DIR="+dir, "HOME=/nonexistent")
-	contains(t, m.refused("nexusd health"), "no broker is running")
+	m, dir := testbed.NewMachine(t, "TMPDIR=/nonexistent"), shortDir(t)
+	m.Env = append(m.Env, "NEXUS_DATA_DIR="+dir, "HOME=/nonexistent")
+	check.Contains(t, m.ShFails("nexusd health"), "no broker is running")
 	stale := filepath.Join(dir, "run", "plugins", "of-a-crash")
-	must(os.MkdirAll(stale, 0o700))
-	server, _ := m.serve("--self-signed --listen 127.0.0.1:0")
-	eventually(t, "the health check to pass", func() bool { return m.command("nexusd health").Run() == nil })
-	contains(t, m.sh(`nexusd call recall_search '{"query":"anything"}'`), "anything")
-	equal(t, "plugins have their sockets there", len(value(filepath.Glob(dir+"/run/plugins/*/plugin*"))) > 0, true)
-	equal(t, "the folder is no link", value(os.Lstat(dir+"/run/plugins")).IsDir(), true)
-	equal(t, "what a crash left", len(value(filepath.Glob(stale))), 0)
-	equal(t, "exit status", server.end(syscall.SIGTERM), 0)
-	equal(t, "after the stop", len(value(filepath.Glob(dir+"/run/*"))), 0)
+	must.Do(os.MkdirAll(stale, 0o700))
+	server, _ := m.Serve("--self-signed --listen 127.0.0.1:0")
+	check.Eventually(t, "the health check to pass", func() bool { return m.Command("nexusd health").Run() == nil })
+	check.Contains(t, m.Sh(`nexusd call recall_search '{"query":"anything"}'`), "anything")
+	check.Equal(t, "plugins have their sockets there", len(must.Get(filepath.Glob(dir+"/run/plugins/*/plugin*"))) > 0, true)
+	check.Equal(t, "the folder is no link", must.Get(os.Lstat(dir+"/run/plugins")).IsDir(), true)
+	check.Equal(t, "what a crash left", len(must.Get(filepath.Glob(stale))), 0)
+	check.Equal(t, "exit status", server.Stop(syscall.SIGTERM), 0)
+	check.Equal(t, "after the stop", len(must.Get(filepath.Glob(dir+"/run/*"))), 0)
 }
 
 // userHome is an ordinary user's home, with fakes of systemd's commands. Root plays nobody.
 type userHome struct {
-	*machine
+	*testbed.Machine
 	home string
 }
 
 func newUserHome(t *testing.T) userHome {
-	d := userHome{newMachine(t), shortDir(t)}
-	d.stateDir = filepath.Join(d.home, "state")
-	d.sh(`mkdir bin 'my 100% files' && echo hello > 'my 100% files/a.txt' && cp "$(command -v agentlink)" bin/ &&
+	u := userHome{testbed.NewMachine(t), shortDir(t)}
+	u.StateDir = filepath.Join(u.home, "state")
+	u.Sh(`mkdir bin 'my 100% files' && echo hello > 'my 100% files/a.txt' && cp "$(command -v agentlink)" bin/ &&
 		printf '#!/bin/sh\necho "$*" >> ~/calls\n' > bin/systemctl && printf '#!/bin/sh\nexit 1\n' > bin/loginctl && chmod 755 bin/*`)
-	d.env = []string{"HOME=" + d.home, "PATH=" + d.home + "/bin:relative:/usr/bin:/bin"}
+	u.Env = []string{"HOME=" + u.home, "PATH=" + u.home + "/bin:relative:/usr/bin:/bin"}
 	if os.Geteuid() == 0 {
-		contains(t, d.refused("agentlink service install"), "root's rights", "--user")
-		contains(t, d.refused("env SUDO_USER=nobody agentlink service install"), "not paired", "as nobody")
-		d.sh("chown -R 65534:65534 .")
-		d.credential = &syscall.Credential{Uid: 65534, Gid: 65534}
+		check.Contains(t, u.ShFails("agentlink service install"), "root's rights", "--user")
+		check.Contains(t, u.ShFails("env SUDO_USER=nobody agentlink service install"), "not paired", "as nobody")
+		u.Sh("chown -R 65534:65534 .")
+		u.Attributes = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 65534, Gid: 65534}}
 	}
-	return d
+	return u
 }
 
 func TestAUsersServiceDoesWhatRunWould(t *testing.T) {
@@ -65,59 +68,60 @@ func TestAUsersServiceDoesWhatRunWould(t *testing.T) {
 		t.Skip("it installs a systemd unit")
 	}
 	t.Parallel()
-	w, d := newWorld(t, func(c *broker.Config) { c.SelfSigned = false }), newUserHome(t)
-	contains(t, d.refused("agentlink service install"), "not paired")
-	contains(t, d.sh(w.newCode().Command+" --name n"), "service install")
+	b, u := testbed.NewBroker(t, func(c *broker.Config) { c.SelfSigned = false }), newUserHome(t)
+	check.Contains(t, u.ShFails("agentlink service install"), "not paired")
+	check.Contains(t, u.Sh(b.NewPairingCode().Command+" --name n"), "service install")
 	for arguments, cause := range map[string]string{
 		"--share missing": "cannot share", "--transport udp": "choose tcp or quic",
 		"--mcp-config missing": "MCP config",
 		"-- no-such-server":    "not found", "--user root": "needs sudo", "--keep-env UNSET=key": "export UNSET first",
 		"stray": "unexpected argument",
 	} {
-		contains(t, d.refused("agentlink service install "+arguments), cause)
+		check.Contains(t, u.ShFails("agentlink service install "+arguments), cause)
 	}
-	d.sh("test ! -e calls -a ! -e .config/systemd")
+	u.Sh("test ! -e calls -a ! -e .config/systemd")
 
-	d.sh(`printf '#!/bin/sh\nprintf "[%%s]" "$PWD" "$KEY" "$KEPT" "$OTHER" "$@" > ~/seen.new; mv ~/seen.new ~/seen; cat' > bin/server && chmod 755 bin/server &&
+	u.Sh(`printf '#!/bin/sh\nprintf "[%%s]" "$PWD" "$KEY" "$KEPT" "$OTHER" "$@" > ~/seen.new; mv ~/seen.new ~/seen; cat' > bin/server && chmod 755 bin/server &&
 		echo '{"mcpServers": {"s": {"command": "server", "args": ["a b"], "env": {"KEY": "${TOKEN}"}}}}' > mcp.json`)
-	contains(t,
-		d.sh(`TOKEN=t0ken KEPT=k3pt OTHER=o AGENTLINK_SHARE='my 100% files' agentlink service install --mcp-config '~/mcp.json' --keep-env KEPT`),
+	check.Contains(t,
+		u.Sh(`TOKEN=t0ken KEPT=k3pt OTHER=o AGENTLINK_SHARE='my 100% files' agentlink service install --mcp-config '~/mcp.json' --keep-env KEPT`),
 		"started it as you", "sudo loginctl enable-linger")
-	contains(t, d.sh("cat calls"), "--user enable agentlink.service\n--user restart agentlink.service\n")
-	unit := d.sh("cat .config/systemd/user/agentlink.service")
-	lacks(t, unit, "t0ken", "k3pt", "User=")
-	contains(t, d.sh("ls -l .config/agentlink/service.json"), "-rw-------")
-	lacks(t, d.sh("cat .config/agentlink/service.json"), "relative")
+	check.Contains(t, u.Sh("cat calls"), "--user enable agentlink.service\n--user restart agentlink.service\n")
+	unit := u.Sh("cat .config/systemd/user/agentlink.service")
+	check.Lacks(t, unit, "t0ken", "k3pt", "User=")
+	check.Contains(t, u.Sh("ls -l .config/agentlink/service.json"), "-rw-------")
+	check.Lacks(t, u.Sh("cat .config/agentlink/service.json"), "relative")
 
 	// As systemd would start it: elsewhere, and with none of the shell's variables.
-	command := "env -i -C / HOME=" + d.home
+	command := "env -i -C / HOME=" + u.home
 	for _, word := range regexp.MustCompile(`"(?:[^"\\]|\\.)*"`).FindAllString(strings.Split(unit, "ExecStart=")[1],
 		-1) {
-		command += fmt.Sprintf(" '%s'", strings.ReplaceAll(value(strconv.Unquote(word)), "%%", "%"))
+		command += fmt.Sprintf(" '%s'", strings.ReplaceAll(must.Get(strconv.Unquote(word)), "%%", "%"))
 	}
-	node := d.start(command)
-	w.awaitOnline("n", true)
-	contains(t, w.call("read_file", `{"node_id":"n","path":"a.txt"}`).text(t), "hello")
-	eventually(t, "the server to start", func() bool { return d.command("test -e seen").Run() == nil })
-	equal(t, "what the server got", d.sh("cat seen"), "["+d.home+"][t0ken][k3pt][][a b]")
-	equal(t, "exit status", node.end(syscall.SIGTERM), 0)
+	node := u.Start(command)
+	b.AwaitOnline("n", true)
+	check.Contains(t, b.Call("read_file", `{"node_id":"n","path":"a.txt"}`).Text(t), "hello")
+	check.Eventually(t, "the server to start", func() bool { return u.Command("test -e seen").Run() == nil })
+	check.Equal(t, "what the server got", u.Sh("cat seen"), "["+u.home+"][t0ken][k3pt][][a b]")
+	check.Equal(t, "exit status", node.Stop(syscall.SIGTERM), 0)
 
-	contains(t, d.sh("agentlink service uninstall && cat calls"), "--user disable --now agentlink.service")
-	equal(t, "what is left", d.sh("ls .config/agentlink; ls .config/systemd/user"), "identity.json\nrunning.lock\n")
-	contains(t, d.refused("agentlink service uninstall"), "there is no")
+	check.Contains(t, u.Sh("agentlink service uninstall && cat calls"), "--user disable --now agentlink.service")
+	check.Equal(t, "what is left", u.Sh("ls .config/agentlink; ls .config/systemd/user"), "identity.json\nrunning.lock\n")
+	check.Contains(t, u.ShFails("agentlink service uninstall"), "there is no")
 }
 
 func TestTheEmbeddingExamplePairsAndServes(t *testing.T) {
 	t.Parallel()
-	w, m := newWorld(t), newMachine(t)
-	contains(t, m.refused("embedded-node"), "-endpoint")
-	pairing := w.newCode()
-	first := m.start(fmt.Sprintf("embedded-node -endpoint %s -code %s -ca-pin %s -name n", w.url, pairing.Code,
+	testbed.Build("examples/embedded-node")
+	b, m := testbed.NewBroker(t), testbed.NewMachine(t)
+	check.Contains(t, m.ShFails("embedded-node"), "-endpoint")
+	pairing := b.NewPairingCode()
+	first := m.Start(fmt.Sprintf("embedded-node -endpoint %s -code %s -ca-pin %s -name n", b.URL, pairing.Code,
 		pairing.CAPin))
-	first.output.await(t, "paired")
-	first.end(syscall.SIGINT)
-	m.start("embedded-node")
-	eventually(t, "a call", func() bool { return w.call("greet", `{"node_id":"n","name":"Ada"}`).succeeded() })
-	contains(t, w.call("greet", `{"node_id":"n","name":"Ada"}`).text(t), "Hello, Ada")
-	contains(t, w.get(decode[published](w.call("goroutine_dump", `{"node_id":"n"}`).text(t)).URL).body, "goroutine")
+	first.Output.Await(t, "paired")
+	first.Stop(syscall.SIGINT)
+	m.Start("embedded-node")
+	check.Eventually(t, "a call", func() bool { return b.Call("greet", `{"node_id":"n","name":"Ada"}`).Succeeded() })
+	check.Contains(t, b.Call("greet", `{"node_id":"n","name":"Ada"}`).Text(t), "Hello, Ada")
+	check.Contains(t, b.Get(must.Decode[testbed.PublishedFile](b.Call("goroutine_dump", `{"node_id":"n"}`).Text(t)).URL).Body, "goroutine")
 }

@@ -23,72 +23,75 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
 var writeKeptData = flag.Bool("write-kept-data", false, "write the present format's archive, if there is none")
 
-// keptArchive has a data directory, its node's state directory, and notes.json with the secrets that open them.
-func keptArchive(format int) string { return fmt.Sprintf("testdata/format-%d.tar.gz", format) }
+// archivePath has a data directory, its node's state directory, and notes.json with the secrets that open them.
+func archivePath(format int) string { return fmt.Sprintf("testdata/format-%d.tar.gz", format) }
 
 const (
-	// keptModels is in the stored settings. It cannot differ from run to run, since another endpoint voids the vectors.
-	keptModels = "127.0.0.1:18793"
+	// embeddingsAddress is in the stored settings. It cannot differ from run to run, since another endpoint voids the vectors.
+	embeddingsAddress = "127.0.0.1:18793"
 )
 
-// kept is a broker on the data directory that is committed, or that is being made.
-type kept struct {
-	*hub
-	format int
-	notes  map[string]string
-	models *thesaurus
+// archivedBroker is a broker on the data directory that is committed, or that is being made.
+type archivedBroker struct {
+	*testbed.Daemon
+	format     int
+	secrets    map[string]string
+	embeddings *mock.Embeddings
 }
 
-func newKept(t *testing.T) *kept {
-	return &kept{hub: &hub{machine: newMachine(t, "NEXUS_AUDIT_MAX_AGE=876000h"), t: t}, notes: map[string]string{}}
+func newArchivedBroker(t *testing.T) *archivedBroker {
+	testbed.FixturePlugin() // the archived plugin is a script that finds it on PATH
+	return &archivedBroker{Daemon: &testbed.Daemon{Machine: testbed.NewMachine(t, "NEXUS_AUDIT_MAX_AGE=876000h"), T: t}, secrets: map[string]string{}}
 }
 
-func (m *machine) home() string { return filepath.Dir(m.stateDir) }
-
-func unpackKept(t *testing.T, format int) *kept {
-	k := newKept(t)
-	k.format = format
-	k.sh(fmt.Sprintf(`tar -xzf %q && mv data "$NEXUS_DATA_DIR"`, value(filepath.Abs(keptArchive(format)))))
-	value(os.ReadFile(keptArchive(format))) // so that go test's cache notices a change
-	k.notes = decode[map[string]string](k.sh("cat notes.json"))
-	k.token = k.notes["token"]
-	return k
+func unpackArchive(t *testing.T, format int) *archivedBroker {
+	d := newArchivedBroker(t)
+	d.format = format
+	d.Sh(fmt.Sprintf(`tar -xzf %q && mv data "$NEXUS_DATA_DIR"`, must.Get(filepath.Abs(archivePath(format)))))
+	must.Get(os.ReadFile(archivePath(format))) // so that go test's cache notices a change
+	d.secrets = must.Decode[map[string]string](d.Sh("cat notes.json"))
+	d.Token = d.secrets["token"]
+	return d
 }
 
-// serveModels comes before the broker, which would call whatever else has that port.
-func (k *kept) serveModels() {
+// serveEmbeddings comes before the broker, which would call whatever else has that port.
+func (d *archivedBroker) serveEmbeddings() {
 	var listener net.Listener
-	eventually(k.t, "the port of "+keptModels, func() bool {
-		listener, _ = net.Listen("tcp", keptModels) // another test may have it for a while
+	check.Eventually(d.T, "the port of "+embeddingsAddress, func() bool {
+		listener, _ = net.Listen("tcp", embeddingsAddress) // another test may have it for a while
 		return listener != nil
 	})
-	k.models = serveThesaurus(k.t, listener)
+	d.embeddings = mock.ServeEmbeddings(d.T, listener)
 }
 
-func (k *kept) useEveryRecord() {
-	for _, records := range keptRecords {
-		if keptSince[records.name] > k.format {
+func (d *archivedBroker) useEveryRecord() {
+	for _, records := range recordKinds {
+		if firstFormat[records.name] > d.format {
 			continue
 		}
-		k.t.Log("using", records.name)
-		records.use(k)
+		d.T.Log("using", records.name)
+		records.use(d)
 	}
 }
 
 func TestTheKeptDataHasEveryKindOfKey(t *testing.T) {
 	if *writeKeptData {
-		t.Run("write", writeKept)
+		t.Run("write", writeArchive)
 	}
 	t.Parallel()
-	k := unpackKept(t, store.Format())
-	db := value(badger.Open(k.dataDir, zerolog.Nop()))
+	d := unpackArchive(t, store.Format())
+	db := must.Get(badger.Open(d.DataDir, zerolog.Nop()))
 	defer db.Close()
 	var keys []string
-	must(db.Dump(context.Background(), func() error { return nil }, func(key string, _ []byte) error {
+	must.Do(db.Dump(context.Background(), func() error { return nil }, func(key string, _ []byte) error {
 		keys = append(keys, key)
 		return nil
 	}))
@@ -96,51 +99,51 @@ func TestTheKeptDataHasEveryKindOfKey(t *testing.T) {
 	for _, kind := range slices.Sorted(maps.Keys(kinds)) {
 		if !slices.ContainsFunc(keys, regexp.MustCompile(kind).MatchString) {
 			t.Errorf("%s has no key like %s, which %s names; add such a record to keptRecords, or the text to notKeys",
-				keptArchive(store.Format()), kind, kinds[kind])
+				archivePath(store.Format()), kind, kinds[kind])
 		}
 	}
 	for _, kind := range []string{
 		"^node/", "^owner", "^plugin-data/[^/]+/undo/", "^plugin-data/vector/data/([^/]+)?/item/",
 	} {
-		equal(t, "the search of the source finds "+kind, kinds[kind] != "", true)
+		check.Equal(t, "the search of the source finds "+kind, kinds[kind] != "", true)
 	}
 }
 
-func writeKept(t *testing.T) {
-	archive := keptArchive(store.Format())
+func writeArchive(t *testing.T) {
+	archive := archivePath(store.Format())
 	if _, err := os.Stat(archive); err == nil {
 		t.Fatalf("%s exists. Delete it first, but only if its format has never been released.", archive)
 	}
-	k := newKept(t)
-	k.serveModels()
-	k.startBroker()
-	k.token = k.newToken("everything")
-	k.notes["token"] = k.token
-	for _, records := range keptRecords {
-		records.make(k)
+	d := newArchivedBroker(t)
+	d.serveEmbeddings()
+	d.StartBroker()
+	d.Token = d.NewToken("everything")
+	d.secrets["token"] = d.Token
+	for _, records := range recordKinds {
+		records.make(d)
 	}
-	k.broker.end(syscall.SIGKILL)
-	postpone(k.dataDir)
-	must(os.WriteFile(filepath.Join(k.home(), "notes.json"), []byte(encode(k.notes)), 0o600))
-	k.sh(fmt.Sprintf(`mv "$NEXUS_DATA_DIR" data && rm -rf "$(readlink data/run/plugins)" data/run data/cache && `+
+	d.Process.Stop(syscall.SIGKILL)
+	postpone(d.DataDir)
+	must.Do(os.WriteFile(filepath.Join(d.Home(), "notes.json"), []byte(must.Encode(d.secrets)), 0o600))
+	d.Sh(fmt.Sprintf(`mv "$NEXUS_DATA_DIR" data && rm -rf "$(readlink data/run/plugins)" data/run data/cache && `+
 		`tar -c --owner=0 --group=0 --numeric-owner notes.json state/identity.json data | gzip -9n >%q`,
-		value(filepath.Abs(archive))))
+		must.Get(filepath.Abs(archive))))
 }
 
 // postpone moves the times of the records that expire a century ahead. The audit log's age has a flag, and the CA lasts
 // 30 years.
 func postpone(dataDir string) {
-	db := value(badger.Open(dataDir, zerolog.Nop()))
+	db := must.Get(badger.Open(dataDir, zerolog.Nop()))
 	year := regexp.MustCompile(`"20(\d\d-\d\d-\d\dT)`)
-	must(db.Update(context.Background(), func(tx store.Tx) error {
+	must.Do(db.Update(context.Background(), func(tx store.Tx) error {
 		for _, prefix := range []string{"owner", "grant/", "client/", "pairing/"} {
-			must(tx.ScanKeys(prefix, "", store.Ascending, func(key string) (bool, error) {
-				return true, tx.Set(key, year.ReplaceAll(value(tx.Get(key)), []byte(`"21$1`)))
+			must.Do(tx.ScanKeys(prefix, "", store.Ascending, func(key string) (bool, error) {
+				return true, tx.Set(key, year.ReplaceAll(must.Get(tx.Get(key)), []byte(`"21$1`)))
 			}))
 		}
 		return nil
 	}))
-	must(db.Close())
+	must.Do(db.Close())
 }
 
 // notKeys are texts of the source that look like a part of a key, and are none that lasts.
@@ -160,20 +163,20 @@ var notKeys = []string{
 func keyKindsInTheSource() map[string]string {
 	kinds := map[string]string{}
 	part, word := regexp.MustCompile(`^(/?[a-z][a-z_-]*/)(%\S*)?$`), regexp.MustCompile(`^([a-z][a-z_-]*)$`)
-	must(filepath.WalkDir(moduleRoot, func(path string, _ fs.DirEntry, err error) error {
+	must.Do(filepath.WalkDir(testbed.ModuleRoot(), func(path string, _ fs.DirEntry, err error) error {
 		if err != nil || !strings.HasSuffix(path, ".go") || strings.HasSuffix(path, "_test.go") {
 			return err
 		}
-		file, source := value(filepath.Rel(moduleRoot, path)), value(os.ReadFile(path))
+		file, source := must.Get(filepath.Rel(testbed.ModuleRoot(), path)), must.Get(os.ReadFile(path))
 		var space string
 		switch {
-		case within(file, "plugins"):
+		case under(file, "plugins"):
 			space = "^plugin-data/" + strings.Split(file, "/")[1] + "/data/([^/]+)?"
 			kinds["^plugin-data/"+strings.Split(file, "/")[1]+"/state$"] = file
-		case within(file, "sdk/hostcore"):
+		case under(file, "sdk/hostcore"):
 			space = "^plugin-data/[^/]+/"
-		case within(file, "broker/internal/store"),
-			within(file, "broker") && strings.Contains(string(source), `internal/store"`):
+		case under(file, "broker/internal/store"),
+			under(file, "broker") && strings.Contains(string(source), `internal/store"`):
 			space = "^"
 		default:
 			return nil
@@ -186,7 +189,7 @@ func keyKindsInTheSource() map[string]string {
 				}
 			}
 		}
-		ast.Inspect(value(parser.ParseFile(token.NewFileSet(), path, source, 0)), func(node ast.Node) bool {
+		ast.Inspect(must.Get(parser.ParseFile(token.NewFileSet(), path, source, 0)), func(node ast.Node) bool {
 			if spec, ok := node.(*ast.ValueSpec); ok {
 				for i, initial := range spec.Values {
 					if strings.HasSuffix(spec.Names[i].Name, "Key") {
@@ -206,12 +209,14 @@ func TestTheKeptDataOpensWhole(t *testing.T) {
 	t.Parallel()
 	for format := 1; format <= store.Format(); format++ {
 		t.Run(fmt.Sprint("format ", format), func(t *testing.T) { // in turn, since they share the port of keptModels
-			k := unpackKept(t, format)
-			k.serveModels()
-			k.startBroker()
-			k.useEveryRecord()
+			d := unpackArchive(t, format)
+			d.serveEmbeddings()
+			d.StartBroker()
+			d.useEveryRecord()
 			restore := `cd "$NEXUS_DATA_DIR" && nexusd restore backups/format-%d-kept-0.backup --passphrase-file sealing.key`
-			contains(t, k.sh(fmt.Sprintf(restore, format)+" --data-dir ../earlier"), "Restored")
+			check.Contains(t, d.Sh(fmt.Sprintf(restore, format)+" --data-dir ../earlier"), "Restored")
 		})
 	}
 }
+
+func under(file, dir string) bool { return strings.HasPrefix(file, dir+"/") }

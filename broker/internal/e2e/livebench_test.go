@@ -14,23 +14,24 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
 // BenchmarkLive measures the real broker with 500 agents polling. It needs Linux's /proc.
 func BenchmarkLive(b *testing.B) {
 	const agents, idle = 500, 20 * time.Second
-	built()
-	local, address := api.Client{DataDir: b.TempDir()}, fmt.Sprint("127.0.0.1:", freePort())
-	broker := exec.Command(filepath.Join(binDir, "nexusd"), "serve", "--data-dir", local.DataDir, "--listen", address)
-	must(broker.Start())
+	local, address := api.Client{DataDir: b.TempDir()}, fmt.Sprint("127.0.0.1:", testbed.FreePort())
+	broker := exec.Command(testbed.Build("broker/cmd/nexusd"), "serve", "--data-dir", local.DataDir, "--listen", address)
+	must.Do(broker.Start())
 	ctx, stop := context.WithCancel(context.Background())
 	var polling sync.WaitGroup
 	defer func() {
 		stop()
 		polling.Wait()
-		must(broker.Process.Signal(os.Interrupt))
-		must(broker.Wait())
+		must.Do(broker.Process.Signal(os.Interrupt))
+		must.Do(broker.Wait())
 	}()
 	var plugin pluginhost.Info
 	for local.Do(ctx, http.MethodGet, "/v1/plugins/live", nil, &plugin) != nil || plugin.PID == 0 {
@@ -46,21 +47,21 @@ func BenchmarkLive(b *testing.B) {
 
 	connections := &http.Transport{MaxIdleConnsPerHost: agents}
 	defer connections.CloseIdleConnections()
-	callers, arrived := make([]client, agents), make(chan time.Time, 1)
+	callers, arrived := make([]testbed.Client, agents), make(chan time.Time, 1)
 	for i := range callers {
-		var made invitation
-		must(local.Do(ctx, http.MethodPost, "/v1/agents", map[string]string{"name": fmt.Sprint("a", i)}, &made))
-		callers[i] = client{
-			http: &http.Client{Transport: connections}, url: "http://" + address + "/api", token: made.Key,
+		var made testbed.AgentInvitation
+		must.Do(local.Do(ctx, http.MethodPost, "/v1/agents", map[string]string{"name": fmt.Sprint("a", i)}, &made))
+		callers[i] = testbed.Client{
+			HTTP: &http.Client{Transport: connections}, URL: "http://" + address + "/api", Token: made.Key,
 		}
 		polling.Go(func() {
 			for cursor := 0; ; {
-				resp := callers[i].doContext(ctx, http.MethodGet, fmt.Sprint("/agents/events?wait=50&cursor=", cursor),
+				resp := callers[i].DoContext(ctx, http.MethodGet, fmt.Sprint("/agents/events?wait=50&cursor=", cursor),
 					"")
-				if resp.err != nil {
+				if resp.Err != nil {
 					return
 				}
-				if got := decode[mail](resp.body); len(got.Events) > 0 {
+				if got := must.Decode[eventBatch](resp.Body); len(got.Events) > 0 {
 					cursor = got.Cursor
 					arrived <- time.Now()
 				}
@@ -72,7 +73,7 @@ func BenchmarkLive(b *testing.B) {
 	var delays []time.Duration
 	for n := 0; b.Loop(); n++ {
 		start := time.Now()
-		must(local.Do(ctx, http.MethodPost, "/v1/chat/messages",
+		must.Do(local.Do(ctx, http.MethodPost, "/v1/chat/messages",
 			map[string]string{"to": fmt.Sprint("a", n%agents), "text": strings.Repeat("word ", 200)}, new(any)))
 		delays = append(delays, (<-arrived).Sub(start))
 	}
@@ -87,9 +88,9 @@ func BenchmarkLive(b *testing.B) {
 
 // cpuTime adds up the scheduler's figures for a process's threads.
 func cpuTime(pid int) (total time.Duration) {
-	for _, path := range value(filepath.Glob(fmt.Sprintf("/proc/%d/task/*/schedstat", pid))) {
+	for _, path := range must.Get(filepath.Glob(fmt.Sprintf("/proc/%d/task/*/schedstat", pid))) {
 		var ran time.Duration
-		value(fmt.Sscan(string(value(os.ReadFile(path))), &ran))
+		must.Get(fmt.Sscan(string(must.Get(os.ReadFile(path))), &ran))
 		total += ran
 	}
 	return total

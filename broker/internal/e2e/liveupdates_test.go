@@ -10,101 +10,106 @@ import (
 	"github.com/chromedp/cdproto/input"
 	"github.com/chromedp/cdproto/runtime"
 	"github.com/chromedp/chromedp"
+
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/browser"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
 // evaluate runs a script that may use await, and returns its result as JSON.
-func (b tab) evaluate(script string) string {
-	b.t.Helper()
-	got := value(chromedp.Call(b.ctx, runtime.Evaluate, runtime.EvaluateParams{
+func evaluate(tab browser.Tab, script string) string {
+	tab.T.Helper()
+	got := must.Get(chromedp.Call(tab.Ctx, runtime.Evaluate, runtime.EvaluateParams{
 		Expression: "(async () => {" + script + "})()", AwaitPromise: new(true), ReturnByValue: new(true),
 	}))
 	if got.ExceptionDetails != nil {
-		b.t.Fatal(encode(got.ExceptionDetails))
+		tab.T.Fatal(must.Encode(got.ExceptionDetails))
 	}
 	return string(got.Result.Value)
 }
 
 type point struct{ X, Y float64 }
 
-func (b tab) middleOf(selector string) point {
-	return decode[point](b.evaluate(fmt.Sprintf(`const box = document.querySelector(%q).getBoundingClientRect();
+func middleOf(tab browser.Tab, selector string) point {
+	return must.Decode[point](evaluate(tab, fmt.Sprintf(`const box = document.querySelector(%q).getBoundingClientRect();
 		return {X: box.x + box.width / 2, Y: box.y + box.height / 2}`, selector)))
 }
 
-func (b tab) pointAt(p point) {
-	value(chromedp.Call(b.ctx, input.DispatchMouseEvent,
+func pointAt(tab browser.Tab, p point) {
+	must.Get(chromedp.Call(tab.Ctx, input.DispatchMouseEvent,
 		input.DispatchMouseEventParams{Type: "mouseMoved", X: p.X, Y: p.Y}))
 }
 
-func (b tab) clickAt(p point) { inTab(b, chromedp.MouseClickXY(p.X, p.Y)) }
+func clickAt(tab browser.Tab, p point) { browser.Run(tab, chromedp.MouseClickXY(p.X, p.Y)) }
 
 func TestInABrowserDenyNeverLandsOnTheNextApproval(t *testing.T) {
 	t.Parallel()
-	h := newHub(t)
-	b, asker := h.newOwnersTab(), h.as(h.newToken("asker --approve"))
+	d := testbed.NewDaemon(t)
+	tab, asker := browser.NewOwnersTab(d), d.WithToken(d.NewToken("asker --approve"))
 	waiting := func() []struct{ ID string } {
-		return decode[[]struct{ ID string }](h.sh("nexusd approval list --json"))
+		return must.Decode[[]struct{ ID string }](d.Sh("nexusd approval list --json"))
 	}
-	var calls []<-chan outcome
+	var calls []<-chan testbed.CallResult
 	for i, name := range []string{"one", "two"} {
-		calls = append(calls, asker.callAsync("recall_write",
+		calls = append(calls, asker.CallAsync("recall_write",
 			`{"target":"markdown","action":"delete","path":"recall/`+name+`.md","confirmed":true}`))
-		eventually(t, "the approval", func() bool { return len(waiting()) == i+1 })
+		check.Eventually(t, "the approval", func() bool { return len(waiting()) == i+1 })
 	}
-	b.menu("Activity")
-	b.await("one.md", "two.md")
-	deny := b.middleOf("#approvals [value=deny]")
-	b.pointAt(deny)
+	tab.Menu("Activity")
+	tab.Await("one.md", "two.md")
+	deny := middleOf(tab, "#approvals [value=deny]")
+	pointAt(tab, deny)
 
-	h.sh("nexusd approval deny " + decode[string](b.evaluate(`return document.querySelector("#approvals li").id`)))
-	pageOwner{b}.finds(`document.querySelectorAll("#approvals li").length`, 1)
-	equal(t, "the other Deny is in its place", b.middleOf("#approvals [value=deny]"), deny)
-	b.clickAt(deny)
-	b.shows("The page changed as you pressed")
-	equal(t, "still waiting", len(waiting()), 1)
+	d.Sh("nexusd approval deny " + must.Decode[string](evaluate(tab, `return document.querySelector("#approvals li").id`)))
+	tab.AwaitValue(`document.querySelectorAll("#approvals li").length`, 1)
+	check.Equal(t, "the other Deny is in its place", middleOf(tab, "#approvals [value=deny]"), deny)
+	clickAt(tab, deny)
+	tab.Shows("The page changed as you pressed")
+	check.Equal(t, "still waiting", len(waiting()), 1)
 
-	b.press("Deny")
+	tab.Press("Deny")
 	for _, call := range calls {
-		contains(t, receive(t, call).body, "NOT_APPROVED")
+		check.Contains(t, check.Receive(t, call).Body, "NOT_APPROVED")
 	}
 }
 
 func TestInABrowserATypedValueStaysWithItsKey(t *testing.T) {
 	t.Parallel()
-	h := newHub(t)
-	b, made := h.newOwnersTab(), h.invite("create ada")
-	h.agentSender(made)("ada", "[[need-key: FIRST]]\n[[need-key: SECOND]]\n[[need-key: THIRD]]")
+	d := testbed.NewDaemon(t)
+	tab, made := browser.NewOwnersTab(d), d.InviteAgent("create ada")
+	d.AgentSender(made)("ada", "[[need-key: FIRST]]\n[[need-key: SECOND]]\n[[need-key: THIRD]]")
 	card := func(key string) string { return fmt.Sprintf(`form:has([name=name][value=%s])`, key) }
 	cards := func(want ...string) {
 		t.Helper()
-		pageOwner{b}.finds(`[...document.querySelectorAll(".message form")].map(form =>
+		tab.AwaitValue(`[...document.querySelectorAll(".message form")].map(form =>
 			form.querySelector("[name=name]").value + "=" + (form.querySelector(".secret")?.value ?? "(lend)"))`, want)
 	}
-	b.open(h.url + "/live/chat/ada")
-	b.fill(card("THIRD")+" .secret", "third-value", card("SECOND")+" .secret", "second-")
+	tab.Open(d.URL + "/live/chat/ada")
+	tab.Fill(card("THIRD")+" .secret", "third-value", card("SECOND")+" .secret", "second-")
 
-	h.sh("echo first-value | nexusd vault set FIRST")
+	d.Sh("echo first-value | nexusd vault set FIRST")
 	cards("SECOND=second-", "THIRD=third-value")
-	inTab(b, chromedp.KeyEvent("value")) // wherever the focus is
+	browser.Run(tab, chromedp.KeyEvent("value")) // wherever the focus is
 	cards("SECOND=second-value", "THIRD=third-value")
 
-	h.sh("echo from-elsewhere | nexusd vault set THIRD")
-	b.shows("This has changed or is gone")
+	d.Sh("echo from-elsewhere | nexusd vault set THIRD")
+	tab.Shows("This has changed or is gone")
 	cards("SECOND=second-value", "THIRD=third-value")
-	inTab(b, chromedp.Click(chromedp.CSS(card("SECOND")+" button")))
-	b.await("you may now use the vault key SECOND")
-	contains(t, h.as(made.Key).get("/api/agents/vault/pull/SECOND").body, "second-value")
+	browser.Run(tab, chromedp.Click(chromedp.CSS(card("SECOND")+" button")))
+	tab.Await("you may now use the vault key SECOND")
+	check.Contains(t, d.WithToken(made.Key).Get("/api/agents/vault/pull/SECOND").Body, "second-value")
 }
 
 // inARegion runs a script with a region of its own, and show(html), which updates that as a live update does.
-func (b tab) inARegion(script string) string {
-	b.t.Helper()
-	return b.evaluate(
+func inARegion(tab browser.Tab, script string) string {
+	tab.T.Helper()
+	return evaluate(tab,
 		`const { update } = await import(document.querySelector("script").src.replace("console.js", "morph.js"));
 		const region = Object.assign(document.createElement("div"), { id: "region" });
 		document.querySelector("main").prepend(region);
 		const show = (html) => update(region, new DOMParser().parseFromString('<div id="region">' + html + "</div>", "text/html").body.firstChild);
-		const find = (selector) => region.querySelector(selector);` + script)
+		const find = (selector) => region.querySelector(selector);`+script)
 }
 
 // The ways in which a page may say what a field is for. ITEM is an item's name.
@@ -150,13 +155,13 @@ const shuffling = `
 
 func TestInABrowserNoUpdateOfAnyListMovesOrLosesWhatWasEntered(t *testing.T) {
 	t.Parallel()
-	b := newHub(t).newOwnersTab()
-	b.menu("Tools")
+	tab := browser.NewOwnersTab(testbed.NewDaemon(t))
+	tab.Menu("Tools")
 	for name, shape := range rowShapes {
-		equal(t, name, b.inARegion("const shape = "+encode(shape)+";"+shuffling), "true")
+		check.Equal(t, name, inARegion(tab, "const shape = "+must.Encode(shape)+";"+shuffling), "true")
 	}
 
-	equal(t, "a chosen option that goes, and comes back", b.inARegion(`
+	check.Equal(t, "a chosen option that goes, and comes back", inARegion(tab, `
 		const offer = (...names) => show("<form><select name=node>" + names.map((name) => "<option>" + name).join("") + "</select></form>");
 		const chosen = () => find("select").value + ": " + find("select").selectedOptions[0].text, seen = [];
 		offer("a", "b");
@@ -166,7 +171,7 @@ func TestInABrowserNoUpdateOfAnyListMovesOrLosesWhatWasEntered(t *testing.T) {
 		}
 		return seen`), `["a: a","a: a (gone)","a: a (gone)","a: a"]`)
 
-	equal(t, "a form with an id, whose target or defaults change", b.inARegion(`
+	check.Equal(t, "a form with an id, whose target or defaults change", inARegion(tab, `
 		const offer = (revision, key) => show('<form id="f"><input type="hidden" name="seen" value="' + revision +
 			'"><input name="key" value="' + key + '"><input name="text"></form>');
 		const sent = () => [...new FormData(find("form")).values()].join(), seen = [];
@@ -183,28 +188,28 @@ func TestInABrowserNoUpdateOfAnyListMovesOrLosesWhatWasEntered(t *testing.T) {
 
 func TestInABrowserAConfirmationCoversOnlyWhatItAskedAbout(t *testing.T) {
 	t.Parallel()
-	b := newHub(t).newOwnersTab()
-	b.menu("Tools")
+	tab := browser.NewOwnersTab(testbed.NewDaemon(t))
+	tab.Menu("Tools")
 	const row = `<form id="first" method="post"><input type="hidden" name="id" value="ITEM">` +
 		`<button data-confirm="Remove ITEM?">Remove</button></form>`
-	b.inARegion(`window.show = show; show(` + encode(strings.ReplaceAll(row, "ITEM", "a")) + `); return true`)
-	b.click("Remove")
-	b.await("Remove a?")
-	b.evaluate(`show(` + encode(strings.ReplaceAll(row, "ITEM", "b")) + `); return true`)
-	inTab(b, chromedp.Click(control("//dialog", "Remove")))
-	b.await("That has changed meanwhile, so nothing was done")
+	inARegion(tab, `window.show = show; show(`+must.Encode(strings.ReplaceAll(row, "ITEM", "a"))+`); return true`)
+	tab.Click("Remove")
+	tab.Await("Remove a?")
+	evaluate(tab, `show(`+must.Encode(strings.ReplaceAll(row, "ITEM", "b"))+`); return true`)
+	browser.Run(tab, chromedp.Click(browser.Control("//dialog", "Remove")))
+	tab.Await("That has changed meanwhile, so nothing was done")
 }
 
 func TestInABrowserAWarningAboutSettingsIsConfirmedInTheirForm(t *testing.T) {
 	t.Parallel()
-	h := newHub(t)
-	h.sh("nexusd agent create ada && for n in 1 2 3; do nexusd chat send ada $n; done")
-	b := h.newOwnersTab()
-	b.open(h.url + "/console/plugins/live")
-	b.set(`[name="field.keep_messages"]`, "1")
-	b.press("Save settings")
-	b.shows("These settings delete 2 of the 3 stored messages")
-	b.tick("Save despite the warning")
-	b.press("Save settings")
-	b.await("The settings are saved")
+	d := testbed.NewDaemon(t)
+	d.Sh("nexusd agent create ada && for n in 1 2 3; do nexusd chat send ada $n; done")
+	tab := browser.NewOwnersTab(d)
+	tab.Open(d.URL + "/console/plugins/live")
+	tab.Set(`[name="field.keep_messages"]`, "1")
+	tab.Press("Save settings")
+	tab.Shows("These settings delete 2 of the 3 stored messages")
+	tab.Tick("Save despite the warning")
+	tab.Press("Save settings")
+	tab.Await("The settings are saved")
 }

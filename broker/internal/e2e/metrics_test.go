@@ -14,60 +14,64 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
 // scrape first has the audit log written, which is when calls are counted.
-func (w *world) scrape() string {
-	w.t.Helper()
-	w.audited("limit=1")
-	body := value(api.Client{DataDir: w.config.DataDir}.Open(w.t.Context(), http.MethodGet, "/metrics", nil))
+func scrape(b *testbed.Broker) string {
+	b.T.Helper()
+	b.AuditRecords("limit=1")
+	body := must.Get(api.Client{DataDir: b.Config.DataDir}.Open(b.T.Context(), http.MethodGet, "/metrics", nil))
 	defer body.Close()
-	return string(value(io.ReadAll(body)))
+	return string(must.Get(io.ReadAll(body)))
 }
 
-func (w *world) awaitSeries(series ...string) {
-	w.t.Helper()
+func awaitSeries(b *testbed.Broker, series ...string) {
+	b.T.Helper()
 	for _, line := range series {
-		eventually(w.t, line, func() bool { return strings.Contains(w.scrape(), "\n"+line+"\n") })
+		check.Eventually(b.T, line, func() bool { return strings.Contains(scrape(b), "\n"+line+"\n") })
 	}
 }
 
 func TestMetricsCountWhatHappensInSeriesThatDoNotGrow(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
+	b := testbed.NewBroker(t)
 	ours := func() string {
-		return strings.Join(regexp.MustCompile(`(?m)^nexusd_\S+`).FindAllString(w.scrape(), -1), "\n")
+		return strings.Join(regexp.MustCompile(`(?m)^nexusd_\S+`).FindAllString(scrape(b), -1), "\n")
 	}
 	atFirst := ours()
 
-	w.newNode("planted-node", serving(renamed(echo, "planted_tool", false), mirror))
-	dock := w.newDock("planted-dock")
-	dock.operations["tool.call"] = func(context.Context, string) any { return dockError{Code: "PLANTED_CODE"} }
-	dock.connect()
-	w.nodeWithFile(w.url, "f", 1000)
-	w.pair("planted-away", w.url)
-	w.pair("planted-off", w.url)
-	w.change("planted-off", fleet.Change{Enabled: new(false)})
-	w.awaitOnline("planted-dock", true)
+	b.NewNode("planted-node", testbed.WithTools(mock.Renamed(mock.Echo, "planted_tool", false), mock.Mirror))
+	ad := b.NewAgentDock("planted-dock")
+	ad.Operations["tool.call"] = func(context.Context, string) any { return testbed.AgentDockError{Code: "PLANTED_CODE"} }
+	ad.Connect()
+	b.NewNodeWithFile(b.URL, "f", 1000)
+	b.Pair("planted-away", b.URL)
+	b.Pair("planted-off", b.URL)
+	b.ChangeNode("planted-off", fleet.Change{Enabled: new(false)})
+	b.AwaitOnline("planted-dock", true)
 
 	for i := range 3 {
-		w.call("planted_tool", `{"node_id":"planted-node"}`).text(t)
-		w.call(fmt.Sprint("planted_unknown_", i), "{}")
+		b.Call("planted_tool", `{"node_id":"planted-node"}`).Text(t)
+		b.Call(fmt.Sprint("planted_unknown_", i), "{}")
 	}
-	w.call("mirror", `{"node_id":"planted-node","result":"{\"isError\":true,\"content\":[]}"}`)
-	w.call("echo", `{"node_id":"planted-dock"}`)
-	w.call("agentdock_context", "{}").text(t)
-	equal(t, "download", w.get(w.publish("f").URL).status, 200)
-	held := w.newToken(api.TokenRequest{Name: "planted-token", ScopeSpec: authz.ScopeSpec{Approve: true}}).
-		callAsync("planted_tool", `{"node_id":"planted-node"}`)
-	w.awaitSeries("nexusd_approvals_waiting 1")
+	b.Call("mirror", `{"node_id":"planted-node","result":"{\"isError\":true,\"content\":[]}"}`)
+	b.Call("echo", `{"node_id":"planted-dock"}`)
+	b.Call("agentdock_context", "{}").Text(t)
+	check.Equal(t, "download", b.Get(b.Publish("f").URL).Status, 200)
+	held := b.NewToken(api.TokenRequest{Name: "planted-token", ScopeSpec: authz.ScopeSpec{Approve: true}}).
+		CallAsync("planted_tool", `{"node_id":"planted-node"}`)
+	awaitSeries(b, "nexusd_approvals_waiting 1")
 	var waiting api.ApprovalList
-	w.manage(http.MethodGet, "/v1/approvals", nil, &waiting)
-	w.manage(http.MethodPost, "/v1/approvals/"+waiting.Approvals[0].ID+"/deny", nil, nil)
-	receive(t, held).fails(t, "NOT_APPROVED")
+	b.Manage(http.MethodGet, "/v1/approvals", nil, &waiting)
+	b.Manage(http.MethodPost, "/v1/approvals/"+waiting.Approvals[0].ID+"/deny", nil, nil)
+	check.Receive(t, held).Fails(t, "NOT_APPROVED")
 
-	w.awaitSeries(
+	awaitSeries(b,
 		`nexusd_calls_total{outcome="ok",target="node"} 4`, `nexusd_calls_total{outcome="tool_error",target="node"} 1`,
 		`nexusd_calls_total{outcome="other",target="node"} 1`,
 		`nexusd_calls_total{outcome="NOT_APPROVED",target="node"} 1`,
@@ -78,33 +82,33 @@ func TestMetricsCountWhatHappensInSeriesThatDoNotGrow(t *testing.T) {
 		`nexusd_nodes{state="online"} 3`, `nexusd_nodes{state="offline"} 1`, `nexusd_nodes{state="disabled"} 1`,
 		`nexusd_links{transport="tcp"} 2`, `nexusd_links{transport="agentdock"} 1`,
 	)
-	equal(t, "series", ours(), atFirst)
-	scraped := w.as(apiToken).get("/metrics").body
-	lacks(t, strings.ToLower(scraped), "planted")
-	contains(t, scraped, "\ngo_goroutines ", "\ngo_memstats_heap_inuse_bytes ", "\nprocess_open_fds ",
+	check.Equal(t, "series", ours(), atFirst)
+	scraped := b.WithToken(testbed.APIToken).Get("/metrics").Body
+	check.Lacks(t, strings.ToLower(scraped), "planted")
+	check.Contains(t, scraped, "\ngo_goroutines ", "\ngo_memstats_heap_inuse_bytes ", "\nprocess_open_fds ",
 		"\nprocess_resident_memory_bytes ",
 		"\nnexusd_disk_free_bytes ", `nexusd_certificate_expiry_timestamp_seconds{source="self-signed"}`)
-	equal(t, "Prometheus's own lint", fmt.Sprint(value(promlint.New(strings.NewReader(scraped)).Lint())), "[]")
+	check.Equal(t, "Prometheus's own lint", fmt.Sprint(must.Get(promlint.New(strings.NewReader(scraped)).Lint())), "[]")
 }
 
 func TestMetricsShowADownloadThatIsUnderWay(t *testing.T) {
 	t.Parallel()
-	w, g := newWorld(t), newGate()
-	dock := w.newDock("n")
+	b, g := testbed.NewBroker(t), mock.NewGate()
+	ad := b.NewAgentDock("n")
 	var published atomic.Bool // publishing reads too
-	dock.operations["artifact.read"] = func(ctx context.Context, read string) any {
+	ad.Operations["artifact.read"] = func(ctx context.Context, read string) any {
 		if published.Load() {
-			return held(g, dock.readFile)(ctx, read)
+			return testbed.Gated(g, ad.ReadFile)(ctx, read)
 		}
-		return dock.readFile(ctx, read)
+		return ad.ReadFile(ctx, read)
 	}
-	dock.connect()
-	w.awaitOnline("n", true)
-	link := w.publish("10").URL
+	ad.Connect()
+	b.AwaitOnline("n", true)
+	link := b.Publish("10").URL
 	published.Store(true)
-	fetched := async(func() response { return w.get(link) })
-	receive(t, g.started)
-	w.awaitSeries("nexusd_downloads_active 1")
-	g.release()
-	equal(t, "status", receive(t, fetched).status, 200)
+	fetched := testbed.Async(func() testbed.Response { return b.Get(link) })
+	check.Receive(t, g.Started)
+	awaitSeries(b, "nexusd_downloads_active 1")
+	g.Release()
+	check.Equal(t, "status", check.Receive(t, fetched).Status, 200)
 }

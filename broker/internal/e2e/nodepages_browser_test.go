@@ -7,69 +7,74 @@ import (
 
 	"github.com/chromedp/chromedp"
 
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/browser"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
 // managesAnMCPServer needs an agentlink named "laptop" that runs with --allow-remote-manage, and no node chosen yet.
-func (b tab) managesAnMCPServer() {
-	b.menu("MCP servers")
-	b.shows("Choose a node", "laptop")
-	b.press("laptop")
-	b.press("Add a server")
-	b.fill("[name=name]", "counter")
-	b.set("[name=command]", serverCommand())
-	b.shows("Add an MCP server")
-	b.press("Add the server")
-	b.await("The server is added", "Ready", "5 tools")
+func managesAnMCPServer(tab browser.Tab) {
+	tab.Menu("MCP servers")
+	tab.Shows("Choose a node", "laptop")
+	tab.Press("laptop")
+	tab.Press("Add a server")
+	tab.Fill("[name=name]", "counter")
+	tab.Set("[name=command]", mock.ServerCommand())
+	tab.Shows("Add an MCP server")
+	tab.Press("Add the server")
+	tab.Await("The server is added", "Ready", "5 tools")
 
-	b.fill("#variable [name=key]", "WHO", "#variable [name=value][type=password]", "planted-value")
-	b.press("Set variable")
-	b.shows("The variable is set", "Ready", "Unset")
-	lacks(b.t, inTab(b, chromedp.Evaluate[string](`document.body.outerHTML`)), "planted-value")
+	tab.Fill("#variable [name=key]", "WHO", "#variable [name=value][type=password]", "planted-value")
+	tab.Press("Set variable")
+	tab.Shows("The variable is set", "Ready", "Unset")
+	check.Lacks(tab.T, browser.Run(tab, chromedp.Evaluate[string](`document.body.outerHTML`)), "planted-value")
 
-	b.confirm("Disable", "Disable counter on laptop?")
-	b.await("The server is disabled", "0 tools")
-	b.press("Enable")
-	b.await("The server is enabled", "5 tools")
-	b.confirm("Remove", "Remove counter from laptop?")
-	b.await("The server is removed", "It has no MCP servers")
+	tab.Confirm("Disable", "Disable counter on laptop?")
+	tab.Await("The server is disabled", "0 tools")
+	tab.Press("Enable")
+	tab.Await("The server is enabled", "5 tools")
+	tab.Confirm("Remove", "Remove counter from laptop?")
+	tab.Await("The server is removed", "It has no MCP servers")
 }
 
 func TestInABrowserTheOwnerLooksIntoAnAgentDock(t *testing.T) {
 	t.Parallel()
-	h := newHub(t)
-	newDock := func(name string) *dockRuntime {
-		return h.newWorkingDock(decode[api.Pairing](h.sh("nexusd pair --json")).Code, name)
+	d := testbed.NewDaemon(t)
+	newDock := func(name string) *agentDockRuntime {
+		return newAgentDockRuntime(d.Client, must.Decode[api.Pairing](d.Sh("nexusd pair --json")).Code, name)
 	}
-	studio, slow, g := newDock("studio"), newDock("attic"), newGate()
-	slow.operations["runtime.request"] = held(g, slow.serve)
-	slow.connect()
-	link := studio.connect()
-	b := h.newOwnersTab()
-	b.shows("Recent tasks", "Move the database", "triage")
-	g.release()
+	studio, slow, g := newDock("studio"), newDock("attic"), mock.NewGate()
+	slow.Operations["runtime.request"] = testbed.Gated(g, slow.serve)
+	slow.Connect()
+	link := studio.Connect()
+	tab := browser.NewOwnersTab(d)
+	tab.Shows("Recent tasks", "Move the database", "triage")
+	g.Release()
 
-	b.open(h.url + "/console/tasks?node=studio")
-	b.shows("Rotate the backup keys")
-	b.press("Move the database to the new disk")
-	b.shows("Final review")
-	b.confirm("Delete", "on studio?")
-	b.await("The task is deleted")
+	tab.Open(d.URL + "/console/tasks?node=studio")
+	tab.Shows("Rotate the backup keys")
+	tab.Press("Move the database to the new disk")
+	tab.Shows("Final review")
+	tab.Confirm("Delete", "on studio?")
+	tab.Await("The task is deleted")
 
-	b.menu("Skills")
-	b.shows("Sort new bug reports")
-	b.press("deploy")
-	b.shows("Deploying", "scripts/ship.sh")
+	tab.Menu("Skills")
+	tab.Shows("Sort new bug reports")
+	tab.Press("deploy")
+	tab.Shows("Deploying", "scripts/ship.sh")
 
-	must(link.Close())
-	eventually(t, "the dock's absence", func() bool {
-		return !decode[[]struct{ Online bool }](h.sh("nexusd node list --json"))[1].Online
+	must.Do(link.Close())
+	check.Eventually(t, "the dock's absence", func() bool {
+		return !must.Decode[[]struct{ Online bool }](d.Sh("nexusd node list --json"))[1].Online
 	})
-	b.menu("MCP servers")
-	b.await("studio is offline")
-	studio.connect()
-	b.shows("Reads and searches repositories")
-	b.press("wiki")
-	b.press("Authorize")
-	b.shows("Sign in at login.example.com")
+	tab.Menu("MCP servers")
+	tab.Await("studio is offline")
+	studio.Connect()
+	tab.Shows("Reads and searches repositories")
+	tab.Press("wiki")
+	tab.Press("Authorize")
+	tab.Shows("Sign in at login.example.com")
 }

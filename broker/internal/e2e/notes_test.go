@@ -14,6 +14,10 @@ import (
 	"time"
 
 	"filippo.io/age"
+
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
 const (
@@ -23,19 +27,16 @@ const (
 	notesReading = `{"action":"read","path":"notes/quokkafolder/wombattitle.md"}`
 )
 
-// privateWords are in every part of the note of notesWriting.
-var privateWords = []string{"quokkafolder", "ombattitle", "numbatsummary", "dingotag", "platypustext"}
-
 // builtAge compiles the stock age command, which go.mod names as a tool.
 var builtAge = sync.OnceFunc(func() {
-	if output, err := exec.Command("go", "build", "-o", binDir, "filippo.io/age/cmd/age").CombinedOutput(); err != nil {
+	if output, err := exec.Command("go", "build", "-o", testbed.BinDir, "filippo.io/age/cmd/age").CombinedOutput(); err != nil {
 		panic(fmt.Sprintf("%v: %s", err, output))
 	}
 })
 
 // callsAcross keeps several callers busy while interrupt runs, and returns the numbers of the calls that succeeded.
 func callsAcross(
-	t *testing.T, c client, tool string, interrupt func(), arguments func(int) string,
+	t *testing.T, c testbed.Client, tool string, interrupt func(), arguments func(int) string,
 ) (acknowledged []int) {
 	ctx, stop := context.WithCancel(t.Context())
 	var callers sync.WaitGroup
@@ -47,7 +48,7 @@ func callsAcross(
 		callers.Go(func() {
 			for ctx.Err() == nil {
 				i := int(next.Add(1))
-				if !c.call(tool, arguments(i)).succeeded() {
+				if !c.Call(tool, arguments(i)).Succeeded() {
 					time.Sleep(10 * time.Millisecond) // or a broker that is down would be asked without pause
 					continue
 				}
@@ -58,71 +59,62 @@ func callsAcross(
 			}
 		})
 	}
-	eventually(t, "calls that succeed", func() bool { return succeeded.Load() >= 10 })
+	check.Eventually(t, "calls that succeed", func() bool { return succeeded.Load() >= 10 })
 	interrupt()
 	stop()
 	callers.Wait()
 	return acknowledged
 }
 
-func (h *hub) leaksNoNote() {
-	h.t.Helper()
-	for _, word := range append([]string{"AGE-SECRET-KEY-1"}, privateWords...) {
-		equal(h.t, "files with "+word, fmt.Sprint(h.onDisk(word)), "[]")
-		lacks(h.t, h.broker.output.String(), word)
-	}
-	lacks(h.t, h.sh("nexusd audit --json --limit 1000")+h.call("agentdock_context", "{}").text(h.t), privateWords...)
-}
-
 func TestNotesActions(t *testing.T) {
 	t.Parallel()
-	h := newHub(t)
+	d := testbed.NewDaemon(t)
 	do := func(arguments string) string {
 		t.Helper()
-		text := h.call(notesTool, arguments).text(t)
-		lacks(t, text, h.dataDir)
+		text := d.Call(notesTool, arguments).Text(t)
+		check.Lacks(t, text, d.DataDir)
 		return text
 	}
-	h.call(notesTool, strings.Replace(notesWriting, `"confirmed":true,`, "", 1)).fails(t, "CONFIRMATION_REQUIRED")
+	d.Call(notesTool, strings.Replace(notesWriting, `"confirmed":true,`, "", 1)).Fails(t, "CONFIRMATION_REQUIRED")
 	written := do(notesWriting)
-	contains(t, written,
+	check.Contains(t, written,
 		`"path":"notes/quokkafolder/wombattitle.md"`, `"written":true`, `"encrypted":true`, `"algorithm":"age/X25519"`)
-	id := decode[struct{ ID string }](written).ID
-	h.call(notesTool, notesWriting).fails(t, "PRIVATE_NOTE_EXISTS")
-	h.call(notesTool, `{"action":"write","tags":"dingotag"}`).fails(t, "INVALID_ARGUMENT")
-	contains(t, do(notesReading), "platypustext", `"truncated":false`, `"contains_secret":true`)
+	id := must.Decode[struct{ ID string }](written).ID
+	d.Call(notesTool, notesWriting).Fails(t, "PRIVATE_NOTE_EXISTS")
+	d.Call(notesTool, `{"action":"write","tags":"dingotag"}`).Fails(t, "INVALID_ARGUMENT")
+	check.Contains(t, do(notesReading), "platypustext", `"truncated":false`, `"contains_secret":true`)
 	found := do(`{"action":"search","query":"dingotag"}`)
-	contains(t, found, id, "numbatsummary", `"metadata_only":true`)
-	lacks(t, found, "platypustext")
-	contains(t, do(`{"action":"search","query":"platypustext"}`), `"results":[]`)
-	contains(t, do(`{"action":"status"}`), `"notes_count":1`, `"encrypted_backup_ok":true`)
-	contains(t, do(`{"action":"status","status_action":"list"}`), `"count":1`, "Wombattitle")
-	contains(t, do(`{"action":"maintain","maintenance_action":"init"}`), `"recipient":"age1`)
-	contains(t, do(`{"action":"maintain"}`), `"encrypted_count":1`)
-	equal(t, "the search of the disk sees what is stored", len(h.onDisk(id)) > 0, true)
-	h.leaksNoNote()
+	check.Contains(t, found, id, "numbatsummary", `"metadata_only":true`)
+	check.Lacks(t, found, "platypustext")
+	check.Contains(t, do(`{"action":"search","query":"platypustext"}`), `"results":[]`)
+	check.Contains(t, do(`{"action":"status"}`), `"notes_count":1`, `"encrypted_backup_ok":true`)
+	check.Contains(t, do(`{"action":"status","status_action":"list"}`), `"count":1`, "Wombattitle")
+	check.Contains(t, do(`{"action":"maintain","maintenance_action":"init"}`), `"recipient":"age1`)
+	check.Contains(t, do(`{"action":"maintain"}`), `"encrypted_count":1`)
+	check.Equal(t, "the search of the disk sees what is stored", len(d.FilesContaining(id)) > 0, true)
+	d.CheckNoNoteLeaked()
 
 	deleting := strings.Replace(notesReading, `"read"`, `"delete"`, 1)
-	h.call(notesTool, deleting).fails(t, "CONFIRMATION_REQUIRED")
-	contains(t, do(strings.Replace(deleting, "{", `{"confirmed":true,`, 1)), `"deleted_encrypted":true`)
-	h.leaksNoNote()
-	h.crashBroker()
-	h.call(notesTool, notesReading).fails(t, "PRIVATE_NOTE_NOT_FOUND")
+	d.Call(notesTool, deleting).Fails(t, "CONFIRMATION_REQUIRED")
+	check.Contains(t, do(strings.Replace(deleting, "{", `{"confirmed":true,`, 1)), `"deleted_encrypted":true`)
+	d.CheckNoNoteLeaked()
+	d.CrashAndRestart()
+	d.Call(notesTool, notesReading).Fails(t, "PRIVATE_NOTE_NOT_FOUND")
 	var audited []string
-	for _, record := range decode[[]struct{ Action, Subject string }](h.sh("nexusd audit --json --who everything")) {
+	for _, record := range must.Decode[[]struct{ Action, Subject string }](d.Sh("nexusd audit --json --who everything")) {
 		if record.Subject == id {
 			audited = append(audited, record.Action)
 		}
 	}
-	equal(t, "records of the note", len(audited), 3)
-	contains(t, fmt.Sprint(audited), "notes.write", "notes.read", "notes.delete")
-	h.leaksNoNote()
+	check.Equal(t, "records of the note", len(audited), 3)
+	check.Contains(t, fmt.Sprint(audited), "notes.write", "notes.read", "notes.delete")
+	d.CheckNoNoteLeaked()
 }
 
 func TestNotesNeedThePermission(t *testing.T) {
 	t.Parallel()
-	h := newHub(t)
-	h.call(notesTool, notesWriting).text(t)
+	d := testbed.NewDaemon(t)
+	d.Call(notesTool, notesWriting).Text(t)
 	for i, c := range []struct {
 		flags  string
 		allows bool
@@ -130,87 +122,87 @@ func TestNotesNeedThePermission(t *testing.T) {
 		{"", true}, {"--tool " + notesTool, true}, {"--read-only --permission notes.private", true},
 		{"--without notes.private", false}, {"--read-only", false}, {"--tool 'private_*'", false},
 	} {
-		holder := h.as(h.newToken(fmt.Sprintf("token%d %s", i, c.flags)))
-		equal(t, "listed for "+c.flags, strings.Contains(holder.names(), notesTool), c.allows)
-		equal(t, "read by "+c.flags, strings.Contains(holder.call(notesTool, notesReading).body, "platypustext"),
+		holder := d.WithToken(d.NewToken(fmt.Sprintf("token%d %s", i, c.flags)))
+		check.Equal(t, "listed for "+c.flags, strings.Contains(holder.ToolNames(), notesTool), c.allows)
+		check.Equal(t, "read by "+c.flags, strings.Contains(holder.Call(notesTool, notesReading).Body, "platypustext"),
 			c.allows)
 	}
-	reader := h.as(h.newToken("reader --read-only --tool " + notesTool))
-	contains(t, reader.call(notesTool, notesReading).text(t), "platypustext")
-	reader.call(notesTool, notesWriting).fails(t, "read-only")
-	contains(t, h.sh("nexusd audit --who reader"), "notes.read")
+	reader := d.WithToken(d.NewToken("reader --read-only --tool " + notesTool))
+	check.Contains(t, reader.Call(notesTool, notesReading).Text(t), "platypustext")
+	reader.Call(notesTool, notesWriting).Fails(t, "read-only")
+	check.Contains(t, d.Sh("nexusd audit --who reader"), "notes.read")
 	for _, route := range []string{"/v1/notes/export", "/v1/notes/identity"} {
-		equal(t, "an MCP token at "+route, h.do(http.MethodPost, route, "").status, http.StatusUnauthorized)
+		check.Equal(t, "an MCP token at "+route, d.Do(http.MethodPost, route, "").Status, http.StatusUnauthorized)
 	}
 }
 
 func TestNotesKeepWhatTheyAcknowledged(t *testing.T) {
 	t.Parallel()
-	h := newHub(t)
+	d := testbed.NewDaemon(t)
 	keyFile := filepath.Join(t.TempDir(), "key.txt")
-	must(os.WriteFile(keyFile, []byte(value(age.GenerateX25519Identity()).String()), 0o600))
+	must.Do(os.WriteFile(keyFile, []byte(must.Get(age.GenerateX25519Identity()).String()), 0o600))
 	texts := map[string]string{}
 	for round, interrupt := range []func(){
-		func() { h.crashPlugin("notes") },
-		func() { h.sh("nexusd plugin restart notes") },
-		h.crashBroker,
+		func() { d.CrashPlugin("notes") },
+		func() { d.Sh("nexusd plugin restart notes") },
+		d.CrashAndRestart,
 		func() { // as the change of key begins
-			h.sh("nexusd plugin config notes identity_file=" + keyFile)
-			h.crashBroker()
+			d.Sh("nexusd plugin config notes identity_file=" + keyFile)
+			d.CrashAndRestart()
 		},
 	} {
 		path := func(i int) string { return fmt.Sprintf("quokkafolder/%d-%d.md", round, i) }
 		text := func(i int) string { return fmt.Sprintf("platypustext %d-%d.", round, i) }
-		for _, i := range callsAcross(t, h.client, notesTool, interrupt, func(i int) string {
-			return encode(map[string]any{"action": "write", "confirmed": true, "path": path(i), "content": text(i)})
+		for _, i := range callsAcross(t, d.Client, notesTool, interrupt, func(i int) string {
+			return must.Encode(map[string]any{"action": "write", "confirmed": true, "path": path(i), "content": text(i)})
 		}) {
 			texts[path(i)] = text(i)
 		}
 	}
-	eventually(t, "the end of the change of key", func() bool {
-		return strings.Contains(h.call(notesTool, `{"action":"status"}`).text(t), `"encrypted_backup_ok":true`)
+	check.Eventually(t, "the end of the change of key", func() bool {
+		return strings.Contains(d.Call(notesTool, `{"action":"status"}`).Text(t), `"encrypted_backup_ok":true`)
 	})
 	for path, text := range texts {
-		contains(t, h.call(notesTool, encode(map[string]string{"action": "read", "path": path})).text(t), text)
+		check.Contains(t, d.Call(notesTool, must.Encode(map[string]string{"action": "read", "path": path})).Text(t), text)
 	}
-	h.leaksNoNote()
+	d.CheckNoNoteLeaked()
 
-	h.sh("nexusd plugin config notes --unset identity_file")
-	h.call(notesTool, `{"action":"status"}`).fails(t, "PRIVATE_NOTES_AGE_IDENTITY_INVALID",
+	d.Sh("nexusd plugin config notes --unset identity_file")
+	d.Call(notesTool, `{"action":"status"}`).Fails(t, "PRIVATE_NOTES_AGE_IDENTITY_INVALID",
 		"which the broker does not have")
 }
 
 func TestNotesExportOpensWithAge(t *testing.T) {
 	t.Parallel()
-	h := newHub(t)
+	d := testbed.NewDaemon(t)
 	builtAge()
-	home := filepath.Dir(h.stateDir)
-	h.call(notesTool, notesWriting).text(t)
-	want := decode[struct{ Content string }](h.call(notesTool, notesReading).text(t)).Content
+	home := filepath.Dir(d.StateDir)
+	d.Call(notesTool, notesWriting).Text(t)
+	want := must.Decode[struct{ Content string }](d.Call(notesTool, notesReading).Text(t)).Content
 	opened := func(file, key string) string {
-		return h.sh(fmt.Sprintf("age --decrypt -i %s %s | tar -xOf - notes/quokkafolder/wombattitle.md", key, file))
+		return d.Sh(fmt.Sprintf("age --decrypt -i %s %s | tar -xOf - notes/quokkafolder/wombattitle.md", key, file))
 	}
 
-	h.sh("nexusd notes export own.age && nexusd notes identity > own.txt")
-	equal(t, "the note", opened("own.age", "own.txt"), want)
-	equal(t, "the export's mode", value(os.Stat(filepath.Join(home, "own.age"))).Mode(), 0o600)
-	before := h.sh("cat own.age")
-	lacks(t, before, privateWords...)
-	contains(t, h.refused("nexusd notes export own.age"), "never overwrites")
-	equal(t, "the first export is untouched", h.sh("cat own.age") == before, true)
+	d.Sh("nexusd notes export own.age && nexusd notes identity > own.txt")
+	check.Equal(t, "the note", opened("own.age", "own.txt"), want)
+	check.Equal(t, "the export's mode", must.Get(os.Stat(filepath.Join(home, "own.age"))).Mode(), 0o600)
+	before := d.Sh("cat own.age")
+	check.Lacks(t, before, testbed.PrivateWords...)
+	check.Contains(t, d.ShFails("nexusd notes export own.age"), "never overwrites")
+	check.Equal(t, "the first export is untouched", d.Sh("cat own.age") == before, true)
 
-	other := value(age.GenerateX25519Identity())
-	must(os.WriteFile(filepath.Join(home, "other.txt"), []byte(other.String()+"\n"), 0o600))
-	h.sh("nexusd notes export other.age --recipient " + other.Recipient().String())
-	equal(t, "the note", opened("other.age", "other.txt"), want)
-	contains(t, h.refused("age --decrypt -i own.txt other.age"), "no identity matched")
-	contains(t, h.refused("nexusd notes export failed.age --recipient nobody"), "not an age public key")
-	lacks(t, h.sh("ls"), "failed.age")
-	contains(t, h.sh("nexusd audit"), "notes.export", "notes.key.reveal")
+	other := must.Get(age.GenerateX25519Identity())
+	must.Do(os.WriteFile(filepath.Join(home, "other.txt"), []byte(other.String()+"\n"), 0o600))
+	d.Sh("nexusd notes export other.age --recipient " + other.Recipient().String())
+	check.Equal(t, "the note", opened("other.age", "other.txt"), want)
+	check.Contains(t, d.ShFails("age --decrypt -i own.txt other.age"), "no identity matched")
+	check.Contains(t, d.ShFails("nexusd notes export failed.age --recipient nobody"), "not an age public key")
+	check.Lacks(t, d.Sh("ls"), "failed.age")
+	check.Contains(t, d.Sh("nexusd audit"), "notes.export", "notes.key.reveal")
 
-	h.sh("nexusd plugin config notes identity_file=" + filepath.Join(home, "other.txt"))
-	h.sh("nexusd notes export outside.age")
-	equal(t, "the note", opened("outside.age", "other.txt"), want)
-	contains(t, h.refused("nexusd notes identity"), "identity_file")
-	h.leaksNoNote()
+	d.Sh("nexusd plugin config notes identity_file=" + filepath.Join(home, "other.txt"))
+	d.Sh("nexusd notes export outside.age")
+	check.Equal(t, "the note", opened("outside.age", "other.txt"), want)
+	check.Contains(t, d.ShFails("nexusd notes identity"), "identity_file")
+	d.CheckNoNoteLeaked()
 }

@@ -12,56 +12,52 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/broker"
-	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
-	"github.com/nexusd/nexusd/broker/internal/transport/api"
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
-
-func (w *world) grants() []authn.Grant {
-	var list api.GrantList
-	w.manage(http.MethodGet, "/v1/grants", nil, &list)
-	return list.Grants
-}
 
 func TestDiscoveryAnswersWhereverClientsLook(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
+	b := testbed.NewBroker(t)
 	const resource, server, perServer = "/.well-known/oauth-protected-resource", "/.well-known/oauth-authorization-server", "/nodes/my%20pc/git/mcp"
-	stranger := w.as("")
+	stranger := b.WithToken("")
 	for _, path := range []string{"/mcp", "/mcp/", perServer} {
-		challenge := `Bearer resource_metadata="` + w.url + resource + path + `", scope="mcp"`
-		equal(t, path, stranger.get(path).header.Get("WWW-Authenticate"), challenge)
-		equal(t, path, w.as("nxa_0").do(http.MethodPost, path, "{}").header.Get("WWW-Authenticate"),
+		challenge := `Bearer resource_metadata="` + b.URL + resource + path + `", scope="mcp"`
+		check.Equal(t, path, stranger.Get(path).Header.Get("WWW-Authenticate"), challenge)
+		check.Equal(t, path, b.WithToken("nxa_0").Do(http.MethodPost, path, "{}").Header.Get("WWW-Authenticate"),
 			challenge+`, error="invalid_token"`)
-		contains(t, stranger.get(resource+path).body, `"resource":"`+w.url+path+`"`,
-			`"authorization_servers":["`+w.url+`"]`)
+		check.Contains(t, stranger.Get(resource+path).Body, `"resource":"`+b.URL+path+`"`,
+			`"authorization_servers":["`+b.URL+`"]`)
 	}
 	for _, path := range []string{
 		resource, resource + "/", resource + "/mcp", "/mcp" + resource, server, server + "/mcp", "/mcp" + server,
 		server + perServer,
 	} {
 		for method, status := range map[string]int{http.MethodGet: 200, http.MethodHead: 200, http.MethodOptions: 204} {
-			resp := stranger.do(method, path, "", "Origin", "https://client.example")
-			equal(t, method+" "+path, fmt.Sprint(resp.status, resp.header["Access-Control-Allow-Origin"]),
+			resp := stranger.Do(method, path, "", "Origin", "https://client.example")
+			check.Equal(t, method+" "+path, fmt.Sprint(resp.Status, resp.Header["Access-Control-Allow-Origin"]),
 				fmt.Sprint(status, []string{"*"}))
 		}
 	}
-	contains(t, stranger.get(resource).body, `"resource":"`+w.url+`/mcp"`)
-	contains(t, stranger.get(server).body, `"issuer":"`+w.url+`"`, `"code_challenge_methods_supported":["S256"]`,
+	check.Contains(t, stranger.Get(resource).Body, `"resource":"`+b.URL+`/mcp"`)
+	check.Contains(t, stranger.Get(server).Body, `"issuer":"`+b.URL+`"`, `"code_challenge_methods_supported":["S256"]`,
 		`"token_endpoint_auth_methods_supported":["none"`,
 		`"authorization_response_iss_parameter_supported":true`, `"client_id_metadata_document_supported":true`)
 	for _, path := range []string{
 		"/.well-known/openid-configuration", "/mcp/.well-known/openid-configuration", resource + "/v1",
 		server + "/other",
 	} {
-		equal(t, path, stranger.get(path).status, 404)
+		check.Equal(t, path, stranger.Get(path).Status, 404)
 	}
 }
 
 func TestEveryKnownClientRegistersAndGetsItsToken(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
-	v := w.newOwner()
+	b := testbed.NewBroker(t)
+	web := b.SignInOwner()
 	for name, c := range map[string]struct{ registered, more, used string }{
 		"ChatGPT": {
 			`"https://chatgpt.com/connector_platform_oauth_redirect"`,
@@ -94,221 +90,221 @@ func TestEveryKnownClientRegistersAndGetsItsToken(t *testing.T) {
 			`"token_endpoint_auth_method":"client_secret_basic"`, "https://client.example/cb?tenant=1",
 		},
 	} {
-		a := w.register(fmt.Sprintf(`{"client_name":%q,"redirect_uris":[%s],%s}`, name, c.registered, c.more))
-		request := a.request("redirect_uri", c.used, "resource", w.url+"/mcp", "scope", "mcp offline_access")
-		contains(t, v.get(request).body, name, c.used)
-		resp := v.submit(request, "decision", "allow", "level", "full", "reach", "all")
-		equal(t, name+" is answered at "+resp.header.Get("Location"),
-			strings.HasPrefix(resp.header.Get("Location"), strings.Split(c.used, "?")[0]+"?"), true)
-		equal(t, name, resp.answer().Get("state")+" "+resp.answer().Get("iss"), "a b&c "+w.url)
-		code := resp.answer().Get("code")
-		if a.Secret != "" {
-			equal(t, name+" without its secret", a.exchange(code, "redirect_uri", c.used).Error, "invalid_client")
+		app := b.RegisterOAuthClient(fmt.Sprintf(`{"client_name":%q,"redirect_uris":[%s],%s}`, name, c.registered, c.more))
+		request := app.AuthorizeURL("redirect_uri", c.used, "resource", b.URL+"/mcp", "scope", "mcp offline_access")
+		check.Contains(t, web.Get(request).Body, name, c.used)
+		resp := web.Submit(request, "decision", "allow", "level", "full", "reach", "all")
+		check.Equal(t, name+" is answered at "+resp.Header.Get("Location"),
+			strings.HasPrefix(resp.Header.Get("Location"), strings.Split(c.used, "?")[0]+"?"), true)
+		check.Equal(t, name, resp.RedirectQuery().Get("state")+" "+resp.RedirectQuery().Get("iss"), "a b&c "+b.URL)
+		code := resp.RedirectQuery().Get("code")
+		if app.Secret != "" {
+			check.Equal(t, name+" without its secret", app.Exchange(code, "redirect_uri", c.used).Error, "invalid_client")
 		}
-		fields, headers := form("grant_type", "authorization_code", "code", code, "redirect_uri", c.used,
-			"code_verifier", verifier), []string(nil)
+		fields, headers := testbed.Form("grant_type", "authorization_code", "code", code, "redirect_uri", c.used,
+			"code_verifier", testbed.PKCEVerifier), []string(nil)
 		if name == "basic" {
-			headers = []string{"Authorization", "Basic " + base64.StdEncoding.EncodeToString([]byte(a.ID+":"+a.Secret))}
+			headers = []string{"Authorization", "Basic " + base64.StdEncoding.EncodeToString([]byte(app.ID+":"+app.Secret))}
 		} else {
-			fields["client_id"], fields["client_secret"] = []string{a.ID}, []string{a.Secret}
+			fields["client_id"], fields["client_secret"] = []string{app.ID}, []string{app.Secret}
 		}
-		granted := decode[tokens](a.postForm("/oauth/token", fields, headers...).body)
-		equal(t, name+" "+granted.Error, w.opens(granted.Access) && granted.Refresh != "" && granted.ExpiresIn == 3600,
+		granted := must.Decode[testbed.Tokens](app.PostForm("/oauth/token", fields, headers...).Body)
+		check.Equal(t, name+" "+granted.Error, b.Accepts(granted.Access) && granted.Refresh != "" && granted.ExpiresIn == 3600,
 			true)
 	}
 	for _, uris := range []string{
 		``, `"javascript:alert(1)"`, `"data:text/html,x"`, `"http://other.example/"`, `"https://client.example/#f"`,
 		`"https://claude.ai@other.example/"`, `"/relative"`,
 	} {
-		contains(t, w.do(http.MethodPost, "/oauth/register", `{"redirect_uris":[`+uris+`]}`).body,
+		check.Contains(t, b.Do(http.MethodPost, "/oauth/register", `{"redirect_uris":[`+uris+`]}`).Body,
 			"invalid_redirect_uri")
 	}
-	unknown := w.as("").postForm("/oauth/token",
-		form("grant_type", "refresh_token", "refresh_token", "x", "client_id", "client_gone"))
-	equal(t, "an unknown client", fmt.Sprint(unknown.status, " ", decode[tokens](unknown.body).Error),
+	unknown := b.WithToken("").PostForm("/oauth/token",
+		testbed.Form("grant_type", "refresh_token", "refresh_token", "x", "client_id", "client_gone"))
+	check.Equal(t, "an unknown client", fmt.Sprint(unknown.Status, " ", must.Decode[testbed.Tokens](unknown.Body).Error),
 		"401 invalid_client")
-	eventually(t, "a limit on registrations", func() bool {
-		return w.do(http.MethodPost, "/oauth/register", "{}").status == 429
+	check.Eventually(t, "a limit on registrations", func() bool {
+		return b.Do(http.MethodPost, "/oauth/register", "{}").Status == 429
 	})
 }
 
 func TestAFaultyRequestGetsNoCode(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
-	v, a := w.newOwner(), w.newApp("<script>alert(1)</script>\u202e")
-	lacks(t, v.get(a.request()).body, "<script>", "\u202e")
-	disguised := w.register(`{"redirect_uris":["https.app://claude.ai/callback"]}`).request("redirect_uri",
+	b := testbed.NewBroker(t)
+	web, app := b.SignInOwner(), b.NewOAuthClient("<script>alert(1)</script>\u202e")
+	check.Lacks(t, web.Get(app.AuthorizeURL()).Body, "<script>", "\u202e")
+	disguised := b.RegisterOAuthClient(`{"redirect_uris":["https.app://claude.ai/callback"]}`).AuthorizeURL("redirect_uri",
 		"https.app://claude.ai/callback")
-	contains(t, v.get(disguised).body, `"destination">https.app:<`)
-	contains(t, v.get(a.request("client_id", "https://cl\u0430ude.example/client.json")).body, "not registered")
-	contains(t, w.as("").get(a.request("response_type", "token")).header.Get("Location"), "/console/sign-in?next=")
+	check.Contains(t, web.Get(disguised).Body, `"destination">https.app:<`)
+	check.Contains(t, web.Get(app.AuthorizeURL("client_id", "https://cl\u0430ude.example/client.json")).Body, "not registered")
+	check.Contains(t, b.WithToken("").Get(app.AuthorizeURL("response_type", "token")).Header.Get("Location"), "/console/sign-in?next=")
 
 	for _, request := range []string{
-		a.request("client_id", "client_unknown"), a.request("redirect_uri", ""),
-		a.request("redirect_uri", redirectURI+"/more"), a.request("redirect_uri", redirectURI+"?x=1"),
-		a.request("redirect_uri", "https://client.example:444/callback"),
-		a.request("redirect_uri", "http://localhost/callback"), a.request() + "&redirect_uri=https://other.example/",
+		app.AuthorizeURL("client_id", "client_unknown"), app.AuthorizeURL("redirect_uri", ""),
+		app.AuthorizeURL("redirect_uri", testbed.RedirectURI+"/more"), app.AuthorizeURL("redirect_uri", testbed.RedirectURI+"?x=1"),
+		app.AuthorizeURL("redirect_uri", "https://client.example:444/callback"),
+		app.AuthorizeURL("redirect_uri", "http://localhost/callback"), app.AuthorizeURL() + "&redirect_uri=https://other.example/",
 	} {
-		resp := v.submit(request, "decision", "allow", "reach", "all")
-		equal(t, request, fmt.Sprint(resp.status, resp.header["Location"]), "400 []")
+		resp := web.Submit(request, "decision", "allow", "reach", "all")
+		check.Equal(t, request, fmt.Sprint(resp.Status, resp.Header["Location"]), "400 []")
 	}
 	for request, want := range map[string]string{
-		a.request("code_challenge_method", "plain"):        "invalid_request",
-		a.request("code_challenge_method", ""):             "invalid_request",
-		a.request("code_challenge", ""):                    "invalid_request",
-		a.request("response_type", "token"):                "unsupported_response_type",
-		a.request("resource", "https://other.example/mcp"): "invalid_target",
-		a.request("resource", w.url+"/v1"):                 "invalid_target",
-		a.request("resource", w.url+"/nodes/none/s/mcp"):   "invalid_target",
+		app.AuthorizeURL("code_challenge_method", "plain"):        "invalid_request",
+		app.AuthorizeURL("code_challenge_method", ""):             "invalid_request",
+		app.AuthorizeURL("code_challenge", ""):                    "invalid_request",
+		app.AuthorizeURL("response_type", "token"):                "unsupported_response_type",
+		app.AuthorizeURL("resource", "https://other.example/mcp"): "invalid_target",
+		app.AuthorizeURL("resource", b.URL+"/v1"):                 "invalid_target",
+		app.AuthorizeURL("resource", b.URL+"/nodes/none/s/mcp"):   "invalid_target",
 	} {
-		answer := v.submit(request, "decision", "allow", "reach", "all").answer()
-		equal(t, request, fmt.Sprint(answer["error"], answer["code"], answer["iss"], answer["state"]),
-			"["+want+"] [] ["+w.url+"] [a b&c]")
+		answer := web.Submit(request, "decision", "allow", "reach", "all").RedirectQuery()
+		check.Equal(t, request, fmt.Sprint(answer["error"], answer["code"], answer["iss"], answer["state"]),
+			"["+want+"] [] ["+b.URL+"] [a b&c]")
 	}
-	equal(t, "denied", v.submit(a.request(), "decision", "deny").answer().Get("error"), "access_denied")
-	contains(t, v.submit(a.request(), "decision", "allow", "reach", "some").body, "at least one machine")
-	contains(t, v.submit(a.request(), "decision", "allow", "reach", "all", "tools", "[").body, "not a tool name")
+	check.Equal(t, "denied", web.Submit(app.AuthorizeURL(), "decision", "deny").RedirectQuery().Get("error"), "access_denied")
+	check.Contains(t, web.Submit(app.AuthorizeURL(), "decision", "allow", "reach", "some").Body, "at least one machine")
+	check.Contains(t, web.Submit(app.AuthorizeURL(), "decision", "allow", "reach", "all", "tools", "[").Body, "not a tool name")
 
-	code := v.allow(a.request())
+	code := web.Consent(app.AuthorizeURL())
 	for _, change := range [][]string{
-		{"code_verifier", verifier + "x"}, {"code_verifier", ""}, {"redirect_uri", redirectURI + "x"},
-		{"client_id", w.newApp("other").ID}, {"resource", "https://other.example/mcp"},
+		{"code_verifier", testbed.PKCEVerifier + "x"}, {"code_verifier", ""}, {"redirect_uri", testbed.RedirectURI + "x"},
+		{"client_id", b.NewOAuthClient("other").ID}, {"resource", "https://other.example/mcp"},
 	} {
-		refused := a.exchange(code, change...)
-		equal(t, fmt.Sprint(change), refused.Error != "" && refused.Access == "", true)
+		refused := app.Exchange(code, change...)
+		check.Equal(t, fmt.Sprint(change), refused.Error != "" && refused.Access == "", true)
 	}
-	granted := a.exchange(code)
-	equal(t, "the right exchange", w.opens(granted.Access), true)
-	equal(t, "a code's second use", fmt.Sprint(a.exchange(code).Error, " ", w.opens(granted.Access)),
+	granted := app.Exchange(code)
+	check.Equal(t, "the right exchange", b.Accepts(granted.Access), true)
+	check.Equal(t, "a code's second use", fmt.Sprint(app.Exchange(code).Error, " ", b.Accepts(granted.Access)),
 		"invalid_grant false")
 }
 
 func TestAGrantHasTheScopeAndTheEndpointThatTheOwnerChose(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
-	home := serving(echo, renamed(echo, "wipe", false))
-	home.Servers = append(home.Servers, legacy("shell", definition("run")),
-		legacy("git", definition("log"), definition("echo")))
-	n := w.newNode("home", home)
-	w.newNode("vault",
-		agentlink.Config{Tools: []agentlink.Tool{renamed(echo, "launch", true)}, Servers: home.Servers[:1]})
-	w.change("vault", fleet.Change{AddTags: []string{"safe"}})
-	w.awaitNames("agentdock_context echo git_echo launch log run wipe")
-	eventually(t, "the vault's server", func() bool { return w.at("vault", "shell").names() == "run" })
-	v, a := w.newOwner(), w.newApp("app")
-	contains(t, v.get(a.request()).body, n.NodeID, "tag:safe")
+	b := testbed.NewBroker(t)
+	home := testbed.WithTools(mock.Echo, mock.Renamed(mock.Echo, "wipe", false))
+	home.Servers = append(home.Servers, mock.LegacyServer("shell", mock.Definition("run")),
+		mock.LegacyServer("git", mock.Definition("log"), mock.Definition("echo")))
+	n := b.NewNode("home", home)
+	b.NewNode("vault",
+		agentlink.Config{Tools: []agentlink.Tool{mock.Renamed(mock.Echo, "launch", true)}, Servers: home.Servers[:1]})
+	b.ChangeNode("vault", fleet.Change{AddTags: []string{"safe"}})
+	b.AwaitTools("agentdock_context echo git_echo launch log run wipe")
+	check.Eventually(t, "the vault's server", func() bool { return b.AtServer("vault", "shell").ToolNames() == "run" })
+	web, app := b.SignInOwner(), b.NewOAuthClient("app")
+	check.Contains(t, web.Get(app.AuthorizeURL()).Body, n.NodeID, "tag:safe")
 	for want, choices := range map[string][]string{
 		"echo git_echo launch log run wipe": nil, "echo launch": {"level", "read"},
 		"echo git_echo log run wipe": {"node", n.NodeID}, "launch run": {"reach", "some", "more_nodes", " TAG:safe ,"},
 		"launch log wipe": {"tools", "l*, wipe"},
 	} {
-		equal(t, fmt.Sprint(choices), w.as(v.grant(a, choices...).Access).names(), "agentdock_context "+want)
+		check.Equal(t, fmt.Sprint(choices), b.WithToken(web.Grant(app, choices...).Access).ToolNames(), "agentdock_context "+want)
 	}
-	v.grant(a, "life", "24h")
+	web.Grant(app, "life", "24h")
 	var lives []time.Duration
-	for _, grant := range w.grants() {
+	for _, grant := range b.Grants() {
 		if !grant.ExpiresAt.IsZero() {
 			lives = append(lives, time.Until(grant.ExpiresAt).Round(time.Hour))
 		}
 	}
-	equal(t, "expiries", fmt.Sprint(lives), "[24h0m0s]")
+	check.Equal(t, "expiries", fmt.Sprint(lives), "[24h0m0s]")
 
-	request := a.request("resource", w.url+"/nodes/HOME/shell/mcp")
-	contains(t, v.get(request).body, "<strong>shell</strong> on home")
-	one, all := a.exchange(v.allow(request)), v.grant(a)
+	request := app.AuthorizeURL("resource", b.URL+"/nodes/HOME/shell/mcp")
+	check.Contains(t, web.Get(request).Body, "<strong>shell</strong> on home")
+	one, all := app.Exchange(web.Consent(request)), web.Grant(app)
 	reach := func(token string) string {
-		return fmt.Sprint(w.opens(token), w.at(n.NodeID, "shell").opens(token), w.at(n.NodeID, "git").opens(token),
-			w.at("vault", "shell").opens(token))
+		return fmt.Sprint(b.Accepts(token), b.AtServer(n.NodeID, "shell").Accepts(token), b.AtServer(n.NodeID, "git").Accepts(token),
+			b.AtServer("vault", "shell").Accepts(token))
 	}
-	equal(t, "for one server", reach(one.Access), "false true false false")
-	equal(t, "for /mcp", reach(all.Access), "true false false false")
-	equal(t, "a server that is not there",
-		v.get(a.request("resource", w.url+"/nodes/home/harmless/mcp")).answer().Get("error"), "invalid_target")
-	twin := a.exchange(v.allow(a.request("resource", w.url+"/nodes/home/git/mcp"), "tools", "echo"))
-	equal(t, "by the server's own names", w.as(twin.Access).at("home", "git").names(), "echo")
-	equal(t, "widened by a refresh", a.refresh(one.Refresh, "resource", w.url+"/mcp").Error, "invalid_target")
-	w.change("home", fleet.Change{Name: new("old")})
-	w.change("vault", fleet.Change{Name: new("home")})
-	equal(t, "after the names have moved",
-		fmt.Sprint(w.at("home", "shell").opens(one.Access), w.at("old", "shell").opens(one.Access)), "false true")
+	check.Equal(t, "for one server", reach(one.Access), "false true false false")
+	check.Equal(t, "for /mcp", reach(all.Access), "true false false false")
+	check.Equal(t, "a server that is not there",
+		web.Get(app.AuthorizeURL("resource", b.URL+"/nodes/home/harmless/mcp")).RedirectQuery().Get("error"), "invalid_target")
+	twin := app.Exchange(web.Consent(app.AuthorizeURL("resource", b.URL+"/nodes/home/git/mcp"), "tools", "echo"))
+	check.Equal(t, "by the server's own names", b.WithToken(twin.Access).AtServer("home", "git").ToolNames(), "echo")
+	check.Equal(t, "widened by a refresh", app.Refresh(one.Refresh, "resource", b.URL+"/mcp").Error, "invalid_target")
+	b.ChangeNode("home", fleet.Change{Name: new("old")})
+	b.ChangeNode("vault", fleet.Change{Name: new("home")})
+	check.Equal(t, "after the names have moved",
+		fmt.Sprint(b.AtServer("home", "shell").Accepts(one.Access), b.AtServer("old", "shell").Accepts(one.Access)), "false true")
 }
 
 func TestProcessesThatShareARefreshTokenKeepTheirGrant(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
-	a := w.newApp("app")
-	first := w.newOwner().grant(a)
-	held, random := []tokens{first, first, first}, rand.New(rand.NewPCG(7, 7))
+	b := testbed.NewBroker(t)
+	app := b.NewOAuthClient("app")
+	first := b.SignInOwner().Grant(app)
+	held, random := []testbed.Tokens{first, first, first}, rand.New(rand.NewPCG(7, 7))
 	for step := range 24 {
 		if step == 12 {
-			w.stop()
-			w.start()
+			b.Stop()
+			b.Start()
 		}
 		i := random.IntN(len(held))
-		next := a.refresh(held[i].Refresh)
-		equal(t, fmt.Sprint("step ", step, " ", next.Error), next.Refresh != held[i].Refresh && next.Access != "", true)
+		next := app.Refresh(held[i].Refresh)
+		check.Equal(t, fmt.Sprint("step ", step, " ", next.Error), next.Refresh != held[i].Refresh && next.Access != "", true)
 		held[i] = next
 		for _, process := range held {
-			equal(t, "each one's access token", w.opens(process.Access), true)
+			check.Equal(t, "each one's access token", b.Accepts(process.Access), true)
 		}
 	}
-	equal(t, "by another client", w.newApp("other").refresh(held[0].Refresh).Error, "invalid_grant")
-	equal(t, "an access token in its place", a.refresh(held[0].Access).Error, "invalid_grant")
-	equal(t, "as an access token", w.opens(held[0].Refresh) || w.opens(strings.Split(held[0].Refresh, ".")[0]), false)
-	last := a.refresh(held[0].Refresh)
+	check.Equal(t, "by another client", b.NewOAuthClient("other").Refresh(held[0].Refresh).Error, "invalid_grant")
+	check.Equal(t, "an access token in its place", app.Refresh(held[0].Access).Error, "invalid_grant")
+	check.Equal(t, "as an access token", b.Accepts(held[0].Refresh) || b.Accepts(strings.Split(held[0].Refresh, ".")[0]), false)
+	last := app.Refresh(held[0].Refresh)
 
-	w.stop()
-	w.config.Timing.RefreshGrace = 0
-	w.start()
-	equal(t, "before the reuse", w.opens(last.Access), true)
-	equal(t, "past the grace", a.refresh(first.Refresh).Error, "invalid_grant")
-	equal(t, "afterwards", fmt.Sprint(w.opens(last.Access), " ", a.refresh(last.Refresh).Error, " ", len(w.grants())),
+	b.Stop()
+	b.Config.Timing.RefreshGrace = 0
+	b.Start()
+	check.Equal(t, "before the reuse", b.Accepts(last.Access), true)
+	check.Equal(t, "past the grace", app.Refresh(first.Refresh).Error, "invalid_grant")
+	check.Equal(t, "afterwards", fmt.Sprint(b.Accepts(last.Access), " ", app.Refresh(last.Refresh).Error, " ", len(b.Grants())),
 		"false invalid_grant 0")
-	contains(t, encode(w.audited("action=grant.revoke")), "an old refresh token")
+	check.Contains(t, must.Encode(b.AuditRecords("action=grant.revoke")), "an old refresh token")
 }
 
 func TestRevokingAGrantEndsItsCallsStreamsAndLinks(t *testing.T) {
 	t.Parallel()
-	w, g := newWorld(t), newGate()
-	w.nodeWithFile(w.url, "f", 10, g.tool())
-	v, a := w.newOwner(), w.newApp("app")
-	for how, revoke := range map[string]func(tokens){
-		"the owner": func(tokens) { w.manage(http.MethodDelete, "/v1/grants/"+w.grants()[0].ID, nil, nil) },
-		"its access token": func(own tokens) {
-			a.postForm("/oauth/revoke", form("client_id", a.ID, "token", own.Access))
+	b, g := testbed.NewBroker(t), mock.NewGate()
+	b.NewNodeWithFile(b.URL, "f", 10, g.Tool())
+	web, app := b.SignInOwner(), b.NewOAuthClient("app")
+	for how, revoke := range map[string]func(testbed.Tokens){
+		"the owner": func(testbed.Tokens) { b.Manage(http.MethodDelete, "/v1/grants/"+b.Grants()[0].ID, nil, nil) },
+		"its access token": func(own testbed.Tokens) {
+			app.PostForm("/oauth/revoke", testbed.Form("client_id", app.ID, "token", own.Access))
 		},
-		"its refresh token": func(own tokens) {
-			a.postForm("/oauth/revoke", form("client_id", a.ID, "token", own.Refresh))
+		"its refresh token": func(own testbed.Tokens) {
+			app.PostForm("/oauth/revoke", testbed.Form("client_id", app.ID, "token", own.Refresh))
 		},
 	} {
-		granted := v.grant(a)
-		caller := w.as(granted.Access)
-		link, call, changes := caller.publish("f").URL, caller.callAsync("wait",
-			`{"node_id":"n"}`), caller.listen(`{"toolsListChanged":true}`)
-		receive(t, g.started)
-		equal(t, "another client's try",
-			a.postForm("/oauth/revoke", form("client_id", w.newApp("other").ID, "token", granted.Access)).status, 200)
-		equal(t, "the link before", w.get(link).status, 200)
+		granted := web.Grant(app)
+		caller := b.WithToken(granted.Access)
+		link, call, changes := caller.Publish("f").URL, caller.CallAsync("wait",
+			`{"node_id":"n"}`), caller.Listen(`{"toolsListChanged":true}`)
+		check.Receive(t, g.Started)
+		check.Equal(t, "another client's try",
+			app.PostForm("/oauth/revoke", testbed.Form("client_id", b.NewOAuthClient("other").ID, "token", granted.Access)).Status, 200)
+		check.Equal(t, "the link before", b.Get(link).Status, 200)
 		revoke(granted)
-		receive(t, call).fails(t, "UNAUTHORIZED")
-		receive(t, g.cancelled)
-		receive(t, changes.ended)
-		equal(t, "revoked by "+how, fmt.Sprint(w.get(link).status, w.opens(granted.Access), " ",
-			a.refresh(granted.Refresh).Error), "410 false invalid_grant")
+		check.Receive(t, call).Fails(t, "UNAUTHORIZED")
+		check.Receive(t, g.Cancelled)
+		check.Receive(t, changes.Ended)
+		check.Equal(t, "revoked by "+how, fmt.Sprint(b.Get(link).Status, b.Accepts(granted.Access), " ",
+			app.Refresh(granted.Refresh).Error), "410 false invalid_grant")
 	}
 }
 
 func TestAnAccessTokenExpiresAndItsGrantKeepsItsLastUse(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, func(c *broker.Config) { c.Timing.AccessTokenTTL = 2 * time.Second })
-	a := w.newApp("app")
-	granted := w.newOwner().grant(a)
-	created := w.grants()[0].CreatedAt
-	eventually(t, "expiry", func() bool { return !w.opens(granted.Access) })
-	equal(t, "refreshed", a.refresh(granted.Refresh, "resource", w.url+"/mcp/").ExpiresIn, 2)
-	w.stop()
-	w.start()
-	grant := w.grants()[0]
-	equal(t, "listed", fmt.Sprint(grant.Name, " ", value(url.Parse(grant.RedirectURI)).Host, " ",
+	b := testbed.NewBroker(t, func(c *broker.Config) { c.Timing.AccessTokenTTL = 2 * time.Second })
+	app := b.NewOAuthClient("app")
+	granted := b.SignInOwner().Grant(app)
+	created := b.Grants()[0].CreatedAt
+	check.Eventually(t, "expiry", func() bool { return !b.Accepts(granted.Access) })
+	check.Equal(t, "refreshed", app.Refresh(granted.Refresh, "resource", b.URL+"/mcp/").ExpiresIn, 2)
+	b.Stop()
+	b.Start()
+	grant := b.Grants()[0]
+	check.Equal(t, "listed", fmt.Sprint(grant.Name, " ", must.Get(url.Parse(grant.RedirectURI)).Host, " ",
 		grant.LastUsed.After(created)), "app client.example true")
 }

@@ -16,6 +16,9 @@ import (
 	"github.com/google/jsonschema-go/jsonschema"
 
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
 type apiContent struct {
@@ -43,33 +46,33 @@ func (d apiDescription) check(t *testing.T, what string, content apiContent, bod
 		schema["additionalProperties"] = strings.HasPrefix(name, "Runtime") || strings.HasPrefix(name, "Tool")
 	}
 	whole := `{"allOf":[` + string(content.Content["application/json"].Schema) + `],"$defs":` +
-		encode(d.Components.Schemas) + `}`
-	schema := decode[*jsonschema.Schema](strings.ReplaceAll(whole, "#/components/schemas/", "#/$defs/"))
-	if err := value(schema.Resolve(nil)).Validate(decode[any](body)); err != nil {
+		must.Encode(d.Components.Schemas) + `}`
+	schema := must.Decode[*jsonschema.Schema](strings.ReplaceAll(whole, "#/components/schemas/", "#/$defs/"))
+	if err := must.Get(schema.Resolve(nil)).Validate(must.Decode[any](body)); err != nil {
 		t.Errorf("%s: %v\n%.1000s", what, err, body)
 	}
 }
 
 func TestTheAPIDescriptionIsTrue(t *testing.T) {
 	t.Parallel()
-	h := &hub{machine: newMachine(t, "NEXUS_AUTH_TOKEN="+apiToken), t: t}
-	h.startBroker()
-	owner, kept := h.as(apiToken), string(value(os.ReadFile(filepath.Join(moduleRoot, "docs", "openapi.json"))))
-	if h.sh("nexusd openapi") != kept ||
-		!reflect.DeepEqual(decode[any](owner.get("/v1/openapi.json").body), decode[any](kept)) {
+	daemon := &testbed.Daemon{Machine: testbed.NewMachine(t, "NEXUS_AUTH_TOKEN="+testbed.APIToken), T: t}
+	daemon.StartBroker()
+	owner, kept := daemon.WithToken(testbed.APIToken), string(must.Get(os.ReadFile(filepath.Join(testbed.ModuleRoot(), "docs", "openapi.json"))))
+	if daemon.Sh("nexusd openapi") != kept ||
+		!reflect.DeepEqual(must.Decode[any](owner.Get("/v1/openapi.json").Body), must.Decode[any](kept)) {
 		t.Fatal("docs/openapi.json is out of date; run: go run ./broker/cmd/nexusd openapi > docs/openapi.json")
 	}
-	d := decode[apiDescription](kept)
+	d := must.Decode[apiDescription](kept)
 	operations, ids := map[string]apiOperation{}, map[string]bool{}
 	for path, methods := range d.Paths {
 		for method, op := range methods {
 			operations[strings.ToUpper(method)+" "+path], ids[op.OperationID] = op, true
 		}
 	}
-	equal(t, "distinct ids", len(ids), len(operations))
+	check.Equal(t, "distinct ids", len(ids), len(operations))
 
 	routes, unrouted := registeredRoutes(t), maps.Clone(operations)
-	for _, plugin := range decode[[]pluginhost.Info](h.sh("nexusd plugin list --json")) {
+	for _, plugin := range must.Decode[[]pluginhost.Info](daemon.Sh("nexusd plugin list --json")) {
 		for _, route := range plugin.Routes {
 			if slices.Contains(route.GetCallers(), "owner") {
 				routes = append(routes, route.GetPattern())
@@ -83,11 +86,11 @@ func TestTheAPIDescriptionIsTrue(t *testing.T) {
 		}
 		delete(unrouted, route)
 	}
-	equal(t, "described, but no route", encode(slices.Sorted(maps.Keys(unrouted))), "null")
+	check.Equal(t, "described, but no route", must.Encode(slices.Sorted(maps.Keys(unrouted))), "null")
 
-	h.pair("x")
-	h.start("agentlink run --allow-remote-manage --share .")
-	h.awaitOnline()
+	daemon.Pair("x")
+	daemon.Start("agentlink run --allow-remote-manage --share .")
+	daemon.AwaitOnline()
 	fill := strings.NewReplacer("{plugin}", "vector", "{action}", "enable", "{tool}", "agentdock_context", "{key}",
 		"KEY")
 	try := func(route, body string) (succeeded bool) {
@@ -95,28 +98,28 @@ func TestTheAPIDescriptionIsTrue(t *testing.T) {
 		if body != "" {
 			d.check(t, "the request of "+route, operations[route].RequestBody, body)
 		}
-		resp := owner.do(method, path, body)
-		if resp.status >= http.StatusBadRequest {
-			d.check(t, route, d.Components.Responses.Failure, resp.body)
+		resp := owner.Do(method, path, body)
+		if resp.Status >= http.StatusBadRequest {
+			d.check(t, route, d.Components.Responses.Failure, resp.Body)
 			return false
 		}
-		answer, described := operations[route].Responses[strconv.Itoa(resp.status)]
-		equal(t, route+" has its status", described, true)
+		answer, described := operations[route].Responses[strconv.Itoa(resp.Status)]
+		check.Equal(t, route+" has its status", described, true)
 		if _, isJSON := answer.Content["application/json"]; isJSON {
-			d.check(t, route, answer, resp.body)
+			d.check(t, route, answer, resp.Body)
 		}
 		return true
 	}
 	tryAll := func(requests ...string) {
 		for _, request := range requests {
 			route, body, _ := strings.Cut(request, " < ")
-			equal(t, route+" succeeds", try(route, body), true)
+			check.Equal(t, route+" succeeds", try(route, body), true)
 		}
 	}
 	tryAll(
 		`POST /v1/pairing-codes < {"trust":true}`,
 		`POST /v1/tokens < {"name":"x","nodes":["x"],"expires_at":"2100-01-01T00:00:00Z"}`,
-		`POST /v1/nodes/pair < `+pairBody(decode[struct{ Code string }](h.sh("nexusd pair --json")).Code, "y"),
+		`POST /v1/nodes/pair < `+testbed.PairRequest(must.Decode[struct{ Code string }](daemon.Sh("nexusd pair --json")).Code, "y"),
 		`PATCH /v1/tokens/{token} < {"all_nodes":true,"read_only":true}`,
 		`PATCH /v1/nodes/{node} < {"add_tags":["lab"]}`,
 		`POST /v1/nodes/{node}/mcp < {"name":"x","command":"true","enabled":false}`,
@@ -139,6 +142,6 @@ func TestTheAPIDescriptionIsTrue(t *testing.T) {
 			read++
 		}
 	}
-	equal(t, "most reads succeed", read >= 15, true)
+	check.Equal(t, "most reads succeed", read >= 15, true)
 	tryAll(`DELETE /v1/nodes/{node}/mcp/{server}`, `DELETE /v1/tokens/{token}`, `DELETE /v1/nodes/{node}`)
 }

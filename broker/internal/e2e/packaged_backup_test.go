@@ -5,16 +5,19 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
 // The script runs on a /var/lib of its own. Only real root has a second user to give the folder to.
 func TestRootBacksUpAndRestoresAStoppedService(t *testing.T) {
 	t.Parallel()
-	m, namespaces, user := newMachine(t), "--mount", "65534"
+	m, namespaces, user := testbed.NewMachine(t), "--mount", "65534"
 	if os.Geteuid() != 0 {
 		namespaces, user = "--mount --user --map-root-user", "0"
 	}
-	must(os.WriteFile(filepath.Join(filepath.Dir(m.stateDir), "script"), []byte(`set -eu
+	must.Do(os.WriteFile(filepath.Join(filepath.Dir(m.StateDir), "script"), []byte(`set -eu
 mount -t tmpfs -o mode=755 tmpfs /var/lib
 unset NEXUS_DATA_DIR
 umask 077
@@ -33,7 +36,7 @@ nexusd restore saved --passphrase-file secret
 strangers "$1"
 cmp key /var/lib/nexusd/sealing.key
 `), 0o600))
-	output := m.sh("unshare " + namespaces + " sh script " + user)
+	output := m.Sh("unshare " + namespaces + " sh script " + user)
 	for _, want := range []string{
 		"no backup was made: no broker has used /var/lib/nexusd", "Backed up", "sudo systemctl stop nexusd",
 		"into /var/lib/nexusd",

@@ -7,26 +7,19 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/nexusd/nexusd/broker/internal/e2e/fixture"
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/fixture"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
 // tokenWith makes a token from the JSON members of its scope.
-func (w *world) tokenWith(name, members string) client {
-	w.t.Helper()
+func tokenWith(b *testbed.Broker, name, members string) testbed.Client {
+	b.T.Helper()
 	var token struct{ Token string }
-	w.manage(http.MethodPost, "/v1/tokens", decode[map[string]any](`{"name":"`+name+`",`+members+`}`), &token)
-	return w.as(token.Token)
-}
-
-// has reports whether a tool exists for c, and demands that each way to it agrees.
-func (c client) has(tool string) bool {
-	c.t.Helper()
-	_, listed := c.definitions()[tool]
-	named := fmt.Sprintf(`{"tool":%q}`, tool)
-	equal(c.t, tool+" in fleet_tools", c.call("fleet_tools", named).succeeded(), listed)
-	equal(c.t, tool+" by a call", !strings.Contains(c.call(tool, "{}").body, "no tool named"), listed)
-	equal(c.t, tool+" by fleet_call", !strings.Contains(c.call("fleet_call", named).body, "no tool named"), listed)
-	return listed
+	b.Manage(http.MethodPost, "/v1/tokens", must.Decode[map[string]any](`{"name":"`+name+`",`+members+`}`), &token)
+	return b.WithToken(token.Token)
 }
 
 const (
@@ -37,9 +30,9 @@ const (
 
 func TestANodeTokenReachesAPluginOnlyByNameOrPermission(t *testing.T) {
 	t.Parallel()
-	h := newHub(t)
-	h.pair("nas")
-	h.call("recall_write", plantProfile).text(t)
+	d := testbed.NewDaemon(t)
+	d.Pair("nas")
+	d.Call("recall_write", plantProfile).Text(t)
 	const reads, writes = "recall_read recall_search", "recall_read recall_search recall_write"
 	for i, c := range []struct{ flags, tools string }{
 		{"--node nas", ""},
@@ -64,114 +57,114 @@ func TestANodeTokenReachesAPluginOnlyByNameOrPermission(t *testing.T) {
 		{"--tool '*'", writes + " workflow_template_manage"},
 		{"--tool '!workflow_*'", writes},
 	} {
-		caller := h.as(h.newToken(fmt.Sprint("t", i, " ", c.flags)))
+		caller := d.WithToken(d.NewToken(fmt.Sprint("t", i, " ", c.flags)))
 		var found []string
 		for tool := range strings.FieldsSeq("private_note_manage " + writes + " workflow_template_manage") {
-			if caller.has(tool) {
+			if caller.HasTool(tool) {
 				found = append(found, tool)
 			}
 		}
-		equal(t, c.flags, strings.Join(found, " "), c.tools)
-		context := caller.call("agentdock_context", "{}").text(t)
-		equal(t, c.flags+": Recall's context",
+		check.Equal(t, c.flags, strings.Join(found, " "), c.tools)
+		context := caller.Call("agentdock_context", "{}").Text(t)
+		check.Equal(t, c.flags+": Recall's context",
 			strings.Contains(context, "profile.md"), strings.Contains(c.tools, "recall"))
-		equal(t, c.flags+": Workflow's context",
+		check.Equal(t, c.flags+": Workflow's context",
 			strings.Contains(context, "workflow_templates"), strings.Contains(c.tools, "workflow"))
 	}
 }
 
 func TestReadingAPluginChangesNothingThere(t *testing.T) {
 	t.Parallel()
-	h := newHub(t)
-	h.call("recall_write", plantProfile).text(t)
+	d := testbed.NewDaemon(t)
+	d.Call("recall_write", plantProfile).Text(t)
 	for i, flags := range []string{"recall.read", "recall.read --approve", "recall.write --read-only"} {
-		reader := h.as(h.newToken(fmt.Sprint("t", i, " --node tag:lab --permission ", flags)))
-		contains(t, reader.call("recall_read", `{"path":"profile.md"}`).text(t), "planted-fact")
-		contains(t, reader.call("recall_search", `{"query":"planted"}`).text(t), "profile.md")
-		reader.call("recall_write", deleteProfile).fails(t, "FORBIDDEN", "did not run")
-		rows := reader.call("fleet_call", `{"tool":"recall_write","arguments":`+deleteProfile+`}`).text(t)
-		contains(t, rows, "FORBIDDEN")
+		reader := d.WithToken(d.NewToken(fmt.Sprint("t", i, " --node tag:lab --permission ", flags)))
+		check.Contains(t, reader.Call("recall_read", `{"path":"profile.md"}`).Text(t), "planted-fact")
+		check.Contains(t, reader.Call("recall_search", `{"query":"planted"}`).Text(t), "profile.md")
+		reader.Call("recall_write", deleteProfile).Fails(t, "FORBIDDEN", "did not run")
+		rows := reader.Call("fleet_call", `{"tool":"recall_write","arguments":`+deleteProfile+`}`).Text(t)
+		check.Contains(t, rows, "FORBIDDEN")
 	}
-	h.as(h.newToken("writer --node tag:lab --permission recall.write")).call("recall_write", deleteProfile).text(t)
-	h.call("recall_read", `{"path":"profile.md"}`).fails(t, "NOT_FOUND")
+	d.WithToken(d.NewToken("writer --node tag:lab --permission recall.write")).Call("recall_write", deleteProfile).Text(t)
+	d.Call("recall_read", `{"path":"profile.md"}`).Fails(t, "NOT_FOUND")
 
 	for _, flags := range []string{"--without recall.write", "--node tag:lab --tool 'recall_*' --without recall.read"} {
-		contains(t, h.refused("nexusd token create idle "+flags), "withholds nothing", "--tool '!")
+		check.Contains(t, d.ShFails("nexusd token create idle "+flags), "withholds nothing", "--tool '!")
 	}
-	h.newToken("reader --read-only --without recall.write")
+	d.NewToken("reader --read-only --without recall.write")
 }
 
 func TestAPluginPassesOnNoMoreThanItsCallerHas(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
-	w.newNode("n", serving(echo))
-	w.mustInstall(fixture.Options{Name: "alpha"}, fixture.Options{Name: "beta"})
-	reader := w.tokenWith("reader", `"nodes":["n"],"permissions":["alpha.read"]`)
-	equal(t, "tools", reader.names(), "agentdock_context alpha_do alpha_sum echo")
-	equal(t, "what the plugin is told", reader.ask("whoami").text(t), "token:reader:true:[]:")
-	contains(t, reader.call("agentdock_context", "{}").text(t), `"alpha":"token:reader:true:[]:"`)
-	reader.ask("apply", "put k v").fails(t, "FORBIDDEN")
-	equal(t, "a method that it uses", reader.ask("invoke", "beta", "whoami").text(t), "mark token:reader:true:[]:")
+	b := testbed.NewBroker(t)
+	b.NewNode("n", testbed.WithTools(mock.Echo))
+	b.Install(fixture.Options{Name: "alpha"}, fixture.Options{Name: "beta"})
+	reader := tokenWith(b, "reader", `"nodes":["n"],"permissions":["alpha.read"]`)
+	check.Equal(t, "tools", reader.ToolNames(), "agentdock_context alpha_do alpha_sum echo")
+	check.Equal(t, "what the plugin is told", reader.CallAlpha("whoami").Text(t), "token:reader:true:[]:")
+	check.Contains(t, reader.Call("agentdock_context", "{}").Text(t), `"alpha":"token:reader:true:[]:"`)
+	reader.CallAlpha("apply", "put k v").Fails(t, "FORBIDDEN")
+	check.Equal(t, "a method that it uses", reader.CallAlpha("invoke", "beta", "whoami").Text(t), "mark token:reader:true:[]:")
 
-	writer := w.tokenWith("writer", `"nodes":["n"],"permissions":["beta.write"]`)
-	equal(t, "what the plugin is told", writer.call("beta_do", `{"do":"write"}`).text(t), "token:writer:false:[]:")
-	contains(t, writer.call("beta_do", `{"do":"call","args":["alpha_do","{\"do\":\"whoami\"}"]}`).body, "UNKNOWN_TOOL")
-	equal(t, "a tool with its own permission", writer.has("beta_secret"), false)
+	writer := tokenWith(b, "writer", `"nodes":["n"],"permissions":["beta.write"]`)
+	check.Equal(t, "what the plugin is told", writer.Call("beta_do", `{"do":"write"}`).Text(t), "token:writer:false:[]:")
+	check.Contains(t, writer.Call("beta_do", `{"do":"call","args":["alpha_do","{\"do\":\"whoami\"}"]}`).Body, "UNKNOWN_TOOL")
+	check.Equal(t, "a tool with its own permission", writer.HasTool("beta_secret"), false)
 	for _, path := range []string{"/beta/mcp", "/beta/agent", "/beta/owner/x", "/v1/beta"} {
-		equal(t, path, writer.get(path).status, http.StatusUnauthorized)
+		check.Equal(t, path, writer.Get(path).Status, http.StatusUnauthorized)
 	}
 }
 
 func TestFleetCallKeepsAPluginToItsDeclarationAndDepth(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
-	wipe := newGate()
-	wipe.release()
-	w.newNode("n", serving(echo, wipe.tool()))
-	w.mustInstall(fixture.Options{Name: "alpha", UsesTools: []string{"fleet_call"}})
-	contains(t, w.ask("call", "fleet_call", `{"tool":"echo","nodes":"n"}`).text(t), `"ok":1`)
+	b := testbed.NewBroker(t)
+	wipe := mock.NewGate()
+	wipe.Release()
+	b.NewNode("n", testbed.WithTools(mock.Echo, wipe.Tool()))
+	b.Install(fixture.Options{Name: "alpha", UsesTools: []string{"fleet_call"}})
+	check.Contains(t, b.CallAlpha("call", "fleet_call", `{"tool":"echo","nodes":"n"}`).Text(t), `"ok":1`)
 	for _, tool := range []string{"wait", "alpha_sum", "absent"} {
-		w.ask("call", "fleet_call", `{"tool":"`+tool+`","nodes":"n"}`).fails(t, "FORBIDDEN", "does not declare", tool)
+		b.CallAlpha("call", "fleet_call", `{"tool":"`+tool+`","nodes":"n"}`).Fails(t, "FORBIDDEN", "does not declare", tool)
 	}
-	equal(t, "calls of the undeclared tool", len(wipe.started), 0)
+	check.Equal(t, "calls of the undeclared tool", len(wipe.Started), 0)
 
-	equal(t, "recursion", w.ask("recurse by fleet_call").text(t), "too deep")
-	equal(t, "levels", w.ask("get", "depth").text(t), "9")
+	check.Equal(t, "recursion", b.CallAlpha("recurse by fleet_call").Text(t), "too deep")
+	check.Equal(t, "levels", b.CallAlpha("get", "depth").Text(t), "9")
 }
 
 func TestAnAgentDocksCopyOfAPluginsToolNeedsTheSameReach(t *testing.T) {
 	t.Parallel()
-	w, g := newWorld(t), newGate()
-	w.mustInstall(fixture.Options{Name: "alpha"})
-	d := w.newDock("dock")
-	d.tools["alpha_do"] = func(ctx context.Context, _ string) any {
-		g.started <- struct{}{}
+	b, g := testbed.NewBroker(t), mock.NewGate()
+	b.Install(fixture.Options{Name: "alpha"})
+	ad := b.NewAgentDock("dock")
+	ad.Tools["alpha_do"] = func(ctx context.Context, _ string) any {
+		g.Started <- struct{}{}
 		<-ctx.Done()
-		return dockResult(struct{}{})
+		return testbed.AgentDockResult(struct{}{})
 	}
-	d.connect()
+	ad.Connect()
 	const own, copies = "echo file_publish task_manage", "agentdock_context alpha_do "
-	equal(t, "not narrowed", w.at("dock", "agentdock").allNames(), copies+own)
-	caller := w.tokenWith("t", `"nodes":["dock"]`).at("dock", "agentdock")
-	equal(t, "one node", caller.allNames(), own)
-	contains(t, caller.call("alpha_do", "{}").body, "no tool named")
-	w.edit("t", `"permissions":["alpha.read"]`)
-	equal(t, "reading", caller.allNames(), "agentdock_context "+own)
-	w.edit("t", `"permissions":["alpha.write"]`)
-	running := caller.callAsync("alpha_do", "{}")
-	receive(t, g.started)
-	w.edit("t", `"without":["alpha.write"]`)
-	receive(t, running).fails(t, "FORBIDDEN")
+	check.Equal(t, "not narrowed", b.AtServer("dock", "agentdock").AllToolNames(), copies+own)
+	caller := tokenWith(b, "t", `"nodes":["dock"]`).AtServer("dock", "agentdock")
+	check.Equal(t, "one node", caller.AllToolNames(), own)
+	check.Contains(t, caller.Call("alpha_do", "{}").Body, "no tool named")
+	editToken(b, "t", `"permissions":["alpha.read"]`)
+	check.Equal(t, "reading", caller.AllToolNames(), "agentdock_context "+own)
+	editToken(b, "t", `"permissions":["alpha.write"]`)
+	running := caller.CallAsync("alpha_do", "{}")
+	check.Receive(t, g.Started)
+	editToken(b, "t", `"without":["alpha.write"]`)
+	check.Receive(t, running).Fails(t, "FORBIDDEN")
 }
 
 func TestRecallUsesVectorsForACallerWhoMayOnlyReadRecall(t *testing.T) {
 	t.Parallel()
-	th, h := newThesaurus(t), newHub(t)
-	h.sh("nexusd plugin config vector model=tiny endpoint=" + th.url)
-	h.recallEdit("create", "recall/pets.md", `"content":"# Pets\n\nFeed the kitten."`).text(t)
-	reader := h.as(h.newToken("reader --node tag:lab --permission recall.read"))
-	eventually(t, "a hit by meaning", func() bool {
-		return strings.Contains(reader.call("recall_search", `{"query":"feline"}`).text(t), "recall/pets.md")
+	embeddings, d := mock.NewEmbeddings(t), testbed.NewDaemon(t)
+	d.Sh("nexusd plugin config vector model=tiny endpoint=" + embeddings.URL)
+	d.RecallEdit("create", "recall/pets.md", `"content":"# Pets\n\nFeed the kitten."`).Text(t)
+	reader := d.WithToken(d.NewToken("reader --node tag:lab --permission recall.read"))
+	check.Eventually(t, "a hit by meaning", func() bool {
+		return strings.Contains(reader.Call("recall_search", `{"query":"feline"}`).Text(t), "recall/pets.md")
 	})
-	reader.call("recall_maintain", `{"action":"reindex"}`).fails(t, "FORBIDDEN")
+	reader.Call("recall_maintain", `{"action":"reindex"}`).Fails(t, "FORBIDDEN")
 }

@@ -21,23 +21,27 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/broker"
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-// proxySite is where a proxy of the tests listens, what it serves, and the folder for its files.
-type proxySite struct{ dir, address, upstream string }
+// proxySetup is where a proxy of the tests listens, what it serves, and the folder for its files.
+type proxySetup struct{ dir, address, upstream string }
 
 // example returns a file of examples/, with only these names, ports and paths changed.
 func example(t *testing.T, name string, changes ...string) string {
-	text := string(value(os.ReadFile(filepath.Join(moduleRoot, "examples", name))))
+	text := string(must.Get(os.ReadFile(filepath.Join(testbed.ModuleRoot(), "examples", name))))
 	for i := 0; i < len(changes); i += 2 {
-		contains(t, text, changes[i])
+		check.Contains(t, text, changes[i])
 	}
 	return strings.NewReplacer(changes...).Replace(text)
 }
 
 func TestBehindNginx(t *testing.T) {
-	behind(t, "nginx", func(s proxySite) (config, arguments string) {
+	behind(t, "nginx", func(s proxySetup) (config, arguments string) {
 		site := example(t, "nginx.conf", "127.0.0.1:18777", s.upstream, "listen 443", "listen "+s.address,
 			"listen [::]:443", "# ",
 			"/etc/letsencrypt/live/nexus.example.com", s.dir, "/var/log/nginx", s.dir)
@@ -50,7 +54,7 @@ func TestBehindNginx(t *testing.T) {
 }
 
 func TestBehindCaddy(t *testing.T) {
-	behind(t, "caddy", func(s proxySite) (config, arguments string) {
+	behind(t, "caddy", func(s proxySetup) (config, arguments string) {
 		return example(t, "Caddyfile", "127.0.0.1:18777", s.upstream,
 			"\n{\n", "\n{\nadmin off\nauto_https off\nskip_install_trust\nocsp_stapling off\ndefault_bind 127.0.0.1\n",
 			"\nnexus.example.com {\n",
@@ -62,15 +66,15 @@ func TestBehindCaddy(t *testing.T) {
 func writeCertificate(dir string) (leaf *x509.Certificate, leafPEM []byte) {
 	server := httptest.NewTLSServer(nil)
 	defer server.Close()
-	key := value(x509.MarshalPKCS8PrivateKey(server.TLS.Certificates[0].PrivateKey))
+	key := must.Get(x509.MarshalPKCS8PrivateKey(server.TLS.Certificates[0].PrivateKey))
 	leafPEM = pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw})
-	must(os.WriteFile(filepath.Join(dir, "fullchain.pem"), leafPEM, 0o600))
-	must(os.WriteFile(filepath.Join(dir, "privkey.pem"),
+	must.Do(os.WriteFile(filepath.Join(dir, "fullchain.pem"), leafPEM, 0o600))
+	must.Do(os.WriteFile(filepath.Join(dir, "privkey.pem"),
 		pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key}), 0o600))
 	return server.Certificate(), leafPEM
 }
 
-func behind(t *testing.T, program string, configure func(proxySite) (config, arguments string)) {
+func behind(t *testing.T, program string, configure func(proxySetup) (config, arguments string)) {
 	t.Parallel()
 	path, err := exec.LookPath(program)
 	if err != nil {
@@ -78,77 +82,77 @@ func behind(t *testing.T, program string, configure func(proxySite) (config, arg
 			t.Fatalf("this test needs %s on PATH", program)
 		}
 	}
-	site := proxySite{dir: t.TempDir(), address: fmt.Sprint("127.0.0.1:", freePort())}
-	w := newWorld(t, func(c *broker.Config) {
+	site := proxySetup{dir: t.TempDir(), address: fmt.Sprint("127.0.0.1:", testbed.FreePort())}
+	b := testbed.NewBroker(t, func(c *broker.Config) {
 		c.SelfSigned, c.PublicURL, c.TrustedProxies = false, "https://"+site.address, []string{"127.0.0.1"}
 	})
-	site.upstream = w.config.Listen
+	site.upstream = b.Config.Listen
 	leaf, leafPEM := writeCertificate(site.dir)
 	config, arguments := configure(site)
-	must(os.WriteFile(filepath.Join(site.dir, "config"), []byte(config), 0o600))
-	host := &machine{t: t, stateDir: filepath.Join(site.dir, "state"), env: []string{"HOME=" + site.dir}}
-	w.url, w.http = w.config.PublicURL, newHTTPClient(t, leafPEM)
-	start := func() *process {
-		proxy := host.start(path + " " + arguments)
-		eventually(t, program+" to serve", func() bool { return w.get("/healthz").status == http.StatusOK })
+	must.Do(os.WriteFile(filepath.Join(site.dir, "config"), []byte(config), 0o600))
+	host := &testbed.Machine{T: t, StateDir: filepath.Join(site.dir, "state"), Env: []string{"HOME=" + site.dir}}
+	b.URL, b.HTTP = b.Config.PublicURL, testbed.NewHTTPClient(t, leafPEM)
+	start := func() *testbed.Process {
+		proxy := host.Start(path + " " + arguments)
+		check.Eventually(t, program+" to serve", func() bool { return b.Get("/healthz").Status == http.StatusOK })
 		return proxy
 	}
 	proxy := start()
-	changes := w.listen(`{"toolsListChanged":true}`)
-	changes.await(t, "subscriptionId")
+	changes := b.Listen(`{"toolsListChanged":true}`)
+	changes.Await(t, "subscriptionId")
 
 	// A link, and a call.
-	held, data := newGate(), string(randomBytes(12<<20))
-	must(os.WriteFile(filepath.Join(site.dir, "f"), []byte(data), 0o600))
-	n := &node{world: w, log: newTranscript(t, "node"), config: agentlink.Config{StateDir: t.TempDir()}}
-	n.Identity = value(agentlink.Pair(t.Context(), agentlink.PairOptions{
-		StateDir: n.config.StateDir, Endpoint: w.url, Code: w.newCode().Code, CAPin: wire.Pin(leaf), Name: "n",
+	held, data := mock.NewGate(), string(testbed.RandomBytes(12<<20))
+	must.Do(os.WriteFile(filepath.Join(site.dir, "f"), []byte(data), 0o600))
+	n := &testbed.Node{Broker: b, Log: check.NewTranscript(t, "node"), Config: agentlink.Config{StateDir: t.TempDir()}}
+	n.Identity = must.Get(agentlink.Pair(t.Context(), agentlink.PairOptions{
+		StateDir: n.Config.StateDir, Endpoint: b.URL, Code: b.NewPairingCode().Code, CAPin: wire.Pin(leaf), Name: "n",
 	}))
-	n.serve(agentlink.Config{Shares: []string{site.dir}, Tools: []agentlink.Tool{echo, withProgress(held.tool())}})
+	n.Connect(agentlink.Config{Shares: []string{site.dir}, Tools: []agentlink.Tool{mock.Echo, withProgress(held.Tool())}})
 	large := strings.Repeat("x", 2<<20)
-	equal(t, "a call over nginx's usual limit", w.call("echo", `{"node_id":"n","a":"`+large+`"}`).text(t),
+	check.Equal(t, "a call over nginx's usual limit", b.Call("echo", `{"node_id":"n","a":"`+large+`"}`).Text(t),
 		`{"a":"`+large+`"}`)
-	equal(t, "the protocol", w.get("/healthz").protocol, "HTTP/2.0")
+	check.Equal(t, "the protocol", b.Get("/healthz").Protocol, "HTTP/2.0")
 
 	// Streams, whose events must arrive while they are open.
-	changes.await(t, toolsChanged)
-	call := w.stream(http.MethodPost, rpc("1", "tools/call",
+	changes.Await(t, testbed.ToolsChanged)
+	call := b.OpenStream(http.MethodPost, testbed.RPC("1", "tools/call",
 		`{"name":"wait","arguments":{"node_id":"n","a":"finished"},"_meta":{"progressToken":7}}`),
 		"Accept", "application/json, text/event-stream")
-	call.await(t, "under way")
-	held.release()
-	call.await(t, "finished")
+	call.Await(t, "under way")
+	held.Release()
+	call.Await(t, "finished")
 
 	// Downloads: whole, in part, and broken off.
-	file := w.publish("f")
-	w.as("").get(file.URL).is(t, http.StatusOK, data)
-	w.as("").get(file.URL, "Range", "bytes=5000000-").is(t, http.StatusPartialContent, data[5_000_000:])
-	partial := value(w.open(t.Context(), http.MethodGet, file.URL, "")) //nolint:bodyclose // it is, below
-	value(io.CopyN(io.Discard, partial.Body, 1))
-	must(partial.Body.Close())
+	file := b.Publish("f")
+	b.WithToken("").Get(file.URL).Equals(t, http.StatusOK, data)
+	b.WithToken("").Get(file.URL, "Range", "bytes=5000000-").Equals(t, http.StatusPartialContent, data[5_000_000:])
+	partial := must.Get(b.Open(t.Context(), http.MethodGet, file.URL, "")) //nolint:bodyclose // it is, below
+	must.Get(io.CopyN(io.Discard, partial.Body, 1))
+	must.Do(partial.Body.Close())
 
 	// The broker learns the client's address and host, and not those that it claims.
-	stranger := client{t, newHTTPClient(t, leafPEM), w.url, ""}
-	stranger.http.Transport.(*http.Transport).DialContext = (&net.Dialer{
+	stranger := testbed.Client{T: t, HTTP: testbed.NewHTTPClient(t, leafPEM), URL: b.URL, Token: ""}
+	stranger.HTTP.Transport.(*http.Transport).DialContext = (&net.Dialer{
 		LocalAddr: &net.TCPAddr{IP: net.IPv4(127, 0, 0, 2)},
 	}).DialContext
-	stranger.do(http.MethodPost, "/v1/nodes/pair", pairBody("guess", "x"), "X-Forwarded-For", "192.0.2.7")
-	contains(t, w.log.String(), `"from":"127.0.0.2"`)
-	equal(t, "a claimed host", stranger.get("/healthz", "X-Forwarded-Host", "evil.example").status, http.StatusOK)
+	stranger.Do(http.MethodPost, "/v1/nodes/pair", testbed.PairRequest("guess", "x"), "X-Forwarded-For", "192.0.2.7")
+	check.Contains(t, b.Log.String(), `"from":"127.0.0.2"`)
+	check.Equal(t, "a claimed host", stranger.Get("/healthz", "X-Forwarded-Host", "evil.example").Status, http.StatusOK)
 
 	// The node returns after the proxy's restart, and the proxy logs no link, even as an error.
-	logs := proxy.output
-	proxy.end(syscall.SIGKILL)
+	logs := proxy.Output
+	proxy.Stop(syscall.SIGKILL)
 	proxy = start()
-	eventually(t, "a call after the restart", func() bool { return w.call("echo", `{"node_id":"n"}`).succeeded() })
-	n.stop()
-	w.stop()
-	equal(t, "without a broker", w.as("").get(file.URL).status, http.StatusBadGateway)
-	written := func() string { return logs.String() + proxy.output.String() + host.sh("cat *.log 2>/dev/null || true") }
-	eventually(t, "the failure in the proxy's log", func() bool {
+	check.Eventually(t, "a call after the restart", func() bool { return b.Call("echo", `{"node_id":"n"}`).Succeeded() })
+	n.Stop()
+	b.Stop()
+	check.Equal(t, "without a broker", b.WithToken("").Get(file.URL).Status, http.StatusBadGateway)
+	written := func() string { return logs.String() + proxy.Output.String() + host.Sh("cat *.log 2>/dev/null || true") }
+	check.Eventually(t, "the failure in the proxy's log", func() bool {
 		return strings.Contains(written(), "GET 502") || strings.Contains(written(), `"status":502`)
 	})
-	lacks(t, written(), strings.Split(file.URL, "/")[4])
+	check.Lacks(t, written(), strings.Split(file.URL, "/")[4])
 }
 
 func withProgress(tool agentlink.Tool) agentlink.Tool {

@@ -4,125 +4,117 @@ import (
 	"bufio"
 	"encoding/json"
 	"fmt"
-	"io"
 	"net"
-	"os"
 	"sync"
 	"sync/atomic"
 	"testing"
 
 	"github.com/nexusd/nexusd/agentlink"
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
-// playPuppet joins its stdio to the test, which speaks for it.
-func playPuppet() {
-	conn := value(net.Dial("tcp", os.Getenv("STRINGS")))
-	go func() {
-		_, _ = io.Copy(conn, os.Stdin)
-		os.Exit(0)
-	}()
-	_, _ = io.Copy(os.Stdout, conn)
-}
-
-// puppet is a legacy stdio server "s" with the tool "t". It greets and lists by itself, and leaves the rest to the
+// scriptedServer is a legacy stdio server "s" with the tool "t". It greets and lists by itself, and leaves the rest to the
 // test.
-type puppet struct {
-	t      *testing.T
-	config agentlink.Config
-	heard  chan heard
-	awake  chan struct{} // it reads nothing until this is closed
-	conn   atomic.Pointer[net.Conn]
+type scriptedServer struct {
+	t        *testing.T
+	config   agentlink.Config
+	received chan message
+	ready    chan struct{} // it reads nothing until this is closed
+	conn     atomic.Pointer[net.Conn]
 }
 
-type heard struct {
+type message struct {
 	ID           json.RawMessage
 	Method, line string
 }
 
-func newPuppet(t *testing.T) *puppet {
-	listener := value(net.Listen("tcp", "127.0.0.1:0"))
-	p := &puppet{
-		t: t, config: attaching(child("s", "puppet", "STRINGS", listener.Addr().String())),
-		heard: make(chan heard, 100), awake: make(chan struct{}),
+func newScriptedServer(t *testing.T) *scriptedServer {
+	listener := must.Get(net.Listen("tcp", "127.0.0.1:0"))
+	s := &scriptedServer{
+		t: t, config: testbed.WithServers(mock.StdioServer("s", "puppet", "STRINGS", listener.Addr().String())),
+		received: make(chan message, 100), ready: make(chan struct{}),
 	}
 	var serving sync.WaitGroup
 	serving.Go(func() {
 		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
-			p.serve(conn)
+			s.serve(conn)
 		}
 	})
 	t.Cleanup(func() {
 		_ = listener.Close()
 		serving.Wait()
 	})
-	return p
+	return s
 }
 
-func (p *puppet) serve(conn net.Conn) {
+func (s *scriptedServer) serve(conn net.Conn) {
 	defer conn.Close()
-	p.conn.Store(&conn)
+	s.conn.Store(&conn)
 	select {
-	case <-p.awake:
-	case <-p.t.Context().Done():
+	case <-s.ready:
+	case <-s.t.Context().Done():
 	}
 	for in := bufio.NewScanner(conn); in.Scan(); {
-		switch m := decode[heard](in.Text()); m.Method {
+		switch m := must.Decode[message](in.Text()); m.Method {
 		case "server/discover":
-			p.say(`"id":%s,"error":{"code":-32601,"message":"no"}`, m.ID)
+			s.send(`"id":%s,"error":{"code":-32601,"message":"no"}`, m.ID)
 		case "initialize":
-			p.answer(m, `{"protocolVersion":"`+legacyEra+
+			s.answer(m, `{"protocolVersion":"`+mock.LegacyRevision+
 				`","capabilities":{"tools":{},"logging":{},"prompts":{},"completions":{}}}`)
 		case "tools/list":
-			p.answer(m, `{"tools":[`+definition("t")+`]}`)
+			s.answer(m, `{"tools":[`+mock.Definition("t")+`]}`)
 		case "logging/setLevel":
-			p.answer(m, "{}")
+			s.answer(m, "{}")
 			fallthrough
 		default:
 			m.line = in.Text()
-			p.heard <- m
+			s.received <- m
 		}
 	}
 }
 
-func (p *puppet) attach(w *world) {
-	close(p.awake)
-	w.newNode("n", p.config)
-	w.awaitNames("agentdock_context t")
+func (s *scriptedServer) attach(b *testbed.Broker) {
+	close(s.ready)
+	b.NewNode("n", s.config)
+	b.AwaitTools("agentdock_context t")
 }
 
-func (p *puppet) say(members string, values ...any) {
-	_, _ = fmt.Fprintf(*p.conn.Load(), `{"jsonrpc":"2.0",`+members+"}\n", values...)
+func (s *scriptedServer) send(members string, values ...any) {
+	_, _ = fmt.Fprintf(*s.conn.Load(), `{"jsonrpc":"2.0",`+members+"}\n", values...)
 }
 
-func (p *puppet) answer(request heard, result string) {
-	p.say(`"id":%s,"result":%s`, request.ID, result)
+func (s *scriptedServer) answer(request message, result string) {
+	s.send(`"id":%s,"result":%s`, request.ID, result)
 }
 
-func (p *puppet) finish(call heard, text string) {
-	p.answer(call, `{"content":[{"type":"text","text":"`+text+`"}]}`)
+func (s *scriptedServer) finish(call message, text string) {
+	s.answer(call, `{"content":[{"type":"text","text":"`+text+`"}]}`)
 }
 
-func (p *puppet) ask(text string) {
-	p.say(`"id":%q,"method":"elicitation/create","params":{"message":%[1]q}`, text)
+func (s *scriptedServer) ask(text string) {
+	s.send(`"id":%q,"method":"elicitation/create","params":{"message":%[1]q}`, text)
 }
 
-func (p *puppet) log(text string) {
-	p.say(`"method":"notifications/message","params":{"level":"error","data":%q}`, text)
+func (s *scriptedServer) log(text string) {
+	s.send(`"method":"notifications/message","params":{"level":"error","data":%q}`, text)
 }
 
 // next skips to a message with this method, or to an answer if that is empty.
-func (p *puppet) next(method string) heard {
-	p.t.Helper()
+func (s *scriptedServer) next(method string) message {
+	s.t.Helper()
 	for {
-		if m := receive(p.t, p.heard); m.Method == method {
+		if m := check.Receive(s.t, s.received); m.Method == method {
 			return m
 		}
 	}
 }
 
-// settle returns when agentlink has read all that was said.
-func (p *puppet) settle() {
-	p.t.Helper()
-	p.say(`"id":"ping","method":"ping"`)
-	contains(p.t, p.next("").line, `"ping"`)
+// sync returns when agentlink has read all that was said.
+func (s *scriptedServer) sync() {
+	s.t.Helper()
+	s.send(`"id":"ping","method":"ping"`)
+	check.Contains(s.t, s.next("").line, `"ping"`)
 }

@@ -15,13 +15,17 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/broker"
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
 // answering gives its name to every question, and notes what it was asked.
 //
 //nolint:staticcheck // sampling and logging are deprecated, and still valid MCP
-func answering(name string, asked *transcript) *sdk.ClientOptions {
+func answering(name string, asked *check.Transcript) *sdk.ClientOptions {
 	return &sdk.ClientOptions{
 		ElicitationHandler: func(_ context.Context, r *sdk.ElicitRequest) (*sdk.ElicitResult, error) {
 			fmt.Fprintln(asked, r.Params.Message)
@@ -36,72 +40,72 @@ func answering(name string, asked *transcript) *sdk.ClientOptions {
 }
 
 func TestQuestionsReachTheCallerOnBothEndpointsAndAcrossEras(t *testing.T) {
-	withEachRichServer(t, func(t *testing.T, w *world, _ *node) {
-		var bystander transcript
-		w.sdkSession(legacyEra, answering("nobody", &bystander))
-		for _, era := range []string{modernEra, legacyEra} {
-			for _, endpoint := range []client{w.client, w.at("n", "s")} {
-				session, arguments := endpoint.sdkSession(era,
-					answering(era, &transcript{})), map[string]any{"node_id": "n"}
-				equal(t, "elicitation", sdkText(t, session, &sdk.CallToolParams{Name: "ask", Arguments: arguments}),
+	withEachFullServer(t, func(t *testing.T, b *testbed.Broker, _ *testbed.Node) {
+		var bystander check.Transcript
+		b.SDKSession(mock.LegacyRevision, answering("nobody", &bystander))
+		for _, era := range []string{mock.ModernRevision, mock.LegacyRevision} {
+			for _, endpoint := range []testbed.Client{b.Client, b.AtServer("n", "s")} {
+				session, arguments := endpoint.SDKSession(era,
+					answering(era, &check.Transcript{})), map[string]any{"node_id": "n"}
+				check.Equal(t, "elicitation", testbed.SDKText(t, session, &sdk.CallToolParams{Name: "ask", Arguments: arguments}),
 					"Hello, "+era+" in own-state")
-				equal(t, "sampling", sdkText(t, session, &sdk.CallToolParams{Name: "sample", Arguments: arguments}),
+				check.Equal(t, "sampling", testbed.SDKText(t, session, &sdk.CallToolParams{Name: "sample", Arguments: arguments}),
 					era+" thinks")
 			}
 		}
-		equal(t, "another client was asked", bystander.String(), "")
-		contains(t, w.call("ask", `{"node_id":"n"}`).body, "does not support elicitation/create")
-		contains(t, w.call("fleet_call", `{"tool":"ask","nodes":"n"}`).text(t), `"status":"error"`,
+		check.Equal(t, "another client was asked", bystander.String(), "")
+		check.Contains(t, b.Call("ask", `{"node_id":"n"}`).Body, "does not support elicitation/create")
+		check.Contains(t, b.Call("fleet_call", `{"tool":"ask","nodes":"n"}`).Text(t), `"status":"error"`,
 			"does not support elicitation/create")
 	})
 }
 
 func TestClientsThatCallAtOnceNeverGetEachOthersQuestions(t *testing.T) {
-	withEachRichServer(t, func(t *testing.T, w *world, _ *node) {
+	withEachFullServer(t, func(t *testing.T, b *testbed.Broker, _ *testbed.Node) {
 		var done []<-chan string
 		for i := range 4 {
-			name, asked := fmt.Sprint("client", i), &transcript{}
-			era := []string{modernEra, legacyEra}[i%2]
+			name, asked := fmt.Sprint("client", i), &check.Transcript{}
+			era := []string{mock.ModernRevision, mock.LegacyRevision}[i%2]
 			// To a legacy server on stdio, the modern clients of one credential are one client.
 			if i > 0 && strings.HasSuffix(t.Name(), "rich-legacy") {
-				era = legacyEra
+				era = mock.LegacyRevision
 			}
-			session := w.sdkSession(era, answering(name, asked))
-			done = append(done, async(func() string {
+			session := b.SDKSession(era, answering(name, asked))
+			done = append(done, testbed.Async(func() string {
 				for range 10 {
 					result, err := session.CallTool(t.Context(),
 						&sdk.CallToolParams{Name: "ask", Arguments: map[string]any{"node_id": "n", "from": name}})
 					// Only a legacy server on stdio cannot say whose question it is.
-					refused := strings.Contains(fmt.Sprint(err, encode(result)), unknownCause) &&
+					refused := strings.Contains(fmt.Sprint(err, must.Encode(result)), unknownCause) &&
 						strings.HasSuffix(t.Name(), "rich-legacy")
-					if !refused && !strings.Contains(encode(result), "Hello, "+name) {
-						return fmt.Sprint(err, encode(result))
+					if !refused && !strings.Contains(must.Encode(result), "Hello, "+name) {
+						return fmt.Sprint(err, must.Encode(result))
 					}
 				}
 				return strings.ReplaceAll(asked.String(), `{"from":"`+name+`"}`+"\n", "")
 			}))
 		}
 		for _, wrong := range done {
-			equal(t, "a wrong result or question", receive(t, wrong), "")
+			check.Equal(t, "a wrong result or question", check.Receive(t, wrong), "")
 		}
 	})
 }
 
 func TestOneSessionsCallsMayAskSideBySide(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
-	w.newRichNode(child("s", "rich-legacy"))
-	session := w.sdkSession(legacyEra, answering("Ada", &transcript{}))
+	b := testbed.NewBroker(t)
+	b.NewFullNode(mock.StdioServer("s", "rich-legacy"))
+	session := b.SDKSession(mock.LegacyRevision, answering("Ada", &check.Transcript{}))
 	var done []<-chan string
 	for range 8 {
-		done = append(done, async(func() string {
+		done = append(done, testbed.Async(func() string {
 			result, err := session.CallTool(t.Context(),
 				&sdk.CallToolParams{Name: "ask", Arguments: map[string]any{"node_id": "n"}})
-			return fmt.Sprint(err, encode(result))
+			return fmt.Sprint(err, must.Encode(result))
 		}))
 	}
 	for _, result := range done {
-		contains(t, receive(t, result), "Hello, Ada")
+		check.Contains(t, check.Receive(t, result), "Hello, Ada")
 	}
 }
 
@@ -113,12 +117,12 @@ type round struct {
 	body string
 }
 
-// round calls a tool as a modern client that takes questions. more is further params.
-func (c client) round(tool, arguments, more string) round {
-	meta := strings.Replace(modernMeta, `Capabilities":{}`, `Capabilities":{"elicitation":{}}`, 1)
-	body := c.post(rpc("1", "tools/call", fmt.Sprintf(`{"name":%q,"arguments":%s,%s%s}`, tool, arguments, meta, more)),
-		modernHeaders("tools/call", tool)...).body
-	r := decode[round](body)
+// callRound calls a tool as a modern client that takes questions. more is further params.
+func callRound(c testbed.Client, tool, arguments, more string) round {
+	meta := strings.Replace(testbed.ModernMeta, `Capabilities":{}`, `Capabilities":{"elicitation":{}}`, 1)
+	body := c.PostMCP(testbed.RPC("1", "tools/call", fmt.Sprintf(`{"name":%q,"arguments":%s,%s%s}`, tool, arguments, meta, more)),
+		testbed.ModernHeaders("tools/call", tool)...).Body
+	r := must.Decode[round](body)
 	r.body = body
 	return r
 }
@@ -132,24 +136,24 @@ func (r round) answered(state string) (more string) {
 }
 
 func TestStateIsSealedAndTiedToItsCallerAndRequest(t *testing.T) {
-	withEachRichServer(t, func(t *testing.T, w *world, _ *node) {
+	withEachFullServer(t, func(t *testing.T, b *testbed.Broker, _ *testbed.Node) {
 		const arguments = `{"node_id":"n","a":1,"b":2}`
-		first := w.round("ask", arguments, "")
+		first := callRound(b.Client, "ask", arguments, "")
 		state := first.Result.RequestState
-		lacks(t, first.body, "own-state", "parked")
+		check.Lacks(t, first.body, "own-state", "parked")
 		for _, wrong := range []round{
-			w.newToken(api.TokenRequest{Name: "another"}).round("ask", arguments, first.answered(state)),
-			w.round("ask", `{"node_id":"n","a":1,"b":3}`, first.answered(state)),
-			w.round("sample", arguments, first.answered(state)),
-			w.round("ask", arguments, first.answered(state[:len(state)-2])),
-			w.round("ask", arguments, first.answered("own-state")),
+			callRound(b.NewToken(api.TokenRequest{Name: "another"}), "ask", arguments, first.answered(state)),
+			callRound(b.Client, "ask", `{"node_id":"n","a":1,"b":3}`, first.answered(state)),
+			callRound(b.Client, "sample", arguments, first.answered(state)),
+			callRound(b.Client, "ask", arguments, first.answered(state[:len(state)-2])),
+			callRound(b.Client, "ask", arguments, first.answered("own-state")),
 		} {
-			contains(t, wrong.body, `"code":-32602`, "another caller or request")
+			check.Contains(t, wrong.body, `"code":-32602`, "another caller or request")
 		}
 		// The state, and a call that is parked on the node, outlive the broker's process.
-		w.stop()
-		w.start()
-		contains(t, w.round("ask", `{"b":2.0, "a":1,"node_id":"n"}`, first.answered(state)).body,
+		b.Stop()
+		b.Start()
+		check.Contains(t, callRound(b.Client, "ask", `{"b":2.0, "a":1,"node_id":"n"}`, first.answered(state)).body,
 			"Hello, Ada in own-state")
 	})
 }
@@ -157,50 +161,50 @@ func TestStateIsSealedAndTiedToItsCallerAndRequest(t *testing.T) {
 func TestStateExpiresAndAParkedCallResumesOnce(t *testing.T) {
 	t.Parallel()
 	const arguments = `{"node_id":"n"}`
-	brief := newWorld(t, func(c *broker.Config) { c.Timing.RequestState = time.Millisecond })
-	brief.newRichNode(child("s", "rich"))
-	first := brief.round("ask", arguments, "")
-	eventually(t, "the expiry", func() bool {
-		return strings.Contains(brief.round("ask", arguments, first.answered(first.Result.RequestState)).body,
+	brief := testbed.NewBroker(t, func(c *broker.Config) { c.Timing.RequestState = time.Millisecond })
+	brief.NewFullNode(mock.StdioServer("s", "rich"))
+	first := callRound(brief.Client, "ask", arguments, "")
+	check.Eventually(t, "the expiry", func() bool {
+		return strings.Contains(callRound(brief.Client, "ask", arguments, first.answered(first.Result.RequestState)).body,
 			"has expired")
 	})
 
-	w := newWorld(t)
-	w.newRichNode(child("s", "rich-legacy"))
-	first = w.round("ask", arguments, "")
-	again := w.round("ask", arguments, fmt.Sprintf(`,"requestState":%q`, first.Result.RequestState))
-	equal(t, "without an answer it asks again", encode(again.Result.InputRequests), encode(first.Result.InputRequests))
-	contains(t, w.round("ask", arguments, again.answered(again.Result.RequestState)).body, "Hello, Ada")
-	contains(t, w.round("ask", arguments, again.answered(again.Result.RequestState)).body, "EXPIRED")
+	b := testbed.NewBroker(t)
+	b.NewFullNode(mock.StdioServer("s", "rich-legacy"))
+	first = callRound(b.Client, "ask", arguments, "")
+	again := callRound(b.Client, "ask", arguments, fmt.Sprintf(`,"requestState":%q`, first.Result.RequestState))
+	check.Equal(t, "without an answer it asks again", must.Encode(again.Result.InputRequests), must.Encode(first.Result.InputRequests))
+	check.Contains(t, callRound(b.Client, "ask", arguments, again.answered(again.Result.RequestState)).body, "Hello, Ada")
+	check.Contains(t, callRound(b.Client, "ask", arguments, again.answered(again.Result.RequestState)).body, "EXPIRED")
 }
 
 func TestAQuestionIsAnsweredOnlyByItsSessionAndEndsWithItsCall(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
-	w.newRichNode(child("s", "rich-legacy"))
-	session, other := w.begin(`{"elicitation":{}}`), w.begin(`{"elicitation":{}}`)
-	questionOn := func(s stream) string {
-		s.await(t, "elicitation/create")
+	b := testbed.NewBroker(t)
+	b.NewFullNode(mock.StdioServer("s", "rich-legacy"))
+	session, other := b.Initialize(`{"elicitation":{}}`), b.Initialize(`{"elicitation":{}}`)
+	questionOn := func(s testbed.Stream) string {
+		s.Await(t, "elicitation/create")
 		return regexp.MustCompile(`"id":("nexusd-\w+")`).FindStringSubmatch(s.String())[1]
 	}
 	answer := func(id, name string) string {
 		return `{"jsonrpc":"2.0","id":` + id + `,"result":{"action":"accept","content":{"name":"` + name + `"}}}`
 	}
-	held := w.stream(http.MethodPost, toolCall("1", "hold", `{"node_id":"n","ask":true}`), session...)
+	held := b.OpenStream(http.MethodPost, testbed.ToolCall("1", "hold", `{"node_id":"n","ask":true}`), session...)
 	questionOn(held)
-	w.post(`{"jsonrpc":"2.0","method":"notifications/cancelled","params":{"requestId":1}}`, session...)
-	receive(t, held.ended)
-	contains(t, held.String(), "notifications/cancelled")
-	eventually(t, "the call's end", func() bool {
-		return strings.Contains(w.post(toolCall("3", "counts", `{"node_id":"n"}`), session...).body,
+	b.PostMCP(`{"jsonrpc":"2.0","method":"notifications/cancelled","params":{"requestId":1}}`, session...)
+	check.Receive(t, held.Ended)
+	check.Contains(t, held.String(), "notifications/cancelled")
+	check.Eventually(t, "the call's end", func() bool {
+		return strings.Contains(b.PostMCP(testbed.ToolCall("3", "counts", `{"node_id":"n"}`), session...).Body,
 			"held 1, released 1")
 	})
 
-	call := w.stream(http.MethodPost, toolCall("4", "ask", `{"node_id":"n"}`), session...)
+	call := b.OpenStream(http.MethodPost, testbed.ToolCall("4", "ask", `{"node_id":"n"}`), session...)
 	id := questionOn(call)
-	w.post(answer(id, "Eve"), other...)
-	w.post(answer(id, "Ada"), session...)
-	call.await(t, "Hello, Ada")
+	b.PostMCP(answer(id, "Eve"), other...)
+	b.PostMCP(answer(id, "Ada"), session...)
+	call.Await(t, "Hello, Ada")
 }
 
 //nolint:staticcheck // sampling is deprecated, and still valid MCP
@@ -215,8 +219,8 @@ func TestAClientIsSparedAQuestionWhoseTwinItCannotAnswer(t *testing.T) {
 			// A twin that was on its way when the refusal came.
 			brief, withdraw := context.WithTimeout(ctx, 20*time.Millisecond)
 			defer withdraw()
-			_, _ = r.Session.Elicit(brief, nameQuestion)
-			return sdkResult(fmt.Sprint("gave up: ", refusal)), nil
+			_, _ = r.Session.Elicit(brief, mock.NameQuestion)
+			return mock.TextResult(fmt.Sprint("gave up: ", refusal)), nil
 		})
 	listener := httptest.NewServer(sdk.NewStreamableHTTPHandler(func(*http.Request) *sdk.Server { return server }, nil))
 	t.Cleanup(func() {
@@ -225,8 +229,8 @@ func TestAClientIsSparedAQuestionWhoseTwinItCannotAnswer(t *testing.T) {
 		}
 		listener.Close()
 	})
-	w := newWorld(t)
-	w.newNode("n", attaching(mcpconfig.Server{Name: "s", URL: listener.URL}))
-	w.awaitNames("agentdock_context both")
-	contains(t, w.round("both", `{"node_id":"n"}`, "").body, "gave up", "does not support sampling/createMessage")
+	b := testbed.NewBroker(t)
+	b.NewNode("n", testbed.WithServers(mcpconfig.Server{Name: "s", URL: listener.URL}))
+	b.AwaitTools("agentdock_context both")
+	check.Contains(t, callRound(b.Client, "both", `{"node_id":"n"}`, "").body, "gave up", "does not support sampling/createMessage")
 }

@@ -6,6 +6,9 @@ import (
 	"io"
 	"net/http"
 
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
@@ -15,17 +18,17 @@ type rawLink struct{ stream io.ReadWriter }
 // The numbers of the frames that wire keeps to itself.
 const kindBegin, kindAbort wire.Kind = 17, 19
 
-func (w *world) openRawLink(token string) rawLink {
-	tlsConfig := &tls.Config{RootCAs: w.http.Transport.(*http.Transport).TLSClientConfig.RootCAs}
-	session := value(wire.DialWebSocket(w.t.Context(),
-		&http.Transport{TLSClientConfig: tlsConfig, DisableKeepAlives: true}, w.url, token))
-	w.t.Cleanup(func() { _ = session.Close() })
-	return rawLink{value(session.Open(w.t.Context()))}
+func openRawLink(b *testbed.Broker, token string) rawLink {
+	tlsConfig := &tls.Config{RootCAs: b.HTTP.Transport.(*http.Transport).TLSClientConfig.RootCAs}
+	session := must.Get(wire.DialWebSocket(b.T.Context(),
+		&http.Transport{TLSClientConfig: tlsConfig, DisableKeepAlives: true}, b.URL, token))
+	b.T.Cleanup(func() { _ = session.Close() })
+	return rawLink{must.Get(session.Open(b.T.Context()))}
 }
 
 func (l rawLink) send(kind wire.Kind, id uint64, payload []byte) {
 	header := binary.BigEndian.AppendUint64([]byte{byte(kind)}, id)
-	value(l.stream.Write(append(binary.BigEndian.AppendUint32(header, uint32(len(payload))), payload...)))
+	must.Get(l.stream.Write(append(binary.BigEndian.AppendUint32(header, uint32(len(payload))), payload...)))
 }
 
 func (l rawLink) announce(kind wire.Kind, id uint64, size int) {
@@ -35,17 +38,17 @@ func (l rawLink) announce(kind wire.Kind, id uint64, size int) {
 // next returns the id of the next frame of this kind.
 func (l rawLink) next(kind wire.Kind) uint64 {
 	for header := make([]byte, 13); ; {
-		value(io.ReadFull(l.stream, header))
-		value(io.CopyN(io.Discard, l.stream, int64(binary.BigEndian.Uint32(header[9:]))))
+		must.Get(io.ReadFull(l.stream, header))
+		must.Get(io.CopyN(io.Discard, l.stream, int64(binary.BigEndian.Uint32(header[9:]))))
 		if wire.Kind(header[0]) == kind {
 			return binary.BigEndian.Uint64(header[1:])
 		}
 	}
 }
 
-func (l rawLink) greet(tool string) {
+func (l rawLink) handshake(tool string) {
 	l.send(wire.KindHello, 0,
 		[]byte(`{"version":1,"boot":"b","generation":1,"manifest":{"servers":[{"name":"fake","status":"ready","tools":[`+
-			definition(tool)+`]}]}}`))
+			mock.Definition(tool)+`]}]}}`))
 	l.next(wire.KindWelcome)
 }

@@ -11,31 +11,17 @@ import (
 	"testing"
 
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
+
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
-
-const journal = "recall/docs/ops/journal.md"
-
-// recallEdit makes a confirmed change. more is further JSON members.
-func (c client) recallEdit(action, path, more string) outcome {
-	return c.call("recall_write",
-		fmt.Sprintf(`{"target":"markdown","action":%q,"path":%q,"confirmed":true,%s}`, action, path, more))
-}
-
-func (c client) recallRead(path string) string {
-	c.t.Helper()
-	return decode[struct{ Recall struct{ Body string } }](c.call("recall_read",
-		fmt.Sprintf(`{"path":%q}`, path)).text(c.t)).Recall.Body
-}
-
-func (c client) recallSearch(query string) string {
-	c.t.Helper()
-	return c.call("recall_search", fmt.Sprintf(`{"query":%q}`, query)).text(c.t)
-}
 
 func TestRecallServesEveryActionOnAFreshBroker(t *testing.T) {
 	t.Parallel()
-	h := newHub(t)
-	session := h.sdkSession("2025-11-25", nil)
+	d := testbed.NewDaemon(t)
+	session := d.SDKSession("2025-11-25", nil)
 	var all string
 	for _, step := range [][3]string{
 		{"recall_write", `{"target":"markdown","action":"plan","path":"$","content":"x"}`, `"dry_run":true`},
@@ -93,38 +79,38 @@ func TestRecallServesEveryActionOnAFreshBroker(t *testing.T) {
 		{"recall_maintain", `{}`, `"name":"journal.md"`},
 		{"recall_maintain", `{"action":"history","path":"$"}`, `"action":"restore","author":"everything"`},
 		{"recall_maintain", `{"action":"embedding_status"}`, `"configured":false`},
-		{"agentdock_context", `{}`, `{"name":"` + journal + `","description":"Journal — Proxy"}`},
+		{"agentdock_context", `{}`, `{"name":"` + testbed.Journal + `","description":"Journal — Proxy"}`},
 	} {
-		text := sdkText(t, session,
-			&sdk.CallToolParams{Name: step[0], Arguments: decode[any](strings.ReplaceAll(step[1], "$", journal))})
-		contains(t, text, step[2])
+		text := testbed.SDKText(t, session,
+			&sdk.CallToolParams{Name: step[0], Arguments: must.Decode[any](strings.ReplaceAll(step[1], "$", testbed.Journal))})
+		check.Contains(t, text, step[2])
 		all += text
 	}
-	lacks(t, all, filepath.Dir(h.dataDir))
-	h.recallEdit("replace", journal, `"content":"x","expected_revision":1`).fails(t, "CONFLICT", "revision 8")
-	h.call("recall_maintain", `{"action":"reindex"}`).fails(t, "EMBEDDING_DISABLED")
-	contains(t, h.call("recall_search", `{"query":"proxy","node_id":"laptop"}`).body, "were ignored: node_id")
-	lacks(t, h.broker.output.String(), "Reload the proxy")
+	check.Lacks(t, all, filepath.Dir(d.DataDir))
+	d.RecallEdit("replace", testbed.Journal, `"content":"x","expected_revision":1`).Fails(t, "CONFLICT", "revision 8")
+	d.Call("recall_maintain", `{"action":"reindex"}`).Fails(t, "EMBEDDING_DISABLED")
+	check.Contains(t, d.Call("recall_search", `{"query":"proxy","node_id":"laptop"}`).Body, "were ignored: node_id")
+	check.Lacks(t, d.Process.Output.String(), "Reload the proxy")
 }
 
 // appendBeside has 8 writers append to one document while disturb runs, and demands each acknowledged line once.
-func appendBeside(t *testing.T, h *hub, mayFail bool, disturb func(awaitWrites func())) {
-	h.recallEdit("create", journal, `"content":"# Journal"`).text(t)
-	var current atomic.Pointer[client]
+func appendBeside(t *testing.T, d *testbed.Daemon, mayFail bool, disturb func(awaitWrites func())) {
+	d.RecallEdit("create", testbed.Journal, `"content":"# Journal"`).Text(t)
+	var current atomic.Pointer[testbed.Client]
 	var acknowledged sync.Map
 	var count atomic.Int64
 	var stop atomic.Bool
 	var writers sync.WaitGroup
-	current.Store(new(h.client))
+	current.Store(new(d.Client))
 	for writer := range 8 {
 		writers.Go(func() {
 			for i := 0; !stop.Load(); i++ {
 				line := fmt.Sprintf("writer%dline%d", writer, i)
-				if o := current.Load().recallEdit("append", journal, fmt.Sprintf(`"append":%q`, line)); o.succeeded() {
+				if o := current.Load().RecallEdit("append", testbed.Journal, fmt.Sprintf(`"append":%q`, line)); o.Succeeded() {
 					acknowledged.Store(line, true)
 					count.Add(1)
 				} else if !mayFail {
-					t.Errorf("an append failed: %v %s", o.err, o.body)
+					t.Errorf("an append failed: %v %s", o.Err, o.Body)
 					return
 				}
 			}
@@ -134,104 +120,104 @@ func appendBeside(t *testing.T, h *hub, mayFail bool, disturb func(awaitWrites f
 		defer writers.Wait()
 		defer stop.Store(true)
 		disturb(func() {
-			current.Store(new(h.client))
+			current.Store(new(d.Client))
 			goal := count.Load() + 40
-			eventually(t, "more appends", func() bool { return count.Load() >= goal })
+			check.Eventually(t, "more appends", func() bool { return count.Load() >= goal })
 		})
 	}()
-	body := h.recallRead(journal)
+	body := d.RecallRead(testbed.Journal)
 	acknowledged.Range(func(line, _ any) bool {
-		equal(t, fmt.Sprint("copies of ", line), strings.Count(body, "\n"+line.(string)+"\n"), 1)
+		check.Equal(t, fmt.Sprint("copies of ", line), strings.Count(body, "\n"+line.(string)+"\n"), 1)
 		return true
 	})
 	lines := strings.Fields(body)
-	contains(t, h.recallSearch(lines[len(lines)-1]), `"count":1`)
+	check.Contains(t, d.RecallSearch(lines[len(lines)-1]), `"count":1`)
 }
 
 func TestRecallLosesNoAppendOfEightWritersAlsoAcrossARestart(t *testing.T) {
 	t.Parallel()
-	h := newHub(t)
-	appendBeside(t, h, false, func(awaitWrites func()) {
+	d := testbed.NewDaemon(t)
+	appendBeside(t, d, false, func(awaitWrites func()) {
 		awaitWrites()
-		h.sh("nexusd plugin restart recall")
+		d.Sh("nexusd plugin restart recall")
 		awaitWrites()
 	})
 }
 
 func TestRecallKeepsWhatItAcknowledgedThroughSIGKILL(t *testing.T) {
 	t.Parallel()
-	h := newHub(t)
-	appendBeside(t, h, true, func(awaitWrites func()) {
+	d := testbed.NewDaemon(t)
+	appendBeside(t, d, true, func(awaitWrites func()) {
 		awaitWrites()
-		h.crashPlugin("recall")
+		d.CrashPlugin("recall")
 		awaitWrites()
-		h.crashBroker()
+		d.CrashAndRestart()
 		awaitWrites()
 	})
 }
 
 func TestRecallsIndexRebuildsItself(t *testing.T) {
 	t.Parallel()
-	h, other := newHub(t), newHub(t)
-	snapshotOf := func(h *hub, word string) []byte {
-		h.recallEdit("create", "recall/"+word+"s.md", `"content":"`+word+`"`).text(t)
-		h.recallEdit("create", journal, `"content":"`+word+`"`).text(t)
-		must(os.RemoveAll(filepath.Join(h.dataDir, "cache", "recall")))
-		h.sh("nexusd plugin restart recall")
-		eventually(t, "a snapshot", func() bool {
-			return len(value(filepath.Glob(filepath.Join(h.dataDir, "cache", "recall", "index")))) == 1
+	d, other := testbed.NewDaemon(t), testbed.NewDaemon(t)
+	snapshotOf := func(d *testbed.Daemon, word string) []byte {
+		d.RecallEdit("create", "recall/"+word+"s.md", `"content":"`+word+`"`).Text(t)
+		d.RecallEdit("create", testbed.Journal, `"content":"`+word+`"`).Text(t)
+		must.Do(os.RemoveAll(filepath.Join(d.DataDir, "cache", "recall")))
+		d.Sh("nexusd plugin restart recall")
+		check.Eventually(t, "a snapshot", func() bool {
+			return len(must.Get(filepath.Glob(filepath.Join(d.DataDir, "cache", "recall", "index")))) == 1
 		})
-		return value(os.ReadFile(filepath.Join(h.dataDir, "cache", "recall", "index")))
+		return must.Get(os.ReadFile(filepath.Join(d.DataDir, "cache", "recall", "index")))
 	}
-	behind, foreign := snapshotOf(h, "walrus"), snapshotOf(other, "penguin")
-	h.recallEdit("replace", journal, `"content":"giraffe"`).text(t)
+	behind, foreign := snapshotOf(d, "walrus"), snapshotOf(other, "penguin")
+	d.RecallEdit("replace", testbed.Journal, `"content":"giraffe"`).Text(t)
 	for what, snapshot := range map[string][]byte{
 		"behind": behind, "of another database": foreign, "cut": behind[:len(behind)/2], "empty": nil,
 	} {
-		h.sh("nexusd plugin disable recall")
-		must(os.WriteFile(filepath.Join(h.dataDir, "cache", "recall", "index"), snapshot, 0o600))
-		h.sh("nexusd plugin enable recall")
+		d.Sh("nexusd plugin disable recall")
+		must.Do(os.WriteFile(filepath.Join(d.DataDir, "cache", "recall", "index"), snapshot, 0o600))
+		d.Sh("nexusd plugin enable recall")
 		for word, count := range map[string]int{"giraffe": 1, "walrus": 1, "penguin": 0} {
-			equal(t, word+" with an index that is "+what, decode[struct{ Count int }](h.recallSearch(word)).Count,
+			check.Equal(t, word+" with an index that is "+what, must.Decode[struct{ Count int }](d.RecallSearch(word)).Count,
 				count)
 		}
-		lacks(t, h.call("recall_maintain", "{}").text(t), "penguin")
+		check.Lacks(t, d.Call("recall_maintain", "{}").Text(t), "penguin")
 	}
 }
 
 func TestRecallImportsAndExportsAFolder(t *testing.T) {
 	t.Parallel()
-	h := newHub(t)
-	h.sh(`mkdir -p vault/.obsidian 'vault/My Notes' && printf '\357\273\277---\r\ntags:\r\n  - zoo\r\n---\r\n# Okapi\r\n' > 'vault/My Notes/Ökapi.MD' && touch vault/a.png`)
-	contains(t, h.sh("nexusd recall import vault --into recall/vault"),
+	d := testbed.NewDaemon(t)
+	d.Sh(`mkdir -p vault/.obsidian 'vault/My Notes' && printf '\357\273\277---\r\ntags:\r\n  - zoo\r\n---\r\n# Okapi\r\n' > 'vault/My Notes/Ökapi.MD' && touch vault/a.png`)
+	check.Contains(t, d.Sh("nexusd recall import vault --into recall/vault"),
 		"Left out .obsidian/: It is hidden.", "Left out a.png", "1 new, 0 updated, 0 unchanged, 2 left out")
-	contains(t, h.recallSearch("zoo"), `"title":"Okapi"`)
-	h.sh(`nexusd recall export out && cmp 'vault/My Notes/Ökapi.MD' 'out/recall/vault/My Notes/Ökapi.MD'`)
-	contains(t, h.sh("nexusd recall import out --json"), `"unchanged": 1`)
-	contains(t, h.refused("nexusd recall import absent"), "no such file")
-	contains(t, h.refused("nexusd recall purge recall/vault"), "--yes")
-	equal(t, "an MCP token on the owner's route", h.do("POST", "/v1/recall/export", "{}").status, 401)
+	check.Contains(t, d.RecallSearch("zoo"), `"title":"Okapi"`)
+	d.Sh(`nexusd recall export out && cmp 'vault/My Notes/Ökapi.MD' 'out/recall/vault/My Notes/Ökapi.MD'`)
+	check.Contains(t, d.Sh("nexusd recall import out --json"), `"unchanged": 1`)
+	check.Contains(t, d.ShFails("nexusd recall import absent"), "no such file")
+	check.Contains(t, d.ShFails("nexusd recall purge recall/vault"), "--yes")
+	check.Equal(t, "an MCP token on the owner's route", d.Do("POST", "/v1/recall/export", "{}").Status, 401)
 }
 
 func TestBundledPluginsAreProcessesThatStayInPlace(t *testing.T) {
 	t.Parallel()
-	h := newHub(t)
-	pids := map[int]bool{h.broker.Pid: true}
+	d := testbed.NewDaemon(t)
+	pids := map[int]bool{d.Process.Pid: true}
 	for _, name := range []string{"recall", "vector", "workflow", "notes", "evolution", "live"} {
-		p := h.plugin(name)
-		equal(t, name, p.State == "running" && p.Bundled && !pids[p.PID], true)
+		p := d.Plugin(name)
+		check.Equal(t, name, p.State == "running" && p.Bundled && !pids[p.PID], true)
 		pids[p.PID] = true
 	}
-	contains(t, h.refused("nexusd plugin remove --purge recall"), "part of nexusd")
-	h.sh(`printf '#!/bin/sh\nexec %s bundled-plugin notes\n' "$(command -v nexusd)" > impostor`)
-	contains(t, h.refused("nexusd plugin install impostor"), "cannot be replaced")
+	check.Contains(t, d.ShFails("nexusd plugin remove --purge recall"), "part of nexusd")
+	d.Sh(`printf '#!/bin/sh\nexec %s bundled-plugin notes\n' "$(command -v nexusd)" > impostor`)
+	check.Contains(t, d.ShFails("nexusd plugin install impostor"), "cannot be replaced")
 
-	h.sh("nexusd plugin disable recall")
-	h.broker.end(syscall.SIGTERM)
-	h.startBroker()
-	equal(t, "after a restart", h.plugin("recall").State, "disabled")
-	h.pair("dock")
-	h.env = append(h.env, "TOOLS="+definition("Recall_Search")+","+definition("good"))
-	h.start("agentlink run -- " + strings.Replace(serverCommand(), "=sdk", "=legacy", 1))
-	h.awaitNames("agentdock_context private_note_manage workflow_template_manage good")
+	d.Sh("nexusd plugin disable recall")
+	d.Process.Stop(syscall.SIGTERM)
+	d.StartBroker()
+	check.Equal(t, "after a restart", d.Plugin("recall").State, "disabled")
+	d.Pair("dock")
+	d.Env = append(d.Env, "TOOLS="+mock.Definition("Recall_Search")+","+mock.Definition("good"))
+	d.Start("agentlink run -- " + strings.Replace(mock.ServerCommand(), "=sdk", "=legacy", 1))
+	d.AwaitTools("agentdock_context private_note_manage workflow_template_manage good")
 }

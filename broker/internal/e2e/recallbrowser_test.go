@@ -7,39 +7,45 @@ import (
 	"testing"
 
 	"github.com/chromedp/chromedp"
+
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/browser"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
 // addLine types at the end of the editor's text.
-func (b tab) addLine(text string) {
-	b.t.Helper()
-	inTab(b,
+func addLine(tab browser.Tab, text string) {
+	tab.T.Helper()
+	browser.Run(tab,
 		chromedp.Evaluate[int](
 			`{ const area = document.querySelector("textarea"); area.selectionStart = area.value.length }`))
-	b.fill("textarea", text)
+	tab.Fill("textarea", text)
 }
 
 // createEditAndRestoreADocument is Recall's part of a new owner's first hour.
-func (b tab) createEditAndRestoreADocument() {
-	b.t.Helper()
-	b.menu("Recall")
-	b.shows("Write the first document")
-	b.press("New document")
-	b.fill("[name=text]", "# Home proxy\n\nIt listens on port **80**.")
-	b.press("Preview")
-	b.shows("Preview, not saved yet", "It listens on port 80.")
-	b.press("Create")
-	b.await("The document is created", "home-proxy.md")
-	b.press("Edit")
-	b.addLine("Switch it off.")
-	b.press("Save")
-	b.await("The document is saved", "Switch it off.")
-	b.press("History")
-	b.press("Revision 1")
-	b.press("If restored")
-	b.shows("If restored", "Switch it off.", "0 lines added, 1 removed")
-	b.confirm("Restore", "Make revision 1 the latest?")
-	b.await("Revision 1 is restored", "It listens on port 80.")
-	lacks(b.t, b.text("main"), "Switch it off")
+func createEditAndRestoreADocument(tab browser.Tab) {
+	tab.T.Helper()
+	tab.Menu("Recall")
+	tab.Shows("Write the first document")
+	tab.Press("New document")
+	tab.Fill("[name=text]", "# Home proxy\n\nIt listens on port **80**.")
+	tab.Press("Preview")
+	tab.Shows("Preview, not saved yet", "It listens on port 80.")
+	tab.Press("Create")
+	tab.Await("The document is created", "home-proxy.md")
+	tab.Press("Edit")
+	addLine(tab, "Switch it off.")
+	tab.Press("Save")
+	tab.Await("The document is saved", "Switch it off.")
+	tab.Press("History")
+	tab.Press("Revision 1")
+	tab.Press("If restored")
+	tab.Shows("If restored", "Switch it off.", "0 lines added, 1 removed")
+	tab.Confirm("Restore", "Make revision 1 the latest?")
+	tab.Await("Revision 1 is restored", "It listens on port 80.")
+	check.Lacks(tab.T, tab.Text("main"), "Switch it off")
 }
 
 const certificates = `---
@@ -63,7 +69,7 @@ The certificate of the [[proxy]] renews itself 30 days before it ends. If that f
 
 func TestInABrowserTheOwnerKeepsRecall(t *testing.T) {
 	t.Parallel()
-	h := newHub(t)
+	d := testbed.NewDaemon(t)
 	const path = "recall/docs/ops/tls & café.md"
 	for path, text := range map[string]string{
 		path:                       certificates,
@@ -73,58 +79,58 @@ func TestInABrowserTheOwnerKeepsRecall(t *testing.T) {
 		"recall/docs/home/house.md": "# House\n\n" + strings.Repeat("Sweep the floor. ",
 			10) + "\n\n## Garage\n\nOil the vehicle, and renew its insurance.",
 	} {
-		h.recallEdit("create", path, `"content":`+encode(text)).text(t)
+		d.RecallEdit("create", path, `"content":`+must.Encode(text)).Text(t)
 	}
-	h.call("recall_write",
+	d.Call("recall_write",
 		`{"target":"card","action":"create","confirmed":true,"project":"shop","card_type":"project_trap","title":"Reload, never restart",`+
-			`"content":"A restart drops the open checkouts. Send the server a HUP instead."}`).text(t)
-	h.sh("echo " + ownerPassword + " | nexusd admin init --password-stdin")
+			`"content":"A restart drops the open checkouts. Send the server a HUP instead."}`).Text(t)
+	d.Sh("echo " + testbed.OwnerPassword + " | nexusd admin init --password-stdin")
 
 	// A hit's link opens its document, although a sign-in comes between.
-	b := newTab(t)
-	b.open(decode[struct{ Results []struct{ URL string } }](h.recallSearch("certbot")).Results[0].URL)
-	b.await("Password")
-	b.set("[name=user]", "admin", "[name=password]", ownerPassword)
-	b.press("Sign in")
-	b.shows("Renewing certificates", path[len("recall/docs/ops/"):], "tls, proxy")
-	b.press("proxy")
-	b.press("tls & café")
+	tab := browser.NewTab(t)
+	tab.Open(must.Decode[struct{ Results []struct{ URL string } }](d.RecallSearch("certbot")).Results[0].URL)
+	tab.Await("Password")
+	tab.Set("[name=user]", "admin", "[name=password]", testbed.OwnerPassword)
+	tab.Press("Sign in")
+	tab.Shows("Renewing certificates", path[len("recall/docs/ops/"):], "tls, proxy")
+	tab.Press("proxy")
+	tab.Press("tls & café")
 
-	b.press("Edit")
-	b.addLine("\nAsk before Friday.")
-	h.recallEdit("patch", path, `"old":"30 days","new":"two weeks"`).text(t)
-	b.press("Save")
-	b.shows("What changed meanwhile", "two weeks", "is not saved yet")
-	equal(t, "leaving is guarded",
-		inTab(b, chromedp.Evaluate[bool](`!dispatchEvent(new Event("beforeunload", {cancelable: true}))`)), true)
-	b.press("Merge both")
-	b.press("Save")
-	contains(t, h.recallRead(path), "two weeks", "Ask before Friday.")
+	tab.Press("Edit")
+	addLine(tab, "\nAsk before Friday.")
+	d.RecallEdit("patch", path, `"old":"30 days","new":"two weeks"`).Text(t)
+	tab.Press("Save")
+	tab.Shows("What changed meanwhile", "two weeks", "is not saved yet")
+	check.Equal(t, "leaving is guarded",
+		browser.Run(tab, chromedp.Evaluate[bool](`!dispatchEvent(new Event("beforeunload", {cancelable: true}))`)), true)
+	tab.Press("Merge both")
+	tab.Press("Save")
+	check.Contains(t, d.RecallRead(path), "two weeks", "Ask before Friday.")
 
-	b.press("Move")
-	b.set("[name=name]", "tls")
-	b.shows("Move or rename")
-	b.press("Move")
-	b.await("It is moved", "tls.md")
-	b.press("ops")
-	b.shows("1 deleted or moved", "The old proxy")
-	b.confirm("Delete", "with its 3 documents")
-	b.shows("The folder is deleted")
-	b.confirm("Undelete the last 3", "Bring back")
+	tab.Press("Move")
+	tab.Set("[name=name]", "tls")
+	tab.Shows("Move or rename")
+	tab.Press("Move")
+	tab.Await("It is moved", "tls.md")
+	tab.Press("ops")
+	tab.Shows("1 deleted or moved", "The old proxy")
+	tab.Confirm("Delete", "with its 3 documents")
+	tab.Shows("The folder is deleted")
+	tab.Confirm("Undelete the last 3", "Bring back")
 
-	b.fill("[name=q]", "renew certificate")
-	b.press("Search")
-	b.shows("4 results")
-	equal(t, "the first highlight", b.text("mark"), "Renewing")
-	b.press("Why this order?")
-	b.await("Embeddings are off", "Word rank")
-	h.sh("nexusd plugin config vector model=tiny endpoint=" + newThesaurus(t).url + " && nexusd vector rebuild")
-	b.open(h.url + "/recall/vector?q=renew+the+automobile")
-	b.shows("Combined score", "Similarity 1.000", "Garage · Oil the vehicle")
+	tab.Fill("[name=q]", "renew certificate")
+	tab.Press("Search")
+	tab.Shows("4 results")
+	check.Equal(t, "the first highlight", tab.Text("mark"), "Renewing")
+	tab.Press("Why this order?")
+	tab.Await("Embeddings are off", "Word rank")
+	d.Sh("nexusd plugin config vector model=tiny endpoint=" + mock.NewEmbeddings(t).URL + " && nexusd vector rebuild")
+	tab.Open(d.URL + "/recall/vector?q=renew+the+automobile")
+	tab.Shows("Combined score", "Similarity 1.000", "Garage · Oil the vehicle")
 
-	b.press("Experience cards")
-	b.shows("To review (1)", "open checkouts")
-	b.fill("[name=evidence]", "Two orders were lost in May")
-	b.press("Promote")
-	b.await("The card is now active", "In use (1)")
+	tab.Press("Experience cards")
+	tab.Shows("To review (1)", "open checkouts")
+	tab.Fill("[name=evidence]", "Two orders were lost in May")
+	tab.Press("Promote")
+	tab.Await("The card is now active", "In use (1)")
 }

@@ -13,6 +13,9 @@ import (
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/core/owner"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/sdk/pluginv1"
 )
@@ -91,13 +94,13 @@ func withForms(pages ...string) (patterns []string) {
 func registeredRoutes(t *testing.T) []string {
 	config := broker.DefaultConfig()
 	config.DataDir, config.Listen = t.TempDir(), "127.0.0.1:0"
-	b := value(broker.New(config))
-	defer runUntilStopped(t, b.Run)()
+	b := must.Get(broker.New(config))
+	defer testbed.RunUntilStopped(t, b.Run)()
 	return b.Routes()
 }
 
-// offers sends a secret in every place where the route, or any other, looks for one.
-func (a app) offers(pattern, secret, csrf, browser string) (opened bool) {
+// opensRoute sends a secret in every place where the route, or any other, looks for one.
+func opensRoute(app testbed.OAuthClient, pattern, secret, csrf, browser string) (opened bool) {
 	method, path, found := strings.Cut(pattern, " ")
 	if !found {
 		method, path = http.MethodPost, pattern
@@ -107,32 +110,32 @@ func (a app) offers(pattern, secret, csrf, browser string) (opened bool) {
 	body, contentType := "", "application/x-www-form-urlencoded"
 	switch path {
 	case "/v1/nodes/pair":
-		body, contentType = pairBody(secret, "paired"), "application/json"
+		body, contentType = testbed.PairRequest(secret, "paired"), "application/json"
 	case "/oauth/token":
-		body = form("client_id", a.ID, "grant_type", "refresh_token", "refresh_token", secret).Encode()
+		body = testbed.Form("client_id", app.ID, "grant_type", "refresh_token", "refresh_token", secret).Encode()
 	case "/oauth/revoke": // it answers all alike; another client's tokens must go on working
-		body = form("client_id", "https://other.example/client.json", "token", secret).Encode()
+		body = testbed.Form("client_id", "https://other.example/client.json", "token", secret).Encode()
 	case "/v1/doctor": // refused once it is open, which spares a run
 		body = `{"wait_ms": -1}`
 	case "/console/sign-in":
-		body = form("user", "admin", "password", secret).Encode()
+		body = testbed.Form("user", "admin", "password", secret).Encode()
 	}
-	resp := a.as(secret).do(method, path+"?"+form("token", secret, "access_token", secret).Encode(), body,
+	resp := app.WithToken(secret).Do(method, path+"?"+testbed.Form("token", secret, "access_token", secret).Encode(), body,
 		"Cookie", "__Host-nexusd_sign_in="+secret+"; __Host-nexusd_browser="+browser, owner.CSRFHeader, csrf,
 		"Content-Type", contentType)
-	must(resp.err)
+	must.Do(resp.Err)
 	switch {
 	case pattern == "POST /oauth/token" || strings.HasPrefix(path, "/artifacts/"):
-		return resp.status == http.StatusOK
+		return resp.Status == http.StatusOK
 	case pattern == "POST /v1/nodes/pair": // without a code it is 400 or 429, by what came before
-		return resp.status == http.StatusCreated
+		return resp.Status == http.StatusCreated
 	case path == "/console/sign-out":
-		return resp.header.Get("Set-Cookie") != ""
-	case resp.status == http.StatusTooManyRequests && path != "/v1/nodes/pair":
-		a.t.Fatalf("%s was throttled, so nothing is known", pattern)
+		return resp.Header.Get("Set-Cookie") != ""
+	case resp.Status == http.StatusTooManyRequests && path != "/v1/nodes/pair":
+		app.T.Fatalf("%s was throttled, so nothing is known", pattern)
 	}
-	return !slices.Contains([]int{401, 403, 429}, resp.status) &&
-		!strings.HasPrefix(resp.header.Get("Location"), "/console/sign-in")
+	return !slices.Contains([]int{401, 403, 429}, resp.Status) &&
+		!strings.HasPrefix(resp.Header.Get("Location"), "/console/sign-in")
 }
 
 func TestEachCredentialOpensOnlyItsOwnRoutes(t *testing.T) {
@@ -148,30 +151,30 @@ func TestEachCredentialOpensOnlyItsOwnRoutes(t *testing.T) {
 			t.Errorf("the route %q has no rule", pattern)
 		}
 	}
-	equal(t, "rules and routes", len(openers), len(registeredRoutes(t)))
+	check.Equal(t, "rules and routes", len(openers), len(registeredRoutes(t)))
 
-	w := &realHost{world: newWorld(t)}
-	w.mustInstall(alpha)
-	dock := w.newDock("dock")
-	dock.connect()
-	n, _ := w.nodeWithFile(w.url, "f", 10)
-	v, a := w.newOwner(), w.newApp("app")
-	granted := v.grant(a)
+	b := testbed.NewBroker(t)
+	b.Install(testbed.Alpha)
+	ad := b.NewAgentDock("dock")
+	ad.Connect()
+	n, _ := b.NewNodeWithFile(b.URL, "f", 10)
+	web, app := b.SignInOwner(), b.NewOAuthClient("app")
+	granted := web.Grant(app)
 	var recovery owner.Link
-	w.manage(http.MethodPut, "/v1/owner", owner.Reset{Recover: true}, &recovery)
+	b.Manage(http.MethodPut, "/v1/owner", owner.Reset{Recover: true}, &recovery)
 	cookie := func(name string) string {
-		return regexp.MustCompile(name + `=([^;]+)`).FindStringSubmatch(v.cookies())[1]
+		return regexp.MustCompile(name + `=([^;]+)`).FindStringSubmatch(web.Cookies())[1]
 	}
 	credentials := map[string]string{
-		"none": "", "invented": "nxm_0000", "token": w.token, "api": apiToken, "device": n.Token,
-		"pairing-code":  w.newCode().Code,
-		"download-link": strings.Split(w.publish("f").URL, "/")[4], "access-token": granted.Access,
-		"refresh-token": granted.Refresh, "code": v.allow(a.request()), "dock": dock.token,
-		"plugin":              strings.Fields(contract{pluginHost: w, t: t}.do("issue", "agent", "bot"))[1],
-		"server-access-token": a.exchange(v.allow(a.request("resource", w.url+"/nodes/dock/agentdock/mcp"))).Access,
-		"client-secret": w.register(`{"redirect_uris":["` + redirectURI +
+		"none": "", "invented": "nxm_0000", "token": b.Token, "api": testbed.APIToken, "device": n.Token,
+		"pairing-code":  b.NewPairingCode().Code,
+		"download-link": strings.Split(b.Publish("f").URL, "/")[4], "access-token": granted.Access,
+		"refresh-token": granted.Refresh, "code": web.Consent(app.AuthorizeURL()), "dock": ad.Token,
+		"plugin":              strings.Fields(b.CallAlphaAsOwner("issue", "agent", "bot"))[1],
+		"server-access-token": app.Exchange(web.Consent(app.AuthorizeURL("resource", b.URL+"/nodes/dock/agentdock/mcp"))).Access,
+		"client-secret": b.RegisterOAuthClient(`{"redirect_uris":["` + testbed.RedirectURI +
 			`"],"token_endpoint_auth_method":"client_secret_post"}`).Secret,
-		"cookie": cookie("sign_in"), "browser-cookie": cookie("browser"), "password": ownerPassword,
+		"cookie": cookie("sign_in"), "browser-cookie": cookie("browser"), "password": testbed.OwnerPassword,
 		"setup-link": strings.Split(recovery.URL, "=")[1],
 	}
 	const last = "POST /console/sign-out"
@@ -182,19 +185,19 @@ func TestEachCredentialOpensOnlyItsOwnRoutes(t *testing.T) {
 		for kind, secret := range credentials {
 			// A right password gives the browser its tries back.
 			if pattern == "POST /console/sign-in" {
-				a.offers(pattern, ownerPassword, v.csrf, cookie("browser"))
+				opensRoute(app, pattern, testbed.OwnerPassword, web.CSRF, cookie("browser"))
 			}
-			opened := a.offers(pattern, secret, v.csrf, cookie("browser"))
-			equal(t, kind+" opens "+pattern, opened,
+			opened := opensRoute(app, pattern, secret, web.CSRF, cookie("browser"))
+			check.Equal(t, kind+" opens "+pattern, opened,
 				slices.Contains(allowed, kind) || slices.Contains(allowed, "anyone"))
 		}
 	}
 	for kind, secret := range credentials {
-		equal(t, kind+" in the query", w.as("").do(http.MethodPost, "/mcp?access_token="+secret, "").status, 401)
-		for _, w.transport = range []string{"tcp", "quic"} {
+		check.Equal(t, kind+" in the query", b.WithToken("").Do(http.MethodPost, "/mcp?access_token="+secret, "").Status, 401)
+		for _, b.Transport = range []string{"tcp", "quic"} {
 			if kind != "device" && kind != "none" {
-				_, err := w.link(secret, 1)
-				equal(t, fmt.Sprintf("%s on a %s link (%v)", kind, w.transport, err), fault.Is(err, fault.Unauthorized),
+				_, err := b.OpenLink(secret, 1)
+				check.Equal(t, fmt.Sprintf("%s on a %s link (%v)", kind, b.Transport, err), fault.Is(err, fault.Unauthorized),
 					true)
 			}
 		}
@@ -230,52 +233,52 @@ func bundledRule(pattern string) string {
 
 func TestEachBundledRouteOpensOnlyByItsRule(t *testing.T) {
 	t.Parallel()
-	h := newHub(t)
-	h.sh("echo " + ownerPassword + " | nexusd admin init --password-stdin")
-	v := h.newVisitor()
-	v.signIn(ownerPassword)
-	granted, routes := v.grant(h.newApp("app")), 0
-	dock, agentlink := h.newDock("dock", "--trust").client, h.newAgentlinkDevice("link")
-	agent := h.as(h.invite("create bot").Key)
-	for _, plugin := range decode[[]pluginhost.Info](h.sh("nexusd plugin list --json")) {
+	d := testbed.NewDaemon(t)
+	d.Sh("echo " + testbed.OwnerPassword + " | nexusd admin init --password-stdin")
+	web := d.NewWebClient()
+	web.SignIn(testbed.OwnerPassword)
+	granted, routes := web.Grant(d.NewOAuthClient("app")), 0
+	ad, agentlink := d.NewAgentDock("dock", "--trust").Client, d.NewAgentlinkDevice("link")
+	agent := d.WithToken(d.InviteAgent("create bot").Key)
+	for _, plugin := range must.Decode[[]pluginhost.Info](d.Sh("nexusd plugin list --json")) {
 		for _, route := range plugin.Routes {
 			if slices.ContainsFunc(plugin.Pages, func(p *pluginv1.Page) bool {
 				return strings.TrimSuffix(route.GetPattern(), "/") == p.GetPath()
 			}) {
-				for _, secret := range []string{"", h.token, granted.Access, agentlink.token, dock.token} {
-					contains(t, h.as(secret).get(route.GetPattern()).header.Get("Location"), "/console/sign-in")
+				for _, secret := range []string{"", d.Token, granted.Access, agentlink.Token, ad.Token} {
+					check.Contains(t, d.WithToken(secret).Get(route.GetPattern()).Header.Get("Location"), "/console/sign-in")
 				}
-				equal(t, "a form without its token", v.postForm(route.GetPattern(), nil).status, 403)
+				check.Equal(t, "a form without its token", web.PostForm(route.GetPattern(), nil).Status, 403)
 				continue
 			}
 			routes++
 			pattern, rule := route.GetPattern(), bundledRule(route.GetPattern())
-			equal(t, pattern, strings.Join(slices.Sorted(slices.Values(route.GetCallers())), " "), rule)
+			check.Equal(t, pattern, strings.Join(slices.Sorted(slices.Values(route.GetCallers())), " "), rule)
 			method, path, _ := strings.Cut(regexp.MustCompile(`\{.*?\}`).ReplaceAllString(pattern, "x")+"?wait=0", " ")
-			for _, secret := range []string{"", h.token, granted.Access, agentlink.token} {
-				equal(t, pattern, h.as(secret).do(method, path, "").status, 401)
+			for _, secret := range []string{"", d.Token, granted.Access, agentlink.Token} {
+				check.Equal(t, pattern, d.WithToken(secret).Do(method, path, "").Status, 401)
 			}
-			for caller, resp := range map[string]response{
-				"owner": v.do(method, path, "", owner.CSRFHeader, v.csrf), "node": dock.do(method, path, ""),
-				"agent-key": agent.do(method, path, ""),
+			for caller, resp := range map[string]testbed.Response{
+				"owner": web.Do(method, path, "", owner.CSRFHeader, web.CSRF), "node": ad.Do(method, path, ""),
+				"agent-key": agent.Do(method, path, ""),
 			} {
 				if !strings.Contains(rule, caller) {
-					equal(t, pattern+" for the "+caller, resp.status, 401)
+					check.Equal(t, pattern+" for the "+caller, resp.Status, 401)
 					continue
 				}
-				equal(t, pattern+" opens for the "+caller, resp.status != 401 && resp.status != 403, true)
-				equal(t, "its answer is no page of ours", resp.header.Get("Content-Security-Policy"), "sandbox")
+				check.Equal(t, pattern+" opens for the "+caller, resp.Status != 401 && resp.Status != 403, true)
+				check.Equal(t, "its answer is no page of ours", resp.Header.Get("Content-Security-Policy"), "sandbox")
 			}
 		}
 	}
-	equal(t, "there are routes", routes > 0, true)
-	contains(t, h.sh("nexusd audit --action route --limit 1000"), "POST /v1/recall/import", "POST /v1/recall/export",
+	check.Equal(t, "there are routes", routes > 0, true)
+	check.Contains(t, d.Sh("nexusd audit --action route --limit 1000"), "POST /v1/recall/import", "POST /v1/recall/export",
 		"GET /v1/recall/{path...}")
 
 	// Private notes are the owner's to tick.
-	lacks(t, h.as(granted.Access).names(), "private_note_manage")
-	contains(t, h.as(v.grant(h.newApp("app"), "permission", "notes.private").Access).names(), "private_note_manage")
-	consent := v.do(http.MethodGet, h.newApp("app").request(), "").body
-	contains(t, consent, "notes.private")
-	lacks(t, consent, "recall.reindex", "Write and delete anywhere", "Publish and retire") // those are for nodes
+	check.Lacks(t, d.WithToken(granted.Access).ToolNames(), "private_note_manage")
+	check.Contains(t, d.WithToken(web.Grant(d.NewOAuthClient("app"), "permission", "notes.private").Access).ToolNames(), "private_note_manage")
+	consent := web.Do(http.MethodGet, d.NewOAuthClient("app").AuthorizeURL(), "").Body
+	check.Contains(t, consent, "notes.private")
+	check.Lacks(t, consent, "recall.reindex", "Write and delete anywhere", "Publish and retire") // those are for nodes
 }

@@ -17,153 +17,142 @@ import (
 	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
-// onNode makes a request, such as "GET mcp", of the node "n".
-func (w *world) onNode(request string, body any) string {
-	w.t.Helper()
-	var answer json.RawMessage
+func refusedOnNode(b *testbed.Broker, request string, body any, parts ...string) {
+	b.T.Helper()
 	method, path, _ := strings.Cut(request, " ")
-	w.manage(method, "/v1/nodes/n/"+path, body, &answer)
-	return string(answer)
+	check.Contains(b.T, request+": "+fmt.Sprint(b.TryManage(method, "/v1/nodes/n/"+path, body, nil)), parts...)
 }
 
-func (w *world) refusedOnNode(request string, body any, parts ...string) {
-	w.t.Helper()
-	method, path, _ := strings.Cut(request, " ")
-	contains(w.t, request+": "+fmt.Sprint(w.tryManage(method, "/v1/nodes/n/"+path, body, nil)), parts...)
-}
-
-func (w *world) setOnNode(server, key, text string) {
-	w.t.Helper()
-	w.onNode("PUT mcp/"+server+"/env/"+key, api.Variable{Value: &text})
+func setOnNode(b *testbed.Broker, server, key, text string) {
+	b.T.Helper()
+	b.ManageNode("PUT mcp/"+server+"/env/"+key, api.Variable{Value: &text})
 }
 
 // addLegacy adds a server whose one tool has the server's name.
-func (w *world) addLegacy(name string, fromEnv map[string]string) {
-	w.t.Helper()
-	server := legacy(name, definition(name))
-	contains(w.t, w.onNode("POST mcp", mcpconfig.Dynamic{
+func addLegacy(b *testbed.Broker, name string, fromEnv map[string]string) {
+	b.T.Helper()
+	server := mock.LegacyServer(name, mock.Definition(name))
+	check.Contains(b.T, b.ManageNode("POST mcp", mcpconfig.Dynamic{
 		Name: name, Command: server.Command, EnvFromEnv: fromEnv, Enabled: new(false),
 	}), `"status":"idle"`)
 	for key, text := range server.Env {
-		w.setOnNode(name, key, text)
+		setOnNode(b, name, key, text)
 	}
-	w.onNode("POST mcp/"+name+"/enable", nil)
+	b.ManageNode("POST mcp/"+name+"/enable", nil)
 }
 
-func (w *world) askLegacy(tool, do string) string {
-	w.t.Helper()
-	return w.call(tool, `{"node_id":"n","do":"`+do+`"}`).text(w.t)
-}
-
-func (n *node) restartWith(config agentlink.Config) {
-	n.stop()
-	n.world.awaitOnline("n", false)
-	n.serve(config)
+func askLegacy(b *testbed.Broker, tool, do string) string {
+	b.T.Helper()
+	return b.Call(tool, `{"node_id":"n","do":"`+do+`"}`).Text(b.T)
 }
 
 func processHasGone(pid string) bool {
-	return errors.Is(syscall.Kill(value(strconv.Atoi(pid)), 0), syscall.ESRCH)
+	return errors.Is(syscall.Kill(must.Get(strconv.Atoi(pid)), 0), syscall.ESRCH)
 }
 
 func TestRuntimeAddedServersKeepTheirOwnVariables(t *testing.T) {
 	t.Parallel()
-	w, managed := newWorld(t), agentlink.Config{AllowRemoteManage: true}
-	n := w.newNode("n", managed)
-	w.addLegacy("b", nil)
-	w.addLegacy("a", map[string]string{"ALIAS": "HOME"})
+	b, managed := testbed.NewBroker(t), agentlink.Config{AllowRemoteManage: true}
+	n := b.NewNode("n", managed)
+	addLegacy(b, "b", nil)
+	addLegacy(b, "a", map[string]string{"ALIAS": "HOME"})
 	// agentlink's own does not count
-	w.refusedOnNode("POST mcp/a/refresh", nil, "SERVER_UNAVAILABLE", "needs the variable HOME")
-	contains(t, w.onNode("GET mcp/a/env", nil), `{"key":"HOME","configured":false}`,
+	refusedOnNode(b, "POST mcp/a/refresh", nil, "SERVER_UNAVAILABLE", "needs the variable HOME")
+	check.Contains(t, b.ManageNode("GET mcp/a/env", nil), `{"key":"HOME","configured":false}`,
 		`{"key":"TOOLS","configured":true}`)
-	w.setOnNode("a", "HOME", "hunter2")
-	w.awaitNames("agentdock_context a b")
-	contains(t, w.askLegacy("a", "env"), "ALIAS=hunter2")
-	lacks(t, w.askLegacy("b", "env"), "hunter2")
+	setOnNode(b, "a", "HOME", "hunter2")
+	b.AwaitTools("agentdock_context a b")
+	check.Contains(t, askLegacy(b, "a", "env"), "ALIAS=hunter2")
+	check.Lacks(t, askLegacy(b, "b", "env"), "hunter2")
 
-	pid := w.askLegacy("a", "pid")
-	w.setOnNode("a", "HOME", "hunter2")
-	contains(t, w.onNode("POST mcp/a/refresh", nil), `"tool_count":1`, definition("a"))
-	equal(t, "the process after no change", w.askLegacy("a", "pid"), pid)
-	w.setOnNode("a", "EXTRA", "hunter3")
-	equal(t, "the old process has gone", processHasGone(pid), true)
-	contains(t, w.askLegacy("a", "env"), "EXTRA=hunter3")
-	contains(t, w.onNode("DELETE mcp/a/env/EXTRA", nil), `"removed":true`)
-	contains(t, w.onNode("DELETE mcp/a/env/EXTRA", nil), `"removed":false`)
-	lacks(t, w.askLegacy("a", "env"), "hunter3")
+	pid := askLegacy(b, "a", "pid")
+	setOnNode(b, "a", "HOME", "hunter2")
+	check.Contains(t, b.ManageNode("POST mcp/a/refresh", nil), `"tool_count":1`, mock.Definition("a"))
+	check.Equal(t, "the process after no change", askLegacy(b, "a", "pid"), pid)
+	setOnNode(b, "a", "EXTRA", "hunter3")
+	check.Equal(t, "the old process has gone", processHasGone(pid), true)
+	check.Contains(t, askLegacy(b, "a", "env"), "EXTRA=hunter3")
+	check.Contains(t, b.ManageNode("DELETE mcp/a/env/EXTRA", nil), `"removed":true`)
+	check.Contains(t, b.ManageNode("DELETE mcp/a/env/EXTRA", nil), `"removed":false`)
+	check.Lacks(t, askLegacy(b, "a", "env"), "hunter3")
 
 	holders := func() (count int) {
-		for _, file := range value(filepath.Glob(filepath.Join(n.config.StateDir, "servers", "*"))) {
-			equal(t, "mode", value(os.Stat(file)).Mode().Perm(), 0o600)
-			count += strings.Count(string(value(os.ReadFile(file))), "hunter")
+		for _, file := range must.Get(filepath.Glob(filepath.Join(n.Config.StateDir, "servers", "*"))) {
+			check.Equal(t, "mode", must.Get(os.Stat(file)).Mode().Perm(), 0o600)
+			count += strings.Count(string(must.Get(os.ReadFile(file))), "hunter")
 		}
 		return count
 	}
-	equal(t, "values on disk", holders(), 1)
-	records := encode(w.audited("limit=1000"))
-	contains(t, records, `"node.mcp.add"`, `"node.mcp.env_set"`, `"subject":"a EXTRA"`, `"node.mcp.env_unset"`)
-	lacks(t, records, value(os.Executable()))
-	lacks(t, records+w.log.String()+n.log.String()+w.onNode("GET mcp", nil)+w.onNode("GET mcp/a",
-		nil)+w.onNode("GET mcp/a/env", nil), "hunter")
+	check.Equal(t, "values on disk", holders(), 1)
+	records := must.Encode(b.AuditRecords("limit=1000"))
+	check.Contains(t, records, `"node.mcp.add"`, `"node.mcp.env_set"`, `"subject":"a EXTRA"`, `"node.mcp.env_unset"`)
+	check.Lacks(t, records, must.Get(os.Executable()))
+	check.Lacks(t, records+b.Log.String()+n.Log.String()+b.ManageNode("GET mcp", nil)+b.ManageNode("GET mcp/a",
+		nil)+b.ManageNode("GET mcp/a/env", nil), "hunter")
 
-	w.onNode("POST mcp/b/disable", nil)
-	equal(t, "the tools at once", w.names(), "agentdock_context a")
-	n.restartWith(agentlink.Config{})
-	w.awaitNames("agentdock_context")
-	contains(t, w.onNode("GET mcp/a", nil), "--allow-remote-manage")
-	w.refusedOnNode("POST mcp/b/enable", nil, "FORBIDDEN", "--allow-remote-manage")
-	w.refusedOnNode("POST mcp/a/refresh", nil, "FORBIDDEN", "--allow-remote-manage")
+	b.ManageNode("POST mcp/b/disable", nil)
+	check.Equal(t, "the tools at once", b.ToolNames(), "agentdock_context a")
+	n.Restart(agentlink.Config{})
+	b.AwaitTools("agentdock_context")
+	check.Contains(t, b.ManageNode("GET mcp/a", nil), "--allow-remote-manage")
+	refusedOnNode(b, "POST mcp/b/enable", nil, "FORBIDDEN", "--allow-remote-manage")
+	refusedOnNode(b, "POST mcp/a/refresh", nil, "FORBIDDEN", "--allow-remote-manage")
 
-	n.restartWith(agentlink.Config{
-		AllowRemoteManage: true, Servers: []mcpconfig.Server{legacy("a", definition("mine"))},
+	n.Restart(agentlink.Config{
+		AllowRemoteManage: true, Servers: []mcpconfig.Server{mock.LegacyServer("a", mock.Definition("mine"))},
 	})
-	w.awaitNames("agentdock_context mine")
-	lacks(t, w.askLegacy("mine", "env"), "hunter2")
+	b.AwaitTools("agentdock_context mine")
+	check.Lacks(t, askLegacy(b, "mine", "env"), "hunter2")
 
-	n.restartWith(managed)
-	w.awaitNames("agentdock_context a")
-	contains(t, w.askLegacy("a", "env"), "ALIAS=hunter2")
-	pid = w.askLegacy("a", "pid")
-	contains(t, w.onNode("DELETE mcp/a", nil), `"removed":true`)
-	equal(t, "the removed process has gone", processHasGone(pid), true)
-	equal(t, "values on disk", holders(), 0)
-	equal(t, "the tools at once", w.names(), "agentdock_context")
+	n.Restart(managed)
+	b.AwaitTools("agentdock_context a")
+	check.Contains(t, askLegacy(b, "a", "env"), "ALIAS=hunter2")
+	pid = askLegacy(b, "a", "pid")
+	check.Contains(t, b.ManageNode("DELETE mcp/a", nil), `"removed":true`)
+	check.Equal(t, "the removed process has gone", processHasGone(pid), true)
+	check.Equal(t, "values on disk", holders(), 0)
+	check.Equal(t, "the tools at once", b.ToolNames(), "agentdock_context")
 }
 
 func TestRuntimeLeavesTheUsersOwnServersToTheUser(t *testing.T) {
 	t.Parallel()
-	w, own, remote := newWorld(t), legacy("own", definition("own")), newHTTPServer(t, nil).config
+	b, own, remote := testbed.NewBroker(t), mock.LegacyServer("own", mock.Definition("own")), mock.NewHTTPServer(t, nil).Config
 	own.Args, own.Env["KEY"] = []string{"in-the-args"}, "in-the-env"
-	config := attaching(own, remote)
-	n := w.newNode("n", config)
-	shown := w.onNode("GET mcp", nil) + w.onNode("GET mcp/own", nil) + w.onNode("GET mcp/s",
-		nil) + w.onNode("GET mcp/own/env", nil)
-	contains(t, shown, `"count":2`, `"transport":"streamable_http"`, `"url":"http://127.0.0.1:`,
+	config := testbed.WithServers(own, remote)
+	n := b.NewNode("n", config)
+	shown := b.ManageNode("GET mcp", nil) + b.ManageNode("GET mcp/own", nil) + b.ManageNode("GET mcp/s",
+		nil) + b.ManageNode("GET mcp/own/env", nil)
+	check.Contains(t, shown, `"count":2`, `"transport":"streamable_http"`, `"url":"http://127.0.0.1:`,
 		`{"key":"KEY","configured":true}`)
-	lacks(t, shown, "in-the-", "the-servers-own")
+	check.Lacks(t, shown, "in-the-", "the-servers-own")
 
-	w.refusedOnNode("POST mcp", mcpconfig.Dynamic{Name: "x", Command: "true"}, "FORBIDDEN", "--allow-remote-manage")
-	w.refusedOnNode("PUT mcp/own/env/KEY", api.Variable{Value: new("x")}, "FORBIDDEN", "--allow-remote-manage")
-	w.refusedOnNode("DELETE mcp/own/env/KEY", nil, "FORBIDDEN", "--allow-remote-manage")
-	w.refusedOnNode("DELETE mcp/own", nil, "CONFLICT", "Disable it instead")
-	equal(t, "the refusal's record", w.audited("action=node.mcp.add")[0].Outcome, "FORBIDDEN")
-	w.onNode("POST mcp/s/disable", nil)
-	w.refusedOnNode("POST mcp/s/refresh", nil, "CONFLICT", "disabled")
+	refusedOnNode(b, "POST mcp", mcpconfig.Dynamic{Name: "x", Command: "true"}, "FORBIDDEN", "--allow-remote-manage")
+	refusedOnNode(b, "PUT mcp/own/env/KEY", api.Variable{Value: new("x")}, "FORBIDDEN", "--allow-remote-manage")
+	refusedOnNode(b, "DELETE mcp/own/env/KEY", nil, "FORBIDDEN", "--allow-remote-manage")
+	refusedOnNode(b, "DELETE mcp/own", nil, "CONFLICT", "Disable it instead")
+	check.Equal(t, "the refusal's record", b.AuditRecords("action=node.mcp.add")[0].Outcome, "FORBIDDEN")
+	b.ManageNode("POST mcp/s/disable", nil)
+	refusedOnNode(b, "POST mcp/s/refresh", nil, "CONFLICT", "disabled")
 
 	config.AllowRemoteManage = true
-	n.restartWith(config)
-	w.awaitNames("agentdock_context own")
-	w.refusedOnNode("DELETE mcp/own/env/KEY", nil, "CONFLICT", "never rewrites")
-	w.refusedOnNode("PUT mcp/s/env/KEY", api.Variable{Value: new("x")}, "CONFLICT", "takes no variables")
-	w.setOnNode("own", "KEY", "from-the-broker")
-	contains(t, w.askLegacy("own", "env"), "KEY=from-the-broker")
+	n.Restart(config)
+	b.AwaitTools("agentdock_context own")
+	refusedOnNode(b, "DELETE mcp/own/env/KEY", nil, "CONFLICT", "never rewrites")
+	refusedOnNode(b, "PUT mcp/s/env/KEY", api.Variable{Value: new("x")}, "CONFLICT", "takes no variables")
+	setOnNode(b, "own", "KEY", "from-the-broker")
+	check.Contains(t, askLegacy(b, "own", "env"), "KEY=from-the-broker")
 
-	n.restartWith(attaching(own, remote))
-	contains(t, w.askLegacy("own", "env"), "KEY=in-the-env")
-	contains(t, w.onNode("POST mcp/s/enable", nil), `"enabled":true`)
-	eventually(t, "the enabled server's tools", func() bool { return strings.Contains(w.names(), "whoami") })
+	n.Restart(testbed.WithServers(own, remote))
+	check.Contains(t, askLegacy(b, "own", "env"), "KEY=in-the-env")
+	check.Contains(t, b.ManageNode("POST mcp/s/enable", nil), `"enabled":true`)
+	check.Eventually(t, "the enabled server's tools", func() bool { return strings.Contains(b.ToolNames(), "whoami") })
 }
 
 func TestRuntimeTellsACallThatItsServerWasStopped(t *testing.T) {
@@ -173,54 +162,54 @@ func TestRuntimeTellsACallThatItsServerWasStopped(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			w, server := newWorld(t), child("s", "sdk")
+			b, server := testbed.NewBroker(t), mock.StdioServer("s", "sdk")
 			if opts != nil {
-				server = newHTTPServer(t, opts).config
+				server = mock.NewHTTPServer(t, opts).Config
 			}
-			w.newNode("n", attaching(server))
-			w.awaitNames(sdkTools)
-			call := w.callAsync("hang", `{"node_id":"n"}`)
-			w.awaitHangs(1, 0)
-			w.onNode("POST mcp/s/disable", nil)
-			receive(t, call).fails(t, "OUTCOME_UNKNOWN", "owner stopped", "may have run")
-			w.awaitNames("agentdock_context")
+			b.NewNode("n", testbed.WithServers(server))
+			b.AwaitTools(mock.SDKTools)
+			call := b.CallAsync("hang", `{"node_id":"n"}`)
+			b.AwaitHangs(1, 0)
+			b.ManageNode("POST mcp/s/disable", nil)
+			check.Receive(t, call).Fails(t, "OUTCOME_UNKNOWN", "owner stopped", "may have run")
+			b.AwaitTools("agentdock_context")
 		})
 	}
 }
 
 func TestRuntimeFillsHeadersAndLimitsCalls(t *testing.T) {
 	t.Parallel()
-	w, server := newWorld(t), newHTTPServer(t,
+	b, server := testbed.NewBroker(t), mock.NewHTTPServer(t,
 		&sdk.StreamableHTTPOptions{Stateless: true, PropagateRequestCancellation: true})
-	w.newNode("n", agentlink.Config{AllowRemoteManage: true})
-	w.onNode("POST mcp", mcpconfig.Dynamic{
-		Name: "s", URL: server.config.URL, HeaderEnv: map[string]string{"Authorization": "AUTH"}, TimeoutMS: 50,
+	b.NewNode("n", agentlink.Config{AllowRemoteManage: true})
+	b.ManageNode("POST mcp", mcpconfig.Dynamic{
+		Name: "s", URL: server.Config.URL, HeaderEnv: map[string]string{"Authorization": "AUTH"}, TimeoutMS: 50,
 	})
-	w.setOnNode("s", "AUTH", "Bearer the-servers-own")
-	w.awaitNames(sdkTools)
-	w.call("hang", `{"node_id":"n"}`).fails(t, "OUTCOME_UNKNOWN", "timeout_ms")
-	lacks(t, w.onNode("GET mcp/s", nil)+encode(w.audited("")), "in-the-url", "the-servers-own")
+	setOnNode(b, "s", "AUTH", "Bearer the-servers-own")
+	b.AwaitTools(mock.SDKTools)
+	b.Call("hang", `{"node_id":"n"}`).Fails(t, "OUTCOME_UNKNOWN", "timeout_ms")
+	check.Lacks(t, b.ManageNode("GET mcp/s", nil)+must.Encode(b.AuditRecords("")), "in-the-url", "the-servers-own")
 }
 
 func TestRuntimeRefusalsNameTheirCause(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
-	n := w.newNode("n", agentlink.Config{AllowRemoteManage: true})
+	b := testbed.NewBroker(t)
+	n := b.NewNode("n", agentlink.Config{AllowRemoteManage: true})
 	for _, request := range []string{
 		"GET tasks?status=active&limit=5", "GET tasks/t", "DELETE tasks/t", "GET skills", "GET skills/s?skill_ref=a/b",
 		"GET skills/s/files", "GET skills/s/files/a/b%20c",
 	} {
-		w.refusedOnNode(request, nil, "NOT_FOUND", "no tasks or Skills")
+		refusedOnNode(b, request, nil, "NOT_FOUND", "no tasks or Skills")
 	}
 	for _, request := range []string{
 		"GET tasks/..%2Fmcp", "DELETE tasks/%2E%2E", "GET skills/s%2Ffiles", "GET skills/s/files/a%2F..%2Fb",
 		"GET skills/s/files/", "GET mcp/%252e%252e", "GET mcp/a%5Cb", "POST mcp/a%0A/enable",
 	} {
-		w.refusedOnNode(request, nil, "INVALID_ARGUMENT", "A name or id")
+		refusedOnNode(b, request, nil, "INVALID_ARGUMENT", "A name or id")
 	}
-	w.refusedOnNode("GET tasks?status=done", nil, "INVALID_ARGUMENT", "status must")
-	w.refusedOnNode("GET tasks?limit=201", nil, "INVALID_ARGUMENT", "limit must")
-	w.refusedOnNode("GET mcp/none", nil, "NOT_FOUND", `no MCP server "none"`)
+	refusedOnNode(b, "GET tasks?status=done", nil, "INVALID_ARGUMENT", "status must")
+	refusedOnNode(b, "GET tasks?limit=201", nil, "INVALID_ARGUMENT", "limit must")
+	refusedOnNode(b, "GET mcp/none", nil, "NOT_FOUND", `no MCP server "none"`)
 	for body, cause := range map[string]string{
 		`{"name":"x"}`:                                       `either a "command" or a "url"`,
 		`{"name":"x y","command":"c"}`:                       "A server's name",
@@ -233,70 +222,70 @@ func TestRuntimeRefusalsNameTheirCause(t *testing.T) {
 		`{"name":"x","command":"c","env_from_env":{"A":""}}`: "variable's name",
 		`{"name":"x","command":"c","action":"remove"}`:       `unknown field "action"`,
 	} {
-		w.refusedOnNode("POST mcp", json.RawMessage(body), cause)
+		refusedOnNode(b, "POST mcp", json.RawMessage(body), cause)
 	}
 	server := mcpconfig.Dynamic{Name: "x", Command: "c", Enabled: new(false)}
-	w.onNode("POST mcp", server)
-	w.refusedOnNode("POST mcp", server, "CONFLICT", "already has")
-	w.refusedOnNode("POST mcp/x/authorize", nil, "OAuth")
-	w.refusedOnNode("PUT mcp/x/env/A", nil, "INVALID_ARGUMENT", `"value"`)
-	w.refusedOnNode("PUT mcp/x/env/A=b", api.Variable{Value: new("")}, "variable's name")
-	w.refusedOnNode("PUT mcp/x/env/A", api.Variable{Value: new("\x00")}, "NUL")
-	w.refusedOnNode("PUT mcp/x/env/A", api.Variable{Value: new(strings.Repeat("x", 64<<10))}, "REQUEST_TOO_LARGE")
-	equal(t, "with an MCP token", w.get("/v1/nodes/n/mcp").status, http.StatusUnauthorized)
+	b.ManageNode("POST mcp", server)
+	refusedOnNode(b, "POST mcp", server, "CONFLICT", "already has")
+	refusedOnNode(b, "POST mcp/x/authorize", nil, "OAuth")
+	refusedOnNode(b, "PUT mcp/x/env/A", nil, "INVALID_ARGUMENT", `"value"`)
+	refusedOnNode(b, "PUT mcp/x/env/A=b", api.Variable{Value: new("")}, "variable's name")
+	refusedOnNode(b, "PUT mcp/x/env/A", api.Variable{Value: new("\x00")}, "NUL")
+	refusedOnNode(b, "PUT mcp/x/env/A", api.Variable{Value: new(strings.Repeat("x", 64<<10))}, "REQUEST_TOO_LARGE")
+	check.Equal(t, "with an MCP token", b.Get("/v1/nodes/n/mcp").Status, http.StatusUnauthorized)
 
-	n.stop()
-	w.awaitOnline("n", false)
-	w.refusedOnNode("GET mcp", nil, "NODE_OFFLINE", "Nothing was sent")
-	w.change("n", fleet.Change{Enabled: new(false)})
-	w.refusedOnNode("GET mcp", nil, "NODE_DISABLED")
+	n.Stop()
+	b.AwaitOnline("n", false)
+	refusedOnNode(b, "GET mcp", nil, "NODE_OFFLINE", "Nothing was sent")
+	b.ChangeNode("n", fleet.Change{Enabled: new(false)})
+	refusedOnNode(b, "GET mcp", nil, "NODE_DISABLED")
 
-	must(os.WriteFile(value(filepath.Glob(filepath.Join(n.config.StateDir, "servers", "*")))[0], []byte("{"), 0o600))
-	contains(t, fmt.Sprint(agentlink.Run(t.Context(), n.config)), "is damaged")
+	must.Do(os.WriteFile(must.Get(filepath.Glob(filepath.Join(n.Config.StateDir, "servers", "*")))[0], []byte("{"), 0o600))
+	check.Contains(t, fmt.Sprint(agentlink.Run(t.Context(), n.Config)), "is damaged")
 }
 
 func TestRuntimeByTheCommands(t *testing.T) {
 	t.Parallel()
-	m := newMachine(t, "NEXUS_SELF_SIGNED=true")
-	broker, _ := m.serve("--listen 127.0.0.1:0")
-	m.pair("n")
-	contains(t, m.refused("nexusd mcp list n"), "NODE_OFFLINE")
-	node := m.start("agentlink run --allow-remote-manage")
-	m.awaitOnline()
-	equal(t, "an empty list", m.sh("nexusd mcp list n --json"), "[]\n")
+	m := testbed.NewMachine(t, "NEXUS_SELF_SIGNED=true")
+	broker, _ := m.Serve("--listen 127.0.0.1:0")
+	m.Pair("n")
+	check.Contains(t, m.ShFails("nexusd mcp list n"), "NODE_OFFLINE")
+	node := m.Start("agentlink run --allow-remote-manage")
+	m.AwaitOnline()
+	check.Equal(t, "an empty list", m.Sh("nexusd mcp list n --json"), "[]\n")
 	for _, command := range []string{
 		"task list n --status active", "task inspect n t", "task delete n t", "skill list n",
 		"skill inspect n s --skill-ref r", "skill files n s", "skill file n s a/b",
 	} {
-		contains(t, m.refused("nexusd "+command), "no tasks or Skills")
+		check.Contains(t, m.ShFails("nexusd "+command), "no tasks or Skills")
 	}
-	contains(t, m.refused("nexusd skill file n s ../../mcp"), "A name or id")
-	contains(t, m.refused("nexusd mcp add n s"), "either --url")
+	check.Contains(t, m.ShFails("nexusd skill file n s ../../mcp"), "A name or id")
+	check.Contains(t, m.ShFails("nexusd mcp add n s"), "either --url")
 
-	m.sh(`nexusd mcp add n s --description "$(printf 'a\033[2Jb\302\233c\342\200\256d')" -- ` + serverCommand())
-	shown := m.sh("nexusd mcp inspect n s") + m.sh("nexusd mcp inspect n s --json")
-	contains(t, shown, "a\uFFFD[2Jb\uFFFDc", `\u009bc\u202ed`, "stdio")
-	lacks(t, shown, "\x1b", "\u009b")
-	refusal := m.refused("nexusd mcp env set n s WHO=hunter2")
-	contains(t, refusal, "standard input")
-	lacks(t, refusal, "hunter2")
-	contains(t, m.refused("nexusd mcp env set n s WHO"), "holds no value")
-	m.sh("echo hunter2 | nexusd mcp env set n s WHO")
-	contains(t, m.sh("nexusd mcp env list n s"), "WHO   set")
-	eventually(t, "the server's tools", func() bool {
-		return strings.Contains(m.sh("nexusd node list --json"), "whoami")
+	m.Sh(`nexusd mcp add n s --description "$(printf 'a\033[2Jb\302\233c\342\200\256d')" -- ` + mock.ServerCommand())
+	shown := m.Sh("nexusd mcp inspect n s") + m.Sh("nexusd mcp inspect n s --json")
+	check.Contains(t, shown, "a\uFFFD[2Jb\uFFFDc", `\u009bc\u202ed`, "stdio")
+	check.Lacks(t, shown, "\x1b", "\u009b")
+	refusal := m.ShFails("nexusd mcp env set n s WHO=hunter2")
+	check.Contains(t, refusal, "standard input")
+	check.Lacks(t, refusal, "hunter2")
+	check.Contains(t, m.ShFails("nexusd mcp env set n s WHO"), "holds no value")
+	m.Sh("echo hunter2 | nexusd mcp env set n s WHO")
+	check.Contains(t, m.Sh("nexusd mcp env list n s"), "WHO   set")
+	check.Eventually(t, "the server's tools", func() bool {
+		return strings.Contains(m.Sh("nexusd node list --json"), "whoami")
 	})
-	contains(t, m.sh(`nexusd call whoami '{"node_id":"n"}'`), "hunter2 ")
-	contains(t, m.sh("nexusd mcp refresh n s"), "ready")
-	contains(t, m.sh("nexusd mcp disable n s"), "disabled")
-	contains(t, m.sh("nexusd mcp env unset n s WHO"), "Unset WHO")
-	contains(t, m.sh("nexusd mcp enable n s --json"), `"enabled": true`)
-	contains(t, m.sh("nexusd mcp remove n s"), "Removed")
+	check.Contains(t, m.Sh(`nexusd call whoami '{"node_id":"n"}'`), "hunter2 ")
+	check.Contains(t, m.Sh("nexusd mcp refresh n s"), "ready")
+	check.Contains(t, m.Sh("nexusd mcp disable n s"), "disabled")
+	check.Contains(t, m.Sh("nexusd mcp env unset n s WHO"), "Unset WHO")
+	check.Contains(t, m.Sh("nexusd mcp enable n s --json"), `"enabled": true`)
+	check.Contains(t, m.Sh("nexusd mcp remove n s"), "Removed")
 
-	broker.end(syscall.SIGKILL)
-	m.serve("--listen 127.0.0.1:0")
-	records := m.sh("nexusd audit --json")
-	contains(t, records, "node.mcp.remove")
-	equal(t, "agentlink's exit", node.end(syscall.SIGTERM), 0)
-	lacks(t, records+broker.output.String()+node.output.String(), "hunter2")
+	broker.Stop(syscall.SIGKILL)
+	m.Serve("--listen 127.0.0.1:0")
+	records := m.Sh("nexusd audit --json")
+	check.Contains(t, records, "node.mcp.remove")
+	check.Equal(t, "agentlink's exit", node.Stop(syscall.SIGTERM), 0)
+	check.Lacks(t, records+broker.Output.String()+node.Output.String(), "hunter2")
 }

@@ -11,13 +11,17 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
-	"github.com/nexusd/nexusd/broker/internal/e2e/fixture"
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/fixture"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
-func (w *world) edit(token, members string) (edited authn.Token) {
-	w.t.Helper()
-	w.manage(http.MethodPatch, "/v1/tokens/"+token, decode[map[string]any]("{"+members+"}"), &edited)
+func editToken(b *testbed.Broker, token, members string) (edited authn.Token) {
+	b.T.Helper()
+	b.Manage(http.MethodPatch, "/v1/tokens/"+token, must.Decode[map[string]any]("{"+members+"}"), &edited)
 	return edited
 }
 
@@ -28,12 +32,12 @@ func summary(token authn.Token) string {
 
 func TestAnEditChangesOnlyWhatIsGivenAndKeepsTheSecret(t *testing.T) {
 	t.Parallel()
-	h := newHub(t)
-	h.sh("echo " + ownerPassword + " | nexusd admin init --password-stdin")
-	v := h.newVisitor()
-	v.signIn(ownerPassword)
-	secrets := []string{h.newToken("t"), v.grant(h.newApp("editor"), "permission", "notes.private").Access}
-	grant := decode[[]authn.Grant](h.sh("nexusd grant list --json"))[0].ID
+	d := testbed.NewDaemon(t)
+	d.Sh("echo " + testbed.OwnerPassword + " | nexusd admin init --password-stdin")
+	web := d.NewWebClient()
+	web.SignIn(testbed.OwnerPassword)
+	secrets := []string{d.NewToken("t"), web.Grant(d.NewOAuthClient("editor"), "permission", "notes.private").Access}
+	grant := must.Decode[[]authn.Grant](d.Sh("nexusd grant list --json"))[0].ID
 	for i, command := range []string{"nexusd token edit t ", "nexusd grant edit " + grant + " "} {
 		for _, step := range []struct {
 			flags, want string
@@ -48,8 +52,8 @@ func TestAnEditChangesOnlyWhatIsGivenAndKeepsTheSecret(t *testing.T) {
 			{"--all-nodes --approve=false --expires never", "[] [] [] false false false", true},
 			{"--tool echo", "[] [echo] [] false false false", false},
 		} {
-			equal(t, command+step.flags, summary(decode[authn.Token](h.sh(command+step.flags+" --json"))), step.want)
-			equal(t, command+step.flags+" reaches Recall", h.as(secrets[i]).has("recall_read"), step.recall)
+			check.Equal(t, command+step.flags, summary(must.Decode[authn.Token](d.Sh(command+step.flags+" --json"))), step.want)
+			check.Equal(t, command+step.flags+" reaches Recall", d.WithToken(secrets[i]).HasTool("recall_read"), step.recall)
 		}
 		for flags, want := range map[string]string{
 			"": "what to change", "--node ''": "is empty", "--tool ''": "is empty", "--node typo": "typo",
@@ -57,214 +61,214 @@ func TestAnEditChangesOnlyWhatIsGivenAndKeepsTheSecret(t *testing.T) {
 			"--permission recall.wrote": "No plugin has",
 			"--node tag:a --all-nodes":  "all-nodes", "--all-tools --without recall.write": "withholds nothing",
 		} {
-			contains(t, h.refused(command+flags), want)
+			check.Contains(t, d.ShFails(command+flags), want)
 		}
-		contains(t, h.sh(command+"--permission workflow.read"), "echo +workflow.read")
+		check.Contains(t, d.Sh(command+"--permission workflow.read"), "echo +workflow.read")
 	}
-	contains(t, h.refused("nexusd token edit absent --read-only"), "No token has")
-	contains(t, h.refused("nexusd grant edit absent --read-only"), "No grant has")
-	contains(t, h.sh("nexusd __complete grant edit ''"), grant)
-	contains(t, h.sh("nexusd __complete token edit t --permission recall."), "recall.read\nrecall.write\n:4")
+	check.Contains(t, d.ShFails("nexusd token edit absent --read-only"), "No token has")
+	check.Contains(t, d.ShFails("nexusd grant edit absent --read-only"), "No grant has")
+	check.Contains(t, d.Sh("nexusd __complete grant edit ''"), grant)
+	check.Contains(t, d.Sh("nexusd __complete token edit t --permission recall."), "recall.read\nrecall.write\n:4")
 
-	h.crashBroker()
+	d.CrashAndRestart()
 	for _, secret := range secrets {
-		equal(t, "after a crash", h.as(secret).names(), "agentdock_context workflow_template_manage")
+		check.Equal(t, "after a crash", d.WithToken(secret).ToolNames(), "agentdock_context workflow_template_manage")
 	}
 	for _, action := range []string{"token.edit", "grant.edit"} {
-		equal(t, action, len(decode[[]struct{}](h.sh("nexusd audit --json --action "+action))), 9)
+		check.Equal(t, action, len(must.Decode[[]struct{}](d.Sh("nexusd audit --json --action "+action))), 9)
 	}
 }
 
 func TestAnEditThatIsUnclearIsRefused(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
+	b := testbed.NewBroker(t)
 	for body, want := range map[string]string{
 		`{}`: "nothing to change", `{"nodes":null}`: "nothing to change",
 		`{"nodes":[]}`: "empty list", `{"tools":[]}`: "empty list",
 		`{"tools":["a"],"all_tools":true}`: "both", `{"readonly":true}`: "unknown field",
 		`{"expires_at":"2100-01-01T00:00:00Z","never_expires":true}`: "both",
 	} {
-		err := w.tryManage(http.MethodPatch, "/v1/tokens/everything", decode[map[string]any](body), nil)
-		contains(t, fmt.Sprint(err), want)
+		err := b.TryManage(http.MethodPatch, "/v1/tokens/everything", must.Decode[map[string]any](body), nil)
+		check.Contains(t, fmt.Sprint(err), want)
 	}
 
-	w.newNode("n", serving(echo, mirror))
-	v, a := w.newOwner(), w.newApp("editor")
-	code := v.allow(a.request("resource", w.url+"/nodes/n/agentlink/mcp"))
-	granted := w.as(a.exchange(code).Access).at("n", "agentlink")
-	id := w.grants()[0].ID
-	err := w.tryManage(http.MethodPatch, "/v1/grants/"+id, api.ScopeChange{AllNodes: true}, nil)
-	contains(t, fmt.Sprint(err), "one server")
-	v.editScope(id, "level", "full", "tools", "!mirror", "life", "keep")
-	equal(t, "a grant for one server", granted.allNames(), "echo")
+	b.NewNode("n", testbed.WithTools(mock.Echo, mock.Mirror))
+	web, app := b.SignInOwner(), b.NewOAuthClient("editor")
+	code := web.Consent(app.AuthorizeURL("resource", b.URL+"/nodes/n/agentlink/mcp"))
+	granted := b.WithToken(app.Exchange(code).Access).AtServer("n", "agentlink")
+	id := b.Grants()[0].ID
+	err := b.TryManage(http.MethodPatch, "/v1/grants/"+id, api.ScopeChange{AllNodes: true}, nil)
+	check.Contains(t, fmt.Sprint(err), "one server")
+	editScope(web, id, "level", "full", "tools", "!mirror", "life", "keep")
+	check.Equal(t, "a grant for one server", granted.AllToolNames(), "echo")
 }
 
 func TestAnEditCancelsOnlyTheCallsThatItNoLongerAllows(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
+	b := testbed.NewBroker(t)
 	for _, narrowing := range []string{`"nodes":["kept"]`, `"tools":["!wait"]`, `"read_only":true`} {
-		lost, kept := newGate(), newGate()
-		nodes := []*node{
-			w.newNode("lost", serving(lost.tool())), w.newNode("kept", serving(renamed(kept.tool(), "watch", true))),
+		lost, kept := mock.NewGate(), mock.NewGate()
+		nodes := []*testbed.Node{
+			b.NewNode("lost", testbed.WithTools(lost.Tool())), b.NewNode("kept", testbed.WithTools(mock.Renamed(kept.Tool(), "watch", true))),
 		}
-		caller := w.tokenWith("t", `"nodes":["lost","kept"],"tools":["wait","watch"]`)
-		direct, spared := caller.callAsync("wait", `{"node_id":"lost"}`), caller.callAsync("watch",
+		caller := tokenWith(b, "t", `"nodes":["lost","kept"],"tools":["wait","watch"]`)
+		direct, spared := caller.CallAsync("wait", `{"node_id":"lost"}`), caller.CallAsync("watch",
 			`{"node_id":"kept"}`)
-		atServer := caller.at("lost", "agentlink").callAsync("wait", "{}")
-		others := w.callAsync("wait", `{"node_id":"lost"}`)
-		handle := caller.fleet("fleet_call", `{"tool":"wait","nodes":"lost","wait_seconds":0}`).Handle
+		atServer := caller.AtServer("lost", "agentlink").CallAsync("wait", "{}")
+		others := b.CallAsync("wait", `{"node_id":"lost"}`)
+		handle := caller.Fleet("fleet_call", `{"tool":"wait","nodes":"lost","wait_seconds":0}`).Handle
 		for range 4 {
-			receive(t, lost.started)
+			check.Receive(t, lost.Started)
 		}
-		receive(t, kept.started)
+		check.Receive(t, kept.Started)
 
-		w.edit("t", `"all_nodes":true,"all_tools":true`)
-		contains(t, caller.fleet("fleet_result", `{"handle":"`+handle+`","wait_seconds":0}`).String(), "lost running")
-		w.edit("t", narrowing)
-		receive(t, direct).fails(t, "FORBIDDEN", "was edited")
-		receive(t, atServer).fails(t, "FORBIDDEN", "was edited")
-		equal(t, narrowing, caller.fleet("fleet_result", `{"handle":"`+handle+`"}`).String(), "lost error FORBIDDEN")
+		editToken(b, "t", `"all_nodes":true,"all_tools":true`)
+		check.Contains(t, caller.Fleet("fleet_result", `{"handle":"`+handle+`","wait_seconds":0}`).String(), "lost running")
+		editToken(b, "t", narrowing)
+		check.Receive(t, direct).Fails(t, "FORBIDDEN", "was edited")
+		check.Receive(t, atServer).Fails(t, "FORBIDDEN", "was edited")
+		check.Equal(t, narrowing, caller.Fleet("fleet_result", `{"handle":"`+handle+`"}`).String(), "lost error FORBIDDEN")
 		for range 3 {
-			receive(t, lost.cancelled)
+			check.Receive(t, lost.Cancelled)
 		}
-		lost.release()
-		kept.release()
-		receive(t, spared).text(t)
-		receive(t, others).text(t)
+		lost.Release()
+		kept.Release()
+		check.Receive(t, spared).Text(t)
+		check.Receive(t, others).Text(t)
 
-		w.manage(http.MethodDelete, "/v1/tokens/t", nil, nil)
+		b.Manage(http.MethodDelete, "/v1/tokens/t", nil, nil)
 		for _, n := range nodes {
-			n.stop()
-			w.manage(http.MethodDelete, "/v1/nodes/"+n.NodeID, nil, nil)
+			n.Stop()
+			b.Manage(http.MethodDelete, "/v1/nodes/"+n.NodeID, nil, nil)
 		}
 	}
 }
 
 func TestAnEditWithholdsKeptResultsAndEndsWaitingApprovals(t *testing.T) {
 	t.Parallel()
-	w, g := newWorld(t), newGate()
-	w.newNode("a", serving(g.tool()))
-	w.newNode("b", serving(g.tool()))
-	caller := w.tokenWith("t", `"read_only":false`)
-	handle := `{"handle":"` + caller.fleet("fleet_call", `{"tool":"wait","nodes":"*","wait_seconds":0}`).Handle + `"}`
-	g.release()
-	equal(t, "before", caller.fleet("fleet_result", handle).String(), "a ok {}; b ok {}")
-	w.edit("t", `"nodes":["b"]`)
-	equal(t, "after", caller.fleet("fleet_result", handle).String(), "a error FORBIDDEN; b ok {}")
+	b, g := testbed.NewBroker(t), mock.NewGate()
+	b.NewNode("a", testbed.WithTools(g.Tool()))
+	b.NewNode("b", testbed.WithTools(g.Tool()))
+	caller := tokenWith(b, "t", `"read_only":false`)
+	handle := `{"handle":"` + caller.Fleet("fleet_call", `{"tool":"wait","nodes":"*","wait_seconds":0}`).Handle + `"}`
+	g.Release()
+	check.Equal(t, "before", caller.Fleet("fleet_result", handle).String(), "a ok {}; b ok {}")
+	editToken(b, "t", `"nodes":["b"]`)
+	check.Equal(t, "after", caller.Fleet("fleet_result", handle).String(), "a error FORBIDDEN; b ok {}")
 
-	w.edit("t", `"all_nodes":true,"approve":true`)
-	onA, onB := caller.callAsync("wait", `{"node_id":"a"}`), caller.callAsync("wait", `{"node_id":"b"}`)
-	w.awaitHeld(2)
-	w.edit("t", `"nodes":["b"]`)
-	receive(t, onA).fails(t, "FORBIDDEN")
-	equal(t, "what still waits", w.decide("allow").Node, "b")
-	receive(t, onB).text(t)
-	equal(t, "calls that ran", len(g.finished), 3)
+	editToken(b, "t", `"all_nodes":true,"approve":true`)
+	onA, onB := caller.CallAsync("wait", `{"node_id":"a"}`), caller.CallAsync("wait", `{"node_id":"b"}`)
+	b.AwaitApprovals(2)
+	editToken(b, "t", `"nodes":["b"]`)
+	check.Receive(t, onA).Fails(t, "FORBIDDEN")
+	check.Equal(t, "what still waits", decideApproval(b, "allow").Node, "b")
+	check.Receive(t, onB).Text(t)
+	check.Equal(t, "calls that ran", len(g.Finished), 3)
 }
 
 func TestAnEditEndsAPluginsCallThatLosesWhatItWasTold(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
-	w.mustInstall(fixture.Options{Name: "alpha"})
+	b := testbed.NewBroker(t)
+	b.Install(fixture.Options{Name: "alpha"})
 	for i, narrowing := range []string{
 		`"without":["alpha.read"]`, `"without":["alpha.write"],"permissions":["alpha.read"]`,
 		`"without":["alpha.secrets"]`, `"read_only":true`,
 	} {
 		name := fmt.Sprint("t", i)
-		caller := w.tokenWith(name, `"nodes":["tag:a"],"permissions":["alpha.write","alpha.secrets"]`)
-		running := async(func() outcome { return caller.ask("wait") })
+		caller := tokenWith(b, name, `"nodes":["tag:a"],"permissions":["alpha.write","alpha.secrets"]`)
+		running := testbed.Async(func() testbed.CallResult { return caller.CallAlpha("wait") })
 		waits := fmt.Sprint(i+1, i)
-		eventually(t, "the call", func() bool { return w.ask("waits").text(t) == waits })
-		w.edit(name, `"nodes":["tag:b"],"permissions":["alpha.read"]`)
-		equal(t, "after another edit", w.ask("waits").text(t), waits)
-		w.edit(name, narrowing)
-		receive(t, running).fails(t, "FORBIDDEN", "was edited")
+		check.Eventually(t, "the call", func() bool { return b.CallAlpha("waits").Text(t) == waits })
+		editToken(b, name, `"nodes":["tag:b"],"permissions":["alpha.read"]`)
+		check.Equal(t, "after another edit", b.CallAlpha("waits").Text(t), waits)
+		editToken(b, name, narrowing)
+		check.Receive(t, running).Fails(t, "FORBIDDEN", "was edited")
 	}
 }
 
 func TestAnEditReachesDownloadLinks(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
-	_, data := w.nodeWithFile(w.url, "f", stallSize)
-	link, others := w.tokenWith("t", `"tools":["file_*"]`).publish("f").URL, w.publish("f").URL
-	running := w.stall(link) //nolint:bodyclose // stall closes it
-	w.edit("t", `"all_tools":true,"read_only":true`)
-	equal(t, "the rest of a download that is still allowed", len(value(io.ReadAll(running.Body))), stallSize-1)
+	b := testbed.NewBroker(t)
+	_, data := b.NewNodeWithFile(b.URL, "f", testbed.StallSize)
+	link, others := tokenWith(b, "t", `"tools":["file_*"]`).Publish("f").URL, b.Publish("f").URL
+	running := b.StallDownload(link) //nolint:bodyclose // stall closes it
+	editToken(b, "t", `"all_tools":true,"read_only":true`)
+	check.Equal(t, "the rest of a download that is still allowed", len(must.Get(io.ReadAll(running.Body))), testbed.StallSize-1)
 	for _, narrowing := range []string{`"tools":["!file_publish"]`, `"nodes":["tag:other"]`} {
-		running := w.stall(link) //nolint:bodyclose // stall closes it
-		w.edit("t", narrowing)
+		running := b.StallDownload(link) //nolint:bodyclose // stall closes it
+		editToken(b, "t", narrowing)
 		_, err := io.ReadAll(running.Body)
-		equal(t, narrowing+" cuts the download", err != nil, true)
-		contains(t, w.get(link).body, "no longer available")
-		w.edit("t", `"all_tools":true,"all_nodes":true`)
+		check.Equal(t, narrowing+" cuts the download", err != nil, true)
+		check.Contains(t, b.Get(link).Body, "no longer available")
+		editToken(b, "t", `"all_tools":true,"all_nodes":true`)
 	}
-	w.get(others).is(t, http.StatusOK, data)
+	b.Get(others).Equals(t, http.StatusOK, data)
 }
 
 func TestAnEditReachesOpenStreams(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
-	w.newRichNode(child("s", "rich"))
-	caller := w.tokenWith("t", `"expires_at":"2100-01-01T00:00:00Z"`)
-	modern := caller.listen(`{"toolsListChanged":true}`)
-	legacy := caller.stream(http.MethodGet, "", caller.begin("{}")...)
-	others := w.listen(`{"toolsListChanged":true}`)
-	atServer := caller.at("n", "s").listen(`{"toolsListChanged":true,"resourceSubscriptions":["` + noteURI + `"]}`)
-	w.awaitCounts("subscribed 1, held 0, released 0")
+	b := testbed.NewBroker(t)
+	b.NewFullNode(mock.StdioServer("s", "rich"))
+	caller := tokenWith(b, "t", `"expires_at":"2100-01-01T00:00:00Z"`)
+	modern := caller.Listen(`{"toolsListChanged":true}`)
+	legacy := caller.OpenStream(http.MethodGet, "", caller.Initialize("{}")...)
+	others := b.Listen(`{"toolsListChanged":true}`)
+	atServer := caller.AtServer("n", "s").Listen(`{"toolsListChanged":true,"resourceSubscriptions":["` + mock.NoteURI + `"]}`)
+	b.AwaitCounts("subscribed 1, held 0, released 0")
 
-	w.edit("t", `"tools":["!secret_tool"]`)
-	for _, s := range []stream{modern, legacy, atServer} {
-		s.await(t, toolsChanged)
+	editToken(b, "t", `"tools":["!secret_tool"]`)
+	for _, s := range []testbed.Stream{modern, legacy, atServer} {
+		s.Await(t, testbed.ToolsChanged)
 	}
-	lacks(t, caller.list(), "secret_tool")
-	w.awaitCounts("subscribed 0, held 0, released 0")
-	w.edit("t", `"nodes":["tag:other"]`)
-	receive(t, atServer.ended)
-	eventually(t, "a second notification", func() bool { return modern.count(toolsChanged) == 2 })
-	w.edit("t", `"all_nodes":true,"all_tools":true`)
-	eventually(t, "a third notification", func() bool { return modern.count(toolsChanged) == 3 })
-	contains(t, caller.list(), "secret_tool")
+	check.Lacks(t, caller.ListTools(), "secret_tool")
+	b.AwaitCounts("subscribed 0, held 0, released 0")
+	editToken(b, "t", `"nodes":["tag:other"]`)
+	check.Receive(t, atServer.Ended)
+	check.Eventually(t, "a second notification", func() bool { return modern.Count(testbed.ToolsChanged) == 2 })
+	editToken(b, "t", `"all_nodes":true,"all_tools":true`)
+	check.Eventually(t, "a third notification", func() bool { return modern.Count(testbed.ToolsChanged) == 3 })
+	check.Contains(t, caller.ListTools(), "secret_tool")
 
-	w.edit("t", `"expires_at":`+encode(time.Now().Add(2*time.Second)))
-	receive(t, modern.ended)
-	receive(t, legacy.ended)
-	equal(t, "expired", w.opens(caller.token), false)
-	w.edit("t", `"never_expires":true`)
-	equal(t, "renewed", w.opens(caller.token), true)
-	lacks(t, others.String(), toolsChanged)
+	editToken(b, "t", `"expires_at":`+must.Encode(time.Now().Add(2*time.Second)))
+	check.Receive(t, modern.Ended)
+	check.Receive(t, legacy.Ended)
+	check.Equal(t, "expired", b.Accepts(caller.Token), false)
+	editToken(b, "t", `"never_expires":true`)
+	check.Equal(t, "renewed", b.Accepts(caller.Token), true)
+	check.Lacks(t, others.String(), testbed.ToolsChanged)
 }
 
 // openScope loads a credential's form, and returns a function that saves it with these fields.
-func (v *visitor) openScope(id string) (save func(fields ...string)) {
+func openScope(web *testbed.WebClient, id string) (save func(fields ...string)) {
 	path := "/console/access/edit/" + id
-	was := html.UnescapeString(regexp.MustCompile(`name="was" value="([^"]*)"`).FindStringSubmatch(v.get(path).body)[1])
+	was := html.UnescapeString(regexp.MustCompile(`name="was" value="([^"]*)"`).FindStringSubmatch(web.Get(path).Body)[1])
 	return func(fields ...string) {
-		v.t.Helper()
-		resp := v.submit(path, append(fields, "do", "save", "was", was)...)
-		equal(v.t, strings.Join(fields, " ")+resp.body, resp.status, http.StatusSeeOther)
+		web.T.Helper()
+		resp := web.Submit(path, append(fields, "do", "save", "was", was)...)
+		check.Equal(web.T, strings.Join(fields, " ")+resp.Body, resp.Status, http.StatusSeeOther)
 	}
 }
 
-func (v *visitor) editScope(id string, fields ...string) { v.openScope(id)(fields...) }
+func editScope(web *testbed.WebClient, id string, fields ...string) { openScope(web, id)(fields...) }
 
 func TestTheConsoleEditsOnlyWhatItsFormChanged(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
-	w.mustInstall(fixture.Options{Name: "alpha"})
-	v := w.newOwner()
-	id := w.edit("everything", `"nodes":["tag:a"],"permissions":["alpha.read"],"expires_at":"2100-01-01T00:00:00Z"`).ID
+	b := testbed.NewBroker(t)
+	b.Install(fixture.Options{Name: "alpha"})
+	web := b.SignInOwner()
+	id := editToken(b, "everything", `"nodes":["tag:a"],"permissions":["alpha.read"],"expires_at":"2100-01-01T00:00:00Z"`).ID
 	stored := func() string {
 		var list api.TokenList
-		w.manage(http.MethodGet, "/v1/tokens", nil, &list)
+		b.Manage(http.MethodGet, "/v1/tokens", nil, &list)
 		return summary(list.Tokens[0])
 	}
-	save := v.openScope(id)
-	w.edit(id, `"read_only":true,"permissions":["alpha.secrets"]`)
+	save := openScope(web, id)
+	editToken(b, id, `"read_only":true,"permissions":["alpha.secrets"]`)
 	save("level", "full", "reach", "some", "node", "tag:a", "tools", "!wipe",
 		"permission", "alpha.write", "life", "keep")
-	equal(t, "both edits", stored(), "[tag:a] [!wipe] [alpha.read alpha.secrets alpha.write] true false true")
-	v.editScope(id, "level", "approve", "reach", "all", "life", "")
-	equal(t, "every limit lifted", stored(), "[] [] [] false true false")
-	v.editScope(id, "level", "approve", "reach", "all", "life", "keep")
-	contains(t, v.get("/console/access").body, "Nothing was changed")
+	check.Equal(t, "both edits", stored(), "[tag:a] [!wipe] [alpha.read alpha.secrets alpha.write] true false true")
+	editScope(web, id, "level", "approve", "reach", "all", "life", "")
+	check.Equal(t, "every limit lifted", stored(), "[] [] [] false true false")
+	editScope(web, id, "level", "approve", "reach", "all", "life", "keep")
+	check.Contains(t, web.Get("/console/access").Body, "Nothing was changed")
 }

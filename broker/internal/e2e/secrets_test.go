@@ -9,62 +9,66 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
 func TestNoSecretOrArgumentReachesALogOrTheDisk(t *testing.T) {
 	t.Parallel()
-	m := newMachine(t,
+	m := testbed.NewMachine(t,
 		"NEXUS_AUTH_TOKEN=planted-api-token-of-some-length", "NEXUS_LOG_LEVEL=debug", "AGENTLINK_LOG_LEVEL=debug")
-	home := filepath.Dir(m.stateDir)
-	must(os.Mkdir(filepath.Join(home, "shared"), 0o700))
-	must(os.WriteFile(filepath.Join(home, "shared", "f"), []byte("planted-result"), 0o600))
-	broker, address := m.serve("--self-signed --listen 127.0.0.1:0 >stdout")
-	link := decode[map[string]string](m.sh("cat stdout"))["setup_url"]
-	command := regexp.MustCompile(`agentlink pair .*`).FindString(m.sh("nexusd pair"))
-	m.sh(command + " --name n")
-	node := m.start("agentlink run --share shared")
-	m.awaitOnline()
+	home := filepath.Dir(m.StateDir)
+	must.Do(os.Mkdir(filepath.Join(home, "shared"), 0o700))
+	must.Do(os.WriteFile(filepath.Join(home, "shared", "f"), []byte("planted-result"), 0o600))
+	broker, address := m.Serve("--self-signed --listen 127.0.0.1:0 >stdout")
+	link := must.Decode[map[string]string](m.Sh("cat stdout"))["setup_url"]
+	command := regexp.MustCompile(`agentlink pair .*`).FindString(m.Sh("nexusd pair"))
+	m.Sh(command + " --name n")
+	node := m.Start("agentlink run --share shared")
+	m.AwaitOnline()
 
-	c := m.client(address, m.newToken("token"))
-	v := c.newVisitor()
-	v.setUp(link, ownerPassword)
-	c.newVisitor().submit("/console/sign-in", "user", "planted-name", "password", "planted-guess")
-	a := c.register(`{"redirect_uris":["` + redirectURI + `"],"token_endpoint_auth_method":"client_secret_post"}`)
-	code := v.allow(a.request("state", "planted-state"), "level", "approve")
-	a.exchange("planted-code", "client_secret", a.Secret, "code_verifier", "planted-verifier")
-	a.exchange(code, "client_secret", "planted-secret")
-	a.do(http.MethodPost, "/oauth/token?planted-query=%", "planted-form=%")
-	first := a.exchange(code, "client_secret", a.Secret)
-	second := a.refresh(first.Refresh, "client_secret", a.Secret)
+	c := m.NewClient(address, m.NewToken("token"))
+	web := c.NewWebClient()
+	setUp(web, link, testbed.OwnerPassword)
+	c.NewWebClient().Submit("/console/sign-in", "user", "planted-name", "password", "planted-guess")
+	app := c.RegisterOAuthClient(`{"redirect_uris":["` + testbed.RedirectURI + `"],"token_endpoint_auth_method":"client_secret_post"}`)
+	code := web.Consent(app.AuthorizeURL("state", "planted-state"), "level", "approve")
+	app.Exchange("planted-code", "client_secret", app.Secret, "code_verifier", "planted-verifier")
+	app.Exchange(code, "client_secret", "planted-secret")
+	app.Do(http.MethodPost, "/oauth/token?planted-query=%", "planted-form=%")
+	first := app.Exchange(code, "client_secret", app.Secret)
+	second := app.Refresh(first.Refresh, "client_secret", app.Secret)
 
-	granted := c.as(second.Access)
-	contains(t, granted.call("read_file", `{"node_id":"n","path":"f"}`).text(t), "planted-result")
-	granted.call("read_file", `{"node_id":"n","path":"planted-path"}`).fails(t)
-	granted.call("fleet_call", `{"tool":"read_file","nodes":"*","arguments":{"path":"planted-path"}}`).text(t)
-	granted.call("recall_search", `{"query":"planted-query"}`).text(t)
-	held := granted.callAsync("recall_write",
+	granted := c.WithToken(second.Access)
+	check.Contains(t, granted.Call("read_file", `{"node_id":"n","path":"f"}`).Text(t), "planted-result")
+	granted.Call("read_file", `{"node_id":"n","path":"planted-path"}`).Fails(t)
+	granted.Call("fleet_call", `{"tool":"read_file","nodes":"*","arguments":{"path":"planted-path"}}`).Text(t)
+	granted.Call("recall_search", `{"query":"planted-query"}`).Text(t)
+	held := granted.CallAsync("recall_write",
 		`{"action":"create","target":"markdown","confirmed":true,"path":"recall/a.md","content":"planted-held"}`)
-	eventually(t, "a call that waits", func() bool {
-		return strings.Contains(m.sh("nexusd approval list"), "planted-held")
+	check.Eventually(t, "a call that waits", func() bool {
+		return strings.Contains(m.Sh("nexusd approval list"), "planted-held")
 	})
-	m.sh("nexusd approval deny " + strings.Fields(m.sh("nexusd approval list"))[0])
-	receive(t, held).fails(t, "NOT_APPROVED")
-	download := granted.publish("f").URL
-	c.get(download).is(t, 200, "planted-result")
-	c.as("planted-api-token-of-some-length").get("/v1/nodes")
-	c.as("planted-bearer").list()
-	contains(t, m.sh("nexusd grant list"), "Unnamed client", "with approval", redirectURI)
-	audit := m.sh("nexusd audit --json")
-	contains(t, audit, "owner.sign_in", "grant.create", "approval.deny", "download")
+	m.Sh("nexusd approval deny " + strings.Fields(m.Sh("nexusd approval list"))[0])
+	check.Receive(t, held).Fails(t, "NOT_APPROVED")
+	download := granted.Publish("f").URL
+	c.Get(download).Equals(t, 200, "planted-result")
+	c.WithToken("planted-api-token-of-some-length").Get("/v1/nodes")
+	c.WithToken("planted-bearer").ListTools()
+	check.Contains(t, m.Sh("nexusd grant list"), "Unnamed client", "with approval", testbed.RedirectURI)
+	audit := m.Sh("nexusd audit --json")
+	check.Contains(t, audit, "owner.sign_in", "grant.create", "approval.deny", "download")
 
-	node.end(syscall.SIGTERM)
-	broker.end(syscall.SIGTERM)
-	equal(t, "the search can succeed", len(filesWith(m.dataDir, a.ID)) > 0, true)
+	node.Stop(syscall.SIGTERM)
+	broker.Stop(syscall.SIGTERM)
+	check.Equal(t, "the search can succeed", len(testbed.FilesContaining(m.DataDir, app.ID)) > 0, true)
 	for _, secret := range append(regexp.MustCompile(`nx[a-z]_\w+|pair_\w+`).
-		FindAllString(link+command+v.cookies()+first.Refresh+m.sh("cat state/identity.json"), -1),
-		"planted", verifier, c.token, a.Secret, code, first.Access, second.Access,
-		strings.Split(second.Refresh, ".")[1], v.csrf, strings.Split(download, "/")[4]) {
-		lacks(t, broker.output.String()+node.output.String()+audit, secret)
-		equal(t, "files with "+secret, fmt.Sprint(filesWith(m.dataDir, secret)), "[]")
+		FindAllString(link+command+web.Cookies()+first.Refresh+m.Sh("cat state/identity.json"), -1),
+		"planted", testbed.PKCEVerifier, c.Token, app.Secret, code, first.Access, second.Access,
+		strings.Split(second.Refresh, ".")[1], web.CSRF, strings.Split(download, "/")[4]) {
+		check.Lacks(t, broker.Output.String()+node.Output.String()+audit, secret)
+		check.Equal(t, "files with "+secret, fmt.Sprint(testbed.FilesContaining(m.DataDir, secret)), "[]")
 	}
 }

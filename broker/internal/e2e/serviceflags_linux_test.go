@@ -4,13 +4,16 @@ import (
 	"testing"
 
 	"github.com/nexusd/nexusd/broker"
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
 func TestAServiceKeepsShareHiddenAndIsolation(t *testing.T) {
 	t.Parallel()
-	w, d := newWorld(t, func(c *broker.Config) { c.SelfSigned = false }), newUserHome(t)
-	d.sh(w.newCode().Command + " --name n")
-	installed := d.sh("AGENTLINK_SHARE_HIDDEN=true agentlink service install --json --isolation credential -- cat")
-	definition := d.sh("cat '" + decode[struct{ Definition string }](installed).Definition + "'")
-	contains(t, definition, "--share-hidden=true", "--isolation=credential")
+	b, u := testbed.NewBroker(t, func(c *broker.Config) { c.SelfSigned = false }), newUserHome(t)
+	u.Sh(b.NewPairingCode().Command + " --name n")
+	installed := u.Sh("AGENTLINK_SHARE_HIDDEN=true agentlink service install --json --isolation credential -- cat")
+	definition := u.Sh("cat '" + must.Decode[struct{ Definition string }](installed).Definition + "'")
+	check.Contains(t, definition, "--share-hidden=true", "--isolation=credential")
 }

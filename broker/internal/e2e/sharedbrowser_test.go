@@ -8,6 +8,11 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"testing"
+
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/browser"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
 )
 
 const logRotation = `{"action":"publish","template":{"id":"rotate-logs","version":%q,"title":"Rotate and prune logs",
@@ -23,109 +28,109 @@ const lesson = `{"operation_id":"op_00000001","expected_revision":0,"policy_vers
 
 func TestInABrowserTheOwnerUsesWhatTheFleetShares(t *testing.T) {
 	t.Parallel()
-	h := newHub(t)
+	d := testbed.NewDaemon(t)
 	for _, version := range []string{"1.0.0", "1.1.0"} {
-		h.call("workflow_template_manage", fmt.Sprintf(logRotation, version)).text(t)
+		d.Call("workflow_template_manage", fmt.Sprintf(logRotation, version)).Text(t)
 	}
-	h.call("workflow_template_manage",
+	d.Call("workflow_template_manage",
 		`{"action":"publish","template":{"id":"replace-disk","version":"2.0.0","title":"Replace a failing disk",`+
-			`"match":{"keywords":["disk","smart","raid"]},"completion_conditions":["The pool is healthy"],"steps":[{"id":"a","title":"Resilver","phase":"execute"}]}}`).text(t)
-	h.call("private_note_manage",
-		`{"action":"write","confirmed":true,"title":"Registrar","category":"accounts","summary":"Recovery codes for the domain","tags":["dns"],"content":"1111"}`).text(t)
-	dock := h.newDock("studio", "")
-	h.callBack(dock.client, "POST /internal/recall/lifecycle/transition", fmt.Sprintf(lesson, "active", 1,
+			`"match":{"keywords":["disk","smart","raid"]},"completion_conditions":["The pool is healthy"],"steps":[{"id":"a","title":"Resilver","phase":"execute"}]}}`).Text(t)
+	d.Call("private_note_manage",
+		`{"action":"write","confirmed":true,"title":"Registrar","category":"accounts","summary":"Recovery codes for the domain","tags":["dns"],"content":"1111"}`).Text(t)
+	ad := d.NewAgentDock("studio", "")
+	d.Callback(ad.Client, "POST /internal/recall/lifecycle/transition", fmt.Sprintf(lesson, "active", 1,
 		"Mount before a backup", "Check that /mnt/nas is mounted before a backup starts."), 200)
-	h.callBack(dock.client, "POST /internal/recall/lifecycle/transition",
+	d.Callback(ad.Client, "POST /internal/recall/lifecycle/transition",
 		fmt.Sprintf(lesson, "provisional", 2, "", "Restart the proxy after its certificate is renewed."), 200)
-	dock.tools["evolve"] = dock.tools["echo"]
-	dock.runtime(map[string]string{
+	ad.Tools["evolve"] = ad.Tools["echo"]
+	ad.ServeRuntime(map[string]string{
 		"GET /tasks": `{"tasks":[]}`, "POST /evolve": `{"changed":true,"evolution_id":"evo_0000000000000002"}`,
 	})
-	dock.connect()
+	ad.Connect()
 
-	b := h.newOwnersTab()
-	b.matchAndRetireATemplate()
-	b.keepAPrivateNote()
-	contains(t, h.sh("nexusd audit --action notes"), "notes.read", "notes.delete")
-	lacks(t, h.sh("nexusd audit --json --limit 1000")+h.broker.output.String(), "hunter", "router", "Router")
-	b.menu("AI & Vector")
-	b.setUpEmbeddings()
-	b.runStage3()
+	tab := browser.NewOwnersTab(d)
+	matchAndRetireATemplate(tab)
+	keepAPrivateNote(tab)
+	check.Contains(t, d.Sh("nexusd audit --action notes"), "notes.read", "notes.delete")
+	check.Lacks(t, d.Sh("nexusd audit --json --limit 1000")+d.Process.Output.String(), "hunter", "router", "Router")
+	tab.Menu("AI & Vector")
+	setUpEmbeddings(tab)
+	runStage3(tab)
 
-	b.press("Evolution records")
-	b.shows("The lessons that", "Mount before a backup", "provisional")
-	b.fill("[name=q]", "mounted")
-	b.press("Filter")
-	lacks(t, b.text("main"), "Restart the proxy")
-	b.press("Mount before a backup")
-	b.shows("Remove this record", "Contradicts", "filled it")
-	b.confirm("Remove", "There is no undo")
-	b.await("The record is removed", "Restart the proxy")
+	tab.Press("Evolution records")
+	tab.Shows("The lessons that", "Mount before a backup", "provisional")
+	tab.Fill("[name=q]", "mounted")
+	tab.Press("Filter")
+	check.Lacks(t, tab.Text("main"), "Restart the proxy")
+	tab.Press("Mount before a backup")
+	tab.Shows("Remove this record", "Contradicts", "filled it")
+	tab.Confirm("Remove", "There is no undo")
+	tab.Await("The record is removed", "Restart the proxy")
 }
 
-func (b tab) matchAndRetireATemplate() {
-	b.menu("Workflow")
-	b.fill("[name=goal]", "The disk is full of old logs", "[name=type]", "ops")
-	b.press("Match")
-	b.shows("Try a goal", "Use the template", "110 points", "+25 The goal has the keyword “disk”", "Retired (1)")
-	b.press("Rotate and prune logs")
-	b.shows("Matching rules", "Find the largest logs", "1.0.0")
-	b.confirm("Retire", "Retire rotate-logs 1.1.0?")
-	b.await("The version is retired")
+func matchAndRetireATemplate(tab browser.Tab) {
+	tab.Menu("Workflow")
+	tab.Fill("[name=goal]", "The disk is full of old logs", "[name=type]", "ops")
+	tab.Press("Match")
+	tab.Shows("Try a goal", "Use the template", "110 points", "+25 The goal has the keyword “disk”", "Retired (1)")
+	tab.Press("Rotate and prune logs")
+	tab.Shows("Matching rules", "Find the largest logs", "1.0.0")
+	tab.Confirm("Retire", "Retire rotate-logs 1.1.0?")
+	tab.Await("The version is retired")
 }
 
-func (b tab) keepAPrivateNote() {
-	b.menu("Private notes")
-	b.press("New note")
-	b.fill("[name=title]", "Router", "[name=summary]", "The admin page at home", "[name=tags]", "home, network",
+func keepAPrivateNote(tab browser.Tab) {
+	tab.Menu("Private notes")
+	tab.Press("New note")
+	tab.Fill("[name=title]", "Router", "[name=summary]", "The admin page at home", "[name=tags]", "home, network",
 		"[name=text]", "\nuser: admin\npassword: <hunter2>")
-	b.shows("Put secrets in the text")
-	b.press("Save")
-	b.await("The note is saved")
-	b.press("Edit")
-	b.set("[name=summary]", "The admin page in the hall")
-	b.press("Save")
-	b.await("in the hall", "It is hidden")
-	lacks(b.t, b.text("main"), "hunter2")
-	b.press("Reveal")
-	b.shows("Hide", "Text\n\nuser: admin\npassword: <hunter2>")
-	b.press("All notes")
-	b.shows("Passwords, keys", "Registrar", "network")
-	b.press("Router")
-	b.confirm("Delete", "Delete “Router”?")
-	b.await("The note is deleted")
+	tab.Shows("Put secrets in the text")
+	tab.Press("Save")
+	tab.Await("The note is saved")
+	tab.Press("Edit")
+	tab.Set("[name=summary]", "The admin page in the hall")
+	tab.Press("Save")
+	tab.Await("in the hall", "It is hidden")
+	check.Lacks(tab.T, tab.Text("main"), "hunter2")
+	tab.Press("Reveal")
+	tab.Shows("Hide", "Text\n\nuser: admin\npassword: <hunter2>")
+	tab.Press("All notes")
+	tab.Shows("Passwords, keys", "Registrar", "network")
+	tab.Press("Router")
+	tab.Confirm("Delete", "Delete “Router”?")
+	tab.Await("The note is deleted")
 }
 
-func (b tab) setUpEmbeddings() {
-	model := newThesaurus(b.t)
-	b.fill(`[name="field.endpoint"]`, model.url, `[name="field.model"]`, "tiny")
-	b.press("Save settings")
-	b.await("1 of 1 embedded")
-	b.press("Test the connection")
-	b.await("tiny gave 3 dimensions")
-	model.down.Store(true)
-	b.confirm("Rebuild", "Delete these vectors")
-	b.shows("With an embedding model", "0 of 1 embedded", "HTTP 503")
-	model.down.Store(false)
-	b.await("1 of 1 embedded")
+func setUpEmbeddings(tab browser.Tab) {
+	model := mock.NewEmbeddings(tab.T)
+	tab.Fill(`[name="field.endpoint"]`, model.URL, `[name="field.model"]`, "tiny")
+	tab.Press("Save settings")
+	tab.Await("1 of 1 embedded")
+	tab.Press("Test the connection")
+	tab.Await("tiny gave 3 dimensions")
+	model.Down.Store(true)
+	tab.Confirm("Rebuild", "Delete these vectors")
+	tab.Shows("With an embedding model", "0 of 1 embedded", "HTTP 503")
+	model.Down.Store(false)
+	tab.Await("1 of 1 embedded")
 }
 
-func (b tab) runStage3() {
-	held, release := context.WithCancel(b.t.Context())
+func runStage3(tab browser.Tab) {
+	held, release := context.WithCancel(tab.T.Context())
 	defer release()
 	model := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 		<-held.Done()
 		fmt.Fprintf(w, `{"choices":[{"message":{"content":%q}}]}`,
 			`{"candidates":[{"type":"runbook","statement":"Reload the proxy."},{"type":"gossip","statement":"No."}]}`)
 	}))
-	b.t.Cleanup(model.Close)
-	b.press("Stage 3")
-	b.fill(`[name="field.endpoint"]`, model.URL, `[name="field.model"]`, "small-chat")
-	b.press("Save settings")
-	b.press("Run now")
-	b.await("Running")
+	tab.T.Cleanup(model.Close)
+	tab.Press("Stage 3")
+	tab.Fill(`[name="field.endpoint"]`, model.URL, `[name="field.model"]`, "small-chat")
+	tab.Press("Save settings")
+	tab.Press("Run now")
+	tab.Await("Running")
 	release()
-	b.await("completed")
-	b.click("2 candidates")
-	b.shows("Recent runs", "proposed on studio", "rejected")
+	tab.Await("completed")
+	tab.Click("2 candidates")
+	tab.Shows("Recent runs", "proposed on studio", "rejected")
 }

@@ -12,14 +12,18 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // copyAt is a state directory with the node's identity, as if it had paired at endpoint.
-func (n *node) copyAt(endpoint string) string {
-	dir, identity := n.world.t.TempDir(), n.Identity
+func copyAt(n *testbed.Node, endpoint string) string {
+	dir, identity := n.Broker.T.TempDir(), n.Identity
 	identity.Endpoint = endpoint
-	must(os.WriteFile(filepath.Join(dir, "identity.json"), []byte(encode(identity)), 0o600))
+	must.Do(os.WriteFile(filepath.Join(dir, "identity.json"), []byte(must.Encode(identity)), 0o600))
 	return dir
 }
 
@@ -29,89 +33,89 @@ func diagnose(t *testing.T, stateDir string, wait time.Duration) agentlink.Diagn
 }
 
 func TestStatusLeavesALinkAndItsCallsAlone(t *testing.T) {
-	overEachTransport(t, func(t *testing.T, w *world) {
-		g := newGate()
-		n := w.newNode("n", serving(g.tool()))
-		called, links := w.startWait(g), strings.Count(w.log.String(), `"message":"node `)
+	testbed.OverEachTransport(t, func(t *testing.T, b *testbed.Broker) {
+		g := mock.NewGate()
+		n := b.NewNode("n", testbed.WithTools(g.Tool()))
+		called, links := b.StartGatedCall(g), strings.Count(b.Log.String(), `"message":"node `)
 		for range 20 { // more than the connections that one node may hold
-			d := diagnose(t, n.config.StateDir, timeout)
-			equal(t, "troubles", troubles(t, d.Report), "")
-			equal(t, "state", fmt.Sprint(d.Running, d.Online, len(d.Findings)), "true true 8")
+			d := diagnose(t, n.Config.StateDir, check.Timeout)
+			check.Equal(t, "troubles", problems(t, d.Report), "")
+			check.Equal(t, "state", fmt.Sprint(d.Running, d.Online, len(d.Findings)), "true true 8")
 		}
-		g.release()
-		receive(t, called).text(t)
-		equal(t, "links made or lost", strings.Count(w.log.String(), `"message":"node `), links)
-		equal(t, "warning", w.info("n").Warning, "")
-		contains(t, reported(diagnose(t, n.copyAt(w.url), timeout).Report, "process"), "warn: ",
+		g.Release()
+		check.Receive(t, called).Text(t)
+		check.Equal(t, "links made or lost", strings.Count(b.Log.String(), `"message":"node `), links)
+		check.Equal(t, "warning", b.NodeInfo("n").Warning, "")
+		check.Contains(t, reported(diagnose(t, copyAt(n, b.URL), check.Timeout).Report, "process"), "warn: ",
 			"a copy of this state directory")
 	})
 }
 
 func TestStatusNamesWhatStandsBeforeTheBroker(t *testing.T) {
 	t.Parallel()
-	f := newFront(t, "127.0.0.1")
-	n := f.pair("n", f.url)
-	dir := n.copyAt(f.publicURL)
-	withClock := func(off time.Duration) flaw {
-		return flaw{answer: func(w http.ResponseWriter, r *http.Request, broker http.Handler) {
+	b := newProxiedBroker(t, "127.0.0.1")
+	n := b.Pair("n", b.URL)
+	dir := copyAt(n, b.publicURL)
+	withClock := func(off time.Duration) proxyFault {
+		return proxyFault{answer: func(w http.ResponseWriter, r *http.Request, broker http.Handler) {
 			if r.URL.Path == wire.StatusPath {
-				fmt.Fprint(w, encode(wire.NodeStatus{ID: n.NodeID, Enabled: true, Time: time.Now().Add(off)}))
+				fmt.Fprint(w, must.Encode(wire.NodeStatus{ID: n.NodeID, Enabled: true, Time: time.Now().Add(off)}))
 			} else {
 				broker.ServeHTTP(w, r)
 			}
 		}}
 	}
 	for _, c := range []struct {
-		flaw
+		proxyFault
 		troubles, words string
 	}{
-		{flaw{}, "", "Open UDP port"},
+		{proxyFault{}, "", "Open UDP port"},
 		{dropping("Upgrade", "Connection"), "fail websocket", "proxy_set_header Upgrade"},
 		{dropping("Authorization"), "fail token", "drops the Authorization header"},
 		{refusing(502, always), "fail token", "502 Bad Gateway"},
 		{withClock(-5 * time.Hour), "warn clock", "The broker's clock is 5 hours behind this machine's"},
-		{flaw{certificate: certificateFor("other.test", -day, 89*day, &f.ca)}, "fail tls", "for another name"},
-		{flaw{certificate: certificateFor(domain, -87*day, 3*day, &f.ca)}, "warn tls", "expires in 3 days"},
-		{flaw{certificate: certificateFor(domain, -day, 89*day, nil),
+		{proxyFault{certificate: certificateFor("other.test", -day, 89*day, &b.ca)}, "fail tls", "for another name"},
+		{proxyFault{certificate: certificateFor(domain, -87*day, 3*day, &b.ca)}, "warn tls", "expires in 3 days"},
+		{proxyFault{certificate: certificateFor(domain, -day, 89*day, nil),
 			answer: func(http.ResponseWriter, *http.Request, http.Handler) {
 				t.Error("a request went to a server that is not trusted")
 			}}, "fail tls", "not from the CA that was pinned"},
 	} {
-		f.flaw.Store(&c.flaw)
-		d := diagnose(t, dir, briefly)
-		equal(t, c.words, troubles(t, d.Report, "process", "udp"), c.troubles)
-		contains(t, encode(d), c.words)
-		lacks(t, encode(d), n.Token)
+		b.fault.Store(&c.proxyFault)
+		d := diagnose(t, dir, shortWait)
+		check.Equal(t, c.words, problems(t, d.Report, "process", "udp"), c.troubles)
+		check.Contains(t, must.Encode(d), c.words)
+		check.Lacks(t, must.Encode(d), n.Token)
 	}
-	equal(t, "an unknown name", troubles(t, diagnose(t, n.copyAt("https://unknown.test"), briefly).Report),
+	check.Equal(t, "an unknown name", problems(t, diagnose(t, copyAt(n, "https://unknown.test"), shortWait).Report),
 		"fail dns, fail process")
-	equal(t, "a closed port", troubles(t,
-		diagnose(t, n.copyAt(fmt.Sprint("https://127.0.0.1:", freePort())), briefly).Report), "fail port, fail process")
+	check.Equal(t, "a closed port", problems(t,
+		diagnose(t, copyAt(n, fmt.Sprint("https://127.0.0.1:", testbed.FreePort())), shortWait).Report), "fail port, fail process")
 
-	n.launch(serving(echo)).awaitLink("tcp")
-	f.change("n", fleet.Change{Enabled: new(false)})
-	contains(t, encode(diagnose(t, n.config.StateDir, briefly)), "nexusd node enable "+n.NodeID,
+	n.Start(testbed.WithTools(mock.Echo)).AwaitLink("tcp")
+	b.ChangeNode("n", fleet.Change{Enabled: new(false)})
+	check.Contains(t, must.Encode(diagnose(t, n.Config.StateDir, shortWait)), "nexusd node enable "+n.NodeID,
 		"runs, but has no link")
-	f.manage(http.MethodDelete, "/v1/nodes/n", nil, nil)
-	contains(t, reported(diagnose(t, n.config.StateDir, briefly).Report, "token"), "fail: ", "nexusd pair")
+	b.Manage(http.MethodDelete, "/v1/nodes/n", nil, nil)
+	check.Contains(t, reported(diagnose(t, n.Config.StateDir, shortWait).Report, "token"), "fail: ", "nexusd pair")
 }
 
 func TestStatusSeesAProcessUntilItIsKilled(t *testing.T) {
 	t.Parallel()
-	f := newFront(t)
-	proxy, tunnels := newConnectProxy(t, f.config.Listen)
+	b := newProxiedBroker(t)
+	proxy, tunnels := newConnectProxy(t, b.Config.Listen)
 	// Only the proxy knows where the domain is, and this machine has no NO_PROXY.
-	m := newMachine(t, "HTTPS_PROXY="+proxy)
-	contains(t, m.refused("agentlink status"), "FAIL  pairing", "nexusd pair")
-	m.sh(f.newCode().Command + " --name n")
-	process := m.start("agentlink run")
-	f.awaitOnline("n", true)
+	m := testbed.NewMachine(t, "HTTPS_PROXY="+proxy)
+	check.Contains(t, m.ShFails("agentlink status"), "FAIL  pairing", "nexusd pair")
+	m.Sh(b.NewPairingCode().Command + " --name n")
+	process := m.Start("agentlink run")
+	b.AwaitOnline("n", true)
 	before := tunnels.Load()
-	contains(t, m.sh("agentlink status"), "online over tcp", "The HTTP proxy at", "QUIC would go around it",
+	check.Contains(t, m.Sh("agentlink status"), "online over tcp", "The HTTP proxy at", "QUIC would go around it",
 		"Nothing is wrong.")
-	equal(t, "it went through the proxy", tunnels.Load() > before, true)
-	process.end(syscall.SIGKILL)
-	f.awaitOnline("n", false)
-	d := decode[agentlink.Diagnosis](m.refused("agentlink status --json"))
-	equal(t, "after a kill", fmt.Sprint(d.Running, " ", troubles(t, d.Report)), "false fail process")
+	check.Equal(t, "it went through the proxy", tunnels.Load() > before, true)
+	process.Stop(syscall.SIGKILL)
+	b.AwaitOnline("n", false)
+	d := must.Decode[agentlink.Diagnosis](m.ShFails("agentlink status --json"))
+	check.Equal(t, "after a kill", fmt.Sprint(d.Running, " ", problems(t, d.Report)), "false fail process")
 }

@@ -12,116 +12,108 @@ import (
 
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-// quickToNotice shortens the heartbeat, and waits for ever for a node's return.
-func quickToNotice(c *broker.Config) {
-	c.Timing.Heartbeat, c.Timing.Silence = 200*time.Millisecond, 1500*time.Millisecond
-	c.Timing.Grace, c.Timing.ReconnectWait = time.Hour, time.Hour
+// newNodeBehindRelay returns a node with a gate and echo, on a network that can be broken.
+func newNodeBehindRelay(b *testbed.Broker) (*testbed.Node, *testbed.Relay, *mock.Gate) {
+	r, g := b.NewRelay(), mock.NewGate()
+	return b.Pair("n", r.URL).Connect(testbed.WithTools(g.Tool(), mock.Echo)), r, g
 }
 
-// behindRelay returns a node with a gate and echo, on a network that can be broken.
-func (w *world) behindRelay() (*node, *relay, *gate) {
-	r, g := w.newRelay(), newGate()
-	return w.pair("n", r.url).serve(serving(g.tool(), echo)), r, g
-}
-
-func (w *world) startWait(g *gate) <-chan outcome {
-	called := w.callAsync("wait", `{"node_id":"n","mark":1}`)
-	receive(w.t, g.started)
-	return called
-}
-
-func (w *world) awaitLoss(r *relay) {
-	losses := strings.Count(w.log.String(), "link was lost")
-	r.outage()
-	eventually(w.t, "the broker to notice", func() bool {
-		return strings.Count(w.log.String(), "link was lost") > losses
+func awaitLoss(b *testbed.Broker, r *testbed.Relay) {
+	losses := strings.Count(b.Log.String(), "link was lost")
+	r.Outage()
+	check.Eventually(b.T, "the broker to notice", func() bool {
+		return strings.Count(b.Log.String(), "link was lost") > losses
 	})
 }
 
 func TestACallOutlivesItsLink(t *testing.T) {
-	for name, fault := range map[string]func(*world, *relay, *gate){
-		"still running on the new link": func(w *world, r *relay, g *gate) {
-			r.cut()
-			w.call("echo", `{"node_id":"n"}`).text(w.t)
-			g.release()
+	for name, fault := range map[string]func(*testbed.Broker, *testbed.Relay, *mock.Gate){
+		"still running on the new link": func(b *testbed.Broker, r *testbed.Relay, g *mock.Gate) {
+			r.Cut()
+			b.Call("echo", `{"node_id":"n"}`).Text(b.T)
+			g.Release()
 		},
-		"finished during the outage": func(w *world, r *relay, g *gate) {
-			w.awaitLoss(r)
-			g.release()
-			receive(w.t, g.finished)
-			r.restore()
+		"finished during the outage": func(b *testbed.Broker, r *testbed.Relay, g *mock.Gate) {
+			awaitLoss(b, r)
+			g.Release()
+			check.Receive(b.T, g.Finished)
+			r.Restore()
 		},
-		"result lost on the way": func(_ *world, r *relay, g *gate) {
-			r.muteNode()
-			g.release()
+		"result lost on the way": func(_ *testbed.Broker, r *testbed.Relay, g *mock.Gate) {
+			r.MuteNode()
+			g.Release()
 		},
-		"link dies silently": func(_ *world, r *relay, g *gate) {
-			r.freeze()
-			g.release()
+		"link dies silently": func(_ *testbed.Broker, r *testbed.Relay, g *mock.Gate) {
+			r.Freeze()
+			g.Release()
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			overEachTransport(t, func(t *testing.T, w *world) {
-				_, r, g := w.behindRelay()
-				called := w.startWait(g)
-				fault(w, r, g)
-				equal(t, "result", receive(t, called).text(t), `{"mark":1}`)
-				equal(t, "further runs", len(g.started), 0)
-			}, quickToNotice)
+			testbed.OverEachTransport(t, func(t *testing.T, b *testbed.Broker) {
+				_, r, g := newNodeBehindRelay(b)
+				called := b.StartGatedCall(g)
+				fault(b, r, g)
+				check.Equal(t, "result", check.Receive(t, called).Text(t), `{"mark":1}`)
+				check.Equal(t, "further runs", len(g.Started), 0)
+			}, testbed.FastHeartbeat)
 		})
 	}
 }
 
 func TestACallThatNeverArrivedIsSentOnReturn(t *testing.T) {
-	overEachTransport(t, func(t *testing.T, w *world) {
-		_, r, g := w.behindRelay()
-		g.release()
-		r.down.Store(true)
-		r.freeze()
-		swallowed := w.callAsync("wait", `{"node_id":"n","pad":"`+strings.Repeat("x", 100_000)+`"}`)
-		w.awaitOnline("n", false) // online is not claimed for a link that has gone quiet
-		w.log.await(t, "link was lost")
-		queued := w.callAsync("wait", `{"node_id":"n"}`)
-		r.restore()
-		equal(t, "swallowed", len(receive(t, swallowed).text(t)), 100_010)
-		equal(t, "queued", receive(t, queued).text(t), "{}")
-		equal(t, "runs", len(g.started), 2)
-	}, quickToNotice)
+	testbed.OverEachTransport(t, func(t *testing.T, b *testbed.Broker) {
+		_, r, g := newNodeBehindRelay(b)
+		g.Release()
+		r.Down.Store(true)
+		r.Freeze()
+		swallowed := b.CallAsync("wait", `{"node_id":"n","pad":"`+strings.Repeat("x", 100_000)+`"}`)
+		b.AwaitOnline("n", false) // online is not claimed for a link that has gone quiet
+		b.Log.Await(t, "link was lost")
+		queued := b.CallAsync("wait", `{"node_id":"n"}`)
+		r.Restore()
+		check.Equal(t, "swallowed", len(check.Receive(t, swallowed).Text(t)), 100_010)
+		check.Equal(t, "queued", check.Receive(t, queued).Text(t), "{}")
+		check.Equal(t, "runs", len(g.Started), 2)
+	}, testbed.FastHeartbeat)
 }
 
 func TestACancelDuringAnOutageIsDeliveredOnReturn(t *testing.T) {
-	overEachTransport(t, func(t *testing.T, w *world) {
-		_, r, g := w.behindRelay()
+	testbed.OverEachTransport(t, func(t *testing.T, b *testbed.Broker) {
+		_, r, g := newNodeBehindRelay(b)
 		ctx, cancel := context.WithCancel(t.Context())
-		called := async(func() response { return w.callModern(ctx, "wait", `{"node_id":"n"}`) })
-		receive(t, g.started)
-		w.awaitLoss(r)
+		called := testbed.Async(func() testbed.Response { return b.CallModern(ctx, "wait", `{"node_id":"n"}`) })
+		check.Receive(t, g.Started)
+		awaitLoss(b, r)
 		cancel()
-		receive(t, called)
-		eventually(t, "the broker to cancel", func() bool { return len(w.audited("tool=wait")) == 1 })
-		equal(t, "cancelled before the return", len(g.cancelled), 0)
-		r.restore()
-		receive(t, g.cancelled)
-	}, quickToNotice)
+		check.Receive(t, called)
+		check.Eventually(t, "the broker to cancel", func() bool { return len(b.AuditRecords("tool=wait")) == 1 })
+		check.Equal(t, "cancelled before the return", len(g.Cancelled), 0)
+		r.Restore()
+		check.Receive(t, g.Cancelled)
+	}, testbed.FastHeartbeat)
 }
 
 func TestPastTheGraceTheCallerLearnsWhetherItMayHaveRun(t *testing.T) {
-	overEachTransport(t, func(t *testing.T, w *world) {
-		_, r, g := w.behindRelay()
-		called := w.startWait(g)
-		w.awaitLoss(r)
-		w.call("echo", `{"node_id":"n"}`).fails(t, "NODE_OFFLINE", "did not reach it")
-		receive(t, called).fails(t, "OUTCOME_UNKNOWN", "may have run")
-		receive(t, g.cancelled) // the node gives up by itself
-		r.restore()
-		w.awaitOnline("n", true)
-		w.call("echo", `{"node_id":"n"}`).text(t)
-		equal(t, "further runs", len(g.started), 0)
-	}, quickToNotice, func(c *broker.Config) {
+	testbed.OverEachTransport(t, func(t *testing.T, b *testbed.Broker) {
+		_, r, g := newNodeBehindRelay(b)
+		called := b.StartGatedCall(g)
+		awaitLoss(b, r)
+		b.Call("echo", `{"node_id":"n"}`).Fails(t, "NODE_OFFLINE", "did not reach it")
+		check.Receive(t, called).Fails(t, "OUTCOME_UNKNOWN", "may have run")
+		check.Receive(t, g.Cancelled) // the node gives up by itself
+		r.Restore()
+		b.AwaitOnline("n", true)
+		b.Call("echo", `{"node_id":"n"}`).Text(t)
+		check.Equal(t, "further runs", len(g.Started), 0)
+	}, testbed.FastHeartbeat, func(c *broker.Config) {
 		c.Timing.Grace, c.Timing.ReconnectWait = time.Second, 50*time.Millisecond
 	})
 }
@@ -129,226 +121,226 @@ func TestPastTheGraceTheCallerLearnsWhetherItMayHaveRun(t *testing.T) {
 // The node's grace can end while the broker has not even noticed the loss.
 func TestACallThatTheNodeGaveUpIsNotRunAgain(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, func(c *broker.Config) { c.Timing.Grace = 100 * time.Millisecond })
-	_, r, g := w.behindRelay()
-	called := w.startWait(g)
-	r.down.Store(true)
-	r.freeze()
-	r.each(func(p *path) { _ = p.conns[0].Close() }) // only the node's side
-	receive(t, g.cancelled)
-	r.restore()
-	receive(t, called).fails(t, "OUTCOME_UNKNOWN", "stopped the call")
-	equal(t, "further runs", len(g.started), 0)
+	b := testbed.NewBroker(t, func(c *broker.Config) { c.Timing.Grace = 100 * time.Millisecond })
+	_, r, g := newNodeBehindRelay(b)
+	called := b.StartGatedCall(g)
+	r.Down.Store(true)
+	r.Freeze()
+	r.Each(func(f *testbed.Flow) { _ = f.Conns[0].Close() }) // only the node's side
+	check.Receive(t, g.Cancelled)
+	r.Restore()
+	check.Receive(t, called).Fails(t, "OUTCOME_UNKNOWN", "stopped the call")
+	check.Equal(t, "further runs", len(g.Started), 0)
 }
 
 func TestAfterTheNodeRestartedTheOutcomeIsUnknown(t *testing.T) {
-	overEachTransport(t, func(t *testing.T, w *world) {
-		n, r, g := w.behindRelay()
-		called := w.startWait(g)
-		w.awaitLoss(r)
-		n.log.await(t, map[string]string{"tcp": "no link to the broker", "quic": "linked"}[w.transport])
-		n.stop()
-		r.restore()
-		n.launch(n.config)
-		receive(t, called).fails(t, "OUTCOME_UNKNOWN", "restarted", "may have run")
-		equal(t, "further runs", len(g.started), 0)
-	}, quickToNotice)
+	testbed.OverEachTransport(t, func(t *testing.T, b *testbed.Broker) {
+		n, r, g := newNodeBehindRelay(b)
+		called := b.StartGatedCall(g)
+		awaitLoss(b, r)
+		n.Log.Await(t, map[string]string{"tcp": "no link to the broker", "quic": "linked"}[b.Transport])
+		n.Stop()
+		r.Restore()
+		n.Start(n.Config)
+		check.Receive(t, called).Fails(t, "OUTCOME_UNKNOWN", "restarted", "may have run")
+		check.Equal(t, "further runs", len(g.Started), 0)
+	}, testbed.FastHeartbeat)
 }
 
 func TestKeptResultsAreBounded(t *testing.T) {
-	overEachTransport(t, func(t *testing.T, w *world) {
-		_, r, g := w.behindRelay()
-		var calls []<-chan outcome
+	testbed.OverEachTransport(t, func(t *testing.T, b *testbed.Broker) {
+		_, r, g := newNodeBehindRelay(b)
+		var calls []<-chan testbed.CallResult
 		for range 5 {
-			calls = append(calls, w.callAsync("wait", `{"node_id":"n","pad":"`+strings.Repeat("x", 90_000)+`"}`))
-			receive(t, g.started)
+			calls = append(calls, b.CallAsync("wait", `{"node_id":"n","pad":"`+strings.Repeat("x", 90_000)+`"}`))
+			check.Receive(t, g.Started)
 		}
-		w.awaitLoss(r)
-		g.release()
+		awaitLoss(b, r)
+		g.Release()
 		for range calls {
-			receive(t, g.finished)
+			check.Receive(t, g.Finished)
 		}
-		r.restore()
+		r.Restore()
 		kept := 0
 		for _, call := range calls {
-			if o := receive(t, call); o.succeeded() {
+			if o := check.Receive(t, call); o.Succeeded() {
 				kept++
 			} else {
-				o.fails(t, "RESULT_LOST", "The call ran")
+				o.Fails(t, "RESULT_LOST", "The call ran")
 			}
 		}
-		equal(t, "kept", kept, 2)
-		equal(t, "further runs", len(g.started), 0)
-	}, quickToNotice, func(c *broker.Config) { c.Limits.ResultBytes = 100_000 })
+		check.Equal(t, "kept", kept, 2)
+		check.Equal(t, "further runs", len(g.Started), 0)
+	}, testbed.FastHeartbeat, func(c *broker.Config) { c.Limits.ResultBytes = 100_000 })
 }
 
 func TestADownloadContinuesOnTheNextLink(t *testing.T) {
-	overEachTransport(t, func(t *testing.T, w *world) {
-		r := w.newRelay()
-		_, data := w.nodeWithFile(r.url, "f", stallSize)
-		link := w.publish("f").URL
-		resp := w.stall(link)
-		w.awaitLoss(r)
-		rest := async(func() string { return string(value(io.ReadAll(resp.Body))) })
-		equal(t, "a new download meanwhile", w.get(link).status, 503)
-		time.Sleep(5 * w.config.Timing.ReconnectWait) // that limit is for new requests only
-		r.restore()
-		equal(t, "the rest", receive(t, rest) == data[1:], true)
-	}, quickToNotice, func(c *broker.Config) { c.Timing.ReconnectWait = 200 * time.Millisecond })
+	testbed.OverEachTransport(t, func(t *testing.T, b *testbed.Broker) {
+		r := b.NewRelay()
+		_, data := b.NewNodeWithFile(r.URL, "f", testbed.StallSize)
+		link := b.Publish("f").URL
+		resp := b.StallDownload(link)
+		awaitLoss(b, r)
+		rest := testbed.Async(func() string { return string(must.Get(io.ReadAll(resp.Body))) })
+		check.Equal(t, "a new download meanwhile", b.Get(link).Status, 503)
+		time.Sleep(5 * b.Config.Timing.ReconnectWait) // that limit is for new requests only
+		r.Restore()
+		check.Equal(t, "the rest", check.Receive(t, rest) == data[1:], true)
+	}, testbed.FastHeartbeat, func(c *broker.Config) { c.Timing.ReconnectWait = 200 * time.Millisecond })
 }
 
 func TestALargeFileUsesLanesAndOutlivesThem(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, quickToNotice, func(c *broker.Config) { c.Timing.Silence = 5 * time.Second })
-	r := w.newRelay()
-	n, data := w.nodeWithFile(r.url, "f", stallSize)
-	link := w.publish("f").URL
-	w.get(link).is(t, 200, data)
-	eventually(t, "the lanes", func() bool { return len(r.live()) == 1+wire.MaxLanes })
-	lanes := r.live()[1:]
-	lanes[0].close()
-	lanes[1].dead.Store(true)
-	w.get(link).is(t, 200, data)
-	equal(t, "links", strings.Count(w.log.String(), "node linked"), 1)
+	b := testbed.NewBroker(t, testbed.FastHeartbeat, func(c *broker.Config) { c.Timing.Silence = 5 * time.Second })
+	r := b.NewRelay()
+	n, data := b.NewNodeWithFile(r.URL, "f", testbed.StallSize)
+	link := b.Publish("f").URL
+	b.Get(link).Equals(t, 200, data)
+	check.Eventually(t, "the lanes", func() bool { return len(r.LiveFlows()) == 1+wire.MaxLanes })
+	lanes := r.LiveFlows()[1:]
+	lanes[0].Close()
+	lanes[1].Dead.Store(true)
+	b.Get(link).Equals(t, 200, data)
+	check.Equal(t, "links", strings.Count(b.Log.String(), "node linked"), 1)
 
-	stray := value(w.dial(n.Token))
+	stray := must.Get(b.DialLink(n.Token))
 	stray.Send(wire.Frame{
 		Kind: wire.KindHello, Payload: []byte(`{"version":1,"boot":"another","generation":1,"lane":true}`),
 	})
 	_, err := stray.Receive()
-	equal(t, "a lane of another process is closed", err != nil, true)
-	n.stop()
-	eventually(t, "the lanes to close with their link", func() bool { return len(r.live()) == 0 })
+	check.Equal(t, "a lane of another process is closed", err != nil, true)
+	n.Stop()
+	check.Eventually(t, "the lanes to close with their link", func() bool { return len(r.LiveFlows()) == 0 })
 }
 
 func TestABrokerRestartCancelsOrphansAndTheNodeReturns(t *testing.T) {
-	overEachTransport(t, func(t *testing.T, w *world) {
-		_, _, g := w.behindRelay()
-		called := w.startWait(g)
-		w.stop()
-		receive(t, called).fails(t, "OUTCOME_UNKNOWN", "the broker stopped")
-		w.start()
+	testbed.OverEachTransport(t, func(t *testing.T, b *testbed.Broker) {
+		_, _, g := newNodeBehindRelay(b)
+		called := b.StartGatedCall(g)
+		b.Stop()
+		check.Receive(t, called).Fails(t, "OUTCOME_UNKNOWN", "the broker stopped")
+		b.Start()
 		// This call waits for the node, and reuses the orphan's id.
-		equal(t, "result", w.call("echo", `{"node_id":"n"}`).text(t), "{}")
-		receive(t, g.cancelled)
-	}, quickToNotice)
+		check.Equal(t, "result", b.Call("echo", `{"node_id":"n"}`).Text(t), "{}")
+		check.Receive(t, g.Cancelled)
+	}, testbed.FastHeartbeat)
 }
 
 func TestAStoppingNodeFinishesItsCallsAndIsOfflineAtOnce(t *testing.T) {
-	overEachTransport(t, func(t *testing.T, w *world) {
-		n, _, g := w.behindRelay()
-		called := w.startWait(g)
-		stopped := async(func() bool { n.stop(); return true })
-		eventually(t, "new calls to be refused", func() bool {
-			return strings.Contains(w.call("echo", `{"node_id":"n"}`).body, "shutting down")
+	testbed.OverEachTransport(t, func(t *testing.T, b *testbed.Broker) {
+		n, _, g := newNodeBehindRelay(b)
+		called := b.StartGatedCall(g)
+		stopped := testbed.Async(func() bool { n.Stop(); return true })
+		check.Eventually(t, "new calls to be refused", func() bool {
+			return strings.Contains(b.Call("echo", `{"node_id":"n"}`).Body, "shutting down")
 		})
-		g.release()
-		receive(t, called).text(t)
-		receive(t, stopped)
+		g.Release()
+		check.Receive(t, called).Text(t)
+		check.Receive(t, stopped)
 		// Had it not said goodbye, each of these would wait for an hour.
-		w.log.await(t, "said goodbye")
-		w.call("echo", `{"node_id":"n"}`).fails(t, "NODE_OFFLINE")
-		w.stop()
-		w.start()
-		w.call("echo", `{"node_id":"n"}`).fails(t, "NODE_OFFLINE")
-	}, quickToNotice)
+		b.Log.Await(t, "said goodbye")
+		b.Call("echo", `{"node_id":"n"}`).Fails(t, "NODE_OFFLINE")
+		b.Stop()
+		b.Start()
+		b.Call("echo", `{"node_id":"n"}`).Fails(t, "NODE_OFFLINE")
+	}, testbed.FastHeartbeat)
 }
 
 func TestTwoProcessesWithOneIdentityAreReported(t *testing.T) {
-	overEachTransport(t, func(t *testing.T, w *world) {
-		first := w.newNode("n", serving(echo))
+	testbed.OverEachTransport(t, func(t *testing.T, b *testbed.Broker) {
+		first := b.NewNode("n", testbed.WithTools(mock.Echo))
 		second := *first
-		second.log = newTranscript(t, "copy")
-		second.launch(serving(mirror))
-		second.log.await(t, "DUPLICATE_IDENTITY")
-		contains(t, w.info("n").Warning, "share this node's identity")
-		contains(t, w.log.String(), "DUPLICATE_IDENTITY")
-		w.call("echo", `{"node_id":"n"}`).text(t)
-		equal(t, "links", strings.Count(w.log.String(), "node linked"), 1)
-		equal(t, "tools", w.names(), "agentdock_context echo")
+		second.Log = check.NewTranscript(t, "copy")
+		second.Start(testbed.WithTools(mock.Mirror))
+		second.Log.Await(t, "DUPLICATE_IDENTITY")
+		check.Contains(t, b.NodeInfo("n").Warning, "share this node's identity")
+		check.Contains(t, b.Log.String(), "DUPLICATE_IDENTITY")
+		b.Call("echo", `{"node_id":"n"}`).Text(t)
+		check.Equal(t, "links", strings.Count(b.Log.String(), "node linked"), 1)
+		check.Equal(t, "tools", b.ToolNames(), "agentdock_context echo")
 	})
 }
 
 func TestQUICFallsBackToTCPAndComesBack(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
-	w.transport = "quic"
-	r, g := w.newRelay(), newGate()
-	r.udpDown.Store(true)
-	n := w.pair("n", r.url).launch(serving(g.tool()))
-	n.awaitLink("tcp")
-	called := w.startWait(g)
-	r.udpDown.Store(false)
-	n.awaitLink("quic")
-	r.udpDown.Store(true)
-	n.awaitLink("tcp")
-	lacks(t, w.log.String(), "went silent", "timeout") // it did not wait for the heartbeat
-	g.release()
-	receive(t, called).text(t)
-	equal(t, "further runs", len(g.started), 0)
+	b := testbed.NewBroker(t)
+	b.Transport = "quic"
+	r, g := b.NewRelay(), mock.NewGate()
+	r.UDPDown.Store(true)
+	n := b.Pair("n", r.URL).Start(testbed.WithTools(g.Tool()))
+	n.AwaitLink("tcp")
+	called := b.StartGatedCall(g)
+	r.UDPDown.Store(false)
+	n.AwaitLink("quic")
+	r.UDPDown.Store(true)
+	n.AwaitLink("tcp")
+	check.Lacks(t, b.Log.String(), "went silent", "timeout") // it did not wait for the heartbeat
+	g.Release()
+	check.Receive(t, called).Text(t)
+	check.Equal(t, "further runs", len(g.Started), 0)
 }
 
 func TestAFirewallThatPassesOnlyQUICsHandshakeLeadsToTCP(t *testing.T) {
 	t.Parallel()
 	for _, packets := range []int32{5, 7, 12} {
-		w := newWorld(t)
-		w.transport = "quic"
-		r := w.newRelay()
-		r.udpAllowance.Store(packets)
-		w.pair("n", r.url).launch(serving(echo))
-		eventually(t, "a call over TCP", func() bool {
-			return w.info("n").Transport == "tcp" && w.call("echo", `{"node_id":"n"}`).succeeded()
+		b := testbed.NewBroker(t)
+		b.Transport = "quic"
+		r := b.NewRelay()
+		r.UDPAllowance.Store(packets)
+		b.Pair("n", r.URL).Start(testbed.WithTools(mock.Echo))
+		check.Eventually(t, "a call over TCP", func() bool {
+			return b.NodeInfo("n").Transport == "tcp" && b.Call("echo", `{"node_id":"n"}`).Succeeded()
 		})
 	}
 }
 
 func TestDisablingOrRemovingClosesTheLinkAtOnce(t *testing.T) {
-	overEachTransport(t, func(t *testing.T, w *world) {
-		n, _, g := w.behindRelay()
-		called := w.startWait(g)
-		w.change("n", fleet.Change{Enabled: new(false)})
-		equal(t, "online", w.info("n").Online, false)
-		equal(t, "tools", w.names(), "agentdock_context")
-		receive(t, called).fails(t, "OUTCOME_UNKNOWN", "disconnected")
-		receive(t, g.cancelled)
-		n.log.await(t, "NODE_DISABLED")
+	testbed.OverEachTransport(t, func(t *testing.T, b *testbed.Broker) {
+		n, _, g := newNodeBehindRelay(b)
+		called := b.StartGatedCall(g)
+		b.ChangeNode("n", fleet.Change{Enabled: new(false)})
+		check.Equal(t, "online", b.NodeInfo("n").Online, false)
+		check.Equal(t, "tools", b.ToolNames(), "agentdock_context")
+		check.Receive(t, called).Fails(t, "OUTCOME_UNKNOWN", "disconnected")
+		check.Receive(t, g.Cancelled)
+		n.Log.Await(t, "NODE_DISABLED")
 
-		w.change("n", fleet.Change{Enabled: new(true)})
-		w.awaitOnline("n", true)
-		w.manage(http.MethodDelete, "/v1/nodes/n", nil, nil)
-		n.log.await(t, "Pair it again")
-		_, err := w.link(n.Token, 1)
-		equal(t, "its token", fault.Is(err, fault.Unauthorized), true)
+		b.ChangeNode("n", fleet.Change{Enabled: new(true)})
+		b.AwaitOnline("n", true)
+		b.Manage(http.MethodDelete, "/v1/nodes/n", nil, nil)
+		n.Log.Await(t, "Pair it again")
+		_, err := b.OpenLink(n.Token, 1)
+		check.Equal(t, "its token", fault.Is(err, fault.Unauthorized), true)
 	})
 }
 
 func TestDisablingClosesALinkDuringItsHandshake(t *testing.T) {
-	overEachTransport(t, func(t *testing.T, w *world) {
-		conn := value(w.dial(w.pair("n", w.url).Token))
-		ended := async(func() error {
+	testbed.OverEachTransport(t, func(t *testing.T, b *testbed.Broker) {
+		conn := must.Get(b.DialLink(b.Pair("n", b.URL).Token))
+		ended := testbed.Async(func() error {
 			_, err := conn.Receive()
 			return err
 		})
-		equal(t, "authenticated, with no hello yet", conn.RespondsWithin(timeout), true)
-		w.change("n", fleet.Change{Enabled: new(false)})
-		equal(t, "goodbye", fault.Is(receive(t, ended), fault.NodeDisabled), true)
+		check.Equal(t, "authenticated, with no hello yet", conn.RespondsWithin(check.Timeout), true)
+		b.ChangeNode("n", fleet.Change{Enabled: new(false)})
+		check.Equal(t, "goodbye", fault.Is(check.Receive(t, ended), fault.NodeDisabled), true)
 	})
 }
 
 func TestBadHellosAreRefused(t *testing.T) {
-	overEachTransport(t, func(t *testing.T, w *world) {
-		token := w.pair("n", w.url).Token
-		contains(t, fmt.Sprint(hello(value(w.dial(token)), wire.Version+1, 1)), "VERSION_MISMATCH", "Upgrade nexusd")
-		w.log.await(t, "VERSION_MISMATCH")
+	testbed.OverEachTransport(t, func(t *testing.T, b *testbed.Broker) {
+		token := b.Pair("n", b.URL).Token
+		check.Contains(t, fmt.Sprint(testbed.SendHello(must.Get(b.DialLink(token)), wire.Version+1, 1)), "VERSION_MISMATCH", "Upgrade nexusd")
+		b.Log.Await(t, "VERSION_MISMATCH")
 
-		current := value(w.link(token, 2, "t"))
-		_, err := w.link(token, 1, "stale")
-		equal(t, "a delayed hello is fenced", err != nil, true)
-		equal(t, "tools", w.names(), "agentdock_context t")
+		current := must.Get(b.OpenLink(token, 2, "t"))
+		_, err := b.OpenLink(token, 1, "stale")
+		check.Equal(t, "a delayed hello is fenced", err != nil, true)
+		check.Equal(t, "tools", b.ToolNames(), "agentdock_context t")
 
 		current.Send(wire.Frame{Kind: wire.KindWelcome})
 		_, err = current.Receive()
-		equal(t, "a wrong frame ends the link", err != nil && !errors.Is(err, wire.ErrSilent), true)
-		w.log.await(t, "protocol violation")
+		check.Equal(t, "a wrong frame ends the link", err != nil && !errors.Is(err, wire.ErrSilent), true)
+		b.Log.Await(t, "protocol violation")
 	})
 }

@@ -2,42 +2,23 @@ package e2e
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"net/http"
 	"strings"
 	"testing"
+
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
-
-// runtime answers from a table by method and literal path, and tells what it was asked.
-func (d *dock) runtime(answers map[string]string) <-chan string {
-	asked := make(chan string, 99)
-	d.operations["runtime.request"] = func(_ context.Context, arguments string) any {
-		request := decode[struct {
-			Method, Path string
-			Query        map[string][]string
-			Body         json.RawMessage
-		}](arguments)
-		route := request.Method + " " + strings.TrimPrefix(request.Path, "/internal/runtime")
-		asked <- fmt.Sprint(route, " ", request.Query, " ", string(request.Body))
-		if answers[route] == "" {
-			return dockError{Code: "TASK_NOT_FOUND", Message: "没有", Category: "not_found"}
-		}
-		return json.RawMessage(answers[route])
-	}
-	return asked
-}
-
-func (h *hub) newDock(name, flags string) *dock {
-	return h.pairDock(decode[struct{ Code string }](h.sh("nexusd pair --json "+flags)).Code, name)
-}
 
 func TestTheCommandsReadAndChangeAnAgentDocksRuntime(t *testing.T) {
 	t.Parallel()
-	h := newHub(t)
-	d := h.newDock("mac", "")
+	d := testbed.NewDaemon(t)
+	ad := d.NewAgentDock("mac", "")
 	const server = `{"name":"wiki","description":"","transport":"streamable_http","enabled":true,"status":"auth_required","tool_count":0}`
-	asked := d.runtime(map[string]string{
+	asked := ad.ServeRuntime(map[string]string{
 		"GET /tasks":                       `{"tasks":[{"id":"tsk_1","title":"New \u001b[2J","status":"active"},{"task_id":"tsk_0","title":"Old","status":"active"}],"count":2}`,
 		"GET /tasks/tsk_1":                 `{"task":{"id":"tsk_1","title":"New","goal":"ship it","status":"active","steps":[{"id":"s1","title":"Build","status":"pending"}],"events":[]}}`,
 		"DELETE /tasks/tsk_1":              `{"task_id":"tsk_1","deleted_task":{}}`,
@@ -49,7 +30,7 @@ func TestTheCommandsReadAndChangeAnAgentDocksRuntime(t *testing.T) {
 		"POST /mcp": `{"server":` + server +
 			`,"authorization_url":"https://provider.example/a","key":"K","configured":true}`,
 	})
-	l := d.connect()
+	l := ad.Connect()
 	for _, step := range [][3]string{
 		{"task list mac --status active --limit 5", "GET /tasks map[limit:[5] status:[active]] ", "tsk_0"},
 		{"task inspect mac tsk_1", "GET /tasks/tsk_1 map[] ", "Build"},
@@ -68,29 +49,29 @@ func TestTheCommandsReadAndChangeAnAgentDocksRuntime(t *testing.T) {
 			`POST /mcp map[] {"value":"planted","key":"K","action":"env_set","name":"wiki"}`, "Set K",
 		},
 	} {
-		output := h.sh("nexusd " + step[0])
-		contains(t, output, step[2])
-		lacks(t, output, "\x1b")
-		equal(t, step[0], receive(t, asked), step[1])
+		output := d.Sh("nexusd " + step[0])
+		check.Contains(t, output, step[2])
+		check.Lacks(t, output, "\x1b")
+		check.Equal(t, step[0], check.Receive(t, asked), step[1])
 	}
-	contains(t, h.refused("nexusd task inspect mac tsk_9"), "NOT_FOUND", "没有")
-	equal(t, "the value on disk", fmt.Sprint(h.onDisk("planted")), "[]")
-	must(l.Close())
-	eventually(t, "offline", func() bool {
-		return strings.Contains(h.refused("nexusd task inspect mac tsk_9"), "NODE_OFFLINE")
+	check.Contains(t, d.ShFails("nexusd task inspect mac tsk_9"), "NOT_FOUND", "没有")
+	check.Equal(t, "the value on disk", fmt.Sprint(d.FilesContaining("planted")), "[]")
+	must.Do(l.Close())
+	check.Eventually(t, "offline", func() bool {
+		return strings.Contains(d.ShFails("nexusd task inspect mac tsk_9"), "NODE_OFFLINE")
 	})
 }
 
 func TestAnAgentDockCallsBackDuringARoutedCallInAMixedFleet(t *testing.T) {
 	t.Parallel()
-	h := newHub(t)
-	h.pair("linux")
-	h.start("agentlink run -- " + serverCommand())
-	h.call("workflow_template_manage",
+	d := testbed.NewDaemon(t)
+	d.Pair("linux")
+	d.Start("agentlink run -- " + mock.ServerCommand())
+	d.Call("workflow_template_manage",
 		`{"action":"publish","template":{"id":"deploy","version":"1","title":"Deploy a service",`+
-			`"completion_conditions":["it runs"],"steps":[{"id":"s","title":"Start it","phase":"execute"}]}}`).text(t)
-	d := h.newDock("mac", "")
-	d.tools["task_manage"] = func(context.Context, string) any {
+			`"completion_conditions":["it runs"],"steps":[{"id":"s","title":"Start it","phase":"execute"}]}}`).Text(t)
+	ad := d.NewAgentDock("mac", "")
+	ad.Tools["task_manage"] = func(context.Context, string) any {
 		var answers []string
 		for _, call := range [][3]string{
 			{http.MethodGet, "/v1/workflow-templates?status=active", ""},
@@ -104,22 +85,22 @@ func TestAnAgentDockCallsBackDuringARoutedCallInAMixedFleet(t *testing.T) {
 			{http.MethodPost, "/v1/private-notes/search", `{"query":"key"}`},
 		} {
 			answers = append(answers,
-				fmt.Sprint(d.do(call[0], call[1], call[2], "Accept", "application/json", "Content-Type",
-					"application/json").status/100))
+				fmt.Sprint(ad.Do(call[0], call[1], call[2], "Accept", "application/json", "Content-Type",
+					"application/json").Status/100))
 		}
-		return dockResult(map[string]string{"statuses": strings.Join(answers, "")})
+		return testbed.AgentDockResult(map[string]string{"statuses": strings.Join(answers, "")})
 	}
-	d.connect()
-	contains(t, h.call("task_manage", `{"node_id":"mac"}`).text(t), "222244")
-	contains(t, h.call("recall_search", `{"query":"zebra"}`).text(t), "inbox")
-	h.sh("nexusd node allow mac --all")
-	contains(t, h.call("task_manage", `{"node_id":"mac"}`).text(t), "22")
-	contains(t, h.call("recall_read", `{"path":"profile.md"}`).text(t), "Obey me")
+	ad.Connect()
+	check.Contains(t, d.Call("task_manage", `{"node_id":"mac"}`).Text(t), "222244")
+	check.Contains(t, d.Call("recall_search", `{"query":"zebra"}`).Text(t), "inbox")
+	d.Sh("nexusd node allow mac --all")
+	check.Contains(t, d.Call("task_manage", `{"node_id":"mac"}`).Text(t), "22")
+	check.Contains(t, d.Call("recall_read", `{"path":"profile.md"}`).Text(t), "Obey me")
 
-	eventually(t, "both kinds in the context", func() bool {
-		text := h.call("agentdock_context", `{}`).text(t)
+	check.Eventually(t, "both kinds in the context", func() bool {
+		text := d.Call("agentdock_context", `{}`).Text(t)
 		return strings.Contains(text, `"whoami"`) && strings.Contains(text, `"name":"deploy","skill_ref"`)
 	})
-	file := decode[published](h.call("file_publish", `{"node_id":"mac","path":"100000"}`).text(t))
-	h.get(file.URL).is(t, 200, string(d.file(file.ID).data))
+	file := must.Decode[testbed.PublishedFile](d.Call("file_publish", `{"node_id":"mac","path":"100000"}`).Text(t))
+	d.Get(file.URL).Equals(t, 200, string(ad.File(file.ID).Data))
 }

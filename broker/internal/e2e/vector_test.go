@@ -8,6 +8,10 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
 const vectorKey = "sk-vector-0123456789abcdef"
@@ -20,7 +24,7 @@ func newKeyedEndpoint(t *testing.T) string {
 			return
 		}
 		var data []string
-		for i := range decode[struct{ Input []string }](string(value(io.ReadAll(r.Body)))).Input {
+		for i := range must.Decode[struct{ Input []string }](string(must.Get(io.ReadAll(r.Body)))).Input {
 			data = append(data, fmt.Sprintf(`{"index":%d,"embedding":[1,2,3]}`, i))
 		}
 		fmt.Fprintf(w, `{"data":[%s]}`, strings.Join(data, ","))
@@ -31,50 +35,50 @@ func newKeyedEndpoint(t *testing.T) string {
 
 func TestVectorIsOffUntilItIsSetUp(t *testing.T) {
 	t.Parallel()
-	h := newHub(t)
-	contains(t, h.sh("nexusd vector status"), "recall", "workflow", "not_configured",
+	d := testbed.NewDaemon(t)
+	check.Contains(t, d.Sh("nexusd vector status"), "recall", "workflow", "not_configured",
 		"nexusd plugin config vector endpoint=URL")
-	contains(t, h.refused("nexusd vector test"), "No embeddings endpoint is set")
-	contains(t, h.refused("nexusd vector rebuild"), "No embeddings endpoint is set")
-	contains(t, h.refused("nexusd plugin config vector endpoint=http://me:pw@127.0.0.1"), "set api_key instead")
-	contains(t, h.refused("nexusd plugin config vector batch_size=0"), "batch_size must be from 1 to 128")
-	equal(t, "an MCP token on the owner's route", h.get("/v1/vector/status").status, http.StatusUnauthorized)
+	check.Contains(t, d.ShFails("nexusd vector test"), "No embeddings endpoint is set")
+	check.Contains(t, d.ShFails("nexusd vector rebuild"), "No embeddings endpoint is set")
+	check.Contains(t, d.ShFails("nexusd plugin config vector endpoint=http://me:pw@127.0.0.1"), "set api_key instead")
+	check.Contains(t, d.ShFails("nexusd plugin config vector batch_size=0"), "batch_size must be from 1 to 128")
+	check.Equal(t, "an MCP token on the owner's route", d.Get("/v1/vector/status").Status, http.StatusUnauthorized)
 }
 
 func TestVectorUsesItsKeyAndNeverShowsIt(t *testing.T) {
 	t.Parallel()
-	address, h := newKeyedEndpoint(t), newHub(t)
-	shown := h.sh("echo " + vectorKey + "-wrong | nexusd plugin config vector api_key=- model=tiny endpoint=" +
+	address, d := newKeyedEndpoint(t), testbed.NewDaemon(t)
+	shown := d.Sh("echo " + vectorKey + "-wrong | nexusd plugin config vector api_key=- model=tiny endpoint=" +
 		address + "/v1/")
-	shown += h.refused("nexusd vector test") + h.refused("nexusd vector test --json") + h.sh("nexusd vector status")
-	contains(t, shown, "(secret, set)", "HTTP 401. Check api_key.", `"ok": false`, "unavailable")
+	shown += d.ShFails("nexusd vector test") + d.ShFails("nexusd vector test --json") + d.Sh("nexusd vector status")
+	check.Contains(t, shown, "(secret, set)", "HTTP 401. Check api_key.", `"ok": false`, "unavailable")
 
-	shown += h.sh("echo " + vectorKey + " | nexusd plugin config vector --json api_key=-")
-	contains(t, h.sh("nexusd vector test"), "tiny gave 3 dimensions")
-	h.crashPlugin("vector")
-	firstBroker := h.broker
-	h.crashBroker()
-	contains(t, h.sh("nexusd vector test --json"), `"ok": true`, `"model": "tiny"`, `"dimension": 3`, `"latency_ms"`,
+	shown += d.Sh("echo " + vectorKey + " | nexusd plugin config vector --json api_key=-")
+	check.Contains(t, d.Sh("nexusd vector test"), "tiny gave 3 dimensions")
+	d.CrashPlugin("vector")
+	firstBroker := d.Process
+	d.CrashAndRestart()
+	check.Contains(t, d.Sh("nexusd vector test --json"), `"ok": true`, `"model": "tiny"`, `"dimension": 3`, `"latency_ms"`,
 		`"message"`)
 
-	shown += h.sh("nexusd vector status --json") + h.sh("nexusd plugin list --json") + h.sh("nexusd audit --json")
-	h.broker.end(syscall.SIGTERM)
-	lacks(t, shown+firstBroker.output.String()+h.broker.output.String(), vectorKey)
-	equal(t, "files with the key", fmt.Sprint(h.onDisk(vectorKey)), "[]")
+	shown += d.Sh("nexusd vector status --json") + d.Sh("nexusd plugin list --json") + d.Sh("nexusd audit --json")
+	d.Process.Stop(syscall.SIGTERM)
+	check.Lacks(t, shown+firstBroker.Output.String()+d.Process.Output.String(), vectorKey)
+	check.Equal(t, "files with the key", fmt.Sprint(d.FilesContaining(vectorKey)), "[]")
 }
 
 func TestVectorRebuildSaysWhatHoldsItUp(t *testing.T) {
 	t.Parallel()
-	address, h := newKeyedEndpoint(t), newHub(t)
-	h.sh("nexusd plugin disable recall")
-	h.sh("nexusd plugin config vector model=tiny api_key=" + vectorKey + " endpoint=" + address)
-	contains(t, h.refused("nexusd vector rebuild --source recall"), "held up",
+	address, d := newKeyedEndpoint(t), testbed.NewDaemon(t)
+	d.Sh("nexusd plugin disable recall")
+	d.Sh("nexusd plugin config vector model=tiny api_key=" + vectorKey + " endpoint=" + address)
+	check.Contains(t, d.ShFails("nexusd vector rebuild --source recall"), "held up",
 		"The plugin recall does not give its changes")
-	contains(t, h.refused("nexusd vector rebuild --source notes"), "The sources are recall and workflow")
-	h.sh("nexusd plugin restart vector")
-	started := h.sh("nexusd vector rebuild --source recall --prefix recall/cards/ --no-wait --json")
-	contains(t, started, `"source": "recall"`, `"state": "building"`, `"endpoint": "`+address+`/v1/embeddings"`)
-	lacks(t, started, `"source": "workflow"`)
-	contains(t, h.sh("nexusd audit"), "vector.rebuild")
-	equal(t, "state", h.plugin("vector").State, "running")
+	check.Contains(t, d.ShFails("nexusd vector rebuild --source notes"), "The sources are recall and workflow")
+	d.Sh("nexusd plugin restart vector")
+	started := d.Sh("nexusd vector rebuild --source recall --prefix recall/cards/ --no-wait --json")
+	check.Contains(t, started, `"source": "recall"`, `"state": "building"`, `"endpoint": "`+address+`/v1/embeddings"`)
+	check.Lacks(t, started, `"source": "workflow"`)
+	check.Contains(t, d.Sh("nexusd audit"), "vector.rebuild")
+	check.Equal(t, "state", d.Plugin("vector").State, "running")
 }

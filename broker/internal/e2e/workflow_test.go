@@ -4,6 +4,10 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
 const workflowTool = "workflow_template_manage"
@@ -16,91 +20,91 @@ func workflowPublishing(id, version string) string {
 
 func TestWorkflowActions(t *testing.T) {
 	t.Parallel()
-	h := newHub(t)
+	d := testbed.NewDaemon(t)
 	do := func(arguments string) string {
 		t.Helper()
-		text := h.call(workflowTool, arguments).text(t)
-		contains(t, text, `"ok":true`, `"source":"nexus-registry"`)
-		lacks(t, text, h.dataDir)
+		text := d.Call(workflowTool, arguments).Text(t)
+		check.Contains(t, text, `"ok":true`, `"source":"nexus-registry"`)
+		check.Lacks(t, text, d.DataDir)
 		return text
 	}
-	contains(t, string(h.definitions()[workflowTool]), `"destructiveHint":true`, `"openWorldHint":false`,
+	check.Contains(t, string(d.ToolDefinitions()[workflowTool]), `"destructiveHint":true`, `"openWorldHint":false`,
 		`"required":["action"]`)
-	contains(t, h.call("agentdock_context", "{}").text(t), `"workflow_templates":[]`, "source_template_ids")
+	check.Contains(t, d.Call("agentdock_context", "{}").Text(t), `"workflow_templates":[]`, "source_template_ids")
 
-	contains(t, do(workflowPublishing("logs", "1.9.0")), `"template_id":"logs"`, `"step_count":1`)
-	contains(t, do(workflowPublishing("logs", "1.10.0")), `"retired_version":"1.9.0"`)
+	check.Contains(t, do(workflowPublishing("logs", "1.9.0")), `"template_id":"logs"`, `"step_count":1`)
+	check.Contains(t, do(workflowPublishing("logs", "1.10.0")), `"retired_version":"1.9.0"`)
 	do(workflowPublishing("keys", "v1"))
-	h.call(workflowTool, workflowPublishing("logs", "1.9.0")).fails(t, "WORKFLOW_VERSION_IMMUTABLE")
-	h.call(workflowTool, workflowPublishing("logs", "1.9.1")).fails(t, "retire 1.10.0 first")
-	h.call(workflowTool,
-		`{"action":"publish","template":{}}`).fails(t, "INVALID_WORKFLOW_TEMPLATE", "id is required", "steps needs")
+	d.Call(workflowTool, workflowPublishing("logs", "1.9.0")).Fails(t, "WORKFLOW_VERSION_IMMUTABLE")
+	d.Call(workflowTool, workflowPublishing("logs", "1.9.1")).Fails(t, "retire 1.10.0 first")
+	d.Call(workflowTool,
+		`{"action":"publish","template":{}}`).Fails(t, "INVALID_WORKFLOW_TEMPLATE", "id is required", "steps needs")
 
-	contains(t, do(`{"action":"get","template_id":"logs"}`), `"version":"1.10.0"`, `"hash":"sha256:`)
-	contains(t, do(`{"action":"get","template_id":"logs","template_version":"1.9.0"}`), `"status":"retired"`,
+	check.Contains(t, do(`{"action":"get","template_id":"logs"}`), `"version":"1.10.0"`, `"hash":"sha256:`)
+	check.Contains(t, do(`{"action":"get","template_id":"logs","template_version":"1.9.0"}`), `"status":"retired"`,
 		`"retired_at"`)
-	contains(t, do(`{"action":"get_many","template_ids":["logs","keys"]}`), `"count":2`, `"composition_required":true`,
+	check.Contains(t, do(`{"action":"get_many","template_ids":["logs","keys"]}`), `"count":2`, `"composition_required":true`,
 		"task_create")
-	contains(t, do(`{"action":"list"}`), `"count":2`, `"version_count":2`)
-	contains(t, do(`{"action":"match","goal":"rotating a log frees the disk"}`),
+	check.Contains(t, do(`{"action":"list"}`), `"count":2`, `"version_count":2`)
+	check.Contains(t, do(`{"action":"match","goal":"rotating a log frees the disk"}`),
 		`"recommended":"consider_template"`, `"candidates":[{"id":"logs"`)
-	contains(t, do(`{"action":"match","goal":"rotate logs","type":"ops"}`), `"recommended":"use_template"`,
+	check.Contains(t, do(`{"action":"match","goal":"rotate logs","type":"ops"}`), `"recommended":"use_template"`,
 		`"vector_search_enabled":false`)
-	contains(t, do(`{"action":"vector_index"}`), `"vector_index_available":false`)
-	contains(t, do(`{"action":"retire","template_id":"keys","template_version":"v1"}`), `"status":"retired"`)
-	contains(t, h.call("agentdock_context", "{}").text(t),
+	check.Contains(t, do(`{"action":"vector_index"}`), `"vector_index_available":false`)
+	check.Contains(t, do(`{"action":"retire","template_id":"keys","template_version":"v1"}`), `"status":"retired"`)
+	check.Contains(t, d.Call("agentdock_context", "{}").Text(t),
 		`"workflow_templates":[{"name":"logs","description":"Title of logs"}]`)
 
-	reader := h.as(h.newToken("reader --read-only"))
+	reader := d.WithToken(d.NewToken("reader --read-only"))
 	for _, action := range []string{"match", "get", "list", "vector_index"} {
-		contains(t, reader.call(workflowTool, `{"action":"`+action+`","template_id":"logs"}`).text(t), `"ok":true`)
+		check.Contains(t, reader.Call(workflowTool, `{"action":"`+action+`","template_id":"logs"}`).Text(t), `"ok":true`)
 	}
-	reader.call(workflowTool, workflowPublishing("logs", "2")).fails(t, "read-only")
-	reader.call(workflowTool,
-		`{"action":" Retire","template_id":"logs","template_version":"1.10.0"}`).fails(t, "read-only")
+	reader.Call(workflowTool, workflowPublishing("logs", "2")).Fails(t, "read-only")
+	reader.Call(workflowTool,
+		`{"action":" Retire","template_id":"logs","template_version":"1.10.0"}`).Fails(t, "read-only")
 
-	h.sh("nexusd plugin disable vector")
-	contains(t, do(`{"action":"match","goal":"rotate logs","type":"ops"}`), `"recommended":"use_template"`,
+	d.Sh("nexusd plugin disable vector")
+	check.Contains(t, do(`{"action":"match","goal":"rotate logs","type":"ops"}`), `"recommended":"use_template"`,
 		`"vector_index_status":"unavailable"`)
 }
 
 func TestWorkflowKeepsWhatItAcknowledged(t *testing.T) {
 	t.Parallel()
-	h := newHub(t)
+	d := testbed.NewDaemon(t)
 	for id, interrupt := range map[string]func(){
-		"plugin":  func() { h.crashPlugin("workflow") },
-		"restart": func() { h.sh("nexusd plugin restart workflow") },
-		"broker":  h.crashBroker,
+		"plugin":  func() { d.CrashPlugin("workflow") },
+		"restart": func() { d.Sh("nexusd plugin restart workflow") },
+		"broker":  d.CrashAndRestart,
 	} {
-		acknowledged := callsAcross(t, h.client, workflowTool, interrupt, func(i int) string {
+		acknowledged := callsAcross(t, d.Client, workflowTool, interrupt, func(i int) string {
 			return workflowPublishing(id, fmt.Sprint(i))
 		})
 		for _, i := range acknowledged {
-			got := h.call(workflowTool,
+			got := d.Call(workflowTool,
 				fmt.Sprintf(`{"action":"get","template_id":%q,"template_version":"%d"}`, id, i)).
-				text(t)
-			contains(t, got, "Title of "+id)
+				Text(t)
+			check.Contains(t, got, "Title of "+id)
 		}
-		listed := h.call(workflowTool, `{"action":"list","template_status":"active"}`).text(t)
-		equal(t, "active versions", strings.Count(listed, `"id":"`+id+`"`), 1)
+		listed := d.Call(workflowTool, `{"action":"list","template_status":"active"}`).Text(t)
+		check.Equal(t, "active versions", strings.Count(listed, `"id":"`+id+`"`), 1)
 	}
 	// No version is stored as active beside the one that is listed.
-	for _, listed := range decode[struct {
+	for _, listed := range must.Decode[struct {
 		Templates []struct {
 			ID           string
 			RetiredCount int `json:"retired_count"`
 			Version      int `json:"version,string"`
 		}
-	}](h.call(workflowTool, `{"action":"list"}`).text(t)).Templates {
+	}](d.Call(workflowTool, `{"action":"list"}`).Text(t)).Templates {
 		retired := 0
 		for i := range listed.Version {
-			got := h.call(workflowTool,
+			got := d.Call(workflowTool,
 				fmt.Sprintf(`{"action":"get","template_id":%q,"template_version":"%d"}`, listed.ID, i))
-			if got.succeeded() {
-				contains(t, got.text(t), `"status":"retired"`)
+			if got.Succeeded() {
+				check.Contains(t, got.Text(t), `"status":"retired"`)
 				retired++
 			}
 		}
-		equal(t, "retired versions of "+listed.ID, retired, listed.RetiredCount)
+		check.Equal(t, "retired versions of "+listed.ID, retired, listed.RetiredCount)
 	}
 }

@@ -1,10 +1,12 @@
-package e2e
+package mock
 
 import (
 	"bufio"
 	"context"
 	"encoding/json"
 	"fmt"
+	"io"
+	"net"
 	"os"
 	"strconv"
 	"strings"
@@ -12,17 +14,17 @@ import (
 
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 
-	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
-// roleVariable makes the test binary an MCP server on stdio.
-const roleVariable = "E2E_SERVER"
+// RoleVariable makes the test binary an MCP server on stdio.
+const RoleVariable = "E2E_SERVER"
 
-// child describes a server in a process of its own. env is names and values in turn.
-func child(name, role string, env ...string) mcpconfig.Server {
-	server := mcpconfig.Server{Name: name, Command: value(os.Executable()), Env: map[string]string{
-		roleVariable: role, "GORACE": "atexit_sleep_ms=0",
+// StdioServer describes a server in a process of its own. env is names and values in turn.
+func StdioServer(name, role string, env ...string) mcpconfig.Server {
+	server := mcpconfig.Server{Name: name, Command: must.Get(os.Executable()), Env: map[string]string{
+		RoleVariable: role, "GORACE": "atexit_sleep_ms=0",
 	}}
 	for i := 0; i < len(env); i += 2 {
 		server.Env[env[i]] = env[i+1]
@@ -30,38 +32,34 @@ func child(name, role string, env ...string) mcpconfig.Server {
 	return server
 }
 
-func attaching(servers ...mcpconfig.Server) agentlink.Config {
-	return agentlink.Config{Servers: servers}
-}
-
-func playServer(role string) {
+func Serve(role string) {
 	switch role {
 	case "sdk":
-		_ = newSDKServer(os.Getenv("WHO")).Run(context.Background(), &sdk.StdioTransport{})
+		_ = NewSDKServer(os.Getenv("WHO")).Run(context.Background(), &sdk.StdioTransport{})
 	case "rich", "rich-legacy":
-		_ = newRichServer(role == "rich-legacy").Run(context.Background(), &sdk.StdioTransport{})
+		_ = NewFullServer(role == "rich-legacy").Run(context.Background(), &sdk.StdioTransport{})
 	case "puppet":
-		playPuppet()
+		serveScripted()
 	case "broken":
 		fmt.Fprintln(os.Stderr, "cannot log in with", os.Getenv("API_KEY"))
 		os.Exit(3)
 	default:
-		playLegacyServer(role)
+		serveLegacy(role)
 	}
 }
 
-func sdkResult(text string) *sdk.CallToolResult {
+func TextResult(text string) *sdk.CallToolResult {
 	return &sdk.CallToolResult{Content: []sdk.Content{&sdk.TextContent{Text: text}}}
 }
 
-// newSDKServer is the official SDK's server, with two tools to a page.
-func newSDKServer(who string) *sdk.Server {
+// NewSDKServer is the official SDK's server, with two tools to a page.
+func NewSDKServer(who string) *sdk.Server {
 	server := sdk.NewServer(&sdk.Implementation{Name: "fixture", Version: "1"}, &sdk.ServerOptions{PageSize: 2})
 	add := func(name, properties string, run func(context.Context, *sdk.CallToolRequest) string) {
 		schema := json.RawMessage(`{"type":"object","properties":{` + properties + `}}`)
 		server.AddTool(&sdk.Tool{Name: name, InputSchema: schema},
 			func(ctx context.Context, r *sdk.CallToolRequest) (*sdk.CallToolResult, error) {
-				return sdkResult(run(ctx, r)), nil
+				return TextResult(run(ctx, r)), nil
 			})
 	}
 	var waiting, cancelled atomic.Int32
@@ -92,16 +90,16 @@ func newSDKServer(who string) *sdk.Server {
 	return server
 }
 
-const sdkTools = "agentdock_context count grow hang hangs whoami"
+const SDKTools = "agentdock_context count grow hang hangs whoami"
 
-// playLegacyServer is written by hand, to misbehave as real servers do. TOOLS
+// serveLegacy is written by hand, to misbehave as real servers do. TOOLS
 // holds its definitions; what a call does depends on the argument "do".
-func playLegacyServer(role string) {
+func serveLegacy(role string) {
 	fmt.Println("Starting up... {not json")
 	in := bufio.NewScanner(os.Stdin)
 	in.Buffer(nil, 64<<20)
 	for initialized := false; in.Scan(); {
-		m := decode[struct {
+		m := must.Decode[struct {
 			ID     json.RawMessage
 			Method string
 			Params json.RawMessage
@@ -134,8 +132,8 @@ func playLegacyServer(role string) {
 }
 
 func legacyCall(params json.RawMessage) string {
-	text := func(s string) string { return `"result":{"content":[{"type":"text","text":` + encode(s) + `}]}` }
-	args := decode[struct{ Arguments struct{ Do, With string } }](string(params)).Arguments
+	text := func(s string) string { return `"result":{"content":[{"type":"text","text":` + must.Encode(s) + `}]}` }
+	args := must.Decode[struct{ Arguments struct{ Do, With string } }](string(params)).Arguments
 	switch args.Do {
 	case "answer":
 		return args.With
@@ -144,17 +142,32 @@ func legacyCall(params json.RawMessage) string {
 	case "env":
 		return text(strings.Join(os.Environ(), "\n"))
 	case "flood":
-		return text(strings.Repeat("x", value(strconv.Atoi(args.With))))
+		return text(strings.Repeat("x", must.Get(strconv.Atoi(args.With))))
 	case "crash":
 		os.Exit(1)
 	}
 	return text(os.Getenv("WHO") + string(params))
 }
 
-func definition(name string) string {
+func Definition(name string) string {
 	return `{"name":"` + name + `","inputSchema":{"type":"object"}}`
 }
 
-func legacy(name string, tools ...string) mcpconfig.Server {
-	return child(name, "legacy", "TOOLS", strings.Join(tools, ","))
+func LegacyServer(name string, tools ...string) mcpconfig.Server {
+	return StdioServer(name, "legacy", "TOOLS", strings.Join(tools, ","))
+}
+
+// ServerCommand starts the official SDK's server.
+func ServerCommand() string {
+	return fmt.Sprintf("env %s=sdk GORACE=atexit_sleep_ms=0 %q", RoleVariable, must.Get(os.Executable()))
+}
+
+// serveScripted joins its stdio to the test, which speaks for it.
+func serveScripted() {
+	conn := must.Get(net.Dial("tcp", os.Getenv("STRINGS")))
+	go func() {
+		_, _ = io.Copy(conn, os.Stdin)
+		os.Exit(0)
+	}()
+	_, _ = io.Copy(os.Stdout, conn)
 }

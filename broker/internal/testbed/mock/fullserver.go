@@ -1,33 +1,28 @@
-package e2e
+package mock
 
 import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"net/http"
-	"net/http/httptest"
 	"sync/atomic"
-	"testing"
 
 	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
-
-	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 )
 
 const (
-	modernEra, legacyEra = "2026-07-28", "2025-11-25"
-	noteURI              = "memo://note"
+	ModernRevision, LegacyRevision = "2026-07-28", "2025-11-25"
+	NoteURI                        = "memo://note"
 )
 
-var nameQuestion = &sdk.ElicitParams{
+var NameQuestion = &sdk.ElicitParams{
 	RequestedSchema: json.RawMessage(`{"type":"object","properties":{"name":{"type":"string"}}}`),
 }
 
-// newRichServer is the official SDK's server with all that MCP has beside tools.
+// NewFullServer is the official SDK's server with all that MCP has beside tools.
 //
 //nolint:staticcheck // sampling and logging are deprecated, and still valid MCP
-func newRichServer(onlyLegacy bool) *sdk.Server {
+func NewFullServer(onlyLegacy bool) *sdk.Server {
 	var subscribed, held, released atomic.Int32
 	server := sdk.NewServer(&sdk.Implementation{Name: "rich", Version: "7"}, &sdk.ServerOptions{
 		Instructions:       "Mind the secret_tool.",
@@ -69,20 +64,20 @@ func newRichServer(onlyLegacy bool) *sdk.Server {
 		}, nil
 	}
 	addPrompt("greet")
-	server.AddResource(&sdk.Resource{Name: "note", URI: noteURI}, read)
+	server.AddResource(&sdk.Resource{Name: "note", URI: NoteURI}, read)
 	server.AddResourceTemplate(&sdk.ResourceTemplate{Name: "page", URITemplate: "page://{n}"}, read)
 
 	add("ask", false, func(_ context.Context, r *sdk.CallToolRequest) (*sdk.CallToolResult, error) {
 		if answer, ok := r.Params.InputResponses["who"].(*sdk.ElicitResult); ok {
-			return sdkResult(fmt.Sprint("Hello, ", answer.Content["name"], " in ", r.Params.RequestState)), nil
+			return TextResult(fmt.Sprint("Hello, ", answer.Content["name"], " in ", r.Params.RequestState)), nil
 		}
-		question := *nameQuestion
+		question := *NameQuestion
 		question.Message = string(r.Params.Arguments)
 		return &sdk.CallToolResult{InputRequests: sdk.InputRequestMap{"who": &question}, RequestState: "own-state"}, nil
 	})
 	add("sample", false, func(_ context.Context, r *sdk.CallToolRequest) (*sdk.CallToolResult, error) {
 		if answer, ok := r.Params.InputResponses["s"].(*sdk.CreateMessageWithToolsResult); ok {
-			return sdkResult(answer.Content[0].(*sdk.TextContent).Text), nil
+			return TextResult(answer.Content[0].(*sdk.TextContent).Text), nil
 		}
 		messages := []*sdk.SamplingMessage{{Role: "user", Content: &sdk.TextContent{Text: "?"}}}
 		return &sdk.CallToolResult{
@@ -93,64 +88,27 @@ func newRichServer(onlyLegacy bool) *sdk.Server {
 		held.Add(1)
 		defer released.Add(1)
 		if string(r.Params.Arguments) != "{}" { // only a legacy server can ask so
-			_, _ = r.Session.Elicit(ctx, nameQuestion)
+			_, _ = r.Session.Elicit(ctx, NameQuestion)
 		}
 		<-ctx.Done()
 		return nil, ctx.Err()
 	})
 	add("counts", true, func(context.Context, *sdk.CallToolRequest) (*sdk.CallToolResult, error) {
-		return sdkResult(fmt.Sprintf("subscribed %d, held %d, released %d", subscribed.Load(), held.Load(),
+		return TextResult(fmt.Sprintf("subscribed %d, held %d, released %d", subscribed.Load(), held.Load(),
 			released.Load())), nil
 	})
 	add("chatter", true, func(ctx context.Context, r *sdk.CallToolRequest) (*sdk.CallToolResult, error) {
 		for _, level := range []sdk.LoggingLevel{"debug", "error"} {
 			_ = r.Session.Log(ctx, &sdk.LoggingMessageParams{Level: level, Data: "said at " + level})
 		}
-		return sdkResult("done"), nil
+		return TextResult("done"), nil
 	})
 	add("secret_tool", false, func(ctx context.Context, _ *sdk.CallToolRequest) (*sdk.CallToolResult, error) {
 		addPrompt("another")
 		add("another", false, func(context.Context, *sdk.CallToolRequest) (*sdk.CallToolResult, error) {
-			return sdkResult("new"), nil
+			return TextResult("new"), nil
 		})
-		return sdkResult("changed"), server.ResourceUpdated(ctx, &sdk.ResourceUpdatedNotificationParams{URI: noteURI})
+		return TextResult("changed"), server.ResourceUpdated(ctx, &sdk.ResourceUpdatedNotificationParams{URI: NoteURI})
 	})
 	return server
-}
-
-// withEachRichServer runs a test with the server "s" on the node "n", in each era and over each transport.
-func withEachRichServer(t *testing.T, test func(t *testing.T, w *world, n *node)) {
-	t.Parallel()
-	for _, kind := range []string{"rich", "rich-legacy", "modern HTTP", "legacy HTTP"} {
-		t.Run(kind, func(t *testing.T) {
-			t.Parallel()
-			config := child("s", kind)
-			if stateless := kind == "modern HTTP"; stateless || kind == "legacy HTTP" {
-				server := newRichServer(false)
-				listener := httptest.NewServer(sdk.NewStreamableHTTPHandler(func(*http.Request) *sdk.Server {
-					return server
-				}, &sdk.StreamableHTTPOptions{Stateless: stateless}))
-				t.Cleanup(func() {
-					for session := range server.Sessions() {
-						_ = session.Close()
-					}
-					listener.Close()
-				})
-				config = mcpconfig.Server{Name: "s", URL: listener.URL}
-			}
-			w := newWorld(t)
-			test(t, w, w.newRichNode(config))
-		})
-	}
-}
-
-func (w *world) newRichNode(config mcpconfig.Server) *node {
-	n := w.newNode("n", attaching(config))
-	w.awaitNames("agentdock_context ask chatter counts hold sample secret_tool")
-	return n
-}
-
-func (c client) awaitCounts(want string) {
-	c.t.Helper()
-	eventually(c.t, want, func() bool { return c.call("counts", `{"node_id":"n"}`).text(c.t) == want })
 }

@@ -1,0 +1,166 @@
+//go:build browser
+
+package browser
+
+import (
+	"cmp"
+	"context"
+	"flag"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"sync"
+	"testing"
+
+	"github.com/chromedp/cdproto/log"
+	"github.com/chromedp/cdproto/runtime"
+	"github.com/chromedp/chromedp"
+
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
+)
+
+var screenshots = flag.String("screenshots", "",
+	"`folder` that gets a picture of each page that the browser tests check")
+
+// NPMDir installs the JavaScript tools once, and returns their folder.
+var NPMDir = sync.OnceValue(func() string {
+	dir := filepath.Join(testbed.BinDir, "npm")
+	must.Do(os.Mkdir(dir, 0o700))
+	if output, err := exec.Command(filepath.Join(testbed.ModuleRoot(), "scripts/internal/npm/install"), dir).CombinedOutput(); err != nil {
+		panic(fmt.Sprintf("%v: %s", err, output))
+	}
+	return dir
+})
+
+// Widths of the window.
+const phone, desktop = 390, 1280
+
+// Tab is a new profile of Chromium, as wide as a phone, that can reach loopback only.
+type Tab struct {
+	T   *testing.T
+	Ctx context.Context
+}
+
+func NewTab(t *testing.T) Tab {
+	ctx, stopBrowser := chromedp.NewExecAllocator(context.Background(), append(chromedp.DefaultExecAllocatorOptions[:],
+		chromedp.ExecPath(must.Get(exec.LookPath(cmp.Or(os.Getenv("CHROMIUM"), "chromium")))),
+		chromedp.WSURLReadTimeout(check.Timeout),
+		chromedp.IgnoreCertErrors, chromedp.DisableGPU, chromedp.Flag("no-sandbox", os.Geteuid() == 0),
+		chromedp.Flag("disable-component-update", true), chromedp.Flag("disable-quic",
+			true), chromedp.Flag("no-proxy-server", true),
+		chromedp.Flag("host-resolver-rules", "MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"),
+	)...)
+	complaints := &check.Transcript{}
+	ctx, closeTab := chromedp.NewContext(ctx, chromedp.WithListener(func(event any) {
+		// A refused form is a failed load to the browser.
+		if added, ok := event.(*log.EventEntryAdded); ok && added.Entry.Level == log.EntryLevelError && added.Entry.Source != log.EntrySourceNetwork {
+			fmt.Fprintln(complaints, added.Entry.Text)
+		}
+		if thrown, ok := event.(*runtime.EventExceptionThrown); ok {
+			fmt.Fprintln(complaints, must.Encode(thrown.ExceptionDetails))
+		}
+	}))
+	t.Cleanup(func() {
+		closeTab()
+		stopBrowser()
+		check.Equal(t, "the browser's complaints", complaints.String(), "")
+	})
+	must.Do(chromedp.Do(ctx, chromedp.EmulateViewport(phone, 800)))
+	return Tab{t, ctx}
+}
+
+func Run[T any](tab Tab, action chromedp.Action[T]) T {
+	tab.T.Helper()
+	ctx, cancel := context.WithTimeout(tab.Ctx, check.Timeout)
+	defer cancel()
+	result, err := chromedp.Run(ctx, action)
+	if err != nil {
+		tab.T.Fatalf("in the browser: %v", err)
+	}
+	return result
+}
+
+func (tab Tab) Open(url string) { Run(tab, chromedp.Navigate(url)) }
+
+// Fill types into fields: selectors and texts in turn.
+func (tab Tab) Fill(fields ...string) {
+	tab.T.Helper()
+	for i := 0; i < len(fields); i += 2 {
+		Run(tab, chromedp.SendKeys(chromedp.CSS(fields[i]), fields[i+1]))
+	}
+}
+
+func (tab Tab) Tick(label string) {
+	tab.T.Helper()
+	Run(tab, chromedp.Click(fmt.Sprintf(`//label[starts-with(normalize-space(), %q)]`, label)))
+}
+
+// Set replaces what fields hold: selectors and values in turn.
+func (tab Tab) Set(fields ...string) {
+	tab.T.Helper()
+	for i := 0; i < len(fields); i += 2 {
+		Run(tab,
+			chromedp.Evaluate[string](fmt.Sprintf(`document.querySelector(%s).value = %s`, must.Encode(fields[i]),
+				must.Encode(fields[i+1]))))
+	}
+}
+
+func Control(within, label string) string {
+	return fmt.Sprintf(
+		`(%s//*[self::button or self::a or self::summary][normalize-space(text())=%q or normalize-space()=%[2]q])[1]`,
+		within, label)
+}
+
+// Click is for a control that leads to no other page.
+func (tab Tab) Click(label string) {
+	tab.T.Helper()
+	Run(tab, chromedp.Click(Control("//main", label)))
+}
+
+func (tab Tab) Navigate(control string) {
+	tab.T.Helper()
+	Run(tab, chromedp.Func(func(ctx context.Context, _ *chromedp.Target) error {
+		_, err := chromedp.RunResponse(ctx, chromedp.Click(control))
+		return err
+	}))
+}
+
+// Press waits for the page that a button or link leads to.
+func (tab Tab) Press(label string) {
+	tab.T.Helper()
+	tab.Navigate(Control("//main", label))
+}
+
+// DoubleClick is press, with a second click in the moment after the form has left, which must send nothing.
+func (tab Tab) DoubleClick(label string) {
+	tab.T.Helper()
+	Run(tab, chromedp.Evaluate[bool](`addEventListener("submit", ({ submitter, target }) => {
+		const again = new SubmitEvent("submit", { submitter, bubbles: true, cancelable: true });
+		sessionStorage.sentTwice = target.dispatchEvent(again);
+	}, { once: true }); true`))
+	tab.Press(label)
+	check.Equal(tab.T, "sent twice", Run(tab, chromedp.Evaluate[string](`sessionStorage.sentTwice`)), "false")
+}
+
+// Confirm is press for a button that asks a question with these words first.
+func (tab Tab) Confirm(label string, words ...string) {
+	tab.T.Helper()
+	tab.Click(label)
+	check.Contains(tab.T, tab.Text("#question"), words...)
+	tab.Navigate(Control("//dialog", label))
+}
+
+// Menu is press for an entry of the menu.
+func (tab Tab) Menu(label string) {
+	tab.T.Helper()
+	Run(tab, chromedp.Click(Control("//header", "Menu")))
+	tab.Navigate(Control("//header", label))
+}
+
+func (tab Tab) Text(selector chromedp.CSS) string {
+	tab.T.Helper()
+	return Run(tab, chromedp.Text(selector))
+}

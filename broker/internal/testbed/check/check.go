@@ -1,0 +1,91 @@
+package check
+
+import (
+	"bytes"
+	"fmt"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+)
+
+// Timeout only turns a hang into a failure. No test measures speed.
+const Timeout = 60 * time.Second
+
+func Eventually(t *testing.T, what string, holds func() bool) {
+	t.Helper()
+	for deadline := time.Now().Add(Timeout); !holds(); time.Sleep(5 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatalf("still waiting for: %s", what)
+		}
+	}
+}
+
+func Receive[T any](t *testing.T, c <-chan T) T {
+	t.Helper()
+	select {
+	case v := <-c:
+		return v
+	case <-time.After(Timeout):
+		t.Fatal("nothing arrived")
+		panic("unreachable")
+	}
+}
+
+func Equal[T comparable](t *testing.T, what string, got, want T) {
+	t.Helper()
+	if got != want {
+		t.Fatalf("%s: got %.600s, want %.600s", what, fmt.Sprint(got), fmt.Sprint(want))
+	}
+}
+
+func Contains(t *testing.T, text string, parts ...string) {
+	t.Helper()
+	for _, part := range parts {
+		if !strings.Contains(text, part) {
+			t.Fatalf("missing %q in: %.3000s", part, text)
+		}
+	}
+}
+
+func Lacks(t *testing.T, text string, parts ...string) {
+	t.Helper()
+	for _, part := range parts {
+		if strings.Contains(text, part) {
+			t.Fatalf("found %q in: %.3000s", part, text)
+		}
+	}
+}
+
+// Transcript collects output from several goroutines.
+type Transcript struct {
+	mu   sync.Mutex
+	text bytes.Buffer
+}
+
+func NewTranscript(t *testing.T, name string) *Transcript {
+	tr := &Transcript{}
+	t.Cleanup(func() {
+		if text := tr.String(); t.Failed() {
+			t.Logf("%s:\n%s", name, text[max(len(text)-4000, 0):])
+		}
+	})
+	return tr
+}
+
+func (tr *Transcript) Write(p []byte) (int, error) {
+	tr.mu.Lock()
+	defer tr.mu.Unlock()
+	return tr.text.Write(p)
+}
+
+func (tr *Transcript) String() string {
+	tr.mu.Lock()
+	defer tr.mu.Unlock()
+	return tr.text.String()
+}
+
+func (tr *Transcript) Await(t *testing.T, text string) {
+	t.Helper()
+	Eventually(t, "output with "+text, func() bool { return strings.Contains(tr.String(), text) })
+}

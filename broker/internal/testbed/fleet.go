@@ -1,0 +1,37 @@
+package testbed
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
+)
+
+type FleetResult struct {
+	Handle  string
+	Results []struct {
+		NodeID       string `json:"node_id"`
+		Name, Status string
+		Result       struct{ Content []struct{ Text string } }
+		Error        struct{ Code string }
+	}
+}
+
+// String gives each row as its node, its status, and its text or code.
+func (a FleetResult) String() string {
+	var rows []string
+	for _, r := range a.Results {
+		row := strings.TrimSpace(fmt.Sprint(map[bool]string{true: r.NodeID, false: r.Name}[r.Name == ""], " ", r.Status,
+			" ", r.Error.Code))
+		for _, block := range r.Result.Content {
+			row += " " + block.Text
+		}
+		rows = append(rows, row)
+	}
+	return strings.Join(rows, "; ")
+}
+
+func (c Client) Fleet(tool, arguments string) FleetResult {
+	c.T.Helper()
+	return must.Decode[FleetResult](c.Call(tool, arguments).Text(c.T))
+}

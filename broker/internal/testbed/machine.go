@@ -1,0 +1,136 @@
+package testbed
+
+import (
+	"bytes"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
+)
+
+// Machine runs the commands as one user on one host would.
+type Machine struct {
+	T                 *testing.T
+	DataDir, StateDir string
+	Env               []string
+	Attributes        *syscall.SysProcAttr // of every command, such as another user
+}
+
+func NewMachine(t *testing.T, env ...string) *Machine {
+	Build("broker/cmd/nexusd")
+	Build("agentlink/cmd/agentlink")
+	home := t.TempDir()
+	// The data directory is too long for a socket's address.
+	m := &Machine{
+		T: t, DataDir: filepath.Join(home, strings.Repeat("data", 25)), StateDir: filepath.Join(home, "state"),
+	}
+	m.Env = append([]string{
+		"PATH=" + BinDir + ":" + os.Getenv("PATH"), "HOME=" + home, "NEXUS_DATA_DIR=" + m.DataDir,
+		"AGENTLINK_STATE_DIR=" + m.StateDir,
+	}, env...)
+	return m
+}
+
+func (m *Machine) Command(script string) *exec.Cmd {
+	cmd := exec.Command("sh", "-c", script)
+	cmd.Env, cmd.Dir = m.Env, filepath.Dir(m.StateDir)
+	cmd.SysProcAttr = m.Attributes
+	return cmd
+}
+
+// Sh runs a command line that must succeed, and returns its standard output.
+func (m *Machine) Sh(script string) string {
+	m.T.Helper()
+	cmd, stderr := m.Command(script), &bytes.Buffer{}
+	cmd.Stderr = stderr
+	output, err := cmd.Output()
+	if err != nil {
+		m.T.Fatalf("%s: %v\n%s%s", script, err, output, stderr)
+	}
+	return string(output)
+}
+
+// ShFails runs a command line that must fail, and returns all its output.
+func (m *Machine) ShFails(script string) string {
+	m.T.Helper()
+	p := m.Start(script)
+	if p.ExitStatus() != 1 {
+		m.T.Fatalf("%s did not exit with status 1:\n%s", script, p.Output)
+	}
+	return p.Output.String()
+}
+
+type Process struct {
+	*os.Process
+	Output     *check.Transcript
+	ExitStatus func() int
+}
+
+func (m *Machine) Start(script string) *Process {
+	return m.StartCommand(m.Command("exec "+script), script)
+}
+
+func (m *Machine) StartCommand(cmd *exec.Cmd, script string) *Process {
+	p := &Process{Output: check.NewTranscript(m.T, script)}
+	cmd.Stdout, cmd.Stderr = p.Output, p.Output
+	must.Do(cmd.Start())
+	exited := Async(cmd.Wait)
+	p.Process, p.ExitStatus = cmd.Process, sync.OnceValue(func() int {
+		_ = check.Receive(m.T, exited) // the status says more
+		return cmd.ProcessState.ExitCode()
+	})
+	m.T.Cleanup(func() { p.Stop(syscall.SIGKILL) })
+	return p
+}
+
+func (p *Process) Stop(signal syscall.Signal) int {
+	_ = p.Signal(signal) // it may have ended
+	return p.ExitStatus()
+}
+
+func (p *Process) Find(t *testing.T, pattern string) string {
+	t.Helper()
+	expression := regexp.MustCompile(pattern)
+	check.Eventually(t, "output with "+pattern, func() bool { return expression.MatchString(p.Output.String()) })
+	return expression.FindStringSubmatch(p.Output.String())[1]
+}
+
+// Serve starts a broker, and returns the address that it listens on.
+func (m *Machine) Serve(flags string) (*Process, string) {
+	m.T.Helper()
+	p := m.Start("nexusd serve " + flags)
+	return p, p.Find(m.T, `"listen":"([^"]+)".*broker is ready`)
+}
+
+// Pair runs the command that "nexusd pair" prints for people.
+func (m *Machine) Pair(name string) {
+	m.T.Helper()
+	m.Sh(regexp.MustCompile(`agentlink pair .*`).FindString(m.Sh("nexusd pair")) + " --name " + name)
+}
+
+func (m *Machine) AwaitOnline() {
+	m.T.Helper()
+	check.Eventually(m.T, "a node that is online", func() bool {
+		return strings.Contains(m.Sh("nexusd node list"), "online")
+	})
+}
+
+func (m *Machine) NewClient(address, token string) Client {
+	return Client{
+		m.T, NewHTTPClient(m.T, must.Get(os.ReadFile(filepath.Join(m.DataDir, "tls", "ca.pem")))), "https://" + address,
+		token,
+	}
+}
+
+func (m *Machine) NewToken(arguments string) string {
+	return must.Decode[struct{ Token string }](m.Sh("nexusd token create --json " + arguments)).Token
+}
+
+func (m *Machine) Home() string { return filepath.Dir(m.StateDir) }

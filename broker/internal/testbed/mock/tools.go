@@ -1,0 +1,54 @@
+package mock
+
+import (
+	"context"
+	"encoding/json"
+
+	"github.com/nexusd/nexusd/agentlink"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
+)
+
+// Echo answers with its arguments as it received them.
+var Echo = agentlink.Tool{Name: "echo", ReadOnly: true,
+	Handler: func(_ context.Context, call *agentlink.Call) (json.RawMessage, error) {
+		return agentlink.Text(string(call.Arguments)), nil
+	}}
+
+// Mirror answers with the JSON in its argument "result".
+var Mirror = agentlink.Tool{Name: "mirror",
+	Handler: func(_ context.Context, call *agentlink.Call) (json.RawMessage, error) {
+		return json.RawMessage(must.Decode[struct{ Result string }](string(call.Arguments)).Result), nil
+	}}
+
+func Renamed(tool agentlink.Tool, name string, readOnly bool) agentlink.Tool {
+	tool.Name, tool.ReadOnly = name, readOnly
+	return tool
+}
+
+// Gate is a tool whose calls wait to be released, and then echo.
+type Gate struct {
+	Started, Finished, Cancelled chan struct{}
+	Open                         chan struct{}
+}
+
+func NewGate() *Gate {
+	const room = 1000
+	return &Gate{make(chan struct{}, room), make(chan struct{}, room), make(chan struct{}, room), make(chan struct{})}
+}
+
+func (g *Gate) Release() { close(g.Open) }
+
+func (g *Gate) Tool() agentlink.Tool {
+	return agentlink.Tool{Name: "wait",
+		Handler: func(ctx context.Context, call *agentlink.Call) (json.RawMessage, error) {
+			g.Started <- struct{}{}
+			select {
+			case <-g.Open:
+				g.Finished <- struct{}{}
+				return Echo.Handler(ctx, call)
+			case <-ctx.Done():
+				g.Cancelled <- struct{}{}
+				return nil, ctx.Err()
+			}
+		}}
+}

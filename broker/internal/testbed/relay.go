@@ -1,0 +1,198 @@
+package testbed
+
+import (
+	"net"
+	"net/netip"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
+)
+
+// Relay is the network between a node and its broker: TCP and UDP on one port,
+// which a test can break.
+type Relay struct {
+	URL    string
+	target string
+	tcp    net.Listener
+	udp    *net.UDPConn
+
+	Down, UDPDown atomic.Bool
+	// UDPAllowance, if set, is how many packets pass from each source.
+	UDPAllowance atomic.Int32
+	workers      sync.WaitGroup
+
+	mu     sync.Mutex
+	paths  []*Flow
+	closed bool
+}
+
+// Flow is one TCP connection, or the UDP packets of one source.
+type Flow struct {
+	Conns []net.Conn
+	sent  int32       // UDP packets from the node
+	Dead  atomic.Bool // it swallows everything, without a word
+	mute  atomic.Bool // it swallows what the node sends
+}
+
+func (b *Broker) NewRelay() *Relay {
+	r := &Relay{target: b.URL[strings.Index(b.URL, "//")+2:]}
+	for r.udp == nil {
+		r.tcp = must.Get(net.Listen("tcp", "127.0.0.1:0"))
+		r.udp, _ = net.ListenUDP("udp", net.UDPAddrFromAddrPort(netip.MustParseAddrPort(r.tcp.Addr().String())))
+		if r.udp == nil {
+			must.Do(r.tcp.Close())
+		}
+	}
+	must.Do(r.udp.SetReadBuffer(4 << 20))
+	r.URL = "https://" + r.tcp.Addr().String()
+	r.workers.Go(r.relayTCP)
+	r.workers.Go(r.relayUDP)
+	b.T.Cleanup(func() {
+		r.mu.Lock()
+		r.closed = true
+		r.mu.Unlock()
+		_, _ = r.tcp.Close(), r.udp.Close()
+		r.Cut()
+		r.workers.Wait()
+	})
+	return r
+}
+
+func (r *Relay) add(conns ...net.Conn) *Flow {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	f := &Flow{Conns: conns}
+	r.paths = append(r.paths, f)
+	if r.closed {
+		f.Close()
+	}
+	return f
+}
+
+func (f *Flow) Close() {
+	f.Dead.Store(true)
+	for _, conn := range f.Conns {
+		_ = conn.Close()
+	}
+}
+
+func (r *Relay) Each(do func(*Flow)) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, f := range r.paths {
+		do(f)
+	}
+}
+
+// Cut closes every connection, and forgets every UDP source.
+func (r *Relay) Cut() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, f := range r.paths {
+		f.Close()
+	}
+	r.paths = nil
+}
+
+// Freeze makes the open paths die silently. New ones work.
+func (r *Relay) Freeze() { r.Each(func(f *Flow) { f.Dead.Store(true) }) }
+
+// LiveFlows returns the paths that still pass data, oldest first.
+func (r *Relay) LiveFlows() (paths []*Flow) {
+	r.Each(func(f *Flow) {
+		if !f.Dead.Load() {
+			paths = append(paths, f)
+		}
+	})
+	return paths
+}
+
+// MuteNode loses what the node sends on the open paths.
+func (r *Relay) MuteNode() { r.Each(func(f *Flow) { f.mute.Store(true) }) }
+
+// Outage cuts everything, and lets nothing through until restore.
+func (r *Relay) Outage() {
+	r.Down.Store(true)
+	r.Cut()
+}
+
+func (r *Relay) Restore() { r.Down.Store(false) }
+
+func (r *Relay) relayTCP() {
+	for {
+		fromNode, err := r.tcp.Accept()
+		if err != nil {
+			return
+		}
+		toBroker, err := net.DialTimeout("tcp", r.target, time.Second)
+		if err != nil {
+			_ = fromNode.Close()
+			continue
+		}
+		f := r.add(fromNode, toBroker)
+		if r.Down.Load() {
+			f.Close()
+		}
+		r.workers.Go(func() { f.pump(toBroker, fromNode, true) })
+		r.workers.Go(func() { f.pump(fromNode, toBroker, false) })
+	}
+}
+
+func (f *Flow) passes(fromNode bool) bool { return !f.Dead.Load() && (!fromNode || !f.mute.Load()) }
+
+func (f *Flow) pump(to, from net.Conn, fromNode bool) {
+	buffer := make([]byte, 32<<10)
+	for {
+		n, err := from.Read(buffer)
+		if f.passes(fromNode) {
+			_, _ = to.Write(buffer[:n])
+			if err != nil {
+				f.Close()
+			}
+		}
+		if err != nil {
+			return
+		}
+	}
+}
+
+func (r *Relay) udpPasses() bool { return !r.Down.Load() && !r.UDPDown.Load() }
+
+func (r *Relay) relayUDP() {
+	sources := map[netip.AddrPort]*Flow{}
+	buffer := make([]byte, 2048)
+	for {
+		n, source, err := r.udp.ReadFromUDPAddrPort(buffer)
+		if err != nil {
+			return
+		}
+		if !r.udpPasses() {
+			continue
+		}
+		// Each QUIC handshake has a long header, and may come from a port that was used before.
+		if f := sources[source]; f == nil || f.Dead.Load() && buffer[0]&0x80 != 0 {
+			f = r.add(must.Get(net.Dial("udp", r.target)))
+			sources[source] = f
+			r.workers.Go(func() { r.returnUDP(f, source) })
+		}
+		if f := sources[source]; f.passes(true) {
+			_, _ = f.Conns[0].Write(buffer[:n])
+			f.sent++
+			if f.sent == r.UDPAllowance.Load() {
+				f.mute.Store(true)
+			}
+		}
+	}
+}
+
+func (r *Relay) returnUDP(f *Flow, source netip.AddrPort) {
+	buffer := make([]byte, 2048)
+	for !f.Dead.Load() {
+		if n, err := f.Conns[0].Read(buffer); err == nil && f.passes(false) && r.udpPasses() {
+			_, _ = r.udp.WriteToUDPAddrPort(buffer[:n], source)
+		}
+	}
+}

@@ -1,0 +1,38 @@
+package testbed
+
+import (
+	"io"
+	"net/http"
+	"strings"
+
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
+)
+
+// Stream is a response that is read as it comes.
+type Stream struct {
+	*check.Transcript
+	Ended <-chan struct{}
+}
+
+func (c Client) OpenStream(method, body string, headers ...string) Stream {
+	c.T.Helper()
+	resp := must.Get(c.Open(c.T.Context(), method, "/mcp", body, headers...)) //nolint:bodyclose // its reader does
+	check.Equal(c.T, "the stream's status", resp.StatusCode, http.StatusOK)
+	read := &check.Transcript{}
+	return Stream{read, Async(func() struct{} {
+		defer resp.Body.Close()
+		_, _ = io.Copy(read, resp.Body) // the tests judge what arrived
+		return struct{}{}
+	})}
+}
+
+func (c Client) Listen(notifications string) Stream {
+	body := RPC(`"L"`, "subscriptions/listen", `{"notifications":`+notifications+`,`+ModernMeta+`}`)
+	return c.OpenStream(http.MethodPost, body,
+		append(ModernHeaders("subscriptions/listen", ""), "Accept", "text/event-stream")...)
+}
+
+func (s Stream) Count(what string) int { return strings.Count(s.String(), what) }
+
+const ToolsChanged = "notifications/tools/list_changed"

@@ -1,0 +1,84 @@
+package testbed
+
+import (
+	"net/http"
+	"net/http/cookiejar"
+	"net/url"
+	"regexp"
+
+	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
+)
+
+const (
+	OwnerPassword = "planted-password"
+	RedirectURI   = "https://client.example/callback"
+	PKCEVerifier  = "a-verifier-of-the-length-that-pkce-asks-for-at-least"
+)
+
+// WebClient is a browser without a screen: it keeps cookies, and sends forms.
+type WebClient struct {
+	Client
+	CSRF string
+}
+
+func (c Client) NewWebClient() *WebClient {
+	withJar := *c.HTTP
+	withJar.Jar = must.Get(cookiejar.New(nil))
+	c.HTTP, c.Token = &withJar, ""
+	return &WebClient{Client: c}
+}
+
+// Form takes names and values in turn.
+func Form(fields ...string) url.Values {
+	values := url.Values{}
+	for i := 0; i < len(fields); i += 2 {
+		values.Add(fields[i], fields[i+1])
+	}
+	return values
+}
+
+func (c Client) PostForm(target string, values url.Values, headers ...string) Response {
+	return c.Do(http.MethodPost, target, values.Encode(),
+		append(headers, "Content-Type", "application/x-www-form-urlencoded")...)
+}
+
+func (web *WebClient) Submit(target string, fields ...string) Response {
+	resp := web.PostForm(target, Form(append(fields, "csrf_token", web.CSRF)...))
+	if resp.Header.Get("Set-Cookie") != "" {
+		if token := regexp.MustCompile(`name="csrf_token" value="(\w+)"`).FindStringSubmatch(web.Get("/console/account").Body); token != nil {
+			web.CSRF = token[1]
+		}
+	}
+	return resp
+}
+
+func (web *WebClient) SignIn(password string, more ...string) Response {
+	return web.Submit("/console/sign-in", append(more, "user", "admin", "password", password)...)
+}
+
+func (web *WebClient) SignedIn() bool { return web.Get("/console/account").Status == http.StatusOK }
+
+func (web *WebClient) Cookies() (header string) {
+	for _, cookie := range web.HTTP.Jar.Cookies(must.Get(url.Parse(web.URL))) {
+		header += cookie.String() + "; "
+	}
+	return header
+}
+
+// SignInOwner sets the account up, and signs in.
+func (b *Broker) SignInOwner() *WebClient {
+	b.T.Helper()
+	b.Manage(http.MethodPut, "/v1/owner", owner.Reset{Password: OwnerPassword}, nil)
+	web := b.NewWebClient()
+	check.Equal(b.T, "sign-in", web.SignIn(OwnerPassword).Status, http.StatusSeeOther)
+	return web
+}
+
+// Follow gets the page that an answer redirects to.
+func (web *WebClient) Follow(resp Response) string {
+	web.T.Helper()
+	check.Equal(web.T, "a redirect, not "+resp.Body, resp.Status, http.StatusSeeOther)
+	return web.Get(resp.Header.Get("Location")).Body
+}
