@@ -1,0 +1,11 @@
+// Package access tests what tokens and grants may see and do: scopes, approvals, and which credential opens which
+// route.
+package access
+
+import (
+	"testing"
+
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+)
+
+func TestMain(m *testing.M) { testbed.Main(m) }

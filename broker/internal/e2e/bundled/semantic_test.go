@@ -1,0 +1,67 @@
+package bundled
+
+import (
+	"fmt"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
+)
+
+type searchAnswer struct {
+	Mode    string `json:"search_mode"`
+	Note    string
+	Results []struct{ Path, Snippet string }
+}
+
+func TestVectorsServeRecallAndWorkflowAndNeverPrivateNotes(t *testing.T) {
+	t.Parallel()
+	embeddings, d := mock.NewEmbeddings(t), testbed.NewDaemon(t)
+	search := func(query string) searchAnswer { return must.Decode[searchAnswer](d.RecallSearch(query)) }
+	d.Call("private_note_manage",
+		`{"action":"write","confirmed":true,"title":"hushtitle","content":"hushbody vehicle"}`).Text(t)
+	d.RecallEdit("create", "recall/pets.md", `"content":"# Pets\n\nFeed the kitten."`).Text(t)
+	d.Call("workflow_template_manage",
+		`{"action":"publish","template":{"id":"wash","version":"1.0.0","title":"Wash the vehicle",`+
+			`"completion_conditions":["clean"],"steps":[{"id":"a","title":"Wash","phase":"execute"}]}}`).Text(t)
+	check.Equal(t, "without an endpoint", search("feline").Mode+fmt.Sprint(len(search("feline").Results)), "lexical0")
+
+	d.Sh("nexusd plugin config vector model=tiny endpoint=" + embeddings.URL)
+	d.RecallEdit("create", "recall/house.md", must.Encode("content")+":"+
+		must.Encode("# House\n\n"+strings.Repeat("Sweep the floor. ", 200)+"\n\n## Garage\n\nOil the vehicle.")).Text(t)
+	check.Eventually(t, "a hit by meaning", func() bool {
+		found := search("automobile")
+		return len(found.Results) > 0 && found.Results[0].Path == "recall/house.md"
+	})
+	check.Contains(t, search("automobile").Results[0].Snippet, "Oil the vehicle")
+	for _, action := range []string{"reindex", "reindex_cards"} {
+		check.Contains(t, d.Call("recall_maintain", `{"action":"`+action+`"}`).Text(t), `"count":2`, `"dimension":3`,
+			`"state":"ready"`)
+	}
+	check.Contains(t, d.Call("recall_maintain", `{"action":"embedding_status"}`).Text(t), `"reachable":true`,
+		`"model":"tiny"`)
+	check.Contains(t, d.Sh("nexusd vector rebuild"), "2 of 2", "1 of 1")
+	check.Contains(t, d.Call("workflow_template_manage", `{"action":"match","goal":"automobile"}`).Text(t), `"id":"wash"`,
+		"vector:")
+	check.Lacks(t, embeddings.Texts.String(), "hush", "user-confirmed")
+
+	lexicalOnly := func(when string) {
+		found := search("kitten")
+		check.Equal(t, when, fmt.Sprint(found.Mode, len(found.Results), strings.Contains(found.Note, "lexical only")),
+			"lexical1 true")
+	}
+	embeddings.Down.Store(true)
+	lexicalOnly("with the endpoint down")
+	embeddings.Down.Store(false)
+	check.Eventually(t, "vectors again", func() bool { return search("feline").Mode == "hybrid" })
+	frozen := d.Plugin("vector").PID
+	must.Do(syscall.Kill(frozen, syscall.SIGSTOP))
+	lexicalOnly("with the plugin frozen")
+	must.Do(syscall.Kill(frozen, syscall.SIGCONT))
+	d.Sh("nexusd plugin disable vector && nexusd plugin restart recall")
+	lexicalOnly("with the plugin stopped")
+}

@@ -1,0 +1,19 @@
+package operations
+
+import (
+	"testing"
+
+	"github.com/nexusd/nexusd/broker"
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
+)
+
+func TestAServiceKeepsShareHiddenAndIsolation(t *testing.T) {
+	t.Parallel()
+	b, u := testbed.NewBroker(t, func(c *broker.Config) { c.SelfSigned = false }), newUserHome(t)
+	u.Sh(b.NewPairingCode().Command + " --name n")
+	installed := u.Sh("AGENTLINK_SHARE_HIDDEN=true agentlink service install --json --isolation credential -- cat")
+	definition := u.Sh("cat '" + must.Decode[struct{ Definition string }](installed).Definition + "'")
+	check.Contains(t, definition, "--share-hidden=true", "--isolation=credential")
+}

@@ -1,0 +1,222 @@
+package storage
+
+import (
+	"context"
+	"flag"
+	"fmt"
+	"go/ast"
+	"go/parser"
+	"go/token"
+	"io/fs"
+	"maps"
+	"net"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/rs/zerolog"
+
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
+)
+
+var writeKeptData = flag.Bool("write-kept-data", false, "write the present format's archive, if there is none")
+
+// archivePath has a data directory, its node's state directory, and notes.json with the secrets that open them.
+func archivePath(format int) string { return fmt.Sprintf("testdata/format-%d.tar.gz", format) }
+
+const (
+	// embeddingsAddress is in the stored settings. It cannot differ from run to run, since another endpoint voids the vectors.
+	embeddingsAddress = "127.0.0.1:18793"
+)
+
+// archivedBroker is a broker on the data directory that is committed, or that is being made.
+type archivedBroker struct {
+	*testbed.Daemon
+	format     int
+	secrets    map[string]string
+	embeddings *mock.Embeddings
+}
+
+func newArchivedBroker(t *testing.T) *archivedBroker {
+	testbed.FixturePlugin() // the archived plugin is a script that finds it on PATH
+	return &archivedBroker{Daemon: &testbed.Daemon{Machine: testbed.NewMachine(t, "NEXUS_AUDIT_MAX_AGE=876000h"), T: t}, secrets: map[string]string{}}
+}
+
+func unpackArchive(t *testing.T, format int) *archivedBroker {
+	d := newArchivedBroker(t)
+	d.format = format
+	d.Sh(fmt.Sprintf(`tar -xzf %q && mv data "$NEXUS_DATA_DIR"`, must.Get(filepath.Abs(archivePath(format)))))
+	must.Get(os.ReadFile(archivePath(format))) // so that go test's cache notices a change
+	d.secrets = must.Decode[map[string]string](d.Sh("cat notes.json"))
+	d.Token = d.secrets["token"]
+	return d
+}
+
+// serveEmbeddings comes before the broker, which would call whatever else has that port.
+func (d *archivedBroker) serveEmbeddings() {
+	var listener net.Listener
+	check.Eventually(d.T, "the port of "+embeddingsAddress, func() bool {
+		listener, _ = net.Listen("tcp", embeddingsAddress) // another test may have it for a while
+		return listener != nil
+	})
+	d.embeddings = mock.ServeEmbeddings(d.T, listener)
+}
+
+func (d *archivedBroker) useEveryRecord() {
+	for _, records := range recordKinds {
+		if firstFormat[records.name] > d.format {
+			continue
+		}
+		d.T.Log("using", records.name)
+		records.use(d)
+	}
+}
+
+func TestTheKeptDataHasEveryKindOfKey(t *testing.T) {
+	if *writeKeptData {
+		t.Run("write", writeArchive)
+	}
+	t.Parallel()
+	d := unpackArchive(t, store.Format())
+	db := must.Get(badger.Open(d.DataDir, zerolog.Nop()))
+	defer db.Close()
+	var keys []string
+	must.Do(db.Dump(context.Background(), func() error { return nil }, func(key string, _ []byte) error {
+		keys = append(keys, key)
+		return nil
+	}))
+	kinds := keyKindsInTheSource()
+	for _, kind := range slices.Sorted(maps.Keys(kinds)) {
+		if !slices.ContainsFunc(keys, regexp.MustCompile(kind).MatchString) {
+			t.Errorf("%s has no key like %s, which %s names; add such a record to keptRecords, or the text to notKeys",
+				archivePath(store.Format()), kind, kinds[kind])
+		}
+	}
+	for _, kind := range []string{
+		"^node/", "^owner", "^plugin-data/[^/]+/undo/", "^plugin-data/vector/data/([^/]+)?/item/",
+	} {
+		check.Equal(t, "the search of the source finds "+kind, kinds[kind] != "", true)
+	}
+}
+
+func writeArchive(t *testing.T) {
+	archive := archivePath(store.Format())
+	if _, err := os.Stat(archive); err == nil {
+		t.Fatalf("%s exists. Delete it first, but only if its format has never been released.", archive)
+	}
+	d := newArchivedBroker(t)
+	d.serveEmbeddings()
+	d.StartBroker()
+	d.Token = d.NewToken("everything")
+	d.secrets["token"] = d.Token
+	for _, records := range recordKinds {
+		records.make(d)
+	}
+	d.Process.Stop(syscall.SIGKILL)
+	postpone(d.DataDir)
+	must.Do(os.WriteFile(filepath.Join(d.Home(), "notes.json"), []byte(must.Encode(d.secrets)), 0o600))
+	d.Sh(fmt.Sprintf(`mv "$NEXUS_DATA_DIR" data && rm -rf "$(readlink data/run/plugins)" data/run data/cache && `+
+		`tar -c --owner=0 --group=0 --numeric-owner notes.json state/identity.json data | gzip -9n >%q`,
+		must.Get(filepath.Abs(archive))))
+}
+
+// postpone moves the times of the records that expire a century ahead. The audit log's age has a flag, and the CA lasts
+// 30 years.
+func postpone(dataDir string) {
+	db := must.Get(badger.Open(dataDir, zerolog.Nop()))
+	year := regexp.MustCompile(`"20(\d\d-\d\d-\d\dT)`)
+	must.Do(db.Update(context.Background(), func(tx store.Tx) error {
+		for _, prefix := range []string{"owner", "grant/", "client/", "pairing/"} {
+			must.Do(tx.ScanKeys(prefix, "", store.Ascending, func(key string) (bool, error) {
+				return true, tx.Set(key, year.ReplaceAll(must.Get(tx.Get(key)), []byte(`"21$1`)))
+			}))
+		}
+		return nil
+	}))
+	must.Do(db.Close())
+}
+
+// notKeys are texts of the source that look like a part of a key, and are none that lasts.
+var notKeys = []string{
+	"broker/internal/download/ticket.go /artifacts/", "broker/internal/backup/write.go records/",
+	"plugins/notes/path.go notes/", "plugins/notes/index.go damaged/", "plugins/recall/context.go /runbooks/",
+	// a request, which is taken at once
+	"plugins/live/pages.go /chat/", "plugins/vector/internal/build/format.go /rebuild/",
+	// it needs a key outside the data directory, which an archive cannot name
+	"plugins/notes/import.go receipt-secrets",
+}
+
+// keyKindsInTheSource returns a pattern for each kind of key, with the file that names it. It relies on how keys are
+// written
+// here: a text such as "node/", "/item/" or "run/%d", or a constant whose name ends in Key. A plugin needs a key in any
+// case.
+func keyKindsInTheSource() map[string]string {
+	kinds := map[string]string{}
+	part, word := regexp.MustCompile(`^(/?[a-z][a-z_-]*/)(%\S*)?$`), regexp.MustCompile(`^([a-z][a-z_-]*)$`)
+	must.Do(filepath.WalkDir(testbed.ModuleRoot(), func(path string, _ fs.DirEntry, err error) error {
+		if err != nil || !strings.HasSuffix(path, ".go") || strings.HasSuffix(path, "_test.go") {
+			return err
+		}
+		file, source := must.Get(filepath.Rel(testbed.ModuleRoot(), path)), must.Get(os.ReadFile(path))
+		var space string
+		switch {
+		case under(file, "plugins"):
+			space = "^plugin-data/" + strings.Split(file, "/")[1] + "/data/([^/]+)?"
+			kinds["^plugin-data/"+strings.Split(file, "/")[1]+"/state$"] = file
+		case under(file, "sdk/hostcore"):
+			space = "^plugin-data/[^/]+/"
+		case under(file, "broker/internal/store"),
+			under(file, "broker") && strings.Contains(string(source), `internal/store"`):
+			space = "^"
+		default:
+			return nil
+		}
+		add := func(node ast.Node, form *regexp.Regexp) {
+			if literal, ok := node.(*ast.BasicLit); ok {
+				text, _ := strconv.Unquote(literal.Value) // a number matches nothing
+				if found := form.FindStringSubmatch(text); found != nil && !slices.Contains(notKeys, file+" "+found[1]) {
+					kinds[space+found[1]] = file
+				}
+			}
+		}
+		ast.Inspect(must.Get(parser.ParseFile(token.NewFileSet(), path, source, 0)), func(node ast.Node) bool {
+			if spec, ok := node.(*ast.ValueSpec); ok {
+				for i, initial := range spec.Values {
+					if strings.HasSuffix(spec.Names[i].Name, "Key") {
+						add(initial, word)
+					}
+				}
+			}
+			add(node, part)
+			return true
+		})
+		return nil
+	}))
+	return kinds
+}
+
+func TestTheKeptDataOpensWhole(t *testing.T) {
+	t.Parallel()
+	for format := 1; format <= store.Format(); format++ {
+		t.Run(fmt.Sprint("format ", format), func(t *testing.T) { // in turn, since they share the port of keptModels
+			d := unpackArchive(t, format)
+			d.serveEmbeddings()
+			d.StartBroker()
+			d.useEveryRecord()
+			restore := `cd "$NEXUS_DATA_DIR" && nexusd restore backups/format-%d-kept-0.backup --passphrase-file sealing.key`
+			check.Contains(t, d.Sh(fmt.Sprintf(restore, format)+" --data-dir ../earlier"), "Restored")
+		})
+	}
+}
+
+func under(file, dir string) bool { return strings.HasPrefix(file, dir+"/") }

@@ -1,0 +1,51 @@
+package storage
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
+)
+
+func TestImportingAFolderAgainReportsConflictsUntilItIsForced(t *testing.T) {
+	t.Parallel()
+	d := testbed.NewDaemon(t)
+	d.Sh("mkdir one two; echo first >one/README.md; echo first >one/plan.md; echo second >two/README.md")
+	d.Sh("nexusd recall import one")
+	d.RecallEdit("append", "recall/docs/plan.md", `"append":"Mine."`).Text(t)
+	check.Contains(t, d.Sh("nexusd recall import two"), "Conflict README.md: ", "another folder", "1 in conflict",
+		"--overwrite")
+
+	again := d.Sh("echo later >one/README.md; cd one && nexusd recall import .")
+	check.Contains(t, again, "Conflict plan.md: It was changed in Recall.", "0 new, 1 updated")
+	check.Contains(t, d.RecallRead("recall/docs/plan.md"), "Mine.")
+	check.Contains(t, d.Sh("nexusd recall import one --overwrite"), "1 updated, 1 unchanged")
+	check.Lacks(t, d.RecallRead("recall/docs/plan.md"), "Mine.")
+}
+
+const removedRecordID = "evo_00000000000000ff"
+
+func (d *archivedBroker) importRemovedRecord() string {
+	return d.postAsOwner("/v1/evolution/import", `{"record":`+strings.Replace(oldRecord, oldRecordID, removedRecordID, 1)+`}`)
+}
+
+func (d *archivedBroker) importFrom(source, text string) string {
+	file := map[string]any{"path": "recall/receipt.md", "content": []byte(text), "source": source}
+	return d.postAsOwner("/v1/recall/import", must.Encode(map[string]any{"files": []any{file}}))
+}
+
+func makeReceipts(d *archivedBroker) {
+	d.importFrom("/vault/receipt.md", "one")
+	d.importRemovedRecord()
+	d.Sh("nexusd evolution remove " + removedRecordID)
+	d.Sh("nexusd notes export kept-notes.age")
+}
+
+func useReceipts(d *archivedBroker) {
+	check.Contains(d.T, d.importFrom("/other/receipt.md", "two"), "another folder")
+	check.Contains(d.T, d.importFrom("/vault/receipt.md", "two"), "updated")
+	check.Contains(d.T, d.importRemovedRecord(), "removed here")
+	check.Contains(d.T, d.ShFails(`nexusd plugin config notes identity_file="$PWD/key.txt"`), "an earlier export needs")
+}
