@@ -195,6 +195,6 @@ func (c *Conn) Wait() {
 	c.mu.Lock()
 	c.timer.Stop()
 	c.mu.Unlock()
-	c.outbox.close()
+	c.stopWriting()
 	c.streams.Wait()
 }

@@ -148,7 +148,7 @@ func (c *FileClient) Run(ctx context.Context) {
 	}
 	c.waiting = nil
 	c.mu.Unlock()
-	c.out.close()
+	c.out.stopWriting()
 }
 
 func (c *FileClient) deliver() (err error) {

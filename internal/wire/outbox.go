@@ -281,8 +281,8 @@ func (o *outbox) nextBatch(isWriter bool) *[]byte {
 	return batch
 }
 
-// close drops what is queued and waits for the writer. The stream must have ended.
-func (o *outbox) close() {
+// stopWriting drops what is queued and waits for the writer. The stream must have ended.
+func (o *outbox) stopWriting() {
 	o.mu.Lock()
 	o.closed = true
 	o.small, o.transfers, o.waiting, o.backlog = nil, nil, nil, nil

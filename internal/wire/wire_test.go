@@ -85,7 +85,7 @@ func pipe(t *testing.T) (*outbox, *inbox) {
 	out := &outbox{stream: w, fail: func(error) {}}
 	t.Cleanup(func() {
 		_ = r.Close()
-		out.close()
+		out.stopWriting()
 	})
 	return out, &inbox{stream: r, limit: 8 << 20}
 }

@@ -56,8 +56,8 @@ func TestThePauseDoublesUpToItsLimitAndALinkResetsIt(t *testing.T) {
 		}
 	}
 	for range 100 {
-		for _, milliseconds := range []time.Duration{100, 200, 400, 800, 1600, 2000, 2000} {
-			expect(io.EOF, milliseconds*time.Millisecond)
+		for _, milliseconds := range []int{100, 200, 400, 800, 1600, 2000, 2000} {
+			expect(io.EOF, time.Duration(milliseconds)*time.Millisecond)
 		}
 		r.reset()
 		expect(wire.ErrProtocol, 2*time.Second)

@@ -81,8 +81,8 @@ func async(work func() error) <-chan error {
 	return done
 }
 
-func (d *fakeDock) call(ctx context.Context, credential, tool string) <-chan error {
-	call := wire.Call{Tool: tool, Arguments: mcp.Raw("{}"), Client: wire.Client{Credential: credential}}
+func (d *fakeDock) call(ctx context.Context, credential string) <-chan error {
+	call := wire.Call{Tool: "tool", Arguments: mcp.Raw("{}"), Client: wire.Client{Credential: credential}}
 	return async(func() error {
 		_, err := d.node.Link.Call(ctx, call, fleet.Caller{})
 		return err
@@ -104,7 +104,7 @@ func TestAHelloOfAnotherVersionOrDeviceIsRefused(t *testing.T) {
 	if status := d.node.Link.Status(); status.Online || status.Warning != errVersion.Error() {
 		t.Fatalf("the status is %+v", status)
 	}
-	expectCode(t, <-d.call(t.Context(), "a", "tool"), fault.NodeOffline)
+	expectCode(t, <-d.call(t.Context(), "a"), fault.NodeOffline)
 	d.mustConnect()
 	if status := d.node.Link.Status(); !status.Online || status.Warning != "" {
 		t.Fatalf("the status is %+v", status)
@@ -115,7 +115,7 @@ func TestACallIsNotSentAgainOnTheNextLinkButAFileReadIs(t *testing.T) {
 	d := newFakeDock(t)
 	const readsFiles = "bridge.artifact.read.v1"
 	d.mustConnect(readsFiles)
-	called := d.call(t.Context(), "a", "tool")
+	called := d.call(t.Context(), "a")
 	d.next("tool.invoke")
 	buffer := make([]byte, 2)
 	read := async(func() error {
@@ -137,13 +137,13 @@ func TestACredentialAtItsLimitIsRefusedUntilACallEnds(t *testing.T) {
 	d.mustConnect()
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
-	first := d.call(ctx, "a", "tool")
+	first := d.call(ctx, "a")
 	id := d.next("tool.invoke").Text("request_id")
-	d.call(t.Context(), "a", "tool")
+	d.call(t.Context(), "a")
 	d.next("tool.invoke")
-	expectCode(t, <-d.call(t.Context(), "a", "tool"), fault.NodeBusy)
+	expectCode(t, <-d.call(t.Context(), "a"), fault.NodeBusy)
 
-	other := d.call(t.Context(), "b", "tool")
+	other := d.call(t.Context(), "b")
 	d.answer(d.next("tool.invoke"), nil)
 	must(0, <-other)
 	cancel()
@@ -151,7 +151,7 @@ func TestACredentialAtItsLimitIsRefusedUntilACallEnds(t *testing.T) {
 	if cancelled := d.next("tool.cancel").Text("request_id"); cancelled != id {
 		t.Fatalf("%s was cancelled in place of %s", cancelled, id)
 	}
-	next := d.call(t.Context(), "a", "tool")
+	next := d.call(t.Context(), "a")
 	d.answer(d.next("tool.invoke"), nil)
 	must(0, <-next)
 }
