@@ -5,6 +5,11 @@
 // something is left, and a holder that has nothing may take any of it.
 package fair
 
+import (
+	"maps"
+	"slices"
+)
+
 // Usage counts what each holder has of one limit. The zero Usage is empty.
 // It is not safe for concurrent use.
 type Usage struct {
@@ -14,7 +19,8 @@ type Usage struct {
 
 // Allows reports whether holder may take n more.
 func (u *Usage) Allows(limit int64, holder string, n int64) bool {
-	held, free := u.held[holder], 2*limit-u.total-n
+	held := u.held[holder]
+	free := 2*limit - u.total - n
 	return held+n <= free || held == 0 && n <= limit && free >= 0
 }
 
@@ -52,3 +58,27 @@ func (u *Usage) Holders() int { return len(u.held) }
 
 // Total returns what all have together.
 func (u *Usage) Total() int64 { return u.total }
+
+// Excess is for a limit that evicts old things instead of refusing new ones. It returns what each holder must
+// drop for the rule to hold again, taking only from those that have the most.
+func (u *Usage) Excess(limit int64) map[string]int64 {
+	excess := map[string]int64{}
+	if u.total <= limit {
+		return excess
+	}
+	remaining := 2 * limit
+	shares := int64(len(u.held)) + 1 // one share stays free
+	for _, held := range slices.Sorted(maps.Values(u.held)) {
+		if held > remaining/shares {
+			break
+		}
+		remaining -= held
+		shares--
+	}
+	for holder, held := range u.held {
+		if held > remaining/shares {
+			excess[holder] = held - remaining/shares
+		}
+	}
+	return excess
+}

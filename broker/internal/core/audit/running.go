@@ -59,7 +59,8 @@ func (w *Work) unlist() {
 }
 
 func (l *Log) sweep() {
-	r, next := &l.running, runningAfter
+	r := &l.running
+	next := runningAfter
 	var overdue []*Work
 	r.mu.Lock()
 	for _, w := range r.work {

@@ -52,15 +52,15 @@ type fixture struct {
 // withRegistry runs test on a fake clock, which time.Sleep advances at once.
 func withRegistry(t *testing.T, test func(*testing.T, *fixture)) {
 	db := &failingStore{Store: storetest.New(t)}
-	// The store's own goroutines keep the real clock, so each write leaves the bubble.
-	writes, results := make(chan func() error), make(chan error)
-	defer close(writes)
+	// The store's own goroutines keep the real clock, so each transaction leaves the bubble.
+	calls, results := make(chan func() error), make(chan error)
+	defer close(calls)
 	go func() {
-		for write := range writes {
-			results <- write()
+		for call := range calls {
+			results <- call()
 		}
 	}()
-	db.Store = outsideBubble{db.Store, writes, results}
+	db.Store = outsideBubble{db.Store, calls, results}
 	synctest.Test(t, func(t *testing.T) {
 		log := must(audit.Open(db, audit.Retention{Age: 1000 * time.Hour, ManagementBytes: 1 << 30}, zerolog.Nop()))
 		defer log.Close()
@@ -232,11 +232,11 @@ func TestCredentialsExpire(t *testing.T) {
 	withRegistry(t, func(t *testing.T, f *fixture) {
 		_, token := f.token("t", time.Now().Add(ttls.Access))
 		grant := f.grant("/mcp")
-		time.Sleep(ttls.Access - 1)
+		time.Sleep(ttls.Access - time.Nanosecond)
 		if !f.accepts(token) || !f.accepts(grant.AccessToken) {
 			t.Error("one has expired early")
 		}
-		time.Sleep(1)
+		time.Sleep(time.Nanosecond)
 		if f.accepts(token) || f.accepts(grant.AccessToken) {
 			t.Error("one has not expired")
 		}

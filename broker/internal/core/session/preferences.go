@@ -53,16 +53,15 @@ func OpenPreferences(db store.Store, credentials *authn.Registry) (*Preferences,
 		store: db, sealer: db.Keyring().Sealer("mcp session preferences"), credentials: credentials,
 		limit: maxPreferences, byKey: map[string]Preference{},
 	}
-	return p, db.View(context.Background(), func(tx store.Tx) error {
-		return store.EachJSON(tx, preferenceKeyPrefix, func(key string, sealed []byte) error {
-			var stored Preference
-			opened, err := p.sealer.Open(sealed, key)
-			err = cmp.Or(err, json.Unmarshal(opened, &stored))
-			p.byKey[key] = stored
-			p.usage.Add(stored.Credential, 1)
-			return err
-		})
-	})
+	all, err := store.ReadAllJSON[[]byte](context.Background(), db, preferenceKeyPrefix)
+	for key, sealed := range all {
+		var stored Preference
+		opened, openErr := p.sealer.Open(sealed, key)
+		err = cmp.Or(err, openErr, json.Unmarshal(opened, &stored))
+		p.byKey[key] = stored
+		p.usage.Add(stored.Credential, 1)
+	}
+	return p, err
 }
 
 // Key names the session's Preference at one endpoint.

@@ -13,33 +13,34 @@ import (
 // splitManagementRecords turns format 1 into 2. It moves the management records of each audit batch to a key of their
 // own. It shares no code with package audit, whose format may change again.
 func splitManagementRecords(ctx context.Context, s Store) error {
-	const keysAtOnce, bytesAtOnce = 256, 4 << 20
-	for after, more := "", true; more; {
+	const maxKeys = 256 // in one transaction
+	const maxBytes = 4 << 20
+	for after := ""; ; {
 		var last string
 		err := s.Update(ctx, func(tx Tx) error {
 			tx.Raise(Routine)
 			var keys []string
 			err := tx.ScanKeys("audit/", after, Ascending, func(key string) (bool, error) {
 				keys = append(keys, key)
-				return len(keys) < keysAtOnce, nil
+				return len(keys) < maxKeys, nil
 			})
 			read := 0
 			for _, key := range keys {
-				if err != nil || read > bytesAtOnce {
+				if err != nil || read > maxBytes {
 					break
 				}
 				var size int
 				size, err = splitBatch(tx, key)
-				last, read = key, read+size
+				last = key
+				read += size
 			}
 			return err
 		})
-		if err != nil {
+		if err != nil || last == "" {
 			return err
 		}
-		after, more = last, last != ""
+		after = last
 	}
-	return nil
 }
 
 // splitBatch numbers the lines, so that the two parts can be read in their order. It returns the bytes that it read.

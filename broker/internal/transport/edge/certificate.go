@@ -15,7 +15,8 @@ import (
 
 // Certificate returns the one that is being served. It is nil without TLS, and until ACME has brought one.
 func (e *Edge) Certificate() (leaf *x509.Certificate, source diag.CertificateSource) {
-	switch s := e.settings; {
+	s := e.settings
+	switch {
 	case !s.secure():
 		return nil, diag.NoTLS
 	case s.Domain != "":

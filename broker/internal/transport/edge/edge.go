@@ -59,7 +59,8 @@ func Open(config Config, dataDir string, log zerolog.Logger) (*Edge, error) {
 func (e *Edge) bind(log zerolog.Logger) (err error) {
 	s := &e.settings
 	for attempt := 1; ; attempt++ {
-		if e.Listener, err = listen(s.Listen, "--listen"); err != nil || !s.secure() {
+		e.Listener, err = listen(s.Listen, "--listen")
+		if err != nil || !s.secure() {
 			break
 		}
 		_, configuredPort, _ := net.SplitHostPort(s.Listen)

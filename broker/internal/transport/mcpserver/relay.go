@@ -80,7 +80,8 @@ func (s *Server) requestOf(x *exchange, out *reply) (request call.Request, refus
 			return s.inFlight.ask(ctx, x, out, method, params)
 		}
 	}
-	if token := x.meta.Get("progressToken"); out.canStream() {
+	if out.canStream() {
+		token := x.meta.Get("progressToken")
 		request.WantProgress = !mcp.Absent(token)
 		request.Client.LogLevel = s.logLevel(x)
 		if request.WantProgress || request.Client.LogLevel != "" {
@@ -120,7 +121,8 @@ func (s *Server) checkParamHeaders(x *exchange, out *reply, request call.Request
 
 // relayable leaves out of a client's capabilities the tasks, which we do not relay.
 func relayable(capabilities mcp.Object) mcp.Object {
-	if extensions := capabilities.Object("extensions"); extensions.Take("io.modelcontextprotocol/tasks") != nil {
+	extensions := capabilities.Object("extensions")
+	if extensions.Take("io.modelcontextprotocol/tasks") != nil {
 		capabilities.Set("extensions", extensions.JSON())
 	}
 	capabilities.Take("tasks")

@@ -191,8 +191,9 @@ func (s *Server) post(w http.ResponseWriter, r *http.Request, caller *authn.Prin
 		out.finishEmpty()
 		return
 	}
-	status, encoded := x.status(answer), answer.JSON()
-	// A client that reads slowly must not keep its request in memory, nor a quick one wait for its last request's.
+	status := x.status(answer)
+	encoded := answer.JSON()
+	// Free the request first: a slow reader must not keep it, and a quick client's next request may need the memory.
 	x.Message, x.params, x.meta = mcp.Message{}, nil, nil
 	requestMemory.Release()
 	out.finish(status, encoded)

@@ -29,10 +29,12 @@ const (
 )
 
 const (
-	conflictRetries            = 16
-	memTableSize, valueLogSize = 8 << 20, 64 << 20
+	conflictRetries = 16
+	memTableSize    = 8 << 20
+	valueLogSize    = 64 << 20
 	// A value of largeValue bytes goes to a value log, which holds valueLogEntries at most.
-	largeValue, valueLogEntries = 1 << 10, 4096
+	largeValue      = 1 << 10
+	valueLogEntries = 4096
 )
 
 // Store implements store.Store.
@@ -77,7 +79,7 @@ func Open(dataDir string, log zerolog.Logger) (_ store.Store, err error) {
 	if s.keys, err = store.Init(ctx, s, dataDir); err != nil {
 		return nil, errors.Join(err, s.Close())
 	}
-	if err := s.deleteAgain(); err != nil { // a crash may have cut a rewrite short
+	if err := s.renewTombstones(); err != nil { // a crash may have cut a rewrite short
 		log.Error().Err(err).Msg("cannot renew the marks of deleted data")
 	}
 	s.maintenance.Go(func() { s.maintain(ctx) })
@@ -177,7 +179,8 @@ func (s *Store) tryUpdate(ctx context.Context, change func(store.Tx) error) erro
 // commit publishes transactions in the order in which Badger numbers them. It holds no lock while it waits for the
 // disk, so concurrent commits still share one sync.
 func (s *Store) commit(tx *transaction) error {
-	result, published := make(chan error, 1), make(chan struct{})
+	result := make(chan error, 1)
+	published := make(chan struct{})
 	defer close(published)
 	s.ordering.Lock()
 	previous := s.published
@@ -216,7 +219,7 @@ func (s *Store) Keyring() keyring.Keyring { return s.keys }
 
 // Close implements store.Store.
 func (s *Store) Close() error {
-	s.feed.close()
+	s.endWatches()
 	s.stop()
 	s.maintenance.Wait()
 	if checkSpace(s.dataDir, 0, store.Vital) != nil { // closing writes a table

@@ -60,7 +60,7 @@ func sizeOf(dir string) int64 {
 // Too few keys are written for badger to compact by itself, as on any small broker.
 func TestTheSpaceOfDeletedValuesComesBackUnasked(t *testing.T) {
 	t.Parallel()
-	const count, kept = muchStale>>20 + 4, 2
+	const count, kept = highStaleBytes>>20 + 4, 2
 	dir := t.TempDir()
 	s := open(t, dir)
 	valueOf := func(i int) []byte { return bytes.Repeat([]byte{byte(i)}, 1<<20) }
@@ -170,7 +170,7 @@ func TestDeletingAgainSparesAKeyThatHasAValueOnceMore(t *testing.T) {
 	defer s.Close()
 	remove := func(tx store.Tx) error { return tx.Delete("k") }
 	check(t, set(s, "k", make([]byte, largeValue)), s.Update(t.Context(), remove), set(s, "k", []byte("new")))
-	check(t, s.deleteAgain(), s.deleteAbsent([]string{"k"}))
+	check(t, s.renewTombstones(), s.deleteAbsent([]string{"k"}))
 	if value, err := get(s, "k"); string(value) != "new" {
 		t.Fatalf("it holds %q: %v", value, err)
 	}

@@ -15,12 +15,12 @@ import (
 
 const (
 	checkInterval = 2 * time.Second
-	// muchStale bytes are collected at once. So are someStale on a nearly full disk, and otherwise after
-	// collectInterval.
-	muchStale, someStale = 32 << 20, 1 << 20
-	collectInterval      = 10 * time.Minute
-	// restFactor keeps collection to a tenth of the time.
-	restFactor = 9
+	// A collection is due at highStaleBytes, or at lowStaleBytes on a nearly full disk or after collectInterval.
+	highStaleBytes  = 32 << 20
+	lowStaleBytes   = 1 << 20
+	collectInterval = 10 * time.Minute
+	// pauseFactor keeps collection to a tenth of the time.
+	pauseFactor = 9
 	// Keys under scratchPrefix exist only within a collection.
 	scratchPrefix = "~"
 	flushKey      = scratchPrefix + "flush"
@@ -28,9 +28,9 @@ const (
 
 // maintain logs the disk's state and reclaims the space of replaced values, which Badger never does by itself.
 func (s *Store) maintain(ctx context.Context) {
-	s.stale.Add(someStale)             // what the last process left is not known
+	s.stale.Add(lowStaleBytes)         // what the last process left is not known
 	last, _ := MeasureSpace(s.dataDir) // Open has just measured it
-	s.report(Space{}, last)
+	s.logSpaceChange(Space{}, last)
 	collected := time.Now()
 	for pause := checkInterval; clock.Sleep(ctx, pause); {
 		pause = checkInterval
@@ -38,13 +38,14 @@ func (s *Store) maintain(ctx context.Context) {
 		if err != nil {
 			continue // each write reports it
 		}
-		s.report(last, space)
+		s.logSpaceChange(last, space)
 		// On a disk that something is filling, the space for a compaction could be gone before it ends.
-		safe := !space.NearlyFull() || space.Free >= max(space.Least, last.Free-someStale)
+		safe := !space.NearlyFull() || space.Free >= max(space.Least, last.Free-lowStaleBytes)
 		last = space
-		stale, full := s.stale.Load(), space.NearlyFull()
+		stale := s.stale.Load()
+		full := space.NearlyFull()
 		late := time.Since(collected) > collectInterval
-		due := stale >= muchStale || stale >= someStale && (full || late) || full && late
+		due := stale >= highStaleBytes || stale >= lowStaleBytes && (full || late) || full && late
 		// An open dump still needs the old values, so a compaction would pass them over.
 		if !due || !safe || s.dumps.Load() > 0 {
 			continue
@@ -54,11 +55,11 @@ func (s *Store) maintain(ctx context.Context) {
 		if err := s.collect(ctx, full); err != nil {
 			s.log.Error().Err(err).Msg("cannot reclaim the space of deleted data")
 		}
-		pause = max(pause, restFactor*time.Since(collected))
+		pause = max(pause, pauseFactor*time.Since(collected))
 	}
 }
 
-func (s *Store) report(last, now Space) {
+func (s *Store) logSpaceChange(last, now Space) {
 	if now.NearlyFull() && !last.NearlyFull() {
 		s.log.Error().Str("data_dir", s.dataDir).Int64("free_bytes", now.Free).Int64("needed_bytes", now.Threshold).
 			Msg("the disk is nearly full; new data is refused until there is room, and calls go on")
@@ -67,19 +68,19 @@ func (s *Store) report(last, now Space) {
 	}
 }
 
-// collect leaves out the value log that is being written, unless it is to be thorough.
+// collect reclaims space. Only a thorough collection includes the value log that is being written.
 func (s *Store) collect(ctx context.Context, thorough bool) (err error) {
 	// Badger tries only the log with the most stale bytes. If each had to be half stale, one that
-	// never gets there would keep all smaller ones for ever. So the whole is given a target instead.
+	// never gets there would keep all smaller ones for ever. So their total size has a target instead.
 	live := s.liveLogBytes()
-	target := live + live/4 + someStale
+	target := live + live/4 + lowStaleBytes
 	if thorough {
-		target = live + live/32 + someStale/2
+		target = live + live/32 + lowStaleBytes/2
 	}
 	logs, largest := diskUse(s.dataDir, ".vlog")
 	// With less free space, the filler itself might have to stay.
 	if thorough && logs > target && checkSpace(s.dataDir, largest/2+2*valueLogEntries*largeValue, store.Vital) == nil {
-		err = s.endLog()
+		err = s.rotateValueLog()
 	}
 	if err == nil {
 		err = s.compact()
@@ -93,7 +94,7 @@ func (s *Store) collect(ctx context.Context, thorough bool) (err error) {
 	err = s.preservingDeletes(func() error { return s.shrinkLogs(ctx, target) })
 	// Short of the target, a reader may have held the rest, so another try is worth it.
 	if left, _ := diskUse(s.dataDir, ".vlog"); left > target && left < logs {
-		s.stale.Add(someStale)
+		s.stale.Add(lowStaleBytes)
 	}
 	return err
 }
@@ -117,7 +118,7 @@ func (s *Store) shrinkLogs(ctx context.Context, target int64) error {
 	return nil
 }
 
-// liveLogBytes reads keys only.
+// liveLogBytes adds up the values that the value logs must keep. It reads keys only.
 func (s *Store) liveLogBytes() (size int64) {
 	txn := s.db.NewTransaction(false)
 	defer txn.Discard()
@@ -131,8 +132,8 @@ func (s *Store) liveLogBytes() (size int64) {
 	return size
 }
 
-// endLog has badger begin a new value log. Its one way to ask for that is to fill the present one.
-func (s *Store) endLog() error {
+// rotateValueLog has badger begin a new value log. Its one way to ask for that is to fill the present one.
+func (s *Store) rotateValueLog() error {
 	filler := make([]byte, largeValue)
 	forEach := func(change func(txn *badgerdb.Txn, key []byte) error) error {
 		return s.db.Update(func(txn *badgerdb.Txn) (err error) {

@@ -20,14 +20,14 @@ const deleteBatchSize = 500
 func (s *Store) preservingDeletes(rewrite func() error) error {
 	pin := s.db.NewTransaction(false) // no merge drops a tombstone that is newer
 	defer pin.Discard()
-	if err := s.deleteAgain(); err != nil {
+	if err := s.renewTombstones(); err != nil {
 		return err
 	}
-	return errors.Join(rewrite(), s.deleteAgain())
+	return errors.Join(rewrite(), s.renewTombstones())
 }
 
-// deleteAgain gives a new tombstone to each deleted key that still has a version in a value log.
-func (s *Store) deleteAgain() error {
+// renewTombstones gives a new tombstone to each deleted key that still has a version in a value log.
+func (s *Store) renewTombstones() error {
 	txn := s.db.NewTransaction(false)
 	defer txn.Discard()
 	it := txn.NewIterator(badgerdb.IteratorOptions{AllVersions: true})

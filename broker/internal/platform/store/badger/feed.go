@@ -66,7 +66,7 @@ func (f *feed) drop(changes chan []string) {
 	}
 }
 
-func (f *feed) close() {
+func (f *feed) endWatches() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	for changes := range f.watchers {

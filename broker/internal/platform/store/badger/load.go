@@ -62,8 +62,8 @@ func Load(dataDir string, fill func(put func(key string, value []byte) error) er
 		entries, _ := contents(dataDir)
 		for _, entry := range entries {
 			if entry.Name() != loadingFile {
-				if stuck := os.RemoveAll(filepath.Join(dataDir, entry.Name())); stuck != nil {
-					return errors.Join(err, stuck) // the marker stays, so that the rest is never opened
+				if removeErr := os.RemoveAll(filepath.Join(dataDir, entry.Name())); removeErr != nil {
+					return errors.Join(err, removeErr) // the marker stays, so that the rest is never opened
 				}
 			}
 		}

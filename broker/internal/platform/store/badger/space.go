@@ -26,7 +26,8 @@ const (
 	reserve = 64 << 20
 
 	// smallChange is what a record may grow by, and smallWrite what may be written, at no cost worth refusing.
-	smallChange, smallWrite = 1 << 10, 64 << 10
+	smallChange = 1 << 10
+	smallWrite  = 64 << 10
 )
 
 // Space is the state of the disk under a data directory, in bytes.
