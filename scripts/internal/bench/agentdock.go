@@ -6,7 +6,7 @@ import (
 	"context"
 	"time"
 
-	"github.com/nexusd/nexusd/scripts/internal/bench/stack"
+	"github.com/nexusd/nexusd/scripts/internal/stack"
 )
 
 const (

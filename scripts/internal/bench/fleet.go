@@ -9,10 +9,10 @@ import (
 	"math"
 	"time"
 
-	"github.com/nexusd/nexusd/scripts/internal/bench/load"
-	"github.com/nexusd/nexusd/scripts/internal/bench/origin"
-	"github.com/nexusd/nexusd/scripts/internal/bench/proc"
-	"github.com/nexusd/nexusd/scripts/internal/bench/stack"
+	"github.com/nexusd/nexusd/scripts/internal/load"
+	"github.com/nexusd/nexusd/scripts/internal/origin"
+	"github.com/nexusd/nexusd/scripts/internal/proc"
+	"github.com/nexusd/nexusd/scripts/internal/stack"
 )
 
 const (

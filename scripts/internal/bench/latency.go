@@ -6,9 +6,9 @@ import (
 	"context"
 	"time"
 
-	"github.com/nexusd/nexusd/scripts/internal/bench/load"
-	"github.com/nexusd/nexusd/scripts/internal/bench/proc"
-	"github.com/nexusd/nexusd/scripts/internal/bench/stack"
+	"github.com/nexusd/nexusd/scripts/internal/load"
+	"github.com/nexusd/nexusd/scripts/internal/proc"
+	"github.com/nexusd/nexusd/scripts/internal/stack"
 )
 
 const (

@@ -12,9 +12,9 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/nexusd/nexusd/scripts/internal/bench/netlab"
-	"github.com/nexusd/nexusd/scripts/internal/bench/proc"
-	"github.com/nexusd/nexusd/scripts/internal/bench/stack"
+	"github.com/nexusd/nexusd/scripts/internal/netem"
+	"github.com/nexusd/nexusd/scripts/internal/proc"
+	"github.com/nexusd/nexusd/scripts/internal/stack"
 )
 
 type machine struct {
@@ -71,7 +71,7 @@ func (b *bench) findPrograms(ctx context.Context, chosen []measure) (map[string]
 		if withPeer {
 			needed = append(needed, peerRequirements[m.peer]...)
 		}
-		if m.link != (netlab.Link{}) {
+		if m.link != (netem.Link{}) {
 			if os.Geteuid() != 0 {
 				return nil, fmt.Errorf("%s makes network namespaces, which needs root; use sudo, or choose other "+
 					"measures with --only", m.name)

@@ -16,7 +16,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/nexusd/nexusd/scripts/internal/bench/stack"
+	"github.com/nexusd/nexusd/scripts/internal/stack"
 )
 
 // The stacks. The names of Nexusd's are its transports.

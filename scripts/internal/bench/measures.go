@@ -6,8 +6,8 @@ import (
 	"context"
 	"time"
 
-	"github.com/nexusd/nexusd/scripts/internal/bench/netlab"
-	"github.com/nexusd/nexusd/scripts/internal/bench/stack"
+	"github.com/nexusd/nexusd/scripts/internal/netem"
+	"github.com/nexusd/nexusd/scripts/internal/stack"
 )
 
 const nginxPeer, proxyPeer = "nginx + ssh", "mcp-proxy"
@@ -18,7 +18,7 @@ type measure struct {
 	// peer is empty if Nexusd is compared with nothing.
 	peer     string
 	workload stack.Workload
-	link     netlab.Link
+	link     netem.Link
 	// linkless is for a measure that no node's transport has a part in.
 	linkless bool
 	// once is for a measure too slow to repeat.
@@ -54,20 +54,20 @@ func measures() []measure {
 		take: onStack(downloadRate), goals: map[string]goal{downloadMBs: atLeast(0.9, 1.2)},
 	}, {
 		name: "download-50ms", title: "Verified download", peer: nginxPeer, workload: stack.Files,
-		link: netlab.Link{RoundTrip: roundTrip},
+		link: netem.Link{RoundTrip: roundTrip},
 		take: onStack(downloadRate), goals: map[string]goal{downloadMBs: atLeast(3, 4)},
 	}, {
 		name: "busy-link", title: "Calls beside 4 downloads", peer: nginxPeer, workload: stack.Files,
 		// The queue is the textbook one: a round trip's worth.
-		link: netlab.Link{RoundTrip: roundTrip, BitsPerSecond: 100e6, Queue: roundTrip},
+		link: netem.Link{RoundTrip: roundTrip, BitsPerSecond: 100e6, Queue: roundTrip},
 		take: onStack(busyLink), goals: map[string]goal{busyP99: atMost(0.3, 0.13), busyMBs: atLeast(0.9, 0)},
 	}, {
 		name: "lossy-link", title: "Calls and one download", peer: nginxPeer, workload: stack.Files,
-		link: netlab.Link{RoundTrip: roundTrip, Loss: 0.02},
+		link: netem.Link{RoundTrip: roundTrip, Loss: 0.02},
 		take: onStack(lossyLink),
 	}, {
 		name: "agentdock", title: "Verified download from an AgentDock", workload: stack.Files, linkless: true,
-		link: netlab.Link{RoundTrip: dockRoundTrip}, take: dockDownload,
+		link: netem.Link{RoundTrip: dockRoundTrip}, take: dockDownload,
 		goals: map[string]goal{overChunks: atLeast(3, 0), busyOverChunks: atLeast(3, 0)},
 	}, {
 		name: "plugin", title: "A plugin's tool, against a ping that the broker answers itself",

@@ -8,8 +8,8 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/scripts/internal/bench/corpus"
-	"github.com/nexusd/nexusd/scripts/internal/bench/load"
-	"github.com/nexusd/nexusd/scripts/internal/bench/proc"
+	"github.com/nexusd/nexusd/scripts/internal/load"
+	"github.com/nexusd/nexusd/scripts/internal/proc"
 )
 
 const searchP50, recallPeak = "search p50, ms", "plugin's peak memory, MiB"

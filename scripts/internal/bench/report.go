@@ -5,7 +5,7 @@ package main
 import (
 	"slices"
 
-	"github.com/nexusd/nexusd/scripts/internal/bench/netlab"
+	"github.com/nexusd/nexusd/scripts/internal/netem"
 )
 
 // report is all that a run found, in the shape of --json.
@@ -14,7 +14,7 @@ type report struct {
 	Versions map[string]string `json:"versions"`
 	Options  options           `json:"options"`
 	Measures []*section        `json:"measures"`
-	Links    []netlab.Capacity `json:"links,omitempty"`
+	Links    []netem.Capacity  `json:"links,omitempty"`
 	Failures []string          `json:"failures,omitempty"`
 }
 

@@ -12,8 +12,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/nexusd/nexusd/scripts/internal/bench/netlab"
-	"github.com/nexusd/nexusd/scripts/internal/bench/stack"
+	"github.com/nexusd/nexusd/scripts/internal/netem"
+	"github.com/nexusd/nexusd/scripts/internal/stack"
 )
 
 const fileSize = 256 << 20
@@ -54,8 +54,8 @@ func (b *bench) run(ctx context.Context) (*report, error) {
 		}
 	}
 	for _, m := range chosen {
-		if m.link != (netlab.Link{}) {
-			capacity, err := netlab.Probe(ctx, m.link, b.window()/2)
+		if m.link != (netem.Link{}) {
+			capacity, err := netem.Probe(ctx, m.link, b.window()/2)
 			if err != nil {
 				return nil, fmt.Errorf("cannot emulate a link of %v: %w", m.link, err)
 			}

@@ -6,8 +6,8 @@ import (
 	"context"
 	"time"
 
-	"github.com/nexusd/nexusd/scripts/internal/bench/load"
-	"github.com/nexusd/nexusd/scripts/internal/bench/stack"
+	"github.com/nexusd/nexusd/scripts/internal/load"
+	"github.com/nexusd/nexusd/scripts/internal/stack"
 )
 
 const (

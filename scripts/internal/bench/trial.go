@@ -8,8 +8,8 @@ import (
 	"os"
 	"time"
 
-	"github.com/nexusd/nexusd/scripts/internal/bench/netlab"
-	"github.com/nexusd/nexusd/scripts/internal/bench/stack"
+	"github.com/nexusd/nexusd/scripts/internal/netem"
+	"github.com/nexusd/nexusd/scripts/internal/stack"
 )
 
 const trialTimeout = 15 * time.Minute
@@ -19,7 +19,7 @@ type trial struct {
 	*bench
 	measure measure
 	stack   string
-	network *netlab.Network
+	network *netem.Network
 	sites   []*stack.Site
 	figures []figure
 }
@@ -39,7 +39,7 @@ func (t *trial) record(label string, value float64) {
 func (t *trial) take(ctx context.Context, seed uint64) (err error) {
 	ctx, cancel := context.WithTimeout(ctx, trialTimeout)
 	defer cancel()
-	if t.network, err = netlab.Open(ctx, t.measure.link, seed); err != nil {
+	if t.network, err = netem.Open(ctx, t.measure.link, seed); err != nil {
 		return err
 	}
 	defer t.network.Close()

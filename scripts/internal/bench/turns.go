@@ -5,7 +5,7 @@ package main
 import (
 	"context"
 
-	"github.com/nexusd/nexusd/scripts/internal/bench/load"
+	"github.com/nexusd/nexusd/scripts/internal/load"
 )
 
 const (

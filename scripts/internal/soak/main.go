@@ -15,21 +15,21 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/nexusd/nexusd/scripts/internal/bench/netlab"
-	"github.com/nexusd/nexusd/scripts/internal/bench/stack"
-	"github.com/nexusd/nexusd/scripts/internal/soak/endure"
+	"github.com/nexusd/nexusd/scripts/internal/netem"
+	"github.com/nexusd/nexusd/scripts/internal/soak/chaos"
 	"github.com/nexusd/nexusd/scripts/internal/soak/limits"
+	"github.com/nexusd/nexusd/scripts/internal/stack"
 )
 
 type options struct {
-	soak     endure.Options
+	soak     chaos.Options
 	limits   limits.Options
 	atLimits bool
 }
 
 func main() {
 	run, args := soak, os.Args[1:]
-	for _, roles := range []map[string]func([]string) error{endure.Roles(), limits.Roles()} {
+	for _, roles := range []map[string]func([]string) error{chaos.Roles(), limits.Roles()} {
 		if len(os.Args) > 1 && roles[os.Args[1]] != nil {
 			run, args = roles[os.Args[1]], os.Args[2:]
 		}
@@ -53,7 +53,7 @@ func soak(args []string) (err error) {
 	if site.Programs, err = stack.ProgramsBeside(); err != nil {
 		return err
 	}
-	if site.Network, err = netlab.Open(ctx, netlab.Link{}, 0); err != nil {
+	if site.Network, err = netem.Open(ctx, netem.Link{}, 0); err != nil {
 		return err
 	}
 	if site.Dir, err = os.MkdirTemp("", "nexusd-soak-"); err != nil {
@@ -64,7 +64,7 @@ func soak(args []string) (err error) {
 	if opts.atLimits {
 		err = limits.Run(ctx, site, opts.limits, os.Stdout)
 	} else {
-		err = endure.Run(ctx, site, opts.soak, os.Stdout)
+		err = chaos.Run(ctx, site, opts.soak, os.Stdout)
 	}
 	if ctx.Err() != nil {
 		return errors.New("interrupted")

@@ -14,9 +14,9 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/internal/fault"
-	"github.com/nexusd/nexusd/scripts/internal/bench/origin"
-	"github.com/nexusd/nexusd/scripts/internal/bench/proc"
-	"github.com/nexusd/nexusd/scripts/internal/soak/rig"
+	"github.com/nexusd/nexusd/scripts/internal/client"
+	"github.com/nexusd/nexusd/scripts/internal/origin"
+	"github.com/nexusd/nexusd/scripts/internal/proc"
 )
 
 // The limits as the documentation states them, so that a broker with others fails.
@@ -41,9 +41,9 @@ const (
 func edges() []limit {
 	return []limit{
 		{"Edge: request and result", 1, func(t *trial) {
-			t.expect("16 MiB in", rig.OK, t.request(0, maxRequest))
+			t.expect("16 MiB in", client.OK, t.request(0, maxRequest))
 			t.expect("a byte more", fault.RequestTooLarge, t.request(0, maxRequest+1))
-			t.expect("32 MiB out", rig.OK, t.result(0, maxResult, 0))
+			t.expect("32 MiB out", client.OK, t.result(0, maxResult, 0))
 			t.expect("a byte more", fault.ResultTooLarge, t.result(0, maxResult+1, 0))
 		}},
 		{"Edge: shape of JSON", 1, tryShapes},
@@ -55,51 +55,51 @@ func edges() []limit {
 		{"Edge: downloads from a node", 1, func(t *trial) {
 			t.expectAll("16 stalled", t.stallDownloads(maxDownloads, func() {
 				t.expectAll("one more", t.stallDownloads(1, func() {}), fault.NodeBusy)
-			}), rig.OK)
+			}), client.OK)
 		}},
 		{"Edge: memory of all downloads", maxAllDownloads/maxDownloads + 1, func(t *trial) {
-			t.expectAll("1,040 stalled", t.stallDownloads(t.nodes*maxDownloads, func() {}), fault.RateLimited, rig.OK)
+			t.expectAll("1,040 stalled", t.stallDownloads(t.nodes*maxDownloads, func() {}), fault.RateLimited, client.OK)
 		}},
 		{"Edge: documents", 1, func(t *trial) {
-			t.expect("1 MiB in Recall", rig.OK, t.writeDocument(0, maxDocument))
+			t.expect("1 MiB in Recall", client.OK, t.writeDocument(0, maxDocument))
 			t.expect("a byte more", fault.RequestTooLarge, t.writeDocument(1, maxDocument+1))
-			t.expect("a private note of 1 MiB", rig.OK, t.writeNote(0, maxNote))
+			t.expect("a private note of 1 MiB", client.OK, t.writeNote(0, maxNote))
 			t.expect("a byte more", fault.RequestTooLarge, t.writeNote(1, maxNote+1))
 		}},
 		{"Edge: a live message", 1, func(t *trial) {
 			var agent struct{ Key string }
 			t.fail(t.Broker.Manage(t.ctx, &agent, "agent", "create", "writer"))
-			send := func(size int) rig.Answer {
-				message := rig.CallMessage("send_message", fmt.Sprintf(`{"to":"owner","text":%q}`, prose(size)))
-				return rig.ToolAnswer(t.Client(0).Do(t.ctx, http.MethodPost, "/api/mcp", message, "Authorization",
+			send := func(size int) client.Answer {
+				message := client.CallMessage("send_message", fmt.Sprintf(`{"to":"owner","text":%q}`, prose(size)))
+				return client.ToolAnswer(t.Client(0).Do(t.ctx, http.MethodPost, "/api/mcp", message, "Authorization",
 					"Bearer "+agent.Key))
 			}
-			t.expect("256 KiB", rig.OK, send(maxMessage))
+			t.expect("256 KiB", client.OK, send(maxMessage))
 			t.expect("a byte more", fault.RequestTooLarge, send(maxMessage+1))
 		}},
 		{"Edge: pairing", 1, tryPairing},
 		{"Edge: sign-ins and registrations", 1, func(t *trial) {
 			t.makeOwner()
 			t.expectAll("12 wrong passwords", atOnce(maxTries+2, t.mistypePassword), tooManyRequests, wrongPassword)
-			t.expectAll("32 registrations", atOnce(maxRegistrations+2, func(i int) rig.Answer {
+			t.expectAll("32 registrations", atOnce(maxRegistrations+2, func(i int) client.Answer {
 				return t.Client(i).Do(t.ctx, http.MethodPost, "/oauth/register",
 					`{"redirect_uris":["http://127.0.0.1/callback"]}`)
-			}), tooManyRequests, rig.OK)
+			}), tooManyRequests, client.OK)
 		}},
 	}
 }
 
 func tryShapes(t *trial) {
-	call := func(members string) rig.Answer { return t.Client(0).Call(t.ctx, "make", t.on(0, members)) }
+	call := func(members string) client.Answer { return t.Client(0).Call(t.ctx, "make", t.on(0, members)) }
 	const envelope = 3 // the message, its params and its arguments
-	t.expect("256 levels in", rig.OK, call(`"a":`+nested(maxDepth-envelope)+","))
+	t.expect("256 levels in", client.OK, call(`"a":`+nested(maxDepth-envelope)+","))
 	t.expect("one more", fault.InvalidArgument, call(`"a":`+nested(maxDepth-envelope+1)+","))
-	t.expect("256 levels out", rig.OK, call(fmt.Sprintf(`"depth":%d,`, maxDepth)))
+	t.expect("256 levels out", client.OK, call(fmt.Sprintf(`"depth":%d,`, maxDepth)))
 	t.expect("one more", fault.ResultTooLarge, call(fmt.Sprintf(`"depth":%d,`, maxDepth+1)))
-	t.expect("50,000 members", rig.OK, call(strings.Repeat(`"a":0,`, maxMembers-1)))
+	t.expect("50,000 members", client.OK, call(strings.Repeat(`"a":0,`, maxMembers-1)))
 	t.expect("one more", fault.RequestTooLarge, call(strings.Repeat(`"a":0,`, maxMembers)))
-	message := rig.CallMessage("make", t.on(0, ""))
-	t.expect("a batch of 64", rig.OK, t.post(0, batch(maxBatch, message)))
+	message := client.CallMessage("make", t.on(0, ""))
+	t.expect("a batch of 64", client.OK, t.post(0, batch(maxBatch, message)))
 	t.expect("one more", invalidRequest, t.post(0, batch(maxBatch+1, message)))
 }
 
@@ -113,7 +113,7 @@ func tryTools(t *trial) {
 		{"2,000 tools", "many2000", "over_count", 0}, {"a definition of 512 KiB", "large", "over_size", 1},
 		{"one of 64 levels", "deep", "over_depth", 1}, {"16 MiB of them", "bulk32", "over_bulk1", 2},
 	} {
-		t.expect(c.what, rig.OK, t.Client(0).Call(t.ctx, c.tool, fmt.Sprintf(`{"node_id":%q}`, crowd.Node(c.node))))
+		t.expect(c.what, client.OK, t.Client(0).Call(t.ctx, c.tool, fmt.Sprintf(`{"node_id":%q}`, crowd.Node(c.node))))
 		// A tool that any node had would fail otherwise.
 		t.expect("more", fault.UnknownTool, t.Client(0).Call(t.ctx, c.over, "{}"))
 	}
@@ -122,7 +122,7 @@ func tryTools(t *trial) {
 	if json.Unmarshal([]byte(list.Text), &listed) != nil || len(listed.Result.Tools) > maxListed {
 		list.Code = "too long"
 	}
-	t.expect(fmt.Sprint(len(listed.Result.Tools), " listed"), rig.OK, list)
+	t.expect(fmt.Sprint(len(listed.Result.Tools), " listed"), client.OK, list)
 }
 
 const listTools = `{"jsonrpc":"2.0","id":1,"method":"tools/list"}`
@@ -143,29 +143,29 @@ func tryServers(t *trial) {
 		Argv: []string{t.Site.Programs.Agentlink, "run", "--state-dir", stateDir, "--mcp-config", file},
 	})
 	t.fail(err)
-	list := func(number int) rig.Answer {
+	list := func(number int) client.Answer {
 		return t.Client(0).Do(t.ctx, http.MethodPost, fmt.Sprintf("/nodes/servers/s%03d/mcp", number), listTools)
 	}
 	t.fail(t.Site.Await(t.ctx, "the servers", time.Minute, func() error { return list(maxServers).Err() }))
-	t.expect("the 256th", rig.OK, list(maxServers))
+	t.expect("the 256th", client.OK, list(maxServers))
 	t.expect("the next", fault.NotFound, list(maxServers+1))
 }
 
 func tryPairing(t *trial) {
-	issue := func(i int) rig.Answer { return t.Client(i).Do(t.ctx, http.MethodPost, "/v1/pairing-codes", "") }
+	issue := func(i int) client.Answer { return t.Client(i).Do(t.ctx, http.MethodPost, "/v1/pairing-codes", "") }
 	codes := inTurn(maxCodes, issue)
-	t.expectAll("1,000 open codes", codes, rig.OK)
+	t.expectAll("1,000 open codes", codes, client.OK)
 	t.expect("one more", fault.RateLimited, issue(0))
-	spend := func(issued rig.Answer, i int) rig.Answer {
+	spend := func(issued client.Answer, i int) client.Answer {
 		var ticket struct{ Code string }
 		_ = json.Unmarshal([]byte(issued.Text), &ticket) // pairing would fail
 		return t.Client(i).Do(t.ctx, http.MethodPost, "/v1/nodes/pair",
 			fmt.Sprintf(`{"code":%q,"device_id":"device_of_limit_%d","name":"paired-%[2]d"}`, ticket.Code, i))
 	}
-	t.expect("a code", rig.OK, spend(codes[0], 0))
-	t.expectAll("the same 10 times more", inTurn(maxTries, func(i int) rig.Answer {
+	t.expect("a code", client.OK, spend(codes[0], 0))
+	t.expectAll("the same 10 times more", inTurn(maxTries, func(i int) client.Answer {
 		return spend(codes[0], 1+i)
 	}), fault.PairingCodeInvalid)
 	t.expect("once more", fault.RateLimited, spend(codes[0], 20))
-	t.expect("a new one", rig.OK, spend(codes[1], 21))
+	t.expect("a new one", client.OK, spend(codes[1], 21))
 }

@@ -18,9 +18,9 @@ import (
 
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/wire"
-	"github.com/nexusd/nexusd/scripts/internal/bench/proc"
-	"github.com/nexusd/nexusd/scripts/internal/bench/stack"
-	"github.com/nexusd/nexusd/scripts/internal/soak/rig"
+	"github.com/nexusd/nexusd/scripts/internal/client"
+	"github.com/nexusd/nexusd/scripts/internal/proc"
+	"github.com/nexusd/nexusd/scripts/internal/stack"
 )
 
 const (
@@ -44,7 +44,7 @@ type limit struct {
 
 // trial is one limit's own broker and nodes.
 type trial struct {
-	*rig.Rig
+	*client.Rig
 	ctx   context.Context
 	crowd stack.Crowd
 	nodes int
@@ -87,7 +87,7 @@ func (l limit) run(ctx context.Context, within *stack.Site, opts Options, out io
 	defer func() { err = errors.Join(err, site.Close()) }()
 	t := &trial{ctx: ctx, nodes: l.nodes}
 	// The watchdog is no cgroup, whose limit the broker would find by itself.
-	if t.Rig, err = rig.Start(ctx, site, "--memory", fmt.Sprint(opts.CapMiB, "MiB")); err != nil {
+	if t.Rig, err = client.Start(ctx, site, "--memory", fmt.Sprint(opts.CapMiB, "MiB")); err != nil {
 		return err
 	}
 	defer t.HangUp()
@@ -147,12 +147,12 @@ func (t *trial) fail(err error) {
 }
 
 // expect reports one answer, which must have the code.
-func (t *trial) expect(what string, code fault.Code, answer rig.Answer) {
-	t.expectAll(what, []rig.Answer{answer}, code)
+func (t *trial) expect(what string, code fault.Code, answer client.Answer) {
+	t.expectAll(what, []client.Answer{answer}, code)
 }
 
 // expectAll reports answers, of which some must have the first code, and the rest any of the codes.
-func (t *trial) expectAll(what string, answers []rig.Answer, codes ...fault.Code) {
+func (t *trial) expectAll(what string, answers []client.Answer, codes ...fault.Code) {
 	counts := map[fault.Code]int{}
 	for _, answer := range answers {
 		counts[answer.Code]++
@@ -176,8 +176,8 @@ func (t *trial) expectAll(what string, answers []rig.Answer, codes ...fault.Code
 }
 
 // atOnce makes count requests side by side.
-func atOnce(count int, request func(i int) rig.Answer) []rig.Answer {
-	answers := make([]rig.Answer, count)
+func atOnce(count int, request func(i int) client.Answer) []client.Answer {
+	answers := make([]client.Answer, count)
 	var running sync.WaitGroup
 	for i := range count {
 		running.Go(func() { answers[i] = request(i) })
@@ -186,7 +186,7 @@ func atOnce(count int, request func(i int) rig.Answer) []rig.Answer {
 	return answers
 }
 
-func inTurn(count int, request func(i int) rig.Answer) (answers []rig.Answer) {
+func inTurn(count int, request func(i int) client.Answer) (answers []client.Answer) {
 	for i := range count {
 		answers = append(answers, request(i))
 	}

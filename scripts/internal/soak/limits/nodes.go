@@ -12,7 +12,7 @@ import (
 	"sync/atomic"
 
 	"github.com/nexusd/nexusd/agentlink"
-	"github.com/nexusd/nexusd/scripts/internal/bench/stack"
+	"github.com/nexusd/nexusd/scripts/internal/stack"
 )
 
 const (

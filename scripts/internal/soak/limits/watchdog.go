@@ -11,7 +11,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/nexusd/nexusd/scripts/internal/bench/proc"
+	"github.com/nexusd/nexusd/scripts/internal/proc"
 )
 
 const watchEvery = 5 * time.Millisecond

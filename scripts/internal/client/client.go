@@ -1,0 +1,180 @@
+//go:build linux
+
+package client
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net/http"
+	"strings"
+	"time"
+
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/scripts/internal/stack"
+)
+
+// timeout is longer than any wait of the broker's own.
+const timeout = 2 * time.Minute
+
+// The outcomes that the broker has no code for.
+const (
+	OK fault.Code = "ok"
+	// NoAnswer is a connection that was refused or broke.
+	NoAnswer fault.Code = "no answer"
+	Hung     fault.Code = "hung"
+	// Uncoded is a failure that came without a code.
+	Uncoded fault.Code = "no code"
+)
+
+// Client uses a broker as an MCP client and as its owner.
+type Client struct {
+	broker *stack.Broker
+	http   *http.Client
+}
+
+func newClient(broker *stack.Broker, http2 bool) *Client {
+	return &Client{broker, &http.Client{Timeout: timeout, Transport: &http.Transport{
+		TLSClientConfig: broker.Target().TLS.Clone(), ForceAttemptHTTP2: http2, MaxIdleConnsPerHost: 64,
+		// With a small window, a client that does not read holds the broker up, as over a slow network.
+		HTTP2: &http.HTTP2Config{MaxReceiveBufferPerStream: 128 << 10, MaxReceiveBufferPerConnection: 1 << 30},
+	}}}
+}
+
+// Answer is the outcome of a request.
+type Answer struct {
+	Code fault.Code
+	// Text is a tool's first text, the body of a route's answer, or what went wrong.
+	Text       string
+	Structured json.RawMessage
+}
+
+func (a Answer) String() string { return fmt.Sprintf("%s: %.300s", a.Code, a.Text) }
+
+// Err is nil for an answer that is OK.
+func (a Answer) Err() error {
+	if a.Code == OK {
+		return nil
+	}
+	return fmt.Errorf("%v", a)
+}
+
+// Broken is the Answer for an error of the connection.
+func Broken(err error) Answer {
+	if timeout, ok := err.(interface{ Timeout() bool }); ok && timeout.Timeout() {
+		return Answer{Code: Hung, Text: err.Error()}
+	}
+	return Answer{Code: NoAnswer, Text: err.Error()}
+}
+
+// Open sends a request with the credential that its path needs. header has names and values in turn.
+// The caller must close the body of a response, which it gets only with OK.
+func (c *Client) Open(ctx context.Context, method, path, body string, header ...string) (*http.Response, Answer) {
+	request, err := http.NewRequestWithContext(ctx, method, c.broker.Endpoint()+path, strings.NewReader(body))
+	if err != nil {
+		return nil, Answer{Code: Uncoded, Text: err.Error()}
+	}
+	token := c.broker.APIToken
+	if strings.HasSuffix(path, "/mcp") {
+		token = c.broker.Target().Token
+	}
+	header = append([]string{"Authorization", "Bearer " + token, "Content-Type", "application/json"}, header...)
+	for i := 0; i < len(header); i += 2 {
+		request.Header.Set(header[i], header[i+1])
+	}
+	response, err := c.http.Do(request)
+	if err != nil {
+		return nil, Broken(err)
+	}
+	if response.StatusCode/100 == 2 {
+		return response, Answer{Code: OK}
+	}
+	defer response.Body.Close()
+	text, err := io.ReadAll(response.Body)
+	if err != nil {
+		return nil, Broken(err)
+	}
+	return nil, refusal(text, fault.Code(fmt.Sprint("HTTP ", response.StatusCode)))
+}
+
+// refusal finds the code in the API's form of a failure, or in JSON-RPC's.
+func refusal(body []byte, otherwise fault.Code) Answer {
+	var failure struct {
+		Error struct {
+			Code json.RawMessage
+			Data fault.Error
+		}
+	}
+	_ = json.Unmarshal(body, &failure) // another form has no code
+	return Answer{
+		Code: cmp.Or(failure.Error.Data.Code, fault.Code(strings.Trim(string(failure.Error.Code), `"`)), otherwise),
+		Text: string(body),
+	}
+}
+
+// Do is Open for a body that is read whole.
+func (c *Client) Do(ctx context.Context, method, path, body string, header ...string) Answer {
+	response, answer := c.Open(ctx, method, path, body, header...)
+	if response == nil {
+		return answer
+	}
+	defer response.Body.Close()
+	var text strings.Builder
+	if _, err := io.Copy(&text, response.Body); err != nil {
+		return Broken(err)
+	}
+	return Answer{Code: OK, Text: text.String()}
+}
+
+// CallMessage is the JSON-RPC message that calls a tool.
+func CallMessage(tool, arguments string) string {
+	return `{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"` + tool + `","arguments":` + arguments +
+		`}}`
+}
+
+// Call calls a tool on /mcp.
+func (c *Client) Call(ctx context.Context, tool, arguments string) Answer {
+	return ToolAnswer(c.Do(ctx, http.MethodPost, "/mcp", CallMessage(tool, arguments)))
+}
+
+// ToolAnswer looks into the body that answered a CallMessage.
+func ToolAnswer(whole Answer) Answer {
+	if whole.Code != OK {
+		return whole
+	}
+	var message struct {
+		Result *struct {
+			Content           []struct{ Text string }
+			StructuredContent json.RawMessage
+			IsError           bool
+			Meta              struct {
+				Failure fault.Error `json:"nexusd/error"`
+			} `json:"_meta"`
+		}
+	}
+	if json.Unmarshal([]byte(whole.Text), &message) != nil || message.Result == nil ||
+		len(message.Result.Content) == 0 {
+		return refusal([]byte(whole.Text), Uncoded)
+	}
+	answer := Answer{OK, message.Result.Content[0].Text, message.Result.StructuredContent}
+	if message.Result.IsError {
+		answer.Code = cmp.Or(message.Result.Meta.Failure.Code, Uncoded)
+	}
+	return answer
+}
+
+// Publish calls a tool that publishes a file, and gives the path of its download as the Text.
+func (c *Client) Publish(ctx context.Context, tool, arguments string) Answer {
+	answer := c.Call(ctx, tool, arguments)
+	if answer.Code != OK {
+		return answer
+	}
+	var file struct{ URL string }
+	_ = json.Unmarshal(answer.Structured, &file) // the URL is checked
+	if path, ours := strings.CutPrefix(file.URL, c.broker.Endpoint()); ours {
+		return Answer{Code: OK, Text: path}
+	}
+	return Answer{Code: Uncoded, Text: "no download URL in " + answer.Text}
+}

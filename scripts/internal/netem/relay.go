@@ -1,0 +1,149 @@
+//go:build linux
+
+package netem
+
+import (
+	"encoding/json"
+	"errors"
+	"math/rand/v2"
+	"runtime"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// slots bounds the packets in flight one way: at 25 ms, nearly 2 GB/s.
+	slots = 1 << 15
+	// batch keeps one busy direction from starving the other.
+	batch = 64
+	// nap lets packets gather on a busy link, since a wake-up for each would cost
+	// more than relaying it.
+	nap = 150 * time.Microsecond
+
+	edgeFD, nodeFD = 3, 4
+)
+
+type relayOrder struct {
+	Link Link
+	Seed uint64
+}
+
+type packet struct {
+	due  time.Time
+	size int
+	data [mtu]byte
+}
+
+// lane is one direction of the link.
+type lane struct {
+	link     Link
+	from, to int
+	random   *rand.Rand
+	ring     []packet
+	// head and tail count the packets delivered and accepted.
+	head, tail int
+	// idleAt is when the rate limit will have passed all that is queued. It is a
+	// token bucket one packet deep.
+	idleAt time.Time
+}
+
+// Relay carries packets between the two TUN devices that it inherited, until it is killed.
+func Relay(encodedOrder string) error {
+	var order relayOrder
+	if err := json.Unmarshal([]byte(encodedOrder), &order); err != nil {
+		return err
+	}
+	// A wire does not wait for a core. Without the priority the link only jitters more.
+	runtime.LockOSThread()
+	_ = unix.Setpriority(unix.PRIO_PROCESS, unix.Gettid(), -15)
+
+	var lanes []*lane
+	for _, ends := range [][2]int{{edgeFD, nodeFD}, {nodeFD, edgeFD}} {
+		if err := unix.SetNonblock(ends[0], true); err != nil {
+			return err
+		}
+		lanes = append(lanes, &lane{
+			link: order.Link, from: ends[0], to: ends[1], ring: make([]packet, slots),
+			random: rand.New(rand.NewPCG(order.Seed, uint64(ends[0]))),
+		})
+	}
+	for {
+		busiest := 0
+		for _, l := range lanes {
+			accepted, err := l.accept()
+			if err != nil {
+				return err
+			}
+			busiest = max(busiest, accepted, l.deliver())
+		}
+		switch {
+		case busiest == 0:
+			awaitWork(lanes)
+		case busiest < batch:
+			pause := unix.NsecToTimespec(int64(nap))
+			_ = unix.Nanosleep(&pause, nil) // waking early is harmless
+		}
+	}
+}
+
+func awaitWork(lanes []*lane) {
+	wait := time.Second
+	var inputs []unix.PollFd
+	for _, l := range lanes {
+		inputs = append(inputs, unix.PollFd{Fd: int32(l.from), Events: unix.POLLIN})
+		if l.head < l.tail {
+			wait = min(wait, time.Until(l.ring[l.head%slots].due))
+		}
+	}
+	timeout := unix.NsecToTimespec(int64(max(wait, 0)))
+	_, _ = unix.Ppoll(inputs, &timeout, nil) // the next read reports a broken device
+}
+
+// accept reads waiting packets into the ring, and returns how many it read.
+func (l *lane) accept() (int, error) {
+	now := time.Now()
+	for count := range batch {
+		p := &l.ring[l.tail%slots]
+		size, err := unix.Read(l.from, p.data[:])
+		if errors.Is(err, unix.EAGAIN) || errors.Is(err, unix.EINTR) {
+			return count, nil
+		} else if err != nil {
+			return count, err
+		}
+		// One slot stays free, to read into.
+		if sent, kept := l.transmit(now, size); kept && l.tail-l.head < slots-1 {
+			p.size, p.due = size, sent.Add(l.link.RoundTrip/2)
+			l.tail++
+		}
+	}
+	return batch, nil
+}
+
+// transmit says when a packet has passed the rate limit, and whether it survives.
+func (l *lane) transmit(now time.Time, size int) (sent time.Time, kept bool) {
+	if l.idleAt.Before(now) {
+		l.idleAt = now
+	}
+	if l.link.BitsPerSecond > 0 {
+		if l.idleAt.Sub(now) > l.link.Queue {
+			return now, false
+		}
+		l.idleAt = l.idleAt.Add(time.Duration(float64(8*size) / l.link.BitsPerSecond * float64(time.Second)))
+	}
+	return l.idleAt, l.random.Float64() >= l.link.Loss
+}
+
+// deliver writes the packets that are due, and returns how many.
+func (l *lane) deliver() (count int) {
+	now := time.Now()
+	for ; count < batch && l.head < l.tail; count++ {
+		p := &l.ring[l.head%slots]
+		if p.due.After(now) {
+			break
+		}
+		_, _ = unix.Write(l.to, p.data[:p.size]) // a refused packet is a lost one
+		l.head++
+	}
+	return count
+}

@@ -1,0 +1,128 @@
+//go:build linux
+
+package chaos
+
+import (
+	"context"
+	"encoding/json"
+	"maps"
+	"math/rand/v2"
+	"slices"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/nexusd/nexusd/scripts/internal/proc"
+)
+
+const (
+	cutEvery = 500 * time.Millisecond
+	// installed is the plugin that is killed to the very end.
+	installed = "hello"
+	// After so many kills a plugin is restarted, as its owner would, before it counts as a crash loop.
+	killsInARow = 3
+)
+
+// victims says what is killed besides links and the installed plugin.
+type victims struct{ broker, bundled bool }
+
+// faults counts what has been done.
+type faults struct {
+	// era is odd from before the broker is signalled until its successor is ready.
+	era                       atomic.Int64
+	tcpCuts, quicCuts         int
+	kills, stops, pluginKills int
+	killsOf                   map[string]int
+}
+
+// watch returns a function that reports whether the broker has been away since.
+func (f *faults) watch() (disturbed func() bool) {
+	era := f.era.Load()
+	return func() bool { return era%2 == 1 || f.era.Load() != era }
+}
+
+// around returns from half to one and a half times d.
+func around(random *rand.Rand, d time.Duration) time.Duration {
+	return d/2 + time.Duration(random.Int64N(int64(d)))
+}
+
+func (s *soak) cutLinks(running context.Context, random *rand.Rand) {
+	for proc.Sleep(running, around(random, cutEvery)) == nil {
+		// The number of connections varies from run to run, and must not shift later draws.
+		each := rand.New(rand.NewPCG(random.Uint64(), 0))
+		for _, h := range s.fleet.hosts() {
+			chance := odds{cut: 0.01, unnoticed: 0.3}
+			if slices.Contains(s.fleet.commands, h) {
+				// A lane that dies unnoticed stalls its download until the broker gives it up, so that is rare.
+				chance = odds{cut: 0.1, unnoticed: 0.01}
+			}
+			tcp, quic := h.relay.cut(each, chance)
+			s.faults.tcpCuts, s.faults.quicCuts = s.faults.tcpCuts+tcp, s.faults.quicCuts+quic
+		}
+	}
+}
+
+// killProcesses finishes the fault that it has begun when running ends.
+func (s *soak) killProcesses(ctx, running context.Context, among victims) (err error) {
+	const brokerEvery = 8 // faults
+	random, pause := s.random(), min(s.Duration/100, 4*time.Second)
+	for turn := 1; err == nil && proc.Sleep(running, around(random, pause)) == nil; turn++ {
+		if among.broker && turn%brokerEvery == 0 {
+			err = s.killBroker(ctx, random)
+		} else {
+			err = s.killPlugin(ctx, random, among)
+		}
+		if err == nil {
+			err = s.Site.Check()
+		}
+	}
+	return err
+}
+
+func (s *soak) killBroker(ctx context.Context, random *rand.Rand) error {
+	f := &s.faults
+	signal, count := syscall.SIGKILL, &f.kills
+	if (f.kills+f.stops)%4 == 1 {
+		signal, count = syscall.SIGTERM, &f.stops
+	}
+	*count++
+	f.era.Add(1)
+	defer f.era.Add(1)
+	f.killsOf = nil
+	began := time.Now()
+	if err := s.Stop(ctx, signal); err != nil {
+		return err
+	}
+	s.say("the broker was %v, and ended in %.1f s", signal, time.Since(began).Seconds())
+	if err := proc.Sleep(ctx, around(random, min(s.Duration/100, 2*time.Second))); err != nil {
+		return err
+	}
+	return s.Resume(ctx)
+}
+
+// killPlugin favours Recall, whose writes are what could be lost.
+func (s *soak) killPlugin(ctx context.Context, random *rand.Rand, among victims) error {
+	pids, err := s.Broker.PluginPIDs(ctx)
+	if err != nil {
+		return err
+	}
+	f, name := &s.faults, installed
+	if among.bundled {
+		names := append(slices.Sorted(maps.Keys(pids)), slices.Repeat([]string{"recall"}, len(pids)/2)...)
+		name = names[random.IntN(len(names))]
+	}
+	if f.killsOf == nil {
+		f.killsOf = map[string]int{}
+	}
+	if f.killsOf[name] == killsInARow {
+		f.killsOf[name] = 0
+		return s.Broker.Manage(ctx, new(json.RawMessage), "plugin", "restart", name)
+	}
+	// Only a child of the broker is signalled, whatever the broker says.
+	if !slices.Contains(s.Broker.Process.Descendants(), pids[name]) {
+		return nil // it is still starting
+	}
+	f.killsOf[name]++
+	f.pluginKills++
+	return syscall.Kill(pids[name], syscall.SIGKILL)
+}

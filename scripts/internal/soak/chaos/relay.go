@@ -1,0 +1,205 @@
+//go:build linux
+
+package chaos
+
+import (
+	"errors"
+	"io"
+	"math/rand/v2"
+	"net"
+	"net/netip"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/nexusd/nexusd/scripts/internal/netem"
+)
+
+const (
+	// A QUIC connection is cut only after so many packets, or its node would take the relay for a firewall and stay
+	// with TCP.
+	provenPackets = 48
+	// flowMemory is how long a UDP flow is kept without a packet from its node.
+	flowMemory = 3 * time.Second
+)
+
+// relay carries TCP and UDP from one port on loopback to the broker, and can cut what it carries.
+type relay struct {
+	broker  string
+	tcp     net.Listener
+	udp     *net.UDPConn
+	workers sync.WaitGroup
+
+	mu     sync.Mutex
+	pipes  []*pipe
+	flows  map[netip.AddrPort]*flow
+	closed bool
+}
+
+// pipe is a TCP connection.
+type pipe struct {
+	node, broker net.Conn
+	// silent keeps the broker from learning of a cut.
+	silent atomic.Bool
+}
+
+// flow is a QUIC connection.
+type flow struct {
+	broker           net.Conn
+	packets, lastUse atomic.Int64
+	cut              atomic.Bool
+}
+
+func openRelay(broker string) (r *relay, err error) {
+	r = &relay{broker: broker, flows: map[netip.AddrPort]*flow{}}
+	if r.tcp, err = net.Listen("tcp", netem.Loopback+":0"); err != nil {
+		return nil, err
+	}
+	if r.udp, err = net.ListenUDP("udp", net.UDPAddrFromAddrPort(r.tcp.Addr().(*net.TCPAddr).AddrPort())); err != nil {
+		return nil, errors.Join(err, r.tcp.Close())
+	}
+	r.workers.Go(r.accept)
+	r.workers.Go(r.forward)
+	return r, nil
+}
+
+func (r *relay) endpoint() string { return "https://" + r.tcp.Addr().String() }
+
+func shut(closers ...io.Closer) {
+	for _, closer := range closers {
+		_ = closer.Close() // it may be closed already
+	}
+}
+
+func (r *relay) accept() {
+	for {
+		node, err := r.tcp.Accept()
+		if err != nil {
+			return
+		}
+		r.workers.Go(func() { r.carry(node) })
+	}
+}
+
+func (r *relay) carry(node net.Conn) {
+	defer node.Close()
+	broker, err := net.Dial("tcp", r.broker)
+	if err != nil {
+		return
+	}
+	defer broker.Close()
+	p := &pipe{node: node, broker: broker}
+	r.mu.Lock()
+	r.pipes = append(r.pipes, p)
+	if r.closed {
+		shut(node, broker)
+	}
+	r.mu.Unlock()
+	r.workers.Go(func() {
+		pour(broker, node)
+		if !p.silent.Load() {
+			shut(broker)
+		}
+	})
+	pour(node, broker)
+	if p.silent.Load() {
+		pour(io.Discard, broker)
+	}
+	r.mu.Lock()
+	r.pipes = slices.DeleteFunc(r.pipes, func(other *pipe) bool { return other == p })
+	r.mu.Unlock()
+}
+
+// pour hides both ends' types from io.Copy, whose splice would cost four more descriptors for each link.
+func pour(to io.Writer, from io.Reader) {
+	_, _ = io.Copy(struct{ io.Writer }{to}, struct{ io.Reader }{from}) // either end may be cut
+}
+
+func (r *relay) forward() {
+	packet := make([]byte, 64<<10)
+	for {
+		n, node, err := r.udp.ReadFromUDPAddrPort(packet)
+		if err != nil {
+			return
+		}
+		if f := r.flowOf(node); f != nil && !f.cut.Load() {
+			_, _ = f.broker.Write(packet[:n]) // UDP may lose it
+		}
+	}
+}
+
+func (r *relay) flowOf(node netip.AddrPort) *flow {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	f := r.flows[node]
+	if f == nil {
+		broker, err := net.Dial("udp", r.broker)
+		if err != nil {
+			return nil
+		}
+		f = &flow{broker: broker}
+		r.flows[node] = f
+		defer r.workers.Go(func() { r.answer(node, f) })
+	}
+	f.lastUse.Store(time.Now().UnixNano())
+	return f
+}
+
+func (r *relay) answer(node netip.AddrPort, f *flow) {
+	packet := make([]byte, 2<<10)
+	for time.Since(time.Unix(0, f.lastUse.Load())) < flowMemory {
+		_ = f.broker.SetReadDeadline(time.Now().Add(time.Second)) // Read reports it
+		if n, err := f.broker.Read(packet); err == nil && !f.cut.Load() {
+			f.packets.Add(1)
+			_, _ = r.udp.WriteToUDPAddrPort(packet[:n], node) // UDP may lose it
+		}
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	delete(r.flows, node)
+	shut(f.broker)
+}
+
+// odds are those of a connection to be cut, and of a cut TCP one that only its node learns of that.
+type odds struct{ cut, unnoticed float64 }
+
+// cut ends connections, and returns how many. A QUIC one falls silent for both ends.
+func (r *relay) cut(random *rand.Rand, chance odds) (tcp, quic int) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, p := range r.pipes {
+		if random.Float64() < chance.cut && !p.silent.Load() {
+			p.silent.Store(random.Float64() < chance.unnoticed)
+			shut(p.node)
+			tcp++
+		}
+	}
+	for _, f := range r.flows {
+		if random.Float64() < chance.cut && f.packets.Load() >= provenPackets && !f.cut.Swap(true) {
+			quic++
+		}
+	}
+	return tcp, quic
+}
+
+// hangUp ends every TCP connection at both ends.
+func (r *relay) hangUp() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, p := range r.pipes {
+		shut(p.node, p.broker)
+	}
+}
+
+func (r *relay) close() {
+	r.mu.Lock()
+	r.closed = true
+	for _, f := range r.flows {
+		f.lastUse.Store(0)
+	}
+	r.mu.Unlock()
+	shut(r.tcp, r.udp)
+	r.hangUp()
+	r.workers.Wait()
+}

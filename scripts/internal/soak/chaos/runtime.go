@@ -1,0 +1,93 @@
+//go:build linux
+
+package chaos
+
+import (
+	"debug/dwarf"
+	"debug/elf"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+)
+
+// layout says where a Go program's runtime keeps its figures. Only the broker has /metrics,
+// so they are read as a debugger would, which needs a 64-bit build with symbols.
+type layout struct {
+	// goroutines is the address of their list, and status the offset of one's state.
+	goroutines, status int64
+	// liveHeap is the address of what the last collection found in use.
+	liveHeap int64
+}
+
+// dead is the runtime's state for a goroutine that has ended, and waits to be used again.
+const dead = 6
+
+func layoutOf(program string) (layout, error) {
+	file, err := elf.Open(program)
+	if err != nil {
+		return layout{}, err
+	}
+	defer file.Close()
+	symbols, _ := file.Symbols() // they are found missing below
+	types, err := file.DWARF()
+	if err != nil || file.Type != elf.ET_EXEC || file.Class != elf.ELFCLASS64 {
+		return layout{}, errors.New(
+			"the samples need 64-bit programs that are neither stripped nor position-independent")
+	}
+	places := map[string]int64{}
+	for _, symbol := range symbols {
+		places[symbol.Name] = int64(symbol.Value)
+	}
+	var within any
+	entries := types.Reader()
+	for entry, _ := entries.Next(); entry != nil; entry, _ = entries.Next() { // likewise
+		if entry.Tag == dwarf.TagStructType {
+			within = entry.Val(dwarf.AttrName)
+		} else if offset, ok := entry.Val(dwarf.AttrDataMemberLoc).(int64); ok && (within == "runtime.g" || within == "runtime.gcControllerState") {
+			places[fmt.Sprint(within, ".", entry.Val(dwarf.AttrName))] = offset
+		}
+	}
+	place := func(name string) int64 {
+		at, found := places["runtime."+name]
+		if !found {
+			err = fmt.Errorf("this Go runtime has no %s", name)
+		}
+		return at
+	}
+	found := layout{
+		place("allgs"), place("g.atomicstatus"), place("gcController") + place("gcControllerState.heapMarked"),
+	}
+	return found, err
+}
+
+// read sets the live heap, and the goroutines with the dozen that the runtime has for itself.
+func (l layout) read(pid int, u *usage) error {
+	process, err := os.Open(fmt.Sprintf("/proc/%d/mem", pid))
+	if err != nil {
+		return err
+	}
+	defer process.Close()
+	read := func(address int64, into any) {
+		if err == nil {
+			err = binary.Read(io.NewSectionReader(process, address, int64(binary.Size(into))), binary.NativeEndian,
+				into)
+		}
+	}
+	var live int64
+	read(l.liveHeap, &live)
+	u[liveHeap] = float64(live) / (1 << 20)
+	var slice struct{ Start, Length int64 }
+	read(l.goroutines, &slice)
+	all := make([]int64, slice.Length)
+	read(slice.Start, all)
+	for _, address := range all {
+		var status uint32
+		read(address+l.status, &status)
+		if status != dead {
+			u[goroutines]++
+		}
+	}
+	return err
+}
