@@ -122,7 +122,7 @@ func (t *trial) compareLatency(ctx context.Context, small, large *stack.Nexusd) 
 		defer callers[i].Close()
 	}
 	compare := func(name, ratioLabel string, request func(*load.Caller) error) error {
-		few, many, err := t.takeTurns(turn{callers[0], request}, turn{callers[1], request})
+		few, many, err := t.interleave(side{callers[0], request}, side{callers[1], request})
 		if err != nil {
 			return err
 		}

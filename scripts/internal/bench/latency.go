@@ -47,20 +47,20 @@ func (t *trial) withMixedLoad(ctx context.Context, running stack.Stack, work fun
 }
 
 // timeCalls records the percentiles of paced calls, in the named circumstance.
-func (m mixedLoad) timeCalls(ctx context.Context, circumstance string) error {
+func (m mixedLoad) timeCalls(ctx context.Context, condition string) error {
 	calls, err := m.callers.Pace(ctx, 2*m.window(), callInterval)
 	if err == nil {
-		m.record("call p99 "+circumstance+", ms", millis(calls.Percentile(99)))
-		m.record("call p50 "+circumstance+", ms", millis(calls.Percentile(50)))
+		m.record("call p99 "+condition+", ms", millis(calls.Percentile(99)))
+		m.record("call p50 "+condition+", ms", millis(calls.Percentile(50)))
 	}
 	return err
 }
 
 // timeBulk records the rate of the running downloads while work runs.
 func (m mixedLoad) timeBulk(label string, work func() error) error {
-	before, began := m.file.Received(), time.Now()
+	before, start := m.file.Received(), time.Now()
 	err := work()
-	m.record(label, megabytesPerSecond(m.file.Received()-before, time.Since(began)))
+	m.record(label, megabytesPerSecond(m.file.Received()-before, time.Since(start)))
 	return err
 }
 

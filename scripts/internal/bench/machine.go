@@ -56,7 +56,7 @@ var peerRequirements = map[string][]requirement{
 // something. It returns the versions of what they use.
 func (b *bench) findPrograms(ctx context.Context, chosen []measure) (map[string]string, error) {
 	var err error
-	if b.programs, err = stack.ProgramsBeside(); err != nil {
+	if b.programs, err = stack.FindPrograms(); err != nil {
 		return nil, err
 	}
 	// Debian keeps nginx and sshd off an ordinary user's path.

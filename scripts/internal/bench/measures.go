@@ -20,10 +20,10 @@ type measure struct {
 	workload stack.Workload
 	link     netem.Link
 	// linkless is for a measure that no node's transport has a part in.
-	linkless bool
+	noTransport bool
 	// once is for a measure too slow to repeat.
 	once  bool
-	take  func(context.Context, *trial) error
+	run   func(context.Context, *trial) error
 	goals map[string]goal
 }
 
@@ -42,48 +42,48 @@ func measures() []measure {
 	const roundTrip = 50 * time.Millisecond
 	return []measure{{
 		name: "calls-library", title: "Tool in the agentlink library", peer: nginxPeer, workload: stack.Library,
-		take: onStack(callRate), goals: map[string]goal{callsPerSecond: atLeast(1.5, 2)},
+		run: onStack(callRate), goals: map[string]goal{callsPerSecond: atLeast(1.5, 2)},
 	}, {
 		name: "calls-http", title: "HTTP MCP server behind agentlink", peer: nginxPeer, workload: stack.HTTP,
-		take: onStack(callRate), goals: map[string]goal{callsPerSecond: atLeast(0.9, 1.2)},
+		run: onStack(callRate), goals: map[string]goal{callsPerSecond: atLeast(0.9, 1.2)},
 	}, {
 		name: "calls-stdio", title: "One stdio server", peer: proxyPeer, workload: stack.Stdio,
-		take: onStack(callRate), goals: map[string]goal{callsPerSecond: atLeast(4, 8)},
+		run: onStack(callRate), goals: map[string]goal{callsPerSecond: atLeast(4, 8)},
 	}, {
 		name: "download", title: "Verified download", peer: nginxPeer, workload: stack.Files,
-		take: onStack(downloadRate), goals: map[string]goal{downloadMBs: atLeast(0.9, 1.2)},
+		run: onStack(downloadRate), goals: map[string]goal{downloadMBs: atLeast(0.9, 1.2)},
 	}, {
 		name: "download-50ms", title: "Verified download", peer: nginxPeer, workload: stack.Files,
 		link: netem.Link{RoundTrip: roundTrip},
-		take: onStack(downloadRate), goals: map[string]goal{downloadMBs: atLeast(3, 4)},
+		run:  onStack(downloadRate), goals: map[string]goal{downloadMBs: atLeast(3, 4)},
 	}, {
 		name: "busy-link", title: "Calls beside 4 downloads", peer: nginxPeer, workload: stack.Files,
 		// The queue is the textbook one: a round trip's worth.
 		link: netem.Link{RoundTrip: roundTrip, BitsPerSecond: 100e6, Queue: roundTrip},
-		take: onStack(busyLink), goals: map[string]goal{busyP99: atMost(0.3, 0.13), busyMBs: atLeast(0.9, 0)},
+		run:  onStack(busyLink), goals: map[string]goal{busyP99: atMost(0.3, 0.13), busyMBs: atLeast(0.9, 0)},
 	}, {
 		name: "lossy-link", title: "Calls and one download", peer: nginxPeer, workload: stack.Files,
 		link: netem.Link{RoundTrip: roundTrip, Loss: 0.02},
-		take: onStack(lossyLink),
+		run:  onStack(lossyLink),
 	}, {
-		name: "agentdock", title: "Verified download from an AgentDock", workload: stack.Files, linkless: true,
-		link: netem.Link{RoundTrip: dockRoundTrip}, take: dockDownload,
+		name: "agentdock", title: "Verified download from an AgentDock", workload: stack.Files, noTransport: true,
+		link: netem.Link{RoundTrip: agentDockRoundTrip}, run: agentDockDownload,
 		goals: map[string]goal{overChunks: atLeast(3, 0), busyOverChunks: atLeast(3, 0)},
 	}, {
 		name: "plugin", title: "A plugin's tool, against a ping that the broker answers itself",
-		take: pluginCall, goals: map[string]goal{pluginAdds: atMost(300, 0)},
+		run: pluginCall, goals: map[string]goal{pluginAdds: atMost(300, 0)},
 	}, {
-		name: "recall", title: "Recall with 10,000 notes of 2 KB", linkless: true,
-		take: recallSearch(10_000), goals: map[string]goal{searchP50: atMost(5, 0), recallPeak: atMost(150, 0)},
+		name: "recall", title: "Recall with 10,000 notes of 2 KB", noTransport: true,
+		run: recallSearch(10_000), goals: map[string]goal{searchP50: atMost(5, 0), recallPeak: atMost(150, 0)},
 	}, {
-		name: "recall-large", title: "Recall with 100,000 notes of 2 KB", linkless: true, once: true,
-		take: recallSearch(100_000),
+		name: "recall-large", title: "Recall with 100,000 notes of 2 KB", noTransport: true, once: true,
+		run: recallSearch(100_000),
 	}, {
 		name: "restart", title: "A lone node after the broker is killed",
-		take: loneRestart, goals: map[string]goal{loneReturn: atMost(3, 0)},
+		run: loneRestart, goals: map[string]goal{loneReturn: atMost(3, 0)},
 	}, {
 		name: "fleet", title: "A large fleet of idle nodes", once: true,
-		take: largeFleet, goals: map[string]goal{
+		run: largeFleet, goals: map[string]goal{
 			residentPerNode: atMost(64, 40), callSlowdown: atMost(1.3, 1.1), listSlowdown: atMost(1.3, 1.1),
 		},
 	}}

@@ -21,7 +21,7 @@ func recallSearch(notes int) func(context.Context, *trial) error {
 		if err != nil {
 			return err
 		}
-		dir, err := os.MkdirTemp(t.sites[0].Dir, "notes")
+		dir, err := os.MkdirTemp(t.envs[0].Dir, "notes")
 		if err != nil {
 			return err
 		}
@@ -38,17 +38,17 @@ func recallSearch(notes int) func(context.Context, *trial) error {
 			asked++
 			return c.Search(questions[asked%len(questions)])
 		}
-		untilSearched := func(label string, work func() error) error {
-			began := time.Now()
+		timeToSearch := func(label string, work func() error) error {
+			start := time.Now()
 			if err := work(); err != nil {
 				return err
 			}
 			err := search(callers[0])
-			t.record(label, time.Since(began).Seconds())
+			t.record(label, time.Since(start).Seconds())
 			return err
 		}
 
-		if err := untilSearched("import and first search, s", func() error { return broker.Import(ctx, dir, notes) }); err != nil {
+		if err := timeToSearch("import and first search, s", func() error { return broker.Import(ctx, dir, notes) }); err != nil {
 			return err
 		}
 		timings, err := callers.Saturate(t.window(), search)
@@ -66,7 +66,7 @@ func recallSearch(notes int) func(context.Context, *trial) error {
 			return err
 		}
 		t.record(recallPeak, peak/1024)
-		return untilSearched("restart with no saved index, s", func() error {
+		return timeToSearch("restart with no saved index, s", func() error {
 			return broker.RestartWithoutCache(ctx, "recall")
 		})
 	}

@@ -53,7 +53,7 @@ func (s *section) add(stack string, figures []figure) {
 }
 
 // judge works out the ratios, and holds the default transport to the goals.
-func (s *section) judge(goals map[string]goal) {
+func (s *section) evaluate(goals map[string]goal) {
 	for _, r := range s.Rows {
 		for stack, value := range r.Median {
 			if peer := r.Median[peerStack]; peer > 0 && stack != peerStack {
@@ -65,11 +65,11 @@ func (s *section) judge(goals map[string]goal) {
 			continue
 		}
 		r.Goal = &g
-		judged := r.Ratio
+		compared := r.Ratio
 		if s.Peer == "" {
-			judged = r.Median
+			compared = r.Median
 		}
-		if value, measured := judged[tcpStack]; measured {
+		if value, measured := compared[tcpStack]; measured {
 			r.Verdict = g.verdict(value)
 		}
 	}

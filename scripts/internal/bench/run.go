@@ -32,7 +32,7 @@ func (b *bench) share() string { return filepath.Join(b.dir, "share") }
 // stacksOf returns the chosen stacks that m applies to.
 func (b *bench) stacksOf(m measure) []string {
 	return slices.DeleteFunc(slices.Clone(allStacks), func(name string) bool {
-		return !slices.Contains(b.Stacks, name) || name == peerStack && m.peer == "" || name == quicStack && m.linkless
+		return !slices.Contains(b.Stacks, name) || name == peerStack && m.peer == "" || name == quicStack && m.noTransport
 	})
 }
 
@@ -81,8 +81,8 @@ func (b *bench) runMeasure(ctx context.Context, m measure, result *report) error
 		rand.Shuffle(len(order), func(i, j int) { order[i], order[j] = order[j], order[i] })
 		for _, name := range order {
 			t := &trial{bench: b, measure: m, stack: name}
-			label, began := fmt.Sprintf("%s, %s, run %d of %d", m.name, name, run, runs), time.Now()
-			switch err := t.take(ctx, uint64(run)); {
+			label, start := fmt.Sprintf("%s, %s, run %d of %d", m.name, name, run, runs), time.Now()
+			switch err := t.run(ctx, uint64(run)); {
 			case ctx.Err() != nil:
 				return ctx.Err()
 			case err != nil:
@@ -90,11 +90,11 @@ func (b *bench) runMeasure(ctx context.Context, m measure, result *report) error
 				fmt.Fprintf(os.Stderr, "%s: FAILED: %v\n", label, err)
 			default:
 				outcome.add(name, t.figures)
-				fmt.Fprintf(os.Stderr, "%s (%.0f s): %v\n", label, time.Since(began).Seconds(), t.figures[0])
+				fmt.Fprintf(os.Stderr, "%s (%.0f s): %v\n", label, time.Since(start).Seconds(), t.figures[0])
 			}
 		}
 	}
-	outcome.judge(m.goals)
+	outcome.evaluate(m.goals)
 	result.Measures = append(result.Measures, outcome)
 	return nil
 }

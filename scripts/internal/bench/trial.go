@@ -20,7 +20,7 @@ type trial struct {
 	measure measure
 	stack   string
 	network *netem.Network
-	sites   []*stack.Site
+	envs    []*stack.Env
 	figures []figure
 }
 
@@ -36,7 +36,7 @@ func (t *trial) record(label string, value float64) {
 	t.figures = append(t.figures, figure{label, value})
 }
 
-func (t *trial) take(ctx context.Context, seed uint64) (err error) {
+func (t *trial) run(ctx context.Context, seed uint64) (err error) {
 	ctx, cancel := context.WithTimeout(ctx, trialTimeout)
 	defer cancel()
 	if t.network, err = netem.Open(ctx, t.measure.link, seed); err != nil {
@@ -44,11 +44,11 @@ func (t *trial) take(ctx context.Context, seed uint64) (err error) {
 	}
 	defer t.network.Close()
 	defer func() {
-		for _, site := range t.sites {
-			err = errors.Join(err, site.Close())
+		for _, env := range t.envs {
+			err = errors.Join(err, env.Close())
 		}
 	}()
-	return t.measure.take(ctx, t)
+	return t.measure.run(ctx, t)
 }
 
 // start starts the trial's stack. It runs until the trial ends.
@@ -56,42 +56,42 @@ func (t *trial) start(ctx context.Context) (stack.Stack, error) {
 	if t.stack != peerStack {
 		return t.startNexusd(ctx)
 	}
-	site, err := t.newSite()
+	env, err := t.newEnv()
 	if err != nil {
 		return nil, err
 	}
 	if t.measure.peer == proxyPeer {
-		return site.StartMCPProxy(ctx)
+		return env.StartMCPProxy(ctx)
 	}
-	return site.StartNginx(ctx)
+	return env.StartNginx(ctx)
 }
 
 func (t *trial) startNexusd(ctx context.Context) (*stack.Nexusd, error) {
-	site, err := t.newSite()
+	env, err := t.newEnv()
 	if err != nil {
 		return nil, err
 	}
-	return site.StartNexusd(ctx, t.stack, t.measure.workload)
+	return env.StartNexusd(ctx, t.stack, t.measure.workload)
 }
 
-func (t *trial) newSite() (*stack.Site, error) {
+func (t *trial) newEnv() (*stack.Env, error) {
 	dir, err := os.MkdirTemp(t.dir, "")
 	if err != nil {
 		return nil, err
 	}
-	site := &stack.Site{Programs: t.programs, Network: t.network, Dir: dir, Share: t.share()}
-	t.sites = append(t.sites, site)
-	return site, nil
+	env := &stack.Env{Programs: t.programs, Network: t.network, Dir: dir, Share: t.share()}
+	t.envs = append(t.envs, env)
+	return env, nil
 }
 
 // onStack runs take on a fresh stack. Starting verifies the stack, and so does the end.
-func onStack(take func(context.Context, *trial, stack.Stack) error) func(context.Context, *trial) error {
+func onStack(run func(context.Context, *trial, stack.Stack) error) func(context.Context, *trial) error {
 	return func(ctx context.Context, t *trial) error {
 		running, err := t.start(ctx)
 		if err != nil {
 			return err
 		}
-		if err := take(ctx, t, running); err != nil {
+		if err := run(ctx, t, running); err != nil {
 			return err
 		}
 		return running.Verify(ctx)
@@ -101,11 +101,11 @@ func onStack(take func(context.Context, *trial, stack.Stack) error) func(context
 // cost runs work, and returns its wall time and the CPU time of the stack's
 // processes. The client and the link's relay are no part of a stack.
 func (t *trial) cost(work func() error) (wall, cpu time.Duration, err error) {
-	site := t.sites[0]
-	cpuBefore, began := site.CPU(), time.Now()
+	env := t.envs[0]
+	cpuBefore, start := env.CPU(), time.Now()
 	err = work()
-	wall = time.Since(began)
-	return wall, site.CPU() - cpuBefore, err
+	wall = time.Since(start)
+	return wall, env.CPU() - cpuBefore, err
 }
 
 func micros(d time.Duration) float64 { return d.Seconds() * 1e6 }

@@ -12,22 +12,22 @@ const (
 	pluginAdds = "a plugin call adds, p50, µs"
 	// Where the kernel puts two processes changes a round trip by half, and lasts for
 	// a turn. So there are many.
-	turns = 100
+	alternations = 100
 )
 
 // turn is one side of a comparison of latencies.
-type turn struct {
+type side struct {
 	callers load.Callers
 	request func(*load.Caller) error
 }
 
-// takeTurns gives two sides short turns, so that noise falls on both, and returns
+// interleave gives two sides short turns, so that noise falls on both, and returns
 // their medians in microseconds.
-func (t *trial) takeTurns(a, b turn) (medianA, medianB float64, err error) {
+func (t *trial) interleave(a, b side) (medianA, medianB float64, err error) {
 	var timings [2]load.Timings
-	for i := range 2 * turns {
-		side := [2]turn{a, b}[i%2]
-		more, err := side.callers.Saturate(t.window()/turns, side.request)
+	for i := range 2 * alternations {
+		side := [2]side{a, b}[i%2]
+		more, err := side.callers.Saturate(t.window()/alternations, side.request)
 		if err != nil {
 			return 0, 0, err
 		}
@@ -49,7 +49,7 @@ func pluginCall(ctx context.Context, t *trial) error {
 		return err
 	}
 	defer callers.Close()
-	ping, hello, err := t.takeTurns(turn{callers, (*load.Caller).Ping}, turn{callers, (*load.Caller).Hello})
+	ping, hello, err := t.interleave(side{callers, (*load.Caller).Ping}, side{callers, (*load.Caller).Hello})
 	t.record("ping p50, µs", ping)
 	t.record("plugin call p50, µs", hello)
 	t.record(pluginAdds, hello-ping)

@@ -43,38 +43,38 @@ func newClient(broker *stack.Broker, http2 bool) *Client {
 	}}}
 }
 
-// Answer is the outcome of a request.
-type Answer struct {
+// Result is the outcome of a request.
+type Result struct {
 	Code fault.Code
 	// Text is a tool's first text, the body of a route's answer, or what went wrong.
 	Text       string
 	Structured json.RawMessage
 }
 
-func (a Answer) String() string { return fmt.Sprintf("%s: %.300s", a.Code, a.Text) }
+func (a Result) String() string { return fmt.Sprintf("%s: %.300s", a.Code, a.Text) }
 
 // Err is nil for an answer that is OK.
-func (a Answer) Err() error {
+func (a Result) Err() error {
 	if a.Code == OK {
 		return nil
 	}
 	return fmt.Errorf("%v", a)
 }
 
-// Broken is the Answer for an error of the connection.
-func Broken(err error) Answer {
+// ConnError is the Result for an error of the connection.
+func ConnError(err error) Result {
 	if timeout, ok := err.(interface{ Timeout() bool }); ok && timeout.Timeout() {
-		return Answer{Code: Hung, Text: err.Error()}
+		return Result{Code: Hung, Text: err.Error()}
 	}
-	return Answer{Code: NoAnswer, Text: err.Error()}
+	return Result{Code: NoAnswer, Text: err.Error()}
 }
 
 // Open sends a request with the credential that its path needs. header has names and values in turn.
 // The caller must close the body of a response, which it gets only with OK.
-func (c *Client) Open(ctx context.Context, method, path, body string, header ...string) (*http.Response, Answer) {
+func (c *Client) Open(ctx context.Context, method, path, body string, header ...string) (*http.Response, Result) {
 	request, err := http.NewRequestWithContext(ctx, method, c.broker.Endpoint()+path, strings.NewReader(body))
 	if err != nil {
-		return nil, Answer{Code: Uncoded, Text: err.Error()}
+		return nil, Result{Code: Uncoded, Text: err.Error()}
 	}
 	token := c.broker.APIToken
 	if strings.HasSuffix(path, "/mcp") {
@@ -86,21 +86,21 @@ func (c *Client) Open(ctx context.Context, method, path, body string, header ...
 	}
 	response, err := c.http.Do(request)
 	if err != nil {
-		return nil, Broken(err)
+		return nil, ConnError(err)
 	}
 	if response.StatusCode/100 == 2 {
-		return response, Answer{Code: OK}
+		return response, Result{Code: OK}
 	}
 	defer response.Body.Close()
 	text, err := io.ReadAll(response.Body)
 	if err != nil {
-		return nil, Broken(err)
+		return nil, ConnError(err)
 	}
-	return nil, refusal(text, fault.Code(fmt.Sprint("HTTP ", response.StatusCode)))
+	return nil, parseFailure(text, fault.Code(fmt.Sprint("HTTP ", response.StatusCode)))
 }
 
 // refusal finds the code in the API's form of a failure, or in JSON-RPC's.
-func refusal(body []byte, otherwise fault.Code) Answer {
+func parseFailure(body []byte, fallback fault.Code) Result {
 	var failure struct {
 		Error struct {
 			Code json.RawMessage
@@ -108,24 +108,24 @@ func refusal(body []byte, otherwise fault.Code) Answer {
 		}
 	}
 	_ = json.Unmarshal(body, &failure) // another form has no code
-	return Answer{
-		Code: cmp.Or(failure.Error.Data.Code, fault.Code(strings.Trim(string(failure.Error.Code), `"`)), otherwise),
+	return Result{
+		Code: cmp.Or(failure.Error.Data.Code, fault.Code(strings.Trim(string(failure.Error.Code), `"`)), fallback),
 		Text: string(body),
 	}
 }
 
 // Do is Open for a body that is read whole.
-func (c *Client) Do(ctx context.Context, method, path, body string, header ...string) Answer {
-	response, answer := c.Open(ctx, method, path, body, header...)
+func (c *Client) Do(ctx context.Context, method, path, body string, header ...string) Result {
+	response, result := c.Open(ctx, method, path, body, header...)
 	if response == nil {
-		return answer
+		return result
 	}
 	defer response.Body.Close()
 	var text strings.Builder
 	if _, err := io.Copy(&text, response.Body); err != nil {
-		return Broken(err)
+		return ConnError(err)
 	}
-	return Answer{Code: OK, Text: text.String()}
+	return Result{Code: OK, Text: text.String()}
 }
 
 // CallMessage is the JSON-RPC message that calls a tool.
@@ -135,12 +135,12 @@ func CallMessage(tool, arguments string) string {
 }
 
 // Call calls a tool on /mcp.
-func (c *Client) Call(ctx context.Context, tool, arguments string) Answer {
-	return ToolAnswer(c.Do(ctx, http.MethodPost, "/mcp", CallMessage(tool, arguments)))
+func (c *Client) Call(ctx context.Context, tool, arguments string) Result {
+	return ParseToolResult(c.Do(ctx, http.MethodPost, "/mcp", CallMessage(tool, arguments)))
 }
 
-// ToolAnswer looks into the body that answered a CallMessage.
-func ToolAnswer(whole Answer) Answer {
+// ParseToolResult looks into the body that answered a CallMessage.
+func ParseToolResult(whole Result) Result {
 	if whole.Code != OK {
 		return whole
 	}
@@ -156,25 +156,25 @@ func ToolAnswer(whole Answer) Answer {
 	}
 	if json.Unmarshal([]byte(whole.Text), &message) != nil || message.Result == nil ||
 		len(message.Result.Content) == 0 {
-		return refusal([]byte(whole.Text), Uncoded)
+		return parseFailure([]byte(whole.Text), Uncoded)
 	}
-	answer := Answer{OK, message.Result.Content[0].Text, message.Result.StructuredContent}
+	result := Result{OK, message.Result.Content[0].Text, message.Result.StructuredContent}
 	if message.Result.IsError {
-		answer.Code = cmp.Or(message.Result.Meta.Failure.Code, Uncoded)
+		result.Code = cmp.Or(message.Result.Meta.Failure.Code, Uncoded)
 	}
-	return answer
+	return result
 }
 
 // Publish calls a tool that publishes a file, and gives the path of its download as the Text.
-func (c *Client) Publish(ctx context.Context, tool, arguments string) Answer {
-	answer := c.Call(ctx, tool, arguments)
-	if answer.Code != OK {
-		return answer
+func (c *Client) Publish(ctx context.Context, tool, arguments string) Result {
+	result := c.Call(ctx, tool, arguments)
+	if result.Code != OK {
+		return result
 	}
 	var file struct{ URL string }
-	_ = json.Unmarshal(answer.Structured, &file) // the URL is checked
+	_ = json.Unmarshal(result.Structured, &file) // the URL is checked
 	if path, ours := strings.CutPrefix(file.URL, c.broker.Endpoint()); ours {
-		return Answer{Code: OK, Text: path}
+		return Result{Code: OK, Text: path}
 	}
-	return Answer{Code: Uncoded, Text: "no download URL in " + answer.Text}
+	return Result{Code: Uncoded, Text: "no download URL in " + result.Text}
 }

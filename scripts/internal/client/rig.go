@@ -18,27 +18,27 @@ import (
 
 // Rig is a broker on its site. One goroutine starts and stops processes; any may use the clients.
 type Rig struct {
-	Site   *stack.Site
+	Env    *stack.Env
 	Broker *stack.Broker
 	// Clients speak HTTP/1.1 and HTTP/2.
 	Clients [2]*Client
 }
 
 // Start starts a broker with flags, and waits until it is ready.
-func Start(ctx context.Context, site *stack.Site, flags ...string) (*Rig, error) {
-	broker, err := site.StartBroker(ctx, flags...)
+func Start(ctx context.Context, env *stack.Env, flags ...string) (*Rig, error) {
+	broker, err := env.StartBroker(ctx, flags...)
 	if err != nil {
 		return nil, err
 	}
-	r := &Rig{site, broker, [...]*Client{newClient(broker, false), newClient(broker, true)}}
+	r := &Rig{env, broker, [...]*Client{newClient(broker, false), newClient(broker, true)}}
 	return r, r.awaitReady(ctx)
 }
 
 // Client returns one of the clients, for any number.
 func (r *Rig) Client(n int) *Client { return r.Clients[n%len(r.Clients)] }
 
-// HangUp closes the connections that are idle.
-func (r *Rig) HangUp() {
+// CloseIdleConnections closes the connections that are idle.
+func (r *Rig) CloseIdleConnections() {
 	for _, client := range r.Clients {
 		client.http.CloseIdleConnections()
 	}
@@ -47,14 +47,14 @@ func (r *Rig) HangUp() {
 // Stop signals the broker alone. It fails if a plugin outlives it, or if SIGTERM does not end it cleanly.
 func (r *Rig) Stop(ctx context.Context, signal syscall.Signal) error {
 	plugins := r.Broker.Process.Descendants()
-	code, err := r.Site.Stop(ctx, r.Broker.Process, signal, time.Minute)
+	code, err := r.Env.Stop(ctx, r.Broker.Process, signal, time.Minute)
 	if err == nil && signal == syscall.SIGTERM && code != 0 {
 		err = fmt.Errorf("the broker exited with %d after SIGTERM", code)
 	}
 	if err != nil {
 		return err
 	}
-	return r.Site.Await(ctx, "the plugins to follow the broker", 10*time.Second, func() error {
+	return r.Env.Await(ctx, "the plugins to follow the broker", 10*time.Second, func() error {
 		for _, pid := range plugins {
 			if _, err := proc.MemoryOf(pid); err == nil {
 				return fmt.Errorf("process %d still runs", pid)
@@ -73,26 +73,26 @@ func (r *Rig) Resume(ctx context.Context) error {
 }
 
 func (r *Rig) awaitReady(ctx context.Context) error {
-	return r.Site.Await(ctx, "the broker", time.Minute, func() error {
+	return r.Env.Await(ctx, "the broker", time.Minute, func() error {
 		return r.Client(0).Do(ctx, http.MethodGet, "/readyz", "").Err()
 	})
 }
 
 // Metric reads one series of /metrics, over a connection that it does not keep.
 func (r *Rig) Metric(ctx context.Context, series string) (float64, error) {
-	answer := r.Client(0).Do(ctx, http.MethodGet, "/metrics", "", "Connection", "close")
-	for line := range strings.Lines(answer.Text) {
+	result := r.Client(0).Do(ctx, http.MethodGet, "/metrics", "", "Connection", "close")
+	for line := range strings.Lines(result.Text) {
 		if value, found := strings.CutPrefix(line, series+" "); found {
 			return strconv.ParseFloat(strings.TrimSpace(value), 64)
 		}
 	}
-	return 0, fmt.Errorf("/metrics has no %s: %v", series, answer)
+	return 0, fmt.Errorf("/metrics has no %s: %v", series, result)
 }
 
 // AwaitLinks waits until at least so many nodes are online over a transport.
 func (r *Rig) AwaitLinks(ctx context.Context, transport string, count int) error {
 	// A node that prefers QUIC may stay with TCP for two minutes.
-	return r.Site.Await(ctx, "the nodes on "+transport, 5*time.Minute, func() error {
+	return r.Env.Await(ctx, "the nodes on "+transport, 5*time.Minute, func() error {
 		linked, err := r.Metric(ctx, `nexusd_links{transport="`+transport+`"}`)
 		if err == nil && int(linked) < count {
 			err = fmt.Errorf("%v of %d are online", linked, count)

@@ -49,17 +49,17 @@ func run(ctx context.Context, keep string) (failures error) {
 	if err := yaml.Unmarshal(expectedFailures, &expected); err != nil {
 		return err
 	}
-	s := &stack{dir: beside("")}
+	s := &stack{dir: inBinDir("")}
 	defer s.stop()
 	if err := s.start(ctx); err != nil {
 		return err
 	}
 	for _, pairing := range [][2]string{{modern, modern}, {legacy, legacy}, {modern, legacy}, {legacy, modern}} {
 		client, server := pairing[0], pairing[1]
-		url, reports := s.proxy.URL+"/nodes/"+nodeName+"/"+server+"/mcp", filepath.Join(cmp.Or(keep, beside("reports")),
+		url, reports := s.proxy.URL+"/nodes/"+nodeName+"/"+server+"/mcp", filepath.Join(cmp.Or(keep, inBinDir("reports")),
 			client+"-to-"+server)
 		args := []string{
-			beside("node_modules/.bin/conformance"), "server", "--requirements", client, "--url", url, "--output-dir",
+			inBinDir("node_modules/.bin/conformance"), "server", "--requirements", client, "--url", url, "--output-dir",
 			reports,
 		}
 		output, _ := exec.CommandContext(ctx, "node", args...).CombinedOutput() // judge reads how it went
@@ -67,16 +67,16 @@ func run(ctx context.Context, keep string) (failures error) {
 		if client != server {
 			allowed = expected[client]
 		}
-		failures = errors.Join(failures, judge(client, server, string(output), reports, allowed))
+		failures = errors.Join(failures, checkResults(client, server, string(output), reports, allowed))
 	}
 	return failures
 }
 
 // judge demands that each scenario that the revision requires has passed, but for exactly the checks that are expected
 // to fail.
-func judge(client, server, output, reports string, expected map[string]string) (failures error) {
+func checkResults(client, server, output, reports string, expected map[string]string) (failures error) {
 	var required struct{ Server []string }
-	text, err := os.ReadFile(beside("node_modules/@modelcontextprotocol/conformance/requirements/" + client + ".yaml"))
+	text, err := os.ReadFile(inBinDir("node_modules/@modelcontextprotocol/conformance/requirements/" + client + ".yaml"))
 	if err := errors.Join(err, yaml.Unmarshal(text, &required)); err != nil || len(required.Server) == 0 {
 		return errors.Join(errors.New("cannot read the suite's required scenarios"), err)
 	}

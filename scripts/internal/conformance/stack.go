@@ -27,10 +27,10 @@ type stack struct {
 	proxy     *httptest.Server
 }
 
-func beside(name string) string { return filepath.Join(filepath.Dir(os.Args[0]), name) }
+func inBinDir(name string) string { return filepath.Join(filepath.Dir(os.Args[0]), name) }
 
 func (s *stack) command(ctx context.Context, program string, args ...string) *exec.Cmd {
-	cmd := exec.CommandContext(ctx, beside(program), args...)
+	cmd := exec.CommandContext(ctx, inBinDir(program), args...)
 	cmd.Env = append(os.Environ(), "NEXUS_DATA_DIR="+filepath.Join(s.dir, "broker"),
 		"AGENTLINK_STATE_DIR="+filepath.Join(s.dir, "node"))
 	return cmd

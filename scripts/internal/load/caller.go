@@ -26,8 +26,8 @@ type Caller struct {
 	head string
 	ids  *atomic.Int64
 
-	message, request, wanted []byte
-	reply                    bytes.Buffer
+	message, request, want []byte
+	reply                  bytes.Buffer
 }
 
 // Callers share one MCP session.
@@ -45,7 +45,7 @@ func (t Target) Connect(ctx context.Context, count int) (Callers, error) {
 		}
 		callers = append(callers, &Caller{conn: conn, node: t.Node, head: t.postHead(""), ids: ids})
 	}
-	if err := callers.shakeHands(t); err != nil {
+	if err := callers.handshake(t); err != nil {
 		callers.Close()
 		return nil, fmt.Errorf("MCP handshake: %w", err)
 	}
@@ -58,10 +58,10 @@ func (t Target) postHead(fields string) string {
 		"Content-Length: "
 }
 
-func (callers Callers) shakeHands(t Target) error {
+func (callers Callers) handshake(t Target) error {
 	first := callers[0]
 	params := `{"protocolVersion":"` + revision + `","capabilities":{},"clientInfo":{"name":"bench","version":"1"}}`
-	if err := first.ask("initialize", params, `"protocolVersion":"`+revision+`"`); err != nil {
+	if err := first.call("initialize", params, `"protocolVersion":"`+revision+`"`); err != nil {
 		return err
 	}
 	fields := "Mcp-Protocol-Version: " + revision + "\r\n"
@@ -82,51 +82,51 @@ func (callers Callers) Close() {
 }
 
 // post sends message, and fails unless the reply holds wanted.
-func (c *Caller) post(message, wanted []byte) error {
+func (c *Caller) post(message, want []byte) error {
 	c.request = strconv.AppendInt(append(c.request[:0], c.head...), int64(len(message)), 10)
 	c.request = append(append(c.request, "\r\n\r\n"...), message...)
 	c.reply.Reset()
 	if err := c.conn.exchange(c.request, callTimeout, &c.reply); err != nil {
 		return err
 	}
-	if !bytes.Contains(c.reply.Bytes(), wanted) {
-		return fmt.Errorf("the reply lacks %s: %.400s", wanted, c.reply.Bytes())
+	if !bytes.Contains(c.reply.Bytes(), want) {
+		return fmt.Errorf("the reply lacks %s: %.400s", want, c.reply.Bytes())
 	}
 	return nil
 }
 
-func (c *Caller) ask(method, params, wanted string) error {
+func (c *Caller) call(method, params, want string) error {
 	c.message = fmt.Appendf(c.message[:0],
 		`{"jsonrpc":"2.0","id":%d,"method":%q,"params":%s}`, c.ids.Add(1), method, params)
-	return c.post(c.message, []byte(wanted))
+	return c.post(c.message, []byte(want))
 }
 
 // Echo calls the echo tool with a text of this call's own, and checks that it comes back.
 func (c *Caller) Echo() error {
 	id := c.ids.Add(1)
-	c.wanted = fmt.Appendf(c.wanted[:0], `"text":"call %d of the benchmark"`, id)
+	c.want = fmt.Appendf(c.want[:0], `"text":"call %d of the benchmark"`, id)
 	c.message = fmt.Appendf(c.message[:0],
 		`{"jsonrpc":"2.0","id":%d,"method":"tools/call","params":{"name":"`+origin.Tool+
-			`","arguments":{"node_id":"%s",%s}}}`, id, c.node, c.wanted)
-	return c.post(c.message, c.wanted)
+			`","arguments":{"node_id":"%s",%s}}}`, id, c.node, c.want)
+	return c.post(c.message, c.want)
 }
 
 // ListTools lists the tools, and checks that echo is among them.
 func (c *Caller) ListTools() error {
-	return c.ask("tools/list", "{}", `"name":"`+origin.Tool+`"`)
+	return c.call("tools/list", "{}", `"name":"`+origin.Tool+`"`)
 }
 
 // Ping asks what the broker answers by itself.
-func (c *Caller) Ping() error { return c.ask("ping", "{}", `"result":{}`) }
+func (c *Caller) Ping() error { return c.call("ping", "{}", `"result":{}`) }
 
 // Hello calls the example plugin's tool.
 func (c *Caller) Hello() error {
-	return c.ask("tools/call", `{"name":"hello","arguments":{"name":"Ada"}}`, `"greeting":"Hello, Ada!"`)
+	return c.call("tools/call", `{"name":"hello","arguments":{"name":"Ada"}}`, `"greeting":"Hello, Ada!"`)
 }
 
 // Search asks Recall a question of plain words, and checks that something is found.
 func (c *Caller) Search(question string) error {
-	return c.ask("tools/call", fmt.Sprintf(`{"name":"recall_search","arguments":{"query":%q}}`, question),
+	return c.call("tools/call", fmt.Sprintf(`{"name":"recall_search","arguments":{"query":%q}}`, question),
 		`"matched_terms":[`)
 }
 
@@ -134,7 +134,7 @@ func (c *Caller) Search(question string) error {
 func (c *Caller) Publish(path string) (string, error) {
 	const field = `"url":`
 	params := fmt.Sprintf(`{"name":"file_publish","arguments":{"node_id":%q,"path":%q}}`, c.node, path)
-	if err := c.ask("tools/call", params, field); err != nil {
+	if err := c.call("tools/call", params, field); err != nil {
 		return "", err
 	}
 	// Cutting works on JSON and on the event stream that a slow call becomes.

@@ -33,10 +33,10 @@ func (callers Callers) each(work func(index int, c *Caller) (Timings, error)) (T
 func (callers Callers) Saturate(window time.Duration, call func(*Caller) error) (Timings, error) {
 	end := time.Now().Add(window)
 	return callers.each(func(_ int, c *Caller) (timings Timings, err error) {
-		for began := time.Now(); err == nil && (began.Before(end) || timings == nil); {
+		for start := time.Now(); err == nil && (start.Before(end) || timings == nil); {
 			err = call(c)
 			now := time.Now()
-			timings, began = append(timings, now.Sub(began)), now
+			timings, start = append(timings, now.Sub(start)), now
 		}
 		return timings, err
 	})
@@ -49,18 +49,18 @@ func (callers Callers) Pace(ctx context.Context, window, interval time.Duration)
 	return callers.each(func(index int, c *Caller) (timings Timings, err error) {
 		turn := time.Duration(len(callers)) * interval
 		for offset := time.Duration(index) * interval; err == nil && offset < window; offset += turn {
-			began := start.Add(offset)
+			due := start.Add(offset)
 			// Waiting behind an earlier call counts; the lateness of our own timer does not.
-			if wait := time.Until(began); wait > 0 {
+			if wait := time.Until(due); wait > 0 {
 				select {
 				case <-time.After(wait):
-					began = time.Now()
+					due = time.Now()
 				case <-ctx.Done():
 					return nil, ctx.Err()
 				}
 			}
 			err = c.Echo()
-			timings = append(timings, time.Since(began))
+			timings = append(timings, time.Since(due))
 		}
 		return timings, err
 	})

@@ -35,23 +35,23 @@ func (h *Host) Enter(do func() error) error {
 	if h.namespace == nil {
 		return do()
 	}
-	return elsewhere(func() error { return unix.Setns(int(h.namespace.Fd()), unix.CLONE_NEWNET) }, do)
+	return inNamespace(func() error { return unix.Setns(int(h.namespace.Fd()), unix.CLONE_NEWNET) }, do)
 }
 
 // elsewhere runs do on a thread that move has put in another namespace.
-func elsewhere(move, do func() error) error {
+func inNamespace(move, do func() error) error {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	home, err := os.Open(threadNamespace)
+	original, err := os.Open(threadNamespace)
 	if err != nil {
 		return err
 	}
-	defer home.Close()
+	defer original.Close()
 	if err := move(); err != nil {
 		return fmt.Errorf("cannot change the network namespace: %w", err)
 	}
 	err = do()
-	if stuck := unix.Setns(int(home.Fd()), unix.CLONE_NEWNET); stuck != nil {
+	if stuck := unix.Setns(int(original.Fd()), unix.CLONE_NEWNET); stuck != nil {
 		panic(stuck) // any goroutine could get this thread next
 	}
 	return err
@@ -85,7 +85,7 @@ func (h *Host) FreeAddress(ip string) (string, error) {
 
 // isolate gives the host a namespace whose only way out is a TUN device.
 func (h *Host) isolate(ctx context.Context, peer *Host) error {
-	return elsewhere(func() error { return unix.Unshare(unix.CLONE_NEWNET) }, func() (err error) {
+	return inNamespace(func() error { return unix.Unshare(unix.CLONE_NEWNET) }, func() (err error) {
 		if h.namespace, err = os.Open(threadNamespace); err != nil {
 			return err
 		}

@@ -62,14 +62,14 @@ func Open(ctx context.Context, link Link, seed uint64) (*Network, error) {
 		return &Network{Edge: &Host{IP: Loopback}, Node: &Host{IP: Loopback}}, nil
 	}
 	n := &Network{Edge: &Host{IP: "10.213.0.1"}, Node: &Host{IP: "10.213.0.2"}}
-	if err := n.join(ctx, relayOrder{link, seed}); err != nil {
+	if err := n.join(ctx, relayConfig{link, seed}); err != nil {
 		n.Close()
 		return nil, err
 	}
 	return n, nil
 }
 
-func (n *Network) join(ctx context.Context, order relayOrder) error {
+func (n *Network) join(ctx context.Context, config relayConfig) error {
 	if err := cmp.Or(n.Edge.isolate(ctx, n.Node), n.Node.isolate(ctx, n.Edge)); err != nil {
 		return err
 	}
@@ -77,7 +77,7 @@ func (n *Network) join(ctx context.Context, order relayOrder) error {
 	if err != nil {
 		return err
 	}
-	encoded, err := json.Marshal(order)
+	encoded, err := json.Marshal(config)
 	if err != nil {
 		return err
 	}

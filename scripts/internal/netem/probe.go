@@ -72,11 +72,11 @@ func (p *probe) roundTrip(ctx context.Context) (time.Duration, error) {
 	}
 	trips := make([]time.Duration, pings)
 	for i := range trips {
-		began := time.Now()
+		start := time.Now()
 		if err := errors.Join(passByte(edge, node), passByte(node, edge)); err != nil {
 			return 0, err
 		}
-		trips[i] = time.Since(began)
+		trips[i] = time.Since(start)
 	}
 	slices.Sort(trips)
 	return trips[pings/2], nil
@@ -97,9 +97,9 @@ func (p *probe) addFlows(
 	if err := proc.Sleep(ctx, rampUp); err != nil {
 		return 0, 0, err
 	}
-	cpu, received, began := p.relay.CPU(), p.received.Load(), time.Now()
+	cpu, received, start := p.relay.CPU(), p.received.Load(), time.Now()
 	err = proc.Sleep(ctx, window)
-	seconds := time.Since(began).Seconds()
+	seconds := time.Since(start).Seconds()
 	return float64(p.received.Load()-received) / 1e6 / seconds, (p.relay.CPU() - cpu).Seconds() / seconds, err
 }
 

@@ -19,12 +19,12 @@ const (
 	batch = 64
 	// nap lets packets gather on a busy link, since a wake-up for each would cost
 	// more than relaying it.
-	nap = 150 * time.Microsecond
+	batchDelay = 150 * time.Microsecond
 
 	edgeFD, nodeFD = 3, 4
 )
 
-type relayOrder struct {
+type relayConfig struct {
 	Link Link
 	Seed uint64
 }
@@ -36,7 +36,7 @@ type packet struct {
 }
 
 // lane is one direction of the link.
-type lane struct {
+type direction struct {
 	link     Link
 	from, to int
 	random   *rand.Rand
@@ -49,28 +49,28 @@ type lane struct {
 }
 
 // Relay carries packets between the two TUN devices that it inherited, until it is killed.
-func Relay(encodedOrder string) error {
-	var order relayOrder
-	if err := json.Unmarshal([]byte(encodedOrder), &order); err != nil {
+func Relay(encodedConfig string) error {
+	var config relayConfig
+	if err := json.Unmarshal([]byte(encodedConfig), &config); err != nil {
 		return err
 	}
 	// A wire does not wait for a core. Without the priority the link only jitters more.
 	runtime.LockOSThread()
 	_ = unix.Setpriority(unix.PRIO_PROCESS, unix.Gettid(), -15)
 
-	var lanes []*lane
+	var directions []*direction
 	for _, ends := range [][2]int{{edgeFD, nodeFD}, {nodeFD, edgeFD}} {
 		if err := unix.SetNonblock(ends[0], true); err != nil {
 			return err
 		}
-		lanes = append(lanes, &lane{
-			link: order.Link, from: ends[0], to: ends[1], ring: make([]packet, slots),
-			random: rand.New(rand.NewPCG(order.Seed, uint64(ends[0]))),
+		directions = append(directions, &direction{
+			link: config.Link, from: ends[0], to: ends[1], ring: make([]packet, slots),
+			random: rand.New(rand.NewPCG(config.Seed, uint64(ends[0]))),
 		})
 	}
 	for {
 		busiest := 0
-		for _, l := range lanes {
+		for _, l := range directions {
 			accepted, err := l.accept()
 			if err != nil {
 				return err
@@ -79,18 +79,18 @@ func Relay(encodedOrder string) error {
 		}
 		switch {
 		case busiest == 0:
-			awaitWork(lanes)
+			awaitWork(directions)
 		case busiest < batch:
-			pause := unix.NsecToTimespec(int64(nap))
+			pause := unix.NsecToTimespec(int64(batchDelay))
 			_ = unix.Nanosleep(&pause, nil) // waking early is harmless
 		}
 	}
 }
 
-func awaitWork(lanes []*lane) {
+func awaitWork(directions []*direction) {
 	wait := time.Second
 	var inputs []unix.PollFd
-	for _, l := range lanes {
+	for _, l := range directions {
 		inputs = append(inputs, unix.PollFd{Fd: int32(l.from), Events: unix.POLLIN})
 		if l.head < l.tail {
 			wait = min(wait, time.Until(l.ring[l.head%slots].due))
@@ -101,7 +101,7 @@ func awaitWork(lanes []*lane) {
 }
 
 // accept reads waiting packets into the ring, and returns how many it read.
-func (l *lane) accept() (int, error) {
+func (l *direction) accept() (int, error) {
 	now := time.Now()
 	for count := range batch {
 		p := &l.ring[l.tail%slots]
@@ -121,7 +121,7 @@ func (l *lane) accept() (int, error) {
 }
 
 // transmit says when a packet has passed the rate limit, and whether it survives.
-func (l *lane) transmit(now time.Time, size int) (sent time.Time, kept bool) {
+func (l *direction) transmit(now time.Time, size int) (sent time.Time, kept bool) {
 	if l.idleAt.Before(now) {
 		l.idleAt = now
 	}
@@ -135,7 +135,7 @@ func (l *lane) transmit(now time.Time, size int) (sent time.Time, kept bool) {
 }
 
 // deliver writes the packets that are due, and returns how many.
-func (l *lane) deliver() (count int) {
+func (l *direction) deliver() (count int) {
 	now := time.Now()
 	for ; count < batch && l.head < l.tail; count++ {
 		p := &l.ring[l.head%slots]

@@ -44,7 +44,7 @@ type Process struct {
 }
 
 // Group owns processes. Its zero value is ready for use, by one goroutine.
-type Group struct{ members []*Process }
+type Group struct{ processes []*Process }
 
 // Command returns a command with a bare environment, so that no proxy variable
 // or product setting of the user's shell changes what is measured.
@@ -86,16 +86,16 @@ func (g *Group) Start(spec Spec) (*Process, error) {
 		defer close(p.exited)
 		_ = cmd.Wait() // Await reports an early exit, with the output
 	}()
-	g.members = append(g.members, p)
+	g.processes = append(g.processes, p)
 	return p, nil
 }
 
 // Kill sends SIGKILL to p and its descendants, and waits for p.
 func (g *Group) Kill(p *Process) {
-	g.members = slices.DeleteFunc(g.members, func(other *Process) bool { return other == p })
+	g.processes = slices.DeleteFunc(g.processes, func(other *Process) bool { return other == p })
 	if !p.hasExited() {
-		for _, member := range family(p.cmd.Process.Pid) {
-			_ = syscall.Kill(member.pid, syscall.SIGKILL) // it may just have ended
+		for _, process := range processTree(p.cmd.Process.Pid) {
+			_ = syscall.Kill(process.pid, syscall.SIGKILL) // it may just have ended
 		}
 	}
 	<-p.exited
@@ -119,7 +119,7 @@ func (g *Group) Stop(ctx context.Context, p *Process, signal syscall.Signal, tim
 
 // Check fails if a process has exited by itself.
 func (g *Group) Check() error {
-	for _, p := range g.members {
+	for _, p := range g.processes {
 		if p.hasExited() {
 			return fmt.Errorf("%s exited: %s", p.name, p.output.String())
 		}
@@ -129,8 +129,8 @@ func (g *Group) Check() error {
 
 // Close kills every process, the youngest first.
 func (g *Group) Close() {
-	for len(g.members) > 0 {
-		g.Kill(g.members[len(g.members)-1])
+	for len(g.processes) > 0 {
+		g.Kill(g.processes[len(g.processes)-1])
 	}
 }
 
@@ -138,7 +138,7 @@ func (g *Group) Close() {
 func (g *Group) Await(ctx context.Context, what string, timeout time.Duration, check func() error) error {
 	deadline := time.Now().Add(timeout)
 	for {
-		began := time.Now()
+		start := time.Now()
 		err := check()
 		if err == nil {
 			return nil
@@ -146,11 +146,11 @@ func (g *Group) Await(ctx context.Context, what string, timeout time.Duration, c
 		if err := g.Check(); err != nil {
 			return err
 		}
-		if began.After(deadline) {
+		if start.After(deadline) {
 			return fmt.Errorf("waited %v for %s: %w", timeout, what, err)
 		}
 		// A costly check is made seldom, to leave the cores to what it awaits.
-		if err := Sleep(ctx, max(pollEvery, 4*time.Since(began))); err != nil {
+		if err := Sleep(ctx, max(pollEvery, 4*time.Since(start))); err != nil {
 			return err
 		}
 	}

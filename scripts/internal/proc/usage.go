@@ -36,7 +36,7 @@ func readStatus(pid int) (status, bool) {
 }
 
 // family returns the given processes and their descendants, parents first.
-func family(roots ...int) []status {
+func processTree(roots ...int) []status {
 	children := map[int][]status{}
 	entries, _ := os.ReadDir("/proc") // the roots are still found without it
 	for _, entry := range entries {
@@ -60,9 +60,9 @@ func family(roots ...int) []status {
 
 // Descendants returns the ids of the processes that p has started, and theirs.
 func (p *Process) Descendants() (pids []int) {
-	for _, member := range family(p.PID()) {
-		if member.pid != p.PID() {
-			pids = append(pids, member.pid)
+	for _, process := range processTree(p.PID()) {
+		if process.pid != p.PID() {
+			pids = append(pids, process.pid)
 		}
 	}
 	return pids
@@ -71,12 +71,12 @@ func (p *Process) Descendants() (pids []int) {
 // CPU is the user and system time so far of the group's processes and their descendants.
 func (g *Group) CPU() time.Duration {
 	var roots []int
-	for _, p := range g.members {
+	for _, p := range g.processes {
 		roots = append(roots, p.cmd.Process.Pid)
 	}
 	var total time.Duration
-	for _, member := range family(roots...) {
-		total += member.cpu
+	for _, process := range processTree(roots...) {
+		total += process.cpu
 	}
 	return total
 }

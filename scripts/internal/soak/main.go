@@ -49,22 +49,22 @@ func soak(args []string) (err error) {
 	defer stop()
 	// A closed pager must not end us before the clean-up.
 	signal.Ignore(syscall.SIGPIPE)
-	site := &stack.Site{}
-	if site.Programs, err = stack.ProgramsBeside(); err != nil {
+	env := &stack.Env{}
+	if env.Programs, err = stack.FindPrograms(); err != nil {
 		return err
 	}
-	if site.Network, err = netem.Open(ctx, netem.Link{}, 0); err != nil {
+	if env.Network, err = netem.Open(ctx, netem.Link{}, 0); err != nil {
 		return err
 	}
-	if site.Dir, err = os.MkdirTemp("", "nexusd-soak-"); err != nil {
+	if env.Dir, err = os.MkdirTemp("", "nexusd-soak-"); err != nil {
 		return err
 	}
-	defer func() { err = errors.Join(err, site.Close()) }()
+	defer func() { err = errors.Join(err, env.Close()) }()
 
 	if opts.atLimits {
-		err = limits.Run(ctx, site, opts.limits, os.Stdout)
+		err = limits.Run(ctx, env, opts.limits, os.Stdout)
 	} else {
-		err = chaos.Run(ctx, site, opts.soak, os.Stdout)
+		err = chaos.Run(ctx, env, opts.soak, os.Stdout)
 	}
 	if ctx.Err() != nil {
 		return errors.New("interrupted")

@@ -25,19 +25,19 @@ type Broker struct {
 	Process  *proc.Process
 	APIToken string
 
-	site   *Site
+	env    *Env
 	flags  []string
 	target load.Target
 	links  *linkLog
 }
 
 // StartBroker starts a broker whose settings are the defaults, but for flags.
-func (s *Site) StartBroker(ctx context.Context, flags ...string) (*Broker, error) {
+func (s *Env) StartBroker(ctx context.Context, flags ...string) (*Broker, error) {
 	address, err := s.Network.Edge.FreeAddress(s.Network.Edge.IP)
 	if err != nil {
 		return nil, err
 	}
-	b := &Broker{site: s, flags: flags, APIToken: rand.Text() + rand.Text(), target: s.target(address)}
+	b := &Broker{env: s, flags: flags, APIToken: rand.Text() + rand.Text(), target: s.target(address)}
 	if err := b.Start(); err != nil {
 		return nil, err
 	}
@@ -46,7 +46,7 @@ func (s *Site) StartBroker(ctx context.Context, flags ...string) (*Broker, error
 		return nil, err
 	}
 	b.target.Token = created.Token
-	b.target.TLS, err = trusting(b.caFile())
+	b.target.TLS, err = tlsTrusting(b.caFile())
 	return b, err
 }
 
@@ -56,17 +56,17 @@ func (b *Broker) Endpoint() string { return "https://" + b.target.Address }
 // Target implements Stack.
 func (b *Broker) Target() load.Target { return b.target }
 
-func (b *Broker) dataDir() string { return b.site.path(dataDir) }
+func (b *Broker) dataDir() string { return b.env.path(dataDir) }
 func (b *Broker) caFile() string  { return filepath.Join(b.dataDir(), "tls", "ca.pem") }
 
 // Start starts a process, after the last one has ended. It does not wait for it.
 func (b *Broker) Start() (err error) {
 	b.links = newLinkLog()
-	b.Process, err = b.site.Start(proc.Spec{
-		Name: "nexusd", Enter: b.site.Network.Edge.Enter, Env: []string{apiTokenVariable + "=" + b.APIToken},
+	b.Process, err = b.env.Start(proc.Spec{
+		Name: "nexusd", Enter: b.env.Network.Edge.Enter, Env: []string{apiTokenVariable + "=" + b.APIToken},
 		Watch: b.links,
 		Argv: append([]string{
-			b.site.Programs.Nexusd, "serve", "--self-signed", "--data-dir", b.dataDir(), "--listen", b.target.Address,
+			b.env.Programs.Nexusd, "serve", "--self-signed", "--data-dir", b.dataDir(), "--listen", b.target.Address,
 			"--public-url", b.Endpoint(),
 		}, b.flags...),
 	})
@@ -75,7 +75,7 @@ func (b *Broker) Start() (err error) {
 
 // Command returns a nexusd command for this broker, which prints JSON.
 func (b *Broker) Command(ctx context.Context, args ...string) *exec.Cmd {
-	return proc.Command(ctx, append([]string{b.site.Programs.Nexusd, "--json", "--data-dir", b.dataDir()}, args...)...)
+	return proc.Command(ctx, append([]string{b.env.Programs.Nexusd, "--json", "--data-dir", b.dataDir()}, args...)...)
 }
 
 // Manage runs a nexusd command and decodes what it prints.
@@ -101,11 +101,11 @@ type pairing struct {
 
 // Pair has the agentlink command pair a node, which reaches the broker at endpoint.
 func (b *Broker) Pair(ctx context.Context, name, stateDir, endpoint string) error {
-	var ticket pairing
-	if err := b.Manage(ctx, &ticket, "pair"); err != nil {
+	var pairing pairing
+	if err := b.Manage(ctx, &pairing, "pair"); err != nil {
 		return err
 	}
-	pair := proc.Command(ctx, b.site.Programs.Agentlink, "pair", "--state-dir", stateDir, "--name", name,
-		"--endpoint", endpoint, "--code", ticket.Code, "--ca-pin", ticket.CAPin)
-	return b.site.Network.Node.Enter(func() error { _, err := proc.Output(pair); return err })
+	pair := proc.Command(ctx, b.env.Programs.Agentlink, "pair", "--state-dir", stateDir, "--name", name,
+		"--endpoint", endpoint, "--code", pairing.Code, "--ca-pin", pairing.CAPin)
+	return b.env.Network.Node.Enter(func() error { _, err := proc.Output(pair); return err })
 }

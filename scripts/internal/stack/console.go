@@ -20,7 +20,7 @@ import (
 
 // SlowestPage signs in to the console, and returns the longest of the pages' median times. Call it once.
 func (n *Nexusd) SlowestPage(ctx context.Context, paths ...string) (slowest time.Duration, err error) {
-	const visits = 9
+	const samples = 9
 	password := rand.Text()
 	setUp := n.Command(ctx, "admin", "init", "admin", "--password-stdin")
 	setUp.Stdin = strings.NewReader(password)
@@ -38,15 +38,15 @@ func (n *Nexusd) SlowestPage(ctx context.Context, paths ...string) (slowest time
 	}
 	for _, path := range paths {
 		var times []time.Duration
-		for range visits {
-			began := time.Now()
+		for range samples {
+			start := time.Now()
 			if err := readPage(browser.Get(n.Endpoint() + path)); err != nil {
 				return 0, err
 			}
-			times = append(times, time.Since(began))
+			times = append(times, time.Since(start))
 		}
 		slices.Sort(times)
-		slowest = max(slowest, times[visits/2])
+		slowest = max(slowest, times[samples/2])
 	}
 	return slowest, nil
 }

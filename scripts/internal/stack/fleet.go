@@ -12,8 +12,8 @@ import (
 
 // Grow pairs and links idle nodes, all in one process, until the broker has total. Call it once.
 func (n *Nexusd) Grow(ctx context.Context, total int) error {
-	_, err := n.StartCrowd(crowdRole,
-		Crowd{Name: "idle", Count: total - n.nodes, Transport: n.transport, Endpoint: n.Endpoint()})
+	_, err := n.StartNodeGroup(nodeGroupRole,
+		NodeGroup{Name: "idle", Count: total - n.nodes, Transport: n.transport, Endpoint: n.Endpoint()})
 	if err != nil {
 		return err
 	}
@@ -36,7 +36,7 @@ type Recovery struct {
 
 // Crash kills the broker, starts it again after outage, and waits for every node.
 func (n *Nexusd) Crash(ctx context.Context, outage time.Duration) (Recovery, error) {
-	n.site.Kill(n.Process)
+	n.env.Kill(n.Process)
 	if err := proc.Sleep(ctx, outage); err != nil {
 		return Recovery{}, err
 	}
@@ -49,8 +49,8 @@ func (n *Nexusd) Crash(ctx context.Context, outage time.Duration) (Recovery, err
 	}
 	_, last := n.links.nodesLinked()
 	recovery := Recovery{Took: last.Sub(started), PeakLinks: n.links.peak(time.Second)}
-	err := n.site.Await(ctx, "the node list to agree with the log", linkTimeout, func() error {
-		online, onTransport, err := n.census(ctx)
+	err := n.env.Await(ctx, "the node list to agree with the log", linkTimeout, func() error {
+		online, onTransport, err := n.countOnline(ctx)
 		recovery.FellBack = online - onTransport
 		if err == nil && online != n.nodes {
 			err = fmt.Errorf("%d of %d nodes are online", online, n.nodes)

@@ -49,12 +49,12 @@ func (l *linkLog) nodesLinked() (int, time.Time) {
 }
 
 // peak returns the most links within any stretch of the given length.
-func (l *linkLog) peak(stretch time.Duration) (most int) {
+func (l *linkLog) peak(window time.Duration) (most int) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	first := 0
 	for last, at := range l.times {
-		for at.Sub(l.times[first]) >= stretch {
+		for at.Sub(l.times[first]) >= window {
 			first++
 		}
 		most = max(most, last-first+1)

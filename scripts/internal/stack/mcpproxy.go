@@ -38,7 +38,7 @@ func InstallMCPProxy(ctx context.Context) (string, error) {
 
 // StartMCPProxy starts mcp-proxy on the stdio origin. It has an easier job than
 // Nexusd: plain HTTP, no authentication, no tunnel and no store of events to replay.
-func (s *Site) StartMCPProxy(ctx context.Context) (Stack, error) {
+func (s *Env) StartMCPProxy(ctx context.Context) (Stack, error) {
 	address, err := s.Network.Edge.FreeAddress(netem.Loopback)
 	if err != nil {
 		return nil, err
@@ -47,7 +47,7 @@ func (s *Site) StartMCPProxy(ctx context.Context) (Stack, error) {
 	if err != nil {
 		return nil, err
 	}
-	return peer{s.target(address)}, s.serve(ctx, s.Network.Edge, address, "mcp-proxy",
+	return baseline{s.target(address)}, s.serve(ctx, s.Network.Edge, address, "mcp-proxy",
 		s.Programs.MCPProxy, "--host", host, "--port", port, "--server", "stream", "--no-eventStore", "--",
 		s.Programs.Self, stdioOriginRole)
 }

@@ -24,7 +24,7 @@ type Nexusd struct {
 }
 
 // StartNexusd starts a broker and one node that is linked over transport.
-func (s *Site) StartNexusd(ctx context.Context, transport string, workload Workload) (*Nexusd, error) {
+func (s *Env) StartNexusd(ctx context.Context, transport string, workload Workload) (*Nexusd, error) {
 	broker, err := s.StartBroker(ctx)
 	if err != nil {
 		return nil, err
@@ -37,13 +37,13 @@ func (s *Site) StartNexusd(ctx context.Context, transport string, workload Workl
 }
 
 func (n *Nexusd) startNode(ctx context.Context, workload Workload) error {
-	s, stateDir := n.site, n.site.path("node")
-	if n.transport == DockTransport {
-		var ticket pairing
-		if err := n.Manage(ctx, &ticket, "pair"); err != nil {
+	s, stateDir := n.env, n.env.path("node")
+	if n.transport == AgentDockTransport {
+		var pairing pairing
+		if err := n.Manage(ctx, &pairing, "pair"); err != nil {
 			return err
 		}
-		return s.run(s.Network.Node, "the node", s.Programs.Self, dockRole, ticket.Endpoint, n.caFile(), ticket.Code,
+		return s.run(s.Network.Node, "the node", s.Programs.Self, agentDockRole, pairing.Endpoint, n.caFile(), pairing.Code,
 			filepath.Join(s.Share, FileName))
 	}
 	if err := n.Pair(ctx, nodeName, stateDir, n.Endpoint()); err != nil {
@@ -91,7 +91,7 @@ func (n *Nexusd) FilePath(ctx context.Context) (string, error) {
 }
 
 // census counts the nodes that are online, and those of them on the transport asked for.
-func (n *Nexusd) census(ctx context.Context) (online, onTransport int, err error) {
+func (n *Nexusd) countOnline(ctx context.Context) (online, onTransport int, err error) {
 	var nodes []struct {
 		Online    bool
 		Transport string
@@ -110,7 +110,7 @@ func (n *Nexusd) census(ctx context.Context) (online, onTransport int, err error
 
 // Verify implements Stack. QUIC falls back to TCP, which must not pass for QUIC.
 func (n *Nexusd) Verify(ctx context.Context) error {
-	online, onTransport, err := n.census(ctx)
+	online, onTransport, err := n.countOnline(ctx)
 	if err == nil && onTransport != n.nodes {
 		err = fmt.Errorf("of %d nodes, %d are online and %d use %s", n.nodes, online, onTransport, n.transport)
 	}
@@ -121,13 +121,13 @@ func (n *Nexusd) awaitVerified(ctx context.Context) error {
 	if err := n.awaitLinks(ctx); err != nil {
 		return err
 	}
-	return n.site.Await(ctx, "the nodes", linkTimeout, func() error { return n.Verify(ctx) })
+	return n.env.Await(ctx, "the nodes", linkTimeout, func() error { return n.Verify(ctx) })
 }
 
 // awaitLinks reads the log, since asking for a long node list would load the broker.
 func (n *Nexusd) awaitLinks(ctx context.Context) error {
 	timeout := min(linkTimeout+time.Duration(n.nodes)*50*time.Millisecond, fleetTimeout)
-	return n.site.Await(ctx, "the nodes to link", timeout, func() error {
+	return n.env.Await(ctx, "the nodes to link", timeout, func() error {
 		if linked, _ := n.links.nodesLinked(); linked < n.nodes {
 			return fmt.Errorf("%d of %d have", linked, n.nodes)
 		}

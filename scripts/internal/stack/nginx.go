@@ -46,14 +46,14 @@ http {
 `
 
 // peer is a stack of other programs.
-type peer struct{ target load.Target }
+type baseline struct{ target load.Target }
 
-func (p peer) Target() load.Target                    { return p.target }
-func (peer) FilePath(context.Context) (string, error) { return origin.FilesPath + FileName, nil }
-func (peer) Verify(context.Context) error             { return nil }
+func (p baseline) Target() load.Target                    { return p.target }
+func (baseline) FilePath(context.Context) (string, error) { return origin.FilesPath + FileName, nil }
+func (baseline) Verify(context.Context) error             { return nil }
 
 // StartNginx starts nginx in front of ssh -R in front of the origin.
-func (s *Site) StartNginx(ctx context.Context) (Stack, error) {
+func (s *Env) StartNginx(ctx context.Context) (Stack, error) {
 	originAddress, err := s.startOrigin(ctx)
 	if err != nil {
 		return nil, err
@@ -75,10 +75,10 @@ func (s *Site) StartNginx(ctx context.Context) (Stack, error) {
 		return nil, err
 	}
 	target := s.target(address)
-	if target.TLS, err = trusting(s.path("edge.pem")); err != nil {
+	if target.TLS, err = tlsTrusting(s.path("edge.pem")); err != nil {
 		return nil, err
 	}
-	return peer{target}, s.serve(ctx, edge, address, "nginx", "nginx", "-e", "stderr", "-p", s.Dir, "-c",
+	return baseline{target}, s.serve(ctx, edge, address, "nginx", "nginx", "-e", "stderr", "-p", s.Dir, "-c",
 		s.path("nginx.conf"))
 }
 

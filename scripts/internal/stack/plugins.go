@@ -12,7 +12,7 @@ import (
 
 // InstallHello installs the example plugin.
 func (b *Broker) InstallHello(ctx context.Context) error {
-	return b.Manage(ctx, new(json.RawMessage), "plugin", "install", b.site.Programs.HelloPlugin)
+	return b.Manage(ctx, new(json.RawMessage), "plugin", "install", b.env.Programs.HelloPlugin)
 }
 
 // Import brings a folder of that many notes into Recall.

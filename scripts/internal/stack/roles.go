@@ -17,8 +17,8 @@ const (
 	httpOriginRole  = "http-origin"
 	stdioOriginRole = "stdio-origin"
 	libraryNodeRole = "library-node"
-	crowdRole       = "idle-nodes"
-	dockRole        = "agentdock-node"
+	nodeGroupRole   = "idle-nodes"
+	agentDockRole   = "agentdock-node"
 )
 
 // Role returns what this program must run when it was started again with name
@@ -32,8 +32,8 @@ func Role(name string) func(args []string) error {
 			return agentlink.Run(context.Background(),
 				agentlink.Config{StateDir: args[0], Transport: args[1], Tools: echoTools(nodeName)})
 		},
-		crowdRole: func(args []string) error { return RunCrowd(args[0], echoTools) },
-		dockRole:  runDock,
+		nodeGroupRole: func(args []string) error { return RunNodeGroup(args[0], echoTools) },
+		agentDockRole: runAgentDock,
 	}[name]
 }
 

@@ -34,7 +34,7 @@ ExitOnForwardFailure yes
 
 // startTunnel runs an sshd of our own at the edge and ssh -R on the node. It
 // returns the address at the edge that leads to originAddress.
-func (s *Site) startTunnel(ctx context.Context, originAddress string) (string, error) {
+func (s *Env) startTunnel(ctx context.Context, originAddress string) (string, error) {
 	edge := s.Network.Edge
 	address, err := edge.FreeAddress(edge.IP)
 	if err != nil {
@@ -63,7 +63,7 @@ func (s *Site) startTunnel(ctx context.Context, originAddress string) (string, e
 	return tunnel, s.awaitPort(ctx, edge, tunnel, "the ssh tunnel")
 }
 
-func (s *Site) prepareSSH(ctx context.Context, address string) error {
+func (s *Env) prepareSSH(ctx context.Context, address string) error {
 	for _, key := range []string{"host_key", "user_key"} {
 		if _, err := proc.Output(proc.Command(ctx, "ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", s.path(key))); err != nil {
 			return err

@@ -18,18 +18,18 @@ import (
 const (
 	cutEvery = 500 * time.Millisecond
 	// installed is the plugin that is killed to the very end.
-	installed = "hello"
+	installedPlugin = "hello"
 	// After so many kills a plugin is restarted, as its owner would, before it counts as a crash loop.
-	killsInARow = 3
+	maxConsecutiveKills = 3
 )
 
 // victims says what is killed besides links and the installed plugin.
-type victims struct{ broker, bundled bool }
+type faultTargets struct{ broker, bundled bool }
 
 // faults counts what has been done.
 type faults struct {
 	// era is odd from before the broker is signalled until its successor is ready.
-	era                       atomic.Int64
+	brokerEpoch               atomic.Int64
 	tcpCuts, quicCuts         int
 	kills, stops, pluginKills int
 	killsOf                   map[string]int
@@ -37,24 +37,24 @@ type faults struct {
 
 // watch returns a function that reports whether the broker has been away since.
 func (f *faults) watch() (disturbed func() bool) {
-	era := f.era.Load()
-	return func() bool { return era%2 == 1 || f.era.Load() != era }
+	brokerEpoch := f.brokerEpoch.Load()
+	return func() bool { return brokerEpoch%2 == 1 || f.brokerEpoch.Load() != brokerEpoch }
 }
 
 // around returns from half to one and a half times d.
-func around(random *rand.Rand, d time.Duration) time.Duration {
+func jitter(random *rand.Rand, d time.Duration) time.Duration {
 	return d/2 + time.Duration(random.Int64N(int64(d)))
 }
 
 func (s *soak) cutLinks(running context.Context, random *rand.Rand) {
-	for proc.Sleep(running, around(random, cutEvery)) == nil {
+	for proc.Sleep(running, jitter(random, cutEvery)) == nil {
 		// The number of connections varies from run to run, and must not shift later draws.
 		each := rand.New(rand.NewPCG(random.Uint64(), 0))
 		for _, h := range s.fleet.hosts() {
-			chance := odds{cut: 0.01, unnoticed: 0.3}
+			chance := cutOdds{cut: 0.01, silent: 0.3}
 			if slices.Contains(s.fleet.commands, h) {
 				// A lane that dies unnoticed stalls its download until the broker gives it up, so that is rare.
-				chance = odds{cut: 0.1, unnoticed: 0.01}
+				chance = cutOdds{cut: 0.1, silent: 0.01}
 			}
 			tcp, quic := h.relay.cut(each, chance)
 			s.faults.tcpCuts, s.faults.quicCuts = s.faults.tcpCuts+tcp, s.faults.quicCuts+quic
@@ -63,17 +63,17 @@ func (s *soak) cutLinks(running context.Context, random *rand.Rand) {
 }
 
 // killProcesses finishes the fault that it has begun when running ends.
-func (s *soak) killProcesses(ctx, running context.Context, among victims) (err error) {
+func (s *soak) killProcesses(ctx, running context.Context, scope faultTargets) (err error) {
 	const brokerEvery = 8 // faults
 	random, pause := s.random(), min(s.Duration/100, 4*time.Second)
-	for turn := 1; err == nil && proc.Sleep(running, around(random, pause)) == nil; turn++ {
-		if among.broker && turn%brokerEvery == 0 {
+	for turn := 1; err == nil && proc.Sleep(running, jitter(random, pause)) == nil; turn++ {
+		if scope.broker && turn%brokerEvery == 0 {
 			err = s.killBroker(ctx, random)
 		} else {
-			err = s.killPlugin(ctx, random, among)
+			err = s.killPlugin(ctx, random, scope)
 		}
 		if err == nil {
-			err = s.Site.Check()
+			err = s.Env.Check()
 		}
 	}
 	return err
@@ -86,35 +86,35 @@ func (s *soak) killBroker(ctx context.Context, random *rand.Rand) error {
 		signal, count = syscall.SIGTERM, &f.stops
 	}
 	*count++
-	f.era.Add(1)
-	defer f.era.Add(1)
+	f.brokerEpoch.Add(1)
+	defer f.brokerEpoch.Add(1)
 	f.killsOf = nil
-	began := time.Now()
+	start := time.Now()
 	if err := s.Stop(ctx, signal); err != nil {
 		return err
 	}
-	s.say("the broker was %v, and ended in %.1f s", signal, time.Since(began).Seconds())
-	if err := proc.Sleep(ctx, around(random, min(s.Duration/100, 2*time.Second))); err != nil {
+	s.logf("the broker was %v, and ended in %.1f s", signal, time.Since(start).Seconds())
+	if err := proc.Sleep(ctx, jitter(random, min(s.Duration/100, 2*time.Second))); err != nil {
 		return err
 	}
 	return s.Resume(ctx)
 }
 
 // killPlugin favours Recall, whose writes are what could be lost.
-func (s *soak) killPlugin(ctx context.Context, random *rand.Rand, among victims) error {
+func (s *soak) killPlugin(ctx context.Context, random *rand.Rand, scope faultTargets) error {
 	pids, err := s.Broker.PluginPIDs(ctx)
 	if err != nil {
 		return err
 	}
-	f, name := &s.faults, installed
-	if among.bundled {
+	f, name := &s.faults, installedPlugin
+	if scope.bundled {
 		names := append(slices.Sorted(maps.Keys(pids)), slices.Repeat([]string{"recall"}, len(pids)/2)...)
 		name = names[random.IntN(len(names))]
 	}
 	if f.killsOf == nil {
 		f.killsOf = map[string]int{}
 	}
-	if f.killsOf[name] == killsInARow {
+	if f.killsOf[name] == maxConsecutiveKills {
 		f.killsOf[name] = 0
 		return s.Broker.Manage(ctx, new(json.RawMessage), "plugin", "restart", name)
 	}

@@ -57,15 +57,15 @@ func (s *series) text(gauge int) string {
 
 // judge compares the first two samples with the last two. The lower of each pair counts,
 // since garbage and stragglers only ever add, and a leak raises both.
-func (s *series) judge(l *ledger) {
-	if len(s.samples) <= rounds-sparedFrom {
-		l.blame("a process has too few quiet samples", "%s has %d", s.name, len(s.samples))
+func (s *series) checkFlat(l *ledger) {
+	if len(s.samples) <= rounds-firstStableRound {
+		l.addFinding("a process has too few quiet samples", "%s has %d", s.name, len(s.samples))
 		return
 	}
 	for g, gauge := range gauges {
 		values := s.values(g)
 		if before, after := slices.Min(values[:2]), slices.Min(values[len(values)-2:]); after > before+gauge.amount+gauge.share*before {
-			l.blame("a process does not end flat", "%s, %s: %s", s.name, gauge.name, s.text(g))
+			l.addFinding("a process does not end flat", "%s, %s: %s", s.name, gauge.name, s.text(g))
 		}
 	}
 }

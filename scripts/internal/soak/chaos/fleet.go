@@ -27,12 +27,14 @@ type host struct {
 
 type fleet struct {
 	// Crowds have library nodes. Commands are agentlink itself, with a share and a stdio server.
-	crowds, commands []*host
+	nodeGroups, commands []*host
 	// file is in the share.
 	file []byte
 }
 
-func (f *fleet) hosts() []*host { return append(f.crowds[:len(f.crowds):len(f.crowds)], f.commands...) }
+func (f *fleet) hosts() []*host {
+	return append(f.nodeGroups[:len(f.nodeGroups):len(f.nodeGroups)], f.commands...)
+}
 
 func (f *fleet) close() {
 	for _, h := range f.hosts() {
@@ -40,19 +42,19 @@ func (f *fleet) close() {
 	}
 }
 
-func (s *soak) journalPath() string { return filepath.Join(s.Site.Dir, "journal") }
+func (s *soak) journalPath() string { return filepath.Join(s.Env.Dir, "journal") }
 
 func (s *soak) startFleet(ctx context.Context) error {
 	s.fleet.file = make([]byte, fileSize)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(s.fleet.file) // it never fails
-	s.Site.Share = filepath.Join(s.Site.Dir, "share")
-	if err := cmp.Or(os.Mkdir(s.Site.Share, 0o700), os.WriteFile(filepath.Join(s.Site.Share, stack.FileName), s.fleet.file, 0o600)); err != nil {
+	s.Env.Share = filepath.Join(s.Env.Dir, "share")
+	if err := cmp.Or(os.Mkdir(s.Env.Share, 0o700), os.WriteFile(filepath.Join(s.Env.Share, stack.FileName), s.fleet.file, 0o600)); err != nil {
 		return err
 	}
 	overQUIC := max(s.Nodes/10, 2)
 	for i, count := range []int{s.Nodes - overQUIC, overQUIC} {
 		transport := []string{wire.TransportTCP, wire.TransportQUIC}[i]
-		if err := cmp.Or(s.startCommand(ctx, transport), s.startCrowd(transport, count-1)); err != nil {
+		if err := cmp.Or(s.startCommand(ctx, transport), s.startNodeGroup(transport, count-1)); err != nil {
 			return err
 		}
 	}
@@ -69,16 +71,16 @@ func (s *soak) addHost(to *[]*host, kind, transport string) (*host, error) {
 	return h, nil
 }
 
-func (s *soak) startCrowd(transport string, count int) error {
-	h, err := s.addHost(&s.fleet.crowds, "library", transport)
+func (s *soak) startNodeGroup(transport string, count int) error {
+	h, err := s.addHost(&s.fleet.nodeGroups, "library", transport)
 	if err != nil {
 		return err
 	}
-	crowd := stack.Crowd{Name: h.name, Count: count, Transport: transport, Endpoint: h.relay.endpoint()}
+	group := stack.NodeGroup{Name: h.name, Count: count, Transport: transport, Endpoint: h.relay.endpoint()}
 	for i := range count {
-		h.nodes = append(h.nodes, crowd.Node(i))
+		h.nodes = append(h.nodes, group.Node(i))
 	}
-	h.process, err = s.Broker.StartCrowd(crowdRole, crowd, s.journalPath())
+	h.process, err = s.Broker.StartNodeGroup(nodeGroupRole, group, s.journalPath())
 	return err
 }
 
@@ -88,12 +90,12 @@ func (s *soak) startCommand(ctx context.Context, transport string) error {
 		return err
 	}
 	h.nodes = []string{h.name}
-	stateDir, programs := filepath.Join(s.Site.Dir, h.name), s.Site.Programs
+	stateDir, programs := filepath.Join(s.Env.Dir, h.name), s.Env.Programs
 	if err := s.Broker.Pair(ctx, h.name, stateDir, h.relay.endpoint()); err != nil {
 		return err
 	}
-	h.process, err = s.Site.Start(proc.Spec{Name: h.name, Enter: s.Site.Network.Node.Enter, Argv: []string{
-		programs.Agentlink, "run", "--state-dir", stateDir, "--transport", transport, "--share", s.Site.Share,
+	h.process, err = s.Env.Start(proc.Spec{Name: h.name, Enter: s.Env.Network.Node.Enter, Argv: []string{
+		programs.Agentlink, "run", "--state-dir", stateDir, "--transport", transport, "--share", s.Env.Share,
 		"--", programs.Self, serverRole, h.name, s.journalPath(),
 	}})
 	return err

@@ -27,29 +27,29 @@ const (
 )
 
 // meaning is what an outcome promises, and what may cause it here.
-type meaning struct {
+type guarantee struct {
 	// A request ran from least to most times.
-	least, most int
+	minRuns, maxRuns int
 	// A lost link alone must not bring about an outcome that needs a killed broker, or a killed plugin.
 	needsBroker, orPlugin bool
 }
 
 // meanings has the outcomes that these faults explain. Any other is a finding.
-var meanings = map[fault.Code]meaning{
-	client.OK:               {least: 1, most: 1},
+var guarantees = map[fault.Code]guarantee{
+	client.OK:               {minRuns: 1, maxRuns: 1},
 	fault.NodeOffline:       {},
 	fault.PluginUnavailable: {},
-	fault.OutcomeUnknown:    {most: 1, needsBroker: true, orPlugin: true},
-	fault.Unavailable:       {most: 1, needsBroker: true},
-	client.NoAnswer:         {most: 1, needsBroker: true},
+	fault.OutcomeUnknown:    {maxRuns: 1, needsBroker: true, orPlugin: true},
+	fault.Unavailable:       {maxRuns: 1, needsBroker: true},
+	client.NoAnswer:         {maxRuns: 1, needsBroker: true},
 }
 
 // deed is one request and its outcome.
-type deed struct {
+type operation struct {
 	kind kind
 	// A request that has a mark leaves it at place each time that it runs.
-	mark, place string
-	answer      client.Answer
+	mark, target string
+	result       client.Result
 	// disturbed says that the broker was away meanwhile, and wrong that the answer is not the one that was due.
 	disturbed, wrong bool
 }
@@ -64,7 +64,7 @@ type ledger struct {
 	marks atomic.Int64
 
 	mu       sync.Mutex
-	marked   []deed
+	marked   []operation
 	outcomes map[kind]map[fault.Code]int
 	findings map[string]finding
 }
@@ -75,7 +75,7 @@ func newLedger() *ledger {
 
 func (l *ledger) newMark() string { return fmt.Sprint("mark", l.marks.Add(1)) }
 
-func (l *ledger) blame(what, format string, args ...any) {
+func (l *ledger) addFinding(what, format string, args ...any) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	f := l.findings[what]
@@ -86,15 +86,15 @@ func (l *ledger) blame(what, format string, args ...any) {
 	l.findings[what] = f
 }
 
-func (l *ledger) record(d deed) {
-	code := d.answer.Code
-	switch m, known := meanings[code]; {
+func (l *ledger) record(d operation) {
+	code := d.result.Code
+	switch m, known := guarantees[code]; {
 	case !known:
-		l.blame("a failure has no known code", "%s, %s: %v", d.kind, d.place, d.answer)
+		l.addFinding("a failure has no known code", "%s, %s: %v", d.kind, d.target, d.result)
 	case code == client.OK && d.wrong:
-		l.blame("an answer is wrong", "%s, %s %s: %v", d.kind, d.place, d.mark, d.answer)
+		l.addFinding("an answer is wrong", "%s, %s %s: %v", d.kind, d.target, d.mark, d.result)
 	case m.needsBroker && !d.disturbed && (!m.orPlugin || d.kind != pluginCall && d.kind != recallWrite):
-		l.blame("a request failed although the broker lived", "%s, %s: %v", d.kind, d.place, d.answer)
+		l.addFinding("a request failed although the broker lived", "%s, %s: %v", d.kind, d.target, d.result)
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -102,40 +102,40 @@ func (l *ledger) record(d deed) {
 		l.outcomes[d.kind] = map[fault.Code]int{}
 	}
 	l.outcomes[d.kind][code]++
-	d.answer = (client.Answer{Code: code})
+	d.result = (client.Result{Code: code})
 	if d.mark != "" {
 		l.marked = append(l.marked, d)
 	}
 }
 
 // places returns where requests of a kind were to leave marks. The load must have ended.
-func (l *ledger) places(of kind) []string {
-	places := map[string]bool{}
+func (l *ledger) targets(of kind) []string {
+	targets := map[string]bool{}
 	for _, d := range l.marked {
 		if d.kind == of {
-			places[d.place] = true
+			targets[d.target] = true
 		}
 	}
-	return slices.Sorted(maps.Keys(places))
+	return slices.Sorted(maps.Keys(targets))
 }
 
 // reconcile holds each outcome against the places where its mark was found. The load must have ended.
-func (l *ledger) reconcile(traces map[string][]string) {
+func (l *ledger) reconcile(marks map[string][]string) {
 	for _, d := range l.marked {
 		var what string
-		found := traces[d.mark]
-		switch m, known := meanings[d.answer.Code]; {
+		found := marks[d.mark]
+		switch m, known := guarantees[d.result.Code]; {
 		case len(found) > 1:
 			what = "a request ran twice"
-		case len(found) == 1 && found[0] != d.place:
+		case len(found) == 1 && found[0] != d.target:
 			what = "a request ran in the wrong place"
-		case len(found) < m.least:
+		case len(found) < m.minRuns:
 			what = "an acknowledged request left nothing"
-		case known && len(found) > m.most:
+		case known && len(found) > m.maxRuns:
 			what = "a request ran that was reported as not run"
 		default:
 			continue
 		}
-		l.blame(what, "%s, %s %s: %s, found in %v", d.kind, d.place, d.mark, d.answer.Code, found)
+		l.addFinding(what, "%s, %s %s: %s, found in %v", d.kind, d.target, d.mark, d.result.Code, found)
 	}
 }

@@ -21,7 +21,7 @@ import (
 )
 
 // diaries are the documents that Recall writes are appended to.
-const diaries = 100
+const documents = 100
 
 // worker makes one request at a time.
 type worker struct {
@@ -39,12 +39,12 @@ func (s *soak) startLoad(ctx, running context.Context, workers *sync.WaitGroup) 
 		for i := range count {
 			w := &worker{soak: s, client: s.Client(i), random: s.random()}
 			workers.Go(func() {
-				for proc.Sleep(running, around(w.random, pause)) == nil {
-					era := s.faults.era.Load()
+				for proc.Sleep(running, jitter(w.random, pause)) == nil {
+					brokerEpoch := s.faults.brokerEpoch.Load()
 					// An absent broker is tried less often, or its refused connections would swamp the figures.
 					step(w, ctx)
-					if era%2 == 1 {
-						_ = proc.Sleep(running, around(w.random, 500*time.Millisecond)) // the loop asks again
+					if brokerEpoch%2 == 1 {
+						_ = proc.Sleep(running, jitter(w.random, 500*time.Millisecond)) // the loop asks again
 					}
 				}
 			})
@@ -60,7 +60,7 @@ func (s *soak) startLoad(ctx, running context.Context, workers *sync.WaitGroup) 
 }
 
 func (w *worker) callLibrary(ctx context.Context) {
-	h := w.fleet.crowds[w.random.IntN(5)/4] // a fifth go over QUIC
+	h := w.fleet.nodeGroups[w.random.IntN(5)/4] // a fifth go over QUIC
 	size := 0
 	if draw := w.random.IntN(200); draw == 0 {
 		size = 1100 << 10
@@ -78,22 +78,22 @@ func (w *worker) callServer(ctx context.Context) {
 func (w *worker) echo(ctx context.Context, kind kind, node string, size int, work time.Duration) {
 	mark := w.ledger.newMark()
 	text, disturbed := mark+strings.Repeat(".", size), w.faults.watch()
-	answer := w.client.Call(ctx, origin.Tool,
-		fmt.Sprintf(`{"node_id":%q,"mark":%q,"sleep":%d,"text":"%s"}`, node, mark, around(w.random, work), text))
-	w.ledger.record(deed{
-		kind: kind, mark: mark, place: node, answer: answer, disturbed: disturbed(), wrong: answer.Text != text,
+	result := w.client.Call(ctx, origin.Tool,
+		fmt.Sprintf(`{"node_id":%q,"mark":%q,"sleep":%d,"text":"%s"}`, node, mark, jitter(w.random, work), text))
+	w.ledger.record(operation{
+		kind: kind, mark: mark, target: node, result: result, disturbed: disturbed(), wrong: result.Text != text,
 	})
 }
 
-func diary(n int) string { return fmt.Sprintf("recall/docs/soak/diary-%d.md", n) }
+func documentPath(n int) string { return fmt.Sprintf("recall/docs/soak/diary-%d.md", n) }
 
 func writeArguments(action, path, field, text string) string {
 	return fmt.Sprintf(`{"target":"markdown","confirmed":true,"action":%q,"path":%q,%q:%q}`, action, path, field, text)
 }
 
 func (s *soak) seedRecall(ctx context.Context) error {
-	for n := range diaries {
-		if err := s.Client(0).Call(ctx, "recall_write", writeArguments("create", diary(n), "content", "# A diary\n")).Err(); err != nil {
+	for n := range documents {
+		if err := s.Client(0).Call(ctx, "recall_write", writeArguments("create", documentPath(n), "content", "# A diary\n")).Err(); err != nil {
 			return err
 		}
 	}
@@ -103,13 +103,13 @@ func (s *soak) seedRecall(ctx context.Context) error {
 // write mostly appends, so that Recall's index, which is in memory, grows little.
 func (w *worker) write(ctx context.Context) {
 	mark := w.ledger.newMark()
-	action, path, field := "append", diary(w.random.IntN(diaries)), "append"
+	action, path, field := "append", documentPath(w.random.IntN(documents)), "append"
 	if w.random.IntN(20) == 0 {
 		action, path, field = "create", "recall/docs/soak/"+mark+".md", "content"
 	}
 	disturbed := w.faults.watch()
-	answer := w.client.Call(ctx, "recall_write", writeArguments(action, path, field, mark))
-	w.ledger.record(deed{kind: recallWrite, mark: mark, place: path, answer: answer, disturbed: disturbed()})
+	result := w.client.Call(ctx, "recall_write", writeArguments(action, path, field, mark))
+	w.ledger.record(operation{kind: recallWrite, mark: mark, target: path, result: result, disturbed: disturbed()})
 }
 
 func (w *worker) callPlugin(ctx context.Context) {
@@ -121,29 +121,29 @@ func (w *worker) callPlugin(ctx context.Context) {
 		{"agentdock_context", `{}`, "shared"},
 	}
 	call, disturbed := calls[w.random.IntN(len(calls))], w.faults.watch()
-	answer := w.client.Call(ctx, call[0], call[1])
-	w.ledger.record(deed{
-		kind: pluginCall, place: call[0], answer: answer, disturbed: disturbed(),
-		wrong: !strings.Contains(answer.Text, call[2]),
+	result := w.client.Call(ctx, call[0], call[1])
+	w.ledger.record(operation{
+		kind: pluginCall, target: call[0], result: result, disturbed: disturbed(),
+		wrong: !strings.Contains(result.Text, call[2]),
 	})
 }
 
 func (w *worker) download(ctx context.Context, node string) {
-	d, disturbed := deed{kind: download, place: node}, w.faults.watch()
+	d, disturbed := operation{kind: download, target: node}, w.faults.watch()
 	if time.Now().After(w.renewal) {
-		d.answer = w.client.Publish(ctx, "file_publish",
+		d.result = w.client.Publish(ctx, "file_publish",
 			fmt.Sprintf(`{"node_id":%q,"path":%q,"retention_seconds":300}`, node, stack.FileName))
-		if d.answer.Code == client.OK {
-			w.file, w.renewal = d.answer.Text, time.Now().Add(time.Minute)
+		if d.result.Code == client.OK {
+			w.file, w.renewal = d.result.Text, time.Now().Add(time.Minute)
 		}
 	}
 	if time.Now().Before(w.renewal) {
 		first := w.random.IntN(2) * w.random.IntN(fileSize)
 		var response *http.Response
-		response, d.answer = w.client.Open(ctx, http.MethodGet, w.file, "", "Range", fmt.Sprintf("bytes=%d-", first))
+		response, d.result = w.client.Open(ctx, http.MethodGet, w.file, "", "Range", fmt.Sprintf("bytes=%d-", first))
 		if response != nil {
 			defer response.Body.Close()
-			d.answer, d.wrong = compare(response.Body, w.fleet.file[first:], 5*time.Millisecond)
+			d.result, d.wrong = compare(response.Body, w.fleet.file[first:], 5*time.Millisecond)
 		}
 	}
 	d.disturbed = disturbed()
@@ -151,7 +151,7 @@ func (w *worker) download(ctx context.Context, node string) {
 }
 
 // compare reads slowly, so that faults find downloads under way.
-func compare(body io.Reader, wanted []byte, pause time.Duration) (answer client.Answer, wrong bool) {
+func compare(body io.Reader, wanted []byte, pause time.Duration) (result client.Result, wrong bool) {
 	for block := make([]byte, 64<<10); ; time.Sleep(pause) {
 		n, err := 0, error(nil)
 		for n < len(block) && err == nil { // io.ReadFull would take a cut body for a short one
@@ -161,13 +161,13 @@ func compare(body io.Reader, wanted []byte, pause time.Duration) (answer client.
 		}
 		rest, right := bytes.CutPrefix(wanted, block[:n])
 		if !right || errors.Is(err, io.EOF) {
-			return client.Answer{
+			return client.Result{
 				Code: client.OK, Text: fmt.Sprintf("the bytes up to %d before the end", len(rest)),
 			}, !right || len(rest) > 0
 		}
 		wanted = rest
 		if err != nil {
-			return client.Broken(err), false
+			return client.ConnError(err), false
 		}
 	}
 }

@@ -16,13 +16,13 @@ import (
 	"github.com/nexusd/nexusd/scripts/internal/stack"
 )
 
-const crowdRole, serverRole = "soak-nodes", "soak-server"
+const nodeGroupRole, serverRole = "soak-nodes", "soak-server"
 
 // Roles are what this program runs, until it is killed, when it is started again with one's name.
 func Roles() map[string]func(args []string) error {
 	return map[string]func([]string) error{
-		crowdRole: func(args []string) error {
-			return withJournal(args[1], func(j journal) error { return stack.RunCrowd(args[0], j.tools) })
+		nodeGroupRole: func(args []string) error {
+			return withJournal(args[1], func(j journal) error { return stack.RunNodeGroup(args[0], j.tools) })
 		},
 		serverRole: func(args []string) error {
 			return withJournal(args[1], func(j journal) error { return j.serveLines(args[0]) })
@@ -43,12 +43,12 @@ func withJournal(path string, use func(journal) error) error {
 }
 
 // order is what a call brings besides the text to echo.
-type order struct {
+type callArguments struct {
 	Mark  string
 	Sleep time.Duration
 }
 
-func (j journal) run(node string, o order) error {
+func (j journal) run(node string, o callArguments) error {
 	_, err := fmt.Fprintln(j, o.Mark, node)
 	time.Sleep(o.Sleep)
 	return err
@@ -58,7 +58,7 @@ func (j journal) tools(node string) []agentlink.Tool {
 	return []agentlink.Tool{{
 		Name: origin.Tool, InputSchema: json.RawMessage(origin.Schema),
 		Handler: func(_ context.Context, call *agentlink.Call) (json.RawMessage, error) {
-			var o order
+			var o callArguments
 			if err := json.Unmarshal(call.Arguments, &o); err != nil {
 				return nil, err
 			}
@@ -73,7 +73,9 @@ func (j journal) tools(node string) []agentlink.Tool {
 func (j journal) serveLines(node string) error {
 	lines := bufio.NewScanner(os.Stdin)
 	for lines.Scan() {
-		var message struct{ Params struct{ Arguments *order } }
+		var message struct {
+			Params struct{ Arguments *callArguments }
+		}
 		if json.Unmarshal(lines.Bytes(), &message) == nil && message.Params.Arguments != nil {
 			if err := j.run(node, *message.Params.Arguments); err != nil {
 				return err

@@ -19,9 +19,9 @@ import (
 const (
 	// A QUIC connection is cut only after so many packets, or its node would take the relay for a firewall and stay
 	// with TCP.
-	provenPackets = 48
-	// flowMemory is how long a UDP flow is kept without a packet from its node.
-	flowMemory = 3 * time.Second
+	minPacketsBeforeCut = 48
+	// flowIdleTimeout is how long a UDP flow is kept without a packet from its node.
+	flowIdleTimeout = 3 * time.Second
 )
 
 // relay carries TCP and UDP from one port on loopback to the broker, and can cut what it carries.
@@ -66,7 +66,7 @@ func openRelay(broker string) (r *relay, err error) {
 
 func (r *relay) endpoint() string { return "https://" + r.tcp.Addr().String() }
 
-func shut(closers ...io.Closer) {
+func closeAll(closers ...io.Closer) {
 	for _, closer := range closers {
 		_ = closer.Close() // it may be closed already
 	}
@@ -78,11 +78,11 @@ func (r *relay) accept() {
 		if err != nil {
 			return
 		}
-		r.workers.Go(func() { r.carry(node) })
+		r.workers.Go(func() { r.proxyConn(node) })
 	}
 }
 
-func (r *relay) carry(node net.Conn) {
+func (r *relay) proxyConn(node net.Conn) {
 	defer node.Close()
 	broker, err := net.Dial("tcp", r.broker)
 	if err != nil {
@@ -93,18 +93,18 @@ func (r *relay) carry(node net.Conn) {
 	r.mu.Lock()
 	r.pipes = append(r.pipes, p)
 	if r.closed {
-		shut(node, broker)
+		closeAll(node, broker)
 	}
 	r.mu.Unlock()
 	r.workers.Go(func() {
-		pour(broker, node)
+		copyPlain(broker, node)
 		if !p.silent.Load() {
-			shut(broker)
+			closeAll(broker)
 		}
 	})
-	pour(node, broker)
+	copyPlain(node, broker)
 	if p.silent.Load() {
-		pour(io.Discard, broker)
+		copyPlain(io.Discard, broker)
 	}
 	r.mu.Lock()
 	r.pipes = slices.DeleteFunc(r.pipes, func(other *pipe) bool { return other == p })
@@ -112,7 +112,7 @@ func (r *relay) carry(node net.Conn) {
 }
 
 // pour hides both ends' types from io.Copy, whose splice would cost four more descriptors for each link.
-func pour(to io.Writer, from io.Reader) {
+func copyPlain(to io.Writer, from io.Reader) {
 	_, _ = io.Copy(struct{ io.Writer }{to}, struct{ io.Reader }{from}) // either end may be cut
 }
 
@@ -140,15 +140,15 @@ func (r *relay) flowOf(node netip.AddrPort) *flow {
 		}
 		f = &flow{broker: broker}
 		r.flows[node] = f
-		defer r.workers.Go(func() { r.answer(node, f) })
+		defer r.workers.Go(func() { r.forwardReplies(node, f) })
 	}
 	f.lastUse.Store(time.Now().UnixNano())
 	return f
 }
 
-func (r *relay) answer(node netip.AddrPort, f *flow) {
+func (r *relay) forwardReplies(node netip.AddrPort, f *flow) {
 	packet := make([]byte, 2<<10)
-	for time.Since(time.Unix(0, f.lastUse.Load())) < flowMemory {
+	for time.Since(time.Unix(0, f.lastUse.Load())) < flowIdleTimeout {
 		_ = f.broker.SetReadDeadline(time.Now().Add(time.Second)) // Read reports it
 		if n, err := f.broker.Read(packet); err == nil && !f.cut.Load() {
 			f.packets.Add(1)
@@ -158,37 +158,37 @@ func (r *relay) answer(node netip.AddrPort, f *flow) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	delete(r.flows, node)
-	shut(f.broker)
+	closeAll(f.broker)
 }
 
 // odds are those of a connection to be cut, and of a cut TCP one that only its node learns of that.
-type odds struct{ cut, unnoticed float64 }
+type cutOdds struct{ cut, silent float64 }
 
 // cut ends connections, and returns how many. A QUIC one falls silent for both ends.
-func (r *relay) cut(random *rand.Rand, chance odds) (tcp, quic int) {
+func (r *relay) cut(random *rand.Rand, chance cutOdds) (tcp, quic int) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for _, p := range r.pipes {
 		if random.Float64() < chance.cut && !p.silent.Load() {
-			p.silent.Store(random.Float64() < chance.unnoticed)
-			shut(p.node)
+			p.silent.Store(random.Float64() < chance.silent)
+			closeAll(p.node)
 			tcp++
 		}
 	}
 	for _, f := range r.flows {
-		if random.Float64() < chance.cut && f.packets.Load() >= provenPackets && !f.cut.Swap(true) {
+		if random.Float64() < chance.cut && f.packets.Load() >= minPacketsBeforeCut && !f.cut.Swap(true) {
 			quic++
 		}
 	}
 	return tcp, quic
 }
 
-// hangUp ends every TCP connection at both ends.
-func (r *relay) hangUp() {
+// closeConns ends every TCP connection at both ends.
+func (r *relay) closeConns() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for _, p := range r.pipes {
-		shut(p.node, p.broker)
+		closeAll(p.node, p.broker)
 	}
 }
 
@@ -199,7 +199,7 @@ func (r *relay) close() {
 		f.lastUse.Store(0)
 	}
 	r.mu.Unlock()
-	shut(r.tcp, r.udp)
-	r.hangUp()
+	closeAll(r.tcp, r.udp)
+	r.closeConns()
 	r.workers.Wait()
 }

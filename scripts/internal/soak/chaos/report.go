@@ -19,7 +19,7 @@ func (s *soak) report() error {
 			"QUIC connections were cut.\n",
 		f.kills, f.stops, f.pluginKills, f.tcpCuts, f.quicCuts)
 	if min(f.kills, f.stops, f.pluginKills, f.tcpCuts, f.quicCuts) == 0 {
-		l.blame("a kind of fault never happened", "run for longer")
+		l.addFinding("a kind of fault never happened", "run for longer")
 	}
 	fmt.Fprint(s.out, "\n| Requests | Succeeded | Failed |\n|---|--:|---|\n")
 	for _, k := range []kind{libraryCall, serverCall, pluginCall, recallWrite, download} {
@@ -31,7 +31,7 @@ func (s *soak) report() error {
 		}
 		fmt.Fprintf(s.out, "| %s | %d | %s |\n", k, l.outcomes[k][client.OK], strings.Join(failures, ", "))
 		if l.outcomes[k][client.OK] == 0 {
-			l.blame("a kind of request never succeeded", "%s", k)
+			l.addFinding("a kind of request never succeeded", "%s", k)
 		}
 	}
 	fmt.Fprint(s.out,
@@ -39,7 +39,7 @@ func (s *soak) report() error {
 	for _, one := range s.series {
 		fmt.Fprintf(s.out, "| %s | %s | %s | %s | %s |\n", one.name, one.text(resident), one.text(liveHeap),
 			one.text(goroutines), one.text(handles))
-		one.judge(l)
+		one.checkFlat(l)
 	}
 	for _, what := range slices.Sorted(maps.Keys(l.findings)) {
 		fmt.Fprintf(s.out, "\nFAILED, %d times: %s\n  %s\n", l.findings[what].count, what,

@@ -36,9 +36,9 @@ func layoutOf(program string) (layout, error) {
 		return layout{}, errors.New(
 			"the samples need 64-bit programs that are neither stripped nor position-independent")
 	}
-	places := map[string]int64{}
+	offsets := map[string]int64{}
 	for _, symbol := range symbols {
-		places[symbol.Name] = int64(symbol.Value)
+		offsets[symbol.Name] = int64(symbol.Value)
 	}
 	var within any
 	entries := types.Reader()
@@ -46,18 +46,18 @@ func layoutOf(program string) (layout, error) {
 		if entry.Tag == dwarf.TagStructType {
 			within = entry.Val(dwarf.AttrName)
 		} else if offset, ok := entry.Val(dwarf.AttrDataMemberLoc).(int64); ok && (within == "runtime.g" || within == "runtime.gcControllerState") {
-			places[fmt.Sprint(within, ".", entry.Val(dwarf.AttrName))] = offset
+			offsets[fmt.Sprint(within, ".", entry.Val(dwarf.AttrName))] = offset
 		}
 	}
-	place := func(name string) int64 {
-		at, found := places["runtime."+name]
+	offsetOf := func(name string) int64 {
+		at, found := offsets["runtime."+name]
 		if !found {
 			err = fmt.Errorf("this Go runtime has no %s", name)
 		}
 		return at
 	}
 	found := layout{
-		place("allgs"), place("g.atomicstatus"), place("gcController") + place("gcControllerState.heapMarked"),
+		offsetOf("allgs"), offsetOf("g.atomicstatus"), offsetOf("gcController") + offsetOf("gcControllerState.heapMarked"),
 	}
 	return found, err
 }

@@ -24,11 +24,11 @@ func (s *soak) sample(ctx context.Context) error {
 	for _, h := range s.fleet.hosts() {
 		// Lanes, and the TCP link of a node that prefers QUIC, would stay for up to half a minute.
 		if h.transport == wire.TransportQUIC || slices.Contains(s.fleet.commands, h) {
-			h.relay.hangUp()
+			h.relay.closeConns()
 		}
 	}
 	var plugins map[string]int
-	err := s.Site.Await(ctx, "the plugins", time.Minute, func() (err error) {
+	err := s.Env.Await(ctx, "the plugins", time.Minute, func() (err error) {
 		if err := proc.Sleep(ctx, readEvery); err != nil { // the last kill must have been noticed
 			return err
 		}
@@ -43,62 +43,62 @@ func (s *soak) sample(ctx context.Context) error {
 	if err := s.awaitFleet(ctx); err != nil {
 		return err
 	}
-	s.HangUp()
-	subjects := s.subjects(plugins)
-	least := make([]usage, len(subjects))
+	s.CloseIdleConnections()
+	processes := s.processes(plugins)
+	lowest := make([]usage, len(processes))
 	for reading := range readings {
 		if err := proc.Sleep(ctx, readEvery); err != nil {
 			return err
 		}
-		for i, subject := range subjects {
-			now, err := s.measure(ctx, subject)
+		for i, sampledProcess := range processes {
+			now, err := s.measure(ctx, sampledProcess)
 			if err != nil {
-				return fmt.Errorf("cannot measure %s: %w", subject.name, err)
+				return fmt.Errorf("cannot measure %s: %w", sampledProcess.name, err)
 			}
 			for g := range now {
-				if reading == 0 || now[g] < least[i][g] {
-					least[i][g] = now[g]
+				if reading == 0 || now[g] < lowest[i][g] {
+					lowest[i][g] = now[g]
 				}
 			}
 		}
 	}
-	for i, subject := range subjects {
+	for i, sampledProcess := range processes {
 		if i == len(s.series) {
-			s.series = append(s.series, &series{name: subject.name})
+			s.series = append(s.series, &series{name: sampledProcess.name})
 		}
-		s.series[i].add(subject.pid, least[i])
+		s.series[i].add(sampledProcess.pid, lowest[i])
 	}
 	return nil
 }
 
-type subject struct {
+type sampledProcess struct {
 	name, program string
 	pid           int
 }
 
-const theBroker = "broker"
+const brokerName = "broker"
 
 // subjects lists the processes that are judged, always in the same order.
-func (s *soak) subjects(plugins map[string]int) []subject {
-	programs := s.Site.Programs
-	subjects := []subject{{theBroker, programs.Nexusd, s.Broker.Process.PID()}}
+func (s *soak) processes(plugins map[string]int) []sampledProcess {
+	programs := s.Env.Programs
+	processes := []sampledProcess{{brokerName, programs.Nexusd, s.Broker.Process.PID()}}
 	for _, name := range slices.Sorted(maps.Keys(plugins)) {
-		if name != installed {
-			subjects = append(subjects, subject{"plugin " + name, programs.Nexusd, plugins[name]})
+		if name != installedPlugin {
+			processes = append(processes, sampledProcess{"plugin " + name, programs.Nexusd, plugins[name]})
 		}
 	}
-	for _, h := range s.fleet.crowds {
-		subjects = append(subjects, subject{h.name, programs.Self, h.process.PID()})
+	for _, h := range s.fleet.nodeGroups {
+		processes = append(processes, sampledProcess{h.name, programs.Self, h.process.PID()})
 	}
 	for _, h := range s.fleet.commands {
-		subjects = append(subjects, subject{h.name, programs.Agentlink, h.process.PID()})
+		processes = append(processes, sampledProcess{h.name, programs.Agentlink, h.process.PID()})
 	}
-	return subjects
+	return processes
 }
 
 func (s *soak) findLayouts() (err error) {
 	s.layouts = map[string]layout{}
-	for _, program := range []string{s.Site.Programs.Nexusd, s.Site.Programs.Agentlink, s.Site.Programs.Self} {
+	for _, program := range []string{s.Env.Programs.Nexusd, s.Env.Programs.Agentlink, s.Env.Programs.Self} {
 		if s.layouts[program], err = layoutOf(program); err != nil {
 			return err
 		}
@@ -106,7 +106,7 @@ func (s *soak) findLayouts() (err error) {
 	return nil
 }
 
-func (s *soak) measure(ctx context.Context, of subject) (u usage, err error) {
+func (s *soak) measure(ctx context.Context, of sampledProcess) (u usage, err error) {
 	memory, memoryErr := proc.MemoryOf(of.pid)
 	u[resident] = memory.Anonymous / 1024
 	dir := fmt.Sprintf("/proc/%d/fd", of.pid)
@@ -117,7 +117,7 @@ func (s *soak) measure(ctx context.Context, of subject) (u usage, err error) {
 			u[handles]++
 		}
 	}
-	if err = s.layouts[of.program].read(of.pid, &u); err == nil && of.name == theBroker {
+	if err = s.layouts[of.program].read(of.pid, &u); err == nil && of.name == brokerName {
 		u[goroutines], err = s.Metric(ctx, "go_goroutines")
 	}
 	return u, errors.Join(memoryErr, handlesErr, err)

@@ -38,8 +38,8 @@ const (
 )
 
 // edges try one limit each: at it, and one past it.
-func edges() []limit {
-	return []limit{
+func edges() []scenario {
+	return []scenario{
 		{"Edge: request and result", 1, func(t *trial) {
 			t.expect("16 MiB in", client.OK, t.request(0, maxRequest))
 			t.expect("a byte more", fault.RequestTooLarge, t.request(0, maxRequest+1))
@@ -69,9 +69,9 @@ func edges() []limit {
 		{"Edge: a live message", 1, func(t *trial) {
 			var agent struct{ Key string }
 			t.fail(t.Broker.Manage(t.ctx, &agent, "agent", "create", "writer"))
-			send := func(size int) client.Answer {
+			send := func(size int) client.Result {
 				message := client.CallMessage("send_message", fmt.Sprintf(`{"to":"owner","text":%q}`, prose(size)))
-				return client.ToolAnswer(t.Client(0).Do(t.ctx, http.MethodPost, "/api/mcp", message, "Authorization",
+				return client.ParseToolResult(t.Client(0).Do(t.ctx, http.MethodPost, "/api/mcp", message, "Authorization",
 					"Bearer "+agent.Key))
 			}
 			t.expect("256 KiB", client.OK, send(maxMessage))
@@ -80,8 +80,8 @@ func edges() []limit {
 		{"Edge: pairing", 1, tryPairing},
 		{"Edge: sign-ins and registrations", 1, func(t *trial) {
 			t.makeOwner()
-			t.expectAll("12 wrong passwords", atOnce(maxTries+2, t.mistypePassword), tooManyRequests, wrongPassword)
-			t.expectAll("32 registrations", atOnce(maxRegistrations+2, func(i int) client.Answer {
+			t.expectAll("12 wrong passwords", concurrently(maxTries+2, t.signInWrongly), tooManyRequests, wrongPassword)
+			t.expectAll("32 registrations", concurrently(maxRegistrations+2, func(i int) client.Result {
 				return t.Client(i).Do(t.ctx, http.MethodPost, "/oauth/register",
 					`{"redirect_uris":["http://127.0.0.1/callback"]}`)
 			}), tooManyRequests, client.OK)
@@ -90,7 +90,7 @@ func edges() []limit {
 }
 
 func tryShapes(t *trial) {
-	call := func(members string) client.Answer { return t.Client(0).Call(t.ctx, "make", t.on(0, members)) }
+	call := func(members string) client.Result { return t.Client(0).Call(t.ctx, "make", t.argumentsFor(0, members)) }
 	const envelope = 3 // the message, its params and its arguments
 	t.expect("256 levels in", client.OK, call(`"a":`+nested(maxDepth-envelope)+","))
 	t.expect("one more", fault.InvalidArgument, call(`"a":`+nested(maxDepth-envelope+1)+","))
@@ -98,13 +98,13 @@ func tryShapes(t *trial) {
 	t.expect("one more", fault.ResultTooLarge, call(fmt.Sprintf(`"depth":%d,`, maxDepth+1)))
 	t.expect("50,000 members", client.OK, call(strings.Repeat(`"a":0,`, maxMembers-1)))
 	t.expect("one more", fault.RequestTooLarge, call(strings.Repeat(`"a":0,`, maxMembers)))
-	message := client.CallMessage("make", t.on(0, ""))
+	message := client.CallMessage("make", t.argumentsFor(0, ""))
 	t.expect("a batch of 64", client.OK, t.post(0, batch(maxBatch, message)))
 	t.expect("one more", invalidRequest, t.post(0, batch(maxBatch+1, message)))
 }
 
 func tryTools(t *trial) {
-	crowd, err := t.addNodes(catalogueNodes, 4)
+	group, err := t.addNodes(catalogNodes, 4)
 	t.fail(err)
 	for _, c := range []struct {
 		what, tool, over string
@@ -113,7 +113,7 @@ func tryTools(t *trial) {
 		{"2,000 tools", "many2000", "over_count", 0}, {"a definition of 512 KiB", "large", "over_size", 1},
 		{"one of 64 levels", "deep", "over_depth", 1}, {"16 MiB of them", "bulk32", "over_bulk1", 2},
 	} {
-		t.expect(c.what, client.OK, t.Client(0).Call(t.ctx, c.tool, fmt.Sprintf(`{"node_id":%q}`, crowd.Node(c.node))))
+		t.expect(c.what, client.OK, t.Client(0).Call(t.ctx, c.tool, fmt.Sprintf(`{"node_id":%q}`, group.Node(c.node))))
 		// A tool that any node had would fail otherwise.
 		t.expect("more", fault.UnknownTool, t.Client(0).Call(t.ctx, c.over, "{}"))
 	}
@@ -128,42 +128,42 @@ func tryTools(t *trial) {
 const listTools = `{"jsonrpc":"2.0","id":1,"method":"tools/list"}`
 
 func tryServers(t *trial) {
-	server := httptest.NewServer(origin.Handler(t.Site.Dir))
+	server := httptest.NewServer(origin.Handler(t.Env.Dir))
 	defer server.Close()
 	servers := map[string]any{}
 	for i := range maxServers + 1 {
 		servers[fmt.Sprintf("s%03d", i+1)] = map[string]string{"url": server.URL + "/mcp"}
 	}
 	config, err := json.Marshal(map[string]any{"mcpServers": servers})
-	stateDir, file := filepath.Join(t.Site.Dir, "servers"), filepath.Join(t.Site.Dir, "mcp.json")
+	stateDir, file := filepath.Join(t.Env.Dir, "servers"), filepath.Join(t.Env.Dir, "mcp.json")
 	t.fail(cmp.Or(err, os.WriteFile(file, config, 0o600),
 		t.Broker.Pair(t.ctx, "servers", stateDir, t.Broker.Endpoint())))
-	_, err = t.Site.Start(proc.Spec{
-		Name: "agentlink", Enter: t.Site.Network.Node.Enter,
-		Argv: []string{t.Site.Programs.Agentlink, "run", "--state-dir", stateDir, "--mcp-config", file},
+	_, err = t.Env.Start(proc.Spec{
+		Name: "agentlink", Enter: t.Env.Network.Node.Enter,
+		Argv: []string{t.Env.Programs.Agentlink, "run", "--state-dir", stateDir, "--mcp-config", file},
 	})
 	t.fail(err)
-	list := func(number int) client.Answer {
+	list := func(number int) client.Result {
 		return t.Client(0).Do(t.ctx, http.MethodPost, fmt.Sprintf("/nodes/servers/s%03d/mcp", number), listTools)
 	}
-	t.fail(t.Site.Await(t.ctx, "the servers", time.Minute, func() error { return list(maxServers).Err() }))
+	t.fail(t.Env.Await(t.ctx, "the servers", time.Minute, func() error { return list(maxServers).Err() }))
 	t.expect("the 256th", client.OK, list(maxServers))
 	t.expect("the next", fault.NotFound, list(maxServers+1))
 }
 
 func tryPairing(t *trial) {
-	issue := func(i int) client.Answer { return t.Client(i).Do(t.ctx, http.MethodPost, "/v1/pairing-codes", "") }
-	codes := inTurn(maxCodes, issue)
+	issue := func(i int) client.Result { return t.Client(i).Do(t.ctx, http.MethodPost, "/v1/pairing-codes", "") }
+	codes := sequentially(maxCodes, issue)
 	t.expectAll("1,000 open codes", codes, client.OK)
 	t.expect("one more", fault.RateLimited, issue(0))
-	spend := func(issued client.Answer, i int) client.Answer {
-		var ticket struct{ Code string }
-		_ = json.Unmarshal([]byte(issued.Text), &ticket) // pairing would fail
+	spend := func(issued client.Result, i int) client.Result {
+		var pairing struct{ Code string }
+		_ = json.Unmarshal([]byte(issued.Text), &pairing) // pairing would fail
 		return t.Client(i).Do(t.ctx, http.MethodPost, "/v1/nodes/pair",
-			fmt.Sprintf(`{"code":%q,"device_id":"device_of_limit_%d","name":"paired-%[2]d"}`, ticket.Code, i))
+			fmt.Sprintf(`{"code":%q,"device_id":"device_of_limit_%d","name":"paired-%[2]d"}`, pairing.Code, i))
 	}
 	t.expect("a code", client.OK, spend(codes[0], 0))
-	t.expectAll("the same 10 times more", inTurn(maxTries, func(i int) client.Answer {
+	t.expectAll("the same 10 times more", sequentially(maxTries, func(i int) client.Result {
 		return spend(codes[0], 1+i)
 	}), fault.PairingCodeInvalid)
 	t.expect("once more", fault.RateLimited, spend(codes[0], 20))

@@ -36,7 +36,7 @@ type Options struct {
 }
 
 // limit is one row of the report. Its nodes are plain ones.
-type limit struct {
+type scenario struct {
 	name  string
 	nodes int
 	try   func(*trial)
@@ -46,10 +46,10 @@ type limit struct {
 type trial struct {
 	*client.Rig
 	ctx   context.Context
-	crowd stack.Crowd
+	group stack.NodeGroup
 	nodes int
 	// crowded allows that one flood leaves no room for another.
-	crowded bool
+	mayStarve bool
 
 	mu       sync.Mutex
 	outcomes []string
@@ -57,8 +57,8 @@ type trial struct {
 }
 
 // Run tries each limit on a new broker within site, and prints a table.
-func Run(ctx context.Context, site *stack.Site, opts Options, out io.Writer) error {
-	chosen := slices.DeleteFunc(slices.Concat(edges(), floods()), func(l limit) bool {
+func Run(ctx context.Context, env *stack.Env, opts Options, out io.Writer) error {
+	chosen := slices.DeleteFunc(slices.Concat(edges(), floods()), func(l scenario) bool {
 		return !strings.Contains(strings.ToLower(l.name), strings.ToLower(opts.Only))
 	})
 	if len(chosen) == 0 {
@@ -68,7 +68,7 @@ func Run(ctx context.Context, site *stack.Site, opts Options, out io.Writer) err
 	fmt.Fprint(out, "| Limit | Outcomes | Peak, MiB | Serves after |\n|---|---|--:|---|\n")
 	var failures []error
 	for _, l := range chosen {
-		if err := l.run(ctx, site, opts, out); ctx.Err() != nil {
+		if err := l.run(ctx, env, opts, out); ctx.Err() != nil {
 			return ctx.Err()
 		} else if err != nil {
 			failures = append(failures, fmt.Errorf("%s: %w", l.name, err))
@@ -77,54 +77,54 @@ func Run(ctx context.Context, site *stack.Site, opts Options, out io.Writer) err
 	return errors.Join(failures...)
 }
 
-func (l limit) run(ctx context.Context, within *stack.Site, opts Options, out io.Writer) (err error) {
+func (l scenario) run(ctx context.Context, within *stack.Env, opts Options, out io.Writer) (err error) {
 	ctx, cancel := context.WithTimeout(ctx, trialTimeout)
 	defer cancel()
-	site := &stack.Site{Programs: within.Programs, Network: within.Network}
-	if site.Dir, err = os.MkdirTemp(within.Dir, ""); err != nil {
+	env := &stack.Env{Programs: within.Programs, Network: within.Network}
+	if env.Dir, err = os.MkdirTemp(within.Dir, ""); err != nil {
 		return err
 	}
-	defer func() { err = errors.Join(err, site.Close()) }()
+	defer func() { err = errors.Join(err, env.Close()) }()
 	t := &trial{ctx: ctx, nodes: l.nodes}
 	// The watchdog is no cgroup, whose limit the broker would find by itself.
-	if t.Rig, err = client.Start(ctx, site, "--memory", fmt.Sprint(opts.CapMiB, "MiB")); err != nil {
+	if t.Rig, err = client.Start(ctx, env, "--memory", fmt.Sprint(opts.CapMiB, "MiB")); err != nil {
 		return err
 	}
-	defer t.HangUp()
-	dog := watch(t.Broker.Process, int64(opts.CapMiB))
-	if t.crowd, err = t.addNodes(plainNodes, l.nodes+1); err == nil {
+	defer t.CloseIdleConnections()
+	guard := watch(t.Broker.Process, int64(opts.CapMiB))
+	if t.group, err = t.addNodes(plainNodes, l.nodes+1); err == nil {
 		l.try(t)
 	}
-	peak := dog.peak.Load() / kib // before the largest messages of the check raise it
+	peak := guard.peak.Load() / kib // before the largest messages of the check raise it
 	if err == nil {
-		err = t.serves()
+		err = t.checkServing()
 	}
-	overCap := dog.stop()
+	overCap := guard.stop()
 	fmt.Fprintf(out, "| %s | %s | %d | %s |\n", l.name, strings.Join(t.outcomes, "; "), peak,
 		map[bool]string{true: "yes", false: "**no**"}[err == nil])
 	return cmp.Or(overCap, errors.Join(append(t.failures, err)...))
 }
 
 // addNodes must not run beside other work, since it starts a process.
-func (t *trial) addNodes(name string, count int) (stack.Crowd, error) {
-	crowd := stack.Crowd{Name: name, Count: count, Transport: wire.TransportTCP, Endpoint: t.Broker.Endpoint()}
-	if _, err := t.Broker.StartCrowd(crowdRole, crowd); err != nil {
-		return crowd, err
+func (t *trial) addNodes(name string, count int) (stack.NodeGroup, error) {
+	group := stack.NodeGroup{Name: name, Count: count, Transport: wire.TransportTCP, Endpoint: t.Broker.Endpoint()}
+	if _, err := t.Broker.StartNodeGroup(nodeGroupRole, group); err != nil {
+		return group, err
 	}
-	return crowd, t.AwaitLinks(t.ctx, wire.TransportTCP, t.crowd.Count+count)
+	return group, t.AwaitLinks(t.ctx, wire.TransportTCP, t.group.Count+count)
 }
 
 // serves has large messages too, for which memory must have been given back.
-func (t *trial) serves() error {
+func (t *trial) checkServing() error {
 	return cmp.Or(
 		t.request(0, maxRequest).Err(), t.result(0, maxResult, 0).Err(), t.Client(0).Call(t.ctx, "recall_search",
 			`{"query":"anything"}`).Err(),
-		t.undamaged(),
+		t.checkPlugins(),
 	)
 }
 
 // undamaged fails if a plugin has crashed.
-func (t *trial) undamaged() error {
+func (t *trial) checkPlugins() error {
 	var plugins []struct {
 		Name     string
 		Restarts int
@@ -147,26 +147,26 @@ func (t *trial) fail(err error) {
 }
 
 // expect reports one answer, which must have the code.
-func (t *trial) expect(what string, code fault.Code, answer client.Answer) {
-	t.expectAll(what, []client.Answer{answer}, code)
+func (t *trial) expect(what string, code fault.Code, result client.Result) {
+	t.expectAll(what, []client.Result{result}, code)
 }
 
 // expectAll reports answers, of which some must have the first code, and the rest any of the codes.
-func (t *trial) expectAll(what string, answers []client.Answer, codes ...fault.Code) {
+func (t *trial) expectAll(what string, results []client.Result, codes ...fault.Code) {
 	counts := map[fault.Code]int{}
-	for _, answer := range answers {
-		counts[answer.Code]++
-		if counts[answer.Code] == 1 && !slices.Contains(codes, answer.Code) {
-			t.fail(fmt.Errorf("%s: wanted %v, got %v", what, codes, answer))
+	for _, result := range results {
+		counts[result.Code]++
+		if counts[result.Code] == 1 && !slices.Contains(codes, result.Code) {
+			t.fail(fmt.Errorf("%s: wanted %v, got %v", what, codes, result))
 		}
 	}
-	if counts[codes[0]] == 0 && len(answers) > 1 && !t.crowded {
+	if counts[codes[0]] == 0 && len(results) > 1 && !t.mayStarve {
 		t.fail(fmt.Errorf("%s: none was %s", what, codes[0]))
 	}
 	var parts []string
 	for _, code := range slices.Sorted(maps.Keys(counts)) {
 		parts = append(parts, string(code))
-		if len(answers) > 1 {
+		if len(results) > 1 {
 			parts[len(parts)-1] = fmt.Sprint(counts[code], " ", code)
 		}
 	}
@@ -175,22 +175,22 @@ func (t *trial) expectAll(what string, answers []client.Answer, codes ...fault.C
 	t.outcomes = append(t.outcomes, what+": "+strings.Join(parts, ", "))
 }
 
-// atOnce makes count requests side by side.
-func atOnce(count int, request func(i int) client.Answer) []client.Answer {
-	answers := make([]client.Answer, count)
+// concurrently makes count requests side by side.
+func concurrently(count int, request func(i int) client.Result) []client.Result {
+	results := make([]client.Result, count)
 	var running sync.WaitGroup
 	for i := range count {
-		running.Go(func() { answers[i] = request(i) })
+		running.Go(func() { results[i] = request(i) })
 	}
 	running.Wait()
-	return answers
+	return results
 }
 
-func inTurn(count int, request func(i int) client.Answer) (answers []client.Answer) {
+func sequentially(count int, request func(i int) client.Result) (results []client.Result) {
 	for i := range count {
-		answers = append(answers, request(i))
+		results = append(results, request(i))
 	}
-	return answers
+	return results
 }
 
 func (t *trial) pause(d time.Duration) {

@@ -16,30 +16,30 @@ import (
 )
 
 const (
-	crowdRole = "limit-nodes"
+	nodeGroupRole = "limit-nodes"
 	// The crowds. Each of the catalogue's nodes has other tools.
-	plainNodes, catalogueNodes = "plain", "catalogue"
-	fileSize                   = 512 * kib
+	plainNodes, catalogNodes = "plain", "catalogue"
+	fileSize                 = 512 * kib
 )
 
 // Roles are what this program runs, until it is killed, when it is started again with one's name.
 func Roles() map[string]func(args []string) error {
-	return map[string]func([]string) error{crowdRole: func(args []string) error {
-		return stack.RunCrowd(args[0], (&workshop{released: make(chan struct{})}).tools)
+	return map[string]func([]string) error{nodeGroupRole: func(args []string) error {
+		return stack.RunNodeGroup(args[0], (&toolState{released: make(chan struct{})}).tools)
 	}}
 }
 
 // workshop is what the nodes of one process share.
-type workshop struct {
+type toolState struct {
 	held     atomic.Int32
 	released chan struct{}
 	// results are by size, so that the nodes need little memory themselves.
 	results sync.Map
 }
 
-func (w *workshop) tools(node string) []agentlink.Tool {
-	if rest, ok := strings.CutPrefix(node, catalogueNodes+"-"); ok {
-		return catalogue(rest)
+func (w *toolState) tools(node string) []agentlink.Tool {
+	if rest, ok := strings.CutPrefix(node, catalogNodes+"-"); ok {
+		return catalog(rest)
 	}
 	return []agentlink.Tool{
 		{Name: "make", Handler: w.make},
@@ -65,7 +65,7 @@ func (w *workshop) tools(node string) []agentlink.Tool {
 }
 
 // make answers with a result of the size or depth that its first argument names.
-func (w *workshop) make(_ context.Context, call *agentlink.Call) (json.RawMessage, error) {
+func (w *toolState) make(_ context.Context, call *agentlink.Call) (json.RawMessage, error) {
 	const head = `{"content":[{"type":"text","text":"made"}],"more":`
 	var size, depth int
 	first := string(call.Arguments[:min(len(call.Arguments), 30)])
@@ -87,7 +87,7 @@ func padded(form string, size int) string {
 }
 
 // catalogue returns the tools of one node. Those whose names begin with "over" are past a limit.
-func catalogue(number string) (tools []agentlink.Tool) {
+func catalog(number string) (tools []agentlink.Tool) {
 	add := func(name, schema string) {
 		tools = append(tools, agentlink.Tool{Name: name, InputSchema: json.RawMessage(schema),
 			Handler: func(context.Context, *agentlink.Call) (json.RawMessage, error) {

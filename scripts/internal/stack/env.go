@@ -33,7 +33,7 @@ const (
 	Files
 )
 
-// FileName is the file in Site.Share that is downloaded.
+// FileName is the file in Env.Share that is downloaded.
 const FileName = "payload.bin"
 
 const (
@@ -44,8 +44,8 @@ const (
 // Programs are the paths of what the stacks run.
 type Programs struct{ Self, Nexusd, Agentlink, HelloPlugin, MCPProxy string }
 
-// ProgramsBeside returns this program, and those that were built into its folder.
-func ProgramsBeside() (Programs, error) {
+// FindPrograms returns this program, and those that were built into its folder.
+func FindPrograms() (Programs, error) {
 	self, err := os.Executable()
 	bin := filepath.Dir(self)
 	return Programs{
@@ -54,8 +54,8 @@ func ProgramsBeside() (Programs, error) {
 	}, err
 }
 
-// Site is where one stack runs.
-type Site struct {
+// Env is where one stack runs.
+type Env struct {
 	proc.Group
 	Programs Programs
 	Network  *netem.Network
@@ -65,7 +65,7 @@ type Site struct {
 }
 
 // Close ends the stack and removes its files.
-func (s *Site) Close() error {
+func (s *Env) Close() error {
 	s.Group.Close()
 	// A killed broker may leave a folder of sockets elsewhere, which this link names.
 	sockets, _ := os.Readlink(filepath.Join(s.path(dataDir), "run", "plugins")) // without it, nothing is removed
@@ -81,26 +81,26 @@ type Stack interface {
 	Verify(ctx context.Context) error
 }
 
-func (s *Site) path(name string) string { return filepath.Join(s.Dir, name) }
+func (s *Env) path(name string) string { return filepath.Join(s.Dir, name) }
 
-func (s *Site) write(name, content string) error {
+func (s *Env) write(name, content string) error {
 	return os.WriteFile(s.path(name), []byte(content), 0o600)
 }
 
-func (s *Site) run(host *netem.Host, name string, argv ...string) error {
+func (s *Env) run(host *netem.Host, name string, argv ...string) error {
 	_, err := s.Start(proc.Spec{Name: name, Argv: argv, Enter: host.Enter})
 	return err
 }
 
 // serve runs a program and waits until it listens on address.
-func (s *Site) serve(ctx context.Context, host *netem.Host, address, name string, argv ...string) error {
+func (s *Env) serve(ctx context.Context, host *netem.Host, address, name string, argv ...string) error {
 	if err := s.run(host, name, argv...); err != nil {
 		return err
 	}
 	return s.awaitPort(ctx, host, address, name)
 }
 
-func (s *Site) awaitPort(ctx context.Context, host *netem.Host, address, name string) error {
+func (s *Env) awaitPort(ctx context.Context, host *netem.Host, address, name string) error {
 	return s.Await(ctx, name, startTimeout, func() error {
 		conn, err := host.Dial(address)
 		if err != nil {
@@ -111,7 +111,7 @@ func (s *Site) awaitPort(ctx context.Context, host *netem.Host, address, name st
 }
 
 // startOrigin starts the HTTP origin beside the node, and returns its address.
-func (s *Site) startOrigin(ctx context.Context) (string, error) {
+func (s *Env) startOrigin(ctx context.Context) (string, error) {
 	address, err := s.Network.Node.FreeAddress(netem.Loopback)
 	if err != nil {
 		return "", err
@@ -121,7 +121,7 @@ func (s *Site) startOrigin(ctx context.Context) (string, error) {
 }
 
 // target is the client's way to address. The client sits beside the edge.
-func (s *Site) target(address string) load.Target {
+func (s *Env) target(address string) load.Target {
 	return load.Target{
 		Address: address, Dial: s.Network.Edge.Dial, Node: nodeName,
 		Token: "none-needed-but-as-long-as-a-token-of-the-broker",
@@ -129,7 +129,7 @@ func (s *Site) target(address string) load.Target {
 }
 
 // trusting returns client settings that trust the certificate in the file alone.
-func trusting(certificateFile string) (*tls.Config, error) {
+func tlsTrusting(certificateFile string) (*tls.Config, error) {
 	certificate, err := os.ReadFile(certificateFile)
 	if err != nil {
 		return nil, err

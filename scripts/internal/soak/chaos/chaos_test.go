@@ -19,31 +19,31 @@ func found(l *ledger) string { return strings.Join(slices.Sorted(maps.Keys(l.fin
 
 func TestEachOutcomeIsHeldToItsPromise(t *testing.T) {
 	for _, c := range []struct {
-		code          fault.Code
-		deed          deed
-		traces, found string
+		code         fault.Code
+		operation    operation
+		marks, found string
 	}{
-		{client.OK, deed{}, "here", ""},
-		{client.OK, deed{}, "", "an acknowledged request left nothing"},
-		{client.OK, deed{}, "here here", "a request ran twice"},
-		{client.OK, deed{}, "there", "a request ran in the wrong place"},
-		{client.OK, deed{wrong: true}, "here", "an answer is wrong"},
-		{fault.NodeOffline, deed{}, "", ""},
-		{fault.NodeOffline, deed{}, "here", "a request ran that was reported as not run"},
-		{fault.PluginUnavailable, deed{}, "here", "a request ran that was reported as not run"},
-		{fault.OutcomeUnknown, deed{disturbed: true}, "", ""},
-		{fault.OutcomeUnknown, deed{disturbed: true}, "here here", "a request ran twice"},
-		{fault.OutcomeUnknown, deed{kind: recallWrite}, "here", ""},
-		{fault.OutcomeUnknown, deed{kind: libraryCall}, "here", "a request failed although the broker lived"},
-		{client.NoAnswer, deed{kind: recallWrite}, "", "a request failed although the broker lived"},
-		{fault.Internal, deed{disturbed: true}, "", "a failure has no known code"},
-		{client.Uncoded, deed{disturbed: true}, "here", "a failure has no known code"},
-		{client.Hung, deed{disturbed: true}, "", "a failure has no known code"},
+		{client.OK, operation{}, "here", ""},
+		{client.OK, operation{}, "", "an acknowledged request left nothing"},
+		{client.OK, operation{}, "here here", "a request ran twice"},
+		{client.OK, operation{}, "there", "a request ran in the wrong place"},
+		{client.OK, operation{wrong: true}, "here", "an answer is wrong"},
+		{fault.NodeOffline, operation{}, "", ""},
+		{fault.NodeOffline, operation{}, "here", "a request ran that was reported as not run"},
+		{fault.PluginUnavailable, operation{}, "here", "a request ran that was reported as not run"},
+		{fault.OutcomeUnknown, operation{disturbed: true}, "", ""},
+		{fault.OutcomeUnknown, operation{disturbed: true}, "here here", "a request ran twice"},
+		{fault.OutcomeUnknown, operation{kind: recallWrite}, "here", ""},
+		{fault.OutcomeUnknown, operation{kind: libraryCall}, "here", "a request failed although the broker lived"},
+		{client.NoAnswer, operation{kind: recallWrite}, "", "a request failed although the broker lived"},
+		{fault.Internal, operation{disturbed: true}, "", "a failure has no known code"},
+		{client.Uncoded, operation{disturbed: true}, "here", "a failure has no known code"},
+		{client.Hung, operation{disturbed: true}, "", "a failure has no known code"},
 	} {
 		l := newLedger()
-		c.deed.mark, c.deed.place, c.deed.answer.Code = "mark", "here", c.code
-		l.record(c.deed)
-		l.reconcile(map[string][]string{"mark": strings.Fields(c.traces)})
+		c.operation.mark, c.operation.target, c.operation.result.Code = "mark", "here", c.code
+		l.record(c.operation)
+		l.reconcile(map[string][]string{"mark": strings.Fields(c.marks)})
 		if found(l) != c.found {
 			t.Errorf("%+v: %q", c, found(l))
 		}
@@ -72,7 +72,7 @@ func TestALeakIsToldFromNoise(t *testing.T) {
 			u[c.gauge] = value
 			s.add(2, u)
 		}
-		s.judge(l)
+		s.checkFlat(l)
 		if found(l) != c.found {
 			t.Errorf("%+v: %q", c, found(l))
 		}
@@ -96,8 +96,8 @@ func TestADownloadIsComparedToItsLastByte(t *testing.T) {
 		"cut":           {cut(file[:100]), client.NoAnswer, false},
 		"cut and wrong": {cut(file[1:100]), client.OK, true},
 	} {
-		if answer, wrong := compare(c.body, file, 0); answer.Code != c.code || wrong != c.wrong {
-			t.Errorf("%s: %v, %v", name, answer, wrong)
+		if result, wrong := compare(c.body, file, 0); result.Code != c.code || wrong != c.wrong {
+			t.Errorf("%s: %v, %v", name, result, wrong)
 		}
 	}
 }

@@ -20,13 +20,13 @@ import (
 	"github.com/nexusd/nexusd/scripts/internal/origin"
 )
 
-// DockTransport is that of a node which speaks AgentDock's protocol.
-const DockTransport = "agentdock"
+// AgentDockTransport is that of a node which speaks AgentDock's protocol.
+const AgentDockTransport = "agentdock"
 
 type object = map[string]any
 
 // dock has as much of an AgentDock as calls and the download of one file need.
-type dock struct {
+type agentDock struct {
 	data   []byte
 	digest [sha256.Size]byte
 }
@@ -42,14 +42,14 @@ type invoke struct {
 	}
 }
 
-func runDock(args []string) error {
+func runAgentDock(args []string) error {
 	endpoint, caFile, code, path := args[0], args[1], args[2], args[3]
 	data, err := os.ReadFile(path)
 	if err != nil {
 		return err
 	}
-	ctx, d := context.Background(), dock{data, sha256.Sum256(data)}
-	socket, err := connectDock(ctx, endpoint, caFile, code)
+	ctx, d := context.Background(), agentDock{data, sha256.Sum256(data)}
+	socket, err := connectAgentDock(ctx, endpoint, caFile, code)
 	var answering sync.WaitGroup
 	defer answering.Wait()
 	for err == nil {
@@ -65,9 +65,9 @@ func runDock(args []string) error {
 	return err
 }
 
-func connectDock(ctx context.Context, endpoint, caFile, code string) (*websocket.Conn, error) {
+func connectAgentDock(ctx context.Context, endpoint, caFile, code string) (*websocket.Conn, error) {
 	const device = "device_of_the_benchmark"
-	trust, err := trusting(caFile)
+	trust, err := tlsTrusting(caFile)
 	request, malformed := json.Marshal(object{"code": code, "device_id": device, "name": nodeName})
 	if err := cmp.Or(err, malformed); err != nil {
 		return nil, err
@@ -100,7 +100,7 @@ func connectDock(ctx context.Context, endpoint, caFile, code string) (*websocket
 	}})
 }
 
-func (d dock) answer(call invoke) any {
+func (d agentDock) answer(call invoke) any {
 	file := object{
 		"artifact_id": "0", "filename": FileName, "size_bytes": len(d.data), "sha256": hex.EncodeToString(d.digest[:]),
 		"expires_at": time.Now().Add(time.Hour),
