@@ -30,8 +30,9 @@ func describeMachine() machine {
 		value, _ := os.ReadFile("/proc/sys/" + name) // shown as unknown
 		return cmp.Or(strings.Join(strings.Fields(string(value)), " "), "unknown")
 	}
+	cpuInfo, _ := os.ReadFile("/proc/cpuinfo") // likewise
 	return machine{
-		CPU: cmp.Or(proc.Field("/proc/cpuinfo", "model name"), runtime.GOARCH), Cores: runtime.NumCPU(),
+		CPU: cmp.Or(proc.Field(cpuInfo, "model name"), runtime.GOARCH), Cores: runtime.NumCPU(),
 		Kernel: setting("kernel/osrelease"), Congestion: setting("net/ipv4/tcp_congestion_control"),
 		SendBuffer: setting("net/ipv4/tcp_wmem"),
 	}
@@ -55,10 +56,7 @@ var peerRequirements = map[string][]requirement{
 // findPrograms fails before anything is measured if the chosen measures lack
 // something. It returns the versions of what they use.
 func (b *bench) findPrograms(ctx context.Context, chosen []measure) (map[string]string, error) {
-	var err error
-	if b.programs, err = stack.FindPrograms(); err != nil {
-		return nil, err
-	}
+
 	// Debian keeps nginx and sshd off an ordinary user's path.
 	if err := os.Setenv("PATH", os.Getenv("PATH")+":/usr/sbin:/sbin"); err != nil {
 		return nil, err
@@ -84,9 +82,11 @@ func (b *bench) findPrograms(ctx context.Context, chosen []measure) (map[string]
 			}
 		}
 		if withPeer && m.peer == proxyPeer {
-			if b.programs.MCPProxy, err = stack.InstallMCPProxy(ctx); err != nil {
+			program, err := stack.InstallMCPProxy(ctx)
+			if err != nil {
 				return nil, err
 			}
+			b.mcpProxy = program
 			versions[proxyPeer] = stack.MCPProxyVersion
 		}
 	}

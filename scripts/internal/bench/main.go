@@ -9,18 +9,24 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"math/rand/v2"
 	"os"
-	"os/signal"
+	"path/filepath"
 	"slices"
 	"strings"
-	"syscall"
 	"time"
 
+	"github.com/nexusd/nexusd/scripts/internal/netem"
+	"github.com/nexusd/nexusd/scripts/internal/script"
 	"github.com/nexusd/nexusd/scripts/internal/stack"
 )
 
 // The stacks. The names of Nexusd's are its transports.
-const peerStack, tcpStack, quicStack = "peer", "tcp", "quic"
+const (
+	peerStack = "peer"
+	tcpStack  = "tcp"
+	quicStack = "quic"
+)
 
 var allStacks = []string{peerStack, tcpStack, quicStack}
 
@@ -36,29 +42,13 @@ type options struct {
 
 func (o options) window() time.Duration { return time.Duration(o.Seconds * float64(time.Second)) }
 
-func main() {
-	run := benchmark
-	args := os.Args[1:]
-	if len(args) > 0 {
-		if role := stack.Role(args[0]); role != nil {
-			run, args = role, args[1:]
-		}
-	}
-	if err := run(args); err != nil {
-		fmt.Fprintln(os.Stderr, "bench:", err)
-		os.Exit(1)
-	}
-}
+func main() { script.Main("bench", stack.Roles(), benchmark) }
 
-func benchmark(args []string) error {
+func benchmark(ctx context.Context, args []string) error {
 	opts, err := parseOptions(args)
 	if err != nil {
 		return err
 	}
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
-	defer stop()
-	// A closed pager must not end us before the clean-up.
-	signal.Ignore(syscall.SIGPIPE)
 	dir, err := os.MkdirTemp("", "nexusd-bench-")
 	if err != nil {
 		return err
@@ -66,9 +56,7 @@ func benchmark(args []string) error {
 	defer os.RemoveAll(dir)
 
 	result, err := (&bench{options: opts, dir: dir}).run(ctx)
-	if ctx.Err() != nil {
-		return errors.New("interrupted")
-	} else if err != nil {
+	if err != nil {
 		return err
 	}
 	if err := result.print(os.Stdout, opts.asJSON); err != nil {
@@ -107,9 +95,8 @@ func parseOptions(args []string) (options, error) {
 	flags.IntVar(&opts.QUICNodes, "quic-nodes", 1000,
 		"upper limit of --nodes over QUIC, whose idle links cost far more CPU")
 	flags.BoolVar(&opts.asJSON, "json", false, "print JSON, with every run's figure, in place of Markdown")
-	switch err := flags.Parse(args); {
-	case err != nil:
-		return opts, err
+	_ = flags.Parse(args) // it exits on an error
+	switch {
 	case flags.NArg() > 0:
 		return opts, fmt.Errorf("unexpected argument %q; choose measures with --only", flags.Arg(0))
 	case opts.Runs < 1 || opts.Seconds < 0.1 || opts.Seconds > 60 || min(opts.Nodes, opts.QUICNodes) <= smallFleet:
@@ -117,4 +104,90 @@ func parseOptions(args []string) (options, error) {
 			smallFleet)
 	}
 	return opts, nil
+}
+
+const fileSize = 256 << 20
+
+// bench is one run of the whole benchmark.
+type bench struct {
+	options
+	dir string
+	// mcpProxy is the path of that program, if a measure needs it.
+	mcpProxy string
+	// content is the file that is downloaded.
+	content []byte
+}
+
+func (b *bench) share() string { return filepath.Join(b.dir, "share") }
+
+// stacksOf returns the chosen stacks that m applies to.
+func (b *bench) stacksOf(m measure) []string {
+	return slices.DeleteFunc(slices.Clone(allStacks), func(name string) bool {
+		return !slices.Contains(b.Stacks, name) || name == peerStack && m.peer == "" || name == quicStack && m.noTransport
+	})
+}
+
+func (b *bench) run(ctx context.Context) (*report, error) {
+	chosen := slices.DeleteFunc(measures(), func(m measure) bool {
+		return !slices.Contains(b.Only, m.name) || len(b.stacksOf(m)) == 0
+	})
+	if len(chosen) == 0 {
+		return nil, errors.New("none of those measures applies to those stacks")
+	}
+	result := &report{Options: b.options, Machine: describeMachine()}
+	var err error
+	if result.Versions, err = b.findPrograms(ctx, chosen); err != nil {
+		return nil, err
+	}
+	if slices.ContainsFunc(chosen, func(m measure) bool { return m.workload == stack.Files }) {
+		if b.content, err = stack.CreateShare(b.share(), fileSize); err != nil {
+			return nil, err
+		}
+	}
+	for _, m := range chosen {
+		if m.link != (netem.Link{}) {
+			capacity, err := netem.Probe(ctx, m.link, b.window()/2)
+			if err != nil {
+				return nil, fmt.Errorf("cannot emulate a link of %v: %w", m.link, err)
+			}
+			result.Links = append(result.Links, capacity)
+		}
+		if err := b.runMeasure(ctx, m, result); err != nil {
+			return nil, err
+		}
+	}
+	return result, nil
+}
+
+// runMeasure interleaves the stacks in shuffled order, so that a drift of the
+// machine's speed falls on all alike. A failed trial is reported, and the rest go on.
+func (b *bench) runMeasure(ctx context.Context, m measure, result *report) error {
+	runs := b.Runs
+	if m.once {
+		runs = 1
+	}
+	outcome := &section{Name: m.name, Title: m.title, Peer: m.peer, Link: m.link.String()}
+	for run := 1; run <= runs; run++ {
+		order := b.stacksOf(m)
+		rand.Shuffle(len(order), func(i, j int) { order[i], order[j] = order[j], order[i] })
+		for _, name := range order {
+			t := &trial{bench: b, measure: m, stack: name}
+			label := fmt.Sprintf("%s, %s, run %d of %d", m.name, name, run, runs)
+			start := time.Now()
+			err := t.run(ctx, uint64(run))
+			switch {
+			case ctx.Err() != nil:
+				return ctx.Err()
+			case err != nil:
+				result.Failures = append(result.Failures, fmt.Sprintf("%s: %v", label, err))
+				fmt.Fprintf(os.Stderr, "%s: FAILED: %v\n", label, err)
+			default:
+				outcome.add(name, t.figures)
+				fmt.Fprintf(os.Stderr, "%s (%.0f s): %v\n", label, time.Since(start).Seconds(), t.figures[0])
+			}
+		}
+	}
+	outcome.evaluate(m.goals)
+	result.Measures = append(result.Measures, outcome)
+	return nil
 }

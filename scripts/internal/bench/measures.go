@@ -10,7 +10,10 @@ import (
 	"github.com/nexusd/nexusd/scripts/internal/stack"
 )
 
-const nginxPeer, proxyPeer = "nginx + ssh", "mcp-proxy"
+const (
+	nginxPeer = "nginx + ssh"
+	proxyPeer = "mcp-proxy"
+)
 
 // measure is one experiment, which each stack goes through.
 type measure struct {
@@ -19,7 +22,7 @@ type measure struct {
 	peer     string
 	workload stack.Workload
 	link     netem.Link
-	// linkless is for a measure that no node's transport has a part in.
+	// noTransport is for a measure that does not depend on a node's transport.
 	noTransport bool
 	// once is for a measure too slow to repeat.
 	once  bool

@@ -12,7 +12,10 @@ import (
 	"github.com/nexusd/nexusd/scripts/internal/proc"
 )
 
-const searchP50, recallPeak = "search p50, ms", "plugin's peak memory, MiB"
+const (
+	searchP50  = "search p50, ms"
+	recallPeak = "plugin's peak memory, MiB"
+)
 
 // recallSearch imports notes, and asks for the default 20 results of each question.
 func recallSearch(notes int) func(context.Context, *trial) error {
@@ -33,7 +36,8 @@ func recallSearch(notes int) func(context.Context, *trial) error {
 			return err
 		}
 		defer callers.Close()
-		questions, asked := corpus.Questions(notes), 0
+		questions := corpus.Questions(notes)
+		asked := 0
 		search := func(c *load.Caller) error {
 			asked++
 			return c.Search(questions[asked%len(questions)])
@@ -48,7 +52,8 @@ func recallSearch(notes int) func(context.Context, *trial) error {
 			return err
 		}
 
-		if err := timeToSearch("import and first search, s", func() error { return broker.Import(ctx, dir, notes) }); err != nil {
+		importNotes := func() error { return broker.Import(ctx, dir, notes) }
+		if err := timeToSearch("import and first search, s", importNotes); err != nil {
 			return err
 		}
 		timings, err := callers.Saturate(t.window(), search)
@@ -61,11 +66,11 @@ func recallSearch(notes int) func(context.Context, *trial) error {
 		if err != nil {
 			return err
 		}
-		peak, err := proc.PeakMemory(pids["recall"])
+		memory, err := proc.MemoryOf(pids["recall"])
 		if err != nil {
 			return err
 		}
-		t.record(recallPeak, peak/1024)
+		t.record(recallPeak, memory.Peak/1024)
 		return timeToSearch("restart with no saved index, s", func() error {
 			return broker.RestartWithoutCache(ctx, "recall")
 		})

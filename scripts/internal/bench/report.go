@@ -3,7 +3,14 @@
 package main
 
 import (
+	"encoding/json"
+	"fmt"
+	"io"
+	"maps"
+	"math"
 	"slices"
+	"strconv"
+	"strings"
 
 	"github.com/nexusd/nexusd/scripts/internal/netem"
 )
@@ -52,7 +59,7 @@ func (s *section) add(stack string, figures []figure) {
 	}
 }
 
-// judge works out the ratios, and holds the default transport to the goals.
+// evaluate works out the ratios, and holds the default transport to the goals.
 func (s *section) evaluate(goals map[string]goal) {
 	for _, r := range s.Rows {
 		for stack, value := range r.Median {
@@ -89,4 +96,103 @@ func (g goal) verdict(value float64) string {
 func median(values []float64) float64 {
 	sorted := slices.Sorted(slices.Values(values))
 	return (sorted[(len(sorted)-1)/2] + sorted[len(sorted)/2]) / 2
+}
+
+func (r *report) print(w io.Writer, asJSON bool) error {
+	if asJSON {
+		encoder := json.NewEncoder(w)
+		encoder.SetIndent("", "  ")
+		return encoder.Encode(r)
+	}
+	var page markdown
+	page.setting(r)
+	page.header("Measure", "Peer", "Nexusd tcp", "Nexusd quic", "tcp ÷ peer", "quic ÷ peer", "Must", "Aim",
+		"Result, tcp")
+	for _, s := range r.Measures {
+		page.section(s)
+	}
+	if len(r.Links) > 0 {
+		page.header("Emulated link", "Round trip, ms",
+			"One bare TCP connection, MB/s", "Many, MB/s", "Relay's cores under many")
+	}
+	for _, link := range r.Links {
+		page.row(link.Link, number(link.RoundTripMS), number(link.One), number(link.Many), number(link.RelayCores))
+	}
+	for _, failure := range r.Failures {
+		fmt.Fprintf(&page, "\nFailed, and left out of the medians: %s\n", failure)
+	}
+	_, err := io.WriteString(w, page.String())
+	return err
+}
+
+type markdown struct{ strings.Builder }
+
+func (m *markdown) setting(r *report) {
+	var versions []string
+	for _, name := range slices.Sorted(maps.Keys(r.Versions)) {
+		versions = append(versions, name+" "+r.Versions[name])
+	}
+	fmt.Fprintf(m, "- Machine: %s, %d cores, Linux %s, TCP congestion control %s, tcp_wmem %s\n",
+		r.Machine.CPU, r.Machine.Cores, r.Machine.Kernel, r.Machine.Congestion, r.Machine.SendBuffer)
+	fmt.Fprintf(m, "- Versions: %s\n", strings.Join(versions, ", "))
+	fmt.Fprintf(m,
+		"- Medians of %d interleaved runs of %g s; fleet runs once. "+
+			"Downloads are of %d MiB, and paced calls start every %v for %g s.\n",
+		r.Options.Runs, r.Options.Seconds, fileSize>>20, callInterval, 2*r.Options.Seconds)
+}
+
+func (m *markdown) header(cells ...string) {
+	m.WriteString("\n")
+	m.row(cells...)
+	m.WriteString("|---" + strings.Repeat("|--:", len(cells)-1) + "|\n")
+}
+
+func (m *markdown) row(cells ...string) {
+	m.WriteString("| " + strings.Join(cells, " | ") + " |\n")
+}
+
+func (m *markdown) section(s *section) {
+	m.row(fmt.Sprintf("**%s** (`%s`; %s)", s.Title, s.Name, s.Link), s.Peer, "", "", "", "", "", "", "")
+	const times = "x"
+	goalUnit := times
+	if s.Peer == "" {
+		goalUnit = ""
+	}
+	for _, r := range s.Rows {
+		var must, aim string
+		if r.Goal != nil {
+			must, aim = r.Goal.bound(r.Goal.Must, goalUnit), r.Goal.bound(r.Goal.Aim, goalUnit)
+		}
+		m.row(r.Label, cell(r.Median, peerStack, ""), cell(r.Median, tcpStack, ""), cell(r.Median, quicStack, ""),
+			cell(r.Ratio, tcpStack, times), cell(r.Ratio, quicStack, times), must, aim, r.Verdict)
+	}
+}
+
+func (g goal) bound(value float64, unit string) string {
+	switch {
+	case value == 0:
+		return ""
+	case g.AtMost:
+		return fmt.Sprintf("≤ %g%s", value, unit)
+	}
+	return fmt.Sprintf("≥ %g%s", value, unit)
+}
+
+func cell(byStack map[string]float64, stack, unit string) string {
+	if value, measured := byStack[stack]; measured {
+		return number(value) + unit
+	}
+	return ""
+}
+
+// number keeps about three digits, which is more than the runs agree on.
+func number(value float64) string {
+	decimals := 2
+	switch size := math.Abs(value); {
+	case size >= 100 || size == math.Trunc(size):
+		decimals = 0
+	case size >= 10:
+		decimals = 1
+	}
+	return strconv.FormatFloat(value, 'f', decimals, 64)
 }

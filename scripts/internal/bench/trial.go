@@ -5,7 +5,6 @@ package main
 import (
 	"context"
 	"errors"
-	"os"
 	"time"
 
 	"github.com/nexusd/nexusd/scripts/internal/netem"
@@ -61,7 +60,7 @@ func (t *trial) start(ctx context.Context) (stack.Stack, error) {
 		return nil, err
 	}
 	if t.measure.peer == proxyPeer {
-		return env.StartMCPProxy(ctx)
+		return env.StartMCPProxy(ctx, t.mcpProxy)
 	}
 	return env.StartNginx(ctx)
 }
@@ -75,16 +74,16 @@ func (t *trial) startNexusd(ctx context.Context) (*stack.Nexusd, error) {
 }
 
 func (t *trial) newEnv() (*stack.Env, error) {
-	dir, err := os.MkdirTemp(t.dir, "")
+	env, err := stack.NewEnv(t.dir, t.network)
 	if err != nil {
 		return nil, err
 	}
-	env := &stack.Env{Programs: t.programs, Network: t.network, Dir: dir, Share: t.share()}
+	env.Share = t.share()
 	t.envs = append(t.envs, env)
 	return env, nil
 }
 
-// onStack runs take on a fresh stack. Starting verifies the stack, and so does the end.
+// onStack runs a measurement on a fresh stack. Starting verifies the stack, and so does the end.
 func onStack(run func(context.Context, *trial, stack.Stack) error) func(context.Context, *trial) error {
 	return func(ctx context.Context, t *trial) error {
 		running, err := t.start(ctx)
@@ -102,7 +101,8 @@ func onStack(run func(context.Context, *trial, stack.Stack) error) func(context.
 // processes. The client and the link's relay are no part of a stack.
 func (t *trial) cost(work func() error) (wall, cpu time.Duration, err error) {
 	env := t.envs[0]
-	cpuBefore, start := env.CPU(), time.Now()
+	cpuBefore := env.CPU()
+	start := time.Now()
 	err = work()
 	wall = time.Since(start)
 	return wall, env.CPU() - cpuBefore, err

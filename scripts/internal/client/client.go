@@ -1,19 +1,20 @@
-//go:build linux
-
+// Package client calls a broker's tools and routes, and tells its failures apart by their codes.
 package client
 
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"strings"
 	"time"
 
 	"github.com/nexusd/nexusd/internal/fault"
-	"github.com/nexusd/nexusd/scripts/internal/stack"
 )
 
 // timeout is longer than any wait of the broker's own.
@@ -29,18 +30,35 @@ const (
 	Uncoded fault.Code = "no code"
 )
 
-// Client uses a broker as an MCP client and as its owner.
-type Client struct {
-	broker *stack.Broker
-	http   *http.Client
+// Options say how to reach a broker.
+type Options struct {
+	Endpoint           string
+	APIToken, MCPToken string
+	TLS                *tls.Config
+	HTTP2              bool
+	// Dial, if set, opens the connections.
+	Dial func(address string) (net.Conn, error)
 }
 
-func newClient(broker *stack.Broker, http2 bool) *Client {
-	return &Client{broker, &http.Client{Timeout: timeout, Transport: &http.Transport{
-		TLSClientConfig: broker.Target().TLS.Clone(), ForceAttemptHTTP2: http2, MaxIdleConnsPerHost: 64,
+// Client uses a broker as an MCP client and as its owner.
+type Client struct {
+	HTTP *http.Client
+	opts Options
+}
+
+// New returns a client with its own connections.
+func New(opts Options) *Client {
+	transport := &http.Transport{
+		TLSClientConfig: opts.TLS.Clone(), ForceAttemptHTTP2: opts.HTTP2, MaxIdleConnsPerHost: 64,
 		// With a small window, a client that does not read holds the broker up, as over a slow network.
 		HTTP2: &http.HTTP2Config{MaxReceiveBufferPerStream: 128 << 10, MaxReceiveBufferPerConnection: 1 << 30},
-	}}}
+	}
+	if opts.Dial != nil {
+		transport.DialContext = func(_ context.Context, _, address string) (net.Conn, error) {
+			return opts.Dial(address)
+		}
+	}
+	return &Client{&http.Client{Timeout: timeout, Transport: transport}, opts}
 }
 
 // Result is the outcome of a request.
@@ -51,14 +69,19 @@ type Result struct {
 	Structured json.RawMessage
 }
 
-func (a Result) String() string { return fmt.Sprintf("%s: %.300s", a.Code, a.Text) }
+func (r Result) String() string { return fmt.Sprintf("%s: %.300s", r.Code, r.Text) }
 
-// Err is nil for an answer that is OK.
-func (a Result) Err() error {
-	if a.Code == OK {
+// Err is nil for a result that is OK.
+func (r Result) Err() error {
+	if r.Code == OK {
 		return nil
 	}
-	return fmt.Errorf("%v", a)
+	return errors.New(r.String())
+}
+
+// Decode reads the JSON body of a route's response.
+func (r Result) Decode(into any) error {
+	return cmp.Or(r.Err(), json.Unmarshal([]byte(r.Text), into))
 }
 
 // ConnError is the Result for an error of the connection.
@@ -72,19 +95,19 @@ func ConnError(err error) Result {
 // Open sends a request with the credential that its path needs. header has names and values in turn.
 // The caller must close the body of a response, which it gets only with OK.
 func (c *Client) Open(ctx context.Context, method, path, body string, header ...string) (*http.Response, Result) {
-	request, err := http.NewRequestWithContext(ctx, method, c.broker.Endpoint()+path, strings.NewReader(body))
+	request, err := http.NewRequestWithContext(ctx, method, c.opts.Endpoint+path, strings.NewReader(body))
 	if err != nil {
 		return nil, Result{Code: Uncoded, Text: err.Error()}
 	}
-	token := c.broker.APIToken
+	token := c.opts.APIToken
 	if strings.HasSuffix(path, "/mcp") {
-		token = c.broker.Target().Token
+		token = c.opts.MCPToken
 	}
 	header = append([]string{"Authorization", "Bearer " + token, "Content-Type", "application/json"}, header...)
 	for i := 0; i < len(header); i += 2 {
 		request.Header.Set(header[i], header[i+1])
 	}
-	response, err := c.http.Do(request)
+	response, err := c.HTTP.Do(request)
 	if err != nil {
 		return nil, ConnError(err)
 	}
@@ -99,7 +122,7 @@ func (c *Client) Open(ctx context.Context, method, path, body string, header ...
 	return nil, parseFailure(text, fault.Code(fmt.Sprint("HTTP ", response.StatusCode)))
 }
 
-// refusal finds the code in the API's form of a failure, or in JSON-RPC's.
+// parseFailure finds the code in the API's form of a failure, or in JSON-RPC's.
 func parseFailure(body []byte, fallback fault.Code) Result {
 	var failure struct {
 		Error struct {
@@ -130,8 +153,8 @@ func (c *Client) Do(ctx context.Context, method, path, body string, header ...st
 
 // CallMessage is the JSON-RPC message that calls a tool.
 func CallMessage(tool, arguments string) string {
-	return `{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"` + tool + `","arguments":` + arguments +
-		`}}`
+	const head = `{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"`
+	return head + tool + `","arguments":` + arguments + `}}`
 }
 
 // Call calls a tool on /mcp.
@@ -154,8 +177,7 @@ func ParseToolResult(whole Result) Result {
 			} `json:"_meta"`
 		}
 	}
-	if json.Unmarshal([]byte(whole.Text), &message) != nil || message.Result == nil ||
-		len(message.Result.Content) == 0 {
+	if whole.Decode(&message) != nil || message.Result == nil || len(message.Result.Content) == 0 {
 		return parseFailure([]byte(whole.Text), Uncoded)
 	}
 	result := Result{OK, message.Result.Content[0].Text, message.Result.StructuredContent}
@@ -173,7 +195,7 @@ func (c *Client) Publish(ctx context.Context, tool, arguments string) Result {
 	}
 	var file struct{ URL string }
 	_ = json.Unmarshal(result.Structured, &file) // the URL is checked
-	if path, ours := strings.CutPrefix(file.URL, c.broker.Endpoint()); ours {
+	if path, ours := strings.CutPrefix(file.URL, c.opts.Endpoint); ours {
 		return Result{Code: OK, Text: path}
 	}
 	return Result{Code: Uncoded, Text: "no download URL in " + result.Text}

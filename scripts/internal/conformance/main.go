@@ -13,17 +13,20 @@ import (
 	"maps"
 	"os"
 	"os/exec"
-	"os/signal"
 	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
-	"syscall"
 
 	"go.yaml.in/yaml/v3"
+
+	"github.com/nexusd/nexusd/scripts/internal/script"
 )
 
-const modern, legacy = "2026-07-28", "2025-11-25"
+const (
+	modern = "2026-07-28"
+	legacy = "2025-11-25"
+)
 
 // expectedFailures is by the client's era, for a server of the other: each scenario:check, with its reason.
 //
@@ -32,37 +35,27 @@ var expectedFailures []byte
 
 var summaryLine = regexp.MustCompile(`(?m)^([✓✗]) (\S+): (\d+) passed, \d+ failed`)
 
-func main() {
+func main() { script.Main("conformance", nil, run) }
+
+func run(ctx context.Context, _ []string) (failures error) {
 	keep := flag.String("output", "", "`folder` for the suite's own report of each check")
 	flag.Parse()
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	err := run(ctx, *keep)
-	stop()
-	if err != nil {
-		fmt.Fprintln(os.Stderr, "conformance:", err)
-		os.Exit(1)
-	}
-}
-
-func run(ctx context.Context, keep string) (failures error) {
 	var expected map[string]map[string]string
 	if err := yaml.Unmarshal(expectedFailures, &expected); err != nil {
 		return err
 	}
-	s := &stack{dir: inBinDir("")}
+	s := &stack{}
 	defer s.stop()
 	if err := s.start(ctx); err != nil {
 		return err
 	}
 	for _, pairing := range [][2]string{{modern, modern}, {legacy, legacy}, {modern, legacy}, {legacy, modern}} {
 		client, server := pairing[0], pairing[1]
-		url, reports := s.proxy.URL+"/nodes/"+nodeName+"/"+server+"/mcp", filepath.Join(cmp.Or(keep, inBinDir("reports")),
-			client+"-to-"+server)
-		args := []string{
-			inBinDir("node_modules/.bin/conformance"), "server", "--requirements", client, "--url", url, "--output-dir",
-			reports,
-		}
-		output, _ := exec.CommandContext(ctx, "node", args...).CombinedOutput() // judge reads how it went
+		url := s.proxy.URL + "/nodes/" + nodeName + "/" + server + "/mcp"
+		reports := filepath.Join(cmp.Or(*keep, script.Path("reports")), client+"-to-"+server)
+		suite := exec.CommandContext(ctx, "node", script.Path("node_modules/.bin/conformance"),
+			"server", "--requirements", client, "--url", url, "--output-dir", reports)
+		output, _ := suite.CombinedOutput() // checkResults reads how it went
 		var allowed map[string]string
 		if client != server {
 			allowed = expected[client]
@@ -72,11 +65,12 @@ func run(ctx context.Context, keep string) (failures error) {
 	return failures
 }
 
-// judge demands that each scenario that the revision requires has passed, but for exactly the checks that are expected
-// to fail.
+// checkResults demands that each scenario that the revision requires has passed,
+// but for exactly the checks that are expected to fail.
 func checkResults(client, server, output, reports string, expected map[string]string) (failures error) {
 	var required struct{ Server []string }
-	text, err := os.ReadFile(inBinDir("node_modules/@modelcontextprotocol/conformance/requirements/" + client + ".yaml"))
+	requirements := script.Path("node_modules/@modelcontextprotocol/conformance/requirements")
+	text, err := os.ReadFile(filepath.Join(requirements, client+".yaml"))
 	if err := errors.Join(err, yaml.Unmarshal(text, &required)); err != nil || len(required.Server) == 0 {
 		return errors.Join(errors.New("cannot read the suite's required scenarios"), err)
 	}
@@ -84,7 +78,8 @@ func checkResults(client, server, output, reports string, expected map[string]st
 	for _, line := range summaryLine.FindAllStringSubmatch(output, -1) {
 		passed[line[2]] = line[1] == "✓" && line[3] != "0"
 	}
-	failed, score := map[string]bool{}, len(required.Server)
+	failed := map[string]bool{}
+	score := len(required.Server)
 	for _, scenario := range required.Server {
 		if !passed[scenario] {
 			score--
@@ -114,7 +109,8 @@ func checkResults(client, server, output, reports string, expected map[string]st
 // failedChecks reads the last report of a scenario that did not pass. It names at least one.
 func failedChecks(reports, scenario string) (ids []string) {
 	var checks []struct{ ID, Status string }
-	if runs, _ := filepath.Glob(filepath.Join(reports, "server-"+scenario+"-????-??-??T*", "checks.json")); len(runs) > 0 {
+	runs, _ := filepath.Glob(filepath.Join(reports, "server-"+scenario+"-????-??-??T*", "checks.json"))
+	if len(runs) > 0 {
 		text, err := os.ReadFile(runs[len(runs)-1])
 		if errors.Join(err, json.Unmarshal(text, &checks)) != nil {
 			return []string{"(an unreadable report)"}

@@ -13,26 +13,24 @@ import (
 	"net/url"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"strings"
 	"time"
+
+	"github.com/nexusd/nexusd/scripts/internal/script"
 )
 
 const nodeName = "fixtures"
 
 // stack is a broker with its defaults, and a node that has the official fixture once for each era.
 type stack struct {
-	dir       string
 	processes []*exec.Cmd
 	proxy     *httptest.Server
 }
 
-func inBinDir(name string) string { return filepath.Join(filepath.Dir(os.Args[0]), name) }
-
 func (s *stack) command(ctx context.Context, program string, args ...string) *exec.Cmd {
-	cmd := exec.CommandContext(ctx, inBinDir(program), args...)
-	cmd.Env = append(os.Environ(), "NEXUS_DATA_DIR="+filepath.Join(s.dir, "broker"),
-		"AGENTLINK_STATE_DIR="+filepath.Join(s.dir, "node"))
+	cmd := exec.CommandContext(ctx, script.Path(program), args...)
+	cmd.Env = append(os.Environ(), "NEXUS_DATA_DIR="+script.Path("broker"),
+		"AGENTLINK_STATE_DIR="+script.Path("node"))
 	return cmd
 }
 
@@ -70,7 +68,8 @@ func (s *stack) startFixtures(ctx context.Context) (config []byte, err error) {
 		}
 		servers[era] = map[string]string{"url": "http://" + free.Addr().String() + "/mcp"}
 		_ = free.Close() // it was never used
-		if err := s.launch(ctx, "everything-server", "-http", free.Addr().String(), fmt.Sprint("-stateless=", era == modern)); err != nil {
+		stateless := fmt.Sprint("-stateless=", era == modern)
+		if err := s.launch(ctx, "everything-server", "-http", free.Addr().String(), stateless); err != nil {
 			return nil, err
 		}
 	}
@@ -80,7 +79,7 @@ func (s *stack) startFixtures(ctx context.Context) (config []byte, err error) {
 func (s *stack) start(ctx context.Context) error {
 	config, err := s.startFixtures(ctx)
 	if err == nil {
-		err = os.WriteFile(filepath.Join(s.dir, "mcp.json"), config, 0o600)
+		err = os.WriteFile(script.Path("mcp.json"), config, 0o600)
 	}
 	if err == nil {
 		err = s.launch(ctx, "nexusd", "serve", "--listen", "127.0.0.1:0")
@@ -90,11 +89,11 @@ func (s *stack) start(ctx context.Context) error {
 		err = await(ctx, func() error { return s.manage(ctx, &pairing, "pair") })
 	}
 	if err == nil {
-		err = s.command(ctx, "agentlink", "pair", "--name", nodeName, "--endpoint", pairing.Endpoint, "--code",
-			pairing.Code).Run()
+		args := []string{"pair", "--name", nodeName, "--endpoint", pairing.Endpoint, "--code", pairing.Code}
+		err = s.command(ctx, "agentlink", args...).Run()
 	}
 	if err == nil {
-		err = s.launch(ctx, "agentlink", "run", "--mcp-config", filepath.Join(s.dir, "mcp.json"))
+		err = s.launch(ctx, "agentlink", "run", "--mcp-config", script.Path("mcp.json"))
 	}
 	if err == nil {
 		err = await(ctx, func() error { return s.checkServers(ctx) })
@@ -128,7 +127,7 @@ func (s *stack) startProxy(ctx context.Context, endpoint string) error {
 		Rewrite: func(r *httputil.ProxyRequest) {
 			r.SetURL(broker)
 			r.Out.Host = r.In.Host
-			// The start of a response closes the request's body, which would cut a stream that overtakes its last read.
+			// net/http closes the request's body when the response starts, which could cut the stream short.
 			if body, err := io.ReadAll(r.In.Body); err == nil && len(body) > 0 {
 				r.Out.Body = io.NopCloser(bytes.NewReader(body))
 			}

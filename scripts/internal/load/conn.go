@@ -15,7 +15,7 @@ import (
 	"time"
 )
 
-// Target is the front door of a stack.
+// Target is the address and credentials with which a stack is called.
 type Target struct {
 	Address string
 	Dial    func(address string) (net.Conn, error)

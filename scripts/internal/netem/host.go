@@ -38,7 +38,7 @@ func (h *Host) Enter(do func() error) error {
 	return inNamespace(func() error { return unix.Setns(int(h.namespace.Fd()), unix.CLONE_NEWNET) }, do)
 }
 
-// elsewhere runs do on a thread that move has put in another namespace.
+// inNamespace runs do on a thread that move has put in another namespace.
 func inNamespace(move, do func() error) error {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
@@ -98,7 +98,7 @@ func (h *Host) isolate(ctx context.Context, peer *Host) error {
 			// The long device queue leaves all dropping to the relay.
 			{"ip", "link", "set", device, "mtu", fmt.Sprint(mtu), "txqueuelen", "30000", "up"},
 		} {
-			if _, err := proc.Output(proc.Command(ctx, argv...)); err != nil {
+			if err := proc.Run(proc.Command(ctx, argv...)); err != nil {
 				return err
 			}
 		}

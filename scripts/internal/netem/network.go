@@ -56,10 +56,13 @@ type Network struct {
 	relay      proc.Group
 }
 
+// Local returns the network in which both hosts are this machine.
+func Local() *Network { return &Network{Edge: &Host{IP: Loopback}, Node: &Host{IP: Loopback}} }
+
 // Open builds a network. seed decides which packets are lost.
 func Open(ctx context.Context, link Link, seed uint64) (*Network, error) {
 	if link == (Link{}) {
-		return &Network{Edge: &Host{IP: Loopback}, Node: &Host{IP: Loopback}}, nil
+		return Local(), nil
 	}
 	n := &Network{Edge: &Host{IP: "10.213.0.1"}, Node: &Host{IP: "10.213.0.2"}}
 	if err := n.join(ctx, relayConfig{link, seed}); err != nil {
@@ -73,16 +76,13 @@ func (n *Network) join(ctx context.Context, config relayConfig) error {
 	if err := cmp.Or(n.Edge.isolate(ctx, n.Node), n.Node.isolate(ctx, n.Edge)); err != nil {
 		return err
 	}
-	self, err := os.Executable()
-	if err != nil {
-		return err
-	}
+
 	encoded, err := json.Marshal(config)
 	if err != nil {
 		return err
 	}
 	_, err = n.relay.Start(proc.Spec{
-		Name: RelayRole, Argv: []string{self, RelayRole, string(encoded)}, Enter: n.Edge.Enter,
+		Name: RelayRole, Argv: []string{os.Args[0], RelayRole, string(encoded)}, Enter: n.Edge.Enter,
 		Files: []*os.File{n.Edge.tun, n.Node.tun},
 	})
 	return err

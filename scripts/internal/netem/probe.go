@@ -7,11 +7,11 @@ import (
 	"errors"
 	"io"
 	"net"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/nexusd/nexusd/scripts/internal/load"
 	"github.com/nexusd/nexusd/scripts/internal/proc"
 )
 
@@ -70,16 +70,7 @@ func (p *probe) roundTrip(ctx context.Context) (time.Duration, error) {
 	if err != nil {
 		return 0, err
 	}
-	trips := make([]time.Duration, pings)
-	for i := range trips {
-		start := time.Now()
-		if err := errors.Join(passByte(edge, node), passByte(node, edge)); err != nil {
-			return 0, err
-		}
-		trips[i] = time.Since(start)
-	}
-	slices.Sort(trips)
-	return trips[pings/2], nil
+	return load.MedianTime(pings, func() error { return errors.Join(passByte(edge, node), passByte(node, edge)) })
 }
 
 // addFlows starts transfers that last until ctx ends, and measures all that are running.
@@ -97,7 +88,9 @@ func (p *probe) addFlows(
 	if err := proc.Sleep(ctx, rampUp); err != nil {
 		return 0, 0, err
 	}
-	cpu, received, start := p.relay.CPU(), p.received.Load(), time.Now()
+	cpu := p.relay.CPU()
+	received := p.received.Load()
+	start := time.Now()
 	err = proc.Sleep(ctx, window)
 	seconds := time.Since(start).Seconds()
 	return float64(p.received.Load()-received) / 1e6 / seconds, (p.relay.CPU() - cpu).Seconds() / seconds, err

@@ -17,11 +17,13 @@ const (
 	slots = 1 << 15
 	// batch keeps one busy direction from starving the other.
 	batch = 64
-	// nap lets packets gather on a busy link, since a wake-up for each would cost
+	// batchDelay lets packets gather on a busy link, since a wake-up for each would cost
 	// more than relaying it.
 	batchDelay = 150 * time.Microsecond
 
-	edgeFD, nodeFD = 3, 4
+	// The relay inherits the TUN devices as these descriptors.
+	edgeFD = 3
+	nodeFD = 4
 )
 
 type relayConfig struct {
@@ -35,7 +37,7 @@ type packet struct {
 	data [mtu]byte
 }
 
-// lane is one direction of the link.
+// direction holds the packets that travel one way.
 type direction struct {
 	link     Link
 	from, to int
@@ -54,7 +56,7 @@ func Relay(encodedConfig string) error {
 	if err := json.Unmarshal([]byte(encodedConfig), &config); err != nil {
 		return err
 	}
-	// A wire does not wait for a core. Without the priority the link only jitters more.
+	// A real link never waits for a CPU. If this fails, the link only has more jitter.
 	runtime.LockOSThread()
 	_ = unix.Setpriority(unix.PRIO_PROCESS, unix.Gettid(), -15)
 
@@ -113,7 +115,8 @@ func (l *direction) accept() (int, error) {
 		}
 		// One slot stays free, to read into.
 		if sent, kept := l.transmit(now, size); kept && l.tail-l.head < slots-1 {
-			p.size, p.due = size, sent.Add(l.link.RoundTrip/2)
+			p.size = size
+			p.due = sent.Add(l.link.RoundTrip / 2)
 			l.tail++
 		}
 	}

@@ -7,7 +7,10 @@ import (
 	"encoding/json"
 	"io"
 	"net/http"
+	"os"
 	"strconv"
+
+	"github.com/nexusd/nexusd/internal/mcp"
 )
 
 // The one tool.
@@ -19,7 +22,8 @@ const (
 // FilesPath is where Handler serves its folder.
 const FilesPath = "/files/"
 
-const codeParse, codeMethodNotFound, codeInvalidParams = -32700, -32601, -32602
+// ToolFunc runs the tool. It is Echo, or a wrapper of Echo.
+type ToolFunc func(arguments json.RawMessage) (json.RawMessage, error)
 
 // Echo is the tool's work, wherever it is served.
 func Echo(arguments json.RawMessage) (json.RawMessage, error) {
@@ -46,21 +50,23 @@ type request struct {
 }
 
 // answer returns nil for a notification.
-func answer(message []byte) []byte {
+func answer(message []byte, tool ToolFunc) []byte {
 	var r request
 	var outcome string
-	switch err := json.Unmarshal(message, &r); {
+	err := json.Unmarshal(message, &r)
+	switch {
 	case err != nil:
-		r.ID, outcome = json.RawMessage("null"), failure(codeParse, "parse error")
+		r.ID = json.RawMessage("null")
+		outcome = failure(mcp.CodeParse, "parse error")
 	case r.ID == nil:
 		return nil
 	default:
-		outcome = r.run()
+		outcome = r.run(tool)
 	}
 	return []byte(`{"jsonrpc":"2.0","id":` + string(r.ID) + `,` + outcome + "}\n")
 }
 
-func (r *request) run() string {
+func (r *request) run(tool ToolFunc) string {
 	switch r.Method {
 	case "initialize":
 		return `"result":{"protocolVersion":` + strconv.Quote(r.Params.Version) +
@@ -68,13 +74,13 @@ func (r *request) run() string {
 	case "tools/list":
 		return `"result":{"tools":[{"name":"` + Tool + `","inputSchema":` + Schema + `}]}`
 	case "tools/call":
-		result, err := Echo(r.Params.Arguments)
+		result, err := tool(r.Params.Arguments)
 		if err != nil || r.Params.Name != Tool {
-			return failure(codeInvalidParams, "unknown tool or bad arguments")
+			return failure(mcp.CodeInvalidParams, "unknown tool or bad arguments")
 		}
 		return `"result":` + string(result)
 	}
-	return failure(codeMethodNotFound, "method not found")
+	return failure(mcp.CodeMethodNotFound, "method not found")
 }
 
 func failure(code int, message string) string {
@@ -88,7 +94,7 @@ func Handler(folder string) http.Handler {
 	// The pattern makes the mux answer other methods with 405.
 	mux.HandleFunc("POST /mcp", func(w http.ResponseWriter, r *http.Request) {
 		message, _ := io.ReadAll(r.Body) // a cut message fails to parse
-		reply := answer(message)
+		reply := answer(message, Echo)
 		if reply == nil {
 			w.WriteHeader(http.StatusAccepted)
 			return
@@ -99,12 +105,12 @@ func Handler(folder string) http.Handler {
 	return mux
 }
 
-// ServeLines serves MCP's stdio transport until in ends.
-func ServeLines(in io.Reader, out io.Writer) error {
-	lines := bufio.NewScanner(in)
+// ServeStdio serves MCP on standard input and output, until the input ends.
+func ServeStdio(tool ToolFunc) error {
+	lines := bufio.NewScanner(os.Stdin)
 	for lines.Scan() {
-		if reply := answer(lines.Bytes()); reply != nil {
-			if _, err := out.Write(reply); err != nil {
+		if reply := answer(lines.Bytes(), tool); reply != nil {
+			if _, err := os.Stdout.Write(reply); err != nil {
 				return err
 			}
 		}

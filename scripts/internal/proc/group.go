@@ -54,13 +54,19 @@ func Command(ctx context.Context, argv ...string) *exec.Cmd {
 	return cmd
 }
 
-// Output runs cmd to its end, and puts its complaint in the error.
+// Output runs cmd to its end, and puts its standard error in the error.
 func Output(cmd *exec.Cmd) ([]byte, error) {
 	out, err := cmd.Output()
 	if failed, ok := errors.AsType[*exec.ExitError](err); ok {
 		err = fmt.Errorf("%s: %w: %s", strings.Join(cmd.Args, " "), err, failed.Stderr)
 	}
 	return out, err
+}
+
+// Run is Output for a command whose output is not needed.
+func Run(cmd *exec.Cmd) error {
+	_, err := Output(cmd)
+	return err
 }
 
 // Start starts a program, which runs until Kill or Close.
@@ -72,7 +78,9 @@ func (g *Group) Start(spec Spec) (*Process, error) {
 	if spec.Watch != nil {
 		cmd.Stdout = io.MultiWriter(&p.output, spec.Watch)
 	}
-	cmd.Stderr, cmd.ExtraFiles, cmd.WaitDelay = cmd.Stdout, spec.Files, time.Second
+	cmd.Stderr = cmd.Stdout
+	cmd.ExtraFiles = spec.Files
+	cmd.WaitDelay = time.Second
 	// Its own process group keeps Ctrl-C away, so that Kill still finds the whole tree.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGTERM}
 	// Standard input stays open until Wait closes it.
@@ -94,7 +102,7 @@ func (g *Group) Start(spec Spec) (*Process, error) {
 func (g *Group) Kill(p *Process) {
 	g.processes = slices.DeleteFunc(g.processes, func(other *Process) bool { return other == p })
 	if !p.hasExited() {
-		for _, process := range processTree(p.cmd.Process.Pid) {
+		for _, process := range processTree(p.PID()) {
 			_ = syscall.Kill(process.pid, syscall.SIGKILL) // it may just have ended
 		}
 	}

@@ -24,7 +24,11 @@ func readStatus(pid int) (status, bool) {
 	text, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
 	// The program's name, in brackets, may hold spaces.
 	fields := strings.Fields(string(text[bytes.LastIndexByte(text, ')')+1:]))
-	const parentField, userField, systemField = 1, 11, 12
+	const (
+		parentField = 1
+		userField   = 11
+		systemField = 12
+	)
 	if err != nil || len(fields) <= systemField {
 		return status{}, false
 	}
@@ -35,7 +39,7 @@ func readStatus(pid int) (status, bool) {
 	return status{pid, number(parentField), time.Duration(number(userField)+number(systemField)) * tick}, true
 }
 
-// family returns the given processes and their descendants, parents first.
+// processTree returns the given processes and their descendants, parents first.
 func processTree(roots ...int) []status {
 	children := map[int][]status{}
 	entries, _ := os.ReadDir("/proc") // the roots are still found without it
@@ -81,35 +85,24 @@ func (g *Group) CPU() time.Duration {
 	return total
 }
 
-// Memory is resident memory in KiB. Total adds mapped files to Anonymous.
-type Memory struct{ Anonymous, Total float64 }
-
-// Memory reads the resident memory of p alone.
-func (p *Process) Memory() (Memory, error) { return MemoryOf(p.PID()) }
+// Memory is resident memory in KiB. Total adds mapped files to Anonymous, and Peak is the highest Total so far.
+type Memory struct{ Anonymous, Total, Peak float64 }
 
 // MemoryOf reads the resident memory of any process. It fails for one that has ended.
 func MemoryOf(pid int) (Memory, error) {
-	path := fmt.Sprintf("/proc/%d/status", pid)
+	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid)) // its fields are found missing below
 	var memory Memory
-	_, anonymousErr := fmt.Sscan(Field(path, "RssAnon"), &memory.Anonymous)
-	_, totalErr := fmt.Sscan(Field(path, "VmRSS"), &memory.Total)
-	if err := errors.Join(anonymousErr, totalErr); err != nil {
+	_, anonymousErr := fmt.Sscan(Field(status, "RssAnon"), &memory.Anonymous)
+	_, totalErr := fmt.Sscan(Field(status, "VmRSS"), &memory.Total)
+	_, peakErr := fmt.Sscan(Field(status, "VmHWM"), &memory.Peak)
+	if err := errors.Join(anonymousErr, totalErr, peakErr); err != nil {
 		return memory, fmt.Errorf("cannot read the memory of process %d: %w", pid, err)
 	}
 	return memory, nil
 }
 
-// PeakMemory returns the most that a process has had resident, in KiB.
-func PeakMemory(pid int) (peak float64, err error) {
-	if _, err := fmt.Sscan(Field(fmt.Sprintf("/proc/%d/status", pid), "VmHWM"), &peak); err != nil {
-		return 0, fmt.Errorf("cannot read the memory of process %d: %w", pid, err)
-	}
-	return peak, nil
-}
-
-// Field returns the first value of name in a file of "name: value" lines, or "".
-func Field(path, name string) string {
-	text, _ := os.ReadFile(path) // a missing file has no fields
+// Field returns the first value of name in a text of "name: value" lines, or "".
+func Field(text []byte, name string) string {
 	for line := range strings.Lines(string(text)) {
 		if key, value, _ := strings.Cut(line, ":"); strings.TrimSpace(key) == name {
 			return strings.TrimSpace(value)

@@ -86,7 +86,8 @@ func score(ranking []string, grades map[string]float64) (ndcg, recall float64) {
 	for rank := range depth {
 		discount := math.Log2(float64(rank + 2))
 		if rank < len(ranking) && grades[ranking[rank]] > 0 {
-			gain, found = gain+grades[ranking[rank]]/discount, found+1
+			gain += grades[ranking[rank]] / discount
+			found++
 		}
 		if rank < len(ideal) {
 			best += ideal[rank] / discount

@@ -4,28 +4,22 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
-	"net/http"
 	"os"
 	"os/exec"
-	"os/signal"
 	"path/filepath"
 	"strings"
-	"syscall"
+
+	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/scripts/internal/client"
+	"github.com/nexusd/nexusd/scripts/internal/script"
 )
 
-func main() {
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	err := run(ctx, os.Args[1:])
-	stop()
-	if err != nil {
-		fmt.Fprintln(os.Stderr, "rank:", err)
-		os.Exit(1)
-	}
-}
+func main() { script.Main("rank", nil, run) }
 
 func run(ctx context.Context, dirs []string) error {
 	if len(dirs) == 0 || strings.HasPrefix(dirs[0], "-") {
@@ -54,8 +48,9 @@ type broker struct {
 }
 
 func nexusd(ctx context.Context, args ...string) *exec.Cmd {
-	cmd := exec.CommandContext(ctx, filepath.Join(filepath.Dir(os.Args[0]), "nexusd"), args...)
-	cmd.Stderr, cmd.Cancel = os.Stderr, func() error { return cmd.Process.Signal(os.Interrupt) }
+	cmd := exec.CommandContext(ctx, script.Path("nexusd"), args...)
+	cmd.Stderr = os.Stderr
+	cmd.Cancel = func() error { return cmd.Process.Signal(os.Interrupt) }
 	return cmd
 }
 
@@ -84,14 +79,16 @@ func measure(ctx context.Context, dir string) error {
 	if err != nil {
 		return err
 	}
+	api := client.New(client.Options{Endpoint: strings.TrimSuffix(b.URL, "/mcp"), MCPToken: b.Token})
 	var ndcg, recall float64
 	for _, query := range c.queries {
-		ranking, err := b.search(ctx, query.Text, ids)
+		ranking, err := search(ctx, api, query.Text, ids)
 		if err != nil {
 			return fmt.Errorf("query %s: %w", query.ID, err)
 		}
 		n, r := score(ranking, c.grades[query.ID])
-		ndcg, recall = ndcg+n, recall+r
+		ndcg += n
+		recall += r
 	}
 	count := float64(len(c.queries))
 	fmt.Printf("%s: nDCG@%d %.4f, recall@%d %.4f (%d documents, %d queries)\n", filepath.Base(dir), depth, ndcg/count,
@@ -99,15 +96,17 @@ func measure(ctx context.Context, dir string) error {
 	return nil
 }
 
-// load imports the documents, and returns their ids by file name. The names hold no word, so that they give nothing
-// away.
+// load imports the documents, and returns their ids by file name.
+// The names hold no word, so that they cannot help the search.
 func (b broker) load(ctx context.Context, documents []record) (map[string]string, error) {
-	dir, ids := filepath.Join(filepath.Dir(b.DataDir), "corpus"), map[string]string{}
+	dir := filepath.Join(filepath.Dir(b.DataDir), "corpus")
+	ids := map[string]string{}
 	if err := os.Mkdir(dir, 0o700); err != nil {
 		return nil, err
 	}
 	for i, document := range documents {
-		name, text := fmt.Sprintf("9%09d.md", i), document.Text+"\n"
+		name := fmt.Sprintf("9%09d.md", i)
+		text := document.Text + "\n"
 		ids[name] = document.ID
 		if document.Title != "" {
 			text = "# " + document.Title + "\n\n" + text
@@ -123,36 +122,14 @@ func (b broker) load(ctx context.Context, documents []record) (map[string]string
 	return ids, err
 }
 
-func (b broker) search(ctx context.Context, text string, ids map[string]string) (ranking []string, err error) {
-	body, err := json.Marshal(map[string]any{"jsonrpc": "2.0", "id": 1, "method": "tools/call",
-		"params": map[string]any{
-			"name": "recall_search", "arguments": map[string]any{"query": text, "max_results": depth},
-		}})
-	if err != nil {
-		return nil, err
+func search(ctx context.Context, api *client.Client, text string, ids map[string]string) (ranking []string, err error) {
+	arguments := mcp.Encode(map[string]any{"query": text, "max_results": depth})
+	result := api.Call(ctx, "recall_search", string(arguments))
+	var found struct{ Results []struct{ Path string } }
+	if err := cmp.Or(result.Err(), json.Unmarshal(result.Structured, &found)); err != nil {
+		return nil, fmt.Errorf("the search failed: %w", err)
 	}
-	request, err := http.NewRequestWithContext(ctx, http.MethodPost, b.URL, bytes.NewReader(body))
-	if err != nil {
-		return nil, err
-	}
-	request.Header = http.Header{
-		"Authorization": {"Bearer " + b.Token}, "Content-Type": {"application/json"}, "Accept": {"application/json"},
-	}
-	response, err := http.DefaultClient.Do(request)
-	if err != nil {
-		return nil, err
-	}
-	defer response.Body.Close()
-	var answer struct {
-		Result struct {
-			Content           []struct{ Text string }
-			StructuredContent *struct{ Results []struct{ Path string } }
-		}
-	}
-	if err := json.NewDecoder(response.Body).Decode(&answer); err != nil || answer.Result.StructuredContent == nil {
-		return nil, errors.Join(fmt.Errorf("the search failed: %s %v", response.Status, answer.Result.Content), err)
-	}
-	for _, hit := range answer.Result.StructuredContent.Results {
+	for _, hit := range found.Results {
 		ranking = append(ranking, ids[filepath.Base(hit.Path)])
 	}
 	return ranking, nil

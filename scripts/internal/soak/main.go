@@ -9,13 +9,13 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"os"
-	"os/signal"
-	"syscall"
 	"time"
 
 	"github.com/nexusd/nexusd/scripts/internal/netem"
+	"github.com/nexusd/nexusd/scripts/internal/script"
 	"github.com/nexusd/nexusd/scripts/internal/soak/chaos"
 	"github.com/nexusd/nexusd/scripts/internal/soak/limits"
 	"github.com/nexusd/nexusd/scripts/internal/stack"
@@ -28,48 +28,26 @@ type options struct {
 }
 
 func main() {
-	run, args := soak, os.Args[1:]
-	for _, roles := range []map[string]func([]string) error{chaos.Roles(), limits.Roles()} {
-		if len(os.Args) > 1 && roles[os.Args[1]] != nil {
-			run, args = roles[os.Args[1]], os.Args[2:]
-		}
-	}
-	if err := run(args); err != nil {
-		fmt.Fprintln(os.Stderr, "soak:", err)
-		os.Exit(1)
-	}
+	roles := chaos.Roles()
+	maps.Copy(roles, limits.Roles())
+	script.Main("soak", roles, soak)
 }
 
-func soak(args []string) (err error) {
+func soak(ctx context.Context, args []string) (err error) {
 	opts, err := parseOptions(args)
 	if err != nil {
 		return err
 	}
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
-	defer stop()
-	// A closed pager must not end us before the clean-up.
-	signal.Ignore(syscall.SIGPIPE)
-	env := &stack.Env{}
-	if env.Programs, err = stack.FindPrograms(); err != nil {
+	dir, err := os.MkdirTemp("", "nexusd-soak-")
+	if err != nil {
 		return err
 	}
-	if env.Network, err = netem.Open(ctx, netem.Link{}, 0); err != nil {
-		return err
-	}
-	if env.Dir, err = os.MkdirTemp("", "nexusd-soak-"); err != nil {
-		return err
-	}
+	env := &stack.Env{Network: netem.Local(), Dir: dir}
 	defer func() { err = errors.Join(err, env.Close()) }()
-
 	if opts.atLimits {
-		err = limits.Run(ctx, env, opts.limits, os.Stdout)
-	} else {
-		err = chaos.Run(ctx, env, opts.soak, os.Stdout)
+		return limits.Run(ctx, env, opts.limits, os.Stdout)
 	}
-	if ctx.Err() != nil {
-		return errors.New("interrupted")
-	}
-	return err
+	return chaos.Run(ctx, env, opts.soak, os.Stdout)
 }
 
 func parseOptions(args []string) (opts options, err error) {
@@ -82,9 +60,8 @@ func parseOptions(args []string) (opts options, err error) {
 	flags.BoolVar(&opts.atLimits, "limits", false, "try each limit under a memory cap, in place of the soak")
 	flags.IntVar(&opts.limits.CapMiB, "cap", 512, "with --limits: the memory of the broker and its plugins, in `MiB`")
 	flags.StringVar(&opts.limits.Only, "only", "", "with --limits: try those whose name holds this `text`")
-	switch err := flags.Parse(args); {
-	case err != nil:
-		return opts, err
+	_ = flags.Parse(args) // it exits on an error
+	switch {
 	case flags.NArg() > 0:
 		return opts, fmt.Errorf("unexpected argument %q", flags.Arg(0))
 	case opts.soak.Duration < 30*time.Second || opts.soak.Duration > 2*time.Hour || opts.soak.Nodes < 10 ||

@@ -3,12 +3,11 @@
 package stack
 
 import (
-	"bytes"
-	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
 	"encoding/json"
+	"fmt"
 	"net/http"
 	"os"
 	"sync"
@@ -17,6 +16,7 @@ import (
 	"github.com/coder/websocket"
 	"github.com/coder/websocket/wsjson"
 
+	"github.com/nexusd/nexusd/scripts/internal/client"
 	"github.com/nexusd/nexusd/scripts/internal/origin"
 )
 
@@ -25,7 +25,7 @@ const AgentDockTransport = "agentdock"
 
 type object = map[string]any
 
-// dock has as much of an AgentDock as calls and the download of one file need.
+// agentDock simulates as much of an AgentDock as calls and the download of one file need.
 type agentDock struct {
 	data   []byte
 	digest [sha256.Size]byte
@@ -48,7 +48,8 @@ func runAgentDock(args []string) error {
 	if err != nil {
 		return err
 	}
-	ctx, d := context.Background(), agentDock{data, sha256.Sum256(data)}
+	ctx := context.Background()
+	d := agentDock{data, sha256.Sum256(data)}
 	socket, err := connectAgentDock(ctx, endpoint, caFile, code)
 	var answering sync.WaitGroup
 	defer answering.Wait()
@@ -57,9 +58,9 @@ func runAgentDock(args []string) error {
 		err = wsjson.Read(ctx, socket, &call)
 		if call.Type == "tool.invoke" {
 			answering.Go(func() {
-				_ = wsjson.Write(ctx, socket,
-					object{"type": "tool.result", "request_id": call.RequestID, "result": d.answer(call)})
-			}) // Read reports it
+				reply := object{"type": "tool.result", "request_id": call.RequestID, "result": d.answer(call)}
+				_ = wsjson.Write(ctx, socket, reply) // Read reports it
+			})
 		}
 	}
 	return err
@@ -68,25 +69,19 @@ func runAgentDock(args []string) error {
 func connectAgentDock(ctx context.Context, endpoint, caFile, code string) (*websocket.Conn, error) {
 	const device = "device_of_the_benchmark"
 	trust, err := tlsTrusting(caFile)
-	request, malformed := json.Marshal(object{"code": code, "device_id": device, "name": nodeName})
-	if err := cmp.Or(err, malformed); err != nil {
-		return nil, err
-	}
-	client := &http.Client{Transport: &http.Transport{TLSClientConfig: trust}}
-	response, err := client.Post(endpoint+"/v1/nodes/pair", "application/json", bytes.NewReader(request))
 	if err != nil {
 		return nil, err
 	}
-	defer response.Body.Close()
+	api := client.New(client.Options{Endpoint: endpoint, TLS: trust})
+	request := fmt.Sprintf(`{"code":%q,"device_id":%q,"name":%q}`, code, device, nodeName)
 	var paired struct {
 		Token string `json:"device_token"`
 	}
-	if err := json.NewDecoder(response.Body).Decode(&paired); err != nil {
+	if err := api.Do(ctx, http.MethodPost, "/v1/nodes/pair", request).Decode(&paired); err != nil {
 		return nil, err
 	}
-	opts := &websocket.DialOptions{
-		HTTPClient: client, HTTPHeader: http.Header{"Authorization": {"Bearer " + paired.Token}},
-	}
+	header := http.Header{"Authorization": {"Bearer " + paired.Token}}
+	opts := &websocket.DialOptions{HTTPClient: api.HTTP, HTTPHeader: header}
 	socket, _, err := websocket.Dial(ctx, endpoint+"/v1/nodes/connect", opts) //nolint:bodyclose // the library does
 	if err != nil {
 		return nil, err
@@ -116,8 +111,8 @@ func (d agentDock) answer(call invoke) any {
 			sum := sha256.Sum256(d.data)
 			file["sha256"] = hex.EncodeToString(sum[:])
 		}
-		file["offset"], file["data_base64"] = asked.Offset, d.data[asked.Offset:min(asked.Offset+asked.MaxBytes,
-			len(d.data))]
+		file["offset"] = asked.Offset
+		file["data_base64"] = d.data[asked.Offset:min(asked.Offset+asked.MaxBytes, len(d.data))]
 		return file
 	}
 }

@@ -5,13 +5,18 @@ package stack
 import (
 	"context"
 	"crypto/rand"
-	"encoding/json"
-	"os/exec"
+	"fmt"
+	"net/http"
 	"path/filepath"
+	"strconv"
+	"strings"
+	"syscall"
 	"time"
 
+	"github.com/nexusd/nexusd/scripts/internal/client"
 	"github.com/nexusd/nexusd/scripts/internal/load"
 	"github.com/nexusd/nexusd/scripts/internal/proc"
+	"github.com/nexusd/nexusd/scripts/internal/script"
 )
 
 const (
@@ -19,35 +24,53 @@ const (
 	dataDir          = "data"
 )
 
-// Broker is a broker with TLS, an API token and an MCP token, through all its processes.
+// Broker is a broker with TLS, an API token and an MCP token. It outlives restarts of its process.
 type Broker struct {
+	Env *Env
 	// Process is the latest one.
 	Process  *proc.Process
 	APIToken string
 
-	env    *Env
-	flags  []string
-	target load.Target
-	links  *linkLog
+	flags   []string
+	target  load.Target
+	links   *linkLog
+	clients [2]*client.Client // HTTP/1.1 and HTTP/2
 }
 
 // StartBroker starts a broker whose settings are the defaults, but for flags.
-func (s *Env) StartBroker(ctx context.Context, flags ...string) (*Broker, error) {
-	address, err := s.Network.Edge.FreeAddress(s.Network.Edge.IP)
+func (e *Env) StartBroker(ctx context.Context, flags ...string) (*Broker, error) {
+	address, err := e.Network.Edge.FreeAddress(e.Network.Edge.IP)
 	if err != nil {
 		return nil, err
 	}
-	b := &Broker{env: s, flags: flags, APIToken: rand.Text() + rand.Text(), target: s.target(address)}
+	b := &Broker{Env: e, flags: flags, APIToken: rand.Text() + rand.Text(), target: e.target(address)}
 	if err := b.Start(); err != nil {
 		return nil, err
 	}
 	var created struct{ Token string }
-	if err := s.Await(ctx, "the broker", startTimeout, func() error { return b.Manage(ctx, &created, "token", "create", "bench") }); err != nil {
+	createToken := func() error { return b.Manage(ctx, &created, "token", "create", "bench") }
+	if err := e.Await(ctx, "the broker", startTimeout, createToken); err != nil {
 		return nil, err
 	}
 	b.target.Token = created.Token
 	b.target.TLS, err = tlsTrusting(b.caFile())
+	for i := range b.clients {
+		b.clients[i] = client.New(client.Options{
+			Endpoint: b.Endpoint(), APIToken: b.APIToken, MCPToken: created.Token,
+			TLS: b.target.TLS, HTTP2: i == 1, Dial: b.target.Dial,
+		})
+	}
 	return b, err
+}
+
+// Client returns the HTTP/1.1 client for an even n, and the HTTP/2 client for an odd one.
+func (b *Broker) Client(n int) *client.Client { return b.clients[n%len(b.clients)] }
+
+// CloseIdleConnections closes those of both clients.
+func (b *Broker) CloseIdleConnections() {
+	for _, c := range b.clients {
+		c.HTTP.CloseIdleConnections()
+	}
 }
 
 // Endpoint is the broker's public URL.
@@ -56,56 +79,70 @@ func (b *Broker) Endpoint() string { return "https://" + b.target.Address }
 // Target implements Stack.
 func (b *Broker) Target() load.Target { return b.target }
 
-func (b *Broker) dataDir() string { return b.env.path(dataDir) }
+func (b *Broker) dataDir() string { return b.Env.Path(dataDir) }
 func (b *Broker) caFile() string  { return filepath.Join(b.dataDir(), "tls", "ca.pem") }
 
 // Start starts a process, after the last one has ended. It does not wait for it.
 func (b *Broker) Start() (err error) {
 	b.links = newLinkLog()
-	b.Process, err = b.env.Start(proc.Spec{
-		Name: "nexusd", Enter: b.env.Network.Edge.Enter, Env: []string{apiTokenVariable + "=" + b.APIToken},
+	b.Process, err = b.Env.Start(proc.Spec{
+		Name: "nexusd", Enter: b.Env.Network.Edge.Enter, Env: []string{apiTokenVariable + "=" + b.APIToken},
 		Watch: b.links,
 		Argv: append([]string{
-			b.env.Programs.Nexusd, "serve", "--self-signed", "--data-dir", b.dataDir(), "--listen", b.target.Address,
+			script.Path("nexusd"), "serve", "--self-signed", "--data-dir", b.dataDir(), "--listen", b.target.Address,
 			"--public-url", b.Endpoint(),
 		}, b.flags...),
 	})
 	return err
 }
 
-// Command returns a nexusd command for this broker, which prints JSON.
-func (b *Broker) Command(ctx context.Context, args ...string) *exec.Cmd {
-	return proc.Command(ctx, append([]string{b.env.Programs.Nexusd, "--json", "--data-dir", b.dataDir()}, args...)...)
-}
-
-// Manage runs a nexusd command and decodes what it prints.
-func (b *Broker) Manage(ctx context.Context, into any, args ...string) error {
-	return b.manageWithin(ctx, startTimeout, into, args...)
-}
-
-func (b *Broker) manageWithin(ctx context.Context, timeout time.Duration, into any, args ...string) error {
-	ctx, cancel := context.WithTimeout(ctx, timeout)
-	defer cancel()
-	out, err := proc.Output(b.Command(ctx, args...))
+// Stop signals the broker alone. It fails if a plugin outlives it, or if SIGTERM does not end it cleanly.
+func (b *Broker) Stop(ctx context.Context, signal syscall.Signal) error {
+	plugins := b.Process.Descendants()
+	code, err := b.Env.Stop(ctx, b.Process, signal, time.Minute)
+	if err == nil && signal == syscall.SIGTERM && code != 0 {
+		err = fmt.Errorf("the broker exited with %d after SIGTERM", code)
+	}
 	if err != nil {
 		return err
 	}
-	return json.Unmarshal(out, into)
+	return b.Env.Await(ctx, "the plugins to follow the broker", 10*time.Second, func() error {
+		for _, pid := range plugins {
+			if _, err := proc.MemoryOf(pid); err == nil {
+				return fmt.Errorf("process %d still runs", pid)
+			}
+		}
+		return nil
+	})
 }
 
-// pairing is what a node needs in order to pair.
-type pairing struct {
-	Code, Endpoint string
-	CAPin          string `json:"ca_pin"`
+// AwaitReady waits until the broker and its plugins have started.
+func (b *Broker) AwaitReady(ctx context.Context) error {
+	return b.Env.Await(ctx, "the broker", time.Minute, func() error {
+		return b.Client(0).Do(ctx, http.MethodGet, "/readyz", "").Err()
+	})
 }
 
-// Pair has the agentlink command pair a node, which reaches the broker at endpoint.
-func (b *Broker) Pair(ctx context.Context, name, stateDir, endpoint string) error {
-	var pairing pairing
-	if err := b.Manage(ctx, &pairing, "pair"); err != nil {
-		return err
+// Metric reads one series of /metrics, over a connection that it does not keep.
+func (b *Broker) Metric(ctx context.Context, series string) (float64, error) {
+	result := b.Client(0).Do(ctx, http.MethodGet, "/metrics", "", "Connection", "close")
+	for line := range strings.Lines(result.Text) {
+		if value, found := strings.CutPrefix(line, series+" "); found {
+			return strconv.ParseFloat(strings.TrimSpace(value), 64)
+		}
 	}
-	pair := proc.Command(ctx, b.env.Programs.Agentlink, "pair", "--state-dir", stateDir, "--name", name,
-		"--endpoint", endpoint, "--code", pairing.Code, "--ca-pin", pairing.CAPin)
-	return b.env.Network.Node.Enter(func() error { _, err := proc.Output(pair); return err })
+	return 0, fmt.Errorf("/metrics has no %s: %v", series, result)
+}
+
+// AwaitLinks waits until at least so many nodes are online over a transport.
+func (b *Broker) AwaitLinks(ctx context.Context, transport string, count int) error {
+	// A node that prefers QUIC may stay with TCP for two minutes.
+	return b.Env.Await(ctx, "the nodes on "+transport, 5*time.Minute, func() error {
+		linked, err := b.Metric(ctx, `nexusd_links{transport="`+transport+`"}`)
+		if err == nil && int(linked) < count {
+			err = fmt.Errorf("%v of %d are online", linked, count)
+			_ = proc.Sleep(ctx, 200*time.Millisecond) // each scrape costs the broker a handshake
+		}
+		return err
+	})
 }

@@ -4,49 +4,34 @@ package stack
 
 import (
 	"context"
-	"crypto/rand"
 	"fmt"
 	"io"
-	"net"
 	"net/http"
 	"net/http/cookiejar"
 	"net/url"
-	"slices"
-	"strings"
 	"time"
 
-	"github.com/nexusd/nexusd/scripts/internal/proc"
+	"github.com/nexusd/nexusd/scripts/internal/load"
 )
 
 // SlowestPage signs in to the console, and returns the longest of the pages' median times. Call it once.
-func (n *Nexusd) SlowestPage(ctx context.Context, paths ...string) (slowest time.Duration, err error) {
-	const samples = 9
-	password := rand.Text()
-	setUp := n.Command(ctx, "admin", "init", "admin", "--password-stdin")
-	setUp.Stdin = strings.NewReader(password)
-	if _, err := proc.Output(setUp); err != nil {
+func (b *Broker) SlowestPage(ctx context.Context, paths ...string) (slowest time.Duration, err error) {
+	if err := b.CreateOwner(ctx); err != nil {
 		return 0, err
 	}
-	jar, _ := cookiejar.New(nil) // it never fails
-	browser := &http.Client{Jar: jar, Timeout: startTimeout, Transport: &http.Transport{
-		TLSClientConfig: n.target.TLS,
-		DialContext:     func(_ context.Context, _, address string) (net.Conn, error) { return n.target.Dial(address) },
-	}}
+	browser := *b.Client(0).HTTP
+	browser.Jar, _ = cookiejar.New(nil) // it never fails
 	defer browser.CloseIdleConnections()
-	if err := readPage(browser.PostForm(n.Endpoint()+"/console/sign-in", url.Values{"user": {"admin"}, "password": {password}})); err != nil {
+	form := url.Values{"user": {"admin"}, "password": {b.APIToken}}
+	if err := readPage(browser.PostForm(b.Endpoint()+"/console/sign-in", form)); err != nil {
 		return 0, err
 	}
 	for _, path := range paths {
-		var times []time.Duration
-		for range samples {
-			start := time.Now()
-			if err := readPage(browser.Get(n.Endpoint() + path)); err != nil {
-				return 0, err
-			}
-			times = append(times, time.Since(start))
+		median, err := load.MedianTime(9, func() error { return readPage(browser.Get(b.Endpoint() + path)) })
+		if err != nil {
+			return 0, err
 		}
-		slices.Sort(times)
-		slowest = max(slowest, times[samples/2])
+		slowest = max(slowest, median)
 	}
 	return slowest, nil
 }

@@ -8,11 +8,14 @@ import (
 	"context"
 	"crypto/tls"
 	"crypto/x509"
+	"encoding/json"
 	"errors"
+	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"time"
 
+	"github.com/nexusd/nexusd/internal/atomicfile"
 	"github.com/nexusd/nexusd/scripts/internal/load"
 	"github.com/nexusd/nexusd/scripts/internal/netem"
 	"github.com/nexusd/nexusd/scripts/internal/proc"
@@ -41,35 +44,38 @@ const (
 	nodeName     = "bench"
 )
 
-// Programs are the paths of what the stacks run.
-type Programs struct{ Self, Nexusd, Agentlink, HelloPlugin, MCPProxy string }
-
-// FindPrograms returns this program, and those that were built into its folder.
-func FindPrograms() (Programs, error) {
-	self, err := os.Executable()
-	bin := filepath.Dir(self)
-	return Programs{
-		Self: self, Nexusd: filepath.Join(bin, "nexusd"), Agentlink: filepath.Join(bin, "agentlink"),
-		HelloPlugin: filepath.Join(bin, "hello-plugin"),
-	}, err
-}
-
-// Env is where one stack runs.
+// Env is the processes, the network and the folder of one stack. One goroutine starts and stops its processes.
 type Env struct {
 	proc.Group
-	Programs Programs
-	Network  *netem.Network
-	// Dir is an empty folder of the stack's own.
-	Dir   string
+	Network *netem.Network
+	Dir     string
+	// Share is the folder that the Files workload shares.
 	Share string
 }
 
+// NewEnv makes an empty folder for a stack inside parent.
+func NewEnv(parent string, network *netem.Network) (*Env, error) {
+	dir, err := os.MkdirTemp(parent, "")
+	return &Env{Network: network, Dir: dir}, err
+}
+
+// CreateShare makes a folder that holds FileName, and returns the file's content, which no stack can compress.
+func CreateShare(dir string, size int) ([]byte, error) {
+	content := make([]byte, size)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(content) // it never fails
+	if err := os.Mkdir(dir, 0o700); err != nil {
+		return nil, err
+	}
+	// Synced now, the file is not written back in the middle of a measurement.
+	return content, atomicfile.WriteFile(filepath.Join(dir, FileName), content, 0o600)
+}
+
 // Close ends the stack and removes its files.
-func (s *Env) Close() error {
-	s.Group.Close()
+func (e *Env) Close() error {
+	e.Group.Close()
 	// A killed broker may leave a folder of sockets elsewhere, which this link names.
-	sockets, _ := os.Readlink(filepath.Join(s.path(dataDir), "run", "plugins")) // without it, nothing is removed
-	return errors.Join(os.RemoveAll(sockets), os.RemoveAll(s.Dir))
+	sockets, _ := os.Readlink(filepath.Join(e.Path(dataDir), "run", "plugins")) // without it, nothing is removed
+	return errors.Join(os.RemoveAll(sockets), os.RemoveAll(e.Dir))
 }
 
 // Stack is a running stack.
@@ -81,27 +87,38 @@ type Stack interface {
 	Verify(ctx context.Context) error
 }
 
-func (s *Env) path(name string) string { return filepath.Join(s.Dir, name) }
+// Path returns the path of a file in Dir.
+func (e *Env) Path(name string) string { return filepath.Join(e.Dir, name) }
 
-func (s *Env) write(name, content string) error {
-	return os.WriteFile(s.path(name), []byte(content), 0o600)
+func (e *Env) write(name, content string) error {
+	return os.WriteFile(e.Path(name), []byte(content), 0o600)
 }
 
-func (s *Env) run(host *netem.Host, name string, argv ...string) error {
-	_, err := s.Start(proc.Spec{Name: name, Argv: argv, Enter: host.Enter})
+// WriteMCPConfig writes an MCP config of HTTP servers, whose URLs are by name, and returns its path.
+func (e *Env) WriteMCPConfig(urls map[string]string) (string, error) {
+	servers := map[string]any{}
+	for name, url := range urls {
+		servers[name] = map[string]string{"url": url}
+	}
+	config, err := json.Marshal(map[string]any{"mcpServers": servers})
+	return e.Path("mcp.json"), errors.Join(err, e.write("mcp.json", string(config)))
+}
+
+func (e *Env) run(host *netem.Host, name string, argv ...string) error {
+	_, err := e.Start(proc.Spec{Name: name, Argv: argv, Enter: host.Enter})
 	return err
 }
 
 // serve runs a program and waits until it listens on address.
-func (s *Env) serve(ctx context.Context, host *netem.Host, address, name string, argv ...string) error {
-	if err := s.run(host, name, argv...); err != nil {
+func (e *Env) serve(ctx context.Context, host *netem.Host, address, name string, argv ...string) error {
+	if err := e.run(host, name, argv...); err != nil {
 		return err
 	}
-	return s.awaitPort(ctx, host, address, name)
+	return e.awaitPort(ctx, host, address, name)
 }
 
-func (s *Env) awaitPort(ctx context.Context, host *netem.Host, address, name string) error {
-	return s.Await(ctx, name, startTimeout, func() error {
+func (e *Env) awaitPort(ctx context.Context, host *netem.Host, address, name string) error {
+	return e.Await(ctx, name, startTimeout, func() error {
 		conn, err := host.Dial(address)
 		if err != nil {
 			return err
@@ -111,24 +128,23 @@ func (s *Env) awaitPort(ctx context.Context, host *netem.Host, address, name str
 }
 
 // startOrigin starts the HTTP origin beside the node, and returns its address.
-func (s *Env) startOrigin(ctx context.Context) (string, error) {
-	address, err := s.Network.Node.FreeAddress(netem.Loopback)
+func (e *Env) startOrigin(ctx context.Context) (string, error) {
+	address, err := e.Network.Node.FreeAddress(netem.Loopback)
 	if err != nil {
 		return "", err
 	}
-	return address, s.serve(ctx, s.Network.Node, address, "the origin", s.Programs.Self, httpOriginRole, address,
-		s.Share)
+	return address, e.serve(ctx, e.Network.Node, address, "the origin", os.Args[0], httpOriginRole, address, e.Share)
 }
 
-// target is the client's way to address. The client sits beside the edge.
-func (s *Env) target(address string) load.Target {
+// target returns the load generator's settings for address. The generator runs on the edge's host.
+func (e *Env) target(address string) load.Target {
 	return load.Target{
-		Address: address, Dial: s.Network.Edge.Dial, Node: nodeName,
+		Address: address, Dial: e.Network.Edge.Dial, Node: nodeName,
 		Token: "none-needed-but-as-long-as-a-token-of-the-broker",
 	}
 }
 
-// trusting returns client settings that trust the certificate in the file alone.
+// tlsTrusting returns client settings that trust the certificate in the file alone.
 func tlsTrusting(certificateFile string) (*tls.Config, error) {
 	certificate, err := os.ReadFile(certificateFile)
 	if err != nil {

@@ -34,7 +34,8 @@ func (l *linkLog) Write(p []byte) (int, error) {
 		}
 		l.times = append(l.times, now)
 		if !l.nodes[entry.Node] {
-			l.nodes[entry.Node], l.lastNode = true, now
+			l.nodes[entry.Node] = true
+			l.lastNode = now
 		}
 	}
 	l.partial = l.partial[whole:]
@@ -48,7 +49,7 @@ func (l *linkLog) nodesLinked() (int, time.Time) {
 	return len(l.nodes), l.lastNode
 }
 
-// peak returns the most links within any stretch of the given length.
+// peak returns the most links within any window of the given length.
 func (l *linkLog) peak(window time.Duration) (most int) {
 	l.mu.Lock()
 	defer l.mu.Unlock()

@@ -30,7 +30,7 @@ func InstallMCPProxy(ctx context.Context) (string, error) {
 	}
 	install := exec.CommandContext(ctx, "npm", "install", "--prefix", prefix, "--ignore-scripts", "--no-audit",
 		"--no-fund", "mcp-proxy@"+MCPProxyVersion)
-	if _, err := proc.Output(install); err != nil {
+	if err := proc.Run(install); err != nil {
 		return "", fmt.Errorf("cannot install mcp-proxy: %w", err)
 	}
 	return program, nil
@@ -38,8 +38,8 @@ func InstallMCPProxy(ctx context.Context) (string, error) {
 
 // StartMCPProxy starts mcp-proxy on the stdio origin. It has an easier job than
 // Nexusd: plain HTTP, no authentication, no tunnel and no store of events to replay.
-func (s *Env) StartMCPProxy(ctx context.Context) (Stack, error) {
-	address, err := s.Network.Edge.FreeAddress(netem.Loopback)
+func (e *Env) StartMCPProxy(ctx context.Context, program string) (Stack, error) {
+	address, err := e.Network.Edge.FreeAddress(netem.Loopback)
 	if err != nil {
 		return nil, err
 	}
@@ -47,7 +47,7 @@ func (s *Env) StartMCPProxy(ctx context.Context) (Stack, error) {
 	if err != nil {
 		return nil, err
 	}
-	return baseline{s.target(address)}, s.serve(ctx, s.Network.Edge, address, "mcp-proxy",
-		s.Programs.MCPProxy, "--host", host, "--port", port, "--server", "stream", "--no-eventStore", "--",
-		s.Programs.Self, stdioOriginRole)
+	return baseline{e.target(address)}, e.serve(ctx, e.Network.Edge, address, "mcp-proxy",
+		program, "--host", host, "--port", port, "--server", "stream", "--no-eventStore", "--",
+		os.Args[0], stdioOriginRole)
 }

@@ -5,9 +5,11 @@ package stack
 import (
 	"context"
 	"fmt"
-	"net/url"
+	"os"
 	"path/filepath"
 	"time"
+
+	"github.com/nexusd/nexusd/scripts/internal/proc"
 )
 
 const (
@@ -24,8 +26,8 @@ type Nexusd struct {
 }
 
 // StartNexusd starts a broker and one node that is linked over transport.
-func (s *Env) StartNexusd(ctx context.Context, transport string, workload Workload) (*Nexusd, error) {
-	broker, err := s.StartBroker(ctx)
+func (e *Env) StartNexusd(ctx context.Context, transport string, workload Workload) (*Nexusd, error) {
+	broker, err := e.StartBroker(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -37,60 +39,50 @@ func (s *Env) StartNexusd(ctx context.Context, transport string, workload Worklo
 }
 
 func (n *Nexusd) startNode(ctx context.Context, workload Workload) error {
-	s, stateDir := n.env, n.env.path("node")
+	env := n.Env
 	if n.transport == AgentDockTransport {
-		var pairing pairing
+		var pairing pairingCode
 		if err := n.Manage(ctx, &pairing, "pair"); err != nil {
 			return err
 		}
-		return s.run(s.Network.Node, "the node", s.Programs.Self, agentDockRole, pairing.Endpoint, n.caFile(), pairing.Code,
-			filepath.Join(s.Share, FileName))
+		return env.run(env.Network.Node, "the node",
+			os.Args[0], agentDockRole, pairing.Endpoint, n.caFile(), pairing.Code, filepath.Join(env.Share, FileName))
 	}
-	if err := n.Pair(ctx, nodeName, stateDir, n.Endpoint()); err != nil {
-		return err
-	}
-
-	argv := []string{s.Programs.Agentlink, "run", "--state-dir", stateDir, "--transport", n.transport}
+	args := []string{"--transport", n.transport}
 	switch workload {
 	case Library:
-		argv = []string{s.Programs.Self, libraryNodeRole, stateDir, n.transport}
-	case Stdio:
-		argv = append(argv, "--", s.Programs.Self, stdioOriginRole)
-	case Files:
-		argv = append(argv, "--share", s.Share)
-		fallthrough
-	case HTTP:
-		address, err := s.startOrigin(ctx)
+		stateDir, err := n.pair(ctx, nodeName, n.Endpoint())
 		if err != nil {
 			return err
 		}
-		if err := s.write("mcp.json", `{"mcpServers":{"origin":{"url":"http://`+address+`/mcp"}}}`); err != nil {
+		return env.run(env.Network.Node, "the node", os.Args[0], libraryNodeRole, stateDir, n.transport)
+	case Stdio:
+		args = append(args, "--", os.Args[0], stdioOriginRole)
+	case Files:
+		args = append(args, "--share", env.Share)
+		fallthrough
+	case HTTP:
+		address, err := env.startOrigin(ctx)
+		if err != nil {
 			return err
 		}
-		argv = append(argv, "--mcp-config", s.path("mcp.json"))
+		config, err := env.WriteMCPConfig(map[string]string{"origin": "http://" + address + "/mcp"})
+		if err != nil {
+			return err
+		}
+		args = append(args, "--mcp-config", config)
 	}
-	return s.run(s.Network.Node, "the node", argv...)
+	_, err := n.StartAgentlink(ctx, nodeName, n.Endpoint(), args...)
+	return err
 }
 
 // FilePath implements Stack by publishing the file.
 func (n *Nexusd) FilePath(ctx context.Context) (string, error) {
-	callers, err := n.target.Connect(ctx, 1)
-	if err != nil {
-		return "", err
-	}
-	defer callers.Close()
-	link, err := callers[0].Publish(FileName)
-	if err != nil {
-		return "", err
-	}
-	parsed, err := url.Parse(link)
-	if err != nil {
-		return "", err
-	}
-	return parsed.RequestURI(), nil
+	result := n.Client(0).Publish(ctx, "file_publish", fmt.Sprintf(`{"node_id":%q,"path":%q}`, nodeName, FileName))
+	return result.Text, result.Err()
 }
 
-// census counts the nodes that are online, and those of them on the transport asked for.
+// countOnline counts the nodes that are online, and those of them on the transport asked for.
 func (n *Nexusd) countOnline(ctx context.Context) (online, onTransport int, err error) {
 	var nodes []struct {
 		Online    bool
@@ -118,19 +110,68 @@ func (n *Nexusd) Verify(ctx context.Context) error {
 }
 
 func (n *Nexusd) awaitVerified(ctx context.Context) error {
-	if err := n.awaitLinks(ctx); err != nil {
+	if err := n.awaitLoggedLinks(ctx); err != nil {
 		return err
 	}
-	return n.env.Await(ctx, "the nodes", linkTimeout, func() error { return n.Verify(ctx) })
+	return n.Env.Await(ctx, "the nodes", linkTimeout, func() error { return n.Verify(ctx) })
 }
 
-// awaitLinks reads the log, since asking for a long node list would load the broker.
-func (n *Nexusd) awaitLinks(ctx context.Context) error {
+// awaitLoggedLinks reads the log, since asking for a long node list would load the broker.
+func (n *Nexusd) awaitLoggedLinks(ctx context.Context) error {
 	timeout := min(linkTimeout+time.Duration(n.nodes)*50*time.Millisecond, fleetTimeout)
-	return n.env.Await(ctx, "the nodes to link", timeout, func() error {
+	return n.Env.Await(ctx, "the nodes to link", timeout, func() error {
 		if linked, _ := n.links.nodesLinked(); linked < n.nodes {
 			return fmt.Errorf("%d of %d have", linked, n.nodes)
 		}
 		return nil
 	})
+}
+
+// Grow pairs and links idle nodes, all in one process, until the broker has total. Call it once.
+func (n *Nexusd) Grow(ctx context.Context, total int) error {
+	group := NodeGroup{Name: "idle", Count: total - n.nodes, Transport: n.transport, Endpoint: n.Endpoint()}
+	if _, err := n.StartNodeGroup(nodeGroupRole, group); err != nil {
+		return err
+	}
+	n.nodes = total
+	return n.awaitVerified(ctx)
+}
+
+// Memory reads the broker's resident memory.
+func (n *Nexusd) Memory() (proc.Memory, error) { return proc.MemoryOf(n.Process.PID()) }
+
+// Recovery is how the nodes came back to a restarted broker.
+type Recovery struct {
+	// Took runs from the start of the new process to the last node's link.
+	Took time.Duration
+	// PeakLinks is the most links made within any one second.
+	PeakLinks int
+	// FellBack counts the nodes that came back over another transport.
+	FellBack int
+}
+
+// Crash kills the broker, starts it again after outage, and waits for every node.
+func (n *Nexusd) Crash(ctx context.Context, outage time.Duration) (Recovery, error) {
+	n.Env.Kill(n.Process)
+	if err := proc.Sleep(ctx, outage); err != nil {
+		return Recovery{}, err
+	}
+	started := time.Now()
+	if err := n.Start(); err != nil {
+		return Recovery{}, err
+	}
+	if err := n.awaitLoggedLinks(ctx); err != nil {
+		return Recovery{}, err
+	}
+	_, last := n.links.nodesLinked()
+	recovery := Recovery{Took: last.Sub(started), PeakLinks: n.links.peak(time.Second)}
+	err := n.Env.Await(ctx, "the node list to agree with the log", linkTimeout, func() error {
+		online, onTransport, err := n.countOnline(ctx)
+		recovery.FellBack = online - onTransport
+		if err == nil && online != n.nodes {
+			err = fmt.Errorf("%d of %d nodes are online", online, n.nodes)
+		}
+		return err
+	})
+	return recovery, err
 }

@@ -13,10 +13,14 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"os"
+	"os/exec"
 	"time"
 
 	"github.com/nexusd/nexusd/scripts/internal/load"
+	"github.com/nexusd/nexusd/scripts/internal/netem"
 	"github.com/nexusd/nexusd/scripts/internal/origin"
+	"github.com/nexusd/nexusd/scripts/internal/proc"
 )
 
 // nginxConfig is nginx at its best. Without buffering it relays in pieces of
@@ -45,7 +49,7 @@ http {
 }
 `
 
-// peer is a stack of other programs.
+// baseline is a stack of other programs.
 type baseline struct{ target load.Target }
 
 func (p baseline) Target() load.Target                    { return p.target }
@@ -53,16 +57,16 @@ func (baseline) FilePath(context.Context) (string, error) { return origin.FilesP
 func (baseline) Verify(context.Context) error             { return nil }
 
 // StartNginx starts nginx in front of ssh -R in front of the origin.
-func (s *Env) StartNginx(ctx context.Context) (Stack, error) {
-	originAddress, err := s.startOrigin(ctx)
+func (e *Env) StartNginx(ctx context.Context) (Stack, error) {
+	originAddress, err := e.startOrigin(ctx)
 	if err != nil {
 		return nil, err
 	}
-	tunnel, err := s.startTunnel(ctx, originAddress)
+	tunnel, err := e.startTunnel(ctx, originAddress)
 	if err != nil {
 		return nil, err
 	}
-	edge := s.Network.Edge
+	edge := e.Network.Edge
 	address, err := edge.FreeAddress(edge.IP)
 	if err != nil {
 		return nil, err
@@ -71,15 +75,16 @@ func (s *Env) StartNginx(ctx context.Context) (Stack, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := errors.Join(s.write("edge.pem", certificate), s.write("nginx.conf", fmt.Sprintf(nginxConfig, tunnel, address))); err != nil {
+	config := fmt.Sprintf(nginxConfig, tunnel, address)
+	if err := errors.Join(e.write("edge.pem", certificate), e.write("nginx.conf", config)); err != nil {
 		return nil, err
 	}
-	target := s.target(address)
-	if target.TLS, err = tlsTrusting(s.path("edge.pem")); err != nil {
+	target := e.target(address)
+	if target.TLS, err = tlsTrusting(e.Path("edge.pem")); err != nil {
 		return nil, err
 	}
-	return baseline{target}, s.serve(ctx, edge, address, "nginx", "nginx", "-e", "stderr", "-p", s.Dir, "-c",
-		s.path("nginx.conf"))
+	argv := []string{"nginx", "-e", "stderr", "-p", e.Dir, "-c", e.Path("nginx.conf")}
+	return baseline{target}, e.serve(ctx, edge, address, "nginx", argv...)
 }
 
 // selfSigned returns a certificate and its key in PEM, on the broker's curve.
@@ -98,4 +103,71 @@ func selfSigned(ip string) (string, error) {
 		return string(pem.EncodeToMemory(&pem.Block{Type: kind, Bytes: der}))
 	}
 	return encode("CERTIFICATE", certificate) + encode("PRIVATE KEY", keyBytes), errors.Join(certificateErr, keyErr)
+}
+
+const sshdConfig = `ListenAddress %[1]s
+HostKey "%[2]s/host_key"
+AuthorizedKeysFile "%[2]s/user_key.pub"
+AuthenticationMethods publickey
+PidFile none
+StrictModes no
+UsePAM no
+`
+
+const sshConfig = `IdentityFile "%[1]s/user_key"
+IdentitiesOnly yes
+UserKnownHostsFile "%[1]s/known_hosts"
+StrictHostKeyChecking accept-new
+BatchMode yes
+Ciphers aes128-gcm@openssh.com
+Compression no
+ExitOnForwardFailure yes
+`
+
+// startTunnel runs an sshd of our own at the edge and ssh -R on the node. It
+// returns the address at the edge that leads to originAddress.
+func (e *Env) startTunnel(ctx context.Context, originAddress string) (string, error) {
+	edge := e.Network.Edge
+	address, err := edge.FreeAddress(edge.IP)
+	if err != nil {
+		return "", err
+	}
+	if err := e.prepareSSH(ctx, address); err != nil {
+		return "", err
+	}
+	sshd, err := exec.LookPath("sshd") // it insists on an absolute path
+	if err != nil {
+		return "", err
+	}
+	if err := e.serve(ctx, edge, address, "sshd", sshd, "-D", "-e", "-f", e.Path("sshd_config")); err != nil {
+		return "", err
+	}
+	tunnel, err := edge.FreeAddress(netem.Loopback)
+	if err != nil {
+		return "", err
+	}
+	// An idle command in place of -N: sshd turns Nagle's algorithm off only for a session.
+	err = e.run(e.Network.Node, "ssh", "ssh", "-F", e.Path("ssh_config"), "-R", tunnel+":"+originAddress,
+		"ssh://"+address, "cat")
+	if err != nil {
+		return "", err
+	}
+	return tunnel, e.awaitPort(ctx, edge, tunnel, "the ssh tunnel")
+}
+
+func (e *Env) prepareSSH(ctx context.Context, address string) error {
+	for _, key := range []string{"host_key", "user_key"} {
+		keygen := proc.Command(ctx, "ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", e.Path(key))
+		if err := proc.Run(keygen); err != nil {
+			return err
+		}
+	}
+	// As root, sshd needs the empty folder that its service would have made.
+	if os.Geteuid() == 0 {
+		if err := os.MkdirAll("/run/sshd", 0o755); err != nil {
+			return err
+		}
+	}
+	return errors.Join(e.write("sshd_config", fmt.Sprintf(sshdConfig, address, e.Dir)),
+		e.write("ssh_config", fmt.Sprintf(sshConfig, e.Dir)))
 }

@@ -67,7 +67,11 @@ func Write(dir string, count int) error {
 
 // Questions returns runs of eight words, each from one of count notes.
 func Questions(count int) (questions []string) {
-	const asked, length, skipped = 1000, 8, 30
+	const (
+		asked   = 1000
+		length  = 8
+		skipped = 30 // the front matter and the title
+	)
 	random := rand.New(rand.NewPCG(2, 2))
 	for range asked {
 		words := strings.Fields(note(random.IntN(count)))[skipped:]

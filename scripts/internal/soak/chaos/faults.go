@@ -17,18 +17,18 @@ import (
 
 const (
 	cutEvery = 500 * time.Millisecond
-	// installed is the plugin that is killed to the very end.
+	// installedPlugin is the plugin that is killed to the very end.
 	installedPlugin = "hello"
 	// After so many kills a plugin is restarted, as its owner would, before it counts as a crash loop.
 	maxConsecutiveKills = 3
 )
 
-// victims says what is killed besides links and the installed plugin.
+// faultTargets says what is killed besides links and the installed plugin.
 type faultTargets struct{ broker, bundled bool }
 
 // faults counts what has been done.
 type faults struct {
-	// era is odd from before the broker is signalled until its successor is ready.
+	// brokerEpoch is odd from before the broker is signalled until its successor is ready.
 	brokerEpoch               atomic.Int64
 	tcpCuts, quicCuts         int
 	kills, stops, pluginKills int
@@ -41,7 +41,7 @@ func (f *faults) watch() (disturbed func() bool) {
 	return func() bool { return brokerEpoch%2 == 1 || f.brokerEpoch.Load() != brokerEpoch }
 }
 
-// around returns from half to one and a half times d.
+// jitter returns from half to one and a half times d.
 func jitter(random *rand.Rand, d time.Duration) time.Duration {
 	return d/2 + time.Duration(random.Int64N(int64(d)))
 }
@@ -57,7 +57,8 @@ func (s *soak) cutLinks(running context.Context, random *rand.Rand) {
 				chance = cutOdds{cut: 0.1, silent: 0.01}
 			}
 			tcp, quic := h.relay.cut(each, chance)
-			s.faults.tcpCuts, s.faults.quicCuts = s.faults.tcpCuts+tcp, s.faults.quicCuts+quic
+			s.faults.tcpCuts += tcp
+			s.faults.quicCuts += quic
 		}
 	}
 }
@@ -65,7 +66,8 @@ func (s *soak) cutLinks(running context.Context, random *rand.Rand) {
 // killProcesses finishes the fault that it has begun when running ends.
 func (s *soak) killProcesses(ctx, running context.Context, scope faultTargets) (err error) {
 	const brokerEvery = 8 // faults
-	random, pause := s.random(), min(s.Duration/100, 4*time.Second)
+	random := s.random()
+	pause := min(s.Duration/100, 4*time.Second)
 	for turn := 1; err == nil && proc.Sleep(running, jitter(random, pause)) == nil; turn++ {
 		if scope.broker && turn%brokerEvery == 0 {
 			err = s.killBroker(ctx, random)
@@ -81,14 +83,16 @@ func (s *soak) killProcesses(ctx, running context.Context, scope faultTargets) (
 
 func (s *soak) killBroker(ctx context.Context, random *rand.Rand) error {
 	f := &s.faults
-	signal, count := syscall.SIGKILL, &f.kills
+	signal := syscall.SIGKILL
 	if (f.kills+f.stops)%4 == 1 {
-		signal, count = syscall.SIGTERM, &f.stops
+		signal = syscall.SIGTERM
+		f.stops++
+	} else {
+		f.kills++
 	}
-	*count++
 	f.brokerEpoch.Add(1)
 	defer f.brokerEpoch.Add(1)
-	f.killsOf = nil
+	clear(f.killsOf)
 	start := time.Now()
 	if err := s.Stop(ctx, signal); err != nil {
 		return err
@@ -97,29 +101,35 @@ func (s *soak) killBroker(ctx context.Context, random *rand.Rand) error {
 	if err := proc.Sleep(ctx, jitter(random, min(s.Duration/100, 2*time.Second))); err != nil {
 		return err
 	}
-	return s.Resume(ctx)
+	return s.restartBroker(ctx)
+}
+
+func (s *soak) restartBroker(ctx context.Context) error {
+	if err := s.Start(); err != nil {
+		return err
+	}
+	return s.AwaitReady(ctx)
 }
 
 // killPlugin favours Recall, whose writes are what could be lost.
 func (s *soak) killPlugin(ctx context.Context, random *rand.Rand, scope faultTargets) error {
-	pids, err := s.Broker.PluginPIDs(ctx)
+	pids, err := s.PluginPIDs(ctx)
 	if err != nil {
 		return err
 	}
-	f, name := &s.faults, installedPlugin
+	f := &s.faults
+	name := installedPlugin
 	if scope.bundled {
 		names := append(slices.Sorted(maps.Keys(pids)), slices.Repeat([]string{"recall"}, len(pids)/2)...)
 		name = names[random.IntN(len(names))]
 	}
-	if f.killsOf == nil {
-		f.killsOf = map[string]int{}
-	}
+
 	if f.killsOf[name] == maxConsecutiveKills {
 		f.killsOf[name] = 0
-		return s.Broker.Manage(ctx, new(json.RawMessage), "plugin", "restart", name)
+		return s.Manage(ctx, new(json.RawMessage), "plugin", "restart", name)
 	}
 	// Only a child of the broker is signalled, whatever the broker says.
-	if !slices.Contains(s.Broker.Process.Descendants(), pids[name]) {
+	if !slices.Contains(s.Process.Descendants(), pids[name]) {
 		return nil // it is still starting
 	}
 	f.killsOf[name]++

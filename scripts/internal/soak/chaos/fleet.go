@@ -5,9 +5,8 @@ package chaos
 import (
 	"cmp"
 	"context"
-	"math/rand/v2"
 	"os"
-	"path/filepath"
+	"slices"
 
 	"github.com/nexusd/nexusd/internal/wire"
 	"github.com/nexusd/nexusd/scripts/internal/proc"
@@ -26,14 +25,14 @@ type host struct {
 }
 
 type fleet struct {
-	// Crowds have library nodes. Commands are agentlink itself, with a share and a stdio server.
+	// nodeGroups have library nodes. commands are agentlink itself, with a share and a stdio server.
 	nodeGroups, commands []*host
 	// file is in the share.
 	file []byte
 }
 
 func (f *fleet) hosts() []*host {
-	return append(f.nodeGroups[:len(f.nodeGroups):len(f.nodeGroups)], f.commands...)
+	return slices.Concat(f.nodeGroups, f.commands)
 }
 
 func (f *fleet) close() {
@@ -42,13 +41,11 @@ func (f *fleet) close() {
 	}
 }
 
-func (s *soak) journalPath() string { return filepath.Join(s.Env.Dir, "journal") }
+func (s *soak) journalPath() string { return s.Env.Path("journal") }
 
-func (s *soak) startFleet(ctx context.Context) error {
-	s.fleet.file = make([]byte, fileSize)
-	_, _ = rand.NewChaCha8([32]byte{}).Read(s.fleet.file) // it never fails
-	s.Env.Share = filepath.Join(s.Env.Dir, "share")
-	if err := cmp.Or(os.Mkdir(s.Env.Share, 0o700), os.WriteFile(filepath.Join(s.Env.Share, stack.FileName), s.fleet.file, 0o600)); err != nil {
+func (s *soak) startFleet(ctx context.Context) (err error) {
+	s.Env.Share = s.Env.Path("share")
+	if s.fleet.file, err = stack.CreateShare(s.Env.Share, fileSize); err != nil {
 		return err
 	}
 	overQUIC := max(s.Nodes/10, 2)
@@ -62,7 +59,7 @@ func (s *soak) startFleet(ctx context.Context) error {
 }
 
 func (s *soak) addHost(to *[]*host, kind, transport string) (*host, error) {
-	r, err := openRelay(s.Broker.Target().Address)
+	r, err := openRelay(s.Target().Address)
 	if err != nil {
 		return nil, err
 	}
@@ -80,7 +77,7 @@ func (s *soak) startNodeGroup(transport string, count int) error {
 	for i := range count {
 		h.nodes = append(h.nodes, group.Node(i))
 	}
-	h.process, err = s.Broker.StartNodeGroup(nodeGroupRole, group, s.journalPath())
+	h.process, err = s.StartNodeGroup(nodeGroupRole, group, s.journalPath())
 	return err
 }
 
@@ -90,14 +87,8 @@ func (s *soak) startCommand(ctx context.Context, transport string) error {
 		return err
 	}
 	h.nodes = []string{h.name}
-	stateDir, programs := filepath.Join(s.Env.Dir, h.name), s.Env.Programs
-	if err := s.Broker.Pair(ctx, h.name, stateDir, h.relay.endpoint()); err != nil {
-		return err
-	}
-	h.process, err = s.Env.Start(proc.Spec{Name: h.name, Enter: s.Env.Network.Node.Enter, Argv: []string{
-		programs.Agentlink, "run", "--state-dir", stateDir, "--transport", transport, "--share", s.Env.Share,
-		"--", programs.Self, serverRole, h.name, s.journalPath(),
-	}})
+	h.process, err = s.StartAgentlink(ctx, h.name, h.relay.endpoint(),
+		"--transport", transport, "--share", s.Env.Share, "--", os.Args[0], serverRole, h.name, s.journalPath())
 	return err
 }
 

@@ -26,15 +26,15 @@ const (
 	maxExamples = 3
 )
 
-// meaning is what an outcome promises, and what may cause it here.
+// guarantee is what an outcome promises, and what may cause it here.
 type guarantee struct {
-	// A request ran from least to most times.
+	// A request ran from minRuns to maxRuns times.
 	minRuns, maxRuns int
 	// A lost link alone must not bring about an outcome that needs a killed broker, or a killed plugin.
 	needsBroker, orPlugin bool
 }
 
-// meanings has the outcomes that these faults explain. Any other is a finding.
+// guarantees has the outcomes that these faults explain. Any other is a finding.
 var guarantees = map[fault.Code]guarantee{
 	client.OK:               {minRuns: 1, maxRuns: 1},
 	fault.NodeOffline:       {},
@@ -44,10 +44,10 @@ var guarantees = map[fault.Code]guarantee{
 	client.NoAnswer:         {maxRuns: 1, needsBroker: true},
 }
 
-// deed is one request and its outcome.
+// operation is one request and its outcome.
 type operation struct {
 	kind kind
-	// A request that has a mark leaves it at place each time that it runs.
+	// A request that has a mark leaves it at target, a node or a document, each time that it runs.
 	mark, target string
 	result       client.Result
 	// disturbed says that the broker was away meanwhile, and wrong that the answer is not the one that was due.
@@ -59,7 +59,7 @@ type finding struct {
 	examples []string
 }
 
-// ledger holds what the clients were told, and all that is amiss.
+// ledger holds what the clients were told, and every violation that was found.
 type ledger struct {
 	marks atomic.Int64
 
@@ -86,48 +86,48 @@ func (l *ledger) addFinding(what, format string, args ...any) {
 	l.findings[what] = f
 }
 
-func (l *ledger) record(d operation) {
-	code := d.result.Code
+func (l *ledger) record(op operation) {
+	code := op.result.Code
 	switch m, known := guarantees[code]; {
 	case !known:
-		l.addFinding("a failure has no known code", "%s, %s: %v", d.kind, d.target, d.result)
-	case code == client.OK && d.wrong:
-		l.addFinding("an answer is wrong", "%s, %s %s: %v", d.kind, d.target, d.mark, d.result)
-	case m.needsBroker && !d.disturbed && (!m.orPlugin || d.kind != pluginCall && d.kind != recallWrite):
-		l.addFinding("a request failed although the broker lived", "%s, %s: %v", d.kind, d.target, d.result)
+		l.addFinding("a failure has no known code", "%s, %s: %v", op.kind, op.target, op.result)
+	case code == client.OK && op.wrong:
+		l.addFinding("an answer is wrong", "%s, %s %s: %v", op.kind, op.target, op.mark, op.result)
+	case m.needsBroker && !op.disturbed && (!m.orPlugin || op.kind != pluginCall && op.kind != recallWrite):
+		l.addFinding("a request failed although the broker lived", "%s, %s: %v", op.kind, op.target, op.result)
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.outcomes[d.kind] == nil {
-		l.outcomes[d.kind] = map[fault.Code]int{}
+	if l.outcomes[op.kind] == nil {
+		l.outcomes[op.kind] = map[fault.Code]int{}
 	}
-	l.outcomes[d.kind][code]++
-	d.result = (client.Result{Code: code})
-	if d.mark != "" {
-		l.marked = append(l.marked, d)
+	l.outcomes[op.kind][code]++
+	op.result = client.Result{Code: code}
+	if op.mark != "" {
+		l.marked = append(l.marked, op)
 	}
 }
 
-// places returns where requests of a kind were to leave marks. The load must have ended.
+// targets returns where requests of a kind were to leave marks. The load must have ended.
 func (l *ledger) targets(of kind) []string {
 	targets := map[string]bool{}
-	for _, d := range l.marked {
-		if d.kind == of {
-			targets[d.target] = true
+	for _, op := range l.marked {
+		if op.kind == of {
+			targets[op.target] = true
 		}
 	}
 	return slices.Sorted(maps.Keys(targets))
 }
 
-// reconcile holds each outcome against the places where its mark was found. The load must have ended.
+// reconcile compares each outcome with the targets at which its mark was found. The load must have ended.
 func (l *ledger) reconcile(marks map[string][]string) {
-	for _, d := range l.marked {
+	for _, op := range l.marked {
 		var what string
-		found := marks[d.mark]
-		switch m, known := guarantees[d.result.Code]; {
+		found := marks[op.mark]
+		switch m, known := guarantees[op.result.Code]; {
 		case len(found) > 1:
 			what = "a request ran twice"
-		case len(found) == 1 && found[0] != d.target:
+		case len(found) == 1 && found[0] != op.target:
 			what = "a request ran in the wrong place"
 		case len(found) < m.minRuns:
 			what = "an acknowledged request left nothing"
@@ -136,6 +136,6 @@ func (l *ledger) reconcile(marks map[string][]string) {
 		default:
 			continue
 		}
-		l.addFinding(what, "%s, %s %s: %s, found in %v", d.kind, d.target, d.mark, d.result.Code, found)
+		l.addFinding(what, "%s, %s %s: %s, found in %v", op.kind, op.target, op.mark, op.result.Code, found)
 	}
 }

@@ -20,7 +20,7 @@ import (
 	"github.com/nexusd/nexusd/scripts/internal/stack"
 )
 
-// diaries are the documents that Recall writes are appended to.
+// documents is the number of documents that Recall writes are appended to.
 const documents = 100
 
 // worker makes one request at a time.
@@ -41,8 +41,8 @@ func (s *soak) startLoad(ctx, running context.Context, workers *sync.WaitGroup) 
 			workers.Go(func() {
 				for proc.Sleep(running, jitter(w.random, pause)) == nil {
 					brokerEpoch := s.faults.brokerEpoch.Load()
-					// An absent broker is tried less often, or its refused connections would swamp the figures.
 					step(w, ctx)
+					// An absent broker is tried less often, or its refused connections would swamp the figures.
 					if brokerEpoch%2 == 1 {
 						_ = proc.Sleep(running, jitter(w.random, 500*time.Millisecond)) // the loop asks again
 					}
@@ -77,7 +77,8 @@ func (w *worker) callServer(ctx context.Context) {
 
 func (w *worker) echo(ctx context.Context, kind kind, node string, size int, work time.Duration) {
 	mark := w.ledger.newMark()
-	text, disturbed := mark+strings.Repeat(".", size), w.faults.watch()
+	text := mark + strings.Repeat(".", size)
+	disturbed := w.faults.watch()
 	result := w.client.Call(ctx, origin.Tool,
 		fmt.Sprintf(`{"node_id":%q,"mark":%q,"sleep":%d,"text":"%s"}`, node, mark, jitter(w.random, work), text))
 	w.ledger.record(operation{
@@ -93,7 +94,8 @@ func writeArguments(action, path, field, text string) string {
 
 func (s *soak) seedRecall(ctx context.Context) error {
 	for n := range documents {
-		if err := s.Client(0).Call(ctx, "recall_write", writeArguments("create", documentPath(n), "content", "# A diary\n")).Err(); err != nil {
+		arguments := writeArguments("create", documentPath(n), "content", "# A diary\n")
+		if err := s.Client(0).Call(ctx, "recall_write", arguments).Err(); err != nil {
 			return err
 		}
 	}
@@ -113,47 +115,51 @@ func (w *worker) write(ctx context.Context) {
 }
 
 func (w *worker) callPlugin(ctx context.Context) {
-	calls := [][3]string{
+	calls := []struct{ tool, arguments, want string }{
 		{"hello", `{"name":"Ada"}`, "Hello, Ada!"},
 		{"recall_search", `{"query":"diary"}`, "matched_terms"},
 		{"workflow_template_manage", `{"action":"list"}`, "templates"},
 		{"private_note_manage", `{"action":"status"}`, "notes_count"},
 		{"agentdock_context", `{}`, "shared"},
 	}
-	call, disturbed := calls[w.random.IntN(len(calls))], w.faults.watch()
-	result := w.client.Call(ctx, call[0], call[1])
+	call := calls[w.random.IntN(len(calls))]
+	disturbed := w.faults.watch()
+	result := w.client.Call(ctx, call.tool, call.arguments)
 	w.ledger.record(operation{
-		kind: pluginCall, target: call[0], result: result, disturbed: disturbed(),
-		wrong: !strings.Contains(result.Text, call[2]),
+		kind: pluginCall, target: call.tool, result: result, disturbed: disturbed(),
+		wrong: !strings.Contains(result.Text, call.want),
 	})
 }
 
 func (w *worker) download(ctx context.Context, node string) {
-	d, disturbed := operation{kind: download, target: node}, w.faults.watch()
+	op := operation{kind: download, target: node}
+	disturbed := w.faults.watch()
 	if time.Now().After(w.renewal) {
-		d.result = w.client.Publish(ctx, "file_publish",
+		op.result = w.client.Publish(ctx, "file_publish",
 			fmt.Sprintf(`{"node_id":%q,"path":%q,"retention_seconds":300}`, node, stack.FileName))
-		if d.result.Code == client.OK {
-			w.file, w.renewal = d.result.Text, time.Now().Add(time.Minute)
+		if op.result.Code == client.OK {
+			w.file = op.result.Text
+			w.renewal = time.Now().Add(time.Minute)
 		}
 	}
 	if time.Now().Before(w.renewal) {
 		first := w.random.IntN(2) * w.random.IntN(fileSize)
 		var response *http.Response
-		response, d.result = w.client.Open(ctx, http.MethodGet, w.file, "", "Range", fmt.Sprintf("bytes=%d-", first))
+		response, op.result = w.client.Open(ctx, http.MethodGet, w.file, "", "Range", fmt.Sprintf("bytes=%d-", first))
 		if response != nil {
 			defer response.Body.Close()
-			d.result, d.wrong = compare(response.Body, w.fleet.file[first:], 5*time.Millisecond)
+			op.result, op.wrong = compare(response.Body, w.fleet.file[first:], 5*time.Millisecond)
 		}
 	}
-	d.disturbed = disturbed()
-	w.ledger.record(d)
+	op.disturbed = disturbed()
+	w.ledger.record(op)
 }
 
 // compare reads slowly, so that faults find downloads under way.
 func compare(body io.Reader, wanted []byte, pause time.Duration) (result client.Result, wrong bool) {
 	for block := make([]byte, 64<<10); ; time.Sleep(pause) {
-		n, err := 0, error(nil)
+		var n int
+		var err error
 		for n < len(block) && err == nil { // io.ReadFull would take a cut body for a short one
 			var more int
 			more, err = body.Read(block[n:])
@@ -161,9 +167,8 @@ func compare(body io.Reader, wanted []byte, pause time.Duration) (result client.
 		}
 		rest, right := bytes.CutPrefix(wanted, block[:n])
 		if !right || errors.Is(err, io.EOF) {
-			return client.Result{
-				Code: client.OK, Text: fmt.Sprintf("the bytes up to %d before the end", len(rest)),
-			}, !right || len(rest) > 0
+			text := fmt.Sprintf("the bytes up to %d before the end", len(rest))
+			return client.Result{Code: client.OK, Text: text}, !right || len(rest) > 0
 		}
 		wanted = rest
 		if err != nil {

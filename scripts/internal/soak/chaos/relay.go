@@ -111,7 +111,7 @@ func (r *relay) proxyConn(node net.Conn) {
 	r.mu.Unlock()
 }
 
-// pour hides both ends' types from io.Copy, whose splice would cost four more descriptors for each link.
+// copyPlain hides both ends' types from io.Copy, whose splice would cost four more descriptors for each link.
 func copyPlain(to io.Writer, from io.Reader) {
 	_, _ = io.Copy(struct{ io.Writer }{to}, struct{ io.Reader }{from}) // either end may be cut
 }
@@ -161,7 +161,7 @@ func (r *relay) forwardReplies(node netip.AddrPort, f *flow) {
 	closeAll(f.broker)
 }
 
-// odds are those of a connection to be cut, and of a cut TCP one that only its node learns of that.
+// cutOdds are the chances that a connection is cut, and that the broker is not told of a TCP cut.
 type cutOdds struct{ cut, silent float64 }
 
 // cut ends connections, and returns how many. A QUIC one falls silent for both ends.

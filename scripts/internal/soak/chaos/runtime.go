@@ -45,7 +45,9 @@ func layoutOf(program string) (layout, error) {
 	for entry, _ := entries.Next(); entry != nil; entry, _ = entries.Next() { // likewise
 		if entry.Tag == dwarf.TagStructType {
 			within = entry.Val(dwarf.AttrName)
-		} else if offset, ok := entry.Val(dwarf.AttrDataMemberLoc).(int64); ok && (within == "runtime.g" || within == "runtime.gcControllerState") {
+		}
+		offset, isMember := entry.Val(dwarf.AttrDataMemberLoc).(int64)
+		if isMember && (within == "runtime.g" || within == "runtime.gcControllerState") {
 			offsets[fmt.Sprint(within, ".", entry.Val(dwarf.AttrName))] = offset
 		}
 	}
@@ -71,8 +73,8 @@ func (l layout) read(pid int, u *usage) error {
 	defer process.Close()
 	read := func(address int64, into any) {
 		if err == nil {
-			err = binary.Read(io.NewSectionReader(process, address, int64(binary.Size(into))), binary.NativeEndian,
-				into)
+			memory := io.NewSectionReader(process, address, int64(binary.Size(into)))
+			err = binary.Read(memory, binary.NativeEndian, into)
 		}
 	}
 	var live int64

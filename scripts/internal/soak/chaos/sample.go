@@ -10,16 +10,21 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/nexusd/nexusd/internal/wire"
 	"github.com/nexusd/nexusd/scripts/internal/proc"
+	"github.com/nexusd/nexusd/scripts/internal/script"
 )
 
 // A sample is the least of several readings, since a heartbeat or a health check has goroutines for a moment.
-const readings, readEvery = 5, 200 * time.Millisecond
+const (
+	readings  = 5
+	readEvery = 200 * time.Millisecond
+)
 
-// sample waits until all has mended itself, and reads what each process holds.
+// sample waits until every link and plugin has recovered, and reads what each process holds.
 func (s *soak) sample(ctx context.Context) error {
 	for _, h := range s.fleet.hosts() {
 		// Lanes, and the TCP link of a node that prefers QUIC, would stay for up to half a minute.
@@ -32,7 +37,8 @@ func (s *soak) sample(ctx context.Context) error {
 		if err := proc.Sleep(ctx, readEvery); err != nil { // the last kill must have been noticed
 			return err
 		}
-		if plugins, err = s.Broker.PluginPIDs(ctx); err == nil && slices.Contains(slices.Collect(maps.Values(plugins)), 0) {
+		plugins, err = s.PluginPIDs(ctx)
+		if err == nil && slices.Contains(slices.Collect(maps.Values(plugins)), 0) {
 			err = fmt.Errorf("not all have a process: %v", plugins)
 		}
 		return err
@@ -50,10 +56,10 @@ func (s *soak) sample(ctx context.Context) error {
 		if err := proc.Sleep(ctx, readEvery); err != nil {
 			return err
 		}
-		for i, sampledProcess := range processes {
-			now, err := s.measure(ctx, sampledProcess)
+		for i, process := range processes {
+			now, err := s.measure(ctx, process)
 			if err != nil {
-				return fmt.Errorf("cannot measure %s: %w", sampledProcess.name, err)
+				return fmt.Errorf("cannot measure %s: %w", process.name, err)
 			}
 			for g := range now {
 				if reading == 0 || now[g] < lowest[i][g] {
@@ -62,11 +68,11 @@ func (s *soak) sample(ctx context.Context) error {
 			}
 		}
 	}
-	for i, sampledProcess := range processes {
+	for i, process := range processes {
 		if i == len(s.series) {
-			s.series = append(s.series, &series{name: sampledProcess.name})
+			s.series = append(s.series, &series{name: process.name})
 		}
-		s.series[i].add(sampledProcess.pid, lowest[i])
+		s.series[i].add(process.pid, lowest[i])
 	}
 	return nil
 }
@@ -78,27 +84,27 @@ type sampledProcess struct {
 
 const brokerName = "broker"
 
-// subjects lists the processes that are judged, always in the same order.
+// processes lists those that are sampled, always in the same order.
 func (s *soak) processes(plugins map[string]int) []sampledProcess {
-	programs := s.Env.Programs
-	processes := []sampledProcess{{brokerName, programs.Nexusd, s.Broker.Process.PID()}}
+	nexusd := script.Path("nexusd")
+	processes := []sampledProcess{{brokerName, nexusd, s.Process.PID()}}
 	for _, name := range slices.Sorted(maps.Keys(plugins)) {
 		if name != installedPlugin {
-			processes = append(processes, sampledProcess{"plugin " + name, programs.Nexusd, plugins[name]})
+			processes = append(processes, sampledProcess{"plugin " + name, nexusd, plugins[name]})
 		}
 	}
 	for _, h := range s.fleet.nodeGroups {
-		processes = append(processes, sampledProcess{h.name, programs.Self, h.process.PID()})
+		processes = append(processes, sampledProcess{h.name, os.Args[0], h.process.PID()})
 	}
 	for _, h := range s.fleet.commands {
-		processes = append(processes, sampledProcess{h.name, programs.Agentlink, h.process.PID()})
+		processes = append(processes, sampledProcess{h.name, script.Path("agentlink"), h.process.PID()})
 	}
 	return processes
 }
 
 func (s *soak) findLayouts() (err error) {
 	s.layouts = map[string]layout{}
-	for _, program := range []string{s.Env.Programs.Nexusd, s.Env.Programs.Agentlink, s.Env.Programs.Self} {
+	for _, program := range []string{script.Path("nexusd"), script.Path("agentlink"), os.Args[0]} {
 		if s.layouts[program], err = layoutOf(program); err != nil {
 			return err
 		}
@@ -117,8 +123,72 @@ func (s *soak) measure(ctx context.Context, of sampledProcess) (u usage, err err
 			u[handles]++
 		}
 	}
-	if err = s.layouts[of.program].read(of.pid, &u); err == nil && of.name == brokerName {
+	err = s.layouts[of.program].read(of.pid, &u)
+	if err == nil && of.name == brokerName {
 		u[goroutines], err = s.Metric(ctx, "go_goroutines")
 	}
 	return u, errors.Join(memoryErr, handlesErr, err)
+}
+
+// The gauges of a process.
+const (
+	resident = iota
+	liveHeap
+	goroutines
+	handles
+)
+
+type usage [4]float64
+
+// gauges say how far each may rise and still be flat: by an amount, and a share of where it began.
+var gauges = [len(usage{})]struct {
+	name          string
+	amount, share float64
+}{
+	// Resident memory swings with uncollected garbage, so the live heap is the finer measure.
+	resident:   {"resident memory", 32, 0.25},
+	liveHeap:   {"live heap", 8, 0.05},
+	goroutines: {"goroutines", 5, 0},
+	handles:    {"file handles", 3, 0},
+}
+
+// series holds the quiet samples of one process. Those of its predecessors say nothing about it.
+type series struct {
+	name    string
+	pid     int
+	samples []usage
+}
+
+func (s *series) add(pid int, u usage) {
+	if pid != s.pid {
+		s.pid, s.samples = pid, nil
+	}
+	s.samples = append(s.samples, u)
+}
+
+func (s *series) values(gauge int) (values []float64) {
+	for _, sample := range s.samples {
+		values = append(values, sample[gauge])
+	}
+	return values
+}
+
+func (s *series) text(gauge int) string {
+	return strings.Trim(fmt.Sprintf("%.0f", s.values(gauge)), "[]")
+}
+
+// checkFlat compares the first two samples with the last two. The lower of each pair counts,
+// since garbage and stragglers only ever add, and a leak raises both.
+func (s *series) checkFlat(l *ledger) {
+	if len(s.samples) <= rounds-firstStableRound {
+		l.addFinding("a process has too few quiet samples", "%s has %d", s.name, len(s.samples))
+		return
+	}
+	for g, gauge := range gauges {
+		values := s.values(g)
+		before, after := slices.Min(values[:2]), slices.Min(values[len(values)-2:])
+		if after > before+gauge.amount+gauge.share*before {
+			l.addFinding("a process does not end flat", "%s, %s: %s", s.name, gauge.name, s.text(g))
+		}
+	}
 }

@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	// A slow client leaves its answer unread for dawdle.
+	// A slow client leaves its answer unread for readDelay.
 	readDelay = 500 * time.Millisecond
 	// readDocument is the number of one that no flood writes.
 	readDocument = 1000
@@ -65,7 +65,7 @@ func floodResults(t *trial) {
 func floodFleet(t *trial) {
 	const form = `{"tool":"make","nodes":"*","wait_seconds":100,"arguments":%s}`
 	everywhere := func(i int, arguments string) client.Result {
-		result := t.Client(i).Call(t.ctx, "fleet_call", fmt.Sprintf(form, arguments))
+		result := t.call(i, "fleet_call", fmt.Sprintf(form, arguments))
 		var report struct{ Counts struct{ OK int } }
 		if result.Code == client.OK && (json.Unmarshal(result.Structured, &report) != nil || report.Counts.OK == 0) {
 			result.Code = "no node succeeded"
@@ -89,7 +89,7 @@ func floodDocuments(t *trial) {
 }
 
 func floodAll(t *trial) {
-	t.makeOwner()
+	t.fail(t.CreateOwner(t.ctx))
 	t.fail(t.writeDocument(readDocument, maxDocument).Err())
 	t.mayStarve = true
 	t.whileHeld(t.nodes*maxCalls/2, func() {

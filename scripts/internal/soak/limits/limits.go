@@ -10,7 +10,6 @@ import (
 	"fmt"
 	"io"
 	"maps"
-	"os"
 	"slices"
 	"strings"
 	"sync"
@@ -19,12 +18,12 @@ import (
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/wire"
 	"github.com/nexusd/nexusd/scripts/internal/client"
-	"github.com/nexusd/nexusd/scripts/internal/proc"
 	"github.com/nexusd/nexusd/scripts/internal/stack"
 )
 
 const (
-	kib, mib     = 1 << 10, 1 << 20
+	kib          = 1 << 10
+	mib          = 1 << 20
 	trialTimeout = 3 * time.Minute
 )
 
@@ -35,20 +34,20 @@ type Options struct {
 	Only string
 }
 
-// limit is one row of the report. Its nodes are plain ones.
+// scenario is one row of the report. Its nodes are plain ones.
 type scenario struct {
 	name  string
 	nodes int
 	try   func(*trial)
 }
 
-// trial is one limit's own broker and nodes.
+// trial is one scenario's own broker and nodes.
 type trial struct {
-	*client.Rig
+	*stack.Broker
 	ctx   context.Context
 	group stack.NodeGroup
 	nodes int
-	// crowded allows that one flood leaves no room for another.
+	// mayStarve accepts that one flood leaves no memory for another.
 	mayStarve bool
 
 	mu       sync.Mutex
@@ -56,7 +55,7 @@ type trial struct {
 	failures []error
 }
 
-// Run tries each limit on a new broker within site, and prints a table.
+// Run tries each limit on a new broker inside env, and prints a table.
 func Run(ctx context.Context, env *stack.Env, opts Options, out io.Writer) error {
 	chosen := slices.DeleteFunc(slices.Concat(edges(), floods()), func(l scenario) bool {
 		return !strings.Contains(strings.ToLower(l.name), strings.ToLower(opts.Only))
@@ -68,30 +67,35 @@ func Run(ctx context.Context, env *stack.Env, opts Options, out io.Writer) error
 	fmt.Fprint(out, "| Limit | Outcomes | Peak, MiB | Serves after |\n|---|---|--:|---|\n")
 	var failures []error
 	for _, l := range chosen {
-		if err := l.run(ctx, env, opts, out); ctx.Err() != nil {
+		err := l.run(ctx, env, opts, out)
+		if ctx.Err() != nil {
 			return ctx.Err()
-		} else if err != nil {
+		}
+		if err != nil {
 			failures = append(failures, fmt.Errorf("%s: %w", l.name, err))
 		}
 	}
 	return errors.Join(failures...)
 }
 
-func (l scenario) run(ctx context.Context, within *stack.Env, opts Options, out io.Writer) (err error) {
+func (l scenario) run(ctx context.Context, parent *stack.Env, opts Options, out io.Writer) (err error) {
 	ctx, cancel := context.WithTimeout(ctx, trialTimeout)
 	defer cancel()
-	env := &stack.Env{Programs: within.Programs, Network: within.Network}
-	if env.Dir, err = os.MkdirTemp(within.Dir, ""); err != nil {
+	env, err := stack.NewEnv(parent.Dir, parent.Network)
+	if err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, env.Close()) }()
 	t := &trial{ctx: ctx, nodes: l.nodes}
 	// The watchdog is no cgroup, whose limit the broker would find by itself.
-	if t.Rig, err = client.Start(ctx, env, "--memory", fmt.Sprint(opts.CapMiB, "MiB")); err != nil {
+	if t.Broker, err = env.StartBroker(ctx, "--memory", fmt.Sprint(opts.CapMiB, "MiB")); err != nil {
+		return err
+	}
+	if err := t.AwaitReady(ctx); err != nil {
 		return err
 	}
 	defer t.CloseIdleConnections()
-	guard := watch(t.Broker.Process, int64(opts.CapMiB))
+	guard := watch(t.Process, int64(opts.CapMiB))
 	if t.group, err = t.addNodes(plainNodes, l.nodes+1); err == nil {
 		l.try(t)
 	}
@@ -100,36 +104,36 @@ func (l scenario) run(ctx context.Context, within *stack.Env, opts Options, out 
 		err = t.checkServing()
 	}
 	overCap := guard.stop()
-	fmt.Fprintf(out, "| %s | %s | %d | %s |\n", l.name, strings.Join(t.outcomes, "; "), peak,
-		map[bool]string{true: "yes", false: "**no**"}[err == nil])
+	serves := "yes"
+	if err != nil {
+		serves = "**no**"
+	}
+	fmt.Fprintf(out, "| %s | %s | %d | %s |\n", l.name, strings.Join(t.outcomes, "; "), peak, serves)
 	return cmp.Or(overCap, errors.Join(append(t.failures, err)...))
 }
 
 // addNodes must not run beside other work, since it starts a process.
 func (t *trial) addNodes(name string, count int) (stack.NodeGroup, error) {
-	group := stack.NodeGroup{Name: name, Count: count, Transport: wire.TransportTCP, Endpoint: t.Broker.Endpoint()}
-	if _, err := t.Broker.StartNodeGroup(nodeGroupRole, group); err != nil {
+	group := stack.NodeGroup{Name: name, Count: count, Transport: wire.TransportTCP, Endpoint: t.Endpoint()}
+	if _, err := t.StartNodeGroup(nodeGroupRole, group); err != nil {
 		return group, err
 	}
 	return group, t.AwaitLinks(t.ctx, wire.TransportTCP, t.group.Count+count)
 }
 
-// serves has large messages too, for which memory must have been given back.
+// checkServing sends the largest messages too, for which memory must have been given back.
 func (t *trial) checkServing() error {
 	return cmp.Or(
-		t.request(0, maxRequest).Err(), t.result(0, maxResult, 0).Err(), t.Client(0).Call(t.ctx, "recall_search",
-			`{"query":"anything"}`).Err(),
+		t.request(0, maxRequest).Err(),
+		t.result(0, maxResult, 0).Err(),
+		t.call(0, "recall_search", `{"query":"anything"}`).Err(),
 		t.checkPlugins(),
 	)
 }
 
-// undamaged fails if a plugin has crashed.
+// checkPlugins fails if a plugin has crashed.
 func (t *trial) checkPlugins() error {
-	var plugins []struct {
-		Name     string
-		Restarts int
-	}
-	err := t.Broker.Manage(t.ctx, &plugins, "plugin", "list")
+	plugins, err := t.Plugins(t.ctx)
 	for _, plugin := range plugins {
 		if plugin.Restarts > 0 {
 			return fmt.Errorf("the plugin %s was restarted", plugin.Name)
@@ -191,8 +195,4 @@ func sequentially(count int, request func(i int) client.Result) (results []clien
 		results = append(results, request(i))
 	}
 	return results
-}
-
-func (t *trial) pause(d time.Duration) {
-	_ = proc.Sleep(t.ctx, d) // the next request reports it
 }

@@ -12,24 +12,27 @@ import (
 	"sync/atomic"
 
 	"github.com/nexusd/nexusd/agentlink"
+	"github.com/nexusd/nexusd/scripts/internal/script"
 	"github.com/nexusd/nexusd/scripts/internal/stack"
 )
 
 const (
 	nodeGroupRole = "limit-nodes"
-	// The crowds. Each of the catalogue's nodes has other tools.
-	plainNodes, catalogNodes = "plain", "catalogue"
-	fileSize                 = 512 * kib
+	// The node groups. Each catalog node has different tools.
+	plainNodes   = "plain"
+	catalogNodes = "catalogue"
+
+	fileSize = 512 * kib
 )
 
-// Roles are what this program runs, until it is killed, when it is started again with one's name.
-func Roles() map[string]func(args []string) error {
-	return map[string]func([]string) error{nodeGroupRole: func(args []string) error {
+// Roles returns the helper process that runs the nodes.
+func Roles() script.Roles {
+	return script.Roles{nodeGroupRole: func(args []string) error {
 		return stack.RunNodeGroup(args[0], (&toolState{released: make(chan struct{})}).tools)
 	}}
 }
 
-// workshop is what the nodes of one process share.
+// toolState is what the nodes of one process share.
 type toolState struct {
 	held     atomic.Int32
 	released chan struct{}
@@ -86,7 +89,7 @@ func padded(form string, size int) string {
 	return strings.Replace(form, "%s", strings.Repeat("x", max(size-len(form)+2, 0)), 1)
 }
 
-// catalogue returns the tools of one node. Those whose names begin with "over" are past a limit.
+// catalog returns the tools of one node. Those whose names begin with "over" are past a limit.
 func catalog(number string) (tools []agentlink.Tool) {
 	add := func(name, schema string) {
 		tools = append(tools, agentlink.Tool{Name: name, InputSchema: json.RawMessage(schema),
@@ -94,8 +97,12 @@ func catalog(number string) (tools []agentlink.Tool) {
 				return agentlink.Text("called"), nil
 			}})
 	}
-	const plain, large, deep = `{"type":"object"}`, `{"type":"object","description":"%s"}`, `{"type":"object","examples":%s}`
-	const envelope = 100 // what a definition has besides its schema, at most
+	const (
+		plain    = `{"type":"object"}`
+		large    = `{"type":"object","description":"%s"}`
+		deep     = `{"type":"object","examples":%s}`
+		envelope = 100 // what a definition has besides its schema, at most
+	)
 	switch number {
 	case "0":
 		for i := range maxTools {

@@ -16,7 +16,7 @@ import (
 	"github.com/nexusd/nexusd/scripts/internal/proc"
 )
 
-// on returns arguments for one of the plain nodes, for any number. members end with a comma.
+// argumentsFor returns arguments for one of the plain nodes, for any number. members end with a comma.
 func (t *trial) argumentsFor(i int, members string) string {
 	return fmt.Sprintf(`{%s"node_id":%q}`, members, t.group.Node(i%t.nodes))
 }
@@ -24,13 +24,18 @@ func (t *trial) argumentsFor(i int, members string) string {
 // spareArguments is for the one node more, which has free places when the others have none.
 func (t *trial) spareArguments() string { return fmt.Sprintf(`{"node_id":%q}`, t.group.Node(t.nodes)) }
 
-func (t *trial) post(i int, body string) client.Result {
-	return t.Client(i).Do(t.ctx, http.MethodPost, "/mcp", body)
+func (t *trial) post(i int, path, body string, header ...string) client.Result {
+	return t.Client(i).Do(t.ctx, http.MethodPost, path, body, header...)
+}
+
+func (t *trial) call(i int, tool, arguments string) client.Result {
+	return t.Client(i).Call(t.ctx, tool, arguments)
 }
 
 // request makes a call of exactly size bytes.
 func (t *trial) request(i, size int) client.Result {
-	return client.ParseToolResult(t.post(i, padded(client.CallMessage("make", t.argumentsFor(i, `"pad":"%s",`)), size)))
+	message := client.CallMessage("make", t.argumentsFor(i, `"pad":"%s",`))
+	return client.ParseToolResult(t.post(i, "/mcp", padded(message, size)))
 }
 
 // result asks for a result of exactly size bytes.
@@ -38,7 +43,7 @@ func (t *trial) result(i, size int, readDelay time.Duration) client.Result {
 	return t.fetch(i, client.CallMessage("make", t.argumentsFor(i, fmt.Sprintf(`"size":%d,`, size))), size, readDelay)
 }
 
-// fetch dawdles before it reads an answer. One that has at least size bytes is OK, and is not kept.
+// fetch waits before it reads a response. One that has at least size bytes is OK, and is not kept.
 func (t *trial) fetch(i int, message string, size int, readDelay time.Duration) client.Result {
 	response, result := t.Client(i).Open(t.ctx, http.MethodPost, "/mcp", message)
 	if response == nil {
@@ -46,7 +51,7 @@ func (t *trial) fetch(i int, message string, size int, readDelay time.Duration) 
 	}
 	defer response.Body.Close()
 	head, err := io.ReadAll(io.LimitReader(response.Body, 4*kib))
-	t.pause(readDelay)
+	_ = proc.Sleep(t.ctx, readDelay) // the read reports it
 	rest, restErr := io.Copy(io.Discard, response.Body)
 	if err := cmp.Or(err, restErr); err != nil {
 		return client.ConnError(err)
@@ -71,24 +76,25 @@ func (t *trial) whileHeld(count int, meanwhile func()) {
 	defer calls.Wait()
 	calls.Go(func() {
 		t.expectAll(fmt.Sprint(count, " held calls"), concurrently(count, func(i int) client.Result {
-			return t.Client(i).Call(t.ctx, "hold", t.argumentsFor(i, ""))
+			return t.call(i, "hold", t.argumentsFor(i, ""))
 		}), client.OK)
 	})
 	t.fail(t.Env.Await(t.ctx, "the calls to start", time.Minute, func() error {
-		if held := t.Client(0).Call(t.ctx, "held", t.spareArguments()); held.Text != fmt.Sprint(count) {
+		if held := t.call(0, "held", t.spareArguments()); held.Text != fmt.Sprint(count) {
 			return fmt.Errorf("so many have: %v", held)
 		}
 		return nil
 	}))
 	meanwhile()
-	t.fail(t.Client(0).Call(t.ctx, "release", t.spareArguments()).Err())
+	t.fail(t.call(0, "release", t.spareArguments()).Err())
 }
 
 // stallDownloads begins count downloads in turn on each plain node, and reads none until meanwhile has run.
 func (t *trial) stallDownloads(count int, meanwhile func()) []client.Result {
 	files := sequentially(t.nodes, func(i int) client.Result { return t.Client(0).Publish(t.ctx, "publish", t.argumentsFor(i, "")) })
 	var begun, ended sync.WaitGroup
-	results, resume := make([]client.Result, count), make(chan struct{})
+	results := make([]client.Result, count)
+	resume := make(chan struct{})
 	for i := range count {
 		begun.Add(1)
 		ended.Go(func() {
@@ -131,25 +137,17 @@ func documentPath(i int) string { return fmt.Sprintf("recall/docs/limit-%d.md", 
 func (t *trial) writeDocument(i, size int) client.Result {
 	const head = "---\ntitle: A limit\n---\n"
 	content := head + prose(size-len(head)-1) + "\n"
-	return t.Client(i).Call(t.ctx, "recall_write",
-		fmt.Sprintf(`{"target":"markdown","action":"create","confirmed":true,"path":%q,"content":%q}`, documentPath(i),
-			content))
+	const form = `{"target":"markdown","action":"create","confirmed":true,"path":%q,"content":%q}`
+	return t.call(i, "recall_write", fmt.Sprintf(form, documentPath(i), content))
 }
 
 func (t *trial) writeNote(i, size int) client.Result {
-	return t.Client(i).Call(t.ctx, "private_note_manage",
+	return t.call(i, "private_note_manage",
 		fmt.Sprintf(`{"action":"write","confirmed":true,"path":"limit-%d.md","content":%q}`, i, prose(size)))
-}
-
-func (t *trial) makeOwner() {
-	setUp := t.Broker.Command(t.ctx, "admin", "init", "admin", "--password-stdin")
-	setUp.Stdin = strings.NewReader(t.Broker.APIToken)
-	_, err := proc.Output(setUp)
-	t.fail(err)
 }
 
 func (t *trial) signInWrongly(i int) client.Result {
 	form := url.Values{"user": {"admin"}, "password": {"not the password"}}
-	return t.Client(i).Do(t.ctx, http.MethodPost, "/console/sign-in", form.Encode(), "Content-Type",
+	return t.post(i, "/console/sign-in", form.Encode(), "Content-Type",
 		"application/x-www-form-urlencoded")
 }

@@ -16,7 +16,7 @@ import (
 
 const watchEvery = 5 * time.Millisecond
 
-// watchdog stands in for the kernel's killer of a cgroup, and needs no privilege.
+// watchdog stands in for a cgroup's OOM killer, and needs no privilege.
 type watchdog struct {
 	end     context.CancelFunc
 	running sync.WaitGroup
@@ -29,20 +29,21 @@ type watchdog struct {
 // anonymous memory of the plugins, which share the broker's program file.
 func watch(broker *proc.Process, capMiB int64) *watchdog {
 	ctx, end := context.WithCancel(context.Background())
-	w, plugins := &watchdog{end: end}, broker.Descendants()
+	w := &watchdog{end: end}
+	plugins := broker.Descendants()
 	w.running.Go(func() {
 		for more := true; more && w.overCap == nil; {
 			more = proc.Sleep(ctx, watchEvery) == nil
-			own, _ := proc.PeakMemory(broker.PID()) // an exit fails the trial anyway
-			total := own
+			own, _ := proc.MemoryOf(broker.PID()) // an exit fails the trial anyway
+			total := own.Peak
 			for _, pid := range plugins {
 				resident, _ := proc.MemoryOf(pid) // likewise
 				total += resident.Anonymous
 			}
 			w.peak.Store(max(w.peak.Load(), int64(total)))
 			if int64(total) > capMiB*kib {
-				w.overCap = errors.Join(fmt.Errorf("killed at %.0f MiB, %.0f of them the broker's own", total/kib,
-					own/kib), syscall.Kill(broker.PID(), syscall.SIGKILL))
+				killed := fmt.Errorf("killed at %.0f MiB, %.0f of them the broker's own", total/kib, own.Peak/kib)
+				w.overCap = errors.Join(killed, syscall.Kill(broker.PID(), syscall.SIGKILL))
 			}
 		}
 	})

@@ -12,8 +12,9 @@ import (
 )
 
 const (
-	busyP99 = "call p99 beside bulk, ms"
-	busyMBs = "bulk beside calls, MB/s"
+	downloadMBs = "download, MB/s"
+	busyP99     = "call p99 beside bulk, ms"
+	busyMBs     = "bulk beside calls, MB/s"
 
 	callInterval = 10 * time.Millisecond
 	// pacedCallers keeps the pace until calls take more than a second.
@@ -21,6 +22,24 @@ const (
 	// bulkWarmUp leaves slow start out of the figures.
 	bulkWarmUp = 2 * time.Second
 )
+
+func (t *trial) sharedFile(ctx context.Context, running stack.Stack) (*load.File, error) {
+	path, err := running.FilePath(ctx)
+	return &load.File{Target: running.Target(), Path: path, Content: t.content}, err
+}
+
+// downloadRate times whole downloads from request to last byte, so that it
+// includes each one's slow start and final check.
+func downloadRate(ctx context.Context, t *trial, running stack.Stack) error {
+	file, err := t.sharedFile(ctx, running)
+	if err != nil {
+		return err
+	}
+	wall, cpu, err := t.cost(func() error { return file.Fetch(ctx, t.window()) })
+	t.record(downloadMBs, megabytesPerSecond(file.Received(), wall))
+	t.record("CPU s a GiB", cpu.Seconds()/(float64(file.Received())/(1<<30)))
+	return err
+}
 
 // mixedLoad is paced calls and downloads on one stack.
 type mixedLoad struct {
@@ -46,7 +65,7 @@ func (t *trial) withMixedLoad(ctx context.Context, running stack.Stack, work fun
 	return work(mixedLoad{t, callers, file})
 }
 
-// timeCalls records the percentiles of paced calls, in the named circumstance.
+// timeCalls records the percentiles of paced calls, under the named condition.
 func (m mixedLoad) timeCalls(ctx context.Context, condition string) error {
 	calls, err := m.callers.Pace(ctx, 2*m.window(), callInterval)
 	if err == nil {
@@ -58,7 +77,8 @@ func (m mixedLoad) timeCalls(ctx context.Context, condition string) error {
 
 // timeBulk records the rate of the running downloads while work runs.
 func (m mixedLoad) timeBulk(label string, work func() error) error {
-	before, start := m.file.Received(), time.Now()
+	before := m.file.Received()
+	start := time.Now()
 	err := work()
 	m.record(label, megabytesPerSecond(m.file.Received()-before, time.Since(start)))
 	return err
@@ -89,10 +109,46 @@ func lossyLink(ctx context.Context, t *trial, running stack.Stack) error {
 			if err := proc.Sleep(ctx, bulkWarmUp); err != nil {
 				return err
 			}
-			if err := m.timeBulk("download alone, MB/s", func() error { return proc.Sleep(ctx, t.window()) }); err != nil {
+			wait := func() error { return proc.Sleep(ctx, t.window()) }
+			if err := m.timeBulk("download alone, MB/s", wait); err != nil {
 				return err
 			}
 			return m.timeBoth(ctx)
 		})
+	})
+}
+
+const (
+	agentDockRoundTrip = 100 * time.Millisecond
+	// chunkByChunk is the most that one read of an AgentDock's largest size in each round trip can carry, in MB/s.
+	chunkByChunk = (512 << 10) / 1e6 * float64(time.Second/agentDockRoundTrip)
+
+	overChunks     = "download ÷ chunk by chunk"
+	busyOverChunks = "the same, beside calls"
+)
+
+func agentDockDownload(ctx context.Context, t *trial) error {
+	env, err := t.newEnv()
+	if err != nil {
+		return err
+	}
+	running, err := env.StartNexusd(ctx, stack.AgentDockTransport, t.measure.workload)
+	if err != nil {
+		return err
+	}
+	return t.withMixedLoad(ctx, running, func(m mixedLoad) error {
+		start := time.Now()
+		if err := m.file.Fetch(ctx, 0); err != nil {
+			return err
+		}
+		alone := megabytesPerSecond(m.file.Received(), time.Since(start))
+		t.record(downloadMBs, alone)
+		t.record(overChunks, alone/chunkByChunk)
+
+		before := m.file.Received()
+		start = time.Now()
+		err := m.file.During(ctx, 1, func() error { return m.timeCalls(ctx, "beside bulk") })
+		t.record(busyOverChunks, megabytesPerSecond(m.file.Received()-before, time.Since(start))/chunkByChunk)
+		return err
 	})
 }

@@ -1,0 +1,96 @@
+//go:build linux
+
+package main
+
+import (
+	"context"
+	"time"
+
+	"github.com/nexusd/nexusd/scripts/internal/load"
+	"github.com/nexusd/nexusd/scripts/internal/stack"
+)
+
+const (
+	callsPerSecond = "calls/s, 64 callers"
+
+	manyCallers = 64
+	callWarmUp  = 500 * time.Millisecond
+	// jitWarmUp lets Node.js compile mcp-proxy's hot paths.
+	jitWarmUp = 3 * time.Second
+)
+
+func callRate(ctx context.Context, t *trial, running stack.Stack) error {
+	callers, err := running.Target().Connect(ctx, manyCallers)
+	if err != nil {
+		return err
+	}
+	defer callers.Close()
+	warmUp := callWarmUp
+	if t.stack == peerStack && t.measure.peer == proxyPeer {
+		warmUp = jitWarmUp
+	}
+	if _, err := callers.Saturate(warmUp, (*load.Caller).Echo); err != nil {
+		return err
+	}
+	var calls load.Timings
+	wall, cpu, err := t.cost(func() (err error) {
+		calls, err = callers.Saturate(t.window(), (*load.Caller).Echo)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	alone, err := callers[:1].Saturate(t.window()/4, (*load.Caller).Echo)
+	t.record(callsPerSecond, float64(len(calls))/wall.Seconds())
+	t.record("CPU µs a call", micros(cpu)/float64(len(calls)))
+	t.record("call p50, 1 caller, µs", micros(alone.Percentile(50)))
+	return err
+}
+
+const (
+	pluginAdds = "a plugin call adds, p50, µs"
+	// The cores on which the kernel puts two processes change a round trip by half, and they stay there
+	// for a whole turn. So there are many turns.
+	alternations = 100
+)
+
+// side is one half of a comparison of latencies.
+type side struct {
+	callers load.Callers
+	request func(*load.Caller) error
+}
+
+// interleave gives two sides short turns, so that noise falls on both, and returns
+// their medians in microseconds.
+func (t *trial) interleave(a, b side) (medianA, medianB float64, err error) {
+	var timings [2]load.Timings
+	for i := range 2 * alternations {
+		next := [2]side{a, b}[i%2]
+		more, err := next.callers.Saturate(t.window()/alternations, next.request)
+		if err != nil {
+			return 0, 0, err
+		}
+		timings[i%2] = append(timings[i%2], more...)
+	}
+	return micros(timings[0].Percentile(50)), micros(timings[1].Percentile(50)), nil
+}
+
+func pluginCall(ctx context.Context, t *trial) error {
+	broker, err := t.startNexusd(ctx)
+	if err != nil {
+		return err
+	}
+	if err := broker.InstallHello(ctx); err != nil {
+		return err
+	}
+	callers, err := broker.Target().Connect(ctx, 1)
+	if err != nil {
+		return err
+	}
+	defer callers.Close()
+	ping, hello, err := t.interleave(side{callers, (*load.Caller).Ping}, side{callers, (*load.Caller).Hello})
+	t.record("ping p50, µs", ping)
+	t.record("plugin call p50, µs", hello)
+	t.record(pluginAdds, hello-ping)
+	return err
+}
