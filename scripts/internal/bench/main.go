@@ -123,7 +123,8 @@ func (b *bench) share() string { return filepath.Join(b.dir, "share") }
 // stacksOf returns the chosen stacks that m applies to.
 func (b *bench) stacksOf(m measure) []string {
 	return slices.DeleteFunc(slices.Clone(allStacks), func(name string) bool {
-		return !slices.Contains(b.Stacks, name) || name == peerStack && m.peer == "" || name == quicStack && m.noTransport
+		return !slices.Contains(b.Stacks, name) || name == peerStack && m.peer == "" ||
+			name == quicStack && m.noTransport
 	})
 }
 

@@ -59,7 +59,8 @@ func layoutOf(program string) (layout, error) {
 		return at
 	}
 	found := layout{
-		offsetOf("allgs"), offsetOf("g.atomicstatus"), offsetOf("gcController") + offsetOf("gcControllerState.heapMarked"),
+		offsetOf("allgs"), offsetOf("g.atomicstatus"),
+		offsetOf("gcController") + offsetOf("gcControllerState.heapMarked"),
 	}
 	return found, err
 }

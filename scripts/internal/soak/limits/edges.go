@@ -65,7 +65,8 @@ func edges() []scenario {
 			}), client.OK)
 		}},
 		{"Edge: memory of all downloads", maxAllDownloads/maxDownloads + 1, func(t *trial) {
-			t.expectAll("1,040 stalled", t.stallDownloads(t.nodes*maxDownloads, func() {}), fault.RateLimited, client.OK)
+			t.expectAll("1,040 stalled", t.stallDownloads(t.nodes*maxDownloads, func() {}), fault.RateLimited,
+				client.OK)
 		}},
 		{"Edge: documents", 1, func(t *trial) {
 			t.expect("1 MiB in Recall", client.OK, t.writeDocument(0, maxDocument))

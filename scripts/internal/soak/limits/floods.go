@@ -100,7 +100,9 @@ func floodAll(t *trial) {
 				floods.Go(func() { flood(t) })
 			}
 			t.expectAll("10 wrong passwords", concurrently(maxTries, t.signInWrongly), wrongPassword)
-			t.expectAll("100 small calls", sequentially(100, func(i int) client.Result { return t.request(i, 0) }), client.OK)
+			t.expectAll("100 small calls", sequentially(100, func(i int) client.Result {
+				return t.request(i, 0)
+			}), client.OK)
 		}), client.OK)
 	})
 }

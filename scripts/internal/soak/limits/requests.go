@@ -21,7 +21,7 @@ func (t *trial) argumentsFor(i int, members string) string {
 	return fmt.Sprintf(`{%s"node_id":%q}`, members, t.group.Node(i%t.nodes))
 }
 
-// spareArguments is for the one node more, which has free places when the others have none.
+// spareArguments are for the one extra node, which takes calls when the others are at their limit.
 func (t *trial) spareArguments() string { return fmt.Sprintf(`{"node_id":%q}`, t.group.Node(t.nodes)) }
 
 func (t *trial) post(i int, path, body string, header ...string) client.Result {
@@ -91,7 +91,9 @@ func (t *trial) whileHeld(count int, meanwhile func()) {
 
 // stallDownloads begins count downloads in turn on each plain node, and reads none until meanwhile has run.
 func (t *trial) stallDownloads(count int, meanwhile func()) []client.Result {
-	files := sequentially(t.nodes, func(i int) client.Result { return t.Client(0).Publish(t.ctx, "publish", t.argumentsFor(i, "")) })
+	files := sequentially(t.nodes, func(i int) client.Result {
+		return t.Client(0).Publish(t.ctx, "publish", t.argumentsFor(i, ""))
+	})
 	var begun, ended sync.WaitGroup
 	results := make([]client.Result, count)
 	resume := make(chan struct{})
