@@ -16,7 +16,7 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/nexusd/nexusd/agentlink/internal/publish"
-	"github.com/nexusd/nexusd/agentlink/internal/roster"
+	"github.com/nexusd/nexusd/agentlink/internal/registry"
 	"github.com/nexusd/nexusd/agentlink/internal/share"
 	"github.com/nexusd/nexusd/agentlink/internal/tunnel"
 	"github.com/nexusd/nexusd/agentlink/internal/upstream"
@@ -57,7 +57,7 @@ type agent struct {
 	version string
 	tunnel  *tunnel.Tunnel
 	builtin *builtinServer
-	servers *roster.Roster
+	servers *registry.Registry
 }
 
 // Run serves the node until ctx ends, through any number of lost links. It
@@ -138,7 +138,7 @@ func newAgent(config Config) (*agent, error) {
 	if a.builtin.files, err = publish.Open(filepath.Join(config.StateDir, "published")); err != nil {
 		return nil, err
 	}
-	a.servers, err = roster.Open(roster.Options{
+	a.servers, err = registry.Open(registry.Options{
 		Dir: filepath.Join(config.StateDir, "servers"), Local: config.Servers, AllowManage: config.AllowRemoteManage,
 		Interrupt: a.tunnel.Interrupt,
 		Upstream: upstream.Options{

@@ -33,12 +33,12 @@ func Start(cmd *exec.Cmd) (*Group, error) {
 		return nil, err
 	}
 	g := &Group{}
-	var adopted error
-	if err := cmp.Or(cmd.Process.WithHandle(func(process uintptr) { adopted = g.adopt(windows.Handle(process)) }), adopted); err != nil {
-		return nil, g.abandon(cmd, err)
+	var assignErr error
+	if err := cmp.Or(cmd.Process.WithHandle(func(process uintptr) { assignErr = g.assignToJob(windows.Handle(process)) }), assignErr); err != nil {
+		return nil, g.killAfterFailure(cmd, err)
 	}
 	if err := resume(uint32(cmd.Process.Pid)); err != nil {
-		return nil, g.abandon(cmd, err)
+		return nil, g.killAfterFailure(cmd, err)
 	}
 	return g, nil
 }
@@ -64,7 +64,7 @@ func wrapBatchFile(cmd *exec.Cmd) error {
 	return err
 }
 
-func (g *Group) adopt(process windows.Handle) (err error) {
+func (g *Group) assignToJob(process windows.Handle) (err error) {
 	if g.job, err = windows.CreateJobObject(nil, nil); err != nil {
 		return err
 	}
@@ -103,7 +103,7 @@ func resume(pid uint32) error {
 	return err
 }
 
-func (g *Group) abandon(cmd *exec.Cmd, cause error) error {
+func (g *Group) killAfterFailure(cmd *exec.Cmd, cause error) error {
 	g.Kill()
 	_ = cmd.Process.Kill() // the job may have ended it
 	_ = cmd.Wait()

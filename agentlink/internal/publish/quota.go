@@ -12,15 +12,15 @@ import (
 const (
 	maxFiles = 10_000
 	// Publishing needs only the right to read, so it must not fill the disk.
-	spareSpace = 256 << 20
-	checkEvery = 16 << 20
+	minFreeSpace = 256 << 20
+	checkEvery   = 16 << 20
 )
 
 var (
 	errTooMany = errors.New("this credential has its share of the node's published files; wait for some to expire")
 	errNoShare = errors.New("the snapshot would take this credential past its share of the node's disk space, " +
 		"which is at most half of what is available; wait for its published files to expire")
-	errNoSpace = fmt.Errorf("the snapshot would leave the node's disk with less than %d MiB free", spareSpace>>20)
+	errNoSpace = fmt.Errorf("the snapshot would leave the node's disk with less than %d MiB free", minFreeSpace>>20)
 )
 
 // quota shares the number of snapshots, and the disk's space, among credentials.
@@ -36,8 +36,8 @@ type reservation struct {
 	quota      *quota
 	credential string
 	bytes      int64
-	// capacity is what all snapshots may take together. It is measured again after measuredFor bytes.
-	capacity, measuredFor int64
+	// capacity is what all snapshots may take together. It is measured again after untilRemeasure bytes.
+	capacity, untilRemeasure int64
 }
 
 func (q *quota) reserve(credential string) (*reservation, error) {
@@ -68,9 +68,9 @@ func (r *reservation) Write(p []byte) (int, error) {
 	q, size := r.quota, int64(len(p))
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	r.measuredFor -= size
-	if r.measuredFor < 0 {
-		r.capacity, r.measuredFor = q.capacity(), checkEvery
+	r.untilRemeasure -= size
+	if r.untilRemeasure < 0 {
+		r.capacity, r.untilRemeasure = q.capacity(), checkEvery
 	}
 	if q.bytes.Total()+size > r.capacity {
 		return 0, errNoSpace
@@ -89,5 +89,5 @@ func (q *quota) capacity() int64 {
 	if err != nil {
 		return unlimited
 	}
-	return int64(min(free, unlimited)) - spareSpace + q.bytes.Total()
+	return int64(min(free, unlimited)) - minFreeSpace + q.bytes.Total()
 }

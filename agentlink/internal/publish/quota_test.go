@@ -11,7 +11,7 @@ import (
 // openOnDisk gives the store a disk with so many bytes beside the spare space.
 func openOnDisk(t *testing.T, dir string, available int64) *Store {
 	s := open(t, dir)
-	s.quota.freeSpace = func() (uint64, error) { return uint64(spareSpace + available - s.quota.bytes.Total()), nil }
+	s.quota.freeSpace = func() (uint64, error) { return uint64(minFreeSpace + available - s.quota.bytes.Total()), nil }
 	return s
 }
 

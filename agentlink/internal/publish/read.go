@@ -30,7 +30,7 @@ func blocks(size int64) int64 { return (size + blockSize - 1) / blockSize }
 // Read fills buffer from a snapshot. An empty buffer asks only whether it is there.
 func (s *Store) Read(read wire.FileRead, buffer []byte) error {
 	end := read.Offset + int64(len(buffer))
-	snap := s.use(read.ID, len(buffer) > 0 && end < read.Size)
+	snap := s.touch(read.ID, len(buffer) > 0 && end < read.Size)
 	if snap == nil {
 		return errGone
 	}
@@ -70,7 +70,7 @@ func (s *Store) Read(read wire.FileRead, buffer []byte) error {
 }
 
 // use returns a snapshot, and keeps it past its expiry if more reads will follow.
-func (s *Store) use(id string, more bool) *snapshot {
+func (s *Store) touch(id string, more bool) *snapshot {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	snap := s.snapshots[id]

@@ -36,7 +36,7 @@ func Open(dirs, private []string, shareHidden bool) (*Folders, error) {
 	for _, dir := range dirs {
 		if err := f.add(dir); err != nil {
 			f.Close()
-			return nil, fmt.Errorf("cannot share %s: %w", dir, cause(err))
+			return nil, fmt.Errorf("cannot share %s: %w", dir, withoutPath(err))
 		}
 	}
 	return f, nil
@@ -129,7 +129,7 @@ func (f *Folders) Open(path string) (*Item, error) {
 		err = errHiddenOrMissing
 	}
 	if err != nil {
-		return nil, fmt.Errorf("cannot open %s: %w", path, cause(err))
+		return nil, fmt.Errorf("cannot open %s: %w", path, withoutPath(err))
 	}
 	return item, nil
 }
@@ -137,7 +137,7 @@ func (f *Folders) Open(path string) (*Item, error) {
 func (f *Folders) open(path string) (*Item, error) {
 	share, name := f.locate(path)
 	if share == nil {
-		return nil, f.outside()
+		return nil, f.outsideError()
 	}
 	resolved, err := f.resolve(share.real, name)
 	if err != nil {
@@ -145,7 +145,7 @@ func (f *Folders) open(path string) (*Item, error) {
 	}
 	share, name = f.locate(resolved)
 	if share == nil {
-		return nil, f.outside()
+		return nil, f.outsideError()
 	}
 	if f.hidesName(name) {
 		return nil, errHidden
@@ -153,14 +153,14 @@ func (f *Folders) open(path string) (*Item, error) {
 	if f.privateFiles().covers(resolved) {
 		return nil, errPrivate
 	}
-	item, err := f.descend(share, name)
+	item, err := f.openBeneath(share, name)
 	if err == nil {
 		item.Path = path
 	}
 	return item, err
 }
 
-func (f *Folders) outside() error {
+func (f *Folders) outsideError() error {
 	return fmt.Errorf("it is outside the shared folders (%s)", strings.Join(f.Paths(), ", "))
 }
 
@@ -168,7 +168,7 @@ func (f *Folders) outside() error {
 func (f *Folders) locate(path string) (share *folder, name string) {
 	for i, candidate := range f.folders {
 		for _, base := range []string{candidate.real, candidate.given} {
-			within, ok := below(base, path)
+			within, ok := relativeTo(base, path)
 			if ok && (share == nil || len(split(within)) < len(split(name))) {
 				share, name = &f.folders[i], within
 			}
@@ -177,7 +177,7 @@ func (f *Folders) locate(path string) (share *folder, name string) {
 	return share, name
 }
 
-func below(base, path string) (name string, ok bool) {
+func relativeTo(base, path string) (name string, ok bool) {
 	name, err := filepath.Rel(base, path)
 	return name, err == nil && filepath.IsLocal(name)
 }
@@ -189,7 +189,7 @@ func split(path string) []string {
 }
 
 // cause strips the operation and path from an error, for messages that name the path.
-func cause(err error) error {
+func withoutPath(err error) error {
 	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
 		return pathErr.Err
 	}

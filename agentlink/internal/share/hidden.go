@@ -25,8 +25,8 @@ func (f *Folders) hidesName(name string) bool {
 	return !f.shareHidden && slices.ContainsFunc(split(name), func(step string) bool { return step[0] == '.' })
 }
 
-// lookupAsked is lookup for a name that did not come from the folder's own list, and so may be an alias.
-func (it *Item) lookupAsked(name string) (fs.FileInfo, error) {
+// lookupRequested is lookup for a name that did not come from the folder's own list, and so may be an alias.
+func (it *Item) lookupRequested(name string) (fs.FileInfo, error) {
 	info, err := it.lookup(name)
 	if err == nil && !it.folders.shareHidden && mayBeAlias(name) && !it.listsVisibly(name, info) {
 		return nil, errHiddenOrMissing

@@ -37,14 +37,14 @@ func (it *Item) Close() {
 
 // descend opens name one step at a time and follows no link, so that what it
 // checks at each step is what it opens, whatever changes meanwhile.
-func (f *Folders) descend(share *folder, name string) (*Item, error) {
+func (f *Folders) openBeneath(share *folder, name string) (*Item, error) {
 	item := &Item{resolved: share.real, folders: f, private: f.privateFiles()}
 	if err := item.openIn(share.root, ".", true); err != nil {
 		return nil, err
 	}
 	for _, step := range split(name) {
 		parent := item
-		info, err := parent.lookupAsked(step)
+		info, err := parent.lookupRequested(step)
 		if err == nil {
 			item, err = parent.openChild(step, info)
 		}
@@ -92,7 +92,7 @@ func (it *Item) openChild(name string, info fs.FileInfo) (*Item, error) {
 			child.Close()
 		}
 		// Saving a file often replaces it.
-		now, err := it.lookupAsked(name)
+		now, err := it.lookupRequested(name)
 		if err != nil {
 			return nil, err
 		}

@@ -39,14 +39,14 @@ func (f *Folders) resolve(at, name string) (string, error) {
 		if links > maxLinks {
 			return "", errLoop
 		}
-		at, target = startOf(at, target)
+		at, target = linkBase(at, target)
 		steps = append(split(target), steps...)
 	}
 	return at, nil
 }
 
-// startOf returns the folder from which a link in dir leads on, and the rest of its target.
-func startOf(dir, target string) (start, rest string) {
+// linkBase returns the folder from which a link in dir leads on, and the rest of its target.
+func linkBase(dir, target string) (start, rest string) {
 	volume := filepath.VolumeName(target)
 	switch {
 	case volume != "":
@@ -61,7 +61,7 @@ func startOf(dir, target string) (start, rest string) {
 // Only its last step may be a link. The way to a share is never hidden.
 func (f *Folders) checkVisible(path string) error {
 	leadsToShare := func(share folder) bool {
-		_, ok := below(path, share.given)
+		_, ok := relativeTo(path, share.given)
 		return ok
 	}
 	share, name := f.locate(path)
@@ -71,10 +71,10 @@ func (f *Folders) checkVisible(path string) error {
 	if f.hidesName(name) {
 		return errHidden
 	}
-	parent, err := f.descend(share, filepath.Dir(name))
+	parent, err := f.openBeneath(share, filepath.Dir(name))
 	if err == nil {
 		defer parent.Close()
-		_, err = parent.lookupAsked(filepath.Base(name))
+		_, err = parent.lookupRequested(filepath.Base(name))
 	}
 	if isHidden(err) {
 		return err

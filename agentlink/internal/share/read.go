@@ -46,7 +46,7 @@ func (it *Item) List(offset, limit int) (Listing, error) {
 	names, err := it.sortedNames()
 	names = slices.DeleteFunc(names, it.folders.hidesName) // before paging, or the offsets would show them
 	if err != nil {
-		return Listing{}, fmt.Errorf("cannot list %s: %w", it.Path, cause(err))
+		return Listing{}, fmt.Errorf("cannot list %s: %w", it.Path, withoutPath(err))
 	}
 	listing := Listing{Path: it.Path, Entries: []Entry{}}
 	for i := offset; i < len(names); i++ {
@@ -57,7 +57,7 @@ func (it *Item) List(offset, limit int) (Listing, error) {
 		switch {
 		case errors.Is(err, fs.ErrNotExist) || errors.Is(err, errPrivate) || isHidden(err):
 		case err != nil:
-			return Listing{}, fmt.Errorf("cannot list %s: %w", it.Path, cause(err))
+			return Listing{}, fmt.Errorf("cannot list %s: %w", it.Path, withoutPath(err))
 		case len(listing.Entries) == limit:
 			listing.Truncated, listing.NextOffset = true, i
 			return listing, nil
@@ -98,7 +98,7 @@ func (it *Item) ReadText(offset int64, limit int) (Text, error) {
 	limit = max(limit, utf8.UTFMax)
 	data, err := io.ReadAll(io.NewSectionReader(it.file, offset, int64(limit)+1))
 	if err != nil {
-		return Text{}, fmt.Errorf("cannot read %s: %w", it.Path, cause(err))
+		return Text{}, fmt.Errorf("cannot read %s: %w", it.Path, withoutPath(err))
 	}
 	text := Text{Path: it.Path, Size: it.Info.Size(), Truncated: len(data) > limit}
 	if text.Truncated {

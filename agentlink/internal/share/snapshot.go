@@ -26,7 +26,7 @@ func (it *Item) baseName() string {
 }
 
 // packer writes an archive, and counts what it leaves out as hidden.
-type packer struct {
+type archiveWriter struct {
 	*tar.Writer
 	hidden int
 }
@@ -40,7 +40,7 @@ func (it *Item) WriteSnapshot(w io.Writer) (hiddenLeftOut int, err error) {
 	if err != nil {
 		return 0, err
 	}
-	archive := &packer{Writer: tar.NewWriter(compressed)}
+	archive := &archiveWriter{Writer: tar.NewWriter(compressed)}
 	err = cmp.Or(it.archive(archive, it.baseName()), archive.Close(), compressed.Close())
 	return archive.hidden, err
 }
@@ -54,7 +54,7 @@ func (it *Item) copyTo(w io.Writer) error {
 	return err
 }
 
-func (it *Item) archive(archive *packer, name string) error {
+func (it *Item) archive(archive *archiveWriter, name string) error {
 	if err := writeHeader(archive, name, it.Info, ""); err != nil {
 		return err
 	}
@@ -75,7 +75,7 @@ func (it *Item) archive(archive *packer, name string) error {
 
 // archiveChild stores a symbolic link as a link. It leaves out what is private,
 // and sockets, pipes and devices, which have no content.
-func (it *Item) archiveChild(archive *packer, name, child string) error {
+func (it *Item) archiveChild(archive *archiveWriter, name, child string) error {
 	var item *Item
 	info, err := it.lookup(child)
 	if err == nil {
@@ -98,14 +98,14 @@ func (it *Item) archiveChild(archive *packer, name, child string) error {
 	case errors.Is(err, errPrivate) || errors.Is(err, errSpecial) || errors.Is(err, fs.ErrNotExist):
 		return nil
 	case err != nil:
-		return fmt.Errorf("cannot read %s: %w", filepath.Join(it.Path, child), cause(err))
+		return fmt.Errorf("cannot read %s: %w", filepath.Join(it.Path, child), withoutPath(err))
 	}
 	defer item.Close()
 	item.Path = filepath.Join(it.Path, child)
 	return item.archive(archive, name)
 }
 
-func writeHeader(archive *packer, name string, info fs.FileInfo, linkTarget string) error {
+func writeHeader(archive *archiveWriter, name string, info fs.FileInfo, linkTarget string) error {
 	header, err := tar.FileInfoHeader(info, linkTarget)
 	if err != nil {
 		return err

@@ -8,16 +8,16 @@ import (
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-const isolationRemedy = `Set "isolation": "credential" in the server's entry, ` +
+const isolationHint = `Set "isolation": "credential" in the server's entry, ` +
 	`or give its command --isolation credential.`
 
 // sharedWarning is shown for a server once one of its questions or log messages had to be withheld.
 const sharedWarning = "It has served several credentials, so its questions are refused and its log messages dropped. " +
-	isolationRemedy
+	isolationHint
 
 var (
 	errShared = mcp.Errorf(mcp.CodeInternal,
-		"This server has served several credentials, so it is unknown whom to ask. %s", isolationRemedy)
+		"This server has served several credentials, so it is unknown whom to ask. %s", isolationHint)
 	errSeveralSessions = mcp.Errorf(mcp.CodeInternal,
 		"Calls of several clients of this credential are running, so it is unknown whom to ask. "+
 			"Try again when the others have ended.")
@@ -26,13 +26,13 @@ var (
 // served records whose requests a session has passed on. A stream that all requests share does not
 // say which of them made the server ask or log, and any earlier one still can. So it is heard only
 // while they are one credential's.
-type served struct {
+type credentialHistory struct {
 	first        string
 	any, several bool
 }
 
 // add must come before the server can read the request.
-func (s *served) add(credential string) {
+func (s *credentialHistory) add(credential string) {
 	if !s.any {
 		s.first, s.any = credential, true
 	}
@@ -40,14 +40,16 @@ func (s *served) add(credential string) {
 }
 
 // allows reports whether nothing that the server says can be meant for another credential.
-func (s served) allows(credential string) bool { return !s.any || !s.several && s.first == credential }
+func (s credentialHistory) allows(credential string) bool {
+	return !s.any || !s.several && s.first == credential
+}
 
 // sameClient takes a credential's requests without a session for one client's, since nothing tells them apart.
 func sameClient(a, b wire.Client) bool { return a.Credential == b.Credential && a.Session == b.Session }
 
-// causesOf returns the requests that may carry a question or log message, all of one client and the best first.
+// candidatesFor returns the requests that may carry a question or log message, all of one client and the best first.
 // during is the id of the request on whose own response it came, if it did.
-func (s *session) causesOf(during mcp.Raw, asks bool) ([]*client, *mcp.Error) {
+func (s *session) candidatesFor(during mcp.Raw, asks bool) ([]*client, *mcp.Error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if during != nil {
@@ -56,7 +58,7 @@ func (s *session) causesOf(during mcp.Raw, asks bool) ([]*client, *mcp.Error) {
 		}
 		return nil, nil
 	}
-	if s.served.several {
+	if s.credentialHistory.several {
 		return nil, errShared
 	}
 	running := s.running()
@@ -69,7 +71,9 @@ func (s *session) causesOf(during mcp.Raw, asks bool) ([]*client, *mcp.Error) {
 	first := running[0]
 	isOthers := func(c *client) bool { return !sameClient(c.Client, first.Client) }
 	// A client that leaves its question open must not keep the credential's others from being asked.
-	contends := func(c *client) bool { return isOthers(c) && (!c.conversation.waits() || first.conversation.waits()) }
+	contends := func(c *client) bool {
+		return isOthers(c) && (!c.interaction.hasOpenQuestion() || first.interaction.hasOpenQuestion())
+	}
 	if slices.ContainsFunc(running, contends) {
 		return nil, errSeveralSessions
 	}
@@ -83,7 +87,7 @@ func (s *session) running() (all []*client) {
 		if p.client == nil {
 			continue
 		}
-		if p.client.conversation.waits() {
+		if p.client.interaction.hasOpenQuestion() {
 			rank[p.client] = 1
 		}
 		all = append(all, p.client)
@@ -92,8 +96,8 @@ func (s *session) running() (all []*client) {
 	return all
 }
 
-// noteWithheld makes sharedWarning appear.
-func (s *session) noteWithheld() {
+// warnShared makes sharedWarning appear.
+func (s *session) warnShared() {
 	if !s.withheld.Swap(true) {
 		s.opts.Log.Warn().Msg("MCP server is shared. " + sharedWarning)
 		s.opts.Changed()

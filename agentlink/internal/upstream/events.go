@@ -14,7 +14,7 @@ import (
 
 // linger is how long a server has to end its response after the answer, so that
 // the connection can be used again.
-const linger = 20 * time.Millisecond
+const drainTimeout = 20 * time.Millisecond
 
 // eventStream reads MCP messages from server-sent events.
 type eventStream struct {
@@ -47,7 +47,7 @@ func (e *eventStream) read(body io.ReadCloser) (answered bool, err error) {
 			continue
 		}
 		if answered, err := e.dispatch(data); answered {
-			timer := time.AfterFunc(linger, func() { _ = body.Close() })
+			timer := time.AfterFunc(drainTimeout, func() { _ = body.Close() })
 			defer timer.Stop()
 			_, _ = in.Discard(1 << 10)
 			return true, err
@@ -69,7 +69,7 @@ func (e *eventStream) field(line, data []byte) []byte {
 		e.lastID = string(value)
 	case "retry":
 		if ms, err := strconv.ParseUint(string(value), 10, 16); err == nil {
-			e.retry = max(time.Duration(ms)*time.Millisecond, firstRestart)
+			e.retry = max(time.Duration(ms)*time.Millisecond, minRestartDelay)
 		}
 	}
 	return data

@@ -42,11 +42,11 @@ func withCalls(t *testing.T, second string) (*session, *process) {
 	for i, credential := range []string{"a", second} {
 		c := &client{wantsProgress: true, mayAsk: true, notify: notifier(credential), request: int64(i + 1)}
 		c.Client = wire.Client{Credential: credential, LogLevel: "debug", Capabilities: mcp.Raw(`{"elicitation":{}}`)}
-		c.conversation = &conversation{session: s, client: c, outdate: func() {}}
+		c.interaction = &interaction{session: s, client: c, markStale: func() {}}
 		s.pending[string(rune('1'+i))] = &pending{outcome: make(chan outcome, 1), client: c}
-		s.served.add(credential)
+		s.credentialHistory.add(credential)
 		t.Cleanup(func() {
-			if credential == "b" && c.conversation.asked > 0 {
+			if credential == "b" && c.interaction.asked > 0 {
 				t.Error("another credential was asked")
 			}
 		})
@@ -67,7 +67,7 @@ func FuzzStdout(f *testing.F) {
 			in := bufio.NewReaderSize(bytes.NewReader(output), 64)
 			for want := range bytes.Lines(output) {
 				line, cut, _ := readLine(in, func() int { return int(limit) })
-				if cut != (len(want) > int(limit)) || cut && len(line) > 2*edge || !cut && !bytes.Equal(line, want) {
+				if cut != (len(want) > int(limit)) || cut && len(line) > 2*keptEndSize || !cut && !bytes.Equal(line, want) {
 					t.Fatalf("%q was read as %q, cut: %v", want, line, cut)
 				}
 				p.handle(line, cut)
@@ -90,12 +90,12 @@ func FuzzEventStream(f *testing.F) {
 	f.Fuzz(func(t *testing.T, body []byte) {
 		for _, awaited := range []mcp.Raw{nil, mcp.Raw("1")} {
 			s, _ := withCalls(t, "b")
-			stream := eventStream{session: s, awaited: awaited, retry: firstRestart}
+			stream := eventStream{session: s, awaited: awaited, retry: minRestartDelay}
 			answered, err := stream.read(io.NopCloser(bytes.NewReader(body)))
 			if err == nil && (!answered || s.find(awaited) != nil) {
 				t.Error("the stream ended with neither an answer nor an error")
 			}
-			if stream.retry < firstRestart {
+			if stream.retry < minRestartDelay {
 				t.Errorf("it would resume after %v", stream.retry)
 			}
 		}

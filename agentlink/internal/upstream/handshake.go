@@ -19,8 +19,8 @@ const (
 	pollEvery = 30 * time.Second
 )
 
-// shakeHands learns the server's era. Without probe it starts as a legacy client.
-func (s *session) shakeHands(ctx context.Context, probe bool) error {
+// handshake learns the server's era. Without probe it starts as a legacy client.
+func (s *session) handshake(ctx context.Context, probe bool) error {
 	if probe {
 		quick, cancel := context.WithTimeout(ctx, probeTimeout)
 		err := s.discover(quick)
@@ -48,7 +48,7 @@ func (s *session) discover(ctx context.Context) error {
 	}) {
 		return errors.New("it does not speak the modern revision")
 	}
-	s.adopt(mcp.Modern, result)
+	s.setServerInfo(mcp.Modern, result)
 	return nil
 }
 
@@ -66,7 +66,7 @@ func (s *session) initialize(ctx context.Context) error {
 	if version == "" || version > mcp.LatestLegacy {
 		return fmt.Errorf("it answered initialize with the protocol version %q", version)
 	}
-	s.adopt(version, result)
+	s.setServerInfo(version, result)
 	if h, ok := s.transport.(*httpTransport); ok {
 		h.legacyVersion.Store(&version)
 	}
@@ -74,7 +74,7 @@ func (s *session) initialize(ctx context.Context) error {
 	return nil
 }
 
-func (s *session) adopt(version string, result mcp.Object) {
+func (s *session) setServerInfo(version string, result mcp.Object) {
 	s.version = version
 	s.instructions, s.capabilities = result.Text("instructions"), result.Object("capabilities")
 	s.info = result.Get("serverInfo")

@@ -83,7 +83,7 @@ func newHTTPTransport(config mcpconfig.Server, s *session) (transport, error) {
 
 // follow goes from /mcp to /mcp/ if told to, and stays there, but takes the
 // configured headers to no other origin.
-func (t *httpTransport) follow(
+func (t *httpTransport) roundTrip(
 	ctx context.Context, method string, body []byte, header http.Header,
 ) (*http.Response, error) {
 	for hops := 0; ; hops++ {
@@ -117,7 +117,7 @@ func (t *httpTransport) do(
 	if version := t.legacyVersion.Load(); version != nil {
 		header.Set(mcp.HeaderVersion, *version)
 	}
-	resp, err := t.follow(ctx, method, body, header)
+	resp, err := t.roundTrip(ctx, method, body, header)
 	if failed, ok := errors.AsType[*net.OpError](err); ok && failed.Op == "dial" && ctx.Err() == nil {
 		t.session.end(err)
 		return nil, notRunError{err}
@@ -183,7 +183,7 @@ func (t *httpTransport) isSessionLost(ctx context.Context) bool {
 	return err != nil && !isRefusal(err) && ctx.Err() == nil
 }
 
-func (t *httpTransport) unsend(string, mcp.Raw) bool { return false }
+func (t *httpTransport) retract(string, mcp.Raw) bool { return false }
 
 func isEventStream(resp *http.Response) bool {
 	return strings.HasPrefix(strings.ToLower(resp.Header.Get("Content-Type")), "text/event-stream")

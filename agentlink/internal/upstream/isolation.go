@@ -20,7 +20,7 @@ const (
 
 // instances runs a server once for each credential. The main server then only lists
 // the tools and reports changes, so that what all credentials see depends on none of them.
-type instances struct {
+type instancePool struct {
 	main    *Server
 	workers group.Group
 
@@ -40,42 +40,42 @@ type instance struct {
 }
 
 // run stops idle instances until ctx ends, and then all.
-func (all *instances) run(ctx context.Context) {
+func (p *instancePool) run(ctx context.Context) {
 	for sleep(ctx, time.Minute, nil) {
-		all.stopIdle(time.Now().Add(-instanceIdleTimeout))
+		p.stopIdle(time.Now().Add(-instanceIdleTimeout))
 	}
-	all.mu.Lock()
-	all.workers.Close()
-	for _, one := range all.byCredential {
-		all.remove(one)
+	p.mu.Lock()
+	p.workers.Close()
+	for _, inst := range p.byCredential {
+		p.remove(inst)
 	}
-	all.mu.Unlock()
-	all.workers.Wait()
+	p.mu.Unlock()
+	p.workers.Wait()
 }
 
-func (all *instances) stopIdle(since time.Time) {
-	all.mu.Lock()
-	defer all.mu.Unlock()
-	for _, one := range all.byCredential {
-		if one.idle() && one.lastUsed.Before(since) {
-			all.remove(one)
+func (p *instancePool) stopIdle(since time.Time) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, inst := range p.byCredential {
+		if inst.idle() && inst.lastUsed.Before(since) {
+			p.remove(inst)
 		}
 	}
 }
 
 // remove needs all.mu.
-func (all *instances) remove(one *instance) {
-	one.stop()
-	delete(all.byCredential, one.credential)
-	all.stopping = append(all.stopping, one)
+func (p *instancePool) remove(inst *instance) {
+	inst.stop()
+	delete(p.byCredential, inst.credential)
+	p.stopping = append(p.stopping, inst)
 }
 
-func (one *instance) idle() bool {
-	return one.users == 0 && !one.hasParked(func(string) bool { return true })
+func (inst *instance) idle() bool {
+	return inst.users == 0 && !inst.hasParked(func(string) bool { return true })
 }
 
-func (one *instance) hasParked(matches func(state string) bool) bool {
-	session, _ := one.current()
+func (inst *instance) hasParked(matches func(state string) bool) bool {
+	session, _ := inst.current()
 	if session == nil {
 		return false
 	}
@@ -89,23 +89,23 @@ func (one *instance) hasParked(matches func(state string) bool) bool {
 	return false
 }
 
-func (all *instances) call(ctx context.Context, call wire.Call, notify wire.Notify) (mcp.Raw, error) {
-	one := all.use(call)
-	if one == nil && !needsInstance(call) {
-		return all.main.call(ctx, call, notify)
+func (p *instancePool) call(ctx context.Context, call wire.Call, notify wire.Notify) (mcp.Raw, error) {
+	inst := p.acquire(call)
+	if inst == nil && !needsInstance(call) {
+		return p.main.call(ctx, call, notify)
 	}
-	if one == nil {
-		session, err := all.main.ready(ctx)
+	if inst == nil {
+		session, err := p.main.ready(ctx)
 		if err != nil {
 			return nil, err
 		}
-		one, err = all.start(call.Credential, session.version == mcp.Modern)
+		inst, err = p.start(call.Credential, session.version == mcp.Modern)
 		if err != nil {
 			return nil, err
 		}
 	}
-	defer all.release(one)
-	return one.call(ctx, call, notify)
+	defer p.release(inst)
+	return inst.call(ctx, call, notify)
 }
 
 // needsInstance is false for what passes nothing of a client's to the server.
@@ -117,100 +117,100 @@ func needsInstance(call wire.Call) bool {
 }
 
 // use returns the running instance that a call is for, if any. It stays until release.
-func (all *instances) use(call wire.Call) *instance {
-	all.mu.Lock()
-	defer all.mu.Unlock()
-	one := all.byCredential[call.Credential]
+func (p *instancePool) acquire(call wire.Call) *instance {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	inst := p.byCredential[call.Credential]
 	if call.Method == mcp.Listen && !needsInstance(call) {
-		one = all.parking(mcp.AsObject(call.Extra).Text("requestState"))
+		inst = p.ownerOfParked(mcp.AsObject(call.Extra).Text("requestState"))
 	}
-	if one != nil {
-		one.users++
+	if inst != nil {
+		inst.users++
 	}
-	return one
+	return inst
 }
 
 // parking finds the instance of a parked call, whose watch names no credential. It needs all.mu.
-func (all *instances) parking(state string) *instance {
-	for _, one := range all.byCredential {
-		if one.hasParked(func(other string) bool { return other == state }) {
-			return one
+func (p *instancePool) ownerOfParked(state string) *instance {
+	for _, inst := range p.byCredential {
+		if inst.hasParked(func(other string) bool { return other == state }) {
+			return inst
 		}
 	}
 	return nil
 }
 
-func (all *instances) release(one *instance) {
-	all.mu.Lock()
-	defer all.mu.Unlock()
-	one.users--
-	one.lastUsed = time.Now()
+func (p *instancePool) release(inst *instance) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	inst.users--
+	inst.lastUsed = time.Now()
 }
 
 // start is use for a credential that may have no instance yet.
-func (all *instances) start(credential string, modern bool) (*instance, error) {
-	all.mu.Lock()
-	defer all.mu.Unlock()
-	if one := all.byCredential[credential]; one != nil {
-		one.users++
-		return one, nil
+func (p *instancePool) start(credential string, modern bool) (*instance, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if inst := p.byCredential[credential]; inst != nil {
+		inst.users++
+		return inst, nil
 	}
-	if len(all.byCredential) >= maxInstances && !all.removeLongestIdle() {
+	if len(p.byCredential) >= maxInstances && !p.evictIdle() {
 		return nil, fault.New(fault.NodeBusy,
 			"The MCP server %q runs once for each of %d other credentials, which is the limit, and all are in use. "+
-				"The call did not run; try again later.", all.main.config.Name, maxInstances)
+				"The call did not run; try again later.", p.main.config.Name, maxInstances)
 	}
 	ctx, stop := context.WithCancel(context.Background())
-	one := &instance{
-		Server: all.newServer(credential), credential: credential, stop: stop, done: make(chan struct{}), users: 1,
+	inst := &instance{
+		Server: p.newServer(credential), credential: credential, stop: stop, done: make(chan struct{}), users: 1,
 	}
-	earlier := slices.Clone(all.stopping)
-	started := all.workers.Go(func() {
-		defer all.forget(one)
+	earlier := slices.Clone(p.stopping)
+	started := p.workers.Go(func() {
+		defer p.forget(inst)
 		for _, other := range earlier { // they count until they have ended
 			<-other.done
 		}
 		if ctx.Err() == nil {
-			one.run(ctx, modern)
+			inst.run(ctx, modern)
 		}
 	})
 	if !started {
 		stop()
-		return nil, all.main.stopped(false)
+		return nil, p.main.stopped(false)
 	}
-	all.byCredential[credential] = one
-	return one, nil
+	p.byCredential[credential] = inst
+	return inst, nil
 }
 
-func (all *instances) forget(one *instance) {
-	all.mu.Lock()
-	defer all.mu.Unlock()
-	all.stopping = slices.DeleteFunc(all.stopping, func(other *instance) bool { return other == one })
-	close(one.done)
+func (p *instancePool) forget(inst *instance) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.stopping = slices.DeleteFunc(p.stopping, func(other *instance) bool { return other == inst })
+	close(inst.done)
 }
 
-// removeLongestIdle needs all.mu.
-func (all *instances) removeLongestIdle() (removed bool) {
+// evictIdle needs all.mu.
+func (p *instancePool) evictIdle() (removed bool) {
 	var oldest *instance
-	for _, one := range all.byCredential {
-		if one.idle() && (oldest == nil || one.lastUsed.Before(oldest.lastUsed)) {
-			oldest = one
+	for _, inst := range p.byCredential {
+		if inst.idle() && (oldest == nil || inst.lastUsed.Before(oldest.lastUsed)) {
+			oldest = inst
 		}
 	}
 	if oldest != nil {
-		all.remove(oldest)
+		p.remove(oldest)
 	}
 	return oldest != nil
 }
 
-func (all *instances) newServer(credential string) *Server {
-	opts := all.main.opts
+func (p *instancePool) newServer(credential string) *Server {
+	opts := p.main.opts
 	opts.Changed = func() {}
 	// The credential's streams that want only list changes stay with the main server.
 	opts.listChanged = func(method string, params mcp.Object) {
-		if session, _ := all.main.current(); session != nil {
-			session.tell(method, params, func(w *watcher) bool { return w.client.Credential == credential })
+		if session, _ := p.main.current(); session != nil {
+			session.notifyWatchers(method, params, func(w *watcher) bool { return w.client.Credential == credential })
 		}
 	}
-	return newServer(all.main.config, opts, all.main.retired)
+	return newServer(p.main.config, opts, p.main.retired)
 }

@@ -9,7 +9,7 @@ import (
 )
 
 // edge is how much of each end of an overlong line is kept, to find its id.
-const edge = 256
+const keptEndSize = 256
 
 // lineLimit is the longest message that can hold a result of the allowed size.
 func (s *session) lineLimit() int {
@@ -23,8 +23,8 @@ func readLine(r *bufio.Reader, limit func() int) (line []byte, cut bool, err err
 		part, err := r.ReadSlice('\n')
 		line = append(line, part...)
 		cut = cut || len(line) > limit()
-		if cut && len(line) > 2*edge {
-			line = append(line[:edge:edge], line[len(line)-edge:]...)
+		if cut && len(line) > 2*keptEndSize {
+			line = append(line[:keptEndSize:keptEndSize], line[len(line)-keptEndSize:]...)
 		}
 		if !errors.Is(err, bufio.ErrBufferFull) {
 			return line, cut, err
@@ -42,7 +42,7 @@ var (
 
 // responseID finds the id of a response that cannot be parsed, or returns "".
 func responseID(line []byte) string {
-	head, tail := line[:min(len(line), edge)], line[max(len(line)-edge, 0):]
+	head, tail := line[:min(len(line), keptEndSize)], line[max(len(line)-keptEndSize, 0):]
 	if match := leadingID.FindSubmatch(head); match != nil {
 		return string(match[1])
 	}

@@ -20,7 +20,7 @@ func TestTheIDOfAnOverlongResponseIsFoundInAnyOrder(t *testing.T) {
 			in := bufio.NewReaderSize(strings.NewReader("{"+strings.Join(members, ", ")+"}\r\nnext\n"), 100)
 			limit := func() int { return 1000 }
 			line, cut, _ := readLine(in, limit)
-			if got := responseID(line); !cut || len(line) > 2*edge || got != want {
+			if got := responseID(line); !cut || len(line) > 2*keptEndSize || got != want {
 				t.Errorf("%.60q: id %q from %d bytes", members, got, len(line))
 			}
 			if next, cut, _ := readLine(in, limit); string(next) != "next\n" || cut {

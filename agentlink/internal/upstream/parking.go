@@ -19,19 +19,19 @@ var errTooManyParked = fault.New(fault.OutcomeUnknown,
 
 // parked is a conversation whose questions are with its client.
 type parked struct {
-	*conversation
+	*interaction
 	expiry *time.Timer
 	// outdated is closed when one of those questions no longer wants an answer.
-	outdated <-chan struct{}
+	stale <-chan struct{}
 }
 
-func (c *conversation) park(questions []question, outdated <-chan struct{}) (mcp.Raw, error) {
+func (c *interaction) park(questions []question, stale <-chan struct{}) (mcp.Raw, error) {
 	s, state := c.session, wire.ParkedPrefix+rand.Text()
 	s.mu.Lock()
 	ended := context.Cause(s.ctx)
 	taken := ended == nil && s.parkedBy.Take(maxParked, c.client.Credential, 1)
 	if taken {
-		s.parked[state] = &parked{c, time.AfterFunc(wire.QuestionTimeout, func() { s.abandon(state) }), outdated}
+		s.parked[state] = &parked{c, time.AfterFunc(wire.QuestionTimeout, func() { s.abandon(state) }), stale}
 	}
 	s.mu.Unlock()
 	if !taken {
@@ -51,7 +51,7 @@ func (c *conversation) park(questions []question, outdated <-chan struct{}) (mcp
 }
 
 // unpark hands a conversation out once.
-func (s *session) unpark(state string) *conversation {
+func (s *session) unpark(state string) *interaction {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	p := s.parked[state]
@@ -61,7 +61,7 @@ func (s *session) unpark(state string) *conversation {
 	delete(s.parked, state)
 	s.parkedBy.Release(p.client.Credential, 1)
 	p.expiry.Stop()
-	return p.conversation
+	return p.interaction
 }
 
 func (s *session) abandon(state string) {
@@ -85,14 +85,14 @@ func (s *session) abandonAll(credential string) {
 	}
 }
 
-// awaitOutdated returns when a state's questions should be taken back from the client.
-func (s *session) awaitOutdated(ctx context.Context, state string) error {
+// awaitStale returns when a state's questions should be taken back from the client.
+func (s *session) awaitStale(ctx context.Context, state string) error {
 	s.mu.Lock()
 	p := s.parked[state]
 	s.mu.Unlock()
 	if p != nil {
 		select {
-		case <-p.outdated:
+		case <-p.stale:
 		case <-s.ctx.Done():
 		case <-ctx.Done():
 		}

@@ -16,16 +16,16 @@ type client struct {
 	// notify is nil for a client that wants no notifications.
 	notify wire.Notify
 	// conversation is nil for a client that cannot be asked.
-	conversation *conversation
-	request      int64 // its id; guarded by session.mu
+	interaction *interaction
+	request     int64 // its id; guarded by session.mu
 }
 
 func (c *client) canAnswer(q question) bool {
-	return c.conversation != nil && mcp.CanAnswer(c.Capabilities, q.Method, mcp.AsObject(q.Params))
+	return c.interaction != nil && mcp.CanAnswer(c.Capabilities, q.Method, mcp.AsObject(q.Params))
 }
 
-// isOwn reports whether a request is ours, printed by a server that logs its input.
-func isOwn(method string) bool {
+// isOwnMethod reports whether a request is ours, printed by a server that logs its input.
+func isOwnMethod(method string) bool {
 	return mcp.IsRelayed(method) || slices.Contains([]string{
 		"initialize", "server/discover", mcp.Listen, "tools/list", mcp.CallTool, "logging/setLevel",
 		"resources/subscribe", "resources/unsubscribe",
@@ -37,34 +37,34 @@ func isOwn(method string) bool {
 func (s *session) receive(message mcp.Message, during mcp.Raw) {
 	switch {
 	case message.Error != nil:
-		s.settle(string(message.ID), outcome{err: message.Error})
+		s.complete(string(message.ID), outcome{err: message.Error})
 	case message.Method == "":
-		s.settle(string(message.ID), outcome{result: message.Result})
+		s.complete(string(message.ID), outcome{result: message.Result})
 	case !message.IsRequest():
 		s.receiveNotice(message.Method, mcp.AsObject(message.Params), during)
 	case message.Method == "ping":
 		s.sendNotice("", mcp.Message{ID: message.ID, Result: mcp.Raw("{}")})
-	case !isOwn(message.Method):
-		if refusal := s.passOn(message, during); refusal != nil {
+	case !isOwnMethod(message.Method):
+		if refusal := s.forwardQuestion(message, during); refusal != nil {
 			s.sendNotice("", mcp.Message{ID: message.ID, Error: refusal})
 		}
 	}
 }
 
-func (s *session) passOn(message mcp.Message, during mcp.Raw) (refusal *mcp.Error) {
+func (s *session) forwardQuestion(message mcp.Message, during mcp.Raw) (refusal *mcp.Error) {
 	q := question{Message: message}
 	if during == nil {
-		q.lastCause = s.lastID.Load()
+		q.lastCandidate = s.lastID.Load()
 	}
-	causes, unknown := s.causesOf(during, true)
+	candidates, unknown := s.candidatesFor(during, true)
 	var c *client
-	if len(causes) > 0 {
+	if len(candidates) > 0 {
 		// Of one client's calls, any that can be asked will do.
-		c = causes[max(slices.IndexFunc(causes, func(c *client) bool { return c.canAnswer(q) }), 0)]
+		c = candidates[max(slices.IndexFunc(candidates, func(c *client) bool { return c.canAnswer(q) }), 0)]
 	}
 	defer func() {
 		if refusal != nil && c != nil {
-			c.conversation.refused()
+			c.interaction.delayAfterRefusal()
 		}
 	}()
 	switch {
@@ -72,32 +72,32 @@ func (s *session) passOn(message mcp.Message, during mcp.Raw) (refusal *mcp.Erro
 	case q.Method == "roots/list":
 		return mcp.Errorf(mcp.CodeInvalidRequest, "This client has no roots.")
 	case unknown == errShared:
-		s.noteWithheld()
+		s.warnShared()
 		return unknown
 	case unknown != nil:
 		return unknown
 	case c == nil || !c.canAnswer(q):
 		return mcp.Errorf(mcp.CodeInvalidRequest, "The client does not support %.100s.", q.Method)
-	case !c.conversation.ask(q):
+	case !c.interaction.ask(q):
 		return mcp.Errorf(mcp.CodeInternal, "The call has ended, or has too many questions open.")
 	}
 	return nil
 }
 
-// passOnLog gives a log message to its call or, while no call runs, to the streams that may hear it.
-func (s *session) passOnLog(params mcp.Object, during mcp.Raw) {
-	causes, unknown := s.causesOf(during, false)
-	at := slices.IndexFunc(causes, func(c *client) bool { return c.LogLevel != "" })
+// forwardLog gives a log message to its call or, while no call runs, to the streams that may hear it.
+func (s *session) forwardLog(params mcp.Object, during mcp.Raw) {
+	candidates, unknown := s.candidatesFor(during, false)
+	at := slices.IndexFunc(candidates, func(c *client) bool { return c.LogLevel != "" })
 	switch {
 	case unknown == errShared:
-		s.noteWithheld()
+		s.warnShared()
 	case at >= 0:
-		causes[at].notify(mcp.LogMessage, params.JSON())
-	case unknown == nil && len(causes) == 0 && during == nil:
+		candidates[at].notify(mcp.LogMessage, params.JSON())
+	case unknown == nil && len(candidates) == 0 && during == nil:
 		s.mu.Lock()
-		served := s.served
+		credentialHistory := s.credentialHistory
 		s.mu.Unlock()
-		s.tell(mcp.LogMessage, params, func(w *watcher) bool { return served.allows(w.client.Credential) })
+		s.notifyWatchers(mcp.LogMessage, params, func(w *watcher) bool { return credentialHistory.allows(w.client.Credential) })
 	}
 }
 
@@ -116,7 +116,7 @@ func (s *session) receiveNotice(method string, params mcp.Object, during mcp.Raw
 			p.client.notify(method, params.JSON())
 		}
 	case mcp.LogMessage:
-		s.passOnLog(params, during)
+		s.forwardLog(params, during)
 	case mcp.Cancelled:
 		if params.Text("reason") != cancelReason {
 			s.withdraw(params.Get("requestId"))
@@ -128,7 +128,7 @@ func (s *session) receiveNotice(method string, params mcp.Object, during mcp.Raw
 			signal(s.changed) // the list may have changed before the subscription began
 		}
 	case mcp.ToolsChanged:
-		s.toldOfTools.Store(true)
+		s.toolsNotified.Store(true)
 		signal(s.changed)
 	case mcp.PromptsChanged, mcp.ResourcesChanged, mcp.ResourceUpdated:
 		s.broadcast(method, params)

@@ -33,12 +33,12 @@ func (s *session) relay(ctx context.Context, call wire.Call, notify wire.Notify)
 		s.abandon(state)
 		return mcp.Raw("{}"), nil
 	case r.method == mcp.Listen && isParked:
-		return mcp.Raw("{}"), s.awaitOutdated(ctx, state)
+		return mcp.Raw("{}"), s.awaitStale(ctx, state)
 	case r.method == mcp.Listen:
 		s.lowerLogLevel(call.LogLevel)
 		return nil, s.watch(ctx, call.Client, r.params.Array("uris"), notify)
 	case isParked:
-		return asRound(s.resume(ctx, state, r.params.Object("inputResponses"), notify))
+		return markInputRequired(s.resume(ctx, state, r.params.Object("inputResponses"), notify))
 	}
 	for _, response := range r.params.Object("inputResponses") {
 		// a question in a result cannot be refused
@@ -55,13 +55,13 @@ func (s *session) relay(ctx context.Context, call wire.Call, notify wire.Notify)
 		return nil, context.Cause(ctx)
 	}
 	if r.client.mayAsk && len(call.Capabilities) > len("{}") {
-		return asRound(s.converse(ctx, r))
+		return markInputRequired(s.callInteractive(ctx, r))
 	}
-	return asRound(s.request(ctx, r))
+	return markInputRequired(s.request(ctx, r))
 }
 
-// asRound marks a legacy result that holds questions, as a server written for both eras may give.
-func asRound(raw mcp.Raw, err error) (mcp.Raw, error) {
+// markInputRequired marks a legacy result that holds questions, as a server written for both eras may give.
+func markInputRequired(raw mcp.Raw, err error) (mcp.Raw, error) {
 	if !bytes.Contains(raw, []byte(`"inputRequests"`)) {
 		return raw, err
 	}
@@ -121,8 +121,8 @@ func (s *session) lowerLogLevel(level string) {
 	if level == "" || s.version == mcp.Modern || s.capabilities.Get("logging") == nil {
 		return
 	}
-	s.leveling.Lock()
-	defer s.leveling.Unlock()
+	s.logLevelMu.Lock()
+	defer s.logLevelMu.Unlock()
 	if s.logLevel != "" && mcp.Severity(s.logLevel) <= mcp.Severity(level) {
 		return
 	}

@@ -25,11 +25,11 @@ const (
 	// startTimeout leaves a launcher such as npx time to download the server.
 	startTimeout = 2 * time.Minute
 	// callTimeout is how long a call waits for a server that is starting.
-	callTimeout  = 10 * time.Second
-	firstRestart = 100 * time.Millisecond
-	lastRestart  = 30 * time.Second
-	// A server that lived for steadyAfter restarts as if it had never failed.
-	steadyAfter = 10 * time.Second
+	callTimeout     = 10 * time.Second
+	minRestartDelay = 100 * time.Millisecond
+	maxRestartDelay = 30 * time.Second
+	// A server that lived for stableAfter restarts as if it had never failed.
+	stableAfter = 10 * time.Second
 	relistAfter = 5 * time.Second
 )
 
@@ -62,7 +62,7 @@ type Server struct {
 	// retired is set when the server is stopped for good while its node runs on.
 	retired *atomic.Bool
 	// instances is nil unless each credential has its own process.
-	instances *instances
+	instances *instancePool
 
 	mu      sync.Mutex
 	state   wire.Server
@@ -75,7 +75,7 @@ func New(config mcpconfig.Server, opts Options) *Server {
 	opts.Log = opts.Log.With().Str("server", config.Name).Logger()
 	s := newServer(config, opts, new(atomic.Bool))
 	if config.Isolation.PerCredential() {
-		s.instances = &instances{main: s, byCredential: map[string]*instance{}}
+		s.instances = &instancePool{main: s, byCredential: map[string]*instance{}}
 	}
 	return s
 }
@@ -110,12 +110,12 @@ func (s *Server) Run(ctx context.Context) {
 
 // run makes the first handshake with or without a probe for the modern era.
 func (s *Server) run(ctx context.Context, probe bool) {
-	delay := firstRestart
+	delay := minRestartDelay
 	for {
 		started := time.Now()
 		session, err := s.start(ctx, probe)
 		if err == nil {
-			s.follow(ctx, session)
+			s.trackTools(ctx, session)
 			err = session.close()
 		} else if errors.Is(err, errExited) {
 			// Some legacy servers exit on any first request but initialize.
@@ -125,13 +125,13 @@ func (s *Server) run(ctx context.Context, probe bool) {
 			return
 		}
 		s.failed(err, session != nil)
-		if time.Since(started) > steadyAfter {
-			delay = firstRestart
+		if time.Since(started) > stableAfter {
+			delay = minRestartDelay
 		}
-		if !sleep(ctx, firstRestart, nil) || !sleep(ctx, delay-firstRestart, s.retry) {
+		if !sleep(ctx, minRestartDelay, nil) || !sleep(ctx, delay-minRestartDelay, s.retry) {
 			return
 		}
-		delay = min(2*delay, lastRestart)
+		delay = min(2*delay, maxRestartDelay)
 	}
 }
 
@@ -162,7 +162,7 @@ func (s *Server) start(ctx context.Context, probe bool) (*session, error) {
 	}
 	ctx, cancel := context.WithTimeoutCause(ctx, startTimeout, errors.New("it did not answer the MCP handshake"))
 	defer cancel()
-	if err = session.shakeHands(ctx, probe); err == nil && session.brokerID != "" && session.brokerID == s.opts.BrokerID {
+	if err = session.handshake(ctx, probe); err == nil && session.brokerID != "" && session.brokerID == s.opts.BrokerID {
 		err = errOwnBroker
 	} else if err == nil {
 		err = s.list(ctx, session)
@@ -179,7 +179,7 @@ func (s *Server) start(ctx context.Context, probe bool) (*session, error) {
 }
 
 // follow keeps the tool list current until the session or ctx ends.
-func (s *Server) follow(ctx context.Context, session *session) {
+func (s *Server) trackTools(ctx context.Context, session *session) {
 	stop := context.AfterFunc(ctx, func() { session.end(ctx.Err()) })
 	defer stop()
 	session.workers.Go(session.listen)
@@ -197,12 +197,12 @@ func (s *Server) follow(ctx context.Context, session *session) {
 			s.opts.Log.Warn().Err(err).Msg("MCP server did not list its tools; keeping the last list")
 			signal(session.changed)
 		}
-		sleep(session.ctx, firstRestart, nil) // a burst of changes costs one more listing
+		sleep(session.ctx, minRestartDelay, nil) // a burst of changes costs one more listing
 	}
 }
 
 func (s *Server) list(ctx context.Context, session *session) error {
-	told := session.toldOfTools.Swap(false)
+	notified := session.toolsNotified.Swap(false)
 	tools, err := session.listTools(ctx)
 	if err != nil {
 		return err
@@ -211,7 +211,7 @@ func (s *Server) list(ctx context.Context, session *session) error {
 		return !s.config.Offers(mcp.AsObject(tool).Text("name"))
 	})
 	// Of a list that differs, the broker tells its clients once it has it.
-	if told && bytes.Equal(mcp.Array(tools), mcp.Array(s.State().Tools)) {
+	if notified && bytes.Equal(mcp.Array(tools), mcp.Array(s.State().Tools)) {
 		session.broadcast(mcp.ToolsChanged, nil)
 	}
 	s.update(session, true, func(state *wire.Server) {

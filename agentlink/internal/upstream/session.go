@@ -30,7 +30,7 @@ type transport interface {
 	// send delivers a message for a credential, which is empty for our own. Only HTTP uses header.
 	send(ctx context.Context, credential string, message mcp.Message, header http.Header) error
 	// unsend takes a request back, if it has not left yet.
-	unsend(credential string, id mcp.Raw) bool
+	retract(credential string, id mcp.Raw) bool
 	// listen opens a legacy server's stream of notifications, where that is not
 	// open already, and returns when it ends.
 	listen(ctx context.Context) error
@@ -55,13 +55,13 @@ type session struct {
 	workers   group.Group
 	lastID    atomic.Int64
 	headers   atomic.Pointer[map[string][]mcp.ParamHeader] // by tool
-	// toldOfTools is set when the server says that its tools have changed.
-	toldOfTools atomic.Bool
+	// toolsNotified is set when the server says that its tools have changed.
+	toolsNotified atomic.Bool
 	// withheld is set when a question or log message was, because the session is shared.
 	withheld atomic.Bool
 
-	leveling sync.Mutex
-	logLevel string
+	logLevelMu sync.Mutex
+	logLevel   string
 
 	// Set by the handshake.
 	version      string
@@ -75,7 +75,7 @@ type session struct {
 	parked                 map[string]*parked       // by requestState
 	subscriptions          map[string]*subscription // by URI
 	watchers               []*watcher               // replaced, never changed in place
-	served                 served
+	credentialHistory      credentialHistory
 	parkedBy, subscribedBy fair.Usage
 }
 
@@ -145,10 +145,10 @@ func (s *session) request(ctx context.Context, r request) (mcp.Raw, error) {
 	s.pending[id] = p
 	if r.client != nil {
 		r.client.request, r.credential = number, r.client.Credential
-		s.served.add(r.credential)
+		s.credentialHistory.add(r.credential)
 	}
 	s.mu.Unlock()
-	defer s.claim(id)
+	defer s.takePending(id)
 
 	message := mcp.Message{ID: mcp.Raw(id), Method: r.method, Params: s.withMeta(r, id).JSON()}
 	err := s.transport.send(ctx, r.credential, message, s.header(r))
@@ -169,8 +169,8 @@ func (s *session) request(ctx context.Context, r request) (mcp.Raw, error) {
 	if ctx.Err() == nil {
 		return nil, err
 	}
-	s.claim(id)
-	if s.transport.unsend(r.credential, message.ID) {
+	s.takePending(id)
+	if s.transport.retract(r.credential, message.ID) {
 		return nil, context.Cause(ctx)
 	}
 	// Over modern HTTP, closing the response was the cancel.
@@ -234,7 +234,7 @@ func (s *session) sendNotice(credential string, message mcp.Message) {
 }
 
 // claim takes a request out of those that run.
-func (s *session) claim(id string) *pending {
+func (s *session) takePending(id string) *pending {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	p := s.pending[id]
@@ -242,8 +242,8 @@ func (s *session) claim(id string) *pending {
 	return p
 }
 
-func (s *session) settle(id string, got outcome) {
-	if p := s.claim(id); p != nil {
+func (s *session) complete(id string, got outcome) {
+	if p := s.takePending(id); p != nil {
 		p.outcome <- got
 	}
 }

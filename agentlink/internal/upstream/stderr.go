@@ -9,7 +9,7 @@ import (
 const (
 	startupLogSize = 2 << 10
 	// Shorter values, such as "1" or "true", are no secrets and would blot the text.
-	shortestSecret = 6
+	minSecretLength = 6
 )
 
 // startupLog keeps the end of a child's stderr, to explain a failed start. It
@@ -49,7 +49,7 @@ func (l *startupLog) text() string {
 	defer l.mu.Unlock()
 	text := string(l.tail)
 	for name, value := range l.env {
-		if len(value) >= shortestSecret {
+		if len(value) >= minSecretLength {
 			text = strings.ReplaceAll(text, value, "$"+name)
 		}
 	}

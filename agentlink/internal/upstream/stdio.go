@@ -95,7 +95,7 @@ func (p *process) send(_ context.Context, credential string, message mcp.Message
 	return notRunError{context.Cause(p.session.ctx)}
 }
 
-func (p *process) unsend(credential string, id mcp.Raw) bool { return p.input.remove(credential, id) }
+func (p *process) retract(credential string, id mcp.Raw) bool { return p.input.remove(credential, id) }
 
 func (p *process) write() {
 	out := bufio.NewWriterSize(p.stdin, 32<<10)
@@ -158,9 +158,9 @@ func (p *process) handle(line []byte, cut bool) {
 		}
 	}
 	if cut {
-		p.session.settle(brokenID, outcome{err: wire.ResultTooLarge(p.session.opts.MaxResult())})
+		p.session.complete(brokenID, outcome{err: wire.ResultTooLarge(p.session.opts.MaxResult())})
 	} else {
-		p.session.settle(brokenID, outcome{err: errMalformed})
+		p.session.complete(brokenID, outcome{err: errMalformed})
 	}
 }
 
@@ -173,7 +173,7 @@ var errMalformed = fault.New(fault.InvalidResult, "The call ran, but the MCP ser
 
 // endUnlessExiting lets wait give the better reason, if there is one.
 func (p *process) endUnlessExiting(reason string) {
-	if !within(p.exited, exitTimeout) {
+	if !closesWithin(p.exited, exitTimeout) {
 		p.session.end(errors.New(reason))
 	}
 }
@@ -182,12 +182,12 @@ func (p *process) wait() {
 	_ = p.cmd.Wait() // ProcessState says how it went
 	p.group.Kill()
 	close(p.exited)
-	within(p.drained, exitTimeout)
+	closesWithin(p.drained, exitTimeout)
 	_ = p.stdout.Close()
 	p.session.end(fmt.Errorf("%w: %s", errExited, p.cmd.ProcessState))
 }
 
-func within(done <-chan struct{}, timeout time.Duration) bool {
+func closesWithin(done <-chan struct{}, timeout time.Duration) bool {
 	select {
 	case <-done:
 		return true
@@ -203,7 +203,7 @@ func (p *process) startupOutput() string { return p.stderr.text() }
 func (p *process) close() {
 	_ = p.stdin.Close()
 	for _, stop := range []func(){p.group.Interrupt, p.group.Kill} {
-		if !within(p.exited, exitTimeout) {
+		if !closesWithin(p.exited, exitTimeout) {
 			stop()
 		}
 	}

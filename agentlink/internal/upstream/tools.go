@@ -35,8 +35,8 @@ func (s *session) listTools(ctx context.Context) ([]mcp.Raw, error) {
 		// over when given it. Stopping at a repeat serves both.
 		cursor := page.Get("nextCursor")
 		if mcp.Absent(cursor) || seen[string(cursor)] {
-			tools = withoutRepeats(tools)
-			s.noteHeaders(tools)
+			tools = deduplicate(tools)
+			s.cacheParamHeaders(tools)
 			return tools, nil
 		}
 		seen[string(cursor)] = true
@@ -44,7 +44,7 @@ func (s *session) listTools(ctx context.Context) ([]mcp.Raw, error) {
 	}
 }
 
-func withoutRepeats(tools []mcp.Raw) []mcp.Raw {
+func deduplicate(tools []mcp.Raw) []mcp.Raw {
 	seen := make(map[string]bool, len(tools))
 	return slices.DeleteFunc(tools, func(tool mcp.Raw) bool {
 		repeated := seen[string(tool)]
@@ -53,7 +53,7 @@ func withoutRepeats(tools []mcp.Raw) []mcp.Raw {
 	})
 }
 
-func (s *session) noteHeaders(tools []mcp.Raw) {
+func (s *session) cacheParamHeaders(tools []mcp.Raw) {
 	headers := map[string][]mcp.ParamHeader{}
 	if s.overHTTP && s.version == mcp.Modern {
 		for _, raw := range tools {

@@ -78,7 +78,7 @@ func (s *session) broadcast(method string, params mcp.Object) {
 		rest, ok := strings.CutPrefix(params.Text("uri"), uri)
 		return ok && (rest == "" || strings.HasSuffix(uri, "/") || strings.ContainsAny(rest[:1], "/#?"))
 	}
-	s.tell(method, params, func(w *watcher) bool {
+	s.notifyWatchers(method, params, func(w *watcher) bool {
 		return method != mcp.ResourceUpdated || slices.ContainsFunc(w.uris, covers)
 	})
 	if method != mcp.ResourceUpdated && s.opts.listChanged != nil {
@@ -86,7 +86,7 @@ func (s *session) broadcast(method string, params mcp.Object) {
 	}
 }
 
-func (s *session) tell(method string, params mcp.Object, wants func(*watcher) bool) {
+func (s *session) notifyWatchers(method string, params mcp.Object, wants func(*watcher) bool) {
 	s.mu.Lock()
 	watchers := s.watchers
 	s.mu.Unlock()
@@ -113,7 +113,7 @@ func (s *session) subscribe(credential, uri string) *subscription {
 		earlier.users[credential]++
 		return earlier
 	}
-	s.served.add(credential) // the server may log the URI
+	s.credentialHistory.add(credential) // the server may log the URI
 	ctx, cancel := context.WithCancel(s.ctx)
 	begun, begin := context.WithCancelCause(context.Background())
 	sub := &subscription{users: map[string]int{credential: 1}, cancel: cancel, begun: begun, done: make(chan struct{})}
@@ -123,7 +123,7 @@ func (s *session) subscribe(credential, uri string) *subscription {
 		if earlier != nil {
 			<-earlier.done // or its unsubscribe could come after our subscribe
 		}
-		s.hold(ctx, credential, uri, begin)
+		s.keepSubscribed(ctx, credential, uri, begin)
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		sub.ended = true
@@ -157,7 +157,7 @@ func (s *session) unsubscribe(credential string, sub *subscription) {
 var errNotSubscribed = fault.New(fault.NotFound, "The server did not take the subscription.")
 
 // hold keeps the server subscribed to a resource until ctx ends.
-func (s *session) hold(ctx context.Context, credential, uri string, begin context.CancelCauseFunc) {
+func (s *session) keepSubscribed(ctx context.Context, credential, uri string, begin context.CancelCauseFunc) {
 	defer begin(errNotSubscribed)
 	if s.version == mcp.Modern {
 		wanted := mcp.Encode(map[string][]string{"resourceSubscriptions": {uri}})

@@ -1,4 +1,4 @@
-package roster
+package registry
 
 import (
 	"maps"
@@ -30,37 +30,37 @@ type Variable struct {
 }
 
 // AllowsManage reports whether the broker may add servers and set variables.
-func (r *Roster) AllowsManage() bool { return r.opts.AllowManage }
+func (r *Registry) AllowsManage() bool { return r.opts.AllowManage }
 
 // List describes every server, also those that do not run.
-func (r *Roster) List() []Summary {
+func (r *Registry) List() []Summary {
 	list := []Summary{}
-	for _, m := range r.current.Load().members {
-		list = append(list, m.summary())
+	for _, e := range r.current.Load().entries {
+		list = append(list, e.summary())
 	}
 	return list
 }
 
 // Inspect returns a server's state, and its definition less all that may be secret.
-func (r *Roster) Inspect(name string) (Summary, mcpconfig.Dynamic, error) {
-	m, err := r.current.Load().find(name)
+func (r *Registry) Inspect(name string) (Summary, mcpconfig.Dynamic, error) {
+	e, err := r.current.Load().find(name)
 	if err != nil {
 		return Summary{}, mcpconfig.Dynamic{}, err
 	}
-	return m.summary(), m.definition(), nil
+	return e.summary(), e.definition(), nil
 }
 
 // Variables lists those that a server has, and those that it lacks.
-func (r *Roster) Variables(name string) ([]Variable, error) {
-	m, err := r.current.Load().find(name)
+func (r *Registry) Variables(name string) ([]Variable, error) {
+	e, err := r.current.Load().find(name)
 	if err != nil {
 		return nil, err
 	}
-	configured, values := map[string]bool{}, m.Variables
-	if m.local != nil {
-		values = r.resolve(m).Env
+	configured, values := map[string]bool{}, e.Variables
+	if e.local != nil {
+		values = r.resolve(e).Env
 	} else {
-		for _, key := range m.Added.Needs() {
+		for _, key := range e.Added.Needs() {
 			configured[key] = false
 		}
 	}
@@ -74,19 +74,19 @@ func (r *Roster) Variables(name string) ([]Variable, error) {
 	return list, nil
 }
 
-func (m *member) summary() Summary {
-	definition := m.definition()
+func (e *entry) summary() Summary {
+	definition := e.definition()
 	summary := Summary{
-		Name: m.Name, Description: definition.Description, Transport: definition.Transport, Source: "standalone",
-		Enabled: !m.Disabled, Status: "idle",
+		Name: e.Name, Description: definition.Description, Transport: definition.Transport, Source: "standalone",
+		Enabled: !e.Disabled, Status: "idle",
 	}
-	if m.local != nil {
+	if e.local != nil {
 		summary.Source = "local"
 	}
-	if m.server != nil {
-		state := m.server.State()
+	if e.server != nil {
+		state := e.server.State()
 		summary.Status, summary.ToolCount, summary.LastError = state.Status, len(state.Tools), state.Error
-	} else if !m.Disabled {
+	} else if !e.Disabled {
 		summary.Status, summary.LastError = wire.ServerFailed, "the broker added it, and agentlink now runs without "+
 			"--allow-remote-manage"
 	}
@@ -94,17 +94,17 @@ func (m *member) summary() Summary {
 }
 
 // definition leaves out a local server's arguments, into which its file may have expanded a key.
-func (m *member) definition() (d mcpconfig.Dynamic) {
-	if m.local == nil {
-		d = *m.Added
+func (e *entry) definition() (d mcpconfig.Dynamic) {
+	if e.local == nil {
+		d = *e.Added
 	} else {
-		program, _, _ := strings.Cut(m.local.Command, " ")
+		program, _, _ := strings.Cut(e.local.Command, " ")
 		d = mcpconfig.Dynamic{
-			Name: m.Name, Transport: mcpconfig.TransportOf(m.local.URL), URL: m.local.URL, Command: program,
+			Name: e.Name, Transport: mcpconfig.TransportOf(e.local.URL), URL: e.local.URL, Command: program,
 		}
-		d.Isolation = m.local.Isolation
+		d.Isolation = e.local.Isolation
 	}
-	d.URL, d.Enabled = origin(d.URL), new(!m.Disabled)
+	d.URL, d.Enabled = origin(d.URL), new(!e.Disabled)
 	return d
 }
 

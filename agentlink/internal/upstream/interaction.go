@@ -16,7 +16,7 @@ import (
 const (
 	maxQuestions = 16
 	// gathering is how long a question waits for others that the server asks with it.
-	gathering = 100 * time.Millisecond
+	questionBatchDelay = 100 * time.Millisecond
 	// refusalGrace is how long a call has to end by itself after a question was refused.
 	refusalGrace = time.Second
 )
@@ -30,37 +30,37 @@ var (
 
 // conversation is a call to a legacy server that may ask its client something. The call
 // then stays open here, parked, while the question travels as an input_required result.
-type conversation struct {
+type interaction struct {
 	session *session
 	client  *client
 	cancel  context.CancelFunc
 	wake    chan struct{}
 
-	mu        sync.Mutex  // taken after session.mu
-	notify    wire.Notify // that of the round that is running, or nil
-	questions []question
-	asked     int
-	heldUntil time.Time // no question is handed out before
-	outdate   func()    // marks the questions that were last handed out
-	outcome   *outcome
-	ended     bool
-	parked    bool // its questions are with the client
+	mu           sync.Mutex  // taken after session.mu
+	notify       wire.Notify // that of the round that is running, or nil
+	questions    []question
+	asked        int
+	delayedUntil time.Time // no question is handed out before
+	markStale    func()    // marks the questions that were last handed out
+	outcome      *outcome
+	ended        bool
+	parked       bool // its questions are with the client
 }
 
 type question struct {
 	mcp.Message
 	key string
-	// lastCause is the id of the newest request that may have caused it, or zero if its cause is certain.
-	lastCause int64
+	// lastCandidate is the id of the newest request that may have caused it, or zero if its cause is certain.
+	lastCandidate int64
 }
 
-func (s *session) converse(ctx context.Context, r request) (mcp.Raw, error) {
+func (s *session) callInteractive(ctx context.Context, r request) (mcp.Raw, error) {
 	running, cancel := context.WithCancel(context.WithoutCancel(ctx))
-	c := &conversation{
+	c := &interaction{
 		session: s, client: r.client, cancel: cancel, wake: make(chan struct{}, 1),
-		notify: r.client.notify, outdate: func() {},
+		notify: r.client.notify, markStale: func() {},
 	}
-	r.client.notify, r.client.conversation = c.forward, c
+	r.client.notify, r.client.interaction = c.forward, c
 	if !s.spawn(func() {
 		result, err := s.request(running, r)
 		c.finish(outcome{result, err})
@@ -71,14 +71,14 @@ func (s *session) converse(ctx context.Context, r request) (mcp.Raw, error) {
 	return c.await(ctx)
 }
 
-func (c *conversation) change(change func()) {
+func (c *interaction) update(update func()) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	change()
+	update()
 	signal(c.wake)
 }
 
-func (c *conversation) forward(method string, params mcp.Raw) {
+func (c *interaction) forward(method string, params mcp.Raw) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.notify != nil {
@@ -87,7 +87,7 @@ func (c *conversation) forward(method string, params mcp.Raw) {
 }
 
 // waits reports whether there is a conversation, and it has a question open.
-func (c *conversation) waits() bool {
+func (c *interaction) hasOpenQuestion() bool {
 	if c == nil {
 		return false
 	}
@@ -96,12 +96,12 @@ func (c *conversation) waits() bool {
 	return len(c.questions) > 0
 }
 
-func (c *conversation) ask(q question) (taken bool) {
-	c.change(func() {
+func (c *interaction) ask(q question) (taken bool) {
+	c.update(func() {
 		taken = !c.ended && len(c.questions) < maxQuestions
 		if taken {
 			if len(c.questions) == 0 {
-				c.hold(gathering)
+				c.delayQuestions(questionBatchDelay)
 			}
 			c.asked++
 			q.key = "question_" + strconv.Itoa(c.asked)
@@ -112,16 +112,16 @@ func (c *conversation) ask(q question) (taken bool) {
 }
 
 // hold needs c.mu.
-func (c *conversation) hold(period time.Duration) {
-	if until := time.Now().Add(period); until.After(c.heldUntil) {
-		c.heldUntil = until
+func (c *interaction) delayQuestions(period time.Duration) {
+	if until := time.Now().Add(period); until.After(c.delayedUntil) {
+		c.delayedUntil = until
 	}
 }
 
 // refused keeps the call's other questions back: most servers now give up, and the client would answer in vain.
-func (c *conversation) refused() {
+func (c *interaction) delayAfterRefusal() {
 	if c != nil {
-		c.change(func() { c.hold(refusalGrace) })
+		c.update(func() { c.delayQuestions(refusalGrace) })
 	}
 }
 
@@ -130,29 +130,29 @@ func (s *session) withdraw(id mcp.Raw) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, p := range s.pending {
-		if p.client == nil || p.client.conversation == nil {
+		if p.client == nil || p.client.interaction == nil {
 			continue
 		}
-		c := p.client.conversation
-		c.change(func() {
+		c := p.client.interaction
+		c.update(func() {
 			if at := slices.IndexFunc(c.questions, func(q question) bool { return bytes.Equal(q.ID, id) }); at >= 0 {
 				c.questions = slices.Delete(c.questions, at, at+1)
-				c.outdate()
+				c.markStale()
 			}
 		})
 	}
 }
 
 // await returns the call's outcome, or parks it and returns its open questions.
-func (c *conversation) await(ctx context.Context) (mcp.Raw, error) {
+func (c *interaction) await(ctx context.Context) (mcp.Raw, error) {
 	for {
 		c.mu.Lock()
-		questions, got, outdated := slices.Clone(c.questions), c.outcome, make(chan struct{})
+		questions, got, stale := slices.Clone(c.questions), c.outcome, make(chan struct{})
 		var due <-chan time.Time
-		if held := time.Until(c.heldUntil); len(questions) > 0 && held > 0 {
+		if held := time.Until(c.delayedUntil); len(questions) > 0 && held > 0 {
 			questions, due = nil, time.After(held)
 		} else if len(questions) > 0 {
-			c.notify, c.parked, c.outdate = nil, true, sync.OnceFunc(func() { close(outdated) })
+			c.notify, c.parked, c.markStale = nil, true, sync.OnceFunc(func() { close(stale) })
 		}
 		c.mu.Unlock()
 		if got != nil {
@@ -160,7 +160,7 @@ func (c *conversation) await(ctx context.Context) (mcp.Raw, error) {
 			return got.result, got.err
 		}
 		if len(questions) > 0 {
-			return c.park(questions, outdated)
+			return c.park(questions, stale)
 		}
 		select {
 		case <-c.wake:
@@ -179,7 +179,7 @@ func (s *session) resume(ctx context.Context, state string, responses mcp.Object
 		return nil, errNotParked
 	}
 	var answers []mcp.Message
-	c.change(func() {
+	c.update(func() {
 		c.notify, c.parked = notify, false
 		c.questions = slices.DeleteFunc(c.questions, func(q question) bool {
 			response := responses.Object(q.key)
@@ -203,9 +203,9 @@ func (s *session) resume(ctx context.Context, state string, responses mcp.Object
 
 // finish keeps the call's outcome. A client without a session cannot be told that a question has moved to another
 // of its calls, and would be asked twice. So a question that it already has stays here for its answer.
-func (c *conversation) finish(got outcome) {
+func (c *interaction) finish(got outcome) {
 	kept := false
-	c.change(func() {
+	c.update(func() {
 		kept = c.parked && c.client.Session == ""
 		if kept {
 			c.outcome, c.ended = &got, true
@@ -217,32 +217,32 @@ func (c *conversation) finish(got outcome) {
 }
 
 // end cancels the call, if it still runs.
-func (c *conversation) end() {
+func (c *interaction) end() {
 	c.release(func() { c.notify = nil })
 	c.cancel()
 }
 
 // release takes no more questions. An open one goes to another call of the same client
 // that may have caused it, or else is refused.
-func (c *conversation) release(also func()) {
+func (c *interaction) release(also func()) {
 	var open []question
-	c.change(func() {
+	c.update(func() {
 		open, c.questions, c.ended = c.questions, nil, true
 		also()
-		c.outdate()
+		c.markStale()
 	})
 	for _, q := range open {
-		if !c.session.handOver(q, c.client) {
+		if !c.session.reassign(q, c.client) {
 			c.session.sendNotice(c.client.Credential, mcp.Message{ID: q.ID, Error: errUnanswered})
 		}
 	}
 }
 
-func (s *session) handOver(q question, from *client) (taken bool) {
+func (s *session) reassign(q question, from *client) (taken bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return slices.ContainsFunc(s.running(), func(to *client) bool {
-		return to.conversation != nil && to.request <= q.lastCause && sameClient(to.Client, from.Client) &&
-			to.conversation.ask(q)
+		return to.interaction != nil && to.request <= q.lastCandidate && sameClient(to.Client, from.Client) &&
+			to.interaction.ask(q)
 	})
 }

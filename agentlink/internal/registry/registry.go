@@ -1,6 +1,6 @@
-// Package roster decides which MCP servers a node runs: its user's own, as far as
+// Package registry decides which MCP servers a node runs: its user's own, as far as
 // the broker has left them enabled, and those that the broker has added.
-package roster
+package registry
 
 import (
 	"context"
@@ -23,7 +23,7 @@ import (
 // to a change, so that either usually comes together with the tools.
 const startTimeout = 3 * time.Second
 
-// Options configures a Roster.
+// Options configures a Registry.
 type Options struct {
 	// Dir holds the records. It is made at the first change.
 	Dir string
@@ -36,21 +36,21 @@ type Options struct {
 	Upstream  upstream.Options
 }
 
-// Roster is the servers of one node.
-type Roster struct {
+// Registry is the servers of one node.
+type Registry struct {
 	opts    Options
-	current atomic.Pointer[lineup] // calls read it without a lock
+	current atomic.Pointer[snapshot] // calls read it without a lock
 
-	changing sync.Mutex // held across a whole change: the disk, the stop and the start
+	changeMu sync.Mutex // held across a whole change: the disk, the stop and the start
 }
 
 // lineup never changes once it is published, and neither do its members.
-type lineup struct {
-	members []*member
-	byName  map[string]*member
+type snapshot struct {
+	entries []*entry
+	byName  map[string]*entry
 }
 
-type member struct {
+type entry struct {
 	record
 	local  *mcpconfig.Server // nil for an added server
 	server *upstream.Server  // nil unless it runs
@@ -58,23 +58,23 @@ type member struct {
 }
 
 // Open reads what the broker has changed, and starts nothing.
-func Open(opts Options) (*Roster, error) {
+func Open(opts Options) (*Registry, error) {
 	records, err := readRecords(opts.Dir)
 	if err != nil {
 		return nil, err
 	}
-	r := &Roster{opts: opts}
-	var members []*member
+	r := &Registry{opts: opts}
+	var entries []*entry
 	taken := map[string]bool{"": true, wire.BuiltinServer: true}
 	for _, local := range opts.Local {
 		if taken[local.Name] {
 			return nil, fmt.Errorf("the MCP server name %q is empty or taken; choose another", local.Name)
 		}
-		m := &member{record: record{Name: local.Name}, local: &local}
+		e := &entry{record: record{Name: local.Name}, local: &local}
 		if i := slices.IndexFunc(records, func(rec record) bool { return rec.Name == local.Name && rec.Added == nil }); i >= 0 {
-			m.record = records[i]
+			e.record = records[i]
 		}
-		members, taken[local.Name] = append(members, m), true
+		entries, taken[local.Name] = append(entries, e), true
 	}
 	for _, rec := range records {
 		switch {
@@ -83,94 +83,94 @@ func Open(opts Options) (*Roster, error) {
 			opts.Upstream.Log.Warn().Str("server",
 				rec.Name).Msg("an MCP server that the broker added is left out, because one of yours has its name")
 		default:
-			members = append(members, &member{record: rec})
+			entries = append(entries, &entry{record: rec})
 		}
 	}
-	r.publish(members)
+	r.publish(entries)
 	return r, nil
 }
 
 // Start runs the servers until Close. ctx bounds only its wait for them.
-func (r *Roster) Start(ctx context.Context) {
-	var members []*member
-	for _, m := range r.current.Load().members {
-		members = append(members, r.launch(m.record, m.local))
-		if log := r.opts.Upstream.Log; m.Disabled {
-			log.Info().Str("server", m.Name).Msg(`MCP server is disabled; "nexusd mcp enable" starts it`)
-		} else if !r.opts.AllowManage && (m.Added != nil || len(m.Variables) > 0) {
+func (r *Registry) Start(ctx context.Context) {
+	var entries []*entry
+	for _, e := range r.current.Load().entries {
+		entries = append(entries, r.launch(e.record, e.local))
+		if log := r.opts.Upstream.Log; e.Disabled {
+			log.Info().Str("server", e.Name).Msg(`MCP server is disabled; "nexusd mcp enable" starts it`)
+		} else if !r.opts.AllowManage && (e.Added != nil || len(e.Variables) > 0) {
 			log.Warn().Str("server",
-				m.Name).Msg("without --allow-remote-manage, a server or variables that the broker added are not used")
+				e.Name).Msg("without --allow-remote-manage, a server or variables that the broker added are not used")
 		}
 	}
-	r.publish(members)
-	awaitStart(ctx, members...)
+	r.publish(entries)
+	awaitStart(ctx, entries...)
 }
 
 // Close stops every server, and waits for them. No call or change may be under way.
-func (r *Roster) Close() {
+func (r *Registry) Close() {
 	var stopping sync.WaitGroup
-	for _, m := range r.current.Load().members {
-		if m.server != nil {
-			stopping.Go(m.stop)
+	for _, e := range r.current.Load().entries {
+		if e.server != nil {
+			stopping.Go(e.stop)
 		}
 	}
 	stopping.Wait()
 }
 
-func (r *Roster) publish(members []*member) {
-	next := &lineup{members, make(map[string]*member, len(members))}
-	for _, m := range members {
-		next.byName[m.Name] = m
+func (r *Registry) publish(entries []*entry) {
+	next := &snapshot{entries, make(map[string]*entry, len(entries))}
+	for _, e := range entries {
+		next.byName[e.Name] = e
 	}
 	r.current.Store(next)
 	r.opts.Upstream.Changed()
 }
 
 // launch starts the server of rec, if it is to run.
-func (r *Roster) launch(rec record, local *mcpconfig.Server) *member {
-	m := &member{record: rec, local: local}
+func (r *Registry) launch(rec record, local *mcpconfig.Server) *entry {
+	e := &entry{record: rec, local: local}
 	if rec.Disabled || local == nil && !r.opts.AllowManage {
-		return m
+		return e
 	}
-	m.server = upstream.New(r.resolve(m), r.opts.Upstream)
+	e.server = upstream.New(r.resolve(e), r.opts.Upstream)
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
-	running.Go(func() { m.server.Run(ctx) })
-	m.stop = func() {
+	running.Go(func() { e.server.Run(ctx) })
+	e.stop = func() {
 		cancel()
 		running.Wait()
 	}
-	return m
+	return e
 }
 
-func (r *Roster) resolve(m *member) mcpconfig.Server {
-	if m.local == nil {
-		return m.Added.Resolve(m.Variables)
+func (r *Registry) resolve(e *entry) mcpconfig.Server {
+	if e.local == nil {
+		return e.Added.Resolve(e.Variables)
 	}
-	config := *m.local
+	config := *e.local
 	if r.opts.AllowManage { // a variable such as NODE_OPTIONS runs code
 		config.Env = map[string]string{}
-		maps.Copy(config.Env, m.local.Env)
-		maps.Copy(config.Env, m.Variables)
+		maps.Copy(config.Env, e.local.Env)
+		maps.Copy(config.Env, e.Variables)
 	}
 	return config
 }
 
-func awaitStart(ctx context.Context, members ...*member) {
+func awaitStart(ctx context.Context, entries ...*entry) {
 	ctx, cancel := context.WithTimeout(ctx, startTimeout)
 	defer cancel()
-	for _, m := range members {
-		if m.server != nil {
-			m.server.AwaitStart(ctx)
+	for _, e := range entries {
+		if e.server != nil {
+			e.server.AwaitStart(ctx)
 		}
 	}
 }
 
 // Offered describes the servers that run.
-func (r *Roster) Offered() (servers []wire.Server) {
-	for _, m := range r.current.Load().members {
-		if m.server != nil {
-			servers = append(servers, m.server.State())
+func (r *Registry) Offered() (servers []wire.Server) {
+	for _, e := range r.current.Load().entries {
+		if e.server != nil {
+			servers = append(servers, e.server.State())
 		}
 	}
 	return servers
@@ -180,18 +180,18 @@ var errTimedOut = fault.New(fault.OutcomeUnknown,
 	`The MCP server did not answer within its "timeout_ms". The call may have run: check before repeating it.`)
 
 // Call passes a call to the server that it names.
-func (r *Roster) Call(ctx context.Context, call wire.Call, notify wire.Notify) (mcp.Raw, error) {
-	m := r.current.Load().byName[call.Server]
-	if m == nil || m.server == nil {
+func (r *Registry) Call(ctx context.Context, call wire.Call, notify wire.Notify) (mcp.Raw, error) {
+	e := r.current.Load().byName[call.Server]
+	if e == nil || e.server == nil {
 		return nil, fault.New(fault.UnknownTool,
 			"The node no longer has the server %q. List the tools again.", call.Server)
 	}
-	if m.Added == nil || m.Added.TimeoutMS == 0 || call.Method == mcp.Listen {
-		return m.server.Call(ctx, call, notify)
+	if e.Added == nil || e.Added.TimeoutMS == 0 || call.Method == mcp.Listen {
+		return e.server.Call(ctx, call, notify)
 	}
-	ctx, cancel := context.WithTimeout(ctx, time.Duration(m.Added.TimeoutMS)*time.Millisecond)
+	ctx, cancel := context.WithTimeout(ctx, time.Duration(e.Added.TimeoutMS)*time.Millisecond)
 	defer cancel()
-	result, err := m.server.Call(ctx, call, notify)
+	result, err := e.server.Call(ctx, call, notify)
 	if errors.Is(err, context.DeadlineExceeded) {
 		err = errTimedOut
 	}

@@ -1,4 +1,4 @@
-package roster
+package registry
 
 import (
 	"cmp"
@@ -18,7 +18,7 @@ import (
 
 const (
 	recordFormat = 1
-	draftPrefix  = ".draft-"
+	tempPrefix   = ".draft-"
 )
 
 // record is all that the broker has said about one server. It is one file, so
@@ -49,7 +49,7 @@ func readRecords(dir string) ([]record, error) {
 	var records []record
 	for _, entry := range entries {
 		switch path := filepath.Join(dir, entry.Name()); {
-		case strings.HasPrefix(entry.Name(), draftPrefix):
+		case strings.HasPrefix(entry.Name(), tempPrefix):
 			_ = os.Remove(path) // a crash left it; the next start tries again
 		case filepath.Ext(path) == ".json":
 			rec, err := readRecord(path)
@@ -80,20 +80,20 @@ func (rec record) save(dir string) error {
 	if err := private.MkdirAll(dir); err != nil {
 		return err
 	}
-	draft, err := private.CreateTemp(dir, draftPrefix+"*")
+	temp, err := private.CreateTemp(dir, tempPrefix+"*")
 	if err != nil {
 		return err
 	}
-	defer draft.Discard()
+	defer temp.Discard()
 	rec.Format = recordFormat
-	if err := json.NewEncoder(draft).Encode(rec); err != nil {
+	if err := json.NewEncoder(temp).Encode(rec); err != nil {
 		return err
 	}
 	defer syncDir(dir)
-	return draft.Commit(filepath.Join(dir, rec.file()))
+	return temp.Commit(filepath.Join(dir, rec.file()))
 }
 
-func (rec record) erase(dir string) error {
+func (rec record) remove(dir string) error {
 	defer syncDir(dir)
 	if err := os.Remove(filepath.Join(dir, rec.file())); !errors.Is(err, os.ErrNotExist) {
 		return err

@@ -1,4 +1,4 @@
-package roster
+package registry
 
 import (
 	"context"
@@ -22,7 +22,7 @@ const (
 var addedName = regexp.MustCompile(`^[A-Za-z0-9][\w.-]{0,63}$`)
 
 // permit guards all that could run something which the node's user did not choose.
-func (r *Roster) permit(what string) error {
+func (r *Registry) requireManage(what string) error {
 	if r.opts.AllowManage {
 		return nil
 	}
@@ -32,8 +32,8 @@ func (r *Roster) permit(what string) error {
 }
 
 // Add keeps a new server, and starts it unless it is disabled.
-func (r *Roster) Add(ctx context.Context, server mcpconfig.Dynamic) (Summary, error) {
-	if err := r.permit("Adding an MCP server"); err != nil {
+func (r *Registry) Add(ctx context.Context, server mcpconfig.Dynamic) (Summary, error) {
+	if err := r.requireManage("Adding an MCP server"); err != nil {
 		return Summary{}, err
 	}
 	if !addedName.MatchString(server.Name) {
@@ -46,14 +46,14 @@ func (r *Roster) Add(ctx context.Context, server mcpconfig.Dynamic) (Summary, er
 	}
 	rec := record{Name: server.Name, Added: &server, Disabled: server.Enabled != nil && !*server.Enabled}
 	server.Enabled, server.Transport = nil, mcpconfig.TransportOf(server.URL)
-	return r.change(ctx, func(now *lineup) (*member, error) {
+	return r.change(ctx, func(now *snapshot) (*entry, error) {
 		if now.byName[rec.Name] != nil || rec.Name == wire.BuiltinServer {
 			return nil, fault.New(fault.Conflict,
 				"The node already has an MCP server named %q. Remove it first, or choose another name.", rec.Name)
 		}
-		if len(now.members) >= maxServers {
+		if len(now.entries) >= maxServers {
 			return nil, fault.New(fault.Conflict,
-				"The node has %d MCP servers, which is the limit. Remove one first.", len(now.members))
+				"The node has %d MCP servers, which is the limit. Remove one first.", len(now.entries))
 		}
 		return r.apply(rec, nil)
 	})
@@ -61,22 +61,22 @@ func (r *Roster) Add(ctx context.Context, server mcpconfig.Dynamic) (Summary, er
 
 // SetEnabled starts or stops a server. Enabling one of the user's own needs no
 // permission, since it restores only what the user chose.
-func (r *Roster) SetEnabled(ctx context.Context, name string, enabled bool) (Summary, error) {
-	return r.edit(ctx, name, func(m *member, rec *record) error {
+func (r *Registry) SetEnabled(ctx context.Context, name string, enabled bool) (Summary, error) {
+	return r.edit(ctx, name, func(e *entry, rec *record) error {
 		rec.Disabled = !enabled
-		if enabled && m.local == nil {
-			return r.permit("Starting an added MCP server")
+		if enabled && e.local == nil {
+			return r.requireManage("Starting an added MCP server")
 		}
 		return nil
 	})
 }
 
 // SetVariable restarts the server if the value is new.
-func (r *Roster) SetVariable(ctx context.Context, name, key, value string) error {
-	return r.editVariable(ctx, name, key, func(m *member, variables map[string]string) error {
+func (r *Registry) SetVariable(ctx context.Context, name, key, value string) error {
+	return r.editVariable(ctx, name, key, func(e *entry, variables map[string]string) error {
 		variables[key] = value
 		switch {
-		case m.local != nil && m.local.URL != "":
+		case e.local != nil && e.local.URL != "":
 			return fault.New(fault.Conflict,
 				"The MCP server %q takes no variables: its URL and headers are in the node's own configuration.", name)
 		case len(value) > maxValue || strings.Contains(value, "\x00"):
@@ -90,11 +90,11 @@ func (r *Roster) SetVariable(ctx context.Context, name, key, value string) error
 }
 
 // UnsetVariable reports whether the variable was set.
-func (r *Roster) UnsetVariable(ctx context.Context, name, key string) (removed bool, err error) {
-	err = r.editVariable(ctx, name, key, func(m *member, variables map[string]string) error {
+func (r *Registry) UnsetVariable(ctx context.Context, name, key string) (removed bool, err error) {
+	err = r.editVariable(ctx, name, key, func(e *entry, variables map[string]string) error {
 		_, removed = variables[key]
-		if !removed && m.local != nil {
-			if _, own := m.local.Env[key]; own {
+		if !removed && e.local != nil {
+			if _, own := e.local.Env[key]; own {
 				return fault.New(fault.Conflict,
 					"%s is set in the node's own configuration, which agentlink never rewrites.", key)
 			}
@@ -105,128 +105,128 @@ func (r *Roster) UnsetVariable(ctx context.Context, name, key string) (removed b
 	return removed, err
 }
 
-func (r *Roster) editVariable(
-	ctx context.Context, name, key string, edit func(*member, map[string]string) error,
+func (r *Registry) editVariable(
+	ctx context.Context, name, key string, edit func(*entry, map[string]string) error,
 ) error {
-	if err := r.permit("Changing an MCP server's environment"); err != nil {
+	if err := r.requireManage("Changing an MCP server's environment"); err != nil {
 		return err
 	}
 	if err := mcpconfig.CheckVariable(key); err != nil {
 		return fault.New(fault.InvalidArgument, "Nothing was changed: %v.", err)
 	}
-	_, err := r.edit(ctx, name, func(m *member, rec *record) error {
+	_, err := r.edit(ctx, name, func(e *entry, rec *record) error {
 		rec.Variables = map[string]string{}
-		maps.Copy(rec.Variables, m.Variables)
-		return edit(m, rec.Variables)
+		maps.Copy(rec.Variables, e.Variables)
+		return edit(e, rec.Variables)
 	})
 	return err
 }
 
 // Remove stops an added server, and forgets it with its variables.
-func (r *Roster) Remove(name string) error {
-	r.changing.Lock()
-	defer r.changing.Unlock()
+func (r *Registry) Remove(name string) error {
+	r.changeMu.Lock()
+	defer r.changeMu.Unlock()
 	now := r.current.Load()
-	m, err := now.find(name)
+	e, err := now.find(name)
 	if err != nil {
 		return err
 	}
-	if m.local != nil {
+	if e.local != nil {
 		return fault.New(fault.Conflict,
 			"The MCP server %q is in the node's own configuration, which agentlink never rewrites. "+
 				"Disable it instead.", name)
 	}
-	if err := m.erase(r.opts.Dir); err != nil {
-		return r.unsaved(err)
+	if err := e.remove(r.opts.Dir); err != nil {
+		return r.saveError(err)
 	}
-	r.retire(m)
-	r.publish(slices.DeleteFunc(slices.Clone(now.members), func(other *member) bool { return other == m }))
+	r.retire(e)
+	r.publish(slices.DeleteFunc(slices.Clone(now.entries), func(other *entry) bool { return other == e }))
 	r.opts.Upstream.Log.Info().Str("server", name).Msg("the broker removed an MCP server")
 	return nil
 }
 
 // Refresh returns a server's tools as it lists them now.
-func (r *Roster) Refresh(ctx context.Context, name string) (Summary, []mcp.Raw, error) {
-	m, err := r.current.Load().find(name)
+func (r *Registry) Refresh(ctx context.Context, name string) (Summary, []mcp.Raw, error) {
+	e, err := r.current.Load().find(name)
 	switch {
 	case err != nil:
-	case m.Disabled:
+	case e.Disabled:
 		err = fault.New(fault.Conflict, "The MCP server %q is disabled. Enable it first.", name)
-	case m.server == nil:
-		err = r.permit("Starting an added MCP server")
+	case e.server == nil:
+		err = r.requireManage("Starting an added MCP server")
 	default:
-		err = m.server.Refresh(ctx)
+		err = e.server.Refresh(ctx)
 	}
 	if err != nil {
 		return Summary{}, nil, err
 	}
-	return m.summary(), m.server.State().Tools, nil
+	return e.summary(), e.server.State().Tools, nil
 }
 
-func (l *lineup) find(name string) (*member, error) {
-	if m := l.byName[name]; m != nil {
-		return m, nil
+func (l *snapshot) find(name string) (*entry, error) {
+	if e := l.byName[name]; e != nil {
+		return e, nil
 	}
 	return nil, fault.New(fault.NotFound, `The node has no MCP server %.100q. "nexusd mcp list" shows them.`, name)
 }
 
 // edit lets a server run on if its record stays the same.
-func (r *Roster) edit(ctx context.Context, name string, edit func(*member, *record) error) (Summary, error) {
-	return r.change(ctx, func(now *lineup) (*member, error) {
-		m, err := now.find(name)
+func (r *Registry) edit(ctx context.Context, name string, edit func(*entry, *record) error) (Summary, error) {
+	return r.change(ctx, func(now *snapshot) (*entry, error) {
+		e, err := now.find(name)
 		if err != nil {
 			return nil, err
 		}
-		rec := m.record
-		if err := edit(m, &rec); err != nil || rec.Disabled == m.Disabled && maps.Equal(rec.Variables, m.Variables) {
-			return m, err
+		rec := e.record
+		if err := edit(e, &rec); err != nil || rec.Disabled == e.Disabled && maps.Equal(rec.Variables, e.Variables) {
+			return e, err
 		}
-		return r.apply(rec, m.local)
+		return r.apply(rec, e.local)
 	})
 }
 
 // change waits for the server outside the lock, so that a slow one can be stopped meanwhile.
-func (r *Roster) change(ctx context.Context, change func(*lineup) (*member, error)) (Summary, error) {
-	r.changing.Lock()
-	m, err := change(r.current.Load())
-	r.changing.Unlock()
+func (r *Registry) change(ctx context.Context, change func(*snapshot) (*entry, error)) (Summary, error) {
+	r.changeMu.Lock()
+	e, err := change(r.current.Load())
+	r.changeMu.Unlock()
 	if err != nil {
 		return Summary{}, err
 	}
-	awaitStart(ctx, m)
-	return m.summary(), nil
+	awaitStart(ctx, e)
+	return e.summary(), nil
 }
 
 // apply saves rec before it touches any process. The old one ends before the new
 // starts, since both may want the same port or lock.
-func (r *Roster) apply(rec record, local *mcpconfig.Server) (*member, error) {
+func (r *Registry) apply(rec record, local *mcpconfig.Server) (*entry, error) {
 	if err := rec.save(r.opts.Dir); err != nil {
-		return nil, r.unsaved(err)
+		return nil, r.saveError(err)
 	}
 	r.opts.Upstream.Log.Info().Str("server", rec.Name).Bool("enabled", !rec.Disabled).
 		Strs("variables", slices.Sorted(maps.Keys(rec.Variables))).Msg("the broker added or changed an MCP server")
 	now := r.current.Load()
-	members := slices.Clone(now.members)
-	i := slices.Index(members, now.byName[rec.Name])
+	entries := slices.Clone(now.entries)
+	i := slices.Index(entries, now.byName[rec.Name])
 	if i < 0 {
-		i, members = len(members), append(members, nil)
+		i, entries = len(entries), append(entries, nil)
 	} else {
-		r.retire(members[i])
+		r.retire(entries[i])
 	}
-	members[i] = r.launch(rec, local)
-	r.publish(members)
-	return members[i], nil
+	entries[i] = r.launch(rec, local)
+	r.publish(entries)
+	return entries[i], nil
 }
 
-func (r *Roster) retire(m *member) {
-	if m.server != nil {
-		m.server.Retire()
-		r.opts.Interrupt(m.Name) // a request over HTTP would outlive its session
-		m.stop()
+func (r *Registry) retire(e *entry) {
+	if e.server != nil {
+		e.server.Retire()
+		r.opts.Interrupt(e.Name) // a request over HTTP would outlive its session
+		e.stop()
 	}
 }
 
-func (r *Roster) unsaved(err error) error {
+func (r *Registry) saveError(err error) error {
 	r.opts.Upstream.Log.Error().Err(err).Msg("cannot save a change to an MCP server")
 	return fault.New(fault.Unavailable,
 		"The node cannot write to its state directory, so nothing was changed. agentlink's log there has the cause.")
