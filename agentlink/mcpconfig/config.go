@@ -21,8 +21,8 @@ import (
 )
 
 // ErrOldSSE is the problem of a server that speaks only the deprecated transport.
-var ErrOldSSE = errors.New(
-	`the old "sse" transport is not supported; use the server's Streamable HTTP address (usually /mcp) with "type": "http"`)
+var ErrOldSSE = errors.New(`the old "sse" transport is not supported; ` +
+	`use the server's Streamable HTTP address (usually /mcp) with "type": "http"`)
 
 // Server says how to reach one MCP server: by Command or by URL.
 type Server struct {
@@ -148,8 +148,8 @@ func load(path string) ([]Server, error) {
 // which may be a key.
 func syntaxError(err error) error {
 	text := strings.TrimPrefix(err.Error(), "hujson: ")
-	if place, _, quotes := strings.Cut(text, "invalid literal"); quotes {
-		text = place + `invalid value; text needs double quotes, and a backslash is written \\`
+	if position, _, quotes := strings.Cut(text, "invalid literal"); quotes {
+		text = position + `invalid value; text needs double quotes, and a backslash is written \\`
 	}
 	return errors.New(text)
 }
@@ -175,7 +175,8 @@ func serverEntries(root mcp.Object) (entries mcp.Object, listed bool) {
 			found, isList = serverEntries(mcp.AsObject(member.Value))
 		}
 		if isList {
-			entries, listed = append(entries, found...), true
+			entries = append(entries, found...)
+			listed = true
 		}
 	}
 	return entries, listed
@@ -229,15 +230,38 @@ func (s *Server) addEnvFile(path string) error {
 	if path == "" {
 		return nil
 	}
+	var env map[string]string
 	text, err := readText(path)
-	if err != nil {
-		return fmt.Errorf(`its "envFile" %s: %w`, path, err)
+	if err == nil {
+		env, err = parseEnvFile(string(text))
 	}
-	env, err := parseEnvFile(string(text))
 	if err != nil {
 		return fmt.Errorf(`its "envFile" %s: %w`, path, err)
 	}
 	maps.Copy(env, s.Env)
 	s.Env = env
 	return nil
+}
+
+// Isolation says who shares a server's process, or its session if it has a URL.
+type Isolation string
+
+const (
+	// IsolationNone has all credentials share one. So does the empty Isolation.
+	IsolationNone Isolation = "none"
+	// IsolationCredential gives each credential its own.
+	IsolationCredential Isolation = "credential"
+)
+
+// PerCredential reports whether i is IsolationCredential, in any letter case.
+func (i Isolation) PerCredential() bool {
+	return strings.EqualFold(string(i), string(IsolationCredential))
+}
+
+// Check refuses an unknown value.
+func (i Isolation) Check() error {
+	if i == "" || i.PerCredential() || strings.EqualFold(string(i), string(IsolationNone)) {
+		return nil
+	}
+	return fmt.Errorf(`its "isolation" must be %q or %q, not %.40q`, IsolationCredential, IsolationNone, i)
 }

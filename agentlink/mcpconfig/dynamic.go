@@ -46,7 +46,7 @@ func TransportOf(url string) string {
 
 var variableName = regexp.MustCompile(`^[A-Za-z_]\w{0,127}$`)
 
-// CheckVariable does not repeat a wrong name, which may be a value in the wrong place.
+// CheckVariable does not repeat a wrong name, which may be a secret value typed by mistake.
 func CheckVariable(name string) error {
 	if !variableName.MatchString(name) {
 		return errors.New("a variable's name has up to 128 letters, digits and underscores, and starts with no digit")
@@ -59,7 +59,8 @@ func (d Dynamic) Check() error {
 	if err := (&Server{Command: d.Command, URL: d.URL, Isolation: d.Isolation}).check(d.Transport); err != nil {
 		return err
 	}
-	switch transport := TransportOf(d.URL); {
+	transport := TransportOf(d.URL)
+	switch {
 	case cmp.Or(d.Transport, transport) != transport:
 		return fmt.Errorf(`its "transport" must be %q with a "command", or %q with a "url"`, TransportStdio,
 			TransportHTTP)
@@ -82,8 +83,7 @@ func (d Dynamic) Check() error {
 
 // Needs lists the variables without which d cannot start.
 func (d Dynamic) Needs() []string {
-	return slices.AppendSeq(slices.Sorted(maps.Values(d.HeaderEnv)),
-		slices.Values(slices.Sorted(maps.Values(d.EnvFromEnv))))
+	return append(slices.Sorted(maps.Values(d.HeaderEnv)), slices.Sorted(maps.Values(d.EnvFromEnv))...)
 }
 
 // Resolve fills d in from the server's own variables, never from this process's.

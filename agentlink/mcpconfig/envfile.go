@@ -29,7 +29,8 @@ func parseEnvFile(text string) (map[string]string, error) {
 			if name != "" {
 				env[name] = envValue(value)
 			}
-			line, i = name+value, i+len(more)
+			line = name + value
+			i += len(more)
 		}
 		if strings.Contains(line, "\x00") {
 			return nil, fmt.Errorf("line %d has a NUL character; save the file as UTF-8", i+1)

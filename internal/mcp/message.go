@@ -83,7 +83,8 @@ func ParseMessage(data []byte) (Message, *Error) {
 		ID: object.Get("id"), Method: object.Text("method"), Params: object.Get("params"), Result: object.Get("result"),
 	}
 	if failure := object.Get("error"); !Absent(failure) {
-		m.Error, m.Result = ParseError(failure), nil
+		m.Error = ParseError(failure)
+		m.Result = nil
 	}
 	if kind := Kind(m.ID); kind != 0 && kind != '"' && kind != '0' && (kind != 'n' || m.Error == nil) {
 		return Message{}, Errorf(CodeInvalidRequest, `"id" must be a string or a number.`)
@@ -102,7 +103,7 @@ func ParseMessage(data []byte) (Message, *Error) {
 // IsRequest reports whether the message wants a response.
 func (m Message) IsRequest() bool { return m.Method != "" && m.ID != nil }
 
-// JSON encodes the message on one line, with room to append a line break.
+// JSON encodes the message on one line, with spare capacity to append a line break.
 func (m Message) JSON() []byte {
 	out := make([]byte, 0, 64+len(m.ID)+len(m.Method)+len(m.Params)+len(m.Result))
 	out = append(out, `{"jsonrpc":"2.0"`...)
@@ -123,4 +124,28 @@ func (m Message) JSON() []byte {
 		out = append(append(out, `,"result":`...), m.Result...)
 	}
 	return OneLine(append(out, '}'))
+}
+
+// TextBlock returns one text item of a result's content.
+func TextBlock(text string) Raw {
+	return Object{{"type", Raw(`"text"`)}, {"text", Quote(text)}}.JSON()
+}
+
+func withText(text string, rest ...Member) Raw {
+	return append(Object{{"content", Array([]Raw{TextBlock(text)})}}, rest...).JSON()
+}
+
+// TextResult returns a tool result that holds text.
+func TextResult(text string) Raw { return withText(text) }
+
+// StructuredResult returns a tool result that holds an object, and the same as
+// text for clients that read only that.
+func StructuredResult(object Raw) Raw {
+	return withText(string(object), Member{"structuredContent", object})
+}
+
+// ErrorResult returns a failed tool result. It has no structuredContent, which
+// some clients would check against the tool's output schema.
+func ErrorResult(text string, rest ...Member) Raw {
+	return withText(text, append(Object{{"isError", Raw("true")}}, rest...)...)
 }

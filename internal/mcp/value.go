@@ -72,7 +72,8 @@ func OneLine(value []byte) []byte {
 			if i < 0 {
 				break
 			}
-			rest[i], rest = ' ', rest[i+1:]
+			rest[i] = ' '
+			rest = rest[i+1:]
 		}
 	}
 	return value

@@ -7,7 +7,7 @@ import (
 	"strings"
 )
 
-// maxBatchLine is cmd.exe's limit of 8,191 characters, less room for what a launcher adds.
+// maxBatchLine is cmd.exe's limit of 8,191 characters, less a margin for what a launcher adds.
 const maxBatchLine = 8000
 
 // batchLine is the command with which cmd.exe runs a batch file. It must reach

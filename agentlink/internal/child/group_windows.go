@@ -34,7 +34,8 @@ func Start(cmd *exec.Cmd) (*Group, error) {
 	}
 	g := &Group{}
 	var assignErr error
-	if err := cmp.Or(cmd.Process.WithHandle(func(process uintptr) { assignErr = g.assignToJob(windows.Handle(process)) }), assignErr); err != nil {
+	err := cmd.Process.WithHandle(func(process uintptr) { assignErr = g.assignToJob(windows.Handle(process)) })
+	if err := cmp.Or(err, assignErr); err != nil {
 		return nil, g.killAfterFailure(cmd, err)
 	}
 	if err := resume(uint32(cmd.Process.Pid)); err != nil {
@@ -59,7 +60,8 @@ func wrapBatchFile(cmd *exec.Cmd) error {
 		return err
 	}
 	system, err := windows.GetSystemDirectory()
-	cmd.Path, cmd.Env = filepath.Join(system, "cmd.exe"), append(cmd.Environ(), batchVariable+"="+line)
+	cmd.Path = filepath.Join(system, "cmd.exe")
+	cmd.Env = append(cmd.Environ(), batchVariable+"="+line)
 	cmd.SysProcAttr.CmdLine = `cmd.exe /d /e:on /v:off /s /c "%` + batchVariable + `%"`
 	return err
 }
@@ -75,7 +77,9 @@ func (g *Group) assignToJob(process windows.Handle) (err error) {
 	pinner.Pin(limits)
 	defer pinner.Unpin()
 	address := uintptr(unsafe.Pointer(limits)) //nolint:gosec // pinned
-	if _, err := windows.SetInformationJobObject(g.job, windows.JobObjectExtendedLimitInformation, address, uint32(unsafe.Sizeof(*limits))); err != nil {
+	size := uint32(unsafe.Sizeof(*limits))
+	_, err = windows.SetInformationJobObject(g.job, windows.JobObjectExtendedLimitInformation, address, size)
+	if err != nil {
 		return err
 	}
 	return windows.AssignProcessToJobObject(g.job, process)

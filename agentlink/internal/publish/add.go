@@ -21,7 +21,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink/internal/private"
 )
 
-// The default and longest life of a snapshot.
+// How long a snapshot is kept.
 const (
 	DefaultRetention = 24 * time.Hour
 	MaxRetention     = 7 * 24 * time.Hour
@@ -68,8 +68,9 @@ func (s *Store) Add(ctx context.Context, source Source) (File, error) {
 		return File{}, err
 	}
 	s.mu.Lock()
-	s.snapshots[snap.ID], stored = snap, true
+	s.snapshots[snap.ID] = snap
 	s.mu.Unlock()
+	stored = true
 	select {
 	case s.changed <- struct{}{}:
 	default:
@@ -85,14 +86,17 @@ func (s *Store) write(ctx context.Context, snap *snapshot, source Source, reserv
 	if err != nil {
 		return err
 	}
-	digest, sums := sha256.New(), &blockSummer{}
+	digest := sha256.New()
+	sums := &blockSummer{}
 	out := bufio.NewWriterSize(io.MultiWriter(cancelGuard{ctx}, reserved, data, digest, sums), 256<<10)
 	if err := cmp.Or(source.Write(out), out.Flush(), data.Close()); err != nil {
 		return err
 	}
-	snap.Size, snap.BlockSums, snap.SHA256 = sums.size, sums.finish(), hex.EncodeToString(digest.Sum(nil))
-	snap.ExpiresAt = time.Now().Add(cmp.Or(source.Retention, DefaultRetention) + time.Second - 1).Truncate(time.Second).
-		UTC()
+	snap.Size = sums.size
+	snap.BlockSums = sums.finish()
+	snap.SHA256 = hex.EncodeToString(digest.Sum(nil))
+	expiry := time.Now().Add(cmp.Or(source.Retention, DefaultRetention))
+	snap.ExpiresAt = expiry.Add(time.Second - 1).Truncate(time.Second).UTC() // rounded up
 	snap.keepUntil = snap.ExpiresAt
 	meta, err := json.Marshal(snap)
 	if err != nil {
@@ -117,9 +121,11 @@ func (b *blockSummer) Write(p []byte) (int, error) {
 	for rest := p; len(rest) > 0; {
 		n := min(len(rest), blockSize-int(b.size%blockSize))
 		b.current = crc32.Update(b.current, castagnoli, rest[:n])
-		b.size, rest = b.size+int64(n), rest[n:]
+		b.size += int64(n)
+		rest = rest[n:]
 		if b.size%blockSize == 0 {
-			b.sums, b.current = binary.BigEndian.AppendUint32(b.sums, b.current), 0
+			b.sums = binary.BigEndian.AppendUint32(b.sums, b.current)
+			b.current = 0
 		}
 	}
 	return len(p), nil

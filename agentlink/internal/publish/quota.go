@@ -65,12 +65,14 @@ func (q *quota) release(credential string, size int64) {
 }
 
 func (r *reservation) Write(p []byte) (int, error) {
-	q, size := r.quota, int64(len(p))
+	q := r.quota
+	size := int64(len(p))
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	r.untilRemeasure -= size
 	if r.untilRemeasure < 0 {
-		r.capacity, r.untilRemeasure = q.capacity(), checkEvery
+		r.capacity = q.capacity()
+		r.untilRemeasure = checkEvery
 	}
 	if q.bytes.Total()+size > r.capacity {
 		return 0, errNoSpace

@@ -21,7 +21,7 @@ const (
 
 var addedName = regexp.MustCompile(`^[A-Za-z0-9][\w.-]{0,63}$`)
 
-// permit guards all that could run something which the node's user did not choose.
+// requireManage guards every change that could run something which the node's user did not choose.
 func (r *Registry) requireManage(what string) error {
 	if r.opts.AllowManage {
 		return nil
@@ -45,7 +45,8 @@ func (r *Registry) Add(ctx context.Context, server mcpconfig.Dynamic) (Summary, 
 		return Summary{}, fault.New(fault.InvalidArgument, "The MCP server %q was not added: %v.", server.Name, err)
 	}
 	rec := record{Name: server.Name, Added: &server, Disabled: server.Enabled != nil && !*server.Enabled}
-	server.Enabled, server.Transport = nil, mcpconfig.TransportOf(server.URL)
+	server.Enabled = nil
+	server.Transport = mcpconfig.TransportOf(server.URL)
 	return r.change(ctx, func(now *snapshot) (*entry, error) {
 		if now.byName[rec.Name] != nil || rec.Name == wire.BuiltinServer {
 			return nil, fault.New(fault.Conflict,
@@ -178,7 +179,8 @@ func (r *Registry) edit(ctx context.Context, name string, edit func(*entry, *rec
 			return nil, err
 		}
 		rec := e.record
-		if err := edit(e, &rec); err != nil || rec.Disabled == e.Disabled && maps.Equal(rec.Variables, e.Variables) {
+		err = edit(e, &rec)
+		if err != nil || rec.Disabled == e.Disabled && maps.Equal(rec.Variables, e.Variables) {
 			return e, err
 		}
 		return r.apply(rec, e.local)
@@ -209,7 +211,8 @@ func (r *Registry) apply(rec record, local *mcpconfig.Server) (*entry, error) {
 	entries := slices.Clone(now.entries)
 	i := slices.Index(entries, now.byName[rec.Name])
 	if i < 0 {
-		i, entries = len(entries), append(entries, nil)
+		i = len(entries)
+		entries = append(entries, nil)
 	} else {
 		r.retire(entries[i])
 	}

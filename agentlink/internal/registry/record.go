@@ -34,7 +34,8 @@ type record struct {
 
 // file is hashed, because a user's own names may hold any character, or differ only in case.
 func (rec record) file() string {
-	origin, hash := "added", sha256.Sum256([]byte(rec.Name))
+	origin := "added"
+	hash := sha256.Sum256([]byte(rec.Name))
 	if rec.Added == nil {
 		origin = "local"
 	}
@@ -48,7 +49,8 @@ func readRecords(dir string) ([]record, error) {
 	}
 	var records []record
 	for _, entry := range entries {
-		switch path := filepath.Join(dir, entry.Name()); {
+		path := filepath.Join(dir, entry.Name())
+		switch {
 		case strings.HasPrefix(entry.Name(), tempPrefix):
 			_ = os.Remove(path) // a crash left it; the next start tries again
 		case filepath.Ext(path) == ".json":
@@ -68,9 +70,11 @@ func readRecord(path string) (rec record, err error) {
 	if err != nil {
 		return rec, err
 	}
-	if err := json.Unmarshal(data, &rec); rec.Format > recordFormat {
+	err = json.Unmarshal(data, &rec)
+	if rec.Format > recordFormat {
 		return rec, fmt.Errorf("%s was written by a newer agentlink; upgrade this one", path)
-	} else if err != nil || rec.file() != filepath.Base(path) || rec.Added != nil && rec.Added.Name != rec.Name {
+	}
+	if err != nil || rec.file() != filepath.Base(path) || rec.Added != nil && rec.Added.Name != rec.Name {
 		return rec, fmt.Errorf("%s is damaged; remove it, and set that MCP server up again", path)
 	}
 	return rec, nil
@@ -89,17 +93,14 @@ func (rec record) save(dir string) error {
 	if err := json.NewEncoder(temp).Encode(rec); err != nil {
 		return err
 	}
-	defer syncDir(dir)
+	defer atomicfile.SyncDir(dir) //nolint:errcheck // not every system can
 	return temp.Commit(filepath.Join(dir, rec.file()))
 }
 
 func (rec record) remove(dir string) error {
-	defer syncDir(dir)
+	defer atomicfile.SyncDir(dir) //nolint:errcheck // not every system can
 	if err := os.Remove(filepath.Join(dir, rec.file())); !errors.Is(err, os.ErrNotExist) {
 		return err
 	}
 	return nil
 }
-
-// syncDir makes a rename outlast a power cut, where the system can.
-func syncDir(dir string) { _ = atomicfile.SyncDir(dir) }

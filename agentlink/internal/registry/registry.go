@@ -7,7 +7,9 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net/url"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -36,7 +38,7 @@ type Options struct {
 	Upstream  upstream.Options
 }
 
-// Registry is the servers of one node.
+// Registry holds the servers of one node.
 type Registry struct {
 	opts    Options
 	current atomic.Pointer[snapshot] // calls read it without a lock
@@ -44,7 +46,7 @@ type Registry struct {
 	changeMu sync.Mutex // held across a whole change: the disk, the stop and the start
 }
 
-// lineup never changes once it is published, and neither do its members.
+// snapshot never changes once it is published, and neither do its entries.
 type snapshot struct {
 	entries []*entry
 	byName  map[string]*entry
@@ -71,17 +73,19 @@ func Open(opts Options) (*Registry, error) {
 			return nil, fmt.Errorf("the MCP server name %q is empty or taken; choose another", local.Name)
 		}
 		e := &entry{record: record{Name: local.Name}, local: &local}
-		if i := slices.IndexFunc(records, func(rec record) bool { return rec.Name == local.Name && rec.Added == nil }); i >= 0 {
+		isItsRecord := func(rec record) bool { return rec.Name == local.Name && rec.Added == nil }
+		if i := slices.IndexFunc(records, isItsRecord); i >= 0 {
 			e.record = records[i]
 		}
-		entries, taken[local.Name] = append(entries, e), true
+		entries = append(entries, e)
+		taken[local.Name] = true
 	}
 	for _, rec := range records {
 		switch {
 		case rec.Added == nil:
 		case taken[rec.Name]:
-			opts.Upstream.Log.Warn().Str("server",
-				rec.Name).Msg("an MCP server that the broker added is left out, because one of yours has its name")
+			opts.Upstream.Log.Warn().Str("server", rec.Name).
+				Msg("an MCP server that the broker added is left out, because one of yours has its name")
 		default:
 			entries = append(entries, &entry{record: rec})
 		}
@@ -92,14 +96,15 @@ func Open(opts Options) (*Registry, error) {
 
 // Start runs the servers until Close. ctx bounds only its wait for them.
 func (r *Registry) Start(ctx context.Context) {
+	log := r.opts.Upstream.Log
 	var entries []*entry
 	for _, e := range r.current.Load().entries {
 		entries = append(entries, r.launch(e.record, e.local))
-		if log := r.opts.Upstream.Log; e.Disabled {
+		if e.Disabled {
 			log.Info().Str("server", e.Name).Msg(`MCP server is disabled; "nexusd mcp enable" starts it`)
 		} else if !r.opts.AllowManage && (e.Added != nil || len(e.Variables) > 0) {
-			log.Warn().Str("server",
-				e.Name).Msg("without --allow-remote-manage, a server or variables that the broker added are not used")
+			log.Warn().Str("server", e.Name).
+				Msg("without --allow-remote-manage, a server or variables that the broker added are not used")
 		}
 	}
 	r.publish(entries)
@@ -196,4 +201,115 @@ func (r *Registry) Call(ctx context.Context, call wire.Call, notify wire.Notify)
 		err = errTimedOut
 	}
 	return result, err
+}
+
+// Summary is a server's state, as the runtime API shows it.
+type Summary struct {
+	Name        string `json:"name"`
+	Description string `json:"description"`
+	Transport   string `json:"transport"`
+	// Source is "local" for a server of the node's user, and "standalone" for an added one.
+	Source    string `json:"source_type"`
+	Enabled   bool   `json:"enabled"`
+	Status    string `json:"status"`
+	ToolCount int    `json:"tool_count"`
+	LastError string `json:"last_error,omitempty"`
+}
+
+// Variable is a name, and whether it has a value.
+type Variable struct {
+	Key        string `json:"key"`
+	Configured bool   `json:"configured"`
+}
+
+// AllowsManage reports whether the broker may add servers and set variables.
+func (r *Registry) AllowsManage() bool { return r.opts.AllowManage }
+
+// List describes every server, also those that do not run.
+func (r *Registry) List() []Summary {
+	list := []Summary{}
+	for _, e := range r.current.Load().entries {
+		list = append(list, e.summary())
+	}
+	return list
+}
+
+// Inspect returns a server's state, and its definition less all that may be secret.
+func (r *Registry) Inspect(name string) (Summary, mcpconfig.Dynamic, error) {
+	e, err := r.current.Load().find(name)
+	if err != nil {
+		return Summary{}, mcpconfig.Dynamic{}, err
+	}
+	return e.summary(), e.definition(), nil
+}
+
+// Variables lists those that a server has, and those that it lacks.
+func (r *Registry) Variables(name string) ([]Variable, error) {
+	e, err := r.current.Load().find(name)
+	if err != nil {
+		return nil, err
+	}
+	configured := map[string]bool{}
+	values := e.Variables
+	if e.local != nil {
+		values = r.resolve(e).Env
+	} else {
+		for _, key := range e.Added.Needs() {
+			configured[key] = false
+		}
+	}
+	for key := range values {
+		configured[key] = true
+	}
+	list := []Variable{}
+	for _, key := range slices.Sorted(maps.Keys(configured)) {
+		list = append(list, Variable{key, configured[key]})
+	}
+	return list, nil
+}
+
+func (e *entry) summary() Summary {
+	definition := e.definition()
+	summary := Summary{
+		Name: e.Name, Description: definition.Description, Transport: definition.Transport, Source: "standalone",
+		Enabled: !e.Disabled, Status: "idle",
+	}
+	if e.local != nil {
+		summary.Source = "local"
+	}
+	if e.server != nil {
+		state := e.server.State()
+		summary.Status = state.Status
+		summary.ToolCount = len(state.Tools)
+		summary.LastError = state.Error
+	} else if !e.Disabled {
+		summary.Status = wire.ServerFailed
+		summary.LastError = "the broker added it, and agentlink now runs without --allow-remote-manage"
+	}
+	return summary
+}
+
+// definition leaves out a local server's arguments, into which its file may have expanded a key.
+func (e *entry) definition() (d mcpconfig.Dynamic) {
+	if e.local == nil {
+		d = *e.Added
+	} else {
+		program, _, _ := strings.Cut(e.local.Command, " ")
+		d = mcpconfig.Dynamic{
+			Name: e.Name, Transport: mcpconfig.TransportOf(e.local.URL), URL: e.local.URL, Command: program,
+		}
+		d.Isolation = e.local.Isolation
+	}
+	d.URL = origin(d.URL)
+	d.Enabled = new(!e.Disabled)
+	return d
+}
+
+// origin drops the path too, where some services put the key.
+func origin(address string) string {
+	u, err := url.Parse(address)
+	if err != nil || u.Host == "" {
+		return ""
+	}
+	return u.Scheme + "://" + u.Host
 }

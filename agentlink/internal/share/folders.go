@@ -188,7 +188,7 @@ func split(path string) []string {
 	return slices.DeleteFunc(names, func(name string) bool { return name == "" || name == "." })
 }
 
-// cause strips the operation and path from an error, for messages that name the path.
+// withoutPath strips the operation and path from an error, for messages that name the path.
 func withoutPath(err error) error {
 	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
 		return pathErr.Err

@@ -35,7 +35,7 @@ func (it *Item) Close() {
 	}
 }
 
-// descend opens name one step at a time and follows no link, so that what it
+// openBeneath opens name one step at a time and follows no link, so that what it
 // checks at each step is what it opens, whatever changes meanwhile.
 func (f *Folders) openBeneath(share *folder, name string) (*Item, error) {
 	item := &Item{resolved: share.real, folders: f, private: f.privateFiles()}
@@ -106,7 +106,7 @@ func (it *Item) openChild(name string, info fs.FileInfo) (*Item, error) {
 
 func isSame(a, b fs.FileInfo) bool { return os.SameFile(a, b) && a.Mode().Type() == b.Mode().Type() }
 
-// openIn does not block on a named pipe that took the item's place:
+// openIn does not block on a named pipe that has replaced the item:
 // a file is opened with O_NONBLOCK, and "/." opens only a folder.
 func (it *Item) openIn(parent *os.Root, name string, isDir bool) (err error) {
 	if isDir {

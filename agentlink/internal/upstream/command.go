@@ -49,7 +49,8 @@ func command(config mcpconfig.Server) (*exec.Cmd, error) {
 			strings.Fields(config.Command + " _")[0])
 	}
 	cmd := exec.Command(program, config.Args...) //nolint:gosec // the owner's command
-	cmd.Dir, cmd.Env = config.Dir, childEnv(config.Env)
+	cmd.Dir = config.Dir
+	cmd.Env = childEnv(config.Env)
 	return cmd, nil
 }
 

@@ -44,7 +44,7 @@ func withCalls(t *testing.T, second string) (*session, *process) {
 		c.Client = wire.Client{Credential: credential, LogLevel: "debug", Capabilities: mcp.Raw(`{"elicitation":{}}`)}
 		c.interaction = &interaction{session: s, client: c, markStale: func() {}}
 		s.pending[string(rune('1'+i))] = &pending{outcome: make(chan outcome, 1), client: c}
-		s.credentialHistory.add(credential)
+		s.served.add(credential)
 		t.Cleanup(func() {
 			if credential == "b" && c.interaction.asked > 0 {
 				t.Error("another credential was asked")
@@ -67,7 +67,8 @@ func FuzzStdout(f *testing.F) {
 			in := bufio.NewReaderSize(bytes.NewReader(output), 64)
 			for want := range bytes.Lines(output) {
 				line, cut, _ := readLine(in, func() int { return int(limit) })
-				if cut != (len(want) > int(limit)) || cut && len(line) > 2*keptEndSize || !cut && !bytes.Equal(line, want) {
+				if cut != (len(want) > int(limit)) || cut && len(line) > 2*keptEndSize ||
+					!cut && !bytes.Equal(line, want) {
 					t.Fatalf("%q was read as %q, cut: %v", want, line, cut)
 				}
 				p.handle(line, cut)

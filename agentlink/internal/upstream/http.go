@@ -81,7 +81,7 @@ func newHTTPTransport(config mcpconfig.Server, s *session) (transport, error) {
 	return t, nil
 }
 
-// follow goes from /mcp to /mcp/ if told to, and stays there, but takes the
+// roundTrip follows and remembers a redirect, such as from /mcp to /mcp/, but takes the
 // configured headers to no other origin.
 func (t *httpTransport) roundTrip(
 	ctx context.Context, method string, body []byte, header http.Header,

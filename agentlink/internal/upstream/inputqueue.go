@@ -66,7 +66,8 @@ func (q *inputQueue) pop() []byte {
 	}
 	sender := q.turns[0]
 	text := sender.lines[0].text
-	sender.lines[0], sender.lines = queuedLine{}, sender.lines[1:]
+	sender.lines[0] = queuedLine{} // lets its text be collected
+	sender.lines = sender.lines[1:]
 	q.turns = slices.Delete(q.turns, 0, 1)
 	if len(sender.lines) > 0 {
 		q.turns = append(q.turns, sender)

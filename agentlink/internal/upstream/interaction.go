@@ -2,7 +2,10 @@ package upstream
 
 import (
 	"bytes"
+	"cmp"
 	"context"
+	"crypto/rand"
+	"maps"
 	"slices"
 	"strconv"
 	"sync"
@@ -15,7 +18,8 @@ import (
 
 const (
 	maxQuestions = 16
-	// gathering is how long a question waits for others that the server asks with it.
+	maxParked    = 256
+	// questionBatchDelay is how long a question waits for others that the server asks with it.
 	questionBatchDelay = 100 * time.Millisecond
 	// refusalGrace is how long a call has to end by itself after a question was refused.
 	refusalGrace = time.Second
@@ -28,7 +32,7 @@ var (
 	errUnanswered = mcp.Errorf(mcp.CodeInternal, "The client did not answer.")
 )
 
-// conversation is a call to a legacy server that may ask its client something. The call
+// interaction is a call to a legacy server that may ask its client something. The call
 // then stays open here, parked, while the question travels as an input_required result.
 type interaction struct {
 	session *session
@@ -60,21 +64,23 @@ func (s *session) callInteractive(ctx context.Context, r request) (mcp.Raw, erro
 		session: s, client: r.client, cancel: cancel, wake: make(chan struct{}, 1),
 		notify: r.client.notify, markStale: func() {},
 	}
-	r.client.notify, r.client.interaction = c.forward, c
-	if !s.spawn(func() {
+	r.client.notify = c.forward
+	r.client.interaction = c
+	run := func() {
 		result, err := s.request(running, r)
 		c.finish(outcome{result, err})
-	}) {
+	}
+	if s.ctx.Err() != nil || !s.workers.Go(run) {
 		cancel()
 		return nil, notRunError{context.Cause(s.ctx)}
 	}
 	return c.await(ctx)
 }
 
-func (c *interaction) update(update func()) {
+func (c *interaction) update(change func()) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	update()
+	change()
 	signal(c.wake)
 }
 
@@ -86,7 +92,7 @@ func (c *interaction) forward(method string, params mcp.Raw) {
 	}
 }
 
-// waits reports whether there is a conversation, and it has a question open.
+// hasOpenQuestion is false for a nil interaction.
 func (c *interaction) hasOpenQuestion() bool {
 	if c == nil {
 		return false
@@ -111,14 +117,14 @@ func (c *interaction) ask(q question) (taken bool) {
 	return taken
 }
 
-// hold needs c.mu.
+// delayQuestions needs c.mu.
 func (c *interaction) delayQuestions(period time.Duration) {
 	if until := time.Now().Add(period); until.After(c.delayedUntil) {
 		c.delayedUntil = until
 	}
 }
 
-// refused keeps the call's other questions back: most servers now give up, and the client would answer in vain.
+// delayAfterRefusal holds the call's other questions back: most servers now give up, so answers would be wasted.
 func (c *interaction) delayAfterRefusal() {
 	if c != nil {
 		c.update(func() { c.delayQuestions(refusalGrace) })
@@ -147,12 +153,17 @@ func (s *session) withdraw(id mcp.Raw) {
 func (c *interaction) await(ctx context.Context) (mcp.Raw, error) {
 	for {
 		c.mu.Lock()
-		questions, got, stale := slices.Clone(c.questions), c.outcome, make(chan struct{})
+		questions := slices.Clone(c.questions)
+		got := c.outcome
+		stale := make(chan struct{})
 		var due <-chan time.Time
 		if held := time.Until(c.delayedUntil); len(questions) > 0 && held > 0 {
-			questions, due = nil, time.After(held)
+			questions = nil
+			due = time.After(held)
 		} else if len(questions) > 0 {
-			c.notify, c.parked, c.markStale = nil, true, sync.OnceFunc(func() { close(stale) })
+			c.notify = nil
+			c.parked = true
+			c.markStale = sync.OnceFunc(func() { close(stale) })
 		}
 		c.mu.Unlock()
 		if got != nil {
@@ -180,7 +191,8 @@ func (s *session) resume(ctx context.Context, state string, responses mcp.Object
 	}
 	var answers []mcp.Message
 	c.update(func() {
-		c.notify, c.parked = notify, false
+		c.notify = notify
+		c.parked = false
 		c.questions = slices.DeleteFunc(c.questions, func(q question) bool {
 			response := responses.Object(q.key)
 			if refusal := response.Get(wire.Refusal); refusal != nil {
@@ -208,7 +220,8 @@ func (c *interaction) finish(got outcome) {
 	c.update(func() {
 		kept = c.parked && c.client.Session == ""
 		if kept {
-			c.outcome, c.ended = &got, true
+			c.outcome = &got
+			c.ended = true
 		}
 	})
 	if !kept {
@@ -227,7 +240,8 @@ func (c *interaction) end() {
 func (c *interaction) release(also func()) {
 	var open []question
 	c.update(func() {
-		open, c.questions, c.ended = c.questions, nil, true
+		open, c.questions = c.questions, nil
+		c.ended = true
 		also()
 		c.markStale()
 	})
@@ -245,4 +259,98 @@ func (s *session) reassign(q question, from *client) (taken bool) {
 		return to.interaction != nil && to.request <= q.lastCandidate && sameClient(to.Client, from.Client) &&
 			to.interaction.ask(q)
 	})
+}
+
+var errTooManyParked = fault.New(fault.OutcomeUnknown,
+	"This credential has its share of the server's calls that wait for answers, so this one was cancelled. "+
+		"It may have run in part.")
+
+// parked is an interaction whose questions are with its client.
+type parked struct {
+	*interaction
+	expiry *time.Timer
+	// stale is closed when one of those questions no longer wants an answer.
+	stale <-chan struct{}
+}
+
+func (c *interaction) park(questions []question, stale <-chan struct{}) (mcp.Raw, error) {
+	s := c.session
+	state := wire.ParkedPrefix + rand.Text()
+	s.mu.Lock()
+	ended := context.Cause(s.ctx)
+	taken := ended == nil && s.parkedBy.Take(maxParked, c.client.Credential, 1)
+	if taken {
+		s.parked[state] = &parked{c, time.AfterFunc(wire.QuestionTimeout, func() { s.abandon(state) }), stale}
+	}
+	s.mu.Unlock()
+	if !taken {
+		c.end()
+		return nil, cmp.Or[error](ended, errTooManyParked)
+	}
+	var requests mcp.Object
+	for _, q := range questions {
+		requests.Set(q.key, mcp.Object{
+			{Name: "method", Value: mcp.Quote(q.Method)}, {Name: "params", Value: mcp.AsObject(q.Params).JSON()},
+		}.JSON())
+	}
+	return mcp.Object{
+		{Name: "resultType", Value: mcp.Quote(mcp.InputRequired)}, {Name: "inputRequests", Value: requests.JSON()},
+		{Name: "requestState", Value: mcp.Quote(state)},
+	}.JSON(), nil
+}
+
+func (s *session) parkedStates() []string {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Collect(maps.Keys(s.parked))
+}
+
+// unpark returns a parked interaction, at most once.
+func (s *session) unpark(state string) *interaction {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	p := s.parked[state]
+	if p == nil {
+		return nil
+	}
+	delete(s.parked, state)
+	s.parkedBy.Release(p.client.Credential, 1)
+	p.expiry.Stop()
+	return p.interaction
+}
+
+func (s *session) abandon(state string) {
+	if c := s.unpark(state); c != nil {
+		c.end()
+	}
+}
+
+// abandonAll ends a credential's parked calls.
+func (s *session) abandonAll(credential string) {
+	var states []string
+	s.mu.Lock()
+	for state, p := range s.parked {
+		if p.client.Credential == credential {
+			states = append(states, state)
+		}
+	}
+	s.mu.Unlock()
+	for _, state := range states {
+		s.abandon(state)
+	}
+}
+
+// awaitStale returns when a state's questions should be taken back from the client.
+func (s *session) awaitStale(ctx context.Context, state string) error {
+	s.mu.Lock()
+	p := s.parked[state]
+	s.mu.Unlock()
+	if p != nil {
+		select {
+		case <-p.stale:
+		case <-s.ctx.Done():
+		case <-ctx.Done():
+		}
+	}
+	return ctx.Err()
 }

@@ -18,7 +18,7 @@ const (
 	instanceIdleTimeout = 30 * time.Minute
 )
 
-// instances runs a server once for each credential. The main server then only lists
+// instancePool runs a server once for each credential. The main server then only lists
 // the tools and reports changes, so that what all credentials see depends on none of them.
 type instancePool struct {
 	main    *Server
@@ -34,12 +34,12 @@ type instance struct {
 	credential string
 	stop       context.CancelFunc
 	done       chan struct{}
-	// Guarded by instances.mu.
+	// Guarded by instancePool.mu.
 	users    int
 	lastUsed time.Time
 }
 
-// run stops idle instances until ctx ends, and then all.
+// run stops idle instances until ctx ends, and then all of them.
 func (p *instancePool) run(ctx context.Context) {
 	for sleep(ctx, time.Minute, nil) {
 		p.stopIdle(time.Now().Add(-instanceIdleTimeout))
@@ -63,30 +63,20 @@ func (p *instancePool) stopIdle(since time.Time) {
 	}
 }
 
-// remove needs all.mu.
+// remove needs p.mu.
 func (p *instancePool) remove(inst *instance) {
 	inst.stop()
 	delete(p.byCredential, inst.credential)
 	p.stopping = append(p.stopping, inst)
 }
 
-func (inst *instance) idle() bool {
-	return inst.users == 0 && !inst.hasParked(func(string) bool { return true })
-}
+func (inst *instance) idle() bool { return inst.users == 0 && len(inst.parkedStates()) == 0 }
 
-func (inst *instance) hasParked(matches func(state string) bool) bool {
-	session, _ := inst.current()
-	if session == nil {
-		return false
+func (inst *instance) parkedStates() []string {
+	if session, _ := inst.current(); session != nil {
+		return session.parkedStates()
 	}
-	session.mu.Lock()
-	defer session.mu.Unlock()
-	for state := range session.parked {
-		if matches(state) {
-			return true
-		}
-	}
-	return false
+	return nil
 }
 
 func (p *instancePool) call(ctx context.Context, call wire.Call, notify wire.Notify) (mcp.Raw, error) {
@@ -116,7 +106,7 @@ func needsInstance(call wire.Call) bool {
 	return call.Method != wire.Abandon
 }
 
-// use returns the running instance that a call is for, if any. It stays until release.
+// acquire returns the running instance that a call is for, if any. It stays until release.
 func (p *instancePool) acquire(call wire.Call) *instance {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -130,10 +120,10 @@ func (p *instancePool) acquire(call wire.Call) *instance {
 	return inst
 }
 
-// parking finds the instance of a parked call, whose watch names no credential. It needs all.mu.
+// ownerOfParked finds the instance of a parked call, whose watch names no credential. It needs p.mu.
 func (p *instancePool) ownerOfParked(state string) *instance {
 	for _, inst := range p.byCredential {
-		if inst.hasParked(func(other string) bool { return other == state }) {
+		if slices.Contains(inst.parkedStates(), state) {
 			return inst
 		}
 	}
@@ -147,7 +137,7 @@ func (p *instancePool) release(inst *instance) {
 	inst.lastUsed = time.Now()
 }
 
-// start is use for a credential that may have no instance yet.
+// start is acquire for a credential that may have no instance yet.
 func (p *instancePool) start(credential string, modern bool) (*instance, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -189,7 +179,7 @@ func (p *instancePool) forget(inst *instance) {
 	close(inst.done)
 }
 
-// evictIdle needs all.mu.
+// evictIdle needs p.mu.
 func (p *instancePool) evictIdle() (removed bool) {
 	var oldest *instance
 	for _, inst := range p.byCredential {

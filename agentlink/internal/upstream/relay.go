@@ -25,7 +25,8 @@ func (s *session) relay(ctx context.Context, call wire.Call, notify wire.Notify)
 		Client: call.Client, wantsProgress: call.WantProgress, notify: notify, mayAsk: mcp.NameParam(r.method) != "",
 	}
 	state := r.params.Text("requestState")
-	switch isParked := strings.HasPrefix(state, wire.ParkedPrefix); {
+	isParked := strings.HasPrefix(state, wire.ParkedPrefix)
+	switch {
 	case r.method == wire.Abandon && r.params.Get("requestState") == nil:
 		s.abandonAll(call.Credential)
 		return mcp.Raw("{}"), nil
@@ -106,7 +107,8 @@ func (s *session) nameHeaders(r request) http.Header {
 	if !s.overHTTP || !r.client.mayAsk {
 		return nil
 	}
-	header, name := make(http.Header, 8), r.params.Text(mcp.NameParam(r.method))
+	header := make(http.Header, 8)
+	name := r.params.Text(mcp.NameParam(r.method))
 	header.Set(mcp.HeaderName, mcp.EncodeHeader(name))
 	for _, param := range (*s.headers.Load())[name] {
 		if text, ok := param.Value(r.params.Get("arguments")); ok {
@@ -130,8 +132,6 @@ func (s *session) lowerLogLevel(level string) {
 	limited, cancel := context.WithTimeout(s.ctx, noticeTimeout)
 	defer cancel()
 	// A server that refuses, or does not answer, is not asked again; its call goes on.
-	_, _ = s.request(limited, request{
-		version: s.version, method: "logging/setLevel", params: mcp.Object{{Name: "level", Value: mcp.Quote(level)}},
-	})
+	_, _ = s.ownRequest(limited, "logging/setLevel", mcp.Object{{Name: "level", Value: mcp.Quote(level)}})
 	s.logLevel = level
 }

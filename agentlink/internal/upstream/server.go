@@ -13,6 +13,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/cenkalti/backoff/v5"
 	"github.com/rs/zerolog"
 
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
@@ -24,13 +25,15 @@ import (
 const (
 	// startTimeout leaves a launcher such as npx time to download the server.
 	startTimeout = 2 * time.Minute
-	// callTimeout is how long a call waits for a server that is starting.
+	// callTimeout bounds a call's wait for a server that is starting, and our own pings and subscriptions.
 	callTimeout     = 10 * time.Second
 	minRestartDelay = 100 * time.Millisecond
 	maxRestartDelay = 30 * time.Second
-	// A server that lived for stableAfter restarts as if it had never failed.
+	// A server that ran for stableAfter restarts as if it had never failed.
 	stableAfter = 10 * time.Second
 	relistAfter = 5 * time.Second
+	// refreshTimeout is how long Refresh waits for a list.
+	refreshTimeout = 5 * time.Second
 )
 
 // An editor's config often lists the broker too. Attached, it would lend its
@@ -110,7 +113,8 @@ func (s *Server) Run(ctx context.Context) {
 
 // run makes the first handshake with or without a probe for the modern era.
 func (s *Server) run(ctx context.Context, probe bool) {
-	delay := minRestartDelay
+	delays := backoff.ExponentialBackOff{InitialInterval: minRestartDelay, Multiplier: 2, MaxInterval: maxRestartDelay}
+	delays.Reset()
 	for {
 		started := time.Now()
 		session, err := s.start(ctx, probe)
@@ -126,12 +130,12 @@ func (s *Server) run(ctx context.Context, probe bool) {
 		}
 		s.failed(err, session != nil)
 		if time.Since(started) > stableAfter {
-			delay = minRestartDelay
+			delays.Reset()
 		}
-		if !sleep(ctx, minRestartDelay, nil) || !sleep(ctx, delay-minRestartDelay, s.retry) {
+		// A waiting caller shortens the delay, but never below the minimum.
+		if !sleep(ctx, minRestartDelay, nil) || !sleep(ctx, delays.NextBackOff()-minRestartDelay, s.retry) {
 			return
 		}
-		delay = min(2*delay, maxRestartDelay)
 	}
 }
 
@@ -162,7 +166,8 @@ func (s *Server) start(ctx context.Context, probe bool) (*session, error) {
 	}
 	ctx, cancel := context.WithTimeoutCause(ctx, startTimeout, errors.New("it did not answer the MCP handshake"))
 	defer cancel()
-	if err = session.handshake(ctx, probe); err == nil && session.brokerID != "" && session.brokerID == s.opts.BrokerID {
+	err = session.handshake(ctx, probe)
+	if err == nil && session.brokerID != "" && session.brokerID == s.opts.BrokerID {
 		err = errOwnBroker
 	} else if err == nil {
 		err = s.list(ctx, session)
@@ -178,7 +183,7 @@ func (s *Server) start(ctx context.Context, probe bool) (*session, error) {
 	return session, nil
 }
 
-// follow keeps the tool list current until the session or ctx ends.
+// trackTools keeps the tool list current until the session or ctx ends.
 func (s *Server) trackTools(ctx context.Context, session *session) {
 	stop := context.AfterFunc(ctx, func() { session.end(ctx.Err()) })
 	defer stop()
@@ -210,7 +215,7 @@ func (s *Server) list(ctx context.Context, session *session) error {
 	tools = slices.DeleteFunc(tools, func(tool mcp.Raw) bool {
 		return !s.config.Offers(mcp.AsObject(tool).Text("name"))
 	})
-	// Of a list that differs, the broker tells its clients once it has it.
+	// If the list has changed, the broker notifies its clients when it receives the new one.
 	if notified && bytes.Equal(mcp.Array(tools), mcp.Array(s.State().Tools)) {
 		session.broadcast(mcp.ToolsChanged, nil)
 	}
@@ -290,19 +295,18 @@ func (s *Server) ready(ctx context.Context) (*session, error) {
 		return session, nil
 	}
 	signal(s.retry)
-	if live := sleep(ctx, callTimeout, attempt); s.retired.Load() {
+	live := sleep(ctx, callTimeout, attempt)
+	if s.retired.Load() {
 		return nil, s.stopped(false)
-	} else if !live {
+	}
+	if !live {
 		return nil, ctx.Err()
 	}
 	session, _ = s.current()
 	if session != nil {
 		return session, nil
 	}
-	if cause := s.State().Error; cause != "" {
-		return nil, s.unavailable(cause)
-	}
-	return nil, s.unavailable("it is still starting")
+	return nil, s.unavailable(cmp.Or(s.State().Error, "it is still starting"))
 }
 
 func (s *Server) current() (*session, <-chan struct{}) {
@@ -318,4 +322,52 @@ func (s *Server) unavailable(cause string) error {
 	return fault.New(fault.ServerUnavailable,
 		"The MCP server %q is not available (%s). The call did not run; agentlink's log on that node has more.",
 		s.config.Name, cause)
+}
+
+// AwaitStart returns when the server's first start has an outcome, or ctx ends.
+func (s *Server) AwaitStart(ctx context.Context) {
+	s.mu.Lock()
+	status, attempt := s.state.Status, s.attempt
+	s.mu.Unlock()
+	if status == wire.ServerStarting {
+		sleep(ctx, startTimeout, attempt)
+	}
+}
+
+// Refresh has the server list its tools again, or starts it now if it is down. Its calls go on.
+func (s *Server) Refresh(ctx context.Context) error {
+	s.mu.Lock()
+	session, attempt := s.session, s.attempt
+	s.mu.Unlock()
+	if session != nil {
+		signal(session.changed)
+	} else {
+		signal(s.retry)
+	}
+	if !sleep(ctx, refreshTimeout, attempt) {
+		return ctx.Err()
+	}
+	if cause := s.State().Error; cause != "" {
+		return fault.New(fault.ServerUnavailable, "The MCP server %q is down: %s.", s.config.Name, cause)
+	}
+	select {
+	case <-attempt:
+		return nil
+	default:
+		return fault.New(fault.ServerUnavailable,
+			"The MCP server %q has not listed its tools yet. They will appear when it does.", s.config.Name)
+	}
+}
+
+// Retire refuses new calls, and has those that fail from now on give the stop as their cause.
+func (s *Server) Retire() { s.retired.Store(true) }
+
+func (s *Server) stopped(mayHaveRun bool) error {
+	if mayHaveRun {
+		return fault.New(fault.OutcomeUnknown,
+			"The owner stopped or restarted the MCP server %q during the call. "+
+				"The call may have run: check before repeating it.", s.config.Name)
+	}
+	return fault.New(fault.ServerUnavailable,
+		"The owner has stopped the MCP server %q, or is restarting it. The call did not run.", s.config.Name)
 }

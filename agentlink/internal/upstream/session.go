@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"maps"
 	"net/http"
 	"slices"
 	"strconv"
@@ -16,6 +15,7 @@ import (
 	"github.com/nexusd/nexusd/internal/fair"
 	"github.com/nexusd/nexusd/internal/group"
 	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // noticeTimeout bounds the sending of a message that nobody waits for.
@@ -29,7 +29,7 @@ const cancelReason = "The request was cancelled at agentlink."
 type transport interface {
 	// send delivers a message for a credential, which is empty for our own. Only HTTP uses header.
 	send(ctx context.Context, credential string, message mcp.Message, header http.Header) error
-	// unsend takes a request back, if it has not left yet.
+	// retract takes a request back, if it has not left yet.
 	retract(credential string, id mcp.Raw) bool
 	// listen opens a legacy server's stream of notifications, where that is not
 	// open already, and returns when it ends.
@@ -44,7 +44,7 @@ type notRunError struct{ error }
 
 func (e notRunError) Unwrap() error { return e.error }
 
-// session is one life of a server: a process, or an HTTP handshake.
+// session is one connection to a server: a process, or an HTTP handshake and what follows it.
 type session struct {
 	opts      Options
 	transport transport
@@ -57,7 +57,7 @@ type session struct {
 	headers   atomic.Pointer[map[string][]mcp.ParamHeader] // by tool
 	// toolsNotified is set when the server says that its tools have changed.
 	toolsNotified atomic.Bool
-	// withheld is set when a question or log message was, because the session is shared.
+	// withheld is set once a question or log message has been dropped because the session is shared.
 	withheld atomic.Bool
 
 	logLevelMu sync.Mutex
@@ -75,7 +75,7 @@ type session struct {
 	parked                 map[string]*parked       // by requestState
 	subscriptions          map[string]*subscription // by URI
 	watchers               []*watcher               // replaced, never changed in place
-	credentialHistory      credentialHistory
+	served                 credentialHistory
 	parkedBy, subscribedBy fair.Usage
 }
 
@@ -108,9 +108,7 @@ func newSession(config mcpconfig.Server, opts Options) (*session, error) {
 // close ends the session and returns why it ended.
 func (s *session) close() error {
 	s.end(context.Canceled)
-	s.mu.Lock() // after this no subscription begins, and no call is parked
-	parked := slices.Collect(maps.Keys(s.parked))
-	s.mu.Unlock()
+	parked := s.parkedStates() // it takes s.mu, after which no subscription begins and no call is parked
 	// Over HTTP, such a call would stay open until its answer came.
 	var abandoning sync.WaitGroup
 	for _, state := range parked {
@@ -144,8 +142,9 @@ func (s *session) request(ctx context.Context, r request) (mcp.Raw, error) {
 	s.mu.Lock()
 	s.pending[id] = p
 	if r.client != nil {
-		r.client.request, r.credential = number, r.client.Credential
-		s.credentialHistory.add(r.credential)
+		r.client.request = number
+		r.credential = r.client.Credential
+		s.served.add(r.credential)
 	}
 	s.mu.Unlock()
 	defer s.takePending(id)
@@ -179,6 +178,11 @@ func (s *session) request(ctx context.Context, r request) (mcp.Raw, error) {
 		s.sendNotice(r.credential, mcp.Message{Method: mcp.Cancelled, Params: params.JSON()})
 	}
 	return nil, context.Cause(ctx)
+}
+
+// ownRequest sends a request of agentlink's own, in the session's revision.
+func (s *session) ownRequest(ctx context.Context, method string, params mcp.Object) (mcp.Raw, error) {
+	return s.request(ctx, request{version: s.version, method: method, params: params})
 }
 
 func (s *session) withMeta(r request, id string) mcp.Object {
@@ -233,7 +237,7 @@ func (s *session) sendNotice(credential string, message mcp.Message) {
 	}
 }
 
-// claim takes a request out of those that run.
+// takePending removes a request from the pending ones, and returns it.
 func (s *session) takePending(id string) *pending {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -248,10 +252,81 @@ func (s *session) complete(id string, got outcome) {
 	}
 }
 
-// spawn runs work in a goroutine that close waits for, unless the session has ended.
-func (s *session) spawn(work func()) bool { return s.ctx.Err() == nil && s.workers.Go(work) }
-
 func isRefusal(err error) bool {
 	_, refused := errors.AsType[*mcp.Error](err)
 	return refused
+}
+
+// client is the caller on whose behalf a request is made.
+type client struct {
+	wire.Client
+	wantsProgress bool
+	// mayAsk is set for the methods during which a server may ask its client something.
+	mayAsk bool
+	// notify is nil for a client that wants no notifications.
+	notify wire.Notify
+	// interaction is nil for a client that cannot be asked.
+	interaction *interaction
+	request     int64 // its id; guarded by session.mu
+}
+
+// isOwnMethod reports whether a request is ours, printed by a server that logs its input.
+func isOwnMethod(method string) bool {
+	return mcp.IsRelayed(method) || slices.Contains([]string{
+		"initialize", "server/discover", mcp.Listen, "tools/list", mcp.CallTool, "logging/setLevel",
+		"resources/subscribe", "resources/unsubscribe",
+	}, method)
+}
+
+// receive takes each message that the server sends. during is the id of the
+// request on whose own response it came, if it did.
+func (s *session) receive(message mcp.Message, during mcp.Raw) {
+	switch {
+	case message.Error != nil:
+		s.complete(string(message.ID), outcome{err: message.Error})
+	case message.Method == "":
+		s.complete(string(message.ID), outcome{result: message.Result})
+	case !message.IsRequest():
+		s.receiveNotice(message.Method, mcp.AsObject(message.Params), during)
+	case message.Method == "ping":
+		s.sendNotice("", mcp.Message{ID: message.ID, Result: mcp.Raw("{}")})
+	case !isOwnMethod(message.Method):
+		if refusal := s.forwardQuestion(message, during); refusal != nil {
+			s.sendNotice("", mcp.Message{ID: message.ID, Error: refusal})
+		}
+	}
+}
+
+func (s *session) find(id mcp.Raw) *pending {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.pending[string(id)]
+}
+
+func (s *session) receiveNotice(method string, params mcp.Object, during mcp.Raw) {
+	subscription := params.Object("_meta").Get(mcp.MetaSubscription)
+	params = withoutMeta(params, mcp.MetaSubscription)
+	switch method {
+	case mcp.Progress:
+		if p := s.find(params.Take("progressToken")); p != nil && p.client != nil && p.client.wantsProgress {
+			p.client.notify(method, params.JSON())
+		}
+	case mcp.LogMessage:
+		s.forwardLog(params, during)
+	case mcp.Cancelled:
+		if params.Text("reason") != cancelReason {
+			s.withdraw(params.Get("requestId"))
+		}
+	case mcp.Acknowledged:
+		if p := s.find(subscription); p != nil && p.acknowledged != nil {
+			p.acknowledged()
+		} else {
+			signal(s.changed) // the list may have changed before the subscription began
+		}
+	case mcp.ToolsChanged:
+		s.toolsNotified.Store(true)
+		signal(s.changed)
+	case mcp.PromptsChanged, mcp.ResourcesChanged, mcp.ResourceUpdated:
+		s.broadcast(method, params)
+	}
 }

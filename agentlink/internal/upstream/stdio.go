@@ -12,6 +12,7 @@ import (
 	"os"
 	"os/exec"
 	"regexp"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -54,14 +55,16 @@ func startProcess(config mcpconfig.Server, s *session) (transport, error) {
 		stderr: &startupLog{env: config.Env, copyTo: s.opts.Stderr},
 		input:  inputQueue{filled: make(chan struct{}, 1)}, drained: make(chan struct{}), exited: make(chan struct{}),
 	}
-	// With a pipe of our own, Wait does not cut off the process's last words.
+	// With a pipe of our own, Wait does not cut off the process's final output.
 	stdout, childStdout, err := os.Pipe()
 	if err != nil {
 		return nil, err
 	}
 	defer childStdout.Close()
 	p.stdout = stdout
-	p.cmd.Stdout, p.cmd.Stderr, p.cmd.WaitDelay = childStdout, p.stderr, exitTimeout
+	cmd.Stdout = childStdout
+	cmd.Stderr = p.stderr
+	cmd.WaitDelay = exitTimeout
 	if p.stdin, err = p.cmd.StdinPipe(); err == nil {
 		p.group, err = child.Start(p.cmd)
 	}
@@ -164,7 +167,7 @@ func (p *process) handle(line []byte, cut bool) {
 	}
 }
 
-// maxStarts bounds the places in one line at which a message is looked for.
+// maxStarts bounds the offsets in one line at which a message is looked for.
 const maxStarts = 16
 
 var objectStart = regexp.MustCompile(`\{\s*"(?:jsonrpc|id|result|error|method|params)"`)
@@ -208,4 +211,55 @@ func (p *process) close() {
 		}
 	}
 	p.workers.Wait()
+}
+
+const (
+	startupLogSize = 2 << 10
+	// Shorter values, such as "1" or "true", are no secrets and would mask ordinary text.
+	minSecretLength = 6
+)
+
+// startupLog keeps the end of a child's stderr, to explain a failed start. It
+// stops at the first call, after which a server may print tool arguments.
+type startupLog struct {
+	env    map[string]string
+	copyTo io.Writer
+
+	mu      sync.Mutex
+	tail    []byte
+	stopped bool
+}
+
+func (l *startupLog) Write(p []byte) (int, error) {
+	if l.copyTo != nil {
+		_, _ = l.copyTo.Write(p) // a failure of our stderr must not reach the child
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if !l.stopped {
+		l.tail = append(l.tail, p...)
+		// More than is shown, so that a secret at the cut is still recognised.
+		l.tail = l.tail[max(len(l.tail)-8*startupLogSize, 0):]
+	}
+	return len(p), nil
+}
+
+func (l *startupLog) stop() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.tail = nil
+	l.stopped = true
+}
+
+// text leaves out the values of the server's configured variables.
+func (l *startupLog) text() string {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	text := string(l.tail)
+	for name, value := range l.env {
+		if len(value) >= minSecretLength {
+			text = strings.ReplaceAll(text, value, "$"+name)
+		}
+	}
+	return strings.TrimSpace(text[max(len(text)-startupLogSize, 0):])
 }

@@ -29,19 +29,20 @@ type subscription struct {
 	ended bool
 
 	cancel context.CancelFunc
-	// begun ends when the server has taken it, with no cause, or has not.
+	// begun ends when the server has answered: without a cause if it accepted the subscription.
 	begun context.Context
 	done  chan struct{}
 }
 
 // watch passes on the server's notifications until ctx or the session ends.
 func (s *session) watch(ctx context.Context, client wire.Client, uris []mcp.Raw, notify wire.Notify) error {
-	w, accepted := &watcher{client: client, notify: notify}, []mcp.Raw{}
+	w := &watcher{client: client, notify: notify}
 	var subscriptions []*subscription
 	for _, uri := range uris {
 		if sub := s.subscribe(client.Credential, mcp.Unquote(uri)); sub != nil {
 			defer s.unsubscribe(client.Credential, sub)
-			w.uris, subscriptions = append(w.uris, mcp.Unquote(uri)), append(subscriptions, sub)
+			w.uris = append(w.uris, mcp.Unquote(uri))
+			subscriptions = append(subscriptions, sub)
 		}
 	}
 	s.mu.Lock()
@@ -52,6 +53,7 @@ func (s *session) watch(ctx context.Context, client wire.Client, uris []mcp.Raw,
 		defer s.mu.Unlock()
 		s.watchers = slices.DeleteFunc(slices.Clone(s.watchers), func(other *watcher) bool { return other == w })
 	}()
+	var accepted []mcp.Raw
 	for i, sub := range subscriptions {
 		select {
 		case <-sub.begun.Done():
@@ -113,7 +115,7 @@ func (s *session) subscribe(credential, uri string) *subscription {
 		earlier.users[credential]++
 		return earlier
 	}
-	s.credentialHistory.add(credential) // the server may log the URI
+	s.served.add(credential) // the server may log the URI
 	ctx, cancel := context.WithCancel(s.ctx)
 	begun, begin := context.WithCancelCause(context.Background())
 	sub := &subscription{users: map[string]int{credential: 1}, cancel: cancel, begun: begun, done: make(chan struct{})}
@@ -156,7 +158,7 @@ func (s *session) unsubscribe(credential string, sub *subscription) {
 
 var errNotSubscribed = fault.New(fault.NotFound, "The server did not take the subscription.")
 
-// hold keeps the server subscribed to a resource until ctx ends.
+// keepSubscribed keeps the server subscribed to a resource until ctx ends.
 func (s *session) keepSubscribed(ctx context.Context, credential, uri string, begin context.CancelCauseFunc) {
 	defer begin(errNotSubscribed)
 	if s.version == mcp.Modern {
@@ -177,16 +179,16 @@ func (s *session) keepSubscribed(ctx context.Context, credential, uri string, be
 			})
 		}
 	}
-	send := func(ctx context.Context, method string) error {
-		ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	send := func(method string) error {
+		ctx, cancel := context.WithTimeout(s.ctx, callTimeout)
 		defer cancel()
 		params := mcp.Object{{Name: "uri", Value: mcp.Quote(uri)}}
 		_, err := s.request(ctx, request{version: s.version, credential: credential, method: method, params: params})
 		return err
 	}
-	if send(s.ctx, "resources/subscribe") == nil {
+	if send("resources/subscribe") == nil {
 		begin(nil)
 		<-ctx.Done()
-		_ = send(s.ctx, "resources/unsubscribe") // updates that nobody wants are dropped
+		_ = send("resources/unsubscribe") // updates that nobody wants are dropped
 	}
 }

@@ -1,10 +1,52 @@
 package mcp
 
 import (
+	"encoding/base64"
 	"slices"
+	"strings"
 
 	"golang.org/x/net/http/httpguts"
 )
+
+// Headers of Streamable HTTP, in canonical form.
+const (
+	HeaderVersion     = "Mcp-Protocol-Version"
+	HeaderSession     = "Mcp-Session-Id"
+	HeaderMethod      = "Mcp-Method"
+	HeaderName        = "Mcp-Name"
+	HeaderParamPrefix = "Mcp-Param-"
+)
+
+const (
+	wrapPrefix = "=?base64?"
+	wrapSuffix = "?="
+)
+
+func unwrapped(value string) (string, bool) {
+	inner, hasPrefix := strings.CutPrefix(value, wrapPrefix)
+	inner, hasSuffix := strings.CutSuffix(inner, wrapSuffix)
+	return inner, hasPrefix && hasSuffix
+}
+
+// EncodeHeader wraps text in base64 if a header could not carry it as it is.
+func EncodeHeader(text string) string {
+	_, looksWrapped := unwrapped(text)
+	unprintable := strings.ContainsFunc(text, func(r rune) bool { return r < ' ' || r > '~' })
+	if !looksWrapped && !unprintable && strings.TrimSpace(text) == text {
+		return text
+	}
+	return wrapPrefix + base64.StdEncoding.EncodeToString([]byte(text)) + wrapSuffix
+}
+
+// DecodeHeader undoes EncodeHeader. A broken wrapping is returned as it is.
+func DecodeHeader(value string) string {
+	if inner, ok := unwrapped(value); ok {
+		if text, err := base64.StdEncoding.DecodeString(inner); err == nil {
+			return string(text)
+		}
+	}
+	return value
+}
 
 // maxHeaderDepth bounds the search for x-mcp-header in a schema.
 const maxHeaderDepth = 16

@@ -1,6 +1,27 @@
 package mcp
 
-import "slices"
+import (
+	"slices"
+)
+
+// The revisions of MCP. As dates, they compare as strings. Modern has no
+// handshake or session; the others make up the legacy era.
+const (
+	March2025    = "2025-03-26"
+	June2025     = "2025-06-18"
+	LatestLegacy = "2025-11-25"
+	Modern       = "2026-07-28"
+)
+
+// Keys of _meta in the modern era.
+const (
+	MetaVersion      = "io.modelcontextprotocol/protocolVersion"
+	MetaCapabilities = "io.modelcontextprotocol/clientCapabilities"
+	MetaClientInfo   = "io.modelcontextprotocol/clientInfo"
+	MetaServerInfo   = "io.modelcontextprotocol/serverInfo"
+	MetaSubscription = "io.modelcontextprotocol/subscriptionId"
+	MetaLogLevel     = "io.modelcontextprotocol/logLevel"
+)
 
 // The methods that more than one hop knows.
 const (
@@ -64,6 +85,6 @@ func CanAnswer(capabilities Raw, method string, params Object) bool {
 
 // Severity orders the levels of log messages, from 1. It is zero for anything else.
 func Severity(level string) int {
-	return 1 + slices.Index([]string{"debug", "info", "notice", "warning", "error", "critical", "alert", "emergency"},
-		level)
+	levels := []string{"debug", "info", "notice", "warning", "error", "critical", "alert", "emergency"}
+	return 1 + slices.Index(levels, level)
 }

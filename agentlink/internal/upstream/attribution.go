@@ -23,9 +23,9 @@ var (
 			"Try again when the others have ended.")
 )
 
-// served records whose requests a session has passed on. A stream that all requests share does not
-// say which of them made the server ask or log, and any earlier one still can. So it is heard only
-// while they are one credential's.
+// credentialHistory records whose requests a session has sent. A stream that all requests share does not
+// say which of them caused a question or log message, and any earlier request still can. So those are
+// forwarded only while the session has served a single credential.
 type credentialHistory struct {
 	first        string
 	any, several bool
@@ -34,7 +34,8 @@ type credentialHistory struct {
 // add must come before the server can read the request.
 func (s *credentialHistory) add(credential string) {
 	if !s.any {
-		s.first, s.any = credential, true
+		s.first = credential
+		s.any = true
 	}
 	s.several = s.several || credential != s.first
 }
@@ -47,7 +48,7 @@ func (s credentialHistory) allows(credential string) bool {
 // sameClient takes a credential's requests without a session for one client's, since nothing tells them apart.
 func sameClient(a, b wire.Client) bool { return a.Credential == b.Credential && a.Session == b.Session }
 
-// candidatesFor returns the requests that may carry a question or log message, all of one client and the best first.
+// candidatesFor returns the requests that may have caused a question or log message: one client's, the best first.
 // during is the id of the request on whose own response it came, if it did.
 func (s *session) candidatesFor(during mcp.Raw, asks bool) ([]*client, *mcp.Error) {
 	s.mu.Lock()
@@ -58,7 +59,7 @@ func (s *session) candidatesFor(during mcp.Raw, asks bool) ([]*client, *mcp.Erro
 		}
 		return nil, nil
 	}
-	if s.credentialHistory.several {
+	if s.served.several {
 		return nil, errShared
 	}
 	running := s.running()
@@ -101,5 +102,59 @@ func (s *session) warnShared() {
 	if !s.withheld.Swap(true) {
 		s.opts.Log.Warn().Msg("MCP server is shared. " + sharedWarning)
 		s.opts.Changed()
+	}
+}
+
+func (c *client) canAnswer(q question) bool {
+	return c.interaction != nil && mcp.CanAnswer(c.Capabilities, q.Method, mcp.AsObject(q.Params))
+}
+
+func (s *session) forwardQuestion(message mcp.Message, during mcp.Raw) (refusal *mcp.Error) {
+	q := question{Message: message}
+	if during == nil {
+		q.lastCandidate = s.lastID.Load()
+	}
+	candidates, unknown := s.candidatesFor(during, true)
+	var c *client
+	if len(candidates) > 0 {
+		// Of one client's calls, any that can be asked will do.
+		c = candidates[max(slices.IndexFunc(candidates, func(c *client) bool { return c.canAnswer(q) }), 0)]
+	}
+	defer func() {
+		if refusal != nil && c != nil {
+			c.interaction.delayAfterRefusal()
+		}
+	}()
+	switch {
+	// All clients share this session, and some servers take roots as the folders that they may reach.
+	case q.Method == "roots/list":
+		return mcp.Errorf(mcp.CodeInvalidRequest, "This client has no roots.")
+	case unknown == errShared:
+		s.warnShared()
+		return unknown
+	case unknown != nil:
+		return unknown
+	case c == nil || !c.canAnswer(q):
+		return mcp.Errorf(mcp.CodeInvalidRequest, "The client does not support %.100s.", q.Method)
+	case !c.interaction.ask(q):
+		return mcp.Errorf(mcp.CodeInternal, "The call has ended, or has too many questions open.")
+	}
+	return nil
+}
+
+// forwardLog gives a log message to its call or, while no call runs, to the streams that may receive it.
+func (s *session) forwardLog(params mcp.Object, during mcp.Raw) {
+	candidates, unknown := s.candidatesFor(during, false)
+	at := slices.IndexFunc(candidates, func(c *client) bool { return c.LogLevel != "" })
+	switch {
+	case unknown == errShared:
+		s.warnShared()
+	case at >= 0:
+		candidates[at].notify(mcp.LogMessage, params.JSON())
+	case unknown == nil && len(candidates) == 0 && during == nil:
+		s.mu.Lock()
+		served := s.served
+		s.mu.Unlock()
+		s.notifyWatchers(mcp.LogMessage, params, func(w *watcher) bool { return served.allows(w.client.Credential) })
 	}
 }

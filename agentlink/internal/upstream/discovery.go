@@ -12,11 +12,12 @@ import (
 )
 
 const (
-	// probeTimeout is how long silence after server/discover is borne.
+	// probeTimeout is how long a server has to answer server/discover before initialize is tried.
 	probeTimeout  = time.Second
 	relistenAfter = time.Second
 	// pollEvery applies to an HTTP server that has no stream for list changes.
 	pollEvery = 30 * time.Second
+	maxPages  = 10_000
 )
 
 // handshake learns the server's era. Without probe it starts as a legacy client.
@@ -43,9 +44,8 @@ func (s *session) discover(ctx context.Context) error {
 		return err
 	}
 	result := mcp.AsObject(raw)
-	if !slices.ContainsFunc(result.Array("supportedVersions"), func(v mcp.Raw) bool {
-		return mcp.Unquote(v) == mcp.Modern
-	}) {
+	isModern := func(version mcp.Raw) bool { return mcp.Unquote(version) == mcp.Modern }
+	if !slices.ContainsFunc(result.Array("supportedVersions"), isModern) {
 		return errors.New("it does not speak the modern revision")
 	}
 	s.setServerInfo(mcp.Modern, result)
@@ -76,7 +76,8 @@ func (s *session) initialize(ctx context.Context) error {
 
 func (s *session) setServerInfo(version string, result mcp.Object) {
 	s.version = version
-	s.instructions, s.capabilities = result.Text("instructions"), result.Object("capabilities")
+	s.instructions = result.Text("instructions")
+	s.capabilities = result.Object("capabilities")
 	s.info = result.Get("serverInfo")
 	if s.info == nil {
 		s.info = result.Object("_meta").Get(mcp.MetaServerInfo)
@@ -103,10 +104,7 @@ func (s *session) listen() {
 		case s.version != mcp.Modern:
 			err = s.transport.listen(s.ctx)
 		case wanted != nil:
-			_, err = s.request(s.ctx, request{
-				version: s.version, method: mcp.Listen,
-				params: mcp.Object{{Name: "notifications", Value: wanted.JSON()}},
-			})
+			_, err = s.ownRequest(s.ctx, mcp.Listen, mcp.Object{{Name: "notifications", Value: wanted.JSON()}})
 		default:
 			err = errNoStream
 		}
@@ -119,4 +117,56 @@ func (s *session) listen() {
 		}
 		signal(s.changed)
 	}
+}
+
+// listTools reads every page of the server's tools.
+func (s *session) listTools(ctx context.Context) ([]mcp.Raw, error) {
+	tools := []mcp.Raw{}
+	seen := map[string]bool{}
+	var params mcp.Object
+	for size := 0; ; {
+		raw, err := s.ownRequest(ctx, "tools/list", params)
+		if refusal, ok := errors.AsType[*mcp.Error](err); ok && refusal.Code == mcp.CodeMethodNotFound {
+			return tools, nil // a server of prompts or resources only
+		}
+		if err != nil {
+			return nil, fmt.Errorf("listing its tools: %w", err)
+		}
+		size += len(raw)
+		if size > wire.MaxManifest || len(seen) > maxPages {
+			return nil, fmt.Errorf("its tool list is over %d MiB or %d pages", wire.MaxManifest>>20, maxPages)
+		}
+		page := mcp.AsObject(raw)
+		tools = append(tools, page.Array("tools")...)
+		// An empty cursor is a cursor, but some servers mean it as the end and start
+		// over when given it. Stopping at a repeat serves both.
+		cursor := page.Get("nextCursor")
+		if mcp.Absent(cursor) || seen[string(cursor)] {
+			tools = deduplicate(tools)
+			s.cacheParamHeaders(tools)
+			return tools, nil
+		}
+		seen[string(cursor)] = true
+		params = mcp.Object{{Name: "cursor", Value: cursor}}
+	}
+}
+
+func deduplicate(tools []mcp.Raw) []mcp.Raw {
+	seen := make(map[string]bool, len(tools))
+	return slices.DeleteFunc(tools, func(tool mcp.Raw) bool {
+		repeated := seen[string(tool)]
+		seen[string(tool)] = true
+		return repeated
+	})
+}
+
+func (s *session) cacheParamHeaders(tools []mcp.Raw) {
+	headers := map[string][]mcp.ParamHeader{}
+	if s.overHTTP && s.version == mcp.Modern {
+		for _, raw := range tools {
+			tool := mcp.AsObject(raw)
+			headers[tool.Text("name")] = mcp.ParamHeaders(tool.Object("inputSchema"))
+		}
+	}
+	s.headers.Store(&headers)
 }
