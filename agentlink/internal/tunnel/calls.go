@@ -186,7 +186,6 @@ func (t *callTable) start(conn *wire.Conn, id uint64, request wire.Call) {
 	}
 	t.running.Go(func() {
 		defer cancel()
-		growStack(-1)
 		result, err := t.run(ctx, request, notify)
 		t.finish(call, t.outcome(id, result, err))
 	})
@@ -195,18 +194,6 @@ func (t *callTable) start(conn *wire.Conn, id uint64, request wire.Call) {
 func (t *callTable) run(ctx context.Context, request wire.Call, notify wire.Notify) (_ mcp.Raw, err error) {
 	defer fault.Recover(ctx, &err)
 	return t.execute(ctx, request, notify)
-}
-
-// growStack pays for a call's stack at once, while there is little to copy.
-// Growing it step by step took a third of the node's time for a small call.
-//
-//go:noinline
-func growStack(i int) byte {
-	if i < 0 {
-		return 0 // the frame is reserved by now, and need not be touched
-	}
-	var frame [8 << 10]byte
-	return frame[i]
 }
 
 // isRunning reports whether the call runs and is wanted. Ids repeat across epochs.
