@@ -118,8 +118,9 @@ func (c Config) openShares() (*share.Folders, error) {
 }
 
 func (c Config) tunnelOptions(identity Identity) tunnel.Options {
-	broker := tunnel.Broker{Endpoint: identity.Endpoint, Token: identity.Token, CA: identity.CA}
-	return tunnel.Options{Broker: broker, Transport: c.Transport, Log: c.Log}
+	return tunnel.Options{
+		Endpoint: identity.Endpoint, Token: identity.Token, CA: identity.CA, Transport: c.Transport, Log: c.Log,
+	}
 }
 
 func newAgent(config Config) (*agent, error) {

@@ -6,13 +6,15 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"net"
 	"net/http"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
-	"github.com/rs/zerolog"
+	"github.com/cenkalti/backoff/v5"
 
 	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/fault"
@@ -28,21 +30,13 @@ const (
 	quicGracePeriod = 700 * time.Millisecond
 )
 
-// Broker says where a node's broker is, and how each end recognises the other.
-type Broker struct {
-	Endpoint string
-	Token    string
-	// CA is the pinned certificate, in PEM. Empty means the system's roots.
-	CA string
-}
-
 // dialer opens sessions to the broker.
 type dialer struct {
-	broker      Broker
-	tls         *tls.Config
-	transport   http.RoundTripper
-	preferQUIC  bool
-	quicAddress string
+	endpoint, token string
+	tls             *tls.Config
+	transport       http.RoundTripper
+	preferQUIC      bool
+	quicAddress     string
 
 	mu            sync.Mutex
 	lastRecorded  *wire.QUICSession
@@ -69,26 +63,27 @@ func (d *dialer) quicFailures() int {
 	return d.earlyFailures
 }
 
-func newDialer(broker Broker, transport string, log zerolog.Logger) (*dialer, error) {
-	endpoint, err := ParseEndpoint(broker.Endpoint)
+func newDialer(opts Options) (*dialer, error) {
+	endpoint, err := ParseEndpoint(opts.Endpoint)
 	if err != nil {
 		return nil, err
 	}
-	d := &dialer{broker: broker, quicAddress: net.JoinHostPort(endpoint.Hostname(), cmp.Or(endpoint.Port(), "443"))}
-	if d.tls, err = TLSConfig(broker.CA); err != nil {
+	d := &dialer{endpoint: opts.Endpoint, token: opts.Token}
+	d.quicAddress = net.JoinHostPort(endpoint.Hostname(), cmp.Or(endpoint.Port(), "443"))
+	if d.tls, err = TLSConfig(opts.CA); err != nil {
 		return nil, err
 	}
 	d.transport = NewHTTPTransport(d.tls)
-	switch strings.ToLower(transport) {
+	switch strings.ToLower(opts.Transport) {
 	case "", wire.TransportTCP:
 	case wire.TransportQUIC:
 		if reason := WhyNotQUIC(endpoint); reason != "" {
-			log.Warn().Msg("using TCP in place of QUIC, because " + reason)
+			opts.Log.Warn().Msg("using TCP in place of QUIC, because " + reason)
 		} else {
 			d.preferQUIC = true
 		}
 	default:
-		return nil, fmt.Errorf("the transport %q is unknown; choose tcp or quic", transport)
+		return nil, fmt.Errorf("the transport %q is unknown; choose tcp or quic", opts.Transport)
 	}
 	return d, nil
 }
@@ -96,7 +91,7 @@ func newDialer(broker Broker, transport string, log zerolog.Logger) (*dialer, er
 func (d *dialer) dialTCP(ctx context.Context) (wire.Session, error) {
 	ctx, cancel := context.WithTimeout(ctx, DialTimeout)
 	defer cancel()
-	return wire.DialWebSocket(ctx, d.transport, d.broker.Endpoint, d.broker.Token)
+	return wire.DialWebSocket(ctx, d.transport, d.endpoint, d.token)
 }
 
 func (d *dialer) dialQUIC(ctx context.Context) (wire.Session, error) {
@@ -195,4 +190,63 @@ func (l *link) failOver(ctx context.Context, current *wire.QUICSession) wire.Ses
 			_ = session.Close() // never used
 		}
 	}
+}
+
+const (
+	minRedial = 100 * time.Millisecond
+	// maxRedial brings a lone node back within 3 s of its broker.
+	maxRedial = 2 * time.Second
+	// refusedRedial applies where only a person can fix the cause.
+	refusedRedial = 10 * time.Second
+)
+
+// redial decides the pause before each attempt to link.
+type redial struct {
+	hints atomic.Pointer[wire.FleetHints]
+
+	mu       sync.Mutex
+	backoff  backoff.ExponentialBackOff
+	retrying bool // an attempt has failed since the last link
+}
+
+func newRedial() *redial {
+	// Each pause lies between half of its ceiling and all of it, which is three quarters of it ± a third.
+	r := &redial{backoff: backoff.ExponentialBackOff{
+		InitialInterval: minRedial * 3 / 4, MaxInterval: maxRedial * 3 / 4, Multiplier: 2, RandomizationFactor: 1.0 / 3,
+	}}
+	r.hints.Store(new(wire.FleetHints))
+	return r
+}
+
+func (r *redial) reset() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.backoff.Reset()
+	r.retrying = false
+}
+
+func (r *redial) wait(ctx context.Context, cause error) { clock.Sleep(ctx, r.next(cause)) }
+
+func (r *redial) next(cause error) time.Duration {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	code := fault.CodeOf(cause)
+	pause := r.backoff.NextBackOff()
+	switch {
+	case code == fault.Unauthorized, code == fault.VersionMismatch, code == fault.DuplicateIdentity:
+		pause = refusedRedial/2 + jitter(refusedRedial/2)
+	case errors.Is(cause, wire.ErrProtocol):
+		pause = maxRedial/2 + jitter(maxRedial/2)
+	}
+	// One lost link is redialled at once. If the broker said it is stopping, or does
+	// not answer, the whole fleet is waiting too.
+	if r.retrying || code == fault.Unavailable {
+		pause += jitter(r.hints.Load().Spread)
+	}
+	r.retrying = true
+	return pause
+}
+
+func jitter(limit time.Duration) time.Duration {
+	return rand.N(max(limit, 1)) //nolint:gosec // not a secret
 }

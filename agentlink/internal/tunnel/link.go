@@ -89,7 +89,7 @@ func (l *link) handshake(ctx context.Context, manifest mcp.Raw) (wire.Welcome, e
 	defer stop()
 
 	if l.conn.Session.Transport() == wire.TransportQUIC {
-		l.conn.Send(wire.Frame{Kind: wire.KindAuth, Payload: mcp.Quote(l.dialer.broker.Token)})
+		l.conn.Send(wire.Frame{Kind: wire.KindAuth, Payload: mcp.Quote(l.opts.Token)})
 	}
 	l.generation++
 	hello := wire.Hello{

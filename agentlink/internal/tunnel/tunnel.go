@@ -22,7 +22,9 @@ const flushTimeout = time.Second
 
 // Options say whom a Tunnel dials, and what it serves.
 type Options struct {
-	Broker Broker
+	Endpoint, Token string
+	// CA is the pinned certificate, in PEM. Empty means the system's roots.
+	CA string
 	// Transport is "tcp", the default, or "quic", which falls back to TCP.
 	Transport string
 	// Execute runs one call, on a goroutine of its own.
@@ -48,7 +50,7 @@ type Tunnel struct {
 
 // New checks the options, and dials nothing yet.
 func New(opts Options) (*Tunnel, error) {
-	dialer, err := newDialer(opts.Broker, opts.Transport, opts.Log)
+	dialer, err := newDialer(opts)
 	if err != nil {
 		return nil, err
 	}

@@ -2,18 +2,25 @@ package agentdock
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
+	"io"
+	"mime"
+	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/coder/websocket"
 
+	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/fair"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 const (
@@ -135,4 +142,127 @@ func (c *connection) ping() error {
 		}
 	}
 	return nil
+}
+
+const (
+	protocolVersion = "2"
+	helloTimeout    = 15 * time.Second
+	// listsFeatures marks a node that names all that it can do. An older one names only readArtifact.
+	listsFeatures = "bridge.capabilities.v1"
+
+	maxViewURI = 512
+)
+
+// errVersion is short enough for a WebSocket's close frame.
+var errVersion = fault.New(fault.VersionMismatch,
+	"The node's protocol version is not the broker's, %s. Upgrade the older of AgentDock and nexusd.", protocolVersion)
+
+type hello struct {
+	DeviceID        string      `json:"device_id"`
+	Version         string      `json:"version"`
+	OS              string      `json:"os"`
+	Arch            string      `json:"arch"`
+	ProtocolVersion string      `json:"protocol_version"`
+	Features        []string    `json:"bridge_capabilities"`
+	Tools           []mcp.Raw   `json:"tools"`
+	Views           []wire.View `json:"ui_resources"`
+}
+
+func (h hello) serves(operation string) bool {
+	return operation == callTool || slices.Contains(h.Features, "bridge."+operation+".v1") ||
+		operation != readArtifact && !slices.Contains(h.Features, listsFeatures)
+}
+
+// manifest leaves out a malformed view, which is no reason to lose the node's tools.
+func (h hello) manifest() wire.Manifest {
+	server := wire.Server{
+		Name: Transport, Status: wire.ServerReady, Tools: append([]mcp.Raw{}, h.Tools...),
+		Capabilities: mcp.Raw(`{"tools":{}}`),
+	}
+	for _, view := range h.Views[:min(len(h.Views), catalog.MaxViews)] {
+		_, _, malformed := mime.ParseMediaType(view.MIMEType)
+		repeated := slices.ContainsFunc(server.Views, func(other wire.View) bool { return other.URI == view.URI })
+		if h.serves(readResource) && strings.HasPrefix(view.URI, "ui://") &&
+			len(view.URI)+len(view.MIMEType) <= maxViewURI && malformed == nil && !repeated {
+			server.Views = append(server.Views, view)
+			server.Capabilities = mcp.Raw(`{"tools":{},"resources":{}}`)
+		}
+	}
+	return wire.Manifest{Version: h.Version, OS: h.OS, Arch: h.Arch, Servers: []wire.Server{server}}
+}
+
+// firstMessage is what the node sends before any other.
+type firstMessage struct {
+	Type    string `json:"type"`
+	Version string `json:"protocol_version"`
+	Hello   hello  `json:"hello"`
+}
+
+func parseFirst(data []byte) (first firstMessage, err error) {
+	if mcp.WiderThan(data, 256, 256, wire.MaxTools) {
+		return first, errors.New("its hello has too many tools or members")
+	}
+	// Of another version's hello, only the version has a known form.
+	if json.Unmarshal(data, &first) != nil && first.Version == protocolVersion || first.Type != "node.hello" {
+		return first, errors.New("its first message is not a node.hello")
+	}
+	return first, nil
+}
+
+// readHello fills reservation, which the caller must release.
+func (c *connection) readHello(reservation *memory.Reservation) (hello, error) {
+	ctx, cancel := context.WithTimeout(c.ctx, helloTimeout)
+	defer cancel()
+	c.socket.SetReadLimit(-1) // each message has a limit of ours, which for an answer costs only its call
+	_, message, err := c.socket.Reader(ctx)
+	if err != nil {
+		return hello{}, err
+	}
+	data, err := io.ReadAll(memory.Reserving(message, wire.MaxManifest, func(size int64) bool {
+		return c.peer.hub.Manifests.TryGrow(reservation, c.peer.node.ID, size)
+	}))
+	if err != nil {
+		return hello{}, err
+	}
+	first, err := parseFirst(data)
+	switch {
+	case err != nil:
+		return hello{}, err
+	case first.Version != protocolVersion || first.Hello.ProtocolVersion != protocolVersion:
+		c.peer.mismatched.Store(true)
+		_ = c.socket.Close(websocket.StatusPolicyViolation, errVersion.Error()) // it is refused in any case
+		return hello{}, errVersion
+	case first.Hello.DeviceID != c.peer.node.DeviceID():
+		return hello{}, errors.New("its device_id is not the one that was paired")
+	}
+	return first.Hello, nil
+}
+
+// handshake makes c the node's link. Its first message has to be node.ready.
+func (c *connection) handshake() error {
+	var reservation memory.Reservation
+	defer reservation.Release()
+	received, err := c.readHello(&reservation)
+	if err != nil {
+		return err
+	}
+	p := c.peer
+	p.helloMu.Lock()
+	defer p.helloMu.Unlock()
+	p.hub.LogSaveError(p.node, p.node.Announce(received.manifest()))
+	for _, operation := range []string{callTool, readContext, requestRuntime, readResource, readArtifact} {
+		c.serves[operation] = received.serves(operation)
+	}
+	ready := map[string]any{
+		"type": "node.ready", "protocol_version": protocolVersion,
+		"heartbeat_ms": p.hub.Timing.Heartbeat.Milliseconds(),
+	}
+	if strings.HasPrefix(p.hub.PublicURL, "https:") { // it takes no other
+		ready["public_url"] = p.hub.PublicURL
+	}
+	// Attaching first leaves no moment in which the node is ready but offline.
+	// Nothing is sent before serve's writer runs.
+	c.markActive()
+	p.attach(c)
+	return c.write(mcp.Encode(ready))
 }
