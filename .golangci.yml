@@ -8,6 +8,7 @@ linters:
     - errorlint
     - gocritic
     - gosec
+    - lll
     - misspell
     - nolintlint
     - revive
@@ -26,6 +27,9 @@ linters:
         - G104 # errcheck has this job
         - G115 # conversions of lengths and sizes, which are checked where they are read
         - G304 # reading files that the user names is the product's job
+    lll:
+      line-length: 120
+      tab-width: 4
     nolintlint:
       require-explanation: true
       require-specific: true
@@ -36,10 +40,20 @@ linters:
         source: '^\s*defer '
       # Tests and the benchmark run programs of their own making, and use seeded random numbers.
       - linters: [gosec]
-        path: '(_test\.go|^scripts/)'
+        path: '(_test\.go|^scripts/|^broker/internal/testbed/)'
+      # A struct tag cannot be wrapped.
+      - linters: [lll]
+        source: 'jsonschema:"'
 issues:
   max-issues-per-linter: 0
   max-same-issues: 0
 formatters:
   enable:
     - gofmt
+    - golines
+  settings:
+    # It wraps what it can, and lll reports the rest.
+    golines:
+      max-len: 120
+      tab-len: 4
+      reformat-tags: false

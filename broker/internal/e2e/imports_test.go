@@ -5,6 +5,7 @@ import (
 	"go/token"
 	"io/fs"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -25,11 +26,27 @@ func within(path string, trees ...string) bool {
 	return false
 }
 
+// layers are the folders of broker/internal, from the lowest up. The commands and the tests are above them all.
+var layers = []string{"platform", "core", "routing", "service", "transport", "cli", "testbed", "e2e"}
+
+// layerOf returns a path's index in layers, or -1.
+func layerOf(path string) int {
+	return slices.IndexFunc(layers, func(layer string) bool { return within(path, "broker/internal/"+layer) })
+}
+
 // forbids says which rule file would break by importing target, if any.
 func forbids(file, target string) string {
 	ours, isOurs := strings.CutPrefix(target, module)
 	isTest := strings.HasSuffix(file, "_test.go")
 	switch {
+	case within(file, "broker/internal") && layerOf(file) < 0:
+		return "each package of broker/internal belongs to a layer"
+	case isOurs && !isTest && layerOf(file) >= 0 && layerOf(ours) > layerOf(file):
+		return "a package imports only its own layer and those below"
+	case isOurs && !isTest && within(ours, "broker/internal/testbed") && !within(file, "broker/internal/testbed"):
+		return "only tests use the testbed"
+	case isOurs && within(file, "broker/internal/platform") && within(ours, "internal/mcp", "internal/wire"):
+		return "the platform knows nothing of MCP or the link"
 	case isOurs && within(file, "internal") && !within(ours, "internal", "sdk/pluginv1", "sdk/protocol"):
 		return "shared code knows neither end"
 	case isOurs && within(file, "sdk") && !within(ours, "sdk", "internal"):
@@ -45,11 +62,12 @@ func forbids(file, target string) string {
 		return "only store/badger, and the tests' view into it, import badger"
 	case within(target, "github.com/caddyserver/certmagic") && !within(file, "broker/internal/transport/edge"):
 		return "only edge imports certmagic"
-	case within(target, "github.com/modelcontextprotocol/go-sdk") && !isTest && !within(file, "broker/internal/testbed"):
+	case within(target, "github.com/modelcontextprotocol/go-sdk") &&
+		!isTest && !within(file, "broker/internal/testbed"):
 		return "go-sdk is the tests' independent peer"
-	case within(file, "broker/internal/transport/mcpserver") &&
+	case !isTest && within(file, "broker/internal/transport/mcpserver") &&
 		within(ours, "broker/internal/core/fleet", "broker/internal/core/link"):
-		return "the gateway reaches nodes only through tools"
+		return "the MCP server reaches nodes only through the routing layer"
 	case target == "C":
 		return "there is no cgo"
 	}
@@ -57,7 +75,15 @@ func forbids(file, target string) string {
 }
 
 func TestImportsRunOneWay(t *testing.T) {
-	check.Equal(t, "the rules can fail", forbids("agentlink/a.go", module+"broker") != "", true)
+	for file, target := range map[string]string{
+		"agentlink/a.go":                    "broker",
+		"broker/internal/core/fleet/a.go":   "broker/internal/routing/call",
+		"broker/internal/platform/web/a.go": "internal/mcp",
+		"broker/internal/stray/a.go":        "internal/fault",
+		"broker/routes.go":                  "broker/internal/testbed",
+	} {
+		check.Equal(t, file+" may not import "+target, forbids(file, module+target) != "", true)
+	}
 	files := 0
 	must.Do(filepath.WalkDir(testbed.ModuleRoot(), func(path string, _ fs.DirEntry, err error) error {
 		if err != nil || !strings.HasSuffix(path, ".go") {
