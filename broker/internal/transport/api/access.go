@@ -11,18 +11,20 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/transport/openapi"
 )
 
-// The answers of the routes that list.
-type (
-	TokenList struct {
-		Tokens []authn.Token `json:"tokens"`
-	}
-	GrantList struct {
-		Grants []authn.Grant `json:"grants"`
-	}
-	ApprovalList struct {
-		Approvals []approval.Call `json:"approvals"`
-	}
-)
+// TokenList answers ListTokens.
+type TokenList struct {
+	Tokens []authn.Token `json:"tokens"`
+}
+
+// GrantList answers ListGrants.
+type GrantList struct {
+	Grants []authn.Grant `json:"grants"`
+}
+
+// ApprovalList answers ListApprovals.
+type ApprovalList struct {
+	Approvals []approval.Call `json:"approvals"`
+}
 
 // The routes that manage credentials, approvals and the owner's account.
 var (

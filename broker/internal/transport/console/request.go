@@ -113,7 +113,7 @@ func (r *request) authenticate(from *http.Request) error {
 // admit holds the JSON that a form has yielded to the limits of a request to /v1. The caller must release into.
 func (r *request) admit(body []byte, into *memory.Reservation) error {
 	asRequest := &http.Request{Body: io.NopCloser(bytes.NewReader(body)), ContentLength: int64(len(body))}
-	_, err := r.console.Limits.Read(r.w, asRequest, r.SignIn.Principal.ID, into)
+	_, err := r.console.Limits.Read(r.w, asRequest, r.SignIn.ID, into)
 	return err
 }
 
