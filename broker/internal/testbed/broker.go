@@ -22,6 +22,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
@@ -67,7 +68,7 @@ func (br *Broker) Start() {
 func (b *Broker) connect() {
 	ca, _ := os.ReadFile(filepath.Join(b.Config.DataDir, "tls", "ca.pem")) // plain HTTP has none
 	b.HTTP = NewHTTPClient(b.T, ca)
-	b.Token = b.NewToken(api.TokenRequest{Name: "everything"}).Token
+	b.Token = b.NewToken(admin.TokenRequest{Name: "everything"}).Token
 }
 
 func RunUntilStopped(t *testing.T, run func(context.Context) error) (stop func()) {
@@ -111,14 +112,14 @@ func (b *Broker) ChangeNode(node string, change fleet.Change) {
 	b.Manage(http.MethodPatch, "/v1/nodes/"+url.PathEscape(node), change, nil)
 }
 
-func (b *Broker) NewToken(request api.TokenRequest) Client {
+func (b *Broker) NewToken(request admin.TokenRequest) Client {
 	b.T.Helper()
-	var token api.NewToken
+	var token admin.NewToken
 	b.Manage(http.MethodPost, "/v1/tokens", request, &token)
 	return b.WithToken(token.Secret)
 }
 
-func (b *Broker) NewPairingCode() (pairing api.Pairing) {
+func (b *Broker) NewPairingCode() (pairing admin.Pairing) {
 	b.Manage(http.MethodPost, "/v1/pairing-codes", nil, &pairing)
 	return pairing
 }
@@ -136,13 +137,13 @@ func (b *Broker) AwaitOnline(node string, online bool) {
 
 // AuditRecords leaves out the records that a slow machine adds.
 func (b *Broker) AuditRecords(query string) []audit.Record {
-	var list api.AuditList
+	var list audit.Page
 	b.Manage(http.MethodGet, "/v1/audit?"+query, nil, &list)
 	return slices.DeleteFunc(list.Records, func(r audit.Record) bool { return r.Outcome == audit.Running })
 }
 
 func (b *Broker) NewApprovalToken(name string) Client {
-	return b.NewToken(api.TokenRequest{Name: name, ScopeSpec: authz.ScopeSpec{Approve: true}})
+	return b.NewToken(admin.TokenRequest{Name: name, ScopeSpec: authz.ScopeSpec{Approve: true}})
 }
 
 func (b *Broker) AwaitApprovals(count int) []approval.Call {
@@ -155,7 +156,7 @@ func (b *Broker) AwaitApprovals(count int) []approval.Call {
 	return list.Approvals
 }
 
-func (b *Broker) NamedToken(name string) Client { return b.NewToken(api.TokenRequest{Name: name}) }
+func (b *Broker) NamedToken(name string) Client { return b.NewToken(admin.TokenRequest{Name: name}) }
 
 func (b *Broker) Grants() []authn.Grant {
 	var list api.GrantList

@@ -12,10 +12,10 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
-	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
@@ -88,7 +88,7 @@ func FilesContaining(dir, text string) (files []string) {
 // NewAgentlinkDevice returns a client with the device token of an agentlink that was paired with trust.
 func (d *Daemon) NewAgentlinkDevice(name string) Client {
 	request := wire.PairRequest{
-		Code: must.Decode[api.Pairing](d.Sh("nexusd pair --json --trust")).Code, DeviceID: "device_" + name, Name: name,
+		Code: must.Decode[admin.Pairing](d.Sh("nexusd pair --json --trust")).Code, DeviceID: "device_" + name, Name: name,
 		Kind: wire.NodeKind,
 	}
 	token := must.Decode[wire.PairResponse](d.WithToken("").Do(http.MethodPost, "/v1/nodes/pair", must.Encode(request)).Body).DeviceToken

@@ -14,6 +14,7 @@ import (
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
@@ -68,7 +69,7 @@ func TestWhatACallerMayNotUseItDoesNotSee(t *testing.T) {
 			[]string{"wipe", "shell"},
 		},
 	} {
-		caller := b.NewToken(api.TokenRequest{Name: name, ScopeSpec: c.scope})
+		caller := b.NewToken(admin.TokenRequest{Name: name, ScopeSpec: c.scope})
 		check.Equal(t, name, caller.ToolNames(), c.tools)
 		call := func(pair string) testbed.CallResult {
 			tool, node, _ := strings.Cut(pair, " ")
@@ -86,7 +87,7 @@ func TestWhatACallerMayNotUseItDoesNotSee(t *testing.T) {
 	}
 
 	// A refusal reads the same whether the thing is forbidden or does not exist.
-	caller := b.NewToken(api.TokenRequest{Name: "prober", ScopeSpec: authz.ScopeSpec{Nodes: []string{"home"}}})
+	caller := b.NewToken(admin.TokenRequest{Name: "prober", ScopeSpec: authz.ScopeSpec{Nodes: []string{"home"}}})
 	check.Equal(t, "node", strings.ReplaceAll(caller.Call("echo", `{"node_id":"vault"}`).Body, "vault", "nowhere"),
 		caller.Call("echo", `{"node_id":"nowhere"}`).Body)
 	check.Equal(t, "tool", strings.ReplaceAll(caller.Call("launch", `{"node_id":"home"}`).Body, "launch", "nothing"),
@@ -99,8 +100,8 @@ func TestScopesFollowIdsAndTagsNotNames(t *testing.T) {
 	b := testbed.NewBroker(t)
 	b.NewNode("public", testbed.WithTools(mock.Echo))
 	b.NewNode("private", testbed.WithTools(mock.Echo))
-	byName := b.NewToken(api.TokenRequest{Name: "by name", ScopeSpec: authz.ScopeSpec{Nodes: []string{"public"}}})
-	byTag := b.NewToken(api.TokenRequest{Name: "by tag", ScopeSpec: authz.ScopeSpec{Nodes: []string{"tag:Lab"}}})
+	byName := b.NewToken(admin.TokenRequest{Name: "by name", ScopeSpec: authz.ScopeSpec{Nodes: []string{"public"}}})
+	byTag := b.NewToken(admin.TokenRequest{Name: "by tag", ScopeSpec: authz.ScopeSpec{Nodes: []string{"tag:Lab"}}})
 	check.Equal(t, "no node has the tag", byTag.ToolNames(), "agentdock_context")
 
 	b.ChangeNode("public", fleet.Change{Name: new("old")})
@@ -137,7 +138,7 @@ func TestATokenEndsByRevocationOrExpiry(t *testing.T) {
 	t.Parallel()
 	b, g := testbed.NewBroker(t), mock.NewGate()
 	b.NewNodeWithFile(b.URL, "f", 10, g.Tool())
-	revoked := b.NewToken(api.TokenRequest{Name: "revoked"})
+	revoked := b.NewToken(admin.TokenRequest{Name: "revoked"})
 	link := revoked.Publish("f").URL
 	open := revoked.CallAsync("wait", `{"node_id":"n"}`)
 	check.Receive(t, g.Started)
@@ -147,7 +148,7 @@ func TestATokenEndsByRevocationOrExpiry(t *testing.T) {
 	check.Equal(t, "call", revoked.Call("wait", "{}").Status, 401)
 	check.Equal(t, "link", b.Get(link).Status, 410)
 
-	brief := b.NewToken(api.TokenRequest{Name: "brief", ExpiresAt: time.Now().Add(2 * time.Second)})
+	brief := b.NewToken(admin.TokenRequest{Name: "brief", ExpiresAt: time.Now().Add(2 * time.Second)})
 	check.Eventually(t, "expiry", func() bool { return strings.Contains(brief.ListTools(), "This token has expired") })
 }
 
@@ -155,7 +156,7 @@ func TestAuditHasEveryCall(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
 	n, _ := b.NewNodeWithFile(b.URL, "f", 10, mock.Echo, mock.Mirror)
-	reader := b.NewToken(api.TokenRequest{Name: "reader", ScopeSpec: authz.ScopeSpec{ReadOnly: true}})
+	reader := b.NewToken(admin.TokenRequest{Name: "reader", ScopeSpec: authz.ScopeSpec{ReadOnly: true}})
 	const arguments = `{"node_id":"n","password":"planted-argument"}`
 	reader.Call("echo", arguments).Text(t)
 	reader.Call("mirror", arguments)

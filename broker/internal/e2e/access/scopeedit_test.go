@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/fixture"
@@ -97,7 +98,7 @@ func TestAnEditThatIsUnclearIsRefused(t *testing.T) {
 	code := web.Consent(app.AuthorizeURL("resource", b.URL+"/nodes/n/agentlink/mcp"))
 	granted := b.WithToken(app.Exchange(code).Access).AtServer("n", "agentlink")
 	id := b.Grants()[0].ID
-	err := b.TryManage(http.MethodPatch, "/v1/grants/"+id, api.ScopeChange{AllNodes: true}, nil)
+	err := b.TryManage(http.MethodPatch, "/v1/grants/"+id, admin.ScopeChange{AllNodes: true}, nil)
 	check.Contains(t, fmt.Sprint(err), "one server")
 	editScope(web, id, "level", "full", "tools", "!mirror", "life", "keep")
 	check.Equal(t, "a grant for one server", granted.AllToolNames(), "echo")

@@ -18,11 +18,11 @@ import (
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
-	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
 func TestOlderAndNewerAgentDocksJoinAMixedFleet(t *testing.T) {
@@ -55,7 +55,7 @@ func TestOlderAndNewerAgentDocksJoinAMixedFleet(t *testing.T) {
 			`"context":{"skills":[{"name":"deploy","skill_ref":"r"}],"dynamic_mcp":[],"rules":["be brief"],"of_tomorrow":1}`)
 	}
 	check.Contains(t, described(b.Client, "bare"), "does not offer context.local")
-	check.Lacks(t, described(b.NewToken(api.TokenRequest{Name: "reader", ScopeSpec: authz.ScopeSpec{ReadOnly: true}}),
+	check.Lacks(t, described(b.NewToken(admin.TokenRequest{Name: "reader", ScopeSpec: authz.ScopeSpec{ReadOnly: true}}),
 		"newer"), "deploy", "task_manage")
 	check.Contains(t, b.Call("file_publish", `{"node_id":"bare","path":"1"}`).Text(t), "its-own")
 
@@ -270,7 +270,7 @@ func TestAnAgentDocksViewsAreTheResourcesOfThoseWhoHaveTheirTools(t *testing.T) 
 		"reader":         {authz.ScopeSpec{ReadOnly: true}, false},
 		"the other node": {authz.ScopeSpec{Nodes: []string{"first"}}, false},
 	} {
-		check.Equal(t, name, strings.Contains(b.NewToken(api.TokenRequest{Name: name, ScopeSpec: c.scope}).PostMCP(read).Body,
+		check.Equal(t, name, strings.Contains(b.NewToken(admin.TokenRequest{Name: name, ScopeSpec: c.scope}).PostMCP(read).Body,
 			"second"), c.reads)
 	}
 	must.Do(l.Close())

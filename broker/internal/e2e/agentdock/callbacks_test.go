@@ -7,10 +7,10 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
-	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
 func TestCallbacksOfRecall(t *testing.T) {
@@ -107,7 +107,7 @@ const profileBody = `{"path":"profile.md","content":"Ada","confirmed":true,"over
 func TestCallbacksFollowEachNodesGrants(t *testing.T) {
 	t.Parallel()
 	d := testbed.NewDaemon(t)
-	pairing := must.Decode[api.Pairing](d.Sh("nexusd pair --json"))
+	pairing := must.Decode[admin.Pairing](d.Sh("nexusd pair --json"))
 	check.Equal(t, "the command", pairing.AgentDockCommand,
 		"agentdock nexus pair --endpoint "+pairing.Endpoint+" --code "+pairing.Code)
 	check.Contains(t, d.Sh("nexusd pair --trust"), "agentdock nexus pair --endpoint", "notes.private, recall.write")

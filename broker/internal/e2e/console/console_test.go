@@ -12,11 +12,11 @@ import (
 	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
-	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
 func TestAPluginsPageIsFramedForTheSignedInOwnerAlone(t *testing.T) {
@@ -151,7 +151,7 @@ func TestATrialSendsWhatWasTypedAndKeepsANodesWordsText(t *testing.T) {
 	n := b.NewNode("n", testbed.WithTools(typed, agentlink.Tool{
 		Name: "odd", InputSchema: []byte(`{"type":"object"}`), Description: mark, Handler: mock.Echo.Handler,
 	}))
-	b.NewToken(api.TokenRequest{Name: mark}).Call("echo", `{"node_id":"n"}`).Text(t)
+	b.NewToken(admin.TokenRequest{Name: mark}).Call("echo", `{"node_id":"n"}`).Text(t)
 	b.ChangeNode("n", fleet.Change{Name: new(mark)})
 	web := b.SignInOwner()
 	call := func(fields ...string) string {

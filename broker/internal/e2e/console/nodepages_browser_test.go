@@ -7,12 +7,12 @@ import (
 
 	"github.com/chromedp/chromedp"
 
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/browser"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
-	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
 // managesAnMCPServer needs an agentlink named "laptop" that runs with --allow-remote-manage, and no node chosen yet.
@@ -44,7 +44,7 @@ func TestInABrowserTheOwnerLooksIntoAnAgentDock(t *testing.T) {
 	t.Parallel()
 	d := testbed.NewDaemon(t)
 	newDock := func(name string) *agentDockRuntime {
-		return newAgentDockRuntime(d.Client, must.Decode[api.Pairing](d.Sh("nexusd pair --json")).Code, name)
+		return newAgentDockRuntime(d.Client, must.Decode[admin.Pairing](d.Sh("nexusd pair --json")).Code, name)
 	}
 	studio, slow, g := newDock("studio"), newDock("attic"), mock.NewGate()
 	slow.Operations["runtime.request"] = testbed.Gated(g, slow.serve)

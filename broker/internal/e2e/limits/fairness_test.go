@@ -15,11 +15,11 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/broker"
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
-	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
@@ -28,7 +28,7 @@ import (
 func smallMemory(c *broker.Config) { c.Limits.Memory = 512 << 20 }
 
 func readOnlyToken(b *testbed.Broker) testbed.Client {
-	var token api.NewToken
+	var token admin.NewToken
 	b.Manage(http.MethodPost, "/v1/tokens", json.RawMessage(`{"name":"greedy","read_only":true}`), &token)
 	return separateConnection(b, token.Secret)
 }

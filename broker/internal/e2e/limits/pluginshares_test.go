@@ -8,12 +8,12 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/fixture"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
-	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
 func TestOneCallerCannotTakeAllOfAPluginsCallsOrRequests(t *testing.T) {
@@ -21,7 +21,7 @@ func TestOneCallerCannotTakeAllOfAPluginsCallsOrRequests(t *testing.T) {
 	const limit = 4096
 	b := testbed.NewBroker(t)
 	b.Install(testbed.Alpha)
-	greedy, stranger := b.NewToken(api.TokenRequest{Name: "greedy"}), b.WithToken("")
+	greedy, stranger := b.NewToken(admin.TokenRequest{Name: "greedy"}), b.WithToken("")
 	ctx, leave := context.WithCancel(t.Context())
 	var open sync.WaitGroup
 	defer open.Wait()

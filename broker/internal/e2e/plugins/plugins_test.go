@@ -21,6 +21,7 @@ import (
 
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
@@ -292,7 +293,7 @@ func TestAPluginsToolsAreCentral(t *testing.T) {
 			&sdk.CallToolParams{Name: "alpha_sum", Arguments: map[string]int{"a": 1, "b": 2}}), `"total":3`)
 	}
 
-	narrow := b.NewToken(api.TokenRequest{
+	narrow := b.NewToken(admin.TokenRequest{
 		Name: "narrow", ScopeSpec: authz.ScopeSpec{Nodes: []string{"n"}, Tools: []string{"alpha_do", "echo"}},
 	})
 	check.Equal(t, "its nodes", narrow.CallAlpha("nodes").Text(t), "[ntrue [echo]]")
@@ -301,7 +302,7 @@ func TestAPluginsToolsAreCentral(t *testing.T) {
 	narrow.CallAlpha("call", "echo", `{"node_id":"n"}`).Text(t)
 	record := b.AuditRecords("tool=echo&limit=1")[0]
 	check.Equal(t, "audit", record.Who+" "+record.Via+" "+record.Node, "narrow alpha n")
-	elsewhere := b.NewToken(api.TokenRequest{Name: "elsewhere", ScopeSpec: authz.ScopeSpec{Tools: []string{"echo"}}})
+	elsewhere := b.NewToken(admin.TokenRequest{Name: "elsewhere", ScopeSpec: authz.ScopeSpec{Tools: []string{"echo"}}})
 	check.Lacks(t, elsewhere.ListTools()+elsewhere.Call("agentdock_context", "{}").Text(t), "alpha")
 	check.Contains(t,
 		fmt.Sprint(b.TryManage(http.MethodPost, "/v1/tokens",

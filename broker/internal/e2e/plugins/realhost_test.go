@@ -9,10 +9,10 @@ import (
 	"sync"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
-	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/sdk/sdktest"
 )
 
@@ -30,7 +30,7 @@ func (h *brokerHost) clientOf(caller sdktest.Caller) testbed.Client {
 		if h.tokens == nil {
 			h.tokens = map[string]testbed.Client{}
 		}
-		h.tokens[caller.Token] = h.NewToken(api.TokenRequest{
+		h.tokens[caller.Token] = h.NewToken(admin.TokenRequest{
 			Name: caller.Token, ScopeSpec: authz.ScopeSpec{ReadOnly: caller.ReadOnly, Permissions: caller.Permissions},
 		})
 	}

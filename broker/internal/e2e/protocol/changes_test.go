@@ -7,10 +7,10 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/broker"
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
-	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
 func TestListChangesReachBothErasAndOnlyWhomTheyConcern(t *testing.T) {
@@ -77,7 +77,7 @@ func TestStreamsTakeNoPlaceFromCallsAndEndWithTheirToken(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t, func(c *broker.Config) { c.Limits.NodeCalls = 1 })
 	b.NewFullNode(mock.StdioServer("s", "rich"))
-	brief := b.NewToken(api.TokenRequest{Name: "brief", ExpiresAt: time.Now().Add(3 * time.Second)})
+	brief := b.NewToken(admin.TokenRequest{Name: "brief", ExpiresAt: time.Now().Add(3 * time.Second)})
 	expiring := brief.Listen(`{}`)
 	b.AtServer("n", "s").Listen(`{"resourceSubscriptions":["`+mock.NoteURI+`"]}`).Await(t,
 		`"resourceSubscriptions":["`+mock.NoteURI+`"]`)

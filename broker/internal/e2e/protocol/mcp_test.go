@@ -14,11 +14,11 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/broker"
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
-	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
 func TestOfficialClientOfEachEraCallsTwoNodes(t *testing.T) {
@@ -226,7 +226,7 @@ func TestLegacyCancelReachesOnlyItsOwnCall(t *testing.T) {
 	cancelled := wait(t.Context(), append(mine, "Accept", "application/json, text/event-stream"), "mine")
 	twinA, twinB := wait(t.Context(), other, "twin a"), wait(t.Context(), other, "twin b")
 
-	stranger := b.NewToken(api.TokenRequest{Name: "stranger"})
+	stranger := b.NewToken(admin.TokenRequest{Name: "stranger"})
 	check.Equal(t, "another token in the session", stranger.PostMCP(testbed.CancelFirst, mine...).Status, 404)
 	check.Equal(t, "ambiguous cancel", b.PostMCP(testbed.CancelFirst, other...).Status, 202)
 	check.Equal(t, "cancel", b.PostMCP(testbed.CancelFirst, mine...).Status, 202)

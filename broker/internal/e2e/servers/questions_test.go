@@ -15,11 +15,11 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/broker"
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
-	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
 // answering gives its name to every question, and notes what it was asked.
@@ -142,7 +142,7 @@ func TestStateIsSealedAndTiedToItsCallerAndRequest(t *testing.T) {
 		state := first.Result.RequestState
 		check.Lacks(t, first.body, "own-state", "parked")
 		for _, wrong := range []round{
-			callRound(b.NewToken(api.TokenRequest{Name: "another"}), "ask", arguments, first.answered(state)),
+			callRound(b.NewToken(admin.TokenRequest{Name: "another"}), "ask", arguments, first.answered(state)),
 			callRound(b.Client, "ask", `{"node_id":"n","a":1,"b":3}`, first.answered(state)),
 			callRound(b.Client, "sample", arguments, first.answered(state)),
 			callRound(b.Client, "ask", arguments, first.answered(state[:len(state)-2])),

@@ -13,11 +13,11 @@ import (
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
-	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
 func TestAServersEndpointPresentsAllOfIt(t *testing.T) {
@@ -78,7 +78,7 @@ func TestANarrowedCredentialGetsItsToolsThereAndNothingElse(t *testing.T) {
 	for want, scope := range map[string]authz.ScopeSpec{
 		"chatter counts": {ReadOnly: true}, "ask": {Tools: []string{"as*"}},
 	} {
-		at := b.NewToken(api.TokenRequest{Name: want, ScopeSpec: scope}).AtServer("n", "s")
+		at := b.NewToken(admin.TokenRequest{Name: want, ScopeSpec: scope}).AtServer("n", "s")
 		check.Equal(t, "tools", at.ToolNames(), want)
 		greeting := at.PostMCP(testbed.RPC("1", "initialize", "{}")).Body
 		check.Contains(t, greeting, `"capabilities":{"tools":{"listChanged":true}}`)
@@ -98,7 +98,7 @@ func TestANarrowedCredentialGetsItsToolsThereAndNothingElse(t *testing.T) {
 	for name, scope := range map[string]authz.ScopeSpec{
 		"by node": {Nodes: []string{"other"}}, "by tool": {Tools: []string{"echo"}},
 	} {
-		hidden := b.NewToken(api.TokenRequest{Name: name, ScopeSpec: scope}).AtServer("n", "s").PostMCP(testbed.RPC("1", "ping", "{}"))
+		hidden := b.NewToken(admin.TokenRequest{Name: name, ScopeSpec: scope}).AtServer("n", "s").PostMCP(testbed.RPC("1", "ping", "{}"))
 		check.Equal(t, "a server outside the scope", hidden.Body, strings.Replace(absent.Body, "absent", "s", 1))
 	}
 	check.Equal(t, "no token", b.WithToken("").AtServer("n", "s").PostMCP(testbed.RPC("1", "ping", "{}")).Status, http.StatusUnauthorized)

@@ -6,11 +6,11 @@ import (
 	"regexp"
 	"testing"
 
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
-	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
 const unknownCause = "unknown whom to ask"
@@ -54,7 +54,7 @@ func TestAnUnansweredQuestionBlocksNeitherItsCredentialNorOutlivesIt(t *testing.
 	t.Parallel()
 	s, b := newScriptedServer(t), testbed.NewBroker(t)
 	s.attach(b)
-	leaver := b.NewToken(api.TokenRequest{Name: "leaver"})
+	leaver := b.NewToken(admin.TokenRequest{Name: "leaver"})
 	park(leaver, s, "first")
 	park(leaver, s, "second")
 	b.Manage(http.MethodDelete, "/v1/tokens/leaver", nil, nil)
@@ -148,7 +148,7 @@ func TestAStreamPastACredentialsShareOfANodeIsRefused(t *testing.T) {
 	for range 256 {
 		b.AtServer("n", "s").Listen(`{"promptsListChanged":true}`)
 	}
-	late := newElicitingSession(b.NewToken(api.TokenRequest{Name: "late"}))
+	late := newElicitingSession(b.NewToken(admin.TokenRequest{Name: "late"}))
 	for range 128 {
 		late.Listen(`{"promptsListChanged":true}`).Await(t, "acknowledged")
 	}

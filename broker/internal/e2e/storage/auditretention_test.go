@@ -14,11 +14,11 @@ import (
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
-	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
 // floodWithRefusedCalls makes about 100 KiB of records.
@@ -36,11 +36,11 @@ func TestNoFloodPushesOutManagementRecordsOrAnothersCalls(t *testing.T) {
 	web, app := b.SignInOwner(), b.NewOAuthClient("app")
 	granted := web.Grant(app)
 	b.NewWebClient().SignIn("not the password")
-	quiet, noisy := b.NewToken(api.TokenRequest{Name: "quiet"}), b.NewToken(api.TokenRequest{Name: "noisy"})
+	quiet, noisy := b.NewToken(admin.TokenRequest{Name: "quiet"}), b.NewToken(admin.TokenRequest{Name: "noisy"})
 	quiet.Call("echo", `{"node_id":"n"}`).Text(t)
 	quiet.CallAlpha("audit", "secret.read", "the key").Text(t)
 	for i := range 60 { // more than the limit on calls
-		b.Manage(http.MethodPost, "/v1/tokens", api.TokenRequest{Name: fmt.Sprint("token ", i)}, nil)
+		b.Manage(http.MethodPost, "/v1/tokens", admin.TokenRequest{Name: fmt.Sprint("token ", i)}, nil)
 	}
 	before := b.AuditRecords("limit=10000")
 

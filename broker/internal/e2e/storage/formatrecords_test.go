@@ -14,6 +14,7 @@ import (
 	"github.com/pquerna/otp/totp"
 
 	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
@@ -134,7 +135,7 @@ func makeNodes(d *archivedBroker) {
 	ad := d.NewAgentDock("dock", "--trust")
 	ad.Connect()
 	d.secrets["dock token"], d.secrets["dock device"] = ad.Token, ad.Hello["device_id"].(string)
-	d.secrets["pairing code"] = must.Decode[api.Pairing](d.Sh("nexusd pair --json --trust")).Code
+	d.secrets["pairing code"] = must.Decode[admin.Pairing](d.Sh("nexusd pair --json --trust")).Code
 }
 
 func useNodes(d *archivedBroker) {
