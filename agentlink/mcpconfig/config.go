@@ -166,17 +166,14 @@ func readText(path string) ([]byte, error) {
 // serverEntries also looks under "mcp", where VS Code's settings keep them.
 func serverEntries(root mcp.Object) (entries mcp.Object, listed bool) {
 	for _, member := range root {
-		var found mcp.Object
-		var isList bool
 		switch strings.ToLower(member.Name) {
 		case "mcpservers", "servers":
-			found, isList = mcp.AsObject(member.Value), mcp.Kind(member.Value) == '{'
+			entries = append(entries, mcp.AsObject(member.Value)...)
+			listed = listed || mcp.Kind(member.Value) == '{'
 		case "mcp":
-			found, isList = serverEntries(mcp.AsObject(member.Value))
-		}
-		if isList {
-			entries = append(entries, found...)
-			listed = true
+			nested, isListed := serverEntries(mcp.AsObject(member.Value))
+			entries = append(entries, nested...)
+			listed = listed || isListed
 		}
 	}
 	return entries, listed

@@ -71,7 +71,8 @@ func TestABrokenFileNamesItsCause(t *testing.T) {
 		`{"servers": {"a": {"env": {"K": "SECRET\q"}}}}`: "line 1",
 		`{"servers": {"a": {"env": {"K": SECRET}}}}`:     "line 1",
 	} {
-		if _, err := loadText(t, text); err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "SECRET") {
+		_, err := loadText(t, text)
+		if err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "SECRET") {
 			t.Errorf("%q: %v", text, err)
 		}
 	}
@@ -102,8 +103,10 @@ func TestVariablesAreFilledIn(t *testing.T) {
 	t.Setenv("HOME", "/home/me")
 	project := t.TempDir()
 	path := filepath.Join(project, ".vscode", "mcp.json")
-	config := `{"servers": {"a": {"command": "x", "cwd": "sub", "envFile": "${workspaceFolder}/.env", "env": {"B": "own"},
-		"args": ["${GREETING}", "${env:GREETING}", "${NEVER_SET_4711:-else}", "$HOME ${a[0]}"]}, "b": {"command": "~/x"}}}`
+	config := `{"servers": {"a": {"command": "x", "cwd": "sub", "envFile": "${workspaceFolder}/.env",
+		"env": {"B": "own"},
+		"args": ["${GREETING}", "${env:GREETING}", "${NEVER_SET_4711:-else}", "$HOME ${a[0]}"]},
+		"b": {"command": "~/x"}}}`
 	for _, err := range []error{
 		os.Mkdir(filepath.Dir(path), 0o700), os.WriteFile(path, []byte(config), 0o600),
 		os.WriteFile(filepath.Join(project, ".env"), []byte("\ufeffA=1\r\n\r\n# note\r\nB=2\r\n"), 0o600),

@@ -53,7 +53,8 @@ func (r restrictions) allows(server string) bool {
 
 // apply gives a server the restrictions of its entry and of its file.
 func (r restrictions) apply(e entry, server *Server) {
-	server.IncludeTools, server.ExcludeTools = e.IncludeTools, slices.Concat(e.ExcludeTools, e.DisabledTools)
+	server.IncludeTools = e.IncludeTools
+	server.ExcludeTools = slices.Concat(e.ExcludeTools, e.DisabledTools)
 	for i, tool := range server.IncludeTools {
 		server.IncludeTools[i], _, _ = strings.Cut(tool, "(") // Gemini takes "name(arguments)" for the name
 	}

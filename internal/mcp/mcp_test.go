@@ -26,7 +26,7 @@ func addSeeds(f *testing.F) {
 	}
 }
 
-// decoded is the standard library's reading of data, as the independent judge.
+// decoded is the standard library's reading of data, as an independent reference.
 func decoded(t *testing.T, data []byte) (value any) {
 	t.Helper()
 	decoder := json.NewDecoder(bytes.NewReader(data))

@@ -65,7 +65,8 @@ func TestWhatABatchFileCannotTakeIsRefused(t *testing.T) {
 			t.Errorf("%.20q: %v", arg, err)
 		}
 	}
-	if line, _ := batchLine("npx.cmd", []string{"-y", "@scope/name", `C:\dir\`}); line != `"npx.cmd" -y @scope/name C:\dir\` {
+	line, _ := batchLine("npx.cmd", []string{"-y", "@scope/name", `C:\dir\`})
+	if line != `"npx.cmd" -y @scope/name C:\dir\` {
 		t.Errorf("plain words became %s", line)
 	}
 }

@@ -48,8 +48,8 @@ func (s *Store) Add(ctx context.Context, source Source) (File, error) {
 	}
 	var random [16]byte
 	_, _ = rand.Read(random[:]) // never fails
-	snap := &snapshot{File: File{ID: hex.EncodeToString(random[:]), Name: source.Name, Archive: source.Archive}}
-	snap.Credential = source.Credential
+	file := File{ID: hex.EncodeToString(random[:]), Name: source.Name, Archive: source.Archive}
+	snap := &snapshot{File: file, Credential: source.Credential}
 	snap.MIMEType = cmp.Or(mime.TypeByExtension(filepath.Ext(source.Name)), "application/octet-stream")
 	if source.Archive {
 		snap.MIMEType = "application/gzip"

@@ -50,7 +50,7 @@ func TestOneCredentialsSnapshotsLeaveSpaceForAnothers(t *testing.T) {
 	})
 }
 
-func TestOneCredentialsFilesLeaveRoomForAnothers(t *testing.T) {
+func TestOneCredentialsFilesDoNotUseUpAnothersShare(t *testing.T) {
 	s := openOnDisk(t, t.TempDir(), 1000)
 	for range maxFiles - 1 {
 		s.quota.restore("greedy", 0)

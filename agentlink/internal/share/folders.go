@@ -87,8 +87,7 @@ var (
 type privateSet []fs.FileInfo
 
 // privateFiles looks afresh each time, because saving a file replaces it.
-func (f *Folders) privateFiles() privateSet {
-	var set privateSet
+func (f *Folders) privateFiles() (set privateSet) {
 	for _, path := range f.private {
 		if info, err := os.Stat(path); err == nil {
 			set = append(set, info)
@@ -131,6 +130,7 @@ func (f *Folders) Open(path string) (*Item, error) {
 	if err != nil {
 		return nil, fmt.Errorf("cannot open %s: %w", path, withoutPath(err))
 	}
+	item.Path = path
 	return item, nil
 }
 
@@ -153,11 +153,7 @@ func (f *Folders) open(path string) (*Item, error) {
 	if f.privateFiles().covers(resolved) {
 		return nil, errPrivate
 	}
-	item, err := f.openBeneath(share, name)
-	if err == nil {
-		item.Path = path
-	}
-	return item, err
+	return f.openBeneath(share, name)
 }
 
 func (f *Folders) outsideError() error {

@@ -125,17 +125,19 @@ func (f *Folders) checkVisible(path string) error {
 	return nil
 }
 
-// checkLink refuses an entry that is a link to or through a hidden path. Even its target's name is not shared.
-func (it *Item) checkLink(name string, info fs.FileInfo) error {
-	if it.folders.shareHidden || !isLink(info) {
-		return nil
+// lookupListed is lookup for a name from the folder's own list. It also refuses a link to or
+// through a hidden path, since even the name of its target is not shared.
+func (it *Item) lookupListed(name string) (fs.FileInfo, error) {
+	info, err := it.lookup(name)
+	if err != nil || it.folders.shareHidden || !isLink(info) {
+		return info, err
 	}
 	target, err := it.folders.resolve(it.resolved, name)
 	if errors.Is(err, errLoop) {
-		return nil
+		return info, nil
 	}
 	if err != nil {
-		return err
+		return nil, err
 	}
-	return it.folders.checkVisible(target)
+	return info, it.folders.checkVisible(target)
 }

@@ -84,8 +84,8 @@ func TestAHiddenFolderCanBeSharedBesideItsParent(t *testing.T) {
 	}
 }
 
-// pack returns the names and contents in a folder's archive.
-func pack(folders *Folders, path string) (entries []string, hidden int, err error) {
+// archiveOf returns the names and contents in a folder's archive.
+func archiveOf(folders *Folders, path string) (entries []string, hidden int, err error) {
 	item, err := folders.Open(path)
 	if err != nil {
 		return nil, 0, err
@@ -118,7 +118,7 @@ func TestListingsAndArchivesLeaveOutWhatIsHidden(t *testing.T) {
 	if fmt.Sprint(pages) != "[notes plain]" {
 		t.Error(pages)
 	}
-	entries, hidden, err := pack(folders, "")
+	entries, hidden, err := archiveOf(folders, "")
 	check(t, err)
 	const want = "[.home/ .home/notes/ .home/notes/a.txta .home/notes/a.txt~backup .home/notes/up .home/plain]"
 	if fmt.Sprint(entries) != want || hidden != 13 {
@@ -159,7 +159,7 @@ func TestAFolderThatTurnsIntoALinkGivesNothingAway(t *testing.T) {
 	for i := range 4000 {
 		got := read(folders, "changing/key")
 		if i%40 == 0 {
-			entries, _, _ := pack(folders, "") // it may fail, but not leak
+			entries, _, _ := archiveOf(folders, "") // it may fail, but not leak
 			got += fmt.Sprint(entries)
 		}
 		if strings.Contains(got, "SECRET") {

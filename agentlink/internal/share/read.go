@@ -56,10 +56,7 @@ func (it *Item) List(offset, limit int) (Listing, error) {
 	}
 	listing := Listing{Path: it.Path, Entries: []Entry{}}
 	for i := offset; i < len(names); i++ {
-		info, err := it.lookup(names[i])
-		if err == nil {
-			err = it.checkLink(names[i], info)
-		}
+		info, err := it.lookupListed(names[i])
 		switch {
 		case errors.Is(err, fs.ErrNotExist) || errors.Is(err, errPrivate) || isHidden(err):
 		case err != nil:
@@ -151,10 +148,7 @@ func (it *Item) WriteSnapshot(w io.Writer) (hiddenLeftOut int, err error) {
 	if !it.Info.IsDir() {
 		return 0, it.copyTo(w)
 	}
-	compressed, err := gzip.NewWriterLevel(w, gzip.BestSpeed)
-	if err != nil {
-		return 0, err
-	}
+	compressed, _ := gzip.NewWriterLevel(w, gzip.BestSpeed) // it fails only for an invalid level
 	archive := &archiveWriter{Writer: tar.NewWriter(compressed)}
 	err = cmp.Or(it.archive(archive, it.baseName()), archive.Close(), compressed.Close())
 	return archive.hidden, err
@@ -192,10 +186,7 @@ func (it *Item) archive(archive *archiveWriter, name string) error {
 // and sockets, pipes and devices, which have no content.
 func (it *Item) archiveChild(archive *archiveWriter, name, child string) error {
 	var item *Item
-	info, err := it.lookup(child)
-	if err == nil {
-		err = it.checkLink(child, info)
-	}
+	info, err := it.lookupListed(child)
 	if err == nil && info.Mode().Type() == fs.ModeSymlink {
 		target, err := it.dir.Readlink(child)
 		if err != nil {

@@ -123,7 +123,9 @@ func TestListingsAndArchivesLeaveOutWhatIsPrivate(t *testing.T) {
 			listed = append(listed, entry.Name+":"+entry.Type)
 		}
 	}
-	if got := fmt.Sprint(listed); got != "[.config:directory absolute:symlink alias:symlink loop:symlink notes:directory out:symlink pipe:other relative:symlink]" {
+	const wantListed = "[.config:directory absolute:symlink alias:symlink loop:symlink notes:directory " +
+		"out:symlink pipe:other relative:symlink]"
+	if got := fmt.Sprint(listed); got != wantListed {
 		t.Error(got)
 	}
 
@@ -143,7 +145,9 @@ func TestListingsAndArchivesLeaveOutWhatIsPrivate(t *testing.T) {
 		check(t, err, readErr)
 		archived = append(archived, header.Name+string(content))
 	}
-	if got := fmt.Sprint(archived); got != "[home.tar.gz home/ home/.config/ home/absolute home/alias home/loop home/notes/ home/notes/a.txta home/out home/relative]" {
+	const wantArchived = "[home.tar.gz home/ home/.config/ home/absolute home/alias home/loop home/notes/ " +
+		"home/notes/a.txta home/out home/relative]"
+	if got := fmt.Sprint(archived); got != wantArchived {
 		t.Error(got)
 	}
 }

@@ -22,13 +22,10 @@ const (
 
 // handshake learns the server's era. Without probe it starts as a legacy client.
 func (s *session) handshake(ctx context.Context, probe bool) error {
-	if probe {
-		quick, cancel := context.WithTimeout(ctx, probeTimeout)
-		err := s.discover(quick)
-		cancel()
-		if err == nil {
-			return nil
-		}
+	probeCtx, cancel := context.WithTimeout(ctx, probeTimeout)
+	defer cancel()
+	if probe && s.discover(probeCtx) == nil {
+		return nil
 	}
 	err := s.initialize(ctx)
 	// A modern server that was only slow to start refuses initialize.
@@ -67,8 +64,8 @@ func (s *session) initialize(ctx context.Context) error {
 		return fmt.Errorf("it answered initialize with the protocol version %q", version)
 	}
 	s.setServerInfo(version, result)
-	if h, ok := s.transport.(*httpTransport); ok {
-		h.legacyVersion.Store(&version)
+	if s.http != nil {
+		s.http.legacyVersion.Store(&version)
 	}
 	s.sendNotice("", mcp.Message{Method: "notifications/initialized"})
 	return nil
@@ -94,19 +91,17 @@ func (s *session) listen() {
 			wanted.Set(list+"ListChanged", mcp.Raw("true"))
 		}
 	}
-	if !s.overHTTP && (s.version != mcp.Modern || wanted == nil) {
+	if s.http == nil && (s.version != mcp.Modern || wanted == nil) {
 		return // stdout carries whatever there is
 	}
 	for {
 		opened := time.Now()
-		var err error
+		err := errNoStream
 		switch {
 		case s.version != mcp.Modern:
-			err = s.transport.listen(s.ctx)
+			err = s.http.listen(s.ctx)
 		case wanted != nil:
 			_, err = s.ownRequest(s.ctx, mcp.Listen, mcp.Object{{Name: "notifications", Value: wanted.JSON()}})
-		default:
-			err = errNoStream
 		}
 		pause := max(relistenAfter-time.Since(opened), 0)
 		if isRefusal(err) || errors.Is(err, errNoStream) {
@@ -162,7 +157,7 @@ func deduplicate(tools []mcp.Raw) []mcp.Raw {
 
 func (s *session) cacheParamHeaders(tools []mcp.Raw) {
 	headers := map[string][]mcp.ParamHeader{}
-	if s.overHTTP && s.version == mcp.Modern {
+	if s.http != nil && s.version == mcp.Modern {
 		for _, raw := range tools {
 			tool := mcp.AsObject(raw)
 			headers[tool.Text("name")] = mcp.ParamHeaders(tool.Object("inputSchema"))

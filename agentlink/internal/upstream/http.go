@@ -53,13 +53,14 @@ type httpTransport struct {
 	legacyVersion atomic.Pointer[string]
 }
 
-func newHTTPTransport(config mcpconfig.Server, s *session) (transport, error) {
+func newHTTPTransport(config mcpconfig.Server, s *session) (*httpTransport, error) {
 	u, err := url.Parse(config.URL)
 	if err != nil {
 		return nil, errors.New("its URL is not valid") // it may hold a key, so it is not repeated
 	}
 	pool := http.DefaultTransport.(*http.Transport).Clone()
-	pool.MaxIdleConns, pool.MaxIdleConnsPerHost = maxIdle, maxIdle
+	pool.MaxIdleConns = maxIdle
+	pool.MaxIdleConnsPerHost = maxIdle
 	pool.DisableCompression = true
 	pool.IdleConnTimeout = idleTimeout
 	t := &httpTransport{session: s, pool: pool}
@@ -233,6 +234,7 @@ func (t *httpTransport) openStream(ctx context.Context, header http.Header) (io.
 	return resp.Body, nil
 }
 
+// listen opens a legacy server's stream of notifications, and returns when it ends.
 func (t *httpTransport) listen(ctx context.Context) error {
 	body, err := t.openStream(ctx, http.Header{})
 	if err != nil {

@@ -49,16 +49,16 @@ func TestALineWaitsOnlyForTheOneThatIsBeingWritten(t *testing.T) {
 		cancel()
 		synctest.Wait()
 
-		var heard []string
-		for in := bufio.NewScanner(serverEnd); len(heard) < 301 && in.Scan(); {
+		var received []string
+		for in := bufio.NewScanner(serverEnd); len(received) < 301 && in.Scan(); {
 			message, _ := mcp.ParseMessage(in.Bytes())
-			heard = append(heard, mcp.AsObject(message.Params).Text("name"))
+			received = append(received, mcp.AsObject(message.Params).Text("name"))
 		}
-		if at := slices.Index(heard, "other"); at < 0 || at > 2 {
+		if at := slices.Index(received, "other"); at < 0 || at > 2 {
 			t.Errorf("the other credential's call is line %d", at)
 		}
-		if slices.ContainsFunc(heard, func(name string) bool { return name != "greedy" && name != "other" }) {
-			t.Error("the server heard of a call that was cancelled while it waited")
+		if slices.ContainsFunc(received, func(name string) bool { return name != "greedy" && name != "other" }) {
+			t.Error("the server received a call that was cancelled while it waited")
 		}
 	})
 }

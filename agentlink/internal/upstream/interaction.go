@@ -299,10 +299,11 @@ func (c *interaction) park(questions []question, stale <-chan struct{}) (mcp.Raw
 	}.JSON(), nil
 }
 
-func (s *session) parkedStates() []string {
+// parkedCalls returns a copy of s.parked.
+func (s *session) parkedCalls() map[string]*parked {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return slices.Collect(maps.Keys(s.parked))
+	return maps.Clone(s.parked)
 }
 
 // unpark returns a parked interaction, at most once.
@@ -327,16 +328,10 @@ func (s *session) abandon(state string) {
 
 // abandonAll ends a credential's parked calls.
 func (s *session) abandonAll(credential string) {
-	var states []string
-	s.mu.Lock()
-	for state, p := range s.parked {
+	for state, p := range s.parkedCalls() {
 		if p.client.Credential == credential {
-			states = append(states, state)
+			s.abandon(state)
 		}
-	}
-	s.mu.Unlock()
-	for _, state := range states {
-		s.abandon(state)
 	}
 }
 

@@ -70,11 +70,11 @@ func (p *instancePool) remove(inst *instance) {
 	p.stopping = append(p.stopping, inst)
 }
 
-func (inst *instance) idle() bool { return inst.users == 0 && len(inst.parkedStates()) == 0 }
+func (inst *instance) idle() bool { return inst.users == 0 && len(inst.parkedCalls()) == 0 }
 
-func (inst *instance) parkedStates() []string {
+func (inst *instance) parkedCalls() map[string]*parked {
 	if session, _ := inst.current(); session != nil {
-		return session.parkedStates()
+		return session.parkedCalls()
 	}
 	return nil
 }
@@ -89,8 +89,7 @@ func (p *instancePool) call(ctx context.Context, call wire.Call, notify wire.Not
 		if err != nil {
 			return nil, err
 		}
-		inst, err = p.start(call.Credential, session.version == mcp.Modern)
-		if err != nil {
+		if inst, err = p.start(call.Credential, session.version == mcp.Modern); err != nil {
 			return nil, err
 		}
 	}
@@ -123,7 +122,7 @@ func (p *instancePool) acquire(call wire.Call) *instance {
 // ownerOfParked finds the instance of a parked call, whose watch names no credential. It needs p.mu.
 func (p *instancePool) ownerOfParked(state string) *instance {
 	for _, inst := range p.byCredential {
-		if slices.Contains(inst.parkedStates(), state) {
+		if inst.parkedCalls()[state] != nil {
 			return inst
 		}
 	}

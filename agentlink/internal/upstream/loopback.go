@@ -55,7 +55,9 @@ func (t *loopbackTransport) RoundTrip(req *http.Request) (*http.Response, error)
 	if err != nil {
 		return nil, errors.Join(cmp.Or(context.Cause(req.Context()), writeErr, err), body.Close())
 	}
-	body.source, body.reusable, resp.Body = resp.Body, writeErr == nil && !resp.Close, body
+	body.source = resp.Body
+	body.reusable = writeErr == nil && !resp.Close
+	resp.Body = body
 	if resp.ContentLength == 0 {
 		body.release(true)
 	}
@@ -81,7 +83,7 @@ var ownHeaders = map[string]bool{"Host": true, "Content-Length": true, "Transfer
 
 func (t *loopbackTransport) connect(ctx context.Context) (*loopbackConn, error) {
 	for conn := t.takeIdle(); conn != nil; conn = t.takeIdle() {
-		// A look takes a system call, and cannot rule out a close in the next moment either.
+		// stillOpen costs a system call, so a connection that was just used is not checked.
 		idle := time.Since(conn.idleSince)
 		if idle < idleTimeout && conn.in.Buffered() == 0 && (idle < time.Millisecond || stillOpen(conn.TCPConn)) {
 			return conn, nil
@@ -167,7 +169,8 @@ func (b *loopbackBody) release(ended bool) {
 	if b.released.Swap(true) {
 		return
 	}
-	if kept := b.unwatch() && ended && b.reusable && b.transport.keep(b.conn); !kept {
+	kept := b.unwatch() && ended && b.reusable && b.transport.keep(b.conn)
+	if !kept {
 		_ = b.conn.Close()
 	}
 }

@@ -104,7 +104,7 @@ func withoutMeta(object mcp.Object, key string) mcp.Object {
 }
 
 func (s *session) nameHeaders(r request) http.Header {
-	if !s.overHTTP || !r.client.mayAsk {
+	if s.http == nil || !r.client.mayAsk {
 		return nil
 	}
 	header := make(http.Header, 8)

@@ -302,8 +302,7 @@ func (s *Server) ready(ctx context.Context) (*session, error) {
 	if !live {
 		return nil, ctx.Err()
 	}
-	session, _ = s.current()
-	if session != nil {
+	if session, _ := s.current(); session != nil {
 		return session, nil
 	}
 	return nil, s.unavailable(cmp.Or(s.State().Error, "it is still starting"))

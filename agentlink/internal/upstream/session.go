@@ -31,9 +31,7 @@ type transport interface {
 	send(ctx context.Context, credential string, message mcp.Message, header http.Header) error
 	// retract takes a request back, if it has not left yet.
 	retract(credential string, id mcp.Raw) bool
-	// listen opens a legacy server's stream of notifications, where that is not
-	// open already, and returns when it ends.
-	listen(ctx context.Context) error
+
 	// startupOutput is what the server wrote to stderr before it was first called.
 	startupOutput() string
 	close()
@@ -48,7 +46,7 @@ func (e notRunError) Unwrap() error { return e.error }
 type session struct {
 	opts      Options
 	transport transport
-	overHTTP  bool
+	http      *httpTransport // the transport, or nil if that is a process
 	ctx       context.Context
 	end       context.CancelCauseFunc
 	changed   chan struct{} // the tool list may be out of date
@@ -92,13 +90,14 @@ type outcome struct {
 
 func newSession(config mcpconfig.Server, opts Options) (*session, error) {
 	s := &session{
-		opts: opts, overHTTP: config.URL != "", changed: make(chan struct{}, 1),
+		opts: opts, changed: make(chan struct{}, 1),
 		pending: map[string]*pending{}, parked: map[string]*parked{}, subscriptions: map[string]*subscription{},
 	}
 	s.ctx, s.end = context.WithCancelCause(context.Background())
 	var err error
-	if s.overHTTP {
-		s.transport, err = newHTTPTransport(config, s)
+	if config.URL != "" {
+		s.http, err = newHTTPTransport(config, s)
+		s.transport = s.http
 	} else {
 		s.transport, err = startProcess(config, s)
 	}
@@ -108,10 +107,10 @@ func newSession(config mcpconfig.Server, opts Options) (*session, error) {
 // close ends the session and returns why it ended.
 func (s *session) close() error {
 	s.end(context.Canceled)
-	parked := s.parkedStates() // it takes s.mu, after which no subscription begins and no call is parked
+	parked := s.parkedCalls() // it takes s.mu, after which no subscription begins and no call is parked
 	// Over HTTP, such a call would stay open until its answer came.
 	var abandoning sync.WaitGroup
-	for _, state := range parked {
+	for state := range parked {
 		abandoning.Go(func() { s.abandon(state) })
 	}
 	abandoning.Wait()
@@ -173,7 +172,7 @@ func (s *session) request(ctx context.Context, r request) (mcp.Raw, error) {
 		return nil, context.Cause(ctx)
 	}
 	// Over modern HTTP, closing the response was the cancel.
-	if (r.client != nil || r.acknowledged != nil && s.ctx.Err() == nil) && (!s.overHTTP || r.version != mcp.Modern) {
+	if (r.client != nil || r.acknowledged != nil && s.ctx.Err() == nil) && (s.http == nil || r.version != mcp.Modern) {
 		params := mcp.Object{{Name: "requestId", Value: message.ID}, {Name: "reason", Value: mcp.Quote(cancelReason)}}
 		s.sendNotice(r.credential, mcp.Message{Method: mcp.Cancelled, Params: params.JSON()})
 	}
@@ -216,7 +215,7 @@ func (s *session) clientInfo() mcp.Raw {
 }
 
 func (s *session) header(r request) http.Header {
-	if !s.overHTTP {
+	if s.http == nil {
 		return nil
 	}
 	if r.header == nil {

@@ -160,11 +160,11 @@ func (p *process) handle(line []byte, cut bool) {
 			brokenID = cmp.Or(brokenID, responseID(rest))
 		}
 	}
+	failure := outcome{err: errMalformed}
 	if cut {
-		p.session.complete(brokenID, outcome{err: wire.ResultTooLarge(p.session.opts.MaxResult())})
-	} else {
-		p.session.complete(brokenID, outcome{err: errMalformed})
+		failure.err = wire.ResultTooLarge(p.session.opts.MaxResult())
 	}
+	p.session.complete(brokenID, failure)
 }
 
 // maxStarts bounds the offsets in one line at which a message is looked for.
@@ -198,8 +198,6 @@ func closesWithin(done <-chan struct{}, timeout time.Duration) bool {
 		return false
 	}
 }
-
-func (p *process) listen(context.Context) error { return errNoStream }
 
 func (p *process) startupOutput() string { return p.stderr.text() }
 

@@ -24,7 +24,6 @@ func callRate(ctx context.Context, t *trial, running stack.Stack) error {
 	if err != nil {
 		return err
 	}
-	defer callers.Close()
 	warmUp := callWarmUp
 	if t.stack == peerStack && t.measure.peer == proxyPeer {
 		warmUp = jitWarmUp
@@ -87,7 +86,6 @@ func pluginCall(ctx context.Context, t *trial) error {
 	if err != nil {
 		return err
 	}
-	defer callers.Close()
 	ping, hello, err := t.interleave(side{callers, (*load.Caller).Ping}, side{callers, (*load.Caller).Hello})
 	t.record("ping p50, µs", ping)
 	t.record("plugin call p50, µs", hello)

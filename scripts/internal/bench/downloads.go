@@ -57,7 +57,6 @@ func (t *trial) withMixedLoad(ctx context.Context, running stack.Stack, work fun
 	if err != nil {
 		return err
 	}
-	defer callers.Close()
 	// All at once, so that no measured call pays for a new connection or ssh channel.
 	if _, err := callers.Saturate(callWarmUp, (*load.Caller).Echo); err != nil {
 		return err
@@ -128,11 +127,7 @@ const (
 )
 
 func agentDockDownload(ctx context.Context, t *trial) error {
-	env, err := t.newEnv()
-	if err != nil {
-		return err
-	}
-	running, err := env.StartNexusd(ctx, stack.AgentDockTransport, t.measure.workload)
+	running, err := t.startNexusd(ctx)
 	if err != nil {
 		return err
 	}

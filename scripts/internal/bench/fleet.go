@@ -113,16 +113,13 @@ func (t *trial) compareMemory(ctx context.Context, small, large *stack.Nexusd) e
 
 // compareLatency calls a node that has a process of its own in each fleet.
 func (t *trial) compareLatency(ctx context.Context, small, large *stack.Nexusd) error {
-	var callers [2]load.Callers
-	for i, broker := range []*stack.Nexusd{small, large} {
-		var err error
-		if callers[i], err = broker.Target().Connect(ctx, 1); err != nil {
-			return err
-		}
-		defer callers[i].Close()
+	toSmall, smallErr := small.Target().Connect(ctx, 1)
+	toLarge, largeErr := large.Target().Connect(ctx, 1)
+	if err := errors.Join(smallErr, largeErr); err != nil {
+		return err
 	}
 	compare := func(name, ratioLabel string, request func(*load.Caller) error) error {
-		few, many, err := t.interleave(side{callers[0], request}, side{callers[1], request})
+		few, many, err := t.interleave(side{toSmall, request}, side{toLarge, request})
 		if err != nil {
 			return err
 		}

@@ -22,6 +22,8 @@ type measure struct {
 	peer     string
 	workload stack.Workload
 	link     netem.Link
+	// transport, if set, replaces that of the stack.
+	transport string
 	// noTransport is for a measure that does not depend on a node's transport.
 	noTransport bool
 	// once is for a measure too slow to repeat.
@@ -70,7 +72,7 @@ func measures() []measure {
 		run:  onStack(lossyLink),
 	}, {
 		name: "agentdock", title: "Verified download from an AgentDock", workload: stack.Files, noTransport: true,
-		link: netem.Link{RoundTrip: agentDockRoundTrip}, run: agentDockDownload,
+		link: netem.Link{RoundTrip: agentDockRoundTrip}, transport: stack.AgentDockTransport, run: agentDockDownload,
 		goals: map[string]goal{overChunks: atLeast(3, 0), busyOverChunks: atLeast(3, 0)},
 	}, {
 		name: "plugin", title: "A plugin's tool, against a ping that the broker answers itself",

@@ -35,7 +35,6 @@ func recallSearch(notes int) func(context.Context, *trial) error {
 		if err != nil {
 			return err
 		}
-		defer callers.Close()
 		questions := corpus.Questions(notes)
 		asked := 0
 		search := func(c *load.Caller) error {

@@ -3,6 +3,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -70,7 +71,7 @@ func (t *trial) startNexusd(ctx context.Context) (*stack.Nexusd, error) {
 	if err != nil {
 		return nil, err
 	}
-	return env.StartNexusd(ctx, t.stack, t.measure.workload)
+	return env.StartNexusd(ctx, cmp.Or(t.measure.transport, t.stack), t.measure.workload)
 }
 
 func (t *trial) newEnv() (*stack.Env, error) {

@@ -36,20 +36,18 @@ type Caller struct {
 // Callers share one MCP session.
 type Callers []*Caller
 
-// Connect opens count connections and makes the MCP handshake on the first.
+// Connect opens count connections and makes the MCP handshake on the first. They close when ctx ends.
 func (t Target) Connect(ctx context.Context, count int) (Callers, error) {
 	var callers Callers
 	ids := new(atomic.Int64)
 	for range count {
 		conn, err := t.connect(ctx)
 		if err != nil {
-			callers.Close()
 			return nil, err
 		}
 		callers = append(callers, &Caller{conn: conn, node: t.Node, head: t.postHead(""), ids: ids})
 	}
 	if err := callers.handshake(t); err != nil {
-		callers.Close()
 		return nil, fmt.Errorf("MCP handshake: %w", err)
 	}
 	return callers, nil
@@ -75,13 +73,6 @@ func (callers Callers) handshake(t Target) error {
 		c.head = t.postHead(fields)
 	}
 	return first.post([]byte(`{"jsonrpc":"2.0","method":"notifications/initialized"}`), nil)
-}
-
-// Close closes every connection.
-func (callers Callers) Close() {
-	for _, c := range callers {
-		c.conn.close()
-	}
 }
 
 // post sends message, and fails unless the reply holds wanted.

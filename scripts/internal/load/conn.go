@@ -28,8 +28,8 @@ type Target struct {
 // conn is one keep-alive connection, which closes when its context ends.
 type conn struct {
 	net.Conn
-	in      *bufio.Reader
-	release func() bool
+	in *bufio.Reader
+
 	// session is the last Mcp-Session-Id received.
 	session string
 }
@@ -39,7 +39,8 @@ func (t Target) connect(ctx context.Context) (*conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &conn{Conn: raw, release: context.AfterFunc(ctx, func() { _ = raw.Close() })}
+	context.AfterFunc(ctx, func() { _ = raw.Close() })
+	c := &conn{Conn: raw}
 	if t.TLS != nil {
 		config := t.TLS.Clone()
 		config.ServerName, _, _ = net.SplitHostPort(t.Address) // it has just been dialled
@@ -47,11 +48,6 @@ func (t Target) connect(ctx context.Context) (*conn, error) {
 	}
 	c.in = bufio.NewReader(c.Conn)
 	return c, nil
-}
-
-func (c *conn) close() {
-	c.release()
-	_ = c.Close() // every reply has been checked
 }
 
 // exchange sends request and copies the body of a successful response to sink.

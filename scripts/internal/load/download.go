@@ -32,7 +32,7 @@ func (f *File) Fetch(ctx context.Context, window time.Duration) error {
 	if err != nil {
 		return err
 	}
-	defer c.close()
+	defer c.Close()
 	request := []byte("GET " + f.Path + " HTTP/1.1\r\nHost: " + f.Target.Address + "\r\n\r\n")
 	for end := time.Now().Add(window); ; {
 		if err := c.exchange(request, downloadTimeout, checker{f}); err != nil || time.Now().After(end) {

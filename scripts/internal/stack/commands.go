@@ -21,7 +21,7 @@ func (b *Broker) command(ctx context.Context, args ...string) *exec.Cmd {
 	return proc.Command(ctx, append([]string{script.Path("nexusd"), "--json", "--data-dir", b.dataDir()}, args...)...)
 }
 
-// Manage runs a nexusd command and decodes what it prints.
+// Manage runs a nexusd command and decodes what it prints, unless into is nil.
 func (b *Broker) Manage(ctx context.Context, into any, args ...string) error {
 	return b.manageWithin(ctx, startTimeout, into, args...)
 }
@@ -30,7 +30,7 @@ func (b *Broker) manageWithin(ctx context.Context, timeout time.Duration, into a
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	out, err := proc.Output(b.command(ctx, args...))
-	if err != nil {
+	if err != nil || into == nil {
 		return err
 	}
 	return json.Unmarshal(out, into)
@@ -73,7 +73,7 @@ func (b *Broker) CreateOwner(ctx context.Context) error {
 
 // InstallHello installs the example plugin.
 func (b *Broker) InstallHello(ctx context.Context) error {
-	return b.Manage(ctx, new(json.RawMessage), "plugin", "install", script.Path("hello-plugin"))
+	return b.Manage(ctx, nil, "plugin", "install", script.Path("hello-plugin"))
 }
 
 // Import brings a folder of that many notes into Recall.
@@ -110,11 +110,11 @@ func (b *Broker) PluginPIDs(ctx context.Context) (map[string]int, error) {
 
 // RestartWithoutCache stops a plugin, removes what it has cached, and starts it.
 func (b *Broker) RestartWithoutCache(ctx context.Context, name string) error {
-	if err := b.Manage(ctx, new(json.RawMessage), "plugin", "disable", name); err != nil {
+	if err := b.Manage(ctx, nil, "plugin", "disable", name); err != nil {
 		return err
 	}
 	if err := os.RemoveAll(filepath.Join(b.dataDir(), "cache", name)); err != nil {
 		return err
 	}
-	return b.Manage(ctx, new(json.RawMessage), "plugin", "enable", name)
+	return b.Manage(ctx, nil, "plugin", "enable", name)
 }

@@ -4,7 +4,6 @@ package chaos
 
 import (
 	"context"
-	"encoding/json"
 	"maps"
 	"math/rand/v2"
 	"slices"
@@ -126,7 +125,7 @@ func (s *soak) killPlugin(ctx context.Context, random *rand.Rand, scope faultTar
 
 	if f.killsOf[name] == maxConsecutiveKills {
 		f.killsOf[name] = 0
-		return s.Manage(ctx, new(json.RawMessage), "plugin", "restart", name)
+		return s.Manage(ctx, nil, "plugin", "restart", name)
 	}
 	// Only a child of the broker is signalled, whatever the broker says.
 	if !slices.Contains(s.Process.Descendants(), pids[name]) {

@@ -105,12 +105,14 @@ func (s *soak) seedRecall(ctx context.Context) error {
 // write mostly appends, so that Recall's index, which is in memory, grows little.
 func (w *worker) write(ctx context.Context) {
 	mark := w.ledger.newMark()
-	action, path, field := "append", documentPath(w.random.IntN(documents)), "append"
+	path := documentPath(w.random.IntN(documents))
+	arguments := writeArguments("append", path, "append", mark)
 	if w.random.IntN(20) == 0 {
-		action, path, field = "create", "recall/docs/soak/"+mark+".md", "content"
+		path = "recall/docs/soak/" + mark + ".md"
+		arguments = writeArguments("create", path, "content", mark)
 	}
 	disturbed := w.faults.watch()
-	result := w.client.Call(ctx, "recall_write", writeArguments(action, path, field, mark))
+	result := w.client.Call(ctx, "recall_write", arguments)
 	w.ledger.record(operation{kind: recallWrite, mark: mark, target: path, result: result, disturbed: disturbed()})
 }
 

@@ -161,7 +161,8 @@ type series struct {
 
 func (s *series) add(pid int, u usage) {
 	if pid != s.pid {
-		s.pid, s.samples = pid, nil
+		s.pid = pid
+		s.samples = nil
 	}
 	s.samples = append(s.samples, u)
 }
