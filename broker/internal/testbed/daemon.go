@@ -88,10 +88,11 @@ func FilesContaining(dir, text string) (files []string) {
 // NewAgentlinkDevice returns a client with the device token of an agentlink that was paired with trust.
 func (d *Daemon) NewAgentlinkDevice(name string) Client {
 	request := wire.PairRequest{
-		Code: must.Decode[admin.Pairing](d.Sh("nexusd pair --json --trust")).Code, DeviceID: "device_" + name, Name: name,
-		Kind: wire.NodeKind,
+		Code: must.Decode[admin.Pairing](d.Sh("nexusd pair --json --trust")).Code, DeviceID: "device_" + name,
+		Name: name, Kind: wire.NodeKind,
 	}
-	token := must.Decode[wire.PairResponse](d.WithToken("").Do(http.MethodPost, "/v1/nodes/pair", must.Encode(request)).Body).DeviceToken
+	token := must.Decode[wire.PairResponse](d.WithToken("").Do(http.MethodPost, "/v1/nodes/pair",
+		must.Encode(request)).Body).DeviceToken
 	check.Equal(d.T, "agentlink has paired", token != "", true)
 	return d.WithToken(token)
 }

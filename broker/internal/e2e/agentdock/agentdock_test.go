@@ -208,7 +208,8 @@ func TestAnAgentDocksFileArrivesWholeInRangesAndAcrossLinks(t *testing.T) {
 	b.AwaitOnline("n", false)
 	holding.Store(false)
 	ad.Connect()
-	check.Equal(t, "in the same response", string(must.Get(io.ReadAll(resp.Body))) == string(ad.File(file.ID).Data), true)
+	check.Equal(t, "in the same response", string(must.Get(io.ReadAll(resp.Body))) == string(ad.File(file.ID).Data),
+		true)
 
 	damaged := b.Publish("3000000")
 	ad.File(damaged.ID).Data[70_000]++
@@ -232,7 +233,8 @@ func TestASlowOrWordyAgentDockSpoilsNoContext(t *testing.T) {
 	for _, ad := range []*testbed.AgentDock{slow, wordy, broken, another} {
 		ad.Connect()
 	}
-	check.Contains(t, b.Call("agentdock_context", `{}`).Text(t), "could not describe itself", "not yet described itself")
+	check.Contains(t, b.Call("agentdock_context", `{}`).Text(t), "could not describe itself",
+		"not yet described itself")
 	g.Release()
 	check.Eventually(t, "all on one page", func() bool {
 		text := b.Call("agentdock_context", `{}`).Text(t)
@@ -253,8 +255,10 @@ func TestAnAgentDocksViewsAreTheResourcesOfThoseWhoHaveTheirTools(t *testing.T) 
 	for _, revision := range []string{"2025-11-25", "2026-07-28"} {
 		for _, endpoint := range []testbed.Client{b.Client, b.AtServer("second", "agentdock")} {
 			session := endpoint.SDKSession(revision, nil)
-			check.Equal(t, "listed", must.Get(session.ListResources(t.Context(), nil)).Resources[0].URI, testbed.TaskViewURI)
-			view := must.Get(session.ReadResource(t.Context(), &sdk.ReadResourceParams{URI: testbed.TaskViewURI})).Contents[0]
+			check.Equal(t, "listed", must.Get(session.ListResources(t.Context(), nil)).Resources[0].URI,
+				testbed.TaskViewURI)
+			view := must.Get(session.ReadResource(t.Context(), &sdk.ReadResourceParams{URI: testbed.TaskViewURI})).
+				Contents[0]
 			check.Equal(t, "read", view.Text+" "+view.MIMEType, "<p>second "+testbed.ViewMIMEType)
 			check.Contains(t, must.Encode(view.Meta), `"connectDomains":[]`)
 			_, err := session.ReadResource(t.Context(), &sdk.ReadResourceParams{URI: "file:///etc/passwd"})
@@ -270,8 +274,9 @@ func TestAnAgentDocksViewsAreTheResourcesOfThoseWhoHaveTheirTools(t *testing.T) 
 		"reader":         {authz.ScopeSpec{ReadOnly: true}, false},
 		"the other node": {authz.ScopeSpec{Nodes: []string{"first"}}, false},
 	} {
-		check.Equal(t, name, strings.Contains(b.NewToken(admin.TokenRequest{Name: name, ScopeSpec: c.scope}).PostMCP(read).Body,
-			"second"), c.reads)
+		check.Equal(t, name,
+			strings.Contains(b.NewToken(admin.TokenRequest{Name: name, ScopeSpec: c.scope}).PostMCP(read).Body,
+				"second"), c.reads)
 	}
 	must.Do(l.Close())
 	b.AwaitOnline("second", false)

@@ -41,10 +41,12 @@ func TestAServersEndpointPresentsAllOfIt(t *testing.T) {
 				})),
 			}), `"name":"greet"`, "Greet Ada", mock.NoteURI, "page://{n}", "text of page://7", `"values":["Ada"]`)
 		}
-		modernRead := b.AtServer("n", "s").PostMCP(testbed.RPC("1", "resources/read", `{"uri":"page://1",`+testbed.ModernMeta+`}`),
+		modernRead := b.AtServer("n",
+			"s").PostMCP(testbed.RPC("1", "resources/read", `{"uri":"page://1",`+testbed.ModernMeta+`}`),
 			testbed.ModernHeaders("resources/read", "page://1")...)
 		check.Contains(t, modernRead.Body, `"cacheScope":"private"`, `"ttlMs":0`, `"resultType":"complete"`)
-		check.Lacks(t, b.AtServer("n", "s").PostMCP(testbed.RPC("1", "resources/read", `{"uri":"page://1"}`)).Body, "cacheScope", "resultType")
+		check.Lacks(t, b.AtServer("n", "s").PostMCP(testbed.RPC("1", "resources/read", `{"uri":"page://1"}`)).Body,
+			"cacheScope", "resultType")
 		check.Eventually(t, "the audit records", func() bool {
 			return strings.Count(must.Encode(b.AuditRecords("")), `"action":"resources/read","node":"n"`) == 4
 		})
@@ -63,7 +65,8 @@ func TestLogMessagesFollowEachClientsOwnLevel(t *testing.T) {
 		check.Contains(t, modern(`,"io.modelcontextprotocol/logLevel":"debug"`), "said at debug", "said at error")
 		check.Lacks(t, modern(""), "said at")
 		session := at.Initialize("{}")
-		check.Contains(t, at.PostMCP(testbed.RPC("1", "logging/setLevel", `{"level":"warning"}`), session...).Body, `"result":{}`)
+		check.Contains(t, at.PostMCP(testbed.RPC("1", "logging/setLevel", `{"level":"warning"}`), session...).Body,
+			`"result":{}`)
 		said := at.PostMCP(testbed.ToolCall("2", "chatter", "{}"), session...).Body
 		check.Contains(t, said, "said at error")
 		check.Lacks(t, said, "said at debug")
@@ -88,8 +91,9 @@ func TestANarrowedCredentialGetsItsToolsThereAndNothingElse(t *testing.T) {
 			"prompts/list", "prompts/get", "resources/list", "resources/templates/list", "resources/read",
 			"resources/subscribe", "completion/complete", "logging/setLevel",
 		} {
-			check.Contains(t, at.PostMCP(testbed.RPC("1", method, `{"name":"greet","uri":"`+mock.NoteURI+`","level":"debug"}`),
-				at.Initialize("{}")...).Body, `"code":-32601`)
+			check.Contains(t,
+				at.PostMCP(testbed.RPC("1", method, `{"name":"greet","uri":"`+mock.NoteURI+`","level":"debug"}`),
+					at.Initialize("{}")...).Body, `"code":-32601`)
 		}
 		check.Lacks(t, at.PostMCP(testbed.ToolCall("1", "chatter", "{}"), at.Initialize("{}")...).Body, "said at")
 	}
@@ -98,22 +102,27 @@ func TestANarrowedCredentialGetsItsToolsThereAndNothingElse(t *testing.T) {
 	for name, scope := range map[string]authz.ScopeSpec{
 		"by node": {Nodes: []string{"other"}}, "by tool": {Tools: []string{"echo"}},
 	} {
-		hidden := b.NewToken(admin.TokenRequest{Name: name, ScopeSpec: scope}).AtServer("n", "s").PostMCP(testbed.RPC("1", "ping", "{}"))
+		hidden := b.NewToken(admin.TokenRequest{Name: name, ScopeSpec: scope}).AtServer("n",
+			"s").PostMCP(testbed.RPC("1", "ping", "{}"))
 		check.Equal(t, "a server outside the scope", hidden.Body, strings.Replace(absent.Body, "absent", "s", 1))
 	}
-	check.Equal(t, "no token", b.WithToken("").AtServer("n", "s").PostMCP(testbed.RPC("1", "ping", "{}")).Status, http.StatusUnauthorized)
-	check.Equal(t, "the node's own server", b.AtServer("other", "agentlink").Call("echo", `{"node_id":1}`).Text(t), `{"node_id":1}`)
+	check.Equal(t, "no token", b.WithToken("").AtServer("n", "s").PostMCP(testbed.RPC("1", "ping", "{}")).Status,
+		http.StatusUnauthorized)
+	check.Equal(t, "the node's own server", b.AtServer("other", "agentlink").Call("echo", `{"node_id":1}`).Text(t),
+		`{"node_id":1}`)
 	check.Contains(t, b.PostMCP(testbed.RPC("1", "prompts/list", "{}")).Body, "/nodes/NODE/SERVER/mcp")
 	b.ChangeNode("n", fleet.Change{Enabled: new(false)})
-	check.Equal(t, "a disabled node", b.AtServer("n", "s").PostMCP(testbed.RPC("1", "ping", "{}")).Status, http.StatusNotFound)
+	check.Equal(t, "a disabled node", b.AtServer("n", "s").PostMCP(testbed.RPC("1", "ping", "{}")).Status,
+		http.StatusNotFound)
 }
 
 func TestAServersEndpointKeepsItsOwnNames(t *testing.T) {
 	t.Parallel()
 	b, long := testbed.NewBroker(t), strings.Repeat("long.", 12)
 	odd := `{"name":"` + long + `","inputSchema":{"type":"object","properties":{"$top":{"type":"array"}}}}`
-	b.NewNode("n", testbed.WithServers(mock.LegacyServer("a", mock.Definition("same"), mock.Definition("agentdock_context"), odd),
-		mock.LegacyServer("b", mock.Definition("same"))))
+	b.NewNode("n",
+		testbed.WithServers(mock.LegacyServer("a", mock.Definition("same"), mock.Definition("agentdock_context"), odd),
+			mock.LegacyServer("b", mock.Definition("same"))))
 	check.Eventually(t, "the tools", func() bool { return len(strings.Fields(b.ToolNames())) == 4 })
 	check.Equal(t, "on its own endpoint", b.AtServer("n", "a").ToolNames(), "agentdock_context "+long+" same")
 	check.Contains(t, b.AtServer("n", "a").Call("agentdock_context", "{}").Text(t), `{"name":"agentdock_context"`)
@@ -122,7 +131,8 @@ func TestAServersEndpointKeepsItsOwnNames(t *testing.T) {
 	short := strings.Fields(b.ToolNames())[3]
 	check.Equal(t, "on /mcp", len(short) == 40 && !strings.Contains(short, "."), true)
 	for _, name := range []string{short, long} {
-		check.Contains(t, b.Call(name, `{"node_id":"n","_top":[1]}`).Text(t), `{"name":"`+long+`","arguments":{"$top":[1]}}`)
+		check.Contains(t, b.Call(name, `{"node_id":"n","_top":[1]}`).Text(t),
+			`{"name":"`+long+`","arguments":{"$top":[1]}}`)
 	}
 }
 
@@ -144,7 +154,8 @@ func TestSubscriptionsAndListChangesCrossTheTunnel(t *testing.T) {
 	withEachFullServer(t, func(t *testing.T, b *testbed.Broker, _ *testbed.Node) {
 		var modern, old, bystander notices
 		sessions := []*sdk.ClientSession{
-			b.AtServer("n", "s").SDKSession(mock.ModernRevision, modern.options()), b.AtServer("n", "s").SDKSession(mock.LegacyRevision, old.options()),
+			b.AtServer("n", "s").SDKSession(mock.ModernRevision, modern.options()),
+			b.AtServer("n", "s").SDKSession(mock.LegacyRevision, old.options()),
 		}
 		b.AtServer("n", "s").SDKSession(mock.LegacyRevision, bystander.options())
 		for _, session := range sessions {

@@ -31,7 +31,7 @@ func ErrOtherUser(dataDir string) error {
 // Client manages the broker that runs on a data directory.
 type Client struct{ DataDir string }
 
-// Do is Open for an answer in JSON.
+// Do is Open for an answer in JSON. Both are for tests, which spell their requests out; commands use a Route.
 func (c Client) Do(ctx context.Context, method, path string, body, answer any) error {
 	content, err := c.Open(ctx, method, path, body)
 	if err != nil {
