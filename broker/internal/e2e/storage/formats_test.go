@@ -29,7 +29,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
-var writeKeptData = flag.Bool("write-kept-data", false, "write the present format's archive, if there is none")
+var writeArchiveFlag = flag.Bool("write-kept-data", false, "write the present format's archive, if there is none")
 
 // archivePath has a data directory, its node's state directory, and notes.json with the secrets that open them.
 func archivePath(format int) string { return fmt.Sprintf("testdata/format-%d.tar.gz", format) }
@@ -82,8 +82,8 @@ func (d *archivedBroker) useEveryRecord() {
 	}
 }
 
-func TestTheKeptDataHasEveryKindOfKey(t *testing.T) {
-	if *writeKeptData {
+func TestTheNewestArchiveHasEveryKindOfKey(t *testing.T) {
+	if *writeArchiveFlag {
 		t.Run("write", writeArchive)
 	}
 	t.Parallel()
@@ -98,12 +98,12 @@ func TestTheKeptDataHasEveryKindOfKey(t *testing.T) {
 	kinds := keyKindsInTheSource()
 	for _, kind := range slices.Sorted(maps.Keys(kinds)) {
 		if !slices.ContainsFunc(keys, regexp.MustCompile(kind).MatchString) {
-			t.Errorf("%s has no key like %s, which %s names; add such a record to keptRecords, or the text to notKeys",
+			t.Errorf("%s has no key like %s, which %s names; add such a record to recordKinds, or the text to notKeys",
 				archivePath(store.Format()), kind, kinds[kind])
 		}
 	}
 	for _, kind := range []string{
-		"^node/", "^owner", "^plugin-data/[^/]+/undo/", "^plugin-data/vector/data/([^/]+)?/item/",
+		"^node/", "^token/", "^owner", "^plugin-data/[^/]+/undo/", "^plugin-data/vector/data/([^/]+)?/item/",
 	} {
 		check.Equal(t, "the search of the source finds "+kind, kinds[kind] != "", true)
 	}
@@ -148,7 +148,8 @@ func postpone(dataDir string) {
 
 // notKeys are texts of the source that look like a part of a key, and are none that lasts.
 var notKeys = []string{
-	"broker/internal/download/ticket.go /artifacts/", "broker/internal/backup/write.go records/",
+	"broker/internal/transport/oauth/resource.go /nodes/", "broker/internal/service/doctor/probe.go /probe/",
+	"broker/internal/service/backup/write.go records/",
 	"plugins/notes/path.go notes/", "plugins/notes/index.go damaged/", "plugins/recall/context.go /runbooks/",
 	// a request, which is taken at once
 	"plugins/live/pages.go /chat/", "plugins/vector/internal/build/format.go /rebuild/",
@@ -157,9 +158,8 @@ var notKeys = []string{
 }
 
 // keyKindsInTheSource returns a pattern for each kind of key, with the file that names it. It relies on how keys are
-// written
-// here: a text such as "node/", "/item/" or "run/%d", or a constant whose name ends in Key. A plugin needs a key in any
-// case.
+// written here: a text such as "node/", "/item/" or "run/%d", or a constant whose name ends in Key. A plugin needs a
+// key in any case.
 func keyKindsInTheSource() map[string]string {
 	kinds := map[string]string{}
 	part, word := regexp.MustCompile(`^(/?[a-z][a-z_-]*/)(%\S*)?$`), regexp.MustCompile(`^([a-z][a-z_-]*)$`)
@@ -173,10 +173,12 @@ func keyKindsInTheSource() map[string]string {
 		case under(file, "plugins"):
 			space = "^plugin-data/" + strings.Split(file, "/")[1] + "/data/([^/]+)?"
 			kinds["^plugin-data/"+strings.Split(file, "/")[1]+"/state$"] = file
-		case under(file, "sdk/hostcore"):
+		case under(file, "internal/hostcore"):
 			space = "^plugin-data/[^/]+/"
-		case under(file, "broker/internal/store"),
-			under(file, "broker") && strings.Contains(string(source), `internal/store"`):
+		case under(file, "broker/internal/testbed"), under(file, "broker/internal/platform/store/storetest"):
+			return nil
+		case under(file, "broker/internal/platform/store"),
+			under(file, "broker") && testbed.FilesContaining(filepath.Dir(path), `platform/store"`) != nil:
 			space = "^"
 		default:
 			return nil
@@ -205,10 +207,10 @@ func keyKindsInTheSource() map[string]string {
 	return kinds
 }
 
-func TestTheKeptDataOpensWhole(t *testing.T) {
+func TestTheArchiveOfEveryFormatOpensWhole(t *testing.T) {
 	t.Parallel()
 	for format := 1; format <= store.Format(); format++ {
-		t.Run(fmt.Sprint("format ", format), func(t *testing.T) { // in turn, since they share the port of keptModels
+		t.Run(fmt.Sprint("format ", format), func(t *testing.T) { // in turn, since they share the port of embeddingsAddress
 			d := unpackArchive(t, format)
 			d.serveEmbeddings()
 			d.StartBroker()
