@@ -170,7 +170,7 @@ func (ad *AgentDock) ReadFile(_ context.Context, arguments string) any {
 	return chunk
 }
 
-// AgentDockLink is one connection of a dock.
+// AgentDockLink is one connection of an AgentDock.
 type AgentDockLink struct {
 	*websocket.Conn
 	Ready   AgentDockMessage

@@ -23,7 +23,7 @@ func (d *Daemon) AgentSender(made AgentInvitation) func(thread, text string) str
 	}
 }
 
-// PrivateWords are in every part of the note of notesWriting.
+// PrivateWords are in every part of the private notes that the tests write.
 var PrivateWords = []string{"quokkafolder", "ombattitle", "numbatsummary", "dingotag", "platypustext"}
 
 func (d *Daemon) CheckNoNoteLeaked() {

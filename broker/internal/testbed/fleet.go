@@ -18,9 +18,9 @@ type FleetResult struct {
 }
 
 // String gives each row as its node, its status, and its text or code.
-func (a FleetResult) String() string {
+func (f FleetResult) String() string {
 	var rows []string
-	for _, r := range a.Results {
+	for _, r := range f.Results {
 		row := strings.TrimSpace(fmt.Sprint(map[bool]string{true: r.NodeID, false: r.Name}[r.Name == ""], " ", r.Status,
 			" ", r.Error.Code))
 		for _, block := range r.Result.Content {

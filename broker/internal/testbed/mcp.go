@@ -54,38 +54,38 @@ type CallResult struct {
 
 func (c Client) Call(tool, arguments string) CallResult {
 	resp := c.PostMCP(ToolCall("1", tool, arguments), "Mcp-Protocol-Version", "2025-11-25")
-	var o CallResult
-	if resp.Err == nil && json.Unmarshal([]byte(resp.Body), &o) != nil {
+	var r CallResult
+	if resp.Err == nil && json.Unmarshal([]byte(resp.Body), &r) != nil {
 		resp.Err = fmt.Errorf("not a JSON-RPC answer: %d %.200s", resp.Status, resp.Body)
 	}
-	o.Response = resp
-	return o
+	r.Response = resp
+	return r
 }
 
 func (c Client) CallAsync(tool, arguments string) <-chan CallResult {
 	return Async(func() CallResult { return c.Call(tool, arguments) })
 }
 
-func (o CallResult) Succeeded() bool {
-	return o.Err == nil && o.Status == http.StatusOK && o.Error == nil && !o.Result.IsError && len(o.Result.Content) > 0
+func (r CallResult) Succeeded() bool {
+	return r.Err == nil && r.Status == http.StatusOK && r.Error == nil && !r.Result.IsError && len(r.Result.Content) > 0
 }
 
 // Text is the first text of a call that must have succeeded.
-func (o CallResult) Text(t *testing.T) string {
+func (r CallResult) Text(t *testing.T) string {
 	t.Helper()
-	if !o.Succeeded() {
-		t.Fatalf("the call failed: %v %d %.1000s", o.Err, o.Status, o.Body)
+	if !r.Succeeded() {
+		t.Fatalf("the call failed: %v %d %.1000s", r.Err, r.Status, r.Body)
 	}
-	return o.Result.Content[0].Text
+	return r.Result.Content[0].Text
 }
 
-// Fails demands a failed result whose text has these parts.
-func (o CallResult) Fails(t *testing.T, parts ...string) {
+// Fails expects a failed result whose text has these parts.
+func (r CallResult) Fails(t *testing.T, parts ...string) {
 	t.Helper()
-	if o.Err != nil || !o.Result.IsError || o.Result.StructuredContent != nil {
-		t.Fatalf("want a failed result without structuredContent, got: %v %d %.1000s", o.Err, o.Status, o.Body)
+	if r.Err != nil || !r.Result.IsError || r.Result.StructuredContent != nil {
+		t.Fatalf("want a failed result without structuredContent, got: %v %d %.1000s", r.Err, r.Status, r.Body)
 	}
-	check.Contains(t, o.Result.Content[0].Text, parts...)
+	check.Contains(t, r.Result.Content[0].Text, parts...)
 }
 
 func (c Client) ListTools() string { return c.PostMCP(RPC("1", "tools/list", "{}")).Body }
@@ -163,7 +163,7 @@ func (c Client) NewSession() []string {
 
 const CancelFirst = `{"jsonrpc":"2.0","method":"notifications/cancelled","params":{"requestId":1}}`
 
-// HasTool reports whether a tool exists for c, and demands that each way to it agrees.
+// HasTool reports whether a tool exists for c, and checks that each way to it agrees.
 func (c Client) HasTool(tool string) bool {
 	c.T.Helper()
 	_, listed := c.ToolDefinitions()[tool]
@@ -176,8 +176,8 @@ func (c Client) HasTool(tool string) bool {
 
 // Initialize starts a legacy session, and returns the headers of its requests.
 func (c Client) Initialize(capabilities string) []string {
-	greeting := c.PostMCP(RPC("0", "initialize", `{"protocolVersion":"`+mock.LegacyRevision+`","capabilities":`+capabilities+`}`))
+	initialized := c.PostMCP(RPC("0", "initialize", `{"protocolVersion":"`+mock.LegacyRevision+`","capabilities":`+capabilities+`}`))
 	return []string{
-		"Mcp-Session-Id", greeting.Header.Get("Mcp-Session-Id"), "Accept", "application/json, text/event-stream",
+		"Mcp-Session-Id", initialized.Header.Get("Mcp-Session-Id"), "Accept", "application/json, text/event-stream",
 	}
 }

@@ -62,10 +62,10 @@ type Tokens struct {
 	Error     string
 }
 
-func (app OAuthClient) requestTokens(standard url.Values, changes []string) Tokens {
-	standard.Set("client_id", app.ID)
-	maps.Copy(standard, Form(changes...))
-	return must.Decode[Tokens](app.PostForm("/oauth/token", standard).Body)
+func (app OAuthClient) requestTokens(params url.Values, changes []string) Tokens {
+	params.Set("client_id", app.ID)
+	maps.Copy(params, Form(changes...))
+	return must.Decode[Tokens](app.PostForm("/oauth/token", params).Body)
 }
 
 func (app OAuthClient) Exchange(code string, changes ...string) Tokens {

@@ -25,7 +25,7 @@ type Relay struct {
 	workers      sync.WaitGroup
 
 	mu     sync.Mutex
-	paths  []*Flow
+	flows  []*Flow
 	closed bool
 }
 
@@ -65,7 +65,7 @@ func (r *Relay) add(conns ...net.Conn) *Flow {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	f := &Flow{Conns: conns}
-	r.paths = append(r.paths, f)
+	r.flows = append(r.flows, f)
 	if r.closed {
 		f.Close()
 	}
@@ -82,7 +82,7 @@ func (f *Flow) Close() {
 func (r *Relay) Each(do func(*Flow)) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	for _, f := range r.paths {
+	for _, f := range r.flows {
 		do(f)
 	}
 }
@@ -91,23 +91,23 @@ func (r *Relay) Each(do func(*Flow)) {
 func (r *Relay) Cut() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	for _, f := range r.paths {
+	for _, f := range r.flows {
 		f.Close()
 	}
-	r.paths = nil
+	r.flows = nil
 }
 
 // Freeze makes the open paths die silently. New ones work.
 func (r *Relay) Freeze() { r.Each(func(f *Flow) { f.Dead.Store(true) }) }
 
 // LiveFlows returns the paths that still pass data, oldest first.
-func (r *Relay) LiveFlows() (paths []*Flow) {
+func (r *Relay) LiveFlows() (flows []*Flow) {
 	r.Each(func(f *Flow) {
 		if !f.Dead.Load() {
-			paths = append(paths, f)
+			flows = append(flows, f)
 		}
 	})
-	return paths
+	return flows
 }
 
 // MuteNode loses what the node sends on the open paths.

@@ -22,7 +22,7 @@ func (c Client) OpenStream(method, body string, headers ...string) Stream {
 	read := &check.Transcript{}
 	return Stream{read, Async(func() struct{} {
 		defer resp.Body.Close()
-		_, _ = io.Copy(read, resp.Body) // the tests judge what arrived
+		_, _ = io.Copy(read, resp.Body) // the tests check what arrived
 		return struct{}{}
 	})}
 }

@@ -23,7 +23,7 @@ func decideApproval(b *testbed.Broker, verb string) approval.Call {
 	return call
 }
 
-func TestADestructiveCallWaitsForTheOwnerAtEveryDoor(t *testing.T) {
+func TestADestructiveCallWaitsForTheOwnerOnEveryEndpoint(t *testing.T) {
 	t.Parallel()
 	b, g := testbed.NewBroker(t), mock.NewGate()
 	g.Release()
@@ -32,42 +32,42 @@ func TestADestructiveCallWaitsForTheOwnerAtEveryDoor(t *testing.T) {
 		`{"name":"adds","inputSchema":{"type":"object"},"annotations":{"destructiveHint":false}}`))
 	b.NewNode("n", config)
 	b.AwaitTools("agentdock_context adds echo silent wait")
-	careful := b.NewApprovalToken("careful")
-	careful.Call("echo", `{"node_id":"n"}`).Text(t)
-	careful.Call("adds", `{"node_id":"n"}`).Text(t)
+	supervised := b.NewApprovalToken("careful")
+	supervised.Call("echo", `{"node_id":"n"}`).Text(t)
+	supervised.Call("adds", `{"node_id":"n"}`).Text(t)
 
-	call := careful.CallAsync("wait", `{"node_id":"n","n":1.0,"cmd":"ls","cmd":"rm"}`)
+	call := supervised.CallAsync("wait", `{"node_id":"n","n":1.0,"cmd":"ls","cmd":"rm"}`)
 	b.AwaitApprovals(1)
 	check.Equal(t, "run before the decision", len(g.Started), 0)
 	held := decideApproval(b, "allow")
 	check.Equal(t, "shown", held.Who+" "+held.Node+" "+string(held.Arguments), "careful n "+check.Receive(t, call).Text(t))
 	check.Contains(t, fmt.Sprint(b.TryManage(http.MethodPost, "/v1/approvals/"+held.ID+"/allow", nil, nil)), "NOT_FOUND")
 
-	for door, call := range map[string]func() testbed.CallResult{
-		"/mcp":       func() testbed.CallResult { return careful.Call("wait", `{"node_id":"n"}`) },
-		"per server": func() testbed.CallResult { return careful.AtServer("n", "s").Call("silent", `{}`) },
-		"fleet_call": func() testbed.CallResult { return careful.Call("fleet_call", `{"tool":"wait","nodes":"*"}`) },
+	for endpoint, call := range map[string]func() testbed.CallResult{
+		"/mcp":       func() testbed.CallResult { return supervised.Call("wait", `{"node_id":"n"}`) },
+		"per server": func() testbed.CallResult { return supervised.AtServer("n", "s").Call("silent", `{}`) },
+		"fleet_call": func() testbed.CallResult { return supervised.Call("fleet_call", `{"tool":"wait","nodes":"*"}`) },
 		"a grant": func() testbed.CallResult {
 			return b.WithToken(b.SignInOwner().Grant(b.NewOAuthClient("app"), "level", "approve").Access).Call("wait", `{"node_id":"n"}`)
 		},
 	} {
 		waiting := testbed.Async(call)
 		decideApproval(b, "deny")
-		check.Contains(t, door+check.Receive(t, waiting).Body, "NOT_APPROVED", "denied")
+		check.Contains(t, endpoint+check.Receive(t, waiting).Body, "NOT_APPROVED", "denied")
 	}
 	check.Equal(t, "runs", len(g.Started), 1)
 	check.Equal(t, "audited", fmt.Sprint(len(b.AuditRecords("action=approval")), len(b.AuditRecords("outcome=NOT_APPROVED"))), "5 4")
 }
 
-func TestNoAnswerMeansNo(t *testing.T) {
+func TestAnUnansweredApprovalRunsNothing(t *testing.T) {
 	t.Parallel()
 	b, g := testbed.NewBroker(t), mock.NewGate()
 	b.NewNode("n", agentlink.Config{Tools: []agentlink.Tool{g.Tool()}})
-	careful, revoked := b.NewApprovalToken("careful"), b.NewApprovalToken("revoked")
+	supervised, revoked := b.NewApprovalToken("careful"), b.NewApprovalToken("revoked")
 
 	ctx, leave := context.WithCancel(t.Context())
-	go careful.DoContext(ctx, http.MethodPost, "/mcp", testbed.ToolCall("1", "wait", `{"node_id":"n"}`))
-	go careful.CallModern(ctx, "wait", `{"node_id":"n"}`)
+	go supervised.DoContext(ctx, http.MethodPost, "/mcp", testbed.ToolCall("1", "wait", `{"node_id":"n"}`))
+	go supervised.CallModern(ctx, "wait", `{"node_id":"n"}`)
 	call := revoked.CallAsync("wait", `{"node_id":"n"}`)
 	b.AwaitApprovals(3)
 	leave()
@@ -75,11 +75,11 @@ func TestNoAnswerMeansNo(t *testing.T) {
 	check.Receive(t, call).Fails(t, "UNAUTHORIZED")
 	b.AwaitApprovals(0)
 
-	careful.Call("wait", "{\"node_id\":\"n\",\"a\":\"\xff\"}").Fails(t, "not UTF-8")
+	supervised.Call("wait", "{\"node_id\":\"n\",\"a\":\"\xff\"}").Fails(t, "not UTF-8")
 	greedy, large := b.NewApprovalToken("greedy"), `{"node_id":"n","pad":"`+strings.Repeat("x", 11<<20)+`"}`
 	greedy.CallAsync("wait", large)
 	greedy.CallAsync("wait", large)
-	call = careful.CallAsync("wait", `{"node_id":"n"}`)
+	call = supervised.CallAsync("wait", `{"node_id":"n"}`)
 	b.AwaitApprovals(3)
 	greedy.Call("wait", large).Fails(t, "RATE_LIMITED")
 	b.Stop()
@@ -87,7 +87,7 @@ func TestNoAnswerMeansNo(t *testing.T) {
 	b.Config.Timing.Approval = time.Millisecond
 	b.Start()
 	b.AwaitOnline("n", true)
-	careful.Call("wait", `{"node_id":"n"}`).Fails(t, "NOT_APPROVED", "did not come")
+	supervised.Call("wait", `{"node_id":"n"}`).Fails(t, "NOT_APPROVED", "did not come")
 	check.Equal(t, "runs", len(g.Started), 0)
 }
 
@@ -112,13 +112,13 @@ func TestACallThatRunsAtACrashIsInTheAuditLog(t *testing.T) {
 func TestTheOwnerApprovesACentralToolsWritesByCommand(t *testing.T) {
 	t.Parallel()
 	d := testbed.NewDaemon(t)
-	careful := d.WithToken(d.NewToken("careful --approve"))
+	supervised := d.WithToken(d.NewToken("careful --approve"))
 	check.Contains(t, d.Sh("nexusd token list"), "with approval")
-	careful.Call("workflow_template_manage", `{"action":"list"}`).Text(t)
+	supervised.Call("workflow_template_manage", `{"action":"list"}`).Text(t)
 	following := d.Start("nexusd audit --follow --who careful")
 	following.Find(t, `(workflow_template_manage)`)
 
-	call := careful.CallAsync("private_note_manage",
+	call := supervised.CallAsync("private_note_manage",
 		"{\"action\":\"write\",\"confirmed\":true,\"title\":\"t\",\"content\":\"planted \u202e\\u001b[2J\u00e9\"}")
 	var listed string
 	check.Eventually(t, "a call that waits", func() bool {

@@ -57,12 +57,12 @@ func TestTheAPIDescriptionIsTrue(t *testing.T) {
 	t.Parallel()
 	daemon := &testbed.Daemon{Machine: testbed.NewMachine(t, "NEXUS_AUTH_TOKEN="+testbed.APIToken), T: t}
 	daemon.StartBroker()
-	owner, kept := daemon.WithToken(testbed.APIToken), string(must.Get(os.ReadFile(filepath.Join(testbed.ModuleRoot(), "docs", "openapi.json"))))
-	if daemon.Sh("nexusd openapi") != kept ||
-		!reflect.DeepEqual(must.Decode[any](owner.Get("/v1/openapi.json").Body), must.Decode[any](kept)) {
+	owner, committed := daemon.WithToken(testbed.APIToken), string(must.Get(os.ReadFile(filepath.Join(testbed.ModuleRoot(), "docs", "openapi.json"))))
+	if daemon.Sh("nexusd openapi") != committed ||
+		!reflect.DeepEqual(must.Decode[any](owner.Get("/v1/openapi.json").Body), must.Decode[any](committed)) {
 		t.Fatal("docs/openapi.json is out of date; run: go run ./broker/cmd/nexusd openapi > docs/openapi.json")
 	}
-	d := must.Decode[apiDescription](kept)
+	d := must.Decode[apiDescription](committed)
 	operations, ids := map[string]apiOperation{}, map[string]bool{}
 	for path, methods := range d.Paths {
 		for method, op := range methods {

@@ -8,7 +8,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 )
 
-func TestAStandardPermissionComesOnlyWithATokenThatIsNotNarrowed(t *testing.T) {
+func TestADefaultPermissionComesOnlyWithATokenThatIsNotNarrowed(t *testing.T) {
 	t.Parallel()
 	d := testbed.NewDaemon(t)
 	for i, flags := range []string{

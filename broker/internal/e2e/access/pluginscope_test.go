@@ -132,7 +132,7 @@ func TestFleetCallKeepsAPluginToItsDeclarationAndDepth(t *testing.T) {
 	check.Equal(t, "levels", b.CallAlpha("get", "depth").Text(t), "9")
 }
 
-func TestAnAgentDocksCopyOfAPluginsToolNeedsTheSameReach(t *testing.T) {
+func TestAnAgentDocksCopyOfAPluginsToolNeedsTheSameScope(t *testing.T) {
 	t.Parallel()
 	b, g := testbed.NewBroker(t), mock.NewGate()
 	b.Install(fixture.Options{Name: "alpha"})

@@ -145,7 +145,7 @@ func TestAnEditCancelsOnlyTheCallsThatItNoLongerAllows(t *testing.T) {
 	}
 }
 
-func TestAnEditWithholdsKeptResultsAndEndsWaitingApprovals(t *testing.T) {
+func TestAnEditWithholdsJobResultsAndEndsWaitingApprovals(t *testing.T) {
 	t.Parallel()
 	b, g := testbed.NewBroker(t), mock.NewGate()
 	b.NewNode("a", testbed.WithTools(g.Tool()))
@@ -209,7 +209,7 @@ func TestAnEditReachesDownloadLinks(t *testing.T) {
 func TestAnEditReachesOpenStreams(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	b.NewFullNode(mock.StdioServer("s", "rich"))
+	b.NewFullNode(mock.StdioServer("s", "full"))
 	caller := tokenWith(b, "t", `"expires_at":"2100-01-01T00:00:00Z"`)
 	modern := caller.Listen(`{"toolsListChanged":true}`)
 	legacy := caller.OpenStream(http.MethodGet, "", caller.Initialize("{}")...)

@@ -218,7 +218,7 @@ func TestAnAgentDocksFileArrivesWholeInRangesAndAcrossLinks(t *testing.T) {
 	check.Equal(t, "a file that is gone", b.Get(file.URL).Status, 410)
 }
 
-func TestASlowOrWordyAgentDockSpoilsNoContext(t *testing.T) {
+func TestASlowOrVerboseAgentDockDoesNotBreakTheContext(t *testing.T) {
 	t.Parallel()
 	b, g := testbed.NewBroker(t), mock.NewGate()
 	slow, wordy, broken := b.NewAgentDock("slow"), b.NewAgentDock("wordy"), b.NewAgentDock("broken")

@@ -29,7 +29,7 @@ func clientDocument(id string) string {
 // The test says what each lookup yields. Whatever address is then dialled, its own server answers.
 func TestClientDocumentsAreFetchedOnlyForTheOwnerAndFromPublicAddresses(t *testing.T) {
 	t.Parallel()
-	site := httptest.NewTLSServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+	server := httptest.NewTLSServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		switch id := "https://" + r.Host + r.URL.Path; r.URL.Path {
 		case "/moved":
 			http.Redirect(w, r, "/client.json", http.StatusFound)
@@ -41,7 +41,7 @@ func TestClientDocumentsAreFetchedOnlyForTheOwnerAndFromPublicAddresses(t *testi
 			fmt.Fprint(w, clientDocument(id))
 		}
 	}))
-	defer site.Close()
+	defer server.Close()
 	const public = "93.184.215.14"
 	answers, looked, dialled := make(chan string, 1), make(chan string, 99), make(chan string, 99)
 	b := testbed.NewBroker(t, func(c *broker.Config) {
@@ -56,10 +56,10 @@ func TestClientDocumentsAreFetchedOnlyForTheOwnerAndFromPublicAddresses(t *testi
 			},
 			Dial: func(_ context.Context, _, address string) (net.Conn, error) {
 				dialled <- address
-				return net.Dial("tcp", site.Listener.Addr().String())
+				return net.Dial("tcp", server.Listener.Addr().String())
 			},
 		}
-		c.ClientDocuments.Roots.AddCert(site.Certificate())
+		c.ClientDocuments.Roots.AddCert(server.Certificate())
 	})
 	web, app := b.SignInOwner(), testbed.OAuthClient{Client: b.WithToken(""), ID: "https://example.com/client.json"}
 	check.Equal(t, "a stranger", b.WithToken("").Get(app.AuthorizeURL()).Status, 303)
@@ -82,7 +82,7 @@ func TestClientDocumentsAreFetchedOnlyForTheOwnerAndFromPublicAddresses(t *testi
 	} {
 		answers <- public
 		check.Contains(t, web.Get(app.AuthorizeURL("client_id", "https://example.com"+path)).Body, want)
-		check.Equal(t, "the address that was judged", check.Receive(t, dialled), public+":443")
+		check.Equal(t, "the address that was checked", check.Receive(t, dialled), public+":443")
 	}
 	answers <- public
 	page := web.Get(app.AuthorizeURL()).Body

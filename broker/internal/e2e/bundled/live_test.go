@@ -27,7 +27,7 @@ type chatOwner interface {
 	// say returns once the message is stored.
 	say(agent, text string)
 	awaitPresence(agent, presence string)
-	// awaitConversation demands that the agent's thread shows these messages, and no others.
+	// awaitConversation checks that the agent's thread shows these messages, and no others.
 	awaitConversation(agent string, want []chatMessage)
 }
 

@@ -15,7 +15,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
-// newDaemonOnFixedPort is a hub that comes back at the same address, as a pasted prompt needs.
+// newDaemonOnFixedPort is a Daemon that comes back at the same address, as a pasted prompt needs.
 func newDaemonOnFixedPort(t *testing.T) *testbed.Daemon {
 	d := &testbed.Daemon{Machine: testbed.NewMachine(t), T: t, Address: fmt.Sprint("127.0.0.1:", testbed.FreePort())}
 	d.StartBroker()
@@ -90,7 +90,7 @@ type eventBatch struct {
 	Events              []liveEvent
 }
 
-// awaitEvents waits for the listener's end, and demands these texts.
+// awaitEvents waits for the listener's end, and expects these texts.
 func (l listener) awaitEvents(texts ...string) eventBatch {
 	l.t.Helper()
 	check.Equal(l.t, "the listener's status", l.ExitStatus(), 0)

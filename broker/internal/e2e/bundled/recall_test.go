@@ -93,7 +93,7 @@ func TestRecallServesEveryActionOnAFreshBroker(t *testing.T) {
 	check.Lacks(t, d.Process.Output.String(), "Reload the proxy")
 }
 
-// appendBeside has 8 writers append to one document while disturb runs, and demands each acknowledged line once.
+// appendBeside has 8 writers append to one document while disturb runs, and expects each acknowledged line once.
 func appendBeside(t *testing.T, d *testbed.Daemon, mayFail bool, disturb func(awaitWrites func())) {
 	d.RecallEdit("create", testbed.Journal, `"content":"# Journal"`).Text(t)
 	var current atomic.Pointer[testbed.Client]
@@ -199,7 +199,7 @@ func TestRecallImportsAndExportsAFolder(t *testing.T) {
 	check.Equal(t, "an MCP token on the owner's route", d.Do("POST", "/v1/recall/export", "{}").Status, 401)
 }
 
-func TestBundledPluginsAreProcessesThatStayInPlace(t *testing.T) {
+func TestBundledPluginsAreProcessesAndCannotBeReplaced(t *testing.T) {
 	t.Parallel()
 	d := testbed.NewDaemon(t)
 	pids := map[int]bool{d.Process.Pid: true}

@@ -16,7 +16,7 @@ func storedMessages(d *testbed.Daemon) int {
 	return len(must.Decode[[]any](d.Sh("nexusd chat read ada --json")))
 }
 
-func TestLoweringWhatIsKeptSaysHowManyMessagesGoAndAsks(t *testing.T) {
+func TestLoweringRetentionSaysHowManyMessagesGoAndAsks(t *testing.T) {
 	t.Parallel()
 	d := testbed.NewDaemon(t)
 	d.Sh("nexusd agent create ada && for n in 1 2 3 4 5; do nexusd chat send ada $n; done")

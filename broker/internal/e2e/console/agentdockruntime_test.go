@@ -14,7 +14,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
-// agentDockRuntime is the runtime API of a dock. It answers a request such as "GET /tasks" or
+// agentDockRuntime is the runtime API of an AgentDock. It answers a request such as "GET /tasks" or
 // "POST /mcp enable wiki" from a table, and notes each with its query or body.
 type agentDockRuntime struct {
 	*testbed.AgentDock

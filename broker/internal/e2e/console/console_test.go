@@ -139,7 +139,7 @@ func TestAPagesErrorSendsNobodyToATerminal(t *testing.T) {
 	}
 }
 
-func TestATrialSendsWhatWasTypedAndKeepsANodesWordsText(t *testing.T) {
+func TestAToolsFormSendsWhatWasTypedAndEscapesANodesText(t *testing.T) {
 	t.Parallel()
 	const mark = `<i x="1">`
 	b, typed := testbed.NewBroker(t), mock.Echo

@@ -46,13 +46,13 @@ func clickAt(tab browser.Tab, p point) { browser.Run(tab, chromedp.MouseClickXY(
 func TestInABrowserDenyNeverLandsOnTheNextApproval(t *testing.T) {
 	t.Parallel()
 	d := testbed.NewDaemon(t)
-	tab, asker := browser.NewOwnersTab(d), d.WithToken(d.NewToken("asker --approve"))
+	tab, caller := browser.NewOwnersTab(d), d.WithToken(d.NewToken("asker --approve"))
 	waiting := func() []struct{ ID string } {
 		return must.Decode[[]struct{ ID string }](d.Sh("nexusd approval list --json"))
 	}
 	var calls []<-chan testbed.CallResult
 	for i, name := range []string{"one", "two"} {
-		calls = append(calls, asker.CallAsync("recall_write",
+		calls = append(calls, caller.CallAsync("recall_write",
 			`{"target":"markdown","action":"delete","path":"recall/`+name+`.md","confirmed":true}`))
 		check.Eventually(t, "the approval", func() bool { return len(waiting()) == i+1 })
 	}

@@ -67,7 +67,7 @@ func TestInABrowserTheOwnerLooksIntoAnAgentDock(t *testing.T) {
 	tab.Shows("Deploying", "scripts/ship.sh")
 
 	must.Do(link.Close())
-	check.Eventually(t, "the dock's absence", func() bool {
+	check.Eventually(t, "the AgentDock's absence", func() bool {
 		return !must.Decode[[]struct{ Online bool }](d.Sh("nexusd node list --json"))[1].Online
 	})
 	tab.Menu("MCP servers")

@@ -76,7 +76,7 @@ func TestTheChosenNodePersistsAndAFormKeepsItsOwn(t *testing.T) {
 		"may have been removed")
 }
 
-func TestPagesReadADocksTasksAndSkills(t *testing.T) {
+func TestPagesReadAnAgentDocksTasksAndSkills(t *testing.T) {
 	t.Parallel()
 	_, web, ad := setUpAgentDock(t)
 	tasks := web.Get("/console/tasks?wait=yes&node=" + ad.ID).Body
@@ -121,15 +121,15 @@ func TestAnyShapeOfANodesAnswerMakesAPageOfText(t *testing.T) {
 		`{"<i x=\"1\">":[]}`,
 	}
 	var mangle func(any) any
-	mangle = func(sound any) any {
-		switch sound := sound.(type) {
+	mangle = func(value any) any {
+		switch value := value.(type) {
 		case map[string]any:
-			for _, name := range slices.Sorted(maps.Keys(sound)) {
-				sound[name] = mangle(sound[name])
+			for _, name := range slices.Sorted(maps.Keys(value)) {
+				value[name] = mangle(value[name])
 			}
 		case []any:
-			for i := range sound {
-				sound[i] = mangle(sound[i])
+			for i := range value {
+				value[i] = mangle(value[i])
 			}
 		default:
 			return must.Decode[any](leaves[max(random.IntN(2*len(leaves))-len(leaves), 0)])
@@ -137,7 +137,7 @@ func TestAnyShapeOfANodesAnswerMakesAPageOfText(t *testing.T) {
 		if random.IntN(8) == 0 {
 			return must.Decode[any](leaves[random.IntN(len(leaves))])
 		}
-		return sound
+		return value
 	}
 	for _, c := range [][2]string{
 		{"GET /tasks", "tasks?"}, {"GET /tasks/tsk_db", "tasks/task?id=tsk_db&"}, {"GET /skills", "skills?"},
@@ -145,10 +145,10 @@ func TestAnyShapeOfANodesAnswerMakesAPageOfText(t *testing.T) {
 		{"GET /mcp", "mcp?"}, {"POST /mcp env_list wiki", "mcp/server?name=wiki&"},
 		{"GET /mcp/wiki", "mcp/server?name=wiki&"},
 	} {
-		sound, _ := ad.answers.Load(c[0])
+		value, _ := ad.answers.Load(c[0])
 		pages := ""
 		for range 12 {
-			answer := must.Decode[map[string]any](sound.(string))
+			answer := must.Decode[map[string]any](value.(string))
 			mangle(answer)
 			ad.answers.Store(c[0], must.Encode(answer))
 			shown := getRegion(web, "/console/"+c[1]+"node="+ad.ID)
@@ -222,7 +222,7 @@ func TestPagesManageAnAgentlinksServers(t *testing.T) {
 	check.Lacks(t, b.ManageNode("GET mcp", nil), "web")
 }
 
-func TestADocksSignInIsALinkOnlyToTheWeb(t *testing.T) {
+func TestAnAgentDocksSignInLinkMustBeHTTP(t *testing.T) {
 	t.Parallel()
 	_, web, ad := setUpAgentDock(t)
 	server := "/console/mcp/server?name=wiki&node=" + ad.ID
@@ -249,22 +249,22 @@ func TestADocksSignInIsALinkOnlyToTheWeb(t *testing.T) {
 	check.Lacks(t, refused+getRegion(web, server).Body, "planted")
 }
 
-func TestTheOverviewAsksADockOnceForAllItsPages(t *testing.T) {
+func TestTheOverviewAsksAnAgentDockOnceForAllItsPages(t *testing.T) {
 	t.Parallel()
 	b, web, ad := setUpAgentDock(t)
 	slow, g := newAgentDockRuntime(b.Client, b.NewPairingCode().Code, "slow"), mock.NewGate()
 	slow.Operations["runtime.request"] = testbed.Gated(g, slow.serve)
 	slow.answers.Delete("GET /skills")
 	slow.Connect()
-	glance := func(ad *agentDockRuntime) string { return "/console/nodes/" + ad.ID + "/glance?wait=yes" }
-	check.Contains(t, web.Get("/console").Body, `data-live="0" data-from="`+glance(ad), glance(slow))
+	summary := func(ad *agentDockRuntime) string { return "/console/nodes/" + ad.ID + "/glance?wait=yes" }
+	check.Contains(t, web.Get("/console").Body, `data-live="0" data-from="`+summary(ad), summary(slow))
 	var tabs []<-chan testbed.Response
 	for range 3 {
-		tabs = append(tabs, testbed.Async(func() testbed.Response { return getRegion(web, glance(slow)) }))
+		tabs = append(tabs, testbed.Async(func() testbed.Response { return getRegion(web, summary(slow)) }))
 	}
 	check.Receive(t, g.Started)
 
-	for _, page := range []string{glance(ad), glance(ad), "/console", "/console/nodes/" + ad.ID} {
+	for _, page := range []string{summary(ad), summary(ad), "/console", "/console/nodes/" + ad.ID} {
 		shown := getRegion(web, page).Body
 		check.Contains(t, shown, ">deploy<", "Needs a sign-in", "Move the database", `data-live="300"`)
 		check.Lacks(t, shown, "Rotate the backup", ">agentdock<")
@@ -278,7 +278,7 @@ func TestTheOverviewAsksADockOnceForAllItsPages(t *testing.T) {
 	check.Equal(t, "records", len(b.AuditRecords("action=node.request")), 6)
 
 	web.Submit("/console/tasks/task?id=tsk_db&node="+ad.ID, "do", "delete")
-	check.Contains(t, web.Get("/console").Body, glance(ad))
+	check.Contains(t, web.Get("/console").Body, summary(ad))
 }
 
 func TestAPageGivesUpOnASlowNode(t *testing.T) {

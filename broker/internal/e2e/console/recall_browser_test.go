@@ -67,7 +67,7 @@ The certificate of the [[proxy]] renews itself 30 days before it ends. If that f
 | shop.example.com | 12 June |
 `
 
-func TestInABrowserTheOwnerKeepsRecall(t *testing.T) {
+func TestInABrowserTheOwnerEditsRecall(t *testing.T) {
 	t.Parallel()
 	d := testbed.NewDaemon(t)
 	const path = "recall/docs/ops/tls & café.md"

@@ -23,7 +23,7 @@ import (
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-// In each of these tests a token uses up a limit, and the world's own token must still be served.
+// In each of these tests a token uses up a limit, and the broker's own token must still be served.
 
 func smallMemory(c *broker.Config) { c.Limits.Memory = 512 << 20 }
 
@@ -159,7 +159,7 @@ func TestASlowNodeHoldsUpNoOtherNodesResults(t *testing.T) {
 	b.Call("sized", sizedOn("quick", 32<<20)).Text(t)
 }
 
-func TestASlowOrWaitingRequestLeavesRoomForOthers(t *testing.T) {
+func TestASlowOrWaitingRequestLeavesMemoryForOthers(t *testing.T) {
 	t.Parallel()
 	b, g := testbed.NewBroker(t, smallMemory), mock.NewGate()
 	b.NewNode("n", testbed.WithTools(readOnly(sized), readOnly(g.Tool())))
@@ -194,7 +194,7 @@ func sendSlowly(c testbed.Client, path string, size int) (stop func()) {
 	body, sender := io.Pipe()
 	request := must.Get(http.NewRequest(http.MethodPost, c.URL+path, body))
 	request.ContentLength = int64(size)
-	request.Header.Set("Expect", "100-continue") // so that the broker has made room before the body goes
+	request.Header.Set("Expect", "100-continue") // so that the broker has reserved memory before the body goes
 	sent := testbed.Async(func() error {
 		resp, err := c.RoundTrip(request)
 		if err != nil {
@@ -303,7 +303,7 @@ func TestUnansweredMessagesAreBoundedForEachCredential(t *testing.T) {
 		statuses[check.Receive(t, answer).Status]++
 	}
 	check.Equal(t, "statuses", fmt.Sprint(statuses), "map[200:64 429:1]")
-	check.Eventually(t, "room again", func() bool { return greedy.Call("agentdock_context", "{}").Succeeded() })
+	check.Eventually(t, "a free slot again", func() bool { return greedy.Call("agentdock_context", "{}").Succeeded() })
 }
 
 func TestANodeStartsNoMoreCallsForACredentialThatLeavesItsResultsUnread(t *testing.T) {
@@ -340,5 +340,5 @@ func TestADownloadWhoseClientLeftCountsUntilItsReadsHaveCome(t *testing.T) {
 	check.Equal(t, "the next download", b.Get(link).Status, http.StatusTooManyRequests)
 	check.Equal(t, "reads that were cancelled", len(g.Cancelled), 0)
 	g.Release()
-	check.Eventually(t, "a free place", func() bool { return b.Get(link).Status == http.StatusOK })
+	check.Eventually(t, "a free slot", func() bool { return b.Get(link).Status == http.StatusOK })
 }

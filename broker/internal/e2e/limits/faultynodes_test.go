@@ -68,7 +68,7 @@ func TestFramesThatANodeOnlyAnnouncesTakeNoMoreThanItsShare(t *testing.T) {
 	b.Call("long", `{"node_id":"other"}`).Text(t)
 }
 
-func TestAResultThatOutlastsItsCallKeepsItsRoomUntilItIsWithdrawn(t *testing.T) {
+func TestAResultThatOutlastsItsCallKeepsItsReservationUntilItIsAborted(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t, smallMemory)
 	l := openRawLink(b, b.Pair("n", b.URL).Token)

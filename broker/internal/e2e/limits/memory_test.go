@@ -24,7 +24,7 @@ import (
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-// With the least memory, a credential has room for one medium and one large message each way.
+// With the least memory, a credential may hold one medium and one large message each way.
 func leastMemory(c *broker.Config) { c.Limits.Memory = 1 << 20 }
 
 const medium, large = 70 << 10, memory.Medium + 1<<10
@@ -41,7 +41,7 @@ func TestRequestsPastTheMemoryAreRefused(t *testing.T) {
 		defer resp.Body.Close()
 		return resp.StatusCode
 	}
-	doors := map[string]func() int{
+	endpoints := map[string]func() int{
 		"/mcp":             func() int { return b.Call("sized", withPadding(medium)).Status },
 		"without a length": func() int { return unannounced(medium) },
 		"/v1": func() int {
@@ -54,7 +54,7 @@ func TestRequestsPastTheMemoryAreRefused(t *testing.T) {
 	b.WithToken(testbed.APIToken).Do(http.MethodPost, "/v1/tools/sized/call", withPadding(medium)).Equals(t, http.StatusOK,
 		`{"content":[{"type":"text","text":"71690"}],"pad":""}`+"\n")
 	stop := sendSlowly(separateConnection(b, ""), "/alpha/copy", medium) // a second holder takes the rest
-	for name, try := range doors {
+	for name, try := range endpoints {
 		check.Equal(t, name, try(), http.StatusTooManyRequests)
 	}
 	check.Contains(t, b.Call("sized", withPadding(medium)).Body, "RATE_LIMITED", "Nothing was run")
@@ -64,13 +64,13 @@ func TestRequestsPastTheMemoryAreRefused(t *testing.T) {
 	g.Release()
 	stop()
 	check.Receive(t, holder).Text(t)
-	for name, try := range doors {
+	for name, try := range endpoints {
 		check.Eventually(t, name, func() bool { return try() == http.StatusOK })
 	}
 	check.Eventually(t, "a large one without a length", func() bool { return unannounced(large) == http.StatusOK })
 }
 
-func TestAPluginsBodyWithoutALengthTakesRoomAsItGrows(t *testing.T) {
+func TestAPluginsBodyWithoutALengthReservesMemoryAsItGrows(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t, leastMemory)
 	b.Install(testbed.Alpha)
@@ -92,7 +92,7 @@ func TestAPluginsBodyWithoutALengthTakesRoomAsItGrows(t *testing.T) {
 	check.Equal(t, "a medium one", copied(medium), true)
 	check.Equal(t, "a large one", copied(large), false)
 	stop()
-	check.Eventually(t, "a large one, once there is room", func() bool { return copied(large) })
+	check.Eventually(t, "a large one, once there is memory", func() bool { return copied(large) })
 }
 
 // exhaustMemory has a client leave a large result unread, until release.
@@ -106,7 +106,7 @@ func exhaustMemory(b *testbed.Broker) (release func()) {
 	return func() { must.Do(resp.Body.Close()) }
 }
 
-func TestAResultWaitsOnItsNodeForRoom(t *testing.T) {
+func TestAResultWaitsOnItsNodeForMemory(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t, leastMemory)
 	release := exhaustMemory(b)
@@ -128,12 +128,12 @@ func TestAResultWaitsOnItsNodeForRoom(t *testing.T) {
 	called, result := offer(t.Context())
 	b.Call("sized", fmt.Sprintf(`{"size":%d,"node_id":"hog"}`, medium)).Text(t)
 	release()
-	check.Equal(t, "once there is room", must.Get(conn.Receive()).Kind, wire.KindResend)
+	check.Equal(t, "once there is memory", must.Get(conn.Receive()).Kind, wire.KindResend)
 	conn.Send(result)
 	check.Equal(t, "the result", strings.Contains(check.Receive(t, called).Body, text), true)
 }
 
-func TestANodeThatOnlyPingsLosesItsRoom(t *testing.T) {
+func TestANodeThatOnlyPingsLosesItsReservation(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t, leastMemory, testbed.FastHeartbeat)
 	release := exhaustMemory(b)
@@ -145,7 +145,7 @@ func TestANodeThatOnlyPingsLosesItsRoom(t *testing.T) {
 	})
 	check.Equal(t, "the broker's answer", must.Get(conn.Receive()).Kind, wire.KindHold)
 	release()
-	check.Equal(t, "once there is room", must.Get(conn.Receive()).Kind, wire.KindResend)
+	check.Equal(t, "once there is memory", must.Get(conn.Receive()).Kind, wire.KindResend)
 	ended := testbed.Async(func() error { _, err := conn.Receive(); return err }) // it answers pings meanwhile
 
 	check.Receive(t, b.CallAsync("sized", fmt.Sprintf(`{"size":%d,"node_id":"hog"}`, large))).Text(t)
@@ -184,7 +184,7 @@ func TestResultsTakeTurnsThroughLostLinks(t *testing.T) {
 	}, leastMemory, testbed.FastHeartbeat)
 }
 
-func TestABatchNeedsRoomForOneResultAtATime(t *testing.T) {
+func TestABatchNeedsMemoryForOneResultAtATime(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t, leastMemory)
 	b.NewNode("n", testbed.WithTools(sized))
@@ -245,7 +245,7 @@ func TestAResultThatCannotWaitIsReportedLost(t *testing.T) {
 	}
 	release()
 	for _, call := range calls {
-		check.Eventually(t, "room", func() bool {
+		check.Eventually(t, "free memory", func() bool {
 			o := call()
 			return o.Succeeded() && len(o.Result.Content[0].Text) == large
 		})

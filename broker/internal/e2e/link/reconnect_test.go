@@ -147,7 +147,7 @@ func TestAfterTheNodeRestartedTheOutcomeIsUnknown(t *testing.T) {
 	}, testbed.FastHeartbeat)
 }
 
-func TestKeptResultsAreBounded(t *testing.T) {
+func TestUndeliveredResultsAreBounded(t *testing.T) {
 	testbed.OverEachTransport(t, func(t *testing.T, b *testbed.Broker) {
 		_, r, g := newNodeBehindRelay(b)
 		var calls []<-chan testbed.CallResult

@@ -49,8 +49,8 @@ func newPebble(t *testing.T, certificateSeconds uint64) *pebble {
 	authority := ca.New(logger, store, "", "ecdsa", 0, 1,
 		map[string]ca.Profile{"default": {ValidityPeriod: certificateSeconds}})
 	validator := va.New(logger, httpPort, tlsPort, false, startDNS(t), store)
-	front := wfe.New(logger, store, validator, authority, []string{"pebble.test"}, false, false, 0, 0)
-	server := httptest.NewTLSServer(front.Handler())
+	frontEnd := wfe.New(logger, store, validator, authority, []string{"pebble.test"}, false, false, 0, 0)
+	server := httptest.NewTLSServer(frontEnd.Handler())
 	t.Cleanup(server.Close)
 
 	dir := t.TempDir()

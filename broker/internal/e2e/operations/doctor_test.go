@@ -32,7 +32,7 @@ import (
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-// shortWait is for a fault that shows as silence. A test that waits only this long judges no other check that waits.
+// shortWait is for a fault that shows as silence. A test that waits only this long ignores every other check that waits.
 const shortWait = 100 * time.Millisecond
 
 func runDoctor(b *testbed.Broker, wait time.Duration) (report diag.Report) {
@@ -65,7 +65,7 @@ func TestTheDoctorCallsEachKindOfNodeAndRunsNoTool(t *testing.T) {
 		return agentDockStatus(ctx, request)
 	})
 	report := runDoctor(b, check.Timeout)
-	check.Equal(t, "troubles", problems(t, report, "disk"), "")
+	check.Equal(t, "problems", problems(t, report, "disk"), "")
 	check.Lacks(t, must.Encode(report), "skipped")
 	check.Contains(t, reported(report, "nodes"), "3 of 3 nodes answered")
 	check.Contains(t, reported(report, "clock"), "2 nodes")
@@ -80,7 +80,7 @@ func TestTheDoctorCallsEachKindOfNodeAndRunsNoTool(t *testing.T) {
 func TestTheDoctorNamesEachFaultOfAProxy(t *testing.T) {
 	t.Parallel()
 	b := newProxiedBroker(t, "127.0.0.1")
-	// The front has no UDP port, so a broker that served QUIC would cost each run its whole wait.
+	// The proxy has no UDP port, so a broker that served QUIC would cost each run its whole wait.
 	taken := must.Get(net.ListenPacket("udp", fmt.Sprint("127.0.0.1:", testbed.FreePort())))
 	defer taken.Close()
 	b.Stop()
@@ -91,7 +91,7 @@ func TestTheDoctorNamesEachFaultOfAProxy(t *testing.T) {
 	var probePath string
 	for _, c := range []struct {
 		proxyFault
-		troubles, words string
+		problems, words string
 	}{
 		{proxyFault{}, "", "A trusted proxy passes"},
 		{dropping("Upgrade", "Connection"), "fail websocket", "proxy_set_header Upgrade"},
@@ -134,7 +134,7 @@ func TestTheDoctorNamesEachFaultOfAProxy(t *testing.T) {
 	} {
 		b.fault.Store(&c.proxyFault)
 		report := runDoctor(b.Broker, check.Timeout)
-		check.Equal(t, c.words, problems(t, report, "nodes", "udp", "disk"), c.troubles)
+		check.Equal(t, c.words, problems(t, report, "nodes", "udp", "disk"), c.problems)
 		check.Contains(t, must.Encode(report), c.words)
 	}
 	check.Contains(t, b.Do(http.MethodPost, probePath, "").Body, "not a probe of this broker's doctor")
@@ -145,7 +145,7 @@ func TestTheDoctorNamesEachFaultOfAProxy(t *testing.T) {
 	check.Contains(t, reported(runDoctor(b.Broker, shortWait), "streams"), "fail: An event is held back", "proxy_buffering off")
 }
 
-func TestTheDoctorJudgesWhomTheBrokerTrusts(t *testing.T) {
+func TestTheDoctorChecksTrustedProxies(t *testing.T) {
 	t.Parallel()
 	report := runDoctor(newProxiedBroker(t).Broker, shortWait)
 	check.Contains(t, reported(report, "proxy"), "warn: The proxy at 127.0.0.1 is not trusted",
@@ -163,7 +163,7 @@ func TestTheDoctorFollowsThePublicURL(t *testing.T) {
 	for _, c := range []struct {
 		url             string
 		zone            fakeResolver
-		troubles, words string
+		problems, words string
 	}{
 		{own, onLoopback, "", "broker.test is 127.0.0.1"},
 		{own, fakeResolver{}, "fail dns", "A or AAAA record"},
@@ -177,7 +177,7 @@ func TestTheDoctorFollowsThePublicURL(t *testing.T) {
 		b.Config.PublicURL, b.Config.Resolver = c.url, c.zone
 		b.Start()
 		report := runDoctor(b, check.Timeout)
-		check.Equal(t, c.words, problems(t, report, "nodes", "disk"), c.troubles)
+		check.Equal(t, c.words, problems(t, report, "nodes", "disk"), c.problems)
 		check.Contains(t, must.Encode(report), c.words)
 		check.Contains(t, reported(report, "plugins"), "ok")
 	}
@@ -190,19 +190,19 @@ func TestTheDoctorWatchesCertificateFiles(t *testing.T) {
 		c.SelfSigned = false
 		c.TLSCert, c.TLSKey = saveCertificate(dir, certificateFor(domain, -87*day, 3*day, nil))
 	})
-	judged := func() string { return reported(runDoctor(b, check.Timeout), "certificate") }
-	check.Contains(t, judged(), "warn: The certificate expires in 3 days", "--tls-cert")
+	certificate := func() string { return reported(runDoctor(b, check.Timeout), "certificate") }
+	check.Contains(t, certificate(), "warn: The certificate expires in 3 days", "--tls-cert")
 	check.Contains(t, reported(runDoctor(b, check.Timeout), "tls"), "fail: The certificate is for another name")
 	saveCertificate(dir, certificateFor(domain, -90*day, -3*day, nil))
-	check.Contains(t, judged(), "fail: The certificate expired 3 days ago")
+	check.Contains(t, certificate(), "fail: The certificate expired 3 days ago")
 	// A short life is no fault.
 	saveCertificate(dir, certificateFor(domain, -3*day, 3*day, nil))
-	check.Contains(t, judged(), "ok: ")
+	check.Contains(t, certificate(), "ok: ")
 	must.Do(os.WriteFile(b.Config.TLSKey, []byte("not a key"), 0o600))
-	check.Contains(t, judged(), "warn: ", "Its renewal fails")
+	check.Contains(t, certificate(), "warn: ", "Its renewal fails")
 }
 
-func TestTheDoctorSortsNodesByTheirTrouble(t *testing.T) {
+func TestTheDoctorGroupsNodesByTheirProblem(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
 	b.Pair("never", b.URL)

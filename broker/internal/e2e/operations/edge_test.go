@@ -72,7 +72,7 @@ func TestForwardedHeadersCountOnlyFromTrustedProxies(t *testing.T) {
 	check.Contains(t, b.WithToken(b.Pair("m", b.URL).Token).Get("/v1/nodes/link").Body, "pass WebSockets")
 }
 
-func TestAStrangerCannotHoldAConnectionWithAnUnsentBody(t *testing.T) {
+func TestAnAnonymousClientCannotHoldAConnectionWithAnUnsentBody(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t, func(c *broker.Config) { c.SelfSigned = false })
 	conn := must.Get(net.Dial("tcp", b.Config.Listen))

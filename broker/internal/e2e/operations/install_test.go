@@ -17,7 +17,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
-// shortDir is one that any user can enter, and that has room for sockets.
+// shortDir is one that any user can enter, and whose path is short enough for sockets.
 func shortDir(t *testing.T) string {
 	dir := must.Get(os.MkdirTemp("/tmp", "nx"))
 	t.Cleanup(func() { must.Do(os.RemoveAll(dir)) })

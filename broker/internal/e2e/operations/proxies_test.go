@@ -42,13 +42,13 @@ func example(t *testing.T, name string, changes ...string) string {
 
 func TestBehindNginx(t *testing.T) {
 	behind(t, "nginx", func(s proxySetup) (config, arguments string) {
-		site := example(t, "nginx.conf", "127.0.0.1:18777", s.upstream, "listen 443", "listen "+s.address,
+		setup := example(t, "nginx.conf", "127.0.0.1:18777", s.upstream, "listen 443", "listen "+s.address,
 			"listen [::]:443", "# ",
 			"/etc/letsencrypt/live/nexus.example.com", s.dir, "/var/log/nginx", s.dir)
 		for _, kind := range []string{"client_body", "proxy", "fastcgi", "uwsgi", "scgi"} {
-			site += fmt.Sprintf("%s_temp_path %s/%[1]s;\n", kind, s.dir)
+			setup += fmt.Sprintf("%s_temp_path %s/%[1]s;\n", kind, s.dir)
 		}
-		return "daemon off; master_process off; pid nginx.pid; events {}\nhttp {\naccess_log off;\n" + site +
+		return "daemon off; master_process off; pid nginx.pid; events {}\nhttp {\naccess_log off;\n" + setup +
 			"}", "-e stderr -p " + s.dir + " -c " + s.dir + "/config"
 	})
 }
@@ -82,15 +82,15 @@ func behind(t *testing.T, program string, configure func(proxySetup) (config, ar
 			t.Fatalf("this test needs %s on PATH", program)
 		}
 	}
-	site := proxySetup{dir: t.TempDir(), address: fmt.Sprint("127.0.0.1:", testbed.FreePort())}
+	setup := proxySetup{dir: t.TempDir(), address: fmt.Sprint("127.0.0.1:", testbed.FreePort())}
 	b := testbed.NewBroker(t, func(c *broker.Config) {
-		c.SelfSigned, c.PublicURL, c.TrustedProxies = false, "https://"+site.address, []string{"127.0.0.1"}
+		c.SelfSigned, c.PublicURL, c.TrustedProxies = false, "https://"+setup.address, []string{"127.0.0.1"}
 	})
-	site.upstream = b.Config.Listen
-	leaf, leafPEM := writeCertificate(site.dir)
-	config, arguments := configure(site)
-	must.Do(os.WriteFile(filepath.Join(site.dir, "config"), []byte(config), 0o600))
-	host := &testbed.Machine{T: t, StateDir: filepath.Join(site.dir, "state"), Env: []string{"HOME=" + site.dir}}
+	setup.upstream = b.Config.Listen
+	leaf, leafPEM := writeCertificate(setup.dir)
+	config, arguments := configure(setup)
+	must.Do(os.WriteFile(filepath.Join(setup.dir, "config"), []byte(config), 0o600))
+	host := &testbed.Machine{T: t, StateDir: filepath.Join(setup.dir, "state"), Env: []string{"HOME=" + setup.dir}}
 	b.URL, b.HTTP = b.Config.PublicURL, testbed.NewHTTPClient(t, leafPEM)
 	start := func() *testbed.Process {
 		proxy := host.Start(path + " " + arguments)
@@ -102,13 +102,13 @@ func behind(t *testing.T, program string, configure func(proxySetup) (config, ar
 	changes.Await(t, "subscriptionId")
 
 	// A link, and a call.
-	held, data := mock.NewGate(), string(testbed.RandomBytes(12<<20))
-	must.Do(os.WriteFile(filepath.Join(site.dir, "f"), []byte(data), 0o600))
+	gate, data := mock.NewGate(), string(testbed.RandomBytes(12<<20))
+	must.Do(os.WriteFile(filepath.Join(setup.dir, "f"), []byte(data), 0o600))
 	n := &testbed.Node{Broker: b, Log: check.NewTranscript(t, "node"), Config: agentlink.Config{StateDir: t.TempDir()}}
 	n.Identity = must.Get(agentlink.Pair(t.Context(), agentlink.PairOptions{
 		StateDir: n.Config.StateDir, Endpoint: b.URL, Code: b.NewPairingCode().Code, CAPin: wire.Pin(leaf), Name: "n",
 	}))
-	n.Connect(agentlink.Config{Shares: []string{site.dir}, Tools: []agentlink.Tool{mock.Echo, withProgress(held.Tool())}})
+	n.Connect(agentlink.Config{Shares: []string{setup.dir}, Tools: []agentlink.Tool{mock.Echo, withProgress(gate.Tool())}})
 	large := strings.Repeat("x", 2<<20)
 	check.Equal(t, "a call over nginx's usual limit", b.Call("echo", `{"node_id":"n","a":"`+large+`"}`).Text(t),
 		`{"a":"`+large+`"}`)
@@ -120,7 +120,7 @@ func behind(t *testing.T, program string, configure func(proxySetup) (config, ar
 		`{"name":"wait","arguments":{"node_id":"n","a":"finished"},"_meta":{"progressToken":7}}`),
 		"Accept", "application/json, text/event-stream")
 	call.Await(t, "under way")
-	held.Release()
+	gate.Release()
 	call.Await(t, "finished")
 
 	// Downloads: whole, in part, and broken off.

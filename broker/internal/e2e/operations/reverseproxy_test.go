@@ -82,7 +82,7 @@ type proxiedBroker struct {
 	fault     atomic.Pointer[proxyFault]
 }
 
-// proxyFault is what is wrong with a front. The zero value is a sound one.
+// proxyFault is what is wrong with a reverse proxy. The zero value is no fault.
 type proxyFault struct {
 	certificate *tls.Certificate
 	// request changes what is passed on.
@@ -100,7 +100,7 @@ func newProxiedBroker(t *testing.T, trusted ...string) *proxiedBroker {
 	b.ca = must.Get(tls.LoadX509KeyPair(filepath.Join(b.Config.DataDir, "tls", "ca.pem"),
 		filepath.Join(b.Config.DataDir, "tls", "ca.key")))
 	b.fault.Store(&proxyFault{})
-	sound, quiet := certificateFor(domain, -day, 89*day, &b.ca), log.New(io.Discard, "", 0)
+	valid, quiet := certificateFor(domain, -day, 89*day, &b.ca), log.New(io.Discard, "", 0)
 	behind := &tls.Config{RootCAs: b.HTTP.Transport.(*http.Transport).TLSClientConfig.RootCAs}
 	proxy := &httputil.ReverseProxy{ErrorLog: quiet,
 		Transport: &http.Transport{TLSClientConfig: behind, DisableKeepAlives: true},
@@ -121,7 +121,7 @@ func newProxiedBroker(t *testing.T, trusted ...string) *proxiedBroker {
 			}
 		})
 	server.TLS = &tls.Config{GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) {
-		return cmp.Or(b.fault.Load().certificate, sound), nil
+		return cmp.Or(b.fault.Load().certificate, valid), nil
 	}}
 	server.StartTLS()
 	t.Cleanup(server.Close)
@@ -158,11 +158,11 @@ func problems(t *testing.T, report diag.Report, ignored ...diag.Check) string {
 	var found []string
 	failed := false
 	for _, f := range report.Findings {
-		troubled := f.Level == diag.Warn || f.Level == diag.Fail
-		check.Equal(t, "a fix for: "+f.Summary, f.Fix != "", troubled)
+		isProblem := f.Level == diag.Warn || f.Level == diag.Fail
+		check.Equal(t, "a fix for: "+f.Summary, f.Fix != "", isProblem)
 		check.Lacks(t, f.Summary+f.Fix, "%!", "/probe/")
 		failed = failed || f.Level == diag.Fail
-		if troubled && !slices.Contains(ignored, f.Check) {
+		if isProblem && !slices.Contains(ignored, f.Check) {
 			found = append(found, string(f.Level)+" "+string(f.Check))
 		}
 	}

@@ -39,7 +39,7 @@ func TestStatusLeavesALinkAndItsCallsAlone(t *testing.T) {
 		called, links := b.StartGatedCall(g), strings.Count(b.Log.String(), `"message":"node `)
 		for range 20 { // more than the connections that one node may hold
 			d := diagnose(t, n.Config.StateDir, check.Timeout)
-			check.Equal(t, "troubles", problems(t, d.Report), "")
+			check.Equal(t, "problems", problems(t, d.Report), "")
 			check.Equal(t, "state", fmt.Sprint(d.Running, d.Online, len(d.Findings)), "true true 8")
 		}
 		g.Release()
@@ -51,7 +51,7 @@ func TestStatusLeavesALinkAndItsCallsAlone(t *testing.T) {
 	})
 }
 
-func TestStatusNamesWhatStandsBeforeTheBroker(t *testing.T) {
+func TestStatusNamesEachFaultOnTheWayToTheBroker(t *testing.T) {
 	t.Parallel()
 	b := newProxiedBroker(t, "127.0.0.1")
 	n := b.Pair("n", b.URL)
@@ -67,7 +67,7 @@ func TestStatusNamesWhatStandsBeforeTheBroker(t *testing.T) {
 	}
 	for _, c := range []struct {
 		proxyFault
-		troubles, words string
+		problems, words string
 	}{
 		{proxyFault{}, "", "Open UDP port"},
 		{dropping("Upgrade", "Connection"), "fail websocket", "proxy_set_header Upgrade"},
@@ -83,7 +83,7 @@ func TestStatusNamesWhatStandsBeforeTheBroker(t *testing.T) {
 	} {
 		b.fault.Store(&c.proxyFault)
 		d := diagnose(t, dir, shortWait)
-		check.Equal(t, c.words, problems(t, d.Report, "process", "udp"), c.troubles)
+		check.Equal(t, c.words, problems(t, d.Report, "process", "udp"), c.problems)
 		check.Contains(t, must.Encode(d), c.words)
 		check.Lacks(t, must.Encode(d), n.Token)
 	}

@@ -249,7 +249,7 @@ func TestContractSettings(t *testing.T) {
 	})
 }
 
-func TestContractReach(t *testing.T) {
+func TestContractCallsToNodesAndPlugins(t *testing.T) {
 	onBothHosts(t, func(t *testing.T, c contract) {
 		c.addNode()
 		const onNode = `{"node_id":"n","x":1}`

@@ -314,7 +314,7 @@ func TestAPluginsToolsAreCentral(t *testing.T) {
 	check.Equal(t, "removed", b.ToolNames(), "agentdock_context Alpha_Sum echo send")
 }
 
-func TestAPluginsDoorsTakeOnlyTheirOwnCredentials(t *testing.T) {
+func TestAPluginsRoutesTakeOnlyTheirOwnCredentials(t *testing.T) {
 	t.Parallel()
 	b := &brokerHost{Broker: testbed.NewBroker(t)}
 	b.Install(testbed.Alpha)

@@ -52,7 +52,7 @@ func TestListChangesReachBothErasAndOnlyWhomTheyConcern(t *testing.T) {
 func TestALegacySubscriptionOutlivesTheBrokerAndTheNode(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	n := b.NewFullNode(mock.StdioServer("s", "rich-legacy"))
+	n := b.NewFullNode(mock.StdioServer("s", "full-legacy"))
 	session := b.AtServer("n", "s").Initialize("{}")
 	check.Contains(t, b.AtServer("n", "s").PostMCP(testbed.RPC("1", "resources/subscribe", `{"uri":"`+mock.NoteURI+`"}`), session...).Body,
 		`"result":{}`)
@@ -73,10 +73,10 @@ func TestALegacySubscriptionOutlivesTheBrokerAndTheNode(t *testing.T) {
 	b.AwaitCounts("subscribed 0, held 0, released 0")
 }
 
-func TestStreamsTakeNoPlaceFromCallsAndEndWithTheirToken(t *testing.T) {
+func TestStreamsTakeNoCallSlotAndEndWithTheirToken(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t, func(c *broker.Config) { c.Limits.NodeCalls = 1 })
-	b.NewFullNode(mock.StdioServer("s", "rich"))
+	b.NewFullNode(mock.StdioServer("s", "full"))
 	brief := b.NewToken(admin.TokenRequest{Name: "brief", ExpiresAt: time.Now().Add(3 * time.Second)})
 	expiring := brief.Listen(`{}`)
 	b.AtServer("n", "s").Listen(`{"resourceSubscriptions":["`+mock.NoteURI+`"]}`).Await(t,

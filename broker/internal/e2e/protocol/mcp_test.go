@@ -256,7 +256,7 @@ func TestCallsWhoseClientsHaveGoneGiveWayAtTheLimit(t *testing.T) {
 	b.Call("echo", `{"node_id":"n"}`).Fails(t, "NODE_BUSY")
 	leave()
 	check.Receive(t, left)
-	check.Eventually(t, "a free place", func() bool { return b.Call("echo", `{"node_id":"n"}`).Succeeded() })
+	check.Eventually(t, "a free slot", func() bool { return b.Call("echo", `{"node_id":"n"}`).Succeeded() })
 	check.Receive(t, g.Cancelled)
 	g.Release()
 	check.Receive(t, waiting).Text(t)

@@ -45,12 +45,12 @@ func TestOneRefusedRequestDoesNotCostAllTheirSession(t *testing.T) {
 	for _, status := range []int{http.StatusBadRequest, http.StatusNotFound} {
 		t.Run(fmt.Sprint(status), func(t *testing.T) {
 			t.Parallel()
-			var greetings, refusals atomic.Int32
+			var handshakes, refusals atomic.Int32
 			var lost atomic.Bool
 			config := behindFilter(t, mock.NewSDKServer("me"), func(w http.ResponseWriter, body string) bool {
 				switch {
 				case strings.Contains(body, `"initialize"`):
-					greetings.Add(1)
+					handshakes.Add(1)
 					lost.Store(false)
 					return false
 				case strings.Contains(body, "explained"):
@@ -70,11 +70,11 @@ func TestOneRefusedRequestDoesNotCostAllTheirSession(t *testing.T) {
 			other.Call("whoami", `{"node_id":"n","region":"odd"}`).Fails(t, fmt.Sprint("HTTP ", status), "did not run")
 			check.Contains(t, other.Call("whoami", `{"node_id":"n","region":"explained"}`).Body, "Not so")
 			b.Call("whoami", `{"node_id":"n"}`).Text(t)
-			check.Equal(t, "sessions and refusals", [2]int32{greetings.Load(), refusals.Load()}, [2]int32{1, 2})
+			check.Equal(t, "sessions and refusals", [2]int32{handshakes.Load(), refusals.Load()}, [2]int32{1, 2})
 
 			lost.Store(true)
 			b.Call("whoami", `{"node_id":"n"}`).Text(t)
-			check.Equal(t, "sessions once the ping fails too", greetings.Load(), 2)
+			check.Equal(t, "sessions once the ping fails too", handshakes.Load(), 2)
 		})
 	}
 }
@@ -103,7 +103,7 @@ func TestWhatAnHTTPServerSendsOutsideAResponseFollowsTheSameRule(t *testing.T) {
 		}
 		// The stream opens a moment after the session.
 		check.Eventually(t, "an answer", func() bool { return strings.Contains(call(b.Client), "Ada") })
-		other, want := b.NamedToken("other"), map[bool]string{false: remedy, true: "Ada"}[isolate]
+		other, want := b.NamedToken("other"), map[bool]string{false: isolationHint, true: "Ada"}[isolate]
 		check.Eventually(t, want, func() bool { return strings.Contains(call(other), want) })
 	}
 }

@@ -19,8 +19,8 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
-// remedy is in the refusal of a shared server's question, however often that was quoted.
-const remedy = "--isolation credential"
+// isolationHint is in the refusal of a shared server's question, however often that was quoted.
+const isolationHint = "--isolation credential"
 
 func isolated(t *testing.T, server mcpconfig.Server) mcpconfig.Server {
 	return loadConfig(t, `{"servers":{`+entryOf(server, `"isolation":"credential"`)+`}}`)[0]
@@ -58,20 +58,20 @@ func TestAServerThatServedTwoCredentialsNeitherAsksNorLogs(t *testing.T) {
 			s.attach(b)
 			cause(s, newElicitingSession(b.Client))
 			seen, slow := newElicitingSession(b.NamedToken("bystander")).start(s, "1")
-			check.Lacks(t, must.Encode(b.NodeInfo("n")), remedy)
+			check.Lacks(t, must.Encode(b.NodeInfo("n")), isolationHint)
 			s.log("secret")
 			s.ask("secret")
-			check.Contains(t, s.next("").line, remedy)
+			check.Contains(t, s.next("").line, isolationHint)
 			s.finish(slow, "slept")
 			seen.Await(t, "slept")
 			check.Lacks(t, seen.String(), "secret")
-			check.Eventually(t, "the warning", func() bool { return strings.Contains(must.Encode(b.NodeInfo("n")), remedy) })
+			check.Eventually(t, "the warning", func() bool { return strings.Contains(must.Encode(b.NodeInfo("n")), isolationHint) })
 
 			// A new process has served nobody.
 			must.Do((*s.conn.Load()).Close())
 			s.next("notifications/initialized")
 			park(b.Client, s, "free again")
-			check.Eventually(t, "no warning", func() bool { return !strings.Contains(must.Encode(b.NodeInfo("n")), remedy) })
+			check.Eventually(t, "no warning", func() bool { return !strings.Contains(must.Encode(b.NodeInfo("n")), isolationHint) })
 		})
 	}
 }
@@ -151,23 +151,23 @@ func TestOnlyWhatComesOnACallsOwnResponseOutlastsASecondCredential(t *testing.T)
 		other := b.NamedToken("other")
 		check.Equal(t, "logs", strings.Contains(chatter(other), "said at error"), strings.HasSuffix(t.Name(), "HTTP"))
 		asked := callRound(other, "ask", `{"node_id":"n"}`, "").body
-		check.Equal(t, "a refused question", strings.Contains(asked, remedy), strings.HasSuffix(t.Name(), "rich-legacy"))
+		check.Equal(t, "a refused question", strings.Contains(asked, isolationHint), strings.HasSuffix(t.Name(), "full-legacy"))
 	})
 }
 
 func TestASubscriptionCountsAsServingItsCredential(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	b.NewFullNode(mock.StdioServer("s", "rich-legacy"))
+	b.NewFullNode(mock.StdioServer("s", "full-legacy"))
 	b.NamedToken("other").AtServer("n", "s").Listen(`{"resourceSubscriptions":["` + mock.NoteURI + `"]}`)
 	b.AwaitCounts("subscribed 1, held 0, released 0")
-	check.Contains(t, callRound(b.Client, "ask", `{"node_id":"n"}`, "").body, remedy)
+	check.Contains(t, callRound(b.Client, "ask", `{"node_id":"n"}`, "").body, isolationHint)
 }
 
 func TestWithIsolationEveryCredentialsQuestionsAreAnswered(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	b.NewFullNode(isolated(t, mock.StdioServer("s", "rich-legacy")))
+	b.NewFullNode(isolated(t, mock.StdioServer("s", "full-legacy")))
 	var done []<-chan string
 	var asked [4]check.Transcript
 	for i := range asked {
@@ -195,15 +195,15 @@ func TestWithIsolationEveryCredentialsQuestionsAreAnswered(t *testing.T) {
 	for _, wrong := range done {
 		check.Equal(t, "a wrong result", check.Receive(t, wrong), "")
 	}
-	check.Lacks(t, must.Encode(b.NodeInfo("n")), remedy)
+	check.Lacks(t, must.Encode(b.NodeInfo("n")), isolationHint)
 }
 
 func TestAnIsolatedProcessTellsOnlyItsCredentialOfChanges(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	b.NewFullNode(isolated(t, mock.StdioServer("s", "rich")))
-	const wishes = `{"promptsListChanged":true}`
-	own, others := b.AtServer("n", "s").Listen(wishes), b.NamedToken("other").AtServer("n", "s").Listen(wishes)
+	b.NewFullNode(isolated(t, mock.StdioServer("s", "full")))
+	const filter = `{"promptsListChanged":true}`
+	own, others := b.AtServer("n", "s").Listen(filter), b.NamedToken("other").AtServer("n", "s").Listen(filter)
 	subscribed := b.AtServer("n", "s").Listen(`{"resourceSubscriptions":["` + mock.NoteURI + `"]}`)
 	b.Call("secret_tool", `{"node_id":"n"}`).Text(t)
 	own.Await(t, "prompts/list_changed")
@@ -218,9 +218,9 @@ func serverPID(c testbed.Client, tool string) int {
 
 func TestOnlyIsolationStartsFurtherProcesses(t *testing.T) {
 	t.Parallel()
-	b, touchy := testbed.NewBroker(t), mock.LegacyServer("own", mock.Definition("own"))
-	touchy.Env[mock.RoleVariable] = "touchy"
-	n := b.NewNode("n", testbed.WithServers(mock.LegacyServer("shared", mock.Definition("shared")), isolated(t, touchy)))
+	b, strict := testbed.NewBroker(t), mock.LegacyServer("own", mock.Definition("own"))
+	strict.Env[mock.RoleVariable] = "strict"
+	n := b.NewNode("n", testbed.WithServers(mock.LegacyServer("shared", mock.Definition("shared")), isolated(t, strict)))
 	b.AwaitTools("agentdock_context own shared")
 	other := b.NamedToken("other")
 	check.Equal(t, "without it", serverPID(b.Client, "shared"), serverPID(other, "shared"))
@@ -249,7 +249,7 @@ func TestWhatACallMadeAServerWriteToStderrReachesNobodyElse(t *testing.T) {
 func TestIsolatedProcessesAreBoundedAndOnlyIdleOnesGiveWay(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	b.NewFullNode(isolated(t, mock.StdioServer("s", "rich-legacy")))
+	b.NewFullNode(isolated(t, mock.StdioServer("s", "full-legacy")))
 	const arguments = `{"node_id":"n"}`
 	var users []testbed.Client
 	var rounds []round
@@ -287,26 +287,26 @@ func TestAnAddedServerCanBeIsolated(t *testing.T) {
 	check.Equal(t, "the same process", serverPID(b.Client, "t") == serverPID(b.NamedToken("other"), "t"), false)
 }
 
-func TestTheCommandsShowAndTakeTheRemedy(t *testing.T) {
+func TestTheCommandsSuggestAndAcceptIsolation(t *testing.T) {
 	t.Parallel()
 	m := testbed.NewMachine(t)
 	_, address := m.Serve("--self-signed --listen 127.0.0.1:0")
 	m.Pair("n")
-	command := " -- " + strings.Replace(mock.ServerCommand(), "=sdk", "=rich-legacy", 1)
+	command := " -- " + strings.Replace(mock.ServerCommand(), "=sdk", "=full-legacy", 1)
 	check.Contains(t, m.ShFails("agentlink run --isolation session"+command), `"credential"`)
 	check.Contains(t, m.ShFails("agentlink run --isolation credential"), `after "--"`)
 	node := m.Start("agentlink run" + command)
 	a, b := m.NewClient(address, m.NewToken("a")), m.NewClient(address, m.NewToken("b"))
 	ask := func(c testbed.Client) string { return callRound(c, "ask", `{"node_id":"n"}`, "").body }
 	check.Eventually(t, "a question", func() bool { return strings.Contains(ask(a), "input_required") })
-	check.Contains(t, ask(b), remedy)
+	check.Contains(t, ask(b), isolationHint)
 	check.Eventually(t, "the warning", func() bool {
 		return strings.Contains(m.Sh("nexusd node list"), `"isolation": "credential"`)
 	})
-	check.Contains(t, m.Sh("nexusd node list --json"), remedy)
+	check.Contains(t, m.Sh("nexusd node list --json"), isolationHint)
 
 	node.Stop(syscall.SIGTERM)
-	m.Start("agentlink run " + remedy + command)
+	m.Start("agentlink run " + isolationHint + command)
 	check.Eventually(t, "a question", func() bool { return strings.Contains(ask(a), "input_required") })
 	check.Contains(t, ask(b), "input_required")
 }

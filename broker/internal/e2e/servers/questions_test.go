@@ -67,7 +67,7 @@ func TestClientsThatCallAtOnceNeverGetEachOthersQuestions(t *testing.T) {
 			name, asked := fmt.Sprint("client", i), &check.Transcript{}
 			era := []string{mock.ModernRevision, mock.LegacyRevision}[i%2]
 			// To a legacy server on stdio, the modern clients of one credential are one client.
-			if i > 0 && strings.HasSuffix(t.Name(), "rich-legacy") {
+			if i > 0 && strings.HasSuffix(t.Name(), "full-legacy") {
 				era = mock.LegacyRevision
 			}
 			session := b.SDKSession(era, answering(name, asked))
@@ -77,7 +77,7 @@ func TestClientsThatCallAtOnceNeverGetEachOthersQuestions(t *testing.T) {
 						&sdk.CallToolParams{Name: "ask", Arguments: map[string]any{"node_id": "n", "from": name}})
 					// Only a legacy server on stdio cannot say whose question it is.
 					refused := strings.Contains(fmt.Sprint(err, must.Encode(result)), unknownCause) &&
-						strings.HasSuffix(t.Name(), "rich-legacy")
+						strings.HasSuffix(t.Name(), "full-legacy")
 					if !refused && !strings.Contains(must.Encode(result), "Hello, "+name) {
 						return fmt.Sprint(err, must.Encode(result))
 					}
@@ -94,7 +94,7 @@ func TestClientsThatCallAtOnceNeverGetEachOthersQuestions(t *testing.T) {
 func TestOneSessionsCallsMayAskSideBySide(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	b.NewFullNode(mock.StdioServer("s", "rich-legacy"))
+	b.NewFullNode(mock.StdioServer("s", "full-legacy"))
 	session := b.SDKSession(mock.LegacyRevision, answering("Ada", &check.Transcript{}))
 	var done []<-chan string
 	for range 8 {
@@ -162,7 +162,7 @@ func TestStateExpiresAndAParkedCallResumesOnce(t *testing.T) {
 	t.Parallel()
 	const arguments = `{"node_id":"n"}`
 	brief := testbed.NewBroker(t, func(c *broker.Config) { c.Timing.RequestState = time.Millisecond })
-	brief.NewFullNode(mock.StdioServer("s", "rich"))
+	brief.NewFullNode(mock.StdioServer("s", "full"))
 	first := callRound(brief.Client, "ask", arguments, "")
 	check.Eventually(t, "the expiry", func() bool {
 		return strings.Contains(callRound(brief.Client, "ask", arguments, first.answered(first.Result.RequestState)).body,
@@ -170,7 +170,7 @@ func TestStateExpiresAndAParkedCallResumesOnce(t *testing.T) {
 	})
 
 	b := testbed.NewBroker(t)
-	b.NewFullNode(mock.StdioServer("s", "rich-legacy"))
+	b.NewFullNode(mock.StdioServer("s", "full-legacy"))
 	first = callRound(b.Client, "ask", arguments, "")
 	again := callRound(b.Client, "ask", arguments, fmt.Sprintf(`,"requestState":%q`, first.Result.RequestState))
 	check.Equal(t, "without an answer it asks again", must.Encode(again.Result.InputRequests), must.Encode(first.Result.InputRequests))
@@ -181,7 +181,7 @@ func TestStateExpiresAndAParkedCallResumesOnce(t *testing.T) {
 func TestAQuestionIsAnsweredOnlyByItsSessionAndEndsWithItsCall(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	b.NewFullNode(mock.StdioServer("s", "rich-legacy"))
+	b.NewFullNode(mock.StdioServer("s", "full-legacy"))
 	session, other := b.Initialize(`{"elicitation":{}}`), b.Initialize(`{"elicitation":{}}`)
 	questionOn := func(s testbed.Stream) string {
 		s.Await(t, "elicitation/create")
@@ -208,7 +208,7 @@ func TestAQuestionIsAnsweredOnlyByItsSessionAndEndsWithItsCall(t *testing.T) {
 }
 
 //nolint:staticcheck // sampling is deprecated, and still valid MCP
-func TestAClientIsSparedAQuestionWhoseTwinItCannotAnswer(t *testing.T) {
+func TestAClientThatCannotAnswerOneQuestionIsNotAskedTheNext(t *testing.T) {
 	t.Parallel()
 	server := sdk.NewServer(&sdk.Implementation{Name: "twins", Version: "1"}, nil)
 	server.AddTool(&sdk.Tool{Name: "both", InputSchema: json.RawMessage(`{"type":"object"}`)},

@@ -16,7 +16,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
-// scriptedServer is a legacy stdio server "s" with the tool "t". It greets and lists by itself, and leaves the rest to the
+// scriptedServer is a legacy stdio server "s" with the tool "t". It initializes and lists by itself, and leaves the rest to the
 // test.
 type scriptedServer struct {
 	t        *testing.T
@@ -34,7 +34,7 @@ type message struct {
 func newScriptedServer(t *testing.T) *scriptedServer {
 	listener := must.Get(net.Listen("tcp", "127.0.0.1:0"))
 	s := &scriptedServer{
-		t: t, config: testbed.WithServers(mock.StdioServer("s", "puppet", "STRINGS", listener.Addr().String())),
+		t: t, config: testbed.WithServers(mock.StdioServer("s", "scripted", "TEST_ADDRESS", listener.Addr().String())),
 		received: make(chan message, 100), ready: make(chan struct{}),
 	}
 	var serving sync.WaitGroup

@@ -25,7 +25,7 @@ func TestAServersEndpointPresentsAllOfIt(t *testing.T) {
 		ctx := t.Context()
 		for _, era := range []string{mock.ModernRevision, mock.LegacyRevision} {
 			session := b.AtServer("n", "s").SDKSession(era, nil)
-			check.Contains(t, must.Encode(session.InitializeResult()), `"name":"rich"`, "Mind the secret_tool.",
+			check.Contains(t, must.Encode(session.InitializeResult()), `"name":"full"`, "Mind the secret_tool.",
 				`"subscribe":true`, `"completions":{}`, `"logging":{}`)
 			check.Lacks(t, must.Encode(must.Get(session.ListTools(ctx, nil))), "node_id", "fleet_call")
 			check.Equal(t, "tool", testbed.SDKText(t, session, &sdk.CallToolParams{Name: "chatter"}), "done")
@@ -76,16 +76,16 @@ func TestLogMessagesFollowEachClientsOwnLevel(t *testing.T) {
 func TestANarrowedCredentialGetsItsToolsThereAndNothingElse(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	b.NewFullNode(mock.StdioServer("s", "rich"))
+	b.NewFullNode(mock.StdioServer("s", "full"))
 	b.NewNode("other", testbed.WithTools(mock.Echo))
 	for want, scope := range map[string]authz.ScopeSpec{
 		"chatter counts": {ReadOnly: true}, "ask": {Tools: []string{"as*"}},
 	} {
 		at := b.NewToken(admin.TokenRequest{Name: want, ScopeSpec: scope}).AtServer("n", "s")
 		check.Equal(t, "tools", at.ToolNames(), want)
-		greeting := at.PostMCP(testbed.RPC("1", "initialize", "{}")).Body
-		check.Contains(t, greeting, `"capabilities":{"tools":{"listChanged":true}}`)
-		check.Lacks(t, greeting, "secret_tool")
+		initialized := at.PostMCP(testbed.RPC("1", "initialize", "{}")).Body
+		check.Contains(t, initialized, `"capabilities":{"tools":{"listChanged":true}}`)
+		check.Lacks(t, initialized, "secret_tool")
 		check.Equal(t, "a tool outside the scope", at.Call("secret_tool", "{}").Error.Code, -32602)
 		for _, method := range []string{
 			"prompts/list", "prompts/get", "resources/list", "resources/templates/list", "resources/read",
@@ -184,7 +184,7 @@ func TestSubscriptionsAndListChangesCrossTheTunnel(t *testing.T) {
 // withEachFullServer runs a test with the server "s" on the node "n", in each era and over each transport.
 func withEachFullServer(t *testing.T, test func(t *testing.T, b *testbed.Broker, n *testbed.Node)) {
 	t.Parallel()
-	for _, kind := range []string{"rich", "rich-legacy", "modern HTTP", "legacy HTTP"} {
+	for _, kind := range []string{"full", "full-legacy", "modern HTTP", "legacy HTTP"} {
 		t.Run(kind, func(t *testing.T) {
 			t.Parallel()
 			config := mock.StdioServer("s", kind)

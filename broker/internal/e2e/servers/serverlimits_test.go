@@ -11,7 +11,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
-func TestOneCredentialsOpenQuestionsLeaveRoomForAnothers(t *testing.T) {
+func TestOpenQuestionsAreLimitedPerCredential(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
 	b.NewFullNode(behindFilter(t, mock.NewFullServer(true), unfiltered))
@@ -29,10 +29,10 @@ func TestOneCredentialsOpenQuestionsLeaveRoomForAnothers(t *testing.T) {
 	check.Contains(t, ask(b.Client), "input_required")
 }
 
-func TestOneCredentialsSubscriptionsLeaveRoomForAnothers(t *testing.T) {
+func TestSubscriptionsAreLimitedPerCredential(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	b.NewFullNode(mock.StdioServer("s", "rich-legacy"))
+	b.NewFullNode(mock.StdioServer("s", "full-legacy"))
 	subscribe := func(c testbed.Client, prefix string, count int) (taken int) {
 		var uris []string
 		for i := range count {

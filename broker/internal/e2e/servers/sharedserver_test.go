@@ -15,7 +15,7 @@ import (
 
 const unknownCause = "unknown whom to ask"
 
-// elicitingSession is a legacy session at the puppet's endpoint that takes questions.
+// elicitingSession is a legacy session at the scripted server's endpoint that takes questions.
 type elicitingSession struct {
 	testbed.Client
 	session []string
@@ -26,14 +26,14 @@ func newElicitingSession(c testbed.Client) elicitingSession {
 	return elicitingSession{c, c.Initialize(`{"elicitation":{}}`)}
 }
 
-// start returns once the puppet has the call.
+// start returns once the server has the call.
 func (a elicitingSession) start(s *scriptedServer, id string) (testbed.Stream, message) {
 	a.T.Helper()
 	read := &check.Transcript{}
 	ended := testbed.Async(func() struct{} {
 		if resp, err := a.Open(a.T.Context(), http.MethodPost, "/mcp", testbed.ToolCall(id, "t", "{}"), a.session...); err == nil {
 			defer resp.Body.Close()
-			_, _ = io.Copy(read, resp.Body) // the tests judge what arrived
+			_, _ = io.Copy(read, resp.Body) // the tests check what arrived
 		}
 		return struct{}{}
 	})
@@ -116,7 +116,7 @@ func TestQuestionsInALegacyResultMakeASealedRound(t *testing.T) {
 	check.Contains(t, check.Receive(t, asked).body, "done")
 }
 
-func TestAStreamsLogLevelReachesTheServerAndItsNextLife(t *testing.T) {
+func TestAStreamsLogLevelReachesTheServerAlsoAfterItsRestart(t *testing.T) {
 	t.Parallel()
 	s, b := newScriptedServer(t), testbed.NewBroker(t)
 	s.attach(b)
@@ -129,16 +129,16 @@ func TestAStreamsLogLevelReachesTheServerAndItsNextLife(t *testing.T) {
 	told.Await(t, "prompts/list_changed")
 }
 
-func TestAGreetingWaitsForAServersFirstStart(t *testing.T) {
+func TestInitializeWaitsForAServersFirstStart(t *testing.T) {
 	t.Parallel()
 	s, b := newScriptedServer(t), testbed.NewBroker(t)
 	s.config.Servers = append(s.config.Servers, mock.StdioServer("broken", "broken"))
 	b.NewNode("n", s.config)
-	greeting := testbed.Async(func() testbed.Response { return b.AtServer("n", "s").PostMCP(testbed.RPC("1", "initialize", "{}")) })
+	initialized := testbed.Async(func() testbed.Response { return b.AtServer("n", "s").PostMCP(testbed.RPC("1", "initialize", "{}")) })
 	check.Equal(t, "one that never came up", b.AtServer("n", "broken").PostMCP(testbed.RPC("1", "initialize", "{}")).Status,
 		http.StatusServiceUnavailable)
 	close(s.ready)
-	check.Contains(t, check.Receive(t, greeting).Body, `"prompts":`, `"logging":`)
+	check.Contains(t, check.Receive(t, initialized).Body, `"prompts":`, `"logging":`)
 }
 
 func TestAStreamPastACredentialsShareOfANodeIsRefused(t *testing.T) {

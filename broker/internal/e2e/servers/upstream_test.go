@@ -67,7 +67,7 @@ func TestServersOfEveryKindAreAttached(t *testing.T) {
 	}
 }
 
-func TestAnHTTPServerThatRestartedIsGreetedAgain(t *testing.T) {
+func TestAnHTTPServerThatRestartedIsInitializedAgain(t *testing.T) {
 	t.Parallel()
 	b, server := testbed.NewBroker(t), mock.NewHTTPServer(t, &sdk.StreamableHTTPOptions{JSONResponse: true})
 	locked := server.Config
@@ -152,9 +152,9 @@ func TestLegacyServersThatDislikeTheProbeAreAttached(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
 	b.NewNode("n", testbed.WithServers(mock.StdioServer("a", "silent", "TOOLS", mock.Definition("silent")),
-		mock.StdioServer("b", "touchy", "TOOLS", mock.Definition("touchy"))))
-	b.AwaitTools("agentdock_context silent touchy")
-	for _, tool := range []string{"silent", "touchy"} {
+		mock.StdioServer("b", "strict", "TOOLS", mock.Definition("strict"))))
+	b.AwaitTools("agentdock_context silent strict")
+	for _, tool := range []string{"silent", "strict"} {
 		check.Contains(t, b.Call(tool, `{"node_id":"n"}`).Text(t), tool)
 	}
 	check.Equal(t, "set aside", must.Encode(b.NodeInfo("n").Rejected), "[]")

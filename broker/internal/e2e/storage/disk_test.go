@@ -110,13 +110,13 @@ func TestANearlyFullDiskRefusesNewDataWhileCallsGoOn(t *testing.T) {
 	check.Contains(t, d.Sh("nexusd audit"), "token.revoke", "echo")
 	d.Process.Output.Await(t, "the disk is nearly full")
 
-	// It starts like this too, and what is deleted then gives room again.
+	// It starts like this too, and what is deleted then frees space again.
 	d.CrashAndRestart()
 	calls()
 	d.RecallEdit("create", "recall/new.md", `"content":"x"`).Fails(t, "DISK_FULL")
 	d.RecallEdit("delete", "recall/bulk", `"dry_run":false`).Text(t)
 	d.Sh("nexusd recall purge --yes recall/bulk")
-	check.Eventually(t, "room, with the other program's file still there", func() bool {
+	check.Eventually(t, "free space, with the other program's file still there", func() bool {
 		return d.RecallEdit("create", "recall/new.md", `"content":"x"`).Succeeded()
 	})
 	check.Contains(t, d.RecallRead(testbed.Journal), "Before.")

@@ -22,11 +22,11 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
-// firstFormat has the first format of each entry of keptRecords that format 1 lacks.
+// firstFormat has the first format of each entry of recordKinds that format 1 lacks.
 var firstFormat = map[string]int{"receipts of imports": 2, "deleted sessions": 2}
 
 // recordKinds has every kind of record: how a broker is made to store it, and how a later one proves that it still
-// works. The steps run in this order. What make learns, such as a secret, reaches use through kept.notes.
+// works. The steps run in this order. What make learns, such as a secret, reaches use through archivedBroker.secrets.
 // CONTRIBUTING.md says how to add one.
 var recordKinds = []struct {
 	name      string
@@ -119,7 +119,7 @@ func (d *archivedBroker) postAsOwner(path, body string) string {
 }
 
 func (d *archivedBroker) runNode() {
-	server := mock.StdioServer("s", "rich-legacy")
+	server := mock.StdioServer("s", "full-legacy")
 	config := must.Encode(map[string]any{
 		"mcpServers": map[string]any{"s": map[string]any{"command": server.Command, "env": server.Env}},
 	})

@@ -24,7 +24,7 @@ var NameQuestion = &sdk.ElicitParams{
 //nolint:staticcheck // sampling and logging are deprecated, and still valid MCP
 func NewFullServer(onlyLegacy bool) *sdk.Server {
 	var subscribed, held, released atomic.Int32
-	server := sdk.NewServer(&sdk.Implementation{Name: "rich", Version: "7"}, &sdk.ServerOptions{
+	server := sdk.NewServer(&sdk.Implementation{Name: "full", Version: "7"}, &sdk.ServerOptions{
 		Instructions:       "Mind the secret_tool.",
 		SubscribeHandler:   func(context.Context, *sdk.SubscribeRequest) error { subscribed.Add(1); return nil },
 		UnsubscribeHandler: func(context.Context, *sdk.UnsubscribeRequest) error { subscribed.Add(-1); return nil },

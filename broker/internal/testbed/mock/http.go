@@ -13,7 +13,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 )
 
-// HTTPServer is an MCP server that demands a header, and can lose its sessions.
+// HTTPServer is an MCP server that requires a header, and can lose its sessions.
 type HTTPServer struct {
 	Config  mcpconfig.Server
 	opts    *sdk.StreamableHTTPOptions

@@ -36,9 +36,9 @@ func Serve(role string) {
 	switch role {
 	case "sdk":
 		_ = NewSDKServer(os.Getenv("WHO")).Run(context.Background(), &sdk.StdioTransport{})
-	case "rich", "rich-legacy":
-		_ = NewFullServer(role == "rich-legacy").Run(context.Background(), &sdk.StdioTransport{})
-	case "puppet":
+	case "full", "full-legacy":
+		_ = NewFullServer(role == "full-legacy").Run(context.Background(), &sdk.StdioTransport{})
+	case "scripted":
 		serveScripted()
 	case "broken":
 		fmt.Fprintln(os.Stderr, "cannot log in with", os.Getenv("API_KEY"))
@@ -111,7 +111,7 @@ func serveLegacy(role string) {
 		case m.Method == "initialize":
 			initialized = true
 			answer(`"result":{"protocolVersion":"2024-11-05","capabilities":{"tools":{}},"serverInfo":{"name":"old","version":"1"}}`)
-		case !initialized && role == "touchy":
+		case !initialized && role == "strict":
 			os.Exit(1)
 		case !initialized && role == "silent":
 		case m.Method == "tools/list":
@@ -164,7 +164,7 @@ func ServerCommand() string {
 
 // serveScripted joins its stdio to the test, which speaks for it.
 func serveScripted() {
-	conn := must.Get(net.Dial("tcp", os.Getenv("STRINGS")))
+	conn := must.Get(net.Dial("tcp", os.Getenv("TEST_ADDRESS")))
 	go func() {
 		_, _ = io.Copy(conn, os.Stdin)
 		os.Exit(0)

@@ -32,8 +32,8 @@ type Gate struct {
 }
 
 func NewGate() *Gate {
-	const room = 1000
-	return &Gate{make(chan struct{}, room), make(chan struct{}, room), make(chan struct{}, room), make(chan struct{})}
+	const capacity = 1000
+	return &Gate{make(chan struct{}, capacity), make(chan struct{}, capacity), make(chan struct{}, capacity), make(chan struct{})}
 }
 
 func (g *Gate) Release() { close(g.Open) }
