@@ -59,7 +59,11 @@ type AgentDockMessage struct {
 	Error           *AgentDockError `json:"error,omitempty"`
 }
 
-const TaskViewURI, ViewMIMEType = "ui://agentdock/task-progress", "text/html;profile=mcp-app"
+// The one view that an AgentDock offers.
+const (
+	TaskViewURI  = "ui://agentdock/task-progress"
+	ViewMIMEType = "text/html;profile=mcp-app"
+)
 
 func (c Client) PairAgentDock(code, name string) *AgentDock {
 	c.T.Helper()
@@ -244,8 +248,8 @@ func (ad *AgentDock) serve(l *AgentDockLink) error {
 	defer cancel()
 	defer l.Close()
 	workers.Go(func() {
-		for tick := time.Tick(
-			time.Duration(cmp.Or(max(l.Ready.HeartbeatMS, 0), 30_000)) * time.Millisecond); ctx.Err() == nil; {
+		tick := time.Tick(time.Duration(cmp.Or(max(l.Ready.HeartbeatMS, 0), 30_000)) * time.Millisecond)
+		for ctx.Err() == nil {
 			select {
 			case <-tick:
 				if !l.Mute.Load() {
@@ -275,7 +279,8 @@ func (ad *AgentDock) serve(l *AgentDockLink) error {
 		if m.Type != "tool.invoke" {
 			continue
 		}
-		if _, taken := inFlight.LoadOrStore(m.RequestID, true); taken || m.RequestID == "" || !strings.HasPrefix(string(m.Arguments), "{") {
+		_, taken := inFlight.LoadOrStore(m.RequestID, true)
+		if taken || m.RequestID == "" || !strings.HasPrefix(string(m.Arguments), "{") {
 			ad.T.Errorf("a malformed invoke: %.200s", data)
 		}
 		workers.Go(func() {

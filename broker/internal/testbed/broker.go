@@ -51,24 +51,32 @@ func NewBroker(t *testing.T, changes ...func(*broker.Config)) *Broker {
 	}
 	b.Start()
 	t.Cleanup(func() { b.Stop() })
-	b.connect()
+	b.HTTP = b.NewHTTPClient()
+	b.Token = b.NamedToken("everything").Token
 	return b
 }
 
-func (br *Broker) Start() {
-	b := must.Get(broker.New(br.Config))
-	br.Config.Listen, br.URL = b.Addr().String(), "http://"+b.Addr().String()
-	if br.Config.SelfSigned || br.Config.TLSCert != "" {
-		br.URL = "https://" + b.Addr().String()
+// Start starts the broker from Config, at the address that it had before.
+func (b *Broker) Start() {
+	server := must.Get(broker.New(b.Config))
+	b.Config.Listen = server.Addr().String()
+	b.URL = "http://" + b.Config.Listen
+	if b.Config.SelfSigned || b.Config.TLSCert != "" {
+		b.URL = "https://" + b.Config.Listen
 	}
-	br.Stop = RunUntilStopped(br.T, b.Run)
+	b.Stop = RunUntilStopped(b.T, server.Run)
 }
 
-// connect gives the world its client.
-func (b *Broker) connect() {
+// Restart stops the broker and starts it again.
+func (b *Broker) Restart() {
+	b.Stop()
+	b.Start()
+}
+
+// NewHTTPClient returns a client that trusts the broker, and has connections of its own.
+func (b *Broker) NewHTTPClient() *http.Client {
 	ca, _ := os.ReadFile(filepath.Join(b.Config.DataDir, "tls", "ca.pem")) // plain HTTP has none
-	b.HTTP = NewHTTPClient(b.T, ca)
-	b.Token = b.NewToken(admin.TokenRequest{Name: "everything"}).Token
+	return NewHTTPClient(b.T, ca)
 }
 
 func RunUntilStopped(t *testing.T, run func(context.Context) error) (stop func()) {
@@ -119,6 +127,18 @@ func (b *Broker) NewToken(request admin.TokenRequest) Client {
 	return b.WithToken(token.Secret)
 }
 
+// NamedToken returns a client with a new token for everything.
+func (b *Broker) NamedToken(name string) Client {
+	b.T.Helper()
+	return b.ScopedToken(name, authz.ScopeSpec{})
+}
+
+// ScopedToken returns a client with a new token for this scope.
+func (b *Broker) ScopedToken(name string, scope authz.ScopeSpec) Client {
+	b.T.Helper()
+	return b.NewToken(admin.TokenRequest{Name: name, ScopeSpec: scope})
+}
+
 func (b *Broker) NewPairingCode() (pairing admin.Pairing) {
 	b.Manage(http.MethodPost, "/v1/pairing-codes", nil, &pairing)
 	return pairing
@@ -143,7 +163,7 @@ func (b *Broker) AuditRecords(query string) []audit.Record {
 }
 
 func (b *Broker) NewApprovalToken(name string) Client {
-	return b.NewToken(admin.TokenRequest{Name: name, ScopeSpec: authz.ScopeSpec{Approve: true}})
+	return b.ScopedToken(name, authz.ScopeSpec{Approve: true})
 }
 
 func (b *Broker) AwaitApprovals(count int) []approval.Call {
@@ -155,8 +175,6 @@ func (b *Broker) AwaitApprovals(count int) []approval.Call {
 	})
 	return list.Approvals
 }
-
-func (b *Broker) NamedToken(name string) Client { return b.NewToken(admin.TokenRequest{Name: name}) }
 
 func (b *Broker) Grants() []authn.Grant {
 	var list api.GrantList

@@ -45,8 +45,9 @@ func (c Client) RecallEdit(action, path, more string) CallResult {
 
 func (c Client) RecallRead(path string) string {
 	c.T.Helper()
-	return must.Decode[struct{ Recall struct{ Body string } }](c.Call("recall_read",
-		fmt.Sprintf(`{"path":%q}`, path)).Text(c.T)).Recall.Body
+	text := c.Call("recall_read",
+		fmt.Sprintf(`{"path":%q}`, path)).Text(c.T)
+	return must.Decode[struct{ Recall struct{ Body string } }](text).Recall.Body
 }
 
 func (c Client) RecallSearch(query string) string {

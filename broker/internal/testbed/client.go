@@ -107,3 +107,8 @@ func (r Response) Equals(t *testing.T, status int, body string) {
 			len(r.Body), r.Err, status, len(body), r.Body)
 	}
 }
+
+// RootCAs returns the authorities that the client trusts.
+func (c Client) RootCAs() *x509.CertPool {
+	return c.HTTP.Transport.(*http.Transport).TLSClientConfig.RootCAs
+}

@@ -36,8 +36,8 @@ type Daemon struct {
 	Address string
 }
 
-func NewDaemon(t *testing.T) *Daemon {
-	d := &Daemon{Machine: NewMachine(t), T: t}
+func NewDaemon(t *testing.T, env ...string) *Daemon {
+	d := &Daemon{Machine: NewMachine(t, env...), T: t}
 	d.StartBroker()
 	d.Token = d.NewToken("everything")
 	return d
@@ -61,17 +61,6 @@ func (d *Daemon) Plugin(name string) pluginhost.Info {
 	return plugins[slices.IndexFunc(plugins, func(p pluginhost.Info) bool { return p.Name == name })]
 }
 
-// CrashPlugin kills a plugin's process, and waits for the next.
-func (d *Daemon) CrashPlugin(name string) {
-	d.T.Helper()
-	old := d.Plugin(name).PID
-	check.Equal(d.T, name+" is running", old > 0, true)
-	must.Do(must.Get(os.FindProcess(old)).Kill())
-	check.Eventually(d.T, "a new process of "+name, func() bool {
-		return !slices.Contains([]int{0, old}, d.Plugin(name).PID)
-	})
-}
-
 // FilesContaining lists the files of the data directory that hold text.
 func (d *Daemon) FilesContaining(text string) []string { return FilesContaining(d.DataDir, text) }
 
@@ -91,8 +80,8 @@ func (d *Daemon) NewAgentlinkDevice(name string) Client {
 		Code: must.Decode[admin.Pairing](d.Sh("nexusd pair --json --trust")).Code, DeviceID: "device_" + name,
 		Name: name, Kind: wire.NodeKind,
 	}
-	token := must.Decode[wire.PairResponse](d.WithToken("").Do(http.MethodPost, "/v1/nodes/pair",
-		must.Encode(request)).Body).DeviceToken
+	resp := d.WithToken("").Do(http.MethodPost, "/v1/nodes/pair", must.Encode(request))
+	token := must.Decode[wire.PairResponse](resp.Body).DeviceToken
 	check.Equal(d.T, "agentlink has paired", token != "", true)
 	return d.WithToken(token)
 }

@@ -22,8 +22,8 @@ func RandomBytes(size int) []byte {
 func (b *Broker) NewNodeWithFile(endpoint, name string, size int, tools ...agentlink.Tool) (*Node, string) {
 	dir, data := b.T.TempDir(), RandomBytes(size)
 	must.Do(os.WriteFile(filepath.Join(dir, name), data, 0o600))
-	return b.Pair("n",
-		endpoint).Connect(agentlink.Config{Shares: []string{dir}, ShareHidden: true, Tools: tools}), string(data)
+	config := agentlink.Config{Shares: []string{dir}, ShareHidden: true, Tools: tools}
+	return b.Pair("n", endpoint).Connect(config), string(data)
 }
 
 type PublishedFile struct {
@@ -42,7 +42,7 @@ func (c Client) Publish(path string) PublishedFile {
 // StallDownload starts a download on a connection of its own, and reads one byte of it.
 func (b *Broker) StallDownload(link string) *http.Response {
 	c := b.Client
-	c.HTTP = NewHTTPClient(b.T, must.Get(os.ReadFile(filepath.Join(b.Config.DataDir, "tls", "ca.pem"))))
+	c.HTTP = b.NewHTTPClient()
 	resp := must.Get(c.Open(b.T.Context(), http.MethodGet, link, ""))
 	b.T.Cleanup(func() { _ = resp.Body.Close() })
 	check.Equal(b.T, "status", resp.StatusCode, 200)

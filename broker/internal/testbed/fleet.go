@@ -1,7 +1,7 @@
 package testbed
 
 import (
-	"fmt"
+	"cmp"
 	"strings"
 
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
@@ -21,8 +21,7 @@ type FleetResult struct {
 func (f FleetResult) String() string {
 	var rows []string
 	for _, r := range f.Results {
-		row := strings.TrimSpace(fmt.Sprint(map[bool]string{true: r.NodeID, false: r.Name}[r.Name == ""], " ", r.Status,
-			" ", r.Error.Code))
+		row := strings.TrimSpace(cmp.Or(r.Name, r.NodeID) + " " + r.Status + " " + r.Error.Code)
 		for _, block := range r.Result.Content {
 			row += " " + block.Text
 		}

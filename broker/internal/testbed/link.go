@@ -15,7 +15,7 @@ import (
 // DialLink opens a link by hand, for tests that stop halfway or break the rules.
 func (b *Broker) DialLink(token string) (*wire.Conn, error) {
 	ctx := context.Background()
-	tlsConfig := &tls.Config{RootCAs: b.HTTP.Transport.(*http.Transport).TLSClientConfig.RootCAs}
+	tlsConfig := &tls.Config{RootCAs: b.RootCAs()}
 	var session wire.Session
 	var err error
 	if b.Transport == "quic" {

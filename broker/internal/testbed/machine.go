@@ -40,7 +40,7 @@ func NewMachine(t *testing.T, env ...string) *Machine {
 
 func (m *Machine) Command(script string) *exec.Cmd {
 	cmd := exec.Command("sh", "-c", script)
-	cmd.Env, cmd.Dir = m.Env, filepath.Dir(m.StateDir)
+	cmd.Env, cmd.Dir = m.Env, m.Home()
 	cmd.SysProcAttr = m.Attributes
 	return cmd
 }
@@ -123,10 +123,8 @@ func (m *Machine) AwaitOnline() {
 }
 
 func (m *Machine) NewClient(address, token string) Client {
-	return Client{
-		m.T, NewHTTPClient(m.T, must.Get(os.ReadFile(filepath.Join(m.DataDir, "tls", "ca.pem")))), "https://" + address,
-		token,
-	}
+	ca := must.Get(os.ReadFile(filepath.Join(m.DataDir, "tls", "ca.pem")))
+	return Client{T: m.T, HTTP: NewHTTPClient(m.T, ca), URL: "https://" + address, Token: token}
 }
 
 func (m *Machine) NewToken(arguments string) string {
@@ -134,3 +132,8 @@ func (m *Machine) NewToken(arguments string) string {
 }
 
 func (m *Machine) Home() string { return filepath.Dir(m.StateDir) }
+
+// WriteFile writes a file below Home.
+func (m *Machine) WriteFile(name, content string) {
+	must.Do(os.WriteFile(filepath.Join(m.Home(), name), []byte(content), 0o600))
+}

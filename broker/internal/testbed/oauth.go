@@ -12,6 +12,13 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
+const (
+	// RedirectURI is that of NewOAuthClient.
+	RedirectURI = "https://client.example/callback"
+	// PKCEVerifier is that of every authorization request.
+	PKCEVerifier = "a-verifier-of-the-length-that-pkce-asks-for-at-least"
+)
+
 // OAuthClient is an OAuth client.
 type OAuthClient struct {
 	Client `json:"-"`

@@ -50,7 +50,8 @@ func (b *Broker) TryInstall(opts fixture.Options) string {
 
 func (b *Broker) ConfigureAlpha(changes string) string {
 	var settings hostcore.Settings
-	if err := b.TryManage(http.MethodPatch, "/v1/plugins/alpha/settings", json.RawMessage(changes), &settings); err != nil {
+	err := b.TryManage(http.MethodPatch, "/v1/plugins/alpha/settings", json.RawMessage(changes), &settings)
+	if err != nil {
 		return err.Error()
 	}
 	for name, set := range settings.Secrets {

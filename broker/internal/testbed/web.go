@@ -11,11 +11,8 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
-const (
-	OwnerPassword = "planted-password"
-	RedirectURI   = "https://client.example/callback"
-	PKCEVerifier  = "a-verifier-of-the-length-that-pkce-asks-for-at-least"
-)
+// OwnerPassword is the password of the owner's account.
+const OwnerPassword = "planted-password"
 
 // WebClient is a browser without a screen: it keeps cookies, and sends forms.
 type WebClient struct {
@@ -47,7 +44,8 @@ func (c Client) PostForm(target string, values url.Values, headers ...string) Re
 func (web *WebClient) Submit(target string, fields ...string) Response {
 	resp := web.PostForm(target, Form(append(fields, "csrf_token", web.CSRF)...))
 	if resp.Header.Get("Set-Cookie") != "" {
-		if token := regexp.MustCompile(`name="csrf_token" value="(\w+)"`).FindStringSubmatch(web.Get("/console/account").Body); token != nil {
+		token := regexp.MustCompile(`name="csrf_token" value="(\w+)"`).FindStringSubmatch(web.Get("/console/account").Body)
+		if token != nil {
 			web.CSRF = token[1]
 		}
 	}
@@ -57,8 +55,6 @@ func (web *WebClient) Submit(target string, fields ...string) Response {
 func (web *WebClient) SignIn(password string, more ...string) Response {
 	return web.Submit("/console/sign-in", append(more, "user", "admin", "password", password)...)
 }
-
-func (web *WebClient) SignedIn() bool { return web.Get("/console/account").Status == http.StatusOK }
 
 func (web *WebClient) Cookies() (header string) {
 	for _, cookie := range web.HTTP.Jar.Cookies(must.Get(url.Parse(web.URL))) {
@@ -81,4 +77,19 @@ func (web *WebClient) Follow(resp Response) string {
 	web.T.Helper()
 	check.Equal(web.T, "a redirect, not "+resp.Body, resp.Status, http.StatusSeeOther)
 	return web.Get(resp.Header.Get("Location")).Body
+}
+
+// InitOwner creates the owner's account, with OwnerPassword.
+func (m *Machine) InitOwner() {
+	m.T.Helper()
+	m.Sh("echo " + OwnerPassword + " | nexusd admin init --password-stdin")
+}
+
+// SignInOwner creates the owner's account, and signs in.
+func (d *Daemon) SignInOwner() *WebClient {
+	d.T.Helper()
+	d.InitOwner()
+	web := d.NewWebClient()
+	check.Equal(d.T, "sign-in", web.SignIn(OwnerPassword).Status, http.StatusSeeOther)
+	return web
 }

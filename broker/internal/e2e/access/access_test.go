@@ -69,7 +69,7 @@ func TestWhatACallerMayNotUseItDoesNotSee(t *testing.T) {
 			[]string{"wipe", "shell"},
 		},
 	} {
-		caller := b.NewToken(admin.TokenRequest{Name: name, ScopeSpec: c.scope})
+		caller := b.ScopedToken(name, c.scope)
 		check.Equal(t, name, caller.ToolNames(), c.tools)
 		call := func(pair string) testbed.CallResult {
 			tool, node, _ := strings.Cut(pair, " ")
@@ -87,7 +87,7 @@ func TestWhatACallerMayNotUseItDoesNotSee(t *testing.T) {
 	}
 
 	// A refusal reads the same whether the thing is forbidden or does not exist.
-	caller := b.NewToken(admin.TokenRequest{Name: "prober", ScopeSpec: authz.ScopeSpec{Nodes: []string{"home"}}})
+	caller := b.ScopedToken("prober", authz.ScopeSpec{Nodes: []string{"home"}})
 	check.Equal(t, "node", strings.ReplaceAll(caller.Call("echo", `{"node_id":"vault"}`).Body, "vault", "nowhere"),
 		caller.Call("echo", `{"node_id":"nowhere"}`).Body)
 	check.Equal(t, "tool", strings.ReplaceAll(caller.Call("launch", `{"node_id":"home"}`).Body, "launch", "nothing"),
@@ -100,8 +100,8 @@ func TestScopesFollowIdsAndTagsNotNames(t *testing.T) {
 	b := testbed.NewBroker(t)
 	b.NewNode("public", testbed.WithTools(mock.Echo))
 	b.NewNode("private", testbed.WithTools(mock.Echo))
-	byName := b.NewToken(admin.TokenRequest{Name: "by name", ScopeSpec: authz.ScopeSpec{Nodes: []string{"public"}}})
-	byTag := b.NewToken(admin.TokenRequest{Name: "by tag", ScopeSpec: authz.ScopeSpec{Nodes: []string{"tag:Lab"}}})
+	byName := b.ScopedToken("by name", authz.ScopeSpec{Nodes: []string{"public"}})
+	byTag := b.ScopedToken("by tag", authz.ScopeSpec{Nodes: []string{"tag:Lab"}})
 	check.Equal(t, "no node has the tag", byTag.ToolNames(), "agentdock_context")
 
 	b.ChangeNode("public", fleet.Change{Name: new("old")})
@@ -138,7 +138,7 @@ func TestATokenEndsByRevocationOrExpiry(t *testing.T) {
 	t.Parallel()
 	b, g := testbed.NewBroker(t), mock.NewGate()
 	b.NewNodeWithFile(b.URL, "f", 10, g.Tool())
-	revoked := b.NewToken(admin.TokenRequest{Name: "revoked"})
+	revoked := b.NamedToken("revoked")
 	link := revoked.Publish("f").URL
 	open := revoked.CallAsync("wait", `{"node_id":"n"}`)
 	check.Receive(t, g.Started)
@@ -156,7 +156,7 @@ func TestAuditHasEveryCall(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
 	n, _ := b.NewNodeWithFile(b.URL, "f", 10, mock.Echo, mock.Mirror)
-	reader := b.NewToken(admin.TokenRequest{Name: "reader", ScopeSpec: authz.ScopeSpec{ReadOnly: true}})
+	reader := b.ScopedToken("reader", authz.ScopeSpec{ReadOnly: true})
 	const arguments = `{"node_id":"n","password":"planted-argument"}`
 	reader.Call("echo", arguments).Text(t)
 	reader.Call("mirror", arguments)
@@ -164,8 +164,7 @@ func TestAuditHasEveryCall(t *testing.T) {
 	b.Get(reader.Publish("f").URL)
 	check.Eventually(t, "the download's record", func() bool { return len(b.AuditRecords("who=reader")) == 4 })
 
-	b.Stop()
-	b.Start()
+	b.Restart()
 	var rows []string
 	for _, r := range b.AuditRecords("node=n") {
 		rows = append(rows, strings.Join(strings.Fields(r.Who+" "+r.Action+" "+r.Tool+" "+r.Outcome), " "))

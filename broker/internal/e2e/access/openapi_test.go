@@ -55,8 +55,7 @@ func (d apiDescription) check(t *testing.T, what string, content apiContent, bod
 
 func TestTheAPIDescriptionIsTrue(t *testing.T) {
 	t.Parallel()
-	daemon := &testbed.Daemon{Machine: testbed.NewMachine(t, "NEXUS_AUTH_TOKEN="+testbed.APIToken), T: t}
-	daemon.StartBroker()
+	daemon := testbed.NewDaemon(t, "NEXUS_AUTH_TOKEN="+testbed.APIToken)
 	owner, committed := daemon.WithToken(testbed.APIToken), string(must.Get(os.ReadFile(filepath.Join(testbed.ModuleRoot(), "docs", "openapi.json"))))
 	if daemon.Sh("nexusd openapi") != committed ||
 		!reflect.DeepEqual(must.Decode[any](owner.Get("/v1/openapi.json").Body), must.Decode[any](committed)) {
@@ -81,7 +80,8 @@ func TestTheAPIDescriptionIsTrue(t *testing.T) {
 	}
 	for _, route := range routes {
 		route = strings.ReplaceAll(route, "...}", "}")
-		if _, described := operations[route]; !described && route != "/v1/" && regexp.MustCompile(`^(\w+ )?/v1/`).MatchString(route) {
+		_, described := operations[route]
+		if !described && route != "/v1/" && regexp.MustCompile(`^(\w+ )?/v1/`).MatchString(route) {
 			t.Errorf("%s is not described; add it to api.Operations, or for a plugin to bundledOperations", route)
 		}
 		delete(unrouted, route)

@@ -234,9 +234,7 @@ func bundledRule(pattern string) string {
 func TestEachBundledRouteOpensOnlyByItsRule(t *testing.T) {
 	t.Parallel()
 	d := testbed.NewDaemon(t)
-	d.Sh("echo " + testbed.OwnerPassword + " | nexusd admin init --password-stdin")
-	web := d.NewWebClient()
-	web.SignIn(testbed.OwnerPassword)
+	web := d.SignInOwner()
 	granted, routes := web.Grant(d.NewOAuthClient("app")), 0
 	ad, agentlink := d.NewAgentDock("dock", "--trust").Client, d.NewAgentlinkDevice("link")
 	agent := d.WithToken(d.InviteAgent("create bot").Key)

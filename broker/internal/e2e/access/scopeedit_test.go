@@ -34,9 +34,7 @@ func summary(token authn.Token) string {
 func TestAnEditChangesOnlyWhatIsGivenAndKeepsTheSecret(t *testing.T) {
 	t.Parallel()
 	d := testbed.NewDaemon(t)
-	d.Sh("echo " + testbed.OwnerPassword + " | nexusd admin init --password-stdin")
-	web := d.NewWebClient()
-	web.SignIn(testbed.OwnerPassword)
+	web := d.SignInOwner()
 	secrets := []string{d.NewToken("t"), web.Grant(d.NewOAuthClient("editor"), "permission", "notes.private").Access}
 	grant := must.Decode[[]authn.Grant](d.Sh("nexusd grant list --json"))[0].ID
 	for i, command := range []string{"nexusd token edit t ", "nexusd grant edit " + grant + " "} {

@@ -18,7 +18,6 @@ import (
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
-	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
@@ -55,12 +54,11 @@ func TestOlderAndNewerAgentDocksJoinAMixedFleet(t *testing.T) {
 			`"context":{"skills":[{"name":"deploy","skill_ref":"r"}],"dynamic_mcp":[],"rules":["be brief"],"of_tomorrow":1}`)
 	}
 	check.Contains(t, described(b.Client, "bare"), "does not offer context.local")
-	check.Lacks(t, described(b.NewToken(admin.TokenRequest{Name: "reader", ScopeSpec: authz.ScopeSpec{ReadOnly: true}}),
+	check.Lacks(t, described(b.ScopedToken("reader", authz.ScopeSpec{ReadOnly: true}),
 		"newer"), "deploy", "task_manage")
 	check.Contains(t, b.Call("file_publish", `{"node_id":"bare","path":"1"}`).Text(t), "its-own")
 
-	b.Stop()
-	b.Start()
+	b.Restart()
 	check.Equal(t, "listed while offline", b.ToolNames(), "agentdock_context echo file_publish task_manage")
 	b.Call("echo", `{"node_id":"newer"}`).Fails(t, "NODE_OFFLINE", "Start AgentDock")
 }
@@ -274,9 +272,8 @@ func TestAnAgentDocksViewsAreTheResourcesOfThoseWhoHaveTheirTools(t *testing.T) 
 		"reader":         {authz.ScopeSpec{ReadOnly: true}, false},
 		"the other node": {authz.ScopeSpec{Nodes: []string{"first"}}, false},
 	} {
-		check.Equal(t, name,
-			strings.Contains(b.NewToken(admin.TokenRequest{Name: name, ScopeSpec: c.scope}).PostMCP(read).Body,
-				"second"), c.reads)
+		check.Equal(t, name, strings.Contains(b.ScopedToken(name, c.scope).PostMCP(read).Body,
+			"second"), c.reads)
 	}
 	must.Do(l.Close())
 	b.AwaitOnline("second", false)

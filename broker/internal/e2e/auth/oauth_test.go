@@ -237,8 +237,7 @@ func TestProcessesThatShareARefreshTokenKeepTheirGrant(t *testing.T) {
 	held, random := []testbed.Tokens{first, first, first}, rand.New(rand.NewPCG(7, 7))
 	for step := range 24 {
 		if step == 12 {
-			b.Stop()
-			b.Start()
+			b.Restart()
 		}
 		i := random.IntN(len(held))
 		next := app.Refresh(held[i].Refresh)
@@ -302,8 +301,7 @@ func TestAnAccessTokenExpiresAndItsGrantKeepsItsLastUse(t *testing.T) {
 	created := b.Grants()[0].CreatedAt
 	check.Eventually(t, "expiry", func() bool { return !b.Accepts(granted.Access) })
 	check.Equal(t, "refreshed", app.Refresh(granted.Refresh, "resource", b.URL+"/mcp/").ExpiresIn, 2)
-	b.Stop()
-	b.Start()
+	b.Restart()
 	grant := b.Grants()[0]
 	check.Equal(t, "listed", fmt.Sprint(grant.Name, " ", must.Get(url.Parse(grant.RedirectURI)).Host, " ",
 		grant.LastUsed.After(created)), "app client.example true")

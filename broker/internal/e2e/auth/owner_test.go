@@ -51,9 +51,8 @@ func TestASetUpLinkWorksOnceAndExpires(t *testing.T) {
 	cookie := web.SignIn(testbed.OwnerPassword).Header.Get("Set-Cookie")
 	check.Contains(t, cookie, "__Host-", "HttpOnly", "Secure", "SameSite=Lax")
 
-	b.Stop()
-	b.Start()
-	check.Equal(t, "signed in after a restart", web.SignedIn(), true)
+	b.Restart()
+	check.Equal(t, "signed in after a restart", signedIn(web), true)
 	check.Equal(t, "links once there is an owner", len(links), 0)
 }
 
@@ -72,16 +71,16 @@ func TestAdminCommandsWorkWithAndWithoutARunningBroker(t *testing.T) {
 	check.Contains(t, m.ShFails("nexusd admin init"), "already has its owner")
 
 	m.Sh("nexusd admin sign-out " + regexp.MustCompile(`signin_\w+`).FindString(m.Sh("nexusd admin sign-ins")))
-	check.Equal(t, "signed out from the host", web.SignedIn(), false)
+	check.Equal(t, "signed out from the host", signedIn(web), false)
 	web.SignIn("caf\u00e9 au lait ")
 
 	running.Stop(syscall.SIGTERM)
 	link := must.Decode[owner.Link](m.Sh("nexusd admin recover --json")).URL
 	m.Serve(listen)
-	check.Equal(t, "a link alone ends nothing", web.SignedIn(), true)
+	check.Equal(t, "a link alone ends nothing", signedIn(web), true)
 	other := m.NewClient(address, "").NewWebClient()
 	check.Equal(t, "recovery", setUp(other, link, testbed.OwnerPassword).Status, 303)
-	check.Equal(t, "who is signed in", fmt.Sprint(web.SignedIn(), other.SignedIn()), "false true")
+	check.Equal(t, "who is signed in", fmt.Sprint(signedIn(web), signedIn(other)), "false true")
 	m.Sh(`printf '\377\376f\0r\0o\0m\0 \0P\0o\0w\0e\0r\0S\0h\0e\0l\0l\0\r\0\n\0' | nexusd admin recover --password-stdin`)
 	check.Equal(t, "a password that was saved as UTF-16", other.SignIn("from PowerShell").Status, 303)
 	check.Contains(t, m.Sh("nexusd audit --action owner"), "owner.init", "owner.sign_in", "owner.sign_out", "owner.recover")
@@ -105,7 +104,7 @@ func TestAPasswordChangeEndsTheOtherSignIns(t *testing.T) {
 	check.Equal(t, "listed", len(must.Decode[owner.Summary](here.Get("/v1/owner").Body).SignIns), 2)
 	check.Equal(t, "change", change(testbed.OwnerPassword).Status, 303)
 	check.Equal(t, "its open call", check.Receive(t, call).Status, 401)
-	check.Equal(t, "who is signed in", fmt.Sprint(here.SignedIn(), there.SignedIn()), "true false")
+	check.Equal(t, "who is signed in", fmt.Sprint(signedIn(here), signedIn(there)), "true false")
 	check.Equal(t, "old and new", fmt.Sprint(there.SignIn(testbed.OwnerPassword).Status, there.SignIn("a new password").Status),
 		"401 303")
 
@@ -205,4 +204,8 @@ func TestGuessingIsThrottledWithoutLockingTheOwnerOut(t *testing.T) {
 	failed := b.AuditRecords("action=owner.sign_in&outcome=failed")
 	check.Equal(t, "audited", len(failed), statuses[401])
 	check.Equal(t, "what was typed", strings.Contains(must.Encode(failed), "planted"), false)
+}
+
+func signedIn(web *testbed.WebClient) bool {
+	return web.Get("/console/account").Status == http.StatusOK
 }

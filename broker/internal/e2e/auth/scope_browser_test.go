@@ -25,7 +25,7 @@ func chosenScope(tab browser.Tab) string {
 
 func newDaemonWithNode(t *testing.T) (d *testbed.Daemon, nas string) {
 	d = testbed.NewDaemon(t)
-	d.Sh("echo " + testbed.OwnerPassword + " | nexusd admin init --password-stdin")
+	d.InitOwner()
 	d.Pair("nas")
 	return d, must.Decode[[]struct{ ID string }](d.Sh("nexusd node list --json"))[0].ID
 }
@@ -43,7 +43,7 @@ func TestInABrowserTheConsentPageSaysAndKeepsWhatIsChosen(t *testing.T) {
 	redirect := callback.URL + "/callback"
 	app, tab := d.RegisterOAuthClient(`{"client_name":"Editor","redirect_uris":["`+redirect+`"]}`), browser.NewTab(t)
 	tab.Open(d.URL + app.AuthorizeURL("redirect_uri", redirect))
-	tab.SignIn(testbed.OwnerPassword)
+	signIn(tab, testbed.OwnerPassword)
 	tab.Shows("Included. It may read, change and delete all of this", "Recall", "Workflow")
 	tab.Tick("Only read")
 	tab.Await("It may read all of this")
@@ -65,7 +65,7 @@ func TestInABrowserTheConsentPageSaysAndKeepsWhatIsChosen(t *testing.T) {
 	signIns := must.Decode[[]struct{ ID string }](d.Sh("nexusd admin sign-ins --json"))
 	d.Sh("nexusd admin sign-out " + signIns[0].ID)
 	tab.Press("Allow")
-	tab.SignIn(testbed.OwnerPassword)
+	signIn(tab, testbed.OwnerPassword)
 	tab.Shows("Allow this client?", "Not included,")
 	check.Equal(t, "the choice after a new sign-in", chosenScope(tab), chosen)
 	browser.Run(tab, chromedp.Reload())
@@ -87,7 +87,7 @@ func TestInABrowserTheOwnerEditsAToken(t *testing.T) {
 	caller, tab := d.WithToken(d.NewToken("agent --node nas --tool '!wipe' --expires 30d")), browser.NewTab(t)
 	d.Sh("nexusd token revoke everything")
 	tab.Open(d.URL + "/console/access")
-	tab.SignIn(testbed.OwnerPassword)
+	signIn(tab, testbed.OwnerPassword)
 	tab.Shows("Tools: !wipe")
 	tab.Press("Edit")
 	tab.Shows("Edit agent", "Not included,")

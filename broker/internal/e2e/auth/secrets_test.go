@@ -19,7 +19,7 @@ func TestNoSecretOrArgumentReachesALogOrTheDisk(t *testing.T) {
 	t.Parallel()
 	m := testbed.NewMachine(t,
 		"NEXUS_AUTH_TOKEN=planted-api-token-of-some-length", "NEXUS_LOG_LEVEL=debug", "AGENTLINK_LOG_LEVEL=debug")
-	home := filepath.Dir(m.StateDir)
+	home := m.Home()
 	must.Do(os.Mkdir(filepath.Join(home, "shared"), 0o700))
 	must.Do(os.WriteFile(filepath.Join(home, "shared", "f"), []byte("planted-result"), 0o600))
 	broker, address := m.Serve("--self-signed --listen 127.0.0.1:0 >stdout")

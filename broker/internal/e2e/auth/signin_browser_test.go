@@ -43,7 +43,7 @@ func TestInABrowserTheOwnerSetsUpAndSecuresTheAccount(t *testing.T) {
 	tab.Menu("Account & Sessions")
 	tab.Shows("Account", "This browser", "Go-http-client")
 	tab.Confirm("End sign-in", "127.0.0.1")
-	check.Equal(t, "the other browser", other.SignedIn(), false)
+	check.Equal(t, "the other browser", signedIn(other), false)
 
 	tab.Fill("#password [name=password]", testbed.OwnerPassword, "[name=new_password]", "a new password", "[name=repeated]",
 		"a new password")
@@ -56,7 +56,7 @@ func TestInABrowserTheOwnerSetsUpAndSecuresTheAccount(t *testing.T) {
 	tab.Press("Turn it on")
 	tab.Menu("Sign out")
 	tab.Fill("[name=code]", must.Get(totp.GenerateCode(key, time.Now().Add(30*time.Second))))
-	tab.SignIn("a new password")
+	signIn(tab, "a new password")
 	tab.Menu("Account & Sessions")
 	tab.Fill("#second-factor [name=password]", "a new password")
 	tab.Press("Turn it off")
@@ -66,13 +66,14 @@ func TestInABrowserTheOwnerSetsUpAndSecuresTheAccount(t *testing.T) {
 // withOAuthBroker runs the real commands, with an owner, a node with a file and a server, and brief access tokens.
 func withOAuthBroker(t *testing.T) (*testbed.Machine, testbed.Client) {
 	m := testbed.NewMachine(t)
-	m.Sh("mkdir shared; printf 'from afar' >shared/f; echo " + testbed.OwnerPassword + " | nexusd admin init --password-stdin")
+	m.Sh("mkdir shared; printf 'from afar' >shared/f")
+	m.InitOwner()
 	_, address := m.Serve("--self-signed --listen 127.0.0.1:0 --oauth-token-ttl 3s")
 	m.Pair("laptop")
 	servers := must.Encode(map[string]any{
 		"servers": map[string]any{"s": map[string]any{"command": "sh", "args": []string{"-c", mock.ServerCommand()}}},
 	})
-	must.Do(os.WriteFile(filepath.Join(filepath.Dir(m.StateDir), "mcp.json"), []byte(servers), 0o600))
+	m.WriteFile("mcp.json", servers)
 	m.Start("agentlink run --share shared --mcp-config mcp.json")
 	watcher := m.NewClient(address, m.NewToken("watcher"))
 	check.Eventually(t, "the node's server", func() bool { return watcher.ToolDefinitions()["whoami"] != nil })
@@ -83,7 +84,7 @@ func withOAuthBroker(t *testing.T) (*testbed.Machine, testbed.Client) {
 func consent(tab browser.Tab, url, client string, ticks ...string) {
 	tab.T.Helper()
 	tab.Open(url)
-	tab.SignIn(testbed.OwnerPassword)
+	signIn(tab, testbed.OwnerPassword)
 	for _, label := range ticks {
 		tab.Tick(label)
 	}
@@ -166,4 +167,11 @@ func TestInABrowserTheConformanceSuitesAuthorizationScenariosPass(t *testing.T) 
 			t.Log(result.ID)
 		}
 	}
+}
+
+func signIn(tab browser.Tab, password string) {
+	tab.T.Helper()
+	tab.Shows("Sign in")
+	tab.Fill("[name=user]", "admin", "[name=password]", password)
+	tab.Press("Sign in")
 }

@@ -143,7 +143,7 @@ func TestNotesKeepWhatTheyAcknowledged(t *testing.T) {
 	must.Do(os.WriteFile(keyFile, []byte(must.Get(age.GenerateX25519Identity()).String()), 0o600))
 	texts := map[string]string{}
 	for round, interrupt := range []func(){
-		func() { d.CrashPlugin("notes") },
+		func() { crashPlugin(d, "notes") },
 		func() { d.Sh("nexusd plugin restart notes") },
 		d.CrashAndRestart,
 		func() { // as the change of key begins
@@ -176,7 +176,7 @@ func TestNotesExportOpensWithAge(t *testing.T) {
 	t.Parallel()
 	d := testbed.NewDaemon(t)
 	builtAge()
-	home := filepath.Dir(d.StateDir)
+	home := d.Home()
 	d.Call(notesTool, notesWriting).Text(t)
 	want := must.Decode[struct{ Content string }](d.Call(notesTool, notesReading).Text(t)).Content
 	opened := func(file, key string) string {

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -106,7 +107,8 @@ func appendBeside(t *testing.T, d *testbed.Daemon, mayFail bool, disturb func(aw
 		writers.Go(func() {
 			for i := 0; !stop.Load(); i++ {
 				line := fmt.Sprintf("writer%dline%d", writer, i)
-				if o := current.Load().RecallEdit("append", testbed.Journal, fmt.Sprintf(`"append":%q`, line)); o.Succeeded() {
+				o := current.Load().RecallEdit("append", testbed.Journal, fmt.Sprintf(`"append":%q`, line))
+				if o.Succeeded() {
 					acknowledged.Store(line, true)
 					count.Add(1)
 				} else if !mayFail {
@@ -149,7 +151,7 @@ func TestRecallKeepsWhatItAcknowledgedThroughSIGKILL(t *testing.T) {
 	d := testbed.NewDaemon(t)
 	appendBeside(t, d, true, func(awaitWrites func()) {
 		awaitWrites()
-		d.CrashPlugin("recall")
+		crashPlugin(d, "recall")
 		awaitWrites()
 		d.CrashAndRestart()
 		awaitWrites()
@@ -220,4 +222,15 @@ func TestBundledPluginsAreProcessesAndCannotBeReplaced(t *testing.T) {
 	d.Env = append(d.Env, "TOOLS="+mock.Definition("Recall_Search")+","+mock.Definition("good"))
 	d.Start("agentlink run -- " + strings.Replace(mock.ServerCommand(), "=sdk", "=legacy", 1))
 	d.AwaitTools("agentdock_context private_note_manage workflow_template_manage good")
+}
+
+// crashPlugin kills a plugin's process, and waits for the next.
+func crashPlugin(d *testbed.Daemon, name string) {
+	d.T.Helper()
+	old := d.Plugin(name).PID
+	check.Equal(d.T, name+" is running", old > 0, true)
+	must.Do(syscall.Kill(old, syscall.SIGKILL))
+	check.Eventually(d.T, "a new process of "+name, func() bool {
+		return !slices.Contains([]int{0, old}, d.Plugin(name).PID)
+	})
 }

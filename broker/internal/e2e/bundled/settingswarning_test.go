@@ -37,9 +37,7 @@ func TestTheSettingsFormConfirmsOnlyTheValuesThatWereWarnedOf(t *testing.T) {
 	t.Parallel()
 	d := testbed.NewDaemon(t)
 	d.Sh("nexusd agent create ada && for n in 1 2 3 4 5; do nexusd chat send ada $n; done")
-	d.Sh("echo " + testbed.OwnerPassword + " | nexusd admin init --password-stdin")
-	web := d.NewWebClient()
-	web.SignIn(testbed.OwnerPassword)
+	web := d.SignInOwner()
 	save := func(keep string, more ...string) testbed.Response {
 		return web.Submit("/console/plugins/live", append(more, "do", "nexus-settings", "field.keep_messages", keep)...)
 	}

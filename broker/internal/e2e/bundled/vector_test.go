@@ -55,7 +55,7 @@ func TestVectorUsesItsKeyAndNeverShowsIt(t *testing.T) {
 
 	shown += d.Sh("echo " + vectorKey + " | nexusd plugin config vector --json api_key=-")
 	check.Contains(t, d.Sh("nexusd vector test"), "tiny gave 3 dimensions")
-	d.CrashPlugin("vector")
+	crashPlugin(d, "vector")
 	firstBroker := d.Process
 	d.CrashAndRestart()
 	check.Contains(t, d.Sh("nexusd vector test --json"), `"ok": true`, `"model": "tiny"`, `"dimension": 3`, `"latency_ms"`,

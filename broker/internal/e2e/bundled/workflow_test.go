@@ -72,7 +72,7 @@ func TestWorkflowKeepsWhatItAcknowledged(t *testing.T) {
 	t.Parallel()
 	d := testbed.NewDaemon(t)
 	for id, interrupt := range map[string]func(){
-		"plugin":  func() { d.CrashPlugin("workflow") },
+		"plugin":  func() { crashPlugin(d, "workflow") },
 		"restart": func() { d.Sh("nexusd plugin restart workflow") },
 		"broker":  d.CrashAndRestart,
 	} {

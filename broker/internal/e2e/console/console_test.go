@@ -12,7 +12,6 @@ import (
 	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
-	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
@@ -151,7 +150,7 @@ func TestAToolsFormSendsWhatWasTypedAndEscapesANodesText(t *testing.T) {
 	n := b.NewNode("n", testbed.WithTools(typed, agentlink.Tool{
 		Name: "odd", InputSchema: []byte(`{"type":"object"}`), Description: mark, Handler: mock.Echo.Handler,
 	}))
-	b.NewToken(admin.TokenRequest{Name: mark}).Call("echo", `{"node_id":"n"}`).Text(t)
+	b.NamedToken(mark).Call("echo", `{"node_id":"n"}`).Text(t)
 	b.ChangeNode("n", fleet.Change{Name: new(mark)})
 	web := b.SignInOwner()
 	call := func(fields ...string) string {

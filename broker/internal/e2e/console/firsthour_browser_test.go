@@ -40,7 +40,7 @@ func TestInABrowserANewOwnersFirstHour(t *testing.T) {
 	tab.Fill("[name=name]", "editor")
 	tab.Tick("Ask me first")
 	tab.Shows("New token")
-	tab.DoubleClick("Make the token")
+	doubleClick(tab, "Make the token")
 	tab.Click("Cursor")
 	editor := d.WithToken(tab.Text("#token code"))
 	tab.Shows("Copy it now", `"Authorization": "Bearer `+editor.Token)
@@ -128,4 +128,15 @@ func TestInABrowserTheOwnerManagesNodesAndPlugins(t *testing.T) {
 		strings.Contains(browser.Run(tab, chromedp.Evaluate[string](`document.body.outerHTML`)), "planted-key"), false)
 	tab.Confirm("Disable", "Disable vector?")
 	check.Equal(t, "its state", d.Plugin("vector").State, "disabled")
+}
+
+// doubleClick is Press, with a second click in the moment after the form has left, which must send nothing.
+func doubleClick(tab browser.Tab, label string) {
+	tab.T.Helper()
+	browser.Run(tab, chromedp.Evaluate[bool](`addEventListener("submit", ({ submitter, target }) => {
+		const again = new SubmitEvent("submit", { submitter, bubbles: true, cancelable: true });
+		sessionStorage.sentTwice = target.dispatchEvent(again);
+	}, { once: true }); true`))
+	tab.Press(label)
+	check.Equal(tab.T, "sent twice", browser.Run(tab, chromedp.Evaluate[string](`sessionStorage.sentTwice`)), "false")
 }

@@ -84,7 +84,7 @@ func TestInABrowserTheOwnerEditsRecall(t *testing.T) {
 	d.Call("recall_write",
 		`{"target":"card","action":"create","confirmed":true,"project":"shop","card_type":"project_trap","title":"Reload, never restart",`+
 			`"content":"A restart drops the open checkouts. Send the server a HUP instead."}`).Text(t)
-	d.Sh("echo " + testbed.OwnerPassword + " | nexusd admin init --password-stdin")
+	d.InitOwner()
 
 	// A hit's link opens its document, although a sign-in comes between.
 	tab := browser.NewTab(t)

@@ -6,8 +6,6 @@ import (
 	"fmt"
 	"io"
 	"net/http"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -36,7 +34,7 @@ func readOnlyToken(b *testbed.Broker) testbed.Client {
 // separateConnection returns a client with a connection of its own, which takes little that it does not read.
 func separateConnection(b *testbed.Broker, token string) testbed.Client {
 	c := b.WithToken(token)
-	c.HTTP = testbed.NewHTTPClient(b.T, must.Get(os.ReadFile(filepath.Join(b.Config.DataDir, "tls", "ca.pem"))))
+	c.HTTP = b.NewHTTPClient()
 	c.HTTP.Transport.(*http.Transport).HTTP2 = &http.HTTP2Config{MaxReceiveBufferPerStream: 64 << 10}
 	c.HTTP.Transport.(*http.Transport).ExpectContinueTimeout = check.Timeout
 	return c
@@ -271,7 +269,8 @@ func TestAnAnswerRepeatsLittleOfItsRequest(t *testing.T) {
 		testbed.RPC(must.Encode(long), "ping", "{}"),
 		testbed.ToolCall("1", "fleet_call", `{"tool":"echo","nodes":["n","`+long+`","tag:`+long+`"]}`),
 	} {
-		if resp := b.PostMCP(body); resp.Err != nil || len(resp.Body) > 8<<10 {
+		resp := b.PostMCP(body)
+		if resp.Err != nil || len(resp.Body) > 8<<10 {
 			t.Errorf("%.60s: an answer of %d bytes: %v", body, len(resp.Body), resp.Err)
 		}
 	}

@@ -106,7 +106,8 @@ func TestListsOfTinyValuesAreRefusedBeforeTheyAreDecoded(t *testing.T) {
 		conn.Send(wire.Frame{
 			Kind: wire.KindHello, Payload: []byte(`{"version":1,"boot":"b","manifest":{},` + hello + `}`),
 		})
-		if frame, err := conn.Receive(); err == nil {
+		frame, err := conn.Receive()
+		if err == nil {
 			t.Errorf("%.40s: got a frame of kind %d", hello, frame.Kind)
 		}
 	}

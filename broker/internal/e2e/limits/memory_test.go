@@ -170,7 +170,8 @@ func TestResultsTakeTurnsThroughLostLinks(t *testing.T) {
 			callers.Go(func() {
 				for i, random := 0, rand.New(rand.NewPCG(1, uint64(caller))); i < 4; i++ {
 					id := fmt.Sprint(10 + 10*caller + i)
-					if o := b.Call("repeat", `{"i":`+id+`,"node_id":"n"}`); !o.Succeeded() || o.Result.Content[0].Text != strings.Repeat(id, medium) {
+					o := b.Call("repeat", `{"i":`+id+`,"node_id":"n"}`)
+					if !o.Succeeded() || o.Result.Content[0].Text != strings.Repeat(id, medium) {
 						t.Errorf("call %s: %v %.200s", id, o.Err, o.Body)
 					}
 					if random.IntN(6) == 0 {

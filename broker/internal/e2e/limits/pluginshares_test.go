@@ -8,7 +8,6 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/fixture"
@@ -21,7 +20,7 @@ func TestOneCallerCannotTakeAllOfAPluginsCallsOrRequests(t *testing.T) {
 	const limit = 4096
 	b := testbed.NewBroker(t)
 	b.Install(testbed.Alpha)
-	greedy, stranger := b.NewToken(admin.TokenRequest{Name: "greedy"}), b.WithToken("")
+	greedy, stranger := b.NamedToken("greedy"), b.WithToken("")
 	ctx, leave := context.WithCancel(t.Context())
 	var open sync.WaitGroup
 	defer open.Wait()

@@ -19,7 +19,7 @@ type rawLink struct{ stream io.ReadWriter }
 const kindBegin, kindAbort wire.Kind = 17, 19
 
 func openRawLink(b *testbed.Broker, token string) rawLink {
-	tlsConfig := &tls.Config{RootCAs: b.HTTP.Transport.(*http.Transport).TLSClientConfig.RootCAs}
+	tlsConfig := &tls.Config{RootCAs: b.RootCAs()}
 	session := must.Get(wire.DialWebSocket(b.T.Context(),
 		&http.Transport{TLSClientConfig: tlsConfig, DisableKeepAlives: true}, b.URL, token))
 	b.T.Cleanup(func() { _ = session.Close() })

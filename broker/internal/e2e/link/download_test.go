@@ -117,8 +117,7 @@ func TestBadLinksGetTheirStatus(t *testing.T) {
 	check.Equal(t, "offline", b.Get(link).Status, 503)
 	check.Equal(t, "offline HEAD", b.Do(http.MethodHead, link, "").Status, 503)
 
-	b.Stop()
-	b.Start()
+	b.Restart()
 	n.Connect(n.Config)
 	b.Get(link).Equals(t, 200, data) // links outlive a restart of both ends
 	b.Manage(http.MethodDelete, "/v1/nodes/n", nil, nil)

@@ -63,7 +63,8 @@ func TestRandomFaults(t *testing.T) {
 				size := []int{0, 0, 0, 100, 5_000, 150_000}[random.IntN(6)]
 				arguments := fmt.Sprintf(`"id":"%d","sleep":%d,"pad":"%s"}`, calls.Add(1), random.IntN(20e6),
 					strings.Repeat("p", size))
-				if o := b.Call("counted", `{"node_id":"n",`+arguments); !o.Succeeded() || o.Result.Content[0].Text != "{"+arguments {
+				o := b.Call("counted", `{"node_id":"n",`+arguments)
+				if !o.Succeeded() || o.Result.Content[0].Text != "{"+arguments {
 					t.Errorf("a call lost its result: %v %.300s", o.Err, o.Body)
 				}
 			})
@@ -71,7 +72,8 @@ func TestRandomFaults(t *testing.T) {
 		for downloader := range uint64(2) {
 			work(100+downloader, func(random *rand.Rand) {
 				first := random.IntN(2) * random.IntN(fileSize)
-				if resp := b.Get(link, "Range", fmt.Sprintf("bytes=%d-", first)); resp.Err != nil || resp.Body != data[first:] {
+				resp := b.Get(link, "Range", fmt.Sprintf("bytes=%d-", first))
+				if resp.Err != nil || resp.Body != data[first:] {
 					t.Errorf("a download went wrong: status %d, %d bytes, %v", resp.Status, len(resp.Body), resp.Err)
 				}
 				downloads.Add(1)

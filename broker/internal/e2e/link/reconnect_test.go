@@ -240,8 +240,7 @@ func TestAStoppingNodeFinishesItsCallsAndIsOfflineAtOnce(t *testing.T) {
 		// Had it not said goodbye, each of these would wait for an hour.
 		b.Log.Await(t, "said goodbye")
 		b.Call("echo", `{"node_id":"n"}`).Fails(t, "NODE_OFFLINE")
-		b.Stop()
-		b.Start()
+		b.Restart()
 		b.Call("echo", `{"node_id":"n"}`).Fails(t, "NODE_OFFLINE")
 	}, testbed.FastHeartbeat)
 }

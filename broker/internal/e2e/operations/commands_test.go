@@ -50,10 +50,10 @@ func TestANewUsersFirstHour(t *testing.T) {
 
 	data := testbed.RandomBytes(1 << 20)
 	m.Sh("mkdir files")
-	must.Do(os.WriteFile(filepath.Join(m.StateDir, "..", "files", "a.bin"), data, 0o600))
+	m.WriteFile("files/a.bin", string(data))
 	config := "\ufeff// mine\r\n{\"servers\": {\"fixture\": {\"command\": \"sh\", \"args\": [\"-c\", " +
 		must.Encode(mock.ServerCommand()) + ",],},},}\r\n"
-	must.Do(os.WriteFile(filepath.Join(m.StateDir, "..", "files", "mcp.json"), []byte(config), 0o600))
+	m.WriteFile("files/mcp.json", config)
 	node := m.Start("agentlink run --mcp-config files/mcp.json")
 	m.AwaitOnline()
 	check.Contains(t, m.Sh("agentlink status --json"), `"online": true`)

@@ -40,7 +40,7 @@ func TestHostAndOriginAreChecked(t *testing.T) {
 		check.Equal(t, headers+" on /v1", b.WithToken(testbed.APIToken).Get("/v1/nodes", strings.Fields(headers)...).Status, status)
 	}
 	for _, name := range []string{"nexus.example.com", "localhost", "::1"} {
-		config := &tls.Config{ServerName: name, RootCAs: b.HTTP.Transport.(*http.Transport).TLSClientConfig.RootCAs}
+		config := &tls.Config{ServerName: name, RootCAs: b.RootCAs()}
 		must.Do(must.Get(tls.Dial("tcp", b.Config.Listen, config)).Close())
 	}
 }

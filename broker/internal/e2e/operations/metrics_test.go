@@ -14,7 +14,6 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
-	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
@@ -64,7 +63,7 @@ func TestMetricsCountWhatHappensInSeriesThatDoNotGrow(t *testing.T) {
 	b.Call("echo", `{"node_id":"planted-dock"}`)
 	b.Call("agentdock_context", "{}").Text(t)
 	check.Equal(t, "download", b.Get(b.Publish("f").URL).Status, 200)
-	held := b.NewToken(admin.TokenRequest{Name: "planted-token", ScopeSpec: authz.ScopeSpec{Approve: true}}).
+	held := b.ScopedToken("planted-token", authz.ScopeSpec{Approve: true}).
 		CallAsync("planted_tool", `{"node_id":"planted-node"}`)
 	awaitSeries(b, "nexusd_approvals_waiting 1")
 	var waiting api.ApprovalList

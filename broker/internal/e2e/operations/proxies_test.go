@@ -78,7 +78,8 @@ func behind(t *testing.T, program string, configure func(proxySetup) (config, ar
 	t.Parallel()
 	path, err := exec.LookPath(program)
 	if err != nil {
-		if path, err = exec.LookPath("/usr/sbin/" + program); err != nil {
+		path, err = exec.LookPath("/usr/sbin/" + program)
+		if err != nil {
 			t.Fatalf("this test needs %s on PATH", program)
 		}
 	}

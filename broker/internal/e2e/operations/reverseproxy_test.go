@@ -101,7 +101,7 @@ func newProxiedBroker(t *testing.T, trusted ...string) *proxiedBroker {
 		filepath.Join(b.Config.DataDir, "tls", "ca.key")))
 	b.fault.Store(&proxyFault{})
 	valid, quiet := certificateFor(domain, -day, 89*day, &b.ca), log.New(io.Discard, "", 0)
-	behind := &tls.Config{RootCAs: b.HTTP.Transport.(*http.Transport).TLSClientConfig.RootCAs}
+	behind := &tls.Config{RootCAs: b.RootCAs()}
 	proxy := &httputil.ReverseProxy{ErrorLog: quiet,
 		Transport: &http.Transport{TLSClientConfig: behind, DisableKeepAlives: true},
 		Rewrite: func(r *httputil.ProxyRequest) {

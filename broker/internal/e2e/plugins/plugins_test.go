@@ -21,7 +21,6 @@ import (
 
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
-	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
@@ -293,16 +292,14 @@ func TestAPluginsToolsAreCentral(t *testing.T) {
 			&sdk.CallToolParams{Name: "alpha_sum", Arguments: map[string]int{"a": 1, "b": 2}}), `"total":3`)
 	}
 
-	narrow := b.NewToken(admin.TokenRequest{
-		Name: "narrow", ScopeSpec: authz.ScopeSpec{Nodes: []string{"n"}, Tools: []string{"alpha_do", "echo"}},
-	})
+	narrow := b.ScopedToken("narrow", authz.ScopeSpec{Nodes: []string{"n"}, Tools: []string{"alpha_do", "echo"}})
 	check.Equal(t, "its nodes", narrow.CallAlpha("nodes").Text(t), "[ntrue [echo]]")
 	narrow.CallAlpha("call", "echo", `{"node_id":"m"}`).Fails(t, "UNKNOWN_NODE")
 	narrow.CallAlpha("request", "n", "/internal/runtime/status").Fails(t, "FORBIDDEN")
 	narrow.CallAlpha("call", "echo", `{"node_id":"n"}`).Text(t)
 	record := b.AuditRecords("tool=echo&limit=1")[0]
 	check.Equal(t, "audit", record.Who+" "+record.Via+" "+record.Node, "narrow alpha n")
-	elsewhere := b.NewToken(admin.TokenRequest{Name: "elsewhere", ScopeSpec: authz.ScopeSpec{Tools: []string{"echo"}}})
+	elsewhere := b.ScopedToken("elsewhere", authz.ScopeSpec{Tools: []string{"echo"}})
 	check.Lacks(t, elsewhere.ListTools()+elsewhere.Call("agentdock_context", "{}").Text(t), "alpha")
 	check.Contains(t,
 		fmt.Sprint(b.TryManage(http.MethodPost, "/v1/tokens",
@@ -395,7 +392,7 @@ func TestPluginsDieWithAKilledBrokerWhoseMigrationIsUndone(t *testing.T) {
 	for name, opts := range map[string]fixture.Options{
 		"one": testbed.Alpha, "two": {Name: "alpha", Migrations: 1, Start: "hang"}, "beta": {Name: "beta"},
 	} {
-		must.Do(os.WriteFile(filepath.Join(m.StateDir, "..", name), []byte(testbed.FixtureScript(opts, "")), 0o600))
+		m.WriteFile(name, testbed.FixtureScript(opts, ""))
 	}
 	broker, _ := m.Serve("--listen 127.0.0.1:0")
 	m.Sh(`nexusd plugin install one && nexusd call alpha_do '{"do":"apply","args":["put m/a a"]}'`)

@@ -9,7 +9,6 @@ import (
 	"sync"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
-	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
@@ -30,9 +29,7 @@ func (h *brokerHost) clientOf(caller sdktest.Caller) testbed.Client {
 		if h.tokens == nil {
 			h.tokens = map[string]testbed.Client{}
 		}
-		h.tokens[caller.Token] = h.NewToken(admin.TokenRequest{
-			Name: caller.Token, ScopeSpec: authz.ScopeSpec{ReadOnly: caller.ReadOnly, Permissions: caller.Permissions},
-		})
+		h.tokens[caller.Token] = h.ScopedToken(caller.Token, authz.ScopeSpec{ReadOnly: caller.ReadOnly, Permissions: caller.Permissions})
 	}
 	return h.tokens[caller.Token]
 }

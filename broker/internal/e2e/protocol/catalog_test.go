@@ -62,8 +62,7 @@ func TestOfflineNodesKeepTheirToolsListed(t *testing.T) {
 	b.Call("mirror", `{"node_id":"awake"}`).Fails(t, "does not have mirror", `"asleep"`)
 	check.Contains(t, b.Call("agentdock_context", "{}").Text(t), `"capabilities":["echo","mirror"],"error":"node is offline"`)
 
-	b.Stop()
-	b.Start()
+	b.Restart()
 	check.Equal(t, "after a restart", b.ToolNames(), "agentdock_context echo mirror")
 	b.Manage(http.MethodDelete, "/v1/nodes/asleep", nil, nil)
 	check.Equal(t, "after removal", b.ToolNames(), "agentdock_context echo")

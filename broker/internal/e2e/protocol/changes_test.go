@@ -56,8 +56,7 @@ func TestALegacySubscriptionOutlivesTheBrokerAndTheNode(t *testing.T) {
 	session := b.AtServer("n", "s").Initialize("{}")
 	check.Contains(t, b.AtServer("n", "s").PostMCP(testbed.RPC("1", "resources/subscribe", `{"uri":"`+mock.NoteURI+`"}`), session...).Body,
 		`"result":{}`)
-	b.Stop()
-	b.Start()
+	b.Restart()
 	b.AwaitOnline("n", true)
 	told := b.AtServer("n", "s").OpenStream(http.MethodGet, "", session...)
 	told.Await(t, testbed.ToolsChanged) // what it last listed is not known

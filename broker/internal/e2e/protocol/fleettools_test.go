@@ -13,7 +13,6 @@ import (
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
-	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
@@ -64,9 +63,7 @@ func TestFleetToolsKeepToTheCallersScope(t *testing.T) {
 	b.NewNode("a", testbed.WithTools(mock.Echo, mock.Mirror))
 	b.NewNode("b", testbed.WithTools(mock.Renamed(mock.Echo, "echo", false)))
 	b.NewNode("hidden", testbed.WithTools(mock.Echo))
-	reader := b.NewToken(admin.TokenRequest{
-		Name: "reader", ScopeSpec: authz.ScopeSpec{Nodes: []string{"a", "b"}, ReadOnly: true},
-	})
+	reader := b.ScopedToken("reader", authz.ScopeSpec{Nodes: []string{"a", "b"}, ReadOnly: true})
 	check.Equal(t, "its list", reader.AllToolNames(), "agentdock_context fleet_call fleet_result fleet_tools echo")
 	check.Equal(t, "all", reader.Fleet("fleet_call", `{"tool":"echo","nodes":["*"]}`).String(), "a ok {}")
 	check.Equal(t, "by name", reader.Fleet("fleet_call", `{"tool":"echo","nodes":["b","hidden","absent"]}`).String(),
@@ -92,7 +89,7 @@ func TestWorkThatOutlastsTheWaitHasAHandleForItsCallerAlone(t *testing.T) {
 		})
 	}
 	awaitRows("quick ok {}; slow running; stuck running")
-	other := b.NewToken(admin.TokenRequest{Name: "other"})
+	other := b.NamedToken("other")
 	other.Call("fleet_result", handle+`,"cancel":true}`).Fails(t, "no such handle")
 	slow.Release()
 	awaitRows("quick ok {}; slow ok {}; stuck running")
@@ -191,6 +188,6 @@ func TestANodeThatHasTheToolUnderOtherNamesGetsARow(t *testing.T) {
 	const everywhere = `{"tool":"echo","nodes":["*"]}`
 	check.Equal(t, "rows", b.Fleet("fleet_call", everywhere).String(), "one ok {}; two error NOT_FOUND")
 	check.Contains(t, b.Call("fleet_call", everywhere).Text(t), `The node \"two\" has echo as b_echo, e_echo`)
-	narrowed := b.NewToken(admin.TokenRequest{Name: "narrowed", ScopeSpec: authz.ScopeSpec{Tools: []string{"echo"}}})
+	narrowed := b.ScopedToken("narrowed", authz.ScopeSpec{Tools: []string{"echo"}})
 	check.Equal(t, "outside the scope", narrowed.Fleet("fleet_call", everywhere).String(), "one ok {}")
 }

@@ -14,7 +14,6 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/broker"
-	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
@@ -226,7 +225,7 @@ func TestLegacyCancelReachesOnlyItsOwnCall(t *testing.T) {
 	cancelled := wait(t.Context(), append(mine, "Accept", "application/json, text/event-stream"), "mine")
 	twinA, twinB := wait(t.Context(), other, "twin a"), wait(t.Context(), other, "twin b")
 
-	stranger := b.NewToken(admin.TokenRequest{Name: "stranger"})
+	stranger := b.NamedToken("stranger")
 	check.Equal(t, "another token in the session", stranger.PostMCP(testbed.CancelFirst, mine...).Status, 404)
 	check.Equal(t, "ambiguous cancel", b.PostMCP(testbed.CancelFirst, other...).Status, 202)
 	check.Equal(t, "cancel", b.PostMCP(testbed.CancelFirst, mine...).Status, 202)
@@ -266,8 +265,7 @@ func TestSessionsSurviveARestartAndEndOnDelete(t *testing.T) {
 	t.Parallel()
 	b, g := testbed.NewBroker(t), mock.NewGate()
 	session := b.NewSession()
-	b.Stop()
-	b.Start()
+	b.Restart()
 	b.NewNode("n", testbed.WithTools(g.Tool()))
 	done := testbed.Async(func() testbed.Response {
 		return b.PostMCP(testbed.ToolCall("1", "wait", `{"node_id":"n"}`), session...)

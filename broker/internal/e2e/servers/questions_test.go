@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/http"
-	"net/http/httptest"
 	"regexp"
 	"strings"
 	"testing"
@@ -13,9 +12,7 @@ import (
 
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 
-	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/broker"
-	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
@@ -142,7 +139,7 @@ func TestStateIsSealedAndTiedToItsCallerAndRequest(t *testing.T) {
 		state := first.Result.RequestState
 		check.Lacks(t, first.body, "own-state", "parked")
 		for _, wrong := range []round{
-			callRound(b.NewToken(admin.TokenRequest{Name: "another"}), "ask", arguments, first.answered(state)),
+			callRound(b.NamedToken("another"), "ask", arguments, first.answered(state)),
 			callRound(b.Client, "ask", `{"node_id":"n","a":1,"b":3}`, first.answered(state)),
 			callRound(b.Client, "sample", arguments, first.answered(state)),
 			callRound(b.Client, "ask", arguments, first.answered(state[:len(state)-2])),
@@ -151,8 +148,7 @@ func TestStateIsSealedAndTiedToItsCallerAndRequest(t *testing.T) {
 			check.Contains(t, wrong.body, `"code":-32602`, "another caller or request")
 		}
 		// The state, and a call that is parked on the node, outlive the broker's process.
-		b.Stop()
-		b.Start()
+		b.Restart()
 		check.Contains(t, callRound(b.Client, "ask", `{"b":2.0, "a":1,"node_id":"n"}`, first.answered(state)).body,
 			"Hello, Ada in own-state")
 	})
@@ -222,15 +218,9 @@ func TestAClientThatCannotAnswerOneQuestionIsNotAskedTheNext(t *testing.T) {
 			_, _ = r.Session.Elicit(brief, mock.NameQuestion)
 			return mock.TextResult(fmt.Sprint("gave up: ", refusal)), nil
 		})
-	listener := httptest.NewServer(sdk.NewStreamableHTTPHandler(func(*http.Request) *sdk.Server { return server }, nil))
-	t.Cleanup(func() {
-		for session := range server.Sessions() {
-			_ = session.Close()
-		}
-		listener.Close()
-	})
+	config := behindFilter(t, server, unfiltered)
 	b := testbed.NewBroker(t)
-	b.NewNode("n", testbed.WithServers(mcpconfig.Server{Name: "s", URL: listener.URL}))
+	b.NewNode("n", testbed.WithServers(config))
 	b.AwaitTools("agentdock_context both")
 	check.Contains(t, callRound(b.Client, "both", `{"node_id":"n"}`, "").body, "gave up", "does not support sampling/createMessage")
 }

@@ -13,7 +13,6 @@ import (
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
-	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
@@ -81,7 +80,7 @@ func TestANarrowedCredentialGetsItsToolsThereAndNothingElse(t *testing.T) {
 	for want, scope := range map[string]authz.ScopeSpec{
 		"chatter counts": {ReadOnly: true}, "ask": {Tools: []string{"as*"}},
 	} {
-		at := b.NewToken(admin.TokenRequest{Name: want, ScopeSpec: scope}).AtServer("n", "s")
+		at := b.ScopedToken(want, scope).AtServer("n", "s")
 		check.Equal(t, "tools", at.ToolNames(), want)
 		initialized := at.PostMCP(testbed.RPC("1", "initialize", "{}")).Body
 		check.Contains(t, initialized, `"capabilities":{"tools":{"listChanged":true}}`)
@@ -102,8 +101,7 @@ func TestANarrowedCredentialGetsItsToolsThereAndNothingElse(t *testing.T) {
 	for name, scope := range map[string]authz.ScopeSpec{
 		"by node": {Nodes: []string{"other"}}, "by tool": {Tools: []string{"echo"}},
 	} {
-		hidden := b.NewToken(admin.TokenRequest{Name: name, ScopeSpec: scope}).AtServer("n",
-			"s").PostMCP(testbed.RPC("1", "ping", "{}"))
+		hidden := b.ScopedToken(name, scope).AtServer("n", "s").PostMCP(testbed.RPC("1", "ping", "{}"))
 		check.Equal(t, "a server outside the scope", hidden.Body, strings.Replace(absent.Body, "absent", "s", 1))
 	}
 	check.Equal(t, "no token", b.WithToken("").AtServer("n", "s").PostMCP(testbed.RPC("1", "ping", "{}")).Status,

@@ -6,7 +6,6 @@ import (
 	"regexp"
 	"testing"
 
-	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
@@ -31,7 +30,8 @@ func (a elicitingSession) start(s *scriptedServer, id string) (testbed.Stream, m
 	a.T.Helper()
 	read := &check.Transcript{}
 	ended := testbed.Async(func() struct{} {
-		if resp, err := a.Open(a.T.Context(), http.MethodPost, "/mcp", testbed.ToolCall(id, "t", "{}"), a.session...); err == nil {
+		resp, err := a.Open(a.T.Context(), http.MethodPost, "/mcp", testbed.ToolCall(id, "t", "{}"), a.session...)
+		if err == nil {
 			defer resp.Body.Close()
 			_, _ = io.Copy(read, resp.Body) // the tests check what arrived
 		}
@@ -54,7 +54,7 @@ func TestAnUnansweredQuestionBlocksNeitherItsCredentialNorOutlivesIt(t *testing.
 	t.Parallel()
 	s, b := newScriptedServer(t), testbed.NewBroker(t)
 	s.attach(b)
-	leaver := b.NewToken(admin.TokenRequest{Name: "leaver"})
+	leaver := b.NamedToken("leaver")
 	park(leaver, s, "first")
 	park(leaver, s, "second")
 	b.Manage(http.MethodDelete, "/v1/tokens/leaver", nil, nil)
@@ -148,7 +148,7 @@ func TestAStreamPastACredentialsShareOfANodeIsRefused(t *testing.T) {
 	for range 256 {
 		b.AtServer("n", "s").Listen(`{"promptsListChanged":true}`)
 	}
-	late := newElicitingSession(b.NewToken(admin.TokenRequest{Name: "late"}))
+	late := newElicitingSession(b.NamedToken("late"))
 	for range 128 {
 		late.Listen(`{"promptsListChanged":true}`).Await(t, "acknowledged")
 	}

@@ -36,7 +36,7 @@ func TestNoFloodPushesOutManagementRecordsOrAnothersCalls(t *testing.T) {
 	web, app := b.SignInOwner(), b.NewOAuthClient("app")
 	granted := web.Grant(app)
 	b.NewWebClient().SignIn("not the password")
-	quiet, noisy := b.NewToken(admin.TokenRequest{Name: "quiet"}), b.NewToken(admin.TokenRequest{Name: "noisy"})
+	quiet, noisy := b.NamedToken("quiet"), b.NamedToken("noisy")
 	quiet.Call("echo", `{"node_id":"n"}`).Text(t)
 	quiet.CallAlpha("audit", "secret.read", "the key").Text(t)
 	for i := range 60 { // more than the limit on calls

@@ -31,7 +31,8 @@ func smallDisk(t *testing.T, size string) string {
 			t.Fatalf("this test needs Linux and util-linux's unshare: %v", err)
 		}
 		t.Cleanup(func() { _, _ = lifeline.Close(), holder.Wait() })
-		if line, _ := bufio.NewReader(output).ReadString('\n'); line == "mounted\n" {
+		line, _ := bufio.NewReader(output).ReadString('\n')
+		if line == "mounted\n" {
 			return fmt.Sprintf("/proc/%d/root%s", holder.Process.Pid, dir)
 		}
 	}
@@ -72,9 +73,7 @@ func TestANearlyFullDiskRefusesNewDataWhileCallsGoOn(t *testing.T) {
 	t.Parallel()
 	d := newDaemonOnSmallDisk(t)
 	ad, spare := d.NewAgentDock("dock", "--trust"), d.NewToken("spare")
-	d.Sh("echo " + testbed.OwnerPassword + " | nexusd admin init --password-stdin")
-	web, app := d.NewWebClient(), d.NewOAuthClient("app")
-	web.SignIn(testbed.OwnerPassword)
+	web, app := d.SignInOwner(), d.NewOAuthClient("app")
 	granted := web.Grant(app)
 	large := `"content":` + must.Encode(strings.Repeat(strings.Repeat("-", 1023)+"\n", 900))
 	for i := range 6 {

@@ -123,7 +123,7 @@ func (d *archivedBroker) runNode() {
 	config := must.Encode(map[string]any{
 		"mcpServers": map[string]any{"s": map[string]any{"command": server.Command, "env": server.Env}},
 	})
-	must.Do(os.WriteFile(filepath.Join(d.Home(), "mcp.json"), []byte(config), 0o600))
+	d.WriteFile("mcp.json", config)
 	d.Start("agentlink run --mcp-config mcp.json")
 	check.Eventually(d.T, "a call to the node", func() bool { return d.Call("counts", `{"node_id":"n"}`).Succeeded() })
 }
@@ -153,9 +153,7 @@ func useNodes(d *archivedBroker) {
 }
 
 func makeOwner(d *archivedBroker) {
-	d.Sh("echo " + testbed.OwnerPassword + " | nexusd admin init --password-stdin")
-	web := d.NewWebClient()
-	web.SignIn(testbed.OwnerPassword)
+	web := d.SignInOwner()
 	key := html.UnescapeString(regexp.MustCompile(`name="key" value="([^"]+)"`).
 		FindStringSubmatch(web.Get("/console/account/second-factor").Body)[1])
 	secret := must.Get(url.Parse(key)).Query().Get("secret")

@@ -124,7 +124,7 @@ func writeArchive(t *testing.T) {
 	}
 	d.Process.Stop(syscall.SIGKILL)
 	postpone(d.DataDir)
-	must.Do(os.WriteFile(filepath.Join(d.Home(), "notes.json"), []byte(must.Encode(d.secrets)), 0o600))
+	d.WriteFile("notes.json", must.Encode(d.secrets))
 	d.Sh(fmt.Sprintf(`mv "$NEXUS_DATA_DIR" data && rm -rf "$(readlink data/run/plugins)" data/run data/cache && `+
 		`tar -c --owner=0 --group=0 --numeric-owner notes.json state/identity.json data | gzip -9n >%q`,
 		must.Get(filepath.Abs(archive))))
@@ -186,7 +186,8 @@ func keyKindsInTheSource() map[string]string {
 		add := func(node ast.Node, form *regexp.Regexp) {
 			if literal, ok := node.(*ast.BasicLit); ok {
 				text, _ := strconv.Unquote(literal.Value) // a number matches nothing
-				if found := form.FindStringSubmatch(text); found != nil && !slices.Contains(notKeys, file+" "+found[1]) {
+				found := form.FindStringSubmatch(text)
+				if found != nil && !slices.Contains(notKeys, file+" "+found[1]) {
 					kinds[space+found[1]] = file
 				}
 			}

@@ -51,7 +51,7 @@ func asOnWindows(text string) string { return "\ufeff" + strings.ReplaceAll(text
 
 func newNexusDock(t *testing.T) nexusDock {
 	d := testbed.NewDaemon(t)
-	old := nexusDock{d, filepath.Join(filepath.Dir(d.StateDir), "old"), must.Get(age.GenerateX25519Identity())}
+	old := nexusDock{d, filepath.Join(d.Home(), "old"), must.Get(age.GenerateX25519Identity())}
 	for name, content := range map[string]string{
 		"recall/profile.md":         "Likes tea.",
 		"recall/" + testbed.Journal: asOnWindows("# Journal\n"),

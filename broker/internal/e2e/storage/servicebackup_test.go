@@ -2,12 +2,10 @@ package storage
 
 import (
 	"os"
-	"path/filepath"
 	"strings"
 	"testing"
 
 	"github.com/nexusd/nexusd/broker/internal/testbed"
-	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
 // The script runs on a /var/lib of its own. Only real root has a second user to give the folder to.
@@ -17,7 +15,7 @@ func TestRootBacksUpAndRestoresAStoppedService(t *testing.T) {
 	if os.Geteuid() != 0 {
 		namespaces, user = "--mount --user --map-root-user", "0"
 	}
-	must.Do(os.WriteFile(filepath.Join(filepath.Dir(m.StateDir), "script"), []byte(`set -eu
+	m.WriteFile("script", `set -eu
 mount -t tmpfs -o mode=755 tmpfs /var/lib
 unset NEXUS_DATA_DIR
 umask 077
@@ -35,7 +33,7 @@ empty "$1"
 nexusd restore saved --passphrase-file secret
 strangers "$1"
 cmp key /var/lib/nexusd/sealing.key
-`), 0o600))
+`)
 	output := m.Sh("unshare " + namespaces + " sh script " + user)
 	for _, want := range []string{
 		"no backup was made: no broker has used /var/lib/nexusd", "Backed up", "sudo systemctl stop nexusd",

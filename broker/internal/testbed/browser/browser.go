@@ -29,7 +29,8 @@ var screenshots = flag.String("screenshots", "",
 var NPMDir = sync.OnceValue(func() string {
 	dir := filepath.Join(testbed.BinDir, "npm")
 	must.Do(os.Mkdir(dir, 0o700))
-	if output, err := exec.Command(filepath.Join(testbed.ModuleRoot(), "scripts/internal/npm/install"), dir).CombinedOutput(); err != nil {
+	install := filepath.Join(testbed.ModuleRoot(), "scripts/internal/npm/install")
+	if output, err := exec.Command(install, dir).CombinedOutput(); err != nil {
 		panic(fmt.Sprintf("%v: %s", err, output))
 	}
 	return dir
@@ -45,18 +46,23 @@ type Tab struct {
 }
 
 func NewTab(t *testing.T) Tab {
-	ctx, stopBrowser := chromedp.NewExecAllocator(context.Background(), append(chromedp.DefaultExecAllocatorOptions[:],
+	options := append(chromedp.DefaultExecAllocatorOptions[:],
 		chromedp.ExecPath(must.Get(exec.LookPath(cmp.Or(os.Getenv("CHROMIUM"), "chromium")))),
 		chromedp.WSURLReadTimeout(check.Timeout),
-		chromedp.IgnoreCertErrors, chromedp.DisableGPU, chromedp.Flag("no-sandbox", os.Geteuid() == 0),
-		chromedp.Flag("disable-component-update", true), chromedp.Flag("disable-quic",
-			true), chromedp.Flag("no-proxy-server", true),
+		chromedp.IgnoreCertErrors,
+		chromedp.DisableGPU,
+		chromedp.Flag("no-sandbox", os.Geteuid() == 0),
+		chromedp.Flag("disable-component-update", true),
+		chromedp.Flag("disable-quic", true),
+		chromedp.Flag("no-proxy-server", true),
 		chromedp.Flag("host-resolver-rules", "MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"),
-	)...)
+	)
+	ctx, stopBrowser := chromedp.NewExecAllocator(context.Background(), options...)
 	complaints := &check.Transcript{}
 	ctx, closeTab := chromedp.NewContext(ctx, chromedp.WithListener(func(event any) {
 		// A refused form is a failed load to the browser.
-		if added, ok := event.(*log.EventEntryAdded); ok && added.Entry.Level == log.EntryLevelError && added.Entry.Source != log.EntrySourceNetwork {
+		added, ok := event.(*log.EventEntryAdded)
+		if ok && added.Entry.Level == log.EntryLevelError && added.Entry.Source != log.EntrySourceNetwork {
 			fmt.Fprintln(complaints, added.Entry.Text)
 		}
 		if thrown, ok := event.(*runtime.EventExceptionThrown); ok {
@@ -132,17 +138,6 @@ func (tab Tab) Navigate(control string) {
 func (tab Tab) Press(label string) {
 	tab.T.Helper()
 	tab.Navigate(Control("//main", label))
-}
-
-// DoubleClick is press, with a second click in the moment after the form has left, which must send nothing.
-func (tab Tab) DoubleClick(label string) {
-	tab.T.Helper()
-	Run(tab, chromedp.Evaluate[bool](`addEventListener("submit", ({ submitter, target }) => {
-		const again = new SubmitEvent("submit", { submitter, bubbles: true, cancelable: true });
-		sessionStorage.sentTwice = target.dispatchEvent(again);
-	}, { once: true }); true`))
-	tab.Press(label)
-	check.Equal(tab.T, "sent twice", Run(tab, chromedp.Evaluate[string](`sessionStorage.sentTwice`)), "false")
 }
 
 // Confirm is press for a button that asks a question with these words first.

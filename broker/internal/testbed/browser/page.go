@@ -90,13 +90,6 @@ func (tab Tab) AwaitValue(expression string, want any) {
 	})
 }
 
-func (tab Tab) SignIn(password string) {
-	tab.T.Helper()
-	tab.Shows("Sign in")
-	tab.Fill("[name=user]", "admin", "[name=password]", password)
-	tab.Press("Sign in")
-}
-
 // NewOwnersTab follows the set-up link of a new broker.
 func NewOwnersTab(d *testbed.Daemon) Tab {
 	tab := NewTab(d.T)

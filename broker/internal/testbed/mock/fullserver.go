@@ -11,8 +11,12 @@ import (
 )
 
 const (
-	ModernRevision, LegacyRevision = "2026-07-28", "2025-11-25"
-	NoteURI                        = "memo://note"
+	// ModernRevision is the MCP revision without sessions.
+	ModernRevision = "2026-07-28"
+	// LegacyRevision is the last MCP revision with sessions.
+	LegacyRevision = "2025-11-25"
+	// NoteURI is the resource of NewFullServer.
+	NoteURI = "memo://note"
 )
 
 var NameQuestion = &sdk.ElicitParams{

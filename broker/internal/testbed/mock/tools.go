@@ -33,7 +33,12 @@ type Gate struct {
 
 func NewGate() *Gate {
 	const capacity = 1000
-	return &Gate{make(chan struct{}, capacity), make(chan struct{}, capacity), make(chan struct{}, capacity), make(chan struct{})}
+	return &Gate{
+		Started:   make(chan struct{}, capacity),
+		Finished:  make(chan struct{}, capacity),
+		Cancelled: make(chan struct{}, capacity),
+		Open:      make(chan struct{}),
+	}
 }
 
 func (g *Gate) Release() { close(g.Open) }
