@@ -23,8 +23,10 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
-// AgentDock plays an AgentDock, by its wire protocol alone and with its WebSocket library. Wherever
-// the real one would hang up, so does this one, and it also fails the test.
+// AgentDock is a mock AgentDock node, built from its wire protocol alone and with its WebSocket library. Wherever the
+// real one would hang up, so does this one, and it also fails the test.
+// AgentDock is a mock AgentDock node, built from its wire protocol alone and with its WebSocket library. Wherever the
+// real one would hang up, so does this one, and it also fails the test.
 type AgentDock struct {
 	Client // with its device token
 	ID     string
@@ -39,12 +41,14 @@ type AgentDock struct {
 	Runs  atomic.Int32
 }
 
+// AgentDockError is a failure that an operation returns.
 type AgentDockError struct {
 	Code     string `json:"code"`
 	Message  string `json:"message"`
 	Category string `json:"category,omitempty"`
 }
 
+// AgentDockMessage is any message of AgentDock's protocol.
 type AgentDockMessage struct {
 	Type            string          `json:"type"`
 	ProtocolVersion string          `json:"protocol_version,omitempty"`
@@ -65,6 +69,7 @@ const (
 	ViewMIMEType = "text/html;profile=mcp-app"
 )
 
+// PairAgentDock pairs a mock AgentDock with the tools echo, task_manage and file_publish. It is yet to connect.
 func (c Client) PairAgentDock(code, name string) *AgentDock {
 	c.T.Helper()
 	device := "device_" + rand.Text()
@@ -107,11 +112,13 @@ func (c Client) PairAgentDock(code, name string) *AgentDock {
 	return ad
 }
 
+// NewAgentDock pairs a mock AgentDock, which is yet to connect.
 func (b *Broker) NewAgentDock(name string) *AgentDock {
 	return b.PairAgentDock(b.NewPairingCode().Code, name)
 }
 
-// AgentDockResult has its data twice, as the real one's does.
+// AgentDockResult is a tool's result with data as both text and structured content, as the real AgentDock sends it.
+// AgentDockResult is a tool's result with data as both text and structured content, as the real AgentDock sends it.
 func AgentDockResult(data any) any {
 	text := must.Get(json.MarshalIndent(data, "", "  "))
 	return map[string]any{
@@ -132,6 +139,7 @@ func (ad *AgentDock) callTool(ctx context.Context, arguments string) any {
 	return ad.Tools[call.Tool](ctx, string(call.Arguments))
 }
 
+// AgentDockFile is a file that an AgentDock has published.
 type AgentDockFile struct {
 	Data      []byte
 	described map[string]any
@@ -152,12 +160,14 @@ func (ad *AgentDock) publishFile(_ context.Context, arguments string) any {
 	return AgentDockResult(described)
 }
 
+// File returns the published file with this artifact id.
 func (ad *AgentDock) File(id string) AgentDockFile {
 	found, _ := ad.Files.Load(id)
 	file, _ := found.(AgentDockFile)
 	return file
 }
 
+// ReadFile is the operation artifact.read.
 func (ad *AgentDock) ReadFile(_ context.Context, arguments string) any {
 	read := must.Decode[struct {
 		ID       string `json:"artifact_id"`
@@ -184,12 +194,14 @@ type AgentDockLink struct {
 	Mute atomic.Bool
 }
 
+// Send writes a message as JSON.
 func (l *AgentDockLink) Send(message any) {
 	l.writing.Lock()
 	defer l.writing.Unlock()
 	_ = l.WriteJSON(message) // the reader notices
 }
 
+// Dial opens a link and completes the handshake, but serves nothing.
 func (ad *AgentDock) Dial() (*AgentDockLink, error) {
 	dialer := websocket.Dialer{TLSClientConfig: ad.HTTP.Transport.(*http.Transport).TLSClientConfig.Clone()}
 	dialer.TLSClientConfig.NextProtos = nil
@@ -227,6 +239,7 @@ func (ad *AgentDock) Dial() (*AgentDockLink, error) {
 	return l, nil
 }
 
+// Connect opens a link and serves it until it ends.
 func (ad *AgentDock) Connect() *AgentDockLink {
 	ad.T.Helper()
 	l := must.Get(ad.Dial())
@@ -316,7 +329,10 @@ func Gated(g *mock.Gate, answer func(context.Context, string) any) func(context.
 	}
 }
 
-// Callback checks the status, that the answer is a JSON object, and that it holds these parts.
+// Callback makes a request such as "GET /v1/recall" as a node. It checks the status, that the answer is a JSON object,
+// and that it contains parts.
+// Callback makes a request such as "GET /v1/recall" as a node. It checks the status, that the answer is a JSON object,
+// and that it contains parts.
 func (d *Daemon) Callback(ad Client, request, body string, status int, parts ...string) string {
 	d.T.Helper()
 	method, target, _ := strings.Cut(request, " ")
@@ -328,7 +344,8 @@ func (d *Daemon) Callback(ad Client, request, body string, status int, parts ...
 	return resp.Body
 }
 
-// ServeRuntime answers from a table by method and literal path, and tells what it was asked.
+// ServeRuntime answers runtime requests from a table by method and literal path, and returns the requests.
+// ServeRuntime answers runtime requests from a table by method and literal path, and returns the requests.
 func (ad *AgentDock) ServeRuntime(answers map[string]string) <-chan string {
 	asked := make(chan string, 99)
 	ad.Operations["runtime.request"] = func(_ context.Context, arguments string) any {
@@ -347,6 +364,7 @@ func (ad *AgentDock) ServeRuntime(answers map[string]string) <-chan string {
 	return asked
 }
 
+// NewAgentDock pairs a mock AgentDock, which is yet to connect.
 func (d *Daemon) NewAgentDock(name, flags string) *AgentDock {
 	return d.PairAgentDock(must.Decode[struct{ Code string }](d.Sh("nexusd pair --json "+flags)).Code, name)
 }

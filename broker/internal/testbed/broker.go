@@ -28,18 +28,21 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
+// APIToken opens a Broker's management API over the network.
 const APIToken = "the-api-token-of-the-tests"
 
-// Broker is a broker with a self-signed certificate, and its owner.
+// Broker is a broker in this process, with a self-signed certificate and no bundled plugins.
+// Broker is a broker in this process, with a self-signed certificate and no bundled plugins.
 type Broker struct {
 	Client // with a token for everything
 
 	Config    broker.Config
 	Log       *check.Transcript
-	Transport string // of new nodes
+	Transport string // of new nodes: "tcp", which "" means too, or "quic"
 	Stop      func()
 }
 
+// NewBroker starts a broker, which stops when the test ends. The changes apply to its configuration first.
 func NewBroker(t *testing.T, changes ...func(*broker.Config)) *Broker {
 	t.Helper()
 	b := &Broker{Client: Client{T: t}, Config: broker.DefaultConfig(), Log: check.NewTranscript(t, "broker")}
@@ -79,6 +82,7 @@ func (b *Broker) NewHTTPClient() *http.Client {
 	return NewHTTPClient(b.T, ca)
 }
 
+// RunUntilStopped calls run in a goroutine. stop cancels it, waits, and fails the test if run has failed.
 func RunUntilStopped(t *testing.T, run func(context.Context) error) (stop func()) {
 	ctx, cancel := context.WithCancel(context.Background())
 	done := Async(func() error { return run(ctx) })
@@ -90,7 +94,8 @@ func RunUntilStopped(t *testing.T, run func(context.Context) error) (stop func()
 	})
 }
 
-// OverEachTransport runs one test over both kinds of link.
+// OverEachTransport runs a test in parallel, on one broker whose nodes use TCP and one whose nodes use QUIC.
+// OverEachTransport runs a test in parallel, on one broker whose nodes use TCP and one whose nodes use QUIC.
 func OverEachTransport(t *testing.T, test func(*testing.T, *Broker), changes ...func(*broker.Config)) {
 	t.Parallel()
 	for _, transport := range []string{"tcp", "quic"} {
@@ -103,11 +108,13 @@ func OverEachTransport(t *testing.T, test func(*testing.T, *Broker), changes ...
 	}
 }
 
+// TryManage makes a management request on the local socket. answer may be nil.
 func (b *Broker) TryManage(method, path string, body, answer any) error {
 	return api.Client{DataDir: b.Config.DataDir}.Do(context.Background(), method, path, body,
 		cmp.Or[any](answer, new(json.RawMessage)))
 }
 
+// Manage is TryManage for a request that must succeed.
 func (b *Broker) Manage(method, path string, body, answer any) {
 	b.T.Helper()
 	if err := b.TryManage(method, path, body, answer); err != nil {
@@ -115,11 +122,13 @@ func (b *Broker) Manage(method, path string, body, answer any) {
 	}
 }
 
+// ChangeNode renames, tags, disables or enables a node.
 func (b *Broker) ChangeNode(node string, change fleet.Change) {
 	b.T.Helper()
 	b.Manage(http.MethodPatch, "/v1/nodes/"+url.PathEscape(node), change, nil)
 }
 
+// NewToken returns a client with a new token.
 func (b *Broker) NewToken(request admin.TokenRequest) Client {
 	b.T.Helper()
 	var token admin.NewToken
@@ -139,33 +148,41 @@ func (b *Broker) ScopedToken(name string, scope authz.ScopeSpec) Client {
 	return b.NewToken(admin.TokenRequest{Name: name, ScopeSpec: scope})
 }
 
+// NewPairingCode makes a code for one node.
 func (b *Broker) NewPairingCode() (pairing admin.Pairing) {
 	b.Manage(http.MethodPost, "/v1/pairing-codes", nil, &pairing)
 	return pairing
 }
 
+// NodeInfo describes the node with this name or id.
 func (b *Broker) NodeInfo(node string) (info fleet.Info) {
 	b.T.Helper()
 	b.Manage(http.MethodGet, "/v1/nodes/"+url.PathEscape(node), nil, &info)
 	return info
 }
 
+// AwaitOnline waits until a node is online, or offline.
 func (b *Broker) AwaitOnline(node string, online bool) {
 	b.T.Helper()
 	check.Eventually(b.T, node+" online: "+must.Encode(online), func() bool { return b.NodeInfo(node).Online == online })
 }
 
-// AuditRecords leaves out the records that a slow machine adds.
+// AuditRecords lists the records that match a query. It leaves out those of running calls, which only a slow machine
+// adds.
+// AuditRecords lists the records that match a query. It leaves out those of running calls, which only a slow machine
+// adds.
 func (b *Broker) AuditRecords(query string) []audit.Record {
 	var list audit.Page
 	b.Manage(http.MethodGet, "/v1/audit?"+query, nil, &list)
 	return slices.DeleteFunc(list.Records, func(r audit.Record) bool { return r.Outcome == audit.Running })
 }
 
+// NewApprovalToken returns a client whose destructive calls wait for the owner.
 func (b *Broker) NewApprovalToken(name string) Client {
 	return b.ScopedToken(name, authz.ScopeSpec{Approve: true})
 }
 
+// AwaitApprovals waits until exactly count calls wait for the owner, and returns them.
 func (b *Broker) AwaitApprovals(count int) []approval.Call {
 	b.T.Helper()
 	var list api.ApprovalList
@@ -176,13 +193,15 @@ func (b *Broker) AwaitApprovals(count int) []approval.Call {
 	return list.Approvals
 }
 
+// Grants lists the OAuth grants.
 func (b *Broker) Grants() []authn.Grant {
 	var list api.GrantList
 	b.Manage(http.MethodGet, "/v1/grants", nil, &list)
 	return list.Grants
 }
 
-// FastHeartbeat shortens the heartbeat, and waits for ever for a node's return.
+// FastHeartbeat is a change for NewBroker: it notices a lost link quickly, and waits an hour for the node's return.
+// FastHeartbeat is a change for NewBroker: it notices a lost link quickly, and waits an hour for the node's return.
 func FastHeartbeat(c *broker.Config) {
 	c.Timing.Heartbeat, c.Timing.Silence = 200*time.Millisecond, 1500*time.Millisecond
 	c.Timing.Grace, c.Timing.ReconnectWait = time.Hour, time.Hour

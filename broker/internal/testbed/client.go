@@ -28,11 +28,13 @@ func (c Client) AtServer(node, server string) Client {
 	return c
 }
 
+// WithToken returns a client with another bearer token, or with none.
 func (c Client) WithToken(token string) Client {
 	c.Token = token
 	return c
 }
 
+// Response is an HTTP response that has been read to its end, or the error that prevented that.
 type Response struct {
 	Protocol string
 	Status   int
@@ -41,7 +43,10 @@ type Response struct {
 	Err      error
 }
 
-// Open takes a path or a whole URL. The headers are names and values in turn.
+// Open sends a request to a path or a whole URL, and leaves the body to the caller. The headers are names and values in
+// turn.
+// Open sends a request to a path or a whole URL, and leaves the body to the caller. The headers are names and values in
+// turn.
 func (c Client) Open(ctx context.Context, method, target, body string, headers ...string) (*http.Response, error) {
 	if strings.HasPrefix(target, "/") {
 		target = c.URL + target
@@ -57,6 +62,7 @@ func (c Client) Open(ctx context.Context, method, target, body string, headers .
 	return c.HTTP.Do(req)
 }
 
+// DoContext is Open, and reads the whole response.
 func (c Client) DoContext(ctx context.Context, method, target, body string, headers ...string) Response {
 	ctx, cancel := context.WithTimeout(ctx, 2*check.Timeout)
 	defer cancel()
@@ -69,20 +75,24 @@ func (c Client) DoContext(ctx context.Context, method, target, body string, head
 	return Response{resp.Proto, resp.StatusCode, resp.Header, string(data), err}
 }
 
+// Do is DoContext without a context.
 func (c Client) Do(method, target, body string, headers ...string) Response {
 	return c.DoContext(context.Background(), method, target, body, headers...)
 }
 
+// Get is Do for a GET.
 func (c Client) Get(target string, headers ...string) Response {
 	return c.Do(http.MethodGet, target, "", headers...)
 }
 
+// RoundTrip sends a request with the client's token.
 func (c Client) RoundTrip(r *http.Request) (*http.Response, error) {
 	r = r.Clone(r.Context())
 	r.Header.Set("Authorization", "Bearer "+c.Token)
 	return c.HTTP.Transport.RoundTrip(r)
 }
 
+// NewHTTPClient returns a client that trusts only rootPEM, and follows no redirect.
 func NewHTTPClient(t *testing.T, rootPEM []byte) *http.Client {
 	roots := x509.NewCertPool()
 	roots.AppendCertsFromPEM(rootPEM)
@@ -94,12 +104,14 @@ func NewHTTPClient(t *testing.T, rootPEM []byte) *http.Client {
 	}
 }
 
+// Contains checks the status, and that the body contains words.
 func (r Response) Contains(t *testing.T, status int, words ...string) {
 	t.Helper()
 	check.Contains(t, r.Body, words...)
 	check.Equal(t, "the status", r.Status, status)
 }
 
+// Equals checks the status and the whole body.
 func (r Response) Equals(t *testing.T, status int, body string) {
 	t.Helper()
 	if r.Err != nil || r.Status != status || r.Body != body {

@@ -36,6 +36,7 @@ type Daemon struct {
 	Address string
 }
 
+// NewDaemon starts the real nexusd with these further variables, such as "NEXUS_LOG_LEVEL=debug".
 func NewDaemon(t *testing.T, env ...string) *Daemon {
 	d := &Daemon{Machine: NewMachine(t, env...), T: t}
 	d.StartBroker()
@@ -43,6 +44,7 @@ func NewDaemon(t *testing.T, env ...string) *Daemon {
 	return d
 }
 
+// StartBroker starts the process, and waits until it is ready.
 func (d *Daemon) StartBroker() {
 	var address string
 	d.Process, address = d.Serve("--self-signed --listen " + cmp.Or(d.Address, "127.0.0.1:0"))
@@ -56,6 +58,7 @@ func (d *Daemon) CrashAndRestart() {
 	d.StartBroker()
 }
 
+// Plugin describes a plugin.
 func (d *Daemon) Plugin(name string) pluginhost.Info {
 	plugins := must.Decode[[]pluginhost.Info](d.Sh("nexusd plugin list --json"))
 	return plugins[slices.IndexFunc(plugins, func(p pluginhost.Info) bool { return p.Name == name })]
@@ -64,6 +67,7 @@ func (d *Daemon) Plugin(name string) pluginhost.Info {
 // FilesContaining lists the files of the data directory that hold text.
 func (d *Daemon) FilesContaining(text string) []string { return FilesContaining(d.DataDir, text) }
 
+// FilesContaining lists the files below dir that hold text.
 func FilesContaining(dir, text string) (files []string) {
 	must.Do(filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
 		if err == nil && entry.Type().IsRegular() && bytes.Contains(must.Get(os.ReadFile(path)), []byte(text)) {

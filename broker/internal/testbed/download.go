@@ -12,6 +12,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
+// RandomBytes returns the same random bytes for the same size.
 func RandomBytes(size int) []byte {
 	data := make([]byte, size)
 	must.Get(rand.NewChaCha8([32]byte{byte(size)}).Read(data))
@@ -26,12 +27,14 @@ func (b *Broker) NewNodeWithFile(endpoint, name string, size int, tools ...agent
 	return b.Pair("n", endpoint).Connect(config), string(data)
 }
 
+// PublishedFile is the result of file_publish.
 type PublishedFile struct {
 	URL    string
 	ID     string `json:"artifact_id"`
 	SHA256 string
 }
 
+// Publish publishes a file of the node "n".
 func (c Client) Publish(path string) PublishedFile {
 	c.T.Helper()
 	o := c.Call("file_publish", `{"node_id":"n","path":`+must.Encode(path)+`}`)

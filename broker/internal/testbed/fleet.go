@@ -7,6 +7,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
+// FleetResult is the result of fleet_call or fleet_result.
 type FleetResult struct {
 	Handle  string
 	Results []struct {
@@ -30,6 +31,7 @@ func (f FleetResult) String() string {
 	return strings.Join(rows, "; ")
 }
 
+// Fleet calls fleet_call or fleet_result, which must succeed.
 func (c Client) Fleet(tool, arguments string) FleetResult {
 	c.T.Helper()
 	return must.Decode[FleetResult](c.Call(tool, arguments).Text(c.T))

@@ -38,6 +38,7 @@ func (b *Broker) DialLink(token string) (*wire.Conn, error) {
 	return conn, nil
 }
 
+// SendHello offers tools on a link from DialLink, and waits for the welcome.
 func SendHello(conn *wire.Conn, version int, generation uint64, tools ...string) error {
 	server := wire.Server{Name: "fake", Status: wire.ServerReady}
 	for _, tool := range tools {

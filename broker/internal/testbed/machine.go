@@ -15,7 +15,8 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
-// Machine runs the commands as one user on one host would.
+// Machine runs the real commands as one user on one host would.
+// Machine runs the real commands as one user on one host would.
 type Machine struct {
 	T                 *testing.T
 	DataDir, StateDir string
@@ -23,6 +24,7 @@ type Machine struct {
 	Attributes        *syscall.SysProcAttr // of every command, such as another user
 }
 
+// NewMachine returns a machine with an empty home, and with these further variables.
 func NewMachine(t *testing.T, env ...string) *Machine {
 	Build("broker/cmd/nexusd")
 	Build("agentlink/cmd/agentlink")
@@ -38,6 +40,7 @@ func NewMachine(t *testing.T, env ...string) *Machine {
 	return m
 }
 
+// Command prepares a shell script to run in Home.
 func (m *Machine) Command(script string) *exec.Cmd {
 	cmd := exec.Command("sh", "-c", script)
 	cmd.Env, cmd.Dir = m.Env, m.Home()
@@ -67,16 +70,19 @@ func (m *Machine) ShFails(script string) string {
 	return p.Output.String()
 }
 
+// Process is a running command, which is killed when the test ends.
 type Process struct {
 	*os.Process
 	Output     *check.Transcript
-	ExitStatus func() int
+	ExitStatus func() int // waits for the end
 }
 
+// Start starts a command line in the background.
 func (m *Machine) Start(script string) *Process {
 	return m.StartCommand(m.Command("exec "+script), script)
 }
 
+// StartCommand starts cmd in the background. script names its output in the log of a failed test.
 func (m *Machine) StartCommand(cmd *exec.Cmd, script string) *Process {
 	p := &Process{Output: check.NewTranscript(m.T, script)}
 	cmd.Stdout, cmd.Stderr = p.Output, p.Output
@@ -90,11 +96,13 @@ func (m *Machine) StartCommand(cmd *exec.Cmd, script string) *Process {
 	return p
 }
 
+// Stop sends a signal, and returns the exit status.
 func (p *Process) Stop(signal syscall.Signal) int {
 	_ = p.Signal(signal) // it may have ended
 	return p.ExitStatus()
 }
 
+// Find waits for output that matches pattern, and returns its first group.
 func (p *Process) Find(t *testing.T, pattern string) string {
 	t.Helper()
 	expression := regexp.MustCompile(pattern)
@@ -115,6 +123,7 @@ func (m *Machine) Pair(name string) {
 	m.Sh(regexp.MustCompile(`agentlink pair .*`).FindString(m.Sh("nexusd pair")) + " --name " + name)
 }
 
+// AwaitOnline waits until some node is online.
 func (m *Machine) AwaitOnline() {
 	m.T.Helper()
 	check.Eventually(m.T, "a node that is online", func() bool {
@@ -122,15 +131,18 @@ func (m *Machine) AwaitOnline() {
 	})
 }
 
+// NewClient returns a client for this machine's self-signed broker.
 func (m *Machine) NewClient(address, token string) Client {
 	ca := must.Get(os.ReadFile(filepath.Join(m.DataDir, "tls", "ca.pem")))
 	return Client{T: m.T, HTTP: NewHTTPClient(m.T, ca), URL: "https://" + address, Token: token}
 }
 
+// NewToken runs "nexusd token create" with these arguments, and returns the secret.
 func (m *Machine) NewToken(arguments string) string {
 	return must.Decode[struct{ Token string }](m.Sh("nexusd token create --json " + arguments)).Token
 }
 
+// Home is the user's home folder, where the commands run.
 func (m *Machine) Home() string { return filepath.Dir(m.StateDir) }
 
 // WriteFile writes a file below Home.

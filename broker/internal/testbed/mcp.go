@@ -15,24 +15,30 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
+// PostMCP posts a body to /mcp.
 func (c Client) PostMCP(body string, headers ...string) Response {
 	return c.Do(http.MethodPost, "/mcp", body, headers...)
 }
 
+// RPC returns a JSON-RPC request. id and params are JSON.
 func RPC(id, method, params string) string {
 	return fmt.Sprintf(`{"jsonrpc":"2.0","id":%s,"method":%q,"params":%s}`, id, method, params)
 }
 
+// ToolCall returns a legacy tools/call request. id and arguments are JSON.
 func ToolCall(id, tool, arguments string) string {
 	return RPC(id, "tools/call", fmt.Sprintf(`{"name":%q,"arguments":%s}`, tool, arguments))
 }
 
+// ModernMeta is the member that the params of every modern request need.
 const ModernMeta = `"_meta":{"io.modelcontextprotocol/protocolVersion":"2026-07-28","io.modelcontextprotocol/clientCapabilities":{}}`
 
+// ModernHeaders returns the headers that a modern request needs.
 func ModernHeaders(method, name string) []string {
 	return []string{"Mcp-Protocol-Version", "2026-07-28", "Mcp-Method", method, "Mcp-Name", name}
 }
 
+// CallModern calls a tool in the modern revision, where the end of ctx cancels the call.
 func (c Client) CallModern(ctx context.Context, tool, arguments string) Response {
 	body := RPC("1", "tools/call", fmt.Sprintf(`{"name":%q,"arguments":%s,%s}`, tool, arguments, ModernMeta))
 	return c.DoContext(ctx, http.MethodPost, "/mcp", body, ModernHeaders("tools/call", tool)...)
@@ -52,6 +58,7 @@ type CallResult struct {
 	}
 }
 
+// Call calls a tool in the last legacy revision, without a session.
 func (c Client) Call(tool, arguments string) CallResult {
 	resp := c.PostMCP(ToolCall("1", tool, arguments), "Mcp-Protocol-Version", "2025-11-25")
 	var r CallResult
@@ -62,10 +69,12 @@ func (c Client) Call(tool, arguments string) CallResult {
 	return r
 }
 
+// CallAsync is Call in a goroutine.
 func (c Client) CallAsync(tool, arguments string) <-chan CallResult {
 	return Async(func() CallResult { return c.Call(tool, arguments) })
 }
 
+// Succeeded reports whether the call has a result with content, and no error.
 func (r CallResult) Succeeded() bool {
 	return r.Err == nil && r.Status == http.StatusOK && r.Error == nil && !r.Result.IsError && len(r.Result.Content) > 0
 }
@@ -88,8 +97,10 @@ func (r CallResult) Fails(t *testing.T, parts ...string) {
 	check.Contains(t, r.Result.Content[0].Text, parts...)
 }
 
+// ListTools returns the answer to tools/list.
 func (c Client) ListTools() string { return c.PostMCP(RPC("1", "tools/list", "{}")).Body }
 
+// ToolDefinitions returns the listed tools by name.
 func (c Client) ToolDefinitions() map[string]json.RawMessage {
 	definitions := map[string]json.RawMessage{}
 	for _, tool := range must.Decode[struct {
@@ -100,7 +111,8 @@ func (c Client) ToolDefinitions() map[string]json.RawMessage {
 	return definitions
 }
 
-// ToolNames is allNames without the fleet tools, which every list on /mcp has.
+// ToolNames is AllToolNames without the fleet tools, which every list on /mcp has.
+// ToolNames is AllToolNames without the fleet tools, which every list on /mcp has.
 func (c Client) ToolNames() string {
 	return strings.Replace(c.AllToolNames(), " fleet_call fleet_result fleet_tools", "", 1)
 }
@@ -116,6 +128,7 @@ func (c Client) AllToolNames() string {
 	return strings.Join(names, " ")
 }
 
+// AwaitTools waits until ToolNames returns want.
 func (c Client) AwaitTools(want string) {
 	c.T.Helper()
 	check.Eventually(c.T, "the tools "+want, func() bool { return c.ToolNames() == want })
@@ -135,6 +148,7 @@ func (c Client) SDKSession(version string, opts *sdk.ClientOptions) *sdk.ClientS
 	return session
 }
 
+// SDKText calls a tool with the official client, and returns the first text of its result, which must be no error.
 func SDKText(t *testing.T, session *sdk.ClientSession, params *sdk.CallToolParams) string {
 	t.Helper()
 	result, err := session.CallTool(context.Background(), params)
@@ -144,16 +158,20 @@ func SDKText(t *testing.T, session *sdk.ClientSession, params *sdk.CallToolParam
 	return result.Content[0].(*sdk.TextContent).Text
 }
 
+// Accepts reports whether the client's endpoint accepts a token.
 func (c Client) Accepts(token string) bool {
 	return c.WithToken(token).PostMCP(RPC("1", "tools/list", "{}")).Status == http.StatusOK
 }
 
+// SessionWorks reports whether a legacy session answers a ping.
 func (c Client) SessionWorks(session []string) bool {
 	return c.PostMCP(RPC("1", "ping", "{}"), session...).Status == http.StatusOK
 }
 
+// Revisions are the MCP revisions that the broker speaks.
 var Revisions = []string{"2025-03-26", "2025-06-18", "2025-11-25", "2026-07-28"}
 
+// NewSession is Initialize for a client that has no capabilities and accepts no event streams.
 func (c Client) NewSession() []string {
 	return []string{
 		"Mcp-Session-Id",
@@ -161,6 +179,7 @@ func (c Client) NewSession() []string {
 	}
 }
 
+// CancelFirst cancels a legacy session's request with the id 1.
 const CancelFirst = `{"jsonrpc":"2.0","method":"notifications/cancelled","params":{"requestId":1}}`
 
 // HasTool reports whether a tool exists for c, and checks that each way to it agrees.

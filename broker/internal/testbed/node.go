@@ -26,6 +26,7 @@ type Node struct {
 	Stop   func()
 }
 
+// Pair pairs a node that reaches the broker at endpoint, such as b.URL or a Relay's. It is yet to start.
 func (b *Broker) Pair(name, endpoint string) *Node {
 	b.T.Helper()
 	pairing := b.NewPairingCode()
@@ -42,6 +43,7 @@ func (b *Broker) NewNode(name string, config agentlink.Config) *Node {
 	return b.Pair(name, b.URL).Connect(config)
 }
 
+// Start runs the node until Stop, or until the test ends.
 func (n *Node) Start(config agentlink.Config) *Node {
 	config.StateDir = cmp.Or(config.StateDir, n.Config.StateDir)
 	config.Transport, config.Log = n.Broker.Transport, zerolog.New(n.Log)
@@ -51,6 +53,7 @@ func (n *Node) Start(config agentlink.Config) *Node {
 	return n
 }
 
+// Connect is Start, and waits until the node is online.
 func (n *Node) Connect(config agentlink.Config) *Node {
 	n.Broker.T.Helper()
 	n.Start(config)
@@ -58,6 +61,7 @@ func (n *Node) Connect(config agentlink.Config) *Node {
 	return n
 }
 
+// AwaitLink waits until the node is online over "tcp" or "quic".
 func (n *Node) AwaitLink(transport string) {
 	n.Broker.T.Helper()
 	check.Eventually(n.Broker.T, n.Name+" online over "+transport, func() bool {
@@ -66,27 +70,33 @@ func (n *Node) AwaitLink(transport string) {
 	})
 }
 
+// WithTools configures a node with tools of its own.
 func WithTools(tools ...agentlink.Tool) agentlink.Config { return agentlink.Config{Tools: tools} }
 
+// NewFullNode starts the node "n" with a server of mock.NewFullServer, and waits for its tools.
 func (b *Broker) NewFullNode(config mcpconfig.Server) *Node {
 	n := b.NewNode("n", WithServers(config))
 	b.AwaitTools("agentdock_context ask chatter counts hold sample secret_tool")
 	return n
 }
 
+// AwaitCounts waits until the tool "counts" of mock.NewFullServer on the node "n" returns want.
 func (c Client) AwaitCounts(want string) {
 	c.T.Helper()
 	check.Eventually(c.T, want, func() bool { return c.Call("counts", `{"node_id":"n"}`).Text(c.T) == want })
 }
 
+// WithServers configures a node that attaches MCP servers.
 func WithServers(servers ...mcpconfig.Server) agentlink.Config {
 	return agentlink.Config{Servers: servers}
 }
 
+// PairRequest returns a body for POST /v1/nodes/pair.
 func PairRequest(code, name string) string {
 	return must.Encode(map[string]string{"code": code, "device_id": authn.NewID("device_"), "name": name})
 }
 
+// AwaitHangs waits until so many calls of mock.NewSDKServer's "hang" on the node "n" have started, and been cancelled.
 func (b *Broker) AwaitHangs(started, cancelled int) {
 	b.T.Helper()
 	want := fmt.Sprint(started, cancelled)
@@ -104,12 +114,14 @@ func (b *Broker) ManageNode(request string, body any) string {
 	return string(answer)
 }
 
+// Restart stops the node "n", and connects it again with another configuration.
 func (n *Node) Restart(config agentlink.Config) {
 	n.Stop()
 	n.Broker.AwaitOnline("n", false)
 	n.Connect(config)
 }
 
+// StartGatedCall calls the gate's tool on the node "n", and returns once the call waits there.
 func (b *Broker) StartGatedCall(g *mock.Gate) <-chan CallResult {
 	called := b.CallAsync("wait", `{"node_id":"n","mark":1}`)
 	check.Receive(b.T, g.Started)

@@ -19,13 +19,15 @@ const (
 	PKCEVerifier = "a-verifier-of-the-length-that-pkce-asks-for-at-least"
 )
 
-// OAuthClient is an OAuth client.
+// OAuthClient is a client of the broker's OAuth server.
+// OAuthClient is a client of the broker's OAuth server.
 type OAuthClient struct {
 	Client `json:"-"`
 	ID     string `json:"client_id"`
 	Secret string `json:"client_secret"`
 }
 
+// RegisterOAuthClient registers a client with this metadata.
 func (c Client) RegisterOAuthClient(metadata string) OAuthClient {
 	c.T.Helper()
 	resp := c.WithToken("").Do(http.MethodPost, "/oauth/register", metadata)
@@ -35,6 +37,7 @@ func (c Client) RegisterOAuthClient(metadata string) OAuthClient {
 	return app
 }
 
+// NewOAuthClient registers a public client.
 func (c Client) NewOAuthClient(name string) OAuthClient {
 	return c.RegisterOAuthClient(must.Encode(map[string]any{"client_name": name, "redirect_uris": []string{RedirectURI}}))
 }
@@ -48,12 +51,16 @@ func (app OAuthClient) AuthorizeURL(changes ...string) string {
 	return "/oauth/authorize?" + query.Encode()
 }
 
-// RedirectQuery is what a redirect tells the client.
+// RedirectQuery returns the query of the URL that a response redirects to.
+// RedirectQuery returns the query of the URL that a response redirects to.
 func (r Response) RedirectQuery() url.Values {
 	return must.Get(url.Parse(r.Header.Get("Location"))).Query()
 }
 
-// Consent returns a code: for everything, unless choices say otherwise.
+// Consent allows an authorization request, and returns the code. It grants everything, unless the form fields in
+// choices say otherwise.
+// Consent allows an authorization request, and returns the code. It grants everything, unless the form fields in
+// choices say otherwise.
 func (web *WebClient) Consent(request string, choices ...string) string {
 	web.T.Helper()
 	resp := web.Submit(request, append(choices, "decision", "allow", "level", "full", "reach", "all")...)
@@ -62,6 +69,7 @@ func (web *WebClient) Consent(request string, choices ...string) string {
 	return resp.RedirectQuery().Get("code")
 }
 
+// Tokens is the token endpoint's answer.
 type Tokens struct {
 	Access    string `json:"access_token"`
 	Refresh   string `json:"refresh_token"`
@@ -75,15 +83,18 @@ func (app OAuthClient) requestTokens(params url.Values, changes []string) Tokens
 	return must.Decode[Tokens](app.PostForm("/oauth/token", params).Body)
 }
 
+// Exchange redeems a code. changes replace the request's parameters.
 func (app OAuthClient) Exchange(code string, changes ...string) Tokens {
 	return app.requestTokens(Form("grant_type", "authorization_code", "code", code, "redirect_uri", RedirectURI, "code_verifier",
 		PKCEVerifier), changes)
 }
 
+// Refresh redeems a refresh token. changes replace the request's parameters.
 func (app OAuthClient) Refresh(token string, changes ...string) Tokens {
 	return app.requestTokens(Form("grant_type", "refresh_token", "refresh_token", token), changes)
 }
 
+// Grant is Consent and then Exchange, which must succeed.
 func (web *WebClient) Grant(app OAuthClient, choices ...string) Tokens {
 	web.T.Helper()
 	granted := app.Exchange(web.Consent(app.AuthorizeURL(), choices...))

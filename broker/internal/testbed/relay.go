@@ -37,6 +37,7 @@ type Flow struct {
 	mute  atomic.Bool // it swallows what the node sends
 }
 
+// NewRelay starts a relay to the broker. A node that pairs at its URL links through it.
 func (b *Broker) NewRelay() *Relay {
 	r := &Relay{target: b.URL[strings.Index(b.URL, "//")+2:]}
 	for r.udp == nil {
@@ -72,6 +73,7 @@ func (r *Relay) add(conns ...net.Conn) *Flow {
 	return f
 }
 
+// Close closes both sides.
 func (f *Flow) Close() {
 	f.Dead.Store(true)
 	for _, conn := range f.Conns {
@@ -79,6 +81,7 @@ func (f *Flow) Close() {
 	}
 }
 
+// Each calls do for every flow.
 func (r *Relay) Each(do func(*Flow)) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -119,6 +122,7 @@ func (r *Relay) Outage() {
 	r.Cut()
 }
 
+// Restore ends an Outage.
 func (r *Relay) Restore() { r.Down.Store(false) }
 
 func (r *Relay) relayTCP() {

@@ -15,6 +15,7 @@ type Stream struct {
 	Ended <-chan struct{}
 }
 
+// OpenStream sends a request to /mcp, which must answer 200, and reads the response in the background.
 func (c Client) OpenStream(method, body string, headers ...string) Stream {
 	c.T.Helper()
 	resp := must.Get(c.Open(c.T.Context(), method, "/mcp", body, headers...)) //nolint:bodyclose // its reader does
@@ -27,12 +28,15 @@ func (c Client) OpenStream(method, body string, headers ...string) Stream {
 	})}
 }
 
+// Listen opens a modern subscriptions/listen stream. notifications is its filter, as JSON.
 func (c Client) Listen(notifications string) Stream {
 	body := RPC(`"L"`, "subscriptions/listen", `{"notifications":`+notifications+`,`+ModernMeta+`}`)
 	return c.OpenStream(http.MethodPost, body,
 		append(ModernHeaders("subscriptions/listen", ""), "Accept", "text/event-stream")...)
 }
 
+// Count returns how often a text has arrived.
 func (s Stream) Count(what string) int { return strings.Count(s.String(), what) }
 
+// ToolsChanged is the notification of a new tool list.
 const ToolsChanged = "notifications/tools/list_changed"

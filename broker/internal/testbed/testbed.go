@@ -1,3 +1,26 @@
+// Package testbed starts real brokers and nodes for tests, and stops them when the test ends. A whole test file is:
+//
+//	func TestMain(m *testing.M) { testbed.Main(m) } // once in each package
+//
+//	func TestAReadOnlyTokenCallsOnlyReadOnlyTools(t *testing.T) {
+//		t.Parallel()
+//		b := testbed.NewBroker(t)
+//		b.NewNode("n", testbed.WithTools(mock.Echo, mock.Renamed(mock.Echo, "wipe", false)))
+//		reader := b.ScopedToken("reader", authz.ScopeSpec{ReadOnly: true})
+//
+//		check.Equal(t, "the answer", reader.Call("echo", `{"node_id":"n","a":1}`).Text(t), `{"a":1}`)
+//		check.Contains(t, reader.Call("wipe", `{"node_id":"n"}`).Body, "UNKNOWN_TOOL")
+//	}
+//
+// Choose the smallest set-up that shows the behaviour:
+//
+//   - [Broker] and [Node] run in the test's process, and [AgentDock] is a mock of the other kind of node.
+//   - [Machine] runs the real nexusd and agentlink commands, and [Daemon] is the real nexusd with its bundled plugins.
+//   - [Client] speaks HTTP and MCP to either, [WebClient] uses the console, and [OAuthClient] gets grants.
+//   - [Relay] is a network that a test can break.
+//
+// Beside it, package check has the assertions, must the set-up steps that cannot fail, mock the tools and MCP servers,
+// fixture the test plugins, and browser drives Chromium. A helper that only one topic needs stays in that topic.
 package testbed
 
 import (
@@ -13,8 +36,10 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
-// Main also plays the MCP servers that nodes start, and fails the run if any
-// test leaves a goroutine behind.
+// Main is the TestMain of a package that uses the testbed. It fails the run if a test leaves a goroutine behind. In a
+// process that mock.StdioServer describes, it runs that server instead of the tests.
+// Main is the TestMain of a package that uses the testbed. It fails the run if a test leaves a goroutine behind. In a
+// process that mock.StdioServer describes, it runs that server instead of the tests.
 func Main(m *testing.M) {
 	if role := os.Getenv(mock.RoleVariable); role != "" {
 		mock.Serve(role)
@@ -51,7 +76,8 @@ func run(m *testing.M) int {
 	return 1
 }
 
-// Async runs work beside the test.
+// Async runs work in a goroutine, and returns a channel for its result.
+// Async runs work in a goroutine, and returns a channel for its result.
 func Async[T any](work func() T) <-chan T {
 	done := make(chan T, 1)
 	go func() { done <- work() }()

@@ -14,12 +14,14 @@ import (
 // OwnerPassword is the password of the owner's account.
 const OwnerPassword = "planted-password"
 
-// WebClient is a browser without a screen: it keeps cookies, and sends forms.
+// WebClient uses the console without a browser: it keeps cookies, and submits forms.
+// WebClient uses the console without a browser: it keeps cookies, and submits forms.
 type WebClient struct {
 	Client
 	CSRF string
 }
 
+// NewWebClient returns a client that is not signed in.
 func (c Client) NewWebClient() *WebClient {
 	withJar := *c.HTTP
 	withJar.Jar = must.Get(cookiejar.New(nil))
@@ -27,7 +29,8 @@ func (c Client) NewWebClient() *WebClient {
 	return &WebClient{Client: c}
 }
 
-// Form takes names and values in turn.
+// Form builds form values from names and values in turn.
+// Form builds form values from names and values in turn.
 func Form(fields ...string) url.Values {
 	values := url.Values{}
 	for i := 0; i < len(fields); i += 2 {
@@ -36,11 +39,13 @@ func Form(fields ...string) url.Values {
 	return values
 }
 
+// PostForm posts a form as it is, without a CSRF token.
 func (c Client) PostForm(target string, values url.Values, headers ...string) Response {
 	return c.Do(http.MethodPost, target, values.Encode(),
 		append(headers, "Content-Type", "application/x-www-form-urlencoded")...)
 }
 
+// Submit posts a form with the CSRF token. The fields are names and values in turn.
 func (web *WebClient) Submit(target string, fields ...string) Response {
 	resp := web.PostForm(target, Form(append(fields, "csrf_token", web.CSRF)...))
 	if resp.Header.Get("Set-Cookie") != "" {
@@ -52,10 +57,12 @@ func (web *WebClient) Submit(target string, fields ...string) Response {
 	return resp
 }
 
+// SignIn submits the sign-in form, with more fields if there are any.
 func (web *WebClient) SignIn(password string, more ...string) Response {
 	return web.Submit("/console/sign-in", append(more, "user", "admin", "password", password)...)
 }
 
+// Cookies returns the Cookie header that the client sends.
 func (web *WebClient) Cookies() (header string) {
 	for _, cookie := range web.HTTP.Jar.Cookies(must.Get(url.Parse(web.URL))) {
 		header += cookie.String() + "; "

@@ -1,5 +1,6 @@
 //go:build browser
 
+// Package browser drives Chromium for the tests with the build tag browser.
 package browser
 
 import (
@@ -45,6 +46,7 @@ type Tab struct {
 	Ctx context.Context
 }
 
+// NewTab starts Chromium. A script error or a console error fails the test.
 func NewTab(t *testing.T) Tab {
 	options := append(chromedp.DefaultExecAllocatorOptions[:],
 		chromedp.ExecPath(must.Get(exec.LookPath(cmp.Or(os.Getenv("CHROMIUM"), "chromium")))),
@@ -78,6 +80,7 @@ func NewTab(t *testing.T) Tab {
 	return Tab{t, ctx}
 }
 
+// Run runs a chromedp action, which must succeed.
 func Run[T any](tab Tab, action chromedp.Action[T]) T {
 	tab.T.Helper()
 	ctx, cancel := context.WithTimeout(tab.Ctx, check.Timeout)
@@ -89,6 +92,7 @@ func Run[T any](tab Tab, action chromedp.Action[T]) T {
 	return result
 }
 
+// Open loads a page.
 func (tab Tab) Open(url string) { Run(tab, chromedp.Navigate(url)) }
 
 // Fill types into fields: selectors and texts in turn.
@@ -99,6 +103,7 @@ func (tab Tab) Fill(fields ...string) {
 	}
 }
 
+// Tick clicks the label that starts with this text.
 func (tab Tab) Tick(label string) {
 	tab.T.Helper()
 	Run(tab, chromedp.Click(fmt.Sprintf(`//label[starts-with(normalize-space(), %q)]`, label)))
@@ -114,18 +119,21 @@ func (tab Tab) Set(fields ...string) {
 	}
 }
 
+// Control returns the XPath of the first button, link or summary with this label inside an XPath.
 func Control(within, label string) string {
 	return fmt.Sprintf(
 		`(%s//*[self::button or self::a or self::summary][normalize-space(text())=%q or normalize-space()=%[2]q])[1]`,
 		within, label)
 }
 
-// Click is for a control that leads to no other page.
+// Click clicks a control that leads to no other page.
+// Click clicks a control that leads to no other page.
 func (tab Tab) Click(label string) {
 	tab.T.Helper()
 	Run(tab, chromedp.Click(Control("//main", label)))
 }
 
+// Navigate clicks what an XPath selects, and waits for the next page.
 func (tab Tab) Navigate(control string) {
 	tab.T.Helper()
 	Run(tab, chromedp.Func(func(ctx context.Context, _ *chromedp.Target) error {
@@ -134,13 +142,15 @@ func (tab Tab) Navigate(control string) {
 	}))
 }
 
-// Press waits for the page that a button or link leads to.
+// Press clicks a button or link, and waits for the next page.
+// Press clicks a button or link, and waits for the next page.
 func (tab Tab) Press(label string) {
 	tab.T.Helper()
 	tab.Navigate(Control("//main", label))
 }
 
-// Confirm is press for a button that asks a question with these words first.
+// Confirm is Press for a button that first asks a question with these words.
+// Confirm is Press for a button that first asks a question with these words.
 func (tab Tab) Confirm(label string, words ...string) {
 	tab.T.Helper()
 	tab.Click(label)
@@ -148,13 +158,15 @@ func (tab Tab) Confirm(label string, words ...string) {
 	tab.Navigate(Control("//dialog", label))
 }
 
-// Menu is press for an entry of the menu.
+// Menu is Press for an entry of the menu.
+// Menu is Press for an entry of the menu.
 func (tab Tab) Menu(label string) {
 	tab.T.Helper()
 	Run(tab, chromedp.Click(Control("//header", "Menu")))
 	tab.Navigate(Control("//header", label))
 }
 
+// Text returns the text of the first element that matches.
 func (tab Tab) Text(selector chromedp.CSS) string {
 	tab.T.Helper()
 	return Run(tab, chromedp.Text(selector))

@@ -1,3 +1,4 @@
+// Package check has the tests' assertions. Each ends the test when it fails.
 package check
 
 import (
@@ -12,6 +13,7 @@ import (
 // Timeout only turns a hang into a failure. No test measures speed.
 const Timeout = 60 * time.Second
 
+// Eventually waits until holds returns true. what names the condition in a failure.
 func Eventually(t *testing.T, what string, holds func() bool) {
 	t.Helper()
 	for deadline := time.Now().Add(Timeout); !holds(); time.Sleep(5 * time.Millisecond) {
@@ -21,6 +23,7 @@ func Eventually(t *testing.T, what string, holds func() bool) {
 	}
 }
 
+// Receive waits for a value from c.
 func Receive[T any](t *testing.T, c <-chan T) T {
 	t.Helper()
 	select {
@@ -32,6 +35,7 @@ func Receive[T any](t *testing.T, c <-chan T) T {
 	}
 }
 
+// Equal checks that got is want.
 func Equal[T comparable](t *testing.T, what string, got, want T) {
 	t.Helper()
 	if got != want {
@@ -39,6 +43,7 @@ func Equal[T comparable](t *testing.T, what string, got, want T) {
 	}
 }
 
+// Contains checks that text contains every part.
 func Contains(t *testing.T, text string, parts ...string) {
 	t.Helper()
 	for _, part := range parts {
@@ -48,6 +53,7 @@ func Contains(t *testing.T, text string, parts ...string) {
 	}
 }
 
+// Lacks checks that text contains none of the parts.
 func Lacks(t *testing.T, text string, parts ...string) {
 	t.Helper()
 	for _, part := range parts {
@@ -63,6 +69,7 @@ type Transcript struct {
 	text bytes.Buffer
 }
 
+// NewTranscript returns a transcript whose end is logged if the test fails.
 func NewTranscript(t *testing.T, name string) *Transcript {
 	tr := &Transcript{}
 	t.Cleanup(func() {
@@ -73,18 +80,21 @@ func NewTranscript(t *testing.T, name string) *Transcript {
 	return tr
 }
 
+// Write appends to the transcript.
 func (tr *Transcript) Write(p []byte) (int, error) {
 	tr.mu.Lock()
 	defer tr.mu.Unlock()
 	return tr.text.Write(p)
 }
 
+// String returns all that was written.
 func (tr *Transcript) String() string {
 	tr.mu.Lock()
 	defer tr.mu.Unlock()
 	return tr.text.String()
 }
 
+// Await waits until text has been written.
 func (tr *Transcript) Await(t *testing.T, text string) {
 	t.Helper()
 	Eventually(t, "output with "+text, func() bool { return strings.Contains(tr.String(), text) })

@@ -21,10 +21,12 @@ type Embeddings struct {
 	Texts check.Transcript
 }
 
+// NewEmbeddings starts an endpoint on any port.
 func NewEmbeddings(t *testing.T) *Embeddings {
 	return ServeEmbeddings(t, must.Get(net.Listen("tcp", "127.0.0.1:0")))
 }
 
+// ServeEmbeddings starts an endpoint on listener.
 func ServeEmbeddings(t *testing.T, listener net.Listener) *Embeddings {
 	embeddings := &Embeddings{}
 	server := &httptest.Server{Listener: listener,

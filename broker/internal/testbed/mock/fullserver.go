@@ -19,6 +19,7 @@ const (
 	NoteURI = "memo://note"
 )
 
+// NameQuestion is an elicitation that asks for a name.
 var NameQuestion = &sdk.ElicitParams{
 	RequestedSchema: json.RawMessage(`{"type":"object","properties":{"name":{"type":"string"}}}`),
 }

@@ -21,6 +21,7 @@ type HTTPServer struct {
 	servers []*sdk.Server
 }
 
+// NewHTTPServer serves NewSDKServer over Streamable HTTP.
 func NewHTTPServer(t *testing.T, opts *sdk.StreamableHTTPOptions) *HTTPServer {
 	s := &HTTPServer{opts: opts}
 	s.Restart()
@@ -49,6 +50,7 @@ func NewHTTPServer(t *testing.T, opts *sdk.StreamableHTTPOptions) *HTTPServer {
 	return s
 }
 
+// Restart replaces the server, and so forgets its sessions.
 func (s *HTTPServer) Restart() {
 	server := NewSDKServer(fmt.Sprint("me", strings.Repeat("+", len(s.servers))))
 	s.servers = append(s.servers, server)

@@ -1,3 +1,4 @@
+// Package mock has what nodes and plugins talk to in the tests: tools, MCP servers and an embeddings endpoint.
 package mock
 
 import (
@@ -21,7 +22,10 @@ import (
 // RoleVariable makes the test binary an MCP server on stdio.
 const RoleVariable = "E2E_SERVER"
 
-// StdioServer describes a server in a process of its own. env is names and values in turn.
+// StdioServer describes a server that is this test binary in one of the roles of Serve. env is names and values in
+// turn.
+// StdioServer describes a server that is this test binary in one of the roles of Serve. env is names and values in
+// turn.
 func StdioServer(name, role string, env ...string) mcpconfig.Server {
 	server := mcpconfig.Server{Name: name, Command: must.Get(os.Executable()), Env: map[string]string{
 		RoleVariable: role, "GORACE": "atexit_sleep_ms=0",
@@ -32,6 +36,8 @@ func StdioServer(name, role string, env ...string) mcpconfig.Server {
 	return server
 }
 
+// Serve runs an MCP server on stdio. The roles are "sdk", "full", "full-legacy", "scripted", "broken", and those of
+// serveLegacy: "legacy", "silent" and "strict".
 func Serve(role string) {
 	switch role {
 	case "sdk":
@@ -48,6 +54,7 @@ func Serve(role string) {
 	}
 }
 
+// TextResult is a result with one text.
 func TextResult(text string) *sdk.CallToolResult {
 	return &sdk.CallToolResult{Content: []sdk.Content{&sdk.TextContent{Text: text}}}
 }
@@ -90,10 +97,13 @@ func NewSDKServer(who string) *sdk.Server {
 	return server
 }
 
+// SDKTools is the tool list of a broker whose only server is NewSDKServer.
 const SDKTools = "agentdock_context count grow hang hangs whoami"
 
-// serveLegacy is written by hand, to misbehave as real servers do. TOOLS
-// holds its definitions; what a call does depends on the argument "do".
+// serveLegacy is written without an SDK, to misbehave as real servers do. Before initialize, the role "silent" ignores
+// requests and "strict" exits. TOOLS holds its definitions; what a call does depends on the argument "do".
+// serveLegacy is written without an SDK, to misbehave as real servers do. Before initialize, the role "silent" ignores
+// requests and "strict" exits. TOOLS holds its definitions; what a call does depends on the argument "do".
 func serveLegacy(role string) {
 	fmt.Println("Starting up... {not json")
 	in := bufio.NewScanner(os.Stdin)
@@ -149,15 +159,18 @@ func legacyCall(params json.RawMessage) string {
 	return text(os.Getenv("WHO") + string(params))
 }
 
+// Definition returns the least definition of a tool, as JSON.
 func Definition(name string) string {
 	return `{"name":"` + name + `","inputSchema":{"type":"object"}}`
 }
 
+// LegacyServer describes a legacy stdio server with these tool definitions.
 func LegacyServer(name string, tools ...string) mcpconfig.Server {
 	return StdioServer(name, "legacy", "TOOLS", strings.Join(tools, ","))
 }
 
-// ServerCommand starts the official SDK's server.
+// ServerCommand is a command line that runs NewSDKServer on stdio.
+// ServerCommand is a command line that runs NewSDKServer on stdio.
 func ServerCommand() string {
 	return fmt.Sprintf("env %s=sdk GORACE=atexit_sleep_ms=0 %q", RoleVariable, must.Get(os.Executable()))
 }

@@ -20,17 +20,20 @@ var Mirror = agentlink.Tool{Name: "mirror",
 		return json.RawMessage(must.Decode[struct{ Result string }](string(call.Arguments)).Result), nil
 	}}
 
+// Renamed returns a copy of a tool.
 func Renamed(tool agentlink.Tool, name string, readOnly bool) agentlink.Tool {
 	tool.Name, tool.ReadOnly = name, readOnly
 	return tool
 }
 
-// Gate is a tool whose calls wait to be released, and then echo.
+// Gate holds calls until it is released. Its channels get a value for each call that starts, finishes or is cancelled.
+// Gate holds calls until it is released. Its channels get a value for each call that starts, finishes or is cancelled.
 type Gate struct {
 	Started, Finished, Cancelled chan struct{}
 	Open                         chan struct{}
 }
 
+// NewGate returns a closed gate.
 func NewGate() *Gate {
 	const capacity = 1000
 	return &Gate{
@@ -41,8 +44,10 @@ func NewGate() *Gate {
 	}
 }
 
+// Release lets all calls pass, now and later.
 func (g *Gate) Release() { close(g.Open) }
 
+// Tool returns the tool "wait", whose calls wait at the gate and then echo.
 func (g *Gate) Tool() agentlink.Tool {
 	return agentlink.Tool{Name: "wait",
 		Handler: func(ctx context.Context, call *agentlink.Call) (json.RawMessage, error) {
