@@ -180,7 +180,10 @@ func (ad *AgentDock) ReadFile(_ context.Context, arguments string) any {
 	}
 	end := min(read.Offset+min(read.MaxBytes, 512<<10), len(file.Data))
 	chunk := must.Decode[map[string]any](must.Encode(file.described))
-	chunk["offset"], chunk["next_offset"], chunk["data_base64"], chunk["eof"] = read.Offset, end, file.Data[read.Offset:end], end == len(file.Data)
+	chunk["offset"] = read.Offset
+	chunk["next_offset"] = end
+	chunk["data_base64"] = file.Data[read.Offset:end]
+	chunk["eof"] = end == len(file.Data)
 	return chunk
 }
 

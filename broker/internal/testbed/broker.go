@@ -46,9 +46,12 @@ type Broker struct {
 func NewBroker(t *testing.T, changes ...func(*broker.Config)) *Broker {
 	t.Helper()
 	b := &Broker{Client: Client{T: t}, Config: broker.DefaultConfig(), Log: check.NewTranscript(t, "broker")}
-	b.Config.DataDir, b.Config.Listen, b.Config.SelfSigned = t.TempDir(), "127.0.0.1:0", true
+	b.Config.DataDir = t.TempDir()
+	b.Config.Listen = "127.0.0.1:0"
+	b.Config.SelfSigned = true
 	b.Config.AuthToken = APIToken
-	b.Config.Log, b.Config.Timing.Drain = zerolog.New(b.Log), time.Second
+	b.Config.Log = zerolog.New(b.Log)
+	b.Config.Timing.Drain = time.Second
 	for _, change := range changes {
 		change(&b.Config)
 	}
@@ -203,6 +206,8 @@ func (b *Broker) Grants() []authn.Grant {
 // FastHeartbeat is a change for NewBroker: it notices a lost link quickly, and waits an hour for the node's return.
 // FastHeartbeat is a change for NewBroker: it notices a lost link quickly, and waits an hour for the node's return.
 func FastHeartbeat(c *broker.Config) {
-	c.Timing.Heartbeat, c.Timing.Silence = 200*time.Millisecond, 1500*time.Millisecond
-	c.Timing.Grace, c.Timing.ReconnectWait = time.Hour, time.Hour
+	c.Timing.Heartbeat = 200 * time.Millisecond
+	c.Timing.Silence = 1500 * time.Millisecond
+	c.Timing.Grace = time.Hour
+	c.Timing.ReconnectWait = time.Hour
 }

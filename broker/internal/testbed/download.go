@@ -21,7 +21,8 @@ func RandomBytes(size int) []byte {
 
 // NewNodeWithFile returns the node "n", which shares one file, and that file's content.
 func (b *Broker) NewNodeWithFile(endpoint, name string, size int, tools ...agentlink.Tool) (*Node, string) {
-	dir, data := b.T.TempDir(), RandomBytes(size)
+	dir := b.T.TempDir()
+	data := RandomBytes(size)
 	must.Do(os.WriteFile(filepath.Join(dir, name), data, 0o600))
 	config := agentlink.Config{Shares: []string{dir}, ShareHidden: true, Tools: tools}
 	return b.Pair("n", endpoint).Connect(config), string(data)

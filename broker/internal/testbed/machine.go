@@ -43,7 +43,8 @@ func NewMachine(t *testing.T, env ...string) *Machine {
 // Command prepares a shell script to run in Home.
 func (m *Machine) Command(script string) *exec.Cmd {
 	cmd := exec.Command("sh", "-c", script)
-	cmd.Env, cmd.Dir = m.Env, m.Home()
+	cmd.Env = m.Env
+	cmd.Dir = m.Home()
 	cmd.SysProcAttr = m.Attributes
 	return cmd
 }
@@ -51,7 +52,8 @@ func (m *Machine) Command(script string) *exec.Cmd {
 // Sh runs a command line that must succeed, and returns its standard output.
 func (m *Machine) Sh(script string) string {
 	m.T.Helper()
-	cmd, stderr := m.Command(script), &bytes.Buffer{}
+	cmd := m.Command(script)
+	stderr := &bytes.Buffer{}
 	cmd.Stderr = stderr
 	output, err := cmd.Output()
 	if err != nil {
@@ -85,10 +87,12 @@ func (m *Machine) Start(script string) *Process {
 // StartCommand starts cmd in the background. script names its output in the log of a failed test.
 func (m *Machine) StartCommand(cmd *exec.Cmd, script string) *Process {
 	p := &Process{Output: check.NewTranscript(m.T, script)}
-	cmd.Stdout, cmd.Stderr = p.Output, p.Output
+	cmd.Stdout = p.Output
+	cmd.Stderr = p.Output
 	must.Do(cmd.Start())
 	exited := Async(cmd.Wait)
-	p.Process, p.ExitStatus = cmd.Process, sync.OnceValue(func() int {
+	p.Process = cmd.Process
+	p.ExitStatus = sync.OnceValue(func() int {
 		_ = check.Receive(m.T, exited) // the status says more
 		return cmd.ProcessState.ExitCode()
 	})

@@ -46,7 +46,8 @@ func (b *Broker) NewNode(name string, config agentlink.Config) *Node {
 // Start runs the node until Stop, or until the test ends.
 func (n *Node) Start(config agentlink.Config) *Node {
 	config.StateDir = cmp.Or(config.StateDir, n.Config.StateDir)
-	config.Transport, config.Log = n.Broker.Transport, zerolog.New(n.Log)
+	config.Transport = n.Broker.Transport
+	config.Log = zerolog.New(n.Log)
 	n.Config = config
 	n.Stop = RunUntilStopped(n.Broker.T, func(ctx context.Context) error { return agentlink.Run(ctx, config) })
 	n.Broker.T.Cleanup(n.Stop)

@@ -55,7 +55,8 @@ func (b *Broker) NewRelay() *Relay {
 		r.mu.Lock()
 		r.closed = true
 		r.mu.Unlock()
-		_, _ = r.tcp.Close(), r.udp.Close()
+		_ = r.tcp.Close()
+		_ = r.udp.Close()
 		r.Cut()
 		r.workers.Wait()
 	})

@@ -25,7 +25,8 @@ type WebClient struct {
 func (c Client) NewWebClient() *WebClient {
 	withJar := *c.HTTP
 	withJar.Jar = must.Get(cookiejar.New(nil))
-	c.HTTP, c.Token = &withJar, ""
+	c.HTTP = &withJar
+	c.Token = ""
 	return &WebClient{Client: c}
 }
 

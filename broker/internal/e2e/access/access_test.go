@@ -136,7 +136,8 @@ func TestMistakesNeverMakeAWiderToken(t *testing.T) {
 
 func TestATokenEndsByRevocationOrExpiry(t *testing.T) {
 	t.Parallel()
-	b, g := testbed.NewBroker(t), mock.NewGate()
+	b := testbed.NewBroker(t)
+	g := mock.NewGate()
 	b.NewNodeWithFile(b.URL, "f", 10, g.Tool())
 	revoked := b.NamedToken("revoked")
 	link := revoked.Publish("f").URL
@@ -236,11 +237,13 @@ func TestPairingKeepsTheTokenSafe(t *testing.T) {
 		{b.URL, "", "--ca-pin"},
 		{b.URL, "sha256:" + strings.Repeat("0", 64), "does not match the CA pin"},
 	} {
-		opts.Endpoint, opts.CAPin = c[0], c[1]
+		opts.Endpoint = c[0]
+		opts.CAPin = c[1]
 		_, err := agentlink.Pair(context.Background(), opts)
 		check.Contains(t, fmt.Sprint(err), c[2])
 	}
-	opts.Endpoint, opts.CAPin = b.URL+"/", strings.ToUpper(code.CAPin)
+	opts.Endpoint = b.URL + "/"
+	opts.CAPin = strings.ToUpper(code.CAPin)
 	must.Get(agentlink.Pair(context.Background(), opts)) // none of those spent the code
 	check.Equal(t, "files", len(must.Get(os.ReadDir(opts.StateDir))), 1)
 	check.Equal(t, "folder mode", must.Get(os.Stat(opts.StateDir)).Mode().Perm(), 0o700)

@@ -25,7 +25,8 @@ func decideApproval(b *testbed.Broker, verb string) approval.Call {
 
 func TestADestructiveCallWaitsForTheOwnerOnEveryEndpoint(t *testing.T) {
 	t.Parallel()
-	b, g := testbed.NewBroker(t), mock.NewGate()
+	b := testbed.NewBroker(t)
+	g := mock.NewGate()
 	g.Release()
 	config := testbed.WithTools(mock.Echo, g.Tool())
 	config.Servers = append(config.Servers, mock.LegacyServer("s", mock.Definition("silent"),
@@ -61,9 +62,11 @@ func TestADestructiveCallWaitsForTheOwnerOnEveryEndpoint(t *testing.T) {
 
 func TestAnUnansweredApprovalRunsNothing(t *testing.T) {
 	t.Parallel()
-	b, g := testbed.NewBroker(t), mock.NewGate()
+	b := testbed.NewBroker(t)
+	g := mock.NewGate()
 	b.NewNode("n", agentlink.Config{Tools: []agentlink.Tool{g.Tool()}})
-	supervised, revoked := b.NewApprovalToken("careful"), b.NewApprovalToken("revoked")
+	supervised := b.NewApprovalToken("careful")
+	revoked := b.NewApprovalToken("revoked")
 
 	ctx, leave := context.WithCancel(t.Context())
 	go supervised.DoContext(ctx, http.MethodPost, "/mcp", testbed.ToolCall("1", "wait", `{"node_id":"n"}`))
@@ -76,7 +79,8 @@ func TestAnUnansweredApprovalRunsNothing(t *testing.T) {
 	b.AwaitApprovals(0)
 
 	supervised.Call("wait", "{\"node_id\":\"n\",\"a\":\"\xff\"}").Fails(t, "not UTF-8")
-	greedy, large := b.NewApprovalToken("greedy"), `{"node_id":"n","pad":"`+strings.Repeat("x", 11<<20)+`"}`
+	greedy := b.NewApprovalToken("greedy")
+	large := `{"node_id":"n","pad":"` + strings.Repeat("x", 11<<20) + `"}`
 	greedy.CallAsync("wait", large)
 	greedy.CallAsync("wait", large)
 	call = supervised.CallAsync("wait", `{"node_id":"n"}`)

@@ -40,7 +40,8 @@ func TestAnExclusionHoldsUnderEveryNameOfATool(t *testing.T) {
 	b.NewNode("two", testbed.WithServers(mock.StdioServer("a", "legacy", "TOOLS", tools), mock.StdioServer("b", "legacy", "TOOLS", tools)))
 	b.NewNode("one", testbed.WithServers(mock.StdioServer("a", "legacy", "TOOLS", tools)))
 	b.AwaitTools("agentdock_context a_disk_wipe a_keep b_disk_wipe b_keep disk_wipe keep")
-	owner, app := b.SignInOwner(), b.NewOAuthClient("editor")
+	owner := b.SignInOwner()
+	app := b.NewOAuthClient("editor")
 	for excluded, left := range map[string]string{
 		"disk.wipe": "", "disk_wipe": "",
 		"a_disk_wipe": "b_disk_wipe ", "a_disk.wipe": "b_disk_wipe ", "a_d*": "b_disk_wipe ",

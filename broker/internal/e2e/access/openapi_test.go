@@ -56,21 +56,25 @@ func (d apiDescription) check(t *testing.T, what string, content apiContent, bod
 func TestTheAPIDescriptionIsTrue(t *testing.T) {
 	t.Parallel()
 	daemon := testbed.NewDaemon(t, "NEXUS_AUTH_TOKEN="+testbed.APIToken)
-	owner, committed := daemon.WithToken(testbed.APIToken), string(must.Get(os.ReadFile(filepath.Join(testbed.ModuleRoot(), "docs", "openapi.json"))))
+	owner := daemon.WithToken(testbed.APIToken)
+	committed := string(must.Get(os.ReadFile(filepath.Join(testbed.ModuleRoot(), "docs", "openapi.json"))))
 	if daemon.Sh("nexusd openapi") != committed ||
 		!reflect.DeepEqual(must.Decode[any](owner.Get("/v1/openapi.json").Body), must.Decode[any](committed)) {
 		t.Fatal("docs/openapi.json is out of date; run: go run ./broker/cmd/nexusd openapi > docs/openapi.json")
 	}
 	d := must.Decode[apiDescription](committed)
-	operations, ids := map[string]apiOperation{}, map[string]bool{}
+	operations := map[string]apiOperation{}
+	ids := map[string]bool{}
 	for path, methods := range d.Paths {
 		for method, op := range methods {
-			operations[strings.ToUpper(method)+" "+path], ids[op.OperationID] = op, true
+			operations[strings.ToUpper(method)+" "+path] = op
+			ids[op.OperationID] = true
 		}
 	}
 	check.Equal(t, "distinct ids", len(ids), len(operations))
 
-	routes, unrouted := registeredRoutes(t), maps.Clone(operations)
+	routes := registeredRoutes(t)
+	unrouted := maps.Clone(operations)
 	for _, plugin := range must.Decode[[]pluginhost.Info](daemon.Sh("nexusd plugin list --json")) {
 		for _, route := range plugin.Routes {
 			if slices.Contains(route.GetCallers(), "owner") {

@@ -33,7 +33,10 @@ func TestANodeTokenReachesAPluginOnlyByNameOrPermission(t *testing.T) {
 	d := testbed.NewDaemon(t)
 	d.Pair("nas")
 	d.Call("recall_write", plantProfile).Text(t)
-	const reads, writes = "recall_read recall_search", "recall_read recall_search recall_write"
+	const (
+		reads  = "recall_read recall_search"
+		writes = "recall_read recall_search recall_write"
+	)
 	for i, c := range []struct{ flags, tools string }{
 		{"--node nas", ""},
 		{"--node tag:lab --read-only", ""},
@@ -134,7 +137,8 @@ func TestFleetCallKeepsAPluginToItsDeclarationAndDepth(t *testing.T) {
 
 func TestAnAgentDocksCopyOfAPluginsToolNeedsTheSameScope(t *testing.T) {
 	t.Parallel()
-	b, g := testbed.NewBroker(t), mock.NewGate()
+	b := testbed.NewBroker(t)
+	g := mock.NewGate()
 	b.Install(fixture.Options{Name: "alpha"})
 	ad := b.NewAgentDock("dock")
 	ad.Tools["alpha_do"] = func(ctx context.Context, _ string) any {
@@ -143,7 +147,10 @@ func TestAnAgentDocksCopyOfAPluginsToolNeedsTheSameScope(t *testing.T) {
 		return testbed.AgentDockResult(struct{}{})
 	}
 	ad.Connect()
-	const own, copies = "echo file_publish task_manage", "agentdock_context alpha_do "
+	const (
+		own    = "echo file_publish task_manage"
+		copies = "agentdock_context alpha_do "
+	)
 	check.Equal(t, "not narrowed", b.AtServer("dock", "agentdock").AllToolNames(), copies+own)
 	caller := tokenWith(b, "t", `"nodes":["dock"]`).AtServer("dock", "agentdock")
 	check.Equal(t, "one node", caller.AllToolNames(), own)
@@ -159,7 +166,8 @@ func TestAnAgentDocksCopyOfAPluginsToolNeedsTheSameScope(t *testing.T) {
 
 func TestRecallUsesVectorsForACallerWhoMayOnlyReadRecall(t *testing.T) {
 	t.Parallel()
-	embeddings, d := mock.NewEmbeddings(t), testbed.NewDaemon(t)
+	embeddings := mock.NewEmbeddings(t)
+	d := testbed.NewDaemon(t)
 	d.Sh("nexusd plugin config vector model=tiny endpoint=" + embeddings.URL)
 	d.RecallEdit("create", "recall/pets.md", `"content":"# Pets\n\nFeed the kitten."`).Text(t)
 	reader := d.WithToken(d.NewToken("reader --node tag:lab --permission recall.read"))

@@ -93,7 +93,8 @@ func withForms(pages ...string) (patterns []string) {
 
 func registeredRoutes(t *testing.T) []string {
 	config := broker.DefaultConfig()
-	config.DataDir, config.Listen = t.TempDir(), "127.0.0.1:0"
+	config.DataDir = t.TempDir()
+	config.Listen = "127.0.0.1:0"
 	b := must.Get(broker.New(config))
 	defer testbed.RunUntilStopped(t, b.Run)()
 	return b.Routes()
@@ -103,14 +104,17 @@ func registeredRoutes(t *testing.T) []string {
 func opensRoute(app testbed.OAuthClient, pattern, secret, csrf, browser string) (opened bool) {
 	method, path, found := strings.Cut(pattern, " ")
 	if !found {
-		method, path = http.MethodPost, pattern
+		method = http.MethodPost
+		path = pattern
 	}
 	path = regexp.MustCompile(`\{.*?\}`).ReplaceAllString(strings.NewReplacer("{$}", "", "{ticket}",
 		cmp.Or(secret, "x"), "{name}", "f", "/nodes/{node}/{server}", "/nodes/dock/agentdock").Replace(path), "x")
-	body, contentType := "", "application/x-www-form-urlencoded"
+	body := ""
+	contentType := "application/x-www-form-urlencoded"
 	switch path {
 	case "/v1/nodes/pair":
-		body, contentType = testbed.PairRequest(secret, "paired"), "application/json"
+		body = testbed.PairRequest(secret, "paired")
+		contentType = "application/json"
 	case "/oauth/token":
 		body = testbed.Form("client_id", app.ID, "grant_type", "refresh_token", "refresh_token", secret).Encode()
 	case "/oauth/revoke": // it answers all alike; another client's tokens must go on working
@@ -158,7 +162,8 @@ func TestEachCredentialOpensOnlyItsOwnRoutes(t *testing.T) {
 	ad := b.NewAgentDock("dock")
 	ad.Connect()
 	n, _ := b.NewNodeWithFile(b.URL, "f", 10)
-	web, app := b.SignInOwner(), b.NewOAuthClient("app")
+	web := b.SignInOwner()
+	app := b.NewOAuthClient("app")
 	granted := web.Grant(app)
 	var recovery owner.Link
 	b.Manage(http.MethodPut, "/v1/owner", owner.Reset{Recover: true}, &recovery)
@@ -235,8 +240,10 @@ func TestEachBundledRouteOpensOnlyByItsRule(t *testing.T) {
 	t.Parallel()
 	d := testbed.NewDaemon(t)
 	web := d.SignInOwner()
-	granted, routes := web.Grant(d.NewOAuthClient("app")), 0
-	ad, agentlink := d.NewAgentDock("dock", "--trust").Client, d.NewAgentlinkDevice("link")
+	granted := web.Grant(d.NewOAuthClient("app"))
+	routes := 0
+	ad := d.NewAgentDock("dock", "--trust").Client
+	agentlink := d.NewAgentlinkDevice("link")
 	agent := d.WithToken(d.InviteAgent("create bot").Key)
 	for _, plugin := range must.Decode[[]pluginhost.Info](d.Sh("nexusd plugin list --json")) {
 		for _, route := range plugin.Routes {
@@ -250,7 +257,8 @@ func TestEachBundledRouteOpensOnlyByItsRule(t *testing.T) {
 				continue
 			}
 			routes++
-			pattern, rule := route.GetPattern(), bundledRule(route.GetPattern())
+			pattern := route.GetPattern()
+			rule := bundledRule(route.GetPattern())
 			check.Equal(t, pattern, strings.Join(slices.Sorted(slices.Values(route.GetCallers())), " "), rule)
 			method, path, _ := strings.Cut(regexp.MustCompile(`\{.*?\}`).ReplaceAllString(pattern, "x")+"?wait=0", " ")
 			for _, secret := range []string{"", d.Token, granted.Access, agentlink.Token} {

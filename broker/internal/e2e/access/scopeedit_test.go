@@ -92,7 +92,8 @@ func TestAnEditThatIsUnclearIsRefused(t *testing.T) {
 	}
 
 	b.NewNode("n", testbed.WithTools(mock.Echo, mock.Mirror))
-	web, app := b.SignInOwner(), b.NewOAuthClient("editor")
+	web := b.SignInOwner()
+	app := b.NewOAuthClient("editor")
 	code := web.Consent(app.AuthorizeURL("resource", b.URL+"/nodes/n/agentlink/mcp"))
 	granted := b.WithToken(app.Exchange(code).Access).AtServer("n", "agentlink")
 	id := b.Grants()[0].ID
@@ -106,12 +107,14 @@ func TestAnEditCancelsOnlyTheCallsThatItNoLongerAllows(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
 	for _, narrowing := range []string{`"nodes":["kept"]`, `"tools":["!wait"]`, `"read_only":true`} {
-		lost, kept := mock.NewGate(), mock.NewGate()
+		lost := mock.NewGate()
+		kept := mock.NewGate()
 		nodes := []*testbed.Node{
 			b.NewNode("lost", testbed.WithTools(lost.Tool())), b.NewNode("kept", testbed.WithTools(mock.Renamed(kept.Tool(), "watch", true))),
 		}
 		caller := tokenWith(b, "t", `"nodes":["lost","kept"],"tools":["wait","watch"]`)
-		direct, spared := caller.CallAsync("wait", `{"node_id":"lost"}`), caller.CallAsync("watch",
+		direct := caller.CallAsync("wait", `{"node_id":"lost"}`)
+		spared := caller.CallAsync("watch",
 			`{"node_id":"kept"}`)
 		atServer := caller.AtServer("lost", "agentlink").CallAsync("wait", "{}")
 		others := b.CallAsync("wait", `{"node_id":"lost"}`)
@@ -145,7 +148,8 @@ func TestAnEditCancelsOnlyTheCallsThatItNoLongerAllows(t *testing.T) {
 
 func TestAnEditWithholdsJobResultsAndEndsWaitingApprovals(t *testing.T) {
 	t.Parallel()
-	b, g := testbed.NewBroker(t), mock.NewGate()
+	b := testbed.NewBroker(t)
+	g := mock.NewGate()
 	b.NewNode("a", testbed.WithTools(g.Tool()))
 	b.NewNode("b", testbed.WithTools(g.Tool()))
 	caller := tokenWith(b, "t", `"read_only":false`)
@@ -156,7 +160,8 @@ func TestAnEditWithholdsJobResultsAndEndsWaitingApprovals(t *testing.T) {
 	check.Equal(t, "after", caller.Fleet("fleet_result", handle).String(), "a error FORBIDDEN; b ok {}")
 
 	editToken(b, "t", `"all_nodes":true,"approve":true`)
-	onA, onB := caller.CallAsync("wait", `{"node_id":"a"}`), caller.CallAsync("wait", `{"node_id":"b"}`)
+	onA := caller.CallAsync("wait", `{"node_id":"a"}`)
+	onB := caller.CallAsync("wait", `{"node_id":"b"}`)
 	b.AwaitApprovals(2)
 	editToken(b, "t", `"nodes":["b"]`)
 	check.Receive(t, onA).Fails(t, "FORBIDDEN")
@@ -189,7 +194,8 @@ func TestAnEditReachesDownloadLinks(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
 	_, data := b.NewNodeWithFile(b.URL, "f", testbed.StallSize)
-	link, others := tokenWith(b, "t", `"tools":["file_*"]`).Publish("f").URL, b.Publish("f").URL
+	link := tokenWith(b, "t", `"tools":["file_*"]`).Publish("f").URL
+	others := b.Publish("f").URL
 	running := b.StallDownload(link) //nolint:bodyclose // stall closes it
 	editToken(b, "t", `"all_tools":true,"read_only":true`)
 	check.Equal(t, "the rest of a download that is still allowed", len(must.Get(io.ReadAll(running.Body))), testbed.StallSize-1)

@@ -28,9 +28,12 @@ func TestOlderAndNewerAgentDocksJoinAMixedFleet(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
 	b.NewNode("link", testbed.WithTools(mock.Echo))
-	older, newer, bare := b.NewAgentDock("older"), b.NewAgentDock("newer"), b.NewAgentDock("bare")
+	older := b.NewAgentDock("older")
+	newer := b.NewAgentDock("newer")
+	bare := b.NewAgentDock("bare")
 	older.Hello["bridge_capabilities"] = []string{"bridge.artifact.read.v1"}
-	bare.Hello["bridge_capabilities"], bare.Hello["ui_resources"] = []string{"bridge.capabilities.v1"}, nil
+	bare.Hello["bridge_capabilities"] = []string{"bridge.capabilities.v1"}
+	bare.Hello["ui_resources"] = nil
 	older.Connect()
 	bare.Connect()
 	l := newer.Connect()
@@ -96,7 +99,8 @@ func TestAnAgentDockIsRefusedUnlessItIsThePairedOneAndEnabled(t *testing.T) {
 
 func TestAnAgentDocksCallIsCancelledOrLostButNeverReplayed(t *testing.T) {
 	t.Parallel()
-	b, g := testbed.NewBroker(t, func(c *broker.Config) { c.Limits.NodeCalls = 2 }), mock.NewGate()
+	b := testbed.NewBroker(t, func(c *broker.Config) { c.Limits.NodeCalls = 2 })
+	g := mock.NewGate()
 	ad := b.NewAgentDock("n")
 	ad.Tools["wait"] = testbed.Gated(g, ad.Tools["echo"])
 	l := ad.Connect()
@@ -136,7 +140,8 @@ func TestAnAgentDocksCallIsCancelledOrLostButNeverReplayed(t *testing.T) {
 func TestASilentAgentDockIsGivenUp(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t, func(c *broker.Config) {
-		c.Timing.Heartbeat, c.Timing.Silence = 100*time.Millisecond, 2*time.Second
+		c.Timing.Heartbeat = 100 * time.Millisecond
+		c.Timing.Silence = 2 * time.Second
 	})
 	l := b.NewAgentDock("n").Connect()
 	check.Eventually(t, "a round trip", func() bool { return b.NodeInfo("n").RoundTripMS > 0 })
@@ -171,7 +176,8 @@ func TestASizeLimitCostsAnAgentDockOneCallAndNotItsLink(t *testing.T) {
 
 func TestAnAgentDocksFileArrivesWholeInRangesAndAcrossLinks(t *testing.T) {
 	t.Parallel()
-	b, g := testbed.NewBroker(t), mock.NewGate()
+	b := testbed.NewBroker(t)
+	g := mock.NewGate()
 	ad := b.NewAgentDock("n")
 	var holding atomic.Bool
 	ad.Operations["artifact.read"] = func(ctx context.Context, arguments string) any {
@@ -218,8 +224,11 @@ func TestAnAgentDocksFileArrivesWholeInRangesAndAcrossLinks(t *testing.T) {
 
 func TestASlowOrVerboseAgentDockDoesNotBreakTheContext(t *testing.T) {
 	t.Parallel()
-	b, g := testbed.NewBroker(t), mock.NewGate()
-	slow, wordy, broken := b.NewAgentDock("slow"), b.NewAgentDock("wordy"), b.NewAgentDock("broken")
+	b := testbed.NewBroker(t)
+	g := mock.NewGate()
+	slow := b.NewAgentDock("slow")
+	wordy := b.NewAgentDock("wordy")
+	broken := b.NewAgentDock("broken")
 	slow.Operations["context.local"] = testbed.Gated(g, slow.Operations["context.local"])
 	wordy.Operations["context.local"] = func(context.Context, string) any {
 		return testbed.AgentDockResult(json.RawMessage(`{"rules":["kept"],"common_skills":{"items":[` +
@@ -245,7 +254,8 @@ func TestAnAgentDocksViewsAreTheResourcesOfThoseWhoHaveTheirTools(t *testing.T) 
 	t.Parallel()
 	b := testbed.NewBroker(t)
 	check.Lacks(t, b.PostMCP(testbed.RPC("1", "initialize", `{"protocolVersion":"2025-11-25"}`)).Body, `"resources"`)
-	first, second := b.NewAgentDock("first"), b.NewAgentDock("second")
+	first := b.NewAgentDock("first")
+	second := b.NewAgentDock("second")
 	first.Operations["resource.read"] = func(context.Context, string) any { return map[string]any{"contents": []any{}} }
 	first.Connect()
 	l := second.Connect()
@@ -282,7 +292,8 @@ func TestAnAgentDocksViewsAreTheResourcesOfThoseWhoHaveTheirTools(t *testing.T) 
 
 func TestAProvidersAnswerReachesItsAgentDock(t *testing.T) {
 	t.Parallel()
-	b, requests := testbed.NewBroker(t), make(chan string, 9)
+	b := testbed.NewBroker(t)
+	requests := make(chan string, 9)
 	ad := b.NewAgentDock("n")
 	ad.Operations["runtime.request"] = func(_ context.Context, arguments string) any {
 		requests <- arguments

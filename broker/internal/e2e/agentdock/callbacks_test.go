@@ -18,8 +18,9 @@ func TestCallbacksOfRecall(t *testing.T) {
 	d := testbed.NewDaemon(t)
 	ad := d.NewAgentDock("dock", "--trust").Client
 	const (
-		path, escaped = "recall/docs/ops/tls 100% é?.md", "/v1/recall/recall/docs/ops/tls%20100%25%20%C3%A9%3F.md"
-		write         = `{"path":"` + path +
+		path    = "recall/docs/ops/tls 100% é?.md"
+		escaped = "/v1/recall/recall/docs/ops/tls%20100%25%20%C3%A9%3F.md"
+		write   = `{"path":"` + path +
 			`","content":"# TLS\n\nRenew the certificate.","type":"fact","scope":"ops","tags":["tls","acme"]`
 		card = "recall/managed/cards/web/active/runbook/renew.md"
 	)
@@ -73,7 +74,10 @@ func TestCallbacksOfWorkflowAndNotes(t *testing.T) {
 	t.Parallel()
 	d := testbed.NewDaemon(t)
 	ad := d.NewAgentDock("dock", "--trust").Client
-	const templates, notes = " /v1/workflow-templates", "POST /v1/private-notes"
+	const (
+		templates = " /v1/workflow-templates"
+		notes     = "POST /v1/private-notes"
+	)
 	d.Callback(ad, "POST"+templates+"/publish", `{"template":{"id":"logs"}}`, 400, "INVALID_WORKFLOW_TEMPLATE")
 	d.Callback(ad, "POST"+templates+"/publish", templateBody, 200, `"template":{`, `"template_summary":{`)
 	d.Callback(ad, "POST"+templates+"/publish", templateBody, 409, "WORKFLOW_VERSION_IMMUTABLE")
@@ -89,7 +93,10 @@ func TestCallbacksOfWorkflowAndNotes(t *testing.T) {
 	d.Callback(ad, "POST"+templates+"/logs/1.0.0/retire", `{}`, 200, `"template":{`, `"status":"retired"`)
 	d.Callback(ad, "POST"+templates+"/logs/1.0.0/retire", `{}`, 400, "WORKFLOW_TEMPLATE_NOT_ACTIVE")
 
-	const note, at = `{"title":"Router","content":"hunter2"`, `{"path":"notes/services/router.md"`
+	const (
+		note = `{"title":"Router","content":"hunter2"`
+		at   = `{"path":"notes/services/router.md"`
+	)
 	d.Callback(ad, notes+"/maintenance", `{"action":"init"}`, 200, `"recipient":"age1`, `"identity_created":true`)
 	d.Callback(ad, notes+"/write", note+`}`, 400, "CONFIRMATION_REQUIRED")
 	d.Callback(ad, notes+"/write", note+`,"confirmed":true}`, 200, `"written":true`, `"root"`)
@@ -111,7 +118,8 @@ func TestCallbacksFollowEachNodesGrants(t *testing.T) {
 	check.Equal(t, "the command", pairing.AgentDockCommand,
 		"agentdock nexus pair --endpoint "+pairing.Endpoint+" --code "+pairing.Code)
 	check.Contains(t, d.Sh("nexusd pair --trust"), "agentdock nexus pair --endpoint", "notes.private, recall.write")
-	ad, other := d.PairAgentDock(pairing.Code, "dock").Client, d.NewAgentDock("other", "").Client
+	ad := d.PairAgentDock(pairing.Code, "dock").Client
+	other := d.NewAgentDock("other", "").Client
 	d.Callback(ad, "POST /v1/recall", `{"content":"An idea."}`, 200)
 	d.Callback(ad, "GET /v1/workflow-templates", "", 200)
 

@@ -43,7 +43,9 @@ func TestClientDocumentsAreFetchedOnlyForTheOwnerAndFromPublicAddresses(t *testi
 	}))
 	defer server.Close()
 	const public = "93.184.215.14"
-	answers, looked, dialled := make(chan string, 1), make(chan string, 99), make(chan string, 99)
+	answers := make(chan string, 1)
+	looked := make(chan string, 99)
+	dialled := make(chan string, 99)
 	b := testbed.NewBroker(t, func(c *broker.Config) {
 		c.ClientDocuments = broker.ClientDocuments{
 			Roots: x509.NewCertPool(),
@@ -61,7 +63,8 @@ func TestClientDocumentsAreFetchedOnlyForTheOwnerAndFromPublicAddresses(t *testi
 		}
 		c.ClientDocuments.Roots.AddCert(server.Certificate())
 	})
-	web, app := b.SignInOwner(), testbed.OAuthClient{Client: b.WithToken(""), ID: "https://example.com/client.json"}
+	web := b.SignInOwner()
+	app := testbed.OAuthClient{Client: b.WithToken(""), ID: "https://example.com/client.json"}
 	check.Equal(t, "a stranger", b.WithToken("").Get(app.AuthorizeURL()).Status, 303)
 	check.Equal(t, "the token endpoint", app.Exchange("nxo_0").Error, "invalid_grant")
 	check.Equal(t, "lookups for strangers", len(looked), 0)
@@ -94,7 +97,8 @@ func TestClientDocumentsAreFetchedOnlyForTheOwnerAndFromPublicAddresses(t *testi
 	pinned := filepath.Join(t.TempDir(), "client.json")
 	must.Do(os.WriteFile(pinned, []byte("\ufeff"+clientDocument("https://pinned.example/c")+"\r\n"), 0o600))
 	b.Stop()
-	b.Config.ClientDocuments.NoFetch, b.Config.ClientDocuments.Pinned = true, []string{pinned}
+	b.Config.ClientDocuments.NoFetch = true
+	b.Config.ClientDocuments.Pinned = []string{pinned}
 	b.Start()
 	check.Contains(t, b.Get("/.well-known/oauth-authorization-server").Body, `"client_id_metadata_document_supported":false`)
 	check.Contains(t, web.Get(app.AuthorizeURL()).Body, "fetches none")

@@ -14,7 +14,8 @@ func TestTheConsentPageKeepsItsChoiceAcrossASignIn(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
 	n := b.NewNode("nas", testbed.WithTools(mock.Echo))
-	web, app := b.SignInOwner(), b.NewOAuthClient("editor")
+	web := b.SignInOwner()
+	app := b.NewOAuthClient("editor")
 	choice := []string{
 		"decision", "allow", "level", "read", "reach", "some", "node", n.NodeID, "tools", "e*, !ech", "life", "24h",
 	}
@@ -40,7 +41,8 @@ func TestTheConsentPageKeepsItsChoiceAcrossASignIn(t *testing.T) {
 func TestOnlyTheOwnerChoosesOnTheConsentPage(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	web, app := b.SignInOwner(), b.NewOAuthClient("editor")
+	web := b.SignInOwner()
+	app := b.NewOAuthClient("editor")
 	request := app.AuthorizeURL("tools", "planted", "level", "approve")
 	web.PostForm(request, testbed.Form("tools", "planted", "level", "approve"), "Origin", "https://client.example")
 	check.Lacks(t, web.Get(request).Body, `value="planted"`, `"approve" checked`)
@@ -52,7 +54,8 @@ func TestARefusedConsentFormShowsWhatWouldBeGranted(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
 	n := b.NewNode("nas", testbed.WithTools(mock.Echo))
-	web, app := b.SignInOwner(), b.NewOAuthClient("editor")
+	web := b.SignInOwner()
+	app := b.NewOAuthClient("editor")
 	page := web.Submit(app.AuthorizeURL(), "decision", "allow", "reach", "all",
 		"node", n.NodeID, "node", "tag:unused", "tools", "[").Body
 	check.Contains(t, page, `"read" checked`, `"some" checked`, n.NodeID+`" checked`, `"tag:unused" checked`)

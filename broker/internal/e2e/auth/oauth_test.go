@@ -22,7 +22,11 @@ import (
 func TestDiscoveryAnswersWhereverClientsLook(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	const resource, server, perServer = "/.well-known/oauth-protected-resource", "/.well-known/oauth-authorization-server", "/nodes/my%20pc/git/mcp"
+	const (
+		resource  = "/.well-known/oauth-protected-resource"
+		server    = "/.well-known/oauth-authorization-server"
+		perServer = "/nodes/my%20pc/git/mcp"
+	)
 	stranger := b.WithToken("")
 	for _, path := range []string{"/mcp", "/mcp/", perServer} {
 		challenge := `Bearer resource_metadata="` + b.URL + resource + path + `", scope="mcp"`
@@ -101,12 +105,14 @@ func TestEveryKnownClientRegistersAndGetsItsToken(t *testing.T) {
 		if app.Secret != "" {
 			check.Equal(t, name+" without its secret", app.Exchange(code, "redirect_uri", c.used).Error, "invalid_client")
 		}
-		fields, headers := testbed.Form("grant_type", "authorization_code", "code", code, "redirect_uri", c.used,
-			"code_verifier", testbed.PKCEVerifier), []string(nil)
+		fields := testbed.Form("grant_type", "authorization_code", "code", code, "redirect_uri", c.used,
+			"code_verifier", testbed.PKCEVerifier)
+		headers := []string(nil)
 		if name == "basic" {
 			headers = []string{"Authorization", "Basic " + base64.StdEncoding.EncodeToString([]byte(app.ID+":"+app.Secret))}
 		} else {
-			fields["client_id"], fields["client_secret"] = []string{app.ID}, []string{app.Secret}
+			fields["client_id"] = []string{app.ID}
+			fields["client_secret"] = []string{app.Secret}
 		}
 		granted := must.Decode[testbed.Tokens](app.PostForm("/oauth/token", fields, headers...).Body)
 		check.Equal(t, name+" "+granted.Error, b.Accepts(granted.Access) && granted.Refresh != "" && granted.ExpiresIn == 3600,
@@ -131,7 +137,8 @@ func TestEveryKnownClientRegistersAndGetsItsToken(t *testing.T) {
 func TestAFaultyRequestGetsNoCode(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	web, app := b.SignInOwner(), b.NewOAuthClient("<script>alert(1)</script>\u202e")
+	web := b.SignInOwner()
+	app := b.NewOAuthClient("<script>alert(1)</script>\u202e")
 	check.Lacks(t, web.Get(app.AuthorizeURL()).Body, "<script>", "\u202e")
 	disguised := b.RegisterOAuthClient(`{"redirect_uris":["https.app://claude.ai/callback"]}`).AuthorizeURL("redirect_uri",
 		"https.app://claude.ai/callback")
@@ -191,7 +198,8 @@ func TestAGrantHasTheScopeAndTheEndpointThatTheOwnerChose(t *testing.T) {
 	b.ChangeNode("vault", fleet.Change{AddTags: []string{"safe"}})
 	b.AwaitTools("agentdock_context echo git_echo launch log run wipe")
 	check.Eventually(t, "the vault's server", func() bool { return b.AtServer("vault", "shell").ToolNames() == "run" })
-	web, app := b.SignInOwner(), b.NewOAuthClient("app")
+	web := b.SignInOwner()
+	app := b.NewOAuthClient("app")
 	check.Contains(t, web.Get(app.AuthorizeURL()).Body, n.NodeID, "tag:safe")
 	for want, choices := range map[string][]string{
 		"echo git_echo launch log run wipe": nil, "echo launch": {"level", "read"},
@@ -211,7 +219,8 @@ func TestAGrantHasTheScopeAndTheEndpointThatTheOwnerChose(t *testing.T) {
 
 	request := app.AuthorizeURL("resource", b.URL+"/nodes/HOME/shell/mcp")
 	check.Contains(t, web.Get(request).Body, "<strong>shell</strong> on home")
-	one, all := app.Exchange(web.Consent(request)), web.Grant(app)
+	one := app.Exchange(web.Consent(request))
+	all := web.Grant(app)
 	reach := func(token string) string {
 		return fmt.Sprint(b.Accepts(token), b.AtServer(n.NodeID, "shell").Accepts(token), b.AtServer(n.NodeID, "git").Accepts(token),
 			b.AtServer("vault", "shell").Accepts(token))
@@ -234,7 +243,8 @@ func TestProcessesThatShareARefreshTokenKeepTheirGrant(t *testing.T) {
 	b := testbed.NewBroker(t)
 	app := b.NewOAuthClient("app")
 	first := b.SignInOwner().Grant(app)
-	held, random := []testbed.Tokens{first, first, first}, rand.New(rand.NewPCG(7, 7))
+	held := []testbed.Tokens{first, first, first}
+	random := rand.New(rand.NewPCG(7, 7))
 	for step := range 24 {
 		if step == 12 {
 			b.Restart()
@@ -264,9 +274,11 @@ func TestProcessesThatShareARefreshTokenKeepTheirGrant(t *testing.T) {
 
 func TestRevokingAGrantEndsItsCallsStreamsAndLinks(t *testing.T) {
 	t.Parallel()
-	b, g := testbed.NewBroker(t), mock.NewGate()
+	b := testbed.NewBroker(t)
+	g := mock.NewGate()
 	b.NewNodeWithFile(b.URL, "f", 10, g.Tool())
-	web, app := b.SignInOwner(), b.NewOAuthClient("app")
+	web := b.SignInOwner()
+	app := b.NewOAuthClient("app")
 	for how, revoke := range map[string]func(testbed.Tokens){
 		"the owner": func(testbed.Tokens) { b.Manage(http.MethodDelete, "/v1/grants/"+b.Grants()[0].ID, nil, nil) },
 		"its access token": func(own testbed.Tokens) {
@@ -278,8 +290,10 @@ func TestRevokingAGrantEndsItsCallsStreamsAndLinks(t *testing.T) {
 	} {
 		granted := web.Grant(app)
 		caller := b.WithToken(granted.Access)
-		link, call, changes := caller.Publish("f").URL, caller.CallAsync("wait",
-			`{"node_id":"n"}`), caller.Listen(`{"toolsListChanged":true}`)
+		link := caller.Publish("f").URL
+		call := caller.CallAsync("wait",
+			`{"node_id":"n"}`)
+		changes := caller.Listen(`{"toolsListChanged":true}`)
 		check.Receive(t, g.Started)
 		check.Equal(t, "another client's try",
 			app.PostForm("/oauth/revoke", testbed.Form("client_id", b.NewOAuthClient("other").ID, "token", granted.Access)).Status, 200)

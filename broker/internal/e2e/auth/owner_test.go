@@ -29,7 +29,8 @@ func TestASetUpLinkWorksOnceAndExpires(t *testing.T) {
 	t.Parallel()
 	links := make(chan string, 9)
 	b := testbed.NewBroker(t, func(c *broker.Config) { c.ShowSetUpLink = func(link broker.SetUpLink) { links <- link.URL } })
-	link, web := check.Receive(t, links), b.NewWebClient()
+	link := check.Receive(t, links)
+	web := b.NewWebClient()
 	for _, guess := range []string{"", "admin", "password"} {
 		check.Contains(t, web.SignIn(guess).Body, "no owner yet")
 	}
@@ -88,9 +89,11 @@ func TestAdminCommandsWorkWithAndWithoutARunningBroker(t *testing.T) {
 
 func TestAPasswordChangeEndsTheOtherSignIns(t *testing.T) {
 	t.Parallel()
-	b, g := testbed.NewBroker(t), mock.NewGate()
+	b := testbed.NewBroker(t)
+	g := mock.NewGate()
 	b.NewNode("n", testbed.WithTools(g.Tool()))
-	here, there := b.SignInOwner(), b.NewWebClient()
+	here := b.SignInOwner()
+	there := b.NewWebClient()
 	there.SignIn(testbed.OwnerPassword)
 	call := testbed.Async(func() testbed.Response {
 		return there.Do(http.MethodPost, "/v1/tools/wait/call", `{"node_id":"n"}`, owner.CSRFHeader, there.CSRF)
@@ -116,7 +119,8 @@ func TestAPasswordChangeEndsTheOtherSignIns(t *testing.T) {
 func TestAnotherSiteCannotUseTheOwnersCookie(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	web, other := b.SignInOwner(), b.NewWebClient()
+	web := b.SignInOwner()
+	other := b.NewWebClient()
 	other.SignIn(testbed.OwnerPassword)
 	request := b.NewOAuthClient("app").AuthorizeURL()
 	for name, headers := range map[string][]string{

@@ -41,7 +41,8 @@ func TestInABrowserTheConsentPageSaysAndKeepsWhatIsChosen(t *testing.T) {
 	}))
 	defer callback.Close()
 	redirect := callback.URL + "/callback"
-	app, tab := d.RegisterOAuthClient(`{"client_name":"Editor","redirect_uris":["`+redirect+`"]}`), browser.NewTab(t)
+	app := d.RegisterOAuthClient(`{"client_name":"Editor","redirect_uris":["` + redirect + `"]}`)
+	tab := browser.NewTab(t)
 	tab.Open(d.URL + app.AuthorizeURL("redirect_uri", redirect))
 	signIn(tab, testbed.OwnerPassword)
 	tab.Shows("Included. It may read, change and delete all of this", "Recall", "Workflow")
@@ -84,7 +85,8 @@ func TestInABrowserTheConsentPageSaysAndKeepsWhatIsChosen(t *testing.T) {
 func TestInABrowserTheOwnerEditsAToken(t *testing.T) {
 	t.Parallel()
 	d, nas := newDaemonWithNode(t)
-	caller, tab := d.WithToken(d.NewToken("agent --node nas --tool '!wipe' --expires 30d")), browser.NewTab(t)
+	caller := d.WithToken(d.NewToken("agent --node nas --tool '!wipe' --expires 30d"))
+	tab := browser.NewTab(t)
 	d.Sh("nexusd token revoke everything")
 	tab.Open(d.URL + "/console/access")
 	signIn(tab, testbed.OwnerPassword)

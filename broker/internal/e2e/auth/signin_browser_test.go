@@ -27,7 +27,8 @@ import (
 
 func TestInABrowserTheOwnerSetsUpAndSecuresTheAccount(t *testing.T) {
 	t.Parallel()
-	d, tab := testbed.NewDaemon(t), browser.NewTab(t)
+	d := testbed.NewDaemon(t)
+	tab := browser.NewTab(t)
 	tab.Open(d.URL + "/console")
 	tab.Shows("no owner yet")
 	link := d.Process.Find(t, `"setup_url":"([^"]+)"`)
@@ -95,7 +96,9 @@ func consent(tab browser.Tab, url, client string, ticks ...string) {
 func TestInABrowserTheGoSDKSignsInAndRefreshes(t *testing.T) {
 	t.Parallel()
 	m, c := withOAuthBroker(t)
-	tab, answers, consents := browser.NewTab(t), make(chan url.Values, 9), 0
+	tab := browser.NewTab(t)
+	answers := make(chan url.Values, 9)
+	consents := 0
 	callback := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		answers <- r.URL.Query()
 		fmt.Fprint(w, "Connected")
@@ -153,7 +156,8 @@ func TestInABrowserTheTypeScriptSDKSignsInAndRefreshes(t *testing.T) {
 func TestInABrowserTheConformanceSuitesAuthorizationScenariosPass(t *testing.T) {
 	t.Parallel()
 	m, c := withOAuthBroker(t)
-	app, results := c.RegisterOAuthClient(`{"client_name":"Conformance","redirect_uris":["http://127.0.0.1/callback"]}`), t.TempDir()
+	app := c.RegisterOAuthClient(`{"client_name":"Conformance","redirect_uris":["http://127.0.0.1/callback"]}`)
+	results := t.TempDir()
 	suite := m.Start(
 		fmt.Sprintf("%q authorization --url %s --resource %[2]s/mcp --client-id %s --port %d --output-dir %q",
 			filepath.Join(browser.NPMDir(), "node_modules/.bin/conformance"), c.URL, app.ID, testbed.FreePort(), results))

@@ -77,7 +77,8 @@ func TestInABrowserTheOwnerConnectsAnAgentAndTalksThroughKills(t *testing.T) {
 
 	o.run(`window.neverLoadedAgain = true`)
 	converseThroughKills(t, d, o, made)
-	ada, bob := d.AgentSender(made), d.AgentSender(d.InviteAgent("create bob"))
+	ada := d.AgentSender(made)
+	bob := d.AgentSender(d.InviteAgent("create bob"))
 	o.sendsAgainAfterAnOutage(d)
 	o.keepsScrollPositionThroughARestart(d, ada)
 	o.lendsAKey(d, made, ada)

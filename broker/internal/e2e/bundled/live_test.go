@@ -40,7 +40,8 @@ func TestAPastedPromptHoldsAConversationThroughKills(t *testing.T) {
 // converseThroughKills kills the listener and the broker at each stage of a message's way.
 func converseThroughKills(t *testing.T, d *testbed.Daemon, owner chatOwner, made testbed.AgentInvitation) {
 	var conversation []chatMessage
-	s, name := newAgentSession(t, made), made.Name
+	s := newAgentSession(t, made)
+	name := made.Name
 	say := func(text string) {
 		owner.say(name, text)
 		conversation = append(conversation, chatMessage{"owner", text})
@@ -118,12 +119,16 @@ func converseThroughKills(t *testing.T, d *testbed.Daemon, owner chatOwner, made
 func TestAPastedPromptUsesTheVaultAndKeepsTextAsText(t *testing.T) {
 	t.Parallel()
 	d := newDaemonOnFixedPort(t)
-	s, owner := newAgentSession(t, d.InviteAgent("create ada")), commandOwner{d}
+	s := newAgentSession(t, d.InviteAgent("create ada"))
+	owner := commandOwner{d}
 	s.ShFails(`env HOME=/dev/null sh <<'END'` + "\n" + s.block("sh", "END_OF_STATE") + "\nEND")
 	check.Equal(t, "copies of the key after a set-up that failed", len(testbed.FilesContaining(s.home, s.Key)), 1)
 	owner.say("ada", "Deploy it")
 	got := s.listen().awaitEvents("Deploy it")
-	const name, secret = `the "deploy" key/é $(id)`, `planted "value" \n $HOME 200`
+	const (
+		name   = `the "deploy" key/é $(id)`
+		secret = `planted "value" \n $HOME 200`
+	)
 	use := s.block("sh", `^sh \S+ with`, "NAME", name, "VARIABLE", "TOKEN", "COMMAND", "printenv TOKEN")
 	check.Contains(t, s.ShFails(use), "need-key")
 
@@ -199,7 +204,8 @@ func TestAnAgentsKeyOpensItsOwnEndpointInBothErasAndNothingElse(t *testing.T) {
 func TestARestartOfLiveStrandsNoPoll(t *testing.T) {
 	t.Parallel()
 	d := testbed.NewDaemon(t)
-	agent, owner := d.WithToken(d.InviteAgent("create ada").Key), commandOwner{d}
+	agent := d.WithToken(d.InviteAgent("create ada").Key)
+	owner := commandOwner{d}
 	poll := func() <-chan testbed.Response {
 		done := testbed.Async(func() testbed.Response { return agent.Get("/api/agents/events?wait=55") })
 		owner.awaitPresence("ada", "online")

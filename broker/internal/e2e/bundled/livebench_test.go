@@ -21,8 +21,12 @@ import (
 
 // BenchmarkLive measures the real broker with 500 agents polling. It needs Linux's /proc.
 func BenchmarkLive(b *testing.B) {
-	const agents, idle = 500, 20 * time.Second
-	local, address := api.Client{DataDir: b.TempDir()}, fmt.Sprint("127.0.0.1:", testbed.FreePort())
+	const (
+		agents = 500
+		idle   = 20 * time.Second
+	)
+	local := api.Client{DataDir: b.TempDir()}
+	address := fmt.Sprint("127.0.0.1:", testbed.FreePort())
 	broker := exec.Command(testbed.Build("broker/cmd/nexusd"), "serve", "--data-dir", local.DataDir, "--listen", address)
 	must.Do(broker.Start())
 	ctx, stop := context.WithCancel(context.Background())
@@ -47,7 +51,8 @@ func BenchmarkLive(b *testing.B) {
 
 	connections := &http.Transport{MaxIdleConnsPerHost: agents}
 	defer connections.CloseIdleConnections()
-	callers, arrived := make([]testbed.Client, agents), make(chan time.Time, 1)
+	callers := make([]testbed.Client, agents)
+	arrived := make(chan time.Time, 1)
 	for i := range callers {
 		var made testbed.AgentInvitation
 		must.Do(local.Do(ctx, http.MethodPost, "/v1/agents", map[string]string{"name": fmt.Sprint("a", i)}, &made))

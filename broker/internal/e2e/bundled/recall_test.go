@@ -160,7 +160,8 @@ func TestRecallKeepsWhatItAcknowledgedThroughSIGKILL(t *testing.T) {
 
 func TestRecallsIndexRebuildsItself(t *testing.T) {
 	t.Parallel()
-	d, other := testbed.NewDaemon(t), testbed.NewDaemon(t)
+	d := testbed.NewDaemon(t)
+	other := testbed.NewDaemon(t)
 	snapshotOf := func(d *testbed.Daemon, word string) []byte {
 		d.RecallEdit("create", "recall/"+word+"s.md", `"content":"`+word+`"`).Text(t)
 		d.RecallEdit("create", testbed.Journal, `"content":"`+word+`"`).Text(t)
@@ -171,7 +172,8 @@ func TestRecallsIndexRebuildsItself(t *testing.T) {
 		})
 		return must.Get(os.ReadFile(filepath.Join(d.DataDir, "cache", "recall", "index")))
 	}
-	behind, foreign := snapshotOf(d, "walrus"), snapshotOf(other, "penguin")
+	behind := snapshotOf(d, "walrus")
+	foreign := snapshotOf(other, "penguin")
 	d.RecallEdit("replace", testbed.Journal, `"content":"giraffe"`).Text(t)
 	for what, snapshot := range map[string][]byte{
 		"behind": behind, "of another database": foreign, "cut": behind[:len(behind)/2], "empty": nil,

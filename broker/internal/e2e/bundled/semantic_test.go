@@ -20,7 +20,8 @@ type searchAnswer struct {
 
 func TestVectorsServeRecallAndWorkflowAndNeverPrivateNotes(t *testing.T) {
 	t.Parallel()
-	embeddings, d := mock.NewEmbeddings(t), testbed.NewDaemon(t)
+	embeddings := mock.NewEmbeddings(t)
+	d := testbed.NewDaemon(t)
 	search := func(query string) searchAnswer { return must.Decode[searchAnswer](d.RecallSearch(query)) }
 	d.Call("private_note_manage",
 		`{"action":"write","confirmed":true,"title":"hushtitle","content":"hushbody vehicle"}`).Text(t)

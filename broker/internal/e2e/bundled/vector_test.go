@@ -47,7 +47,8 @@ func TestVectorIsOffUntilItIsSetUp(t *testing.T) {
 
 func TestVectorUsesItsKeyAndNeverShowsIt(t *testing.T) {
 	t.Parallel()
-	address, d := newKeyedEndpoint(t), testbed.NewDaemon(t)
+	address := newKeyedEndpoint(t)
+	d := testbed.NewDaemon(t)
 	shown := d.Sh("echo " + vectorKey + "-wrong | nexusd plugin config vector api_key=- model=tiny endpoint=" +
 		address + "/v1/")
 	shown += d.ShFails("nexusd vector test") + d.ShFails("nexusd vector test --json") + d.Sh("nexusd vector status")
@@ -69,7 +70,8 @@ func TestVectorUsesItsKeyAndNeverShowsIt(t *testing.T) {
 
 func TestVectorRebuildSaysWhatHoldsItUp(t *testing.T) {
 	t.Parallel()
-	address, d := newKeyedEndpoint(t), testbed.NewDaemon(t)
+	address := newKeyedEndpoint(t)
+	d := testbed.NewDaemon(t)
 	d.Sh("nexusd plugin disable recall")
 	d.Sh("nexusd plugin config vector model=tiny api_key=" + vectorKey + " endpoint=" + address)
 	check.Contains(t, d.ShFails("nexusd vector rebuild --source recall"), "held up",

@@ -99,7 +99,8 @@ func TestAnOldTabSavesOnlyWhatWasChangedInIt(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
 	b.Install(testbed.Alpha)
-	n, web := b.NewNode("n", testbed.WithTools(mock.Echo)), b.SignInOwner()
+	n := b.NewNode("n", testbed.WithTools(mock.Echo))
+	web := b.SignInOwner()
 	save := func(page, opened string, edits ...string) testbed.Response {
 		return web.Submit(page, append(edits, asOpened(opened)...)...) // the first value of a field counts
 	}
@@ -141,7 +142,8 @@ func TestAPagesErrorSendsNobodyToATerminal(t *testing.T) {
 func TestAToolsFormSendsWhatWasTypedAndEscapesANodesText(t *testing.T) {
 	t.Parallel()
 	const mark = `<i x="1">`
-	b, typed := testbed.NewBroker(t), mock.Echo
+	b := testbed.NewBroker(t)
+	typed := mock.Echo
 	typed.Description = mark
 	typed.InputSchema = []byte(`{"type":"object","properties":{"s":{"type":"string","description":` + must.Encode(mark) +
 		`},"n":{"type":["integer","null"]},` +
@@ -183,7 +185,8 @@ func TestActivityPagesThroughEveryRecordOnce(t *testing.T) {
 	for i := range calls {
 		b.Call(fmt.Sprint("missing_", i), "{}")
 	}
-	next, pages := "/console/activity?action=call&outcome=failed", 0
+	next := "/console/activity?action=call&outcome=failed"
+	pages := 0
 	for want := calls - 1; next != ""; pages++ {
 		body := web.Get(next).Body
 		for _, found := range regexp.MustCompile(`missing_(\d+)`).FindAllStringSubmatch(body, -1) {
@@ -204,7 +207,8 @@ func TestAFormsTokenGetsOnlyWhatWasTicked(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
 	b.Install(testbed.Alpha)
-	n, web := b.NewNode("n", testbed.WithTools(mock.Echo)), b.SignInOwner()
+	n := b.NewNode("n", testbed.WithTools(mock.Echo))
+	web := b.SignInOwner()
 	check.Contains(t, web.Submit("/console/access/token", "do", "create", "name", "mine", "level", "full", "reach",
 		"some").Body, "Tick at least one", `value="mine"`)
 	check.Contains(t, web.Submit("/console/access/token", "do", "create", "name", "mine", "level", "read", "reach", "some",

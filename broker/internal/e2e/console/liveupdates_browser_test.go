@@ -46,7 +46,8 @@ func clickAt(tab browser.Tab, p point) { browser.Run(tab, chromedp.MouseClickXY(
 func TestInABrowserDenyNeverLandsOnTheNextApproval(t *testing.T) {
 	t.Parallel()
 	d := testbed.NewDaemon(t)
-	tab, caller := browser.NewOwnersTab(d), d.WithToken(d.NewToken("asker --approve"))
+	tab := browser.NewOwnersTab(d)
+	caller := d.WithToken(d.NewToken("asker --approve"))
 	waiting := func() []struct{ ID string } {
 		return must.Decode[[]struct{ ID string }](d.Sh("nexusd approval list --json"))
 	}
@@ -77,7 +78,8 @@ func TestInABrowserDenyNeverLandsOnTheNextApproval(t *testing.T) {
 func TestInABrowserATypedValueStaysWithItsKey(t *testing.T) {
 	t.Parallel()
 	d := testbed.NewDaemon(t)
-	tab, made := browser.NewOwnersTab(d), d.InviteAgent("create ada")
+	tab := browser.NewOwnersTab(d)
+	made := d.InviteAgent("create ada")
 	d.AgentSender(made)("ada", "[[need-key: FIRST]]\n[[need-key: SECOND]]\n[[need-key: THIRD]]")
 	card := func(key string) string { return fmt.Sprintf(`form:has([name=name][value=%s])`, key) }
 	cards := func(want ...string) {

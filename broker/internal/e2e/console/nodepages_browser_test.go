@@ -46,7 +46,9 @@ func TestInABrowserTheOwnerLooksIntoAnAgentDock(t *testing.T) {
 	newDock := func(name string) *agentDockRuntime {
 		return newAgentDockRuntime(d.Client, must.Decode[admin.Pairing](d.Sh("nexusd pair --json")).Code, name)
 	}
-	studio, slow, g := newDock("studio"), newDock("attic"), mock.NewGate()
+	studio := newDock("studio")
+	slow := newDock("attic")
+	g := mock.NewGate()
 	slow.Operations["runtime.request"] = testbed.Gated(g, slow.serve)
 	slow.Connect()
 	link := studio.Connect()

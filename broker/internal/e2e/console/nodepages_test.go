@@ -163,8 +163,10 @@ func TestAnyShapeOfANodesAnswerMakesAPageOfText(t *testing.T) {
 func TestPagesManageAnAgentlinksServers(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t, func(c *broker.Config) { c.Timing.PageTimeout = check.Timeout })
-	n, owner := b.NewNode("n", agentlink.Config{AllowRemoteManage: true, Tools: []agentlink.Tool{mock.Echo}}), b.SignInOwner()
-	list, add := "/console/mcp?node="+n.NodeID, "/console/mcp/add?node="+n.NodeID
+	n := b.NewNode("n", agentlink.Config{AllowRemoteManage: true, Tools: []agentlink.Tool{mock.Echo}})
+	owner := b.SignInOwner()
+	list := "/console/mcp?node=" + n.NodeID
+	add := "/console/mcp/add?node=" + n.NodeID
 	check.Contains(t, getRegion(owner, list).Body, "It has no MCP servers", "Add a server")
 
 	added := owner.Submit(add, "do", "add", "name", " s ", "command", `"C:\Program Files\s.exe" \`+"\r\n"+
@@ -252,7 +254,8 @@ func TestAnAgentDocksSignInLinkMustBeHTTP(t *testing.T) {
 func TestTheOverviewAsksAnAgentDockOnceForAllItsPages(t *testing.T) {
 	t.Parallel()
 	b, web, ad := setUpAgentDock(t)
-	slow, g := newAgentDockRuntime(b.Client, b.NewPairingCode().Code, "slow"), mock.NewGate()
+	slow := newAgentDockRuntime(b.Client, b.NewPairingCode().Code, "slow")
+	g := mock.NewGate()
 	slow.Operations["runtime.request"] = testbed.Gated(g, slow.serve)
 	slow.answers.Delete("GET /skills")
 	slow.Connect()
@@ -284,7 +287,9 @@ func TestTheOverviewAsksAnAgentDockOnceForAllItsPages(t *testing.T) {
 func TestAPageGivesUpOnASlowNode(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t, func(c *broker.Config) { c.Timing.PageTimeout = 50 * time.Millisecond })
-	ad, web, g := newAgentDockRuntime(b.Client, b.NewPairingCode().Code, "slow"), b.SignInOwner(), mock.NewGate()
+	ad := newAgentDockRuntime(b.Client, b.NewPairingCode().Code, "slow")
+	web := b.SignInOwner()
+	g := mock.NewGate()
 	defer g.Release()
 	ad.Operations["runtime.request"] = testbed.Gated(g, ad.serve)
 	ad.Connect()

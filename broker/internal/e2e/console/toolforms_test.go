@@ -13,9 +13,11 @@ import (
 
 func TestAToolsFormNeverSwitchesToAnotherNode(t *testing.T) {
 	t.Parallel()
-	b, typed := testbed.NewBroker(t), mock.Echo
+	b := testbed.NewBroker(t)
+	typed := mock.Echo
 	typed.InputSchema = []byte(`{"type":"object","properties":{"s":{"type":"string"}}}`)
-	first, second := b.NewNode("first", testbed.WithTools(typed)), b.NewNode("second", testbed.WithTools(typed))
+	first := b.NewNode("first", testbed.WithTools(typed))
+	second := b.NewNode("second", testbed.WithTools(typed))
 	web := b.SignInOwner()
 	call := func(node string, more ...string) testbed.Response {
 		return web.Submit("/console/tools/echo",
@@ -40,7 +42,8 @@ func TestAToolsFormNeverSwitchesToAnotherNode(t *testing.T) {
 
 func TestAToolsSecretArgumentIsAPasswordFieldAndIsNotShownAgain(t *testing.T) {
 	t.Parallel()
-	b, typed := testbed.NewBroker(t), mock.Echo
+	b := testbed.NewBroker(t)
+	typed := mock.Echo
 	typed.InputSchema = []byte(`{"type":"object","properties":{"a":{"type":"string","format":"password"},` +
 		`"b":{"type":"string","writeOnly":true}}}`)
 	n := b.NewNode("n", testbed.WithTools(typed))

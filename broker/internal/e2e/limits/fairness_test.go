@@ -67,7 +67,8 @@ func TestOneTokensSlowCallsLeaveANodeOpenToOthers(t *testing.T) {
 	for _, kind := range []string{"agentlink", "agentdock"} {
 		t.Run(kind, func(t *testing.T) {
 			t.Parallel()
-			b, g := testbed.NewBroker(t), mock.NewGate()
+			b := testbed.NewBroker(t)
+			g := mock.NewGate()
 			if kind == "agentlink" {
 				b.NewNode("n", testbed.WithTools(mock.Renamed(g.Tool(), "echo", true), mock.Renamed(mock.Echo, "task_manage", false)))
 			} else {
@@ -93,7 +94,8 @@ func TestOneTokensSlowCallsLeaveANodeOpenToOthers(t *testing.T) {
 
 func TestACallWhoseClientLeftGivesWayToItsOwnCredentialOnly(t *testing.T) {
 	t.Parallel()
-	b, g := testbed.NewBroker(t, func(c *broker.Config) { c.Limits.NodeCalls = 1 }), mock.NewGate()
+	b := testbed.NewBroker(t, func(c *broker.Config) { c.Limits.NodeCalls = 1 })
+	g := mock.NewGate()
 	b.NewNode("n", testbed.WithTools(readOnly(g.Tool())))
 	greedy := readOnlyToken(b)
 	ctx, leave := context.WithCancel(t.Context())
@@ -159,7 +161,8 @@ func TestASlowNodeHoldsUpNoOtherNodesResults(t *testing.T) {
 
 func TestASlowOrWaitingRequestLeavesMemoryForOthers(t *testing.T) {
 	t.Parallel()
-	b, g := testbed.NewBroker(t, smallMemory), mock.NewGate()
+	b := testbed.NewBroker(t, smallMemory)
+	g := mock.NewGate()
 	b.NewNode("n", testbed.WithTools(readOnly(sized), readOnly(g.Tool())))
 	greedy := readOnlyToken(b)
 	checkShares := func() {
@@ -232,7 +235,8 @@ func TestStalledDownloadsLeaveANodeOpenToOthers(t *testing.T) {
 
 func TestFleetCallsEvictOnlyTheirOwnHandles(t *testing.T) {
 	t.Parallel()
-	b, g := testbed.NewBroker(t, smallMemory), mock.NewGate()
+	b := testbed.NewBroker(t, smallMemory)
+	g := mock.NewGate()
 	b.NewNode("n", testbed.WithTools(g.Tool()))
 	handle := b.Fleet("fleet_call", `{"tool":"wait","nodes":["n"],"wait_seconds":0}`).Handle
 	g.Release()
@@ -319,9 +323,12 @@ func TestANodeStartsNoMoreCallsForACredentialThatLeavesItsResultsUnread(t *testi
 
 func TestADownloadWhoseClientLeftCountsUntilItsReadsHaveCome(t *testing.T) {
 	t.Parallel()
-	b, g := testbed.NewBroker(t, func(c *broker.Config) {
-		c.Limits.NodeDownloads, c.Timing.Heartbeat, c.Timing.Silence = 1, time.Minute, time.Hour
-	}), mock.NewGate()
+	b := testbed.NewBroker(t, func(c *broker.Config) {
+		c.Limits.NodeDownloads = 1
+		c.Timing.Heartbeat = time.Minute
+		c.Timing.Silence = time.Hour
+	})
+	g := mock.NewGate()
 	ad := b.NewAgentDock("n")
 	ad.Operations["artifact.read"] = func(ctx context.Context, arguments string) any {
 		if strings.Contains(arguments, `"max_bytes":0`) { // only asks whether the file is there

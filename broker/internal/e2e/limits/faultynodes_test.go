@@ -40,8 +40,12 @@ func liveHeap() int64 {
 // This test measures the process's heap, so it runs alone.
 func TestFramesThatANodeOnlyAnnouncesTakeNoMoreThanItsShare(t *testing.T) {
 	b := testbed.NewBroker(t, smallMemory)
-	token, before := b.Pair("n", b.URL).Token, liveHeap()
-	const kindPing, kindPong wire.Kind = 15, 16
+	token := b.Pair("n", b.URL).Token
+	before := liveHeap()
+	const (
+		kindPing wire.Kind = 15
+		kindPong wire.Kind = 16
+	)
 	for i := range 4 {
 		l := openRawLink(b, token)
 		if i == 0 {

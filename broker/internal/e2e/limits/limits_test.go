@@ -22,7 +22,8 @@ import (
 // must come through unharmed.
 func withBystander(t *testing.T, test func(b *testbed.Broker), config agentlink.Config) {
 	t.Parallel()
-	b, g := testbed.NewBroker(t), mock.NewGate()
+	b := testbed.NewBroker(t)
+	g := mock.NewGate()
 	config.Tools = append(config.Tools, g.Tool())
 	b.NewNode("n", config)
 	bystander := b.CallAsync("wait", `{"node_id":"n"}`)

@@ -27,11 +27,15 @@ import (
 // With the least memory, a credential may hold one medium and one large message each way.
 func leastMemory(c *broker.Config) { c.Limits.Memory = 1 << 20 }
 
-const medium, large = 70 << 10, memory.Medium + 1<<10
+const (
+	medium = 70 << 10
+	large  = memory.Medium + 1<<10
+)
 
 func TestRequestsPastTheMemoryAreRefused(t *testing.T) {
 	t.Parallel()
-	b, g := testbed.NewBroker(t, leastMemory), mock.NewGate()
+	b := testbed.NewBroker(t, leastMemory)
+	g := mock.NewGate()
 	b.NewNode("n", testbed.WithTools(g.Tool(), sized))
 	b.Install(testbed.Alpha)
 	unannounced := func(size int) (status int) {
@@ -146,7 +150,10 @@ func TestANodeThatOnlyPingsLosesItsReservation(t *testing.T) {
 	check.Equal(t, "the broker's answer", must.Get(conn.Receive()).Kind, wire.KindHold)
 	release()
 	check.Equal(t, "once there is memory", must.Get(conn.Receive()).Kind, wire.KindResend)
-	ended := testbed.Async(func() error { _, err := conn.Receive(); return err }) // it answers pings meanwhile
+	ended := testbed.Async(func() error {
+		_, err := conn.Receive()
+		return err
+	}) // it answers pings meanwhile
 
 	check.Receive(t, b.CallAsync("sized", fmt.Sprintf(`{"size":%d,"node_id":"hog"}`, large))).Text(t)
 	check.Equal(t, "its link has ended", check.Receive(t, ended) != nil, true)
@@ -228,7 +235,8 @@ func TestAFleetCallWithLargeArgumentsGoesNodeByNode(t *testing.T) {
 func TestAResultThatCannotWaitIsReportedLost(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t, leastMemory, func(c *broker.Config) {
-		c.Timing.Heartbeat, c.Timing.Silence = time.Second, 8*time.Second
+		c.Timing.Heartbeat = time.Second
+		c.Timing.Silence = 8 * time.Second
 	})
 	b.Install(testbed.Alpha)
 	ad := b.NewAgentDock("dock")

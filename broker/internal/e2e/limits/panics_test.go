@@ -22,13 +22,14 @@ import (
 func TestAPanicEndsOnlyTheLinkOrRequestThatRaisedIt(t *testing.T) {
 	t.Parallel()
 	var fatal atomic.Value
-	b, g := testbed.NewBroker(t, func(c *broker.Config) {
+	b := testbed.NewBroker(t, func(c *broker.Config) {
 		c.Log = c.Log.Hook(zerolog.HookFunc(func(_ *zerolog.Event, _ zerolog.Level, message string) {
 			if fatal.CompareAndSwap(message, "") {
 				panic("a bug")
 			}
 		}))
-	}), mock.NewGate()
+	})
+	g := mock.NewGate()
 	b.NewNode("bystander", testbed.WithTools(g.Tool()))
 	bystander := b.CallAsync("wait", `{"node_id":"bystander"}`)
 	check.Receive(t, g.Started)

@@ -20,13 +20,15 @@ func TestOneCallerCannotTakeAllOfAPluginsCallsOrRequests(t *testing.T) {
 	const limit = 4096
 	b := testbed.NewBroker(t)
 	b.Install(testbed.Alpha)
-	greedy, stranger := b.NamedToken("greedy"), b.WithToken("")
+	greedy := b.NamedToken("greedy")
+	stranger := b.WithToken("")
 	ctx, leave := context.WithCancel(t.Context())
 	var open sync.WaitGroup
 	defer open.Wait()
 	defer leave()
 	const step = 64 // at a time, so that the client shares its connections
-	calls, requests := make(chan testbed.Response, limit+1), make(chan testbed.Response, limit+1)
+	calls := make(chan testbed.Response, limit+1)
+	requests := make(chan testbed.Response, limit+1)
 	begin := func(count int) {
 		for range count {
 			open.Go(func() { calls <- greedy.CallModern(ctx, "alpha_do", must.Encode(fixture.Request{Do: "wait"})) })
@@ -57,7 +59,8 @@ func TestNoCredentialsCanFillTheApprovalQueueForAnother(t *testing.T) {
 	defer leave()
 	held := 0
 	for i, share := range []int{64, 32, 16, 8} {
-		greedy, refused := b.NewApprovalToken(fmt.Sprint("greedy ", i)), make(chan string, 64+1)
+		greedy := b.NewApprovalToken(fmt.Sprint("greedy ", i))
+		refused := make(chan string, 64+1)
 		for range 64 + 1 {
 			calls.Go(func() { refused <- greedy.CallModern(ctx, "wait", `{"node_id":"n"}`).Body })
 		}

@@ -16,7 +16,10 @@ import (
 type rawLink struct{ stream io.ReadWriter }
 
 // The numbers of the frames that wire keeps to itself.
-const kindBegin, kindAbort wire.Kind = 17, 19
+const (
+	kindBegin wire.Kind = 17
+	kindAbort wire.Kind = 19
+)
 
 func openRawLink(b *testbed.Broker, token string) rawLink {
 	tlsConfig := &tls.Config{RootCAs: b.RootCAs()}

@@ -126,9 +126,13 @@ func TestBadLinksGetTheirStatus(t *testing.T) {
 
 func TestADamagedSnapshotSendsNoWrongByte(t *testing.T) {
 	testbed.OverEachTransport(t, func(t *testing.T, b *testbed.Broker) {
-		const size, damageAt = 3 << 20, 2<<20 + 5
+		const (
+			size     = 3 << 20
+			damageAt = 2<<20 + 5
+		)
 		n, data := b.NewNodeWithFile(b.URL, "f", size)
-		whole, part := b.Publish("f"), b.Publish("f")
+		whole := b.Publish("f")
+		part := b.Publish("f")
 		for _, file := range []testbed.PublishedFile{whole, part} {
 			damaged := []byte(data)
 			damaged[damageAt] ^= 1

@@ -20,7 +20,10 @@ func TestAStopDoesNotWaitForANodeThatCannotReturn(t *testing.T) {
 			if before {
 				awaitLoss(b, r)
 			}
-			stopped := testbed.Async(func() bool { b.Stop(); return true })
+			stopped := testbed.Async(func() bool {
+				b.Stop()
+				return true
+			})
 			b.Log.Await(t, "stopping")
 			r.Outage()
 			check.Receive(t, called).Fails(t, "OUTCOME_UNKNOWN", "the broker is stopping")

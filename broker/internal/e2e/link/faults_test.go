@@ -96,6 +96,7 @@ func TestRandomFaults(t *testing.T) {
 			downloads.Load())
 		check.Equal(t, "the faults broke links", links > *faultCount/3, true)
 	}, testbed.FastHeartbeat, func(c *broker.Config) {
-		c.Timing.Heartbeat, c.Timing.Silence = 100*time.Millisecond, 700*time.Millisecond
+		c.Timing.Heartbeat = 100 * time.Millisecond
+		c.Timing.Silence = 700 * time.Millisecond
 	})
 }

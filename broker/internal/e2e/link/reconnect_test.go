@@ -22,7 +22,8 @@ import (
 
 // newNodeBehindRelay returns a node with a gate and echo, on a network that can be broken.
 func newNodeBehindRelay(b *testbed.Broker) (*testbed.Node, *testbed.Relay, *mock.Gate) {
-	r, g := b.NewRelay(), mock.NewGate()
+	r := b.NewRelay()
+	g := mock.NewGate()
 	return b.Pair("n", r.URL).Connect(testbed.WithTools(g.Tool(), mock.Echo)), r, g
 }
 
@@ -114,7 +115,8 @@ func TestPastTheGraceTheCallerLearnsWhetherItMayHaveRun(t *testing.T) {
 		b.Call("echo", `{"node_id":"n"}`).Text(t)
 		check.Equal(t, "further runs", len(g.Started), 0)
 	}, testbed.FastHeartbeat, func(c *broker.Config) {
-		c.Timing.Grace, c.Timing.ReconnectWait = time.Second, 50*time.Millisecond
+		c.Timing.Grace = time.Second
+		c.Timing.ReconnectWait = 50 * time.Millisecond
 	})
 }
 
@@ -230,7 +232,10 @@ func TestAStoppingNodeFinishesItsCallsAndIsOfflineAtOnce(t *testing.T) {
 	testbed.OverEachTransport(t, func(t *testing.T, b *testbed.Broker) {
 		n, _, g := newNodeBehindRelay(b)
 		called := b.StartGatedCall(g)
-		stopped := testbed.Async(func() bool { n.Stop(); return true })
+		stopped := testbed.Async(func() bool {
+			n.Stop()
+			return true
+		})
 		check.Eventually(t, "new calls to be refused", func() bool {
 			return strings.Contains(b.Call("echo", `{"node_id":"n"}`).Body, "shutting down")
 		})
@@ -264,7 +269,8 @@ func TestQUICFallsBackToTCPAndComesBack(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
 	b.Transport = "quic"
-	r, g := b.NewRelay(), mock.NewGate()
+	r := b.NewRelay()
+	g := mock.NewGate()
 	r.UDPDown.Store(true)
 	n := b.Pair("n", r.URL).Start(testbed.WithTools(g.Tool()))
 	n.AwaitLink("tcp")

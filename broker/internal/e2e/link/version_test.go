@@ -20,7 +20,8 @@ import (
 
 func TestAnotherLinkVersionIsShownOnBothEndsUntilItIsMended(t *testing.T) {
 	t.Parallel()
-	b, m := testbed.NewBroker(t), testbed.NewMachine(t)
+	b := testbed.NewBroker(t)
+	m := testbed.NewMachine(t)
 	n := b.Pair("n", b.URL)
 	must.Get(b.OpenLink(n.Token, 1, "t")).Close(nil)
 	b.AwaitOnline("n", false)
@@ -51,7 +52,8 @@ func TestAnotherLinkVersionIsShownOnBothEndsUntilItIsMended(t *testing.T) {
 
 func TestAgentlinkSaysThatItsLinkVersionIsRefused(t *testing.T) {
 	t.Parallel()
-	b, m := testbed.NewBroker(t), testbed.NewMachine(t)
+	b := testbed.NewBroker(t)
+	m := testbed.NewMachine(t)
 	n := b.Pair("n", b.URL)
 	laterBroker := httptest.NewServer(http.HandlerFunc(func(rw http.ResponseWriter, r *http.Request) {
 		session := must.Get(wire.AcceptWebSocket(rw, r))

@@ -44,8 +44,10 @@ type pebble struct {
 }
 
 func newPebble(t *testing.T, certificateSeconds uint64) *pebble {
-	httpPort, tlsPort := testbed.FreePort(), testbed.FreePort()
-	logger, store := log.New(check.NewTranscript(t, "pebble"), "", 0), db.NewMemoryStore()
+	httpPort := testbed.FreePort()
+	tlsPort := testbed.FreePort()
+	logger := log.New(check.NewTranscript(t, "pebble"), "", 0)
+	store := db.NewMemoryStore()
 	authority := ca.New(logger, store, "", "ecdsa", 0, 1,
 		map[string]ca.Profile{"default": {ValidityPeriod: certificateSeconds}})
 	validator := va.New(logger, httpPort, tlsPort, false, startDNS(t), store)
@@ -170,7 +172,8 @@ func TestACertificateFromACMEServesAClientAndANode(t *testing.T) {
 func TestAnAgeingCertificateIsRenewed(t *testing.T) {
 	t.Parallel()
 	const life = 3
-	p, m := newPebble(t, life), testbed.NewMachine(t)
+	p := newPebble(t, life)
+	m := testbed.NewMachine(t)
 	broker, _ := m.Serve(p.brokerFlags)
 	broker.Output.Await(t, "certificate obtained successfully")
 	check.Eventually(t, "a certificate", func() bool { return p.serial() != "" })

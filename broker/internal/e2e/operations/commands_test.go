@@ -97,7 +97,8 @@ func TestTokensAndPairingsSurviveSIGKILL(t *testing.T) {
 	spent := must.Decode[struct{ Command string }](m.Sh("nexusd pair --json")).Command
 	m.Sh(spent + " --name n")
 	node := m.Start("agentlink run -- " + mock.ServerCommand())
-	kept, revoked := m.NewClient(address, m.NewToken("kept")), m.NewClient(address, m.NewToken("revoked"))
+	kept := m.NewClient(address, m.NewToken("kept"))
+	revoked := m.NewClient(address, m.NewToken("revoked"))
 	kept.AwaitTools(testbed.WithBundledTools(mock.SDKTools))
 	unspent := must.Decode[struct{ Command string }](m.Sh("nexusd pair --json")).Command
 	m.Sh("nexusd token revoke revoked")
@@ -121,7 +122,8 @@ func TestTokensAndPairingsSurviveSIGKILL(t *testing.T) {
 
 func TestSIGTERMDrains(t *testing.T) {
 	t.Parallel()
-	m, g := testbed.NewMachine(t), mock.NewGate()
+	m := testbed.NewMachine(t)
+	g := mock.NewGate()
 	broker, address := m.Serve("--self-signed --listen 127.0.0.1:0")
 	b := &testbed.Broker{Client: m.NewClient(address, m.NewToken("all"))}
 	b.Config.DataDir = m.DataDir

@@ -54,7 +54,8 @@ func agentDockStatus(context.Context, string) any { return map[string]string{"se
 
 func TestTheDoctorCallsEachKindOfNodeAndRunsNoTool(t *testing.T) {
 	t.Parallel()
-	b, g := testbed.NewBroker(t), mock.NewGate()
+	b := testbed.NewBroker(t)
+	g := mock.NewGate()
 	check.Contains(t, reported(runDoctor(b, check.Timeout), "nodes"), "warn: No node is paired", "nexusd pair")
 	b.NewNode("over-tcp", testbed.WithTools(g.Tool()))
 	b.Transport = "quic"
@@ -157,9 +158,12 @@ func TestTheDoctorChecksTrustedProxies(t *testing.T) {
 
 func TestTheDoctorFollowsThePublicURL(t *testing.T) {
 	t.Parallel()
-	b, other, plain := testbed.NewBroker(t), testbed.NewBroker(t), httptest.NewServer(http.NotFoundHandler())
+	b := testbed.NewBroker(t)
+	other := testbed.NewBroker(t)
+	plain := httptest.NewServer(http.NotFoundHandler())
 	defer plain.Close()
-	relay, own := b.NewRelay(), strings.Replace(b.URL, "127.0.0.1", domain, 1)
+	relay := b.NewRelay()
+	own := strings.Replace(b.URL, "127.0.0.1", domain, 1)
 	for _, c := range []struct {
 		url             string
 		zone            fakeResolver
@@ -174,7 +178,8 @@ func TestTheDoctorFollowsThePublicURL(t *testing.T) {
 		{relay.URL, nil, "", "a TCP relay"},
 	} {
 		b.Stop()
-		b.Config.PublicURL, b.Config.Resolver = c.url, c.zone
+		b.Config.PublicURL = c.url
+		b.Config.Resolver = c.zone
 		b.Start()
 		report := runDoctor(b, check.Timeout)
 		check.Equal(t, c.words, problems(t, report, "nodes", "disk"), c.problems)
@@ -293,9 +298,10 @@ func TestTheDoctorTellsWhoseClockIsWrong(t *testing.T) {
 
 func TestTheDoctorSeesAPluginCrashAndFillUp(t *testing.T) {
 	t.Parallel()
-	b, broken := testbed.NewBroker(t, func(c *broker.Config) {
+	b := testbed.NewBroker(t, func(c *broker.Config) {
 		c.Limits.PluginBytes = 10_000
-	}), filepath.Join(t.TempDir(), "broken")
+	})
+	broken := filepath.Join(t.TempDir(), "broken")
 	check.Equal(t, "install", b.TryInstallProgram(testbed.FixtureScript(testbed.Alpha, "if [ -e "+broken+" ]; then exit 7; fi")), "")
 	check.Equal(t, "at first", reported(runDoctor(b, check.Timeout), "plugins"), "ok: Running: alpha. \n")
 	b.CallAlpha("apply", "put key "+strings.Repeat("x", 9_200)).Text(t)
@@ -312,7 +318,8 @@ func TestTheDoctorSeesAPluginCrashAndFillUp(t *testing.T) {
 
 func TestTheDoctorHelpsWhileNoBrokerRuns(t *testing.T) {
 	t.Parallel()
-	m, taken := testbed.NewMachine(t, "NEXUS_LISTEN=127.0.0.1:0"), must.Get(net.Listen("tcp", "127.0.0.1:0"))
+	m := testbed.NewMachine(t, "NEXUS_LISTEN=127.0.0.1:0")
+	taken := must.Get(net.Listen("tcp", "127.0.0.1:0"))
 	defer taken.Close()
 	examine := func(flags string) diag.Report {
 		return must.Decode[diag.Report](m.ShFails("nexusd doctor --json " + flags))

@@ -48,7 +48,9 @@ func TestHostAndOriginAreChecked(t *testing.T) {
 func TestForwardedHeadersCountOnlyFromTrustedProxies(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t, func(c *broker.Config) {
-		c.SelfSigned, c.PublicURL, c.TrustedProxies = false, "https://nexus.example.com", []string{
+		c.SelfSigned = false
+		c.PublicURL = "https://nexus.example.com"
+		c.TrustedProxies = []string{
 			"127.0.0.1", " 10.0.0.0/8",
 		}
 	})
@@ -97,7 +99,9 @@ func TestCertificateFilesAreReadAgainWhenTheyChange(t *testing.T) {
 	install(0, "ca.pem")
 	install(0, "ca.key")
 	b := testbed.NewBroker(t, func(c *broker.Config) {
-		c.SelfSigned, c.TLSCert, c.TLSKey = false, filepath.Join(dir, "ca.pem"), filepath.Join(dir, "ca.key")
+		c.SelfSigned = false
+		c.TLSCert = filepath.Join(dir, "ca.pem")
+		c.TLSKey = filepath.Join(dir, "ca.key")
 	})
 	serves := func(pair int) bool {
 		conn := must.Get(tls.Dial("tcp", b.Config.Listen, &tls.Config{InsecureSkipVerify: true}))

@@ -27,7 +27,8 @@ func shortDir(t *testing.T) string {
 
 func TestABrokerNeedsOnlyItsDataDirectory(t *testing.T) {
 	t.Parallel()
-	m, dir := testbed.NewMachine(t, "TMPDIR=/nonexistent"), shortDir(t)
+	m := testbed.NewMachine(t, "TMPDIR=/nonexistent")
+	dir := shortDir(t)
 	m.Env = append(m.Env, "NEXUS_DATA_DIR="+dir, "HOME=/nonexistent")
 	check.Contains(t, m.ShFails("nexusd health"), "no broker is running")
 	stale := filepath.Join(dir, "run", "plugins", "of-a-crash")
@@ -68,7 +69,8 @@ func TestAUsersServiceDoesWhatRunWould(t *testing.T) {
 		t.Skip("it installs a systemd unit")
 	}
 	t.Parallel()
-	b, u := testbed.NewBroker(t, func(c *broker.Config) { c.SelfSigned = false }), newUserHome(t)
+	b := testbed.NewBroker(t, func(c *broker.Config) { c.SelfSigned = false })
+	u := newUserHome(t)
 	check.Contains(t, u.ShFails("agentlink service install"), "not paired")
 	check.Contains(t, u.Sh(b.NewPairingCode().Command+" --name n"), "service install")
 	for arguments, cause := range map[string]string{
@@ -113,7 +115,8 @@ func TestAUsersServiceDoesWhatRunWould(t *testing.T) {
 func TestTheEmbeddingExamplePairsAndServes(t *testing.T) {
 	t.Parallel()
 	testbed.Build("examples/embedded-node")
-	b, m := testbed.NewBroker(t), testbed.NewMachine(t)
+	b := testbed.NewBroker(t)
+	m := testbed.NewMachine(t)
 	check.Contains(t, m.ShFails("embedded-node"), "-endpoint")
 	pairing := b.NewPairingCode()
 	first := m.Start(fmt.Sprintf("embedded-node -endpoint %s -code %s -ca-pin %s -name n", b.URL, pairing.Code,

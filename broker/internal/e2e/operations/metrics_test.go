@@ -93,7 +93,8 @@ func TestMetricsCountWhatHappensInSeriesThatDoNotGrow(t *testing.T) {
 
 func TestMetricsShowADownloadThatIsUnderWay(t *testing.T) {
 	t.Parallel()
-	b, g := testbed.NewBroker(t), mock.NewGate()
+	b := testbed.NewBroker(t)
+	g := mock.NewGate()
 	ad := b.NewAgentDock("n")
 	var published atomic.Bool // publishing reads too
 	ad.Operations["artifact.read"] = func(ctx context.Context, read string) any {

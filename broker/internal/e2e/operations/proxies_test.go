@@ -85,14 +85,17 @@ func behind(t *testing.T, program string, configure func(proxySetup) (config, ar
 	}
 	setup := proxySetup{dir: t.TempDir(), address: fmt.Sprint("127.0.0.1:", testbed.FreePort())}
 	b := testbed.NewBroker(t, func(c *broker.Config) {
-		c.SelfSigned, c.PublicURL, c.TrustedProxies = false, "https://"+setup.address, []string{"127.0.0.1"}
+		c.SelfSigned = false
+		c.PublicURL = "https://" + setup.address
+		c.TrustedProxies = []string{"127.0.0.1"}
 	})
 	setup.upstream = b.Config.Listen
 	leaf, leafPEM := writeCertificate(setup.dir)
 	config, arguments := configure(setup)
 	must.Do(os.WriteFile(filepath.Join(setup.dir, "config"), []byte(config), 0o600))
 	host := &testbed.Machine{T: t, StateDir: filepath.Join(setup.dir, "state"), Env: []string{"HOME=" + setup.dir}}
-	b.URL, b.HTTP = b.Config.PublicURL, testbed.NewHTTPClient(t, leafPEM)
+	b.URL = b.Config.PublicURL
+	b.HTTP = testbed.NewHTTPClient(t, leafPEM)
 	start := func() *testbed.Process {
 		proxy := host.Start(path + " " + arguments)
 		check.Eventually(t, program+" to serve", func() bool { return b.Get("/healthz").Status == http.StatusOK })
@@ -103,7 +106,8 @@ func behind(t *testing.T, program string, configure func(proxySetup) (config, ar
 	changes.Await(t, "subscriptionId")
 
 	// A link, and a call.
-	gate, data := mock.NewGate(), string(testbed.RandomBytes(12<<20))
+	gate := mock.NewGate()
+	data := string(testbed.RandomBytes(12 << 20))
 	must.Do(os.WriteFile(filepath.Join(setup.dir, "f"), []byte(data), 0o600))
 	n := &testbed.Node{Broker: b, Log: check.NewTranscript(t, "node"), Config: agentlink.Config{StateDir: t.TempDir()}}
 	n.Identity = must.Get(agentlink.Pair(t.Context(), agentlink.PairOptions{

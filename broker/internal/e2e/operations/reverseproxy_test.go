@@ -63,7 +63,8 @@ func certificateFor(host string, from, until time.Duration, issuer *tls.Certific
 }
 
 func saveCertificate(dir string, pair *tls.Certificate) (certFile, keyFile string) {
-	certFile, keyFile = filepath.Join(dir, "cert.pem"), filepath.Join(dir, "key.pem")
+	certFile = filepath.Join(dir, "cert.pem")
+	keyFile = filepath.Join(dir, "key.pem")
 	for path, block := range map[string]*pem.Block{
 		certFile: {Type: "CERTIFICATE", Bytes: pair.Certificate[0]},
 		keyFile:  {Type: "PRIVATE KEY", Bytes: must.Get(x509.MarshalPKCS8PrivateKey(pair.PrivateKey))},
@@ -92,15 +93,19 @@ type proxyFault struct {
 }
 
 func newProxiedBroker(t *testing.T, trusted ...string) *proxiedBroker {
-	b, server := &proxiedBroker{}, httptest.NewUnstartedServer(nil)
+	b := &proxiedBroker{}
+	server := httptest.NewUnstartedServer(nil)
 	b.publicURL = "https://" + strings.Replace(server.Listener.Addr().String(), "127.0.0.1", domain, 1)
 	b.Broker = testbed.NewBroker(t, func(c *broker.Config) {
-		c.PublicURL, c.TrustedProxies, c.Resolver = b.publicURL, trusted, onLoopback
+		c.PublicURL = b.publicURL
+		c.TrustedProxies = trusted
+		c.Resolver = onLoopback
 	})
 	b.ca = must.Get(tls.LoadX509KeyPair(filepath.Join(b.Config.DataDir, "tls", "ca.pem"),
 		filepath.Join(b.Config.DataDir, "tls", "ca.key")))
 	b.fault.Store(&proxyFault{})
-	valid, quiet := certificateFor(domain, -day, 89*day, &b.ca), log.New(io.Discard, "", 0)
+	valid := certificateFor(domain, -day, 89*day, &b.ca)
+	quiet := log.New(io.Discard, "", 0)
 	behind := &tls.Config{RootCAs: b.RootCAs()}
 	proxy := &httputil.ReverseProxy{ErrorLog: quiet,
 		Transport: &http.Transport{TLSClientConfig: behind, DisableKeepAlives: true},
@@ -112,7 +117,8 @@ func newProxiedBroker(t *testing.T, trusted ...string) *proxiedBroker {
 				b.fault.Load().request(r)
 			}
 		}}
-	server.Config.ErrorLog, server.Config.Handler = quiet, http.HandlerFunc(
+	server.Config.ErrorLog = quiet
+	server.Config.Handler = http.HandlerFunc(
 		func(w http.ResponseWriter, r *http.Request) {
 			if answer := b.fault.Load().answer; answer != nil {
 				answer(w, r, proxy)

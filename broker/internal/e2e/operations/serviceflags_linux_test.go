@@ -11,7 +11,8 @@ import (
 
 func TestAServiceKeepsShareHiddenAndIsolation(t *testing.T) {
 	t.Parallel()
-	b, u := testbed.NewBroker(t, func(c *broker.Config) { c.SelfSigned = false }), newUserHome(t)
+	b := testbed.NewBroker(t, func(c *broker.Config) { c.SelfSigned = false })
+	u := newUserHome(t)
 	u.Sh(b.NewPairingCode().Command + " --name n")
 	installed := u.Sh("AGENTLINK_SHARE_HIDDEN=true agentlink service install --json --isolation credential -- cat")
 	definition := u.Sh("cat '" + must.Decode[struct{ Definition string }](installed).Definition + "'")

@@ -21,7 +21,8 @@ import (
 
 // copyAt is a state directory with the node's identity, as if it had paired at endpoint.
 func copyAt(n *testbed.Node, endpoint string) string {
-	dir, identity := n.Broker.T.TempDir(), n.Identity
+	dir := n.Broker.T.TempDir()
+	identity := n.Identity
 	identity.Endpoint = endpoint
 	must.Do(os.WriteFile(filepath.Join(dir, "identity.json"), []byte(must.Encode(identity)), 0o600))
 	return dir
@@ -36,7 +37,8 @@ func TestStatusLeavesALinkAndItsCallsAlone(t *testing.T) {
 	testbed.OverEachTransport(t, func(t *testing.T, b *testbed.Broker) {
 		g := mock.NewGate()
 		n := b.NewNode("n", testbed.WithTools(g.Tool()))
-		called, links := b.StartGatedCall(g), strings.Count(b.Log.String(), `"message":"node `)
+		called := b.StartGatedCall(g)
+		links := strings.Count(b.Log.String(), `"message":"node `)
 		for range 20 { // more than the connections that one node may hold
 			d := diagnose(t, n.Config.StateDir, check.Timeout)
 			check.Equal(t, "problems", problems(t, d.Report), "")

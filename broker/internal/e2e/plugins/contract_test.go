@@ -300,7 +300,8 @@ func TestContractNodePermissions(t *testing.T) {
 
 func TestContractRoutes(t *testing.T) {
 	onBothHosts(t, func(t *testing.T, c contract) {
-		owner, nobody := c.routes(), c.routes().WithToken("")
+		owner := c.routes()
+		nobody := c.routes().WithToken("")
 		resp := owner.Get("/alpha/owner/a%2Fb/c?q=%C3%A9", "X-Sent", "mine", "Cookie", "session=1")
 		resp.Equals(t, 202, "owner::false:[secrets]: a/b/c é ")
 		check.Equal(t, "headers that reached it", resp.Header.Get("X-Seen"), "mine")

@@ -39,10 +39,12 @@ func alive(pid int) bool {
 // withNeighbours runs a test beside a node's call and another plugin, which must not notice it.
 func withNeighbours(t *testing.T, test func(*testbed.Broker), changes ...func(*broker.Config)) {
 	t.Parallel()
-	b, g := testbed.NewBroker(t, changes...), mock.NewGate()
+	b := testbed.NewBroker(t, changes...)
+	g := mock.NewGate()
 	b.NewNode("n", testbed.WithTools(g.Tool()))
 	b.Install(testbed.Alpha, fixture.Options{Name: "beta"})
-	called, neighbour := b.StartGatedCall(g), b.Plugin("beta").PID
+	called := b.StartGatedCall(g)
+	neighbour := b.Plugin("beta").PID
 	test(b)
 	g.Release()
 	check.Receive(t, called).Text(t)
@@ -155,7 +157,10 @@ func TestASwapUnderLoadFailsNoCall(t *testing.T) {
 			func() bool { return b.Call("alpha_do", `{"do":"version","count":30}`).Succeeded() },
 			func() bool { return b.Call("alpha_sum", `{"a":1}`).Succeeded() },
 			func() bool { return b.Get("/alpha/public").Status == 202 },
-			func() bool { increments.Add(1); return b.CallAlpha("increment", "count").Succeeded() },
+			func() bool {
+				increments.Add(1)
+				return b.CallAlpha("increment", "count").Succeeded()
+			},
 		} {
 			for range 2 {
 				callers.Go(func() {
@@ -209,7 +214,8 @@ func TestASlowStartHoldsUpNoOtherPlugin(t *testing.T) {
 
 func TestAPluginIsAskedToExitThroughItsInput(t *testing.T) {
 	t.Parallel()
-	b, said := testbed.NewBroker(t), filepath.Join(t.TempDir(), "said")
+	b := testbed.NewBroker(t)
+	said := filepath.Join(t.TempDir(), "said")
 	// The script outlives the fixture, and knows nothing of go-plugin.
 	script := strings.Replace(testbed.FixtureScript(testbed.Alpha, ""), "exec ", "", 1) + "\ncat; touch " + said
 	check.Equal(t, "install", b.TryInstallProgram(script), "")
@@ -221,7 +227,8 @@ func TestAnOldProcessFinishesItsCalls(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
 	b.Install(testbed.Alpha)
-	old, session := b.Plugin("alpha").PID, b.NewSession()
+	old := b.Plugin("alpha").PID
+	session := b.NewSession()
 	waiting := testbed.Async(func() testbed.Response {
 		return b.PostMCP(testbed.ToolCall("1", "alpha_do", `{"do":"wait"}`), session...)
 	})
@@ -424,7 +431,9 @@ func TestPluginsDieWithAKilledBrokerWhoseMigrationIsUndone(t *testing.T) {
 func TestTheHelloExampleBuildsAsAModuleOfItsOwn(t *testing.T) {
 	t.Parallel()
 	const modulePath = "github.com/nexusd/nexusd"
-	m, dir, root := testbed.NewMachine(t), t.TempDir(), testbed.ModuleRoot()
+	m := testbed.NewMachine(t)
+	dir := t.TempDir()
+	root := testbed.ModuleRoot()
 	// The requirements are this module's, so that the build needs nothing that is not here already.
 	goMod := strings.Replace(string(must.Get(os.ReadFile(root+"/go.mod"))), modulePath,
 		"example.com/hello", 1)
@@ -433,7 +442,8 @@ func TestTheHelloExampleBuildsAsAModuleOfItsOwn(t *testing.T) {
 	must.Do(os.WriteFile(dir+"/go.sum", must.Get(os.ReadFile(root+"/go.sum")), 0o600))
 	must.Do(os.WriteFile(dir+"/main.go", must.Get(os.ReadFile(root+"/examples/hello-plugin/main.go")), 0o600))
 	build := exec.Command("sh", "-c", "go build -o hello . && go list -deps .")
-	build.Dir, build.Env = dir, append(os.Environ(), "CGO_ENABLED=0", "GOWORK=off")
+	build.Dir = dir
+	build.Env = append(os.Environ(), "CGO_ENABLED=0", "GOWORK=off")
 	dependencies, err := build.CombinedOutput()
 	check.Equal(t, "build: "+string(dependencies), err, nil)
 	check.Lacks(t, string(dependencies), "badger", "certmagic", "quic-go", modulePath+"/broker", modulePath+"/agentlink")

@@ -28,12 +28,14 @@ func TestAToolsOwnNodeIDIsMappedBack(t *testing.T) {
 func TestNodesWhoseSchemasDifferShareOneTool(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	older, newer := mock.Echo, mock.Renamed(mock.Echo, "echo", false)
+	older := mock.Echo
+	newer := mock.Renamed(mock.Echo, "echo", false)
 	older.InputSchema = json.RawMessage(
 		`{"type":"object","properties":{"action":{"enum":["get"]},"path":{"type":"string"}},"required":["action","path"]}`)
 	newer.InputSchema = json.RawMessage(
 		`{"type":"object","properties":{"action":{"enum":["get","put"]},"shell":{"type":"string"}},"required":["action"]}`)
-	older.OutputSchema, newer.OutputSchema = json.RawMessage(`{"type":"object"}`), json.RawMessage(
+	older.OutputSchema = json.RawMessage(`{"type":"object"}`)
+	newer.OutputSchema = json.RawMessage(
 		`{"type":"object","required":["x"]}`)
 	b.NewNode("a", testbed.WithTools(older))
 	b.NewNode("b", testbed.WithTools(newer))
@@ -87,7 +89,8 @@ func TestBadToolsAreSetAsideWithTheirReason(t *testing.T) {
 
 func TestContextStaysReadableOnALargeFleet(t *testing.T) {
 	t.Parallel()
-	b, g := testbed.NewBroker(t), mock.NewGate()
+	b := testbed.NewBroker(t)
+	g := mock.NewGate()
 	for i := range 60 {
 		b.Pair(fmt.Sprintf("idle-%02d", i), b.URL)
 	}

@@ -20,7 +20,8 @@ func TestListChangesReachBothErasAndOnlyWhomTheyConcern(t *testing.T) {
 	streams := []testbed.Stream{
 		d.Listen(`{"toolsListChanged":true,"promptsListChanged":true}`), d.OpenStream(http.MethodGet, "", d.Initialize("{}")...),
 	}
-	unconcerned, unasked := narrowed.Listen(`{"toolsListChanged":true}`), d.Listen(`{}`)
+	unconcerned := narrowed.Listen(`{"toolsListChanged":true}`)
+	unasked := d.Listen(`{}`)
 	streams[0].Await(t,
 		`{"notifications":{"toolsListChanged":true},"_meta":{"io.modelcontextprotocol/subscriptionId":"L"}}`)
 	for _, change := range []func(){

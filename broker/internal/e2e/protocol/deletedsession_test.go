@@ -11,7 +11,8 @@ import (
 func TestADeletedSessionStaysDeletedAfterACrash(t *testing.T) {
 	t.Parallel()
 	d := testbed.NewDaemon(t)
-	deleted, open := d.NewSession(), d.NewSession()
+	deleted := d.NewSession()
+	open := d.NewSession()
 	other := d.WithToken(d.NewToken("other"))
 	check.Equal(t, "another's DELETE", other.Do(http.MethodDelete, "/mcp", "", open...).Status, http.StatusNotFound)
 	check.Equal(t, "its own DELETE", d.Do(http.MethodDelete, "/mcp", "", deleted...).Status, http.StatusNoContent)

@@ -78,7 +78,9 @@ func TestFleetToolsKeepToTheCallersScope(t *testing.T) {
 
 func TestWorkThatOutlastsTheWaitHasAHandleForItsCallerAlone(t *testing.T) {
 	t.Parallel()
-	b, slow, stuck := testbed.NewBroker(t), mock.NewGate(), mock.NewGate()
+	b := testbed.NewBroker(t)
+	slow := mock.NewGate()
+	stuck := mock.NewGate()
 	b.NewNode("quick", testbed.WithTools(mock.Renamed(mock.Echo, "wait", false)))
 	b.NewNode("slow", testbed.WithTools(slow.Tool()))
 	b.NewNode("stuck", testbed.WithTools(stuck.Tool()))

@@ -206,9 +206,11 @@ func TestBatchesBelongToTheFirstRevisionOnly(t *testing.T) {
 
 func TestLegacyCancelReachesOnlyItsOwnCall(t *testing.T) {
 	t.Parallel()
-	b, g := testbed.NewBroker(t), mock.NewGate()
+	b := testbed.NewBroker(t)
+	g := mock.NewGate()
 	b.NewNode("n", testbed.WithTools(g.Tool(), mock.Echo))
-	mine, other := b.NewSession(), b.NewSession()
+	mine := b.NewSession()
+	other := b.NewSession()
 	wait := func(ctx context.Context, session []string, mark string) <-chan testbed.Response {
 		done := testbed.Async(func() testbed.Response {
 			return b.DoContext(ctx, http.MethodPost, "/mcp", testbed.ToolCall("1", "wait", `{"node_id":"n","mark":"`+mark+`"}`),
@@ -223,7 +225,8 @@ func TestLegacyCancelReachesOnlyItsOwnCall(t *testing.T) {
 	drop()
 	check.Receive(t, left)
 	cancelled := wait(t.Context(), append(mine, "Accept", "application/json, text/event-stream"), "mine")
-	twinA, twinB := wait(t.Context(), other, "twin a"), wait(t.Context(), other, "twin b")
+	twinA := wait(t.Context(), other, "twin a")
+	twinB := wait(t.Context(), other, "twin b")
 
 	stranger := b.NamedToken("stranger")
 	check.Equal(t, "another token in the session", stranger.PostMCP(testbed.CancelFirst, mine...).Status, 404)
@@ -244,7 +247,8 @@ func TestLegacyCancelReachesOnlyItsOwnCall(t *testing.T) {
 
 func TestCallsWhoseClientsHaveGoneGiveWayAtTheLimit(t *testing.T) {
 	t.Parallel()
-	b, g := testbed.NewBroker(t, func(c *broker.Config) { c.Limits.NodeCalls = 2 }), mock.NewGate()
+	b := testbed.NewBroker(t, func(c *broker.Config) { c.Limits.NodeCalls = 2 })
+	g := mock.NewGate()
 	b.NewNode("n", testbed.WithTools(g.Tool(), mock.Echo))
 	waiting := b.StartGatedCall(g)
 	ctx, leave := context.WithCancel(t.Context())
@@ -263,7 +267,8 @@ func TestCallsWhoseClientsHaveGoneGiveWayAtTheLimit(t *testing.T) {
 
 func TestSessionsSurviveARestartAndEndOnDelete(t *testing.T) {
 	t.Parallel()
-	b, g := testbed.NewBroker(t), mock.NewGate()
+	b := testbed.NewBroker(t)
+	g := mock.NewGate()
 	session := b.NewSession()
 	b.Restart()
 	b.NewNode("n", testbed.WithTools(g.Tool()))
@@ -280,7 +285,8 @@ func TestSessionsSurviveARestartAndEndOnDelete(t *testing.T) {
 
 func TestLongCallsAreKeptAlive(t *testing.T) {
 	t.Parallel()
-	b, g := testbed.NewBroker(t, func(c *broker.Config) { c.Timing.KeepAlive = 20 * time.Millisecond }), mock.NewGate()
+	b := testbed.NewBroker(t, func(c *broker.Config) { c.Timing.KeepAlive = 20 * time.Millisecond })
+	g := mock.NewGate()
 	b.NewNode("n", testbed.WithTools(g.Tool()))
 	body := testbed.ToolCall("1", "wait", `{"node_id":"n"}`)
 	streamed, err := b.Open(t.Context(), http.MethodPost, "/mcp", body, "Accept", "application/json, text/event-stream")
@@ -293,7 +299,8 @@ func TestLongCallsAreKeptAlive(t *testing.T) {
 		"text/event-stream application/json")
 	check.Equal(t, "buffering", streamed.Header.Get("X-Accel-Buffering"), "no")
 
-	events, spaces := bufio.NewReader(streamed.Body), bufio.NewReader(plain.Body)
+	events := bufio.NewReader(streamed.Body)
+	spaces := bufio.NewReader(plain.Body)
 	for range 3 {
 		check.Equal(t, "comment", must.Get(events.ReadString('\n'))+must.Get(events.ReadString('\n')), ": keep-alive\n\n")
 		check.Equal(t, "white space", must.Get(spaces.ReadString('\n')), "\n")

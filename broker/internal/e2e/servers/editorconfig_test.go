@@ -41,7 +41,8 @@ func TestToolsThatAConfigWithholdsAreNeitherListedNorCalled(t *testing.T) {
 	b.NewNode("n", testbed.WithServers(servers...))
 	b.AwaitTools("agentdock_context a_read b_read c_read")
 	for _, name := range []string{"a", "b", "c"} {
-		own, wipe := b.AtServer("n", name), name+"_wipe"
+		own := b.AtServer("n", name)
+		wipe := name + "_wipe"
 		check.Equal(t, "on its own endpoint", own.ToolNames(), name+"_read")
 		check.Contains(t, own.Call(name+"_read", "{}").Text(t), name+"_read")
 		check.Equal(t, "a call there", own.Call(wipe, "{}").Succeeded(), false)
@@ -54,7 +55,8 @@ func TestToolsThatAConfigWithholdsAreNeitherListedNorCalled(t *testing.T) {
 // While a server starts, the broker still has the list from before the config changed.
 func TestTheNodeItselfRefusesAWithheldTool(t *testing.T) {
 	t.Parallel()
-	b, server := testbed.NewBroker(t), mock.LegacyServer("s", mock.Definition("wipe"))
+	b := testbed.NewBroker(t)
+	server := mock.LegacyServer("s", mock.Definition("wipe"))
 	n := b.NewNode("n", testbed.WithServers(server))
 	b.AwaitTools("agentdock_context wipe")
 	server.Env[mock.RoleVariable] = "broken"
@@ -64,7 +66,8 @@ func TestTheNodeItselfRefusesAWithheldTool(t *testing.T) {
 
 func TestAnEnvFilesValuesReachTheServerLiterally(t *testing.T) {
 	t.Parallel()
-	b, envFile := testbed.NewBroker(t), filepath.Join(t.TempDir(), ".env")
+	b := testbed.NewBroker(t)
+	envFile := filepath.Join(t.TempDir(), ".env")
 	const lines = "KEY=pa$word\nDIR=C:\\new\nLINK=${KEY}$HOME\n"
 	must.Do(os.WriteFile(envFile, []byte(lines), 0o600))
 	entry := entryOf(mock.LegacyServer("s", mock.Definition("t")), `"envFile":`+must.Encode(envFile))

@@ -91,7 +91,8 @@ func TestWhatAnHTTPServerSendsOutsideAResponseFollowsTheSameRule(t *testing.T) {
 			answer, err := r.Session.Elicit(t.Context(), mock.NameQuestion)
 			return mock.TextResult(fmt.Sprint(must.Encode(answer), err)), nil
 		})
-		b, config := testbed.NewBroker(t), behindFilter(t, server, unfiltered)
+		b := testbed.NewBroker(t)
+		config := behindFilter(t, server, unfiltered)
 		if isolate {
 			config = isolated(t, config)
 		}
@@ -103,7 +104,8 @@ func TestWhatAnHTTPServerSendsOutsideAResponseFollowsTheSameRule(t *testing.T) {
 		}
 		// The stream opens a moment after the session.
 		check.Eventually(t, "an answer", func() bool { return strings.Contains(call(b.Client), "Ada") })
-		other, want := b.NamedToken("other"), map[bool]string{false: isolationHint, true: "Ada"}[isolate]
+		other := b.NamedToken("other")
+		want := map[bool]string{false: isolationHint, true: "Ada"}[isolate]
 		check.Eventually(t, want, func() bool { return strings.Contains(call(other), want) })
 	}
 }

@@ -54,7 +54,8 @@ func TestAServerThatServedTwoCredentialsNeitherAsksNorLogs(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			s, b := newScriptedServer(t), testbed.NewBroker(t)
+			s := newScriptedServer(t)
+			b := testbed.NewBroker(t)
 			s.attach(b)
 			cause(s, newElicitingSession(b.Client))
 			seen, slow := newElicitingSession(b.NamedToken("bystander")).start(s, "1")
@@ -78,10 +79,13 @@ func TestAServerThatServedTwoCredentialsNeitherAsksNorLogs(t *testing.T) {
 
 func TestLogMessagesOutsideACallReachOnlyTheOneCredentialServed(t *testing.T) {
 	t.Parallel()
-	s, br := newScriptedServer(t), testbed.NewBroker(t)
+	s := newScriptedServer(t)
+	br := testbed.NewBroker(t)
 	s.attach(br)
-	a, b := newElicitingSession(br.Client), newElicitingSession(br.NamedToken("other"))
-	toldA, toldB := a.openLogStream(), b.openLogStream()
+	a := newElicitingSession(br.Client)
+	b := newElicitingSession(br.NamedToken("other"))
+	toldA := a.openLogStream()
+	toldB := b.openLogStream()
 	check.Eventually(t, "a log message that nobody caused", func() bool {
 		s.log("tick")
 		return strings.Contains(toldA.String(), "tick") && strings.Contains(toldB.String(), "tick")
@@ -106,7 +110,8 @@ func TestLogMessagesOutsideACallReachOnlyTheOneCredentialServed(t *testing.T) {
 
 func TestOneCredentialsSessionsDoNotGetEachOthersQuestions(t *testing.T) {
 	t.Parallel()
-	s, b := newScriptedServer(t), testbed.NewBroker(t)
+	s := newScriptedServer(t)
+	b := testbed.NewBroker(t)
 	s.attach(b)
 	first, _ := newElicitingSession(b.Client).start(s, "1")
 	s.ask("first's")
@@ -122,16 +127,20 @@ func TestOneCredentialsSessionsDoNotGetEachOthersQuestions(t *testing.T) {
 
 func TestAModernClientsCallsMayAskSideBySideAndAreAskedOnce(t *testing.T) {
 	t.Parallel()
-	s, b := newScriptedServer(t), testbed.NewBroker(t)
+	s := newScriptedServer(t)
+	b := testbed.NewBroker(t)
 	s.attach(b)
 	call := func(more string) <-chan round {
 		return testbed.Async(func() round { return callRound(b.Client, "t", `{"node_id":"n"}`, more) })
 	}
-	older, olderCall := call(""), s.next("tools/call")
-	newer, newerCall := call(""), s.next("tools/call")
+	older := call("")
+	olderCall := s.next("tools/call")
+	newer := call("")
+	newerCall := s.next("tools/call")
 	s.ask("one")
 	s.ask("two")
-	first, second := check.Receive(t, older), check.Receive(t, newer)
+	first := check.Receive(t, older)
+	second := check.Receive(t, newer)
 	s.finish(newerCall, "newer done")
 	s.sync()
 	check.Contains(t, check.Receive(t, call(second.answered(second.Result.RequestState))).body, "newer done")
@@ -203,7 +212,8 @@ func TestAnIsolatedProcessTellsOnlyItsCredentialOfChanges(t *testing.T) {
 	b := testbed.NewBroker(t)
 	b.NewFullNode(isolated(t, mock.StdioServer("s", "full")))
 	const filter = `{"promptsListChanged":true}`
-	own, others := b.AtServer("n", "s").Listen(filter), b.NamedToken("other").AtServer("n", "s").Listen(filter)
+	own := b.AtServer("n", "s").Listen(filter)
+	others := b.NamedToken("other").AtServer("n", "s").Listen(filter)
 	subscribed := b.AtServer("n", "s").Listen(`{"resourceSubscriptions":["` + mock.NoteURI + `"]}`)
 	b.Call("secret_tool", `{"node_id":"n"}`).Text(t)
 	own.Await(t, "prompts/list_changed")
@@ -218,13 +228,15 @@ func serverPID(c testbed.Client, tool string) int {
 
 func TestOnlyIsolationStartsFurtherProcesses(t *testing.T) {
 	t.Parallel()
-	b, strict := testbed.NewBroker(t), mock.LegacyServer("own", mock.Definition("own"))
+	b := testbed.NewBroker(t)
+	strict := mock.LegacyServer("own", mock.Definition("own"))
 	strict.Env[mock.RoleVariable] = "strict"
 	n := b.NewNode("n", testbed.WithServers(mock.LegacyServer("shared", mock.Definition("shared")), isolated(t, strict)))
 	b.AwaitTools("agentdock_context own shared")
 	other := b.NamedToken("other")
 	check.Equal(t, "without it", serverPID(b.Client, "shared"), serverPID(other, "shared"))
-	first, second := serverPID(b.Client, "own"), serverPID(other, "own")
+	first := serverPID(b.Client, "own")
+	second := serverPID(other, "own")
 	check.Equal(t, "with it, the same", first == second, false)
 	b.Call("own", `{"node_id":"n","do":"crash"}`).Fails(t, "OUTCOME_UNKNOWN")
 	check.Equal(t, "after another's crash", serverPID(other, "own"), second)
@@ -273,7 +285,8 @@ func TestIsolatedProcessesAreBoundedAndOnlyIdleOnesGiveWay(t *testing.T) {
 
 func TestAnAddedServerCanBeIsolated(t *testing.T) {
 	t.Parallel()
-	b, server := testbed.NewBroker(t), mock.LegacyServer("s", mock.Definition("t"))
+	b := testbed.NewBroker(t)
+	server := mock.LegacyServer("s", mock.Definition("t"))
 	b.NewNode("n", agentlink.Config{AllowRemoteManage: true})
 	args := []string{"TOOLS=" + mock.Definition("t"), mock.RoleVariable + "=legacy", "GORACE=atexit_sleep_ms=0", server.Command}
 	body := func(isolation string) json.RawMessage {
@@ -296,7 +309,8 @@ func TestTheCommandsSuggestAndAcceptIsolation(t *testing.T) {
 	check.Contains(t, m.ShFails("agentlink run --isolation session"+command), `"credential"`)
 	check.Contains(t, m.ShFails("agentlink run --isolation credential"), `after "--"`)
 	node := m.Start("agentlink run" + command)
-	a, b := m.NewClient(address, m.NewToken("a")), m.NewClient(address, m.NewToken("b"))
+	a := m.NewClient(address, m.NewToken("a"))
+	b := m.NewClient(address, m.NewToken("b"))
 	ask := func(c testbed.Client) string { return callRound(c, "ask", `{"node_id":"n"}`, "").body }
 	check.Eventually(t, "a question", func() bool { return strings.Contains(ask(a), "input_required") })
 	check.Contains(t, ask(b), isolationHint)

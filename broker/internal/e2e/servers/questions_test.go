@@ -42,8 +42,9 @@ func TestQuestionsReachTheCallerOnBothEndpointsAndAcrossEras(t *testing.T) {
 		b.SDKSession(mock.LegacyRevision, answering("nobody", &bystander))
 		for _, era := range []string{mock.ModernRevision, mock.LegacyRevision} {
 			for _, endpoint := range []testbed.Client{b.Client, b.AtServer("n", "s")} {
-				session, arguments := endpoint.SDKSession(era,
-					answering(era, &check.Transcript{})), map[string]any{"node_id": "n"}
+				session := endpoint.SDKSession(era,
+					answering(era, &check.Transcript{}))
+				arguments := map[string]any{"node_id": "n"}
 				check.Equal(t, "elicitation", testbed.SDKText(t, session, &sdk.CallToolParams{Name: "ask", Arguments: arguments}),
 					"Hello, "+era+" in own-state")
 				check.Equal(t, "sampling", testbed.SDKText(t, session, &sdk.CallToolParams{Name: "sample", Arguments: arguments}),
@@ -61,7 +62,8 @@ func TestClientsThatCallAtOnceNeverGetEachOthersQuestions(t *testing.T) {
 	withEachFullServer(t, func(t *testing.T, b *testbed.Broker, _ *testbed.Node) {
 		var done []<-chan string
 		for i := range 4 {
-			name, asked := fmt.Sprint("client", i), &check.Transcript{}
+			name := fmt.Sprint("client", i)
+			asked := &check.Transcript{}
 			era := []string{mock.ModernRevision, mock.LegacyRevision}[i%2]
 			// To a legacy server on stdio, the modern clients of one credential are one client.
 			if i > 0 && strings.HasSuffix(t.Name(), "full-legacy") {
@@ -178,7 +180,8 @@ func TestAQuestionIsAnsweredOnlyByItsSessionAndEndsWithItsCall(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
 	b.NewFullNode(mock.StdioServer("s", "full-legacy"))
-	session, other := b.Initialize(`{"elicitation":{}}`), b.Initialize(`{"elicitation":{}}`)
+	session := b.Initialize(`{"elicitation":{}}`)
+	other := b.Initialize(`{"elicitation":{}}`)
 	questionOn := func(s testbed.Stream) string {
 		s.Await(t, "elicitation/create")
 		return regexp.MustCompile(`"id":("nexusd-\w+")`).FindStringSubmatch(s.String())[1]

@@ -59,7 +59,8 @@ func processHasGone(pid string) bool {
 
 func TestRuntimeAddedServersKeepTheirOwnVariables(t *testing.T) {
 	t.Parallel()
-	b, managed := testbed.NewBroker(t), agentlink.Config{AllowRemoteManage: true}
+	b := testbed.NewBroker(t)
+	managed := agentlink.Config{AllowRemoteManage: true}
 	n := b.NewNode("n", managed)
 	addLegacy(b, "b", nil)
 	addLegacy(b, "a", map[string]string{"ALIAS": "HOME"})
@@ -123,8 +124,11 @@ func TestRuntimeAddedServersKeepTheirOwnVariables(t *testing.T) {
 
 func TestRuntimeLeavesTheUsersOwnServersToTheUser(t *testing.T) {
 	t.Parallel()
-	b, own, remote := testbed.NewBroker(t), mock.LegacyServer("own", mock.Definition("own")), mock.NewHTTPServer(t, nil).Config
-	own.Args, own.Env["KEY"] = []string{"in-the-args"}, "in-the-env"
+	b := testbed.NewBroker(t)
+	own := mock.LegacyServer("own", mock.Definition("own"))
+	remote := mock.NewHTTPServer(t, nil).Config
+	own.Args = []string{"in-the-args"}
+	own.Env["KEY"] = "in-the-env"
 	config := testbed.WithServers(own, remote)
 	n := b.NewNode("n", config)
 	shown := b.ManageNode("GET mcp", nil) + b.ManageNode("GET mcp/own", nil) + b.ManageNode("GET mcp/s",
@@ -162,7 +166,8 @@ func TestRuntimeTellsACallThatItsServerWasStopped(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			b, server := testbed.NewBroker(t), mock.StdioServer("s", "sdk")
+			b := testbed.NewBroker(t)
+			server := mock.StdioServer("s", "sdk")
 			if opts != nil {
 				server = mock.NewHTTPServer(t, opts).Config
 			}
@@ -179,7 +184,8 @@ func TestRuntimeTellsACallThatItsServerWasStopped(t *testing.T) {
 
 func TestRuntimeFillsHeadersAndLimitsCalls(t *testing.T) {
 	t.Parallel()
-	b, server := testbed.NewBroker(t), mock.NewHTTPServer(t,
+	b := testbed.NewBroker(t)
+	server := mock.NewHTTPServer(t,
 		&sdk.StreamableHTTPOptions{Stateless: true, PropagateRequestCancellation: true})
 	b.NewNode("n", agentlink.Config{AllowRemoteManage: true})
 	b.ManageNode("POST mcp", mcpconfig.Dynamic{

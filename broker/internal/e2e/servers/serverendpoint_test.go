@@ -116,7 +116,8 @@ func TestANarrowedCredentialGetsItsToolsThereAndNothingElse(t *testing.T) {
 
 func TestAServersEndpointKeepsItsOwnNames(t *testing.T) {
 	t.Parallel()
-	b, long := testbed.NewBroker(t), strings.Repeat("long.", 12)
+	b := testbed.NewBroker(t)
+	long := strings.Repeat("long.", 12)
 	odd := `{"name":"` + long + `","inputSchema":{"type":"object","properties":{"$top":{"type":"array"}}}}`
 	b.NewNode("n",
 		testbed.WithServers(mock.LegacyServer("a", mock.Definition("same"), mock.Definition("agentdock_context"), odd),

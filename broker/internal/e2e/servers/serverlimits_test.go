@@ -15,7 +15,8 @@ func TestOpenQuestionsAreLimitedPerCredential(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
 	b.NewFullNode(behindFilter(t, mock.NewFullServer(true), unfiltered))
-	greedy, ask := b.NamedToken("greedy"), func(c testbed.Client) string { return callRound(c, "ask", `{"node_id":"n"}`, "").body }
+	greedy := b.NamedToken("greedy")
+	ask := func(c testbed.Client) string { return callRound(c, "ask", `{"node_id":"n"}`, "").body }
 	for range 4 {
 		var asked []<-chan string
 		for range 64 {

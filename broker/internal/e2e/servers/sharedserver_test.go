@@ -52,7 +52,8 @@ func park(c testbed.Client, s *scriptedServer, question string) {
 
 func TestAnUnansweredQuestionBlocksNeitherItsCredentialNorOutlivesIt(t *testing.T) {
 	t.Parallel()
-	s, b := newScriptedServer(t), testbed.NewBroker(t)
+	s := newScriptedServer(t)
+	b := testbed.NewBroker(t)
 	s.attach(b)
 	leaver := b.NamedToken("leaver")
 	park(leaver, s, "first")
@@ -63,7 +64,8 @@ func TestAnUnansweredQuestionBlocksNeitherItsCredentialNorOutlivesIt(t *testing.
 
 func TestAQuestionThatTheServerGivesUpIsTakenBack(t *testing.T) {
 	t.Parallel()
-	s, b := newScriptedServer(t), testbed.NewBroker(t)
+	s := newScriptedServer(t)
+	b := testbed.NewBroker(t)
 	s.attach(b)
 	for _, withdraws := range []bool{true, false} {
 		seen, call := newElicitingSession(b.Client).start(s, "1")
@@ -82,7 +84,8 @@ func TestAQuestionThatTheServerGivesUpIsTakenBack(t *testing.T) {
 
 func TestAQuestionMovesOnWhenTheCallThatCarriesItEnds(t *testing.T) {
 	t.Parallel()
-	s, b := newScriptedServer(t), testbed.NewBroker(t)
+	s := newScriptedServer(t)
+	b := testbed.NewBroker(t)
 	s.attach(b)
 	a := newElicitingSession(b.Client)
 	older, _ := a.start(s, "1")
@@ -99,7 +102,8 @@ func TestAQuestionMovesOnWhenTheCallThatCarriesItEnds(t *testing.T) {
 
 func TestQuestionsInALegacyResultMakeASealedRound(t *testing.T) {
 	t.Parallel()
-	s, b := newScriptedServer(t), testbed.NewBroker(t)
+	s := newScriptedServer(t)
+	b := testbed.NewBroker(t)
 	s.attach(b)
 	asked := testbed.Async(func() round { return callRound(b.Client, "t", `{"node_id":"n"}`, "") })
 	s.answer(s.next("tools/call"),
@@ -118,7 +122,8 @@ func TestQuestionsInALegacyResultMakeASealedRound(t *testing.T) {
 
 func TestAStreamsLogLevelReachesTheServerAlsoAfterItsRestart(t *testing.T) {
 	t.Parallel()
-	s, b := newScriptedServer(t), testbed.NewBroker(t)
+	s := newScriptedServer(t)
+	b := testbed.NewBroker(t)
 	s.attach(b)
 	a := newElicitingSession(b.Client)
 	told := a.OpenStream(http.MethodGet, "", a.session...)
@@ -131,7 +136,8 @@ func TestAStreamsLogLevelReachesTheServerAlsoAfterItsRestart(t *testing.T) {
 
 func TestInitializeWaitsForAServersFirstStart(t *testing.T) {
 	t.Parallel()
-	s, b := newScriptedServer(t), testbed.NewBroker(t)
+	s := newScriptedServer(t)
+	b := testbed.NewBroker(t)
 	s.config.Servers = append(s.config.Servers, mock.StdioServer("broken", "broken"))
 	b.NewNode("n", s.config)
 	initialized := testbed.Async(func() testbed.Response { return b.AtServer("n", "s").PostMCP(testbed.RPC("1", "initialize", "{}")) })
@@ -143,7 +149,8 @@ func TestInitializeWaitsForAServersFirstStart(t *testing.T) {
 
 func TestAStreamPastACredentialsShareOfANodeIsRefused(t *testing.T) {
 	t.Parallel()
-	s, b := newScriptedServer(t), testbed.NewBroker(t)
+	s := newScriptedServer(t)
+	b := testbed.NewBroker(t)
 	s.attach(b)
 	for range 256 {
 		b.AtServer("n", "s").Listen(`{"promptsListChanged":true}`)

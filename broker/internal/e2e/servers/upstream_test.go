@@ -38,7 +38,8 @@ func TestServersOfEveryKindAreAttached(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			b, server := testbed.NewBroker(t), mock.StdioServer("s", "sdk", "WHO", "me")
+			b := testbed.NewBroker(t)
+			server := mock.StdioServer("s", "sdk", "WHO", "me")
 			if c.http != nil {
 				server = mock.NewHTTPServer(t, c.http).Config
 			}
@@ -69,9 +70,11 @@ func TestServersOfEveryKindAreAttached(t *testing.T) {
 
 func TestAnHTTPServerThatRestartedIsInitializedAgain(t *testing.T) {
 	t.Parallel()
-	b, server := testbed.NewBroker(t), mock.NewHTTPServer(t, &sdk.StreamableHTTPOptions{JSONResponse: true})
+	b := testbed.NewBroker(t)
+	server := mock.NewHTTPServer(t, &sdk.StreamableHTTPOptions{JSONResponse: true})
 	locked := server.Config
-	locked.Name, locked.Headers = "locked", nil
+	locked.Name = "locked"
+	locked.Headers = nil
 	n := b.NewNode("n", testbed.WithServers(server.Config, locked))
 	b.AwaitTools(mock.SDKTools)
 	server.Restart()
@@ -84,7 +87,8 @@ func TestAnHTTPServerThatRestartedIsInitializedAgain(t *testing.T) {
 
 func TestAnHTTPServerThatWentAwayIsFoundAgain(t *testing.T) {
 	t.Parallel()
-	b, address := testbed.NewBroker(t), fmt.Sprint("127.0.0.1:", testbed.FreePort())
+	b := testbed.NewBroker(t)
+	address := fmt.Sprint("127.0.0.1:", testbed.FreePort())
 	start := func(who string) *httptest.Server {
 		mcpServer := mock.NewSDKServer(who)
 		server := &httptest.Server{Listener: must.Get(net.Listen("tcp", address)), Config: &http.Server{
@@ -166,7 +170,8 @@ func TestAServerLivesBetweenCallsAndIsRestarted(t *testing.T) {
 	n := br.NewNode("n", testbed.WithServers(mock.LegacyServer("a", mock.Definition("a")), mock.LegacyServer("b", mock.Definition("b"))))
 	br.AwaitTools("agentdock_context a b")
 	pid := func(tool string) string { return br.Call(tool, `{"node_id":"n","do":"pid"}`).Text(t) }
-	a, b := pid("a"), pid("b")
+	a := pid("a")
+	b := pid("b")
 	check.Equal(t, "between calls", pid("a"), a)
 
 	br.Call("a",
@@ -220,7 +225,8 @@ func TestANodeDoesNotAttachItsOwnBroker(t *testing.T) {
 		}
 	}
 	plain := func(c *broker.Config) { c.SelfSigned = false }
-	b, other := testbed.NewBroker(t, plain), testbed.NewBroker(t, plain)
+	b := testbed.NewBroker(t, plain)
+	other := testbed.NewBroker(t, plain)
 	b.NewNode("private", testbed.WithTools(mock.Mirror))
 	other.NewNode("far", testbed.WithTools(mock.Echo))
 	b.NewNode("n", testbed.WithServers(entry("own", b), entry("other", other)))
@@ -233,14 +239,22 @@ func TestANodeDoesNotAttachItsOwnBroker(t *testing.T) {
 
 func TestCommandsAreFoundAsTheirEntryMeans(t *testing.T) {
 	t.Parallel()
-	b, dir := testbed.NewBroker(t), t.TempDir()
+	b := testbed.NewBroker(t)
+	dir := t.TempDir()
 	must.Do(os.Symlink(must.Get(os.Executable()), filepath.Join(dir, "only-here")))
 	must.Do(os.WriteFile(filepath.Join(dir, ".env"), []byte("KEY=1"), 0o600))
-	onPath, relative, lost := mock.LegacyServer("a", mock.Definition("on_path")), mock.LegacyServer("b", mock.Definition("relative")), mock.LegacyServer("c")
-	onPath.Command, onPath.Env["PATH"], onPath.EnvFile = "only-here", "/nowhere:"+dir, filepath.Join(dir, ".env")
-	relative.Command, relative.Dir, lost.Dir = "./only-here", dir, dir+"/missing"
+	onPath := mock.LegacyServer("a", mock.Definition("on_path"))
+	relative := mock.LegacyServer("b", mock.Definition("relative"))
+	lost := mock.LegacyServer("c")
+	onPath.Command = "only-here"
+	onPath.Env["PATH"] = "/nowhere:" + dir
+	onPath.EnvFile = filepath.Join(dir, ".env")
+	relative.Command = "./only-here"
+	relative.Dir = dir
+	lost.Dir = dir + "/missing"
 	config := testbed.WithServers(onPath, relative, lost, mcpconfig.Server{Name: "d", Command: "node server.js --key hunter2"})
-	config.Shares, config.ShareHidden = []string{dir}, true
+	config.Shares = []string{dir}
+	config.ShareHidden = true
 	b.NewNode("n", config)
 	b.AwaitTools("agentdock_context file_publish list_dir on_path read_file relative")
 	check.Contains(t, must.Encode(b.NodeInfo("n").Servers), "missing, is not a folder", "the rest goes in")

@@ -52,7 +52,8 @@ func TestEachChangeSharesATransactionWithItsRecord(t *testing.T) {
 	b.ChangeNode("n", fleet.Change{AddTags: []string{"lab"}})
 	b.Manage(http.MethodDelete, "/v1/nodes/n", nil, nil)
 
-	web, app := b.SignInOwner(), b.NewOAuthClient("app")
+	web := b.SignInOwner()
+	app := b.NewOAuthClient("app")
 	app.PostForm("/oauth/revoke", testbed.Form("client_id", app.ID, "token", web.Grant(app).Refresh))
 	var account owner.Summary
 	b.Manage(http.MethodGet, "/v1/owner", nil, &account)

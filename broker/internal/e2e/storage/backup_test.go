@@ -47,7 +47,8 @@ func TestEverythingWorksAfterARestoreOfARunningBrokersBackup(t *testing.T) {
 	}
 
 	// What happens after the backup is lost, but a client that has gone on refreshing keeps its grant.
-	app, granted := must.Decode[testbed.OAuthClient](d.secrets["app"]), must.Decode[testbed.Tokens](d.secrets["app tokens"])
+	app := must.Decode[testbed.OAuthClient](d.secrets["app"])
+	granted := must.Decode[testbed.Tokens](d.secrets["app tokens"])
 	app.Client = d.WithToken("")
 	later := app.Refresh(app.Refresh(granted.Refresh, "client_secret", app.Secret).Refresh, "client_secret", app.Secret)
 	lateToken := d.NewToken("late")
@@ -74,7 +75,8 @@ func TestEverythingWorksAfterARestoreOfARunningBrokersBackup(t *testing.T) {
 
 func TestAStoppedBrokerIsBackedUpAndMistakesAreNamed(t *testing.T) {
 	t.Parallel()
-	b, m := testbed.NewBroker(t), testbed.NewMachine(t)
+	b := testbed.NewBroker(t)
+	m := testbed.NewMachine(t)
 	for _, secret := range []string{testbed.APIToken, b.Token, ""} {
 		status := b.WithToken(secret).Do(http.MethodPost, broker.BackupPath, "").Status
 		check.Equal(t, fmt.Sprint("over the network: ", status),
@@ -118,7 +120,8 @@ func TestAMissingOrWrongSealingKeyStopsEveryCommandAndStaysSo(t *testing.T) {
 
 func TestAnUpgradeThatMigratesAPluginLeavesAWayBack(t *testing.T) {
 	t.Parallel()
-	m, format := testbed.NewMachine(t), fmt.Sprint(store.Format())
+	m := testbed.NewMachine(t)
+	format := fmt.Sprint(store.Format())
 	bundling := func(migrations int) []broker.Bundled {
 		opts := fixture.Options{Name: "alpha", Migrations: migrations}
 		path := testbed.FixturePlugin()

@@ -20,17 +20,22 @@ import (
 
 // smallDisk mounts a tmpfs in a mount namespace of its own, and returns a path that leads into it from outside.
 func smallDisk(t *testing.T, size string) string {
-	dir, failures := t.TempDir(), &check.Transcript{}
+	dir := t.TempDir()
+	failures := &check.Transcript{}
 	// Root needs no user namespace, and in a container may get none.
 	for _, flags := range []string{"--mount", "--mount --user --map-root-user"} {
 		holder := exec.Command("unshare", append(strings.Fields(flags), "sh", "-c",
 			`mount -t tmpfs -o "size=$1" tmpfs "$0" && echo mounted && exec cat`, dir, size)...)
 		holder.Stderr = failures
-		lifeline, output := must.Get(holder.StdinPipe()), must.Get(holder.StdoutPipe())
+		lifeline := must.Get(holder.StdinPipe())
+		output := must.Get(holder.StdoutPipe())
 		if err := holder.Start(); err != nil {
 			t.Fatalf("this test needs Linux and util-linux's unshare: %v", err)
 		}
-		t.Cleanup(func() { _, _ = lifeline.Close(), holder.Wait() })
+		t.Cleanup(func() {
+			_ = lifeline.Close()
+			_ = holder.Wait()
+		})
 		line, _ := bufio.NewReader(output).ReadString('\n')
 		if line == "mounted\n" {
 			return fmt.Sprintf("/proc/%d/root%s", holder.Process.Pid, dir)
@@ -46,7 +51,8 @@ func leaveFree(m *testbed.Machine, free func(badger.Space) int64) {
 	file := must.Get(os.OpenFile(filepath.Join(m.DataDir, "..", "filler"), os.O_WRONLY|os.O_CREATE, 0o600))
 	defer file.Close()
 	for {
-		space, size := must.Get(badger.MeasureSpace(m.DataDir)), must.Get(file.Stat()).Size()
+		space := must.Get(badger.MeasureSpace(m.DataDir))
+		size := must.Get(file.Stat()).Size()
 		more := space.Free - free(space)
 		if more <= 0 {
 			must.Do(file.Truncate(max(size+more, 0)))
@@ -72,8 +78,10 @@ func newDaemonOnSmallDisk(t *testing.T) *testbed.Daemon {
 func TestANearlyFullDiskRefusesNewDataWhileCallsGoOn(t *testing.T) {
 	t.Parallel()
 	d := newDaemonOnSmallDisk(t)
-	ad, spare := d.NewAgentDock("dock", "--trust"), d.NewToken("spare")
-	web, app := d.SignInOwner(), d.NewOAuthClient("app")
+	ad := d.NewAgentDock("dock", "--trust")
+	spare := d.NewToken("spare")
+	web := d.SignInOwner()
+	app := d.NewOAuthClient("app")
 	granted := web.Grant(app)
 	large := `"content":` + must.Encode(strings.Repeat(strings.Repeat("-", 1023)+"\n", 900))
 	for i := range 6 {
@@ -127,7 +135,8 @@ func TestAWhollyFullDiskKillsNothingAndLosesNothing(t *testing.T) {
 	ad := d.NewAgentDock("dock", "")
 	d.RecallEdit("create", testbed.Journal, `"content":"Before."`).Text(t)
 	d.Sh("nexusd audit") // no write is under way when the last byte goes
-	none, plenty := func(badger.Space) int64 { return 0 }, func(badger.Space) int64 { return 1 << 30 }
+	none := func(badger.Space) int64 { return 0 }
+	plenty := func(badger.Space) int64 { return 1 << 30 }
 
 	leaveFree(d.Machine, none)
 	ad.Connect()

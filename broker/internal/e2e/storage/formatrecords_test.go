@@ -134,7 +134,8 @@ func makeNodes(d *archivedBroker) {
 	d.runNode()
 	ad := d.NewAgentDock("dock", "--trust")
 	ad.Connect()
-	d.secrets["dock token"], d.secrets["dock device"] = ad.Token, ad.Hello["device_id"].(string)
+	d.secrets["dock token"] = ad.Token
+	d.secrets["dock device"] = ad.Hello["device_id"].(string)
 	d.secrets["pairing code"] = must.Decode[admin.Pairing](d.Sh("nexusd pair --json --trust")).Code
 }
 
@@ -146,7 +147,8 @@ func useNodes(d *archivedBroker) {
 	d.runNode()
 	ad := d.PairAgentDock(d.secrets["pairing code"], "late")
 	d.Callback(ad.Client, "POST /v1/private-notes/status", "{}", 200)
-	ad.Token, ad.Hello["device_id"] = d.secrets["dock token"], d.secrets["dock device"]
+	ad.Token = d.secrets["dock token"]
+	ad.Hello["device_id"] = d.secrets["dock device"]
 	ad.Connect()
 	d.checkCall("echo", `{"node_id":"dock","say":"hello"}`, "hello")
 	d.Callback(ad.Client, "POST /v1/private-notes/status", "{}", 200)
@@ -160,13 +162,15 @@ func makeOwner(d *archivedBroker) {
 	enabled := web.Submit("/console/account/second-factor", "do", "enable", "key", key, "password", testbed.OwnerPassword, "code",
 		must.Get(totp.GenerateCode(secret, time.Now())))
 	check.Equal(d.T, "the second factor", enabled.Status, http.StatusSeeOther)
-	d.secrets["second factor"], d.secrets["cookies"] = secret, web.Cookies()
+	d.secrets["second factor"] = secret
+	d.secrets["cookies"] = web.Cookies()
 	d.secrets["set-up link"] = strings.TrimPrefix(must.Decode[owner.Link](d.Sh("nexusd admin recover --json")).URL, d.URL)
 
 	app := d.RegisterOAuthClient(`{"client_name":"app","redirect_uris":["` + testbed.RedirectURI +
 		`"],"token_endpoint_auth_method":"client_secret_post"}`)
 	first := app.Exchange(web.Consent(app.AuthorizeURL()), "client_secret", app.Secret)
-	d.secrets["app"], d.secrets["app tokens"] = must.Encode(app), must.Encode(app.Refresh(first.Refresh, "client_secret", app.Secret))
+	d.secrets["app"] = must.Encode(app)
+	d.secrets["app tokens"] = must.Encode(app.Refresh(first.Refresh, "client_secret", app.Secret))
 	d.secrets["app without a grant"] = d.NewOAuthClient("waiting").ID
 }
 
@@ -180,7 +184,8 @@ func useOwner(d *archivedBroker) {
 	check.Equal(d.T, "the password and a code", d.NewWebClient().SignIn(testbed.OwnerPassword, "code", code).Status,
 		http.StatusSeeOther)
 
-	app, granted := must.Decode[testbed.OAuthClient](d.secrets["app"]), must.Decode[testbed.Tokens](d.secrets["app tokens"])
+	app := must.Decode[testbed.OAuthClient](d.secrets["app"])
+	granted := must.Decode[testbed.Tokens](d.secrets["app tokens"])
 	app.Client = d.WithToken("")
 	check.Equal(d.T, "the access token", d.Accepts(granted.Access), true)
 	check.Equal(d.T, "the refresh token", d.Accepts(app.Refresh(granted.Refresh, "client_secret", app.Secret).Access), true)

@@ -162,12 +162,14 @@ var notKeys = []string{
 // key in any case.
 func keyKindsInTheSource() map[string]string {
 	kinds := map[string]string{}
-	part, word := regexp.MustCompile(`^(/?[a-z][a-z_-]*/)(%\S*)?$`), regexp.MustCompile(`^([a-z][a-z_-]*)$`)
+	part := regexp.MustCompile(`^(/?[a-z][a-z_-]*/)(%\S*)?$`)
+	word := regexp.MustCompile(`^([a-z][a-z_-]*)$`)
 	must.Do(filepath.WalkDir(testbed.ModuleRoot(), func(path string, _ fs.DirEntry, err error) error {
 		if err != nil || !strings.HasSuffix(path, ".go") || strings.HasSuffix(path, "_test.go") {
 			return err
 		}
-		file, source := must.Get(filepath.Rel(testbed.ModuleRoot(), path)), must.Get(os.ReadFile(path))
+		file := must.Get(filepath.Rel(testbed.ModuleRoot(), path))
+		source := must.Get(os.ReadFile(path))
 		var space string
 		switch {
 		case under(file, "plugins"):

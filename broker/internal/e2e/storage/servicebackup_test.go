@@ -11,9 +11,12 @@ import (
 // The script runs on a /var/lib of its own. Only real root has a second user to give the folder to.
 func TestRootBacksUpAndRestoresAStoppedService(t *testing.T) {
 	t.Parallel()
-	m, namespaces, user := testbed.NewMachine(t), "--mount", "65534"
+	m := testbed.NewMachine(t)
+	namespaces := "--mount"
+	user := "65534"
 	if os.Geteuid() != 0 {
-		namespaces, user = "--mount --user --map-root-user", "0"
+		namespaces = "--mount --user --map-root-user"
+		user = "0"
 	}
 	m.WriteFile("script", `set -eu
 mount -t tmpfs -o mode=755 tmpfs /var/lib

@@ -38,7 +38,10 @@ var NPMDir = sync.OnceValue(func() string {
 })
 
 // Widths of the window.
-const phone, desktop = 390, 1280
+const (
+	phone   = 390
+	desktop = 1280
+)
 
 // Tab is a new profile of Chromium, as wide as a phone, that can reach loopback only.
 type Tab struct {

@@ -30,9 +30,15 @@ var NameQuestion = &sdk.ElicitParams{
 func NewFullServer(onlyLegacy bool) *sdk.Server {
 	var subscribed, held, released atomic.Int32
 	server := sdk.NewServer(&sdk.Implementation{Name: "full", Version: "7"}, &sdk.ServerOptions{
-		Instructions:       "Mind the secret_tool.",
-		SubscribeHandler:   func(context.Context, *sdk.SubscribeRequest) error { subscribed.Add(1); return nil },
-		UnsubscribeHandler: func(context.Context, *sdk.UnsubscribeRequest) error { subscribed.Add(-1); return nil },
+		Instructions: "Mind the secret_tool.",
+		SubscribeHandler: func(context.Context, *sdk.SubscribeRequest) error {
+			subscribed.Add(1)
+			return nil
+		},
+		UnsubscribeHandler: func(context.Context, *sdk.UnsubscribeRequest) error {
+			subscribed.Add(-1)
+			return nil
+		},
 		CompletionHandler: func(_ context.Context, r *sdk.CompleteRequest) (*sdk.CompleteResult, error) {
 			return &sdk.CompleteResult{
 				Completion: sdk.CompletionResultDetails{Values: []string{r.Params.Argument.Value + "da"}},

@@ -22,7 +22,8 @@ var Mirror = agentlink.Tool{Name: "mirror",
 
 // Renamed returns a copy of a tool.
 func Renamed(tool agentlink.Tool, name string, readOnly bool) agentlink.Tool {
-	tool.Name, tool.ReadOnly = name, readOnly
+	tool.Name = name
+	tool.ReadOnly = readOnly
 	return tool
 }
 
