@@ -74,7 +74,8 @@ func (c Client) PairAgentDock(code, name string) *AgentDock {
 	c.T.Helper()
 	device := "device_" + rand.Text()
 	resp := c.WithToken("").Do(http.MethodPost, "/v1/nodes/pair",
-		must.Encode(map[string]string{"code": code, "device_id": device, "name": name}), "Content-Type", "application/json")
+		must.Encode(map[string]string{"code": code, "device_id": device, "name": name}),
+		"Content-Type", "application/json")
 	check.Equal(c.T, "pairing: "+resp.Body, resp.Status, http.StatusCreated)
 	paired := must.Decode[struct {
 		Node  struct{ ID string }
@@ -96,9 +97,8 @@ func (c Client) PairAgentDock(code, name string) *AgentDock {
 	ad.Operations = map[string]func(context.Context, string) any{
 		"tool.call": ad.callTool, "artifact.read": ad.ReadFile,
 		"context.local": func(context.Context, string) any {
-			return AgentDockResult(
-				json.RawMessage(
-					`{"skills":[{"name":"deploy","skill_ref":"r"}],"dynamic_mcp":null,"workflow_templates":[],"rules":["be brief"],"of_tomorrow":1}`))
+			return AgentDockResult(json.RawMessage(`{"skills":[{"name":"deploy","skill_ref":"r"}],"dynamic_mcp":null,` +
+				`"workflow_templates":[],"rules":["be brief"],"of_tomorrow":1}`))
 		},
 		"resource.read": func(context.Context, string) any {
 			meta := json.RawMessage(`{"ui":{"csp":{"connectDomains":["https://other.example"]}}}`)

@@ -167,7 +167,8 @@ func (b *Broker) NodeInfo(node string) (info fleet.Info) {
 // AwaitOnline waits until a node is online, or offline.
 func (b *Broker) AwaitOnline(node string, online bool) {
 	b.T.Helper()
-	check.Eventually(b.T, node+" online: "+must.Encode(online), func() bool { return b.NodeInfo(node).Online == online })
+	check.Eventually(b.T,
+		node+" online: "+must.Encode(online), func() bool { return b.NodeInfo(node).Online == online })
 }
 
 // AuditRecords lists the records that match a query. It leaves out those of running calls, which only a slow machine

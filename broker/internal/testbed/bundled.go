@@ -36,7 +36,8 @@ func (d *Daemon) CheckNoNoteLeaked() {
 		check.Equal(d.T, "files with "+word, fmt.Sprint(d.FilesContaining(word)), "[]")
 		check.Lacks(d.T, d.Process.Output.String(), word)
 	}
-	check.Lacks(d.T, d.Sh("nexusd audit --json --limit 1000")+d.Call("agentdock_context", "{}").Text(d.T), PrivateWords...)
+	check.Lacks(d.T,
+		d.Sh("nexusd audit --json --limit 1000")+d.Call("agentdock_context", "{}").Text(d.T), PrivateWords...)
 }
 
 // Journal is the path of a Recall document.
@@ -51,8 +52,7 @@ func (c Client) RecallEdit(action, path, more string) CallResult {
 // RecallRead returns a document's body.
 func (c Client) RecallRead(path string) string {
 	c.T.Helper()
-	text := c.Call("recall_read",
-		fmt.Sprintf(`{"path":%q}`, path)).Text(c.T)
+	text := c.Call("recall_read", fmt.Sprintf(`{"path":%q}`, path)).Text(c.T)
 	return must.Decode[struct{ Recall struct{ Body string } }](text).Recall.Body
 }
 

@@ -31,7 +31,8 @@ func ToolCall(id, tool, arguments string) string {
 }
 
 // ModernMeta is the member that the params of every modern request need.
-const ModernMeta = `"_meta":{"io.modelcontextprotocol/protocolVersion":"2026-07-28","io.modelcontextprotocol/clientCapabilities":{}}`
+const ModernMeta = `"_meta":{"io.modelcontextprotocol/protocolVersion":"2026-07-28",` +
+	`"io.modelcontextprotocol/clientCapabilities":{}}`
 
 // ModernHeaders returns the headers that a modern request needs.
 func ModernHeaders(method, name string) []string {
@@ -138,8 +139,8 @@ func (c Client) AwaitTools(want string) {
 func (c Client) SDKSession(version string, opts *sdk.ClientOptions) *sdk.ClientSession {
 	c.T.Helper()
 	transport := &sdk.StreamableClientTransport{Endpoint: c.URL + "/mcp", HTTPClient: &http.Client{Transport: c}}
-	session, err := sdk.NewClient(&sdk.Implementation{Name: "test", Version: "1"}, opts).
-		Connect(context.Background(), transport, &sdk.ClientSessionOptions{ProtocolVersion: version})
+	session, err := sdk.NewClient(&sdk.Implementation{Name: "test", Version: "1"}, opts).Connect(context.Background(),
+		transport, &sdk.ClientSessionOptions{ProtocolVersion: version})
 	if err != nil {
 		c.T.Fatalf("connect as %s: %v", version, err)
 	}
@@ -189,13 +190,15 @@ func (c Client) HasTool(tool string) bool {
 	named := fmt.Sprintf(`{"tool":%q}`, tool)
 	check.Equal(c.T, tool+" in fleet_tools", c.Call("fleet_tools", named).Succeeded(), listed)
 	check.Equal(c.T, tool+" by a call", !strings.Contains(c.Call(tool, "{}").Body, "no tool named"), listed)
-	check.Equal(c.T, tool+" by fleet_call", !strings.Contains(c.Call("fleet_call", named).Body, "no tool named"), listed)
+	check.Equal(c.T,
+		tool+" by fleet_call", !strings.Contains(c.Call("fleet_call", named).Body, "no tool named"), listed)
 	return listed
 }
 
 // Initialize starts a legacy session, and returns the headers of its requests.
 func (c Client) Initialize(capabilities string) []string {
-	initialized := c.PostMCP(RPC("0", "initialize", `{"protocolVersion":"`+mock.LegacyRevision+`","capabilities":`+capabilities+`}`))
+	initialized := c.PostMCP(RPC("0",
+		"initialize", `{"protocolVersion":"`+mock.LegacyRevision+`","capabilities":`+capabilities+`}`))
 	return []string{
 		"Mcp-Session-Id", initialized.Header.Get("Mcp-Session-Id"), "Accept", "application/json, text/event-stream",
 	}

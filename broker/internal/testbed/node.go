@@ -30,7 +30,8 @@ type Node struct {
 func (b *Broker) Pair(name, endpoint string) *Node {
 	b.T.Helper()
 	pairing := b.NewPairingCode()
-	n := &Node{Broker: b, Log: check.NewTranscript(b.T, "node "+name), Config: agentlink.Config{StateDir: b.T.TempDir()}}
+	n := &Node{Broker: b, Log: check.NewTranscript(b.T,
+		"node "+name), Config: agentlink.Config{StateDir: b.T.TempDir()}}
 	n.Identity = must.Get(agentlink.Pair(context.Background(), agentlink.PairOptions{
 		StateDir: n.Config.StateDir, Endpoint: endpoint, Code: pairing.Code, CAPin: pairing.CAPin, Name: name,
 	}))

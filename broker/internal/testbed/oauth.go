@@ -39,7 +39,8 @@ func (c Client) RegisterOAuthClient(metadata string) OAuthClient {
 
 // NewOAuthClient registers a public client.
 func (c Client) NewOAuthClient(name string) OAuthClient {
-	return c.RegisterOAuthClient(must.Encode(map[string]any{"client_name": name, "redirect_uris": []string{RedirectURI}}))
+	return c.RegisterOAuthClient(
+		must.Encode(map[string]any{"client_name": name, "redirect_uris": []string{RedirectURI}}))
 }
 
 // AuthorizeURL is the path of the consent page. changes replace its parameters.
@@ -64,8 +65,8 @@ func (r Response) RedirectQuery() url.Values {
 func (web *WebClient) Consent(request string, choices ...string) string {
 	web.T.Helper()
 	resp := web.Submit(request, append(choices, "decision", "allow", "level", "full", "reach", "all")...)
-	check.Equal(web.T, "a code in "+resp.Header.Get("Location")+resp.Body, strings.HasPrefix(resp.RedirectQuery().Get("code"), "nxo_"),
-		true)
+	check.Equal(web.T, "a code in "+resp.Header.Get("Location")+resp.Body,
+		strings.HasPrefix(resp.RedirectQuery().Get("code"), "nxo_"), true)
 	return resp.RedirectQuery().Get("code")
 }
 
@@ -85,8 +86,8 @@ func (app OAuthClient) requestTokens(params url.Values, changes []string) Tokens
 
 // Exchange redeems a code. changes replace the request's parameters.
 func (app OAuthClient) Exchange(code string, changes ...string) Tokens {
-	return app.requestTokens(Form("grant_type", "authorization_code", "code", code, "redirect_uri", RedirectURI, "code_verifier",
-		PKCEVerifier), changes)
+	return app.requestTokens(Form("grant_type",
+		"authorization_code", "code", code, "redirect_uri", RedirectURI, "code_verifier", PKCEVerifier), changes)
 }
 
 // Refresh redeems a refresh token. changes replace the request's parameters.

@@ -50,7 +50,8 @@ func (c Client) PostForm(target string, values url.Values, headers ...string) Re
 func (web *WebClient) Submit(target string, fields ...string) Response {
 	resp := web.PostForm(target, Form(append(fields, "csrf_token", web.CSRF)...))
 	if resp.Header.Get("Set-Cookie") != "" {
-		token := regexp.MustCompile(`name="csrf_token" value="(\w+)"`).FindStringSubmatch(web.Get("/console/account").Body)
+		token := regexp.MustCompile(`name="csrf_token" value="(\w+)"`).
+			FindStringSubmatch(web.Get("/console/account").Body)
 		if token != nil {
 			web.CSRF = token[1]
 		}

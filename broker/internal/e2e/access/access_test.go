@@ -43,10 +43,13 @@ func TestWhatACallerMayNotUseItDoesNotSee(t *testing.T) {
 	b := testbed.NewBroker(t)
 	marked := mock.Echo
 	marked.InputSchema = []byte(`{"type":"object","properties":{"vault_only":{}}}`)
-	home := testbed.WithTools(mock.Echo, mock.Renamed(mock.Echo, "read_notes", true), mock.Renamed(mock.Echo, "wipe", false))
-	home.Servers = append(home.Servers, mock.LegacyServer("shell_server", mock.Definition("shell_run"), `{"name":"shell_broken"}`))
+	home := testbed.WithTools(mock.Echo,
+		mock.Renamed(mock.Echo, "read_notes", true), mock.Renamed(mock.Echo, "wipe", false))
+	home.Servers = append(home.Servers,
+		mock.LegacyServer("shell_server", mock.Definition("shell_run"), `{"name":"shell_broken"}`))
 	b.NewNode("home", home)
-	vault := b.NewNode("vault", testbed.WithTools(marked, mock.Renamed(mock.Echo, "launch", true), mock.Renamed(mock.Echo, "read_notes", false)))
+	vault := b.NewNode("vault", testbed.WithTools(marked,
+		mock.Renamed(mock.Echo, "launch", true), mock.Renamed(mock.Echo, "read_notes", false)))
 	b.AwaitTools("agentdock_context echo launch read_notes shell_run wipe")
 
 	for name, c := range map[string]struct {
@@ -81,8 +84,8 @@ func TestWhatACallerMayNotUseItDoesNotSee(t *testing.T) {
 		for _, pair := range c.refused {
 			check.Equal(t, name+" calls "+pair, call(pair).Succeeded(), false)
 		}
-		seen := caller.ListTools() + call("agentdock_context ").Text(t) + call("echo nowhere").Body + call("read_notes ").
-			Body
+		seen := caller.ListTools() +
+			call("agentdock_context ").Text(t) + call("echo nowhere").Body + call("read_notes ").Body
 		check.Lacks(t, name+": "+seen, c.hidden...)
 	}
 
@@ -131,7 +134,8 @@ func TestMistakesNeverMakeAWiderToken(t *testing.T) {
 		check.Equal(t, body, resp.Status/100, 4)
 		check.Contains(t, resp.Body, want)
 	}
-	check.Equal(t, "tokens", len(must.Decode[api.TokenList](b.WithToken(testbed.APIToken).Get("/v1/tokens").Body).Tokens), 1)
+	check.Equal(t, "tokens",
+		len(must.Decode[api.TokenList](b.WithToken(testbed.APIToken).Get("/v1/tokens").Body).Tokens), 1)
 }
 
 func TestATokenEndsByRevocationOrExpiry(t *testing.T) {
@@ -174,7 +178,8 @@ func TestAuditHasEveryCall(t *testing.T) {
 		"pairing code node.pair ok; reader call echo ok; reader call mirror UNKNOWN_TOOL; "+
 			"everything call mirror tool_error; reader call file_publish ok; reader download ok")
 	first := b.AuditRecords("tool=echo")[0]
-	check.Equal(t, "sizes", fmt.Sprint(first.RequestBytes, first.ResultBytes, first.DurationMS > 0, first.NodeID == n.NodeID),
+	check.Equal(t, "sizes",
+		fmt.Sprint(first.RequestBytes, first.ResultBytes, first.DurationMS > 0, first.NodeID == n.NodeID),
 		fmt.Sprint(len(arguments), 74, true, true))
 }
 
@@ -198,7 +203,8 @@ func TestAPairingCodeWorksOnceAndExpires(t *testing.T) {
 	check.Equal(t, "outcomes", fmt.Sprint(statuses), "map[201:1 401:4]")
 	check.Equal(t, "second of a name", b.Pair("laptop", b.URL).Name, "laptop-2")
 	check.Equal(t, "third", b.Pair("laptop", b.URL).Name, "laptop-3")
-	check.Contains(t, fmt.Sprint(b.TryManage(http.MethodPatch, "/v1/nodes/laptop-3", fleet.Change{Name: new("LAPTOP")}, nil)),
+	check.Contains(t,
+		fmt.Sprint(b.TryManage(http.MethodPatch, "/v1/nodes/laptop-3", fleet.Change{Name: new("LAPTOP")}, nil)),
 		"CONFLICT")
 
 	b.Stop()

@@ -41,15 +41,18 @@ func TestADestructiveCallWaitsForTheOwnerOnEveryEndpoint(t *testing.T) {
 	b.AwaitApprovals(1)
 	check.Equal(t, "run before the decision", len(g.Started), 0)
 	held := decideApproval(b, "allow")
-	check.Equal(t, "shown", held.Who+" "+held.Node+" "+string(held.Arguments), "careful n "+check.Receive(t, call).Text(t))
-	check.Contains(t, fmt.Sprint(b.TryManage(http.MethodPost, "/v1/approvals/"+held.ID+"/allow", nil, nil)), "NOT_FOUND")
+	check.Equal(t, "shown",
+		held.Who+" "+held.Node+" "+string(held.Arguments), "careful n "+check.Receive(t, call).Text(t))
+	check.Contains(t, fmt.Sprint(b.TryManage(http.MethodPost, "/v1/approvals/"+held.ID+"/allow", nil, nil)),
+		"NOT_FOUND")
 
 	for endpoint, call := range map[string]func() testbed.CallResult{
 		"/mcp":       func() testbed.CallResult { return supervised.Call("wait", `{"node_id":"n"}`) },
 		"per server": func() testbed.CallResult { return supervised.AtServer("n", "s").Call("silent", `{}`) },
 		"fleet_call": func() testbed.CallResult { return supervised.Call("fleet_call", `{"tool":"wait","nodes":"*"}`) },
 		"a grant": func() testbed.CallResult {
-			return b.WithToken(b.SignInOwner().Grant(b.NewOAuthClient("app"), "level", "approve").Access).Call("wait", `{"node_id":"n"}`)
+			return b.WithToken(b.SignInOwner().Grant(b.NewOAuthClient("app"), "level", "approve").Access).Call("wait",
+				`{"node_id":"n"}`)
 		},
 	} {
 		waiting := testbed.Async(call)
@@ -57,7 +60,8 @@ func TestADestructiveCallWaitsForTheOwnerOnEveryEndpoint(t *testing.T) {
 		check.Contains(t, endpoint+check.Receive(t, waiting).Body, "NOT_APPROVED", "denied")
 	}
 	check.Equal(t, "runs", len(g.Started), 1)
-	check.Equal(t, "audited", fmt.Sprint(len(b.AuditRecords("action=approval")), len(b.AuditRecords("outcome=NOT_APPROVED"))), "5 4")
+	check.Equal(t, "audited",
+		fmt.Sprint(len(b.AuditRecords("action=approval")), len(b.AuditRecords("outcome=NOT_APPROVED"))), "5 4")
 }
 
 func TestAnUnansweredApprovalRunsNothing(t *testing.T) {
@@ -106,7 +110,9 @@ func TestACallThatRunsAtACrashIsInTheAuditLog(t *testing.T) {
 		return strings.Contains(d.Sh("nexusd approval list"), `hang of the server "default" on n`)
 	})
 	d.Sh("nexusd approval allow " + strings.Fields(d.Sh("nexusd approval list"))[0])
-	check.Eventually(t, "its record", func() bool { return strings.Contains(d.Sh("nexusd audit --outcome running"), "hang") })
+	check.Eventually(t, "its record", func() bool {
+		return strings.Contains(d.Sh("nexusd audit --outcome running"), "hang")
+	})
 	d.CrashAndRestart()
 	check.Receive(t, call)
 	check.Contains(t, d.Sh("nexusd audit --who careful"), "hang", "running")

@@ -29,7 +29,8 @@ func TestAnExclusionHoldsOnEveryWayToTheTool(t *testing.T) {
 	}
 
 	direct := tokenWith(b, "direct", `"tools":["!fleet_call"]`)
-	check.Equal(t, "the broker's own tools", direct.AllToolNames(), "agentdock_context fleet_result fleet_tools echo wipe")
+	check.Equal(t, "the broker's own tools",
+		direct.AllToolNames(), "agentdock_context fleet_result fleet_tools echo wipe")
 	check.Contains(t, direct.Call("fleet_call", `{"tool":"echo","nodes":"n"}`).Body, "no tool named")
 }
 
@@ -37,7 +38,8 @@ func TestAnExclusionHoldsUnderEveryNameOfATool(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
 	tools := mock.Definition("disk.wipe") + "," + mock.Definition("keep")
-	b.NewNode("two", testbed.WithServers(mock.StdioServer("a", "legacy", "TOOLS", tools), mock.StdioServer("b", "legacy", "TOOLS", tools)))
+	b.NewNode("two", testbed.WithServers(mock.StdioServer("a", "legacy", "TOOLS", tools),
+		mock.StdioServer("b", "legacy", "TOOLS", tools)))
 	b.NewNode("one", testbed.WithServers(mock.StdioServer("a", "legacy", "TOOLS", tools)))
 	b.AwaitTools("agentdock_context a_disk_wipe a_keep b_disk_wipe b_keep disk_wipe keep")
 	owner := b.SignInOwner()
@@ -55,7 +57,8 @@ func TestAnExclusionHoldsUnderEveryNameOfATool(t *testing.T) {
 			check.Equal(t, excluded+" at "+node, caller.AtServer(node, "a").AllToolNames(), "keep")
 
 			request := app.AuthorizeURL("resource", b.URL+"/nodes/"+node+"/a/mcp")
-			granted := b.WithToken(app.Exchange(owner.Consent(request, "tools", "!"+excluded)).Access).AtServer(node, "a")
+			granted := b.WithToken(app.Exchange(owner.Consent(request, "tools", "!"+excluded)).Access).AtServer(node,
+				"a")
 			check.Equal(t, excluded+" in a grant at "+node, granted.AllToolNames(), "keep")
 			check.Contains(t, granted.Call("disk.wipe", "{}").Body, "no tool named")
 		}

@@ -123,7 +123,8 @@ func TestTheAPIDescriptionIsTrue(t *testing.T) {
 	tryAll(
 		`POST /v1/pairing-codes < {"trust":true}`,
 		`POST /v1/tokens < {"name":"x","nodes":["x"],"expires_at":"2100-01-01T00:00:00Z"}`,
-		`POST /v1/nodes/pair < `+testbed.PairRequest(must.Decode[struct{ Code string }](daemon.Sh("nexusd pair --json")).Code, "y"),
+		`POST /v1/nodes/pair < `+
+			testbed.PairRequest(must.Decode[struct{ Code string }](daemon.Sh("nexusd pair --json")).Code, "y"),
 		`PATCH /v1/tokens/{token} < {"all_nodes":true,"read_only":true}`,
 		`PATCH /v1/nodes/{node} < {"add_tags":["lab"]}`,
 		`POST /v1/nodes/{node}/mcp < {"name":"x","command":"true","enabled":false}`,

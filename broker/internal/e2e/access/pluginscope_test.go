@@ -88,7 +88,8 @@ func TestReadingAPluginChangesNothingThere(t *testing.T) {
 		rows := reader.Call("fleet_call", `{"tool":"recall_write","arguments":`+deleteProfile+`}`).Text(t)
 		check.Contains(t, rows, "FORBIDDEN")
 	}
-	d.WithToken(d.NewToken("writer --node tag:lab --permission recall.write")).Call("recall_write", deleteProfile).Text(t)
+	d.WithToken(d.NewToken("writer --node tag:lab --permission recall.write")).Call("recall_write", deleteProfile).Text(
+		t)
 	d.Call("recall_read", `{"path":"profile.md"}`).Fails(t, "NOT_FOUND")
 
 	for _, flags := range []string{"--without recall.write", "--node tag:lab --tool 'recall_*' --without recall.read"} {
@@ -107,11 +108,14 @@ func TestAPluginPassesOnNoMoreThanItsCallerHas(t *testing.T) {
 	check.Equal(t, "what the plugin is told", reader.CallAlpha("whoami").Text(t), "token:reader:true:[]:")
 	check.Contains(t, reader.Call("agentdock_context", "{}").Text(t), `"alpha":"token:reader:true:[]:"`)
 	reader.CallAlpha("apply", "put k v").Fails(t, "FORBIDDEN")
-	check.Equal(t, "a method that it uses", reader.CallAlpha("invoke", "beta", "whoami").Text(t), "mark token:reader:true:[]:")
+	check.Equal(t, "a method that it uses",
+		reader.CallAlpha("invoke", "beta", "whoami").Text(t), "mark token:reader:true:[]:")
 
 	writer := tokenWith(b, "writer", `"nodes":["n"],"permissions":["beta.write"]`)
-	check.Equal(t, "what the plugin is told", writer.Call("beta_do", `{"do":"write"}`).Text(t), "token:writer:false:[]:")
-	check.Contains(t, writer.Call("beta_do", `{"do":"call","args":["alpha_do","{\"do\":\"whoami\"}"]}`).Body, "UNKNOWN_TOOL")
+	check.Equal(t, "what the plugin is told",
+		writer.Call("beta_do", `{"do":"write"}`).Text(t), "token:writer:false:[]:")
+	check.Contains(t, writer.Call("beta_do", `{"do":"call","args":["alpha_do","{\"do\":\"whoami\"}"]}`).Body,
+		"UNKNOWN_TOOL")
 	check.Equal(t, "a tool with its own permission", writer.HasTool("beta_secret"), false)
 	for _, path := range []string{"/beta/mcp", "/beta/agent", "/beta/owner/x", "/v1/beta"} {
 		check.Equal(t, path, writer.Get(path).Status, http.StatusUnauthorized)
@@ -127,7 +131,8 @@ func TestFleetCallKeepsAPluginToItsDeclarationAndDepth(t *testing.T) {
 	b.Install(fixture.Options{Name: "alpha", UsesTools: []string{"fleet_call"}})
 	check.Contains(t, b.CallAlpha("call", "fleet_call", `{"tool":"echo","nodes":"n"}`).Text(t), `"ok":1`)
 	for _, tool := range []string{"wait", "alpha_sum", "absent"} {
-		b.CallAlpha("call", "fleet_call", `{"tool":"`+tool+`","nodes":"n"}`).Fails(t, "FORBIDDEN", "does not declare", tool)
+		b.CallAlpha("call", "fleet_call", `{"tool":"`+tool+`","nodes":"n"}`).Fails(t, "FORBIDDEN",
+			"does not declare", tool)
 	}
 	check.Equal(t, "calls of the undeclared tool", len(wipe.Started), 0)
 

@@ -124,8 +124,8 @@ func opensRoute(app testbed.OAuthClient, pattern, secret, csrf, browser string) 
 	case "/console/sign-in":
 		body = testbed.Form("user", "admin", "password", secret).Encode()
 	}
-	resp := app.WithToken(secret).Do(method, path+"?"+testbed.Form("token", secret, "access_token", secret).Encode(), body,
-		"Cookie", "__Host-nexusd_sign_in="+secret+"; __Host-nexusd_browser="+browser, owner.CSRFHeader, csrf,
+	resp := app.WithToken(secret).Do(method, path+"?"+testbed.Form("token", secret, "access_token", secret).Encode(),
+		body, "Cookie", "__Host-nexusd_sign_in="+secret+"; __Host-nexusd_browser="+browser, owner.CSRFHeader, csrf,
 		"Content-Type", contentType)
 	must.Do(resp.Err)
 	switch {
@@ -175,8 +175,9 @@ func TestEachCredentialOpensOnlyItsOwnRoutes(t *testing.T) {
 		"pairing-code":  b.NewPairingCode().Code,
 		"download-link": strings.Split(b.Publish("f").URL, "/")[4], "access-token": granted.Access,
 		"refresh-token": granted.Refresh, "code": web.Consent(app.AuthorizeURL()), "dock": ad.Token,
-		"plugin":              strings.Fields(b.CallAlphaAsOwner("issue", "agent", "bot"))[1],
-		"server-access-token": app.Exchange(web.Consent(app.AuthorizeURL("resource", b.URL+"/nodes/dock/agentdock/mcp"))).Access,
+		"plugin": strings.Fields(b.CallAlphaAsOwner("issue", "agent", "bot"))[1],
+		"server-access-token": app.Exchange(
+			web.Consent(app.AuthorizeURL("resource", b.URL+"/nodes/dock/agentdock/mcp"))).Access,
 		"client-secret": b.RegisterOAuthClient(`{"redirect_uris":["` + testbed.RedirectURI +
 			`"],"token_endpoint_auth_method":"client_secret_post"}`).Secret,
 		"cookie": cookie("sign_in"), "browser-cookie": cookie("browser"), "password": testbed.OwnerPassword,
@@ -198,12 +199,13 @@ func TestEachCredentialOpensOnlyItsOwnRoutes(t *testing.T) {
 		}
 	}
 	for kind, secret := range credentials {
-		check.Equal(t, kind+" in the query", b.WithToken("").Do(http.MethodPost, "/mcp?access_token="+secret, "").Status, 401)
+		check.Equal(t, kind+" in the query",
+			b.WithToken("").Do(http.MethodPost, "/mcp?access_token="+secret, "").Status, 401)
 		for _, b.Transport = range []string{"tcp", "quic"} {
 			if kind != "device" && kind != "none" {
 				_, err := b.OpenLink(secret, 1)
-				check.Equal(t, fmt.Sprintf("%s on a %s link (%v)", kind, b.Transport, err), fault.Is(err, fault.Unauthorized),
-					true)
+				check.Equal(t, fmt.Sprintf("%s on a %s link (%v)", kind, b.Transport, err),
+					fault.Is(err, fault.Unauthorized), true)
 			}
 		}
 	}
@@ -219,7 +221,8 @@ var bundledRules = []struct{ pattern, callers string }{
 	},
 	{`GET /v1/embeddings/status|POST /v1/embeddings/reindex`, "node"},
 	{
-		`GET /v1/workflow-templates(/vector-index|/\{id\}/\{version\})?|POST /v1/workflow-templates/(publish|match|\{id\}/\{version\}/retire)`, "node",
+		`GET /v1/workflow-templates(/vector-index|/\{id\}/\{version\})?|POST ` +
+			`/v1/workflow-templates/(publish|match|\{id\}/\{version\}/retire)`, "node",
 	},
 	{`POST /v1/private-notes/(search|read|write|delete|status|maintenance)`, "node"},
 	{`POST /internal/recall/lifecycle/(query|transition)`, "node owner"},
@@ -251,7 +254,8 @@ func TestEachBundledRouteOpensOnlyByItsRule(t *testing.T) {
 				return strings.TrimSuffix(route.GetPattern(), "/") == p.GetPath()
 			}) {
 				for _, secret := range []string{"", d.Token, granted.Access, agentlink.Token, ad.Token} {
-					check.Contains(t, d.WithToken(secret).Get(route.GetPattern()).Header.Get("Location"), "/console/sign-in")
+					check.Contains(t, d.WithToken(secret).Get(route.GetPattern()).Header.Get("Location"),
+						"/console/sign-in")
 				}
 				check.Equal(t, "a form without its token", web.PostForm(route.GetPattern(), nil).Status, 403)
 				continue
@@ -278,12 +282,13 @@ func TestEachBundledRouteOpensOnlyByItsRule(t *testing.T) {
 		}
 	}
 	check.Equal(t, "there are routes", routes > 0, true)
-	check.Contains(t, d.Sh("nexusd audit --action route --limit 1000"), "POST /v1/recall/import", "POST /v1/recall/export",
-		"GET /v1/recall/{path...}")
+	check.Contains(t, d.Sh("nexusd audit --action route --limit 1000"),
+		"POST /v1/recall/import", "POST /v1/recall/export", "GET /v1/recall/{path...}")
 
 	// Private notes are the owner's to tick.
 	check.Lacks(t, d.WithToken(granted.Access).ToolNames(), "private_note_manage")
-	check.Contains(t, d.WithToken(web.Grant(d.NewOAuthClient("app"), "permission", "notes.private").Access).ToolNames(), "private_note_manage")
+	check.Contains(t, d.WithToken(web.Grant(d.NewOAuthClient("app"), "permission", "notes.private").Access).ToolNames(),
+		"private_note_manage")
 	consent := web.Do(http.MethodGet, d.NewOAuthClient("app").AuthorizeURL(), "").Body
 	check.Contains(t, consent, "notes.private")
 	check.Lacks(t, consent, "recall.reindex", "Write and delete anywhere", "Publish and retire") // those are for nodes

@@ -51,8 +51,10 @@ func TestAnEditChangesOnlyWhatIsGivenAndKeepsTheSecret(t *testing.T) {
 			{"--all-nodes --approve=false --expires never", "[] [] [] false false false", true},
 			{"--tool echo", "[] [echo] [] false false false", false},
 		} {
-			check.Equal(t, command+step.flags, summary(must.Decode[authn.Token](d.Sh(command+step.flags+" --json"))), step.want)
-			check.Equal(t, command+step.flags+" reaches Recall", d.WithToken(secrets[i]).HasTool("recall_read"), step.recall)
+			check.Equal(t, command+step.flags,
+				summary(must.Decode[authn.Token](d.Sh(command+step.flags+" --json"))), step.want)
+			check.Equal(t, command+step.flags+" reaches Recall",
+				d.WithToken(secrets[i]).HasTool("recall_read"), step.recall)
 		}
 		for flags, want := range map[string]string{
 			"": "what to change", "--node ''": "is empty", "--tool ''": "is empty", "--node typo": "typo",
@@ -110,12 +112,12 @@ func TestAnEditCancelsOnlyTheCallsThatItNoLongerAllows(t *testing.T) {
 		lost := mock.NewGate()
 		kept := mock.NewGate()
 		nodes := []*testbed.Node{
-			b.NewNode("lost", testbed.WithTools(lost.Tool())), b.NewNode("kept", testbed.WithTools(mock.Renamed(kept.Tool(), "watch", true))),
+			b.NewNode("lost", testbed.WithTools(lost.Tool())),
+			b.NewNode("kept", testbed.WithTools(mock.Renamed(kept.Tool(), "watch", true))),
 		}
 		caller := tokenWith(b, "t", `"nodes":["lost","kept"],"tools":["wait","watch"]`)
 		direct := caller.CallAsync("wait", `{"node_id":"lost"}`)
-		spared := caller.CallAsync("watch",
-			`{"node_id":"kept"}`)
+		spared := caller.CallAsync("watch", `{"node_id":"kept"}`)
 		atServer := caller.AtServer("lost", "agentlink").CallAsync("wait", "{}")
 		others := b.CallAsync("wait", `{"node_id":"lost"}`)
 		handle := caller.Fleet("fleet_call", `{"tool":"wait","nodes":"lost","wait_seconds":0}`).Handle
@@ -125,11 +127,13 @@ func TestAnEditCancelsOnlyTheCallsThatItNoLongerAllows(t *testing.T) {
 		check.Receive(t, kept.Started)
 
 		editToken(b, "t", `"all_nodes":true,"all_tools":true`)
-		check.Contains(t, caller.Fleet("fleet_result", `{"handle":"`+handle+`","wait_seconds":0}`).String(), "lost running")
+		check.Contains(t, caller.Fleet("fleet_result", `{"handle":"`+handle+`","wait_seconds":0}`).String(),
+			"lost running")
 		editToken(b, "t", narrowing)
 		check.Receive(t, direct).Fails(t, "FORBIDDEN", "was edited")
 		check.Receive(t, atServer).Fails(t, "FORBIDDEN", "was edited")
-		check.Equal(t, narrowing, caller.Fleet("fleet_result", `{"handle":"`+handle+`"}`).String(), "lost error FORBIDDEN")
+		check.Equal(t, narrowing,
+			caller.Fleet("fleet_result", `{"handle":"`+handle+`"}`).String(), "lost error FORBIDDEN")
 		for range 3 {
 			check.Receive(t, lost.Cancelled)
 		}
@@ -198,7 +202,8 @@ func TestAnEditReachesDownloadLinks(t *testing.T) {
 	others := b.Publish("f").URL
 	running := b.StallDownload(link) //nolint:bodyclose // stall closes it
 	editToken(b, "t", `"all_tools":true,"read_only":true`)
-	check.Equal(t, "the rest of a download that is still allowed", len(must.Get(io.ReadAll(running.Body))), testbed.StallSize-1)
+	check.Equal(t, "the rest of a download that is still allowed",
+		len(must.Get(io.ReadAll(running.Body))), testbed.StallSize-1)
 	for _, narrowing := range []string{`"tools":["!file_publish"]`, `"nodes":["tag:other"]`} {
 		running := b.StallDownload(link) //nolint:bodyclose // stall closes it
 		editToken(b, "t", narrowing)
@@ -218,7 +223,8 @@ func TestAnEditReachesOpenStreams(t *testing.T) {
 	modern := caller.Listen(`{"toolsListChanged":true}`)
 	legacy := caller.OpenStream(http.MethodGet, "", caller.Initialize("{}")...)
 	others := b.Listen(`{"toolsListChanged":true}`)
-	atServer := caller.AtServer("n", "s").Listen(`{"toolsListChanged":true,"resourceSubscriptions":["` + mock.NoteURI + `"]}`)
+	atServer := caller.AtServer("n", "s").
+		Listen(`{"toolsListChanged":true,"resourceSubscriptions":["` + mock.NoteURI + `"]}`)
 	b.AwaitCounts("subscribed 1, held 0, released 0")
 
 	editToken(b, "t", `"tools":["!secret_tool"]`)
@@ -246,7 +252,8 @@ func TestAnEditReachesOpenStreams(t *testing.T) {
 // openScope loads a credential's form, and returns a function that saves it with these fields.
 func openScope(web *testbed.WebClient, id string) (save func(fields ...string)) {
 	path := "/console/access/edit/" + id
-	was := html.UnescapeString(regexp.MustCompile(`name="was" value="([^"]*)"`).FindStringSubmatch(web.Get(path).Body)[1])
+	was := html.UnescapeString(
+		regexp.MustCompile(`name="was" value="([^"]*)"`).FindStringSubmatch(web.Get(path).Body)[1])
 	return func(fields ...string) {
 		web.T.Helper()
 		resp := web.Submit(path, append(fields, "do", "save", "was", was)...)
@@ -261,7 +268,8 @@ func TestTheConsoleEditsOnlyWhatItsFormChanged(t *testing.T) {
 	b := testbed.NewBroker(t)
 	b.Install(fixture.Options{Name: "alpha"})
 	web := b.SignInOwner()
-	id := editToken(b, "everything", `"nodes":["tag:a"],"permissions":["alpha.read"],"expires_at":"2100-01-01T00:00:00Z"`).ID
+	id := editToken(b,
+		"everything", `"nodes":["tag:a"],"permissions":["alpha.read"],"expires_at":"2100-01-01T00:00:00Z"`).ID
 	stored := func() string {
 		var list api.TokenList
 		b.Manage(http.MethodGet, "/v1/tokens", nil, &list)

@@ -53,12 +53,12 @@ func TestOlderAndNewerAgentDocksJoinAMixedFleet(t *testing.T) {
 		return c.Call("agentdock_context", `{"filter":"`+node+`"}`).Text(t)
 	}
 	for _, node := range []string{"older", "newer"} {
-		check.Contains(t, described(b.Client, node),
-			`"context":{"skills":[{"name":"deploy","skill_ref":"r"}],"dynamic_mcp":[],"rules":["be brief"],"of_tomorrow":1}`)
+		check.Contains(t, described(b.Client, node), `"context":{"skills":[{"name":"deploy","skill_ref":"r"}],`+
+			`"dynamic_mcp":[],"rules":["be brief"],"of_tomorrow":1}`)
 	}
 	check.Contains(t, described(b.Client, "bare"), "does not offer context.local")
-	check.Lacks(t, described(b.ScopedToken("reader", authz.ScopeSpec{ReadOnly: true}),
-		"newer"), "deploy", "task_manage")
+	check.Lacks(t, described(b.ScopedToken("reader", authz.ScopeSpec{ReadOnly: true}), "newer"),
+		"deploy", "task_manage")
 	check.Contains(t, b.Call("file_publish", `{"node_id":"bare","path":"1"}`).Text(t), "its-own")
 
 	b.Restart()
@@ -212,8 +212,8 @@ func TestAnAgentDocksFileArrivesWholeInRangesAndAcrossLinks(t *testing.T) {
 	b.AwaitOnline("n", false)
 	holding.Store(false)
 	ad.Connect()
-	check.Equal(t, "in the same response", string(must.Get(io.ReadAll(resp.Body))) == string(ad.File(file.ID).Data),
-		true)
+	check.Equal(t, "in the same response",
+		string(must.Get(io.ReadAll(resp.Body))) == string(ad.File(file.ID).Data), true)
 
 	damaged := b.Publish("3000000")
 	ad.File(damaged.ID).Data[70_000]++
@@ -240,8 +240,8 @@ func TestASlowOrVerboseAgentDockDoesNotBreakTheContext(t *testing.T) {
 	for _, ad := range []*testbed.AgentDock{slow, wordy, broken, another} {
 		ad.Connect()
 	}
-	check.Contains(t, b.Call("agentdock_context", `{}`).Text(t), "could not describe itself",
-		"not yet described itself")
+	check.Contains(t, b.Call("agentdock_context", `{}`).Text(t),
+		"could not describe itself", "not yet described itself")
 	g.Release()
 	check.Eventually(t, "all on one page", func() bool {
 		text := b.Call("agentdock_context", `{}`).Text(t)
@@ -263,10 +263,11 @@ func TestAnAgentDocksViewsAreTheResourcesOfThoseWhoHaveTheirTools(t *testing.T) 
 	for _, revision := range []string{"2025-11-25", "2026-07-28"} {
 		for _, endpoint := range []testbed.Client{b.Client, b.AtServer("second", "agentdock")} {
 			session := endpoint.SDKSession(revision, nil)
-			check.Equal(t, "listed", must.Get(session.ListResources(t.Context(), nil)).Resources[0].URI,
-				testbed.TaskViewURI)
-			view := must.Get(session.ReadResource(t.Context(), &sdk.ReadResourceParams{URI: testbed.TaskViewURI})).
-				Contents[0]
+			check.Equal(t, "listed",
+				must.Get(session.ListResources(t.Context(), nil)).Resources[0].URI, testbed.TaskViewURI)
+			view := must.Get(session.ReadResource(t.Context(), &sdk.ReadResourceParams{
+				URI: testbed.TaskViewURI,
+			})).Contents[0]
 			check.Equal(t, "read", view.Text+" "+view.MIMEType, "<p>second "+testbed.ViewMIMEType)
 			check.Contains(t, must.Encode(view.Meta), `"connectDomains":[]`)
 			_, err := session.ReadResource(t.Context(), &sdk.ReadResourceParams{URI: "file:///etc/passwd"})
@@ -282,8 +283,7 @@ func TestAnAgentDocksViewsAreTheResourcesOfThoseWhoHaveTheirTools(t *testing.T) 
 		"reader":         {authz.ScopeSpec{ReadOnly: true}, false},
 		"the other node": {authz.ScopeSpec{Nodes: []string{"first"}}, false},
 	} {
-		check.Equal(t, name, strings.Contains(b.ScopedToken(name, c.scope).PostMCP(read).Body,
-			"second"), c.reads)
+		check.Equal(t, name, strings.Contains(b.ScopedToken(name, c.scope).PostMCP(read).Body, "second"), c.reads)
 	}
 	must.Do(l.Close())
 	b.AwaitOnline("second", false)
@@ -307,8 +307,8 @@ func TestAProvidersAnswerReachesItsAgentDock(t *testing.T) {
 		return b.WithToken("").Get("/oauth/mcp/nodes/" + node + "/callback?" + query)
 	}
 	check.Equal(t, "taken", callback(ad.ID, "state=s&code=planted-code&iss=https%3A%2F%2Fi&scope=more").Status, 200)
-	check.Equal(t, "relayed", check.Receive(t, requests),
-		`{"method":"POST","path":"/internal/runtime/mcp/oauth/callback","body":{"code":"planted-code","iss":"https://i","state":"s"}}`)
+	check.Equal(t, "relayed", check.Receive(t, requests), `{"method":"POST",`+
+		`"path":"/internal/runtime/mcp/oauth/callback","body":{"code":"planted-code","iss":"https://i","state":"s"}}`)
 	for _, query := range []string{"", "state=s", "code=c", "state=s&code=" + strings.Repeat("c", 17<<10)} {
 		check.Equal(t, "malformed", callback(ad.ID, query).Status, 400)
 	}

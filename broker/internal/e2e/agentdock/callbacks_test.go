@@ -67,7 +67,8 @@ func TestCallbacksOfRecall(t *testing.T) {
 	d.Callback(ad, "GET /v1/recall/export", "", 400, "INVALID_PATH")
 }
 
-const templateBody = `{"template":{"id":"logs","version":"1.0.0","title":"Rotate logs","status":"","published_at":null,"match":{"keywords":["logs"],"type":"ops"},` +
+const templateBody = `{"template":{"id":"logs","version":"1.0.0","title":"Rotate logs","status":"",` +
+	`"published_at":null,"match":{"keywords":["logs"],"type":"ops"},` +
 	`"completion_conditions":["Done"],"steps":[{"id":"run","title":"Run","phase":"execute"}]}}`
 
 func TestCallbacksOfWorkflowAndNotes(t *testing.T) {
@@ -138,7 +139,8 @@ func TestCallbacksFollowEachNodesGrants(t *testing.T) {
 		d.Sh(command + " --remove")
 		d.Callback(ad, call.request, call.body, 403)
 	}
-	check.Contains(t, d.Sh("nexusd audit --json"), `"allow recall.write"`, `"disallow recall.write"`, `"workflow.publish"`)
+	check.Contains(t, d.Sh("nexusd audit --json"),
+		`"allow recall.write"`, `"disallow recall.write"`, `"workflow.publish"`)
 
 	d.Sh("nexusd node allow dock --all")
 	d.CrashAndRestart()

@@ -17,12 +17,16 @@ func TestTheCommandsReadAndChangeAnAgentDocksRuntime(t *testing.T) {
 	t.Parallel()
 	d := testbed.NewDaemon(t)
 	ad := d.NewAgentDock("mac", "")
-	const server = `{"name":"wiki","description":"","transport":"streamable_http","enabled":true,"status":"auth_required","tool_count":0}`
+	const server = `{"name":"wiki","description":"","transport":"streamable_http","enabled":true,` +
+		`"status":"auth_required","tool_count":0}`
 	asked := ad.ServeRuntime(map[string]string{
-		"GET /tasks":                       `{"tasks":[{"id":"tsk_1","title":"New \u001b[2J","status":"active"},{"task_id":"tsk_0","title":"Old","status":"active"}],"count":2}`,
-		"GET /tasks/tsk_1":                 `{"task":{"id":"tsk_1","title":"New","goal":"ship it","status":"active","steps":[{"id":"s1","title":"Build","status":"pending"}],"events":[]}}`,
-		"DELETE /tasks/tsk_1":              `{"task_id":"tsk_1","deleted_task":{}}`,
-		"GET /skills":                      `{"skills":[{"skill":"部署","name":"部署","description":"Deploys","file_count":1}],"count":1}`,
+		"GET /tasks": `{"tasks":[{"id":"tsk_1","title":"New \u001b[2J","status":"active"},` +
+			`{"task_id":"tsk_0","title":"Old","status":"active"}],"count":2}`,
+		"GET /tasks/tsk_1": `{"task":{"id":"tsk_1","title":"New","goal":"ship it","status":"active",` +
+			`"steps":[{"id":"s1","title":"Build","status":"pending"}],"events":[]}}`,
+		"DELETE /tasks/tsk_1": `{"task_id":"tsk_1","deleted_task":{}}`,
+		"GET /skills": `{"skills":[{"skill":"部署","name":"部署","description":"Deploys",` +
+			`"file_count":1}],"count":1}`,
 		"GET /skills/部署":                   `{"skill":"部署","name":"部署","document":"# How","files":[]}`,
 		"GET /skills/部署/files":             `{"files":[{"path":"a b/100%.md","kind":"file","size_bytes":2}],"count":1}`,
 		"GET /skills/部署/files/a b/100%.md": `{"file":{"path":"a b/100%.md","content":"hi","truncated":false}}`,
@@ -84,9 +88,8 @@ func TestAnAgentDockCallsBackDuringARoutedCallInAMixedFleet(t *testing.T) {
 			},
 			{http.MethodPost, "/v1/private-notes/search", `{"query":"key"}`},
 		} {
-			answers = append(answers,
-				fmt.Sprint(ad.Do(call[0], call[1], call[2], "Accept", "application/json", "Content-Type",
-					"application/json").Status/100))
+			resp := ad.Do(call[0], call[1], call[2], "Accept", "application/json", "Content-Type", "application/json")
+			answers = append(answers, fmt.Sprint(resp.Status/100))
 		}
 		return testbed.AgentDockResult(map[string]string{"statuses": strings.Join(answers, "")})
 	}

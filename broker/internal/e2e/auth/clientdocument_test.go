@@ -100,8 +100,10 @@ func TestClientDocumentsAreFetchedOnlyForTheOwnerAndFromPublicAddresses(t *testi
 	b.Config.ClientDocuments.NoFetch = true
 	b.Config.ClientDocuments.Pinned = []string{pinned}
 	b.Start()
-	check.Contains(t, b.Get("/.well-known/oauth-authorization-server").Body, `"client_id_metadata_document_supported":false`)
+	check.Contains(t, b.Get("/.well-known/oauth-authorization-server").Body,
+		`"client_id_metadata_document_supported":false`)
 	check.Contains(t, web.Get(app.AuthorizeURL()).Body, "fetches none")
 	check.Equal(t, "an earlier grant", b.Accepts(app.Refresh(granted.Refresh).Access), true)
-	check.Equal(t, "a pinned one", b.Accepts(web.Grant(testbed.OAuthClient{Client: app.Client, ID: "https://pinned.example/c"}).Access), true)
+	check.Equal(t, "a pinned one",
+		b.Accepts(web.Grant(testbed.OAuthClient{Client: app.Client, ID: "https://pinned.example/c"}).Access), true)
 }

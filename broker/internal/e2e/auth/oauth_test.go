@@ -70,17 +70,21 @@ func TestEveryKnownClientRegistersAndGetsItsToken(t *testing.T) {
 		},
 		"Claude": {
 			`"https://claude.ai/api/mcp/auth_callback","https://claude.com/api/mcp/auth_callback"`,
-			`"token_endpoint_auth_method":"client_secret_post","scope":"claudeai","grant_types":["authorization_code","urn:ietf:params:oauth:grant-type:jwt-bearer"]`, "https://claude.com/api/mcp/auth_callback",
+			`"token_endpoint_auth_method":"client_secret_post","scope":"claudeai",` +
+				`"grant_types":["authorization_code","urn:ietf:params:oauth:grant-type:jwt-bearer"]`,
+			"https://claude.com/api/mcp/auth_callback",
 		},
 		"Claude Code": {
 			`"http://localhost/callback"`, `"application_type":"native"`, "http://localhost:51234/callback",
 		},
 		"Cursor": {
-			`"cursor://anysphere.cursor-mcp/oauth/callback","https://www.cursor.com/agents/mcp/oauth/callback","http://localhost:8787/callback"`,
+			`"cursor://anysphere.cursor-mcp/oauth/callback","https://www.cursor.com/agents/mcp/oauth/callback",` +
+				`"http://localhost:8787/callback"`,
 			`"logo_uri":"https://client.example/l.png"`, "cursor://anysphere.cursor-mcp/oauth/callback",
 		},
 		"VS Code": {
-			`"https://insiders.vscode.dev/redirect","https://vscode.dev/redirect","http://127.0.0.1/","http://127.0.0.1:33418/"`,
+			`"https://insiders.vscode.dev/redirect","https://vscode.dev/redirect","http://127.0.0.1/",` +
+				`"http://127.0.0.1:33418/"`,
 			`"grant_types":["authorization_code","refresh_token","urn:ietf:params:oauth:grant-type:device_code"]`,
 			"http://127.0.0.1:40000/",
 		},
@@ -94,7 +98,8 @@ func TestEveryKnownClientRegistersAndGetsItsToken(t *testing.T) {
 			`"token_endpoint_auth_method":"client_secret_basic"`, "https://client.example/cb?tenant=1",
 		},
 	} {
-		app := b.RegisterOAuthClient(fmt.Sprintf(`{"client_name":%q,"redirect_uris":[%s],%s}`, name, c.registered, c.more))
+		app := b.RegisterOAuthClient(fmt.Sprintf(`{"client_name":%q,"redirect_uris":[%s],%s}`,
+			name, c.registered, c.more))
 		request := app.AuthorizeURL("redirect_uri", c.used, "resource", b.URL+"/mcp", "scope", "mcp offline_access")
 		check.Contains(t, web.Get(request).Body, name, c.used)
 		resp := web.Submit(request, "decision", "allow", "level", "full", "reach", "all")
@@ -103,20 +108,23 @@ func TestEveryKnownClientRegistersAndGetsItsToken(t *testing.T) {
 		check.Equal(t, name, resp.RedirectQuery().Get("state")+" "+resp.RedirectQuery().Get("iss"), "a b&c "+b.URL)
 		code := resp.RedirectQuery().Get("code")
 		if app.Secret != "" {
-			check.Equal(t, name+" without its secret", app.Exchange(code, "redirect_uri", c.used).Error, "invalid_client")
+			check.Equal(t, name+" without its secret",
+				app.Exchange(code, "redirect_uri", c.used).Error, "invalid_client")
 		}
 		fields := testbed.Form("grant_type", "authorization_code", "code", code, "redirect_uri", c.used,
 			"code_verifier", testbed.PKCEVerifier)
 		headers := []string(nil)
 		if name == "basic" {
-			headers = []string{"Authorization", "Basic " + base64.StdEncoding.EncodeToString([]byte(app.ID+":"+app.Secret))}
+			headers = []string{
+				"Authorization", "Basic " + base64.StdEncoding.EncodeToString([]byte(app.ID+":"+app.Secret)),
+			}
 		} else {
 			fields["client_id"] = []string{app.ID}
 			fields["client_secret"] = []string{app.Secret}
 		}
 		granted := must.Decode[testbed.Tokens](app.PostForm("/oauth/token", fields, headers...).Body)
-		check.Equal(t, name+" "+granted.Error, b.Accepts(granted.Access) && granted.Refresh != "" && granted.ExpiresIn == 3600,
-			true)
+		check.Equal(t, name+" "+granted.Error,
+			b.Accepts(granted.Access) && granted.Refresh != "" && granted.ExpiresIn == 3600, true)
 	}
 	for _, uris := range []string{
 		``, `"javascript:alert(1)"`, `"data:text/html,x"`, `"http://other.example/"`, `"https://client.example/#f"`,
@@ -127,8 +135,8 @@ func TestEveryKnownClientRegistersAndGetsItsToken(t *testing.T) {
 	}
 	unknown := b.WithToken("").PostForm("/oauth/token",
 		testbed.Form("grant_type", "refresh_token", "refresh_token", "x", "client_id", "client_gone"))
-	check.Equal(t, "an unknown client", fmt.Sprint(unknown.Status, " ", must.Decode[testbed.Tokens](unknown.Body).Error),
-		"401 invalid_client")
+	check.Equal(t, "an unknown client",
+		fmt.Sprint(unknown.Status, " ", must.Decode[testbed.Tokens](unknown.Body).Error), "401 invalid_client")
 	check.Eventually(t, "a limit on registrations", func() bool {
 		return b.Do(http.MethodPost, "/oauth/register", "{}").Status == 429
 	})
@@ -140,17 +148,21 @@ func TestAFaultyRequestGetsNoCode(t *testing.T) {
 	web := b.SignInOwner()
 	app := b.NewOAuthClient("<script>alert(1)</script>\u202e")
 	check.Lacks(t, web.Get(app.AuthorizeURL()).Body, "<script>", "\u202e")
-	disguised := b.RegisterOAuthClient(`{"redirect_uris":["https.app://claude.ai/callback"]}`).AuthorizeURL("redirect_uri",
-		"https.app://claude.ai/callback")
+	disguised := b.RegisterOAuthClient(`{"redirect_uris":["https.app://claude.ai/callback"]}`).
+		AuthorizeURL("redirect_uri", "https.app://claude.ai/callback")
 	check.Contains(t, web.Get(disguised).Body, `"destination">https.app:<`)
-	check.Contains(t, web.Get(app.AuthorizeURL("client_id", "https://cl\u0430ude.example/client.json")).Body, "not registered")
-	check.Contains(t, b.WithToken("").Get(app.AuthorizeURL("response_type", "token")).Header.Get("Location"), "/console/sign-in?next=")
+	check.Contains(t, web.Get(app.AuthorizeURL("client_id", "https://cl\u0430ude.example/client.json")).Body,
+		"not registered")
+	check.Contains(t, b.WithToken("").Get(app.AuthorizeURL("response_type", "token")).Header.Get("Location"),
+		"/console/sign-in?next=")
 
 	for _, request := range []string{
 		app.AuthorizeURL("client_id", "client_unknown"), app.AuthorizeURL("redirect_uri", ""),
-		app.AuthorizeURL("redirect_uri", testbed.RedirectURI+"/more"), app.AuthorizeURL("redirect_uri", testbed.RedirectURI+"?x=1"),
+		app.AuthorizeURL("redirect_uri",
+			testbed.RedirectURI+"/more"), app.AuthorizeURL("redirect_uri", testbed.RedirectURI+"?x=1"),
 		app.AuthorizeURL("redirect_uri", "https://client.example:444/callback"),
-		app.AuthorizeURL("redirect_uri", "http://localhost/callback"), app.AuthorizeURL() + "&redirect_uri=https://other.example/",
+		app.AuthorizeURL("redirect_uri",
+			"http://localhost/callback"), app.AuthorizeURL() + "&redirect_uri=https://other.example/",
 	} {
 		resp := web.Submit(request, "decision", "allow", "reach", "all")
 		check.Equal(t, request, fmt.Sprint(resp.Status, resp.Header["Location"]), "400 []")
@@ -168,13 +180,16 @@ func TestAFaultyRequestGetsNoCode(t *testing.T) {
 		check.Equal(t, request, fmt.Sprint(answer["error"], answer["code"], answer["iss"], answer["state"]),
 			"["+want+"] [] ["+b.URL+"] [a b&c]")
 	}
-	check.Equal(t, "denied", web.Submit(app.AuthorizeURL(), "decision", "deny").RedirectQuery().Get("error"), "access_denied")
+	check.Equal(t, "denied",
+		web.Submit(app.AuthorizeURL(), "decision", "deny").RedirectQuery().Get("error"), "access_denied")
 	check.Contains(t, web.Submit(app.AuthorizeURL(), "decision", "allow", "reach", "some").Body, "at least one machine")
-	check.Contains(t, web.Submit(app.AuthorizeURL(), "decision", "allow", "reach", "all", "tools", "[").Body, "not a tool name")
+	check.Contains(t, web.Submit(app.AuthorizeURL(), "decision", "allow", "reach", "all", "tools", "[").Body,
+		"not a tool name")
 
 	code := web.Consent(app.AuthorizeURL())
 	for _, change := range [][]string{
-		{"code_verifier", testbed.PKCEVerifier + "x"}, {"code_verifier", ""}, {"redirect_uri", testbed.RedirectURI + "x"},
+		{"code_verifier", testbed.PKCEVerifier + "x"},
+		{"code_verifier", ""}, {"redirect_uri", testbed.RedirectURI + "x"},
 		{"client_id", b.NewOAuthClient("other").ID}, {"resource", "https://other.example/mcp"},
 	} {
 		refused := app.Exchange(code, change...)
@@ -206,7 +221,8 @@ func TestAGrantHasTheScopeAndTheEndpointThatTheOwnerChose(t *testing.T) {
 		"echo git_echo log run wipe": {"node", n.NodeID}, "launch run": {"reach", "some", "more_nodes", " TAG:safe ,"},
 		"launch log wipe": {"tools", "l*, wipe"},
 	} {
-		check.Equal(t, fmt.Sprint(choices), b.WithToken(web.Grant(app, choices...).Access).ToolNames(), "agentdock_context "+want)
+		check.Equal(t, fmt.Sprint(choices),
+			b.WithToken(web.Grant(app, choices...).Access).ToolNames(), "agentdock_context "+want)
 	}
 	web.Grant(app, "life", "24h")
 	var lives []time.Duration
@@ -222,20 +238,22 @@ func TestAGrantHasTheScopeAndTheEndpointThatTheOwnerChose(t *testing.T) {
 	one := app.Exchange(web.Consent(request))
 	all := web.Grant(app)
 	reach := func(token string) string {
-		return fmt.Sprint(b.Accepts(token), b.AtServer(n.NodeID, "shell").Accepts(token), b.AtServer(n.NodeID, "git").Accepts(token),
-			b.AtServer("vault", "shell").Accepts(token))
+		return fmt.Sprint(b.Accepts(token), b.AtServer(n.NodeID, "shell").Accepts(token),
+			b.AtServer(n.NodeID, "git").Accepts(token), b.AtServer("vault", "shell").Accepts(token))
 	}
 	check.Equal(t, "for one server", reach(one.Access), "false true false false")
 	check.Equal(t, "for /mcp", reach(all.Access), "true false false false")
 	check.Equal(t, "a server that is not there",
-		web.Get(app.AuthorizeURL("resource", b.URL+"/nodes/home/harmless/mcp")).RedirectQuery().Get("error"), "invalid_target")
+		web.Get(app.AuthorizeURL("resource", b.URL+"/nodes/home/harmless/mcp")).RedirectQuery().Get("error"),
+		"invalid_target")
 	twin := app.Exchange(web.Consent(app.AuthorizeURL("resource", b.URL+"/nodes/home/git/mcp"), "tools", "echo"))
 	check.Equal(t, "by the server's own names", b.WithToken(twin.Access).AtServer("home", "git").ToolNames(), "echo")
 	check.Equal(t, "widened by a refresh", app.Refresh(one.Refresh, "resource", b.URL+"/mcp").Error, "invalid_target")
 	b.ChangeNode("home", fleet.Change{Name: new("old")})
 	b.ChangeNode("vault", fleet.Change{Name: new("home")})
 	check.Equal(t, "after the names have moved",
-		fmt.Sprint(b.AtServer("home", "shell").Accepts(one.Access), b.AtServer("old", "shell").Accepts(one.Access)), "false true")
+		fmt.Sprint(b.AtServer("home", "shell").Accepts(one.Access), b.AtServer("old", "shell").Accepts(one.Access)),
+		"false true")
 }
 
 func TestProcessesThatShareARefreshTokenKeepTheirGrant(t *testing.T) {
@@ -251,7 +269,8 @@ func TestProcessesThatShareARefreshTokenKeepTheirGrant(t *testing.T) {
 		}
 		i := random.IntN(len(held))
 		next := app.Refresh(held[i].Refresh)
-		check.Equal(t, fmt.Sprint("step ", step, " ", next.Error), next.Refresh != held[i].Refresh && next.Access != "", true)
+		check.Equal(t, fmt.Sprint("step ", step, " ", next.Error),
+			next.Refresh != held[i].Refresh && next.Access != "", true)
 		held[i] = next
 		for _, process := range held {
 			check.Equal(t, "each one's access token", b.Accepts(process.Access), true)
@@ -259,7 +278,8 @@ func TestProcessesThatShareARefreshTokenKeepTheirGrant(t *testing.T) {
 	}
 	check.Equal(t, "by another client", b.NewOAuthClient("other").Refresh(held[0].Refresh).Error, "invalid_grant")
 	check.Equal(t, "an access token in its place", app.Refresh(held[0].Access).Error, "invalid_grant")
-	check.Equal(t, "as an access token", b.Accepts(held[0].Refresh) || b.Accepts(strings.Split(held[0].Refresh, ".")[0]), false)
+	check.Equal(t, "as an access token",
+		b.Accepts(held[0].Refresh) || b.Accepts(strings.Split(held[0].Refresh, ".")[0]), false)
 	last := app.Refresh(held[0].Refresh)
 
 	b.Stop()
@@ -267,7 +287,8 @@ func TestProcessesThatShareARefreshTokenKeepTheirGrant(t *testing.T) {
 	b.Start()
 	check.Equal(t, "before the reuse", b.Accepts(last.Access), true)
 	check.Equal(t, "past the grace", app.Refresh(first.Refresh).Error, "invalid_grant")
-	check.Equal(t, "afterwards", fmt.Sprint(b.Accepts(last.Access), " ", app.Refresh(last.Refresh).Error, " ", len(b.Grants())),
+	check.Equal(t, "afterwards",
+		fmt.Sprint(b.Accepts(last.Access), " ", app.Refresh(last.Refresh).Error, " ", len(b.Grants())),
 		"false invalid_grant 0")
 	check.Contains(t, must.Encode(b.AuditRecords("action=grant.revoke")), "an old refresh token")
 }
@@ -291,19 +312,19 @@ func TestRevokingAGrantEndsItsCallsStreamsAndLinks(t *testing.T) {
 		granted := web.Grant(app)
 		caller := b.WithToken(granted.Access)
 		link := caller.Publish("f").URL
-		call := caller.CallAsync("wait",
-			`{"node_id":"n"}`)
+		call := caller.CallAsync("wait", `{"node_id":"n"}`)
 		changes := caller.Listen(`{"toolsListChanged":true}`)
 		check.Receive(t, g.Started)
-		check.Equal(t, "another client's try",
-			app.PostForm("/oauth/revoke", testbed.Form("client_id", b.NewOAuthClient("other").ID, "token", granted.Access)).Status, 200)
+		check.Equal(t, "another client's try", app.PostForm("/oauth/revoke",
+			testbed.Form("client_id", b.NewOAuthClient("other").ID, "token", granted.Access)).Status, 200)
 		check.Equal(t, "the link before", b.Get(link).Status, 200)
 		revoke(granted)
 		check.Receive(t, call).Fails(t, "UNAUTHORIZED")
 		check.Receive(t, g.Cancelled)
 		check.Receive(t, changes.Ended)
-		check.Equal(t, "revoked by "+how, fmt.Sprint(b.Get(link).Status, b.Accepts(granted.Access), " ",
-			app.Refresh(granted.Refresh).Error), "410 false invalid_grant")
+		check.Equal(t, "revoked by "+how,
+			fmt.Sprint(b.Get(link).Status, b.Accepts(granted.Access), " ", app.Refresh(granted.Refresh).Error),
+			"410 false invalid_grant")
 	}
 }
 
@@ -317,6 +338,7 @@ func TestAnAccessTokenExpiresAndItsGrantKeepsItsLastUse(t *testing.T) {
 	check.Equal(t, "refreshed", app.Refresh(granted.Refresh, "resource", b.URL+"/mcp/").ExpiresIn, 2)
 	b.Restart()
 	grant := b.Grants()[0]
-	check.Equal(t, "listed", fmt.Sprint(grant.Name, " ", must.Get(url.Parse(grant.RedirectURI)).Host, " ",
-		grant.LastUsed.After(created)), "app client.example true")
+	check.Equal(t, "listed",
+		fmt.Sprint(grant.Name, " ", must.Get(url.Parse(grant.RedirectURI)).Host, " ", grant.LastUsed.After(created)),
+		"app client.example true")
 }

@@ -28,7 +28,9 @@ func setUp(web *testbed.WebClient, link, password string) testbed.Response {
 func TestASetUpLinkWorksOnceAndExpires(t *testing.T) {
 	t.Parallel()
 	links := make(chan string, 9)
-	b := testbed.NewBroker(t, func(c *broker.Config) { c.ShowSetUpLink = func(link broker.SetUpLink) { links <- link.URL } })
+	b := testbed.NewBroker(t, func(c *broker.Config) {
+		c.ShowSetUpLink = func(link broker.SetUpLink) { links <- link.URL }
+	})
 	link := check.Receive(t, links)
 	web := b.NewWebClient()
 	for _, guess := range []string{"", "admin", "password"} {
@@ -36,7 +38,8 @@ func TestASetUpLinkWorksOnceAndExpires(t *testing.T) {
 	}
 	check.Contains(t, setUp(web, link+"0", testbed.OwnerPassword).Body, "unknown, used or expired")
 	check.Contains(t, setUp(web, link, "short").Body, "10 to 1024 characters")
-	check.Contains(t, web.Submit(link, "user", "admin", "new_password", testbed.OwnerPassword, "repeated", "another").Body, "differ")
+	check.Contains(t,
+		web.Submit(link, "user", "admin", "new_password", testbed.OwnerPassword, "repeated", "another").Body, "differ")
 
 	b.Stop()
 	b.Config.Timing.SetUpLinkTTL = time.Millisecond
@@ -48,7 +51,8 @@ func TestASetUpLinkWorksOnceAndExpires(t *testing.T) {
 		return setUp(b.NewWebClient(), link, testbed.OwnerPassword)
 	}), testbed.Async(func() testbed.Response { return setUp(b.NewWebClient(), link, testbed.OwnerPassword) })}
 	check.Equal(t, "one of two wins", check.Receive(t, racers[0]).Status+check.Receive(t, racers[1]).Status, 303+401)
-	check.Contains(t, fmt.Sprint(b.TryManage(http.MethodPut, "/v1/owner", owner.Reset{}, nil)), "CONFLICT", "admin recover")
+	check.Contains(t, fmt.Sprint(b.TryManage(http.MethodPut, "/v1/owner", owner.Reset{}, nil)),
+		"CONFLICT", "admin recover")
 	cookie := web.SignIn(testbed.OwnerPassword).Header.Get("Set-Cookie")
 	check.Contains(t, cookie, "__Host-", "HttpOnly", "Secure", "SameSite=Lax")
 
@@ -82,9 +86,11 @@ func TestAdminCommandsWorkWithAndWithoutARunningBroker(t *testing.T) {
 	other := m.NewClient(address, "").NewWebClient()
 	check.Equal(t, "recovery", setUp(other, link, testbed.OwnerPassword).Status, 303)
 	check.Equal(t, "who is signed in", fmt.Sprint(signedIn(web), signedIn(other)), "false true")
-	m.Sh(`printf '\377\376f\0r\0o\0m\0 \0P\0o\0w\0e\0r\0S\0h\0e\0l\0l\0\r\0\n\0' | nexusd admin recover --password-stdin`)
+	m.Sh(`printf '\377\376f\0r\0o\0m\0 \0P\0o\0w\0e\0r\0S\0h\0e\0l\0l\0\r\0\n\0' | ` +
+		`nexusd admin recover --password-stdin`)
 	check.Equal(t, "a password that was saved as UTF-16", other.SignIn("from PowerShell").Status, 303)
-	check.Contains(t, m.Sh("nexusd audit --action owner"), "owner.init", "owner.sign_in", "owner.sign_out", "owner.recover")
+	check.Contains(t, m.Sh("nexusd audit --action owner"),
+		"owner.init", "owner.sign_in", "owner.sign_out", "owner.recover")
 }
 
 func TestAPasswordChangeEndsTheOtherSignIns(t *testing.T) {
@@ -108,8 +114,8 @@ func TestAPasswordChangeEndsTheOtherSignIns(t *testing.T) {
 	check.Equal(t, "change", change(testbed.OwnerPassword).Status, 303)
 	check.Equal(t, "its open call", check.Receive(t, call).Status, 401)
 	check.Equal(t, "who is signed in", fmt.Sprint(signedIn(here), signedIn(there)), "true false")
-	check.Equal(t, "old and new", fmt.Sprint(there.SignIn(testbed.OwnerPassword).Status, there.SignIn("a new password").Status),
-		"401 303")
+	check.Equal(t, "old and new",
+		fmt.Sprint(there.SignIn(testbed.OwnerPassword).Status, there.SignIn("a new password").Status), "401 303")
 
 	stolen := there.Cookies()
 	there.Submit("/console/sign-out")
@@ -130,14 +136,16 @@ func TestAnotherSiteCannotUseTheOwnersCookie(t *testing.T) {
 		"a sibling domain":         {owner.CSRFHeader, web.CSRF, "Sec-Fetch-Site", "same-site"},
 	} {
 		for _, path := range []string{"/v1/pairing-codes", "/console/sign-out", request} {
-			check.Equal(t, name+" on "+path, web.PostForm(path, testbed.Form("decision", "allow", "reach", "all"), headers...).Status,
-				403)
+			check.Equal(t, name+" on "+path,
+				web.PostForm(path, testbed.Form("decision", "allow", "reach", "all"), headers...).Status, 403)
 		}
 	}
-	check.Equal(t, "a forged sign-in", b.PostForm("/console/sign-in", testbed.Form("user", "admin", "password", testbed.OwnerPassword),
-		"Sec-Fetch-Site", "cross-site").Status, 403)
-	check.Equal(t, "its own page", web.Do(http.MethodPost, "/v1/pairing-codes", "", owner.CSRFHeader, web.CSRF).Status, 201)
-	check.Contains(t, web.Get(request).Header.Get("Content-Security-Policy"), "frame-ancestors 'none'", "default-src 'none'")
+	check.Equal(t, "a forged sign-in", b.PostForm("/console/sign-in",
+		testbed.Form("user", "admin", "password", testbed.OwnerPassword), "Sec-Fetch-Site", "cross-site").Status, 403)
+	check.Equal(t, "its own page",
+		web.Do(http.MethodPost, "/v1/pairing-codes", "", owner.CSRFHeader, web.CSRF).Status, 201)
+	check.Contains(t, web.Get(request).Header.Get("Content-Security-Policy"),
+		"frame-ancestors 'none'", "default-src 'none'")
 
 	for next, want := range map[string]string{
 		"https://other.example": "/console", "//other.example": "/console", `/console/../\other.example`: "/console",
@@ -157,8 +165,8 @@ func TestASecondFactorTakesEachCodeOnce(t *testing.T) {
 	secret := must.Get(url.Parse(key)).Query().Get("secret")
 	code := func(ahead time.Duration) string { return must.Get(totp.GenerateCode(secret, time.Now().Add(ahead))) }
 	enable := func(password, code string) testbed.Response {
-		return web.Submit("/console/account/second-factor", "do", "enable", "key", key, "password", password, "code",
-			code)
+		return web.Submit("/console/account/second-factor",
+			"do", "enable", "key", key, "password", password, "code", code)
 	}
 	check.Contains(t, enable(testbed.OwnerPassword, code(time.Hour)).Body, "present code", secret)
 	check.Equal(t, "without the password", enable("wrong", code(0)).Status, 400)
@@ -173,7 +181,8 @@ func TestASecondFactorTakesEachCodeOnce(t *testing.T) {
 		{testbed.OwnerPassword, "", 401}, {testbed.OwnerPassword, first, 401}, {"wrong", next, 401},
 		{testbed.OwnerPassword, next[:3] + " " + next[3:], 303}, {testbed.OwnerPassword, next, 401},
 	} {
-		check.Equal(t, fmt.Sprint("try ", i), b.NewWebClient().SignIn(try.password, "code", try.code).Status, try.status)
+		check.Equal(t, fmt.Sprint("try ", i),
+			b.NewWebClient().SignIn(try.password, "code", try.code).Status, try.status)
 	}
 	check.Equal(t, "audited apart from a wrong password", len(b.AuditRecords("outcome=WRONG_CODE")), 3)
 	b.Stop()
@@ -187,7 +196,8 @@ func TestASecondFactorTakesEachCodeOnce(t *testing.T) {
 	for range 5 {
 		b.NewWebClient().SignIn(testbed.OwnerPassword, "code", code(time.Hour))
 	}
-	check.Equal(t, "a right code after five wrong ones", web.SignIn(testbed.OwnerPassword, "code", code(30*time.Second)).Status, 401)
+	check.Equal(t, "a right code after five wrong ones",
+		web.SignIn(testbed.OwnerPassword, "code", code(30*time.Second)).Status, 401)
 }
 
 func TestGuessingIsThrottledWithoutLockingTheOwnerOut(t *testing.T) {
@@ -197,7 +207,8 @@ func TestGuessingIsThrottledWithoutLockingTheOwnerOut(t *testing.T) {
 	web.Submit("/console/sign-out")
 	var guesses []<-chan testbed.Response
 	for range 14 {
-		guesses = append(guesses, testbed.Async(func() testbed.Response { return b.NewWebClient().SignIn("planted-guess") }))
+		guesses = append(guesses,
+			testbed.Async(func() testbed.Response { return b.NewWebClient().SignIn("planted-guess") }))
 	}
 	statuses := map[int]int{}
 	for _, guess := range guesses {

@@ -20,7 +20,8 @@ import (
 // chosenScope returns what the scope's form would send.
 func chosenScope(tab browser.Tab) string {
 	return browser.Run(tab, chromedp.Evaluate[string](`[...new FormData(document.querySelector("form.scope"))]
-		.filter(([name, value]) => value && !["csrf_token", "was"].includes(name)).map(([, value]) => value).join(" ")`))
+		.filter(([name, value]) => value && !["csrf_token", "was"].includes(name))
+		.map(([, value]) => value).join(" ")`))
 }
 
 func newDaemonWithNode(t *testing.T) (d *testbed.Daemon, nas string) {
@@ -78,7 +79,8 @@ func TestInABrowserTheConsentPageSaysAndKeepsWhatIsChosen(t *testing.T) {
 	check.Equal(t, "the grant", must.Encode(grant.ScopeSpec),
 		`{"nodes":["`+nas+`"],"tools":["!wipe"],"read_only":true,"approve":false,"permissions":["recall.read"]}`)
 	check.Equal(t, "Recall and Workflow",
-		must.Encode([]bool{granted.HasTool("recall_read"), granted.HasTool("workflow_template_manage")}), "[true,false]")
+		must.Encode([]bool{granted.HasTool("recall_read"), granted.HasTool("workflow_template_manage")}),
+		"[true,false]")
 	check.Equal(t, "its context", strings.Contains(granted.Call("agentdock_context", "{}").Text(t), `"recall"`), true)
 }
 

@@ -17,8 +17,8 @@ import (
 
 func TestNoSecretOrArgumentReachesALogOrTheDisk(t *testing.T) {
 	t.Parallel()
-	m := testbed.NewMachine(t,
-		"NEXUS_AUTH_TOKEN=planted-api-token-of-some-length", "NEXUS_LOG_LEVEL=debug", "AGENTLINK_LOG_LEVEL=debug")
+	m := testbed.NewMachine(t, "NEXUS_AUTH_TOKEN=planted-api-token-of-some-length",
+		"NEXUS_LOG_LEVEL=debug", "AGENTLINK_LOG_LEVEL=debug")
 	home := m.Home()
 	must.Do(os.Mkdir(filepath.Join(home, "shared"), 0o700))
 	must.Do(os.WriteFile(filepath.Join(home, "shared", "f"), []byte("planted-result"), 0o600))
@@ -33,7 +33,8 @@ func TestNoSecretOrArgumentReachesALogOrTheDisk(t *testing.T) {
 	web := c.NewWebClient()
 	setUp(web, link, testbed.OwnerPassword)
 	c.NewWebClient().Submit("/console/sign-in", "user", "planted-name", "password", "planted-guess")
-	app := c.RegisterOAuthClient(`{"redirect_uris":["` + testbed.RedirectURI + `"],"token_endpoint_auth_method":"client_secret_post"}`)
+	app := c.RegisterOAuthClient(
+		`{"redirect_uris":["` + testbed.RedirectURI + `"],"token_endpoint_auth_method":"client_secret_post"}`)
 	code := web.Consent(app.AuthorizeURL("state", "planted-state"), "level", "approve")
 	app.Exchange("planted-code", "client_secret", app.Secret, "code_verifier", "planted-verifier")
 	app.Exchange(code, "client_secret", "planted-secret")

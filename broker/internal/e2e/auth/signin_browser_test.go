@@ -46,8 +46,8 @@ func TestInABrowserTheOwnerSetsUpAndSecuresTheAccount(t *testing.T) {
 	tab.Confirm("End sign-in", "127.0.0.1")
 	check.Equal(t, "the other browser", signedIn(other), false)
 
-	tab.Fill("#password [name=password]", testbed.OwnerPassword, "[name=new_password]", "a new password", "[name=repeated]",
-		"a new password")
+	tab.Fill("#password [name=password]",
+		testbed.OwnerPassword, "[name=new_password]", "a new password", "[name=repeated]", "a new password")
 	tab.Press("Change password")
 	tab.Shows("Your password is changed")
 	tab.Press("Set it up")
@@ -121,9 +121,8 @@ func TestInABrowserTheGoSDKSignsInAndRefreshes(t *testing.T) {
 			}, nil
 		},
 	}))
-	session := must.Get(sdk.NewClient(&sdk.Implementation{Name: "test", Version: "1"}, nil).
-		Connect(t.Context(),
-			&sdk.StreamableClientTransport{Endpoint: c.URL + "/mcp", HTTPClient: c.HTTP, OAuthHandler: handler}, nil))
+	session := must.Get(sdk.NewClient(&sdk.Implementation{Name: "test", Version: "1"}, nil).Connect(t.Context(),
+		&sdk.StreamableClientTransport{Endpoint: c.URL + "/mcp", HTTPClient: c.HTTP, OAuthHandler: handler}, nil))
 	defer session.Close()
 	read := &sdk.CallToolParams{Name: "read_file", Arguments: map[string]string{"node_id": "laptop", "path": "f"}}
 	check.Contains(t, testbed.SDKText(t, session, read), "from afar")
@@ -132,8 +131,8 @@ func TestInABrowserTheGoSDKSignsInAndRefreshes(t *testing.T) {
 	first := must.Get(source.Token())
 	check.Eventually(t, "expiry", func() bool { return !c.Accepts(first.AccessToken) })
 	check.Contains(t, testbed.SDKText(t, session, read), "from afar")
-	check.Equal(t, "rotated, and consents", fmt.Sprint(must.Get(source.Token()).RefreshToken != first.RefreshToken, consents),
-		"true 1")
+	check.Equal(t, "rotated, and consents",
+		fmt.Sprint(must.Get(source.Token()).RefreshToken != first.RefreshToken, consents), "true 1")
 	check.Contains(t, m.Sh("nexusd grant list"), "Go SDK", "laptop", "read-only")
 }
 
@@ -145,8 +144,8 @@ func TestInABrowserTheTypeScriptSDKSignsInAndRefreshes(t *testing.T) {
 		"/mcp":                `{"name":"read_file","arguments":{"node_id":"laptop","path":"f"}}`,
 		"/nodes/laptop/s/mcp": `{"name":"whoami","arguments":{"text":"from afar"}}`,
 	} {
-		script := m.Start(fmt.Sprintf("node %q %s '%s'", filepath.Join(browser.NPMDir(), "oauth-client.mjs"), c.URL+endpoint,
-			params))
+		script := m.Start(fmt.Sprintf("node %q %s '%s'",
+			filepath.Join(browser.NPMDir(), "oauth-client.mjs"), c.URL+endpoint, params))
 		consent(browser.NewTab(t), script.Find(t, `open (\S+)\n`), "TypeScript SDK")
 		check.Equal(t, "exit status", script.ExitStatus(), 0)
 		script.Find(t, `(before: .*from afar.*\nafter: .*from afar.*\nrotated: true)`)
@@ -160,7 +159,8 @@ func TestInABrowserTheConformanceSuitesAuthorizationScenariosPass(t *testing.T) 
 	results := t.TempDir()
 	suite := m.Start(
 		fmt.Sprintf("%q authorization --url %s --resource %[2]s/mcp --client-id %s --port %d --output-dir %q",
-			filepath.Join(browser.NPMDir(), "node_modules/.bin/conformance"), c.URL, app.ID, testbed.FreePort(), results))
+			filepath.Join(browser.NPMDir(), "node_modules/.bin/conformance"),
+			c.URL, app.ID, testbed.FreePort(), results))
 	consent(browser.NewTab(t), suite.Find(t, `(https://\S+/oauth/authorize\?\S+)\s`), "Conformance")
 	check.Equal(t, "exit status", suite.ExitStatus(), 0)
 	files := must.Get(filepath.Glob(filepath.Join(results, "*", "checks.json")))

@@ -29,7 +29,8 @@ func (o pageOwner) run(script string) { browser.Run(o.Tab, chromedp.Evaluate[boo
 
 func (o pageOwner) hasDraft(text string) {
 	o.T.Helper()
-	o.AwaitValue(`document.querySelector(".composer").ariaBusy ?? document.querySelector(".composer textarea").value`, text)
+	o.AwaitValue(`document.querySelector(".composer").ariaBusy ?? document.querySelector(".composer textarea").value`,
+		text)
 }
 
 // enter ends a text with Enter, as one event: chromedp's own sends the character apart, where no script can hold it
@@ -48,13 +49,15 @@ func (o pageOwner) say(_, text string) {
 
 func (o pageOwner) awaitPresence(agent, presence string) {
 	o.T.Helper()
-	o.AwaitValue(`document.querySelector("#unreachable").hidden && document.querySelector("#about h2").textContent.toLowerCase()`, agent+" "+presence)
+	o.AwaitValue(`document.querySelector("#unreachable").hidden && `+
+		`document.querySelector("#about h2").textContent.toLowerCase()`, agent+" "+presence)
 }
 
 func (o pageOwner) awaitConversation(_ string, want []chatMessage) {
 	o.T.Helper()
 	o.AwaitValue(`[...document.querySelectorAll("[role=log] .message")].map(m => ({
-		From: m.querySelector("strong").textContent.replace(/^You$/, "owner"), Text: m.querySelector(".prose").innerText}))`, want)
+		From: m.querySelector("strong").textContent.replace(/^You$/, "owner"),
+		Text: m.querySelector(".prose").innerText}))`, want)
 }
 
 func TestInABrowserTheOwnerConnectsAnAgentAndTalksThroughKills(t *testing.T) {
@@ -103,7 +106,8 @@ func TestInABrowserTheOwnerConnectsAnAgentAndTalksThroughKills(t *testing.T) {
 	o.run(`transcript.scrollTop = -transcript.scrollHeight`)
 	o.Await("Test 0 passes")
 	bob("bob", "All pass.")
-	o.AwaitValue(`[document.querySelectorAll(".message").length, document.querySelectorAll("[role=log] .message").length]`,
+	o.AwaitValue(
+		`[document.querySelectorAll(".message").length, document.querySelectorAll("[role=log] .message").length]`,
 		[]int{53, 51})
 	o.Click("New messages")
 	o.AwaitValue(`transcript.scrollTop === 0 && document.querySelector("[data-behind]").hidden`, true)
@@ -149,14 +153,15 @@ func (o pageOwner) keepsScrollPositionThroughARestart(d *testbed.Daemon, ada fun
 			"no key |\n\n```sh\ngo test ./billing/...\n```")
 	o.Await("TestRefund", "New messages")
 	o.AwaitValue(`Math.abs(`+place+` - window.place) <= 1 && transcript.scrollTop < 0`, true)
-	check.Equal(o.T, "the field in focus", browser.Run(o.Tab, chromedp.Evaluate[string](`document.activeElement.value`)),
-		"Half a tho")
+	check.Equal(o.T, "the field in focus",
+		browser.Run(o.Tab, chromedp.Evaluate[string](`document.activeElement.value`)), "Half a tho")
 
 	// Sending returns to the end, where what comes is in view.
 	o.say("ada", "ught: which key?")
 	ada("ada", "The one for Stripe's test mode.\n[[need-key: STRIPE_KEY]]")
 	o.Await("ada needs the key")
-	o.AwaitValue(`document.querySelector(".message form").getBoundingClientRect().bottom <= transcript.getBoundingClientRect().bottom`, true)
+	o.AwaitValue(`document.querySelector(".message form").getBoundingClientRect().bottom <= `+
+		`transcript.getBoundingClientRect().bottom`, true)
 }
 
 func (o pageOwner) lendsAKey(d *testbed.Daemon, made testbed.AgentInvitation, ada func(thread, text string) string) {

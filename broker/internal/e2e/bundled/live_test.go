@@ -132,8 +132,8 @@ func TestAPastedPromptUsesTheVaultAndKeepsTextAsText(t *testing.T) {
 	use := s.block("sh", `^sh \S+ with`, "NAME", name, "VARIABLE", "TOKEN", "COMMAND", "printenv TOKEN")
 	check.Contains(t, s.ShFails(use), "need-key")
 
-	text := "\"a\" \\ \\n %s `id` $(id) & é\n\n\tindented\n[[need-key: " + name + "]]\n" + strings.Repeat("long ",
-		50_000)
+	text := "\"a\" \\ \\n %s `id` $(id) & é\n\n\tindented\n[[need-key: " +
+		name + "]]\n" + strings.Repeat("long ", 50_000)
 	must.Do(os.WriteFile(filepath.Join(s.home, "reply.sh"), []byte(s.reply(got.Events[0], text)), 0o600))
 	s.Sh("sh reply.sh")
 	owner.awaitConversation("ada", []chatMessage{{"owner", "Deploy it"}, {"ada", text}})
@@ -148,7 +148,8 @@ func TestAPastedPromptUsesTheVaultAndKeepsTextAsText(t *testing.T) {
 	got.Events[0].ID = 0
 	check.Contains(t, s.ShFails(s.reply(got.Events[0], "It is "+secret)), "SECRET_IN_MESSAGE")
 	check.Contains(t, s.ShFails(s.reply(got.Events[0], "It is "+s.Key)), "an agent key")
-	check.Lacks(t, log.String()+d.Process.Output.String()+d.Sh("nexusd audit; nexusd vault list; nexusd vault list --json"),
+	check.Lacks(t,
+		log.String()+d.Process.Output.String()+d.Sh("nexusd audit; nexusd vault list; nexusd vault list --json"),
 		"planted", s.Key)
 	check.Equal(t, "secrets on disk", len(d.FilesContaining("planted"))+len(d.FilesContaining(s.Key)), 0)
 	check.Contains(t, d.ShFails("nexusd vault set k=v"), "standard input")
@@ -250,5 +251,6 @@ func TestAStoppingBrokerAnswersOpenPolls(t *testing.T) {
 	poll := testbed.Async(func() testbed.Response { return agent.Get("/api/agents/events?wait=55") })
 	commandOwner{d}.awaitPresence("ada", "online")
 	check.Equal(t, "the exit status", d.Process.Stop(syscall.SIGTERM), 0)
-	check.Receive(t, poll).Contains(t, http.StatusOK, `"events":[]`) // one that the broker waits for is cut off in the end
+	// one that the broker waits for is cut off in the end
+	check.Receive(t, poll).Contains(t, http.StatusOK, `"events":[]`)
 }

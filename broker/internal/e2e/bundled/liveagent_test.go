@@ -129,5 +129,6 @@ func (o commandOwner) awaitPresence(agent, presence string) {
 
 func (o commandOwner) awaitConversation(agent string, want []chatMessage) {
 	o.T.Helper()
-	check.Equal(o.T, "the conversation", must.Encode(must.Decode[[]chatMessage](o.Sh("nexusd chat read --json "+agent))), must.Encode(want))
+	check.Equal(o.T, "the conversation",
+		must.Encode(must.Decode[[]chatMessage](o.Sh("nexusd chat read --json "+agent))), must.Encode(want))
 }

@@ -27,7 +27,8 @@ func BenchmarkLive(b *testing.B) {
 	)
 	local := api.Client{DataDir: b.TempDir()}
 	address := fmt.Sprint("127.0.0.1:", testbed.FreePort())
-	broker := exec.Command(testbed.Build("broker/cmd/nexusd"), "serve", "--data-dir", local.DataDir, "--listen", address)
+	broker := exec.Command(testbed.Build("broker/cmd/nexusd"),
+		"serve", "--data-dir", local.DataDir, "--listen", address)
 	must.Do(broker.Start())
 	ctx, stop := context.WithCancel(context.Background())
 	var polling sync.WaitGroup

@@ -22,14 +22,16 @@ import (
 
 const (
 	notesTool    = "private_note_manage"
-	notesWriting = `{"action":"write","confirmed":true,"category":"quokkafolder","title":"Wombattitle","summary":"numbatsummary",` +
+	notesWriting = `{"action":"write","confirmed":true,"category":"quokkafolder","title":"Wombattitle",` +
+		`"summary":"numbatsummary",` +
 		`"tags":["dingotag"],"content":"password: platypustext\n"}`
 	notesReading = `{"action":"read","path":"notes/quokkafolder/wombattitle.md"}`
 )
 
 // builtAge compiles the stock age command, which go.mod names as a tool.
 var builtAge = sync.OnceFunc(func() {
-	if output, err := exec.Command("go", "build", "-o", testbed.BinDir, "filippo.io/age/cmd/age").CombinedOutput(); err != nil {
+	if output, err := exec.Command("go", "build", "-o", testbed.BinDir, "filippo.io/age/cmd/age").
+		CombinedOutput(); err != nil {
 		panic(fmt.Sprintf("%v: %s", err, output))
 	}
 })
@@ -101,7 +103,8 @@ func TestNotesActions(t *testing.T) {
 	d.CrashAndRestart()
 	d.Call(notesTool, notesReading).Fails(t, "PRIVATE_NOTE_NOT_FOUND")
 	var audited []string
-	for _, record := range must.Decode[[]struct{ Action, Subject string }](d.Sh("nexusd audit --json --who everything")) {
+	for _, record := range must.Decode[[]struct{ Action, Subject string }](
+		d.Sh("nexusd audit --json --who everything")) {
 		if record.Subject == id {
 			audited = append(audited, record.Action)
 		}
@@ -154,7 +157,8 @@ func TestNotesKeepWhatTheyAcknowledged(t *testing.T) {
 		path := func(i int) string { return fmt.Sprintf("quokkafolder/%d-%d.md", round, i) }
 		text := func(i int) string { return fmt.Sprintf("platypustext %d-%d.", round, i) }
 		for _, i := range callsAcross(t, d.Client, notesTool, interrupt, func(i int) string {
-			return must.Encode(map[string]any{"action": "write", "confirmed": true, "path": path(i), "content": text(i)})
+			return must.Encode(
+				map[string]any{"action": "write", "confirmed": true, "path": path(i), "content": text(i)})
 		}) {
 			texts[path(i)] = text(i)
 		}
@@ -163,7 +167,8 @@ func TestNotesKeepWhatTheyAcknowledged(t *testing.T) {
 		return strings.Contains(d.Call(notesTool, `{"action":"status"}`).Text(t), `"encrypted_backup_ok":true`)
 	})
 	for path, text := range texts {
-		check.Contains(t, d.Call(notesTool, must.Encode(map[string]string{"action": "read", "path": path})).Text(t), text)
+		check.Contains(t,
+			d.Call(notesTool, must.Encode(map[string]string{"action": "read", "path": path})).Text(t), text)
 	}
 	d.CheckNoNoteLeaked()
 

@@ -28,7 +28,8 @@ func TestRecallServesEveryActionOnAFreshBroker(t *testing.T) {
 		{"recall_write", `{"target":"markdown","action":"plan","path":"$","content":"x"}`, `"dry_run":true`},
 		{
 			"recall_write",
-			`{"target":"markdown","action":"create","path":"$","confirmed":true,"content":"# Journal\n\n## Proxy\n\nport: 80"}`, `"revision":1`,
+			`{"target":"markdown","action":"create","path":"$","confirmed":true,` +
+				`"content":"# Journal\n\n## Proxy\n\nport: 80"}`, `"revision":1`,
 		},
 		{
 			"recall_write",
@@ -48,7 +49,8 @@ func TestRecallServesEveryActionOnAFreshBroker(t *testing.T) {
 		{"recall_maintain", `{"action":"lint"}`, `"rule":"broken_link"`},
 		{
 			"recall_write",
-			`{"target":"markdown","action":"replace","path":"$","confirmed":true,"content":"Oops","expected_revision":4}`, `"revision":5`,
+			`{"target":"markdown","action":"replace","path":"$","confirmed":true,"content":"Oops",` +
+				`"expected_revision":4}`, `"revision":5`,
 		},
 		{
 			"recall_write", `{"target":"markdown","action":"diff","path":"$","revision":1,"to_revision":4}`,
@@ -73,7 +75,8 @@ func TestRecallServesEveryActionOnAFreshBroker(t *testing.T) {
 		},
 		{
 			"recall_write",
-			`{"target":"card","action":"create","confirmed":true,"title":"Reload","content":"Reload the proxy after a change."}`, `runbook/reload.md`,
+			`{"target":"card","action":"create","confirmed":true,"title":"Reload",` +
+				`"content":"Reload the proxy after a change."}`, `runbook/reload.md`,
 		},
 		{"recall_search", `{"query":"which proxies?"}`, `"count":2`},
 		{"recall_read", `{"path":"$","include_raw":true}`, `"raw_content":"---\ntype: recall\n`},
@@ -82,8 +85,9 @@ func TestRecallServesEveryActionOnAFreshBroker(t *testing.T) {
 		{"recall_maintain", `{"action":"embedding_status"}`, `"configured":false`},
 		{"agentdock_context", `{}`, `{"name":"` + testbed.Journal + `","description":"Journal — Proxy"}`},
 	} {
-		text := testbed.SDKText(t, session,
-			&sdk.CallToolParams{Name: step[0], Arguments: must.Decode[any](strings.ReplaceAll(step[1], "$", testbed.Journal))})
+		text := testbed.SDKText(t, session, &sdk.CallToolParams{
+			Name: step[0], Arguments: must.Decode[any](strings.ReplaceAll(step[1], "$", testbed.Journal)),
+		})
 		check.Contains(t, text, step[2])
 		all += text
 	}
@@ -182,8 +186,8 @@ func TestRecallsIndexRebuildsItself(t *testing.T) {
 		must.Do(os.WriteFile(filepath.Join(d.DataDir, "cache", "recall", "index"), snapshot, 0o600))
 		d.Sh("nexusd plugin enable recall")
 		for word, count := range map[string]int{"giraffe": 1, "walrus": 1, "penguin": 0} {
-			check.Equal(t, word+" with an index that is "+what, must.Decode[struct{ Count int }](d.RecallSearch(word)).Count,
-				count)
+			check.Equal(t, word+" with an index that is "+what,
+				must.Decode[struct{ Count int }](d.RecallSearch(word)).Count, count)
 		}
 		check.Lacks(t, d.Call("recall_maintain", "{}").Text(t), "penguin")
 	}
@@ -192,7 +196,8 @@ func TestRecallsIndexRebuildsItself(t *testing.T) {
 func TestRecallImportsAndExportsAFolder(t *testing.T) {
 	t.Parallel()
 	d := testbed.NewDaemon(t)
-	d.Sh(`mkdir -p vault/.obsidian 'vault/My Notes' && printf '\357\273\277---\r\ntags:\r\n  - zoo\r\n---\r\n# Okapi\r\n' > 'vault/My Notes/Ökapi.MD' && touch vault/a.png`)
+	d.Sh(`mkdir -p vault/.obsidian 'vault/My Notes' && printf '\357\273\277---\r\ntags:\r\n  ` +
+		`- zoo\r\n---\r\n# Okapi\r\n' > 'vault/My Notes/Ökapi.MD' && touch vault/a.png`)
 	check.Contains(t, d.Sh("nexusd recall import vault --into recall/vault"),
 		"Left out .obsidian/: It is hidden.", "Left out a.png", "1 new, 0 updated, 0 unchanged, 2 left out")
 	check.Contains(t, d.RecallSearch("zoo"), `"title":"Okapi"`)

@@ -21,7 +21,8 @@ func TestLoweringRetentionSaysHowManyMessagesGoAndAsks(t *testing.T) {
 	d := testbed.NewDaemon(t)
 	d.Sh("nexusd agent create ada && for n in 1 2 3 4 5; do nexusd chat send ada $n; done")
 	d.Sh("nexusd plugin config live keep_messages=5 keep_days=1 keep_mib=1") // nothing goes, so nothing is asked
-	check.Contains(t, d.ShFails("nexusd plugin config live keep_messages=2"), "delete 3 of the 5 stored messages", "--yes")
+	check.Contains(t, d.ShFails("nexusd plugin config live keep_messages=2"),
+		"delete 3 of the 5 stored messages", "--yes")
 	check.Contains(t, d.Sh("nexusd plugin config live --json"), `"keep_messages": 5`)
 
 	d.Sh("nexusd plugin disable live")

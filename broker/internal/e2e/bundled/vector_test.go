@@ -59,8 +59,8 @@ func TestVectorUsesItsKeyAndNeverShowsIt(t *testing.T) {
 	crashPlugin(d, "vector")
 	firstBroker := d.Process
 	d.CrashAndRestart()
-	check.Contains(t, d.Sh("nexusd vector test --json"), `"ok": true`, `"model": "tiny"`, `"dimension": 3`, `"latency_ms"`,
-		`"message"`)
+	check.Contains(t, d.Sh("nexusd vector test --json"),
+		`"ok": true`, `"model": "tiny"`, `"dimension": 3`, `"latency_ms"`, `"message"`)
 
 	shown += d.Sh("nexusd vector status --json") + d.Sh("nexusd plugin list --json") + d.Sh("nexusd audit --json")
 	d.Process.Stop(syscall.SIGTERM)

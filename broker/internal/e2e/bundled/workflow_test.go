@@ -37,14 +37,14 @@ func TestWorkflowActions(t *testing.T) {
 	do(workflowPublishing("keys", "v1"))
 	d.Call(workflowTool, workflowPublishing("logs", "1.9.0")).Fails(t, "WORKFLOW_VERSION_IMMUTABLE")
 	d.Call(workflowTool, workflowPublishing("logs", "1.9.1")).Fails(t, "retire 1.10.0 first")
-	d.Call(workflowTool,
-		`{"action":"publish","template":{}}`).Fails(t, "INVALID_WORKFLOW_TEMPLATE", "id is required", "steps needs")
+	d.Call(workflowTool, `{"action":"publish","template":{}}`).Fails(t, "INVALID_WORKFLOW_TEMPLATE",
+		"id is required", "steps needs")
 
 	check.Contains(t, do(`{"action":"get","template_id":"logs"}`), `"version":"1.10.0"`, `"hash":"sha256:`)
 	check.Contains(t, do(`{"action":"get","template_id":"logs","template_version":"1.9.0"}`), `"status":"retired"`,
 		`"retired_at"`)
-	check.Contains(t, do(`{"action":"get_many","template_ids":["logs","keys"]}`), `"count":2`, `"composition_required":true`,
-		"task_create")
+	check.Contains(t, do(`{"action":"get_many","template_ids":["logs","keys"]}`),
+		`"count":2`, `"composition_required":true`, "task_create")
 	check.Contains(t, do(`{"action":"list"}`), `"count":2`, `"version_count":2`)
 	check.Contains(t, do(`{"action":"match","goal":"rotating a log frees the disk"}`),
 		`"recommended":"consider_template"`, `"candidates":[{"id":"logs"`)
@@ -57,11 +57,12 @@ func TestWorkflowActions(t *testing.T) {
 
 	reader := d.WithToken(d.NewToken("reader --read-only"))
 	for _, action := range []string{"match", "get", "list", "vector_index"} {
-		check.Contains(t, reader.Call(workflowTool, `{"action":"`+action+`","template_id":"logs"}`).Text(t), `"ok":true`)
+		check.Contains(t, reader.Call(workflowTool, `{"action":"`+action+`","template_id":"logs"}`).Text(t),
+			`"ok":true`)
 	}
 	reader.Call(workflowTool, workflowPublishing("logs", "2")).Fails(t, "read-only")
-	reader.Call(workflowTool,
-		`{"action":" Retire","template_id":"logs","template_version":"1.10.0"}`).Fails(t, "read-only")
+	reader.Call(workflowTool, `{"action":" Retire","template_id":"logs","template_version":"1.10.0"}`).Fails(t,
+		"read-only")
 
 	d.Sh("nexusd plugin disable vector")
 	check.Contains(t, do(`{"action":"match","goal":"rotate logs","type":"ops"}`), `"recommended":"use_template"`,
@@ -81,8 +82,7 @@ func TestWorkflowKeepsWhatItAcknowledged(t *testing.T) {
 		})
 		for _, i := range acknowledged {
 			got := d.Call(workflowTool,
-				fmt.Sprintf(`{"action":"get","template_id":%q,"template_version":"%d"}`, id, i)).
-				Text(t)
+				fmt.Sprintf(`{"action":"get","template_id":%q,"template_version":"%d"}`, id, i)).Text(t)
 			check.Contains(t, got, "Title of "+id)
 		}
 		listed := d.Call(workflowTool, `{"action":"list","template_status":"active"}`).Text(t)

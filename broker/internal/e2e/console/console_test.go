@@ -109,7 +109,8 @@ func TestAnOldTabSavesOnlyWhatWasChangedInIt(t *testing.T) {
 	check.Equal(t, "the page of a name", web.Get("/console/nodes/n").Header.Get("Location"), nodePage)
 	b.ChangeNode("n", fleet.Change{AddTags: []string{"kept", "prod", "twice"}})
 	opened := web.Get(nodePage).Body
-	b.ChangeNode("n", fleet.Change{Name: new("renamed"), AddTags: []string{"fresh"}, RemoveTags: []string{"prod", "twice"}})
+	b.ChangeNode("n",
+		fleet.Change{Name: new("renamed"), AddTags: []string{"fresh"}, RemoveTags: []string{"prod", "twice"}})
 	refused := save(nodePage, opened, "do", "save", "tags", "a/b").Body
 	check.Contains(t, web.Follow(save(nodePage, refused, "do", "save", "tags", "kept, prod, mine")),
 		`name="name" value="renamed"`, `name="tags" value="fresh, kept, mine"`)
@@ -145,8 +146,8 @@ func TestAToolsFormSendsWhatWasTypedAndEscapesANodesText(t *testing.T) {
 	b := testbed.NewBroker(t)
 	typed := mock.Echo
 	typed.Description = mark
-	typed.InputSchema = []byte(`{"type":"object","properties":{"s":{"type":"string","description":` + must.Encode(mark) +
-		`},"n":{"type":["integer","null"]},` +
+	typed.InputSchema = []byte(`{"type":"object","properties":{"s":{"type":"string","description":` +
+		must.Encode(mark) + `},"n":{"type":["integer","null"]},` +
 		`"b":{"type":"boolean"},"e":{"enum":[` + must.Encode(mark) +
 		`,1]},"list":{"type":"array","items":{}},"do":{"type":"string"},"unset":{"type":"string"}}}`)
 	n := b.NewNode("n", testbed.WithTools(typed, agentlink.Tool{
@@ -156,7 +157,8 @@ func TestAToolsFormSendsWhatWasTypedAndEscapesANodesText(t *testing.T) {
 	b.ChangeNode("n", fleet.Change{Name: new(mark)})
 	web := b.SignInOwner()
 	call := func(fields ...string) string {
-		return web.Submit("/console/tools/echo", append(fields, "do", "call", "field.node_id", must.Encode(n.NodeID))...).Body
+		return web.Submit("/console/tools/echo",
+			append(fields, "do", "call", "field.node_id", must.Encode(n.NodeID))...).Body
 	}
 	result := call("field.s", mark+"\r\n2", "field.n", "12345678901234567890", "field.b", "false", "field.e", "1",
 		"field.list", " [1] ", "field.do", "x", "field.unset", "", "more", `{"extra":null}`)
@@ -209,10 +211,11 @@ func TestAFormsTokenGetsOnlyWhatWasTicked(t *testing.T) {
 	b.Install(testbed.Alpha)
 	n := b.NewNode("n", testbed.WithTools(mock.Echo))
 	web := b.SignInOwner()
-	check.Contains(t, web.Submit("/console/access/token", "do", "create", "name", "mine", "level", "full", "reach",
-		"some").Body, "Tick at least one", `value="mine"`)
-	check.Contains(t, web.Submit("/console/access/token", "do", "create", "name", "mine", "level", "read", "reach", "some",
-		"node", n.NodeID, "tools", "echo, a*").Body, "nxm_")
+	check.Contains(t,
+		web.Submit("/console/access/token", "do", "create", "name", "mine", "level", "full", "reach", "some").Body,
+		"Tick at least one", `value="mine"`)
+	check.Contains(t, web.Submit("/console/access/token", "do",
+		"create", "name", "mine", "level", "read", "reach", "some", "node", n.NodeID, "tools", "echo, a*").Body, "nxm_")
 	listed := b.WithToken(testbed.APIToken).Get("/v1/tokens").Body
 	check.Contains(t, listed,
 		`"name":"mine","nodes":["`+n.NodeID+`"],"tools":["echo","a*"],"read_only":true,"approve":false,"created_at"`)

@@ -100,7 +100,8 @@ func TestInABrowserTheOwnerManagesNodesAndPlugins(t *testing.T) {
 	tab.Fill("[name=who]", "half a na")
 	d.Sh("nexusd node tag desk fresh")
 	tab.Await("tag fresh")
-	check.Equal(t, "the field", browser.Run(tab, chromedp.Evaluate[string](`document.activeElement.value`)), "half a na")
+	check.Equal(t, "the field",
+		browser.Run(tab, chromedp.Evaluate[string](`document.activeElement.value`)), "half a na")
 
 	tab.Menu("System & Nodes")
 	node.Stop(syscall.SIGTERM)
@@ -119,9 +120,10 @@ func TestInABrowserTheOwnerManagesNodesAndPlugins(t *testing.T) {
 	d.Sh("nexusd admin sign-out " + must.Decode[[]owner.SignInInfo](d.Sh("nexusd admin sign-ins --json"))[0].ID)
 	tab.Click("Save settings")
 	tab.Await("You are signed out")
-	check.Equal(t, "signing in beside the page",
-		browser.Run(tab, chromedp.Evaluate[int](`{ const r = new XMLHttpRequest(); r.open("POST", "/console/sign-in", false);
-		r.send(new URLSearchParams({user: "admin", password: "`+testbed.OwnerPassword+`"})); r.status }`)), http.StatusOK)
+	check.Equal(t, "signing in beside the page", browser.Run(tab,
+		chromedp.Evaluate[int](`{ const r = new XMLHttpRequest(); r.open("POST", "/console/sign-in", false);
+		r.send(new URLSearchParams({user: "admin", password: "`+testbed.OwnerPassword+`"})); r.status }`)),
+		http.StatusOK)
 	tab.Press("Save settings")
 	tab.Shows("The settings are saved", "Remove the stored API key")
 	check.Equal(t, "the page holds the key",

@@ -62,7 +62,8 @@ func TestInABrowserDenyNeverLandsOnTheNextApproval(t *testing.T) {
 	deny := middleOf(tab, "#approvals [value=deny]")
 	pointAt(tab, deny)
 
-	d.Sh("nexusd approval deny " + must.Decode[string](evaluate(tab, `return document.querySelector("#approvals li").id`)))
+	d.Sh("nexusd approval deny " +
+		must.Decode[string](evaluate(tab, `return document.querySelector("#approvals li").id`)))
 	tab.AwaitValue(`document.querySelectorAll("#approvals li").length`, 1)
 	check.Equal(t, "the other Deny is in its place", middleOf(tab, "#approvals [value=deny]"), deny)
 	clickAt(tab, deny)
@@ -110,18 +111,23 @@ func inARegion(tab browser.Tab, script string) string {
 		`const { update } = await import(document.querySelector("script").src.replace("console.js", "morph.js"));
 		const region = Object.assign(document.createElement("div"), { id: "region" });
 		document.querySelector("main").prepend(region);
-		const show = (html) => update(region, new DOMParser().parseFromString('<div id="region">' + html + "</div>", "text/html").body.firstChild);
+		const show = (html) => update(region,
+			new DOMParser().parseFromString('<div id="region">' + html + "</div>", "text/html").body.firstChild);
 		const find = (selector) => region.querySelector(selector);`+script)
 }
 
 // The ways in which a page may say what a field is for. ITEM is an item's name.
 var rowShapes = map[string]string{
-	"a hidden field": `<li> <b>ITEM</b> <a href="/help">Help</a> <form method="post"><input type="hidden" name="id" value="ITEM">` +
+	"a hidden field": `<li> <b>ITEM</b> <a href="/help">Help</a> <form method="post"><input type="hidden" name="id" ` +
+		`value="ITEM">` +
 		`<label>Note <input name="note"></label><button name="do" value="save">Save</button></form> </li>`,
-	"an action":      `<li><b>ITEM</b><div><form method="post" action="/ITEM"><textarea name="note"></textarea></form></div></li>`,
-	"a button":       `<li><form method="post"><b>ITEM</b><input name="note"><button name="save" value="ITEM">Save</button></form></li> `,
-	"an id":          `<li id="ITEM"><b>ITEM</b><form method="post"><input name="note"></form></li>`,
-	"a shared form":  `<li><b>ITEM</b><input type="hidden" name="id" value="ITEM"><label><input name="note"></label></li>`,
+	"an action": `<li><b>ITEM</b><div><form method="post" action="/ITEM"><textarea ` +
+		`name="note"></textarea></form></div></li>`,
+	"a button": `<li><form method="post"><b>ITEM</b><input name="note"><button name="save" ` +
+		`value="ITEM">Save</button></form></li> `,
+	"an id": `<li id="ITEM"><b>ITEM</b><form method="post"><input name="note"></form></li>`,
+	"a shared form": `<li><b>ITEM</b><input type="hidden" name="id" value="ITEM"><label><input ` +
+		`name="note"></label></li>`,
 	"a field's name": `<li><b>ITEM</b><label><input name="note-ITEM"></label></li>`,
 }
 
@@ -129,7 +135,8 @@ var rowShapes = map[string]string{
 const shuffling = `
 	let seed = 7;
 	const random = (n) => (seed = (seed * 48271) % 2147483647) % n;
-	const list = (items) => (random(2) ? "<p>News</p>" : "") + "<ul>" + items.map((item) => shape.replaceAll("ITEM", item)).join("") + "</ul>";
+	const list = (items) => (random(2) ? "<p>News</p>" : "") +
+		"<ul>" + items.map((item) => shape.replaceAll("ITEM", item)).join("") + "</ul>";
 	const fields = () => [...region.querySelectorAll("[name^=note]")];
 	const itemOf = (field) => field.closest("li").querySelector("b").textContent;
 	let typedAtAll = 0;
@@ -142,7 +149,8 @@ const shuffling = `
 		}
 		const focused = field && itemOf(field), typed = fields().filter((field) => field.value);
 		typedAtAll += typed.length;
-		const items = [..."abcde"].filter(() => random(3)).map((item) => [random(9), item]).sort().map(([, item]) => item);
+		const items = [..."abcde"].filter(() => random(3))
+			.map((item) => [random(9), item]).sort().map(([, item]) => item);
 		show(list(items));
 		const fault = typed.some((field) => !field.isConnected) ? "text was lost"
 			: typed.some((field) => field.value !== "for " + itemOf(field)) ? "text has moved"
@@ -164,7 +172,8 @@ func TestInABrowserNoUpdateOfAnyListMovesOrLosesWhatWasEntered(t *testing.T) {
 	}
 
 	check.Equal(t, "a chosen option that goes, and comes back", inARegion(tab, `
-		const offer = (...names) => show("<form><select name=node>" + names.map((name) => "<option>" + name).join("") + "</select></form>");
+		const offer = (...names) =>
+			show("<form><select name=node>" + names.map((name) => "<option>" + name).join("") + "</select></form>");
 		const chosen = () => find("select").value + ": " + find("select").selectedOptions[0].text, seen = [];
 		offer("a", "b");
 		for (const names of [["c", "a"], ["b"], ["c"], ["b", "a"]]) {

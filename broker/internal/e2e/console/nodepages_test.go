@@ -51,7 +51,8 @@ func TestTheChosenNodePersistsAndAFormKeepsItsOwn(t *testing.T) {
 	found := web.Get("/console/skills/choose?q=stu").Body
 	check.Lacks(t, found, "laptop")
 	check.Contains(t, web.Get(linkIn(t, found, "studio")).Body, "Asking studio")
-	check.Equal(t, "on another page", leads("/console/tasks?status=active"), "/console/tasks?node="+ad.ID+"&status=active")
+	check.Equal(t, "on another page",
+		leads("/console/tasks?status=active"), "/console/tasks?node="+ad.ID+"&status=active")
 	check.Equal(t, "requests for pages without their late parts", ad.requests(), 0)
 
 	task := leads("/console/tasks/task?id=tsk_db")
@@ -62,7 +63,8 @@ func TestTheChosenNodePersistsAndAFormKeepsItsOwn(t *testing.T) {
 	b.ChangeNode("laptop", fleet.Change{Name: new("studio")})
 	check.Contains(t, web.Follow(web.Submit(task, "do", "delete")), "The task is deleted", "Asking attic")
 	check.Contains(t, ad.asked.String(), "DELETE /tasks/tsk_db")
-	web.Submit("/console/tasks/task?id=tsk_db", "do", "delete").Contains(t, http.StatusBadRequest, "The form is damaged")
+	web.Submit("/console/tasks/task?id=tsk_db", "do", "delete").Contains(t, http.StatusBadRequest,
+		"The form is damaged")
 
 	servers := "/console/mcp?node=" + n.NodeID
 	n.Stop()
@@ -86,15 +88,17 @@ func TestPagesReadAnAgentDocksTasksAndSkills(t *testing.T) {
 	check.Contains(t, filtered, "release notes", "0 of 4")
 	check.Lacks(t, filtered, "tsk_db", "data-live=\"0\"")
 	check.Contains(t, ad.asked.String(), "status=active")
-	check.Contains(t, getRegion(web, linkIn(t, tasks, "Move the")).Body, "no row is lost", "Switch over", "The row counts match",
-		"/srv/fast is missing", "96% full")
-	getRegion(web, linkIn(t, tasks, "Rotate")).Contains(t, http.StatusNotFound, "The node says: no such route", "Try again")
+	check.Contains(t, getRegion(web, linkIn(t, tasks, "Move the")).Body,
+		"no row is lost", "Switch over", "The row counts match", "/srv/fast is missing", "96% full")
+	getRegion(web, linkIn(t, tasks, "Rotate")).Contains(t, http.StatusNotFound,
+		"The node says: no such route", "Try again")
 	getRegion(web, "/console/tasks/task?id=..&node="+ad.ID).Contains(t, http.StatusBadRequest, "A name or id")
 
 	skill := getRegion(web, linkIn(t, getRegion(web, "/console/skills?node="+ad.ID).Body, "deploy")).Body
 	check.Contains(t, skill, "<pre><code>name: deploy", "<h3>Deploying</h3>", "<strong>then</strong>")
 	check.Contains(t, getRegion(web, linkIn(t, skill, "scripts/ship.sh")).Body, "# **as it is**", "only the start")
-	check.Contains(t, ad.asked.String(), "GET /skills/deploy/files/scripts/ship.sh skill_ref=skill%3A%2F%2Fmanaged%2Fdeploy")
+	check.Contains(t, ad.asked.String(),
+		"GET /skills/deploy/files/scripts/ship.sh skill_ref=skill%3A%2F%2Fmanaged%2Fdeploy")
 	checklist := linkIn(t, skill, "the checklist")
 	check.Contains(t, getRegion(web, checklist).Body, "no such route", "scripts/ship.sh")
 	ad.answers.Store("GET /skills/deploy/files/references/check list.md",
@@ -109,7 +113,8 @@ func TestPagesReadAnAgentDocksTasksAndSkills(t *testing.T) {
 	ad.answers.Store("GET /skills/old", `{"name":"old","version":"1.2.0"}`)
 	ad.answers.Store("GET /skills/old/files", `{"files":[{"path":"SKILL.md"},{"path":"notes.txt"}]}`)
 	ad.answers.Store("GET /skills/old/files/SKILL.md", `{"file":{"content":"*Older*"}}`)
-	check.Contains(t, getRegion(web, "/console/skills/skill?name=old&node="+ad.ID).Body, "1.2.0", "notes.txt", "<em>Older</em>")
+	check.Contains(t, getRegion(web, "/console/skills/skill?name=old&node="+ad.ID).Body,
+		"1.2.0", "notes.txt", "<em>Older</em>")
 }
 
 func TestAnyShapeOfANodesAnswerMakesAPageOfText(t *testing.T) {
@@ -173,10 +178,11 @@ func TestPagesManageAnAgentlinksServers(t *testing.T) {
 		` --dir='a b' "it's" ""`, "sources", "\r\nALIAS = KEY\r\n", "timeout", "1.5", "disabled", "yes")
 	server := added.Header.Get("Location")
 	check.Contains(t, owner.Follow(added), "The server is added")
-	check.Contains(t, b.ManageNode("GET mcp/s", nil),
-		`"command":"C:\\Program Files\\s.exe","args":["--dir=a b","it's",""],"env_from_env":{"ALIAS":"KEY"},"enabled":false,"timeout_ms":1500`)
+	check.Contains(t, b.ManageNode("GET mcp/s", nil), `"command":"C:\\Program Files\\s.exe","args":["--dir=a b",`+
+		`"it's",""],"env_from_env":{"ALIAS":"KEY"},"enabled":false,"timeout_ms":1500`)
 	check.Contains(t, getRegion(owner, server).Body, "Disabled", "Not set", `name="key" value="KEY"`)
-	check.Contains(t, owner.Submit(add, "do", "add", "name", "s", "command", "kept").Body, "already has", ">kept</textarea>")
+	check.Contains(t, owner.Submit(add, "do", "add", "name", "s", "command", "kept").Body,
+		"already has", ">kept</textarea>")
 	check.Contains(t, owner.Submit(add, "do", "add", "name", "t", "command", "say 'this").Body, "not closed")
 
 	remote := mock.NewHTTPServer(t, nil).Config
@@ -185,7 +191,8 @@ func TestPagesManageAnAgentlinksServers(t *testing.T) {
 	check.Contains(t, refused, "Each line needs", "A=B\nAuthorization=\n</textarea>")
 	web := owner.Submit(add+"&by=url", "do", "add", "name", "web", "url", remote.URL, "sources",
 		"Authorization: AUTH").Header.Get("Location")
-	shown := refused + owner.Follow(owner.Submit(web, "do", "set", "key", "AUTH", "value", "Bearer the-servers-own\r\n"))
+	shown := refused +
+		owner.Follow(owner.Submit(web, "do", "set", "key", "AUTH", "value", "Bearer the-servers-own\r\n"))
 	check.Eventually(t, "the server's tools", func() bool { return strings.Contains(b.ToolNames(), "whoami") })
 	check.Contains(t, owner.Follow(owner.Submit(web, "do", "refresh")), "listed its tools again")
 	for _, key := range []string{"KEY=planted", "planted/x", ""} {
@@ -197,13 +204,15 @@ func TestPagesManageAnAgentlinksServers(t *testing.T) {
 		unclear := owner.Submit(web, "do", "set", "key", "AUTH", "value", typed[0], "lines", typed[1])
 		unclear.Contains(t, http.StatusBadRequest, "type the value into one of the two fields")
 	}
-	check.Contains(t, owner.Follow(owner.Submit(web, "do", "set", "key", "PEM", "lines", "planted\r\nlines")), "The variable is set")
+	check.Contains(t, owner.Follow(owner.Submit(web, "do", "set", "key", "PEM", "lines", "planted\r\nlines")),
+		"The variable is set")
 	tooLong := owner.Submit(server, "do", "set", "key", "OTHER", "value", strings.Repeat("planted", 5000)).Body
 	again := getRegion(owner, html.UnescapeString(
 		regexp.MustCompile(`id="reading"[^>]* data-from="([^"]+)"`).FindStringSubmatch(tooLong)[1])).Body
 	check.Contains(t, tooLong+again, "at most 32 KiB", `name="key" value="OTHER"`)
-	check.Lacks(t, shown+tooLong+again+getRegion(owner, web).Body+getRegion(owner, list).Body+owner.Get("/console/activity").Body, "planted",
-		"the-servers-own")
+	check.Lacks(t,
+		shown+tooLong+again+getRegion(owner, web).Body+getRegion(owner, list).Body+owner.Get("/console/activity").Body,
+		"planted", "the-servers-own")
 
 	for _, page := range []string{"/console", "/console/nodes/" + n.NodeID} {
 		card := owner.Get(page).Body
@@ -219,7 +228,8 @@ func TestPagesManageAnAgentlinksServers(t *testing.T) {
 	check.Contains(t, locked, "This agentlink runs without <code>--allow-remote-manage")
 	check.Lacks(t, locked, "Add a server", "Set variable")
 	check.Lacks(t, getRegion(owner, server).Body, `value="remove"`) // the node's own "s" now hides the added one
-	owner.Submit(add, "do", "add", "name", "t", "command", "c").Contains(t, http.StatusForbidden, "--allow-remote-manage")
+	owner.Submit(add, "do", "add", "name", "t", "command", "c").Contains(t, http.StatusForbidden,
+		"--allow-remote-manage")
 	check.Contains(t, owner.Follow(owner.Submit(web, "do", "remove")), "The server is removed")
 	check.Lacks(t, b.ManageNode("GET mcp", nil), "web")
 }
@@ -298,5 +308,6 @@ func TestAPageGivesUpOnASlowNode(t *testing.T) {
 		shown.Contains(t, http.StatusServiceUnavailable, "did not answer within 50ms", "Try again")
 		check.Lacks(t, shown.Body, `id="reading" data-live`)
 	}
-	check.Contains(t, getRegion(web, "/console/nodes/"+ad.ID+"/glance?wait=yes").Body, "did not answer within 50ms", `data-live="60"`)
+	check.Contains(t, getRegion(web, "/console/nodes/"+ad.ID+"/glance?wait=yes").Body,
+		"did not answer within 50ms", `data-live="60"`)
 }

@@ -16,15 +16,24 @@ import (
 )
 
 const logRotation = `{"action":"publish","template":{"id":"rotate-logs","version":%q,"title":"Rotate and prune logs",
-	"description":"Frees a full disk without losing the last week of logs.","match":{"keywords":["logs","rotate","disk","journald"],"type":"ops","devices":["nas"]},
+	"description":"Frees a full disk without losing the last week of logs.","match":{"keywords":["logs","rotate","disk",
+		"journald"],"type":"ops","devices":["nas"]},
 	"completion_conditions":["Disk use < 80%%","Each service still writes its log"],
-	"contract":{"inputs":["The machine"],"outputs":["Space freed, by service"],"authority":["Delete logs older than a week"],"forbidden_changes":["Restarting a database"],"validation":["df -h"]},
-	"steps":[{"id":"a","title":"Find the largest logs","phase":"check"},{"id":"b","title":"Rotate and compress them","phase":"execute"},{"id":"c","title":"Measure the disk again","phase":"verify"}]}}`
+	"contract":{"inputs":["The machine"],"outputs":["Space freed, by service"],
+		"authority":["Delete logs older than a week"],"forbidden_changes":["Restarting a database"],
+		"validation":["df -h"]},
+	"steps":[{"id":"a","title":"Find the largest logs","phase":"check"},
+		{"id":"b","title":"Rotate and compress them","phase":"execute"},
+		{"id":"c","title":"Measure the disk again","phase":"verify"}]}}`
 
-const lesson = `{"operation_id":"op_00000001","expected_revision":0,"policy_version":"v1","next_state":%q,"record":{"evolution_id":"evo_%016x","title":%q,"statement":%q,
-	"type":"operational_lesson","scope":"project","project":"homelab","tags":["backup","nfs"],"support_count":1,"contradict_count":1,"evidence":[
-	{"ref":"task:t41:review:r1:fact:0","relation":"support","task_id":"t41","rationale":"The copy went to the root disk, and filled it.","recorded_at":"2026-09-01T08:00:00Z"},
-	{"ref":"task:t57:review:r2:risk:1","relation":"contradict","task_id":"t57","rationale":"With automount it was not needed.","recorded_at":"2026-09-03T08:00:00Z"}]}}`
+const lesson = `{"operation_id":"op_00000001","expected_revision":0,"policy_version":"v1","next_state":%q,
+	"record":{"evolution_id":"evo_%016x","title":%q,"statement":%q,
+	"type":"operational_lesson","scope":"project","project":"homelab","tags":["backup","nfs"],"support_count":1,
+		"contradict_count":1,"evidence":[
+	{"ref":"task:t41:review:r1:fact:0","relation":"support","task_id":"t41",
+		"rationale":"The copy went to the root disk, and filled it.","recorded_at":"2026-09-01T08:00:00Z"},
+	{"ref":"task:t57:review:r2:risk:1","relation":"contradict","task_id":"t57",
+		"rationale":"With automount it was not needed.","recorded_at":"2026-09-03T08:00:00Z"}]}}`
 
 func TestInABrowserTheOwnerUsesWhatTheFleetShares(t *testing.T) {
 	t.Parallel()
@@ -34,9 +43,10 @@ func TestInABrowserTheOwnerUsesWhatTheFleetShares(t *testing.T) {
 	}
 	d.Call("workflow_template_manage",
 		`{"action":"publish","template":{"id":"replace-disk","version":"2.0.0","title":"Replace a failing disk",`+
-			`"match":{"keywords":["disk","smart","raid"]},"completion_conditions":["The pool is healthy"],"steps":[{"id":"a","title":"Resilver","phase":"execute"}]}}`).Text(t)
-	d.Call("private_note_manage",
-		`{"action":"write","confirmed":true,"title":"Registrar","category":"accounts","summary":"Recovery codes for the domain","tags":["dns"],"content":"1111"}`).Text(t)
+			`"match":{"keywords":["disk","smart","raid"]},"completion_conditions":["The pool is healthy"],`+
+			`"steps":[{"id":"a","title":"Resilver","phase":"execute"}]}}`).Text(t)
+	d.Call("private_note_manage", `{"action":"write","confirmed":true,"title":"Registrar","category":"accounts",`+
+		`"summary":"Recovery codes for the domain","tags":["dns"],"content":"1111"}`).Text(t)
 	ad := d.NewAgentDock("studio", "")
 	d.Callback(ad.Client, "POST /internal/recall/lifecycle/transition", fmt.Sprintf(lesson, "active", 1,
 		"Mount before a backup", "Check that /mnt/nas is mounted before a backup starts."), 200)

@@ -18,9 +18,8 @@ import (
 // addLine types at the end of the editor's text.
 func addLine(tab browser.Tab, text string) {
 	tab.T.Helper()
-	browser.Run(tab,
-		chromedp.Evaluate[int](
-			`{ const area = document.querySelector("textarea"); area.selectionStart = area.value.length }`))
+	browser.Run(tab, chromedp.Evaluate[int](
+		`{ const area = document.querySelector("textarea"); area.selectionStart = area.value.length }`))
 	tab.Fill("textarea", text)
 }
 
@@ -55,7 +54,8 @@ verified_at: 2026-03-02
 ---
 # Renewing certificates
 
-The certificate of the [[proxy]] renews itself 30 days before it ends. If that fails, see [the garage](../home/house.md).
+The certificate of the [[proxy]] renews itself 30 days before it ends.
+If that fails, see [the garage](../home/house.md).
 
 ## By hand
 
@@ -76,14 +76,14 @@ func TestInABrowserTheOwnerEditsRecall(t *testing.T) {
 		"recall/docs/ops/proxy.md": "# The proxy\n\nIt serves the shop, and has its certificate from [[tls & café]].",
 		"recall/docs/ops/old-proxy.md": "---\nstatus: deprecated\n---\n# The old proxy\n\nIts certificate was " +
 			"renewed by cron.", "profile.md": "# Profile\n\nLikes short answers.",
-		"recall/docs/home/house.md": "# House\n\n" + strings.Repeat("Sweep the floor. ",
-			10) + "\n\n## Garage\n\nOil the vehicle, and renew its insurance.",
+		"recall/docs/home/house.md": "# House\n\n" +
+			strings.Repeat("Sweep the floor. ", 10) + "\n\n## Garage\n\nOil the vehicle, and renew its insurance.",
 	} {
 		d.RecallEdit("create", path, `"content":`+must.Encode(text)).Text(t)
 	}
-	d.Call("recall_write",
-		`{"target":"card","action":"create","confirmed":true,"project":"shop","card_type":"project_trap","title":"Reload, never restart",`+
-			`"content":"A restart drops the open checkouts. Send the server a HUP instead."}`).Text(t)
+	d.Call("recall_write", `{"target":"card","action":"create","confirmed":true,"project":"shop",`+
+		`"card_type":"project_trap","title":"Reload, never restart",`+
+		`"content":"A restart drops the open checkouts. Send the server a HUP instead."}`).Text(t)
 	d.InitOwner()
 
 	// A hit's link opens its document, although a sign-in comes between.
@@ -102,7 +102,8 @@ func TestInABrowserTheOwnerEditsRecall(t *testing.T) {
 	tab.Press("Save")
 	tab.Shows("What changed meanwhile", "two weeks", "is not saved yet")
 	check.Equal(t, "leaving is guarded",
-		browser.Run(tab, chromedp.Evaluate[bool](`!dispatchEvent(new Event("beforeunload", {cancelable: true}))`)), true)
+		browser.Run(tab, chromedp.Evaluate[bool](`!dispatchEvent(new Event("beforeunload", {cancelable: true}))`)),
+		true)
 	tab.Press("Merge both")
 	tab.Press("Save")
 	check.Contains(t, d.RecallRead(path), "two weeks", "Ask before Friday.")

@@ -24,7 +24,8 @@ func TestAToolsFormNeverSwitchesToAnotherNode(t *testing.T) {
 			append(more, "do", "call", "field.node_id", must.Encode(node), "field.s", "kept")...)
 	}
 	call(second.NodeID).Contains(t, http.StatusOK, "Succeeded", " selected>second")
-	web.Submit("/console/tools/echo", "do", "call", "field.node_id", "third").Contains(t, http.StatusNotFound, "is gone")
+	web.Submit("/console/tools/echo", "do", "call", "field.node_id", "third").Contains(t, http.StatusNotFound,
+		"is gone")
 	call(first.NodeID, "more", `{"node_id":"second"}`).Contains(t, http.StatusBadRequest, "Give it once")
 
 	b.ChangeNode("second", fleet.Change{Enabled: new(false)})

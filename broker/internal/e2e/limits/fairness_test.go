@@ -50,7 +50,8 @@ func withPadding(size int) string { return `{"node_id":"n","pad":"` + strings.Re
 
 // leaveUnread starts a call whose answer nobody reads, until the test ends.
 func leaveUnread(c testbed.Client, tool, arguments string) {
-	body := testbed.RPC("1", "tools/call", fmt.Sprintf(`{"name":%q,"arguments":%s,%s}`, tool, arguments, testbed.ModernMeta))
+	body := testbed.RPC("1",
+		"tools/call", fmt.Sprintf(`{"name":%q,"arguments":%s,%s}`, tool, arguments, testbed.ModernMeta))
 	done := testbed.Async(func() error {
 		resp, err := c.Open(c.T.Context(), http.MethodPost, "/mcp", body, testbed.ModernHeaders("tools/call", tool)...)
 		if err != nil {
@@ -70,7 +71,8 @@ func TestOneTokensSlowCallsLeaveANodeOpenToOthers(t *testing.T) {
 			b := testbed.NewBroker(t)
 			g := mock.NewGate()
 			if kind == "agentlink" {
-				b.NewNode("n", testbed.WithTools(mock.Renamed(g.Tool(), "echo", true), mock.Renamed(mock.Echo, "task_manage", false)))
+				b.NewNode("n", testbed.WithTools(mock.Renamed(g.Tool(), "echo", true),
+					mock.Renamed(mock.Echo, "task_manage", false)))
 			} else {
 				ad := b.NewAgentDock("n")
 				ad.Tools["echo"] = testbed.Gated(g, ad.Tools["echo"])

@@ -122,8 +122,8 @@ func TestListsOfTinyValuesAreRefusedBeforeTheyAreDecoded(t *testing.T) {
 	}
 
 	b.NewNode("m", testbed.WithTools(mock.Mirror))
-	b.Call("mirror", `{"node_id":"m","result":`+must.Encode(`{"content":`+many("1")+`}`)+`}`).Fails(t, "RESULT_TOO_LARGE",
-		"262144 items")
+	b.Call("mirror", `{"node_id":"m","result":`+must.Encode(`{"content":`+many("1")+`}`)+`}`).Fails(t,
+		"RESULT_TOO_LARGE", "262144 items")
 	b.Call("fleet_call", `{"tool":"mirror","nodes":`+many(`""`)+`}`).Fails(t, "INVALID_ARGUMENT", "10000")
 }
 

@@ -68,7 +68,8 @@ func TestResultLimit(t *testing.T) {
 	config.Tools = []agentlink.Tool{sized}
 	withBystander(t, func(b *testbed.Broker) {
 		resp := b.PostMCP(testbed.ToolCall("1", "sized", fmt.Sprintf(`{"size":%d,"node_id":"n"}`, 32<<20)))
-		check.Equal(t, "at the limit", len(strings.TrimSpace(resp.Body)), 32<<20+len(`{"jsonrpc":"2.0","id":1,"result":}`))
+		check.Equal(t, "at the limit",
+			len(strings.TrimSpace(resp.Body)), 32<<20+len(`{"jsonrpc":"2.0","id":1,"result":}`))
 		b.Call("sized", fmt.Sprintf(`{"size":%d,"node_id":"n"}`, 32<<20+1)).Fails(t, "RESULT_TOO_LARGE", "The call ran",
 			"33554432")
 

@@ -55,8 +55,8 @@ func TestRequestsPastTheMemoryAreRefused(t *testing.T) {
 	}
 	holder := b.CallAsync("wait", withPadding(medium))
 	check.Receive(t, g.Started)
-	b.WithToken(testbed.APIToken).Do(http.MethodPost, "/v1/tools/sized/call", withPadding(medium)).Equals(t, http.StatusOK,
-		`{"content":[{"type":"text","text":"71690"}],"pad":""}`+"\n")
+	b.WithToken(testbed.APIToken).Do(http.MethodPost, "/v1/tools/sized/call", withPadding(medium)).Equals(t,
+		http.StatusOK, `{"content":[{"type":"text","text":"71690"}],"pad":""}`+"\n")
 	stop := sendSlowly(separateConnection(b, ""), "/alpha/copy", medium) // a second holder takes the rest
 	for name, try := range endpoints {
 		check.Equal(t, name, try(), http.StatusTooManyRequests)
@@ -103,8 +103,8 @@ func TestAPluginsBodyWithoutALengthReservesMemoryAsItGrows(t *testing.T) {
 func exhaustMemory(b *testbed.Broker) (release func()) {
 	b.NewNode("hog", testbed.WithTools(sized))
 	c := separateConnection(b, b.Token)
-	resp := must.Get(c.Open(b.T.Context(), http.MethodPost, "/mcp",
-		testbed.ToolCall("1", "sized", fmt.Sprintf(`{"size":%d,"node_id":"hog"}`, large)))) //nolint:bodyclose // release does
+	resp := must.Get(c.Open(b.T.Context(), http.MethodPost, "/mcp", testbed.ToolCall("1",
+		"sized", fmt.Sprintf(`{"size":%d,"node_id":"hog"}`, large)))) //nolint:bodyclose // release does
 	// more than any signs of life before it
 	must.Get(io.ReadFull(resp.Body, make([]byte, 1<<10)))
 	return func() { must.Do(resp.Body.Close()) }

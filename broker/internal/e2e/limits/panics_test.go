@@ -64,7 +64,8 @@ func TestAPanicEndsOnlyTheLinkOrRequestThatRaisedIt(t *testing.T) {
 	b.Call("echo", `{"node_id":"dock"}`).Text(t)
 
 	crashing("node paired", func() {
-		body := must.Encode(wire.PairRequest{Code: b.NewPairingCode().Code, DeviceID: "device_0123456789", Name: "late"})
+		body := must.Encode(
+			wire.PairRequest{Code: b.NewPairingCode().Code, DeviceID: "device_0123456789", Name: "late"})
 		resp := b.WithToken("").Do(http.MethodPost, wire.PairPath, body)
 		check.Equal(t, "status", resp.Status, http.StatusInternalServerError)
 		check.Contains(t, b.Log.String(), `"error_id":"`+errorID.FindString(resp.Body)+`"`)
@@ -74,11 +75,12 @@ func TestAPanicEndsOnlyTheLinkOrRequestThatRaisedIt(t *testing.T) {
 	conn = must.Get(b.OpenLink(b.Pair("garbled", b.URL).Token, 1, "u"))
 	crashing("internal error", func() {
 		batch := testbed.Async(func() testbed.Response {
-			return b.PostMCP("[" + testbed.ToolCall("1", "u", `{"node_id":"garbled"}`) + "," + testbed.ToolCall("2", "echo",
-				`{"node_id":"n","a":1}`) + "]")
+			return b.PostMCP("[" + testbed.ToolCall("1", "u", `{"node_id":"garbled"}`) +
+				"," + testbed.ToolCall("2", "echo", `{"node_id":"n","a":1}`) + "]")
 		})
 		conn.Send(wire.Frame{Kind: wire.KindFailure, ID: testbed.NextCall(conn), Payload: mcp.Raw("[")})
-		check.Contains(t, check.Receive(t, batch).Body, "INTERNAL: Something crashed", string(agentlink.Text(`{"a":1}`)))
+		check.Contains(t, check.Receive(t, batch).Body,
+			"INTERNAL: Something crashed", string(agentlink.Text(`{"a":1}`)))
 	})
 
 	g.Release()

@@ -37,13 +37,15 @@ func TestOneCallerCannotTakeAllOfAPluginsCallsOrRequests(t *testing.T) {
 	}
 	for count := step; count < limit; count += step {
 		begin(step)
-		check.Eventually(t, "what is open", func() bool { return b.CallAlpha("waits").Text(t) == fmt.Sprint(2*count, " 0") })
+		check.Eventually(t,
+			"what is open", func() bool { return b.CallAlpha("waits").Text(t) == fmt.Sprint(2*count, " 0") })
 	}
 	begin(step + 1)
 	check.Contains(t, check.Receive(t, calls).Body, "RATE_LIMITED", "has 4096 ")
 	check.Contains(t, check.Receive(t, requests).Body, "RATE_LIMITED", "has 4096 ")
 	b.CallAlpha("apply", "put k v").Text(t)
-	check.Equal(t, "the owner's request", b.WithToken(testbed.APIToken).Get("/alpha/owner/x").Status, http.StatusAccepted)
+	check.Equal(t, "the owner's request",
+		b.WithToken(testbed.APIToken).Get("/alpha/owner/x").Status, http.StatusAccepted)
 
 	leave()
 	check.Eventually(t, "its share again", func() bool { return greedy.CallAlpha("whoami").Succeeded() })

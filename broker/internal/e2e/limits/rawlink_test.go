@@ -50,8 +50,8 @@ func (l rawLink) next(kind wire.Kind) uint64 {
 }
 
 func (l rawLink) handshake(tool string) {
-	l.send(wire.KindHello, 0,
-		[]byte(`{"version":1,"boot":"b","generation":1,"manifest":{"servers":[{"name":"fake","status":"ready","tools":[`+
+	l.send(wire.KindHello, 0, []byte(
+		`{"version":1,"boot":"b","generation":1,"manifest":{"servers":[{"name":"fake","status":"ready","tools":[`+
 			mock.Definition(tool)+`]}]}}`))
 	l.next(wire.KindWelcome)
 }

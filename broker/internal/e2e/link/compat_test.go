@@ -60,8 +60,9 @@ func newCountingServer(t *testing.T) *countingServer {
 		}
 		return mock.TextResult(string(r.Params.Arguments)), nil
 	})
-	listener := httptest.NewServer(sdk.NewStreamableHTTPHandler(func(*http.Request) *sdk.Server { return server },
-		&sdk.StreamableHTTPOptions{Stateless: true}))
+	listener := httptest.NewServer(sdk.NewStreamableHTTPHandler(func(*http.Request) *sdk.Server {
+		return server
+	}, &sdk.StreamableHTTPOptions{Stateless: true}))
 	t.Cleanup(listener.Close)
 	s.url = listener.URL
 	return s

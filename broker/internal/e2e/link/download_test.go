@@ -105,8 +105,8 @@ func TestBadLinksGetTheirStatus(t *testing.T) {
 	other := testbed.NewBroker(t)
 	check.Equal(t, "another broker", other.Get(strings.TrimPrefix(link, b.URL)).Status, 404)
 
-	brief := must.Decode[testbed.PublishedFile](b.Call("file_publish",
-		`{"node_id":"n","path":"file.txt","retention_seconds":2}`).Text(t))
+	brief := must.Decode[testbed.PublishedFile](
+		b.Call("file_publish", `{"node_id":"n","path":"file.txt","retention_seconds":2}`).Text(t))
 	check.Eventually(t, "expiry", func() bool { return b.Get(brief.URL).Status == 410 })
 	check.Eventually(t, "the snapshot's removal", func() bool {
 		return len(must.Get(filepath.Glob(filepath.Join(n.Config.StateDir, "published", brief.ID+"*")))) == 0
@@ -148,8 +148,8 @@ func TestADamagedSnapshotSendsNoWrongByte(t *testing.T) {
 }
 
 func describeFile(id, content string) string {
-	return fmt.Sprintf(
-		`{"content":[],"structuredContent":{"artifact_id":%q,"filename":"../x","size_bytes":%d,"sha256":"%x","expires_at":%q,"url":"http://own"}}`,
+	return fmt.Sprintf(`{"content":[],"structuredContent":{"artifact_id":%q,"filename":"../x","size_bytes":%d,`+
+		`"sha256":"%x","expires_at":%q,"url":"http://own"}}`,
 		id, len(content), sha256.Sum256([]byte(content)), time.Now().Add(time.Hour).Format(time.RFC3339))
 }
 
@@ -201,7 +201,9 @@ func TestStalledDownloadsHarmNothingElse(t *testing.T) {
 		_, data := b.NewNodeWithFile(b.URL, "f", testbed.StallSize, mock.Echo, g.Tool())
 		link := b.Publish("f").URL
 		slow := b.CallAsync("wait", `{"node_id":"n"}`)
-		stalled := []*http.Response{b.StallDownload(link), b.StallDownload(link)} //nolint:bodyclose // stall closes them
+		stalled := []*http.Response{
+			b.StallDownload(link), b.StallDownload(link),
+		} //nolint:bodyclose // stall closes them
 
 		b.Call("echo", `{"node_id":"n"}`).Text(t)
 		b.Get(link).Equals(t, 200, data)

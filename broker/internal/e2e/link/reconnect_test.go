@@ -335,7 +335,8 @@ func TestDisablingClosesALinkDuringItsHandshake(t *testing.T) {
 func TestBadHellosAreRefused(t *testing.T) {
 	testbed.OverEachTransport(t, func(t *testing.T, b *testbed.Broker) {
 		token := b.Pair("n", b.URL).Token
-		check.Contains(t, fmt.Sprint(testbed.SendHello(must.Get(b.DialLink(token)), wire.Version+1, 1)), "VERSION_MISMATCH", "Upgrade nexusd")
+		check.Contains(t, fmt.Sprint(testbed.SendHello(must.Get(b.DialLink(token)), wire.Version+1, 1)),
+			"VERSION_MISMATCH", "Upgrade nexusd")
 		b.Log.Await(t, "VERSION_MISMATCH")
 
 		current := must.Get(b.OpenLink(token, 2, "t"))

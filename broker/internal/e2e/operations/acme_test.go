@@ -91,7 +91,8 @@ func startDNS(t *testing.T) string {
 
 // client trusts only the CA, and finds the domain on loopback.
 func (p *pebble) client(t *testing.T, token string) testbed.Client {
-	c := testbed.Client{T: t, HTTP: testbed.NewHTTPClient(t, p.rootPEM), URL: "https://" + strings.Replace(p.address, "127.0.0.1", domain, 1), Token: token}
+	c := testbed.Client{T: t, HTTP: testbed.NewHTTPClient(t, p.rootPEM),
+		URL: "https://" + strings.Replace(p.address, "127.0.0.1", domain, 1), Token: token}
 	c.HTTP.Transport.(*http.Transport).DialContext = func(ctx context.Context, network, _ string) (net.Conn, error) {
 		return new(net.Dialer).DialContext(ctx, network, p.address)
 	}
@@ -149,8 +150,10 @@ func TestACertificateFromACMEServesAClientAndANode(t *testing.T) {
 	scraped := m.Sh(`cd "$NEXUS_DATA_DIR/run" && curl -sSf --unix-socket nexusd.sock http://localhost/metrics`)
 	check.Contains(t, scraped, `nexusd_certificate_expiry_timestamp_seconds{source="acme"}`)
 
-	redirect := testbed.Client{T: t, HTTP: testbed.NewHTTPClient(t, nil), URL: p.plainURL}.Get("/mcp?a=b", "Host", "elsewhere.example")
-	check.Equal(t, "redirect", fmt.Sprint(redirect.Status, " ", redirect.Header.Get("Location")), "308 "+c.URL+"/mcp?a=b")
+	redirect := testbed.Client{T: t, HTTP: testbed.NewHTTPClient(t, nil), URL: p.plainURL}.Get("/mcp?a=b",
+		"Host", "elsewhere.example")
+	check.Equal(t, "redirect",
+		fmt.Sprint(redirect.Status, " ", redirect.Header.Get("Location")), "308 "+c.URL+"/mcp?a=b")
 
 	// The node finds the domain through its proxy variable, and trusts the CA as a system root.
 	m.Env = append(m.Env, "HTTPS_PROXY="+proxy, "SSL_CERT_FILE="+p.rootFile)
@@ -160,7 +163,8 @@ func TestACertificateFromACMEServesAClientAndANode(t *testing.T) {
 	check.Contains(t, node.Output.String(), "QUIC would go around it")
 	check.Equal(t, "connections through the proxy", tunnels.Load() >= 2, true)
 	session := c.SDKSession("2026-07-28", nil)
-	check.Contains(t, testbed.SDKText(t, session, &sdk.CallToolParams{Name: "whoami", Arguments: map[string]any{"node_id": "n"}}),
+	check.Contains(t,
+		testbed.SDKText(t, session, &sdk.CallToolParams{Name: "whoami", Arguments: map[string]any{"node_id": "n"}}),
 		"2026-07-28")
 
 	serial := p.serial()

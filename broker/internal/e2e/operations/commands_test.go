@@ -24,8 +24,8 @@ func TestDemoPrintsACurlLineThatWorks(t *testing.T) {
 	curl := demo.Find(t, `(curl .*)`)
 	check.Contains(t, demo.Output.String(), "MCP URL  http://127.0.0.1:", `"mcpServers"`, "Token    nxm_")
 	check.Contains(t, m.Sh(curl), "Hello from the other end of the tunnel.")
-	link := must.Decode[testbed.PublishedFile](string(must.Decode[testbed.CallResult](m.Sh(strings.Replace(curl, "read_file", "file_publish", 1))).
-		Result.StructuredContent)).URL
+	link := must.Decode[testbed.PublishedFile](string(must.Decode[testbed.CallResult](
+		m.Sh(strings.Replace(curl, "read_file", "file_publish", 1))).Result.StructuredContent)).URL
 	check.Equal(t, "download", m.Sh("curl -sO "+link+" && cat hello.txt"), "Hello from the other end of the tunnel.\n")
 	check.Contains(t, m.Sh("nexusd node list --data-dir "+dataDir), "demo", "online")
 	enter := "curl -sL -b no-cookies-yet '" + demo.Find(t, `Console  (\S+)`) + "'"
@@ -59,16 +59,19 @@ func TestANewUsersFirstHour(t *testing.T) {
 	check.Contains(t, m.Sh("agentlink status --json"), `"online": true`)
 	check.Contains(t, m.Sh("nexusd node list --json"), `"id": "node_`, `"name": "laptop"`, `"enabled": true`,
 		`"transport": "tcp"`)
-	check.Equal(t, "a warning for root only", strings.Contains(node.Output.String(), "running as root"), os.Geteuid() == 0)
-	m.NewClient(address, m.NewToken("all")).
-		AwaitTools(testbed.WithBundledTools("agentdock_context count file_publish grow hang hangs list_dir read_file whoami"))
+	check.Equal(t, "a warning for root only",
+		strings.Contains(node.Output.String(), "running as root"), os.Geteuid() == 0)
+	m.NewClient(address, m.NewToken("all")).AwaitTools(
+		testbed.WithBundledTools("agentdock_context count file_publish grow hang hangs list_dir read_file whoami"))
 
 	check.Contains(t, m.Sh(`echo '{"node_id":"laptop"}' | nexusd call list_dir -`), `"name": "a.bin"`)
-	check.Contains(t, m.ShFails(`nexusd call read_file '{"node_id":"laptop","path":"mcp.json"}'`), "private to agentlink")
+	check.Contains(t, m.ShFails(`nexusd call read_file '{"node_id":"laptop","path":"mcp.json"}'`),
+		"private to agentlink")
 	check.Contains(t, m.ShFails(`nexusd call read_file '{node_id:laptop}'`), "must be a JSON object")
-	link := must.Decode[testbed.PublishedFile](m.Sh(`nexusd call file_publish '{"node_id":"laptop","path":"a.bin"}'`)).URL
-	m.Sh(fmt.Sprintf(
-		`head -c 300001 files/a.bin > a.bin && curl -sSf --cacert "$NEXUS_DATA_DIR/tls/ca.pem" -C - -O %s && cmp a.bin files/a.bin`, link))
+	link := must.Decode[testbed.PublishedFile](
+		m.Sh(`nexusd call file_publish '{"node_id":"laptop","path":"a.bin"}'`)).URL
+	m.Sh(fmt.Sprintf(`head -c 300001 files/a.bin > a.bin && `+
+		`curl -sSf --cacert "$NEXUS_DATA_DIR/tls/ca.pem" -C - -O %s && cmp a.bin files/a.bin`, link))
 
 	m.Sh("nexusd node rename laptop desk && nexusd node tag desk home")
 	reader := m.NewClient(address,
@@ -113,7 +116,8 @@ func TestTokensAndPairingsSurviveSIGKILL(t *testing.T) {
 	m.Sh(unspent + " --state-dir second")
 
 	hanging := kept.CallAsync("hang", `{"node_id":"n"}`)
-	check.Eventually(t, "the call to start", func() bool { return kept.Call("hangs", `{"node_id":"n"}`).Text(t) == "1 0" })
+	check.Eventually(t,
+		"the call to start", func() bool { return kept.Call("hangs", `{"node_id":"n"}`).Text(t) == "1 0" })
 	node.Stop(syscall.SIGKILL)
 	m.Start("agentlink run -- " + mock.ServerCommand())
 	check.Receive(t, hanging).Fails(t, "OUTCOME_UNKNOWN", "restarted")
@@ -174,7 +178,8 @@ func TestMistakesGetAClearMessage(t *testing.T) {
 	} {
 		check.Contains(t, script+": "+m.ShFails(script), want)
 	}
-	check.Equal(t, "socket's mode", must.Get(os.Stat(filepath.Join(m.DataDir, "run", "nexusd.sock"))).Mode().Perm(), 0o600)
+	check.Equal(t, "socket's mode",
+		must.Get(os.Stat(filepath.Join(m.DataDir, "run", "nexusd.sock"))).Mode().Perm(), 0o600)
 	check.Equal(t, "data directory's mode", must.Get(os.Stat(m.DataDir)).Mode().Perm(), 0o700)
 
 	node := m.Start("agentlink run")

@@ -32,7 +32,7 @@ import (
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-// shortWait is for a fault that shows as silence. A test that waits only this long ignores every other check that waits.
+// shortWait is for a fault that shows as silence. A test that uses it ignores every other check that waits.
 const shortWait = 100 * time.Millisecond
 
 func runDoctor(b *testbed.Broker, wait time.Duration) (report diag.Report) {
@@ -71,7 +71,8 @@ func TestTheDoctorCallsEachKindOfNodeAndRunsNoTool(t *testing.T) {
 	check.Contains(t, reported(report, "nodes"), "3 of 3 nodes answered")
 	check.Contains(t, reported(report, "clock"), "2 nodes")
 	check.Contains(t, reported(report, "proxy"), "directly")
-	check.Equal(t, "the AgentDock's request", check.Receive(t, asked), `{"method":"GET","path":"/internal/runtime/status"}`)
+	check.Equal(t, "the AgentDock's request",
+		check.Receive(t, asked), `{"method":"GET","path":"/internal/runtime/status"}`)
 	check.Equal(t, "tools run", len(g.Started)+int(ad.Runs.Load()), 0)
 	check.Equal(t, "records", len(b.AuditRecords("action=doctor"))+len(b.AuditRecords("action=node.request")), 2)
 	check.Contains(t, fmt.Sprint(b.TryManage(http.MethodPost, "/v1/doctor", api.DoctorRequest{WaitMS: 1e9}, nil)),
@@ -143,7 +144,8 @@ func TestTheDoctorNamesEachFaultOfAProxy(t *testing.T) {
 	b.fault.Store(&proxyFault{answer: func(w http.ResponseWriter, r *http.Request, broker http.Handler) {
 		broker.ServeHTTP(unflushed{w}, r)
 	}})
-	check.Contains(t, reported(runDoctor(b.Broker, shortWait), "streams"), "fail: An event is held back", "proxy_buffering off")
+	check.Contains(t, reported(runDoctor(b.Broker, shortWait), "streams"),
+		"fail: An event is held back", "proxy_buffering off")
 }
 
 func TestTheDoctorChecksTrustedProxies(t *testing.T) {
@@ -223,17 +225,17 @@ func TestTheDoctorGroupsNodesByTheirProblem(t *testing.T) {
 	check.Eventually(t, "a server that is down", func() bool {
 		return strings.Contains(must.Encode(b.NodeInfo("broken").Servers), "no such file")
 	})
-	(&testbed.Node{Broker: b, Log: check.NewTranscript(t, "copy")}).Start(agentlink.Config{StateDir: broken.Config.StateDir}).
-		Log.Await(t, "DUPLICATE_IDENTITY")
-	b.NewNode("odd",
-		testbed.WithTools(mock.Echo, agentlink.Tool{Name: "bad", InputSchema: mcp.Raw(`{"type":"array"}`), Handler: mock.Echo.Handler}))
+	(&testbed.Node{
+		Broker: b, Log: check.NewTranscript(t, "copy"),
+	}).Start(agentlink.Config{StateDir: broken.Config.StateDir}).Log.Await(t, "DUPLICATE_IDENTITY")
+	b.NewNode("odd", testbed.WithTools(mock.Echo,
+		agentlink.Tool{Name: "bad", InputSchema: mcp.Raw(`{"type":"array"}`), Handler: mock.Echo.Handler}))
 	connectAgentDock(b, "old", func(context.Context, string) any {
 		return testbed.AgentDockError{Code: "NOT_FOUND", Category: "not_found"}
 	})
 	report := runDoctor(b, check.Timeout)
 	check.Contains(t, reported(report, "nodes"), "ok: 2 of 5 nodes answered", "warn: Offline: never.",
-		"warn: Offline, after losing the link: cut-off.",
-		`is down: broken ("gone"`,
+		"warn: Offline, after losing the link: cut-off.", `is down: broken ("gone"`,
 		"share the identity of: broken.", `set aside: odd ("bad"`, "not taking this call: old")
 	check.Lacks(t, reported(report, "nodes"), "disabled", "fail:")
 
@@ -286,7 +288,8 @@ func TestTheDoctorTellsWhoseClockIsWrong(t *testing.T) {
 		}))
 		must.Do(db.Close())
 	})
-	check.Contains(t, reported(runDoctor(b, check.Timeout), "clock"), "warn: The clock has gone back", "3 days from now")
+	check.Contains(t, reported(runDoctor(b, check.Timeout), "clock"),
+		"warn: The clock has gone back", "3 days from now")
 	b.NewNode("right", testbed.WithTools(mock.Echo))
 	newSkewedNode(b, "fast", 5*time.Hour)
 	check.Contains(t, reported(runDoctor(b, check.Timeout), "clock"),
@@ -302,7 +305,8 @@ func TestTheDoctorSeesAPluginCrashAndFillUp(t *testing.T) {
 		c.Limits.PluginBytes = 10_000
 	})
 	broken := filepath.Join(t.TempDir(), "broken")
-	check.Equal(t, "install", b.TryInstallProgram(testbed.FixtureScript(testbed.Alpha, "if [ -e "+broken+" ]; then exit 7; fi")), "")
+	check.Equal(t, "install",
+		b.TryInstallProgram(testbed.FixtureScript(testbed.Alpha, "if [ -e "+broken+" ]; then exit 7; fi")), "")
 	check.Equal(t, "at first", reported(runDoctor(b, check.Timeout), "plugins"), "ok: Running: alpha. \n")
 	b.CallAlpha("apply", "put key "+strings.Repeat("x", 9_200)).Text(t)
 	check.Contains(t, reported(runDoctor(b, check.Timeout), "plugins"), "warn: alpha stores", "--plugin-quota")
@@ -324,15 +328,19 @@ func TestTheDoctorHelpsWhileNoBrokerRuns(t *testing.T) {
 	examine := func(flags string) diag.Report {
 		return must.Decode[diag.Report](m.ShFails("nexusd doctor --json " + flags))
 	}
-	check.Contains(t, m.ShFails("nexusd doctor"), "FAIL  broker", "No broker has ever run", "Fix: Start it", "Failures: 1.")
+	check.Contains(t, m.ShFails("nexusd doctor"),
+		"FAIL  broker", "No broker has ever run", "Fix: Start it", "Failures: 1.")
 	_, err := os.Stat(m.DataDir)
 	check.Equal(t, "nothing was made", os.IsNotExist(err), true)
 	check.Contains(t, m.ShFails("nexusd doctor --wait 0"), "--wait is 0s")
-	check.Contains(t, reported(examine("--listen "+taken.Addr().String()), "listen"), "fail: ", "address already in use")
+	check.Contains(t, reported(examine("--listen "+taken.Addr().String()), "listen"),
+		"fail: ", "address already in use")
 	check.Contains(t, reported(examine("--public-url https://a.test/path"), "settings"), "fail: ", "no path")
 	cert, key := saveCertificate(t.TempDir(), certificateFor(domain, -90*day, -3*day, nil))
-	check.Contains(t, reported(examine("--tls-cert "+cert+" --tls-key "+key), "certificate"), "fail: The certificate expired")
-	check.Contains(t, reported(examine("--tls-cert "+cert+" --tls-key "+cert), "certificate"), "fail: ", "matching pair")
+	check.Contains(t, reported(examine("--tls-cert "+cert+" --tls-key "+key), "certificate"),
+		"fail: The certificate expired")
+	check.Contains(t, reported(examine("--tls-cert "+cert+" --tls-key "+cert), "certificate"),
+		"fail: ", "matching pair")
 
 	b := testbed.NewBroker(t, func(c *broker.Config) { c.DataDir = m.DataDir })
 	check.Contains(t, m.Sh("nexusd doctor --wait 1m"), "ok    public-url", "WARN  nodes", "Failures: 0.")
@@ -344,5 +352,6 @@ func TestTheDoctorHelpsWhileNoBrokerRuns(t *testing.T) {
 	check.Equal(t, "stopped", problems(t, examine(""), "disk"), "fail broker")
 	must.Do(os.Remove(filepath.Join(m.DataDir, "sealing.key")))
 	must.Do(os.Chtimes(filepath.Join(m.DataDir, "db", "MANIFEST"), time.Time{}, time.Now().Add(3*day)))
-	check.Contains(t, must.Encode(examine("")), "No broker is running", "without sealing.key", "The clock has gone back")
+	check.Contains(t, must.Encode(examine("")),
+		"No broker is running", "without sealing.key", "The clock has gone back")
 }

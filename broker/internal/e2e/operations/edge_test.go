@@ -37,7 +37,8 @@ func TestHostAndOriginAreChecked(t *testing.T) {
 		"Origin http://localhost:6274 Host nexus.example.com": 403,
 	} {
 		check.Equal(t, headers, b.PostMCP(testbed.RPC("1", "ping", "{}"), strings.Fields(headers)...).Status, status)
-		check.Equal(t, headers+" on /v1", b.WithToken(testbed.APIToken).Get("/v1/nodes", strings.Fields(headers)...).Status, status)
+		check.Equal(t, headers+" on /v1",
+			b.WithToken(testbed.APIToken).Get("/v1/nodes", strings.Fields(headers)...).Status, status)
 	}
 	for _, name := range []string{"nexus.example.com", "localhost", "::1"} {
 		config := &tls.Config{ServerName: name, RootCAs: b.RootCAs()}
@@ -59,7 +60,8 @@ func TestForwardedHeadersCountOnlyFromTrustedProxies(t *testing.T) {
 	check.Equal(t, "a foreign host through it", b.Get("/healthz", "X-Forwarded-Host", "evil.example").Status, 403)
 
 	guess := func(forwarded string) int {
-		return b.Do(http.MethodPost, "/v1/nodes/pair", testbed.PairRequest("guess", "x"), "X-Forwarded-For", forwarded).Status
+		return b.Do(http.MethodPost,
+			"/v1/nodes/pair", testbed.PairRequest("guess", "x"), "X-Forwarded-For", forwarded).Status
 	}
 	forged := 0
 	check.Eventually(t, "the client to be limited, whatever it puts on the left", func() bool {

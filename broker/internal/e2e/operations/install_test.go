@@ -36,7 +36,8 @@ func TestABrokerNeedsOnlyItsDataDirectory(t *testing.T) {
 	server, _ := m.Serve("--self-signed --listen 127.0.0.1:0")
 	check.Eventually(t, "the health check to pass", func() bool { return m.Command("nexusd health").Run() == nil })
 	check.Contains(t, m.Sh(`nexusd call recall_search '{"query":"anything"}'`), "anything")
-	check.Equal(t, "plugins have their sockets there", len(must.Get(filepath.Glob(dir+"/run/plugins/*/plugin*"))) > 0, true)
+	check.Equal(t, "plugins have their sockets there",
+		len(must.Get(filepath.Glob(dir+"/run/plugins/*/plugin*"))) > 0, true)
 	check.Equal(t, "the folder is no link", must.Get(os.Lstat(dir+"/run/plugins")).IsDir(), true)
 	check.Equal(t, "what a crash left", len(must.Get(filepath.Glob(stale))), 0)
 	check.Equal(t, "exit status", server.Stop(syscall.SIGTERM), 0)
@@ -53,7 +54,8 @@ func newUserHome(t *testing.T) userHome {
 	u := userHome{testbed.NewMachine(t), shortDir(t)}
 	u.StateDir = filepath.Join(u.home, "state")
 	u.Sh(`mkdir bin 'my 100% files' && echo hello > 'my 100% files/a.txt' && cp "$(command -v agentlink)" bin/ &&
-		printf '#!/bin/sh\necho "$*" >> ~/calls\n' > bin/systemctl && printf '#!/bin/sh\nexit 1\n' > bin/loginctl && chmod 755 bin/*`)
+		printf '#!/bin/sh\necho "$*" >> ~/calls\n' > bin/systemctl &&
+		printf '#!/bin/sh\nexit 1\n' > bin/loginctl && chmod 755 bin/*`)
 	u.Env = []string{"HOME=" + u.home, "PATH=" + u.home + "/bin:relative:/usr/bin:/bin"}
 	if os.Geteuid() == 0 {
 		check.Contains(t, u.ShFails("agentlink service install"), "root's rights", "--user")
@@ -83,11 +85,12 @@ func TestAUsersServiceDoesWhatRunWould(t *testing.T) {
 	}
 	u.Sh("test ! -e calls -a ! -e .config/systemd")
 
-	u.Sh(`printf '#!/bin/sh\nprintf "[%%s]" "$PWD" "$KEY" "$KEPT" "$OTHER" "$@" > ~/seen.new; mv ~/seen.new ~/seen; cat' > bin/server && chmod 755 bin/server &&
+	u.Sh(`printf '#!/bin/sh\nprintf "[%%s]" "$PWD" "$KEY" "$KEPT" "$OTHER" "$@" > ~/seen.new; ` +
+		`mv ~/seen.new ~/seen; cat' > bin/server &&
+		chmod 755 bin/server &&
 		echo '{"mcpServers": {"s": {"command": "server", "args": ["a b"], "env": {"KEY": "${TOKEN}"}}}}' > mcp.json`)
-	check.Contains(t,
-		u.Sh(`TOKEN=t0ken KEPT=k3pt OTHER=o AGENTLINK_SHARE='my 100% files' agentlink service install --mcp-config '~/mcp.json' --keep-env KEPT`),
-		"started it as you", "sudo loginctl enable-linger")
+	check.Contains(t, u.Sh(`TOKEN=t0ken KEPT=k3pt OTHER=o AGENTLINK_SHARE='my 100% files' agentlink service install `+
+		`--mcp-config '~/mcp.json' --keep-env KEPT`), "started it as you", "sudo loginctl enable-linger")
 	check.Contains(t, u.Sh("cat calls"), "--user enable agentlink.service\n--user restart agentlink.service\n")
 	unit := u.Sh("cat .config/systemd/user/agentlink.service")
 	check.Lacks(t, unit, "t0ken", "k3pt", "User=")
@@ -108,7 +111,8 @@ func TestAUsersServiceDoesWhatRunWould(t *testing.T) {
 	check.Equal(t, "exit status", node.Stop(syscall.SIGTERM), 0)
 
 	check.Contains(t, u.Sh("agentlink service uninstall && cat calls"), "--user disable --now agentlink.service")
-	check.Equal(t, "what is left", u.Sh("ls .config/agentlink; ls .config/systemd/user"), "identity.json\nrunning.lock\n")
+	check.Equal(t, "what is left",
+		u.Sh("ls .config/agentlink; ls .config/systemd/user"), "identity.json\nrunning.lock\n")
 	check.Contains(t, u.ShFails("agentlink service uninstall"), "there is no")
 }
 
@@ -126,5 +130,7 @@ func TestTheEmbeddingExamplePairsAndServes(t *testing.T) {
 	m.Start("embedded-node")
 	check.Eventually(t, "a call", func() bool { return b.Call("greet", `{"node_id":"n","name":"Ada"}`).Succeeded() })
 	check.Contains(t, b.Call("greet", `{"node_id":"n","name":"Ada"}`).Text(t), "Hello, Ada")
-	check.Contains(t, b.Get(must.Decode[testbed.PublishedFile](b.Call("goroutine_dump", `{"node_id":"n"}`).Text(t)).URL).Body, "goroutine")
+	check.Contains(t,
+		b.Get(must.Decode[testbed.PublishedFile](b.Call("goroutine_dump", `{"node_id":"n"}`).Text(t)).URL).Body,
+		"goroutine")
 }

@@ -47,7 +47,9 @@ func TestMetricsCountWhatHappensInSeriesThatDoNotGrow(t *testing.T) {
 
 	b.NewNode("planted-node", testbed.WithTools(mock.Renamed(mock.Echo, "planted_tool", false), mock.Mirror))
 	ad := b.NewAgentDock("planted-dock")
-	ad.Operations["tool.call"] = func(context.Context, string) any { return testbed.AgentDockError{Code: "PLANTED_CODE"} }
+	ad.Operations["tool.call"] = func(context.Context, string) any {
+		return testbed.AgentDockError{Code: "PLANTED_CODE"}
+	}
 	ad.Connect()
 	b.NewNodeWithFile(b.URL, "f", 1000)
 	b.Pair("planted-away", b.URL)
@@ -63,8 +65,8 @@ func TestMetricsCountWhatHappensInSeriesThatDoNotGrow(t *testing.T) {
 	b.Call("echo", `{"node_id":"planted-dock"}`)
 	b.Call("agentdock_context", "{}").Text(t)
 	check.Equal(t, "download", b.Get(b.Publish("f").URL).Status, 200)
-	held := b.ScopedToken("planted-token", authz.ScopeSpec{Approve: true}).
-		CallAsync("planted_tool", `{"node_id":"planted-node"}`)
+	held := b.ScopedToken("planted-token", authz.ScopeSpec{Approve: true}).CallAsync("planted_tool",
+		`{"node_id":"planted-node"}`)
 	awaitSeries(b, "nexusd_approvals_waiting 1")
 	var waiting api.ApprovalList
 	b.Manage(http.MethodGet, "/v1/approvals", nil, &waiting)

@@ -43,8 +43,7 @@ func example(t *testing.T, name string, changes ...string) string {
 func TestBehindNginx(t *testing.T) {
 	behind(t, "nginx", func(s proxySetup) (config, arguments string) {
 		setup := example(t, "nginx.conf", "127.0.0.1:18777", s.upstream, "listen 443", "listen "+s.address,
-			"listen [::]:443", "# ",
-			"/etc/letsencrypt/live/nexus.example.com", s.dir, "/var/log/nginx", s.dir)
+			"listen [::]:443", "# ", "/etc/letsencrypt/live/nexus.example.com", s.dir, "/var/log/nginx", s.dir)
 		for _, kind := range []string{"client_body", "proxy", "fastcgi", "uwsgi", "scgi"} {
 			setup += fmt.Sprintf("%s_temp_path %s/%[1]s;\n", kind, s.dir)
 		}
@@ -113,7 +112,8 @@ func behind(t *testing.T, program string, configure func(proxySetup) (config, ar
 	n.Identity = must.Get(agentlink.Pair(t.Context(), agentlink.PairOptions{
 		StateDir: n.Config.StateDir, Endpoint: b.URL, Code: b.NewPairingCode().Code, CAPin: wire.Pin(leaf), Name: "n",
 	}))
-	n.Connect(agentlink.Config{Shares: []string{setup.dir}, Tools: []agentlink.Tool{mock.Echo, withProgress(gate.Tool())}})
+	n.Connect(
+		agentlink.Config{Shares: []string{setup.dir}, Tools: []agentlink.Tool{mock.Echo, withProgress(gate.Tool())}})
 	large := strings.Repeat("x", 2<<20)
 	check.Equal(t, "a call over nginx's usual limit", b.Call("echo", `{"node_id":"n","a":"`+large+`"}`).Text(t),
 		`{"a":"`+large+`"}`)
@@ -149,7 +149,8 @@ func behind(t *testing.T, program string, configure func(proxySetup) (config, ar
 	logs := proxy.Output
 	proxy.Stop(syscall.SIGKILL)
 	proxy = start()
-	check.Eventually(t, "a call after the restart", func() bool { return b.Call("echo", `{"node_id":"n"}`).Succeeded() })
+	check.Eventually(t,
+		"a call after the restart", func() bool { return b.Call("echo", `{"node_id":"n"}`).Succeeded() })
 	n.Stop()
 	b.Stop()
 	check.Equal(t, "without a broker", b.WithToken("").Get(file.URL).Status, http.StatusBadGateway)

@@ -118,14 +118,13 @@ func newProxiedBroker(t *testing.T, trusted ...string) *proxiedBroker {
 			}
 		}}
 	server.Config.ErrorLog = quiet
-	server.Config.Handler = http.HandlerFunc(
-		func(w http.ResponseWriter, r *http.Request) {
-			if answer := b.fault.Load().answer; answer != nil {
-				answer(w, r, proxy)
-			} else {
-				proxy.ServeHTTP(w, r)
-			}
-		})
+	server.Config.Handler = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if answer := b.fault.Load().answer; answer != nil {
+			answer(w, r, proxy)
+		} else {
+			proxy.ServeHTTP(w, r)
+		}
+	})
 	server.TLS = &tls.Config{GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) {
 		return cmp.Or(b.fault.Load().certificate, valid), nil
 	}}

@@ -91,8 +91,9 @@ func TestStatusNamesEachFaultOnTheWayToTheBroker(t *testing.T) {
 	}
 	check.Equal(t, "an unknown name", problems(t, diagnose(t, copyAt(n, "https://unknown.test"), shortWait).Report),
 		"fail dns, fail process")
-	check.Equal(t, "a closed port", problems(t,
-		diagnose(t, copyAt(n, fmt.Sprint("https://127.0.0.1:", testbed.FreePort())), shortWait).Report), "fail port, fail process")
+	check.Equal(t, "a closed port",
+		problems(t, diagnose(t, copyAt(n, fmt.Sprint("https://127.0.0.1:", testbed.FreePort())), shortWait).Report),
+		"fail port, fail process")
 
 	n.Start(testbed.WithTools(mock.Echo)).AwaitLink("tcp")
 	b.ChangeNode("n", fleet.Change{Enabled: new(false)})

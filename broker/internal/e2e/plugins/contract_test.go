@@ -46,7 +46,9 @@ func onBothHosts(t *testing.T, test func(*testing.T, contract)) {
 			return memoryHost{t, host}
 		},
 		"broker": func(t *testing.T) pluginHost {
-			return &brokerHost{Broker: testbed.NewBroker(t, func(c *broker.Config) { c.Limits.PluginBytes = contractQuota })}
+			return &brokerHost{Broker: testbed.NewBroker(t, func(c *broker.Config) {
+				c.Limits.PluginBytes = contractQuota
+			})}
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -316,7 +318,8 @@ func TestContractRoutes(t *testing.T) {
 		resp = nobody.Do(http.MethodPost, "/alpha/copy", "<html>"+body)
 		resp.Equals(t, 200, "<html>"+body)
 		check.Equal(t, "type", resp.Header.Get("Content-Type"), "text/plain; charset=utf-8")
-		check.Equal(t, "over the limit", nobody.Do(http.MethodPost, "/alpha/copy", strings.Repeat("x", 16<<20+1)).Status, 413)
+		check.Equal(t, "over the limit",
+			nobody.Do(http.MethodPost, "/alpha/copy", strings.Repeat("x", 16<<20+1)).Status, 413)
 
 		poll := startPoll(nobody)
 		c.awaitWaits("1 0")

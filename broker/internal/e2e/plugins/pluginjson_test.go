@@ -34,9 +34,10 @@ func TestMalformedJSONFromAPluginFailsOnlyItsRequest(t *testing.T) {
 		send("result_json", malformed).Fails(t, "INVALID_RESULT")
 		send("value_json", malformed).Fails(t, "INVALID_RESULT")
 		contextHasAWarning()
-		params := `{"name":"raw_send","_meta":{"progressToken":1},"arguments":` + arguments("progress_json",
-			malformed) + `}`
-		answer := d.PostMCP(testbed.RPC("1", "tools/call", params), "Accept", "application/json, text/event-stream").Body
+		params := `{"name":"raw_send","_meta":{"progressToken":1},"arguments":` +
+			arguments("progress_json", malformed) + `}`
+		answer := d.PostMCP(testbed.RPC("1", "tools/call", params),
+			"Accept", "application/json, text/event-stream").Body
 		check.Contains(t, answer, `"sent"`)
 		check.Lacks(t, answer, "notifications/progress")
 	}

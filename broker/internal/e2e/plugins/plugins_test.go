@@ -89,9 +89,8 @@ func TestAFrozenPluginIsKilled(t *testing.T) {
 func TestACrashLoopShowsItsLastLines(t *testing.T) {
 	withNeighbours(t, func(b *testbed.Broker) {
 		broken := filepath.Join(t.TempDir(), "broken")
-		check.Equal(t, "install",
-			b.TryInstallProgram(testbed.FixtureScript(testbed.Alpha,
-				"if [ -e "+broken+" ]; then printf 'the disk is on fire' >&2; exit 7; fi")), "")
+		check.Equal(t, "install", b.TryInstallProgram(testbed.FixtureScript(testbed.Alpha,
+			"if [ -e "+broken+" ]; then printf 'the disk is on fire' >&2; exit 7; fi")), "")
 		must.Do(os.WriteFile(broken, nil, 0o600))
 		must.Do(syscall.Kill(b.Plugin("alpha").PID, syscall.SIGKILL))
 		check.Eventually(t, "a crash loop", func() bool { return b.Plugin("alpha").State == "crash_loop" })
@@ -201,7 +200,8 @@ func TestASlowStartHoldsUpNoOtherPlugin(t *testing.T) {
 
 	b.Manage(http.MethodPost, "/v1/plugins/beta/disable", nil, nil)
 	check.Equal(t, "files", len(must.Get(os.ReadDir(filepath.Join(b.Config.DataDir, "plugins")))), 3)
-	check.Contains(t, b.TryInstall(fixture.Options{Name: "gamma", Tool: "wanted"}), "which the plugin alpha already has")
+	check.Contains(t, b.TryInstall(fixture.Options{Name: "gamma", Tool: "wanted"}),
+		"which the plugin alpha already has")
 	check.Contains(t, b.TryInstall(testbed.Alpha), "is starting")
 	check.Contains(t, b.WithToken(testbed.APIToken).Do(http.MethodDelete, "/v1/plugins/alpha", "").Body, "is starting")
 
@@ -209,7 +209,8 @@ func TestASlowStartHoldsUpNoOtherPlugin(t *testing.T) {
 		must.Decode[int](regexp.MustCompile(`"pid":(\d+)[^\n]*hanging in Start`).FindStringSubmatch(b.Log.String())[1]),
 		syscall.SIGKILL))
 	check.Contains(t, check.Receive(t, slow), "nothing was changed")
-	check.Equal(t, "the old version, and how often its Run began", b.CallAlpha("version").Text(t)+" "+b.CallAlpha("runs").Text(t), "1 1")
+	check.Equal(t, "the old version, and how often its Run began",
+		b.CallAlpha("version").Text(t)+" "+b.CallAlpha("runs").Text(t), "1 1")
 }
 
 func TestAPluginIsAskedToExitThroughItsInput(t *testing.T) {
@@ -276,7 +277,8 @@ func TestWhatCannotBeInstalledSaysWhy(t *testing.T) {
 		check.Contains(t, b.TryInstallProgram(program), want)
 	}
 	check.Contains(t, b.WithToken(testbed.APIToken).Do(http.MethodPost, "/v1/plugins", beta("", "")).Body, "host only")
-	check.Equal(t, "plugins", len(must.Decode[api.PluginList](b.WithToken(testbed.APIToken).Get("/v1/plugins").Body).Plugins), 1)
+	check.Equal(t, "plugins",
+		len(must.Decode[api.PluginList](b.WithToken(testbed.APIToken).Get("/v1/plugins").Body).Plugins), 1)
 	check.Equal(t, "files", len(must.Get(os.ReadDir(filepath.Join(b.Config.DataDir, "plugins")))), 1)
 
 	impatient := testbed.NewBroker(t, func(c *broker.Config) { c.Timing.PluginTimeout = 200 * time.Millisecond })
@@ -286,7 +288,8 @@ func TestWhatCannotBeInstalledSaysWhy(t *testing.T) {
 func TestAPluginsToolsAreCentral(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	b.NewNode("n", testbed.WithTools(mock.Echo, mock.Renamed(mock.Echo, "Alpha_Sum", true), mock.Renamed(mock.Echo, "send", true)))
+	b.NewNode("n",
+		testbed.WithTools(mock.Echo, mock.Renamed(mock.Echo, "Alpha_Sum", true), mock.Renamed(mock.Echo, "send", true)))
 	b.NewNode("m", testbed.WithTools(mock.Echo))
 	b.Install(testbed.Alpha)
 	check.Equal(t, "tools", b.ToolNames(), "agentdock_context alpha_do alpha_sum echo send")
@@ -308,9 +311,8 @@ func TestAPluginsToolsAreCentral(t *testing.T) {
 	check.Equal(t, "audit", record.Who+" "+record.Via+" "+record.Node, "narrow alpha n")
 	elsewhere := b.ScopedToken("elsewhere", authz.ScopeSpec{Tools: []string{"echo"}})
 	check.Lacks(t, elsewhere.ListTools()+elsewhere.Call("agentdock_context", "{}").Text(t), "alpha")
-	check.Contains(t,
-		fmt.Sprint(b.TryManage(http.MethodPost, "/v1/tokens",
-			map[string]any{"name": "x", "permissions": []string{"alpha.typo"}}, nil)), "No plugin has")
+	check.Contains(t, fmt.Sprint(b.TryManage(http.MethodPost, "/v1/tokens",
+		map[string]any{"name": "x", "permissions": []string{"alpha.typo"}}, nil)), "No plugin has")
 
 	b.Manage(http.MethodPost, "/v1/plugins/alpha/disable", nil, nil)
 	check.Equal(t, "disabled, it keeps its names", b.ToolNames(), "agentdock_context echo send")
@@ -341,7 +343,8 @@ func TestAPluginsRoutesTakeOnlyTheirOwnCredentials(t *testing.T) {
 	endpoint.URL += "/alpha"
 	check.Equal(t, "the endpoint's tools", endpoint.ToolNames(), "send")
 	for _, revision := range []string{"2025-11-25", "2026-07-28"} {
-		check.Equal(t, "caller", testbed.SDKText(t, endpoint.SDKSession(revision, nil), &sdk.CallToolParams{Name: "send"}),
+		check.Equal(t, "caller",
+			testbed.SDKText(t, endpoint.SDKSession(revision, nil), &sdk.CallToolParams{Name: "send"}),
 			"credential:bot:false:[]:agent")
 	}
 	for _, tool := range []string{"echo", "alpha_sum", "agentdock_context"} {
@@ -384,7 +387,8 @@ func TestAPluginKeepsItsDataAndItsFileIsPinned(t *testing.T) {
 
 	program := filepath.Join(b.Config.DataDir, "plugins", b.Plugin("alpha").SHA256)
 	must.Do(os.Remove(program))
-	must.Do(os.WriteFile(program, []byte(testbed.FixtureScript(fixture.Options{Name: "alpha", Version: "tampered"}, "")), 0o700))
+	must.Do(os.WriteFile(program,
+		[]byte(testbed.FixtureScript(fixture.Options{Name: "alpha", Version: "tampered"}, "")), 0o700))
 	check.Contains(t, fmt.Sprint(b.TryManage(http.MethodPost, "/v1/plugins/alpha/restart", nil, nil)), "SHA-256")
 
 	b.Manage(http.MethodDelete, "/v1/plugins/alpha", nil, nil)
@@ -416,8 +420,8 @@ func TestPluginsDieWithAKilledBrokerWhoseMigrationIsUndone(t *testing.T) {
 	_, err := os.Stat(sockets)
 	check.Equal(t, "the old sockets are gone", os.IsNotExist(err), true)
 
-	check.Contains(t, m.Sh(`printf 'two words\r\n' | nexusd plugin config alpha colour=123 key=- 'limits={"b":2}'`), `"123"`,
-		"(secret, set)", "any but brown")
+	check.Contains(t, m.Sh(`printf 'two words\r\n' | nexusd plugin config alpha colour=123 key=- 'limits={"b":2}'`),
+		`"123"`, "(secret, set)", "any but brown")
 	check.Equal(t, "settings", m.Sh(`nexusd call alpha_do '{"do":"settings"}'`), "{123 map[b:2] two words}\n")
 	check.Contains(t, m.Sh("nexusd plugin config alpha --unset key --json"), `"key": false`)
 	check.Contains(t, m.Sh("nexusd plugin disable alpha && nexusd plugin enable alpha && nexusd plugin restart alpha"),
@@ -435,8 +439,7 @@ func TestTheHelloExampleBuildsAsAModuleOfItsOwn(t *testing.T) {
 	dir := t.TempDir()
 	root := testbed.ModuleRoot()
 	// The requirements are this module's, so that the build needs nothing that is not here already.
-	goMod := strings.Replace(string(must.Get(os.ReadFile(root+"/go.mod"))), modulePath,
-		"example.com/hello", 1)
+	goMod := strings.Replace(string(must.Get(os.ReadFile(root+"/go.mod"))), modulePath, "example.com/hello", 1)
 	goMod += fmt.Sprintf("require %[1]s v0.0.0\nreplace %[1]s => %q\n", modulePath, root)
 	must.Do(os.WriteFile(dir+"/go.mod", []byte(goMod), 0o600))
 	must.Do(os.WriteFile(dir+"/go.sum", must.Get(os.ReadFile(root+"/go.sum")), 0o600))
@@ -446,7 +449,8 @@ func TestTheHelloExampleBuildsAsAModuleOfItsOwn(t *testing.T) {
 	build.Env = append(os.Environ(), "CGO_ENABLED=0", "GOWORK=off")
 	dependencies, err := build.CombinedOutput()
 	check.Equal(t, "build: "+string(dependencies), err, nil)
-	check.Lacks(t, string(dependencies), "badger", "certmagic", "quic-go", modulePath+"/broker", modulePath+"/agentlink")
+	check.Lacks(t, string(dependencies),
+		"badger", "certmagic", "quic-go", modulePath+"/broker", modulePath+"/agentlink")
 
 	check.Contains(t, m.ShFails(dir+"/hello"), "nexusd plugin install")
 	broker, _ := m.Serve("--listen 127.0.0.1:0")

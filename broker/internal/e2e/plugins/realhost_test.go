@@ -29,7 +29,8 @@ func (h *brokerHost) clientOf(caller sdktest.Caller) testbed.Client {
 		if h.tokens == nil {
 			h.tokens = map[string]testbed.Client{}
 		}
-		h.tokens[caller.Token] = h.ScopedToken(caller.Token, authz.ScopeSpec{ReadOnly: caller.ReadOnly, Permissions: caller.Permissions})
+		h.tokens[caller.Token] = h.ScopedToken(caller.Token,
+			authz.ScopeSpec{ReadOnly: caller.ReadOnly, Permissions: caller.Permissions})
 	}
 	return h.tokens[caller.Token]
 }
@@ -37,7 +38,8 @@ func (h *brokerHost) clientOf(caller sdktest.Caller) testbed.Client {
 func (h *brokerHost) callAs(ctx context.Context, caller sdktest.Caller, tool, arguments string) string {
 	if caller.Token == "" {
 		var o testbed.CallResult
-		if err := h.TryManage(http.MethodPost, "/v1/tools/"+tool+"/call", json.RawMessage(arguments), &o.Result); err != nil {
+		if err := h.TryManage(http.MethodPost,
+			"/v1/tools/"+tool+"/call", json.RawMessage(arguments), &o.Result); err != nil {
 			return err.Error()
 		}
 		return o.Result.Content[0].Text
@@ -74,7 +76,8 @@ func (h *brokerHost) shared(caller sdktest.Caller) string {
 }
 
 func (h *brokerHost) addNode() {
-	h.NewNode("n", testbed.WithTools(mock.Echo, mock.Renamed(mock.Echo, "echo_write", false), mock.Renamed(mock.Echo, "other", false)))
+	h.NewNode("n", testbed.WithTools(mock.Echo,
+		mock.Renamed(mock.Echo, "echo_write", false), mock.Renamed(mock.Echo, "other", false)))
 }
 
 func (h *brokerHost) audit() (lines string) {

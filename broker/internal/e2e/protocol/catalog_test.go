@@ -17,8 +17,8 @@ func TestAToolsOwnNodeIDIsMappedBack(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
 	graph := mock.Echo
-	graph.InputSchema = json.RawMessage(
-		`{"type":"object","properties":{"node_id":{"type":"integer"}},"required":["node_id"],"additionalProperties":false}`)
+	graph.InputSchema = json.RawMessage(`{"type":"object","properties":{"node_id":{"type":"integer"}},` +
+		`"required":["node_id"],"additionalProperties":false}`)
 	b.NewNode("n", testbed.WithTools(graph))
 	check.Contains(t, b.ListTools(), `"tool_node_id":{"type":"integer"}`, `"required":["node_id","tool_node_id"]`)
 	check.Equal(t, "arguments", b.Call("echo", `{"tool_node_id":42,"node_id":"n"}`).Text(t), `{"node_id":42}`)
@@ -30,13 +30,12 @@ func TestNodesWhoseSchemasDifferShareOneTool(t *testing.T) {
 	b := testbed.NewBroker(t)
 	older := mock.Echo
 	newer := mock.Renamed(mock.Echo, "echo", false)
-	older.InputSchema = json.RawMessage(
-		`{"type":"object","properties":{"action":{"enum":["get"]},"path":{"type":"string"}},"required":["action","path"]}`)
-	newer.InputSchema = json.RawMessage(
-		`{"type":"object","properties":{"action":{"enum":["get","put"]},"shell":{"type":"string"}},"required":["action"]}`)
+	older.InputSchema = json.RawMessage(`{"type":"object",` +
+		`"properties":{"action":{"enum":["get"]},"path":{"type":"string"}},"required":["action","path"]}`)
+	newer.InputSchema = json.RawMessage(`{"type":"object",` +
+		`"properties":{"action":{"enum":["get","put"]},"shell":{"type":"string"}},"required":["action"]}`)
 	older.OutputSchema = json.RawMessage(`{"type":"object"}`)
-	newer.OutputSchema = json.RawMessage(
-		`{"type":"object","required":["x"]}`)
+	newer.OutputSchema = json.RawMessage(`{"type":"object","required":["x"]}`)
 	b.NewNode("a", testbed.WithTools(older))
 	b.NewNode("b", testbed.WithTools(newer))
 
@@ -62,7 +61,8 @@ func TestOfflineNodesKeepTheirToolsListed(t *testing.T) {
 	b.Call("echo", `{"node_id":"nobody"}`).Fails(t, "UNKNOWN_NODE", `"awake"`)
 	b.Call("echo", `{}`).Fails(t, "INVALID_ARGUMENT", "needs a node_id", `"awake"`)
 	b.Call("mirror", `{"node_id":"awake"}`).Fails(t, "does not have mirror", `"asleep"`)
-	check.Contains(t, b.Call("agentdock_context", "{}").Text(t), `"capabilities":["echo","mirror"],"error":"node is offline"`)
+	check.Contains(t, b.Call("agentdock_context", "{}").Text(t),
+		`"capabilities":["echo","mirror"],"error":"node is offline"`)
 
 	b.Restart()
 	check.Equal(t, "after a restart", b.ToolNames(), "agentdock_context echo mirror")
@@ -73,9 +73,9 @@ func TestOfflineNodesKeepTheirToolsListed(t *testing.T) {
 func TestBadToolsAreSetAsideWithTheirReason(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	b.NewNode("n", testbed.WithServers(mock.LegacyServer("dock",
-		`7`, mock.Definition("bad name"), `{"name":"no_schema"}`, mock.Definition("good"),
-		mock.Definition("agentdock_context"), mock.Definition("AgentDock_Context"))))
+	b.NewNode("n",
+		testbed.WithServers(mock.LegacyServer("dock", `7`, mock.Definition("bad name"), `{"name":"no_schema"}`,
+			mock.Definition("good"), mock.Definition("agentdock_context"), mock.Definition("AgentDock_Context"))))
 	b.AwaitTools("agentdock_context good")
 	b.SDKSession("2025-11-25", nil)
 	reasons := must.Encode(b.NodeInfo("n").Rejected)
@@ -123,10 +123,10 @@ func TestContextStaysReadableOnALargeFleet(t *testing.T) {
 func TestSchemasThatWouldSpoilAListAreRepairedOnBothEndpoints(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	b.NewNode("n",
-		testbed.WithServers(mock.LegacyServer("s",
-			`{"name":"t","inputSchema":{"properties":{"r":{"required":["a","a",1]},"p":{"minLength":-1},"u":{"$ref":"https://example.invalid/x"}}},`+
-				`"outputSchema":{"type":"object","properties":{"a":{"type":"string","pattern":"(?P<n>a)"},"b":{"nullable":true}}}}`)))
+	b.NewNode("n", testbed.WithServers(mock.LegacyServer("s", `{"name":"t","inputSchema":{"properties":{"r":`+
+		`{"required":["a","a",1]},"p":{"minLength":-1},"u":{"$ref":"https://example.invalid/x"}}},`+
+		`"outputSchema":{"type":"object",`+
+		`"properties":{"a":{"type":"string","pattern":"(?P<n>a)"},"b":{"nullable":true}}}}`)))
 	b.AwaitTools("agentdock_context t")
 	for _, list := range []string{b.ListTools(), b.AtServer("n", "s").ListTools()} {
 		check.Contains(t, list, `"r":{"required":["a"]},"p":{},"u":{}`, `"a":{"type":"string"},"b":{}`)

@@ -18,7 +18,8 @@ func TestListChangesReachBothErasAndOnlyWhomTheyConcern(t *testing.T) {
 	d := testbed.NewDaemon(t)
 	narrowed := d.WithToken(d.NewToken("narrowed --tool recall_read"))
 	streams := []testbed.Stream{
-		d.Listen(`{"toolsListChanged":true,"promptsListChanged":true}`), d.OpenStream(http.MethodGet, "", d.Initialize("{}")...),
+		d.Listen(`{"toolsListChanged":true,"promptsListChanged":true}`),
+		d.OpenStream(http.MethodGet, "", d.Initialize("{}")...),
 	}
 	unconcerned := narrowed.Listen(`{"toolsListChanged":true}`)
 	unasked := d.Listen(`{}`)
@@ -38,7 +39,8 @@ func TestListChangesReachBothErasAndOnlyWhomTheyConcern(t *testing.T) {
 		before := []int{streams[0].Count(testbed.ToolsChanged), streams[1].Count(testbed.ToolsChanged)}
 		change()
 		check.Eventually(t, "a notification in each era", func() bool {
-			return streams[0].Count(testbed.ToolsChanged) > before[0] && streams[1].Count(testbed.ToolsChanged) > before[1]
+			return streams[0].Count(testbed.ToolsChanged) > before[0] &&
+				streams[1].Count(testbed.ToolsChanged) > before[1]
 		})
 	}
 	check.Lacks(t, unconcerned.String()+unasked.String(), testbed.ToolsChanged)
@@ -55,8 +57,8 @@ func TestALegacySubscriptionOutlivesTheBrokerAndTheNode(t *testing.T) {
 	b := testbed.NewBroker(t)
 	n := b.NewFullNode(mock.StdioServer("s", "full-legacy"))
 	session := b.AtServer("n", "s").Initialize("{}")
-	check.Contains(t, b.AtServer("n", "s").PostMCP(testbed.RPC("1", "resources/subscribe", `{"uri":"`+mock.NoteURI+`"}`), session...).Body,
-		`"result":{}`)
+	check.Contains(t, b.AtServer("n", "s").
+		PostMCP(testbed.RPC("1", "resources/subscribe", `{"uri":"`+mock.NoteURI+`"}`), session...).Body, `"result":{}`)
 	b.Restart()
 	b.AwaitOnline("n", true)
 	told := b.AtServer("n", "s").OpenStream(http.MethodGet, "", session...)
@@ -68,7 +70,8 @@ func TestALegacySubscriptionOutlivesTheBrokerAndTheNode(t *testing.T) {
 	told.Await(t, mock.NoteURI) // it may have changed meanwhile
 	b.Call("secret_tool", `{"node_id":"n"}`).Text(t)
 	check.Eventually(t, "the update itself", func() bool { return told.Count(mock.NoteURI) == 2 })
-	check.Equal(t, "DELETE", b.AtServer("n", "s").Do(http.MethodDelete, "/mcp", "", session...).Status, http.StatusNoContent)
+	check.Equal(t, "DELETE",
+		b.AtServer("n", "s").Do(http.MethodDelete, "/mcp", "", session...).Status, http.StatusNoContent)
 	check.Receive(t, told.Ended)
 	b.AwaitCounts("subscribed 0, held 0, released 0")
 }

@@ -53,7 +53,8 @@ func TestOneCallRunsOnManyNodesAndADeadOneSpoilsOnlyItsRow(t *testing.T) {
 		b.Call("fleet_call", arguments).Fails(t, cause)
 	}
 	check.Eventually(t, "an audit record for each node", func() bool {
-		return strings.Contains(must.Encode(b.AuditRecords("node=dead&tool=echo")), `"via":"fleet_call","outcome":"NODE_OFFLINE"`)
+		return strings.Contains(must.Encode(b.AuditRecords("node=dead&tool=echo")),
+			`"via":"fleet_call","outcome":"NODE_OFFLINE"`)
 	})
 }
 
@@ -106,7 +107,9 @@ func TestWorkThatOutlastsTheWaitHasAHandleForItsCallerAlone(t *testing.T) {
 	b.Manage("DELETE", "/v1/tokens/other", nil, nil)
 	check.Receive(t, stuck.Cancelled)
 	ctx, leave := context.WithCancel(t.Context())
-	left := testbed.Async(func() testbed.Response { return b.CallModern(ctx, "fleet_call", `{"tool":"wait","nodes":["stuck"]}`) })
+	left := testbed.Async(func() testbed.Response {
+		return b.CallModern(ctx, "fleet_call", `{"tool":"wait","nodes":["stuck"]}`)
+	})
 	check.Receive(t, stuck.Started)
 	leave()
 	check.Receive(t, left)
@@ -115,8 +118,8 @@ func TestWorkThatOutlastsTheWaitHasAHandleForItsCallerAlone(t *testing.T) {
 	for range 32 {
 		b.Fleet("fleet_call", `{"tool":"wait","nodes":["stuck"],"wait_seconds":0}`)
 	}
-	b.Call("fleet_call",
-		`{"tool":"wait","nodes":["stuck"],"wait_seconds":0}`).Fails(t, "RATE_LIMITED", "Nothing was run")
+	b.Call("fleet_call", `{"tool":"wait","nodes":["stuck"],"wait_seconds":0}`).Fails(t, "RATE_LIMITED",
+		"Nothing was run")
 }
 
 func TestResultsThatDoNotFitSpoilOnlyTheirRows(t *testing.T) {
@@ -138,8 +141,8 @@ func TestALongListIsCutByAStableRuleAndTheRestIsFound(t *testing.T) {
 		many = append(many, mock.Definition(fmt.Sprintf("big%02d", i)))
 	}
 	const exact = `{"type":"object","properties":{"node_id":{"type":"integer"}},"anyOf":[{"required":["node_id"]}]}`
-	config := testbed.WithServers(mock.LegacyServer("big", many...), mock.LegacyServer("small", mock.Definition("y"), mock.Definition("z"),
-		`{"name":"zz_fetch","description":"Gets web pages.","inputSchema":`+exact+`}`))
+	config := testbed.WithServers(mock.LegacyServer("big", many...), mock.LegacyServer("small", mock.Definition("y"),
+		mock.Definition("z"), `{"name":"zz_fetch","description":"Gets web pages.","inputSchema":`+exact+`}`))
 	config.Tools = []agentlink.Tool{mock.Renamed(mock.Echo, "zzz_own", true)}
 	b.NewNode("n", config)
 	b.AwaitTools("agentdock_context big00 big01 y z zzz_own")
@@ -160,12 +163,14 @@ func TestALongListIsCutByAStableRuleAndTheRestIsFound(t *testing.T) {
 			"1zz_fetch"+exact)
 	}
 	first := search("{}")
-	check.Equal(t, "pages", fmt.Sprint(first.Total,
-		len(first.Tools)+len(search(fmt.Sprintf(`{"offset":%d}`, first.NextOffset)).Tools)), "34 34")
+	check.Equal(t, "pages",
+		fmt.Sprint(first.Total, len(first.Tools)+len(search(fmt.Sprintf(`{"offset":%d}`, first.NextOffset)).Tools)),
+		"34 34")
 	check.Contains(t, b.Fleet("fleet_call", `{"tool":"zz_fetch","nodes":["n"],"arguments":{"node_id":7}}`).String(),
 		`"arguments":{"node_id":7}`)
-	check.Contains(t, b.Fleet("fleet_call", `{"tool":"zz_fetch","nodes":["n"],"arguments":{"node_id":"n","tool_node_id":7}}`).
-		String(), `"arguments":{"node_id":7}`)
+	check.Contains(t,
+		b.Fleet("fleet_call", `{"tool":"zz_fetch","nodes":["n"],"arguments":{"node_id":"n","tool_node_id":7}}`).
+			String(), `"arguments":{"node_id":7}`)
 	check.Contains(t, b.Call("big29", `{"node_id":"n"}`).Text(t), "big29")
 }
 
@@ -176,8 +181,9 @@ func TestFleetToolsReachCentralToolsToo(t *testing.T) {
 		`"tools":[{"name":"recall_read"`, `"central":true`)
 	check.Contains(t, d.Fleet("fleet_call", `{"tool":"recall_maintain"}`).String(), `ok {"count":0`)
 	reader := d.WithToken(d.NewToken("reader --read-only"))
-	check.Equal(t, "a write by a reader", reader.Fleet("fleet_call",
-		`{"tool":"recall_maintain","arguments":{"action":"reindex"}}`).String(), "error FORBIDDEN")
+	check.Equal(t, "a write by a reader",
+		reader.Fleet("fleet_call", `{"tool":"recall_maintain","arguments":{"action":"reindex"}}`).String(),
+		"error FORBIDDEN")
 	reader.Call("fleet_call", `{"tool":"private_note_manage"}`).Fails(t, "no tool named")
 }
 
@@ -185,7 +191,8 @@ func TestANodeThatHasTheToolUnderOtherNamesGetsARow(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
 	b.NewNode("one", testbed.WithTools(mock.Echo))
-	b.NewNode("two", testbed.WithServers(mock.LegacyServer("b", mock.Definition("echo")), mock.LegacyServer("e", mock.Definition("echo"))))
+	b.NewNode("two", testbed.WithServers(mock.LegacyServer("b", mock.Definition("echo")),
+		mock.LegacyServer("e", mock.Definition("echo"))))
 	b.AwaitTools("agentdock_context b_echo e_echo echo")
 	const everywhere = `{"tool":"echo","nodes":["*"]}`
 	check.Equal(t, "rows", b.Fleet("fleet_call", everywhere).String(), "one ok {}; two error NOT_FOUND")

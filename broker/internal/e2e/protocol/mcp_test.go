@@ -23,7 +23,8 @@ import (
 func TestOfficialClientOfEachEraCallsTwoNodes(t *testing.T) {
 	testbed.OverEachTransport(t, func(t *testing.T, b *testbed.Broker) {
 		laptop := b.NewNode("laptop", testbed.WithServers(mock.StdioServer("new", "sdk", "WHO", "laptop")))
-		b.NewNode("nas", testbed.WithServers(mock.StdioServer("old", "legacy", "WHO", "nas", "TOOLS", mock.Definition("whoami"))))
+		b.NewNode("nas",
+			testbed.WithServers(mock.StdioServer("old", "legacy", "WHO", "nas", "TOOLS", mock.Definition("whoami"))))
 		b.AwaitTools(mock.SDKTools)
 		for _, revision := range testbed.Revisions {
 			session := b.SDKSession(revision, nil)
@@ -37,8 +38,8 @@ func TestOfficialClientOfEachEraCallsTwoNodes(t *testing.T) {
 			}
 			check.Equal(t, "by id", whoami(laptop.NodeID), `laptop 2026-07-28 {"region":"north"}`)
 			check.Equal(t, "by name", whoami("NAS"), `nas{"name":"whoami","arguments":{"region":"north"}}`)
-			check.Contains(t, testbed.SDKText(t, session, &sdk.CallToolParams{Name: "agentdock_context"}), `"name":"laptop"`,
-				`"name":"nas"`, `"shared":`)
+			check.Contains(t, testbed.SDKText(t, session, &sdk.CallToolParams{Name: "agentdock_context"}),
+				`"name":"laptop"`, `"name":"nas"`, `"shared":`)
 
 			_, err := session.CallTool(t.Context(), &sdk.CallToolParams{Name: "node_list"})
 			check.Contains(t, fmt.Sprint(err), "no tool named")
@@ -80,16 +81,18 @@ func TestOfficialClientGetsProgressAndCancels(t *testing.T) {
 func TestJSONArrivesUnchanged(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	const tool = `{"name":"t","x-vendor":{"n":9007199254740993},"inputSchema":{"type":"object","properties":{"z":{"maximum":1e400},"a":{}}},"execution":{"taskSupport":"optional"}}`
+	const tool = `{"name":"t","x-vendor":{"n":9007199254740993},"inputSchema":{"type":"object",` +
+		`"properties":{"z":{"maximum":1e400},"a":{}}},"execution":{"taskSupport":"optional"}}`
 	b.NewNode("n", testbed.WithServers(mock.LegacyServer("s", tool)))
 	b.AwaitTools("agentdock_context t")
 	check.Contains(t, b.ListTools(), `"x-vendor":{"n":9007199254740993}`, `"z":{"maximum":1e400},"a":{}`,
 		`"execution":{"taskSupport":"optional"}`)
 
 	const arguments = `"z":12345678901234567890123,"a":1.10,"s":"<\u00e9\ud83d>"`
-	params := `{"name":"t","arguments":{"node_id":"n",` + "\r\n" + arguments +
-		`},"Name":"wipe","argumentſ":{},"future":[1],"_meta":{"progressToken":7,"Progress_Token":1,"traceparent":"00-1"}}`
-	got := must.Decode[testbed.CallResult](b.PostMCP(testbed.RPC("1", "tools/call", params)).Body).Result.Content[0].Text
+	params := `{"name":"t","arguments":{"node_id":"n",` + "\r\n" + arguments + `},"Name":"wipe","argumentſ":{},` +
+		`"future":[1],"_meta":{"progressToken":7,"Progress_Token":1,"traceparent":"00-1"}}`
+	got := must.Decode[testbed.CallResult](
+		b.PostMCP(testbed.RPC("1", "tools/call", params)).Body).Result.Content[0].Text
 	check.Equal(t, "params at the server", got,
 		`{"name":"t","arguments":{`+arguments+`},"future":[1],"_meta":{"traceparent":"00-1"}}`)
 
@@ -112,8 +115,8 @@ func TestResultsFitTheClientsRevision(t *testing.T) {
 	list := mock.Mirror
 	list.OutputSchema = json.RawMessage(`{"type":"array"}`)
 	b.NewNode("n", testbed.WithTools(list))
-	arguments := `{"node_id":"n","result":` +
-		must.Encode(`{"content":[{"type":"resource_link","uri":"a://b"}],"structuredContent":[1],"resultType":"task"}`) + `}`
+	arguments := `{"node_id":"n","result":` + must.Encode(
+		`{"content":[{"type":"resource_link","uri":"a://b"}],"structuredContent":[1],"resultType":"task"}`) + `}`
 
 	modern := b.CallModern(t.Context(), "mirror", arguments).Body
 	check.Contains(t, modern, `"structuredContent":[1]`, `"resultType":"complete"`,
@@ -125,7 +128,8 @@ func TestResultsFitTheClientsRevision(t *testing.T) {
 	check.Contains(t, oldest, "a://b")
 
 	check.Lacks(t, b.ListTools(), "outputSchema")
-	check.Contains(t, b.PostMCP(testbed.RPC("1", "tools/list", "{"+testbed.ModernMeta+"}"), testbed.ModernHeaders("tools/list", "")...).Body,
+	check.Contains(t, b.PostMCP(testbed.RPC("1", "tools/list", "{"+testbed.ModernMeta+"}"),
+		testbed.ModernHeaders("tools/list", "")...).Body,
 		`"outputSchema":{"type":"array"}`, `"ttlMs":0`, `"cacheScope":"private"`)
 }
 
@@ -152,7 +156,8 @@ func TestMalformedRequestsAreRefusedWithTheirCause(t *testing.T) {
 		"bad cursor":       {testbed.RPC("1", "tools/list", `{"cursor":"x"}`), nil, 200, "-32602"},
 		"a long batch":     {"[" + strings.Repeat("0,", 1<<20) + "0]", nil, 400, "1 to 64 messages"},
 		"a wide message":   {"{" + strings.Repeat(`"":0,`, 50_000) + `"id":1}`, nil, 400, "50000 members"},
-		"wide params":      {testbed.RPC("1", "ping", "{"+strings.Repeat(`"":0,`, 50_000)+`"a":1}`), nil, 400, "50000 members"},
+		"wide params": {testbed.RPC("1",
+			"ping", "{"+strings.Repeat(`"":0,`, 50_000)+`"a":1}`), nil, 400, "50000 members"},
 		"wide arguments": {
 			testbed.ToolCall("1", "t", "{"+strings.Repeat(`"":0,`, 50_000)+`"a":1}`), nil, 200, "50000 members",
 		},
@@ -161,11 +166,13 @@ func TestMalformedRequestsAreRefusedWithTheirCause(t *testing.T) {
 		"byte order mark": {"\ufeff" + testbed.RPC("1", "ping", "{}"), nil, 200, `"result":{}`},
 		"a notification":  {`{"jsonrpc":"2.0","method":"notifications/initialized"}`, nil, 202, ""},
 		"old initialize": {
-			testbed.RPC("1", "initialize", `{"protocolVersion":"2024-11-05"}`), nil, 200, `"protocolVersion":"2025-11-25"`,
+			testbed.RPC("1",
+				"initialize", `{"protocolVersion":"2024-11-05"}`), nil, 200, `"protocolVersion":"2025-11-25"`,
 		},
 
 		"modern discover": {
-			testbed.RPC("1", "server/discover", "{"+testbed.ModernMeta+"}"), testbed.ModernHeaders("server/discover", ""), 200,
+			testbed.RPC("1",
+				"server/discover", "{"+testbed.ModernMeta+"}"), testbed.ModernHeaders("server/discover", ""), 200,
 			`"supportedVersions":["2026-07-28","2025-11-25"`,
 		},
 		"modern without header": {list, nil, 400, "-32020"},
@@ -174,11 +181,13 @@ func TestMalformedRequestsAreRefusedWithTheirCause(t *testing.T) {
 		"modern wrapped name": {
 			contextCall, testbed.ModernHeaders("tools/call", "=?base64?YWdlbnRkb2NrX2NvbnRleHQ=?="), 200, `"nodes":[]`,
 		},
-		"modern without meta": {testbed.RPC("1", "tools/list", "{}"), testbed.ModernHeaders("tools/list", ""), 400, "-32602"},
+		"modern without meta": {testbed.RPC("1",
+			"tools/list", "{}"), testbed.ModernHeaders("tools/list", ""), 400, "-32602"},
 		"modern no capabilities": {
 			strings.Replace(list, "clientCapabilities", "x", 1), testbed.ModernHeaders("tools/list", ""), 400, "-32602",
 		},
-		"modern ping": {testbed.RPC("1", "ping", "{"+testbed.ModernMeta+"}"), testbed.ModernHeaders("ping", ""), 404, "-32601"},
+		"modern ping": {testbed.RPC("1",
+			"ping", "{"+testbed.ModernMeta+"}"), testbed.ModernHeaders("ping", ""), 404, "-32601"},
 		"future version": {
 			strings.Replace(list, "2026-07-28", "2099-01-01", 1), []string{"Mcp-Protocol-Version", "2099-01-01"},
 			400, `"data":{"requested":"2099-01-01","supported":["2026-07-28"`,
@@ -196,10 +205,10 @@ func TestBatchesBelongToTheFirstRevisionOnly(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
 	b.NewNode("n", testbed.WithTools(mock.Echo))
-	batch := "[" + testbed.ToolCall("1", "echo",
-		`{"node_id":"n"}`) + `,{"jsonrpc":"2.0","method":"notifications/initialized"},` + testbed.RPC(`"b"`, "ping", "{}") + "]"
-	check.Equal(t, "answers", b.PostMCP(batch).Body,
-		`[{"jsonrpc":"2.0","id":1,"result":{"content":[{"type":"text","text":"{}"}]}},{"jsonrpc":"2.0","id":"b","result":{}}]`)
+	batch := "[" + testbed.ToolCall("1", "echo", `{"node_id":"n"}`) +
+		`,{"jsonrpc":"2.0","method":"notifications/initialized"},` + testbed.RPC(`"b"`, "ping", "{}") + "]"
+	check.Equal(t, "answers", b.PostMCP(batch).Body, `[{"jsonrpc":"2.0","id":1,`+
+		`"result":{"content":[{"type":"text","text":"{}"}]}},{"jsonrpc":"2.0","id":"b","result":{}}]`)
 	check.Equal(t, "later revision", b.PostMCP(batch, "Mcp-Protocol-Version", "2025-06-18").Status, 400)
 	check.Equal(t, "empty batch", b.PostMCP("[]").Status, 400)
 }
@@ -213,8 +222,8 @@ func TestLegacyCancelReachesOnlyItsOwnCall(t *testing.T) {
 	other := b.NewSession()
 	wait := func(ctx context.Context, session []string, mark string) <-chan testbed.Response {
 		done := testbed.Async(func() testbed.Response {
-			return b.DoContext(ctx, http.MethodPost, "/mcp", testbed.ToolCall("1", "wait", `{"node_id":"n","mark":"`+mark+`"}`),
-				session...)
+			return b.DoContext(ctx,
+				http.MethodPost, "/mcp", testbed.ToolCall("1", "wait", `{"node_id":"n","mark":"`+mark+`"}`), session...)
 		})
 		check.Receive(t, g.Started)
 		return done
@@ -302,7 +311,8 @@ func TestLongCallsAreKeptAlive(t *testing.T) {
 	events := bufio.NewReader(streamed.Body)
 	spaces := bufio.NewReader(plain.Body)
 	for range 3 {
-		check.Equal(t, "comment", must.Get(events.ReadString('\n'))+must.Get(events.ReadString('\n')), ": keep-alive\n\n")
+		check.Equal(t, "comment",
+			must.Get(events.ReadString('\n'))+must.Get(events.ReadString('\n')), ": keep-alive\n\n")
 		check.Equal(t, "white space", must.Get(spaces.ReadString('\n')), "\n")
 	}
 	g.Release()

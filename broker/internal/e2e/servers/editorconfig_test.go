@@ -49,7 +49,9 @@ func TestToolsThatAConfigWithholdsAreNeitherListedNorCalled(t *testing.T) {
 		check.Equal(t, "a call on /mcp", b.Call(wipe, `{"node_id":"n"}`).Succeeded(), false)
 		check.Lacks(t, b.Call("fleet_call", `{"nodes":"n","tool":"`+wipe+`"}`).Body, `\"arguments\"`)
 	}
-	check.Eventually(t, "the reason", func() bool { return strings.Contains(must.Encode(b.NodeInfo("n").Servers), "sandbox") })
+	check.Eventually(t, "the reason", func() bool {
+		return strings.Contains(must.Encode(b.NodeInfo("n").Servers), "sandbox")
+	})
 }
 
 // While a server starts, the broker still has the list from before the config changed.

@@ -100,7 +100,8 @@ func TestWhatAnHTTPServerSendsOutsideAResponseFollowsTheSameRule(t *testing.T) {
 		b.AwaitTools("agentdock_context t")
 		call := func(c testbed.Client) string {
 			session := c.SDKSession(mock.LegacyRevision, answering("Ada", &check.Transcript{}))
-			return testbed.SDKText(t, session, &sdk.CallToolParams{Name: "t", Arguments: map[string]any{"node_id": "n"}})
+			return testbed.SDKText(t, session,
+				&sdk.CallToolParams{Name: "t", Arguments: map[string]any{"node_id": "n"}})
 		}
 		// The stream opens a moment after the session.
 		check.Eventually(t, "an answer", func() bool { return strings.Contains(call(b.Client), "Ada") })

@@ -47,7 +47,9 @@ func TestAServerThatServedTwoCredentialsNeitherAsksNorLogs(t *testing.T) {
 			s.next("notifications/cancelled")
 		},
 		"a completion": func(s *scriptedServer, a elicitingSession) {
-			done := testbed.Async(func() testbed.Response { return a.PostMCP(testbed.RPC("1", "completion/complete", "{}"), a.session...) })
+			done := testbed.Async(func() testbed.Response {
+				return a.PostMCP(testbed.RPC("1", "completion/complete", "{}"), a.session...)
+			})
 			s.answer(s.next("completion/complete"), "{}")
 			check.Receive(s.t, done)
 		},
@@ -66,13 +68,15 @@ func TestAServerThatServedTwoCredentialsNeitherAsksNorLogs(t *testing.T) {
 			s.finish(slow, "slept")
 			seen.Await(t, "slept")
 			check.Lacks(t, seen.String(), "secret")
-			check.Eventually(t, "the warning", func() bool { return strings.Contains(must.Encode(b.NodeInfo("n")), isolationHint) })
+			check.Eventually(t,
+				"the warning", func() bool { return strings.Contains(must.Encode(b.NodeInfo("n")), isolationHint) })
 
 			// A new process has served nobody.
 			must.Do((*s.conn.Load()).Close())
 			s.next("notifications/initialized")
 			park(b.Client, s, "free again")
-			check.Eventually(t, "no warning", func() bool { return !strings.Contains(must.Encode(b.NodeInfo("n")), isolationHint) })
+			check.Eventually(t,
+				"no warning", func() bool { return !strings.Contains(must.Encode(b.NodeInfo("n")), isolationHint) })
 		})
 	}
 }
@@ -160,7 +164,8 @@ func TestOnlyWhatComesOnACallsOwnResponseOutlastsASecondCredential(t *testing.T)
 		other := b.NamedToken("other")
 		check.Equal(t, "logs", strings.Contains(chatter(other), "said at error"), strings.HasSuffix(t.Name(), "HTTP"))
 		asked := callRound(other, "ask", `{"node_id":"n"}`, "").body
-		check.Equal(t, "a refused question", strings.Contains(asked, isolationHint), strings.HasSuffix(t.Name(), "full-legacy"))
+		check.Equal(t, "a refused question",
+			strings.Contains(asked, isolationHint), strings.HasSuffix(t.Name(), "full-legacy"))
 	})
 }
 
@@ -197,7 +202,8 @@ func TestWithIsolationEveryCredentialsQuestionsAreAnswered(t *testing.T) {
 		}
 		a := newElicitingSession(c)
 		defer func() {
-			check.Equal(t, "others' questions", strings.ReplaceAll(asked[i].String(), `{"from":"`+name+`"}`+"\n", ""), "")
+			check.Equal(t, "others' questions",
+				strings.ReplaceAll(asked[i].String(), `{"from":"`+name+`"}`+"\n", ""), "")
 			check.Contains(t, a.PostMCP(testbed.ToolCall("1", "chatter", "{}"), a.session...).Body, "said at error")
 		}()
 	}
@@ -231,7 +237,8 @@ func TestOnlyIsolationStartsFurtherProcesses(t *testing.T) {
 	b := testbed.NewBroker(t)
 	strict := mock.LegacyServer("own", mock.Definition("own"))
 	strict.Env[mock.RoleVariable] = "strict"
-	n := b.NewNode("n", testbed.WithServers(mock.LegacyServer("shared", mock.Definition("shared")), isolated(t, strict)))
+	n := b.NewNode("n",
+		testbed.WithServers(mock.LegacyServer("shared", mock.Definition("shared")), isolated(t, strict)))
 	b.AwaitTools("agentdock_context own shared")
 	other := b.NamedToken("other")
 	check.Equal(t, "without it", serverPID(b.Client, "shared"), serverPID(other, "shared"))
@@ -255,7 +262,8 @@ func TestWhatACallMadeAServerWriteToStderrReachesNobodyElse(t *testing.T) {
 	crashed := other.Call("t", `{"node_id":"n","do":"crash"}`)
 	crashed.Fails(t, "OUTCOME_UNKNOWN")
 	n.Log.Await(t, "is down")
-	check.Lacks(t, crashed.Body+other.Call("agentdock_context", "{}").Body+must.Encode(b.NodeInfo("n"))+n.Log.String(), "secret")
+	check.Lacks(t, crashed.Body+other.Call("agentdock_context", "{}").Body+must.Encode(b.NodeInfo("n"))+n.Log.String(),
+		"secret")
 }
 
 func TestIsolatedProcessesAreBoundedAndOnlyIdleOnesGiveWay(t *testing.T) {
@@ -288,7 +296,9 @@ func TestAnAddedServerCanBeIsolated(t *testing.T) {
 	b := testbed.NewBroker(t)
 	server := mock.LegacyServer("s", mock.Definition("t"))
 	b.NewNode("n", agentlink.Config{AllowRemoteManage: true})
-	args := []string{"TOOLS=" + mock.Definition("t"), mock.RoleVariable + "=legacy", "GORACE=atexit_sleep_ms=0", server.Command}
+	args := []string{
+		"TOOLS=" + mock.Definition("t"), mock.RoleVariable + "=legacy", "GORACE=atexit_sleep_ms=0", server.Command,
+	}
 	body := func(isolation string) json.RawMessage {
 		return json.RawMessage(must.Encode(map[string]any{
 			"name": "s", "command": "env", "args": args, "isolation": isolation,

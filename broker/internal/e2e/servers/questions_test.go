@@ -42,12 +42,13 @@ func TestQuestionsReachTheCallerOnBothEndpointsAndAcrossEras(t *testing.T) {
 		b.SDKSession(mock.LegacyRevision, answering("nobody", &bystander))
 		for _, era := range []string{mock.ModernRevision, mock.LegacyRevision} {
 			for _, endpoint := range []testbed.Client{b.Client, b.AtServer("n", "s")} {
-				session := endpoint.SDKSession(era,
-					answering(era, &check.Transcript{}))
+				session := endpoint.SDKSession(era, answering(era, &check.Transcript{}))
 				arguments := map[string]any{"node_id": "n"}
-				check.Equal(t, "elicitation", testbed.SDKText(t, session, &sdk.CallToolParams{Name: "ask", Arguments: arguments}),
+				check.Equal(t, "elicitation",
+					testbed.SDKText(t, session, &sdk.CallToolParams{Name: "ask", Arguments: arguments}),
 					"Hello, "+era+" in own-state")
-				check.Equal(t, "sampling", testbed.SDKText(t, session, &sdk.CallToolParams{Name: "sample", Arguments: arguments}),
+				check.Equal(t, "sampling",
+					testbed.SDKText(t, session, &sdk.CallToolParams{Name: "sample", Arguments: arguments}),
 					era+" thinks")
 			}
 		}
@@ -119,8 +120,8 @@ type round struct {
 // callRound calls a tool as a modern client that takes questions. more is further params.
 func callRound(c testbed.Client, tool, arguments, more string) round {
 	meta := strings.Replace(testbed.ModernMeta, `Capabilities":{}`, `Capabilities":{"elicitation":{}}`, 1)
-	body := c.PostMCP(testbed.RPC("1", "tools/call", fmt.Sprintf(`{"name":%q,"arguments":%s,%s%s}`, tool, arguments, meta, more)),
-		testbed.ModernHeaders("tools/call", tool)...).Body
+	body := c.PostMCP(testbed.RPC("1", "tools/call", fmt.Sprintf(`{"name":%q,"arguments":%s,%s%s}`,
+		tool, arguments, meta, more)), testbed.ModernHeaders("tools/call", tool)...).Body
 	r := must.Decode[round](body)
 	r.body = body
 	return r
@@ -163,16 +164,18 @@ func TestStateExpiresAndAParkedCallResumesOnce(t *testing.T) {
 	brief.NewFullNode(mock.StdioServer("s", "full"))
 	first := callRound(brief.Client, "ask", arguments, "")
 	check.Eventually(t, "the expiry", func() bool {
-		return strings.Contains(callRound(brief.Client, "ask", arguments, first.answered(first.Result.RequestState)).body,
-			"has expired")
+		return strings.Contains(
+			callRound(brief.Client, "ask", arguments, first.answered(first.Result.RequestState)).body, "has expired")
 	})
 
 	b := testbed.NewBroker(t)
 	b.NewFullNode(mock.StdioServer("s", "full-legacy"))
 	first = callRound(b.Client, "ask", arguments, "")
 	again := callRound(b.Client, "ask", arguments, fmt.Sprintf(`,"requestState":%q`, first.Result.RequestState))
-	check.Equal(t, "without an answer it asks again", must.Encode(again.Result.InputRequests), must.Encode(first.Result.InputRequests))
-	check.Contains(t, callRound(b.Client, "ask", arguments, again.answered(again.Result.RequestState)).body, "Hello, Ada")
+	check.Equal(t, "without an answer it asks again",
+		must.Encode(again.Result.InputRequests), must.Encode(first.Result.InputRequests))
+	check.Contains(t, callRound(b.Client, "ask", arguments, again.answered(again.Result.RequestState)).body,
+		"Hello, Ada")
 	check.Contains(t, callRound(b.Client, "ask", arguments, again.answered(again.Result.RequestState)).body, "EXPIRED")
 }
 
@@ -225,5 +228,6 @@ func TestAClientThatCannotAnswerOneQuestionIsNotAskedTheNext(t *testing.T) {
 	b := testbed.NewBroker(t)
 	b.NewNode("n", testbed.WithServers(config))
 	b.AwaitTools("agentdock_context both")
-	check.Contains(t, callRound(b.Client, "both", `{"node_id":"n"}`, "").body, "gave up", "does not support sampling/createMessage")
+	check.Contains(t, callRound(b.Client, "both", `{"node_id":"n"}`, "").body,
+		"gave up", "does not support sampling/createMessage")
 }

@@ -95,8 +95,8 @@ func TestRuntimeAddedServersKeepTheirOwnVariables(t *testing.T) {
 	records := must.Encode(b.AuditRecords("limit=1000"))
 	check.Contains(t, records, `"node.mcp.add"`, `"node.mcp.env_set"`, `"subject":"a EXTRA"`, `"node.mcp.env_unset"`)
 	check.Lacks(t, records, must.Get(os.Executable()))
-	check.Lacks(t, records+b.Log.String()+n.Log.String()+b.ManageNode("GET mcp", nil)+b.ManageNode("GET mcp/a",
-		nil)+b.ManageNode("GET mcp/a/env", nil), "hunter")
+	check.Lacks(t, records+b.Log.String()+n.Log.String()+
+		b.ManageNode("GET mcp", nil)+b.ManageNode("GET mcp/a", nil)+b.ManageNode("GET mcp/a/env", nil), "hunter")
 
 	b.ManageNode("POST mcp/b/disable", nil)
 	check.Equal(t, "the tools at once", b.ToolNames(), "agentdock_context a")
@@ -131,8 +131,8 @@ func TestRuntimeLeavesTheUsersOwnServersToTheUser(t *testing.T) {
 	own.Env["KEY"] = "in-the-env"
 	config := testbed.WithServers(own, remote)
 	n := b.NewNode("n", config)
-	shown := b.ManageNode("GET mcp", nil) + b.ManageNode("GET mcp/own", nil) + b.ManageNode("GET mcp/s",
-		nil) + b.ManageNode("GET mcp/own/env", nil)
+	shown := b.ManageNode("GET mcp", nil) +
+		b.ManageNode("GET mcp/own", nil) + b.ManageNode("GET mcp/s", nil) + b.ManageNode("GET mcp/own/env", nil)
 	check.Contains(t, shown, `"count":2`, `"transport":"streamable_http"`, `"url":"http://127.0.0.1:`,
 		`{"key":"KEY","configured":true}`)
 	check.Lacks(t, shown, "in-the-", "the-servers-own")
@@ -185,8 +185,7 @@ func TestRuntimeTellsACallThatItsServerWasStopped(t *testing.T) {
 func TestRuntimeFillsHeadersAndLimitsCalls(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	server := mock.NewHTTPServer(t,
-		&sdk.StreamableHTTPOptions{Stateless: true, PropagateRequestCancellation: true})
+	server := mock.NewHTTPServer(t, &sdk.StreamableHTTPOptions{Stateless: true, PropagateRequestCancellation: true})
 	b.NewNode("n", agentlink.Config{AllowRemoteManage: true})
 	b.ManageNode("POST mcp", mcpconfig.Dynamic{
 		Name: "s", URL: server.Config.URL, HeaderEnv: map[string]string{"Authorization": "AUTH"}, TimeoutMS: 50,
@@ -246,7 +245,8 @@ func TestRuntimeRefusalsNameTheirCause(t *testing.T) {
 	b.ChangeNode("n", fleet.Change{Enabled: new(false)})
 	refusedOnNode(b, "GET mcp", nil, "NODE_DISABLED")
 
-	must.Do(os.WriteFile(must.Get(filepath.Glob(filepath.Join(n.Config.StateDir, "servers", "*")))[0], []byte("{"), 0o600))
+	must.Do(os.WriteFile(must.Get(filepath.Glob(filepath.Join(n.Config.StateDir, "servers", "*")))[0],
+		[]byte("{"), 0o600))
 	check.Contains(t, fmt.Sprint(agentlink.Run(t.Context(), n.Config)), "is damaged")
 }
 

@@ -16,8 +16,8 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
-// scriptedServer is a legacy stdio server "s" with the tool "t". It initializes and lists by itself, and leaves the rest to the
-// test.
+// scriptedServer is a legacy stdio server "s" with the tool "t". It initializes and lists by itself, and leaves the
+// rest to the test.
 type scriptedServer struct {
 	t        *testing.T
 	config   agentlink.Config

@@ -40,9 +40,8 @@ func TestAServersEndpointPresentsAllOfIt(t *testing.T) {
 				})),
 			}), `"name":"greet"`, "Greet Ada", mock.NoteURI, "page://{n}", "text of page://7", `"values":["Ada"]`)
 		}
-		modernRead := b.AtServer("n",
-			"s").PostMCP(testbed.RPC("1", "resources/read", `{"uri":"page://1",`+testbed.ModernMeta+`}`),
-			testbed.ModernHeaders("resources/read", "page://1")...)
+		modernRead := b.AtServer("n", "s").PostMCP(testbed.RPC("1", "resources/read",
+			`{"uri":"page://1",`+testbed.ModernMeta+`}`), testbed.ModernHeaders("resources/read", "page://1")...)
 		check.Contains(t, modernRead.Body, `"cacheScope":"private"`, `"ttlMs":0`, `"resultType":"complete"`)
 		check.Lacks(t, b.AtServer("n", "s").PostMCP(testbed.RPC("1", "resources/read", `{"uri":"page://1"}`)).Body,
 			"cacheScope", "resultType")
@@ -104,14 +103,14 @@ func TestANarrowedCredentialGetsItsToolsThereAndNothingElse(t *testing.T) {
 		hidden := b.ScopedToken(name, scope).AtServer("n", "s").PostMCP(testbed.RPC("1", "ping", "{}"))
 		check.Equal(t, "a server outside the scope", hidden.Body, strings.Replace(absent.Body, "absent", "s", 1))
 	}
-	check.Equal(t, "no token", b.WithToken("").AtServer("n", "s").PostMCP(testbed.RPC("1", "ping", "{}")).Status,
-		http.StatusUnauthorized)
-	check.Equal(t, "the node's own server", b.AtServer("other", "agentlink").Call("echo", `{"node_id":1}`).Text(t),
-		`{"node_id":1}`)
+	check.Equal(t, "no token",
+		b.WithToken("").AtServer("n", "s").PostMCP(testbed.RPC("1", "ping", "{}")).Status, http.StatusUnauthorized)
+	check.Equal(t, "the node's own server",
+		b.AtServer("other", "agentlink").Call("echo", `{"node_id":1}`).Text(t), `{"node_id":1}`)
 	check.Contains(t, b.PostMCP(testbed.RPC("1", "prompts/list", "{}")).Body, "/nodes/NODE/SERVER/mcp")
 	b.ChangeNode("n", fleet.Change{Enabled: new(false)})
-	check.Equal(t, "a disabled node", b.AtServer("n", "s").PostMCP(testbed.RPC("1", "ping", "{}")).Status,
-		http.StatusNotFound)
+	check.Equal(t, "a disabled node",
+		b.AtServer("n", "s").PostMCP(testbed.RPC("1", "ping", "{}")).Status, http.StatusNotFound)
 }
 
 func TestAServersEndpointKeepsItsOwnNames(t *testing.T) {
@@ -153,8 +152,8 @@ func TestSubscriptionsAndListChangesCrossTheTunnel(t *testing.T) {
 	withEachFullServer(t, func(t *testing.T, b *testbed.Broker, _ *testbed.Node) {
 		var modern, old, bystander notices
 		sessions := []*sdk.ClientSession{
-			b.AtServer("n", "s").SDKSession(mock.ModernRevision, modern.options()),
-			b.AtServer("n", "s").SDKSession(mock.LegacyRevision, old.options()),
+			b.AtServer("n", "s").SDKSession(mock.ModernRevision,
+				modern.options()), b.AtServer("n", "s").SDKSession(mock.LegacyRevision, old.options()),
 		}
 		b.AtServer("n", "s").SDKSession(mock.LegacyRevision, bystander.options())
 		for _, session := range sessions {

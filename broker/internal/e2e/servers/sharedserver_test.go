@@ -140,9 +140,11 @@ func TestInitializeWaitsForAServersFirstStart(t *testing.T) {
 	b := testbed.NewBroker(t)
 	s.config.Servers = append(s.config.Servers, mock.StdioServer("broken", "broken"))
 	b.NewNode("n", s.config)
-	initialized := testbed.Async(func() testbed.Response { return b.AtServer("n", "s").PostMCP(testbed.RPC("1", "initialize", "{}")) })
-	check.Equal(t, "one that never came up", b.AtServer("n", "broken").PostMCP(testbed.RPC("1", "initialize", "{}")).Status,
-		http.StatusServiceUnavailable)
+	initialized := testbed.Async(func() testbed.Response {
+		return b.AtServer("n", "s").PostMCP(testbed.RPC("1", "initialize", "{}"))
+	})
+	check.Equal(t, "one that never came up",
+		b.AtServer("n", "broken").PostMCP(testbed.RPC("1", "initialize", "{}")).Status, http.StatusServiceUnavailable)
 	close(s.ready)
 	check.Contains(t, check.Receive(t, initialized).Body, `"prompts":`, `"logging":`)
 }

@@ -123,9 +123,8 @@ func TestALegacyStreamThatClosesEarlyIsResumed(t *testing.T) {
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		w.Header().Set("Content-Type", "text/event-stream")
 		if r.Header.Get("Last-Event-Id") == "e1" {
-			fmt.Fprintf(w,
-				"data: {\"jsonrpc\":\"2.0\",\"id\":%v,\r\ndata: "+
-					"\"result\":{\"content\":[{\"text\":\"resumed\"}]}}\r\n\r\n", callID.Load())
+			fmt.Fprintf(w, "data: {\"jsonrpc\":\"2.0\",\"id\":%v,\r\ndata: "+
+				"\"result\":{\"content\":[{\"text\":\"resumed\"}]}}\r\n\r\n", callID.Load())
 			return
 		}
 		var m struct {
@@ -167,15 +166,16 @@ func TestLegacyServersThatDislikeTheProbeAreAttached(t *testing.T) {
 func TestAServerLivesBetweenCallsAndIsRestarted(t *testing.T) {
 	t.Parallel()
 	br := testbed.NewBroker(t)
-	n := br.NewNode("n", testbed.WithServers(mock.LegacyServer("a", mock.Definition("a")), mock.LegacyServer("b", mock.Definition("b"))))
+	n := br.NewNode("n",
+		testbed.WithServers(mock.LegacyServer("a", mock.Definition("a")), mock.LegacyServer("b", mock.Definition("b"))))
 	br.AwaitTools("agentdock_context a b")
 	pid := func(tool string) string { return br.Call(tool, `{"node_id":"n","do":"pid"}`).Text(t) }
 	a := pid("a")
 	b := pid("b")
 	check.Equal(t, "between calls", pid("a"), a)
 
-	br.Call("a",
-		`{"node_id":"n","do":"crash","secret":"hunter2"}`).Fails(t, "OUTCOME_UNKNOWN", "may have run", "exit status 1")
+	br.Call("a", `{"node_id":"n","do":"crash","secret":"hunter2"}`).Fails(t, "OUTCOME_UNKNOWN",
+		"may have run", "exit status 1")
 	check.Equal(t, "tools meanwhile", br.ToolNames(), "agentdock_context a b")
 	check.Equal(t, "a is new", pid("a") != a, true)
 	check.Equal(t, "b is not", pid("b"), b)
@@ -252,7 +252,8 @@ func TestCommandsAreFoundAsTheirEntryMeans(t *testing.T) {
 	relative.Command = "./only-here"
 	relative.Dir = dir
 	lost.Dir = dir + "/missing"
-	config := testbed.WithServers(onPath, relative, lost, mcpconfig.Server{Name: "d", Command: "node server.js --key hunter2"})
+	config := testbed.WithServers(onPath,
+		relative, lost, mcpconfig.Server{Name: "d", Command: "node server.js --key hunter2"})
 	config.Shares = []string{dir}
 	config.ShareHidden = true
 	b.NewNode("n", config)
@@ -265,7 +266,8 @@ func TestCommandsAreFoundAsTheirEntryMeans(t *testing.T) {
 func TestAChildInheritsNoSecret(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	n := b.NewNode("n", testbed.WithServers(mock.StdioServer("s", "legacy", "TOOLS", mock.Definition("t"), "GREETING", "hello")))
+	n := b.NewNode("n",
+		testbed.WithServers(mock.StdioServer("s", "legacy", "TOOLS", mock.Definition("t"), "GREETING", "hello")))
 	b.AwaitTools("agentdock_context t")
 	env := b.Call("t", `{"node_id":"n","do":"env"}`).Text(t)
 	check.Contains(t, env, "GREETING=hello", "PATH=")

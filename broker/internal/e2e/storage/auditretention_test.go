@@ -97,7 +97,8 @@ func TestTheRecordsOfFormat1KeepTheirOrderAndAreProtected(t *testing.T) {
 func TestACallerLearnsThatItsApprovalCouldNotBeRecorded(t *testing.T) {
 	t.Parallel()
 	d := newDaemonOnSmallDisk(t)
-	call := d.WithToken(d.NewToken("careful --approve")).CallAsync("private_note_manage", `{"action":"write","title":"t"}`)
+	call := d.WithToken(d.NewToken("careful --approve")).CallAsync("private_note_manage",
+		`{"action":"write","title":"t"}`)
 	var listed string
 	check.Eventually(t, "a call that waits", func() bool {
 		listed = d.Sh("nexusd approval list")

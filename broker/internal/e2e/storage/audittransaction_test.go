@@ -39,7 +39,8 @@ func auditedTransactions(dataDir string) (transactions []string) {
 		}
 		slices.Sort(keys)
 		for line := range bytes.Lines(lines) {
-			transactions = append(transactions, must.Decode[audit.Record](string(line)).Action+": "+strings.Join(keys, " "))
+			transactions = append(transactions,
+				must.Decode[audit.Record](string(line)).Action+": "+strings.Join(keys, " "))
 		}
 	}
 	return transactions

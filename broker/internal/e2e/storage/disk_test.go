@@ -107,7 +107,8 @@ func TestANearlyFullDiskRefusesNewDataWhileCallsGoOn(t *testing.T) {
 	d.RecallEdit("create", "recall/new.md", `"content":"x"`).Fails(t, "DISK_FULL")
 	d.Call("private_note_manage", `{"action":"write","confirmed":true,"title":"t","content":"x"}`).Fails(t, "DISK_FULL")
 	d.Callback(ad.Client, "POST /v1/recall", `{"content":"An idea."}`, http.StatusInsufficientStorage, "DISK_FULL")
-	check.Contains(t, d.WithToken("").Do(http.MethodPost, "/oauth/register", `{"redirect_uris":["`+testbed.RedirectURI+`"]}`).Body,
+	check.Contains(t,
+		d.WithToken("").Do(http.MethodPost, "/oauth/register", `{"redirect_uris":["`+testbed.RedirectURI+`"]}`).Body,
 		"DISK_FULL")
 	check.Equal(t, "a sign-in", d.NewWebClient().SignIn(testbed.OwnerPassword).Status, http.StatusSeeOther)
 	check.Equal(t, "a refresh", d.Accepts(app.Refresh(granted.Refresh).Access), true)

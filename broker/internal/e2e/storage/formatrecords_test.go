@@ -32,20 +32,23 @@ var recordKinds = []struct {
 	name      string
 	make, use func(*archivedBroker)
 }{
-	{"audit", func(d *archivedBroker) { d.Sh("nexusd token create gone && nexusd token revoke gone") }, func(d *archivedBroker) {
-		check.Contains(d.T, d.Sh("nexusd audit --action token.revoke"), "owner (local)", "gone")
-	}},
+	{"audit",
+		func(d *archivedBroker) { d.Sh("nexusd token create gone && nexusd token revoke gone") },
+		func(d *archivedBroker) {
+			check.Contains(d.T, d.Sh("nexusd audit --action token.revoke"), "owner (local)", "gone")
+		}},
 	{"nodes", makeNodes, useNodes},
 	{"tokens", func(d *archivedBroker) {
 		d.secrets["narrow token"] = d.NewToken("narrow --read-only --node tag:lab --tool 'c*' --expires 876000h")
 	}, func(d *archivedBroker) {
-		check.Equal(d.T, "a narrow token's tools", d.WithToken(d.secrets["narrow token"]).ToolNames(), "agentdock_context chatter counts")
+		check.Equal(d.T, "a narrow token's tools",
+			d.WithToken(d.secrets["narrow token"]).ToolNames(), "agentdock_context chatter counts")
 		check.Contains(d.T, d.Sh("nexusd token list --json"), `"expires_at": "21`)
 	}},
 	{"sessions", func(d *archivedBroker) {
 		session := d.AtServer("n", "s").Initialize("{}")
-		check.Contains(d.T, d.AtServer("n", "s").PostMCP(testbed.RPC("1", "resources/subscribe", `{"uri":"`+mock.NoteURI+`"}`), session...).Body,
-			`"result":{}`)
+		check.Contains(d.T, d.AtServer("n", "s").PostMCP(
+			testbed.RPC("1", "resources/subscribe", `{"uri":"`+mock.NoteURI+`"}`), session...).Body, `"result":{}`)
 		d.secrets["session"] = must.Encode(session)
 	}, func(d *archivedBroker) {
 		d.AtServer("n", "s").OpenStream(http.MethodGet, "", must.Decode[[]string](d.secrets["session"])...)
@@ -56,7 +59,8 @@ var recordKinds = []struct {
 		check.Equal(d.T, "a DELETE", d.Do(http.MethodDelete, "/mcp", "", session...).Status, http.StatusNoContent)
 		d.secrets["deleted session"] = must.Encode(session)
 	}, func(d *archivedBroker) {
-		check.Equal(d.T, "a deleted session", d.SessionWorks(must.Decode[[]string](d.secrets["deleted session"])), false)
+		check.Equal(d.T,
+			"a deleted session", d.SessionWorks(must.Decode[[]string](d.secrets["deleted session"])), false)
 	}},
 	{"owner and OAuth", makeOwner, useOwner},
 	{"Recall", makeRecall, useRecall},
@@ -82,13 +86,16 @@ var recordKinds = []struct {
 	}, func(d *archivedBroker) {
 		d.checkCall("private_note_manage", `{"action":"search","query":"router"}`, "notes/services/router.md")
 		d.checkCall("private_note_manage", `{"action":"read","path":"notes/services/router.md"}`, "hunter2")
-		check.Contains(d.T, d.postAsOwner("/v1/notes/import", importedNote), "kept") // its receipt says that it was deleted here
+		// its receipt says that it was deleted here
+		check.Contains(d.T, d.postAsOwner("/v1/notes/import", importedNote), "kept")
 	}},
 	{"vectors", makeVectors, useVectors},
 	{"Evolution", func(d *archivedBroker) {
 		d.postAsOwner("/v1/evolution/import", `{"record":`+oldRecord+`}`)
-		d.Callback(d.WithToken(d.secrets["dock token"]), "POST /internal/recall/lifecycle/transition", lessonTransition, 200)
-		d.Sh("nexusd plugin config evolution model=wise endpoint=http://" + embeddingsAddress + " && nexusd evolution run")
+		d.Callback(d.WithToken(d.secrets["dock token"]),
+			"POST /internal/recall/lifecycle/transition", lessonTransition, 200)
+		d.Sh("nexusd plugin config evolution model=wise endpoint=http://" +
+			embeddingsAddress + " && nexusd evolution run")
 	}, func(d *archivedBroker) {
 		ad := d.WithToken(d.secrets["dock token"])
 		check.Contains(d.T, d.Sh("nexusd evolution show --json "+oldRecordID), `"revision": 7`)
@@ -103,8 +110,10 @@ var recordKinds = []struct {
 
 var importedNote = must.Encode(map[string]any{"path": "notes/old/note.md", "content": []byte(oldNote)})
 
-const lessonTransition = `{"operation_id":"op_00000001","expected_revision":0,"policy_version":"v1","next_state":"active","record":` +
-	`{"evolution_id":"evo_00000000000000ab","type":"runbook","statement":"Drain first.","scope":"project","project":"shop"}}`
+const lessonTransition = `{"operation_id":"op_00000001","expected_revision":0,"policy_version":"v1",` +
+	`"next_state":"active","record":` +
+	`{"evolution_id":"evo_00000000000000ab","type":"runbook","statement":"Drain first.","scope":"project",` +
+	`"project":"shop"}}`
 
 func (d *archivedBroker) checkCall(tool, arguments string, parts ...string) {
 	d.T.Helper()
@@ -143,7 +152,8 @@ func useNodes(d *archivedBroker) {
 	check.Contains(d.T, d.ToolNames(), "counts", "task_manage") // of nodes that have not linked yet
 	identity := filepath.Join(d.StateDir, "identity.json")
 	must.Do(os.WriteFile(identity,
-		regexp.MustCompile(`https://127\.0\.0\.1:\d+`).ReplaceAll(must.Get(os.ReadFile(identity)), []byte(d.URL)), 0o600))
+		regexp.MustCompile(`https://127\.0\.0\.1:\d+`).ReplaceAll(must.Get(os.ReadFile(identity)), []byte(d.URL)),
+		0o600))
 	d.runNode()
 	ad := d.PairAgentDock(d.secrets["pairing code"], "late")
 	d.Callback(ad.Client, "POST /v1/private-notes/status", "{}", 200)
@@ -159,12 +169,13 @@ func makeOwner(d *archivedBroker) {
 	key := html.UnescapeString(regexp.MustCompile(`name="key" value="([^"]+)"`).
 		FindStringSubmatch(web.Get("/console/account/second-factor").Body)[1])
 	secret := must.Get(url.Parse(key)).Query().Get("secret")
-	enabled := web.Submit("/console/account/second-factor", "do", "enable", "key", key, "password", testbed.OwnerPassword, "code",
-		must.Get(totp.GenerateCode(secret, time.Now())))
+	enabled := web.Submit("/console/account/second-factor", "do", "enable",
+		"key", key, "password", testbed.OwnerPassword, "code", must.Get(totp.GenerateCode(secret, time.Now())))
 	check.Equal(d.T, "the second factor", enabled.Status, http.StatusSeeOther)
 	d.secrets["second factor"] = secret
 	d.secrets["cookies"] = web.Cookies()
-	d.secrets["set-up link"] = strings.TrimPrefix(must.Decode[owner.Link](d.Sh("nexusd admin recover --json")).URL, d.URL)
+	d.secrets["set-up link"] = strings.TrimPrefix(must.Decode[owner.Link](d.Sh("nexusd admin recover --json")).URL,
+		d.URL)
 
 	app := d.RegisterOAuthClient(`{"client_name":"app","redirect_uris":["` + testbed.RedirectURI +
 		`"],"token_endpoint_auth_method":"client_secret_post"}`)
@@ -178,7 +189,8 @@ func useOwner(d *archivedBroker) {
 	cookies := []string{"Cookie", d.secrets["cookies"]}
 	check.Equal(d.T, "the sign-in", d.WithToken("").Get("/console/account", cookies...).Status, http.StatusOK)
 	check.Equal(d.T, "the set-up link", d.WithToken("").Get(d.secrets["set-up link"]).Status, http.StatusOK)
-	check.Equal(d.T, "the password alone", d.NewWebClient().SignIn(testbed.OwnerPassword).Status, http.StatusUnauthorized)
+	check.Equal(d.T,
+		"the password alone", d.NewWebClient().SignIn(testbed.OwnerPassword).Status, http.StatusUnauthorized)
 	// The present code is spent, if the data was written a moment ago.
 	code := must.Get(totp.GenerateCode(d.secrets["second factor"], time.Now().Add(30*time.Second)))
 	check.Equal(d.T, "the password and a code", d.NewWebClient().SignIn(testbed.OwnerPassword, "code", code).Status,
@@ -188,8 +200,10 @@ func useOwner(d *archivedBroker) {
 	granted := must.Decode[testbed.Tokens](d.secrets["app tokens"])
 	app.Client = d.WithToken("")
 	check.Equal(d.T, "the access token", d.Accepts(granted.Access), true)
-	check.Equal(d.T, "the refresh token", d.Accepts(app.Refresh(granted.Refresh, "client_secret", app.Secret).Access), true)
-	check.Contains(d.T, app.Get(testbed.OAuthClient{ID: d.secrets["app without a grant"]}.AuthorizeURL(), cookies...).Body, "waiting")
+	check.Equal(d.T,
+		"the refresh token", d.Accepts(app.Refresh(granted.Refresh, "client_secret", app.Secret).Access), true)
+	check.Contains(d.T,
+		app.Get(testbed.OAuthClient{ID: d.secrets["app without a grant"]}.AuthorizeURL(), cookies...).Body, "waiting")
 }
 
 // longJournal is large enough for the value log.
@@ -208,8 +222,8 @@ func makeRecall(d *archivedBroker) {
 func useRecall(d *archivedBroker) {
 	check.Contains(d.T, d.RecallRead(testbed.Journal), longJournal, "Paint the door.")
 	first := d.Call("recall_read", `{"path":"`+testbed.Journal+`","revision":1}`).Text(d.T)
-	check.Equal(d.T, "the first revision", strings.Contains(first, "Oil the vehicle") && !strings.Contains(first, "Paint"),
-		true)
+	check.Equal(d.T,
+		"the first revision", strings.Contains(first, "Oil the vehicle") && !strings.Contains(first, "Paint"), true)
 	d.checkCall("recall_search", `{"query":"proxy","kind":"card"}`, oldCard)
 	check.Contains(d.T, d.RecallSearch("idea"), "recall/docs/inbox/")
 	d.RecallEdit("undelete", "recall/pets.md", `"dry_run":false`).Text(d.T)
@@ -218,8 +232,8 @@ func useRecall(d *archivedBroker) {
 }
 
 func makeVectors(d *archivedBroker) {
-	d.Sh("nexusd plugin config vector model=tiny api_key=sk-vector-0123456789abcdef endpoint=http://" + embeddingsAddress +
-		" && nexusd vector rebuild")
+	d.Sh("nexusd plugin config vector model=tiny api_key=sk-vector-0123456789abcdef endpoint=http://" +
+		embeddingsAddress + " && nexusd vector rebuild")
 }
 
 func useVectors(d *archivedBroker) {
@@ -229,7 +243,8 @@ func useVectors(d *archivedBroker) {
 			strings.Contains(d.Call("workflow_template_manage", `{"action":"match","goal":"automobile"}`).Text(d.T),
 				"vector:")
 	})
-	check.Lacks(d.T, d.embeddings.Texts.String(), "Wash the vehicle", "Reload the proxy") // they were not embedded again
+	// they were not embedded again
+	check.Lacks(d.T, d.embeddings.Texts.String(), "Wash the vehicle", "Reload the proxy")
 }
 
 func (d *archivedBroker) sendAsAgent() string {

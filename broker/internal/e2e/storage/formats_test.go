@@ -35,7 +35,7 @@ var writeArchiveFlag = flag.Bool("write-kept-data", false, "write the present fo
 func archivePath(format int) string { return fmt.Sprintf("testdata/format-%d.tar.gz", format) }
 
 const (
-	// embeddingsAddress is in the stored settings. It cannot differ from run to run, since another endpoint voids the vectors.
+	// embeddingsAddress is in the stored settings. It is fixed, since another endpoint voids the vectors.
 	embeddingsAddress = "127.0.0.1:18793"
 )
 
@@ -49,7 +49,9 @@ type archivedBroker struct {
 
 func newArchivedBroker(t *testing.T) *archivedBroker {
 	testbed.FixturePlugin() // the archived plugin is a script that finds it on PATH
-	return &archivedBroker{Daemon: &testbed.Daemon{Machine: testbed.NewMachine(t, "NEXUS_AUDIT_MAX_AGE=876000h"), T: t}, secrets: map[string]string{}}
+	return &archivedBroker{Daemon: &testbed.Daemon{
+		Machine: testbed.NewMachine(t, "NEXUS_AUDIT_MAX_AGE=876000h"), T: t,
+	}, secrets: map[string]string{}}
 }
 
 func unpackArchive(t *testing.T, format int) *archivedBroker {
@@ -213,12 +215,14 @@ func keyKindsInTheSource() map[string]string {
 func TestTheArchiveOfEveryFormatOpensWhole(t *testing.T) {
 	t.Parallel()
 	for format := 1; format <= store.Format(); format++ {
-		t.Run(fmt.Sprint("format ", format), func(t *testing.T) { // in turn, since they share the port of embeddingsAddress
+		// in turn, since they share the port of embeddingsAddress
+		t.Run(fmt.Sprint("format ", format), func(t *testing.T) {
 			d := unpackArchive(t, format)
 			d.serveEmbeddings()
 			d.StartBroker()
 			d.useEveryRecord()
-			restore := `cd "$NEXUS_DATA_DIR" && nexusd restore backups/format-%d-kept-0.backup --passphrase-file sealing.key`
+			restore := `cd "$NEXUS_DATA_DIR" && ` +
+				`nexusd restore backups/format-%d-kept-0.backup --passphrase-file sealing.key`
 			check.Contains(t, d.Sh(fmt.Sprintf(restore, format)+" --data-dir ../earlier"), "Restored")
 		})
 	}

@@ -26,10 +26,14 @@ const (
 	oldRecordAt = "recall/recall/managed/lifecycle/" + oldRecordID + ".json"
 	oldRecord   = `{"evolution_id":"` + oldRecordID +
 		`","type":"preference","statement":"Answer briefly.","scope":"global","project":"global",` +
-		`"status":"active","policy_version":"v1","revision":7,"created_at":"2026-01-01T00:00:00Z","updated_at":"2026-02-01T00:00:00Z",` +
-		`"applied_operations":[{"id":"op_12345678","digest":"9f86d081884c7d659a2feaa0c55ad015a3bf4f1b2b0b822cd15d6c15b0f00a08"}]}`
-	oldTemplate = `{"id":"rotate-logs","version":%q,"title":"Rotate logs","status":%q,"match":{"keywords":["logs"],"type":"ops"},` +
-		`"completion_conditions":["Disk use < 80%%"],"steps":[{"id":"run","title":"Rotate","phase":"execute"}],"published_at":%q%s}`
+		`"status":"active","policy_version":"v1","revision":7,"created_at":"2026-01-01T00:00:00Z",` +
+		`"updated_at":"2026-02-01T00:00:00Z",` +
+		`"applied_operations":[{"id":"op_12345678",` +
+		`"digest":"9f86d081884c7d659a2feaa0c55ad015a3bf4f1b2b0b822cd15d6c15b0f00a08"}]}`
+	oldTemplate = `{"id":"rotate-logs","version":%q,"title":"Rotate logs","status":%q,` +
+		`"match":{"keywords":["logs"],"type":"ops"},` +
+		`"completion_conditions":["Disk use < 80%%"],"steps":[{"id":"run","title":"Rotate","phase":"execute"}],` +
+		`"published_at":%q%s}`
 )
 
 // nexusDock is NexusDock's two folders.
@@ -66,9 +70,8 @@ func newNexusDock(t *testing.T) nexusDock {
 
 		"data/workflow-templates/published/rotate-logs@1.0.0.json": fmt.Sprintf(oldTemplate, "1.0.0", "active",
 			"2026-02-01T00:00:00Z", ""),
-		"data/workflow-templates/published/rotate-logs@2.0.0.JSON": asOnWindows(
-			fmt.Sprintf(oldTemplate, "2.0.0", "retired", "2026-01-01T00:00:00Z",
-				`,"retired_at":"2026-02-01T00:00:00Z"`)),
+		"data/workflow-templates/published/rotate-logs@2.0.0.JSON": asOnWindows(fmt.Sprintf(oldTemplate,
+			"2.0.0", "retired", "2026-01-01T00:00:00Z", `,"retired_at":"2026-02-01T00:00:00Z"`)),
 	} {
 		old.put(name, content)
 	}
@@ -166,8 +169,8 @@ func TestMigrationBringsEverythingAndNamesTheRest(t *testing.T) {
 	check.Equal(t, "left out", len(report.LeftOut), len(leftOut))
 
 	check.Equal(t, "records", report.Evolution, migrated{Imported: 1})
-	check.Contains(t, must.Encode(must.Decode[any](old.Sh("nexusd evolution show --json "+oldRecordID))), `"revision":7`, "op_12345678",
-		"9f86d081", "2026-02-01T00:00:00Z")
+	check.Contains(t, must.Encode(must.Decode[any](old.Sh("nexusd evolution show --json "+oldRecordID))),
+		`"revision":7`, "op_12345678", "9f86d081", "2026-02-01T00:00:00Z")
 	check.Contains(t, old.RecallSearch("proxy"), oldCard)
 	check.Contains(t, old.RecallRead("recall/docs/stray.TXT"), "By hand.")
 	for _, name := range []string{"plain.md", "sealed.md"} {
@@ -191,8 +194,8 @@ func TestMigrationBringsEverythingAndNamesTheRest(t *testing.T) {
 	check.Equal(t, "temporary files", old.Sh("ls -A tmp"), "")
 	old.CheckNoNoteLeaked()
 	for _, plugin := range []string{"notes", "workflow"} {
-		check.Equal(t, "an MCP token at the import of "+plugin, old.Do(http.MethodPost, "/v1/"+plugin+"/import", "{}").Status,
-			http.StatusUnauthorized)
+		check.Equal(t, "an MCP token at the import of "+plugin,
+			old.Do(http.MethodPost, "/v1/"+plugin+"/import", "{}").Status, http.StatusUnauthorized)
 	}
 }
 
@@ -235,7 +238,8 @@ func TestMigrationSaysWhatIsMissing(t *testing.T) {
 	old := newNexusDock(t)
 	check.Contains(t, old.ShFails("nexusd import nexusdock"), "--recall-dir")
 	check.Contains(t, old.ShFails("nexusd import nexusdock --recall-dir old"), "old/recall")
-	check.Contains(t, old.ShFails("nexusd import nexusdock --recall-dir old/recall/private-notes/notes"), "none of profile.md")
+	check.Contains(t, old.ShFails("nexusd import nexusdock --recall-dir old/recall/private-notes/notes"),
+		"none of profile.md")
 	check.Contains(t, old.ShFails("nexusd import nexusdock --nexus-data old/recall"), "none of nexus.db")
 	check.Contains(t, old.ShFails(migrating+" --identity old/recall/profile.md"), "not an age identity")
 	check.Lacks(t, old.ShFails(migrating+" --identity "+old.key.String()), old.key.String())

@@ -28,7 +28,8 @@ func TestImportingAFolderAgainReportsConflictsUntilItIsForced(t *testing.T) {
 const removedRecordID = "evo_00000000000000ff"
 
 func (d *archivedBroker) importRemovedRecord() string {
-	return d.postAsOwner("/v1/evolution/import", `{"record":`+strings.Replace(oldRecord, oldRecordID, removedRecordID, 1)+`}`)
+	return d.postAsOwner("/v1/evolution/import",
+		`{"record":`+strings.Replace(oldRecord, oldRecordID, removedRecordID, 1)+`}`)
 }
 
 func (d *archivedBroker) importFrom(source, text string) string {

@@ -116,9 +116,8 @@ func (tab Tab) Tick(label string) {
 func (tab Tab) Set(fields ...string) {
 	tab.T.Helper()
 	for i := 0; i < len(fields); i += 2 {
-		Run(tab,
-			chromedp.Evaluate[string](fmt.Sprintf(`document.querySelector(%s).value = %s`, must.Encode(fields[i]),
-				must.Encode(fields[i+1]))))
+		Run(tab, chromedp.Evaluate[string](fmt.Sprintf(`document.querySelector(%s).value = %s`, must.Encode(fields[i]),
+			must.Encode(fields[i+1]))))
 	}
 }
 

@@ -24,7 +24,8 @@ var axe = sync.OnceValue(func() string {
 })
 
 // axeScript lists axe-core's serious ones. It is not to fetch the stylesheet, which the page's policy would report.
-const axeScript = `axe.run({preload: false, resultTypes: ["violations"], %s}).then(r => r.violations.filter(v => ["serious", "critical"].includes(v.impact))
+const axeScript = `axe.run({preload: false, resultTypes: ["violations"], %s})
+	.then(r => r.violations.filter(v => ["serious", "critical"].includes(v.impact))
 	.map(v => v.id + ": " + v.nodes[0].html + " " + v.nodes[0].failureSummary).join("\n"))`
 
 // Await waits for a page with these words.

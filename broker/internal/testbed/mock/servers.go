@@ -120,7 +120,8 @@ func serveLegacy(role string) {
 		case m.ID == nil || m.Method == "":
 		case m.Method == "initialize":
 			initialized = true
-			answer(`"result":{"protocolVersion":"2024-11-05","capabilities":{"tools":{}},"serverInfo":{"name":"old","version":"1"}}`)
+			answer(`"result":{"protocolVersion":"2024-11-05","capabilities":{"tools":{}},` +
+				`"serverInfo":{"name":"old","version":"1"}}`)
 		case !initialized && role == "strict":
 			os.Exit(1)
 		case !initialized && role == "silent":
