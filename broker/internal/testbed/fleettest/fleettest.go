@@ -2,7 +2,9 @@
 package fleettest
 
 import (
+	"context"
 	"crypto/rand"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -12,6 +14,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/storetest"
 	"github.com/nexusd/nexusd/internal/wire"
 )
@@ -21,7 +24,25 @@ type Fleet struct {
 	*fleet.Fleet
 	Options fleet.Options
 	Owner   *authn.Principal
+
+	store *hookedStore
 }
+
+// hookedStore calls a function once, before its next write.
+type hookedStore struct {
+	store.Store
+	hook atomic.Pointer[func()]
+}
+
+func (s *hookedStore) Update(ctx context.Context, work func(store.Tx) error) error {
+	if hook := s.hook.Swap(nil); hook != nil {
+		(*hook)()
+	}
+	return s.Store.Update(ctx, work)
+}
+
+// BeforeNextWrite has hook called before the fleet's next write that has no audit record.
+func (f *Fleet) BeforeNextWrite(hook func()) { f.store.hook.Store(&hook) }
 
 // Must panics if err is not nil.
 func Must[T any](value T, err error) T {
@@ -37,10 +58,13 @@ func New(t testing.TB, newLink func(*fleet.Node) fleet.Link) *Fleet {
 	retention := audit.Retention{Age: time.Hour, Bytes: 1 << 30, ManagementBytes: 1 << 30}
 	log := Must(audit.Open(db, retention, zerolog.Nop()))
 	t.Cleanup(log.Close)
+	hooked := &hookedStore{Store: db}
 	f := &Fleet{
+		store: hooked,
 		Owner: Must(authn.Open(db, log, "")).Local(),
 		Options: fleet.Options{
-			Store: db, Audit: log, NewLink: newLink, PairingTTL: time.Hour, Catalog: &catalog.Builder{MaxTools: 100},
+			Store: hooked, Audit: log, NewLink: newLink, PairingTTL: time.Hour,
+			Catalog: &catalog.Builder{MaxTools: 100},
 		},
 	}
 	f.Reopen()

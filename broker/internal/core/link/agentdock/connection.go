@@ -249,6 +249,8 @@ func (c *connection) handshake() error {
 	p := c.peer
 	p.helloMu.Lock()
 	defer p.helloMu.Unlock()
+	p.attaching.Store(true)
+	defer p.attaching.Store(false)
 	p.hub.LogSaveError(p.node, p.node.Announce(received.manifest()))
 	for _, operation := range []string{callTool, readContext, requestRuntime, readResource, readArtifact} {
 		c.serves[operation] = received.serves(operation)

@@ -2,6 +2,7 @@ package agentdock
 
 import (
 	"context"
+	"errors"
 	"net/http"
 	"net/http/httptest"
 	"testing"
@@ -22,6 +23,7 @@ func must[T any](value T, err error) T { return fleettest.Must(value, err) }
 // fakeDock is a paired AgentDock whose messages the test writes.
 type fakeDock struct {
 	t          *testing.T
+	fleet      *fleettest.Fleet
 	node       *fleet.Node
 	url, token string
 	socket     *websocket.Conn
@@ -36,7 +38,7 @@ func newFakeDock(t *testing.T) *fakeDock {
 	server := httptest.NewServer(hub.Handler(nodes.Fleet))
 	t.Cleanup(server.Close)
 	t.Cleanup(func() { hub.Close(nodes.Nodes()) })
-	d := &fakeDock{t: t, url: server.URL}
+	d := &fakeDock{t: t, fleet: nodes, url: server.URL}
 	d.node, d.token = nodes.Add("dock", "")
 	return d
 }
@@ -93,6 +95,19 @@ func expectCode(t *testing.T, err error, code fault.Code) {
 	t.Helper()
 	if !fault.Is(err, code) {
 		t.Fatalf("got %v, want %s", err, code)
+	}
+}
+
+func TestACallWaitsForTheLinkWhoseToolsAreListedAlready(t *testing.T) {
+	d := newFakeDock(t)
+	ended, cancel := context.WithCancel(t.Context())
+	cancel()
+	outcome := make(chan error, 1)
+	// The write is that of the manifest, whose tools are listed by now.
+	d.fleet.BeforeNextWrite(func() { outcome <- <-d.call(ended, "a") })
+	d.mustConnect()
+	if err := <-outcome; !errors.Is(err, context.Canceled) {
+		t.Fatalf("the call did not wait: %v", err)
 	}
 }
 

@@ -72,6 +72,8 @@ type peer struct {
 	linked  signal.Signal
 	local   localContext
 	helloMu sync.Mutex // one hello at a time, so that the tools are those of the link that wins
+	// attaching is set while a hello is applied, whose tools are listed before its link is attached.
+	attaching atomic.Bool
 	// mismatched is set from a hello of another version until one is accepted.
 	mismatched atomic.Bool
 

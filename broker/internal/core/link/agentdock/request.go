@@ -76,6 +76,11 @@ func decodeError(reported mcp.Object) error {
 }
 
 func (p *peer) invoke(ctx context.Context, r *request) (mcp.Raw, error) {
+	if p.attaching.Load() {
+		if err := p.awaitLink(ctx); err != nil {
+			return nil, err
+		}
+	}
 	c, err := p.connected()
 	if err != nil {
 		return nil, err

@@ -166,6 +166,7 @@ func (c *connection) applyManifest(frame wire.Frame) error {
 	}
 	manifest, err := wire.Decode[wire.Manifest](frame)
 	if err == nil {
+		c.peer.expect(c)
 		c.peer.hub.LogSaveError(c.peer.node, c.peer.node.Announce(manifest))
 	}
 	return err

@@ -149,6 +149,27 @@ func TestAHelloDecidesWhatBecomesOfAnOpenCall(t *testing.T) {
 	}
 }
 
+func TestACallWaitsForTheLinkWhoseToolsAreListedAlready(t *testing.T) {
+	b := newTestBroker(t, Handler.ServeLink)
+	calls := make(chan (<-chan error), 1)
+	b.fleet.BeforeNextWrite(func() { // that of the manifest, whose tools are listed by now
+		p := b.peer()
+		done := callAsync(t.Context(), p)
+		calls <- done
+		eventually(t, "the call to begin", func() bool {
+			p.mu.Lock()
+			defer p.mu.Unlock()
+			return len(p.calls)+len(done) > 0
+		})
+	})
+	b.startNode(wire.TransportTCP, func(context.Context, *node.Call) (json.RawMessage, error) {
+		return node.Text("ok"), nil
+	})
+	if err := <-<-calls; err != nil {
+		t.Fatal(err)
+	}
+}
+
 func TestAStaleHelloAndASecondProcessLeaveTheLinkAlone(t *testing.T) {
 	b := newTestBroker(t, Handler.ServeLink)
 	conn := b.dial(wire.TransportTCP)

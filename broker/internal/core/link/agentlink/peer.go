@@ -143,6 +143,15 @@ func (p *peer) recordMismatch(mismatch *fault.Error) bool {
 	return last == nil || *last != *mismatch
 }
 
+// expect has new calls wait for c. The tools of its hello are listed before it is attached.
+func (p *peer) expect(c *connection) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.current == nil && c.authCtx.Err() == nil {
+		p.reconnectBy = time.Now().Add(p.hub.Timing.Grace)
+	}
+}
+
 // attach makes c the node's link, and settles what became of each open call.
 func (p *peer) attach(c *connection, hello wire.Hello, welcome wire.Welcome) error {
 	p.mu.Lock()
