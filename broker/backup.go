@@ -39,8 +39,9 @@ func (b *Broker) serveBackup(w http.ResponseWriter, r *http.Request) {
 		web.Error(w, r, err)
 		return
 	}
-	release, begun := sync.OnceFunc(release), false
+	release = sync.OnceFunc(release)
 	defer release()
+	begun := false
 	w.Header().Set("Content-Type", "application/gzip")
 	err = b.backupSource().Write(pacedWriter{w, r}, func() {
 		begun = true
@@ -64,7 +65,7 @@ func (p pacedWriter) Write(data []byte) (int, error) {
 	return len(data), web.Write(p.w, p.r, data)
 }
 
-// recordBackup lets a full disk pass, since that is when a backup is wanted most. The record then waits for room.
+// recordBackup lets a full disk pass, since that is when a backup is wanted most. The record then waits for free space.
 func recordBackup(log *audit.Log, credentials *authn.Registry, action, subject string) error {
 	record := credentials.Local().AuditRecord(action, subject)
 	if err := log.Commit(record, nil); !fault.Is(err, fault.DiskFull) {

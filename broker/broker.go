@@ -30,6 +30,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/service/doctor"
 	"github.com/nexusd/nexusd/broker/internal/service/fleettools"
+	"github.com/nexusd/nexusd/broker/internal/service/metrics"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/broker/internal/service/trend"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
@@ -56,6 +57,7 @@ type Broker struct {
 	local       net.Listener
 	audit       *audit.Log
 	credentials *authn.Registry
+	fleet       *fleet.Fleet
 	nodes       agentlink.Handler
 	docks       *agentdock.Hub
 	downloads   *transfer.Service
@@ -117,17 +119,20 @@ func (b *Broker) open() (err error) {
 	})
 	b.nodes.Hub = agentlink.NewHub(links)
 	b.docks = &agentdock.Hub{Host: links}
-	b.nodes.Fleet, err = fleet.Open(fleet.Options{
+	b.fleet, err = fleet.Open(fleet.Options{
 		Store: b.store, Audit: b.audit, NewLink: b.newLink, PairingTTL: c.Timing.PairingTTL, Log: c.Log,
 		Catalog: &catalog.Builder{Reserved: b.reservedTools(), MaxTools: c.Limits.NodeTools},
 	})
 	if err != nil {
 		return err
 	}
-	for _, step := range []func() error{b.wireCalls, b.wireOperations, b.wireOwner} {
-		if err := step(); err != nil {
-			return err
-		}
+	b.nodes.Fleet = b.fleet
+	if err := b.wireCalls(); err != nil {
+		return err
+	}
+	b.wireMonitoring()
+	if err := b.wireManagement(); err != nil {
+		return err
 	}
 	b.local, err = edge.ListenLocal(c.DataDir)
 	return err
@@ -144,18 +149,18 @@ func (b *Broker) id() string { return hex.EncodeToString(b.store.Keyring().Key("
 
 // wireCalls makes the parts that a call goes through.
 func (b *Broker) wireCalls() (err error) {
-	c, nodes := b.config, b.nodes.Fleet
+	c := b.config
 	b.approvals = &approval.Queue{Audit: b.audit, Timeout: c.Timing.Approval}
 	b.downloads = transfer.New(transfer.Options{
-		Fleet: nodes, Credentials: b.credentials, Audit: b.audit, Log: c.Log,
+		Fleet: b.fleet, Credentials: b.credentials, Audit: b.audit, Log: c.Log,
 		Key: b.store.Keyring().Key("download links"), PublicURL: b.URL(), PerNode: c.Limits.NodeDownloads,
 		Buffer: c.Limits.DownloadBuffer, Linger: c.Timing.Heartbeat,
 	})
 	tools := toolset.New(toolset.Options{
-		Fleet: nodes, MaxListed: c.Limits.ListedTools, Builtins: fleettools.Definitions,
+		Fleet: b.fleet, MaxListed: c.Limits.ListedTools, Builtins: fleettools.Definitions,
 	})
 	b.calls = call.New(call.Options{
-		Fleet: nodes, Tools: tools, Approvals: b.approvals, Transfers: b.downloads, Audit: b.audit, Log: c.Log,
+		Fleet: b.fleet, Tools: tools, Approvals: b.approvals, Transfers: b.downloads, Audit: b.audit, Log: c.Log,
 		Results: b.results, ArgumentCopies: memory.NewPool(c.Limits.requestPool()),
 		MaxResult: c.Limits.ResultBytes, MaxDepth: c.Limits.JSONDepth,
 		Sealer: b.store.Keyring().Sealer("request states"), StateTTL: c.Timing.RequestState,
@@ -170,7 +175,7 @@ func (b *Broker) wireCalls() (err error) {
 		return err
 	}
 	b.plugins, err = pluginhost.Open(pluginhost.Options{
-		DataDir: c.DataDir, PublicURL: b.URL(), Store: b.store, Credentials: b.credentials, Fleet: nodes,
+		DataDir: c.DataDir, PublicURL: b.URL(), Store: b.store, Credentials: b.credentials, Fleet: b.fleet,
 		Calls: b.calls, Audit: b.audit, Log: c.Log,
 		Bundled: c.Bundled, ReservedTools: toolset.BuiltinNames(), ReservedPaths: reservedPaths(),
 		Quota: c.Limits.PluginBytes, Timeout: c.Timing.PluginTimeout, Requests: b.requests,
@@ -183,9 +188,26 @@ func (b *Broker) wireCalls() (err error) {
 	return err
 }
 
-// wireOwner makes the doors at which the owner decides.
-func (b *Broker) wireOwner() (err error) {
-	c, nodes := b.config, b.nodes.Fleet
+// wireMonitoring makes the doctor and the metrics.
+func (b *Broker) wireMonitoring() {
+	c := b.config
+	b.doctor = &doctor.Doctor{
+		Version: c.Version, DataDir: c.DataDir, Fleet: b.fleet, Plugins: b.plugins, Audit: b.audit,
+		MaxRequest: c.Limits.RequestBytes, PluginQuota: c.Limits.PluginBytes, Resolver: c.Resolver,
+		Network: doctor.Network{
+			Edge: b.edge, Addr: b.edge.Listener.Addr(), OwnCA: b.edge.OwnCA,
+			QUIC: b.edge.UDP != nil, Redirects: b.edge.Redirects != nil, Forwarded: edge.Forwarded, Hops: edge.Hops,
+		},
+	}
+	b.metrics = metrics.New(metrics.Options{
+		Version: c.Version, DataDir: c.DataDir, Fleet: b.fleet, Plugins: b.plugins, Audit: b.audit,
+		Downloads: b.downloads, Approvals: b.approvals, Certificate: b.edge.Certificate,
+	})
+}
+
+// wireManagement makes the owner's account, and the handlers through which the owner manages the broker.
+func (b *Broker) wireManagement() (err error) {
+	c := b.config
 	b.owner, err = owner.Open(owner.Options{
 		Store: b.store, Credentials: b.credentials, Audit: b.audit, PublicURL: b.URL(), LinkTTL: c.Timing.SetUpLinkTTL,
 		Memory: c.Limits.Memory,
@@ -194,16 +216,16 @@ func (b *Broker) wireOwner() (err error) {
 		return err
 	}
 	b.oauth, err = oauth.Open(oauth.Options{
-		Store: b.store, Credentials: b.credentials, Fleet: nodes, Audit: b.audit, PublicURL: b.URL(),
+		Store: b.store, Credentials: b.credentials, Fleet: b.fleet, Audit: b.audit, PublicURL: b.URL(),
 		Documents: c.ClientDocuments,
 		TTLs:      authn.TokenTTLs{Access: c.Timing.AccessTokenTTL, Grace: c.Timing.RefreshGrace},
 	})
 	management := admin.New(admin.Options{
-		Fleet: nodes, Credentials: b.credentials, Owner: b.owner, Calls: b.calls, Approvals: b.approvals,
+		Fleet: b.fleet, Credentials: b.credentials, Owner: b.owner, Calls: b.calls, Approvals: b.approvals,
 		Plugins: b.plugins, Audit: b.audit, Doctor: b.doctor.Run, PublicURL: b.URL(), CAPin: b.edge.CAPin,
 	})
 	b.api = &api.API{
-		Admin: management, Calls: b.calls, Fleet: nodes, BrokerID: b.id(), Log: c.Log, Limits: b.requests,
+		Admin: management, Calls: b.calls, Fleet: b.fleet, BrokerID: b.id(), Log: c.Log, Limits: b.requests,
 		OpenAPI: func() []byte { return OpenAPI(c.BundledOperations) },
 	}
 	calls := trend.New()
@@ -230,7 +252,7 @@ func (b *Broker) URL() string { return b.edge.PublicURL() }
 // Addr is the address that the broker listens on.
 func (b *Broker) Addr() net.Addr { return b.edge.Listener.Addr() }
 
-// close also serves a broker that is half open.
+// close also works on a broker that failed to open.
 func (b *Broker) close() error {
 	b.end(nil)
 	if b.calls != nil {

@@ -11,6 +11,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/routing/transfer"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
+	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/broker/internal/transport/edge"
 	"github.com/nexusd/nexusd/broker/internal/transport/oauth"
 	"github.com/nexusd/nexusd/internal/diag"
@@ -28,7 +29,7 @@ type Network = edge.Config
 // Bundled is a plugin that needs no installing.
 type Bundled = pluginhost.Bundled
 
-// ClientDocuments says how the metadata documents of OAuth clients are had.
+// ClientDocuments says how the metadata documents of OAuth clients are obtained.
 type ClientDocuments = oauth.Documents
 
 // SetUpLink opens the page on which the owner chooses a password.
@@ -45,7 +46,7 @@ type Config struct {
 	ShowSetUpLink   func(SetUpLink)
 	ClientDocuments ClientDocuments
 	// BundledOperations describes the bundled plugins' routes.
-	BundledOperations Operations
+	BundledOperations api.Routes
 	// Bundled are the plugins that come with the program.
 	Bundled []Bundled
 	Limits  Limits
@@ -75,7 +76,7 @@ type Limits struct {
 	PluginBytes int64
 }
 
-// These are what one credential may have; all together may have twice that.
+// The sizes of the pools are what one credential may use; all credentials together may use twice that.
 // A request is in memory three times while its call runs, and a result once, or twice for a moment.
 func (l Limits) requestPool() int64 { return l.Memory / 32 }
 func (l Limits) resultPool() int64  { return l.Memory / 8 }
@@ -83,7 +84,7 @@ func (l Limits) resultPool() int64  { return l.Memory / 8 }
 // openRequests allows for what a small request costs, with its connection and its answer.
 func (l Limits) openRequests() int64 { return max(l.Memory/(128<<10), 4096) }
 
-// keptByFleetCalls always holds one of them.
+// keptByFleetCalls is the memory for one credential's fleet calls. It always holds at least one.
 func (l Limits) keptByFleetCalls() int64 {
 	const rows = 8 << 20
 	return max(min(8*l.ResultBytes, l.Memory/16), l.RequestBytes+l.ResultBytes/4+rows)
@@ -97,7 +98,7 @@ type Timing struct {
 	wire.Timing
 	// ReconnectWait is how long a new call waits for a node that is reconnecting.
 	ReconnectWait time.Duration
-	// KeepAlive is the time between signs of life on a long call's response.
+	// KeepAlive is the time between keep-alive messages on a long call's response.
 	KeepAlive    time.Duration
 	PairingTTL   time.Duration
 	SetUpLinkTTL time.Duration
@@ -140,7 +141,8 @@ func (c Config) check() error {
 	if c.DataDir == "" {
 		return errors.New("a data directory is needed")
 	}
-	l, t := c.Limits, c.Timing
+	l := c.Limits
+	t := c.Timing
 	return errors.Join(
 		c.Check(),
 		between("--memory", l.Memory, 1<<20, 1<<50),
@@ -171,9 +173,9 @@ func (c Config) check() error {
 	)
 }
 
-func between[T ~int | ~int64](flag string, value, least, most T) error {
-	if value < least || value > most {
-		return fmt.Errorf("%s is %v, but must be from %v to %v", flag, value, least, most)
+func between[T ~int | ~int64](flag string, value, minimum, maximum T) error {
+	if value < minimum || value > maximum {
+		return fmt.Errorf("%s is %v, but must be from %v to %v", flag, value, minimum, maximum)
 	}
 	return nil
 }

@@ -13,7 +13,7 @@ import (
 	"github.com/nexusd/nexusd/internal/fault"
 )
 
-// reservedPaths are where the broker has routes, or keeps room for them.
+// reservedPaths are where the broker has routes, or may have them later.
 func reservedPaths() []string {
 	return append(api.Paths(), BackupPath, "/mcp", "/artifacts", "/health", "/healthz", "/readyz", "/nodes", "/metrics",
 		"/console", "/oauth", "/.well-known")
@@ -36,7 +36,7 @@ func (b *Broker) ownRoutes() *web.Mux {
 	b.api.Register(mux, b.authenticateOwner)
 	b.registerMetrics(mux, b.authenticateOwner)
 
-	// The owner's sign-in, but for the pages that lead to one.
+	// The owner's sign-in, except for the pages that lead to one.
 	b.console.Register(mux)
 
 	// A pairing code.
@@ -45,17 +45,17 @@ func (b *Broker) ownRoutes() *web.Mux {
 	// A device token.
 	mux.Handle(api.LinkAgentlink.Pattern, b.nodes.ServeLink)
 	mux.Handle(api.GetLinkStatus.Pattern, b.nodes.ServeStatus)
-	mux.Handle(api.LinkAgentDock.Pattern, b.docks.Handler(b.nodes.Fleet))
+	mux.Handle(api.LinkAgentDock.Pattern, b.docks.Handler(b.fleet))
 
 	// The link's signature.
 	mux.Handle(transfer.Pattern, b.downloads.ServeHTTP)
 
-	// The secret of a doctor that is at work.
+	// The secret of a running doctor check.
 	b.doctor.Register(mux)
 
 	// None.
 	b.oauth.Register(mux)
-	mux.Handle(oauth.NodeCallbackPattern, oauth.NodeCallback(b.nodes.Fleet, b.calls))
+	mux.Handle(oauth.NodeCallbackPattern, oauth.NodeCallback(b.fleet, b.calls))
 	mux.Handle("GET /health", serveHealth)
 	mux.Handle("GET /healthz", serveHealth)
 	mux.Handle(api.Readiness.Pattern, b.serveReadiness)
@@ -73,7 +73,8 @@ func (b *Broker) publicRoutes() http.Handler {
 
 // localRoutes are for whoever can open the socket in the data directory.
 func (b *Broker) localRoutes() http.Handler {
-	mux, local := &web.Mux{}, func(*http.Request) (*authn.Principal, error) { return b.credentials.Local(), nil }
+	mux := &web.Mux{}
+	local := func(*http.Request) (*authn.Principal, error) { return b.credentials.Local(), nil }
 	b.api.Register(mux, local)
 	b.registerMetrics(mux, local)
 	mux.Handle(api.Readiness.Pattern, b.serveReadiness)
@@ -92,7 +93,8 @@ func (b *Broker) authenticateOwner(r *http.Request) (*authn.Principal, error) {
 }
 
 func (b *Broker) serveMCP(w http.ResponseWriter, r *http.Request) {
-	switch caller, node := b.oauth.Authenticate(w, r), r.PathValue("node"); {
+	caller := b.oauth.Authenticate(w, r)
+	switch node := r.PathValue("node"); {
 	case caller == nil:
 	case node != "":
 		b.mcpServer.ServeNodeServer(w, r, caller, node, r.PathValue("server"))
@@ -112,3 +114,17 @@ func (b *Broker) serveReadiness(w http.ResponseWriter, r *http.Request) {
 	}
 	serveHealth(w, r)
 }
+
+func (b *Broker) registerMetrics(mux *web.Mux, authenticate func(*http.Request) (*authn.Principal, error)) {
+	mux.Handle("GET /metrics", func(w http.ResponseWriter, r *http.Request) {
+		if _, err := authenticate(r); err != nil {
+			web.Error(w, r, err)
+			return
+		}
+		w.Header().Set("Cache-Control", "no-store")
+		b.metrics.ServeHTTP(w, r)
+	})
+}
+
+// OpenAPI describes the broker's own routes under /v1, and those of plugins.
+func OpenAPI(plugins api.Routes) []byte { return api.Describe(plugins) }

@@ -6,11 +6,13 @@ import (
 	"io"
 	"time"
 
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/owner"
 	"github.com/nexusd/nexusd/internal/fault"
 )
 
-// lastWords is how long handlers have to tell callers that their calls were cut off.
-const lastWords = 2 * time.Second
+// finalResponseTimeout is how long handlers have to tell callers that their calls were cut off.
+const finalResponseTimeout = 2 * time.Second
 
 var errStopping = fault.New(fault.Unavailable, "The broker is stopping. Try again shortly.")
 
@@ -19,7 +21,7 @@ var errStopping = fault.New(fault.Unavailable, "The broker is stopping. Try agai
 func (b *Broker) Run(ctx context.Context) error {
 	ctx, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
-	doors := &servers{base: b.lifetime, log: b.config.Log, fail: fail}
+	listeners := &servers{base: b.lifetime, log: b.config.Log, fail: fail}
 	var quic io.Closer
 	if b.edge.UDP != nil {
 		var err error
@@ -29,14 +31,14 @@ func (b *Broker) Run(ctx context.Context) error {
 	}
 	b.plugins.Start()
 	b.ready.Store(true)
-	doors.start(b.local, b.localRoutes(), nil)
-	doors.start(b.edge.Listener, b.publicRoutes(), b.edge.TLS)
+	listeners.start(b.local, b.localRoutes(), nil)
+	listeners.start(b.edge.Listener, b.publicRoutes(), b.edge.TLS)
 	if b.edge.Redirects != nil {
-		doors.start(b.edge.Redirects, b.edge.Redirect, nil)
+		listeners.start(b.edge.Redirects, b.edge.Redirect, nil)
 	}
 	b.offerSetUp(ctx)
 	b.config.Log.Info().Str("mcp", b.URL()+"/mcp").Stringer("listen", b.Addr()).Str("data_dir", b.config.DataDir).
-		Int("nodes", b.nodes.Fleet.Len()).Msg("broker is ready")
+		Int("nodes", b.fleet.Len()).Msg("broker is ready")
 
 	<-ctx.Done()
 	b.ready.Store(false)
@@ -44,15 +46,29 @@ func (b *Broker) Run(ctx context.Context) error {
 	b.plugins.EndLongRequests()
 	b.mcpServer.EndStreams()
 	b.approvals.Close()
-	b.nodes.Hub.Drain(b.nodes.Fleet.Nodes())
-	doors.drain(b.config.Timing.Drain)
-	b.nodes.Hub.Close(b.nodes.Fleet.Nodes())
+	b.nodes.Hub.Drain(b.fleet.Nodes())
+	listeners.drain(b.config.Timing.Drain)
+	b.nodes.Hub.Close(b.fleet.Nodes())
 	b.plugins.Close()
-	doors.drain(lastWords)
+	listeners.drain(finalResponseTimeout)
 	b.end(errStopping)
-	err := doors.close()
+	err := listeners.close()
 	if quic != nil {
 		err = errors.Join(err, quic.Close())
 	}
 	return errors.Join(err, b.close())
 }
+
+func (b *Broker) offerSetUp(ctx context.Context) {
+	if b.config.ShowSetUpLink == nil || b.owner.Summary().User != "" {
+		return
+	}
+	if link, err := b.owner.Reset(ctx, &authn.Principal{Name: "broker"}, owner.Reset{}); err != nil {
+		b.config.Log.Error().Err(err).Msg(`cannot make a set-up link; try "nexusd admin init"`)
+	} else {
+		b.config.ShowSetUpLink(link)
+	}
+}
+
+// SignInLink returns a link that signs a browser in, once, while this broker runs. It is for a demonstration.
+func (b *Broker) SignInLink() string { return b.owner.Invite() }

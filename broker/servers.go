@@ -37,7 +37,7 @@ type servers struct {
 func (s *servers) start(listener net.Listener, routes http.Handler, tlsConfig *tls.Config) {
 	// There is no read or write timeout, because calls and downloads have no deadline.
 	server := &http.Server{
-		Handler:           s.counted(routes),
+		Handler:           s.track(routes),
 		TLSConfig:         tlsConfig.Clone(),
 		BaseContext:       func(net.Listener) context.Context { return s.base },
 		ConnContext:       edge.ConnContext,
@@ -64,7 +64,7 @@ func (s *servers) start(listener net.Listener, routes http.Handler, tlsConfig *t
 	})
 }
 
-func (s *servers) counted(routes http.Handler) http.Handler {
+func (s *servers) track(routes http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if !s.handlers.TryRLock() {
 			web.Error(w, r, errStopping)
@@ -121,7 +121,8 @@ func (s *servers) close() error {
 type serverLog struct{ log zerolog.Logger }
 
 func (l serverLog) Write(line []byte) (int, error) {
-	level, text := zerolog.WarnLevel, strings.TrimSpace(string(line))
+	level := zerolog.WarnLevel
+	text := strings.TrimSpace(string(line))
 	if strings.Contains(text, "TLS handshake error") || strings.Contains(text, "reading preface") {
 		level = zerolog.DebugLevel
 	}

@@ -1,6 +1,7 @@
 package broker
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"math"
@@ -12,9 +13,12 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/owner"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
+	"github.com/nexusd/nexusd/broker/internal/service/backup"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
+	"github.com/nexusd/nexusd/broker/internal/transport/edge"
 )
 
 // withStopped opens the store of a broker that is not running, as it is.
@@ -23,9 +27,8 @@ func withStopped(dataDir string, mustExist bool, use func(store.Store) error) er
 	switch lock, err := os.Stat(filepath.Join(dataDir, badger.LockFile)); {
 	case missing != nil && mustExist:
 		return fmt.Errorf("no broker has used %s; name its --data-dir", dataDir)
-		// root would leave files that the broker cannot open
 	case err == nil && int(lock.Sys().(*syscall.Stat_t).Uid) != os.Geteuid():
-		return api.ErrOtherUser(dataDir)
+		return api.ErrOtherUser(dataDir) // root would leave files that the broker cannot open
 	}
 	db, err := badger.Open(dataDir, zerolog.Nop())
 	if err != nil {
@@ -48,4 +51,26 @@ func withRecords(db store.Store, use func(*audit.Log, *authn.Registry) error) er
 		return err
 	}
 	return use(log, credentials)
+}
+
+// ResetOwner sets up or recovers the owner's account of a broker that is stopped.
+func ResetOwner(ctx context.Context, dataDir string, reset owner.Reset) (link SetUpLink, err error) {
+	err = withStopped(dataDir, reset.Recover, func(db store.Store) error {
+		if err := upgrade(backup.Source{Store: db, DataDir: dataDir}, nil, zerolog.Nop()); err != nil {
+			return err
+		}
+		return withRecords(db, func(log *audit.Log, credentials *authn.Registry) error {
+			account, err := owner.Open(owner.Options{
+				Store: db, Credentials: credentials, Audit: log, LinkTTL: DefaultConfig().Timing.SetUpLinkTTL,
+			})
+			if err == nil {
+				link, err = account.Reset(ctx, credentials.Local(), reset)
+			}
+			return err
+		})
+	})
+	if link.URL != "" && link.URL[0] == '/' { // it has never run
+		link.URL = "http://" + edge.DefaultListen + link.URL
+	}
+	return link, err
 }

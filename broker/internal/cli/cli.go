@@ -28,7 +28,7 @@ type Program struct {
 	// Plugins returns the bundled plugins.
 	Plugins func() []*sdk.Plugin
 	// Operations, Commands and Completions are those of the bundled plugins.
-	Operations  broker.Operations
+	Operations  api.Routes
 	Commands    []*cobra.Command
 	Completions Completions
 }

@@ -4,7 +4,6 @@ package routes
 import (
 	"io"
 
-	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/plugins/evolution"
 	"github.com/nexusd/nexusd/plugins/live"
@@ -16,8 +15,8 @@ import (
 )
 
 // Operations lists them by plugin. A test holds it to what the plugins serve.
-func Operations() broker.Operations {
-	return broker.Operations{
+func Operations() api.Routes {
+	return api.Routes{
 		"live": {
 			ListAgents, CreateAgent, RekeyAgent, RevokeAgent, ListVault, SetVaultEntry, RemoveVaultEntry,
 			ListThreads, CreateGroup, GetThread, DeleteThread, ListMessages, MarkRead, SendMessage, AwaitChatChange,
