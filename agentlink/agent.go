@@ -11,6 +11,7 @@ import (
 	"io"
 	"path/filepath"
 	"runtime"
+	"strings"
 	"sync"
 
 	"github.com/rs/zerolog"
@@ -73,7 +74,7 @@ func Run(ctx context.Context, config Config) error {
 			return err
 		}
 		defer folders.Close()
-		a.builtin.description = describeShares(folders)
+		a.builtin.state.Description = "Shared folders: " + strings.Join(folders.Paths(), ", ")
 		if err := a.builtin.add(shareTools(folders)); err != nil {
 			return err
 		}
@@ -129,6 +130,7 @@ func newAgent(config Config) (*agent, error) {
 		return nil, err
 	}
 	a := &agent{version: cmp.Or(config.Version, "unknown"), builtin: &builtinServer{handlers: map[string]Handler{}}}
+	a.builtin.state = wire.Server{Name: wire.BuiltinServer, Status: wire.ServerReady}
 	opts := config.tunnelOptions(identity)
 	opts.Execute = a.execute
 	opts.Manifest = a.manifest
@@ -151,12 +153,11 @@ func newAgent(config Config) (*agent, error) {
 }
 
 func (a *agent) manifest() wire.Manifest {
-	manifest := wire.Manifest{Version: a.version, OS: runtime.GOOS, Arch: runtime.GOARCH}
-	if len(a.builtin.definitions) > 0 {
-		manifest.Servers = append(manifest.Servers, a.builtin.state())
+	servers := a.servers.Offered()
+	if len(a.builtin.state.Tools) > 0 {
+		servers = append([]wire.Server{a.builtin.state}, servers...)
 	}
-	manifest.Servers = append(manifest.Servers, a.servers.Offered()...)
-	return manifest
+	return wire.Manifest{Version: a.version, OS: runtime.GOOS, Arch: runtime.GOARCH, Servers: servers}
 }
 
 func (a *agent) execute(ctx context.Context, call wire.Call, notify wire.Notify) (mcp.Raw, error) {

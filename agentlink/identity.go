@@ -17,7 +17,6 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink/internal/private"
 	"github.com/nexusd/nexusd/agentlink/internal/tunnel"
-	"github.com/nexusd/nexusd/internal/atomicfile"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
@@ -56,23 +55,14 @@ func LoadIdentity(stateDir string) (Identity, error) {
 	if err != nil {
 		return identity, err
 	}
-	if err := json.Unmarshal(data, &identity); identity.Format > identityFormat {
+	err = json.Unmarshal(data, &identity)
+	if identity.Format > identityFormat {
 		return identity, fmt.Errorf("%s was written by a newer agentlink; upgrade this one", path)
-	} else if err != nil || identity.Token == "" {
+	}
+	if err != nil || identity.Token == "" {
 		return identity, fmt.Errorf("%s is damaged; remove it and pair again", path)
 	}
 	return identity, nil
-}
-
-// saveTo writes the identity through file, a new one in stateDir, so that a crash
-// leaves the old identity or the new.
-func (i Identity) saveTo(file atomicfile.File, stateDir string) error {
-	encoder := json.NewEncoder(file)
-	encoder.SetIndent("", "  ")
-	if err := encoder.Encode(i); err != nil {
-		return err
-	}
-	return file.Commit(identityPath(stateDir))
 }
 
 // PairOptions holds what "nexusd pair" printed, and where to keep the outcome.
@@ -127,7 +117,12 @@ func Pair(ctx context.Context, opts PairOptions) (Identity, error) {
 	}
 	identity.NodeID, identity.Name, identity.Token = paired.Node.ID, paired.Node.Name, paired.DeviceToken
 	identity.BrokerID = paired.BrokerID
-	return identity, identity.saveTo(file, opts.StateDir)
+	encoder := json.NewEncoder(file)
+	encoder.SetIndent("", "  ")
+	if err := encoder.Encode(identity); err != nil {
+		return identity, err
+	}
+	return identity, file.Commit(identityPath(opts.StateDir)) // a crash leaves the old identity or the new
 }
 
 func (i Identity) request(

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"strings"
 	"time"
 
 	"github.com/nexusd/nexusd/agentlink/internal/publish"
@@ -22,10 +21,6 @@ const (
 
 	pathSchema = `"path":{"type":"string","description":"Absolute, or relative to the node's first shared folder."}`
 )
-
-func describeShares(folders *share.Folders) string {
-	return "Shared folders: " + strings.Join(folders.Paths(), ", ")
-}
 
 // shareArgs holds the arguments of all three tools.
 type shareArgs struct {

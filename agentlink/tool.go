@@ -83,10 +83,9 @@ func (c *Call) Publish(
 
 // builtinServer holds the tools that run inside the node's process.
 type builtinServer struct {
-	files       *publish.Store
-	description string
-	definitions []mcp.Raw
-	handlers    map[string]Handler
+	files    *publish.Store
+	state    wire.Server // fixed before the first link
+	handlers map[string]Handler
 }
 
 func (b *builtinServer) add(tools []Tool) error {
@@ -111,15 +110,9 @@ func (b *builtinServer) add(tools []Tool) error {
 			return fmt.Errorf("a schema of tool %q is not valid JSON: %w", tool.Name, err)
 		}
 		b.handlers[tool.Name] = tool.Handler
-		b.definitions = append(b.definitions, definition)
+		b.state.Tools = append(b.state.Tools, definition)
 	}
 	return nil
-}
-
-func (b *builtinServer) state() wire.Server {
-	return wire.Server{
-		Name: wire.BuiltinServer, Description: b.description, Status: wire.ServerReady, Tools: b.definitions,
-	}
 }
 
 func (b *builtinServer) call(ctx context.Context, call wire.Call, notify wire.Notify) (mcp.Raw, error) {

@@ -17,6 +17,14 @@ func Sleep(ctx context.Context, d time.Duration) bool {
 	}
 }
 
+// Wake ends one wait on c, which has a buffer of one. It never blocks, and wake-ups do not add up.
+func Wake(c chan<- struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}
+
 // Timer is a time.AfterFunc for state that a lock guards: after Stop, its function never runs.
 // Callers hold that lock. The zero Timer is stopped.
 type Timer struct{ pending *time.Timer }

@@ -15,30 +15,30 @@ type coalescer struct {
 	held *[]byte // not nil while writes are held back
 }
 
-func (g *coalescer) Write(p []byte) (int, error) {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if g.held == nil {
-		return g.to.Write(p)
+func (c *coalescer) Write(p []byte) (int, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.held == nil {
+		return c.to.Write(p)
 	}
-	*g.held = append(*g.held, p...)
+	*c.held = append(*c.held, p...)
 	return len(p), nil
 }
 
-func (g *coalescer) hold() {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if g.held == nil {
-		g.held = buffers.Get().(*[]byte)
+func (c *coalescer) hold() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.held == nil {
+		c.held = buffers.Get().(*[]byte)
 	}
 }
 
-func (g *coalescer) release(write func(io.Writer, []byte) (int, error)) error {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	_, err := write(g.to, *g.held)
-	putBuffer(g.held)
-	g.held = nil
+func (c *coalescer) release(write func(io.Writer, []byte) (int, error)) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	_, err := write(c.to, *c.held)
+	putBuffer(c.held)
+	c.held = nil
 	return err
 }
 

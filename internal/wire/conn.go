@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/group"
 	"github.com/nexusd/nexusd/internal/mcp"
@@ -112,19 +113,14 @@ func (c *Conn) heartbeat() {
 }
 
 // Ping asks the peer for a Pong, which also measures the round trip.
-func (c *Conn) Ping() {
-	c.Offer(Frame{Kind: kindPing, ID: uint64(time.Since(c.start))})
-}
+func (c *Conn) Ping() { c.Offer(Frame{Kind: kindPing, ID: uint64(time.Since(c.start))}) }
 
 // RespondsWithin reports whether the peer answers a ping within timeout.
 func (c *Conn) RespondsWithin(timeout time.Duration) bool {
 	asked := time.Since(c.start)
 	c.Ping()
-	poll := time.NewTicker(5 * time.Millisecond)
-	defer poll.Stop()
 	for c.lastPong.Load() < uint64(asked) {
-		<-poll.C
-		if c.ctx.Err() != nil || time.Since(c.start) > asked+timeout {
+		if !clock.Sleep(c.ctx, 5*time.Millisecond) || time.Since(c.start) > asked+timeout {
 			return false
 		}
 	}

@@ -27,7 +27,7 @@ func QUICConfig(timing Timing) *quic.Config {
 
 // DialQUIC opens a Session to the broker at address. The caller authenticates
 // with an Auth frame.
-func DialQUIC(ctx context.Context, address string, tlsConfig *tls.Config) (*QUICSession, error) {
+func DialQUIC(ctx context.Context, address string, tlsConfig *tls.Config) (Session, error) {
 	tlsConfig = tlsConfig.Clone()
 	tlsConfig.NextProtos = []string{ALPN}
 	// The lower idle timeout counts, and that should be the broker's.

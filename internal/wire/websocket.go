@@ -32,7 +32,7 @@ func DialWebSocket(ctx context.Context, transport http.RoundTripper, endpoint, t
 	if err != nil {
 		return nil, err
 	}
-	return newYamuxSession(newCarrier(ws, upgrade.socket), true)
+	return newYamuxSession(ws, upgrade.socket, true)
 }
 
 // NoRedirects keeps a client from taking its credential to another address.
@@ -46,7 +46,7 @@ func AcceptWebSocket(w http.ResponseWriter, r *http.Request) (Session, error) {
 	if err != nil {
 		return nil, err
 	}
-	return newYamuxSession(newCarrier(ws, upgrade.socket), false)
+	return newYamuxSession(ws, upgrade.socket, false)
 }
 
 // upgradeTransport puts a socket beneath the client's WebSocket.
@@ -111,7 +111,7 @@ type socket struct {
 	source       io.Reader
 	start        time.Time
 	lastRead     atomic.Int64 // wall clock, nanoseconds
-	lastReadMono atomic.Int64 // monotonic clock, from born
+	lastReadMono atomic.Int64 // monotonic clock, from start
 }
 
 func newSocket(conn io.ReadWriteCloser, records *RecordConn) *socket {
@@ -145,11 +145,6 @@ type carrier struct {
 	sinceYield int       // bytes read
 
 	inFrame bool // a yamux header was written, and its body follows
-}
-
-func newCarrier(ws *websocket.Conn, s *socket) *carrier {
-	ws.SetReadLimit(-1) // messages are streamed, never held whole
-	return &carrier{ws: ws, socket: s}
 }
 
 func (c *carrier) Read(p []byte) (n int, err error) {

@@ -9,7 +9,10 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/coder/websocket"
 	"github.com/hashicorp/yamux"
+
+	"github.com/nexusd/nexusd/internal/clock"
 )
 
 // discardLog drops yamux's log: each failure also reaches us as an error.
@@ -17,9 +20,9 @@ var discardLog = log.New(io.Discard, "", 0)
 
 // yamuxSession is a Session over a WebSocket.
 type yamuxSession struct {
-	mux     *yamux.Session
-	carrier *carrier
-	reader  *yamuxReader
+	mux    *yamux.Session
+	socket *socket
+	reader *yamuxReader
 }
 
 // yamuxConn is a carrier that is read through a yamuxReader.
@@ -35,7 +38,9 @@ func (c yamuxConn) Close() error {
 	return c.carrier.Close()
 }
 
-func newYamuxSession(c *carrier, client bool) (Session, error) {
+func newYamuxSession(ws *websocket.Conn, s *socket, client bool) (Session, error) {
+	ws.SetReadLimit(-1) // messages are streamed, never held whole
+	c := &carrier{ws: ws, socket: s}
 	config := &yamux.Config{
 		AcceptBacklog:       2,         // see maxUnread
 		KeepAliveInterval:   time.Hour, // unused, but must be set: Conn has the heartbeat
@@ -54,7 +59,7 @@ func newYamuxSession(c *carrier, client bool) (Session, error) {
 		_ = c.Close()
 		return nil, err
 	}
-	return &yamuxSession{mux, c, reader}, nil
+	return &yamuxSession{mux, s, reader}, nil
 }
 
 func (s *yamuxSession) Open(context.Context) (io.ReadWriteCloser, error) {
@@ -69,7 +74,7 @@ func (s *yamuxSession) Accept(ctx context.Context) (io.ReadWriteCloser, error) {
 
 func (s *yamuxSession) AfterStreamOpens(f func()) { context.AfterFunc(s.reader.streamOpened, f) }
 
-func (s *yamuxSession) Silence() time.Duration { return s.carrier.socket.silence() }
+func (s *yamuxSession) Silence() time.Duration { return s.socket.silence() }
 func (s *yamuxSession) Transport() string      { return TransportTCP }
 func (s *yamuxSession) Close() error           { return s.mux.Close() }
 
@@ -201,9 +206,6 @@ func (r *yamuxReader) nextSegment() error {
 func (r *yamuxReader) consumed(n int) {
 	left := r.unread.Add(-int64(n))
 	if left <= maxUnread && left+int64(n) > maxUnread {
-		select {
-		case r.drained <- struct{}{}:
-		default:
-		}
+		clock.Wake(r.drained)
 	}
 }

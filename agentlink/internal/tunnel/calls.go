@@ -243,34 +243,26 @@ func (t *callTable) complete(call *heldCall, outcome wire.Frame) {
 	}
 }
 
-// trim bounds what waits for a link. While there is one, every outcome will be
-// delivered, and start refuses new calls instead.
+// trim bounds what waits for a link. While there is one, every outcome will be delivered, and start
+// refuses new calls instead. The largest outcome of the credential that has most goes first,
+// which frees the most memory for the fewest lost results.
 func (t *callTable) trim() {
 	for t.outcomeBytes.Total() > maxOfflineResults*t.maxResult.Load() {
-		if !t.evictLargest() {
-			break
+		tombstone := wire.FailureFrame(0, errEvicted)
+		candidates := slices.DeleteFunc(slices.Collect(maps.Values(t.held)), func(call *heldCall) bool {
+			return len(call.outcome.Payload) <= len(tombstone.Payload)
+		})
+		if len(candidates) == 0 {
+			return
 		}
+		largest := slices.MaxFunc(candidates, func(a, b *heldCall) int {
+			return cmp.Or(
+				cmp.Compare(t.outcomeBytes.Held(a.credential), t.outcomeBytes.Held(b.credential)),
+				cmp.Compare(len(a.outcome.Payload), len(b.outcome.Payload)))
+		})
+		tombstone.ID = largest.outcome.ID
+		t.setOutcome(largest, tombstone)
 	}
-}
-
-// evictLargest drops the largest outcome of the credential that has most,
-// which frees the most memory for the fewest lost results.
-func (t *callTable) evictLargest() bool {
-	tombstone := wire.FailureFrame(0, errEvicted)
-	candidates := slices.DeleteFunc(slices.Collect(maps.Values(t.held)), func(call *heldCall) bool {
-		return len(call.outcome.Payload) <= len(tombstone.Payload)
-	})
-	if len(candidates) == 0 {
-		return false
-	}
-	largest := slices.MaxFunc(candidates, func(a, b *heldCall) int {
-		return cmp.Or(
-			cmp.Compare(t.outcomeBytes.Held(a.credential), t.outcomeBytes.Held(b.credential)),
-			cmp.Compare(len(a.outcome.Payload), len(b.outcome.Payload)))
-	})
-	tombstone.ID = largest.outcome.ID
-	t.setOutcome(largest, tombstone)
-	return true
 }
 
 // drain refuses new calls, and waits until the others have been answered or ctx ends.

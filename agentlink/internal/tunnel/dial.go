@@ -38,7 +38,7 @@ type dialer struct {
 	preferQUIC      bool
 	quicAddress     string
 
-	mu            sync.Mutex
+	// Tunnel.Run and its link's watchTransport take turns with these, so they need no lock.
 	lastRecorded  *wire.QUICSession
 	earlyFailures int // QUIC sessions, in a row
 }
@@ -47,20 +47,12 @@ type dialer struct {
 // little more; there QUIC would win every race against TCP, and then carry nothing.
 func (d *dialer) recordQUIC(session *wire.QUICSession) {
 	const healthyPackets = 32
-	d.mu.Lock()
-	defer d.mu.Unlock()
 	if session.Packets() >= healthyPackets {
 		d.earlyFailures = 0
 	} else if d.lastRecorded != session {
 		d.earlyFailures++
 	}
 	d.lastRecorded = session
-}
-
-func (d *dialer) quicFailures() int {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	return d.earlyFailures
 }
 
 func newDialer(opts Options) (*dialer, error) {
@@ -94,20 +86,12 @@ func (d *dialer) dialTCP(ctx context.Context) (wire.Session, error) {
 	return wire.DialWebSocket(ctx, d.transport, d.endpoint, d.token)
 }
 
-func (d *dialer) dialQUIC(ctx context.Context) (wire.Session, error) {
-	session, err := wire.DialQUIC(ctx, d.quicAddress, d.tls)
-	if err != nil {
-		return nil, err
-	}
-	return session, nil
-}
-
 // dial returns the first transport that connects. Only the winner sends a hello.
 func (d *dialer) dial(ctx context.Context) (wire.Session, error) {
 	if !d.preferQUIC {
 		return d.dialTCP(ctx)
 	}
-	if d.quicFailures() >= 2 { // one failure may be chance
+	if d.earlyFailures >= 2 { // one failure may be chance
 		if session, err := d.dialTCP(ctx); err == nil {
 			return session, nil
 		}
@@ -118,7 +102,7 @@ func (d *dialer) dial(ctx context.Context) (wire.Session, error) {
 	defer startTCP()
 	overQUIC := make(chan wire.Session, 1)
 	go func() {
-		session, err := d.dialQUIC(race)
+		session, err := wire.DialQUIC(race, d.quicAddress, d.tls)
 		if err == nil {
 			finish()
 		}
@@ -158,8 +142,8 @@ func (l *link) watchTransport(stopping context.Context) {
 		defer l.dialer.recordQUIC(current)
 		l.replacement = l.failOver(ctx, current)
 	} else {
-		for l.replacement == nil && clock.Sleep(ctx, quicRetry<<min(l.dialer.quicFailures(), 5)) {
-			l.replacement, _ = l.dialer.dialQUIC(ctx) // TCP serves until it works
+		for l.replacement == nil && clock.Sleep(ctx, quicRetry<<min(l.dialer.earlyFailures, 5)) {
+			l.replacement, _ = wire.DialQUIC(ctx, l.dialer.quicAddress, l.dialer.tls) // TCP serves until it works
 		}
 	}
 	if l.replacement != nil && stopping.Err() == nil {

@@ -12,6 +12,7 @@ import (
 
 	"github.com/rs/zerolog"
 
+	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
@@ -43,7 +44,7 @@ type Tunnel struct {
 	calls      *callTable
 	redial     *redial
 	boot       string             // names this process to the broker
-	generation uint64             // the link generation
+	generation uint64             // counts this process's hellos
 	changed    chan struct{}      // the manifest may have changed
 	flush      chan chan struct{} // asks the link to send the manifest, and then to close the channel
 }
@@ -56,8 +57,7 @@ func New(opts Options) (*Tunnel, error) {
 	}
 	return &Tunnel{
 		opts: opts, dialer: dialer, calls: newCallTable(opts.Execute, opts.Log), redial: newRedial(),
-		boot:    rand.Text(),
-		changed: make(chan struct{}, 1), flush: make(chan chan struct{}),
+		boot: rand.Text(), changed: make(chan struct{}, 1), flush: make(chan chan struct{}),
 	}, nil
 }
 
@@ -67,22 +67,20 @@ func (t *Tunnel) Run(ctx context.Context) {
 	var next wire.Session
 	var lastFailure fault.Code
 	for ctx.Err() == nil {
+		l := &link{Tunnel: t}
 		var err error
-		var welcomed bool
 		if next == nil {
 			next, err = t.dialer.dial(ctx)
 		}
 		if err == nil {
-			l := &link{Tunnel: t}
 			err = l.run(ctx, next)
 			next = l.replacement
-			welcomed = l.welcomed
 		}
 		if next != nil || ctx.Err() != nil {
 			continue
 		}
 		// A long outage is logged once.
-		if code := fault.CodeOf(err); welcomed || code != lastFailure {
+		if code := fault.CodeOf(err); l.welcomed || code != lastFailure {
 			lastFailure = code
 			t.opts.Log.Warn().Err(ExplainTLS(err)).Msg("no link to the broker; dialling again")
 		}
@@ -100,12 +98,7 @@ func (t *Tunnel) MaxResult() int64 { return t.calls.maxResult.Load() }
 func (t *Tunnel) Interrupt(server string) { t.calls.interrupt(server) }
 
 // ManifestChanged has the manifest sent again if it differs. It never blocks.
-func (t *Tunnel) ManifestChanged() {
-	select {
-	case t.changed <- struct{}{}:
-	default:
-	}
-}
+func (t *Tunnel) ManifestChanged() { clock.Wake(t.changed) }
 
 // FlushManifest puts the tools on the link ahead of the answer to the request that changed them.
 func (t *Tunnel) FlushManifest() {

@@ -34,27 +34,24 @@ type Change struct {
 // summary is what the audit log says of a change.
 func (change Change) summary() string {
 	var parts []string
+	add := func(verb string, subjects ...string) {
+		for _, subject := range subjects {
+			parts = append(parts, verb+" "+subject)
+		}
+	}
 	if change.Name != nil {
-		parts = append(parts, "rename to "+*change.Name)
+		add("rename to", *change.Name)
 	}
 	if change.Enabled != nil {
 		parts = append(parts, map[bool]string{true: "enable", false: "disable"}[*change.Enabled])
 	}
-	for _, tag := range change.AddTags {
-		parts = append(parts, "tag "+tag)
-	}
-	for _, tag := range change.RemoveTags {
-		parts = append(parts, "untag "+tag)
-	}
+	add("tag", change.AddTags...)
+	add("untag", change.RemoveTags...)
 	if change.DisallowAll {
-		parts = append(parts, "disallow all")
+		add("disallow", "all")
 	}
-	for _, permission := range change.Allow {
-		parts = append(parts, "allow "+permission)
-	}
-	for _, permission := range change.Disallow {
-		parts = append(parts, "disallow "+permission)
-	}
+	add("allow", change.Allow...)
+	add("disallow", change.Disallow...)
 	return strings.Join(parts, ", ")
 }
 

@@ -256,7 +256,10 @@ func (c *connection) readMessage(message io.Reader) error {
 	if len(head) < headSize {
 		return c.handle(head, &reservation)
 	}
-	id := requestOf(head)
+	var id string
+	if match := leadingID.FindSubmatch(head); match != nil {
+		id = string(match[1])
+	}
 	limit := max(c.peer.hub.MaxResult, 2*wire.MaxChunk) + wire.Slack
 	whole := io.MultiReader(bytes.NewReader(head), message)
 	grow := func(size int64) bool { return c.reserve(&reservation, id, size) }
@@ -311,14 +314,6 @@ func (c *connection) canWait(credential string, stop context.CancelFunc) bool {
 	}
 	c.waitingCredential, c.cancelWait = credential, stop
 	return true
-}
-
-// requestOf returns the id at the start of a message, or "".
-func requestOf(head []byte) string {
-	if id := leadingID.FindSubmatch(head); id != nil {
-		return string(id[1])
-	}
-	return ""
 }
 
 // handle ignores heartbeats, which count as activity by now, and types that it does not know.

@@ -10,6 +10,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/core/link"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
+	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/fair"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
@@ -42,13 +43,6 @@ type call struct {
 func (c *call) sendOn(conn *connection) {
 	c.sent = true
 	conn.SendFor(c.credential, c.frame)
-}
-
-func (c *call) signal() {
-	select {
-	case c.wake <- struct{}{}:
-	default:
-	}
 }
 
 // Call implements fleet.Link.
@@ -85,7 +79,7 @@ func (p *peer) Call(ctx context.Context, request wire.Call, caller fleet.Caller)
 		switch {
 		case hasNotice:
 			caller.Notify(wire.DecodeNotice(notice))
-			c.signal() // more may wait
+			clock.Wake(c.wake) // more may wait
 		case done:
 			return c.result, c.err
 		case held:
@@ -180,11 +174,11 @@ func (p *peer) evictOrphan(credential string) bool {
 }
 
 func (p *peer) cancel(c *call, reason error) {
-	defer p.settle(c.frame.ID, nil, reason)
-	if p.current != nil && c.sent && !c.done {
+	if p.current != nil && c.sent {
 		p.current.Abort(c.frame.ID)
 		p.current.Send(wire.Frame{Kind: wire.KindCancel, ID: c.frame.ID})
 	}
+	p.settle(c.frame.ID, nil, reason)
 }
 
 func (p *peer) settle(id uint64, result mcp.Raw, err error) {
@@ -200,7 +194,7 @@ func (p *peer) settle(id uint64, result mcp.Raw, err error) {
 		if c.cancelWait != nil {
 			c.cancelWait()
 		}
-		c.signal()
+		clock.Wake(c.wake)
 	}
 }
 
@@ -220,24 +214,18 @@ func (p *peer) handleOutcome(from *connection, frame wire.Frame) {
 				Msg("internal error on a node, whose own log has the cause")
 		}
 	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
 	ack := wire.Frame{Kind: wire.KindAck, ID: frame.ID}
 	switch {
-	case !p.settleOpen(frame.ID, result, err):
+	case p.calls[frame.ID] == nil:
 		from.Offer(ack) // the node has been told to forget it already
 	case frame.Large():
 		from.Send(ack)
 	default: // a small outcome costs the node little to keep, so its Ack leaves with the next frame
 		from.SendLater(ack)
 	}
-}
-
-// settleOpen reports whether the call was still open.
-func (p *peer) settleOpen(id uint64, result mcp.Raw, err error) bool {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	open := p.calls[id] != nil
-	p.settle(id, result, err)
-	return open
+	p.settle(frame.ID, result, err)
 }
 
 const (
@@ -289,7 +277,7 @@ func (p *peer) queueNotice(frame wire.Frame) {
 		c.notices = slices.Delete(c.notices, 1, 2)
 	}
 	c.notices = append(c.notices, notice{frame.Payload, len(c.notices) >= freeNotices})
-	c.signal()
+	clock.Wake(c.wake)
 }
 
 // nextNotice takes the oldest that waits. The caller holds p.mu.

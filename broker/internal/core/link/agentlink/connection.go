@@ -139,18 +139,18 @@ func (c *connection) register(hello wire.Hello) error {
 	if err := c.applyManifest(wire.Frame{Kind: wire.KindManifest, Payload: hello.Manifest}); err != nil {
 		return err
 	}
-	p.hub.LogSaveError(p.node, p.node.SetExpected(true))
-	hints := p.hub.hints()
+	hub.LogSaveError(p.node, p.node.SetExpected(true))
+	hints := hub.hints()
 	c.SetPeerFeatures(hello.Features)
 	err = p.attach(c, hello, wire.Welcome{
-		Epoch: p.hub.epoch, Name: name, Timing: hub.Timing, FleetHints: hints,
+		Epoch: hub.epoch, Name: name, Timing: hub.Timing, FleetHints: hints,
 		Features: wire.Features(), MaxRequest: hub.MaxRequest, MaxResult: hub.MaxResult,
 	})
 	if err != nil {
 		return err
 	}
 	c.OnHeartbeat(func() {
-		if latest := p.hub.hints(); latest != hints {
+		if latest := hub.hints(); latest != hints {
 			hints = latest
 			c.SendLater(wire.Frame{Kind: wire.KindFleetHints, Payload: mcp.Encode(hints)})
 		}

@@ -50,16 +50,9 @@ func (p *peer) await(ctx context.Context, timeout time.Duration, lost *connectio
 	return c, err
 }
 
+// readFile opens the files stream on first use.
 func (c *connection) readFile(ctx context.Context, read wire.FileRead, buffer []byte) error {
 	defer c.reading.Add(-int64(len(buffer)))
-	if files := c.files(); files != nil {
-		return files.Read(ctx, read, buffer)
-	}
-	return wire.ErrLinkLost
-}
-
-// files opens the files stream on first use. It is nil if the link has ended.
-func (c *connection) files() *wire.FileClient {
 	c.openFiles.Do(func() {
 		stream, err := c.Session.Open(c.Context())
 		if err != nil {
@@ -69,7 +62,10 @@ func (c *connection) files() *wire.FileClient {
 		c.fileClient = wire.NewFileClient(c.Conn, stream)
 		c.fileReader.Go(func() { c.fileClient.Run(c.authCtx) })
 	})
-	return c.fileClient
+	if c.fileClient == nil {
+		return wire.ErrLinkLost
+	}
+	return c.fileClient.Read(ctx, read, buffer)
 }
 
 // waitForFiles returns when the files stream has ended, and can no longer start.

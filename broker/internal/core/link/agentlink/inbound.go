@@ -6,6 +6,7 @@ import (
 	"fmt"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
+	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/wire"
 )
@@ -93,7 +94,7 @@ func (c *connection) admitOutcome(id uint64, size int64) bool {
 	frame.release()
 	call.heldSize = size
 	c.Offer(wire.Frame{Kind: wire.KindHold, ID: id})
-	call.signal()
+	clock.Wake(call.wake)
 	return false
 }
 
