@@ -5,7 +5,9 @@ import (
 	"context"
 	"crypto/sha256"
 	"errors"
+	"fmt"
 	"maps"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -169,4 +171,141 @@ func (f *Fleet) Selectors(nodes []string) ([]string, error) {
 		selectors[i] = node.ID
 	}
 	return selectors, nil
+}
+
+const (
+	codeKeyPrefix = "pairing/"
+	maxOpenCodes  = 1_000
+	// defaultKind is the kind of a node that does not say: AgentDock never does.
+	defaultKind = "agentdock"
+)
+
+var (
+	deviceIDPattern = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]{7,127}$`)
+
+	errBadCode = fault.New(fault.PairingCodeInvalid,
+		`The pairing code is unknown, expired or already used. Get a new one with "nexusd pair".`)
+)
+
+type pairingCode struct {
+	ExpiresAt   time.Time `json:"expires_at"`
+	Permissions []string  `json:"permissions,omitempty"`
+}
+
+// NewPairingCode returns a code that pairs one node. If that node calls back, it gets the permissions.
+func (f *Fleet) NewPairingCode(by *authn.Principal, permissions []string) (code string, expires time.Time, err error) {
+	code, hash := authn.NewSecret("pair_")
+	expires = time.Now().Add(f.opts.PairingTTL).UTC().Truncate(time.Millisecond)
+	record := by.AuditRecord("pairing.create", Change{Allow: permissions}.summary())
+	return code, expires, f.opts.Audit.Commit(record, func(tx store.Tx) error {
+		open := 0
+		err := store.EachJSON(tx, codeKeyPrefix, func(key string, other pairingCode) error {
+			if time.Now().After(other.ExpiresAt) {
+				return tx.Delete(key)
+			}
+			open++
+			if open >= maxOpenCodes {
+				return fault.New(fault.RateLimited,
+					"%d pairing codes are waiting to be used. Use some, or let them expire.", open)
+			}
+			return nil
+		})
+		return errors.Join(err, store.SetJSON(tx, codeKeyPrefix+string(hash), pairingCode{expires, permissions}))
+	})
+}
+
+// Pair spends a code on a new node and returns its device token. A request that
+// fails leaves the code unspent.
+func (f *Fleet) Pair(request wire.PairRequest) (*Node, string, error) {
+	code := strings.TrimSpace(request.Code)
+	stored, err := newStoredNode(code, request)
+	if err != nil {
+		return nil, "", err
+	}
+	codeKey := codeKeyPrefix + string(authn.HashOf(code))
+	// Checking the code before locking keeps requests without one from delaying the owner's changes.
+	err = f.opts.Store.View(context.Background(), func(tx store.Tx) error {
+		open, err := loadCode(tx, codeKey)
+		if stored.CallsBack() {
+			stored.Permissions = open.Permissions
+		}
+		return err
+	})
+	if err != nil {
+		return nil, "", err
+	}
+	f.nameMu.Lock()
+	defer f.nameMu.Unlock()
+	if f.hasDevice(request.DeviceID) {
+		return nil, "", fault.New(fault.Conflict, "This device_id is already paired. Remove that node first.")
+	}
+	var token string
+	token, stored.TokenHash = authn.NewSecret("nxd_")
+	stored.Name = f.unusedName(stored.Name)
+	record := audit.Record{
+		Who: "pairing code", Action: "node.pair", Node: stored.Name, NodeID: stored.ID,
+		Subject: Change{Allow: stored.Permissions}.summary(),
+	}
+	err = f.opts.Audit.Commit(record, func(tx store.Tx) error {
+		if _, err := loadCode(tx, codeKey); err != nil {
+			return err
+		}
+		return errors.Join(tx.Delete(codeKey), store.SetJSON(tx, nodeKeyPrefix+stored.ID, stored))
+	})
+	if err != nil {
+		return nil, "", err
+	}
+	return f.add(stored, wire.Manifest{}), token, nil
+}
+
+func newStoredNode(code string, request wire.PairRequest) (*storedNode, error) {
+	name, err := authn.CleanName(request.Name, nodeIDPrefix)
+	switch {
+	case code == "":
+		return nil, fault.New(fault.InvalidArgument, `The request has no "code".`)
+	case !deviceIDPattern.MatchString(request.DeviceID):
+		return nil, fault.New(fault.InvalidArgument, `"device_id" must be 8 to 128 letters, digits, '.', '_' or '-'.`)
+	case err != nil:
+		return nil, err
+	case request.Kind == "":
+		request.Kind = defaultKind
+	case request.Kind != wire.NodeKind:
+		return nil, fault.New(fault.InvalidArgument, "This broker knows no node of the kind %.40q.", request.Kind)
+	}
+	return &storedNode{DeviceID: request.DeviceID, Record: Record{
+		ID: authn.NewID(nodeIDPrefix), Name: name, Kind: request.Kind, Enabled: true,
+		Tags: []string{}, PairedAt: time.Now().UTC().Truncate(time.Second),
+	}}, nil
+}
+
+func loadCode(tx store.Tx, key string) (pairingCode, error) {
+	code, err := store.GetJSON[pairingCode](tx, key)
+	if errors.Is(err, store.ErrNotFound) || err == nil && time.Now().After(code.ExpiresAt) {
+		return code, errBadCode
+	}
+	return code, err
+}
+
+func (f *Fleet) hasDevice(id string) bool {
+	f.mu.RLock()
+	defer f.mu.RUnlock()
+	for _, node := range f.byID {
+		if node.stored.Load().DeviceID == id {
+			return true
+		}
+	}
+	return false
+}
+
+// unusedName adds -2, -3 and so on to a name that is taken.
+func (f *Fleet) unusedName(wanted string) string {
+	f.mu.RLock()
+	defer f.mu.RUnlock()
+	name := wanted
+	letters := []rune(wanted)
+	for n := 2; f.byName[strings.ToLower(name)] != nil; n++ {
+		suffix := fmt.Sprintf("-%d", n)
+		name = string(letters[:min(len(letters), authn.MaxName-len(suffix))]) + suffix
+	}
+	return name
 }
