@@ -62,6 +62,13 @@ func TestAStuckPluginHoldsItsPageUpOnlyIfTheOwnerWaits(t *testing.T) {
 	web.Submit("/plugins/alpha/slow").Contains(t, http.StatusOK, `id="told"`)
 }
 
+func TestAPluginThatSeesItsPagesDeadlineFirstIsShownAsSlow(t *testing.T) {
+	t.Parallel()
+	b := testbed.NewBroker(t, func(c *broker.Config) { c.Timing.PageTimeout = 2 * time.Second })
+	b.Install(testbed.Alpha)
+	b.SignInOwner().Get("/plugins/alpha/gives-up").Contains(t, http.StatusGatewayTimeout, "did not answer within 2s")
+}
+
 func TestTheSettingsFormKeepsSecretsAndWhatWasTyped(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)

@@ -48,8 +48,9 @@ func showPluginPage(r *request, page pluginhost.Page, method string, form url.Va
 		defer cancel()
 	}
 	got, err := r.fetchPluginPage(ctx, page, method, form)
-	// The plugin may see the deadline first.
-	if deadline, limited := ctx.Deadline(); err != nil && limited && time.Until(deadline) < r.console.Timeout/100 {
+	// The plugin may see the deadline first, and answer with its own error.
+	failed := err != nil || got.status >= http.StatusBadRequest
+	if deadline, limited := ctx.Deadline(); failed && limited && time.Until(deadline) < r.console.Timeout/100 {
 		return r.showAs(http.StatusGatewayTimeout, "slow.html",
 			map[string]any{"Plugin": page.Plugin, "Timeout": r.console.Timeout})
 	}
