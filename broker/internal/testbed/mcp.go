@@ -129,7 +129,7 @@ func (c Client) AllToolNames() string {
 	return strings.Join(names, " ")
 }
 
-// AwaitTools waits until ToolNames returns want.
+// AwaitTools waits until ToolNames returns want. A new node's tools are listed a moment before it is online.
 func (c Client) AwaitTools(want string) {
 	c.T.Helper()
 	check.Eventually(c.T, "the tools "+want, func() bool { return c.ToolNames() == want })

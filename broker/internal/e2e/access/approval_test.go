@@ -104,6 +104,7 @@ func TestACallThatRunsAtACrashIsInTheAuditLog(t *testing.T) {
 	d := testbed.NewDaemon(t)
 	d.Pair("n")
 	d.Start("agentlink run -- " + mock.ServerCommand())
+	d.AwaitOnline()
 	d.AwaitTools(testbed.WithBundledTools(mock.SDKTools))
 	call := d.WithToken(d.NewToken("careful --approve")).CallAsync("hang", `{"node_id":"n"}`)
 	check.Eventually(t, "a call that waits", func() bool {

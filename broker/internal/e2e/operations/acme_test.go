@@ -159,6 +159,7 @@ func TestACertificateFromACMEServesAClientAndANode(t *testing.T) {
 	m.Env = append(m.Env, "HTTPS_PROXY="+proxy, "SSL_CERT_FILE="+p.rootFile)
 	m.Pair("n")
 	node := m.Start("agentlink run --transport quic -- " + mock.ServerCommand())
+	m.AwaitOnline()
 	c.AwaitTools(testbed.WithBundledTools(mock.SDKTools))
 	check.Contains(t, node.Output.String(), "QUIC would go around it")
 	check.Equal(t, "connections through the proxy", tunnels.Load() >= 2, true)

@@ -29,6 +29,7 @@ func TestListChangesReachBothErasAndOnlyWhomTheyConcern(t *testing.T) {
 		func() {
 			d.Pair("n")
 			d.Start("agentlink run -- " + mock.ServerCommand())
+			d.AwaitOnline()
 			d.AwaitTools(testbed.WithBundledTools(mock.SDKTools))
 		},
 		func() { d.Call("grow", `{"node_id":"n"}`).Text(t) },
