@@ -10,6 +10,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 
@@ -214,8 +215,9 @@ func TestARestartOfLiveStrandsNoPoll(t *testing.T) {
 	}
 	// A send is held open in the old process, and lands while a poll waits in the new one.
 	// The broker gives it 5 s, which a slow machine can use up.
-	tries := 0
+	sends := func() int { return strings.Count(d.Sh("nexusd audit"), "POST /v1/chat/messages") }
 	check.Eventually(t, "a send that outlasts a restart", func() bool {
+		before := sends()
 		body, rest := io.Pipe()
 		defer rest.Close()
 		sent := testbed.Async(func() error {
@@ -223,17 +225,16 @@ func TestARestartOfLiveStrandsNoPoll(t *testing.T) {
 				new(any))
 		})
 		must.Get(io.WriteString(rest, `{"to": "ada", `))
-		tries++
-		check.Eventually(t, "its start", func() bool {
-			return strings.Count(d.Sh("nexusd audit"), "POST /v1/chat/messages") == tries
-		})
+		check.Eventually(t, "its start", func() bool { return sends() == before+1 })
 		old := poll()
+		restarted := time.Now()
 		d.Sh("nexusd plugin restart live")
 		cut := check.Receive(t, old)
 		next := poll()
 		_, _ = io.WriteString(rest, `"text": "across"}`) // the send's error says more
 		must.Do(rest.Close())
-		if check.Receive(t, sent) != nil {
+		if err := check.Receive(t, sent); err != nil {
+			check.Equal(t, "the send had its 5 s before: "+err.Error(), time.Since(restarted) >= 5*time.Second, true)
 			owner.say("ada", "to end the poll")
 			check.Receive(t, next)
 			return false
