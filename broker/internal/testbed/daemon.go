@@ -48,7 +48,7 @@ func NewDaemon(t *testing.T, env ...string) *Daemon {
 func (d *Daemon) StartBroker() {
 	var address string
 	d.Process, address = d.Serve("--self-signed --listen " + cmp.Or(d.Address, "127.0.0.1:0"))
-	d.Client = d.Machine.NewClient(address, d.Token)
+	d.Client = d.NewClient(address, d.Token)
 	check.Eventually(d.T, "readiness", func() bool { return d.Get("/readyz").Status == http.StatusOK })
 }
 

@@ -200,12 +200,12 @@ func TestAnEditReachesDownloadLinks(t *testing.T) {
 	_, data := b.NewNodeWithFile(b.URL, "f", testbed.StallSize)
 	link := tokenWith(b, "t", `"tools":["file_*"]`).Publish("f").URL
 	others := b.Publish("f").URL
-	running := b.StallDownload(link) //nolint:bodyclose // stall closes it
+	running := b.StallDownload(link) //nolint:bodyclose // at cleanup
 	editToken(b, "t", `"all_tools":true,"read_only":true`)
 	check.Equal(t, "the rest of a download that is still allowed",
 		len(must.Get(io.ReadAll(running.Body))), testbed.StallSize-1)
 	for _, narrowing := range []string{`"tools":["!file_publish"]`, `"nodes":["tag:other"]`} {
-		running := b.StallDownload(link) //nolint:bodyclose // stall closes it
+		running := b.StallDownload(link) //nolint:bodyclose // at cleanup
 		editToken(b, "t", narrowing)
 		_, err := io.ReadAll(running.Body)
 		check.Equal(t, narrowing+" cuts the download", err != nil, true)

@@ -152,7 +152,7 @@ func TestDownloadLimit(t *testing.T) {
 	link := b.Publish("f").URL
 	var last *http.Response
 	for range 16 {
-		last = b.StallDownload(link) //nolint:bodyclose // stall closes it
+		last = b.StallDownload(link) //nolint:bodyclose // at cleanup
 	}
 	over := b.Get(link)
 	check.Equal(t, "status", over.Status, 429)

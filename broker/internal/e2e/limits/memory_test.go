@@ -103,8 +103,8 @@ func TestAPluginsBodyWithoutALengthReservesMemoryAsItGrows(t *testing.T) {
 func exhaustMemory(b *testbed.Broker) (release func()) {
 	b.NewNode("hog", testbed.WithTools(sized))
 	c := separateConnection(b, b.Token)
-	resp := must.Get(c.Open(b.T.Context(), http.MethodPost, "/mcp", testbed.ToolCall("1",
-		"sized", fmt.Sprintf(`{"size":%d,"node_id":"hog"}`, large)))) //nolint:bodyclose // release does
+	call := testbed.ToolCall("1", "sized", fmt.Sprintf(`{"size":%d,"node_id":"hog"}`, large))
+	resp := must.Get(c.Open(b.T.Context(), http.MethodPost, "/mcp", call)) //nolint:bodyclose // release does
 	// more than any signs of life before it
 	must.Get(io.ReadFull(resp.Body, make([]byte, 1<<10)))
 	return func() { must.Do(resp.Body.Close()) }

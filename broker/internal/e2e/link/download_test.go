@@ -201,9 +201,7 @@ func TestStalledDownloadsHarmNothingElse(t *testing.T) {
 		_, data := b.NewNodeWithFile(b.URL, "f", testbed.StallSize, mock.Echo, g.Tool())
 		link := b.Publish("f").URL
 		slow := b.CallAsync("wait", `{"node_id":"n"}`)
-		stalled := []*http.Response{
-			b.StallDownload(link), b.StallDownload(link),
-		} //nolint:bodyclose // stall closes them
+		stalled := []*http.Response{b.StallDownload(link), b.StallDownload(link)} //nolint:bodyclose // at cleanup
 
 		b.Call("echo", `{"node_id":"n"}`).Text(t)
 		b.Get(link).Equals(t, 200, data)

@@ -83,7 +83,7 @@ func TestTheRecordsOfFormat1KeepTheirOrderAndAreProtected(t *testing.T) {
 
 	d.Env = append(d.Env, "NEXUS_AUDIT_MAX_SIZE=1KiB")
 	d.CrashAndRestart()
-	floodWithRefusedCalls(d.Daemon.Client)
+	floodWithRefusedCalls(d.Client)
 	left := listed()
 	for _, r := range stored {
 		byOwner := strings.HasPrefix(r.Who, "owner (") || r.Who == "admin" || r.Who == "broker"

@@ -49,7 +49,7 @@ func New(t testing.TB) *Broker {
 	b.Credentials, err = authn.Open(db, log, "")
 	b.check(err)
 	nodes, err := fleet.Open(fleet.Options{
-		Store: db, Audit: log, PairingTTL: time.Hour, NewLink: func(node *fleet.Node) fleet.Link { return &Link{} },
+		Store: db, Audit: log, PairingTTL: time.Hour, NewLink: func(*fleet.Node) fleet.Link { return &Link{} },
 		Catalog: &catalog.Builder{Reserved: toolset.BuiltinNames(), MaxTools: 100},
 	})
 	b.check(err)
