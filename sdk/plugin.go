@@ -7,7 +7,7 @@
 //
 // Every handler gets a context that says who is asking. The host's services, such
 // as Get and CallTool, take that context, and allow what that caller may do.
-// docs/guides/plugins.md is the manual.
+// docs/guides/plugins.md is a tutorial, and docs/reference/plugin-sdk.md the reference.
 package sdk
 
 import (

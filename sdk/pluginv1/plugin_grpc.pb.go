@@ -1,5 +1,5 @@
 // The contract between a Nexusd broker and a plugin, major version 1. Within a
-// major version, fields and methods are only added. docs/guides/plugins.md describes the
+// major version, fields and methods are only added. docs/reference/plugin-sdk.md describes the
 // handshake. Fields that end in _json hold UTF-8 JSON.
 //
 // A failure is a gRPC status that has an Error as its detail.

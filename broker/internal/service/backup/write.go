@@ -1,5 +1,5 @@
 // Package backup packs all that a data directory cannot make again, and unpacks it. A backup
-// is a gzipped tar archive, encrypted with age. docs/guides/backup.md describes its entries.
+// is a gzipped tar archive, encrypted with age. docs/internals/storage.md describes its entries.
 package backup
 
 import (

@@ -1,4 +1,4 @@
-// Package index is an inverted index in memory, with ranked search. docs/guides/recall.md
+// Package index is an inverted index in memory, with ranked search. docs/internals/ranking.md
 // describes the ranking.
 package index
 
