@@ -27,13 +27,13 @@ func TestDiscoveryAnswersWhereverClientsLook(t *testing.T) {
 		server    = "/.well-known/oauth-authorization-server"
 		perServer = "/nodes/my%20pc/git/mcp"
 	)
-	stranger := b.WithToken("")
+	anonymous := b.WithToken("")
 	for _, path := range []string{"/mcp", "/mcp/", perServer} {
 		challenge := `Bearer resource_metadata="` + b.URL + resource + path + `", scope="mcp"`
-		check.Equal(t, path, stranger.Get(path).Header.Get("WWW-Authenticate"), challenge)
+		check.Equal(t, path, anonymous.Get(path).Header.Get("WWW-Authenticate"), challenge)
 		check.Equal(t, path, b.WithToken("nxa_0").Do(http.MethodPost, path, "{}").Header.Get("WWW-Authenticate"),
 			challenge+`, error="invalid_token"`)
-		check.Contains(t, stranger.Get(resource+path).Body, `"resource":"`+b.URL+path+`"`,
+		check.Contains(t, anonymous.Get(resource+path).Body, `"resource":"`+b.URL+path+`"`,
 			`"authorization_servers":["`+b.URL+`"]`)
 	}
 	for _, path := range []string{
@@ -41,20 +41,20 @@ func TestDiscoveryAnswersWhereverClientsLook(t *testing.T) {
 		server + perServer,
 	} {
 		for method, status := range map[string]int{http.MethodGet: 200, http.MethodHead: 200, http.MethodOptions: 204} {
-			resp := stranger.Do(method, path, "", "Origin", "https://client.example")
+			resp := anonymous.Do(method, path, "", "Origin", "https://client.example")
 			check.Equal(t, method+" "+path, fmt.Sprint(resp.Status, resp.Header["Access-Control-Allow-Origin"]),
 				fmt.Sprint(status, []string{"*"}))
 		}
 	}
-	check.Contains(t, stranger.Get(resource).Body, `"resource":"`+b.URL+`/mcp"`)
-	check.Contains(t, stranger.Get(server).Body, `"issuer":"`+b.URL+`"`, `"code_challenge_methods_supported":["S256"]`,
+	check.Contains(t, anonymous.Get(resource).Body, `"resource":"`+b.URL+`/mcp"`)
+	check.Contains(t, anonymous.Get(server).Body, `"issuer":"`+b.URL+`"`, `"code_challenge_methods_supported":["S256"]`,
 		`"token_endpoint_auth_methods_supported":["none"`,
 		`"authorization_response_iss_parameter_supported":true`, `"client_id_metadata_document_supported":true`)
 	for _, path := range []string{
 		"/.well-known/openid-configuration", "/mcp/.well-known/openid-configuration", resource + "/v1",
 		server + "/other",
 	} {
-		check.Equal(t, path, stranger.Get(path).Status, 404)
+		check.Equal(t, path, anonymous.Get(path).Status, 404)
 	}
 }
 

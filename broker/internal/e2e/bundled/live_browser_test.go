@@ -143,8 +143,8 @@ func (o pageOwner) sendsAgainAfterAnOutage(d *testbed.Daemon) {
 func (o pageOwner) keepsScrollPositionThroughARestart(d *testbed.Daemon, ada func(thread, text string) string) {
 	o.Await("Are the tests green?")
 	o.Fill(composer, "Half a tho")
-	const place = `Math.round(document.querySelector("#message-3").getBoundingClientRect().top)`
-	o.run(`transcript.scrollTop = -transcript.scrollHeight; window.place = ` + place)
+	const offset = `Math.round(document.querySelector("#message-3").getBoundingClientRect().top)`
+	o.run(`transcript.scrollTop = -transcript.scrollHeight; window.offset = ` + offset)
 	d.Sh("nexusd plugin disable live")
 	o.Await("is not running")
 	d.Sh("nexusd plugin enable live && nexusd plugin restart live")
@@ -152,7 +152,7 @@ func (o pageOwner) keepsScrollPositionThroughARestart(d *testbed.Daemon, ada fun
 		"Nearly. **Two** of 214 fail:\n\n| Test | Cause |\n|---|---|\n| `TestRefund` | timeout |\n| `TestInvoice` | "+
 			"no key |\n\n```sh\ngo test ./billing/...\n```")
 	o.Await("TestRefund", "New messages")
-	o.AwaitValue(`Math.abs(`+place+` - window.place) <= 1 && transcript.scrollTop < 0`, true)
+	o.AwaitValue(`Math.abs(`+offset+` - window.offset) <= 1 && transcript.scrollTop < 0`, true)
 	check.Equal(o.T, "the field in focus",
 		browser.Run(o.Tab, chromedp.Evaluate[string](`document.activeElement.value`)), "Half a tho")
 

@@ -21,7 +21,7 @@ func TestOneCallerCannotTakeAllOfAPluginsCallsOrRequests(t *testing.T) {
 	b := testbed.NewBroker(t)
 	b.Install(testbed.Alpha)
 	greedy := b.NamedToken("greedy")
-	stranger := b.WithToken("")
+	anonymous := b.WithToken("")
 	ctx, leave := context.WithCancel(t.Context())
 	var open sync.WaitGroup
 	defer open.Wait()
@@ -32,7 +32,7 @@ func TestOneCallerCannotTakeAllOfAPluginsCallsOrRequests(t *testing.T) {
 	begin := func(count int) {
 		for range count {
 			open.Go(func() { calls <- greedy.CallModern(ctx, "alpha_do", must.Encode(fixture.Request{Do: "wait"})) })
-			open.Go(func() { requests <- stranger.DoContext(ctx, http.MethodGet, "/alpha/poll", "") })
+			open.Go(func() { requests <- anonymous.DoContext(ctx, http.MethodGet, "/alpha/poll", "") })
 		}
 	}
 	for count := step; count < limit; count += step {

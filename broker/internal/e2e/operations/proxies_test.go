@@ -137,13 +137,14 @@ func behind(t *testing.T, program string, configure func(proxySetup) (config, ar
 	must.Do(partial.Body.Close())
 
 	// The broker learns the client's address and host, and not those that it claims.
-	stranger := testbed.Client{T: t, HTTP: testbed.NewHTTPClient(t, leafPEM), URL: b.URL, Token: ""}
-	stranger.HTTP.Transport.(*http.Transport).DialContext = (&net.Dialer{
+	anonymous := testbed.Client{T: t, HTTP: testbed.NewHTTPClient(t, leafPEM), URL: b.URL}
+	anonymous.HTTP.Transport.(*http.Transport).DialContext = (&net.Dialer{
 		LocalAddr: &net.TCPAddr{IP: net.IPv4(127, 0, 0, 2)},
 	}).DialContext
-	stranger.Do(http.MethodPost, "/v1/nodes/pair", testbed.PairRequest("guess", "x"), "X-Forwarded-For", "192.0.2.7")
+	anonymous.Do(http.MethodPost, "/v1/nodes/pair", testbed.PairRequest("guess", "x"), "X-Forwarded-For", "192.0.2.7")
 	check.Contains(t, b.Log.String(), `"from":"127.0.0.2"`)
-	check.Equal(t, "a claimed host", stranger.Get("/healthz", "X-Forwarded-Host", "evil.example").Status, http.StatusOK)
+	check.Equal(t, "a claimed host",
+		anonymous.Get("/healthz", "X-Forwarded-Host", "evil.example").Status, http.StatusOK)
 
 	// The node returns after the proxy's restart, and the proxy logs no link, even as an error.
 	logs := proxy.Output

@@ -239,8 +239,8 @@ func TestLegacyCancelReachesOnlyItsOwnCall(t *testing.T) {
 	twinA := wait(t.Context(), other, "twin a")
 	twinB := wait(t.Context(), other, "twin b")
 
-	stranger := b.NamedToken("stranger")
-	check.Equal(t, "another token in the session", stranger.PostMCP(testbed.CancelFirst, mine...).Status, 404)
+	otherToken := b.NamedToken("stranger")
+	check.Equal(t, "another token in the session", otherToken.PostMCP(testbed.CancelFirst, mine...).Status, 404)
 	check.Equal(t, "ambiguous cancel", b.PostMCP(testbed.CancelFirst, other...).Status, 202)
 	check.Equal(t, "cancel", b.PostMCP(testbed.CancelFirst, mine...).Status, 202)
 	withdrawn := check.Receive(t, cancelled)
