@@ -260,6 +260,9 @@ func TestFleetCallsEvictOnlyTheirOwnHandles(t *testing.T) {
 		handles = append(handles, greedy.Fleet("fleet_call",
 			fmt.Sprintf(`{"tool":"late","nodes":["m"],"wait_seconds":0,"arguments":{"size":%d}}`, size)).Handle)
 		turn <- struct{}{}
+		if size == 100 { // or 32 results could still be on their way, and no further job would start
+			greedy.Fleet("fleet_result", `{"handle":"`+handles[i]+`"}`)
+		}
 	}
 	check.Contains(t, greedy.Fleet("fleet_result", `{"handle":"`+handles[274]+`"}`).String(), "m ok")
 	greedy.Call("fleet_result", `{"handle":"`+handles[0]+`"}`).Fails(t, "NOT_FOUND")
