@@ -93,12 +93,12 @@ func (rec record) save(dir string) error {
 	if err := json.NewEncoder(temp).Encode(rec); err != nil {
 		return err
 	}
-	defer atomicfile.SyncDir(dir) //nolint:errcheck // not every system can
+	defer atomicfile.SyncDir(dir) // the change is made even where this fails
 	return temp.Commit(filepath.Join(dir, rec.file()))
 }
 
 func (rec record) remove(dir string) error {
-	defer atomicfile.SyncDir(dir) //nolint:errcheck // not every system can
+	defer atomicfile.SyncDir(dir) // the change is made even where this fails
 	if err := os.Remove(filepath.Join(dir, rec.file())); !errors.Is(err, os.ErrNotExist) {
 		return err
 	}
