@@ -20,7 +20,7 @@ type nodeTarget struct {
 	atServer bool
 }
 
-// resolveNode finds the node that the argument node_id names, and gives the arguments their server's names.
+// resolveNode finds the node that the argument node_id names, and the tool on it.
 func resolveNode(nodes *fleet.Fleet, c *state) nodeTarget {
 	var t nodeTarget
 	if c.Node != nil {
@@ -32,8 +32,14 @@ func resolveNode(nodes *fleet.Fleet, c *state) nodeTarget {
 		c.setNode(node)
 		c.tool = node.Offer().Find(c.Tool)
 	}
+	c.restoreArgumentNames()
+	return t
+}
+
+// restoreArgumentNames gives the arguments the names that the tool's server knows.
+func (c *state) restoreArgumentNames() {
 	if c.tool == nil {
-		return t
+		return
 	}
 	// A model may copy our node_id into fleet_call's arguments. It stays only if it can be the tool's own.
 	if alias := c.tool.NodeIDAlias(); c.Node != nil && (alias == "" || c.args.Get(alias) != nil) {
@@ -44,7 +50,6 @@ func resolveNode(nodes *fleet.Fleet, c *state) nodeTarget {
 			c.args[i].Name = original
 		}
 	}
-	return t
 }
 
 func resolveServer(c *state) nodeTarget {

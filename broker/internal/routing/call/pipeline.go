@@ -49,7 +49,7 @@ type state struct {
 	tools  toolset.Set
 	record audit.Record
 
-	// Set by resolve. node and tool are nil unless the target is on a node.
+	// Set by resolve, but for shared args, which limit sets. node and tool are nil unless the target is on a node.
 	args   mcp.Object
 	target target
 	node   *fleet.Node
@@ -75,8 +75,10 @@ func (p *Pipeline) Call(ctx context.Context, caller *authn.Principal, request Re
 
 // resolve reads the arguments and picks the target. Whether that exists is for authorize to say.
 func (p *Pipeline) resolve(c *state) (err error) {
-	if c.args, err = parseArguments(c.Arguments); err != nil {
-		return err
+	if !c.SharesArguments { // limit reads those, once it has the memory
+		if c.args, err = parseArguments(c.Arguments); err != nil {
+			return err
+		}
 	}
 	pluginTool := c.tools.PluginTool(c.Endpoint.Path, c.Tool)
 	switch {
@@ -118,7 +120,9 @@ func (p *Pipeline) limit(c *state) (err error) {
 	if c.argsMemory, err = p.ArgumentCopies.Wait(c.ctx, c.caller.ID, int64(len(c.Arguments))); err != nil {
 		return ErrNotStarted
 	}
-	return nil
+	c.args, err = parseArguments(c.Arguments)
+	c.restoreArgumentNames()
+	return err
 }
 
 // approve holds a destructive call until the owner decides, if the caller's credential demands that.

@@ -213,3 +213,21 @@ func TestAQuestionsStateServesOnlyItsCallerAndRequest(t *testing.T) {
 		t.Error("another caller was taken")
 	}
 }
+
+// Parsing copies the members' names, which the many calls of a fleet_call must not all do at once.
+func TestSharedArgumentsAreNotParsedBeforeTheyHaveMemory(t *testing.T) {
+	s := newSetup(t)
+	caller := s.Token(authz.ScopeSpec{})
+	notAnObject := mcp.Quote(strings.Repeat("x", 700<<10))
+	request := call.Request{Tool: "read", Node: s.node, Arguments: notAnObject, SharesArguments: true}
+	taken, _ := s.ArgumentCopies.Try(caller.ID, int64(len(notAnObject)))
+	ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
+	defer cancel()
+	if _, err := s.Call(ctx, caller, request); !errors.Is(err, call.ErrNotStarted) {
+		t.Errorf("without memory, got %v", err)
+	}
+	taken.Release()
+	if _, err := s.Call(t.Context(), caller, request); !fault.Is(err, fault.InvalidArgument) {
+		t.Errorf("with memory, got %v", err)
+	}
+}
