@@ -5,6 +5,7 @@ import (
 	"bytes"
 	"errors"
 	"io"
+	"sync"
 
 	"github.com/go-json-experiment/json/jsontext"
 )
@@ -31,15 +32,29 @@ func ReadBody(body io.Reader, length, limit int64) ([]byte, error) {
 	return data, err
 }
 
+// scanner reads JSON in place, as jsontext does with a bytes.Buffer.
+type scanner struct {
+	jsontext.Decoder
+	source bytes.Buffer
+}
+
+var (
+	scanners = sync.Pool{New: func() any { return new(scanner) }}
+	lenient  = []jsontext.Options{jsontext.AllowDuplicateNames(true), jsontext.AllowInvalidUTF8(true)}
+)
+
 // DeeperThan reports whether JSON nests more than limit levels.
 func DeeperThan(data []byte, limit int) bool {
 	if bytes.Count(data, []byte("{"))+bytes.Count(data, []byte("[")) <= limit {
 		return false
 	}
-	// jsontext reads a bytes.Buffer in place.
-	d := jsontext.NewDecoder(bytes.NewBuffer(data), jsontext.AllowDuplicateNames(true), jsontext.AllowInvalidUTF8(true))
-	for d.StackDepth() <= limit {
-		if _, err := d.ReadToken(); err != nil {
+	s := scanners.Get().(*scanner)
+	defer scanners.Put(s)
+	s.source = *bytes.NewBuffer(data)
+	defer func() { s.source = bytes.Buffer{} }()
+	s.Reset(&s.source, lenient...)
+	for s.StackDepth() <= limit {
+		if _, err := s.ReadToken(); err != nil {
 			return false
 		}
 	}
