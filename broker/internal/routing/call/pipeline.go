@@ -3,6 +3,7 @@
 package call
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
@@ -122,7 +123,7 @@ func (p *Pipeline) limit(c *state) (err error) {
 	}
 	c.args, err = parseArguments(c.Arguments)
 	c.restoreArgumentNames()
-	return err
+	return cmp.Or(err, c.recheckNode())
 }
 
 // approve holds a destructive call until the owner decides, if the caller's credential demands that.
@@ -152,10 +153,7 @@ func (p *Pipeline) approve(c *state) error {
 	if err := p.Approvals.Hold(ctx, *shown); err != nil {
 		return err
 	}
-	if c.node != nil && !c.tools.Sees(c.node) { // it may have been disabled meanwhile, or lost a tag
-		return toolset.ErrUnknownNode(c.node.ID)
-	}
-	return nil
+	return c.recheckNode()
 }
 
 // dispatch runs the call on its target.
@@ -204,4 +202,12 @@ func (c *state) setNode(node *fleet.Node) {
 		c.record.Node = node.Record().Name
 		c.record.NodeID = node.ID
 	}
+}
+
+// recheckNode must follow a wait, during which the node may have been disabled or lost a tag.
+func (c *state) recheckNode() error {
+	if c.node != nil && !c.tools.Sees(c.node) {
+		return toolset.ErrUnknownNode(c.node.ID)
+	}
+	return nil
 }

@@ -231,3 +231,17 @@ func TestSharedArgumentsAreNotParsedBeforeTheyHaveMemory(t *testing.T) {
 		t.Errorf("with memory, got %v", err)
 	}
 }
+
+func TestANodeThatIsDisabledWhileACallWaitsForMemoryIsNotCalled(t *testing.T) {
+	s := newSetup(t)
+	disable := func(call.Permit) {
+		if err := s.node.Apply(s.Credentials.Local(), fleet.Change{Enabled: new(false)}); err != nil {
+			t.Error(err)
+		}
+	}
+	request := call.Request{Tool: "read", Node: s.node, SharesArguments: true, Authorized: disable}
+	_, err := s.Call(t.Context(), s.Token(authz.ScopeSpec{}), request)
+	if !fault.Is(err, fault.UnknownNode) || s.link.Calls.Load() != 0 {
+		t.Errorf("got %v, after %d calls", err, s.link.Calls.Load())
+	}
+}
