@@ -38,14 +38,11 @@ type Call struct {
 	Arguments mcp.Raw   `json:"arguments"`
 	Extra     mcp.Raw   `json:"extra,omitempty"`
 	ExpiresAt time.Time `json:"expires_at"`
+
+	decision chan error
 }
 
 func (c Call) size() int64 { return int64(len(c.Arguments) + len(c.Extra)) }
-
-type held struct {
-	Call
-	decision chan error
-}
 
 // Queue is the calls that wait.
 type Queue struct {
@@ -53,7 +50,7 @@ type Queue struct {
 	Timeout time.Duration
 
 	mu           sync.Mutex
-	calls        []*held // the oldest first
+	calls        []Call // the oldest first
 	count, bytes fair.Usage
 	closed       bool
 }
@@ -66,40 +63,41 @@ func (q *Queue) Hold(ctx context.Context, call Call) error {
 	}
 	call.ID = authn.NewID("call_")
 	call.ExpiresAt = time.Now().Add(q.Timeout).UTC()
-	h := &held{call, make(chan error, 1)}
-	if err := q.add(h); err != nil {
+	call.decision = make(chan error, 1)
+	if err := q.add(call); err != nil {
 		return err
 	}
 	select {
-	case decision := <-h.decision:
+	case decision := <-call.decision:
 		return decision
 	case <-time.After(q.Timeout):
 	case <-ctx.Done():
 	}
+	_, undecided := q.take(call.ID)
 	switch {
-	case q.take(h.ID) == nil && ctx.Err() == nil: // the owner was just in time
-		return <-h.decision
 	case ctx.Err() != nil:
 		return context.Cause(ctx)
+	case !undecided: // the owner was just in time
+		return <-call.decision
 	}
 	return fault.New(fault.NotApproved,
 		"This credential's calls need the owner's approval, which did not come within %v. The call did not run.",
 		q.Timeout)
 }
 
-func (q *Queue) add(h *held) error {
+func (q *Queue) add(call Call) error {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	switch {
 	case q.closed:
 		return errClosed
-	case !q.count.Allows(maxCalls, h.WhoID, 1) || !q.bytes.Allows(maxBytes, h.WhoID, h.size()):
+	case !q.count.Allows(maxCalls, call.WhoID, 1) || !q.bytes.Allows(maxBytes, call.WhoID, call.size()):
 		return fault.New(fault.RateLimited,
 			"Too many calls, or too large ones, are waiting for the owner's approval. This one did not run.")
 	}
-	q.calls = append(q.calls, h)
-	q.count.Add(h.WhoID, 1)
-	q.bytes.Add(h.WhoID, h.size())
+	q.calls = append(q.calls, call)
+	q.count.Add(call.WhoID, 1)
+	q.bytes.Add(call.WhoID, call.size())
 	return nil
 }
 
@@ -110,47 +108,44 @@ var errClosed = fault.New(fault.NotApproved,
 func (q *Queue) Close() {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	for _, h := range q.calls {
-		h.decision <- errClosed
+	for _, call := range q.calls {
+		call.decision <- errClosed
 	}
 	q.calls = nil
 	q.closed = true
 }
 
-func (q *Queue) take(id string) (h *held) {
+func (q *Queue) take(id string) (call Call, found bool) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if at := slices.IndexFunc(q.calls, func(h *held) bool { return h.ID == id }); at >= 0 {
-		h = q.calls[at]
+	at := slices.IndexFunc(q.calls, func(c Call) bool { return c.ID == id })
+	if at >= 0 {
+		call = q.calls[at]
 		q.calls = slices.Delete(q.calls, at, at+1)
-		q.count.Release(h.WhoID, 1)
-		q.bytes.Release(h.WhoID, h.size())
+		q.count.Release(call.WhoID, 1)
+		q.bytes.Release(call.WhoID, call.size())
 	}
-	return h
+	return call, at >= 0
 }
 
 // List returns the calls that wait, the oldest first.
 func (q *Queue) List() []Call {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	calls := make([]Call, len(q.calls))
-	for i, h := range q.calls {
-		calls[i] = h.Call
-	}
-	return calls
+	return append([]Call{}, q.calls...)
 }
 
 // Decide lets a call run, or fails it. The decision is on disk first.
 func (q *Queue) Decide(by *authn.Principal, id string, allow bool) (Call, error) {
-	h := q.take(id)
-	if h == nil {
+	call, found := q.take(id)
+	if !found {
 		return Call{}, fault.New(fault.NotFound,
 			"No call with that id is waiting: it may have expired, or its client has left. "+
 				`"nexusd approval list" shows those that are.`)
 	}
 	record := audit.Record{
-		Who: by.Name, WhoID: by.ID, Action: "approval.deny", Tool: h.Tool, Node: h.Node, NodeID: h.NodeID,
-		Subject: strings.TrimSpace(h.Server + " for " + h.WhoID),
+		Who: by.Name, WhoID: by.ID, Action: "approval.deny", Tool: call.Tool, Node: call.Node, NodeID: call.NodeID,
+		Subject: strings.TrimSpace(call.Server + " for " + call.WhoID),
 	}
 	if allow {
 		record.Action = "approval.allow"
@@ -158,14 +153,14 @@ func (q *Queue) Decide(by *authn.Principal, id string, allow bool) (Call, error)
 	err := q.Audit.Commit(record, nil)
 	switch {
 	case err != nil:
-		h.decision <- unrecorded(err)
+		call.decision <- unrecorded(err)
 	case allow:
-		h.decision <- nil
+		call.decision <- nil
 	default:
-		h.decision <- fault.New(fault.NotApproved,
+		call.decision <- fault.New(fault.NotApproved,
 			"The owner denied this call, so it did not run. Do not repeat it unless they ask you to.")
 	}
-	return h.Call, err
+	return call, err
 }
 
 func unrecorded(cause error) error {

@@ -7,6 +7,7 @@ import (
 
 	"github.com/nexusd/nexusd/internal/fair"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/group"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
@@ -17,14 +18,8 @@ const (
 	maxOpenQuestions = 4096
 )
 
-// abandonParked spares a server the wait for an answer that will not come.
-func (q questioner) abandonParked(ctx context.Context, requestState mcp.Raw) {
-	if isParked(requestState) {
-		q.abandon(ctx, requestState)
-	}
-}
-
-// abandon gives up one question, or with a nil state all that the server has asked this caller.
+// abandon spares a server the wait for an answer that will not come. It gives up one question, or with a nil state
+// all that the server has asked this caller.
 func (q questioner) abandon(ctx context.Context, requestState mcp.Raw) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), abandonTimeout)
 	defer cancel()
@@ -37,23 +32,11 @@ func (q questioner) abandon(ctx context.Context, requestState mcp.Raw) {
 type openQuestions struct {
 	ctx     context.Context
 	stop    context.CancelFunc
-	workers sync.WaitGroup
+	workers group.Group
 
 	mu       sync.Mutex
 	expiries map[questioner]*time.Timer
 	usage    fair.Usage
-}
-
-func newOpenQuestions(ctx context.Context) *openQuestions {
-	ctx, stop := context.WithCancel(ctx)
-	return &openQuestions{ctx: ctx, stop: stop, expiries: map[questioner]*time.Timer{}}
-}
-
-func (o *openQuestions) close() {
-	o.mu.Lock()
-	o.stop()
-	o.mu.Unlock()
-	o.workers.Wait()
 }
 
 func (o *openQuestions) add(q questioner, requestState mcp.Raw) {
@@ -66,7 +49,7 @@ func (o *openQuestions) add(q questioner, requestState mcp.Raw) {
 		expiry.Reset(wire.QuestionTimeout)
 		return
 	}
-	if o.ctx.Err() != nil || !o.usage.Take(maxOpenQuestions, q.caller.ID, 1) {
+	if !o.usage.Take(maxOpenQuestions, q.caller.ID, 1) {
 		return
 	}
 	expiry := time.NewTimer(wire.QuestionTimeout)

@@ -2,7 +2,6 @@ package call
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -11,7 +10,6 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
-	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
@@ -53,16 +51,22 @@ type Options struct {
 type Pipeline struct {
 	Options
 	builtins  map[string]Builtin
-	questions *openQuestions
+	questions openQuestions
 }
 
 // New returns a Pipeline, which must be closed.
 func New(opts Options) *Pipeline {
-	return &Pipeline{opts, map[string]Builtin{}, newOpenQuestions(opts.Log.WithContext(context.Background()))}
+	p := &Pipeline{Options: opts, builtins: map[string]Builtin{}}
+	p.questions.ctx, p.questions.stop = context.WithCancel(opts.Log.WithContext(context.Background()))
+	p.questions.expiries = map[questioner]*time.Timer{}
+	return p
 }
 
 // Close ends the pipeline's background work, and waits for it.
-func (p *Pipeline) Close() { p.questions.close() }
+func (p *Pipeline) Close() {
+	p.questions.stop()
+	p.questions.workers.Wait()
+}
 
 // Request is a call of a tool, another MCP request for a single server, or a request to a node's runtime API.
 type Request struct {
@@ -107,23 +111,12 @@ func (r Request) Progress() func(params mcp.Raw) {
 	return func(params mcp.Raw) { r.Notify(mcp.Progress, params) }
 }
 
-func (r Request) record(caller *authn.Principal) audit.Record {
-	record := audit.Record{
-		Time: time.Now(), Who: caller.Name, WhoID: caller.ID, Via: r.Via, Action: cmp.Or(r.Method, "call"),
-		Tool: catalog.Clip(r.Tool, 128), Subject: r.Endpoint.Server, RequestBytes: int64(len(r.Arguments)),
-	}
-	if r.Runtime != nil {
-		record.Action, record.Subject = r.Runtime.auditNames()
-	}
-	return record
-}
-
 func parseArguments(raw mcp.Raw) (mcp.Object, error) {
 	args, err := mcp.ParseObject(raw)
-	if errors.Is(err, mcp.ErrTooMany) {
+	switch {
+	case errors.Is(err, mcp.ErrTooMany):
 		return nil, fault.New(fault.RequestTooLarge, "The arguments have %v. Nothing was run.", err)
-	}
-	if err != nil && !mcp.Absent(raw) {
+	case err != nil && !mcp.Absent(raw):
 		return nil, fault.New(fault.InvalidArgument, "The arguments must be a JSON object.")
 	}
 	return args, nil

@@ -146,12 +146,11 @@ func (p *Pipeline) callNode(c *state, first wire.Call) (mcp.Object, error) {
 		}
 		responses = c.askClient(server, requestState, questions)
 		if c.ctx.Err() != nil {
-			server.abandonParked(c.ctx, requestState)
-			return nil, context.Cause(c.ctx)
+			break
 		}
 	}
-	server.abandonParked(c.ctx, requestState)
-	return nil, fault.New(fault.InvalidResult,
-		"The server asked for input %d times in one call, which is the limit. The call may have run in part.",
-		maxRounds)
+	if isParked(requestState) {
+		server.abandon(c.ctx, requestState)
+	}
+	return nil, cmp.Or[error](context.Cause(c.ctx), errTooManyRounds)
 }

@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
@@ -63,7 +64,11 @@ type state struct {
 // Call runs a request and returns its result. An *mcp.Error goes to the client as it is; for any other error,
 // fault.Public says what the client may learn.
 func (p *Pipeline) Call(ctx context.Context, caller *authn.Principal, request Request) (mcp.Object, error) {
-	c := &state{Request: request, ctx: ctx, caller: caller, tools: p.Tools.For(caller), record: request.record(caller)}
+	c := &state{Request: request, ctx: ctx, caller: caller, tools: p.Tools.For(caller)}
+	c.record = audit.Record{
+		Time: time.Now(), Who: caller.Name, WhoID: caller.ID, Via: c.Via, Action: cmp.Or(c.Method, "call"),
+		Tool: catalog.Clip(c.Tool, 128), Subject: c.Endpoint.Server, RequestBytes: int64(len(c.Arguments)),
+	}
 	var err error
 	for _, run := range stages {
 		err = fault.Contain(ctx, func() error { return run(p, c) })
@@ -84,7 +89,7 @@ func (p *Pipeline) resolve(c *state) (err error) {
 	pluginTool := c.tools.PluginTool(c.Endpoint.Path, c.Tool)
 	switch {
 	case c.Runtime != nil:
-		c.target = runtimeTarget{p.Fleet}
+		c.target = resolveRuntime(p.Fleet, c)
 	case c.Endpoint.IsFleet() && c.Method != "" && c.tools.ServesAsApp(c.Method):
 		c.target = appTarget{}
 	case c.Endpoint.Node != nil || c.Method != "":

@@ -29,6 +29,9 @@ const (
 	retryPause = time.Second
 )
 
+var errTooManyRounds = fault.New(fault.InvalidResult,
+	"The server asked for input %d times in one call, which is the limit. The call may have run in part.", maxRounds)
+
 // Questions says how a server's questions, such as elicitations, reach the client. The zero value refuses them.
 type Questions struct {
 	// AsResults is set for a client that takes input_required results. Its next call then brings their sealed State,
@@ -54,10 +57,7 @@ func (q questioner) send(ctx context.Context, method string, requestState mcp.Ra
 	return err
 }
 
-func asksForInput(result mcp.Object) bool {
-	kind := result.Get("resultType")
-	return kind != nil && mcp.Unquote(kind) == mcp.InputRequired
-}
+func asksForInput(result mcp.Object) bool { return result.Text("resultType") == mcp.InputRequired }
 
 func withInput(extra, requestState, responses mcp.Raw) mcp.Raw {
 	if requestState == nil && responses == nil {

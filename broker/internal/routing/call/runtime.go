@@ -1,6 +1,7 @@
 package call
 
 import (
+	"cmp"
 	"context"
 	"net/http"
 
@@ -22,13 +23,6 @@ type RuntimeRequest struct {
 	Change, Subject string
 }
 
-func (r *RuntimeRequest) auditNames() (action, subject string) {
-	if r.Change != "" {
-		return r.Change, r.Subject
-	}
-	return "node.request", catalog.Clip(r.Method, 16)
-}
-
 // CallRuntime is Call for a RuntimeRequest.
 func (p *Pipeline) CallRuntime(ctx context.Context, caller *authn.Principal, request RuntimeRequest) (mcp.Raw, error) {
 	answer, err := p.Call(ctx, caller, Request{Via: request.Via, Runtime: &request})
@@ -39,19 +33,28 @@ func (p *Pipeline) CallRuntime(ctx context.Context, caller *authn.Principal, req
 }
 
 // runtimeTarget serves only callers who may use all tools, since the runtime API describes and changes them all.
-type runtimeTarget struct{ nodes *fleet.Fleet }
+type runtimeTarget struct{ node *fleet.Node }
+
+func resolveRuntime(nodes *fleet.Fleet, c *state) (t runtimeTarget) {
+	c.record.Action = cmp.Or(c.Runtime.Change, "node.request")
+	c.record.Subject = c.Runtime.Subject
+	if c.Runtime.Change == "" {
+		c.record.Subject = catalog.Clip(c.Runtime.Method, 16)
+	}
+	t.node, _ = nodes.Find(c.Runtime.Node)
+	return t
+}
 
 func (t runtimeTarget) authorize(c *state) (Permit, error) {
 	if !c.caller.Scope().AllowsAnyTool() {
 		return nil, fault.New(fault.Forbidden,
 			"A token that is narrowed to some tools, or to reading, makes no node requests.")
 	}
-	node, _ := t.nodes.Find(c.Runtime.Node)
-	if !c.tools.Sees(node) {
+	if !c.tools.Sees(t.node) {
 		return nil, fault.New(fault.UnknownNode, "There is no node %.100q.", c.Runtime.Node)
 	}
-	c.setNode(node)
-	return nodePermit(c.tools, node, nil, false), nil
+	c.setNode(t.node)
+	return nodePermit(c.tools, t.node, nil, false), nil
 }
 
 func (runtimeTarget) approval(c *state) (*approval.Call, error) {

@@ -20,6 +20,7 @@ import (
 const (
 	maxParallel = 64 // calls of one job
 	maxRowError = 500
+	rowOverhead = 200 // bytes
 )
 
 // The states of a row.
@@ -51,8 +52,7 @@ type Row struct {
 
 // size is about what the row takes, in memory and in a report.
 func (r *Row) size() int64 {
-	const fixed = 200
-	size := fixed + len(r.NodeID) + len(r.Name) + len(r.Result)
+	size := rowOverhead + len(r.NodeID) + len(r.Name) + len(r.Result)
 	if r.Error != nil {
 		size += len(r.Error.Code) + len(r.Error.Message)
 	}
@@ -99,12 +99,10 @@ func (j *Job) run(ctx context.Context, rows []*Row, run Func) {
 }
 
 func (j *Job) finish(row *Row, result mcp.Object, err error) {
-	var raw mcp.Raw
 	if refusal, refused := errors.AsType[*mcp.Error](err); refused {
 		err = fault.New("FAILED", "%s", refusal.Error())
-	} else if err == nil {
-		raw = result.JSON()
 	}
+	raw := result.JSON()
 	size := int64(len(raw))
 	t := j.table
 	defer j.changed.Broadcast()

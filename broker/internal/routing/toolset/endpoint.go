@@ -3,7 +3,6 @@ package toolset
 import (
 	"context"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
@@ -101,15 +100,6 @@ func (s Set) serverTools(endpoint Endpoint) (usable []*catalog.Tool) {
 		}
 	}
 	return usable
-}
-
-func (s Set) serverDefinitions(endpoint Endpoint) (definitions []mcp.Object) {
-	tools := s.serverTools(endpoint)
-	slices.SortFunc(tools, func(a, b *catalog.Tool) int { return strings.Compare(a.Original, b.Original) })
-	for _, tool := range tools {
-		definitions = append(definitions, tool.Unmerged())
-	}
-	return definitions
 }
 
 // MayUseAtServer is MayUse for a server's own endpoint, which also has the tools that central ones hide on /mcp.

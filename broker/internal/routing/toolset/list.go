@@ -1,6 +1,7 @@
 package toolset
 
 import (
+	"cmp"
 	"fmt"
 	"hash/maphash"
 	"maps"
@@ -47,11 +48,16 @@ type List struct {
 // List returns the caller's tools at an endpoint. That of /mcp is cached until the fleet, the plugins or the caller's
 // scope change.
 func (s Set) List(endpoint Endpoint) *List {
-	switch {
-	case endpoint.Node != nil:
-		return new(List).encode(s.serverDefinitions(endpoint))
-	case endpoint.Path != "":
+	if endpoint.Path != "" {
 		return new(List).encode(s.PluginDefinitions(endpoint.Path))
+	}
+	if endpoint.Node != nil {
+		var definitions []mcp.Object
+		byOriginal := func(a, b *catalog.Tool) int { return strings.Compare(a.Original, b.Original) }
+		for _, tool := range slices.SortedFunc(slices.Values(s.serverTools(endpoint)), byOriginal) {
+			definitions = append(definitions, tool.Unmerged())
+		}
+		return new(List).encode(definitions)
 	}
 	revision := s.registry.opts.Fleet.Revision()
 	scope := s.Caller.Scope()
@@ -72,13 +78,10 @@ func (l *List) merge(s Set) {
 		l.addApps(s, node)
 		for tool := range s.Tools(node) {
 			lister.Add(*tool)
-			if l.providers[tool.Name] == nil {
-				l.providers[tool.Name] = &Providers{}
-			}
-			l.providers[tool.Name].Add(node)
-			if l.providers[tool.Full] == nil {
-				l.providers[tool.Full] = l.providers[tool.Name]
-			}
+			providers := cmp.Or(l.providers[tool.Name], &Providers{})
+			providers.Add(node)
+			l.providers[tool.Name] = providers
+			l.providers[tool.Full] = cmp.Or(l.providers[tool.Full], providers)
 		}
 	}
 	ofPlugins := s.PluginDefinitions("")

@@ -86,9 +86,8 @@ func (s Set) InScope(node *fleet.Node, tool *catalog.Tool) bool {
 
 // Nodes returns the nodes that the caller sees, by name.
 func (s Set) Nodes() []*fleet.Node {
-	return slices.DeleteFunc(slices.Clone(s.registry.opts.Fleet.Nodes()), func(n *fleet.Node) bool {
-		return !s.Sees(n)
-	})
+	hidden := func(node *fleet.Node) bool { return !s.Sees(node) }
+	return slices.DeleteFunc(slices.Clone(s.registry.opts.Fleet.Nodes()), hidden)
 }
 
 // Tools yields the tools that the caller may use on a node, by name.

@@ -24,12 +24,13 @@ const (
 type Watch struct {
 	// Context ends when the credential does, or when the caller may no longer use the endpoint.
 	Context context.Context
+	// End ends it sooner.
+	End context.CancelFunc
 
 	registry *Registry
 	caller   *authn.Principal
 	endpoint Endpoint
 	notify   wire.Notify
-	end      context.CancelFunc
 
 	mu           sync.Mutex // held while subscribing
 	workers      sync.WaitGroup
@@ -40,21 +41,21 @@ type Watch struct {
 // A server's own notifications begin with Subscribe.
 func (s Set) Watch(ctx context.Context, endpoint Endpoint, digest uint64, notify wire.Notify) *Watch {
 	w := &Watch{registry: s.registry, caller: s.Caller, endpoint: endpoint, notify: notify, stopListener: func() {}}
-	w.Context, w.end = s.Caller.BindUntilExpiry(ctx)
+	w.Context, w.End = s.Caller.BindUntilExpiry(ctx)
 	w.workers.Go(func() { w.followTools(digest) })
 	return w
 }
 
 // Close returns when notify will not be called again.
 func (w *Watch) Close() {
-	w.end()
+	w.End()
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.workers.Wait()
 }
 
 func (w *Watch) followTools(known uint64) {
-	defer w.end()
+	defer w.End()
 	defer fault.LogPanic(w.Context)
 	for {
 		fleetChanged := w.registry.opts.Fleet.Changed.Next()
@@ -97,10 +98,8 @@ type firstTry struct {
 func (w *Watch) Subscribe(subscription func() Subscription) (accepted []string, err error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.Context.Err() != nil || w.endpoint.Node == nil {
-		return nil, nil
-	}
-	if len(w.registry.For(w.caller).Describe(w.endpoint).Capabilities) == 1 { // it has only tools
+	if w.Context.Err() != nil || w.endpoint.Node == nil ||
+		len(w.registry.For(w.caller).Describe(w.endpoint).Capabilities) == 1 { // it has only tools
 		return nil, nil
 	}
 	ctx, stop := context.WithCancel(w.Context)
@@ -113,7 +112,7 @@ func (w *Watch) Subscribe(subscription func() Subscription) (accepted []string, 
 			return nil
 		})
 		if crashed != nil {
-			w.end()
+			w.End()
 		}
 	})
 	// The previous listener goes on until this one has begun.
@@ -147,13 +146,12 @@ func (w *Watch) listen(ctx context.Context, wanted Subscription, tried chan<- fi
 			switch {
 			case acknowledged:
 				w.notify(method, params)
-			case method != mcp.Acknowledged || json.Unmarshal(params, &accepted) != nil:
-			case tried != nil:
+			case method == mcp.Acknowledged && json.Unmarshal(params, &accepted) == nil:
 				acknowledged = true
+				if tried == nil {
+					w.notifyGap(wanted.URIs)
+				}
 				reportOnce(accepted.URIs, nil)
-			default:
-				acknowledged = true
-				w.notifyGap(wanted.URIs)
 			}
 		}
 		_, err := w.endpoint.Node.Link.Call(ctx, request, fleet.Caller{Notify: onNotice}) // it ends only by failing

@@ -32,12 +32,6 @@ type callInput struct {
 	waitInput
 }
 
-type resultInput struct {
-	Handle string `json:"handle"`
-	Cancel bool   `json:"cancel"`
-	waitInput
-}
-
 // call is fleet_call. Each of its calls takes the pipeline by itself.
 func (b builtins) call(ctx context.Context, tools toolset.Set, request call.Request, args mcp.Object) (mcp.Raw, error) {
 	for _, member := range args {
@@ -83,10 +77,12 @@ func (b builtins) call(ctx context.Context, tools toolset.Set, request call.Requ
 }
 
 // result is fleet_result.
-func (b builtins) result(
-	ctx context.Context, tools toolset.Set, request call.Request, args mcp.Object,
-) (mcp.Raw, error) {
-	in, err := decode[resultInput](toolset.ResultTool, args)
+func (b builtins) result(ctx context.Context, tools toolset.Set, r call.Request, args mcp.Object) (mcp.Raw, error) {
+	in, err := decode[struct {
+		Handle string `json:"handle"`
+		Cancel bool   `json:"cancel"`
+		waitInput
+	}](toolset.ResultTool, args)
 	if err != nil {
 		return nil, err
 	}
@@ -99,7 +95,7 @@ func (b builtins) result(
 		j.Cancel()
 		in.WaitSeconds = nil
 	}
-	if err := b.wait(ctx, tools.Caller, request, j, in.waitInput); err != nil {
+	if err := b.wait(ctx, tools.Caller, r, j, in.waitInput); err != nil {
 		return nil, err
 	}
 	result, _ := report(j, true)

@@ -108,7 +108,7 @@ func (q contextQuery) run(ctx context.Context, tools toolset.Set) mcp.Raw {
 			continue
 		}
 		entry := describeNode(tools, node)
-		entries = append(entries, &entry)
+		entries = append(entries, entry)
 		// A node's own text may name tools that a narrowed caller does not see.
 		link, describes := node.Link.(fleet.SelfDescribing)
 		if describes && entry.Online && tools.Caller.Scope().AllowsAnyTool() {
@@ -152,10 +152,10 @@ func (q contextQuery) selects(tools toolset.Set, node *fleet.Node) bool {
 	return filter == "" || filter == node.ID || strings.Contains(strings.ToLower(record.Name), filter)
 }
 
-func describeNode(tools toolset.Set, node *fleet.Node) nodeEntry {
+func describeNode(tools toolset.Set, node *fleet.Node) *nodeEntry {
 	record := node.Record()
 	offer := node.Offer()
-	entry := nodeEntry{
+	entry := &nodeEntry{
 		NodeID: node.ID, Name: record.Name, Online: node.Link.Status().Online, Tags: record.Tags,
 		Version: offer.Version, OS: offer.OS, Arch: offer.Arch, Capabilities: []string{},
 	}

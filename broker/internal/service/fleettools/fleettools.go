@@ -90,9 +90,8 @@ type definition struct {
 }
 
 func (d definition) with(properties ...mcp.Member) mcp.Object {
-	schema := mcp.Object{
-		{Name: "type", Value: mcp.Quote("object")}, {Name: "properties", Value: mcp.Object(properties).JSON()},
-	}
+	schema := mcp.Object{{Name: "type", Value: mcp.Quote("object")}}
+	schema.Set("properties", mcp.Object(properties).JSON())
 	if d.required != "" {
 		schema.Set("required", mcp.Encode([]string{d.required}))
 	}

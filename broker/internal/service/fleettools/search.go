@@ -151,8 +151,8 @@ func (v *variant) describe() mcp.Raw {
 	for i, node := range v.First {
 		nodes[i] = foundNode{node.ID, node.Record().Name, node.Link.Status().Online}
 	}
-	return append(entry, mcp.Object{
-		{Name: "server", Value: mcp.Quote(v.server)}, {Name: "nodes", Value: mcp.Encode(nodes)},
-		{Name: "node_count", Value: mcp.Encode(v.Count)},
-	}...).JSON()
+	entry.Set("server", mcp.Quote(v.server))
+	entry.Set("nodes", mcp.Encode(nodes))
+	entry.Set("node_count", mcp.Encode(v.Count))
+	return entry.JSON()
 }

@@ -42,13 +42,6 @@ func markPrivate(result mcp.Object) mcp.Object {
 	return result
 }
 
-func adaptError(refusal *mcp.Error, version string) *mcp.Error {
-	if version == mcp.Modern && refusal.Code == mcp.CodeResourceNotFound {
-		return &mcp.Error{Code: mcp.CodeInvalidParams, Message: refusal.Message, Data: refusal.Data}
-	}
-	return refusal
-}
-
 // adaptResult adds what the client's revision demands, turns what it lacks into text, and changes nothing else.
 func adaptResult(result mcp.Object, method, version string) mcp.Object {
 	cacheable := method == mcp.ReadResource || strings.HasSuffix(method, "/list")
@@ -72,7 +65,9 @@ func adaptResult(result mcp.Object, method, version string) mcp.Object {
 	}
 	if data := result.Get("structuredContent"); data != nil && mcp.Kind(data) != '{' {
 		result.Take("structuredContent")
-		if content := result.Array("content"); !mcp.Absent(data) && !startsWithText(content, data) {
+		content := result.Array("content")
+		startsWithData := len(content) > 0 && mcp.AsObject(content[0]).Text("text") == string(data)
+		if !mcp.Absent(data) && !startsWithData {
 			result.Set("content", mcp.Array(append(content, mcp.TextBlock(string(data)))))
 		}
 	}
@@ -91,8 +86,4 @@ func withoutLink(block mcp.Raw) mcp.Raw {
 		return mcp.TextBlock(string(block))
 	}
 	return block
-}
-
-func startsWithText(content []mcp.Raw, data mcp.Raw) bool {
-	return len(content) > 0 && mcp.AsObject(content[0]).Text("text") == string(data)
 }

@@ -49,7 +49,7 @@ func (x *exchange) status(answer mcp.Message) int {
 }
 
 // parse reads a message and checks it by the rules of its era.
-func (s *Server) parse(r *http.Request, caller *authn.Principal, body []byte) (*exchange, *refusal) {
+func (s *Server) parse(r *http.Request, caller *authn.Principal, body []byte) (*exchange, *mcp.Error) {
 	message, malformed := mcp.ParseMessage(body)
 	x := &exchange{Message: message, caller: caller, session: noSession, params: mcp.AsObject(message.Params)}
 	if len(x.ID) > maxID {
@@ -57,11 +57,11 @@ func (s *Server) parse(r *http.Request, caller *authn.Principal, body []byte) (*
 		malformed = mcp.Errorf(mcp.CodeInvalidRequest, `"id" is over %d bytes long.`, maxID)
 	}
 	if malformed != nil {
-		return x, badRequest(malformed)
+		return x, malformed
 	}
 	x.meta = x.params.Object("_meta")
 	if x.params == nil && mcp.Kind(message.Params) == '{' || x.meta == nil && mcp.Kind(x.params.Get("_meta")) == '{' {
-		return x, badRequest(mcp.Errorf(mcp.CodeInvalidParams, "params, or its _meta, has %v.", mcp.ErrTooMany))
+		return x, mcp.Errorf(mcp.CodeInvalidParams, "params, or its _meta, has %v.", mcp.ErrTooMany)
 	}
 	metaVersion, header := x.meta.Text(mcp.MetaVersion), r.Header.Get(mcp.HeaderVersion)
 	switch {
@@ -87,38 +87,33 @@ func (s *Server) parse(r *http.Request, caller *authn.Principal, body []byte) (*
 	return x, nil
 }
 
-func unsupported(version string) *refusal {
+func unsupported(version string) *mcp.Error {
 	err := mcp.Errorf(mcp.CodeUnsupportedVersion, "The protocol version %.40q is not supported here.", version)
 	err.Data = mcp.Encode(map[string]any{"supported": allVersions, "requested": version})
-	return badRequest(err)
+	return err
 }
 
 func headerMismatch(name string) *mcp.Error {
 	return mcp.Errorf(mcp.CodeHeaderMismatch, "The %s header is missing, or differs from the body.", name)
 }
 
-func (x *exchange) checkModern(header http.Header, metaVersion string) *refusal {
-	if !x.IsRequest() {
-		return nil
-	}
-	missing := func(key string) *refusal {
-		return badRequest(mcp.Errorf(mcp.CodeInvalidParams, "params._meta must hold %s.", key))
-	}
-	mismatch := func(name string) *refusal { return badRequest(headerMismatch(name)) }
+func (x *exchange) checkModern(header http.Header, metaVersion string) *mcp.Error {
+	const missing = "params._meta must hold %s."
 	nameParam := mcp.NameParam(x.Method)
 	switch {
+	case !x.IsRequest():
 	case metaVersion == "":
-		return missing(mcp.MetaVersion)
+		return mcp.Errorf(mcp.CodeInvalidParams, missing, mcp.MetaVersion)
 	case header.Get(mcp.HeaderVersion) != metaVersion:
-		return mismatch(mcp.HeaderVersion)
+		return headerMismatch(mcp.HeaderVersion)
 	case metaVersion != mcp.Modern:
 		return unsupported(metaVersion)
 	case mcp.Kind(x.meta.Get(mcp.MetaCapabilities)) != '{':
-		return missing(mcp.MetaCapabilities)
+		return mcp.Errorf(mcp.CodeInvalidParams, missing, mcp.MetaCapabilities)
 	case header.Get(mcp.HeaderMethod) != x.Method:
-		return mismatch(mcp.HeaderMethod)
+		return headerMismatch(mcp.HeaderMethod)
 	case nameParam != "" && mcp.DecodeHeader(header.Get(mcp.HeaderName)) != x.params.Text(nameParam):
-		return mismatch(mcp.HeaderName)
+		return headerMismatch(mcp.HeaderName)
 	}
 	return nil
 }

@@ -28,10 +28,6 @@ func (x *exchange) keyFor(id mcp.Raw) messageKey {
 	return messageKey{x.caller.ID, x.session.ID, string(id)}
 }
 
-func newInFlight() *inFlight {
-	return &inFlight{calls: map[messageKey][]*authn.Binding{}, questions: map[messageKey]chan mcp.Message{}}
-}
-
 func (r *inFlight) endSession(id string) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -44,11 +40,10 @@ func (r *inFlight) endSession(id string) {
 	}
 }
 
-// track returns a context that outlasts the request's, and that a cancel of key ends, until done is called.
-func (r *inFlight) track(
-	request context.Context, caller *authn.Principal, key messageKey,
-) (_ context.Context, done func()) {
-	call := caller.NewBinding(context.WithoutCancel(request))
+// track returns a context that outlasts the request's, and that the client's cancel ends, until done is called.
+func (r *inFlight) track(request context.Context, x *exchange) (_ context.Context, done func()) {
+	key := x.keyFor(x.ID)
+	call := x.caller.NewBinding(context.WithoutCancel(request))
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.calls[key] = append(r.calls[key], call)
@@ -60,16 +55,6 @@ func (r *inFlight) track(
 		if len(r.calls[key]) == 0 {
 			delete(r.calls, key)
 		}
-	}
-}
-
-// cancel does nothing if a client has several calls under one id, as some do:
-// stopping the wrong one is worse than stopping none.
-func (r *inFlight) cancel(key messageKey) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if calls := r.calls[key]; len(calls) == 1 {
-		calls[0].Cancel(errCancelled)
 	}
 }
 
@@ -111,7 +96,12 @@ func (r *inFlight) receive(x *exchange) {
 	switch {
 	case x.modern():
 	case x.Method == mcp.Cancelled:
-		r.cancel(x.keyFor(x.params.Get("requestId")))
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		// Some clients have several calls under one id. Stopping the wrong one is worse than stopping none.
+		if calls := r.calls[x.keyFor(x.params.Get("requestId"))]; len(calls) == 1 {
+			calls[0].Cancel(errCancelled)
+		}
 	case x.Method == "":
 		if answer := r.takeQuestion(x.keyFor(x.ID)); answer != nil {
 			answer <- x.Message

@@ -3,6 +3,7 @@ package mcpserver
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
 	"encoding/json"
 	"net/http"
 	"slices"
@@ -41,7 +42,7 @@ func (s *Server) listen(ctx context.Context, x *exchange, out *reply) (mcp.Objec
 	var wanted notificationFilter
 	asked := x.params.Get("notifications")
 	if mcp.WiderThan(asked, mcp.MaxMembers, mcp.MaxMembers) || json.Unmarshal(asked, &wanted) != nil ||
-		!out.canStream() {
+		!out.canStream {
 		return nil, mcp.Errorf(mcp.CodeInvalidParams,
 			`%s needs an object in "notifications", and a client that accepts text/event-stream.`, mcp.Listen)
 	}
@@ -57,7 +58,7 @@ func (s *Server) listen(ctx context.Context, x *exchange, out *reply) (mcp.Objec
 	}
 	acknowledged := make(chan struct{})
 	listed := s.tools(x.caller).List(s.endpoint).Digest
-	watch, closeStream, err := s.openStream(ctx, x.caller, "", listed, func(method string, params mcp.Raw) {
+	watch, closeStream, err := s.openStream(ctx, x.caller, rand.Text(), listed, func(method string, params mcp.Raw) {
 		<-acknowledged
 		if wanted.has(method) {
 			out.notifyOf(method, withSubscriptionID(mcp.AsObject(params)))
@@ -173,7 +174,7 @@ func (s *Server) endSession(w http.ResponseWriter, r *http.Request, sess *sessio
 	err := s.sessions.Delete(sess)
 	s.inFlight.endSession(sess.ID)
 	if open := s.streams.find(key); open != nil {
-		open.end()
+		open.End()
 	}
 	reset := func(p *session.Preference) { p.LogLevel, p.URIs = "", nil }
 	if err := cmp.Or(err, s.preferences.Change(sess.Caller.ID, key, reset)); err != nil {

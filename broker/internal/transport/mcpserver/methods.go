@@ -5,7 +5,6 @@ import (
 
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
-	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // answer confines a panic to its own message.
@@ -36,13 +35,11 @@ func (s *Server) dispatch(ctx context.Context, x *exchange, out *reply) (mcp.Obj
 		return s.relay(ctx, x, out)
 	case x.Method == "tools/list":
 		return s.listTools(ctx, x)
-	case x.modern():
-		switch x.Method {
-		case "server/discover":
-			return markPrivate(s.handshakeResult(x, "supportedVersions", mcp.Encode(allVersions))), nil
-		case mcp.Listen:
-			return s.listen(ctx, x, out)
-		}
+	case x.modern() && x.Method == "server/discover":
+		return markPrivate(s.handshakeResult(x, "supportedVersions", mcp.Encode(allVersions))), nil
+	case x.modern() && x.Method == mcp.Listen:
+		return s.listen(ctx, x, out)
+	case x.modern(): // the remaining methods are the legacy era's
 	case x.Method == "initialize":
 		return append(s.handshakeResult(x, "protocolVersion", mcp.Quote(x.version)),
 			mcp.Member{Name: "serverInfo", Value: s.serverInfo}), nil
@@ -56,35 +53,25 @@ func (s *Server) dispatch(ctx context.Context, x *exchange, out *reply) (mcp.Obj
 
 func (s *Server) handshakeResult(x *exchange, versionField string, version mcp.Raw) mcp.Object {
 	description := s.tools(x.caller).Describe(s.endpoint)
-	result := mcp.Object{
-		{Name: versionField, Value: version}, {Name: "capabilities", Value: description.Capabilities.JSON()},
-	}
+	result := mcp.Object{{Name: versionField, Value: version}}
+	result.Set("capabilities", description.Capabilities.JSON())
 	if description.Instructions != "" {
 		result.Set("instructions", mcp.Quote(description.Instructions))
 	}
 	return result
 }
 
-// serverInfoFor returns a server's own serverInfo, with our id in it, or else ours.
-func (s *Server) serverInfoFor(own mcp.Object) mcp.Raw {
-	if mcp.Kind(own.Get("name")) != '"' || mcp.Kind(own.Get("version")) != '"' {
-		return s.serverInfo
-	}
-	own.Set(wire.BrokerIDField, mcp.Quote(s.opts.BrokerID))
-	return own.JSON()
-}
-
 func (s *Server) listTools(ctx context.Context, x *exchange) (mcp.Object, *mcp.Error) {
 	if cursor := x.params.Get("cursor"); !mcp.Absent(cursor) && string(cursor) != `""` {
 		return nil, mcp.Errorf(mcp.CodeInvalidParams, "The tool list has one page, so no cursor is valid.")
 	}
-	view := s.tools(x.caller).List(s.endpoint)
-	if err := s.opts.Calls.ReserveResult(ctx, x.caller, &x.resultMemory, int64(len(view.Tools))); err != nil {
+	list := s.tools(x.caller).List(s.endpoint)
+	if err := s.opts.Calls.ReserveResult(ctx, x.caller, &x.resultMemory, int64(len(list.Tools))); err != nil {
 		return nil, internalError(ctx, err)
 	}
 	if x.modern() {
-		return markPrivate(mcp.Object{{Name: "tools", Value: view.Tools}}), nil
+		return markPrivate(mcp.Object{{Name: "tools", Value: list.Tools}}), nil
 	}
-	x.session.Listed.Store(view.Digest)
-	return mcp.Object{{Name: "tools", Value: view.LegacyTools}}, nil
+	x.session.Listed.Store(list.Digest)
+	return mcp.Object{{Name: "tools", Value: list.LegacyTools}}, nil
 }

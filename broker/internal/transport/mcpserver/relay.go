@@ -10,6 +10,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/routing/call"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 const (
@@ -29,7 +30,7 @@ func (s *Server) relay(ctx context.Context, x *exchange, out *reply) (mcp.Object
 		// A legacy client cancels by a notification; a dropped connection is no cancel.
 		request.Connection = ctx
 		var done func()
-		ctx, done = s.inFlight.track(ctx, x.caller, x.keyFor(x.ID))
+		ctx, done = s.inFlight.track(ctx, x)
 		defer done()
 	}
 
@@ -38,7 +39,10 @@ func (s *Server) relay(ctx context.Context, x *exchange, out *reply) (mcp.Object
 		return adaptResult(result, x.Method, x.version), nil
 	}
 	if refused, ok := errors.AsType[*mcp.Error](err); ok {
-		return nil, adaptError(refused, x.version)
+		if x.modern() && refused.Code == mcp.CodeResourceNotFound {
+			refused = &mcp.Error{Code: mcp.CodeInvalidParams, Message: refused.Message, Data: refused.Data}
+		}
+		return nil, refused
 	}
 	x.cancelled = errors.Is(err, errCancelled)
 	failure := fault.Public(out.r.Context(), err)
@@ -54,19 +58,24 @@ func (s *Server) relay(ctx context.Context, x *exchange, out *reply) (mcp.Object
 }
 
 func (s *Server) requestOf(x *exchange, out *reply) (request call.Request, refusal *mcp.Error) {
-	request.Endpoint = s.endpoint
+	request = call.Request{Endpoint: s.endpoint, Client: wire.Client{Session: x.session.Tag}}
 	if x.Method == mcp.CallTool {
-		request.Tool, request.Arguments = x.params.Text("name"), x.params.Get("arguments")
+		request.Tool = x.params.Text("name")
+		request.Arguments = x.params.Get("arguments")
 		if request.Tool == "" {
 			return request, mcp.Errorf(mcp.CodeInvalidParams, `tools/call needs the "name" of a tool.`)
 		}
 	} else {
 		request.Method = x.Method
 	}
-	request.Client.Session = x.session.Tag
 	if x.modern() {
-		if refusal := s.checkParamHeaders(x, out, request); refusal != nil {
-			return request, refusal
+		// Whatever routes by a header must not act on another value than the server does.
+		for _, param := range s.tools(x.caller).ParamHeaders(s.endpoint, request.Tool) {
+			text, wanted := param.Value(request.Arguments)
+			sent := out.r.Header.Values(param.Name)
+			if wanted != (len(sent) > 0) || wanted && mcp.DecodeHeader(sent[0]) != text {
+				return request, headerMismatch(param.Name)
+			}
 		}
 		request.Questions = call.Questions{
 			AsResults: true, State: x.params.Get("requestState"), Responses: x.params.Get("inputResponses"),
@@ -74,13 +83,13 @@ func (s *Server) requestOf(x *exchange, out *reply) (request call.Request, refus
 		if declared := relayable(x.meta.Object(mcp.MetaCapabilities)); len(declared) > 0 {
 			request.Client.Capabilities = declared.JSON()
 		}
-	} else if x.session.Capabilities != nil && out.canStream() {
+	} else if x.session.Capabilities != nil && out.canStream {
 		request.Client.Capabilities = x.session.Capabilities
 		request.Questions.Ask = func(ctx context.Context, method string, params mcp.Raw) (mcp.Raw, *mcp.Error) {
 			return s.inFlight.ask(ctx, x, out, method, params)
 		}
 	}
-	if out.canStream() {
+	if out.canStream {
 		token := x.meta.Get("progressToken")
 		request.WantProgress = !mcp.Absent(token)
 		request.Client.LogLevel = s.logLevel(x)
@@ -95,28 +104,14 @@ func (s *Server) requestOf(x *exchange, out *reply) (request call.Request, refus
 
 // logLevel is empty if the client gets no log messages with this request.
 func (s *Server) logLevel(x *exchange) string {
-	if s.endpoint.Node == nil || s.tools(x.caller).Describe(s.endpoint).Capabilities.Get("logging") == nil {
-		return ""
-	}
-	if !x.modern() {
+	switch {
+	case s.endpoint.Node == nil || s.tools(x.caller).Describe(s.endpoint).Capabilities.Get("logging") == nil:
+	case !x.modern():
 		return cmp.Or(s.preferences.Get(x.session.Key(s.endpoint.ID())).LogLevel, defaultLogLevel)
-	}
-	if level := x.meta.Text(mcp.MetaLogLevel); mcp.Severity(level) > 0 {
-		return level
+	case mcp.Severity(x.meta.Text(mcp.MetaLogLevel)) > 0:
+		return x.meta.Text(mcp.MetaLogLevel)
 	}
 	return ""
-}
-
-// checkParamHeaders keeps whatever routes by a header from acting on another value than the server does.
-func (s *Server) checkParamHeaders(x *exchange, out *reply, request call.Request) *mcp.Error {
-	for _, param := range s.tools(x.caller).ParamHeaders(s.endpoint, request.Tool) {
-		text, wanted := param.Value(request.Arguments)
-		sent := out.r.Header.Values(param.Name)
-		if wanted != (len(sent) > 0) || wanted && mcp.DecodeHeader(sent[0]) != text {
-			return headerMismatch(param.Name)
-		}
-	}
-	return nil
 }
 
 // relayable leaves out of a client's capabilities the tasks, which we do not relay.

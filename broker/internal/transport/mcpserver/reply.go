@@ -17,9 +17,10 @@ var jsonType = []string{"application/json"}
 // reply is the response to a POST, or a GET. It is plain JSON if the answer comes quickly,
 // and becomes an event stream at the first progress or keep-alive.
 type reply struct {
-	w        http.ResponseWriter
-	r        *http.Request
-	interval time.Duration
+	w         http.ResponseWriter
+	r         *http.Request
+	interval  time.Duration
+	canStream bool
 
 	mu       sync.Mutex
 	timer    *time.Timer
@@ -30,15 +31,13 @@ type reply struct {
 }
 
 func newReply(w http.ResponseWriter, r *http.Request, keepAlive time.Duration) *reply {
-	out := &reply{w: w, r: r, interval: keepAlive}
+	out := &reply{w: w, r: r, interval: keepAlive, canStream: acceptsStream(r)}
 	out.mu.Lock()
 	defer out.mu.Unlock()
 	// The header goes early, because clients wait less for it than for a body.
 	out.timer = time.AfterFunc(keepAlive/5, out.keepAlive)
 	return out
 }
-
-func (out *reply) canStream() bool { return acceptsStream(out.r) }
 
 func acceptsStream(r *http.Request) bool {
 	return slices.ContainsFunc(r.Header["Accept"], func(types string) bool {
@@ -52,7 +51,7 @@ func (out *reply) keepAlive() {
 	if out.finished {
 		return
 	}
-	if out.canStream() {
+	if out.canStream {
 		out.send([]byte(": keep-alive\n\n"))
 	} else {
 		out.send([]byte("\n")) // white space before JSON means nothing
@@ -82,18 +81,12 @@ func (out *reply) send(parts ...[]byte) {
 	if !out.started {
 		out.started = true
 		contentType := "application/json"
-		if out.canStream() {
+		if out.canStream {
 			contentType = "text/event-stream"
 		}
 		web.StartStream(out.w, contentType)
 	}
 	_ = web.Flush(out.w, out.r, parts...)
-}
-
-// finishEmpty ends a stream without an answer, which plain JSON cannot do.
-func (out *reply) finishEmpty() {
-	out.stop()
-	out.send()
 }
 
 // stop returns when no other goroutine will write.
@@ -109,7 +102,7 @@ func (out *reply) sendElement(answer []byte) {
 	out.mu.Lock()
 	defer out.mu.Unlock()
 	switch {
-	case out.canStream():
+	case out.canStream:
 		out.sendEvent(answer)
 	case out.inArray:
 		out.send([]byte(","), answer)
@@ -146,7 +139,7 @@ func (out *reply) finish(status int, answer []byte) {
 		}
 		out.w.WriteHeader(status)
 		_ = web.Write(out.w, out.r, answer)
-	case !out.canStream():
+	case !out.canStream:
 		out.send(answer)
 	default:
 		out.sendEvent(answer)

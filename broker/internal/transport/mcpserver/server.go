@@ -58,8 +58,9 @@ type Server struct {
 // Open returns the Server of /mcp.
 func Open(opts Options) (s *Server, err error) {
 	s = &Server{
-		opts: opts, inFlight: newInFlight(), unanswered: &openMessages{limit: opts.MaxOpen},
-		streams: &streams{byKey: map[string]*stream{}},
+		opts: opts, unanswered: &openMessages{limit: opts.MaxOpen},
+		streams:  &streams{byKey: map[string]*toolset.Watch{}},
+		inFlight: &inFlight{calls: map[messageKey][]*authn.Binding{}, questions: map[messageKey]chan mcp.Message{}},
 		serverInfo: mcp.Encode(map[string]string{
 			"name": "nexusd", "title": "Nexusd", "version": opts.Version, wire.BrokerIDField: opts.BrokerID,
 		}),
@@ -87,7 +88,11 @@ func (s *Server) ServeNodeServer(w http.ResponseWriter, r *http.Request, caller 
 	}
 	at := *s
 	at.endpoint = endpoint
-	at.serverInfo = s.serverInfoFor(s.tools(caller).Describe(endpoint).Info)
+	own := s.tools(caller).Describe(endpoint).Info
+	if mcp.Kind(own.Get("name")) == '"' && mcp.Kind(own.Get("version")) == '"' {
+		own.Set(wire.BrokerIDField, mcp.Quote(s.opts.BrokerID))
+		at.serverInfo = own.JSON()
+	}
 	at.Serve(w, r, caller)
 }
 
@@ -101,7 +106,8 @@ func (s *Server) Serve(w http.ResponseWriter, r *http.Request, caller *authn.Pri
 	if id == "" || r.Header.Get(mcp.HeaderVersion) == mcp.Modern ||
 		r.Method != http.MethodDelete && (r.Method != http.MethodGet || !acceptsStream(r)) {
 		w.Header().Set("Allow", http.MethodPost)
-		refuse(w, nil, errMethodNotAllowed)
+		writeError(w, http.StatusMethodNotAllowed, nil, mcp.Errorf(mcp.CodeInvalidRequest,
+			"This MCP endpoint takes POST, and within a session also GET and DELETE."))
 		return
 	}
 	sess := s.sessions.Find(caller, id)
@@ -115,35 +121,31 @@ func (s *Server) Serve(w http.ResponseWriter, r *http.Request, caller *authn.Pri
 	}
 }
 
-// refusal is a JSON-RPC error that goes with an HTTP status.
-type refusal struct {
-	status int
-	*mcp.Error
+var errUnknownSession = mcp.Errorf(mcp.CodeInvalidRequest,
+	"The session is unknown or has ended. Send initialize again.")
+
+func writeError(w http.ResponseWriter, status int, id mcp.Raw, err *mcp.Error) {
+	web.JSON(w, status, mcp.Raw(mcp.Message{ID: id, Error: err}.JSON()))
 }
 
-var (
-	errMethodNotAllowed = &refusal{http.StatusMethodNotAllowed, mcp.Errorf(mcp.CodeInvalidRequest,
-		"This MCP endpoint takes POST, and within a session also GET and DELETE.")}
-	errUnknownSession = &refusal{http.StatusNotFound, mcp.Errorf(mcp.CodeInvalidRequest,
-		"The session is unknown or has ended. Send initialize again.")}
-)
-
-func badRequest(err *mcp.Error) *refusal { return &refusal{http.StatusBadRequest, err} }
-
-func refuse(w http.ResponseWriter, id mcp.Raw, refused *refusal) {
-	web.JSON(w, refused.status, mcp.Raw(mcp.Message{ID: id, Error: refused.Error}.JSON()))
+// refuse answers a message that breaks the protocol's rules.
+func refuse(w http.ResponseWriter, id mcp.Raw, err *mcp.Error) {
+	status := http.StatusBadRequest
+	if errors.Is(err, errUnknownSession) {
+		status = http.StatusNotFound
+	}
+	writeError(w, status, id, err)
 }
 
 func refuseWith(w http.ResponseWriter, r *http.Request, err error) {
 	failure := fault.Public(r.Context(), err)
-	refuse(w, nil, &refusal{web.Status(failure.Code), rpcError(mcp.CodeInvalidRequest, failure)})
+	writeError(w, web.Status(failure.Code), nil, rpcError(mcp.CodeInvalidRequest, failure))
 }
 
 // rpcError carries a fault's code in the data of a JSON-RPC error.
 func rpcError(code int, failure *fault.Error) *mcp.Error {
-	return &mcp.Error{
-		Code: code, Message: failure.Error(), Data: mcp.Encode(map[string]fault.Code{"code": failure.Code}),
-	}
+	data := mcp.Encode(map[string]fault.Code{"code": failure.Code})
+	return &mcp.Error{Code: code, Message: failure.Error(), Data: data}
 }
 
 // internalError is rpcError for what the client may know of err.
@@ -187,8 +189,9 @@ func (s *Server) post(w http.ResponseWriter, r *http.Request, caller *authn.Prin
 	defer out.stop() // after a panic too, or its timer would write to a finished response
 	defer x.resultMemory.Release()
 	answer := s.answer(r.Context(), x, out)
-	if x.cancelled && out.canStream() {
-		out.finishEmpty()
+	if x.cancelled && out.canStream {
+		out.stop()
+		out.send() // a stream can end without an answer, which plain JSON cannot
 		return
 	}
 	status := x.status(answer)
@@ -203,19 +206,19 @@ func (s *Server) post(w http.ResponseWriter, r *http.Request, caller *authn.Prin
 func (s *Server) batch(w http.ResponseWriter, r *http.Request, caller *authn.Principal, body []byte) {
 	items, err := mcp.ParseArrayUpTo(body, maxBatch)
 	if err != nil && !errors.Is(err, mcp.ErrTooMany) {
-		refuse(w, nil, badRequest(mcp.Errorf(mcp.CodeParse, "The batch is not valid JSON: %v.", err)))
+		refuse(w, nil, mcp.Errorf(mcp.CodeParse, "The batch is not valid JSON: %v.", err))
 		return
 	}
 	if len(items) == 0 {
-		refuse(w, nil, badRequest(mcp.Errorf(mcp.CodeInvalidRequest, "A batch must hold 1 to %d messages.", maxBatch)))
+		refuse(w, nil, mcp.Errorf(mcp.CodeInvalidRequest, "A batch must hold 1 to %d messages.", maxBatch))
 		return
 	}
 	var requests, notifications []*exchange
 	for _, item := range items {
 		x, refused := s.parse(r, caller, item)
 		if refused == nil && (x.version != mcp.March2025 || x.Method == "initialize") {
-			refused = badRequest(mcp.Errorf(mcp.CodeInvalidRequest,
-				"Only the revision %s has batches, and not for initialize.", mcp.March2025))
+			refused = mcp.Errorf(mcp.CodeInvalidRequest,
+				"Only the revision %s has batches, and not for initialize.", mcp.March2025)
 		}
 		switch {
 		case refused != nil:

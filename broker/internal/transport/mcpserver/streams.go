@@ -2,7 +2,6 @@ package mcpserver
 
 import (
 	"context"
-	"crypto/rand"
 	"sync"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
@@ -17,24 +16,16 @@ const maxStreams = 256 // of one credential
 // streams are the open responses that carry notifications.
 type streams struct {
 	mu      sync.Mutex
-	byKey   map[string]*stream
+	byKey   map[string]*toolset.Watch
 	usage   fair.Usage
 	stopped bool
 }
 
-type stream struct {
-	*toolset.Watch
-	end context.CancelFunc
-}
-
-// openStream starts a watch, which replaces any other under the same key. An empty key replaces none.
+// openStream starts a watch, which replaces any other under the same key.
 // listed is the digest of the tool list that the client knows.
 func (s *Server) openStream(
 	ctx context.Context, caller *authn.Principal, key string, listed uint64, notify wire.Notify,
 ) (_ *toolset.Watch, closeStream func(), err error) {
-	if key == "" {
-		key = rand.Text()
-	}
 	all := s.streams
 	all.mu.Lock()
 	defer all.mu.Unlock()
@@ -42,18 +33,16 @@ func (s *Server) openStream(
 		return nil, nil, fault.New(fault.Unavailable, "The broker is stopping. Try again shortly.")
 	}
 	if earlier := all.byKey[key]; earlier != nil {
-		earlier.end()
+		earlier.End()
 	}
 	if all.usage.Held(caller.ID) >= maxStreams {
 		return nil, nil, fault.New(fault.RateLimited,
 			"This credential has %d streams open, which is the limit.", maxStreams)
 	}
-	ctx, end := context.WithCancel(ctx)
-	opened := &stream{s.tools(caller).Watch(ctx, s.endpoint, listed, notify), end}
+	opened := s.tools(caller).Watch(ctx, s.endpoint, listed, notify)
 	all.byKey[key] = opened
 	all.usage.Add(caller.ID, 1)
-	return opened.Watch, func() {
-		end()
+	return opened, func() {
 		opened.Close()
 		all.mu.Lock()
 		defer all.mu.Unlock()
@@ -64,7 +53,7 @@ func (s *Server) openStream(
 	}, nil
 }
 
-func (s *streams) find(key string) *stream {
+func (s *streams) find(key string) *toolset.Watch {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.byKey[key]
@@ -76,7 +65,7 @@ func (s *Server) EndStreams() {
 	defer s.streams.mu.Unlock()
 	s.streams.stopped = true
 	for _, open := range s.streams.byKey {
-		open.end()
+		open.End()
 	}
 }
 
