@@ -50,6 +50,7 @@ type Log struct {
 // Open returns the log that is kept in s.
 func Open(s store.Store, retention Retention, log zerolog.Logger) (*Log, error) {
 	l := &Log{store: s, log: log, usage: usage{Retention: retention, oldest: map[string]int64{}}}
+	l.running.work = map[*Work]bool{}
 	err := s.View(context.Background(), func(tx store.Tx) error {
 		return tx.ScanKeys(prefix, "", store.Ascending, func(key string) (bool, error) {
 			c := parseKey(key)
@@ -164,13 +165,12 @@ func (l *Log) writeQueued() {
 	l.mu.Lock()
 	entries := l.queued
 	l.queued, l.spare = l.spare[:0], entries
-	if !l.closed {
-		l.timer.Reset(pruneInterval)
-	}
-	l.mu.Unlock()
 	if l.closed {
+		l.mu.Unlock()
 		return
 	}
+	l.timer.Reset(pruneInterval)
+	l.mu.Unlock()
 	for _, observer := range l.observers {
 		for i := l.observed; i < len(entries); i++ {
 			observer(&entries[i].Record)
@@ -214,9 +214,7 @@ func (l *Log) write(entries []entry, change func(store.Tx) error) error {
 			err = change(tx)
 		}
 		for c, lines := range chunks {
-			if err == nil {
-				err = tx.Attach(c.key(), lines)
-			}
+			err = cmp.Or(err, tx.Attach(c.key(), lines))
 		}
 		return err
 	})

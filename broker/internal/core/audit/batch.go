@@ -65,12 +65,9 @@ func parseKey(key string) (c chunk) {
 
 // batchLength returns how many of the first entries fit in one batch.
 func batchLength(entries []entry) int {
-	holders, last := map[string]bool{}, ""
+	holders := map[string]bool{}
 	for i := range entries {
-		if holder := entries[i].holder(); holder != last {
-			holders[holder] = true
-			last = holder
-		}
+		holders[entries[i].holder()] = true
 		if len(holders) > maxHolders {
 			return i
 		}
@@ -83,13 +80,13 @@ func encodeBatch(at int64, entries []entry) map[chunk][]byte {
 	first := entries[0].holder()
 	several := slices.ContainsFunc(entries, func(e entry) bool { return e.holder() != first })
 	byHolder := map[string][]byte{first: make([]byte, 0, len(entries)*typicalRecord)}
+	position := 0
 	for i := range entries {
-		position := 0
-		if several {
-			position = i
-		}
 		holder := entries[i].holder()
 		byHolder[holder] = entries[i].appendLine(byHolder[holder], position)
+		if several {
+			position++
+		}
 	}
 	chunks := map[chunk][]byte{}
 	for holder, lines := range byHolder {

@@ -42,9 +42,9 @@ type Page struct {
 // Recent returns the newest records that q selects.
 func (l *Log) Recent(q Query) (Page, error) {
 	page := Page{Records: []Record{}}
-	err := l.scan(q, "", store.Descending, func(at int64, selected []Record) bool {
-		slices.Reverse(selected)
-		page.Records = append(page.Records, selected...)
+	err := l.eachBatch("", store.Descending, func(at int64, lines []line) bool {
+		slices.Reverse(lines)
+		page.add(q, lines)
 		page.Cursor = max(page.Cursor, at)
 		return len(page.Records) < q.Limit && time.Unix(0, at).After(q.Since)
 	})
@@ -56,24 +56,20 @@ func (l *Log) Recent(q Query) (Page, error) {
 // After returns the records that follow a cursor. It passes the limit to finish a batch.
 func (l *Log) After(cursor int64, q Query) (Page, error) {
 	page := Page{[]Record{}, cursor}
-	err := l.scan(q, batchKey(cursor+1), store.Ascending, func(at int64, selected []Record) bool {
-		page.Records = append(page.Records, selected...)
+	err := l.eachBatch(batchKey(cursor+1), store.Ascending, func(at int64, lines []line) bool {
+		page.add(q, lines)
 		page.Cursor = at
 		return len(page.Records) < q.Limit
 	})
 	return page, err
 }
 
-func (l *Log) scan(q Query, start string, order store.Order, visit func(int64, []Record) (more bool)) error {
-	return l.eachBatch(start, order, func(at int64, lines []line) bool {
-		var selected []Record
-		for _, stored := range lines {
-			if q.matches(stored.Record) {
-				selected = append(selected, stored.Record)
-			}
+func (p *Page) add(q Query, lines []line) {
+	for _, stored := range lines {
+		if q.matches(stored.Record) {
+			p.Records = append(p.Records, stored.Record)
 		}
-		return visit(at, selected)
-	})
+	}
 }
 
 // maxBrowseBytes is how much one Browse reads, so that a rare match in a long log holds nobody up.

@@ -97,11 +97,7 @@ func (u *usage) overQuota(tx store.Tx) (chunks []chunk, err error) {
 }
 
 func (l *Log) prune() {
-	err := l.deleteAll(l.usage.expired)
-	if err == nil {
-		err = l.deleteAll(l.usage.overQuota)
-	}
-	if err != nil {
+	if err := cmp.Or(l.deleteAll(l.usage.expired), l.deleteAll(l.usage.overQuota)); err != nil {
 		l.log.Error().Err(err).Msg("cannot delete old audit records")
 	}
 }

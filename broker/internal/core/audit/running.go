@@ -13,7 +13,7 @@ const runningAfter = time.Second
 // slow calls down.
 type running struct {
 	mu       sync.Mutex
-	work     []*Work
+	work     map[*Work]bool
 	sweepDue bool
 }
 
@@ -21,7 +21,6 @@ type running struct {
 type Work struct {
 	list   *running
 	record Record
-	index  int // in list.work, or -1
 }
 
 // Begin records work that is still running a second after record.Time, so that a crash cannot hide it.
@@ -31,8 +30,7 @@ func (l *Log) Begin(record *Record) *Work {
 	w.record.Outcome = Running
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	w.index = len(r.work)
-	r.work = append(r.work, w)
+	r.work[w] = true
 	if !r.sweepDue {
 		r.sweepDue = true
 		time.AfterFunc(runningAfter, l.sweep)
@@ -44,18 +42,7 @@ func (l *Log) Begin(record *Record) *Work {
 func (w *Work) End() {
 	w.list.mu.Lock()
 	defer w.list.mu.Unlock()
-	w.unlist()
-}
-
-func (w *Work) unlist() {
-	if w.index < 0 {
-		return
-	}
-	work, last := w.list.work, len(w.list.work)-1
-	work[last].index = w.index
-	work[w.index] = work[last]
-	w.list.work = slices.Delete(work, last, last+1)
-	w.index = -1
+	delete(w.list.work, w)
 }
 
 func (l *Log) sweep() {
@@ -63,21 +50,20 @@ func (l *Log) sweep() {
 	next := runningAfter
 	var overdue []*Work
 	r.mu.Lock()
-	for _, w := range r.work {
+	for w := range r.work {
 		if left := runningAfter - time.Since(w.record.Time); left > 0 {
 			next = min(next, left)
 		} else {
 			overdue = append(overdue, w)
+			delete(r.work, w)
 		}
-	}
-	for _, w := range overdue {
-		w.unlist()
 	}
 	r.sweepDue = len(r.work) > 0
 	if r.sweepDue {
 		time.AfterFunc(max(next, flushDelay/5), l.sweep)
 	}
 	r.mu.Unlock()
+	slices.SortFunc(overdue, func(a, b *Work) int { return a.record.Time.Compare(b.record.Time) })
 	for _, w := range overdue {
 		l.Add(w.record)
 	}

@@ -162,14 +162,6 @@ func (r *Registry) refreshToken(family string, generation uint64) string {
 	return numbered + hex.EncodeToString(keyring.Sign(r.refreshKey, numbered)[:24])
 }
 
-// parseRefresh reports whether this broker issued refresh.
-func (r *Registry) parseRefresh(refresh string) (family string, generation uint64, ours bool) {
-	family, rest, _ := strings.Cut(refresh, ".")
-	number, _, _ := strings.Cut(rest, "_")
-	generation, _ = strconv.ParseUint(number, 10, 64) // a bad one fails the comparison
-	return family, generation, hmac.Equal([]byte(refresh), []byte(r.refreshToken(family, generation)))
-}
-
 // grantOf takes an access token or a refresh token. It needs r.changing.
 func (r *Registry) grantOf(clientID, token string) *credential {
 	family, _, _ := strings.Cut(token, ".")
@@ -192,7 +184,10 @@ func (r *Registry) Refresh(clientID, refresh string, ttls TokenTTLs, check func(
 	}
 	next := c.record
 	graceStart := time.Now().Add(-ttls.Grace)
-	family, generation, ours := r.parseRefresh(refresh)
+	family, rest, _ := strings.Cut(refresh, ".")
+	number, _, _ := strings.Cut(rest, "_")
+	generation, _ := strconv.ParseUint(number, 10, 64) // a bad one fails the comparison
+	ours := hmac.Equal([]byte(refresh), []byte(r.refreshToken(family, generation)))
 	if ours && generation >= next.Generation {
 		next.Generation = generation + 1
 		next.Replaced = appendAfter(next.Replaced, datedHash{HashOf(refresh), time.Now()}, graceStart)
@@ -206,23 +201,21 @@ func (r *Registry) Refresh(clientID, refresh string, ttls TokenTTLs, check func(
 func (r *Registry) EditGrant(by *Principal, id string, edit Edit) (Grant, error) {
 	r.changing.Lock()
 	defer r.changing.Unlock()
-	c := r.byID[id]
-	if c == nil || !c.isGrant() || c.expired() {
-		return Grant{}, errNoSuchGrant
+	if c := r.byID[id]; c != nil && c.isGrant() && !c.expired() {
+		err := r.edit(c, edit, r.audited(by, "grant.edit", c))
+		return c.Grant, err
 	}
-	err := r.edit(c, edit, r.audited(by, "grant.edit", c))
-	return c.Grant, err
+	return Grant{}, errNoSuchGrant
 }
 
 // RevokeGrant ends a grant, with its tokens, its open calls and its download links.
 func (r *Registry) RevokeGrant(by *Principal, id string) (Grant, error) {
 	r.changing.Lock()
 	defer r.changing.Unlock()
-	c := r.byID[id]
-	if c == nil || !c.isGrant() {
-		return Grant{}, errNoSuchGrant
+	if c := r.byID[id]; c != nil && c.isGrant() {
+		return c.Grant, r.remove(c, r.audited(by, "grant.revoke", c))
 	}
-	return c.Grant, r.remove(c, r.audited(by, "grant.revoke", c))
+	return Grant{}, errNoSuchGrant
 }
 
 // RevokeMisused ends a grant, if it still exists, for something that its client did.

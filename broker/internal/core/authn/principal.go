@@ -38,7 +38,7 @@ type Principal struct {
 	edited signal.Signal
 
 	mu     sync.Mutex
-	checks map[*check]struct{}
+	checks map[*func()]struct{}
 }
 
 // limits are replaced whole by an edit.
@@ -69,8 +69,8 @@ func (p *Principal) apply(token Token) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.limits.Store(next)
-	for c := range p.checks {
-		c.run()
+	for check := range p.checks {
+		(*check)()
 	}
 	p.edited.Broadcast()
 }
@@ -108,35 +108,32 @@ func (p *Principal) expired() bool {
 	return !expires.IsZero() && !time.Now().Before(expires)
 }
 
-type check struct{ run func() }
-
 // addCheck calls run now and after each edit, never twice at once, until remove is called.
 func (p *Principal) addCheck(run func()) (remove func()) {
-	c := &check{run}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.checks == nil {
-		p.checks = map[*check]struct{}{}
+		p.checks = map[*func()]struct{}{}
 	}
-	p.checks[c] = struct{}{}
+	p.checks[&run] = struct{}{}
 	run()
 	return func() {
 		p.mu.Lock()
 		defer p.mu.Unlock()
-		delete(p.checks, c)
+		delete(p.checks, &run)
 	}
 }
 
 // BindWhile is Bind for work that the scope has allowed. The context also ends if allowed is false, now or after
 // an edit. allowed must not block.
 func (p *Principal) BindWhile(ctx context.Context, allowed func() bool) (context.Context, context.CancelFunc) {
-	b, unbind := p.bind(ctx)
+	bound, unbind := p.Bind(ctx)
 	remove := p.addCheck(func() {
 		if !allowed() {
-			b.Cancel(errEdited)
+			bound.(*Binding).Cancel(errEdited)
 		}
 	})
-	return b, func() {
+	return bound, func() {
 		remove()
 		unbind()
 	}
@@ -161,10 +158,6 @@ func (p *Principal) BindUntilExpiry(ctx context.Context) (context.Context, conte
 
 // Bind returns a context that also ends when the principal's credential is revoked.
 func (p *Principal) Bind(ctx context.Context) (context.Context, context.CancelFunc) {
-	return p.bind(ctx)
-}
-
-func (p *Principal) bind(ctx context.Context) (*Binding, context.CancelFunc) {
 	if b, ok := ctx.(*Binding); ok && b.principal == p { // a second binding would slow every call
 		return b, func() {}
 	}

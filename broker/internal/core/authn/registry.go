@@ -30,7 +30,10 @@ func (r *record) stored() (key string, value any) {
 	if r.isGrant() {
 		return grantKeyPrefix + r.ID, r.grantRecord
 	}
-	return tokenKeyPrefix + r.ID, tokenRecord{r.Token, r.Hash}
+	return tokenKeyPrefix + r.ID, struct {
+		Token
+		Hash Hash `json:"hash"`
+	}{r.Token, r.Hash}
 }
 
 // hashes returns those of the secrets that lead to the record.

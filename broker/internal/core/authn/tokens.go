@@ -27,11 +27,6 @@ type Token struct {
 	ExpiresAt time.Time `json:"expires_at,omitzero"`
 }
 
-type tokenRecord struct {
-	Token
-	Hash Hash `json:"hash"`
-}
-
 // Tokens lists the MCP tokens by name.
 func (r *Registry) Tokens() []Token {
 	r.mu.RLock()
@@ -85,21 +80,19 @@ func (r *Registry) Create(by *Principal, name string, scope authz.ScopeSpec, exp
 func (r *Registry) EditToken(by *Principal, idOrName string, edit Edit) (Token, error) {
 	r.changing.Lock()
 	defer r.changing.Unlock()
-	c := r.findToken(idOrName)
-	if c == nil {
-		return Token{}, errNoToken
+	if c := r.findToken(idOrName); c != nil {
+		err := r.edit(c, edit, r.audited(by, "token.edit", c))
+		return c.Token, err
 	}
-	err := r.edit(c, edit, r.audited(by, "token.edit", c))
-	return c.Token, err
+	return Token{}, errNoToken
 }
 
 // Revoke ends a token, with its open calls and its download links.
 func (r *Registry) Revoke(by *Principal, idOrName string) (Token, error) {
 	r.changing.Lock()
 	defer r.changing.Unlock()
-	c := r.findToken(idOrName)
-	if c == nil {
-		return Token{}, errNoToken
+	if c := r.findToken(idOrName); c != nil {
+		return c.Token, r.remove(c, r.audited(by, "token.revoke", c))
 	}
-	return c.Token, r.remove(c, r.audited(by, "token.revoke", c))
+	return Token{}, errNoToken
 }

@@ -62,8 +62,7 @@ func (s ScopeSpec) Scope() Scope {
 		nodes: s.Nodes, allNodes: len(s.Nodes) == 0,
 	}
 	for _, text := range s.Tools {
-		pattern, excludes := parsePattern(text)
-		if excludes {
+		if pattern, excludes := parsePattern(text); excludes {
 			scope.excluded = append(scope.excluded, strings.ToLower(pattern))
 		} else {
 			scope.included = append(scope.included, pattern)
@@ -131,12 +130,9 @@ func (s Scope) excludesTool(tool *catalog.Tool) bool {
 	}
 	prefix := strings.ToLower(tool.ServerPrefix())
 	return slices.ContainsFunc(s.excluded, func(pattern string) bool {
-		if !strings.HasPrefix(pattern, prefix) { // or "!f*" would take every tool of a server named files
-			return false
-		}
-		return slices.ContainsFunc(tool.PrefixedNames(), func(name string) bool {
-			return matches(pattern, strings.ToLower(name))
-		})
+		matchesName := func(name string) bool { return matches(pattern, strings.ToLower(name)) }
+		// Without the prefix, "!f*" would take every tool of a server named files.
+		return strings.HasPrefix(pattern, prefix) && slices.ContainsFunc(tool.PrefixedNames(), matchesName)
 	})
 }
 

@@ -183,7 +183,7 @@ func checkedSchema(raw mcp.Raw) (mcp.Object, error) {
 	if kind := schema.Get("type"); kind != nil && !slices.Contains(types(kind), "object") {
 		return nil, errors.New(`must have the type "object"`)
 	}
-	if slices.ContainsFunc(schema.Array("required"), func(name mcp.Raw) bool { return mcp.Kind(name) != '"' }) {
+	if slices.ContainsFunc(schema.Array("required"), isNotString) {
 		return nil, errors.New(`has a "required" entry that is not a name`)
 	}
 	for _, property := range schema.Object("properties") {

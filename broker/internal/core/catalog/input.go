@@ -34,7 +34,7 @@ func prepareInput(schema mcp.Object) (flat mcp.Object, aliases map[string]string
 	flat.Set("type", mcp.Raw(`"object"`))
 
 	properties := flat.Object("properties")
-	required := distinct(names(flat.Get("required")))
+	required := distinctNames(flat.Get("required"))
 	aliases = renameArguments(withObjectSchemas(properties), required)
 	flat.Set("properties", properties.JSON())
 	flat.Set("required", mcp.Encode(append([]string{}, required...)))
@@ -79,7 +79,7 @@ func (f *flattener) flatten(raw mcp.Raw) mcp.Object {
 	}
 	schema := mcp.AsObject(raw)
 	target := f.refs.resolve(mcp.Unquote(schema.Take("$ref")))
-	all, _ := mcp.ParseArray(schema.Take("allOf"))
+	all := elements(schema.Take("allOf"))
 	choices := []mcp.Raw{schema.Take("anyOf"), schema.Take("oneOf")}
 
 	schemas := []mcp.Object{schema}
@@ -89,10 +89,7 @@ func (f *flattener) flatten(raw mcp.Raw) mcp.Object {
 		}
 	}
 	for _, choice := range choices {
-		branches, _ := mcp.ParseArray(choice)
-		for i := range branches {
-			branches[i] = f.flatten(branches[i]).JSON()
-		}
+		branches := mapValues(elements(choice), func(branch mcp.Raw) mcp.Raw { return f.flatten(branch).JSON() })
 		if len(branches) > 0 {
 			schemas = append(schemas, mcp.AsObject(widen(branches)))
 		}
@@ -111,9 +108,10 @@ func intersect(schemas []mcp.Object) mcp.Object {
 	return combine(schemas, func(keyword string, values []mcp.Raw) mcp.Raw {
 		switch keyword {
 		case "properties":
-			return combine(asObjects(values), func(_ string, schemas []mcp.Raw) mcp.Raw { return schemas[0] }).JSON()
+			first := func(_ string, schemas []mcp.Raw) mcp.Raw { return schemas[0] }
+			return combine(mapValues(values, mcp.AsObject), first).JSON()
 		case "required":
-			return mcp.Encode(append([]string{}, distinct(allNames(values))...))
+			return mcp.Encode(append([]string{}, distinct(flatMap(values, names))...))
 		}
 		return values[0]
 	})

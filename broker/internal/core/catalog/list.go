@@ -12,7 +12,7 @@ import (
 
 // Lister gathers the tools of many nodes, to list each name once.
 type Lister struct {
-	variants map[string][]*Definition
+	variants map[string][]mcp.Object
 	seen     map[variant]bool
 	// byServer has each name under the first server that had it.
 	byServer map[string][]string
@@ -26,14 +26,14 @@ type variant struct {
 // Add includes one node's tool. The list has the title and description of the first that is added.
 func (l *Lister) Add(tool Tool) {
 	if l.seen == nil {
-		*l = Lister{map[string][]*Definition{}, map[variant]bool{}, map[string][]string{}}
+		*l = Lister{map[string][]mcp.Object{}, map[variant]bool{}, map[string][]string{}}
 	}
 	if key := (variant{tool.Name, tool.Definition}); !l.seen[key] {
 		l.seen[key] = true
 		if l.variants[tool.Name] == nil {
 			l.byServer[tool.Server] = append(l.byServer[tool.Server], tool.Name)
 		}
-		l.variants[tool.Name] = append(l.variants[tool.Name], tool.Definition)
+		l.variants[tool.Name] = append(l.variants[tool.Name], tool.members)
 	}
 }
 

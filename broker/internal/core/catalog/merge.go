@@ -12,11 +12,7 @@ import (
 )
 
 // merge lists one tool for all its definitions. The first one's wording counts.
-func merge(name string, definitions []*Definition) mcp.Object {
-	all := make([]mcp.Object, len(definitions))
-	for i, definition := range definitions {
-		all[i] = definition.members
-	}
+func merge(name string, all []mcp.Object) mcp.Object {
 	return combine(all, func(member string, values []mcp.Raw) mcp.Raw {
 		switch member {
 		case "name":
@@ -54,16 +50,11 @@ func widenInputs(schemas []mcp.Raw) mcp.Raw {
 
 // commonValue returns the value that all of count variants have, or nil.
 func commonValue(values []mcp.Raw, count int) mcp.Raw {
-	if len(values) < count {
-		return nil
+	differs := func(value mcp.Raw) bool {
+		return !bytes.Equal(value, values[0]) && !bytes.Equal(canonical(value), canonical(values[0]))
 	}
-	if spellings := distinct(values); len(spellings) > 1 {
-		for i := range spellings {
-			spellings[i] = canonical(spellings[i])
-		}
-		if len(distinct(spellings)) > 1 {
-			return nil
-		}
+	if len(values) < count || slices.ContainsFunc(values, differs) {
+		return nil
 	}
 	return values[0]
 }
@@ -79,7 +70,7 @@ func canonical(raw mcp.Raw) mcp.Raw {
 
 // mergeAnnotations promises only what every variant promises.
 func mergeAnnotations(values []mcp.Raw, count int) mcp.Raw {
-	return combine(asObjects(values), func(hint string, values []mcp.Raw) mcp.Raw {
+	return combine(mapValues(values, mcp.AsObject), func(hint string, values []mcp.Raw) mcp.Raw {
 		value := commonValue(values, count)
 		switch {
 		case value != nil:
@@ -108,7 +99,7 @@ func widen(schemas []mcp.Raw) mcp.Raw {
 	if len(schemas) == 1 {
 		return schemas[0]
 	}
-	variants := asObjects(schemas)
+	variants := mapValues(schemas, mcp.AsObject)
 	_, byKeyword := group(variants)
 	return combine(variants, func(keyword string, values []mcp.Raw) mcp.Raw {
 		for _, other := range dependsOn[keyword] {
@@ -143,7 +134,7 @@ func widenKeyword(keyword string, values []mcp.Raw, count int) mcp.Raw {
 		return values[0]
 	case "properties", "$defs", "definitions":
 		widenMember := func(_ string, schemas []mcp.Raw) mcp.Raw { return widenSubschema(schemas) }
-		return combine(asObjects(values), widenMember).JSON()
+		return combine(mapValues(values, mcp.AsObject), widenMember).JSON()
 	case "unevaluatedProperties", "unevaluatedItems":
 		return nil
 	}
@@ -154,12 +145,7 @@ func widenKeyword(keyword string, values []mcp.Raw, count int) mcp.Raw {
 	case "type":
 		return typeUnion(values)
 	case "enum":
-		var options []mcp.Raw
-		for _, list := range values {
-			elements, _ := mcp.ParseArray(list)
-			options = append(options, elements...)
-		}
-		return mcp.Array(distinct(options))
+		return mcp.Array(distinct(flatMap(values, elements)))
 	case "required":
 		return commonNames(values)
 	case "items":
@@ -173,11 +159,7 @@ func widenKeyword(keyword string, values []mcp.Raw, count int) mcp.Raw {
 }
 
 func typeUnion(values []mcp.Raw) mcp.Raw {
-	var all []string
-	for _, value := range values {
-		all = append(all, types(value)...)
-	}
-	all = distinct(all)
+	all := distinct(flatMap(values, types))
 	if slices.Contains(all, "number") {
 		all = slices.DeleteFunc(all, func(name string) bool { return name == "integer" })
 	}
@@ -189,12 +171,11 @@ func typeUnion(values []mcp.Raw) mcp.Raw {
 
 func commonNames(lists []mcp.Raw) mcp.Raw {
 	counts := map[string]int{}
-	for _, name := range allNames(lists) {
+	for _, name := range flatMap(lists, distinctNames) {
 		counts[name]++
 	}
-	return mcp.Encode(slices.DeleteFunc(distinct(names(lists[0])), func(name string) bool {
-		return counts[name] < len(lists)
-	}))
+	notInAll := func(name string) bool { return counts[name] < len(lists) }
+	return mcp.Encode(slices.DeleteFunc(distinctNames(lists[0]), notInAll))
 }
 
 func compareNumbers(a, b mcp.Raw) int {

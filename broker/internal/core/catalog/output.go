@@ -43,14 +43,11 @@ func compiles(raw mcp.Raw) bool {
 	walkSchema(raw, func(sub *mcp.Object) {
 		valid = valid && !slices.ContainsFunc(types(sub.Get("type")), isUnknownType)
 	})
+	root := mcp.AsObject(raw)
 	var schema jsonschema.Schema
 	if json.Unmarshal(raw, &schema) != nil {
 		return false
 	}
-	root := mcp.AsObject(raw)
-	for _, property := range root.Object("properties") {
-		valid = valid && mcp.Kind(property.Value) == '{'
-	}
 	_, err := schema.Resolve(nil)
-	return valid && err == nil && schemaKinds.allows(root)
+	return valid && err == nil && schemaKinds.allows(root) && !slices.ContainsFunc(root.Object("properties"), notObject)
 }

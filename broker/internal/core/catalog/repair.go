@@ -13,6 +13,10 @@ var jsonTypes = []string{"object", "array", "string", "number", "integer", "bool
 
 func isUnknownType(name string) bool { return !slices.Contains(jsonTypes, name) }
 
+func isNotString(value mcp.Raw) bool { return mcp.Kind(value) != '"' }
+
+func notObject(m mcp.Member) bool { return mcp.Kind(m.Value) != '{' }
+
 // keywordKinds are those of JSON Schema 2020-12, against which some model services check every tool of a request.
 var keywordKinds = kinds{
 	"type": `"[`, "properties": "{", "required": "[", "enum": "[", "examples": "[", "title": `"`, "description": `"`,
@@ -49,9 +53,7 @@ func repair(schema mcp.Raw) mcp.Raw {
 			sub.Take("$ref")
 		}
 		if required := sub.Array("required"); len(required) > 0 {
-			sub.Set("required", mcp.Array(distinct(slices.DeleteFunc(required, func(name mcp.Raw) bool {
-				return mcp.Kind(name) != '"'
-			}))))
+			sub.Set("required", mcp.Array(distinct(slices.DeleteFunc(required, isNotString))))
 		}
 		if allowed := types(sub.Get("type")); len(allowed) == 0 || slices.ContainsFunc(allowed, isUnknownType) {
 			sub.Take("type")
@@ -59,7 +61,6 @@ func repair(schema mcp.Raw) mcp.Raw {
 		if slices.Contains(types(sub.Get("type")), "array") && sub.Object("items") == nil {
 			sub.Set("items", mcp.Raw("{}"))
 		}
-		notObject := func(m mcp.Member) bool { return mcp.Kind(m.Value) != '{' }
 		if properties := sub.Object("properties"); slices.ContainsFunc(properties, notObject) {
 			sub.Set("properties", withObjectSchemas(properties).JSON())
 		}

@@ -22,10 +22,7 @@ var (
 // such as defaults and examples, alone.
 func walkSchema(raw mcp.Raw, edit func(*mcp.Object)) mcp.Raw {
 	if list, err := mcp.ParseArray(raw); err == nil {
-		for i := range list {
-			list[i] = walkSchema(list[i], edit)
-		}
-		return mcp.Array(list)
+		return mcp.Array(mapValues(list, func(sub mcp.Raw) mcp.Raw { return walkSchema(sub, edit) }))
 	}
 	schema := mcp.AsObject(raw)
 	if schema == nil {
@@ -52,9 +49,7 @@ type resolver struct {
 	children map[string]map[string]mcp.Raw // by pointer
 }
 
-func newResolver(root mcp.Raw) *resolver {
-	return &resolver{root, map[string]map[string]mcp.Raw{}}
-}
+func newResolver(root mcp.Raw) *resolver { return &resolver{root, map[string]map[string]mcp.Raw{}} }
 
 // isPointer tells "#" and "#/..." from anchors and references to other documents.
 func isPointer(ref string) bool { return ref == "#" || strings.HasPrefix(ref, "#/") }
@@ -86,8 +81,7 @@ func childrenOf(value mcp.Raw) map[string]mcp.Raw {
 	for _, member := range mcp.AsObject(value) {
 		children[member.Name] = member.Value
 	}
-	elements, _ := mcp.ParseArray(value)
-	for i, element := range elements {
+	for i, element := range elements(value) {
 		children[strconv.Itoa(i)] = element
 	}
 	return children
@@ -101,14 +95,15 @@ func types(value mcp.Raw) []string {
 	return []string{mcp.Unquote(value)}
 }
 
-func names(list mcp.Raw) []string {
-	elements, _ := mcp.ParseArray(list)
-	found := make([]string, len(elements))
-	for i, element := range elements {
-		found[i] = mcp.Unquote(element)
-	}
-	return found
+// elements returns nil for what is not a list.
+func elements(list mcp.Raw) []mcp.Raw {
+	parsed, _ := mcp.ParseArray(list)
+	return parsed
 }
+
+func names(list mcp.Raw) []string { return mapValues(elements(list), mcp.Unquote) }
+
+func distinctNames(list mcp.Raw) []string { return distinct(names(list)) }
 
 // distinct drops repeats and keeps the order.
 func distinct[T ~string | ~[]byte](values []T) []T {
@@ -146,18 +141,17 @@ func combine(objects []mcp.Object, join func(name string, values []mcp.Raw) mcp.
 	return joined
 }
 
-func asObjects(values []mcp.Raw) []mcp.Object {
-	objects := make([]mcp.Object, len(values))
+func mapValues[T any](values []mcp.Raw, convert func(mcp.Raw) T) []T {
+	converted := make([]T, len(values))
 	for i, value := range values {
-		objects[i] = mcp.AsObject(value)
+		converted[i] = convert(value)
 	}
-	return objects
+	return converted
 }
 
-func allNames(lists []mcp.Raw) []string {
-	var all []string
-	for _, list := range lists {
-		all = append(all, distinct(names(list))...)
+func flatMap[T any](values []mcp.Raw, expand func(mcp.Raw) []T) (all []T) {
+	for _, value := range values {
+		all = append(all, expand(value)...)
 	}
 	return all
 }

@@ -64,7 +64,8 @@ type Account struct {
 	opts   Options
 	sealer seal.Sealer
 	key    []byte // signs cookies and CSRF tokens
-	hasher hasher
+	// hashQueue and hashSlots bound the memory that passwords take.
+	hashQueue, hashSlots chan struct{}
 	// guesses limits wrong passwords by address or browser, and newBrowsers those of all browsers together that have
 	// never signed in.
 	guesses, newBrowsers *throttle.Throttle
@@ -87,8 +88,9 @@ func Open(opts Options) (*Account, error) {
 	keys := opts.Store.Keyring()
 	a := &Account{
 		opts: opts, record: stored, sealer: keys.Sealer("second factor"), key: keys.Key("browsers"),
-		hasher: newHasher(opts.Memory), guesses: throttle.New(10, 6*time.Second),
-		newBrowsers: throttle.New(60, 2*time.Second),
+		hashQueue: make(chan struct{}, maxHashing+maxWaiting),
+		hashSlots: make(chan struct{}, min(max(opts.Memory/memoryPerHash, 1), maxHashing)),
+		guesses:   throttle.New(10, 6*time.Second), newBrowsers: throttle.New(60, 2*time.Second),
 	}
 	return a, a.change(nil, func(r *record) error {
 		r.PublicURL = cmp.Or(opts.PublicURL, r.PublicURL)
@@ -195,22 +197,17 @@ func (a *Account) Reset(ctx context.Context, by *authn.Principal, reset Reset) (
 var errLink = fault.New(fault.Unauthorized,
 	`This set-up link is unknown, used or expired. On the broker's host, "nexusd admin recover" makes a new one.`)
 
-func (r *record) linkFor(secret string) (link, error) {
-	hash := authn.HashOf(secret)
+func (r record) linkUser(secret string) (string, error) {
 	for _, l := range r.Links {
-		if l.Hash == hash && time.Now().Before(l.Expires) {
-			return l, nil
+		if l.Hash.Matches(secret) && time.Now().Before(l.Expires) {
+			return l.User, nil
 		}
 	}
-	return link{}, errLink
+	return "", errLink
 }
 
 // LinkUser returns the name that a link that still works was made for.
-func (a *Account) LinkUser(secret string) (string, error) {
-	r := a.current()
-	l, err := r.linkFor(secret)
-	return l.User, err
-}
+func (a *Account) LinkUser(secret string) (string, error) { return a.current().linkUser(secret) }
 
 // SetUp sets the name and password, which uses up the link.
 func (a *Account) SetUp(ctx context.Context, secret, user, password string) error {
@@ -218,7 +215,7 @@ func (a *Account) SetUp(ctx context.Context, secret, user, password string) erro
 		return err
 	}
 	return a.replace(ctx, &authn.Principal{Name: "set-up link"}, user, password, func(r *record) error {
-		_, err := r.linkFor(secret)
+		_, err := r.linkUser(secret)
 		return err
 	})
 }
@@ -230,7 +227,7 @@ func (a *Account) replace(
 	if err != nil {
 		return err
 	}
-	hash, err := a.hasher.hash(ctx, password)
+	hash, err := a.hashPassword(ctx, password)
 	if err != nil {
 		return err
 	}
@@ -256,7 +253,7 @@ func (a *Account) reauthorized(
 		return errThrottled
 	}
 	checked := a.current().Password
-	right, err := a.hasher.matches(ctx, password, checked, true)
+	right, err := a.checkPassword(ctx, password, checked, true)
 	if !right {
 		a.opts.Audit.Add(audit.Record{
 			Time: time.Now(), Who: s.Name, WhoID: s.ID, Action: action, Outcome: string(fault.Unauthorized),
@@ -281,7 +278,7 @@ func (a *Account) ChangePassword(w http.ResponseWriter, request *http.Request, s
 		r.SignIns = slices.DeleteFunc(r.SignIns, func(other signInRecord) bool { return other.ID != s.ID })
 		r.Links = nil
 		a.codes = codeGuard{}
-		r.Password, err = a.hasher.hash(ctx, password)
+		r.Password, err = a.hashPassword(ctx, password)
 		return err
 	})
 }

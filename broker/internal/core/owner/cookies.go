@@ -23,7 +23,8 @@ const (
 	signInCookie     = "nexusd_sign_in"
 	browserCookie    = "nexusd_browser"
 	preferencePrefix = "nexusd_chosen_"
-	browserTTL       = 365 * 24 * time.Hour
+	// BrowserTTL is how long a browser is remembered.
+	BrowserTTL = 365 * 24 * time.Hour
 )
 
 var (
@@ -55,13 +56,8 @@ func (a *Account) cookieValue(r *http.Request, name string) string {
 	return ""
 }
 
-// SetPreference has the browser keep a setting, which grants nothing.
-func (a *Account) SetPreference(w http.ResponseWriter, name, value string) {
-	a.SetPreferenceFor(w, name, value, browserTTL)
-}
-
-// SetPreferenceFor is SetPreference for a choice that matters only for a while.
-func (a *Account) SetPreferenceFor(w http.ResponseWriter, name, value string, ttl time.Duration) {
+// SetPreference has the browser keep a setting for ttl. A setting grants nothing.
+func (a *Account) SetPreference(w http.ResponseWriter, name, value string, ttl time.Duration) {
 	http.SetCookie(w, a.cookie(preferencePrefix+name, value, ttl))
 }
 
@@ -81,7 +77,7 @@ func (a *Account) rememberBrowser(w http.ResponseWriter, r *http.Request) {
 	if !known {
 		browser = rand.Text()
 	}
-	http.SetCookie(w, a.cookie(browserCookie, browser+"."+a.signBrowser(browser), browserTTL))
+	http.SetCookie(w, a.cookie(browserCookie, browser+"."+a.signBrowser(browser), BrowserTTL))
 }
 
 // browserOf recognises a browser that has once signed in. That grants no access.

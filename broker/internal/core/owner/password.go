@@ -32,46 +32,38 @@ type passwordHash struct {
 	Threads uint8  `json:"threads"`
 }
 
-// hasher bounds the memory that passwords take.
-type hasher struct{ admitted, running chan struct{} }
-
-func newHasher(memory int64) hasher {
-	running := min(max(memory/memoryPerHash, 1), maxHashing)
-	return hasher{make(chan struct{}, maxHashing+maxWaiting), make(chan struct{}, running)}
-}
-
-// sum always queues a known browser, or a flood would lock the owner out.
-func (h hasher) sum(ctx context.Context, password string, params passwordHash, known bool) ([]byte, error) {
+// passwordSum always queues a known browser, or a flood would lock the owner out.
+func (a *Account) passwordSum(ctx context.Context, password string, params passwordHash, known bool) ([]byte, error) {
 	select {
-	case h.admitted <- struct{}{}:
-		defer func() { <-h.admitted }()
+	case a.hashQueue <- struct{}{}:
+		defer func() { <-a.hashQueue }()
 	default:
 		if !known {
 			return nil, fault.New(fault.RateLimited, "Too many sign-ins are being checked. Try again in a moment.")
 		}
 	}
 	select {
-	case h.running <- struct{}{}:
-		defer func() { <-h.running }()
+	case a.hashSlots <- struct{}{}:
+		defer func() { <-a.hashSlots }()
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}
 	// Keyboards differ in how they spell the same letters.
-	return argon2.IDKey([]byte(norm.NFKC.String(password)), params.Salt, params.Time, params.KiB, params.Threads,
-		32), nil
+	normalized := norm.NFKC.Bytes([]byte(password))
+	return argon2.IDKey(normalized, params.Salt, params.Time, params.KiB, params.Threads, 32), nil
 }
 
-func (h hasher) hash(ctx context.Context, password string) (hash passwordHash, err error) {
+func (a *Account) hashPassword(ctx context.Context, password string) (hash passwordHash, err error) {
 	if length := utf8.RuneCountInString(password); length < MinPassword || length > maxPassword {
 		return hash, fault.New(fault.InvalidArgument,
 			"A password must have %d to %d characters.", MinPassword, maxPassword)
 	}
 	hash = passwordHash{Salt: []byte(rand.Text()), Time: 3, KiB: 64 << 10, Threads: 2}
-	hash.Sum, err = h.sum(ctx, password, hash, true)
+	hash.Sum, err = a.passwordSum(ctx, password, hash, true)
 	return hash, err
 }
 
-func (h hasher) matches(ctx context.Context, password string, hash passwordHash, known bool) (bool, error) {
-	sum, err := h.sum(ctx, password, hash, known)
+func (a *Account) checkPassword(ctx context.Context, password string, hash passwordHash, known bool) (bool, error) {
+	sum, err := a.passwordSum(ctx, password, hash, known)
 	return err == nil && subtle.ConstantTimeCompare(sum, hash.Sum) == 1, err
 }

@@ -96,7 +96,7 @@ func (a *Account) SignIn(w http.ResponseWriter, r *http.Request, user, password,
 		return fault.New(fault.Unauthorized,
 			`This broker has no owner yet. On its host, "nexusd admin init" prints a set-up link.`)
 	}
-	right, err := a.hasher.matches(r.Context(), password, checked.Password, known)
+	right, err := a.checkPassword(r.Context(), password, checked.Password, known)
 	if err != nil {
 		return err
 	}

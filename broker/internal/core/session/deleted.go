@@ -47,20 +47,16 @@ type deletedSessions struct {
 
 func deletedKey(credential, tag string) string { return deletedKeyPrefix + credential + "/" + tag }
 
-func openDeletedSessions(db store.Store) (*deletedSessions, error) {
-	d := &deletedSessions{store: db, limit: maxDeleted, byCredential: map[string]*deletions{}}
-	err := db.View(context.Background(), func(tx store.Tx) error {
-		return tx.ScanKeys(deletedKeyPrefix, "", store.Ascending, func(key string) (_ bool, err error) {
-			credential, tag, isSession := strings.Cut(strings.TrimPrefix(key, deletedKeyPrefix), "/")
-			if isSession {
-				d.mark(credential, tag)
-			} else {
-				d.of(credential).cutoff, err = store.GetJSON[cutoff](tx, key)
-			}
-			return true, err
-		})
+func (d *deletedSessions) load(tx store.Tx) error {
+	return tx.ScanKeys(deletedKeyPrefix, "", store.Ascending, func(key string) (_ bool, err error) {
+		credential, tag, isSession := strings.Cut(strings.TrimPrefix(key, deletedKeyPrefix), "/")
+		if isSession {
+			d.mark(credential, tag)
+		} else {
+			d.of(credential).cutoff, err = store.GetJSON[cutoff](tx, key)
+		}
+		return true, err
 	})
-	return d, err
 }
 
 // of returns a credential's deletions. It needs changing and mu.
@@ -92,10 +88,7 @@ func (d *deletedSessions) has(credential, tag string) bool {
 func (d *deletedSessions) minStartTime(credential string) int64 {
 	d.mu.RLock()
 	defer d.mu.RUnlock()
-	if own := d.byCredential[credential]; own != nil {
-		return own.Before
-	}
-	return 0
+	return cmp.Or(d.byCredential[credential], &deletions{}).Before
 }
 
 // add takes effect in this process even if it fails. inUse lists a credential's open sessions, the last used first.

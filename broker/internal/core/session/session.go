@@ -4,6 +4,7 @@ package session
 
 import (
 	"cmp"
+	"context"
 	"crypto/hmac"
 	"crypto/rand"
 	"encoding/base64"
@@ -60,15 +61,14 @@ type Table struct {
 	// cached has each credential's open sessions by id, and spares a request the signature check.
 	cached map[string]map[string]*Session
 	usage  fair.Usage
-	clock  uint64 // rises whenever known gets a session
+	clock  uint64 // rises whenever cached gets a session
 }
 
 // Open loads the deleted sessions.
 func Open(db store.Store) (*Table, error) {
-	deleted, err := openDeletedSessions(db)
-	return &Table{
-		key: db.Keyring().Key("mcp sessions"), deleted: deleted, cached: map[string]map[string]*Session{},
-	}, err
+	t := &Table{key: db.Keyring().Key("mcp sessions"), cached: map[string]map[string]*Session{}}
+	t.deleted = &deletedSessions{store: db, limit: maxDeleted, byCredential: map[string]*deletions{}}
+	return t, db.View(context.Background(), t.deleted.load)
 }
 
 func (t *Table) sign(caller *authn.Principal, body string) string {
@@ -99,11 +99,10 @@ func (t *Table) Find(caller *authn.Principal, id string) *Session {
 		cached.used.Store(now)
 		return cached
 	}
-	found := t.verify(caller, id)
-	if found == nil || !t.remember(found) {
-		return nil
+	if found := t.verify(caller, id); found != nil && t.remember(found) {
+		return found
 	}
-	return found
+	return nil
 }
 
 // verify returns nil unless this broker gave the id to the caller.

@@ -43,7 +43,7 @@ func keepChoice(r *request) {
 	if len(kept) > maxChoice {
 		kept = "lost=true" // which reads as the narrowest choice
 	}
-	r.console.Owner.SetPreferenceFor(r.w, r.choiceName(), kept, choiceTTL)
+	r.console.Owner.SetPreference(r.w, r.choiceName(), kept, choiceTTL)
 }
 
 // withAuthRequest serves a client's request, unless the client is to be told that it is malformed.

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/core/owner"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/internal/fault"
@@ -78,7 +79,7 @@ func withNode(serve func(nodeRequest) error) handler {
 			return r.redirect(r.with("node", node.ID))
 		}
 		if !isForm && !r.isFragment() { // a tab that updates itself chooses nothing
-			r.console.Owner.SetPreference(r.w, nodePreference, node.ID)
+			r.console.Owner.SetPreference(r.w, nodePreference, node.ID, owner.BrowserTTL)
 		}
 		n.Node = node
 		return serve(n)
