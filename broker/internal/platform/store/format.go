@@ -15,8 +15,7 @@ import (
 // FormatKey holds the record that says which format the data has.
 const FormatKey = "format"
 
-// keyCheckPurpose derives formatRecord.KeyCheck.
-const keyCheckPurpose = "key check"
+func keyCheck(keys keyring.Keyring) []byte { return keys.Key("key check") }
 
 // migrations[n] turns format n+1 into the next; only append to it. Add one for each change that an older broker would
 // misread. It may take many transactions, and must be able to run again over its own unfinished work.
@@ -38,10 +37,6 @@ func (r formatRecord) save(ctx context.Context, s Store) error {
 	return s.Update(ctx, func(tx Tx) error { return SetJSON(tx, FormatKey, r) })
 }
 
-func (r formatRecord) matches(keys keyring.Keyring) bool {
-	return hmac.Equal(keys.Key(keyCheckPurpose), r.KeyCheck)
-}
-
 func (r formatRecord) checkVersion(subject string) error {
 	if r.Version > Format() {
 		return fmt.Errorf(
@@ -54,7 +49,7 @@ func (r formatRecord) checkVersion(subject string) error {
 // CheckDump says why a dump with this value of FormatKey and this sealing key would not open.
 func CheckDump(format, secret []byte) error {
 	var record formatRecord
-	if json.Unmarshal(format, &record) != nil || !record.matches(keyring.Parse(secret)) {
+	if json.Unmarshal(format, &record) != nil || !hmac.Equal(record.KeyCheck, keyCheck(keyring.Parse(secret))) {
 		return errors.New("it lacks a database, or that database's sealing key")
 	}
 	return record.checkVersion("it")
@@ -76,8 +71,8 @@ func Init(ctx context.Context, s Store, dataDir string) (keys keyring.Keyring, e
 	case err != nil:
 		return keys, err
 	case isNew:
-		return keys, formatRecord{Version: Format(), KeyCheck: keys.Key(keyCheckPurpose)}.save(ctx, s)
-	case !record.matches(keys):
+		return keys, formatRecord{Version: Format(), KeyCheck: keyCheck(keys)}.save(ctx, s)
+	case !hmac.Equal(record.KeyCheck, keyCheck(keys)):
 		return keys, fmt.Errorf("%s is not this database's sealing key; restore the right one from a backup", path)
 	}
 	return keys, nil

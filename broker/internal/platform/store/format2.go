@@ -24,14 +24,10 @@ func splitManagementRecords(ctx context.Context, s Store) error {
 				keys = append(keys, key)
 				return len(keys) < maxKeys, nil
 			})
-			read := 0
-			for _, key := range keys {
-				if err != nil || read > maxBytes {
-					break
-				}
+			for read := 0; len(keys) > 0 && err == nil && read <= maxBytes; keys = keys[1:] {
 				var size int
-				size, err = splitBatch(tx, key)
-				last = key
+				last = keys[0]
+				size, err = splitBatch(tx, last)
 				read += size
 			}
 			return err

@@ -7,7 +7,6 @@ import (
 	"time"
 
 	lru "github.com/hashicorp/golang-lru/v2"
-
 	"golang.org/x/time/rate"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/web"

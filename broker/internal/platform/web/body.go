@@ -34,18 +34,16 @@ func (l BodyLimits) Admit(
 	w http.ResponseWriter, r *http.Request, credential string, held *memory.Reservation, cut func(error),
 ) error {
 	if r.ContentLength < 0 {
-		reserving := memory.Reserving(r.Body, l.Bytes, l.reserver(credential, held))
-		r.Body = &growingBody{Closer: r.Body, source: reserving, held: held, cut: cut}
-		return nil
-	}
-	if !l.Pool.TryGrow(held, credential, min(r.ContentLength, l.Bytes)) {
+		source := l.reserving(r.Body, credential, held)
+		r.Body = &growingBody{Closer: r.Body, source: source, held: held, cut: cut}
+	} else if !l.Pool.TryGrow(held, credential, min(r.ContentLength, l.Bytes)) {
 		return l.reject(w, r)
 	}
 	return nil
 }
 
-func (l BodyLimits) reserver(credential string, held *memory.Reservation) func(int64) bool {
-	return func(size int64) bool { return l.Pool.TryGrow(held, credential, size) }
+func (l BodyLimits) reserving(body io.Reader, credential string, held *memory.Reservation) io.Reader {
+	return memory.Reserving(body, l.Bytes, func(size int64) bool { return l.Pool.TryGrow(held, credential, size) })
 }
 
 // growingBody is a body whose reservation grows as it is read.
@@ -73,8 +71,8 @@ func (b *growingBody) Read(p []byte) (int, error) {
 // reject drains the body first, since many clients read no answer before they have sent it all.
 func (l BodyLimits) reject(w http.ResponseWriter, r *http.Request) error {
 	if r.ProtoMajor == 1 && r.Header.Get("Expect") == "" {
-		body := newDeadlineReader(w, r.Body)
-		defer body.clearDeadline()
+		body := &deadlineReader{body: r.Body, control: http.NewResponseController(w)}
+		defer body.control.SetReadDeadline(time.Time{})
 		_, _ = io.CopyN(io.Discard, body, l.Bytes) // the refusal stands
 	}
 	return errNoMemory
@@ -112,18 +110,17 @@ func (l BodyLimits) read(
 	if small || r.ContentLength > l.Bytes {
 		return bounds.ReadBody(r.Body, r.ContentLength, l.Bytes)
 	}
-	source := newDeadlineReader(w, r.Body)
-	defer source.clearDeadline()
-	reserve := l.reserver(credential, held)
+	source := &deadlineReader{body: r.Body, control: http.NewResponseController(w)}
+	defer source.control.SetReadDeadline(time.Time{})
 	if r.ContentLength >= 0 {
-		if !reserve(r.ContentLength) {
+		if !l.Pool.TryGrow(held, credential, r.ContentLength) {
 			return nil, l.reject(w, r)
 		}
 		body := make([]byte, r.ContentLength)
 		_, err := io.ReadFull(source, body)
 		return body, err
 	}
-	body, err := io.ReadAll(memory.Reserving(source, l.Bytes, reserve))
+	body, err := io.ReadAll(l.reserving(source, credential, held))
 	if errors.Is(err, memory.ErrExhausted) {
 		held.Release()
 		return nil, l.reject(w, r)
@@ -139,10 +136,6 @@ type deadlineReader struct {
 	chunkLeft int
 }
 
-func newDeadlineReader(w http.ResponseWriter, body io.Reader) *deadlineReader {
-	return &deadlineReader{body: body, control: http.NewResponseController(w)}
-}
-
 func (s *deadlineReader) Read(p []byte) (int, error) {
 	if s.chunkLeft <= 0 {
 		s.chunkLeft = chunkSize
@@ -151,8 +144,4 @@ func (s *deadlineReader) Read(p []byte) (int, error) {
 	n, err := s.body.Read(p)
 	s.chunkLeft -= n
 	return n, err
-}
-
-func (s *deadlineReader) clearDeadline() {
-	_ = s.control.SetReadDeadline(time.Time{}) // likewise
 }

@@ -15,9 +15,7 @@ import (
 )
 
 // Status returns the HTTP status that stands for a code. One that a node or a plugin made up gets 502.
-func Status(code fault.Code) int {
-	return cmp.Or(fault.Status(code), http.StatusBadGateway)
-}
+func Status(code fault.Code) int { return cmp.Or(fault.Status(code), http.StatusBadGateway) }
 
 // JSON answers with value.
 func JSON(w http.ResponseWriter, status int, value any) {

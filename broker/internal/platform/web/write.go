@@ -16,15 +16,12 @@ const (
 // Buffered bytes fit in net/http's own buffer, so such a write never waits.
 const Buffered = 1 << 10
 
-// A Coalescer lies beneath a TLS connection, and sends all the records of one write in one system call.
-type Coalescer interface {
-	// WriteThrough writes p to w, which must end in the Coalescer's connection.
-	WriteThrough(w io.Writer, p []byte) (int, error)
-}
+// A Coalescer writes p to w, and sends all the TLS records of that write in one system call.
+type Coalescer = func(w io.Writer, p []byte) (int, error)
 
 type coalescerKey struct{}
 
-// WithCoalescer returns the context for a connection's requests, which lets Write use c.
+// WithCoalescer returns the context for a connection's requests, which lets Write use that connection's c.
 func WithCoalescer(ctx context.Context, c Coalescer) context.Context {
 	return context.WithValue(ctx, coalescerKey{}, c)
 }
@@ -54,7 +51,7 @@ func Flush(w http.ResponseWriter, r *http.Request, parts ...[]byte) error {
 func write(w http.ResponseWriter, r *http.Request, flush bool, parts ...[]byte) error {
 	send := io.Writer.Write
 	if c, ok := r.Context().Value(coalescerKey{}).(Coalescer); ok && r.ProtoMajor == 1 { // HTTP/2 shares its connection
-		send = c.WriteThrough
+		send = c
 	}
 	control := http.NewResponseController(w)
 	// Over HTTP/2 a deadline fires even when nothing is being written.

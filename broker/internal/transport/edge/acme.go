@@ -16,14 +16,9 @@ import (
 	"go.uber.org/zap/zapcore"
 )
 
-// acme obtains and renews the certificate of a Domain in the background.
-type acme struct {
-	cache  *certmagic.Cache
-	cancel context.CancelFunc
-}
-
-// startACME sets every field that certmagic would otherwise take from its globals.
-func (e *Edge) startACME(dataDir string, log zerolog.Logger) (*acme, error) {
+// startACME obtains and renews the certificate of a Domain in the background, until Close. It sets every field that
+// certmagic would otherwise take from its globals.
+func (e *Edge) startACME(dataDir string, log zerolog.Logger) error {
 	s := e.settings
 	logger := zap.New(zapBridge{log.With().Str("from", "acme").Logger()})
 	template := certmagic.ACMEIssuer{
@@ -38,19 +33,19 @@ func (e *Edge) startACME(dataDir string, log zerolog.Logger) (*acme, error) {
 	if s.ACMECARoot != "" {
 		roots, err := os.ReadFile(s.ACMECARoot)
 		if err != nil {
-			return nil, fmt.Errorf("--acme-ca-root: %w", err)
+			return fmt.Errorf("--acme-ca-root: %w", err)
 		}
 		template.TrustedRoots = x509.NewCertPool()
 		if !template.TrustedRoots.AppendCertsFromPEM(roots) {
-			return nil, fmt.Errorf("--acme-ca-root: %s holds no PEM certificate", s.ACMECARoot)
+			return fmt.Errorf("--acme-ca-root: %s holds no PEM certificate", s.ACMECARoot)
 		}
 	}
 
 	var config *certmagic.Config
-	a := &acme{cache: certmagic.NewCache(certmagic.CacheOptions{
+	e.acmeCache = certmagic.NewCache(certmagic.CacheOptions{
 		Logger: logger, GetConfigForCert: func(certmagic.Certificate) (*certmagic.Config, error) { return config, nil },
-	})}
-	config = certmagic.New(a.cache, certmagic.Config{
+	})
+	config = certmagic.New(e.acmeCache, certmagic.Config{
 		Storage: &certmagic.FileStorage{Path: filepath.Join(dataDir, "acme")}, Logger: logger,
 		DefaultServerName: s.Domain, FallbackServerName: s.Domain,
 		OnEvent: func(_ context.Context, event string, data map[string]any) error {
@@ -73,17 +68,11 @@ func (e *Edge) startACME(dataDir string, log zerolog.Logger) (*acme, error) {
 	}))
 
 	var ctx context.Context
-	ctx, a.cancel = context.WithCancel(context.Background())
+	ctx, e.stopACME = context.WithCancel(context.Background())
 	if err := config.ManageAsync(ctx, []string{s.Domain}); err != nil {
-		a.stop()
-		return nil, fmt.Errorf("cannot manage a certificate for %s: %w", s.Domain, err)
+		return fmt.Errorf("cannot manage a certificate for %s: %w", s.Domain, err)
 	}
-	return a, nil
-}
-
-func (a *acme) stop() {
-	a.cancel()
-	a.cache.Stop()
+	return nil
 }
 
 // zapBridge sends certmagic's log to ours.

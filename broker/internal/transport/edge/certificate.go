@@ -16,12 +16,13 @@ import (
 // Certificate returns the one that is being served. It is nil without TLS, and until ACME has brought one.
 func (e *Edge) Certificate() (leaf *x509.Certificate, source diag.CertificateSource) {
 	s := e.settings
+	source = diag.FromFiles
 	switch {
 	case !s.secure():
 		return nil, diag.NoTLS
 	case s.Domain != "":
 		// The cache is read directly, because certmagic's GetCertificate needs a real handshake.
-		for _, cached := range e.acme.cache.AllMatchingCertificates(s.Domain) {
+		for _, cached := range e.acmeCache.AllMatchingCertificates(s.Domain) {
 			if leaf == nil || cached.Leaf.NotAfter.After(leaf.NotAfter) {
 				leaf = cached.Leaf
 			}
@@ -29,8 +30,6 @@ func (e *Edge) Certificate() (leaf *x509.Certificate, source diag.CertificateSou
 		return leaf, diag.FromACME
 	case s.SelfSigned:
 		source = diag.FromOwnCA
-	default:
-		source = diag.FromFiles
 	}
 	if served, err := e.TLS.GetCertificate(nil); err == nil {
 		leaf = served.Leaf

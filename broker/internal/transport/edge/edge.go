@@ -14,6 +14,7 @@ import (
 	"sync/atomic"
 	"syscall"
 
+	"github.com/caddyserver/certmagic"
 	"github.com/rs/zerolog"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
@@ -35,8 +36,10 @@ type Edge struct {
 	OwnCA, CAPin string
 
 	settings settings
-	acme     *acme
-	renewal  atomic.Pointer[error]
+	// acmeCache and stopACME are set for a Domain.
+	acmeCache *certmagic.Cache
+	stopACME  context.CancelFunc
+	renewal   atomic.Pointer[error]
 }
 
 // Open binds the listeners and prepares TLS. Certificates are kept in dataDir.
@@ -76,18 +79,13 @@ func (e *Edge) bind(log zerolog.Logger) (err error) {
 		}
 		_ = e.Listener.Close() // any port will do, so take one that is free for both
 	}
-	if err != nil {
-		return err
+	if err == nil && s.Domain != "" {
+		e.Redirects, err = listen(s.HTTPListen, "--http-listen")
 	}
-	if s.Domain != "" {
-		if e.Redirects, err = listen(s.HTTPListen, "--http-listen"); err != nil {
-			return err
-		}
-	}
-	if s.public == nil {
+	if err == nil && s.public == nil {
 		e.derivePublicURL(log)
 	}
-	return nil
+	return err
 }
 
 func listen(address, flag string) (net.Listener, error) {
@@ -129,7 +127,7 @@ func (e *Edge) prepareTLS(dataDir string, log zerolog.Logger) (err error) {
 	e.TLS = &tls.Config{MinVersion: tls.VersionTLS12, NextProtos: []string{"h2", "http/1.1"}}
 	switch {
 	case s.Domain != "":
-		e.acme, err = e.startACME(dataDir, log)
+		err = e.startACME(dataDir, log)
 	case s.SelfSigned:
 		own, err := openOwnCA(dataDir, s.public.Hostname())
 		if err != nil {
@@ -151,8 +149,9 @@ func (e *Edge) PublicURL() string { return e.settings.public.String() }
 
 // Close releases whatever is still open.
 func (e *Edge) Close() {
-	if e.acme != nil {
-		e.acme.stop()
+	if e.stopACME != nil {
+		e.stopACME()
+		e.acmeCache.Stop()
 	}
 	for _, socket := range []io.Closer{e.Listener, e.UDP, e.Redirects} {
 		if socket != nil {
@@ -175,5 +174,5 @@ func (l RecordListener) Accept() (net.Conn, error) {
 
 // ConnContext is for an http.Server that has a RecordListener.
 func ConnContext(ctx context.Context, conn net.Conn) context.Context {
-	return web.WithCoalescer(ctx, wire.RecordsOf(conn))
+	return web.WithCoalescer(ctx, wire.RecordsOf(conn).WriteThrough)
 }

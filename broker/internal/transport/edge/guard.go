@@ -1,6 +1,7 @@
 package edge
 
 import (
+	"cmp"
 	"net/http"
 	"net/netip"
 	"net/url"
@@ -82,10 +83,8 @@ func (s *settings) applyForwardedHeaders(r *http.Request) {
 // parseHop returns the zero address for a text that is none.
 func parseHop(hop string) netip.Addr {
 	address, _ := netip.ParseAddr(hop)
-	if withPort, err := netip.ParseAddrPort(hop); err == nil {
-		address = withPort.Addr()
-	}
-	return address.Unmap()
+	withPort, _ := netip.ParseAddrPort(hop)
+	return cmp.Or(address, withPort.Addr()).Unmap()
 }
 
 // Hops are the addresses in a request's X-Forwarded-For, the client's first. Anyone can write them.

@@ -1,6 +1,7 @@
 package edge
 
 import (
+	"cmp"
 	"crypto/ecdsa"
 	"crypto/elliptic"
 	"crypto/rand"
@@ -63,10 +64,7 @@ func createCA(certPath, keyPath string) error {
 		return err
 	}
 	key, err := x509.MarshalPKCS8PrivateKey(ca.PrivateKey)
-	if err != nil {
-		return err
-	}
-	if err := os.MkdirAll(filepath.Dir(keyPath), 0o700); err != nil {
+	if err := cmp.Or(err, os.MkdirAll(filepath.Dir(keyPath), 0o700)); err != nil {
 		return err
 	}
 	keyPEM := pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key})

@@ -72,9 +72,8 @@ func (s *Server) Read(ctx context.Context, query url.Values) (*Request, error) {
 	r.NodeID, r.Server, _ = endpointOf(r.Resource)
 	switch {
 	case query.Get("response_type") != string(oidc.ResponseTypeCode):
-		r.Refusal = r.refuse(&oidc.Error{
-			ErrorType: "unsupported_response_type", Description: "Only the response_type code is supported.",
-		})
+		unsupported := &oidc.Error{ErrorType: "unsupported_response_type"}
+		r.Refusal = r.refuse(unsupported.WithDescription("Only the response_type code is supported."))
 	case query.Get("code_challenge_method") != string(oidc.CodeChallengeMethodS256) ||
 		!challengePattern.MatchString(r.challenge):
 		r.Refusal = r.refuse(oidc.ErrInvalidRequest().
@@ -87,9 +86,8 @@ func (s *Server) Read(ctx context.Context, query url.Values) (*Request, error) {
 
 func (s *Server) hasServer(nodeID, name string) bool {
 	node, _ := s.opts.Fleet.Find(nodeID)
-	return node != nil && slices.ContainsFunc(node.Offer().Servers, func(server catalog.Server) bool {
-		return server.Name == name
-	})
+	hasName := func(server catalog.Server) bool { return server.Name == name }
+	return node != nil && slices.ContainsFunc(node.Offer().Servers, hasName)
 }
 
 func errTarget() *oidc.Error {

@@ -101,10 +101,10 @@ func (d *documents) find(ctx context.Context, id string) (client, error) {
 		return client{}, err
 	}
 	c, err := readDocument(text)
-	if err != nil {
+	switch {
+	case err != nil:
 		return client{}, err
-	}
-	if c.ID != id {
+	case c.ID != id:
 		return client{}, errors.New("it names another client_id")
 	}
 	d.fetched.Add(id, c)
@@ -145,25 +145,19 @@ func (d *documents) fetch(ctx context.Context, id string) ([]byte, error) {
 
 var errNotPublic = errors.New("its host is not a public address")
 
-var (
-	// globalIPv6 leaves out mapped, translated, local and multicast addresses.
-	globalIPv6 = netip.MustParsePrefix("2000::/3")
-	// reserved are the other networks that are not the internet's, or that tunnel to ones that may not be.
-	reserved = func() (networks []netip.Prefix) {
-		for _, text := range []string{
-			"0.0.0.0/8", "100.64.0.0/10", "168.63.129.16/32", "192.0.0.0/24", "192.0.2.0/24", "192.88.99.0/24",
-			"198.18.0.0/15", "198.51.100.0/24", "203.0.113.0/24", "240.0.0.0/4", "2001::/23", "2001:db8::/32",
-			"2002::/16", "3fff::/20",
-		} {
-			networks = append(networks, netip.MustParsePrefix(text))
-		}
-		return networks
-	}()
-)
+// globalIPv6 leaves out mapped, translated, local and multicast addresses.
+var globalIPv6 = netip.MustParsePrefix("2000::/3")
+
+// reserved are the other networks that are not the internet's, or that tunnel to ones that may not be.
+var reserved = []string{
+	"0.0.0.0/8", "100.64.0.0/10", "168.63.129.16/32", "192.0.0.0/24", "192.0.2.0/24", "192.88.99.0/24", "198.18.0.0/15",
+	"198.51.100.0/24", "203.0.113.0/24", "240.0.0.0/4", "2001::/23", "2001:db8::/32", "2002::/16", "3fff::/20",
+}
 
 func isNotPublic(address netip.Addr) bool {
+	contains := func(network string) bool { return netip.MustParsePrefix(network).Contains(address) }
 	return !address.IsGlobalUnicast() || address.IsPrivate() || !address.Is4() && !globalIPv6.Contains(address) ||
-		slices.ContainsFunc(reserved, func(network netip.Prefix) bool { return network.Contains(address) })
+		slices.ContainsFunc(reserved, contains)
 }
 
 // dialPublic dials the addresses that it has checked, so a name cannot change its answer in between.

@@ -58,12 +58,10 @@ func NodeCallback(nodes *fleet.Fleet, calls *call.Pipeline) http.HandlerFunc {
 		return nil
 	}
 	return func(w http.ResponseWriter, r *http.Request) {
-		for name, value := range map[string]string{
-			"Content-Type": "text/plain; charset=utf-8", "Cache-Control": "no-store", "Referrer-Policy": "no-referrer",
-			"X-Content-Type-Options": "nosniff",
-		} {
-			w.Header().Set(name, value)
-		}
+		w.Header().Set("Content-Type", "text/plain; charset=utf-8")
+		w.Header().Set("Cache-Control", "no-store")
+		w.Header().Set("Referrer-Policy", "no-referrer")
+		w.Header().Set("X-Content-Type-Options", "nosniff")
 		if err := relay(r); err != nil {
 			status, failure := web.Explain(w, r, err)
 			http.Error(w, failure.Message, status)

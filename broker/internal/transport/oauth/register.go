@@ -66,12 +66,11 @@ func (c *clients) save(saved client, update store.Updater) error {
 	defer c.mu.Unlock()
 	dropped := c.displacedBy(saved)
 	err := update(func(tx store.Tx) error {
+		err := store.SetJSON(tx, clientKeyPrefix+saved.ID, saved)
 		for _, old := range dropped {
-			if err := tx.Delete(clientKeyPrefix + old.ID); err != nil {
-				return err
-			}
+			err = cmp.Or(err, tx.Delete(clientKeyPrefix+old.ID))
 		}
-		return store.SetJSON(tx, clientKeyPrefix+saved.ID, saved)
+		return err
 	})
 	if err != nil {
 		return err

@@ -97,15 +97,7 @@ func (s *Server) checkResource(indicators []string, grant authn.Grant) error {
 // RefreshToken implements op.Server.
 func (s *Server) RefreshToken(_ context.Context, r *op.ClientRequest[oidc.RefreshTokenRequest]) (*op.Response, error) {
 	check := func(grant authn.Grant) error { return s.checkResource(r.Data.Resource, grant) }
-	issued, err := s.opts.Credentials.Refresh(r.Client.GetID(), r.Data.RefreshToken, s.opts.TTLs, check)
-	switch {
-	case errors.Is(err, authn.ErrReused):
-		return nil, oidc.ErrInvalidGrant().
-			WithDescription("The refresh token was used before, so its grant is revoked.")
-	case errors.Is(err, authn.ErrNoGrant):
-		return nil, oidc.ErrInvalidGrant().WithDescription("The refresh token is unknown, or its grant has ended.")
-	}
-	return s.respond(issued, err)
+	return s.respond(s.opts.Credentials.Refresh(r.Client.GetID(), r.Data.RefreshToken, s.opts.TTLs, check))
 }
 
 func (s *Server) respond(issued authn.Issued, err error) (*op.Response, error) {
@@ -120,10 +112,16 @@ func (s *Server) respond(issued authn.Issued, err error) (*op.Response, error) {
 
 // publicError keeps the library from showing a cause that may hold a path. It logs that instead.
 func publicError(err error) error {
-	if _, coded := errors.AsType[*oidc.Error](err); coded {
+	_, isOAuth := errors.AsType[*oidc.Error](err)
+	failure, isFault := errors.AsType[*fault.Error](err)
+	switch {
+	case isOAuth:
 		return err
-	}
-	if failure, coded := errors.AsType[*fault.Error](err); coded && failure.Code == fault.DiskFull {
+	case errors.Is(err, authn.ErrReused):
+		return oidc.ErrInvalidGrant().WithDescription("The refresh token was used before, so its grant is revoked.")
+	case errors.Is(err, authn.ErrNoGrant):
+		return oidc.ErrInvalidGrant().WithDescription("The refresh token is unknown, or its grant has ended.")
+	case isFault && failure.Code == fault.DiskFull:
 		return oidc.ErrServerError().WithDescription("%s", failure.Message)
 	}
 	return oidc.ErrServerError().WithParent(err)

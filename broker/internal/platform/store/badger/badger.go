@@ -37,8 +37,8 @@ const (
 	valueLogEntries = 4096
 )
 
-// Store implements store.Store.
-type Store struct {
+// database implements store.Store.
+type database struct {
 	feed
 	db          *badgerdb.DB
 	dataDir     string
@@ -60,7 +60,7 @@ type Store struct {
 
 // Open opens the store in dataDir, or creates it. One process can have it open. store.Migrate must follow.
 func Open(dataDir string, log zerolog.Logger) (_ store.Store, err error) {
-	s := &Store{dataDir: dataDir, log: log, published: make(chan struct{})}
+	s := &database{dataDir: dataDir, log: log, published: make(chan struct{})}
 	close(s.published)
 	s.watchers = map[chan []string]watcher{}
 	if s.lock, err = lockDir(dataDir); err != nil {
@@ -141,16 +141,14 @@ func badgerOptions(dir string, log zerolog.Logger) badgerdb.Options {
 		WithLogger(logAdapter{log})
 }
 
-// View implements store.Store.
-func (s *Store) View(ctx context.Context, read func(store.Tx) error) error {
+func (s *database) View(ctx context.Context, read func(store.Tx) error) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
 	return s.db.View(func(txn *badgerdb.Txn) error { return read(&transaction{ctx: ctx, txn: txn}) })
 }
 
-// Update implements store.Store.
-func (s *Store) Update(ctx context.Context, change func(store.Tx) error) (err error) {
+func (s *database) Update(ctx context.Context, change func(store.Tx) error) (err error) {
 	for range conflictRetries {
 		if err = s.tryUpdate(ctx, change); !errors.Is(err, badgerdb.ErrConflict) {
 			break
@@ -159,10 +157,10 @@ func (s *Store) Update(ctx context.Context, change func(store.Tx) error) (err er
 	return err
 }
 
-func (s *Store) tryUpdate(ctx context.Context, change func(store.Tx) error) error {
+func (s *database) tryUpdate(ctx context.Context, change func(store.Tx) error) error {
 	s.writing.RLock() // first, since a transaction that waited would keep old values from the compaction
 	defer s.writing.RUnlock()
-	tx := &transaction{ctx: ctx, txn: s.db.NewTransaction(true)}
+	tx := &transaction{ctx: ctx, txn: s.db.NewTransaction(true), cost: cost{capped: store.Vital}}
 	defer tx.txn.Discard()
 	err := cmp.Or(change(tx), ctx.Err())
 	size := tx.written + tx.attached
@@ -170,7 +168,7 @@ func (s *Store) tryUpdate(ctx context.Context, change func(store.Tx) error) erro
 		return err
 	}
 	defer s.unwritten.Add(-size)
-	if err := checkSpace(s.dataDir, s.unwritten.Add(size), tx.priority()); err != nil {
+	if err := checkSpace(s.dataDir, s.unwritten.Add(size), min(tx.priority(), tx.capped)); err != nil {
 		return err
 	}
 	return s.commit(tx)
@@ -178,7 +176,7 @@ func (s *Store) tryUpdate(ctx context.Context, change func(store.Tx) error) erro
 
 // commit publishes transactions in the order in which Badger numbers them. It holds no lock while it waits for the
 // disk, so concurrent commits still share one sync.
-func (s *Store) commit(tx *transaction) error {
+func (s *database) commit(tx *transaction) error {
 	result := make(chan error, 1)
 	published := make(chan struct{})
 	defer close(published)
@@ -197,8 +195,7 @@ func (s *Store) commit(tx *transaction) error {
 	return nil
 }
 
-// Dump implements store.Store.
-func (s *Store) Dump(ctx context.Context, taken func() error, visit func(key string, value []byte) error) error {
+func (s *database) Dump(ctx context.Context, taken func() error, visit func(key string, value []byte) error) error {
 	s.dumps.Add(1)
 	defer s.dumps.Add(-1)
 	return s.View(ctx, func(tx store.Tx) error {
@@ -214,11 +211,9 @@ func (s *Store) Dump(ctx context.Context, taken func() error, visit func(key str
 	})
 }
 
-// Keyring implements store.Store.
-func (s *Store) Keyring() keyring.Keyring { return s.keys }
+func (s *database) Keyring() keyring.Keyring { return s.keys }
 
-// Close implements store.Store.
-func (s *Store) Close() error {
+func (s *database) Close() error {
 	s.endWatches()
 	s.stop()
 	s.maintenance.Wait()

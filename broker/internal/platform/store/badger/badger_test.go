@@ -26,11 +26,11 @@ func check(t *testing.T, errs ...error) {
 	}
 }
 
-func open(t *testing.T, dir string) *Store {
+func open(t *testing.T, dir string) *database {
 	t.Helper()
 	s, err := Open(dir, zerolog.Nop())
 	check(t, err)
-	return s.(*Store)
+	return s.(*database)
 }
 
 func refuses(t *testing.T, dir, want string) {

@@ -27,7 +27,7 @@ const (
 )
 
 // maintain logs the disk's state and reclaims the space of replaced values, which Badger never does by itself.
-func (s *Store) maintain(ctx context.Context) {
+func (s *database) maintain(ctx context.Context) {
 	s.stale.Add(lowStaleBytes)         // what the last process left is not known
 	last, _ := MeasureSpace(s.dataDir) // Open has just measured it
 	s.logSpaceChange(Space{}, last)
@@ -59,7 +59,7 @@ func (s *Store) maintain(ctx context.Context) {
 	}
 }
 
-func (s *Store) logSpaceChange(last, now Space) {
+func (s *database) logSpaceChange(last, now Space) {
 	if now.NearlyFull() && !last.NearlyFull() {
 		s.log.Error().Str("data_dir", s.dataDir).Int64("free_bytes", now.Free).Int64("needed_bytes", now.Threshold).
 			Msg("the disk is nearly full; new data is refused until there is room, and calls go on")
@@ -69,7 +69,7 @@ func (s *Store) logSpaceChange(last, now Space) {
 }
 
 // collect reclaims space. Only a thorough collection includes the value log that is being written.
-func (s *Store) collect(ctx context.Context, thorough bool) (err error) {
+func (s *database) collect(ctx context.Context, thorough bool) (err error) {
 	// Badger tries only the log with the most stale bytes. If each had to be half stale, one that
 	// never gets there would keep all smaller ones for ever. So their total size has a target instead.
 	live := s.liveLogBytes()
@@ -80,12 +80,11 @@ func (s *Store) collect(ctx context.Context, thorough bool) (err error) {
 	logs, largest := diskUse(s.dataDir, ".vlog")
 	// With less free space, the filler itself might have to stay.
 	if thorough && logs > target && checkSpace(s.dataDir, largest/2+2*valueLogEntries*largeValue, store.Vital) == nil {
-		err = s.rotateValueLog()
+		if err := s.rotateValueLog(); err != nil {
+			return err
+		}
 	}
-	if err == nil {
-		err = s.compact()
-	}
-	if err != nil {
+	if err := s.compact(); err != nil {
 		return err
 	}
 	if left, _ := diskUse(s.dataDir, ".vlog"); left <= target {
@@ -100,7 +99,7 @@ func (s *Store) collect(ctx context.Context, thorough bool) (err error) {
 }
 
 // shrinkLogs rewrites value logs until they take target bytes, or none is stale enough.
-func (s *Store) shrinkLogs(ctx context.Context, target int64) error {
+func (s *database) shrinkLogs(ctx context.Context, target int64) error {
 	for ctx.Err() == nil {
 		logs, largest := diskUse(s.dataDir, ".vlog")
 		space, err := MeasureSpace(s.dataDir)
@@ -119,7 +118,7 @@ func (s *Store) shrinkLogs(ctx context.Context, target int64) error {
 }
 
 // liveLogBytes adds up the values that the value logs must keep. It reads keys only.
-func (s *Store) liveLogBytes() (size int64) {
+func (s *database) liveLogBytes() (size int64) {
 	txn := s.db.NewTransaction(false)
 	defer txn.Discard()
 	it := txn.NewIterator(badgerdb.IteratorOptions{})
@@ -133,7 +132,7 @@ func (s *Store) liveLogBytes() (size int64) {
 }
 
 // rotateValueLog has badger begin a new value log. Its one way to ask for that is to fill the present one.
-func (s *Store) rotateValueLog() error {
+func (s *database) rotateValueLog() error {
 	filler := make([]byte, largeValue)
 	forEach := func(change func(txn *badgerdb.Txn, key []byte) error) error {
 		return s.db.Update(func(txn *badgerdb.Txn) (err error) {
@@ -149,7 +148,7 @@ func (s *Store) rotateValueLog() error {
 
 // compact lets badger learn which values are stale. It finds that out only when it merges tables, which by itself
 // it does after some 40 MiB of keys: on a small broker, never. Dropping a prefix is its one way to ask for a merge.
-func (s *Store) compact() error {
+func (s *database) compact() error {
 	s.writing.Lock() // badger fails the writes that arrive during a drop
 	err := s.db.Update(func(txn *badgerdb.Txn) error {
 		// Tombstones at both ends make every table take part, also one whose old values a reader held last time.

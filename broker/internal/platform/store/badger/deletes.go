@@ -17,7 +17,7 @@ const deleteBatchSize = 500
 // merge has removed yet, and puts the copy above the key's tombstone. A merge that reaches the tombstone first drops
 // it, and the value is back. So each such key is deleted again: before the rewrite, so that a tombstone lasts through
 // it, and after, so that one lies above the copy.
-func (s *Store) preservingDeletes(rewrite func() error) error {
+func (s *database) preservingDeletes(rewrite func() error) error {
 	pin := s.db.NewTransaction(false) // no merge drops a tombstone that is newer
 	defer pin.Discard()
 	if err := s.renewTombstones(); err != nil {
@@ -27,7 +27,7 @@ func (s *Store) preservingDeletes(rewrite func() error) error {
 }
 
 // renewTombstones gives a new tombstone to each deleted key that still has a version in a value log.
-func (s *Store) renewTombstones() error {
+func (s *database) renewTombstones() error {
 	txn := s.db.NewTransaction(false)
 	defer txn.Discard()
 	it := txn.NewIterator(badgerdb.IteratorOptions{AllVersions: true})
@@ -54,7 +54,7 @@ func (s *Store) renewTombstones() error {
 }
 
 // deleteAbsent spares a key that has been given a value meanwhile.
-func (s *Store) deleteAbsent(keys []string) error {
+func (s *database) deleteAbsent(keys []string) error {
 	return s.Update(context.Background(), func(tx store.Tx) (err error) {
 		tx.Raise(store.Vital)
 		for _, key := range keys {

@@ -22,7 +22,6 @@ type watcher struct {
 	stopWaiting func() bool // for the watcher's context
 }
 
-// Watch implements store.Store.
 func (f *feed) Watch(ctx context.Context, prefix string) <-chan []string {
 	changes := make(chan []string, maxBacklog)
 	f.mu.Lock()
@@ -43,9 +42,8 @@ func (f *feed) publish(keys []string) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	for changes, w := range f.watchers {
-		wanted := slices.DeleteFunc(slices.Clone(keys), func(key string) bool {
-			return !strings.HasPrefix(key, w.prefix)
-		})
+		unwanted := func(key string) bool { return !strings.HasPrefix(key, w.prefix) }
+		wanted := slices.DeleteFunc(slices.Clone(keys), unwanted)
 		if len(wanted) == 0 {
 			continue
 		}

@@ -60,11 +60,10 @@ func Load(dataDir string, fill func(put func(key string, value []byte) error) er
 	}
 	if err = loadRecords(dataDir, fill); err != nil {
 		entries, _ := contents(dataDir)
-		for _, entry := range entries {
-			if entry.Name() != loadingFile {
-				if removeErr := os.RemoveAll(filepath.Join(dataDir, entry.Name())); removeErr != nil {
-					return errors.Join(err, removeErr) // the marker stays, so that the rest is never opened
-				}
+		isMarker := func(entry fs.DirEntry) bool { return entry.Name() == loadingFile }
+		for _, entry := range slices.DeleteFunc(entries, isMarker) {
+			if removeErr := os.RemoveAll(filepath.Join(dataDir, entry.Name())); removeErr != nil {
+				return errors.Join(err, removeErr) // the marker stays, so that the rest is never opened
 			}
 		}
 	}

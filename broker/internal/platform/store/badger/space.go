@@ -58,10 +58,8 @@ func MeasureSpace(dataDir string) (Space, error) {
 func diskUse(dataDir string, kinds ...string) (total, largest int64) {
 	entries, _ := os.ReadDir(filepath.Join(dataDir, DatabaseFolder)) // there may be no database yet
 	for _, entry := range entries {
-		if !slices.Contains(kinds, filepath.Ext(entry.Name())) {
-			continue
-		}
-		if info, err := entry.Info(); err == nil { // else a compaction has just removed it
+		info, err := entry.Info() // it fails if a compaction has just removed the file
+		if err == nil && slices.Contains(kinds, filepath.Ext(entry.Name())) {
 			size := info.Sys().(*syscall.Stat_t).Blocks * 512
 			total += size
 			largest = max(largest, size)
@@ -99,18 +97,16 @@ func checkSpace(dataDir string, size int64, priority store.Priority) error {
 }
 
 // LimitToFreeSpace wraps a file on dataDir's disk, so that a write fails instead of passing the Threshold.
-func LimitToFreeSpace(file io.Writer, dataDir string) io.Writer {
-	return spaceLimitedWriter{file, dataDir}
-}
+func LimitToFreeSpace(file io.Writer, dataDir string) io.Writer { return limitedWriter{file, dataDir} }
 
-type spaceLimitedWriter struct {
+type limitedWriter struct {
 	file    io.Writer
 	dataDir string
 }
 
-func (s spaceLimitedWriter) Write(data []byte) (int, error) {
-	if err := checkSpace(s.dataDir, int64(len(data)), store.Ordinary); err != nil {
+func (w limitedWriter) Write(data []byte) (int, error) {
+	if err := checkSpace(w.dataDir, int64(len(data)), store.Ordinary); err != nil {
 		return 0, err
 	}
-	return s.file.Write(data)
+	return w.file.Write(data)
 }

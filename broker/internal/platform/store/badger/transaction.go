@@ -62,7 +62,7 @@ func (tx *transaction) replace(key string, size int) bool {
 
 func (tx *transaction) Raise(priority store.Priority) { tx.raised = priority }
 
-func (tx *transaction) Cap(priority store.Priority) { tx.capped = &priority }
+func (tx *transaction) Cap(priority store.Priority) { tx.capped = priority }
 
 func (tx *transaction) Attach(key string, value []byte) error {
 	tx.keys = append(tx.keys, key)
@@ -110,19 +110,11 @@ type cost struct {
 	// written, attached and replaced are bytes; added and deleted are keys.
 	written, attached, replaced int64
 	added, deleted              int64
-	raised                      store.Priority
-	capped                      *store.Priority
+	raised, capped              store.Priority
 }
 
+// priority favours a transaction that only amends what exists. Each key that it deletes may leave a small trace.
 func (c *cost) priority() store.Priority {
-	if c.capped != nil {
-		return min(c.basePriority(), *c.capped)
-	}
-	return c.basePriority()
-}
-
-// basePriority favours a transaction that only amends what exists. Each key that it deletes may leave a small trace.
-func (c *cost) basePriority() store.Priority {
 	growth := c.written - c.replaced
 	switch {
 	case c.added > 0 && c.deleted == 0, growth > smallChange*max(c.deleted, 1):
