@@ -8,6 +8,7 @@ import (
 	"crypto/hmac"
 	"crypto/rand"
 	"encoding/base64"
+	"errors"
 	"maps"
 	"slices"
 	"strconv"
@@ -179,5 +180,131 @@ func (t *Table) Delete(ended *Session) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.forget(ended.Caller.ID, ended.ID)
+	return err
+}
+
+const (
+	deletedKeyPrefix = "deleted/"
+	// maxDeleted is the fair limit on deleted sessions that are listed one by one.
+	maxDeleted = 4096
+	// maxExempt bounds the sessions that a cutoff leaves open.
+	maxExempt = 256
+)
+
+// cutoff stands in for a credential's oldest deleted sessions. It ends all that began before it, unless they
+// are exempt because they were in use. So no session comes back, and a forgotten one's client has to initialize again.
+type cutoff struct {
+	Before int64    `json:"before"`
+	Exempt []string `json:"exempt,omitempty"`
+}
+
+// deletions are those of one credential.
+type deletions struct {
+	cutoff
+	tags map[string]bool
+}
+
+// deletedSessions are stored, because a signed id would work again after a restart. Reading them touches no disk.
+type deletedSessions struct {
+	store store.Store
+	limit int64
+
+	changing     sync.Mutex // held across a write
+	usage        fair.Usage // guarded by changing
+	mu           sync.RWMutex
+	byCredential map[string]*deletions
+}
+
+func deletedKey(credential, tag string) string { return deletedKeyPrefix + credential + "/" + tag }
+
+func (d *deletedSessions) load(tx store.Tx) error {
+	return tx.ScanKeys(deletedKeyPrefix, "", store.Ascending, func(key string) (_ bool, err error) {
+		credential, tag, isSession := strings.Cut(strings.TrimPrefix(key, deletedKeyPrefix), "/")
+		if isSession {
+			d.mark(credential, tag)
+		} else {
+			d.of(credential).cutoff, err = store.GetJSON[cutoff](tx, key)
+		}
+		return true, err
+	})
+}
+
+// of returns a credential's deletions. It needs changing and mu.
+func (d *deletedSessions) of(credential string) *deletions {
+	if d.byCredential[credential] == nil {
+		d.byCredential[credential] = &deletions{tags: map[string]bool{}}
+	}
+	return d.byCredential[credential]
+}
+
+// mark needs changing.
+func (d *deletedSessions) mark(credential, tag string) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if own := d.of(credential); !own.tags[tag] {
+		own.tags[tag] = true
+		d.usage.Add(credential, 1)
+	}
+}
+
+func (d *deletedSessions) has(credential, tag string) bool {
+	d.mu.RLock()
+	defer d.mu.RUnlock()
+	own := d.byCredential[credential]
+	return own != nil && (own.tags[tag] || beganAt(tag) < own.Before && !slices.Contains(own.Exempt, tag))
+}
+
+// minStartTime keeps a new session past the cutoff, even if the clock has been set back.
+func (d *deletedSessions) minStartTime(credential string) int64 {
+	d.mu.RLock()
+	defer d.mu.RUnlock()
+	return cmp.Or(d.byCredential[credential], &deletions{}).Before
+}
+
+// add takes effect in this process even if it fails. inUse lists a credential's open sessions, the last used first.
+func (d *deletedSessions) add(credential, tag string, inUse func(credential string) []string) error {
+	d.changing.Lock()
+	defer d.changing.Unlock()
+	d.mark(credential, tag)
+	err := d.store.Update(context.Background(), func(tx store.Tx) error {
+		tx.Raise(store.Routine)
+		return tx.Set(deletedKey(credential, tag), []byte("{}"))
+	})
+	for holder, excess := range d.usage.Excess(d.limit) {
+		err = errors.Join(err, d.advanceCutoff(holder, trimCount(d.usage.Held(holder), excess), inUse(holder)))
+	}
+	return err
+}
+
+// trimCount adds to an excess, so that the next trim is not due at once.
+func trimCount(held, excess int64) int64 { return max(excess, held/4) }
+
+// advanceCutoff replaces a credential's oldest count deletions by its cutoff. It needs changing.
+func (d *deletedSessions) advanceCutoff(credential string, count int64, inUse []string) error {
+	own := d.byCredential[credential]
+	byStart := func(a, b string) int { return cmp.Compare(beganAt(a), beganAt(b)) }
+	oldest := slices.SortedFunc(maps.Keys(own.tags), byStart)[:count]
+	next := cutoff{Before: max(own.Before, beganAt(oldest[count-1])+1)}
+	for _, tag := range slices.Concat(inUse, own.Exempt) {
+		isOpen := beganAt(tag) < next.Before && !d.has(credential, tag)
+		if isOpen && len(next.Exempt) < maxExempt && !slices.Contains(next.Exempt, tag) {
+			next.Exempt = append(next.Exempt, tag)
+		}
+	}
+	err := d.store.Update(context.Background(), func(tx store.Tx) error {
+		err := store.SetJSON(tx, deletedKeyPrefix+credential, next)
+		for _, tag := range oldest {
+			err = cmp.Or(err, tx.Delete(deletedKey(credential, tag)))
+		}
+		return err
+	})
+	// Memory stays bounded on a full disk too. What the disk still has only ends fewer sessions.
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	own.cutoff = next
+	for _, tag := range oldest {
+		delete(own.tags, tag)
+	}
+	d.usage.Release(credential, count)
 	return err
 }

@@ -150,7 +150,7 @@ func postpone(dataDir string) {
 
 // notKeys are texts of the source that look like a part of a key, and are none that lasts.
 var notKeys = []string{
-	"broker/internal/transport/oauth/resource.go /nodes/", "broker/internal/service/doctor/probe.go /probe/",
+	"broker/internal/transport/oauth/oauth.go /nodes/", "broker/internal/service/doctor/probe.go /probe/",
 	"broker/internal/core/authn/principal.go /nodes/", "broker/internal/service/backup/write.go records/",
 	"plugins/notes/path.go notes/", "plugins/notes/index.go damaged/", "plugins/recall/context.go /runbooks/",
 	// a request, which is taken at once

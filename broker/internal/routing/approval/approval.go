@@ -9,6 +9,8 @@ import (
 	"strings"
 	"sync"
 	"time"
+	"unicode"
+	"unicode/utf16"
 	"unicode/utf8"
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
@@ -169,4 +171,20 @@ func unrecorded(cause error) error {
 		return fault.New(coded.Code, "%s %s", what, coded.Message)
 	}
 	return fmt.Errorf("%w: %w", fault.New(fault.Internal, what), cause)
+}
+
+// Legible returns the same JSON on one line, with every character escaped that could hide or reorder the others.
+func Legible(arguments mcp.Raw) string {
+	var text strings.Builder
+	for _, r := range string(mcp.Encode(arguments)) {
+		if unicode.IsPrint(r) &&
+			!unicode.In(r, unicode.Other_Default_Ignorable_Code_Point, unicode.Variation_Selector) {
+			text.WriteRune(r)
+			continue
+		}
+		for _, unit := range utf16.AppendRune(nil, r) {
+			fmt.Fprintf(&text, `\u%04x`, unit)
+		}
+	}
+	return text.String()
 }

@@ -1,15 +1,32 @@
 package edge
 
 import (
+	"cmp"
+	"context"
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	"crypto/rand"
 	"crypto/tls"
 	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/pem"
+	"errors"
 	"fmt"
+	"io/fs"
+	"net"
+	"net/http"
 	"os"
+	"path/filepath"
 	"sync"
 	"sync/atomic"
+	"time"
 
+	"github.com/caddyserver/certmagic"
 	"github.com/rs/zerolog"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
 
+	"github.com/nexusd/nexusd/internal/atomicfile"
 	"github.com/nexusd/nexusd/internal/diag"
 )
 
@@ -92,4 +109,191 @@ func (c *certFiles) certificate(*tls.ClientHelloInfo) (*tls.Certificate, error) 
 		c.log.Warn().Err(err).Msg("keeping the previous certificate")
 	}
 	return c.current, nil
+}
+
+const (
+	caLifetime   = 30 * 365 * 24 * time.Hour
+	leafLifetime = 90 * 24 * time.Hour
+	// maxClockSkew lets in clients whose clocks are behind.
+	maxClockSkew = 24 * time.Hour
+)
+
+// ownCA is a broker's own certificate authority. Nodes pin it, so it is never
+// replaced; the server certificate lives in memory and is issued again as it ages.
+type ownCA struct {
+	ca         tls.Certificate
+	publicHost string
+
+	mu   sync.Mutex
+	leaf *tls.Certificate
+}
+
+func openOwnCA(dataDir, publicHost string) (*ownCA, error) {
+	dir := filepath.Join(dataDir, "tls")
+	certPath, keyPath := filepath.Join(dir, "ca.pem"), filepath.Join(dir, "ca.key")
+	if _, err := os.Stat(certPath); errors.Is(err, fs.ErrNotExist) {
+		if err := createCA(certPath, keyPath); err != nil {
+			return nil, fmt.Errorf("cannot create the broker's CA: %w", err)
+		}
+	}
+	ca, err := tls.LoadX509KeyPair(certPath, keyPath)
+	if err != nil {
+		return nil, fmt.Errorf("cannot load the broker's CA; restore %s from a backup, or remove it and pair every "+
+			"node again: %w", dir, err)
+	}
+	return &ownCA{ca: ca, publicHost: publicHost}, nil
+}
+
+// createCA writes the certificate last: until then a crash leaves nothing pinned.
+func createCA(certPath, keyPath string) error {
+	ca, err := issue(&x509.Certificate{
+		Subject: pkix.Name{CommonName: "Nexusd CA " + rand.Text()[:8]}, NotAfter: time.Now().Add(caLifetime),
+		IsCA: true, BasicConstraintsValid: true, MaxPathLenZero: true, KeyUsage: x509.KeyUsageCertSign,
+	}, nil)
+	if err != nil {
+		return err
+	}
+	key, err := x509.MarshalPKCS8PrivateKey(ca.PrivateKey)
+	if err := cmp.Or(err, os.MkdirAll(filepath.Dir(keyPath), 0o700)); err != nil {
+		return err
+	}
+	keyPEM := pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key})
+	if err := atomicfile.WriteFile(keyPath, keyPEM, 0o600); err != nil {
+		return err
+	}
+	return atomicfile.WriteFile(certPath, encodeCertificate(ca.Leaf), 0o644)
+}
+
+func encodeCertificate(certificate *x509.Certificate) []byte {
+	return pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: certificate.Raw})
+}
+
+// issue signs template for a new key. With no issuer, that key signs.
+func issue(template *x509.Certificate, issuer *tls.Certificate) (*tls.Certificate, error) {
+	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	if err != nil {
+		return nil, err
+	}
+	if issuer == nil {
+		issuer = &tls.Certificate{Leaf: template, PrivateKey: key}
+	}
+	template.NotBefore = time.Now().Add(-maxClockSkew)
+	der, err := x509.CreateCertificate(rand.Reader, template, issuer.Leaf, key.Public(), issuer.PrivateKey)
+	if err != nil {
+		return nil, err
+	}
+	leaf, err := x509.ParseCertificate(der)
+	// The chain includes the CA, which a pairing node knows only by its pin.
+	return &tls.Certificate{Certificate: append([][]byte{der}, issuer.Certificate...), PrivateKey: key, Leaf: leaf}, err
+}
+
+func (o *ownCA) certificate(*tls.ClientHelloInfo) (_ *tls.Certificate, err error) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if o.leaf != nil && time.Until(o.leaf.Leaf.NotAfter) > leafLifetime/3 {
+		return o.leaf, nil
+	}
+	template := &x509.Certificate{
+		Subject: pkix.Name{CommonName: "nexusd"}, NotAfter: time.Now().Add(leafLifetime),
+		KeyUsage: x509.KeyUsageDigitalSignature, ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth},
+		DNSNames: []string{"localhost"}, IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1), net.IPv6loopback},
+	}
+	if address := net.ParseIP(o.publicHost); address != nil {
+		template.IPAddresses = append(template.IPAddresses, address)
+	} else {
+		template.DNSNames = append(template.DNSNames, o.publicHost)
+	}
+	o.leaf, err = issue(template, &o.ca)
+	return o.leaf, err
+}
+
+// startACME obtains and renews the certificate of a Domain in the background, until Close. It sets every field that
+// certmagic would otherwise take from its globals.
+func (e *Edge) startACME(dataDir string, log zerolog.Logger) error {
+	s := e.settings
+	logger := zap.New(zapBridge{log.With().Str("from", "acme").Logger()})
+	template := certmagic.ACMEIssuer{
+		CA: cmp.Or(s.ACMECA, certmagic.LetsEncryptProductionCA), Email: s.ACMEEmail, Agreed: true, Logger: logger,
+		// Finding these ports taken, certmagic leaves the challenges to our listeners.
+		AltHTTPPort: port(e.Redirects), AltTLSALPNPort: port(e.Listener),
+	}
+	template.ListenHost, _, _ = net.SplitHostPort(s.Listen)
+	if template.CA == certmagic.LetsEncryptProductionCA && net.ParseIP(s.Domain) != nil {
+		template.Profile = "shortlived" // its only profile for addresses
+	}
+	if s.ACMECARoot != "" {
+		roots, err := os.ReadFile(s.ACMECARoot)
+		if err != nil {
+			return fmt.Errorf("--acme-ca-root: %w", err)
+		}
+		template.TrustedRoots = x509.NewCertPool()
+		if !template.TrustedRoots.AppendCertsFromPEM(roots) {
+			return fmt.Errorf("--acme-ca-root: %s holds no PEM certificate", s.ACMECARoot)
+		}
+	}
+
+	var config *certmagic.Config
+	e.acmeCache = certmagic.NewCache(certmagic.CacheOptions{
+		Logger: logger, GetConfigForCert: func(certmagic.Certificate) (*certmagic.Config, error) { return config, nil },
+	})
+	config = certmagic.New(e.acmeCache, certmagic.Config{
+		Storage: &certmagic.FileStorage{Path: filepath.Join(dataDir, "acme")}, Logger: logger,
+		DefaultServerName: s.Domain, FallbackServerName: s.Domain,
+		OnEvent: func(_ context.Context, event string, data map[string]any) error {
+			if event == "cert_failed" || event == "cert_obtained" {
+				problem, _ := data["error"].(error)
+				e.renewal.Store(&problem)
+			}
+			return nil
+		},
+	})
+	issuer := certmagic.NewACMEIssuer(config, template)
+	config.Issuers = []certmagic.Issuer{issuer}
+
+	e.TLS.GetCertificate = config.GetCertificate
+	e.TLS.NextProtos = append(e.TLS.NextProtos, config.TLSConfig().NextProtos...)
+	e.Redirect = issuer.HTTPChallengeHandler(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		target := *s.public
+		target.Path, target.RawPath, target.RawQuery = r.URL.Path, r.URL.RawPath, r.URL.RawQuery
+		http.Redirect(w, r, target.String(), http.StatusPermanentRedirect)
+	}))
+
+	var ctx context.Context
+	ctx, e.stopACME = context.WithCancel(context.Background())
+	if err := config.ManageAsync(ctx, []string{s.Domain}); err != nil {
+		return fmt.Errorf("cannot manage a certificate for %s: %w", s.Domain, err)
+	}
+	return nil
+}
+
+// zapBridge sends certmagic's log to ours.
+type zapBridge struct{ log zerolog.Logger }
+
+func (zapBridge) Enabled(level zapcore.Level) bool { return level >= zapcore.InfoLevel }
+
+func (b zapBridge) With(fields []zapcore.Field) zapcore.Core {
+	return zapBridge{b.log.With().Fields(fieldMap(fields)).Logger()}
+}
+
+func (b zapBridge) Check(entry zapcore.Entry, checked *zapcore.CheckedEntry) *zapcore.CheckedEntry {
+	if b.Enabled(entry.Level) {
+		return checked.AddCore(entry, b)
+	}
+	return checked
+}
+
+func (b zapBridge) Write(entry zapcore.Entry, fields []zapcore.Field) error {
+	level := zerolog.InfoLevel + zerolog.Level(min(entry.Level, zapcore.ErrorLevel)-zapcore.InfoLevel)
+	b.log.WithLevel(level).Fields(fieldMap(fields)).Msg(entry.Message)
+	return nil
+}
+
+func (zapBridge) Sync() error { return nil }
+
+func fieldMap(fields []zapcore.Field) map[string]any {
+	encoder := zapcore.NewMapObjectEncoder()
+	for _, field := range fields {
+		field.AddTo(encoder)
+	}
+	return encoder.Fields
 }

@@ -2,8 +2,13 @@
 package storetest
 
 import (
+	"context"
 	"errors"
+	"fmt"
 	"path/filepath"
+	"strconv"
+	"strings"
+	"sync"
 	"testing"
 
 	badgerdb "github.com/dgraph-io/badger/v4"
@@ -50,4 +55,178 @@ func Transactions(dataDir string) (map[uint64]map[string][]byte, error) {
 		return err
 	})
 	return byVersion, errors.Join(err, db.Close())
+}
+
+// Run tests an implementation of store.Store. open returns an empty one.
+func Run(t *testing.T, open func(testing.TB) store.Store) {
+	for name, test := range map[string]func(*testing.T, store.Store){
+		"scans keep to their prefix, in byte order": testScan,
+		"a failed update leaves no trace":           testFailedUpdate,
+		"a cancelled context stops reads":           testCancelledRead,
+		"a view is a snapshot":                      testSnapshot,
+		"concurrent updates are serialized":         testCommitOrder,
+		"a watch reports sets and deletes":          testWatch,
+		"a watcher that falls behind is dropped":    testSlowWatcher,
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			test(t, open(t))
+		})
+	}
+}
+
+// set gives each key its own name, in capitals, as its value.
+func set(t *testing.T, s store.Store, keys ...string) {
+	t.Helper()
+	check(t, s.Update(t.Context(), func(tx store.Tx) (err error) {
+		for _, key := range keys {
+			err = errors.Join(err, tx.Set(key, []byte(strings.ToUpper(key))))
+		}
+		return err
+	}))
+}
+
+func expect(t *testing.T, got any, want string) {
+	t.Helper()
+	if fmt.Sprint(got) != want {
+		t.Errorf("got %v, want %s", got, want)
+	}
+}
+
+func testScan(t *testing.T, s store.Store) {
+	set(t, s, "a", "a/b", "a/Z", "a/é", "a/c", "a0")
+	const limit = 3
+	for _, c := range []struct {
+		after string
+		order store.Order
+		want  string
+	}{
+		{"", store.Ascending, "[a/Z a/b a/c]"},
+		{"", store.Descending, "[a/é a/c a/b]"},
+		{"a/b", store.Ascending, "[a/c a/é]"},
+		{"a/bb", store.Descending, "[a/b a/Z]"},
+		{"0", store.Ascending, "[a/Z a/b a/c]"},
+		{"z", store.Descending, "[a/é a/c a/b]"},
+		{"z", store.Ascending, "[]"},
+	} {
+		var keys, withValues []string
+		check(t, s.View(t.Context(), func(tx store.Tx) error {
+			check(t, tx.ScanKeys("a/", c.after, c.order, func(key string) (bool, error) {
+				keys = append(keys, key)
+				return len(keys) < limit, nil
+			}))
+			return tx.Scan("a/", c.after, c.order, func(key string, value []byte) (bool, error) {
+				expect(t, string(value), strings.ToUpper(key))
+				withValues = append(withValues, key)
+				return len(withValues) < limit, nil
+			})
+		}))
+		expect(t, keys, c.want)
+		expect(t, withValues, c.want)
+	}
+}
+
+func testFailedUpdate(t *testing.T, s store.Store) {
+	changes := s.Watch(t.Context(), "")
+	refused := errors.New("refused")
+	err := s.Update(t.Context(), func(tx store.Tx) error { return errors.Join(store.SetJSON(tx, "k", 1), refused) })
+	if !errors.Is(err, refused) {
+		t.Errorf("a refused update returned %v", err)
+	}
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	err = s.Update(ctx, func(tx store.Tx) error {
+		defer cancel()
+		return store.SetJSON(tx, "k", 2)
+	})
+	if !errors.Is(err, context.Canceled) {
+		t.Errorf("a cancelled update returned %v", err)
+	}
+	if value, err := store.ReadJSON[int](t.Context(), s, "k"); !errors.Is(err, store.ErrNotFound) {
+		t.Errorf("the key has %d: %v", value, err)
+	}
+	set(t, s, "next")
+	expect(t, <-changes, "[next]")
+}
+
+func testCancelledRead(t *testing.T, s store.Store) {
+	set(t, s, "a", "b")
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	during := s.Dump(ctx, func() error { return nil }, func(key string, _ []byte) error {
+		expect(t, key, "a")
+		cancel()
+		return nil
+	})
+	before := s.View(ctx, func(store.Tx) error { return nil })
+	if !errors.Is(during, context.Canceled) || !errors.Is(before, context.Canceled) {
+		t.Errorf("got %v and %v", during, before)
+	}
+}
+
+func testSnapshot(t *testing.T, s store.Store) {
+	check(t, s.View(t.Context(), func(tx store.Tx) error {
+		for range 2 {
+			if value, err := tx.Get("k"); !errors.Is(err, store.ErrNotFound) {
+				t.Errorf("the view sees %q: %v", value, err)
+			}
+			set(t, s, "k")
+		}
+		return nil
+	}))
+}
+
+// Each update writes a key named after the count that it read, which shows the order of the commits.
+func testCommitOrder(t *testing.T, s store.Store) {
+	const rounds = 10
+	changes := s.Watch(t.Context(), "n/")
+	increment := func(tx store.Tx) error {
+		count, _ := store.GetJSON[int](tx, "count") // missing at first
+		return errors.Join(store.SetJSON(tx, "count", count+1), tx.Set("n/"+strconv.Itoa(count), nil))
+	}
+	errs := make([]error, 8)
+	for range rounds {
+		var writers sync.WaitGroup
+		for i := range errs {
+			writers.Go(func() { errs[i] = s.Update(t.Context(), increment) })
+		}
+		writers.Wait()
+		check(t, errs...)
+	}
+	for n := range rounds * len(errs) {
+		expect(t, <-changes, fmt.Sprintf("[n/%d]", n))
+	}
+	count, err := store.ReadJSON[int](t.Context(), s, "count")
+	check(t, err)
+	expect(t, count, strconv.Itoa(rounds*len(errs)))
+}
+
+func testWatch(t *testing.T, s store.Store) {
+	set(t, s, "a/old")
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	changes := s.Watch(ctx, "a/")
+	set(t, s, "b/1")
+	set(t, s, "a/1", "b/2", "a/2")
+	check(t, s.Update(ctx, func(tx store.Tx) error { return errors.Join(tx.Delete("a/old"), tx.Attach("a/3", nil)) }))
+	expect(t, <-changes, "[a/1 a/2]")
+	expect(t, <-changes, "[a/old a/3]")
+	cancel()
+	if keys, open := <-changes; open {
+		t.Errorf("got %v after the end", keys)
+	}
+}
+
+func testSlowWatcher(t *testing.T, s store.Store) {
+	slow, quick := s.Watch(t.Context(), ""), s.Watch(t.Context(), "")
+	for n := range cap(slow) + 2 {
+		set(t, s, strconv.Itoa(n))
+		expect(t, <-quick, fmt.Sprintf("[%d]", n))
+	}
+	seen := 0
+	for keys := range slow { // it ends without a gap
+		expect(t, keys, fmt.Sprintf("[%d]", seen))
+		seen++
+	}
+	expect(t, seen, strconv.Itoa(cap(slow)))
 }
