@@ -95,7 +95,7 @@ func FitsNode(answer any) bool {
 	return len(body) < maxCallbackAnswer
 }
 
-// CutForNode returns answer(n) for the largest n, up to most, that FitsNode.
+// CutForNode returns answer(n) for the largest n, up to limit, that FitsNode.
 func CutForNode(limit int, answer func(n int) any) any {
 	if whole := answer(limit); FitsNode(whole) {
 		return whole

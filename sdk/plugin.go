@@ -62,7 +62,7 @@ type Uses struct {
 // letters, digits and hyphens.
 func New(name string) *Plugin {
 	return &Plugin{
-		manifest: &pb.Manifest{Name: name}, routes: http.NewServeMux(),
+		manifest: &pb.Manifest{Name: name}, routes: http.NewServeMux(), configure: func([]byte) error { return nil },
 		tools: map[string]*tool{}, methods: map[string]func(context.Context, []byte) (any, error){},
 	}
 }

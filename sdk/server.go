@@ -60,11 +60,9 @@ func (s *server) serve(ctx context.Context, c call, handler func(context.Context
 	return nil
 }
 
-func (s *server) serveJSON(
-	ctx context.Context, caller *pb.Caller, handler func(context.Context) (any, error),
-) (*pb.Json, error) {
+func (s *server) serveJSON(ctx context.Context, c call, handler func(context.Context) (any, error)) (*pb.Json, error) {
 	answer := &pb.Json{}
-	return answer, s.serve(ctx, call{caller: caller}, func(ctx context.Context) error {
+	return answer, s.serve(ctx, c, func(ctx context.Context) error {
 		value, err := handler(ctx)
 		if err == nil {
 			answer.ValueJson, err = marshal(value)
@@ -80,8 +78,10 @@ func (s *server) Describe(context.Context, *pb.Empty) (*pb.Manifest, error) {
 // Manifest returns what the plugin tells a host of itself.
 func (p *Plugin) Manifest() *pb.Manifest {
 	manifest := proto.CloneOf(p.manifest)
-	manifest.Version, manifest.Description = p.Version, p.Description
-	manifest.SharesContext, manifest.StorageFormat = p.SharedContext != nil, uint32(len(p.Migrations))
+	manifest.Version = p.Version
+	manifest.Description = p.Description
+	manifest.SharesContext = p.SharedContext != nil
+	manifest.StorageFormat = uint32(len(p.Migrations))
 	manifest.Uses = &pb.Uses{Tools: p.Uses.Tools, Plugins: p.Uses.Plugins, NodeRequests: p.Uses.NodeRequests}
 	return manifest
 }
@@ -112,9 +112,6 @@ func (s *server) Run(ctx context.Context, caller *pb.Caller) (*pb.Empty, error) 
 }
 
 func (s *server) Configure(ctx context.Context, settings *pb.Json) (*pb.Empty, error) {
-	if s.plugin.configure == nil {
-		return &pb.Empty{}, nil
-	}
 	return &pb.Empty{}, s.serve(ctx, call{}, func(context.Context) error {
 		return s.plugin.configure(settings.GetValueJson())
 	})
@@ -142,13 +139,8 @@ func (s *server) CallTool(request *pb.ToolCall, stream grpc.ServerStreamingServe
 			_ = send(&pb.ToolEvent{Event: &pb.ToolEvent_ProgressJson{ProgressJson: params}}, false)
 		}
 	}
-	return s.serve(stream.Context(), c, func(ctx context.Context) error {
-		tool := s.plugin.tools[request.GetTool()]
-		release, err := tool.limiter.acquire(ctx)
-		if err != nil {
-			return err
-		}
-		defer release()
+	tool := s.plugin.tools[request.GetTool()]
+	answer := func(ctx context.Context) error {
 		result, err := tool.run(ctx, request.GetArgumentsJson())
 		if err != nil {
 			return err
@@ -164,7 +156,8 @@ func (s *server) CallTool(request *pb.ToolCall, stream grpc.ServerStreamingServe
 		// Send only queues, but a second Send waits for the queue. So the call holds its slot
 		// until its result has been sent.
 		return stream.Send(&pb.ToolEvent{})
-	})
+	}
+	return s.serve(stream.Context(), c, func(ctx context.Context) error { return tool.limiter.do(ctx, answer) })
 }
 
 func (s *server) Inspect(ctx context.Context, request *pb.ToolCall) (*pb.Inspection, error) {
@@ -176,11 +169,11 @@ func (s *server) Inspect(ctx context.Context, request *pb.ToolCall) (*pb.Inspect
 }
 
 func (s *server) SharedContext(ctx context.Context, caller *pb.Caller) (*pb.Json, error) {
-	return s.serveJSON(ctx, caller, s.plugin.SharedContext)
+	return s.serveJSON(ctx, call{caller: caller}, s.plugin.SharedContext)
 }
 
 func (s *server) Invoke(ctx context.Context, request *pb.Invocation) (*pb.Json, error) {
-	return s.serveJSON(ctx, request.GetCaller(), func(ctx context.Context) (any, error) {
+	return s.serveJSON(ctx, call{caller: request.GetCaller()}, func(ctx context.Context) (any, error) {
 		return s.plugin.methods[request.GetMethod()](ctx, request.GetInputJson())
 	})
 }

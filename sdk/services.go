@@ -40,10 +40,8 @@ func Nodes(ctx context.Context) ([]Node, error) {
 	return nodes, protocol.Decode(ctx, err)
 }
 
-// roundTrip sends in as JSON, and reads the answer into out unless that is nil.
-func roundTrip(
-	ctx context.Context, in, out any, send func(host pb.HostClient, handle uint64, in []byte) (*pb.Json, error),
-) error {
+// roundTrip sends in as JSON, under the caller's handle, and reads the answer into out unless that is nil.
+func roundTrip(ctx context.Context, in, out any, send func(pb.HostClient, uint64, []byte) (*pb.Json, error)) error {
 	encoded, err := marshal(in)
 	if err != nil {
 		return err

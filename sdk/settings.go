@@ -81,16 +81,13 @@ func AddSettings[T any](p *Plugin, defaults T) *Settings[T] {
 	}
 	p.configure = func(changed []byte) error {
 		next, err := settings.decode(changed)
-		if err != nil {
-			return err
+		if err == nil && settings.Apply != nil {
+			err = settings.Apply(next)
 		}
-		if settings.Apply != nil {
-			if err := settings.Apply(next); err != nil {
-				return err
-			}
+		if err == nil {
+			settings.current.Store(&next)
 		}
-		settings.current.Store(&next)
-		return nil
+		return err
 	}
 	return settings
 }

@@ -194,21 +194,19 @@ func newCallLimiter(atOnce int) *callLimiter {
 	return &callLimiter{all: semaphore.NewWeighted(int64(atOnce)), perCaller: max(atOnce-1, 1)}
 }
 
-// acquire waits for a slot.
-func (p *callLimiter) acquire(ctx context.Context) (release func(), err error) {
-	if p == nil {
-		return func() {}, nil
+// do runs work once there is a slot for it.
+func (l *callLimiter) do(ctx context.Context, work func(context.Context) error) error {
+	if l == nil {
+		return work(ctx)
 	}
-	releaseOwn, err := p.own.Acquire(ctx, CallerOf(ctx).ID, p.perCaller)
+	release, err := l.own.Acquire(ctx, CallerOf(ctx).ID, l.perCaller)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	if err := p.all.Acquire(ctx, 1); err != nil {
-		releaseOwn()
-		return nil, err
+	defer release()
+	if err := l.all.Acquire(ctx, 1); err != nil {
+		return err
 	}
-	return func() {
-		p.all.Release(1)
-		releaseOwn()
-	}, nil
+	defer l.all.Release(1)
+	return work(ctx)
 }

@@ -70,8 +70,6 @@ func (m Markdown) converter() goldmark.Markdown {
 	return converter
 }
 
-const typicalTarget = 100 // bytes
-
 // sanitizer adapts a document to the console: safe links, no images, and lower headings.
 type sanitizer Markdown
 
@@ -83,6 +81,7 @@ func (t sanitizer) Transform(document *ast.Document, reader text.Reader, _ parse
 		}
 		return ast.WalkContinue, nil
 	})
+	const typicalTarget = 100          // bytes
 	budget := 2 * len(reader.Source()) // for targets: references can repeat a long one without end
 	withinBudget := func(destination []byte) []byte {
 		budget -= max(len(destination)-typicalTarget, 0)

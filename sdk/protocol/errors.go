@@ -1,6 +1,7 @@
 package protocol
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"regexp"
@@ -29,11 +30,8 @@ func Encode(err error) error {
 		return err
 	}
 	plain := status.New(codes.Unknown, "")
-	detailed, err := plain.WithDetails(&pb.Error{Code: string(coded.Code), Message: clip(coded.Message)})
-	if err != nil {
-		return plain.Err()
-	}
-	return detailed.Err()
+	detailed, _ := plain.WithDetails(&pb.Error{Code: string(coded.Code), Message: clip(coded.Message)})
+	return cmp.Or(detailed, plain).Err() // a code that is not UTF-8 cannot be a detail
 }
 
 // Decode returns the coded error for a failed gRPC call, or ctx's cause if ctx has ended.

@@ -44,10 +44,10 @@ type fakeBroker struct {
 	kv     hostcore.KV
 }
 
-func (w fakeBroker) fleet() []Node {
-	w.host.mu.Lock()
-	defer w.host.mu.Unlock()
-	return w.host.nodes
+func (b fakeBroker) fleet() []Node {
+	b.host.mu.Lock()
+	defer b.host.mu.Unlock()
+	return b.host.nodes
 }
 
 func (n Node) usable(caller hostcore.Caller) []string {
@@ -56,15 +56,15 @@ func (n Node) usable(caller hostcore.Caller) []string {
 	})
 }
 
-func (w fakeBroker) Nodes(caller hostcore.Caller) (nodes []*pb.Node) {
-	for _, n := range w.fleet() {
+func (b fakeBroker) Nodes(caller hostcore.Caller) (nodes []*pb.Node) {
+	for _, n := range b.fleet() {
 		nodes = append(nodes, &pb.Node{Id: "node_" + n.Name, Name: n.Name, Online: !n.Offline, Tools: n.usable(caller)})
 	}
 	return nodes
 }
 
-func (w fakeBroker) findNode(idOrName string) (Node, error) {
-	for _, n := range w.fleet() {
+func (b fakeBroker) findNode(idOrName string) (Node, error) {
+	for _, n := range b.fleet() {
 		switch {
 		case idOrName != "node_"+n.Name && !strings.EqualFold(idOrName, n.Name):
 		case n.Offline:
@@ -76,20 +76,18 @@ func (w fakeBroker) findNode(idOrName string) (Node, error) {
 	return Node{}, fault.New(fault.UnknownNode, "There is no node %q.", idOrName)
 }
 
-func (w fakeBroker) CallTool(
-	ctx context.Context, caller hostcore.Caller, tool string, arguments []byte,
-) ([]byte, error) {
-	if !slices.ContainsFunc(w.fleet(), func(n Node) bool { return slices.Contains(n.usable(caller), tool) }) {
-		return w.host.callPlugin(ctx, caller, func(t *pb.Tool) bool {
+func (b fakeBroker) CallTool(ctx context.Context, caller hostcore.Caller, tool string, args []byte) ([]byte, error) {
+	if !slices.ContainsFunc(b.fleet(), func(n Node) bool { return slices.Contains(n.usable(caller), tool) }) {
+		return b.host.callPlugin(ctx, caller, func(t *pb.Tool) bool {
 			return t.GetName() == tool && t.GetEndpoint() == ""
-		}, arguments, nil)
+		}, args, nil)
 	}
 	var members map[string]json.RawMessage
 	var nodeID string
-	if json.Unmarshal(arguments, &members) != nil || json.Unmarshal(members["node_id"], &nodeID) != nil {
+	if json.Unmarshal(args, &members) != nil || json.Unmarshal(members["node_id"], &nodeID) != nil {
 		return nil, fault.New(fault.InvalidArgument, "%s needs a node_id, as a string.", tool)
 	}
-	node, err := w.findNode(nodeID)
+	node, err := b.findNode(nodeID)
 	if err != nil {
 		return nil, err
 	}
@@ -97,17 +95,17 @@ func (w fakeBroker) CallTool(
 		return nil, fault.New(fault.NotFound, "The node %q does not have %s.", node.Name, tool)
 	}
 	delete(members, "node_id")
-	if arguments, err = json.Marshal(members); err != nil {
+	if args, err = json.Marshal(members); err != nil {
 		return nil, err
 	}
-	return json.Marshal(node.Tools[tool].Run(ctx, arguments))
+	return json.Marshal(node.Tools[tool].Run(ctx, args))
 }
 
-func (w fakeBroker) RequestNode(_ context.Context, caller hostcore.Caller, request *pb.NodeRequest) ([]byte, error) {
+func (b fakeBroker) RequestNode(_ context.Context, caller hostcore.Caller, request *pb.NodeRequest) ([]byte, error) {
 	if caller.ReadOnly {
 		return nil, fault.New(fault.Forbidden, "A token that is narrowed to reading makes no node requests.")
 	}
-	node, err := w.findNode(request.GetNode())
+	node, err := b.findNode(request.GetNode())
 	if err != nil {
 		return nil, err
 	}
@@ -121,23 +119,21 @@ func (w fakeBroker) RequestNode(_ context.Context, caller hostcore.Caller, reque
 	return json.Marshal(answer)
 }
 
-func (w fakeBroker) Invoke(
-	ctx context.Context, caller hostcore.Caller, plugin, method string, input []byte,
-) ([]byte, error) {
-	if p := w.host.find(plugin); p != nil {
-		return p.Invoke(ctx, caller, method, input)
+func (b fakeBroker) Invoke(ctx context.Context, c hostcore.Caller, plugin, method string, in []byte) ([]byte, error) {
+	if p := b.host.find(plugin); p != nil {
+		return p.Invoke(ctx, c, method, in)
 	}
 	return nil, fault.New(fault.PluginUnavailable, "The plugin %s is not installed.", plugin)
 }
 
-func (w fakeBroker) Audit(_ hostcore.Caller, action, subject string, change func(hostcore.Tx) error) error {
+func (b fakeBroker) Audit(_ hostcore.Caller, action, subject string, change func(hostcore.Tx) error) error {
 	if change != nil {
-		if err := w.kv.Update(change); err != nil {
+		if err := b.kv.Update(change); err != nil {
 			return err
 		}
 	}
-	w.host.mu.Lock()
-	defer w.host.mu.Unlock()
-	w.host.audit = append(w.host.audit, w.plugin+"."+action+" "+subject)
+	b.host.mu.Lock()
+	defer b.host.mu.Unlock()
+	b.host.audit = append(b.host.audit, b.plugin+"."+action+" "+subject)
 	return nil
 }

@@ -44,9 +44,8 @@ func (h *Host) Call(caller Caller, tool string, arguments any) (sdk.Result, erro
 }
 
 // CallContext is Call with a context that can cancel it.
-func (h *Host) CallContext(
-	ctx context.Context, caller Caller, tool string, arguments any,
-) (result sdk.Result, err error) {
+func (h *Host) CallContext(ctx context.Context, caller Caller, tool string, arguments any) (sdk.Result, error) {
+	var result sdk.Result
 	encoded, err := json.Marshal(arguments)
 	if err != nil {
 		return result, err
@@ -70,10 +69,9 @@ func (h *Host) CallContext(
 		}
 	}
 	raw, err := h.callPlugin(ctx, known, func(t *pb.Tool) bool { return t.GetName() == tool }, encoded, progress)
-	if err != nil {
-		return result, err
+	if err == nil {
+		err = json.Unmarshal(raw, &result)
 	}
-	err = json.Unmarshal(raw, &result)
 	return result, err
 }
 
@@ -88,8 +86,6 @@ func (h *Host) credentialCaller(secret string) (hostcore.Caller, error) {
 	return hostcore.Caller{}, fault.New(fault.Unauthorized, "No plugin has issued this credential.")
 }
 
-var errUnknownTool = fault.New(fault.UnknownTool, "There is no tool of that name.")
-
 func (h *Host) callPlugin(
 	ctx context.Context, caller hostcore.Caller, wanted func(*pb.Tool) bool, arguments []byte, progress func([]byte),
 ) ([]byte, error) {
@@ -101,7 +97,7 @@ func (h *Host) callPlugin(
 			return p.CallTool(ctx, caller, p.GetTools()[i].GetName(), arguments, progress)
 		}
 	}
-	return nil, errUnknownTool
+	return nil, fault.New(fault.UnknownTool, "There is no tool of that name.")
 }
 
 func (h *Host) mustFind(plugin string) *installed {

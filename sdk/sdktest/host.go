@@ -131,7 +131,9 @@ func (h *Host) Install(plugin *sdk.Plugin) (err error) {
 		return err
 	}
 	old := h.find(declaration.GetName())
-	if p.state, err = h.stateFor(declaration.GetName(), old); err != nil {
+	if old != nil {
+		p.state = old.state
+	} else if p.state, err = h.newState(declaration.GetName()); err != nil {
 		return err
 	}
 	p.Instance = hostcore.NewInstance(p.state, declaration, toPlugin)
@@ -155,16 +157,12 @@ func (h *Host) Install(plugin *sdk.Plugin) (err error) {
 	return nil
 }
 
-func (h *Host) stateFor(name string, old *installed) (*hostcore.State, error) {
-	if old != nil {
-		return old.state, nil
-	}
+func (h *Host) newState(name string) (*hostcore.State, error) {
 	kv := &memory{values: map[string][]byte{}}
 	return hostcore.OpenState(hostcore.StateOptions{
 		Name: name, KV: kv, Broker: fakeBroker{h, name, kv}, Key: make([]byte, 32),
-		Quota: cmp.Or(h.Quota, defaultQuota),
-		Self:  hostcore.Caller{Kind: protocol.Plugin, ID: "plugin_" + name, Name: name}, CacheDir: h.t.TempDir(),
-		PublicURL: h.URL,
+		Quota: cmp.Or(h.Quota, defaultQuota), CacheDir: h.t.TempDir(), PublicURL: h.URL,
+		Self: hostcore.Caller{Kind: protocol.Plugin, ID: "plugin_" + name, Name: name},
 	})
 }
 

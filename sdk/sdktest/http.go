@@ -69,8 +69,7 @@ func (h *Host) CallBack(request, body string, permissions ...string) (status int
 	header := http.Header{"Authorization": {"Bearer " + NodeToken("dock", permissions...)}}
 	// RoundTrip, because a node follows no redirect.
 	//nolint:bodyclose // send closes it
-	resp, answer := h.send(http.DefaultTransport.RoundTrip, method, target, header,
-		body)
+	resp, answer := h.send(http.DefaultTransport.RoundTrip, method, target, header, body)
 	return resp.StatusCode, answer
 }
 

@@ -13,57 +13,46 @@ import (
 // memory is a hostcore.KV that lasts as long as its test.
 type memory struct {
 	mu     sync.RWMutex
-	values map[string][]byte
+	values transaction
 	uses   atomic.Int64
 }
 
-// transaction sees its own changes, in which nil is a deletion.
-type transaction struct {
-	values, changes map[string][]byte
-}
+// transaction is the values as one View or Update sees them.
+type transaction map[string][]byte
 
 func (m *memory) View(read func(hostcore.Tx) error) error {
 	m.uses.Add(1)
 	m.mu.RLock()
 	defer m.mu.RUnlock()
-	return read(transaction{values: m.values})
+	return read(m.values)
 }
 
 func (m *memory) Update(change func(hostcore.Tx) error) error {
 	m.uses.Add(1)
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	tx := transaction{m.values, map[string][]byte{}}
+	tx := maps.Clone(m.values) // so that a failure leaves nothing behind
 	if err := change(tx); err != nil {
 		return err
 	}
-	for key, value := range tx.changes {
-		m.values[key] = value
-		if value == nil {
-			delete(m.values, key)
-		}
-	}
+	m.values = tx
 	return nil
 }
 
-func (tx transaction) Get(key string) ([]byte, error) {
-	value, changed := tx.changes[key]
-	if !changed {
-		value = tx.values[key]
-	}
-	return slices.Clone(value), nil
-}
+func (tx transaction) Get(key string) ([]byte, error) { return slices.Clone(tx[key]), nil }
 
 func (tx transaction) Set(key string, value []byte) error {
-	tx.changes[key] = value
+	tx[key] = value
 	return nil
 }
 
-func (tx transaction) Delete(key string) error { return tx.Set(key, nil) }
+func (tx transaction) Delete(key string) error {
+	delete(tx, key)
+	return nil
+}
 
-// Scan is never used after a change in the same transaction.
 func (tx transaction) Scan(prefix, after string, reverse bool, visit func(string) (bool, error)) error {
-	keys := slices.DeleteFunc(slices.Collect(maps.Keys(tx.values)), func(key string) bool {
+	keys := slices.DeleteFunc(slices.Collect(maps.Keys(tx)), func(key string) bool {
 		passed := after != "" && (key == after || key < after != reverse)
 		return passed || !strings.HasPrefix(key, prefix)
 	})
