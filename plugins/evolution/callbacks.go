@@ -16,7 +16,14 @@ import (
 	"github.com/nexusd/nexusd/sdk"
 )
 
-const maxCallback = 2 << 20
+const (
+	callbackRoute = "POST /internal/recall/lifecycle/"
+	maxCallback   = 2 << 20
+	// The limits of one node's requests.
+	perSecond      = 10
+	burst          = 200
+	maxOpenPerNode = 32
+)
 
 // callbackStatuses is complete: any other code is a 500.
 var callbackStatuses = map[string]int{
@@ -32,33 +39,20 @@ var callbackStatuses = map[string]int{
 	sdk.DiskFull:                http.StatusInsufficientStorage,
 }
 
-func addCallbacks(p *sdk.Plugin) {
-	limiters := &nodeLimiters{}
-	p.Handle("POST /internal/recall/lifecycle/query", callback(limiters, lifecycle.Find), sdk.AgentDockNodes, sdk.Owner)
-	p.Handle("POST /internal/recall/lifecycle/transition", callback(limiters, lifecycle.Transition), sdk.AgentDockNodes,
-		sdk.Owner)
-}
-
 // callback is sdk.JSON with flat errors: older nodes see a code only at the top level.
 func callback[In, Out any](limiters *nodeLimiters, handler func(context.Context, In) (Out, error)) http.Handler {
-	serve := func(w http.ResponseWriter, r *http.Request) (any, error) {
-		release, err := limiters.acquire(r.Context())
-		if err != nil {
-			return nil, err
-		}
-		defer release()
-		var in In
-		err = json.NewDecoder(http.MaxBytesReader(w, r.Body, maxCallback)).Decode(&in)
-		if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
-			return nil, sdk.Errorf(sdk.TooLarge, "A request may take %d MiB.", maxCallback>>20)
-		} else if err != nil {
-			return nil, sdk.Invalidf(
-				"The request's JSON is not what this route takes: %.200s.", strings.TrimPrefix(err.Error(), "json: "))
-		}
-		return handler(r.Context(), in)
-	}
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		answer, err := serve(w, r)
+		answer, err := limiters.serve(r.Context(), func() (any, error) {
+			var in In
+			err := json.NewDecoder(http.MaxBytesReader(w, r.Body, maxCallback)).Decode(&in)
+			if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
+				return nil, sdk.Errorf(sdk.TooLarge, "A request may take %d MiB.", maxCallback>>20)
+			} else if err != nil {
+				return nil, sdk.Invalidf("The request's JSON is not what this route takes: %.200s.",
+					strings.TrimPrefix(err.Error(), "json: "))
+			}
+			return handler(r.Context(), in)
+		})
 		w.Header().Set("Content-Type", "application/json")
 		if err != nil {
 			w.WriteHeader(cmp.Or(callbackStatuses[sdk.Code(err)], http.StatusInternalServerError))
@@ -67,12 +61,6 @@ func callback[In, Out any](limiters *nodeLimiters, handler func(context.Context,
 		_ = json.NewEncoder(w).Encode(answer) // the node has left
 	})
 }
-
-const (
-	perSecond      = 10
-	burst          = 200
-	maxOpenPerNode = 32
-)
 
 // nodeLimiters keep one node from monopolising the store. Only paired nodes get one, which bounds their number.
 type nodeLimiters struct{ byNode sync.Map }
@@ -86,26 +74,23 @@ func newNodeLimiter(limiter *rate.Limiter) *nodeLimiter {
 	return &nodeLimiter{limiter, semaphore.NewWeighted(maxOpenPerNode), semaphore.NewWeighted(1)}
 }
 
-var errBusy = sdk.Errorf(sdk.RateLimited,
-	"A node may make %d Evolution requests a second, and have %d open. Try again shortly.", perSecond, maxOpenPerNode)
-
-// acquire waits until the calling node's earlier requests have ended.
-func (l *nodeLimiters) acquire(ctx context.Context) (release func(), err error) {
+// serve runs handler once the calling node's earlier requests have ended.
+func (l *nodeLimiters) serve(ctx context.Context, handler func() (any, error)) (any, error) {
 	caller := sdk.CallerOf(ctx)
 	if caller.Kind != sdk.NodeCaller {
-		return func() {}, nil
+		return handler()
 	}
 	stored, _ := l.byNode.LoadOrStore(caller.ID, newNodeLimiter(rate.NewLimiter(perSecond, burst)))
 	own := stored.(*nodeLimiter)
 	if !own.rate.Allow() || !own.open.TryAcquire(1) {
-		return nil, errBusy
+		return nil, sdk.Errorf(sdk.RateLimited,
+			"A node may make %d Evolution requests a second, and have %d open. Try again shortly.",
+			perSecond, maxOpenPerNode)
 	}
+	defer own.open.Release(1)
 	if err := own.running.Acquire(ctx, 1); err != nil {
-		own.open.Release(1)
 		return nil, err
 	}
-	return func() {
-		own.running.Release(1)
-		own.open.Release(1)
-	}, nil
+	defer own.running.Release(1)
+	return handler()
 }

@@ -57,7 +57,9 @@ func New() *sdk.Plugin {
 	p := sdk.New("evolution")
 	p.Description = "The lessons that AgentDock nodes learn, and Stage 3, which proposes more."
 	p.Uses = sdk.Uses{Tools: stage3.Tools, NodeRequests: true}
-	addCallbacks(p)
+	limiters := &nodeLimiters{}
+	p.Handle(callbackRoute+"query", callback(limiters, lifecycle.Find), sdk.AgentDockNodes, sdk.Owner)
+	p.Handle(callbackRoute+"transition", callback(limiters, lifecycle.Transition), sdk.AgentDockNodes, sdk.Owner)
 	p.Handle("POST "+QueryPath, sdk.JSON(list), sdk.Owner)
 	p.Handle("GET "+RecordPath+"{id}", byID(lifecycle.Get), sdk.Owner)
 	p.Handle("DELETE "+RecordPath+"{id}", byID(remove), sdk.Owner)

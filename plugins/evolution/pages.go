@@ -20,6 +20,12 @@ import (
 const (
 	recordsPage = "/evolution/records"
 	stage3Page  = "/evolution/stage3"
+
+	recordsPerPage = 50
+	runsPerPage    = 10
+	// A filter offers this many values, of up to this many bytes.
+	maxChoices     = 200
+	maxChoiceBytes = 200
 )
 
 //go:embed pages
@@ -43,11 +49,8 @@ func addPages(p *sdk.Plugin, job *stage3.Job) {
 
 // clip is for lists, since a node may put 512 KiB into any one field.
 func clip(limit int, text string) string {
-	for at := range text {
-		limit--
-		if limit < 0 {
-			return text[:at] + "…"
-		}
+	if start := fmt.Sprintf("%.*s", limit, text); start != text {
+		return start + "…"
 	}
 	return text
 }
@@ -72,13 +75,6 @@ func badgeClass(state string) string {
 	}
 	return ""
 }
-
-const (
-	recordsPerPage = 50
-	// A filter offers this many values, of up to this many bytes.
-	maxChoices     = 200
-	maxChoiceBytes = 200
-)
 
 // filter is one field by which records can be selected.
 type filter struct {
@@ -167,19 +163,16 @@ func submitRemoval(w http.ResponseWriter, r *http.Request) error {
 	return page.Done(w, recordsPage, "The record is removed.")
 }
 
-const runsPerPage = 10
-
 type stage3Pages struct{ job *stage3.Job }
 
 func (s stage3Pages) show(w http.ResponseWriter, r *http.Request, problem error) error {
 	state := s.job.State() // first, so that a run which is over by it is over in the history too
 	history, err := s.job.History(r.Context(), struct{}{})
-	problem = cmp.Or(problem, err) // the settings are still useful without the history
 	pager := page.Paginate(r, len(history.Runs), runsPerPage)
 	return templates.ShowProblem(w, "stage3.html", map[string]any{
 		"State": state, "History": history, "Due": history.Enabled && !history.NextRunAt.After(time.Now()),
 		"Runs": history.Runs[pager.Start:pager.End], "Pager": pager,
-	}, problem)
+	}, cmp.Or(problem, err)) // the settings are still useful without the history
 }
 
 func (s stage3Pages) submit(w http.ResponseWriter, r *http.Request) error {

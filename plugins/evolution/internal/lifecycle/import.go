@@ -15,8 +15,6 @@ import (
 // maxImportedRevision keeps later revisions exact in JSON readers that use floats.
 const maxImportedRevision = 1 << 52
 
-const differsFormat = "A different record has its id here, at revision %d against its %d. --overwrite replaces it."
-
 // ImportRequest brings in a record as NexusDock stored it.
 type ImportRequest struct {
 	Record json.RawMessage `json:"record"`
@@ -44,6 +42,7 @@ func (r Record) checkHistory() error {
 	return nil
 }
 
+// read returns the checked record, and a sentence about fields that were dropped, if any were.
 func (request ImportRequest) read() (r Record, dropped string, err error) {
 	if err := json.Unmarshal(request.Record, &r); err != nil {
 		return r, "", sdk.Invalidf("It is not a record: %s.", strings.TrimPrefix(err.Error(), "json: "))
@@ -51,8 +50,8 @@ func (request ImportRequest) read() (r Record, dropped string, err error) {
 	strict := json.NewDecoder(bytes.NewReader(request.Record))
 	strict.DisallowUnknownFields()
 	if err := strict.Decode(new(Record)); err != nil {
-		dropped = fmt.Sprintf("The %.200s was dropped, and so was any other.",
-			strings.TrimPrefix(err.Error(), "json: "))
+		field := strings.TrimPrefix(err.Error(), "json: ")
+		dropped = fmt.Sprintf("The %.200s was dropped, and so was any other.", field)
 	}
 	return r, dropped, cmp.Or(r.check(), r.checkHistory())
 }
@@ -60,12 +59,9 @@ func (request ImportRequest) read() (r Record, dropped string, err error) {
 // Import stores a record with its history. It replaces only an older revision that was imported and
 // has not changed since.
 func Import(ctx context.Context, request ImportRequest) (answer Imported, err error) {
-	r, dropped, err := request.read()
-	if err != nil {
-		return answer, err
-	}
-	offered, err := encode(r)
-	if err != nil {
+	r, dropped, errRead := request.read()
+	offered, errEncode := encode(r)
+	if err := cmp.Or(errRead, errEncode); err != nil {
 		return answer, err
 	}
 	_, err = sdk.Update(ctx, func() ([]sdk.Op, error) {
@@ -81,7 +77,8 @@ func Import(ctx context.Context, request ImportRequest) (answer Imported, err er
 				return nil, nil
 			}
 			if !request.Overwrite && (s.Revision != s.ImportedRevision || r.Revision <= s.Revision) {
-				answer = Imported{"kept", fmt.Sprintf(differsFormat, s.Revision, r.Revision)}
+				answer = Imported{"kept", fmt.Sprintf("A different record has its id here, at revision %d against "+
+					"its %d. --overwrite replaces it.", s.Revision, r.Revision)}
 				return nil, err
 			}
 			answer.Outcome = "updated"

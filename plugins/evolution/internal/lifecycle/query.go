@@ -18,6 +18,11 @@ const (
 	maxLimit     = 100
 	// maxAnswer keeps an answer within the 4 MiB that a node reads.
 	maxAnswer = 4<<20 - 4<<10
+	// maxSearched is more than the longest statement takes.
+	maxSearched = 16 << 10
+	// A field that has all of the query in a row, or is the query, beats scattered words.
+	phraseBonus = 100
+	exactBonus  = 100_000
 )
 
 // Query selects records. An empty field selects all.
@@ -38,18 +43,6 @@ type Found struct {
 	Count   int      `json:"count"`
 }
 
-func (q Query) check() error {
-	if len(q.Statuses) > maxLimit || len(q.Types) > maxLimit {
-		return sdk.Invalidf("statuses and types may hold %d values each.", maxLimit)
-	}
-	for _, status := range q.Statuses {
-		if err := checkStatus(status); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
 func (q Query) selects(r Record) bool {
 	is := func(wanted, value string) bool { return wanted == "" || wanted == value }
 	among := func(wanted []string, value string) bool { return len(wanted) == 0 || slices.Contains(wanted, value) }
@@ -60,8 +53,13 @@ func (q Query) selects(r Record) bool {
 // Heads returns the records that q selects, best first, without their evidence
 // and operations, and without regard to its limit.
 func Heads(ctx context.Context, q Query) ([]Record, error) {
-	if err := q.check(); err != nil {
-		return nil, err
+	if len(q.Statuses) > maxLimit || len(q.Types) > maxLimit {
+		return nil, sdk.Invalidf("statuses and types may hold %d values each.", maxLimit)
+	}
+	for _, status := range q.Statuses {
+		if err := checkStatus(status); err != nil {
+			return nil, err
+		}
 	}
 	type hit struct {
 		head          Record
@@ -99,7 +97,8 @@ func Find(ctx context.Context, q Query) (Found, error) {
 		return Found{}, err
 	}
 	limit := min(cmp.Or(max(q.Limit, 0), defaultLimit), maxLimit, len(heads))
-	records, budget := []Record{}, maxAnswer
+	records := []Record{}
+	budget := maxAnswer
 	for _, head := range heads[:limit] {
 		s, err := load(ctx, head.ID)
 		if err != nil {
@@ -112,14 +111,6 @@ func Find(ctx context.Context, q Query) (Found, error) {
 	}
 	return Found{records, len(records)}, nil
 }
-
-const (
-	// maxSearched is more than the longest statement takes.
-	maxSearched = 16 << 10
-	// A field that has all of the query in a row, or is the query, beats scattered words.
-	phraseBonus = 100
-	exactBonus  = 100_000
-)
 
 // search is a text in the forms in which it is compared.
 type search struct {
@@ -168,16 +159,11 @@ func (s search) score(r Record) int {
 	if s.folded == "" {
 		return 1
 	}
-	return 5*s.in(r.CanonicalKey) + 4*s.in(r.Title) + 3*s.in(r.Statement) + 2*s.in(strings.Join(r.Tags, " ")) +
-		s.inID(r.ID)
-}
-
-// inID leaves out the prefix, which every record shares.
-func (s search) inID(id string) int {
-	if s.terms[strings.TrimPrefix(id, "evo_")] {
-		return phraseBonus
+	points := 5*s.in(r.CanonicalKey) + 4*s.in(r.Title) + 3*s.in(r.Statement) + 2*s.in(strings.Join(r.Tags, " "))
+	if s.terms[strings.TrimPrefix(r.ID, "evo_")] { // without the prefix, which every record shares
+		points += phraseBonus
 	}
-	return 0
+	return points
 }
 
 func (s search) in(text string) (points int) {

@@ -17,6 +17,8 @@ const (
 	maxTags       = 64
 	maxEvidence   = 1024
 	maxOperations = 256
+	maxRefs       = 128
+	maxRef        = 512
 )
 
 // Statuses are in the order in which a query prefers them.

@@ -14,6 +14,9 @@ const (
 	// removedPrefix marks the ids that the owner has removed, which an import must not bring back.
 	removedPrefix = "removed/"
 	maxRecord     = 512 << 10
+	nodeQuota     = 16 << 20
+	// minCharge for a new record bounds how many a node can make.
+	minCharge = 4 << 10
 )
 
 // entry is what a scan needs of a record, which is mostly evidence and operations.
@@ -127,12 +130,6 @@ func Remove(ctx context.Context, id string) error {
 	}
 	return sdk.Audit(ctx, "record.remove", id)
 }
-
-const (
-	nodeQuota = 16 << 20
-	// minCharge for a new record bounds how many a node can make.
-	minCharge = 4 << 10
-)
 
 // charge books a record's growth to the node that causes it, whoever made the
 // record. It relies on a node's requests being served one at a time.

@@ -20,11 +20,6 @@ const (
 	TransitionFailed  = "LIFECYCLE_TRANSITION_FAILED"
 )
 
-const (
-	maxRefs = 128
-	maxRef  = 512
-)
-
 var operationPattern = regexp.MustCompile(`^op_[\w-]{8,128}$`)
 
 // Change creates a record or replaces it.
@@ -43,17 +38,6 @@ type Changed struct {
 	Idempotent bool   `json:"idempotent"`
 }
 
-// wanted is the record that c asks for, without what the store sets.
-func (c Change) wanted() Record {
-	r := c.Record
-	r.Status, r.PolicyVersion = c.NextState, c.PolicyVersion
-	r.Revision = 0
-	r.Operations = nil
-	r.CreatedAt = ""
-	r.UpdatedAt = ""
-	return r
-}
-
 func (c Change) check() error {
 	switch {
 	case !operationPattern.MatchString(c.OperationID):
@@ -64,21 +48,23 @@ func (c Change) check() error {
 		slices.ContainsFunc(c.EvidenceRefs, func(ref string) bool { return len(ref) > maxRef }):
 		return sdk.Invalidf("evidence_refs may hold %d references of %d bytes each.", maxRefs, maxRef)
 	}
-	return c.wanted().check()
-}
-
-func (c Change) operation() Operation {
-	c.Record = c.wanted()
-	encoded, _ := json.Marshal(c) // strings and integers always encode
-	return Operation{c.OperationID, fmt.Sprintf("%x", sha256.Sum256(encoded))}
+	return c.Record.check()
 }
 
 // Transition makes a change at most once.
 func Transition(ctx context.Context, c Change) (changed Changed, err error) {
+	c.Record.Status = c.NextState
+	c.Record.PolicyVersion = c.PolicyVersion
+	// The store sets these, so they are no part of the operation's digest.
+	c.Record.Revision = 0
+	c.Record.Operations = nil
+	c.Record.CreatedAt = ""
+	c.Record.UpdatedAt = ""
 	if err := c.check(); err != nil {
 		return changed, err
 	}
-	op := c.operation()
+	encoded, _ := json.Marshal(c) // strings and integers always encode
+	op := Operation{c.OperationID, fmt.Sprintf("%x", sha256.Sum256(encoded))}
 	// After a lost race, the next round tells a repeat from a conflict.
 	_, err = sdk.Update(ctx, func() ([]sdk.Op, error) {
 		s, err := load(ctx, c.Record.ID)
@@ -103,7 +89,7 @@ func (s storedRecord) after(c Change, op Operation) (Changed, error) {
 		}
 		return Changed{s.Record, true}, nil
 	}
-	next := c.wanted()
+	next := c.Record
 	switch {
 	case c.ExpectedRevision != s.Revision:
 		return Changed{}, sdk.Errorf(RevisionConflict,

@@ -1,7 +1,6 @@
 package stage3
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -16,6 +15,7 @@ import (
 )
 
 const (
+	evolveTool    = "evolve"
 	maxCandidates = 12
 	maxRefs       = 32
 )
@@ -40,9 +40,8 @@ var instructions = fmt.Sprintf(
 		"A candidate has \"type\" (one of %s) and \"statement\" (one or two sentences that stand alone).\n"+
 		"It may have \"scope\" (global, project or device), \"project\", \"device\" (a node_id), \"canonical_key\", "+
 		"\"tags\", \"rationale\" and \"evidence_refs\".\n"+
-		"A reference is task:TASK_ID:review:REVIEW_REVISION:KIND:INDEX. "+
-		"KIND is verified, risk or missing, for a task's "+
-		"verified_facts, open_risks or missing_checks, and INDEX counts from 0.\n"+
+		"A reference is task:TASK_ID:review:REVIEW_REVISION:KIND:INDEX. KIND is verified, risk or missing, for a "+
+		"task's verified_facts, open_risks or missing_checks, and INDEX counts from 0.\n"+
 		"Cite only entries that are in the input.",
 	maxCandidates, strings.Join(candidateTypes, ", "))
 
@@ -107,8 +106,7 @@ func proposalOf(raw json.RawMessage, citable map[string]string) (proposal, error
 		return proposal{}, sdk.Invalidf("It has no statement.")
 	case tooLong: // a lesson cut short may say something else
 		return proposal{}, sdk.Invalidf("Its statement has more than %d characters or %d bytes.",
-			lifecycle.MaxStatement,
-			maxText)
+			lifecycle.MaxStatement, maxText)
 	case c.Statement != said: // so may a redacted one, and a statement can never be edited
 		return proposal{}, sdk.Invalidf("Its statement seems to hold a secret.")
 	}
@@ -121,8 +119,6 @@ func proposalOf(raw json.RawMessage, citable map[string]string) (proposal, error
 	}
 	return p, nil
 }
-
-const evolveTool = "evolve"
 
 // Tools are those that the plugin must declare. A node's list shows only declared ones.
 var Tools = []string{evolveTool, templateTool}
@@ -145,8 +141,12 @@ func onlineNodes(ctx context.Context) (online, recipients []sdk.Node, err error)
 	}), err
 }
 
-// deliver tries the node that the lesson is about, then one that has its evidence, then the rest.
-func deliver(ctx context.Context, p proposal, recipients []sdk.Node, citable map[string]string) (d Delivery) {
+// deliver checks a candidate, and tries the node that it is about, then one that has its evidence, then the rest.
+func deliver(ctx context.Context, raw json.RawMessage, recipients []sdk.Node, citable map[string]string) (d Delivery) {
+	p, err := proposalOf(raw, citable)
+	if err != nil {
+		return Delivery{Outcome: "rejected", Reason: sdk.Message(err)}
+	}
 	rank := func(n sdk.Node) int {
 		switch {
 		case p.Candidate.Device == n.ID || strings.EqualFold(p.Candidate.Device, n.Name):
@@ -156,10 +156,8 @@ func deliver(ctx context.Context, p proposal, recipients []sdk.Node, citable map
 		}
 		return 2
 	}
-	for _, node := range slices.SortedStableFunc(slices.Values(recipients), func(a, b sdk.Node) int {
-		return cmp.Compare(rank(a), rank(b))
-	}) {
-		var err error
+	byRank := func(a, b sdk.Node) int { return rank(a) - rank(b) }
+	for _, node := range slices.SortedStableFunc(slices.Values(recipients), byRank) {
 		if d, err = propose(ctx, node, p); err == nil {
 			break
 		}

@@ -22,6 +22,11 @@ const (
 	maxInput       = 96 << 10
 	recordBudget   = 32 << 10
 	templateBudget = 16 << 10
+
+	maxText  = 2048
+	maxBrief = 300
+	// maxScanned bounds the work that one huge text from a node can cause.
+	maxScanned = 8 * maxText
 )
 
 // privateLabels, as a record's scope or one of its tags, keep it from the model.
@@ -57,7 +62,7 @@ type template struct {
 
 // gather goes on without a node or the templates, and warns of that.
 func gather(ctx context.Context, nodes []sdk.Node) (in input, warnings []string, err error) {
-	records, err := shareableRecords(ctx)
+	heads, err := lifecycle.Heads(ctx, lifecycle.Query{})
 	if err != nil {
 		return in, nil, err
 	}
@@ -66,7 +71,7 @@ func gather(ctx context.Context, nodes []sdk.Node) (in input, warnings []string,
 	if err != nil {
 		warnings = append(warnings, "Workflow templates were left out: "+redactBrief(sdk.Message(err)))
 	}
-	in = input{pack(records, recordBudget), []task{}, pack(templates, templateBudget)}
+	in = input{pack(shareable(heads), recordBudget), []task{}, pack(templates, templateBudget)}
 	in.Tasks = pack(tasks, maxInput-len(encode(in)))
 	return in, warnings, nil
 }
@@ -92,19 +97,17 @@ func isPrivate(label string) bool {
 	return slices.Contains(privateLabels, strings.ToLower(strings.TrimSpace(label)))
 }
 
-func shareableRecords(ctx context.Context) (records []record, err error) {
-	heads, err := lifecycle.Heads(ctx, lifecycle.Query{})
-	heads = slices.DeleteFunc(heads, func(r lifecycle.Record) bool {
-		return isPrivate(r.Scope) || slices.ContainsFunc(r.Tags, isPrivate)
-	})
-	for _, r := range heads[:min(len(heads), maxRecords)] {
-		redactEach(&r.Type, &r.Statement, &r.Scope, &r.Project, &r.Device)
-		records = append(records, record{
-			r.ID, r.Type, r.Statement, r.Scope, r.Project, r.Device, r.Status, r.SupportCount, r.ContradictCount,
-			redactList(r.Tags, maxTags, maxText),
-		})
+func shareable(heads []lifecycle.Record) (records []record) {
+	for _, r := range heads {
+		if len(records) < maxRecords && !isPrivate(r.Scope) && !slices.ContainsFunc(r.Tags, isPrivate) {
+			redactEach(&r.Type, &r.Statement, &r.Scope, &r.Project, &r.Device)
+			records = append(records, record{
+				r.ID, r.Type, r.Statement, r.Scope, r.Project, r.Device, r.Status, r.SupportCount, r.ContradictCount,
+				redactList(r.Tags, maxTags, maxText),
+			})
+		}
 	}
-	return records, err
+	return records
 }
 
 func activeTemplates(ctx context.Context) ([]template, error) {
@@ -124,13 +127,6 @@ func activeTemplates(ctx context.Context) ([]template, error) {
 	}
 	return templates, nil
 }
-
-const (
-	maxText  = 2048
-	maxBrief = 300
-	// maxScanned bounds the work that one huge text from a node can cause.
-	maxScanned = 8 * maxText
-)
 
 // redact redacts before it shortens, since half a secret may no longer look like one.
 func redact(text string) string {

@@ -48,17 +48,22 @@ func (s Settings) dueAt(last Run) time.Time {
 func (j *Job) Serve(ctx context.Context) error {
 	ticker := time.NewTicker(time.Minute)
 	defer ticker.Stop()
-	for err := closeInterrupted(ctx); ctx.Err() == nil; err = nil {
-		if err := cmp.Or(err, j.runIfDue(ctx)); err != nil && ctx.Err() == nil {
-			// Restarting the plugin for this would take the store from the nodes.
+	// Restarting the plugin for such an error would take the store from the nodes.
+	logFailure := func(err error) {
+		if err != nil && ctx.Err() == nil {
 			sdk.Log(ctx).Error("Stage 3 cannot keep its schedule", "error", err)
 		}
+	}
+	logFailure(closeInterrupted(ctx))
+	for ctx.Err() == nil {
+		logFailure(j.runIfDue(ctx))
 		select {
 		case <-ctx.Done():
 		case <-ticker.C:
 		case <-j.reconfigured:
 		case reply := <-j.requests:
-			reply <- j.run(ctx, *j.settings.Load(), "owner")
+			run, err := j.run(ctx, *j.settings.Load(), "owner")
+			reply <- result{run, err}
 		}
 	}
 	return nil
@@ -80,16 +85,8 @@ func (j *Job) runIfDue(ctx context.Context) error {
 	if !j.running.CompareAndSwap(false, true) {
 		return nil // the owner's run is about to begin
 	}
-	return j.run(ctx, s, "schedule").err
-}
-
-func (j *Job) run(ctx context.Context, s Settings, trigger string) (r result) {
-	defer j.running.Store(false)
-	if !s.configured() {
-		return result{err: errNotConfigured}
-	}
-	r.run, r.err = runOnce(ctx, s, trigger)
-	return r
+	_, err = j.run(ctx, s, "schedule")
+	return err
 }
 
 func (j *Job) request(ctx context.Context) (<-chan result, error) {
@@ -135,7 +132,7 @@ type State struct {
 	Running bool
 }
 
-// State needs no storage.
+// State returns the job's state without reading storage.
 func (j *Job) State() State {
 	state := State{Running: j.running.Load()}
 	if s := j.settings.Load(); s.configured() {
@@ -180,10 +177,7 @@ func (j *Job) Test(ctx context.Context, _ struct{}) (TestResult, error) {
 		return TestResult{Message: sdk.Message(errNotConfigured)}, nil
 	}
 	started := time.Now()
-	reply, err := s.ask(ctx, `Answer with the JSON object {"candidates": []}.`, "This is a connection test.")
-	if err == nil {
-		_, err = candidatesOf(reply)
-	}
+	_, err := s.ask(ctx, `Answer with the JSON object {"candidates": []}.`, "This is a connection test.")
 	tested := TestResult{err == nil, s.Model, time.Since(started).Milliseconds(), "The endpoint works."}
 	if err != nil {
 		tested.Message = sdk.Message(err)

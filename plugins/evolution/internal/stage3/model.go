@@ -3,7 +3,6 @@
 package stage3
 
 import (
-	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
@@ -24,6 +23,7 @@ const (
 	maxInterval       = 7 * 24 * 60
 	maxModel          = 512
 	maxKey            = 64 << 10
+	maxReply          = 4 << 20
 )
 
 // Settings are the owner's.
@@ -90,8 +90,6 @@ func chatURL(address string) (string, error) {
 	return u.String(), nil
 }
 
-const maxReply = 4 << 20
-
 // A redirect would take the input to a server that the owner did not choose.
 var chatClient = &http.Client{
 	CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
@@ -106,8 +104,8 @@ type message struct {
 	Content string `json:"content"`
 }
 
-// ask makes one chat completion, and returns its text.
-func (s Settings) ask(ctx context.Context, instructions, input string) (string, error) {
+// ask makes one chat completion, and returns the candidates in it.
+func (s Settings) ask(ctx context.Context, instructions, input string) ([]json.RawMessage, error) {
 	ctx, cancel := context.WithTimeout(ctx, time.Duration(s.TimeoutSeconds)*time.Second)
 	defer cancel()
 	status, body, err := s.post(ctx, map[string]any{
@@ -122,27 +120,24 @@ func (s Settings) ask(ctx context.Context, instructions, input string) (string, 
 	}
 	switch {
 	case errors.Is(err, context.DeadlineExceeded):
-		return "", modelFailed("The model did not answer within %d s. Raise timeout_seconds.", s.TimeoutSeconds)
+		return nil, modelFailed("The model did not answer within %d s. Raise timeout_seconds.", s.TimeoutSeconds)
 	case err != nil:
-		return "", modelFailed("The endpoint cannot be reached: %v.", err)
+		return nil, modelFailed("The endpoint cannot be reached: %v.", err)
 	case status/100 == 3:
-		return "", modelFailed(
+		return nil, modelFailed(
 			"The endpoint answered with a redirect (%d), which is not followed. Set endpoint to the final URL.", status)
 	case status/100 != 2:
-		return "", modelFailed("The endpoint answered %d %s. %s", status, http.StatusText(status), s.explanation(body))
+		return nil, modelFailed("The endpoint answered %d %s. %s", status, http.StatusText(status), s.explanation(body))
 	case len(body) > maxReply:
-		return "", modelFailed("The endpoint's reply is larger than %d MiB.", maxReply>>20)
+		return nil, modelFailed("The endpoint's reply is larger than %d MiB.", maxReply>>20)
 	case json.Unmarshal(body, &reply) != nil || len(reply.Choices) == 0:
-		return "", modelFailed("The endpoint's reply is not a chat completion. Check endpoint.")
+		return nil, modelFailed("The endpoint's reply is not a chat completion. Check endpoint.")
 	}
-	return reply.Choices[0].Message.Content, nil
+	return candidatesOf(reply.Choices[0].Message.Content)
 }
 
 func (s Settings) post(ctx context.Context, payload any) (status int, body []byte, err error) {
-	if body, err = json.Marshal(payload); err != nil {
-		return 0, nil, err
-	}
-	request, err := http.NewRequestWithContext(ctx, http.MethodPost, s.Endpoint, bytes.NewReader(body))
+	request, err := http.NewRequestWithContext(ctx, http.MethodPost, s.Endpoint, strings.NewReader(encode(payload)))
 	if err != nil {
 		return 0, nil, err
 	}

@@ -8,7 +8,11 @@ import (
 	"github.com/nexusd/nexusd/sdk"
 )
 
-const maxWarnings = 32
+const (
+	runPrefix   = "run/"
+	runsKept    = 100
+	maxWarnings = 32
+)
 
 // The outcomes of a run.
 const (
@@ -42,8 +46,12 @@ type Sent struct {
 	Bytes     int `json:"bytes"`
 }
 
-// runOnce records the run before it begins, so that a crash does not pay for it twice.
-func runOnce(ctx context.Context, s Settings, trigger string) (Run, error) {
+// run records the run before it begins, so that the model is not asked again after a crash.
+func (j *Job) run(ctx context.Context, s Settings, trigger string) (Run, error) {
+	defer j.running.Store(false)
+	if !s.configured() {
+		return Run{}, errNotConfigured
+	}
 	last, err := lastRun(ctx)
 	if err != nil {
 		return Run{}, err
@@ -81,11 +89,7 @@ func (r *Run) work(ctx context.Context, s Settings) (outcome string, err error) 
 	}
 	text := encode(in)
 	r.Sent = Sent{len(in.Records), len(in.Tasks), len(in.Templates), len(text)}
-	reply, err := s.ask(ctx, instructions, text)
-	if err != nil {
-		return Failed, err
-	}
-	candidates, err := candidatesOf(reply)
+	candidates, err := s.ask(ctx, instructions, text)
 	if err != nil {
 		return Failed, err
 	}
@@ -96,19 +100,10 @@ func (r *Run) work(ctx context.Context, s Settings) (outcome string, err error) 
 	}
 	refs := citable(in.Tasks)
 	for _, raw := range candidates {
-		if p, err := proposalOf(raw, refs); err != nil {
-			r.Candidates = append(r.Candidates, Delivery{Outcome: "rejected", Reason: sdk.Message(err)})
-		} else {
-			r.Candidates = append(r.Candidates, deliver(ctx, p, recipients, refs))
-		}
+		r.Candidates = append(r.Candidates, deliver(ctx, raw, recipients, refs))
 	}
 	return Completed, nil
 }
-
-const (
-	runPrefix = "run/"
-	runsKept  = 100
-)
 
 func runKey(number int) string { return fmt.Sprintf("%s%012d", runPrefix, number) }
 
@@ -148,6 +143,6 @@ func closeInterrupted(ctx context.Context) error {
 		return err
 	}
 	last.Outcome = Interrupted
-	last.Message = "The plugin stopped during this run. " + "Some proposals may have been delivered."
+	last.Message = "The plugin stopped during this run. Some proposals may have been delivered."
 	return last.save(ctx)
 }

@@ -60,7 +60,8 @@ func (t task) updated() time.Time {
 
 // fleetTasks takes turns among the nodes, so that each one's newest come first.
 func fleetTasks(ctx context.Context, nodes []sdk.Node) (tasks []task, warnings []string) {
-	byNode, failures := make([][]task, len(nodes)), make([]error, len(nodes))
+	byNode := make([][]task, len(nodes))
+	failures := make([]error, len(nodes))
 	var group errgroup.Group
 	group.SetLimit(nodesAtOnce)
 	for i, node := range nodes {
@@ -76,10 +77,10 @@ func fleetTasks(ctx context.Context, nodes []sdk.Node) (tasks []task, warnings [
 				fmt.Sprintf("Tasks of %s were left out: %s", nodes[i].Name, redactBrief(sdk.Message(err))))
 		}
 	}
-	for running := range tasksPerNode {
+	for i := range tasksPerNode {
 		for _, own := range byNode {
-			if running < len(own) {
-				tasks = append(tasks, own[running])
+			if i < len(own) {
+				tasks = append(tasks, own[i])
 			}
 		}
 	}
@@ -114,19 +115,16 @@ func nodeTasks(ctx context.Context, node string) (tasks []task, failure error) {
 		}
 		if err := sdk.RequestNode(ctx, node, http.MethodGet, tasksPath+"/"+t.ID, nil, &detail); err != nil {
 			failure = cmp.Or(failure, err)
-		} else if t.review = detail.Task.Review; t.Revision != "" {
-			tasks = append(tasks, t.redacted())
+		} else if detail.Task.Review.Revision != "" {
+			t.review = detail.Task.Review
+			redactEach(&t.ID, &t.Title, &t.Goal, &t.Summary, &t.Status, &t.Revision, &t.UpdatedAt)
+			t.Verified = redactList(t.Verified, maxFacts, factBudget)
+			t.Risks = redactList(t.Risks, maxFacts, factBudget)
+			t.Missing = redactList(t.Missing, maxFacts, factBudget)
+			tasks = append(tasks, t)
 		}
 	}
 	return tasks, failure
-}
-
-func (t task) redacted() task {
-	redactEach(&t.ID, &t.Title, &t.Goal, &t.Summary, &t.Status, &t.Revision, &t.UpdatedAt)
-	for _, facts := range []*[]string{&t.Verified, &t.Risks, &t.Missing} {
-		*facts = redactList(*facts, maxFacts, factBudget)
-	}
-	return t
 }
 
 // citable maps each reference that points into tasks to the node that it came from.
