@@ -23,6 +23,7 @@ type reference struct {
 func (n *note) reference() reference { return reference{n.id, n.Path, documentKey(n.id)} }
 
 type noteContent struct {
+	envelope
 	reference
 	Content        string `json:"content"`
 	Truncated      bool   `json:"truncated"`
@@ -52,10 +53,11 @@ func (v *vault) read(ctx context.Context, path string, maxBytes int) (noteConten
 	}
 	content := textutil.Truncate(string(document), maxBytes)
 	truncated := len(content) < len(document)
-	return noteContent{n.reference(), content, truncated, len(document), n.ContainsSecret, n.version}, nil
+	return noteContent{envelope{}, n.reference(), content, truncated, len(document), n.ContainsSecret, n.version}, nil
 }
 
 type writeReceipt struct {
+	envelope
 	reference
 	Written   bool   `json:"written"`
 	Encrypted bool   `json:"encrypted"`
@@ -68,8 +70,8 @@ func errUnconfirmed(action string) error {
 }
 
 // write, like delete, audits first: a crash may leave a record without its change, but never the reverse.
-func (v *vault) write(ctx context.Context, d draft, overwrite, confirmed bool) (w writeReceipt, err error) {
-	if !confirmed {
+func (v *vault) write(ctx context.Context, d draft) (w writeReceipt, err error) {
+	if !d.Confirmed {
 		return w, errUnconfirmed("write")
 	}
 	s, err := d.read()
@@ -80,7 +82,7 @@ func (v *vault) write(ctx context.Context, d draft, overwrite, confirmed bool) (
 		if old := x.byPath[s.path]; d.seen != 0 && (old == nil || old.version != d.seen) {
 			return c, sdk.Errorf(codeChanged, "The note has changed since you opened it, so nothing was saved.")
 		}
-		id, previous, err := resolveTarget(ctx, x, s.path, overwrite)
+		id, previous, err := resolveTarget(ctx, x, s.path, d.Overwrite)
 		if err != nil {
 			return c, err
 		}
@@ -92,11 +94,10 @@ func (v *vault) write(ctx context.Context, d draft, overwrite, confirmed bool) (
 		if err != nil {
 			return c, err
 		}
-		n, err := c.write(id, k, m, document)
-		if err != nil {
+		if err := c.write(id, k, m, document); err != nil {
 			return c, err
 		}
-		w = writeReceipt{n.reference(), true, true, k.algorithm}
+		w = writeReceipt{reference: c.written[0].reference(), Written: true, Encrypted: true, Algorithm: k.algorithm}
 		return c, sdk.Audit(ctx, "write", id)
 	})
 	return w, err

@@ -9,19 +9,19 @@ import (
 	"go.yaml.in/yaml/v3"
 )
 
-func composed(t *testing.T, d draft) string {
+func composed(t *testing.T, d input) string {
 	t.Helper()
-	d.path = "a.md"
-	_, document, err := must(d.read()).compose(nil)
+	d.Path = "a.md"
+	_, document, err := must(draft{input: d}.read()).compose(nil)
 	equal(t, err, nil)
 	return regexp.MustCompile(`_at: .*`).ReplaceAllString(string(document), "_at: now")
 }
 
 func TestBOMAndCRLFChangeNothing(t *testing.T) {
 	text := "---\ntitle: Bank\ntags: a, b\nlines: |\n  one\n  ---\n---\n\n# Text\n"
-	clean := composed(t, draft{content: text})
+	clean := composed(t, input{Content: text})
 	contains(t, clean, "title: 'Bank'", "tags: ['a', 'b']", "one\n    ---\n---\n\n# Text\n")
-	equal(t, composed(t, draft{content: "\ufeff" + strings.ReplaceAll(text, "\n", "\r\n")}), clean)
+	equal(t, composed(t, input{Content: "\ufeff" + strings.ReplaceAll(text, "\n", "\r\n")}), clean)
 }
 
 func TestWhatIsNotPlainFrontMatterStaysInTheText(t *testing.T) {
@@ -31,17 +31,17 @@ func TestWhatIsNotPlainFrontMatterStaysInTheText(t *testing.T) {
 		"key: [open", "a: 1\n...\nb: 2", "",
 	} {
 		text := "---\n" + header + "\n---\nrest"
-		_, body := splitDocument(composed(t, draft{content: text}))
+		_, body := splitDocument(composed(t, input{Content: text}))
 		equal(t, body, text)
 	}
 }
 
 func TestAFieldTakenOutOfWhatWasReadIsGone(t *testing.T) {
-	stored := composed(t, draft{content: "---\ntitle: Bank\npassword: old\n---\ntext"})
+	stored := composed(t, input{Content: "---\ntitle: Bank\npassword: old\n---\ntext"})
 	for content, kept := range map[string]bool{
 		"new text": true, strings.Replace(stored, "password: old\n", "", 1): false,
 	} {
-		s, err := draft{path: "bank.md", content: content}.read()
+		s, err := draft{input: input{Path: "bank.md", Content: content}}.read()
 		_, document, composeErr := s.compose([]byte(stored))
 		if err != nil || composeErr != nil || strings.Contains(string(document), "password: old") != kept {
 			t.Errorf("%s, %v, %v", document, err, composeErr)
@@ -63,14 +63,14 @@ func TestMetadataStaysText(t *testing.T) {
 		return out
 	}
 	for range 2000 {
-		d := draft{title: text(), summary: text(), tags: []string{text()}, content: text()}
+		d := input{Title: text(), Summary: text(), Tags: []string{text()}, Content: text()}
 		document := composed(t, d)
 		header, _, _ := strings.Cut(document, "\n---\n")
 		var parsed map[string]any
 		equal(t, yaml.Unmarshal([]byte(header), &parsed), nil)
 		equal(t, []any{parsed["title"], parsed["summary"], parsed["tags"], len(parsed)},
-			[]any{oneLine(d.title), oneLine(d.summary), []any{oneLine(d.tags[0])}, len(leadingFields)})
+			[]any{oneLine(d.Title), oneLine(d.Summary), []any{oneLine(d.Tags[0])}, len(leadingFields)})
 		_, body := splitDocument(document)
-		equal(t, body, d.content)
+		equal(t, body, d.Content)
 	}
 }

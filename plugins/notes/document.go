@@ -18,7 +18,10 @@ import (
 )
 
 const (
-	maxBody = 1 << 20
+	fence          = "---\n"
+	maxFrontMatter = 64 << 10
+	noteType       = "private-note"
+	maxBody        = 1 << 20
 	// The index holds these of every note in memory. Lengths are in characters.
 	maxTitle   = 300
 	maxSummary = 2000
@@ -26,11 +29,9 @@ const (
 	maxTags    = 50
 )
 
-// draft is a note as its author sent it. What is empty, or for tags nil, was not sent.
+// draft is a note as its author sent it. What is empty, or for Tags nil, was not sent.
 type draft struct {
-	path, category, title, summary string
-	tags                           []string
-	content                        string
+	input
 	// seen, unless zero, is the version that it was made from, which must still be the note's.
 	seen uint64
 }
@@ -47,7 +48,7 @@ var errTooLarge = sdk.Errorf(sdk.TooLarge,
 
 // read validates a draft. Its title, summary and tags override those in its front matter.
 func (d draft) read() (s validDraft, err error) {
-	content := textutil.Normalize(d.content)
+	content := textutil.Normalize(d.Content)
 	if len(content) > maxBody+2*maxFrontMatter { // before any of it is parsed
 		return s, errTooLarge
 	}
@@ -58,22 +59,22 @@ func (d draft) read() (s validDraft, err error) {
 	if len(s.body) > maxBody {
 		return s, errTooLarge
 	}
-	for name, text := range map[string]string{"title": d.title, "summary": d.summary} {
+	for name, text := range map[string]string{"title": d.Title, "summary": d.Summary} {
 		if oneLine(text) != "" {
 			s.fields[name] = quoted(text)
 		}
 	}
-	if d.tags != nil {
-		s.fields["tags"] = quotedList(d.tags)
+	if d.Tags != nil {
+		s.fields["tags"] = quotedList(d.Tags)
 	}
 	sent, err := describe(s.fields)
 	if err != nil {
 		return s, err
 	}
-	if oneLine(d.path) == "" {
-		s.path, err = derivePath(d.category, sent.Title)
+	if oneLine(d.Path) == "" {
+		s.path, err = derivePath(d.Category, sent.Title)
 	} else {
-		s.path, err = cleanPath(d.path)
+		s.path, err = cleanPath(d.Path)
 	}
 	return s, err
 }
@@ -112,10 +113,8 @@ func (s validDraft) compose(previous []byte) (metadata, []byte, error) {
 }
 
 func (s validDraft) mentionsSecret() bool {
-	ownFields := slices.DeleteFunc(slices.Collect(maps.Keys(s.fields)), func(name string) bool {
-		return slices.Contains(leadingFields, name)
-	})
-	return s.fields.isTrue("contains_secret") || secrets.Mentioned(strings.Join(append(ownFields, s.body), "\n"))
+	return s.fields.isTrue("contains_secret") || secrets.Mentioned(s.body) ||
+		slices.ContainsFunc(s.fields.otherNames(), secrets.Mentioned)
 }
 
 // describe returns the title, summary and tags that fields hold.
@@ -151,17 +150,16 @@ func shortText(fields frontMatter, name string, limit int) (string, error) {
 
 func oneLine(text string) string { return strings.Join(strings.Fields(textutil.Normalize(text)), " ") }
 
-const (
-	fence          = "---\n"
-	maxFrontMatter = 64 << 10
-	noteType       = "private-note"
-)
-
 // frontMatter keeps values as nodes, so that 0012 or 1e3 stays as it was written.
 type frontMatter map[string]*yaml.Node
 
 // leadingFields come first, in this order. Others follow by name.
 var leadingFields = []string{"title", "summary", "type", "contains_secret", "tags", "created_at", "updated_at"}
+
+func (f frontMatter) otherNames() []string {
+	isLeading := func(name string) bool { return slices.Contains(leadingFields, name) }
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(f)), isLeading)
+}
 
 // splitDocument parses the front matter. If that could not be written back without loss, it stays in the body.
 func splitDocument(text string) (frontMatter, string) {
@@ -258,14 +256,11 @@ func joinDocument(fields frontMatter, body string) ([]byte, error) {
 }
 
 func writeFrontMatter(fields frontMatter) ([]byte, error) {
-	others := slices.DeleteFunc(slices.Sorted(maps.Keys(fields)), func(name string) bool {
-		return slices.Contains(leadingFields, name)
-	})
 	mapping := &yaml.Node{Kind: yaml.MappingNode}
-	for _, name := range slices.Concat(leadingFields, others) {
+	for _, name := range slices.Concat(leadingFields, fields.otherNames()) {
 		if value := fields[name]; value != nil {
-			mapping.Content = append(mapping.Content, &yaml.Node{Kind: yaml.ScalarNode, Tag: "!!str", Value: name},
-				value)
+			key := &yaml.Node{Kind: yaml.ScalarNode, Tag: "!!str", Value: name}
+			mapping.Content = append(mapping.Content, key, value)
 		}
 	}
 	header, err := yaml.Marshal(mapping)

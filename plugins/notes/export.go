@@ -2,6 +2,7 @@ package notes
 
 import (
 	"archive/tar"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -22,51 +23,40 @@ type ExportRequest struct {
 	Recipients []string `json:"recipients"`
 }
 
-// export has been checked and audited, and is ready to be written.
-type export struct {
-	vault      *vault
-	notes      []*note
-	recipients []age.Recipient
-}
-
-// prepareExport encrypts to the notes' own key if publicKeys is empty.
-func (v *vault) prepareExport(ctx context.Context, publicKeys []string) (export, error) {
+// prepareExport checks and audits an export. That is encrypted to the notes' own key if publicKeys is empty.
+func (v *vault) prepareExport(ctx context.Context, publicKeys []string) ([]*note, []age.Recipient, error) {
 	recipients, err := parseRecipients(publicKeys)
 	if err != nil {
-		return export{}, err
+		return nil, nil, err
 	}
 	if len(recipients) == 0 {
 		k, _, err := v.ensureKey(ctx)
 		if err != nil {
-			return export{}, err
+			return nil, nil, err
 		}
 		recipients = []age.Recipient{k.recipient}
 		publicKeys = []string{k.public}
 		if *v.identityFile.Load() == "" {
-			markExported(ctx, true)
+			updateExported(ctx, sdk.Put(exportedKey, nil))
 		}
 	}
 	x, err := v.open(ctx)
 	if err != nil {
-		return export{}, err
+		return nil, nil, err
 	}
 	notes := x.sorted()
 	// Once the answer has begun, it can no longer say what is wrong.
-	missing, err := missingDocuments(ctx, notes)
-	if err != nil {
-		return export{}, err
-	}
-	if len(missing) > 0 {
-		return export{}, sdk.Errorf(codeBodyMissing,
-			"Some notes have lost their text, and the action status names them. Restore a backup, or delete them.")
+	if missing, err := missingDocuments(ctx, notes); err != nil || len(missing) > 0 {
+		return nil, nil, cmp.Or(err, sdk.Errorf(codeBodyMissing,
+			"Some notes have lost their text, and the action status names them. Restore a backup, or delete them."))
 	}
 	for _, public := range publicKeys {
 		subject := fmt.Sprintf("%d notes to %.*s", len(notes), labelLength, oneLine(public))
 		if err := sdk.Audit(ctx, "export", subject); err != nil {
-			return export{}, err
+			return nil, nil, err
 		}
 	}
-	return export{v, notes, recipients}, nil
+	return notes, recipients, nil
 }
 
 // parseRecipients quotes none of them, since one may be a secret key given by mistake.
@@ -91,18 +81,18 @@ func parseRecipients(publicKeys []string) (recipients []age.Recipient, err error
 	return recipients, nil
 }
 
-// writeTo streams an age-encrypted tar, one note at a time. After an error the
+// writeExport streams an age-encrypted tar, one note at a time. After an error the
 // file has no end, so age refuses it.
-func (e export) writeTo(ctx context.Context, w io.Writer) error {
-	encrypted, err := age.Encrypt(w, e.recipients...)
+func (v *vault) writeExport(ctx context.Context, w io.Writer, notes []*note, recipients []age.Recipient) error {
+	encrypted, err := age.Encrypt(w, recipients...)
 	if err != nil {
 		return err
 	}
 	archive := tar.NewWriter(encrypted)
-	for _, n := range e.notes {
+	for _, n := range notes {
 		document, err := n.document(ctx)
 		if sdk.Code(err) == sdk.Conflict {
-			n, document, err = e.vault.fetch(ctx, n.Path)
+			n, document, err = v.fetch(ctx, n.Path)
 		}
 		if sdk.Code(err) == codeNotFound { // deleted meanwhile
 			continue
@@ -145,28 +135,21 @@ func (v *vault) revealIdentity(ctx context.Context, _ struct{}) (Identity, error
 		return Identity{}, err
 	}
 	k, secret, err := loadStoredKey(ctx)
-	if err != nil {
-		return Identity{}, err
-	}
-	if k == nil { // the setting has just changed
-		return Identity{}, external
+	if k == nil { // without an error, the setting has just changed
+		return Identity{}, cmp.Or(err, external)
 	}
 	if err := sdk.Audit(ctx, "key.reveal", k.label()); err != nil {
 		return Identity{}, err
 	}
-	markExported(ctx, false)
+	updateExported(ctx, sdk.Delete(exportedKey))
 	return Identity{secret, k.public}, nil
 }
 
 // exportedKey is there from an export to the stored key until the owner is shown that key.
 const exportedKey = "exported"
 
-// markExported must not stop an export, which may be wanted because storage is full.
-func markExported(ctx context.Context, needsKey bool) {
-	op := sdk.Delete(exportedKey)
-	if needsKey {
-		op = sdk.Put(exportedKey, nil)
-	}
+// updateExported puts or deletes exportedKey. It must not stop an export, which may be wanted because storage is full.
+func updateExported(ctx context.Context, op sdk.Op) {
 	if _, err := sdk.Apply(ctx, op); err != nil {
 		sdk.Log(ctx).Warn("cannot record whether an export needs the stored key", "error", err.Error())
 	}
@@ -195,14 +178,14 @@ func (v *vault) serveExport(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	ctx := r.Context()
-	prepared, err := v.prepareExport(ctx, request.Recipients)
+	notes, recipients, err := v.prepareExport(ctx, request.Recipients)
 	if err != nil {
 		sdk.WriteError(w, err)
 		return
 	}
 	w.Header().Set("Content-Type", "application/octet-stream")
 	w.Header().Set("Cache-Control", "no-store")
-	if err := prepared.writeTo(ctx, w); err != nil {
+	if err := v.writeExport(ctx, w, notes, recipients); err != nil {
 		sdk.Log(ctx).Error("an export was cut short", "error", err.Error())
 		panic(http.ErrAbortHandler)
 	}

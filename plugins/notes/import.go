@@ -45,7 +45,7 @@ func (in ImportRequest) read() (m metadata, document []byte, err error) {
 	if _, err := cleanPath(in.Path); err != nil { // a draft would derive one
 		return m, nil, err
 	}
-	s, err := draft{path: in.Path, content: string(in.Content)}.read()
+	s, err := draft{input: input{Path: in.Path, Content: string(in.Content)}}.read()
 	if err != nil {
 		return m, nil, err
 	}
@@ -94,13 +94,11 @@ func (v *vault) importNote(ctx context.Context, in ImportRequest) (answer Import
 		if err != nil {
 			return c, err
 		}
-		writes := false
 		switch old := x.byPath[m.Path]; {
 		case old == nil && offered:
 			answer = ImportAnswer{"kept", "It was deleted here."}
 		case old == nil:
 			answer = ImportAnswer{Outcome: "imported"}
-			writes = true
 		case bytes.Equal(previous, document):
 			answer = ImportAnswer{Outcome: "unchanged"}
 		case !untouched:
@@ -113,8 +111,8 @@ func (v *vault) importNote(ctx context.Context, in ImportRequest) (answer Import
 			}
 		default:
 			answer = ImportAnswer{"updated", "It replaces the copy that was imported before."}
-			writes = true
 		}
+		writes := answer.Outcome == "imported" || answer.Outcome == "updated"
 		if in.DryRun || offered && !writes {
 			return c, nil
 		}
@@ -126,7 +124,7 @@ func (v *vault) importNote(ctx context.Context, in ImportRequest) (answer Import
 		if !writes {
 			return c, nil
 		}
-		if _, err := c.write(id, k, m, document); err != nil {
+		if err := c.write(id, k, m, document); err != nil {
 			return c, err
 		}
 		return c, sdk.Audit(ctx, "import", id)

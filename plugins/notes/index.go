@@ -28,11 +28,11 @@ type index struct {
 
 // loadIndex decrypts only what has changed since old, which may be nil.
 func loadIndex(ctx context.Context, headVersion uint64, external []key, old *index) (*index, error) {
-	x := &index{headVersion: headVersion, external: external, byPath: map[string]*note{}}
-	var err error
-	if x.stored, _, err = loadStoredKey(ctx); err != nil {
+	stored, _, err := loadStoredKey(ctx)
+	if err != nil {
 		return nil, err
 	}
+	x := &index{headVersion: headVersion, external: external, stored: stored, byPath: map[string]*note{}}
 	keys := x.keys()
 	known := map[string]*note{}
 	if old != nil {
@@ -60,11 +60,7 @@ func loadIndex(ctx context.Context, headVersion uint64, external []key, old *ind
 		}
 		n := known[id]
 		if n == nil || n.version != entry.Version {
-			n = unsealNote(id, *k, sealed)
-			if n.damaged {
-				sdk.Log(ctx).Warn("a note's metadata is damaged, so it is listed in the folder "+damagedFolder, "id",
-					id)
-			}
+			n = unsealNote(ctx, id, *k, sealed)
 			n.version = entry.Version
 		}
 		x.byPath[n.Path] = n
@@ -99,8 +95,8 @@ func loadStoredKey(ctx context.Context) (k *key, secret string, err error) {
 	if err != nil || entry.Version == 0 {
 		return nil, "", err
 	}
-	keys, ok := parseKeys(string(entry.Value))
-	if !ok {
+	keys := parseKeys(string(entry.Value))
+	if keys == nil {
 		return nil, "", sdk.Errorf(codeIdentityInvalid,
 			"The notes' stored key is damaged. Restore the broker's data from a backup.")
 	}
@@ -128,7 +124,8 @@ func (x *index) after(c change, version uint64) *index {
 	next.headVersion = version
 	next.byPath = maps.Clone(x.byPath)
 	for _, n := range c.written {
-		n.version, next.byPath[n.Path] = version, n
+		n.version = version
+		next.byPath[n.Path] = n
 	}
 	if c.deleted != nil {
 		delete(next.byPath, c.deleted.Path)
@@ -209,11 +206,12 @@ func newNote(id string, k key, m metadata) *note {
 }
 
 // unsealNote gives a note with damaged metadata a path, at which its text can still be read, exported or deleted.
-func unsealNote(id string, k key, sealed []byte) *note {
+func unsealNote(ctx context.Context, id string, k key, sealed []byte) *note {
 	var m metadata
 	if encoded, err := k.decrypt(sealed); err == nil && json.Unmarshal(encoded, &m) == nil {
 		return newNote(id, k, m)
 	}
+	sdk.Log(ctx).Warn("a note's metadata is damaged, so it is listed in the folder "+damagedFolder, "id", id)
 	n := newNote(id, k, metadata{Path: damagedFolder + id + pathExtension, Title: "Damaged note", ContainsSecret: true})
 	n.damaged = true
 	return n
@@ -227,11 +225,8 @@ func (n *note) document(ctx context.Context) ([]byte, error) {
 	}
 	if entry.Version != n.version {
 		current, err := getOptional(ctx, metadataKey(n.id))
-		if err != nil {
-			return nil, err
-		}
-		if current.Version != n.version {
-			return nil, sdk.Errorf(sdk.Conflict, "%s has just changed.", n.id)
+		if err != nil || current.Version != n.version {
+			return nil, cmp.Or(err, sdk.Errorf(sdk.Conflict, "%s has just changed.", n.id))
 		}
 	}
 	if entry.Version == 0 {
@@ -244,11 +239,6 @@ func (n *note) document(ctx context.Context) ([]byte, error) {
 			"The text of %s is damaged. Restore the broker's data from a backup, or delete the note.", n.id)
 	}
 	return document, nil
-}
-
-// isLostText reports whether err, from document, concerns that note alone.
-func isLostText(err error) bool {
-	return sdk.Code(err) == codeBodyMissing || sdk.Code(err) == codeFailed
 }
 
 // getOptional returns an entry of version zero for a missing key.

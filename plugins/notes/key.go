@@ -20,6 +20,9 @@ const (
 	maxIdentityFile = 64 << 10
 	// labelLength is how much of a public key names it. A post-quantum one has 2,000 characters.
 	labelLength = 32
+	// One batch of rekey stays well within what storage takes, and delays other writers only briefly.
+	rekeyNotes = 100
+	rekeyBytes = 4 << 20
 )
 
 var labelPattern = regexp.MustCompile(`^age1[a-z0-9]{28}$`)
@@ -33,52 +36,42 @@ type key struct {
 
 func (k key) label() string { return k.public[:labelLength] }
 
-// parseKeys reads what age-keygen writes. age's own error could quote a secret, so it is dropped.
-func parseKeys(text string) (keys []key, ok bool) {
-	identities, err := age.ParseIdentities(strings.NewReader(textutil.Normalize(text)))
+// parseKeys reads what age-keygen writes, and returns nil for anything else. age's own error could quote a secret.
+func parseKeys(text string) (keys []key) {
+	identities, _ := age.ParseIdentities(strings.NewReader(textutil.Normalize(text)))
 	for _, identity := range identities {
-		switch identity := identity.(type) {
+		switch id := identity.(type) {
 		case *age.X25519Identity:
-			keys = append(keys, key{identity, identity.Recipient(), identity.Recipient().String(), "age/X25519"})
+			keys = append(keys, key{id, id.Recipient(), id.Recipient().String(), "age/X25519"})
 		case *age.HybridIdentity:
-			keys = append(keys,
-				key{identity, identity.Recipient(), identity.Recipient().String(), "age/MLKEM768-X25519"})
+			keys = append(keys, key{id, id.Recipient(), id.Recipient().String(), "age/MLKEM768-X25519"})
 		}
 	}
-	return keys, err == nil && len(keys) > 0
+	return keys
 }
 
 // readIdentityFile keeps the file's path out of its errors, which a model may see.
 func readIdentityFile(path string) ([]key, error) {
-	text, err := readSmallFile(path)
+	var text []byte
+	info, err := os.Stat(path) // opening a pipe would wait for ever
+	if err == nil && (!info.Mode().IsRegular() || info.Size() > maxIdentityFile) {
+		err = errors.New("it is not a regular file of a key's size")
+	} else if err == nil {
+		text, err = os.ReadFile(path)
+	}
 	if failure, ok := errors.AsType[*fs.PathError](err); ok {
 		err = failure.Err
 	}
 	if err != nil {
-		return nil, sdk.Errorf(codeIdentityInvalid,
-			"The notes plugin's identity_file cannot be read: %v. No note was changed. "+
-				"The owner must put the file in place, or correct the setting.", err)
+		return nil, sdk.Errorf(codeIdentityInvalid, "The notes plugin's identity_file cannot be read: %v. "+
+			"No note was changed. The owner must put the file in place, or correct the setting.", err)
 	}
-	keys, ok := parseKeys(text)
-	if !ok {
-		return nil, sdk.Errorf(codeIdentityInvalid,
-			"The notes plugin's identity_file is not as age-keygen writes it: lines of AGE-SECRET-KEY-..., with no "+
-				"passphrase. No note was changed.")
+	keys := parseKeys(string(text))
+	if keys == nil {
+		return nil, sdk.Errorf(codeIdentityInvalid, "The notes plugin's identity_file is not as age-keygen writes it: "+
+			"lines of AGE-SECRET-KEY-..., with no passphrase. No note was changed.")
 	}
 	return keys, nil
-}
-
-func readSmallFile(path string) (string, error) {
-	// Opening a pipe would wait for ever.
-	info, err := os.Stat(path)
-	if err != nil {
-		return "", err
-	}
-	if !info.Mode().IsRegular() || info.Size() > maxIdentityFile {
-		return "", errors.New("it is not a regular file of a key's size")
-	}
-	data, err := os.ReadFile(path)
-	return string(data), err
 }
 
 func (k key) encrypt(plaintext []byte) ([]byte, error) {
@@ -99,12 +92,6 @@ func (k key) decrypt(sealed []byte) ([]byte, error) {
 	}
 	return io.ReadAll(r)
 }
-
-// One batch stays well within what storage takes, and delays other writers only briefly.
-const (
-	rekeyNotes = 100
-	rekeyBytes = 4 << 20
-)
 
 // watchKey moves the notes to the external key whenever that may have changed, and at the
 // start, which finishes a move that a crash cut short.
@@ -130,16 +117,8 @@ func (v *vault) watchKey(ctx context.Context) error {
 func (v *vault) rekey(ctx context.Context) (moved int, err error) {
 	for {
 		var step change
-		err := v.update(ctx, func(x *index) (c change, err error) {
-			step, err = saveReceiptSecrets(ctx, x)
-			if err != nil || len(step.ops) > 0 {
-				return step, err
-			}
-			if remaining := x.underOldKeys(); len(remaining) > 0 {
-				step, err = reencrypt(ctx, remaining, x.keys()[0])
-			} else {
-				step, err = dropStoredKey(ctx, x)
-			}
+		err := v.update(ctx, func(x *index) (_ change, err error) {
+			step, err = rekeyStep(ctx, x)
 			return step, err
 		})
 		if err != nil || len(step.ops) == 0 {
@@ -156,14 +135,14 @@ func reencrypt(ctx context.Context, notes []*note, to key) (c change, err error)
 	size := 0
 	for _, old := range notes {
 		document, err := old.document(ctx)
-		if isLostText(err) {
+		if code := sdk.Code(err); code == codeBodyMissing || code == codeFailed { // these concern this note alone
 			lost = err
 			continue
 		}
 		if err != nil {
 			return c, err
 		}
-		if _, err := c.write(old.id, to, old.metadata, document); err != nil {
+		if err := c.write(old.id, to, old.metadata, document); err != nil {
 			return c, err
 		}
 		size += len(document)
@@ -177,14 +156,20 @@ func reencrypt(ctx context.Context, notes []*note, to key) (c change, err error)
 	return c, nil
 }
 
-func dropStoredKey(ctx context.Context, x *index) (change, error) {
+// rekeyStep returns the next change that rekey has to make, which is empty at the end.
+func rekeyStep(ctx context.Context, x *index) (change, error) {
+	if c, err := saveReceiptSecrets(ctx, x); err != nil || len(c.ops) > 0 {
+		return c, err
+	}
+	if remaining := x.underOldKeys(); len(remaining) > 0 {
+		return reencrypt(ctx, remaining, x.keys()[0])
+	}
 	if !x.hasUnusedStoredKey() {
 		return change{}, nil
 	}
 	if x.stored.public == x.external[0].public {
-		sdk.Log(ctx).
-			Warn("identity_file holds the key that was in the data directory, where copies of it may linger; put a " +
-				"new key before it in the file")
+		sdk.Log(ctx).Warn("identity_file holds the key that was in the data directory, where copies of it may " +
+			"linger; put a new key before it in the file")
 	}
 	c := change{ops: []sdk.Op{sdk.Delete(identityKey)}, altersKey: true}
 	return c, sdk.Audit(ctx, "key.remove", x.stored.label())

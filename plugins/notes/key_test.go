@@ -28,7 +28,7 @@ func TestInitIsHarmless(t *testing.T) {
 	before := f.stored()
 	for action, count := range map[string]int{"init": 0, "init-encryption": 0, "sync-encrypted": 1, "encrypt-all": 1} {
 		equal(t, f.do(args{"action": "maintain", "maintenance_action": action}).maintenance,
-			maintenance{"age/X25519", first.Recipient, false, count})
+			maintenance{envelope{}, "age/X25519", first.Recipient, false, count})
 	}
 	equal(t, f.stored(), before)
 }
@@ -64,7 +64,8 @@ func TestSwitchingToAnOutsideKeySurvivesAStopHalfWay(t *testing.T) {
 	f.refuses(syncing, codeIdentityInvalid)
 	equal(t, f.setIdentityFile(path), nil)
 
-	equal(t, f.do(syncing).maintenance, maintenance{"age/X25519", external.Recipient().String(), false, count})
+	equal(t, f.do(syncing).maintenance,
+		maintenance{envelope{}, "age/X25519", external.Recipient().String(), false, count})
 	allReadable()
 	equal(t, f.do(readingOf("7.md")).ID, id)
 	equal(t, f.do(checking).Healthy, true)

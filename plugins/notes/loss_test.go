@@ -42,7 +42,7 @@ func TestAnImportKnowsWhatWasDeletedUnderEarlierKeys(t *testing.T) {
 
 func TestAReceiptSecretGivesTheDigestsOfItsIdentity(t *testing.T) {
 	identity := newIdentity().String()
-	keys, _ := parseKeys(identity)
+	keys := parseKeys(identity)
 	mac := hmac.New(sha256.New, []byte(identity))
 	mac.Write([]byte("nexusd import receipt path\na.md"))
 	equal(t, keys[0].receiptSecret().digest("path", []byte("a.md")), mac.Sum(nil))

@@ -13,11 +13,10 @@ import (
 )
 
 const (
+	toolName              = "private_note_manage"
 	permission            = "private"
 	permissionDescription = "Search, read, write and delete private notes."
-)
 
-const (
 	codeUnconfirmed        = "CONFIRMATION_REQUIRED"
 	codeMissingQuery       = "MISSING_QUERY"
 	codeInvalidQuery       = "INVALID_QUERY"

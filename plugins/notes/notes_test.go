@@ -170,8 +170,8 @@ func TestOverlappingProcessesAgree(t *testing.T) {
 		var writers sync.WaitGroup
 		for i := range codes {
 			writers.Go(func() {
-				_, err := vaults[i%2].write(ctx, draft{path: fmt.Sprint(i/2, ".md"), content: fmt.Sprint("by ", i)},
-					false, true)
+				in := input{Path: fmt.Sprint(i/2, ".md"), Content: fmt.Sprint("by ", i), Confirmed: true}
+				_, err := vaults[i%2].write(ctx, draft{input: in})
 				codes[i] = sdk.Code(err)
 			})
 		}

@@ -12,16 +12,15 @@ import (
 )
 
 const (
-	listPage    = "/notes"
-	rowsPerPage = 50
+	listPage     = "/notes"
+	rowsPerPage  = 50
+	tagSeparator = ", "
 )
 
 //go:embed pages
 var pageFiles embed.FS
 
 var templates = page.Parse(pageFiles, "pages/*.html", nil)
-
-var errGone = sdk.Errorf(sdk.NotFound, "There is no such note. It may have been deleted.")
 
 // Only a POST can bring a note's text, so no link, prefetch or reload of a list does.
 func addPages(p *sdk.Plugin, v *vault) {
@@ -80,7 +79,7 @@ func (v *vault) byID(ctx context.Context, id string) (*note, error) {
 			return n, nil
 		}
 	}
-	return nil, errGone
+	return nil, sdk.Errorf(sdk.NotFound, "There is no such note. It may have been deleted.")
 }
 
 type noteView struct {
@@ -113,8 +112,6 @@ func (v *vault) serveNote(w http.ResponseWriter, r *http.Request) error {
 	}
 	return templates.ShowProblem(w, "note.html", view, err)
 }
-
-const tagSeparator = ", "
 
 // editor is a note as the fields of a form. ID is empty for a new one.
 type editor struct {
@@ -158,9 +155,8 @@ func editorFromForm(r *http.Request) editor {
 	seen, _ := strconv.ParseUint(r.PostFormValue("seen"), 10, 64) // a new note has none
 	return editor{
 		ID: r.PathValue("id"), Folder: r.PostFormValue("folder"), Title: r.PostFormValue("title"),
-		Summary: r.PostFormValue("summary"),
-		Tags:    r.PostFormValue("tags"), Text: page.Text(r, "text"), Others: page.Text(r, "others"), Seen: seen,
-		Refused: true,
+		Summary: r.PostFormValue("summary"), Tags: r.PostFormValue("tags"), Text: page.Text(r, "text"),
+		Others: page.Text(r, "others"), Seen: seen, Refused: true,
 	}
 }
 
@@ -186,7 +182,9 @@ func (e editor) draft(old metadata) (draft, error) {
 		fields["type"] = bare(noteType)
 	}
 	content, err := joinDocument(fields, e.Text)
-	return draft{path: old.Path, category: e.Folder, content: string(content), seen: e.Seen}, err
+	exists := old.Path != ""
+	in := input{Path: old.Path, Category: e.Folder, Content: string(content), Overwrite: exists, Confirmed: true}
+	return draft{in, e.Seen}, err
 }
 
 // save makes a new note if old has no path.
@@ -195,7 +193,7 @@ func (v *vault) save(w http.ResponseWriter, r *http.Request, e editor, old metad
 	if err != nil {
 		return err
 	}
-	written, err := v.write(r.Context(), d, old.Path != "", true)
+	written, err := v.write(r.Context(), d)
 	switch sdk.Code(err) { // the advice of these two is for a model
 	case "":
 		return page.Done(w, pageOfNote(written.ID), "The note is saved.")
@@ -232,7 +230,9 @@ func (v *vault) submitEdit(w http.ResponseWriter, r *http.Request) error {
 	case codeChanged:
 		e.Seen, e.Outdated = old.version, true
 	case sdk.NotFound:
-		e.ID, e.Seen, e.Folder = "", 0, defaultCategory
+		e.ID = ""
+		e.Seen = 0
+		e.Folder = defaultCategory
 		err = sdk.Errorf(sdk.NotFound, "The note has been deleted meanwhile. You can save your text as a new one.")
 	}
 	return templates.ShowProblem(w, "editor.html", e, err)

@@ -27,35 +27,31 @@ func cleanPath(given string) (string, error) {
 		return "", sdk.Errorf(codeMissingPath, "path is required.")
 	}
 	path = strings.TrimPrefix(strings.TrimPrefix(path, "./"), pathRoot)
-	if problem := pathProblem(path); problem != "" {
-		return "", sdk.Errorf(codeInvalidPath, "A note's path %s. An example is notes/services/router.md.", problem)
+	refuse := func(rule string) (string, error) {
+		return "", sdk.Errorf(codeInvalidPath, "A note's path %s. An example is notes/services/router.md.", rule)
 	}
-	return pathRoot + path, nil
-}
-
-func pathProblem(path string) string {
 	switch {
 	case strings.HasPrefix(path, "/"):
-		return "must be relative"
+		return refuse("must be relative")
 	case !hasExtension(path):
-		return "must end in " + pathExtension
+		return refuse("must end in " + pathExtension)
 	case len(pathRoot+path) > maxPath:
-		return "may have 512 bytes at most"
+		return refuse("may have 512 bytes at most")
 	case strings.ContainsFunc(path, func(r rune) bool { return r == '\\' || unicode.IsControl(r) }):
-		return "may hold no backslash or control character"
+		return refuse("may hold no backslash or control character")
 	}
 	segments := strings.Split(path, "/")
 	for i, segment := range segments {
 		switch {
 		case segment == "" || segment[0] == '.':
-			return "may have no part that is empty or starts with a dot"
+			return refuse("may have no part that is empty or starts with a dot")
 		case len(segment) > maxSegment:
-			return "may have no part longer than 255 bytes"
+			return refuse("may have no part longer than 255 bytes")
 		case i < len(segments)-1 && hasExtension(segment): // it could clash with a note in an export
-			return "may have no folder that ends in " + pathExtension
+			return refuse("may have no folder that ends in " + pathExtension)
 		}
 	}
-	return ""
+	return pathRoot + path, nil
 }
 
 func hasExtension(name string) bool { return strings.HasSuffix(strings.ToLower(name), pathExtension) }

@@ -65,18 +65,11 @@ func (n *note) summarize(score int) summary {
 }
 
 type searchHits struct {
+	envelope
 	Query        string    `json:"query"`
 	Results      []summary `json:"results"`
 	Count        int       `json:"count"`
 	MetadataOnly bool      `json:"metadata_only"`
-}
-
-func termsOf(folded string) []string {
-	terms := strings.FieldsFunc(folded, func(r rune) bool {
-		return !unicode.In(r, unicode.Letter, unicode.Digit, unicode.Mark) && r != '-' && r != '_'
-	})
-	slices.Sort(terms)
-	return slices.Compact(terms)
 }
 
 // search also finds a note by its id, so that an audit record can be traced.
@@ -86,7 +79,10 @@ func (v *vault) search(ctx context.Context, query string, limit int) (searchHits
 		return searchHits{}, sdk.Errorf(codeMissingQuery, "query is required.")
 	}
 	whole := textutil.Fold(textutil.Truncate(query, maxQueryBytes))
-	terms := termsOf(whole)
+	terms := strings.FieldsFunc(whole, func(r rune) bool {
+		return !unicode.In(r, unicode.Letter, unicode.Digit, unicode.Mark) && r != '-' && r != '_'
+	})
+	terms = slices.Compact(slices.Sorted(slices.Values(terms)))
 	if len(terms) == 0 || len(query) > maxQueryBytes {
 		return searchHits{}, sdk.Errorf(codeInvalidQuery,
 			"query needs a letter or digit, and may have %d bytes.", maxQueryBytes)
@@ -110,9 +106,7 @@ func (v *vault) search(ctx context.Context, query string, limit int) (searchHits
 			hits = append(hits, hit{n, score})
 		}
 	}
-	slices.SortFunc(hits, func(a, b hit) int {
-		return cmp.Or(cmp.Compare(b.score, a.score), strings.Compare(a.Path, b.Path))
-	})
+	slices.SortFunc(hits, func(a, b hit) int { return cmp.Or(b.score-a.score, strings.Compare(a.Path, b.Path)) })
 	found := searchHits{Query: query, Results: []summary{}, Count: min(len(hits), limit), MetadataOnly: true}
 	for _, h := range hits[:found.Count] {
 		found.Results = append(found.Results, h.summarize(h.score))

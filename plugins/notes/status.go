@@ -10,6 +10,7 @@ import (
 const pageSize = 200
 
 type report struct {
+	envelope
 	NotesCount int `json:"notes_count"`
 	// Healthy says that every note has its text and its metadata, and that no change of key is under way.
 	Healthy bool     `json:"encrypted_backup_ok"`
@@ -19,6 +20,8 @@ type report struct {
 	KeySource    string `json:"key_source"`
 	UnderOldKeys int    `json:"notes_under_old_key,omitempty"`
 	*notePage
+	NoPlaintextInGit bool `json:"plaintext_git_ignored"`
+	NoKeysInGit      bool `json:"keys_git_ignored"`
 }
 
 type notePage struct {
@@ -38,7 +41,13 @@ func (v *vault) status(ctx context.Context, action string, offset int) (report, 
 		return report{}, err
 	}
 	notes := x.sorted()
-	r := report{NotesCount: len(notes), KeySource: x.keySource(), UnderOldKeys: len(x.underOldKeys())}
+	r := report{NotesCount: len(notes), KeySource: "none", NoPlaintextInGit: true, NoKeysInGit: true}
+	r.UnderOldKeys = len(x.underOldKeys())
+	if len(x.external) > 0 {
+		r.KeySource = "identity_file"
+	} else if x.stored != nil {
+		r.KeySource = "stored"
+	}
 	if r.Missing, err = missingDocuments(ctx, notes); err != nil {
 		return report{}, err
 	}
@@ -52,16 +61,6 @@ func (v *vault) status(ctx context.Context, action string, offset int) (report, 
 		r.notePage = pageOf(notes, offset)
 	}
 	return r, nil
-}
-
-func (x *index) keySource() string {
-	switch {
-	case len(x.external) > 0:
-		return "identity_file"
-	case x.stored != nil:
-		return "stored"
-	}
-	return "none"
 }
 
 // missingDocuments returns the paths of up to a page of notes that have lost their text.
@@ -103,6 +102,7 @@ func pageOf(notes []*note, offset int) *notePage {
 }
 
 type maintenance struct {
+	envelope
 	Algorithm       string `json:"algorithm"`
 	Recipient       string `json:"recipient"`
 	IdentityCreated bool   `json:"identity_created,omitempty"`

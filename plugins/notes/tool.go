@@ -3,19 +3,19 @@ package notes
 import (
 	"context"
 	"net/http"
+	"strings"
 
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
-const toolName = "private_note_manage"
-
 const toolDescription = "Encrypted private notes, for passwords, keys and other sensitive text. " +
-	"Use them only when the user asks for them or the " +
-	"content is sensitive; ordinary memory belongs in Recall. " +
-	"search looks at titles, summaries, tags and paths, never at the text, so keep " +
-	"secrets out of those. read returns one note, and is audited. write and delete need confirmed: true. " +
+	"Use them only when the user asks for them or the content is sensitive; ordinary memory belongs in Recall. " +
+	"search looks at titles, summaries, tags and paths, never at the text, so keep secrets out of those. " +
+	"read returns one note, and is audited. write and delete need confirmed: true. " +
 	"status checks or lists the notes. maintain is optional: the key is made on first use."
+
+var actions = []string{"search", "read", "write", "delete", "status", "maintain"}
 
 type input struct {
 	Action            string   `json:"action" jsonschema:"What to do."`
@@ -45,8 +45,8 @@ func addTool(p *sdk.Plugin, v *vault) {
 		Name: toolName, Title: "Private notes", Description: toolDescription, Permission: permission, Local: true,
 		Lenient: true, AtOnce: 4, // each has many copies of a note, which may be 1 MiB
 		// The vault checks status_action and maintenance_action, which have error codes of their own.
-		Choices: map[string][]string{"action": {"search", "read", "write", "delete", "status", "maintain"}},
-	}, func(ctx context.Context, in input) (any, error) { return runAction(ctx, v, in) })
+		Choices: map[string][]string{"action": actions},
+	}, v.runAction)
 }
 
 // envelope starts every result.
@@ -57,23 +57,8 @@ type envelope struct {
 	Root     string `json:"root"`
 }
 
-type searchResult struct {
-	envelope
-	searchHits
-}
-
-type readResult struct {
-	envelope
-	noteContent
-}
-
-type writeResult struct {
-	envelope
-	writeReceipt
-}
-
-// NexusDock keeps two copies of a note, in a Git repository. Prompts written for it
-// check the flags of these two results, which here hold by construction.
+// NexusDock keeps two copies of a note, in a Git repository. Prompts written for it check
+// the flags of deleteResult and report, which here hold by construction.
 type deleteResult struct {
 	envelope
 	reference
@@ -81,43 +66,32 @@ type deleteResult struct {
 	Deleted         bool `json:"deleted_encrypted"`
 }
 
-type statusResult struct {
-	envelope
-	report
-	NoPlaintextInGit bool `json:"plaintext_git_ignored"`
-	NoKeysInGit      bool `json:"keys_git_ignored"`
-}
-
-type maintainResult struct {
-	envelope
-	maintenance
-}
-
-func runAction(ctx context.Context, v *vault, in input) (any, error) {
+func (v *vault) runAction(ctx context.Context, in input) (any, error) {
 	e := envelope{in.Action, "Nexusd Private Notes", sdk.PublicURL(ctx), "private-notes"}
 	switch in.Action {
 	case "search":
 		found, err := v.search(ctx, in.Query, in.MaxResults)
-		return searchResult{e, found}, err
+		found.envelope = e
+		return found, err
 	case "read":
 		r, err := v.read(ctx, in.Path, in.MaxBytes)
-		return readResult{e, r}, err
+		r.envelope = e
+		return r, err
 	case "write":
-		d := draft{
-			path: in.Path, category: in.Category, title: in.Title, summary: in.Summary, tags: in.Tags,
-			content: in.Content,
-		}
-		w, err := v.write(ctx, d, in.Overwrite, in.Confirmed)
-		return writeResult{e, w}, err
+		w, err := v.write(ctx, draft{input: in})
+		w.envelope = e
+		return w, err
 	case "delete":
 		deleted, err := v.delete(ctx, in.Path, in.Confirmed)
 		return deleteResult{e, deleted, true, true}, err
 	case "status":
 		r, err := v.status(ctx, in.StatusAction, in.Offset)
-		return statusResult{e, r, true, true}, err
+		r.envelope = e
+		return r, err
 	default: // the schema leaves only maintain
 		m, err := v.maintain(ctx, in.MaintenanceAction)
-		return maintainResult{e, m}, err
+		m.envelope = e
+		return m, err
 	}
 }
 
@@ -128,43 +102,41 @@ var callbackStatuses = map[string]int{
 
 // addCallbacks translates the requests of AgentDock nodes. docs/reference/callbacks.md lists them.
 func addCallbacks(p *sdk.Plugin, v *vault) {
-	for _, route := range [][2]string{
-		{"search", "search"}, {"read", "read"}, {"write", "write"}, {"delete", "delete"}, {"status", "status"},
-		{"maintenance", "maintain"},
-	} {
-		p.Handle("POST /v1/private-notes/"+route[0],
-			sdk.Callback(callbackStatuses, func(r *http.Request, in input) (any, error) {
-				if err := sdk.RequireOfNode(r.Context(), permission, "use private notes"); err != nil {
-					return nil, err
-				}
-				// Here the path names the action, and "action" its variant.
-				in.Action, in.StatusAction, in.MaintenanceAction = route[1], in.Action, in.Action
-				out, err := runAction(r.Context(), v, in)
-				if err != nil {
-					return nil, err
-				}
-				return cutForNode(out, max(in.Offset, 0)), nil
-			}), sdk.AgentDockNodes)
+	for _, action := range actions {
+		serve := func(r *http.Request, in input) (any, error) {
+			if err := sdk.RequireOfNode(r.Context(), permission, "use private notes"); err != nil {
+				return nil, err
+			}
+			// Here the path names the action, and "action" its variant.
+			in.Action, in.StatusAction, in.MaintenanceAction = action, in.Action, in.Action
+			out, err := v.runAction(r.Context(), in)
+			if err != nil {
+				return nil, err
+			}
+			return cutForNode(out, max(in.Offset, 0)), nil
+		}
+		path := "/v1/private-notes/" + strings.Replace(action, "maintain", "maintenance", 1)
+		p.Handle("POST "+path, sdk.Callback(callbackStatuses, serve), sdk.AgentDockNodes)
 	}
 }
 
 // cutForNode shortens the results that can outgrow what a node reads.
 func cutForNode(out any, offset int) any {
 	switch whole := out.(type) {
-	case readResult:
+	case noteContent:
 		return sdk.CutForNode(len(whole.Content), func(n int) any {
 			cut := whole
 			cut.Content = textutil.Truncate(whole.Content, n)
 			cut.Truncated = whole.Truncated || n < len(whole.Content)
 			return cut
 		})
-	case searchResult:
+	case searchHits:
 		return sdk.CutForNode(whole.Count, func(n int) any {
 			cut := whole
 			cut.Results, cut.Count = whole.Results[:n], n
 			return cut
 		})
-	case statusResult:
+	case report:
 		if whole.notePage != nil {
 			return sdk.CutForNode(whole.Count, func(n int) any {
 				cut := whole

@@ -1,6 +1,7 @@
 package notes
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"path/filepath"
@@ -17,7 +18,7 @@ import (
 type vault struct {
 	identityFile atomic.Pointer[string]
 	started      atomic.Bool
-	// keyChanged wakes followKey.
+	// keyChanged wakes watchKey.
 	keyChanged wakeup.Signal
 
 	// mu is held to replace the index, and through a change. Other processes are held off by the head.
@@ -47,8 +48,8 @@ func (v *vault) configure(s settings) error {
 	return nil
 }
 
-// outsideKeys reads the file each time, so that taking it away locks the notes at once.
-func (v *vault) outsideKeys() ([]key, error) {
+// externalKeys reads the file each time, so that taking it away locks the notes at once.
+func (v *vault) externalKeys() ([]key, error) {
 	path := *v.identityFile.Load()
 	if path == "" {
 		return nil, nil
@@ -62,15 +63,12 @@ func (v *vault) outsideKeys() ([]key, error) {
 
 // open returns the current index, if every note can be decrypted. It writes nothing.
 func (v *vault) open(ctx context.Context) (*index, error) {
-	head, err := getOptional(ctx, headKey)
-	if err != nil {
+	head, errHead := getOptional(ctx, headKey)
+	external, errKeys := v.externalKeys()
+	if err := cmp.Or(errHead, errKeys); err != nil {
 		return nil, err
 	}
-	outside, err := v.outsideKeys()
-	if err != nil {
-		return nil, err
-	}
-	if x := v.cached.Load(); x.isCurrent(head.Version, outside) && x.missingKey == "" {
+	if x := v.cached.Load(); x.isCurrent(head.Version, external) && x.missingKey == "" {
 		return x, nil
 	}
 	v.mu.Lock()
@@ -80,7 +78,7 @@ func (v *vault) open(ctx context.Context) (*index, error) {
 
 // refresh is open for a caller that holds mu. A scan is not a snapshot, so it reloads until the head stops changing.
 func (v *vault) refresh(ctx context.Context) (*index, error) {
-	outside, err := v.outsideKeys()
+	external, err := v.externalKeys()
 	if err != nil {
 		return nil, err
 	}
@@ -90,21 +88,20 @@ func (v *vault) refresh(ctx context.Context) (*index, error) {
 			return nil, err
 		}
 		x := v.cached.Load()
-		if x.isCurrent(head.Version, outside) {
-			if x.missingKey != "" {
-				return nil, sdk.Errorf(codeIdentityInvalid,
-					"Notes are encrypted to the key whose public half starts with %.*s, which the broker does not "+
-						"have. No note was changed. "+
-						"The owner must set the notes plugin's identity_file to a file that holds it.", labelLength,
-					x.missingKey)
+		if x.isCurrent(head.Version, external) {
+			if x.missingKey == "" {
+				return x, nil
 			}
-			return x, nil
+			return nil, sdk.Errorf(codeIdentityInvalid,
+				"Notes are encrypted to the key whose public half starts with %.*s, which the broker does not have. "+
+					"No note was changed. The owner must set the notes plugin's identity_file to a file that holds it.",
+				labelLength, x.missingKey)
 		}
-		if x, err = loadIndex(ctx, head.Version, outside, x); err != nil {
+		if x, err = loadIndex(ctx, head.Version, external, x); err != nil {
 			return nil, err
 		}
 		v.cached.Store(x)
-		if len(outside) > 0 {
+		if len(external) > 0 {
 			v.keyChanged.Notify() // the file may have come back, or got a new first key
 		}
 	}
@@ -120,25 +117,15 @@ type change struct {
 }
 
 // write adds the operations that store a note and its document, encrypted to k.
-func (c *change) write(id string, k key, m metadata, document []byte) (*note, error) {
-	encoded, err := json.Marshal(m)
-	if err != nil {
-		return nil, err
-	}
-	sealedMetadata, err := k.encrypt(encoded)
-	if err != nil {
-		return nil, err
-	}
-	sealedDocument, err := k.encrypt(document)
-	if err != nil {
-		return nil, err
-	}
-	n := newNote(id, k, m)
-	c.written = append(c.written, n)
+func (c *change) write(id string, k key, m metadata, document []byte) error {
+	encoded, errEncode := json.Marshal(m)
+	sealedMetadata, errMetadata := k.encrypt(encoded)
+	sealedDocument, errDocument := k.encrypt(document)
+	c.written = append(c.written, newNote(id, k, m))
 	c.ops = append(c.ops,
 		sdk.Put(metadataKey(id), append([]byte(k.label()+"\n"), sealedMetadata...)),
 		sdk.Put(documentKey(id), sealedDocument))
-	return n, nil
+	return cmp.Or(errEncode, errMetadata, errDocument)
 }
 
 // update applies what decide returns. If another process has written meanwhile, it decides again.
@@ -177,8 +164,7 @@ func (x *index) writingKey(c *change) (key, error) {
 	}
 	c.ops = append(c.ops, sdk.PutSealed(identityKey, []byte(identity.String())).IfVersion(0))
 	c.altersKey = true
-	keys, _ := parseKeys(identity.String()) // age reads what it wrote
-	return keys[0], nil
+	return parseKeys(identity.String())[0], nil // age reads what it wrote
 }
 
 // ensureKey returns the key for new writes, and whether it had to make it.
