@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
-	"fmt"
 	"html/template"
 	"net/http"
 	"regexp"
@@ -29,12 +28,12 @@ type chatView struct {
 	Typed, SendKey string
 }
 
-func (h handlers) showChat(w http.ResponseWriter, r *http.Request, problem error) error {
+func (h handlers) chatView(r *http.Request) (chatView, error) {
+	view := chatView{Typed: page.Text(r, "text"), SendKey: rand.Text()}
 	version, err := h.awaitChange(r)
 	if err != nil {
-		return err
+		return view, err
 	}
-	view := chatView{Typed: page.Text(r, "text"), SendKey: rand.Text()}
 	path := chatPage
 	query := []any{"version", version, "page", r.URL.Query().Get("page")}
 	if name := r.PathValue("thread"); name != "" {
@@ -44,22 +43,19 @@ func (h handlers) showChat(w http.ResponseWriter, r *http.Request, problem error
 			view.Gone = true
 			path = threadPage(name)
 		case err != nil:
-			return err
+			return view, err
 		default:
 			path = threadPage(view.Open.ID)
 			query = append(query, "after", view.Open.after, "new", view.Open.FirstNew)
 		}
 	}
 	threads, err := h.chat.Conversations(r.Context())
-	if err != nil {
-		return err
-	}
 	for _, t := range threads {
 		view.UnreadElsewhere += t.Unread
 	}
 	view.listing = paginate(r, threads)
 	view.Next = page.Link(path, query...)
-	return templates.ShowProblem(w, "chat.html", view, problem)
+	return view, err
 }
 
 func (h handlers) sendMessage(w http.ResponseWriter, r *http.Request) error {
@@ -69,10 +65,7 @@ func (h handlers) sendMessage(w http.ResponseWriter, r *http.Request) error {
 		draft.IdempotencyKey = key + draft.Text
 	}
 	sent, err := h.chat.Send(r.Context(), chat.Owner(), draft)
-	if err != nil {
-		return err
-	}
-	return page.Done(w, threadPage(sent.Thread), "")
+	return done(w, threadPage(sent.Thread), "", err)
 }
 
 var safeName = regexp.MustCompile(`^[\w.-]+$`)
@@ -92,12 +85,11 @@ func (h handlers) lendKey(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	notice := Draft{
-		Thread: r.PathValue("thread"), Text: agent.Name + ", you may now use the vault key that you asked for.",
-	}
+	which := "that you asked for"
 	if safeName.MatchString(entry.Name) { // an agent chose the name, and this message has the owner's authority
-		notice.Text = fmt.Sprintf("%s, you may now use the vault key `%s`.", agent.Name, entry.Name)
+		which = "`" + entry.Name + "`"
 	}
+	notice := Draft{Thread: r.PathValue("thread"), Text: agent.Name + ", you may now use the vault key " + which + "."}
 	if _, err := h.chat.Send(r.Context(), chat.Owner(), notice); err != nil {
 		return sdk.Errorf(sdk.Code(err), "The key is lent, but %s could not be told. %s", agent.Name, sdk.Message(err))
 	}
@@ -106,10 +98,8 @@ func (h handlers) lendKey(w http.ResponseWriter, r *http.Request) error {
 }
 
 func (h handlers) deleteThread(w http.ResponseWriter, r *http.Request) error {
-	if _, err := h.chat.DeleteThread(r.Context(), r.PathValue("thread")); err != nil {
-		return err
-	}
-	return page.Done(w, chatPage, "The conversation is deleted.")
+	_, err := h.chat.DeleteThread(r.Context(), r.PathValue("thread"))
+	return done(w, chatPage, "The conversation is deleted.", err)
 }
 
 // agentCheckbox is an agent in a form.
@@ -119,30 +109,22 @@ type agentCheckbox struct {
 }
 
 // agentCheckboxes lists every agent. checked has names or ids.
-func (h handlers) agentCheckboxes(r *http.Request, checked []string) (agentCheckboxes []agentCheckbox, err error) {
+func (h handlers) agentCheckboxes(r *http.Request, checked []string) (boxes []agentCheckbox, err error) {
 	agents, err := h.chat.Agents(r.Context())
-	for _, agent := range agents {
-		agentCheckboxes = append(agentCheckboxes,
-			agentCheckbox{agent, slices.Contains(checked, agent.ID) || slices.Contains(checked, agent.Name)})
+	for _, a := range agents {
+		boxes = append(boxes, agentCheckbox{a, slices.Contains(checked, a.ID) || slices.Contains(checked, a.Name)})
 	}
-	return agentCheckboxes, err
+	return boxes, err
 }
 
-func (h handlers) showGroupForm(w http.ResponseWriter, r *http.Request, problem error) error {
+func (h handlers) groupView(r *http.Request) (any, error) {
 	agents, err := h.agentCheckboxes(r, r.PostForm["agent"])
-	if err != nil {
-		return err
-	}
-	return templates.ShowProblem(w, "group.html", map[string]any{"Name": r.PostFormValue("name"), "Agents": agents},
-		problem)
+	return map[string]any{"Name": r.PostFormValue("name"), "Agents": agents}, err
 }
 
 func (h handlers) makeGroup(w http.ResponseWriter, r *http.Request) error {
 	group, err := h.chat.CreateGroup(r.Context(), r.PostFormValue("name"), r.PostForm["agent"])
-	if err != nil {
-		return err
-	}
-	return page.Done(w, threadPage(group.ID), "")
+	return done(w, threadPage(group.ID), "", err)
 }
 
 // plainPreview is a preview without the commonest marks of Markdown.
@@ -189,12 +171,13 @@ func (h handlers) readTranscript(r *http.Request, name string) (*transcript, err
 		return nil, err
 	}
 	t := &transcript{Thread: thread, Before: orZero(before), FirstNew: orZero(firstNew)}
-	messages, hasEarlier, err := h.window(r.Context(), thread.ID, t.Before, after)
+	shown, err := h.window(r.Context(), thread.ID, t.Before, after)
+	messages := shown.Messages
 	if err != nil || len(messages) == 0 {
 		return t, err
 	}
 	t.after = messages[0].ID - 1
-	if hasEarlier {
+	if shown.More {
 		t.Earlier = messages[0].ID
 	}
 	for _, m := range messages {
@@ -211,29 +194,25 @@ func (h handlers) readTranscript(r *http.Request, name string) (*transcript, err
 }
 
 // window returns the messages following after, if they fit one page. Otherwise it returns the last page preceding
-// before, where zero means the end.
-func (h handlers) window(
-	ctx context.Context, thread string, before uint64, after *uint64,
-) (messages []Message, hasEarlier bool, err error) {
+// before, where zero means the end. The page's More tells whether there are earlier messages.
+func (h handlers) window(ctx context.Context, thread string, before uint64, after *uint64) (Page, error) {
 	read := func(span chat.Span) (Page, error) { return h.chat.History(ctx, chat.Owner(), thread, span) }
 	if after != nil && before == 0 {
 		since, err := read(chat.Span{After: after, Limit: chat.MaxPage})
-		if err != nil {
-			return nil, false, err
-		}
 		if !since.More {
-			earlier, err := read(chat.Span{Before: *after + 1, Limit: 1})
-			return since.Messages, len(earlier.Messages) > 0, err
+			earlier, errEarlier := read(chat.Span{Before: *after + 1, Limit: 1})
+			since.More = len(earlier.Messages) > 0
+			return since, cmp.Or(err, errEarlier)
 		}
 	}
-	last, err := read(chat.Span{Before: before})
-	return last.Messages, last.More, err
+	return read(chat.Span{Before: before})
 }
 
 func firstUnread(messages []Message, unread int) (id uint64) {
 	for _, m := range slices.Backward(messages) {
 		if unread > 0 && m.From != chat.Owner().Name {
-			id, unread = m.ID, unread-1
+			id = m.ID
+			unread--
 		}
 	}
 	return id

@@ -4,10 +4,12 @@ package live
 
 import (
 	"context"
+	"embed"
+	"strings"
+	"text/template"
 	"time"
 
 	"github.com/nexusd/nexusd/plugins/live/internal/chat"
-	"github.com/nexusd/nexusd/plugins/live/internal/prompt"
 	"github.com/nexusd/nexusd/sdk"
 )
 
@@ -60,16 +62,26 @@ func newPlugin(now func() time.Time) *sdk.Plugin {
 	return p
 }
 
-// invite adds the prompt to what enrol makes, which is chat.CreateAgent or chat.Rekey.
-func invite(
-	ctx context.Context, enrol func(context.Context, string) (chat.Enrolment, error), name string,
-) (Invitation, error) {
-	made, err := enrol(ctx, name)
+//go:embed prompt
+var promptFiles embed.FS
+
+// prompt is the Markdown that an owner pastes into an agent's session.
+var prompt = template.Must(template.ParseFS(promptFiles, "prompt/prompt.md", "prompt/agent.sh"))
+
+// enroller is chat.CreateAgent or chat.Rekey.
+type enroller func(ctx context.Context, agent string) (chat.Enrolment, error)
+
+// invite enrols an agent, and adds its prompt.
+func (enrol enroller) invite(ctx context.Context, agent string) (Invitation, error) {
+	made, err := enrol(ctx, agent)
 	if err != nil {
 		return Invitation{}, err
 	}
-	text, err := prompt.Write(prompt.Fields{
-		Name: made.Name, Key: made.Key, URL: sdk.PublicURL(ctx), CA: sdk.OwnCA(ctx), Marker: chat.Marker("NAME"),
+	var text strings.Builder
+	// An agent's name is safe as a file's name and as a word of the shell. The rest goes into quoted here-documents.
+	err = prompt.Execute(&text, map[string]string{
+		"Name": made.Name, "Run": "sh ~/.nexusd/agents/" + made.Name + ".sh",
+		"Key": made.Key, "URL": sdk.PublicURL(ctx), "CA": sdk.OwnCA(ctx), "Marker": chat.Marker("NAME"),
 	})
-	return Invitation{made, text}, err
+	return Invitation{made, text.String()}, err
 }

@@ -1,13 +1,12 @@
 package live
 
 import (
-	"context"
+	"cmp"
 	"embed"
 	"html/template"
 	"net/http"
 	"net/url"
 
-	"github.com/nexusd/nexusd/plugins/live/internal/chat"
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/page"
 )
@@ -42,22 +41,41 @@ func (h handlers) addPages(p *sdk.Plugin) {
 			return view.Submit(action)(w, r)
 		}))
 	}
-	add(chatPage, h.showChat, nil)
-	add(chatPage+"/chat/{thread}", h.showChat,
+	add(chatPage, show("chat.html", h.chatView), nil)
+	add(chatPage+"/chat/{thread}", show("chat.html", h.chatView),
 		actions{"send": h.sendMessage, "add-key": h.lendKey, "lend-key": h.lendKey, "delete": h.deleteThread})
-	add(chatPage+"/group", h.showGroupForm, actions{"create": h.makeGroup})
+	add(chatPage+"/group", show("group.html", h.groupView), actions{"create": h.makeGroup})
 	add(agentsPage, h.showAgents, actions{
 		"create": showInvitation(h.chat.CreateAgent), "rekey": showInvitation(h.chat.Rekey), "revoke": h.revokeAgent,
 	})
-	add(agentsPage+"/{agent}/arrival", h.showConnectStatus, nil)
-	add(vaultPage, h.showVault, actions{"add": h.addKey, "remove": h.removeKey})
-	add(vaultPage+"/key", h.showKey, actions{"save": h.saveKey})
+	add(agentsPage+"/{agent}/arrival", show("arrival", h.connectStatus), nil)
+	add(vaultPage, show("vault.html", h.vaultView), actions{"add": h.addKey, "remove": h.removeKey})
+	add(vaultPage+"/key", show("key.html", h.keyView), actions{"save": h.saveKey})
 	routes.Handle("/", page.Handler(func(http.ResponseWriter, *http.Request) error {
 		return sdk.Errorf(sdk.NotFound, "The console has no such page.")
 	}))
 	p.AddPage(sdk.Page{Path: chatPage, Title: "Live"}, routes)
 	p.AddPage(sdk.Page{Path: agentsPage, Title: "Agents", SectionOf: "Live"}, routes)
 	p.AddPage(sdk.Page{Path: vaultPage, Title: "Vault", SectionOf: "Live"}, routes)
+}
+
+// show returns a page that renders a template with what load returns.
+func show[T any](name string, load func(*http.Request) (T, error)) page.View {
+	return func(w http.ResponseWriter, r *http.Request, problem error) error {
+		data, err := load(r)
+		if err != nil {
+			return err
+		}
+		return templates.ShowProblem(w, name, data, problem)
+	}
+}
+
+// done is page.Done, unless the form's action has failed with err.
+func done(w http.ResponseWriter, to, notice string, err error) error {
+	if err != nil {
+		return err
+	}
+	return page.Done(w, to, notice)
 }
 
 // awaitChange holds a live region's request until something changes, and returns the next version to wait for.
@@ -76,18 +94,15 @@ type listing[T any] struct {
 func paginate[T any](r *http.Request, all []T) listing[T] {
 	number := r.URL.Query().Get("page")
 	// The pager's links repeat the query, and one with a version would wait.
-	pager := page.Paginate(&http.Request{URL: &url.URL{RawQuery: url.Values{"page": {number}}.Encode()}}, len(all),
-		perPage)
+	onlyPage := &http.Request{URL: &url.URL{RawQuery: url.Values{"page": {number}}.Encode()}}
+	pager := page.Paginate(onlyPage, len(all), perPage)
 	return listing[T]{all[pager.Start:pager.End], pager, number}
 }
 
 func (h handlers) showAgents(w http.ResponseWriter, r *http.Request, problem error) error {
-	version, err := h.awaitChange(r)
-	if err != nil {
-		return err
-	}
+	version, errWait := h.awaitChange(r)
 	agents, err := h.chat.Agents(r.Context())
-	if err != nil {
+	if err := cmp.Or(errWait, err); err != nil {
 		return err
 	}
 	view := map[string]any{"Agents": paginate(r, agents), "Version": version}
@@ -110,9 +125,9 @@ type connectStatus struct {
 }
 
 // showInvitation answers with the prompt itself: no later page can have the key.
-func showInvitation(enrol func(context.Context, string) (chat.Enrolment, error)) page.Handler {
+func showInvitation(enrol enroller) page.Handler {
 	return func(w http.ResponseWriter, r *http.Request) error {
-		made, err := invite(r.Context(), enrol, r.PostFormValue("agent"))
+		made, err := enrol.invite(r.Context(), r.PostFormValue("agent"))
 		if err != nil {
 			return err
 		}
@@ -121,22 +136,13 @@ func showInvitation(enrol func(context.Context, string) (chat.Enrolment, error))
 	}
 }
 
-func (h handlers) showConnectStatus(w http.ResponseWriter, r *http.Request, _ error) error {
-	version, err := h.awaitChange(r)
-	if err != nil {
-		return err
-	}
+func (h handlers) connectStatus(r *http.Request) (connectStatus, error) {
+	version, errWait := h.awaitChange(r)
 	agent, err := h.chat.Agent(r.Context(), r.PathValue("agent"))
-	if err != nil {
-		return err
-	}
-	return templates.Show(w, "arrival", connectStatus{agent, version})
+	return connectStatus{agent, version}, cmp.Or(errWait, err)
 }
 
 func (h handlers) revokeAgent(w http.ResponseWriter, r *http.Request) error {
 	agent, err := h.chat.Revoke(r.Context(), r.PostFormValue("agent"))
-	if err != nil {
-		return err
-	}
-	return page.Done(w, agentsPage, agent.Name+" is revoked.")
+	return done(w, agentsPage, agent.Name+" is revoked.", err)
 }

@@ -6,6 +6,7 @@ import (
 	"context"
 	"encoding/json"
 	"io"
+	"math"
 	"net/http"
 	"strconv"
 	"strings"
@@ -32,11 +33,9 @@ func (h handlers) addOwnerRoutes(p *sdk.Plugin) {
 		return map[string]any{"agents": agents}, err
 	}))
 	handle("POST "+AgentsPath, route(func(r *http.Request, in struct{ Name string }) (any, error) {
-		return invite(r.Context(), h.chat.CreateAgent, in.Name)
+		return enroller(h.chat.CreateAgent).invite(r.Context(), in.Name)
 	}))
-	handle("POST "+AgentsPath+"/{agent}/key", route(func(r *http.Request, _ none) (any, error) {
-		return invite(r.Context(), h.chat.Rekey, r.PathValue("agent"))
-	}))
+	handle("POST "+AgentsPath+"/{agent}/key", byPathValue("agent", enroller(h.chat.Rekey).invite))
 	handle("DELETE "+AgentsPath+"/{agent}", byPathValue("agent", h.chat.Revoke))
 
 	handle("GET "+VaultPath, route(func(r *http.Request, _ none) (any, error) {
@@ -206,7 +205,7 @@ func queryWait(r *http.Request) (time.Duration, error) {
 		return defaultWait, nil
 	}
 	seconds, err := strconv.ParseFloat(text, 64)
-	if valid := err == nil && seconds >= 0; !valid {
+	if err != nil || seconds < 0 || math.IsNaN(seconds) {
 		return 0, sdk.Invalidf("wait must be a number of seconds, from 0 up.")
 	}
 	return time.Duration(min(seconds, chat.MaxWait.Seconds()) * float64(time.Second)), nil

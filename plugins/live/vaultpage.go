@@ -1,6 +1,7 @@
 package live
 
 import (
+	"cmp"
 	"net/http"
 	"strconv"
 	"strings"
@@ -22,23 +23,19 @@ type keyForm struct {
 }
 
 // keyForm is what a refused form held, or else what is stored.
-func (h handlers) keyForm(r *http.Request, stored VaultEntry) (form keyForm, err error) {
-	was := r.PostFormValue("was")
-	if r.PostForm.Has("for") {
-		stored.AllAgents = r.PostFormValue("for") == "everyone"
-		stored.Agents = r.PostForm["agent"]
+func (h handlers) keyForm(r *http.Request, stored VaultEntry) (keyForm, error) {
+	if was := r.PostFormValue("was"); r.PostForm.Has("for") {
+		agents, err := h.agentCheckboxes(r, r.PostForm["agent"])
+		return keyForm{stored.Name, r.PostFormValue("for") == "everyone", agents, was, stored.CreatedAt}, err
 	}
 	agents, err := h.agentCheckboxes(r, stored.Agents)
-	if !r.PostForm.Has("for") {
-		var checked []string
-		for _, agent := range agents {
-			if agent.Checked {
-				checked = append(checked, agent.ID)
-			}
+	var checked []string
+	for _, agent := range agents {
+		if agent.Checked {
+			checked = append(checked, agent.ID)
 		}
-		was = borrowers(stored.AllAgents, checked)
 	}
-	return keyForm{stored.Name, stored.AllAgents, agents, was, stored.CreatedAt}, err
+	return keyForm{stored.Name, stored.AllAgents, agents, borrowers(stored.AllAgents, checked), stored.CreatedAt}, err
 }
 
 func borrowers(all bool, ids []string) string {
@@ -53,25 +50,17 @@ func formSecret(r *http.Request) string {
 	return strings.TrimSuffix(strings.TrimPrefix(page.Text(r, "value"), "\ufeff"), "\n")
 }
 
-func formChange(r *http.Request) (change VaultChange) {
+func formChange(r *http.Request) VaultChange {
 	if r.PostFormValue("for") == "everyone" {
-		change.AllAgents = new(true)
-	} else {
-		change.Agents = append([]string{}, r.PostForm["agent"]...)
+		return VaultChange{AllAgents: new(true)}
 	}
-	return change
+	return VaultChange{Agents: append([]string{}, r.PostForm["agent"]...)}
 }
 
-func (h handlers) showVault(w http.ResponseWriter, r *http.Request, problem error) error {
-	entries, err := h.chat.Vault(r.Context())
-	if err != nil {
-		return err
-	}
-	form, err := h.keyForm(r, VaultEntry{Name: r.PostFormValue("name"), AllAgents: true})
-	if err != nil {
-		return err
-	}
-	return templates.ShowProblem(w, "vault.html", map[string]any{"Entries": entries, "Form": form}, problem)
+func (h handlers) vaultView(r *http.Request) (any, error) {
+	entries, errEntries := h.chat.Vault(r.Context())
+	form, errForm := h.keyForm(r, VaultEntry{Name: r.PostFormValue("name"), AllAgents: true})
+	return map[string]any{"Entries": entries, "Form": form}, cmp.Or(errEntries, errForm)
 }
 
 func (h handlers) addKey(w http.ResponseWriter, r *http.Request) error {
@@ -79,10 +68,7 @@ func (h handlers) addKey(w http.ResponseWriter, r *http.Request) error {
 	change.Value = new(formSecret(r))
 	change.OnlyNew = true
 	entry, err := h.chat.SetSecret(r.Context(), r.PostFormValue("name"), change)
-	if err != nil {
-		return err
-	}
-	return page.Done(w, vaultPage, entry.Name+" is stored.")
+	return done(w, vaultPage, entry.Name+" is stored.", err)
 }
 
 // checkSeen refuses a form whose field "seen" has another time than the key has now.
@@ -96,37 +82,25 @@ func checkSeen(r *http.Request, name string, now time.Time) error {
 
 func (h handlers) removeKey(w http.ResponseWriter, r *http.Request) error {
 	entry, err := h.chat.VaultEntry(r.Context(), r.PostFormValue("key"))
-	if err == nil {
-		err = checkSeen(r, entry.Name, entry.UpdatedAt)
-	}
-	if err == nil {
-		entry, err = h.chat.RemoveSecret(r.Context(), entry.Name)
-	}
-	if err != nil {
+	if err := cmp.Or(err, checkSeen(r, entry.Name, entry.UpdatedAt)); err != nil {
 		return err
 	}
-	return page.Done(w, vaultPage, entry.Name+" is removed.")
+	entry, err = h.chat.RemoveSecret(r.Context(), entry.Name)
+	return done(w, vaultPage, entry.Name+" is removed.", err)
 }
 
-func (h handlers) showKey(w http.ResponseWriter, r *http.Request, problem error) error {
+func (h handlers) keyView(r *http.Request) (keyForm, error) {
 	entry, err := h.chat.VaultEntry(r.Context(), r.URL.Query().Get("name"))
 	if err != nil {
-		return err
+		return keyForm{}, err
 	}
-	form, err := h.keyForm(r, entry)
-	if err != nil {
-		return err
-	}
-	return templates.ShowProblem(w, "key.html", form, problem)
+	return h.keyForm(r, entry)
 }
 
 func (h handlers) saveKey(w http.ResponseWriter, r *http.Request) error {
 	name := r.URL.Query().Get("name")
-	stored, err := h.chat.VaultEntry(r.Context(), name)
-	if err != nil { // a removed key would come back, for all agents
-		return err
-	}
-	if err := checkSeen(r, stored.Name, stored.CreatedAt); err != nil {
+	stored, err := h.chat.VaultEntry(r.Context(), name) // or a removed key would come back, for all agents
+	if err := cmp.Or(err, checkSeen(r, stored.Name, stored.CreatedAt)); err != nil {
 		return err
 	}
 	change := formChange(r)
@@ -138,8 +112,5 @@ func (h handlers) saveKey(w http.ResponseWriter, r *http.Request) error {
 		change.Value = &value
 	}
 	entry, err := h.chat.SetSecret(r.Context(), name, change)
-	if err != nil {
-		return err
-	}
-	return page.Done(w, vaultPage, entry.Name+" is saved.")
+	return done(w, vaultPage, entry.Name+" is saved.", err)
 }

@@ -77,14 +77,12 @@ func findAgent(ctx context.Context, nameOrID string) (agentRecord, error) {
 
 // findAgents names each one once.
 func findAgents(ctx context.Context, names []string) (members []Member, err error) {
-	found := map[string]bool{}
 	for _, name := range names {
 		record, err := findAgent(ctx, name)
 		if err != nil {
 			return nil, err
 		}
-		if !found[record.ID] {
-			found[record.ID] = true
+		if !slices.Contains(members, record.Member) {
 			members = append(members, record.Member)
 		}
 	}
@@ -97,11 +95,8 @@ var errNoAgent = sdk.Errorf(sdk.Forbidden, "This is not the key of an agent. Ask
 func (s *Service) Caller(ctx context.Context) (Member, error) {
 	caller := sdk.CallerOf(ctx)
 	record, _, err := sdk.GetJSON[agentRecord](ctx, agentKey(caller.Name))
-	if err != nil {
-		return Member{}, err
-	}
-	if caller.CredentialKind != keyKind || caller.ID != record.KeyID {
-		return Member{}, errNoAgent
+	if err != nil || caller.CredentialKind != keyKind || caller.ID != record.KeyID {
+		return Member{}, cmp.Or(err, errNoAgent)
 	}
 	s.presence.touch(record.ID)
 	return record.Member, nil
@@ -127,16 +122,15 @@ func (s *Service) Agent(ctx context.Context, nameOrID string) (Agent, error) {
 func (s *Service) CreateAgent(ctx context.Context, name string) (Enrolment, error) {
 	name = strings.TrimSpace(name)
 	if !agentName.MatchString(name) || strings.EqualFold(name, owner) {
-		return Enrolment{}, sdk.Invalidf(
-			`An agent's name has up to 64 letters, digits, '_', '.' and '-', starts with a letter or digit, ` +
-				`and is not "owner". Try one like claude-laptop.`)
+		return Enrolment{}, sdk.Invalidf(`An agent's name has up to 64 letters, digits, '_', '.' and '-', ` +
+			`starts with a letter or digit, and is not "owner". Try one like claude-laptop.`)
 	}
 	return s.enrol(ctx, func(c *change) (agentRecord, error) {
 		record, version, errAgent := sdk.GetJSON[agentRecord](ctx, agentKey(name))
 		_, group, errGroup := sdk.GetJSON[threadRecord](ctx, threadKey(groupID(name)))
-		switch err := cmp.Or(errAgent, errGroup); {
-		case err != nil:
-			return record, err
+		switch {
+		case errAgent != nil || errGroup != nil:
+			return record, cmp.Or(errAgent, errGroup)
 		case group != 0:
 			return record, sdk.Errorf(sdk.Conflict, "A group has the name %q already. Choose another.", name)
 		case version != 0:
@@ -208,18 +202,6 @@ func (s *Service) Revoke(ctx context.Context, nameOrID string) (Agent, error) {
 		s.limiters.Delete(record.ID)
 	}
 	return Agent{Member: record.Member, Presence: Revoked, CreatedAt: record.CreatedAt}, err
-}
-
-// roster has the agents that exist, by id.
-type roster map[string]Agent
-
-func (s *Service) roster(ctx context.Context) (roster, error) {
-	agents, err := s.Agents(ctx)
-	r := roster{}
-	for _, agent := range agents {
-		r[agent.ID] = agent
-	}
-	return r, err
 }
 
 // remaining leaves out the members that were revoked.

@@ -22,12 +22,12 @@ const (
 	SecretInMessage = "SECRET_IN_MESSAGE"
 )
 
-// MaxWait is how long a poll may be held.
-const MaxWait = time.Minute
-
 const (
-	keyKind    = "agent-key"
-	wakeMethod = "wake"
+	// MaxWait is how long a poll may be held.
+	MaxWait      = time.Minute
+	trimInterval = time.Hour
+	keyKind      = "agent-key"
+	wakeMethod   = "wake"
 )
 
 type settings struct {
@@ -72,12 +72,20 @@ func Attach(p *sdk.Plugin, now func() time.Time) *Service {
 		s.presence.wake(agents)
 		return struct{}{}, nil
 	})
-	p.Run = func(ctx context.Context) error {
-		defer close(s.replaced)
-		s.trimLoop(ctx)
-		return nil
-	}
+	p.Run = s.run
 	return s
+}
+
+// run deletes old messages until another process takes over.
+func (s *Service) run(ctx context.Context) error {
+	defer close(s.replaced)
+	for ctx.Err() == nil {
+		if err := s.trim(ctx); err != nil && ctx.Err() == nil {
+			sdk.Log(ctx).Error("cannot delete old messages", "error", err)
+		}
+		s.trimDue.WaitFor(ctx, trimInterval)
+	}
+	return nil
 }
 
 func checkSettings(set settings) error {
@@ -111,9 +119,8 @@ func (s *Service) AwaitChange(ctx context.Context, since string, wait time.Durat
 	return version, err
 }
 
-func (s *Service) await(
-	ctx context.Context, signal <-chan struct{}, timeout <-chan time.Time,
-) (signalled bool, err error) {
+// await reports whether the signal came first.
+func (s *Service) await(ctx context.Context, signal <-chan struct{}, timeout <-chan time.Time) (bool, error) {
 	select {
 	case <-signal:
 		return true, nil
@@ -137,9 +144,8 @@ func (s *Service) checkRate(member Member) error {
 		s.limiters.Store(member.ID, limiter)
 	}
 	if !limiter.AllowN(s.now(), 1) {
-		return sdk.Errorf(sdk.RateLimited,
-			"An agent may make %d messages and vault pulls a minute, so this one was refused. "+
-				"Wait, and then try again.", perMinute)
+		return sdk.Errorf(sdk.RateLimited, "An agent may make %d messages and vault pulls a minute, "+
+			"so this one was refused. Wait, and then try again.", perMinute)
 	}
 	return nil
 }

@@ -4,15 +4,15 @@ import (
 	"cmp"
 	"context"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/nexusd/nexusd/sdk"
 )
 
-// MaxPage is the most messages that History returns.
-const MaxPage = 200
-
 const (
+	// MaxPage is the most messages that History returns.
+	MaxPage     = 200
 	defaultPage = 50
 	pageBytes   = 1 << 20
 )
@@ -84,14 +84,12 @@ func (s *Service) History(ctx context.Context, reader Member, idOrName string, s
 	return page, nil
 }
 
-// readIndexed reads the messages that an index lists: up to limit, and no more text
-// than budget unless it is a single one.
-func readIndexed(
-	ctx context.Context, index sdk.Range, limit, budget int,
-) (records []messageRecord, more bool, err error) {
-	index.KeysOnly = true
+// readIndexed reads the messages that a range of an index lists: up to limit, and no more
+// text than budget unless it is a single one.
+func readIndexed(ctx context.Context, r sdk.Range, limit, budget int) (records []messageRecord, more bool, err error) {
+	r.KeysOnly = true
 	var keys []string
-	for entry, err := range sdk.Scan(ctx, index) {
+	for entry, err := range sdk.Scan(ctx, r) {
 		if err != nil {
 			return nil, false, err
 		}
@@ -99,7 +97,7 @@ func readIndexed(
 		if more {
 			break
 		}
-		keys = append(keys, numbered(messagePrefix, numberOf(entry.Key)))
+		keys = append(keys, messagePrefix+strings.TrimPrefix(entry.Key, r.Prefix))
 	}
 	for m, err := range sdk.DecodeJSON[messageRecord](sdk.GetMany(ctx, keys...)) {
 		if err != nil {
@@ -112,7 +110,7 @@ func readIndexed(
 		records = append(records, m)
 	}
 	if len(records) == 0 && more { // all were deleted meanwhile
-		return readIndexed(ctx, index, limit, budget)
+		return readIndexed(ctx, r, limit, budget)
 	}
 	return records, more, nil
 }

@@ -56,7 +56,8 @@ func (s *Service) Register(ctx context.Context, agent Member, cursor uint64) (r 
 		if cursor <= box.Given {
 			box.Done = max(box.Done, cursor)
 		}
-		box.Presence, r.Cursor = r.PresenceID, box.Done
+		box.Presence = r.PresenceID
+		r.Cursor = box.Done
 		return nil
 	})
 	if err == nil {
@@ -129,14 +130,19 @@ func (box *mailbox) take(ctx context.Context, agent Member, poll Poll) (Batch, e
 		return Batch{}, sdk.Invalidf(
 			"The cursor %d was never given to %s. Register again for the one to go on from.", after, agent.Name)
 	}
-	inbox := inboxPrefix(agent.ID)
-	records, _, err := readIndexed(ctx, sdk.Range{Prefix: inbox, After: numbered(inbox, after)}, batchEvents,
-		batchBytes)
+	records, _, err := readIndexed(ctx, following(inboxPrefix(agent.ID), after), batchEvents, batchBytes)
 	if err != nil {
 		return Batch{}, err
 	}
-	batch := Batch{Cursor: after, Missed: box.Dropped > after && len(records) > 0}
+	batch := Batch{Cursor: after, Events: []Event{}, Missed: box.Dropped > after && len(records) > 0}
+	var t threadRecord
 	for _, m := range records {
+		if t.ID != m.Thread {
+			if t, _, err = sdk.GetJSON[threadRecord](ctx, threadKey(m.Thread)); err != nil {
+				return Batch{}, err
+			}
+		}
+		batch.Events = append(batch.Events, eventOf(m, t))
 		batch.Cursor = m.ID
 		if m.ID <= box.Given {
 			batch.Redelivered++
@@ -147,28 +153,16 @@ func (box *mailbox) take(ctx context.Context, agent Member, poll Poll) (Batch, e
 	if poll.Cursor == nil {
 		box.Done = box.Given
 	}
-	batch.Events, err = eventsOf(ctx, records)
-	return batch, err
+	return batch, nil
 }
 
-func eventsOf(ctx context.Context, records []messageRecord) ([]Event, error) {
-	events := []Event{}
-	var t threadRecord
-	for _, m := range records {
-		if t.ID != m.Thread {
-			var err error
-			if t, _, err = sdk.GetJSON[threadRecord](ctx, threadKey(m.Thread)); err != nil {
-				return nil, err
-			}
-		}
-		event := Event{Message: m.message()}
-		if t.Kind == Group {
-			event.Group = t.Name
-		}
-		if len(t.Members) > 1 {
-			event.Members = namesOf(t.Members)
-		}
-		events = append(events, event)
+func eventOf(m messageRecord, t threadRecord) Event {
+	event := Event{Message: m.message()}
+	if t.Kind == Group {
+		event.Group = t.Name
 	}
-	return events, nil
+	if len(t.Members) > 1 {
+		event.Members = namesOf(t.Members)
+	}
+	return event
 }

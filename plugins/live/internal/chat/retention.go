@@ -4,26 +4,14 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"time"
 
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
-const trimInterval = time.Hour
-
 func (s *Service) overLimits(h head) bool {
 	keep := s.settings.Get()
 	return h.Messages > keep.KeepMessages || h.Bytes > int64(keep.KeepMiB)<<20
-}
-
-func (s *Service) trimLoop(ctx context.Context) {
-	for ctx.Err() == nil {
-		if err := s.trim(ctx); err != nil && ctx.Err() == nil {
-			sdk.Log(ctx).Error("cannot delete old messages", "error", err)
-		}
-		s.trimDue.WaitFor(ctx, trimInterval)
-	}
 }
 
 // trim deletes messages until the rest are within the settings.
@@ -62,15 +50,14 @@ func (s *Service) eraseExcess(ctx context.Context, e eraser) error {
 	threads, err := loadAll[threadRecord](ctx, threadPrefix)
 	for erasedThrough := map[string]uint64{}; err == nil && s.overLimits(e.head) && !e.full(); {
 		largest := s.largest(threads, e.head)
-		posts := postPrefix(largest.ID)
-		rest := sdk.Range{Prefix: posts, After: numbered(posts, erasedThrough[largest.ID])}
 		var oldest []messageRecord
-		oldest, _, err = readIndexed(ctx, rest, 1, 0)
+		oldest, _, err = readIndexed(ctx, following(postPrefix(largest.ID), erasedThrough[largest.ID]), 1, 0)
 		if len(oldest) == 0 {
 			break // another process has written, so this change will not hold
 		}
 		err = e.erase(ctx, oldest[0])
-		*largest, erasedThrough[largest.ID] = e.threads[largest.ID], oldest[0].ID
+		erasedThrough[largest.ID] = oldest[0].ID
+		*largest = e.threads[largest.ID]
 	}
 	return err
 }
@@ -143,7 +130,8 @@ func (e eraser) erase(ctx context.Context, m messageRecord) (err error) {
 	for key := range values {
 		e.remove(key)
 	}
-	e.Messages, e.Bytes = e.Messages-1, e.Bytes-size
+	e.Messages--
+	e.Bytes -= size
 	for _, agent := range m.Recipients {
 		err = cmp.Or(err, e.noteDropped(ctx, agent, m.ID))
 	}
@@ -168,7 +156,8 @@ func (e eraser) updateThread(ctx context.Context, m messageRecord, size int64) (
 	if !known {
 		t, _, err = sdk.GetJSON[threadRecord](ctx, threadKey(m.Thread))
 	}
-	t.Messages, t.Bytes = t.Messages-1, t.Bytes-size
+	t.Messages--
+	t.Bytes -= size
 	if m.From != Owner() && m.ID > t.ReadThrough {
 		t.Unread--
 	}
@@ -186,20 +175,27 @@ func (e eraser) updateThread(ctx context.Context, m messageRecord, size int64) (
 
 // warnAboutDeletion says how many messages the owner would lose by lowering a limit.
 func (s *Service) warnAboutDeletion(ctx context.Context, current, next settings) (string, error) {
-	if err := checkSettings(next); err != nil {
+	lowered := next.KeepDays < current.KeepDays || next.KeepMessages < current.KeepMessages ||
+		next.KeepMiB < current.KeepMiB
+	if err := checkSettings(next); err != nil || !lowered {
 		return "", err
-	}
-	if next.KeepDays >= current.KeepDays && next.KeepMessages >= current.KeepMessages &&
-		next.KeepMiB >= current.KeepMiB {
-		return "", nil
 	}
 	stored, _, err := sdk.GetJSON[head](ctx, headKey)
 	if err != nil {
 		return "", err
 	}
-	left, err := s.unexpired(ctx, stored, next.KeepDays)
-	if err != nil {
-		return "", err
+	left := stored
+	oldest := s.now().AddDate(0, 0, -next.KeepDays)
+	for m, err := range scan[messageRecord](ctx, messagePrefix) {
+		if err != nil {
+			return "", err
+		}
+		if m.At.After(oldest) {
+			break
+		}
+		_, size := m.entries()
+		left.Messages--
+		left.Bytes -= size
 	}
 	lost := stored.Messages - min(left.Messages, next.KeepMessages)
 	amount := fmt.Sprint(lost)
@@ -213,17 +209,4 @@ func (s *Service) warnAboutDeletion(ctx context.Context, current, next settings)
 	}
 	return fmt.Sprintf("These settings delete %s of the %d stored messages, read or not. There is no undo.", amount,
 		stored.Messages), nil
-}
-
-// unexpired takes from h the messages that are older than so many days.
-func (s *Service) unexpired(ctx context.Context, h head, days int) (head, error) {
-	oldest := s.now().AddDate(0, 0, -days)
-	for m, err := range scan[messageRecord](ctx, messagePrefix) {
-		if err != nil || m.At.After(oldest) {
-			return h, err
-		}
-		_, size := m.entries()
-		h.Messages, h.Bytes = h.Messages-1, h.Bytes-size
-	}
-	return h, nil
 }

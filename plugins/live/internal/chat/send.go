@@ -188,7 +188,8 @@ func (s *Service) post(ctx context.Context, c *change, t threadRecord, m message
 	t.Last = m.preview()
 	t.ActiveAt = m.At
 	values, size := m.entries()
-	t.Messages, t.Bytes = t.Messages+1, t.Bytes+size
+	t.Messages++
+	t.Bytes += size
 	c.put(threadKey(t.ID), t)
 	for key, value := range values {
 		c.ops[key] = sdk.Put(key, value)
@@ -200,7 +201,7 @@ func (s *Service) post(ctx context.Context, c *change, t threadRecord, m message
 	return nil
 }
 
-// A value shorter than distinctive turns up inside other words by chance.
+// A shorter value turns up inside other words by chance.
 const minDistinctiveLength = 8
 
 // checkForSecrets refuses, and audits, a text that holds an agent key, or a vault value that its sender may use.
@@ -211,10 +212,18 @@ func checkForSecrets(ctx context.Context, from Member, text string) error {
 			"The message contains %s, so it was neither sent nor stored. Take that out, and send it again.", what))
 	}
 	stripped := stripSpace(text)
-	if found, err := holdsKey(ctx, text, stripped); err != nil {
-		return err
-	} else if found {
+	// Keys are found by their format, because the broker keeps only hashes. So revoked ones are found too.
+	if secrets.PluginCredential.MatchString(text) {
 		return refuse("an agent key", "an agent key")
+	}
+	// Without its spaces, prose about keys has their form too, so the broker must know these.
+	const maxChecks = 16
+	for _, candidate := range secrets.PluginCredential.FindAllString(stripped, maxChecks) {
+		if _, err := sdk.CheckCredential(ctx, keyKind, strings.ToLower(candidate)); err == nil {
+			return refuse("an agent key", "an agent key")
+		} else if sdk.Code(err) != sdk.NotFound {
+			return err
+		}
 	}
 	for record, err := range scan[secretRecord](ctx, vaultPrefix) {
 		switch {
@@ -225,21 +234,6 @@ func checkForSecrets(ctx context.Context, from Member, text string) error {
 		}
 	}
 	return nil
-}
-
-// holdsKey goes by format, because the broker keeps only hashes. So it finds revoked keys too.
-func holdsKey(ctx context.Context, text, stripped string) (bool, error) {
-	if secrets.PluginCredential.MatchString(text) {
-		return true, nil
-	}
-	// Without its spaces, prose about keys has their form too, so the broker must know these.
-	const maxChecks = 16
-	for _, candidate := range secrets.PluginCredential.FindAllString(stripped, maxChecks) {
-		if _, err := sdk.CheckCredential(ctx, keyKind, strings.ToLower(candidate)); sdk.Code(err) != sdk.NotFound {
-			return err == nil, err
-		}
-	}
-	return false, nil
 }
 
 // stripSpace removes white space, which wrapping and indenting put into a value.

@@ -9,7 +9,6 @@ import (
 	"iter"
 	"maps"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/nexusd/nexusd/sdk"
@@ -34,9 +33,9 @@ func receiptKey(sender, key string) string { return "receipt/" + sender + "/" + 
 // numbered is a key that sorts by a message's id.
 func numbered(prefix string, id uint64) string { return fmt.Sprintf("%s%020d", prefix, id) }
 
-func numberOf(key string) uint64 {
-	id, _ := strconv.ParseUint(key[strings.LastIndexByte(key, '/')+1:], 10, 64) // numbered wrote it
-	return id
+// following selects the part of an index that comes after a message's id.
+func following(prefix string, id uint64) sdk.Range {
+	return sdk.Range{Prefix: prefix, After: numbered(prefix, id)}
 }
 
 func digest(text string) string { return fmt.Sprintf("%.16x", sha256.Sum256([]byte(text))) }

@@ -13,9 +13,10 @@ import (
 )
 
 const (
-	maxGroups  = 1000
-	maxMembers = 32
-	maxLabel   = 128
+	maxGroups      = 1000
+	maxMembers     = 32
+	maxLabel       = 128
+	threadIDPrefix = "thread_"
 )
 
 // Kind says who is in a thread, beside the owner.
@@ -69,8 +70,6 @@ type threadRecord struct {
 	Bytes    int64 `json:"bytes"`
 }
 
-const threadIDPrefix = "thread_"
-
 // threadID follows from what makes a thread unique, so none needs an index.
 func threadID(identity string) string { return threadIDPrefix + digest(identity)[:16] }
 
@@ -85,27 +84,32 @@ func (s *Service) halted(t threadRecord) bool {
 	return t.Streak >= max(s.settings.Get().LoopCap, len(t.Members))
 }
 
-func (s *Service) show(t threadRecord, agents roster) Thread {
-	shown := Thread{
-		ID: t.ID, Kind: t.Kind, Name: t.Name, Halted: s.halted(t), Unread: t.Unread, ActiveAt: t.ActiveAt, Last: t.Last,
+// show returns threads as the API has them, the latest activity first. A member who is not among agents was revoked.
+func (s *Service) show(agents []Agent, records ...threadRecord) []Thread {
+	byID := map[string]Agent{}
+	for _, agent := range agents {
+		byID[agent.ID] = agent
 	}
-	for _, member := range t.Members {
-		shown.Members = append(shown.Members, cmp.Or(agents[member.ID], Agent{Member: member, Presence: Revoked}))
+	threads := []Thread{}
+	for _, t := range records {
+		var members []Agent
+		for _, member := range t.Members {
+			members = append(members, cmp.Or(byID[member.ID], Agent{Member: member, Presence: Revoked}))
+		}
+		threads = append(threads, Thread{t.ID, t.Kind, t.Name, members, s.halted(t), t.Unread, t.ActiveAt, t.Last})
 	}
-	return shown
+	slices.SortStableFunc(threads, func(a, b Thread) int { return b.ActiveAt.Compare(a.ActiveAt) })
+	return threads
 }
 
 // newThread is the thread of one agent or of two, before its first message.
 func newThread(agents ...Member) threadRecord {
 	slices.SortFunc(agents, func(a, b Member) int { return cmp.Compare(agentKey(a.Name), agentKey(b.Name)) })
-	fresh := threadRecord{
-		ID: threadID(agents[0].ID), Kind: Direct, Name: strings.Join(namesOf(agents), "+"), Members: agents,
+	name := strings.Join(namesOf(agents), "+")
+	if len(agents) == 1 {
+		return threadRecord{ID: threadID(agents[0].ID), Kind: Direct, Name: name, Members: agents}
 	}
-	if len(agents) > 1 {
-		fresh.ID = threadID(agents[0].ID + agents[1].ID)
-		fresh.Kind = Pair
-	}
-	return fresh
+	return threadRecord{ID: threadID(agents[0].ID + agents[1].ID), Kind: Pair, Name: name, Members: agents}
 }
 
 // threadOf returns the thread of one agent or of two, which need not have begun.
@@ -164,37 +168,28 @@ func errLabel(what string) error {
 
 // Threads lists those that reader is in, the latest activity first.
 func (s *Service) Threads(ctx context.Context, reader Member) ([]Thread, error) {
-	agents, err := s.roster(ctx)
-	records, scanErr := loadAll[threadRecord](ctx, threadPrefix)
-	threads := []Thread{}
-	for _, t := range records {
-		if t.admits(reader) {
-			threads = append(threads, s.show(t, agents))
-		}
-	}
-	slices.SortStableFunc(threads, latestFirst)
-	return threads, cmp.Or(err, scanErr)
+	agents, errAgents := s.Agents(ctx)
+	records, errThreads := loadAll[threadRecord](ctx, threadPrefix)
+	records = slices.DeleteFunc(records, func(t threadRecord) bool { return !t.admits(reader) })
+	return s.show(agents, records...), cmp.Or(errAgents, errThreads)
 }
 
 // Conversations is Threads for the owner, plus an empty thread for each agent that has none yet.
 func (s *Service) Conversations(ctx context.Context) ([]Thread, error) {
-	threads, err := s.Threads(ctx, Owner())
 	agents, errAgents := s.Agents(ctx)
+	records, errThreads := loadAll[threadRecord](ctx, threadPrefix)
 	started := map[string]bool{}
-	for _, t := range threads {
+	for _, t := range records {
 		started[t.ID] = true
 	}
 	for _, agent := range agents {
 		if t := newThread(agent.Member); !started[t.ID] {
 			t.ActiveAt = agent.CreatedAt
-			threads = append(threads, s.show(t, roster{agent.ID: agent}))
+			records = append(records, t)
 		}
 	}
-	slices.SortStableFunc(threads, latestFirst)
-	return threads, cmp.Or(err, errAgents)
+	return s.show(agents, records...), cmp.Or(errAgents, errThreads)
 }
-
-func latestFirst(a, b Thread) int { return b.ActiveAt.Compare(a.ActiveAt) }
 
 // Thread returns one by id or name. That of an agent is found before its first message too.
 func (s *Service) Thread(ctx context.Context, idOrName string) (Thread, error) {
@@ -206,8 +201,8 @@ func (s *Service) shown(ctx context.Context, t threadRecord, err error) (Thread,
 	if err != nil {
 		return Thread{}, err
 	}
-	agents, err := s.roster(ctx)
-	return s.show(t, agents), err
+	agents, err := s.Agents(ctx)
+	return s.show(agents, t)[0], err
 }
 
 // CreateGroup makes a thread in which the owner and these agents all see each other.
@@ -221,7 +216,8 @@ func (s *Service) CreateGroup(ctx context.Context, name string, agents []string)
 		if t.Members, err = findAgents(ctx, agents); err != nil {
 			return err
 		}
-		switch _, err := anyThread(ctx, name); {
+		_, err = anyThread(ctx, name)
+		switch {
 		case len(t.Members) < 2 || len(t.Members) > maxMembers:
 			return sdk.Invalidf("A group has 2 to %d agents.", maxMembers)
 		case err == nil:
@@ -249,8 +245,7 @@ func (s *Service) MarkRead(ctx context.Context, idOrName string, through uint64)
 		}
 		t.ReadThrough = min(through, t.Last.ID)
 		t.Unread = 0
-		unread := sdk.Range{Prefix: postPrefix(t.ID), After: numbered(postPrefix(t.ID), t.ReadThrough)}
-		for sender, err := range sdk.DecodeJSON[string](sdk.Scan(ctx, unread)) {
+		for sender, err := range sdk.DecodeJSON[string](sdk.Scan(ctx, following(postPrefix(t.ID), t.ReadThrough))) {
 			if err != nil {
 				return err
 			}

@@ -12,10 +12,12 @@ import (
 	"github.com/nexusd/nexusd/sdk"
 )
 
-// Every message is searched for every value.
 const (
+	// Every message is searched for every value.
 	maxSecrets = 256
 	maxValue   = 32 << 10
+	// maxNeeds is how many keys one message can ask for.
+	maxNeeds = 8
 )
 
 // VaultEntry is all that is shown of a stored key.
@@ -57,17 +59,20 @@ func (r secretRecord) entry(ctx context.Context) (VaultEntry, error) {
 	return VaultEntry{r.Name, r.AllAgents, namesOf(agents), r.CreatedAt, r.UpdatedAt}, err
 }
 
-func loadSecret(ctx context.Context, name string) (record secretRecord, found bool, err error) {
-	record, version, err := sdk.GetJSON[secretRecord](ctx, vaultKey(strings.TrimSpace(name)))
-	return record, version != 0, err
+// loadSecret returns a record without a name if there is none.
+func loadSecret(ctx context.Context, name string) (secretRecord, error) {
+	record, _, err := sdk.GetJSON[secretRecord](ctx, vaultKey(strings.TrimSpace(name)))
+	return record, err
 }
 
 func errNoSecret(name string) error {
 	return sdk.Errorf(sdk.NotFound, "The vault has no key named %.128q.", name)
 }
 
-func (v VaultChange) check() error {
+func (v VaultChange) check(name string) error {
 	switch {
+	case !isLabel(name):
+		return errLabel("a key")
 	case v.Agents != nil && v.AllAgents != nil && *v.AllAgents:
 		return sdk.Invalidf("A key is for all agents or for chosen ones. Say only one of the two.")
 	case v.Value == nil:
@@ -82,17 +87,13 @@ func (v VaultChange) check() error {
 // SetSecret stores a key, replaces its value, or changes who may use it.
 func (s *Service) SetSecret(ctx context.Context, name string, v VaultChange) (VaultEntry, error) {
 	name = strings.TrimSpace(name)
-	if !isLabel(name) {
-		return VaultEntry{}, errLabel("a key")
-	}
-	if err := v.check(); err != nil {
+	if err := v.check(name); err != nil {
 		return VaultEntry{}, err
 	}
 	var record secretRecord
 	err := s.transact(ctx, func(c *change) (err error) {
-		var found bool
-		record, found, err = loadSecret(ctx, name)
-		switch {
+		record, err = loadSecret(ctx, name)
+		switch found := record.Name != ""; {
 		case err != nil:
 			return err
 		case found && v.OnlyNew:
@@ -178,8 +179,8 @@ func (s *Service) Vault(ctx context.Context) (entries []VaultEntry, err error) {
 
 // VaultEntry returns one of them.
 func (s *Service) VaultEntry(ctx context.Context, name string) (VaultEntry, error) {
-	record, found, err := loadSecret(ctx, name)
-	if err != nil || !found {
+	record, err := loadSecret(ctx, name)
+	if err != nil || record.Name == "" {
 		return VaultEntry{}, cmp.Or(err, errNoSecret(name))
 	}
 	return record.entry(ctx)
@@ -205,15 +206,12 @@ func (s *Service) Pull(ctx context.Context, agent Member, name string) (string, 
 	if err := s.checkRate(agent); err != nil {
 		return "", err
 	}
-	record, found, err := loadSecret(ctx, name)
+	record, err := loadSecret(ctx, name)
 	if err != nil {
 		return "", err
 	}
 	if agent == Owner() || !record.allows(agent) {
-		subject := record.Name
-		if !found {
-			subject = "(no such key)" // what was asked for could be anything, a value too
-		}
+		subject := cmp.Or(record.Name, "(no such key)") // what was asked for could be anything, a value too
 		return "", cmp.Or(sdk.Audit(ctx, "vault.refuse", subject), sdk.Errorf(sdk.NotFound,
 			"The vault has no key named %q for you. To ask the owner for it, send them this on a line of its own: %s",
 			name, Marker(name)))
@@ -223,8 +221,6 @@ func (s *Service) Pull(ctx context.Context, agent Member, name string) (string, 
 	}
 	return record.Value, nil
 }
-
-const maxNeeds = 8
 
 // Marker is the line by which an agent asks for a key that it lacks.
 func Marker(name string) string { return "[[need-key: " + name + "]]" }
@@ -272,12 +268,12 @@ func needsOf(ctx context.Context, m messageRecord) (needs []Need, err error) {
 	names, _ := SplitMarkers(m.Text)
 	for _, name := range names {
 		need := Need{name, m.From.ID, Missing}
-		switch record, found, err := loadSecret(ctx, name); {
+		switch record, err := loadSecret(ctx, name); {
 		case err != nil:
 			return nil, err
 		case record.allows(m.From):
 			need.State = Granted
-		case found:
+		case record.Name != "":
 			need.State = Withheld
 		}
 		needs = append(needs, need)
