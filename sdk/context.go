@@ -2,8 +2,10 @@ package sdk
 
 import (
 	"context"
+	"encoding/json"
 	"log/slog"
 	"slices"
+	"strings"
 
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 	"github.com/nexusd/nexusd/sdk/protocol"
@@ -99,3 +101,119 @@ func PublicURL(ctx context.Context) string { return callOf(ctx).server.started.L
 // OwnCA is the certificate, as PEM, that a client must trust to reach a
 // self-signed broker at its PublicURL. For any other broker it is empty.
 func OwnCA(ctx context.Context) string { return callOf(ctx).server.started.Load().GetOwnCaPem() }
+
+// Audit records that the caller did something, and returns when that is on disk.
+// Neither text may hold a secret.
+func Audit(ctx context.Context, action, subject string) error {
+	host, handle := hostOf(ctx)
+	_, err := host.Audit(ctx,
+		&pb.AuditRequest{Handle: handle, Action: action, Subject: strings.ToValidUTF8(subject, "\ufffd")})
+	return protocol.Decode(ctx, err)
+}
+
+// Node is a machine of the fleet.
+type Node struct {
+	ID, Name string
+	Online   bool
+	OS, Arch string
+	Tags     []string
+	// Tools are those that the plugin may call there for this caller.
+	Tools []string
+}
+
+// Nodes lists the nodes that the caller sees, by name.
+func Nodes(ctx context.Context) ([]Node, error) {
+	host, handle := hostOf(ctx)
+	list, err := host.ListNodes(ctx, &pb.Handle{Handle: handle})
+	var nodes []Node
+	for _, n := range list.GetNodes() {
+		nodes = append(nodes,
+			Node{n.GetId(), n.GetName(), n.GetOnline(), n.GetOs(), n.GetArch(), n.GetTags(), n.GetTools()})
+	}
+	return nodes, protocol.Decode(ctx, err)
+}
+
+// roundTrip sends in as JSON, under the caller's handle, and reads the answer into out unless that is nil.
+func roundTrip(ctx context.Context, in, out any, send func(pb.HostClient, uint64, []byte) (*pb.Json, error)) error {
+	encoded, err := marshal(in)
+	if err != nil {
+		return err
+	}
+	host, handle := hostOf(ctx)
+	answer, err := send(host, handle, encoded)
+	if err != nil || out == nil {
+		return protocol.Decode(ctx, err)
+	}
+	return json.Unmarshal(answer.GetValueJson(), out)
+}
+
+// CallTool calls a tool of /mcp as the caller, who must be allowed to, and which
+// the plugin must name in its Uses. A node's tool needs node_id in its arguments.
+// An error means that there is no result; a result can still have IsError.
+func CallTool(ctx context.Context, name string, arguments any) (result Result, err error) {
+	err = roundTrip(ctx, arguments, &result, func(host pb.HostClient, handle uint64, in []byte) (*pb.Json, error) {
+		return host.CallTool(ctx, &pb.HostToolCall{Handle: handle, Tool: name, ArgumentsJson: in})
+	})
+	return result, err
+}
+
+// RequestNode sends a request to a node's runtime API, such as GET /internal/runtime/status.
+func RequestNode(ctx context.Context, node, method, target string, body, answer any) error {
+	return roundTrip(ctx, body, answer, func(host pb.HostClient, handle uint64, in []byte) (*pb.Json, error) {
+		return host.RequestNode(ctx,
+			&pb.NodeRequest{Handle: handle, Node: node, Method: method, Target: target, BodyJson: in})
+	})
+}
+
+// Invoke calls a method of another plugin, which this one must name in its Uses.
+func Invoke(ctx context.Context, plugin, method string, input, output any) error {
+	return roundTrip(ctx, input, output, func(host pb.HostClient, handle uint64, in []byte) (*pb.Json, error) {
+		return host.Invoke(ctx, &pb.HostInvocation{Handle: handle, Plugin: plugin, Method: method, InputJson: in})
+	})
+}
+
+// Credential is one that the plugin issued. It opens that plugin's routes and
+// endpoints, and nothing else.
+type Credential struct {
+	ID, Kind, Name string
+	// Secret is set only by IssueCredential. The broker keeps a hash.
+	Secret string
+}
+
+func credentialOf(c *pb.Credential) Credential {
+	return Credential{c.GetId(), c.GetKind(), c.GetName(), c.GetSecret()}
+}
+
+// IssueCredential makes a credential. The caller must be the owner, or the plugin itself.
+func IssueCredential(ctx context.Context, kind, name string) (Credential, error) {
+	host, handle := hostOf(ctx)
+	issued, err := host.IssueCredential(ctx, &pb.CredentialRequest{Handle: handle, Kind: kind, Name: name})
+	return credentialOf(issued), protocol.Decode(ctx, err)
+}
+
+// CheckCredential returns the credential that has this secret, or a NotFound error.
+func CheckCredential(ctx context.Context, kind, secret string) (Credential, error) {
+	host, handle := hostOf(ctx)
+	found, err := host.CheckCredential(ctx,
+		&pb.CredentialRequest{Handle: handle, Kind: kind, Secret: strings.ToValidUTF8(secret, "?")})
+	return credentialOf(found), protocol.Decode(ctx, err)
+}
+
+// RevokeCredential ends a credential and its open requests. The caller must be
+// the owner, or the plugin itself.
+func RevokeCredential(ctx context.Context, kind, id string) error {
+	host, handle := hostOf(ctx)
+	_, err := host.RevokeCredential(ctx, &pb.CredentialRequest{Handle: handle, Kind: kind, Id: id})
+	return protocol.Decode(ctx, err)
+}
+
+// Credentials lists those of one kind, by name.
+func Credentials(ctx context.Context, kind string) ([]Credential, error) {
+	host, handle := hostOf(ctx)
+	list, err := host.ListCredentials(ctx, &pb.CredentialRequest{Handle: handle, Kind: kind})
+	var credentials []Credential
+	for _, credential := range list.GetCredentials() {
+		credentials = append(credentials, credentialOf(credential))
+	}
+	return credentials, protocol.Decode(ctx, err)
+}

@@ -8,8 +8,10 @@ package notes
 import (
 	"context"
 	"net/http"
+	"strings"
 
 	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
 const (
@@ -63,4 +65,145 @@ func pluginOf(v *vault) *sdk.Plugin {
 	p.Handle("POST /v1/notes/export", http.HandlerFunc(v.serveExport), sdk.Owner)
 	addPages(p, v)
 	return p
+}
+
+const toolDescription = "Encrypted private notes, for passwords, keys and other sensitive text. " +
+	"Use them only when the user asks for them or the content is sensitive; ordinary memory belongs in Recall. " +
+	"search looks at titles, summaries, tags and paths, never at the text, so keep secrets out of those. " +
+	"read returns one note, and is audited. write and delete need confirmed: true. " +
+	"status checks or lists the notes. maintain is optional: the key is made on first use."
+
+var actions = []string{"search", "read", "write", "delete", "status", "maintain"}
+
+type input struct {
+	Action            string   `json:"action" jsonschema:"What to do."`
+	Query             string   `json:"query,omitempty" jsonschema:"For search: words of a title, summary, tag or path, or a note's id."`
+	MaxResults        int      `json:"max_results,omitempty" jsonschema:"For search: 1 to 100. The default is 8."`
+	Path              string   `json:"path,omitempty" jsonschema:"For read, write and delete, such as notes/services/router.md. Without it, write makes one of category and title."`
+	MaxBytes          int      `json:"max_bytes,omitempty" jsonschema:"For read: 1 to 1048576, which returns any note whole. The default is 256000."`
+	Content           string   `json:"content,omitempty" jsonschema:"For write: the whole text, as Markdown of up to 1 MiB."`
+	Title             string   `json:"title,omitempty" jsonschema:"For write. Search sees it."`
+	Category          string   `json:"category,omitempty" jsonschema:"For write without a path: the folder. The default is services."`
+	Summary           string   `json:"summary,omitempty" jsonschema:"For write: what the note is about, without its secrets. Search sees it."`
+	Tags              []string `json:"tags,omitempty" jsonschema:"For write. Search sees them."`
+	Overwrite         bool     `json:"overwrite,omitempty" jsonschema:"For write: replace an existing note's text. Metadata that is not sent again is kept."`
+	Confirmed         bool     `json:"confirmed,omitempty" jsonschema:"Must be true for write and delete. Set it only if the user asked for the change."`
+	StatusAction      string   `json:"status_action,omitempty" jsonschema:"For status: check (the default) or list."`
+	Offset            int      `json:"offset,omitempty" jsonschema:"For list: the next_offset of the previous page."`
+	MaintenanceAction string   `json:"maintenance_action,omitempty" jsonschema:"For maintain: init or init-encryption makes the key if there is none; sync-encrypted (the default) or encrypt-all finishes a change of key."`
+}
+
+// OnlyReads lets a read-only token use these actions.
+func (in input) OnlyReads() bool {
+	return in.Action == "search" || in.Action == "read" || in.Action == "status"
+}
+
+func addTool(p *sdk.Plugin, v *vault) {
+	sdk.AddTool(p, sdk.Tool{
+		Name: toolName, Title: "Private notes", Description: toolDescription, Permission: permission, Local: true,
+		Lenient: true, AtOnce: 4, // each has many copies of a note, which may be 1 MiB
+		// The vault checks status_action and maintenance_action, which have error codes of their own.
+		Choices: map[string][]string{"action": actions},
+	}, v.runAction)
+}
+
+// envelope starts every result.
+type envelope struct {
+	Action   string `json:"action"`
+	Store    string `json:"private_note_store"`
+	Endpoint string `json:"recall_endpoint"`
+	Root     string `json:"root"`
+}
+
+// NexusDock keeps two copies of a note, in a Git repository. Prompts written for it check
+// the flags of deleteResult and report, which here hold by construction.
+type deleteResult struct {
+	envelope
+	reference
+	NoPlaintextLeft bool `json:"deleted_plaintext"`
+	Deleted         bool `json:"deleted_encrypted"`
+}
+
+func (v *vault) runAction(ctx context.Context, in input) (any, error) {
+	e := envelope{in.Action, "Nexusd Private Notes", sdk.PublicURL(ctx), "private-notes"}
+	switch in.Action {
+	case "search":
+		found, err := v.search(ctx, in.Query, in.MaxResults)
+		found.envelope = e
+		return found, err
+	case "read":
+		r, err := v.read(ctx, in.Path, in.MaxBytes)
+		r.envelope = e
+		return r, err
+	case "write":
+		w, err := v.write(ctx, draft{input: in})
+		w.envelope = e
+		return w, err
+	case "delete":
+		deleted, err := v.delete(ctx, in.Path, in.Confirmed)
+		return deleteResult{e, deleted, true, true}, err
+	case "status":
+		r, err := v.status(ctx, in.StatusAction, in.Offset)
+		r.envelope = e
+		return r, err
+	default: // the schema leaves only maintain
+		m, err := v.maintain(ctx, in.MaintenanceAction)
+		m.envelope = e
+		return m, err
+	}
+}
+
+var callbackStatuses = map[string]int{
+	codeNotFound: http.StatusNotFound, codeExists: http.StatusConflict, codeFailed: http.StatusInternalServerError,
+	codeBodyMissing: http.StatusInternalServerError, codeIdentityInvalid: http.StatusServiceUnavailable,
+}
+
+// addCallbacks translates the requests of AgentDock nodes. docs/reference/callbacks.md lists them.
+func addCallbacks(p *sdk.Plugin, v *vault) {
+	for _, action := range actions {
+		serve := func(r *http.Request, in input) (any, error) {
+			if err := sdk.RequireOfNode(r.Context(), permission, "use private notes"); err != nil {
+				return nil, err
+			}
+			// Here the path names the action, and "action" its variant.
+			in.Action, in.StatusAction, in.MaintenanceAction = action, in.Action, in.Action
+			out, err := v.runAction(r.Context(), in)
+			if err != nil {
+				return nil, err
+			}
+			return cutForNode(out, max(in.Offset, 0)), nil
+		}
+		path := "/v1/private-notes/" + strings.Replace(action, "maintain", "maintenance", 1)
+		p.Handle("POST "+path, sdk.Callback(callbackStatuses, serve), sdk.AgentDockNodes)
+	}
+}
+
+// cutForNode shortens the results that can outgrow what a node reads.
+func cutForNode(out any, offset int) any {
+	switch whole := out.(type) {
+	case noteContent:
+		return sdk.CutForNode(len(whole.Content), func(n int) any {
+			cut := whole
+			cut.Content = textutil.Truncate(whole.Content, n)
+			cut.Truncated = whole.Truncated || n < len(whole.Content)
+			return cut
+		})
+	case searchHits:
+		return sdk.CutForNode(whole.Count, func(n int) any {
+			cut := whole
+			cut.Results, cut.Count = whole.Results[:n], n
+			return cut
+		})
+	case report:
+		if whole.notePage != nil {
+			return sdk.CutForNode(whole.Count, func(n int) any {
+				cut := whole
+				if n < whole.Count {
+					cut.notePage = &notePage{whole.Notes[:n], n, offset + n}
+				}
+				return cut
+			})
+		}
+	}
+	return out
 }

@@ -152,7 +152,7 @@ func postpone(dataDir string) {
 var notKeys = []string{
 	"broker/internal/transport/oauth/oauth.go /nodes/", "broker/internal/service/doctor/probe.go /probe/",
 	"broker/internal/core/authn/principal.go /nodes/", "broker/internal/service/backup/write.go records/",
-	"plugins/notes/path.go notes/", "plugins/notes/index.go damaged/", "plugins/recall/context.go /runbooks/",
+	"plugins/notes/document.go notes/", "plugins/notes/index.go damaged/", "plugins/recall/context.go /runbooks/",
 	// a request, which is taken at once
 	"plugins/live/pages.go /chat/", "plugins/vector/internal/build/format.go /rebuild/",
 	// it needs a key outside the data directory, which an archive cannot name
