@@ -130,12 +130,9 @@ func (s *server) ServeHttp(stream httpStream) error { //nolint:revive // the gen
 	}
 	head := first.GetHead()
 	return s.serve(stream.Context(), call{caller: head.GetCaller()}, func(ctx context.Context) error {
-		target, err := url.ParseRequestURI(string(head.GetTarget()))
-		if err != nil {
-			return err
-		}
-		public, err := url.Parse(PublicURL(ctx))
-		if err != nil {
+		target, errTarget := url.ParseRequestURI(string(head.GetTarget()))
+		public, errPublic := url.Parse(PublicURL(ctx))
+		if err := cmp.Or(errTarget, errPublic); err != nil {
 			return err
 		}
 		r := &http.Request{

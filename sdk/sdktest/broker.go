@@ -80,9 +80,8 @@ func (b fakeBroker) findNode(idOrName string) (Node, error) {
 
 func (b fakeBroker) CallTool(ctx context.Context, caller hostcore.Caller, tool string, args []byte) ([]byte, error) {
 	if !slices.ContainsFunc(b.fleet(), func(n Node) bool { return slices.Contains(n.usable(caller), tool) }) {
-		return b.host.callPlugin(ctx, caller, func(t *pb.Tool) bool {
-			return t.GetName() == tool && t.GetEndpoint() == ""
-		}, args, nil)
+		onMCP := func(t *pb.Tool) bool { return t.GetName() == tool && t.GetEndpoint() == "" }
+		return b.host.callPlugin(ctx, caller, onMCP, args, nil)
 	}
 	var members map[string]json.RawMessage
 	var nodeID string

@@ -71,11 +71,16 @@ func New(t testing.TB, plugins ...*sdk.Plugin) *Host {
 		server.Close()
 	})
 	for _, plugin := range plugins {
-		if err := h.Install(plugin); err != nil {
-			t.Fatal(err)
-		}
+		h.must(h.Install(plugin))
 	}
 	return h
+}
+
+func (h *Host) must(err error) {
+	h.t.Helper()
+	if err != nil {
+		h.t.Fatal(err)
+	}
 }
 
 // pipe returns a connection, and the listener at its other end.

@@ -39,10 +39,9 @@ func (h *Host) Visit(target string, fields ...string) Page {
 	resp, body := h.send(http.DefaultClient.Do, method, target, header, form.Encode())
 	got := Page{Status: resp.StatusCode, Body: body, Target: resp.Request.URL.RequestURI()}
 	if redirect := resp.Request.Response; redirect != nil {
-		var err error
-		if got.Notice, err = url.QueryUnescape(redirect.Header.Get(protocol.NoticeHeader)); err != nil {
-			h.t.Fatal(err)
-		}
+		notice, err := url.QueryUnescape(redirect.Header.Get(protocol.NoticeHeader))
+		h.must(err)
+		got.Notice = notice
 	}
 	return got
 }
@@ -52,14 +51,6 @@ const nodeTokenPrefix = "sdktest-dock:" //nolint:gosec // opens only a host in m
 // NodeToken returns the bearer token of an AgentDock node with this name, the id node_NAME, and these permissions.
 func NodeToken(name string, permissions ...string) string {
 	return nodeTokenPrefix + name + ":" + strings.Join(permissions, " ")
-}
-
-func nodeCaller(secret string) (hostcore.Caller, bool) {
-	rest, isNode := strings.CutPrefix(secret, nodeTokenPrefix)
-	name, permissions, _ := strings.Cut(rest, ":")
-	return hostcore.Caller{
-		Kind: protocol.Node, ID: "node_" + name, Name: name, Permissions: strings.Fields(permissions),
-	}, isNode
 }
 
 // CallBack sends a request, such as "GET /v1/hello", as the AgentDock node "dock",
@@ -80,19 +71,13 @@ func (h *Host) send(
 ) (*http.Response, string) {
 	h.t.Helper()
 	r, err := http.NewRequestWithContext(h.t.Context(), method, h.URL+target, strings.NewReader(body))
-	if err != nil {
-		h.t.Fatal(err)
-	}
+	h.must(err)
 	r.Header = header
 	resp, err := do(r)
-	if err != nil {
-		h.t.Fatal(err)
-	}
+	h.must(err)
 	defer resp.Body.Close()
 	answer, err := io.ReadAll(resp.Body)
-	if err != nil {
-		h.t.Fatal(err)
-	}
+	h.must(err)
 	return resp, string(answer)
 }
 
@@ -116,8 +101,11 @@ func (h *Host) serveHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	secret := strings.TrimPrefix(r.Header.Get("Authorization"), "Bearer ")
 	caller, valid, err := p.state.AuthenticateRoute(route, secret, func(audience string) (hostcore.Caller, bool) {
-		if audience == protocol.Node {
-			return nodeCaller(secret)
+		if rest, isNode := strings.CutPrefix(secret, nodeTokenPrefix); isNode {
+			name, permissions, _ := strings.Cut(rest, ":")
+			node := hostcore.Caller{Kind: protocol.Node, ID: "node_" + name, Name: name}
+			node.Permissions = strings.Fields(permissions)
+			return node, audience == protocol.Node
 		}
 		return Owner.known(), audience == protocol.Owner && secret == OwnerToken
 	})
