@@ -12,7 +12,7 @@ import (
 func composed(t *testing.T, d input) string {
 	t.Helper()
 	d.Path = "a.md"
-	_, document, err := must(draft{input: d}.read()).compose(nil)
+	_, document, err := must(d.draft()).compose(nil)
 	equal(t, err, nil)
 	return regexp.MustCompile(`_at: .*`).ReplaceAllString(string(document), "_at: now")
 }
@@ -41,7 +41,7 @@ func TestAFieldTakenOutOfWhatWasReadIsGone(t *testing.T) {
 	for content, kept := range map[string]bool{
 		"new text": true, strings.Replace(stored, "password: old\n", "", 1): false,
 	} {
-		s, err := draft{input: input{Path: "bank.md", Content: content}}.read()
+		s, err := input{Path: "bank.md", Content: content}.draft()
 		_, document, composeErr := s.compose([]byte(stored))
 		if err != nil || composeErr != nil || strings.Contains(string(document), "password: old") != kept {
 			t.Errorf("%s, %v, %v", document, err, composeErr)

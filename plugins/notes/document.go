@@ -32,15 +32,8 @@ const (
 	maxTags    = 50
 )
 
-// draft is a note as its author sent it. What is empty, or for Tags nil, was not sent.
+// draft is a note as its author sent it, once that has been checked.
 type draft struct {
-	input
-	// seen, unless zero, is the version that it was made from, which must still be the note's.
-	seen uint64
-}
-
-// validDraft is a draft that has been checked.
-type validDraft struct {
 	path   string
 	fields frontMatter
 	body   string
@@ -49,43 +42,43 @@ type validDraft struct {
 var errTooLarge = sdk.Errorf(sdk.TooLarge,
 	"A note's text may be %d MiB. Nothing was written. Split it into several notes.", maxBody>>20)
 
-// read validates a draft. Its title, summary and tags override those in its front matter.
-func (d draft) read() (s validDraft, err error) {
-	content := textutil.Normalize(d.Content)
+// draft checks the input of a write. Its title, summary and tags, if sent, override those in the front matter.
+func (in input) draft() (d draft, err error) {
+	content := textutil.Normalize(in.Content)
 	if len(content) > maxBody+2*maxFrontMatter { // before any of it is parsed
-		return s, errTooLarge
+		return d, errTooLarge
 	}
 	if strings.TrimSpace(content) == "" {
-		return s, sdk.Errorf(codeMissingContent, "content is required.")
+		return d, sdk.Errorf(codeMissingContent, "content is required.")
 	}
-	s.fields, s.body = splitDocument(content)
-	if len(s.body) > maxBody {
-		return s, errTooLarge
+	d.fields, d.body = splitDocument(content)
+	if len(d.body) > maxBody {
+		return d, errTooLarge
 	}
-	for name, text := range map[string]string{"title": d.Title, "summary": d.Summary} {
+	for name, text := range map[string]string{"title": in.Title, "summary": in.Summary} {
 		if oneLine(text) != "" {
-			s.fields[name] = quoted(text)
+			d.fields[name] = quoted(text)
 		}
 	}
-	if d.Tags != nil {
-		s.fields["tags"] = quotedList(d.Tags)
+	if in.Tags != nil {
+		d.fields["tags"] = quotedList(in.Tags)
 	}
-	sent, err := describe(s.fields)
+	sent, err := describe(d.fields)
 	if err != nil {
-		return s, err
+		return d, err
 	}
-	if oneLine(d.Path) == "" {
-		s.path, err = derivePath(d.Category, sent.Title)
+	if oneLine(in.Path) == "" {
+		d.path, err = derivePath(in.Category, sent.Title)
 	} else {
-		s.path, err = cleanPath(d.Path)
+		d.path, err = cleanPath(in.Path)
 	}
-	return s, err
+	return d, err
 }
 
-// compose returns the note that s makes of previous, the document that it replaces, if any.
-func (s validDraft) compose(previous []byte) (metadata, []byte, error) {
+// compose returns the note that d makes of previous, the document that it replaces, if any.
+func (d draft) compose(previous []byte) (metadata, []byte, error) {
 	kept, keptBody := splitDocument(string(previous))
-	if strings.TrimSpace(textutil.Normalize(s.body)) == "" && strings.TrimSpace(keptBody) != "" {
+	if strings.TrimSpace(textutil.Normalize(d.body)) == "" && strings.TrimSpace(keptBody) != "" {
 		return metadata{}, nil, sdk.Errorf(codeMissingContent,
 			"The text is empty, which would erase the note's text for good. Nothing was saved. "+
 				"To remove the note, delete it.")
@@ -93,10 +86,10 @@ func (s validDraft) compose(previous []byte) (metadata, []byte, error) {
 	now := time.Now().UTC().Truncate(time.Second)
 	timestamp := bare(now.Format(time.RFC3339))
 	fields := frontMatter{"type": bare(noteType), "created_at": timestamp}
-	if !s.fields.isWhole() {
+	if !d.fields.isWhole() {
 		maps.Copy(fields, kept)
 	}
-	maps.Copy(fields, s.fields)
+	maps.Copy(fields, d.fields)
 	if created := kept["created_at"]; created != nil {
 		fields["created_at"] = created
 	}
@@ -104,20 +97,20 @@ func (s validDraft) compose(previous []byte) (metadata, []byte, error) {
 	if err != nil {
 		return m, nil, err
 	}
-	m.Path = s.path
+	m.Path = d.path
 	m.UpdatedAt = now
-	m.ContainsSecret = kept.isTrue("contains_secret") || s.mentionsSecret()
+	m.ContainsSecret = kept.isTrue("contains_secret") || d.mentionsSecret()
 	maps.Copy(fields, frontMatter{
 		"title": quoted(m.Title), "summary": quoted(m.Summary), "tags": quotedList(m.Tags),
 		"contains_secret": bare(strconv.FormatBool(m.ContainsSecret)), "updated_at": timestamp,
 	})
-	document, err := joinDocument(fields, s.body)
+	document, err := joinDocument(fields, d.body)
 	return m, document, err
 }
 
-func (s validDraft) mentionsSecret() bool {
-	return s.fields.isTrue("contains_secret") || secrets.Mentioned(s.body) ||
-		slices.ContainsFunc(s.fields.otherNames(), secrets.Mentioned)
+func (d draft) mentionsSecret() bool {
+	return d.fields.isTrue("contains_secret") || secrets.Mentioned(d.body) ||
+		slices.ContainsFunc(d.fields.otherNames(), secrets.Mentioned)
 }
 
 // describe returns the title, summary and tags that fields hold.

@@ -16,7 +16,11 @@ import (
 	"github.com/nexusd/nexusd/sdk"
 )
 
-const maxRecipients = 32
+const (
+	maxRecipients = 32
+	// exportedKey is there from an export to the stored key until the owner is shown that key.
+	exportedKey = "exported"
+)
 
 // ExportRequest names the keys that can open an export.
 type ExportRequest struct {
@@ -144,9 +148,6 @@ func (v *vault) revealIdentity(ctx context.Context, _ struct{}) (Identity, error
 	updateExported(ctx, sdk.Delete(exportedKey))
 	return Identity{secret, k.public}, nil
 }
-
-// exportedKey is there from an export to the stored key until the owner is shown that key.
-const exportedKey = "exported"
 
 // updateExported puts or deletes exportedKey. It must not stop an export, which may be wanted because storage is full.
 func updateExported(ctx context.Context, op sdk.Op) {

@@ -45,21 +45,21 @@ func (in ImportRequest) read() (m metadata, document []byte, err error) {
 	if _, err := cleanPath(in.Path); err != nil { // a draft would derive one
 		return m, nil, err
 	}
-	s, err := draft{input: input{Path: in.Path, Content: string(in.Content)}}.read()
+	d, err := input{Path: in.Path, Content: string(in.Content)}.draft()
 	if err != nil {
 		return m, nil, err
 	}
 	text := textutil.Normalize(string(in.Content))
-	if len(s.fields) == 0 {
-		s.fields = parseLineByLine(text)
+	if len(d.fields) == 0 {
+		d.fields = parseLineByLine(text)
 	}
-	if m, err = describe(s.fields); err != nil {
+	if m, err = describe(d.fields); err != nil {
 		return m, nil, err
 	}
-	stamp, _ := textOf("updated_at", s.fields["updated_at"])
+	stamp, _ := textOf("updated_at", d.fields["updated_at"])
 	updated, _ := time.Parse(time.RFC3339, stamp) // zero, if it is no time
-	m.Path = s.path
-	m.ContainsSecret = s.mentionsSecret()
+	m.Path = d.path
+	m.ContainsSecret = d.mentionsSecret()
 	m.UpdatedAt = cmp.Or(updated.UTC(), in.Modified.UTC(), time.Now().UTC()).Truncate(time.Second)
 	return m, []byte(text), nil
 }

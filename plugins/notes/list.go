@@ -16,6 +16,7 @@ const (
 	defaultResults = 8
 	maxResults     = 100
 	maxQueryBytes  = 1024
+	pageSize       = 200
 
 	wholeQueryPoints = 12
 )
@@ -107,14 +108,12 @@ func (v *vault) search(ctx context.Context, query string, limit int) (searchHits
 		}
 	}
 	slices.SortFunc(hits, func(a, b hit) int { return cmp.Or(b.score-a.score, strings.Compare(a.Path, b.Path)) })
-	found := searchHits{Query: query, Results: []summary{}, Count: min(len(hits), limit), MetadataOnly: true}
+	found := searchHits{envelopeOf(ctx, "search"), query, []summary{}, min(len(hits), limit), true}
 	for _, h := range hits[:found.Count] {
 		found.Results = append(found.Results, h.summarize(h.score))
 	}
 	return found, nil
 }
-
-const pageSize = 200
 
 type report struct {
 	envelope
@@ -148,7 +147,8 @@ func (v *vault) status(ctx context.Context, action string, offset int) (report, 
 		return report{}, err
 	}
 	notes := x.sorted()
-	r := report{NotesCount: len(notes), KeySource: "none", NoPlaintextInGit: true, NoKeysInGit: true}
+	r := report{envelope: envelopeOf(ctx, "status"), KeySource: "none", NoPlaintextInGit: true, NoKeysInGit: true}
+	r.NotesCount = len(notes)
 	r.UnderOldKeys = len(x.underOldKeys())
 	if len(x.external) > 0 {
 		r.KeySource = "identity_file"
@@ -234,6 +234,5 @@ func (v *vault) maintain(ctx context.Context, action string) (m maintenance, err
 			"maintenance_action must be init, init-encryption, sync-encrypted or encrypt-all.")
 	}
 	k, created, err := v.ensureKey(ctx)
-	m.Algorithm, m.Recipient, m.IdentityCreated = k.algorithm, k.public, created
-	return m, err
+	return maintenance{envelopeOf(ctx, "maintain"), k.algorithm, k.public, created, m.EncryptedCount}, err
 }

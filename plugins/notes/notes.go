@@ -91,6 +91,8 @@ type input struct {
 	StatusAction      string   `json:"status_action,omitempty" jsonschema:"For status: check (the default) or list."`
 	Offset            int      `json:"offset,omitempty" jsonschema:"For list: the next_offset of the previous page."`
 	MaintenanceAction string   `json:"maintenance_action,omitempty" jsonschema:"For maintain: init or init-encryption makes the key if there is none; sync-encrypted (the default) or encrypt-all finishes a change of key."`
+	// seen, unless zero, is the version that the editor was opened at, which must still be the note's.
+	seen uint64
 }
 
 // OnlyReads lets a read-only token use these actions.
@@ -115,41 +117,24 @@ type envelope struct {
 	Root     string `json:"root"`
 }
 
-// NexusDock keeps two copies of a note, in a Git repository. Prompts written for it check
-// the flags of deleteResult and report, which here hold by construction.
-type deleteResult struct {
-	envelope
-	reference
-	NoPlaintextLeft bool `json:"deleted_plaintext"`
-	Deleted         bool `json:"deleted_encrypted"`
+func envelopeOf(ctx context.Context, action string) envelope {
+	return envelope{action, "Nexusd Private Notes", sdk.PublicURL(ctx), "private-notes"}
 }
 
 func (v *vault) runAction(ctx context.Context, in input) (any, error) {
-	e := envelope{in.Action, "Nexusd Private Notes", sdk.PublicURL(ctx), "private-notes"}
 	switch in.Action {
 	case "search":
-		found, err := v.search(ctx, in.Query, in.MaxResults)
-		found.envelope = e
-		return found, err
+		return v.search(ctx, in.Query, in.MaxResults)
 	case "read":
-		r, err := v.read(ctx, in.Path, in.MaxBytes)
-		r.envelope = e
-		return r, err
+		return v.read(ctx, in.Path, in.MaxBytes)
 	case "write":
-		w, err := v.write(ctx, draft{input: in})
-		w.envelope = e
-		return w, err
+		return v.write(ctx, in)
 	case "delete":
-		deleted, err := v.delete(ctx, in.Path, in.Confirmed)
-		return deleteResult{e, deleted, true, true}, err
+		return v.delete(ctx, in.Path, in.Confirmed)
 	case "status":
-		r, err := v.status(ctx, in.StatusAction, in.Offset)
-		r.envelope = e
-		return r, err
+		return v.status(ctx, in.StatusAction, in.Offset)
 	default: // the schema leaves only maintain
-		m, err := v.maintain(ctx, in.MaintenanceAction)
-		m.envelope = e
-		return m, err
+		return v.maintain(ctx, in.MaintenanceAction)
 	}
 }
 

@@ -171,7 +171,7 @@ func TestOverlappingProcessesAgree(t *testing.T) {
 		for i := range codes {
 			writers.Go(func() {
 				in := input{Path: fmt.Sprint(i/2, ".md"), Content: fmt.Sprint("by ", i), Confirmed: true}
-				_, err := vaults[i%2].write(ctx, draft{input: in})
+				_, err := vaults[i%2].write(ctx, in)
 				codes[i] = sdk.Code(err)
 			})
 		}

@@ -27,7 +27,7 @@ func addPages(p *sdk.Plugin, v *vault) {
 	p.AddPage(sdk.Page{Path: listPage, Title: "Private notes"}, page.Routes(map[string]page.Handler{
 		"GET " + listPage:            v.showList,
 		"GET " + listPage + "/new":   showNew,
-		"POST " + listPage + "/new":  v.submitNew,
+		"POST " + listPage + "/new":  v.submitEditor,
 		"GET " + listPage + "/{id}":  v.serveNote,
 		"POST " + listPage + "/{id}": v.serveNote,
 	}))
@@ -93,7 +93,7 @@ func (v *vault) serveNote(w http.ResponseWriter, r *http.Request) error {
 	ctx := r.Context()
 	do := r.PostFormValue("do")
 	if do == "save" {
-		return v.submitEdit(w, r)
+		return v.submitEditor(w, r)
 	}
 	n, err := v.byID(ctx, r.PathValue("id"))
 	if err != nil {
@@ -160,13 +160,13 @@ func editorFromForm(r *http.Request) editor {
 	}
 }
 
-// draft has whole front matter, so that an emptied field is removed, and a text that starts with "---" stays text.
-func (e editor) draft(old metadata) (draft, error) {
+// input has whole front matter, so that an emptied field is removed, and a text that starts with "---" stays text.
+func (e editor) input(old metadata) (input, error) {
 	fields := frontMatter{}
 	if strings.TrimSpace(e.Others) != "" {
 		fields = parseFrontMatter(e.Others)
 		if fields == nil {
-			return draft{}, sdk.Errorf(codeMetadataInvalid,
+			return input{}, sdk.Errorf(codeMetadataInvalid,
 				"The other fields must be lines of YAML such as “pin: 0012”, each name once, and without comments "+
 					"or anchors.")
 		}
@@ -182,18 +182,18 @@ func (e editor) draft(old metadata) (draft, error) {
 		fields["type"] = bare(noteType)
 	}
 	content, err := joinDocument(fields, e.Text)
-	exists := old.Path != ""
-	in := input{Path: old.Path, Category: e.Folder, Content: string(content), Overwrite: exists, Confirmed: true}
-	return draft{in, e.Seen}, err
+	in := input{Path: old.Path, Category: e.Folder, Content: string(content), Confirmed: true, seen: e.Seen}
+	in.Overwrite = old.Path != ""
+	return in, err
 }
 
 // save makes a new note if old has no path.
 func (v *vault) save(w http.ResponseWriter, r *http.Request, e editor, old metadata) error {
-	d, err := e.draft(old)
+	in, err := e.input(old)
 	if err != nil {
 		return err
 	}
-	written, err := v.write(r.Context(), d)
+	written, err := v.write(r.Context(), in)
 	switch sdk.Code(err) { // the advice of these two is for a model
 	case "":
 		return page.Done(w, pageOfNote(written.ID), "The note is saved.")
@@ -210,17 +210,12 @@ func showNew(w http.ResponseWriter, _ *http.Request) error {
 	return templates.Show(w, "editor.html", editor{Folder: defaultCategory})
 }
 
-func (v *vault) submitNew(w http.ResponseWriter, r *http.Request) error {
+func (v *vault) submitEditor(w http.ResponseWriter, r *http.Request) (err error) {
 	e := editorFromForm(r)
-	if err := v.save(w, r, e, metadata{}); err != nil {
-		return templates.ShowProblem(w, "editor.html", e, err)
+	old := &note{}
+	if e.ID != "" {
+		old, err = v.byID(r.Context(), e.ID)
 	}
-	return nil
-}
-
-func (v *vault) submitEdit(w http.ResponseWriter, r *http.Request) error {
-	e := editorFromForm(r)
-	old, err := v.byID(r.Context(), e.ID)
 	if err == nil {
 		err = v.save(w, r, e, old.metadata)
 	}

@@ -240,8 +240,9 @@ func (v *vault) read(ctx context.Context, path string, maxBytes int) (noteConten
 		maxBytes = len(document)
 	}
 	content := textutil.Truncate(string(document), maxBytes)
+	e := envelopeOf(ctx, "read")
 	truncated := len(content) < len(document)
-	return noteContent{envelope{}, n.reference(), content, truncated, len(document), n.ContainsSecret, n.version}, nil
+	return noteContent{e, n.reference(), content, truncated, len(document), n.ContainsSecret, n.version}, nil
 }
 
 type writeReceipt struct {
@@ -258,23 +259,23 @@ func errUnconfirmed(action string) error {
 }
 
 // write, like delete, audits first: a crash may leave a record without its change, but never the reverse.
-func (v *vault) write(ctx context.Context, d draft) (w writeReceipt, err error) {
-	if !d.Confirmed {
+func (v *vault) write(ctx context.Context, in input) (w writeReceipt, err error) {
+	if !in.Confirmed {
 		return w, errUnconfirmed("write")
 	}
-	s, err := d.read()
+	d, err := in.draft()
 	if err != nil {
 		return w, err
 	}
 	err = v.update(ctx, func(x *index) (c change, err error) {
-		if old := x.byPath[s.path]; d.seen != 0 && (old == nil || old.version != d.seen) {
+		if old := x.byPath[d.path]; in.seen != 0 && (old == nil || old.version != in.seen) {
 			return c, sdk.Errorf(codeChanged, "The note has changed since you opened it, so nothing was saved.")
 		}
-		id, previous, err := resolveTarget(ctx, x, s.path, d.Overwrite)
+		id, previous, err := resolveTarget(ctx, x, d.path, in.Overwrite)
 		if err != nil {
 			return c, err
 		}
-		m, document, err := s.compose(previous)
+		m, document, err := d.compose(previous)
 		if err != nil {
 			return c, err
 		}
@@ -285,7 +286,7 @@ func (v *vault) write(ctx context.Context, d draft) (w writeReceipt, err error) 
 		if err := c.write(id, k, m, document); err != nil {
 			return c, err
 		}
-		w = writeReceipt{reference: c.written[0].reference(), Written: true, Encrypted: true, Algorithm: k.algorithm}
+		w = writeReceipt{envelopeOf(ctx, "write"), c.written[0].reference(), true, true, k.algorithm}
 		return c, sdk.Audit(ctx, "write", id)
 	})
 	return w, err
@@ -309,7 +310,16 @@ func resolveTarget(ctx context.Context, x *index, path string, overwrite bool) (
 	}
 }
 
-func (v *vault) delete(ctx context.Context, path string, confirmed bool) (deleted reference, err error) {
+// NexusDock keeps two copies of a note, in a Git repository. Prompts written for it check
+// the flags of deleteResult and report, which here hold by construction.
+type deleteResult struct {
+	envelope
+	reference
+	NoPlaintextLeft bool `json:"deleted_plaintext"`
+	Deleted         bool `json:"deleted_encrypted"`
+}
+
+func (v *vault) delete(ctx context.Context, path string, confirmed bool) (deleted deleteResult, err error) {
 	if !confirmed {
 		return deleted, errUnconfirmed("delete")
 	}
@@ -321,7 +331,7 @@ func (v *vault) delete(ctx context.Context, path string, confirmed bool) (delete
 		if err != nil {
 			return change{}, err
 		}
-		deleted = n.reference()
+		deleted = deleteResult{envelopeOf(ctx, "delete"), n.reference(), true, true}
 		ops := []sdk.Op{sdk.Delete(metadataKey(n.id)), sdk.Delete(documentKey(n.id))}
 		return change{ops: ops, deleted: n}, sdk.Audit(ctx, "delete", n.id)
 	})

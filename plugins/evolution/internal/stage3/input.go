@@ -210,22 +210,19 @@ func (t task) updated() time.Time {
 // fleetTasks takes turns among the nodes, so that each one's newest come first.
 func fleetTasks(ctx context.Context, nodes []sdk.Node) (tasks []task, warnings []string) {
 	byNode := make([][]task, len(nodes))
-	failures := make([]error, len(nodes))
+	warnings = make([]string, len(nodes))
 	var group errgroup.Group
 	group.SetLimit(nodesAtOnce)
 	for i, node := range nodes {
 		group.Go(func() error {
-			byNode[i], failures[i] = nodeTasks(ctx, node.ID)
+			var err error
+			if byNode[i], err = nodeTasks(ctx, node.ID); err != nil {
+				warnings[i] = fmt.Sprintf("Tasks of %s were left out: %s", node.Name, redactBrief(sdk.Message(err)))
+			}
 			return nil
 		})
 	}
-	_ = group.Wait() // failures has the errors
-	for i, err := range failures {
-		if err != nil {
-			warnings = append(warnings,
-				fmt.Sprintf("Tasks of %s were left out: %s", nodes[i].Name, redactBrief(sdk.Message(err))))
-		}
-	}
+	_ = group.Wait() // failures are warnings
 	for i := range tasksPerNode {
 		for _, own := range byNode {
 			if i < len(own) {
@@ -233,7 +230,7 @@ func fleetTasks(ctx context.Context, nodes []sdk.Node) (tasks []task, warnings [
 			}
 		}
 	}
-	return tasks, warnings
+	return tasks, slices.DeleteFunc(warnings, func(warning string) bool { return warning == "" })
 }
 
 // nodeTasks returns what it could read, and the first failure.

@@ -283,10 +283,9 @@ func (r *Run) work(ctx context.Context, s Settings) (outcome string, err error) 
 	return Completed, nil
 }
 
-func runKey(number int) string { return fmt.Sprintf("%s%012d", runPrefix, number) }
-
 func (r Run) save(ctx context.Context) error {
-	_, err := sdk.Apply(ctx, sdk.PutJSON(runKey(r.Number), r), sdk.Delete(runKey(r.Number-runsKept)))
+	key := func(number int) string { return fmt.Sprintf("%s%012d", runPrefix, number) }
+	_, err := sdk.Apply(ctx, sdk.PutJSON(key(r.Number), r), sdk.Delete(key(r.Number-runsKept)))
 	return err
 }
 

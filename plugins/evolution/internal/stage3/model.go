@@ -115,9 +115,7 @@ func (s Settings) ask(ctx context.Context, instructions, input string) ([]json.R
 	if failure, ok := errors.AsType[*url.Error](err); ok {
 		err = failure.Err // without the URL, whose query may hold a key
 	}
-	var reply struct {
-		Choices []struct{ Message message }
-	}
+	var reply struct{ Choices []struct{ Message message } }
 	switch {
 	case errors.Is(err, context.DeadlineExceeded):
 		return nil, modelFailed("The model did not answer within %d s. Raise timeout_seconds.", s.TimeoutSeconds)

@@ -85,7 +85,12 @@ func (s *Service) DeleteThread(ctx context.Context, idOrName string) (Thread, er
 			records, _, err := readIndexed(ctx, sdk.Range{Prefix: postPrefix(t.ID)}, MaxPage, pageBytes)
 			more = len(records) > 0
 			if err == nil && !more {
-				return c.removeGroup(ctx, t.ID)
+				_, version, err := sdk.GetJSON[threadRecord](ctx, threadKey(t.ID))
+				if version != 0 { // only a group outlasts its messages
+					c.Groups--
+					c.remove(threadKey(t.ID))
+				}
+				return err
 			}
 			for e := newEraser(c); err == nil && len(records) > 0 && !e.full(); records = records[1:] {
 				err = e.erase(ctx, records[0])
@@ -94,16 +99,6 @@ func (s *Service) DeleteThread(ctx context.Context, idOrName string) (Thread, er
 		})
 	}
 	return s.shown(ctx, t, err)
-}
-
-// removeGroup ends the one kind of thread that outlasts its messages.
-func (c *change) removeGroup(ctx context.Context, id string) error {
-	_, version, err := sdk.GetJSON[threadRecord](ctx, threadKey(id))
-	if version != 0 {
-		c.Groups--
-		c.remove(threadKey(id))
-	}
-	return err
 }
 
 // eraser deletes messages in one change, the oldest of a thread first.
