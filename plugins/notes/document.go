@@ -30,6 +30,13 @@ const (
 	maxSummary = 2000
 	maxTag     = 100
 	maxTags    = 50
+
+	pathRoot        = "notes/"
+	pathExtension   = ".md"
+	defaultCategory = "services"
+	// In bytes. An export must unpack on common file systems.
+	maxPath    = 512
+	maxSegment = 255
 )
 
 // draft is a note as its author sent it, once that has been checked.
@@ -270,15 +277,6 @@ func writeFrontMatter(fields frontMatter) ([]byte, error) {
 	}
 	return header, nil
 }
-
-const (
-	pathRoot        = "notes/"
-	pathExtension   = ".md"
-	defaultCategory = "services"
-	// In bytes. An export must unpack on common file systems.
-	maxPath    = 512
-	maxSegment = 255
-)
 
 // cleanPath returns the one spelling of a path, under notes/.
 func cleanPath(given string) (string, error) {

@@ -35,6 +35,10 @@ const (
 	// SettingsWarningMethod is the method that a plugin may offer the host. It takes the settings as
 	// Configure would, and answers with a string: what they would delete or give away, or "".
 	SettingsWarningMethod = "nexus-settings-warning"
+	// Both ends are on one machine, so a fixed window is enough, and avoids gRPC's pings to estimate bandwidth.
+	window = 1 << 20
+	// maxErrorMessage bounds an error's message. A status travels in a header, and the peer hangs up on a huge one.
+	maxErrorMessage = 4 << 10
 )
 
 // Handshake returns go-plugin's handshake. The cookie is no secret.
@@ -86,9 +90,6 @@ func AddHeaders(into http.Header, headers []*pb.Header) {
 		into.Add(header.GetName(), string(header.GetValue()))
 	}
 }
-
-// Both ends are on one machine, so a fixed window is enough, and avoids gRPC's pings to estimate bandwidth.
-const window = 1 << 20
 
 // ServerOptions are those of both ends' gRPC servers.
 func ServerOptions(maxMessage int) []grpc.ServerOption {
@@ -146,9 +147,6 @@ func CheckBatch(batch *pb.Batch) error {
 	}
 	return nil
 }
-
-// maxErrorMessage bounds an error's message. A status travels in a header, and the peer hangs up on a huge one.
-const maxErrorMessage = 4 << 10
 
 var codePattern = regexp.MustCompile(`^[A-Z][A-Z0-9_]{0,63}$`)
 

@@ -22,6 +22,15 @@ const (
 	maxOperations = 256
 	maxRefs       = 128
 	maxRef        = 512
+
+	recordPrefix = "record/"
+	indexPrefix  = "index/"
+	// removedPrefix marks the ids that the owner has removed, which an import must not bring back.
+	removedPrefix = "removed/"
+	maxRecord     = 512 << 10
+	nodeQuota     = 16 << 20
+	// minCharge for a new record bounds how many a node can make.
+	minCharge = 4 << 10
 )
 
 // Statuses are in the order in which a query prefers them.
@@ -118,17 +127,6 @@ func (r Record) check() error {
 	}
 	return checkStatus(r.Status)
 }
-
-const (
-	recordPrefix = "record/"
-	indexPrefix  = "index/"
-	// removedPrefix marks the ids that the owner has removed, which an import must not bring back.
-	removedPrefix = "removed/"
-	maxRecord     = 512 << 10
-	nodeQuota     = 16 << 20
-	// minCharge for a new record bounds how many a node can make.
-	minCharge = 4 << 10
-)
 
 // entry is what a scan needs of a record, which is mostly evidence and operations.
 type entry struct {

@@ -34,6 +34,14 @@ const (
 	maxBrief = 300
 	// maxScanned bounds the work that one huge text from a node can cause.
 	maxScanned = 8 * maxText
+
+	tasksPath    = "/internal/runtime/tasks"
+	tasksListed  = 32
+	tasksPerNode = 8
+	maxFacts     = 64
+	factBudget   = 4 << 10
+	nodesAtOnce  = 4
+	nodeTimeout  = 20 * time.Second
 )
 
 // privateLabels, as a record's scope or one of its tags, keep it from the model.
@@ -162,16 +170,6 @@ func redactList(texts []string, limit, budget int) (redacted []string) {
 
 // redactBrief redacts and shortens a node's or a model's text for the history.
 func redactBrief(text string) string { return textutil.Truncate(redact(text), maxBrief) }
-
-const (
-	tasksPath    = "/internal/runtime/tasks"
-	tasksListed  = 32
-	tasksPerNode = 8
-	maxFacts     = 64
-	factBudget   = 4 << 10
-	nodesAtOnce  = 4
-	nodeTimeout  = 20 * time.Second
-)
 
 // taskIDPattern keeps an id from a node from changing the path of the request that uses it.
 var taskIDPattern = regexp.MustCompile(`^\w[\w.-]{0,127}$`)

@@ -15,6 +15,9 @@ const (
 	MaxPage     = 200
 	defaultPage = 50
 	pageBytes   = 1 << 20
+	// A poll's answer should fit in what a model is shown of a command's output.
+	batchEvents = 100
+	batchBytes  = 16 << 10
 )
 
 // Message is one of a thread.
@@ -114,12 +117,6 @@ func readIndexed(ctx context.Context, r sdk.Range, limit, budget int) (records [
 	}
 	return records, more, nil
 }
-
-// An answer should fit in what a model is shown of a command's output.
-const (
-	batchEvents = 100
-	batchBytes  = 16 << 10
-)
 
 // mailbox is how far an agent has come. Each number is a message's id.
 type mailbox struct {

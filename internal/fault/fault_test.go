@@ -2,11 +2,36 @@ package fault
 
 import (
 	"errors"
+	"net/http"
+	"os"
+	"regexp"
 	"strings"
 	"testing"
 
 	"github.com/rs/zerolog"
 )
+
+func TestEveryCodeHasAStatus(t *testing.T) {
+	source, err := os.ReadFile("fault.go")
+	codes := regexp.MustCompile(`= "([A-Z_]+)"`).FindAllSubmatch(source, -1)
+	if err != nil || len(codes) != len(statuses) {
+		t.Fatalf("found %d codes for %d statuses: %v", len(codes), len(statuses), err)
+	}
+	for _, match := range codes {
+		if code := Code(match[1]); Status(code) == 0 {
+			t.Errorf("%s has no status", code)
+		}
+	}
+	for code, want := range map[Code]int{
+		Unauthorized:    http.StatusUnauthorized,
+		Unavailable:     http.StatusServiceUnavailable,
+		"A_PLUGINS_OWN": 0,
+	} {
+		if got := Status(code); got != want {
+			t.Errorf("Status(%s) = %d, want %d", code, got, want)
+		}
+	}
+}
 
 func TestAnInternalErrorIsLoggedOnceUnderItsID(t *testing.T) {
 	for name, c := range map[string]struct {
@@ -16,7 +41,7 @@ func TestAnInternalErrorIsLoggedOnceUnderItsID(t *testing.T) {
 		"uncoded":       {func() error { return errors.New("open /private/path") }, "/private/path", ""},
 		"a peer's":      {func() error { return New(Internal, "It broke.") }, "It broke.", ""},
 		"runtime panic": {func() error { return []error{}[len(t.Name())] }, "index out of range", ""},
-		"other panic":   {func() error { panic("an argument") }, "internal_test.go", "an argument"},
+		"other panic":   {func() error { panic("an argument") }, "fault_test.go", "an argument"},
 	} {
 		var log strings.Builder
 		ctx := zerolog.New(&log).WithContext(t.Context())
