@@ -24,6 +24,7 @@ func TestMarkdownKeepsWordsAndLoadsNothing(t *testing.T) {
 	markdown := page.Markdown{Resolve: func(target string) string { return page.Link("/docs", "path", target) }}
 	for source, want := range map[string]string{
 		"# Title":                           "<h3>Title</h3>",
+		"a <b>c</b>":                        "<p>a &lt;b&gt;c&lt;/b&gt;</p>",
 		"<script>a()</script>":              "<p>&lt;script&gt;a()&lt;/script&gt;</p>",
 		"![cat](https://a.example/c.png)":   `<p><a href="https://a.example/c.png">Image: cat</a></p>`,
 		"[![b](https://a.example/b)](x.md)": `<p><a href="/docs?path=x.md">Image: b</a></p>`,
