@@ -75,14 +75,11 @@ func readIdentityFile(path string) ([]key, error) {
 }
 
 func (k key) encrypt(plaintext []byte) ([]byte, error) {
-	var sealed bytes.Buffer
-	w, err := age.Encrypt(&sealed, k.recipient)
+	r, err := age.EncryptReader(bytes.NewReader(plaintext), k.recipient)
 	if err != nil {
 		return nil, err
 	}
-	_, err = w.Write(plaintext)
-	err = errors.Join(err, w.Close())
-	return sealed.Bytes(), err
+	return io.ReadAll(r)
 }
 
 func (k key) decrypt(sealed []byte) ([]byte, error) {

@@ -3,6 +3,7 @@ package notes
 import (
 	"cmp"
 	"context"
+	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -95,22 +96,19 @@ func (v *vault) search(ctx context.Context, query string, limit int) (searchHits
 	if err != nil {
 		return searchHits{}, err
 	}
-	type hit struct {
-		*note
-		score int
-	}
-	var hits []hit
+	scores := map[*note]int{}
 	for _, n := range x.byPath {
 		if n.id == whole {
-			hits = append(hits, hit{n, wholeQueryPoints})
+			scores[n] = wholeQueryPoints
 		} else if score := n.searchable.score(terms, whole); score > 0 {
-			hits = append(hits, hit{n, score})
+			scores[n] = score
 		}
 	}
-	slices.SortFunc(hits, func(a, b hit) int { return cmp.Or(b.score-a.score, strings.Compare(a.Path, b.Path)) })
+	bestFirst := func(a, b *note) int { return cmp.Or(scores[b]-scores[a], strings.Compare(a.Path, b.Path)) }
+	hits := slices.SortedFunc(maps.Keys(scores), bestFirst)
 	found := searchHits{envelopeOf(ctx, "search"), query, []summary{}, min(len(hits), limit), true}
-	for _, h := range hits[:found.Count] {
-		found.Results = append(found.Results, h.summarize(h.score))
+	for _, n := range hits[:found.Count] {
+		found.Results = append(found.Results, n.summarize(scores[n]))
 	}
 	return found, nil
 }

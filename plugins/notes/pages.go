@@ -160,13 +160,14 @@ func editorFromForm(r *http.Request) editor {
 	}
 }
 
-// input has whole front matter, so that an emptied field is removed, and a text that starts with "---" stays text.
-func (e editor) input(old metadata) (input, error) {
+// save makes a new note if old has no path. It sends whole front matter, so that an emptied field is
+// removed, and a text that starts with "---" stays text.
+func (v *vault) save(ctx context.Context, e editor, old metadata) (writeReceipt, error) {
 	fields := frontMatter{}
 	if strings.TrimSpace(e.Others) != "" {
 		fields = parseFrontMatter(e.Others)
 		if fields == nil {
-			return input{}, sdk.Errorf(codeMetadataInvalid,
+			return writeReceipt{}, sdk.Errorf(codeMetadataInvalid,
 				"The other fields must be lines of YAML such as “pin: 0012”, each name once, and without comments "+
 					"or anchors.")
 		}
@@ -182,28 +183,12 @@ func (e editor) input(old metadata) (input, error) {
 		fields["type"] = bare(noteType)
 	}
 	content, err := joinDocument(fields, e.Text)
+	if err != nil {
+		return writeReceipt{}, err
+	}
 	in := input{Path: old.Path, Category: e.Folder, Content: string(content), Confirmed: true, seen: e.Seen}
 	in.Overwrite = old.Path != ""
-	return in, err
-}
-
-// save makes a new note if old has no path.
-func (v *vault) save(w http.ResponseWriter, r *http.Request, e editor, old metadata) error {
-	in, err := e.input(old)
-	if err != nil {
-		return err
-	}
-	written, err := v.write(r.Context(), in)
-	switch sdk.Code(err) { // the advice of these two is for a model
-	case "":
-		return page.Done(w, pageOfNote(written.ID), "The note is saved.")
-	case codeExists:
-		return sdk.Errorf(sdk.Conflict,
-			"That folder already has a note with such a title. Choose another title or folder.")
-	case codeMissingPath:
-		return sdk.Errorf(codeMissingPath, "The title needs a letter or a digit.")
-	}
-	return err
+	return v.write(ctx, in)
 }
 
 func showNew(w http.ResponseWriter, _ *http.Request) error {
@@ -216,12 +201,18 @@ func (v *vault) submitEditor(w http.ResponseWriter, r *http.Request) (err error)
 	if e.ID != "" {
 		old, err = v.byID(r.Context(), e.ID)
 	}
+	var written writeReceipt
 	if err == nil {
-		err = v.save(w, r, e, old.metadata)
+		written, err = v.save(r.Context(), e, old.metadata)
 	}
 	switch sdk.Code(err) {
 	case "":
-		return nil
+		return page.Done(w, pageOfNote(written.ID), "The note is saved.")
+	case codeExists: // the original advice of this and the next is for a model
+		err = sdk.Errorf(sdk.Conflict,
+			"That folder already has a note with such a title. Choose another title or folder.")
+	case codeMissingPath:
+		err = sdk.Errorf(codeMissingPath, "The title needs a letter or a digit.")
 	case codeChanged:
 		e.Seen, e.Outdated = old.version, true
 	case sdk.NotFound:
