@@ -96,6 +96,9 @@ var redactions = []struct {
 		`(?:nx[a-z]?_|pair_|hf_|npm_|AIza)[\w.-]{30,}|AKIA[A-Z0-9]{16}|AGE-SECRET-KEY-\w+)`), "[REDACTED_TOKEN]"},
 }
 
+// tokenTail is the rest of a token whose pattern ended before the token did.
+var tokenTail = pattern(`\[REDACTED_TOKEN\][\w-]+`)
+
 // Redact replaces whatever may be a secret: all that Find knows, and values with a label such as "password".
 func Redact(text string) string {
 	for _, redaction := range redactions {
@@ -110,7 +113,7 @@ func Redact(text string) string {
 		}
 		text = kept.String() + text[end:]
 	}
-	return text
+	return tokenTail.ReplaceAllString(text, "[REDACTED_TOKEN]")
 }
 
 var keywords = []string{

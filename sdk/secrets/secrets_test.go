@@ -46,6 +46,8 @@ func TestRedactHidesWhateverFindKnows(t *testing.T) {
 		"ASIA" + random,
 		"rk_live_" + random + random,
 		"tskey-auth-" + random + "-" + random + random,
+		"AGE-SECRET-KEY-PQ-1" + strings.Repeat(random, 4),
+		`\nsk-proj-` + strings.Repeat(random+"-", 9),
 		"pypi-AgE" + strings.Repeat(random, 4),
 		"https://hooks.slack.com/services/T0/B0/" + random + random,
 		"PuTTY-User-Key-File-3: ssh-rsa\nEncryption: none\nPrivate-Lines: 1\n" + random + "\nPrivate-MAC: 00",
