@@ -1,6 +1,7 @@
 package workflow
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"maps"
@@ -13,14 +14,6 @@ import (
 	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
-// draft is a template as its author sent it.
-type draft struct {
-	members map[string]json.RawMessage
-	// allowLong and longReason, if set, replace the template's own.
-	allowLong  *bool
-	longReason string
-}
-
 // draftParser collects a draft's problems, so that one answer names them all.
 type draftParser struct {
 	problems []string
@@ -29,17 +22,20 @@ type draftParser struct {
 	ignored  []string
 }
 
+type jsonObject = map[string]json.RawMessage
+
 // object is a JSON object of a draft. Its members are removed as they are read.
 type object struct {
 	*draftParser
 	prefix  string
-	members map[string]json.RawMessage
+	members jsonObject
 }
 
-// read returns the valid template that d describes, and the fields that no template has.
-func (d draft) read() (t template, ignored []string, err error) {
-	r := &draftParser{mistyped: map[string]bool{}}
-	top := object{r, "", maps.Clone(d.members)}
+// readTemplate returns the valid template that its author sent, and the fields that no template has. AllowLong and
+// LongReason, if set, replace the template's own.
+func (in input) readTemplate() (t template, ignored []string, err error) {
+	p := &draftParser{mistyped: map[string]bool{}}
+	top := object{p, "", maps.Clone(in.Template)}
 	for _, setByServer := range []string{"status", "hash", "published_at", "retired_at"} {
 		delete(top.members, setByServer)
 	}
@@ -50,19 +46,14 @@ func (d draft) read() (t template, ignored []string, err error) {
 		AllowLong:  take[bool](top, "allow_long_template", "true or false"),
 		LongReason: top.text("long_template_reason"),
 	}
-	if d.allowLong != nil {
-		t.AllowLong = *d.allowLong
-	}
-	if reason := clean(d.longReason); reason != "" {
-		t.LongReason = reason
-	}
+	t.AllowLong = *cmp.Or(in.AllowLong, &t.AllowLong)
+	t.LongReason = cmp.Or(clean(in.LongReason), t.LongReason)
 
 	rules := top.object("match")
 	t.Match = matchRules{Keywords: rules.texts("keywords"), Devices: rules.texts("devices"), Type: rules.text("type")}
 	rules.finish()
-	for i, members := range take[[]map[string]json.RawMessage](top, "steps",
-		"a list of objects with id, title and phase") {
-		s := object{r, stepField(i, ""), members}
+	for i, members := range take[[]jsonObject](top, "steps", "a list of objects with id, title and phase") {
+		s := object{p, stepField(i, ""), members}
 		t.Steps = append(t.Steps, step{s.text("id"), s.text("title"), strings.ToLower(s.text("phase"))})
 		s.finish()
 	}
@@ -75,7 +66,7 @@ func (d draft) read() (t template, ignored []string, err error) {
 		c.finish()
 	}
 	top.finish()
-	return t, r.ignored[:min(len(r.ignored), maxReported)], r.validate(t)
+	return t, p.ignored[:min(len(p.ignored), maxReported)], p.validate(t)
 }
 
 func stepField(index int, name string) string { return fmt.Sprintf("steps[%d].%s", index, name) }
@@ -107,7 +98,7 @@ func (o object) texts(name string) (distinct []string) {
 }
 
 func (o object) object(name string) object {
-	return object{o.draftParser, o.prefix + name + ".", take[map[string]json.RawMessage](o, name, "an object")}
+	return object{o.draftParser, o.prefix + name + ".", take[jsonObject](o, name, "an object")}
 }
 
 func (o object) finish() {
@@ -147,76 +138,75 @@ func isName(text string) bool {
 	return len(text) <= maxName && namePattern.MatchString(text) && strings.Trim(text, ".") != ""
 }
 
-func (r *draftParser) require(holds bool, field, format string, args ...any) {
-	if !holds && !r.mistyped[field] {
-		r.problems = append(r.problems, field+" "+fmt.Sprintf(format, args...))
+func (p *draftParser) require(holds bool, field, format string, args ...any) {
+	if !holds && !p.mistyped[field] {
+		p.problems = append(p.problems, field+" "+fmt.Sprintf(format, args...))
 	}
 }
 
-func (r *draftParser) requireName(field, text string) {
-	r.require(text != "", field, "is required")
-	r.require(text == "" || isName(text), field, "may have up to %d of A-Z a-z 0-9 . - _, and not dots alone", maxName)
+func (p *draftParser) requireName(field, text string) {
+	p.require(text != "", field, "is required")
+	p.require(text == "" || isName(text), field, "may have up to %d of A-Z a-z 0-9 . - _, and not dots alone", maxName)
 }
 
-func (r *draftParser) requireMaxLength(field, text string, limit int) {
-	r.require(utf8.RuneCountInString(text) <= limit, field, "is longer than %d characters", limit)
+func (p *draftParser) requireMaxLength(field, text string, limit int) {
+	p.require(utf8.RuneCountInString(text) <= limit, field, "is longer than %d characters", limit)
 }
 
-func (r *draftParser) validate(t template) error {
-	r.requireName("id", t.ID)
-	r.requireName("version", t.Version)
-	r.require(t.Title != "", "title", "is required")
-	r.requireMaxLength("title", t.Title, maxTitle)
-	r.requireMaxLength("description", t.Description, maxDescription)
-	r.require(t.SourceEvolutionID == "" || evolutionIDPattern.MatchString(t.SourceEvolutionID),
+func (p *draftParser) validate(t template) error {
+	p.requireName("id", t.ID)
+	p.requireName("version", t.Version)
+	p.require(t.Title != "", "title", "is required")
+	p.requireMaxLength("title", t.Title, maxTitle)
+	p.requireMaxLength("description", t.Description, maxDescription)
+	p.require(t.SourceEvolutionID == "" || evolutionIDPattern.MatchString(t.SourceEvolutionID),
 		"source_evolution_id", "must be evo_ and 16 to 64 lower-case hex digits")
-	r.validateLength(t)
-	r.validateMatch(t.Match)
-	r.validateContract(t.Contract)
-	r.validateSteps(t.Steps)
-	if len(r.problems) == 0 {
+	p.validateLength(t)
+	p.validateMatch(t.Match)
+	if t.Contract != nil {
+		p.validateContract(t.Contract)
+	}
+	p.validateSteps(t.Steps)
+	if len(p.problems) == 0 {
 		return nil
 	}
-	if more := len(r.problems) - maxReported; more > 0 {
-		r.problems = append(r.problems[:maxReported], fmt.Sprintf("and %d more", more))
+	if more := len(p.problems) - maxReported; more > 0 {
+		p.problems = append(p.problems[:maxReported], fmt.Sprintf("and %d more", more))
 	}
-	return sdk.Errorf(codeInvalid, "The template was not published: %s.", strings.Join(r.problems, "; "))
+	return sdk.Errorf(codeInvalid, "The template was not published: %s.", strings.Join(p.problems, "; "))
 }
 
-func (r *draftParser) validateLength(t template) {
+func (p *draftParser) validateLength(t template) {
 	count := func(field string, entries, limit int) {
-		r.require(entries > 0, field, "needs at least one entry")
-		r.require(entries <= limit || t.AllowLong, field,
+		p.require(entries > 0, field, "needs at least one entry")
+		p.require(entries <= limit || t.AllowLong, field,
 			"has %d entries, and more than %d need allow_long_template with a long_template_reason", entries, limit)
 	}
 	count("completion_conditions", len(t.Conditions), maxConditions)
 	count("steps", len(t.Steps), maxSteps)
-	r.require(!t.AllowLong || utf8.RuneCountInString(t.LongReason) >= minLongReason,
+	p.require(!t.AllowLong || utf8.RuneCountInString(t.LongReason) >= minLongReason,
 		"long_template_reason", "needs at least %d characters when allow_long_template is set", minLongReason)
-	r.require(len(encode(t)) <= maxTemplateBytes, "the whole", "is larger than %d KiB as JSON", maxTemplateBytes>>10)
+	p.require(len(encode(t)) <= maxTemplateBytes, "the whole", "is larger than %d KiB as JSON", maxTemplateBytes>>10)
 }
 
-func (r *draftParser) validateMatch(rules matchRules) {
+func (p *draftParser) validateMatch(rules matchRules) {
 	labels := func(field string, labels []string) {
-		r.require(len(labels) <= maxLabels, field, "has more than %d entries", maxLabels)
+		p.require(len(labels) <= maxLabels, field, "has more than %d entries", maxLabels)
 		for _, label := range labels {
-			r.requireMaxLength(fmt.Sprintf("%s %.20q", field, label), label, maxLabel)
+			p.requireMaxLength(fmt.Sprintf("%s %.20q", field, label), label, maxLabel)
 		}
 	}
 	labels("match.keywords", rules.Keywords)
 	labels("match.devices", rules.Devices)
-	r.requireMaxLength("match.type", rules.Type, maxLabel)
+	p.requireMaxLength("match.type", rules.Type, maxLabel)
 	for _, keyword := range rules.Keywords {
-		r.require(len(wordsOf(keyword)) > 0, "match.keywords", "%.20q holds no word, so it could never match", keyword)
+		p.require(len(wordsOf(keyword)) > 0, "match.keywords", "%.20q holds no word, so it could never match", keyword)
 	}
 }
 
-func (r *draftParser) validateContract(c *contract) {
-	if c == nil {
-		return
-	}
+func (p *draftParser) validateContract(c *contract) {
 	count := func(name string, items []string) {
-		r.require(len(items) > 0 && len(items) <= maxContractItems, "contract."+name, "needs 1 to %d entries",
+		p.require(len(items) > 0 && len(items) <= maxContractItems, "contract."+name, "needs 1 to %d entries",
 			maxContractItems)
 	}
 	count("inputs", c.Inputs)
@@ -226,14 +216,14 @@ func (r *draftParser) validateContract(c *contract) {
 	count("validation", c.Validation)
 }
 
-func (r *draftParser) validateSteps(steps []step) {
+func (p *draftParser) validateSteps(steps []step) {
 	seen := map[string]bool{}
 	for i, s := range steps {
-		r.requireName(stepField(i, "id"), s.ID)
-		r.require(s.ID == "" || !seen[s.ID], stepField(i, "id"), "repeats %.40q", s.ID)
+		p.requireName(stepField(i, "id"), s.ID)
+		p.require(s.ID == "" || !seen[s.ID], stepField(i, "id"), "repeats %.40q", s.ID)
 		seen[s.ID] = true
-		r.require(s.Title != "", stepField(i, "title"), "is required")
-		r.require(slices.Contains(phases, s.Phase), stepField(i, "phase"), "must be one of %s",
+		p.require(s.Title != "", stepField(i, "title"), "is required")
+		p.require(slices.Contains(phases, s.Phase), stepField(i, "phase"), "must be one of %s",
 			strings.Join(phases, ", "))
 	}
 }

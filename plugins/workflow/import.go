@@ -1,11 +1,11 @@
 package workflow
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -35,7 +35,7 @@ type ImportAnswer struct {
 }
 
 func (in ImportRequest) read() (t template, ignored []string, err error) {
-	if t, ignored, err = (draft{members: in.Template}).read(); err != nil {
+	if t, ignored, err = (input{Template: in.Template}).readTemplate(); err != nil {
 		return t, nil, err
 	}
 	var state struct {
@@ -49,114 +49,70 @@ func (in ImportRequest) read() (t template, ignored []string, err error) {
 		return t, nil, sdk.Errorf(codeInvalid,
 			"status must be active or retired, and published_at and retired_at times such as 2026-09-01T08:00:00Z.")
 	}
-	fallback := cmp.Or(in.Modified.UTC(), time.Now().UTC()).Truncate(time.Second)
-	t = t.withStatus(active)
-	t.PublishedAt = cmp.Or(state.PublishedAt.UTC(), fallback)
+	fallback := cmp.Or(in.Modified.UTC(), now()).Truncate(time.Second)
+	t = t.withStatus(active, cmp.Or(state.PublishedAt.UTC(), fallback))
 	if status == retired {
-		t = t.retiredOn(cmp.Or(state.RetiredAt.UTC(), fallback))
+		t = t.withStatus(retired, cmp.Or(state.RetiredAt.UTC(), fallback))
 	}
 	return t, ignored, nil
 }
 
-func (t template) retiredOn(when time.Time) template {
-	t = t.withStatus(retired)
-	t.RetiredAt = when
-	return t
-}
-
-// content is what never changes of a version.
-func (t template) content() []byte {
-	t.Status = ""
-	t.Hash = ""
-	t.PublishedAt = time.Time{}
-	t.RetiredAt = time.Time{}
-	return encode(t)
-}
-
-func (r *registry) importVersion(ctx context.Context, in ImportRequest) (ImportAnswer, error) {
+func (r *registry) importVersion(ctx context.Context, in ImportRequest) (answer ImportAnswer, err error) {
 	t, ignored, err := in.read()
 	if err != nil {
-		return ImportAnswer{}, err
+		return answer, err
 	}
-	var a importPlan
 	err = r.change(ctx, t.ID, func(f family) (edit, error) {
-		a = importPlan{template: t, latest: in.Latest, family: f}
-		err := a.decide(ctx)
-		mark := sdk.PutJSON(importedKey(t.ID, t.Version), true)
-		return edit{versions: a.changed, adds: a.Outcome == "imported", also: []sdk.Op{mark}, dryRun: in.DryRun}, err
-	})
-	if a.Outcome == "imported" && len(ignored) > 0 {
-		a.Cause = strings.TrimSpace(a.Cause + " Unknown fields were dropped: " + strings.Join(ignored, ", ") + ".")
-	}
-	return a.ImportAnswer, err
-}
-
-// importPlan is one attempt to import a version.
-type importPlan struct {
-	template template
-	latest   bool
-	family   family
-
-	changed []template
-	ImportAnswer
-}
-
-func (a *importPlan) decide(ctx context.Context) error {
-	t := a.template
-	here, err := getVersion(ctx, t.ID, t.Version)
-	switch {
-	case sdk.Code(err) == codeNotFound:
-		return a.join(ctx)
-	case err != nil:
-		return err
-	case !bytes.Equal(here.content(), t.content()):
-		a.ImportAnswer = ImportAnswer{"kept", "A different template has this id and version here."}
-	case here.Status == t.Status:
-		a.Outcome = "unchanged"
-	case here.Status == retired:
-		a.ImportAnswer = ImportAnswer{"kept", "It is retired here."}
-	default:
-		imported, err := wasImported(ctx, here)
-		a.ImportAnswer = ImportAnswer{"kept", "It was published here, and stays active."}
-		if imported {
-			a.ImportAnswer = ImportAnswer{Outcome: "updated"}
-			a.changed = []template{here.retiredOn(t.RetiredAt)}
+		e := edit{also: []sdk.Op{sdk.PutJSON(importedKey(t.ID, t.Version), true)}, dryRun: in.DryRun}
+		here, err := getVersion(ctx, t.ID, t.Version)
+		if sdk.Code(err) == codeNotFound {
+			e.adds = true
+			answer.Outcome = "imported"
+			e.versions, answer.Cause, err = importNew(ctx, f, t, in.Latest)
+		} else if err == nil {
+			e.versions, answer, err = importAgain(ctx, here, t)
 		}
-		return err
+		return e, err
+	})
+	if answer.Outcome == "imported" && len(ignored) > 0 {
+		dropped := " Unknown fields were dropped: " + strings.Join(ignored, ", ") + "."
+		answer.Cause = strings.TrimSpace(answer.Cause + dropped)
 	}
-	return nil
+	return answer, err
 }
 
-// join adds a new version. Of two that are active, one published here stays so, or else the later.
-func (a *importPlan) join(ctx context.Context) error {
-	t, f := a.template, a.family
-	a.Outcome = "imported"
-	a.changed = []template{t}
+// importAgain decides about a version that is here already. All that it can do is to retire an imported one.
+func importAgain(ctx context.Context, here, t template) (changed []template, _ ImportAnswer, _ error) {
+	switch {
+	case here.hashAs(active) != t.hashAs(active):
+		return nil, ImportAnswer{"kept", "A different template has this id and version here."}, nil
+	case here.Status == t.Status:
+		return nil, ImportAnswer{Outcome: "unchanged"}, nil
+	case here.Status == retired:
+		return nil, ImportAnswer{"kept", "It is retired here."}, nil
+	}
+	if imported, _, err := load[bool](ctx, importedKey(t.ID, t.Version)); !imported {
+		return nil, ImportAnswer{"kept", "It was published here, and stays active."}, err
+	}
+	return []template{here.withStatus(retired, t.RetiredAt)}, ImportAnswer{Outcome: "updated"}, nil
+}
+
+// importNew adds a version. Of two that are active, one published here stays so, or else the later.
+func importNew(ctx context.Context, f family, t template, latest bool) (changed []template, cause string, _ error) {
 	if t.Status == retired || f.Active == nil {
-		return nil
+		return []template{t}, "", nil
 	}
 	current, err := getVersion(ctx, t.ID, f.Active.Version)
 	if err != nil {
-		return err
+		return nil, "", err
 	}
-	imported, err := wasImported(ctx, current)
-	if imported &&
-		(a.latest ||
-			cmp.Or(t.PublishedAt.Compare(current.PublishedAt), compareVersions(t.Version, current.Version)) > 0) {
-		a.changed = append(a.changed, current.retiredOn(t.PublishedAt))
-		a.Cause = fmt.Sprintf("It retires version %s, which was active here.", current.Version)
-		return err
+	imported, _, err := load[bool](ctx, importedKey(t.ID, current.Version))
+	later := cmp.Or(t.PublishedAt.Compare(current.PublishedAt), compareVersions(t.Version, current.Version)) > 0
+	if imported && (latest || later) {
+		cause = fmt.Sprintf("It retires version %s, which was active here.", current.Version)
+		return []template{t, current.withStatus(retired, t.PublishedAt)}, cause, err
 	}
-	when := current.PublishedAt
-	if when.Before(t.PublishedAt) {
-		when = t.PublishedAt
-	}
-	a.changed[0] = t.retiredOn(when)
-	a.Cause = fmt.Sprintf("It comes in retired, because version %s is active.", current.Version)
-	return err
-}
-
-func wasImported(ctx context.Context, t template) (bool, error) {
-	imported, _, err := load[bool](ctx, importedKey(t.ID, t.Version))
-	return imported, err
+	when := slices.MaxFunc([]time.Time{current.PublishedAt, t.PublishedAt}, time.Time.Compare)
+	cause = fmt.Sprintf("It comes in retired, because version %s is active.", current.Version)
+	return []template{t.withStatus(retired, when)}, cause, err
 }

@@ -1,6 +1,7 @@
 package workflow
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"slices"
@@ -27,10 +28,7 @@ func checkName(argument, name string) error {
 }
 
 func checkNames(id, version string) error {
-	if err := checkName("template_id", id); err != nil {
-		return err
-	}
-	return checkName("template_version", version)
+	return cmp.Or(checkName("template_id", id), checkName("template_version", version))
 }
 
 // get returns a version, or the active one if version is empty.
@@ -78,7 +76,7 @@ func getActive(ctx context.Context, id string) (template, error) {
 }
 
 // getMany returns the active versions of ids, in their order.
-func getMany(ctx context.Context, ids []string) ([]template, error) {
+func getMany(ctx context.Context, ids []string) (templates []template, err error) {
 	var distinct []string
 	for _, id := range ids {
 		id = clean(id)
@@ -90,9 +88,8 @@ func getMany(ctx context.Context, ids []string) ([]template, error) {
 		return nil, sdk.Invalidf(
 			"template_ids needs %d or %d different ids. For one template, use get.", minMerged, maxMerged)
 	}
-	templates := make([]template, len(distinct))
+	templates = make([]template, len(distinct))
 	for i, id := range distinct {
-		var err error
 		if templates[i], err = getActive(ctx, id); err != nil {
 			return nil, err
 		}
@@ -101,6 +98,7 @@ func getMany(ctx context.Context, ids []string) ([]template, error) {
 }
 
 type listing struct {
+	envelope
 	Templates  []summary `json:"templates"`
 	Count      int       `json:"count"`
 	Total      int       `json:"total"`
@@ -113,7 +111,7 @@ func (r *registry) list(ctx context.Context, status string, offset, size int) (l
 	if err != nil {
 		return listing{}, err
 	}
-	l := listing{Templates: []summary{}}
+	l := listing{envelope: envelopeOf("list"), Templates: []summary{}}
 	offset = max(offset, 0)
 	for _, f := range c.families {
 		overview := f.overview()

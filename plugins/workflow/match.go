@@ -26,12 +26,30 @@ type candidate struct {
 	Title   string `json:"title"`
 	Score   int    `json:"score"`
 	Reason  string `json:"reason"`
-	related bool
-	// Signals are for the page.
+	// Signals and Points are for the page. Points exceed the Score if that is capped.
 	Signals []signal `json:"-"`
+	Points  int      `json:"-"`
+	// strong is false if there were only hints.
+	strong bool
+	// related means that the goal itself matches, and not only its type or device.
+	related bool
+}
+
+// signal is one reason why a template matches.
+type signal struct {
+	Kind, Value string
+	Points      int
+}
+
+func (c *candidate) add(points int, kind, value string) {
+	c.Points += points
+	c.Reason = strings.TrimPrefix(c.Reason+", "+kind+":"+value, ", ")
+	c.Signals = append(c.Signals, signal{kind, value, points})
+	c.strong = c.strong || points > hintPoints
 }
 
 type matching struct {
+	envelope
 	Candidates  []candidate    `json:"candidates"`
 	Count       int            `json:"count"`
 	Omitted     int            `json:"candidates_omitted,omitempty"`
@@ -44,25 +62,26 @@ type matching struct {
 }
 
 // match ranks the active templates for a goal. All three texts may be empty.
-func (r *registry) match(ctx context.Context, goal, taskType, device string) (matching, error) {
+func (r *registry) match(ctx context.Context, goal, taskType, device string) (*matching, error) {
 	if len(goal)+len(taskType)+len(device) > maxQueryBytes {
-		return matching{}, sdk.Errorf(sdk.TooLarge,
+		return nil, sdk.Errorf(sdk.TooLarge,
 			"goal, type and device may be %d KiB together. State the goal in a few sentences.", maxQueryBytes>>10)
 	}
 	c, err := r.catalog(ctx)
 	if err != nil {
-		return matching{}, err
+		return nil, err
 	}
 	goal = clean(goal)
-	near := r.nearest(ctx, goal)
+	near, status := r.nearest(ctx, goal)
 	all := rank(c.active(), newMatchQuery(goal, clean(taskType), clean(device)), near)
 	shown := all[:min(len(all), maxCandidates)]
-	m := matching{
+	m := &matching{
+		envelope:   envelopeOf("match"),
 		Candidates: shown, Count: len(shown), Omitted: len(all) - len(shown),
 		Thresholds: map[string]int{
 			useTemplate: useFrom, considerTemplate: considerFrom, "plain_task_below": considerFrom,
 		},
-		UsedVectors: searchable(near.status), vectorState: stateOf(near.status),
+		UsedVectors: searchable(status), vectorState: stateOf(status),
 		Recommended: plainTask, Reason: "No active template matches. Do this as a plain task.",
 	}
 	if len(shown) > 0 {
@@ -74,26 +93,18 @@ func (r *registry) match(ctx context.Context, goal, taskType, device string) (ma
 
 // rank returns templates that have only hints in their favour if no other matches.
 func rank(families []*cachedFamily, q matchQuery, near neighbours) []candidate {
-	strong, weak := []candidate{}, []candidate{}
+	all := []candidate{}
 	for _, f := range families {
-		v := f.matcher.score(q, near.cosine(f))
-		if v.score == 0 {
-			continue
-		}
-		c := candidate{f.Active.ID, f.Active.Version, f.Active.Title, v.score, v.reason(), v.related, v.signals}
-		if v.strong {
-			strong = append(strong, c)
-		} else {
-			weak = append(weak, c)
+		if c := f.matcher.score(q, near.cosine(f)); c.Score > 0 {
+			c.ID, c.Version, c.Title = f.Active.ID, f.Active.Version, f.Active.Title
+			all = append(all, c)
 		}
 	}
-	if len(strong) == 0 {
-		strong = weak
+	if slices.ContainsFunc(all, func(c candidate) bool { return c.strong }) {
+		all = slices.DeleteFunc(all, func(c candidate) bool { return !c.strong })
 	}
-	slices.SortFunc(strong, func(a, b candidate) int {
-		return cmp.Or(cmp.Compare(b.Score, a.Score), cmp.Compare(a.ID, b.ID))
-	})
-	return strong
+	slices.SortFunc(all, func(a, b candidate) int { return cmp.Or(b.Score-a.Score, cmp.Compare(a.ID, b.ID)) })
+	return all
 }
 
 func recommend(best candidate) (recommended, reason string) {
@@ -176,65 +187,37 @@ func newMatcher(rules matchRules) matcher {
 	return m
 }
 
-// signal is one reason why a template matches.
-type signal struct {
-	Kind, Value string
-	Points      int
-}
-
-type matchScore struct {
-	score   int
-	signals []signal
-	// strong is false if there were only hints.
-	strong bool
-	// related means that the goal itself matches, and not only its type or device.
-	related bool
-}
-
-func (v *matchScore) add(points int, kind, value string) {
-	v.score += points
-	v.signals = append(v.signals, signal{kind, value, points})
-	v.strong = v.strong || points > hintPoints
-}
-
-func (v *matchScore) reason() string {
-	reasons := make([]string, len(v.signals))
-	for i, s := range v.signals {
-		reasons[i] = s.Kind + ":" + s.Value
-	}
-	return strings.Join(reasons, ", ")
-}
-
 // score rates a template for a query. cosine is zero if there is no vector.
-func (m matcher) score(q matchQuery, cosine float64) (v matchScore) {
+func (m matcher) score(q matchQuery, cosine float64) (c candidate) {
 	hint := ""
 	for _, k := range m.keywords {
 		inHints := q.hints[0].count(k.words)+q.hints[1].count(k.words) > 0
 		if q.goal.count(k.words) > k.repeats {
-			v.add(keywordPoints, "keyword", k.text)
-			v.related = v.related || !inHints
+			c.add(keywordPoints, "keyword", k.text)
+			c.related = c.related || !inHints
 		} else if inHints && hint == "" && k.repeats == 0 {
 			hint = k.text
 		}
 	}
 	if m.taskType != "" && m.taskType == q.taskType {
-		v.add(typePoints, "type", m.rules.Type)
+		c.add(typePoints, "type", m.rules.Type)
 	}
 	for _, band := range cosineBands {
 		if cosine >= band.from {
-			v.add(band.points, "vector", fmt.Sprintf("%.2f", cosine))
-			v.related = v.related || cosine >= relatedCosine
+			c.add(band.points, "vector", fmt.Sprintf("%.2f", cosine))
+			c.related = c.related || cosine >= relatedCosine
 			break
 		}
 	}
 	if at := slices.Index(m.devices, q.device); at >= 0 {
-		v.add(hintPoints, "device", m.rules.Devices[at])
+		c.add(hintPoints, "device", m.rules.Devices[at])
 	}
 	if hint != "" {
-		v.add(hintPoints, "keyword_in_type_or_device", hint)
+		c.add(hintPoints, "keyword_in_type_or_device", hint)
 	}
-	if !v.related {
-		v.score = min(v.score, useFrom-1)
+	c.Score = c.Points
+	if !c.related {
+		c.Score = min(c.Points, useFrom-1)
 	}
-	return v
+	return c
 }

@@ -34,16 +34,16 @@ func TestKeywordsMatchWholeWords(t *testing.T) {
 		{"ｎｇｉｎｘ", "NGINX", true}, {"café", "cafe\u0301", true}, {"backup", "\ufeffbackup\r\n", true}, {"Ⱥ", "ⱥ", true},
 	} {
 		v := newMatcher(matchRules{Keywords: []string{c.keyword}}).score(newMatchQuery(c.goal, "", ""), 0)
-		if (v.score > 0) != c.want {
-			t.Errorf("%q in %q: score %d", c.keyword, c.goal, v.score)
+		if (v.Score > 0) != c.want {
+			t.Errorf("%q in %q: score %d", c.keyword, c.goal, v.Score)
 		}
 	}
 }
 
 func TestOneWordIsOneHit(t *testing.T) {
 	m := newMatcher(matchRules{Keywords: []string{"log", "logs", "logging"}})
-	equal(t, m.score(newMatchQuery("show the logs", "", ""), 0).score, keywordPoints)
-	equal(t, m.score(newMatchQuery("logging: log to logs", "", ""), 0).score, 3*keywordPoints)
+	equal(t, m.score(newMatchQuery("show the logs", "", ""), 0).Score, keywordPoints)
+	equal(t, m.score(newMatchQuery("logging: log to logs", "", ""), 0).Score, 3*keywordPoints)
 }
 
 func TestRecommendationsHoldForAnyTemplate(t *testing.T) {
@@ -66,11 +66,11 @@ func TestRecommendationsHoldForAnyTemplate(t *testing.T) {
 		device := pick(vocabulary, 1)[0]
 		rules := matchRules{Keywords: keywords, Type: taskType, Devices: []string{device}}
 		known := &cachedFamily{family: family{Sequence: 1, Active: &summary{ID: "t"}}, matcher: newMatcher(rules)}
-		near := neighbours{hits: map[string]vectors.Hit{"t": {Sequence: 1, Cosine: random.Float64() * relatedCosine}}}
+		near := neighbours{"t": {Sequence: 1, Cosine: random.Float64() * relatedCosine}}
 		recommended := func(words []string, taskType, device string) string {
 			goal := strings.Join(pick(words, len(words)), pick([]string{" ", ", ", "\r\n"}, 1)[0])
-			matchScore, _ := recommend(rank([]*cachedFamily{known}, newMatchQuery(goal, taskType, device), near)[0])
-			return matchScore
+			recommended, _ := recommend(rank([]*cachedFamily{known}, newMatchQuery(goal, taskType, device), near)[0])
+			return recommended
 		}
 		noise := pick(unrelated, random.IntN(len(unrelated)))
 		goal := append(pick(keywords, 3), noise...)
@@ -78,7 +78,7 @@ func TestRecommendationsHoldForAnyTemplate(t *testing.T) {
 			t.Fatalf("three keywords of %+v in %q gave %s", rules, goal, plainTask)
 		}
 		if recommended(noise, taskType, pick([]string{"", device}, 1)[0]) == useTemplate {
-			t.Fatalf("the unrelated %q gave %s for %+v at %+v", noise, useTemplate, rules, near.hits)
+			t.Fatalf("the unrelated %q gave %s for %+v at %+v", noise, useTemplate, rules, near)
 		}
 	}
 }

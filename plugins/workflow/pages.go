@@ -1,7 +1,6 @@
 package workflow
 
 import (
-	"context"
 	"embed"
 	htmltemplate "html/template"
 	"net/http"
@@ -41,10 +40,10 @@ func pageOf(id, version string) string { return page.Link(templatePage, "id", id
 func (r *registry) showList(w http.ResponseWriter, req *http.Request) error {
 	ctx := req.Context()
 	status := active
-	totals := map[string]int{}
 	if req.FormValue("show") == retired {
 		status = retired
 	}
+	totals := map[string]int{}
 	for _, each := range []string{active, retired} {
 		counted, err := r.list(ctx, each, 0, 0)
 		if err != nil {
@@ -57,14 +56,16 @@ func (r *registry) showList(w http.ResponseWriter, req *http.Request) error {
 	if err != nil {
 		return err
 	}
-	t := matchForm{Goal: req.FormValue("goal"), Type: req.FormValue("type"), Device: req.FormValue("device")}
-	var problem error
+	form := matchForm{
+		Goal: req.FormValue("goal"), Type: req.FormValue("type"), Device: req.FormValue("device"),
+		UseFrom: useFrom, ConsiderFrom: considerFrom,
+	}
 	if req.Form.Has("goal") {
-		problem = t.run(ctx, r)
+		form.Match, err = r.match(ctx, form.Goal, form.Type, form.Device)
 	}
 	return templates.ShowProblem(w, "list.html", map[string]any{
-		"Status": status, "Totals": totals, "Templates": l.Templates, "Pager": pager, "MatchForm": t,
-	}, problem)
+		"Status": status, "Totals": totals, "Templates": l.Templates, "Pager": pager, "MatchForm": form,
+	}, err)
 }
 
 // matchForm is a goal that the owner tries on the page, with its result.
@@ -72,22 +73,6 @@ type matchForm struct {
 	Goal, Type, Device    string
 	Match                 *matching
 	UseFrom, ConsiderFrom int
-}
-
-func (t *matchForm) run(ctx context.Context, r *registry) error {
-	m, err := r.match(ctx, t.Goal, t.Type, t.Device)
-	if err == nil {
-		t.Match, t.UseFrom, t.ConsiderFrom = &m, useFrom, considerFrom
-	}
-	return err
-}
-
-// Points can exceed the score, which is capped if the goal itself does not match.
-func (c candidate) Points() (sum int) {
-	for _, s := range c.Signals {
-		sum += s.Points
-	}
-	return sum
 }
 
 func showTemplate(w http.ResponseWriter, req *http.Request, problem error) error {

@@ -23,31 +23,28 @@ type registry struct {
 	cached  atomic.Pointer[catalog]
 }
 
-type publication struct {
-	template template
-	// replaced is the version that was active before, if any.
-	replaced string
-	ignored  []string
-}
-
-func (r *registry) publish(ctx context.Context, d draft) (p publication, err error) {
-	t, ignored, err := d.read()
+func (r *registry) publish(ctx context.Context, in input) (out changeResult, err error) {
+	if in.Template == nil {
+		return out, sdk.Errorf(codeInvalid, "publish needs a template.")
+	}
+	t, ignored, err := in.readTemplate()
 	if err != nil {
-		return p, err
+		return out, err
 	}
 	err = r.change(ctx, t.ID, func(f family) (edit, error) {
 		if err := checkPublishable(ctx, f, t); err != nil {
 			return edit{}, err
 		}
-		p = publication{template: t.withStatus(active), ignored: ignored}
+		out = changeResultOf("publish", t.withStatus(active, now()))
+		out.Ignored = ignored
 		if f.Active == nil {
-			return edit{adds: true, versions: []template{p.template}}, nil
+			return edit{adds: true, versions: []template{out.template}}, nil
 		}
 		previous, err := getVersion(ctx, t.ID, f.Active.Version)
-		p.replaced = previous.Version
-		return edit{adds: true, versions: []template{previous.withStatus(retired), p.template}}, err
+		out.Replaced = previous.Version
+		return edit{adds: true, versions: []template{previous.withStatus(retired, now()), out.template}}, err
 	})
-	return p, err
+	return out, err
 }
 
 // checkPublishable says why t cannot join its family, if it cannot.
@@ -77,7 +74,7 @@ func (r *registry) retire(ctx context.Context, id, version string) (t template, 
 		if t.Status != active {
 			return edit{}, sdk.Errorf(codeNotActive, "%s %s is already retired.", id, version)
 		}
-		t = t.withStatus(retired)
+		t = t.withStatus(retired, now())
 		return edit{versions: []template{t}}, nil
 	})
 	return t, err
@@ -129,16 +126,16 @@ func (r *registry) change(ctx context.Context, id string, decide func(family) (e
 // countVersion counts a new version, or refuses it at a limit.
 func countVersion(h *head, f *family, id string) error {
 	f.Versions++
-	if f.Versions > maxVersions {
-		return sdk.Errorf(sdk.QuotaExceeded,
-			"%s has %d versions, which is the limit. Publish under a new id.", id, maxVersions)
-	}
 	if f.Versions == 1 {
 		h.Families++
-		if h.Families > maxFamilies {
-			return sdk.Errorf(sdk.QuotaExceeded,
-				"There are %d template ids, which is the limit. Publish a new version of one of them.", maxFamilies)
-		}
+	}
+	switch {
+	case f.Versions > maxVersions:
+		return sdk.Errorf(sdk.QuotaExceeded,
+			"%s has %d versions, which is the limit. Publish under a new id.", id, maxVersions)
+	case f.Versions == 1 && h.Families > maxFamilies:
+		return sdk.Errorf(sdk.QuotaExceeded,
+			"There are %d template ids, which is the limit. Publish a new version of one of them.", maxFamilies)
 	}
 	return nil
 }

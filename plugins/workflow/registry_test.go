@@ -167,7 +167,7 @@ func TestOverlappingProcessesLeaveOneActive(t *testing.T) {
 	sdk.AddTool(p, sdk.Tool{Name: "other", Lenient: true}, func(ctx context.Context, in struct {
 		Input string `json:"input"`
 	}) (any, error) {
-		return runAction(ctx, other, parse[input]([]byte(in.Input)))
+		return other.manage(ctx, parse[input]([]byte(in.Input)))
 	})
 	f := fixture{sdktest.New(t, p), t}
 	equal(t, f.do(args{"action": "list"}).listed(), "")

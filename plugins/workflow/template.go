@@ -57,19 +57,25 @@ type contract struct {
 }
 
 // withStatus returns t with a new status, the time of that change, and a new hash.
-func (t template) withStatus(status string) template {
-	now := time.Now().UTC().Truncate(time.Second)
+func (t template) withStatus(status string, when time.Time) template {
 	t.Status = status
 	if status == active {
-		t.PublishedAt = now
+		t.PublishedAt = when
 	} else {
-		t.RetiredAt = now
+		t.RetiredAt = when
 	}
-	hashed := t
-	hashed.Hash, hashed.PublishedAt, hashed.RetiredAt = "", time.Time{}, time.Time{}
-	t.Hash = fmt.Sprintf("sha256:%x", sha256.Sum256(encode(hashed)))
+	t.Hash = t.hashAs(status)
 	return t
 }
+
+// hashAs is the hash that t has with this status. It covers none of the times.
+func (t template) hashAs(status string) string {
+	t.Status = status
+	t.Hash, t.PublishedAt, t.RetiredAt = "", time.Time{}, time.Time{}
+	return fmt.Sprintf("sha256:%x", sha256.Sum256(encode(t)))
+}
+
+func now() time.Time { return time.Now().UTC().Truncate(time.Second) }
 
 type summary struct {
 	ID          string    `json:"id"`

@@ -12,21 +12,29 @@ import (
 
 const toolName = "workflow_template_manage"
 
-const toolDescription = "Find, read and publish workflow templates: reusable plans of steps and completion " +
-	"conditions, shared by all nodes. " +
-	"Before work of several steps, call match with the goal, then get the template that it recommends, or get_many " +
-	"to merge two or three. " +
-	"list shows what exists. publish adds a version, which never changes, and retires the lower one that was active. " +
-	"retire withdraws a version, which stays readable. vector_index says whether matching also goes by meaning."
+var manageTool = sdk.Tool{
+	Name: toolName, Title: "Workflow templates", Local: true, Lenient: true,
+	Description: "Find, read and publish workflow templates: reusable plans of steps and completion conditions, " +
+		"shared by all nodes. Before work of several steps, call match with the goal, then get the template that it " +
+		"recommends, or get_many to merge two or three. list shows what exists. publish adds a version, which never " +
+		"changes, and retires the lower one that was active. retire withdraws a version, which stays readable. " +
+		"vector_index says whether matching also goes by meaning.",
+	Choices: map[string][]string{
+		"action":          {"match", "get", "get_many", "list", "publish", "retire", "vector_index"},
+		"template_status": {active, retired},
+	},
+	// The template's schema is left open, so that the registry can name all of its problems at once.
+	EditInput: func(schema *jsonschema.Schema) {
+		schema.Properties["template"] = &jsonschema.Schema{Type: "object", Description: templateDescription}
+	},
+}
 
-const templateDescription = "For publish. Required: id and version (A-Z a-z 0-9 . " +
-	"- _), title, completion_conditions (1 to 10 strings) and " +
-	"steps (1 to 8 of {id, title, phase}; a phase is check, execute, verify or closeout). " +
+const templateDescription = "For publish. Required: id and version (A-Z a-z 0-9 . - _), title, completion_conditions " +
+	"(1 to 10 strings) and steps (1 to 8 of {id, title, phase}; a phase is check, execute, verify or closeout). " +
 	"Optional: description, and match ({keywords: [...], devices: [...], type}), by which the action match finds it."
 
-const compositionAdvice = "Merge these templates yourself: drop the steps that this goal does not need, remove " +
-	"repeats, put the rest in order " +
-	"and combine the completion conditions. " +
+const compositionAdvice = "Merge these templates yourself: drop the steps that this goal does not need, " +
+	"remove repeats, put the rest in order and combine the completion conditions. " +
 	"Then call task_create (on older nodes, task_manage with action create) with source_template_ids."
 
 type input struct {
@@ -47,26 +55,14 @@ type input struct {
 // OnlyReads lets a read-only token use all but these two actions.
 func (in input) OnlyReads() bool { return in.Action != "publish" && in.Action != "retire" }
 
-func addTool(p *sdk.Plugin, r *registry) {
-	sdk.AddTool(p, sdk.Tool{
-		Name: toolName, Title: "Workflow templates", Description: toolDescription, Local: true, Lenient: true,
-		Choices: map[string][]string{
-			"action":          {"match", "get", "get_many", "list", "publish", "retire", "vector_index"},
-			"template_status": {active, retired},
-		},
-		// It is left open, so that the registry can name all of a template's problems at once.
-		EditInput: func(schema *jsonschema.Schema) {
-			schema.Properties["template"] = &jsonschema.Schema{Type: "object", Description: templateDescription}
-		},
-	}, func(ctx context.Context, in input) (any, error) { return runAction(ctx, r, in) })
-}
-
 // envelope starts every result.
 type envelope struct {
 	OK     bool   `json:"ok"`
 	Action string `json:"action"`
 	Source string `json:"source"`
 }
+
+func envelopeOf(action string) envelope { return envelope{true, action, "nexus-registry"} }
 
 type changeResult struct {
 	envelope
@@ -76,6 +72,10 @@ type changeResult struct {
 	Ignored  []string `json:"ignored_fields,omitempty"`
 	// template is for a call-back.
 	template template
+}
+
+func changeResultOf(action string, t template) changeResult {
+	return changeResult{envelope: envelopeOf(action), ID: t.ID, Summary: t.summary(), template: t}
 }
 
 type getResult struct {
@@ -92,33 +92,19 @@ type getManyResult struct {
 	NextRequiredAction  string     `json:"next_required_action"`
 }
 
-type listResult struct {
-	envelope
-	listing
-}
-
-type matchResult struct {
-	envelope
-	matching
-}
-
 type vectorIndexResult struct {
 	envelope
 	vectorIndex
 }
 
-func runAction(ctx context.Context, r *registry, in input) (any, error) {
-	e := envelope{true, in.Action, "nexus-registry"}
+func (r *registry) manage(ctx context.Context, in input) (any, error) {
+	e := envelopeOf(in.Action)
 	switch in.Action {
 	case "publish":
-		if in.Template == nil {
-			return nil, sdk.Errorf(codeInvalid, "publish needs a template.")
-		}
-		p, err := r.publish(ctx, draft{in.Template, in.AllowLong, in.LongReason})
-		return changeResult{e, p.template.ID, p.template.summary(), p.replaced, p.ignored, p.template}, err
+		return r.publish(ctx, in)
 	case "retire":
 		t, err := r.retire(ctx, clean(in.ID), clean(in.Version))
-		return changeResult{envelope: e, ID: t.ID, Summary: t.summary(), template: t}, err
+		return changeResultOf("retire", t), err
 	case "get":
 		t, err := get(ctx, clean(in.ID), clean(in.Version))
 		return getResult{e, t, t.summary()}, err
@@ -126,11 +112,9 @@ func runAction(ctx context.Context, r *registry, in input) (any, error) {
 		templates, err := getMany(ctx, in.IDs)
 		return getManyResult{e, templates, len(templates), true, compositionAdvice}, err
 	case "list":
-		l, err := r.list(ctx, in.Status, in.Offset, pageSize)
-		return listResult{e, l}, err
+		return r.list(ctx, in.Status, in.Offset, pageSize)
 	case "match":
-		m, err := r.match(ctx, in.Goal, in.Type, in.Device)
-		return matchResult{e, m}, err
+		return r.match(ctx, in.Goal, in.Type, in.Device)
 	default: // the schema leaves only vector_index
 		return vectorIndexResult{e, r.vectorIndex(ctx)}, nil
 	}
@@ -155,7 +139,7 @@ func addCallbacks(p *sdk.Plugin, r *registry) {
 			in.ID = req.PathValue("id")
 			in.Version = req.PathValue("version")
 			if in.OnlyReads() {
-				return runAction(req.Context(), r, in)
+				return r.manage(req.Context(), in)
 			}
 			return changeForNode(req.Context(), r, in)
 		}
@@ -181,7 +165,7 @@ func changeForNode(ctx context.Context, r *registry, in input) (any, error) {
 	if err := sdk.RequireOfNode(ctx, writePermission, in.Action+" workflow templates"); err != nil {
 		return nil, err
 	}
-	out, err := runAction(ctx, r, in)
+	out, err := r.manage(ctx, in)
 	if err != nil {
 		return nil, err
 	}

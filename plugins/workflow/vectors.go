@@ -54,26 +54,24 @@ func embeddedText(t template) string {
 	return strings.TrimSpace(strings.Join(lines, "\n"))
 }
 
-type neighbours struct {
-	status vectors.Status
-	hits   map[string]vectors.Hit
-}
+// neighbours are the templates nearest to a goal, by id.
+type neighbours map[string]vectors.Hit
 
-func (r *registry) nearest(ctx context.Context, goal string) neighbours {
+func (r *registry) nearest(ctx context.Context, goal string) (neighbours, vectors.Status) {
 	if goal == "" {
-		return neighbours{status: r.vectorStatus(ctx)}
+		return nil, r.vectorStatus(ctx)
 	}
 	answer := r.vectors.Search(ctx, vectors.Query{Text: goal, Limit: maxNeighbours})
-	near := neighbours{answer.Status, map[string]vectors.Hit{}}
+	near := neighbours{}
 	for _, hit := range answer.Hits {
-		near.hits[hit.ID] = hit
+		near[hit.ID] = hit
 	}
-	return near
+	return near, answer.Status
 }
 
 // cosine ignores the vector of a version that has since been replaced.
 func (n neighbours) cosine(f *cachedFamily) float64 {
-	if hit := n.hits[f.Active.ID]; hit.Sequence == f.Sequence {
+	if hit := n[f.Active.ID]; hit.Sequence == f.Sequence {
 		return hit.Cosine
 	}
 	return 0

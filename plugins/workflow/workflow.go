@@ -27,7 +27,7 @@ func New() *sdk.Plugin {
 	p.Description = "Versioned workflow templates, matched to a goal."
 	r := &registry{vectors: vectors.Client{Source: pluginName}}
 	addCallbacks(p, r)
-	addTool(p, r)
+	sdk.AddTool(p, manageTool, r.manage)
 	p.Handle("POST /v1/workflow/import", sdk.JSON(r.importVersion), sdk.Owner)
 	addPages(p, r)
 	vectors.Offer(p, r.changes)
