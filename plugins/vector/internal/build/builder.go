@@ -2,6 +2,7 @@
 package build
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -45,7 +46,8 @@ func New(source string, client *endpoint.Client, batchSize int) *Builder {
 		source: source, client: client, maxBatchSize: batchSize, batchSize: batchSize, unsaved: map[string][]float32{},
 	}
 	b.store = store{keys: keyspace(source), space: digest(client.Space()...), index: &b.Index}
-	b.state.open()
+	b.state = progressState{wake: wakeup.New(), checked: make(chan struct{})}
+	b.state.announce("The stored vectors are being loaded.")
 	return b
 }
 
@@ -55,16 +57,15 @@ func (b *Builder) Run(ctx context.Context) {
 	retry := endpoint.NewBackoff()
 	for ctx.Err() == nil {
 		idle, err := b.step(ctx)
-		switch {
-		case idle:
-			b.state.wake.WaitFor(ctx, pollInterval)
-		case err != nil:
-			wakeup.Sleep(ctx, retry.After(err))
-		}
 		if err == nil {
 			retry.Reset()
 		} else {
 			b.queue = nil // the item that failed may have changed by now
+		}
+		if idle {
+			b.state.wake.WaitFor(ctx, pollInterval)
+		} else if err != nil {
+			wakeup.Sleep(ctx, retry.After(err))
 		}
 	}
 }
@@ -79,7 +80,7 @@ func (b *Builder) step(ctx context.Context) (idle bool, err error) {
 		close(checked)
 		return idle, err
 	}
-	b.reportWork()
+	b.state.post(b.counts().building(reasonWorking), false)
 	close(checked)
 	err = b.advance(ctx)
 	b.report(ctx, false, err)
@@ -140,9 +141,7 @@ func (b *Builder) advance(ctx context.Context) error {
 		err = b.commitFinished(ctx)
 	}
 	if sdk.Code(err) == sdk.QuotaExceeded {
-		if err := b.applyDeletionsEarly(ctx); err != nil {
-			return err
-		}
+		return cmp.Or(b.applyDeletionsEarly(ctx), err)
 	}
 	return err
 }

@@ -20,11 +20,11 @@ func digest(parts ...string) string {
 // keyspace is a source's name, which all of its keys start with.
 type keyspace string
 
-func (l keyspace) generation() string    { return string(l) + "/generation" }
-func (l keyspace) items() string         { return string(l) + "/item/" }
-func (l keyspace) vectors() string       { return string(l) + "/vector/" }
-func (l keyspace) rebuilds() string      { return string(l) + "/rebuild/" }
-func (l keyspace) item(id string) string { return l.items() + digest(id) }
+func (k keyspace) generation() string    { return string(k) + "/generation" }
+func (k keyspace) items() string         { return string(k) + "/item/" }
+func (k keyspace) vectors() string       { return string(k) + "/vector/" }
+func (k keyspace) rebuilds() string      { return string(k) + "/rebuild/" }
+func (k keyspace) item(id string) string { return k.items() + digest(id) }
 
 // generation describes all of a source's stored vectors. Without it they are void.
 type generation struct {

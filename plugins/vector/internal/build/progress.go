@@ -44,34 +44,29 @@ type progressState struct {
 	checked  chan struct{} // closed when the next check to begin has been posted
 }
 
-func (b *progressState) open() {
-	b.wake, b.checked = wakeup.New(), make(chan struct{})
-	b.announce("The stored vectors are being loaded.")
-}
-
-func (b *progressState) beginCheck() chan<- struct{} {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	checked := b.checked
-	b.checked = make(chan struct{})
+func (s *progressState) beginCheck() chan<- struct{} {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	checked := s.checked
+	s.checked = make(chan struct{})
 	return checked
 }
 
-func (b *progressState) announce(reason string) {
-	progress, _, _ := b.read()
-	b.post(progress.building(reason), false)
+func (s *progressState) announce(reason string) {
+	progress, _, _ := s.read()
+	s.post(progress.building(reason), false)
 }
 
-func (b *progressState) post(progress Progress, idle bool) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.progress, b.idle = progress, idle
+func (s *progressState) post(progress Progress, idle bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.progress, s.idle = progress, idle
 }
 
-func (b *progressState) read() (progress Progress, idle bool, checked wakeup.Signal) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.progress, b.idle, b.checked
+func (s *progressState) read() (progress Progress, idle bool, checked wakeup.Signal) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.progress, s.idle, s.checked
 }
 
 // Check has an idle builder look at its source now. The function that it returns
@@ -85,22 +80,21 @@ func (b *Builder) Check(ctx context.Context) func(timeout time.Duration) Progres
 		if idle {
 			checked.WaitFor(ctx, timeout)
 		}
-		confirmed := false
 		select {
 		case <-checked:
-			confirmed = true
+			return b.progress(true)
 		default:
+			return b.progress(false)
 		}
-		progress, _, _ := b.state.read()
-		if progress.State == vectors.Ready && !confirmed {
-			progress = progress.building("The plugin " + b.source + " has yet to say whether anything has changed.")
-		}
-		return b.withEndpoint(progress)
 	}
 }
 
-// withEndpoint adds what calls to the endpoint have shown since Run last posted.
-func (b *Builder) withEndpoint(progress Progress) Progress {
+// progress is what Run last posted, with what calls to the endpoint have shown since.
+func (b *Builder) progress(checked bool) Progress {
+	progress, _, _ := b.state.read()
+	if progress.State == vectors.Ready && !checked {
+		progress = progress.building("The plugin " + b.source + " has yet to say whether anything has changed.")
+	}
 	progress.Model = b.client.Model
 	if err := b.client.Outage(); err != nil {
 		progress.State = vectors.Unavailable
@@ -116,14 +110,12 @@ func (b *Builder) withEndpoint(progress Progress) Progress {
 
 func (b *Builder) counts() Progress {
 	refused := slices.Sorted(maps.Keys(b.store.refused))
-	return Progress{Refused: len(refused), RefusedIDs: refused[:min(len(refused), maxRefusedShown)],
-		Status: vectors.Status{
-			State: vectors.Ready, Dimension: b.store.generation.Dimension, UpdatedAt: b.store.generation.UpdatedAt,
-			Items: min(len(b.store.records)-len(refused), b.total), Total: b.total,
-		}}
+	status := vectors.Status{
+		State: vectors.Ready, Dimension: b.store.generation.Dimension, UpdatedAt: b.store.generation.UpdatedAt,
+		Items: min(len(b.store.records)-len(refused), b.total), Total: b.total,
+	}
+	return Progress{Status: status, Refused: len(refused), RefusedIDs: refused[:min(len(refused), maxRefusedShown)]}
 }
-
-func (b *Builder) reportWork() { b.state.post(b.counts().building(reasonWorking), false) }
 
 // report posts how a step ended, and logs a failure unless it is the last one again.
 func (b *Builder) report(ctx context.Context, idle bool, err error) {

@@ -139,13 +139,13 @@ func (b *Builder) embedBatch(ctx context.Context) error {
 	maps.DeleteFunc(b.unsaved, func(digest string, _ []float32) bool {
 		return !slices.ContainsFunc(batch, func(t text) bool { return t.digest == digest })
 	})
-	if len(b.unsaved) == 0 && len(batch) > 0 {
-		if err := b.ask(ctx, batch); err != nil {
-			return err
-		}
+	if len(batch) == 0 {
+		return nil
 	}
 	if len(b.unsaved) == 0 {
-		return nil
+		if err := b.ask(ctx, batch); err != nil || len(b.unsaved) == 0 {
+			return err
+		}
 	}
 	err := b.store.saveVectors(ctx, b.unsaved)
 	if !isStorageFull(err) { // else they are kept, so as to be paid for once
@@ -191,9 +191,10 @@ func (b *Builder) shrinkBatch(ctx context.Context, batch []text, failure error) 
 	if len(batch) == 1 {
 		b.failures++
 		if refused || b.failures == maxFailures {
-			sdk.Log(ctx).Warn("the endpoint refuses a section, which is left out", "source", b.source, "cause",
-				failure.Error())
-			b.unsaved[batch[0].digest], b.failures = nil, 0
+			sdk.Log(ctx).Warn("the endpoint refuses a section, which is left out",
+				"source", b.source, "cause", failure.Error())
+			b.unsaved[batch[0].digest] = nil
+			b.failures = 0
 			return nil
 		}
 	}

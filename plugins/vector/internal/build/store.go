@@ -1,6 +1,7 @@
 package build
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -78,11 +79,10 @@ func (s *store) has(digest string) bool {
 
 // saveVectors keeps vectors of one dimension, for records that are yet to come.
 func (s *store) saveVectors(ctx context.Context, embedded map[string][]float32) error {
-	next, ops := s.generation, []sdk.Op{}
+	next := s.generation
+	var ops []sdk.Op
 	for digest, vector := range embedded {
-		if next.Dimension == 0 {
-			next.Dimension = len(vector)
-		}
+		next.Dimension = cmp.Or(next.Dimension, len(vector))
 		if len(vector) != 0 && len(vector) != next.Dimension {
 			return errDimensionChanged
 		}
@@ -106,10 +106,12 @@ func (s *store) cacheVector(digest string, vector []float32) {
 
 // commit stores changes whose vectors are saved, and moves the cursor past them.
 func (s *store) commit(ctx context.Context, changes []change) error {
-	next, latest := s.generation, map[string]change{}
+	latest := map[string]change{}
 	for _, c := range changes {
-		next.Cursor, latest[c.ID] = c.Sequence, c
+		latest[c.ID] = c
 	}
+	next := s.generation
+	next.Cursor = changes[len(changes)-1].Sequence
 	next.UpdatedAt = time.Now().UTC().Format(time.RFC3339)
 	var ops []sdk.Op
 	for id, c := range latest {
@@ -144,7 +146,7 @@ func (s *store) remove(ctx context.Context, ids []string) error {
 	return s.applyEach(ctx, ops)
 }
 
-// sweep deletes the loose vectors that none of these changes needs.
+// sweep deletes the unreferenced vectors that none of these changes needs.
 func (s *store) sweep(ctx context.Context, coming []change) error {
 	unused := maps.Clone(s.unreferenced)
 	for _, c := range coming {
@@ -219,15 +221,6 @@ func (s *store) load(ctx context.Context) error {
 		return errOtherSpace
 	}
 	s.generation = stored
-	if err := s.loadVectors(ctx); err != nil {
-		return err
-	}
-	err = s.loadRecords(ctx)
-	s.loaded = err == nil
-	return err
-}
-
-func (s *store) loadVectors(ctx context.Context) error {
 	for entry, err := range sdk.Scan(ctx, sdk.Range{Prefix: s.keys.vectors()}) {
 		if err != nil {
 			return err
@@ -236,7 +229,9 @@ func (s *store) loadVectors(ctx context.Context) error {
 			s.cacheVector(strings.TrimPrefix(entry.Key, s.keys.vectors()), decodeVector(entry.Value))
 		}
 	}
-	return nil
+	err = s.loadRecords(ctx)
+	s.loaded = err == nil
+	return err
 }
 
 // loadRecords has a damaged item made again, by reading the source from its start.
@@ -289,16 +284,11 @@ func (s *store) discard(ctx context.Context, prefix string) error {
 	if prefix == "" {
 		return s.startGeneration(ctx)
 	}
-	var ids []string
-	for id := range s.records {
-		if strings.HasPrefix(id, prefix) {
-			ids = append(ids, id)
-		}
-	}
 	if err := s.rewind(ctx); err != nil {
 		return err
 	}
-	if err := s.remove(ctx, ids); err != nil {
+	outside := func(id string) bool { return !strings.HasPrefix(id, prefix) }
+	if err := s.remove(ctx, slices.DeleteFunc(slices.Collect(maps.Keys(s.records)), outside)); err != nil {
 		return err
 	}
 	return s.sweep(ctx, nil)

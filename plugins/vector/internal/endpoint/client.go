@@ -63,13 +63,7 @@ func (c *Client) Outdates(dimension int) bool {
 }
 
 // embed makes one call, and fails with late if that takes longer than timeout.
-func (c *Client) embed(
-	ctx context.Context, prefix string, texts []string, timeout time.Duration, late *Failure,
-) ([][]float32, error) {
-	inputs := make([]string, len(texts))
-	for i, text := range texts {
-		inputs[i] = prefix + text
-	}
+func (c *Client) embed(ctx context.Context, inputs []string, timeout time.Duration, late error) ([][]float32, error) {
 	limited, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	reply, err := c.post(limited, inputs)
@@ -81,7 +75,7 @@ func (c *Client) embed(
 	case err != nil:
 		return nil, err
 	}
-	vectors, err := parseReply(reply, len(texts))
+	vectors, err := parseReply(reply, len(inputs))
 	if err != nil {
 		return nil, failure(Suspect, "The endpoint's reply cannot be used: %v.", err)
 	}
@@ -90,10 +84,7 @@ func (c *Client) embed(
 }
 
 func (c *Client) post(ctx context.Context, inputs []string) ([]byte, error) {
-	body, err := json.Marshal(map[string]any{"model": c.Model, "input": inputs})
-	if err != nil {
-		return nil, connectionFailure(err)
-	}
+	body, _ := json.Marshal(map[string]any{"model": c.Model, "input": inputs}) // strings always encode
 	request, err := http.NewRequestWithContext(ctx, http.MethodPost, c.URL, bytes.NewReader(body))
 	if err != nil {
 		return nil, connectionFailure(err)
@@ -155,7 +146,11 @@ func (c *Client) timedOut() *Failure {
 
 // Documents embeds texts in one call.
 func (c *Client) Documents(ctx context.Context, texts []string) ([][]float32, error) {
-	embedded, err := c.embed(ctx, c.DocumentPrefix, texts, c.Timeout, c.timedOut())
+	inputs := make([]string, len(texts))
+	for i, text := range texts {
+		inputs[i] = c.DocumentPrefix + text
+	}
+	embedded, err := c.embed(ctx, inputs, c.Timeout, c.timedOut())
 	if Is(err, Down) || Is(err, Timeout) { // after the others, a query may well succeed
 		c.noteOutage(err)
 	}
@@ -167,7 +162,7 @@ func (c *Client) Query(ctx context.Context, text string) ([]float32, error) {
 	if err := c.Outage(); err != nil {
 		return nil, err
 	}
-	embedded, err := c.embed(ctx, c.QueryPrefix, []string{text}, vectors.QueryTimeout, errSlowQuery)
+	embedded, err := c.embed(ctx, []string{c.QueryPrefix + text}, vectors.QueryTimeout, errSlowQuery)
 	if err == nil {
 		return embedded[0], nil
 	}
@@ -181,7 +176,7 @@ func (c *Client) Query(ctx context.Context, text string) ([]float32, error) {
 // timeout, since a server may give up loading its model when the caller leaves.
 func (c *Client) Probe(ctx context.Context) (dimension int, err error) {
 	started := time.Now()
-	embedded, err := c.embed(ctx, c.QueryPrefix, []string{ProbeText}, c.Timeout, c.timedOut())
+	embedded, err := c.embed(ctx, []string{c.QueryPrefix + ProbeText}, c.Timeout, c.timedOut())
 	if err != nil {
 		c.noteOutage(err)
 		return 0, err

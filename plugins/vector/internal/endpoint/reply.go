@@ -2,6 +2,7 @@ package endpoint
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -27,7 +28,8 @@ func parseReply(reply []byte, count int) ([][]float32, error) {
 	if len(entries) != count {
 		return nil, fmt.Errorf("it has %d vectors for %d texts", len(entries), count)
 	}
-	vectors, dimension := make([][]float32, count), 0
+	vectors := make([][]float32, count)
+	dimension := 0
 	for position, e := range entries {
 		if e.Index != nil {
 			position = *e.Index
@@ -38,10 +40,10 @@ func parseReply(reply []byte, count int) ([][]float32, error) {
 		if vectors[position], err = unitVector(e.Embedding); err != nil {
 			return nil, err
 		}
-		if dimension != 0 && len(vectors[position]) != dimension {
+		dimension = cmp.Or(dimension, len(vectors[position]))
+		if len(vectors[position]) != dimension {
 			return nil, errors.New("its vectors differ in dimension")
 		}
-		dimension = len(vectors[position])
 	}
 	return vectors, nil
 }

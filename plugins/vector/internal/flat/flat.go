@@ -12,6 +12,12 @@ import (
 	"github.com/nexusd/nexusd/sdk/vectors"
 )
 
+// blockRows lets the matrix grow without being copied.
+const blockRows = 256
+
+// Row is a vector's position in an Index.
+type Row int
+
 // Section is an embedded part of an item.
 type Section struct {
 	Offset int
@@ -28,24 +34,44 @@ type Item struct {
 // Index is safe for concurrent use. The zero value is empty.
 type Index struct {
 	mu        sync.RWMutex
-	matrix    matrix
 	items     []Item
 	positions map[string]int
+
+	// blocks are a matrix of the vectors. Reading them in that order is over four times as fast as item by item.
+	blocks          [][]float32
+	rows, dimension int
+	free            []Row
+}
+
+func (x *Index) at(row Row) []float32 {
+	start := int(row) % blockRows * x.dimension
+	return x.blocks[row/blockRows][start : start+x.dimension]
 }
 
 // AddVector copies a vector of length one, for a Section to name. Until Clear, all
 // must have the dimension of the first.
-func (x *Index) AddVector(vector []float32) Row {
+func (x *Index) AddVector(vector []float32) (row Row) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	return x.matrix.add(vector)
+	x.dimension = cmp.Or(x.dimension, len(vector))
+	if last := len(x.free) - 1; last >= 0 {
+		row, x.free = x.free[last], x.free[:last]
+	} else {
+		if x.rows%blockRows == 0 {
+			x.blocks = append(x.blocks, make([]float32, blockRows*x.dimension))
+		}
+		row = Row(x.rows)
+		x.rows++
+	}
+	copy(x.at(row), vector)
+	return row
 }
 
 // DropVector frees a row that no item names.
 func (x *Index) DropVector(row Row) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	x.matrix.free = append(x.matrix.free, row)
+	x.free = append(x.free, row)
 }
 
 // Put adds or replaces an item.
@@ -81,7 +107,8 @@ func (x *Index) Delete(id string) {
 func (x *Index) Clear() {
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	x.matrix, x.items, x.positions = matrix{}, nil, nil
+	x.items, x.positions, x.blocks, x.free = nil, nil, nil, nil
+	x.rows, x.dimension = 0, 0
 }
 
 // Empty reports whether there are no items.
@@ -97,10 +124,13 @@ func (x *Index) Nearest(vector []float32, query vectors.Query) []vectors.Hit {
 	x.mu.RLock()
 	defer x.mu.RUnlock()
 	hits := []vectors.Hit{}
-	if len(vector) != x.matrix.dimension {
+	if len(vector) != x.dimension {
 		return hits
 	}
-	cosines := x.matrix.cosines(vector)
+	cosines := make([]float32, x.rows)
+	for row := range cosines { // rounding could take one just past 1
+		cosines[row] = max(-1, min(gonum.Implementation{}.Sdot(x.dimension, vector, 1, x.at(Row(row)), 1), 1))
+	}
 	for _, item := range x.items {
 		if !strings.HasPrefix(item.ID, query.Prefix) ||
 			query.ExcludePrefix != "" && strings.HasPrefix(item.ID, query.ExcludePrefix) {
@@ -132,50 +162,4 @@ func keepBest(hits []vectors.Hit, hit vectors.Hit, limit int) []vectors.Hit {
 	})
 	hits = slices.Insert(hits, position, hit)
 	return hits[:min(len(hits), limit)]
-}
-
-// blockRows lets a matrix grow without being copied.
-const blockRows = 256
-
-// Row is a vector's position in an Index.
-type Row int
-
-// matrix keeps vectors of one dimension side by side. Reading them in that order
-// is over four times as fast as reading them item by item.
-type matrix struct {
-	dimension int
-	blocks    [][]float32
-	rows      int
-	free      []Row
-}
-
-func (m *matrix) at(row Row) []float32 {
-	start := int(row) % blockRows * m.dimension
-	return m.blocks[row/blockRows][start : start+m.dimension]
-}
-
-func (m *matrix) add(vector []float32) (row Row) {
-	if m.rows == 0 {
-		m.dimension = len(vector)
-	}
-	if last := len(m.free) - 1; last >= 0 {
-		row, m.free = m.free[last], m.free[:last]
-	} else {
-		if m.rows%blockRows == 0 {
-			m.blocks = append(m.blocks, make([]float32, blockRows*m.dimension))
-		}
-		row = Row(m.rows)
-		m.rows++
-	}
-	copy(m.at(row), vector)
-	return row
-}
-
-// cosines compares a vector with every row. Rounding could take them just past one.
-func (m *matrix) cosines(vector []float32) []float32 {
-	cosines := make([]float32, m.rows)
-	for row := range cosines {
-		cosines[row] = max(-1, min(gonum.Implementation{}.Sdot(m.dimension, vector, 1, m.at(Row(row)), 1), 1))
-	}
-	return cosines
 }
