@@ -4,11 +4,10 @@ import (
 	"cmp"
 	"encoding/json"
 	"net/http"
-	"slices"
 	"strconv"
 	"strings"
-
-	"github.com/hashicorp/golang-lru/v2/simplelru"
+	"sync"
+	"time"
 
 	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
 	"github.com/nexusd/nexusd/plugins/recall/internal/library"
@@ -26,9 +25,11 @@ var callbackStatuses = map[string]int{
 
 // callbacks translates the requests of AgentDock nodes. docs/reference/callbacks.md lists them.
 type callbacks struct {
-	recall      *recall
-	recentReads recentReads
-	writeQuotas writeQuotas
+	recall *recall
+
+	mu    sync.Mutex
+	nodes map[string]*nodeState // by ID
+	swept time.Time
 }
 
 func handle[In any](p *sdk.Plugin, pattern string, handler func(*http.Request, In) (any, error)) {
@@ -38,7 +39,7 @@ func handle[In any](p *sdk.Plugin, pattern string, handler func(*http.Request, I
 func addCallbacks(p *sdk.Plugin, r *recall) {
 	p.AddNodePermission(writePermission, "Write and delete anywhere in Recall, and so in every model's context.")
 	p.AddNodePermission(reindexPermission, "Have Recall embedded again.")
-	c := &callbacks{recall: r, recentReads: recentReads{byNode: map[string]*simplelru.LRU[string, recentRead]{}}}
+	c := &callbacks{recall: r, nodes: map[string]*nodeState{}}
 	// A document is never the path of a POST, so those routes hide none.
 	handle(p, "GET /v1/recall", c.list)
 	handle(p, "GET /v1/recall/{path...}", c.read)
@@ -79,9 +80,7 @@ func (c *callbacks) search(req *http.Request, in nodeSearch) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	if in.MaxResults <= 0 {
-		in.MaxResults = nodeResults
-	}
+	in.MaxResults = limit(in.MaxResults, nodeResults, maxResults)
 	out, err := c.recall.searchWithin(req.Context(), in.searchInput, scope{folder, except})
 	if err != nil {
 		return nil, err
@@ -100,11 +99,11 @@ func (c *callbacks) read(req *http.Request, _ struct{}) (any, error) {
 		return nil, err
 	}
 	if err := d.Missing(); err != nil {
-		c.recentReads.forget(req.Context(), d.Path)
+		c.node(req.Context()).reads.Remove(d.Path)
 		return nil, err
 	}
-	c.recentReads.add(req.Context(), d.Path, d.Number)
-	document := written(d)
+	c.node(req.Context()).reads.Add(d.Path, recentRead{d.Number, time.Now()})
+	document := show(d)
 	if !sdk.FitsNode(result{"recall": document}) {
 		document.Body = ""
 	}
@@ -130,18 +129,10 @@ func (w nodeWrite) input(node string) writeInput {
 	in.Project = w.Project
 	in.Source = cmp.Or(w.Source, "node "+node)
 	in.Tags = w.Tags
-	in.Scope = listedChoice("scope", w.Scope)
-	in.Confidence = listedChoice("confidence", w.Confidence)
+	// Nodes may send any value. An unknown one gets the default.
+	in.Scope = catalog.Choice("scope", strings.TrimSpace(w.Scope))
+	in.Confidence = catalog.Choice("confidence", strings.TrimSpace(w.Confidence))
 	return in
-}
-
-// listedChoice returns "" for an unknown value, which then gets the default: nodes may send any.
-func listedChoice(key, value string) string {
-	value = strings.ToLower(strings.TrimSpace(value))
-	if slices.Contains(catalog.Choices[key], value) {
-		return value
-	}
-	return ""
 }
 
 func (c *callbacks) preview(req *http.Request, w nodeWrite) (any, error) {
@@ -152,8 +143,11 @@ func (c *callbacks) preview(req *http.Request, w nodeWrite) (any, error) {
 
 func (c *callbacks) write(req *http.Request, w nodeWrite) (any, error) {
 	in := w.input(sdk.CallerOf(req.Context()).Name)
-	if err := c.writeQuotas.check(req.Context()); err != nil {
-		return nil, err
+	node := c.node(req.Context())
+	if node.quota.Tokens() <= 0 {
+		if err := sdk.RequireOfNode(req.Context(), writePermission, "write over 8 MiB a day"); err != nil {
+			return nil, err
+		}
 	}
 	if in.Action == "replace" {
 		path, err := in.documentPath()
@@ -164,14 +158,16 @@ func (c *callbacks) write(req *http.Request, w nodeWrite) (any, error) {
 			return nil, err
 		}
 		in.Confirmed = true
-		in.ExpectedRevision = c.recentReads.revision(req.Context(), path)
+		if last, ok := node.reads.Peek(path); ok && time.Since(last.at) <= readTTL {
+			in.ExpectedRevision = &last.revision
+		}
 	}
 	out, err := c.recall.editMarkdown(req.Context(), in)
 	if err != nil {
 		return nil, err
 	}
 	document := out["recall"].(shown)
-	c.writeQuotas.spend(req.Context(), len(w.Content))
+	node.quota.ReserveN(time.Now(), max(len(w.Content), minWriteBytes))
 	c.changed(req, "write", document.Path)
 	// It is stored, so the answer must not fail for its size.
 	for _, spare := range []*string{&document.Body, &document.Content} {
@@ -199,7 +195,7 @@ func (c *callbacks) delete(req *http.Request, _ struct{}) (any, error) {
 }
 
 func (c *callbacks) changed(req *http.Request, action, path string) {
-	c.recentReads.forget(req.Context(), path)
+	c.node(req.Context()).reads.Remove(path)
 	_ = sdk.Audit(req.Context(), action, "") // the change is made, and its revision names the node
 }
 

@@ -17,19 +17,15 @@ import (
 	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
-// A card's content should have this many characters.
 const (
+	// A card's content should have this many characters.
 	minCard = 20
 	maxCard = 500
-)
-
-// A similar card has at least one in similarityDivisor of the new one's words.
-const (
+	maxSlug = 100
+	// A similar card has at least one in similarityDivisor of the new one's words.
 	similarCards      = 8
 	similarityDivisor = 5
 )
-
-const maxSlug = 100
 
 type card struct {
 	Title      string   `json:"title"`
@@ -141,7 +137,7 @@ func (r *recall) writeCard(ctx context.Context, in writeInput) (result, error) {
 		return nil, err
 	}
 	if in.writes() {
-		out["recall"] = written(o.after)
+		out["recall"] = show(o.after)
 		out["index_policy"] = "Search finds the card now. " +
 			"It joins agentdock_context's index while its status is active or verified."
 		return out, nil
@@ -165,7 +161,7 @@ func (r *recall) planCard(ctx context.Context, c card, out result) error {
 	if len(similar) > 0 {
 		out["similar_results"] = similar
 		action = "review_similar_then_merge_or_supersede"
-		reason = "Other cards share its words. " + "If one says the same, edit that one instead."
+		reason = "Other cards share its words. If one says the same, edit that one instead."
 	}
 	if out["warnings"] != nil {
 		action, reason = "review_before_write", "The card has warnings."

@@ -53,17 +53,25 @@ var kinds = []kind{
 	{"document", 4, 120, func(e *catalog.Entry) bool { return !library.Within(e.Path, library.Inbox) }},
 }
 
+func kindOf(e *catalog.Entry) int {
+	return slices.IndexFunc(kinds, func(k kind) bool { return k.has(e) })
+}
+
 // byPriority puts the verified first, and then the newest.
 func byPriority(a, b *catalog.Entry) int {
 	return cmp.Or(cmp.Compare(b.Status, a.Status),
 		cmp.Or(b.Verified, b.Modified).Compare(cmp.Or(a.Verified, a.Modified)), cmp.Compare(a.Path, b.Path))
 }
 
-// choose returns the best documents of each kind in the order of kinds, and how many qualified.
-func choose(entries []*catalog.Entry) (paths []string, kindOf map[string]kind, qualified int) {
+// eachChosen visits the best documents of each kind in the order of kinds, and returns how many qualified.
+func (r *recall) eachChosen(ctx context.Context, visit func(catalog.Parsed, kind)) (qualified int, err error) {
+	entries, err := r.catalog.Entries(ctx, "")
+	if err != nil {
+		return 0, err
+	}
 	best := make([][]*catalog.Entry, len(kinds))
 	for _, e := range entries {
-		k := slices.IndexFunc(kinds, func(k kind) bool { return k.has(e) })
+		k := kindOf(e)
 		if k < 0 || !catalog.IsCurrent(e.Status) {
 			continue
 		}
@@ -72,38 +80,23 @@ func choose(entries []*catalog.Entry) (paths []string, kindOf map[string]kind, q
 			best[k] = slices.Insert(best[k][:min(len(best[k]), kinds[k].maxItems-1)], at, e)
 		}
 	}
-	kindOf = map[string]kind{}
-	for k := range kinds {
-		for _, e := range best[k] {
-			paths = append(paths, e.Path)
-			kindOf[e.Path] = kinds[k]
-		}
-	}
-	return paths, kindOf, qualified
-}
-
-type indexItem struct {
-	Name        string `json:"name"`
-	Description string `json:"description"`
-}
-
-// eachChosen visits the documents of the index in its order, and returns how many qualified.
-func (r *recall) eachChosen(ctx context.Context, visit func(catalog.Parsed, kind)) (int, error) {
-	entries, err := r.catalog.Entries(ctx, "")
-	if err != nil {
-		return 0, err
-	}
-	paths, kindOf, qualified := choose(entries)
-	for d, err := range library.GetMany(ctx, paths) {
+	chosen := slices.Concat(best...)
+	for d, err := range library.GetMany(ctx, catalog.Paths(chosen, false)) {
 		if err != nil {
 			return 0, err
 		}
 		// It may have changed since it was chosen.
 		if p := catalog.Parse(d.Path, d.Text()); d.Exists() && catalog.IsCurrent(p.Status()) {
-			visit(p, kindOf[d.Path])
+			visit(p, kinds[kindOf(chosen[0])])
 		}
+		chosen = chosen[1:]
 	}
 	return qualified, nil
+}
+
+type indexItem struct {
+	Name        string `json:"name"`
+	Description string `json:"description"`
 }
 
 func (r *recall) sharedContext(ctx context.Context) (any, error) {

@@ -62,10 +62,7 @@ func (r *recall) editMarkdown(ctx context.Context, in writeInput) (result, error
 		return nil, err
 	}
 
-	var old string
-	if o.before.Exists() {
-		old = o.before.Text()
-	}
+	old := textOf(o.before)
 	out := result{"path": path, "changed": o.text != old}
 	isFact := in.Action == "update_fact"
 	if isFact {
@@ -75,7 +72,7 @@ func (r *recall) editMarkdown(ctx context.Context, in writeInput) (result, error
 		out["diff"], out["truncated"] = unifiedDiff(path, old, o.text, in.MaxBytes)
 	}
 	if commit && (o.text != old || !isFact) {
-		out["recall"] = written(o.after)
+		out["recall"] = show(o.after)
 		out["written"] = true
 		return out, nil
 	}
@@ -87,29 +84,28 @@ func (r *recall) editMarkdown(ctx context.Context, in writeInput) (result, error
 	return out, nil
 }
 
-func (in writeInput) nextText(
-	ctx context.Context, current library.Document,
-) (text string, facts []markdown.Fact, err error) {
+// nextText is the text that the action makes of a document.
+func (in writeInput) nextText(ctx context.Context, d library.Document) (text string, _ []markdown.Fact, err error) {
 	switch {
-	case in.creates() && current.Exists():
-		return "", nil, library.ExistsError(current.Path, "Use the action replace, append or patch.")
+	case in.creates() && d.Exists():
+		err = library.ExistsError(d.Path, "Use the action replace, append or patch.")
 	case in.creates() || in.Action == "replace":
-		text, err = in.wholeText(current)
+		text, err = in.wholeText(d)
 	case in.Action == "restore" && in.Revision == 0:
 		err = sdk.Invalidf("restore needs a revision. The action history of recall_maintain lists them.")
 	case in.Action == "restore":
-		current, err = current.At(ctx, in.Revision)
-		text = current.Text()
-	case !current.Exists():
-		err = current.Missing()
+		d, err = d.At(ctx, in.Revision)
+		text = d.Text()
+	case !d.Exists():
+		err = d.Missing()
 	case in.Action == "update_fact":
-		return in.updateFacts(current.Text())
+		return in.updateFacts(d.Text())
 	case in.Action == "patch":
-		text, _, err = in.patch(current.Text())
+		text, _, err = in.patch(d.Text())
 	case isBlank(in.Append) && isBlank(in.Content):
 		err = sdk.Invalidf("There is nothing to append: give append or content.")
 	default:
-		text = markdown.Append(current.Text(), firstText(in.Append, in.Content))
+		text = markdown.Append(d.Text(), firstText(in.Append, in.Content))
 	}
 	return text, nil, err
 }
@@ -152,7 +148,6 @@ func (in writeInput) wholeText(current library.Document) (string, error) {
 
 func (in writeInput) newFrontMatter(path string) string {
 	scope := "global"
-	now := timestamp(time.Now())
 	for target, itsScope := range map[string]string{
 		library.Profile: "profile", library.Inbox: "inbox", projects: "project", library.Cards: "project",
 		library.Docs + "/devices": "device", operations: "ops",
@@ -161,6 +156,7 @@ func (in writeInput) newFrontMatter(path string) string {
 			scope = itsScope
 		}
 	}
+	now := timestamp(time.Now())
 	return markdown.NewBlock(
 		"type", cmp.Or(in.documentType, catalog.DocumentType), "scope", scope,
 		"status", catalog.Parse(path, "").Status(), "source", catalog.DocumentSource, "confidence", "medium",
@@ -169,13 +165,10 @@ func (in writeInput) newFrontMatter(path string) string {
 
 func (in writeInput) tags() (tags []string) {
 	for _, tag := range in.Tags {
-		tag = strings.ToLower(strings.TrimSpace(tag))
-		if tag != "" {
-			tags = append(tags, tag)
-		}
+		tags = append(tags, strings.ToLower(strings.TrimSpace(tag)))
 	}
 	slices.Sort(tags)
-	return slices.Compact(tags)
+	return slices.DeleteFunc(slices.Compact(tags), func(tag string) bool { return tag == "" })
 }
 
 // patch applies its three steps in turn, and counts what they change.
@@ -248,8 +241,7 @@ func (in writeInput) setFact(text, key, value string) (string, markdown.Fact, er
 		rest, fact, err := markdown.SetFact(d.Rest, "", key, value, in.AppendIfMissing)
 		if sdk.Code(err) == markdown.FactNotFound {
 			err = sdk.Invalidf("In front matter, %s is one of %s, and the body has no such line. Nothing was changed.",
-				key,
-				strings.Join(choices, ", "))
+				key, strings.Join(choices, ", "))
 		}
 		return d.Block + rest, fact, err
 	case in.AppendIfMissing:

@@ -38,7 +38,8 @@ func (r *recall) changes(ctx context.Context, after uint64) (page vectors.Change
 }
 
 func itemsOf(ctx context.Context, changes []library.Change) (items []vectors.Item, err error) {
-	paths, size := make([]string, len(changes)), 0
+	size := 0
+	paths := make([]string, len(changes))
 	for i, change := range changes {
 		paths[i] = change.Path
 	}

@@ -63,16 +63,15 @@ func (r *recall) apply(
 	ctx context.Context, in writeInput, s selection, edit func(library.Document) *library.Draft,
 ) (selection, error) {
 	done := selection{target: s.target}
-	err := r.writer.EditAll(ctx, s.paths,
-		func(current library.Document) (*library.Draft, error) {
-			return edit(current), cmp.Or(mayChange(ctx, current, current), in.checkRevision(current))
-		},
-		func(d library.Document, changed bool) {
-			if changed {
-				done.add(d.Path, len(d.Text()))
-				sdk.Progress(ctx, float64(len(done.paths)), float64(len(s.paths)), "")
-			}
-		})
+	checked := func(current library.Document) (*library.Draft, error) {
+		return edit(current), cmp.Or(mayChange(ctx, current, current), in.checkRevision(current))
+	}
+	err := r.writer.EditAll(ctx, s.paths, checked, func(d library.Document, changed bool) {
+		if changed {
+			done.add(d.Path, len(d.Text()))
+			sdk.Progress(ctx, float64(len(done.paths)), float64(len(s.paths)), "")
+		}
+	})
 	if err != nil && len(done.paths) > 0 {
 		err = sdk.Errorf(sdk.Code(err),
 			"The %s stopped after %s; call again for the rest. %s", in.Action, done, sdk.Message(err))
@@ -159,11 +158,7 @@ func (r *recall) undelete(ctx context.Context, in writeInput) (result, error) {
 
 // move gives a document or a folder another path, and returns that. A folder may join one that exists.
 func (r *recall) move(ctx context.Context, from, asked string) (to string, err error) {
-	clean := library.CleanPath
-	if library.IsDocument(from) {
-		clean = library.DocumentPath
-	}
-	to, err = clean(asked)
+	to, err = library.CleanPath(asked)
 	switch {
 	case err != nil:
 		return "", err
@@ -178,7 +173,7 @@ func (r *recall) move(ctx context.Context, from, asked string) (to string, err e
 	if err != nil {
 		return "", err
 	}
-	var moves []library.Move
+	moves := map[string]string{}
 	for _, path := range catalog.Paths(catalog.Below(all, from), false) {
 		// Checked first, so that a refusal cannot come when half of a folder has moved.
 		next, err := library.DocumentPath(to + strings.TrimPrefix(path, from))
@@ -188,7 +183,7 @@ func (r *recall) move(ctx context.Context, from, asked string) (to string, err e
 		if len(catalog.Paths(catalog.Below(all, next), false)) > 0 {
 			return "", library.ExistsError(next, "Choose another name.")
 		}
-		moves = append(moves, library.Move{From: path, To: next})
+		moves[path] = next
 	}
 	if len(moves) == 0 {
 		return "", errNothingAt(from)

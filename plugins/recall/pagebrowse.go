@@ -24,32 +24,25 @@ const linkBytes = 4 << 20
 // rendered is a document as it is read.
 type rendered struct {
 	Title, Status string
-	Facts         []fact
+	Facts         markdown.Fields
 	Body          template.HTML
 	// Plain stands in for the Body of a text file.
 	Plain string
 }
 
-type fact struct{ Name, Value string }
-
 // render leaves out a first heading that is the title.
 func render(p catalog.Parsed, targets links.Targets) rendered {
-	shown := rendered{Title: p.Title(), Status: p.Status()}
+	shown := rendered{Title: p.Title(), Status: p.Status(), Facts: maps.Clone(p.Fields)}
+	maps.DeleteFunc(shown.Facts, func(key, value string) bool {
+		return value == "" || key == "title" && value == shown.Title
+	})
 	body := p.Body()
-	for _, key := range slices.Sorted(maps.Keys(p.Fields)) {
-		if value := p.Fields[key]; value != "" && (key != "title" || value != shown.Title) {
-			shown.Facts = append(shown.Facts, fact{key, value})
-		}
-	}
 	if strings.EqualFold(path.Ext(p.Path), ".txt") {
 		shown.Plain = body
 		return shown
 	}
-	for heading := range markdown.Headings(body) {
-		if heading.Start == 0 && heading.Text == shown.Title {
-			body = body[heading.End:]
-		}
-		break
+	if heading := markdown.FirstHeading(body); heading.Start == 0 && heading.Text == shown.Title {
+		body = body[heading.End:]
 	}
 	budget := linkBytes
 	urlOf := func(wiki bool) func(string) string {
@@ -73,11 +66,23 @@ func (r *recall) render(ctx context.Context, path, text string) (*rendered, erro
 	return new(render(p, links.For(all, p.Links()))), err
 }
 
-// pathView is what the pages of a document and of a folder share.
+// pathView is the page of a document or of a folder.
 type pathView struct {
 	// Folder is the Path, or the one that has the document.
 	Path, Folder string
 	Tree         *treeFolder
+
+	// These are for a document.
+	Latest library.Document
+	Shown  *rendered
+
+	// These are for a folder.
+	Contents folder
+	Folders  []child
+	Rows     []row
+	Pager    page.Pager
+	// Movable is false for the top-level folders.
+	Movable bool
 }
 
 func (r *recall) showPath(w http.ResponseWriter, req *http.Request) error {
@@ -89,33 +94,24 @@ func (r *recall) showPath(w http.ResponseWriter, req *http.Request) error {
 	if err != nil {
 		return err
 	}
-	view := pathView{target, target, treeTo(all, "", target)}
+	view := pathView{Path: target, Folder: target, Tree: treeTo(all, "", target)}
 	if !library.IsDocument(target) {
-		return showFolder(w, req, view, folderAt(all, target))
+		view.Contents = folderAt(all, target)
+		return showFolder(w, req, view)
 	}
-	view.Folder, _ = splitPath(target)
-	return r.showDocument(req.Context(), w, view)
-}
-
-func (r *recall) showDocument(ctx context.Context, w http.ResponseWriter, target pathView) (err error) {
-	view := struct {
-		pathView
-		Latest library.Document
-		Shown  *rendered
-	}{pathView: target}
-	if view.Latest, err = library.Get(ctx, target.Path); err != nil {
+	view.Folder = splitPath(target).Folder
+	if view.Latest, err = library.Get(req.Context(), target); err != nil {
 		return err
 	}
-	switch d := view.Latest; {
-	case d.Exists():
-		if view.Shown, err = r.render(ctx, d.Path, d.Text()); err != nil {
+	var problem error
+	if d := view.Latest; d.Number == 0 || d.Purged {
+		problem = sdk.Errorf(sdk.NotFound, "There is no document %s.", d.Path)
+	} else if d.Exists() {
+		if view.Shown, err = r.render(req.Context(), d.Path, d.Text()); err != nil {
 			return err
 		}
-	case d.Number == 0 || d.Purged:
-		return templates.ShowProblem(w, "document.html", view,
-			sdk.Errorf(sdk.NotFound, "There is no document %s.", d.Path))
 	}
-	return templates.Show(w, "document.html", view)
+	return templates.ShowProblem(w, "document.html", view, problem)
 }
 
 // row is a document in a list.
@@ -136,21 +132,11 @@ func rowsOf(ctx context.Context, paths []string) (rows []row, err error) {
 	return rows, nil
 }
 
-func showFolder(w http.ResponseWriter, req *http.Request, target pathView, f folder) (err error) {
-	view := struct {
-		pathView
-		Contents folder
-		Folders  []child
-		Rows     []row
-		Pager    page.Pager
-		// Movable is false for the top-level folders.
-		Movable bool
-	}{
-		pathView: target, Contents: f, Pager: page.Paginate(req, len(f.children), rowsPerPage),
-		Movable: f.Documents > 0 && target.Path != "" && target.Path != library.Root,
-	}
+func showFolder(w http.ResponseWriter, req *http.Request, view pathView) (err error) {
+	view.Pager = page.Paginate(req, len(view.Contents.children), rowsPerPage)
+	view.Movable = view.Contents.Documents > 0 && view.Path != "" && view.Path != library.Root
 	var paths []string
-	for _, c := range f.children[view.Pager.Start:view.Pager.End] {
+	for _, c := range view.Contents.children[view.Pager.Start:view.Pager.End] {
 		if c.Documents > 0 {
 			view.Folders = append(view.Folders, c)
 		} else {
@@ -224,13 +210,13 @@ func treeTo(all []*catalog.Entry, from, target string) *treeFolder {
 	children := folderAt(all, from).children
 	ancestor := slices.IndexFunc(children, func(c child) bool { return library.Within(target, c.Path) })
 	start := max(min(ancestor-maxTreeItems/2, len(children)-maxTreeItems), 0)
-	b := &treeFolder{Path: from, More: max(len(children)-maxTreeItems, 0)}
-	for i := start; i < start+len(children)-b.More; i++ {
-		t := treeItem{child: children[i], Current: children[i].Path == target}
-		if t.Documents > 0 && (i == ancestor || t.Path == library.Root) {
-			t.Open = treeTo(all, t.Path, target)
+	tree := &treeFolder{Path: from, More: max(len(children)-maxTreeItems, 0)}
+	for i := start; i < start+len(children)-tree.More; i++ {
+		item := treeItem{child: children[i], Current: children[i].Path == target}
+		if item.Documents > 0 && (i == ancestor || item.Path == library.Root) {
+			item.Open = treeTo(all, item.Path, target)
 		}
-		b.Items = append(b.Items, t)
+		tree.Items = append(tree.Items, item)
 	}
-	return b
+	return tree
 }

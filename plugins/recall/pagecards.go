@@ -25,21 +25,15 @@ type cardTab struct {
 	has         func(status string) bool
 }
 
-func cardTabs() []cardTab {
-	return []cardTab{
-		{
-			Title: "To review",
-			has:   func(status string) bool { return !catalog.IsCurrent(status) && !catalog.IsRetired(status) },
-		},
-		{Name: "current", Title: "In use", has: catalog.IsCurrent},
-		{Name: "retired", Title: "Retired", has: catalog.IsRetired},
-	}
+var cardTabs = []cardTab{
+	{Title: "To review", has: func(s string) bool { return !catalog.IsCurrent(s) && !catalog.IsRetired(s) }},
+	{Name: "current", Title: "In use", has: catalog.IsCurrent},
+	{Name: "retired", Title: "Retired", has: catalog.IsRetired},
 }
 
 type cardView struct {
 	rendered
 	Latest library.Document
-	Fields markdown.Fields
 	// Cut is set if the page has only the card's start.
 	Cut bool
 
@@ -59,7 +53,7 @@ func (r *recall) showCards(w http.ResponseWriter, req *http.Request, problem err
 		Pager page.Pager
 		// Refused is the path of the card whose form had this Evidence.
 		Refused, Evidence string
-	}{Tabs: cardTabs(), Refused: req.PostFormValue("path"), Evidence: req.PostFormValue("evidence")}
+	}{Tabs: slices.Clone(cardTabs), Refused: req.PostFormValue("path"), Evidence: req.PostFormValue("evidence")}
 	chosen := max(slices.IndexFunc(view.Tabs, func(s cardTab) bool { return s.Name == req.FormValue("show") }), 0)
 	var entries []*catalog.Entry
 	for _, e := range catalog.Below(all, library.Cards) {
@@ -85,7 +79,7 @@ func (r *recall) showCards(w http.ResponseWriter, req *http.Request, problem err
 		p := catalog.Parse(d.Path, d.Text())
 		cut := len(p.Rest) > cardBytes
 		p.Rest = textutil.Truncate(p.Rest, cardBytes)
-		view.Cards = append(view.Cards, cardView{Latest: d, Fields: p.Fields, Cut: cut, start: p})
+		view.Cards = append(view.Cards, cardView{Latest: d, Cut: cut, start: p})
 		linked = append(linked, p.Links()...)
 	}
 	targets := links.For(all, linked)

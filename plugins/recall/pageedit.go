@@ -15,9 +15,9 @@ import (
 // folderAndName is a path as a form has it.
 type folderAndName struct{ Folder, Name string }
 
-func splitPath(target string) (folder, name string) {
+func splitPath(target string) folderAndName {
 	at := strings.LastIndexByte(target, '/')
-	return target[:max(at, 0)], target[at+1:]
+	return folderAndName{target[:max(at, 0)], target[at+1:]}
 }
 
 func formPath(req *http.Request) folderAndName {
@@ -36,7 +36,7 @@ func (d folderAndName) document() string {
 	return d.path() + ".md"
 }
 
-// editor is the form of a document, which is new if it has no Path.
+// editor is the form that edits or moves a document, which is new if it has no Path.
 type editor struct {
 	Path string
 	folderAndName
@@ -74,7 +74,7 @@ func showNew(w http.ResponseWriter, req *http.Request) error {
 	}
 	form := editor{folderAndName: folderAndName{Folder: cmp.Or(target, library.Inbox)}}
 	if library.IsDocument(target) {
-		form.Folder, form.Name = splitPath(target)
+		form.folderAndName = splitPath(target)
 	}
 	return templates.Show(w, "editor.html", form)
 }
@@ -141,10 +141,9 @@ func (r *recall) submitEdit(w http.ResponseWriter, req *http.Request) error {
 	}
 	form.Conflict, err = form.conflict(ctx)
 	if c := form.Conflict; c != nil && c.Mergeable && c.Latest.Number == number(req, "merge") {
-		form.Text = c.merged
-		form.Seen = c.Latest.Number
-		form.Conflict = nil
-		form.Merged = true
+		form = editor{
+			Path: path, Text: c.merged, Seen: c.Latest.Number, Unsaved: true, Preview: form.Preview, Merged: true,
+		}
 	} else if c != nil && (problem == nil || sdk.Code(problem) == sdk.Conflict) {
 		problem = sdk.Errorf(sdk.Conflict,
 			"The document has changed since you opened it. Your text is below, and is not saved yet.")

@@ -11,11 +11,16 @@ import (
 	"github.com/aymanbagabas/go-udiff"
 
 	"github.com/nexusd/nexusd/plugins/recall/internal/library"
+	"github.com/nexusd/nexusd/plugins/recall/internal/markdown"
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/page"
 )
 
-const revisionsPerPage = 15
+const (
+	revisionsPerPage = 15
+	contextLines     = 3
+	maxDiffLines     = 5000
+)
 
 type historyView struct {
 	Latest, Chosen library.Document
@@ -45,8 +50,13 @@ func (r *recall) showHistory(w http.ResponseWriter, req *http.Request, problem e
 	} else if err != nil {
 		return err
 	}
-	if err := view.list(ctx); err != nil {
+	// The list shows the page that has the chosen revision.
+	first := view.Chosen.Number + (latest.Number-view.Chosen.Number)%revisionsPerPage
+	if view.Revisions, view.Older, err = latest.History(ctx, first, revisionsPerPage); err != nil {
 		return err
+	}
+	if first < latest.Number {
+		view.Newer = first + 1
 	}
 	switch {
 	case view.View == "text":
@@ -63,19 +73,6 @@ func (r *recall) showHistory(w http.ResponseWriter, req *http.Request, problem e
 // Restorable reports whether the chosen revision is an earlier state of the document.
 func (v historyView) Restorable() bool { return v.Chosen.Exists() && v.Chosen.Number < v.Latest.Number }
 
-// list reads the page of revisions that has the chosen one.
-func (v *historyView) list(ctx context.Context) (err error) {
-	first := v.Chosen.Number + (v.Latest.Number-v.Chosen.Number)%revisionsPerPage
-	v.Revisions, err = v.Latest.History(ctx, first, revisionsPerPage+1)
-	if len(v.Revisions) > revisionsPerPage {
-		v.Revisions, v.Older = v.Revisions[:revisionsPerPage], v.Revisions[revisionsPerPage].Number
-	}
-	if first < v.Latest.Number {
-		v.Newer = first + 1
-	}
-	return err
-}
-
 // textOf is empty for a deleted document.
 func textOf(d library.Document) string {
 	if !d.Exists() {
@@ -88,7 +85,7 @@ func textOf(d library.Document) string {
 func changeOf(ctx context.Context, latest, revision library.Document) (*difference, error) {
 	before, err := latest.At(ctx, revision.Number-1)
 	if sdk.Code(err) == sdk.NotFound {
-		before, err = library.Document{}, nil
+		return compare("", textOf(revision)), nil
 	}
 	return compare(textOf(before), textOf(revision)), err
 }
@@ -101,11 +98,6 @@ func (r *recall) submitRestore(w http.ResponseWriter, req *http.Request) error {
 	}
 	return page.Done(w, pageOf(in.Path), fmt.Sprintf("Revision %d is restored.", in.Revision))
 }
-
-const (
-	contextLines = 3
-	maxDiffLines = 5000
-)
 
 // difference is a diff for reading.
 type difference struct {
@@ -131,7 +123,8 @@ type diffLine struct {
 func compare(old, next string) *difference {
 	// the edits are of this very text
 	unified, _ := udiff.ToUnifiedDiff("", "", old, udiff.Lines(old, next), contextLines)
-	d, budget := &difference{}, maxDiffLines
+	d := &difference{}
+	budget := maxDiffLines
 	for _, h := range unified.Hunks {
 		lines := make([]diffLine, len(h.Lines))
 		for i, line := range h.Lines {
@@ -141,12 +134,12 @@ func compare(old, next string) *difference {
 				d.Added++
 			case udiff.Delete:
 				d.Removed++
-			case udiff.Equal:
 			}
 		}
 		markRewording(lines)
 		shown := min(len(lines), budget)
-		budget, d.Omitted = budget-shown, d.Omitted+len(lines)-shown
+		budget -= shown
+		d.Omitted += len(lines) - shown
 		if shown > 0 {
 			d.Hunks = append(d.Hunks, hunk{h.ToLine, lines[:shown]})
 		}
@@ -177,15 +170,7 @@ func markRewording(lines []diffLine) {
 func markWords(old, next *diffLine) {
 	a := strings.SplitAfter(old.Before, " ")
 	b := strings.SplitAfter(next.Before, " ")
-	first := 0
-	last := 0
-	shortest := min(len(a), len(b))
-	for first < shortest && a[first] == b[first] {
-		first++
-	}
-	for first+last < shortest && a[len(a)-1-last] == b[len(b)-1-last] {
-		last++
-	}
+	first, last := library.CommonEnds(a, b)
 	if first+last == 0 {
 		return
 	}
@@ -198,10 +183,9 @@ func markWords(old, next *diffLine) {
 
 // merge makes both changes of a text, unless they touch the same line.
 func merge(base, theirs, yours string) (merged string, ok bool) {
-	endLine := func(text string) string { return strings.TrimSuffix(text, "\n") + "\n" } // or two last lines would join
-	base = endLine(base)
-	a := udiff.Lines(base, endLine(theirs))
-	b := udiff.Lines(base, endLine(yours))
+	base = markdown.EndLine(base) // or two last lines would join
+	a := udiff.Lines(base, markdown.EndLine(theirs))
+	b := udiff.Lines(base, markdown.EndLine(yours))
 	// Merge would cut some overlapping edits to fit.
 	for _, x := range a {
 		if slices.ContainsFunc(b, func(y udiff.Edit) bool { return x != y && x.Start < y.End && y.Start < x.End }) {

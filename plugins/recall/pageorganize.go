@@ -9,19 +9,12 @@ import (
 	"github.com/nexusd/nexusd/sdk/page"
 )
 
-type moveForm struct {
-	Path string
-	folderAndName
-}
-
 func showMove(w http.ResponseWriter, req *http.Request) error {
 	target, err := library.CleanPath(req.FormValue("path"))
 	if err != nil {
 		return err
 	}
-	form := moveForm{Path: target}
-	form.Folder, form.Name = splitPath(target)
-	return templates.Show(w, "move.html", form)
+	return templates.Show(w, "move.html", editor{Path: target, folderAndName: splitPath(target)})
 }
 
 func (r *recall) submitMove(w http.ResponseWriter, req *http.Request) error {
@@ -29,7 +22,7 @@ func (r *recall) submitMove(w http.ResponseWriter, req *http.Request) error {
 	if err != nil {
 		return err
 	}
-	form := moveForm{from, formPath(req)}
+	form := editor{Path: from, folderAndName: formPath(req)}
 	to := form.path()
 	if library.IsDocument(from) {
 		to = form.document()

@@ -1,6 +1,7 @@
 package recall
 
 import (
+	"cmp"
 	"embed"
 	"html/template"
 	"net/http"
@@ -28,7 +29,7 @@ var pageFiles embed.FS
 
 var templates = page.Parse(pageFiles, "pages/*.html", template.FuncMap{
 	"open": pageOf, "base": path.Base, "breadcrumbs": breadcrumbs, "badgeClass": badgeClass, "actionLabel": actionLabel,
-	"words": func(name string) string { return strings.ReplaceAll(name, "_", " ") },
+	"words": strings.NewReplacer("_", " ").Replace, "share": share, "isRetired": catalog.IsRetired,
 })
 
 func addPages(p *sdk.Plugin, r *recall) {
@@ -66,11 +67,8 @@ func pageOf(target string) string { return page.Link(libraryPage, "path", target
 
 // breadcrumbs lists the folders above a path, starting with the root, which is "".
 func breadcrumbs(target string) (folders []string) {
-	if target != "" {
-		folders = append(folders, "")
-	}
 	for at := range len(target) {
-		if target[at] == '/' {
+		if at == 0 || target[at] == '/' {
 			folders = append(folders, target[:at])
 		}
 	}
@@ -88,19 +86,17 @@ func badgeClass(status string) string {
 	return "warn"
 }
 
+var actionLabels = map[string]string{
+	"create": "Created", "append": "Appended to", "restore": "Restored", "delete": "Deleted", "undelete": "Undeleted",
+	"move": "Moved", importAction: "Imported", migrateAction: "Imported", reviewAction: "Reviewed", "purge": "Purged",
+}
+
 // actionLabel is the past tense of a revision's action.
 func actionLabel(r library.Revision) string {
-	if words, known := map[string]string{
-		"create": "Created", "append": "Appended to", "restore": "Restored", "delete": "Deleted",
-		"undelete": "Undeleted", "move": "Moved", "import": "Imported", migrateAction: "Imported",
-		reviewAction: "Reviewed", "purge": "Purged",
-	}[r.Action]; known {
-		return words
-	}
 	if r.Number == 1 {
-		return "Created"
+		return cmp.Or(actionLabels[r.Action], "Created")
 	}
-	return "Edited"
+	return cmp.Or(actionLabels[r.Action], "Edited")
 }
 
 // number is a field of the form or the query, or else zero.

@@ -9,7 +9,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
 	"github.com/nexusd/nexusd/plugins/recall/internal/index"
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/vectors"
@@ -42,15 +41,10 @@ func highlight(matcher *index.Matcher, text string) (pieces []piece) {
 
 // hitView is a result with the reasons for its rank. A rank is zero if that ranking does not have it.
 type hitView struct {
-	Path, Status           string
-	Title, Snippet         []piece
-	Words, Fields          string
-	WordRank, VectorRank   int
-	Cosine                 float64
-	Section, SectionStart  string
-	WordShare, VectorShare float64
-	Score                  float64
-	Retired                bool
+	*ranked
+	Title, Snippet []piece
+	Words, Fields  string
+	Cosine         float64
 }
 
 var fieldNames = strings.NewReplacer("filename", "file name", "frontmatter", "front matter", "path", "folders",
@@ -61,20 +55,13 @@ var (
 	inlineLink  = regexp.MustCompile(`\[([^\[\]]+)\]\([^()\s]*\)`)
 )
 
-// plainSnippet leaves out the title, and the marks of Markdown that disturb most.
-func plainSnippet(h hit) string {
-	snippet := strings.TrimPrefix(h.Snippet, "# "+h.Title+"\n")
-	return inlineLink.ReplaceAllString(headingLine.ReplaceAllString(snippet, "$1 · "), "$1")
-}
-
 func hitViewOf(h hit, matcher *index.Matcher) hitView {
+	// The snippet loses the title, and the marks of Markdown that disturb most.
+	snippet := strings.TrimPrefix(h.Snippet, "# "+h.Title+"\n")
+	snippet = inlineLink.ReplaceAllString(headingLine.ReplaceAllString(snippet, "$1 · "), "$1")
 	return hitView{
-		Path: h.Path, Status: h.ranked.Status, Title: highlight(matcher, h.Title),
-		Snippet: highlight(matcher, plainSnippet(h)), Words: strings.Join(h.MatchedTerms, ", "),
-		Fields: fieldNames.Replace(strings.Join(h.MatchedFields, ", ")), WordRank: h.ranked.lexical,
-		VectorRank: h.ranked.vector, Cosine: h.Cosine, Section: h.section, SectionStart: h.sectionStart,
-		WordShare: share(h.ranked.lexical), VectorShare: share(h.ranked.vector), Score: h.ranked.score,
-		Retired: catalog.IsRetired(h.ranked.Status),
+		ranked: h.ranked, Title: highlight(matcher, h.Title), Snippet: highlight(matcher, snippet), Cosine: h.Cosine,
+		Words: strings.Join(h.MatchedTerms, ", "), Fields: fieldNames.Replace(strings.Join(h.MatchedFields, ", ")),
 	}
 }
 
@@ -88,14 +75,13 @@ type searchView struct {
 	Guesses map[string][]string
 	Note    string
 	Vectors vectors.Status
+	// FusionOffset is for the page's explanation of a score.
+	FusionOffset int
 }
-
-// FusionOffset is for the page's explanation of a score.
-func (searchView) FusionOffset() int { return fusionOffset }
 
 // searchFor runs the request's query as recall_search would.
 func (r *recall) searchFor(req *http.Request) (searchView, error) {
-	view := searchView{searchInput: searchInput{
+	view := searchView{FusionOffset: fusionOffset, searchInput: searchInput{
 		Query: req.FormValue("q"), Kind: req.FormValue("kind"), Prefix: req.FormValue("path"),
 		MaxResults: number(req, "most"),
 	}}
@@ -106,7 +92,8 @@ func (r *recall) searchFor(req *http.Request) (searchView, error) {
 	for _, h := range out.Results {
 		view.Hits = append(view.Hits, hitViewOf(h, out.matcher))
 	}
-	view.Searched, view.Full = err == nil, view.MaxResults == 0 && out.Count == defaultResults
+	view.Searched = err == nil
+	view.Full = view.MaxResults == 0 && out.Count == defaultResults
 	view.Guesses, view.Note, view.Vectors = out.Guesses, out.Note, out.vectors
 	return view, err
 }

@@ -42,13 +42,13 @@ type shown struct {
 
 func timestamp(t time.Time) string { return t.UTC().Format(time.RFC3339) }
 
-func show(d library.Document) (_ shown, text string) {
-	text = d.Text()
+func show(d library.Document) shown {
+	text := d.Text()
 	p := catalog.Parse(d.Path, text)
 	return shown{
 		Path: d.Path, Title: p.Title(), Body: p.Body(), FrontMatter: p.Fields, Size: len(text),
-		Revision: d.Number, Author: d.Author, Modified: timestamp(d.Modified),
-	}, text
+		Revision: d.Number, Author: d.Author, Modified: timestamp(d.Modified), Content: text,
+	}
 }
 
 func find(ctx context.Context, typedPath string) (library.Document, error) {
@@ -75,9 +75,10 @@ func read(ctx context.Context, in readInput) (readOutput, error) {
 	if err != nil {
 		return readOutput{}, err
 	}
-	document, text := show(d)
+	document := show(d)
 	if in.IncludeRaw {
-		document.RawContent = text
+		document.RawContent = document.Content
 	}
+	document.Content = "" // only a write's result has it
 	return readOutput{document, originOf(ctx)}, nil
 }

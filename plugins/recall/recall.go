@@ -3,6 +3,7 @@
 package recall
 
 import (
+	"cmp"
 	"context"
 	"net/http"
 	"runtime/debug"
@@ -64,7 +65,7 @@ func (r *recall) keepIndex(ctx context.Context) error {
 	defer debug.SetGCPercent(debug.SetGCPercent(gcPercent))
 	save := time.NewTicker(saveInterval)
 	defer save.Stop()
-	for saving := true; ; {
+	for saving := true; ctx.Err() == nil; {
 		err := r.catalog.Follow(ctx)
 		if err == nil && saving {
 			err = r.catalog.Save(ctx)
@@ -77,13 +78,11 @@ func (r *recall) keepIndex(ctx context.Context) error {
 			saving = true
 		case <-r.writer.Written:
 			saving = false
-			if !wakeup.Sleep(ctx, indexDelay) {
-				return nil
-			}
+			wakeup.Sleep(ctx, indexDelay)
 		case <-ctx.Done():
-			return nil
 		}
 	}
+	return nil
 }
 
 // origin is in every result, as prompts for NexusDock expect.
@@ -104,9 +103,4 @@ func withOrigin(ctx context.Context, fields result) result {
 }
 
 // limit returns fallback for zero or less, and otherwise asked, up to maximum.
-func limit(asked, fallback, maximum int) int {
-	if asked <= 0 {
-		return fallback
-	}
-	return min(asked, maximum)
-}
+func limit(asked, fallback, maximum int) int { return min(cmp.Or(max(asked, 0), fallback), maximum) }

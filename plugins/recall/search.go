@@ -67,12 +67,6 @@ func (s scope) has(path string) bool {
 	return library.Within(path, s.folder) && (s.except == "" || !library.Within(path, s.except))
 }
 
-func (s scope) vectorQuery(text string, limit int) vectors.Query {
-	return vectors.Query{
-		Text: text, Prefix: pathPrefix(s.folder), ExcludePrefix: pathPrefix(s.except), Limit: limit,
-	}
-}
-
 func (in searchInput) scope() (s scope, err error) {
 	if s.folder, err = library.Prefix(in.Prefix); err != nil {
 		return s, err
@@ -89,10 +83,14 @@ func (in searchInput) scope() (s scope, err error) {
 }
 
 func (s scope) factor(e *catalog.Entry) float64 {
-	switch {
-	case !s.has(e.Path):
+	if !s.has(e.Path) {
 		return 0
-	case catalog.IsRetired(e.Status):
+	}
+	return statusFactor(e)
+}
+
+func statusFactor(e *catalog.Entry) float64 {
+	if catalog.IsRetired(e.Status) {
 		return retiredFactor
 	}
 	return 1
@@ -118,7 +116,10 @@ func (r *recall) searchWithin(ctx context.Context, in searchInput, within scope)
 
 	var near vectors.Answer
 	var group sync.WaitGroup
-	group.Go(func() { near = r.vectors.Search(ctx, within.vectorQuery(in.Query, depth)) })
+	query := vectors.Query{
+		Text: in.Query, Prefix: pathPrefix(within.folder), ExcludePrefix: pathPrefix(within.except), Limit: depth,
+	}
+	group.Go(func() { near = r.vectors.Search(ctx, query) })
 	found, err := r.catalog.Search(ctx, in.Query, depth, within.factor)
 	group.Wait()
 	if err != nil {
@@ -127,19 +128,15 @@ func (r *recall) searchWithin(ctx context.Context, in searchInput, within scope)
 
 	out := searchOutput{
 		Query: in.Query, Kind: cmp.Or(in.Kind, "all"), Mode: "lexical", VectorStatus: near.State,
-		Guesses: found.Guesses, origin: originOf(ctx),
+		Guesses: found.Guesses, origin: originOf(ctx), matcher: found.Matcher, vectors: near.Status,
 	}
-	out.matcher, out.vectors = found.Matcher, near.Status
-	switch near.State {
-	case vectors.Unavailable:
+	switch {
+	case near.State == vectors.Unavailable:
 		out.Note = "These results are lexical only, since vector search is unavailable. " + near.Reason
-	case vectors.Ready, vectors.Building:
+	case near.State == vectors.Building && len(near.Hits) == 0:
+		out.Note = "These results are lexical only, since no vectors are ready yet. " + near.Reason
+	case near.State == vectors.Building || near.State == vectors.Ready:
 		out.Mode = "hybrid"
-		if len(near.Hits) == 0 && near.State == vectors.Building {
-			out.Mode = "lexical"
-			out.Note = "These results are lexical only, since no vectors are ready yet. " + near.Reason
-		}
-	case vectors.NotConfigured:
 	}
 	out.Results, err = describeHits(ctx, r.fuse(found, near.Hits, within, count), found.Matcher, in.Query)
 	out.Count = len(out.Results)
@@ -149,9 +146,11 @@ func (r *recall) searchWithin(ctx context.Context, in searchInput, within scope)
 // ranked is a document with its rank in each ranking, from 1, or zero if it is absent.
 type ranked struct {
 	*catalog.Entry
-	lexical, vector int
-	near            vectors.Hit
-	score           float64
+	WordRank, VectorRank int
+	Score                float64
+	// Section is the heading over the part that is nearest in meaning, and SectionStart that part's first words.
+	Section, SectionStart string
+	near                  vectors.Hit
 }
 
 // share is what a rank in one ranking adds to the score.
@@ -166,11 +165,11 @@ func (r *recall) fuse(found catalog.Found, near []vectors.Hit, within scope, cou
 			byPath[entry.Path] = &ranked{Entry: entry}
 			all = append(all, byPath[entry.Path])
 		}
-		byPath[entry.Path].score += share(rank)
+		byPath[entry.Path].Score += share(rank)
 		return byPath[entry.Path]
 	}
 	for i, hit := range found.Hits {
-		add(hit.Value, i+1).lexical = i + 1
+		add(hit.Value, i+1).WordRank = i + 1
 	}
 	var nearest []*ranked
 	for _, hit := range near {
@@ -186,22 +185,17 @@ func (r *recall) fuse(found catalog.Found, near []vectors.Hit, within scope, cou
 	}
 	for i, item := range currentFirst(nearest) {
 		fused := add(item.Entry, i+1)
-		fused.vector, fused.near = i+1, item.near
+		fused.VectorRank, fused.near = i+1, item.near
 	}
-	slices.SortStableFunc(all, func(a, b *ranked) int { return cmp.Compare(b.score, a.score) })
+	slices.SortStableFunc(all, func(a, b *ranked) int { return cmp.Compare(b.Score, a.Score) })
 	return currentFirst(all[:min(len(all), count)])
 }
 
 func currentFirst(all []*ranked) []*ranked {
-	var current, retired []*ranked
-	for _, item := range all {
-		if catalog.IsRetired(item.Status) {
-			retired = append(retired, item)
-		} else {
-			current = append(current, item)
-		}
-	}
-	return append(current, retired...)
+	slices.SortStableFunc(all, func(a, b *ranked) int {
+		return cmp.Compare(statusFactor(b.Entry), statusFactor(a.Entry))
+	})
+	return all
 }
 
 // hit is one result of a search.
@@ -221,8 +215,6 @@ type hit struct {
 	Cosine      float64 `json:"cosine,omitempty"`
 
 	ranked *ranked
-	// section is the heading over the part that is nearest in meaning, and sectionStart that part's first words.
-	section, sectionStart string
 }
 
 func describeHits(ctx context.Context, ranking []*ranked, matcher *index.Matcher, query string) ([]hit, error) {
@@ -249,18 +241,18 @@ func describeHits(ctx context.Context, ranking []*ranked, matcher *index.Matcher
 func describeHit(d library.Document, item *ranked, matcher *index.Matcher, query string) hit {
 	p := catalog.Parse(d.Path, d.Text())
 	h := hit{ID: d.Path, Path: d.Path, Title: p.Title(), Author: d.Author, FrontMatter: p.Fields, ranked: item}
-	if item.vector > 0 {
-		h.LexicalRank = item.lexical
-		h.VectorRank = item.vector
+	if item.VectorRank > 0 {
+		h.LexicalRank = item.WordRank
+		h.VectorRank = item.VectorRank
 		h.Cosine = math.Round(1000*item.near.Cosine) / 1000
 	}
 	body := p.Body()
 	around := 0
 	if item.near.Sequence == d.Sequence {
 		around = item.near.Offset
-		h.section, h.sectionStart = sectionAt(body, around)
+		item.Section, item.SectionStart = sectionAt(body, around)
 	}
-	if item.lexical > 0 {
+	if item.WordRank > 0 {
 		var all, found []index.Found
 		for _, field := range [][2]string{
 			{"filename", p.Name()}, {"frontmatter", p.Labels()}, {"title", h.Title}, {"path", p.Folders()},

@@ -2,6 +2,7 @@ package recall
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"fmt"
@@ -79,34 +80,29 @@ const (
 	unchanged = "unchanged"
 )
 
-// isPrivateNote recognises a private note by its front matter, in case it was copied out of its folder.
-func isPrivateNote(file []byte) bool {
-	fields, _ := markdown.Split(markdown.Decode(file)).Fields() // it reads on past a bad entry
-	return strings.EqualFold(fields["type"], "private-note")
+// checkImported also recognises a private note by its front matter, in case it was copied out of its folder.
+func checkImported(path string, file []byte) error {
+	if strings.EqualFold(catalog.Parse(path, markdown.Decode(file)).Fields["type"], "private-note") {
+		return sdk.Invalidf("It is a private note, which does not belong in Recall.")
+	}
+	return library.Check(path, file)
 }
 
 func (r *recall) importFiles(ctx context.Context, in Batch) (ImportAnswer, error) {
-	results, at := make([]Imported, len(in.Files)), map[string]int{}
-	files := map[string]File{}
+	results := make([]Imported, len(in.Files))
+	at := map[string]int{}
 	var paths []string
 	for i, file := range in.Files {
 		path, err := library.DocumentPath(file.Path)
-		if _, repeated := at[path]; err == nil && repeated {
+		if _, repeated := at[path]; repeated {
 			err = sdk.Invalidf("Another file has the same path.")
 		}
-		if err == nil && isPrivateNote(file.Content) {
-			err = sdk.Invalidf("It is a private note, which does not belong in Recall.")
-		}
-		if err == nil {
-			err = library.Check(path, file.Content)
-		}
-		if err != nil {
+		if err := cmp.Or(err, checkImported(path, file.Content)); err != nil {
 			results[i] = Imported{leftOut, sdk.Message(err)}
 			continue
 		}
 		paths = append(paths, path)
 		at[path] = i
-		files[path] = file
 	}
 	r.importing.Lock()
 	defer r.importing.Unlock()
@@ -114,15 +110,15 @@ func (r *recall) importFiles(ctx context.Context, in Batch) (ImportAnswer, error
 	if err != nil {
 		return ImportAnswer{}, err
 	}
-	knownFolder, err := isKnownFolder(ctx, files, receipts)
+	knownFolder, err := isKnownFolder(ctx, in.Files, at, receipts)
 	if err != nil {
 		return ImportAnswer{}, err
 	}
 	err = r.writer.EditAll(ctx, paths, func(current library.Document) (_ *library.Draft, err error) {
 		i := at[current.Path]
-		o := importedFile{in.Files[i], current, receipts[current.Path], knownFolder}
-		results[i], err = o.outcome(ctx, &in)
-		return o.draft(&in, results[i].Outcome), err
+		f := importedFile{in.Files[i], current, receipts[current.Path], knownFolder}
+		results[i], err = f.outcome(ctx, &in)
+		return f.draft(&in, results[i].Outcome), err
 	}, func(library.Document, bool) {})
 	return ImportAnswer{results}, err
 }
@@ -160,11 +156,7 @@ type Purged struct {
 }
 
 func (r *recall) purge(ctx context.Context, in PurgeRequest) (purged Purged, err error) {
-	target, err := library.CleanPath(in.Path)
-	if err != nil {
-		return purged, err
-	}
-	entries, err := r.catalog.Entries(ctx, target)
+	target, entries, err := r.entriesAt(ctx, writeInput{Path: in.Path})
 	if err != nil {
 		return purged, err
 	}
@@ -175,14 +167,14 @@ func (r *recall) purge(ctx context.Context, in PurgeRequest) (purged Purged, err
 		return purged, err
 	}
 	for d, err := range library.GetMany(ctx, append(catalog.Paths(entries, true), catalog.Paths(entries, false)...)) {
-		erased := 0
-		if err == nil {
-			erased, err = r.writer.Purge(ctx, d)
-		}
-		purged.Revisions += erased
 		if err != nil {
 			return purged, err
 		}
+		erased, err := r.writer.Purge(ctx, d)
+		if err != nil {
+			return purged, err
+		}
+		purged.Revisions += erased
 	}
 	return purged, r.catalog.Forget(ctx)
 }
@@ -207,102 +199,100 @@ type importedFile struct {
 	knownFolder bool
 }
 
-func (o importedFile) source() string { return fmt.Sprintf("%.8x", sha256.Sum256([]byte(o.Source))) }
+func (f importedFile) source() string { return fmt.Sprintf("%.8x", sha256.Sum256([]byte(f.Source))) }
 
-func (o importedFile) sameText() bool {
-	return o.current.Exists() && o.current.Text() == markdown.Decode(o.Content)
+func (f importedFile) sameText() bool {
+	return f.current.Exists() && f.current.Text() == markdown.Decode(f.Content)
 }
 
 // outcome decides what the import does with the file.
-func (o importedFile) outcome(ctx context.Context, in *Batch) (Imported, error) {
-	if o.current.Exists() && bytes.Equal(o.current.File, o.Content) {
+func (f importedFile) outcome(ctx context.Context, in *Batch) (Imported, error) {
+	if f.current.Exists() && bytes.Equal(f.current.File, f.Content) {
 		return Imported{Outcome: unchanged}, nil
 	}
 	if in.Exported {
 		return Imported{kept, "It has changed since the export."}, nil
 	}
-	conflict, err := o.conflict(ctx, in.Migrate)
+	conflict, err := f.conflict(ctx, in.Migrate)
 	switch {
-	case o.sameText() && (in.Migrate || conflict != ""):
+	case f.sameText() && (in.Migrate || conflict != ""):
 		return Imported{Outcome: unchanged}, err
 	case conflict != "" && !in.Overwrite:
 		return Imported{kept, conflict}, err
-	case o.current.Exists():
+	case f.current.Exists():
 		return Imported{Outcome: "updated"}, err
 	}
 	return Imported{Outcome: "created"}, err
 }
 
 // conflict says what writing the file would undo, or is empty.
-func (o importedFile) conflict(ctx context.Context, migrating bool) (string, error) {
-	known := !migrating && o.receipt.Has(o.source())
-	switch d := o.current; {
+func (f importedFile) conflict(ctx context.Context, migrating bool) (string, error) {
+	known := !migrating && f.receipt.Has(f.source())
+	switch d := f.current; {
 	case d.Number == 0:
 		return "", nil
 	case d.MovedTo != "":
 		return "It was moved to " + d.MovedTo + " here.", nil
 	case d.Deleted:
 		return "It was deleted here.", nil
-	case migrating && d.Action == migrateAction, known && o.receipt.Revision == d.Number:
+	case migrating && d.Action == migrateAction, known && f.receipt.Revision == d.Number:
 		return "", nil
 	case known:
-		return o.changeSinceReceipt(ctx)
+		return f.changeSinceReceipt(ctx)
 	case migrating || d.Action != importAction && d.Action != migrateAction:
 		return "It was written or changed here.", nil
-	case o.mayBeSameFile():
+	case f.mayBeSameFile():
 		return "", nil
-	case o.unrecorded():
+	case f.unrecorded():
 		return "A file of that name was imported before, perhaps from another folder.", nil
 	}
 	return "A file of that name was imported from another folder.", nil
 }
 
 // unrecorded reports whether the document is an imported revision whose file is not known.
-func (o importedFile) unrecorded() bool {
-	return o.current.Action == importAction && o.receipt.From == ""
+func (f importedFile) unrecorded() bool {
+	return f.current.Action == importAction && f.receipt.From == ""
 }
 
 // mayBeSameFile applies to an unrecorded revision. A differing file must be another file if its folder is unknown, or
 // if it was last saved before the import.
-func (o importedFile) mayBeSameFile() bool {
-	savedSince := o.Modified.IsZero() || o.Modified.After(o.current.Time.Add(-fileTimeStep))
-	return o.unrecorded() && (o.knownFolder || o.Source == "") && savedSince
+func (f importedFile) mayBeSameFile() bool {
+	savedSince := f.Modified.IsZero() || f.Modified.After(f.current.Time.Add(-fileTimeStep))
+	return f.unrecorded() && (f.knownFolder || f.Source == "") && savedSince
 }
 
-// isKnownFolder reports whether any of the files, which are by path, still has the text of an unrecorded revision.
-func isKnownFolder(ctx context.Context, files map[string]File, receipts map[string]library.Receipt) (bool, error) {
-	paths := slices.DeleteFunc(slices.Collect(maps.Keys(files)), func(path string) bool {
-		return receipts[path].From != ""
-	})
+// isKnownFolder reports whether any of the files, which at indexes by path, has the text of an unrecorded revision.
+func isKnownFolder(ctx context.Context, files []File, at map[string]int, all map[string]library.Receipt) (bool, error) {
+	paths := slices.DeleteFunc(slices.Collect(maps.Keys(at)), func(path string) bool { return all[path].From != "" })
 	for d, err := range library.GetMany(ctx, paths) {
-		o := importedFile{File: files[d.Path], current: d}
-		if err != nil || o.unrecorded() && o.sameText() {
+		f := importedFile{File: files[at[d.Path]], current: d}
+		if err != nil || f.unrecorded() && f.sameText() {
 			return err == nil, err
 		}
 	}
 	return false, nil
 }
 
-func (o importedFile) changeSinceReceipt(ctx context.Context) (string, error) {
-	base, err := o.current.At(ctx, o.receipt.Revision)
+func (f importedFile) changeSinceReceipt(ctx context.Context) (string, error) {
+	base, err := f.current.At(ctx, f.receipt.Revision)
 	switch {
 	case sdk.Code(err) == sdk.NotFound: // purged
 		return "It was changed in Recall.", nil
-	case err != nil || base.Text() == o.current.Text(): // the change was taken back
+	case err != nil || base.Text() == f.current.Text(): // the change was taken back
 		return "", err
-	case base.Text() == markdown.Decode(o.Content):
+	case base.Text() == markdown.Decode(f.Content):
 		return "It was changed in Recall.", nil
 	}
 	return "It was changed both in Recall and in the folder.", nil
 }
 
 // matched adds the file to the receipt, since it holds the document's text. It is nil if that is known already.
-func (o importedFile) matched(exported bool) *library.Receipt {
-	r := o.receipt
-	source := o.source()
-	if r.Revision != o.current.Number {
-		r = library.Receipt{Revision: o.current.Number}
+func (f importedFile) matched(exported bool) *library.Receipt {
+	r := f.receipt
+	if r.Revision != f.current.Number {
+		r = library.Receipt{Revision: f.current.Number}
 	}
+	source := f.source()
 	switch {
 	case r.Has(source):
 		return nil
@@ -321,18 +311,18 @@ func appendLatest(sources []string, source string) []string {
 }
 
 // draft is what to write for an outcome, or nil.
-func (o importedFile) draft(in *Batch, outcome string) *library.Draft {
-	written := &library.Draft{Action: importAction, File: o.Content, Modified: o.Modified}
+func (f importedFile) draft(in *Batch, outcome string) *library.Draft {
+	written := &library.Draft{Action: importAction, File: f.Content, Modified: f.Modified}
 	switch {
 	case in.DryRun || outcome == kept || outcome == unchanged && in.Migrate:
 		return nil
 	case in.Migrate:
 		written.Action = migrateAction
 	case outcome != unchanged:
-		written.Receipt = &library.Receipt{Revision: o.current.Number + 1, From: o.source()}
+		written.Receipt = &library.Receipt{Revision: f.current.Number + 1, From: f.source()}
 	default:
-		written.File = o.current.File
-		written.Receipt = o.matched(in.Exported)
+		written.File = f.current.File
+		written.Receipt = f.matched(in.Exported)
 		if written.Receipt == nil {
 			return nil
 		}

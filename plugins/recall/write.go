@@ -152,9 +152,3 @@ func (r *recall) change(
 	}
 	return o, err
 }
-
-func written(d library.Document) shown {
-	document, text := show(d)
-	document.Content = text
-	return document
-}

@@ -44,7 +44,7 @@ type Entry struct {
 	Fingerprint uint64
 }
 
-// Deleted reports whether the document is.
+// Deleted reports whether the document is deleted.
 func (e *Entry) Deleted() bool { return !e.Deletion.IsZero() }
 
 // Catalog follows the library. New returns one.
@@ -79,14 +79,10 @@ func (c *Catalog) Follow(ctx context.Context) error {
 		c.load(ctx)
 	}
 	for more := true; more; {
-		changes, err := library.Changes(ctx, c.cursor, changesPerPage)
-		if err == nil {
-			err = c.applyChanges(ctx, changes)
-		}
-		if err != nil {
+		var err error
+		if more, err = c.readChanges(ctx); err != nil {
 			return err
 		}
-		more = len(changes) == changesPerPage
 	}
 	for path := range c.unconfirmed {
 		c.change(func() { c.index.Remove(path) })
@@ -95,7 +91,12 @@ func (c *Catalog) Follow(ctx context.Context) error {
 	return nil
 }
 
-func (c *Catalog) applyChanges(ctx context.Context, changes []library.Change) error {
+// readChanges takes in one page of changes.
+func (c *Catalog) readChanges(ctx context.Context) (more bool, err error) {
+	changes, err := library.Changes(ctx, c.cursor, changesPerPage)
+	if err != nil || len(changes) == 0 {
+		return false, err
+	}
 	var unknown []string
 	for _, change := range changes {
 		delete(c.unconfirmed, change.Path)
@@ -105,14 +106,12 @@ func (c *Catalog) applyChanges(ctx context.Context, changes []library.Change) er
 	}
 	for d, err := range library.GetMany(ctx, unknown) {
 		if err != nil {
-			return err
+			return false, err
 		}
 		c.put(d)
 	}
-	if len(changes) > 0 {
-		c.cursor = changes[len(changes)-1].Sequence
-	}
-	return nil
+	c.cursor = changes[len(changes)-1].Sequence
+	return len(changes) == changesPerPage, nil
 }
 
 func (c *Catalog) put(d library.Document) {
@@ -149,11 +148,9 @@ func (c *Catalog) change(change func()) {
 // fingerprint is zero for a body with no word. A short text is another's duplicate only under the same title.
 func fingerprint(body string) uint64 {
 	const significant = 14
-	for heading := range markdown.Headings(body) {
-		if heading.Start == 0 && len(strings.TrimSpace(body[heading.End:])) >= significant {
-			body = body[heading.End:]
-		}
-		break
+	heading := markdown.FirstHeading(body)
+	if heading.Start == 0 && len(strings.TrimSpace(body[heading.End:])) >= significant {
+		body = body[heading.End:]
 	}
 	text := strings.Join(strings.Fields(strings.ToLower(body)), " ")
 	if !HasWords(text) {

@@ -56,17 +56,15 @@ func (p Parsed) Name() string { return strings.TrimSuffix(path.Base(p.Path), pat
 
 // Title is that of the front matter, or else the first heading, or else the Name.
 func (p Parsed) Title() string {
-	title := p.Fields["title"]
-	for heading := range markdown.Headings(p.Rest) {
-		title = cmp.Or(title, heading.Text)
-		break
-	}
-	return markdown.OneLine(cmp.Or(title, p.Name()), maxTitle)
+	return markdown.OneLine(cmp.Or(p.Fields["title"], markdown.FirstHeading(p.Rest).Text, p.Name()), maxTitle)
 }
 
 // Choice returns a field that has a valid value, in small letters, or "".
-func (p Parsed) Choice(key string) string {
-	if value := strings.ToLower(p.Fields[key]); slices.Contains(Choices[key], value) {
+func (p Parsed) Choice(key string) string { return Choice(key, p.Fields[key]) }
+
+// Choice returns value in small letters if it is one of the key's Choices, or else "".
+func Choice(key, value string) string {
+	if value := strings.ToLower(value); slices.Contains(Choices[key], value) {
 		return value
 	}
 	return ""

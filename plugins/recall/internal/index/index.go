@@ -1,5 +1,4 @@
-// Package index is an inverted index in memory, with ranked search. docs/internals/ranking.md
-// describes the ranking.
+// Package index is an inverted index in memory, with ranked search. docs/internals/ranking.md describes the ranking.
 package index
 
 import (
@@ -7,6 +6,7 @@ import (
 	"compress/gzip"
 	"encoding/gob"
 	"errors"
+	"hash/maphash"
 	"io"
 	"iter"
 	"slices"
@@ -111,7 +111,7 @@ func (ix *Index[T]) termOf(spelling []byte) uint32 {
 
 // term returns nil for a stem that is unknown.
 func (ix *Index[T]) term(stem string) *postings {
-	if number, known := ix.vocabulary.find(stem); known {
+	if number, known := ix.vocabulary.byStem[maphash.String(ix.vocabulary.seed, stem)]; known {
 		return &ix.terms[number]
 	}
 	return nil
@@ -126,7 +126,7 @@ func (ix *Index[T]) Remove(key string) {
 	doc := &ix.docs[number]
 	ix.texts -= min(int(doc.Length), 1)
 	ix.length -= int(doc.Length)
-	ix.waste = ix.waste + int(doc.Length) + 1
+	ix.waste += int(doc.Length) + 1
 	*doc = document[T]{Length: doc.Length, Head: doc.Head}
 	delete(ix.numbers, key)
 	if ix.waste > (ix.length+len(ix.numbers))/4 {
@@ -136,30 +136,25 @@ func (ix *Index[T]) Remove(key string) {
 
 // Compact drops all that removed texts left behind.
 func (ix *Index[T]) Compact() {
-	old, renumbered := ix.docs, make([]uint32, len(ix.docs))
-	ix.docs = make([]document[T], 0, len(ix.numbers))
-	ix.texts = 0
-	ix.length = 0
-	ix.waste = 0
-	for number, doc := range old {
+	old := *ix
+	*ix = *New[T]()
+	renumbered := make([]uint32, len(old.docs))
+	for number, doc := range old.docs {
 		renumbered[number] = uint32(len(ix.docs))
 		if doc.live() {
 			ix.append(doc)
 		}
 	}
-	terms, vocabulary := ix.terms, ix.vocabulary
-	for i := range terms {
-		c := cursor{rest: terms[i].Data}
-		for terms[i] = (postings{}); c.next(); {
-			if old[c.doc].live() {
-				terms[i].add(renumbered[c.doc], c.count, c.positions)
+	for i := range old.terms {
+		c := cursor{rest: old.terms[i].Data}
+		for old.terms[i] = (postings{}); c.next(); {
+			if old.docs[c.doc].live() {
+				old.terms[i].add(renumbered[c.doc], c.count, c.positions)
 			}
 		}
 	}
-	ix.terms = nil
-	ix.vocabulary = newVocabulary()
-	for spelling := range eachSpelling(vocabulary.spellings) {
-		if term := terms[vocabulary.numberOf(spelling)]; term.Data != nil {
+	for spelling := range eachSpelling(old.vocabulary.spellings) {
+		if term := old.terms[old.vocabulary.numberOf(spelling)]; term.Data != nil {
 			number := ix.termOf(spelling)
 			ix.terms[number] = term
 		}
@@ -193,22 +188,14 @@ type snapshotHead struct {
 // Save writes the index. format names the version of the code, whose rules it follows.
 func (ix *Index[T]) Save(w io.Writer, format string) error {
 	// gzip is here for its checksum.
-	checked, err := gzip.NewWriterLevel(w, gzip.NoCompression)
-	if err != nil {
-		return err
-	}
+	checked, _ := gzip.NewWriterLevel(w, gzip.NoCompression) // the level is valid
 	encoder := gob.NewEncoder(checked)
-	write := func(value any) {
-		if err == nil {
-			err = encoder.Encode(value)
-		}
+	err := encoder.Encode(snapshotHead{format, len(ix.docs), ix.vocabulary.spellings})
+	for i := 0; err == nil && i < len(ix.docs); i++ {
+		err = encoder.Encode(&ix.docs[i])
 	}
-	write(snapshotHead{format, len(ix.docs), ix.vocabulary.spellings})
-	for i := range ix.docs {
-		write(&ix.docs[i])
-	}
-	for _, term := range ix.terms {
-		write(term)
+	for i := 0; err == nil && i < len(ix.terms); i++ {
+		err = encoder.Encode(ix.terms[i])
 	}
 	return cmp.Or(err, checked.Close())
 }

@@ -149,11 +149,6 @@ func (v *vocabulary) add(spelling []byte) uint32 {
 	return number
 }
 
-func (v *vocabulary) find(stem string) (number uint32, known bool) {
-	number, known = v.byStem[maphash.String(v.seed, stem)]
-	return number, known
-}
-
 func (v *vocabulary) numberOf(spelling []byte) uint32 {
 	return v.bySpelling[maphash.Bytes(v.seed, spelling)]
 }

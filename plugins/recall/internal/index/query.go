@@ -13,8 +13,8 @@ import (
 )
 
 const (
-	// MaxTokens is how many tokens of a query count.
-	MaxTokens = 256
+	// maxTokens is how many tokens of a query count.
+	maxTokens = 256
 	// maxGuessed bounds the unknown words of a query that the vocabulary is scanned for.
 	maxGuessed = 8
 	maxGuesses = 4
@@ -59,7 +59,7 @@ type queryToken struct {
 func tokensOf(text string) (tokens []queryToken) {
 	for token := range words.Tokens(text) {
 		tokens = append(tokens, queryToken{token, string(token.Text)})
-		if len(tokens) == MaxTokens {
+		if len(tokens) == maxTokens {
 			break
 		}
 	}

@@ -22,6 +22,7 @@ const (
 	documentPrefix = "document/"
 	revisionPrefix = "revision/"
 	changePrefix   = "change/"
+	receiptPrefix  = "receipt/"
 	sequenceKey    = "sequence"
 )
 
@@ -92,20 +93,24 @@ func decode(entry sdk.Entry, header any) (rest []byte, err error) {
 }
 
 func documentOf(entry sdk.Entry) (d Document, err error) {
-	d.Path, d.version = entry.Key[len(documentPrefix):], entry.Version
+	d = Document{Path: entry.Key[len(documentPrefix):], version: entry.Version}
 	if entry.Version != 0 {
 		d.File, err = decode(entry, &d)
 	}
 	return d, err
 }
 
-// GetMany yields a Document for each path, in their order.
-func GetMany(ctx context.Context, paths []string) iter.Seq2[Document, error] {
+func getEach(ctx context.Context, prefix string, paths []string) iter.Seq2[sdk.Entry, error] {
 	keys := make([]string, len(paths))
 	for i, path := range paths {
-		keys[i] = documentPrefix + path
+		keys[i] = prefix + path
 	}
-	return decoded(sdk.GetMany(ctx, keys...), documentOf)
+	return sdk.GetMany(ctx, keys...)
+}
+
+// GetMany yields a Document for each path, in their order.
+func GetMany(ctx context.Context, paths []string) iter.Seq2[Document, error] {
+	return decoded(getEach(ctx, documentPrefix, paths), documentOf)
 }
 
 // Get returns the document under a path, which may not exist.
@@ -142,11 +147,11 @@ func changeKey(sequence uint64) string { return fmt.Sprintf("%s%016x", changePre
 
 // Changes returns up to limit changes after a sequence number. A document that changes again moves to the end.
 func Changes(ctx context.Context, after uint64, limit int) (changes []Change, err error) {
-	read := func(entry sdk.Entry) (c Change, err error) {
-		_, err = decode(entry, &c)
-		return c, err
-	}
-	for change, err := range decoded(sdk.Scan(ctx, sdk.Range{Prefix: changePrefix, After: changeKey(after)}), read) {
+	for entry, err := range sdk.Scan(ctx, sdk.Range{Prefix: changePrefix, After: changeKey(after)}) {
+		var change Change
+		if err == nil {
+			_, err = decode(entry, &change)
+		}
 		changes = append(changes, change)
 		if err != nil || len(changes) == limit {
 			return changes, err
@@ -154,8 +159,6 @@ func Changes(ctx context.Context, after uint64, limit int) (changes []Change, er
 	}
 	return changes, nil
 }
-
-const receiptPrefix = "receipt/"
 
 // Receipt records which files on disk are known to have held one revision of a document. A
 // file is named by a digest of its absolute path.
@@ -174,15 +177,10 @@ func (r Receipt) Has(file string) bool {
 	return r.From == file || slices.Contains(r.Copies, file) || slices.Contains(r.Exports, file)
 }
 
-func (r Receipt) put(path string) sdk.Op { return sdk.Put(receiptPrefix+path, encode(r, nil)) }
-
 // Receipts returns a Receipt for each path, which is zero if there is none.
 func Receipts(ctx context.Context, paths []string) (map[string]Receipt, error) {
-	keys, receipts := make([]string, len(paths)), map[string]Receipt{}
-	for i, path := range paths {
-		keys[i] = receiptPrefix + path
-	}
-	for entry, err := range sdk.GetMany(ctx, keys...) {
+	receipts := map[string]Receipt{}
+	for entry, err := range getEach(ctx, receiptPrefix, paths) {
 		var r Receipt
 		if err == nil && entry.Version != 0 {
 			_, err = decode(entry, &r)

@@ -29,15 +29,20 @@ func revisionKey(path string, number int) string {
 }
 
 func encodeEarlier(old Document, next []byte) []byte {
-	e := earlier{Revision: old.Revision}
-	shortest := min(len(old.File), len(next))
-	for e.Prefix < shortest && old.File[e.Prefix] == next[e.Prefix] {
-		e.Prefix++
+	prefix, suffix := CommonEnds(old.File, next)
+	return encode(earlier{old.Revision, prefix, suffix, nil}, old.File[prefix:len(old.File)-suffix])
+}
+
+// CommonEnds counts the first and the last elements that a and b share. The two do not overlap.
+func CommonEnds[T comparable](a, b []T) (prefix, suffix int) {
+	shortest := min(len(a), len(b))
+	for prefix < shortest && a[prefix] == b[prefix] {
+		prefix++
 	}
-	for e.Prefix+e.Suffix < shortest && old.File[len(old.File)-1-e.Suffix] == next[len(next)-1-e.Suffix] {
-		e.Suffix++
+	for prefix+suffix < shortest && a[len(a)-1-suffix] == b[len(b)-1-suffix] {
+		suffix++
 	}
-	return encode(e, old.File[e.Prefix:len(old.File)-e.Suffix])
+	return prefix, suffix
 }
 
 // before yields the revisions below a number, the newest first.
@@ -49,22 +54,22 @@ func before(ctx context.Context, path string, number int) iter.Seq2[earlier, err
 		})
 }
 
-// History returns up to limit revisions from one number down.
-func (d Document) History(ctx context.Context, from, limit int) ([]Revision, error) {
+// History returns up to limit revisions from one number down, and the number of the next, or zero.
+func (d Document) History(ctx context.Context, from, limit int) (revisions []Revision, next int, err error) {
 	if d.Number == 0 || d.Purged {
-		return nil, d.Missing()
+		return nil, 0, d.Missing()
 	}
-	revisions := []Revision{}
+	revisions = []Revision{}
 	if from >= d.Number {
 		revisions = append(revisions, d.Revision)
 	}
 	for e, err := range before(ctx, d.Path, min(from, d.Number-1)+1) {
 		if err != nil || len(revisions) == limit {
-			return revisions, err
+			return revisions, e.Number, err
 		}
 		revisions = append(revisions, e.Revision)
 	}
-	return revisions, nil
+	return revisions, 0, nil
 }
 
 // At returns the document as one revision left it.

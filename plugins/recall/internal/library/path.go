@@ -23,9 +23,7 @@ const (
 	// lifecycle is where NexusDock keeps Evolution records, which are no documents.
 	lifecycle    = "recall/managed/lifecycle"
 	privateNotes = "private-notes"
-)
 
-const (
 	maxPath = 400
 	maxName = 255
 )
@@ -40,9 +38,6 @@ func Within(path, folder string) bool {
 func IsDocument(name string) bool {
 	return slices.Contains([]string{".md", ".markdown", ".txt"}, strings.ToLower(path.Ext(name)))
 }
-
-// IsPrivate reports whether a path is that of one of NexusDock's private notes.
-func IsPrivate(path string) bool { return Within(strings.ToLower(path), privateNotes) }
 
 // NamesPrivateNotes reports whether a folder's name is that of NexusDock's private notes, or of a copy of them.
 func NamesPrivateNotes(name string) bool {
@@ -65,7 +60,7 @@ func CleanPath(typed string) (string, error) {
 		return unicode.IsControl(r) || r == '\\'
 	}):
 		return "", badPath(typed, "has a backslash, a control character or bytes that are not UTF-8; part folders by /")
-	case IsPrivate(clean):
+	case Within(strings.ToLower(clean), privateNotes):
 		return "", badPath(typed, "is that of a private note; use private_note_manage")
 	case clean != Profile && !Within(clean, Root):
 		return "", badPath(typed, "must be profile.md, or start with recall/, as in recall/docs/inbox/idea.md")

@@ -4,6 +4,8 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"maps"
+	"slices"
 	"strings"
 	"time"
 	"unicode/utf8"
@@ -109,8 +111,8 @@ func (w *Writer) editInGroups(
 		if err != nil {
 			return err
 		}
-		for i, d := range b.documents {
-			done(d, b.changed[i])
+		for _, d := range b.documents {
+			done(d, d.Sequence > b.start)
 		}
 		paths = paths[len(b.documents):]
 	}
@@ -118,11 +120,11 @@ func (w *Writer) editInGroups(
 }
 
 type batch struct {
-	sequence  uint64
-	ops       []sdk.Op
-	size      int
-	documents []Document
-	changed   []bool
+	// start is the sequence number before the batch, and sequence that of its last change.
+	start, sequence uint64
+	ops             []sdk.Op
+	size            int
+	documents       []Document
 }
 
 // commit writes as many of the first paths as fit one batch.
@@ -136,7 +138,7 @@ func (w *Writer) commit(ctx context.Context, paths []string, group int, edit Edi
 		if err != nil {
 			return nil, err
 		}
-		b = &batch{sequence: sequence}
+		b = &batch{start: sequence, sequence: sequence}
 		if err := b.fill(ctx, paths, group, edit); err != nil || len(b.ops) == 0 {
 			return nil, err
 		}
@@ -149,9 +151,8 @@ func (w *Writer) commit(ctx context.Context, paths []string, group int, edit Edi
 }
 
 func (b *batch) fill(ctx context.Context, paths []string, group int, edit Editor) error {
-	counted := b.sequence
 	for d, err := range GetMany(ctx, paths) {
-		if d.Sequence > counted { // another process has written since the counter was read
+		if d.Sequence > b.start { // another process has written since the counter was read
 			return sdk.ErrRetry
 		}
 		var draft *Draft
@@ -164,15 +165,13 @@ func (b *batch) fill(ctx context.Context, paths []string, group int, edit Editor
 		if err != nil {
 			return err
 		}
-		changed := draft != nil && (!draft.Deletion.IsZero() || !d.Exists() || !bytes.Equal(draft.File, d.File))
-		if changed {
+		if draft != nil && (!draft.Deletion.IsZero() || !d.Exists() || !bytes.Equal(draft.File, d.File)) {
 			d = b.add(sdk.CallerOf(ctx), d, draft)
 		}
 		if draft != nil && draft.Receipt != nil {
-			b.ops = append(b.ops, draft.Receipt.put(d.Path))
+			b.ops = append(b.ops, sdk.Put(receiptPrefix+d.Path, encode(draft.Receipt, nil)))
 		}
 		b.documents = append(b.documents, d)
-		b.changed = append(b.changed, changed)
 		b.size += len(d.File)
 		if (b.size > batchBytes || len(b.ops) >= batchOperations) && len(b.documents)%group == 0 {
 			break
@@ -209,16 +208,12 @@ func (b *batch) add(author sdk.Caller, old Document, draft *Draft) Document {
 	return next
 }
 
-// Move is a document's path, and its next.
-type Move struct{ From, To string }
-
-// Move deletes each document and writes it under its next path, both or neither. Its earlier revisions
-// stay where they were. All the paths must differ. It returns how many have moved.
-func (w *Writer) Move(ctx context.Context, moves []Move) (moved int, err error) {
-	paths, next := make([]string, 0, 2*len(moves)), map[string]string{}
-	for _, move := range moves {
-		paths = append(paths, move.From, move.To)
-		next[move.From] = move.To
+// Move deletes each document and writes it under the path that next has for it, both or neither. Its earlier
+// revisions stay where they were. All the paths must differ. It returns how many have moved.
+func (w *Writer) Move(ctx context.Context, next map[string]string) (moved int, err error) {
+	var paths []string
+	for _, from := range slices.Sorted(maps.Keys(next)) {
+		paths = append(paths, from, next[from])
 	}
 	var leaving Document
 	now := time.Now().UTC()

@@ -9,15 +9,19 @@ import (
 
 // Append adds text, starting on a new line.
 func Append(text, added string) string {
-	if text != "" && !strings.HasSuffix(text, "\n") {
-		text += "\n"
+	if text != "" {
+		text = EndLine(text)
 	}
 	return text + strings.TrimRight(added, " \t\n") + "\n"
 }
 
 // section returns the bytes under the first heading of that name, up to the next of the same or a higher rank.
+// Without a name, that is the whole text.
 func section(text, name string) (start, end int, err error) {
 	const named = 20
+	if name == "" {
+		return 0, len(text), nil
+	}
 	d := Split(text)
 	level := 0
 	name = strings.TrimSpace(name)
@@ -39,7 +43,8 @@ func section(text, name string) (start, end int, err error) {
 	return start, len(text), nil
 }
 
-func endLine(text string) string { return strings.TrimSuffix(text, "\n") + "\n" }
+// EndLine adds a line end, unless text ends with one.
+func EndLine(text string) string { return strings.TrimSuffix(text, "\n") + "\n" }
 
 // ReplaceSection puts content under a heading, in place of what is there.
 func ReplaceSection(text, name, content string) (string, error) {
@@ -54,7 +59,7 @@ func ReplaceSection(text, name, content string) (string, error) {
 	if end < len(text) {
 		content += "\n"
 	}
-	return endLine(text[:start]) + content + text[end:], nil
+	return EndLine(text[:start]) + content + text[end:], nil
 }
 
 // FactNotFound is the code of a key that no line has.
@@ -72,16 +77,12 @@ type Fact struct {
 // in a section or in the whole text. The line keeps its own style.
 func SetFact(text, within, key, value string, appendIfMissing bool) (string, Fact, error) {
 	fact := Fact{Key: key, Value: value}
-	start := 0
-	end := len(text)
 	if key == "" || strings.Contains(key+value, "\n") {
 		return "", fact, sdk.Invalidf("A fact needs a key, and is one line. Use the action patch for more.")
 	}
-	if within != "" {
-		var err error
-		if start, end, err = section(text, within); err != nil {
-			return "", fact, err
-		}
+	start, end, err := section(text, within)
+	if err != nil {
+		return "", fact, err
 	}
 	at := start
 	for line := range strings.Lines(text[start:end]) {
@@ -100,7 +101,7 @@ func SetFact(text, within, key, value string, appendIfMissing bool) (string, Fac
 	if within == "" {
 		return Append(text, key+": "+value), fact, nil
 	}
-	return endLine(text[:start]) + key + ": " + value + "\n" + text[start:], fact, nil
+	return EndLine(text[:start]) + key + ": " + value + "\n" + text[start:], fact, nil
 }
 
 // factLead returns the line up to its value.
@@ -127,10 +128,8 @@ func factLead(line, key string) (lead string, ok bool) {
 
 // replaceValue rewrites the line at a byte. In front matter a value is YAML, and may span lines.
 func replaceValue(text string, at int, lead, value string) string {
-	end := len(text)
-	if length := strings.IndexByte(text[at:], '\n'); length >= 0 {
-		end = at + length
-	}
+	line, _, _ := strings.Cut(text[at:], "\n")
+	end := at + len(line)
 	if block := Split(text).Block; at < len(block) {
 		value = Scalar(value)
 		if !continues(text[at:]) {

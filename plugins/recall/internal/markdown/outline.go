@@ -30,7 +30,8 @@ func linesOutsideCode(text string) iter.Seq[line] {
 		var l line
 		fence := ""
 		for l.text = range strings.Lines(text) {
-			l.number, l.end = l.number+1, l.end+len(l.text)
+			l.number++
+			l.end += len(l.text)
 			switch run, after := l.marks(); {
 			case fence != "":
 				if strings.HasPrefix(run, fence) && strings.TrimSpace(after) == "" {
@@ -90,6 +91,14 @@ func Headings(text string) iter.Seq[Heading] {
 			}
 		}
 	}
+}
+
+// FirstHeading is the zero Heading if text has none.
+func FirstHeading(text string) Heading {
+	for heading := range Headings(text) {
+		return heading
+	}
+	return Heading{}
 }
 
 // Link is a link outside code.

@@ -2,6 +2,7 @@ package words
 
 import (
 	"strings"
+	"unicode/utf8"
 
 	"github.com/blevesearch/snowballstem"
 	"github.com/blevesearch/snowballstem/english"
@@ -99,20 +100,17 @@ func IsStop(word string) bool { return stopWords[word] }
 
 // contraction returns the length of the 's, 'll or the like that text starts with.
 func contraction(text string) int {
-	rest, found := strings.CutPrefix(text, "'")
-	if !found {
-		rest, found = strings.CutPrefix(text, "’")
-		if !found {
-			return 0
-		}
+	quote, size := utf8.DecodeRuneInString(text)
+	if quote != '\'' && quote != '’' {
+		return 0
 	}
-	ending := rest[:min(len(rest), 3)]
+	ending := text[size:min(len(text), size+3)]
 	if end := strings.IndexFunc(ending, func(r rune) bool { return !inWord(r) }); end >= 0 {
 		ending = ending[:end]
 	}
 	switch strings.ToLower(ending) {
 	case "s", "t", "d", "m", "re", "ve", "ll":
-		return len(text) - len(rest) + len(ending)
+		return size + len(ending)
 	}
 	return 0
 }
