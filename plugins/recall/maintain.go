@@ -7,15 +7,21 @@ import (
 	"path"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
 	"github.com/nexusd/nexusd/plugins/recall/internal/library"
 	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/vectors"
+	"github.com/nexusd/nexusd/sdk/wakeup"
 )
 
 const (
 	defaultPage = 200
 	maxPage     = 1000
+	// reindexTimeout is under the minute after which many clients give up.
+	reindexTimeout = 45 * time.Second
+	reindexPoll    = 100 * time.Millisecond
 )
 
 var maintainTool = sdk.Tool{
@@ -156,4 +162,54 @@ func history(ctx context.Context, in maintainInput) (result, error) {
 		return paged(out, ""), err
 	}
 	return paged(out, strconv.Itoa(next)), err
+}
+
+func embeddingStatus(status vectors.Status) result {
+	configured := status.State != vectors.NotConfigured && status.Model != ""
+	out := result{"enabled": configured, "configured": configured, "model": status.Model, "state": status.State}
+	if status.Reason != "" {
+		out["reason"] = status.Reason
+	}
+	if configured {
+		out["reachable"] = status.State != vectors.Unavailable
+		out["index"] = result{
+			"model": status.Model, "dimension": status.Dimension, "count": status.Items, "total": status.Total,
+			"updated_at": status.UpdatedAt,
+		}
+	}
+	return out
+}
+
+// reindex waits for the rebuild, but no longer than a client would.
+func (r *recall) reindex(ctx context.Context, prefix string) (result, error) {
+	if err := sdk.RequireOfNode(ctx, reindexPermission, "rebuild Recall's vectors"); err != nil {
+		return nil, err
+	}
+	status, err := r.vectors.Rebuild(ctx, pathPrefix(prefix))
+	if err != nil {
+		return nil, err
+	}
+	reported := -1
+	deadline := time.Now().Add(reindexTimeout)
+	for ; status.State == vectors.Building && time.Now().Before(deadline); status = r.vectors.Status(ctx, false) {
+		if status.Items > reported {
+			reported = status.Items
+			sdk.Progress(ctx, float64(status.Items), float64(status.Total), "embedding")
+		}
+		if !wakeup.Sleep(ctx, reindexPoll) {
+			return nil, ctx.Err()
+		}
+	}
+	if status.State == vectors.Unavailable {
+		return nil, sdk.Errorf("EMBEDDING_UNAVAILABLE",
+			"The rebuild is on record, and goes on when it can. %s", status.Reason)
+	}
+	out := result{
+		"enabled": true, "model": status.Model, "prefix": prefix, "count": status.Items, "total": status.Total,
+		"dimension": status.Dimension, "updated_at": status.UpdatedAt, "state": status.State,
+	}
+	if status.State == vectors.Building {
+		out["note"] = "The rebuild goes on in the background. embedding_status shows how far it is."
+	}
+	return out, nil
 }

@@ -2,15 +2,20 @@ package recall
 
 import (
 	"cmp"
+	"context"
 	"embed"
 	"html/template"
+	"maps"
 	"net/http"
 	"path"
+	"slices"
 	"strconv"
 	"strings"
 
 	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
 	"github.com/nexusd/nexusd/plugins/recall/internal/library"
+	"github.com/nexusd/nexusd/plugins/recall/internal/links"
+	"github.com/nexusd/nexusd/plugins/recall/internal/markdown"
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/page"
 )
@@ -121,4 +126,207 @@ func rewordConflict(err error) error {
 			"It has changed since you opened the page, so nothing was done. Look at it again.")
 	}
 	return err
+}
+
+// linkBytes bounds the URLs of one text, since a short link can name a long path.
+const linkBytes = 4 << 20
+
+// rendered is a document as it is read.
+type rendered struct {
+	Title, Status string
+	Facts         markdown.Fields
+	Body          template.HTML
+	// Plain stands in for the Body of a text file.
+	Plain string
+}
+
+// render leaves out a first heading that is the title.
+func render(p catalog.Parsed, targets links.Targets) rendered {
+	shown := rendered{Title: p.Title(), Status: p.Status(), Facts: maps.Clone(p.Fields)}
+	maps.DeleteFunc(shown.Facts, func(key, value string) bool {
+		return value == "" || key == "title" && value == shown.Title
+	})
+	body := p.Body()
+	if strings.EqualFold(path.Ext(p.Path), ".txt") {
+		shown.Plain = body
+		return shown
+	}
+	if heading := markdown.FirstHeading(body); heading.Start == 0 && heading.Text == shown.Title {
+		body = body[heading.End:]
+	}
+	budget := linkBytes
+	urlOf := func(wiki bool) func(string) string {
+		return func(target string) string {
+			to, _ := targets.Follow(p.Path, markdown.Link{Target: target, Wiki: wiki})
+			if _, err := library.DocumentPath(to); err != nil || budget < 0 {
+				return ""
+			}
+			url := pageOf(to)
+			budget -= len(url)
+			return url
+		}
+	}
+	shown.Body = page.Markdown{Resolve: urlOf(false), Wiki: urlOf(true)}.Render(body)
+	return shown
+}
+
+func (r *recall) render(ctx context.Context, path, text string) (*rendered, error) {
+	all, err := r.catalog.Entries(ctx, "")
+	p := catalog.Parse(path, text)
+	return new(render(p, links.For(all, p.Links()))), err
+}
+
+// pathView is the page of a document or of a folder.
+type pathView struct {
+	// Folder is the Path, or the one that has the document.
+	Path, Folder string
+	Tree         *treeFolder
+
+	// These are for a document.
+	Latest library.Document
+	Shown  *rendered
+
+	// These are for a folder.
+	Contents folder
+	Folders  []child
+	Rows     []row
+	Pager    page.Pager
+	// Movable is false for the top-level folders.
+	Movable bool
+}
+
+func (r *recall) showPath(w http.ResponseWriter, req *http.Request) error {
+	target, err := library.Prefix(req.FormValue("path"))
+	if err != nil {
+		return err
+	}
+	all, err := r.catalog.Entries(req.Context(), "")
+	if err != nil {
+		return err
+	}
+	view := pathView{Path: target, Folder: target, Tree: treeTo(all, "", target)}
+	if !library.IsDocument(target) {
+		view.Contents = folderAt(all, target)
+		return showFolder(w, req, view)
+	}
+	view.Folder = splitPath(target).Folder
+	if view.Latest, err = library.Get(req.Context(), target); err != nil {
+		return err
+	}
+	var problem error
+	if d := view.Latest; d.Number == 0 || d.Purged {
+		problem = sdk.Errorf(sdk.NotFound, "There is no document %s.", d.Path)
+	} else if d.Exists() {
+		if view.Shown, err = r.render(req.Context(), d.Path, d.Text()); err != nil {
+			return err
+		}
+	}
+	return templates.ShowProblem(w, "document.html", view, problem)
+}
+
+// row is a document in a list.
+type row struct {
+	library.Document
+	Title, Status string
+}
+
+func rowsOf(ctx context.Context, paths []string) (rows []row, err error) {
+	for d, err := range library.GetMany(ctx, paths) {
+		if err != nil {
+			return nil, err
+		}
+		p := catalog.Parse(d.Path, d.Text())
+		d.File = nil
+		rows = append(rows, row{d, p.Title(), p.Status()})
+	}
+	return rows, nil
+}
+
+func showFolder(w http.ResponseWriter, req *http.Request, view pathView) (err error) {
+	view.Pager = page.Paginate(req, len(view.Contents.children), rowsPerPage)
+	view.Movable = view.Contents.Documents > 0 && view.Path != "" && view.Path != library.Root
+	var paths []string
+	for _, c := range view.Contents.children[view.Pager.Start:view.Pager.End] {
+		if c.Documents > 0 {
+			view.Folders = append(view.Folders, c)
+		} else {
+			paths = append(paths, c.Path)
+		}
+	}
+	if view.Rows, err = rowsOf(req.Context(), paths); err != nil {
+		return err
+	}
+	return templates.Show(w, "folder.html", view)
+}
+
+// maxTreeItems is how many of a folder's children the tree shows. The folder's own page has them all.
+const maxTreeItems = 20
+
+// child is a document, or a folder with so many documents at any depth.
+type child struct {
+	Path      string
+	Documents int
+}
+
+// folder is what lies directly in one.
+type folder struct {
+	// children has the folders first.
+	children           []child
+	Documents, Deleted int
+}
+
+func folderAt(all []*catalog.Entry, path string) (f folder) {
+	entries := catalog.Below(all, path)
+	start := len(pathPrefix(path))
+	var documents []child
+	for _, e := range entries {
+		if e.Deleted() {
+			f.Deleted++
+			continue
+		}
+		f.Documents++
+		end := start + strings.IndexByte(e.Path[start:], '/')
+		last := len(f.children) - 1
+		switch {
+		case end < start:
+			documents = append(documents, child{Path: e.Path})
+		case last >= 0 && f.children[last].Path == e.Path[:end]:
+			f.children[last].Documents++
+		default:
+			f.children = append(f.children, child{e.Path[:end], 1})
+		}
+	}
+	slices.SortFunc(f.children, func(a, b child) int { return cmp.Compare(a.Path, b.Path) }) // "a-b/" came before "a/"
+	f.children = append(f.children, documents...)
+	return f
+}
+
+// treeFolder is a folder of the tree that is open.
+type treeFolder struct {
+	Path  string
+	Items []treeItem
+	// More counts the children that are left out.
+	More int
+}
+
+type treeItem struct {
+	child
+	Current bool
+	Open    *treeFolder
+}
+
+// treeTo opens each folder on the way down to target, and lists the children around that way.
+func treeTo(all []*catalog.Entry, from, target string) *treeFolder {
+	children := folderAt(all, from).children
+	ancestor := slices.IndexFunc(children, func(c child) bool { return library.Within(target, c.Path) })
+	start := max(min(ancestor-maxTreeItems/2, len(children)-maxTreeItems), 0)
+	tree := &treeFolder{Path: from, More: max(len(children)-maxTreeItems, 0)}
+	for i := start; i < start+len(children)-tree.More; i++ {
+		item := treeItem{child: children[i], Current: children[i].Path == target}
+		if item.Documents > 0 && (i == ancestor || item.Path == library.Root) {
+			item.Open = treeTo(all, item.Path, target)
+		}
+		tree.Items = append(tree.Items, item)
+	}
+	return tree
 }

@@ -28,6 +28,9 @@ const (
 	gcPercent = 50
 	// A call has many copies of its document, which may be 1 MiB.
 	documentsAtOnce = 4
+	// A page of changes for the vector plugin holds about this much.
+	changesPerPage = 64
+	changeBytes    = 2 << 20
 )
 
 type recall struct {
@@ -104,3 +107,55 @@ func withOrigin(ctx context.Context, fields result) result {
 
 // limit returns fallback for zero or less, and otherwise asked, up to maximum.
 func limit(asked, fallback, maximum int) int { return min(cmp.Or(max(asked, 0), fallback), maximum) }
+
+// changes feeds the vector plugin. Front matter is left out, as it is of the lexical index.
+func (r *recall) changes(ctx context.Context, after uint64) (page vectors.Changes, err error) {
+	if page.Total, err = r.catalog.Count(ctx); err != nil {
+		return page, err
+	}
+	for len(page.Items) == 0 {
+		changes, err := library.Changes(ctx, after, changesPerPage)
+		if err != nil || len(changes) == 0 {
+			return page, err
+		}
+		if page.Items, err = itemsOf(ctx, changes); err != nil {
+			return page, err
+		}
+		after = changes[len(changes)-1].Sequence
+	}
+	return page, nil
+}
+
+func itemsOf(ctx context.Context, changes []library.Change) (items []vectors.Item, err error) {
+	size := 0
+	paths := make([]string, len(changes))
+	for i, change := range changes {
+		paths[i] = change.Path
+	}
+	for d, err := range library.GetMany(ctx, paths) {
+		if err != nil || size > changeBytes {
+			return items, err
+		}
+		item := vectors.Item{ID: d.Path, Sequence: changes[0].Sequence, Deleted: !d.Exists()}
+		changes = changes[1:]
+		if d.Sequence != item.Sequence { // it has moved to the end meanwhile
+			continue
+		}
+		if d.Exists() {
+			p := catalog.Parse(d.Path, d.Text())
+			item.Title = p.Title()
+			item.Text = p.Body()
+		}
+		items = append(items, item)
+		size += len(item.Text)
+	}
+	return items, nil
+}
+
+// pathPrefix returns what all paths at or under a document or folder start with.
+func pathPrefix(target string) string {
+	if target == "" || library.IsDocument(target) {
+		return target
+	}
+	return target + "/"
+}

@@ -1,9 +1,15 @@
 package workflow
 
 import (
+	"cmp"
 	"context"
+	"encoding/json"
+	"fmt"
+	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/vectors"
@@ -138,4 +144,109 @@ func countVersion(h *head, f *family, id string) error {
 			"There are %d template ids, which is the limit. Publish a new version of one of them.", maxFamilies)
 	}
 	return nil
+}
+
+// importedKey is there for each version that was not published here.
+func importedKey(id, version string) string { return "imported/" + id + "/" + version }
+
+// ImportRequest offers one version to the import route.
+type ImportRequest struct {
+	// Template is one version as it was stored elsewhere, with its status and times.
+	Template map[string]json.RawMessage `json:"template"`
+	// Modified stands in for a missing time.
+	Modified time.Time `json:"modified"`
+	// Latest says that it was its id's last publish, whatever the times say.
+	Latest bool `json:"latest"`
+	DryRun bool `json:"dry_run"`
+}
+
+// ImportAnswer says what became of it.
+type ImportAnswer struct {
+	// Outcome is imported, updated, unchanged or kept.
+	Outcome string `json:"outcome"`
+	// Cause says why it was kept, or how it differs from what was sent.
+	Cause string `json:"cause,omitempty"`
+}
+
+func (in ImportRequest) read() (t template, ignored []string, err error) {
+	if t, ignored, err = (input{Template: in.Template}).readTemplate(); err != nil {
+		return t, nil, err
+	}
+	var state struct {
+		Status      string    `json:"status"`
+		PublishedAt time.Time `json:"published_at"`
+		RetiredAt   time.Time `json:"retired_at"`
+	}
+	err = json.Unmarshal(encode(in.Template), &state)
+	status := strings.ToLower(clean(state.Status))
+	if err != nil || status != active && status != retired {
+		return t, nil, sdk.Errorf(codeInvalid,
+			"status must be active or retired, and published_at and retired_at times such as 2026-09-01T08:00:00Z.")
+	}
+	fallback := cmp.Or(in.Modified.UTC(), now()).Truncate(time.Second)
+	t = t.withStatus(active, cmp.Or(state.PublishedAt.UTC(), fallback))
+	if status == retired {
+		t = t.withStatus(retired, cmp.Or(state.RetiredAt.UTC(), fallback))
+	}
+	return t, ignored, nil
+}
+
+func (r *registry) importVersion(ctx context.Context, in ImportRequest) (answer ImportAnswer, err error) {
+	t, ignored, err := in.read()
+	if err != nil {
+		return answer, err
+	}
+	err = r.change(ctx, t.ID, func(f family) (edit, error) {
+		e := edit{also: []sdk.Op{sdk.PutJSON(importedKey(t.ID, t.Version), true)}, dryRun: in.DryRun}
+		here, err := getVersion(ctx, t.ID, t.Version)
+		if sdk.Code(err) == codeNotFound {
+			e.adds = true
+			answer.Outcome = "imported"
+			e.versions, answer.Cause, err = importNew(ctx, f, t, in.Latest)
+		} else if err == nil {
+			e.versions, answer, err = importAgain(ctx, here, t)
+		}
+		return e, err
+	})
+	if answer.Outcome == "imported" && len(ignored) > 0 {
+		dropped := " Unknown fields were dropped: " + strings.Join(ignored, ", ") + "."
+		answer.Cause = strings.TrimSpace(answer.Cause + dropped)
+	}
+	return answer, err
+}
+
+// importAgain decides about a version that is here already. All that it can do is to retire an imported one.
+func importAgain(ctx context.Context, here, t template) (changed []template, _ ImportAnswer, _ error) {
+	switch {
+	case here.hashAs(active) != t.hashAs(active):
+		return nil, ImportAnswer{"kept", "A different template has this id and version here."}, nil
+	case here.Status == t.Status:
+		return nil, ImportAnswer{Outcome: "unchanged"}, nil
+	case here.Status == retired:
+		return nil, ImportAnswer{"kept", "It is retired here."}, nil
+	}
+	if imported, _, err := load[bool](ctx, importedKey(t.ID, t.Version)); !imported {
+		return nil, ImportAnswer{"kept", "It was published here, and stays active."}, err
+	}
+	return []template{here.withStatus(retired, t.RetiredAt)}, ImportAnswer{Outcome: "updated"}, nil
+}
+
+// importNew adds a version. Of two that are active, one published here stays so, or else the later.
+func importNew(ctx context.Context, f family, t template, latest bool) (changed []template, cause string, _ error) {
+	if t.Status == retired || f.Active == nil {
+		return []template{t}, "", nil
+	}
+	current, err := getVersion(ctx, t.ID, f.Active.Version)
+	if err != nil {
+		return nil, "", err
+	}
+	imported, _, err := load[bool](ctx, importedKey(t.ID, current.Version))
+	later := cmp.Or(t.PublishedAt.Compare(current.PublishedAt), compareVersions(t.Version, current.Version)) > 0
+	if imported && (latest || later) {
+		cause = fmt.Sprintf("It retires version %s, which was active here.", current.Version)
+		return []template{t, current.withStatus(retired, t.PublishedAt)}, cause, err
+	}
+	when := slices.MaxFunc([]time.Time{current.PublishedAt, t.PublishedAt}, time.Time.Compare)
+	cause = fmt.Sprintf("It comes in retired, because version %s is active.", current.Version)
+	return []template{t.withStatus(retired, when)}, cause, err
 }

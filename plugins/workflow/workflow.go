@@ -4,7 +4,11 @@ package workflow
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
+	"net/http"
+
+	"github.com/google/jsonschema-go/jsonschema"
 
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/vectors"
@@ -81,4 +85,201 @@ func (r *registry) sharedContext(ctx context.Context) (any, error) {
 		part.Templates = append(part.Templates, entry)
 	}
 	return part, nil
+}
+
+const toolName = "workflow_template_manage"
+
+var manageTool = sdk.Tool{
+	Name: toolName, Title: "Workflow templates", Local: true, Lenient: true,
+	Description: "Find, read and publish workflow templates: reusable plans of steps and completion conditions, " +
+		"shared by all nodes. Before work of several steps, call match with the goal, then get the template that it " +
+		"recommends, or get_many to merge two or three. list shows what exists. publish adds a version, which never " +
+		"changes, and retires the lower one that was active. retire withdraws a version, which stays readable. " +
+		"vector_index says whether matching also goes by meaning.",
+	Choices: map[string][]string{
+		"action":          {"match", "get", "get_many", "list", "publish", "retire", "vector_index"},
+		"template_status": {active, retired},
+	},
+	// The template's schema is left open, so that the registry can name all of its problems at once.
+	EditInput: func(schema *jsonschema.Schema) {
+		schema.Properties["template"] = &jsonschema.Schema{Type: "object", Description: templateDescription}
+	},
+}
+
+const templateDescription = "For publish. Required: id and version (A-Z a-z 0-9 . - _), title, completion_conditions " +
+	"(1 to 10 strings) and steps (1 to 8 of {id, title, phase}; a phase is check, execute, verify or closeout). " +
+	"Optional: description, and match ({keywords: [...], devices: [...], type}), by which the action match finds it."
+
+const compositionAdvice = "Merge these templates yourself: drop the steps that this goal does not need, " +
+	"remove repeats, put the rest in order and combine the completion conditions. " +
+	"Then call task_create (on older nodes, task_manage with action create) with source_template_ids."
+
+type input struct {
+	Action     string                     `json:"action" jsonschema:"What to do."`
+	Template   map[string]json.RawMessage `json:"template,omitempty"`
+	ID         string                     `json:"template_id,omitempty" jsonschema:"For get and retire."`
+	Version    string                     `json:"template_version,omitempty" jsonschema:"For retire, and for get, which without it returns the active version."`
+	IDs        []string                   `json:"template_ids,omitempty" jsonschema:"For get_many: 2 or 3 ids of active templates."`
+	Status     string                     `json:"template_status,omitempty" jsonschema:"For list: every version in this state. Without it, one entry for each id."`
+	Offset     int                        `json:"offset,omitempty" jsonschema:"For list: the next_offset of the previous page."`
+	AllowLong  *bool                      `json:"allow_long_template,omitempty" jsonschema:"For publish: allow more than 8 steps or 10 conditions."`
+	LongReason string                     `json:"long_template_reason,omitempty" jsonschema:"Why the template must be long, in 12 characters or more."`
+	Goal       string                     `json:"goal,omitempty" jsonschema:"For match: what is to be done, in a sentence or two."`
+	Device     string                     `json:"device,omitempty" jsonschema:"For match: the device to work on. It is a hint, not a filter."`
+	Type       string                     `json:"type,omitempty" jsonschema:"For match: the kind of task, as in a template's match.type."`
+}
+
+// OnlyReads lets a read-only token use all but these two actions.
+func (in input) OnlyReads() bool { return in.Action != "publish" && in.Action != "retire" }
+
+// envelope starts every result.
+type envelope struct {
+	OK     bool   `json:"ok"`
+	Action string `json:"action"`
+	Source string `json:"source"`
+}
+
+func envelopeOf(action string) envelope { return envelope{true, action, "nexus-registry"} }
+
+type changeResult struct {
+	envelope
+	ID       string   `json:"template_id"`
+	Summary  summary  `json:"template_summary"`
+	Replaced string   `json:"retired_version,omitempty"`
+	Ignored  []string `json:"ignored_fields,omitempty"`
+	// template is for a call-back.
+	template template
+}
+
+func changeResultOf(action string, t template) changeResult {
+	return changeResult{envelope: envelopeOf(action), ID: t.ID, Summary: t.summary(), template: t}
+}
+
+type getResult struct {
+	envelope
+	Template template `json:"template"`
+	Summary  summary  `json:"template_summary"`
+}
+
+type getManyResult struct {
+	envelope
+	Templates           []template `json:"templates"`
+	Count               int        `json:"count"`
+	CompositionRequired bool       `json:"composition_required"`
+	NextRequiredAction  string     `json:"next_required_action"`
+}
+
+type vectorIndexResult struct {
+	envelope
+	vectorIndex
+}
+
+func (r *registry) manage(ctx context.Context, in input) (any, error) {
+	e := envelopeOf(in.Action)
+	switch in.Action {
+	case "publish":
+		return r.publish(ctx, in)
+	case "retire":
+		t, err := r.retire(ctx, clean(in.ID), clean(in.Version))
+		return changeResultOf("retire", t), err
+	case "get":
+		t, err := get(ctx, clean(in.ID), clean(in.Version))
+		return getResult{e, t, t.summary()}, err
+	case "get_many":
+		templates, err := getMany(ctx, in.IDs)
+		return getManyResult{e, templates, len(templates), true, compositionAdvice}, err
+	case "list":
+		return r.list(ctx, in.Status, in.Offset, pageSize)
+	case "match":
+		return r.match(ctx, in.Goal, in.Type, in.Device)
+	default: // the schema leaves only vector_index
+		return vectorIndexResult{e, r.vectorIndex(ctx)}, nil
+	}
+}
+
+const writePermission = "write"
+
+var callbackStatuses = map[string]int{
+	codeNotFound: http.StatusNotFound, codeImmutable: http.StatusConflict, codeLower: http.StatusConflict,
+	codeDamaged: http.StatusInternalServerError,
+}
+
+// addCallbacks translates the requests of AgentDock nodes. docs/reference/callbacks.md lists them.
+func addCallbacks(p *sdk.Plugin, r *registry) {
+	p.AddNodePermission(writePermission, "Publish and retire workflow templates.")
+	handle := func(method, suffix string, handler func(*http.Request, input) (any, error)) {
+		p.Handle(method+" /v1/workflow-templates"+suffix, sdk.Callback(callbackStatuses, handler), sdk.AgentDockNodes)
+	}
+	action := func(name string) func(*http.Request, input) (any, error) {
+		return func(req *http.Request, in input) (any, error) {
+			in.Action = name
+			in.ID = req.PathValue("id")
+			in.Version = req.PathValue("version")
+			if in.OnlyReads() {
+				return r.manage(req.Context(), in)
+			}
+			return changeForNode(req.Context(), r, in)
+		}
+	}
+	handle(http.MethodGet, "/{id}/{version}", action("get"))
+	handle(http.MethodPost, "/{id}/{version}/retire", action("retire"))
+	handle(http.MethodPost, "/publish", action("publish"))
+	handle(http.MethodPost, "/match", action("match"))
+	handle(http.MethodGet, "", func(req *http.Request, _ input) (any, error) {
+		return listForNode(req.Context(), r, req.URL.Query().Get("status"))
+	})
+	handle(http.MethodGet, "/vector-index", func(req *http.Request, _ input) (any, error) {
+		index := r.vectorIndex(req.Context())
+		return struct {
+			vectorIndex
+			Usable bool `json:"available"`
+		}{index, index.Available}, nil
+	})
+}
+
+// changeForNode adds the whole template to the tool's result.
+func changeForNode(ctx context.Context, r *registry, in input) (any, error) {
+	if err := sdk.RequireOfNode(ctx, writePermission, in.Action+" workflow templates"); err != nil {
+		return nil, err
+	}
+	out, err := r.manage(ctx, in)
+	if err != nil {
+		return nil, err
+	}
+	changed := out.(changeResult)
+	_ = sdk.Audit(ctx, in.Action, "") // the change is made either way
+	return struct {
+		changeResult
+		Template template `json:"template"`
+	}{changed, changed.template}, nil
+}
+
+type nodeListing struct {
+	Items     []summary `json:"items,omitzero"`
+	Templates []summary `json:"templates"`
+	Count     int       `json:"count"`
+	Total     int       `json:"total"`
+}
+
+// listForNode has no pages, since a node looks a version up in one answer. To fit, it
+// gives up the details, then the second copy, and only then entries.
+func listForNode(ctx context.Context, r *registry, status string) (any, error) {
+	if status != "" && status != active && status != retired {
+		return nil, sdk.Invalidf("status is %s or %s.", active, retired)
+	}
+	l, err := r.list(ctx, status, 0, maxFamilies)
+	if err != nil {
+		return nil, err
+	}
+	both := nodeListing{l.Templates, l.Templates, l.Count, l.Total}
+	if sdk.FitsNode(both) {
+		return both, nil
+	}
+	for i := range l.Templates {
+		l.Templates[i].Description, l.Templates[i].Keywords = "", nil
+	}
+	if sdk.FitsNode(both) {
+		return both, nil
+	}
+	return sdk.CutForNode(l.Count, func(n int) any { return nodeListing{nil, l.Templates[:n], n, l.Total} }), nil
 }

@@ -154,7 +154,7 @@ var notKeys = []string{
 	"broker/internal/core/authn/principal.go /nodes/", "broker/internal/service/backup/write.go records/",
 	"plugins/notes/document.go notes/", "plugins/notes/index.go damaged/", "plugins/recall/context.go /runbooks/",
 	// a request, which is taken at once
-	"plugins/live/pages.go /chat/", "plugins/vector/internal/build/format.go /rebuild/",
+	"plugins/live/pages.go /chat/", "plugins/vector/internal/build/store.go /rebuild/",
 	// it needs a key outside the data directory, which an archive cannot name
 	"plugins/notes/import.go receipt-secrets",
 }

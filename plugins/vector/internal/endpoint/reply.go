@@ -3,11 +3,19 @@ package endpoint
 import (
 	"bytes"
 	"cmp"
+	"crypto/tls"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"math"
+	"net"
+	"net/http"
+	"regexp"
+	"strconv"
+	"syscall"
+	"time"
 
+	"github.com/cenkalti/backoff/v5"
 	"gonum.org/v1/gonum/floats"
 )
 
@@ -95,4 +103,119 @@ func unitVector(embedding json.RawMessage) ([]float32, error) {
 		vector[i] = float32(number / length)
 	}
 	return vector, nil
+}
+
+// Kind says what to do about a Failure.
+type Kind int
+
+// The kinds of failure.
+const (
+	// Down would fail any call.
+	Down Kind = iota
+	// Timeout got no answer in time.
+	Timeout
+	// RateLimited asks for fewer calls.
+	RateLimited
+	// Refused would fail again with the same texts.
+	Refused
+	// Suspect may be due to the texts, or to the endpoint.
+	Suspect
+)
+
+const (
+	initialBackoff = 250 * time.Millisecond
+	maxBackoff     = 15 * time.Second
+	maxRetryAfter  = 2 * time.Minute
+)
+
+// Failure is a call that gave no vectors. Endpoints echo keys and texts, so its message quotes nothing from the reply.
+type Failure struct {
+	Kind       Kind
+	message    string
+	retryAfter time.Duration
+}
+
+func (f *Failure) Error() string { return f.message }
+
+func failure(kind Kind, format string, args ...any) *Failure {
+	return &Failure{Kind: kind, message: fmt.Sprintf(format, args...)}
+}
+
+// Is reports whether err is a Failure of this kind.
+func Is(err error, kind Kind) bool {
+	f, ok := errors.AsType[*Failure](err)
+	return ok && f.Kind == kind
+}
+
+func connectionFailure(err error) *Failure {
+	cause := "the connection broke, or does not speak HTTP"
+	var errno syscall.Errno
+	switch {
+	case errors.As(err, &errno):
+		cause = errno.Error()
+	case errors.As(err, new(*net.DNSError)):
+		cause = "its host name was not found"
+	case errors.As(err, new(*tls.CertificateVerificationError)):
+		cause = "its TLS certificate is not trusted, or not for this name"
+	case errors.Is(err, http.ErrSchemeMismatch):
+		cause = "it speaks http, not https"
+	}
+	return failure(Down, "The endpoint cannot be reached: %s.", cause)
+}
+
+// tooLong is how llama.cpp and Ollama word a 500 that is the text's fault.
+var tooLong = regexp.MustCompile(`(?i)too (large|long)|context (length|size)`)
+
+func statusFailure(response *http.Response, explanation []byte) *Failure {
+	kind, advice := Down, "Its own log may say why."
+	switch status := response.StatusCode; {
+	case status == http.StatusBadRequest, status == http.StatusRequestEntityTooLarge,
+		status == http.StatusUnprocessableEntity:
+		kind, advice = Refused, "It refuses the text, or the model's name."
+	case status == http.StatusInternalServerError && tooLong.Match(explanation):
+		kind, advice = Refused, "The text is too long for it."
+	case status == http.StatusInternalServerError:
+		kind = Suspect
+	case status == http.StatusTooManyRequests:
+		kind, advice = RateLimited, "Its rate limit or quota is used up."
+	case status == http.StatusUnauthorized, status == http.StatusForbidden:
+		advice = "Check api_key."
+	case status == http.StatusNotFound, status == http.StatusMethodNotAllowed:
+		advice = "Check the endpoint's path and the model's name."
+	case status == http.StatusNotImplemented:
+		advice = "Check that the server and the model offer embeddings."
+	case status/100 == 3:
+		advice = "Redirects are not followed; set endpoint to the final URL."
+	}
+	f := failure(kind, "The endpoint answered with HTTP %d. %s", response.StatusCode, advice)
+	f.retryAfter = retryAfter(response.Header.Get("Retry-After"), time.Now())
+	return f
+}
+
+func retryAfter(header string, now time.Time) time.Duration {
+	var seconds float64
+	if date, err := http.ParseTime(header); err == nil {
+		seconds = date.Sub(now).Seconds()
+	} else if number, err := strconv.ParseFloat(header, 64); err == nil && number > 0 {
+		seconds = number
+	}
+	return time.Duration(max(0, min(seconds, maxRetryAfter.Seconds())) * float64(time.Second))
+}
+
+// Backoff spaces out the attempts of one goroutine.
+type Backoff struct{ *backoff.ExponentialBackOff }
+
+// NewBackoff starts at the shortest pause.
+func NewBackoff() Backoff {
+	retry := backoff.NewExponentialBackOff()
+	retry.InitialInterval, retry.MaxInterval = initialBackoff, maxBackoff
+	return Backoff{retry}
+}
+
+// After returns how long to wait after err: longer each time, and as long as the endpoint asked.
+func (b Backoff) After(err error) time.Duration {
+	if f, ok := errors.AsType[*Failure](err); ok {
+		return max(b.NextBackOff(), f.retryAfter)
+	}
+	return b.NextBackOff()
 }
