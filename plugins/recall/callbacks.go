@@ -76,12 +76,9 @@ type nodeSearch struct {
 }
 
 func (c *callbacks) search(req *http.Request, in nodeSearch) (any, error) {
-	folder, err := library.Prefix(in.Prefix)
-	if err != nil {
-		return nil, err
-	}
-	except, err := library.Prefix(in.ExcludePrefix)
-	if err != nil {
+	folder, folderErr := library.Prefix(in.Prefix)
+	except, exceptErr := library.Prefix(in.ExcludePrefix)
+	if err := cmp.Or(folderErr, exceptErr); err != nil {
 		return nil, err
 	}
 	in.MaxResults = limit(in.MaxResults, nodeResults, maxResults)
@@ -286,12 +283,11 @@ func mayChange(ctx context.Context, current, next library.Document) error {
 	if sdk.CallerOf(ctx).Kind != sdk.NodeCaller { // other callers need no parsing
 		return nil
 	}
-	if current.Exists() {
-		if err := mayWrite(ctx, current.Path, catalog.Parse(current.Path, current.Text()).Status()); err != nil {
-			return err
-		}
+	err := mayWrite(ctx, next.Path, catalog.Parse(next.Path, next.Text()).Status())
+	if err == nil && current.Exists() {
+		return mayWrite(ctx, current.Path, catalog.Parse(current.Path, current.Text()).Status())
 	}
-	return mayWrite(ctx, next.Path, catalog.Parse(next.Path, next.Text()).Status())
+	return err
 }
 
 // dailyBytes is what a node without writePermission may write. A small write counts as minWriteBytes.

@@ -108,16 +108,13 @@ func (r *recall) sharedContext(ctx context.Context) (any, error) {
 			budget -= size
 		}
 	})
-	if err != nil {
-		return nil, err
-	}
 	shared := result{"recall": result{"enabled": true, "items": items}, "rules": contextRules}
 	if len(items) < qualified {
 		message := fmt.Sprintf("The index shows %d of %d current documents. recall_search finds the others.",
 			len(items), qualified)
 		shared["warnings"] = []result{{"source": name, "message": message}}
 	}
-	return shared, nil
+	return shared, err
 }
 
 func describe(p catalog.Parsed, k kind) string {

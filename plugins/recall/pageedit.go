@@ -119,12 +119,9 @@ func showEditor(w http.ResponseWriter, req *http.Request) error {
 // submitEdit takes the buttons preview, merge and overwrite, or else saves. The
 // last two name the revision that a conflict showed, so a later one is a new conflict.
 func (r *recall) submitEdit(w http.ResponseWriter, req *http.Request) error {
-	text, err := formText(req)
-	if err != nil {
-		return err
-	}
+	text, formErr := formText(req)
 	path, err := library.DocumentPath(req.FormValue("path"))
-	if err != nil {
+	if err := cmp.Or(formErr, err); err != nil {
 		return err
 	}
 	ctx := req.Context()

@@ -180,7 +180,7 @@ func (r *recall) render(ctx context.Context, path, text string) (*rendered, erro
 type pathView struct {
 	// Folder is the Path, or the one that has the document.
 	Path, Folder string
-	Tree         *treeFolder
+	Tree         child
 
 	// These are for a document.
 	Latest library.Document
@@ -204,7 +204,7 @@ func (r *recall) showPath(w http.ResponseWriter, req *http.Request) error {
 	if err != nil {
 		return err
 	}
-	view := pathView{Path: target, Folder: target, Tree: treeTo(all, "", target)}
+	view := pathView{Path: target, Folder: target, Tree: child{}.openTo(all, target)}
 	if !library.IsDocument(target) {
 		view.Contents = folderAt(all, target)
 		return showFolder(w, req, view)
@@ -266,6 +266,10 @@ const maxTreeItems = 20
 type child struct {
 	Path      string
 	Documents int
+	// Items are what the tree shows of an open folder, and More counts the children that it leaves out.
+	Items   []child
+	More    int
+	Current bool
 }
 
 // folder is what lies directly in one.
@@ -293,7 +297,7 @@ func folderAt(all []*catalog.Entry, path string) (f folder) {
 		case last >= 0 && f.children[last].Path == e.Path[:end]:
 			f.children[last].Documents++
 		default:
-			f.children = append(f.children, child{e.Path[:end], 1})
+			f.children = append(f.children, child{Path: e.Path[:end], Documents: 1})
 		}
 	}
 	slices.SortFunc(f.children, func(a, b child) int { return cmp.Compare(a.Path, b.Path) }) // "a-b/" came before "a/"
@@ -301,30 +305,16 @@ func folderAt(all []*catalog.Entry, path string) (f folder) {
 	return f
 }
 
-// treeFolder is a folder of the tree that is open.
-type treeFolder struct {
-	Path  string
-	Items []treeItem
-	// More counts the children that are left out.
-	More int
-}
-
-type treeItem struct {
-	child
-	Current bool
-	Open    *treeFolder
-}
-
-// treeTo opens each folder on the way down to target, and lists the children around that way.
-func treeTo(all []*catalog.Entry, from, target string) *treeFolder {
-	children := folderAt(all, from).children
+// openTo opens each folder on the way down to target, and lists the children around that way.
+func (tree child) openTo(all []*catalog.Entry, target string) child {
+	children := folderAt(all, tree.Path).children
 	ancestor := slices.IndexFunc(children, func(c child) bool { return library.Within(target, c.Path) })
-	start := max(min(ancestor-maxTreeItems/2, len(children)-maxTreeItems), 0)
-	tree := &treeFolder{Path: from, More: max(len(children)-maxTreeItems, 0)}
-	for i := start; i < start+len(children)-tree.More; i++ {
-		item := treeItem{child: children[i], Current: children[i].Path == target}
-		if item.Documents > 0 && (i == ancestor || item.Path == library.Root) {
-			item.Open = treeTo(all, item.Path, target)
+	tree.More = max(len(children)-maxTreeItems, 0)
+	start := max(min(ancestor-maxTreeItems/2, tree.More), 0)
+	for i, item := range children[start : start+len(children)-tree.More] {
+		item.Current = item.Path == target
+		if item.Documents > 0 && (start+i == ancestor || item.Path == library.Root) {
+			item = item.openTo(all, target)
 		}
 		tree.Items = append(tree.Items, item)
 	}

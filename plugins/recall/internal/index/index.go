@@ -6,7 +6,6 @@ import (
 	"compress/gzip"
 	"encoding/gob"
 	"errors"
-	"hash/maphash"
 	"io"
 	"iter"
 	"slices"
@@ -16,10 +15,9 @@ import (
 
 // Index holds texts by key, each with a T. Any number may read it at a time, or one may change it.
 type Index[T any] struct {
-	docs       []document[T] // by number
-	numbers    map[string]uint32
-	vocabulary vocabulary
-	terms      []postings // by the number of their stem
+	vocabulary
+	docs    []document[T] // by number
+	numbers map[string]uint32
 
 	// texts and length count the documents that are not empty; waste is what removed ones still take.
 	texts, length, waste int
@@ -101,22 +99,6 @@ func (ix *Index[T]) append(doc document[T]) {
 	ix.docs = append(ix.docs, doc)
 }
 
-func (ix *Index[T]) termOf(spelling []byte) uint32 {
-	number := ix.vocabulary.add(spelling)
-	if int(number) == len(ix.terms) {
-		ix.terms = append(ix.terms, postings{})
-	}
-	return number
-}
-
-// term returns nil for a stem that is unknown.
-func (ix *Index[T]) term(stem string) *postings {
-	if number, known := ix.vocabulary.byStem[maphash.String(ix.vocabulary.seed, stem)]; known {
-		return &ix.terms[number]
-	}
-	return nil
-}
-
 // Remove drops a key, if it is there.
 func (ix *Index[T]) Remove(key string) {
 	number, ok := ix.numbers[key]
@@ -153,10 +135,10 @@ func (ix *Index[T]) Compact() {
 			}
 		}
 	}
-	for spelling := range eachSpelling(old.vocabulary.spellings) {
-		if term := old.terms[old.vocabulary.numberOf(spelling)]; term.Data != nil {
+	for spelling := range eachSpelling(old.spellings) {
+		if term := old.termSpelled(spelling); term.Data != nil {
 			number := ix.termOf(spelling)
-			ix.terms[number] = term
+			ix.terms[number] = *term
 		}
 	}
 }
@@ -190,7 +172,7 @@ func (ix *Index[T]) Save(w io.Writer, format string) error {
 	// gzip is here for its checksum.
 	checked, _ := gzip.NewWriterLevel(w, gzip.NoCompression) // the level is valid
 	encoder := gob.NewEncoder(checked)
-	err := encoder.Encode(snapshotHead{format, len(ix.docs), ix.vocabulary.spellings})
+	err := encoder.Encode(snapshotHead{format, len(ix.docs), ix.spellings})
 	for i := 0; err == nil && i < len(ix.docs); i++ {
 		err = encoder.Encode(&ix.docs[i])
 	}

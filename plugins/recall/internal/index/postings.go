@@ -123,6 +123,7 @@ func followed(left, right []uint32) []uint32 {
 type vocabulary struct {
 	seed               maphash.Seed
 	byStem, bySpelling map[uint64]uint32
+	terms              []postings // by the number of their stem
 	// spellings has each word as it was written, and a space. A typo is looked for here.
 	spellings []byte
 }
@@ -131,8 +132,8 @@ func newVocabulary() vocabulary {
 	return vocabulary{seed: maphash.MakeSeed(), byStem: map[uint64]uint32{}, bySpelling: map[uint64]uint32{}}
 }
 
-// add returns the number of a spelling's stem.
-func (v *vocabulary) add(spelling []byte) uint32 {
+// termOf returns the number of a spelling's stem, which it adds if it is new.
+func (v *vocabulary) termOf(spelling []byte) uint32 {
 	hash := maphash.Bytes(v.seed, spelling)
 	number, known := v.bySpelling[hash]
 	if known {
@@ -143,14 +144,23 @@ func (v *vocabulary) add(spelling []byte) uint32 {
 	if !known {
 		number = uint32(len(v.byStem))
 		v.byStem[stem] = number
+		v.terms = append(v.terms, postings{})
 	}
 	v.bySpelling[hash] = number
 	v.spellings = append(append(v.spellings, spelling...), ' ')
 	return number
 }
 
-func (v *vocabulary) numberOf(spelling []byte) uint32 {
-	return v.bySpelling[maphash.Bytes(v.seed, spelling)]
+// term returns nil for a stem that is unknown.
+func (v *vocabulary) term(stem string) *postings {
+	if number, known := v.byStem[maphash.String(v.seed, stem)]; known {
+		return &v.terms[number]
+	}
+	return nil
+}
+
+func (v *vocabulary) termSpelled(known []byte) *postings {
+	return &v.terms[v.bySpelling[maphash.Bytes(v.seed, known)]]
 }
 
 func eachSpelling(spellings []byte) iter.Seq[[]byte] {

@@ -179,10 +179,10 @@ func (ix *Index[T]) guesses(word string) []string {
 	typed := []byte(word)
 	bare := words.TrimEnding(typed)
 	bareCounts := utf8.RuneCount(bare) >= minTypoLength
-	for spelling := range eachSpelling(ix.vocabulary.spellings) {
+	for spelling := range eachSpelling(ix.spellings) {
 		if bytes.HasPrefix(spelling, typed) || mayBeTypo &&
 			(oneEditApart(typed, spelling) || bareCounts && oneEditApart(bare, words.TrimEnding(spelling))) {
-			if documents := ix.frequency(&ix.terms[ix.vocabulary.numberOf(spelling)]); documents > 0 {
+			if documents := ix.frequency(ix.termSpelled(spelling)); documents > 0 {
 				near = append(near, string(spelling))
 				frequency[string(spelling)] = documents
 			}
@@ -303,7 +303,8 @@ func (m *Matcher) Terms(found []Found) (terms []string) {
 
 // Densest returns the start of the matches that lie close together and weigh most.
 func (m *Matcher) Densest(found []Found) (start int) {
-	counts, first := make([]int, len(m.typed)), 0
+	counts := make([]int, len(m.typed))
+	first := 0
 	var score, best float64
 	for _, f := range found {
 		counts[f.clause]++

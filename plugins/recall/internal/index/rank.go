@@ -85,7 +85,8 @@ func (ix *Index[T]) scores(q *Query) []float32 {
 }
 
 func (ix *Index[T]) best(scores []float32, count int, factor func(T) float64) []candidate {
-	kept, floor := make([]candidate, 0, 2*count), 0.0
+	kept := make([]candidate, 0, 2*count)
+	floor := 0.0
 	trim := func() {
 		slices.SortFunc(kept, ix.byScore)
 		if len(kept) > count {
@@ -162,7 +163,8 @@ func phrases(q *Query, matches []match, counted []int) (score float64) {
 		for j := i - 1; j >= 0 && counted[m.clause] == 0 && matches[j].position+phraseReach >= m.position; j-- {
 			before, this := q.clauses[matches[j].clause], q.clauses[m.clause]
 			if before.order+1 == this.order && matches[j].position < m.position {
-				counted[m.clause], score = 1, score+before.weight+this.weight
+				counted[m.clause] = 1
+				score = score + before.weight + this.weight
 			}
 		}
 	}

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"iter"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/nexusd/nexusd/plugins/recall/internal/markdown"
@@ -85,20 +86,16 @@ func encode(header any, rest []byte) []byte {
 	return append(append(line, '\n'), rest...)
 }
 
-func decode(entry sdk.Entry, header any) (rest []byte, err error) {
+// decode takes one step of a Scan or a GetMany, with its error. A missing key leaves header as it is.
+func decode(entry sdk.Entry, err error, header any) ([]byte, error) {
+	if err != nil || entry.Version == 0 {
+		return nil, err
+	}
 	line, rest, _ := bytes.Cut(entry.Value, []byte("\n"))
 	if err := json.Unmarshal(line, header); err != nil {
 		return nil, fmt.Errorf("the stored record %q is damaged: %w", entry.Key, err)
 	}
 	return rest, nil
-}
-
-func documentOf(entry sdk.Entry) (d Document, err error) {
-	d = Document{Path: entry.Key[len(documentPrefix):], version: entry.Version}
-	if entry.Version != 0 {
-		d.File, err = decode(entry, &d)
-	}
-	return d, err
 }
 
 func getEach(ctx context.Context, prefix string, paths []string) iter.Seq2[sdk.Entry, error] {
@@ -109,9 +106,17 @@ func getEach(ctx context.Context, prefix string, paths []string) iter.Seq2[sdk.E
 	return sdk.GetMany(ctx, keys...)
 }
 
-// GetMany yields a Document for each path, in their order.
+// GetMany yields a Document for each path, in their order. It ends after the first error.
 func GetMany(ctx context.Context, paths []string) iter.Seq2[Document, error] {
-	return decoded(getEach(ctx, documentPrefix, paths), documentOf)
+	return func(yield func(Document, error) bool) {
+		for entry, err := range getEach(ctx, documentPrefix, paths) {
+			d := Document{Path: strings.TrimPrefix(entry.Key, documentPrefix), version: entry.Version}
+			d.File, err = decode(entry, err, &d)
+			if !yield(d, err) || err != nil {
+				return
+			}
+		}
+	}
 }
 
 // Get returns the document under a path, which may not exist.
@@ -120,21 +125,6 @@ func Get(ctx context.Context, path string) (d Document, err error) {
 		break
 	}
 	return d, err
-}
-
-// decoded ends after the first error.
-func decoded[T any](entries iter.Seq2[sdk.Entry, error], read func(sdk.Entry) (T, error)) iter.Seq2[T, error] {
-	return func(yield func(T, error) bool) {
-		for entry, err := range entries {
-			var value T
-			if err == nil {
-				value, err = read(entry)
-			}
-			if !yield(value, err) || err != nil {
-				return
-			}
-		}
-	}
 }
 
 // Change is the latest change of one document.
@@ -150,9 +140,7 @@ func changeKey(sequence uint64) string { return fmt.Sprintf("%s%016x", changePre
 func Changes(ctx context.Context, after uint64, limit int) (changes []Change, err error) {
 	for entry, err := range sdk.Scan(ctx, sdk.Range{Prefix: changePrefix, After: changeKey(after)}) {
 		var change Change
-		if err == nil {
-			_, err = decode(entry, &change)
-		}
+		_, err = decode(entry, err, &change)
 		changes = append(changes, change)
 		if err != nil || len(changes) == limit {
 			return changes, err
@@ -183,10 +171,7 @@ func Receipts(ctx context.Context, paths []string) (map[string]Receipt, error) {
 	receipts := map[string]Receipt{}
 	for entry, err := range getEach(ctx, receiptPrefix, paths) {
 		var r Receipt
-		if err == nil && entry.Version != 0 {
-			_, err = decode(entry, &r)
-		}
-		if err != nil {
+		if _, err := decode(entry, err, &r); err != nil {
 			return nil, err
 		}
 		receipts[entry.Key[len(receiptPrefix):]] = r
@@ -195,14 +180,12 @@ func Receipts(ctx context.Context, paths []string) (map[string]Receipt, error) {
 }
 
 // earlier is a revision, as its difference from the next: it has the same first
-// Prefix and last Suffix bytes, and middle between them. So a document that only
+// Prefix and last Suffix bytes, and its record's own between them. So a document that only
 // grows costs no more than its size, however often it was appended to.
 type earlier struct {
 	Revision
 	Prefix int `json:"prefix"`
 	Suffix int `json:"suffix"`
-
-	middle []byte
 }
 
 // No path has a line end.
@@ -214,7 +197,7 @@ func revisionKey(path string, number int) string {
 
 func encodeEarlier(old Document, next []byte) []byte {
 	prefix, suffix := CommonEnds(old.File, next)
-	return encode(earlier{old.Revision, prefix, suffix, nil}, old.File[prefix:len(old.File)-suffix])
+	return encode(earlier{old.Revision, prefix, suffix}, old.File[prefix:len(old.File)-suffix])
 }
 
 // CommonEnds counts the first and the last elements that a and b share. The two do not overlap.
@@ -229,13 +212,9 @@ func CommonEnds[T comparable](a, b []T) (prefix, suffix int) {
 	return prefix, suffix
 }
 
-// before yields the revisions below a number, the newest first.
-func before(ctx context.Context, path string, number int) iter.Seq2[earlier, error] {
-	return decoded(sdk.Scan(ctx, sdk.Range{Prefix: revisionsOf(path), After: revisionKey(path, number), Reverse: true}),
-		func(entry sdk.Entry) (e earlier, err error) {
-			e.middle, err = decode(entry, &e)
-			return e, err
-		})
+// before yields the records of the revisions below a number, the newest first.
+func before(ctx context.Context, path string, number int) iter.Seq2[sdk.Entry, error] {
+	return sdk.Scan(ctx, sdk.Range{Prefix: revisionsOf(path), After: revisionKey(path, number), Reverse: true})
 }
 
 // History returns up to limit revisions from one number down, and the number of the next, or zero.
@@ -247,8 +226,9 @@ func (d Document) History(ctx context.Context, from, limit int) (revisions []Rev
 	if from >= d.Number {
 		revisions = append(revisions, d.Revision)
 	}
-	for e, err := range before(ctx, d.Path, min(from, d.Number-1)+1) {
-		if err != nil || len(revisions) == limit {
+	for entry, err := range before(ctx, d.Path, min(from, d.Number-1)+1) {
+		var e earlier
+		if _, err := decode(entry, err, &e); err != nil || len(revisions) == limit {
 			return revisions, e.Number, err
 		}
 		revisions = append(revisions, e.Revision)
@@ -267,7 +247,9 @@ func (d Document) At(ctx context.Context, number int) (Document, error) {
 	if 0 < number && number < d.Number {
 		file := slices.Clone(d.File)
 		next := d.Number
-		for e, err := range before(ctx, d.Path, d.Number) {
+		for entry, err := range before(ctx, d.Path, d.Number) {
+			var e earlier
+			middle, err := decode(entry, err, &e)
 			if err != nil {
 				return d, err
 			}
@@ -275,7 +257,7 @@ func (d Document) At(ctx context.Context, number int) (Document, error) {
 			if e.Number != next { // the rest was purged
 				break
 			}
-			file = slices.Replace(file, e.Prefix, len(file)-e.Suffix, e.middle...)
+			file = slices.Replace(file, e.Prefix, len(file)-e.Suffix, middle...)
 			if e.Number == number {
 				return Document{Path: d.Path, Revision: e.Revision, Modified: e.Time, File: file}, nil
 			}

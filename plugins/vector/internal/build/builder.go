@@ -7,7 +7,6 @@ import (
 	"errors"
 	"maps"
 	"slices"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -28,7 +27,9 @@ type Builder struct {
 	source       string
 	client       *endpoint.Client
 	maxBatchSize int
-	state        progressState
+	// posted is written only by Run. Others wake it to check the source, since only background work may read changes.
+	posted atomic.Pointer[snapshot]
+	wake   wakeup.Signal
 	// keepingOld is set while storage holds the vectors of other settings.
 	keepingOld atomic.Bool
 
@@ -46,17 +47,18 @@ type Builder struct {
 // New does nothing until Run.
 func New(source string, client *endpoint.Client, batchSize int) *Builder {
 	b := &Builder{
-		source: source, client: client, maxBatchSize: batchSize, batchSize: batchSize, unsaved: map[string][]float32{},
+		source: source, client: client, wake: wakeup.New(),
+		maxBatchSize: batchSize, batchSize: batchSize, unsaved: map[string][]float32{},
 	}
 	b.store = store{keys: keyspace(source), space: digest(client.Space()...), index: &b.Index}
-	b.state = progressState{wake: wakeup.New(), checked: make(chan struct{})}
-	b.state.announce("The stored vectors are being loaded.")
+	b.posted.Store(&snapshot{checked: wakeup.New()})
+	b.announce("The stored vectors are being loaded.")
 	return b
 }
 
 // Run works until ctx ends. After a failure it reports that in Progress, and retries.
 func (b *Builder) Run(ctx context.Context) {
-	defer b.state.announce(reasonStopped)
+	defer b.announce(reasonStopped)
 	retry := endpoint.NewBackoff()
 	for ctx.Err() == nil {
 		idle, err := b.step(ctx)
@@ -66,7 +68,7 @@ func (b *Builder) Run(ctx context.Context) {
 			b.queue = nil // the item that failed may have changed by now
 		}
 		if idle {
-			b.state.wake.WaitFor(ctx, pollInterval)
+			b.wake.WaitFor(ctx, pollInterval)
 		} else if err != nil {
 			wakeup.Sleep(ctx, retry.After(err))
 		}
@@ -75,16 +77,17 @@ func (b *Builder) Run(ctx context.Context) {
 
 // step looks for work and does one batch of it, so that a rebuild never waits long.
 func (b *Builder) step(ctx context.Context) (idle bool, err error) {
-	checked := b.state.beginCheck()
+	last := b.posted.Load()
+	b.posted.Store(&snapshot{last.Progress, last.idle, wakeup.New()})
 	err = b.refresh(ctx)
 	idle = err == nil && len(b.queue) == 0 || sdk.Code(err) == codeSourceSilent
 	if idle || err != nil {
 		b.report(ctx, idle, err)
-		close(checked)
+		close(last.checked)
 		return idle, err
 	}
-	b.state.post(b.counts().building(reasonWorking), false)
-	close(checked)
+	b.post(b.counts().building(reasonWorking), false)
+	close(last.checked)
 	err = b.advance(ctx)
 	b.report(ctx, false, err)
 	return false, err
@@ -120,17 +123,17 @@ func (b *Builder) load(ctx context.Context) error {
 		return err
 	}
 	b.keepingOld.Store(true)
-	b.state.announce("The model has yet to answer.")
+	b.announce("The model has yet to answer.")
 	if _, err := b.client.Probe(ctx); err != nil {
 		return err
 	}
 	b.keepingOld.Store(false)
-	b.state.announce("The settings have changed, so everything is embedded again.")
+	b.announce("The settings have changed, so everything is embedded again.")
 	return b.store.startGeneration(ctx)
 }
 
 func (b *Builder) restart(reason string) {
-	b.state.announce(reason)
+	b.announce(reason)
 	b.queue, b.deletionsRead = nil, 0
 	clear(b.unsaved)
 }
@@ -216,55 +219,32 @@ func (p Progress) building(reason string) Progress {
 	return p
 }
 
-// progressState is where Run publishes its progress, and where others ask it to check the source. They cannot check
-// themselves, because only background work may read the changes.
-type progressState struct {
-	wake wakeup.Signal
-
-	mu       sync.Mutex
-	progress Progress
-	idle     bool
-	checked  chan struct{} // closed when the next check to begin has been posted
+// snapshot is what Run last posted. It never changes.
+type snapshot struct {
+	Progress
+	idle    bool
+	checked wakeup.Signal // closed when the next check to begin has been posted
 }
 
-func (s *progressState) beginCheck() chan<- struct{} {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	checked := s.checked
-	s.checked = make(chan struct{})
-	return checked
+func (b *Builder) post(progress Progress, idle bool) {
+	b.posted.Store(&snapshot{progress, idle, b.posted.Load().checked})
 }
 
-func (s *progressState) announce(reason string) {
-	progress, _, _ := s.read()
-	s.post(progress.building(reason), false)
-}
-
-func (s *progressState) post(progress Progress, idle bool) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.progress, s.idle = progress, idle
-}
-
-func (s *progressState) read() (progress Progress, idle bool, checked wakeup.Signal) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.progress, s.idle, s.checked
-}
+func (b *Builder) announce(reason string) { b.post(b.posted.Load().building(reason), false) }
 
 // Check has an idle builder look at its source now. The function that it returns
 // waits for that, so Ready means that no change from before the Check is left.
 func (b *Builder) Check(ctx context.Context) func(timeout time.Duration) Progress {
-	_, idle, checked := b.state.read()
-	if idle {
-		b.state.wake.Notify()
+	last := b.posted.Load()
+	if last.idle {
+		b.wake.Notify()
 	}
 	return func(timeout time.Duration) Progress {
-		if idle {
-			checked.WaitFor(ctx, timeout)
+		if last.idle {
+			last.checked.WaitFor(ctx, timeout)
 		}
 		select {
-		case <-checked:
+		case <-last.checked:
 			return b.progress(true)
 		default:
 			return b.progress(false)
@@ -274,7 +254,7 @@ func (b *Builder) Check(ctx context.Context) func(timeout time.Duration) Progres
 
 // progress is what Run last posted, with what calls to the endpoint have shown since.
 func (b *Builder) progress(checked bool) Progress {
-	progress, _, _ := b.state.read()
+	progress := b.posted.Load().Progress
 	if progress.State == vectors.Ready && !checked {
 		progress = progress.building("The plugin " + b.source + " has yet to say whether anything has changed.")
 	}
@@ -303,7 +283,7 @@ func (b *Builder) counts() Progress {
 // report posts how a step ended, and logs a failure unless it is the last one again.
 func (b *Builder) report(ctx context.Context, idle bool, err error) {
 	if ctx.Err() != nil {
-		b.state.announce(reasonStopped)
+		b.announce(reasonStopped)
 		return
 	}
 	progress := b.counts()
@@ -319,5 +299,5 @@ func (b *Builder) report(ctx context.Context, idle bool, err error) {
 		sdk.Log(ctx).Warn("embedding is held up, and will be tried again", "source", b.source, "cause", reason)
 	}
 	b.logged = reason
-	b.state.post(progress, idle)
+	b.post(progress, idle)
 }

@@ -62,10 +62,7 @@ type part struct {
 const floatSize = 4
 
 func encodeVector(vector []float32) []byte {
-	encoded := make([]byte, 0, floatSize*len(vector))
-	for _, number := range vector {
-		encoded = binary.LittleEndian.AppendUint32(encoded, math.Float32bits(number))
-	}
+	encoded, _ := binary.Append([]byte{}, binary.LittleEndian, vector) // floats always encode
 	return encoded
 }
 
