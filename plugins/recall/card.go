@@ -13,7 +13,6 @@ import (
 
 	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
 	"github.com/nexusd/nexusd/plugins/recall/internal/library"
-	"github.com/nexusd/nexusd/plugins/recall/internal/links"
 	"github.com/nexusd/nexusd/plugins/recall/internal/markdown"
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/page"
@@ -276,7 +275,7 @@ func (r *recall) showCards(w http.ResponseWriter, req *http.Request, problem err
 		view.Cards = append(view.Cards, cardView{Latest: d, Cut: cut, start: p})
 		linked = append(linked, p.Links()...)
 	}
-	targets := links.For(all, linked)
+	targets := catalog.TargetsOf(all, linked)
 	for i, c := range view.Cards {
 		view.Cards[i].rendered = render(c.start, targets)
 	}

@@ -12,7 +12,6 @@ import (
 
 	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
 	"github.com/nexusd/nexusd/plugins/recall/internal/library"
-	"github.com/nexusd/nexusd/plugins/recall/internal/links"
 	"github.com/nexusd/nexusd/plugins/recall/internal/markdown"
 	"github.com/nexusd/nexusd/sdk"
 )
@@ -121,7 +120,7 @@ func newLintRule(terms []string, regex bool, all []*catalog.Entry) (lintRule, er
 }
 
 func defaultLintRule(all []*catalog.Entry) lintRule {
-	targets := links.All(all)
+	targets := catalog.AllTargets(all)
 	firstWith := map[uint64]string{}
 	fingerprints := map[string]uint64{}
 	for _, e := range all {

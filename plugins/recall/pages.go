@@ -14,7 +14,6 @@ import (
 
 	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
 	"github.com/nexusd/nexusd/plugins/recall/internal/library"
-	"github.com/nexusd/nexusd/plugins/recall/internal/links"
 	"github.com/nexusd/nexusd/plugins/recall/internal/markdown"
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/page"
@@ -141,7 +140,7 @@ type rendered struct {
 }
 
 // render leaves out a first heading that is the title.
-func render(p catalog.Parsed, targets links.Targets) rendered {
+func render(p catalog.Parsed, targets catalog.Targets) rendered {
 	shown := rendered{Title: p.Title(), Status: p.Status(), Facts: maps.Clone(p.Fields)}
 	maps.DeleteFunc(shown.Facts, func(key, value string) bool {
 		return value == "" || key == "title" && value == shown.Title
@@ -173,7 +172,7 @@ func render(p catalog.Parsed, targets links.Targets) rendered {
 func (r *recall) render(ctx context.Context, path, text string) (*rendered, error) {
 	all, err := r.catalog.Entries(ctx, "")
 	p := catalog.Parse(path, text)
-	return new(render(p, links.For(all, p.Links()))), err
+	return new(render(p, catalog.TargetsOf(all, p.Links()))), err
 }
 
 // pathView is the page of a document or of a folder.

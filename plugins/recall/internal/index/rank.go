@@ -170,3 +170,43 @@ func phrases(q *Query, matches []match, counted []int) (score float64) {
 	}
 	return score
 }
+
+// pairs returns the positions where second directly follows first. Computing them for each query avoids indexing every
+// pair of Chinese characters.
+func (ix *Index[T]) pairs(first, second *postings) *postings {
+	joined := &postings{}
+	a := cursor{rest: first.Data}
+	b := cursor{rest: second.Data}
+	var left, right []uint32
+	var scratch []byte
+	for more := a.next() && b.next(); more; {
+		switch {
+		case a.doc < b.doc:
+			more = a.next()
+		case a.doc > b.doc:
+			more = b.next()
+		default:
+			left = a.appendPositions(left[:0])
+			right = b.appendPositions(right[:0])
+			if shared := followed(left, right); len(shared) > 0 {
+				scratch = joined.addPositions(a.doc, ix.docs[a.doc].Head, shared, scratch)
+			}
+			more = a.next() && b.next()
+		}
+	}
+	return joined
+}
+
+// followed keeps those of left whose successor is in right.
+func followed(left, right []uint32) []uint32 {
+	kept := left[:0]
+	for _, position := range left {
+		for len(right) > 0 && right[0] <= position {
+			right = right[1:]
+		}
+		if len(right) > 0 && right[0] == position+1 {
+			kept = append(kept, position)
+		}
+	}
+	return kept
+}

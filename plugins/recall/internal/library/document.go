@@ -8,13 +8,17 @@ import (
 	"encoding/json"
 	"fmt"
 	"iter"
+	"path"
 	"slices"
 	"strings"
 	"time"
+	"unicode"
+	"unicode/utf8"
+
+	"golang.org/x/text/unicode/norm"
 
 	"github.com/nexusd/nexusd/plugins/recall/internal/markdown"
 	"github.com/nexusd/nexusd/sdk"
-	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
 // MaxSize is the largest document, in bytes.
@@ -195,23 +199,6 @@ func revisionKey(path string, number int) string {
 	return fmt.Sprintf("%s%016x", revisionsOf(path), number)
 }
 
-func encodeEarlier(old Document, next []byte) []byte {
-	prefix, suffix := CommonEnds(old.File, next)
-	return encode(earlier{old.Revision, prefix, suffix}, old.File[prefix:len(old.File)-suffix])
-}
-
-// CommonEnds counts the first and the last elements that a and b share. The two do not overlap.
-func CommonEnds[T comparable](a, b []T) (prefix, suffix int) {
-	shortest := min(len(a), len(b))
-	for prefix < shortest && a[prefix] == b[prefix] {
-		prefix++
-	}
-	for prefix+suffix < shortest && a[len(a)-1-suffix] == b[len(b)-1-suffix] {
-		suffix++
-	}
-	return prefix, suffix
-}
-
 // before yields the records of the revisions below a number, the newest first.
 func before(ctx context.Context, path string, number int) iter.Seq2[sdk.Entry, error] {
 	return sdk.Scan(ctx, sdk.Range{Prefix: revisionsOf(path), After: revisionKey(path, number), Reverse: true})
@@ -268,32 +255,81 @@ func (d Document) At(ctx context.Context, number int) (Document, error) {
 		d.Number)
 }
 
-// Purge erases a document's earlier revisions for good, and a deleted document altogether.
-func (w *Writer) Purge(ctx context.Context, d Document) (revisions int, err error) {
-	var ops []sdk.Op
-	// The oldest go first, so that what an interruption leaves can still be read.
-	for entry, err := range sdk.Scan(ctx, sdk.Range{Prefix: revisionsOf(d.Path), KeysOnly: true}) {
-		if err != nil {
-			return 0, err
-		}
-		if entry.Key < revisionKey(d.Path, d.Number) {
-			ops = append(ops, sdk.Delete(entry.Key))
-		}
+// The paths that have a meaning.
+const (
+	Profile = "profile.md"
+	Root    = "recall"
+	Docs    = "recall/docs"
+	Inbox   = "recall/docs/inbox"
+	Cards   = "recall/managed/cards"
+
+	// lifecycle is where NexusDock keeps Evolution records, which are no documents.
+	lifecycle    = "recall/managed/lifecycle"
+	privateNotes = "private-notes"
+
+	maxPath = 400
+	maxName = 255
+)
+
+// Within reports whether path is folder, or lies below it. Everything lies below "".
+func Within(path, folder string) bool {
+	rest, ok := strings.CutPrefix(path, folder)
+	return ok && (folder == "" || rest == "" || rest[0] == '/')
+}
+
+// IsDocument reports whether a name has the extension of a document.
+func IsDocument(name string) bool {
+	return slices.Contains([]string{".md", ".markdown", ".txt"}, strings.ToLower(path.Ext(name)))
+}
+
+// NamesPrivateNotes reports whether a folder's name is that of NexusDock's private notes, or of a copy of them.
+func NamesPrivateNotes(name string) bool {
+	return strings.Contains(strings.NewReplacer("_", "-", " ", "-").Replace(strings.ToLower(name)), privateNotes)
+}
+
+func badPath(path, why string) error {
+	return sdk.Errorf("INVALID_PATH", "The path %.200q %s.", path, why)
+}
+
+// CleanPath returns the one spelling of a document's or a folder's path.
+func CleanPath(typed string) (string, error) {
+	// macOS writes é as two code points.
+	clean := strings.TrimSuffix(strings.TrimPrefix(norm.NFC.String(strings.TrimSpace(typed)), "./"), "/")
+	segments := strings.Split(clean, "/")
+	switch {
+	case len(clean) > maxPath || slices.ContainsFunc(segments, func(s string) bool { return len(s) > maxName }):
+		return "", badPath(typed, "is longer than 400 bytes, or has a name longer than 255")
+	case !utf8.ValidString(clean) || strings.ContainsFunc(clean, func(r rune) bool {
+		return unicode.IsControl(r) || r == '\\'
+	}):
+		return "", badPath(typed, "has a backslash, a control character or bytes that are not UTF-8; part folders by /")
+	case Within(strings.ToLower(clean), privateNotes):
+		return "", badPath(typed, "is that of a private note; use private_note_manage")
+	case clean != Profile && !Within(clean, Root):
+		return "", badPath(typed, "must be profile.md, or start with recall/, as in recall/docs/inbox/idea.md")
+	case slices.ContainsFunc(segments, func(s string) bool { return s == "" || s[0] == '.' }):
+		return "", badPath(typed, "has a part that is empty or starts with a dot")
+	case slices.ContainsFunc(segments[:len(segments)-1], IsDocument):
+		return "", badPath(typed, "has a folder with the extension of a document")
+	case Within(clean, lifecycle):
+		return "", badPath(typed, "is reserved")
 	}
-	for part := range slices.Chunk(ops, protocol.MaxOperations) {
-		if _, err := sdk.Apply(ctx, part...); err != nil {
-			return 0, err
-		}
+	return clean, nil
+}
+
+// DocumentPath is CleanPath, for a document.
+func DocumentPath(typed string) (string, error) {
+	clean, err := CleanPath(typed)
+	if err == nil && !IsDocument(clean) {
+		return "", badPath(typed, "must end in .md, .markdown or .txt")
 	}
-	if !d.Deleted || d.Purged {
-		return len(ops), nil
+	return clean, err
+}
+
+// Prefix is CleanPath, and "" for everything.
+func Prefix(typed string) (string, error) {
+	if slices.Contains([]string{"", ".", "./", "/"}, strings.TrimSpace(typed)) {
+		return "", nil
 	}
-	// A stub stays, so that the indexes learn of it and revision numbers are not used again.
-	_, err = w.Edit(ctx, d.Path, func(current Document) (*Draft, error) {
-		if current.Number != d.Number {
-			return nil, nil
-		}
-		return &Draft{Action: "purge", Deletion: d.Deletion, purge: true}, nil
-	})
-	return len(ops) + 1, err
+	return CleanPath(typed)
 }

@@ -14,6 +14,7 @@ import (
 
 	"github.com/nexusd/nexusd/plugins/recall/internal/markdown"
 	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/protocol"
 	"github.com/nexusd/nexusd/sdk/secrets"
 	"github.com/nexusd/nexusd/sdk/wakeup"
 )
@@ -240,4 +241,51 @@ const AlreadyExists = "ALREADY_EXISTS"
 // ExistsError is the error for a path that has a document.
 func ExistsError(path, advice string) error {
 	return sdk.Errorf(AlreadyExists, "%s already exists, so nothing was written. %s", path, advice)
+}
+
+func encodeEarlier(old Document, next []byte) []byte {
+	prefix, suffix := CommonEnds(old.File, next)
+	return encode(earlier{old.Revision, prefix, suffix}, old.File[prefix:len(old.File)-suffix])
+}
+
+// CommonEnds counts the first and the last elements that a and b share. The two do not overlap.
+func CommonEnds[T comparable](a, b []T) (prefix, suffix int) {
+	shortest := min(len(a), len(b))
+	for prefix < shortest && a[prefix] == b[prefix] {
+		prefix++
+	}
+	for prefix+suffix < shortest && a[len(a)-1-suffix] == b[len(b)-1-suffix] {
+		suffix++
+	}
+	return prefix, suffix
+}
+
+// Purge erases a document's earlier revisions for good, and a deleted document altogether.
+func (w *Writer) Purge(ctx context.Context, d Document) (revisions int, err error) {
+	var ops []sdk.Op
+	// The oldest go first, so that what an interruption leaves can still be read.
+	for entry, err := range sdk.Scan(ctx, sdk.Range{Prefix: revisionsOf(d.Path), KeysOnly: true}) {
+		if err != nil {
+			return 0, err
+		}
+		if entry.Key < revisionKey(d.Path, d.Number) {
+			ops = append(ops, sdk.Delete(entry.Key))
+		}
+	}
+	for part := range slices.Chunk(ops, protocol.MaxOperations) {
+		if _, err := sdk.Apply(ctx, part...); err != nil {
+			return 0, err
+		}
+	}
+	if !d.Deleted || d.Purged {
+		return len(ops), nil
+	}
+	// A stub stays, so that the indexes learn of it and revision numbers are not used again.
+	_, err = w.Edit(ctx, d.Path, func(current Document) (*Draft, error) {
+		if current.Number != d.Number {
+			return nil, nil
+		}
+		return &Draft{Action: "purge", Deletion: d.Deletion, purge: true}, nil
+	})
+	return len(ops) + 1, err
 }
