@@ -152,10 +152,8 @@ func (c *callbacks) write(req *http.Request, w nodeWrite) (any, error) {
 	}
 	if in.Action == "replace" {
 		path, err := in.documentPath()
-		if err == nil {
-			err = in.checkConfirmed(path) // the tool would preview, which a node would take for a write
-		}
-		if err != nil {
+		// Without confirmation the tool would preview, which a node would take for a write.
+		if err := cmp.Or(err, in.checkConfirmed(path)); err != nil {
 			return nil, err
 		}
 		in.Confirmed = true

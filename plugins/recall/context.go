@@ -100,7 +100,8 @@ type indexItem struct {
 }
 
 func (r *recall) sharedContext(ctx context.Context) (any, error) {
-	items, budget := []indexItem{}, indexBytes
+	items := []indexItem{}
+	budget := indexBytes
 	qualified, err := r.eachChosen(ctx, func(p catalog.Parsed, k kind) {
 		item := indexItem{p.Path, describe(p, k)}
 		if size := len(item.Name) + len(item.Description); size <= budget {

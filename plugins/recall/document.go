@@ -1,6 +1,7 @@
 package recall
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"time"
@@ -222,8 +223,5 @@ func (r *recall) change(
 	if err == nil {
 		_, err = edit(current)
 	}
-	if err == nil {
-		err = library.Check(path, []byte(o.text))
-	}
-	return o, err
+	return o, cmp.Or(err, library.Check(path, []byte(o.text)))
 }

@@ -59,7 +59,8 @@ func New() *sdk.Plugin {
 	addCallbacks(p, r)
 	addPages(p, r)
 	vectors.Offer(p, r.changes)
-	p.SharedContext, p.Run = r.sharedContext, r.keepIndex
+	p.SharedContext = r.sharedContext
+	p.Run = r.keepIndex
 	return p
 }
 

@@ -67,21 +67,6 @@ func (s scope) has(path string) bool {
 	return library.Within(path, s.folder) && (s.except == "" || !library.Within(path, s.except))
 }
 
-func (in searchInput) scope() (s scope, err error) {
-	if s.folder, err = library.Prefix(in.Prefix); err != nil {
-		return s, err
-	}
-	switch {
-	case in.Kind == "markdown":
-		s.except = library.Cards
-	case in.Kind == "card" && library.Within(library.Cards, s.folder):
-		s.folder = library.Cards
-	case in.Kind == "card" && !catalog.IsCard(s.folder):
-		return s, sdk.Invalidf("Cards are under %s, which the prefix leaves out.", library.Cards)
-	}
-	return s, nil
-}
-
 func (s scope) factor(e *catalog.Entry) float64 {
 	if !s.has(e.Path) {
 		return 0
@@ -97,9 +82,17 @@ func statusFactor(e *catalog.Entry) float64 {
 }
 
 func (r *recall) search(ctx context.Context, in searchInput) (searchOutput, error) {
-	within, err := in.scope()
-	if err != nil {
+	folder, err := library.Prefix(in.Prefix)
+	within := scope{folder: folder}
+	switch {
+	case err != nil:
 		return searchOutput{}, err
+	case in.Kind == "markdown":
+		within.except = library.Cards
+	case in.Kind == "card" && library.Within(library.Cards, folder):
+		within.folder = library.Cards
+	case in.Kind == "card" && !catalog.IsCard(folder):
+		return searchOutput{}, sdk.Invalidf("Cards are under %s, which the prefix leaves out.", library.Cards)
 	}
 	return r.searchWithin(ctx, in, within)
 }

@@ -130,13 +130,11 @@ type ExportRequest struct {
 
 func (r *recall) exportFiles(ctx context.Context, in ExportRequest) (page Batch, err error) {
 	entries, err := r.catalog.Entries(ctx, "")
-	if err == nil {
-		page.Total, err = r.catalog.Count(ctx)
-	}
-	if err != nil {
+	total, countErr := r.catalog.Count(ctx)
+	if err := cmp.Or(err, countErr); err != nil {
 		return page, err
 	}
-	page.Files = []File{}
+	page = Batch{Files: []File{}, Total: total}
 	for d, err := range library.GetMany(ctx, catalog.Paths(entries[catalog.From(entries, in.After+"\x00"):], false)) {
 		if err != nil || d.Exists() && page.add(File{Path: d.Path, Content: d.File, Modified: d.Modified}) {
 			return page, err

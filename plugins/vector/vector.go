@@ -5,6 +5,7 @@ package vector
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"slices"
 	"strings"
 	"sync"
@@ -133,19 +134,6 @@ func warnAboutKey(_ context.Context, current, next settings) (string, error) {
 	return was.KeyWarning(sdk.Endpoint{URL: next.Endpoint, Key: next.APIKey}), err
 }
 
-// disabledReason is empty if there is an endpoint to use.
-func disabledReason(enabled bool, config endpoint.Config) string {
-	switch {
-	case config.URL == "":
-		return `No embeddings endpoint is set. The owner can run "nexusd plugin config vector endpoint=URL model=NAME".`
-	case config.Model == "":
-		return `No embedding model is set. The owner can run "nexusd plugin config vector model=NAME".`
-	case !enabled:
-		return `Embeddings are turned off. The owner can run "nexusd plugin config vector enabled=true".`
-	}
-	return ""
-}
-
 // engine is the plugin under one set of settings. New settings get a new engine,
 // so a query never meets the vectors of another model.
 type engine struct {
@@ -161,8 +149,16 @@ func newEngine(s settings) (*engine, error) {
 	if err != nil {
 		return nil, err
 	}
-	e := &engine{settings: s, disabled: disabledReason(s.Enabled, config), builders: map[string]*build.Builder{}}
-	if e.disabled == "" {
+	e := &engine{settings: s, builders: map[string]*build.Builder{}}
+	const advice = ` The owner can run "nexusd plugin config vector %s".`
+	switch {
+	case config.URL == "":
+		e.disabled = fmt.Sprintf("No embeddings endpoint is set."+advice, "endpoint=URL model=NAME")
+	case config.Model == "":
+		e.disabled = fmt.Sprintf("No embedding model is set."+advice, "model=NAME")
+	case !s.Enabled:
+		e.disabled = fmt.Sprintf("Embeddings are turned off."+advice, "enabled=true")
+	default:
 		e.client = endpoint.New(config)
 		for _, source := range sources {
 			e.builders[source] = build.New(source, e.client, s.BatchSize)

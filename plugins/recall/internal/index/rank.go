@@ -137,7 +137,8 @@ func (ix *Index[T]) findMatches(q *Query, candidates []candidate) {
 // bestPassage scores the stretch that has most of the query. What is below head belongs to every passage.
 func bestPassage(q *Query, matches []match, head uint32, counts []int) (best float64) {
 	clear(counts)
-	score, first := 0.0, 0
+	score := 0.0
+	first := 0
 	change := func(m match, by int) {
 		before := saturated(float64(counts[m.clause]), 0.25)
 		counts[m.clause] += by

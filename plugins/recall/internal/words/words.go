@@ -104,11 +104,13 @@ func (s *scanner) joinedBy(a, b byte) bool {
 
 // compound reads identifiers that dots or hyphens join.
 func (s *scanner) compound() {
-	start, position, count := s.at, s.position, 1
-	for s.identifier(); s.joinedBy('.', '-'); count++ {
+	start, position := s.at, s.position
+	s.identifier()
+	first := s.at
+	for s.joinedBy('.', '-') {
 		s.identifier()
 	}
-	if count > 1 {
+	if s.at > first {
 		s.emit(Compound, start, position)
 	}
 	s.at += contraction(s.text[s.at:])
@@ -138,7 +140,8 @@ func (s *scanner) word() (more bool) {
 		if more || !inWord(r) {
 			break
 		}
-		s.at, previous = s.at+size, r
+		s.at += size
+		previous = r
 	}
 	if s.at == start+1 {
 		s.at += languageSuffix(s.text[start:])

@@ -153,10 +153,10 @@ func (b *Builder) advance(ctx context.Context) error {
 }
 
 func (b *Builder) commitFinished(ctx context.Context) error {
-	count, _ := commitSize(b.queue)
-	waiting := slices.IndexFunc(b.queue[:count], func(c change) bool { return !b.store.complete(c.record) })
-	if waiting >= 0 {
-		count = waiting
+	ready, _ := commitSize(b.queue)
+	count := 0
+	for count < ready && b.store.complete(b.queue[count].record) {
+		count++
 	}
 	if count == 0 {
 		return nil

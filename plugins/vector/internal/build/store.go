@@ -157,7 +157,8 @@ func (s *store) saveVectors(ctx context.Context, embedded map[string][]float32) 
 }
 
 func (s *store) cacheVector(digest string, vector []float32) {
-	s.vectors[digest], s.unreferenced[digest] = noRow, true
+	s.unreferenced[digest] = true
+	s.vectors[digest] = noRow
 	if len(vector) > 0 {
 		s.vectors[digest] = s.index.AddVector(vector)
 	}
