@@ -160,12 +160,10 @@ func (f Folder) send(ctx context.Context, names []string, empty Batch, report *R
 
 func destination(names []string, into string) (string, error) {
 	into = strings.Trim(filepath.ToSlash(into), " /")
-	if into == "" {
-		if isExport(names) {
-			return "", nil
-		}
-		return library.Docs, nil
+	if into == "" && isExport(names) {
+		return "", nil
 	}
+	into = cmp.Or(into, library.Docs)
 	if !library.Within(into, library.Root) {
 		into = library.Root + "/" + into
 	}

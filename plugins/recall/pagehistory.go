@@ -2,7 +2,6 @@ package recall
 
 import (
 	"cmp"
-	"context"
 	"fmt"
 	"net/http"
 	"slices"
@@ -65,7 +64,12 @@ func (r *recall) showHistory(w http.ResponseWriter, req *http.Request, problem e
 		view.Difference = compare(textOf(latest), view.Chosen.Text())
 	default:
 		view.View = ""
-		view.Difference, err = changeOf(ctx, latest, view.Chosen)
+		before, err := latest.At(ctx, view.Chosen.Number-1)
+		if sdk.Code(err) == sdk.NotFound { // it is the first, or the one before was purged
+			before, err = library.Document{}, nil
+		}
+		view.Difference = compare(textOf(before), textOf(view.Chosen))
+		problem = cmp.Or(err, problem)
 	}
 	return templates.ShowProblem(w, "history.html", view, cmp.Or(err, problem))
 }
@@ -79,15 +83,6 @@ func textOf(d library.Document) string {
 		return ""
 	}
 	return d.Text()
-}
-
-// changeOf compares a revision with the one before it, or with an empty text if that was purged.
-func changeOf(ctx context.Context, latest, revision library.Document) (*difference, error) {
-	before, err := latest.At(ctx, revision.Number-1)
-	if sdk.Code(err) == sdk.NotFound {
-		return compare("", textOf(revision)), nil
-	}
-	return compare(textOf(before), textOf(revision)), err
 }
 
 func (r *recall) submitRestore(w http.ResponseWriter, req *http.Request) error {

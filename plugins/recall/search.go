@@ -223,17 +223,16 @@ func describeHits(ctx context.Context, ranking []*ranked, matcher *index.Matcher
 		item := ranking[0]
 		ranking = ranking[1:]
 		if d.Exists() {
-			h := describeHit(d, item, matcher, query)
-			h.URL = sdk.PublicURL(ctx) + "?path=" + url.QueryEscape(d.Path) + "#recall/library"
-			hits = append(hits, h)
+			hits = append(hits, describeHit(ctx, d, item, matcher, query))
 		}
 	}
 	return hits, nil
 }
 
-func describeHit(d library.Document, item *ranked, matcher *index.Matcher, query string) hit {
+func describeHit(ctx context.Context, d library.Document, item *ranked, matcher *index.Matcher, query string) hit {
 	p := catalog.Parse(d.Path, d.Text())
 	h := hit{ID: d.Path, Path: d.Path, Title: p.Title(), Author: d.Author, FrontMatter: p.Fields, ranked: item}
+	h.URL = sdk.PublicURL(ctx) + "?path=" + url.QueryEscape(d.Path) + "#recall/library"
 	if item.VectorRank > 0 {
 		h.LexicalRank = item.WordRank
 		h.VectorRank = item.VectorRank

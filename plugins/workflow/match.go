@@ -74,7 +74,7 @@ func (r *registry) match(ctx context.Context, goal, taskType, device string) (*m
 	}
 	goal = clean(goal)
 	near, status := r.nearest(ctx, goal)
-	all := rank(c.active(), newMatchQuery(goal, clean(taskType), clean(device)), near)
+	all := rank(c.active, newMatchQuery(goal, clean(taskType), clean(device)), near)
 	shown := all[:min(len(all), maxCandidates)]
 	m := &matching{
 		envelope:   envelopeOf("match"),

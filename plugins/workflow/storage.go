@@ -79,7 +79,8 @@ func errDamaged(key string, cause error) error {
 type catalog struct {
 	head        head
 	headVersion uint64
-	families    []*cachedFamily // by id
+	// Both lists are sorted by id.
+	families, active []*cachedFamily
 }
 
 type cachedFamily struct {
@@ -118,18 +119,12 @@ func (r *registry) catalog(ctx context.Context) (*catalog, error) {
 			known = &cachedFamily{f, entry.Key, entry.Version, newMatcher(f.Match)}
 		}
 		c.families = append(c.families, known)
+		if known.Active != nil {
+			c.active = append(c.active, known)
+		}
 	}
 	r.cached.Store(c)
 	return c, nil
-}
-
-func (c *catalog) active() (families []*cachedFamily) {
-	for _, f := range c.families {
-		if f.Active != nil {
-			families = append(families, f)
-		}
-	}
-	return families
 }
 
 const (

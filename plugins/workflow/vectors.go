@@ -27,7 +27,7 @@ func (r *registry) changes(ctx context.Context, after uint64) (vectors.Changes, 
 		return f.Sequence <= after || f.Sequence > c.head.Sequence
 	})
 	slices.SortFunc(changed, func(a, b *cachedFamily) int { return cmp.Compare(a.Sequence, b.Sequence) })
-	page := vectors.Changes{Items: []vectors.Item{}, Total: len(c.active())}
+	page := vectors.Changes{Items: []vectors.Item{}, Total: len(c.active)}
 	for _, f := range changed[:min(len(changed), changesPage)] {
 		item := vectors.Item{ID: f.Highest.ID, Sequence: f.Sequence, Deleted: f.Active == nil}
 		if f.Active != nil {

@@ -70,16 +70,15 @@ func (r *registry) sharedContext(ctx context.Context) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	families := c.active()
 	part := contextPart{Templates: []sharedTemplate{}, Rules: sharedRules}
 	size := len(encode(part))
-	for _, f := range families {
+	for _, f := range c.active {
 		entry := sharedTemplate{f.Active.ID, f.Active.Title}
 		size += len(encode(entry)) + len(",")
 		if size > sharedBudget {
 			const format = "workflow_templates shows %d of %d active templates. " +
 				"The actions match and list reach them all."
-			part.Warnings = []sharedWarning{{pluginName, fmt.Sprintf(format, len(part.Templates), len(families))}}
+			part.Warnings = []sharedWarning{{pluginName, fmt.Sprintf(format, len(part.Templates), len(c.active))}}
 			break
 		}
 		part.Templates = append(part.Templates, entry)
@@ -169,11 +168,6 @@ type getManyResult struct {
 	NextRequiredAction  string     `json:"next_required_action"`
 }
 
-type vectorIndexResult struct {
-	envelope
-	vectorIndex
-}
-
 func (r *registry) manage(ctx context.Context, in input) (any, error) {
 	e := envelopeOf(in.Action)
 	switch in.Action {
@@ -193,7 +187,10 @@ func (r *registry) manage(ctx context.Context, in input) (any, error) {
 	case "match":
 		return r.match(ctx, in.Goal, in.Type, in.Device)
 	default: // the schema leaves only vector_index
-		return vectorIndexResult{e, r.vectorIndex(ctx)}, nil
+		return struct {
+			envelope
+			vectorIndex
+		}{e, r.vectorIndex(ctx)}, nil
 	}
 }
 

@@ -264,7 +264,12 @@ func snapshotPath(ctx context.Context) string { return filepath.Join(sdk.CacheDi
 // load starts from the snapshot, if there is a valid one. Its entries count only once the
 // library's list of changes has confirmed them.
 func (c *Catalog) load(ctx context.Context) {
-	loaded, err := readSnapshot(snapshotPath(ctx), c.format())
+	var loaded *index.Index[*Entry]
+	file, err := os.Open(snapshotPath(ctx))
+	if err == nil {
+		defer file.Close()
+		loaded, err = index.Load[*Entry](file, c.format())
+	}
 	if err != nil {
 		loaded = index.New[*Entry]()
 		if !errors.Is(err, fs.ErrNotExist) {
@@ -278,15 +283,6 @@ func (c *Catalog) load(ctx context.Context) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.index = loaded
-}
-
-func readSnapshot(path, format string) (*index.Index[*Entry], error) {
-	file, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	return index.Load[*Entry](file, format)
 }
 
 // Save writes a snapshot, if enough has changed since the last that it would shorten a start.
