@@ -19,7 +19,21 @@ import (
 	"github.com/nexusd/nexusd/sdk"
 )
 
-const nodeResults = 8
+const (
+	// The permissions of a node.
+	writePermission   = "write"
+	reindexPermission = "reindex"
+
+	nodeResults  = 8
+	maxNodeIndex = 32 << 10
+	// dailyBytes is what a node without writePermission may write. A small write counts as minWriteBytes.
+	dailyBytes    = 8 << 20
+	minWriteBytes = 4 << 10
+	// readTTL is enough, since a node writes at once after the read of an edit, and gives each request 30 s.
+	readTTL = time.Minute
+	// maxRecentReads is for each node, so that one that reads much leaves the others' edits protected.
+	maxRecentReads = 1024
+)
 
 var callbackStatuses = map[string]int{
 	library.AlreadyExists:   http.StatusConflict,
@@ -198,8 +212,6 @@ func (c *callbacks) changed(req *http.Request, action, path string) {
 	_ = sdk.Audit(req.Context(), action, "") // the change is made, and its revision names the node
 }
 
-const maxNodeIndex = 32 << 10
-
 type nodeIndexRequest struct {
 	// Project is the same from every node, so it chooses nothing.
 	Project  string `json:"project"`
@@ -259,12 +271,6 @@ func splitList(list string) (items []string) {
 	return items
 }
 
-// The permissions of a node.
-const (
-	writePermission   = "write"
-	reindexPermission = "reindex"
-)
-
 // mayWrite keeps a node to the inbox, which the context index never shows, unless the owner has granted it more.
 func mayWrite(ctx context.Context, path, status string) error {
 	// A card's front matter wins over its folder, so both must say inbox.
@@ -287,19 +293,6 @@ func mayChange(ctx context.Context, current, next library.Document) error {
 	}
 	return err
 }
-
-// dailyBytes is what a node without writePermission may write. A small write counts as minWriteBytes.
-const (
-	dailyBytes    = 8 << 20
-	minWriteBytes = 4 << 10
-)
-
-// A node writes at once after the read of an edit, and gives each request 30 s.
-// The bound is for each node, so that one that reads much leaves the others' edits protected.
-const (
-	readTTL        = time.Minute
-	maxRecentReads = 1024
-)
 
 // nodeState is what Recall remembers of a node.
 type nodeState struct {

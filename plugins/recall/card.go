@@ -27,6 +27,9 @@ const (
 	// A similar card has at least one in similarityDivisor of the new one's words.
 	similarCards      = 8
 	similarityDivisor = 5
+	// The page shows so many cards, and so much of each.
+	cardsPerPage = 12
+	cardBytes    = 4 << 10
 )
 
 type card struct {
@@ -205,11 +208,6 @@ func (r *recall) review(ctx context.Context, in writeInput) error {
 	})
 	return err
 }
-
-const (
-	cardsPerPage = 12
-	cardBytes    = 4 << 10
-)
 
 // cardTab is a tab of the cards page, which lists the cards of some statuses.
 type cardTab struct {

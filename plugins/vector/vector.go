@@ -21,6 +21,21 @@ import (
 	"github.com/nexusd/nexusd/sdk/wakeup"
 )
 
+const (
+	maxTimeoutSeconds = 300
+	maxBatchSize      = 128
+	maxNameOrPrefix   = 512
+	maxKey            = 64 << 10
+
+	defaultHits = 10
+	maxHits     = 1000
+	// How long a source gets to confirm that nothing has changed, before it counts as building.
+	statusTimeout = 2 * time.Second
+	searchTimeout = 250 * time.Millisecond
+
+	codeDisabled = "EMBEDDING_DISABLED"
+)
+
 // sources are the only plugins whose texts leave the broker. Private notes are not among them.
 var sources = []string{"recall", "workflow"}
 
@@ -82,13 +97,6 @@ func (s *service) run(ctx context.Context) error {
 	}
 	return nil
 }
-
-const (
-	maxTimeoutSeconds = 300
-	maxBatchSize      = 128
-	maxNameOrPrefix   = 512
-	maxKey            = 64 << 10
-)
 
 type settings struct {
 	Enabled        bool   `json:"enabled" jsonschema:"Whether the endpoint is used. Turning it off keeps the stored vectors."`
@@ -191,16 +199,6 @@ func checkSource(name string) error {
 	}
 	return nil
 }
-
-const (
-	defaultHits = 10
-	maxHits     = 1000
-	// How long a source gets to confirm that nothing has changed, before it counts as building.
-	statusTimeout = 2 * time.Second
-	searchTimeout = 250 * time.Millisecond
-
-	codeDisabled = "EMBEDDING_DISABLED"
-)
 
 func (e *engine) disabledStatus() vectors.Status {
 	return vectors.Status{State: vectors.NotConfigured, Reason: e.disabled}

@@ -19,6 +19,17 @@ const (
 	useTemplate      = "use_template"
 	considerTemplate = "consider_template"
 	plainTask        = "plain_task"
+
+	useFrom      = 85
+	considerFrom = 60
+
+	// Three keywords outrank a type with every hint, and a type with one keyword is enough to use.
+	keywordPoints = 25
+	typePoints    = 60
+	hintPoints    = 5
+
+	// relatedCosine is the least that shows by itself that a goal is about a template.
+	relatedCosine = 0.75
 )
 
 type candidate struct {
@@ -121,19 +132,6 @@ func recommend(best candidate) (recommended, reason string) {
 	return considerTemplate, fmt.Sprintf(
 		"%s matches, but little in the goal itself points to it. Get it and check before you use it.", best.ID)
 }
-
-const (
-	useFrom      = 85
-	considerFrom = 60
-
-	// Three keywords outrank a type with every hint, and a type with one keyword is enough to use.
-	keywordPoints = 25
-	typePoints    = 60
-	hintPoints    = 5
-
-	// relatedCosine is the least that shows by itself that a goal is about a template.
-	relatedCosine = 0.75
-)
 
 var cosineBands = []struct {
 	from   float64

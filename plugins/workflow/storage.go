@@ -13,6 +13,11 @@ const (
 	headKey       = "head"
 	familyPrefix  = "family/"
 	versionPrefix = "version/"
+
+	pageSize = 100
+	// A model merges this many templates well.
+	minMerged = 2
+	maxMerged = 3
 )
 
 func familyKey(id string) string { return familyPrefix + id }
@@ -126,13 +131,6 @@ func (r *registry) catalog(ctx context.Context) (*catalog, error) {
 	r.cached.Store(c)
 	return c, nil
 }
-
-const (
-	pageSize = 100
-	// A model merges this many templates well.
-	minMerged = 2
-	maxMerged = 3
-)
 
 func checkName(argument, name string) error {
 	if name == "" {

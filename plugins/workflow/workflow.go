@@ -14,9 +14,11 @@ import (
 	"github.com/nexusd/nexusd/sdk/vectors"
 )
 
-const pluginName = "workflow"
-
 const (
+	pluginName      = "workflow"
+	toolName        = "workflow_template_manage"
+	writePermission = "write"
+
 	codeInvalid   = "INVALID_WORKFLOW_TEMPLATE"
 	codeImmutable = "WORKFLOW_VERSION_IMMUTABLE"
 	codeLower     = "WORKFLOW_HIGHER_VERSION_ACTIVE"
@@ -85,8 +87,6 @@ func (r *registry) sharedContext(ctx context.Context) (any, error) {
 	}
 	return part, nil
 }
-
-const toolName = "workflow_template_manage"
 
 var manageTool = sdk.Tool{
 	Name: toolName, Title: "Workflow templates", Local: true, Lenient: true,
@@ -193,8 +193,6 @@ func (r *registry) manage(ctx context.Context, in input) (any, error) {
 		}{e, r.vectorIndex(ctx)}, nil
 	}
 }
-
-const writePermission = "write"
 
 var callbackStatuses = map[string]int{
 	codeNotFound: http.StatusNotFound, codeImmutable: http.StatusConflict, codeLower: http.StatusConflict,

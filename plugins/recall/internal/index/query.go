@@ -21,13 +21,15 @@ const (
 	// Shorter words are one edit away from too many others.
 	minTypoLength   = 5
 	minPrefixLength = 4
-)
 
-// What a clause counts for, beside a plain word.
-const (
+	// What a clause counts for, beside a plain word.
 	guessWeight     = 0.6
 	partWeight      = 0.4
 	characterWeight = 0.5
+
+	// A snippet has about this many characters, of which snippetLead come before the match.
+	snippetLength = 280
+	snippetLead   = 70
 )
 
 // clause is one thing that a query looks for.
@@ -209,12 +211,6 @@ func oneEditApart(a, b []byte) bool {
 		a, b = restA, restB
 	}
 }
-
-// A snippet has about this many characters, of which snippetLead come before the match.
-const (
-	snippetLength = 280
-	snippetLead   = 70
-)
 
 // Matcher finds a query's words in texts. One goroutine may use it.
 type Matcher struct {

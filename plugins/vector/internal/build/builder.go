@@ -17,7 +17,15 @@ import (
 	"github.com/nexusd/nexusd/sdk/wakeup"
 )
 
-const pollInterval = 500 * time.Millisecond
+const (
+	pollInterval = 500 * time.Millisecond
+	// maxPrefix is the length of the longest ID.
+	maxPrefix       = 400
+	maxRefusedShown = 20
+
+	reasonWorking = "Changes are being embedded."
+	reasonStopped = "The vector plugin is restarting."
+)
 
 // Builder follows one source, with one endpoint.
 type Builder struct {
@@ -168,9 +176,6 @@ func (b *Builder) commitFinished(ctx context.Context) error {
 	return nil
 }
 
-// maxPrefix is the length of the longest ID.
-const maxPrefix = 400
-
 // RequestRebuild puts on record, as ctx's caller, that the items under prefix are
 // to be embedded again. Whichever process runs next finds it there.
 func (b *Builder) RequestRebuild(ctx context.Context, prefix string) error {
@@ -197,12 +202,6 @@ func (b *Builder) takeRebuilds(ctx context.Context) error {
 	}
 	return nil
 }
-
-const (
-	maxRefusedShown = 20
-	reasonWorking   = "Changes are being embedded."
-	reasonStopped   = "The vector plugin is restarting."
-)
 
 // Progress is a source's status, and what only the owner is told.
 type Progress struct {

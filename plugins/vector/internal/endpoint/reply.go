@@ -19,8 +19,14 @@ import (
 	"gonum.org/v1/gonum/floats"
 )
 
-// maxDimension keeps the largest batch of vectors within one write to storage.
-const maxDimension = 16384
+const (
+	// maxDimension keeps the largest batch of vectors within one write to storage.
+	maxDimension = 16384
+
+	initialBackoff = 250 * time.Millisecond
+	maxBackoff     = 15 * time.Second
+	maxRetryAfter  = 2 * time.Minute
+)
 
 type entry struct {
 	Index     *int            `json:"index"`
@@ -120,12 +126,6 @@ const (
 	Refused
 	// Suspect may be due to the texts, or to the endpoint.
 	Suspect
-)
-
-const (
-	initialBackoff = 250 * time.Millisecond
-	maxBackoff     = 15 * time.Second
-	maxRetryAfter  = 2 * time.Minute
 )
 
 // Failure is a call that gave no vectors. Endpoints echo keys and texts, so its message quotes nothing from the reply.
