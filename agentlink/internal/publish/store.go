@@ -23,7 +23,9 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/agentlink/internal/private"
+	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
@@ -258,10 +260,7 @@ func (s *Store) Add(ctx context.Context, source Source) (File, error) {
 	s.snapshots[snap.ID] = snap
 	s.mu.Unlock()
 	stored = true
-	select {
-	case s.changed <- struct{}{}:
-	default:
-	}
+	clock.Wake(s.changed)
 	return snap.File, nil
 }
 
@@ -285,11 +284,7 @@ func (s *Store) write(ctx context.Context, snap *snapshot, source Source, reserv
 	expiry := time.Now().Add(cmp.Or(source.Retention, DefaultRetention))
 	snap.ExpiresAt = expiry.Add(time.Second - 1).Truncate(time.Second).UTC() // rounded up
 	snap.keepUntil = snap.ExpiresAt
-	meta, err := json.Marshal(snap)
-	if err != nil {
-		return err
-	}
-	return os.WriteFile(s.path(snap.ID, metaSuffix), meta, 0o600)
+	return os.WriteFile(s.path(snap.ID, metaSuffix), mcp.Encode(snap), 0o600)
 }
 
 // cancelGuard fails a snapshot that was cancelled.

@@ -63,10 +63,9 @@ func (f *Folders) add(dir string) error {
 }
 
 // Paths lists the shared folders.
-func (f *Folders) Paths() []string {
-	paths := make([]string, len(f.folders))
-	for i, folder := range f.folders {
-		paths[i] = folder.given
+func (f *Folders) Paths() (paths []string) {
+	for _, folder := range f.folders {
+		paths = append(paths, folder.given)
 	}
 	return paths
 }

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
@@ -79,7 +80,6 @@ func (s *session) setServerInfo(version string, result mcp.Object) {
 	if s.info == nil {
 		s.info = result.Object("_meta").Get(mcp.MetaServerInfo)
 	}
-	s.brokerID = mcp.AsObject(s.info).Text(wire.BrokerIDField)
 }
 
 // listen holds the server's stream of list changes open. Whenever that ends the
@@ -110,7 +110,7 @@ func (s *session) listen() {
 		if !sleep(s.ctx, pause, nil) {
 			return
 		}
-		signal(s.changed)
+		clock.Wake(s.changed)
 	}
 }
 

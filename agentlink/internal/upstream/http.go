@@ -20,6 +20,7 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/internal/bounds"
+	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
@@ -240,7 +241,7 @@ func (t *httpTransport) listen(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	signal(t.session.changed) // the list may have changed before the stream began
+	clock.Wake(t.session.changed) // the list may have changed before the stream began
 	_, err = (&eventStream{session: t.session}).read(body)
 	return err
 }

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/fair"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
@@ -53,7 +54,7 @@ func (q *inputQueue) push(credential string, line queuedLine) error {
 	} else {
 		q.turns = append(q.turns, senderQueue{credential, []queuedLine{line}})
 	}
-	signal(q.filled)
+	clock.Wake(q.filled)
 	return nil
 }
 

@@ -11,6 +11,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
@@ -81,7 +82,7 @@ func (c *interaction) update(change func()) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	change()
-	signal(c.wake)
+	clock.Wake(c.wake)
 }
 
 func (c *interaction) forward(method string, params mcp.Raw) {

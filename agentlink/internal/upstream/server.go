@@ -17,6 +17,7 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
+	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
@@ -149,13 +150,6 @@ func sleep(ctx context.Context, d time.Duration, signal <-chan struct{}) bool {
 	return ctx.Err() == nil
 }
 
-func signal(c chan<- struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
-}
-
 func (s *Server) start(ctx context.Context, probe bool) (*session, error) {
 	if problem := cmp.Or(s.config.Problem, s.config.Isolation.Check()); problem != nil {
 		return nil, problem
@@ -167,7 +161,8 @@ func (s *Server) start(ctx context.Context, probe bool) (*session, error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, startTimeout, errors.New("it did not answer the MCP handshake"))
 	defer cancel()
 	err = session.handshake(ctx, probe)
-	if err == nil && session.brokerID != "" && session.brokerID == s.opts.BrokerID {
+	brokerID := mcp.AsObject(session.info).Text(wire.BrokerIDField)
+	if err == nil && brokerID != "" && brokerID == s.opts.BrokerID {
 		err = errOwnBroker
 	} else if err == nil {
 		err = s.list(ctx, session)
@@ -200,7 +195,7 @@ func (s *Server) trackTools(ctx context.Context, session *session) {
 		// A busy server may be slow to list; that is no reason to kill its calls.
 		if err != nil && sleep(session.ctx, relistAfter, nil) {
 			s.opts.Log.Warn().Err(err).Msg("MCP server did not list its tools; keeping the last list")
-			signal(session.changed)
+			clock.Wake(session.changed)
 		}
 		sleep(session.ctx, minRestartDelay, nil) // a burst of changes costs one more listing
 	}
@@ -294,7 +289,7 @@ func (s *Server) ready(ctx context.Context) (*session, error) {
 	if session != nil {
 		return session, nil
 	}
-	signal(s.retry)
+	clock.Wake(s.retry)
 	live := sleep(ctx, callTimeout, attempt)
 	if s.retired.Load() {
 		return nil, s.stopped(false)
@@ -339,9 +334,9 @@ func (s *Server) Refresh(ctx context.Context) error {
 	session, attempt := s.session, s.attempt
 	s.mu.Unlock()
 	if session != nil {
-		signal(session.changed)
+		clock.Wake(session.changed)
 	} else {
-		signal(s.retry)
+		clock.Wake(s.retry)
 	}
 	if !sleep(ctx, refreshTimeout, attempt) {
 		return ctx.Err()

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
+	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/fair"
 	"github.com/nexusd/nexusd/internal/group"
 	"github.com/nexusd/nexusd/internal/mcp"
@@ -66,7 +67,6 @@ type session struct {
 	instructions string
 	capabilities mcp.Object
 	info         mcp.Raw
-	brokerID     string
 
 	mu                     sync.Mutex
 	pending                map[string]*pending
@@ -320,11 +320,11 @@ func (s *session) receiveNotice(method string, params mcp.Object, during mcp.Raw
 		if p := s.find(subscription); p != nil && p.acknowledged != nil {
 			p.acknowledged()
 		} else {
-			signal(s.changed) // the list may have changed before the subscription began
+			clock.Wake(s.changed) // the list may have changed before the subscription began
 		}
 	case mcp.ToolsChanged:
 		s.toolsNotified.Store(true)
-		signal(s.changed)
+		clock.Wake(s.changed)
 	case mcp.PromptsChanged, mcp.ResourcesChanged, mcp.ResourceUpdated:
 		s.broadcast(method, params)
 	}

@@ -56,7 +56,6 @@ var peerRequirements = map[string][]requirement{
 // findPrograms fails before anything is measured if the chosen measures lack
 // something. It returns the versions of what they use.
 func (b *bench) findPrograms(ctx context.Context, chosen []measure) (map[string]string, error) {
-
 	// Debian keeps nginx and sshd off an ordinary user's path.
 	if err := os.Setenv("PATH", os.Getenv("PATH")+":/usr/sbin:/sbin"); err != nil {
 		return nil, err

@@ -16,6 +16,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/scripts/internal/script"
 )
 
@@ -59,28 +60,25 @@ func await(ctx context.Context, try func() error) (err error) {
 	}
 }
 
-func (s *stack) startFixtures(ctx context.Context) (config []byte, err error) {
+func (s *stack) startFixtures(ctx context.Context) error {
 	servers := map[string]any{}
 	for _, era := range []string{modern, legacy} {
 		free, err := net.Listen("tcp", "127.0.0.1:0")
 		if err != nil {
-			return nil, err
+			return err
 		}
 		servers[era] = map[string]string{"url": "http://" + free.Addr().String() + "/mcp"}
 		_ = free.Close() // it was never used
 		stateless := fmt.Sprint("-stateless=", era == modern)
 		if err := s.launch(ctx, "everything-server", "-http", free.Addr().String(), stateless); err != nil {
-			return nil, err
+			return err
 		}
 	}
-	return json.Marshal(map[string]any{"mcpServers": servers})
+	return os.WriteFile(script.Path("mcp.json"), mcp.Encode(map[string]any{"mcpServers": servers}), 0o600)
 }
 
 func (s *stack) start(ctx context.Context) error {
-	config, err := s.startFixtures(ctx)
-	if err == nil {
-		err = os.WriteFile(script.Path("mcp.json"), config, 0o600)
-	}
+	err := s.startFixtures(ctx)
 	if err == nil {
 		err = s.launch(ctx, "nexusd", "serve", "--listen", "127.0.0.1:0")
 	}

@@ -12,6 +12,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/scripts/internal/origin"
 )
 
@@ -182,12 +183,10 @@ func (callers Callers) Pace(ctx context.Context, window, interval time.Duration)
 			due := start.Add(offset)
 			// Waiting behind an earlier call counts; the lateness of our own timer does not.
 			if wait := time.Until(due); wait > 0 {
-				select {
-				case <-time.After(wait):
-					due = time.Now()
-				case <-ctx.Done():
+				if !clock.Sleep(ctx, wait) {
 					return nil, ctx.Err()
 				}
+				due = time.Now()
 			}
 			err = c.Echo()
 			timings = append(timings, time.Since(due))

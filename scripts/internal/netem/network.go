@@ -7,7 +7,6 @@ package netem
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"fmt"
 	"net"
 	"os"
@@ -16,6 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/scripts/internal/proc"
 )
 
@@ -80,13 +80,8 @@ func (n *Network) join(ctx context.Context, config relayConfig) error {
 	if err := cmp.Or(n.Edge.isolate(ctx, n.Node), n.Node.isolate(ctx, n.Edge)); err != nil {
 		return err
 	}
-
-	encoded, err := json.Marshal(config)
-	if err != nil {
-		return err
-	}
-	_, err = n.relay.Start(proc.Spec{
-		Name: RelayRole, Argv: []string{os.Args[0], RelayRole, string(encoded)}, Enter: n.Edge.Enter,
+	_, err := n.relay.Start(proc.Spec{
+		Name: RelayRole, Argv: []string{os.Args[0], RelayRole, string(mcp.Encode(config))}, Enter: n.Edge.Enter,
 		Files: []*os.File{n.Edge.tun, n.Node.tun},
 	})
 	return err

@@ -17,6 +17,8 @@ import (
 	"sync"
 	"syscall"
 	"time"
+
+	"github.com/nexusd/nexusd/internal/clock"
 )
 
 const (
@@ -168,12 +170,8 @@ func (g *Group) Await(ctx context.Context, what string, timeout time.Duration, c
 
 // Sleep waits for d, unless ctx ends first.
 func Sleep(ctx context.Context, d time.Duration) error {
-	select {
-	case <-time.After(d):
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
+	clock.Sleep(ctx, d)
+	return ctx.Err()
 }
 
 // PID is the id of the program itself.
@@ -272,7 +270,7 @@ func (p *Process) Descendants() (pids []int) {
 func (g *Group) CPU() time.Duration {
 	var roots []int
 	for _, p := range g.processes {
-		roots = append(roots, p.cmd.Process.Pid)
+		roots = append(roots, p.PID())
 	}
 	var total time.Duration
 	for _, process := range processTree(roots...) {

@@ -202,10 +202,7 @@ func (e *Env) StartMCPProxy(ctx context.Context, program string) (Stack, error) 
 	if err != nil {
 		return nil, err
 	}
-	host, port, err := net.SplitHostPort(address)
-	if err != nil {
-		return nil, err
-	}
+	host, port, _ := net.SplitHostPort(address) // it is a listener's
 	return baseline{e.target(address)}, e.serve(ctx, e.Network.Edge, address, "mcp-proxy",
 		program, "--host", host, "--port", port, "--server", "stream", "--no-eventStore", "--",
 		os.Args[0], stdioOriginRole)

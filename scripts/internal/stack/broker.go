@@ -16,6 +16,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/scripts/internal/client"
 	"github.com/nexusd/nexusd/scripts/internal/load"
 	"github.com/nexusd/nexusd/scripts/internal/proc"
@@ -87,7 +88,7 @@ func (b *Broker) caFile() string  { return filepath.Join(b.dataDir(), "tls", "ca
 
 // Start starts a process, after the last one has ended. It does not wait for it.
 func (b *Broker) Start() (err error) {
-	b.links = newLinkLog()
+	b.links = &linkLog{nodes: map[string]bool{}}
 	b.Process, err = b.Env.Start(proc.Spec{
 		Name: "nexusd", Enter: b.Env.Network.Edge.Enter, Env: []string{apiTokenVariable + "=" + b.APIToken},
 		Watch: b.links,
@@ -144,7 +145,7 @@ func (b *Broker) AwaitLinks(ctx context.Context, transport string, count int) er
 		linked, err := b.Metric(ctx, `nexusd_links{transport="`+transport+`"}`)
 		if err == nil && int(linked) < count {
 			err = fmt.Errorf("%v of %d are online", linked, count)
-			_ = proc.Sleep(ctx, 200*time.Millisecond) // each scrape costs the broker a handshake
+			clock.Sleep(ctx, 200*time.Millisecond) // each scrape costs the broker a handshake
 		}
 		return err
 	})
@@ -159,8 +160,6 @@ type linkLog struct {
 	nodes    map[string]bool
 	lastNode time.Time
 }
-
-func newLinkLog() *linkLog { return &linkLog{nodes: map[string]bool{}} }
 
 func (l *linkLog) Write(p []byte) (int, error) {
 	l.mu.Lock()

@@ -8,7 +8,6 @@ import (
 	"context"
 	"crypto/tls"
 	"crypto/x509"
-	"encoding/json"
 	"errors"
 	"math/rand/v2"
 	"os"
@@ -16,6 +15,7 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/internal/atomicfile"
+	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/scripts/internal/load"
 	"github.com/nexusd/nexusd/scripts/internal/netem"
 	"github.com/nexusd/nexusd/scripts/internal/proc"
@@ -100,8 +100,7 @@ func (e *Env) WriteMCPConfig(urls map[string]string) (string, error) {
 	for name, url := range urls {
 		servers[name] = map[string]string{"url": url}
 	}
-	config, err := json.Marshal(map[string]any{"mcpServers": servers})
-	return e.Path("mcp.json"), errors.Join(err, e.write("mcp.json", string(config)))
+	return e.Path("mcp.json"), e.write("mcp.json", string(mcp.Encode(object{"mcpServers": servers})))
 }
 
 func (e *Env) run(host *netem.Host, name string, argv ...string) error {

@@ -12,6 +12,7 @@ import (
 	"sync"
 
 	"github.com/nexusd/nexusd/agentlink"
+	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/scripts/internal/client"
 	"github.com/nexusd/nexusd/scripts/internal/netem"
 	"github.com/nexusd/nexusd/scripts/internal/origin"
@@ -71,10 +72,7 @@ type nodeGroupConfig struct {
 // StartNodeGroup starts this program again with role, the argument for RunNodeGroup, and args.
 func (b *Broker) StartNodeGroup(role string, group NodeGroup, args ...string) (*proc.Process, error) {
 	e := b.Env
-	config, err := json.Marshal(nodeGroupConfig{group, e.Path(group.Name), b.caFile()})
-	if err != nil {
-		return nil, err
-	}
+	config := mcp.Encode(nodeGroupConfig{group, e.Path(group.Name), b.caFile()})
 	return e.Start(proc.Spec{
 		Name: "the " + group.Name + " nodes", Enter: e.Network.Node.Enter,
 		Env:  []string{apiTokenVariable + "=" + b.APIToken},

@@ -11,6 +11,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/scripts/internal/proc"
 )
 
@@ -46,7 +47,7 @@ func jitter(random *rand.Rand, d time.Duration) time.Duration {
 }
 
 func (s *soak) cutLinks(running context.Context, random *rand.Rand) {
-	for proc.Sleep(running, jitter(random, cutEvery)) == nil {
+	for clock.Sleep(running, jitter(random, cutEvery)) {
 		// The number of connections varies from run to run, and must not shift later draws.
 		each := rand.New(rand.NewPCG(random.Uint64(), 0))
 		for _, h := range s.fleet.hosts() {
@@ -67,7 +68,7 @@ func (s *soak) killProcesses(ctx, running context.Context, scope faultTargets) (
 	const brokerEvery = 8 // faults
 	random := s.random()
 	pause := min(s.Duration/100, 4*time.Second)
-	for turn := 1; err == nil && proc.Sleep(running, jitter(random, pause)) == nil; turn++ {
+	for turn := 1; err == nil && clock.Sleep(running, jitter(random, pause)); turn++ {
 		if scope.broker && turn%brokerEvery == 0 {
 			err = s.killBroker(ctx, random)
 		} else {

@@ -39,9 +39,7 @@ type fleet struct {
 	file []byte
 }
 
-func (f *fleet) hosts() []*host {
-	return slices.Concat(f.nodeGroups, f.commands)
-}
+func (f *fleet) hosts() []*host { return slices.Concat(f.nodeGroups, f.commands) }
 
 func (f *fleet) close() {
 	for _, h := range f.hosts() {

@@ -14,9 +14,9 @@ import (
 	"sync"
 	"time"
 
+	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/scripts/internal/client"
 	"github.com/nexusd/nexusd/scripts/internal/origin"
-	"github.com/nexusd/nexusd/scripts/internal/proc"
 	"github.com/nexusd/nexusd/scripts/internal/stack"
 )
 
@@ -39,12 +39,12 @@ func (s *soak) startLoad(ctx, running context.Context, workers *sync.WaitGroup) 
 		for i := range count {
 			w := &worker{soak: s, client: s.Client(i), random: s.random()}
 			workers.Go(func() {
-				for proc.Sleep(running, jitter(w.random, pause)) == nil {
+				for clock.Sleep(running, jitter(w.random, pause)) {
 					brokerEpoch := s.faults.brokerEpoch.Load()
 					step(w, ctx)
 					// An absent broker is tried less often, or its refused connections would swamp the figures.
 					if brokerEpoch%2 == 1 {
-						_ = proc.Sleep(running, jitter(w.random, 500*time.Millisecond)) // the loop asks again
+						clock.Sleep(running, jitter(w.random, 500*time.Millisecond)) // the loop asks again
 					}
 				}
 			})

@@ -17,6 +17,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/wire"
 	"github.com/nexusd/nexusd/scripts/internal/proc"
 	"github.com/nexusd/nexusd/scripts/internal/script"
@@ -38,9 +39,7 @@ func (s *soak) sample(ctx context.Context) error {
 	}
 	var plugins map[string]int
 	err := s.Env.Await(ctx, "the plugins", time.Minute, func() (err error) {
-		if err := proc.Sleep(ctx, readEvery); err != nil { // the last kill must have been noticed
-			return err
-		}
+		clock.Sleep(ctx, readEvery) // the last kill must have been noticed
 		plugins, err = s.PluginPIDs(ctx)
 		if err == nil && slices.Contains(slices.Collect(maps.Values(plugins)), 0) {
 			err = fmt.Errorf("not all have a process: %v", plugins)

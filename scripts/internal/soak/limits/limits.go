@@ -17,6 +17,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/wire"
 	"github.com/nexusd/nexusd/scripts/internal/client"
@@ -219,7 +220,7 @@ func watch(broker *proc.Process, capMiB int64) *watchdog {
 	plugins := broker.Descendants()
 	w.running.Go(func() {
 		for more := true; more && w.overCap == nil; {
-			more = proc.Sleep(ctx, watchEvery) == nil
+			more = clock.Sleep(ctx, watchEvery)
 			own, _ := proc.MemoryOf(broker.PID()) // an exit fails the trial anyway
 			total := own.Peak
 			for _, pid := range plugins {

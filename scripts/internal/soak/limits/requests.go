@@ -12,8 +12,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/scripts/internal/client"
-	"github.com/nexusd/nexusd/scripts/internal/proc"
 )
 
 // argumentsFor returns arguments for one of the plain nodes, for any number. members end with a comma.
@@ -51,7 +51,7 @@ func (t *trial) fetch(i int, message string, size int, readDelay time.Duration) 
 	}
 	defer response.Body.Close()
 	head, err := io.ReadAll(io.LimitReader(response.Body, 4*kib))
-	_ = proc.Sleep(t.ctx, readDelay) // the read reports it
+	clock.Sleep(t.ctx, readDelay) // the read reports it
 	rest, restErr := io.Copy(io.Discard, response.Body)
 	if err := cmp.Or(err, restErr); err != nil {
 		return client.ConnError(err)
