@@ -173,8 +173,8 @@ func (r *Registry) Refresh(ctx context.Context, name string) (Summary, []mcp.Raw
 	return e.summary(), e.server.State().Tools, nil
 }
 
-func (l *snapshot) find(name string) (*entry, error) {
-	if e := l.byName[name]; e != nil {
+func (s *snapshot) find(name string) (*entry, error) {
+	if e := s.byName[name]; e != nil {
 		return e, nil
 	}
 	return nil, fault.New(fault.NotFound, `The node has no MCP server %.100q. "nexusd mcp list" shows them.`, name)

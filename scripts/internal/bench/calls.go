@@ -77,11 +77,7 @@ func (t *trial) interleave(a, b side) (medianA, medianB float64, err error) {
 	return micros(timings[0].Percentile(50)), micros(timings[1].Percentile(50)), nil
 }
 
-func pluginCall(ctx context.Context, t *trial) error {
-	broker, err := t.startNexusd(ctx)
-	if err != nil {
-		return err
-	}
+func pluginCall(ctx context.Context, t *trial, broker *stack.Nexusd) error {
 	if err := broker.InstallHello(ctx); err != nil {
 		return err
 	}
@@ -102,12 +98,8 @@ const (
 )
 
 // recallSearch imports notes, and asks for the default 20 results of each question.
-func recallSearch(notes int) func(context.Context, *trial) error {
-	return func(ctx context.Context, t *trial) error {
-		broker, err := t.startNexusd(ctx)
-		if err != nil {
-			return err
-		}
+func recallSearch(notes int) func(context.Context, *trial, *stack.Nexusd) error {
+	return func(ctx context.Context, t *trial, broker *stack.Nexusd) error {
 		dir, err := os.MkdirTemp(t.envs[0].Dir, "notes")
 		if err != nil {
 			return err

@@ -126,11 +126,7 @@ const (
 	busyOverChunks = "the same, beside calls"
 )
 
-func agentDockDownload(ctx context.Context, t *trial) error {
-	running, err := t.startNexusd(ctx)
-	if err != nil {
-		return err
-	}
+func agentDockDownload(ctx context.Context, t *trial, running *stack.Nexusd) error {
 	return t.withMixedLoad(ctx, running, func(m mixedLoad) error {
 		start := time.Now()
 		if err := m.file.Fetch(ctx, 0); err != nil {

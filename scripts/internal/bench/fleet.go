@@ -30,11 +30,7 @@ const (
 	settleChange = 0.02
 )
 
-func loneRestart(ctx context.Context, t *trial) error {
-	broker, err := t.startNexusd(ctx)
-	if err != nil {
-		return err
-	}
+func loneRestart(ctx context.Context, t *trial, broker *stack.Nexusd) error {
 	recovery, err := broker.Crash(ctx, outage)
 	t.record(loneReturn, recovery.Took.Seconds())
 	t.record("nodes back on another transport", float64(recovery.FellBack))

@@ -74,20 +74,22 @@ func measures() []measure {
 		run:  onStack(lossyLink),
 	}, {
 		name: "agentdock", title: "Verified download from an AgentDock", workload: stack.Files, noTransport: true,
-		link: netem.Link{RoundTrip: agentDockRoundTrip}, transport: stack.AgentDockTransport, run: agentDockDownload,
+		link: netem.Link{RoundTrip: agentDockRoundTrip}, transport: stack.AgentDockTransport,
+		run:   onNexusd(agentDockDownload),
 		goals: map[string]goal{overChunks: atLeast(3, 0), busyOverChunks: atLeast(3, 0)},
 	}, {
 		name: "plugin", title: "A plugin's tool, against a ping that the broker answers itself",
-		run: pluginCall, goals: map[string]goal{pluginAdds: atMost(300, 0)},
+		run: onNexusd(pluginCall), goals: map[string]goal{pluginAdds: atMost(300, 0)},
 	}, {
 		name: "recall", title: "Recall with 10,000 notes of 2 KB", noTransport: true,
-		run: recallSearch(10_000), goals: map[string]goal{searchP50: atMost(5, 0), recallPeak: atMost(150, 0)},
+		run:   onNexusd(recallSearch(10_000)),
+		goals: map[string]goal{searchP50: atMost(5, 0), recallPeak: atMost(150, 0)},
 	}, {
 		name: "recall-large", title: "Recall with 100,000 notes of 2 KB", noTransport: true, once: true,
-		run: recallSearch(100_000),
+		run: onNexusd(recallSearch(100_000)),
 	}, {
 		name: "restart", title: "A lone node after the broker is killed",
-		run: loneRestart, goals: map[string]goal{loneReturn: atMost(3, 0)},
+		run: onNexusd(loneRestart), goals: map[string]goal{loneReturn: atMost(3, 0)},
 	}, {
 		name: "fleet", title: "A large fleet of idle nodes", once: true,
 		run: largeFleet, goals: map[string]goal{
@@ -179,6 +181,17 @@ func onStack(run func(context.Context, *trial, stack.Stack) error) func(context.
 			return err
 		}
 		return running.Verify(ctx)
+	}
+}
+
+// onNexusd runs a measurement that has no peer on a fresh broker and node.
+func onNexusd(run func(context.Context, *trial, *stack.Nexusd) error) func(context.Context, *trial) error {
+	return func(ctx context.Context, t *trial) error {
+		broker, err := t.startNexusd(ctx)
+		if err != nil {
+			return err
+		}
+		return run(ctx, t, broker)
 	}
 }
 

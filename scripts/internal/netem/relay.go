@@ -72,12 +72,12 @@ func Relay(encodedConfig string) error {
 	}
 	for {
 		busiest := 0
-		for _, l := range directions {
-			accepted, err := l.accept()
+		for _, d := range directions {
+			accepted, err := d.accept()
 			if err != nil {
 				return err
 			}
-			busiest = max(busiest, accepted, l.deliver())
+			busiest = max(busiest, accepted, d.deliver())
 		}
 		switch {
 		case busiest == 0:
@@ -92,10 +92,10 @@ func Relay(encodedConfig string) error {
 func awaitWork(directions []*direction) {
 	wait := time.Second
 	var inputs []unix.PollFd
-	for _, l := range directions {
-		inputs = append(inputs, unix.PollFd{Fd: int32(l.from), Events: unix.POLLIN})
-		if l.head < l.tail {
-			wait = min(wait, time.Until(l.ring[l.head%slots].due))
+	for _, d := range directions {
+		inputs = append(inputs, unix.PollFd{Fd: int32(d.from), Events: unix.POLLIN})
+		if d.head < d.tail {
+			wait = min(wait, time.Until(d.ring[d.head%slots].due))
 		}
 	}
 	timeout := unix.NsecToTimespec(int64(max(wait, 0)))
@@ -103,50 +103,50 @@ func awaitWork(directions []*direction) {
 }
 
 // accept reads waiting packets into the ring, and returns how many it read.
-func (l *direction) accept() (int, error) {
+func (d *direction) accept() (int, error) {
 	now := time.Now()
 	for count := range batch {
-		p := &l.ring[l.tail%slots]
-		size, err := unix.Read(l.from, p.data[:])
+		p := &d.ring[d.tail%slots]
+		size, err := unix.Read(d.from, p.data[:])
 		if errors.Is(err, unix.EAGAIN) || errors.Is(err, unix.EINTR) {
 			return count, nil
 		} else if err != nil {
 			return count, err
 		}
 		// One slot stays free, to read into.
-		if sent, kept := l.transmit(now, size); kept && l.tail-l.head < slots-1 {
+		if sent, kept := d.transmit(now, size); kept && d.tail-d.head < slots-1 {
 			p.size = size
-			p.due = sent.Add(l.link.RoundTrip / 2)
-			l.tail++
+			p.due = sent.Add(d.link.RoundTrip / 2)
+			d.tail++
 		}
 	}
 	return batch, nil
 }
 
 // transmit says when a packet has passed the rate limit, and whether it survives.
-func (l *direction) transmit(now time.Time, size int) (sent time.Time, kept bool) {
-	if l.idleAt.Before(now) {
-		l.idleAt = now
+func (d *direction) transmit(now time.Time, size int) (sent time.Time, kept bool) {
+	if d.idleAt.Before(now) {
+		d.idleAt = now
 	}
-	if l.link.BitsPerSecond > 0 {
-		if l.idleAt.Sub(now) > l.link.Queue {
+	if d.link.BitsPerSecond > 0 {
+		if d.idleAt.Sub(now) > d.link.Queue {
 			return now, false
 		}
-		l.idleAt = l.idleAt.Add(time.Duration(float64(8*size) / l.link.BitsPerSecond * float64(time.Second)))
+		d.idleAt = d.idleAt.Add(time.Duration(float64(8*size) / d.link.BitsPerSecond * float64(time.Second)))
 	}
-	return l.idleAt, l.random.Float64() >= l.link.Loss
+	return d.idleAt, d.random.Float64() >= d.link.Loss
 }
 
 // deliver writes the packets that are due, and returns how many.
-func (l *direction) deliver() (count int) {
+func (d *direction) deliver() (count int) {
 	now := time.Now()
-	for ; count < batch && l.head < l.tail; count++ {
-		p := &l.ring[l.head%slots]
+	for ; count < batch && d.head < d.tail; count++ {
+		p := &d.ring[d.head%slots]
 		if p.due.After(now) {
 			break
 		}
-		_, _ = unix.Write(l.to, p.data[:p.size]) // a refused packet is a lost one
-		l.head++
+		_, _ = unix.Write(d.to, p.data[:p.size]) // a refused packet is a lost one
+		d.head++
 	}
 	return count
 }

@@ -68,7 +68,7 @@ type NodeGroup struct {
 }
 
 // Node is the name of the group's node i.
-func (c NodeGroup) Node(i int) string { return fmt.Sprintf("%s-%d", c.Name, i) }
+func (g NodeGroup) Node(i int) string { return fmt.Sprintf("%s-%d", g.Name, i) }
 
 type nodeGroupConfig struct {
 	NodeGroup

@@ -61,8 +61,8 @@ type trial struct {
 
 // Run tries each limit on a new broker inside env, and prints a table.
 func Run(ctx context.Context, env *stack.Env, opts Options, out io.Writer) error {
-	chosen := slices.DeleteFunc(slices.Concat(edges(), floods()), func(l scenario) bool {
-		return !strings.Contains(strings.ToLower(l.name), strings.ToLower(opts.Only))
+	chosen := slices.DeleteFunc(slices.Concat(edges(), floods()), func(s scenario) bool {
+		return !strings.Contains(strings.ToLower(s.name), strings.ToLower(opts.Only))
 	})
 	if len(chosen) == 0 {
 		return fmt.Errorf("no limit has %q in its name", opts.Only)
@@ -70,19 +70,19 @@ func Run(ctx context.Context, env *stack.Env, opts Options, out io.Writer) error
 	fmt.Fprintf(out, "A watchdog kills the broker when it and its plugins have over %d MiB resident.\n\n", opts.CapMiB)
 	fmt.Fprint(out, "| Limit | Outcomes | Peak, MiB | Serves after |\n|---|---|--:|---|\n")
 	var failures []error
-	for _, l := range chosen {
-		err := l.run(ctx, env, opts, out)
+	for _, s := range chosen {
+		err := s.run(ctx, env, opts, out)
 		if ctx.Err() != nil {
 			return ctx.Err()
 		}
 		if err != nil {
-			failures = append(failures, fmt.Errorf("%s: %w", l.name, err))
+			failures = append(failures, fmt.Errorf("%s: %w", s.name, err))
 		}
 	}
 	return errors.Join(failures...)
 }
 
-func (l scenario) run(ctx context.Context, parent *stack.Env, opts Options, out io.Writer) (err error) {
+func (s scenario) run(ctx context.Context, parent *stack.Env, opts Options, out io.Writer) (err error) {
 	ctx, cancel := context.WithTimeout(ctx, trialTimeout)
 	defer cancel()
 	env, err := stack.NewEnv(parent.Dir, parent.Network)
@@ -90,7 +90,7 @@ func (l scenario) run(ctx context.Context, parent *stack.Env, opts Options, out 
 		return err
 	}
 	defer func() { err = errors.Join(err, env.Close()) }()
-	t := &trial{ctx: ctx, nodes: l.nodes}
+	t := &trial{ctx: ctx, nodes: s.nodes}
 	// The watchdog is no cgroup, whose limit the broker would find by itself.
 	if t.Broker, err = env.StartBroker(ctx, "--memory", fmt.Sprint(opts.CapMiB, "MiB")); err != nil {
 		return err
@@ -100,8 +100,8 @@ func (l scenario) run(ctx context.Context, parent *stack.Env, opts Options, out 
 	}
 	defer t.CloseIdleConnections()
 	guard := watch(t.Process, int64(opts.CapMiB))
-	if t.group, err = t.addNodes(plainNodes, l.nodes+1); err == nil {
-		l.try(t)
+	if t.group, err = t.addNodes(plainNodes, s.nodes+1); err == nil {
+		s.try(t)
 	}
 	peak := guard.peak.Load() / kib // before the largest messages of the check raise it
 	if err == nil {
@@ -112,7 +112,7 @@ func (l scenario) run(ctx context.Context, parent *stack.Env, opts Options, out 
 	if err != nil {
 		serves = "**no**"
 	}
-	fmt.Fprintf(out, "| %s | %s | %d | %s |\n", l.name, strings.Join(t.outcomes, "; "), peak, serves)
+	fmt.Fprintf(out, "| %s | %s | %d | %s |\n", s.name, strings.Join(t.outcomes, "; "), peak, serves)
 	return cmp.Or(overCap, errors.Join(append(t.failures, err)...))
 }
 

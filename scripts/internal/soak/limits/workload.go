@@ -185,25 +185,25 @@ type toolState struct {
 	results sync.Map
 }
 
-func (w *toolState) tools(node string) []agentlink.Tool {
+func (s *toolState) tools(node string) []agentlink.Tool {
 	if rest, ok := strings.CutPrefix(node, catalogNodes+"-"); ok {
 		return catalog(rest)
 	}
 	return []agentlink.Tool{
-		{Name: "make", Handler: w.make},
+		{Name: "make", Handler: s.make},
 		{Name: "hold", Handler: func(ctx context.Context, _ *agentlink.Call) (json.RawMessage, error) {
-			w.held.Add(1)
+			s.held.Add(1)
 			select {
-			case <-w.released:
+			case <-s.released:
 			case <-ctx.Done():
 			}
 			return agentlink.Text("released"), nil
 		}},
 		{Name: "held", Handler: func(context.Context, *agentlink.Call) (json.RawMessage, error) {
-			return agentlink.Text(fmt.Sprint(w.held.Load())), nil
+			return agentlink.Text(fmt.Sprint(s.held.Load())), nil
 		}},
 		{Name: "release", Handler: func(context.Context, *agentlink.Call) (json.RawMessage, error) {
-			close(w.released)
+			close(s.released)
 			return agentlink.Text("done"), nil
 		}},
 		{Name: "publish", Handler: func(ctx context.Context, call *agentlink.Call) (json.RawMessage, error) {
@@ -213,7 +213,7 @@ func (w *toolState) tools(node string) []agentlink.Tool {
 }
 
 // make answers with a result of the size or depth that its first argument names.
-func (w *toolState) make(_ context.Context, call *agentlink.Call) (json.RawMessage, error) {
+func (s *toolState) make(_ context.Context, call *agentlink.Call) (json.RawMessage, error) {
 	const head = `{"content":[{"type":"text","text":"made"}],"more":`
 	var size, depth int
 	first := string(call.Arguments[:min(len(call.Arguments), 30)])
@@ -221,7 +221,7 @@ func (w *toolState) make(_ context.Context, call *agentlink.Call) (json.RawMessa
 		return json.RawMessage(head + nested(depth-1) + "}"), nil
 	}
 	_, _ = fmt.Sscanf(first, `{"size":%d`, &size) // without one, the result is small
-	result, _ := w.results.LoadOrStore(size, sync.OnceValue(func() json.RawMessage {
+	result, _ := s.results.LoadOrStore(size, sync.OnceValue(func() json.RawMessage {
 		return json.RawMessage(padded(head+`"%s"}`, size))
 	}))
 	return result.(func() json.RawMessage)(), nil
