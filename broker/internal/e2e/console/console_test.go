@@ -233,3 +233,22 @@ func TestAFormsTokenGetsOnlyWhatWasTicked(t *testing.T) {
 		check.Equal(t, "revoking "+id, web.Submit("/console/access", "do", "revoke", "id", id).Status/100, 4)
 	}
 }
+
+func TestAFormIsHeldToTheRulesOfAJSONBody(t *testing.T) {
+	t.Parallel()
+	b := testbed.NewBroker(t, func(c *broker.Config) { c.Limits.RequestBytes = 8 << 10 })
+	n := b.NewNode("n", testbed.WithTools(mock.Echo))
+	web := b.SignInOwner()
+	create := func(name, tools string) string {
+		return web.Submit("/console/access/token", "do", "create", "name", name, "reach", "all", "tools", tools).Body
+	}
+
+	check.Contains(t, create("a\xff", ""), "nxm_", "a\ufffd")
+	nodePage := "/console/nodes/" + n.NodeID
+	check.Contains(t, web.Follow(web.Submit(nodePage, "do", "save", "name", "b\xff")), "value=\"b\ufffd\"")
+
+	// This list fits a form, but is twice as long in JSON.
+	long := strings.Repeat("a ", 3000)
+	check.Contains(t, create("long", long), "over the limit of 8192 bytes")
+	check.Contains(t, web.Submit(nodePage, "do", "save", "tags", long).Body, "over the limit of 8192 bytes")
+}

@@ -1,6 +1,7 @@
 package console
 
 import (
+	"cmp"
 	"encoding/json"
 	"slices"
 	"strings"
@@ -68,6 +69,9 @@ func createToken(r *request) error {
 			wanted.Without = append(wanted.Without, permission.Name)
 		}
 	}
+	if err := r.admit(&wanted); err != nil {
+		return err
+	}
 	token, err := r.admin.CreateToken(wanted)
 	if err != nil {
 		return err
@@ -122,7 +126,7 @@ func editCredential(r *request) error {
 		form.Nodes, form.Permissions = was.Nodes, was.Permissions
 	}
 	change, err := form.changeFrom(was)
-	if err != nil {
+	if err := cmp.Or(err, r.admit(&change)); err != nil {
 		return err
 	}
 	if change.IsZero() {

@@ -100,6 +100,9 @@ func saveNode(r *request) error {
 	if name := r.PostFormValue("name"); name != r.Was("name", record.Name) {
 		change.Name = &name
 	}
+	if err := r.admit(&change); err != nil {
+		return err
+	}
 	_, err = r.admin.ChangeNode(node.ID, change)
 	return r.finish(err, nodesPath+"/"+node.ID, "The node is saved.")
 }

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 )
@@ -113,15 +112,13 @@ func (r *request) saveSettings(plugin string) error {
 		case value == nil:
 			changes[f.Name] = mcp.Raw("null")
 		default:
-			changes[f.Name] = mcp.Encode(value)
+			changes[f.Name] = value
 		}
 	}
 	if len(changes) == 0 {
 		return r.reload(nil, "Nothing was different.")
 	}
-	var reservation memory.Reservation
-	defer reservation.Release()
-	if err := r.admit(mcp.Encode(changes), &reservation); err != nil {
+	if err := r.admit(&changes); err != nil {
 		return err
 	}
 	err = r.admin.ChangeSettings(r.Context(), plugin, changes, r.Checked("confirmed", r.digestOf(fields)))

@@ -81,6 +81,7 @@ type view struct {
 func (r *request) show(name string, data any) error { return r.showAs(http.StatusOK, name, data) }
 
 func (r *request) showAs(status int, name string, data any) error {
+	r.bodyMemory.Release() // a browser may be slow to read the page
 	shown := view{request: r, Data: data, Nonce: rand.Text()}
 	policy := fmt.Sprintf(contentPolicy, shown.Nonce)
 	if r.problem != nil {

@@ -2,6 +2,7 @@ package console
 
 import (
 	"bytes"
+	"encoding/json"
 	"errors"
 	"io"
 	"net/http"
@@ -17,6 +18,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/transport/oauth"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/sdk/page"
 )
 
@@ -37,6 +39,8 @@ type request struct {
 	admin  *admin.Session
 	// problem is shown above the page.
 	problem error
+	// bodyMemory is reserved by admit.
+	bodyMemory memory.Reservation
 }
 
 // handle shows the error of serve as a page.
@@ -46,6 +50,7 @@ func (c *Console) handle(serve handler) http.HandlerFunc {
 		w.Header().Set("X-Content-Type-Options", "nosniff")
 		w.Header().Set("Referrer-Policy", "same-origin") // with no-referrer a form's Origin is null
 		r := &request{Request: httpRequest, w: w, console: c}
+		defer r.bodyMemory.Release()
 		if err := serve(r); err != nil {
 			_ = r.withProblem(err).show("problem.html", nil) // it has no data that could fail it
 		}
@@ -110,11 +115,16 @@ func (r *request) authenticate(from *http.Request) error {
 	return nil
 }
 
-// admit holds the JSON that a form has yielded to the limits of a request to /v1. The caller must release into.
-func (r *request) admit(body []byte, into *memory.Reservation) error {
-	asRequest := &http.Request{Body: io.NopCloser(bytes.NewReader(body)), ContentLength: int64(len(body))}
-	_, err := r.console.Limits.Read(r.w, asRequest, r.SignIn.ID, into)
-	return err
+// admit treats what a form has yielded as the JSON of a request to /v1. The same limits apply, and the round trip
+// through JSON replaces invalid UTF-8. body is a pointer.
+func (r *request) admit(body any) error {
+	encoded := mcp.Encode(body)
+	asRequest := &http.Request{Body: io.NopCloser(bytes.NewReader(encoded)), ContentLength: int64(len(encoded))}
+	admitted, err := r.console.Limits.Read(r.w, asRequest, r.SignIn.ID, &r.bodyMemory)
+	if err != nil {
+		return err
+	}
+	return json.Unmarshal(admitted, body)
 }
 
 func (r *request) sendToSignIn() error {

@@ -1,6 +1,7 @@
 package console
 
 import (
+	"cmp"
 	"context"
 	"net/url"
 	"regexp"
@@ -114,6 +115,9 @@ func setVariable(ctx context.Context, n nodeRequest) error {
 	if strings.TrimSpace(value) == "" || line != "" && lines != "" {
 		return fault.New(fault.InvalidArgument, "Nothing was sent: type the value into one of the two fields.")
 	}
+	if err := n.admit(&value); err != nil {
+		return err
+	}
 	_, err := n.runtime().SetVariable(ctx, n.Query("name"), key, value)
 	return n.reload(err, "The variable is set.")
 }
@@ -131,9 +135,10 @@ func showServerForm(n nodeRequest) error {
 
 func addServer(ctx context.Context, n nodeRequest) error {
 	server, err := n.readServerForm()
-	if err == nil {
-		_, err = n.runtime().AddServer(ctx, server)
+	if err := cmp.Or(err, n.admit(&server)); err != nil {
+		return err
 	}
+	_, err = n.runtime().AddServer(ctx, server)
 	return n.finish(err, n.Link(serverPath, "name", server.Name), "The server is added.")
 }
 

@@ -193,13 +193,12 @@ func callTool(r *request) error {
 			arguments.Set(f.Name, value)
 		}
 	}
-	var argumentMemory, resultMemory memory.Reservation
-	defer argumentMemory.Release()
-	defer resultMemory.Release()
-	encoded := mcp.Encode(arguments.JSON())
-	if err := r.admit(encoded, &argumentMemory); err != nil {
+	encoded := arguments.JSON()
+	if err := r.admit(&encoded); err != nil {
 		return err
 	}
+	var resultMemory memory.Reservation
+	defer resultMemory.Release()
 	began := time.Now()
 	answer, err := r.console.Calls.Call(r.Context(), r.SignIn.Principal, call.Request{
 		Tool: t.Name, Arguments: encoded, Caller: fleet.Caller{Memory: &resultMemory},
