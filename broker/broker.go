@@ -220,10 +220,10 @@ func (b *Broker) wireManagement() (err error) {
 		Documents: c.ClientDocuments,
 		TTLs:      authn.TokenTTLs{Access: c.Timing.AccessTokenTTL, Grace: c.Timing.RefreshGrace},
 	})
-	management := admin.New(admin.Options{
+	management := &admin.Service{
 		Fleet: b.fleet, Credentials: b.credentials, Owner: b.owner, Calls: b.calls, Approvals: b.approvals,
 		Plugins: b.plugins, Audit: b.audit, Doctor: b.doctor.Run, PublicURL: b.URL(), CAPin: b.edge.CAPin,
-	})
+	}
 	b.api = &api.API{
 		Admin: management, Calls: b.calls, Fleet: b.fleet, BrokerID: b.id(), Log: c.Log, Limits: b.requests,
 		OpenAPI: func() []byte { return OpenAPI(c.BundledOperations) },

@@ -68,7 +68,33 @@ func (s *State) Authenticate(kind, secret string) (Caller, context.Context, erro
 	return Caller{Kind: protocol.Credential, ID: c.ID, Name: c.Name, Issuer: s.Name, CredentialKind: kind}, c.valid, nil
 }
 
-func (s *State) issue(by Caller, kind, name string) (*pb.Credential, error) {
+// credentialCall returns the call that a request belongs to. Only the owner, or the plugin itself, may make a change.
+func (s hostServer) credentialCall(request *pb.CredentialRequest, change bool) (*activeCall, error) {
+	if !slices.Contains(s.in.GetCredentialKinds(), request.GetKind()) {
+		return nil, fault.New(fault.Forbidden,
+			"The plugin %s declares no credential of the kind %.64q.", s.in.GetName(), request.GetKind())
+	}
+	active, err := s.lookup(request.GetHandle())
+	if err == nil && change && active.Kind != protocol.Owner && !s.in.isSelf(active.Caller) {
+		return nil, fault.New(fault.Forbidden, "Only the owner can issue and revoke credentials.")
+	}
+	return active, err
+}
+
+func (s hostServer) CheckCredential(_ context.Context, request *pb.CredentialRequest) (*pb.Credential, error) {
+	if _, err := s.credentialCall(request, false); err != nil {
+		return nil, err
+	}
+	holder, _, err := s.Authenticate(request.GetKind(), request.GetSecret())
+	return &pb.Credential{Id: holder.ID, Kind: holder.CredentialKind, Name: holder.Name}, err
+}
+
+func (s hostServer) IssueCredential(_ context.Context, request *pb.CredentialRequest) (*pb.Credential, error) {
+	by, err := s.credentialCall(request, true)
+	if err != nil {
+		return nil, err
+	}
+	name := request.GetName()
 	if name == "" || len(name) > maxCredentialName || strings.ContainsFunc(name, unicode.IsControl) {
 		return nil, fault.New(fault.InvalidArgument,
 			"A credential needs a name of up to %d bytes, on one line.", maxCredentialName)
@@ -79,27 +105,32 @@ func (s *State) issue(by Caller, kind, name string) (*pb.Credential, error) {
 		return nil, fault.New(fault.QuotaExceeded,
 			"The plugin %s has %d credentials, which is the limit.", s.Name, maxCredentials)
 	}
+	kind := request.GetKind()
 	c := &credential{ID: kind + "_" + strings.ToLower(rand.Text()[:16]), Kind: kind, Name: name}
 	issued := c.message()
 	issued.Secret = "nxp_" + strings.ToLower((rand.Text() + rand.Text())[:40])
 	hash := hashOf(issued.GetSecret())
 	save := func(tx Tx) error { return setJSON(tx, credentialPrefix+hash, c) }
-	if err := s.Broker.Audit(by, "credential.issue", c.Name+" "+c.ID, save); err != nil {
+	if err := s.Broker.Audit(by.Caller, "credential.issue", c.Name+" "+c.ID, save); err != nil {
 		return nil, err
 	}
 	s.addCredential(hash, c)
 	return issued, nil
 }
 
-func (s *State) revoke(by Caller, kind, id string) (*pb.Credential, error) {
+func (s hostServer) RevokeCredential(_ context.Context, request *pb.CredentialRequest) (*pb.Credential, error) {
+	by, err := s.credentialCall(request, true)
+	if err != nil {
+		return nil, err
+	}
 	s.writing.Lock()
 	defer s.writing.Unlock()
 	for hash, c := range s.credentials {
-		if c.ID != id || c.Kind != kind {
+		if c.ID != request.GetId() || c.Kind != request.GetKind() {
 			continue
 		}
 		remove := func(tx Tx) error { return tx.Delete(credentialPrefix + hash) }
-		if err := s.Broker.Audit(by, "credential.revoke", c.Name+" "+c.ID, remove); err != nil {
+		if err := s.Broker.Audit(by.Caller, "credential.revoke", c.Name+" "+c.ID, remove); err != nil {
 			return nil, err
 		}
 		s.mu.Lock()
@@ -111,17 +142,20 @@ func (s *State) revoke(by Caller, kind, id string) (*pb.Credential, error) {
 	return nil, errNoCredential
 }
 
-func (s *State) listCredentials(kind string) *pb.CredentialList {
+func (s hostServer) ListCredentials(_ context.Context, request *pb.CredentialRequest) (*pb.CredentialList, error) {
+	if _, err := s.credentialCall(request, false); err != nil {
+		return nil, err
+	}
 	s.mu.RLock()
 	defer s.mu.RUnlock()
 	list := &pb.CredentialList{}
 	for _, c := range s.credentials {
-		if c.Kind == kind {
+		if c.Kind == request.GetKind() {
 			list.Credentials = append(list.Credentials, c.message())
 		}
 	}
 	slices.SortFunc(list.Credentials, func(a, b *pb.Credential) int {
 		return cmp.Or(cmp.Compare(a.GetName(), b.GetName()), cmp.Compare(a.GetId(), b.GetId()))
 	})
-	return list
+	return list, nil
 }

@@ -72,9 +72,6 @@ func Declare(manifest *pb.Manifest) (*Declaration, error) {
 	return d, nil
 }
 
-// SameAs reports whether other declares the very same.
-func (d *Declaration) SameAs(other *Declaration) bool { return proto.Equal(d.Manifest, other.Manifest) }
-
 func (d *Declaration) checkNames() error {
 	if proto.Size(d.Manifest) > maxManifest || len(d.Tools) > maxDeclared ||
 		len(d.Routes)+len(d.Endpoints) > maxDeclared {
@@ -109,10 +106,9 @@ func CanHold(holder string, permission *pb.Permission) bool {
 }
 
 func (d *Declaration) checkPermissions() error {
+	unknownHolder := func(holder string) bool { return holder != protocol.Token && holder != protocol.Node }
 	for _, permission := range d.GetPermissions() {
-		if slices.ContainsFunc(permission.GetHolders(), func(holder string) bool {
-			return holder != protocol.Token && holder != protocol.Node
-		}) {
+		if slices.ContainsFunc(permission.GetHolders(), unknownHolder) {
 			return fmt.Errorf("the holders of the permission %s must be token, node or both", permission.GetName())
 		}
 	}
@@ -122,7 +118,7 @@ func (d *Declaration) checkPermissions() error {
 func (d *Declaration) checkTools() error {
 	for _, tool := range d.GetTools() {
 		name := tool.GetName()
-		endpoint := tool.GetEndpoint()
+		isItsEndpoint := func(e *pb.Endpoint) bool { return e.GetPath() == tool.GetEndpoint() }
 		var definition struct{ InputSchema struct{ Type string } }
 		switch {
 		case !toolPattern.MatchString(name) || d.tools[name] != nil:
@@ -132,9 +128,7 @@ func (d *Declaration) checkTools() error {
 			return fmt.Errorf("the input of the tool %s must be an object (in Go, a struct)", name)
 		case tool.GetPermission() != "" && !slices.Contains(d.permissionNames(), tool.GetPermission()):
 			return fmt.Errorf("the tool %s needs a permission that is not declared", name)
-		case endpoint != "" && !slices.ContainsFunc(d.GetEndpoints(), func(e *pb.Endpoint) bool {
-			return e.GetPath() == endpoint
-		}):
+		case tool.GetEndpoint() != "" && !slices.ContainsFunc(d.GetEndpoints(), isItsEndpoint):
 			return fmt.Errorf("the tool %s is on an endpoint that is not declared", name)
 		}
 		d.tools[name] = tool
@@ -181,9 +175,8 @@ func (d *Declaration) checkRoutes() (err error) {
 
 func (d *Declaration) addRoute(route *Route) (err error) {
 	pattern := cmp.Or(route.Endpoint, route.Pattern)
-	fields := strings.Fields(pattern)
 	var prefix string
-	if len(fields) > 0 {
+	if fields := strings.Fields(pattern); len(fields) > 0 {
 		prefix = RoutePrefix(fields[len(fields)-1])
 	}
 	if prefix == "" || strings.ContainsAny(prefix, "{%") {

@@ -121,7 +121,7 @@ func newServices(t *testing.T) (hostServer, *mapKV) {
 		Uses: &pb.Uses{Tools: []string{"echo*"}, Plugins: []string{"other"}, NodeRequests: true},
 	})
 	orFatal(t, err)
-	s := hostServer{in: NewInstance(state, d, nil)}
+	s := hostServer{State: state, in: NewInstance(state, d, nil)}
 	s.in.calls[testHandle] = &activeCall{Caller: Caller{Kind: protocol.Owner}, ctx: t.Context()}
 	_, err = s.Apply(t.Context(), &pb.Batch{Handle: testHandle, Operations: []*pb.Operation{
 		{Key: "a", Kind: pb.Operation_KIND_PUT, Value: []byte("plain")},

@@ -1,7 +1,6 @@
 package hostcore
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -31,6 +30,7 @@ var methodPattern = regexp.MustCompile(`^[A-Za-z]{1,16}$`)
 // hostServer serves the Host service to one Instance.
 type hostServer struct {
 	pb.UnimplementedHostServer
+	*State
 	in *Instance
 }
 
@@ -40,12 +40,10 @@ type Interceptor func(ctx context.Context, serve func(context.Context) error) er
 
 // NewHostServer returns a server for this instance alone.
 func (in *Instance) NewHostServer(maxRequest int64, interceptor Interceptor) *grpc.Server {
-	intercept := func(
-		ctx context.Context, request any, _ *grpc.UnaryServerInfo, handler grpc.UnaryHandler,
-	) (any, error) {
+	intercept := func(ctx context.Context, request any, _ *grpc.UnaryServerInfo, next grpc.UnaryHandler) (any, error) {
 		var answer any
 		err := interceptor(ctx, func(ctx context.Context) (err error) {
-			answer, err = handler(ctx, request)
+			answer, err = next(ctx, request)
 			if coded, ok := errors.AsType[*fault.Error](err); ok {
 				return coded
 			}
@@ -64,7 +62,7 @@ func (in *Instance) NewHostServer(maxRequest int64, interceptor Interceptor) *gr
 	const slack = 1 << 20
 	server := grpc.NewServer(append(protocol.ServerOptions(int(max(maxRequest, protocol.MaxBatch))+slack),
 		grpc.UnaryInterceptor(intercept), grpc.MaxConcurrentStreams(maxStreams))...)
-	pb.RegisterHostServer(server, hostServer{in: in})
+	pb.RegisterHostServer(server, hostServer{State: in.state, in: in})
 	return server
 }
 
@@ -80,51 +78,12 @@ func (s hostServer) lookup(handle uint64) (*activeCall, error) {
 	return nil, errExpiredHandle
 }
 
-func (s hostServer) Get(_ context.Context, request *pb.GetRequest) (*pb.Entry, error) {
-	_, err := s.lookup(request.GetHandle())
-	if err := cmp.Or(err, protocol.CheckKeys(request.GetKey())); err != nil {
-		return nil, err
-	}
-	return s.in.state.get(request.GetKey())
-}
-
-func (s hostServer) GetMany(_ context.Context, request *pb.GetManyRequest) (*pb.ScanResponse, error) {
-	_, err := s.lookup(request.GetHandle())
-	if err := cmp.Or(err, protocol.CheckKeys(request.GetKeys()...)); err != nil {
-		return nil, err
-	}
-	return s.in.state.getMany(request.GetKeys())
-}
-
-func (s hostServer) Scan(_ context.Context, request *pb.ScanRequest) (*pb.ScanResponse, error) {
-	_, err := s.lookup(request.GetHandle())
-	if err := cmp.Or(err, protocol.CheckKeys(request.GetPrefix(), request.GetAfter())); err != nil {
-		return nil, err
-	}
-	return s.in.state.scan(request)
-}
-
 // acquireWriter comes before a write. Each caller has one at a time, so that its backlog delays nobody else's.
 func (s hostServer) acquireWriter(ctx context.Context, handle uint64) (active *activeCall, release func(), err error) {
 	if active, err = s.lookup(handle); err == nil {
-		release, err = s.in.state.writers.Acquire(ctx, active.ID, 1)
+		release, err = s.writers.Acquire(ctx, active.ID, 1)
 	}
 	return active, release, err
-}
-
-func (s hostServer) Apply(ctx context.Context, batch *pb.Batch) (*pb.Applied, error) {
-	_, release, err := s.acquireWriter(ctx, batch.GetHandle())
-	if err != nil {
-		return nil, err
-	}
-	defer release()
-	return s.in.state.apply(batch, func() error {
-		active, err := s.lookup(batch.GetHandle())
-		if err == nil && active.ReadOnly {
-			return fault.New(fault.Forbidden, "The credential is read-only for this plugin, so nothing was written.")
-		}
-		return err
-	})
 }
 
 func (s hostServer) Audit(ctx context.Context, request *pb.AuditRequest) (*pb.Empty, error) {
@@ -137,7 +96,7 @@ func (s hostServer) Audit(ctx context.Context, request *pb.AuditRequest) (*pb.Em
 		return nil, fault.New(fault.InvalidArgument,
 			"An audited action needs a name such as note.read, and a subject of at most %d bytes.", maxAuditText)
 	}
-	return &pb.Empty{}, s.in.state.Broker.Audit(active.Caller, request.GetAction(), request.GetSubject(), nil)
+	return &pb.Empty{}, s.Broker.Audit(active.Caller, request.GetAction(), request.GetSubject(), nil)
 }
 
 // reachesFleet tells the callers that have a scope from those whose credential opens only plugins' routes.
@@ -155,12 +114,11 @@ func (s hostServer) ListNodes(_ context.Context, request *pb.Handle) (*pb.NodeLi
 	}
 	list := &pb.NodeList{}
 	if active.reachesFleet() {
-		list.Nodes = s.in.state.Broker.Nodes(active.Caller)
+		list.Nodes = s.Broker.Nodes(active.Caller)
 	}
+	undeclared := func(tool string) bool { return !s.in.usesTool(tool) }
 	for _, node := range list.GetNodes() {
-		node.Tools = slices.DeleteFunc(slices.Clone(node.GetTools()), func(name string) bool {
-			return !s.in.usesTool(name)
-		})
+		node.Tools = slices.DeleteFunc(slices.Clone(node.GetTools()), undeclared)
 	}
 	return list, nil
 }
@@ -210,7 +168,7 @@ func (s hostServer) CallTool(ctx context.Context, request *pb.HostToolCall) (*pb
 	}
 	return s.outbound(ctx, request.GetHandle(), true, func(ctx context.Context, caller Caller) ([]byte, error) {
 		caller.UsesTool = s.in.usesTool
-		return s.in.state.Broker.CallTool(ctx, caller, request.GetTool(), request.GetArgumentsJson())
+		return s.Broker.CallTool(ctx, caller, request.GetTool(), request.GetArgumentsJson())
 	})
 }
 
@@ -226,7 +184,7 @@ func (s hostServer) RequestNode(ctx context.Context, request *pb.NodeRequest) (*
 		return nil, err
 	}
 	return s.outbound(ctx, request.GetHandle(), true, func(ctx context.Context, caller Caller) ([]byte, error) {
-		return s.in.state.Broker.RequestNode(ctx, caller, request)
+		return s.Broker.RequestNode(ctx, caller, request)
 	})
 }
 
@@ -238,57 +196,6 @@ func (s hostServer) Invoke(ctx context.Context, request *pb.HostInvocation) (*pb
 		return nil, err
 	}
 	return s.outbound(ctx, request.GetHandle(), false, func(ctx context.Context, caller Caller) ([]byte, error) {
-		return s.in.state.Broker.Invoke(ctx, caller, request.GetPlugin(), request.GetMethod(), request.GetInputJson())
+		return s.Broker.Invoke(ctx, caller, request.GetPlugin(), request.GetMethod(), request.GetInputJson())
 	})
-}
-
-func (s hostServer) credentialCall(request *pb.CredentialRequest) (*activeCall, error) {
-	if !slices.Contains(s.in.GetCredentialKinds(), request.GetKind()) {
-		return nil, fault.New(fault.Forbidden,
-			"The plugin %s declares no credential of the kind %.64q.", s.in.GetName(), request.GetKind())
-	}
-	return s.lookup(request.GetHandle())
-}
-
-// manager returns who may issue and revoke credentials: the owner, or the plugin itself.
-func (s hostServer) manager(request *pb.CredentialRequest) (Caller, error) {
-	active, err := s.credentialCall(request)
-	if err != nil {
-		return Caller{}, err
-	}
-	if active.Kind != protocol.Owner && !s.in.isSelf(active.Caller) {
-		return Caller{}, fault.New(fault.Forbidden, "Only the owner can issue and revoke credentials.")
-	}
-	return active.Caller, nil
-}
-
-func (s hostServer) IssueCredential(_ context.Context, request *pb.CredentialRequest) (*pb.Credential, error) {
-	by, err := s.manager(request)
-	if err != nil {
-		return nil, err
-	}
-	return s.in.state.issue(by, request.GetKind(), request.GetName())
-}
-
-func (s hostServer) RevokeCredential(_ context.Context, request *pb.CredentialRequest) (*pb.Credential, error) {
-	by, err := s.manager(request)
-	if err != nil {
-		return nil, err
-	}
-	return s.in.state.revoke(by, request.GetKind(), request.GetId())
-}
-
-func (s hostServer) CheckCredential(_ context.Context, request *pb.CredentialRequest) (*pb.Credential, error) {
-	if _, err := s.credentialCall(request); err != nil {
-		return nil, err
-	}
-	holder, _, err := s.in.state.Authenticate(request.GetKind(), request.GetSecret())
-	return &pb.Credential{Id: holder.ID, Kind: holder.CredentialKind, Name: holder.Name}, err
-}
-
-func (s hostServer) ListCredentials(_ context.Context, request *pb.CredentialRequest) (*pb.CredentialList, error) {
-	if _, err := s.credentialCall(request); err != nil {
-		return nil, err
-	}
-	return s.in.state.listCredentials(request.GetKind()), nil
 }

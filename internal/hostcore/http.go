@@ -82,13 +82,12 @@ func (in *Instance) Relay(w http.ResponseWriter, r *http.Request, caller Caller,
 		}()
 		for {
 			part, err := stream.Recv()
-			if errors.Is(err, io.EOF) && started {
+			switch {
+			case errors.Is(err, io.EOF) && started:
 				return nil
-			}
-			if err != nil {
+			case err != nil:
 				return err
-			}
-			if !started {
+			case !started:
 				beforeHead()
 				if err := writeHead(w, part); err != nil {
 					return err

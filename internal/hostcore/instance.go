@@ -1,6 +1,7 @@
 package hostcore
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -21,8 +22,8 @@ import (
 const (
 	// maxDepth stops plugins that call each other, or themselves, in a circle.
 	maxDepth = 8
-	// MaxShared bounds one plugin's part of the shared context.
-	MaxShared = 16 << 10
+	// maxShared bounds one plugin's part of the shared context.
+	maxShared = 16 << 10
 )
 
 // Instance is one running process of a plugin. A call to it is never repeated.
@@ -65,15 +66,11 @@ func (in *Instance) withHandle(ctx context.Context, caller Caller, call func(con
 		return fault.New(fault.Forbidden, "Plugins have called each other %d deep, which is the limit.", maxDepth)
 	}
 	handle := rand.Uint64() //nolint:gosec // it only must not repeat
-	pbCaller := &pb.Caller{
-		Handle: handle, Kind: caller.Kind, Id: caller.ID, Name: caller.Name, ReadOnly: caller.ReadOnly,
-	}
+	sent := &pb.Caller{Handle: handle, Kind: caller.Kind, Id: caller.ID, Name: caller.Name, ReadOnly: caller.ReadOnly}
 	if caller.Issuer == in.GetName() {
-		pbCaller.CredentialKind = caller.CredentialKind
+		sent.CredentialKind = caller.CredentialKind
 	}
-	pbCaller.Permissions = slices.DeleteFunc(in.permissionNames(), func(name string) bool {
-		return !in.granted(caller, name)
-	})
+	sent.Permissions = slices.DeleteFunc(in.permissionNames(), func(p string) bool { return !in.granted(caller, p) })
 
 	callCtx, end := context.WithCancel(ctx)
 	in.mu.Lock()
@@ -85,18 +82,15 @@ func (in *Instance) withHandle(ctx context.Context, caller Caller, call func(con
 		defer in.mu.Unlock()
 		delete(in.calls, handle)
 	}()
-	return protocol.Decode(ctx, call(callCtx, pbCaller))
+	return protocol.Decode(ctx, call(callCtx, sent))
 }
 
 // Start has the plugin migrate its data, if need be, and get ready. If that succeeds it calls commit, once:
 // whatever the host writes there is stored together with the migration, or neither is.
 func (in *Instance) Start(ctx context.Context, commit Updater) error {
 	stored, err := in.state.storedSettings()
-	if err != nil {
-		return err
-	}
-	settings, err := json.Marshal(stored.Values)
-	if err != nil {
+	settings, encodeErr := json.Marshal(stored.Values)
+	if err := cmp.Or(err, encodeErr); err != nil {
 		return err
 	}
 	return in.state.migrate(in.GetStorageFormat(), commit, func(format uint32) error {
@@ -181,10 +175,10 @@ func (in *Instance) SharedContext(ctx context.Context, caller Caller) (part []by
 		part = answer.GetValueJson()
 		return err
 	})
-	if err == nil && (len(part) > MaxShared || !isJSON(part) ||
+	if err == nil && (len(part) > maxShared || !isJSON(part) ||
 		json.Unmarshal(part, new(map[string]json.RawMessage)) != nil) {
 		return nil, fault.New(fault.InvalidResult,
-			"A plugin's shared context must be an object of at most %d KiB.", MaxShared>>10)
+			"A plugin's shared context must be an object of at most %d KiB.", maxShared>>10)
 	}
 	return part, err
 }

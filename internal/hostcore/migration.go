@@ -93,7 +93,7 @@ func (s *State) recoverMigration() error {
 		return err
 	}
 	if h.UsedBefore == nil {
-		return deleteAll(s.KV, undoPrefix)
+		return deleteEach(s.KV, undoPrefix, doNothing)
 	}
 	err = deleteEach(s.KV, undoPrefix, func(tx Tx, key string) error {
 		saved, err := tx.Get(key)

@@ -43,7 +43,7 @@ func TestTheOldVersionNeverStartsOnAMigrationThatWasNotCommitted(t *testing.T) {
 	var seen []string
 	for _, disk.full = range []bool{true, false} {
 		_ = state.migrate(0, disk.Update, func(uint32) error {
-			entry, err := state.get("a")
+			entry, err := s.Get(t.Context(), &pb.GetRequest{Handle: testHandle, Key: "a"})
 			seen = append(seen, string(entry.GetValue()))
 			return err
 		})

@@ -1,6 +1,7 @@
 package hostcore
 
 import (
+	"cmp"
 	"encoding/json"
 	"maps"
 	"net/url"
@@ -17,11 +18,8 @@ var pointerEscapes = strings.NewReplacer("~1", "/", "~0", "~")
 // It reads the schema as plain JSON, so that no keyword can hide a part.
 func secretsOf(schema *jsonschema.Schema) (map[string]bool, error) {
 	encoded, err := json.Marshal(schema)
-	if err != nil {
-		return nil, err
-	}
 	var root any
-	if err := json.Unmarshal(encoded, &root); err != nil {
+	if err := cmp.Or(err, json.Unmarshal(encoded, &root)); err != nil {
 		return nil, err
 	}
 	index := schemaIndex{resources: []any{root}, anchors: map[string][]any{}}

@@ -109,8 +109,7 @@ func (d *Declaration) checkSetting(name string, raw json.RawMessage) error {
 		return nil
 	case d.secrets[name]: // the validator's message quotes the value
 		return fault.New(fault.InvalidArgument, "The value does not fit the setting %s.", name)
-	default:
-		return fault.New(fault.InvalidArgument,
-			"The value does not fit the setting %s: %s.", name, strings.TrimPrefix(err.Error(), "validating root: "))
 	}
+	return fault.New(fault.InvalidArgument,
+		"The value does not fit the setting %s: %s.", name, strings.TrimPrefix(err.Error(), "validating root: "))
 }

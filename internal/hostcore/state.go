@@ -142,9 +142,7 @@ func deleteEach(kv KV, prefix string, each func(tx Tx, key string) error) error 
 	}
 }
 
-func deleteAll(kv KV, prefix string) error {
-	return deleteEach(kv, prefix, func(Tx, string) error { return nil })
-}
+func doNothing(Tx, string) error { return nil }
 
 // Purge deletes all that a plugin has stored. No State may be in use on kv.
-func Purge(kv KV) error { return deleteAll(kv, "") }
+func Purge(kv KV) error { return deleteEach(kv, "", doNothing) }

@@ -2,6 +2,7 @@ package hostcore
 
 import (
 	"cmp"
+	"context"
 	"encoding/binary"
 	"errors"
 	"strings"
@@ -83,19 +84,28 @@ func (s *State) read(tx Tx, key string) (*pb.Entry, error) {
 	return entry, err
 }
 
-func (s *State) get(key string) (entry *pb.Entry, err error) {
-	err = s.KV.View(func(tx Tx) error {
-		entry, err = s.read(tx, key)
+// view runs a read of these keys, for a call that is still active.
+func (s hostServer) view(handle uint64, keys []string, read func(Tx) error) error {
+	_, err := s.lookup(handle)
+	if err := cmp.Or(err, protocol.CheckKeys(keys...)); err != nil {
+		return err
+	}
+	return s.KV.View(read)
+}
+
+func (s hostServer) Get(_ context.Context, request *pb.GetRequest) (entry *pb.Entry, err error) {
+	err = s.view(request.GetHandle(), []string{request.GetKey()}, func(tx Tx) error {
+		entry, err = s.read(tx, request.GetKey())
 		return err
 	})
 	return entry, err
 }
 
-func (s *State) getMany(keys []string) (*pb.ScanResponse, error) {
+func (s hostServer) GetMany(_ context.Context, request *pb.GetManyRequest) (*pb.ScanResponse, error) {
 	page := &pb.ScanResponse{}
 	size := 0
-	return page, s.KV.View(func(tx Tx) error {
-		for _, key := range keys {
+	return page, s.view(request.GetHandle(), request.GetKeys(), func(tx Tx) error {
+		for _, key := range request.GetKeys() {
 			page.More = len(page.Entries) == pageEntries || size > pageBytes
 			if page.More {
 				break
@@ -113,16 +123,16 @@ func (s *State) getMany(keys []string) (*pb.ScanResponse, error) {
 	})
 }
 
-func (s *State) scan(request *pb.ScanRequest) (*pb.ScanResponse, error) {
+func (s hostServer) Scan(_ context.Context, request *pb.ScanRequest) (*pb.ScanResponse, error) {
 	limit := int(min(cmp.Or(request.GetLimit(), pageEntries), pageEntries))
-	prefix := dataPrefix + request.GetPrefix()
 	after := request.GetAfter()
 	if after != "" {
 		after = dataPrefix + after
 	}
 	page := &pb.ScanResponse{}
 	size := 0
-	return page, s.KV.View(func(tx Tx) error {
+	return page, s.view(request.GetHandle(), []string{request.GetPrefix(), request.GetAfter()}, func(tx Tx) error {
+		prefix := dataPrefix + request.GetPrefix()
 		return tx.Scan(prefix, after, request.GetReverse(), func(key string) (more bool, err error) {
 			page.More = len(page.Entries) == limit || size > pageBytes
 			if page.More {
@@ -139,15 +149,23 @@ func (s *State) scan(request *pb.ScanRequest) (*pb.ScanResponse, error) {
 	})
 }
 
-// apply asks allowed under the lock, so that no batch of a failed migration lands after its undoing.
-func (s *State) apply(batch *pb.Batch, allowed func() error) (*pb.Applied, error) {
+func (s hostServer) Apply(ctx context.Context, batch *pb.Batch) (*pb.Applied, error) {
+	active, release, err := s.acquireWriter(ctx, batch.GetHandle())
+	if err != nil {
+		return nil, err
+	}
+	defer release()
 	if err := protocol.CheckBatch(batch); err != nil {
 		return nil, err
 	}
 	s.writing.Lock()
 	defer s.writing.Unlock()
-	if err := allowed(); err != nil {
+	// Checked again under the lock, so that no batch of a failed migration lands after its undoing.
+	if _, err := s.lookup(batch.GetHandle()); err != nil {
 		return nil, err
+	}
+	if active.ReadOnly {
+		return nil, fault.New(fault.Forbidden, "The credential is read-only for this plugin, so nothing was written.")
 	}
 	applied := &pb.Applied{}
 	return applied, changeHeader(s.KV.Update, func(tx Tx, h *header) error {

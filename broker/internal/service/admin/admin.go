@@ -21,8 +21,8 @@ import (
 	"github.com/nexusd/nexusd/internal/fault"
 )
 
-// Options are the parts of the broker that are managed.
-type Options struct {
+// Service manages these parts of one broker.
+type Service struct {
 	Fleet       *fleet.Fleet
 	Credentials *authn.Registry
 	Owner       *owner.Account
@@ -37,21 +37,15 @@ type Options struct {
 	CAPin string
 }
 
-// Service manages one broker.
-type Service struct{ opts Options }
-
-// New returns the service.
-func New(opts Options) *Service { return &Service{opts} }
-
 // Session runs management operations as one principal.
 type Session struct {
-	opts  *Options
+	parts *Service
 	actor *authn.Principal
 }
 
 // As returns a session for actor, if it may manage the broker. There is no other way to reach an operation.
 func (s *Service) As(actor *authn.Principal) (*Session, error) {
-	session := &Session{opts: &s.opts, actor: actor}
+	session := &Session{parts: s, actor: actor}
 	if err := session.Authorize(Manage); err != nil {
 		return nil, err
 	}
@@ -73,7 +67,7 @@ const (
 // Authorize is the one place that decides what a principal may manage. Operations call it themselves; a transport
 // needs it only to refuse a request before parsing it.
 func (s *Session) Authorize(action Action) error {
-	onHost := s.actor == s.opts.Credentials.Local()
+	onHost := s.actor == s.parts.Credentials.Local()
 	switch {
 	case s.actor.Kind != authn.Owner:
 		return fault.New(fault.Forbidden, "Only the owner manages the broker.")
@@ -88,45 +82,48 @@ func (s *Session) Authorize(action Action) error {
 }
 
 // Owner describes the owner's account and its sign-ins.
-func (s *Session) Owner() owner.Summary { return s.opts.Owner.Summary() }
+func (s *Session) Owner() owner.Summary { return s.parts.Owner.Summary() }
 
 // ResetOwner sets up or recovers the owner's account.
 func (s *Session) ResetOwner(ctx context.Context, reset owner.Reset) (owner.Link, error) {
 	if err := s.Authorize(ResetOwner); err != nil {
 		return owner.Link{}, err
 	}
-	return s.opts.Owner.Reset(ctx, s.actor, reset)
+	return s.parts.Owner.Reset(ctx, s.actor, reset)
 }
 
 // EndSignIn signs one browser out.
-func (s *Session) EndSignIn(id string) error { return s.opts.Owner.End(s.actor, id) }
+func (s *Session) EndSignIn(id string) error { return s.parts.Owner.End(s.actor, id) }
 
 // Approvals lists the calls that wait for a decision.
-func (s *Session) Approvals() []approval.Call { return s.opts.Approvals.List() }
+func (s *Session) Approvals() []approval.Call { return s.parts.Approvals.List() }
 
 // Decide lets a waiting call run, or fails it.
 func (s *Session) Decide(id string, allow bool) (approval.Call, error) {
-	return s.opts.Approvals.Decide(s.actor, id, allow)
+	return s.parts.Approvals.Decide(s.actor, id, allow)
 }
 
 // RecentAudit returns the latest records that match, oldest first.
-func (s *Session) RecentAudit(q audit.Query) (audit.Page, error) { return s.opts.Audit.Recent(q) }
+func (s *Session) RecentAudit(q audit.Query) (audit.Page, error) { return s.parts.Audit.Recent(q) }
 
 // AuditAfter returns the matching records that follow the cursor of an earlier page.
 func (s *Session) AuditAfter(cursor int64, q audit.Query) (audit.Page, error) {
-	return s.opts.Audit.After(cursor, q)
+	return s.parts.Audit.After(cursor, q)
 }
 
 // BrowseAudit goes back through the matching records, from a page's Older or else from the newest.
 func (s *Session) BrowseAudit(from string, q audit.Query) (audit.BrowseResult, error) {
-	return s.opts.Audit.Browse(from, q)
+	return s.parts.Audit.Browse(from, q)
 }
 
 // RunDoctor checks the broker, its public URL and its nodes. A wait of zero means the default.
-func (s *Session) RunDoctor(ctx context.Context, wait time.Duration) (diag.Report, error) {
+func (s *Session) RunDoctor(ctx context.Context, waitMS int64) (diag.Report, error) {
+	if maxMS := diag.MaxWait.Milliseconds(); waitMS < 0 || waitMS > maxMS {
+		return diag.Report{}, fault.New(fault.InvalidArgument, "wait_ms must be from 1 to %d.", maxMS)
+	}
 	record := audit.Record{Time: time.Now(), Who: s.actor.Name, WhoID: s.actor.ID, Action: "doctor"}
-	report, err := s.opts.Doctor(ctx, cmp.Or(wait, diag.DefaultWait))
+	report, err := s.parts.Doctor(ctx, cmp.Or(time.Duration(waitMS)*time.Millisecond, diag.DefaultWait))
 	record.Finish(err)
-	s.opts.Audit.Add(record) // not Commit: a full disk must not swallow the report that names it
+	s.parts.Audit.Add(record) // not Commit: a full disk must not swallow the report that names it
 	return report, err
 }

@@ -112,10 +112,10 @@ func newFixture(t *testing.T) fixture {
 		Bundled: []pluginhost.Bundled{{Manifest: plugin}},
 	}))
 	t.Cleanup(plugins.Close)
-	f.service = New(Options{
+	f.service = &Service{
 		Fleet: nodes, Credentials: credentials, Calls: calls, Plugins: plugins, Audit: log,
 		PublicURL: "https://[::1]", CAPin: "PIN",
-	})
+	}
 	f.Session = must(f.service.As(credentials.Local()))
 	code := must(f.CreatePairing(false)).Code
 	var err error
@@ -137,7 +137,7 @@ func (f fixture) audited(action string) (lines []string) {
 func TestOnlyTheOwnerGetsASession(t *testing.T) {
 	f := newFixture(t)
 	secret := must(f.CreateToken(TokenRequest{Name: "all"})).Secret
-	others := []*authn.Principal{must(f.opts.Credentials.AuthenticateMCP(secret))}
+	others := []*authn.Principal{must(f.parts.Credentials.AuthenticateMCP(secret))}
 	for _, kind := range []authn.Kind{protocol.Plugin, protocol.Node, protocol.Public, ""} {
 		others = append(others, authn.NewPrincipal(t.Context(), kind, "id", "name", authz.FullScope()))
 	}
@@ -148,7 +148,7 @@ func TestOnlyTheOwnerGetsASession(t *testing.T) {
 
 func TestOnlyTheHostInstallsAndResets(t *testing.T) {
 	f := newFixture(t)
-	remote := must(f.service.As(must(f.opts.Credentials.AuthenticateAPI(apiToken))))
+	remote := must(f.service.As(must(f.parts.Credentials.AuthenticateAPI(apiToken))))
 	wantCode(t, "install", errorOf(remote.InstallPlugin(t.Context(), strings.NewReader("x"))), fault.Forbidden)
 	wantCode(t, "reset", errorOf(remote.ResetOwner(t.Context(), owner.Reset{})), fault.Forbidden)
 	if err := cmp.Or(f.Authorize(InstallPlugin), f.Authorize(ResetOwner)); err != nil {
@@ -159,7 +159,7 @@ func TestOnlyTheHostInstallsAndResets(t *testing.T) {
 func TestAChangeIsAuditedUnderItsActor(t *testing.T) {
 	f := newFixture(t)
 	must(f.CreateToken(TokenRequest{Name: "a"}))
-	remote := must(f.service.As(must(f.opts.Credentials.AuthenticateAPI(apiToken))))
+	remote := must(f.service.As(must(f.parts.Credentials.AuthenticateAPI(apiToken))))
 	must(remote.RevokeToken("a"))
 	want := []string{"owner (local) token.create", "owner (API) token.revoke"}
 	if got := f.audited("token"); !slices.Equal(got, want) {

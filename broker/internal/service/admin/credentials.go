@@ -10,10 +10,10 @@ import (
 )
 
 // Tokens lists the MCP tokens.
-func (s *Session) Tokens() []authn.Token { return s.opts.Credentials.Tokens() }
+func (s *Session) Tokens() []authn.Token { return s.parts.Credentials.Tokens() }
 
 // Grants lists the OAuth grants.
-func (s *Session) Grants() []authn.Grant { return s.opts.Credentials.Grants() }
+func (s *Session) Grants() []authn.Grant { return s.parts.Credentials.Grants() }
 
 // TokenRequest asks for an MCP token. Its Nodes may be names.
 type TokenRequest struct {
@@ -38,14 +38,14 @@ func (s *Session) CreateToken(request TokenRequest) (created NewToken, err error
 		return created, fault.New(fault.InvalidArgument,
 			`"nodes" or "tools" is an empty list. Name some, or leave it out to allow all.`)
 	}
-	if scope.Nodes, err = s.opts.Fleet.Selectors(scope.Nodes); err != nil {
+	if scope.Nodes, err = s.parts.Fleet.Selectors(scope.Nodes); err != nil {
 		return created, err
 	}
-	if scope.Permissions, err = s.opts.Plugins.PermissionsFor(scope, request.Without); err != nil {
+	if scope.Permissions, err = s.parts.Plugins.PermissionsFor(scope, request.Without); err != nil {
 		return created, err
 	}
-	created.MCPURL = s.opts.PublicURL + "/mcp"
-	created.Token, created.Secret, err = s.opts.Credentials.Create(s.actor, request.Name, scope, request.ExpiresAt)
+	created.MCPURL = s.parts.PublicURL + "/mcp"
+	created.Token, created.Secret, err = s.parts.Credentials.Create(s.actor, request.Name, scope, request.ExpiresAt)
 	return created, err
 }
 
@@ -55,21 +55,21 @@ func isEmptyList(list []string) bool { return list != nil && len(list) == 0 }
 // GrantScope validates the scope that was chosen for a new OAuth grant, and replaces its nodes' names with ids. Unlike
 // a token, a grant gets no permission by default.
 func (s *Session) GrantScope(scope authz.ScopeSpec) (_ authz.ScopeSpec, err error) {
-	if scope.Nodes, err = s.opts.Fleet.Selectors(scope.Nodes); err != nil {
+	if scope.Nodes, err = s.parts.Fleet.Selectors(scope.Nodes); err != nil {
 		return scope, err
 	}
-	scope.Permissions, err = s.opts.Plugins.ChangePermissions(authz.ScopeSpec{}, scope.Permissions, nil)
+	scope.Permissions, err = s.parts.Plugins.ChangePermissions(authz.ScopeSpec{}, scope.Permissions, nil)
 	return scope, err
 }
 
 // RevokeToken revokes a token, by id or name.
 func (s *Session) RevokeToken(idOrName string) (authn.Token, error) {
-	return s.opts.Credentials.Revoke(s.actor, idOrName)
+	return s.parts.Credentials.Revoke(s.actor, idOrName)
 }
 
 // RevokeGrant revokes a grant.
 func (s *Session) RevokeGrant(id string) (authn.Grant, error) {
-	return s.opts.Credentials.RevokeGrant(s.actor, id)
+	return s.parts.Credentials.RevokeGrant(s.actor, id)
 }
 
 // EditToken changes a token's scope or expiry, by id or name.
@@ -78,7 +78,7 @@ func (s *Session) EditToken(idOrName string, change ScopeChange) (authn.Token, e
 	if err != nil {
 		return authn.Token{}, err
 	}
-	return s.opts.Credentials.EditToken(s.actor, idOrName, edit)
+	return s.parts.Credentials.EditToken(s.actor, idOrName, edit)
 }
 
 // EditGrant changes a grant's scope or expiry.
@@ -87,7 +87,7 @@ func (s *Session) EditGrant(id string, change ScopeChange) (authn.Grant, error) 
 	if err != nil {
 		return authn.Grant{}, err
 	}
-	return s.opts.Credentials.EditGrant(s.actor, id, edit)
+	return s.parts.Credentials.EditGrant(s.actor, id, edit)
 }
 
 // ScopeChange is an edit of a token or a grant. What it leaves out stays.
@@ -126,7 +126,7 @@ func (s *Session) newEdit(change ScopeChange) (authn.Edit, error) {
 	if err := change.check(); err != nil {
 		return nil, err
 	}
-	nodes, err := s.opts.Fleet.Selectors(change.Nodes)
+	nodes, err := s.parts.Fleet.Selectors(change.Nodes)
 	if err != nil {
 		return nil, err
 	}
@@ -146,7 +146,7 @@ func (s *Session) newEdit(change ScopeChange) (authn.Edit, error) {
 		if change.NeverExpires || !change.ExpiresAt.IsZero() {
 			*expires = change.ExpiresAt
 		}
-		scope.Permissions, err = s.opts.Plugins.ChangePermissions(*scope, change.Permissions, change.Without)
+		scope.Permissions, err = s.parts.Plugins.ChangePermissions(*scope, change.Permissions, change.Without)
 		return err
 	}, nil
 }

@@ -11,10 +11,10 @@ import (
 )
 
 // Nodes lists the paired nodes. The caller must not change them except through the session.
-func (s *Session) Nodes() []*fleet.Node { return s.opts.Fleet.Nodes() }
+func (s *Session) Nodes() []*fleet.Node { return s.parts.Fleet.Nodes() }
 
 // FindNode returns a node, by id or name. Like those of Nodes, it is for reading.
-func (s *Session) FindNode(idOrName string) (*fleet.Node, error) { return s.opts.Fleet.Find(idOrName) }
+func (s *Session) FindNode(idOrName string) (*fleet.Node, error) { return s.parts.Fleet.Find(idOrName) }
 
 // Node describes a node, by id or name.
 func (s *Session) Node(idOrName string) (fleet.Info, error) {
@@ -23,7 +23,7 @@ func (s *Session) Node(idOrName string) (fleet.Info, error) {
 
 // ChangeNode changes a node's name, state, tags or permissions.
 func (s *Session) ChangeNode(idOrName string, change fleet.Change) (fleet.Info, error) {
-	offered := s.opts.Plugins.NodePermissionNames()
+	offered := s.parts.Plugins.NodePermissionNames()
 	if change.AllowAll {
 		change.Allow = append(change.Allow, offered...)
 	}
@@ -56,7 +56,7 @@ func (s *Session) RemoveNode(idOrName string) (fleet.Info, error) {
 
 // withNode runs do on a node, and describes the node as it is afterwards.
 func (s *Session) withNode(idOrName string, do func(*fleet.Node) error) (fleet.Info, error) {
-	node, err := s.opts.Fleet.Find(idOrName)
+	node, err := s.parts.Fleet.Find(idOrName)
 	if err != nil {
 		return fleet.Info{}, err
 	}
@@ -78,15 +78,13 @@ type Pairing struct {
 	Permissions      []string `json:"permissions,omitempty"`
 }
 
-// CreatePairing makes a pairing code. With trust, an AgentDock gets all the permissions that plugins now offer to
-// nodes.
-func (s *Session) CreatePairing(trust bool) (Pairing, error) {
-	pairing := Pairing{Endpoint: s.opts.PublicURL, CAPin: s.opts.CAPin}
+// CreatePairing makes a pairing code. With trust, an AgentDock gets every permission that plugins now offer to nodes.
+func (s *Session) CreatePairing(trust bool) (pairing Pairing, err error) {
+	pairing = Pairing{Endpoint: s.parts.PublicURL, CAPin: s.parts.CAPin}
 	if trust {
-		pairing.Permissions = s.opts.Plugins.NodePermissionNames()
+		pairing.Permissions = s.parts.Plugins.NodePermissionNames()
 	}
-	var err error
-	pairing.Code, pairing.ExpiresAt, err = s.opts.Fleet.NewPairingCode(s.actor, pairing.Permissions)
+	pairing.Code, pairing.ExpiresAt, err = s.parts.Fleet.NewPairingCode(s.actor, pairing.Permissions)
 	if err != nil {
 		return Pairing{}, err
 	}

@@ -167,15 +167,22 @@ func (r Runtime) get(ctx context.Context, query url.Values, segments ...string) 
 	return r.send(ctx, call.RuntimeRequest{Method: http.MethodGet}, query, segments...)
 }
 
-// send passes a request to the route that segments spell, and does not wait for a node that is offline.
+// send passes a request to the route that path spells, and does not wait for a node that is offline.
 func (r Runtime) send(
-	ctx context.Context, request call.RuntimeRequest, query url.Values, segments ...string,
+	ctx context.Context, request call.RuntimeRequest, query url.Values, path ...string,
 ) (mcp.Raw, error) {
-	target, err := runtimeTarget(segments, query)
-	if err != nil {
-		return nil, err
+	request.Target = runtimeRoot
+	for _, segment := range path {
+		if err := CheckSegment(segment); err != nil {
+			return nil, err
+		}
+		request.Target += "/" + url.PathEscape(segment)
 	}
-	node, err := r.session.opts.Fleet.Find(r.node)
+	maps.DeleteFunc(query, func(_ string, values []string) bool { return values[0] == "" })
+	if len(query) > 0 {
+		request.Target += "?" + query.Encode()
+	}
+	node, err := r.session.parts.Fleet.Find(r.node)
 	if err != nil {
 		return nil, err
 	}
@@ -191,24 +198,7 @@ func (r Runtime) send(
 			"A request to a node's runtime has at most %d KiB. Nothing was sent.", maxRuntimeBody>>10)
 	}
 	request.Node = node.ID
-	request.Target = target
-	return r.session.opts.Calls.CallRuntime(ctx, r.session.actor, request)
-}
-
-// runtimeTarget leaves out the parameters that are empty.
-func runtimeTarget(segments []string, query url.Values) (string, error) {
-	target := runtimeRoot
-	for _, segment := range segments {
-		if err := CheckSegment(segment); err != nil {
-			return "", err
-		}
-		target += "/" + url.PathEscape(segment)
-	}
-	maps.DeleteFunc(query, func(_ string, values []string) bool { return values[0] == "" })
-	if len(query) > 0 {
-		target += "?" + query.Encode()
-	}
-	return target, nil
+	return r.session.parts.Calls.CallRuntime(ctx, r.session.actor, request)
 }
 
 // CheckSegment refuses a name that could lead to another of a node's routes. Escaping

@@ -34,19 +34,8 @@ func callerAt(p *authn.Principal, level authz.Level) hostcore.Caller {
 
 func principalOf(c hostcore.Caller) *authn.Principal { return c.Principal.(*authn.Principal) }
 
-// codeRPCError gives a server's JSON-RPC error a code, so that the plugin gets its text and not INTERNAL.
-func codeRPCError(err error) error {
-	if refused, ok := errors.AsType[*mcp.Error](err); ok {
-		return fault.New(fault.Failed, "%v", refused)
-	}
-	return err
-}
-
 // brokerView is the broker as one plugin reaches it: by the same path as any caller.
-type brokerView struct {
-	host   *Host
-	plugin *plugin
-}
+type brokerView struct{ *plugin }
 
 // containPanics limits a panic to the plugin's request that raised it, and logs what the plugin may not learn.
 func containPanics(log zerolog.Logger) hostcore.Interceptor {
@@ -60,19 +49,22 @@ func containPanics(log zerolog.Logger) hostcore.Interceptor {
 	}
 }
 
-// outbound holds a call beyond the plugin to the limits of a client's request, and to its caller's share.
-func (b brokerView) outbound(caller hostcore.Caller, input []byte, call func() ([]byte, error)) ([]byte, error) {
+// limited holds a call beyond the plugin to the limits of a client's request, and to its caller's share.
+func (b brokerView) limited(caller hostcore.Caller, input []byte, call func() ([]byte, error)) ([]byte, error) {
 	limits := b.host.opts.Requests
 	if int64(len(input)) > limits.Bytes || bounds.DeeperThan(input, limits.Depth) {
 		return nil, fault.New(fault.RequestTooLarge,
 			"A request may have %d bytes, nested %d levels deep. Nothing was sent.", limits.Bytes, limits.Depth)
 	}
-	if err := b.plugin.outbound.begin(b.plugin.name, caller.ID); err != nil {
+	if err := b.outbound.begin(b.name, caller.ID); err != nil {
 		return nil, err
 	}
-	defer b.plugin.outbound.end(caller.ID)
+	defer b.outbound.end(caller.ID)
 	answer, err := call()
-	return answer, codeRPCError(err)
+	if refused, ok := errors.AsType[*mcp.Error](err); ok { // without a code, the plugin would get only INTERNAL
+		err = fault.New(fault.Failed, "%v", refused)
+	}
+	return answer, err
 }
 
 func (b brokerView) Nodes(caller hostcore.Caller) (nodes []*pb.Node) {
@@ -92,21 +84,19 @@ func (b brokerView) Nodes(caller hostcore.Caller) (nodes []*pb.Node) {
 	return nodes
 }
 
-func (b brokerView) CallTool(
-	ctx context.Context, caller hostcore.Caller, tool string, arguments []byte,
-) ([]byte, error) {
-	return b.outbound(caller, arguments, func() ([]byte, error) {
+func (b brokerView) CallTool(ctx context.Context, caller hostcore.Caller, tool string, input []byte) ([]byte, error) {
+	return b.limited(caller, input, func() ([]byte, error) {
 		result, err := b.host.opts.Calls.Call(ctx, principalOf(caller), call.Request{
-			Via: b.plugin.name, Declares: caller.UsesTool, Tool: tool, Arguments: arguments,
+			Via: b.name, Declares: caller.UsesTool, Tool: tool, Arguments: input,
 		})
 		return result.JSON(), err
 	})
 }
 
 func (b brokerView) RequestNode(ctx context.Context, caller hostcore.Caller, request *pb.NodeRequest) ([]byte, error) {
-	return b.outbound(caller, request.GetBodyJson(), func() ([]byte, error) {
+	return b.limited(caller, request.GetBodyJson(), func() ([]byte, error) {
 		return b.host.opts.Calls.CallRuntime(ctx, principalOf(caller), call.RuntimeRequest{
-			Via: b.plugin.name, Node: request.GetNode(), Method: request.GetMethod(), Target: request.GetTarget(),
+			Via: b.name, Node: request.GetNode(), Method: request.GetMethod(), Target: request.GetTarget(),
 			Body: request.GetBodyJson(),
 		})
 	})
@@ -120,18 +110,15 @@ func (b brokerView) Invoke(
 		return nil, fault.New(fault.PluginUnavailable, "The plugin %s is not installed.", plugin)
 	}
 	invoke := func(in *hostcore.Instance) ([]byte, error) { return in.Invoke(ctx, caller, method, input) }
-	return b.outbound(caller, input, func() ([]byte, error) { return p.call(ctx, caller.ID, invoke) })
+	return b.limited(caller, input, func() ([]byte, error) { return p.call(ctx, caller.ID, invoke) })
 }
 
-func (b brokerView) Audit(caller hostcore.Caller, action, subject string, change func(hostcore.Tx) error) error {
+func (b brokerView) Audit(by hostcore.Caller, action, subject string, change func(hostcore.Tx) error) error {
 	opts := &b.host.opts
-	name := b.plugin.name
 	commit := opts.Audit.CommitActivity
-	if caller.Kind == protocol.Owner {
+	if by.Kind == protocol.Owner {
 		commit = opts.Audit.Commit
 	}
-	record := audit.Record{
-		Who: caller.Name, WhoID: caller.ID, Via: name, Action: name + "." + action, Subject: subject,
-	}
-	return commit(record, storageOf(opts.Store, name).within(change))
+	entry := audit.Record{Who: by.Name, WhoID: by.ID, Via: b.name, Action: b.name + "." + action, Subject: subject}
+	return commit(entry, storageOf(opts.Store, b.name).within(change))
 }

@@ -26,11 +26,11 @@ func orPanic[T any](value T, err error) T {
 	return value
 }
 
-func newTestState(tb testing.TB, brokerView hostcore.Broker) *hostcore.State {
+func newTestState(tb testing.TB, broker hostcore.Broker) *hostcore.State {
 	db := orPanic(badger.Open(tb.TempDir(), zerolog.Nop()))
 	tb.Cleanup(func() { _ = db.Close() })
 	return orPanic(hostcore.OpenState(hostcore.StateOptions{
-		Name: "p", KV: storageOf(db, "p"), Broker: brokerView, Key: make([]byte, 32), Quota: 1 << 20,
+		Name: "p", KV: storageOf(db, "p"), Broker: broker, Key: make([]byte, 32), Quota: 1 << 20,
 	}))
 }
 

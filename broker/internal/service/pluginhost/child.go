@@ -55,15 +55,14 @@ func (c *child) Start(context.Context) error {
 		runtime.LockOSThread()
 		defer runtime.UnlockOSThread()
 		defer toGoPlugin.Close()
-		stdout := c.output.newLines(c.handshakeFinder(toGoPlugin))
-		stderr := c.output.newLines(nil)
+		stdout := &lines{output: c.output, filter: c.handshakeFinder(toGoPlugin)}
+		stderr := &lines{output: c.output}
 		err := c.start(stdout, stderr)
 		started <- err
 		if err != nil {
 			return
 		}
-		stop := context.AfterFunc(c.ctx, func() { _ = toGoPlugin.Close() })
-		defer stop()
+		defer context.AfterFunc(c.ctx, func() { _ = toGoPlugin.Close() })()
 		_ = c.cmd.Wait() // ProcessState says how it went
 		c.kill()         // whatever it started
 		c.mu.Lock()
@@ -114,13 +113,10 @@ func (c *child) start(stdout, stderr io.Writer) (err error) {
 func (c *child) handshakeFinder(toGoPlugin *io.PipeWriter) func(string) bool {
 	found := false
 	return func(line string) bool {
-		if found {
+		if found || !handshakeLine.MatchString(line) {
 			return false
 		}
 		match := handshakeLine.FindStringSubmatch(line)
-		if match == nil {
-			return false
-		}
 		found = true
 		switch {
 		case match[1] != strconv.Itoa(protocol.Version):
@@ -151,11 +147,6 @@ func (c *child) kill() {
 	if c.running {
 		_ = syscall.Kill(-c.cmd.Process.Pid, syscall.SIGKILL) // it may be gone
 	}
-}
-
-func (c *child) wait() {
-	c.reaper.Wait()
-	_ = os.RemoveAll(c.dir) // the next start sweeps what is left
 }
 
 func (c *child) pid() int {

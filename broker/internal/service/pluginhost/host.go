@@ -31,7 +31,7 @@ import (
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
-const recordKeyPrefix = "plugin/"
+const keyPrefix = "plugin/"
 
 // Options are a Host's parts and limits.
 type Options struct {
@@ -58,10 +58,9 @@ type Options struct {
 
 // Host is all installed plugins.
 type Host struct {
-	opts    Options
-	ctx     context.Context // ends at Close
-	stop    context.CancelFunc
-	sockets *socketDir
+	opts Options
+	ctx  context.Context // ends at Close
+	stop context.CancelFunc
 	// longRequests ends when the broker begins to stop.
 	longRequests    context.Context
 	endLongRequests context.CancelFunc
@@ -72,6 +71,9 @@ type Host struct {
 	// deploying has the versions that are being started, by name. Guarded by managing.
 	deploying map[string]*version
 	processes sync.WaitGroup
+
+	socketsMu       sync.Mutex
+	fallbackSockets string // see socketDir
 
 	plugins  atomic.Pointer[map[string]*plugin] // by name; replaced, never changed
 	byPrefix atomic.Pointer[map[string]*plugin] // by route prefix; likewise
@@ -89,7 +91,7 @@ type record struct {
 }
 
 func readRecord(db store.Store, name string) (record, error) {
-	return store.ReadJSON[record](context.Background(), db, recordKeyPrefix+name)
+	return store.ReadJSON[record](context.Background(), db, keyPrefix+name)
 }
 
 // Open loads the installed plugins. Start runs them.
@@ -98,16 +100,14 @@ func Open(opts Options) (*Host, error) {
 	if opts.DataDir, err = filepath.Abs(opts.DataDir); err != nil {
 		return nil, err
 	}
-	h := &Host{
-		opts: opts, managing: make(chan struct{}, 1), deploying: map[string]*version{},
-		sockets: openSocketDir(opts.DataDir),
-	}
+	h := &Host{opts: opts, managing: make(chan struct{}, 1), deploying: map[string]*version{}}
+	h.removeSockets()
 	h.ctx, h.stop = context.WithCancel(context.Background())
 	h.longRequests, h.endLongRequests = context.WithCancel(h.ctx)
-	stored, err := store.ReadAllJSON[record](h.ctx, opts.Store, recordKeyPrefix)
+	stored, err := store.ReadAllJSON[record](h.ctx, opts.Store, keyPrefix)
 	records := map[string]record{}
 	for key, r := range stored {
-		name := strings.TrimPrefix(key, recordKeyPrefix)
+		name := strings.TrimPrefix(key, keyPrefix)
 		if r.Purging {
 			err = errors.Join(err, h.finishPurge(name))
 		} else {
@@ -155,7 +155,7 @@ func (h *Host) newPlugin(name string) (p *plugin, err error) {
 	self := authn.NewPrincipal(installed, protocol.Plugin, "plugin_"+name, name, authz.FullScope())
 	h.opts.Credentials.Register(self)
 	p.state, err = hostcore.OpenState(hostcore.StateOptions{
-		Name: name, KV: storageOf(h.opts.Store, name), Broker: brokerView{h, p},
+		Name: name, KV: storageOf(h.opts.Store, name), Broker: brokerView{p},
 		Key: h.opts.Store.Keyring().Key("plugin " + name), Quota: h.opts.Quota, Self: callerOf(self),
 		CacheDir: h.cacheDir(name), PublicURL: h.opts.PublicURL, OwnCA: h.opts.OwnCA,
 	})
@@ -186,7 +186,7 @@ func (h *Host) Close() {
 		p.stopSupervising()
 	}
 	h.processes.Wait()
-	h.sockets.remove()
+	h.removeSockets()
 }
 
 func (h *Host) sorted() []*plugin {

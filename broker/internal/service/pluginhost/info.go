@@ -82,7 +82,7 @@ func (p *plugin) info() Info {
 	// One that keeps failing soon after its start is in a loop even while it runs.
 	looping := p.failures >= crashLoopFailures && (!running || time.Since(p.current.startedAt) < stableAfter)
 	if running {
-		info.PID = p.current.pid()
+		info.PID = p.current.child.pid()
 	}
 	switch {
 	case p.migrating:
@@ -93,7 +93,7 @@ func (p *plugin) info() Info {
 		info.State = CrashLoop
 	case running:
 		info.State = Running
-		info.Log = orEmpty(p.current.output.lastLines())
+		info.Log = orEmpty(p.current.lastLines())
 	case p.failures > 0 || p.current != nil:
 		info.State = Restarting
 	default:

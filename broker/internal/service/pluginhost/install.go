@@ -41,32 +41,32 @@ func (h *Host) Install(ctx context.Context, by *authn.Principal, file io.Reader)
 }
 
 // deploy starts a program, and makes it its plugin's enabled version.
-// If name is set, that is the plugin which it must turn out to be. deploy sets the subject of entry.
-func (h *Host) deploy(ctx context.Context, next program, name string, entry audit.Record) (*plugin, error) {
+// If want is set, that is the plugin which it must turn out to be. deploy sets the subject of entry.
+func (h *Host) deploy(ctx context.Context, next program, want string, entry audit.Record) (*plugin, error) {
 	process, declaration, err := h.launch(ctx, next, h.opts.Log)
 	if err != nil {
 		return nil, notStarted(process, err)
 	}
-	p, known := (*h.plugins.Load())[declaration.GetName()]
-	err = cmp.Or(h.checkNotDeploying(declaration.GetName()), h.checkConflicts(declaration))
-	if name != "" && name != declaration.GetName() {
-		err = fault.New(fault.Conflict,
-			"The program of %s now calls itself %s. Install it again.", name, declaration.GetName())
+	name := declaration.GetName()
+	p, known := (*h.plugins.Load())[name]
+	err = cmp.Or(h.checkNotDeploying(name), h.checkConflicts(declaration))
+	if want != "" && want != name {
+		err = fault.New(fault.Conflict, "The program of %s now calls itself %s. Install it again.", want, name)
 	}
 	if known && next.bundled == nil {
 		err = cmp.Or(p.checkNotBundled("replaced"), err)
 	}
 	if err == nil && !known {
-		err = h.finishPurge(declaration.GetName())
+		err = h.finishPurge(name)
 	}
 	if err == nil && !known {
-		p, err = h.newPlugin(declaration.GetName())
+		p, err = h.newPlugin(name)
 	}
 	if err == nil {
 		process.output.setLog(p.log)
 		h.deploying[p.name] = &version{declaration, next, true}
 		defer delete(h.deploying, p.name)
-		entry.Subject = cmp.Or(name, p.name+" sha256:"+next.sha256)
+		entry.Subject = cmp.Or(want, name+" sha256:"+next.sha256)
 		err = p.swap(ctx, process, h.deploying[p.name], entry)
 	}
 	if err != nil {
@@ -81,10 +81,8 @@ func (h *Host) deploy(ctx context.Context, next program, name string, entry audi
 
 func notStarted(process *process, cause error) error {
 	var lastOutput string
-	if process != nil {
-		if lines := process.output.lastLines(); len(lines) > 0 {
-			lastOutput = " Its last output:\n" + strings.Join(lines[max(len(lines)-12, 0):], "\n")
-		}
+	if lines := process.lastLines(); len(lines) > 0 {
+		lastOutput = " Its last output:\n" + strings.Join(lines[max(len(lines)-12, 0):], "\n")
 	}
 	return fault.New(fault.PluginUnavailable,
 		"The plugin did not start, and nothing was changed: %s.%s", strings.TrimSuffix(cause.Error(), "."), lastOutput)
@@ -112,7 +110,11 @@ func (p *plugin) swap(ctx context.Context, next *process, v *version, entry audi
 		if err := p.stopWhenIdle(ctx); err != nil {
 			return err
 		}
-		if err := p.backUpFirst(v); err != nil {
+		name, err := outdated(p.host.opts.Store, v.Manifest)
+		if name != "" {
+			err = p.host.opts.BackUp(name)
+		}
+		if err != nil {
 			return err
 		}
 	}
@@ -121,7 +123,7 @@ func (p *plugin) swap(ctx context.Context, next *process, v *version, entry audi
 		saveErr = p.save(v, entry, migration)
 		return saveErr
 	}
-	err = p.host.unlocked(func() error { return next.start(ctx, p.state, v.Declaration, commit) })
+	err = p.host.unlocked(func() error { return next.start(ctx, p, v.Declaration, commit) })
 	if err != nil {
 		return cmp.Or(saveErr, notStarted(next, err))
 	}
@@ -139,7 +141,7 @@ func (p *plugin) swap(ctx context.Context, next *process, v *version, entry audi
 		p.draining = append(p.draining, old)
 		old.drain()
 	}
-	p.log.Info().Int("pid", next.pid()).Str("version", v.GetVersion()).Msg("plugin is running")
+	p.log.Info().Int("pid", next.child.pid()).Str("version", v.GetVersion()).Msg("plugin is running")
 	return nil
 }
 
@@ -149,8 +151,7 @@ func (p *plugin) stillBusy() error {
 			`Try again, or end them with "nexusd plugin disable".`, p.name)
 }
 
-// stopWhenIdle stops the plugin's processes once their calls have ended. If that
-// takes too long it leaves them alone.
+// stopWhenIdle stops the plugin's processes once their calls have ended. If that takes too long it leaves them alone.
 func (p *plugin) stopWhenIdle(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, 3*p.host.opts.Timeout)
 	defer cancel()
@@ -164,7 +165,6 @@ func (p *plugin) stopWhenIdle(ctx context.Context) error {
 		return nil
 	})
 	if err == nil {
-		p.stopSupervising()
 		p.stopProcesses()
 	}
 	return err
@@ -177,8 +177,9 @@ func (p *plugin) processes() []*process {
 	return p.draining
 }
 
-// stopProcesses needs the supervisor to have stopped.
+// stopProcesses stops the supervisor first, which would otherwise start another.
 func (p *plugin) stopProcesses() {
+	p.stopSupervising()
 	all := p.processes()
 	p.update(func() { p.current = nil })
 	for _, old := range all {
@@ -200,8 +201,7 @@ func (p *plugin) save(v *version, entry audit.Record, migration func(hostcore.Tx
 				return err
 			}
 		}
-		return store.SetJSON(tx, recordKeyPrefix+p.name,
-			record{SHA256: v.sha256, Enabled: v.enabled, Manifest: manifest})
+		return store.SetJSON(tx, keyPrefix+p.name, record{SHA256: v.sha256, Enabled: v.enabled, Manifest: manifest})
 	})
 }
 
@@ -235,13 +235,4 @@ func outdated(db store.Store, manifest *pb.Manifest) (string, error) {
 		return "", err
 	}
 	return fmt.Sprintf("-%s-%d", manifest.GetName(), format), nil
-}
-
-// backUpFirst makes a backup if v, which is being installed or enabled, will migrate data.
-func (p *plugin) backUpFirst(v *version) error {
-	name, err := outdated(p.host.opts.Store, v.Manifest)
-	if err != nil || name == "" {
-		return err
-	}
-	return p.host.opts.BackUp(name)
 }

@@ -58,15 +58,13 @@ func (h *Host) HoldFiles(ctx context.Context) (release func(), err error) {
 	}
 }
 
-func (h *Host) manageOne(
-	ctx context.Context, name string, change func(context.Context, *plugin, *version) error,
-) error {
+func (h *Host) manageOne(ctx context.Context, name string, do func(context.Context, *plugin, *version) error) error {
 	return h.manage(ctx, func(ctx context.Context) error {
 		p, err := h.find(name)
 		if err := cmp.Or(h.checkNotDeploying(name), err); err != nil {
 			return err
 		}
-		return change(ctx, p, p.version.Load())
+		return do(ctx, p, p.version.Load())
 	})
 }
 
@@ -100,47 +98,46 @@ func (h *Host) Disable(ctx context.Context, by *authn.Principal, name string) er
 		if err := p.save(disabled, by.AuditRecord("plugin.disable", name), nil); err != nil {
 			return err
 		}
-		p.shutDown(disabled)
+		p.activate(disabled)
+		p.stopProcesses()
 		return nil
 	})
-}
-
-func (p *plugin) shutDown(disabled *version) {
-	p.activate(disabled)
-	p.stopSupervising()
-	p.stopProcesses()
 }
 
 // Remove uninstalls a plugin. Its storage, settings and credentials wait for the
 // next of that name, unless purge is set; purge also works on one already removed.
 func (h *Host) Remove(ctx context.Context, by *authn.Principal, name string, purge bool) error {
 	return h.manage(ctx, func(context.Context) error {
-		if err := h.checkNotDeploying(name); err != nil {
-			return err
-		}
 		p, err := h.find(name)
 		if err == nil {
 			err = p.checkNotBundled("removed")
 		} else if purge && h.hasData(name) {
 			err = nil
 		}
-		if err != nil {
+		if err := cmp.Or(h.checkNotDeploying(name), err); err != nil {
 			return err
 		}
 		action := "plugin.remove"
-		change := func(tx store.Tx) error { return tx.Delete(recordKeyPrefix + name) }
+		change := func(tx store.Tx) error { return tx.Delete(keyPrefix + name) }
 		if purge {
 			action = "plugin.purge"
 			change = func(tx store.Tx) error {
 				tx.Raise(store.Vital) // one that was removed earlier has no record to replace
-				return store.SetJSON(tx, recordKeyPrefix+name, record{Purging: true})
+				return store.SetJSON(tx, keyPrefix+name, record{Purging: true})
 			}
 		}
 		if err := h.opts.Audit.Commit(by.AuditRecord(action, name), change); err != nil {
 			return err
 		}
 		if p != nil {
-			err = p.remove()
+			v := p.version.Load()
+			p.activate(&version{v.Declaration, v.program, false})
+			p.stopProcesses()
+			p.uninstall()
+			plugins := maps.Clone(*h.plugins.Load())
+			delete(plugins, name)
+			h.publish(plugins)
+			err = os.RemoveAll(h.cacheDir(name))
 		}
 		return errors.Join(err, h.finishPurge(name))
 	})
@@ -158,20 +155,7 @@ func (h *Host) finishPurge(name string) error {
 	if err := hostcore.Purge(storageOf(h.opts.Store, name)); err != nil {
 		return err
 	}
-	return h.opts.Store.Update(context.Background(), func(tx store.Tx) error {
-		return tx.Delete(recordKeyPrefix + name)
-	})
-}
-
-func (p *plugin) remove() error {
-	h := p.host
-	v := p.version.Load()
-	p.shutDown(&version{v.Declaration, v.program, false})
-	p.uninstall()
-	plugins := maps.Clone(*h.plugins.Load())
-	delete(plugins, p.name)
-	h.publish(plugins)
-	return os.RemoveAll(h.cacheDir(p.name))
+	return h.opts.Store.Update(context.Background(), func(tx store.Tx) error { return tx.Delete(keyPrefix + name) })
 }
 
 func (h *Host) hasData(name string) (found bool) {

@@ -22,8 +22,7 @@ const (
 	bytesPerSecond = 8 << 20
 )
 
-// output is all that one process prints. It goes to the broker's log at a
-// bounded rate, and its last lines are kept.
+// output is all that one process prints. It goes to the broker's log at a bounded rate, and its last lines are kept.
 type output struct {
 	lineRate, byteRate *rate.Limiter
 
@@ -47,10 +46,14 @@ func (o *output) setLog(log zerolog.Logger) {
 	o.log = log
 }
 
-func (o *output) lastLines() []string {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	return slices.Clone(o.last)
+// lastLines is nil for a process that could not be launched, and so is nil itself.
+func (pr *process) lastLines() []string {
+	if pr == nil {
+		return nil
+	}
+	pr.output.mu.Lock()
+	defer pr.output.mu.Unlock()
+	return slices.Clone(pr.output.last)
 }
 
 func (o *output) add(line string) {
@@ -91,8 +94,6 @@ type lines struct {
 	filter func(line string) bool // may take a line out, or is nil
 	line   []byte
 }
-
-func (o *output) newLines(filter func(string) bool) *lines { return &lines{output: o, filter: filter} }
 
 func (l *lines) Write(p []byte) (int, error) {
 	const lineCost = 256 // a flood of empty lines is work too

@@ -18,13 +18,8 @@ type Permission struct {
 	Name, Description string
 }
 
-// TokenPermissions lists those that plugins declare for tokens and OAuth grants.
-func (h *Host) TokenPermissions() []Permission { return h.permissionsOf(protocol.Token) }
-
-// NodePermissions lists those of all plugins that a node can have.
-func (h *Host) NodePermissions() []Permission { return h.permissionsOf(protocol.Node) }
-
-func (h *Host) permissionsOf(holder string) (all []Permission) {
+// Permissions lists those that a protocol.Token, which includes an OAuth grant, or a protocol.Node can have.
+func (h *Host) Permissions(holder string) (all []Permission) {
 	for _, p := range h.sorted() {
 		for _, permission := range p.version.Load().GetPermissions() {
 			if hostcore.CanHold(holder, permission) {
@@ -35,9 +30,9 @@ func (h *Host) permissionsOf(holder string) (all []Permission) {
 	return all
 }
 
-// NodePermissionNames names the NodePermissions.
+// NodePermissionNames names the Permissions of nodes.
 func (h *Host) NodePermissionNames() (names []string) {
-	for _, permission := range h.NodePermissions() {
+	for _, permission := range h.Permissions(protocol.Node) {
 		names = append(names, permission.Name)
 	}
 	return names
@@ -72,7 +67,7 @@ type Offer struct {
 func (h *Host) Offers() (offers []Offer) {
 	for _, p := range h.sorted() {
 		v := p.version.Load()
-		tools := v.mcpTools()
+		tools := mcpTools(v.Manifest)
 		offer := Offer{Name: p.name, Title: strings.ToUpper(p.name[:1]) + p.name[1:], Description: v.GetDescription()}
 		for _, tool := range tools {
 			needed := p.name + "." + tool.GetPermission()
@@ -136,7 +131,7 @@ func (h *Host) checkPermission(name string) error {
 	pluginName, permission, _ := strings.Cut(name, ".")
 	p, _ := h.find(pluginName)
 	switch {
-	case p != nil && (levelOf(permission) > authz.NoAccess || p.version.Load().declares(permission)):
+	case p != nil && (levels[permission] > authz.NoAccess || p.version.Load().declares(permission)):
 		return nil
 	case slices.Contains(h.NodePermissionNames(), name):
 		return fault.New(fault.InvalidArgument,
@@ -147,25 +142,18 @@ func (h *Host) checkPermission(name string) error {
 		`No plugin has the permission %.100q. "nexusd plugin list --json" shows them.`, name)
 }
 
-func levelOf(permission string) authz.Level {
-	switch permission {
-	case authz.ReadPermission:
-		return authz.ReadAccess
-	case authz.WritePermission:
-		return authz.WriteAccess
-	}
-	return authz.NoAccess
-}
+// levels has the two permissions that every plugin has. Any other gives authz.NoAccess.
+var levels = map[string]authz.Level{authz.ReadPermission: authz.ReadAccess, authz.WritePermission: authz.WriteAccess}
 
 // allowsWithout reports whether name is PLUGIN.read or PLUGIN.write, and scope gives that access although it lacks it.
 func (h *Host) allowsWithout(scope authz.Scope, name string) bool {
 	pluginName, permission, _ := strings.Cut(name, ".")
 	p, _ := h.find(pluginName)
-	level := levelOf(permission)
+	level := levels[permission]
 	if p == nil || level == authz.NoAccess || p.version.Load().declares(permission) {
 		return false
 	}
-	return slices.ContainsFunc(p.version.Load().mcpTools(), func(tool *pb.Tool) bool {
+	return slices.ContainsFunc(mcpTools(p.version.Load().Manifest), func(tool *pb.Tool) bool {
 		counts := level == authz.ReadAccess || tool.GetAccess() != pb.Access_ACCESS_READS
 		unlocked := tool.GetPermission() == "" ||
 			slices.Contains(scope.Permissions, pluginName+"."+tool.GetPermission())
@@ -173,9 +161,9 @@ func (h *Host) allowsWithout(scope authz.Scope, name string) bool {
 	})
 }
 
-// mcpTools are the plugin's tools on /mcp.
-func (v *version) mcpTools() []*pb.Tool {
-	return slices.DeleteFunc(slices.Clone(v.GetTools()), func(tool *pb.Tool) bool { return tool.GetEndpoint() != "" })
+// mcpTools are a plugin's tools on /mcp.
+func mcpTools(m *pb.Manifest) []*pb.Tool {
+	return slices.DeleteFunc(slices.Clone(m.GetTools()), func(tool *pb.Tool) bool { return tool.GetEndpoint() != "" })
 }
 
 // toolAccess returns how far a caller may use a tool, by its scope and by what the plugin declares.
@@ -192,7 +180,8 @@ func (v *version) toolAccess(caller *authn.Principal, tool *pb.Tool) authz.Level
 
 // contextAccess returns the level at which a caller gets the plugin's part of the context.
 func (v *version) contextAccess(caller *authn.Principal) (level authz.Level) {
-	scope, offered := caller.Scope(), v.mcpTools()
+	scope := caller.Scope()
+	offered := mcpTools(v.Manifest)
 	if len(offered) == 0 {
 		return scope.PluginAccess(v.GetName(), "")
 	}

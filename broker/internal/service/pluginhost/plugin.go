@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/rs/zerolog"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/fair"
@@ -117,7 +118,7 @@ func (p *plugin) stopSupervising() {
 func (p *plugin) startInstalled(ctx context.Context) (*process, error) {
 	v := p.version.Load()
 	process, declaration, err := p.host.launch(ctx, v.program, p.log)
-	if err == nil && !v.SameAs(declaration) {
+	if err == nil && !proto.Equal(v.Manifest, declaration.Manifest) {
 		process.stopAndWait()
 		err = errors.New("it describes itself otherwise than when it was installed; install it again")
 	}
@@ -126,11 +127,11 @@ func (p *plugin) startInstalled(ctx context.Context) (*process, error) {
 	}
 	p.configuring.Lock()
 	defer p.configuring.Unlock()
-	if err := process.start(ctx, p.state, declaration, p.state.KV.Update); err != nil {
+	if err := process.start(ctx, p, declaration, p.state.KV.Update); err != nil {
 		return process, err
 	}
 	p.update(func() { p.current = process })
-	p.log.Info().Int("pid", process.pid()).Msg("plugin is running")
+	p.log.Info().Int("pid", process.child.pid()).Msg("plugin is running")
 	return process, nil
 }
 
@@ -139,12 +140,9 @@ func (p *plugin) failed(process *process, cause error) (pause time.Duration) {
 	p.update(func() {
 		p.current = nil
 		p.lastError = cause.Error()
-		p.lastLines = nil
-		if process != nil {
-			p.lastLines = process.output.lastLines()
-			if time.Since(process.startedAt) > stableAfter {
-				p.failures = 0
-			}
+		p.lastLines = process.lastLines()
+		if process != nil && time.Since(process.startedAt) > stableAfter {
+			p.failures = 0
 		}
 		pause = min(minRestartDelay<<min(p.failures, 16), maxRestartDelay)
 		p.failures++
@@ -198,19 +196,17 @@ func (p *plugin) unavailable() error {
 }
 
 // call runs one call on the current process, and never again on another.
-func (p *plugin) call(
-	ctx context.Context, callerID string, call func(*hostcore.Instance) ([]byte, error),
-) ([]byte, error) {
-	if err := p.calls.begin(p.name, callerID); err != nil {
+func (p *plugin) call(ctx context.Context, caller string, do func(*hostcore.Instance) ([]byte, error)) ([]byte, error) {
+	if err := p.calls.begin(p.name, caller); err != nil {
 		return nil, err
 	}
-	defer p.calls.end(callerID)
+	defer p.calls.end(caller)
 	process, err := p.acquire(ctx, callWork)
 	if err != nil {
 		return nil, err
 	}
 	defer process.release(callWork)
-	return call(process.instance)
+	return do(process.instance)
 }
 
 // openRequests counts one kind of work that callers have open at a plugin. Anonymous callers count as one.

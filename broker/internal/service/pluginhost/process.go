@@ -66,14 +66,13 @@ type process struct {
 	open           [2]atomic.Int32 // by workKind
 }
 
-// launch starts a program and asks what it is. A process that comes with
-// an error is gone.
+// launch starts a program and asks what it is. A process that comes with an error is gone.
 func (h *Host) launch(ctx context.Context, prog program, log zerolog.Logger) (*process, *hostcore.Declaration, error) {
 	path, args, err := h.commandOf(prog)
 	if err != nil {
 		return nil, nil, err
 	}
-	sockets, err := h.sockets.path()
+	sockets, err := h.socketDir()
 	if err != nil {
 		return nil, nil, err
 	}
@@ -94,8 +93,8 @@ func (h *Host) launch(ctx context.Context, prog program, log zerolog.Logger) (*p
 		StartTimeout:     2 * h.opts.Timeout, // our own deadline comes first, and says more
 		UnixSocketConfig: &goplugin.UnixSocketConfig{TempDir: sockets},
 		GRPCDialOptions:  protocol.DialOptions(int(h.opts.MaxResult) + 1<<20),
-		SyncStdout:       pr.output.newLines(nil),
-		SyncStderr:       pr.output.newLines(nil),
+		SyncStdout:       &lines{output: pr.output},
+		SyncStderr:       &lines{output: pr.output},
 		// At any other level go-plugin parses log lines, and one can make it panic.
 		Logger: hclog.New(&hclog.LoggerOptions{Level: hclog.Off}),
 	})
@@ -103,11 +102,15 @@ func (h *Host) launch(ctx context.Context, prog program, log zerolog.Logger) (*p
 	ctx, cancel := context.WithTimeoutCause(ctx, h.opts.Timeout,
 		fmt.Errorf("it was not ready within %v", h.opts.Timeout))
 	defer cancel()
-	stop := context.AfterFunc(ctx, func() { pr.end(context.Cause(ctx)) })
-	defer stop()
+	defer context.AfterFunc(ctx, func() { pr.end(context.Cause(ctx)) })()
 	var declaration *hostcore.Declaration
-	err = fault.Contain(log.WithContext(ctx), func() (err error) {
-		declaration, err = pr.connect()
+	err = fault.Contain(log.WithContext(ctx), func() error {
+		session, err := pr.client.Client()
+		if err != nil {
+			return err
+		}
+		pr.conn = session.(*goplugin.GRPCClient).Conn
+		declaration, err = hostcore.Describe(pr.ctx, pr.conn)
 		return err
 	})
 	h.processes.Go(pr.reap)
@@ -116,15 +119,6 @@ func (h *Host) launch(ctx context.Context, prog program, log zerolog.Logger) (*p
 	}
 	pr.workers.Go(pr.checkHealth)
 	return pr, declaration, nil
-}
-
-func (pr *process) connect() (*hostcore.Declaration, error) {
-	session, err := pr.client.Client()
-	if err != nil {
-		return nil, err
-	}
-	pr.conn = session.(*goplugin.GRPCClient).Conn
-	return hostcore.Describe(pr.ctx, pr.conn)
 }
 
 // fail ends the process, and returns the most telling cause. A lost connection
@@ -138,21 +132,18 @@ func (pr *process) fail(err error) error {
 	return context.Cause(pr.ctx)
 }
 
-// start binds the process to its plugin's state and has it get ready. commit is that of Instance.Start.
-func (pr *process) start(
-	ctx context.Context, state *hostcore.State, d *hostcore.Declaration, commit hostcore.Updater,
-) error {
-	migrating, err := state.NeedsMigration(d.GetStorageFormat())
-	if err := cmp.Or(err, os.MkdirAll(state.CacheDir, 0o700)); err != nil {
+// start binds the process to its plugin and has it get ready. commit is that of Instance.Start.
+func (pr *process) start(ctx context.Context, p *plugin, d *hostcore.Declaration, commit hostcore.Updater) error {
+	migrating, err := p.state.NeedsMigration(d.GetStorageFormat())
+	if err := cmp.Or(err, os.MkdirAll(p.state.CacheDir, 0o700)); err != nil {
 		return pr.fail(err)
 	}
 	listener, err := net.Listen("unix", filepath.Join(pr.child.dir, hostSocket))
 	if err != nil {
 		return pr.fail(err)
 	}
-	pr.instance = hostcore.NewInstance(state, d, pr.conn)
-	log := pr.host.opts.Log.With().Str("plugin", state.Name).Logger()
-	server := pr.instance.NewHostServer(pr.host.opts.Requests.Bytes, containPanics(log))
+	pr.instance = hostcore.NewInstance(p.state, d, pr.conn)
+	server := pr.instance.NewHostServer(pr.host.opts.Requests.Bytes, containPanics(p.log))
 	pr.host.processes.Go(func() { _ = server.Serve(listener) }) // it ends with Stop
 	pr.host.processes.Go(func() {
 		<-pr.gone
@@ -222,7 +213,8 @@ func (pr *process) reap() {
 	defer timer.Stop()
 	pr.child.askToExit()
 	pr.client.Kill()
-	pr.child.wait()
+	pr.child.reaper.Wait()
+	_ = os.RemoveAll(pr.child.dir) // the next start sweeps what is left
 	pr.workers.Wait()
 }
 
@@ -230,8 +222,6 @@ func (pr *process) stopAndWait() {
 	pr.end(errStopped)
 	<-pr.gone
 }
-
-func (pr *process) pid() int { return pr.child.pid() }
 
 func (pr *process) release(kind workKind) { pr.open[kind].Add(-1) }
 

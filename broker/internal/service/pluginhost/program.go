@@ -19,8 +19,7 @@ import (
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 )
 
-// Bundled is a plugin that comes with the broker. It runs like any other, but
-// cannot be replaced or removed.
+// Bundled is a plugin that comes with the broker. It runs like any other, but cannot be replaced or removed.
 type Bundled struct {
 	// Manifest is known beforehand, so its tools are listed from the first request on.
 	Manifest *pb.Manifest
@@ -31,10 +30,8 @@ type Bundled struct {
 
 // ToolNames lists its tools on /mcp.
 func (b Bundled) ToolNames() (names []string) {
-	for _, tool := range b.Manifest.GetTools() {
-		if tool.GetEndpoint() == "" {
-			names = append(names, tool.GetName())
-		}
+	for _, tool := range mcpTools(b.Manifest) {
+		names = append(names, tool.GetName())
 	}
 	return names
 }
@@ -50,14 +47,6 @@ func (h *Host) programOf(name, sha256 string) program {
 		return program{bundled: &h.opts.Bundled[at]}
 	}
 	return program{sha256: sha256}
-}
-
-func (h *Host) commandOf(prog program) (path string, args []string, err error) {
-	if prog.bundled != nil {
-		return prog.bundled.Path, prog.bundled.Args, nil
-	}
-	path, err = h.verifiedFile(prog.sha256)
-	return path, nil, err
 }
 
 // addBundled replaces the records of the last start's bundled plugins with this program's.
@@ -127,19 +116,22 @@ func (h *Host) storeFile(program io.Reader) (string, error) {
 	return sum, cmp.Or(file.Commit(filepath.Join(h.programDir(), sum)), atomicfile.SyncDir(h.programDir()))
 }
 
-// verifiedFile returns the path of a program, if it is still what was installed.
-func (h *Host) verifiedFile(sum string) (string, error) {
-	path := filepath.Join(h.programDir(), sum)
+// commandOf returns what runs a program, if its file is still what was installed.
+func (h *Host) commandOf(prog program) (path string, args []string, err error) {
+	if prog.bundled != nil {
+		return prog.bundled.Path, prog.bundled.Args, nil
+	}
+	path = filepath.Join(h.programDir(), prog.sha256)
 	file, err := os.Open(path)
 	if err != nil {
-		return "", errors.New("its file is missing from the data directory; install it again")
+		return "", nil, errors.New("its file is missing from the data directory; install it again")
 	}
 	defer file.Close()
 	digest := sha256.New()
-	if _, err := io.Copy(digest, file); err != nil || hex.EncodeToString(digest.Sum(nil)) != sum {
-		return "", errors.New("its file no longer has the SHA-256 that it was installed with; install it again")
+	if _, err := io.Copy(digest, file); err != nil || hex.EncodeToString(digest.Sum(nil)) != prog.sha256 {
+		return "", nil, errors.New("its file no longer has the SHA-256 that it was installed with; install it again")
 	}
-	return path, nil
+	return path, nil, nil
 }
 
 // sweepFiles removes the programs that no plugin has, or still runs.

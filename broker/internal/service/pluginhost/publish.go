@@ -53,9 +53,7 @@ func (p *plugin) pluginTool(v *version, declared *pb.Tool) *toolset.PluginTool {
 			}
 			return v.toolAccess(caller, declared)
 		},
-		Permit: func(caller *authn.Principal, level authz.Level) func() bool {
-			return v.permit(caller, declared, level)
-		},
+		Permit: func(by *authn.Principal, level authz.Level) func() bool { return v.permit(by, declared, level) },
 		Destroys: func(ctx context.Context, caller *authn.Principal, arguments mcp.Raw) (bool, error) {
 			destructive := catalog.IsDestructive(definition)
 			if !destructive || declared.GetAccess() != pb.Access_ACCESS_PER_CALL {
@@ -126,10 +124,8 @@ func (h *Host) checkConflicts(d *hostcore.Declaration) error {
 
 // claimsOf lists the tool names and route prefixes that a plugin needs for itself alone.
 func claimsOf(d *hostcore.Declaration) (claims []string) {
-	for _, tool := range d.GetTools() {
-		if tool.GetEndpoint() == "" {
-			claims = append(claims, "the tool name "+strings.ToLower(tool.GetName()))
-		}
+	for _, tool := range mcpTools(d.Manifest) {
+		claims = append(claims, "the tool name "+strings.ToLower(tool.GetName()))
 	}
 	for _, prefix := range d.Prefixes {
 		claims = append(claims, "the route "+prefix)

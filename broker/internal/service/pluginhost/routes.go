@@ -17,11 +17,13 @@ import (
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
+// Authenticator returns the owner, if a request is theirs.
+type Authenticator = func(*http.Request) (*authn.Principal, error)
+
 // Routes serves the route prefixes that plugins own, and leaves all others to next.
 // owner authenticates the owner's requests. frame, unless it is nil, takes those for pages, and calls ServePage.
 func (h *Host) Routes(
-	owner func(*http.Request) (*authn.Principal, error), frame func(http.ResponseWriter, *http.Request, Page),
-	next http.Handler,
+	owner Authenticator, frame func(http.ResponseWriter, *http.Request, Page), next http.Handler,
 ) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		var p *plugin
@@ -38,9 +40,7 @@ func (h *Host) Routes(
 	})
 }
 
-func (p *plugin) serveHTTP(
-	w http.ResponseWriter, r *http.Request, owner func(*http.Request) (*authn.Principal, error),
-) error {
+func (p *plugin) serveHTTP(w http.ResponseWriter, r *http.Request, owner Authenticator) error {
 	// A request is authorized by the version that will serve it, so the process is acquired first.
 	process, unavailable := p.acquire(r.Context(), requestWork)
 	declaration := p.version.Load().Declaration
@@ -115,9 +115,7 @@ var errNoCallback = fault.New(fault.NotFound,
 var errRequestCancelled = fault.New(fault.PluginUnavailable,
 	"The plugin was stopped or replaced during the request, which may have taken effect.")
 
-func (p *plugin) authenticate(
-	r *http.Request, route *hostcore.Route, owner func(*http.Request) (*authn.Principal, error),
-) (*authn.Principal, error) {
+func (p *plugin) authenticate(r *http.Request, route *hostcore.Route, owner Authenticator) (*authn.Principal, error) {
 	secret := web.Bearer(r)
 	caller, valid, err := p.state.AuthenticateRoute(route, secret, func(audience string) (hostcore.Caller, bool) {
 		switch audience {
@@ -153,8 +151,8 @@ func (h *Host) nodePrincipal(secret string) *authn.Principal {
 	if !record.Enabled || !record.CallsBack() {
 		return nil
 	}
-	return authn.NewPrincipal(valid, protocol.Node, record.ID, record.Name,
-		authz.Scope{Permissions: record.Permissions})
+	scope := authz.Scope{Permissions: record.Permissions}
+	return authn.NewPrincipal(valid, protocol.Node, record.ID, record.Name, scope)
 }
 
 // Page is a plugin's page of the console.

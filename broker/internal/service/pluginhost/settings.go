@@ -11,6 +11,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/hostcore"
+	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
@@ -25,9 +26,7 @@ func (h *Host) Settings(name string) (hostcore.Settings, error) {
 
 // Configure changes settings. A running plugin applies or refuses them first; one
 // that is not running gets them at its next start.
-func (h *Host) Configure(
-	ctx context.Context, by *authn.Principal, name string, changes map[string]json.RawMessage,
-) error {
+func (h *Host) Configure(ctx context.Context, by *authn.Principal, name string, changes map[string]mcp.Raw) error {
 	entry := by.AuditRecord("plugin.config", name+" "+strings.Join(slices.Sorted(maps.Keys(changes)), ","))
 	save := func(change func(hostcore.Tx) error) error {
 		return h.opts.Audit.Commit(entry, storageOf(h.opts.Store, name).within(change))
@@ -58,7 +57,7 @@ var errSlowSettings = fault.New(fault.PluginUnavailable,
 	"The plugin did not take the settings in time, so nothing was changed.")
 
 // CheckSettings changes nothing. It fails with fault.ConfirmationRequired if the plugin warns of these changes.
-func (h *Host) CheckSettings(ctx context.Context, name string, changes map[string]json.RawMessage) error {
+func (h *Host) CheckSettings(ctx context.Context, name string, changes map[string]mcp.Raw) error {
 	return h.manageOne(ctx, name, func(ctx context.Context, p *plugin, v *version) error {
 		if !slices.Contains(v.GetMethods(), protocol.SettingsWarningMethod) {
 			return nil

@@ -4,7 +4,6 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-	"sync"
 	"syscall"
 
 	"github.com/nexusd/nexusd/internal/sysdir"
@@ -16,47 +15,34 @@ const (
 	fallbackPrefix = "/tmp/nexusd-plugins-"
 )
 
-// socketDir holds the private folders of plugin processes. It is in the data
-// directory. If that path is too long it is in /tmp, and a link in its default path
-// remembers it for the start after a crash.
-type socketDir struct {
-	dataDir string // absolute
+func (h *Host) defaultSocketDir() string { return filepath.Join(h.opts.DataDir, "run", "plugins") }
 
-	mu       sync.Mutex
-	fallback string
-}
-
-func openSocketDir(dataDir string) *socketDir {
-	f := &socketDir{dataDir: dataDir}
-	f.remove()
-	return f
-}
-
-func (f *socketDir) defaultPath() string { return filepath.Join(f.dataDir, "run", "plugins") }
-
-func (f *socketDir) path() (string, error) {
-	defaultPath := f.defaultPath()
+// socketDir returns the directory for the private folders of plugin processes. It is in the data directory. If that
+// path is too long it is in /tmp, and a link at its default path remembers it for the start after a crash.
+func (h *Host) socketDir() (string, error) {
+	defaultPath := h.defaultSocketDir()
 	if len(defaultPath) <= maxSocketDir {
 		return defaultPath, os.MkdirAll(defaultPath, 0o700)
 	}
-	f.mu.Lock()
-	defer f.mu.Unlock()
+	h.socketsMu.Lock()
+	defer h.socketsMu.Unlock()
 	// Cleaners of /tmp remove old folders, and then anyone could make one of that name.
-	info, err := os.Lstat(f.fallback)
+	info, err := os.Lstat(h.fallbackSockets)
 	if err == nil && info.IsDir() && int(info.Sys().(*syscall.Stat_t).Uid) == os.Geteuid() {
-		return f.fallback, nil
+		return h.fallbackSockets, nil
 	}
-	if f.fallback, err = os.MkdirTemp(filepath.Split(fallbackPrefix)); err != nil {
-		return "", sysdir.ErrSocketPathTooLong(f.dataDir)
+	if h.fallbackSockets, err = os.MkdirTemp(filepath.Split(fallbackPrefix)); err != nil {
+		return "", sysdir.ErrSocketPathTooLong(h.opts.DataDir)
 	}
 	_ = os.Remove(defaultPath) // there may be none
-	return f.fallback, os.Symlink(f.fallback, defaultPath)
+	return h.fallbackSockets, os.Symlink(h.fallbackSockets, defaultPath)
 }
 
-// remove leaves what it cannot take away, which is only untidy.
-func (f *socketDir) remove() {
-	if dir, err := os.Readlink(f.defaultPath()); err == nil && strings.HasPrefix(filepath.Clean(dir), fallbackPrefix) {
+// removeSockets leaves what it cannot take away, which is only untidy.
+func (h *Host) removeSockets() {
+	dir, err := os.Readlink(h.defaultSocketDir())
+	if err == nil && strings.HasPrefix(filepath.Clean(dir), fallbackPrefix) {
 		_ = os.RemoveAll(dir)
 	}
-	_ = os.RemoveAll(f.defaultPath())
+	_ = os.RemoveAll(h.defaultSocketDir())
 }

@@ -16,9 +16,7 @@ type storage struct {
 	prefix string
 }
 
-func storageOf(db store.Store, name string) storage {
-	return storage{db, "plugin-data/" + name + "/"}
-}
+func storageOf(db store.Store, name string) storage { return storage{db, "plugin-data/" + name + "/"} }
 
 func (s storage) View(read func(hostcore.Tx) error) error {
 	return s.store.View(context.Background(), s.within(read))
@@ -29,11 +27,11 @@ func (s storage) Update(change func(hostcore.Tx) error) error {
 }
 
 // within turns a use of the plugin's part into one of the whole store. Nil stays nil.
-func (s storage) within(workKind func(hostcore.Tx) error) func(store.Tx) error {
-	if workKind == nil {
+func (s storage) within(use func(hostcore.Tx) error) func(store.Tx) error {
+	if use == nil {
 		return nil
 	}
-	return func(tx store.Tx) error { return workKind(storageTx{tx, s.prefix}) }
+	return func(tx store.Tx) error { return use(storageTx{tx, s.prefix}) }
 }
 
 type storageTx struct {

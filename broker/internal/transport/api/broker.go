@@ -37,10 +37,7 @@ var (
 	RunDoctor = Route[DoctorRequest, diag.Report]{
 		Pattern: "POST /v1/doctor", ID: "runDoctor", Summary: "Check the broker, its public URL and its nodes",
 		serve: func(r *request, body DoctorRequest) (diag.Report, error) {
-			if maxMS := diag.MaxWait.Milliseconds(); body.WaitMS < 0 || body.WaitMS > maxMS {
-				return diag.Report{}, fault.New(fault.InvalidArgument, "wait_ms must be from 1 to %d.", maxMS)
-			}
-			return r.admin.RunDoctor(r.Context(), time.Duration(body.WaitMS)*time.Millisecond)
+			return r.admin.RunDoctor(r.Context(), body.WaitMS)
 		},
 	}
 	GetOpenAPI = Route[None, mcp.Raw]{

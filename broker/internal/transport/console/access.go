@@ -12,6 +12,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
 // credential is a token or an OAuth grant, with its nodes by name.
@@ -64,7 +65,7 @@ func createToken(r *request) error {
 		return err
 	}
 	wanted := admin.TokenRequest{Name: r.PostFormValue("name"), ScopeSpec: spec, ExpiresAt: form.expires()}
-	for _, permission := range r.admin.TokenPermissions() { // it gets what is chosen, and nothing unasked
+	for _, permission := range r.admin.Permissions(protocol.Token) { // it gets what is chosen, and nothing unasked
 		if !form.grants(permission.Name) {
 			wanted.Without = append(wanted.Without, permission.Name)
 		}

@@ -10,6 +10,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/sdk/page"
+	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
 // nodeList is one page of the nodes that the query's "q" and "state" select.
@@ -67,7 +68,7 @@ func showNode(r *request) error {
 		return r.redirect(nodesPath + "/" + node.ID)
 	}
 	var permissions []nodePermission
-	for _, offered := range r.admin.NodePermissions() {
+	for _, offered := range r.admin.Permissions(protocol.Node) {
 		held := slices.Contains(node.Permissions, offered.Name)
 		if r.PostFormValue("do") == "save" {
 			held = r.Checked("permission", offered.Name)

@@ -11,6 +11,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
 // maxChoices bounds the tags, and the nodes, that get a box to tick. The rest can be typed.
@@ -108,7 +109,7 @@ func (r *request) scopeChoices(form scopeForm) map[string]any {
 		}
 	}
 	plugins := r.admin.SharedData()
-	permissions := r.admin.TokenPermissions()
+	permissions := r.admin.Permissions(protocol.Token)
 	var shown []string
 	for _, plugin := range plugins {
 		shown = append(shown, plugin.Name+"."+authz.ReadPermission, plugin.Name+"."+authz.WritePermission)
