@@ -14,8 +14,7 @@ func (s *State) NeedsMigration(format uint32) (bool, error) {
 	if err == nil && h.Used > 0 && h.Format > format {
 		err = fault.New(fault.Conflict,
 			"The stored data of %s has format %d, but this version knows only up to %d. "+
-				"Install a newer one, or remove the plugin with --purge.",
-			s.Name, h.Format, format)
+				"Install a newer one, or remove the plugin with --purge.", s.Name, h.Format, format)
 	}
 	return h.Format != format, err
 }

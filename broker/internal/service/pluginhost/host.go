@@ -117,11 +117,7 @@ func Open(opts Options) (*Host, error) {
 	err = errors.Join(err, h.addBundled(records))
 	plugins := map[string]*plugin{}
 	for _, r := range records {
-		p, loadErr := h.load(r)
-		err = errors.Join(err, loadErr)
-		if loadErr == nil {
-			plugins[p.name] = p
-		}
+		err = errors.Join(err, h.load(r, plugins))
 	}
 	if err != nil {
 		h.stop()
@@ -132,20 +128,19 @@ func Open(opts Options) (*Host, error) {
 	return h, nil
 }
 
-func (h *Host) load(r record) (*plugin, error) {
+func (h *Host) load(r record, into map[string]*plugin) error {
 	manifest := &pb.Manifest{}
 	if err := proto.Unmarshal(r.Manifest, manifest); err != nil {
-		return nil, err
+		return err
 	}
 	declaration, err := hostcore.Declare(manifest)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	p, err := h.newPlugin(manifest.GetName())
-	if err == nil {
-		p.version.Store(&version{declaration, h.programOf(p.name, r.SHA256), r.Enabled})
-	}
-	return p, err
+	p.version.Store(&version{declaration, h.programOf(p.name, r.SHA256), r.Enabled})
+	into[p.name] = p
+	return err
 }
 
 func (h *Host) newPlugin(name string) (p *plugin, err error) {

@@ -74,33 +74,25 @@ func Paths() (paths []string) {
 
 // Register adds the management routes. authenticate guards every one of them.
 func (a *API) Register(mux *web.Mux, authenticate func(*http.Request) (*authn.Principal, error)) {
-	handle := func(pattern string, serve handler) {
-		mux.Handle(pattern, func(w http.ResponseWriter, r *http.Request) {
+	unknown := Route[None, None]{Pattern: "/v1/", serve: func(r *request, _ None) (None, error) {
+		return None{}, fault.New(fault.NotFound, "The management API has no route %s %.200s.", r.Method, r.URL.Path)
+	}}
+	for _, e := range append(endpoints(ownRoutes), unknown.endpoint("")) {
+		if e.serve == nil {
+			continue
+		}
+		mux.Handle(e.Pattern, func(w http.ResponseWriter, r *http.Request) {
 			req := &request{Request: r, api: a, w: w}
 			defer req.answerMemory.Release()
-			status, answer, err := req.run(authenticate, serve)
+			answer, err := req.run(authenticate, e)
 			if err != nil {
 				web.Error(w, r, err)
 				return
 			}
-			web.LongJSON(w, r, status, answer)
+			web.LongJSON(w, r, e.Status, answer)
 		})
 	}
-	for _, e := range endpoints(ownRoutes) {
-		if e.serve != nil {
-			handle(e.Pattern, e.serve)
-		}
-	}
-	handle("/v1/", func(r *request) (int, any, error) {
-		if err := r.readBody(); err != nil {
-			return 0, nil, err
-		}
-		return 0, nil, fault.New(fault.NotFound, "The management API has no route %s %.200s.", r.Method, r.URL.Path)
-	})
 }
-
-// handler answers an authenticated request.
-type handler func(*request) (status int, answer any, err error)
 
 // request is one management request.
 type request struct {
@@ -115,25 +107,18 @@ type request struct {
 }
 
 // run frees the body before the answer is written, since a client may be slow to read that.
-func (r *request) run(
-	authenticate func(*http.Request) (*authn.Principal, error), serve handler,
-) (status int, answer any, err error) {
+func (r *request) run(authenticate func(*http.Request) (*authn.Principal, error), e endpoint) (answer any, err error) {
 	defer func() {
 		r.body = nil
 		r.bodyMemory.Release()
 	}()
 	if r.actor, err = authenticate(r.Request); err != nil {
-		return 0, nil, err
+		return nil, err
 	}
 	if r.admin, err = r.api.Admin.As(r.actor); err != nil {
-		return 0, nil, err
+		return nil, err
 	}
-	return serve(r)
-}
-
-func (r *request) readBody() (err error) {
-	r.body, err = r.api.Limits.Read(r.w, r.Request, r.actor.ID, &r.bodyMemory)
-	return err
+	return e.serve(r)
 }
 
 // decode refuses unknown fields: a misspelt scope must not yield a token for everything.

@@ -31,7 +31,7 @@ func ErrOtherUser(dataDir string) error {
 // Client manages the broker that runs on a data directory.
 type Client struct{ DataDir string }
 
-// Do is Open for an answer in JSON. Both are for tests, which spell their requests out; commands use a Route.
+// Do is Open for an answer in JSON. It is for a caller that has no Route.
 func (c Client) Do(ctx context.Context, method, path string, body, answer any) error {
 	content, err := c.Open(ctx, method, path, body)
 	if err != nil {
@@ -41,18 +41,13 @@ func (c Client) Do(ctx context.Context, method, path string, body, answer any) e
 	return json.NewDecoder(content).Decode(answer)
 }
 
-// Open sends body, as JSON unless it is nil or a reader, and returns that of a successful answer.
-func (c Client) Open(ctx context.Context, method, path string, body any) (io.ReadCloser, error) {
+// Open sends body, as JSON unless it is nil, None or a reader, and returns that of a successful answer.
+func (c Client) Open(ctx context.Context, method, target string, body any) (io.ReadCloser, error) {
 	content, isReader := body.(io.Reader)
-	if body != nil && !isReader {
+	if _, isNone := body.(None); body != nil && !isNone && !isReader {
 		content = bytes.NewReader(mcp.Encode(body))
 	}
-	return c.roundTrip(ctx, method, path, content)
-}
-
-// roundTrip returns the body of a successful answer.
-func (c Client) roundTrip(ctx context.Context, method, target string, body io.Reader) (io.ReadCloser, error) {
-	req, err := http.NewRequestWithContext(ctx, method, "http://localhost"+target, body)
+	req, err := http.NewRequestWithContext(ctx, method, "http://localhost"+target, content)
 	if err != nil {
 		return nil, err
 	}

@@ -1,7 +1,6 @@
 package api
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"encoding/json"
@@ -56,7 +55,7 @@ type Routes = map[string][]AnyRoute
 // endpoint is a Route without its type parameters.
 type endpoint struct {
 	openapi.Operation
-	serve handler // or nil
+	serve func(*request) (answer any, err error) // or nil
 }
 
 func endpoints(groups Routes) (all []endpoint) {
@@ -75,13 +74,12 @@ func (route Route[Body, Answer]) endpoint(tag string) endpoint {
 		Body: describedType[Body](), Answer: cmp.Or(reflect.TypeOf(route.Shape), describedType[Answer]()),
 	}}
 	if route.serve != nil {
-		e.serve = func(r *request) (int, any, error) {
+		e.serve = func(r *request) (any, error) {
 			var body Body
 			if err := route.read(r, &body); err != nil {
-				return 0, nil, err
+				return nil, err
 			}
-			answer, err := route.serve(r, body)
-			return e.Status, answer, err
+			return route.serve(r, body)
 		}
 	}
 	return e
@@ -100,16 +98,14 @@ func describedType[T any]() reflect.Type {
 	return reflect.TypeFor[T]()
 }
 
-func (route Route[Body, Answer]) read(r *request, body *Body) error {
+func (route Route[Body, Answer]) read(r *request, body *Body) (err error) {
 	if stream, ok := any(body).(*io.Reader); ok {
 		*stream = r.Body
 		return nil
 	}
-	if err := r.readBody(); err != nil {
+	r.body, err = r.api.Limits.Read(r.w, r.Request, r.actor.ID, &r.bodyMemory)
+	if _, ignored := any(body).(*None); ignored || err != nil {
 		return err
-	}
-	if _, ignored := any(body).(*None); ignored {
-		return nil
 	}
 	if route.decode != nil {
 		return route.decode(r, body)
@@ -137,18 +133,10 @@ func (route Route[Body, Answer]) Send(ctx context.Context, client *Client, body 
 func (route Route[Body, Answer]) Open(
 	ctx context.Context, client *Client, body Body, args ...string,
 ) (io.ReadCloser, error) {
-	switch body := any(body).(type) {
-	case None:
-		return route.open(ctx, client, nil, args)
-	case io.Reader:
-		return route.open(ctx, client, body, args)
-	}
-	return route.open(ctx, client, bytes.NewReader(mcp.Encode(body)), args)
+	return route.open(ctx, client, body, args)
 }
 
-func (route Route[Body, Answer]) open(
-	ctx context.Context, client *Client, body io.Reader, args []string,
-) (io.ReadCloser, error) {
+func (route Route[Body, Answer]) open(ctx context.Context, c *Client, body any, args []string) (io.ReadCloser, error) {
 	method, target, _ := strings.Cut(route.Pattern, " ")
 	wildcards := openapi.Wildcard.FindAllString(target, -1)
 	if len(wildcards) != len(args) {
@@ -160,7 +148,7 @@ func (route Route[Body, Answer]) open(
 	if len(route.query) > 0 {
 		target += "?" + route.query.Encode()
 	}
-	return client.roundTrip(ctx, method, target, body)
+	return c.Open(ctx, method, target, body)
 }
 
 func decodeAnswer[Answer any](content io.ReadCloser, err error) (answer Answer, _ error) {

@@ -145,6 +145,6 @@ func enableSecondFactor(r *request) error {
 }
 
 func disableSecondFactor(r *request) error {
-	return r.reload(r.console.Owner.DisableSecondFactor(r.Context(), r.SignIn, r.PostFormValue("password")),
-		"The second factor is off.")
+	err := r.console.Owner.DisableSecondFactor(r.Context(), r.SignIn, r.PostFormValue("password"))
+	return r.reload(err, "The second factor is off.")
 }

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	lru "github.com/hashicorp/golang-lru/v2"
+	"golang.org/x/sync/singleflight"
 
 	"github.com/nexusd/nexusd/broker/internal/core/owner"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
@@ -52,15 +53,16 @@ type Options struct {
 // Console is the pages.
 type Console struct {
 	Options
-	notices   *lru.Cache[string, string] // by sign-in, until its next page
-	summaries summaryCache
+	notices     *lru.Cache[string, string]   // by sign-in, until its next page
+	summaries   *lru.Cache[string, *summary] // by node
+	summarizing singleflight.Group
 }
 
 // New returns the console.
 func New(opts Options) *Console {
 	c := &Console{Options: opts}
 	c.notices, _ = lru.New[string, string](128) // fails only for a size below 1
-	c.summaries.last, _ = lru.New[string, *summary](512)
+	c.summaries, _ = lru.New[string, *summary](512)
 	return c
 }
 

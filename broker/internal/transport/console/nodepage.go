@@ -32,16 +32,16 @@ func registerNodePages(add func(string, handler, actions)) {
 	for _, section := range []string{tasksPath, skillsPath, serversPath} {
 		add(section+chooser, showChooser, nil)
 	}
-	add(tasksPath, withNode(showTasks), nil)
-	add(taskPath, withNode(showTask), actions{"delete": changeNode(deleteTask)})
-	add(skillsPath, withNode(showSkills), nil)
-	add(skillPath, withNode(showSkill), nil)
-	add(serversPath, withNode(showServers), nil)
+	add(tasksPath, fromNode("tasks.html", loadTasks), nil)
+	add(taskPath, fromNode("task.html", loadTask), actions{"delete": changeNode(deleteTask)})
+	add(skillsPath, fromNode("skills.html", loadSkills), nil)
+	add(skillPath, fromNode("skill.html", loadSkill), nil)
+	add(serversPath, fromNode("servers.html", loadServers), nil)
 	add(serversPath+"/add", withNode(showServerForm), actions{"add": changeNode(addServer)})
-	add(serverPath, withNode(showServer), actions{
-		"enable": changeNode(switchServer), "disable": changeNode(switchServer), "refresh": changeNode(refreshServer),
-		"authorize": changeNode(authorizeServer), "remove": changeNode(removeServer),
-		"set": changeNode(setVariable), "unset": changeNode(unsetVariable),
+	control := changeNode(controlServer)
+	add(serverPath, fromNode("server.html", loadServer), actions{
+		"enable": control, "disable": control, "refresh": control, "remove": control,
+		"authorize": changeNode(authorizeServer), "set": changeNode(setVariable), "unset": changeNode(unsetVariable),
 	})
 	add(nodesPath+"/{node}/glance", showSummary, nil)
 }
@@ -52,6 +52,9 @@ type nodeRequest struct {
 	Node fleet.Info
 	// Section is the path of the menu's entry.
 	Section string
+	// Content is nil until the node has answered.
+	Content map[string]any
+	Failure *fault.Error
 }
 
 // withNode serves a page for the node whose id is in its address. A page is shown at no other
@@ -100,46 +103,29 @@ func (n nodeRequest) Reachable() bool { return n.Node.Enabled && n.Node.Online &
 func showChooser(r *request) error {
 	section := path.Dir(r.URL.Path)
 	return r.show("chooser.html", map[string]any{
-		"Nodes": r.listNodes(50), "Section": section, "DocksOnly": section != serversPath,
+		"Nodes": r.listNodes(50), "Section": section, "AgentDockOnly": section != serversPath,
 		"Chosen": r.console.Owner.Preference(r.Request, nodePreference),
 	})
 }
 
-// changeTimeout is long, since a change may have to start a server.
-const changeTimeout = time.Minute
-
-// nodePage is a page whose content comes from its node, after the page itself has arrived.
-type nodePage struct {
-	nodeRequest
-	// Content is nil until the node has answered.
-	Content map[string]any
-	Failure *fault.Error
-	// From, if set, is where the content is loaded from.
-	From string
-}
-
-// loader reads a page's content from its node.
-type loader func(context.Context) (map[string]any, error)
-
-// load shows a page. It asks the node only for the script's request, or at the WaitURL.
-func (p nodePage) load(name string, load loader) error {
-	if !p.Reachable() || !p.isFragment() && p.Query("wait") == "" {
-		return p.show(name, p)
-	}
-	ctx, cancel := p.withTimeout(p.Context())
-	defer cancel()
-	content, err := load(ctx)
-	status := http.StatusOK
-	if err != nil {
-		status, p.Failure = web.Explain(p.w, p.Request, err)
-	} else {
-		p.Content = content
-	}
-	return p.showAs(status, name, p)
-}
-
-func (n nodeRequest) load(name string, load loader) error {
-	return nodePage{nodeRequest: n}.load(name, load)
+// fromNode is withNode for a page whose content comes from its node, after the page itself has arrived.
+// It asks the node only for the script's request, or at the WaitURL.
+func fromNode(name string, load func(context.Context, nodeRequest) (map[string]any, error)) handler {
+	return withNode(func(n nodeRequest) error {
+		if !n.Reachable() || !n.isFragment() && n.Query("wait") == "" {
+			return n.show(name, n)
+		}
+		ctx, cancel := n.withTimeout(n.Context())
+		defer cancel()
+		content, err := load(ctx, n)
+		status := http.StatusOK
+		if err != nil {
+			status, n.Failure = web.Explain(n.w, n.Request, err)
+		} else {
+			n.Content = content
+		}
+		return n.showAs(status, name, n)
+	})
 }
 
 func (n nodeRequest) withTimeout(ctx context.Context) (context.Context, context.CancelFunc) {
@@ -150,14 +136,14 @@ func (n nodeRequest) withTimeout(ctx context.Context) (context.Context, context.
 
 func (n nodeRequest) runtime() admin.Runtime { return n.admin.Runtime(n.Node.ID) }
 
-// changeNode is withNode for a form that makes a change on the node.
+// changeNode is withNode for a form that makes a change on the node. That may start a server, so it waits long.
 func changeNode(change func(context.Context, nodeRequest) error) handler {
 	return withNode(func(n nodeRequest) error {
-		ctx, cancel := context.WithTimeoutCause(n.Context(), changeTimeout, fault.New(fault.OutcomeUnknown,
+		ctx, cancel := context.WithTimeoutCause(n.Context(), time.Minute, fault.New(fault.OutcomeUnknown,
 			"The node %q did not answer within a minute. It may have made the change: check before repeating it.",
 			n.Node.Name))
 		defer cancel()
-		defer n.console.summaries.last.Remove(n.Node.ID)
+		defer n.console.summaries.Remove(n.Node.ID)
 		return change(ctx, n)
 	})
 }

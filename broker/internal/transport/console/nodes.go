@@ -121,12 +121,6 @@ func removeNode(r *request) error {
 
 const maxNewNodes = 20
 
-// newNodes are the nodes that were paired since a code was made.
-type newNodes struct {
-	Since int64
-	Nodes []fleet.Info
-}
-
 func showPairing(r *request) error { return r.show("pair.html", nil) }
 
 func createPairing(r *request) error {
@@ -137,17 +131,18 @@ func createPairing(r *request) error {
 	}
 	return r.show("pair.html", map[string]any{
 		"Pairing": pairing, "CA": r.console.Edge.OwnCA, "SecondsLeft": int(time.Until(pairing.ExpiresAt).Seconds()),
-		"NewNodes": newNodes{Since: since},
+		"NewNodes": map[string]any{"Since": since},
 	})
 }
 
+// showNewNodes lists the nodes that were paired since a code was made.
 func showNewNodes(r *request) error {
 	since, _ := strconv.ParseInt(r.Query("since"), 10, 64) // without one, every node is new
-	found := newNodes{Since: since}
+	var found []fleet.Info
 	for _, node := range r.admin.Nodes() {
-		if node.Record().PairedAt.Unix() >= since && len(found.Nodes) < maxNewNodes {
-			found.Nodes = append(found.Nodes, node.Info())
+		if node.Record().PairedAt.Unix() >= since && len(found) < maxNewNodes {
+			found = append(found, node.Info())
 		}
 	}
-	return r.show("newnodes.html", found)
+	return r.show("newnodes.html", map[string]any{"Since": since, "Nodes": found})
 }

@@ -1,6 +1,7 @@
 package console
 
 import (
+	"cmp"
 	"strconv"
 	"strings"
 	"time"
@@ -93,10 +94,7 @@ var states = map[string]state{
 }
 
 func stateOf(status string) state {
-	if known, ok := states[status]; ok {
-		return known
-	}
-	return state{Label: strings.ReplaceAll(status, "_", " ")}
+	return cmp.Or(states[status], state{Label: strings.ReplaceAll(status, "_", " ")})
 }
 
 // Status counts a server as disabled, whatever else it says.

@@ -39,9 +39,6 @@ func (c *Console) certificate() certificate {
 	return certificate{"Valid", "good", origin, leaf.NotAfter}
 }
 
-// guide is the checklist that leads from a new broker to its first call.
-type guide struct{ Paired, Linked, HasCredential bool }
-
 func showOverview(r *request) error {
 	nodes := r.listNodes(12)
 	plugins := r.admin.Plugins()
@@ -53,9 +50,10 @@ func showOverview(r *request) error {
 			return p.State == pluginhost.Running || p.State == pluginhost.Disabled
 		}),
 	}
-	hasCredential := len(r.admin.Tokens()) > 0 || len(r.admin.Grants()) > 0
-	if nodes.All == 0 || !hasCredential || r.awaitsFirstCall() {
-		data["Guide"] = guide{nodes.All > 0, nodes.Online > 0, hasCredential}
+	hasAccess := len(r.admin.Tokens()) > 0 || len(r.admin.Grants()) > 0
+	if nodes.All == 0 || !hasAccess || r.awaitsFirstCall() {
+		// The checklist that leads from a new broker to its first call.
+		data["Guide"] = map[string]bool{"Paired": nodes.All > 0, "Linked": nodes.Online > 0, "HasCredential": hasAccess}
 	}
 	return r.show("overview.html", data)
 }
@@ -126,23 +124,23 @@ func (c *Console) charts(wholeDay bool) []chart {
 	}
 	periods, sum := c.Trend.Last(time.Now(), count, each)
 	whole := func(n float64) string { return humanize.Comma(int64(n)) }
-	calls := plot("Calls", periods, func(p *trend.Period) float64 { return float64(p.Calls) }, whole)
-	failures := plot("Errors", periods, func(p *trend.Period) float64 { return float64(p.Errors) }, whole)
-	latency := plot("Latency", periods, func(p *trend.Period) float64 { return p.Quantile(0.5) }, milliseconds)
-	calls.Figure = humanize.Comma(int64(sum.Calls))
-	failures.Figure = humanize.Comma(int64(sum.Errors))
-	failures.Tone = "bad"
-	latency.Figure = "–"
+	calls := chart{Title: "Calls", Figure: whole(float64(sum.Calls))}
+	failures := chart{Title: "Errors", Figure: whole(float64(sum.Errors)), Tone: "bad"}
+	latency := chart{Title: "Latency", Figure: "–"}
 	if sum.Calls > 0 {
 		failures.Aside = fmt.Sprintf("%.1f%% of calls", 100*float64(sum.Errors)/float64(sum.Calls))
 		latency.Figure = milliseconds(sum.Quantile(0.5))
 		latency.Aside = "median; 95% within " + milliseconds(sum.Quantile(0.95))
 	}
-	return []chart{calls, failures, latency}
+	return []chart{
+		calls.plot(periods, func(p *trend.Period) float64 { return float64(p.Calls) }, whole),
+		failures.plot(periods, func(p *trend.Period) float64 { return float64(p.Errors) }, whole),
+		latency.plot(periods, func(p *trend.Period) float64 { return p.Quantile(0.5) }, milliseconds),
+	}
 }
 
-func plot(title string, periods []trend.Period, measure func(*trend.Period) float64, write func(float64) string) chart {
-	plotted := chart{Title: title, Width: 4 * len(periods)}
+func (c chart) plot(periods []trend.Period, measure func(*trend.Period) float64, write func(float64) string) chart {
+	c.Width = 4 * len(periods)
 	var peak float64
 	for i := range periods {
 		peak = max(peak, measure(&periods[i]))
@@ -150,12 +148,10 @@ func plot(title string, periods []trend.Period, measure func(*trend.Period) floa
 	for i := range periods {
 		if value := measure(&periods[i]); value > 0 {
 			height := max(chartHeight*value/peak, 1.5)
-			plotted.Bars = append(plotted.Bars, bar{
-				4 * i, chartHeight - height, height,
-				write(value) + " from " + periods[i].Start.UTC().Format("15:04 UTC"),
-			})
-			plotted.Peak = write(peak)
+			explanation := write(value) + " from " + periods[i].Start.UTC().Format("15:04 UTC")
+			c.Bars = append(c.Bars, bar{4 * i, chartHeight - height, height, explanation})
+			c.Peak = write(peak)
 		}
 	}
-	return plotted
+	return c
 }

@@ -30,16 +30,16 @@ const (
 func (c *Console) ServePluginPage(w http.ResponseWriter, httpRequest *http.Request, page pluginhost.Page) {
 	c.handle(signedIn(func(r *request) error {
 		if r.PostFormValue("do") != settingsAction {
-			return showPluginPage(r, page, r.Method, r.PostForm)
+			return showPluginPage(r, page)
 		}
 		if err := r.saveSettings(page.Plugin); err != nil {
-			return showPluginPage(r.withProblem(err), page, http.MethodGet, nil)
+			return showPluginPage(r.withProblem(err), page)
 		}
 		return nil
 	}))(w, httpRequest)
 }
 
-func showPluginPage(r *request, page pluginhost.Page, method string, form url.Values) error {
+func showPluginPage(r *request, page pluginhost.Page) error {
 	ctx := r.Context()
 	// A form may be slow, and a region may long-poll.
 	if r.Method != http.MethodPost && !r.isFragment() && r.Query("wait") == "" {
@@ -47,7 +47,7 @@ func showPluginPage(r *request, page pluginhost.Page, method string, form url.Va
 		ctx, cancel = context.WithTimeout(ctx, r.console.Timeout)
 		defer cancel()
 	}
-	got, err := r.fetchPluginPage(ctx, page, method, form)
+	got, err := r.fetchPluginPage(ctx, page)
 	// The plugin may see the deadline first, and answer with its own error.
 	failed := err != nil || got.status >= http.StatusBadRequest
 	if deadline, limited := ctx.Deadline(); failed && limited && time.Until(deadline) < r.console.Timeout/100 {
@@ -62,12 +62,18 @@ func showPluginPage(r *request, page pluginhost.Page, method string, form url.Va
 		return err
 	}
 	kind, _, _ := mime.ParseMediaType(got.header.Get("Content-Type"))
+	var failure fault.Body
 	switch {
 	case got.status/100 == 3:
 		notice, _ := url.QueryUnescape(got.header.Get(protocol.NoticeHeader)) // a damaged one is left out
 		return r.finish(nil, got.header.Get("Location"), catalog.Clip(notice, 1000))
-	case kind != "text/html":
-		return got.failure()
+	case kind == "text/html":
+	case json.Unmarshal(got.body.Bytes(), &failure) == nil && failure.Error != nil:
+		return failure.Error
+	case got.status == http.StatusNotFound:
+		return errNoPage
+	default:
+		return fault.New(fault.InvalidResult, "The answer is no page of HTML, and has the status %d.", got.status)
 	}
 	before, after, wantsSettings := strings.Cut(got.body.String(), settingsMark)
 	//nolint:gosec // a plugin is a trusted program
@@ -80,14 +86,15 @@ func showPluginPage(r *request, page pluginhost.Page, method string, form url.Va
 	return r.showAs(got.status, "pluginpage.html", data)
 }
 
-func (r *request) fetchPluginPage(
-	ctx context.Context, page pluginhost.Page, method string, form url.Values,
-) (got *recorder, err error) {
-	form = maps.Clone(form)
+func (r *request) fetchPluginPage(ctx context.Context, page pluginhost.Page) (got *recorder, err error) {
+	form := maps.Clone(r.PostForm)
 	form.Del(owner.CSRFField)
-	body := form.Encode()
 	out := r.Clone(ctx)
-	out.Method = method
+	if r.problem != nil { // the console has refused the settings, which are not the plugin's form
+		out.Method = http.MethodGet
+		clear(form)
+	}
+	body := form.Encode()
 	out.Body = io.NopCloser(strings.NewReader(body))
 	out.ContentLength = int64(len(body))
 	out.ProtoMajor = 0 // the answer does not go to the browser's connection
@@ -127,16 +134,4 @@ func (rec *recorder) Write(p []byte) (int, error) {
 		return 0, io.ErrShortWrite
 	}
 	return rec.body.Write(p)
-}
-
-// failure is the error that the body holds in the broker's form, or one that describes the status.
-func (rec *recorder) failure() error {
-	var body fault.Body
-	switch {
-	case json.Unmarshal(rec.body.Bytes(), &body) == nil && body.Error != nil:
-		return body.Error
-	case rec.status == http.StatusNotFound:
-		return errNoPage
-	}
-	return fault.New(fault.InvalidResult, "The answer is no page of HTML, and has the status %d.", rec.status)
 }

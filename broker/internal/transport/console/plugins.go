@@ -67,14 +67,14 @@ type settingsForm struct {
 // settingsForm keeps what a refused form had. It is nil for a plugin without settings.
 func (r *request) settingsForm(plugin string) (*settingsForm, error) {
 	fields, err := r.storedFields(plugin)
+	if err != nil || len(fields) == 0 {
+		return nil, err
+	}
 	for i, f := range fields {
 		if !f.Secret {
 			fields[i].Value = plainLines(r.Submitted(f.Input(), f.Value))
 			fields[i].Was = r.Was(f.Input(), f.Value)
 		}
-	}
-	if err != nil || len(fields) == 0 {
-		return nil, err
 	}
 	form := &settingsForm{Fields: fields}
 	if fault.Is(r.problem, fault.ConfirmationRequired) {
@@ -94,8 +94,7 @@ func (r *request) digestOf(fields []field) string {
 	return fmt.Sprintf("%.8x", digest.Sum(nil))
 }
 
-// saveSettings sends only what was edited, so that the rest goes on following its default. An emptied field returns to
-// that.
+// saveSettings sends only what was edited, so that the rest keeps following its default. An emptied field is reset.
 func (r *request) saveSettings(plugin string) error {
 	fields, err := r.storedFields(plugin)
 	if err != nil {

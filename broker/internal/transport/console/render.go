@@ -6,7 +6,6 @@ import (
 	"crypto/rand"
 	"crypto/sha256"
 	"encoding/base64"
-	"encoding/hex"
 	"fmt"
 	"html/template"
 	"io/fs"
@@ -28,8 +27,7 @@ import (
 	"github.com/nexusd/nexusd/sdk/page"
 )
 
-// contentPolicy names the script by a nonce: 'self' would also trust a node's file, which is downloaded from this
-// origin.
+// contentPolicy names the script by a nonce: 'self' would also trust a node's file, downloaded from this origin.
 const contentPolicy = "default-src 'none'; script-src 'nonce-%s'; connect-src 'self'; style-src 'self'; " +
 	"img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'"
 
@@ -154,7 +152,7 @@ var staticVersion = sync.OnceValue(func() string {
 		content, _ := files.ReadFile(name) // it was just listed
 		digest.Write(content)
 	}
-	return hex.EncodeToString(digest.Sum(nil)[:6])
+	return fmt.Sprintf("%.6x", digest.Sum(nil))
 })
 
 func staticURL(file string) string { return staticPath + staticVersion() + "/" + file }

@@ -109,20 +109,19 @@ func (r *request) scopeChoices(form scopeForm) map[string]any {
 		}
 	}
 	plugins := r.admin.SharedData()
-	permissions := r.admin.Permissions(protocol.Token)
+	offered := r.admin.Permissions(protocol.Token)
 	var shown []string
 	for _, plugin := range plugins {
 		shown = append(shown, plugin.Name+"."+authz.ReadPermission, plugin.Name+"."+authz.WritePermission)
 	}
 	for _, name := range without(form.Permissions, shown) {
-		if !slices.ContainsFunc(permissions, func(p pluginhost.Permission) bool { return p.Name == name }) {
-			unused := pluginhost.Permission{Name: name, Description: "Opens nothing at present."}
-			permissions = append(permissions, unused)
+		if !slices.ContainsFunc(offered, func(p pluginhost.Permission) bool { return p.Name == name }) {
+			offered = append(offered, pluginhost.Permission{Name: name, Description: "Opens nothing at present."})
 		}
 	}
 	return map[string]any{
 		"Form": form, "Expiries": expiryChoices, "Nodes": nodes, "MoreNodes": more || form.MoreNodes != "",
-		"Plugins": plugins, "Permissions": permissions,
+		"Plugins": plugins, "Permissions": offered,
 	}
 }
 
@@ -156,9 +155,8 @@ func (r *request) nodeChoices() (choices []choice, more bool) {
 
 func splitList(text, separators string) (items []string) {
 	for item := range strings.FieldsFuncSeq(text, func(r rune) bool { return strings.ContainsRune(separators, r) }) {
-		item = strings.TrimSpace(item)
-		if item != "" {
-			items = append(items, item)
+		if trimmed := strings.TrimSpace(item); trimmed != "" {
+			items = append(items, trimmed)
 		}
 	}
 	return items
@@ -188,16 +186,9 @@ func (f scopeForm) changeFrom(was scopeForm) (change admin.ScopeChange, err erro
 		change.ExpiresAt = f.expires()
 		change.NeverExpires = f.Life == ""
 	}
-	for _, name := range now.Permissions {
-		if !was.Has(name) {
-			change.Permissions = append(change.Permissions, name)
-		}
-	}
-	for _, name := range before.Permissions {
-		if !f.grants(name) {
-			change.Without = append(change.Without, name)
-		}
-	}
+	// Appending leaves an empty list nil, which IsZero needs.
+	change.Permissions = append(change.Permissions, slices.DeleteFunc(slices.Clone(now.Permissions), was.Has)...)
+	change.Without = append(change.Without, slices.DeleteFunc(slices.Clone(before.Permissions), f.grants)...)
 	return change, nil
 }
 

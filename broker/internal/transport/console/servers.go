@@ -20,42 +20,39 @@ func (o object) locked() bool { return o.Text("allow_remote_manage") == "false" 
 
 func starting(server object) bool { return server.Status() == wire.ServerStarting }
 
-func showServers(n nodeRequest) error {
-	return n.load("servers.html", func(ctx context.Context) (map[string]any, error) {
-		got, err := asObject(n.runtime().Servers(ctx))
-		servers, pager := paginate(n.request, got.List("servers"), 50)
-		return map[string]any{
-			"Servers": servers, "Pager": pager, "Locked": got.locked(),
-			"Starting": slices.ContainsFunc(servers, starting),
-		}, err
-	})
+func loadServers(ctx context.Context, n nodeRequest) (map[string]any, error) {
+	got, err := asObject(n.runtime().Servers(ctx))
+	servers, pager := paginate(n.request, got.List("servers"), 50)
+	anyStarting := slices.ContainsFunc(servers, starting)
+	return map[string]any{"Servers": servers, "Pager": pager, "Locked": got.locked(), "Starting": anyStarting}, err
 }
 
-func showServer(n nodeRequest) error {
-	p := nodePage{nodeRequest: n}
-	// A refused form keeps the variable's name, unless that may be a value in the wrong place.
+func loadServer(ctx context.Context, n nodeRequest) (map[string]any, error) {
+	got, err := asObject(n.runtime().Server(ctx, n.Query("name")))
+	if err != nil {
+		return nil, err
+	}
+	server := got.Object("server")
+	content := map[string]any{
+		"Server": server, "Config": got.Object("config"), "Locked": got.locked(), "Starting": starting(server),
+	}
+	environment, err := asObject(n.runtime().Variables(ctx, n.Query("name")))
+	if err != nil {
+		content["NoVariables"] = fault.Public(ctx, err)
+	}
+	content["Variables"] = environment.List("items")
+	content["Key"] = suggestedKey(n.Query("key"), environment.List("items"))
+	return content, nil
+}
+
+// From is where the content is loaded from, or empty for the page's own address. A refused form keeps the
+// variable's name that way, unless the name may be a value in the wrong field.
+func (n nodeRequest) From() string {
 	key := strings.TrimSpace(n.PostFormValue("key"))
 	if n.PostFormValue("do") == "set" && mcpconfig.CheckVariable(key) == nil {
-		p.From = n.with("key", key)
+		return n.with("key", key)
 	}
-	return p.load("server.html", func(ctx context.Context) (map[string]any, error) {
-		got, err := asObject(n.runtime().Server(ctx, n.Query("name")))
-		if err != nil {
-			return nil, err
-		}
-		server := got.Object("server")
-		content := map[string]any{
-			"Server": server, "Config": got.Object("config"), "Locked": got.locked(), "Starting": starting(server),
-		}
-		environment, err := asObject(n.runtime().Variables(ctx, n.Query("name")))
-		if err != nil {
-			content["NoVariables"] = fault.Public(ctx, err)
-		}
-		variables := environment.List("items")
-		content["Variables"] = variables
-		content["Key"] = suggestedKey(n.Query("key"), variables)
-		return content, nil
-	})
+	return ""
 }
 
 // suggestedKey is the name that was typed, or else the first that lacks a value.
@@ -71,20 +68,16 @@ func suggestedKey(typed string, variables []object) string {
 	return ""
 }
 
-func switchServer(ctx context.Context, n nodeRequest) error {
+func controlServer(ctx context.Context, n nodeRequest) error {
 	action := n.PostFormValue("do")
 	_, err := n.runtime().ControlServer(ctx, n.Query("name"), action)
+	switch action {
+	case "refresh":
+		return n.reload(err, "The server has listed its tools again.")
+	case "remove":
+		return n.finish(err, n.Link(serversPath), "The server is removed.")
+	}
 	return n.reload(err, "The server is "+action+"d.")
-}
-
-func refreshServer(ctx context.Context, n nodeRequest) error {
-	_, err := n.runtime().ControlServer(ctx, n.Query("name"), "refresh")
-	return n.reload(err, "The server has listed its tools again.")
-}
-
-func removeServer(ctx context.Context, n nodeRequest) error {
-	_, err := n.runtime().ControlServer(ctx, n.Query("name"), "remove")
-	return n.finish(err, n.Link(serversPath), "The server is removed.")
 }
 
 func authorizeServer(ctx context.Context, n nodeRequest) error {
@@ -92,15 +85,15 @@ func authorizeServer(ctx context.Context, n nodeRequest) error {
 	if err != nil {
 		return err
 	}
-	content := map[string]any{"Options": got.List("callback_options"), "Expires": got.Time("expires_at")}
+	n.Content = map[string]any{"Options": got.List("callback_options"), "Expires": got.Time("expires_at")}
 	address, err := url.Parse(got.Text("authorization_url"))
 	if err == nil && address.Host != "" && (address.Scheme == "https" || address.Scheme == "http") {
-		content["Address"] = got.Text("authorization_url")
-		content["Host"] = address.Host
+		n.Content["Address"] = got.Text("authorization_url")
+		n.Content["Host"] = address.Host
 	} else if len(got.List("callback_options")) == 0 {
 		return fault.New(fault.InvalidResult, "The node gave no http or https address to sign in at.")
 	}
-	return n.show("authorize.html", nodePage{nodeRequest: n, Content: content})
+	return n.show("authorize.html", n)
 }
 
 func setVariable(ctx context.Context, n nodeRequest) error {
@@ -129,8 +122,8 @@ func unsetVariable(ctx context.Context, n nodeRequest) error {
 
 func showServerForm(n nodeRequest) error {
 	_, kept, _ := parseSources(n.PostFormValue("sources"))
-	return n.show("serverform.html",
-		nodePage{nodeRequest: n, Content: map[string]any{"ByURL": n.Query("by") == "url", "Sources": kept}})
+	n.Content = map[string]any{"ByURL": n.Query("by") == "url", "Sources": kept}
+	return n.show("serverform.html", n)
 }
 
 func addServer(ctx context.Context, n nodeRequest) error {

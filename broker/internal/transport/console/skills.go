@@ -13,9 +13,6 @@ import (
 	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
-// skillDocument is the file that a Skill's "document" holds.
-const skillDocument = "SKILL.md"
-
 // SkillLink leads to a Skill of the list. Its reference tells it from others of the same name.
 func (n nodeRequest) SkillLink(skill object) string {
 	return n.Link(skillPath, "name", skill.Text("skill", "name"), "ref", skill.Text("skill_ref"))
@@ -26,34 +23,30 @@ func (n nodeRequest) FileLink(file string) string {
 	return n.Link(skillPath, "name", n.Query("name"), "ref", n.Query("ref"), "file", file, "page", n.Query("page"))
 }
 
-func showSkills(n nodeRequest) error {
-	return n.load("skills.html", func(ctx context.Context) (map[string]any, error) {
-		got, err := asObject(n.runtime().Skills(ctx))
-		skills := n.matching(got.List("skills"), "skill", "name", "description", "plugin_name")
-		skills, pager := paginate(n.request, skills, 50)
-		return map[string]any{"Skills": skills, "Pager": pager}, err
-	})
+func loadSkills(ctx context.Context, n nodeRequest) (map[string]any, error) {
+	got, err := asObject(n.runtime().Skills(ctx))
+	skills := n.matching(got.List("skills"), "skill", "name", "description", "plugin_name")
+	skills, pager := paginate(n.request, skills, 50)
+	return map[string]any{"Skills": skills, "Pager": pager}, err
 }
 
-func showSkill(n nodeRequest) error {
-	return n.load("skill.html", func(ctx context.Context) (map[string]any, error) {
-		skill, err := asObject(n.runtime().Skill(ctx, n.Query("name"), n.Query("ref")))
+func loadSkill(ctx context.Context, n nodeRequest) (map[string]any, error) {
+	skill, err := asObject(n.runtime().Skill(ctx, n.Query("name"), n.Query("ref")))
+	if err != nil {
+		return nil, err
+	}
+	content := map[string]any{"Skill": skill}
+	files := skill.List("files")
+	if files == nil {
+		listing, err := asObject(n.runtime().SkillFiles(ctx, n.Query("name"), n.Query("ref")))
+		files = listing.List("files")
 		if err != nil {
-			return nil, err
+			content["NoFiles"] = fault.Public(ctx, err)
 		}
-		content := map[string]any{"Skill": skill}
-		files := skill.List("files")
-		if files == nil {
-			listing, err := asObject(n.runtime().SkillFiles(ctx, n.Query("name"), n.Query("ref")))
-			files = listing.List("files")
-			if err != nil {
-				content["NoFiles"] = fault.Public(ctx, err)
-			}
-		}
-		content["Files"], content["Pager"] = paginate(n.request, files, 100)
-		content["File"] = n.skillFile(ctx, skill, files)
-		return content, nil
-	})
+	}
+	content["Files"], content["Pager"] = paginate(n.request, files, 100)
+	content["File"] = n.skillFile(ctx, skill, files)
+	return content, nil
 }
 
 // skillFile is the text that a Skill's page shows. Rendered is set for Markdown.
@@ -69,7 +62,7 @@ var fenceLine = regexp.MustCompile(`^---[ \t]*(\r?\n)?$`)
 func (n nodeRequest) skillFile(ctx context.Context, skill object, files []object) skillFile {
 	file := skillFile{Path: n.Query("file")}
 	if file.Path == "" {
-		file.Path = skillDocument
+		file.Path = "SKILL.md" // which the Skill's "document" holds
 		file.Text = skill.Text("document")
 	}
 	if file.Text == "" {

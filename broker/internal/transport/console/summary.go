@@ -5,10 +5,6 @@ import (
 	"slices"
 	"time"
 
-	lru "github.com/hashicorp/golang-lru/v2"
-
-	"golang.org/x/sync/singleflight"
-
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/internal/fault"
@@ -85,8 +81,8 @@ type summary struct {
 	Failure  string
 }
 
-func (n nodeRequest) readSummary(ctx context.Context) *summary {
-	ctx, cancel := n.withTimeout(ctx)
+func (n nodeRequest) readSummary() *summary {
+	ctx, cancel := n.withTimeout(context.WithoutCancel(n.Context())) // other tabs may be waiting for it
 	defer cancel()
 	result := &summary{At: time.Now()}
 	collect := func(p preview, fill func(*preview) error) {
@@ -128,24 +124,9 @@ func (n nodeRequest) readSummary(ctx context.Context) *summary {
 	return result
 }
 
-// summaryCache has the last summary of each node that was lately on a page.
-type summaryCache struct {
-	last    *lru.Cache[string, *summary]
-	reading singleflight.Group
-}
-
-func (c *summaryCache) get(nodeID string) (last *summary, fresh bool) {
-	last, _ = c.last.Get(nodeID)
+func (c *Console) lastSummary(nodeID string) (last *summary, fresh bool) {
+	last, _ = c.summaries.Get(nodeID)
 	return last, last != nil && time.Since(last.At) < summaryTTL
-}
-
-func (c *summaryCache) renew(n nodeRequest) {
-	_, _, _ = c.reading.Do(n.Node.ID, func() (any, error) { // a summary holds its own failure
-		if _, fresh := c.get(n.Node.ID); !fresh {
-			c.last.Add(n.Node.ID, n.readSummary(context.WithoutCancel(n.Context()))) // other tabs may be waiting for it
-		}
-		return nil, nil
-	})
 }
 
 // summaryRegion shows the last summary, and loads itself From after Pause seconds.
@@ -160,7 +141,7 @@ func (r *request) SummaryOf(node fleet.Info) *summaryRegion {
 	if !node.CallsBack() || !node.Online {
 		return nil
 	}
-	last, fresh := r.console.summaries.get(node.ID)
+	last, fresh := r.console.lastSummary(node.ID)
 	region := &summaryRegion{NodeID: node.ID, From: nodesPath + "/" + node.ID + "/glance", Last: last}
 	switch {
 	case !fresh: // with no pause, the script counts it among the slow regions, of which it loads few at once
@@ -179,7 +160,12 @@ func showSummary(r *request) error {
 		return err
 	}
 	if r.Query("wait") != "" && r.SummaryOf(node) != nil {
-		r.console.summaries.renew(nodeRequest{request: r, Node: node})
+		_, _, _ = r.console.summarizing.Do(node.ID, func() (any, error) { // a summary holds its own failure
+			if _, fresh := r.console.lastSummary(node.ID); !fresh {
+				r.console.summaries.Add(node.ID, nodeRequest{request: r, Node: node}.readSummary())
+			}
+			return nil, nil
+		})
 	}
 	return r.show("summary.html", node)
 }

@@ -35,23 +35,19 @@ func (r *request) matching(items []object, members ...string) []object {
 	})
 }
 
-func showTasks(n nodeRequest) error {
-	return n.load("tasks.html", func(ctx context.Context) (map[string]any, error) {
-		all, err := n.tasks(ctx, n.Query("status"))
-		tasks, pager := paginate(n.request, n.matching(all, "title", "goal", "id", "task_id"), 50)
-		cut := len(all) >= admin.MaxTasks
-		return map[string]any{"Tasks": tasks, "Pager": pager, "Listed": len(all), "Cut": cut}, err
-	})
+func loadTasks(ctx context.Context, n nodeRequest) (map[string]any, error) {
+	all, err := n.tasks(ctx, n.Query("status"))
+	tasks, pager := paginate(n.request, n.matching(all, "title", "goal", "id", "task_id"), 50)
+	cut := len(all) >= admin.MaxTasks
+	return map[string]any{"Tasks": tasks, "Pager": pager, "Listed": len(all), "Cut": cut}, err
 }
 
-func showTask(n nodeRequest) error {
-	return n.load("task.html", func(ctx context.Context) (map[string]any, error) {
-		got, err := asObject(n.runtime().Task(ctx, n.Query("id")))
-		events := got.Object("task").List("events")
-		slices.Reverse(events)
-		events, pager := paginate(n.request, events, 50)
-		return map[string]any{"Task": got.Object("task"), "Events": events, "Pager": pager}, err
-	})
+func loadTask(ctx context.Context, n nodeRequest) (map[string]any, error) {
+	got, err := asObject(n.runtime().Task(ctx, n.Query("id")))
+	events := got.Object("task").List("events")
+	slices.Reverse(events)
+	events, pager := paginate(n.request, events, 50)
+	return map[string]any{"Task": got.Object("task"), "Events": events, "Pager": pager}, err
 }
 
 func deleteTask(ctx context.Context, n nodeRequest) error {

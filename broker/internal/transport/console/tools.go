@@ -73,10 +73,8 @@ func (r *request) tools() []toolset.Entry {
 
 func showTools(r *request) error {
 	words := r.search()
-	entries := slices.DeleteFunc(r.tools(), func(e toolset.Entry) bool {
-		return !strings.Contains(strings.ToLower(e.Name), words)
-	})
-	entries, pager := paginate(r, entries, 50)
+	unwanted := func(e toolset.Entry) bool { return !strings.Contains(strings.ToLower(e.Name), words) }
+	entries, pager := paginate(r, slices.DeleteFunc(r.tools(), unwanted), 50)
 	var shown []tool
 	for _, entry := range entries {
 		shown = append(shown, describeTool(entry))
@@ -112,17 +110,18 @@ type toolPage struct {
 	tool
 	Fields []field
 	Result *result
-	// GoneNode is set if the node that was chosen does not have the tool any more.
-	GoneNode *fault.Error
+	// goneNode is set if the node that was chosen does not have the tool any more.
+	goneNode error
 }
 
 func findToolPage(r *request) (toolPage, error) {
 	entries := r.tools()
 	at := slices.IndexFunc(entries, func(e toolset.Entry) bool { return e.Name == r.PathValue("tool") })
-	if at < 0 {
-		if node := chosenNode(r); node != "" {
-			return toolPage{}, r.errNodeGone(node)
-		}
+	chosen := chosenNode(r)
+	switch {
+	case at < 0 && chosen != "":
+		return toolPage{}, r.errNodeGone(chosen)
+	case at < 0:
 		return toolPage{}, fault.New(fault.UnknownTool, "No node or plugin has a tool of that name.")
 	}
 	t := toolPage{tool: describeTool(entries[at])}
@@ -130,7 +129,7 @@ func findToolPage(r *request) (toolPage, error) {
 	slices.SortStableFunc(t.Fields, func(a, b field) int { return t.rank(a) - t.rank(b) })
 	for i := range t.Fields {
 		if t.rank(t.Fields[i]) == 0 {
-			t.Fields[i], t.GoneNode = r.nodeField(t.Nodes, chosenNode(r))
+			t.Fields[i], t.goneNode = r.nodeField(t.Nodes, chosen)
 		} else if f := &t.Fields[i]; r.PostForm.Has(f.Input()) {
 			f.Value = f.typed(r.PostForm)
 		}
@@ -154,10 +153,7 @@ func showTool(r *request) error {
 	if err != nil {
 		return err
 	}
-	if r.problem == nil && t.GoneNode != nil {
-		r.problem = t.GoneNode
-	}
-	return r.showToolPage(t)
+	return r.withProblem(cmp.Or(r.problem, t.goneNode)).showToolPage(t)
 }
 
 func (r *request) showToolPage(t toolPage) error {
@@ -169,11 +165,8 @@ func (r *request) showToolPage(t toolPage) error {
 
 func callTool(r *request) error {
 	t, err := findToolPage(r)
-	if err != nil {
+	if err := cmp.Or(err, t.goneNode); err != nil {
 		return err
-	}
-	if t.GoneNode != nil {
-		return t.GoneNode
 	}
 	more := strings.TrimSpace(r.PostFormValue("more"))
 	arguments, err := mcp.ParseObject(mcp.Raw(more))
@@ -264,7 +257,7 @@ func chosenNode(r *request) string {
 }
 
 // nodeField never substitutes another node for the chosen one. If that is not among nodes, it says so.
-func (r *request) nodeField(nodes []*fleet.Node, chosen string) (f field, gone *fault.Error) {
+func (r *request) nodeField(nodes []*fleet.Node, chosen string) (f field, gone error) {
 	f = field{Name: catalog.NodeID, Label: "Node", Kind: "text", Required: true, Help: "Its name or id.", Value: chosen}
 	wanted, _ := r.admin.FindNode(chosen) // nil for one that is removed
 	if chosen != "" && !slices.Contains(nodes, wanted) {
@@ -288,7 +281,7 @@ func (r *request) nodeField(nodes []*fleet.Node, chosen string) (f field, gone *
 	return f, gone
 }
 
-func (r *request) errNodeGone(chosen string) *fault.Error {
+func (r *request) errNodeGone(chosen string) error {
 	const advice = "No call was made. Choose another node."
 	node, err := r.admin.FindNode(chosen)
 	switch {

@@ -69,6 +69,7 @@ func Document(operations []Operation) []byte {
 		"description": "A failure, with a stable code and a sentence that says what to do.",
 		"content":     shared.content(reflect.TypeFor[fault.Body]()),
 	}
+	bearer := func(text string) object { return object{"type": "http", "scheme": "bearer", "description": text} }
 	document, _ := json.MarshalIndent(object{ // it holds only maps, lists and strings
 		"openapi": "3.1.0",
 		"info": object{
@@ -81,12 +82,8 @@ func Document(operations []Operation) []byte {
 		"paths":    paths,
 		"components": object{"schemas": shared.schemas(), "responses": object{"Failure": failure},
 			"securitySchemes": object{
-				"apiToken": object{
-					"type": "http", "scheme": "bearer", "description": "The broker's NEXUS_AUTH_TOKEN.",
-				},
-				"deviceToken": object{
-					"type": "http", "scheme": "bearer", "description": "What a node gets when it pairs.",
-				},
+				"apiToken":    bearer("The broker's NEXUS_AUTH_TOKEN."),
+				"deviceToken": bearer("What a node gets when it pairs."),
 				"signIn": object{
 					"type": "apiKey", "in": "cookie", "name": "__Host-nexusd_sign_in",
 					"description": "The owner's sign-in; over plain HTTP the name has no prefix. " +
@@ -103,10 +100,8 @@ func (op Operation) describe(shared components) object {
 		success["content"] = shared.content(op.Answer)
 	}
 	failure := object{"$ref": "#/components/responses/Failure"}
-	described := object{
-		"operationId": op.ID, "summary": op.Summary, "tags": []string{op.Tag},
-		"responses": object{strconv.Itoa(op.Status): success, "default": failure},
-	}
+	responses := object{strconv.Itoa(op.Status): success, "default": failure}
+	described := object{"operationId": op.ID, "summary": op.Summary, "tags": []string{op.Tag}, "responses": responses}
 	if parameters := op.parameters(); len(parameters) > 0 {
 		described["parameters"] = parameters
 	}
